@@ -1,0 +1,8 @@
+"""The `kernels` section."""
+
+from dataclasses import dataclass
+
+
+@dataclass
+class KernelsConfig:
+    pass

@@ -1,0 +1,51 @@
+"""What a rule is, and how rules are run."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from runner.config.hardware import Machine
+from runner.config.schema import RunConfig
+
+
+@dataclass(frozen=True)
+class Facts:
+    """What is known beyond the config. Each is None until it has been looked up, and rules then skip it."""
+
+    machine: Machine | None = None
+    model: dict[str, Any] | None = None  # the model's config.json
+    longest_row: int | None = None  # in tokens, the prompt counted once
+    eval_rows: int | None = None
+
+
+@dataclass(frozen=True)
+class Problem:
+    reason: str
+    fix: str
+
+
+Check = Callable[[RunConfig, Facts], Iterator[Problem]]
+
+
+@dataclass(frozen=True)
+class Rule:
+    name: str
+    check: Check
+    warns: bool
+
+    @property
+    def summary(self) -> str:
+        return " ".join((self.check.__doc__ or "").split())
+
+
+RULES: dict[str, Rule] = {}
+
+
+def rule(name: str, *, warns: bool = False) -> Callable[[Check], Check]:
+    """Register a check. Its docstring says when it trips, and becomes its row in docs/rules.md."""
+
+    def register(check: Check) -> Check:
+        RULES[name] = Rule(name, check, warns)
+        return check
+
+    return register

@@ -1,0 +1,36 @@
+"""Direct preference optimization (Rafailov et al. 2023, equation 7), with RPO's optional NLL term."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from runner.config.fields import option
+from runner.methods.base import Loss, Method, Scores
+from runner.methods.pairs import logistic_loss, pair_metrics
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+@dataclass
+class DPO(Method):
+    name: str = "dpo"
+    lr_adapter: float = option(2e-5, above=0, below=1)
+    beta: float = option(0.1, above=0)
+    label_smoothing: float = option(0.0, at_least=0, below=0.5)
+    rpo_alpha: float = option(0.0, at_least=0)
+
+    @property
+    def uses_reference(self) -> bool:
+        return True
+
+    def loss(self, scores: Mapping[str, Scores], statistic: Tensor | None) -> Loss:
+        chosen, rejected = scores["chosen"], scores["rejected"]
+        chosen_reward, rejected_reward = self.beta * chosen.log_ratio, self.beta * rejected.log_ratio
+        terms = {
+            "rows": logistic_loss(chosen_reward - rejected_reward, self.label_smoothing).sum(),
+            "chosen_tokens": -self.rpo_alpha * chosen.total.sum(),
+        }
+        return Loss(terms, pair_metrics(chosen, rejected, chosen_reward, rejected_reward))

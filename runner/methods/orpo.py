@@ -1,0 +1,42 @@
+"""Odds-ratio preference optimization (Hong et al. 2024). As in TRL, the NLL term includes the prompt."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from runner.config.fields import option
+from runner.group import Group
+from runner.methods.base import Branch, Loss, Method, Row, Scores, log_sigmoid
+from runner.methods.pairs import pair_metrics
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+@dataclass
+class ORPO(Method):
+    name: str = "orpo"
+    lr_adapter: float = option(5e-5, above=0, below=1)
+    lr_full: float = option(5e-6, above=0, below=1)
+    beta: float = option(0.1, above=0)
+
+    def rows(self, groups: Sequence[Group], max_length: int) -> list[Row]:
+        return [
+            replace(row, branches=[*row.branches, Branch("transcript", row.branches[0].ids, scores_prompt=True)])
+            for row in super().rows(groups, max_length)
+        ]
+
+    def loss(self, scores: Mapping[str, Scores], statistic: Tensor | None) -> Loss:
+        chosen, rejected, transcript = scores["chosen"], scores["rejected"], scores["transcript"]
+        log_odds_ratio = log_odds(chosen.mean) - log_odds(rejected.mean)
+        terms = {"rows": -self.beta * log_sigmoid(log_odds_ratio).sum(), "transcript_tokens": -transcript.total.sum()}
+        metrics = pair_metrics(chosen, rejected, self.beta * chosen.mean, self.beta * rejected.mean)
+        return Loss(terms, metrics | {"nll_loss": -transcript.logps})
+
+
+def log_odds(logp: Tensor) -> Tensor:
+    # A probability that rounds to 1 has infinite odds, and would make the gradient NaN.
+    logp = logp.clamp(max=-1e-12)
+    return logp - (-logp.expm1()).log()

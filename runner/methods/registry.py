@@ -1,0 +1,12 @@
+"""The methods by name."""
+
+from runner.methods.base import Method
+from runner.methods.cpo import CPO
+from runner.methods.dpo import DPO
+from runner.methods.ipo import IPO
+from runner.methods.kto import KTO
+from runner.methods.orpo import ORPO
+from runner.methods.sft import SFT, Pretrain
+from runner.methods.simpo import SimPO
+
+METHODS: dict[str, type[Method]] = {method.name: method for method in (SFT, Pretrain, DPO, IPO, ORPO, SimPO, CPO, KTO)}

@@ -1,0 +1,33 @@
+"""Supervised fine-tuning and pretraining: the mean NLL of the step's trained tokens."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar
+
+from runner.config.fields import option
+from runner.group import RowKind
+from runner.methods.base import Loss, Method, Scores
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+@dataclass
+class SFT(Method):
+    name: str = "sft"
+    lr_adapter: float = option(2e-4, above=0, below=1)
+    lr_full: float = option(2e-5, above=0, below=1)
+
+    row_kind: ClassVar[RowKind] = "completions"
+
+    def loss(self, scores: Mapping[str, Scores], statistic: Tensor | None) -> Loss:
+        return Loss({"completion_tokens": -scores["completion"].total.sum()})
+
+
+@dataclass
+class Pretrain(SFT):
+    name: str = "pretrain"
+
+    row_kind: ClassVar[RowKind] = "text"

@@ -1,0 +1,33 @@
+"""Simple preference optimization (Meng et al. 2024): length-normalised log-probs and a target margin."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from runner.config.fields import option
+from runner.methods.base import Loss, Method, Scores
+from runner.methods.pairs import logistic_loss, pair_metrics
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+@dataclass
+class SimPO(Method):
+    name: str = "simpo"
+    lr_adapter: float = option(2e-5, above=0, below=1)
+    beta: float = option(2.0, above=0)
+    gamma: float = option(0.5, at_least=0)
+    label_smoothing: float = option(0.0, at_least=0, below=0.5)
+    cpo_alpha: float = option(0.0, at_least=0)
+
+    def loss(self, scores: Mapping[str, Scores], statistic: Tensor | None) -> Loss:
+        chosen, rejected = scores["chosen"], scores["rejected"]
+        chosen_reward, rejected_reward = self.beta * chosen.mean, self.beta * rejected.mean
+        terms = {
+            "rows": logistic_loss(chosen_reward - rejected_reward - self.gamma, self.label_smoothing).sum(),
+            "chosen_tokens": -self.cpo_alpha * chosen.total.sum(),
+        }
+        return Loss(terms, pair_metrics(chosen, rejected, chosen_reward, rejected_reward))
