@@ -1,0 +1,30 @@
+"""Rules for the `kernels` section."""
+
+from collections.abc import Iterator
+
+from runner.config.kernels import KERNELS
+from runner.config.rules.base import Facts, Problem, rule
+from runner.config.schema import RunConfig
+
+
+@rule("kernels-need-packed-engine")
+def kernels_need_packed_engine(config: RunConfig, facts: Facts) -> Iterator[Problem]:
+    """A kernel is `on` with `engine=trl`, which runs the model as transformers wrote it."""
+    demanded = [key for key in ("all", *KERNELS) if getattr(config.kernels, key) == "on"]
+    if demanded and config.engine.name == "trl":
+        yield Problem(
+            f"kernels.{demanded[0]} is on, but only the packed engine runs the kernels.",
+            "engine=packed, or " + " ".join(f"kernels.{key}=auto" for key in demanded),
+        )
+
+
+@rule("fused-lora-needs-lora")
+def fused_lora_needs_lora(config: RunConfig, facts: Facts) -> Iterator[Problem]:
+    """`kernels.lora=on` with anything but plain LoRA on a dense or 4-bit base."""
+    adapter = config.adapter
+    fusable = adapter.name in ("lora", "qlora") and adapter.base_quantization != "int8"
+    if config.kernels.mode("lora") == "on" and not fusable:
+        yield Problem(
+            f"Fused LoRA covers plain LoRA on a dense or 4-bit base, which adapter={adapter.name} is not here.",
+            "kernels.lora=off, or adapter=lora",
+        )
