@@ -4,19 +4,84 @@ from dataclasses import dataclass
 
 from runner.config.fields import option
 
+DEMO = "builtin:demo"
+DEFAULT_STRIDE = 256
+DEFAULT_SHUFFLE_BUFFER = 1000
+DEFAULT_MAX_EVAL_ROWS = 1000
+
+# What `data.columns` can map a column to.
+COLUMN_ROLES = (
+    "prompt",
+    "question",
+    "input",
+    "system",
+    "history",
+    "messages",
+    "chosen",
+    "rejected",
+    "completion",
+    "label",
+    "margin",
+    "text",
+    "tools",
+    "chat_template_kwargs",
+)
+
+
+@dataclass
+class SourceConfig:
+    """One entry of `data.mix`. Its keys mean what they mean under `data`."""
+
+    path: str = ""
+    weight: float | None = None  # its share of the rows
+    config: str | None = None
+    split: str | None = None
+    revision: str | None = None
+    columns: dict[str, str | None] = option(dict)
+    as_chat: bool | None = None
+
 
 @dataclass
 class DataConfig:
-    path: str = "builtin:demo"
+    path: str = DEMO
+    config: str | None = option(None, source=True)  # of a hub data set
+    split: str | None = option(None, source=True)  # of a hub data set or a folder; None: train
+    revision: str | None = option(None, source=True)
+    mix: list[SourceConfig] = option(list, source=True)  # in place of `path`
     eval_path: str | None = option(None, source=True)
-    columns: dict[str, str] = option(dict, source=True)
+    eval_split: str | None = option(None, source=True)  # of `eval_path`, or else of `path`
+    columns: dict[str, str | None] = option(dict, source=True)  # role -> column; None: the role has no column
+    as_chat: bool | None = option(None, source=True)  # whether strings become chat turns; None: by layout
+    encoding: str | None = option(None, source=True)  # None: UTF-8, UTF-16, UTF-32 or Windows-1252
+    text_unit: str = option("line", choices=("line", "paragraph", "file"), source=True)  # a row of a .txt file
     max_length: int = option(2048, at_least=2)
+    max_prompt_length: int | None = option(None, at_least=1)
     overlong: str = option("drop", choices=("drop", "truncate", "error"))
+    stride: int | None = option(None, at_least=0)  # None: DEFAULT_STRIDE
     eval_fraction: float = option(0.1, at_least=0, below=1)
+    max_eval_rows: int = option(DEFAULT_MAX_EVAL_ROWS, at_least=1)
     shuffle: bool = True
     streaming: bool = False
+    shuffle_buffer: int = option(DEFAULT_SHUFFLE_BUFFER, at_least=2)
     skip_bad_rows: bool = False
 
     @property
     def evaluates(self) -> bool:
-        return self.eval_path is not None or self.eval_fraction > 0
+        return self.eval_source is not None or self.eval_fraction > 0
+
+    @property
+    def overlap(self) -> int:
+        return DEFAULT_STRIDE if self.stride is None else self.stride
+
+    @property
+    def sources(self) -> list[SourceConfig]:
+        own = SourceConfig(self.path, None, self.config, self.split, self.revision, self.columns, self.as_chat)
+        return list(self.mix) or [own]
+
+    @property
+    def eval_source(self) -> SourceConfig | None:
+        if self.eval_path is None and self.eval_split is None:
+            return None
+        path = self.eval_path or self.path
+        config, revision = (self.config, self.revision) if path == self.path else (None, None)
+        return SourceConfig(path, None, config, self.eval_split, revision, self.columns, self.as_chat)

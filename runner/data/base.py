@@ -1,0 +1,72 @@
+"""What cached data and streams have in common."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from runner.config.schema import RunConfig
+from runner.data.encode import Encoded, Encoder
+from runner.data.fit import Fitter
+from runner.data.sources import Source
+from runner.data.tokenizer import tokenizer_identity
+from runner.errors import Refusal
+from runner.group import Group, RowKind
+
+
+class PreparedData(ABC):
+    """A run's rows. The counts that are None are not known on a stream."""
+
+    eval: Sequence[Group]
+    longest_row: int  # the largest `Group.tokens`; on a stream, a bound
+    longest_sequence: int  # a prompt with one completion
+    fingerprint: str  # of what is trained on, wherever it lies
+    train_rows: int | None = None
+    steps_per_epoch: int | None = None
+    train_tokens: int | None = None
+    label_counts: tuple[int, int] | None = None  # desirable, undesirable
+
+    @abstractmethod
+    def batches(self, start_step: int = 0) -> Iterator[list[Group]]:
+        """The rows of each step after the first `start_step`, epoch after epoch without end."""
+
+    @abstractmethod
+    def rows(self) -> Iterator[Group]:
+        """Every kept row once, the held-out ones too, in file order."""
+
+    @property
+    @abstractmethod
+    def notes(self) -> list[str]:
+        """Sentences on what was read, kept, dropped and cut."""
+
+
+class Pipeline:
+    """The stages from files to a method's rows. `sources` ends with the evaluation source, if there is one."""
+
+    def __init__(self, config: RunConfig, tokenizer: Any, kind: RowKind | None) -> None:
+        self.config, self.data, self.kind = config, config.data, kind
+        self.encoder = Encoder(tokenizer)
+        self.tokenizer_identity = tokenizer_identity(tokenizer)
+        self.fitter = Fitter(self.data, kind or "pairs", config.rl_method.reserved_tokens, self.encoder.bos_id)
+        self.train_sources = [Source(spec, self.data, kind) for spec in self.data.sources]
+        self.eval_source = Source(spec, self.data, kind) if (spec := self.data.eval_source) else None
+        self.sources = self.train_sources + ([self.eval_source] if self.eval_source else [])
+        weights = [spec.weight or 1.0 for spec in self.data.sources]
+        self.weights = weights if any(spec.weight is not None for spec in self.data.sources) else None
+        for key, is_set in (("encoding", self.data.encoding), ("text_unit", self.data.text_unit != "line")):
+            if is_set and all(source.ignored_keys[key] for source in self.sources):
+                raise Refusal(f"data.{key} applies to none of the files of {self.sources[0].name}. Remove it.")
+
+    @property
+    def settings(self) -> list[object]:
+        """All beside the sources' content that decides the rows."""
+        split = [self.eval_source is not None, self.data.eval_fraction, self.data.max_eval_rows]
+        return [self.tokenizer_identity, self.fitter.settings, split]
+
+    def no_rows(self, name: str, notes: Sequence[str]) -> Refusal:
+        causes = [note for note in notes if not note.startswith("Kept")] or ["It has no rows."]
+        return Refusal("\n  ".join([f"No training row is left of {name}.", *causes]))
+
+
+def is_second_side(row: Encoded, group: Group) -> bool:
+    """Whether the group is the rejected half of a pair that was taken apart."""
+    return row.form == "pairs" and group.completions[0].label is False if group.completions else False

@@ -1,0 +1,49 @@
+"""Bytes to lines of text."""
+
+import io
+import re
+from collections.abc import Iterator
+from typing import IO
+
+import charset_normalizer
+
+from runner.data.records import MAX_ROW_SIZE, TOO_LARGE, RowError
+
+SAMPLE_BYTES = 2**20
+_OTHER_ENCODINGS = ["utf_16", "utf_32", "utf_16_le", "utf_16_be", "cp1252"]
+_UNDECODED = re.compile("[\udc80-\udcff]")
+
+
+def encoding_of(sample: bytes) -> str:
+    # Any well-formed multi-byte character settles it: a guess would turn damaged UTF-8 into other letters.
+    if b"\0" not in sample[:64] and (sample.isascii() or not sample.decode(errors="ignore").isascii()):
+        return "utf-8"
+    guess = charset_normalizer.from_bytes(sample, cp_isolation=_OTHER_ENCODINGS, preemptive_behaviour=False).best()
+    return guess.encoding if guess else "utf-8"
+
+
+def as_text(binary: IO[bytes], encoding: str) -> IO[str]:
+    """Every kind of line end becomes \\n. Undecodable bytes survive, so that `damage` can name their line."""
+    return io.TextIOWrapper(binary, encoding=encoding, errors="surrogateescape")
+
+
+def lines(text: IO[str]) -> Iterator[str]:
+    """Lines with their ends. One over the size limit is cut just past it, and its rest is never held in memory."""
+    while line := text.readline(MAX_ROW_SIZE + 1):
+        # Files that were joined end to end have a byte-order mark at each seam.
+        yield line.lstrip("\ufeff") if len(line) <= MAX_ROW_SIZE else line
+        while len(line) > MAX_ROW_SIZE and not line.endswith("\n"):
+            line = text.readline(MAX_ROW_SIZE + 1)
+
+
+def damage(text: str) -> RowError | None:
+    if len(text) > MAX_ROW_SIZE:
+        return RowError(TOO_LARGE)
+    if not text.isascii() and (found := _UNDECODED.search(text)):
+        return RowError(
+            f"the byte 0x{ord(found[0]) - 0xDC00:02x} is not valid in the file's encoding. "
+            "Save the file as UTF-8, or name its encoding, as in data.encoding=cp1252"
+        )
+    if "\0" in text:
+        return RowError("it holds NUL bytes. Save the file as UTF-8 text, or set data.encoding=utf-16-le")
+    return None

@@ -1,0 +1,223 @@
+"""A row of any layout, as a prompt with its answers."""
+
+import json
+import math
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import xxhash
+
+from runner.data.layouts import Layout
+from runner.data.records import RowError, excerpt, plain_name, shared_length
+from runner.data.turns import Turn, from_json, is_assistant, says_nothing, text_of, transcript_turns, turns_of
+from runner.group import RowKind
+
+Text = str | list[Turn]
+
+_LABELS = {
+    **dict.fromkeys(("true", "t", "1", "1.0", "1,0", "+1", "yes", "y", "good", "desirable", "chosen"), True),
+    **dict.fromkeys(("false", "f", "0", "0.0", "0,0", "-1", "no", "n", "bad", "undesirable", "rejected"), False),
+}
+
+
+@dataclass(frozen=True)
+class Example:
+    """The prompt and the answers are all strings or all turns. Raw text is the one answer to an empty prompt."""
+
+    form: RowKind
+    prompt: Text
+    answers: list[Text]
+    key: int  # equal for rows that share a prompt
+    label: bool | None = None
+    margin: float | None = None
+    template_arguments: dict[str, Any] = field(default_factory=dict)
+    extras: bytes = b"{}"  # JSON
+
+    @property
+    def flaw(self) -> str | None:
+        """Why the row teaches nothing, if so."""
+        for answer in self.answers:
+            if isinstance(answer, str) and not answer.strip():
+                return "the text is empty" if self.form == "text" else "a completion is empty"
+            if isinstance(answer, list) and all(says_nothing(turn) for turn in answer if is_assistant(turn)):
+                return "a completion is empty" if answer else "there is no assistant turn to learn from"
+        return "chosen equals rejected" if len(self.answers) == 2 and self.answers[0] == self.answers[1] else None
+
+
+@dataclass(frozen=True)
+class Parser:
+    layout: Layout
+    as_chat: bool | None
+    has_template: bool
+    prompts_only: bool
+
+    def parse(self, row: dict[str, Any]) -> Example:
+        by_name = {plain_name(name): value for name, value in row.items()}
+        if len(by_name) < len(row):
+            raise RowError("two of its columns differ only in case or spaces. Rename one")
+        values = {role: by_name[name] for role, name in self.layout.columns.items() if name in by_name}
+        if self.layout.form == "text":
+            text = text_of(self._required(values, "text"), "the text")
+            return Example("text", "", [text], _key(text), extras=self._extras(row, "", "text"))
+        prompt, answers = self._texts(values)
+        if not (prompt.strip() if isinstance(prompt, str) else any(not says_nothing(turn) for turn in prompt)):
+            raise RowError("the prompt is empty. Fill it in")
+        key = _key(prompt)
+        if self.prompts_only and self._is_conversation:
+            prompt = _split_last_answer(prompt + answers[0])[0]  # type: ignore[operator, arg-type]
+        arguments = _template_arguments(values) if isinstance(prompt, list) else {}
+        extras = self._extras(row, prompt, "prompt")
+        if self.prompts_only:
+            return Example("prompts", prompt, [], key, template_arguments=arguments, extras=extras)
+        if self.layout.form == "completions" and values.get("label") is not None:
+            raise RowError("it has a label, but the file's first rows have none. Label every row or none")
+        label = _label(self._required(values, "label")) if self.layout.form == "labels" else None
+        return Example(self.layout.form, prompt, answers, key, label, _margin(values.get("margin")), arguments, extras)
+
+    @property
+    def _is_conversation(self) -> bool:
+        return self.layout.form == "completions" and "completion" not in self.layout.columns
+
+    def _required(self, values: dict[str, Any], role: str) -> Any:
+        if values.get(role) is None:
+            name = excerpt(self.layout.found[self.layout.columns[role]])
+            raise RowError(f"the column {name} is {'null' if role in values else 'missing'}. Fill it in")
+        return values[role]
+
+    def _extras(self, row: dict[str, Any], prompt: Text, own_role: str) -> bytes:
+        others = {name: value for name, value in row.items() if plain_name(name) != own_role}
+        try:
+            return json.dumps({**others, "prompt": prompt}, ensure_ascii=False, default=str).encode()
+        except UnicodeEncodeError:
+            raise RowError("it holds half of a surrogate pair, such as a cut emoji. Remove it") from None
+
+    def _texts(self, values: dict[str, Any]) -> tuple[Text, list[Text]]:
+        columns = self.layout.columns
+        source = next((role for role in ("messages", "prompt", "question") if role in columns), None)
+        roles = [role for role in ("chosen", "rejected", "completion") if role in columns]
+        if self.prompts_only and source and not any(isinstance(values.get(role), list) for role in roles):
+            roles = []
+        answers = [self._required(values, role) for role in roles]
+        prompt = self._required(values, source) if source else None
+        if source == "messages" and isinstance(prompt, str):
+            prompt = transcript_turns(prompt) or from_json(prompt, "messages") or []
+        system = "" if values.get("system") is None else text_of(values["system"], "the system prompt")
+        history = from_json(values.get("history"), "the history") or []
+        extra_input = "" if values.get("input") is None else text_of(values["input"], "the input")
+        if extra_input.strip():
+            prompt = f"{text_of(prompt, 'the question')}\n\n{extra_input}"
+
+        if not any(isinstance(value, list | dict) for value in (prompt, *answers)):
+            answers = [text_of(answer, role) for answer, role in zip(answers, roles, strict=True)]
+            wants_chat = self.as_chat if self.as_chat is not None else source == "question" or system or history
+            if source is None:
+                transcripts = [transcript_turns(answer) for answer in answers]
+                if all(transcripts) and (wants_chat or (self.as_chat is None and self.has_template)):
+                    answers = transcripts
+                else:
+                    prompt, answers = _split_shared_text(answers, all(transcripts))
+            if prompt is not None and not wants_chat:
+                if history:
+                    raise RowError("a history needs chat turns. Remove data.as_chat=false")
+                prompt = text_of(prompt, "the prompt")
+                return (f"{system}\n\n{prompt}" if system.strip() else prompt), answers
+
+        turns = [] if prompt is None else turns_of(prompt, "user", source or "prompt")
+        replies = [turns_of(answer, "assistant", role) for answer, role in zip(answers, roles, strict=True)]
+        if replies and all(reply and not is_assistant(reply[0]) for reply in replies):
+            turns, replies = _split_transcripts(turns, replies)
+        elif source == "messages" and not replies and self.layout.form == "labels":
+            turns, last = _split_last_answer(turns)
+            replies = [last]
+        elif self._is_conversation:
+            first = next((i for i, turn in enumerate(turns) if i and is_assistant(turn) and _is_trained(turn)), None)
+            turns, replies = (turns, [[]]) if first is None else (turns[:first], [turns[first:]])
+        if any(reply and not is_assistant(reply[0]) for reply in replies):
+            raise RowError("an answer starts with a turn that is not the assistant's. Move that turn to the prompt")
+        opening = turns[:1] if turns and turns[0]["role"] == "system" else []
+        if system.strip() and opening and opening[0]["content"] != system:
+            raise RowError("it has both a system column and another system turn. Keep one")
+        given = [{"role": "system", "content": system}] if system.strip() else opening
+        return [*given, *_history_turns(history), *turns[len(opening) :]], list(replies)
+
+    def for_prompts(self) -> "Parser":
+        return replace(self, prompts_only=True)
+
+
+def _is_trained(turn: Turn) -> bool:
+    return bool(turn.get("weight", 1))
+
+
+def _key(prompt: Text) -> int:
+    text = prompt.strip() if isinstance(prompt, str) else "\0".join(turn["content"].strip() for turn in prompt)
+    return xxhash.xxh3_64_intdigest(text.encode(errors="replace")) >> 1
+
+
+def _split_last_answer(turns: list[Turn]) -> tuple[list[Turn], list[Turn]]:
+    start = len(turns)
+    while start and is_assistant(turns[start - 1]):
+        start -= 1
+    return turns[:start], turns[start:]
+
+
+def _split_transcripts(given: list[Turn], transcripts: list[list[Turn]]) -> tuple[list[Turn], list[list[Turn]]]:
+    """Answers that repeat the conversation from its start: the prompt is what they share, up to an assistant turn."""
+    first, last = transcripts[0], transcripts[-1]
+    shared = shared_length(first, last)
+    if not any(is_assistant(turn) for transcript in transcripts for turn in transcript):
+        raise RowError("its answers have no assistant turn. Give each answer the role assistant")
+    if first == last:
+        shared = len(_split_last_answer(first)[0])
+    if not shared or any(rest and not is_assistant(rest[0]) for rest in (first[shared:], last[shared:])):
+        raise RowError("chosen and rejected differ in a turn that is not the assistant's. Give both the same prompt")
+    system = given[:1] if given and given[0]["role"] == "system" and first[0]["role"] != "system" else []
+    return system + first[:shared], [transcript[shared:] for transcript in transcripts]
+
+
+def _split_shared_text(texts: list[str], is_transcript: bool) -> tuple[str, list[str]]:
+    shared = texts[0][: shared_length(texts[0], texts[-1])]
+    if is_transcript and "Assistant:" in shared:
+        shared = shared[: shared.rindex("Assistant:") + len("Assistant:")]
+    if not shared.strip():
+        raise RowError("chosen and rejected share no prompt. Add a prompt column, or name it with data.columns.prompt")
+    shared = shared.removesuffix(" ")
+    return shared, [text[len(shared) :] for text in texts]
+
+
+def _history_turns(history: Any) -> list[Turn]:
+    if isinstance(history, list) and all(isinstance(item, list) and len(item) == 2 for item in history):
+        roles = ("user", "assistant")
+        return [turns_of(said, roles[i], "the history")[0] for pair in history for i, said in enumerate(pair)]
+    return turns_of(history, "user", "the history")
+
+
+def _template_arguments(values: dict[str, Any]) -> dict[str, Any]:
+    tools = from_json(values.get("tools"), "tools") or []
+    arguments = from_json(values.get("chat_template_kwargs"), "chat_template_kwargs") or {}
+    if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
+        raise RowError(f"tools is {excerpt(tools)}. Write a list of JSON schemas, or set data.columns.tools=null")
+    if not isinstance(arguments, dict):
+        raise RowError(f"chat_template_kwargs is {excerpt(arguments)}. Write an object")
+    if reserved := {"chat_template", "tokenize", "add_generation_prompt", "continue_final_message"} & set(arguments):
+        raise RowError(f"chat_template_kwargs sets {min(reserved)}, which a row cannot choose. Remove it")
+    return {"tools": tools, **arguments} if tools else arguments
+
+
+def _label(value: Any) -> bool:
+    if (label := _LABELS.get(str(value).strip().casefold())) is None:
+        raise RowError(
+            f"the label {excerpt(value)} is neither true nor false. Write true/false, 1/0, yes/no or good/bad; "
+            "if the column is no such label, set data.columns.label=null"
+        )
+    return label
+
+
+def _margin(value: Any) -> float | None:
+    if value is None or not str(value).strip():
+        return None
+    try:
+        if math.isfinite(margin := float(str(value))):
+            return margin
+    except ValueError:
+        pass
+    raise RowError(f"the margin {excerpt(value)} is not a number. Write it as in 1.5, or set data.columns.margin=null")

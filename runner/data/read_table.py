@@ -1,0 +1,131 @@
+"""CSV and TSV. Every cell is text, but for one that spells out chat turns."""
+
+import ast
+import csv
+import io
+import json
+import re
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import islice
+from typing import IO, Any
+
+from runner.data.decoding import damage, lines
+from runner.data.read_json import too_deep
+from runner.data.records import (
+    MAX_ROW_SIZE,
+    TOO_DEEP,
+    TOO_LARGE,
+    ReadError,
+    Record,
+    RowError,
+    Tally,
+    counted,
+    excerpt,
+    plain_name,
+)
+
+_DELIMITERS = ",\t;|"
+_HEADER_WITHIN = 30
+_TURNS = re.compile(r"""\s*\[?\s*\{\s*["'](role|content|from|value)["']\s*:""")
+
+
+@dataclass(frozen=True)
+class _Header:
+    delimiter: str
+    index: int
+    spaced: bool  # a space follows every delimiter
+
+
+def _find_header(sample: str, known: Collection[str]) -> _Header:
+    """The row and delimiter that give the most known column names, or else the most columns."""
+    best, best_score = _Header(",", 0, False), (0, 0)
+    for delimiter in _DELIMITERS:
+        rows = list(islice(csv.reader(io.StringIO(sample, newline=None), delimiter=delimiter), _HEADER_WITHIN))
+        widest_above = 0
+        for index, row in enumerate(rows):
+            names = {plain_name(cell.strip(' "')) for cell in row if len(cell) < 200} - {""}
+            hits = len(names.intersection(known))
+            # A title is narrower than the header. Otherwise a lone known word is more likely data than a name.
+            if hits > 1 or len(names) > widest_above:
+                score = (hits, 0 if hits or widest_above > 1 else len(names))
+                if score > best_score:
+                    below = [cells for cells in rows[index:-1] or [row] if "".join(cells).strip()]
+                    spaced = len(row) > 1 and all(len(cells) > 1 and cells[1].startswith(" ") for cells in below)
+                    best, best_score = _Header(delimiter, index, spaced and row[0] == row[0].strip()), score
+            widest_above = max(widest_above, sum(bool(cell.strip()) for cell in row))
+    return best
+
+
+def _cell(text: str) -> Any:
+    if _TURNS.match(text):
+        # The second reads the Python spelling that pandas writes.
+        for parse in (json.loads, ast.literal_eval):
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                value = parse(text)
+                turns = value if isinstance(value, list) else [value]
+                if all(isinstance(turn, dict) and ("role" in turn or "from" in turn) for turn in turns):
+                    return value
+                return text
+        raise RowError(f"the cell {excerpt(text)} starts like chat turns but is not valid JSON. Correct it")
+    return text
+
+
+def _row(names: list[str], cells: list[str], delimiter: str) -> dict[str, Any] | RowError:
+    if error := damage("".join(cells)):
+        return error
+    if any(cell.strip() for cell in cells[len(names) :]):
+        return RowError(
+            f"it has {len(cells)} cells but the header has {len(names)}. "
+            f"Put double quotes around text that contains {delimiter!r}"
+        )
+    try:
+        row = {name: _cell(cell) for name, cell in zip(names, cells, strict=False) if name}
+    except RowError as error:
+        return error
+    return RowError(TOO_DEEP) if too_deep(row) else row
+
+
+def read_table(text: IO[str], sample: str, known: Collection[str], tally: Tally) -> Iterator[Record]:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_SIZE))
+    header = _find_header(sample.lstrip("\ufeff"), known)
+    source = lines(text)
+    above = csv.reader(source, delimiter=header.delimiter)
+    if titles := sum(bool("".join(cells).strip()) for cells in islice(above, header.index)):
+        tally.remark(f"Skipped {counted(titles, 'line')} above the header.")
+    reader = csv.reader(source, delimiter=header.delimiter, skipinitialspace=header.spaced, strict=True)
+    names: list[str] = []
+    while True:
+        line = above.line_num + reader.line_num + 1
+        try:
+            cells = next(reader)
+        except StopIteration:
+            return
+        except csv.Error as error:
+            cause = f'its quotes do not pair up ({error}). Quote the whole cell, and write a quote inside it as ""'
+            cause = TOO_LARGE if "field limit" in str(error) else cause
+            if not names or above.line_num + reader.line_num > line:
+                # An open quote swallowed later lines, so where the next row starts is unknown.
+                raise ReadError(line, cause) from None
+            yield line, RowError(cause)
+            continue
+        if not "".join(cells).strip("\x1a \t\n\xa0"):
+            continue
+        if not names:
+            names = _names(cells, line)
+        elif [cell.strip() for cell in cells[: len(names)]] == names and len(names) > 1:
+            tally.remark("Skipped a repeat of the header.")
+        else:
+            yield line, _row(names, cells, header.delimiter)
+
+
+def _names(cells: list[str], line: int) -> list[str]:
+    if error := damage("".join(cells)):
+        raise ReadError(line, str(error))
+    names = [cell.strip() for cell in cells]
+    while not names[-1]:
+        names.pop()
+    if repeated := next((name for name in names if name and names.count(name) > 1), None):
+        raise ReadError(line, f"the header names the column {excerpt(repeated)} twice. Rename one")
+    return names

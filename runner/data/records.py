@@ -1,0 +1,86 @@
+"""What the readers hand on, and the count of all that is left out or changed on the way."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any
+
+MAX_ROW_SIZE = 16 * 2**20
+MAX_DEPTH = 64
+
+# The index of a file within its source, and a line or row of it.
+Place = tuple[int, int]
+
+
+class RowError(Exception):
+    """One row is malformed. The message gives cause and fix; whoever catches it adds the place."""
+
+
+class ReadError(Exception):
+    """A file cannot be read past this line, so skipping a row does not help."""
+
+    def __init__(self, line: int, message: str) -> None:
+        super().__init__(message)
+        self.line = line
+
+
+Record = tuple[int, dict[str, Any] | RowError]
+
+TOO_LARGE = f"the row is larger than {MAX_ROW_SIZE // 2**20} MiB. Split it into smaller rows"
+TOO_DEEP = f"the row is nested more than {MAX_DEPTH} levels deep. Flatten it"
+
+
+class Number(float):
+    """A JSON number that remembers its spelling, so that 1.50 in a text column stays 1.50."""
+
+    spelling: str
+
+    @classmethod
+    def parse(cls, spelling: str) -> "Number":
+        number = cls(spelling)
+        number.spelling = spelling
+        return number
+
+
+@lru_cache(maxsize=1024)
+def plain_name(column: str) -> str:
+    """A column's name without the case, spaces and invisible marks that differ between savings of a file."""
+    return re.sub(r"[\s_-]+", "_", re.sub("[\ufeff\u200b]", "", column).strip().casefold())
+
+
+def excerpt(value: Any, width: int = 60) -> str:
+    """A value for a message: short, on one line, with control characters escaped."""
+    text = repr(value[:width] if isinstance(value, str) else value)
+    return text if len(text) <= width else text[: width - 3] + "..."
+
+
+def shared_length(a: Sequence[Any], b: Sequence[Any]) -> int:
+    """The length of the start that two texts or lists have in common."""
+    if a == b[: len(a)]:
+        return len(a)
+    return next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), len(b))
+
+
+def printable(text: str) -> str:
+    """Text that a terminal shows and does not obey."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+@dataclass
+class Tally:
+    """`events` maps a sentence with {rows} in it to its count, first place and first detail."""
+
+    events: dict[str, list[Any]] = field(default_factory=dict)
+    remarks: list[str] = field(default_factory=list)
+
+    def add(self, sentence: str, place: Place, detail: str = "") -> None:
+        self.events.setdefault(sentence, [0, place, detail])[0] += 1
+
+    def remark(self, sentence: str) -> None:
+        if sentence not in self.remarks:
+            self.remarks.append(sentence)
