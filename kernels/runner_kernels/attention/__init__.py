@@ -1,0 +1,44 @@
+"""Attention over a forest of token sequences that is laid out depth-first in one row."""
+
+from torch import Tensor
+
+from runner_kernels import onednn
+from runner_kernels.attention.blocks import block_attention
+from runner_kernels.attention.flex import flex_tree_attention
+from runner_kernels.attention.segments import segment_attention
+from runner_kernels.attention.tree import Tree, attention_reference
+from runner_kernels.dispatch import matmul_dtype
+
+__all__ = ["Tree", "attention_reference", "tree_attention"]
+
+
+def tree_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    tree: Tree,
+    *,
+    scale: float,
+    window: int | None = None,
+    softcap: float | None = None,
+    dropout: float = 0.0,
+    backend: str = "sdpa",
+) -> Tensor:
+    """q is [1, heads, T, width], and k and v may have fewer heads. The result is [1, T, heads, width].
+
+    With a window, a token sees only ancestors that are less than `window` positions behind it.
+    """
+    if backend not in ("sdpa", "flex"):
+        raise ValueError(f"backend is sdpa or flex, not {backend!r}")
+    if len(q) != 1 or not q.shape[2] == k.shape[2] == len(tree):
+        raise ValueError(f"Expected one row of {len(tree)} tokens, got q {tuple(q.shape)} and k {tuple(k.shape)}")
+    q, k, v = (x.to(matmul_dtype(v)) for x in (q, k, v))
+    if window is not None and window >= tree.depth:
+        window = None
+    if backend == "flex":
+        if dropout:
+            raise ValueError("FlexAttention has no dropout; use the sdpa backend")
+        return flex_tree_attention(q, k, v, tree, scale, window, softcap)
+    if onednn.takes(q) and softcap is None and not dropout:
+        return block_attention(q, k, v, tree, scale, window)
+    return segment_attention(q, k, v, tree, scale, window, softcap, dropout)

@@ -1,0 +1,31 @@
+"""The three products of a linear layer, on oneDNN where that is switched on and on BLAS or cuBLAS elsewhere."""
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from runner_kernels import onednn
+
+# oneDNN copies the weight into its own layout at each call, which only enough rows repay.
+_FEWEST_ROWS = 16
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """x @ weight.T + bias"""
+    return onednn.linear(x, weight, bias) if _on_onednn(x) else F.linear(x, weight, bias)
+
+
+def matmul(x: Tensor, weight: Tensor, add_to: Tensor | None = None) -> Tensor:
+    """x @ weight, added in place to `add_to` if there is one."""
+    if not _on_onednn(x):
+        return x @ weight if add_to is None else add_to.addmm_(x, weight)
+    product = onednn.matmul(x, weight)
+    return product if add_to is None else add_to.add_(product)
+
+
+def weight_gradient(grad: Tensor, x: Tensor) -> Tensor:
+    """grad.T @ x"""
+    return onednn.weight_gradient(grad, x) if _on_onednn(x) else grad.T @ x
+
+
+def _on_onednn(x: Tensor) -> bool:
+    return len(x) >= _FEWEST_ROWS and onednn.takes(x)

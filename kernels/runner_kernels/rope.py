@@ -1,0 +1,58 @@
+"""Rotary position embedding in the rotate-half form.
+
+x is [batch, heads, tokens, width]; cos and sin are [batch or 1, tokens, rotated width], looked up at whatever
+positions the tokens have, so packed rows need nothing more.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from runner_kernels.dispatch import runs_triton
+
+
+def rope_reference(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    turned, rest = x[..., : cos.shape[-1]], x[..., cos.shape[-1] :]
+    first, second = turned.chunk(2, -1)
+    return torch.cat([turned * cos[:, None] + torch.cat([-second, first], -1) * sin[:, None], rest], -1)
+
+
+def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    if cos.requires_grad or sin.requires_grad:
+        return rope_reference(x, cos, sin)
+    out: Tensor = _Rope.apply(x, cos, sin)
+    return out
+
+
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor, transposed: bool) -> Tensor:
+    x = x if x.stride(-1) == 1 else x.contiguous()
+    out = torch.empty_like(x, dtype=torch.promote_types(x.dtype, cos.dtype))
+    width = cos.shape[-1]
+    if width < x.shape[-1]:
+        out[..., width:] = x[..., width:]
+    if runs_triton(x):
+        from runner_kernels.triton_ops.rope import rotate
+
+        rotate(x, cos, sin, out, transposed)
+        return out
+    first, second = x[..., :width].chunk(2, -1)
+    sin_first, sin_second = sin[:, None].chunk(2, -1)
+    out_first, out_second = torch.mul(x[..., :width], cos[:, None], out=out[..., :width]).chunk(2, -1)
+    out_first.addcmul_(second, sin_second if transposed else sin_first, value=1 if transposed else -1)
+    out_second.addcmul_(first, sin_first if transposed else sin_second, value=-1 if transposed else 1)
+    return out
+
+
+class _Rope(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        ctx.save_for_backward(cos, sin)
+        return _rotate(x, cos, sin, transposed=False)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        cos, sin = ctx.saved_tensors
+        return _rotate(grad, cos, sin, transposed=True), None, None

@@ -1,0 +1,50 @@
+"""One pass over a tile of logits: its softmax statistics, and in place what its gradient needs."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from runner_kernels.triton_ops.common import row_launch, tanh
+
+
+@triton.jit
+def exponentiate_kernel(
+    logits_ptr: tl.tensor,
+    targets_ptr: tl.tensor,
+    top_ptr: tl.tensor,
+    total_ptr: tl.tensor,
+    target_score_ptr: tl.tensor,
+    width: int,
+    inner: float,
+    cap: float,
+    capped: tl.constexpr,
+    block: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.arange(0, block)
+    inside = columns < width
+    scores = tl.load(logits_ptr + row * width + columns, inside, 0.0).to(tl.float32) * inner
+    if capped:
+        scores = cap * tanh(scores)
+    is_target = inside & (columns == tl.load(targets_ptr + row).to(tl.int32))
+    tl.store(target_score_ptr + row, tl.sum(tl.where(is_target, scores, 0.0)))
+    top = tl.maximum(tl.max(tl.where(inside, scores, float("-inf"))), -3e38)
+    others = tl.exp(tl.where(inside, scores - top, float("-inf")))
+    tl.store(top_ptr + row, top)
+    tl.store(total_ptr + row, tl.sum(others))
+    if capped:
+        others *= cap - scores * scores / cap
+    tl.store(logits_ptr + row * width + columns, tl.where(is_target, 0.0, others), inside)
+
+
+def exponentiate(
+    logits: Tensor, targets: Tensor, inner: float, cap: float | None
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    logits, (rows, width) = logits.contiguous(), logits.shape
+    top, total, target_score = (logits.new_empty(rows, dtype=torch.float32) for _ in range(3))
+    tensors = (logits, targets.contiguous(), top, total, target_score)
+    exponentiate_kernel[(rows,)](
+        *tensors, width, float(inner), float(cap or 1), capped=cap is not None, **row_launch(width)
+    )
+    return top, total, target_score, logits

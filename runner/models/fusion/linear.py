@@ -1,0 +1,150 @@
+"""Linear and LoRA layers that run as `runner_kernels.projection`.
+
+Each call looks at the layer as it is then, so switching, disabling or merging adapters needs no notice.
+Whatever the kernel does not cover goes to the layer's own `forward`.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from peft.tuners.lora import LoraLayer
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from runner.models.fusion.subclass import has_own_forward, mix_in, original_class
+from runner_kernels.projection import Projection, project
+
+# By name, because importing bitsandbytes takes seconds.
+_BASE_4BIT = "bitsandbytes.nn.modules.Linear4bit"
+_PLAIN_LORA = ("peft.tuners.lora.layer.Linear", "peft.tuners.lora.bnb.Linear4bit")
+_SHARING_AN_INPUT = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
+# When decoding on CUDA, bitsandbytes multiplies straight from 4 bits.
+_DECODING_ROWS = 16
+
+
+def _class_path(module: nn.Module) -> str:
+    cls = original_class(module)
+    return f"{cls.__module__}.{cls.__name__}"
+
+
+def is_known_base(module: nn.Module) -> bool:
+    known = original_class(module) in (nn.Linear, Conv1D) or _class_path(module) == _BASE_4BIT
+    return known and not has_own_forward(module)
+
+
+def lora_obstacle(layer: Any) -> str | None:
+    """Why this LoRA layer's active adapters cannot be fused."""
+    if _class_path(layer) not in _PLAIN_LORA or has_own_forward(layer) or not is_known_base(layer.base_layer):
+        return f"it does not cover {type(layer.base_layer).__name__} layers"
+    active = [name for name in layer.active_adapters if name in layer.lora_A]
+    if len(active) > 1:
+        return "several adapters are active"
+    for name in active:
+        if name in layer.lora_variant or layer.lora_B[name].bias is not None:
+            return "it covers plain LoRA, not DoRA or other variants"
+        if getattr(layer.lora_dropout[name], "p", 0):
+            return "adapter dropout gives each projection its own input"
+    return None
+
+
+def describe(module: Any, x: Tensor) -> Projection | None:
+    """What calling the module on x would compute now, if the kernel can stand in for that."""
+    if not isinstance(module, FusedLora):
+        return _describe_base(module, x) if is_known_base(module) else None
+    layer: Any = module
+    if layer.merged or lora_obstacle(layer) or (base := _describe_base(layer.base_layer, x)) is None:
+        return None
+    name = next((name for name in layer.active_adapters if name in layer.lora_A), None)
+    if layer.disable_adapters or name is None:
+        return base
+    return replace(
+        base, lora_a=layer.lora_A[name].weight, lora_b=layer.lora_B[name].weight, scaling=layer.scaling[name]
+    )
+
+
+def _describe_base(module: Any, x: Tensor) -> Projection | None:
+    weight = module.weight
+    if _class_path(module) == _BASE_4BIT:
+        # FSDP hands the layer a plain parameter, and only the module still knows how it was quantized.
+        state = getattr(weight, "quant_state", None) or module.quant_state
+        decoding = x.is_cuda and not torch.is_grad_enabled() and x.shape[:-1].numel() < _DECODING_ROWS
+        if state is None or decoding or getattr(state, "packing_format_for_cpu", False):
+            return None
+        return Projection(weight, module.bias, state)
+    if type(weight) not in (nn.Parameter, Tensor):  # a tensor subclass has its own idea of a product
+        return None
+    return Projection(weight.T if isinstance(module, Conv1D) else weight, module.bias)
+
+
+class Siblings:
+    """Layers that their parent calls one after another on one input. The first call computes them all."""
+
+    def __init__(self, parent: nn.Module, layers: list[nn.Module]) -> None:
+        self.layers = layers
+        self.is_first_call = False
+        self.input: Tensor | None = None
+        self.waiting: dict[nn.Module, Tensor] = {}
+        parent.register_forward_pre_hook(self.enter)
+        parent.register_forward_hook(self.leave, always_call=True)
+
+    def enter(self, *_: object) -> None:
+        self.is_first_call = True
+
+    def leave(self, *_: object) -> None:
+        self.is_first_call, self.input, self.waiting = False, None, {}
+
+    def output_of(self, layer: nn.Module, x: Tensor) -> Tensor | None:
+        if self.is_first_call:
+            self.is_first_call = False
+            described = {one: projection for one in self.layers if (projection := describe(one, x)) is not None}
+            if described:
+                self.input, self.waiting = x, dict(zip(described, project(x, list(described.values())), strict=True))
+        return self.waiting.pop(layer, None) if x is self.input else None
+
+
+class FusedLinear(nn.Module):
+    def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        projection = None if args or kwargs else describe(self, x)
+        return super().forward(x, *args, **kwargs) if projection is None else project(x, [projection])[0]
+
+
+class FusedLora(FusedLinear):
+    siblings: Siblings | None = None
+
+    def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        out = None if args or kwargs or self.siblings is None else self.siblings.output_of(self, x)
+        return super().forward(x, *args, **kwargs) if out is None else out
+
+
+def _outside_head(model: Any) -> dict[str, nn.Module]:
+    """The scorer reads the head's weights itself, and tells kinds of head apart by their class."""
+    head = model.get_output_embeddings()
+    in_head = set() if head is None else set(head.modules())
+    return {name: module for name, module in model.named_modules() if module not in in_head}
+
+
+def fuse_base_layers(model: nn.Module) -> None:
+    for name, module in _outside_head(model).items():
+        if is_known_base(module) and ".lora_" not in name:
+            mix_in(module, FusedLinear)
+
+
+def lora_layers(model: nn.Module) -> list[Any]:
+    """Those on linear layers; an embedding's adapter is a look-up."""
+    layers: list[Any] = [module for module in _outside_head(model).values() if isinstance(module, LoraLayer)]
+    return [layer for layer in layers if len(layer.lora_A)]
+
+
+def fuse_lora(model: nn.Module) -> None:
+    for layer in lora_layers(model):
+        if lora_obstacle(layer) is None:
+            mix_in(layer, FusedLora)
+    for parent in model.modules():
+        children = dict(parent.named_children())
+        for names in _SHARING_AN_INPUT:
+            layers: list[Any] = [children[name] for name in names if isinstance(children.get(name), FusedLora)]
+            if len(layers) > 1 and len({layer.in_features for layer in layers}) == 1 and layers[0].siblings is None:
+                siblings = Siblings(parent, layers)
+                for layer in layers:
+                    layer.siblings = siblings

@@ -1,0 +1,51 @@
+"""Gives one module a subclass of its class. Its parameters, names and hooks stay, and so do other instances."""
+
+import inspect
+from functools import cache
+from types import CodeType
+
+from torch import nn
+
+_NOT_PART_OF_THE_FUNCTION = ("__init__", "extra_repr")
+
+
+def mix_in(module: nn.Module, mixin: type) -> None:
+    if not isinstance(module, mixin):
+        module.__class__ = _subclass(type(module), mixin)
+
+
+@cache
+def _subclass(original: type, mixin: type) -> type:
+    # The name stays, because transformers and accelerate find layers by it.
+    return type(original.__name__, (mixin, original), {"unfused_class": original, "__module__": mixin.__module__})
+
+
+def original_class(module: nn.Module) -> type:
+    return vars(type(module)).get("unfused_class", type(module))  # type: ignore[no-any-return]
+
+
+def has_own_forward(module: nn.Module) -> bool:
+    """Whether something, such as accelerate's offloading, has replaced `forward` on the instance."""
+    return "forward" in vars(module)
+
+
+def computes_like(module: nn.Module, template: type) -> bool:
+    """Whether the module's methods are the template's, instruction for instruction.
+
+    transformers generates most models' blocks as copies of a few, so this recognizes them without a list of
+    names, and refuses a look-alike that adds a clamp or a multiplier.
+    """
+    return not has_own_forward(module) and _methods(original_class(module)) == _methods(template)
+
+
+@cache
+def _methods(cls: type) -> dict[str, tuple[object, ...]]:
+    return {
+        name: _instructions(method.__code__)
+        for name, method in vars(cls).items()
+        if inspect.isfunction(method) and name not in _NOT_PART_OF_THE_FUNCTION and not name.startswith("__annotate")
+    }
+
+
+def _instructions(code: CodeType) -> tuple[object, ...]:
+    return code.co_code, code.co_names, code.co_consts
