@@ -22,6 +22,10 @@ class HardwareConfig:
         return self.nodes * (self.processes or 1)
 
     @property
+    def data_parallel_size(self) -> int:
+        return self.world_size
+
+    @property
     def is_resolved(self) -> bool:
         return self.device != "auto" and self.processes is not None and self.dtypes is not None
 

@@ -6,7 +6,7 @@ Methods import no torch, so that the validator can read them: they use the metho
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, ClassVar
@@ -27,7 +27,9 @@ class Branch:
     trained: list[bool] | None = None
     scores_prompt: bool = False  # the prompt's own tokens are targets too
     detached: bool = False  # feeds the step's statistic only, and gets no gradient
-    values: Mapping[str, float] = field(default_factory=dict)  # reaches the loss as `Scores.values`
+    # These reach the loss as tensors of `Scores`. The engine adds the reference's log-probs to them.
+    values: dict[str, float] = field(default_factory=dict)
+    token_values: dict[str, list[float]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,14 @@ class Row:
 
     @property
     def tokens(self) -> int:
-        return len(self.prompt_ids) + sum(len(branch.ids) for branch in self.branches)
+        return len(self.prompt_ids) + sum(map(len, {tuple(branch.ids) for branch in self.branches}))
+
+    @property
+    def longest(self) -> int:
+        return len(self.prompt_ids) + max(len(branch.ids) for branch in self.branches)
+
+    def keeping(self, keep: Callable[[Branch], bool]) -> Row:
+        return Row(self.prompt_ids, [branch for branch in self.branches if keep(branch)])
 
     def targets(self, branch: Branch) -> list[int]:
         """Positions, counted from the prompt's start, of the tokens that the branch is scored on."""
@@ -57,9 +66,7 @@ class Scores:
     owner: Tensor  # per target token, the index of its branch
     tokens: Tensor  # per branch, its number of target tokens
     values: dict[str, Tensor]  # per branch
-    reference: Tensor | None = None  # per branch, the reference's summed log-prob
-    reference_logps: Tensor | None = None  # per target token, for methods that sample
-    sampled_logps: Tensor | None = None  # per target token, under the policy that sampled it
+    token_values: dict[str, Tensor]  # per target token
 
     def per_branch(self, per_token: Tensor) -> Tensor:
         # Summed in fp64: the difference of two long sums is the signal, and must not depend on their order.
@@ -75,8 +82,8 @@ class Scores:
 
     @property
     def log_ratio(self) -> Tensor:
-        assert self.reference is not None, "the method must declare uses_reference"
-        return self.total - self.reference
+        """Per branch, the policy's log-prob less the reference's. The method must declare `uses_reference`."""
+        return self.total - self.values["reference"]
 
 
 @dataclass
@@ -113,6 +120,14 @@ class Method:
         """How much of `data.max_length` a prompt must leave free for sampling."""
         return 0
 
+    @property
+    def updates_per_batch(self) -> int:
+        return 1
+
+    @property
+    def scoring_temperature(self) -> float:
+        return 1.0
+
     def rows(self, groups: Sequence[Group], max_length: int) -> list[Row]:
         """What to score for one step's groups."""
         rows = []
@@ -130,9 +145,9 @@ class Method:
                 counts[f"{branch.role}_tokens"] += len(row.targets(branch))
         return counts
 
-    def statistic(self, scores: Mapping[str, Scores]) -> Tensor:
-        """One value for each detached branch in `scores`."""
-        raise NotImplementedError
+    def statistic(self, scores: Mapping[str, Scores]) -> Tensor | None:
+        """One value for each detached branch in `scores`, or None if it has none."""
+        return None
 
     def loss(self, scores: Mapping[str, Scores], statistic: Tensor | None) -> Loss:
         raise NotImplementedError

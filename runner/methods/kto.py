@@ -42,8 +42,8 @@ class KTO(Method):
             rows.append(Row(group.prompt_ids, branches))
         return rows
 
-    def statistic(self, scores: Mapping[str, Scores]) -> Tensor:
-        return scores["mismatched"].log_ratio
+    def statistic(self, scores: Mapping[str, Scores]) -> Tensor | None:
+        return scores["mismatched"].log_ratio if "mismatched" in scores else None
 
     def loss(self, scores: Mapping[str, Scores], statistic: Tensor | None) -> Loss:
         assert statistic is not None
@@ -59,6 +59,7 @@ class KTO(Method):
                 "kl": kl.expand_as(reward),
                 "rewards/chosen": (reward, desirable),
                 "rewards/rejected": (reward, 1 - desirable),
+                "rewards/accuracies": (sign * reward > 0).float(),
             },
         )
 

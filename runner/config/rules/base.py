@@ -1,4 +1,4 @@
-"""What a rule is, and how rules are run."""
+"""What a rule is."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -15,6 +15,7 @@ class Facts:
     machine: Machine | None = None
     model: dict[str, Any] | None = None  # the model's config.json
     longest_row: int | None = None  # in tokens, the prompt counted once
+    longest_sequence: int | None = None  # a prompt with one completion
     eval_rows: int | None = None
 
 

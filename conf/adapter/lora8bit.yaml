@@ -1,0 +1,7 @@
+defaults:
+  - schema
+
+name: lora8bit
+r: 16
+alpha: 32
+dropout: 0

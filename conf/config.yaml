@@ -1,0 +1,15 @@
+defaults:
+  - schema
+  - _self_
+  - model: smollm2-135m
+  - adapter: lora
+  - rl_method: dpo
+  - hardware: auto
+  - data: demo
+  - engine: packed
+  - experiment: null
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+
+hydra:
+  output_subdir: null

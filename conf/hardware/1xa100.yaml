@@ -1,0 +1,10 @@
+defaults:
+  - schema
+
+name: 1xa100
+device: cuda
+nodes: 1
+processes: 1
+gpu: "A100"
+memory_gib: 80
+dtypes: [bf16, fp16, fp32]

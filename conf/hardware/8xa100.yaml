@@ -1,0 +1,10 @@
+defaults:
+  - schema
+
+name: 8xa100
+device: cuda
+nodes: 1
+processes: 8
+gpu: "A100"
+memory_gib: 80
+dtypes: [bf16, fp16, fp32]

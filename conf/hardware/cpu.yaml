@@ -1,0 +1,7 @@
+defaults:
+  - schema
+
+name: cpu
+device: cpu
+processes: 1
+dtypes: [fp32]

@@ -1,0 +1,4 @@
+defaults:
+  - schema
+
+path: google/gemma-2-2b-it

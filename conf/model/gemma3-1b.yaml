@@ -1,0 +1,4 @@
+defaults:
+  - schema
+
+path: google/gemma-3-1b-it

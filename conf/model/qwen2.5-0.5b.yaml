@@ -1,0 +1,4 @@
+defaults:
+  - schema
+
+path: Qwen/Qwen2.5-0.5B-Instruct

@@ -1,0 +1,4 @@
+defaults:
+  - schema
+
+path: HuggingFaceTB/SmolLM2-135M-Instruct

@@ -1,0 +1,5 @@
+defaults:
+  - sft_schema
+
+lr_adapter: 2.0e-4
+lr_full: 2.0e-5

@@ -1,0 +1,94 @@
+"""A RunConfig as plain data and as config.yaml. Nothing here interpolates, so text stays text."""
+
+import dataclasses
+import types
+import typing
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from runner.config.schema import RunConfig
+from runner.errors import Refusal, did_you_mean
+from runner.methods.base import Method
+from runner.methods.registry import METHODS
+
+FORMAT_VERSION = 1
+
+
+def walk(section: Any, prefix: str = "") -> Iterator[tuple[str, dataclasses.Field[Any], Any]]:
+    """Every key below a section, with its field and value. A subsection comes before its own keys."""
+    for field in dataclasses.fields(section):
+        value = getattr(section, field.name)
+        yield prefix + field.name, field, value
+        if dataclasses.is_dataclass(value):
+            yield from walk(value, f"{prefix}{field.name}.")
+        elif isinstance(value, list):
+            for index, item in enumerate(value):
+                if dataclasses.is_dataclass(item):
+                    yield from walk(item, f"{prefix}{field.name}.{index}.")
+
+
+def changed_keys(section: Any, *names: str) -> list[str]:
+    """Those of `names` whose values are not the section's defaults."""
+    defaults = type(section)()
+    return [name for name in names if getattr(section, name) != getattr(defaults, name)]
+
+
+def from_dict(values: Any) -> RunConfig:
+    return _convert(values, RunConfig, "")
+
+
+def to_yaml(config: RunConfig) -> str:
+    stored = {"format_version": FORMAT_VERSION, **dataclasses.asdict(config)}
+    return yaml.safe_dump(stored, sort_keys=False, allow_unicode=True)
+
+
+def load_config(path: Path) -> RunConfig:
+    try:
+        stored = yaml.safe_load(path.read_text(encoding="utf-8"))
+    except (OSError, ValueError, yaml.YAMLError) as error:
+        raise Refusal(f"Cannot read {path}: {error}") from error
+    version = stored.pop("format_version", None) if isinstance(stored, dict) else None
+    if not isinstance(version, int):
+        raise Refusal(f"{path} is not a run's config: it has no format_version.")
+    if version > FORMAT_VERSION:
+        raise Refusal(f"{path} has format {version}, and this release reads up to {FORMAT_VERSION}. Upgrade Espalier.")
+    return from_dict(stored)
+
+
+def _convert(value: Any, kind: Any, key: str) -> Any:
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if kind is Any:
+        return value
+    if origin in (types.UnionType, typing.Union):
+        if value is None and type(None) in arguments:
+            return None
+        options = [option for option in arguments if option is not type(None)]
+        return _convert(value, type(value) if type(value) in options else options[0], key)
+    if isinstance(kind, type) and dataclasses.is_dataclass(kind) and isinstance(value, dict):
+        return _convert_section(value, kind, key)
+    if origin is list and isinstance(value, list | tuple):
+        return [_convert(item, arguments[0], key) for item in value]
+    if origin is dict and isinstance(value, dict):
+        return {name: _convert(item, arguments[1], f"{key}.{name}") for name, item in value.items()}
+    if kind is str and isinstance(value, Path):
+        return str(value)
+    if type(value) is kind or (kind is float and type(value) is int):
+        return kind(value)
+    raise Refusal(f"{key} must be of type {getattr(kind, '__name__', kind)}, and is {value!r}.")
+
+
+def _convert_section(values: dict[str, Any], kind: Any, key: str) -> Any:
+    if kind is Method:
+        name = str(values.get("name"))
+        if name not in METHODS:
+            raise Refusal(f"There is no method {name}.{did_you_mean(name, METHODS)}")
+        kind = METHODS[name]
+    hints = typing.get_type_hints(kind)
+    known = [field.name for field in dataclasses.fields(kind)]
+    prefix = f"{key}." if key else ""
+    for name in values.keys() - known:
+        raise Refusal(f"There is no key {prefix}{name}.{did_you_mean(prefix + str(name), [prefix + k for k in known])}")
+    return kind(**{name: _convert(value, hints[name], prefix + name) for name, value in values.items()})

@@ -1,0 +1,29 @@
+"""Runs every rule, and reports all that trip at once."""
+
+import importlib
+import pkgutil
+
+from runner.config import rules
+from runner.config.rules.base import RULES, Facts, Rule
+from runner.config.schema import RunConfig
+from runner.errors import Refusal
+
+for _module in pkgutil.iter_modules(rules.__path__):
+    importlib.import_module(f"{rules.__name__}.{_module.name}")
+
+
+def findings(config: RunConfig, facts: Facts) -> list[tuple[Rule, str]]:
+    return [
+        (rule, f"[{rule.name}] {problem.reason}\n  Fix: {problem.fix}")
+        for rule in RULES.values()
+        for problem in rule.check(config, facts)
+    ]
+
+
+def validate(config: RunConfig, facts: Facts | None = None) -> list[str]:
+    """Raises a Refusal that lists every violation. Otherwise returns the warnings."""
+    found = findings(config, facts or Facts())
+    if violations := [text for rule, text in found if not rule.warns]:
+        count = "1 problem" if len(violations) == 1 else f"{len(violations)} problems"
+        raise Refusal("\n".join([f"This run cannot work ({count}).", *violations]))
+    return [text for _, text in found]

@@ -1,0 +1,86 @@
+"""Builds the packed engine's parts for a job."""
+
+import logging
+from dataclasses import dataclass
+
+from runner.engines.job import Job
+from runner.engines.packed.feed import DataFeed, Feed
+from runner.engines.packed.plan import Planner
+from runner.engines.packed.reference import Reference
+from runner.engines.packed.rollouts import RolloutFeed
+from runner.engines.packed.step import Stepper
+from runner.engines.packed.strategy import Replicated
+from runner.methods.online import OnlineMethod
+from runner.models.adapters import add_reference_adapter, with_adapter
+from runner.models.fusion import apply_kernels
+from runner.models.loading import compute_dtype, load_base, settle_padding
+from runner.models.reference_cache import ReferenceCache, reference_identity
+from runner.models.scorer import Scorer
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Engine:
+    strategy: Replicated
+    planner: Planner
+    stepper: Stepper
+    feed: Feed
+
+
+def build_engine(job: Job) -> Engine:
+    config, world, method = job.config, job.world, job.config.rl_method
+    scorer = load_scorer(job, trained=True)
+    strategy = Replicated(config, world, scorer)
+    assert isinstance(config.train.pack_tokens, int), "the launcher resolves auto"
+    planner = Planner(method, config.train.pack_tokens, world.rank, world.size, scorer.rope, scorer.pool_before)
+    reference = _reference(job, strategy, planner) if method.uses_reference else None
+    stepper = Stepper(method, strategy, config.model.router_aux_loss_coef)
+    if isinstance(method, OnlineMethod):
+        return Engine(strategy, planner, stepper, RolloutFeed(job, method, strategy, planner, reference))
+    return Engine(strategy, planner, stepper, DataFeed(job, planner, reference))
+
+
+def load_scorer(job: Job, *, trained: bool) -> Scorer:
+    """The policy, or a frozen copy of it as it starts."""
+    config, device, dtype = job.config, job.world.device, compute_dtype(job.config)
+    model = load_base(config, job.start, device, attention="eager")
+    if config.rl_method.scalar_head:
+        settle_padding(model, job.tokenizer)
+    if trained and config.train.gradient_checkpointing:
+        model.activation_checkpointing_enable({"use_reentrant": config.train.use_reentrant})
+    model = with_adapter(model, config, job.start)
+    if config.rl_method.uses_reference and config.adapter.is_lora and job.start.adapter:
+        add_reference_adapter(model)
+    if not trained:
+        model.requires_grad_(False)
+    kernels = apply_kernels(model, config.kernels, device=device, dtype=dtype)
+    if trained:
+        log.info("%s", kernels.summary)
+    backend = config.model.attention
+    if backend == "auto":
+        backend = "flex" if device.type == "cuda" and not config.model.keep_dropout else "sdpa"
+    scorer = Scorer(
+        model,
+        device,
+        dtype,
+        backend=backend,
+        fused_head=kernels.fused_head,
+        temperature=config.rl_method.scoring_temperature,
+        balances_experts=config.model.router_aux_loss_coef > 0,
+    )
+    return scorer.train(trained)
+
+
+def _reference(job: Job, strategy: Replicated, planner: Planner) -> Reference:
+    config, cache = job.config, None
+    if config.rl_method.row_kind != "prompts":
+        identity = job.world.gather(reference_identity(config, job.start) if job.world.is_first else "")[0]
+        cache = ReferenceCache(config.cache_path, identity)
+
+    def load_copy() -> Scorer:
+        copy = load_scorer(job, trained=False)
+        copy.backend = strategy.scorer.backend  # the probe may have moved it
+        return copy
+
+    return Reference(strategy, planner, cache, load_copy if config.adapter.name == "none" else None)

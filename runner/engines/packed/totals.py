@@ -1,0 +1,47 @@
+"""Sums of losses and metrics over packs and processes."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from runner.engines.world import World
+from runner.methods.base import Loss
+
+
+class Totals:
+    """Values stay on the device until `reduce`, so that no pack waits for the host."""
+
+    def __init__(self) -> None:
+        self.counts: dict[str, float] = defaultdict(float)
+        self._sums: dict[tuple[str, str], list[Tensor]] = defaultdict(list)
+        self._tallies: dict[tuple[str, str], float] = defaultdict(float)
+
+    def add_counts(self, counts: Mapping[str, float]) -> None:
+        for name, count in counts.items():
+            self.counts[name] += count
+
+    def tally(self, name: str, amount: int) -> None:
+        self._tallies["tally", name] += amount
+
+    def add(self, loss: Loss) -> None:
+        for count, term in loss.terms.items():
+            self._sums["term", count].append(term.detach())
+        for name, metric in loss.metrics.items():
+            values, weights = metric if isinstance(metric, tuple) else (metric, torch.ones_like(metric))
+            self._sums["metric", name].append((values.detach() * weights).sum())
+            self._sums["weight", name].append(weights.detach().sum())
+
+    def reduce(self, world: World) -> dict[str, float]:
+        sums = [torch.stack(parts).double().sum() for parts in self._sums.values()]
+        local = dict(zip(self._sums, torch.stack(sums).tolist() if sums else [], strict=True)) | self._tallies
+        total: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
+        for theirs in world.gather(local):
+            for (kind, name), value in theirs.items():
+                total[kind][name] += value
+        return {
+            "loss": sum(term / max(self.counts[count], 1) for count, term in total["term"].items()),
+            **{name: value / total["weight"][name] for name, value in total["metric"].items() if total["weight"][name]},
+            **{name: int(value) for name, value in total["tally"].items()},
+        }

@@ -1,0 +1,45 @@
+"""A reward model: a scalar head under the Bradley-Terry loss."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar
+
+from runner.config.fields import option
+from runner.group import Group
+from runner.methods.base import Loss, Method, Row, Scores, log_sigmoid
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+@dataclass
+class Reward(Method):
+    name: str = "reward"
+    lr_adapter: float = option(1e-4, above=0, below=1)
+    lr_full: float = option(1e-5, above=0, below=1)
+    margin: float = option(0.0, at_least=0)  # added to a row's own `margin` column
+    center_rewards_coefficient: float = option(0.0, at_least=0)
+
+    scalar_head: ClassVar[bool] = True
+
+    def margin_of(self, group: Group) -> float:
+        return self.margin + (group.extras.get("margin") or 0.0)
+
+    def rows(self, groups: Sequence[Group], max_length: int) -> list[Row]:
+        rows = super().rows(groups, max_length)
+        for row, group in zip(rows, groups, strict=True):
+            row.branches[0].values["margin"] = self.margin_of(group)
+        return rows
+
+    def loss(self, scores: Mapping[str, Scores], statistic: Tensor | None) -> Loss:
+        chosen, rejected = scores["chosen"].total, scores["rejected"].total
+        losses = -log_sigmoid(chosen - rejected - scores["chosen"].values["margin"])
+        centring = self.center_rewards_coefficient * (chosen + rejected).square()
+        metrics: dict[str, Tensor | tuple[Tensor, Tensor]] = {
+            "accuracy": (chosen > rejected).float(),
+            "margin": chosen - rejected,
+            "mean_reward": (chosen + rejected) / 2,
+        }
+        return Loss({"rows": (losses + centring).sum()}, metrics)

@@ -1,0 +1,41 @@
+"""REINFORCE leave-one-out (Ahmadian et al. 2024): a whole completion is one action."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar
+
+from runner.config.fields import option
+from runner.methods.base import Loss, Scores
+from runner.methods.online import OnlineMethod, standardised
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+@dataclass
+class RLOO(OnlineMethod):
+    name: str = "rloo"
+    num_generations: int = 2
+    beta: float = option(0.05, at_least=0)
+    normalize_advantages: bool = False
+
+    penalises_reward: ClassVar[bool] = True
+
+    def advantages(self, rewards: Tensor, log_ratio: Tensor) -> Tensor:
+        penalised = self.combined(rewards) - self.beta * log_ratio
+        others = (~penalised.isnan()).sum(1, keepdim=True) - 1
+        advantages = penalised - (penalised.nansum(1, keepdim=True) - penalised) / others
+        return (standardised(advantages, (0, 1)) if self.normalize_advantages else advantages).nan_to_num()
+
+    def loss(self, scores: Mapping[str, Scores], statistic: Tensor | None) -> Loss:
+        sample = scores["completion"]
+        sampled = sample.token_values.get("sampled", sample.logps.detach())
+        objective, clipped = self.clipped_objective(
+            sample.per_branch(sample.logps - sampled).exp(), sample.values["advantage"]
+        )
+        metrics: dict[str, Tensor | tuple[Tensor, Tensor]] = {"clip_ratio": clipped}
+        if self.beta:
+            metrics["kl"] = sampled - sample.token_values["reference"]
+        return Loss({"rows": -objective.sum()}, metrics)

@@ -1,0 +1,106 @@
+"""Loads the base model, in the dtype and quantization that the run asks for."""
+
+import logging
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, BitsAndBytesConfig
+
+from runner.config.schema import RunConfig
+from runner.errors import Refusal
+from runner.models.start import Start
+
+log = logging.getLogger(__name__)
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+NOISE_ATTRIBUTES = ("dropout", "jitter_noise", "layerdrop")
+
+
+def compute_dtype(config: RunConfig) -> torch.dtype:
+    return DTYPES[config.hardware.compute_dtype]
+
+
+def weight_dtype(config: RunConfig) -> torch.dtype:
+    """Trained weights stay in fp32, where a small update does not round away. Frozen ones need not."""
+    return torch.float32 if config.adapter.name == "none" else compute_dtype(config)
+
+
+def quantization_config(config: RunConfig) -> BitsAndBytesConfig | None:
+    adapter = config.adapter
+    if adapter.is_4bit:
+        return BitsAndBytesConfig(
+            load_in_4bit=True,
+            bnb_4bit_quant_type=adapter.base_quantization,
+            bnb_4bit_use_double_quant=adapter.double_quant,
+            bnb_4bit_compute_dtype=compute_dtype(config),
+        )
+    if adapter.base_quantization == "int8":
+        return BitsAndBytesConfig(load_in_8bit=True, llm_int8_threshold=adapter.int8_threshold)
+    return None
+
+
+def load_base(config: RunConfig, start: Start, device: torch.device, attention: str | None = None) -> Any:
+    """The causal language model, or the sequence classifier for a method with a scalar head."""
+    scalar_head = config.rl_method.scalar_head
+    options: dict[str, Any] = {"num_labels": 1} if scalar_head else {}
+    if quantization := quantization_config(config):
+        options["quantization_config"] = quantization
+    if attention:
+        options["attn_implementation"] = attention
+    torch.manual_seed(config.train.seed)  # a new scalar head is random
+    try:
+        model, report = (AutoModelForSequenceClassification if scalar_head else AutoModelForCausalLM).from_pretrained(
+            start.base,
+            revision=start.revision,
+            trust_remote_code=config.model.trust_remote_code,
+            dtype=weight_dtype(config),
+            device_map={"": device},
+            output_loading_info=True,
+            **options,
+        )
+    except (OSError, ValueError, ImportError) as error:
+        hint = " Set model.trust_remote_code=true if you trust it." if "trust_remote_code" in str(error) else ""
+        raise Refusal(f"Cannot load {start.base}: {error}{hint}") from error
+    if missing := sorted(key for key in report["missing_keys"] if not (scalar_head and key.startswith("score."))):
+        raise Refusal(
+            f"{start.base} lacks {len(missing)} of the model's weights, such as {missing[0]}, which would start "
+            "random. Set model.path to a complete causal language model."
+        )
+    if not config.model.keep_dropout:
+        remove_dropout(model)
+    keep_4bit_layout(model)
+    return model
+
+
+def remove_dropout(model: nn.Module) -> None:
+    for module in model.modules():
+        if isinstance(module, nn.Dropout):
+            module.p = 0.0
+        for name, value in list(vars(module).items()):
+            if isinstance(value, float) and any(word in name for word in NOISE_ATTRIBUTES):
+                setattr(module, name, 0.0)
+
+
+def keep_4bit_layout(model: nn.Module) -> None:
+    """On some CPUs bitsandbytes repacks a weight at its first use in eval mode, into a form with no backward pass."""
+    for module in model.modules():
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = False  # type: ignore[assignment]
+
+
+def settle_padding(model: Any, tokenizer: Any) -> int:
+    """Give a classifier and its tokenizer one padding token: the classifier scores the last token that is not it.
+
+    An adapter reloads on the base's own config. So a padding token named there wins, and otherwise we take one that
+    ends no text, which scores the same token as having none.
+    """
+    text_config = model.config.get_text_config()
+    if text_config.pad_token_id is None:
+        candidates = [tokenizer.pad_token_id, tokenizer.unk_token_id, tokenizer.bos_token_id]
+        unused = [token for token in candidates if token not in (None, tokenizer.eos_token_id)]
+        if not unused:
+            log.warning("The end token doubles as padding. After loading this model, set its config.pad_token_id to it.")
+        text_config.pad_token_id = unused[0] if unused else tokenizer.eos_token_id
+    tokenizer.pad_token = tokenizer.convert_ids_to_tokens(text_config.pad_token_id)
+    return text_config.pad_token_id
