@@ -54,7 +54,7 @@ class Tokens:
 
     def rows(self, only: set[int] | None = None) -> Iterator[Encoded]:
         """The usable rows, or those among them that have one of the keys in `only`."""
-        for index in range(len(self.keys)) if only is None else np.flatnonzero(np.isin(self.keys, list(only))):
+        for index in range(len(self.keys)) if only is None else np.flatnonzero(np.isin(self.keys, [*only])).tolist():
             if blob := self._file.blob(index):
                 group, (place, form, leads), extras = from_bytes(blob)
                 yield Encoded(tuple(place), int(self.keys[index]), form, group, leads, extras)

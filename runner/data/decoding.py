@@ -10,6 +10,7 @@ import charset_normalizer
 from runner.data.records import MAX_ROW_SIZE, TOO_LARGE, RowError
 
 SAMPLE_BYTES = 2**20
+FENCE = re.compile(r"```\w*")  # what is left around data that was copied from a chat or a Markdown page
 _OTHER_ENCODINGS = ["utf_16", "utf_32", "utf_16_le", "utf_16_be", "cp1252"]
 _UNDECODED = re.compile("[\udc80-\udcff]")
 

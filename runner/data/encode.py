@@ -95,7 +95,7 @@ class Encoder:
     def _tokenize(self, batch: list[tuple[Place, Example, list[Rendered]]], tally: Tally) -> Iterator[Encoded]:
         every = [each for _, _, rendered in batch for each in rendered]
         texts = list(dict.fromkeys(text for each in every for text in (each.context, each.text)))
-        output = texts and self._tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)
+        output = self._tokenizer(texts or [""], add_special_tokens=False, return_attention_mask=False, verbose=False)
         index = {text: i for i, text in enumerate(texts)}
         for place, example, rendered in batch:
             encoded = Encoded(place, example.key, example.form)
@@ -121,9 +121,7 @@ class Encoder:
             elif grouped := self._group(example, sequences):
                 yield replace(encoded, group=grouped[0], leads=grouped[1], extras=example.extras)
             else:
-                tally.add(
-                    "Dropped {rows}: as tokens, the prompt or a completion is empty, or the two sides equal", place
-                )
+                tally.add("Dropped {rows} whose tokens leave nothing to learn", place)
                 yield encoded
 
     def _one_bos(self, ids: list[int]) -> list[int]:

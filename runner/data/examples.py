@@ -63,8 +63,8 @@ class Parser:
         if not (prompt.strip() if isinstance(prompt, str) else any(not says_nothing(turn) for turn in prompt)):
             raise RowError("the prompt is empty. Fill it in")
         key = _key(prompt)
-        if self.prompts_only and self._is_conversation:
-            prompt = _split_last_answer(prompt + answers[0])[0]  # type: ignore[operator, arg-type]
+        if self.prompts_only and self._is_conversation and isinstance(prompt, list) and isinstance(answers[0], list):
+            prompt = _split_last_answer(prompt + answers[0])[0]
         arguments = _template_arguments(values) if isinstance(prompt, list) else {}
         extras = self._extras(row, prompt, "prompt")
         if self.prompts_only:
@@ -81,7 +81,7 @@ class Parser:
     def _required(self, values: dict[str, Any], role: str) -> Any:
         if values.get(role) is None:
             name = excerpt(self.layout.found[self.layout.columns[role]])
-            raise RowError(f"the column {name} is {'null' if role in values else 'missing'}. Fill it in")
+            raise RowError(f"the column {name} is missing or null. Fill it in")
         return values[role]
 
     def _extras(self, row: dict[str, Any], prompt: Text, own_role: str) -> bytes:
@@ -95,38 +95,44 @@ class Parser:
         columns = self.layout.columns
         source = next((role for role in ("messages", "prompt", "question") if role in columns), None)
         roles = [role for role in ("chosen", "rejected", "completion") if role in columns]
-        if self.prompts_only and source and not any(isinstance(values.get(role), list) for role in roles):
+        if self.prompts_only and source and not any(_looks_like_turns(values.get(role)) for role in roles):
             roles = []
-        answers = [self._required(values, role) for role in roles]
+        answers = {role: self._required(values, role) for role in roles}
         prompt = self._required(values, source) if source else None
         if source == "messages" and isinstance(prompt, str):
             prompt = transcript_turns(prompt) or from_json(prompt, "messages") or []
         system = "" if values.get("system") is None else text_of(values["system"], "the system prompt")
-        history = from_json(values.get("history"), "the history") or []
+        history = _history_turns(from_json(values.get("history"), "the history") or [])
         extra_input = "" if values.get("input") is None else text_of(values["input"], "the input")
         if extra_input.strip():
             prompt = f"{text_of(prompt, 'the question')}\n\n{extra_input}"
+        if any(isinstance(value, list | dict) for value in (prompt, *answers.values())):
+            return self._chat(prompt, answers, system, history)
 
-        if not any(isinstance(value, list | dict) for value in (prompt, *answers)):
-            answers = [text_of(answer, role) for answer, role in zip(answers, roles, strict=True)]
-            wants_chat = self.as_chat if self.as_chat is not None else source == "question" or system or history
-            if source is None:
-                transcripts = [transcript_turns(answer) for answer in answers]
-                if all(transcripts) and (wants_chat or (self.as_chat is None and self.has_template)):
-                    answers = transcripts
-                else:
-                    prompt, answers = _split_shared_text(answers, all(transcripts))
-            if prompt is not None and not wants_chat:
-                if history:
-                    raise RowError("a history needs chat turns. Remove data.as_chat=false")
-                prompt = text_of(prompt, "the prompt")
-                return (f"{system}\n\n{prompt}" if system.strip() else prompt), answers
+        texts = [text_of(answer, role) for role, answer in answers.items()]
+        transcripts = [transcript_turns(text) for text in texts] if len(texts) == 2 else [None]
+        has_turn_columns = any(columns.get(role) in self.layout.found for role in ("question", "system", "history"))
+        implies_chat = has_turn_columns or system or history or (all(transcripts) and self.has_template)
+        if implies_chat if self.as_chat is None else self.as_chat:
+            if all(transcripts):
+                return self._chat(prompt, dict(zip(roles, transcripts, strict=True)), system, history)
+            if prompt is None:
+                raise RowError("it has no prompt to make a user's turn of. Add one, or set data.as_chat=false")
+            return self._chat(prompt, answers, system, history)
+        if history:
+            raise RowError("a history needs chat turns. Remove data.as_chat=false")
+        if prompt is None or all(transcripts):
+            prompt, texts = _split_shared_text(texts, all(transcripts))
+        prompt = text_of(prompt, "the prompt")
+        return (f"{system}\n\n{prompt}" if system.strip() else prompt), list(texts)
 
-        turns = [] if prompt is None else turns_of(prompt, "user", source or "prompt")
-        replies = [turns_of(answer, "assistant", role) for answer, role in zip(answers, roles, strict=True)]
+    def _chat(self, prompt: Any, answers: dict[str, Any], system: str, history: list[Turn]) -> tuple[Text, list[Text]]:
+        in_messages = "messages" in self.layout.columns
+        turns = [] if prompt is None else turns_of(prompt, "user", "messages" if in_messages else "the prompt")
+        replies = [turns_of(answer, "assistant", role) for role, answer in answers.items()]
         if replies and all(reply and not is_assistant(reply[0]) for reply in replies):
             turns, replies = _split_transcripts(turns, replies)
-        elif source == "messages" and not replies and self.layout.form == "labels":
+        elif in_messages and not replies and self.layout.form == "labels":
             turns, last = _split_last_answer(turns)
             replies = [last]
         elif self._is_conversation:
@@ -138,10 +144,15 @@ class Parser:
         if system.strip() and opening and opening[0]["content"] != system:
             raise RowError("it has both a system column and another system turn. Keep one")
         given = [{"role": "system", "content": system}] if system.strip() else opening
-        return [*given, *_history_turns(history), *turns[len(opening) :]], list(replies)
+        return [*given, *history, *turns[len(opening) :]], list(replies)
 
     def for_prompts(self) -> "Parser":
         return replace(self, prompts_only=True)
+
+
+def _looks_like_turns(value: Any) -> bool:
+    first = value[0] if isinstance(value, list) and value else value
+    return isinstance(first, dict) and ("role" in first or "from" in first)
 
 
 def _is_trained(turn: Turn) -> bool:

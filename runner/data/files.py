@@ -54,8 +54,10 @@ class File:
 
     @contextmanager
     def _open(self, compression: str | None = None) -> Iterator[IO[bytes]]:
+        # Only Parquet and Arrow seek. For the rest, one request serves, also on servers without range requests.
+        is_sequential = "http" in self.fs.protocol and self.format not in ("parquet", "arrow")
         try:
-            with self.fs.open(self.path, "rb", compression=compression) as binary:
+            with self.fs.open(self.path, "rb", 0 if is_sequential else None, compression=compression) as binary:
                 yield binary
         except UnicodeError as error:
             raise Refusal(f"{self.name} cannot be decoded ({error}). Save it as UTF-8, or set data.encoding.") from None
@@ -67,10 +69,11 @@ class File:
     def identity(self, *, quick: bool) -> str:
         """A hash of the content. With `quick`, for streams, of its size and its two ends."""
         digest = xxhash.xxh3_128(self.format.encode())
-        info = self.fs.info(self.path)
-        if version := next((info[key] for key in _VERSION_KEYS if info.get(key)), None):
-            return f"{self.format} {info.get('size')} {version}"
         with self._open() as binary:
+            info = self.fs.info(self.path)
+            if version := next((info[key] for key in _VERSION_KEYS if info.get(key)), None):
+                # Some servers make the mark from a file's time and size alone.
+                return f"{self.format} {self.path} {info.get('size')} {version}"
             size = info.get("size") or 0
             if quick and size > 2 * SAMPLE_BYTES:
                 digest.update(b"%d" % size + binary.read(SAMPLE_BYTES))

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
 
 from runner.data.records import excerpt, plain_name
 from runner.errors import Refusal, did_you_mean
@@ -129,7 +128,7 @@ class _Detector:
             return {}
         return {role: self.column(role) for role in roles if self.has(role)}
 
-    def body(self) -> Literal["chosen", "completion", "messages", "text"] | None:
+    def body(self) -> str | None:
         """The role whose column holds what is trained on."""
         has_prompt = bool(self.prompt()) or self.has("messages")
         present = {
@@ -140,7 +139,7 @@ class _Detector:
         }
         bodies = [role for role in ("chosen", "completion", "messages", "text") if present[role]]
         if named := [role for role in bodies if self.mapped.get(role)]:
-            return named[0]  # type: ignore[return-value]
+            return named[0]
         rivals = None
         if bodies[:2] == ["chosen", "completion"] and self.candidates("completion") == ["completion"]:
             rivals = ("chosen", "completion")
@@ -156,7 +155,7 @@ class _Detector:
         if rivals:
             fixes = " or ".join(f"data.columns.{role}={self.candidates(role)[0]}" for role in rivals if self.has(role))
             raise self.refuse("is ambiguous: it fits two layouts", f"Choose with {fixes}.")
-        return bodies[0] if bodies else None  # type: ignore[return-value]
+        return bodies[0] if bodies else None
 
     def suggestion(self) -> str:
         roles = _NEEDS[self.kind or "completions"]
@@ -184,7 +183,7 @@ class _Detector:
             form, roles = "pairs", ["chosen", "rejected", "margin"]
         elif body == "messages":
             form, roles = "labels" if self.has("label") else "completions", ["label"]
-        elif body == "completion" and self.kind != "prompts":
+        elif body == "completion" and (self.kind != "prompts" or len(self.candidates("completion")) == 1):
             form, roles = "labels" if self.has("label") else "completions", ["completion", "label"]
         elif columns:
             roles = []

@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Iterator
 from typing import IO, Any
 
-from runner.data.decoding import damage, lines
+from runner.data.decoding import FENCE, damage, lines
 from runner.data.records import (
     MAX_DEPTH,
     MAX_ROW_SIZE,
@@ -20,7 +20,7 @@ from runner.data.records import (
 )
 
 _CHUNK = 2**16
-_FILLER = re.compile(r"[\s,\ufeff]*")
+_FILLER = re.compile(rf"(?:[\s,\ufeff]|{FENCE.pattern})*")
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -47,7 +47,7 @@ def too_deep(value: Any) -> bool:
 
 def read_json(text: IO[str], sample: str, known: Collection[str]) -> Iterator[Record]:
     """The content decides the form, as .json and .jsonl are both used for all of them."""
-    start = sample.lstrip("\ufeff \t\r\n")
+    start = re.sub(rf"\A{_FILLER.pattern}", "", sample)
     is_array = re.match(r"\[\s*(\{|\]\s*$)", start) is not None
     first, *rest = start.splitlines()[:2] or [""]
     spans_lines = first.rstrip().endswith(("{", "[", ",")) and not first.rstrip().endswith("},")
@@ -86,7 +86,7 @@ def _lines(text: IO[str]) -> Iterator[Record]:
     for number, line in enumerate(lines(text), start=1):
         if error := damage(line):
             yield number, error
-        elif source := line.strip().removesuffix(",").removesuffix("\x1a"):
+        elif (source := line.strip().removesuffix(",").removesuffix("\x1a")) and not FENCE.fullmatch(source):
             row: dict[str, Any] | RowError
             try:
                 row = _as_row(_DECODER.decode(source), source)

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import IO, Any
 
-from runner.data.decoding import damage, lines
+from runner.data.decoding import FENCE, damage, lines
 from runner.data.read_json import too_deep
 from runner.data.records import (
     MAX_ROW_SIZE,
@@ -52,10 +52,17 @@ def _find_header(sample: str, known: Collection[str]) -> _Header:
                 score = (hits, 0 if hits or widest_above > 1 else len(names))
                 if score > best_score:
                     below = [cells for cells in rows[index:-1] or [row] if "".join(cells).strip()]
-                    spaced = len(row) > 1 and all(len(cells) > 1 and cells[1].startswith(" ") for cells in below)
-                    best, best_score = _Header(delimiter, index, spaced and row[0] == row[0].strip()), score
+                    spaced = len(row) > 1 and _is_spaced(row, below)
+                    best, best_score = _Header(delimiter, index, spaced), score
             widest_above = max(widest_above, sum(bool(cell.strip()) for cell in row))
     return best
+
+
+def _is_spaced(header: list[str], rows: list[list[str]]) -> bool:
+    """A completion may well start with a space, so the header and most rows must agree."""
+    spaced = [all(cell.startswith(" ") for cell in cells[1:] if cell) for cells in rows]
+    by_header = header[0] == header[0].strip() and all(cell.startswith(" ") for cell in header[1:] if cell)
+    return by_header and 2 * sum(spaced) > len(spaced)
 
 
 def _cell(text: str) -> Any:
@@ -81,7 +88,7 @@ def _row(names: list[str], cells: list[str], delimiter: str) -> dict[str, Any] |
             f"Put double quotes around text that contains {delimiter!r}"
         )
     try:
-        row = {name: _cell(cell) for name, cell in zip(names, cells, strict=False) if name}
+        row = {name: _cell(cells[i]) if i < len(cells) else None for i, name in enumerate(names) if name}
     except RowError as error:
         return error
     return RowError(TOO_DEEP) if too_deep(row) else row
@@ -94,6 +101,8 @@ def read_table(text: IO[str], sample: str, known: Collection[str], tally: Tally)
     above = csv.reader(source, delimiter=header.delimiter)
     if titles := sum(bool("".join(cells).strip()) for cells in islice(above, header.index)):
         tally.remark(f"Skipped {counted(titles, 'line')} above the header.")
+    if header.spaced:
+        tally.remark("Spaces after a delimiter are ignored, as the header has them too; quotes would keep them.")
     reader = csv.reader(source, delimiter=header.delimiter, skipinitialspace=header.spaced, strict=True)
     names: list[str] = []
     while True:
@@ -110,7 +119,7 @@ def read_table(text: IO[str], sample: str, known: Collection[str], tally: Tally)
                 raise ReadError(line, cause) from None
             yield line, RowError(cause)
             continue
-        if not "".join(cells).strip("\x1a \t\n\xa0"):
+        if not "".join(cells).strip("\x1a \t\n\xa0") or (len(cells) == 1 < len(names) and FENCE.fullmatch(cells[0])):
             continue
         if not names:
             names = _names(cells, line)

@@ -1,5 +1,6 @@
 """Chats as text, and which stretches of that text the assistant wrote."""
 
+import json
 import re
 from dataclasses import dataclass
 from itertools import groupby
@@ -10,6 +11,7 @@ from runner.data.tokenizer import turn_end_ids
 from runner.data.turns import Turn, is_assistant
 
 _MARK = re.compile(r"ESPALIERMARK(\d+)([AZ])")
+_HALF_TAG = re.compile(r"<[^<>\s]*\Z")
 _OTHER_TEMPLATE = "Choose another template, as in model.chat_template=chatml"
 
 
@@ -34,6 +36,8 @@ class Renderer:
             )
         # A template is a program, and can raise anything.
         except Exception as error:
+            if isinstance(error, TypeError) and (spelled := [*map(_with_spelled_arguments, turns)]) != turns:
+                return self.text(spelled, arguments, to_answer=to_answer)
             cause = " ".join(str(error).split()).rstrip(".")
             raise RowError(f"the chat template rejects it ({cause}). Change the row or model.chat_template") from None
 
@@ -68,9 +72,9 @@ class Renderer:
         marked = [_marked(turn, index) if index in neighbours else turn for index, turn in enumerate(turns)]
         marked_text = self.text(marked, arguments)
         positions, removed = {}, 0
-        for mark in _MARK.finditer(marked_text):
-            positions[int(mark[1]), mark[2]] = mark.start() - removed
-            removed += len(mark[0])
+        for found in _MARK.finditer(marked_text):
+            positions[int(found[1]), found[2]] = found.start() - removed
+            removed += len(found[0])
         positions[len(turns), "A"] = len(text)
         for index in sorted(neighbours - {len(turns)}):
             if (index, "A") not in positions or (index, "Z") not in positions:
@@ -117,6 +121,16 @@ def calls(turn: Turn) -> list[dict[str, Any]]:
     return turn.get("tool_calls") or []
 
 
+def _with_spelled_arguments(turn: Turn) -> Turn:
+    """For templates that join a tool call's arguments to a string."""
+    spelled = []
+    for call in calls(turn):
+        arguments = call["function"]["arguments"]
+        text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+        spelled.append({**call, "function": {**call["function"], "arguments": text}})
+    return {**turn, "tool_calls": spelled} if spelled else turn
+
+
 def _marked(turn: Turn, index: int) -> Turn:
     # Inside any outer white space, which templates trim.
     content = turn["content"]
@@ -129,7 +143,8 @@ def _marked(turn: Turn, index: int) -> Turn:
 def _answer_start(gap: str, header: str, answer: str) -> int:
     start = shared_length(gap, header)
     if start < len(header):
-        # The header goes on otherwise, as with an opening <think>, and may share its first characters with the answer.
-        overlapping = gap.rfind(answer, max(start - len(answer) + 1, 0), start + len(answer))
-        return overlapping if answer and overlapping >= 0 else start
+        # The header goes on otherwise, as with an opening <think>, and may share characters with the answer's start.
+        overlapping = gap.rfind(answer, max(start - len(answer) + 1, 0), start + len(answer)) if answer else -1
+        half_tag = _HALF_TAG.search(gap, 0, start)
+        return min(start if overlapping < 0 else overlapping, half_tag.start() if half_tag else start)
     return start

@@ -9,7 +9,7 @@ from runner.data.examples import Example, Parser
 from runner.data.files import File, find_files, is_hub_id
 from runner.data.hub import HubSplit
 from runner.data.layouts import detect, known_names
-from runner.data.records import Place, ReadError, Record, RowError, Tally, counted, plain_name, printable
+from runner.data.records import Place, ReadError, Record, RowError, Tally, counted, printable
 from runner.errors import Refusal
 from runner.group import RowKind
 
@@ -86,13 +86,11 @@ class Source:
                 self.reject((index, line), row, tally)
                 continue
             first.append((line, row))
-            columns |= dict.fromkeys(name for name, value in row.items() if value is not None or name == "label")
+            columns |= dict.fromkeys(row)
             if len(first) == _LAYOUT_ROWS:
                 break
         if not first:
             return None, records
-        mapped = {plain_name(name) for name in self.spec.columns.values() if name}
-        columns |= dict.fromkeys(name for _, row in first for name in row if plain_name(name) in mapped or not columns)
         layout = detect(part.name, list(columns), self.spec.columns, self.kind)
         return Parser(layout, self.spec.as_chat, has_template, self.kind == "prompts"), chain(first, records)
 

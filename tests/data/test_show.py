@@ -1,0 +1,68 @@
+import json
+from dataclasses import replace
+
+import pytest
+
+from runner.config.schema import ModelConfig
+from runner.data.show import show
+from tests.data.tiny import assistant, config, jsonl, load, text_pairs, tokenizer, user
+
+
+@pytest.fixture
+def shown(tmp_path, capsys):
+    tokenizer().save_pretrained(tmp_path / "model")
+
+    def run(records, kind, as_json=False, **data):
+        settings = config(jsonl(tmp_path / "data.jsonl", records), kind, **data)
+        show(replace(settings, model=ModelConfig(str(tmp_path / "model"))), as_json=as_json)
+        output = capsys.readouterr().out
+        return [json.loads(line) for line in output.splitlines()] if as_json else output
+
+    return run
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_json_has_every_kept_row_in_file_order(shown, streaming):
+    encode, records = tokenizer().encode, text_pairs(6)
+    assert shown(records, "pairs", as_json=True, eval_fraction=0.5, streaming=streaming) == [
+        {
+            "prompt_ids": encode(row["prompt"]),
+            "completions": [{"ids": encode(row[side] + "</s>")} for side in ("chosen", "rejected")],
+        }
+        for row in records
+    ]
+
+
+def test_json_has_labels_and_masks_only_where_there_are_any(shown):
+    assert [row["completions"][0]["label"] for row in shown(text_pairs(1), "labels", as_json=True)] == [True, False]
+    (row,) = shown([{"messages": [user("1"), assistant("2"), user("3"), assistant("4")]}], "completions", as_json=True)
+    between = len(tokenizer().encode("\n<|im_start|>user\n3<|im_end|>\n<|im_start|>assistant\n"))
+    assert json.dumps(row["completions"][0]["trained"]) == json.dumps([1, 1] + [0] * between + [1, 1, 1])
+
+
+def test_report(shown):
+    records = [
+        {"prompt": "1234", "chosen": "5", "rejected": "6"},
+        {"prompt": "12", "chosen": "345678", "rejected": "9"},
+    ]
+    report = shown(records, "pairs")
+    assert "Layout: preference pairs" in report
+    assert "2 rows: 19 tokens, of which 13 are trained" in report
+    assert "Sharing prompts saves 6 tokens: 1.32 times fewer" in report
+    assert [line.split()[:4] for line in report.splitlines() if "█" in line] == [
+        ["6", "-", "6", "1"],
+        ["9", "-", "9", "1"],
+    ]
+    assert "chosen      «345678</s>»" in report
+    assert "Labels: 2 desirable (50%), 2 undesirable" in shown(records, "labels")
+
+
+def test_text_from_the_data_stays_text(shown):
+    report = shown([{"prompt": "[red]a[/] :smile:", "completion": "\x1b[2J\x9b\u202e", "\x1b]0;": 1}], "completions")
+    assert "[red]a[/] :smile:" in report and r"«\x1b[2J\x9b\u202e</s>»" in report
+    assert not set(report) & set("\x1b\x9b\u202e")
+
+
+def test_the_demo_set_is_usable_in_full(tmp_path):
+    data = load("builtin:demo", "pairs", eval_fraction=0.1, cache_dir=tmp_path)
+    assert (data.train_rows, len(data.eval)) == (180, 20)
