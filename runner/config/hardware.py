@@ -16,6 +16,11 @@ class HardwareConfig:
     dtype: str = option("auto", choices=("auto", "fp32", "bf16", "fp16"))
     dtypes: list[str] | None = option(None, choices=("fp32", "bf16", "fp16"))  # those it runs well, best first
     strategy: str = option("ddp", choices=("ddp", "fsdp", "zero2", "zero3"))
+    cpu_offload: bool = False
+    context_parallel: int = option(1, at_least=1)
+    # What a SLURM job asks for on each node.
+    cpus: int | None = option(None, at_least=1)
+    host_memory_gib: int | None = option(None, at_least=1)
 
     @property
     def world_size(self) -> int:
@@ -23,7 +28,7 @@ class HardwareConfig:
 
     @property
     def data_parallel_size(self) -> int:
-        return self.world_size
+        return max(self.world_size // max(self.context_parallel, 1), 1)
 
     @property
     def is_resolved(self) -> bool:

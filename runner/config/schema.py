@@ -3,12 +3,14 @@
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from runner.config.data import DataConfig
 from runner.config.engine import EngineConfig
 from runner.config.fields import option
 from runner.config.hardware import HardwareConfig
 from runner.config.kernels import KernelsConfig
+from runner.config.tracking import WandbConfig
 from runner.methods.base import Method
 from runner.methods.dpo import DPO
 
@@ -38,6 +40,7 @@ class AdapterConfig:
     targets: list[str] | None = None  # None: every linear layer but the head
     quantization: str = option("auto", choices=("auto", "none", "nf4", "fp4", "int8"))
     double_quant: bool = False
+    quant_storage: str = option("auto", choices=("auto", "uint8", "fp32", "bf16", "fp16"), incidental=True)
     int8_threshold: float = option(0.0, at_least=0)
     virtual_tokens: int = option(16, at_least=1)
 
@@ -87,8 +90,12 @@ class RunConfig:
     train: TrainConfig = field(default_factory=TrainConfig)
     engine: EngineConfig = field(default_factory=EngineConfig)
     kernels: KernelsConfig = option(KernelsConfig, incidental=True)
+    wandb: WandbConfig = option(WandbConfig, incidental=True)
+    plugins: list[Any] = option(list)
     init_from: str | None = None
     precompute_reference: bool = option(False, incidental=True)
+    skip_memory_check: bool = option(False, incidental=True)
+    sweep_metric: str | None = option(None, incidental=True)  # what a sweeper plugin optimises
     output_dir: str | None = option(None, incidental=True)
     cache_dir: str | None = option(None, incidental=True)
 

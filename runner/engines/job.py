@@ -11,10 +11,12 @@ from runner.data.prepare import PreparedData, prepare
 from runner.data.tokenizer import load_tokenizer
 from runner.engines.world import World
 from runner.models.start import Start, find_start
+from runner.plugins import Hooks
 from runner.runs.folder import RunFolder, whole_folder
 from runner.runs.model_card import write_model_card
 from runner.runs.recorder import Recorder
 from runner.runs.result import summarize
+from runner.runs.tracking import tracking
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +34,7 @@ class Job:
     data: PreparedData
     total_steps: int
     recorder: Recorder
+    hooks: Hooks
 
     def evaluates_at(self, step: int) -> bool:
         every = self.config.train.eval_every
@@ -45,6 +48,7 @@ class Job:
                 model.save_pretrained(folder, state_dict=state_dict, **options)
                 self.tokenizer.save_pretrained(folder)
                 write_model_card(folder, self.config)
+            self.hooks.saved(self.folder.final)
         self.world.barrier()
 
 
@@ -60,17 +64,22 @@ def open_job(config: RunConfig, folder: RunFolder, world: World) -> Job:
     data = prepare(config, tokenizer)
     total_steps = count_steps(config, data)
     recorder = Recorder(folder, total_steps, active=world.is_first)
-    return Job(config, world, folder, find_start(config), tokenizer, data, total_steps, recorder)
+    hooks = Hooks(config)
+    recorder.listeners.append(hooks.step_finished)
+    return Job(config, world, folder, find_start(config), tokenizer, data, total_steps, recorder, hooks)
 
 
 def run_job(config: RunConfig, folder: RunFolder, world: World) -> None:
     world.reset_peak_memory()
     job = open_job(config, folder, world)
     shown = set(job.data.notes)
-    importlib.import_module(ENGINES[config.engine.name]).train(job)
+    with tracking(config, job.recorder):
+        importlib.import_module(ENGINES[config.engine.name]).train(job)
     for note in job.data.notes:  # a stream's counts are known only now
         if note not in shown:
             log.info("%s", note)
     peak_memory_mib = world.peak_memory_mib()
     if world.is_first:
-        folder.write_result(summarize(folder, config, "finished", peak_memory_mib=peak_memory_mib))
+        result = summarize(folder, config, "finished", peak_memory_mib=peak_memory_mib)
+        job.hooks.training_finished(result)
+        folder.write_result(result)

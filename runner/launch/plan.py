@@ -18,7 +18,9 @@ log = logging.getLogger(__name__)
 
 def plan(config: RunConfig) -> None:
     with logging_to():
-        checked = preflight(replace(config, output_dir=config.output_dir or default_output_dir(config)), launching=False)
+        checked = preflight(
+            replace(config, output_dir=config.output_dir or default_output_dir(config)), launching=False
+        )
         config = checked.config
         log.info("%s", to_yaml(config))
         for note in checked.data.notes if checked.data else []:

@@ -12,4 +12,6 @@ from runner.methods.rloo import RLOO
 from runner.methods.sft import SFT, Pretrain
 from runner.methods.simpo import SimPO
 
-METHODS: dict[str, type[Method]] = {method.name: method for method in (SFT, Pretrain, Reward, DPO, IPO, ORPO, SimPO, CPO, KTO, GRPO, GDPO, RLOO)}
+METHODS: dict[str, type[Method]] = {
+    method.name: method for method in (SFT, Pretrain, Reward, DPO, IPO, ORPO, SimPO, CPO, KTO, GRPO, GDPO, RLOO)
+}

@@ -69,7 +69,7 @@ def load_base(config: RunConfig, start: Start, device: torch.device, attention: 
         )
     if not config.model.keep_dropout:
         remove_dropout(model)
-    keep_4bit_layout(model)
+    steady_quantized_layers(model)
     return model
 
 
@@ -82,11 +82,20 @@ def remove_dropout(model: nn.Module) -> None:
                 setattr(module, name, 0.0)
 
 
-def keep_4bit_layout(model: nn.Module) -> None:
-    """On some CPUs bitsandbytes repacks a weight at its first use in eval mode, into a form with no backward pass."""
+def steady_quantized_layers(model: nn.Module) -> None:
+    """On a CPU, bitsandbytes' layers compute differently in eval mode, which the reference and evaluation run in.
+
+    A 4-bit one may repack its weight into a form with no backward pass, and an 8-bit one rounds its input too.
+    """
     for module in model.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):
             module.support_avx512bf16_for_cpu = False  # type: ignore[assignment]
+        elif type(module).__name__ == "Linear8bitLt":
+            module.register_forward_pre_hook(_stay_in_training_mode)
+
+
+def _stay_in_training_mode(module: nn.Module, inputs: Any) -> None:
+    module.train()
 
 
 def settle_padding(model: Any, tokenizer: Any) -> int:
@@ -100,7 +109,9 @@ def settle_padding(model: Any, tokenizer: Any) -> int:
         candidates = [tokenizer.pad_token_id, tokenizer.unk_token_id, tokenizer.bos_token_id]
         unused = [token for token in candidates if token not in (None, tokenizer.eos_token_id)]
         if not unused:
-            log.warning("The end token doubles as padding. After loading this model, set its config.pad_token_id to it.")
+            log.warning(
+                "The end token doubles as padding. After loading this model, set its config.pad_token_id to it."
+            )
         text_config.pad_token_id = unused[0] if unused else tokenizer.eos_token_id
     tokenizer.pad_token = tokenizer.convert_ids_to_tokens(text_config.pad_token_id)
     return text_config.pad_token_id

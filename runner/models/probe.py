@@ -108,7 +108,9 @@ def _flex_agrees(scorer: Scorer, pack: Pack, expected: Tensor) -> bool:
     scorer.backend = "flex"
     try:
         error = float((_packed(scorer, pack)[1] - expected).norm() / expected.norm())
-        problem = None if error < (1e-2 if scorer.dtype == torch.float32 else 0.2) else f"gradients differ by {error:.0%}"
+        problem = (
+            None if error < (1e-2 if scorer.dtype == torch.float32 else 0.2) else f"gradients differ by {error:.0%}"
+        )
     except Exception as failure:  # the compiler's errors have no common class
         problem = f"{type(failure).__name__}: {str(failure).strip().splitlines()[0]}"
     if problem:

@@ -93,7 +93,9 @@ class Scorer(nn.Module):
         )
         balance = self.balances_experts and torch.is_grad_enabled()
         options = {"output_router_logits": True} if balance else {}
-        output = self._backbone(ids[None], positions[None], self.pack_attention(pack), None if balance else read, **options)
+        output = self._backbone(
+            ids[None], positions[None], self.pack_attention(pack), None if balance else read, **options
+        )
         hidden = output.last_hidden_state[0].index_select(0, sources)
         return self.read_out(hidden, targets, pack.live), self._balance(output.router_logits) if balance else None
 

@@ -69,7 +69,9 @@ def find_start(config: RunConfig) -> Start:
 
 def _check_origin(config: RunConfig, path: str, revision: str | None, has_scalar_head: bool) -> None:
     if not same_model(path, config.model.path) or revision != config.model.revision:
-        fix = f"model.path={path}" + (f" model.revision={revision or 'null'}" if revision != config.model.revision else "")
+        fix = f"model.path={path}" + (
+            f" model.revision={revision or 'null'}" if revision != config.model.revision else ""
+        )
         raise Refusal(f"init_from={config.init_from} was trained from {path}, not {config.model.path}. Set {fix}.")
     if has_scalar_head and not config.rl_method.scalar_head:
         raise Refusal(

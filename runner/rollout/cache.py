@@ -84,7 +84,9 @@ class GroupCache:
         longest = prompt_keys.shape[2]
         scores[..., :longest].masked_fill_(self._hidden_prompt_tokens(longest, layer.window), -torch.inf)
         weights = scores.softmax(-1).to(value.dtype)
-        output = self._per_prompt(weights[..., :longest], prompt_values) + weights[..., longest:] @ own_values[:, :, own]
+        output = (
+            self._per_prompt(weights[..., :longest], prompt_values) + weights[..., longest:] @ own_values[:, :, own]
+        )
         return output.reshape(sequences, 1, heads, -1)
 
     def _per_prompt(self, per_sequence: Tensor, per_prompt: Tensor) -> Tensor:

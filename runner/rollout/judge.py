@@ -41,7 +41,10 @@ class Judge:
     ) -> tuple[list[list[Sample]], dict[str, list[float]]]:
         """Each group's samples, and what the rewards passed to `log_metric`."""
         samples = [
-            [Sample(ids, self.tokenizer.decode(ids, skip_special_tokens=True), [], ids[-1] not in self.stop_ids) for ids in own]
+            [
+                Sample(ids, self.tokenizer.decode(ids, skip_special_tokens=True), [], ids[-1] not in self.stop_ids)
+                for ids in own
+            ]
             for own in completions
         ]
         flat = [(group.extras, sample) for group, own in zip(groups, samples, strict=True) for sample in own]

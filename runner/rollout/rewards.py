@@ -32,7 +32,9 @@ class CheckedReward:
         """One number for each completion, or None where this reward does not apply."""
         count = len(arguments["completions"])
         try:
-            result = self.function(**{k: v for k, v in arguments.items() if self._accepted is None or k in self._accepted})
+            result = self.function(
+                **{k: v for k, v in arguments.items() if self._accepted is None or k in self._accepted}
+            )
             if inspect.iscoroutine(result):
                 result = asyncio.run(result)
         except Exception as error:
@@ -48,7 +50,9 @@ class CheckedReward:
         if len(values) != count:
             raise RunFailed(f"The reward {self.__name__} returned {len(values)} values for {count} completions.")
         if any(value is not None and not math.isfinite(value) for value in values):
-            raise RunFailed(f"The reward {self.__name__} returned NaN or infinity. Return None where it does not apply.")
+            raise RunFailed(
+                f"The reward {self.__name__} returned NaN or infinity. Return None where it does not apply."
+            )
         return values
 
 

@@ -12,7 +12,16 @@ from rich.console import Console
 # Markup is off: paths, data and model output are printed as they are.
 console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 
-LIBRARY_LOGGERS = ("transformers", "datasets", "huggingface_hub", "peft", "trl", "accelerate", "bitsandbytes", "torchao")
+LIBRARY_LOGGERS = (
+    "transformers",
+    "datasets",
+    "huggingface_hub",
+    "peft",
+    "trl",
+    "accelerate",
+    "bitsandbytes",
+    "torchao",
+)
 CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 

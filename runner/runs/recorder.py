@@ -51,7 +51,9 @@ class Recorder:
         status = f"loss {values['loss']:.4f}{reward}  {tokens / seconds:,.0f} tokens/s  {left} left"
         if self._bar:
             self._bar.update(self._bar.task_ids[0], completed=step, description=status)
-        shown = not self._bar and (step in (1, self.total_steps) or step % math.ceil(self.total_steps / PLAIN_LINES) == 0)
+        shown = not self._bar and (
+            step in (1, self.total_steps) or step % math.ceil(self.total_steps / PLAIN_LINES) == 0
+        )
         log.log(logging.INFO if shown else logging.DEBUG, "step %d/%d  %s", step, self.total_steps, status)
 
     def evaluation(self, step: int, values: Mapping[str, float]) -> None:

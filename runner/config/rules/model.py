@@ -31,7 +31,9 @@ def quantization_conflict(config: RunConfig, facts: Facts) -> Iterator[Problem]:
     if (adapter.name == "qlora" and not adapter.is_4bit) or (adapter.name == "lora8bit" and base != "int8"):
         yield Problem(f"adapter={adapter.name} contradicts adapter.quantization={base}.", "adapter.quantization=auto")
     if adapter.double_quant and not adapter.is_4bit:
-        yield Problem("Double quantization applies to a 4-bit base only.", "adapter.double_quant=false or adapter=qlora")
+        yield Problem(
+            "Double quantization applies to a 4-bit base only.", "adapter.double_quant=false or adapter=qlora"
+        )
     if changed_keys(adapter, "int8_threshold") and base != "int8":
         yield Problem("adapter.int8_threshold applies to an 8-bit base only.", "remove it, or set adapter=lora8bit")
     stored = (facts.model or {}).get("quantization_config")

@@ -89,7 +89,9 @@ def completion_too_long(config: RunConfig, method: OnlineMethod) -> Iterator[Pro
 def precompute_samples(config: RunConfig, method: OnlineMethod) -> Iterator[Problem]:
     """`precompute_reference` is set for a method whose completions do not exist in advance."""
     if config.precompute_reference and method.uses_reference:
-        yield Problem("Completions that are yet to be sampled cannot be scored in advance.", "precompute_reference=false")
+        yield Problem(
+            "Completions that are yet to be sampled cannot be scored in advance.", "precompute_reference=false"
+        )
 
 
 @rule("clip-without-reuse", warns=True)

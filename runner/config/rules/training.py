@@ -70,7 +70,9 @@ def engine_attention(config: RunConfig, facts: Facts) -> Iterator[Problem]:
     """`model.attention` belongs to the other engine, or is `flex` without a GPU."""
     attention, engine = config.model.attention, config.engine.name
     if attention in ("flash", "eager") and engine == "packed":
-        yield Problem(f"model.attention={attention} cannot express shared prompts.", "model.attention=auto or engine=trl")
+        yield Problem(
+            f"model.attention={attention} cannot express shared prompts.", "model.attention=auto or engine=trl"
+        )
     elif attention == "flex" and engine == "trl":
         yield Problem("model.attention=flex is the packed engine's.", "model.attention=auto or engine=packed")
     elif attention == "flex" and config.hardware.device == "cpu":

@@ -55,7 +55,9 @@ class DataFeed:
     def steps(self, done: int, state: Any = None) -> Iterator[tuple[StepPlan, dict[str, float]]]:
         plans = (self.planner.plan(self._rows(groups), training=True) for groups in self._batches(done))
         for plan in one_ahead(plans):
-            metrics: dict[str, float] = {"reference_tokens": self._attach_reference(plan.rows)} if self.reference else {}
+            metrics: dict[str, float] = (
+                {"reference_tokens": self._attach_reference(plan.rows)} if self.reference else {}
+            )
             yield plan, metrics
 
     def evaluate(self, stepper: Stepper) -> dict[str, float]:

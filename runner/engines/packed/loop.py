@@ -32,17 +32,21 @@ def train(job: Job) -> None:
             started = time.perf_counter()
             plan, preparation = next(plans)
             # Dropout depends on seed and step alone, so a checkpoint needs no generator state.
-            torch.manual_seed(int(np.random.SeedSequence([config.train.seed, step, job.world.rank]).generate_state(1)[0]))
+            torch.manual_seed(
+                int(np.random.SeedSequence([config.train.seed, step, job.world.rank]).generate_state(1)[0])
+            )
             metrics = engine.stepper.backward(plan)
             grad_norm = engine.strategy.clip()
             _check_finite(engine, step, metrics["loss"], grad_norm)
             engine.strategy.update(rate_of(step))
             timing = {"grad_norm": grad_norm, "lr": rate_of(step), "seconds": time.perf_counter() - started}
-            job.recorder.step(step, {"rows": plan.counts["rows"], **metrics, **timing, **preparation, **before_first_step})
+            job.recorder.step(
+                step, {"rows": plan.counts["rows"], **metrics, **timing, **preparation, **before_first_step}
+            )
             before_first_step = {}
             if job.evaluates_at(step):
                 job.recorder.evaluation(step, engine.feed.evaluate(engine.stepper))
-    job.save_final(engine.strategy.scorer.model)
+    job.save_final(engine.strategy.scorer.model, engine.strategy.final_weights())
 
 
 def _check_finite(engine: Engine, step: int, loss: float, grad_norm: float) -> None:

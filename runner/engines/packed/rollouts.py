@@ -39,7 +39,12 @@ class RolloutFeed:
         self.job, self.method, self.strategy, self.planner, self.reference = job, method, strategy, planner, reference
         stop_ids = stop_ids_of(strategy.scorer.plain_model, job.tokenizer)
         self.sampler = Sampler(
-            strategy.scorer, stop_ids, method.max_completion_length, method.temperature, method.top_p, planner.pack_tokens
+            strategy.scorer,
+            stop_ids,
+            method.max_completion_length,
+            method.temperature,
+            method.top_p,
+            planner.pack_tokens,
         )
         if strategy.lockstep:
             self.sampler.anyone_busy = lambda busy: any(job.world.gather(busy))

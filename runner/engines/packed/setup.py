@@ -45,6 +45,7 @@ def load_scorer(job: Job, *, trained: bool) -> Scorer:
     """The policy, or a frozen copy of it as it starts."""
     config, device, dtype = job.config, job.world.device, compute_dtype(job.config)
     model = load_base(config, job.start, device, attention="eager")
+    job.hooks.model_loaded(model)
     if config.rl_method.scalar_head:
         settle_padding(model, job.tokenizer)
     if trained and config.train.gradient_checkpointing:

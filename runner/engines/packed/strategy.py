@@ -9,6 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 from runner.config.schema import RunConfig
 from runner.data.packing import Pack, filler_pack
 from runner.engines.optimizers import make_optimizer, trained_parameters
+from runner.engines.state import OptimizerState, TrainingState
 from runner.engines.world import World
 from runner.models.probe import probe
 from runner.models.scorer import Scorer
@@ -37,6 +38,7 @@ class Replicated:
         self.parameters = trained_parameters(scorer.model)
         self.optimizer = make_optimizer(config, scorer.model)
         self.loss_scaler = torch.amp.GradScaler(world.device.type, enabled=scorer.dtype == torch.float16)
+        self.state: TrainingState = OptimizerState(self.parameters, self.optimizer, world.device, self.loss_scaler)
 
     def with_fillers(self, packs: list[Pack], *, training: bool) -> list[Pack]:
         """Enough packs for this process to take part in every collective operation."""
@@ -58,6 +60,10 @@ class Replicated:
     @property
     def skips_overflows(self) -> bool:
         return self.loss_scaler.is_enabled() and self.loss_scaler.get_scale() > 1
+
+    def final_weights(self) -> dict[str, Tensor] | None:
+        """What `save_pretrained` needs in place of the model's own state dict. Every process calls it."""
+        return None
 
     def update(self, lr: float) -> None:
         for group in self.optimizer.param_groups:

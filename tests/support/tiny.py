@@ -1,0 +1,143 @@
+"""Tiny random models, a word-level tokenizer and data for them, made on first use."""
+
+import json
+import random
+from functools import cached_property
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from runner.cli.compose import compose
+from runner.launch.run import run
+from runner.runs.folder import RunFolder
+
+SPECIAL = ["<pad>", "<unk>", "<eos>", "<user>", "<assistant>", "<system>"]
+WORDS = [f"w{letter}{other}" for letter in "abcdef" for other in "abcdefgh"] + [str(digit) for digit in range(10)]
+TEMPLATE = (
+    "{% for m in messages %}<{{ m.role }}> {{ m.content }} <eos> {% endfor %}"
+    "{% if add_generation_prompt %}<assistant> {% endif %}"
+)
+SIZES = {
+    "hidden_size": 32,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 256,
+}
+MIXED_WINDOWS = {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]}
+ARCHITECTURES = {
+    "llama": SIZES,
+    "qwen2": SIZES | MIXED_WINDOWS | {"use_sliding_window": True},
+    "qwen3": SIZES | {"head_dim": 16},
+    "mistral": SIZES | {"sliding_window": 6},
+    "gemma2": SIZES | MIXED_WINDOWS | {"head_dim": 8, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0},
+    "gemma3_text": SIZES | MIXED_WINDOWS | {"head_dim": 8},
+    "phi3": SIZES | {"sliding_window": 6},
+    "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 256},
+    "mixtral": SIZES | {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "granite": SIZES | {"logits_scaling": 4.0, "attention_multiplier": 0.2},
+    "phi": SIZES,  # its head has a bias
+}
+
+
+def make_tokenizer():
+    backend = Tokenizer(models.WordLevel({word: i for i, word in enumerate(SPECIAL + WORDS)}, unk_token="<unk>"))
+    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend,
+        pad_token="<pad>",
+        unk_token="<unk>",
+        eos_token="<eos>",
+        extra_special_tokens=SPECIAL[3:],
+        chat_template=TEMPLATE,
+    )
+
+
+def make_model(architecture="llama", seed=0, **settings):
+    ids = {"vocab_size": len(SPECIAL + WORDS), "pad_token_id": 0, "eos_token_id": 2, "bos_token_id": None}
+    # Wider than usual, so that a wrong mask or position changes the output by more than rounding.
+    settings = ARCHITECTURES.get(architecture, SIZES) | ids | {"initializer_range": 0.15} | settings
+    torch.manual_seed(seed)
+    return AutoModelForCausalLM.from_config(AutoConfig.for_model(architecture, **settings))
+
+
+def write_jsonl(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def pair_rows(count=24, seed=0):
+    """Chosen answers use the first half of the words and rejected ones the second. Every third has a system turn."""
+    rng = random.Random(seed)
+
+    def turn(role, words, low, high):
+        return {"role": role, "content": " ".join(rng.choices(words, k=rng.randint(low, high)))}
+
+    system = turn("system", WORDS, 9, 9)
+    return [
+        {
+            "prompt": [*([system] if index % 3 == 0 else []), turn("user", WORDS, 3, 14)],
+            "chosen": [turn("assistant", WORDS[:24], 1, 9)],
+            "rejected": [turn("assistant", WORDS[24:48], 1, 9)],
+        }
+        for index in range(count)
+    ]
+
+
+class Tiny:
+    def __init__(self, root):
+        self.root = root
+        self._runs = 0
+
+    def model(self, architecture="llama", seed=0, **settings):
+        folder = self.root / "-".join([architecture, str(seed), f"{abs(hash(repr(settings))):x}"])
+        if not folder.exists():
+            make_model(architecture, seed, **settings).save_pretrained(folder)
+            make_tokenizer().save_pretrained(folder)
+        return folder
+
+    @cached_property
+    def pairs(self):
+        return write_jsonl(self.root / "pairs.jsonl", pair_rows())
+
+    def overrides(self, *overrides):
+        """A short CPU run on the tiny Llama, in a new folder. Later overrides win."""
+        self._runs += 1
+        defaults = [
+            f"model.path={self.model()}",
+            f"data.path={self.pairs}",
+            "data.eval_fraction=0",
+            "hardware=cpu",
+            "train.batch_size=6",
+            "train.max_steps=2",
+            "train.lr=0.003",
+            f"cache_dir={self.root / 'cache'}",
+            f"output_dir={self.root / f'run{self._runs}'}",
+        ]
+        return list({text.partition("=")[0]: text for text in [*defaults, *overrides]}.values())
+
+    def config(self, *overrides):
+        return compose(self.overrides(*overrides))
+
+    def train(self, *overrides):
+        """Runs in this process, unless the overrides ask for several."""
+        config = self.config(*overrides)
+        run(config)
+        return folder_of(config)
+
+
+def folder_of(config):
+    return RunFolder(Path(config.output_dir))
+
+
+def column(folder, key):
+    """One key of metrics.jsonl, over the lines that have it."""
+    return [line[key] for line in folder.read_metrics() if key in line]
+
+
+def final_weights(folder):
+    return load_file(next(folder.final.glob("*.safetensors")))
