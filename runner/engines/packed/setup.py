@@ -1,6 +1,7 @@
 """Builds the packed engine's parts for a job."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from runner.engines.job import Job
@@ -26,6 +27,7 @@ class Engine:
     planner: Planner
     stepper: Stepper
     feed: Feed
+    before_step: Callable[[int], None] = lambda step: None
 
 
 def build_engine(job: Job) -> Engine:
