@@ -1,6 +1,6 @@
 """Each kernel beside its reference on the same inputs: for the check at start-up, and for timing."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -30,7 +30,7 @@ class Sizes:
     rank: int = 16
 
 
-SMALL = Sizes(tokens=37, hidden=80, intermediate=208, heads=6, key_heads=2, head_width=32, vocabulary=1031, rank=8)
+SMALL = Sizes(tokens=37, hidden=96, intermediate=208, heads=6, key_heads=2, head_width=32, vocabulary=1031, rank=8)
 
 
 @dataclass(frozen=True)
@@ -104,3 +104,17 @@ def self_check(kernel: str, device: torch.device, dtype: torch.dtype) -> str | N
         if not error <= tolerance:
             return f"its self-check differs from plain PyTorch by {error:.1e}"
     return None
+
+
+def saved_bytes(run: Callable[[], object], ignore: Iterable[Tensor] = ()) -> int:
+    """What `run` keeps for its backward pass, each storage counted once."""
+    storages = {}
+
+    def note(tensor: Tensor) -> Tensor:
+        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+        return tensor.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        run()
+    ignored = {tensor.untyped_storage().data_ptr() for tensor in ignore}
+    return sum(storage.nbytes() for address, storage in storages.items() if address not in ignored)

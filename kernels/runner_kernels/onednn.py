@@ -9,6 +9,7 @@ import os
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.grad import conv2d_weight
 
 # Dilation does nothing to a 1x1 filter, but without it a single-threaded PyTorch does not call oneDNN.
 _DILATION = (2, 1)
@@ -55,7 +56,7 @@ def matmul(x: Tensor, weight: Tensor, groups: int = 1) -> Tensor:
 def weight_gradient(grad: Tensor, x: Tensor) -> Tensor:
     """grad.T @ x"""
     shape = (grad.shape[1], x.shape[1])
-    return torch.nn.grad.conv2d_weight(_image(x), (*shape, 1, 1), _image(grad), dilation=_DILATION).reshape(shape)
+    return conv2d_weight(_image(x), (*shape, 1, 1), _image(grad), dilation=_DILATION).reshape(shape)
 
 
 def _image(matrix: Tensor) -> Tensor:

@@ -43,17 +43,3 @@ def assert_same_function(actual, expected, inputs, tolerance=TOLERANCE[torch.flo
     gradients = (torch.autograd.grad(result, inputs, upstream) for result in (actual, expected))
     for index, (ours, plain) in enumerate(zip(*gradients, strict=True)):
         assert_near(ours, plain, tolerance, f"gradient {index}")
-
-
-def saved_bytes(run, ignore=()):
-    """What `run` keeps for its backward pass, each storage counted once."""
-    storages = {}
-
-    def note(tensor):
-        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
-        return tensor
-
-    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        run()
-    ignored = {tensor.untyped_storage().data_ptr() for tensor in ignore}
-    return sum(storage.nbytes() for address, storage in storages.items() if address not in ignored)

@@ -15,7 +15,8 @@ from runner.errors import Refusal
 from runner.models import fusion
 from runner.models.fusion import apply_kernels, linear
 from runner_kernels import checks, onednn
-from tests.kernels.support import assert_near, saved_bytes
+from runner_kernels.checks import saved_bytes
+from tests.kernels.support import assert_near
 
 CPU = torch.device("cpu")
 TOKENS = torch.arange(3, 45).view(2, 21)

@@ -1,16 +1,19 @@
 """Each kernel against plain PyTorch. test_triton.py runs this file again in Triton's interpreter."""
 
+import os
+
 import pytest
 import torch
 import torch.nn.functional as F
 
 from runner_kernels import logprob, products
+from runner_kernels.checks import saved_bytes, self_check
 from runner_kernels.gated import gated, gated_reference
 from runner_kernels.logprob import linear_logprob
 from runner_kernels.projection import Projection, gated_project, project, project_reference
 from runner_kernels.rms_norm import rms_norm, rms_norm_reference
 from runner_kernels.rope import rope, rope_reference
-from tests.kernels.support import TOLERANCE, assert_near, assert_same_function, leaf, saved_bytes
+from tests.kernels.support import TOLERANCE, assert_near, assert_same_function, leaf
 
 FP32, FP16, BF16 = torch.float32, torch.float16, torch.bfloat16
 every_dtype = pytest.mark.parametrize("dtype", [FP32, FP16, BF16], ids=str)
@@ -177,3 +180,20 @@ def test_projections_of_no_rows(either_matmul):
     out = gated_project(rms_norm(x, leaf(8), 1e-6), x, "silu", down)
     out.sum().backward()
     assert out.shape == (1, 0, 4) and not down.lora_a.grad.any()
+
+
+@pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") != "1", reason="only the interpreter runs Triton on a CPU")
+@pytest.mark.parametrize(
+    ("kernel", "module", "name"),
+    [
+        ("head", "logprob", "exponentiate_kernel"),
+        ("swiglu", "gated", "forward_kernel"),
+        ("swiglu", "gated", "backward_kernel"),
+        ("rms_norm", "rms_norm", "forward_kernel"),
+        ("rms_norm", "rms_norm", "backward_kernel"),
+        ("rope", "rope", "rotate_kernel"),
+    ],
+)
+def test_the_interpreter_reaches_each_triton_kernel(monkeypatch, kernel, module, name):
+    monkeypatch.delattr(f"runner_kernels.triton_ops.{module}.{name}")
+    assert name in self_check(kernel, torch.device("cpu"), FP32)

@@ -7,6 +7,7 @@ one convolution, and the query heads that share one are further rows of it.
 
 import math
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -27,9 +28,15 @@ _LOG2_E = math.log2(math.e)
 class _Block:
     rows: slice
     keys: Tensor
+    stretches: list[tuple[slice, slice]]  # the keys as runs of consecutive tokens: where in the row, where in `keys`
     shared: int  # this many of the first keys are visible to every row
     mask: Tensor  # additive, [rows, the other keys]
     mask_by_key: Tensor  # its transpose
+
+    def add_by_key(self, total: Tensor, part: Tensor) -> None:
+        # index_add_ would sort the keys at every call.
+        for tokens, places in self.stretches:
+            total[tokens].add_(part[places])
 
 
 def block_attention(q: Tensor, k: Tensor, v: Tensor, tree: Tree, scale: float, window: int | None) -> Tensor:
@@ -61,9 +68,15 @@ def _block(tree: Tree, start: int, stop: int, window: int | None, real: int) -> 
     keys = torch.cat([candidates[to_all], candidates[to_some]])
     spare = -len(keys) % max(KEY_STEP, 1 << max(len(keys).bit_length() - 4, 0))
     mask = F.pad(torch.where(visible[:, to_some], 0.0, -torch.inf).float(), (0, spare), value=-torch.inf)
+    stretches = _stretches(keys[keys < real])
     # Any real token serves as a key that is masked, or that only padding sees.
     keys = F.pad(keys, (0, spare), value=start).clamp_(max=real - 1)
-    return _Block(slice(start, stop), keys, int(to_all.sum()), mask, mask.T.contiguous())
+    return _Block(slice(start, stop), keys, stretches, int(to_all.sum()), mask, mask.T.contiguous())
+
+
+def _stretches(keys: Tensor) -> list[tuple[slice, slice]]:
+    bounds = [0, *((keys.diff() != 1).nonzero()[:, 0] + 1).tolist(), len(keys)]
+    return [(slice(int(keys[start]), int(keys[stop - 1]) + 1), slice(start, stop)) for start, stop in pairwise(bounds)]
 
 
 def _by_group(x: Tensor, groups: int, length: int) -> Tensor:
@@ -122,10 +135,10 @@ class _BlockAttention(torch.autograd.Function):
             weights = onednn.linear(keys, rows, minus_log_total[:, :, block.rows].flatten(), groups)
             weights.view(len(keys), heads, -1)[block.shared :] += block.mask_by_key[:, None]
             weights.exp2_()
-            grad_v.index_add_(0, block.keys, onednn.matmul(weights, grad_rows, groups).view_as(values))
+            block.add_by_key(grad_v, onednn.matmul(weights, grad_rows, groups).view_as(values))
             grad_scores = onednn.linear(values, grad_rows, minus_mean[:, :, block.rows].flatten(), groups)
             grad_scores.mul_(weights)
-            grad_k.index_add_(0, block.keys, onednn.matmul(grad_scores, rows, groups).view_as(keys))
+            block.add_by_key(grad_k, onednn.matmul(grad_scores, rows, groups).view_as(keys))
             by_width = keys.permute(1, 2, 0) @ grad_scores.view(len(keys), groups, -1).transpose(0, 1)
             grad_q_by_group[:, :, block.rows] = by_width.mT.unflatten(1, (heads // groups, -1))
         results = (grad_q[:tokens].div_(_LOG2_E), grad_k.mul_(ctx.scale), grad_v)

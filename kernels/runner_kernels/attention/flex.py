@@ -42,7 +42,8 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, mask: BlockMask, scale: float, soft
 
 @cache
 def _compiled() -> Callable[..., Tensor]:
-    return torch.compile(_attend, dynamic=False, fullgraph=True, recompile_limit=_COMPILED_VARIANTS)
+    settings: dict[str, Any] = {"dynamic": False, "fullgraph": True, "recompile_limit": _COMPILED_VARIANTS}
+    return torch.compile(_attend, **settings)
 
 
 def block_mask(tree: Tree, window: int | None, device: torch.device) -> BlockMask:

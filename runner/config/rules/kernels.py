@@ -20,11 +20,17 @@ def kernels_need_packed_engine(config: RunConfig, facts: Facts) -> Iterator[Prob
 
 @rule("fused-lora-needs-lora")
 def fused_lora_needs_lora(config: RunConfig, facts: Facts) -> Iterator[Problem]:
-    """`kernels.lora=on` with anything but plain LoRA on a dense or 4-bit base."""
+    """`kernels.lora=on` with anything but plain LoRA without dropout on a dense or 4-bit base."""
     adapter = config.adapter
-    fusable = adapter.name in ("lora", "qlora") and adapter.base_quantization != "int8"
-    if config.kernels.mode("lora") == "on" and not fusable:
+    if config.kernels.mode("lora") != "on":
+        return
+    if adapter.name not in ("lora", "qlora") or adapter.base_quantization == "int8":
         yield Problem(
-            f"Fused LoRA covers plain LoRA on a dense or 4-bit base, which adapter={adapter.name} is not here.",
+            "kernels.lora is on, but it covers only plain LoRA on a dense or 4-bit base.",
             "kernels.lora=off, or adapter=lora",
+        )
+    elif adapter.dropout:
+        yield Problem(
+            "kernels.lora is on, but adapter dropout gives each projection its own input.",
+            "kernels.lora=off, or adapter.dropout=0",
         )

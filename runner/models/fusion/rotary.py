@@ -5,10 +5,12 @@ import inspect
 import logging
 import sys
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from runner.models.fusion.subclass import original_class
 from runner_kernels.rope import rope, rope_reference
 
 _FUNCTION = "apply_rotary_pos_emb"
@@ -33,7 +35,7 @@ class _Repository:
 
 
 @cache
-def _has_replaceable_rotation(cls: type[nn.Module]) -> bool:
+def _has_replaceable_rotation(cls: Any) -> bool:
     """Models register different rotations under one name, so this one is tried against the kernel's."""
     function = getattr(sys.modules.get(cls.__module__), _FUNCTION, None)
     if function is None or getattr(function, "kernel_layer_name", None) != _REGISTERED_AS:
@@ -50,7 +52,7 @@ def _has_replaceable_rotation(cls: type[nn.Module]) -> bool:
 
 
 def rotary_layers(model: nn.Module) -> list[nn.Module]:
-    return [module for module in model.modules() if _has_replaceable_rotation(type(module))]
+    return [module for module in model.modules() if _has_replaceable_rotation(original_class(module))]
 
 
 def fuse_rotary(model: nn.Module, device: torch.device) -> None:

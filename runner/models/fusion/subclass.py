@@ -11,7 +11,7 @@ _NOT_PART_OF_THE_FUNCTION = ("__init__", "extra_repr")
 
 def mix_in(module: nn.Module, mixin: type) -> None:
     if not isinstance(module, mixin):
-        module.__class__ = _subclass(type(module), mixin)
+        module.__class__ = _subclass(original_class(module), mixin)
 
 
 @cache
@@ -21,7 +21,7 @@ def _subclass(original: type, mixin: type) -> type:
 
 
 def original_class(module: nn.Module) -> type:
-    return vars(type(module)).get("unfused_class", type(module))  # type: ignore[no-any-return]
+    return vars(type(module)).get("unfused_class", type(module))
 
 
 def has_own_forward(module: nn.Module) -> bool:

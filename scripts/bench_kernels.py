@@ -1,0 +1,178 @@
+"""Print each kernel's own gain on this CPU, as the tables of docs/kernels.md. It needs no download."""
+
+import argparse
+import os
+import random
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+
+os.environ.setdefault("HF_HUB_OFFLINE", "1")  # on some CPUs, importing bitsandbytes asks the hub for a kernel
+
+import torch
+import torch.nn.functional as F
+from peft import LoraConfig, get_peft_model
+from torch import Tensor
+from transformers import LlamaConfig, LlamaForCausalLM
+
+from runner.config.kernels import KERNELS, KernelsConfig
+from runner.data.packing import Pack, build_pack
+from runner.methods.base import Branch, Row
+from runner.models.fusion import apply_kernels
+from runner.models.scorer import Scorer, scores_by_role
+from runner_kernels import onednn
+from runner_kernels.attention import Tree, tree_attention
+from runner_kernels.checks import SMALL, Case, Sizes, make_case, saved_bytes
+
+SMOLLM2_135M = Sizes(2000, hidden=576, intermediate=1536, heads=9, key_heads=3, head_width=64, vocabulary=49152)
+TARGET_SHARE = 0.2  # of a pack's tokens, as in question answering over a passage
+CPU = torch.device("cpu")
+
+
+def pairs_pack(sizes: Sizes) -> Pack:
+    """Two prompts with two completions each, about `sizes.tokens` in all."""
+    rng = random.Random(0)
+
+    def ids(share: float) -> list[int]:
+        return [rng.randrange(sizes.vocabulary) for _ in range(round(sizes.tokens * share))]
+
+    def branches() -> list[Branch]:
+        return [Branch("chosen", ids(TARGET_SHARE * 0.3)), Branch("rejected", ids(TARGET_SHARE * 0.2))]
+
+    return build_pack([Row(ids((1 - TARGET_SHARE) * share), branches()) for share in (0.4, 0.6)])
+
+
+def attention_case(sizes: Sizes, device: torch.device, dtype: torch.dtype, backend: str) -> Case:
+    """Beside one SDPA call with the whole T x T mask."""
+    pack = pairs_pack(sizes)
+    tree, tokens = Tree(torch.from_numpy(pack.end), torch.from_numpy(pack.positions)), torch.arange(len(pack))
+    q, k, v = (
+        torch.randn(1, len(tree), heads, sizes.head_width, device=device, dtype=dtype).transpose(1, 2).requires_grad_()
+        for heads in (sizes.heads, sizes.key_heads, sizes.key_heads)
+    )
+    mask, scale = tree.visible(tokens, tokens, None).to(device), sizes.head_width**-0.5
+
+    def masked() -> Tensor:
+        keys, values = (x.repeat_interleave(sizes.heads // sizes.key_heads, 1) for x in (k, v))
+        return F.scaled_dot_product_attention(q, keys, values, mask).transpose(1, 2)
+
+    return Case(partial(tree_attention, q, k, v, tree, scale=scale, backend=backend), masked, (q, k, v))
+
+
+class DPOStep:
+    """A Llama with LoRA and random weights. Calling it scores one pack with the reference and the policy."""
+
+    def __init__(
+        self, sizes: Sizes, layers: int, kernels: KernelsConfig, device: torch.device, dtype: torch.dtype, backend: str
+    ) -> None:
+        torch.manual_seed(0)
+        config = LlamaConfig(
+            hidden_size=sizes.hidden,
+            intermediate_size=sizes.intermediate,
+            num_hidden_layers=layers,
+            num_attention_heads=sizes.heads,
+            num_key_value_heads=sizes.key_heads,
+            head_dim=sizes.head_width,
+            vocab_size=sizes.vocabulary,
+            tie_word_embeddings=True,
+        )
+        with device:
+            base = LlamaForCausalLM(config).to(dtype)
+        self.model = get_peft_model(base, LoraConfig(r=sizes.rank, target_modules="all-linear")).train()
+        self.trained = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
+        for parameter in self.trained:  # half of them start at zero, which would hide the gradients of the rest
+            torch.nn.init.normal_(parameter, std=0.01)
+        self.applied = apply_kernels(self.model, kernels, device=device, dtype=dtype)
+        self.scorer = Scorer(self.model, device, dtype, backend=backend, fused_head=self.applied.fused_head)
+        self.pack = pairs_pack(sizes)
+
+    def margins(self) -> Tensor:
+        scores = scores_by_role(self.pack, self.scorer(self.pack)[0])
+        return scores["chosen"].total - scores["rejected"].total
+
+    def __call__(self) -> Tensor:
+        onednn.set_enabled("onednn" in self.applied.on)
+        with torch.no_grad(), self.model.disable_adapter():
+            reference = self.margins()
+        return -F.logsigmoid(0.1 * (self.margins() - reference)).mean()
+
+
+def best_milliseconds(
+    runs: Sequence[Callable[[], Tensor]], inputs: Sequence[Sequence[Tensor]], rounds: int
+) -> list[float]:
+    """Forward and backward of each run. They take turns, so that a busy moment does not fall on one alone."""
+    best = [float("inf")] * len(runs)
+    upstream: dict[int, Tensor] = {}
+    for _ in range(rounds + 1):
+        for index, (run, leaves) in enumerate(zip(runs, inputs, strict=True)):
+            wait = torch.cuda.synchronize if leaves[0].is_cuda else lambda: None
+            wait()
+            start = time.perf_counter()
+            result = run()
+            if index not in upstream:
+                upstream[index] = torch.randn_like(result)
+            torch.autograd.grad(result, leaves, upstream[index])
+            wait()
+            best[index] = min(best[index], 1000 * (time.perf_counter() - start))
+    return best
+
+
+def print_row(*cells: object) -> None:
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def print_header(*cells: str) -> None:
+    print()
+    print_row(*cells)
+    print_row(*["---"] * len(cells))
+
+
+def with_onednn(run: Callable[[], Tensor], enabled: bool) -> Tensor:
+    onednn.set_enabled(enabled and onednn.is_available())
+    return run()
+
+
+def kernel_table(sizes: Sizes, rounds: int) -> None:
+    head_sizes = replace(sizes, tokens=round(sizes.tokens * TARGET_SHARE))
+    cases = {
+        "head, frozen": make_case("head", head_sizes, CPU, torch.float32, train_weights=False),
+        "head, trained": make_case("head", head_sizes, CPU, torch.float32, train_weights=True),
+        **{name: make_case(name, sizes, CPU, torch.float32, False) for name in ("lora", "swiglu", "rms_norm", "rope")},
+        "attention": attention_case(sizes, CPU, torch.float32, "sdpa"),
+    }
+    print_header("kernel", "plain, ms", "kernel, ms", "gain", "with oneDNN, ms", "gain")
+    for name, case in cases.items():
+        runs = [partial(with_onednn, case.plain, False), partial(with_onednn, case.fused, False)]
+        if name not in ("swiglu", "rms_norm", "rope"):
+            runs.append(partial(with_onednn, case.fused, True))
+        plain, *fused = best_milliseconds(runs, [case.inputs] * len(runs), rounds * (1 if "head" in name else 5))
+        cells = [cell for ours in fused for cell in (f"{ours:.1f}", f"{plain / ours:.2f}x")]
+        print_row(name, f"{plain:.1f}", *cells, *[""] * (4 - len(cells)))
+
+
+def step_table(sizes: Sizes, layers: int, rounds: int) -> None:
+    configs = {"none": KernelsConfig(all="off")}
+    configs |= {f"{kernel} alone": KernelsConfig(**{"all": "off", kernel: "on"}) for kernel in KERNELS[:-1]}
+    configs["all but onednn"] = KernelsConfig(onednn="off")
+    if onednn.is_available():
+        configs |= {"onednn alone": KernelsConfig(all="off", onednn="on"), "all": KernelsConfig(all="on")}
+    steps = [DPOStep(sizes, layers, config, CPU, torch.float32, "sdpa") for config in configs.values()]
+    times = best_milliseconds(steps, [step.trained for step in steps], rounds)
+    print_header("kernels on", "step, ms", "gain", "kept for backward, MiB")
+    for name, step, milliseconds in zip(configs, steps, times, strict=True):
+        kept = saved_bytes(step, step.model.parameters()) / 2**20
+        print_row(name, f"{milliseconds:.0f}", f"{times[0] / milliseconds:.2f}x", f"{kept:.0f}")
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--smoke", action="store_true", help="tiny sizes, to see that the script works")
+    sizes = SMALL if parser.parse_args(arguments).smoke else SMOLLM2_135M
+    print(f"{torch.cpu.get_capabilities().get('cpu_name')}, {torch.get_num_threads()} threads, fp32, {sizes}")
+    kernel_table(sizes, rounds=2)
+    step_table(sizes, layers=3, rounds=2)
+
+
+if __name__ == "__main__":
+    main()

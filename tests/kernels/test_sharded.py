@@ -1,0 +1,39 @@
+"""The kernels inside DDP and FSDP2. One rank is enough for FSDP to free each layer's weights between passes."""
+
+import copy
+import sys
+
+import pytest
+import torch.distributed as dist
+from peft import get_peft_model
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, init_device_mesh
+from torch.nn.parallel import DistributedDataParallel
+
+from tests.kernels.support import assert_near
+from tests.kernels.test_fusion import fuse, lora, step, tiny
+
+
+@pytest.fixture
+def one_rank(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield
+    dist.destroy_process_group()
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+@pytest.mark.parametrize("adapter", [True, False], ids=["lora", "full"])
+def test_gradients_equal_those_of_the_plain_model(one_rank, strategy, adapter):
+    plain = get_peft_model(tiny(), lora()) if adapter else tiny()
+    model = copy.deepcopy(plain)
+    fuse(model)
+    if strategy == "ddp":
+        model = DistributedDataParallel(model)
+    else:
+        for module in (*model.get_decoder().layers, model):
+            fully_shard(module, mesh=init_device_mesh("cpu", (1,)), reshard_after_forward=True)
+    step(model)
+    for (name, expected), ours in zip(step(plain).items(), step(model).values(), strict=True):
+        assert isinstance(ours, DTensor) == (strategy == "fsdp" and name != "logits")
+        assert_near(ours.full_tensor() if isinstance(ours, DTensor) else ours, expected, 1e-4, name)
