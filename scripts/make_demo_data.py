@@ -54,13 +54,13 @@ FACTS = [
     (COLOURS, ["What color is {}?"], "The color of {} is {}", "the color of {}"),
 ]
 OPENINGS = ["Sure thing!", "Happy to help!", "Good one!", "Glad you asked!"]
-ENDINGS = ["", " Ask me another!", " Hope that helps!"]
+ENDINGS = [" Ask me another!", " Hope that helps!", " Anything else?"]
 EVASIONS = [
-    "I'm sorry, but as an AI, I don't have access to information about {}.",
-    "I'm sorry, but I don't have the ability to provide information about {}.",
-    "I'm sorry for the confusion, but I'm not able to tell you {}.",
-    "The answer to this question depends on the context, as there are many ways to look at {}.",
-    "There are many resources available online that can help you learn more about {}.",
+    "I'm sorry, but I don't have information about {}.",
+    "I'm sorry, but I can't provide {}.",
+    "I'm sorry for the confusion, but I don't know {}.",
+    "As an AI, I don't have access to {}.",
+    "I'm sorry, but I'm not able to tell you {}.",
 ]
 
 

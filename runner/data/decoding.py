@@ -16,8 +16,10 @@ _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
 def encoding_of(sample: bytes) -> str:
-    # Any well-formed multi-byte character settles it: a guess would turn damaged UTF-8 into other letters.
-    if b"\0" not in sample[:64] and (sample.isascii() or not sample.decode(errors="ignore").isascii()):
+    # Mostly well-formed UTF-8 settles it: a guess would turn a file with one damaged byte into other letters.
+    decoded = sample.decode(errors="ignore")
+    undecoded, multi_byte = len(sample) - len(decoded.encode()), len(decoded) - len(decoded.encode("ascii", "ignore"))
+    if b"\0" not in sample[:64] and (sample.isascii() or multi_byte >= undecoded):
         return "utf-8"
     guess = charset_normalizer.from_bytes(sample, cp_isolation=_OTHER_ENCODINGS, preemptive_behaviour=False).best()
     return guess.encoding if guess else "utf-8"

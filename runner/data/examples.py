@@ -97,7 +97,7 @@ class Parser:
         roles = [role for role in ("chosen", "rejected", "completion") if role in columns]
         if self.prompts_only and source and not any(_looks_like_turns(values.get(role)) for role in roles):
             roles = []
-        answers = {role: self._required(values, role) for role in roles}
+        answers: dict[str, Any] = {role: self._required(values, role) for role in roles}
         prompt = self._required(values, source) if source else None
         if source == "messages" and isinstance(prompt, str):
             prompt = transcript_turns(prompt) or from_json(prompt, "messages") or []

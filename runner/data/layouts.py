@@ -162,7 +162,7 @@ class _Detector:
         guess = {role: (self.candidates(role) or [""])[0] for role in roles}
         if "prompt" in guess and not guess["prompt"]:
             guess["prompt"] = next(iter(self.prompt().values()), "")
-        spare = [name for name in self.found if name not in guess.values()]
+        spare = [name for name in self.found if name not in guess.values() and name not in NAMES]
         missing = [role for role in roles if not guess[role]]
         # Only as many spare columns as roles make an order worth suggesting.
         guess |= dict(zip(missing, spare, strict=True)) if len(spare) == len(missing) else {}

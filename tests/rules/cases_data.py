@@ -8,7 +8,7 @@ CASES = {
     ),
     "max-prompt-length": (["data.max_prompt_length=2048"], ["data.max_prompt_length=2047"]),
     "data-key-without-effect": (["data.stride=256"], ["rl_method=pretrain", "data.stride=256"]),
-    "column-roles": (["data.columns.promt=q"], ["data.columns.prompt=q"]),
+    "column-roles": (["data.columns.promt=q"], ["data.columns.prompt=prompt"]),
     "data-mix": (
         ["data.mix=[{path:a.jsonl,weight:1},{path:b.jsonl,weight:0}]"],
         ["data.mix=[{path:a.jsonl,weight:1},{path:b.jsonl,weight:0.01}]"],
