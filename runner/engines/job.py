@@ -3,19 +3,24 @@
 import importlib
 import logging
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from runner.config.schema import RunConfig
 from runner.data.prepare import PreparedData, prepare
 from runner.data.tokenizer import load_tokenizer
+from runner.engines.state import TrainingState
 from runner.engines.world import World
+from runner.errors import RunInterrupted
 from runner.models.start import Start, find_start
 from runner.plugins import Hooks
+from runner.runs.checkpoints import newest_checkpoint, prune_checkpoints, write_checkpoint
 from runner.runs.folder import RunFolder, whole_folder
 from runner.runs.model_card import write_model_card
 from runner.runs.recorder import Recorder
 from runner.runs.result import summarize
+from runner.runs.stopping import stop
 from runner.runs.tracking import tracking
 
 log = logging.getLogger(__name__)
@@ -39,6 +44,51 @@ class Job:
     def evaluates_at(self, step: int) -> bool:
         every = self.config.train.eval_every
         return len(self.data.eval) > 0 and (step in (0, self.total_steps) or (every > 0 and step % every == 0))
+
+    def resume(self, state: TrainingState) -> tuple[int, Any]:
+        """Loads the newest good checkpoint. Returns the steps done, which may be 0 or all, and their `extra`.
+
+        Every process calls it, before anything is recorded. Unless it returns 0, that step's evaluation is on record.
+        From here on a signal waits for `finish_step`.
+        """
+        checkpoint = self.world.gather(newest_checkpoint(self.folder) if self.world.is_first else None)[0]
+        done, extra = (0, None) if checkpoint is None else (checkpoint.step, checkpoint.extra)
+        if checkpoint is not None:
+            state.restore(checkpoint)
+            log.info("Resuming after step %d of %d, from %s", done, self.total_steps, checkpoint.path)
+        if self.world.is_first:
+            self.folder.rewind(done)
+            if (recorded := sum("loss" in line for line in self.folder.read_metrics())) != done:
+                log.warning("metrics.jsonl has %d of the %d steps done, so result.json will be off.", recorded, done)
+        stop.deferred = True
+        return done, extra
+
+    def finish_step(self, step: int, state: TrainingState, extra: Callable[[], Any] = lambda: None) -> None:
+        """Every process calls it once the step's metrics and evaluation are recorded. `extra` gives JSON.
+
+        Saves a checkpoint when one is due. If any process has had a signal, saves and raises RunInterrupted.
+        """
+        signals = [name for names in self.world.gather([each.name for each in stop.received]) for name in names]
+        stops = bool(signals) and step < self.total_steps
+        every = self.config.train.save_every
+        if stops or (every > 0 and step % every == 0):
+            self._save_checkpoint(step, state, extra())
+        if stops:
+            raise RunInterrupted(
+                f"Stopped by {signals[0]} after step {step} of {self.total_steps}, which is saved in "
+                f"{self.folder.checkpoint(step)}"
+            )
+
+    def _save_checkpoint(self, step: int, state: TrainingState, extra: Any) -> None:
+        if self.world.is_first:
+            path = write_checkpoint(self.folder, step, state.export(), extra)
+            prune_checkpoints(self.folder, self.config.train.keep_checkpoints)
+            log.debug("Saved %s", path)
+            self.hooks.saved(path)
+        else:
+            for _ in state.export():  # gathering a sharded tensor takes every process
+                pass
+        self.world.barrier()
 
     def save_final(self, model: Any, state_dict: dict[str, Any] | None = None) -> None:
         """Every process calls it. A sharded model's first process passes the gathered weights."""

@@ -8,13 +8,14 @@ from pathlib import Path
 from runner.launch.failures import readable, report_failure
 from runner.runs.console import logging_to, quiet_libraries
 from runner.runs.folder import RunFolder
+from runner.runs.stopping import stop
 
 log = logging.getLogger("runner.launch.worker")
 
 
 def work(folder: RunFolder, rank: int = 0) -> None:
     """Raises only Refusal and RunFailed."""
-    with logging_to(folder.log_file, rank):
+    with logging_to(folder.log_file, rank), stop.listening():
         try:
             quiet_libraries()
             from runner.engines.job import run_job

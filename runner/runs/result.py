@@ -13,15 +13,16 @@ def summarize(folder: RunFolder, config: RunConfig, status: str, **details: Any)
     """Everything comes from metrics.jsonl, so that it holds for a run that was resumed or killed."""
     lines = folder.read_metrics()
     steps = [line for line in lines if "loss" in line]
-    evaluations = [{key: value for key, value in line.items() if key != "step"} for line in lines if "loss" not in line]
+    evaluations = {line.pop("step"): line for line in lines if "loss" not in line}
+    before = evaluations.pop(0, {})
     return {
         "status": status,
         "steps": steps[-1]["step"] if steps else 0,
         "world_size": config.hardware.world_size,
         "train_seconds": sum(line["seconds"] + line.get("precompute_seconds", 0) for line in steps),
         "peak_memory_mib": None,
-        "eval": evaluations[-1] if evaluations else {},
-        "eval_before": evaluations[0] if evaluations else {},
+        "eval": evaluations[max(evaluations)] if evaluations else {},
+        "eval_before": before,
         **details,
         "versions": {name: version(name) for name in LIBRARIES},
     }

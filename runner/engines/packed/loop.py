@@ -12,6 +12,7 @@ from runner.engines.optimizers import learning_rates
 from runner.engines.packed.feed import DataFeed
 from runner.engines.packed.setup import Engine, build_engine
 from runner.errors import RunFailed
+from runner.runs.stopping import stop
 
 log = logging.getLogger(__name__)
 
@@ -19,17 +20,19 @@ log = logging.getLogger(__name__)
 def train(job: Job) -> None:
     config, engine = job.config, build_engine(job)
     rate_of = learning_rates(config, job.total_steps)
-    done = 0
+    done, feed_state = job.resume(engine.strategy.state)
     before_first_step = {}
-    if config.precompute_reference and isinstance(engine.feed, DataFeed):
-        before_first_step = engine.feed.precompute(done)
-    if job.evaluates_at(done):
-        job.recorder.evaluation(done, engine.feed.evaluate(engine.stepper))
+    with stop.at_once():
+        if config.precompute_reference and isinstance(engine.feed, DataFeed) and done < job.total_steps:
+            before_first_step = engine.feed.precompute(done)
+        if done == 0 and job.evaluates_at(0):
+            job.recorder.evaluation(0, engine.feed.evaluate(engine.stepper))
 
-    plans = engine.feed.steps(done)
+    plans = engine.feed.steps(done, feed_state)
     with job.recorder.progress():
         for step in range(done + 1, job.total_steps + 1):
             started = time.perf_counter()
+            engine.before_step(step)
             plan, preparation = next(plans)
             # Dropout depends on seed and step alone, so a checkpoint needs no generator state.
             torch.manual_seed(
@@ -46,6 +49,7 @@ def train(job: Job) -> None:
             before_first_step = {}
             if job.evaluates_at(step):
                 job.recorder.evaluation(step, engine.feed.evaluate(engine.stepper))
+            job.finish_step(step, engine.strategy.state, engine.feed.state)
     job.save_final(engine.strategy.scorer.model, engine.strategy.final_weights())
 
 

@@ -1,0 +1,78 @@
+"""Turns SIGTERM, SIGINT and SLURM's warning into a stop: at once, or after the step when there is work to save."""
+
+import os
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from types import FrameType
+
+SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+# Wrappers such as `timeout` deliver one Ctrl-C twice.
+ECHO_SECONDS = 1.0
+NOTICE = b"\nSaving after this step, then stopping. Press Ctrl-C again to stop without saving.\n"
+
+
+class Stop(threading.local):
+    """Python handles signals in the main thread, so a run in any other thread never sees one."""
+
+    def __init__(self) -> None:
+        self.received: list[signal.Signals] = []
+        self.deferred = False  # True: a signal is only noted. False: it raises KeyboardInterrupt.
+        self._listening = False
+        self._first_interrupt: float | None = None
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        """May be nested. The outermost block restores the earlier handlers and forgets what was received."""
+        if self._listening or threading.current_thread() is not threading.main_thread():
+            with self._deferring(self.deferred):
+                yield
+            return
+        self.received, self.deferred, self._first_interrupt, self._listening = [], False, None, True
+        before = {number: signal.signal(number, self._handle) for number in SIGNALS}
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, signal.SIG_DFL if handler is None else handler)
+            self.received, self.deferred, self._listening = [], False, False
+
+    @contextmanager
+    def at_once(self) -> Iterator[None]:
+        """For long work that leaves nothing to save."""
+        with self._deferring(False):
+            if self.received:
+                raise KeyboardInterrupt
+            yield
+
+    @contextmanager
+    def later(self) -> Iterator[None]:
+        """For work that looks at `received` itself."""
+        with self._deferring(True):
+            yield
+
+    @contextmanager
+    def _deferring(self, deferred: bool) -> Iterator[None]:
+        before, self.deferred = self.deferred, deferred
+        try:
+            yield
+        finally:
+            self.deferred = before
+
+    def _handle(self, number: int, frame: FrameType | None) -> None:
+        is_first = not self.received
+        self.received.append(signal.Signals(number))
+        if number == signal.SIGINT:
+            self._first_interrupt = self._first_interrupt or time.monotonic()
+            if time.monotonic() - self._first_interrupt > ECHO_SECONDS:
+                raise KeyboardInterrupt
+        if is_first and not self.deferred:
+            raise KeyboardInterrupt
+        if is_first and number == signal.SIGINT:
+            with suppress(OSError):
+                os.write(2, NOTICE)  # print and logging are not reentrant
+
+
+stop = Stop()
