@@ -26,6 +26,7 @@ from runner_kernels.attention import Tree, tree_attention
 from runner_kernels.checks import SMALL, Case, Sizes, make_case, saved_bytes
 
 SMOLLM2_135M = Sizes(2000, hidden=576, intermediate=1536, heads=9, key_heads=3, head_width=64, vocabulary=49152)
+SMOLLM2_LAYERS = 30
 TARGET_SHARE = 0.2  # of a pack's tokens, as in question answering over a passage
 CPU = torch.device("cpu")
 
@@ -157,6 +158,8 @@ def step_table(sizes: Sizes, layers: int, rounds: int) -> None:
     configs["all but onednn"] = KernelsConfig(onednn="off")
     if onednn.is_available():
         configs |= {"onednn alone": KernelsConfig(all="off", onednn="on"), "all": KernelsConfig(all="on")}
+    # The vocabulary shrinks with the depth, so that the head keeps its share of the work.
+    sizes = replace(sizes, vocabulary=sizes.vocabulary * layers // SMOLLM2_LAYERS)
     steps = [DPOStep(sizes, layers, config, CPU, torch.float32, "sdpa") for config in configs.values()]
     times = best_milliseconds(steps, [step.trained for step in steps], rounds)
     print_header("kernels on", "step, ms", "gain", "kept for backward, MiB")
@@ -171,7 +174,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     sizes = SMALL if parser.parse_args(arguments).smoke else SMOLLM2_135M
     print(f"{torch.cpu.get_capabilities().get('cpu_name')}, {torch.get_num_threads()} threads, fp32, {sizes}")
     kernel_table(sizes, rounds=2)
-    step_table(sizes, layers=3, rounds=2)
+    step_table(sizes, layers=3, rounds=3)
 
 
 if __name__ == "__main__":

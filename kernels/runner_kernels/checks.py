@@ -30,7 +30,7 @@ class Sizes:
     rank: int = 16
 
 
-SMALL = Sizes(tokens=37, hidden=96, intermediate=208, heads=6, key_heads=2, head_width=32, vocabulary=1031, rank=8)
+SMALL = Sizes(tokens=77, hidden=96, intermediate=208, heads=6, key_heads=2, head_width=32, vocabulary=1031, rank=8)
 
 
 @dataclass(frozen=True)

@@ -30,19 +30,25 @@ def gated_forward(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
     return _activate(gate, activation).mul_(up)
 
 
-def gated_backward(grad: Tensor, gate: Tensor, up: Tensor, activation: Activation) -> tuple[Tensor, Tensor, Tensor]:
-    """The gradients of gate and up, and the forward result again. Overwrites `grad`."""
+def gated_backward(
+    grad: Tensor, gate: Tensor, up: Tensor, activation: Activation, *, overwrite_grad: bool, wants_result: bool
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The gradients of gate and up, and if it is wanted the forward result again."""
+    grad = grad.contiguous()
+    grad_gate = grad if overwrite_grad else torch.empty_like(grad)
     if runs_triton(gate):
         from runner_kernels.triton_ops import gated as triton_op
 
-        return triton_op.backward(grad, gate, up, activation == "gelu_tanh")
+        return grad_gate, *triton_op.backward(grad, gate, up, grad_gate, activation == "gelu_tanh", wants_result)
     activated = _activate(gate, activation)
-    grad_up = grad * activated
+    result = activated * up if wants_result else None
+    grad_up = activated.mul_(grad)
+    torch.mul(grad, up, out=grad_gate)
     if activation == "silu":
-        torch.ops.aten.silu_backward.grad_input(grad.mul_(up), gate, grad_input=grad)
+        torch.ops.aten.silu_backward.grad_input(grad_gate, gate, grad_input=grad_gate)
     else:
-        torch.ops.aten.gelu_backward.grad_input(grad.mul_(up), gate, approximate="tanh", grad_input=grad)
-    return grad, grad_up, activated.mul_(up)
+        torch.ops.aten.gelu_backward.grad_input(grad_gate, gate, approximate="tanh", grad_input=grad_gate)
+    return grad_gate, grad_up, result
 
 
 def _activate(gate: Tensor, activation: Activation) -> Tensor:
@@ -60,5 +66,4 @@ class _Gated(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         gate, up = ctx.saved_tensors
-        own_grad = grad.clone(memory_format=torch.contiguous_format)
-        return *gated_backward(own_grad, gate, up, ctx.activation)[:2], None
+        return *gated_backward(grad, gate, up, ctx.activation, overwrite_grad=False, wants_result=False)[:2], None

@@ -6,7 +6,7 @@ from torch import Tensor
 from runner_kernels import onednn
 
 # oneDNN copies the weight into its own layout at each call, which only enough rows repay.
-_FEWEST_ROWS = 16
+FEWEST_ROWS = 64
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -28,4 +28,4 @@ def weight_gradient(grad: Tensor, x: Tensor) -> Tensor:
 
 
 def _on_onednn(x: Tensor) -> bool:
-    return len(x) >= _FEWEST_ROWS and onednn.takes(x)
+    return len(x) >= FEWEST_ROWS and onednn.takes(x)

@@ -85,6 +85,11 @@ def _stacked_a(layers: Sequence[Projection], dtype: torch.dtype) -> tuple[Tensor
     return (torch.cat(parts).to(dtype) if parts else None), ranks
 
 
+def _reads_input(trains: Sequence[bool]) -> bool:
+    """Only the gradients of a weight and of a lora_a depend on the layers' input."""
+    return any(trains[0::4]) or any(trains[2::4])
+
+
 def _rows(tensor: Tensor) -> Tensor:
     return tensor.reshape(-1, tensor.shape[-1])
 
@@ -112,7 +117,7 @@ class _Project(torch.autograd.Function):
             # Autograd forbids editing a view that a custom node returns, and some models edit these in place.
             outputs.append(out.view(*x.shape[:-1], out.shape[1]).detach())
         trains = ctx.needs_input_grad[4:]
-        keeps_input = activation is not None or any(trains[0::4]) or any(trains[2::4])
+        keeps_input = activation is not None or _reads_input(trains)
         ctx.activation, ctx.settings, ctx.shape = activation, settings, x.shape
         ctx.save_for_backward(x if keeps_input else None, up, low, *tensors)
         return tuple(outputs)
@@ -138,7 +143,9 @@ class _Project(torch.autograd.Function):
             if grad_low is not None:
                 grad_rows.addmm_(grad_low, stacked_a)
             if ctx.activation is not None:
-                grad_rows, grad_up, rows = gated_backward(grad_rows, rows, _rows(up), ctx.activation)
+                grad_rows, grad_up, rows = gated_backward(
+                    grad_rows, rows, _rows(up), ctx.activation, overwrite_grad=True, wants_result=_reads_input(trains)
+                )
                 grad_up = grad_up.view(ctx.shape)
             grad_x = grad_rows.view(ctx.shape)
 

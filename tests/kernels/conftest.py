@@ -1,11 +1,14 @@
 import pytest
 import torch
 
-from runner_kernels import onednn
+from runner_kernels import attention, onednn, products
 
 
 @pytest.fixture(autouse=True)
-def fresh_state():
+def fresh_state(monkeypatch):
+    # So that tiny shapes reach oneDNN.
+    monkeypatch.setattr(products, "FEWEST_ROWS", 2)
+    monkeypatch.setattr(attention, "SHALLOWEST_FOR_BLOCKS", 0)
     torch.manual_seed(0)
     onednn.set_enabled(False)
     yield

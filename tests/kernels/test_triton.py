@@ -21,10 +21,11 @@ HIDDEN, HEAD_WIDTH = 4096, 128  # Llama 8B's
 FP32_POINTERS = ("top_ptr", "total_ptr", "target_score_ptr", "inverse_rms_ptr", "partial_sums_ptr")
 BOTH = (False, True)
 LAUNCHES = [
+    *((gated.forward_kernel, {"gelu": gelu, "block": gated.BLOCK}) for gelu in BOTH),
     *(
-        (kernel, {"gelu": gelu, "block": gated.BLOCK})
-        for kernel in (gated.forward_kernel, gated.backward_kernel)
+        (gated.backward_kernel, {"wants_result": wants, "gelu": gelu, "block": gated.BLOCK})
         for gelu in BOTH
+        for wants in BOTH
     ),
     *((logprob.exponentiate_kernel, {"capped": capped, **row_launch(WIDEST_TILE)}) for capped in BOTH),
     (rms_norm.forward_kernel, row_launch(HIDDEN)),

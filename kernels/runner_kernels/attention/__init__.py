@@ -11,6 +11,9 @@ from runner_kernels.dispatch import matmul_dtype
 
 __all__ = ["Tree", "attention_reference", "tree_attention"]
 
+# With fewer keys a token, SDPA's one fused call beats faster products.
+SHALLOWEST_FOR_BLOCKS = 128
+
 
 def tree_attention(
     q: Tensor,
@@ -39,6 +42,6 @@ def tree_attention(
         if dropout:
             raise ValueError("FlexAttention has no dropout; use the sdpa backend")
         return flex_tree_attention(q, k, v, tree, scale, window, softcap)
-    if onednn.takes(q) and softcap is None and not dropout:
+    if onednn.takes(q) and softcap is None and not dropout and tree.mean_depth >= SHALLOWEST_FOR_BLOCKS:
         return block_attention(q, k, v, tree, scale, window)
     return segment_attention(q, k, v, tree, scale, window, softcap, dropout)

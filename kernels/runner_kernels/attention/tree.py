@@ -19,6 +19,7 @@ class Tree:
         self.end = end
         self.positions = positions
         self.depth = int(positions.max()) + 1
+        self.mean_depth = int(positions.sum()) / len(positions) + 1
         self._plans: dict[Hashable, Any] = {}
 
     def __len__(self) -> int:

@@ -48,11 +48,13 @@ def backward_kernel(
     grad_ptr: tl.tensor,
     gate_ptr: tl.tensor,
     up_ptr: tl.tensor,
+    grad_gate_ptr: tl.tensor,
     grad_up_ptr: tl.tensor,
     out_ptr: tl.tensor,
     gate_stride: int,
     up_stride: int,
     width: int,
+    wants_result: tl.constexpr,
     gelu: tl.constexpr,
     block: tl.constexpr,
 ) -> None:
@@ -64,9 +66,10 @@ def backward_kernel(
     gate = tl.load(gate_ptr + row * gate_stride + columns, inside, 0.0).to(tl.float32)
     up = tl.load(up_ptr + row * up_stride + columns, inside, 0.0).to(tl.float32)
     activated, slope = _activation(gate, gelu)
-    tl.store(grad_ptr + here, grad * up * slope, inside)
+    tl.store(grad_gate_ptr + here, grad * up * slope, inside)
     tl.store(grad_up_ptr + here, grad * activated, inside)
-    tl.store(out_ptr + here, activated * up, inside)
+    if wants_result:
+        tl.store(out_ptr + here, activated * up, inside)
 
 
 def forward(gate: Tensor, up: Tensor, gelu: bool) -> Tensor:
@@ -77,9 +80,15 @@ def forward(gate: Tensor, up: Tensor, gelu: bool) -> Tensor:
     return out
 
 
-def backward(grad: Tensor, gate: Tensor, up: Tensor, gelu: bool) -> tuple[Tensor, Tensor, Tensor]:
-    grad, gate, up, (rows, width) = grad.contiguous(), dense_rows(gate), dense_rows(up), gate.shape
-    grad_up, out = torch.empty_like(grad), torch.empty_like(grad)
-    grid = (rows, triton.cdiv(width, BLOCK))
-    backward_kernel[grid](grad, gate, up, grad_up, out, gate.stride(0), up.stride(0), width, gelu=gelu, block=BLOCK)
-    return grad, grad_up, out
+def backward(
+    grad: Tensor, gate: Tensor, up: Tensor, grad_gate: Tensor, gelu: bool, wants_result: bool
+) -> tuple[Tensor, Tensor | None]:
+    """Fills `grad_gate`, which may be `grad` itself. Both are contiguous."""
+    gate, up, (rows, width) = dense_rows(gate), dense_rows(up), gate.shape
+    grad_up = torch.empty_like(grad)
+    result = torch.empty_like(grad) if wants_result else None
+    tensors = (grad, gate, up, grad_gate, grad_up, grad_up if result is None else result)
+    backward_kernel[(rows, triton.cdiv(width, BLOCK))](
+        *tensors, gate.stride(0), up.stride(0), width, wants_result=wants_result, gelu=gelu, block=BLOCK
+    )
+    return grad_up, result

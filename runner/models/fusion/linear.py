@@ -19,7 +19,7 @@ from runner_kernels.projection import Projection, project
 _BASE_4BIT = "bitsandbytes.nn.modules.Linear4bit"
 _PLAIN_LORA = ("peft.tuners.lora.layer.Linear", "peft.tuners.lora.bnb.Linear4bit")
 _SHARING_AN_INPUT = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
-# When decoding on CUDA, bitsandbytes multiplies straight from 4 bits.
+# Decoding so few rows gains nothing here, and on CUDA bitsandbytes then multiplies straight from 4 bits.
 _DECODING_ROWS = 16
 
 
@@ -50,10 +50,12 @@ def lora_obstacle(layer: Any) -> str | None:
 
 def describe(module: Any, x: Tensor) -> Projection | None:
     """What calling the module on x would compute now, if the kernel can stand in for that."""
+    if not torch.is_grad_enabled() and x.shape[:-1].numel() < _DECODING_ROWS:
+        return None
     if not isinstance(module, FusedLora):
-        return _describe_base(module, x) if is_known_base(module) else None
+        return _describe_base(module) if is_known_base(module) else None
     layer: Any = module
-    if layer.merged or lora_obstacle(layer) or (base := _describe_base(layer.base_layer, x)) is None:
+    if layer.merged or lora_obstacle(layer) or (base := _describe_base(layer.base_layer)) is None:
         return None
     name = next((name for name in layer.active_adapters if name in layer.lora_A), None)
     if layer.disable_adapters or name is None:
@@ -63,13 +65,12 @@ def describe(module: Any, x: Tensor) -> Projection | None:
     )
 
 
-def _describe_base(module: Any, x: Tensor) -> Projection | None:
+def _describe_base(module: Any) -> Projection | None:
     weight = module.weight
     if _class_path(module) == _BASE_4BIT:
         # FSDP hands the layer a plain parameter, and only the module still knows how it was quantized.
         state = getattr(weight, "quant_state", None) or module.quant_state
-        decoding = x.is_cuda and not torch.is_grad_enabled() and x.shape[:-1].numel() < _DECODING_ROWS
-        if state is None or decoding or getattr(state, "packing_format_for_cpu", False):
+        if state is None or getattr(state, "packing_format_for_cpu", False):
             return None
         return Projection(weight, module.bias, state)
     if type(weight) not in (nn.Parameter, Tensor):  # a tensor subclass has its own idea of a product
