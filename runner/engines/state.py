@@ -1,6 +1,6 @@
 """Trained weights and optimizer state as whole tensors by name, which any strategy or engine can read back."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -22,6 +22,22 @@ class TrainingState(Protocol):
 def whole(tensor: Tensor, device: torch.device) -> Tensor:
     tensor = tensor.detach()
     return (tensor.to(device).full_tensor() if isinstance(tensor, DTensor) else tensor).cpu().contiguous()  # type: ignore[attr-defined]
+
+
+def gathered_weights(model: nn.Module, gather: Callable[[Tensor], Tensor], keep: bool) -> dict[str, Tensor]:
+    """What a sharded model saves: its trained weights, and its buffers if it is not an adapter. Empty unless `keep`."""
+    is_adapter = hasattr(model, "peft_config")
+    saved = model.state_dict(keep_vars=True) if not is_adapter else dict(model.named_parameters())
+    once: dict[int, Tensor] = {}  # tied weights stay tied
+    weights = {}
+    for name, tensor in saved.items():
+        if is_adapter and not tensor.requires_grad:
+            continue
+        if id(tensor) not in once:
+            value = gather(tensor)
+            once[id(tensor)] = value if keep else torch.empty(0)
+        weights[name] = once[id(tensor)]
+    return weights if keep else {}
 
 
 def laid_out_as(value: Tensor, parameter: Tensor) -> Tensor:

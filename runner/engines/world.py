@@ -26,6 +26,11 @@ class World:
     rank: int = 0
     size: int = 1
     host_group: Any = None  # gloo, so that exchanging Python values never waits for a GPU
+    context_size: int = 1  # this many neighbouring processes split each pack, and so have one share of a step
+
+    @property
+    def share_rank(self) -> int:
+        return self.rank // self.context_size
 
     @property
     def is_first(self) -> bool:
@@ -38,6 +43,10 @@ class World:
         values: list[Any] = [None] * self.size
         dist.all_gather_object(values, value, group=self.host_group)
         return values
+
+    def gather_shares(self, value: T) -> list[T]:
+        """One value for each share of the step."""
+        return self.gather(value)[:: self.context_size]
 
     def sum(self, tensor: torch.Tensor) -> torch.Tensor:
         if self.size > 1:
@@ -83,6 +92,7 @@ def join_world(hardware: HardwareConfig) -> Iterator[World]:
         dist.init_process_group("cuda:nccl,cpu:gloo" if on_gpu else "gloo", timeout=TIMEOUT)
     if dist.get_world_size() != hardware.world_size:
         raise RunFailed(f"{dist.get_world_size()} processes started, and the run asks for {hardware.world_size}.")
-    yield World(device, dist.get_rank(), dist.get_world_size(), dist.new_group(backend="gloo", timeout=TIMEOUT))
+    host_group = dist.new_group(backend="gloo", timeout=TIMEOUT)
+    yield World(device, dist.get_rank(), dist.get_world_size(), host_group, hardware.context_parallel)
     if owns_group:  # not after an error, when the others may never arrive
         dist.destroy_process_group()

@@ -4,6 +4,7 @@ import logging
 from typing import Any
 
 import torch
+from peft.utils.integrations import gather_params_ctx
 from torch import nn
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, BitsAndBytesConfig
 
@@ -26,6 +27,13 @@ def weight_dtype(config: RunConfig) -> torch.dtype:
     return torch.float32 if config.adapter.name == "none" else compute_dtype(config)
 
 
+def storage_dtype(config: RunConfig) -> torch.dtype:
+    """The dtype that holds a 4-bit weight's bytes. ZeRO-3 shards tensors of the compute dtype only."""
+    if config.adapter.quant_storage == "auto" and config.hardware.strategy == "zero3":
+        return compute_dtype(config)
+    return DTYPES.get(config.adapter.quant_storage, torch.uint8)
+
+
 def quantization_config(config: RunConfig) -> BitsAndBytesConfig | None:
     adapter = config.adapter
     if adapter.is_4bit:
@@ -34,13 +42,14 @@ def quantization_config(config: RunConfig) -> BitsAndBytesConfig | None:
             bnb_4bit_quant_type=adapter.base_quantization,
             bnb_4bit_use_double_quant=adapter.double_quant,
             bnb_4bit_compute_dtype=compute_dtype(config),
+            bnb_4bit_quant_storage=storage_dtype(config),
         )
     if adapter.base_quantization == "int8":
         return BitsAndBytesConfig(load_in_8bit=True, llm_int8_threshold=adapter.int8_threshold)
     return None
 
 
-def load_base(config: RunConfig, start: Start, device: torch.device, attention: str | None = None) -> Any:
+def load_base(config: RunConfig, start: Start, device: torch.device | None, attention: str | None = None) -> Any:
     """The causal language model, or the sequence classifier for a method with a scalar head."""
     scalar_head = config.rl_method.scalar_head
     options: dict[str, Any] = {"num_labels": 1} if scalar_head else {}
@@ -48,14 +57,14 @@ def load_base(config: RunConfig, start: Start, device: torch.device, attention: 
         options["quantization_config"] = quantization
     if attention:
         options["attn_implementation"] = attention
-    torch.manual_seed(config.train.seed)  # a new scalar head is random
     try:
         model, report = (AutoModelForSequenceClassification if scalar_head else AutoModelForCausalLM).from_pretrained(
             start.base,
             revision=start.revision,
             trust_remote_code=config.model.trust_remote_code,
             dtype=weight_dtype(config),
-            device_map={"": device},
+            device_map=device and {"": device},
+            use_kernels=False,  # they would be code from the hub, in place of ours
             output_loading_info=True,
             **options,
         )
@@ -67,10 +76,20 @@ def load_base(config: RunConfig, start: Start, device: torch.device, attention: 
             f"{start.base} lacks {len(missing)} of the model's weights, such as {missing[0]}, which would start "
             "random. Set model.path to a complete causal language model."
         )
+    if report["missing_keys"]:
+        _initialise_scalar_head(model, config.train.seed)
     if not config.model.keep_dropout:
         remove_dropout(model)
     steady_quantized_layers(model)
     return model
+
+
+def _initialise_scalar_head(model: Any, seed: int) -> None:
+    """From the seed alone, however the model was loaded."""
+    head, spread = model.score, getattr(model.config.get_text_config(), "initializer_range", 0.02)
+    weight = spread * torch.randn(1, head.in_features, generator=torch.Generator().manual_seed(seed))
+    with torch.no_grad(), gather_params_ctx(head.weight):
+        head.weight.copy_(weight)
 
 
 def remove_dropout(model: nn.Module) -> None:

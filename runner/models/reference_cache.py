@@ -29,7 +29,7 @@ CHECKSUM = struct.Struct("<I")
 RECORD_SIZE = ENTRY.size + CHECKSUM.size
 
 
-def reference_identity(config: RunConfig, start: Start) -> str:
+def reference_identity(config: RunConfig, start: Start, plugins: object = None) -> str:
     """A hash of all that decides the reference's log-probs, other than the tokens."""
     adapter = config.adapter
     identity = {
@@ -37,7 +37,9 @@ def reference_identity(config: RunConfig, start: Start) -> str:
         "adapter": start.adapter and hash_weights(start.adapter),
         "device": config.hardware.device,
         "dtype": config.hardware.compute_dtype,
-        "fp32_weights": adapter.name == "none" or config.hardware.compute_dtype == "fp32",
+        # Below fp32, full tuning and sharding decide which weights are rounded before they are used.
+        "rounding": config.hardware.compute_dtype != "fp32" and [adapter.name == "none", config.hardware.strategy],
+        "plugins": plugins,
         "quantization": [adapter.base_quantization, adapter.double_quant, adapter.int8_threshold],
         "libraries": [version("transformers"), version("bitsandbytes")],
     }

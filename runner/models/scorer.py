@@ -9,9 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from runner.data.packing import Pack
+from runner.data.packing import Indices, Pack
 from runner.methods.base import Scores
 from runner.models.attention import IMPLEMENTATION, Attend, PackAttention
+from runner.models.context_parallel import ContextParallel, Slice
 from runner.models.head import LanguageHead
 from runner.models.rope import RopeRegimes
 from runner.models.unread import UnreadSkipper
@@ -58,6 +59,7 @@ class Scorer(nn.Module):
         is_classifier = self.plain_model.get_output_embeddings() is None
         self.head = None if is_classifier else LanguageHead(self.plain_model, fused=fused_head)
         self.pool_before = self.plain_model.config.get_text_config().pad_token_id if is_classifier else None
+        self.context_parallel: ContextParallel | None = None
         self.rope = RopeRegimes(self.plain_model)
         self.skipper = UnreadSkipper(self.plain_model.base_model)
 
@@ -69,13 +71,22 @@ class Scorer(nn.Module):
     def autocast(self) -> AbstractContextManager[Any]:
         return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32)
 
-    def forward(self, request: Pack | NextTokens) -> tuple[Tensor, Tensor | None]:
-        """One value for each of a pack's targets, and the experts' balancing loss where it is asked for."""
-        with self.autocast():
-            return self._score(request) if isinstance(request, Pack) else (self._next_logits(request), None)
+    def forward(self, request: Pack | NextTokens | Tensor) -> tuple[Tensor, Tensor | None]:
+        """For a pack: one value for each target, and the experts' balancing loss where it is asked for.
 
-    def pack_attention(self, pack: Pack) -> Attend:
-        return PackAttention(Tree(torch.from_numpy(pack.end), torch.from_numpy(pack.positions)), self.backend)
+        The other requests come through here too, because a sharded model gathers its weights around this call.
+        Bare token ids get the model's own logits.
+        """
+        with self.autocast():
+            if isinstance(request, Pack):
+                return self._score(request)
+            if isinstance(request, NextTokens):
+                return self._next_logits(request), None
+            self.skipper.read = None
+            return self.plain_model(input_ids=request, use_cache=False).logits, None
+
+    def tree_attention(self, end: Indices, positions: Indices) -> Attend:
+        return PackAttention(Tree(torch.from_numpy(end), torch.from_numpy(positions)), self.backend)
 
     def _backbone(self, ids: Tensor, positions: Tensor, attend: Attend, read: Tensor | None, **options: Any) -> Any:
         self.rope.forget(self.device)
@@ -87,22 +98,27 @@ class Scorer(nn.Module):
         )
 
     def _score(self, pack: Pack) -> tuple[Tensor, Tensor | None]:
+        attend = self.tree_attention(pack.end, pack.positions)
+        if self.context_parallel is None:
+            return self._score_tokens(pack, attend)
+        own = self.context_parallel.slice(pack)
+        values, _ = self._score_tokens(own, self.context_parallel.around(attend, len(pack)))
+        return self.context_parallel.join(values, to_device(own.places, self.device), len(pack.targets)), None
+
+    def _score_tokens(self, tokens: Pack | Slice, attend: Attend) -> tuple[Tensor, Tensor | None]:
         ids, positions, sources, targets, read = (
             to_device(array, self.device)
-            for array in (pack.ids, pack.positions, pack.sources, pack.targets, np.unique(pack.sources))
+            for array in (tokens.ids, tokens.positions, tokens.sources, tokens.targets, np.unique(tokens.sources))
         )
         balance = self.balances_experts and torch.is_grad_enabled()
         options = {"output_router_logits": True} if balance else {}
-        output = self._backbone(
-            ids[None], positions[None], self.pack_attention(pack), None if balance else read, **options
-        )
+        output = self._backbone(ids[None], positions[None], attend, None if balance else read, **options)
         hidden = output.last_hidden_state[0].index_select(0, sources)
-        return self.read_out(hidden, targets, pack.live), self._balance(output.router_logits) if balance else None
+        return self._read_out(hidden, targets, tokens.live), self._balance(output.router_logits) if balance else None
 
-    def read_out(self, hidden: Tensor, targets: Tensor, live: int) -> Tensor:
+    def _read_out(self, hidden: Tensor, targets: Tensor, live: int) -> Tensor:
         if self.head is None:
-            score = self.plain_model.score
-            return score(hidden.to(next(p.dtype for p in reversed(list(score.parameters())))))[:, 0].float()
+            return self.plain_model.score(hidden)[:, 0].float()
         logps = self.head.logps(hidden[:live], targets[:live], self.temperature)
         if live == len(targets):
             return logps

@@ -54,15 +54,13 @@ class RewardModel:
         except Refusal:
             log.warning("The reward model %s cannot be packed, so it scores one completion at a time.", folder)
             self.scorer.plain_model.set_attn_implementation("eager")
-            self.scorer.skipper.read, self.packs = None, False
+            self.packs = False
 
     @torch.no_grad()
     def __call__(self, prompts: Sequence[Any], completions: Sequence[Any], **_: Any) -> list[float]:
         sequences = [self._encode(prompt, completion) for prompt, completion in zip(prompts, completions, strict=True)]
         if not self.packs:
-            with self.scorer.autocast():
-                inputs = (torch.tensor([ids], device=self.scorer.device) for ids in sequences)
-                return [float(self.scorer.plain_model(input_ids=ids).logits[0, 0]) for ids in inputs]
+            return [float(self.scorer(torch.tensor([ids], device=self.scorer.device))[0]) for ids in sequences]
         rows = []
         for index, ids in enumerate(sequences):
             shared = min(

@@ -7,12 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from runner.data.packing import filler_pack, lay_out, split_into_packs
+from runner.data.packing import lay_out, split_into_packs
 from runner.methods.base import Branch, Row
-from runner.models.attention import PackAttention
 from runner.models.scorer import NextTokens, Scorer, evaluating, to_device
 from runner.rollout.cache import GroupCache, PromptRecorder
-from runner_kernels.attention import Tree
 
 
 def draw(logits: Tensor, uniform: Tensor, temperature: float, top_p: float) -> Tensor:
@@ -46,7 +44,8 @@ class Sampler:
         with evaluating(self.scorer):
             groups = self._sample(prompts, seeds, group_size) if prompts else []
             while self.anyone_busy(False):
-                self.scorer(filler_pack())
+                first, zero = torch.zeros(1, 1, dtype=torch.long, device=self.scorer.device), np.zeros(1, np.int64)
+                self.scorer(NextTokens(first, first, self.scorer.tree_attention(zero + 1, zero)))
         return groups
 
     def _forward(self, request: NextTokens) -> Tensor:
@@ -85,7 +84,7 @@ class Sampler:
         for part in split_into_packs(rows, self.pack_tokens, self.scorer.rope):
             ids, positions, end, paths = lay_out(part)
             own = [to_device(paths[row, 0], device) for row in range(len(part))]
-            inner = PackAttention(Tree(torch.from_numpy(end), torch.from_numpy(positions)), self.scorer.backend)
+            inner = self.scorer.tree_attention(end, positions)
             last = torch.stack([path[-1] for path in own])
             inputs = to_device(ids, device)[None], to_device(positions, device)[None]
             logits.append(self._forward(NextTokens(*inputs, recorded.recording(inner, own), last)))

@@ -93,4 +93,4 @@ class DataFeed:
         return self.job.config.rl_method.rows(groups, self.job.config.data.max_length)
 
     def _attach_reference(self, rows: Sequence[Row]) -> int:
-        return sum(self.job.world.gather(self.reference.attach_totals(rows))) if self.reference else 0
+        return sum(self.job.world.gather_shares(self.reference.attach_totals(rows))) if self.reference else 0

@@ -8,7 +8,7 @@ from torch import nn
 
 from runner.data.packing import Pack
 from runner.engines.packed.plan import Planner
-from runner.engines.packed.strategy import Replicated
+from runner.engines.packed.strategies.base import Strategy
 from runner.methods.base import Branch, Row, Scores
 from runner.models.adapters import starting_policy
 from runner.models.reference_cache import ReferenceCache, sequence_key
@@ -41,7 +41,7 @@ class Reference:
 
     def __init__(
         self,
-        strategy: Replicated,
+        strategy: Strategy,
         planner: Planner,
         cache: ReferenceCache | None,
         load_copy: Callable[[], nn.Module] | None,
@@ -57,10 +57,15 @@ class Reference:
         if not all(key in self.cache.values for key in keys.values()):
             self.cache.refresh()
         known = self.cache.values
-        missing = [kept for row in rows if (kept := row.keeping(lambda b: keys[id(b)] not in known)).branches]
+        # Processes that split a pack must build the same one, whatever each has read from the cache so far.
+        world = self.strategy.world
+        per_process = world.gather({key for key in keys.values() if key not in known})
+        first = world.share_rank * world.context_size
+        unknown = set().union(*per_process[first : first + world.context_size])
+        missing = [kept for row in rows if (kept := row.keeping(lambda b: keys[id(b)] in unknown)).branches]
         packs = self.planner.packs(missing)
         fresh: dict[bytes, float] = {}
-        if any(self.strategy.world.gather(bool(packs))):
+        if any(per_process):
             with self._scorer() as scorer:
                 padded = self.strategy.with_fillers(packs, training=False)
                 for branches, _, totals in score_without_gradients(scorer, padded, lambda scores: scores.total):

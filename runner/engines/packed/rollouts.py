@@ -15,7 +15,7 @@ from runner.engines.packed.feed import eval_batches
 from runner.engines.packed.plan import Planner, StepPlan
 from runner.engines.packed.reference import Reference, attach_token_logps
 from runner.engines.packed.step import Stepper
-from runner.engines.packed.strategy import Replicated
+from runner.engines.packed.strategies.base import Strategy
 from runner.group import Group
 from runner.methods.base import Branch, Row
 from runner.methods.online import OnlineMethod
@@ -34,7 +34,7 @@ def stop_ids_of(model: Any, tokenizer: Any) -> set[int]:
 
 class RolloutFeed:
     def __init__(
-        self, job: Job, method: OnlineMethod, strategy: Replicated, planner: Planner, reference: Reference | None
+        self, job: Job, method: OnlineMethod, strategy: Strategy, planner: Planner, reference: Reference | None
     ) -> None:
         self.job, self.method, self.strategy, self.planner, self.reference = job, method, strategy, planner, reference
         stop_ids = stop_ids_of(strategy.scorer.plain_model, job.tokenizer)
@@ -135,7 +135,7 @@ class RolloutFeed:
             with evaluating(scorer):
                 attach_token_logps(scorer, self.strategy.with_fillers(plan.packs, training=False), "sampled")
         local = {index: row.branches[0].token_values for index, row in enumerate(self._rows)}
-        gathered = self.job.world.gather((tokens, {index: values for index, values in local.items() if values}))
+        gathered = self.job.world.gather_shares((tokens, {index: values for index, values in local.items() if values}))
         for _, theirs in gathered:
             for index, values in theirs.items():
                 local[index].update(values)

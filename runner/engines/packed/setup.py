@@ -4,15 +4,22 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import torch.distributed as dist
+from torch import nn
+
 from runner.engines.job import Job
 from runner.engines.packed.feed import DataFeed, Feed
 from runner.engines.packed.plan import Planner
 from runner.engines.packed.reference import Reference
 from runner.engines.packed.rollouts import RolloutFeed
 from runner.engines.packed.step import Stepper
-from runner.engines.packed.strategy import Replicated
+from runner.engines.packed.strategies.base import Strategy
+from runner.engines.packed.strategies.fsdp import Sharded
+from runner.engines.packed.strategies.replicated import Replicated
+from runner.engines.packed.strategies.zero import Zero
 from runner.methods.online import OnlineMethod
 from runner.models.adapters import add_reference_adapter, with_adapter
+from runner.models.context_parallel import ContextParallel
 from runner.models.fusion import apply_kernels
 from runner.models.loading import compute_dtype, load_base, settle_padding
 from runner.models.reference_cache import ReferenceCache, reference_identity
@@ -20,10 +27,12 @@ from runner.models.scorer import Scorer
 
 log = logging.getLogger(__name__)
 
+STRATEGIES: dict[str, type[Strategy]] = {"ddp": Replicated, "fsdp": Sharded, "zero2": Zero, "zero3": Zero}
+
 
 @dataclass
 class Engine:
-    strategy: Replicated
+    strategy: Strategy
     planner: Planner
     stepper: Stepper
     feed: Feed
@@ -32,10 +41,14 @@ class Engine:
 
 def build_engine(job: Job) -> Engine:
     config, world, method = job.config, job.world, job.config.rl_method
-    scorer = load_scorer(job, trained=True)
-    strategy = Replicated(config, world, scorer)
+    strategy = STRATEGIES[config.hardware.strategy](config, world)
+    scorer = load_scorer(job, strategy, trained=True)
+    strategy.adopt(scorer)
+    if world.context_size > 1:
+        group = dist.new_subgroups(world.context_size)[0]
+        scorer.context_parallel = ContextParallel(group, world.rank % world.context_size, world.context_size)
     assert isinstance(config.train.pack_tokens, int), "the launcher resolves auto"
-    planner = Planner(method, config.train.pack_tokens, world.rank, world.size, scorer.rope, scorer.pool_before)
+    planner = Planner(method, config.train.pack_tokens, world.share_rank, config.hardware.data_parallel_size, scorer.rope, scorer.pool_before)
     reference = _reference(job, strategy, planner) if method.uses_reference else None
     stepper = Stepper(method, strategy, config.model.router_aux_loss_coef)
     if isinstance(method, OnlineMethod):
@@ -43,10 +56,10 @@ def build_engine(job: Job) -> Engine:
     return Engine(strategy, planner, stepper, DataFeed(job, planner, reference))
 
 
-def load_scorer(job: Job, *, trained: bool) -> Scorer:
+def load_scorer(job: Job, strategy: Strategy, *, trained: bool) -> Scorer:
     """The policy, or a frozen copy of it as it starts."""
     config, device, dtype = job.config, job.world.device, compute_dtype(job.config)
-    model = load_base(config, job.start, device, attention="eager")
+    model = load_base(config, job.start, strategy.load_device, attention="eager")
     job.hooks.model_loaded(model)
     if config.rl_method.scalar_head:
         settle_padding(model, job.tokenizer)
@@ -57,7 +70,7 @@ def load_scorer(job: Job, *, trained: bool) -> Scorer:
         add_reference_adapter(model)
     if not trained:
         model.requires_grad_(False)
-    kernels = apply_kernels(model, config.kernels, device=device, dtype=dtype)
+    kernels = apply_kernels(model, config.kernels, device=device, dtype=dtype, per_module_weights=strategy.per_module_weights)
     if trained:
         log.info("%s", kernels.summary)
     backend = config.model.attention
@@ -75,15 +88,16 @@ def load_scorer(job: Job, *, trained: bool) -> Scorer:
     return scorer.train(trained)
 
 
-def _reference(job: Job, strategy: Replicated, planner: Planner) -> Reference:
+def _reference(job: Job, strategy: Strategy, planner: Planner) -> Reference:
     config, cache = job.config, None
     if config.rl_method.row_kind != "prompts":
         identity = job.world.gather(reference_identity(config, job.start) if job.world.is_first else "")[0]
         cache = ReferenceCache(config.cache_path, identity)
 
-    def load_copy() -> Scorer:
-        copy = load_scorer(job, trained=False)
+    def load_copy() -> nn.Module:
+        copy = load_scorer(job, strategy, trained=False)
         copy.backend = strategy.scorer.backend  # the probe may have moved it
-        return copy
+        copy.context_parallel = strategy.scorer.context_parallel
+        return strategy.place_frozen(copy)
 
     return Reference(strategy, planner, cache, load_copy if config.adapter.name == "none" else None)

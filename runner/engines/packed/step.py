@@ -8,7 +8,7 @@ from torch import Tensor
 
 from runner.data.packing import Pack
 from runner.engines.packed.plan import StepPlan
-from runner.engines.packed.strategy import Replicated
+from runner.engines.packed.strategies.base import Strategy
 from runner.engines.packed.totals import Totals
 from runner.methods.base import Method, Scores
 from runner.models.scorer import evaluating, scores_by_role
@@ -17,7 +17,7 @@ from runner.models.scorer import evaluating, scores_by_role
 @dataclass
 class Stepper:
     method: Method
-    strategy: Replicated
+    strategy: Strategy
     balance_weight: float = 0.0
 
     def backward(self, plan: StepPlan) -> dict[str, float]:
@@ -41,7 +41,7 @@ class Stepper:
                         loss.metrics["aux_loss"] = balance.expand(pack.rows)
                     totals.add(loss)
                     share = torch.stack([term / max(plan.counts[name], 1) for name, term in loss.terms.items()]).sum()
-                self.strategy.backward(share, last=last)
+                self.strategy.backward(share)
         totals.tally("tokens", sum(map(len, [*plan.packs, *plan.statistic_packs])))
         return totals.reduce(self.strategy.world)
 

@@ -37,7 +37,7 @@ class Totals:
         sums = [torch.stack(parts).double().sum() for parts in self._sums.values()]
         local = dict(zip(self._sums, torch.stack(sums).tolist() if sums else [], strict=True)) | self._tallies
         total: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
-        for theirs in world.gather(local):
+        for theirs in world.gather_shares(local):
             for (kind, name), value in theirs.items():
                 total[kind][name] += value
         return {

@@ -1,0 +1,1 @@
+"""How the model and its optimizer are spread over processes."""

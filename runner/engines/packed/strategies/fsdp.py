@@ -1,0 +1,31 @@
+"""FSDP2: each process holds a slice of every weight, gradient and optimizer state."""
+
+import torch
+from torch import Tensor, nn
+
+from runner.engines.packed.strategies.base import Strategy
+from runner.engines.state import gathered_weights, whole
+from runner.models.probe import probe
+from runner.models.scorer import Scorer
+from runner.models.sharding import load_device, shard
+
+
+class Sharded(Strategy):
+    lockstep = True
+
+    @property
+    def load_device(self) -> torch.device:
+        return load_device(self.world.rank)
+
+    def adopt(self, scorer: Scorer) -> None:
+        self.module = self.scorer = scorer
+        self.place_frozen(scorer)
+        probe(scorer)
+        self._set_up_optimizer()
+
+    def place_frozen(self, scorer: Scorer) -> nn.Module:
+        shard(scorer, self.world.device, scorer.dtype, cpu_offload=self.config.hardware.cpu_offload)
+        return scorer
+
+    def final_weights(self) -> dict[str, Tensor]:
+        return gathered_weights(self.scorer.model, lambda tensor: whole(tensor, self.world.device), self.world.is_first)

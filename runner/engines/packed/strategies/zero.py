@@ -1,0 +1,86 @@
+"""DeepSpeed: ZeRO-2 shards gradients and optimizer state, and ZeRO-3 the weights too."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from runner.config.schema import RunConfig
+from runner.engines.deepspeed import DeepSpeedState, deepspeed_config, gathered, set_up_deepspeed, start_engine
+from runner.engines.optimizers import make_optimizer, trained_parameters
+from runner.engines.packed.strategies.base import Strategy
+from runner.engines.state import gathered_weights
+from runner.engines.world import World
+from runner.models.probe import probe
+from runner.models.scorer import Scorer
+
+
+class Zero(Strategy):
+    # ZeRO-2 reduces gradients in every backward pass, so it too needs equally many packs on each process.
+    lockstep = True
+
+    def __init__(self, config: RunConfig, world: World) -> None:
+        super().__init__(config, world)
+        self.per_module_weights = config.hardware.strategy == "zero3"
+        self._loading = set_up_deepspeed(config, world)
+
+    @property
+    def load_device(self) -> torch.device | None:
+        return None if self._loading else self.world.device
+
+    def adopt(self, scorer: Scorer) -> None:
+        self.scorer, self.parameters = scorer, trained_parameters(scorer.model)
+        if not self.per_module_weights:
+            probe(scorer)
+        self.engine = self.module = self._start(scorer, make_optimizer(self.config, scorer.model))
+        if self.per_module_weights:
+            probe(scorer, with_gradients=False)
+        self.state = DeepSpeedState(self.engine, self.parameters)
+
+    def place_frozen(self, scorer: Scorer) -> nn.Module:
+        if self.per_module_weights:
+            return self._start(scorer, None)
+        for parameter in scorer.parameters():  # as DeepSpeed holds the policy's
+            parameter.data = parameter.data.to(scorer.dtype)
+        return scorer
+
+    def _start(self, scorer: Scorer, optimizer: torch.optim.Optimizer | None) -> Any:
+        import deepspeed
+
+        engine = start_engine(scorer, optimizer, deepspeed_config(self.config))
+        if self.per_module_weights and scorer.head is not None:
+            # The head's weight is read without calling its module, so the scorer has to ask for it.
+            for parameter in scorer.plain_model.get_output_embeddings().parameters():
+                deepspeed.zero.register_external_parameter(scorer, parameter)
+        return engine
+
+    @contextmanager
+    def accumulating(self, *, last: bool) -> Iterator[None]:
+        self.engine.set_gradient_accumulation_boundary(last)
+        yield
+
+    def backward(self, loss: Tensor) -> None:
+        self.engine.backward(loss * self.world.size)
+
+    def clip(self) -> float:
+        """DeepSpeed clips inside its update, and tells the norm only afterwards, which is too late to stop."""
+        from deepspeed.utils import safe_get_full_grad
+
+        gradients = (safe_get_full_grad(parameter) for parameter in self.parameters.values())
+        squares = torch.stack([gradient.double().square().sum() for gradient in gradients if gradient is not None])
+        return math.sqrt(squares.sum()) / self.engine.optimizer.loss_scale
+
+    @property
+    def skips_overflows(self) -> bool:
+        return self.engine.fp16_enabled() and self.engine.optimizer.loss_scale > 1
+
+    def update(self, lr: float) -> None:
+        for group in self.engine.optimizer.param_groups:
+            group["lr"] = lr
+        self.engine.step()
+
+    def final_weights(self) -> dict[str, Tensor]:
+        return gathered_weights(self.scorer.model, gathered, self.world.is_first)
