@@ -1,6 +1,7 @@
 """Overrides in, RunConfig out. Hydra and OmegaConf end in this package."""
 
 import dataclasses
+import itertools
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -13,14 +14,16 @@ from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException, MissingConfigException
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 import runner
 from runner.config.schema import RunConfig
-from runner.config.storage import from_dict, walk
+from runner.config.storage import Methods, convert, from_dict, walk
 from runner.errors import Refusal, did_you_mean
+from runner.methods.base import Method
 from runner.methods.registry import METHODS
+from runner.plugins import load_plugins, methods_with
 
 _PACKAGE = Path(runner.__file__).parent
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"  # a wheel, or a checkout
@@ -36,6 +39,7 @@ def register_schemas() -> None:
         store.store(group=group, name="schema", node=root[group])
     for name, method in METHODS.items():
         store.store(group="rl_method", name=f"{name}_schema", node=method)
+    store.store(group="rl_method", name="open_schema", node={"name": ""})
 
 
 @contextmanager
@@ -68,6 +72,17 @@ def with_open_mappings(overrides: Sequence[str]) -> list[str]:
     ]
 
 
+def grid(overrides: Sequence[str]) -> list[list[str]]:
+    """The overrides of each job of a sweep."""
+    axes = []
+    for text, override in zip(overrides, parse(overrides), strict=True):
+        if override.is_interval_sweep():
+            raise Refusal(f"{text} has no list of values to go through. Name some, as in KEY=A,B.")
+        values = override.sweep_string_iterator() if override.is_sweep_override() else None
+        axes.append([text] if values is None else [f"{override.get_key_element()}={value}" for value in values])
+    return [list(combination) for combination in itertools.product(*axes)]
+
+
 def compose(overrides: Sequence[str]) -> RunConfig:
     overrides = with_open_mappings(overrides)
     parsed = parse(overrides)
@@ -76,26 +91,47 @@ def compose(overrides: Sequence[str]) -> RunConfig:
             raise Refusal(f"{override.input_line} has several values. Add -m to sweep them, or quote the value.")
     selections = [text for text, override in zip(overrides, parsed, strict=True) if _is_selection(override)]
     with _hydra():
-        presets = _compose(selections)
-        _check_keys(parsed, presets)
-        composed = presets if selections == overrides else _compose(overrides)
-        config = to_run_config(composed)
-        _forget_replaced_sources(config, composed, presets, parsed)
+        methods = _register_plugin_methods(parsed)
+        presets = _compose(selections, methods)
+        _check_keys(parsed, presets, methods)
+        composed = presets if selections == overrides else _compose(overrides, methods)
+        config = to_run_config(composed, methods)
+        _forget_replaced_sources(config, composed, presets, parsed, methods)
     if config.output_dir is None and any(override.key_or_group == "hydra.run.dir" for override in parsed):
         config.output_dir = composed.hydra.run.dir
     return config
 
 
-def to_run_config(composed: DictConfig) -> RunConfig:
+def _register_plugin_methods(parsed: Sequence[Override]) -> Methods:
+    """Plugins can define the method, so they are read first, with an `rl_method` that takes any key."""
+    sections = [override.key_or_group.partition(".")[0] for override in parsed]
+    if not {"plugins", "experiment"} & set(sections) and all(o.key_or_group != "hydra.searchpath" for o in parsed):
+        return METHODS
+    relevant = [
+        override.input_line or ""
+        for override, section in zip(parsed, sections, strict=True)
+        if section == "plugins" or (_is_selection(override) and section != "rl_method")
+    ]
+    composed = _compose([*relevant, "rl_method=open_schema"])
+    if not isinstance(composed.plugins, ListConfig):
+        raise Refusal(f"plugins is a list. Write plugins=[{composed.plugins}].")
+    methods = methods_with(load_plugins(_resolved(composed, ["plugins"])["plugins"]))
+    for name in methods.keys() - METHODS.keys():
+        # As plain values, so that a SLURM job can unpickle Hydra's state before it has imported the plugin.
+        for option in (name, f"{name}_schema"):
+            ConfigStore.instance().store(group="rl_method", name=option, node=dataclasses.asdict(methods[name]()))
+    return methods
+
+
+def _resolved(composed: DictConfig, keys: list[str]) -> Any:
     try:
-        values: Any = OmegaConf.to_container(
-            OmegaConf.masked_copy(composed, [str(key) for key in composed if key != "hydra"]),
-            resolve=True,
-            throw_on_missing=True,
-        )
+        return OmegaConf.to_container(OmegaConf.masked_copy(composed, keys), resolve=True, throw_on_missing=True)
     except OmegaConfBaseException as error:
         raise Refusal(f"{error.full_key}: {str(error).splitlines()[0]} Write \\${{ for a literal ${{.") from error
-    config = from_dict(values)
+
+
+def to_run_config(composed: DictConfig, methods: Methods = METHODS) -> RunConfig:
+    config = from_dict(_resolved(composed, [str(key) for key in composed if key != "hydra"]), methods)
     for key, field, value in list(walk(config)):
         # YAML reads a bare on or off as a boolean.
         if "on" in field.metadata.get("choices", ()) and str(value).lower() in ("true", "false"):
@@ -109,7 +145,7 @@ def _is_selection(override: Override) -> bool:
     return key in GROUPS or key == "hydra.searchpath" or key.startswith("hydra/")
 
 
-def _compose(overrides: Sequence[str]) -> DictConfig:
+def _compose(overrides: Sequence[str], methods: Methods = METHODS) -> DictConfig:
     # `+experiment=x` is many people's habit, and here the group is already in the defaults.
     overrides = [re.sub(r"^\+(?=experiment=)", "", text) for text in overrides]
     try:
@@ -120,6 +156,10 @@ def _compose(overrides: Sequence[str]) -> DictConfig:
         if not options:
             raise Refusal(str(error)) from error
         other = f" For any other {group}, set {group}.path." if group in ("model", "data") else ""
+        if group == "rl_method":  # the store keeps the methods of an earlier run's plugins
+            stored = {entry.removesuffix(".yaml") for entry in ConfigStore.instance().list(group)}
+            options = [option for option in options if option in methods or option not in stored]
+            other = " If a plugin defines it, list that in plugins."
         hint = did_you_mean(f"{name}", options).replace("mean ", f"mean {group}=")
         raise Refusal(f"There is no {group}={name}.{hint} The options are {', '.join(options)}.{other}") from error
     except (HydraException, OmegaConfBaseException) as error:
@@ -128,9 +168,9 @@ def _compose(overrides: Sequence[str]) -> DictConfig:
         raise Refusal(f"{str(error).splitlines()[0]}{detail}") from error
 
 
-def _check_keys(parsed: Sequence[Override], presets: DictConfig) -> None:
+def _check_keys(parsed: Sequence[Override], presets: DictConfig, methods: Methods) -> None:
     """Hydra stops at the first unknown key and suggests adding it with `+`, after which nothing would read it."""
-    defaults = RunConfig(rl_method=METHODS.get(presets.rl_method.name, type(RunConfig().rl_method))())
+    defaults = RunConfig(rl_method=convert({"name": presets.rl_method.name}, Method, "rl_method", methods))
     known = {key: value for key, _, value in walk(defaults)} | {"experiment": None}
     containers = tuple(f"{key}." for key, value in known.items() if isinstance(value, dict | list))
     problems = []
@@ -138,7 +178,7 @@ def _check_keys(parsed: Sequence[Override], presets: DictConfig) -> None:
         if key in known or key.startswith(("hydra.", "hydra/", *containers)):
             continue
         section, _, name = key.rpartition(".")
-        owners = [m.name for m in METHODS.values() if section == "rl_method" and name in m.__dataclass_fields__]
+        owners = [m.name for m in methods.values() if section == "rl_method" and name in m.__dataclass_fields__]
         elsewhere = [option for option in known if option.rpartition(".")[2] == name]
         if owners:
             problems.append(f"rl_method={presets.rl_method.name} has no key {key}; it belongs to {', '.join(owners)}.")
@@ -149,7 +189,7 @@ def _check_keys(parsed: Sequence[Override], presets: DictConfig) -> None:
 
 
 def _forget_replaced_sources(
-    config: RunConfig, composed: DictConfig, presets: DictConfig, parsed: Sequence[Override]
+    config: RunConfig, composed: DictConfig, presets: DictConfig, parsed: Sequence[Override], methods: Methods
 ) -> None:
     """A preset's revision, columns or evaluation file describe its own path, and go when that is replaced."""
     choices = composed.hydra.runtime.choices
@@ -159,7 +199,9 @@ def _forget_replaced_sources(
         layers.insert(0, _compose([*search_path, f"model={choices.model}", f"data={choices.data}"]))
     for name in ("model", "data"):
         section = getattr(config, name)
-        replaced = [getattr(to_run_config(layer), name) for layer in layers if layer[name].path != section.path]
+        replaced = [
+            getattr(to_run_config(layer, methods), name) for layer in layers if layer[name].path != section.path
+        ]
         if not replaced:
             continue
         for field in dataclasses.fields(section):

@@ -1,25 +1,22 @@
 """The verbs of `python -m runner`."""
 
-import argparse
 import sys
-from collections.abc import Sequence
+from argparse import Namespace
+from collections.abc import Callable, Sequence
+from pathlib import Path
 
-from runner.cli.compose import compose
+from runner.cli.arguments import read_arguments
+from runner.config.schema import RunConfig
+from runner.config.storage import to_yaml
 from runner.config.validate import validate
 from runner.errors import Refusal, RunFailed
 from runner.runs.console import logging_to, printable, quiet_libraries
 
-USAGE = """\
-python -m runner rl_method=kto adapter=qlora data.path=rows.jsonl     train
-python -m runner -m rl_method=dpo,kto,simpo                           sweep
-python -m runner plan hardware=8xa100                                 validate and describe, from any machine
-python -m runner data data.path=rows.jsonl [--json]                   show how the data is read
-"""
-
 
 def main(arguments: Sequence[str] | None = None) -> int:
     try:
-        return _dispatch(list(sys.argv[1:] if arguments is None else arguments))
+        verb, options = read_arguments(list(sys.argv[1:] if arguments is None else arguments))
+        return VERBS[verb](options) or 0
     except (Refusal, RunFailed) as error:
         print(printable(f"Error: {error}"), file=sys.stderr)
         return 2 if isinstance(error, Refusal) else 1
@@ -27,34 +24,90 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 130
 
 
-def _dispatch(arguments: list[str]) -> int:
-    parser = argparse.ArgumentParser(prog="python -m runner", usage=USAGE)
-    parser.add_argument("-m", "--multirun", action="store_true")
-    parser.add_argument("--json", action="store_true")
-    parser.add_argument("words", nargs="*")
-    options = parser.parse_intermixed_args(arguments)
-    verb, overrides = ("train", options.words)
-    if options.words and options.words[0] in ("plan", "data"):
-        verb, overrides = options.words[0], options.words[1:]
+def _config(overrides: Sequence[str]) -> RunConfig:
+    from runner.cli.compose import compose
 
+    config = compose(overrides)
+    validate(config)
+    return config
+
+
+def _train(options: Namespace) -> int | None:
+    if options.cfg:
+        from runner.cli.compose import compose
+
+        print(printable(to_yaml(compose(options.overrides))), end="")
+        return None
     if options.multirun:
         from runner.cli.sweep import sweep
 
-        return sweep(overrides)
-    config = compose(overrides)
-    validate(config)
-    if verb == "plan":
-        from runner.launch.plan import plan
+        return sweep(options.overrides)
+    config = _config(options.overrides)
+    from runner.launch.run import run
 
-        plan(config)
-    elif verb == "data":
-        with logging_to():
-            quiet_libraries()
-            from runner.data.show import show
+    run(config)
+    return None
 
-            show(config, as_json=options.json)
-    else:
-        from runner.launch.run import run
 
-        run(config)
-    return 0
+def _plan(options: Namespace) -> None:
+    from runner.launch.plan import plan
+
+    if not options.multirun:
+        plan(_config(options.overrides))
+        return
+    from runner.cli.compose import grid
+
+    jobs, refused = grid(options.overrides), []
+    for job in jobs:
+        name = " ".join(text for text in job if not all(text in other for other in jobs)) or "The one job"
+        print(printable(f"\n{name}"), flush=True)
+        try:
+            plan(_config(job), brief=True)
+        except Refusal as error:
+            print(printable(str(error)), flush=True)
+            refused.append(name)
+    if refused:
+        raise Refusal(f"{len(refused)} of {len(jobs)} jobs cannot work: {'; '.join(refused)}")
+
+
+def _data(options: Namespace) -> None:
+    config = _config(options.overrides)
+    with logging_to():
+        quiet_libraries()
+        from runner.data.show import show
+
+        show(config, as_json=options.json)
+
+
+def _compare(options: Namespace) -> None:
+    from runner.runs.compare import compare
+
+    folders = [Path(folder).expanduser() for folder in options.folders]
+    out = Path(options.out).expanduser() if options.out else folders[0] if len(folders) == 1 else Path()
+    settings = {key: getattr(options, key) for key in ("by", "rows", "answers", "data", "rewards", "trust_code")}
+    compare(folders, out, **settings)
+
+
+def _export(options: Namespace) -> None:
+    from runner.runs.export import export
+
+    export(Path(options.run), Path(options.out), dtype=options.dtype, trust_code=options.trust_code)
+
+
+def _generate(options: Namespace) -> None:
+    from runner.runs.generate import generate
+
+    keys = ("chat", "system", "max_new_tokens", "temperature", "seed", "trust_code")
+    answers = generate(Path(options.run), options.prompts, **{key: getattr(options, key) for key in keys})
+    for prompt, answer in zip(options.prompts, answers, strict=True):
+        print(printable(answer if len(answers) == 1 else f"> {prompt}\n{answer}\n"))
+
+
+VERBS: dict[str, Callable[[Namespace], int | None]] = {
+    "train": _train,
+    "plan": _plan,
+    "data": _data,
+    "compare": _compare,
+    "export": _export,
+    "generate": _generate,
+}

@@ -1,9 +1,10 @@
 """A RunConfig as plain data and as config.yaml. Nothing here interpolates, so text stays text."""
 
 import dataclasses
+import re
 import types
 import typing
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +13,11 @@ import yaml
 from runner.config.schema import RunConfig
 from runner.errors import Refusal, did_you_mean
 from runner.methods.base import Method
-from runner.methods.registry import METHODS
+from runner.methods.registry import METHODS, stand_in, traits_of
 
 FORMAT_VERSION = 1
+
+Methods = Mapping[str, type[Method]]
 
 
 def walk(section: Any, prefix: str = "") -> Iterator[tuple[str, dataclasses.Field[Any], Any]]:
@@ -36,16 +39,33 @@ def changed_keys(section: Any, *names: str) -> list[str]:
     return [name for name in names if getattr(section, name) != getattr(defaults, name)]
 
 
-def from_dict(values: Any) -> RunConfig:
-    return _convert(values, RunConfig, "")
+def from_dict(values: Any, methods: Methods = METHODS) -> RunConfig:
+    """Checks every key and type. It imports no plugin: their methods have to be among `methods`."""
+    return convert(values, RunConfig, "", methods)
 
 
 def to_yaml(config: RunConfig) -> str:
     stored = {"format_version": FORMAT_VERSION, **dataclasses.asdict(config)}
+    if config.rl_method.name not in METHODS:
+        stored["plugin_method"] = traits_of(config.rl_method)
     return yaml.safe_dump(stored, sort_keys=False, allow_unicode=True)
 
 
+def without_secrets(value: Any, key: str = "") -> Any:
+    """Plain data for publishing: without a URL's login and query, or a plugin argument named like a credential."""
+    if isinstance(value, dict):
+        return {name: without_secrets(item, str(name)) for name, item in value.items()}
+    if isinstance(value, list):
+        return [without_secrets(item, key) for item in value]
+    if not isinstance(value, str):
+        return value
+    if re.search(r"(^|_)(api_?key|access_key|token|secret|password)$", key, re.IGNORECASE):
+        return "(hidden)"
+    return re.sub(r"(\w://)(?:[^/?\s]*@)?([^?\s]*)(?:\?\S*)?", r"\1\2", value)
+
+
 def load_config(path: Path) -> RunConfig:
+    """Runs no code that the file names. A plugin's method comes as a stand-in, until `plugins.activated`."""
     try:
         stored = yaml.safe_load(path.read_text(encoding="utf-8"))
     except (OSError, ValueError, yaml.YAMLError) as error:
@@ -55,10 +75,17 @@ def load_config(path: Path) -> RunConfig:
         raise Refusal(f"{path} is not a run's config: it has no format_version.")
     if version > FORMAT_VERSION:
         raise Refusal(f"{path} has format {version}, and this release reads up to {FORMAT_VERSION}. Upgrade Espalier.")
-    return from_dict(stored)
+    traits, method = stored.pop("plugin_method", None), stored.get("rl_method")
+    try:
+        if isinstance(traits, dict) and isinstance(method, dict):
+            return from_dict(stored, {str(method.get("name")): stand_in(method, traits)})
+        return from_dict(stored)
+    except (Refusal, TypeError) as error:
+        raise Refusal(f"{path} is not a valid config: {error}") from error
 
 
-def _convert(value: Any, kind: Any, key: str) -> Any:
+def convert(value: Any, kind: Any, key: str, methods: Methods = METHODS) -> Any:
+    """Plain data as an instance of the annotation `kind`. `key` names it in a refusal."""
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if kind is Any:
         return value
@@ -66,29 +93,34 @@ def _convert(value: Any, kind: Any, key: str) -> Any:
         if value is None and type(None) in arguments:
             return None
         options = [option for option in arguments if option is not type(None)]
-        return _convert(value, type(value) if type(value) in options else options[0], key)
+        return convert(value, type(value) if type(value) in options else options[0], key)
     if isinstance(kind, type) and dataclasses.is_dataclass(kind) and isinstance(value, dict):
-        return _convert_section(value, kind, key)
+        return _convert_section(value, kind, key, methods)
     if origin is list and isinstance(value, list | tuple):
-        return [_convert(item, arguments[0], key) for item in value]
+        return [convert(item, arguments[0], key) for item in value]
     if origin is dict and isinstance(value, dict):
-        return {name: _convert(item, arguments[1], f"{key}.{name}") for name, item in value.items()}
-    if kind is str and isinstance(value, Path):
-        return str(value)
+        return {name: convert(item, arguments[1], f"{key}.{name}") for name, item in value.items()}
+    if origin is typing.Literal:
+        if value not in arguments:
+            raise Refusal(f"{key} must be one of {', '.join(map(str, arguments))}, and is {value!r}.")
+        return value
+    if kind in (str, Path) and isinstance(value, str | Path):
+        return kind(value)
     if type(value) is kind or (kind is float and type(value) is int):
         return kind(value)
     raise Refusal(f"{key} must be of type {getattr(kind, '__name__', kind)}, and is {value!r}.")
 
 
-def _convert_section(values: dict[str, Any], kind: Any, key: str) -> Any:
+def _convert_section(values: dict[str, Any], kind: Any, key: str, methods: Methods) -> Any:
     if kind is Method:
         name = str(values.get("name"))
-        if name not in METHODS:
-            raise Refusal(f"There is no method {name}.{did_you_mean(name, METHODS)}")
-        kind = METHODS[name]
+        if name not in methods:
+            hint = did_you_mean(name, methods)
+            raise Refusal(f"There is no method {name}.{hint} If a plugin defines it, list that in plugins.")
+        kind = methods[name]
     hints = typing.get_type_hints(kind)
     known = [field.name for field in dataclasses.fields(kind)]
     prefix = f"{key}." if key else ""
     for name in values.keys() - known:
         raise Refusal(f"There is no key {prefix}{name}.{did_you_mean(prefix + str(name), [prefix + k for k in known])}")
-    return kind(**{name: _convert(value, hints[name], prefix + name) for name, value in values.items()})
+    return kind(**{name: convert(value, hints[name], prefix + name, methods) for name, value in values.items()})

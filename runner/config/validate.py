@@ -2,20 +2,25 @@
 
 import importlib
 import pkgutil
+from dataclasses import replace
 
 from runner.config import rules
 from runner.config.rules.base import RULES, Facts, Rule
 from runner.config.schema import RunConfig
 from runner.errors import Refusal
+from runner.plugins import load_plugins
 
 for _module in pkgutil.iter_modules(rules.__path__):
     importlib.import_module(f"{rules.__name__}.{_module.name}")
 
 
 def findings(config: RunConfig, facts: Facts) -> list[tuple[Rule, str]]:
+    # As instances, the plugins' arguments fall under the rules on ranges and choices like any other key.
+    config = replace(config, plugins=load_plugins(config.plugins))
+    added = [rule for plugin in config.plugins for rule in plugin.rules()]
     return [
         (rule, f"[{rule.name}] {problem.reason}\n  Fix: {problem.fix}")
-        for rule in RULES.values()
+        for rule in [*RULES.values(), *added]
         for problem in rule.check(config, facts)
     ]
 

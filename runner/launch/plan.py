@@ -7,7 +7,7 @@ from pathlib import Path
 
 from runner.config.schema import RunConfig
 from runner.config.storage import to_yaml
-from runner.launch.preflight import preflight
+from runner.launch.preflight import Checked, preflight
 from runner.launch.run import default_output_dir
 from runner.launch.torchrun import worker_command
 from runner.runs.console import logging_to
@@ -16,13 +16,14 @@ from runner.runs.folder import RunFolder
 log = logging.getLogger(__name__)
 
 
-def plan(config: RunConfig) -> None:
+def plan(config: RunConfig, *, brief: bool = False) -> Checked:
     with logging_to():
         checked = preflight(
             replace(config, output_dir=config.output_dir or default_output_dir(config)), launching=False
         )
         config = checked.config
-        log.info("%s", to_yaml(config))
+        if not brief:
+            log.info("%s", to_yaml(config))
         for note in checked.data.notes if checked.data else []:
             log.info("%s", note)
         for warning in checked.warnings:
@@ -33,3 +34,4 @@ def plan(config: RunConfig) -> None:
             arguments = worker_command(config, RunFolder(Path(str(config.output_dir))))[3:]
             log.info("Launch, on each node: %s", shlex.join(["torchrun", *arguments]))
         log.info("The run is valid.")
+    return checked

@@ -1,8 +1,6 @@
 """Resolves and validates a run, cheapest check first, before any weights load."""
 
-import copy
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from runner.config.hardware import Machine
@@ -13,7 +11,9 @@ from runner.launch.machine import detect_machine
 from runner.methods.online import OnlineMethod
 from runner.models.memory import auto_pack_tokens
 from runner.models.start import find_start
+from runner.plugins import activated
 from runner.runs.console import quiet_libraries
+from runner.runs.paths import resolve_paths
 
 if TYPE_CHECKING:
     from runner.data.prepare import PreparedData
@@ -25,17 +25,6 @@ class Checked:
     facts: Facts
     warnings: list[str]
     data: "PreparedData | None" = None  # None when `plan` could not reach the model
-
-
-def resolve_paths(config: RunConfig) -> RunConfig:
-    """A copy that means the same from any working folder, as a run folder and a saved adapter must."""
-    config = copy.deepcopy(config)
-    if (local := Path(config.model.path).expanduser()).is_dir():
-        config.model.path = str(local.resolve())
-    for key in ("init_from", "output_dir", "cache_dir"):
-        if (path := getattr(config, key)) is not None:
-            setattr(config, key, str(Path(path).expanduser().resolve()))
-    return config
 
 
 def preflight(config: RunConfig, *, launching: bool) -> Checked:
@@ -82,7 +71,8 @@ def preflight(config: RunConfig, *, launching: bool) -> Checked:
     if isinstance(config.rl_method, OnlineMethod):
         from runner.rollout.rewards import check_rewards
 
-        check_rewards(config.rl_method.rewards, next(data.batches())[0].extras)
+        with activated(config):
+            check_rewards(config.rl_method.rewards, next(data.batches())[0].extras)
     if config.train.pack_tokens == "auto" and config.engine.name == "packed":
         memory_gib = memory_per_process_gib(config, machine, launching=launching)
         config.train.pack_tokens = auto_pack_tokens(config, model, memory_gib, data.longest_row + reserved)

@@ -1,0 +1,71 @@
+"""The verbs as functions. They raise `Refusal` for what cannot work, and `RunFailed` for what did not."""
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from runner.config.schema import RunConfig
+from runner.config.storage import from_dict
+from runner.errors import Refusal
+from runner.plugins import as_entry, load_plugins, methods_with
+
+if TYPE_CHECKING:
+    from runner.launch.preflight import Checked
+
+
+def run(config: RunConfig) -> dict[str, Any]:
+    """Trains. Returns the contents of result.json, and the run folder as `output_dir`."""
+    from runner.launch import run as launcher
+
+    config = _type_checked(config)
+    config.output_dir = config.output_dir or launcher.default_output_dir(config)
+    return {**launcher.run(config), "output_dir": str(Path(config.output_dir).expanduser().resolve())}
+
+
+def plan(config: RunConfig) -> "Checked":
+    """Validates and describes a run. The result has the resolved `config`, `warnings` and `memory`."""
+    from runner.launch import plan as planner
+
+    return planner.plan(_type_checked(config))
+
+
+def compare(folders: Sequence[str | Path], out: str | Path, **options: Any) -> None:
+    """Ranks runs, and writes report.html and summary.csv into `out`."""
+    from runner.runs import compare as comparison
+
+    if isinstance(folders, str | Path):
+        folders = [folders]
+    comparison.compare([Path(folder) for folder in folders], Path(out), **options)
+
+
+def export(run: str | Path, out: str | Path, **options: Any) -> None:
+    """Writes a run's model, with its adapter merged, for plain transformers."""
+    from runner.runs import export as exporter
+
+    exporter.export(Path(run), Path(out), **options)
+
+
+def generate(run: str | Path, prompts: Sequence[str], **options: Any) -> list[str]:
+    """A run's answer to each prompt."""
+    from runner.runs import generate as generator
+
+    return generator.generate(Path(run), [prompts] if isinstance(prompts, str) else prompts, **options)
+
+
+def _type_checked(config: RunConfig) -> RunConfig:
+    """A copy that has passed the checks of a config from the command line."""
+    if not isinstance(config, RunConfig):
+        raise Refusal(f"Pass a runner.RunConfig, not a {type(config).__name__}.")
+    if not isinstance(config.plugins, list | tuple):
+        raise Refusal(f"plugins is a list. Write plugins=[{config.plugins!r}].")
+    entries = [as_entry(item) for item in config.plugins]
+    methods = methods_with(load_plugins(entries))
+    checked = from_dict(dataclasses.asdict(dataclasses.replace(config, plugins=entries)), methods)
+    # Workers find a method by its name, so an unregistered subclass would silently train as its parent.
+    if not isinstance(config.rl_method, dict) and type(config.rl_method) is not type(checked.rl_method):
+        raise Refusal(
+            f"rl_method is a {type(config.rl_method).__name__}, and its name {checked.rl_method.name!r} belongs to "
+            f"{type(checked.rl_method).__name__}. Give it a name of its own, and return it from a plugin's methods()."
+        )
+    return checked

@@ -1,0 +1,98 @@
+"""A finished run's model and the one it started from, loaded on whatever this machine has."""
+
+import logging
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import PeftModel
+
+from runner.config.hardware import HardwareConfig
+from runner.config.schema import AdapterConfig, ModelConfig, RunConfig
+from runner.data.tokenizer import load_tokenizer
+from runner.errors import Refusal
+from runner.launch.machine import detect_machine
+from runner.models.loading import load_base, settle_padding
+from runner.models.start import Start, find_start, read_json
+from runner.plugins import Hooks
+from runner.runs.folder import RunFolder
+from runner.runs.opening import UNTRUSTED_PLUGINS, open_finished
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class TrainedRun:
+    folder: RunFolder
+    config: RunConfig  # as it was trained
+    trust_code: bool
+
+    @classmethod
+    def open(cls, path: Path, *, trust_code: bool) -> "TrainedRun":
+        folder, config = open_finished(path, trust_code=trust_code)
+        if config.plugins and not trust_code:
+            log.warning("%s", UNTRUSTED_PLUGINS)
+        return cls(folder, config, trust_code)
+
+    @property
+    def has_adapter(self) -> bool:
+        return (self.folder.final / "adapter_config.json").is_file()
+
+    @property
+    def base(self) -> Start:
+        """The whole weights under the trained adapter, or the trained weights themselves."""
+        if not self.has_adapter:
+            return Start(str(self.folder.final), None)
+        file = self.folder.final / "adapter_config.json"
+        stored = read_json(file)
+        base = stored.get("base_model_name_or_path") or self.config.model.path
+        if Path(base).is_absolute() and not Path(base).is_dir():
+            raise Refusal(
+                f"The base model {base} is not on this machine. Copy it there, or correct its path in {file}."
+            )
+        return Start(base, stored.get("revision"))
+
+    @property
+    def hardware_here(self) -> HardwareConfig:
+        """One device, in the dtype of training if this machine runs that well."""
+        here = HardwareConfig().resolved_on(detect_machine())
+        dtype = self.config.hardware.compute_dtype
+        return replace(here, processes=1, dtype=dtype if dtype in (here.dtypes or []) else "auto")
+
+    def tokenizer(self) -> Any:
+        return load_tokenizer(
+            ModelConfig(str(self.folder.final), trust_remote_code=self.config.model.trust_remote_code)
+        )
+
+    def load_base(self, start: Start, hardware: HardwareConfig, *, is_trained: bool = False) -> Any:
+        """Quantized as in training, and changed by the plugins unless the weights already hold their changes."""
+        # Only training needs fully tuned weights in fp32.
+        adapter = AdapterConfig() if self.config.adapter.name == "none" else self.config.adapter
+        config = replace(self.config, adapter=adapter, hardware=hardware)
+        model = load_base(config, start, torch.device(hardware.device))
+        if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
+            model.set_attn_implementation("eager")  # SDPA ignores the cap
+        if self.trust_code and not is_trained:
+            Hooks(self.config).model_loaded(model)
+        if self.config.rl_method.scalar_head:
+            settle_padding(model, self.tokenizer())
+        return model
+
+    def load_trained(self) -> Any:
+        model = self.load_base(self.base, self.hardware_here, is_trained=not self.has_adapter)
+        return with_stored_adapter(model, self.folder.final if self.has_adapter else None)
+
+    def load_start(self) -> Any:
+        start = find_start(self.config)
+        return with_stored_adapter(self.load_base(start, self.hardware_here), start.adapter)
+
+
+def with_stored_adapter(model: Any, adapter: Path | None) -> Any:
+    """Frozen, and in eval mode."""
+    if adapter is not None:
+        try:
+            model = PeftModel.from_pretrained(model, str(adapter), torch_device="cpu")
+        except Exception as error:  # safetensors' errors share no base class with peft's
+            raise Refusal(f"Cannot load the adapter in {adapter}: {error}. Check that it is complete.") from error
+    return model.requires_grad_(False).eval()
