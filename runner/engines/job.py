@@ -68,16 +68,12 @@ class Job:
 
         Saves a checkpoint when one is due. If any process has had a signal, saves and raises RunInterrupted.
         """
-        signals = [name for names in self.world.gather([each.name for each in stop.received]) for name in names]
-        stops = bool(signals) and step < self.total_steps
+        stops = any(self.world.gather(bool(stop.received))) and step < self.total_steps
         every = self.config.train.save_every
         if stops or (every > 0 and step % every == 0):
             self._save_checkpoint(step, state, extra())
         if stops:
-            raise RunInterrupted(
-                f"Stopped by {signals[0]} after step {step} of {self.total_steps}, which is saved in "
-                f"{self.folder.checkpoint(step)}"
-            )
+            raise RunInterrupted(f"The run was stopped after step {step} of {self.total_steps}.")
 
     def _save_checkpoint(self, step: int, state: TrainingState, extra: Any) -> None:
         if self.world.is_first:

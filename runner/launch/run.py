@@ -1,6 +1,8 @@
 """One run, from a config to a finished run folder."""
 
+import itertools
 import logging
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
@@ -8,62 +10,123 @@ from typing import Any
 
 from runner.config.schema import RunConfig
 from runner.errors import Refusal, RunFailed, RunInterrupted
-from runner.launch.failures import take_first_failure
+from runner.launch.claim import begin_attempt, check_folder, is_finished, locked, unwritable
+from runner.launch.failures import forget_failures
+from runner.launch.nodes import Node, find_node
 from runner.launch.preflight import Checked, preflight
-from runner.launch.torchrun import run_workers
+from runner.launch.supervise import run_workers
 from runner.launch.worker import work
 from runner.runs.console import logging_to
 from runner.runs.folder import RunFolder
 from runner.runs.recorder import show_result
 from runner.runs.result import summarize
+from runner.runs.stopping import stop
 
 log = logging.getLogger(__name__)
 
 
 def default_output_dir(config: RunConfig) -> str:
-    stem = f"outputs/{datetime.now():%Y-%m-%d/%H-%M-%S}-{config.rl_method.name}-{config.adapter.name}"
-    return next(name for n in range(1, 10_000) if not Path(name := stem if n == 1 else f"{stem}-{n}").exists())
+    return unused_name(f"outputs/{datetime.now():%Y-%m-%d/%H-%M-%S}-{config.rl_method.name}-{config.adapter.name}")
+
+
+def unused_name(stem: str, *, create: bool = False) -> str:
+    """With `create`, two commands that start in the same second cannot both get the name."""
+    for number in itertools.count(1):
+        path = Path(stem if number == 1 else f"{stem}-{number}")
+        with suppress(FileExistsError):
+            if not path.exists():
+                if create:
+                    path.mkdir(parents=True)
+                break
+    return str(path)
 
 
 def run(config: RunConfig, *, isolated: bool = False) -> dict[str, Any]:
-    """Returns the contents of result.json. With `isolated`, even one process trains outside the caller's."""
+    """Trains, or continues what is in `output_dir`. Returns the contents of result.json.
+
+    With `isolated`, even one process trains outside the caller's.
+    """
+    try:
+        with stop.listening():
+            return _run(config, isolated)
+    except KeyboardInterrupt as error:
+        raise RunInterrupted("The run was stopped.") from error
+
+
+def _run(given: RunConfig, isolated: bool) -> dict[str, Any]:
     with logging_to():
-        checked = preflight(replace(config, output_dir=config.output_dir or default_output_dir(config)), launching=True)
+        checked = preflight(replace(given, output_dir=given.output_dir or default_output_dir(given)), launching=True)
     config = checked.config
-    folder = _open_folder(config)
-    with logging_to(folder.log_file):
-        _announce(checked)
-        try:
-            if config.hardware.world_size == 1 and not isolated:
-                work(folder)
-            elif status := run_workers(config, folder):
-                raise take_first_failure(folder) or RunFailed(
-                    f"A worker died without a message (exit status {status}); the system may have killed it for "
-                    f"lack of memory. See {folder.log_file}"
-                )
-        except (Refusal, RunFailed) as error:
-            outcome = "interrupted" if isinstance(error, RunInterrupted) else "failed"
-            folder.write_result(summarize(folder, config, outcome, error=str(error)))
-            raise
-        result = folder.read_result()
-        assert result is not None
-        show_result(folder, result)
+    node = find_node(config.hardware)
+    if config.hardware.nodes > 1 and not given.output_dir:
+        raise Refusal("Each node would choose a folder of its own. Set output_dir to one that they all share.")
+    folder = RunFolder(Path(str(config.output_dir)))
+    try:
+        if not given.output_dir:
+            config.output_dir = unused_name(str(folder.path), create=True)
+            folder = RunFolder(Path(config.output_dir))
+        folder.path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise unwritable(folder, error) from error
+
+    if not _is_done(folder, checked):
+        # The first node alone writes the config and the result. The others' workers start only after its torchrun.
+        with locked(folder) if node.is_first else nullcontext():
+            if not _is_done(folder, checked):  # the lock's last holder may just have finished
+                _attempt(folder, checked, node, isolated)
+    result = folder.read_result() or {}
+    if node.is_first:
+        with logging_to():
+            show_result(folder, result)
     return result
 
 
-def _open_folder(config: RunConfig) -> RunFolder:
-    folder = RunFolder(Path(str(config.output_dir)))
-    if folder.metrics_file.exists():
-        raise Refusal(f"{folder.path} already holds a run. Set another output_dir.")
-    try:
-        folder.path.mkdir(parents=True, exist_ok=True)
-        folder.write_config(config)
-    except OSError as error:
-        raise Refusal(f"Cannot write to output_dir={folder.path}: {error.strerror}.") from error
-    return folder
+def _is_done(folder: RunFolder, checked: Checked) -> bool:
+    checked.warnings += [text for text in check_folder(folder, checked) if text not in checked.warnings]
+    if finished := is_finished(folder):
+        with logging_to():
+            log.info("%s has already finished, and is left as it is.", folder.path)
+    return finished
 
 
-def _announce(checked: Checked) -> None:
+def _attempt(folder: RunFolder, checked: Checked, node: Node, isolated: bool) -> None:
+    config = checked.config
+    was_killed = folder.metrics_file.exists() and not folder.result_file.exists()
+    if node.is_first:
+        forget_failures(folder)
+        begin_attempt(folder, checked)
+    with logging_to(folder.log_file, node.rank * (config.hardware.processes or 1)):
+        _announce(checked, was_killed)
+        try:
+            if config.hardware.world_size == 1 and not isolated:
+                work(folder)
+            else:
+                run_workers(config, folder, node)
+        except (Refusal, RunFailed, KeyboardInterrupt) as error:
+            if is_finished(folder):
+                log.debug("A process failed after the run had finished.", exc_info=True)
+                return
+            raise _record(folder, config, error, node) from error
+        finally:
+            if config.hardware.nodes == 1:  # other nodes may have yet to read them
+                forget_failures(folder)
+
+
+def _record(folder: RunFolder, config: RunConfig, error: BaseException, node: Node) -> Exception:
+    """Writes result.json, and returns the error with how to go on."""
+    shown = error if isinstance(error, Refusal | RunFailed) else RunInterrupted("The run was stopped.")
+    if not isinstance(shown, Refusal) and (steps := folder.checkpoint_steps()):
+        shown = type(shown)(
+            f"{shown}\nStep {steps[-1]} is saved. To continue, repeat the command with output_dir={folder.path}"
+        )
+    if node.is_first:
+        outcome = "interrupted" if isinstance(shown, RunInterrupted) else "failed"
+        with suppress(OSError, Refusal):  # a full disk must not hide the message that says so
+            folder.write_result(summarize(folder, config, outcome, error=str(shown)))
+    return shown
+
+
+def _announce(checked: Checked, was_killed: bool) -> None:
     config, hardware = checked.config, checked.config.hardware
     log.info(
         "%s on %s: adapter %s, %d x %s in %s, %s engine. Run folder: %s",
@@ -74,3 +137,8 @@ def _announce(checked: Checked) -> None:
         log.info("%s", note)
     for warning in checked.warnings:
         log.warning("%s", warning)
+    if was_killed:
+        log.warning(
+            "The last attempt was killed. If the system did that for lack of memory, try a smaller train.pack_tokens "
+            "or train.gradient_checkpointing=true."
+        )

@@ -1,41 +1,45 @@
-"""Starts a run's worker processes."""
+"""The command and the environment that start a run's worker processes."""
 
 import os
-import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
 import runner
 from runner.config.schema import RunConfig
-from runner.launch.machine import usable_cpus
+from runner.launch.machine import threads_per_process
+from runner.launch.nodes import DEFAULT_PORT, Node
 from runner.runs.folder import RunFolder
 
 
-def worker_command(config: RunConfig, folder: RunFolder) -> list[str]:
+def worker_command(config: RunConfig, folder: RunFolder, node: Node | None = None) -> list[str]:
+    """Without `node`, a job of several nodes gets placeholders for what differs between them."""
     hardware = config.hardware
     worker = ["-m", "runner.launch.worker", str(folder.path)]
     if hardware.world_size == 1:
         return [sys.executable, *worker]
-    if hardware.nodes == 1:  # port 0 lets the system choose a free one
-        rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    if hardware.nodes == 1:
+        # torchrun's own store would listen on every interface, so it meets in a file and picks a free port.
+        rendezvous = ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", "--local-addr=127.0.0.1"]
     else:
-        address = f"{os.environ.get('MASTER_ADDR', 'FIRST_NODE')}:{os.environ.get('MASTER_PORT', '29500')}"
-        rendezvous = ["--rdzv-backend=c10d", f"--rdzv-endpoint={address}"]
+        # With fixed ranks the first process is on the first node, whose launcher owns the run folder.
+        rank, host, port = (node.rank, node.first_address, node.port) if node else ("NODE", "FIRST_NODE", DEFAULT_PORT)
+        rendezvous = [f"--node-rank={rank}", f"--master-addr={host}", f"--master-port={port}"]
     size = [f"--nnodes={hardware.nodes}", f"--nproc-per-node={hardware.processes}"]
     return [sys.executable, "-m", "torch.distributed.run", *size, *rendezvous, *worker]
 
 
 def worker_environment(config: RunConfig) -> dict[str, str]:
-    defaults = {"OMP_NUM_THREADS": str(max(usable_cpus() // (config.hardware.processes or 1), 1))}
+    defaults = {"OMP_NUM_THREADS": str(threads_per_process(config.hardware)), "PYTHONFAULTHANDLER": "1"}
     if config.hardware.nodes == 1:
-        defaults["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
-    # The workers must run this very copy of the package, even if it is not the installed one.
-    path = [str(Path(runner.__file__).parent.parent), *filter(None, [os.environ.get("PYTHONPATH")])]
-    return {**defaults, **os.environ, "PYTHONPATH": os.pathsep.join(path)}
-
-
-def run_workers(config: RunConfig, folder: RunFolder) -> int:
-    """Workers speak to the user on standard output. Standard error carries torchrun's and the libraries' noise."""
-    sys.stdout.flush()
-    with folder.log_file.open("ab") as log:
-        return subprocess.call(worker_command(config, folder), env=worker_environment(config), stderr=log)
+        loopback = "lo" if sys.platform == "linux" else "lo0"
+        defaults |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
+        defaults["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"  # the first worker opens it, on loopback
+    searched = {
+        # The workers must run this very copy of the package, even if it is not the installed one.
+        "PYTHONPATH": str(Path(runner.__file__).parent.parent),
+        # DeepSpeed looks for ninja there, and the virtual environment may not be activated.
+        "PATH": sysconfig.get_path("scripts"),
+    }
+    paths = {name: os.pathsep.join(filter(None, [first, os.environ.get(name)])) for name, first in searched.items()}
+    return {**defaults, **os.environ, **paths}

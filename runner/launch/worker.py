@@ -2,15 +2,25 @@
 
 import logging
 import os
+import signal
+import socket
 import sys
+import threading
+from contextlib import suppress
 from pathlib import Path
 
+import psutil
+
 from runner.launch.failures import readable, report_failure
+from runner.launch.machine import limited_threads
+from runner.plugins import activated
 from runner.runs.console import logging_to, quiet_libraries
 from runner.runs.folder import RunFolder
-from runner.runs.stopping import stop
+from runner.runs.stopping import SIGNALS, stop
 
 log = logging.getLogger("runner.launch.worker")
+
+LIFELINE = "ESPALIER_LIFELINE"  # set when standard input is a pipe from the launcher
 
 
 def work(folder: RunFolder, rank: int = 0) -> None:
@@ -21,8 +31,11 @@ def work(folder: RunFolder, rank: int = 0) -> None:
             from runner.engines.job import run_job
             from runner.engines.world import join_world
 
-            config = folder.read_config()
-            with join_world(config.hardware) as world:
+            with (
+                activated(folder.read_config()) as config,
+                limited_threads(config.hardware),
+                join_world(config.hardware) as world,
+            ):
                 run_job(config, folder, world)
         except (Exception, KeyboardInterrupt) as error:
             log.debug("The run stopped.", exc_info=True)
@@ -31,12 +44,44 @@ def work(folder: RunFolder, rank: int = 0) -> None:
             raise shown from error
 
 
+def _leave_with_launcher(lifeline: int) -> None:
+    while os.read(lifeline, 1):
+        pass
+    for child in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            child.kill()
+    os._exit(1)
+
+
+def _hold_lifeline() -> None:
+    lifeline = os.dup(0)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # a library that prompts must not wait for an answer
+    threading.Thread(target=_leave_with_launcher, args=(lifeline,), daemon=True).start()
+
+
+def _open_store_on_loopback() -> object:
+    """torch would listen on every interface. It uses a store that is already open on the same port instead."""
+    address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+    listener = socket.create_server(address)
+    from torch.distributed import TCPStore
+
+    return TCPStore(
+        *address, is_master=True, wait_for_workers=False, multi_tenant=True, master_listen_fd=listener.detach()
+    )
+
+
 def main() -> int:
     folder, rank = RunFolder(Path(sys.argv[1])), int(os.environ.get("RANK", "0"))
+    if os.environ.pop(LIFELINE, None):
+        _hold_lifeline()
+    opens_store = rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "False"
     try:
-        work(folder, rank)
-    except Exception as error:
-        report_failure(folder, rank, error)
+        with stop.listening(afterwards=signal.SIG_IGN):  # a late signal must not turn an exit into a death
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
+            _store = _open_store_on_loopback() if opens_store and os.environ["MASTER_ADDR"] == "127.0.0.1" else None
+            work(folder, rank)
+    except (Exception, KeyboardInterrupt) as error:
+        report_failure(folder, str(rank), readable(error, folder))
         return 1
     return 0
 

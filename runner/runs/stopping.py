@@ -24,7 +24,7 @@ class Stop(threading.local):
         self._first_interrupt: float | None = None
 
     @contextmanager
-    def listening(self) -> Iterator[None]:
+    def listening(self, afterwards: signal.Handlers | None = None) -> Iterator[None]:
         """May be nested. The outermost block restores the earlier handlers and forgets what was received."""
         if self._listening or threading.current_thread() is not threading.main_thread():
             with self._deferring(self.deferred):
@@ -36,7 +36,7 @@ class Stop(threading.local):
             yield
         finally:
             for number, handler in before.items():
-                signal.signal(number, signal.SIG_DFL if handler is None else handler)
+                signal.signal(number, afterwards or handler or signal.SIG_DFL)
             self.received, self.deferred, self._listening = [], False, False
 
     @contextmanager

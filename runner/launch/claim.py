@@ -1,0 +1,160 @@
+"""Decides whether a run may use a folder: a new one, its own unfinished one, or its own finished one."""
+
+import dataclasses
+import functools
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from runner.config.schema import RunConfig
+from runner.config.storage import walk
+from runner.errors import Refusal
+from runner.launch.preflight import Checked
+from runner.models.files import config_file, hash_weights
+from runner.models.start import find_start, read_json
+from runner.runs.folder import FORMAT_VERSION, RunFolder, write_whole
+
+# Each input is compared by its content, so the keys that only say where it lies may change.
+LOCATIONS = {
+    "data": ("data.path", "data.eval_path", "data.revision"),
+    "model": ("model.path", "model.revision", "init_from"),
+}
+CHANGED_INPUT = {
+    "data": "the data has other rows or other tokens than before",
+    "model": "the weights that training starts from are not the same as before",
+}
+
+
+@contextmanager
+def locked(folder: RunFolder) -> Iterator[None]:
+    """The system lets go of the lock when this process ends, however it ends."""
+    lock = FileLock(folder.path / ".lock", timeout=0)
+    try:
+        lock.acquire()
+    except Timeout as error:
+        raise Refusal(f"Another run is using {folder.path}. Wait for it, stop it or set another output_dir.") from error
+    except OSError as error:
+        raise unwritable(folder, error) from error
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def unwritable(folder: RunFolder, error: OSError) -> Refusal:
+    return Refusal(f"Cannot write to output_dir={folder.path}: {error.strerror}. Set another output_dir.")
+
+
+def is_finished(folder: RunFolder) -> bool:
+    return folder.final.is_dir() and (folder.read_result() or {}).get("status") == "finished"
+
+
+def check_folder(folder: RunFolder, checked: Checked) -> list[str]:
+    """Refuses a folder that holds anything this run would overwrite and cannot continue. Returns warnings."""
+    if not folder.config_file.exists():
+        owned = (folder.metrics_file, folder.samples_file, folder.result_file, folder.inputs_file)
+        if foreign := [path.name for path in (*owned, folder.checkpoints, folder.final) if path.exists()]:
+            raise Refusal(
+                f"{folder.path} is not a run folder, and a run would overwrite its {', '.join(foreign)}. "
+                "Set another output_dir."
+            )
+        return []
+    try:
+        earlier = folder.read_config()
+    except Refusal as error:
+        raise Refusal(f"{error} A run there would overwrite it. Set another output_dir.") from error
+    if not _has_trained(folder):
+        return []
+    if found := _differences(folder, earlier, checked):
+        raise Refusal(
+            "\n  ".join([f"{folder.path} holds a run that differs from this one:", *found])
+            + "\nRepeat that run's settings to continue it, or set another output_dir."
+            + (f" To train on from its result, add init_from={folder.path}." if folder.final.is_dir() else "")
+        )
+    before, now = earlier.hardware.compute_dtype, checked.config.hardware.compute_dtype
+    if before != now and folder.checkpoint_steps() and not is_finished(folder):
+        return [f"The run computed in {before} and continues in {now}, so it will differ from an uninterrupted one."]
+    return []
+
+
+def begin_attempt(folder: RunFolder, checked: Checked) -> None:
+    """After `check_folder`, by the holder of the lock."""
+    try:
+        for unfinished in folder.path.glob(".*.*[0-9].partial"):
+            if unfinished.name.startswith((".config.yaml.", ".inputs.json.", ".result.json.")):
+                unfinished.unlink()
+        folder.write_config(checked.config)
+        write_whole(folder.inputs_file, json.dumps({"format_version": FORMAT_VERSION, **_inputs(checked)}) + "\n")
+        folder.result_file.unlink(missing_ok=True)
+    except OSError as error:
+        raise unwritable(folder, error) from error
+
+
+def _has_trained(folder: RunFolder) -> bool:
+    if folder.checkpoint_steps() or folder.final.exists():
+        return True
+    with suppress(FileNotFoundError):
+        return b'"loss"' in folder.metrics_file.read_bytes()
+    return False
+
+
+def _differences(folder: RunFolder, earlier: RunConfig, checked: Checked) -> list[str]:
+    before, now = _training_keys(earlier), _training_keys(checked.config)
+    if before["rl_method.name"] != now["rl_method.name"]:  # the other method's keys would only bury this
+        return [f"rl_method was {before['rl_method.name']} and is {now['rl_method.name']}"]
+    changed = [key for key in before | now if before.get(key) != now.get(key)]
+    stored = read_json(folder.inputs_file) if folder.inputs_file.exists() else {}
+    inputs = []
+    for name, fingerprint in _inputs(checked).items():
+        if stored.get(name) == fingerprint:
+            changed = [key for key in changed if not _is_location(key, name)]
+        elif name in stored:
+            inputs.append(CHANGED_INPUT[name])
+    return [f"{key} was {_shown(before.get(key))} and is {_shown(now.get(key))}" for key in changed] + inputs
+
+
+def _is_location(key: str, name: str) -> bool:
+    return key in LOCATIONS[name] or (name == "data" and key.startswith("data.mix.") and key.endswith(".path"))
+
+
+def _shown(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str)
+
+
+def _training_keys(config: RunConfig) -> dict[str, Any]:
+    """The values that decide what is learned, as config.yaml holds them."""
+    keys: dict[str, Any] = {}
+    incidental: tuple[str, ...] = ()
+    for key, field, value in walk(config):
+        has_sections = isinstance(value, list) and any(map(dataclasses.is_dataclass, value))
+        # A trainer's own arguments can be anything, the optimizer's betas for one.
+        if field.metadata.get("incidental") and key != "engine.args":
+            incidental += (f"{key}.",)
+        elif not (key.startswith(incidental) or dataclasses.is_dataclass(value) or has_sections):
+            keys[key] = json.loads(_shown(value))
+    return keys
+
+
+def _inputs(checked: Checked) -> dict[str, str]:
+    if checked.data is None:  # a login node that cannot reach the hub
+        return {}
+    start = find_start(checked.config)
+    files = config_file(start.base, start.revision).parent
+    # A hub model's folder is named for its commit, and its weights may not be there yet.
+    base = _weights(files) if Path(start.base).is_dir() else files.name
+    return {"data": checked.data.fingerprint, "model": f"{base}+{_weights(start.adapter)}" if start.adapter else base}
+
+
+def _weights(folder: Path) -> str:
+    files = sorted((path.name, path.stat()) for path in folder.iterdir() if path.is_file())
+    return _hash_once(folder, tuple((name, stat.st_size, stat.st_ctime_ns) for name, stat in files))
+
+
+@functools.cache
+def _hash_once(folder: Path, state_of_files: tuple[object, ...]) -> str:
+    """A sweep asks many times, and a large model takes a while to read."""
+    return hash_weights(folder)

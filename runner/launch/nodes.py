@@ -1,0 +1,70 @@
+"""Which of a job's nodes this is, and where they all meet."""
+
+import os
+import re
+import subprocess
+from dataclasses import dataclass
+
+from runner.config.hardware import HardwareConfig
+from runner.errors import Refusal
+
+DEFAULT_PORT = 29500
+SLURM_PORTS = range(20000, 30000)  # below those that the system hands out
+MULTI_NODE_ADVICE = (
+    "Submit it with `-m hydra/launcher=submitit_slurm`, or run the same command on every node with MASTER_ADDR set "
+    "to the first node's address and NODE_RANK to 0, 1 and so on."
+)
+
+
+@dataclass(frozen=True)
+class Node:
+    rank: int = 0
+    first_address: str = "127.0.0.1"
+    port: int = DEFAULT_PORT
+
+    @property
+    def is_first(self) -> bool:
+        return self.rank == 0
+
+
+def scontrol(*arguments: str) -> str:
+    try:
+        return subprocess.run(["scontrol", *arguments], capture_output=True, text=True, check=True).stdout
+    except (OSError, subprocess.CalledProcessError) as error:
+        raise Refusal(f"`scontrol {' '.join(arguments)}` failed: {getattr(error, 'stderr', error)}".strip()) from error
+
+
+def find_node(hardware: HardwareConfig) -> Node:
+    """From MASTER_ADDR, MASTER_PORT and NODE_RANK. A SLURM allocation supplies those that are not set."""
+    environment = os.environ
+    if hardware.nodes == 1:
+        return Node()
+    in_slurm = "SLURM_JOB_NODELIST" in environment and "SLURM_STEP_ID" in environment
+    if not in_slurm and not {"MASTER_ADDR", "NODE_RANK"} <= environment.keys():
+        raise Refusal(f"hardware={hardware.name} spans {hardware.nodes} nodes. {MULTI_NODE_ADVICE}")
+    if "NODE_RANK" not in environment and environment.get("SLURM_NTASKS") != str(hardware.nodes):
+        raise Refusal(
+            f"srun started {environment.get('SLURM_NTASKS')} tasks, and hardware={hardware.name} needs one on each of "
+            f"{hardware.nodes} nodes. Use --nodes={hardware.nodes} --ntasks-per-node=1."
+        )
+    rank = _number("NODE_RANK" if "NODE_RANK" in environment else "SLURM_NODEID", range(hardware.nodes))
+    if "MASTER_PORT" in environment:
+        port = _number("MASTER_PORT", range(1, 2**16))
+    else:  # jobs that share a first node must not share a port
+        port = SLURM_PORTS[int(environment["SLURM_JOB_ID"]) % len(SLURM_PORTS)] if in_slurm else DEFAULT_PORT
+    return Node(rank, environment.get("MASTER_ADDR") or _first_slurm_address(), port)
+
+
+def _number(variable: str, allowed: range) -> int:
+    text = os.environ.get(variable, "")
+    if not text.isdecimal() or int(text) not in allowed:
+        raise Refusal(f"{variable}={text} must be a number from {allowed[0]} to {allowed[-1]}.")
+    return int(text)
+
+
+def _first_slurm_address() -> str:
+    """A node's name in SLURM need not be a host name."""
+    nodes = os.environ.get("SLURM_STEP_NODELIST") or os.environ.get("SLURM_JOB_NODELIST", "")
+    name = scontrol("show", "hostnames", nodes).split()[0]
+    address = re.search(r"\bNodeAddr=(\S+)", scontrol("show", "node", name))
+    return address[1] if address else name
