@@ -1,10 +1,32 @@
-"""The `engine` section."""
+"""The `engine` section. Every key but `name` is the TRL engine's."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from runner.config.fields import option
+
+VLLM_KEYS = {
+    "server": ("server_url", "server_timeout", "group_port"),
+    "colocate": ("gpu_memory_utilization", "tensor_parallel_size", "sleep_mode"),
+}
+
+
+@dataclass
+class VLLMConfig:
+    mode: str = option("none", choices=("none", "server", "colocate"))
+    server_url: str = option("http://127.0.0.1:8000", incidental=True)
+    server_timeout: float = option(240.0, above=0, incidental=True)  # seconds to wait for it to come up
+    group_port: int = option(51216, at_least=1, at_most=65535, incidental=True)  # carries the weights to it
+    gpu_memory_utilization: float = option(0.3, above=0, below=1, incidental=True)
+    tensor_parallel_size: int = option(1, at_least=1, incidental=True)
+    sleep_mode: bool = option(False, incidental=True)  # frees its memory during updates
 
 
 @dataclass
 class EngineConfig:
     name: str = option("packed", choices=("packed", "trl"))
+    # Rows per forward pass, or completions for a method that samples. None: the process's whole share of the step.
+    micro_batch: int | None = option(None, at_least=1, incidental=True)
+    trainer_cls: str | None = None  # package.module.Name or file.py:Name
+    args: dict[str, Any] = option(dict)  # further arguments of TRL's config class
+    vllm: VLLMConfig = option(VLLMConfig)

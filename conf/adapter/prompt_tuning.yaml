@@ -1,0 +1,5 @@
+defaults:
+  - schema
+
+name: prompt_tuning
+virtual_tokens: 16

@@ -1,0 +1,4 @@
+defaults:
+  - schema
+
+name: trl

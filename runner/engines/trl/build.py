@@ -1,0 +1,104 @@
+"""Constructs a job's trainer."""
+
+from typing import Any
+
+from datasets import Dataset
+from transformers import PrinterCallback, Trainer
+from trl.models import prepare_deepspeed
+from trl.trainer.utils import add_fused_lm_head
+
+from runner.engines.job import Job
+from runner.engines.trl.arguments import make_arguments, run_arguments
+from runner.engines.trl.choice import choose
+from runner.engines.trl.extra_arguments import argument_problems
+from runner.engines.trl.feed import DataFeed
+from runner.engines.trl.layouts import LAYOUTS
+from runner.engines.trl.model import adapter_kept, padding_tokenizer
+from runner.engines.trl.online import GivenPrompts, Rewards, RolloutFeed
+from runner.engines.trl.rounds import micro_batch_for
+from runner.engines.trl.strategies import Replicated
+from runner.engines.trl.trainer import Above, Beneath
+from runner.errors import Refusal, RunFailed
+from runner.methods.online import OnlineMethod
+
+
+class Builder:
+    """Does its checks, and loads any reward model, before the policy loads and before DeepSpeed would shard it."""
+
+    def __init__(self, job: Job) -> None:
+        self.job, method = job, job.config.rl_method
+        self.choice = choose(job.config, job.hooks.trainer_class())
+        self.extra = job.hooks.trainer_arguments() | job.config.engine.args
+        for problem in argument_problems(job.config, self.choice, self.extra):
+            raise problem
+        self.rewards = Rewards(job, method) if isinstance(method, OnlineMethod) else None
+
+    def build(self, strategy: Replicated, model: Any, reference: Any) -> Any:
+        job, config = self.job, self.job.config
+        if reference is not None:
+            strategy.place_reference(reference)
+        # Offline, the micro-batch that fits train.pack_tokens depends on each step's rows, and may be the smallest.
+        padded_row = job.data.longest_sequence + config.rl_method.reserved_tokens if self.rewards else 2**62
+        arguments = run_arguments(config, self.choice, job.total_steps, micro_batch_for(config, padded_row))
+        arguments |= strategy.arguments(model) | self.extra
+        trainer = (self._online if self.rewards else self._offline)(model, reference, arguments)
+        if trainer.accelerator.num_processes != job.world.size:
+            raise RunFailed(
+                f"Trainer sees {trainer.accelerator.num_processes} of the run's {job.world.size} processes."
+            )
+        if hasattr(trainer, "aux_loss_coef"):  # ORPO and CPO have no argument for it, and read the model's config
+            trainer.aux_loss_coef = config.model.router_aux_loss_coef
+            trainer.aux_loss_enabled = trainer.aux_loss_coef > 0
+        trainer.remove_callback(PrinterCallback)
+        trainer.job, trainer.find_state = job, lambda: strategy.state(trainer)
+        strategy.place_policy(trainer)
+        return trainer
+
+    def _offline(self, model: Any, reference: Any, arguments: dict[str, Any]) -> Any:
+        layout = LAYOUTS[self.choice.recipe.family.name]
+        options = {} if reference is None else {"ref_model": reference}
+        trainer = self._construct((Above,), model, arguments, layout.stand_in, options)
+        trainer.loss_is_scaled_for_ga = False  # for SFT too: each pass gives its own mean
+        trainer.feed = DataFeed(self.job, trainer, layout)
+        return trainer
+
+    def _online(self, model: Any, reference: Any, arguments: dict[str, Any]) -> Any:
+        method, rewards = self.job.config.rl_method, self.rewards
+        assert isinstance(method, OnlineMethod) and rewards is not None
+        rewards.share_stop_tokens(model)
+        # These trainers take no reference. With a KL weight they load their own, without revision or init_from.
+        arguments = arguments if reference is None else arguments | {"beta": 0.0}
+        options = {"reward_funcs": rewards.functions()}
+        trainer = self._construct((Above, GivenPrompts), model, arguments, [{"prompt": "a"}], options)
+        if reference is not None:
+            trainer.beta = trainer.args.beta = method.beta
+            add_fused_lm_head(reference, temperature=method.temperature)
+            if trainer.is_deepspeed_enabled:
+                trainer.ref_model = prepare_deepspeed(reference, trainer.accelerator)
+            else:
+                trainer.ref_model = trainer.accelerator.prepare_model(reference, evaluation_mode=True)
+        trainer.feed = RolloutFeed(self.job, trainer, method, rewards)
+        return trainer
+
+    def _construct(
+        self,
+        above: tuple[type, ...],
+        model: Any,
+        arguments: dict[str, Any],
+        stand_in: list[dict[str, Any]],
+        options: dict[str, Any],
+    ) -> Any:
+        job, theirs = self.job, self.choice.trainer_class
+        ours: type[Trainer] = type(theirs.__name__, (*above, theirs, Beneath), {"run_config": job.config})
+        try:
+            with adapter_kept(job, model):
+                return ours(
+                    model=model,
+                    args=make_arguments(self.choice, arguments),
+                    train_dataset=Dataset.from_list(stand_in),
+                    processing_class=padding_tokenizer(job),
+                    callbacks=job.hooks.trainer_callbacks(),
+                    **options,
+                )
+        except (ValueError, NotImplementedError, ImportError) as error:
+            raise Refusal(f"{theirs.__name__} refuses this run: {error}") from error

@@ -1,0 +1,107 @@
+"""The trainer class and config class of a run, checked."""
+
+import dataclasses
+import importlib
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+from runner.config.schema import RunConfig
+from runner.engines.trl.recipes import RECIPES, Family, Recipe, nearest_recipe
+from runner.errors import Refusal
+from runner.imports import load_object
+
+# The engine supplies rows, tokens and evaluation, so these would never run.
+UNCALLED_METHODS = (
+    "get_train_dataloader",
+    "get_eval_dataloader",
+    "get_batch_samples",
+    "evaluate",
+    "evaluation_loop",
+    "tokenize_row",
+    "_prepare_dataset",
+    "_get_train_sampler",
+    "_tokenize_prompts",
+)
+
+
+class Unsupported(Refusal):
+    def __init__(self, reason: str, fix: str) -> None:
+        super().__init__(f"{reason}\n  Fix: {fix}")
+        self.reason, self.fix = reason, fix
+
+
+@dataclass(frozen=True)
+class Choice:
+    recipe: Recipe
+    trainer_class: Any
+    config_class: Any
+
+    @property
+    def fields(self) -> dict[str, dataclasses.Field[Any]]:
+        return {field.name: field for field in dataclasses.fields(self.config_class) if field.init}
+
+
+def trl_class(family: Family, role: str) -> Any:
+    with warnings.catch_warnings(action="ignore"):  # importing trl.experimental warns
+        return getattr(importlib.import_module(family.module), family.name + role)
+
+
+def choose(config: RunConfig, from_plugin: type | None) -> Choice:
+    method, custom = config.rl_method, _custom_class(config, from_plugin)
+    if custom is None and type(method) not in RECIPES:
+        raise Unsupported(
+            f"TRL has no trainer for rl_method={method.name}.",
+            "engine=packed, or engine.trainer_cls=FILE.py:CLASS with a subclass of one of TRL's trainers",
+        )
+    recipe = nearest_recipe(method) or _recipe_of_class(config, custom)
+    stock = trl_class(recipe.family, "Trainer")
+    if custom is not None:
+        _check_subclass(custom, stock, method.name)
+    return Choice(recipe, custom or stock, trl_class(recipe.family, "Config"))
+
+
+def _custom_class(config: RunConfig, from_plugin: type | None) -> Any:
+    path = config.engine.trainer_cls
+    if path is None:
+        return from_plugin
+    if from_plugin is not None:
+        raise Unsupported(
+            f"A plugin supplies the trainer {from_plugin.__name__}, and engine.trainer_cls names another.",
+            "engine.trainer_cls=null, or remove the plugin",
+        )
+    try:
+        found = load_object(path, "the trainer class")
+    except Refusal as error:
+        raise Unsupported(str(error), "correct engine.trainer_cls, or set it to null") from error
+    if not isinstance(found, type):
+        raise Unsupported(f"engine.trainer_cls={path} is not a class.", "name a subclass of one of TRL's trainers")
+    return found
+
+
+def _recipe_of_class(config: RunConfig, custom: type) -> Recipe:
+    """For a plugin's method: the trainer that its class extends, given those keys that the two have in common."""
+    method = config.rl_method
+    families = dict.fromkeys(r.family for r in RECIPES.values() if method.row_kind in r.family.row_kinds)
+    for family in families:
+        if issubclass(custom, trl_class(family, "Trainer")):
+            theirs = {field.name for field in dataclasses.fields(trl_class(family, "Config"))}
+            return Recipe(family, tuple(field.name for field in dataclasses.fields(method) if field.name in theirs))
+    raise Unsupported(
+        f"{custom.__name__} extends none of TRL's trainers for the rows of rl_method={method.name}.",
+        f"derive it from {' or '.join(f'{family.name}Trainer' for family in families)}",
+    )
+
+
+def _check_subclass(custom: type, stock: type, method: str) -> None:
+    if not issubclass(custom, stock):
+        raise Unsupported(
+            f"{custom.__name__} is not a {stock.__name__}, which rl_method={method} runs on.",
+            f"derive it from {stock.__module__}.{stock.__name__}, or set the rl_method that it is for",
+        )
+    for name in UNCALLED_METHODS:
+        if getattr(custom, name, None) is not getattr(stock, name, None):
+            raise Unsupported(
+                f"{custom.__name__}.{name} would never run: the engine supplies the rows, their tokens and evaluation.",
+                "remove that method, and shape the rows with the data.* keys",
+            )

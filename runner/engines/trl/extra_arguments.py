@@ -1,0 +1,130 @@
+"""Checks the arguments that `engine.args` and plugins pass through to TRL."""
+
+import types
+import typing
+import warnings
+from collections.abc import Iterator, Mapping
+from fnmatch import fnmatch
+from typing import Any
+
+import torch
+
+from runner.config.schema import RunConfig
+from runner.engines.trl.arguments import run_arguments
+from runner.engines.trl.choice import Choice, Unsupported
+from runner.errors import did_you_mean
+
+# Patterns of arguments that the engine sets or replaces, by the keys that do their work.
+TAKEN = {
+    "output_dir": "output_dir resume_from_checkpoint ignore_data_skip restore_callback_states_from_checkpoint",
+    "engine.micro_batch": "per_device_* auto_find_batch_size",
+    "train.batch_size": "gradient_accumulation_steps generation_batch_size steps_per_generation",
+    "train.epochs": "num_train_epochs",
+    "train.max_steps": "max_steps",
+    "train.lr": "learning_rate",
+    "train.schedule": "lr_scheduler_type",
+    "train.warmup": "warmup_*",
+    "train.optimizer": "optim optim_*",
+    "train.weight_decay": "weight_decay",
+    "train.max_grad_norm": "max_grad_norm",
+    "train.seed": "seed data_seed",
+    "train.gradient_checkpointing": "activation_checkpointing* gradient_checkpointing*",
+    "train.eval_every": "eval_* do_eval",
+    "train.save_every": "save_* enable_jit_checkpoint",
+    "hardware": "use_cpu local_rank ddp_backend ddp_timeout accelerator_config",
+    "hardware.dtype": "bf16* fp16*",
+    "hardware.strategy": "fsdp* deepspeed parallelism_config",
+    "model.keep_dropout": "disable_dropout",
+    "model.trust_remote_code": "trust_remote_code",
+    "model.router_aux_loss_coef": "router_aux_loss_coef",
+    "model.chat_template": "chat_template_path",
+    "model.path": "model_init_kwargs is_encoder_decoder eos_token pad_token padding_value",
+    "data.max_length": "max_length max_completion_length",
+    "data.overlong": "truncation_mode",
+    "data.shuffle": "shuffle_dataset train_sampling_strategy length_column_name",
+    "data.columns": "dataset_text_field chat_template_kwargs completion_only_loss assistant_only_loss",
+    "engine=packed": "packing* precompute_ref_*",
+    "engine.vllm": "use_vllm vllm_mode vllm_server_* vllm_group_port vllm_gpu_memory_utilization "
+    "vllm_tensor_parallel_size vllm_enable_sleep_mode vllm_max_model_length",
+    "the wandb section": "report_to run_name project trackio_*",
+}
+
+# Patterns of arguments that would be dropped, by the reason.
+UNHONOURED = {
+    "the engine reads and batches the rows itself": "dataloader_* dataset_* remove_unused_columns label_names "
+    "average_tokens_across_devices",
+    "the engine writes the metrics and samples itself": "log_* logging_* disable_tqdm num_completions_to_print "
+    "skip_memory_metrics",
+    "the engine evaluates by itself": "do_train do_predict prediction_loss_only include_for_metrics batch_eval_metrics "
+    "generate_during_eval",
+    "the engine saves the last step's model, and only in the run folder": "push_to_hub hub_* load_best_model_at_end "
+    "metric_for_best_model greater_is_better use_cache",
+    "checkpoints do not hold its state, so a resumed run would differ": "sync_ref_model ref_model_* "
+    "use_adaptive_entropy entropy_coef_* entropy_target",
+    "the engine gives the model no tools to call": "max_tool_calling_iterations",
+}
+
+
+def _owner(table: Mapping[str, str], name: str) -> str | None:
+    return next((key for key, patterns in table.items() if any(fnmatch(name, p) for p in patterns.split())), None)
+
+
+def _why_dropped(config: RunConfig, choice: Choice, name: str) -> str | None:
+    is_sft = choice.recipe.family.name == "SFT"
+    if name in ("padding_free", "label_smoothing_factor") and not is_sft:
+        return "this release of TRL applies it in SFTTrainer only"
+    if name.startswith("vllm_") and config.engine.vllm.mode == "none":
+        return "engine.vllm.mode is none"
+    if name.startswith("adam_") and config.train.optimizer == "sgd":
+        return "train.optimizer is sgd"
+    return _owner(UNHONOURED, name)
+
+
+def _has_type(value: Any, kind: Any) -> bool:
+    """Scalars only: TRL converts and checks the others itself."""
+    if typing.get_origin(kind) in (types.UnionType, typing.Union):
+        return any(_has_type(value, option) for option in typing.get_args(kind))
+    if kind in (bool, int, float, str, type(None)):
+        return type(value) is kind or (kind is float and type(value) is int)
+    return True
+
+
+def _problem(config: RunConfig, choice: Choice, name: str, value: Any) -> Unsupported | None:
+    key, method, fields = f"engine.args.{name}", config.rl_method, choice.fields
+    if name in choice.recipe.arguments(method):
+        own = name if name in choice.recipe.keys else {"simpo_gamma": "gamma"}.get(name)
+        fix = f"set rl_method.{own} instead" if own else "remove it, or start from rl_method=dpo or cpo at its defaults"
+        return Unsupported(f"{key} is set by rl_method={method.name}.", fix)
+    if name not in fields:
+        hint = did_you_mean(name, fields)
+        return Unsupported(f"{choice.config_class.__name__} has no argument {name}.{hint}", f"correct or remove {key}")
+    if owner := _owner(TAKEN, name):
+        return Unsupported(f"{key} is the engine's to set.", f"use {owner} instead")
+    if reason := _why_dropped(config, choice, name):
+        return Unsupported(f"{key} cannot be honoured: {reason}.", f"remove {key}")
+    kind = fields[name].type
+    if not _has_type(value, kind):
+        return Unsupported(f"{key} is {value!r}, and TRL expects {getattr(kind, '__name__', kind)}.", f"correct {key}")
+    return None
+
+
+def argument_problems(config: RunConfig, choice: Choice, extra: Mapping[str, Any]) -> Iterator[Unsupported]:
+    problems = [problem for name, value in extra.items() if (problem := _problem(config, choice, name, value))]
+    yield from problems
+    if not problems and (extra or config.engine.vllm.mode != "none"):
+        yield from _objections_of_trl(config, choice, extra)
+
+
+def _objections_of_trl(config: RunConfig, choice: Choice, extra: Mapping[str, Any]) -> Iterator[Unsupported]:
+    class WithoutHardware(choice.config_class):  # type: ignore[name-defined]
+        """Runs TRL's own checks without joining a process group or touching a GPU."""
+
+        device = torch.device("cpu")
+        world_size = config.hardware.world_size
+
+    anywhere = {"use_cpu": True, "bf16": False, "fp16": False, "tf32": None}
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            WithoutHardware(**run_arguments(config, choice, 1, 1) | dict(extra) | anywhere)
+    except (ValueError, TypeError, NotImplementedError, ImportError) as error:
+        yield Unsupported(f"{choice.config_class.__name__} refuses these settings: {error}", "change engine.args")

@@ -1,0 +1,115 @@
+"""The forward passes of each step, and of an evaluation, for the methods whose completions are in the data."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from statistics import fmean
+from typing import Any, Protocol
+
+import torch
+
+from runner.engines.job import Job
+from runner.engines.trl.layouts import Batch, Layout, padded_tokens
+from runner.engines.trl.preference import watching_preferences
+from runner.engines.trl.rounds import deal, micro_batch_for
+from runner.group import Group
+from runner.methods.base import Row
+
+
+@dataclass(frozen=True)
+class Pass:
+    batch: Batch
+    share: float  # of the step's loss, that the batch's mean loss makes up
+    tokens: int
+    weight: float  # of the whole round, in the mean of a metric
+    metric_weights: Mapping[str, float] = field(default_factory=dict)  # for metrics of only some of its rows
+
+
+@dataclass(frozen=True)
+class Step:
+    passes: list[Pass]
+    metrics: dict[str, float]
+
+
+class Means:
+    """TRL's metrics over several rounds. Its own mean would weigh a short round like a full one."""
+
+    def __init__(self) -> None:
+        self._sums: dict[str, float] = defaultdict(float)
+        self._weights: dict[str, float] = defaultdict(float)
+
+    def add(self, metrics: Mapping[str, float], done: Pass) -> None:
+        for name, value in metrics.items():
+            weight = done.metric_weights.get(name, done.weight)
+            self._sums[name] += value * weight
+            self._weights[name] += weight
+
+    def result(self) -> dict[str, float]:
+        return {name: self._sums[name] / weight for name, weight in self._weights.items() if weight}
+
+
+class Feed(Protocol):
+    def steps(self, done: int, state: Any) -> Iterator[Step]: ...
+
+    def evaluate(self) -> dict[str, float]: ...
+
+    def state(self) -> Any:
+        """JSON, equal on every process, that `steps` needs in order to continue after the last step taken."""
+
+
+def eval_batches(job: Job) -> Iterator[list[Group]]:
+    rows, size = job.data.eval, job.config.train.batch_size
+    for start in range(0, len(rows), size):
+        yield [rows[index] for index in range(start, min(start + size, len(rows)))]
+
+
+class DataFeed:
+    def __init__(self, job: Job, trainer: Any, layout: Layout) -> None:
+        self.job, self.trainer, self.layout = job, trainer, layout
+
+    def steps(self, done: int, state: Any) -> Iterator[Step]:
+        for groups in self.job.data.batches(done):
+            yield Step(self._passes(groups), {"rows": len(groups)})
+
+    def state(self) -> None:
+        return None
+
+    def evaluate(self) -> dict[str, float]:
+        trainer, means = self.trainer, Means()
+        own: dict[str, float] = defaultdict(float)  # this process's part of each weighted sum
+        weight = 0.0
+        for groups in eval_batches(self.job):
+            passes = self._passes(groups)
+            step_weight = sum(one.weight for one in passes)
+            weight += step_weight
+            for one in passes:
+                with torch.no_grad(), watching_preferences(trainer.model, one.batch) as preferred:
+                    loss = trainer.prediction_step(trainer.model_wrapped, one.batch, prediction_loss_only=True)[0]
+                own["loss"] += float(loss) * one.share * step_weight
+                if preferred:
+                    own["preference_accuracy"] += fmean(preferred) * one.share * step_weight
+                means.add(trainer.take_metrics(), one)
+        parts = self.job.world.gather(own)
+        return {name: sum(part[name] for part in parts) / max(weight, 1) for name in own} | means.result()
+
+    def _passes(self, groups: Sequence[Group]) -> list[Pass]:
+        config, world, layout = self.job.config, self.job.world, self.layout
+        rows = config.rl_method.rows(groups, config.data.max_length)
+        padded_row = max(map(layout.sequences, rows)) * max(row.longest for row in rows)
+        weights = [layout.weight(row) for row in rows]
+        passes = []
+        for dealt in deal(len(rows), world.size, world.rank, micro_batch_for(config, padded_row)):
+            batch = layout.batch([rows[index] for index in dealt.mine], self.trainer.data_collator)
+            share = sum(weights[index] for index in dealt.mine) / dealt.copies / max(sum(weights), 1)
+            weight = sum(weights[index] for index in dealt.rows)
+            labelled = _label_counts([rows[index] for index in dealt.rows])
+            passes.append(Pass(batch, share, padded_tokens(batch), weight, labelled))
+        return passes
+
+
+def _label_counts(rows: Sequence[Row]) -> dict[str, float]:
+    if "desirable" not in rows[0].branches[0].values:
+        return {}
+    desirable = sum(row.branches[0].values["desirable"] for row in rows)
+    counts = {"chosen": desirable, "rejected": len(rows) - desirable}
+    return {f"{kind}/{side}": count for side, count in counts.items() for kind in ("rewards", "logps", "logits")}

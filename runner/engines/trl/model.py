@@ -1,0 +1,74 @@
+"""The policy and its reference, loaded as on the packed engine and guarded against what TRL does to them."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from runner.engines.job import Job
+from runner.engines.optimizers import trained_parameters
+from runner.models.adapters import with_adapter
+from runner.models.files import read_model_config
+from runner.models.loading import load_base, settle_padding
+
+TRL_REFERENCE = "ref"
+OVERWRITTEN_SETTINGS = ("use_cache", "pad_token_id", "bos_token_id", "eos_token_id")
+
+
+def attention_of(job: Job) -> str | None:
+    """None leaves it to transformers, which takes SDPA where a model has it. That one ignores soft-capping."""
+    attention = job.config.model.attention
+    if attention != "auto":
+        return "flash_attention_2" if attention == "flash" else attention
+    return "eager" if read_model_config(job.start.base, job.start.revision).get("attn_logit_softcapping") else None
+
+
+def load_model(job: Job, device: torch.device | None) -> Any:
+    model = load_base(job.config, job.start, device, attention_of(job))
+    job.hooks.model_loaded(model)
+    if job.config.rl_method.scalar_head:
+        settle_padding(model, job.tokenizer)
+    return with_adapter(model, job.config, job.start)
+
+
+def load_reference(job: Job, device: torch.device | None) -> Any:
+    """A frozen copy for full tuning. With an adapter, the policy serves as its own reference."""
+    if job.config.rl_method.uses_reference and job.config.adapter.name == "none":
+        return load_model(job, device).requires_grad_(False).eval()
+    return None
+
+
+def padding_tokenizer(job: Job) -> Any:
+    """A copy, because TRL changes it."""
+    tokenizer = copy.deepcopy(job.tokenizer)
+    if tokenizer.pad_token is None:
+        tokenizer.pad_token = tokenizer.eos_token
+    return tokenizer
+
+
+@contextmanager
+def adapter_kept(job: Job, model: Any) -> Iterator[None]:
+    """Around a trainer's constructor, which casts a quantized model's adapter to bf16 and copies any as a reference."""
+    trained = [(parameter, parameter.data) for parameter in trained_parameters(model).values()]
+    yield
+    for parameter, data in trained:
+        if parameter.dtype != data.dtype:
+            parameter.data = data
+    # A new adapter's reference is the bare base, which is cheaper to run than a copy that adds nothing.
+    if TRL_REFERENCE in getattr(model, "peft_config", {}) and job.start.adapter is None:
+        model.delete_adapter(TRL_REFERENCE)
+
+
+@contextmanager
+def settings_kept(model: Any) -> Iterator[None]:
+    """Around training, so that the saved model does not have its cache off or other special tokens."""
+    holders = [model.config, model.config.get_text_config(), getattr(model, "generation_config", None)]
+    before = [
+        (holder, name, getattr(holder, name, None)) for holder in filter(None, holders) for name in OVERWRITTEN_SETTINGS
+    ]
+    yield
+    for holder, name, value in before:
+        if getattr(holder, name, None) != value:
+            setattr(holder, name, value)

@@ -1,0 +1,108 @@
+"""How a trainer's model and optimizer are spread over processes."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.fsdp import register_fsdp_forward_method
+
+from runner.config.rules.model import EXPERT_COUNT_KEYS
+from runner.engines.deepspeed import DeepSpeedState, deepspeed_config, gathered, set_up_deepspeed
+from runner.engines.job import Job
+from runner.engines.optimizers import trained_parameters
+from runner.engines.state import OptimizerState, TrainingState, gathered_weights, whole
+from runner.errors import RunFailed
+from runner.models.loading import compute_dtype
+from runner.models.sharding import load_device, shard
+
+
+class Replicated:
+    """Trainer's own DDP, or one process."""
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self.load_device: torch.device | None = job.world.device
+
+    def arguments(self, model: Any) -> dict[str, Any]:
+        """Trainer would search every PEFT model for unused weights, which fails with reentrant checkpointing."""
+        text, train = model.config.get_text_config(), self.job.config.train
+        may_skip_weights = text is not model.config or any(getattr(text, key, None) for key in EXPERT_COUNT_KEYS)
+        is_reentrant = train.gradient_checkpointing and train.use_reentrant
+        return {"ddp_find_unused_parameters": may_skip_weights and not is_reentrant, "ddp_broadcast_buffers": False}
+
+    def place_reference(self, reference: Any) -> None:
+        """Before the trainer is given it."""
+
+    def place_policy(self, trainer: Any) -> None:
+        """Between the trainer's constructor and its loop."""
+
+    def state(self, trainer: Any) -> TrainingState:
+        """Once the loop has prepared the model and the optimizer."""
+        optimizer, scaler = trainer.optimizer.optimizer, trainer.accelerator.scaler
+        return OptimizerState(trained_parameters(trainer.model), optimizer, self.job.world.device, scaler)
+
+    def final_weights(self, model: Any) -> dict[str, Tensor] | None:
+        return None
+
+
+class Sharded(Replicated):
+    """FSDP2, applied as on the packed engine. Trainer's own loads the whole model everywhere, and needs a GPU."""
+
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        self.load_device = load_device(job.world.rank)
+
+    def arguments(self, model: Any) -> dict[str, Any]:
+        # Deferring the reduction would keep a whole gradient on every process.
+        return {"accelerator_config": {"gradient_accumulation_kwargs": {"sync_each_batch": True}}}
+
+    def place_reference(self, reference: Any) -> None:
+        # Never offloaded, because TRL moves it to the device.
+        shard(reference, self.job.world.device, compute_dtype(self.job.config), cpu_offload=False)
+
+    def place_policy(self, trainer: Any) -> None:
+        config, model = self.job.config, trainer.model
+        shard(model, self.job.world.device, compute_dtype(config), cpu_offload=config.hardware.cpu_offload)
+        if hasattr(model, "peft_config") and not config.rl_method.scalar_head:  # its `generate` bypasses `forward`
+            register_fsdp_forward_method(model, "generate")
+        trainer.is_distributed_loading_by_transformers = True  # so Trainer takes the model as already sharded
+
+    def final_weights(self, model: Any) -> dict[str, Tensor]:
+        world = self.job.world
+        return gathered_weights(model, lambda tensor: whole(tensor, world.device), world.is_first)
+
+
+class Zero(Replicated):
+    """Trainer's own DeepSpeed."""
+
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        self._sharded_loading = set_up_deepspeed(job.config, job.world)
+        self.load_device = None if self._sharded_loading else job.world.device
+        self._buffers: dict[str, Tensor] = {}
+
+    def arguments(self, model: Any) -> dict[str, Any]:
+        from_trainer = dict.fromkeys(("train_micro_batch_size_per_gpu", "gradient_accumulation_steps"), "auto")
+        return {"deepspeed": deepspeed_config(self.job.config) | from_trainer}
+
+    def place_policy(self, trainer: Any) -> None:
+        # DeepSpeed casts buffers along with the weights, and rotary frequencies are too coarse in 16 bits.
+        self._buffers = {name: b.clone() for name, b in trainer.model.named_buffers() if b.dtype == torch.float32}
+
+    def state(self, trainer: Any) -> TrainingState:
+        engine, strategy = trainer.model_wrapped, self.job.config.hardware.strategy
+        stage = engine.zero_optimization_stage() if trainer.is_deepspeed_enabled else 0
+        if f"zero{stage}" != strategy or (stage == 3 and not all(hasattr(p, "ds_id") for p in engine.parameters())):
+            raise RunFailed(
+                f"hardware.strategy={strategy} was asked for, and Trainer did not shard the model that way."
+            )
+        for model in filter(None, [trainer.model, getattr(getattr(trainer, "ref_model", None), "module", None)]):
+            for name, buffer in self._buffers.items():
+                model.get_buffer(name).data = buffer.to(engine.device)
+        return DeepSpeedState(engine, trained_parameters(trainer.model))
+
+    def final_weights(self, model: Any) -> dict[str, Tensor]:
+        return gathered_weights(model, gathered, self.job.world.is_first)
+
+
+STRATEGIES: dict[str, type[Replicated]] = {"ddp": Replicated, "fsdp": Sharded, "zero2": Zero, "zero3": Zero}

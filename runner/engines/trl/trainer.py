@@ -1,0 +1,168 @@
+"""What the engine adds to a TRL trainer: which rows each step has, how its passes are weighted, and the records.
+
+The loop, the forward pass and the loss stay the trainer's own.
+"""
+
+import logging
+import math
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import Trainer
+
+from runner.config.schema import RunConfig
+from runner.engines.job import Job
+from runner.engines.optimizers import make_optimizer
+from runner.engines.state import TrainingState
+from runner.engines.trl.feed import Feed, Means, Pass, Step
+from runner.engines.trl.layouts import Batch
+from runner.errors import RunFailed
+from runner.runs.stopping import stop
+
+log = logging.getLogger(__name__)
+
+RENAMED = {"clip_ratio/region_mean": "clip_ratio"}
+UNRECORDED = ("loss", "num_tokens", "step_time")
+ADVICE = "Try a lower train.lr, or a wider hardware.dtype."
+
+
+def seed_torch(job: Job, step: int) -> None:
+    """Dropout and sampling depend on seed and step alone, so a checkpoint needs no generator state."""
+    torch.manual_seed(int(np.random.SeedSequence([job.config.train.seed, step, job.world.rank]).generate_state(1)[0]))
+
+
+class Beneath(Trainer):
+    """Comes after TRL's class in the method order, so that TRL or a custom class may override or call it."""
+
+    run_config: RunConfig
+    is_taking_metrics = False
+
+    def create_optimizer(self, model: Any = None) -> torch.optim.Optimizer:
+        if getattr(self, "optimizer", None) is None:
+            self.optimizer = make_optimizer(self.run_config, self.model if model is None else model)
+            for group in self.optimizer.param_groups:
+                if "betas" in group:
+                    group.update(betas=(self.args.adam_beta1, self.args.adam_beta2), eps=self.args.adam_epsilon)
+        return self.optimizer
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        if not self.is_taking_metrics:
+            super().log(logs, start_time)
+
+
+class Above(Trainer):
+    """Comes before TRL's class in the method order."""
+
+    job: Job
+    feed: Feed
+    find_state: Callable[[], TrainingState]  # once Trainer has made the optimizer
+
+    def get_train_dataloader(self) -> Iterator[Step]:
+        """Trainer first asks for a step when it has prepared the model and the optimizer."""
+        job = self.job
+        self.saved_state = self.find_state()
+        done, feed_state = job.resume(self.saved_state)
+        self.state.global_step = done
+        if done == 0 and job.evaluates_at(0):
+            with stop.at_once():
+                self.evaluate()
+        steps = self.feed.steps(done, feed_state)
+        for step in range(done + 1, job.total_steps + 1):
+            self.step_started = time.perf_counter()
+            seed_torch(job, step)
+            if self.lr_scheduler.last_epoch != step - 1:  # after a resume, or an update that fp16 skipped
+                self.lr_scheduler.last_epoch = step - 2
+                self.lr_scheduler.step()
+            yield next(steps)
+
+    def get_batch_samples(
+        self, epoch_iterator: Iterator[Step], num_batches: int, device: Any
+    ) -> tuple[list[Any], None]:
+        """Trainer counts on equally many batches in every step, so a short step starts with empty ones."""
+        step = next(epoch_iterator, None)
+        if step is None:
+            self.control.should_training_stop = True
+            return [], None
+        self.current_step, self.coming_passes = step, iter(step.passes)
+        self.step_means, self.step_loss = Means(), 0.0
+        return [*([{}] * (num_batches - len(step.passes))), *(one.batch for one in step.passes)], None
+
+    def training_step(self, model: Any, inputs: Batch, num_items_in_batch: Any = None) -> torch.Tensor:
+        if not inputs:
+            return torch.zeros((), device=self.args.device)
+        self.current_pass: Pass = next(self.coming_passes)
+        loss = super().training_step(model, inputs, num_items_in_batch)
+        self.step_loss += float(loss)
+        self.step_means.add(self.take_metrics(), self.current_pass)
+        return loss
+
+    def loss_factor(self, share: float) -> float:
+        """Undoes the plain means over passes and over processes that follow."""
+        return share * self.args.gradient_accumulation_steps * self.job.world.size
+
+    def compute_loss(self, model: Any, inputs: Batch, *arguments: Any, **options: Any) -> Any:
+        loss = super().compute_loss(model, inputs, *arguments, **options)
+        if not self.model.training:
+            return loss
+        # Before the backward pass, because DeepSpeed updates inside it.
+        for value in self.job.world.gather(float(loss.detach())):
+            if not math.isfinite(value):
+                step = self.state.global_step + 1
+                raise RunFailed(
+                    f"Step {step} is not finite (loss {value}), so the run stopped before its update. {ADVICE}"
+                )
+        return loss * self.loss_factor(self.current_pass.share)
+
+    def take_metrics(self) -> dict[str, float]:
+        """What TRL has collected since the last call. Its `log` adds that to the dict it is given."""
+        logs: dict[str, Any] = {"loss": 0.0} if self.model.training else {}
+        self.is_taking_metrics = True
+        super().log(logs)
+        self.is_taking_metrics = False
+        named = {name.removeprefix("eval_"): value for name, value in logs.items() if value is not None}
+        return {RENAMED.get(name, name): float(value) for name, value in named.items() if name not in UNRECORDED}
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        if "learning_rate" not in logs:  # not the end of a step
+            super().log(logs, start_time)
+            return
+        job, step = self.job, self.state.global_step
+        grad_norm = self._checked_norm(logs.get("grad_norm", math.nan))
+        totals = job.world.gather((self.step_loss, sum(one.tokens for one in self.current_step.passes)))
+        values = {
+            "rows": self.current_step.metrics["rows"],
+            "loss": sum(loss for loss, _ in totals) / job.world.size,
+            **self.step_means.result(),
+            **self.current_step.metrics,
+            "tokens": sum(tokens for _, tokens in totals),
+            "grad_norm": grad_norm,
+            "lr": logs["learning_rate"],
+            "seconds": time.perf_counter() - self.step_started,
+        }
+        job.recorder.step(step, values)
+        super().log(logs | values, start_time)
+        if job.evaluates_at(step):
+            self.evaluate()
+        job.finish_step(step, self.saved_state, self.feed.state)
+
+    def evaluate(self, *_: Any, **__: Any) -> dict[str, float]:
+        self.model_wrapped.eval()
+        values = self.feed.evaluate()
+        self.model_wrapped.train()
+        self.job.recorder.evaluation(self.state.global_step, values)
+        metrics = {f"eval_{name}": value for name, value in values.items()}
+        self.control: Any = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
+        return metrics
+
+    def _checked_norm(self, grad_norm: float) -> float:
+        step = self.state.global_step
+        if math.isfinite(grad_norm):
+            return grad_norm
+        scaler = self.accelerator.scaler
+        if self.args.fp16 and (scaler is None or scaler.get_scale() >= 1):
+            log.warning("Step %d overflowed in fp16 and is skipped, and the loss scale is halved.", step)
+            return grad_norm
+        raise RunFailed(f"Step {step} is not finite (gradient norm {grad_norm}), so its update is not kept. {ADVICE}")

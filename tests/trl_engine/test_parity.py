@@ -1,0 +1,79 @@
+"""Five steps give the same losses and gradient norms on both engines."""
+
+import pytest
+
+from runner.methods import dpo, pairs
+from tests.support.tiny import WORDS, column, final_weights, pair_rows, write_jsonl
+from tests.trl_engine.support import FIVE_STEPS, assert_moves, assert_same, on_both, shared_metrics
+
+METHODS = ["sft", "dpo", "ipo", "kto", "orpo", "cpo", "simpo", "reward"]
+EVALUATED = "data.eval_fraction=0.2"
+
+
+@pytest.mark.parametrize(
+    ("method", "adapter"),
+    [(method, adapter) for method in METHODS for adapter in ("lora", "none")] + [("dpo", "qlora"), ("kto", "qlora")],
+)
+def test_every_method(tiny, method, adapter):
+    settings = (f"rl_method={method}", f"adapter={adapter}", EVALUATED)
+    packed, trl = on_both(tiny, *settings)
+    assert_same(packed, trl)
+    assert_same(packed, trl, [key for key in shared_metrics(packed, trl) if key != "eval/nll_loss"])
+    assert_moves(packed, tiny.train(*FIVE_STEPS, *settings, "train.lr=1e-12"))
+    assert final_weights(packed).keys() == final_weights(trl).keys()
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        "rl_method=dpo rl_method.label_smoothing=0.2 rl_method.rpo_alpha=0.5 rl_method.beta=0.3",
+        "rl_method=simpo rl_method.label_smoothing=0.1 rl_method.cpo_alpha=0.3 rl_method.gamma=1.5 adapter=dora",
+        "rl_method=kto rl_method.desirable_weight=1.5 rl_method.undesirable_weight=0.7 train.batch_size=47",
+        "rl_method=reward rl_method.margin=0.4 rl_method.center_rewards_coefficient=0.1 adapter=qlora",
+        "adapter=none train.weight_decay=0.5 train.warmup=2 train.schedule=linear train.max_grad_norm=0",
+        "train.optimizer=sgd train.lr=0.3 train.gradient_checkpointing=true train.use_reentrant=true",
+    ],
+)
+def test_settings_carry_over(tiny, settings):
+    assert_same(*on_both(tiny, *settings.split()))
+
+
+def test_pretraining(tiny, tmp_path):
+    rows = [{"text": " ".join(WORDS[start : start + 5 + 3 * (start % 9)])} for start in range(30)]
+    data = f"data.path={write_jsonl(tmp_path / 'text.jsonl', rows)}"
+    settings = ("rl_method=pretrain", data, "data.max_length=20", "data.stride=4")
+    assert_same(*on_both(tiny, *settings, trl=["engine.micro_batch=2"]))
+
+
+@pytest.mark.parametrize("method", ["dpo", "kto", "cpo", "sft"])
+def test_user_turns_inside_a_completion_are_not_trained(tiny, tmp_path, method):
+    more = [{"role": "user", "content": "waa wab wac"}, {"role": "assistant", "content": "wba"}]
+    rows = [row | {side: row[side] + more for side in ("chosen", "rejected")} for row in pair_rows()]
+    data = f"data.path={write_jsonl(tmp_path / 'turns.jsonl', rows)}"
+    assert_same(*on_both(tiny, f"rl_method={method}", data, "train.max_steps=2"))
+
+
+@pytest.mark.parametrize("method", ["sft", "dpo", "reward"])
+def test_micro_batches_that_do_not_divide_the_step(tiny, method):
+    packed, trl = on_both(tiny, f"rl_method={method}", EVALUATED, trl=["engine.micro_batch=3"])
+    assert column(trl, "rows") == [5, 5, 5, 4, 5]
+    assert_same(packed, trl, shared_metrics(packed, trl))
+
+
+@pytest.mark.parametrize("architecture", ["gemma2", "gpt2", "mixtral"])
+def test_other_architectures(tiny, architecture):
+    assert_same(*on_both(tiny, f"model.path={tiny.model(architecture)}", "train.max_steps=3"))
+
+
+@pytest.mark.parametrize("adapter", ["lora", "none"])
+def test_the_reference_is_the_policy_that_init_from_names(tiny, adapter):
+    earlier = tiny.train("rl_method=sft", "train.lr=0.03")
+    packed, trl = on_both(tiny, f"init_from={earlier.path}", f"adapter={adapter}")
+    assert column(trl, "loss")[0] == pytest.approx(0.693147, abs=1e-5)
+    assert_same(packed, trl)
+
+
+def test_a_broken_loss_is_caught(tiny, monkeypatch):
+    monkeypatch.setattr(dpo, "logistic_loss", lambda margin, smoothing: pairs.logistic_loss(margin, 0.002))
+    with pytest.raises(AssertionError):
+        assert_same(*on_both(tiny))
