@@ -105,17 +105,19 @@ def best_milliseconds(
     """Forward and backward of each run. They take turns, so that a busy moment does not fall on one alone."""
     best = [float("inf")] * len(runs)
     upstream: dict[int, Tensor] = {}
+    # One thread's CPU time is its wall time on a quiet machine, and stays near that on a busy one.
+    clock = time.process_time if inputs[0][0].is_cpu and torch.get_num_threads() == 1 else time.perf_counter
     for _ in range(rounds + 1):
         for index, (run, leaves) in enumerate(zip(runs, inputs, strict=True)):
             wait = torch.cuda.synchronize if leaves[0].is_cuda else lambda: None
             wait()
-            start = time.perf_counter()
+            start = clock()
             result = run()
             if index not in upstream:
                 upstream[index] = torch.randn_like(result)
             torch.autograd.grad(result, leaves, upstream[index])
             wait()
-            best[index] = min(best[index], 1000 * (time.perf_counter() - start))
+            best[index] = min(best[index], 1000 * (clock() - start))
     return best
 
 
@@ -172,9 +174,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--smoke", action="store_true", help="tiny sizes, to see that the script works")
     sizes = SMALL if parser.parse_args(arguments).smoke else SMOLLM2_135M
-    print(f"{torch.cpu.get_capabilities().get('cpu_name')}, {torch.get_num_threads()} threads, fp32, {sizes}")
+    print(f"{torch.cpu.get_capabilities().get('cpu_name')}, threads={torch.get_num_threads()}, fp32, {sizes}")
     kernel_table(sizes, rounds=2)
-    step_table(sizes, layers=3, rounds=3)
+    step_table(sizes, layers=3, rounds=2)
 
 
 if __name__ == "__main__":
