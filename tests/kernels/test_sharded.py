@@ -4,11 +4,13 @@ import copy
 import sys
 
 import pytest
+import torch
 import torch.distributed as dist
 from peft import get_peft_model
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, init_device_mesh
 from torch.nn.parallel import DistributedDataParallel
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from tests.kernels.support import assert_near
 from tests.kernels.test_fusion import fuse, lora, step, tiny
@@ -37,3 +39,20 @@ def test_gradients_equal_those_of_the_plain_model(one_rank, strategy, adapter):
     for (name, expected), ours in zip(step(plain).items(), step(model).values(), strict=True):
         assert isinstance(ours, DTensor) == (strategy == "fsdp" and name != "logits")
         assert_near(ours.full_tensor() if isinstance(ours, DTensor) else ours, expected, 1e-4, name)
+
+
+def test_a_sharded_4bit_base(one_rank, tmp_path):
+    tiny().save_pretrained(tmp_path)
+
+    def load():
+        config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_quant_storage=torch.float32)
+        base = AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=config, device_map="cpu")
+        torch.manual_seed(2)
+        return get_peft_model(base, lora()).train()
+
+    plain, model = load(), load()
+    fuse(model, lora="on")
+    for module in (*model.get_decoder().layers, model):
+        fully_shard(module, mesh=init_device_mesh("cpu", (1,)), reshard_after_forward=True)
+    for (name, expected), ours in zip(step(plain).items(), step(model).values(), strict=True):
+        assert_near(ours if name == "logits" else ours.full_tensor(), expected, 1e-4, name)
