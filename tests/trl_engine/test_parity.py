@@ -38,6 +38,14 @@ def test_settings_carry_over(tiny, settings):
     assert_same(*on_both(tiny, *settings.split()))
 
 
+@pytest.mark.full
+@pytest.mark.parametrize("adapter", ["lora", "none"])
+def test_quantization_aware_training(tiny, adapter):
+    packed, trl = on_both(tiny, f"adapter={adapter}", "qat.enabled=true", "qat.start_step=2", "qat.activations=none")
+    assert_same(packed, trl)
+    assert_moves(trl, tiny.train(*FIVE_STEPS, f"adapter={adapter}"))
+
+
 def test_pretraining(tiny, tmp_path):
     rows = [{"text": " ".join(WORDS[start : start + 5 + 3 * (start % 9)])} for start in range(30)]
     data = f"data.path={write_jsonl(tmp_path / 'text.jsonl', rows)}"

@@ -20,6 +20,7 @@ from runner.engines.trl.strategies import Replicated
 from runner.engines.trl.trainer import Above, Beneath
 from runner.errors import Refusal, RunFailed
 from runner.methods.online import OnlineMethod
+from runner.models.qat import FakeQuantization
 
 
 class Builder:
@@ -35,6 +36,7 @@ class Builder:
 
     def build(self, strategy: Replicated, model: Any, reference: Any) -> Any:
         job, config = self.job, self.job.config
+        qat = FakeQuantization(model, config.qat, job.total_steps) if config.qat.enabled else None
         if reference is not None:
             strategy.place_reference(reference)
         # Offline, the micro-batch that fits train.pack_tokens depends on each step's rows, and may be the smallest.
@@ -50,7 +52,7 @@ class Builder:
             trainer.aux_loss_coef = config.model.router_aux_loss_coef
             trainer.aux_loss_enabled = trainer.aux_loss_coef > 0
         trainer.remove_callback(PrinterCallback)
-        trainer.job, trainer.find_state = job, lambda: strategy.state(trainer)
+        trainer.job, trainer.qat, trainer.find_state = job, qat, lambda: strategy.state(trainer)
         strategy.place_policy(trainer)
         return trainer
 

@@ -1,5 +1,7 @@
 """Checks the arguments that `engine.args` and plugins pass through to TRL."""
 
+import dataclasses
+import re
 import types
 import typing
 import warnings
@@ -105,7 +107,18 @@ def _problem(config: RunConfig, choice: Choice, name: str, value: Any) -> Unsupp
     kind = fields[name].type
     if not _has_type(value, kind):
         return Unsupported(f"{key} is {value!r}, and TRL expects {getattr(kind, '__name__', kind)}.", f"correct {key}")
+    choices = _choices(fields[name])
+    for word in value if isinstance(value, list) else [value]:
+        if choices and isinstance(word, str) and word not in choices:
+            hint = did_you_mean(str(word), choices)
+            return Unsupported(f"{key} cannot be {word!r}.{hint}", f"set it to one of {', '.join(choices)}")
     return None
+
+
+def _choices(field: dataclasses.Field[Any]) -> list[str]:
+    """DPO's losses are listed only in their help text, and a wrong one would fail in the first step."""
+    listed = re.findall(r"`'(\w+)'`", field.metadata.get("help", "")) if field.name == "loss_type" else []
+    return [str(choice) for choice in field.metadata.get("choices", listed)]
 
 
 def argument_problems(config: RunConfig, choice: Choice, extra: Mapping[str, Any]) -> Iterator[Unsupported]:

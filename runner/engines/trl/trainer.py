@@ -20,6 +20,7 @@ from runner.engines.state import TrainingState
 from runner.engines.trl.feed import Feed, Means, Pass, Step
 from runner.engines.trl.layouts import Batch
 from runner.errors import RunFailed
+from runner.models.qat import FakeQuantization
 from runner.runs.stopping import stop
 
 log = logging.getLogger(__name__)
@@ -58,6 +59,7 @@ class Above(Trainer):
 
     job: Job
     feed: Feed
+    qat: FakeQuantization | None
     find_state: Callable[[], TrainingState]  # once Trainer has made the optimizer
 
     def get_train_dataloader(self) -> Iterator[Step]:
@@ -73,6 +75,8 @@ class Above(Trainer):
         for step in range(done + 1, job.total_steps + 1):
             self.step_started = time.perf_counter()
             seed_torch(job, step)
+            if self.qat:
+                self.qat.before_step(step)
             if self.lr_scheduler.last_epoch != step - 1:  # after a resume, or an update that fp16 skipped
                 self.lr_scheduler.last_epoch = step - 2
                 self.lr_scheduler.step()

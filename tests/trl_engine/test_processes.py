@@ -1,0 +1,108 @@
+"""Two processes, under each strategy, take the steps of one. A stopped run continues as if it had not been."""
+
+import shutil
+
+import pytest
+import torch
+
+from runner.errors import RunInterrupted
+from runner.launch.run import run
+from tests.support.many import run_together
+from tests.support.tiny import column, final_weights, folder_of
+from tests.trl_engine.support import CUSTOM, ONLINE, WATCHED, assert_same, replaying, seen
+
+# 19 training rows: steps of 7, 7, 5 and 7, none of which divides by two processes.
+COMMON = ("engine=trl", WATCHED, "train.batch_size=7", "train.max_steps=4", "data.eval_fraction=0.2")
+GRPO = " ".join(["rl_method=grpo", *ONLINE, "rl_method.beta=0.1", "rl_method.num_iterations=2"])
+REPLAYED = {
+    "grpo": f"{GRPO} {replaying('grpo')} engine.micro_batch=4",
+    "rloo": f"{GRPO} rl_method=rloo {replaying('rloo')} engine.micro_batch=4",
+}
+KTO = "rl_method=kto train.batch_size=6 data.eval_fraction=0"  # its KL is equal where a step is one round
+CASES = {
+    "ddp": [
+        "rl_method=dpo engine.micro_batch=2 train.gradient_checkpointing=true train.use_reentrant=true",
+        "rl_method=sft adapter=none",
+        f"{KTO} adapter=qlora train.gradient_checkpointing=true",
+        REPLAYED["grpo"],
+        REPLAYED["rloo"],
+    ],
+    "fsdp": [
+        "rl_method=dpo engine.micro_batch=2",
+        "rl_method=dpo adapter=none hardware.cpu_offload=true",
+        f"{KTO} adapter=qlora train.gradient_checkpointing=true",
+        "rl_method=reward adapter=qlora",
+        "rl_method=simpo adapter=dora",
+        REPLAYED["grpo"],
+        f"{REPLAYED['rloo']} adapter=none",
+    ],
+    "zero2": ["rl_method=dpo engine.micro_batch=2", f"{REPLAYED['grpo']} adapter=none"],
+    "zero3": ["rl_method=dpo engine.micro_batch=2", "rl_method=dpo adapter=none", "rl_method=reward", REPLAYED["grpo"]],
+}
+WEIGHT = {"ddp": "Parameter", "fsdp": "DTensor", "zero2": "Parameter", "zero3": "ZeRO-3"}
+
+
+def on_two(tiny, strategy, *overrides):
+    return tiny.config(*COMMON, "hardware=2xcpu", f"hardware.strategy={strategy}", *overrides)
+
+
+def assert_same_run(first, second, tolerance):
+    assert_same(first, second, ["step", "rows", "lr", "loss", "grad_norm"], rel=tolerance)
+    if headline := [key for key in ("eval/loss", "eval/reward") if column(first, key)]:
+        assert_same(first, second, headline, rel=tolerance)
+    # Adam turns rounding in a gradient near zero into a fraction of one update.
+    torch.testing.assert_close(final_weights(second), final_weights(first), rtol=0, atol=5 * tolerance)
+
+
+def back_to_step(step, folder, config):
+    """A copy of a finished run as a kill after that step's checkpoint would have left it."""
+    copy = folder_of(config)
+    shutil.copytree(folder.path, copy.path, ignore=shutil.ignore_patterns("final", "result.json"))
+    for checkpoint in set(copy.checkpoints.iterdir()) - {copy.checkpoint(step)}:
+        shutil.rmtree(checkpoint)
+    return config
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("strategy", CASES)
+def test_two_processes_equal_one(tiny, strategy):
+    cases = [settings.split() for settings in CASES[strategy]]
+    saving = ("train.save_every=1", "train.keep_checkpoints=4")
+    alone = [tiny.train(*COMMON, *saving, *[s for s in case if "cpu_offload" not in s]) for case in cases]
+    configs = [on_two(tiny, strategy, *saving, *case) for case in cases]
+    resumed = [back_to_step(1, one, on_two(tiny, strategy, *case)) for one, case in zip(alone, cases, strict=True)]
+    sampling = on_two(tiny, strategy, *GRPO.split(), "train.max_steps=2")
+    *folders, sampled = run_together([*configs, resumed[0], resumed[-1], sampling])
+
+    for one, two in zip([*alone, alone[0], alone[-1]], folders, strict=True):
+        assert_same_run(one, two, 1e-4)
+        assert seen(two)[-1]["weight"] == WEIGHT[strategy]
+        assert two.read_result()["world_size"] == 2
+    assert column(sampled, "rows") == [7, 7] and column(sampled, "clip_ratio")[1] > 0
+
+    to_one = back_to_step(3, folders[0], tiny.config(*COMMON, *cases[0]))
+    run(to_one)
+    assert_same_run(alone[0], folder_of(to_one), 1e-4)
+    assert len(seen(folder_of(to_one))) == 4 + 1
+
+
+@pytest.mark.parametrize(
+    "settings",
+    ["adapter.dropout=0.2 train.warmup=2 train.max_steps=6", f"{GRPO} train.max_steps=8"],
+    ids=["second epoch", "between the updates of a rollout"],
+)
+def test_interrupted_and_resumed_equals_uninterrupted(tiny, settings):
+    whole = tiny.train(*COMMON, *settings.split())
+    config = tiny.config(*COMMON, *settings.split(), f"plugins=[{{path:'{CUSTOM}:Watcher',stop_at:5}}]")
+    with pytest.raises(RunInterrupted, match="after step 5"):
+        run(config)
+    run(config)
+    assert_same_run(whole, folder_of(config), 0)
+    assert len(seen(folder_of(config))) == len(seen(whole))
+
+
+def test_a_checkpoint_of_the_last_step_only_needs_saving(tiny):
+    whole = tiny.train(*COMMON, "train.max_steps=2", "train.save_every=2")
+    config = back_to_step(2, whole, tiny.config(*COMMON, "train.max_steps=2"))
+    run(config)
+    assert_same_run(whole, folder_of(config), 0)
