@@ -13,3 +13,6 @@ defaults:
 
 hydra:
   output_subdir: null
+  sweep:
+    dir: auto  # output_dir, or a new folder under outputs/
+    subdir: auto  # named by what varies

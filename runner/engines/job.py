@@ -95,6 +95,12 @@ class Job:
                 self.tokenizer.save_pretrained(folder)
                 write_model_card(folder, self.config)
             self.hooks.saved(self.folder.final)
+            if self.config.qat.enabled:
+                from runner.models.qat import save_converted
+
+                with whole_folder(self.folder.quantized) as folder:
+                    save_converted(self.config, self.start, self.folder.final, folder)
+                    self.tokenizer.save_pretrained(folder)
         self.world.barrier()
 
 

@@ -55,11 +55,13 @@ def is_finished(folder: RunFolder) -> bool:
 
 def check_folder(folder: RunFolder, checked: Checked) -> list[str]:
     """Refuses a folder that holds anything this run would overwrite and cannot continue. Returns warnings."""
-    if not folder.config_file.exists():
-        owned = (folder.metrics_file, folder.samples_file, folder.result_file, folder.inputs_file)
-        if foreign := [path.name for path in (*owned, folder.checkpoints, folder.final) if path.exists()]:
+    owned = (folder.metrics_file, folder.samples_file, folder.result_file, folder.inputs_file)
+    models = [folder.checkpoints, folder.final, *([folder.quantized] if checked.config.qat.enabled else [])]
+    present = [path.name for path in (*owned, *models) if path.exists()]
+    if not folder.config_file.exists():  # asked last, as another node may be writing it, and writes it first
+        if present:
             raise Refusal(
-                f"{folder.path} is not a run folder, and a run would overwrite its {', '.join(foreign)}. "
+                f"{folder.path} is not a run folder, and a run would overwrite its {', '.join(present)}. "
                 "Set another output_dir."
             )
         return []
@@ -131,8 +133,7 @@ def _training_keys(config: RunConfig) -> dict[str, Any]:
     incidental: tuple[str, ...] = ()
     for key, field, value in walk(config):
         has_sections = isinstance(value, list) and any(map(dataclasses.is_dataclass, value))
-        # A trainer's own arguments can be anything, the optimizer's betas for one.
-        if field.metadata.get("incidental") and key != "engine.args":
+        if field.metadata.get("incidental"):
             incidental += (f"{key}.",)
         elif not (key.startswith(incidental) or dataclasses.is_dataclass(value) or has_sections):
             keys[key] = json.loads(_shown(value))

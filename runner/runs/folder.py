@@ -113,6 +113,10 @@ class RunFolder:
     def final(self) -> Path:
         return self.path / "final"
 
+    @property
+    def quantized(self) -> Path:
+        return self.path / "quantized"
+
     def checkpoint(self, step: int) -> Path:
         return self.checkpoints / f"step-{step}"
 

@@ -1,0 +1,152 @@
+"""Submits a sweep's jobs to SLURM, and follows them through requeues to their end."""
+
+import json
+import logging
+import os
+import shutil
+import subprocess
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import submitit
+
+from runner.config.storage import to_yaml
+from runner.errors import Refusal, RunInterrupted
+from runner.launch.claim import is_finished, unwritable
+from runner.launch.jobs import Launcher, SweepJob, environment
+from runner.launch.slurm_request import Request
+from runner.launch.slurm_task import Task
+from runner.models.start import read_json
+from runner.runs.folder import write_whole
+
+log = logging.getLogger(__name__)
+
+POLL_SECONDS = (1.0, 30.0)  # at first, and once nothing has changed for a while
+# Of an allocation that the sweep itself runs in, these would leak into its jobs.
+INHERITED = ("SLURM_", "SLURMD_", "SRUN_", "SUBMITIT_", "MASTER_ADDR", "MASTER_PORT", "NODE_RANK")
+SETTINGS = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
+
+
+def _papers(job: SweepJob) -> Path:
+    return job.folder.path / ".slurm"
+
+
+class Slurm(Launcher):
+    """One job array for each distinct request. It asks squeue, since sacct needs an accounting database."""
+
+    runs_here = False
+
+    def __init__(self) -> None:
+        super().__init__()
+        if missing := [name for name in ("sbatch", "srun", "squeue") if shutil.which(name) is None]:
+            raise Refusal(
+                f"This machine has no {missing[0]}. Submit from a cluster's login node, or leave out "
+                "hydra/launcher=submitit_slurm to run the sweep here."
+            )
+        self._live: dict[Path, dict[str, Any]] = {}  # each unfinished job's id and log folder
+
+    def start(self, jobs: Sequence[SweepJob]) -> None:
+        queue, arrays = _queue(), dict[str, list[SweepJob]]()
+        for job in self.unfinished(jobs):
+            if not self._follows_earlier(job, queue):
+                arrays.setdefault(repr(job.request), []).append(job)
+        submitted: list[str] = []
+        try:
+            for array in arrays.values():
+                submitted += self._submit(array)
+        except Refusal:
+            if submitted:  # all of a sweep or none of it, as when a job is invalid
+                subprocess.run(["scancel", *submitted], check=False)
+            raise
+
+    def wait(self, jobs: Sequence[SweepJob]) -> None:
+        states: dict[Path, str] = {}
+        pause = POLL_SECONDS[0]
+        while waiting := [job for job in jobs if job.folder.path in self._live]:
+            with self._leaving_jobs_running():
+                time.sleep(pause)
+                pause = min(pause * 1.1, POLL_SECONDS[1])
+                try:
+                    queue = _queue()
+                except Refusal as error:  # a controller that restarts has not lost its jobs
+                    log.warning("%s Trying again.", error)
+                    pause = POLL_SECONDS[1]
+                    continue
+            for job in waiting:
+                state = queue.get(self._live[job.folder.path]["id"])
+                if state is None:
+                    self._ended(job, self._live.pop(job.folder.path))
+                elif state != states.get(job.folder.path, "PENDING") and state != "COMPLETING":
+                    states[job.folder.path], pause = state, POLL_SECONDS[0]
+                    log.info("%s: %s", job.label, "back in the queue" if state == "PENDING" else state.lower())
+
+    @contextmanager
+    def _leaving_jobs_running(self) -> Iterator[None]:
+        try:
+            yield
+        except KeyboardInterrupt as error:
+            ids = " ".join(record["id"] for record in self._live.values())
+            raise RunInterrupted(f"Stopped waiting. The jobs go on; `scancel {ids}` ends them.") from error
+
+    def _follows_earlier(self, job: SweepJob, queue: dict[str, str]) -> bool:
+        record_file = _papers(job) / "job.json"
+        record = read_json(record_file) if record_file.exists() else {}
+        if record.get("id") not in queue:
+            return False
+        if (_papers(job) / "config.yaml").read_text(encoding="utf-8") != to_yaml(job.config):
+            raise Refusal(
+                f"SLURM job {record['id']} is using {job.folder.path}, with other settings. "
+                f"Wait for it, or end it with `scancel {record['id']}`."
+            )
+        self._live[job.folder.path] = record
+        log.info("%s: already submitted, as job %s", job.label, record["id"])
+        return True
+
+    def _submit(self, jobs: list[SweepJob]) -> list[str]:
+        for job in jobs:
+            try:
+                shutil.rmtree(_papers(job), ignore_errors=True)
+                _papers(job).mkdir(parents=True)
+                write_whole(_papers(job) / "config.yaml", to_yaml(job.config))
+            except OSError as error:
+                raise unwritable(job.folder, error) from error
+        request = jobs[0].request
+        assert isinstance(request, Request)
+        executor = submitit.SlurmExecutor(request.log_folder, max_num_timeout=request.max_timeouts)
+        executor.update_parameters(**request.parameters)
+        inherited = [name for name in os.environ if name.startswith(INHERITED) and name not in SETTINGS]
+        try:
+            with environment(dict.fromkeys(inherited)):
+                handles = executor.map_array(Task(), [str(_papers(job)) for job in jobs])
+        except (submitit.core.utils.FailedJobError, OSError) as error:
+            raise Refusal(
+                f"SLURM did not accept {jobs[0].label}: {str(error).strip()}\nCheck hydra.launcher.partition, .account "
+                "and .timeout_min, and that its nodes have what hardware.processes, .cpus and .host_memory_gib ask for."
+            ) from error
+        for job, handle in zip(jobs, handles, strict=True):
+            self._live[job.folder.path] = record = {"id": handle.job_id, "logs": str(handle.paths.folder)}
+            write_whole(_papers(job) / "job.json", json.dumps(record))
+            log.info("%s: submitted as job %s", job.label, handle.job_id)
+        return [handle.job_id for handle in handles]
+
+    def _ended(self, job: SweepJob, record: dict[str, Any]) -> None:
+        if is_finished(job.folder):
+            log.info("%s: finished", job.label)
+            return
+        errors = [path.read_text(encoding="utf-8") for path in sorted(_papers(job).glob("error-*.txt"))]
+        cause = next(iter(errors), "It ended without a result: it was cancelled, killed, or never started.")
+        self.fail(job, f"{cause}\nThe output of SLURM job {record['id']} is in {record['logs']}")
+
+
+def _queue() -> dict[str, str]:
+    """The state of each of this user's jobs that has not ended."""
+    command = ["squeue", "--noheader", "--all", "--array", f"--user={os.getuid()}", "--format=%i %T"]
+    # SQUEUE_PARTITION and the like would hide jobs.
+    plain = {name: value for name, value in os.environ.items() if not name.startswith("SQUEUE_")}
+    done = subprocess.run(command, capture_output=True, text=True, env=plain, check=False)
+    if done.returncode:
+        raise Refusal(f"SLURM does not answer: {done.stderr.strip()}.")
+    return {words[0]: words[1] for line in done.stdout.splitlines() if len(words := line.split()) == 2}

@@ -1,0 +1,71 @@
+"""What runs on each node of a SLURM job."""
+
+import os
+import re
+import signal
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import submitit
+
+from runner.config.storage import load_config
+from runner.errors import Refusal, RunFailed, RunInterrupted
+from runner.launch.nodes import scontrol
+from runner.launch.run import run
+from runner.launch.supervise import GRACE_SECONDS
+from runner.plugins import activated
+from runner.runs.console import printable
+from runner.runs.folder import write_whole
+from runner.runs.stopping import stop
+
+WARNING = signal.SIGUSR2  # what submitit has SLURM send before the time limit
+
+
+class Task(submitit.helpers.Checkpointable):
+    """Holds no state: a requeued job is the same call again, and finds its checkpoint in the run folder."""
+
+    def __call__(self, papers: str) -> None:
+        """`papers` is the folder that has the job's config, and that takes each node's error."""
+        node = submitit.JobEnvironment().node
+        error_file = Path(papers) / f"error-{node}.txt"
+        error_file.unlink(missing_ok=True)
+        with stop.listening():
+            try:
+                with activated(load_config(Path(papers) / "config.yaml")) as config:
+                    pass
+                run(config, isolated=True)
+                return
+            except (Refusal, RunFailed) as raised:
+                stop.deferred = True
+                error, was_warned = raised, WARNING in stop.received
+                print(printable(f"Error: {error}"), file=sys.stderr, flush=True)
+                with suppress(OSError):
+                    write_whole(error_file, str(error))
+        if node > 0:
+            # The first bad exit kills every node, and the first node has yet to write the result or to requeue.
+            if isinstance(error, RunInterrupted):
+                return
+            time.sleep(2 * GRACE_SECONDS)
+        elif isinstance(error, RunInterrupted):
+            _requeue(error_file, was_warned)
+        sys.exit(2 if isinstance(error, Refusal) else 1)
+
+
+def _requeue(error_file: Path, was_warned: bool) -> None:
+    """A job that was cancelled stays cancelled, and one that SLURM has already requeued needs nothing."""
+    job_id = os.environ["SLURM_JOB_ID"]
+    with suppress(Refusal):
+        state = scontrol("show", "job", job_id)
+        if "JobState=RUNNING" not in state:
+            return
+        if re.search(r"\bPreemptTime=\d", state):  # leaving within the grace time would count as an ordinary end
+            scontrol("requeue", job_id)
+            return
+    if was_warned:
+        try:
+            signal.raise_signal(WARNING)  # submitit's handler is back in place: it counts time limits, and requeues
+        except submitit.core.utils.UncompletedJobError as error:
+            advice = f"\n{error} Raise hydra.launcher.timeout_min or hydra.launcher.max_num_timeout."
+            write_whole(error_file, error_file.read_text(encoding="utf-8") + advice)

@@ -1,0 +1,139 @@
+"""Sweeps on a real SLURM."""
+
+import json
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+
+from runner.cli.sweep import sweep
+from runner.errors import Refusal, RunInterrupted
+from runner.runs.folder import RunFolder
+from tests.launch.cluster import is_available, running_cluster, slurm
+from tests.launch.faults import FAULTS, plan_fault, wait_for_hold, wait_until
+from tests.launch.support import assert_same_run
+
+pytestmark = [
+    pytest.mark.full,
+    pytest.mark.skipif(not is_available(), reason="needs root, and Debian's slurmctld slurmd slurm-client munge"),
+]
+
+RUN = [FAULTS, "train.max_steps=4", "train.batch_size=8"]
+SLURM = "hydra/launcher=submitit_slurm"
+
+
+@pytest.fixture(scope="module", autouse=True)
+def cluster():
+    with running_cluster() as root:
+        yield root
+
+
+@pytest.fixture(scope="module")
+def uninterrupted(tiny):
+    return tiny.train(*RUN)
+
+
+def job_id(folder):
+    record = folder.path / ".slurm" / "job.json"
+    return json.loads(wait_until(lambda: record.exists() and record.read_text(), "the submission"))["id"]
+
+
+def described(folder):
+    return slurm("scontrol", "show", "job", job_id(folder))
+
+
+@contextmanager
+def meanwhile(action):
+    def or_end_the_jobs():
+        try:
+            action()
+        except BaseException:
+            slurm("scancel", "--user=root")  # or the sweep would wait for ever
+            raise
+
+    with ThreadPoolExecutor(1) as pool:
+        acting = pool.submit(or_end_the_jobs)
+        yield
+    acting.result()
+
+
+def start_again_now(folder):
+    """SLURM holds a requeued job back for two minutes."""
+    wait_until(lambda: "JobState=PENDING" in described(folder), "the requeue")
+    slurm("scontrol", "update", f"JobId={job_id(folder)}", "StartTime=now")
+
+
+def test_a_sweep_asks_for_each_jobs_hardware_and_checks_it_on_the_node(tiny, uninterrupted, tmp_path, capsys):
+    root = tmp_path / 'a b; $(touch x) "c" `d` #e'
+    axes = ["hardware=cpu,8xa100", "rl_method=dpo,kto"]
+    names = [f"hardware-{hardware}+rl_method-{method}" for hardware in ("cpu", "8xa100") for method in ("dpo", "kto")]
+    dpo, kto, on_gpus, _ = (RunFolder(root / name) for name in names)
+    comment = "hydra.launcher.comment='$(touch y) z'"
+
+    assert sweep(tiny.overrides(*RUN, *axes, SLURM, comment, f"output_dir='{root}'")) == 1
+
+    assert_same_run(dpo, uninterrupted)
+    assert kto.read_result()["status"] == "finished"
+    assert Path(f"{kto.path}.sweep").read_text() == str(root)
+    assert job_id(dpo).partition("_")[0] == job_id(kto).partition("_")[0] != job_id(on_gpus).partition("_")[0]
+    for asked in ("NumNodes=1", "CPUs/Task=32", "MinMemoryNode=256G", "gres:gpu:8", "Comment=$(touch y) z"):
+        assert asked in described(on_gpus).replace("gres/gpu", "gres:gpu")
+    assert capsys.readouterr().out.count("needs 8 x A100 on this machine, which has no GPU") == 2
+
+
+def test_a_two_node_job_saves_at_its_time_limit_and_finishes_after_a_requeue(tiny, uninterrupted, tmp_path):
+    folder = RunFolder(tmp_path / "run")
+    plan_fault(folder.path, 2, "hold")
+
+    def warn():
+        wait_for_hold(folder.path)
+        slurm("scancel", "--signal=USR2", job_id(folder))  # what SLURM sends ahead of the limit
+        start_again_now(folder)
+
+    with meanwhile(warn):
+        assert sweep(tiny.overrides(*RUN, "hardware.nodes=2", SLURM, f"output_dir={tmp_path}")) == 0
+    assert "Restarts=1" in described(folder) and "NodeList=n[1-2]" in described(folder)
+    assert folder.read_result()["world_size"] == 2
+    assert "Resuming after step 2" in folder.log_file.read_text()
+    assert_same_run(folder, uninterrupted, 1e-4)
+
+
+def test_a_preempted_job_resumes_and_a_repeated_sweep_follows_it(tiny, uninterrupted, tmp_path, capsys):
+    folder = RunFolder(tmp_path / "run")
+    overrides = tiny.overrides(*RUN, SLURM, f"output_dir={tmp_path}")
+    plan_fault(folder.path, 2, "hold")
+
+    with meanwhile(lambda: wait_for_hold(folder.path) and os.kill(os.getpid(), signal.SIGINT)):  # noqa: SIM117
+        with pytest.raises(RunInterrupted, match="The jobs go on"):
+            sweep(overrides)
+    first_id = job_id(folder)
+
+    def preempt():
+        wait_until(lambda: "already submitted" in capsys.readouterr().out, "the second sweep")
+        slurm("sbatch", "--partition=urgent", "--nodes=2", "--exclusive", "--output=/dev/null", "--wrap=true")
+        start_again_now(folder)
+
+    with meanwhile(preempt):
+        assert sweep(overrides) == 0
+    assert job_id(folder) == first_id and "Restarts=1" in described(folder)
+    assert "Resuming after step 2" in folder.log_file.read_text()
+    assert_same_run(folder, uninterrupted)
+
+
+def test_a_cancelled_job_saves_and_stays_cancelled(tiny, tmp_path):
+    folder = RunFolder(tmp_path / "run")
+    plan_fault(folder.path, 2, "hold")
+    with meanwhile(lambda: wait_for_hold(folder.path) and slurm("scancel", job_id(folder))):
+        assert sweep(tiny.overrides(*RUN, SLURM, f"output_dir={tmp_path}")) == 1
+    assert "JobState=CANCELLED" in described(folder)
+    assert (folder.read_result()["status"], folder.checkpoint_steps()) == ("interrupted", [2])
+
+
+def test_a_request_that_the_cluster_rejects_takes_the_others_back(tiny, tmp_path):
+    held = "+hydra.launcher.additional_parameters.hold=true"
+    with pytest.raises(Refusal, match="SLURM did not accept hardware.cpus=1000: sbatch: error"):
+        sweep(tiny.overrides(*RUN, "hardware.cpus=1,1000", SLURM, held, f"output_dir={tmp_path}"))
+    assert "JobState=CANCELLED" in described(RunFolder(tmp_path / "hardware.cpus-1"))

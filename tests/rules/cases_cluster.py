@@ -1,0 +1,10 @@
+from runner.config.hardware import Machine
+
+CASES = {
+    "sweep-metric-without-sweep": (["sweep_metric=eval/loss"], ["sweep_metric=null"]),
+    "node-smaller": (
+        ["hardware=cpu", "hardware.cpus=4", "hardware.host_memory_gib=18"],
+        ["hardware=cpu", "hardware.cpus=4", "hardware.host_memory_gib=16"],
+        {"machine": Machine(cpus=4, memory_gib=15.5)},
+    ),
+}
