@@ -10,6 +10,7 @@ from runner.config.engine import EngineConfig
 from runner.config.fields import option
 from runner.config.hardware import HardwareConfig
 from runner.config.kernels import KernelsConfig
+from runner.config.qat import QatConfig
 from runner.config.tracking import WandbConfig
 from runner.methods.base import Method
 from runner.methods.dpo import DPO
@@ -33,7 +34,7 @@ NAMED_QUANTIZATION = {"qlora": "nf4", "lora8bit": "int8"}
 
 @dataclass
 class AdapterConfig:
-    name: str = option("lora", choices=("none", "lora", "dora", "qlora", "lora8bit", "prompt_tuning"))
+    name: str = option("lora", choices=("none", "lora", "dora", "qlora", "lora8bit", "gptq_lora", "prompt_tuning"))
     r: int = option(16, at_least=1)
     alpha: float = option(32.0, above=0)
     dropout: float = option(0.0, at_least=0, below=1)
@@ -90,6 +91,7 @@ class RunConfig:
     train: TrainConfig = field(default_factory=TrainConfig)
     engine: EngineConfig = field(default_factory=EngineConfig)
     kernels: KernelsConfig = option(KernelsConfig, incidental=True)
+    qat: QatConfig = field(default_factory=QatConfig)
     wandb: WandbConfig = option(WandbConfig, incidental=True)
     plugins: list[Any] = option(list)
     init_from: str | None = None

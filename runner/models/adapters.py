@@ -28,7 +28,7 @@ TRAINED, REFERENCE = "default", "reference"
 CARRIED_OVER = ("use_rslora", "rank_pattern", "alpha_pattern", "lora_bias", "bias")
 
 
-def peft_config(config: RunConfig, start: Start) -> Any:
+def peft_config(config: RunConfig, start: Start, model: Any = None) -> Any:
     adapter = config.adapter
     task = "SEQ_CLS" if config.rl_method.scalar_head else "CAUSAL_LM"
     if adapter.name == "prompt_tuning":
@@ -39,27 +39,33 @@ def peft_config(config: RunConfig, start: Start) -> Any:
         r=adapter.r,
         lora_alpha=adapter.alpha,
         lora_dropout=adapter.dropout,
-        target_modules=adapter.targets or "all-linear",
+        target_modules=adapter.targets or _gptq_layers(model) or "all-linear",
         use_dora=adapter.name == "dora",
         revision=start.revision,
         **{key: stored[key] for key in CARRIED_OVER if key in stored},
     )
 
 
+def _gptq_layers(model: Any) -> list[str]:
+    """peft does not count these as linear layers."""
+    modules = model.named_modules() if model is not None else []
+    return sorted({name.rpartition(".")[2] for name, module in modules if hasattr(module, "qweight")})
+
+
 def with_adapter(model: Any, config: RunConfig, start: Start) -> Any:
     """The model to train. Equal seeds give equal adapters on every process and engine."""
     if config.adapter.name == "none":
-        return merged(model, start.adapter).requires_grad_(True) if start.adapter else model
+        return merged(model, start.adapter).requires_grad_(True) if start.adapter and _has_data(model) else model
     _check_targets(model, config.adapter.targets or [])
     torch.manual_seed(config.train.seed)
     try:
-        model = get_peft_model(model, peft_config(config, start))
+        model = get_peft_model(model, peft_config(config, start, model))
     except ValueError as error:
         raise Refusal(f"adapter={config.adapter.name} does not fit {config.model.path}: {error}") from error
     for parameter in model.parameters():
         if parameter.requires_grad:  # peft leaves a scalar head in the base's dtype
             parameter.data = parameter.data.float()
-    if start.adapter:
+    if start.adapter and _has_data(model):
         _load_weights(model, start.adapter)
     return model
 
@@ -74,7 +80,8 @@ def merged(model: Any, adapter: Path) -> Any:
 def add_reference_adapter(model: Any) -> None:
     """Keep a frozen copy of the adapter as it is now."""
     model.add_adapter(REFERENCE, copy.deepcopy(model.peft_config[TRAINED]))
-    set_peft_model_state_dict(model, get_peft_model_state_dict(model, adapter_name=TRAINED), adapter_name=REFERENCE)
+    if _has_data(model):
+        set_peft_model_state_dict(model, get_peft_model_state_dict(model, adapter_name=TRAINED), adapter_name=REFERENCE)
     model.set_adapter(TRAINED)
 
 
@@ -90,6 +97,11 @@ def starting_policy(model: Any) -> Iterator[None]:
         yield
     finally:
         model.set_adapter(TRAINED)
+
+
+def _has_data(model: Any) -> bool:
+    """Under FSDP, all processes but the first build the model empty and are sent its weights later."""
+    return not next(model.parameters()).is_meta
 
 
 def _check_targets(model: Any, targets: list[str]) -> None:

@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from peft.utils.integrations import gather_params_ctx
 from torch import nn
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, BitsAndBytesConfig
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, BitsAndBytesConfig, GPTQConfig
 
 from runner.config.schema import RunConfig
 from runner.errors import Refusal
+from runner.models.files import read_model_config
 from runner.models.start import Start
 
 log = logging.getLogger(__name__)
@@ -34,7 +35,7 @@ def storage_dtype(config: RunConfig) -> torch.dtype:
     return DTYPES.get(config.adapter.quant_storage, torch.uint8)
 
 
-def quantization_config(config: RunConfig) -> BitsAndBytesConfig | None:
+def quantization_config(config: RunConfig) -> BitsAndBytesConfig | GPTQConfig | None:
     adapter = config.adapter
     if adapter.is_4bit:
         return BitsAndBytesConfig(
@@ -44,6 +45,8 @@ def quantization_config(config: RunConfig) -> BitsAndBytesConfig | None:
             bnb_4bit_compute_dtype=compute_dtype(config),
             bnb_4bit_quant_storage=storage_dtype(config),
         )
+    if adapter.name == "gptq_lora":
+        return GPTQConfig(bits=4, backend="auto_trainable")  # all but the backend comes from the checkpoint
     if adapter.base_quantization == "int8":
         return BitsAndBytesConfig(load_in_8bit=True, llm_int8_threshold=adapter.int8_threshold)
     return None
@@ -55,6 +58,8 @@ def load_base(config: RunConfig, start: Start, device: torch.device | None, atte
     options: dict[str, Any] = {"num_labels": 1} if scalar_head else {}
     if quantization := quantization_config(config):
         options["quantization_config"] = quantization
+    if device == torch.device("meta") and read_model_config(start.base, start.revision).get("quantization_config"):
+        device = torch.device("cpu")  # stored scales cannot be parsed without their data; the files are only mapped
     if attention:
         options["attn_implementation"] = attention
     try:
@@ -76,12 +81,25 @@ def load_base(config: RunConfig, start: Start, device: torch.device | None, atte
             f"{start.base} lacks {len(missing)} of the model's weights, such as {missing[0]}, which would start "
             "random. Set model.path to a complete causal language model."
         )
+    if device == torch.device("meta"):
+        _describe_4bit_weights(model)
     if report["missing_keys"]:
         _initialise_scalar_head(model, config.train.seed)
     if not config.model.keep_dropout:
         remove_dropout(model)
     steady_quantized_layers(model)
     return model
+
+
+def _describe_4bit_weights(model: nn.Module) -> None:
+    """bitsandbytes leaves a weight without data unquantized. It needs the shape that it has where it is real."""
+    layers: list[Any] = [module for module in model.modules() if hasattr(module, "quant_storage")]
+    for layer in layers:
+        from bitsandbytes.functional import quantize_4bit
+        from bitsandbytes.nn import Params4bit
+
+        packed, state = quantize_4bit(layer.weight.data, quant_type="nf4", quant_storage=layer.quant_storage)
+        layer.weight = Params4bit(packed, False, state, quant_storage=layer.quant_storage, bnb_quantized=True)
 
 
 def _initialise_scalar_head(model: Any, seed: int) -> None:

@@ -50,7 +50,9 @@ def shard(root: nn.Module, device: torch.device, dtype: torch.dtype, *, cpu_offl
 
 def _on(tensor: Tensor, device: torch.device) -> Tensor:
     plain = tensor.as_subclass(Tensor)
-    return torch.empty(plain.shape, dtype=plain.dtype, device=device) if plain.is_meta else plain.to(device).contiguous()
+    return (
+        torch.empty(plain.shape, dtype=plain.dtype, device=device) if plain.is_meta else plain.to(device).contiguous()
+    )
 
 
 def _broadcast(tensor: Tensor, device: torch.device) -> Tensor:

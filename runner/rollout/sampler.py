@@ -17,7 +17,7 @@ def draw(logits: Tensor, uniform: Tensor, temperature: float, top_p: float) -> T
     """Inverts each row's distribution at its own random number, so that no row depends on the rest of the batch."""
     probabilities = (logits / temperature).softmax(-1)
     if top_p < 1:
-        ranked, order = probabilities.sort(-1, descending=True, stable=True)
+        ranked, order = probabilities.sort(dim=-1, descending=True, stable=True)
         probabilities = probabilities.scatter(-1, order, ranked * (ranked.cumsum(-1) - ranked < top_p))
     cumulative = probabilities.cumsum(-1, dtype=torch.float64)
     picked = torch.searchsorted(cumulative, uniform[:, None] * cumulative[:, -1:], right=True)[:, 0]

@@ -72,5 +72,6 @@ def quiet_libraries() -> None:
     from transformers.utils import logging as transformers_logging
 
     transformers_logging.disable_default_handler()
+    logging.getLogger("torch.utils._pytree").setLevel(logging.ERROR)  # it has its own handler, and warns of torchao
     if not sys.stderr.isatty():  # on a terminal, a download of many gigabytes should show its progress
         transformers_logging.disable_progress_bar()

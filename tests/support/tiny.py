@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 from safetensors.torch import load_file
-from tokenizers import Tokenizer, models, pre_tokenizers
+from tokenizers import AddedToken, Tokenizer, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from runner.cli.compose import compose
@@ -97,7 +97,10 @@ class Tiny:
         folder = self.root / "-".join([architecture, str(seed), f"{abs(hash(repr(settings))):x}"])
         if not folder.exists():
             make_model(architecture, seed, **settings).save_pretrained(folder)
-            make_tokenizer().save_pretrained(folder)
+            tokenizer = make_tokenizer()
+            if architecture == "qwen2":  # transformers rebuilds its tokenizer as a BPE, which keeps added tokens only
+                tokenizer.add_tokens([AddedToken(word, lstrip=True, rstrip=True) for word in WORDS])
+            tokenizer.save_pretrained(folder)
         return folder
 
     @cached_property

@@ -17,6 +17,8 @@ class Facts:
     longest_row: int | None = None  # in tokens, the prompt counted once
     longest_sequence: int | None = None  # a prompt with one completion
     eval_rows: int | None = None
+    memory_gib: tuple[float, float, float] | None = None  # per process: the least needed, the estimate, what there is
+    memory_fix: str | None = None  # the cheapest overrides with which the run would fit
 
 
 @dataclass(frozen=True)

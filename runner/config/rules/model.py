@@ -16,7 +16,7 @@ def quantized_without_adapter(config: RunConfig, facts: Facts) -> Iterator[Probl
         return
     if config.adapter.base_quantization != "none":
         yield Problem("Quantized weights cannot be trained directly.", "adapter=qlora or adapter.quantization=none")
-    elif facts.model and facts.model.get("quantization_config"):
+    elif (stored := (facts.model or {}).get("quantization_config")) and stored.get("quant_method") != "gptq":
         yield Problem(
             f"{config.model.path} is stored quantized, and quantized weights cannot be trained directly.",
             "adapter=lora, or a model.path that is not quantized",
@@ -37,7 +37,7 @@ def quantization_conflict(config: RunConfig, facts: Facts) -> Iterator[Problem]:
     if changed_keys(adapter, "int8_threshold") and base != "int8":
         yield Problem("adapter.int8_threshold applies to an 8-bit base only.", "remove it, or set adapter=lora8bit")
     stored = (facts.model or {}).get("quantization_config")
-    if stored and base != "none":
+    if stored and base != "none" and stored.get("quant_method") != "gptq":  # gptq-mismatch speaks of those
         kind = stored.get("quant_method", "bitsandbytes")
         if kind == "bitsandbytes":
             kind = stored.get("bnb_4bit_quant_type", "fp4") if stored.get("load_in_4bit") else "int8"

@@ -82,6 +82,10 @@ class Reference:
             attach_token_logps(scorer, self.strategy.with_fillers(packs, training=False), "reference")
         return sum(map(len, packs))
 
+    @property
+    def holds_copy(self) -> bool:
+        return self._copy is not None
+
     def release(self) -> None:
         self._copy = None
 

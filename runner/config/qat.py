@@ -1,0 +1,14 @@
+"""The `qat` section: quantization-aware training."""
+
+from dataclasses import dataclass
+
+from runner.config.fields import option
+
+
+@dataclass
+class QatConfig:
+    enabled: bool = False
+    start_step: int = option(1, at_least=1)  # the first step with fake quantization
+    weights: str = option("int4", choices=("int4", "int8"))
+    activations: str = option("int8", choices=("int8", "none"))
+    group_size: int = option(32, at_least=1)  # weights that share a scale

@@ -1,0 +1,94 @@
+"""Quantization-aware training through torchao, for both engines."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft.tuners.lora import LoraLayer
+from torch import nn
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, TorchAoConfig
+
+from runner.config.qat import QatConfig
+from runner.config.schema import RunConfig
+from runner.errors import Refusal
+from runner.models.adapters import TRAINED
+from runner.models.loading import weight_dtype
+from runner.models.start import Start
+
+log = logging.getLogger(__name__)
+
+
+def scheme(qat: QatConfig) -> Any:
+    from torchao.quantization import Int8DynamicActivationIntxWeightConfig, IntxWeightOnlyConfig, PerGroup
+
+    dtype, groups = getattr(torch, qat.weights), PerGroup(qat.group_size)
+    if qat.activations == "none":
+        return IntxWeightOnlyConfig(weight_dtype=dtype, granularity=groups)
+    return Int8DynamicActivationIntxWeightConfig(weight_dtype=dtype, weight_granularity=groups)
+
+
+class FakeQuantization:
+    """Rounds the base's linear layers in the policy's passes from `qat.start_step` on, and never in the reference's.
+
+    The head and an adapter's own weights stay as they are.
+    """
+
+    def __init__(self, model: Any, qat: QatConfig, total_steps: int) -> None:
+        from torchao.quantization import quantize_
+        from torchao.quantization.qat import FakeQuantizedLinear, QATConfig
+
+        if qat.start_step > total_steps:
+            raise Refusal(f"qat.start_step={qat.start_step} is after the run's last step, {total_steps}. Lower it.")
+        self.start_step, self.active = qat.start_step, False
+        layers = _quantized_layers(model)
+        if not layers:
+            raise Refusal("qat covers nn.Linear layers, and this model has none. Set qat.enabled=false.")
+        for name, layer in layers.items():
+            if layer.in_features % qat.group_size:
+                raise Refusal(
+                    f"qat.group_size={qat.group_size} does not divide the {layer.in_features} inputs of {name}. "
+                    "Set it to a number that does."
+                )
+        quantize_(model, QATConfig(scheme(qat), step="prepare"), filter_fn=lambda module, name: name in layers)
+        self._adapter = next((module for module in model.modules() if isinstance(module, LoraLayer)), None)
+        for module in model.modules():
+            if isinstance(module, FakeQuantizedLinear):
+                module.register_forward_pre_hook(self._switch)
+
+    def before_step(self, step: int) -> None:
+        if step >= self.start_step and not self.active:
+            log.info("Fake quantization is on from step %d.", step)
+        self.active = step >= self.start_step
+
+    def _switch(self, layer: Any, inputs: Any) -> None:
+        adapter = self._adapter
+        is_policy = adapter is None or (not adapter.disable_adapters and adapter.active_adapters == [TRAINED])
+        for quantizer in filter(None, (layer.weight_fake_quantizer, layer.activation_fake_quantizer)):
+            quantizer.enabled = self.active and is_policy
+
+
+def _quantized_layers(model: Any) -> dict[str, nn.Linear]:
+    head = model.get_output_embeddings() or model.score
+    return {
+        name: module
+        for name, module in model.named_modules()
+        if isinstance(module, nn.Linear) and ".lora_" not in name and module not in set(head.modules())
+    }
+
+
+def save_converted(config: RunConfig, start: Start, final: Path, out: Path) -> None:
+    """The really quantized model. After adapter training that is the base, and the adapter in `final` goes on top."""
+    source, revision = (str(final), None) if config.adapter.name == "none" else (start.base, start.revision)
+    scalar_head = config.rl_method.scalar_head
+    model = (AutoModelForSequenceClassification if scalar_head else AutoModelForCausalLM).from_pretrained(
+        source,
+        revision=revision,
+        trust_remote_code=config.model.trust_remote_code,
+        use_kernels=False,
+        dtype=weight_dtype(config),
+        device_map={"": "cpu"},
+        quantization_config=TorchAoConfig(scheme(config.qat)),
+        **({"num_labels": 1} if scalar_head else {}),
+    )
+    model.save_pretrained(out)

@@ -1,0 +1,33 @@
+"""Writes docs/rules.md from the validator's rules."""
+
+from pathlib import Path
+
+import runner.config.validate  # noqa: F401  (importing it registers the rules)
+from runner.config.rules.base import RULES
+
+PAGE = Path(__file__).parent.parent / "docs" / "rules.md"
+
+INTRODUCTION = """\
+# Rules
+
+A run is checked before any weights load. Every rule that trips is reported at once, with its reason and the override
+that fixes it, and the exit status is 2. Rules on the config alone answer before torch is imported. The rest follow once
+the machine, the model's `config.json` and the data have been read. `python -m runner plan` runs the same rules, except
+those about the machine that you are on.
+
+`make docs` generates this page from `runner/config/rules/`.
+
+| rule | effect | when |
+| --- | --- | --- |
+"""
+
+
+def rules_page() -> str:
+    return INTRODUCTION + "".join(
+        f"| `{name}` | {'warns' if rule.warns else 'refuses'} | {rule.summary} |\n"
+        for name, rule in sorted(RULES.items())
+    )
+
+
+if __name__ == "__main__":
+    PAGE.write_text(rules_page(), encoding="utf-8")

@@ -1,0 +1,156 @@
+"""The reference cache, and the reference of a run that continues from another."""
+
+import math
+import os
+import shutil
+
+import pytest
+import torch
+from peft import PeftModel
+from transformers import AutoModelForCausalLM
+
+from runner.errors import Refusal
+from runner.models.reference_cache import RECORD_SIZE, ReferenceCache
+from tests.engine.harness import Opened
+from tests.support.plain import plain_loss
+from tests.support.tiny import column, make_model
+
+
+@pytest.fixture
+def train(tiny, tmp_path):
+    return lambda *overrides: tiny.train(f"cache_dir={tmp_path / 'cache'}", *overrides)
+
+
+def scored(folder):
+    return column(folder, "reference_tokens")
+
+
+@pytest.mark.parametrize("adapter", ["lora", "none"])
+def test_later_betas_score_nothing_and_match_an_empty_cache(train, tmp_path, adapter):
+    common = [f"adapter={adapter}", "train.max_steps=3"]
+    assert all(scored(train(*common, "rl_method.beta=0.1")))
+    for beta in (0.3, 0.5):
+        warm = train(*common, f"rl_method.beta={beta}")
+        cold = train(*common, f"rl_method.beta={beta}", f"cache_dir={tmp_path / str(beta)}")
+        assert scored(warm) == [0, 0, 0] != scored(cold)
+        assert column(warm, "loss") == column(cold, "loss")
+
+
+def test_a_second_epoch_and_another_method_score_nothing(train):
+    assert list(map(bool, scored(train("train.max_steps=8")))) == [True] * 4 + [False] * 4
+    assert scored(train("rl_method=ipo", "train.seed=7", "adapter=none")) == [0, 0]
+    assert scored(train("rl_method=kto", "train.batch_size=1")) == [0, 0]
+    assert all(scored(train("rl_method=kto")))  # its mismatched pairs are new
+
+
+def test_precomputing_frees_the_copy_and_changes_nothing(tiny, train, tmp_path):
+    common = ["adapter=none", "rl_method=kto", "data.eval_fraction=0.2"]
+    ahead = train(*common, "precompute_reference=true")
+    assert scored(ahead) == [0, 0]
+    assert column(ahead, "loss") == column(train(*common, f"cache_dir={tmp_path / 'other'}"), "loss")
+    assert ahead.read_result()["train_seconds"] > sum(column(ahead, "seconds"))
+
+    feed = Opened(tiny, *common, f"cache_dir={tmp_path / 'third'}").engine.feed
+    assert feed.precompute(0)["precompute_tokens"] > 0
+    assert not feed.reference.holds_copy
+
+
+def test_a_changed_model_gets_no_stale_value(tiny, train, tmp_path):
+    model = shutil.copytree(tiny.model(), tmp_path / "model")
+    train(f"model.path={model}")
+    assert scored(train()) == [0, 0]  # the same weights at another path
+    before = (model / "model.safetensors").stat()
+    make_model(seed=5).save_pretrained(model)
+    os.utime(model / "model.safetensors", ns=(before.st_atime_ns, before.st_mtime_ns))
+    for overrides in ([f"model.path={model}"], ["adapter=qlora"], ["adapter=qlora", "adapter.double_quant=true"]):
+        changed = train(*overrides)
+        assert all(scored(changed))
+        assert column(changed, "loss")[0] == pytest.approx(math.log(2), abs=1e-6)
+
+
+def test_a_damaged_entry_is_recomputed(train, tmp_path):
+    first = train()
+    (file,) = (tmp_path / "cache").rglob("*.logps")
+    data = bytearray(file.read_bytes())
+    data[18] ^= 0x40  # inside the first value
+    file.write_bytes(data[:-5])
+    again = train()
+    assert all(0 < now < before for now, before in zip(scored(again), scored(first), strict=True))
+    assert column(again, "loss") == pytest.approx(column(first, "loss"), rel=1e-5)
+
+
+def test_concurrent_writers_see_each_others_whole_records(tmp_path):
+    one, other = ReferenceCache(tmp_path, "model"), ReferenceCache(tmp_path, "model")
+    one.add({b"a" * 16: -1.5, b"b" * 16: -2.5})
+    (file,) = one.folder.iterdir()
+    whole = file.read_bytes()
+    file.write_bytes(whole[: RECORD_SIZE + 7])  # as if the second were still being written
+    other.add({b"c" * 16: -3.5})
+    other.refresh()
+    assert other.values == {b"a" * 16: -1.5, b"c" * 16: -3.5}
+    file.write_bytes(whole)
+    for cache in (one, other):
+        cache.refresh()
+    assert one.values == other.values == {b"a" * 16: -1.5, b"b" * 16: -2.5, b"c" * 16: -3.5}
+
+
+@pytest.fixture(scope="module")
+def sft(tiny):
+    return {adapter: tiny.train("rl_method=sft", f"adapter={adapter}", "train.lr=0.02") for adapter in ("lora", "none")}
+
+
+@pytest.mark.parametrize("now", ["lora", "none"])
+@pytest.mark.parametrize("before", ["lora", "none"])
+def test_init_from_starts_from_the_earlier_policy_and_refers_to_it(tiny, sft, before, now):
+    continued = [f"init_from={sft[before].path}", f"adapter={now}"]
+    assert column(tiny.train(*continued), "loss")[0] == pytest.approx(math.log(2), abs=1e-6)
+
+    earlier = AutoModelForCausalLM.from_pretrained(tiny.model() if before == "lora" else sft[before].final)
+    earlier = PeftModel.from_pretrained(earlier, sft[before].final) if before == "lora" else earlier
+    opened = Opened(tiny, *continued, "rl_method=sft")
+    first = column(tiny.train(*continued, "rl_method=sft"), "loss")[0]
+    assert first == pytest.approx(plain_loss(opened.config.rl_method, earlier, None, opened.groups).item(), rel=1e-5)
+    assert first < column(sft[before], "loss")[0] - 0.05
+
+    opened = Opened(tiny, *continued)
+    policy = opened.plain_models()[0]
+    expected = plain_loss(opened.config.rl_method, policy, earlier, opened.groups).item()
+    assert opened.step()[0]["loss"] == pytest.approx(expected, rel=1e-4)
+
+
+def test_a_chain_keeps_the_fully_tuned_base_and_saves_one_adapter(tiny, sft):
+    second = tiny.train(f"init_from={sft['none'].path}")
+    third = tiny.train(f"init_from={second.final}")
+    assert f'"{sft["none"].final}"' in (third.final / "adapter_config.json").read_text()
+    assert not [path for path in third.final.iterdir() if path.is_dir()]
+
+
+@pytest.mark.parametrize("adapter", ["lora", "none"])
+def test_a_reward_model_continues_from_a_language_models_adapter(tiny, sft, adapter):
+    fresh = tiny.train("rl_method=reward", f"adapter={adapter}")
+    continued = tiny.train("rl_method=reward", f"adapter={adapter}", f"init_from={sft['lora'].path}")
+    merged = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(tiny.model()), sft["lora"].final)
+    base = shutil.copytree(tiny.model(), continued.path / "merged")
+    with torch.no_grad():
+        merged.merge_and_unload().save_pretrained(base)
+    by_hand = tiny.train("rl_method=reward", f"adapter={adapter}", f"model.path={base}")
+    assert column(continued, "loss")[0] == pytest.approx(column(by_hand, "loss")[0], rel=1e-5)
+    assert column(continued, "loss")[0] != pytest.approx(column(fresh, "loss")[0], rel=1e-3)
+    with pytest.raises(Refusal, match="is a reward model"):
+        tiny.train(f"init_from={continued.path}")
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("adapter.r=8", "adapter.r=16"),
+        ("adapter=dora", "adapter=lora"),
+        ("adapter.targets=[q_proj]", r"adapter.targets=\[down_proj,"),
+        ("model.path={other}", "was trained from"),
+        ("init_from={other}", "Give it as model.path"),
+        ("init_from=nowhere", "neither a run folder"),
+    ],
+)
+def test_a_mismatched_start_is_refused(tiny, sft, override, message):
+    with pytest.raises(Refusal, match=message):
+        tiny.train(f"init_from={sft['lora'].path}", override.format(other=tiny.model(seed=3)))
