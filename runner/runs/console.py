@@ -4,7 +4,7 @@ import logging
 import re
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from rich.console import Console
@@ -38,6 +38,18 @@ class TerminalHandler(logging.Handler):
             console.print(text)
 
 
+class LogFile(logging.FileHandler):
+    """On a full disk, its own errors must not bury the message that says so."""
+
+    def handleError(self, record: logging.LogRecord) -> None:
+        if not isinstance(sys.exception(), OSError):
+            super().handleError(record)
+
+    def close(self) -> None:
+        with suppress(OSError):
+            super().close()
+
+
 @contextmanager
 def _routed(routes: dict[str, list[logging.Handler]]) -> Iterator[None]:
     loggers = [logging.getLogger(name) for name in routes]
@@ -54,7 +66,7 @@ def _routed(routes: dict[str, list[logging.Handler]]) -> Iterator[None]:
 @contextmanager
 def logging_to(log_file: Path | None = None, rank: int = 0) -> Iterator[None]:
     """Our messages go to the terminal from the first process. All messages go to `log_file`, libraries' too."""
-    file: logging.Handler = logging.FileHandler(log_file, encoding="utf-8") if log_file else logging.NullHandler()
+    file: logging.Handler = LogFile(log_file, encoding="utf-8") if log_file else logging.NullHandler()
     file.setFormatter(logging.Formatter(f"%(asctime)s rank {rank} %(levelname)s %(name)s: %(message)s"))
     logging.getLogger("runner").setLevel(logging.DEBUG)
     logging.captureWarnings(True)

@@ -23,13 +23,14 @@ def quantization_storage(config: RunConfig, facts: Facts) -> Iterator[Problem]:
         yield Problem(
             "adapter.quant_storage applies to a 4-bit base only.", "adapter.quant_storage=auto or adapter=qlora"
         )
-    elif hardware.strategy != "ddp" and hardware.dtypes and storage != hardware.compute_dtype:
-        if storage != "uint8" or hardware.strategy == "zero3":
-            yield Problem(
-                f"hardware.strategy={hardware.strategy} gathers weights as {hardware.compute_dtype}, which would garble "
-                f"4-bit weights stored as {storage}.",
-                "adapter.quant_storage=auto",
-            )
+        return
+    is_left_alone = storage == hardware.compute_dtype or (storage == "uint8" and hardware.strategy != "zero3")
+    if hardware.strategy != "ddp" and hardware.dtypes and not is_left_alone:
+        yield Problem(
+            f"hardware.strategy={hardware.strategy} gathers weights as {hardware.compute_dtype}, which would garble "
+            f"4-bit weights stored as {storage}.",
+            "adapter.quant_storage=auto",
+        )
 
 
 @rule("unshardable-weights")
