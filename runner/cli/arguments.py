@@ -40,7 +40,7 @@ Flags:
   --config-dir DIR      also look for presets in DIR/experiment/, DIR/model/, ...
   --cfg job             print every key with its value, and stop
 
-Exit status: 0 done, 2 refused (with cause and fix), other: failed or interrupted.
+Exit status: 0 done, 2 refused with cause and fix, other: failed or stopped.
 """
 VERBS = ("plan", "data", "compare", "export", "generate")
 HYDRA_FLAGS = {

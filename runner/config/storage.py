@@ -17,6 +17,8 @@ from runner.methods.registry import METHODS, stand_in, traits_of
 
 FORMAT_VERSION = 1
 
+CREDENTIAL = re.compile(r"(api_?key|access_key|secret|password|(^|(hub|hf|auth|access|api)_)token)$", re.IGNORECASE)
+
 Methods = Mapping[str, type[Method]]
 
 
@@ -52,14 +54,14 @@ def to_yaml(config: RunConfig) -> str:
 
 
 def without_secrets(value: Any, key: str = "") -> Any:
-    """Plain data for publishing: without a URL's login and query, or a plugin argument named like a credential."""
+    """Plain data for publishing: without a URL's login and query, or a value named like a credential."""
     if isinstance(value, dict):
         return {name: without_secrets(item, str(name)) for name, item in value.items()}
     if isinstance(value, list):
         return [without_secrets(item, key) for item in value]
     if not isinstance(value, str):
         return value
-    if re.search(r"(^|_)(api_?key|access_key|token|secret|password)$", key, re.IGNORECASE):
+    if CREDENTIAL.search(key):
         return "(hidden)"
     return re.sub(r"(\w://)(?:[^/?\s]*@)?([^?\s]*)(?:\?\S*)?", r"\1\2", value)
 

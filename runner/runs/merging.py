@@ -62,7 +62,7 @@ def merged_model(run: TrainedRun, dtype: str) -> tuple[Any, float]:
             inner.to(target)
         for inner, twin in quantized.items():
             inner.weight.data = _dequantized(twin, inner).to(target)
-        model = adapted.unload()
+        model = adapted.merge_and_unload()  # only a scalar head is left to put in place
     model.to(target)
     if not all(parameter.isfinite().all() for parameter in model.parameters()):
         raise Refusal(f"Some weights are not finite in {dtype}. Try --dtype fp32.")

@@ -58,7 +58,7 @@ def print_tables(rankings: Sequence[Ranking], entries: Sequence[Entry], notes: S
                 cell + pad if i == 1 else pad + cell for i, (cell, pad) in enumerate(zip(row, padding, strict=True))
             ]
             console.print("  ".join(cells).rstrip(), style=None if number else "bold")
-        for sentence in [" ".join(ranking.verdict), *ranking.notes]:
+        for sentence in [*ranking.verdict, *ranking.notes]:
             console.print(_one_line(sentence))
     for entry in entries:
         if entry.problem:

@@ -1,0 +1,1 @@
+"""Peak memory per process, estimated from the model's config alone."""
