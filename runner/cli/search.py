@@ -13,7 +13,7 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
 from runner.cli.compose import CONF
-from runner.cli.sweep_jobs import JobMaker, for_hydra, valid_config
+from runner.cli.sweep_jobs import JobMaker, check_deeply, for_hydra, valid_config
 from runner.errors import Refusal, RunInterrupted, did_you_mean
 from runner.launch.claim import is_finished
 from runner.launch.jobs import Launcher, SweepJob, environment
@@ -82,7 +82,9 @@ class Search:
         overrides = [*self._fixed, *HydraConfig.get().overrides.task]
         try:
             job = self.maker.make(overrides, valid_config(overrides), self._trials - 1)
-        except Refusal as error:  # between two valid ends
+            if job.folder.path not in self.jobs:  # its folder may hold a run of an earlier, different search
+                check_deeply(job, needs_evaluation=False)
+        except Refusal as error:
             label = self.maker.grid.label(overrides)
             self.launcher.failed[self.maker.folder / self.maker.grid.folder_name(overrides)] = label
             log.warning("%s was refused. %s", label, error)

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import json
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -115,7 +116,8 @@ def _differences(folder: RunFolder, earlier: RunConfig, checked: Checked) -> lis
         if stored.get(name) == fingerprint:
             changed = [key for key in changed if not _is_location(key, name)]
         elif name in stored:
-            inputs.append(CHANGED_INPUT[name])
+            commit = re.match(r"[0-9a-f]{40}", str(stored[name])) if name == "model" else None
+            inputs.append(CHANGED_INPUT[name] + (f"; they were those of model.revision={commit[0]}" if commit else ""))
     return [f"{key} was {_shown(before.get(key))} and is {_shown(now.get(key))}" for key in changed] + inputs
 
 

@@ -134,6 +134,6 @@ def test_a_cancelled_job_saves_and_stays_cancelled(tiny, tmp_path):
 
 def test_a_request_that_the_cluster_rejects_takes_the_others_back(tiny, tmp_path):
     held = "+hydra.launcher.additional_parameters.hold=true"
-    with pytest.raises(Refusal, match="SLURM did not accept hardware.cpus=1000: sbatch: error"):
+    with pytest.raises(Refusal, match=r"SLURM did not accept hardware\.cpus=1000: sbatch: error"):
         sweep(tiny.overrides(*RUN, "hardware.cpus=1,1000", SLURM, held, f"output_dir={tmp_path}"))
     assert "JobState=CANCELLED" in described(RunFolder(tmp_path / "hardware.cpus-1"))

@@ -145,3 +145,5 @@ def test_optuna_searches_an_interval_for_the_chosen_metric(tiny, tmp_path, capfd
     assert sys.argv is arguments
     with pytest.raises(Refusal, match="Did you mean eval/loss"):
         sweep(tiny.overrides(*search, "sweep_metric=eval/los"))
+    assert sweep(tiny.overrides(*search, "sweep_metric=eval/loss", "train.seed=5")) == 1
+    assert "train.seed was 42 and is 5" in capfd.readouterr().out
