@@ -89,8 +89,8 @@ def _working_weights(config: RunConfig, shape: Shape) -> float:
         copies = base_parameters(config, shape) * width
     elif config.adapter.base_quantization != "none" or config.adapter.name in ("dora", "gptq_lora"):
         copies = 2 * width * max((one.inputs * one.outputs for one in shape.linears), default=0)
-    if config.adapter.name == "dora":  # each layer's norm is of its whole adapted weight
-        copies *= 2
+    if config.adapter.name == "dora":  # peft forms each adapter's weight by passing it an identity matrix
+        copies += 4 * max((one.inputs * (one.inputs + one.outputs) for one in shape.linears), default=0)
     if config.qat.enabled:  # the fake-quantized weights that the backward pass reads
         copies += layer * (1 if config.train.gradient_checkpointing else shape.layers) * width
     if "zero" in hardware.strategy and hardware.device == "cuda":
