@@ -103,12 +103,16 @@ class DeepSpeedState:
                 for key in ADAM_MOMENTS:
                     yield f"optimizer/{name}/{key}", safe_get_full_optimizer_state(parameter, key).cpu().clone()
                 yield f"optimizer/{name}/step", torch.tensor(float(counts[0]))
+        if self.engine.fp16_enabled():
+            yield "loss_scale/scale", torch.tensor(float(self.engine.optimizer.loss_scaler.cur_scale))
 
     @torch.no_grad()
     def restore(self, tensors: Mapping[str, Tensor]) -> None:
         import deepspeed
         from deepspeed.utils import safe_set_full_fp32_param, safe_set_full_optimizer_state
 
+        if self.engine.fp16_enabled() and "loss_scale/scale" in tensors:
+            self.engine.optimizer.loss_scaler.cur_scale = float(tensors["loss_scale/scale"])
         entries = optimizer_entries(tensors)
         if entries:
             self._create_moments(float(tensors[next(iter(entries.values()))["step"]]))

@@ -77,13 +77,16 @@ class OptimizerState:
     @torch.no_grad()
     def restore(self, tensors: Mapping[str, Tensor]) -> None:
         entries = optimizer_entries(tensors)
-        counts_in_python = type(self.optimizer).__module__.startswith("bitsandbytes")
         for name, parameter in self.parameters.items():
             parameter.copy_(laid_out_as(tensors[f"weights/{name}"], parameter))
             for key, stored in entries.get(name, {}).items():
-                value = tensors[stored]
-                is_count = key == "step" and counts_in_python
-                self.optimizer.state[parameter][key] = int(value) if is_count else laid_out_as(value.clone(), parameter)
+                self.optimizer.state[parameter][key] = self._placed(key, tensors[stored], parameter)
         scale = {name.partition("/")[2]: tensors[name].item() for name in tensors if name.startswith("loss_scale/")}
         if scale and self.loss_scaler:
-            self.loss_scaler.load_state_dict(scale)
+            self.loss_scaler.load_state_dict(self.loss_scaler.state_dict() | scale)
+
+    def _placed(self, key: str, value: Tensor, parameter: Tensor) -> Tensor | int:
+        allocate = getattr(self.optimizer, "get_state_buffer", None)  # bitsandbytes pages only what it allocates
+        if allocate and key in ("state1", "state2"):
+            return allocate(parameter, dtype=value.dtype).copy_(value)
+        return int(value) if allocate and key == "step" else laid_out_as(value.clone(), parameter)

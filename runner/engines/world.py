@@ -81,12 +81,14 @@ def _peak_resident_bytes() -> int:
 @contextmanager
 def join_world(hardware: HardwareConfig) -> Iterator[World]:
     on_gpu = hardware.device == "cuda"
-    if hardware.world_size == 1:
-        yield World(torch.device("cuda", 0) if on_gpu else torch.device("cpu"))
-        return
-    device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if on_gpu else torch.device("cpu")
+    local_rank = int(os.environ["LOCAL_RANK"]) if hardware.world_size > 1 else 0
+    device = torch.device("cuda", local_rank) if on_gpu else torch.device("cpu")
     if on_gpu:
         torch.cuda.set_device(device)
+        torch.cuda.init()  # the memory statistics do not start CUDA by themselves
+    if hardware.world_size == 1:
+        yield World(device)
+        return
     owns_group = not dist.is_initialized()
     if owns_group:
         dist.init_process_group("cuda:nccl,cpu:gloo" if on_gpu else "gloo", timeout=TIMEOUT)

@@ -38,6 +38,7 @@ class Row:
 
     prompt_ids: list[int]
     branches: list[Branch]
+    longest_of_whole: int = 0  # if this is part of a row, whose longest sequence may choose RoPE's frequencies
 
     @property
     def tokens(self) -> int:
@@ -45,10 +46,10 @@ class Row:
 
     @property
     def longest(self) -> int:
-        return len(self.prompt_ids) + max(len(branch.ids) for branch in self.branches)
+        return self.longest_of_whole or len(self.prompt_ids) + max(len(branch.ids) for branch in self.branches)
 
     def keeping(self, keep: Callable[[Branch], bool]) -> Row:
-        return Row(self.prompt_ids, [branch for branch in self.branches if keep(branch)])
+        return Row(self.prompt_ids, [branch for branch in self.branches if keep(branch)], self.longest)
 
     def targets(self, branch: Branch) -> list[int]:
         """Positions, counted from the prompt's start, of the tokens that the branch is scored on."""

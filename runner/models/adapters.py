@@ -25,7 +25,7 @@ from runner.models.start import Start, read_json
 TRAINED, REFERENCE = "default", "reference"
 
 # Settings of a stored adapter that change what its weights mean, and that a run has no key for.
-CARRIED_OVER = ("use_rslora", "rank_pattern", "alpha_pattern", "lora_bias", "bias")
+CARRIED_OVER = ("use_rslora", "rank_pattern", "alpha_pattern", "lora_bias")
 
 
 def peft_config(config: RunConfig, start: Start, model: Any = None) -> Any:

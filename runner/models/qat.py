@@ -8,6 +8,7 @@ import torch
 from peft.tuners.lora import LoraLayer
 from torch import nn
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, TorchAoConfig
+from transformers.integrations import unset_hf_deepspeed_config
 
 from runner.config.qat import QatConfig
 from runner.config.schema import RunConfig
@@ -79,6 +80,7 @@ def _quantized_layers(model: Any) -> dict[str, nn.Linear]:
 
 def save_converted(config: RunConfig, start: Start, final: Path, out: Path) -> None:
     """The really quantized model. After adapter training that is the base, and the adapter in `final` goes on top."""
+    unset_hf_deepspeed_config()  # training is over, and this copy must load whole
     source, revision = (str(final), None) if config.adapter.name == "none" else (start.base, start.revision)
     scalar_head = config.rl_method.scalar_head
     model = (AutoModelForSequenceClassification if scalar_head else AutoModelForCausalLM).from_pretrained(

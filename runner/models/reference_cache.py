@@ -46,9 +46,9 @@ def reference_identity(config: RunConfig, start: Start, plugins: object = None) 
     return xxhash.xxh3_128_hexdigest(json.dumps(identity).encode())
 
 
-def sequence_key(row: Row, branch: Branch) -> bytes:
+def sequence_key(row: Row, branch: Branch, rope_regime: tuple[int, ...]) -> bytes:
     ids = row.prompt_ids + branch.ids
-    return xxhash.xxh3_128_digest(np.array([len(ids), *ids, *row.targets(branch)], "<i8").tobytes())
+    return xxhash.xxh3_128_digest(np.array([*rope_regime, len(ids), *ids, *row.targets(branch)], "<i8").tobytes())
 
 
 class ReferenceCache:

@@ -81,6 +81,17 @@ def _check_origin(config: RunConfig, path: str, revision: str | None, has_scalar
 
 
 def _check_shape(config: RunConfig, stored: dict[str, Any]) -> None:
+    changes_base = {
+        "init_lora_weights": stored.get("init_lora_weights", True)
+        not in (True, False, "gaussian", "eva", "orthogonal"),
+        "bias": stored.get("bias", "none") != "none",
+        **{key: bool(stored.get(key)) for key in ("alora_invocation_tokens", "layer_replication")},
+    }
+    for key in (key for key, changes in changes_base.items() if changes):
+        raise Refusal(
+            f"init_from={config.init_from} has {key}={stored[key]}, which changes the base model too. "
+            "Set adapter=none to merge it and tune all weights, or merge it with peft and give that as model.path."
+        )
     adapter, fixes = config.adapter, []
     if bool(stored.get("use_dora")) != (adapter.name == "dora"):
         fixes.append("adapter=dora" if stored.get("use_dora") else "adapter=lora")

@@ -10,6 +10,7 @@ from torch import Tensor
 from runner.data.packing import lay_out, split_into_packs
 from runner.methods.base import Branch, Row
 from runner.models.scorer import NextTokens, Scorer, evaluating, to_device
+from runner.rollout.budget import cache_budget
 from runner.rollout.cache import GroupCache, PromptRecorder
 
 
@@ -42,7 +43,11 @@ class Sampler:
     ) -> list[list[list[int]]]:
         """For each prompt, `group_size` completions, with their stop token unless they were cut off."""
         with evaluating(self.scorer):
-            groups = self._sample(prompts, seeds, group_size) if prompts else []
+            cached_per_prompt = max(map(len, prompts), default=0) + group_size * self.max_new_tokens
+            at_once = max(cache_budget(self.pack_tokens) // cached_per_prompt, 1)
+            groups = []
+            for start in range(0, len(prompts), at_once):
+                groups += self._sample(prompts[start : start + at_once], seeds[start : start + at_once], group_size)
             while self.anyone_busy(False):
                 first, zero = torch.zeros(1, 1, dtype=torch.long, device=self.scorer.device), np.zeros(1, np.int64)
                 self.scorer(NextTokens(first, first, self.scorer.tree_attention(zero + 1, zero)))

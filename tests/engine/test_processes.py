@@ -58,7 +58,8 @@ ZERO_CASES = [
     f"{ZERO2} rl_method=sft adapter=lora8bit",
     f"{ZERO3} {EVALUATED}",
     f"{ZERO3} rl_method=kto adapter=none model.path={{odd_heads}}",
-    f"{ZERO3} {GRPO} hardware.cpu_offload=true",
+    f"{ZERO3} {GRPO} rl_method.rewards=[{{judge}}] hardware.cpu_offload=true",
+    f"{ZERO3} rl_method=sft qat.enabled=true qat.activations=none",
     f"{ZERO3} rl_method=reward adapter=qlora {CHECKPOINTED}",
     f"{ZERO3} rl_method=sft adapter=dora",
     f"{ZERO3} {CONTEXT} init_from={{earlier}}",
@@ -77,6 +78,7 @@ class Pairs:
             "odd_heads": tiny.model(**ODD_HEADS),
             "gemma2": tiny.model("gemma2"),
             "earlier": tiny.train("rl_method=sft").path,
+            "judge": tiny.train("rl_method=reward").path,
             "text": tiny.root / "text.txt",
         }
         configs = {case: self.config(case) for case in cases}

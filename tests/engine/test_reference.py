@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 import torch
-from peft import PeftModel
+from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM
 
 from runner.errors import Refusal
@@ -66,6 +66,14 @@ def test_a_changed_model_gets_no_stale_value(tiny, train, tmp_path):
         changed = train(*overrides)
         assert all(scored(changed))
         assert column(changed, "loss")[0] == pytest.approx(math.log(2), abs=1e-6)
+
+
+def test_a_value_under_other_rope_frequencies_is_not_reused(tiny, train):
+    rope = {"rope_type": "longrope", "rope_theta": 100.0, "factor": 4.0, "original_max_position_embeddings": 20}
+    rope |= {"short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
+    common = [f"model.path={tiny.model(max_position_embeddings=80, rope_parameters=rope)}", "train.max_steps=1"]
+    train(*common, "rl_method=kto", "train.batch_size=48")
+    assert column(train(*common, "train.batch_size=24"), "loss") == pytest.approx([math.log(2)], abs=1e-5)
 
 
 def test_a_damaged_entry_is_recomputed(train, tmp_path):
@@ -154,3 +162,16 @@ def test_a_reward_model_continues_from_a_language_models_adapter(tiny, sft, adap
 def test_a_mismatched_start_is_refused(tiny, sft, override, message):
     with pytest.raises(Refusal, match=message):
         tiny.train(f"init_from={sft['lora'].path}", override.format(other=tiny.model(seed=3)))
+
+
+@pytest.mark.parametrize("setting", [{"init_lora_weights": "pissa"}, {"bias": "all"}], ids=["pissa", "bias"])
+def test_an_adapter_that_changes_its_base_continues_only_merged(tiny, tmp_path, setting):
+    settings = LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM", **setting)
+    theirs = get_peft_model(AutoModelForCausalLM.from_pretrained(tiny.model()), settings)
+    theirs.save_pretrained(tmp_path)
+    with pytest.raises(Refusal, match="changes the base model too"):
+        tiny.train(f"init_from={tmp_path}")
+    merged = [f"init_from={tmp_path}", "adapter=none", "rl_method=sft"]
+    opened = Opened(tiny, *merged)
+    expected = plain_loss(opened.config.rl_method, theirs, None, opened.groups).item()
+    assert column(tiny.train(*merged), "loss")[0] == pytest.approx(expected, rel=1e-4)

@@ -54,6 +54,13 @@ def test_samples_depend_on_their_seed_alone_and_cost_only_their_own_tokens():
         assert sampler.sample([prompt], [seed], 1) == [group[:1]]
 
 
+def test_sampling_in_batches_to_bound_the_cache_changes_nothing(monkeypatch):
+    sampler, seeds = sampler_for(make_model(), pack_tokens=20), [[row] for row in range(4)]
+    together = sampler.sample(PROMPTS, seeds, 3)
+    monkeypatch.setattr("runner.rollout.budget.SMALLEST_BUDGET", 0)
+    assert sampler.sample(PROMPTS, seeds, 3) == together
+
+
 @pytest.mark.parametrize("top_p", [1.0, 0.7])
 def test_draws_follow_the_tempered_nucleus(top_p):
     logits, count = torch.tensor([[1.0, -0.5, 2.0, 0.3, 1.4]]), 10_000

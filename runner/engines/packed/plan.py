@@ -1,6 +1,6 @@
 """One process's packs for one step."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from runner.data.packing import Pack, build_pack, share_out, split_into_packs
@@ -22,7 +22,7 @@ class Planner:
     pack_tokens: int
     rank: int
     processes: int
-    regime: Callable[[int], Hashable]
+    regime: Callable[[int], tuple[int, ...]]
     pool_before: int | None
 
     def share(self, rows: Sequence[Row]) -> list[Row]:

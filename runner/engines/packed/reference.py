@@ -53,7 +53,11 @@ class Reference:
     def attach_totals(self, rows: Sequence[Row]) -> int:
         """Sets each branch's `values["reference"]`. Returns the number of tokens that had to be computed."""
         assert self.cache is not None
-        keys = {id(branch): sequence_key(row, branch) for row in rows for branch in row.branches}
+        keys = {
+            id(branch): sequence_key(row, branch, self.planner.regime(row.longest))
+            for row in rows
+            for branch in row.branches
+        }
         if not all(key in self.cache.values for key in keys.values()):
             self.cache.refresh()
         known = self.cache.values

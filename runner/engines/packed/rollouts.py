@@ -21,7 +21,7 @@ from runner.methods.base import Branch, Row
 from runner.methods.online import OnlineMethod
 from runner.models.scorer import evaluating
 from runner.rollout.judge import Judge, Sample, SignalWatch, append_samples, reward_metrics, reward_table
-from runner.rollout.rewards import load_rewards
+from runner.rollout.rewards import CheckedReward
 from runner.rollout.sampler import Sampler
 
 TRAINING, EVALUATION = 0, 1
@@ -34,7 +34,13 @@ def stop_ids_of(model: Any, tokenizer: Any) -> set[int]:
 
 class RolloutFeed:
     def __init__(
-        self, job: Job, method: OnlineMethod, strategy: Strategy, planner: Planner, reference: Reference | None
+        self,
+        job: Job,
+        method: OnlineMethod,
+        strategy: Strategy,
+        planner: Planner,
+        reference: Reference | None,
+        rewards: list[CheckedReward],
     ) -> None:
         self.job, self.method, self.strategy, self.planner, self.reference = job, method, strategy, planner, reference
         stop_ids = stop_ids_of(strategy.scorer.plain_model, job.tokenizer)
@@ -48,7 +54,7 @@ class RolloutFeed:
         )
         if strategy.lockstep:
             self.sampler.anyone_busy = lambda busy: any(job.world.gather(busy))
-        self.judge = Judge(load_rewards(job.config, method.rewards, job.world.device), job.tokenizer, stop_ids)
+        self.judge = Judge(rewards, job.tokenizer, stop_ids)
         self.names = [reward.__name__ for reward in self.judge.rewards]
         self.watch = SignalWatch(method)
         self._done = 0

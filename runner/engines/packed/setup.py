@@ -25,6 +25,7 @@ from runner.models.loading import compute_dtype, load_base, settle_padding
 from runner.models.qat import FakeQuantization
 from runner.models.reference_cache import ReferenceCache, reference_identity
 from runner.models.scorer import Scorer
+from runner.rollout.rewards import load_rewards
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +47,8 @@ class Engine:
 
 def build_engine(job: Job) -> Engine:
     config, world, method = job.config, job.world, job.config.rl_method
+    # First, because ZeRO-3 would shard a reward model too.
+    rewards = load_rewards(config, method.rewards, world.device) if isinstance(method, OnlineMethod) else []
     strategy = STRATEGIES[config.hardware.strategy](config, world)
     model = load_model(job, strategy, trained=True)
     qat = FakeQuantization(model, config.qat, job.total_steps) if config.qat.enabled else None
@@ -67,7 +70,7 @@ def build_engine(job: Job) -> Engine:
     stepper = Stepper(method, strategy, config.model.router_aux_loss_coef)
     feed: Feed
     if isinstance(method, OnlineMethod):
-        feed = RolloutFeed(job, method, strategy, planner, reference)
+        feed = RolloutFeed(job, method, strategy, planner, reference, rewards)
     else:
         feed = DataFeed(job, planner, reference)
     return Engine(strategy, planner, stepper, feed, qat)

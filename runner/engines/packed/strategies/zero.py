@@ -1,6 +1,5 @@
 """DeepSpeed: ZeRO-2 shards gradients and optimizer state, and ZeRO-3 the weights too."""
 
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -70,8 +69,8 @@ class Zero(Strategy):
         from deepspeed.utils import safe_get_full_grad
 
         gradients = (safe_get_full_grad(parameter) for parameter in self.parameters.values())
-        squares = torch.stack([gradient.double().square().sum() for gradient in gradients if gradient is not None])
-        return math.sqrt(squares.sum()) / self.engine.optimizer.loss_scale
+        norms = torch.stack([gradient.norm() for gradient in gradients if gradient is not None])
+        return float(norms.norm()) / self.engine.optimizer.loss_scale
 
     @property
     def skips_overflows(self) -> bool:
