@@ -32,7 +32,7 @@ def test_every_method(tiny, method, settings, micro_batch):
     packed, trl = on_both(tiny, f"rl_method={method}", *ONLINE, *settings.split(), trl=on_trl)
     assert min(column(packed, "grad_norm")) > 0.01
     assert_same(packed, trl)
-    once_a_rollout = {"kl"} if method == "rloo" else set()
+    once_a_rollout = {"kl"} if method == "rloo" and "num_iterations" in settings else set()
     assert_same(packed, trl, set(shared_metrics(packed, trl)) - once_a_rollout)
     assert trl.samples_file.read_text() == packed.samples_file.read_text()
     if "num_iterations" in settings:

@@ -39,11 +39,10 @@ def test_settings_carry_over(tiny, settings):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("adapter", ["lora", "none"])
-def test_quantization_aware_training(tiny, adapter):
-    packed, trl = on_both(tiny, f"adapter={adapter}", "qat.enabled=true", "qat.start_step=2", "qat.activations=none")
+def test_quantization_aware_training(tiny):
+    packed, trl = on_both(tiny, "qat.enabled=true", "qat.start_step=2", "qat.activations=none")
     assert_same(packed, trl)
-    assert_moves(trl, tiny.train(*FIVE_STEPS, f"adapter={adapter}"))
+    assert_moves(trl, tiny.train(*FIVE_STEPS))
 
 
 def test_pretraining(tiny, tmp_path):

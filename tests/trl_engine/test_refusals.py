@@ -37,6 +37,7 @@ def planned(tiny, settings):
         ("rl_method=kto engine.micro_batch=1", "engine.micro_batch=2"),
         ("hardware=2xcpu hardware.context_parallel=2", "engine=packed"),
         ("adapter.targets=[q_proj,lm_head]", "remove lm_head"),
+        ("adapter=prompt_tuning hardware=2xcpu hardware.strategy=fsdp", "peft saves a tuned prompt"),
         ("engine=packed adapter=prompt_tuning", "engine=trl"),
         ("engine.vllm.mode=server", "samples nothing"),
         (f"{GRPO} engine.args.vllm_model_impl=transformers", "engine.vllm.mode is none"),

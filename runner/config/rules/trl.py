@@ -55,8 +55,13 @@ def needs_packed_engine(config: RunConfig, facts: Facts) -> Iterator[Problem]:
 @rule("trl-adapter")
 @on_trl
 def trl_adapter(config: RunConfig, facts: Facts) -> Iterator[Problem]:
-    """TRL's trainer for the method cannot apply prompt tuning, or an adapter on the output head."""
+    """Prompt tuning is sharded or used with a method that cannot apply it, or TRL would miss an adapter on the head."""
     method, recipe = config.rl_method, nearest_recipe(config.rl_method)
+    if config.adapter.name == "prompt_tuning" and config.hardware.strategy in ("fsdp", "zero3"):
+        yield Problem(
+            "peft saves a tuned prompt by running its module on one process, which sharded weights do not allow.",
+            "hardware.strategy=zero2, hardware.strategy=ddp or adapter=lora",
+        )
     if recipe is None:
         return
     if config.adapter.name == "prompt_tuning" and not recipe.family.takes_virtual_tokens:

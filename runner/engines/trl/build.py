@@ -37,8 +37,7 @@ class Builder:
     def build(self, strategy: Replicated, model: Any, reference: Any) -> Any:
         job, config = self.job, self.job.config
         qat = FakeQuantization(model, config.qat, job.total_steps) if config.qat.enabled else None
-        if reference is not None:
-            strategy.place_reference(reference)
+        strategy.before_constructor(model, reference)
         # Offline, the micro-batch that fits train.pack_tokens depends on each step's rows, and may be the smallest.
         padded_row = job.data.longest_sequence + config.rl_method.reserved_tokens if self.rewards else 2**62
         arguments = run_arguments(config, self.choice, job.total_steps, micro_batch_for(config, padded_row))
@@ -53,7 +52,7 @@ class Builder:
             trainer.aux_loss_enabled = trainer.aux_loss_coef > 0
         trainer.remove_callback(PrinterCallback)
         trainer.job, trainer.qat, trainer.find_state = job, qat, lambda: strategy.state(trainer)
-        strategy.place_policy(trainer)
+        strategy.after_constructor(trainer)
         return trainer
 
     def _offline(self, model: Any, reference: Any, arguments: dict[str, Any]) -> Any:

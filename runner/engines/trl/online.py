@@ -127,7 +127,8 @@ class RolloutFeed:
         rewards.groups = [groups[index // size] for index in mine if index // size < len(groups)]
         rollout = self.trainer.roll_out([groups[index // size % len(groups)] for index in mine])
         rollout.pop(TOKEN_COUNT, None)
-        flat, logged = [], defaultdict(list)
+        flat: list[Sample] = []
+        logged: dict[str, list[float]] = defaultdict(list)
         for their_samples, their_logged in self.job.world.gather((rewards.samples, rewards.logged)):
             flat += their_samples
             for name, values in their_logged.items():

@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.fsdp import register_fsdp_forward_method
 
 from runner.config.rules.model import EXPERT_COUNT_KEYS
@@ -30,11 +30,11 @@ class Replicated:
         is_reentrant = train.gradient_checkpointing and train.use_reentrant
         return {"ddp_find_unused_parameters": may_skip_weights and not is_reentrant, "ddp_broadcast_buffers": False}
 
-    def place_reference(self, reference: Any) -> None:
-        """Before the trainer is given it."""
+    def before_constructor(self, model: Any, reference: Any) -> None:
+        """`reference` is None unless it is a model of its own."""
 
-    def place_policy(self, trainer: Any) -> None:
-        """Between the trainer's constructor and its loop."""
+    def after_constructor(self, trainer: Any) -> None:
+        """The trainer's loop has not begun."""
 
     def state(self, trainer: Any) -> TrainingState:
         """Once the loop has prepared the model and the optimizer."""
@@ -56,11 +56,16 @@ class Sharded(Replicated):
         # Deferring the reduction would keep a whole gradient on every process.
         return {"accelerator_config": {"gradient_accumulation_kwargs": {"sync_each_batch": True}}}
 
-    def place_reference(self, reference: Any) -> None:
-        # Never offloaded, because TRL moves it to the device.
-        shard(reference, self.job.world.device, compute_dtype(self.job.config), cpu_offload=False)
+    def before_constructor(self, model: Any, reference: Any) -> None:
+        if reference is not None:  # never offloaded, because TRL moves it to the device
+            shard(reference, self.job.world.device, compute_dtype(self.job.config), cpu_offload=False)
+        # TRL copies an adapter's values, which processes other than the first do not have yet.
+        for name, parameter in trained_parameters(model).items() if hasattr(model, "peft_config") else ():
+            if parameter.is_meta:
+                owner, _, attribute = name.rpartition(".")
+                setattr(model.get_submodule(owner), attribute, nn.Parameter(torch.zeros_like(parameter, device="cpu")))
 
-    def place_policy(self, trainer: Any) -> None:
+    def after_constructor(self, trainer: Any) -> None:
         config, model = self.job.config, trainer.model
         shard(model, self.job.world.device, compute_dtype(config), cpu_offload=config.hardware.cpu_offload)
         if hasattr(model, "peft_config") and not config.rl_method.scalar_head:  # its `generate` bypasses `forward`
@@ -85,7 +90,7 @@ class Zero(Replicated):
         from_trainer = dict.fromkeys(("train_micro_batch_size_per_gpu", "gradient_accumulation_steps"), "auto")
         return {"deepspeed": deepspeed_config(self.job.config) | from_trainer}
 
-    def place_policy(self, trainer: Any) -> None:
+    def after_constructor(self, trainer: Any) -> None:
         # DeepSpeed casts buffers along with the weights, and rotary frequencies are too coarse in 16 bits.
         self._buffers = {name: b.clone() for name, b in trainer.model.named_buffers() if b.dtype == torch.float32}
 
