@@ -20,7 +20,7 @@ Examples:
 Verbs (each has its own --help):
   KEY=VALUE ...         train, or continue the run in output_dir
   -m KEY=A,B ...        train every combination, then compare them
-  plan KEY=VALUE ...    validate a run and estimate its memory, from any machine
+  plan KEY=VALUE ...    validate a run and estimate its memory, on any machine
   data KEY=VALUE ...    show how the data is read and tokenized
   compare FOLDER ...    rank runs, and write report.html and summary.csv
   export RUN OUT        write a merged model that plain transformers loads
@@ -37,7 +37,7 @@ Common keys:
   init_from=RUN               output_dir=DIR   wandb.mode=online
 
 Flags:
-  --config-dir DIR      also look for presets in DIR/experiment/, DIR/model/, ...
+  --config-dir DIR      also look for presets in DIR/experiment/ and the like
   --cfg job             print every key with its value, and stop
 
 Exit status: 0 done, 2 refused with cause and fix, other: failed or stopped.

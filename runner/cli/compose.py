@@ -89,6 +89,7 @@ def compose(overrides: Sequence[str]) -> RunConfig:
     for override in parsed:
         if override.is_sweep_override():
             raise Refusal(f"{override.input_line} has several values. Add -m to sweep them, or quote the value.")
+        _check_is_kept(override)
     selections = [text for text, override in zip(overrides, parsed, strict=True) if _is_selection(override)]
     with _hydra():
         methods = _register_plugin_methods(parsed)
@@ -100,6 +101,16 @@ def compose(overrides: Sequence[str]) -> RunConfig:
     if config.output_dir is None and any(override.key_or_group == "hydra.run.dir" for override in parsed):
         config.output_dir = composed.hydra.run.dir
     return config
+
+
+def _check_is_kept(override: Override) -> None:
+    key = override.key_or_group
+    if key in (*SECTIONS, "rl_method") and (override.is_delete() or not isinstance(override.value(), str)):
+        raise Refusal(
+            f"{override.input_line}: a run needs one {key}. Name a preset with {key}=NAME; --help lists them."
+        )
+    if override.is_delete() and key in (name for name, _, _ in walk(RunConfig())):
+        raise Refusal(f"{override.input_line}: a run needs the key {key}. Give it a value instead, such as {key}=null.")
 
 
 def _register_plugin_methods(parsed: Sequence[Override]) -> Methods:

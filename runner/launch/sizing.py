@@ -1,6 +1,5 @@
 """Estimates a run's memory against what its hardware has."""
 
-import logging
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,12 +9,10 @@ from runner.methods.online import OnlineMethod
 from runner.models.memory.activations import compute_width
 from runner.models.memory.estimate import GIB, Estimate
 from runner.models.memory.fit import Sizer, default_pack_tokens
-from runner.models.memory.shape import Shape, preset_shape, read_shape
+from runner.models.memory.shape import Shape, preset_shape, shape_of
 from runner.models.memory.workload import Workload
 from runner.models.start import Start, read_json
 from runner.rollout.rewards import reward_model_folder
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -39,7 +36,7 @@ def size_run(
     config: RunConfig, start: Start, workload: Workload, available: float, *, is_reachable: bool
 ) -> tuple[RunConfig, Memory | None]:
     """The config with its pack size resolved, and the estimate if the model's sizes can be had."""
-    shape = _shape_of(start, config) if is_reachable else preset_shape(start.base)
+    shape = shape_of(start, config) if is_reachable else preset_shape(start.base)
     if shape is None:
         if config.train.pack_tokens == "auto" and config.engine.name == "packed":
             config.train.pack_tokens = default_pack_tokens(config, workload)
@@ -52,14 +49,6 @@ def size_run(
     return resolved, Memory(estimate, available, fix, shape)
 
 
-def _shape_of(start: Start, config: RunConfig) -> Shape | None:
-    try:
-        return read_shape(start.base, start.revision, trust_remote_code=config.model.trust_remote_code)
-    except Exception:  # any model's code can fail here, and loading the model will say why
-        log.debug("No sizes for %s", start.base, exc_info=True)
-        return None
-
-
 def _beside(config: RunConfig, available: float) -> float:
     """What shares the device with the policy."""
     if not isinstance(config.rl_method, OnlineMethod):
@@ -67,7 +56,7 @@ def _beside(config: RunConfig, available: float) -> float:
     vllm = config.engine.vllm
     total = vllm.gpu_memory_utilization * available if vllm.mode == "colocate" and not vllm.sleep_mode else 0.0
     for folder in filter(None, map(reward_model_folder, config.rl_method.rewards)):
-        shape = _shape_of(Start(_base_of(folder), None), config)
+        shape = shape_of(Start(_base_of(folder), None), config)
         total += (shape.parameters - shape.untied_head) * compute_width(config) if shape else 0
     return total
 

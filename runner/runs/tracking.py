@@ -64,7 +64,7 @@ class Tracker:
                 return True
         return False
 
-    def _open(self, mode: str) -> Any:
+    def _open(self, mode: Any) -> Any:
         import wandb
 
         if mode == "online" and wandb.run is None:

@@ -14,6 +14,8 @@ from runner.data.tokenizer import load_tokenizer
 from runner.errors import Refusal
 from runner.launch.machine import detect_machine
 from runner.models.loading import load_base, settle_padding
+from runner.models.memory.estimate import GIB, base_bytes
+from runner.models.memory.shape import shape_of
 from runner.models.start import Start, find_start, read_json
 from runner.plugins import Hooks
 from runner.runs.folder import RunFolder
@@ -70,6 +72,7 @@ class TrainedRun:
         # Only training needs fully tuned weights in fp32.
         adapter = AdapterConfig() if self.config.adapter.name == "none" else self.config.adapter
         config = replace(self.config, adapter=adapter, hardware=hardware)
+        _check_room(config, start)
         model = load_base(config, start, torch.device(hardware.device))
         if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
             model.set_attn_implementation("eager")  # SDPA ignores the cap
@@ -86,6 +89,17 @@ class TrainedRun:
     def load_start(self) -> Any:
         start = find_start(self.config)
         return with_stored_adapter(self.load_base(start, self.hardware_here), start.adapter)
+
+
+def _check_room(config: RunConfig, start: Start) -> None:
+    """On a login node, the system would kill the process without a word."""
+    machine, shape = detect_machine(), shape_of(start, config)
+    available = machine.gpu_memory_gib if config.hardware.device == "cuda" else machine.memory_gib
+    if shape and (needed := base_bytes(config, shape) / GIB) > available:
+        raise Refusal(
+            f"{start.base} takes {needed:.0f} GiB in {config.hardware.compute_dtype}, and this machine has {machine}. "
+            "Repeat the command on a larger one."
+        )
 
 
 def with_stored_adapter(model: Any, adapter: Path | None) -> Any:

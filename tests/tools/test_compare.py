@@ -114,6 +114,17 @@ def test_different_evaluation_data(tiny, sweep, tmp_path, capsys):
     assert {(row["table"], row["rows"]) for row in summary(tmp_path).values()} == {("1", "12")}
 
 
+def test_a_template_makes_another_start_and_a_huge_model_is_not_loaded(tiny, tmp_path, capsys):
+    for name, overrides in (("own", []), ("plain", ["model.chat_template=plain"]), ("huge", ["adapter=none"])):
+        tiny.train(HELD, f"output_dir={tmp_path / name}", *overrides)
+    file = tmp_path / "huge/final/config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"intermediate_size": 2**36}))
+    command(capsys, "compare", tmp_path, "--answers=0")
+    table = summary(tmp_path)
+    assert table["untrained (start of own)"]["logp"] != table["untrained (start of plain)"]["logp"]
+    assert "on a larger one" in table["huge"]["problem"]
+
+
 def test_task_reward_is_of_each_models_own_answers(tiny, tmp_path, capsys):
     online = ["rl_method.rewards=[length:2]", "rl_method.reward_weights=[3]", "rl_method.max_completion_length=5"]
     tiny.train("rl_method=grpo", *online, "rl_method.num_generations=2", HELD, f"output_dir={tmp_path / 'grpo'}")

@@ -121,12 +121,14 @@ def test_auto_fills_the_memory_that_there_is(tiny):
 
 
 def test_the_rollout_cache_is_keys_and_values_of_every_sample():
-    def cache(length):
+    def cache(length, prompts=4):
         online = ["rl_method=grpo", "rl_method.rewards=[length:9]", f"rl_method.max_completion_length={length}"]
+        online += [f"train.batch_size={prompts}", "train.pack_tokens=4096"]
         memory = planned(*LLAMA, "hardware=1xa100", *online, f"data.max_length={length + 100}").memory
         return memory.estimate.parts["rollout cache"]
 
-    assert cache(600) - cache(500) == 100 * (16 * 8) * 32 * 2 * (8 * 128) * 2
+    assert cache(600) - cache(500) == 100 * (4 * 8) * 32 * 2 * (8 * 128) * 2
+    assert cache(500, prompts=64) == cache(500, prompts=640)  # the sampler takes them a few at a time
 
 
 @pytest.mark.parametrize("hardware", sorted(file.stem for file in (CONF / "hardware").glob("*.yaml")))

@@ -8,6 +8,7 @@ from runner.methods.online import OnlineMethod
 from runner.models.memory.activations import adapted_layers, compute_width, has_kernel, token_bytes
 from runner.models.memory.shape import Shape
 from runner.models.memory.workload import Pass, Workload
+from runner.rollout.budget import cache_budget
 from runner_kernels.logprob import CPU_TILE, GPU_TILE, REFERENCE_ROWS
 
 MIB, GIB = 2**20, 2**30
@@ -45,7 +46,7 @@ def base_parameters(config: RunConfig, shape: Shape) -> int:
     return shape.parameters - shape.untied_head * config.rl_method.scalar_head
 
 
-def _base_bytes(config: RunConfig, shape: Shape) -> float:
+def base_bytes(config: RunConfig, shape: Shape) -> float:
     adapter, width = config.adapter, compute_width(config)
     # Trained weights stay in fp32, except that DeepSpeed keeps that copy with the optimizer.
     if adapter.name == "none" and not config.hardware.strategy.startswith("zero"):
@@ -66,7 +67,7 @@ def _resting(config: RunConfig, shape: Shape) -> dict[str, float]:
     shard = 0.0 if hardware.cpu_offload and hardware.device == "cuda" else 1 / hardware.world_size
     of_weights = shard if strategy in ("fsdp", "zero3") else 1
     of_state = 1 if strategy == "ddp" else shard
-    base, own = _base_bytes(config, shape), 0 if adapter.name == "none" else 4 * trained
+    base, own = base_bytes(config, shape), 0 if adapter.name == "none" else 4 * trained
     reference = 0.0
     if config.rl_method.uses_reference and not config.precompute_reference:
         reference = base if adapter.name == "none" else own * bool(config.init_from)
@@ -112,15 +113,20 @@ def _head(config: RunConfig, shape: Shape, tokens: float) -> float:
     return 4 * logits + (4 * shape.vocabulary * shape.hidden if config.adapter.name == "none" else 0)
 
 
-def _rollout(config: RunConfig, shape: Shape, workload: Workload) -> float:
+def _rollout(config: RunConfig, shape: Shape, workload: Workload, largest: Pass) -> float:
     method = config.rl_method
     if not isinstance(method, OnlineMethod) or config.engine.vllm.mode != "none":
         return 0
     prompts = math.ceil(config.train.batch_size / config.hardware.data_parallel_size)
+    prompt_length = workload.longest_sequence - method.max_completion_length
+    if config.engine.name == "packed":
+        budget = cache_budget(given if isinstance(given := config.train.pack_tokens, int) else largest.tokens)
+        prompts = min(
+            prompts, max(budget // (prompt_length + method.num_generations * method.max_completion_length), 1)
+        )
     sequences = prompts * method.num_generations
     # The packed engine holds a prompt once for its group, and twice while it arranges the cache.
     prompt_copies = 2 * prompts if config.engine.name == "packed" else sequences
-    prompt_length = workload.longest_sequence - method.max_completion_length
     tokens = prompt_copies * prompt_length + sequences * method.max_completion_length
     sampling = sequences * shape.vocabulary * (40 if method.top_p < 1 else 20)
     return tokens * shape.layers * 2 * shape.key * compute_width(config) + sampling
@@ -136,7 +142,7 @@ def estimate(config: RunConfig, shape: Shape, workload: Workload, largest: Pass,
         "weight copies": _working_weights(config, shape),
         "activations": tokens * per_token,
         "head": _head(config, shape, tokens),
-        "rollout cache": _rollout(config, shape, workload),
+        "rollout cache": _rollout(config, shape, workload, largest),
         "reward models, vLLM": beside,
     }
     tensors = resting + parts["weight copies"] + max(parts["activations"] + parts["head"], parts["rollout cache"])

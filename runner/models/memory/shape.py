@@ -1,6 +1,7 @@
 """The sizes of a model, from building it without any weights."""
 
 import json
+import logging
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -10,6 +11,11 @@ import torch
 from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
+
+from runner.config.schema import RunConfig
+from runner.models.start import Start
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -44,9 +50,14 @@ def preset_config(path: str) -> dict[str, Any] | None:
     return json.loads(Path(__file__).with_name("presets.json").read_text(encoding="utf-8")).get(path)
 
 
-def read_shape(path: str, revision: str | None, *, trust_remote_code: bool) -> Shape:
-    config = AutoConfig.from_pretrained(path, revision=revision, trust_remote_code=trust_remote_code)
-    return _shape(config, trust_remote_code)
+def shape_of(start: Start, config: RunConfig) -> Shape | None:
+    trusted = config.model.trust_remote_code
+    try:
+        settings = AutoConfig.from_pretrained(start.base, revision=start.revision, trust_remote_code=trusted)
+        return _shape(settings, trusted)
+    except Exception:  # any model's code can fail here, and loading the model will say why
+        log.debug("No sizes for %s", start.base, exc_info=True)
+        return None
 
 
 @cache

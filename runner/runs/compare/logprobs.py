@@ -41,7 +41,7 @@ def _packing_scorer(model: Any, dtype: torch.dtype) -> Scorer | None:
 
 
 def _packed(scorer: Scorer, rows: Sequence[Row]) -> dict[int, np.ndarray]:
-    values = {}
+    values: dict[int, np.ndarray] = {}
     for part in split_into_packs(rows, PACK_TOKENS, scorer.rope):
         pack = build_pack(part, pool_before=scorer.pool_before)
         role = pack.roles["given"]

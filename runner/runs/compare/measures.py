@@ -110,7 +110,7 @@ def _wins(margin: float | np.ndarray) -> np.ndarray:
 def _contests(rows: Sequence[ScoredRow]) -> list[tuple[str, Side, Side]]:
     """The better and the worse answer: of a pair, or among the labelled answers of one prompt."""
     pairs = [(row.prompt, row.sides[0], row.sides[1]) for row in rows if len(row.sides) == 2]
-    singles = defaultdict(list)
+    singles: dict[str, list[Side]] = defaultdict(list)
     for row in rows:
         if len(row.sides) == 1:
             singles[row.prompt] += row.sides

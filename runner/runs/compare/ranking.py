@@ -1,5 +1,6 @@
 """Orders the runs that share held-out rows, and says what the order is worth."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -73,7 +74,7 @@ def rank(entries: Sequence[Entry], by: str | None) -> list[Ranking]:
 def _ranking(keys: list[str], members: list[Scored], wanted: str | None) -> Ranking:
     first = members[0][1]
     rows = [first.trained.rows[key] for key in keys]
-    runs, starts = _lines(members)
+    runs, starts = _lines(members, keys)
     bootstrap = Bootstrap(rows)
     # Models may have answered different prompts, and a reward need not apply to every answer.
     rewarded = [key for key in keys if all(line.scores.rows[key].reward is not None for line in runs + starts)]
@@ -114,19 +115,29 @@ def _ranking(keys: list[str], members: list[Scored], wanted: str | None) -> Rank
     return Ranking(title, by, lines, prompts, len(keys), verdict, notes)
 
 
-def _lines(members: list[Scored]) -> tuple[list[Line], list[Line]]:
+def _lines(members: list[Scored], keys: list[str]) -> tuple[list[Line], list[Line]]:
     """The runs', and those of their distinct starting models."""
-    starts: dict[str, Line] = {}
-    runs = []
+
+    def total(scores: ModelScores) -> float:
+        return sum(side.logp for key in keys for side in scores.rows[key].sides)
+
+    runs: list[Line] = []
+    starts: list[tuple[str, str, Line]] = []
     for entry, scores in members:
-        if scores.start is not None:
-            starts.setdefault(scores.start_name, Line("untrained", None, scores.start))
-        runs.append(Line(entry.name, entry, scores.trained, start=starts.get(scores.start_name)))
-    if len(starts) > 1:
-        is_short_enough = len({Path(name).name for name in starts}) == len(starts)
-        for name, line in starts.items():
-            line.name = f"untrained ({Path(name).name if is_short_enough else name})"
-    return runs, list(starts.values())
+        runs.append(Line(entry.name, entry, scores.trained))
+        if scores.start is None:
+            continue
+        # One model is two starts if a chat template or a plugin makes it read the rows differently.
+        alike = [line for name, _, line in starts if name == scores.start_name]
+        same = (line for line in alike if math.isclose(total(line.scores), total(scores.start), rel_tol=1e-4))
+        runs[-1].start = start = next(same, None) or Line("untrained", None, scores.start)
+        if not any(start is line for line in alike):
+            starts.append((scores.start_name, entry.name, start))
+    short = [Path(name).name for name, _, _ in starts]
+    for name, (_, run, line) in zip(short, starts, strict=True):
+        if len(starts) > 1:
+            line.name = f"untrained ({name if short.count(name) == 1 else f'start of {run}'})"
+    return runs, [line for _, _, line in starts]
 
 
 def _verdict(runs: list[Line], order: list[str]) -> list[str]:

@@ -6,6 +6,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+import xxhash
+
 from runner.runs.compare.options import Options
 from runner.runs.folder import RunFolder, write_whole
 
@@ -60,7 +62,8 @@ def cache_key(folder: RunFolder, options: Options) -> str:
     """Scores are of the held-out rows as they were when first scored. Only `--data` is looked at again."""
     named = [options.data or "", *(options.task.rewards if options.task else [])]
     paths = [Path(name.rpartition(":")[0] if ".py:" in name else name) for name in named if name.startswith("/")]
-    marks = [file_marks(path) for path in (folder.final, folder.config_file, *paths)]
+    marks = [file_marks(path) for path in (folder.final, *paths)]
+    marks.append([xxhash.xxh3_64_hexdigest(folder.config_file.read_bytes())])
     has_code = bool(folder.read_config().plugins)
     return json.dumps([asdict(options) | {"trust_code": options.trust_code and has_code}, marks])
 

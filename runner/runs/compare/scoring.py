@@ -78,7 +78,7 @@ class Examiner:
             start = self._starts[key] = self._starts.get(key) or read(run.load_start)
         return RunScores(
             trained=_scores(rows, trained, start or trained),
-            start=start and _scores(rows, start, start),
+            start=_scores(rows, start, start) if start else None,
             start_name=" ".join(filter(None, _start_identity(run)[:3])),
             vocabulary=_hash(tokenizer.get_vocab()),
             prompts={row.prompt: _prompt_text(row.group, tokenizer) for row in asked[: self.options.answers]},
