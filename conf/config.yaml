@@ -13,6 +13,8 @@ defaults:
 
 hydra:
   output_subdir: null
+  job:
+    name: espalier
   sweep:
     dir: auto  # output_dir, or a new folder under outputs/
     subdir: auto  # named by what varies

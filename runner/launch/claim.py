@@ -1,6 +1,7 @@
 """Decides whether a run may use a folder: a new one, its own unfinished one, or its own finished one."""
 
 import dataclasses
+import errno
 import functools
 import json
 import re
@@ -47,7 +48,8 @@ def locked(folder: RunFolder) -> Iterator[None]:
 
 
 def unwritable(folder: RunFolder, error: OSError) -> Refusal:
-    return Refusal(f"Cannot write to output_dir={folder.path}: {error.strerror}. Set another output_dir.")
+    fix = "Free some space" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "Set another output_dir"
+    return Refusal(f"Cannot write to output_dir={folder.path}: {error.strerror}. {fix}.")
 
 
 def is_finished(folder: RunFolder) -> bool:

@@ -25,6 +25,8 @@ from runner.runs.folder import write_whole
 log = logging.getLogger(__name__)
 
 POLL_SECONDS = (1.0, 30.0)  # at first, and once nothing has changed for a while
+QUEUED = "in the queue"
+ORDINARY_WAITS = ("None", "Priority", "Resources", "BeginTime", "JobArrayTaskLimit")
 # Of an allocation that the sweep itself runs in, these would leak into its jobs.
 INHERITED = ("SLURM_", "SLURMD_", "SRUN_", "SUBMITIT_", "MASTER_ADDR", "MASTER_PORT", "NODE_RANK")
 SETTINGS = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
@@ -79,9 +81,9 @@ class Slurm(Launcher):
                 state = queue.get(self._live[job.folder.path]["id"])
                 if state is None:
                     self._ended(job, self._live.pop(job.folder.path))
-                elif state != states.get(job.folder.path, "PENDING") and state != "COMPLETING":
+                elif state != states.get(job.folder.path, QUEUED) and state != "completing":
                     states[job.folder.path], pause = state, POLL_SECONDS[0]
-                    log.info("%s: %s", job.label, "back in the queue" if state == "PENDING" else state.lower())
+                    log.info("%s: %s", job.label, state)
 
     @contextmanager
     def _leaving_jobs_running(self) -> Iterator[None]:
@@ -143,10 +145,18 @@ class Slurm(Launcher):
 
 def _queue() -> dict[str, str]:
     """The state of each of this user's jobs that has not ended."""
-    command = ["squeue", "--noheader", "--all", "--array", f"--user={os.getuid()}", "--format=%i %T"]
+    command = ["squeue", "--noheader", "--all", "--array", f"--user={os.getuid()}", "--format=%i %T %r"]
     # SQUEUE_PARTITION and the like would hide jobs.
     plain = {name: value for name, value in os.environ.items() if not name.startswith("SQUEUE_")}
     done = subprocess.run(command, capture_output=True, text=True, env=plain, check=False)
     if done.returncode:
         raise Refusal(f"SLURM does not answer: {done.stderr.strip()}.")
-    return {words[0]: words[1] for line in done.stdout.splitlines() if len(words := line.split()) == 2}
+    rows = (line.split(maxsplit=2) for line in done.stdout.splitlines())
+    return {row[0]: _in_words(row[1], row[2]) for row in rows if len(row) == 3}
+
+
+def _in_words(state: str, reason: str) -> str:
+    """SLURM accepts some jobs that can never start, and says so only in the reason."""
+    if state != "PENDING":
+        return state.lower()
+    return QUEUED if reason in ORDINARY_WAITS else f"{QUEUED}, because of {reason}"

@@ -1,6 +1,7 @@
 """Sweeps on a real SLURM."""
 
 import json
+import logging
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
@@ -23,6 +24,7 @@ pytestmark = [
 
 RUN = [FAULTS, "train.max_steps=4", "train.batch_size=8"]
 SLURM = "hydra/launcher=submitit_slurm"
+HELD = "+hydra.launcher.additional_parameters.hold=true"
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -34,6 +36,15 @@ def cluster():
 @pytest.fixture(scope="module")
 def uninterrupted(tiny):
     return tiny.train(*RUN)
+
+
+@pytest.fixture
+def said(caplog):
+    """Whether the sweep has said something yet. Unlike capsys, it can be asked from another thread."""
+    logger = logging.getLogger("runner.launch.slurm")
+    logger.addHandler(caplog.handler)
+    yield lambda text: any(text in record.getMessage() for record in list(caplog.records))
+    logger.removeHandler(caplog.handler)
 
 
 def job_id(folder):
@@ -101,7 +112,7 @@ def test_a_two_node_job_saves_at_its_time_limit_and_finishes_after_a_requeue(tin
     assert_same_run(folder, uninterrupted, 1e-4)
 
 
-def test_a_preempted_job_resumes_and_a_repeated_sweep_follows_it(tiny, uninterrupted, tmp_path, capsys):
+def test_a_preempted_job_resumes_and_a_repeated_sweep_follows_it(tiny, uninterrupted, tmp_path, said):
     folder = RunFolder(tmp_path / "run")
     overrides = tiny.overrides(*RUN, SLURM, f"output_dir={tmp_path}")
     plan_fault(folder.path, 2, "hold")
@@ -112,7 +123,7 @@ def test_a_preempted_job_resumes_and_a_repeated_sweep_follows_it(tiny, uninterru
     first_id = job_id(folder)
 
     def preempt():
-        wait_until(lambda: "already submitted" in capsys.readouterr().out, "the second sweep")
+        wait_until(lambda: said("already submitted"), "the second sweep")
         slurm("sbatch", "--partition=urgent", "--nodes=2", "--exclusive", "--output=/dev/null", "--wrap=true")
         start_again_now(folder)
 
@@ -132,8 +143,17 @@ def test_a_cancelled_job_saves_and_stays_cancelled(tiny, tmp_path):
     assert (folder.read_result()["status"], folder.checkpoint_steps()) == ("interrupted", [2])
 
 
+def test_a_job_that_cannot_start_says_why_and_its_end_is_noticed(tiny, tmp_path, capsys, said):
+    def cancel():
+        wait_until(lambda: said("in the queue, because of JobHeld"), "the reason")
+        slurm("scancel", job_id(RunFolder(tmp_path / "run")))
+
+    with meanwhile(cancel):
+        assert sweep(tiny.overrides(*RUN, SLURM, HELD, f"output_dir={tmp_path}")) == 1
+    assert "ended without a result" in capsys.readouterr().out
+
+
 def test_a_request_that_the_cluster_rejects_takes_the_others_back(tiny, tmp_path):
-    held = "+hydra.launcher.additional_parameters.hold=true"
     with pytest.raises(Refusal, match=r"SLURM did not accept hardware\.cpus=1000: sbatch: error"):
-        sweep(tiny.overrides(*RUN, "hardware.cpus=1,1000", SLURM, held, f"output_dir={tmp_path}"))
+        sweep(tiny.overrides(*RUN, "hardware.cpus=1,1000", SLURM, HELD, f"output_dir={tmp_path}"))
     assert "JobState=CANCELLED" in described(RunFolder(tmp_path / "hardware.cpus-1"))

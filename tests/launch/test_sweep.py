@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from runner.cli.compose import compose
+from runner.cli.compose import parse
 from runner.cli.grid import Grid
 from runner.cli.sweep import sweep
 from runner.errors import Refusal, RunInterrupted
@@ -120,7 +120,7 @@ def test_folder_names_are_safe_and_distinct_for_any_value():
     assert len({name.lower() for name in names}) == len(names)
     for name in names:
         assert Path(name).name == name and len(name.encode()) < 255
-        assert compose([f"init_from={name}"]).init_from == name
+        assert parse([f"init_from={name}"])[0].value() == name
 
 
 @pytest.mark.full

@@ -75,6 +75,7 @@ def test_two_processes_stop_together_and_one_continues(tiny, uninterrupted):
     assert_same_run(folder, uninterrupted, 1e-4)
 
 
+@pytest.mark.full
 def test_a_killed_worker_ends_the_job_with_advice(tiny):
     config = tiny.config(*RUN, "hardware=2xcpu", "train.save_every=1")
     plan_fault(config.output_dir, 2, "hold")
