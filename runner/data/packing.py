@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -43,6 +43,11 @@ class Pack:
 
     def __len__(self) -> int:
         return len(self.ids)
+
+    def reaching(self, length: int) -> "Pack":
+        """With a lone token at the last position of a sequence of that length."""
+        ids, positions = np.append(self.ids, 0), np.append(self.positions, length - 1)
+        return replace(self, ids=ids, positions=positions, end=np.append(self.end, len(ids)))
 
 
 def common_prefix(first: Sequence[int] | Indices, second: Sequence[int] | Indices) -> int:

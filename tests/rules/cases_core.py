@@ -1,7 +1,7 @@
 from runner.config.hardware import Machine
 
 LAPTOP = Machine(cpus=8, memory_gib=16)
-EIGHT_A100 = Machine(gpus=("NVIDIA A100-SXM4-80GB",) * 8, gpu_memory_gib=80)
+EIGHT_A100 = Machine(gpus=("NVIDIA A100-SXM4-80GB",) * 8, gpu_memory_gib=80, cpus=96, memory_gib=1024)
 REENTRANT = ["rl_method=kto", "adapter=qlora", "train.gradient_checkpointing=true", "train.use_reentrant=true"]
 GRPO = ["rl_method=grpo", "rl_method.rewards=[length:8]"]
 GDPO = ["rl_method=gdpo", "rl_method.rewards=[length:8]"]

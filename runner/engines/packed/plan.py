@@ -43,4 +43,6 @@ class Planner:
         return StepPlan(counts, rows, [*map(self._pack, parts[:1]), *self.packs(live)], self.packs(detached))
 
     def _pack(self, rows: Sequence[Row]) -> Pack:
-        return build_pack(rows, pool_before=self.pool_before)
+        pack, longest = build_pack(rows, pool_before=self.pool_before), max(row.longest for row in rows)
+        # Parts of rows must get the RoPE frequencies that the whole rows would.
+        return pack if self.regime(longest) == self.regime(int(pack.positions.max()) + 1) else pack.reaching(longest)
