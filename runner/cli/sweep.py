@@ -81,7 +81,9 @@ def _read_grid(overrides: Sequence[str]) -> tuple[Grid, bool]:
         compose(of_hydra)
     except Refusal as error:
         if "hydra/sweeper=optuna" in of_hydra and "There is no hydra/sweeper=optuna" in str(error):
-            raise Refusal("hydra/sweeper=optuna needs an extra: in the checkout, run pip install '.[optuna]'") from error
+            raise Refusal(
+                "hydra/sweeper=optuna needs an extra: in the checkout, run pip install '.[optuna]'"
+            ) from error
         raise
     sweeper = hydra_settings(of_hydra).sweeper
     searching = not sweeper["_target_"].endswith(".BasicSweeper")
