@@ -1,5 +1,6 @@
 """Bytes to lines of text."""
 
+import codecs
 import io
 import re
 from collections.abc import Iterator
@@ -11,17 +12,26 @@ from runner.data.records import MAX_ROW_SIZE, TOO_LARGE, RowError
 
 SAMPLE_BYTES = 2**20
 FENCE = re.compile(r"```\w*")  # what is left around data that was copied from a chat or a Markdown page
-_OTHER_ENCODINGS = ["utf_16", "utf_32", "utf_16_le", "utf_16_be", "cp1252"]
+_WIDE_ENCODINGS = ["utf_16", "utf_32", "utf_16_le", "utf_16_be"]
+_FEW_LETTERS = 64  # outside ASCII: too few to tell one encoding from another
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
 def encoding_of(sample: bytes) -> str:
+    if sample.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return "utf-32"
+    if sample.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
     # Mostly well-formed UTF-8 settles it: a guess would turn a file with one damaged byte into other letters.
     decoded = sample.decode(errors="ignore")
     undecoded, multi_byte = len(sample) - len(decoded.encode()), len(decoded) - len(decoded.encode("ascii", "ignore"))
     if b"\0" not in sample[:64] and (sample.isascii() or multi_byte >= undecoded):
         return "utf-8"
-    guess = charset_normalizer.from_bytes(sample, cp_isolation=_OTHER_ENCODINGS, preemptive_behaviour=False).best()
+    # In UTF-16 a space or a line end has a NUL byte. Without one, a guess turns Western text into Chinese.
+    candidates = [*(_WIDE_ENCODINGS if b"\0" in sample else []), "cp1252"]
+    if b"\0" not in sample and undecoded < _FEW_LETTERS and not re.search(rb"[\x80-\xff]{4}", sample):
+        return "cp1252"
+    guess = charset_normalizer.from_bytes(sample, cp_isolation=candidates, preemptive_behaviour=False).best()
     return guess.encoding if guess else "utf-8"
 
 

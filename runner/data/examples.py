@@ -2,12 +2,16 @@
 
 import json
 import math
+import re
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import xxhash
 
 from runner.data.layouts import Layout
+from runner.data.read_json import too_deep
+from runner.data.read_table import cell_value
 from runner.data.records import RowError, excerpt, plain_name, shared_length
 from runner.data.turns import Turn, from_json, is_assistant, says_nothing, text_of, transcript_turns, turns_of
 from runner.group import RowKind
@@ -18,6 +22,7 @@ _LABELS = {
     **dict.fromkeys(("true", "t", "1", "1.0", "1,0", "+1", "yes", "y", "good", "desirable", "chosen"), True),
     **dict.fromkeys(("false", "f", "0", "0.0", "0,0", "-1", "no", "n", "bad", "undesirable", "rejected"), False),
 }
+_FILLED_JSON = re.compile(r"""\s*\[?\s*\{\s*["']""")
 
 
 @dataclass(frozen=True)
@@ -56,16 +61,21 @@ class Parser:
         if len(by_name) < len(row):
             raise RowError("two of its columns differ only in case or spaces. Rename one")
         values = {role: by_name[name] for role, name in self.layout.columns.items() if name in by_name}
+        # An empty cell of a pandas table becomes NaN.
+        values = {role: None if role != "margin" and _is_nan(value) else value for role, value in values.items()}
         if self.layout.form == "text":
             text = text_of(self._required(values, "text"), "the text")
             return Example("text", "", [text], _key(text), extras=self._extras(row, "", "text"))
-        prompt, answers = self._texts(values)
+        prompt, answers = self._texts(_with_spelled_turns(values))
         if not (prompt.strip() if isinstance(prompt, str) else any(not says_nothing(turn) for turn in prompt)):
             raise RowError("the prompt is empty. Fill it in")
-        key = _key(prompt)
+        key = _key(_up_to_request(prompt, answers[0]) if self._is_conversation and answers else prompt)
         if self.prompts_only and self._is_conversation and isinstance(prompt, list) and isinstance(answers[0], list):
             prompt = _split_last_answer(prompt + answers[0])[0]
         arguments = _template_arguments(values) if isinstance(prompt, list) else {}
+        for role in ("tools", "chat_template_kwargs") if isinstance(prompt, str) else ():
+            if _FILLED_JSON.match(str(values.get(role))):
+                raise RowError(f"{role} needs a chat template. Set data.as_chat=true, or data.columns.{role}=null")
         extras = self._extras(row, prompt, "prompt")
         if self.prompts_only:
             return Example("prompts", prompt, [], key, template_arguments=arguments, extras=extras)
@@ -86,6 +96,8 @@ class Parser:
 
     def _extras(self, row: dict[str, Any], prompt: Text, own_role: str) -> bytes:
         others = {name: value for name, value in row.items() if plain_name(name) != own_role}
+        # A reward that takes `answer` also finds a column headed "Answer".
+        others |= {plain_name(name): value for name, value in others.items()}
         try:
             return json.dumps({**others, "prompt": prompt}, ensure_ascii=False, default=str).encode()
         except UnicodeEncodeError:
@@ -111,6 +123,8 @@ class Parser:
 
         texts = [text_of(answer, role) for role, answer in answers.items()]
         transcripts = [transcript_turns(text) for text in texts] if len(texts) == 2 else [None]
+        if all(transcripts) and prompt is not None and not _is_within(text_of(prompt, "the prompt"), texts[0]):
+            transcripts = [None]  # The prompt asks for a dialogue.
         has_turn_columns = any(columns.get(role) in self.layout.found for role in ("question", "system", "history"))
         implies_chat = has_turn_columns or system or history or (all(transcripts) and self.has_template)
         if implies_chat if self.as_chat is None else self.as_chat:
@@ -155,6 +169,34 @@ def _looks_like_turns(value: Any) -> bool:
     return isinstance(first, dict) and ("role" in first or "from" in first)
 
 
+def _with_spelled_turns(values: dict[str, Any]) -> dict[str, Any]:
+    """Data that went through a CSV file has its lists of turns as strings, whatever its format is now."""
+    parsed = {}
+    for role in ("messages", "prompt", "chosen", "rejected", "completion"):
+        if isinstance(text := values.get(role), str) and text.startswith("["):
+            with suppress(RowError):
+                if isinstance(turns := cell_value(text), list) and not too_deep(turns):
+                    parsed[role] = turns
+    # One such answer to a plain prompt may be what the prompt asks for.
+    is_chat = "messages" in parsed or "prompt" in parsed or ("chosen" in parsed and "rejected" in parsed)
+    return values | parsed if is_chat else values
+
+
+def _is_nan(value: Any) -> bool:
+    return isinstance(value, float) and math.isnan(value)
+
+
+def _is_within(part: str, text: str) -> bool:
+    return "".join(part.split()) in "".join(text.split())
+
+
+def _up_to_request(prompt: Text, answer: Text) -> Text:
+    """Chats that open with the same greeting differ only from the user's first turn on."""
+    if isinstance(prompt, str) or isinstance(answer, str) or any(turn["role"] == "user" for turn in prompt):
+        return prompt
+    return prompt + answer[: next((i + 1 for i, turn in enumerate(answer) if turn["role"] == "user"), 0)]
+
+
 def _is_trained(turn: Turn) -> bool:
     return bool(turn.get("weight", 1))
 
@@ -181,8 +223,10 @@ def _split_transcripts(given: list[Turn], transcripts: list[list[Turn]]) -> tupl
         shared = len(_split_last_answer(first)[0])
     if not shared or any(rest and not is_assistant(rest[0]) for rest in (first[shared:], last[shared:])):
         raise RowError("chosen and rejected differ in a turn that is not the assistant's. Give both the same prompt")
-    system = given[:1] if given and given[0]["role"] == "system" and first[0]["role"] != "system" else []
-    return system + first[:shared], [transcript[shared:] for transcript in transcripts]
+    before = given[:1] if given and given[0]["role"] == "system" and first[0]["role"] != "system" else []
+    if given and is_assistant(given[-1]) and first[0]["role"] != "system" and given[-1] not in first:
+        before = given  # The answers go on from the prompt, with the user's next turn.
+    return before + first[:shared], [transcript[shared:] for transcript in transcripts]
 
 
 def _split_shared_text(texts: list[str], is_transcript: bool) -> tuple[str, list[str]]:

@@ -161,7 +161,9 @@ def _choose(path: str, names: list[str], split: str | None, is_folder: bool) -> 
     if not kept:
         raise Refusal(f"{path} holds no data file. The known extensions are {', '.join(FORMATS)}.")
     splits = {word for name in kept for word in words(name).split("/")} & _SPLITS
-    if split is None and is_folder and "train" in splits and len(splits) > 1:
+    # Among the titles of many documents, "train" and "test" are mere words.
+    titles = [name for name in kept if format_of(name) == "text" and _SPLITS.isdisjoint(words(name).split("/"))]
+    if split is None and is_folder and "train" in splits and len(splits) > 1 and 2 * len(titles) <= len(kept):
         split = "train"
     if split is not None and not (kept := [name for name in kept if words(split) in words(name)]):
         raise Refusal(f"No file in {path} has the split {split} in its name. Found: {', '.join(visible[:10])}.")

@@ -206,4 +206,10 @@ def detect(file: str, columns: Sequence[str], mapped: Mapped, kind: RowKind | No
             f"holds {layout.title}, but this method needs {_FORMS[kind]}",
             f"It can serve rl_method={methods}. If the columns go by other names, write {detector.suggestion()}.",
         )
+    for role, name in mapped.items():
+        if name and plain_name(name) not in layout.columns.values():
+            raise detector.refuse(
+                f"holds {layout.title}, a layout with no use for data.columns.{role}",
+                "Remove that key, or set the roles that are not meant to null.",
+            )
     return layout

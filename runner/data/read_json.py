@@ -53,7 +53,7 @@ def read_json(text: IO[str], sample: str, known: Collection[str]) -> Iterator[Re
     spans_lines = first.rstrip().endswith(("{", "[", ",")) and not first.rstrip().endswith("},")
     is_indented = spans_lines and not (rest and rest[0].startswith("{"))
     for index, (line, row) in enumerate(_values(text, is_array) if is_array or is_indented else _lines(text)):
-        if index == 0 and not is_array and (wrapped := _wrapped_rows(row, known)):
+        if index == 0 and not is_array and (wrapped := _wrapped_rows(row, known) or _column_rows(row)):
             yield from ((line, inner) for inner in wrapped)
         else:
             yield line, row
@@ -65,6 +65,25 @@ def _wrapped_rows(row: dict[str, Any] | RowError, known: Collection[str]) -> lis
         return []
     lists = [v for v in row.values() if isinstance(v, list) and v and all(isinstance(item, dict) for item in v)]
     return lists[0] if len(lists) == 1 and any(plain_name(key) in known for key in lists[0][0]) else []
+
+
+def _column_rows(row: dict[str, Any] | RowError) -> list[dict[str, Any]]:
+    """The rows of a file saved by column: {"prompt": ["a", "b"]}, or {"prompt": {"0": "a", "1": "b"}} from pandas."""
+    if isinstance(row, RowError):
+        return []
+    columns: dict[str, dict[Any, Any]] = {}
+    for name, cells in row.items():
+        if isinstance(cells, dict) and all(key.isdecimal() for key in cells):
+            columns[name] = cells
+        # A list of objects is one row's chat turns.
+        elif isinstance(cells, list) and not any(isinstance(cell, dict) for cell in cells):
+            columns[name] = dict(enumerate(cells))
+        else:
+            return []
+    first = next(iter(columns.values()), {})
+    if any(cells.keys() != first.keys() for cells in columns.values()):
+        return []
+    return [{name: cells[key] for name, cells in columns.items()} for key in first]
 
 
 def _as_row(value: Any, source: str) -> dict[str, Any] | RowError:

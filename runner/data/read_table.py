@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import IO, Any
 
-from runner.data.decoding import FENCE, damage, lines
+from runner.data.decoding import FENCE, SAMPLE_BYTES, damage, lines
 from runner.data.read_json import too_deep
 from runner.data.records import (
     MAX_ROW_SIZE,
@@ -27,8 +27,10 @@ from runner.data.records import (
 )
 
 _DELIMITERS = ",\t;|"
+_NO_DELIMITER = "\x1f"
 _HEADER_WITHIN = 30
 _TURNS = re.compile(r"""\s*\[?\s*\{\s*["'](role|content|from|value)["']\s*:""")
+_SPEAKER_KEY = re.compile(r"""["'](role|from)["']\s*:""")
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,7 @@ def _find_header(sample: str, known: Collection[str]) -> _Header:
                 if score > best_score:
                     below = [cells for cells in rows[index:-1] or [row] if "".join(cells).strip()]
                     spaced = len(row) > 1 and _is_spaced(row, below)
-                    best, best_score = _Header(delimiter, index, spaced), score
+                    best, best_score = _Header(delimiter if len(row) > 1 else _NO_DELIMITER, index, spaced), score
             widest_above = max(widest_above, sum(bool(cell.strip()) for cell in row))
     return best
 
@@ -65,14 +67,38 @@ def _is_spaced(header: list[str], rows: list[list[str]]) -> bool:
     return by_header and 2 * sum(spaced) > len(spaced)
 
 
-def _cell(text: str) -> Any:
-    if _TURNS.match(text):
+def _quotes_nothing(sample: str, header: _Header) -> bool:
+    """Many programs write TSV without quoting. That shows as quotes that cannot be quoting, in lines of one width."""
+    if header.delimiter != "\t":
+        return False
+    whole = list(io.StringIO(sample, newline=None))[header.index :]
+    if len(whole) > 1 and len(sample) > SAMPLE_BYTES // 8:
+        del whole[-1]  # The sample may end inside it.
+    if len({line.count("\t") for line in whole if line.strip()}) > 1 or (whole and '"' in whole[0]):
+        return False
+    try:
+        list(csv.reader(whole, delimiter="\t", strict=True))
+    except csv.Error as error:
+        # A quote that is still open may close beyond the sample.
+        return "end of data" not in str(error)
+    return False
+
+
+def _is_turn(value: Any) -> bool:
+    """An answer may be JSON with a key such as "from", so a turn needs a speaker and something said."""
+    said = {"content", "value", "tool_calls", "function_call"}
+    return isinstance(value, dict) and ("role" in value or "from" in value) and not said.isdisjoint(value)
+
+
+def cell_value(text: str) -> Any:
+    """The chat turns that a text spells out, or else the text."""
+    if _TURNS.match(text) and _SPEAKER_KEY.search(text):
         # The second reads the Python spelling that pandas writes.
         for parse in (json.loads, ast.literal_eval):
             with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
                 value = parse(text)
                 turns = value if isinstance(value, list) else [value]
-                if all(isinstance(turn, dict) and ("role" in turn or "from" in turn) for turn in turns):
+                if any(map(_is_turn, turns)):
                     return value
                 return text
         raise RowError(f"the cell {excerpt(text)} starts like chat turns but is not valid JSON. Correct it")
@@ -88,7 +114,7 @@ def _row(names: list[str], cells: list[str], delimiter: str) -> dict[str, Any] |
             f"Put double quotes around text that contains {delimiter!r}"
         )
     try:
-        row = {name: _cell(cells[i]) if i < len(cells) else None for i, name in enumerate(names) if name}
+        row = {name: cell_value(cells[i]) if i < len(cells) else None for i, name in enumerate(names) if name}
     except RowError as error:
         return error
     return RowError(TOO_DEEP) if too_deep(row) else row
@@ -103,7 +129,15 @@ def read_table(text: IO[str], sample: str, known: Collection[str], tally: Tally)
         tally.remark(f"Skipped {counted(titles, 'line')} above the header.")
     if header.spaced:
         tally.remark("Spaces after a delimiter are ignored, as the header has them too; quotes would keep them.")
-    reader = csv.reader(source, delimiter=header.delimiter, skipinitialspace=header.spaced, strict=True)
+    if is_bare := _quotes_nothing(sample.lstrip("\ufeff"), header):
+        tally.remark("Quotes are read as text, as the file does not use them to enclose cells.")
+    reader = csv.reader(
+        source,
+        delimiter=header.delimiter,
+        skipinitialspace=header.spaced,
+        quoting=csv.QUOTE_NONE if is_bare else csv.QUOTE_MINIMAL,
+        strict=True,
+    )
     names: list[str] = []
     while True:
         line = above.line_num + reader.line_num + 1

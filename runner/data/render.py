@@ -3,6 +3,7 @@
 import json
 import re
 from dataclasses import dataclass
+from datetime import datetime
 from itertools import groupby
 from typing import Any
 
@@ -13,6 +14,14 @@ from runner.data.turns import Turn, is_assistant
 _MARK = re.compile(r"ESPALIERMARK(\d+)([AZ])")
 _HALF_TAG = re.compile(r"<[^<>\s]*\Z")
 _OTHER_TEMPLATE = "Choose another template, as in model.chat_template=chatml"
+# For templates that print the date, as tokens must not depend on the day. Llama 3 falls back on this one.
+_TODAY = datetime(2024, 7, 26)
+# Only plain data can be passed to a template, so a macro stands in for the function.
+_FIXED_CLOCK = (
+    "{% macro strftime_now(format) %}{{ format"
+    + "".join(f" | replace('%{code}', '{_TODAY.strftime(f'%{code}')}')" for code in "aAbBcdDeFHIjmMpSTwxXyYzZ")
+    + " | replace('%-d', '26') | replace('%-m', '7') }}{% endmacro %}\n"
+)
 
 
 @dataclass(frozen=True)
@@ -30,10 +39,11 @@ class Renderer:
         self._control_tokens = tuple(token for token in tokenizer.get_added_vocab() if token.strip())
 
     def text(self, turns: list[Turn], arguments: dict[str, Any], *, to_answer: bool = False) -> str:
+        given = {**arguments, "add_generation_prompt": to_answer}
         try:
-            return str(
-                self._tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=to_answer, **arguments)
-            )
+            if "strftime_now" in (template := self._tokenizer.get_chat_template(tools=arguments.get("tools"))):
+                given["chat_template"] = _FIXED_CLOCK + template
+            return str(self._tokenizer.apply_chat_template(turns, tokenize=False, **given))
         # A template is a program, and can raise anything.
         except Exception as error:
             if isinstance(error, TypeError) and (spelled := [*map(_with_spelled_arguments, turns)]) != turns:

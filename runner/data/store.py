@@ -18,7 +18,7 @@ from runner.errors import Refusal
 from runner.group import Completion, Group
 
 # Raise it whenever the same input would give other bytes.
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _MANIFEST = "manifest.json"
 _SIZES = struct.Struct("<II")
 
