@@ -20,6 +20,7 @@ from runner.cli.sweep_jobs import (
     sweep_folder,
     uses_slurm,
     valid_config,
+    without_other_jobs_keys,
 )
 from runner.errors import Refusal, RunInterrupted
 from runner.launch.claim import is_finished, unwritable
@@ -94,7 +95,7 @@ def _read_grid(overrides: Sequence[str]) -> tuple[Grid, bool]:
 
 
 def _make_jobs(grid: Grid, searching: bool) -> tuple[JobMaker, list[SweepJob], str | None]:
-    combinations = grid.combinations()
+    combinations = grid.combinations() if searching else without_other_jobs_keys(grid, grid.combinations())
     labels = [grid.label(each) for each in combinations]
     configs = for_all(len(labels), zip(labels, combinations, strict=True), valid_config)
     metrics = [config.sweep_metric for config in configs]
@@ -104,7 +105,7 @@ def _make_jobs(grid: Grid, searching: bool) -> tuple[JobMaker, list[SweepJob], s
             "sweep_metric=eval/preference_accuracy with hydra.sweeper.direction=maximize."
         )
     settings = hydra_settings(combinations[0])
-    maker = JobMaker(grid, sweep_folder(settings, {config.output_dir for config in configs}), settings)
+    maker = JobMaker(grid, sweep_folder(settings, configs[0].output_dir), settings)
     numbered = ((label, number) for number, label in enumerate(labels))
     jobs = for_all(len(labels), numbered, lambda number: maker.make(combinations[number], configs[number], number))
     by_folder: dict[Path, SweepJob] = {}
@@ -147,6 +148,6 @@ def _conclude(jobs: Sequence[SweepJob], folder: Path, metric: str | None) -> Non
     from runner.runs.compare import compare
 
     try:
-        compare([job.folder.path for job in finished], folder, trust_code=True)
+        compare([job.folder.path for job in jobs if job.folder.config_file.exists()], folder, trust_code=True)
     except Refusal as error:
         log.warning("The runs were not compared. %s", error)

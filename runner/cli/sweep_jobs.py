@@ -1,5 +1,6 @@
 """Turns each combination of a sweep into a validated job, with its folder and its SLURM request."""
 
+import logging
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -15,6 +16,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from runner.cli.compose import compose, with_open_mappings
 from runner.cli.grid import Grid
+from runner.config.rules.base import RULES, Facts
 from runner.config.schema import RunConfig
 from runner.config.validate import validate
 from runner.errors import Refusal
@@ -25,6 +27,8 @@ from runner.launch.preflight import preflight
 from runner.launch.run import unused_name
 from runner.launch.slurm_request import make_request
 from runner.runs.paths import resolve_paths
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -60,6 +64,28 @@ def valid_config(overrides: Sequence[str]) -> RunConfig:
     return config
 
 
+def without_other_jobs_keys(grid: Grid, combinations: list[list[str]]) -> list[list[str]]:
+    """A key that some jobs read is left out of the others, as adapter.r is for the first of adapter=none,lora."""
+    ignored = [_ignored_keys(overrides) for overrides in combinations]
+    foreign = set.union(*ignored) - set.intersection(*ignored) - grid.swept
+    kept = []
+    for overrides, keys in zip(combinations, ignored, strict=True):
+        below = tuple(f"{key}{separator}" for key in keys & foreign for separator in "=.")
+        if left_out := [text for text in overrides if text.lstrip("+").startswith(below)]:
+            log.info("%s: left out %s, which applies to other jobs only.", grid.label(overrides), " ".join(left_out))
+        kept.append([text for text in overrides if text not in left_out])
+    return kept
+
+
+def _ignored_keys(overrides: Sequence[str]) -> set[str]:
+    try:
+        config = compose(overrides)
+    except Refusal:  # reported with the other jobs' faults
+        return set()
+    problems = (problem for rule in RULES.values() if not rule.warns for problem in rule.check(config, Facts()))
+    return {problem.ignored_key for problem in problems if problem.ignored_key}
+
+
 def hydra_settings(overrides: Sequence[str]) -> DictConfig:
     """The `hydra` section, for overrides that `compose` has accepted."""
     with _refusing():
@@ -78,15 +104,14 @@ def uses_slurm(settings: DictConfig) -> bool:
     return settings.launcher["_target_"].endswith(".SlurmLauncher")
 
 
-def sweep_folder(settings: DictConfig, output_dirs: set[str | None]) -> Path:
-    """`output_dir` means the same as `hydra.sweep.dir` here."""
+def sweep_folder(settings: DictConfig, output_dir: str | None) -> Path:
+    """`hydra.sweep.dir`, or else `output_dir`."""
     with _refusing():
-        named = {Path(str(path)).expanduser().resolve() for path in {*output_dirs, settings.sweep.dir} - {None, AUTO}}
-    if len(named) > 1:
-        raise Refusal(
-            f"A sweep has one folder, and output_dir and hydra.sweep.dir name {len(named)}. Set hydra.sweep.dir alone."
-        )
-    return named.pop() if named else Path(unused_name(f"outputs/{datetime.now():%Y-%m-%d/%H-%M-%S}-sweep")).resolve()
+        folder = None if settings.sweep.dir == AUTO else settings.sweep.dir
+    if folder is not None and output_dir not in (None, folder):
+        log.warning("%s is a single run's folder. The sweep's jobs go under hydra.sweep.dir.", output_dir)
+    folder = folder or output_dir or unused_name(f"outputs/{datetime.now():%Y-%m-%d/%H-%M-%S}-sweep")
+    return Path(str(folder)).expanduser().resolve()
 
 
 def for_all(grid_size: int, items: Iterable[tuple[str, T]], check: Callable[[T], U]) -> list[U]:

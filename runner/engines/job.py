@@ -7,6 +7,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+import torch
+
 from runner.config.schema import RunConfig
 from runner.data.prepare import PreparedData, prepare
 from runner.data.tokenizer import load_tokenizer
@@ -16,7 +19,7 @@ from runner.errors import RunInterrupted
 from runner.models.start import Start, find_start
 from runner.plugins import Hooks
 from runner.runs.checkpoints import newest_checkpoint, prune_checkpoints, write_checkpoint
-from runner.runs.folder import RunFolder, whole_folder
+from runner.runs.folder import RunFolder, remove_folder, whole_folder
 from runner.runs.model_card import write_model_card
 from runner.runs.recorder import Recorder
 from runner.runs.result import summarize
@@ -45,6 +48,15 @@ class Job:
         every = self.config.train.eval_every
         return len(self.data.eval) > 0 and (step in (0, self.total_steps) or (every > 0 and step % every == 0))
 
+    def saves_at(self, step: int) -> bool:
+        return self.config.train.save_every > 0 and step % self.config.train.save_every == 0
+
+    def seed_step(self, step: int) -> None:
+        """Dropout and TRL's sampling depend on seed and step alone, so a checkpoint needs no generator state."""
+        torch.manual_seed(
+            int(np.random.SeedSequence([self.config.train.seed, step, self.world.rank]).generate_state(1)[0])
+        )
+
     def resume(self, state: TrainingState) -> tuple[int, Any]:
         """Loads the newest good checkpoint. Returns the steps done, which may be 0 or all, and their `extra`.
 
@@ -68,19 +80,20 @@ class Job:
 
         Saves a checkpoint when one is due. If any process has had a signal, saves and raises RunInterrupted.
         """
-        stops = any(self.world.gather(bool(stop.received))) and step < self.total_steps
-        every = self.config.train.save_every
-        if stops or (every > 0 and step % every == 0):
+        signalled, is_last = any(self.world.gather(bool(stop.received))), step == self.total_steps
+        # The last step's checkpoint guards the whole run against a failure while final/ is written.
+        if signalled or self.saves_at(step) or (is_last and self.config.train.save_every > 0):
             self._save_checkpoint(step, state, extra())
-        if stops:
+        if signalled and not is_last:
             raise RunInterrupted(f"The run was stopped after step {step} of {self.total_steps}.")
 
     def _save_checkpoint(self, step: int, state: TrainingState, extra: Any) -> None:
         if self.world.is_first:
             path = write_checkpoint(self.folder, step, state.export(), extra)
-            prune_checkpoints(self.folder, self.config.train.keep_checkpoints)
             log.debug("Saved %s", path)
-            self.hooks.saved(path)
+            if step < self.total_steps or self.saves_at(step):  # otherwise it goes again when the run has finished
+                prune_checkpoints(self.folder, self.config.train.keep_checkpoints)
+                self.hooks.saved(path)
         else:
             for _ in state.export():  # gathering a sharded tensor takes every process
                 pass
@@ -135,3 +148,5 @@ def run_job(config: RunConfig, folder: RunFolder, world: World) -> None:
         result = summarize(folder, config, "finished", peak_memory_mib=peak_memory_mib)
         job.hooks.training_finished(result)
         folder.write_result(result)
+        if not job.saves_at(job.total_steps):
+            remove_folder(folder.checkpoint(job.total_steps))

@@ -36,8 +36,9 @@ def worker_environment(config: RunConfig) -> dict[str, str]:
         defaults |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
         defaults["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"  # the first worker opens it, on loopback
     searched = {
-        # The workers must run this very copy of the package, even if it is not the installed one.
-        "PYTHONPATH": str(Path(runner.__file__).parent.parent),
+        # The workers must run this very copy of the package, even if it is not the installed one, and find the
+        # modules beside a script that calls `runner.run`.
+        "PYTHONPATH": os.pathsep.join([str(Path(runner.__file__).parent.parent), str(Path(sys.path[0]).resolve())]),
         # DeepSpeed looks for ninja there, and the virtual environment may not be activated.
         "PATH": sysconfig.get_path("scripts"),
     }

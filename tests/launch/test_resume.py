@@ -102,6 +102,19 @@ def test_a_signal_in_the_last_step_lets_the_run_finish(tiny):
     assert run(config)["status"] == "finished"
 
 
+def test_a_failure_while_saving_the_model_loses_no_step(tiny):
+    config = tiny.config()
+    folder = folder_of(config)
+    folder.path.mkdir()
+    (folder.path / ".final.partial").write_text("in the way")
+    with pytest.raises(RunFailed, match="Step 2 is saved"):
+        run(config)
+    seconds = column(folder, "seconds")
+    (folder.path / ".final.partial").unlink()
+    assert run(config)["status"] == "finished"
+    assert (column(folder, "seconds"), folder.checkpoint_steps()) == (seconds, [])
+
+
 def test_a_kill_between_the_last_checkpoint_and_the_result(tiny, five_steps):
     folder = tiny.train(FAULTS, *EVERY_STEP)
     assert folder.checkpoint_steps() == [4, 5]

@@ -36,6 +36,7 @@ def test_a_failed_job_stops_no_other_and_repeating_resumes_it(tiny, tmp_path, ca
     output = "".join(capfd.readouterr())
     assert output.count("the planned crash") == 1
     assert "Traceback" not in output
+    assert "rl_method-dpo" in (tmp_path / "report.html").read_text()
     untouched = snapshot(simpo.path)
 
     assert sweep(overrides) == 0
@@ -67,7 +68,7 @@ def test_a_signal_stops_the_whole_sweep(tiny, tmp_path):
         (["rl_method=glob(*po)", "rl_method.gamma=1"], ["* rl_method=dpo", "* rl_method=orpo"]),
         (["train.lr=interval(0.001,0.01)"], ["hydra/sweeper=optuna"]),
         (["train.seed=range(0)"], ["no values"]),
-        (["train.seed=1,2", "hydra.sweep.dir=elsewhere"], ["one folder"]),
+        (["adapter=none", "train.seed=1,2", "adapter.r=4"], ["2 of 2 jobs", "adapter.r has no effect"]),
         (["output_dir=a,b"], ["whole sweep"]),
         (["train.seed=1,2", "hydra.sweep.subdir=same"], ["would share"]),
         (["train.seed=1,2", "hydra.sweep.subdir=${nothing}"], ["hydra.sweep.subdir"]),
@@ -83,6 +84,21 @@ def test_every_bad_job_is_listed_and_none_starts(tiny, tmp_path, overrides, expe
         assert text in str(refusal.value)
     assert "schema" not in str(refusal.value)
     assert not (tmp_path / "sweep").exists()
+
+
+def test_a_key_for_some_jobs_is_left_out_of_the_others(tiny, tmp_path, capsys):
+    finish_beforehand(tiny, tmp_path / "adapter-none", "adapter=none")
+    finish_beforehand(tiny, tmp_path / "adapter-lora", "adapter.r=4")
+    assert (
+        sweep(
+            tiny.overrides("data.eval_fraction=0.2", "adapter=none,lora", "adapter.r=4", f"hydra.sweep.dir={tmp_path}")
+        )
+        == 0
+    )
+    output = capsys.readouterr().out
+    assert "adapter=none: left out adapter.r=4" in output
+    assert output.count("already finished") == 2
+    assert "go under hydra.sweep.dir" in output
 
 
 def test_a_folder_that_holds_other_settings_is_refused_before_any_job(tiny, tmp_path):

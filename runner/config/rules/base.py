@@ -25,6 +25,7 @@ class Facts:
 class Problem:
     reason: str
     fix: str
+    ignored_key: str | None = None  # where the only fault is that the run would not read it
 
 
 Check = Callable[[RunConfig, Facts], Iterator[Problem]]

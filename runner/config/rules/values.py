@@ -55,7 +55,7 @@ def warmup(config: RunConfig, facts: Facts) -> Iterator[Problem]:
 
 def without_effect(prefix: str, section: Any, names: list[str], why: str, way_out: str) -> Iterator[Problem]:
     for name in changed_keys(section, *names):
-        yield Problem(f"{prefix}{name} has no effect {why}.", f"remove it, or set {way_out}")
+        yield Problem(f"{prefix}{name} has no effect {why}.", f"remove it, or set {way_out}", prefix + name)
 
 
 @rule("no-effect")

@@ -4,9 +4,6 @@ import logging
 import math
 import time
 
-import numpy as np
-import torch
-
 from runner.engines.job import Job
 from runner.engines.optimizers import learning_rates
 from runner.engines.packed.feed import DataFeed
@@ -34,10 +31,7 @@ def train(job: Job) -> None:
             started = time.perf_counter()
             engine.before_step(step)
             plan, preparation = next(plans)
-            # Dropout depends on seed and step alone, so a checkpoint needs no generator state.
-            torch.manual_seed(
-                int(np.random.SeedSequence([config.train.seed, step, job.world.rank]).generate_state(1)[0])
-            )
+            job.seed_step(step)
             metrics = engine.stepper.backward(plan)
             grad_norm = engine.strategy.clip()
             _check_finite(engine, step, metrics["loss"], grad_norm)
