@@ -5,7 +5,7 @@ import pytest
 
 @pytest.fixture(autouse=True)
 def cheap_garbage_collection():
-    """Trainer collects garbage at the start of each run, and walking the libraries' objects takes longer than the run."""
+    """Trainer collects garbage before each run, and walking the libraries' objects takes longer than the run."""
     gc.freeze()
     yield
     gc.unfreeze()

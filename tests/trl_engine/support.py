@@ -48,8 +48,3 @@ def assert_same(first, second, keys=("rows", "lr", "loss", "grad_norm"), rel=1e-
     for key in keys:
         assert column(first, key), key
         assert column(second, key) == pytest.approx(column(first, key), rel=rel, abs=1e-6), key
-
-
-def assert_moves(folder, frozen):
-    """Training changes the loss by far more than the tolerance, so equal curves mean equal updates."""
-    assert column(folder, "loss") != pytest.approx(column(frozen, "loss"), rel=1e-2)

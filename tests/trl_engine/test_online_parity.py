@@ -39,6 +39,7 @@ def test_every_method(tiny, method, settings, micro_batch):
         assert max(column(trl, "clip_ratio")) > 0
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("adapter", ["lora", "none"])
 def test_the_reference_is_the_policy_that_init_from_names(tiny, adapter):
     earlier = tiny.train("rl_method=sft", "train.lr=0.03")

@@ -2,9 +2,10 @@
 
 import pytest
 
+from runner.data.prepare import prepare
 from runner.methods import dpo, pairs
-from tests.support.tiny import WORDS, column, final_weights, pair_rows, write_jsonl
-from tests.trl_engine.support import FIVE_STEPS, assert_moves, assert_same, on_both, shared_metrics
+from tests.support.tiny import WORDS, column, final_weights, make_tokenizer, pair_rows, write_jsonl
+from tests.trl_engine.support import FIVE_STEPS, assert_same, on_both, shared_metrics
 
 METHODS = ["sft", "dpo", "ipo", "kto", "orpo", "cpo", "simpo", "reward"]
 EVALUATED = "data.eval_fraction=0.2"
@@ -15,18 +16,18 @@ EVALUATED = "data.eval_fraction=0.2"
     [(method, adapter) for method in METHODS for adapter in ("lora", "none")] + [("dpo", "qlora"), ("kto", "qlora")],
 )
 def test_every_method(tiny, method, adapter):
-    settings = (f"rl_method={method}", f"adapter={adapter}", EVALUATED)
-    packed, trl = on_both(tiny, *settings)
+    packed, trl = on_both(tiny, f"rl_method={method}", f"adapter={adapter}", EVALUATED)
     assert_same(packed, trl)
     assert_same(packed, trl, [key for key in shared_metrics(packed, trl) if key != "eval/nll_loss"])
-    assert_moves(packed, tiny.train(*FIVE_STEPS, *settings, "train.lr=1e-12"))
+    before, after = column(packed, "eval/loss")
+    assert after != pytest.approx(before, rel=3e-3)  # or equal curves would not mean equal updates
     assert final_weights(packed).keys() == final_weights(trl).keys()
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "settings",
     [
-        "rl_method=dpo rl_method.label_smoothing=0.2 rl_method.rpo_alpha=0.5 rl_method.beta=0.3",
         "rl_method=simpo rl_method.label_smoothing=0.1 rl_method.cpo_alpha=0.3 rl_method.gamma=1.5 adapter=dora",
         "rl_method=kto rl_method.desirable_weight=1.5 rl_method.undesirable_weight=0.7 train.batch_size=47",
         "rl_method=reward rl_method.margin=0.4 rl_method.center_rewards_coefficient=0.1 adapter=qlora",
@@ -42,7 +43,11 @@ def test_settings_carry_over(tiny, settings):
 def test_quantization_aware_training(tiny):
     packed, trl = on_both(tiny, "qat.enabled=true", "qat.start_step=2", "qat.activations=none")
     assert_same(packed, trl)
-    assert_moves(trl, tiny.train(*FIVE_STEPS))
+    assert column(trl, "loss") != pytest.approx(column(tiny.train(*FIVE_STEPS), "loss"), rel=1e-2)
+
+
+def test_dpo_with_label_smoothing_and_an_nll_term(tiny):
+    assert_same(*on_both(tiny, "rl_method.label_smoothing=0.2", "rl_method.rpo_alpha=0.5", "rl_method.beta=0.3"))
 
 
 def test_pretraining(tiny, tmp_path):
@@ -52,12 +57,16 @@ def test_pretraining(tiny, tmp_path):
     assert_same(*on_both(tiny, *settings, trl=["engine.micro_batch=2"]))
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("method", ["dpo", "kto", "cpo", "sft"])
 def test_user_turns_inside_a_completion_are_not_trained(tiny, tmp_path, method):
     more = [{"role": "user", "content": "waa wab wac"}, {"role": "assistant", "content": "wba"}]
     rows = [row | {side: row[side] + more for side in ("chosen", "rejected")} for row in pair_rows()]
     data = f"data.path={write_jsonl(tmp_path / 'turns.jsonl', rows)}"
-    assert_same(*on_both(tiny, f"rl_method={method}", data, "train.max_steps=2"))
+    packed, trl = on_both(tiny, f"rl_method={method}", data, "train.max_steps=2")
+    (row, *_) = prepare(trl.read_config(), make_tokenizer()).rows()
+    assert not all(row.completions[0].trained)
+    assert_same(packed, trl)
 
 
 @pytest.mark.parametrize("method", ["sft", "dpo", "reward"])
@@ -67,11 +76,13 @@ def test_micro_batches_that_do_not_divide_the_step(tiny, method):
     assert_same(packed, trl, shared_metrics(packed, trl))
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("architecture", ["gemma2", "gpt2", "mixtral"])
 def test_other_architectures(tiny, architecture):
     assert_same(*on_both(tiny, f"model.path={tiny.model(architecture)}", "train.max_steps=3"))
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("adapter", ["lora", "none"])
 def test_the_reference_is_the_policy_that_init_from_names(tiny, adapter):
     earlier = tiny.train("rl_method=sft", "train.lr=0.03")

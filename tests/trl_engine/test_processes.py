@@ -37,8 +37,14 @@ CASES = {
         f"{REPLAYED['rloo']} adapter=none",
     ],
     "zero2": ["rl_method=dpo engine.micro_batch=2", f"{REPLAYED['grpo']} adapter=none"],
-    "zero3": ["rl_method=dpo engine.micro_batch=2", "rl_method=dpo adapter=none", "rl_method=reward", REPLAYED["grpo"]],
+    "zero3": [
+        "rl_method=dpo adapter.targets=[q_proj]",
+        "rl_method=dpo adapter=none",
+        "rl_method=reward adapter=qlora",
+        REPLAYED["grpo"],
+    ],
 }
+SAVING = ("train.save_every=3",)
 WEIGHT = {"ddp": "Parameter", "fsdp": "DTensor", "zero2": "Parameter", "zero3": "ZeRO-3"}
 
 
@@ -64,26 +70,33 @@ def back_to_step(step, folder, config):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("strategy", CASES)
-def test_two_processes_equal_one(tiny, strategy):
-    cases = [settings.split() for settings in CASES[strategy]]
-    saving = ("train.save_every=1", "train.keep_checkpoints=4")
-    alone = [tiny.train(*COMMON, *saving, *[s for s in case if "cpu_offload" not in s]) for case in cases]
-    configs = [on_two(tiny, strategy, *saving, *case) for case in cases]
-    resumed = [back_to_step(1, one, on_two(tiny, strategy, *case)) for one, case in zip(alone, cases, strict=True)]
-    sampling = on_two(tiny, strategy, *GRPO.split(), "train.max_steps=2")
-    *folders, sampled = run_together([*configs, resumed[0], resumed[-1], sampling])
+@pytest.mark.parametrize("strategies", [("ddp", "fsdp"), ("zero2", "zero3")], ids="-".join)
+def test_two_processes_equal_one(tiny, strategies):
+    """The first and the last case of each strategy also resume from one process, and the first on one."""
+    alone, pairs = {}, []
+    for strategy in strategies:
+        for index, settings in enumerate(CASES[strategy]):
+            on_one = settings.replace("hardware.cpu_offload=true", "")
+            if on_one not in alone:
+                alone[on_one] = tiny.train(*COMMON, *SAVING, *on_one.split())
+            pairs.append((alone[on_one], on_two(tiny, strategy, *SAVING, *settings.split())))
+            if index in (0, len(CASES[strategy]) - 1):
+                pairs.append((alone[on_one], back_to_step(3, alone[on_one], on_two(tiny, strategy, *settings.split()))))
+    sampling = on_two(tiny, strategies[-1], *GRPO.split(), "train.max_steps=2", "data.eval_fraction=0")
+    *folders, sampled = run_together([*(config for _, config in pairs), sampling])
 
-    for one, two in zip([*alone, alone[0], alone[-1]], folders, strict=True):
+    for (one, config), two in zip(pairs, folders, strict=True):
         assert_same_run(one, two, 1e-4)
-        assert seen(two)[-1]["weight"] == WEIGHT[strategy]
+        assert seen(two)[-1]["weight"] == WEIGHT[config.hardware.strategy]
         assert two.read_result()["world_size"] == 2
     assert column(sampled, "rows") == [7, 7] and column(sampled, "clip_ratio")[1] > 0
 
-    to_one = back_to_step(3, folders[0], tiny.config(*COMMON, *cases[0]))
-    run(to_one)
-    assert_same_run(alone[0], folder_of(to_one), 1e-4)
-    assert len(seen(folder_of(to_one))) == 4 + 1
+    for strategy in strategies:
+        one, config = next(pair for pair in pairs if pair[1].hardware.strategy == strategy)
+        to_one = back_to_step(3, folder_of(config), tiny.config(*COMMON, *CASES[strategy][0].split()))
+        run(to_one)
+        assert_same_run(one, folder_of(to_one), 1e-4)
+        assert len(seen(folder_of(to_one))) == 4 + 1
 
 
 @pytest.mark.parametrize(
@@ -101,6 +114,7 @@ def test_interrupted_and_resumed_equals_uninterrupted(tiny, settings):
     assert len(seen(folder_of(config))) == len(seen(whole))
 
 
+@pytest.mark.full
 def test_a_checkpoint_of_the_last_step_only_needs_saving(tiny):
     whole = tiny.train(*COMMON, "train.max_steps=2", "train.save_every=2")
     config = back_to_step(2, whole, tiny.config(*COMMON, "train.max_steps=2"))

@@ -64,6 +64,7 @@ def test_pack_tokens_sizes_the_micro_batch(tiny, plain):
     assert column(by_tokens, "tokens") == column(by_rows, "tokens") < column(plain, "tokens")
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("method", ["dpo", "orpo"])
 def test_the_router_loss_is_added_only_when_asked_for(tiny, method):
     settings = (TRL, f"rl_method={method}", f"model.path={tiny.model('mixtral')}", "train.max_steps=1")
@@ -99,6 +100,7 @@ def test_a_step_that_is_not_finite_stops_the_run(tiny, trainer, steps):
     assert not folder.final.exists()
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("method", ["grpo", "rloo"])
 def test_sampling_for_real_raises_the_reward(tiny, method):
     reward = (f"rl_method.rewards=['{CUSTOM}:early_words']", "rl_method.reward_weights=null")

@@ -18,7 +18,6 @@ from runner.engines.job import Job
 from runner.engines.trl.feed import Pass, Step, eval_batches
 from runner.engines.trl.layouts import Batch
 from runner.engines.trl.rounds import with_filler_groups
-from runner.engines.trl.trainer import seed_torch
 from runner.group import Group
 from runner.methods.online import OnlineMethod
 from runner.rollout.judge import Judge, Sample, SignalWatch, append_samples, reward_metrics
@@ -108,7 +107,7 @@ class RolloutFeed:
 
     def evaluate(self) -> dict[str, float]:
         """With the same random numbers every time, so that a change is the policy's."""
-        seed_torch(self.job, 0)
+        self.job.seed_step(0)
         size, samples = self.method.num_generations_eval or self.method.num_generations, []
         for groups in eval_batches(self.job):
             samples += self._sample(groups, size)[1]

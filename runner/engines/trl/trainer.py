@@ -9,7 +9,6 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import numpy as np
 import torch
 from transformers import Trainer
 
@@ -28,11 +27,6 @@ log = logging.getLogger(__name__)
 RENAMED = {"clip_ratio/region_mean": "clip_ratio"}
 UNRECORDED = ("loss", "num_tokens", "step_time")
 ADVICE = "Try a lower train.lr, or a wider hardware.dtype."
-
-
-def seed_torch(job: Job, step: int) -> None:
-    """Dropout and sampling depend on seed and step alone, so a checkpoint needs no generator state."""
-    torch.manual_seed(int(np.random.SeedSequence([job.config.train.seed, step, job.world.rank]).generate_state(1)[0]))
 
 
 class Beneath(Trainer):
@@ -74,7 +68,7 @@ class Above(Trainer):
         steps = self.feed.steps(done, feed_state)
         for step in range(done + 1, job.total_steps + 1):
             self.step_started = time.perf_counter()
-            seed_torch(job, step)
+            job.seed_step(step)
             if self.qat:
                 self.qat.before_step(step)
             if self.lr_scheduler.last_epoch != step - 1:  # after a resume, or an update that fp16 skipped
