@@ -7,10 +7,15 @@ from runner_kernels import onednn
 
 # oneDNN copies the weight into its own layout at each call, which only enough rows repay.
 FEWEST_ROWS = 64
+# With this many rows, as in decoding, it is faster to swap the operands and have it copy the rows.
+SWAPPED_ROWS = range(8, 192)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """x @ weight.T + bias"""
+    if len(x) in SWAPPED_ROWS and onednn.takes(x):
+        product = onednn.linear(weight, x).T.contiguous()
+        return product if bias is None else product.add_(bias)
     return onednn.linear(x, weight, bias) if _on_onednn(x) else F.linear(x, weight, bias)
 
 

@@ -89,6 +89,11 @@ class DeepSpeedState:
     engine: Any
     parameters: Mapping[str, nn.Parameter]
 
+    def __post_init__(self) -> None:
+        # ZeRO-2 looks for the moments once, after its first parameter group's update, when the second has none yet.
+        if isinstance(self._optimizer, torch.optim.AdamW) and self.engine.zero_optimization_stage() == 2:
+            self._create_moments(0)
+
     @property
     def _optimizer(self) -> torch.optim.Optimizer:
         return self.engine.basic_optimizer
@@ -129,7 +134,8 @@ class DeepSpeedState:
         zero = self.engine.optimizer
         is_stage_3 = self.engine.zero_optimization_stage() == 3
         for shard in zero.fp32_partitioned_groups_flat if is_stage_3 else zero.single_partition_of_fp32_groups:
-            moments = {key: torch.zeros_like(shard) for key in ADAM_MOMENTS}
-            self._optimizer.state[shard] = {"step": torch.tensor(step, device=shard.device), **moments}
+            state = self._optimizer.state[shard]
+            state["step"] = torch.tensor(float(step), device=shard.device)
+            state.update({key: torch.zeros_like(shard) for key in ADAM_MOMENTS if key not in state})
         if not is_stage_3:
             zero._lazy_init_hp_params_optimizer_state()

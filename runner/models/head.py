@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from runner_kernels import products
 from runner_kernels.logprob import linear_logprob
 
 CHUNK_LOGITS = 1 << 24
@@ -23,7 +24,9 @@ class LanguageHead:
         self.chunk = max(CHUNK_LOGITS // config.vocab_size, 1)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        logits = self.model.get_output_embeddings()(hidden).float() * self.scale
+        layer = self.model.get_output_embeddings()
+        is_plain = type(layer) is nn.Linear and not torch.is_grad_enabled()
+        logits = (products.linear(hidden, layer.weight, layer.bias) if is_plain else layer(hidden)).float() * self.scale
         return logits if self.softcap is None else (logits / self.softcap).tanh() * self.softcap
 
     def logps(self, hidden: Tensor, targets: Tensor, temperature: float) -> Tensor:

@@ -11,6 +11,7 @@ from transformers import AutoTokenizer
 
 from runner.config.schema import AdapterConfig, ModelConfig, RunConfig
 from runner.data.packing import build_pack, common_prefix, split_into_packs
+from runner.data.render import Renderer
 from runner.data.tokenizer import leading_ids, stop_token_ids
 from runner.errors import Refusal
 from runner.methods.base import Branch, Row
@@ -42,6 +43,7 @@ class RewardModel:
             hardware=config.hardware,
         )
         self.tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=config.model.trust_remote_code)
+        self._renderer = Renderer(self.tokenizer)
         self._leading, self._stops = leading_ids(self.tokenizer), stop_token_ids(self.tokenizer)
         with torch.random.fork_rng(devices=[]):
             model = load_base(settings, start, device, attention="eager")
@@ -78,9 +80,7 @@ class RewardModel:
     def _encode(self, prompt: Any, completion: Any) -> list[int]:
         """As the model's training data was: with one BOS, and a terminator."""
         is_chat = not isinstance(prompt, str)
-        text = (
-            self.tokenizer.apply_chat_template(prompt + completion, tokenize=False) if is_chat else prompt + completion
-        )
+        text = self._renderer.text(prompt + completion, {}) if is_chat else prompt + completion
         ids = self.tokenizer(text, add_special_tokens=False)["input_ids"]
         if not is_chat and ids[: len(self._leading)] != self._leading:
             ids = self._leading + ids

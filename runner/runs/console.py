@@ -21,6 +21,7 @@ LIBRARY_LOGGERS = (
     "accelerate",
     "bitsandbytes",
     "torchao",
+    "kernels",
 )
 CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 

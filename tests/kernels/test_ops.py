@@ -197,3 +197,10 @@ def test_projections_of_no_rows(either_matmul):
 def test_the_interpreter_reaches_each_triton_kernel(monkeypatch, kernel, module, name):
     monkeypatch.delattr(f"runner_kernels.triton_ops.{module}.{name}")
     assert name in self_check(kernel, torch.device("cpu"), FP32)
+
+
+@pytest.mark.parametrize("rows", [3, 8, 191, 192])
+def test_a_product_on_onednn_is_the_same_for_few_and_many_rows(monkeypatch, rows):
+    monkeypatch.setattr("runner_kernels.onednn._enabled", True)
+    x, weight, bias = torch.randn(rows, 37), torch.randn(53, 37), torch.randn(53)
+    torch.testing.assert_close(products.linear(x, weight, bias), x @ weight.T + bias)
