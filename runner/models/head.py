@@ -32,8 +32,16 @@ class LanguageHead:
     def logps(self, hidden: Tensor, targets: Tensor, temperature: float) -> Tensor:
         layer = self.model.get_output_embeddings()
         if isinstance(layer, nn.Linear) and layer.weight.is_floating_point():
-            options = {"scale": self.scale, "softcap": self.softcap, "temperature": temperature, "fused": self.fused}
-            return linear_logprob(hidden, layer.weight, layer.bias, targets, **options)
+            return linear_logprob(
+                hidden,
+                layer.weight,
+                layer.bias,
+                targets,
+                scale=self.scale,
+                softcap=self.softcap,
+                temperature=temperature,
+                fused=self.fused,
+            )
 
         # A head with an adapter, or a quantized one, has to be called.
         def chunk_logps(hidden: Tensor, targets: Tensor) -> Tensor:

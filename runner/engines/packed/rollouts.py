@@ -96,7 +96,9 @@ class RolloutFeed:
         state = TrainerState(global_step=self._done, max_steps=self.job.total_steps)
         samples, logged = self.judge([groups[row] for row in mine], completions, state)
 
-        by_row, values, tokens = {}, defaultdict(list), 0
+        by_row: dict[int, list[Sample]] = {}
+        values: dict[str, list[float]] = defaultdict(list)
+        tokens = 0
         local = dict(zip(mine, samples, strict=True)), logged, self.sampler.tokens_computed - before
         for their_samples, their_logged, their_tokens in world.gather(local):
             by_row |= their_samples
