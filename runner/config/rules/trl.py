@@ -31,7 +31,8 @@ def needs_trl_engine(config: RunConfig, facts: Facts) -> Iterator[Problem]:
         return
     for name in changed_keys(config.engine, "micro_batch", "trainer_cls", "args", "vllm"):
         instead = ", and size the passes with train.pack_tokens" if name == "micro_batch" else ""
-        yield Problem(f"engine.{name} is the TRL engine's.", f"engine=trl, or remove engine.{name}{instead}")
+        key = f"engine.{name}"
+        yield Problem(f"{key} is the TRL engine's.", f"engine=trl, or remove {key}{instead}", key)
     if config.adapter.name == "prompt_tuning":
         yield Problem("A pack has no place for prompt tuning's virtual tokens.", "engine=trl or adapter=lora")
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import datasets
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from runner.engines.job import Job
 from runner.engines.trl.build import Builder
@@ -24,7 +25,7 @@ def train(job: Job) -> None:
             trainer = builder.build(strategy, model, load_reference(job, strategy.load_device))
             with job.recorder.progress():
                 trainer.train()
-        job.save_final(model, strategy.final_weights(model))
+    job.save_final(model, strategy.final_weights(model))
 
 
 @contextmanager
@@ -35,6 +36,7 @@ def _own_library_state() -> Iterator[None]:
     try:
         yield
     finally:
+        unset_hf_deepspeed_config()  # or the next model that this process loads would be sharded too
         if had_bars:
             datasets.enable_progress_bars()
         for name in ACCELERATE_SWITCHES:
