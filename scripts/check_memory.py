@@ -45,17 +45,18 @@ def check(overrides: list[str], folder: Path) -> tuple[float, float]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("overrides", nargs="*")
-    parser.add_argument("--adapters", nargs="+", default=["none", "lora", "qlora"])
-    parser.add_argument("--pack-tokens", nargs="+", type=int, default=[256, 1024])
-    parser.add_argument("--checkpointing", nargs="+", choices=["false", "true"], default=["false", "true"])
+    parser.add_argument("--adapters", default="none,lora,qlora")
+    parser.add_argument("--pack-tokens", default="256,1024")
+    parser.add_argument("--checkpointing", default="false,true")
     parser.add_argument("--packs", type=int, default=1, help="in each step")
     options = parser.parse_intermixed_args()
 
     print("| adapter | pack | checkpointing | plan, MiB | measured, MiB | error |\n" + "| --- " * 6 + "|")
     worst = 0.0
-    for adapter, pack, checkpointing in itertools.product(options.adapters, options.pack_tokens, options.checkpointing):
+    axes = (text.split(",") for text in (options.adapters, options.pack_tokens, options.checkpointing))
+    for adapter, pack, checkpointing in itertools.product(*axes):
         with tempfile.TemporaryDirectory() as temporary:
-            folder, rows = Path(temporary), options.packs * max(pack // ROW_TOKENS, 1)
+            folder, rows = Path(temporary), options.packs * max(int(pack) // ROW_TOKENS, 1)
             write_pairs(folder / "pairs.jsonl", 2 * rows)
             settings = {
                 "adapter": adapter,

@@ -56,7 +56,7 @@ def _show_work(checked: Checked) -> None:
     if data.train_tokens and data.steps_per_epoch:
         epochs = steps / config.rl_method.updates_per_batch / data.steps_per_epoch
         sampled = ", and the sampled ones" if config.rl_method.row_kind == "prompts" else ""
-        tokens = f" That is {epochs:.3g} times the data: about {epochs * data.train_tokens:,.0f} tokens{sampled}."
+        tokens = f" Epochs: {epochs:.3g}. Tokens: about {epochs * data.train_tokens:,.0f}{sampled}."
     log.info("Steps: %s, of %d rows each.%s", f"{steps:,}", config.train.batch_size, tokens)
 
 

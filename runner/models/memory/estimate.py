@@ -16,7 +16,10 @@ STATE_BYTES = {"adamw": 8, "paged_adamw": 8, "adamw_8bit": 2, "paged_adamw_8bit"
 
 # Fitted to runs of scripts/check_memory.py: Python with its libraries, and the holes that malloc leaves.
 CPU_RUNTIME = 640 * MIB
+CPU_RUNTIME_WHILE_LOADING = 570 * MIB
 CPU_HOLES = 0.15
+CPU_HOLES_WHEN_RECOMPUTING = 1.3
+MALLOC_MAPS_FROM = 32 * MIB  # larger blocks go back to the system when they are freed
 # Allowances that no run has confirmed: CUDA's context, NCCL's buffers and the caching allocator's slack.
 CUDA_RUNTIME = 1 * GIB
 CUDA_SLACK = 0.05
@@ -132,6 +135,17 @@ def _rollout(config: RunConfig, shape: Shape, workload: Workload, largest: Pass)
     return tokens * shape.layers * 2 * shape.key * compute_width(config) + sampling
 
 
+def _holes(config: RunConfig, shape: Shape, activations: float) -> float:
+    """Freed memory that stays resident between tensors that are still needed."""
+    sizes = (one.inputs * one.outputs * compute_width(config) for one in shape.linears)
+    is_quantized = config.adapter.base_quantization != "none"
+    # Each dequantized weight can leave one, which only a long pack's activations fill.
+    dequantized = sum(size for size in sizes if size < MALLOC_MAPS_FROM) if is_quantized else 0
+    if config.train.gradient_checkpointing:
+        return CPU_HOLES_WHEN_RECOMPUTING * activations + min(dequantized / 4, activations)
+    return max(CPU_HOLES * activations, dequantized - activations / 2)
+
+
 def estimate(config: RunConfig, shape: Shape, workload: Workload, largest: Pass, beside: float = 0) -> Estimate:
     """`beside` is what else stays on the device: reward models, or vLLM."""
     hardware, on_cpu = config.hardware, config.hardware.device == "cpu"
@@ -147,9 +161,9 @@ def estimate(config: RunConfig, shape: Shape, workload: Workload, largest: Pass,
     }
     tensors = resting + parts["weight copies"] + max(parts["activations"] + parts["head"], parts["rollout cache"])
     if on_cpu:
-        parts["runtime"] = CPU_RUNTIME + CPU_HOLES * parts["activations"]
+        parts["runtime"] = CPU_RUNTIME + _holes(config, shape, parts["activations"])
         # The mapped file counts as resident while it is converted.
-        loading = CPU_RUNTIME + parts["weights"] + shape.parameters * shape.stored_width
+        loading = CPU_RUNTIME_WHILE_LOADING + parts["weights"] + shape.parameters * shape.stored_width
         total = recorded = max(tensors + parts["runtime"], loading)
     else:
         parts["runtime"] = CUDA_RUNTIME * (1 if hardware.world_size == 1 else 2) + CUDA_SLACK * tensors

@@ -25,6 +25,8 @@ from runner.runs.compare.options import ANSWER_TOKENS, REWARD_PROMPTS, Options, 
 from runner.runs.compare.scores import ModelScores, RunScores, ScoredRow, Side
 from runner.runs.trained import TrainedRun
 
+WORTH_COLLECTING = 2**24  # bytes
+
 
 @dataclass(frozen=True)
 class HeldRow:
@@ -68,8 +70,11 @@ class Examiner:
         asked = [] if config.rl_method.scalar_head else asked[: max(self.options.answers, REWARD_PROMPTS * bool(task))]
 
         def read(load: Callable[[], Any]) -> Reading:
-            reading = self._read(run, load(), tokenizer, rows, asked, task)
-            gc.collect()  # hooks tie a model into cycles, and the next one needs its memory
+            model = load()
+            reading, size = self._read(run, model, tokenizer, rows, asked, task), model.get_memory_footprint()
+            del model
+            if size > WORTH_COLLECTING:
+                gc.collect()  # hooks tie a model into cycles, and the next one needs its memory
             return reading
 
         trained, start = read(run.load_trained), None
