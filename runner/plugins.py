@@ -73,7 +73,8 @@ def as_entry(item: Any) -> dict[str, Any]:
     if isinstance(item, Plugin):
         if (kind := type(item)).__module__ == "__main__" or "<locals>" in kind.__qualname__:
             raise Refusal(f"Workers cannot import the plugin {kind.__name__}. Define it at the top of another module.")
-        return {"path": f"{kind.__module__}:{kind.__qualname__}", **dataclasses.asdict(item)}
+        arguments = json.loads(json.dumps(dataclasses.asdict(item), default=str))  # a Path becomes its text
+        return {"path": f"{kind.__module__}:{kind.__qualname__}", **arguments}
     entry = {"path": item} if isinstance(item, str) else item
     if not isinstance(entry, dict) or not isinstance(entry.get("path"), str):
         raise Refusal(f"plugins holds {item!r}. Write plugins=[module.Class] or plugins=[{{path:module.Class,KEY:1}}].")

@@ -1,7 +1,6 @@
 """Overrides in, RunConfig out. Hydra and OmegaConf end in this package."""
 
 import dataclasses
-import itertools
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -29,6 +28,7 @@ _PACKAGE = Path(runner.__file__).parent
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"  # a wheel, or a checkout
 SECTIONS = ("model", "adapter", "hardware", "data", "engine")
 GROUPS = (*SECTIONS, "rl_method", "experiment")
+PATH_KEYS = ("model.path", "data.path", "data.eval_path", "init_from", "output_dir", "cache_dir", "hydra.sweep.dir")
 
 
 def register_schemas() -> None:
@@ -72,15 +72,20 @@ def with_open_mappings(overrides: Sequence[str]) -> list[str]:
     ]
 
 
-def grid(overrides: Sequence[str]) -> list[list[str]]:
-    """The overrides of each job of a sweep."""
-    axes = []
-    for text, override in zip(overrides, parse(overrides), strict=True):
-        if override.is_interval_sweep():
-            raise Refusal(f"{text} has no list of values to go through. Name some, as in KEY=A,B.")
-        values = override.sweep_string_iterator() if override.is_sweep_override() else None
-        axes.append([text] if values is None else [f"{override.get_key_element()}={value}" for value in values])
-    return [list(combination) for combination in itertools.product(*axes)]
+def with_quoted_paths(overrides: Sequence[str]) -> list[str]:
+    """Hydra's grammar has no `~`, accents or brackets outside quotes, and would read a folder 2024 as a number."""
+    quoted = []
+    for text in overrides:
+        key, equals, value = text.partition("=")
+        if equals and key in PATH_KEYS and not any(mark in value for mark in ",'\"\\"):
+            try:
+                (override,) = parse([text])
+                is_misread = isinstance(override.value(), int | float | list | dict)
+            except Refusal:
+                is_misread = True
+            text = f"{key}='{value}'" if is_misread else text
+        quoted.append(text)
+    return quoted
 
 
 def compose(overrides: Sequence[str]) -> RunConfig:

@@ -3,19 +3,25 @@
 import sys
 from argparse import Namespace
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from runner.cli.arguments import read_arguments
+from runner.cli.compose import compose, with_quoted_paths
 from runner.config.schema import RunConfig
 from runner.config.storage import to_yaml
 from runner.config.validate import validate
 from runner.errors import Refusal, RunFailed
 from runner.runs.console import logging_to, printable, quiet_libraries
 
+READ_BY_A_SINGLE_RUN = ("hydra.run.dir", "hydra.searchpath")
+
 
 def main(arguments: Sequence[str] | None = None) -> int:
     try:
         verb, options = read_arguments(list(sys.argv[1:] if arguments is None else arguments))
+        if "overrides" in options:
+            options.overrides = with_quoted_paths(options.overrides)
         return VERBS[verb](options) or 0
     except (Refusal, RunFailed) as error:
         print(printable(f"Error: {error}"), file=sys.stderr)
@@ -25,8 +31,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _config(overrides: Sequence[str]) -> RunConfig:
-    from runner.cli.compose import compose
-
+    for key in (text.lstrip("+~").partition("=")[0] for text in overrides):
+        if key.startswith(("hydra.", "hydra/")) and key not in READ_BY_A_SINGLE_RUN:
+            raise Refusal(f"{key} has no effect on a single run. Add -m for a sweep or for SLURM, or remove it.")
     config = compose(overrides)
     validate(config)
     return config
@@ -34,8 +41,6 @@ def _config(overrides: Sequence[str]) -> RunConfig:
 
 def _train(options: Namespace) -> int | None:
     if options.cfg:
-        from runner.cli.compose import compose
-
         print(printable(to_yaml(compose(options.overrides))), end="")
         return None
     if options.multirun:
@@ -55,14 +60,13 @@ def _plan(options: Namespace) -> None:
     if not options.multirun:
         plan(_config(options.overrides))
         return
-    from runner.cli.compose import grid
+    from runner.cli.sweep import combinations_of
 
-    jobs, refused = grid(options.overrides), []
-    for job in jobs:
-        name = " ".join(text for text in job if not all(text in other for other in jobs)) or "The one job"
+    jobs, refused = combinations_of(options.overrides), []
+    for name, overrides in jobs:
         print(printable(f"\n{name}"), flush=True)
         try:
-            plan(_config(job), brief=True)
+            plan(replace(compose(overrides), sweep_metric=None), brief=True)
         except Refusal as error:
             print(printable(str(error)), flush=True)
             refused.append(name)

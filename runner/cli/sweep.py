@@ -63,6 +63,17 @@ def sweep(overrides: Sequence[str]) -> int:
     return 1 if launcher.failed else 0
 
 
+def combinations_of(overrides: Sequence[str]) -> list[tuple[str, list[str]]]:
+    """Each job's label and overrides. A range that a sweeper would search stands for its two ends."""
+    with logging_to(), _hydra():
+        grid, searching = _read_grid(overrides)
+        return [(grid.label(each), each) for each in _combinations(grid, searching)]
+
+
+def _combinations(grid: Grid, searching: bool) -> list[list[str]]:
+    return grid.combinations() if searching else without_other_jobs_keys(grid, grid.combinations())
+
+
 @contextmanager
 def _hydra() -> Iterator[None]:
     register_schemas()
@@ -95,7 +106,7 @@ def _read_grid(overrides: Sequence[str]) -> tuple[Grid, bool]:
 
 
 def _make_jobs(grid: Grid, searching: bool) -> tuple[JobMaker, list[SweepJob], str | None]:
-    combinations = grid.combinations() if searching else without_other_jobs_keys(grid, grid.combinations())
+    combinations = _combinations(grid, searching)
     labels = [grid.label(each) for each in combinations]
     configs = for_all(len(labels), zip(labels, combinations, strict=True), valid_config)
     metrics = [config.sweep_metric for config in configs]

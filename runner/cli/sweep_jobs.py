@@ -16,9 +16,9 @@ from omegaconf.errors import OmegaConfBaseException
 
 from runner.cli.compose import compose, with_open_mappings
 from runner.cli.grid import Grid
-from runner.config.rules.base import RULES, Facts
+from runner.config.rules.base import Facts
 from runner.config.schema import RunConfig
-from runner.config.validate import validate
+from runner.config.validate import problems, validate
 from runner.errors import Refusal
 from runner.launch.claim import check_folder
 from runner.launch.jobs import SweepJob
@@ -79,11 +79,10 @@ def without_other_jobs_keys(grid: Grid, combinations: list[list[str]]) -> list[l
 
 def _ignored_keys(overrides: Sequence[str]) -> set[str]:
     try:
-        config = compose(overrides)
+        found = problems(compose(overrides), Facts())
     except Refusal:  # reported with the other jobs' faults
         return set()
-    problems = (problem for rule in RULES.values() if not rule.warns for problem in rule.check(config, Facts()))
-    return {problem.ignored_key for problem in problems if problem.ignored_key}
+    return {problem.ignored_key for rule, problem in found if problem.ignored_key and not rule.warns}
 
 
 def hydra_settings(overrides: Sequence[str]) -> DictConfig:

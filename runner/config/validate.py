@@ -5,7 +5,7 @@ import pkgutil
 from dataclasses import replace
 
 from runner.config import rules
-from runner.config.rules.base import RULES, Facts, Rule
+from runner.config.rules.base import RULES, Facts, Problem, Rule
 from runner.config.schema import RunConfig
 from runner.errors import Refusal
 from runner.plugins import load_plugins
@@ -14,15 +14,15 @@ for _module in pkgutil.iter_modules(rules.__path__):
     importlib.import_module(f"{rules.__name__}.{_module.name}")
 
 
-def findings(config: RunConfig, facts: Facts) -> list[tuple[Rule, str]]:
+def problems(config: RunConfig, facts: Facts) -> list[tuple[Rule, Problem]]:
     # As instances, the plugins' arguments fall under the rules on ranges and choices like any other key.
     config = replace(config, plugins=load_plugins(config.plugins))
     added = [rule for plugin in config.plugins for rule in plugin.rules()]
-    return [
-        (rule, f"[{rule.name}] {problem.reason}\n  Fix: {problem.fix}")
-        for rule in [*RULES.values(), *added]
-        for problem in rule.check(config, facts)
-    ]
+    return [(rule, problem) for rule in [*RULES.values(), *added] for problem in rule.check(config, facts)]
+
+
+def findings(config: RunConfig, facts: Facts) -> list[tuple[Rule, str]]:
+    return [(rule, f"[{rule.name}] {found.reason}\n  Fix: {found.fix}") for rule, found in problems(config, facts)]
 
 
 def validate(config: RunConfig, facts: Facts | None = None) -> list[str]:

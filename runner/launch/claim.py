@@ -2,7 +2,6 @@
 
 import dataclasses
 import errno
-import functools
 import json
 import re
 from collections.abc import Iterator
@@ -150,16 +149,8 @@ def _inputs(checked: Checked) -> dict[str, str]:
     start = find_start(checked.config)
     files = config_file(start.base, start.revision).parent
     # A hub model's folder is named for its commit, and its weights may not be there yet.
-    base = _weights(files) if Path(start.base).is_dir() else files.name
-    return {"data": checked.data.fingerprint, "model": f"{base}+{_weights(start.adapter)}" if start.adapter else base}
-
-
-def _weights(folder: Path) -> str:
-    files = sorted((path.name, path.stat()) for path in folder.iterdir() if path.is_file())
-    return _hash_once(folder, tuple((name, stat.st_size, stat.st_ctime_ns) for name, stat in files))
-
-
-@functools.cache
-def _hash_once(folder: Path, state_of_files: tuple[object, ...]) -> str:
-    """A sweep asks many times, and a large model takes a while to read."""
-    return hash_weights(folder)
+    base = hash_weights(files) if Path(start.base).is_dir() else files.name
+    return {
+        "data": checked.data.fingerprint,
+        "model": f"{base}+{hash_weights(start.adapter)}" if start.adapter else base,
+    }

@@ -1,5 +1,6 @@
 """A model's files, on disk or on the hub, without loading the model."""
 
+import functools
 import json
 from pathlib import Path
 from typing import Any
@@ -51,6 +52,13 @@ def read_model_config(path: str, revision: str | None) -> dict[str, Any]:
 
 def hash_weights(folder: Path) -> str:
     """By content, because neither a path nor a modification time tells a changed model from the old one."""
+    files = sorted((path.name, path.stat()) for path in folder.iterdir() if path.is_file())
+    return _hash_once(folder, tuple((name, stat.st_size, stat.st_ctime_ns) for name, stat in files))
+
+
+@functools.cache
+def _hash_once(folder: Path, state_of_files: tuple[object, ...]) -> str:
+    """A sweep asks many times, and a large model takes a while to read."""
     digest = xxhash.xxh3_128()
     for file in sorted(folder.iterdir()):
         if file.is_file() and (file.suffix in WEIGHT_SUFFIXES or file.name in ("config.json", "adapter_config.json")):

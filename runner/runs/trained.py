@@ -1,6 +1,7 @@
 """A finished run's model and the one it started from, loaded on whatever this machine has."""
 
 import logging
+import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from runner.config.schema import AdapterConfig, ModelConfig, RunConfig
 from runner.data.tokenizer import load_tokenizer
 from runner.errors import Refusal
 from runner.launch.machine import detect_machine
+from runner.models.files import hash_weights
 from runner.models.loading import load_base, settle_padding
 from runner.models.memory.estimate import GIB, base_bytes
 from runner.models.memory.shape import shape_of
@@ -53,7 +55,21 @@ class TrainedRun:
             raise Refusal(
                 f"The base model {base} is not on this machine. Copy it there, or correct its path in {file}."
             )
-        return Start(base, stored.get("revision"))
+        return self._as_trained(Start(base, stored.get("revision")))
+
+    def _as_trained(self, start: Start) -> Start:
+        """An adapter means nothing on other weights: a hub model is held to its commit, and a folder to its hash."""
+        if not self.folder.inputs_file.exists():
+            return start
+        identity = read_json(self.folder.inputs_file).get("model", "").partition("+")[0]
+        if not Path(start.base).is_dir():
+            return replace(start, revision=identity if re.fullmatch("[0-9a-f]{40}", identity) else start.revision)
+        if re.fullmatch("[0-9a-f]{32}", identity) and identity != hash_weights(Path(start.base)):
+            raise Refusal(
+                f"The weights in {start.base} have changed since {self.folder.path} was trained on them. Put the "
+                f"earlier ones back, or delete {self.folder.inputs_file} to use these all the same."
+            )
+        return start
 
     @property
     def hardware_here(self) -> HardwareConfig:
@@ -87,7 +103,7 @@ class TrainedRun:
         return with_stored_adapter(model, self.folder.final if self.has_adapter else None)
 
     def load_start(self) -> Any:
-        start = find_start(self.config)
+        start = self._as_trained(find_start(self.config))
         return with_stored_adapter(self.load_base(start, self.hardware_here), start.adapter)
 
 

@@ -1,10 +1,12 @@
 """The command line's flags, and the Python API."""
 
+import shutil
 import subprocess
 import sys
 from dataclasses import dataclass
 
 import pytest
+import yaml
 
 import runner
 from tests.support.tiny import column
@@ -109,3 +111,35 @@ def test_plan_sweeps_over_experiments_outside_the_checkout_and_trains_nothing(ti
     status, out, error = command(capsys, "--config-dir", folder, "plan", "-m", *overrides)
     assert status == 2 and "1 of 2 jobs cannot work: experiment=bad" in error
     assert out.count("The run is valid") == 1 and not (tmp_path / "run").exists()
+
+
+def test_plan_expands_a_grid_as_the_sweep_does(tiny, capsys):
+    overrides = tiny.overrides("rl_method=glob(i*)", "engine=packed,trl", "engine.micro_batch=2", "sweep_metric=loss")
+    status, out, _ = command(capsys, "plan", "-m", *overrides)
+    assert (status, out.count("The run is valid"), out.count("left out engine.micro_batch=2")) == (0, 2, 1)
+
+
+@pytest.mark.parametrize("override", ["hydra/launcher=submitit_slurm", "hydra.sweep.dir=x", "hydra.mode=MULTIRUN"])
+def test_a_sweeps_key_is_refused_for_a_single_run(capsys, override):
+    status, _, error = command(capsys, override)
+    assert status == 2 and "Add -m" in error
+
+
+@pytest.mark.parametrize("path", ["~/rows", "résumé (1)", "2024", "a b/[c]"])
+def test_a_path_needs_no_quotes_for_hydra(capsys, path):
+    status, out, _ = command(capsys, "--cfg", "job", f"output_dir={path}")
+    assert (status, yaml.safe_load(out)["output_dir"]) == (0, path)
+
+
+def test_an_adapter_is_not_put_on_changed_weights(tiny, tmp_path, capsys):
+    base = shutil.copytree(tiny.model(), tmp_path / "base")
+    folder = tiny.train(f"model.path={base}")
+    shutil.copy(tiny.model(seed=4) / "model.safetensors", base)
+    for arguments in (["export", folder.path, tmp_path / "out"], ["generate", folder.path, "waa"]):
+        status, _, error = command(capsys, *arguments)
+        assert status == 2 and "have changed since" in error
+
+
+def test_a_nested_credential_is_refused(capsys):
+    status, _, error = command(capsys, "engine=trl", "engine.args={accelerator_config:{api_key:abc}}")
+    assert status == 2 and "accelerator_config.api_key looks like a credential" in error

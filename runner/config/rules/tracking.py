@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator
+from typing import Any
 
 from runner.config.rules.base import Facts, Problem, rule
 from runner.config.rules.values import without_effect
@@ -32,12 +33,17 @@ def wandb_name(config: RunConfig, facts: Facts) -> Iterator[Problem]:
         yield Problem("A wandb tag has 1 to 64 characters.", "change wandb.tags")
 
 
+def _leaves(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in values.items():
+        yield from _leaves(value, f"{prefix}{key}.") if isinstance(value, dict) else [(f"{prefix}{key}", value)]
+
+
 @rule("credential")
 def credential(config: RunConfig, facts: Facts) -> Iterator[Problem]:
     """A plugin's or trainer's argument holds a key, token or password, which config.yaml would keep."""
     values = {key: value for key, _, value in walk(config) if key.startswith("plugins.")}
     values |= {f"engine.args.{name}": value for name, value in config.engine.args.items()}
-    for key, value in values.items():
+    for key, value in _leaves(values):
         if value and isinstance(value, str) and CREDENTIAL.search(key.rpartition(".")[2]):
             yield Problem(
                 f"{key} looks like a credential, and a run folder's config.yaml would keep it.",

@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from runner.config.schema import RunConfig
+from runner.config.storage import without_secrets
 from runner.errors import Refusal, RunFailed
 from runner.methods.online import OnlineMethod
 from runner.plugins import activated
@@ -54,7 +55,9 @@ def collect_scores(
         with lending:
             _score(missing, options)
     if data:
-        notes.append(f"Scored on {data}. A run that was trained on those rows looks better than it is.")
+        notes.append(
+            f"Scored on {without_secrets(data)}. A run that was trained on those rows looks better than it is."
+        )
     return notes + list(dict.fromkeys(note for entry in entries if entry.scores for note in entry.scores.notes))
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from runner.config.schema import RunConfig
-from runner.config.storage import walk
+from runner.config.storage import walk, without_secrets
 from runner.errors import Refusal
 from runner.runs.compare.scores import RunScores
 from runner.runs.folder import RunFolder
@@ -84,9 +84,13 @@ def differing_settings(entries: Sequence[Entry]) -> dict[str, list[str]]:
     }
 
 
+def _text(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+
+
 def _settings(config: RunConfig) -> dict[str, str]:
     return {
-        key: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+        key: _text(without_secrets(value))
         for key, _, value in walk(config)
         if key not in NOT_SETTINGS and key != "data.mix" and not dataclasses.is_dataclass(value)
     }
