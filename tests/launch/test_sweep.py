@@ -34,7 +34,7 @@ def test_a_failed_job_stops_no_other_and_repeating_resumes_it(tiny, tmp_path, ca
     assert [run.read_result()["status"] for run in (dpo, simpo)] == ["failed", "finished"]
     assert Path(f"{simpo.path}.sweep").read_text() == str(tmp_path)
     output = "".join(capfd.readouterr())
-    assert output.count("the planned crash") == 1
+    assert output.count("the planned crash") == 2  # when it happens, and in the comparison
     assert "Traceback" not in output
     assert "rl_method-dpo" in (tmp_path / "report.html").read_text()
     untouched = snapshot(simpo.path)
