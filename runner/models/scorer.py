@@ -82,7 +82,6 @@ class Scorer(nn.Module):
                 return self._score(request)
             if isinstance(request, NextTokens):
                 return self._next_logits(request), None
-            self.skipper.read = None
             return self.plain_model(input_ids=request, use_cache=False).logits, None
 
     def tree_attention(self, end: Indices, positions: Indices) -> Attend:
@@ -90,7 +89,7 @@ class Scorer(nn.Module):
 
     def _backbone(self, ids: Tensor, positions: Tensor, attend: Attend, read: Tensor | None, **options: Any) -> Any:
         self.rope.forget(self.device)
-        self.skipper.read = read
+        attend = self.skipper.around(attend, read)
         # Given a mask, transformers does not look for packed sequences itself, which would synchronise with the host.
         mask = torch.ones_like(ids, dtype=torch.bool)
         return self.plain_model.base_model(

@@ -91,6 +91,24 @@ def test_editing_one_row_leaves_the_others_unchanged():
         torch.testing.assert_close(after[role], before[role], atol=2e-6, rtol=1e-6)
 
 
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_the_last_mlp_skips_unread_positions_of_a_pack_and_of_nothing_else(checkpointing):
+    model, ids, pack = make_model().train(), torch.arange(6, 30)[None], build_pack(random_rows(0))
+    expected = model(ids).logits
+    if checkpointing:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    scorer, lengths = Scorer(model, torch.device("cpu")), []
+    model.model.layers[-1].mlp.up_proj.register_forward_pre_hook(lambda _, inputs: lengths.append(inputs[0].shape[1]))
+
+    logps = scorer(pack)[0]
+    scorer(build_pack(random_rows(1)))  # between the forward pass and its repetition
+    logps.sum().backward()
+
+    assert lengths[::2] == [len(set(pack.sources.tolist()))] * (1 + checkpointing) and lengths[0] < len(pack)
+    model.set_attn_implementation("sdpa")
+    torch.testing.assert_close(model(ids).logits, expected)
+
+
 @pytest.mark.full  # it compiles
 def test_flex_attention_forward_equals_sdpa():
     model, rows = make_model("gemma2", head_dim=16), random_rows(1)

@@ -83,8 +83,10 @@ def test_a_sweep_asks_for_each_jobs_hardware_and_checks_it_on_the_node(tiny, uni
     names = [f"hardware-{hardware}+rl_method-{method}" for hardware in ("cpu", "8xa100") for method in ("dpo", "kto")]
     dpo, kto, on_gpus, _ = (RunFolder(root / name) for name in names)
     comment = "hydra.launcher.comment='$(touch y) z'"
+    # In one cache, whichever job is first would decide the last bits of the other's reference.
+    caches = f"cache_dir={tmp_path}/cache-${{rl_method.name}}"
 
-    assert sweep(tiny.overrides(*RUN, *axes, SLURM, comment, f"output_dir='{root}'")) == 1
+    assert sweep(tiny.overrides(*RUN, *axes, SLURM, comment, caches, f"output_dir='{root}'")) == 1
 
     assert_same_run(dpo, uninterrupted)
     assert kto.read_result()["status"] == "finished"

@@ -35,7 +35,6 @@ def _packing_scorer(model: Any, dtype: torch.dtype) -> Scorer | None:
         probe(scorer)
     except Refusal:
         scorer.plain_model.set_attn_implementation("eager")
-        scorer.skipper.read = None
         return None
     return scorer
 
