@@ -4,32 +4,41 @@ import importlib
 from typing import Any
 
 _EXPORTS = {
-    "runner.api": ("run", "plan", "compare", "export", "generate"),
-    "runner.config.schema": ("RunConfig", "ModelConfig", "AdapterConfig", "TrainConfig"),
+    "runner.api": ("run", "plan", "compare", "export", "generate", "generate_file", "chat", "convert"),
+    "runner.config.schema": ("RunConfig",),
+    "runner.config.model": ("ModelConfig",),
+    "runner.config.adapter": ("AdapterConfig",),
+    "runner.config.train": ("TrainConfig",),
     "runner.config.data": ("DataConfig", "SourceConfig"),
     "runner.config.engine": ("EngineConfig",),
     "runner.config.hardware": ("HardwareConfig",),
     "runner.config.kernels": ("KernelsConfig",),
+    "runner.config.rollout": ("RolloutConfig",),
+    "runner.config.race": ("RaceConfig",),
+    "runner.config.tracker": ("Tracker",),
     "runner.config.tracking": ("WandbConfig",),
-    "runner.config.fields": ("option",),
-    "runner.config.rules.base": ("Rule", "Problem", "Facts"),
-    "runner.errors": ("Refusal", "RunFailed", "RunInterrupted"),
+    "runner.core.options": ("option",),
+    "runner.config.rule": ("Rule", "Problem", "Facts"),
+    "runner.core.errors": ("Refusal", "RunFailed", "RunInterrupted"),
     "runner.methods.base": ("Method", "Scores", "Loss"),
     "runner.methods.online": ("OnlineMethod",),
-    "runner.methods.registry": (
-        *("SFT", "Pretrain", "Reward", "DPO", "IPO", "ORPO", "SimPO", "CPO", "KTO", "GRPO", "GDPO", "RLOO"),
-    ),
-    "runner.plugins": ("Plugin",),
+    "runner.config.plugins": ("Plugin",),
 }
-_HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
-__all__ = list(_HOMES)
+
+
+def _homes() -> dict[str, str]:
+    methods = importlib.import_module("runner.methods.registry").METHODS.values()
+    named = {name: module for module, names in _EXPORTS.items() for name in names}
+    return named | {method.__name__: method.__module__ for method in methods}
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name == "__all__":
+        return list(_homes())
+    if name.startswith("_") or name not in _homes():
         raise AttributeError(f"module 'runner' has no attribute {name!r}")
-    return getattr(importlib.import_module(_HOMES[name]), name)
+    return getattr(importlib.import_module(_homes()[name]), name)
 
 
 def __dir__() -> list[str]:
-    return sorted([*globals(), *_HOMES])
+    return sorted([*globals(), *_homes()])

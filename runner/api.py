@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from runner.config.plugins import Plugins
 from runner.config.schema import RunConfig
 from runner.config.storage import from_dict
-from runner.errors import Refusal
-from runner.plugins import as_entry, load_plugins, methods_with
+from runner.core.errors import Refusal
 
 if TYPE_CHECKING:
-    from runner.launch.preflight import Checked
+    from runner.check.preflight import Checked
+    from runner.migrate.convert import Converted
 
 
 def run(config: RunConfig) -> dict[str, Any]:
@@ -30,9 +31,16 @@ def plan(config: RunConfig) -> "Checked":
     return planner.plan(_type_checked(config))
 
 
+def convert(file: str | Path, *, gpus: int | None = None) -> "Converted":
+    """The experiment file for an Axolotl config, as `text`, with what was `lost`."""
+    from runner.migrate import convert as converter
+
+    return converter.convert(Path(file), gpus=gpus)
+
+
 def compare(folders: Sequence[str | Path], out: str | Path, **options: Any) -> None:
     """Ranks runs, and writes report.html and summary.csv into `out`."""
-    from runner.runs import compare as comparison
+    from runner.use import compare as comparison
 
     if isinstance(folders, str | Path):
         folders = [folders]
@@ -40,17 +48,33 @@ def compare(folders: Sequence[str | Path], out: str | Path, **options: Any) -> N
 
 
 def export(run: str | Path, out: str | Path, **options: Any) -> None:
-    """Writes a run's model, with its adapter merged, for plain transformers."""
-    from runner.runs import export as exporter
+    """Writes a run's model for transformers, vLLM or llama.cpp. The options are the verb's flags."""
+    from runner.use import export as exporter
 
     exporter.export(Path(run), Path(out), **options)
 
 
-def generate(run: str | Path, prompts: Sequence[str], **options: Any) -> list[str]:
-    """A run's answer to each prompt."""
-    from runner.runs import generate as generator
+def generate(run: str | Path, prompts: Sequence[Any], **options: Any) -> list[str]:
+    """A run's answer to each prompt, which is text or a list of turns."""
+    from runner.use import generate as generator
 
-    return generator.generate(Path(run), [prompts] if isinstance(prompts, str) else prompts, **options)
+    is_one = isinstance(prompts, str) or any(isinstance(turn, dict) for turn in prompts)
+    listed: Sequence[Any] = [prompts] if is_one else prompts
+    return generator.generate(Path(run), listed, **options)
+
+
+def generate_file(run: str | Path, input: str | Path, output: str | Path, **options: Any) -> None:
+    """Writes a run's answer to each prompt of a data file, as JSON Lines."""
+    from runner.use import generate as generator
+
+    generator.generate_file(Path(run), str(input), Path(output), **options)
+
+
+def chat(run: str | Path, **options: Any) -> None:
+    """A conversation with a run's model, on standard input and output."""
+    from runner.use import chat as conversation
+
+    conversation.chat(Path(run), **options)
 
 
 def _type_checked(config: RunConfig) -> RunConfig:
@@ -59,9 +83,8 @@ def _type_checked(config: RunConfig) -> RunConfig:
         raise Refusal(f"Pass a runner.RunConfig, not a {type(config).__name__}.")
     if not isinstance(config.plugins, list | tuple):
         raise Refusal(f"plugins is a list. Write plugins=[{config.plugins!r}].")
-    entries = [as_entry(item) for item in config.plugins]
-    methods = methods_with(load_plugins(entries))
-    checked = from_dict(dataclasses.asdict(dataclasses.replace(config, plugins=entries)), methods)
+    plugins = Plugins(config.plugins)
+    checked = from_dict(dataclasses.asdict(dataclasses.replace(config, plugins=plugins.entries)), plugins.methods)
     # Workers find a method by its name, so an unregistered subclass would silently train as its parent.
     if not isinstance(config.rl_method, dict) and type(config.rl_method) is not type(checked.rl_method):
         raise Refusal(

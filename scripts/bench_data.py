@@ -1,14 +1,17 @@
 """Measure how preparing data scales: python scripts/bench_data.py WEB_TEXT.jsonl
 
-Each case runs in a new process. The heap is resident memory less mapped files, at its peak.
+Each case runs in a new process. The heap is its resident memory less mapped files, at its peak, without that of
+the processes that it forks to tokenize.
 """
 
 import argparse
 import json
 import multiprocessing
+import os
 import tempfile
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
@@ -20,10 +23,11 @@ from typing import Any, ClassVar
 import psutil
 
 from runner.config.data import DataConfig
-from runner.config.schema import ModelConfig, RunConfig
+from runner.config.model import ModelConfig
+from runner.config.schema import RunConfig
+from runner.core.group import RowKind
 from runner.data.prepare import prepare
 from runner.data.tokenizer import load_tokenizer
-from runner.group import RowKind
 from runner.methods.base import Method
 
 DEMO = Path(__file__).parents[1] / "runner" / "data" / "demo.jsonl"
@@ -40,6 +44,11 @@ def heap_mib() -> float:
     return float(memory.rss - getattr(memory, "shared", 0)) / 2**20
 
 
+def cpu_seconds() -> float:
+    """With those of the child processes that have ended."""
+    return sum(os.times()[:4])
+
+
 @contextmanager
 def measured() -> Iterator[dict[str, float]]:
     figures, done = {"heap_before": heap_mib(), "heap": heap_mib()}, threading.Event()
@@ -49,22 +58,22 @@ def measured() -> Iterator[dict[str, float]]:
             figures["heap"] = max(figures["heap"], heap_mib())
 
     threading.Thread(target=watch, daemon=True).start()
-    wall, cpu = time.perf_counter(), time.process_time()
+    wall, cpu = time.perf_counter(), cpu_seconds()
     try:
         yield figures
     finally:
         done.set()
-    figures.update(wall=time.perf_counter() - wall, cpu=time.process_time() - cpu)
+    figures.update(wall=time.perf_counter() - wall, cpu=cpu_seconds() - cpu)
 
 
 def pairs(folder: Path, model: str, count: int) -> dict[str, float]:
-    """The demo's chat pairs, numbered so that every prompt differs."""
+    """The demo's chat pairs, numbered so that every prompt and answer differs."""
     demo = [json.loads(line) for line in DEMO.read_text().splitlines()]
     with (path := folder / f"pairs-{count}.jsonl").open("w") as file:
         for index in range(count):
             row = demo[index % len(demo)]
-            prompt = [{"role": "user", "content": f"Question {index}. {row['prompt'][0]['content']}"}]
-            print(json.dumps({**row, "prompt": prompt}), file=file)
+            numbered = {key: [{**turn, "content": f"{index}. {turn['content']}"}] for key, (turn,) in row.items()}
+            print(json.dumps(numbered), file=file)
     config = RunConfig(data=DataConfig(path=str(path)), cache_dir=str(folder))
     tokenizer = load_tokenizer(ModelConfig(path=model))
     with measured() as figures:
@@ -101,6 +110,22 @@ def stream(folder: Path, model: str, text: Path, steps: int) -> list[dict[str, f
     return stages
 
 
+def resume(folder: Path, model: str, steps: int) -> list[tuple[int, float]]:
+    """Seconds to the first batch of `stream`'s file, after `steps` and after ten times as many."""
+    data = DataConfig(path=str(folder / "stream.jsonl"), max_length=BIN_TOKENS, streaming=True, eval_fraction=0)
+    config, tokenizer = RunConfig(rl_method=OnText(), data=data), load_tokenizer(ModelConfig(path=model))
+    running = prepare(config, tokenizer)
+    batches, times = running.batches(), []
+    for done, more in ((steps, steps), (10 * steps, 9 * steps)):
+        deque(islice(batches, more), 0)
+        running.save_position(done, folder)
+        with measured() as figures:
+            (resumed := prepare(config, tokenizer)).load_position(folder)
+            next(resumed.batches(done))
+        times.append((done, figures["wall"]))
+    return times
+
+
 def alone(case: Callable[..., Any], *arguments: Any) -> Any:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(case, *arguments).result()
@@ -129,6 +154,8 @@ def main() -> None:
         for stage in stages:
             print(f"Stream up to {stage['tokens']:,} tokens: heap {stage['heap']:.0f} MiB")
         print(f"Stream: {stages[-1]['rate']:,.0f} tokens a second")
+        for done, seconds in alone(resume, *common, options.steps):
+            print(f"Resuming the stream after step {done:,}: {seconds:.2f} s")
 
 
 if __name__ == "__main__":

@@ -1,8 +1,7 @@
-"""Print each kernel's own gain on this CPU, as the tables of docs/kernels.md. It needs no download."""
+"""Print each kernel's own gain on this CPU, as the tables of docs/engines.md. It needs no download."""
 
 import argparse
 import os
-import random
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -16,49 +15,16 @@ from peft import LoraConfig, get_peft_model
 from torch import Tensor
 from transformers import LlamaConfig, LlamaForCausalLM
 
+from runner.check.cases import TARGET_SHARE, attention_case, pairs_pack
 from runner.config.kernels import KERNELS, KernelsConfig
-from runner.data.packing import Pack, build_pack
-from runner.methods.base import Branch, Row
 from runner.models.fusion import apply_kernels
-from runner.models.scorer import Scorer, scores_by_role
-from runner_kernels import onednn
-from runner_kernels.attention import Tree, tree_attention
-from runner_kernels.checks import SMALL, Case, Sizes, make_case, saved_bytes
+from runner.scoring.scorer import Scorer, scores_by_role
+from runner_kernels import native, onednn
+from runner_kernels.checks import SMALL, Sizes, make_case, saved_bytes
 
 SMOLLM2_135M = Sizes(2000, hidden=576, intermediate=1536, heads=9, key_heads=3, head_width=64, vocabulary=49152)
 SMOLLM2_LAYERS = 30
-TARGET_SHARE = 0.2  # of a pack's tokens, as in question answering over a passage
 CPU = torch.device("cpu")
-
-
-def pairs_pack(sizes: Sizes) -> Pack:
-    """Two prompts with two completions each, about `sizes.tokens` in all."""
-    rng = random.Random(0)
-
-    def ids(share: float) -> list[int]:
-        return [rng.randrange(sizes.vocabulary) for _ in range(round(sizes.tokens * share))]
-
-    def branches() -> list[Branch]:
-        return [Branch("chosen", ids(TARGET_SHARE * 0.3)), Branch("rejected", ids(TARGET_SHARE * 0.2))]
-
-    return build_pack([Row(ids((1 - TARGET_SHARE) * share), branches()) for share in (0.4, 0.6)])
-
-
-def attention_case(sizes: Sizes, device: torch.device, dtype: torch.dtype, backend: str) -> Case:
-    """Beside one SDPA call with the whole T x T mask."""
-    pack = pairs_pack(sizes)
-    tree, tokens = Tree(torch.from_numpy(pack.end), torch.from_numpy(pack.positions)), torch.arange(len(pack))
-    q, k, v = (
-        torch.randn(1, len(tree), heads, sizes.head_width, device=device, dtype=dtype).transpose(1, 2).requires_grad_()
-        for heads in (sizes.heads, sizes.key_heads, sizes.key_heads)
-    )
-    mask, scale = tree.visible(tokens, tokens, None).to(device), sizes.head_width**-0.5
-
-    def masked() -> Tensor:
-        keys, values = (x.repeat_interleave(sizes.heads // sizes.key_heads, 1) for x in (k, v))
-        return F.scaled_dot_product_attention(q, keys, values, mask).transpose(1, 2)
-
-    return Case(partial(tree_attention, q, k, v, tree, scale=scale, backend=backend), masked, (q, k, v))
 
 
 class DPOStep:
@@ -93,7 +59,7 @@ class DPOStep:
         return scores["chosen"].total - scores["rejected"].total
 
     def __call__(self) -> Tensor:
-        onednn.set_enabled("onednn" in self.applied.on)
+        use_libraries(self.applied.on)
         with torch.no_grad(), self.model.disable_adapter():
             reference = self.margins()
         return -F.logsigmoid(0.1 * (self.margins() - reference)).mean()
@@ -131,8 +97,13 @@ def print_header(*cells: str) -> None:
     print_row(*["---"] * len(cells))
 
 
-def with_onednn(run: Callable[[], Tensor], enabled: bool) -> Tensor:
-    onednn.set_enabled(enabled and onednn.is_available())
+def use_libraries(names: Sequence[str]) -> None:
+    onednn.set_enabled("onednn" in names and onednn.is_available())
+    native.set_enabled("native" in names)
+
+
+def on_libraries(run: Callable[[], Tensor], *names: str) -> Tensor:
+    use_libraries(names)
     return run()
 
 
@@ -144,19 +115,21 @@ def kernel_table(sizes: Sizes, rounds: int) -> None:
         **{name: make_case(name, sizes, CPU, torch.float32, False) for name in ("lora", "swiglu", "rms_norm", "rope")},
         "attention": attention_case(sizes, CPU, torch.float32, "sdpa"),
     }
-    print_header("kernel", "plain, ms", "kernel, ms", "gain", "with oneDNN, ms", "gain")
+    serves = {"onednn": ("head", "lora", "attention"), "native": ("swiglu", "rms_norm", "attention")}
+    print_header("kernel", "plain, ms", "kernel, ms", "with oneDNN, ms", "in C, ms")
     for name, case in cases.items():
-        runs = [partial(with_onednn, case.plain, False), partial(with_onednn, case.fused, False)]
-        if name not in ("swiglu", "rms_norm", "rope"):
-            runs.append(partial(with_onednn, case.fused, True))
-        plain, *fused = best_milliseconds(runs, [case.inputs] * len(runs), rounds * (1 if "head" in name else 5))
-        cells = [cell for ours in fused for cell in (f"{ours:.1f}", f"{plain / ours:.2f}x")]
-        print_row(name, f"{plain:.1f}", *cells, *[""] * (4 - len(cells)))
+        runs = {"plain": partial(on_libraries, case.plain), "kernel": partial(on_libraries, case.fused)}
+        runs |= {one: partial(on_libraries, case.fused, one) for one, own in serves.items() if name.startswith(own)}
+        times = best_milliseconds([*runs.values()], [case.inputs] * len(runs), rounds * (1 if "head" in name else 5))
+        cells = {key: f"{time:.1f}" for key, time in zip(runs, times, strict=True)}
+        print_row(name, *(cells.get(key, "") for key in ("plain", "kernel", *serves)))
 
 
 def step_table(sizes: Sizes, layers: int, rounds: int) -> None:
     configs = {"none": KernelsConfig(all="off")}
-    configs |= {f"{kernel} alone": KernelsConfig(**{"all": "off", kernel: "on"}) for kernel in KERNELS[:-1]}
+    configs |= {
+        f"{kernel} alone": KernelsConfig(**{"all": "off", kernel: "on"}) for kernel in KERNELS if kernel != "onednn"
+    }
     configs["all but onednn"] = KernelsConfig(onednn="off")
     if onednn.is_available():
         configs |= {"onednn alone": KernelsConfig(all="off", onednn="on"), "all": KernelsConfig(all="on")}

@@ -12,9 +12,9 @@ import sys
 import tempfile
 from pathlib import Path
 
-from runner.cli.compose import compose
-from runner.launch.preflight import preflight
-from runner.runs.console import logging_to
+from runner.check.preflight import preflight
+from runner.config.compose import compose
+from runner.core.console import logging_to
 
 TOLERANCE = 0.15
 WORDS = ["the", "tree", "grows", "along", "a", "wall", "and", "its", "fruit", "is", "sweet", "in", "late", "summer"]
@@ -67,7 +67,8 @@ def main() -> int:
                 "train.gradient_checkpointing": checkpointing,
                 "train.batch_size": rows,
                 "train.max_steps": 2,
-            } | dict(text.split("=", 1) for text in options.overrides)
+            } | ({"train.recomputed_layers": "all"} if checkpointing == "true" else {})
+            settings |= dict(text.split("=", 1) for text in options.overrides)
             estimated, measured = check([f"{key}={value}" for key, value in settings.items()], folder)
         error = estimated / measured - 1
         worst = max(worst, abs(error))

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-import runner.config.validate  # noqa: F401  (importing it registers the rules)
-from runner.config.rules.base import RULES
+import runner.check.validate  # noqa: F401  (importing it registers the rules)
+from runner.check.rules.base import RULES
 
 PAGE = Path(__file__).parent.parent / "docs" / "rules.md"
 
@@ -15,7 +15,7 @@ that fixes it, and the exit status is 2. Rules on the config alone answer before
 the machine, the model's `config.json` and the data have been read. `python -m runner plan` runs the same rules, except
 those about the machine that you are on.
 
-`make docs` generates this page from `runner/config/rules/`.
+`make docs` generates this page from `runner/check/rules/`.
 
 | rule | effect | when |
 | --- | --- | --- |

@@ -1,4 +1,6 @@
 import os
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -20,3 +22,23 @@ def tiny(tmp_path_factory):
     from tests.support.tiny import Tiny
 
     return Tiny(tmp_path_factory.mktemp("tiny"))
+
+
+EXAMPLE = Path(__file__).parents[1] / "examples" / "plugin"
+
+
+@pytest.fixture(scope="session")
+def example_site(tmp_path_factory):
+    site = tmp_path_factory.mktemp("site")
+    flags = ["--no-deps", "--no-build-isolation", "--no-index", "--disable-pip-version-check", "--target", str(site)]
+    done = subprocess.run([sys.executable, "-m", "pip", "install", *flags, EXAMPLE], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return site
+
+
+@pytest.fixture
+def example(example_site, monkeypatch):
+    """The example plugin's import path, with its package installed for this process and its workers."""
+    monkeypatch.syspath_prepend(example_site)
+    monkeypatch.setenv("PYTHONPATH", str(example_site))
+    return "espalier_example.Example"

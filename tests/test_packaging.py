@@ -21,10 +21,10 @@ def test_the_wheel_runs_the_main_job_from_another_folder(tiny, tmp_path):
     site = tmp_path / "site"
     python("-m", "pip", "install", "--no-deps", "--no-index", "--target", site, next(tmp_path.glob("*.whl")))
     elsewhere = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
-    where = "import runner_kernels; from runner.cli.compose import CONF; print(CONF, runner_kernels.__file__)"
+    where = "import runner_kernels; from runner.config.compose import CONF; print(CONF, runner_kernels.__file__)"
     assert all(Path(path).is_relative_to(site) for path in python("-c", where, **elsewhere).split())
     assert (site / "runner" / "data" / "demo.jsonl").is_file()
 
     overrides = tiny.overrides("rl_method=kto", "adapter=qlora", f"output_dir={tmp_path / 'run'}")
-    python("-m", "runner", *overrides, **elsewhere)
+    assert "rope, native" in python("-m", "runner", *overrides, **elsewhere).replace("onednn, ", "")  # its C files
     assert len(column(folder_of(tiny.config(*overrides)), "loss")) == 2

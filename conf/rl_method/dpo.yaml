@@ -6,3 +6,4 @@ lr_full: 1.0e-6
 beta: 0.1
 label_smoothing: 0
 rpo_alpha: 0  # weight of the chosen answer's NLL
+loss_type: sigmoid

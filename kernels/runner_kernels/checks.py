@@ -7,6 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from runner_kernels.attention import Tree, attention_reference, tree_attention
 from runner_kernels.gated import gated, gated_reference
 from runner_kernels.logprob import linear_logprob
 from runner_kernels.projection import Projection, project, project_reference
@@ -30,7 +31,7 @@ class Sizes:
     rank: int = 16
 
 
-SMALL = Sizes(tokens=77, hidden=96, intermediate=208, heads=6, key_heads=2, head_width=32, vocabulary=1031, rank=8)
+SMALL = Sizes(tokens=77, hidden=96, intermediate=208, heads=6, key_heads=2, head_width=32, vocabulary=1031, rank=16)
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,14 @@ def make_case(kernel: str, sizes: Sizes, device: torch.device, dtype: torch.dtyp
     if kernel == "swiglu":
         gate, up = random(1, tokens, sizes.intermediate), random(1, tokens, sizes.intermediate)
         return Case(partial(gated, gate, up, "silu"), partial(gated_reference, gate, up, "silu"), inputs)
+    if kernel == "attention":  # a prompt of half the tokens, with two completions
+        counts = sizes.heads, sizes.key_heads, sizes.key_heads
+        q, k, v = (random(1, tokens, heads, sizes.head_width).transpose(1, 2) for heads in counts)
+        fork, second, index = tokens // 2, 3 * tokens // 4, torch.arange(tokens)
+        end = torch.where((fork <= index) & (index < second), second, tokens)
+        tree = Tree(end, torch.where(index < second, index, index - second + fork))
+        fused = partial(tree_attention, q, k, v, tree, scale=sizes.head_width**-0.5)
+        return Case(fused, partial(attention_reference, *fused.args, **fused.keywords), inputs)
     if kernel == "lora":
         x, rank = random(1, tokens, hidden), sizes.rank
         widths = [heads * sizes.head_width for heads in (sizes.heads, sizes.key_heads, sizes.key_heads)]

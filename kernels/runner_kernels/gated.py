@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from runner_kernels import native
 from runner_kernels.dispatch import runs_triton
 
 Activation = Literal["silu", "gelu_tanh"]
@@ -18,7 +19,8 @@ def gated_reference(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
 
 def gated(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
     """Keeps gate and up for the backward pass, and not the activation between them."""
-    rows: Tensor = _Gated.apply(gate.reshape(-1, gate.shape[-1]), up.reshape(-1, up.shape[-1]), activation)
+    apply = _Gated.apply if torch.is_grad_enabled() else gated_forward
+    rows: Tensor = apply(gate.reshape(-1, gate.shape[-1]), up.reshape(-1, up.shape[-1]), activation)
     return rows.view(gate.shape)
 
 
@@ -27,6 +29,10 @@ def gated_forward(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
         from runner_kernels.triton_ops import gated as triton_op
 
         return triton_op.forward(gate, up, activation == "gelu_tanh")
+    if native.takes(gate, up) and gate.shape == up.shape:
+        out = gate.new_empty(gate.shape)
+        native.call("gated_forward", out.numel(), activation == "gelu_tanh", gate.contiguous(), up.contiguous(), out)
+        return out
     return _activate(gate, activation).mul_(up)
 
 
@@ -40,6 +46,11 @@ def gated_backward(
         from runner_kernels.triton_ops import gated as triton_op
 
         return grad_gate, *triton_op.backward(grad, gate, up, grad_gate, activation == "gelu_tanh", wants_result)
+    if native.takes(grad, gate, up) and grad.shape == gate.shape == up.shape:
+        outputs = grad_gate, torch.empty_like(grad), torch.empty_like(grad) if wants_result else None
+        inputs = grad, gate.contiguous(), up.contiguous()
+        native.call("gated_backward", grad.numel(), activation == "gelu_tanh", *inputs, *outputs)
+        return outputs
     activated = _activate(gate, activation)
     result = activated * up if wants_result else None
     grad_up = activated.mul_(grad)

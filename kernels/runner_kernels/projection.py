@@ -107,7 +107,7 @@ class _Project(torch.autograd.Function):
         layers = _layers(settings, tensors)
         rows = _rows(x) if activation is None else gated_forward(_rows(x), _rows(up), activation)
         stacked_a, ranks = _stacked_a(layers, x.dtype)
-        low = None if stacked_a is None else products.linear(rows, stacked_a)
+        low = None if stacked_a is None else products.low_rank(rows, stacked_a.T, None)[0]
         outputs = []
         for layer, rank in zip(layers, ranks, strict=True):
             bias = None if layer.bias is None else layer.bias.to(x.dtype)
@@ -131,7 +131,12 @@ class _Project(torch.autograd.Function):
         dtype = grads[0].dtype
         stacked_a, ranks = _stacked_a(layers, dtype)
         pairs = list(zip(layers, grads, strict=True))
-        lows = [products.matmul(grad, layer.lora_b.to(dtype)) for layer, grad in pairs if layer.lora_b is not None]
+        lows, grads_b = [], {}
+        for index, ((layer, grad), rank) in enumerate(zip(pairs, ranks, strict=True)):
+            if layer.lora_b is not None:
+                own = low[:, rank] if trains[4 * index + 3] else None
+                image, grads_b[index] = products.low_rank(grad, layer.lora_b.to(dtype), own)
+                lows.append(image)
         grad_low = torch.cat(lows, 1) if lows else None
 
         grad_x = grad_up = None
@@ -149,7 +154,7 @@ class _Project(torch.autograd.Function):
                 grad_up = grad_up.view(ctx.shape)
             grad_x = grad_rows.view(ctx.shape)
 
-        grad_a: Any = products.weight_gradient(grad_low, rows) if grad_low is not None and any(trains[2::4]) else None
+        grad_a: Any = products.low_rank(rows, None, grad_low)[1] if lows and any(trains[2::4]) else None
         of_tensors: list[Tensor | None] = []
         for index, ((layer, grad), rank) in enumerate(zip(pairs, ranks, strict=True)):
             wants_weight, wants_bias, wants_a, wants_b = trains[4 * index : 4 * index + 4]
@@ -157,6 +162,6 @@ class _Project(torch.autograd.Function):
                 products.weight_gradient(grad, rows) if wants_weight else None,
                 grad.sum(0) if wants_bias else None,
                 grad_a[rank] * layer.scaling if wants_a else None,
-                products.weight_gradient(grad, low[:, rank]) if wants_b else None,
+                grads_b[index].T.contiguous() if wants_b else None,
             ]
         return None, None, grad_x, grad_up, *of_tensors

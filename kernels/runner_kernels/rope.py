@@ -4,13 +4,14 @@ x is [batch, heads, tokens, width]; cos and sin are [batch or 1, tokens, rotated
 positions the tokens have, so packed rows need nothing more.
 """
 
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from runner_kernels.dispatch import runs_triton
+from runner_kernels.dispatch import is_bound_by_calls, runs_triton
 
 
 def rope_reference(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -20,10 +21,19 @@ def rope_reference(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    if is_bound_by_calls(x) and (width := x.shape[-1]) == cos.shape[-1]:
+        return (x * cos.unsqueeze(1)).addcmul_(x.roll(width // 2, -1), sin.unsqueeze(1) * _signs(width, sin.dtype))
+    if not torch.is_grad_enabled():
+        return _rotate(x, cos, sin, transposed=False)
     if cos.requires_grad or sin.requires_grad:
         return rope_reference(x, cos, sin)
     out: Tensor = _Rope.apply(x, cos, sin)
     return out
+
+
+@cache
+def _signs(width: int, dtype: torch.dtype) -> Tensor:
+    return torch.tensor([-1, 1], dtype=dtype, device="cpu").repeat_interleave(width // 2)
 
 
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor, transposed: bool) -> Tensor:

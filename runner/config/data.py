@@ -1,8 +1,9 @@
-"""The `data` section."""
+"""The config's `data` section: where the rows come from, and how they are read, split and cut."""
 
 from dataclasses import dataclass
+from typing import Any
 
-from runner.config.fields import option
+from runner.core.options import option
 
 DEMO = "builtin:demo"
 DEFAULT_STRIDE = 256
@@ -25,6 +26,20 @@ COLUMN_ROLES = (
     "text",
     "tools",
     "chat_template_kwargs",
+    "first",
+    "second",
+    "winner",
+    "images",
+)
+# What `apply_chat_template` takes for itself, and so cannot pass to a template.
+RESERVED_TEMPLATE_ARGUMENTS = (
+    "add_generation_prompt",
+    "chat_template",
+    "continue_final_message",
+    "conversation",
+    "messages",
+    "sanitize_control_tokens",
+    "tokenize",
 )
 
 
@@ -39,6 +54,8 @@ class SourceConfig:
     revision: str | None = None
     columns: dict[str, str | None] = option(dict)
     as_chat: bool | None = None
+    input_separator: str = "\n\n"
+    winner_values: list[str] = option(list)
 
 
 @dataclass
@@ -64,6 +81,13 @@ class DataConfig:
     streaming: bool = False
     shuffle_buffer: int = option(DEFAULT_SHUFFLE_BUFFER, at_least=2)
     skip_bad_rows: bool = False
+    max_rows: int | None = option(None, at_least=1)  # the first rows of each training source
+    history: str = option("final", choices=("final", "per_turn"))  # one rendering of a chat, or one for each answer
+    chat_template_kwargs: dict[str, Any] = option(dict)  # a row's own column wins
+    fold_system: bool = False  # system text opens the next user turn, for templates without a system role
+    train_on_prompts: bool = False
+    input_separator: str = option("\n\n", source=True)  # between a question and its `input`
+    winner_values: list[str] = option(list, source=True)  # what `winner` holds when `first` or `second` is better
 
     @property
     def evaluates(self) -> bool:
@@ -75,8 +99,7 @@ class DataConfig:
 
     @property
     def sources(self) -> list[SourceConfig]:
-        own = SourceConfig(self.path, None, self.config, self.split, self.revision, self.columns, self.as_chat)
-        return list(self.mix) or [own]
+        return list(self.mix) or [self._source(self.path, self.config, self.split, self.revision)]
 
     @property
     def eval_source(self) -> SourceConfig | None:
@@ -84,4 +107,8 @@ class DataConfig:
             return None
         path = self.eval_path or self.path
         config, revision = (self.config, self.revision) if path == self.path else (None, None)
-        return SourceConfig(path, None, config, self.eval_split, revision, self.columns, self.as_chat)
+        return self._source(path, config, self.eval_split, revision)
+
+    def _source(self, path: str, config: str | None, split: str | None, revision: str | None) -> SourceConfig:
+        reading = self.columns, self.as_chat, self.input_separator, self.winner_values
+        return SourceConfig(path, None, config, split, revision, *reading)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from runner.config.fields import option
+from runner.core.options import option
 
 VLLM_KEYS = {
     "server": ("server_url", "server_timeout", "group_port"),

@@ -1,8 +1,11 @@
-"""The `hardware` section, and what a machine really has."""
+"""The `hardware` section."""
 
+import re
 from dataclasses import dataclass, replace
 
-from runner.config.fields import option
+from runner.core.gpus import find_gpu, is_named
+from runner.core.machine import Machine
+from runner.core.options import option
 
 
 @dataclass
@@ -11,7 +14,7 @@ class HardwareConfig:
     device: str = option("auto", choices=("auto", "cpu", "cuda"))
     nodes: int = option(1, at_least=1)
     processes: int | None = option(None, at_least=1)  # per node; None: one per GPU, or one without GPUs
-    gpu: str | None = None  # part of the GPU's name, such as A100
+    gpu: str | None = None  # its name or part of it, such as H200; a known one supplies memory and dtypes
     memory_gib: float | None = option(None, above=0)  # per process; None: what the machine has
     dtype: str = option("auto", choices=("auto", "fp32", "bf16", "fp16"))
     dtypes: list[str] | None = option(None, choices=("fp32", "bf16", "fp16"))  # those it runs well, best first
@@ -38,27 +41,29 @@ class HardwareConfig:
     def compute_dtype(self) -> str:
         return (self.dtypes or ["fp32"])[0] if self.dtype == "auto" else self.dtype
 
-    def resolved_on(self, machine: "Machine") -> "HardwareConfig":
-        """Fill in from the machine what the config leaves open."""
-        device = self.device if self.device != "auto" else "cuda" if machine.gpus else "cpu"
+    def resolved_on(self, machine: Machine) -> "HardwareConfig":
+        """Fills in what the config leaves open: from the machine, or from the named GPU if the machine lacks it."""
+        device = self.device if self.device != "auto" else "cuda" if machine.gpus or self.gpu else "cpu"
         on_gpus = device == "cuda"
-        processes = self.processes or (max(len(machine.gpus), 1) if on_gpus else 1)
-        dtypes = self.dtypes or (machine.gpu_dtypes if on_gpus else ["fp32"])
-        return replace(self, device=device, processes=processes, dtypes=dtypes)
+        is_here = not self.gpu or any(is_named(name, self.gpu) for name in machine.gpus)
+        processes = self.processes or (max(len(machine.gpus), 1) if on_gpus and is_here else 1)
+        dtypes, memory_gib = machine.gpu_dtypes if on_gpus else ["fp32"], None
+        if on_gpus and not is_here and (gpu := find_gpu(self.gpu or "")):
+            dtypes, memory_gib = gpu.dtypes, float(gpu.memory_gib)
+        return replace(
+            self,
+            name=f"{processes}x{self.gpu}" if self.gpu and self.name == "auto" else self.name,
+            device=device,
+            processes=processes,
+            dtypes=self.dtypes or dtypes,
+            memory_gib=self.memory_gib or memory_gib,
+        )
 
 
-@dataclass(frozen=True)
-class Machine:
-    gpus: tuple[str, ...] = ()
-    gpu_memory_gib: float = 0.0
-    gpu_has_bf16: bool = True
-    cpus: int = 1
-    memory_gib: float = 0.0
-
-    @property
-    def gpu_dtypes(self) -> list[str]:
-        return ["bf16", "fp16", "fp32"] if self.gpu_has_bf16 else ["fp16", "fp32"]
-
-    def __str__(self) -> str:
-        gpus = ", ".join(f"{self.gpus.count(name)} x {name}" for name in sorted(set(self.gpus))) or "no GPU"
-        return f"{gpus}, {self.cpus} CPU cores and {self.memory_gib:.0f} GiB of memory"
+def named_hardware(name: str) -> HardwareConfig | None:
+    """What a name such as `h200`, `4xh200` or `2x8xb200` (nodes, GPUs on each, their kind) stands for."""
+    match = re.fullmatch(r"(?:(?:(\d+)x)?(\d+)x)?(.+)", name)
+    if match is None or (gpu := find_gpu(match[3])) is None:
+        return None
+    nodes, processes = int(match[1] or 1), int(match[2] or 1)
+    return HardwareConfig(name, "cuda", nodes, processes, match[3], gpu.memory_gib, dtypes=gpu.dtypes)

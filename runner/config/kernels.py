@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from runner.config.fields import option
+from runner.core.options import option
 
 MODES = ("auto", "on", "off")
-KERNELS = ("head", "lora", "swiglu", "rms_norm", "rope", "onednn")
+KERNELS = ("head", "lora", "swiglu", "rms_norm", "rope", "onednn", "native")
 
 
 @dataclass
@@ -19,7 +19,10 @@ class KernelsConfig:
     rms_norm: str = option("auto", choices=MODES)
     rope: str = option("auto", choices=MODES)
     onednn: str = option("auto", choices=MODES)
+    native: str = option("auto", choices=MODES)
 
     def mode(self, kernel: str) -> str:
         own: str = getattr(self, kernel)
+        if kernel == "native" and self.all == "on":  # which must go on working where there is no C compiler
+            return own
         return self.all if own == "auto" else own

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from runner.config.fields import option
+from runner.core.options import option
 
 
 @dataclass

@@ -5,13 +5,17 @@ import re
 import types
 import typing
 from collections.abc import Iterator, Mapping
+from dataclasses import MISSING
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from runner.config.messages import unknown_key
 from runner.config.schema import RunConfig
-from runner.errors import Refusal, did_you_mean
+from runner.core.console import without_credentials
+from runner.core.errors import Refusal, did_you_mean
 from runner.methods.base import Method
 from runner.methods.registry import METHODS, stand_in, traits_of
 
@@ -20,6 +24,8 @@ FORMAT_VERSION = 1
 CREDENTIAL = re.compile(r"(api_?key|access_key|secret|password|(^|(hub|hf|auth|access|api)_)token)$", re.IGNORECASE)
 
 Methods = Mapping[str, type[Method]]
+
+_type_hints = cache(typing.get_type_hints)
 
 
 def walk(section: Any, prefix: str = "") -> Iterator[tuple[str, dataclasses.Field[Any], Any]]:
@@ -39,6 +45,21 @@ def changed_keys(section: Any, *names: str) -> list[str]:
     """Those of `names` whose values are not the section's defaults."""
     defaults = type(section)()
     return [name for name in names if getattr(section, name) != getattr(defaults, name)]
+
+
+def changed_settings(section: Any) -> dict[str, Any]:
+    """As nested plain data, the keys whose values are not the defaults. A method's name always counts."""
+    defaults = type(section)()
+    changed: dict[str, Any] = {"name": section.name} if isinstance(section, Method) else {}
+    for field in dataclasses.fields(section):
+        value = getattr(section, field.name)
+        if dataclasses.is_dataclass(value):
+            changed |= {field.name: inner} if (inner := changed_settings(value)) else {}
+        elif isinstance(value, list) and value and all(map(dataclasses.is_dataclass, value)):
+            changed[field.name] = [changed_settings(item) for item in value]
+        elif value != getattr(defaults, field.name):
+            changed[field.name] = value
+    return changed
 
 
 def from_dict(values: Any, methods: Methods = METHODS) -> RunConfig:
@@ -63,13 +84,13 @@ def without_secrets(value: Any, key: str = "") -> Any:
         return value
     if CREDENTIAL.search(key):
         return "(hidden)"
-    return re.sub(r"(\w://)(?:[^/?\s]*@)?([^?\s]*)(?:\?\S*)?", r"\1\2", value)
+    return without_credentials(value)
 
 
 def load_config(path: Path) -> RunConfig:
-    """Runs no code that the file names. A plugin's method comes as a stand-in, until `plugins.activated`."""
+    """Runs no code that the file names. A plugin's method comes as a stand-in, until `Plugins.bind`."""
     try:
-        stored = yaml.safe_load(path.read_text(encoding="utf-8"))
+        stored = yaml.load(path.read_text(encoding="utf-8"), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
     except (OSError, ValueError, yaml.YAMLError) as error:
         raise Refusal(f"Cannot read {path}: {error}") from error
     version = stored.pop("format_version", None) if isinstance(stored, dict) else None
@@ -80,10 +101,33 @@ def load_config(path: Path) -> RunConfig:
     traits, method = stored.pop("plugin_method", None), stored.get("rl_method")
     try:
         if isinstance(traits, dict) and isinstance(method, dict):
-            return from_dict(stored, {str(method.get("name")): stand_in(method, traits)})
-        return from_dict(stored)
+            config = from_dict(stored, {str(method.get("name")): stand_in(method, traits)})
+        else:
+            config = from_dict(stored)
     except (Refusal, TypeError) as error:
         raise Refusal(f"{path} is not a valid config: {error}") from error
+    for section, field in _with_former_values(config):
+        if field.name not in (stored.get(section) or {}):
+            setattr(getattr(config, section), field.name, _former_value(field, config))
+    return config
+
+
+def keep_former_values(config: RunConfig, earlier: RunConfig) -> None:
+    """A command that is repeated to continue `earlier` does not name the keys whose defaults have changed since."""
+    for section, field in _with_former_values(config):
+        own, former = getattr(config, section), _former_value(field, config)
+        if not changed_keys(own, field.name) and getattr(getattr(earlier, section), field.name, None) == former:
+            setattr(own, field.name, former)
+
+
+def _former_value(field: dataclasses.Field[Any], config: RunConfig) -> Any:
+    former = field.metadata["formerly"]
+    return former(config) if callable(former) else former
+
+
+def _with_former_values(config: RunConfig) -> list[tuple[str, dataclasses.Field[Any]]]:
+    keys = ((key.partition(".")[0], field) for key, field, _ in walk(config) if key.count(".") == 1)
+    return [(section, field) for section, field in keys if field.metadata.get("formerly", MISSING) is not MISSING]
 
 
 def convert(value: Any, kind: Any, key: str, methods: Methods = METHODS) -> Any:
@@ -95,7 +139,8 @@ def convert(value: Any, kind: Any, key: str, methods: Methods = METHODS) -> Any:
         if value is None and type(None) in arguments:
             return None
         options = [option for option in arguments if option is not type(None)]
-        return convert(value, type(value) if type(value) in options else options[0], key)
+        fitting = [option for option in options if (typing.get_origin(option) or option) is type(value)]
+        return convert(value, (fitting or options)[0], key)
     if isinstance(kind, type) and dataclasses.is_dataclass(kind) and isinstance(value, dict):
         return _convert_section(value, kind, key, methods)
     if origin is list and isinstance(value, list | tuple):
@@ -120,9 +165,10 @@ def _convert_section(values: dict[str, Any], kind: Any, key: str, methods: Metho
             hint = did_you_mean(name, methods)
             raise Refusal(f"There is no method {name}.{hint} If a plugin defines it, list that in plugins.")
         kind = methods[name]
-    hints = typing.get_type_hints(kind)
+    hints = _type_hints(kind)
     known = [field.name for field in dataclasses.fields(kind)]
     prefix = f"{key}." if key else ""
     for name in values.keys() - known:
-        raise Refusal(f"There is no key {prefix}{name}.{did_you_mean(prefix + str(name), [prefix + k for k in known])}")
+        elsewhere = [] if key.startswith("plugins") else [other for other, _, _ in walk(RunConfig())]
+        raise Refusal(unknown_key(f"{prefix}{name}", dict.fromkeys([*(prefix + own for own in known), *elsewhere])))
     return kind(**{name: convert(value, hints[name], prefix + name, methods) for name, value in values.items()})

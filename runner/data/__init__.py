@@ -1,0 +1,1 @@
+"""From files to a method's rows: read, detect the layout, render, store."""

@@ -1,16 +1,18 @@
 """What cached data and streams have in common."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from runner.config.schema import RunConfig
+from runner.core.errors import Refusal
+from runner.core.group import Group, RowKind
 from runner.data.encode import Encoded, Encoder
 from runner.data.fit import Fitter
 from runner.data.sources import Source
 from runner.data.tokenizer import tokenizer_identity
-from runner.errors import Refusal
-from runner.group import Group, RowKind
 
 
 class PreparedData(ABC):
@@ -29,6 +31,15 @@ class PreparedData(ABC):
     def batches(self, start_step: int = 0) -> Iterator[list[Group]]:
         """The rows of each step after the first `start_step`, epoch after epoch without end."""
 
+    def share_reading(self, rank: int, size: int, gather: Callable[[Any], list[Any]]) -> None:  # noqa: B027
+        """From now on these processes draw the same batches at the same time, and a stream divides its work."""
+
+    def save_position(self, batches: int, folder: Path) -> None:  # noqa: B027
+        """Where a stream stood after that many batches, which must be among the last few drawn."""
+
+    def load_position(self, folder: Path) -> None:  # noqa: B027
+        """Lets a stream start at a saved position, instead of reading up to it."""
+
     @abstractmethod
     def rows(self) -> Iterator[Group]:
         """Every kept row once, the held-out ones too, in file order."""
@@ -44,14 +55,22 @@ class Pipeline:
 
     def __init__(self, config: RunConfig, tokenizer: Any, kind: RowKind | None) -> None:
         self.config, self.data, self.kind = config, config.data, kind
-        self.encoder = Encoder(tokenizer)
+        if kind != "completions":  # as when the held-out rows are read, which are the same for every method
+            self.data = replace(self.data, history="final", train_on_prompts=False)
+        self.encoder = Encoder(tokenizer, self.data)
         self.tokenizer_identity = tokenizer_identity(tokenizer)
         self.fitter = Fitter(self.data, kind or "pairs", config.rl_method.reserved_tokens, self.encoder.bos_id)
-        self.train_sources = [Source(spec, self.data, kind) for spec in self.data.sources]
+        self.train_sources = [Source(spec, self.data, kind, max_rows=self.data.max_rows) for spec in self.data.sources]
         self.eval_source = Source(spec, self.data, kind) if (spec := self.data.eval_source) else None
         self.sources = self.train_sources + ([self.eval_source] if self.eval_source else [])
         weights = [spec.weight or 1.0 for spec in self.data.sources]
         self.weights = weights if any(spec.weight is not None for spec in self.data.sources) else None
+        if unused := [key for key in self.data.chat_template_kwargs if not self.encoder.template.mentions(key)]:
+            raise Refusal(
+                f"data.chat_template_kwargs sets {unused[0]}, which "
+                f"{'the chat template does not read' if self.encoder.has_template else 'needs a chat template'}. "
+                "Remove it, or choose another model.chat_template."
+            )
         for key, is_set in (("encoding", self.data.encoding), ("text_unit", self.data.text_unit != "line")):
             if is_set and all(source.ignored_keys[key] for source in self.sources):
                 raise Refusal(f"data.{key} applies to none of the files of {self.sources[0].name}. Remove it.")
@@ -63,8 +82,7 @@ class Pipeline:
         return [self.tokenizer_identity, self.fitter.settings, split]
 
     def no_rows(self, name: str, notes: Sequence[str]) -> Refusal:
-        causes = [note for note in notes if not note.startswith("Kept")] or ["It has no rows."]
-        return Refusal("\n  ".join([f"No training row is left of {name}.", *causes]))
+        return Refusal("\n  ".join([f"No training row is left of {name}.", *(notes or ["It has no rows."])]))
 
 
 def is_second_side(row: Encoded, group: Group) -> bool:

@@ -3,23 +3,24 @@
 import logging
 import time
 from collections.abc import Iterator
-from dataclasses import asdict
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import count
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from runner.core.group import Group
+from runner.core.hashing import digest, file_digest
 from runner.data.base import Pipeline, PreparedData, is_second_side
+from runner.data.chunks import decoded, encode_chunk, on_every_core
 from runner.data.encode import Encoded
 from runner.data.fit import longest_sequence
 from runner.data.records import Tally, counted
 from runner.data.sources import Source
 from runner.data.split import UNPAIR_BLOCK, epoch_order, held_out_keys, quotas
-from runner.data.store import Groups, RowFile, RowWriter, cached, digest, file_digest, from_bytes, to_bytes
+from runner.data.store import Groups, RowFile, RowWriter, cached, to_bytes
 from runner.data.windows import BinPacker
-from runner.group import Group
 
 # The numbers kept beside each of a method's rows. RANK is its turn when nothing is shuffled.
 SOURCE, IS_HELD, RANK, TOKENS, SEQUENCE, LABEL = range(6)
@@ -42,22 +43,23 @@ class Tokens:
 
     def _build(self, folder: Path) -> dict[str, Any]:
         encoder, tally, reported = self._pipeline.encoder, Tally(), time.monotonic()
-        examples = self._source.examples(encoder.has_template, tally)
+        chunks, done = self._source.chunks(encoder.has_template, tally), 0
         with RowWriter(folder, 1) as writer:
-            for done, row in enumerate(encoder.encode(self._source, examples, tally), start=1):
-                blob = to_bytes(row.group, [row.place, row.form, row.leads], row.extras) if row.group else b""
-                writer.add(blob, row.key)
+            for rows, own in on_every_core(partial(encode_chunk, encoder, self._source), chunks):
+                tally.update(own)
+                for key, blob in rows:
+                    writer.add(blob, key)
+                done += len(rows)
                 if time.monotonic() > reported + _PROGRESS_SECONDS:
                     logger.info("Tokenized %s of %s", counted(done, "row"), self._source.name)
                     reported = time.monotonic()
-        return asdict(tally)
+        return tally.as_data()
 
     def rows(self, only: set[int] | None = None) -> Iterator[Encoded]:
         """The usable rows, or those among them that have one of the keys in `only`."""
         for index in range(len(self.keys)) if only is None else np.flatnonzero(np.isin(self.keys, [*only])).tolist():
             if blob := self._file.blob(index):
-                group, (place, form, leads), extras = from_bytes(blob)
-                yield Encoded(tuple(place), int(self.keys[index]), form, group, leads, extras)
+                yield decoded(int(self.keys[index]), blob)
 
 
 class Split:
@@ -84,6 +86,8 @@ class Split:
 
 
 class CachedData(PreparedData):
+    """A run's rows, read from the cache in any order."""
+
     def __init__(self, pipeline: Pipeline) -> None:
         self._pipeline, config = pipeline, pipeline.config
         self._identities = [source.identity() for source in pipeline.sources]
@@ -122,7 +126,9 @@ class CachedData(PreparedData):
 
             def write(group: Group, index: int, is_held: bool, rank: int = 0) -> None:
                 label = bool(group.completions and group.completions[0].label)
-                writer.add(to_bytes(group), index, is_held, rank, group.tokens, longest_sequence(group), label)
+                # A pair's count is a bound, as the fingerprints of stored runs hold it.
+                tokens = group.stored_tokens if pipeline.kind == "pairs" else group.tokens
+                writer.add(to_bytes(group), index, is_held, rank, tokens, longest_sequence(group), label)
 
             for index, row, is_held in split.rows():
                 groups = list(pipeline.fitter.fit(row, pipeline.sources[index], split.tokens[index].tally))
@@ -141,7 +147,7 @@ class CachedData(PreparedData):
                     write(last, index, is_held)
         leaked = int(np.isin(split.tokens[-1].keys, split.train_keys).sum()) if pipeline.eval_source else 0
         return {
-            "tallies": [asdict(tokens.tally) for tokens in split.tokens],
+            "tallies": [tokens.tally.as_data() for tokens in split.tokens],
             "read": sum(len(tokens.keys) for tokens in split.tokens),
             "leaked": leaked,
             "one_prompt": not pipeline.eval_source and not split.held,

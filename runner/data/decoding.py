@@ -1,38 +1,50 @@
 """Bytes to lines of text."""
 
-import codecs
 import io
 import re
 from collections.abc import Iterator
+from itertools import islice
 from typing import IO
 
-import charset_normalizer
+import chardet
 
-from runner.data.records import MAX_ROW_SIZE, TOO_LARGE, RowError
+from runner.data.records import MAX_ROW_SIZE, Oversized, RowError, excerpt
 
 SAMPLE_BYTES = 2**20
 FENCE = re.compile(r"```\w*")  # what is left around data that was copied from a chat or a Markdown page
-_WIDE_ENCODINGS = ["utf_16", "utf_32", "utf_16_le", "utf_16_be"]
-_FEW_LETTERS = 64  # outside ASCII: too few to tell one encoding from another
+_UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
+_SHOWN_WORDS = 5
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
 def encoding_of(sample: bytes) -> str:
-    if sample.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if sample.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    # Mostly well-formed UTF-8 settles it: a guess would turn a file with one damaged byte into other letters.
-    decoded = sample.decode(errors="ignore")
-    undecoded, multi_byte = len(sample) - len(decoded.encode()), len(decoded) - len(decoded.encode("ascii", "ignore"))
-    if b"\0" not in sample[:64] and (sample.isascii() or multi_byte >= undecoded):
-        return "utf-8"
-    # In UTF-16 a space or a line end has a NUL byte. Without one, a guess turns Western text into Chinese.
-    candidates = [*(_WIDE_ENCODINGS if b"\0" in sample else []), "cp1252"]
-    if b"\0" not in sample and undecoded < _FEW_LETTERS and not re.search(rb"[\x80-\xff]{4}", sample):
-        return "cp1252"
-    guess = charset_normalizer.from_bytes(sample, cp_isolation=candidates, preemptive_behaviour=False).best()
-    return guess.encoding if guess else "utf-8"
+    # One code page only: given more, the detector takes short Western files for Cyrillic or Polish.
+    found = chardet.detect(
+        sample,
+        max_bytes=SAMPLE_BYTES,
+        include_encodings=[*_UNICODE, "ascii", "cp1252"],
+        no_match_encoding="utf-8",
+        prefer_superset=False,
+        compat_names=False,
+    )["encoding"]
+    return "utf-8" if found in (None, "ascii") else str(found)
+
+
+def encoding_warning(encoding: str, start: str) -> str | None:
+    """What the user needs to check a detected encoding that is not Unicode. `start` is the decoded sample."""
+    if encoding in _UNICODE:
+        return None
+    words = (word[0] for word in re.finditer(r"[\w\x80-\U0010ffff]+", start) if not word[0].isascii())
+    shown = ", ".join(map(excerpt, islice(words, _SHOWN_WORDS)))
+    if not shown:
+        return (
+            f"text was read as {encoding}, although its first MiB has no letter outside ASCII to show that. "
+            "If the rest is UTF-8, set data.encoding=utf-8."
+        )
+    return (
+        f"text was read as {encoding}, which gives {shown}. If the letters are wrong, name the encoding, "
+        "as in data.encoding=cp1251, or data.encoding=utf-8 for UTF-8 with damaged bytes."
+    )
 
 
 def as_text(binary: IO[bytes], encoding: str) -> IO[str]:
@@ -51,7 +63,7 @@ def lines(text: IO[str]) -> Iterator[str]:
 
 def damage(text: str) -> RowError | None:
     if len(text) > MAX_ROW_SIZE:
-        return RowError(TOO_LARGE)
+        return Oversized()
     if not text.isascii() and (found := _UNDECODED.search(text)):
         return RowError(
             f"the byte 0x{ord(found[0]) - 0xDC00:02x} is not valid in the file's encoding. "

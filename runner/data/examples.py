@@ -9,19 +9,31 @@ from typing import Any
 
 import xxhash
 
+from runner.config.data import RESERVED_TEMPLATE_ARGUMENTS, SourceConfig
+from runner.core.group import RowKind
+from runner.data.json_scanner import too_deep
+from runner.data.judgement import label_of, margin_of, winner_of
 from runner.data.layouts import Layout
-from runner.data.read_json import too_deep
 from runner.data.read_table import cell_value
-from runner.data.records import RowError, excerpt, plain_name, shared_length
-from runner.data.turns import Turn, from_json, is_assistant, says_nothing, text_of, transcript_turns, turns_of
-from runner.group import RowKind
+from runner.data.records import RowError, excerpt, plain_name
+from runner.data.transcripts import split_at_last_request, split_last_answer, split_shared_text, split_transcripts
+from runner.data.turns import (
+    ONLY_TEXT,
+    Turn,
+    calls,
+    from_json,
+    is_assistant,
+    is_switched_on,
+    says_nothing,
+    text_of,
+    tools_of,
+    transcript_turns,
+    turns_of,
+)
 
 Text = str | list[Turn]
 
-_LABELS = {
-    **dict.fromkeys(("true", "t", "1", "1.0", "1,0", "+1", "yes", "y", "good", "desirable", "chosen"), True),
-    **dict.fromkeys(("false", "f", "0", "0.0", "0,0", "-1", "no", "n", "bad", "undesirable", "rejected"), False),
-}
+_SPELLED_REQUEST = re.compile(r'\s*\{\s*"messages"\s*:\s*\[\s*\{')
 _FILLED_JSON = re.compile(r"""\s*\[?\s*\{\s*["']""")
 
 
@@ -37,10 +49,14 @@ class Example:
     margin: float | None = None
     template_arguments: dict[str, Any] = field(default_factory=dict)
     extras: bytes = b"{}"  # JSON
+    continues: bool = False  # the answers go on with the prompt's last turn
+    is_tie: bool = False
 
     @property
     def flaw(self) -> str | None:
         """Why the row teaches nothing, if so."""
+        if self.is_tie:
+            return "neither answer is the better one"
         for answer in self.answers:
             if isinstance(answer, str) and not answer.strip():
                 return "the text is empty" if self.form == "text" else "a completion is empty"
@@ -52,7 +68,7 @@ class Example:
 @dataclass(frozen=True)
 class Parser:
     layout: Layout
-    as_chat: bool | None
+    spec: SourceConfig
     has_template: bool
     prompts_only: bool
 
@@ -64,25 +80,48 @@ class Parser:
         # An empty cell of a pandas table becomes NaN.
         values = {role: None if role != "margin" and _is_nan(value) else value for role, value in values.items()}
         if self.layout.form == "text":
-            text = text_of(self._required(values, "text"), "the text")
+            text = _document(self._required(values, "text"))
             return Example("text", "", [text], _key(text), extras=self._extras(row, "", "text"))
-        prompt, answers = self._texts(_with_spelled_turns(values))
+        if media := next((name for name in self.layout.media if _is_filled(by_name.get(name))), None):
+            raise RowError(f"it has {media}. {ONLY_TEXT}. To train on the text alone, set data.columns.images=null")
+        values, is_tie = self._ranked(unwrapped(values))
+        values = _with_spelled_turns(values)
+        prompt, answers = self._texts(values)
         if not (prompt.strip() if isinstance(prompt, str) else any(not says_nothing(turn) for turn in prompt)):
             raise RowError("the prompt is empty. Fill it in")
         key = _key(_up_to_request(prompt, answers[0]) if self._is_conversation and answers else prompt)
         if self.prompts_only and self._is_conversation and isinstance(prompt, list) and isinstance(answers[0], list):
-            prompt = _split_last_answer(prompt + answers[0])[0]
-        arguments = _template_arguments(values) if isinstance(prompt, list) else {}
+            prompt = split_last_answer(prompt + answers[0])[0]
+        arguments = template_arguments(values) if isinstance(prompt, list) else {}
         for role in ("tools", "chat_template_kwargs") if isinstance(prompt, str) else ():
             if _FILLED_JSON.match(str(values.get(role))):
                 raise RowError(f"{role} needs a chat template. Set data.as_chat=true, or data.columns.{role}=null")
         extras = self._extras(row, prompt, "prompt")
+        continues = self._continues(values, prompt)
         if self.prompts_only:
-            return Example("prompts", prompt, [], key, template_arguments=arguments, extras=extras)
+            return Example("prompts", prompt, [], key, template_arguments=arguments, extras=extras, continues=continues)
         if self.layout.form == "completions" and values.get("label") is not None:
             raise RowError("it has a label, but the file's first rows have none. Label every row or none")
-        label = _label(self._required(values, "label")) if self.layout.form == "labels" else None
-        return Example(self.layout.form, prompt, answers, key, label, _margin(values.get("margin")), arguments, extras)
+        label = label_of(self._required(values, "label")) if self.layout.form == "labels" else None
+        margin = margin_of(values.get("margin"))
+        return Example(self.layout.form, prompt, answers, key, label, margin, arguments, extras, continues, is_tie)
+
+    def _ranked(self, values: dict[str, Any]) -> tuple[dict[str, Any], bool]:
+        """With the better of two answers as the chosen one, and whether they tie."""
+        if "winner" not in self.layout.columns:
+            return values, False
+        sides, winner = ["first", "second"], None
+        answers = [values.get(side) if self.prompts_only else self._required(values, side) for side in sides]
+        if not self.prompts_only:
+            names = [self.layout.columns[side] for side in sides]
+            winner = winner_of(self._required(values, "winner"), names, self.spec.winner_values)
+        return {**values, "chosen": answers[winner or 0], "rejected": answers[not winner]}, winner is None
+
+    def _continues(self, values: dict[str, Any], prompt: Text) -> bool:
+        """Only a `prompt` column can end in an answer's opening. In a transcript, that turn is finished."""
+        if not is_continued(prompt) or not isinstance(given := values.get("prompt"), list | dict):
+            return False
+        return turns_of(given, "user", "the prompt")[-1:] == prompt[-1:] and is_switched_on(prompt[-1])  # type: ignore[arg-type]
 
     @property
     def _is_conversation(self) -> bool:
@@ -90,7 +129,7 @@ class Parser:
 
     def _required(self, values: dict[str, Any], role: str) -> Any:
         if values.get(role) is None:
-            name = excerpt(self.layout.found[self.layout.columns[role]])
+            name = excerpt(self.layout.found.get(self.layout.columns.get(role, role), role))
             raise RowError(f"the column {name} is missing or null. Fill it in")
         return values[role]
 
@@ -106,7 +145,7 @@ class Parser:
     def _texts(self, values: dict[str, Any]) -> tuple[Text, list[Text]]:
         columns = self.layout.columns
         source = next((role for role in ("messages", "prompt", "question") if role in columns), None)
-        roles = [role for role in ("chosen", "rejected", "completion") if role in columns]
+        roles = ["chosen", "rejected"] if self.layout.form == "pairs" else ["completion"] * ("completion" in columns)
         if self.prompts_only and source and not any(_looks_like_turns(values.get(role)) for role in roles):
             roles = []
         answers: dict[str, Any] = {role: self._required(values, role) for role in roles}
@@ -117,7 +156,7 @@ class Parser:
         history = _history_turns(from_json(values.get("history"), "the history") or [])
         extra_input = "" if values.get("input") is None else text_of(values["input"], "the input")
         if extra_input.strip():
-            prompt = f"{text_of(prompt, 'the question')}\n\n{extra_input}"
+            prompt = f"{text_of(prompt, 'the question')}{self.spec.input_separator}{extra_input}"
         if any(isinstance(value, list | dict) for value in (prompt, *answers.values())):
             return self._chat(prompt, answers, system, history)
 
@@ -127,7 +166,7 @@ class Parser:
             transcripts = [None]  # The prompt asks for a dialogue.
         has_turn_columns = any(columns.get(role) in self.layout.found for role in ("question", "system", "history"))
         implies_chat = has_turn_columns or system or history or (all(transcripts) and self.has_template)
-        if implies_chat if self.as_chat is None else self.as_chat:
+        if implies_chat if self.spec.as_chat is None else self.spec.as_chat:
             if all(transcripts):
                 return self._chat(prompt, dict(zip(roles, transcripts, strict=True)), system, history)
             if prompt is None:
@@ -136,7 +175,7 @@ class Parser:
         if history:
             raise RowError("a history needs chat turns. Remove data.as_chat=false")
         if prompt is None or all(transcripts):
-            prompt, texts = _split_shared_text(texts, all(transcripts))
+            prompt, texts = split_shared_text(texts, all(transcripts))
         prompt = text_of(prompt, "the prompt")
         return (f"{system}\n\n{prompt}" if system.strip() else prompt), list(texts)
 
@@ -145,12 +184,14 @@ class Parser:
         turns = [] if prompt is None else turns_of(prompt, "user", "messages" if in_messages else "the prompt")
         replies = [turns_of(answer, "assistant", role) for role, answer in answers.items()]
         if replies and all(reply and not is_assistant(reply[0]) for reply in replies):
-            turns, replies = _split_transcripts(turns, replies)
+            turns, replies = split_transcripts(turns, replies)
+        elif not turns and len(replies) == 2 and replies[0] and not is_assistant(replies[0][0]):
+            turns, replies[0] = split_at_last_request(replies[0])
         elif in_messages and not replies and self.layout.form == "labels":
-            turns, last = _split_last_answer(turns)
+            turns, last = split_last_answer(turns)
             replies = [last]
         elif self._is_conversation:
-            first = next((i for i, turn in enumerate(turns) if i and is_assistant(turn) and _is_trained(turn)), None)
+            first = next((i for i, turn in enumerate(turns) if i and is_assistant(turn) and is_switched_on(turn)), None)
             turns, replies = (turns, [[]]) if first is None else (turns[:first], [turns[first:]])
         if any(reply and not is_assistant(reply[0]) for reply in replies):
             raise RowError("an answer starts with a turn that is not the assistant's. Move that turn to the prompt")
@@ -178,8 +219,26 @@ def _with_spelled_turns(values: dict[str, Any]) -> dict[str, Any]:
                 if isinstance(turns := cell_value(text), list) and not too_deep(turns):
                     parsed[role] = turns
     # One such answer to a plain prompt may be what the prompt asks for.
-    is_chat = "messages" in parsed or "prompt" in parsed or ("chosen" in parsed and "rejected" in parsed)
+    is_transcript = len(parsed.get("chosen", ())) > 1 and not {"messages", "prompt", "question"} & values.keys()
+    is_chat = (
+        "messages" in parsed or "prompt" in parsed or ("chosen" in parsed and "rejected" in parsed) or is_transcript
+    )
     return values | parsed if is_chat else values
+
+
+def _document(value: Any) -> str:
+    """ms-swift writes a document as a chat of one turn, which is the assistant's."""
+    if (
+        isinstance(value, list)
+        and len(turns := turns_of(value, "assistant", "the text")) == 1
+        and is_assistant(turns[0])
+    ):
+        return str(turns[0]["content"])
+    return text_of(value, "the text")
+
+
+def _is_filled(value: Any) -> bool:
+    return value is not None and not _is_nan(value) and value not in ([], {}) and str(value).strip() not in ("", "[]")
 
 
 def _is_nan(value: Any) -> bool:
@@ -197,46 +256,9 @@ def _up_to_request(prompt: Text, answer: Text) -> Text:
     return prompt + answer[: next((i + 1 for i, turn in enumerate(answer) if turn["role"] == "user"), 0)]
 
 
-def _is_trained(turn: Turn) -> bool:
-    return bool(turn.get("weight", 1))
-
-
 def _key(prompt: Text) -> int:
     text = prompt.strip() if isinstance(prompt, str) else "\0".join(turn["content"].strip() for turn in prompt)
     return xxhash.xxh3_64_intdigest(text.encode(errors="replace")) >> 1
-
-
-def _split_last_answer(turns: list[Turn]) -> tuple[list[Turn], list[Turn]]:
-    start = len(turns)
-    while start and is_assistant(turns[start - 1]):
-        start -= 1
-    return turns[:start], turns[start:]
-
-
-def _split_transcripts(given: list[Turn], transcripts: list[list[Turn]]) -> tuple[list[Turn], list[list[Turn]]]:
-    """Answers that repeat the conversation from its start: the prompt is what they share, up to an assistant turn."""
-    first, last = transcripts[0], transcripts[-1]
-    shared = shared_length(first, last)
-    if not any(is_assistant(turn) for transcript in transcripts for turn in transcript):
-        raise RowError("its answers have no assistant turn. Give each answer the role assistant")
-    if first == last:
-        shared = len(_split_last_answer(first)[0])
-    if not shared or any(rest and not is_assistant(rest[0]) for rest in (first[shared:], last[shared:])):
-        raise RowError("chosen and rejected differ in a turn that is not the assistant's. Give both the same prompt")
-    before = given[:1] if given and given[0]["role"] == "system" and first[0]["role"] != "system" else []
-    if given and is_assistant(given[-1]) and first[0]["role"] != "system" and given[-1] not in first:
-        before = given  # The answers go on from the prompt, with the user's next turn.
-    return before + first[:shared], [transcript[shared:] for transcript in transcripts]
-
-
-def _split_shared_text(texts: list[str], is_transcript: bool) -> tuple[str, list[str]]:
-    shared = texts[0][: shared_length(texts[0], texts[-1])]
-    if is_transcript and "Assistant:" in shared:
-        shared = shared[: shared.rindex("Assistant:") + len("Assistant:")]
-    if not shared.strip():
-        raise RowError("chosen and rejected share no prompt. Add a prompt column, or name it with data.columns.prompt")
-    shared = shared.removesuffix(" ")
-    return shared, [text[len(shared) :] for text in texts]
 
 
 def _history_turns(history: Any) -> list[Turn]:
@@ -246,33 +268,30 @@ def _history_turns(history: Any) -> list[Turn]:
     return turns_of(history, "user", "the history")
 
 
-def _template_arguments(values: dict[str, Any]) -> dict[str, Any]:
-    tools = from_json(values.get("tools"), "tools") or []
+def template_arguments(values: dict[str, Any]) -> dict[str, Any]:
+    """From the cells of the roles `tools` and `chat_template_kwargs`."""
     arguments = from_json(values.get("chat_template_kwargs"), "chat_template_kwargs") or {}
-    if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
-        raise RowError(f"tools is {excerpt(tools)}. Write a list of JSON schemas, or set data.columns.tools=null")
     if not isinstance(arguments, dict):
         raise RowError(f"chat_template_kwargs is {excerpt(arguments)}. Write an object")
-    if reserved := {"chat_template", "tokenize", "add_generation_prompt", "continue_final_message"} & set(arguments):
+    if reserved := set(RESERVED_TEMPLATE_ARGUMENTS) & set(arguments):
         raise RowError(f"chat_template_kwargs sets {min(reserved)}, which a row cannot choose. Remove it")
-    return {"tools": tools, **arguments} if tools else arguments
+    return {"tools": tools, **arguments} if (tools := tools_of(values.get("tools"))) else arguments
 
 
-def _label(value: Any) -> bool:
-    if (label := _LABELS.get(str(value).strip().casefold())) is None:
-        raise RowError(
-            f"the label {excerpt(value)} is neither true nor false. Write true/false, 1/0, yes/no or good/bad; "
-            "if the column is no such label, set data.columns.label=null"
-        )
-    return label
+def is_continued(prompt: Text) -> bool:
+    """Whether the prompt ends in the opening words of the answer."""
+    return isinstance(prompt, list) and bool(prompt) and is_assistant(prompt[-1]) and not calls(prompt[-1])
 
 
-def _margin(value: Any) -> float | None:
-    if value is None or not str(value).strip():
-        return None
-    try:
-        if math.isfinite(margin := float(str(value))):
-            return margin
-    except ValueError:
-        pass
-    raise RowError(f"the margin {excerpt(value)} is not a number. Write it as in 1.5, or set data.columns.margin=null")
+def unwrapped(values: dict[str, Any]) -> dict[str, Any]:
+    """OpenAI's preference format has the messages and the tools together in one column."""
+    for role in ("prompt", "question"):
+        request = values.get(role)
+        if isinstance(request, str) and _SPELLED_REQUEST.match(request):
+            with suppress(RowError):
+                request = from_json(request, role)
+        if isinstance(request, dict) and "messages" in request:
+            if unread := request.keys() - {"messages", "tools", "parallel_tool_calls"}:
+                raise RowError(f"the key {excerpt(min(unread))} beside its messages is not read. Remove it")
+            return {**values, role: request["messages"], "tools": request.get("tools") or values.get("tools")}
+    return values

@@ -5,12 +5,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from runner.config.data import DataConfig
+from runner.core.errors import Refusal
+from runner.core.group import Completion, Group, RowKind
 from runner.data.encode import Encoded
 from runner.data.records import Tally
 from runner.data.sources import Source
+from runner.data.trees import trees, turns_apart
 from runner.data.windows import windows
-from runner.errors import Refusal
-from runner.group import Completion, Group, RowKind
 
 
 def shape(row: Encoded, kind: RowKind) -> list[Group]:
@@ -87,17 +88,20 @@ class Fitter:
                 tally.add("Split {rows} longer than data.max_length into windows", row.place)
             yield from (Group([], [part]) for part in parts)
             return
-        if not (groups := shape(row, self.kind)):
+        is_per_turn = self.data.history == "per_turn"
+        if not (groups := turns_apart(row.group, row.leads) if is_per_turn else shape(row, self.kind)):
             tally.add("Dropped {rows} labelled undesirable, which this method would imitate", row.place)
-        for group in groups:
-            if fitted := self._within_limit(group, row, source, tally):
-                yield fitted
+        fitted = [each for group in groups if (each := self._within_limit(group, row, source, tally))]
+        if is_per_turn and len(fitted := trees(fitted, 2 * self.data.max_length - 1)) > 1:
+            tally.add("Spread the turns of {rows} over several rows, each within twice data.max_length", row.place)
+        yield from fitted
 
     def _within_limit(self, group: Group, row: Encoded, source: Source, tally: Tally) -> Group | None:
         data, limit = self.data, self.data.max_length - self.reserved_tokens
+        rows = "{answers}" if data.history == "per_turn" else "{rows}"
         if data.max_prompt_length is not None and len(group.prompt_ids) > data.max_prompt_length:
             tally.add(
-                f"Cut the prompt's start in {{rows}}, to data.max_prompt_length={data.max_prompt_length}", row.place
+                f"Cut the prompt's start in {rows}, to data.max_prompt_length={data.max_prompt_length}", row.place
             )
             group = cut_prompt(group, data.max_prompt_length, self.bos_id)
         if (length := longest_sequence(group)) <= limit:
@@ -110,10 +114,10 @@ class Fitter:
                 f"Set data.max_length={length + self.reserved_tokens}, or data.overlong=drop or truncate."
             )
         if data.overlong == "drop":
-            tally.add(f"Dropped {{rows}} longer than {bound}; data.overlong=truncate would cut them", row.place)
+            tally.add(f"Dropped {rows} longer than {bound}; data.overlong=truncate would cut them", row.place)
             return None
         if cut := truncate(group, limit, self.bos_id):
-            tally.add(f"Cut {{rows}} to {bound}", row.place)
+            tally.add(f"Cut {rows} to {bound}", row.place)
         else:
-            tally.add(f"Dropped {{rows}} with nothing left to learn once cut to {bound}", row.place)
+            tally.add(f"Dropped {rows} with nothing left to learn once cut to {bound}", row.place)
         return cut

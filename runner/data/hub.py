@@ -10,14 +10,16 @@ from typing import Any
 import xxhash
 
 from runner.config.data import DataConfig, SourceConfig
+from runner.core.errors import Refusal, RunFailed
+from runner.core.hashing import file_digest
 from runner.data.read_other import typed_row
 from runner.data.records import MAX_ROW_SIZE, TOO_LARGE, Record, RowError, Tally
-from runner.data.store import file_digest
-from runner.errors import Refusal, RunFailed
 
 
 @dataclass
 class HubSplit:
+    """One split of a hub data set, read like a file."""
+
     spec: SourceConfig
     streaming: bool
     unit = "row"
@@ -49,7 +51,7 @@ class HubSplit:
             content = [file_digest(Path(file["filename"])) for file in self._dataset.cache_files]
         return xxhash.xxh3_128_hexdigest(repr([self.spec.split or "train", content]).encode())
 
-    def records(self, data: DataConfig, known: Collection[str], tally: Tally) -> Iterator[Record]:
+    def records(self, data: DataConfig, known: Collection[str], tally: Tally, unneeded: int = 0) -> Iterator[Record]:
         number = 0
         try:
             for number, row in enumerate(self._dataset, start=1):

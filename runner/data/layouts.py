@@ -1,11 +1,19 @@
 """Which column plays which role."""
 
+import re
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
+from runner.core.errors import Refusal, did_you_mean
+from runner.core.group import RowKind
+from runner.core.overrides import override
+from runner.data.judgement import stem_and_side
 from runner.data.records import excerpt, plain_name
-from runner.errors import Refusal, did_you_mean
-from runner.group import RowKind
+from runner.data.suggestion import guess, hints_at, is_prose
+from runner.data.turns import MEDIA
+from runner.methods.registry import METHODS
 
 # The names that each role is found under. A role's own name wins over the others; two others are ambiguous.
 NAMES = {
@@ -15,8 +23,8 @@ NAMES = {
     "system": ("system", "system_prompt", "system_message"),
     "history": ("history",),
     "messages": ("messages", "conversations", "conversation"),
-    "chosen": ("chosen", "chosen_response", "response_chosen"),
-    "rejected": ("rejected", "rejected_response", "response_rejected"),
+    "chosen": ("chosen", "chosen_response", "response_chosen", "preferred_output"),
+    "rejected": ("rejected", "rejected_response", "response_rejected", "non_preferred_output", "rejected_messages"),
     "completion": ("completion", "answer", "response", "output", "solution"),
     "label": ("label", "kto_tag"),
     "margin": ("margin",),
@@ -24,6 +32,12 @@ NAMES = {
     "tools": ("tools", "functions"),
     "chat_template_kwargs": ("chat_template_kwargs",),
 }
+# Two answers are found by their names' ends, as in output_1 and output_2, beside one of these.
+_WINNERS = ("winner", "preference", "preferred", "better", "better_response_id", "choice", "vote", "label")
+_ANSWER = re.compile(
+    r"(.*_)?(output|response|answer|completion|reply|conversation|text|summary|option|candidate|generation)"
+)
+_RANKED = ("first", "second", "winner")
 _CONTEXT = ("system", "history", "tools", "chat_template_kwargs")
 
 # The row kinds that a file's richest form can be turned into.
@@ -33,13 +47,6 @@ SERVES: dict[RowKind, tuple[RowKind, ...]] = {
     "completions": ("completions", "prompts"),
     "text": ("text", "completions"),
     "prompts": ("prompts",),
-}
-_METHODS = {
-    "pairs": "dpo, ipo, orpo, simpo, cpo, reward",
-    "labels": "kto",
-    "completions": "sft",
-    "text": "pretrain",
-    "prompts": "grpo, gdpo, rloo",
 }
 _NEEDS = {
     "pairs": ("prompt", "chosen", "rejected"),
@@ -64,6 +71,8 @@ class Layout:
     form: RowKind
     columns: dict[str, str]  # role -> plain name; a row may lack those that only give context
     found: dict[str, str]  # plain name -> the file's spelling
+    media: tuple[str, ...] = ()  # the columns that a row must not fill
+    warning: str | None = None
 
     @property
     def title(self) -> str:
@@ -85,9 +94,7 @@ def _listed(columns: Sequence[str]) -> str:
 
 
 def _override(columns: Mapping[str, str]) -> str:
-    """Quoted for the shell, which would expand the braces."""
-    values = {role: name if name.isidentifier() else f'"{excerpt(name)[1:-1]}"' for role, name in columns.items()}
-    return "'data.columns={" + ",".join(f"{role}:{name}" for role, name in values.items()) + "}'"
+    return override("data.columns", dict(columns))
 
 
 @dataclass
@@ -96,6 +103,7 @@ class _Detector:
     found: dict[str, str]
     mapped: Mapped
     kind: RowKind | None
+    rows: Sequence[Mapping[str, Any]]  # the file's first
 
     def refuse(self, cause: str, fix: str) -> Refusal:
         return Refusal(f"{self.file} {cause}. Its columns are {_listed(list(self.found.values()))}. {fix}")
@@ -104,7 +112,10 @@ class _Detector:
         if role in self.mapped:
             return [plain_name(name)] if (name := self.mapped[role]) else []
         taken = {plain_name(name) for name in self.mapped.values() if name}
-        names = [name for name in NAMES[role] if name in self.found and name not in taken]
+        free = [name for name in self.found if name not in taken]
+        if role in ("first", "second"):
+            return [pair[role == "second"] for pair in _twins(free)]
+        names = [name for name in (_WINNERS if role == "winner" else NAMES[role]) if name in free]
         return [role] if role in names and role != "question" else names
 
     def has(self, role: str) -> bool:
@@ -113,7 +124,7 @@ class _Detector:
     def column(self, role: str) -> str:
         first, *others = self.candidates(role)
         if others:
-            fixes = " or ".join(f"data.columns.{role}={name}" for name in (first, *others))
+            fixes = " or ".join(override(f"data.columns.{role}", name) for name in (first, *others))
             raise self.refuse(f"is ambiguous: more than one column could be the {role}", f"Choose with {fixes}.")
         return first
 
@@ -137,11 +148,22 @@ class _Detector:
             "messages": self.has("messages"),
             "text": self.has("text"),
         }
+        is_ranked = all(map(self.has, _RANKED))
+        if is_ranked and any(map(self.mapped.get, _RANKED)):
+            return "winner"
         bodies = [role for role in ("chosen", "completion", "messages", "text") if present[role]]
         if named := [role for role in bodies if self.mapped.get(role)]:
             return named[0]
+        # A method that reads only prompts need not be asked which of several columns is the winner.
+        is_clear = self.kind != "prompts" or all(len(self.candidates(role)) == 1 for role in _RANKED)
+        if is_ranked and is_clear and bodies in ([], ["messages"]):
+            return "winner"
         rivals = None
-        if bodies[:2] == ["chosen", "completion"] and self.candidates("completion") == ["completion"]:
+        if (
+            bodies[:2] == ["chosen", "completion"]
+            and self.candidates("completion") == ["completion"]
+            and self.has("chosen")
+        ):
             rivals = ("chosen", "completion")
         elif bodies[:2] == ["completion", "messages"] and self.prompt():
             rivals = ("completion", "messages")
@@ -153,20 +175,30 @@ class _Detector:
                 "Choose with data.columns.completion=text or data.columns.text=text.",
             )
         if rivals:
-            fixes = " or ".join(f"data.columns.{role}={self.candidates(role)[0]}" for role in rivals if self.has(role))
+            fixes = " or ".join(
+                override(f"data.columns.{role}", self.candidates(role)[0]) for role in rivals if self.has(role)
+            )
             raise self.refuse("is ambiguous: it fits two layouts", f"Choose with {fixes}.")
         return bodies[0] if bodies else None
 
     def suggestion(self) -> str:
         roles = _NEEDS[self.kind or "completions"]
-        guess = {role: (self.candidates(role) or [""])[0] for role in roles}
-        if "prompt" in guess and not guess["prompt"]:
-            guess["prompt"] = next(iter(self.prompt().values()), "")
-        spare = [name for name in self.found if name not in guess.values() and name not in NAMES]
-        missing = [role for role in roles if not guess[role]]
-        # Only as many spare columns as roles make an order worth suggesting.
-        guess |= dict(zip(missing, spare, strict=True)) if len(spare) == len(missing) else {}
-        return _override({role: name or "COLUMN" for role, name in guess.items()})
+        known = {role: (self.candidates(role) or [""])[0] for role in roles}
+        if "prompt" in known and not known["prompt"]:
+            known["prompt"] = next(
+                iter(self.prompt().values()), "" if not self.has("messages") else self.column("messages")
+            )
+        spare = [name for name in self.found if name not in known.values() and name not in NAMES]
+        answers = [name for name in spare if not hints_at("winner", name)]
+        judges = [name for name in self.found if hints_at("winner", name) and name not in known.values()]
+        columns = guess(known, spare, [name for name in spare if is_prose(name, self.rows[0].get(self.found[name]))])
+        is_open = "COLUMN" in [name for role, name in columns.items() if role != "prompt"]
+        if known.get("prompt") and is_open and len(answers) == 2 and len(judges) == 1:
+            columns = {"prompt": known["prompt"], **dict(zip(_RANKED, [*answers, *judges], strict=True))}
+        # As a `prompt`, a question would lose its chat template and its `input`.
+        own = next((role for role in (*self.prompt(), "messages") if self.has(role) or role == "question"), "prompt")
+        offer = _override({own if role == "prompt" else role: name for role, name in columns.items()})
+        return offer + (", with your own name for each COLUMN" if "COLUMN" in columns.values() else "")
 
     def layout(self) -> Layout:
         for role, name in self.mapped.items():
@@ -175,12 +207,19 @@ class _Detector:
                 raise self.refuse(f"has no column {excerpt(name)}, which data.columns.{role} names", hint)
         body, columns = self.body(), self.prompt()
         form: RowKind = "prompts"
-        if body == "text":
-            return Layout("text", {"text": self.column("text")}, self.found)
+        if body == "text" or (body == "messages" and self.kind != "prompts" and _are_documents(self.rows)):
+            return Layout("text", {"text": self.column(body)}, self.found)
+        # ms-swift puts a rejected answer beside a row that is laid out for SFT.
+        stand_in = next(filter(self.has, ("completion", "messages")), None)
+        if body == "chosen" and stand_in and not self.has("chosen") and "chosen" not in self.mapped:
+            mapped = {**self.mapped, "chosen": self.column(stand_in), stand_in: None}
+            return replace(self, mapped=mapped).layout()
         if self.has("messages") and (body == "messages" or not columns or self.mapped.get("messages")):
             columns = {"messages": self.column("messages")}
         if body == "chosen" and self.has("chosen") and self.has("rejected"):
             form, roles = "pairs", ["chosen", "rejected", "margin"]
+        elif body == "winner":
+            form, roles = "pairs", [*_RANKED, "margin"]
         elif body == "messages":
             form, roles = "labels" if self.has("label") else "completions", ["label"]
         elif body == "completion" and (self.kind != "prompts" or len(self.candidates("completion")) == 1):
@@ -193,21 +232,57 @@ class _Detector:
         # These may first appear far down a JSON file.
         late = [*_CONTEXT, *(["input"] if "question" in columns else []), *roles[-1:]]
         taken = {*columns.values(), *self.mapped}
-        return Layout(form, {**columns, **{r: r for r in late if r not in columns and r not in taken}}, self.found)
+        columns |= {role: role for role in late if role not in columns and role not in taken}
+        media = (
+            self.candidates("images") if "images" in self.mapped else [n for n in MEDIA if n not in columns.values()]
+        )
+        return Layout(form, columns, self.found, tuple(media), self.unread_winner(columns))
+
+    def unread_winner(self, columns: dict[str, str]) -> str | None:
+        sides = [columns.get("chosen", ""), columns.get("rejected", "")]
+        if not _twins(sides) or not self.has("winner"):
+            return None
+        ranked = dict(zip(_RANKED, [*sorted(sides), self.candidates("winner")[0]], strict=True))
+        rest = {role: name for role, name in self.mapped.items() if name and role not in ("chosen", "rejected")}
+        return (
+            f"{sides[0]} is taken as the better answer in every row. If the column {ranked['winner']} says which one "
+            f"is, write {_override(rest | ranked)} instead."
+        )
 
 
-def detect(file: str, columns: Sequence[str], mapped: Mapped, kind: RowKind | None) -> Layout:
-    """The layout of a file with these columns, which must serve `kind` unless that is None."""
-    detector = _Detector(file, {plain_name(column): column for column in columns}, mapped, kind)
+def _twins(names: Sequence[str]) -> list[tuple[str, str]]:
+    """The pairs of names such as response_a and response_b."""
+    by_stem = defaultdict(list)
+    for name in sorted(names):
+        stem, side = stem_and_side(name)
+        if side and _ANSWER.fullmatch(stem):
+            by_stem[stem].append(name)
+    return [(each[0], each[1]) for each in by_stem.values() if len(each) == 2]
+
+
+def _are_documents(rows: Sequence[Mapping[str, Any]]) -> bool:
+    """Whether each row's chat is one turn of the assistant's, which is how ms-swift writes raw text."""
+    chats = [row.get("messages") for row in rows]
+    return all(
+        isinstance(c, list) and [isinstance(t, dict) and t.get("role") for t in c] == ["assistant"] for c in chats
+    )
+
+
+def detect(file: str, rows: Sequence[Mapping[str, Any]], mapped: Mapped, kind: RowKind | None) -> Layout:
+    """The layout of a file that starts with these rows, which must serve `kind` unless that is None."""
+    found = {plain_name(column): column for row in rows for column in row}
+    detector = _Detector(file, found, mapped, kind, rows)
     layout = detector.layout()
     if kind is not None and kind not in SERVES[layout.form]:
-        methods = ", ".join(_METHODS[served] for served in SERVES[layout.form])
+        # One that needs a second model is the last resort.
+        known = sorted(METHODS.items(), key=lambda each: hasattr(each[1], "teacher"))
+        methods = ", ".join(name for served in SERVES[layout.form] for name, m in known if m.row_kind == served)
         raise detector.refuse(
             f"holds {layout.title}, but this method needs {_FORMS[kind]}",
             f"It can serve rl_method={methods}. If the columns go by other names, write {detector.suggestion()}.",
         )
     for role, name in mapped.items():
-        if name and plain_name(name) not in layout.columns.values():
+        if name and plain_name(name) not in (*layout.columns.values(), *layout.media):
             raise detector.refuse(
                 f"holds {layout.title}, a layout with no use for data.columns.{role}",
                 "Remove that key, or set the roles that are not meant to null.",

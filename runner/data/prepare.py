@@ -6,6 +6,8 @@ from dataclasses import replace
 from typing import Any
 
 from runner.config.schema import RunConfig
+from runner.core.errors import Refusal
+from runner.core.group import Group
 from runner.data.base import Pipeline, PreparedData
 from runner.data.cached import CachedData, Split
 from runner.data.encode import Encoded
@@ -13,8 +15,6 @@ from runner.data.fit import Fitter
 from runner.data.records import Tally
 from runner.data.sources import Source
 from runner.data.stream import StreamedData, StreamSplit
-from runner.errors import Refusal
-from runner.group import Group
 
 __all__ = ["PreparedData", "held_out", "prepare"]
 

@@ -2,16 +2,16 @@
 
 import json
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
+from contextlib import AbstractContextManager, suppress
+from itertools import chain
 from typing import IO, Any
 
 from runner.data.decoding import FENCE, damage, lines
+from runner.data.json_scanner import DECODER, FILLER, NoEnd, Scanner, as_row, syntax_message
 from runner.data.records import (
-    MAX_DEPTH,
-    MAX_ROW_SIZE,
     TOO_DEEP,
-    TOO_LARGE,
-    Number,
+    Oversized,
     ReadError,
     Record,
     RowError,
@@ -19,44 +19,42 @@ from runner.data.records import (
     plain_name,
 )
 
-_CHUNK = 2**16
-_FILLER = re.compile(rf"(?:[\s,\ufeff]|{FENCE.pattern})*")
 
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    fields = dict(pairs)
-    if len(fields) < len(pairs):
-        repeated = next(key for key, value in pairs if fields.pop(key, pairs) is pairs)
-        raise RowError(f"the key {excerpt(repeated)} appears twice. Keep one")
-    return fields
-
-
-# strict=False lets a typed tab or line break stand inside a string.
-_DECODER = json.JSONDecoder(parse_float=Number.parse, object_pairs_hook=_without_repeats, strict=False)
-
-
-def too_deep(value: Any) -> bool:
-    level = [value]
-    for _ in range(MAX_DEPTH):
-        nested = (item.values() if isinstance(item, dict) else item for item in level)
-        level = [child for children in nested for child in children if isinstance(child, dict | list)]
-        if not level:
-            return False
-    return True
-
-
-def read_json(text: IO[str], sample: str, known: Collection[str]) -> Iterator[Record]:
-    """The content decides the form, as .json and .jsonl are both used for all of them."""
-    start = re.sub(rf"\A{_FILLER.pattern}", "", sample)
+def read_json(
+    text: IO[str],
+    sample: str,
+    known: Collection[str],
+    reopen: Callable[[], AbstractContextManager[IO[str]]],
+    unneeded: int = 0,
+) -> Iterator[Record]:
+    """Each row after its line. The content decides the form, as .json and .jsonl are both used for all of them."""
+    start = re.sub(rf"\A{FILLER.pattern}", "", sample)
     is_array = re.match(r"\[\s*(\{|\]\s*$)", start) is not None
     first, *rest = start.splitlines()[:2] or [""]
     spans_lines = first.rstrip().endswith(("{", "[", ",")) and not first.rstrip().endswith("},")
     is_indented = spans_lines and not (rest and rest[0].startswith("{"))
-    for index, (line, row) in enumerate(_values(text, is_array) if is_array or is_indented else _lines(text)):
-        if index == 0 and not is_array and (wrapped := _wrapped_rows(row, known) or _column_rows(row)):
+    records = _values(Scanner(text), is_array) if is_array or is_indented else _lines(text, unneeded)
+    if not is_array:
+        stuck = None
+        try:
+            line, row = next(records, (0, {}))
+        except NoEnd as error:
+            line, row, stuck = error.line, Oversized(), error
+        if isinstance(row, Oversized):
+            with reopen() as again:
+                inner, first_row = _large_object(Scanner(again), known), None
+                with suppress(ReadError):  # then it is one row, and too large
+                    first_row = next(inner, None)
+                if first_row:
+                    yield from chain([first_row], inner)
+                    return
+        if stuck:
+            raise stuck
+        if wrapped := _wrapped_rows(row, known) or _column_rows(row):
             yield from ((line, inner) for inner in wrapped)
-        else:
+        elif line:
             yield line, row
+    yield from records
 
 
 def _wrapped_rows(row: dict[str, Any] | RowError, known: Collection[str]) -> list[dict[str, Any]]:
@@ -86,68 +84,65 @@ def _column_rows(row: dict[str, Any] | RowError) -> list[dict[str, Any]]:
     return [{name: cells[key] for name, cells in columns.items()} for key in first]
 
 
-def _as_row(value: Any, source: str) -> dict[str, Any] | RowError:
-    if not isinstance(value, dict):
-        return RowError(f'expected a JSON object such as {{"prompt": ...}}, found {excerpt(source.strip())}')
-    if source.count("[") + source.count("{") > MAX_DEPTH and too_deep(value):
-        return RowError(TOO_DEEP)
-    return value
-
-
-def _syntax(error: ValueError) -> str:
-    cause = (
-        f"{error.msg.removesuffix(' at')} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
-    )
-    return f"it is not valid JSON ({cause}). Correct it"
-
-
-def _lines(text: IO[str]) -> Iterator[Record]:
+def _lines(text: IO[str], unneeded: int) -> Iterator[Record]:
+    rows = 0
     for number, line in enumerate(lines(text), start=1):
-        if error := damage(line):
-            yield number, error
-        elif (source := line.strip().removesuffix(",").removesuffix("\x1a")) and not FENCE.fullmatch(source):
-            row: dict[str, Any] | RowError
-            try:
-                row = _as_row(_DECODER.decode(source), source)
-            except RowError as error:
-                row = error
-            except RecursionError:
-                row = RowError(TOO_DEEP)
-            except ValueError as error:
-                row = RowError(_syntax(error))
+        # The first row is always read, as it may hold all the others.
+        row = {} if 0 < rows < unneeded and line.startswith("{") else _line(line)
+        if row is not None:
+            rows += 1
             yield number, row
 
 
-def _values(text: IO[str], is_array: bool) -> Iterator[Record]:
-    buffer, position, line, ended = "", 0, 1, False
-    inside = False  # between an array's brackets
-    while True:
-        filler = _FILLER.match(buffer, position)
-        assert filler is not None
-        line, position = line + filler[0].count("\n"), filler.end()
-        if position == len(buffer) and ended:
-            if inside:
-                raise ReadError(line, "the file ends before the array's closing ], so it may be cut short. Restore it")
-            return
-        if is_array and buffer.startswith("]" if inside else "[", position):
-            inside, position = not inside, position + 1
-            continue
-        try:
-            value, end = _DECODER.raw_decode(buffer, position)
-        except RecursionError:
-            raise ReadError(line, TOO_DEEP) from None
-        except RowError as error:
-            raise ReadError(line, str(error)) from None
-        except ValueError as error:
-            # An error far from the buffer's end is in the file; one near it may be a row not yet read in full.
-            at = error.pos if isinstance(error, json.JSONDecodeError) else position
-            if ended or (at < len(buffer) - 16 and "Unterminated string" not in str(error)):
-                raise ReadError(line + buffer.count("\n", position, at), _syntax(error)) from None
-            if len(buffer) - position > MAX_ROW_SIZE:
-                raise ReadError(line, TOO_LARGE) from None
-            more = text.read(max(_CHUNK, len(buffer) - position))
-            buffer, position, ended = buffer[position:] + more, 0, not more
-            continue
-        source = buffer[position:end]
-        yield line, damage(source) or _as_row(value, source)
-        line, position = line + source.count("\n"), end
+def _line(line: str) -> dict[str, Any] | RowError | None:
+    if error := damage(line):
+        return error
+    if not (source := line.strip().removesuffix(",").removesuffix("\x1a")) or FENCE.fullmatch(source):
+        return None
+    try:
+        return as_row(DECODER.decode(source), source)
+    except RowError as error:
+        return error
+    except RecursionError:
+        return RowError(TOO_DEEP)
+    except ValueError as error:
+        return RowError(syntax_message(error))
+
+
+def _values(scanner: Scanner, is_array: bool) -> Iterator[Record]:
+    while scanner.peek():
+        if is_array and scanner.take("["):
+            yield from (scanner.row() for _ in scanner.until("]"))
+        else:
+            yield scanner.row()
+
+
+def _large_object(scanner: Scanner, known: Collection[str]) -> Iterator[Record]:
+    """The rows of an object that is too large to be a row, around a list of them or by column."""
+    columns: dict[str, Any] = {}
+    rows_key = None
+    for _ in scanner.until("}") if scanner.take("{") else ():
+        key = scanner.key()
+        if scanner.take("{"):
+            columns[key] = {scanner.key(): scanner.value()[0] for _ in scanner.until("}")}
+        elif not scanner.take("["):
+            if plain_name(key) in known and rows_key is None:
+                return
+            columns[key] = scanner.value()[0]
+        elif scanner.peek() != "{" or plain_name(key) in known:
+            columns[key] = [scanner.value()[0] for _ in scanner.until("]")]
+        else:
+            records = (scanner.row() for _ in scanner.until("]"))
+            line, first = next(records)
+            if isinstance(first, RowError) or not any(plain_name(name) in known for name in first):
+                columns[key] = sum(1 for _ in records)
+                continue
+            if rows_key is not None:
+                raise ReadError(line, f"both {excerpt(rows_key)} and {excerpt(key)} hold rows. Save each as a file")
+            rows_key = key
+            yield from chain([(line, first)], records)
+    by_column = [] if rows_key is not None else _column_rows(columns)
+    for row in by_column:
+        yield 1, damage(source := json.dumps(row, ensure_ascii=False)) or as_row(row, source)
+    if rows_key is not None or by_column:
+        yield from _values(scanner, False)

@@ -5,7 +5,7 @@ from itertools import count
 from typing import IO, Any
 
 from runner.data.decoding import damage, lines
-from runner.data.read_json import too_deep
+from runner.data.json_scanner import too_deep
 from runner.data.records import MAX_ROW_SIZE, TOO_DEEP, TOO_LARGE, ReadError, Record, RowError
 
 _BATCH_ROWS = 256

@@ -12,7 +12,7 @@ from itertools import islice
 from typing import IO, Any
 
 from runner.data.decoding import FENCE, SAMPLE_BYTES, damage, lines
-from runner.data.read_json import too_deep
+from runner.data.json_scanner import too_deep
 from runner.data.records import (
     MAX_ROW_SIZE,
     TOO_DEEP,
@@ -28,7 +28,7 @@ from runner.data.records import (
 
 _DELIMITERS = ",\t;|"
 _NO_DELIMITER = "\x1f"
-_HEADER_WITHIN = 30
+HEADER_WITHIN = 30
 _TURNS = re.compile(r"""\s*\[?\s*\{\s*["'](role|content|from|value)["']\s*:""")
 _SPEAKER_KEY = re.compile(r"""["'](role|from)["']\s*:""")
 
@@ -44,7 +44,7 @@ def _find_header(sample: str, known: Collection[str]) -> _Header:
     """The row and delimiter that give the most known column names, or else the most columns."""
     best, best_score = _Header(",", 0, False), (0, 0)
     for delimiter in _DELIMITERS:
-        rows = list(islice(csv.reader(io.StringIO(sample, newline=None), delimiter=delimiter), _HEADER_WITHIN))
+        rows = list(islice(csv.reader(io.StringIO(sample, newline=None), delimiter=delimiter), HEADER_WITHIN))
         widest_above = 0
         for index, row in enumerate(rows):
             names = {plain_name(cell.strip(' "')) for cell in row if len(cell) < 200} - {""}
@@ -76,11 +76,12 @@ def _quotes_nothing(sample: str, header: _Header) -> bool:
         del whole[-1]  # The sample may end inside it.
     if len({line.count("\t") for line in whole if line.strip()}) > 1 or (whole and '"' in whole[0]):
         return False
+    unread = iter([*whole, ""])
     try:
-        list(csv.reader(whole, delimiter="\t", strict=True))
-    except csv.Error as error:
-        # A quote that is still open may close beyond the sample.
-        return "end of data" not in str(error)
+        list(csv.reader(unread, delimiter="\t", strict=True))
+    except csv.Error:
+        # If the reader ran out of lines, a quote is still open, and may close beyond the sample.
+        return next(unread, None) is not None
     return False
 
 
@@ -105,7 +106,7 @@ def cell_value(text: str) -> Any:
     return text
 
 
-def _row(names: list[str], cells: list[str], delimiter: str) -> dict[str, Any] | RowError:
+def table_row(names: list[str], cells: list[str], delimiter: str = ",") -> dict[str, Any] | RowError:
     if error := damage("".join(cells)):
         return error
     if any(cell.strip() for cell in cells[len(names) :]):
@@ -123,7 +124,15 @@ def _row(names: list[str], cells: list[str], delimiter: str) -> dict[str, Any] |
 def read_table(text: IO[str], sample: str, known: Collection[str], tally: Tally) -> Iterator[Record]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_SIZE))
     header = _find_header(sample.lstrip("\ufeff"), known)
-    source = lines(text)
+    row_size = 0
+
+    def measured() -> Iterator[str]:
+        nonlocal row_size
+        for each in lines(text):
+            row_size += len(each)
+            yield each
+
+    source = measured()
     above = csv.reader(source, delimiter=header.delimiter)
     if titles := sum(bool("".join(cells).strip()) for cells in islice(above, header.index)):
         tally.remark(f"Skipped {counted(titles, 'line')} above the header.")
@@ -140,14 +149,14 @@ def read_table(text: IO[str], sample: str, known: Collection[str], tally: Tally)
     )
     names: list[str] = []
     while True:
-        line = above.line_num + reader.line_num + 1
+        line, row_size = above.line_num + reader.line_num + 1, 0
         try:
             cells = next(reader)
         except StopIteration:
             return
         except csv.Error as error:
             cause = f'its quotes do not pair up ({error}). Quote the whole cell, and write a quote inside it as ""'
-            cause = TOO_LARGE if "field limit" in str(error) else cause
+            cause = TOO_LARGE if row_size > MAX_ROW_SIZE else cause
             if not names or above.line_num + reader.line_num > line:
                 # An open quote swallowed later lines, so where the next row starts is unknown.
                 raise ReadError(line, cause) from None
@@ -156,14 +165,14 @@ def read_table(text: IO[str], sample: str, known: Collection[str], tally: Tally)
         if not "".join(cells).strip("\x1a \t\n\xa0") or (len(cells) == 1 < len(names) and FENCE.fullmatch(cells[0])):
             continue
         if not names:
-            names = _names(cells, line)
+            names = column_names(cells, line)
         elif [cell.strip() for cell in cells[: len(names)]] == names and len(names) > 1:
             tally.remark("Skipped a repeat of the header.")
         else:
-            yield line, _row(names, cells, header.delimiter)
+            yield line, table_row(names, cells, header.delimiter)
 
 
-def _names(cells: list[str], line: int) -> list[str]:
+def column_names(cells: list[str], line: int) -> list[str]:
     if error := damage("".join(cells)):
         raise ReadError(line, str(error))
     names = [cell.strip() for cell in cells]

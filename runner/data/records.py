@@ -1,8 +1,7 @@
 """What the readers hand on, and the count of all that is left out or changed on the way."""
 
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from functools import lru_cache
 from typing import Any
 
@@ -17,6 +16,10 @@ class RowError(Exception):
     """One row is malformed. The message gives cause and fix; whoever catches it adds the place."""
 
 
+class Misread(Exception):
+    """A row shows that the whole file may be misunderstood, so skipping the row does not help."""
+
+
 class ReadError(Exception):
     """A file cannot be read past this line, so skipping a row does not help."""
 
@@ -29,6 +32,11 @@ Record = tuple[int, dict[str, Any] | RowError]
 
 TOO_LARGE = f"the row is larger than {MAX_ROW_SIZE // 2**20} MiB. Split it into smaller rows"
 TOO_DEEP = f"the row is nested more than {MAX_DEPTH} levels deep. Flatten it"
+
+
+class Oversized(RowError):
+    def __init__(self, message: str = TOO_LARGE) -> None:
+        super().__init__(message)
 
 
 class Number(float):
@@ -55,15 +63,8 @@ def excerpt(value: Any, width: int = 60) -> str:
     return text if len(text) <= width else text[: width - 3] + "..."
 
 
-def shared_length(a: Sequence[Any], b: Sequence[Any]) -> int:
-    """The length of the start that two texts or lists have in common."""
-    if a == b[: len(a)]:
-        return len(a)
-    return next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), len(b))
-
-
-def printable(text: str) -> str:
-    """Text that a terminal shows and does not obey."""
+def escaped(text: str) -> str:
+    """Text on one line, with line breaks and every invisible character spelled out."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
@@ -73,14 +74,29 @@ def counted(count: int, noun: str) -> str:
 
 @dataclass
 class Tally:
-    """`events` maps a sentence with {rows} in it to its count, first place and first detail."""
+    """What the user is told about the reading of one source."""
 
+    # A sentence with {rows} or {answers} in it, with its count, first place and first detail.
     events: dict[str, list[Any]] = field(default_factory=dict)
     remarks: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
 
     def add(self, sentence: str, place: Place, detail: str = "") -> None:
         self.events.setdefault(sentence, [0, place, detail])[0] += 1
 
+    def update(self, later: "Tally") -> None:
+        for sentence, (count, place, detail) in later.events.items():
+            self.events.setdefault(sentence, [0, place, detail])[0] += count
+        self.remarks += [remark for remark in later.remarks if remark not in self.remarks]
+        self.warnings += [warning for warning in later.warnings if warning not in self.warnings]
+
+    def as_data(self) -> dict[str, Any]:
+        return asdict(self)
+
     def remark(self, sentence: str) -> None:
         if sentence not in self.remarks:
             self.remarks.append(sentence)
+
+    def warn(self, sentence: str) -> None:
+        if sentence not in self.warnings:
+            self.warnings.append(sentence)

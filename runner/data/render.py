@@ -1,160 +1,188 @@
-"""Chats as text, and which stretches of that text the assistant wrote."""
+"""Chats as text, with the stretches that are trained and notes on what did not arrive."""
 
-import json
-import re
-from dataclasses import dataclass
-from datetime import datetime
-from itertools import groupby
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from runner.data.records import RowError, shared_length
-from runner.data.tokenizer import turn_end_ids
-from runner.data.turns import Turn, is_assistant
-
-_MARK = re.compile(r"ESPALIERMARK(\d+)([AZ])")
-_HALF_TAG = re.compile(r"<[^<>\s]*\Z")
-_OTHER_TEMPLATE = "Choose another template, as in model.chat_template=chatml"
-# For templates that print the date, as tokens must not depend on the day. Llama 3 falls back on this one.
-_TODAY = datetime(2024, 7, 26)
-# Only plain data can be passed to a template, so a macro stands in for the function.
-_FIXED_CLOCK = (
-    "{% macro strftime_now(format) %}{{ format"
-    + "".join(f" | replace('%{code}', '{_TODAY.strftime(f'%{code}')}')" for code in "aAbBcdDeFHIjmMpSTwxXyYzZ")
-    + " | replace('%-d', '26') | replace('%-m', '7') }}{% endmacro %}\n"
+from runner.config.data import DataConfig
+from runner.data.audit import PER_TURN, losses
+from runner.data.content import Continued, Parts
+from runner.data.marks import MarkedChat, Output
+from runner.data.records import RowError
+from runner.data.spans import (
+    INSEPARABLE,
+    Span,
+    as_served,
+    check_only_assistant,
+    moved_spans,
+    switched_off_parts,
+    turn_span,
+    without,
+    without_header,
 )
+from runner.data.templating import ChatTemplate, probe_call
+from runner.data.turns import Turn, calls, is_assistant, is_trained
+
+Arguments = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
 class Rendered:
     text: str
     context: str  # what the model is given before it answers
-    spans: list[tuple[int, int]] | None = None  # the trained characters; None: all after the context
+    spans: list[Span] | None = None  # the trained characters; None: all after the context
+    notes: list[tuple[int, str]] = field(default_factory=list)  # each after the index of the turn that it is about
 
 
 class Renderer:
-    def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
-        self.stop_ids = list(dict.fromkeys([tokenizer.eos_token_id, *turn_end_ids(tokenizer)]))
-        self._stops = tuple(tokenizer.convert_ids_to_tokens(self.stop_ids))
-        self._control_tokens = tuple(token for token in tokenizer.get_added_vocab() if token.strip())
+    def __init__(self, tokenizer: Any, data: DataConfig | None = None) -> None:
+        self._data = data or DataConfig()
+        self.template = ChatTemplate(tokenizer, self._data.chat_template_kwargs)
+        self.text = self.template.text
+        self._whole_shapes: set[tuple[str, ...]] = set()
 
-    def text(self, turns: list[Turn], arguments: dict[str, Any], *, to_answer: bool = False) -> str:
-        given = {**arguments, "add_generation_prompt": to_answer}
-        try:
-            if "strftime_now" in (template := self._tokenizer.get_chat_template(tools=arguments.get("tools"))):
-                given["chat_template"] = _FIXED_CLOCK + template
-            return str(self._tokenizer.apply_chat_template(turns, tokenize=False, **given))
-        # A template is a program, and can raise anything.
-        except Exception as error:
-            if isinstance(error, TypeError) and (spelled := [*map(_with_spelled_arguments, turns)]) != turns:
-                return self.text(spelled, arguments, to_answer=to_answer)
-            cause = " ".join(str(error).split()).rstrip(".")
-            raise RowError(f"the chat template rejects it ({cause}). Change the row or model.chat_template") from None
+    def prompt(self, turns: list[Turn], arguments: Arguments, *, continues: bool) -> Rendered:
+        """With `continues`, the model goes on with the last turn."""
+        text = self.template.continued(turns, arguments) if continues else self.text(turns, arguments, to_answer=True)
+        if self._is_known_whole(turns, arguments, text):
+            return Rendered(text, text)
+        chat = MarkedChat(self.template, turns, arguments)
+        notes = [*losses(chat, chat.through(len(turns) - 1) if continues else chat.before(len(turns)), [len(turns)])]
+        self._learn(turns, arguments, notes)
+        return Rendered(text, text, None, notes)
 
-    def without_stops(self, text: str) -> str:
-        """The terminator is the template's or the encoder's to add."""
-        while (bare := text.rstrip()).endswith(self._stops):
-            text = next(bare.removesuffix(stop) for stop in self._stops if bare.endswith(stop))
-        return text
+    def answers(self, prompt: list[Turn], answers: list[list[Turn]], arguments: Arguments) -> list[Rendered]:
+        """One rendering of the whole chat for each answer, which must have a trained turn."""
+        context = self.text(prompt, arguments, to_answer=True)
+        return [self._answer(prompt, answer, arguments, context) for answer in answers]
 
-    def answer(self, prompt: list[Turn], context: str, answer: list[Turn], arguments: dict[str, Any]) -> Rendered:
-        """`context` is the prompt as rendered for generation, and `answer` starts and ends with an assistant turn."""
+    def per_turn(self, prompt: list[Turn], answer: list[Turn], arguments: Arguments) -> list[Rendered]:
+        """One rendering for each trained turn, as if the chat ended there."""
         turns = prompt + answer
-        text = self.text(turns, arguments)
-        for turn in answer:
-            if any(call["function"]["name"] not in text[shared_length(context, text) :] for call in calls(turn)):
-                raise RowError(f"the chat template leaves out its tool calls. {_OTHER_TEMPLATE}")
-        if len(answer) == 1 and text.startswith(context) and answer[0].get("weight", 1):
-            return Rendered(text, context)
-        spans = self._spans(turns, len(prompt), text, arguments)
-        if not spans:
-            return Rendered(text, text, [])
-        start = spans[0][0]
-        return Rendered(text, text[:start], None if spans == [(start, len(text))] else spans)
+        trained = [index for index in range(len(prompt), len(turns)) if is_trained(turns[index])]
+        each = [self.answers(turns[:index], [[turns[index]]], arguments)[0] for index in trained]
+        # What a later turn's history lacks of a turn was trained in that turn's own rendering.
+        return [
+            replace(one, notes=[note for note in one.notes if note[0] == index or note[0] not in trained])
+            for index, one in zip(trained, each, strict=True)
+        ]
 
-    def _spans(self, turns: list[Turn], first: int, text: str, arguments: dict[str, Any]) -> list[tuple[int, int]]:
-        """Templates rewrite earlier turns as a chat grows, so the length of a shorter rendering locates nothing.
+    def finished(self, turns: list[Turn], arguments: Arguments) -> tuple[str, str]:
+        """The context of a chat's last turn, and the text that training would make of the chat. Nothing is checked."""
+        context, text = self.text(turns[:-1], arguments, to_answer=True), self.text(turns, arguments)
+        if not text.startswith(context):
+            chat, last = MarkedChat(self.template, turns, arguments), len(turns) - 1
+            text = as_served(chat, last).text if chat.through(last).text == text else text
+        return context, self._ended(text, context, turns[-1])
 
-        The turns around each answer are marked instead, and the answer is sought between the marks.
-        """
-        runs = [list(run) for own, run in groupby(range(first, len(turns)), lambda i: is_assistant(turns[i])) if own]
-        neighbours = {index for run in runs for index in (run[0] - 1, run[-1] + 1)}
-        marked = [_marked(turn, index) if index in neighbours else turn for index, turn in enumerate(turns)]
-        marked_text = self.text(marked, arguments)
-        positions, removed = {}, 0
-        for found in _MARK.finditer(marked_text):
-            positions[int(found[1]), found[2]] = found.start() - removed
-            removed += len(found[0])
-        positions[len(turns), "A"] = len(text)
-        for index in sorted(neighbours - {len(turns)}):
-            if (index, "A") not in positions or (index, "Z") not in positions:
-                raise RowError(f"the chat template leaves out its {turns[index]['role']} turn. {_OTHER_TEMPLATE}")
-        if _MARK.sub("", marked_text) != text:
-            raise RowError(f"its turns cannot be told apart in the chat template's output. {_OTHER_TEMPLATE}")
+    def after_call(self, results: list[Turn], arguments: Arguments) -> str:
+        """What follows the token that ends a tool call: the results, and the opening of the next answer."""
+        call = probe_call(results[0].get("name", "probe"), results[0].get("tool_call_id", "probe1234"))
+        chat = MarkedChat(self.template, [{"role": "user", "content": "Question"}, call, *results], arguments)
+        whole = chat.before(len(chat.turns))
+        list(losses(chat, whole, [1, len(chat.turns)]))  # refuses a call or a result that is left out
+        if whole.text != self.text(chat.turns, arguments, to_answer=True):
+            raise RowError(INSEPARABLE)
+        return whole.text[turn_span(chat, 1, whole)[1] :]
 
-        spans = []
-        for run in runs:
-            weights = {bool(turns[index].get("weight", 1)) for index in run}
-            if len(weights) > 1:
-                raise RowError("two assistant turns in a row have different weights. Join them")
-            if weights == {False}:
+    def _answer(self, prompt: list[Turn], answer: list[Turn], arguments: Arguments, context: str) -> Rendered:
+        count = max(index for index, turn in enumerate(answer) if is_trained(turn)) + 1
+        turns, first, last = prompt + answer[:count], len(prompt), len(prompt) + count - 1
+        text, content = self.text(turns, arguments), turns[last]["content"]
+        is_partial = isinstance(content, Parts) and not all(content.trained)
+        is_simple = first == last and text.startswith(context) and not is_partial and not self._data.train_on_prompts
+        # Before a turn that is switched off, the answer ends with its stop token, as it does before any other.
+        trim = str.rstrip if count < len(answer) else str
+        if is_simple and self._is_known_whole(turns, arguments, text):
+            return Rendered(trim(self._ended(text, context, turns[last])), context)
+        chat = MarkedChat(self.template, turns, arguments)
+        trained = [index for index in range(first, last + 1) if is_trained(turns[index])]
+        whole = chat.through(last)
+        if is_simple and not any(at > len(context) for mark, at in whole.at.items() if chat.owner[mark] != last):
+            notes = [*losses(chat, whole, trained)]
+            self._learn(turns, arguments, notes)
+            is_empty = not any(map(whole.has, chat.pieces_of(last))) and bool(chat.pieces_of(last))
+            return Rendered(trim(self._ended(text, context, turns[last])), context, [] if is_empty else None, notes)
+        is_exact = whole.text == text and (first < last or chat.before(last).text == context)
+        whole = as_served(chat, last)
+        notes = [*losses(chat, whole, trained)]
+        if not is_exact:
+            raise RowError(INSEPARABLE)
+        whole = replace(whole, text=trim(self._ended(whole.text, chat.before(last).text, turns[last])))
+        start, spans = self._spans(chat, whole, first, trained, notes)
+        return Rendered(whole.text, whole.text[:start], None if spans == [(start, len(whole.text))] else spans, notes)
+
+    def _spans(
+        self, chat: MarkedChat, whole: Output, first: int, trained: list[int], notes: list[tuple[int, str]]
+    ) -> tuple[int, list[Span]]:
+        """Where the answer starts, and what is trained. Adds to `notes`."""
+        spans: list[Span] = []
+        holes: list[Span] = []
+        is_continued, trains_all = isinstance(chat.turns[first]["content"], Continued), self._data.train_on_prompts
+        for index in trained:
+            if (pieces := chat.pieces_of(index)) and not any(map(whole.has, pieces)):
                 continue
-            before, after = run[0] - 1, run[-1] + 1
-            offset, mark = positions[before, "Z"], f"ESPALIERMARK{before}Z"
-            gap = text[offset : positions[after, "A"]]
-            header = self.text(marked[: run[0]], arguments, to_answer=True).rpartition(mark)[2]
-            start, end = _answer_start(gap, header, turns[run[0]]["content"].strip()), len(gap)
-            if after < len(turns):
-                end = self._answer_end(gap, start, self.text(marked[:after], arguments).rpartition(mark)[2].rstrip())
-            spans.append((offset + start, offset + end))
-        return spans
+            span = turn_span(chat, index, whole)
+            spans += [span, *moved_spans(chat, index, whole, span)]
+            if not (trains_all and is_continued and index == first):
+                holes += switched_off_parts(chat, index, whole, span)
+            notes += [(index, note) for note in self._context_notes(chat, index, whole, span)]
+        check_only_assistant(chat, whole, spans)
+        if trains_all:
+            for index, turn in enumerate(chat.turns):
+                if is_assistant(turn) and not is_trained(turn):
+                    span = turn_span(chat, index, whole)
+                    holes += [span, *moved_spans(chat, index, whole, span)]
+                elif index < first:
+                    holes += switched_off_parts(chat, index, whole, (0, len(whole.text)))
+            return 0, without([(0, len(whole.text))], holes)
+        spans = without(sorted(spans), holes)
+        return (spans[0][0] if is_continued and spans else turn_span(chat, first, whole)[0]), spans
 
-    def _answer_end(self, gap: str, start: int, as_last_turn: str) -> int:
-        """Where an answer ends, its stop token included, in text that goes on into the next turn's header."""
-        if gap.startswith(as_last_turn):
-            rest = gap[len(as_last_turn) :]
-            if as_last_turn.endswith(self._stops):
-                return len(as_last_turn)
-            # Some templates close a turn only by opening the next, and the model stops on that token.
-            if rest.lstrip().startswith(self._stops) or not as_last_turn.endswith(self._control_tokens):
-                opener = max((token for token in self._control_tokens if rest.lstrip().startswith(token)), default="")
-                return len(as_last_turn) + (rest.index(opener) + len(opener))
-            return len(as_last_turn)
-        stops = [gap.rindex(stop) + len(stop) for stop in self._stops if stop in gap[start:]]
-        if stops:
-            return max(stops)
-        ending = as_last_turn[-8:]
-        return gap.rindex(ending) + len(ending) if ending in gap[start:] else shared_length(gap, as_last_turn)
+    def _context_notes(self, chat: MarkedChat, index: int, whole: Output, span: Span) -> list[str]:
+        notes, is_last = [], index == len(chat.turns) - 1
+        if not whole.text.startswith(chat.before(index).text):
+            served = whole if is_last else as_served(chat, index)
+            if not is_last and not whole.text.startswith(served.text[: turn_span(chat, index, served)[0]]):
+                notes.append(
+                    "The chat template lays out an earlier answer's context otherwise than at inference, in {rows}; "
+                    f"{PER_TURN} each answer in its own"
+                )
+            elif is_last:
+                notes.append(
+                    "The answer does not go on from the end of the template's generation prompt, such as an opening "
+                    "tag, so it is trained without that end, in {rows}"
+                )
+        ends_in_token = whole.text[span[0] : span[1]].rstrip().endswith(self.template.control_tokens)
+        if not is_last and not is_assistant(chat.turns[index + 1]) and not ends_in_token:
+            notes.append(
+                f"No token of the vocabulary ends the earlier answers of {{rows}}; {PER_TURN} a stop after each"
+            )
+        return notes
 
+    def _ended(self, text: str, context: str, turn: Turn) -> str:
+        template = self.template
+        if calls(turn) and template.closes_by_opening:
+            return text + template.call_end
+        return without_header(text, context, template.stops) if not template.closes_by_opening else text
 
-def calls(turn: Turn) -> list[dict[str, Any]]:
-    return turn.get("tool_calls") or []
+    def _shape(self, turns: list[Turn], arguments: Arguments) -> tuple[str, ...] | None:
+        """The roles of a chat of nothing but plain text, which a template treats like any other of those roles."""
+        markup = self.template.markup
+        is_plain = not arguments and all(
+            len(turn) == 2
+            and type(turn["content"]) is str
+            and turn["content"].strip()
+            and not markup.search(turn["content"])
+            for turn in turns
+        )
+        return tuple(turn["role"] for turn in turns) if is_plain else None
 
+    def _is_known_whole(self, turns: list[Turn], arguments: Arguments, text: str) -> bool:
+        """Spares most rows a second rendering."""
+        is_known = self._shape(turns, arguments) in self._whole_shapes
+        return is_known and all(turn["content"].strip() in text for turn in turns)
 
-def _with_spelled_arguments(turn: Turn) -> Turn:
-    """For templates that join a tool call's arguments to a string."""
-    spelled = []
-    for call in calls(turn):
-        arguments = call["function"]["arguments"]
-        text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
-        spelled.append({**call, "function": {**call["function"], "arguments": text}})
-    return {**turn, "tool_calls": spelled} if spelled else turn
-
-
-def _marked(turn: Turn, index: int) -> Turn:
-    # Inside any outer white space, which templates trim.
-    content = turn["content"]
-    start = len(content) - len(content.lstrip())
-    end = max(len(content.rstrip()), start)
-    inner = f"ESPALIERMARK{index}A{content[start:end]}ESPALIERMARK{index}Z"
-    return {**turn, "content": content[:start] + inner + content[end:]}
-
-
-def _answer_start(gap: str, header: str, answer: str) -> int:
-    start = shared_length(gap, header)
-    if start < len(header):
-        # The header goes on otherwise, as with an opening <think>, and may share characters with the answer's start.
-        overlapping = gap.rfind(answer, max(start - len(answer) + 1, 0), start + len(answer)) if answer else -1
-        half_tag = _HALF_TAG.search(gap, 0, start)
-        return min(start if overlapping < 0 else overlapping, half_tag.start() if half_tag else start)
-    return start
+    def _learn(self, turns: list[Turn], arguments: Arguments, notes: list[tuple[int, str]]) -> None:
+        if not notes and (shape := self._shape(turns, arguments)):
+            self._whole_shapes.add(shape)

@@ -5,18 +5,19 @@ import os
 import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import redirect_stdout
 from itertools import groupby, islice
-from typing import Any
+from typing import Any, TextIO
 
 from rich.console import Console
 from rich.text import Text
 
 from runner.config.schema import RunConfig
+from runner.core.group import Completion, Group
 from runner.data.fit import longest_sequence
 from runner.data.prepare import PreparedData, prepare
-from runner.data.records import counted, printable
+from runner.data.records import counted, escaped
 from runner.data.tokenizer import load_tokenizer
-from runner.group import Completion, Group
 
 _SHOWN_ROWS = 3
 _SHOWN_COMPLETIONS = 3
@@ -26,28 +27,32 @@ _BINS, _BAR_WIDTH = 8, 40
 
 
 def show(config: RunConfig, *, as_json: bool) -> None:
-    tokenizer = load_tokenizer(config.model)
-    data = prepare(config, tokenizer)
+    output = sys.stdout
     try:
-        if as_json:
-            _print_json(data)
-        else:
-            console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
-            for line in _report(config, tokenizer, data):
-                console.print(line)
+        # Progress and notes must not get between the lines of JSON.
+        with redirect_stdout(sys.stderr if as_json else output):
+            tokenizer = load_tokenizer(config.model)
+            data = prepare(config, tokenizer)
+            if as_json:
+                _print_json(data, output)
+                return
+        console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
+        for line in _report(config, tokenizer, data):
+            console.print(line)
     except BrokenPipeError:
         # A reader such as `head` has seen enough. Python would complain when it flushes at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        os.dup2(os.open(os.devnull, os.O_WRONLY), output.fileno())
 
 
-def _print_json(data: PreparedData) -> None:
+def _print_json(data: PreparedData, output: TextIO) -> None:
     def completion(each: Completion) -> dict[str, Any]:
         label = {} if each.label is None else {"label": each.label}
         return {"ids": each.ids, **label, **({} if each.trained is None else {"trained": [*map(int, each.trained)]})}
 
     for group in data.rows():
-        print(json.dumps({"prompt_ids": group.prompt_ids, "completions": [*map(completion, group.completions)]}))
-    sys.stdout.flush()
+        row = {"prompt_ids": group.prompt_ids, "completions": [*map(completion, group.completions)]}
+        print(json.dumps(row), file=output)
+    output.flush()
     print("\n".join(data.notes), file=sys.stderr)
 
 
@@ -64,7 +69,7 @@ def _report(config: RunConfig, tokenizer: Any, data: PreparedData) -> Iterator[s
         # A labelled row is scored with a second completion, its neighbour's, of the same length on average.
         copies = 2 if config.rl_method.row_kind == "labels" else 1
         sides = [len(completion.ids) for completion in group.completions] * copies
-        unshared += max(len(sides) - 1, 0) * len(group.prompt_ids)
+        unshared += max(len(sides) - 1, 0) * len(group.prompt_ids) + group.stored_tokens - group.tokens
         trained += sum(sum(_mask(group, completion)) for completion in group.completions)
 
     yield from data.notes
@@ -122,6 +127,6 @@ def _tokens(name: str, marked: Iterable[tuple[int, bool]], tokenizer: Any) -> Te
         ids = [token for token, _ in run]
         left_out = len(ids) - 2 * _EDGE_TOKENS
         parts = [ids[:_EDGE_TOKENS], ids[-_EDGE_TOKENS:]] if left_out > _EDGE_TOKENS else [ids]
-        text = f" [… {left_out:,} tokens …] ".join(printable(tokenizer.decode(part)) for part in parts)
+        text = f" [… {left_out:,} tokens …] ".join(escaped(tokenizer.decode(part)) for part in parts)
         line.append(f"«{text}»" if is_trained else text, "green" if is_trained else "dim")
     return line

@@ -1,7 +1,6 @@
 """Which prompts are held out, and the order of the rest."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -50,14 +49,3 @@ def _draw(rows: np.ndarray, start: int, count: int, seed: int | None, part: int)
     rounds = range(first, (start + count - 1) // len(rows) + 1)
     orders = [rows if seed is None else np.random.default_rng([seed, n, part + 1]).permutation(rows) for n in rounds]
     return np.concatenate(orders)[offset : offset + count]
-
-
-def shuffled(items: Iterable[bytes], size: int, rng: np.random.Generator) -> Iterator[bytes]:
-    """A shuffle of a stream that holds `size` items at a time."""
-    stream = iter(items)
-    buffer = list(islice(stream, size))
-    for item in stream:
-        index = rng.integers(size)
-        yield buffer[index]
-        buffer[index] = item
-    yield from (buffer[index] for index in rng.permutation(len(buffer)))

@@ -11,30 +11,19 @@ from pathlib import Path
 from typing import Any, Self, overload
 
 import numpy as np
-import xxhash
 from filelock import FileLock
 
-from runner.errors import Refusal
-from runner.group import Completion, Group
+from runner.core.cache import note_use
+from runner.core.errors import Refusal
+from runner.core.group import Completion, Group
+from runner.core.hashing import digest, file_digest
 
 # Raise it whenever the same input would give other bytes.
-FORMAT_VERSION = 2
+FORMAT_VERSION = 4
 _MANIFEST = "manifest.json"
 _SIZES = struct.Struct("<II")
 
 logger = logging.getLogger(__name__)
-
-
-def digest(value: object) -> str:
-    return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True).encode())
-
-
-def file_digest(path: Path) -> str:
-    hashed = xxhash.xxh3_128()
-    with path.open("rb") as file:
-        while block := file.read(2**20):
-            hashed.update(block)
-    return hashed.hexdigest()
 
 
 def to_bytes(group: Group, note: object = None, attachment: bytes = b"") -> bytes:
@@ -88,6 +77,8 @@ def _mapped(path: Path) -> mmap.mmap | bytes:
 
 
 class RowFile:
+    """Reads what a `RowWriter` wrote, through a memory map."""
+
     def __init__(self, folder: Path, width: int) -> None:
         self._rows = _mapped(folder / "rows.bin")
         self._index = np.frombuffer(_mapped(folder / "index.bin"), dtype="<i8").reshape(-1, width + 2)
@@ -140,6 +131,7 @@ def cached(root: Path, name: str, key: object, build: Callable[[Path], dict[str,
     """The entry for `key` and its summary. One process builds it into the folder it is given, while others wait."""
     folder = root / "data" / f"{name}-v{FORMAT_VERSION}-{digest(key)}"
     if (summary := _summary(folder)) is not None:
+        note_use(folder)
         return folder, summary
     partial = folder.with_suffix(".partial")
     try:

@@ -1,27 +1,40 @@
 """Data that is read and tokenized as it is needed, in memory that does not grow with it."""
 
+import logging
 import math
-from collections.abc import Iterable, Iterator
-from itertools import chain, count, islice
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Iterator
+from itertools import count, islice
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from runner.data.base import Pipeline, PreparedData, is_second_side
+from runner.core.group import Group
+from runner.core.hashing import digest
+from runner.data.base import Pipeline, PreparedData
+from runner.data.chunks import decoded, encode_chunk
 from runner.data.encode import Encoded
 from runner.data.examples import Example
 from runner.data.fit import longest_sequence
+from runner.data.passes import Epoch, Grouper, Pass, State, Team
+from runner.data.position import read_position, write_position
 from runner.data.records import Place, Tally, counted
 from runner.data.sources import Source
-from runner.data.split import UNPAIR_BLOCK, held_out_keys, shuffled
-from runner.data.store import FORMAT_VERSION, digest, from_bytes, to_bytes
-from runner.data.windows import BinPacker
-from runner.group import Group
+from runner.data.split import held_out_keys
+from runner.data.store import from_bytes
 
 _MAX_HEAD_ROWS = 100_000
+# How many batches an engine may have drawn beyond the step that it saves.
+_LOOKAHEAD = 3
+# Run folders store the fingerprint, so raising this stops every streamed run from resuming.
+_FINGERPRINT_VERSION = 2
+
+logger = logging.getLogger(__name__)
 
 
 class StreamSplit:
-    """Prompts are held out from the start of each source, and kept from training wherever they come again."""
+    """Holds out prompts from the start of each source, and keeps them from training wherever they come again."""
 
     def __init__(self, pipeline: Pipeline) -> None:
         self._pipeline, data = pipeline, pipeline.data
@@ -53,97 +66,103 @@ class StreamSplit:
 
 
 class StreamedData(PreparedData):
+    """A run's rows, read from their sources anew in each epoch."""
+
     def __init__(self, pipeline: Pipeline) -> None:
         self._pipeline, data = pipeline, pipeline.data
         split = StreamSplit(pipeline)
-        self._held = split.held
+        self._held, self._team = split.held, Team()
+        self._stored: State | None = None
+        self._recent: deque[State] = deque(maxlen=_LOOKAHEAD + 1)
         self._eval_tallies = [Tally() for _ in pipeline.sources]
         self._tallies = [Tally() for _ in pipeline.train_sources]
         rows = ((row, pipeline.sources[i], self._eval_tallies[i]) for i, row in split.held_rows(self._eval_tallies))
         self.eval = list(self._groups(rows, sides_apart=True))
         # A source that cannot give a row is refused now, before a model loads.
         for index, source in enumerate(pipeline.train_sources):
-            if not any(any(pipeline.fitter.fit(*each)) for each in self._fittable(index, self._tallies[index], None)):
+            if not any(
+                any(pipeline.fitter.fit(*each)) for each in self._fittable(index, self._tallies[index], self._held)
+            ):
                 raise pipeline.no_rows(source.name, source.notes(self._tallies[index]))
         self.longest_sequence = max(
             [data.max_length - pipeline.fitter.reserved_tokens, *map(longest_sequence, self.eval)]
         )
-        self.longest_row = 2 * data.max_length - 1 if pipeline.kind == "pairs" else self.longest_sequence
+        is_tree = pipeline.kind == "pairs" or data.history == "per_turn"
+        self.longest_row = 2 * data.max_length - 1 if is_tree else self.longest_sequence
         identities = [source.identity() for source in pipeline.sources]
-        self.fingerprint = digest([FORMAT_VERSION, pipeline.settings, identities, pipeline.weights])
+        self.fingerprint = digest([_FINGERPRINT_VERSION, pipeline.settings, identities, pipeline.weights])
 
-    def _fittable(
-        self, index: int, tally: Tally, order: list[int] | None, *, with_held: bool = False
-    ) -> Iterator[tuple[Encoded, Source, Tally]]:
+    def _fittable(self, index: int, tally: Tally, held: Collection[int]) -> Iterator[tuple[Encoded, Source, Tally]]:
         source, encoder = self._pipeline.sources[index], self._pipeline.encoder
-
-        def examples() -> Iterator[tuple[Place, Example]]:
-            for place, example in source.examples(encoder.has_template, tally, order):
-                if with_held or example.key not in self._held:
-                    yield place, example
-                else:
-                    tally.add("Set aside {rows} whose prompt is held out", place)
-
-        return ((row, source, tally) for row in encoder.encode(source, examples(), tally))
+        for chunk in source.chunks(encoder.has_template, tally):
+            rows, own = encode_chunk(encoder, source, chunk, held)
+            tally.update(own)
+            yield from ((decoded(key, blob), source, tally) for key, blob in rows if blob)
 
     def _groups(self, rows: Iterable[tuple[Encoded, Source, Tally]], *, sides_apart: bool) -> Iterator[Group]:
-        pipeline, packer = self._pipeline, BinPacker(self._pipeline.data.max_length)
-        later: list[Group] = []
-        seen = 0
-        for row, source, tally in rows:
-            groups = list(pipeline.fitter.fit(row, source, tally))
-            for group in groups:
-                if pipeline.kind == "text":
-                    yield from packer.add(group.completions[0])
-                elif sides_apart and is_second_side(row, group):
-                    later.append(group)
-                else:
-                    yield group
-            seen += bool(groups)
-            if seen % UNPAIR_BLOCK == 0:
-                yield from later
-                later.clear()
-        yield from chain(later, packer.flush())
+        grouper = Grouper(self._pipeline, sides_apart=sides_apart)
+        for each in rows:
+            yield from grouper.add(*each)
+        yield from grouper.flush()
 
-    def _one_pass(self, index: int, epoch: int) -> Iterator[Group]:
-        config, source, tally = self._pipeline.config, self._pipeline.sources[index], Tally()
-        if epoch == 0:
-            self._tallies[index] = tally
-        order = None
-        if config.data.shuffle:
-            order = np.random.default_rng([config.train.seed, epoch, index, 1]).permutation(len(source.parts)).tolist()
-        return self._groups(self._fittable(index, tally, order), sides_apart=not config.data.shuffle)
+    def _epoch(self, lane: int, number: int) -> Epoch:
+        """Sources with weights each go round in a lane of their own. Otherwise one lane has them all."""
+        pipeline, data = self._pipeline, self._pipeline.data
+        indices = [lane] if pipeline.weights else list(range(len(pipeline.train_sources)))
+        passes = [Pass(pipeline, index, number, self._held, self._team) for index in indices]
+        for index, each in zip(indices, passes if number == 0 else (), strict=False):
+            self._tallies[index] = each.tally
+        rng = np.random.default_rng([pipeline.config.train.seed, number, lane, 2]) if data.shuffle else None
+        return Epoch(number, passes, data.shuffle_buffer, rng)
 
-    def _shuffled(self, groups: Iterator[Group], epoch: int, index: int = 0) -> Iterator[Group]:
-        config = self._pipeline.config
-        if not config.data.shuffle:
-            return groups
-        # As bytes, the buffer takes a tenth of the memory.
-        rng = np.random.default_rng([config.train.seed, epoch, index, 2])
-        return (from_bytes(blob)[0] for blob in shuffled(map(to_bytes, groups), config.data.shuffle_buffer, rng))
-
-    def _mixed(self, weights: list[float]) -> Iterator[Group]:
-        """Each source goes round without end, and the one furthest behind its share is next."""
-
-        def endless(index: int) -> Iterator[Group]:
-            return chain.from_iterable(self._shuffled(self._one_pass(index, n), n, index) for n in count())
-
-        streams, drawn = [endless(index) for index in range(len(weights))], [0.5] * len(weights)
-        while True:
-            index = min(range(len(weights)), key=lambda i: drawn[i] / weights[i])
-            drawn[index] += 1
-            yield next(streams[index])
-
-    def _steps(self) -> Iterator[list[Group]]:
-        pipeline = self._pipeline
-        for epoch in count():
-            passes = [self._one_pass(index, epoch) for index in range(len(pipeline.train_sources))]
-            rows = self._mixed(pipeline.weights) if pipeline.weights else self._shuffled(chain(*passes), epoch)
-            while step := list(islice(rows, pipeline.config.train.batch_size)):
-                yield step
+    def _step(self, epochs: list[Epoch], drawn: list[float]) -> list[bytes]:
+        """With weights, the source furthest behind its share is next. Without, an epoch's last step may be short."""
+        weights, rows = self._pipeline.weights or [1.0], list[bytes]()
+        while len(rows) < self._pipeline.config.train.batch_size:
+            lane = min(range(len(weights)), key=lambda i: drawn[i] / weights[i])
+            if (row := epochs[lane].take()) is not None:
+                rows.append(row)
+                drawn[lane] += 1
+                continue
+            epochs[lane] = self._epoch(lane, epochs[lane].number + 1)
+            if rows and not self._pipeline.weights:
+                break
+        return rows
 
     def batches(self, start_step: int = 0) -> Iterator[list[Group]]:
-        return islice(self._steps(), start_step, None)
+        lanes = range(len(self._pipeline.weights or [1]))
+        if (stored := self._stored) and stored["batches"] <= start_step:
+            done, drawn = stored["batches"], list(stored["drawn"])
+            epochs = [self._epoch(lane, stored["epochs"][lane]["number"]) for lane in lanes]
+            for epoch, state in zip(epochs, stored["epochs"], strict=True):
+                epoch.restore(state)
+        else:
+            done, drawn, epochs = 0, [0.5 for _ in lanes], [self._epoch(lane, 0) for lane in lanes]
+        for number in count(done + 1):
+            rows = self._step(epochs, drawn)
+            if number >= start_step:
+                self._recent.append({"batches": number, "drawn": [*drawn], "epochs": [e.state() for e in epochs]})
+            if number > start_step:
+                yield [from_bytes(row)[0] for row in rows]
+
+    def share_reading(self, rank: int, size: int, gather: Callable[[Any], list[Any]]) -> None:
+        self._team = Team(rank, size, gather)
+
+    def save_position(self, batches: int, folder: Path) -> None:
+        # A copy, as another thread may be drawing the next batch.
+        known = [*self._recent.copy(), *([self._stored] if self._stored else [])]
+        if state := next((state for state in known if state["batches"] == batches), None):
+            write_position(folder, self._order, state)
+
+    def load_position(self, folder: Path) -> None:
+        self._stored = read_position(folder, self._order)
+        if self._stored is None:
+            logger.info("The checkpoint has no position in the stream, which is read again up to its step.")
+
+    @property
+    def _order(self) -> list[object]:
+        train, data = self._pipeline.config.train, self._pipeline.data
+        return [self.fingerprint, train.seed, train.batch_size, data.shuffle, data.shuffle_buffer]
 
     def rows(self) -> Iterator[Group]:
         pipeline = self._pipeline
@@ -151,7 +170,7 @@ class StreamedData(PreparedData):
         if not pipeline.eval_source:
             self._eval_tallies = [Tally() for _ in pipeline.sources]
         for index, tally in enumerate(self._tallies):
-            yield from self._groups(self._fittable(index, tally, None, with_held=True), sides_apart=False)
+            yield from self._groups(self._fittable(index, tally, ()), sides_apart=False)
         yield from self.eval if pipeline.eval_source else ()
 
     @property

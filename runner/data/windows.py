@@ -3,7 +3,7 @@
 from bisect import bisect_left, bisect_right, insort
 from collections.abc import Iterator
 
-from runner.group import Completion, Group
+from runner.core.group import Completion, Group
 
 BUFFER_WINDOWS = 512
 
@@ -28,11 +28,18 @@ class BinPacker:
         self._by_size: list[tuple[int, int]] = []  # (size, -arrival), so that the oldest of a size goes first
         self._arrivals = self._tokens = 0
 
-    def add(self, window: Completion) -> Iterator[Group]:
+    @property
+    def waiting(self) -> list[Completion]:
+        return list(self._waiting.values())
+
+    def hold(self, window: Completion) -> None:
         self._arrivals += 1
         self._tokens += len(window.ids)
         self._waiting[self._arrivals] = window
         insort(self._by_size, (len(window.ids), -self._arrivals))
+
+    def add(self, window: Completion) -> Iterator[Group]:
+        self.hold(window)
         if len(self._waiting) >= self._buffer and self._tokens >= 4 * self._capacity:
             oldest = next(iter(self._waiting))
             yield self._bin(bisect_left(self._by_size, (len(self._waiting[oldest].ids), -oldest)))

@@ -2,28 +2,38 @@
 
 import importlib
 import logging
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 
+from runner.config.plugins import Plugins
 from runner.config.schema import RunConfig
+from runner.core.errors import Refusal, RunFailed, RunInterrupted
+from runner.core.files import read_json, remove_folder, whole_folder
+from runner.core.signals import stop
 from runner.data.prepare import PreparedData, prepare
 from runner.data.tokenizer import load_tokenizer
-from runner.engines.state import TrainingState
-from runner.engines.world import World
-from runner.errors import RunInterrupted
+from runner.engines.parallel.state import TrainingState
+from runner.engines.parallel.world import World
+from runner.engines.steps import Cadence, count_steps
+from runner.methods.online import OnlineMethod
+from runner.models.loading import plain_model
+from runner.models.policy import PolicyLoader
+from runner.models.saving import save_model, save_tokenizer
 from runner.models.start import Start, find_start
-from runner.plugins import Hooks
-from runner.runs.checkpoints import newest_checkpoint, prune_checkpoints, write_checkpoint
-from runner.runs.folder import RunFolder, remove_folder, whole_folder
+from runner.models.tokens import with_tokens
+from runner.rollout.limits import RolloutFailed
+from runner.rollout.rewards import CheckedReward, RewardRegistry
+from runner.runs.checkpoints import newest_checkpoint, prune_checkpoints, read_checkpoint, write_checkpoint
+from runner.runs.folder import RunFolder
+from runner.runs.history import History
 from runner.runs.model_card import write_model_card
 from runner.runs.recorder import Recorder
 from runner.runs.result import summarize
-from runner.runs.stopping import stop
 from runner.runs.tracking import tracking
 
 log = logging.getLogger(__name__)
@@ -42,14 +52,41 @@ class Job:
     data: PreparedData
     total_steps: int
     recorder: Recorder
-    hooks: Hooks
+    plugins: Plugins
+    policy: PolicyLoader
+
+    def __post_init__(self) -> None:
+        self.done = self._saved = 0  # steps
+        self.history = History(self.config.train)
+        self.recorder.listeners.append(lambda line: self.history.add(line))
+
+    def load_rewards(self) -> list[CheckedReward]:
+        method = self.config.rl_method
+        entries = method.rewards if isinstance(method, OnlineMethod) else []
+        return RewardRegistry(self.plugins).load(entries, self.config, self.world.device)
+
+    def steps(self, done: int) -> Iterator[int]:
+        """The numbers of the steps that are left, until `train.patience` runs out."""
+        for step in range(done + 1, self.total_steps + 1):
+            if self.history.is_out_of_patience:
+                log.info("Stopping after step %d: train.patience has run out without a better evaluation.", step - 1)
+                return
+            yield step
 
     def evaluates_at(self, step: int) -> bool:
-        every = self.config.train.eval_every
-        return len(self.data.eval) > 0 and (step in (0, self.total_steps) or (every > 0 and step % every == 0))
+        train = self.config.train
+        cadence = Cadence.of(train.eval_every, train.evals_per_epoch, self.config, self.data)
+        return len(self.data.eval) > 0 and (step in (0, self.total_steps) or step in cadence)
+
+    def catch_up(self, evaluate: Callable[[], object]) -> None:
+        """Evaluates the step that the run starts from, if that is due and no earlier attempt has recorded it."""
+        if self.evaluates_at(self.done) and self.history.evaluated_step != self.done:
+            evaluate()
+            self.history = self.world.gather(self.history)[0]
 
     def saves_at(self, step: int) -> bool:
-        return self.config.train.save_every > 0 and step % self.config.train.save_every == 0
+        train = self.config.train
+        return step in Cadence.of(train.save_every, train.saves_per_epoch, self.config, self.data)
 
     def seed_step(self, step: int) -> None:
         """Dropout and TRL's sampling depend on seed and step alone, so a checkpoint needs no generator state."""
@@ -60,85 +97,142 @@ class Job:
     def resume(self, state: TrainingState) -> tuple[int, Any]:
         """Loads the newest good checkpoint. Returns the steps done, which may be 0 or all, and their `extra`.
 
-        Every process calls it, before anything is recorded. Unless it returns 0, that step's evaluation is on record.
-        From here on a signal waits for `finish_step`.
+        Every process calls it, before anything is recorded. From here on a signal waits for `finish_step`.
         """
-        checkpoint = self.world.gather(newest_checkpoint(self.folder) if self.world.is_first else None)[0]
-        done, extra = (0, None) if checkpoint is None else (checkpoint.step, checkpoint.extra)
+        checkpoint = newest_checkpoint(self.folder, self.world)
+        self.done, extra = (0, None) if checkpoint is None else (checkpoint.step, checkpoint.extra)
         if checkpoint is not None:
             state.restore(checkpoint)
-            log.info("Resuming after step %d of %d, from %s", done, self.total_steps, checkpoint.path)
+            self.data.load_position(checkpoint.path)
+            log.info("Resuming after step %d of %d, from %s", self.done, self.total_steps, checkpoint.path)
         if self.world.is_first:
-            self.folder.rewind(done)
-            if (recorded := sum("loss" in line for line in self.folder.read_metrics())) != done:
-                log.warning("metrics.jsonl has %d of the %d steps done, so result.json will be off.", recorded, done)
-        stop.deferred = True
-        return done, extra
+            self.folder.rewind(self.done)
+            lines = self.folder.read_metrics()
+            if (recorded := sum("loss" in line for line in lines)) != self.done:
+                log.warning(
+                    "metrics.jsonl has %d of the %d steps done, so result.json will be off.", recorded, self.done
+                )
+            self.history = History(self.config.train, lines)
+        self.history = self.world.gather(self.history)[0]
+        self._saved, stop.deferred = self.done, True
+        if self._pauses:
+            raise RunInterrupted(f"The run is paused after step {self.done} of {self.total_steps}, by train.pause_at.")
+        return self.done, extra
+
+    @property
+    def _is_over(self) -> bool:
+        return self.done == self.total_steps or self.history.is_out_of_patience
+
+    @property
+    def _pauses(self) -> bool:
+        return self.config.train.pause_at is not None and self.done >= self.config.train.pause_at and not self._is_over
 
     def finish_step(self, step: int, state: TrainingState, extra: Callable[[], Any] = lambda: None) -> None:
         """Every process calls it once the step's metrics and evaluation are recorded. `extra` gives JSON.
 
         Saves a checkpoint when one is due. If any process has had a signal, saves and raises RunInterrupted.
         """
-        signalled, is_last = any(self.world.gather(bool(stop.received))), step == self.total_steps
-        # The last step's checkpoint guards the whole run against a failure while final/ is written.
-        if signalled or self.saves_at(step) or (is_last and self.config.train.save_every > 0):
-            self._save_checkpoint(step, state, extra())
-        if signalled and not is_last:
-            raise RunInterrupted(f"The run was stopped after step {step} of {self.total_steps}.")
+        gathered = self.world.gather((bool(stop.received), self.history))
+        self.done, self.history, train = step, gathered[0][1], self.config.train
+        if self.history.loss_ran_away:
+            raise RunFailed(
+                f"The loss was above train.max_loss={train.max_loss} in the {train.max_loss_patience} steps up to "
+                f"step {step}. Try a lower train.lr, or raise that limit."
+            )
+        stops = (any(signalled for signalled, _ in gathered) and not self._is_over) or self._pauses
+        if stops or self.saves_at(step) or (step == self.history.kept_step and not self._is_over):
+            self._save_checkpoint(state, extra())
+        if stops:
+            how = "is paused" if self._pauses else "was stopped"
+            raise RunInterrupted(f"The run {how} after step {step} of {self.total_steps}.")
 
-    def _save_checkpoint(self, step: int, state: TrainingState, extra: Any) -> None:
+    @contextmanager
+    def saving_if_rollout_fails(self, done: int, state: TrainingState, extra: Callable[[], Any]) -> Iterator[None]:
+        """A rollout fails on every process at once, and leaves the weights as they were after `done` steps."""
+        try:
+            yield
+        except RolloutFailed:
+            self.done = done
+            if done != self._saved:
+                self._save_checkpoint(state, extra())
+            raise
+
+    def _save_checkpoint(self, state: TrainingState, extra: Any) -> None:
+        path = write_checkpoint(self.folder, self.done, state.export(), extra, processes=self.world)
+        self._saved = self.done
         if self.world.is_first:
-            path = write_checkpoint(self.folder, step, state.export(), extra)
+            self.data.save_position(-(-self.done // self.config.rl_method.updates_per_batch), path)
             log.debug("Saved %s", path)
-            if step < self.total_steps or self.saves_at(step):  # otherwise it goes again when the run has finished
-                prune_checkpoints(self.folder, self.config.train.keep_checkpoints)
-                self.hooks.saved(path)
-        else:
-            for _ in state.export():  # gathering a sharded tensor takes every process
-                pass
+            prune_checkpoints(self.folder, self.config.train.keep_checkpoints, self.history.kept_step)
+            self.plugins.saved(path)
         self.world.barrier()
 
-    def save_final(self, model: Any, state_dict: dict[str, Any] | None = None) -> None:
-        """Every process calls it. A sharded model's first process passes the gathered weights."""
-        if self.world.is_first:
-            with whole_folder(self.folder.final) as folder:
-                options = {"selected_adapters": ["default"]} if hasattr(model, "peft_config") else {}
-                model.save_pretrained(folder, state_dict=state_dict, **options)
-                self.tokenizer.save_pretrained(folder)
-                write_model_card(folder, self.config)
-            self.hooks.saved(self.folder.final)
-            if self.config.qat.enabled:
-                from runner.models.qat import save_converted
+    def save_final(self, model: Any, state: TrainingState, weights: Callable[[], dict[str, Any] | None]) -> None:
+        """Every process calls it. `weights` gathers a sharded model's. If writing fails, the last step is saved."""
+        best = self.history.kept_step
+        if goes_back := best is not None and best != self.done:
+            log.info("final/ gets the weights of step %d, whose evaluation was the best.", best)
+            state.restore(read_checkpoint(self.folder.checkpoint(best), self.world))
+        state_dict, failure = weights(), None
+        try:
+            if self.world.is_first:
+                self._write_final(model, state_dict)
+        except Exception as error:
+            failure = error
+        if self.world.gather(failure is not None)[0] and self._saved != self.done and not goes_back:
+            with suppress(OSError) if self.world.size == 1 else nullcontext():  # the first failure says more
+                self._save_checkpoint(state, None)
+        if failure:
+            raise failure
 
-                with whole_folder(self.folder.quantized) as folder:
-                    save_converted(self.config, self.start, self.folder.final, folder)
-                    self.tokenizer.save_pretrained(folder)
-        self.world.barrier()
+    def _write_final(self, model: Any, state_dict: dict[str, Any] | None) -> None:
+        with whole_folder(self.folder.final) as folder:
+            save_model(folder, model, self.tokenizer, self.config, state_dict)
+            write_model_card(folder, self.config)
+        self.plugins.saved(self.folder.final)
+        if self.config.qat.enabled:
+            from runner.models.qat import save_converted
 
-
-def count_steps(config: RunConfig, data: PreparedData) -> int:
-    if config.train.max_steps is not None:
-        return config.train.max_steps
-    assert data.steps_per_epoch is not None, "a rule refuses a stream without max_steps"
-    return math.ceil(round(config.train.epochs * data.steps_per_epoch, 6)) * config.rl_method.updates_per_batch
+            with whole_folder(self.folder.quantized) as folder:
+                save_converted(self.config, self.start, self.plugins, self.folder.final, folder)
+                save_tokenizer(folder, self.tokenizer, getattr(plain_model(model), "generation_config", None))
 
 
 def open_job(config: RunConfig, folder: RunFolder, world: World) -> Job:
+    plugins = Plugins(config.plugins)
+    config = plugins.bind(config)
     tokenizer = load_tokenizer(config.model)
     data = prepare(config, tokenizer)
+    if folder.inputs_file.exists() and read_json(folder.inputs_file).get("data", data.fingerprint) != data.fingerprint:
+        raise Refusal("The data changed while the run was starting. Repeat the command.")
     total_steps = count_steps(config, data)
     recorder = Recorder(folder, total_steps, active=world.is_first)
-    hooks = Hooks(config)
-    recorder.listeners.append(hooks.step_finished)
-    return Job(config, world, folder, find_start(config), tokenizer, data, total_steps, recorder, hooks)
+    plugins.setup(config)
+    recorder.listeners.append(plugins.step_finished)
+    start = with_tokens(find_start(config), config, tokenizer, data, folder, writes=world.is_first)
+    if config.data.streaming and world.size > 1:
+        data.share_reading(world.rank, world.size, world.for_another_thread().gather)
+    policy = PolicyLoader(config, start, plugins, tokenizer)
+    return Job(config, world, folder, start, tokenizer, data, total_steps, recorder, plugins, policy)
+
+
+@contextmanager
+def _tf32(is_wanted: bool) -> Iterator[None]:
+    if not is_wanted:
+        yield
+        return
+    before, torch.backends.cuda.matmul.allow_tf32 = torch.backends.cuda.matmul.allow_tf32, True
+    try:
+        yield
+    finally:
+        torch.backends.cuda.matmul.allow_tf32 = before
 
 
 def run_job(config: RunConfig, folder: RunFolder, world: World) -> None:
     world.reset_peak_memory()
     job = open_job(config, folder, world)
-    shown = set(job.data.notes)
-    with tracking(config, job.recorder):
+    config, shown = job.config, set(job.data.notes)
+    with tracking(config, job.recorder, job.plugins), _tf32(config.train.tf32):
         importlib.import_module(ENGINES[config.engine.name]).train(job)
     for note in job.data.notes:  # a stream's counts are known only now
         if note not in shown:
@@ -146,7 +240,7 @@ def run_job(config: RunConfig, folder: RunFolder, world: World) -> None:
     peak_memory_mib = world.peak_memory_mib()
     if world.is_first:
         result = summarize(folder, config, "finished", peak_memory_mib=peak_memory_mib)
-        job.hooks.training_finished(result)
+        job.plugins.training_finished(result)
         folder.write_result(result)
-        if not job.saves_at(job.total_steps):
-            remove_folder(folder.checkpoint(job.total_steps))
+        if not job.saves_at(job.done):  # one that an earlier attempt saved when it could not write final/
+            remove_folder(folder.checkpoint(job.done))

@@ -1,0 +1,1 @@
+"""One run's processes: torchrun, SLURM tasks and their failures."""

@@ -1,23 +1,25 @@
 """Decides whether a run may use a folder: a new one, its own unfinished one, or its own finished one."""
 
-import dataclasses
 import errno
 import json
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
+from runner.check.preflight import Checked
 from runner.config.schema import RunConfig
-from runner.config.storage import walk
-from runner.errors import Refusal
-from runner.launch.preflight import Checked
+from runner.core.errors import Refusal
+from runner.core.files import read_json, write_whole
+from runner.core.overrides import override
+from runner.engines.steps import count_steps
 from runner.models.files import config_file, hash_weights
-from runner.models.start import find_start, read_json
-from runner.runs.folder import FORMAT_VERSION, RunFolder, write_whole
+from runner.models.start import find_start
+from runner.runs.folder import FORMAT_VERSION, RunFolder
+from runner.use.compare.provenance import sources_digest, training_keys
 
 # Each input is compared by its content, so the keys that only say where it lies may change.
 LOCATIONS = {
@@ -33,7 +35,7 @@ CHANGED_INPUT = {
 @contextmanager
 def locked(folder: RunFolder) -> Iterator[None]:
     """The system lets go of the lock when this process ends, however it ends."""
-    lock = FileLock(folder.path / ".lock", timeout=0)
+    lock = FileLock(folder.path / ".lock", timeout=1)  # `status` holds it for a moment
     try:
         lock.acquire()
     except Timeout as error:
@@ -44,6 +46,18 @@ def locked(folder: RunFolder) -> Iterator[None]:
         yield
     finally:
         lock.release()
+
+
+def is_locked(folder: RunFolder) -> bool:
+    if not (folder.path / ".lock").exists():
+        return False
+    try:
+        with FileLock(folder.path / ".lock", timeout=0):
+            return False
+    except Timeout:
+        return True
+    except OSError:  # another user's folder
+        return False
 
 
 def unwritable(folder: RunFolder, error: OSError) -> Refusal:
@@ -58,7 +72,12 @@ def is_finished(folder: RunFolder) -> bool:
 def check_folder(folder: RunFolder, checked: Checked) -> list[str]:
     """Refuses a folder that holds anything this run would overwrite and cannot continue. Returns warnings."""
     owned = (folder.metrics_file, folder.samples_file, folder.result_file, folder.inputs_file)
-    models = [folder.checkpoints, folder.final, *([folder.quantized] if checked.config.qat.enabled else [])]
+    models = [
+        folder.checkpoints,
+        folder.final,
+        folder.path / "start",
+        *([folder.quantized] if checked.config.qat.enabled else []),
+    ]
     present = [path.name for path in (*owned, *models) if path.exists()]
     if not folder.config_file.exists():  # asked last, as another node may be writing it, and writes it first
         if present:
@@ -71,18 +90,32 @@ def check_folder(folder: RunFolder, checked: Checked) -> list[str]:
         earlier = folder.read_config()
     except Refusal as error:
         raise Refusal(f"{error} A run there would overwrite it. Set another output_dir.") from error
-    if not _has_trained(folder):
+    if not folder.has_trained:
         return []
     if found := _differences(folder, earlier, checked):
         raise Refusal(
             "\n  ".join([f"{folder.path} holds a run that differs from this one:", *found])
             + "\nRepeat that run's settings to continue it, or set another output_dir."
-            + (f" To train on from its result, add init_from={folder.path}." if folder.final.is_dir() else "")
+            + (
+                f" To train on from its result, add {override('init_from', folder.path)}."
+                if folder.final.is_dir()
+                else ""
+            )
         )
     before, now = earlier.hardware.compute_dtype, checked.config.hardware.compute_dtype
     if before != now and folder.checkpoint_steps() and not is_finished(folder):
         return [f"The run computed in {before} and continues in {now}, so it will differ from an uninterrupted one."]
     return []
+
+
+def check_inputs(checked: Checked, expected: Mapping[str, str]) -> None:
+    """The jobs of a sweep are ranked together, so each has to read what all were checked with."""
+    found = inputs_of(checked) if expected else {}
+    for name in (name for name in expected if found.get(name) != expected[name]):
+        raise Refusal(
+            f"Since the sweep began, {CHANGED_INPUT[name]}, so this job would not be comparable with the others. "
+            "Undo the change and repeat the command, or start again with another hydra.sweep.dir."
+        )
 
 
 def begin_attempt(folder: RunFolder, checked: Checked) -> None:
@@ -91,29 +124,33 @@ def begin_attempt(folder: RunFolder, checked: Checked) -> None:
         for unfinished in folder.path.glob(".*.*[0-9].partial"):
             if unfinished.name.startswith((".config.yaml.", ".inputs.json.", ".result.json.")):
                 unfinished.unlink()
+        if (
+            folder.config_file.exists()
+            and not folder.has_trained
+            and _differences(folder, folder.read_config(), checked)
+        ):
+            folder.metrics_file.unlink(missing_ok=True)  # its first evaluation was of another run
         folder.write_config(checked.config)
-        write_whole(folder.inputs_file, json.dumps({"format_version": FORMAT_VERSION, **_inputs(checked)}) + "\n")
+        record: dict[str, Any] = {"format_version": FORMAT_VERSION, **inputs_of(checked)}
+        if checked.data is not None:
+            record |= {
+                "sources": sources_digest(checked.config.data),
+                "steps": count_steps(checked.config, checked.data),
+            }
+        write_whole(folder.inputs_file, json.dumps(record) + "\n")
         folder.result_file.unlink(missing_ok=True)
     except OSError as error:
         raise unwritable(folder, error) from error
 
 
-def _has_trained(folder: RunFolder) -> bool:
-    if folder.checkpoint_steps() or folder.final.exists():
-        return True
-    with suppress(FileNotFoundError):
-        return b'"loss"' in folder.metrics_file.read_bytes()
-    return False
-
-
 def _differences(folder: RunFolder, earlier: RunConfig, checked: Checked) -> list[str]:
-    before, now = _training_keys(earlier), _training_keys(checked.config)
+    before, now = training_keys(earlier), training_keys(checked.config)
     if before["rl_method.name"] != now["rl_method.name"]:  # the other method's keys would only bury this
         return [f"rl_method was {before['rl_method.name']} and is {now['rl_method.name']}"]
     changed = [key for key in before | now if before.get(key) != now.get(key)]
     stored = read_json(folder.inputs_file) if folder.inputs_file.exists() else {}
     inputs = []
-    for name, fingerprint in _inputs(checked).items():
+    for name, fingerprint in inputs_of(checked).items():
         if stored.get(name) == fingerprint:
             changed = [key for key in changed if not _is_location(key, name)]
         elif name in stored:
@@ -130,20 +167,7 @@ def _shown(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, default=str)
 
 
-def _training_keys(config: RunConfig) -> dict[str, Any]:
-    """The values that decide what is learned, as config.yaml holds them."""
-    keys: dict[str, Any] = {}
-    incidental: tuple[str, ...] = ()
-    for key, field, value in walk(config):
-        has_sections = isinstance(value, list) and any(map(dataclasses.is_dataclass, value))
-        if field.metadata.get("incidental"):
-            incidental += (f"{key}.",)
-        elif not (key.startswith(incidental) or dataclasses.is_dataclass(value) or has_sections):
-            keys[key] = json.loads(_shown(value))
-    return keys
-
-
-def _inputs(checked: Checked) -> dict[str, str]:
+def inputs_of(checked: Checked) -> dict[str, str]:
     if checked.data is None:  # a login node that cannot reach the hub
         return {}
     start = find_start(checked.config)

@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import signal
+import sys
 import time
 import traceback
 from collections.abc import Iterator
@@ -12,30 +13,38 @@ from contextlib import suppress
 from pathlib import Path
 
 from runner.config.schema import RunConfig
-from runner.errors import Refusal, RunFailed, RunInterrupted
-from runner.runs.folder import RunFolder, write_whole
+from runner.core.errors import Refusal, RunFailed, RunInterrupted
+from runner.core.files import write_whole
+from runner.core.signals import stop
+from runner.runs.folder import RunFolder
 
 KINDS: dict[str, type[Exception]] = {kind.__name__: kind for kind in (Refusal, RunInterrupted, RunFailed)}
 
-# torch and safetensors raise these as text, in classes that say nothing of the cause.
-GPU_MEMORY = ("CUDA out of memory", "CUDA error: out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
-HOST_MEMORY = ("DefaultCPUAllocator", "std::bad_alloc", os.strerror(errno.ENOMEM))
-FULL_DISK = (os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT), os.strerror(errno.EFBIG))
+FULL_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+# CUDA's libraries, torch's CPU allocator and safetensors give these causes only as text, which picks the advice.
+GPU_MEMORY_TEXTS = ("CUDA out of memory", "CUDA error: out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
+HOST_MEMORY_TEXTS = ("DefaultCPUAllocator", "std::bad_alloc", os.strerror(errno.ENOMEM))
+FULL_DISK_TEXTS = tuple(map(os.strerror, FULL_DISK))
 
 
 def readable(error: BaseException, folder: RunFolder) -> Exception:
     """The error as the user should see it."""
+    # A library may turn the interrupt into an error of its own.
+    was_interrupted = isinstance(error, KeyboardInterrupt) or (stop.received and not stop.deferred)
+    if was_interrupted and not isinstance(error, RunInterrupted):
+        return RunInterrupted("The run was stopped.")
     if isinstance(error, Refusal | RunFailed):
         return error
-    if isinstance(error, KeyboardInterrupt):
-        return RunInterrupted("The run was stopped.")
+    torch = sys.modules.get("torch")  # the launcher does not import it
     for cause in _chain(error):
         text = str(cause).strip().partition("\n")[0] or type(cause).__name__
-        if any(sign in text for sign in GPU_MEMORY):
+        code = cause.errno if isinstance(cause, OSError) else None
+        untyped = text if code is None else ""
+        if (torch and isinstance(cause, torch.OutOfMemoryError)) or any(sign in untyped for sign in GPU_MEMORY_TEXTS):
             return RunFailed(f"The GPU ran out of memory: {text}\n{_memory_advice(folder)}")
-        if isinstance(cause, MemoryError) or any(sign in text for sign in HOST_MEMORY):
+        if isinstance(cause, MemoryError) or code == errno.ENOMEM or any(sign in untyped for sign in HOST_MEMORY_TEXTS):
             return RunFailed(f"This machine ran out of memory: {text}\n{_memory_advice(folder)}")
-        if any(sign in text for sign in FULL_DISK):
+        if code in FULL_DISK or any(sign in untyped for sign in FULL_DISK_TEXTS):
             return RunFailed(f"The disk is full, or a quota or size limit was reached: {text}\n{_disk_advice(folder)}")
     where = traceback.extract_tb(error.__traceback__)[-1]
     return RunFailed(
@@ -72,12 +81,17 @@ def _memory_advice(folder: RunFolder) -> str:
 
 
 def _memory_savers(config: RunConfig) -> Iterator[str]:
+    if config.holds_packs and config.train.held_tokens:
+        yield "train.held_tokens=0"
+    if config.chooses_recomputed_layers and config.train.recomputed_layers != "all":
+        yield "train.recomputed_layers=all"
     if config.engine.name == "packed":
         yield f"a train.pack_tokens below {config.train.pack_tokens}"
     else:
         yield "a smaller engine.micro_batch"
     if not config.train.gradient_checkpointing:
-        yield "train.gradient_checkpointing=true"
+        # `auto` goes by the estimate, which has just proved too low.
+        yield "train.gradient_checkpointing=true" + " train.recomputed_layers=all" * (config.engine.name == "packed")
     if config.hardware.world_size > 1 and config.hardware.strategy == "ddp":
         yield "hardware.strategy=fsdp"
 
@@ -94,7 +108,7 @@ def _reports(folder: RunFolder) -> Path:
 
 
 def report_failure(folder: RunFolder, name: str, error: Exception, *, is_cause: bool = False) -> None:
-    """With `is_cause`, this report comes before all others."""
+    """Leaves the error for the launcher. With `is_cause`, it comes before all others."""
     kind = next(label for label, kind in KINDS.items() if isinstance(error, kind))
     with suppress(OSError):  # the launcher can tell a full disk by itself
         _reports(folder).mkdir(exist_ok=True)

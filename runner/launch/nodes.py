@@ -6,7 +6,7 @@ import subprocess
 from dataclasses import dataclass
 
 from runner.config.hardware import HardwareConfig
-from runner.errors import Refusal
+from runner.core.errors import Refusal
 
 DEFAULT_PORT = 29500
 SLURM_PORTS = range(20000, 30000)  # below those that the system hands out

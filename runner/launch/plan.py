@@ -2,88 +2,131 @@
 
 import logging
 import shlex
-from dataclasses import replace
+from dataclasses import is_dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from runner.check.preflight import Checked, examine
+from runner.check.validate import validate
 from runner.config.schema import RunConfig
-from runner.config.storage import to_yaml
-from runner.config.validate import validate
-from runner.launch.preflight import Checked, examine
+from runner.config.storage import to_yaml, walk
+from runner.core.console import logging_to
+from runner.core.machine import GIB
+from runner.engines.steps import count_steps
 from runner.launch.run import default_output_dir
 from runner.launch.torchrun import worker_command
-from runner.runs.console import logging_to
+from runner.methods.online import OnlineMethod
 from runner.runs.folder import RunFolder
-
-if TYPE_CHECKING:
-    from runner.launch.sizing import Memory
 
 log = logging.getLogger(__name__)
 
-GIB = 2**30
 
-
-def plan(config: RunConfig, *, brief: bool = False) -> Checked:
-    """With `brief`, it says only how large the run is and whether it can work."""
+def plan(config: RunConfig, *, brief: bool = False, every_key: bool = False) -> Checked:
+    """The answer comes first. With `brief`, only the answer does; with `every_key`, the whole config follows."""
     with logging_to():
         checked = examine(replace(config, output_dir=config.output_dir or default_output_dir(config)), launching=False)
-        config = checked.config
+        try:
+            checked.warnings = validate(checked.config, checked.facts) + checked.warnings
+            log.info("The run is valid%s.", "" if checked.data else ", as far as it could be checked here")
+        finally:  # a refusal for lack of memory is easier to act on beside the estimate
+            _show_peak(checked)
+            _show_work(checked)
+            for warning in checked.warnings:
+                log.warning("%s", warning)
+            if not brief:
+                _show_details(checked)
         if not brief:
-            log.info("%s", to_yaml(config))
-            for note in checked.data.notes if checked.data else []:
-                log.info("%s", note)
-        _show_work(checked)
-        if checked.memory:
-            _show_memory(checked, checked.memory, brief=brief)
-        else:
-            log.info("Memory: not estimated, because the model's sizes are not known here.")
-        checked.warnings = validate(config, checked.facts) + checked.warnings
-        for warning in checked.warnings:
-            log.warning("%s", warning)
-        if not brief:
-            _show_launch(config)
-        log.info("The run is valid%s.", "" if checked.data else ", as far as it could be checked here")
+            _show_launch(checked.config)
+            _show_config(checked.config, every_key)
     return checked
 
 
-def _show_work(checked: Checked) -> None:
-    from runner.engines.job import count_steps
+def _show_peak(checked: Checked) -> None:
+    hardware, memory = checked.config.hardware, checked.memory
+    if memory is None:
+        log.info("Memory: not estimated, because the model's sizes are not known here.")
+        return
+    total, verdict = memory.estimate.total, "The memory of this hardware is not known; set hardware.memory_gib"
+    if memory.available:
+        fits = "It fits" if total <= memory.available else "It does not fit"
+        verdict = f"{fits} in the {memory.available / GIB:.1f} GiB of hardware={hardware.name}"
+    caveat = ", unmeasured: this estimate has never been compared with a GPU" if hardware.device == "cuda" else ""
+    log.info("Peak memory: %.2f GiB (%.0f MiB)%s. %s.", total / GIB, total / 2**20, caveat, verdict)
 
-    config, data = checked.config, checked.data
+
+def _show_work(checked: Checked) -> None:
+    from runner.check.duration import training_seconds
+
+    config, data, method = checked.config, checked.data, checked.config.rl_method
     if data is None:
         return
-    steps, tokens = count_steps(config, data), ""
-    if data.train_tokens and data.steps_per_epoch:
-        epochs = steps / config.rl_method.updates_per_batch / data.steps_per_epoch
-        sampled = ", and the sampled ones" if config.rl_method.row_kind == "prompts" else ""
-        tokens = f" Epochs: {epochs:.3g}. Tokens: about {epochs * data.train_tokens:,.0f}{sampled}."
-    log.info("Steps: %s, of %d rows each.%s", f"{steps:,}", config.train.batch_size, tokens)
-
-
-def _show_memory(checked: Checked, memory: "Memory", *, brief: bool) -> None:
-    from runner.models.memory.estimate import trained_parameters
-
-    config, estimate = checked.config, memory.estimate
-    on_gpu = config.hardware.device == "cuda"
-    if not brief:
-        trained = trained_parameters(config, memory.shape)
-        source = " (from the sizes kept for this preset)" if checked.facts.model is None else ""
-        log.info("Parameters: %s%s; %s are trained.", f"{memory.shape.parameters:,}", source, f"{trained:,}")
-        assumed = "" if checked.data else ", if rows are as long as data.max_length"
+    steps = count_steps(config, data)
+    if not (data.train_tokens and data.train_rows and data.steps_per_epoch):
         log.info(
-            "Memory per %s, in GiB, at %s tokens a pass%s:",
-            "GPU" if on_gpu else "process",
-            f"{estimate.tokens:,}",
-            assumed,
+            "Steps: %s, of %d rows each. A stream's tokens, and so its time, are not known.",
+            f"{steps:,}",
+            config.train.batch_size,
         )
-        for name, size in estimate.parts.items():
-            log.info("  %-20s %7.2f", name, size / GIB)
-    verdict = "The memory of this hardware is not known; set hardware.memory_gib"
-    if memory.available:
-        fits = "It fits" if estimate.total <= memory.available else "It does not fit"
-        verdict = f"{fits} in the {memory.available / GIB:.1f} GiB of hardware={config.hardware.name}"
-    caveat = ", unmeasured: this estimate has never been compared with a GPU" if on_gpu else ""
-    log.info("Peak memory: %.2f GiB (%.0f MiB)%s. %s.", estimate.total / GIB, estimate.total / 2**20, caveat, verdict)
+        return
+    epochs, samples = steps / method.updates_per_batch / data.steps_per_epoch, isinstance(method, OnlineMethod)
+    tokens = f"about {epochs * data.train_tokens:,.0f}{', and the sampled ones' if samples else ''}"
+    log.info(
+        "Steps: %s, of %d rows each. Epochs: %.3g. Tokens: %s.", f"{steps:,}", config.train.batch_size, epochs, tokens
+    )
+    if checked.memory is None:
+        return
+    row = data.train_tokens / data.train_rows
+    sampled = method.num_generations * method.max_completion_length if isinstance(method, OnlineMethod) else 0
+    rows = epochs * data.train_rows * method.updates_per_batch
+    seconds = training_seconds(config, checked.memory.shape, rows * (row + sampled), row + method.reserved_tokens)
+    if seconds is None:
+        log.info("Time: not estimated, because this GPU's speed is not known. Name one in hardware.gpu.")
+    else:
+        rest = ", with completions at full length and without the time to sample them" if samples else ""
+        log.info("Time: roughly %s of training%s. This is an estimate.", _in_words(seconds), rest)
+
+
+def _in_words(seconds: float) -> str:
+    if seconds < 90:
+        return f"{max(seconds, 1):.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
+
+
+def _show_details(checked: Checked) -> None:
+    from runner.check.memory.estimate import trained_parameters
+
+    config, memory = checked.config, checked.memory
+    log.info("")
+    for note in checked.data.notes if checked.data else []:
+        log.info("%s", note)
+    if memory is None:
+        return
+    source = " (from the sizes kept for this preset)" if checked.facts.model is None else ""
+    trained = trained_parameters(config, memory.shape)
+    log.info("Parameters: %s%s; %s are trained.", f"{memory.shape.parameters:,}", source, f"{trained:,}")
+    if config.engine.name == "packed":
+        from runner.scoring.miniature import expected_layout
+
+        options = {"scalar_head": config.rl_method.scalar_head, "own_code": config.model.trust_remote_code}
+        log.info(
+            "Layout: %s.", expected_layout(memory.shape.settings, **options) or "not known before the weights load"
+        )
+    each = "GPU" if config.hardware.device == "cuda" else "process"
+    assumed = "" if checked.data else ", if rows are as long as data.max_length"
+    log.info("Memory per %s, in GiB, at %s tokens a pass%s:", each, f"{memory.estimate.tokens:,}", assumed)
+    for name, size in memory.estimate.parts.items():
+        log.info("  %-20s %7.2f", name, size / GIB)
+
+
+def _show_config(config: RunConfig, every_key: bool) -> None:
+    if every_key:
+        log.info("\n%s", to_yaml(config))
+        return
+    defaults = {key: value for key, _, value in walk(RunConfig(rl_method=type(config.rl_method)()))}
+    log.info("\n%s, with these keys off their defaults (--all prints every key):", config.rl_method.name)
+    for key, _, value in walk(config):
+        has_keys_below = any(map(is_dataclass, value if isinstance(value, list) else [value]))
+        if not has_keys_below and value != defaults.get(key):
+            log.info("  %s: %s", key, value)
 
 
 def _show_launch(config: RunConfig) -> None:

@@ -2,25 +2,28 @@
 
 import itertools
 import logging
+import math
+from collections.abc import Mapping
 from contextlib import nullcontext, suppress
 from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+from runner.check.preflight import Checked, preflight
 from runner.config.schema import RunConfig
-from runner.errors import Refusal, RunFailed, RunInterrupted
-from runner.launch.claim import begin_attempt, check_folder, is_finished, locked, unwritable
-from runner.launch.failures import forget_failures
+from runner.core.console import logging_to
+from runner.core.errors import Refusal, RunFailed, RunInterrupted
+from runner.core.overrides import override
+from runner.core.signals import stop
+from runner.launch.claim import begin_attempt, check_folder, check_inputs, is_finished, locked, unwritable
+from runner.launch.failures import death, forget_failures
 from runner.launch.nodes import Node, find_node
-from runner.launch.preflight import Checked, preflight
 from runner.launch.supervise import run_workers
 from runner.launch.worker import work
-from runner.runs.console import logging_to
 from runner.runs.folder import RunFolder
 from runner.runs.recorder import show_result
 from runner.runs.result import summarize
-from runner.runs.stopping import stop
 
 log = logging.getLogger(__name__)
 
@@ -41,21 +44,25 @@ def unused_name(stem: str, *, create: bool = False) -> str:
     return str(path)
 
 
-def run(config: RunConfig, *, isolated: bool = False) -> dict[str, Any]:
+def run(config: RunConfig, *, isolated: bool = False, inputs: Mapping[str, str] | None = None) -> dict[str, Any]:
     """Trains, or continues what is in `output_dir`. Returns the contents of result.json.
 
-    With `isolated`, even one process trains outside the caller's.
+    With `isolated`, even one process trains outside the caller's. `inputs` are those that a sweep has checked.
     """
-    try:
-        with stop.listening():
-            return _run(config, isolated)
-    except KeyboardInterrupt as error:
-        raise RunInterrupted("The run was stopped.") from error
+    with stop.listening():
+        try:
+            return _run(config, isolated, inputs or {})
+        except (Exception, KeyboardInterrupt) as error:
+            was_interrupted = isinstance(error, KeyboardInterrupt) or (stop.received and not stop.deferred)
+            if was_interrupted and not isinstance(error, RunFailed):
+                raise RunInterrupted("The run was stopped.") from error
+            raise
 
 
-def _run(given: RunConfig, isolated: bool) -> dict[str, Any]:
+def _run(given: RunConfig, isolated: bool, inputs: Mapping[str, str]) -> dict[str, Any]:
     with logging_to():
         checked = preflight(replace(given, output_dir=given.output_dir or default_output_dir(given)), launching=True)
+    check_inputs(checked, inputs)
     config = checked.config
     node = find_node(config.hardware)
     if config.hardware.nodes > 1 and not given.output_dir:
@@ -112,12 +119,24 @@ def _attempt(folder: RunFolder, checked: Checked, node: Node, isolated: bool) ->
                 forget_failures(folder)
 
 
+def record_death(config: RunConfig, status: int) -> Exception:
+    """For a run whose process ended without a word."""
+    folder = RunFolder(Path(str(config.output_dir)))
+    if not folder.config_file.exists():
+        return RunFailed(f"Its process ended before the run began (status {status}). See {folder.log_file}")
+    if is_finished(folder):  # it died while its model was scored
+        return death(status, folder)
+    return _record(folder, folder.read_config(), death(status, folder), Node())
+
+
 def _record(folder: RunFolder, config: RunConfig, error: BaseException, node: Node) -> Exception:
     """Writes result.json, and returns the error with how to go on."""
     shown = error if isinstance(error, Refusal | RunFailed) else RunInterrupted("The run was stopped.")
     if not isinstance(shown, Refusal) and (steps := folder.checkpoint_steps()):
+        unpause = "train.pause_at=null " if steps[-1] >= (config.train.pause_at or math.inf) else ""
         shown = type(shown)(
-            f"{shown}\nStep {steps[-1]} is saved. To continue, repeat the command with output_dir={folder.path}"
+            f"{shown}\nStep {steps[-1]} is saved. To continue, repeat the command with {unpause}"
+            + override("output_dir", folder.path)
         )
     if node.is_first:
         outcome = "interrupted" if isinstance(shown, RunInterrupted) else "failed"
@@ -140,5 +159,5 @@ def _announce(checked: Checked, was_killed: bool) -> None:
     if was_killed:
         log.warning(
             "The last attempt was killed. If the system did that for lack of memory, try a smaller train.pack_tokens "
-            "or train.gradient_checkpointing=true."
+            "or train.gradient_checkpointing=true train.recomputed_layers=all."
         )

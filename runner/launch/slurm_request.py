@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from runner.config.hardware import HardwareConfig
-from runner.errors import Refusal
+from runner.core.errors import Refusal
 
 # hydra.launcher's names for sbatch's.
 RENAMED = {"name": "job_name", "timeout_min": "time"}
@@ -21,8 +21,10 @@ class Request:
     parameters: dict[str, Any]  # of submitit.SlurmExecutor
 
 
-def make_request(hardware: HardwareConfig, launcher: dict[str, Any], sweep_folder: Path) -> Request:
-    """`launcher` holds the keys of hydra-submitit-launcher's `submitit_slurm`."""
+def make_request(
+    hardware: HardwareConfig, launcher: dict[str, Any], sweep_folder: Path, server_gpus: int = 0
+) -> Request:
+    """`launcher` holds the keys of hydra-submitit-launcher's `submitit_slurm`. `server_gpus` are for sampling."""
     if hardware.device == "auto" or (hardware.device == "cuda" and hardware.processes is None):
         raise Refusal(
             f"hardware={hardware.name} leaves open what to ask SLURM for. Name it, such as hardware=8xa100 or "
@@ -50,17 +52,17 @@ def make_request(hardware: HardwareConfig, launcher: dict[str, Any], sweep_folde
     # Not every cluster requeues by default, and no node should outstay one that has failed.
     extra.setdefault("requeue", "no-requeue" not in extra and "no_requeue" not in extra)
     extra = {option: value for option, value in extra.items() if value is not False}
-    resources = _resources(hardware, given)
+    resources = _resources(hardware, given, server_gpus)
     always = {"additional_parameters": extra, "srun_args": ["--kill-on-bad-exit"]}
     if "cpus_per_task" in resources:  # srun does not inherit it from sbatch
         always["srun_args"] = [*always["srun_args"], f"--cpus-per-task={resources['cpus_per_task']}"]
     return Request(log_folder, max_timeouts, given | resources | always)
 
 
-def _resources(hardware: HardwareConfig, given: dict[str, Any]) -> dict[str, Any]:
+def _resources(hardware: HardwareConfig, given: dict[str, Any], server_gpus: int) -> dict[str, Any]:
     """Takes the launcher's own resource keys out of `given`. They may fill a gap, but not contradict."""
     processes = hardware.processes or 1
-    gpus = processes if hardware.device == "cuda" else 0
+    gpus = processes + server_gpus if hardware.device == "cuda" else 0
 
     def agreed(key: str, own_key: str, own: int | None, unset: int | None = None) -> int | None:
         theirs = given.pop(key, None)

@@ -10,15 +10,13 @@ from pathlib import Path
 
 import submitit
 
-from runner.config.storage import load_config
-from runner.errors import Refusal, RunFailed, RunInterrupted
+from runner.core.console import printable
+from runner.core.errors import Refusal, RunFailed, RunInterrupted
+from runner.core.files import write_whole
+from runner.core.signals import stop
+from runner.launch.job import do_job, read_request
 from runner.launch.nodes import scontrol
-from runner.launch.run import run
 from runner.launch.supervise import GRACE_SECONDS
-from runner.plugins import activated
-from runner.runs.console import printable
-from runner.runs.folder import write_whole
-from runner.runs.stopping import stop
 
 WARNING = signal.SIGUSR2  # what submitit has SLURM send before the time limit
 
@@ -26,16 +24,14 @@ WARNING = signal.SIGUSR2  # what submitit has SLURM send before the time limit
 class Task(submitit.helpers.Checkpointable):
     """Holds no state: a requeued job is the same call again, and finds its checkpoint in the run folder."""
 
-    def __call__(self, papers: str) -> None:
-        """`papers` is the folder that has the job's config, and that takes each node's error."""
+    def __call__(self, job_folder: str) -> None:
+        """`job_folder` has the job's config, and takes each node's error."""
         node = submitit.JobEnvironment().node
-        error_file = Path(papers) / f"error-{node}.txt"
+        error_file = Path(job_folder) / f"error-{node}.txt"
         error_file.unlink(missing_ok=True)
         with stop.listening():
             try:
-                with activated(load_config(Path(papers) / "config.yaml")) as config:
-                    pass
-                run(config, isolated=True)
+                do_job(*read_request(Path(job_folder)), isolated=True)
                 return
             except (Refusal, RunFailed) as raised:
                 stop.deferred = True

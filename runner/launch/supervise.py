@@ -1,8 +1,8 @@
 """Runs the workers, passes a stop on to them, and leaves none behind."""
 
 import ctypes
+import json
 import os
-import re
 import signal
 import subprocess
 import sys
@@ -13,37 +13,38 @@ from contextlib import contextmanager, suppress
 import psutil
 
 from runner.config.schema import RunConfig
-from runner.errors import RunInterrupted
+from runner.core.errors import RunInterrupted
+from runner.core.signals import SIGNALS, stop
+from runner.launch.agent import FAILURE_PIPE
 from runner.launch.failures import death, first_failure, report_failure, unreportable_failure
 from runner.launch.nodes import Node
 from runner.launch.torchrun import worker_command, worker_environment
 from runner.launch.worker import LIFELINE
 from runner.runs.folder import RunFolder
-from runner.runs.stopping import SIGNALS, stop
 
 POLL_SECONDS = 0.2
 # How long the others have to leave once a worker has failed. One that waits in a GPU collective never would.
 GRACE_SECONDS = 20
-FIRST_EXIT = re.compile(rb"failed \(exitcode: (-?\d+)\) local_rank: \d+ \(pid: (\d+)\)")
 PR_SET_PDEATHSIG = 1
 
 
 def run_workers(config: RunConfig, folder: RunFolder, node: Node) -> None:
-    """Raises the error that ended the run, if one did."""
-    log_start = folder.log_file.stat().st_size
-    with stop.later(), _started(config, folder, node) as child:
-        watch = Watch(child, folder, is_torchrun=config.hardware.world_size > 1)
-        try:
-            status = watch.until_exit()
-        finally:
-            watch.kill_all()
+    """Runs this node's workers to their end, and raises the error that ended the run, if one did."""
+    reading, writing = os.pipe()
+    os.set_blocking(reading, False)
+    with os.fdopen(reading, "rb") as failure_pipe, os.fdopen(writing, "wb"):
+        with stop.later(), _started(config, folder, node, writing) as child:
+            watch = Watch(child, folder, is_torchrun=config.hardware.world_size > 1)
+            try:
+                status = watch.until_exit()
+            finally:
+                watch.kill_all()
+        failed_worker = failure_pipe.read()
     if status == 0:
         return
-    if watch.is_torchrun:  # whose own status says only that a worker failed
-        with folder.log_file.open("rb") as log:
-            log.seek(log_start)
-            exits = [int(code) for code, pid in FIRST_EXIT.findall(log.read()) if int(pid) not in watch.killed]
-        status = exits[0] if exits else status
+    if failed_worker:  # torchrun's own status says only that there is one
+        pid, worker_status = json.loads(failed_worker)
+        status = status if pid in watch.killed else worker_status
     if status < 0 and child.pid not in watch.killed:
         # The others' complaints about a lost connection may be on file before this is.
         report_failure(folder, f"node{node.rank}", death(status, folder), is_cause=True)
@@ -52,14 +53,15 @@ def run_workers(config: RunConfig, folder: RunFolder, node: Node) -> None:
 
 
 @contextmanager
-def _started(config: RunConfig, folder: RunFolder, node: Node) -> Iterator[subprocess.Popen[bytes]]:
+def _started(config: RunConfig, folder: RunFolder, node: Node, failure_pipe: int) -> Iterator[subprocess.Popen[bytes]]:
     """Workers speak to the user on standard output. Standard error carries torchrun's and the libraries' noise."""
     sys.stdout.flush()
     with (
         folder.log_file.open("ab") as log,
         subprocess.Popen(
             worker_command(config, folder, node),
-            env=worker_environment(config) | {LIFELINE: "1"},
+            env=worker_environment(config) | {LIFELINE: "1", FAILURE_PIPE: str(failure_pipe)},
+            pass_fds=[failure_pipe],
             stdin=subprocess.PIPE,  # it closes when this process ends, and the workers then leave
             stderr=log,
             preexec_fn=_child_setup(),
@@ -82,6 +84,8 @@ def _child_setup() -> Callable[[], None]:
 
 
 class Watch:
+    """Waits for the workers, passes a stop on to them, and kills those that outlast a failure."""
+
     def __init__(self, child: subprocess.Popen[bytes], folder: RunFolder, *, is_torchrun: bool) -> None:
         self.child, self.folder, self.is_torchrun = child, folder, is_torchrun
         self.process = psutil.Process(child.pid)

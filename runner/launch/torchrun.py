@@ -7,8 +7,8 @@ from pathlib import Path
 
 import runner
 from runner.config.schema import RunConfig
-from runner.launch.machine import threads_per_process
 from runner.launch.nodes import DEFAULT_PORT, Node
+from runner.launch.threads import threads_per_process
 from runner.runs.folder import RunFolder
 
 
@@ -26,7 +26,7 @@ def worker_command(config: RunConfig, folder: RunFolder, node: Node | None = Non
         rank, host, port = (node.rank, node.first_address, node.port) if node else ("NODE", "FIRST_NODE", DEFAULT_PORT)
         rendezvous = [f"--node-rank={rank}", f"--master-addr={host}", f"--master-port={port}"]
     size = [f"--nnodes={hardware.nodes}", f"--nproc-per-node={hardware.processes}"]
-    return [sys.executable, "-m", "torch.distributed.run", *size, *rendezvous, *worker]
+    return [sys.executable, "-m", "runner.launch.agent", *size, *rendezvous, *worker]
 
 
 def worker_environment(config: RunConfig) -> dict[str, str]:
@@ -35,6 +35,10 @@ def worker_environment(config: RunConfig) -> dict[str, str]:
         loopback = "lo" if sys.platform == "linux" else "lo0"
         defaults |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
         defaults["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"  # the first worker opens it, on loopback
+    return {**defaults, **os.environ, **search_paths()}
+
+
+def search_paths() -> dict[str, str]:
     searched = {
         # The workers must run this very copy of the package, even if it is not the installed one, and find the
         # modules beside a script that calls `runner.run`.
@@ -42,5 +46,4 @@ def worker_environment(config: RunConfig) -> dict[str, str]:
         # DeepSpeed looks for ninja there, and the virtual environment may not be activated.
         "PATH": sysconfig.get_path("scripts"),
     }
-    paths = {name: os.pathsep.join(filter(None, [first, os.environ.get(name)])) for name, first in searched.items()}
-    return {**defaults, **os.environ, **paths}
+    return {name: os.pathsep.join(filter(None, [first, os.environ.get(name)])) for name, first in searched.items()}

@@ -1,5 +1,6 @@
 """One training process. It reads the resolved config from the run folder, and never starts Hydra."""
 
+import importlib
 import logging
 import os
 import signal
@@ -11,12 +12,12 @@ from pathlib import Path
 
 import psutil
 
+from runner.core.console import logging_to, quiet_libraries
+from runner.core.errors import RunInterrupted
+from runner.core.signals import SIGNALS, stop
 from runner.launch.failures import readable, report_failure
-from runner.launch.machine import limited_threads
-from runner.plugins import activated
-from runner.runs.console import logging_to, quiet_libraries
+from runner.launch.threads import limited_threads
 from runner.runs.folder import RunFolder
-from runner.runs.stopping import SIGNALS, stop
 
 log = logging.getLogger("runner.launch.worker")
 
@@ -29,31 +30,30 @@ def work(folder: RunFolder, rank: int = 0) -> None:
         try:
             quiet_libraries()
             from runner.engines.job import run_job
-            from runner.engines.world import join_world
+            from runner.engines.parallel.world import join_world
 
-            with (
-                activated(folder.read_config()) as config,
-                limited_threads(config.hardware),
-                join_world(config.hardware) as world,
-            ):
+            config = folder.read_config()
+            with limited_threads(config.hardware), join_world(config.hardware) as world:
                 run_job(config, folder, world)
         except (Exception, KeyboardInterrupt) as error:
-            log.debug("The run stopped.", exc_info=True)
+            log.debug("The run stopped.", exc_info=not isinstance(error, RunInterrupted))
             if (shown := readable(error, folder)) is error:
                 raise
             raise shown from error
 
 
 def _leave_with_launcher(lifeline: int) -> None:
-    while os.read(lifeline, 1):
-        pass
+    with suppress(ConnectionResetError):
+        while os.read(lifeline, 1):
+            pass
     for child in psutil.Process().children(recursive=True):
         with suppress(psutil.Error):
             child.kill()
     os._exit(1)
 
 
-def _hold_lifeline() -> None:
+def hold_lifeline() -> None:
+    """Ends this process and its children when standard input closes."""
     lifeline = os.dup(0)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # a library that prompts must not wait for an answer
     threading.Thread(target=_leave_with_launcher, args=(lifeline,), daemon=True).start()
@@ -73,10 +73,11 @@ def _open_store_on_loopback() -> object:
 def main() -> int:
     folder, rank = RunFolder(Path(sys.argv[1])), int(os.environ.get("RANK", "0"))
     if os.environ.pop(LIFELINE, None):
-        _hold_lifeline()
+        hold_lifeline()
     opens_store = rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "False"
     try:
         with stop.listening(afterwards=signal.SIG_IGN):  # a late signal must not turn an exit into a death
+            importlib.import_module("runner.engines.job")  # an interrupt inside torch's import aborts the process
             signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
             _store = _open_store_on_loopback() if opens_store and os.environ["MASTER_ADDR"] == "127.0.0.1" else None
             work(folder, rank)

@@ -1,0 +1,1 @@
+"""One file for each objective. A method is found by being here."""

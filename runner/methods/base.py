@@ -6,57 +6,17 @@ Methods import no torch, so that the validator can read them: they use the metho
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
-from runner.config.fields import option
-from runner.group import Group, RowKind
+from runner.core.group import Group, RowKind
+from runner.core.options import option
+from runner.core.row import Branch, Row
 
 if TYPE_CHECKING:
     from torch import Tensor
-
-
-@dataclass(frozen=True)
-class Branch:
-    """A continuation of a row's prompt to be scored, filed under a role such as "chosen"."""
-
-    role: str
-    ids: list[int]
-    trained: list[bool] | None = None
-    scores_prompt: bool = False  # the prompt's own tokens are targets too
-    detached: bool = False  # feeds the step's statistic only, and gets no gradient
-    # These reach the loss as tensors of `Scores`. The engine adds the reference's log-probs to them.
-    values: dict[str, float] = field(default_factory=dict)
-    token_values: dict[str, list[float]] = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
-class Row:
-    """The unit of packing: branches whose loss must be computed together."""
-
-    prompt_ids: list[int]
-    branches: list[Branch]
-    longest_of_whole: int = 0  # if this is part of a row, whose longest sequence may choose RoPE's frequencies
-
-    @property
-    def tokens(self) -> int:
-        return len(self.prompt_ids) + sum(map(len, {tuple(branch.ids) for branch in self.branches}))
-
-    @property
-    def longest(self) -> int:
-        return self.longest_of_whole or len(self.prompt_ids) + max(len(branch.ids) for branch in self.branches)
-
-    def keeping(self, keep: Callable[[Branch], bool]) -> Row:
-        return Row(self.prompt_ids, [branch for branch in self.branches if keep(branch)], self.longest)
-
-    def targets(self, branch: Branch) -> list[int]:
-        """Positions, counted from the prompt's start, of the tokens that the branch is scored on."""
-        start = len(self.prompt_ids)
-        prompt = range(1, start) if branch.scores_prompt else ()
-        own = (start + i for i in range(len(branch.ids)) if branch.trained is None or branch.trained[i])
-        return [*prompt, *(position for position in own if position > 0)]
 
 
 @dataclass
@@ -111,6 +71,8 @@ class Method:
     # The engine averages `statistic` over the whole step before it calls `loss`.
     has_statistic: ClassVar[bool] = False
     scalar_head: ClassVar[bool] = False
+    # The trainer that computes this loss on `engine=trl`, such as "DPO" for DPOTrainer. A subclass declares it anew.
+    trl_trainer: ClassVar[str | None] = None
 
     @property
     def uses_reference(self) -> bool:
@@ -152,6 +114,10 @@ class Method:
 
     def loss(self, scores: Mapping[str, Scores], statistic: Tensor | None) -> Loss:
         raise NotImplementedError
+
+    def trl_arguments(self, keys: dict[str, Any]) -> dict[str, Any]:
+        """The arguments of TRL's config class, given the method's own keys with their values."""
+        return keys
 
     def advice(self, desirable: int, undesirable: int) -> str | None:
         """A warning about the training data's labels, if there is one."""

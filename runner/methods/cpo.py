@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
-from runner.config.fields import option
+from runner.core.options import option
 from runner.methods.base import Loss, Method, Scores
 from runner.methods.pairs import logistic_loss, pair_metrics
 
@@ -21,6 +21,8 @@ class CPO(Method):
     beta: float = option(0.1, above=0)
     label_smoothing: float = option(0.0, at_least=0, below=0.5)
     cpo_alpha: float = option(1.0, at_least=0)
+
+    trl_trainer: ClassVar[str | None] = "CPO"
 
     def loss(self, scores: Mapping[str, Scores], statistic: Tensor | None) -> Loss:
         chosen, rejected = scores["chosen"], scores["rejected"]

@@ -1,17 +1,21 @@
-"""Direct preference optimization (Rafailov et al. 2023, equation 7), with RPO's optional NLL term."""
+"""Direct preference optimization (Rafailov et al. 2023, equation 7), its other losses, and RPO's optional NLL term."""
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from dataclasses import KW_ONLY, dataclass
+from typing import TYPE_CHECKING, Any, ClassVar
 
-from runner.config.fields import option
+from runner.core.options import option
 from runner.methods.base import Loss, Method, Scores
+from runner.methods.dpo_losses import BY_MICRO_BATCH, LOSSES, Pairs
 from runner.methods.pairs import logistic_loss, pair_metrics
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+LOSS_TYPES = ("sigmoid", *LOSSES, "sft", *BY_MICRO_BATCH)
 
 
 @dataclass
@@ -21,16 +25,51 @@ class DPO(Method):
     beta: float = option(0.1, above=0)
     label_smoothing: float = option(0.0, at_least=0, below=0.5)
     rpo_alpha: float = option(0.0, at_least=0)
+    _: KW_ONLY
+    loss_type: Any = option("sigmoid", choices=LOSS_TYPES)  # one, or a list whose weighted sum is the loss
+    loss_weights: list[float] | None = option(None, at_least=0)
+    discopop_tau: float = option(0.05, above=0)
+
+    trl_trainer: ClassVar[str | None] = "DPO"
 
     @property
     def uses_reference(self) -> bool:
         return True
 
+    @property
+    def loss_types(self) -> list[str]:
+        return self.loss_type if isinstance(self.loss_type, list) else [self.loss_type]
+
+    def weights(self) -> dict[str, float]:
+        """Of each loss, `rpo_alpha` being that of `sft`."""
+        weights: dict[str, float] = defaultdict(float)
+        for name, weight in zip(self.loss_types, self.loss_weights or [1.0] * len(self.loss_types), strict=True):
+            weights[name] += weight
+        if self.rpo_alpha:
+            weights["sft"] += self.rpo_alpha
+        return weights
+
+    def trl_arguments(self, keys: dict[str, Any]) -> dict[str, Any]:
+        """TRL's `sigmoid` ignores label smoothing, but a weighted sum of it and `robust` is conservative DPO."""
+        weights, smoothing = self.weights(), self.label_smoothing
+        if smoothing and "sigmoid" in weights:
+            weights["robust"] += (2 * smoothing - 1) * weights["sigmoid"]
+            weights["sigmoid"] *= 2 * (1 - smoothing)
+        translated = ("rpo_alpha", "loss_type", "loss_weights", "discopop_tau")
+        arguments = {key: value for key, value in keys.items() if key not in translated}
+        if "discopop" in weights:
+            arguments["discopop_tau"] = self.discopop_tau
+        if weights != {"sigmoid": 1.0}:  # otherwise `engine.args` may choose
+            arguments |= {"loss_type": list(weights), "loss_weights": list(weights.values())}
+        return arguments
+
     def loss(self, scores: Mapping[str, Scores], statistic: Tensor | None) -> Loss:
         chosen, rejected = scores["chosen"], scores["rejected"]
-        chosen_reward, rejected_reward = self.beta * chosen.log_ratio, self.beta * rejected.log_ratio
+        pairs, weights = Pairs(chosen, rejected, self.beta, self.label_smoothing, self.discopop_tau), self.weights()
         terms = {
-            "rows": logistic_loss(chosen_reward - rejected_reward, self.label_smoothing).sum(),
-            "chosen_tokens": -self.rpo_alpha * chosen.total.sum(),
+            "chosen_tokens": -weights.pop("sft", 0.0) * chosen.total.sum(),
+            "rows": weights.pop("sigmoid", 0.0) * logistic_loss(pairs.margin, self.label_smoothing).sum(),
         }
-        return Loss(terms, pair_metrics(chosen, rejected, chosen_reward, rejected_reward))
+        for name, weight in weights.items():
+            terms["rows"] = terms["rows"] + weight * LOSSES[name](pairs).sum()
+        return Loss(terms, pair_metrics(chosen, rejected, *pairs.rewards))

@@ -2,31 +2,65 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from dataclasses import KW_ONLY, dataclass
+from typing import TYPE_CHECKING, Any, ClassVar
 
-from runner.config.fields import option
+from runner.core.options import option
 from runner.methods.base import Loss, Scores
-from runner.methods.online import EPSILON, OnlineMethod, centred, deviation, standardised
+from runner.methods.online import (
+    EPSILON,
+    OnlineMethod,
+    centred,
+    deviation,
+    generator_metrics,
+    over_all_completions,
+    sampled_logps,
+    standardised,
+)
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 AGGREGATIONS = ("sum_then_normalize", "normalize_then_sum")
 GROUP, STEP = 1, (0, 1)
+BY_TOKENS = ("dapo", "bnpo", "cispo")  # the losses that divide by the step's tokens
+CORRECTIONS = ("sequence_mask", "sequence_truncate", "token_mask", "token_truncate")
+CORRECTION_KEYS = [f"vllm_importance_sampling_{name}" for name in ("correction", "mode", "clip_min", "clip_max")]
+SAPO_KEYS = ["sapo_temperature_pos", "sapo_temperature_neg"]
 
 
 @dataclass
 class GRPO(OnlineMethod):
     name: str = "grpo"
-    loss_type: str = option("dapo", choices=("grpo", "dapo", "dr_grpo"))
+    loss_type: str = option("dapo", choices=("grpo", "dapo", "dr_grpo", "bnpo", "cispo", "sapo"))
     scale_rewards: str = option("group", choices=("group", "batch", "none"))
     multi_objective_aggregation: str = option("sum_then_normalize", choices=AGGREGATIONS)
+    _: KW_ONLY
+    importance_sampling_level: str = option("token", choices=("token", "sequence"))
+    sapo_temperature_pos: float = option(1.0, above=0)
+    sapo_temperature_neg: float = option(1.05, above=0)
+    vllm_importance_sampling_correction: bool = True
+    vllm_importance_sampling_mode: str = option("sequence_mask", choices=CORRECTIONS)
+    vllm_importance_sampling_clip_min: float | None = option(None, at_least=0, below=1)
+    vllm_importance_sampling_clip_max: float | None = option(3.0, at_least=1)
+
+    trl_trainer: ClassVar[str | None] = "GRPO"
 
     @property
     def normalises_first(self) -> bool:
         return self.multi_objective_aggregation == "normalize_then_sum"
+
+    @property
+    def needs_advantage(self) -> bool:
+        return not self.beta and type(self).loss is GRPO.loss
+
+    def trl_arguments(self, keys: dict[str, Any]) -> dict[str, Any]:
+        """At their defaults, which are TRL's, these are left for `engine.args` to set."""
+        optional = ["importance_sampling_level", *SAPO_KEYS, *CORRECTION_KEYS]
+        unset = {key for key in optional if getattr(self, key) == getattr(GRPO, key)}
+        return {key: value for key, value in super().trl_arguments(keys).items() if key not in unset}
 
     def combined(self, rewards: Tensor) -> Tensor:
         if not self.normalises_first:
@@ -45,21 +79,61 @@ class GRPO(OnlineMethod):
 
     def loss(self, scores: Mapping[str, Scores], statistic: Tensor | None) -> Loss:
         sample = scores["completion"]
-        ratio = (sample.logps - sample.token_values.get("sampled", sample.logps.detach())).exp()
-        objective, clipped = self.clipped_objective(ratio, sample.values["advantage"][sample.owner])
-        losses = -objective
-        metrics: dict[str, Tensor | tuple[Tensor, Tensor]] = {"clip_ratio": clipped}
+        log_ratio = sample.logps - sampled_logps(sample)
+        metrics = generator_metrics(sample)
+        losses = -self._objective(sample, log_ratio, metrics)
+        if "generator" in sample.token_values and self.vllm_importance_sampling_correction:
+            losses = losses * self._correction(sample, metrics)
         if self.beta:
             gap = sample.token_values["reference"] - sample.logps
-            metrics["kl"] = kl = (gap.exp() - gap - 1) * ratio
+            metrics["kl"] = kl = (gap.exp() - gap - 1) * log_ratio.exp()
             losses = losses + self.beta * kl
-        if self.loss_type == "dapo":
+        if self.loss_type in BY_TOKENS:
             return Loss({"completion_tokens": losses.sum()}, metrics)
-        lengths = sample.tokens.clamp(min=1) if self.loss_type == "grpo" else self.max_completion_length
+        lengths = self.max_completion_length if self.loss_type == "dr_grpo" else sample.tokens.clamp(min=1)
         return Loss({"rows": (sample.per_branch(losses) / lengths).sum()}, metrics)
+
+    def _objective(self, sample: Scores, log_ratio: Tensor, metrics: dict[str, Any]) -> Tensor:
+        """Per token."""
+        advantage = sample.values["advantage"]
+        per_token: Tensor | slice
+        if self.importance_sampling_level == "sequence":  # GSPO (Zheng et al. 2025)
+            ratio = (sample.per_branch(log_ratio) / sample.tokens.clamp(min=1)).exp()
+            unit, per_token = "rows", sample.owner
+        else:
+            ratio, advantage = log_ratio.exp(), advantage[sample.owner]
+            unit, per_token = "tokens", slice(None)
+        if self.loss_type == "sapo":  # Gao et al. 2025
+            temperature = advantage.new_full((), self.sapo_temperature_pos).where(
+                advantage > 0, self.sapo_temperature_neg
+            )
+            return ((temperature * (ratio - 1)).sigmoid() * 4 / temperature * advantage)[per_token]
+        if self.loss_type == "cispo":  # MiniMax 2025. `epsilon_high` is the cap itself, not its distance from 1.
+            cap = self.epsilon_high or self.epsilon
+            clipped = ((ratio > cap) & (advantage > 0)).float()
+            metrics["cispo_clip_ratio"] = over_all_completions(sample, clipped, unit)
+            return (ratio.detach().clamp(max=cap) * advantage)[per_token] * sample.logps
+        objective, clipped = self.clipped_objective(ratio, advantage)
+        metrics["clip_ratio"] = over_all_completions(sample, clipped, unit)
+        return objective[per_token]
+
+    def _correction(self, sample: Scores, metrics: dict[str, Any]) -> Tensor:
+        """Per token, the weight that makes another program's samples count as the policy's own."""
+        level, _, action = self.vllm_importance_sampling_mode.partition("_")
+        gap = (sampled_logps(sample) - sample.token_values["generator"]).nan_to_num()
+        ratio = (sample.per_branch(gap) if level == "sequence" else gap).exp()
+        bounded = ratio.clamp(
+            self.vllm_importance_sampling_clip_min or 0.0, self.vllm_importance_sampling_clip_max or math.inf
+        )
+        weight = bounded if action == "truncate" else bounded * (bounded == ratio)
+        metrics["sampling/importance_sampling_ratio/mean"] = weight
+        metrics["sampling/frac_modified_importance_sampling_ratio"] = (bounded != ratio).float()
+        return weight[sample.owner] if level == "sequence" else weight
 
 
 @dataclass
 class GDPO(GRPO):
     name: str = "gdpo"
     multi_objective_aggregation: str = option("normalize_then_sum", choices=AGGREGATIONS)
+
+    trl_trainer: ClassVar[str | None] = "GRPO"

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, ClassVar
 
-from runner.config.fields import option
+from runner.core.options import option
 from runner.methods.base import Loss, Method, Scores
+from runner.methods.dpo_losses import Pairs, ipo
 from runner.methods.pairs import pair_metrics
 
 if TYPE_CHECKING:
@@ -20,12 +21,16 @@ class IPO(Method):
     lr_adapter: float = option(2e-5, above=0, below=1)
     beta: float = option(0.1, above=0)
 
+    trl_trainer: ClassVar[str | None] = "DPO"
+
     @property
     def uses_reference(self) -> bool:
         return True
 
+    def trl_arguments(self, keys: dict[str, Any]) -> dict[str, Any]:
+        return keys | {"loss_type": ["ipo"]}
+
     def loss(self, scores: Mapping[str, Scores], statistic: Tensor | None) -> Loss:
         chosen, rejected = scores["chosen"], scores["rejected"]
-        gap = chosen.log_ratio / chosen.tokens - rejected.log_ratio / rejected.tokens
-        metrics = pair_metrics(chosen, rejected, self.beta * chosen.log_ratio, self.beta * rejected.log_ratio)
-        return Loss({"rows": (gap - 1 / (2 * self.beta)).square().sum()}, metrics)
+        pairs = Pairs(chosen, rejected, self.beta)
+        return Loss({"rows": ipo(pairs).sum()}, pair_metrics(chosen, rejected, *pairs.rewards))

@@ -6,9 +6,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar
 
-from runner.config.fields import option
-from runner.group import Group, RowKind
-from runner.methods.base import Branch, Loss, Method, Row, Scores
+from runner.core.group import Group, RowKind
+from runner.core.options import option
+from runner.core.row import Branch, Row
+from runner.methods.base import Loss, Method, Scores
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -24,6 +25,7 @@ class KTO(Method):
 
     row_kind: ClassVar[RowKind] = "labels"
     has_statistic: ClassVar[bool] = True
+    trl_trainer: ClassVar[str | None] = "KTO"
 
     @property
     def uses_reference(self) -> bool:

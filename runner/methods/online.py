@@ -6,17 +6,19 @@ Rewards come as [prompts, samples, functions], with NaN where a function does no
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar
+from dataclasses import KW_ONLY, dataclass
+from typing import TYPE_CHECKING, Any, ClassVar
 
-from runner.config.fields import option
-from runner.group import RowKind
-from runner.methods.base import Method
+from runner.core.group import RowKind
+from runner.core.options import option
+from runner.methods.base import Method, Scores
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 EPSILON = 1e-4  # TRL's, beside every standard deviation
+# The feed acts on these itself, on either engine.
+FEED_KEYS = ("rewards", "reward_timeout", "max_eval_completions", "tools", "environment", "max_turns", "tool_timeout")
 
 
 @dataclass
@@ -33,10 +35,22 @@ class OnlineMethod(Method):
     epsilon_high: float | None = option(None, above=0)  # None: epsilon
     num_iterations: int = option(1, at_least=1)
     mask_truncated_completions: bool = False
+    _: KW_ONLY
+    max_eval_completions: int | None = option(256, at_least=1, incidental=True, formerly=None)
+    reward_timeout: float | None = option(600.0, above=0, incidental=True, formerly=None)  # seconds for one call
+    tools: list[str] = option(list)
+    environment: str | None = None
+    max_turns: int | None = option(None, at_least=1)  # of the assistant. None: as many as the length allows
+    tool_timeout: float | None = option(60.0, above=0, incidental=True)
 
     row_kind: ClassVar[RowKind] = "prompts"
     # The KL penalty is part of the reward, so it is needed before the advantages.
     penalises_reward: ClassVar[bool] = False
+    learns_from_rewards: ClassVar[bool] = True  # otherwise any rewards are only logged
+
+    @property
+    def has_tools(self) -> bool:
+        return bool(self.tools or self.environment)
 
     @property
     def uses_reference(self) -> bool:
@@ -54,9 +68,29 @@ class OnlineMethod(Method):
     def scoring_temperature(self) -> float:
         return self.temperature
 
+    def trl_arguments(self, keys: dict[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in keys.items() if key not in FEED_KEYS}
+
+    def evaluation_size(self, prompts: int) -> tuple[int, int]:
+        """How many of the held-out prompts to sample, and how many completions of each."""
+        budget = self.max_eval_completions or math.inf
+        # More prompts tell more than more completions of the same ones.
+        size = self.num_generations_eval or int(max(min(self.num_generations, budget / max(prompts, 1)), 1))
+        return int(max(min(prompts, budget / size), 1)), size
+
+    @property
+    def needs_advantage(self) -> bool:
+        """Whether a completion without advantage adds nothing to the loss, and so need not be computed."""
+        return False
+
+    def weights_of(self, rewards: int) -> list[float]:
+        """An environment's own reward comes last, and has weight 1."""
+        given = self.reward_weights or []
+        return [*given, *[1.0] * (rewards - len(given))]
+
     def weighted_sum(self, rewards: Tensor) -> Tensor:
         """[prompts, samples]; NaN only where no function applies."""
-        weights = rewards.new_tensor(self.reward_weights or [1.0] * rewards.shape[-1])
+        weights = rewards.new_tensor(self.weights_of(rewards.shape[-1]))
         return (rewards * weights).nansum(-1).masked_fill(rewards.isnan().all(-1), math.nan)
 
     def combined(self, rewards: Tensor) -> Tensor:
@@ -71,6 +105,26 @@ class OnlineMethod(Method):
         """PPO's pessimistic objective, and whether the clip was active."""
         clipped = ratio.clamp(1 - self.epsilon, 1 + (self.epsilon_high or self.epsilon)) * advantage
         return (ratio * advantage).minimum(clipped), (clipped < ratio * advantage).float()
+
+
+def sampled_logps(sample: Scores) -> Tensor:
+    """Per token, under the policy as it was before the rollout's first update."""
+    return sample.token_values.get("sampled", sample.logps.detach())
+
+
+def over_all_completions(sample: Scores, clipped: Tensor, unit: str) -> Tensor:
+    """Scales a metric so that its mean counts as 0 the `tokens` or `rows` that were not computed."""
+    share = sample.values.get(f"computed_{unit}")
+    return clipped if share is None else clipped * share[0]
+
+
+def generator_metrics(sample: Scores) -> dict[str, Tensor | tuple[Tensor, Tensor]]:
+    """How far another program's log-probs of its samples are from the trainer's."""
+    if "generator" not in sample.token_values:
+        return {}
+    gap = (sampled_logps(sample) - sample.token_values["generator"]).abs()
+    known, name = (~gap.isnan()).float(), "sampling/sampling_logp_difference"
+    return {f"{name}/mean": (gap.nan_to_num(), known), f"{name}/max": gap.nan_to_num()}
 
 
 def centred(values: Tensor, dim: int | tuple[int, ...]) -> Tensor:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
-from runner.config.fields import option
-from runner.group import Group
-from runner.methods.base import Branch, Loss, Method, Row, Scores, log_sigmoid
+from runner.core.group import Group
+from runner.core.options import option
+from runner.core.row import Branch, Row
+from runner.methods.base import Loss, Method, Scores, log_sigmoid
 from runner.methods.pairs import pair_metrics
 
 if TYPE_CHECKING:
@@ -21,6 +22,8 @@ class ORPO(Method):
     lr_adapter: float = option(5e-5, above=0, below=1)
     lr_full: float = option(5e-6, above=0, below=1)
     beta: float = option(0.1, above=0)
+
+    trl_trainer: ClassVar[str | None] = "ORPO"
 
     def rows(self, groups: Sequence[Group], max_length: int) -> list[Row]:
         return [

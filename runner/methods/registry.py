@@ -1,24 +1,32 @@
-"""The methods by name."""
+"""The methods by name: every named subclass of `Method` that a file of this package defines."""
 
+import importlib
+import pkgutil
 from dataclasses import field, make_dataclass
+from pathlib import Path
 from typing import Any
 
 from runner.methods.base import Method
-from runner.methods.cpo import CPO
-from runner.methods.dpo import DPO
-from runner.methods.grpo import GDPO, GRPO
-from runner.methods.ipo import IPO
-from runner.methods.kto import KTO
 from runner.methods.online import OnlineMethod
-from runner.methods.orpo import ORPO
-from runner.methods.reward import Reward
-from runner.methods.rloo import RLOO
-from runner.methods.sft import SFT, Pretrain
-from runner.methods.simpo import SimPO
 
-METHODS: dict[str, type[Method]] = {
-    method.name: method for method in (SFT, Pretrain, Reward, DPO, IPO, ORPO, SimPO, CPO, KTO, GRPO, GDPO, RLOO)
-}
+
+def _discover() -> dict[str, type[Method]]:
+    found: dict[str, type[Method]] = {}
+    for file in pkgutil.iter_modules([str(Path(__file__).parent)]):
+        module = importlib.import_module(f"{__package__}.{file.name}")
+        for kind in list(vars(module).values()):
+            if isinstance(kind, type) and issubclass(kind, Method) and kind.name:
+                assert found.setdefault(kind.name, kind) is kind, f"two methods have the name {kind.name}"
+    return found
+
+
+METHODS = _discover()
+
+
+def has_trl_trainer(kind: type[Method]) -> bool:
+    """An inherited trainer does not count: it computes the parent's loss."""
+    return vars(kind).get("trl_trainer") is not None
+
 
 # What the readers of a run folder need to know of a plugin's method, whose code they must not import.
 TRAITS = ("row_kind", "scalar_head", "uses_reference", "reserved_tokens", "updates_per_batch")

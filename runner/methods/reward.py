@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
-from runner.config.fields import option
-from runner.group import Group
-from runner.methods.base import Loss, Method, Row, Scores, log_sigmoid
+from runner.core.group import Group
+from runner.core.options import option
+from runner.core.row import Row
+from runner.methods.base import Loss, Method, Scores, log_sigmoid
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -23,6 +24,7 @@ class Reward(Method):
     center_rewards_coefficient: float = option(0.0, at_least=0)
 
     scalar_head: ClassVar[bool] = True
+    trl_trainer: ClassVar[str | None] = "Reward"
 
     def margin_of(self, group: Group) -> float:
         return self.margin + (group.extras.get("margin") or 0.0)
@@ -32,6 +34,10 @@ class Reward(Method):
         for row, group in zip(rows, groups, strict=True):
             row.branches[0].values["margin"] = self.margin_of(group)
         return rows
+
+    def trl_arguments(self, keys: dict[str, Any]) -> dict[str, Any]:
+        del keys["margin"]  # the rows carry it
+        return keys
 
     def loss(self, scores: Mapping[str, Scores], statistic: Tensor | None) -> Loss:
         chosen, rejected = scores["chosen"].total, scores["rejected"].total

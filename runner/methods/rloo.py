@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar
 
-from runner.config.fields import option
+from runner.core.options import option
 from runner.methods.base import Loss, Scores
-from runner.methods.online import OnlineMethod, standardised
+from runner.methods.online import OnlineMethod, generator_metrics, over_all_completions, sampled_logps, standardised
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -22,6 +22,11 @@ class RLOO(OnlineMethod):
     normalize_advantages: bool = False
 
     penalises_reward: ClassVar[bool] = True
+    trl_trainer: ClassVar[str | None] = "RLOO"
+
+    @property
+    def needs_advantage(self) -> bool:
+        return not self.beta and type(self).loss is RLOO.loss
 
     def advantages(self, rewards: Tensor, log_ratio: Tensor) -> Tensor:
         penalised = self.combined(rewards) - self.beta * log_ratio
@@ -31,11 +36,12 @@ class RLOO(OnlineMethod):
 
     def loss(self, scores: Mapping[str, Scores], statistic: Tensor | None) -> Loss:
         sample = scores["completion"]
-        sampled = sample.token_values.get("sampled", sample.logps.detach())
+        sampled = sampled_logps(sample)
         objective, clipped = self.clipped_objective(
             sample.per_branch(sample.logps - sampled).exp(), sample.values["advantage"]
         )
-        metrics: dict[str, Tensor | tuple[Tensor, Tensor]] = {"clip_ratio": clipped}
+        metrics = generator_metrics(sample)
+        metrics["clip_ratio"] = over_all_completions(sample, clipped, "rows")
         if self.beta:
             metrics["kl"] = sampled - sample.token_values["reference"]
         return Loss({"rows": -objective.sum()}, metrics)

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar
 
-from runner.config.fields import option
-from runner.group import RowKind
+from runner.core.group import RowKind
+from runner.core.options import option
 from runner.methods.base import Loss, Method, Scores
 
 if TYPE_CHECKING:
@@ -21,6 +21,7 @@ class SFT(Method):
     lr_full: float = option(2e-5, above=0, below=1)
 
     row_kind: ClassVar[RowKind] = "completions"
+    trl_trainer: ClassVar[str | None] = "SFT"
 
     def loss(self, scores: Mapping[str, Scores], statistic: Tensor | None) -> Loss:
         return Loss({"completion_tokens": -scores["completion"].total.sum()})
@@ -31,3 +32,4 @@ class Pretrain(SFT):
     name: str = "pretrain"
 
     row_kind: ClassVar[RowKind] = "text"
+    trl_trainer: ClassVar[str | None] = "SFT"

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, ClassVar
 
-from runner.config.fields import option
+from runner.core.options import option
 from runner.methods.base import Loss, Method, Scores
 from runner.methods.pairs import logistic_loss, pair_metrics
 
@@ -22,6 +22,11 @@ class SimPO(Method):
     gamma: float = option(0.5, at_least=0)
     label_smoothing: float = option(0.0, at_least=0, below=0.5)
     cpo_alpha: float = option(0.0, at_least=0)
+
+    trl_trainer: ClassVar[str | None] = "CPO"
+
+    def trl_arguments(self, keys: dict[str, Any]) -> dict[str, Any]:
+        return {"loss_type": "simpo", "simpo_gamma": keys.pop("gamma"), **keys}
 
     def loss(self, scores: Mapping[str, Scores], statistic: Tensor | None) -> Loss:
         chosen, rejected = scores["chosen"], scores["rejected"]

@@ -1,0 +1,1 @@
+"""Loads models, with their quantization, adapters and fused kernels."""

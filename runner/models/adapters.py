@@ -1,4 +1,4 @@
-"""Puts the run's adapter on a base model, new or continued from `init_from`."""
+"""Puts an adapter on a base model: a new one, one continued from `init_from`, or a saved one to be used as it is."""
 
 import copy
 from collections.abc import Iterator
@@ -9,79 +9,158 @@ from typing import Any
 import torch
 from peft import (
     LoraConfig,
-    PeftModel,
     PromptTuningConfig,
     get_peft_model,
     get_peft_model_state_dict,
-    load_peft_weights,
     set_peft_model_state_dict,
 )
-from peft.tuners.tuners_utils import BaseTunerLayer
+from peft.tuners.tuners_utils import check_target_module_exists
+from peft.utils.constants import MIN_TARGET_MODULES_FOR_OPTIMIZATION as SHORTENED_FROM
+from torch import nn
 
+from runner.config.adapter import AdapterConfig
 from runner.config.schema import RunConfig
-from runner.errors import Refusal, did_you_mean
-from runner.models.start import Start, read_json
+from runner.core.errors import Refusal
+from runner.core.files import read_json
+from runner.models.experts import adapting_experts
+from runner.models.fusion.subclass import mix_in
+from runner.models.start import Start
+from runner.models.stored_adapter import StoredAdapter, import_gptqmodel_quietly, reading
+from runner.models.targets import choose_layers, freeze, peft_targets
 
 TRAINED, REFERENCE = "default", "reference"
 
 # Settings of a stored adapter that change what its weights mean, and that a run has no key for.
 CARRIED_OVER = ("use_rslora", "rank_pattern", "alpha_pattern", "lora_bias")
+LAYER_SETTINGS = ("target_modules", "target_parameters", "exclude_modules", "layers_to_transform", "layers_pattern")
+SCALAR_HEADS = ("score", "classifier")  # which peft adds to a classifier's modules_to_save
 
 
-def peft_config(config: RunConfig, start: Start, model: Any = None) -> Any:
+def peft_config(config: RunConfig, start: Start, model: Any) -> Any:
     adapter = config.adapter
     task = "SEQ_CLS" if config.rl_method.scalar_head else "CAUSAL_LM"
-    if adapter.name == "prompt_tuning":
+    if adapter.tunes_prompt:
         return PromptTuningConfig(task_type=task, num_virtual_tokens=adapter.virtual_tokens, revision=start.revision)
     stored = read_json(start.adapter / "adapter_config.json") if start.adapter else {}
-    return LoraConfig(
+    settings = LoraConfig(
         task_type=task,
         r=adapter.r,
         lora_alpha=adapter.alpha,
         lora_dropout=adapter.dropout,
-        target_modules=adapter.targets or _gptq_layers(model) or "all-linear",
-        use_dora=adapter.name == "dora",
+        use_dora=adapter.has_magnitudes,
         revision=start.revision,
-        **{key: stored[key] for key in CARRIED_OVER if key in stored},
+        **_layers(adapter, start, model),
+        **{"use_rslora": adapter.use_rslora} | {key: stored[key] for key in CARRIED_OVER if key in stored},
     )
+    if start.tokens:
+        start.tokens.train_in(settings, model)
+    return settings
 
 
-def _gptq_layers(model: Any) -> list[str]:
-    """peft does not count these as linear layers."""
-    modules = model.named_modules() if model is not None else []
-    return sorted({name.rpartition(".")[2] for name, module in modules if hasattr(module, "qweight")})
+def _layers(adapter: AdapterConfig, start: Start, model: Any) -> dict[str, Any]:
+    def choice(adapter: AdapterConfig) -> tuple[Any, ...]:
+        return adapter.target_list, adapter.experts, adapter.full_modules
+
+    unchanged = [choice(AdapterConfig()), start.earlier and choice(start.earlier.adapter)]
+    if start.adapter and choice(adapter) in unchanged:
+        stored = StoredAdapter(start.adapter, model).settings
+        whole = [name for name in stored.modules_to_save or () if name not in SCALAR_HEADS]
+        return {key: getattr(stored, key) for key in LAYER_SETTINGS} | {"modules_to_save": whole or None}
+    if not adapter.legacy_layers:
+        return peft_targets(model, *choose_layers(model, adapter))
+    # peft does not count GPTQ's layers as linear.
+    gptq = sorted({name.rpartition(".")[2] for name, module in model.named_modules() if hasattr(module, "qweight")})
+    return {"target_modules": adapter.target_list or gptq or "all-linear"}
 
 
 def with_adapter(model: Any, config: RunConfig, start: Start) -> Any:
     """The model to train. Equal seeds give equal adapters on every process and engine."""
-    if config.adapter.name == "none":
-        return merged(model, start.adapter).requires_grad_(True) if start.adapter and _has_data(model) else model
-    _check_targets(model, config.adapter.targets or [])
+    if config.adapter.trains_base:
+        if start.adapter:
+            untie_adapted_embeddings(model, start.adapter)  # on every process, since they must agree on the parameters
+            model = with_mergeable_adapter(model, start.adapter).merge_and_unload() if _has_data(model) else model
+            model.requires_grad_(True)
+        freeze(model, config.adapter)
+        return model
+    settings = peft_config(config, start, model)
+    stored = StoredAdapter(start.adapter, model) if start.adapter else None
+    import_gptqmodel_quietly()
     torch.manual_seed(config.train.seed)
     try:
-        model = get_peft_model(model, peft_config(config, start, model))
+        with adapting_experts(model), _targets_kept(settings):
+            model = get_peft_model(model, settings)
     except ValueError as error:
         raise Refusal(f"adapter={config.adapter.name} does not fit {config.model.path}: {error}") from error
     for parameter in model.parameters():
         if parameter.requires_grad:  # peft leaves a scalar head in the base's dtype
             parameter.data = parameter.data.float()
-    if start.adapter and _has_data(model):
-        _load_weights(model, start.adapter)
+    mix_in(model, _AddsFaithfulCopies)
+    if stored:
+        stored.continue_in(model)
     return model
 
 
-def merged(model: Any, adapter: Path) -> Any:
-    settings = LoraConfig.from_pretrained(str(adapter))
-    if model.get_output_embeddings() is None and settings.task_type != "SEQ_CLS":
-        settings.task_type = None  # a language model's adapter under a new scalar head
-    return PeftModel.from_pretrained(model, str(adapter), config=settings).merge_and_unload()
+@contextmanager
+def _targets_kept(settings: Any) -> Iterator[None]:
+    """peft shortens a long list of targets, to names that it would take for the experts' too when it loads them."""
+    targets = getattr(settings, "target_modules", None)
+    yield
+    if isinstance(targets, set) and len(targets) >= SHORTENED_FROM:
+        settings.target_modules = targets
+
+
+class _AddsFaithfulCopies(nn.Module):
+    """A PEFT model whose second adapter covers the layers of the first, as a reference must.
+
+    For some model types peft takes `gate_proj` to mean the experts' stack, unless it finds a bare linear layer of that
+    name. Once the first adapter is on there is none, and the dense and shared MLPs would be left out.
+    """
+
+    def add_adapter(self: Any, adapter_name: str, peft_config: Any, **options: Any) -> None:
+        config = self.get_base_model().config
+        model_type, config.model_type = config.model_type, ""
+        try:
+            with _targets_kept(peft_config):
+                super().add_adapter(adapter_name, peft_config, **options)  # type: ignore[misc]
+        finally:
+            config.model_type = model_type
+
+
+def with_saved_adapter(model: Any, folder: Path | None) -> Any:
+    """Frozen, and in eval mode."""
+    with reading(folder), adapting_experts(model):
+        return with_mergeable_adapter(model, folder)
+
+
+def with_mergeable_adapter(model: Any, folder: Path | None) -> Any:
+    """With peft's own layers throughout, which leave nothing behind when they are merged."""
+    if folder is not None:
+        model = StoredAdapter(folder, model).put_on(model)
+    return model.requires_grad_(False).eval()
+
+
+def untie_adapted_embeddings(model: Any, folder: Path) -> None:
+    """Before a merge: an adapter on the head must not reach the embeddings tied to it, nor the reverse."""
+    head, embeddings = model.get_output_embeddings(), model.get_input_embeddings()
+    if head is None or head.weight is not embeddings.weight:
+        return
+    settings = StoredAdapter(folder, model).settings
+    whole = tuple(f".{name}" for name in settings.modules_to_save or ())
+    names = [name for name, module in model.named_modules() if module is head or module is embeddings]
+    if any(f".{name}".endswith(whole) or check_target_module_exists(settings, name) for name in names):
+        head.weight = nn.Parameter(head.weight.clone())
+        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
 
 
 def add_reference_adapter(model: Any) -> None:
     """Keep a frozen copy of the adapter as it is now."""
     model.add_adapter(REFERENCE, copy.deepcopy(model.peft_config[TRAINED]))
+    for name, parameter in model.named_parameters():
+        if f".{REFERENCE}." in name:  # a whole module's copy starts in the base's dtype
+            parameter.data = parameter.data.float()
     if _has_data(model):
-        set_peft_model_state_dict(model, get_peft_model_state_dict(model, adapter_name=TRAINED), adapter_name=REFERENCE)
+        weights = get_peft_model_state_dict(model, adapter_name=TRAINED, save_embedding_layers=False)
+        set_peft_model_state_dict(model, weights, adapter_name=REFERENCE)
     model.set_adapter(TRAINED)
 
 
@@ -104,28 +183,5 @@ def _has_data(model: Any) -> bool:
     return not next(model.parameters()).is_meta
 
 
-def _check_targets(model: Any, targets: list[str]) -> None:
-    """peft objects only when no target matches, so one misspelt name among several would pass."""
-    names = [name for name, _ in model.named_modules()]
-    leaves = sorted({name.rpartition(".")[2] for name, module in model.named_modules() if hasattr(module, "weight")})
-    for target in targets:
-        if not any(name == target or name.endswith(f".{target}") for name in names):
-            raise Refusal(
-                f"adapter.targets names {target}, and the model has no such layer.{did_you_mean(target, leaves)} "
-                f"Its layers are {', '.join(leaves)}."
-            )
-
-
-def _load_weights(model: Any, folder: Path) -> None:
-    stored = load_peft_weights(str(folder), device="cpu")
-    expected = get_peft_model_state_dict(model)
-
-    def shapes(weights: dict[str, torch.Tensor]) -> dict[str, torch.Size]:
-        return {key: value.shape for key, value in weights.items() if ".score." not in key}
-
-    if shapes(stored) != shapes(expected):
-        theirs = {key.split(".lora_")[0].rpartition(".")[2] for key in stored if ".lora_" in key}
-        ours = {name.rpartition(".")[2] for name, module in model.named_modules() if isinstance(module, BaseTunerLayer)}
-        fix = f"adapter.targets=[{','.join(sorted(theirs))}]" if theirs != ours else "adapter=none to merge it"
-        raise Refusal(f"The adapter in {folder} covers other layers or shapes than this run's. Set {fix}.")
-    set_peft_model_state_dict(model, expected | stored)
+def virtual_tokens(model: Any) -> int:
+    return getattr(getattr(model, "active_peft_config", None), "num_virtual_tokens", None) or 0

@@ -1,17 +1,22 @@
 """A model's files, on disk or on the hub, without loading the model."""
 
 import functools
+import hashlib
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import xxhash
-from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import GatedRepoError, HFValidationError
 
-from runner.errors import Refusal
+from runner.core.errors import Refusal
+from runner.core.overrides import override
 
 WEIGHT_SUFFIXES = (".safetensors", ".bin", ".py")
+EXPERT_COUNT_KEYS = ("num_local_experts", "num_experts", "n_routed_experts")
+# Formats for serving, which have no backward pass. Such weights are turned into ordinary ones as they load.
+DEQUANTIZED = ("mxfp4", "fp8")
 
 
 class HubUnreachable(Refusal):
@@ -24,8 +29,11 @@ def config_file(path: str, revision: str | None) -> Path:
         if (folder / "config.json").is_file():
             return folder / "config.json"
         if (folder / "adapter_config.json").is_file() or (folder / "final").is_dir():
-            raise Refusal(f"{path} holds a run or an adapter, not a model. To continue from it, set init_from={path}.")
+            fix = override("init_from", path)
+            raise Refusal(f"{path} holds a run or an adapter, not a model. To continue from it, set {fix}.")
         raise Refusal(f"model.path={path} has no config.json. Point it at a folder that save_pretrained wrote.")
+    from huggingface_hub import hf_hub_download
+
     try:
         return Path(hf_hub_download(path, "config.json", revision=revision))
     except HFValidationError as error:
@@ -50,20 +58,49 @@ def read_model_config(path: str, revision: str | None) -> dict[str, Any]:
     return config | (config.get("text_config") or {})
 
 
+def stored_quantization(config: dict[str, Any] | None) -> str | None:
+    """The method that a config.json names."""
+    stored = (config or {}).get("quantization_config")
+    return stored.get("quant_method", "bitsandbytes") if stored else None
+
+
+def kept_quantization(config: dict[str, Any] | None) -> str | None:
+    """The stored method, if the loaded model still has it."""
+    return None if (method := stored_quantization(config)) in DEQUANTIZED else method
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """The files that decide what a model or an adapter computes."""
+    files = sorted(path for path in folder.glob("*") if path.is_file())
+    return [
+        file for file in files if file.suffix in WEIGHT_SUFFIXES or file.name in ("config.json", "adapter_config.json")
+    ]
+
+
+def state_of_weights(folder: Path) -> tuple[object, ...]:
+    """Changes whenever the weights do, and sometimes when they do not. It reads none of them."""
+    return tuple((file.name, (stat := file.stat()).st_size, stat.st_ctime_ns) for file in weight_files(folder))
+
+
 def hash_weights(folder: Path) -> str:
     """By content, because neither a path nor a modification time tells a changed model from the old one."""
-    files = sorted((path.name, path.stat()) for path in folder.iterdir() if path.is_file())
-    return _hash_once(folder, tuple((name, stat.st_size, stat.st_ctime_ns) for name, stat in files))
+    return _hash_once(folder, state_of_weights(folder))
+
+
+def own_code_hint(path: str, revision: str | None) -> str:
+    """A sentence with a leading space, if the model's config.json names code of its own."""
+    with suppress(Refusal):
+        if read_model_config(path, revision).get("auto_map"):
+            return " Set model.trust_remote_code=true if you trust it."
+    return ""
 
 
 @functools.cache
 def _hash_once(folder: Path, state_of_files: tuple[object, ...]) -> str:
     """A sweep asks many times, and a large model takes a while to read."""
     digest = xxhash.xxh3_128()
-    for file in sorted(folder.iterdir()):
-        if file.is_file() and (file.suffix in WEIGHT_SUFFIXES or file.name in ("config.json", "adapter_config.json")):
-            digest.update(f"{file.name}:{file.stat().st_size}".encode())
-            with file.open("rb") as stream:
-                while block := stream.read(1 << 22):
-                    digest.update(block)
+    for file in weight_files(folder):
+        digest.update(f"{file.name}:{file.stat().st_size}".encode())
+        with file.open("rb") as stream:
+            hashlib.file_digest(stream, lambda: digest)
     return digest.hexdigest()

@@ -1,94 +1,212 @@
-"""Loads the base model, in the dtype and quantization that the run asks for."""
+"""The one place where a base model is loaded: for training, as a reference, as a reward, to generate or to export."""
 
 import logging
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from peft.utils.integrations import gather_params_ctx
+from safetensors import SafetensorError
 from torch import nn
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, BitsAndBytesConfig, GPTQConfig
+from transformers import AutoConfig, BitsAndBytesConfig, FineGrainedFP8Config, GPTQConfig, Mxfp4Config
+from transformers.integrations import unset_hf_deepspeed_config
 
+from runner.config.adapter import AdapterConfig
+from runner.config.plugins import Plugins
 from runner.config.schema import RunConfig
-from runner.errors import Refusal
-from runner.models.files import read_model_config
+from runner.core.errors import Refusal
+from runner.models.architecture import foreign_parts, lacks_towers, model_class, text_parts
+from runner.models.files import DEQUANTIZED, own_code_hint, read_model_config, stored_quantization
+from runner.models.layers import is_inside
+from runner.models.quantizer import LoadQuantized
 from runner.models.start import Start
 
 log = logging.getLogger(__name__)
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 NOISE_ATTRIBUTES = ("dropout", "jitter_noise", "layerdrop")
+CPU, META = torch.device("cpu"), torch.device("meta")
 
 
 def compute_dtype(config: RunConfig) -> torch.dtype:
     return DTYPES[config.hardware.compute_dtype]
 
 
-def weight_dtype(config: RunConfig) -> torch.dtype:
-    """Trained weights stay in fp32, where a small update does not round away. Frozen ones need not."""
-    return torch.float32 if config.adapter.name == "none" else compute_dtype(config)
+@dataclass(frozen=True)
+class ModelSpec:
+    """All that decides which model `load_base` returns."""
+
+    start: Start
+    dtype: torch.dtype  # of the weights that are not quantized
+    scalar_head: bool = False
+    quantization: Any = None  # one of transformers' quantization configs
+    attention: str | None = None  # None: transformers' choice, unless that would drop a feature
+    trust_remote_code: bool = False
+    keep_dropout: bool = False
+    seed: int = 0  # of a new scalar head
+    towers: bool = False  # whether a multimodal model comes with its vision and audio towers
+    legacy_layers: bool = False
 
 
-def storage_dtype(config: RunConfig) -> torch.dtype:
-    """The dtype that holds a 4-bit weight's bytes. ZeRO-3 shards tensors of the compute dtype only."""
-    if config.adapter.quant_storage == "auto" and config.hardware.strategy == "zero3":
-        return compute_dtype(config)
-    return DTYPES.get(config.adapter.quant_storage, torch.uint8)
+def training_spec(config: RunConfig, start: Start, attention: str | None = None) -> ModelSpec:
+    adapter, dtype = config.adapter, compute_dtype(config)
+    # ZeRO-3 shards tensors of the compute dtype only.
+    storage = DTYPES.get(adapter.quant_storage, dtype if config.hardware.strategy == "zero3" else torch.uint8)
+    return ModelSpec(
+        start,
+        # Trained weights stay in fp32, where a small update does not round away. Frozen ones need not.
+        torch.float32 if adapter.trains_base else dtype,
+        config.rl_method.scalar_head,
+        quantization_config(adapter, dtype, torch.uint8 if adapter.quant_storage == "uint8" else storage),
+        attention,
+        config.model.trust_remote_code,
+        config.model.keep_dropout,
+        config.train.seed,
+        legacy_layers=adapter.legacy_layers,
+    )
 
 
-def quantization_config(config: RunConfig) -> BitsAndBytesConfig | GPTQConfig | None:
-    adapter = config.adapter
+def quantization_config(
+    adapter: AdapterConfig, dtype: torch.dtype, storage: torch.dtype = torch.uint8
+) -> BitsAndBytesConfig | GPTQConfig | None:
+    """`dtype` is that of the products, and `storage` the one that holds a 4-bit weight's bytes."""
+    if adapter.needs_gptq_base:
+        return GPTQConfig(bits=4, backend="auto_trainable")  # all but the backend comes from the checkpoint
     if adapter.is_4bit:
-        return BitsAndBytesConfig(
+        settings = LoadQuantized(
+            adapter.full_modules,
             load_in_4bit=True,
             bnb_4bit_quant_type=adapter.base_quantization,
             bnb_4bit_use_double_quant=adapter.double_quant,
-            bnb_4bit_compute_dtype=compute_dtype(config),
-            bnb_4bit_quant_storage=storage_dtype(config),
+            bnb_4bit_compute_dtype=dtype,
+            bnb_4bit_quant_storage=storage,
         )
-    if adapter.name == "gptq_lora":
-        return GPTQConfig(bits=4, backend="auto_trainable")  # all but the backend comes from the checkpoint
-    if adapter.base_quantization == "int8":
-        return BitsAndBytesConfig(load_in_8bit=True, llm_int8_threshold=adapter.int8_threshold)
-    return None
+    elif adapter.base_quantization == "int8":
+        settings = LoadQuantized(adapter.full_modules, load_in_8bit=True, llm_int8_threshold=adapter.int8_threshold)
+    else:
+        return None
+    return settings.plain() if adapter.legacy_layers else settings
 
 
-def load_base(config: RunConfig, start: Start, device: torch.device | None, attention: str | None = None) -> Any:
-    """The causal language model, or the sequence classifier for a method with a scalar head."""
-    scalar_head = config.rl_method.scalar_head
-    options: dict[str, Any] = {"num_labels": 1} if scalar_head else {}
-    if quantization := quantization_config(config):
-        options["quantization_config"] = quantization
-    if device == torch.device("meta") and read_model_config(start.base, start.revision).get("quantization_config"):
-        device = torch.device("cpu")  # stored scales cannot be parsed without their data; the files are only mapped
-    if attention:
-        options["attn_implementation"] = attention
-    try:
-        model, report = (AutoModelForSequenceClassification if scalar_head else AutoModelForCausalLM).from_pretrained(
-            start.base,
-            revision=start.revision,
-            trust_remote_code=config.model.trust_remote_code,
-            dtype=weight_dtype(config),
-            device_map=device and {"": device},
-            use_kernels=False,  # they would be code from the hub, in place of ours
-            output_loading_info=True,
-            **options,
-        )
-    except (OSError, ValueError, ImportError) as error:
-        hint = " Set model.trust_remote_code=true if you trust it." if "trust_remote_code" in str(error) else ""
-        raise Refusal(f"Cannot load {start.base}: {error}{hint}") from error
-    if missing := sorted(key for key in report["missing_keys"] if not (scalar_head and key.startswith("score."))):
+def load_base(
+    spec: ModelSpec, device: torch.device | None, plugins: Plugins | None = None, tokenizer: Any = None
+) -> Any:
+    """The causal language model or the sequence classifier, as the plugins leave it, without its adapter.
+
+    A classifier that will score text needs the `tokenizer`, to agree with it on padding.
+    """
+    model, missing = _from_pretrained(spec, device)
+    if lacking := sorted(key for key in missing if not (spec.scalar_head and key.startswith("score."))):
         raise Refusal(
-            f"{start.base} lacks {len(missing)} of the model's weights, such as {missing[0]}, which would start "
+            f"{spec.start.base} lacks {len(lacking)} of the model's weights, such as {lacking[0]}, which would start "
             "random. Set model.path to a complete causal language model."
         )
-    if device == torch.device("meta"):
-        _describe_4bit_weights(model)
-    if report["missing_keys"]:
-        _initialise_scalar_head(model, config.train.seed)
-    if not config.model.keep_dropout:
+    model.loaded_as = spec
+    if lacks_towers(model):
+        log.debug("Not loaded, and so reported as unexpected: %s.", ", ".join(foreign_parts(model)))
+    if getattr(model, "lacks_plain_class", False) and missing:
+        log.warning("transformers has no %s, so only Espalier will load this reward model.", type(model).__name__)
+    if missing:
+        _initialise_scalar_head(model, spec.seed)
+    if not spec.keep_dropout:
         remove_dropout(model)
     steady_quantized_layers(model)
+    if plugins:
+        plugins.model_loaded(model)
+    if spec.scalar_head and tokenizer is not None:
+        settle_padding(model, tokenizer)
     return model
+
+
+def _from_pretrained(spec: ModelSpec, device: torch.device | None) -> tuple[Any, list[str]]:
+    """With the names of the weights that the files lack."""
+    base, revision = spec.start.base, spec.start.revision
+    stored = read_model_config(base, revision)
+    method, quantization = stored_quantization(stored), spec.quantization
+    options: dict[str, Any] = {"num_labels": 1} if spec.scalar_head else {}
+    if spec.attention or stored.get("attn_logit_softcapping"):  # transformers' SDPA ignores the cap
+        options["attn_implementation"] = spec.attention or "eager"
+    if method in DEQUANTIZED:
+        quantization = Mxfp4Config(dequantize=True) if method == "mxfp4" else FineGrainedFP8Config(dequantize=True)
+    elif method and isinstance(quantization, LoadQuantized):
+        quantization = quantization.plain()
+    if quantization:
+        options["quantization_config"] = quantization
+    if method and method not in DEQUANTIZED and device == META:
+        device = CPU  # stored scales cannot be parsed without their data; the files are only mapped
+    # transformers runs one quantizer at a time, so the dequantized weights wait in the host's memory for the second.
+    quantizes_again = method in DEQUANTIZED and spec.quantization is not None
+    first_device = CPU if quantizes_again and device != META else device
+    common = {"dtype": spec.dtype, "use_kernels": False}  # the kernels would be code from the hub, in place of ours
+    try:
+        config = AutoConfig.from_pretrained(base, revision=revision, trust_remote_code=spec.trust_remote_code)
+        kind = model_class(
+            config,
+            scalar_head=spec.scalar_head,
+            own_code=spec.trust_remote_code,
+            towers=spec.towers,
+            legacy=spec.legacy_layers,
+        )
+        model, report = kind.from_pretrained(
+            base,
+            revision=revision,
+            trust_remote_code=spec.trust_remote_code,
+            device_map=first_device and {"": first_device},
+            output_loading_info=True,
+            **common,
+            **options,
+        )
+        if quantizes_again:
+            model = _quantized(model, spec.quantization, device, common)
+    except SafetensorError as error:
+        raise Refusal(
+            f"The weights of {base} are damaged or cut short ({error}). Copy or download them again."
+        ) from error
+    except (OSError, ValueError, ImportError) as error:
+        hint = "" if spec.trust_remote_code else own_code_hint(base, revision)
+        raise Refusal(f"Cannot load {base}: {error}{hint}") from error
+    if device == META:
+        _describe_4bit_weights(model)
+    return model, list(report["missing_keys"])
+
+
+def _quantized(dense: Any, quantization: Any, device: torch.device | None, options: dict[str, Any]) -> Any:
+    model = type(dense).from_pretrained(
+        None,
+        config=dense.config,
+        state_dict=dense.state_dict(),
+        generation_config=getattr(dense, "generation_config", None),
+        quantization_config=quantization,
+        device_map=device and {"": device},
+        **options,
+    )
+    model.name_or_path = model.config.name_or_path = dense.name_or_path
+    return model
+
+
+def with_towers(model: Any) -> Any:
+    """A model without an adapter as the whole checkpoint: its own text modules, between the towers from the files."""
+    if not lacks_towers(model):
+        return model
+    unset_hf_deepspeed_config()  # or ZeRO-3 would wait for the other processes to load it too
+    stored = replace(model.loaded_as, dtype="auto", towers=True, quantization=None)  # in that dtype, files are mapped
+    whole, missing = _from_pretrained(stored, CPU)
+    towers = foreign_parts(whole)
+    if lacking := [name for name in missing if is_inside(name, towers)]:
+        log.warning("%s lacks %d of its towers' weights, so those are saved random.", stored.start.base, len(lacking))
+    for name in text_parts(model):
+        whole.set_submodule(name, model.get_submodule(name))
+    for name in towers:
+        whole.get_submodule(name).to(model.dtype)
+    whole.config, whole.loaded_as = model.config, model.loaded_as
+    if model.can_generate():
+        whole.generation_config = model.generation_config
+    return whole
+
+
+def plain_model(model: Any) -> Any:
+    """Without PEFT's wrapper. The adapter's layers are inside it all the same."""
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
 def _describe_4bit_weights(model: nn.Module) -> None:

@@ -1,20 +1,24 @@
 """Quantization-aware training through torchao, for both engines."""
 
 import logging
+import tempfile
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from peft.tuners.lora import LoraLayer
 from torch import nn
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, TorchAoConfig
+from transformers import TorchAoConfig
 from transformers.integrations import unset_hf_deepspeed_config
 
+from runner.config.plugins import Plugins
 from runner.config.qat import QatConfig
 from runner.config.schema import RunConfig
-from runner.errors import Refusal
+from runner.core.errors import Refusal
 from runner.models.adapters import TRAINED
-from runner.models.loading import weight_dtype
+from runner.models.companions import copy_processor
+from runner.models.loading import load_base, training_spec
 from runner.models.start import Start
 
 log = logging.getLogger(__name__)
@@ -78,19 +82,14 @@ def _quantized_layers(model: Any) -> dict[str, nn.Linear]:
     }
 
 
-def save_converted(config: RunConfig, start: Start, final: Path, out: Path) -> None:
+def save_converted(config: RunConfig, start: Start, plugins: Plugins, final: Path, out: Path) -> None:
     """The really quantized model. After adapter training that is the base, and the adapter in `final` goes on top."""
     unset_hf_deepspeed_config()  # training is over, and this copy must load whole
-    source, revision = (str(final), None) if config.adapter.name == "none" else (start.base, start.revision)
-    scalar_head = config.rl_method.scalar_head
-    model = (AutoModelForSequenceClassification if scalar_head else AutoModelForCausalLM).from_pretrained(
-        source,
-        revision=revision,
-        trust_remote_code=config.model.trust_remote_code,
-        use_kernels=False,
-        dtype=weight_dtype(config),
-        device_map={"": "cpu"},
-        quantization_config=TorchAoConfig(scheme(config.qat)),
-        **({"num_labels": 1} if scalar_head else {}),
-    )
-    model.save_pretrained(out)
+    cpu, source = torch.device("cpu"), Start(str(final), None) if config.adapter.trains_base else start
+    spec = replace(training_spec(config, source), towers=True)
+    with tempfile.TemporaryDirectory(dir=out) as scratch:
+        if plugins.change_models and not config.adapter.trains_base:  # rounding comes after their changes
+            load_base(spec, cpu, plugins).save_pretrained(scratch)
+            spec = replace(spec, start=Start(scratch, None))
+        load_base(replace(spec, quantization=TorchAoConfig(scheme(config.qat))), cpu).save_pretrained(out)
+    copy_processor(source, out)

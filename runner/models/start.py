@@ -1,13 +1,26 @@
 """Where training starts: the base model's files, and the adapter that `init_from` puts on top."""
 
-import json
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from runner.config.plugins import Plugins
 from runner.config.schema import RunConfig
-from runner.config.storage import load_config
-from runner.errors import Refusal
+from runner.config.storage import changed_keys
+from runner.core.errors import Refusal
+from runner.core.files import read_json
+from runner.core.hashing import digest
+from runner.core.overrides import override
+from runner.data.tokenizer import has_tokenizer
+from runner.models.files import hash_weights
+from runner.runs.folder import RunFolder
+from runner.runs.opening import ADAPTER_FILE, SavedModel, open_model
+
+if TYPE_CHECKING:
+    from runner.models.token_rows import TokenRows
+
+ORIGIN_FILE = "espalier.json"  # in a whole model that was saved here: a digest of the `model.path` it came from
 
 
 @dataclass(frozen=True)
@@ -16,67 +29,138 @@ class Start:
     revision: str | None
     adapter: Path | None = None
     earlier: RunConfig | None = None  # the run that `init_from` names
+    tokens: "TokenRows | None" = None  # what `models.tokens` adds, once the tokenizer and the data are known
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        return json.loads(path.read_text(encoding="utf-8"))
-    except (OSError, ValueError) as error:
-        raise Refusal(f"Cannot read {path}: {error}") from error
+def as_model(saved: SavedModel, plugins: Plugins | None = None, *, trust_remote_code: bool = False) -> SavedModel:
+    """With files that transformers and peft load. A checkpoint gets them when it is first asked."""
+    if saved.checkpoint is None:
+        return saved
+    if not saved.path.is_dir():
+        from runner.models.checkpoint import write_as_model
 
-
-def trained_folder(path: str, key: str) -> tuple[Path, RunConfig | None]:
-    """The folder with the weights, given it or its run folder, and the run's config where there is one."""
-    folder = Path(path).expanduser().resolve()
-    if (folder / "config.yaml").is_file():
-        if not (folder / "final").is_dir():
-            raise Refusal(f"{key}={path} has no final/: that run did not finish. Repeat its command to finish it.")
-        folder = folder / "final"
-    if not (folder / "adapter_config.json").is_file() and not (folder / "config.json").is_file():
-        raise Refusal(f"{key}={path} is neither a run folder nor a PEFT adapter's folder.")
-    in_run = folder.name == "final" and (folder.parent / "config.yaml").is_file()
-    return folder, load_config(folder.parent / "config.yaml") if in_run else None
+        if saved.settings.model.trust_remote_code and not trust_remote_code:
+            raise Refusal(
+                f"Opening {saved.checkpoint} runs the model's own code. Set model.trust_remote_code=true, "
+                "or open it once with generate --trust-code."
+            )
+        write_as_model(saved, plugins or Plugins())
+    return open_model(saved.checkpoint)
 
 
 def same_model(first: str, second: str) -> bool:
     return first == second or (Path(first).is_dir() and Path(first).resolve() == Path(second).resolve())
 
 
+def base_of(saved: SavedModel) -> Start:
+    """The files to load for a saved model: an adapter on its base as that was in training, or a whole model."""
+    saved = as_model(saved)
+    if saved.adapter is None:
+        return Start(str(saved.path), None)
+    file = saved.path / ADAPTER_FILE
+    base = saved.adapter.get("base_model_name_or_path") or (saved.config and saved.config.model.path)
+    if not base:
+        raise Refusal(f"{file} names no base model. Set base_model_name_or_path there.")
+    if Path(base).is_absolute() and not Path(base).is_dir():
+        raise Refusal(f"The base model {base} is not on this machine. Copy it there, or correct its path in {file}.")
+    return as_trained(Start(base, saved.adapter.get("revision"), saved.path), saved.run)
+
+
+def as_trained(start: Start, run: RunFolder | None) -> Start:
+    """An adapter means nothing on other weights: a hub model is held to its commit, and a folder to its hash."""
+    if run is None or not run.inputs_file.exists():
+        return start
+    identity = read_json(run.inputs_file).get("model", "").partition("+")[0]
+    if not Path(start.base).is_dir():
+        return replace(start, revision=identity if re.fullmatch("[0-9a-f]{40}", identity) else start.revision)
+    if re.fullmatch("[0-9a-f]{32}", identity) and identity != hash_weights(Path(start.base)):
+        raise Refusal(
+            f"The weights in {start.base} have changed since {run.path} was trained on them. Put the "
+            f"earlier ones back, or delete {run.inputs_file} to use these all the same."
+        )
+    return start
+
+
+def _open_earlier(path: str, config: RunConfig) -> SavedModel:
+    return as_model(open_model(path, "init_from"), trust_remote_code=config.model.trust_remote_code)
+
+
+def inherit(config: RunConfig) -> None:
+    """Sets the keys that `init_from` decides, where they are at their defaults."""
+    if config.init_from is None:
+        return
+    saved, model, adapter = _open_earlier(config.init_from, config), config.model, config.adapter
+    theirs = saved.settings
+    if not changed_keys(model, "path") and not (saved.adapter and theirs.model.path == str(saved.path)):
+        local = Path(theirs.model.path)
+        model.path = str(local.resolve()) if local.is_dir() else theirs.model.path
+    if model.revision is None and same_model(model.path, theirs.model.path):
+        model.revision = theirs.model.revision
+
+    if model.tokenizer == "auto" and has_tokenizer(saved.path):
+        model.tokenizer = str(saved.path)
+    elif model.chat_template is None and saved.config:
+        model.chat_template = saved.config.model.chat_template
+    elif model.chat_template is None and model.tokenizer and (saved.path / "chat_template.jinja").is_file():
+        model.chat_template = str(saved.path / "chat_template.jinja")
+
+    if adapter.is_lora and saved.adapter and saved.adapter.get("peft_type") == "LORA":
+        shape = {
+            "name": "dora" if saved.adapter.get("use_dora") else adapter.name,
+            "r": saved.adapter.get("r", adapter.r),
+            "alpha": float(saved.adapter.get("lora_alpha", adapter.alpha)),
+            # Where these stay unset, the layers are read from the adapter's own files.
+            **{key: getattr(theirs.adapter, key) for key in ("targets", "experts", "full_modules")},
+        }
+        for key in shape.keys() - changed_keys(adapter, *shape):
+            setattr(adapter, key, shape[key])
+        if adapter.has_quantized_base and theirs.adapter.has_quantized_base:  # the same layers must be quantized
+            adapter.legacy_layers |= theirs.adapter.legacy_layers
+
+
 def find_start(config: RunConfig) -> Start:
     if config.init_from is None:
         return Start(config.model.path, config.model.revision)
-    folder, earlier = trained_folder(config.init_from, "init_from")
-    if not (folder / "adapter_config.json").is_file():
-        if earlier is None:
-            raise Refusal(f"init_from={config.init_from} is a whole model. Give it as model.path instead.")
-        _check_origin(config, earlier.model.path, earlier.model.revision, earlier.rl_method.scalar_head)
-        return Start(str(folder), None, earlier=earlier)
+    saved = _open_earlier(config.init_from, config)
+    stored, earlier = saved.adapter, saved.config
+    if stored is None:
+        if earlier is None and not _comes_from(saved.path, config.model.path):
+            raise Refusal(
+                f"init_from={config.init_from} is a whole model, and model.path names another. "
+                "Give it as model.path, or leave model.path out."
+            )
+        origin = (earlier or config).model
+        _check_origin(config, origin.path, origin.revision, saved.scalar_head)
+        return Start(str(saved.path), None, earlier=earlier)
 
-    stored = read_json(folder / "adapter_config.json")
-    if stored.get("peft_type") != "LORA" or config.adapter.name == "prompt_tuning":
+    if stored.get("peft_type") != "LORA" or config.adapter.tunes_prompt:
         raise Refusal("init_from continues from LoRA-family adapters and whole models only, not with prompt tuning.")
     base, revision = stored.get("base_model_name_or_path") or config.model.path, stored.get("revision")
-    origin = (earlier.model.path, earlier.model.revision) if earlier else (base, revision or config.model.revision)
-    _check_origin(config, *origin, stored.get("task_type") == "SEQ_CLS")
+    first = (earlier.model.path, earlier.model.revision) if earlier else (base, revision or config.model.revision)
+    _check_origin(config, *first, saved.scalar_head)
     if config.adapter.is_lora:
         _check_shape(config, stored)
     # An adapter trained on top of a fully tuned run has that run's weights as its base.
-    on_origin = same_model(base, config.model.path) or earlier is None or earlier.init_from is None
-    if on_origin:
-        return Start(config.model.path, config.model.revision, folder, earlier)
-    return Start(base, revision, folder, earlier)
+    if same_model(base, config.model.path) or earlier is None or earlier.init_from is None:
+        base, revision = config.model.path, config.model.revision
+    return as_trained(Start(base, revision, saved.path, earlier), saved.run)
+
+
+def _comes_from(folder: Path, path: str) -> bool:
+    marker = folder / ORIGIN_FILE
+    return same_model(str(folder), path) or (marker.is_file() and read_json(marker).get("origin") == digest(path))
 
 
 def _check_origin(config: RunConfig, path: str, revision: str | None, has_scalar_head: bool) -> None:
     if not same_model(path, config.model.path) or revision != config.model.revision:
-        fix = f"model.path={path}" + (
-            f" model.revision={revision or 'null'}" if revision != config.model.revision else ""
-        )
+        fix = override("model.path", path)
+        if revision != config.model.revision:
+            fix += f" {override('model.revision', revision)}"
         raise Refusal(f"init_from={config.init_from} was trained from {path}, not {config.model.path}. Set {fix}.")
     if has_scalar_head and not config.rl_method.scalar_head:
         raise Refusal(
             f"init_from={config.init_from} is a reward model, which cannot write text. "
-            f"To train against it, set rl_method.rewards=[{config.init_from}] with an online method."
+            f"To train against it, set {override('rl_method.rewards', [config.init_from])} with an online method."
         )
 
 
@@ -93,12 +177,14 @@ def _check_shape(config: RunConfig, stored: dict[str, Any]) -> None:
             "Set adapter=none to merge it and tune all weights, or merge it with peft and give that as model.path."
         )
     adapter, fixes = config.adapter, []
-    if bool(stored.get("use_dora")) != (adapter.name == "dora"):
+    if bool(stored.get("use_dora")) != adapter.has_magnitudes:
         fixes.append("adapter=dora" if stored.get("use_dora") else "adapter=lora")
     if stored.get("r") != adapter.r:
         fixes.append(f"adapter.r={stored.get('r')}")
     if stored.get("lora_alpha") != adapter.alpha:
         fixes.append(f"adapter.alpha={stored.get('lora_alpha')}")
+    if adapter.use_rslora and not stored.get("use_rslora"):
+        fixes.append("adapter.use_rslora=false")
     if fixes:
         raise Refusal(
             f"init_from={config.init_from} has another adapter shape than this run. Set {' '.join(fixes)}, "

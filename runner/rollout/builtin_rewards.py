@@ -1,18 +1,17 @@
 """The rewards that need no code. Each factory takes the text after the colon, as in `regex:PATTERN`."""
 
 import re
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Mapping
 from decimal import Decimal
-from fractions import Fraction
 from typing import Any
 
-from runner.errors import Refusal
+from runner.config.plugins import RewardFactory, RewardFunction
+from runner.core.errors import Refusal
+from runner.rollout.final_answer import final_answer, last_box
+from runner.rollout.judge import ModelJudge
 
-RewardFunction = Callable[..., Any]
-
-# A minus sign counts unless it joins two terms, as in "7-3". Commas count between groups of three digits only.
-NUMBER = re.compile(r"((?<![\w)])[-−])?\$?((?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<!\w)\.\d+)(?:/(\d+))?")
-MAX_DIGITS = 100
+MATH_SECONDS = 5
 
 
 def text_of(completion: Any) -> str:
@@ -22,23 +21,15 @@ def text_of(completion: Any) -> str:
     return format(Decimal(str(completion)), "f") if isinstance(completion, float) else str(completion)
 
 
-def last_number(text: str) -> Fraction | None:
-    """The first number after GSM8K's "####" if there is one, and else the last in the text."""
-    _, marker, tail = text.rpartition("####")
-    found = (marker and NUMBER.findall(tail)[:1]) or NUMBER.findall(text)[-1:]
-    if not found or len(found[0][1] + found[0][2]) > MAX_DIGITS:
-        return None
-    sign, digits, denominator = found[0]
-    return Fraction(digits.replace(",", "")) * (-1 if sign else 1) / (int(denominator or 1) or 1)
+def _against_column(column: str, read: Callable[[str], Any], is_right: Callable[[str, Any], bool]) -> RewardFunction:
+    """`read` gives what an answer in the column asks for, or None if it asks for nothing."""
 
-
-def _against_column(column: str, read: Callable[[str], Any]) -> RewardFunction:
     def reward(completions: list[Any], **columns: Any) -> list[float | None]:
-        answers = columns.get(column, [None] * len(completions))
-        expected = [None if answer is None else read(text_of(answer)) for answer in answers]
+        answers = [None if answer is None else text_of(answer) for answer in columns.get(column, ())]
+        wanted = {answer: read(answer) for answer in set(answers) if answer is not None}
         return [
-            None if wanted is None else float(read(text_of(completion)) == wanted)
-            for completion, wanted in zip(completions, expected, strict=True)
+            None if answer is None or wanted[answer] is None else float(is_right(text_of(completion), wanted[answer]))
+            for completion, answer in zip(completions, answers or [None] * len(completions), strict=True)
         ]
 
     reward.column = column  # type: ignore[attr-defined]
@@ -46,11 +37,44 @@ def _against_column(column: str, read: Callable[[str], Any]) -> RewardFunction:
 
 
 def exact_match(column: str) -> RewardFunction:
-    return _against_column(column or "answer", lambda text: text.strip() or None)
+    return _against_column(column or "answer", lambda text: text.strip() or None, lambda a, b: a.strip() == b)
 
 
 def final_number(column: str) -> RewardFunction:
-    return _against_column(column or "answer", last_number)
+    return _against_column(
+        column or "answer",
+        lambda answer: final_answer(answer, may_be_bare=True),
+        lambda text, wanted: final_answer(text) == wanted,
+    )
+
+
+def math(column: str) -> RewardFunction:
+    try:
+        from math_verify import parse, verify
+    except ImportError as error:
+        raise Refusal('The math reward needs math-verify: pip install ".[math]" in the Espalier checkout.') from error
+
+    def limit() -> int | None:
+        """math-verify's is a signal, which only the main thread can have."""
+        return MATH_SECONDS if threading.current_thread() is threading.main_thread() else None
+
+    def read(text: str, *, may_be_bare: bool = False) -> list[Any]:
+        # Left to itself, math-verify joins several boxes into a set, and reads LaTeX only between delimiters.
+        if (answer := last_box(text)) is None and "####" in text:
+            answer = None if (number := final_answer(text)) is None else str(number)
+        if answer is None and may_be_bare and not re.search(r"\$.+\$|(?<![\\{a-zA-Z])[a-zA-Z]{3,} ", text):
+            answer = text
+        return parse(text if answer is None else f"$\\boxed{{{answer}}}$", parsing_timeout=limit())
+
+    return _against_column(
+        column or "answer",
+        lambda answer: (answer.strip() and read(answer, may_be_bare=True)) or None,
+        lambda text, wanted: verify(wanted, read(text, may_be_bare=len(text.split()) == 1), timeout_seconds=limit()),
+    )
+
+
+def judge(file: str) -> RewardFunction:
+    return ModelJudge(file)
 
 
 def regex(pattern: str) -> RewardFunction:
@@ -69,4 +93,6 @@ def length(target: str) -> RewardFunction:
     return lambda completion_ids, **_: [-abs(len(ids) - int(target)) / int(target) for ids in completion_ids]
 
 
-BUILT_IN = {factory.__name__: factory for factory in (exact_match, final_number, regex, length)}
+BUILT_IN: Mapping[str, RewardFactory] = {
+    factory.__name__: factory for factory in (exact_match, final_number, math, regex, length, judge)
+}

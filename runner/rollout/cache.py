@@ -1,104 +1,134 @@
-"""Keys and values for sampling. A prompt's are held and read once for its whole group."""
+"""What decoding keeps of earlier tokens: the keys and values of attention, and the states of mixers."""
 
-from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+import copy
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.nn.utils.rnn import pad_sequence
+import torch.nn.functional as F
+from torch import Tensor
+from transformers import DynamicCache
 
-from runner.models.attention import Attend, Layer
+from runner.rollout.budget import BYTES_PER_LOGIT
+from runner.scoring.attention import Layer
+from runner.scoring.scorer import NextTokens, Scorer
+
+STATES = ("conv_states", "recurrent_states")
+FIRST_COLUMNS = 128
 
 
-@dataclass
-class PromptRecorder:
-    """Attends as `inner` does, and keeps each prompt's keys and values as [tokens, heads, dim]."""
+@dataclass(frozen=True)
+class Call:
+    """One call of attention in a forward pass."""
 
-    keys: dict[nn.Module, list[Tensor]] = field(default_factory=lambda: defaultdict(list))
-    values: dict[nn.Module, list[Tensor]] = field(default_factory=lambda: defaultdict(list))
+    key: Tensor  # of one token
+    value: Tensor
+    query_heads: int
+    span: int | None  # the most tokens that a query sees
+    owner: int  # the call that stores these keys and values: this one, unless layers share them
 
-    def recording(self, inner: Attend, paths: Sequence[Tensor]) -> Attend:
+    def ring(self, tokens: int) -> int:
+        return min(self.span or tokens, tokens)
+
+
+@dataclass(frozen=True)
+class Shapes:
+    calls: list[Call]
+    states: DynamicCache | None  # of one sequence
+    vocabulary: int
+
+    @classmethod
+    def of(cls, scorer: Scorer) -> "Shapes":
+        """Found by running one token."""
+        calls: list[Call] = []
+        states = DynamicCache(config=scorer.plain_model.config) if scorer.mixers else None
+
         def attend(query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
-            self.keys[layer.module] += [key[0].transpose(0, 1)[path] for path in paths]
-            self.values[layer.module] += [value[0].transpose(0, 1)[path] for path in paths]
-            return inner(query, key, value, layer)
+            span = layer.window or layer.chunk
+            owner = next((call.owner for call in calls if call.value is value and call.span == span), len(calls))
+            calls.append(Call(key, value, query.shape[1], span, owner))
+            return value.new_zeros(1, 1, query.shape[1], value.shape[-1])
 
-        return attend
-
-
-class GroupCache:
-    """Attention for one new token of each unfinished sequence."""
-
-    def __init__(self, recorded: PromptRecorder, lengths: Tensor, group_size: int, max_new_tokens: int) -> None:
-        def stacked(per_prompt: list[Tensor]) -> Tensor:
-            return pad_sequence(per_prompt, batch_first=True).transpose(1, 2).contiguous()
-
-        layers = list(recorded.keys)
-        # [prompts, heads, tokens, dim], and below [sequences, heads, tokens, dim]
-        self._prompt = {m: [stacked(recorded.keys.pop(m)), stacked(recorded.values.pop(m))] for m in layers}
-        sequences = len(lengths) * group_size
-        self._own = {
-            module: [part.new_empty(sequences, part.shape[1], max_new_tokens, part.shape[3]) for part in parts]
-            for module, parts in self._prompt.items()
-        }
-        self._lengths, self._group_size = lengths, group_size
-        self._slot = torch.arange(sequences, device=lengths.device)  # of each sequence, in a [prompts, group] grid
-        self.written = 0
+        first = torch.zeros(1, 1, dtype=torch.long, device=scorer.device)
+        request = NextTokens(first, first, attend, mix=lambda mixer, hidden, forward: forward(hidden, cache=states))
+        return cls(calls, states, scorer(request)[0].shape[-1])
 
     @property
-    def positions(self) -> Tensor:
-        return self._lengths[self._slot // self._group_size] + self.written
+    def stored(self) -> dict[int, Call]:
+        return {index: call for index, call in enumerate(self.calls) if call.owner == index}
 
-    def keep(self, alive: Sequence[bool]) -> list[int]:
-        """Drops the finished sequences. Returns, for each that remains, where it was."""
-        count = sum(alive)
-        holes = [index for index in range(count) if not alive[index]]
-        movers = [index for index in range(count, len(alive)) if alive[index]]
-        order = list(range(count))
-        for hole, mover in zip(holes, movers, strict=True):
-            order[hole] = mover
-        for parts in self._own.values():
-            for which, part in enumerate(parts):
-                part[holes, :, : self.written] = part[movers, :, : self.written]
-                parts[which] = part[:count]
-        self._slot = self._slot[order]
-        prompts, renumbered = (self._slot // self._group_size).unique(return_inverse=True)
-        if len(prompts) < len(self._lengths):
-            self._prompt = {module: [part[prompts] for part in parts] for module, parts in self._prompt.items()}
-            self._lengths = self._lengths[prompts]
-            self._slot = renumbered * self._group_size + self._slot % self._group_size
-        return order
+    def token_bytes(self, tokens: int) -> int:
+        """The keys and values of that many tokens in a row."""
+        return sum(call.ring(tokens) * (call.key.nbytes + call.value.nbytes) for call in self.stored.values())
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
-        prompt_keys, prompt_values = self._prompt[layer.module]
-        own_keys, own_values = self._own[layer.module]
-        own_keys[:, :, self.written], own_values[:, :, self.written] = key[:, :, 0], value[:, :, 0]
-        own = slice(max(self.written + 1 - layer.window, 0) if layer.window else 0, self.written + 1)
+    def sequence_bytes(self, prompt_tokens: int, new_tokens: int) -> int:
+        """What a sequence holds and works with, beside its prompt's keys and values."""
+        scores = 4 * 4 * max((call.query_heads for call in self.calls), default=0) * (prompt_tokens + new_tokens)
+        states = sum(state.nbytes for state in _states(self.states))
+        return self.token_bytes(new_tokens) + scores + states + BYTES_PER_LOGIT * self.vocabulary
 
-        sequences, heads = query.shape[:2]
-        query = query.reshape(sequences, key.shape[1], -1, query.shape[-1]) * layer.scale
-        scores = torch.cat([self._per_prompt(query, prompt_keys.mT), query @ own_keys[:, :, own].mT], -1).float()
-        if layer.softcap:
-            scores = (scores / layer.softcap).tanh() * layer.softcap
-        longest = prompt_keys.shape[2]
-        scores[..., :longest].masked_fill_(self._hidden_prompt_tokens(longest, layer.window), -torch.inf)
-        weights = scores.softmax(-1).to(value.dtype)
-        output = (
-            self._per_prompt(weights[..., :longest], prompt_values) + weights[..., longest:] @ own_values[:, :, own]
-        )
-        return output.reshape(sequences, 1, heads, -1)
 
-    def _per_prompt(self, per_sequence: Tensor, per_prompt: Tensor) -> Tensor:
-        """Multiplies each sequence's [heads, rows, n] by its prompt's [heads, n, m], a whole group at a time."""
-        prompts, (heads, rows, width) = len(per_prompt), per_sequence.shape[1:]
-        grid = per_sequence.new_zeros(prompts * self._group_size, heads, rows, width)
-        grid[self._slot] = per_sequence
-        grid = grid.view(prompts, self._group_size, heads, rows, width).transpose(1, 2).flatten(2, 3)
-        product = (grid @ per_prompt).unflatten(2, (self._group_size, rows))
-        return product[self._slot // self._group_size, :, self._slot % self._group_size]
+class KeyValues:
+    """For each call, keys and values as [rows, heads, columns, width]. Token `t` of a row is in column `t % ring`."""
 
-    def _hidden_prompt_tokens(self, longest: int, window: int | None) -> Tensor:
-        place, now = torch.arange(longest, device=self._slot.device), self.positions[:, None]
-        hidden = place >= now - self.written
-        return (hidden | (now - place >= window) if window else hidden)[:, None, None]
+    def __init__(self, shapes: Shapes, rows: int, tokens: int) -> None:
+        self.shapes, self.tokens = shapes, tokens
+        self.rings = [call.ring(tokens) for call in shapes.calls]
+        self._pairs = {
+            index: [part.new_zeros(rows, part.shape[1], 0, part.shape[3]) for part in (call.key, call.value)]
+            for index, call in shapes.stored.items()
+        }
+        self._reserved = 0
+
+    def __getitem__(self, call: int) -> list[Tensor]:
+        return self._pairs[self.shapes.calls[call].owner]
+
+    def reserve(self, tokens: int) -> None:
+        """Columns are added as rows grow, so that a generous limit costs nothing until it is used."""
+        if tokens <= self._reserved:
+            return
+        self._reserved = max(tokens, 2 * self._reserved, FIRST_COLUMNS)
+        for index, pair in self._pairs.items():
+            if more := min(self._reserved, self.rings[index]) - pair[0].shape[2]:
+                pair[:] = [F.pad(part, (0, 0, 0, more)) for part in pair]
+
+    def tensors(self, tokens: int) -> list[Tensor]:
+        """All that holds the first tokens of each row."""
+        return [part[:, :, :tokens] for pair in self._pairs.values() for part in pair]
+
+
+class MixerStates:
+    """transformers' own cache with a row for each sequence, which a mixer updates in place."""
+
+    def __init__(self, shapes: Shapes, rows: int) -> None:
+        self._all = _mapped(shapes.states, lambda state: state.new_zeros(rows, *state.shape[1:]))
+        self.tensors = list(_states(self._all))
+
+    def of(self, first: int, count: int = 1) -> DynamicCache | None:
+        return _mapped(self._all, lambda state: state[first : first + count])
+
+
+def move_rows(tensors: Sequence[Tensor], sources: Tensor, targets: Tensor) -> None:
+    for tensor in tensors:
+        tensor.index_copy_(0, targets, tensor.index_select(0, sources))
+
+
+def _states(cache: DynamicCache | None) -> Iterator[Tensor]:
+    for layer in [] if cache is None else cache.layers:
+        for name in STATES:
+            yield from (state for state in getattr(layer, name, {}).values() if state is not None)
+
+
+def _mapped(cache: DynamicCache | None, function: Any) -> DynamicCache | None:
+    if cache is None:
+        return None
+    cache = copy.copy(cache)
+    cache.layers = [copy.copy(layer) for layer in cache.layers]
+    for layer in cache.layers:
+        for name in STATES:
+            if states := getattr(layer, name, None):
+                setattr(
+                    layer, name, {key: state if state is None else function(state) for key, state in states.items()}
+                )
+    return cache

@@ -1,0 +1,1 @@
+"""The run folder: its files, checkpoints, metrics and trackers."""

@@ -1,68 +1,19 @@
 """The run folder: a run's only state. Whatever is in it is whole, because it is written elsewhere and renamed."""
 
 import json
-import os
 import re
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from runner.config.schema import RunConfig
 from runner.config.storage import load_config, to_yaml
-from runner.errors import Refusal
+from runner.core.errors import Refusal
+from runner.core.files import sync, write_whole
 
 FORMAT_VERSION = 1
-
-
-def sync(path: Path) -> None:
-    """Waits until a file's content, or a folder's list of names, would survive a power cut."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    except OSError:
-        if not path.is_dir():  # some network file systems cannot sync a folder
-            raise
-    finally:
-        os.close(descriptor)
-
-
-def write_whole(path: Path, text: str) -> None:
-    temporary = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
-        temporary.write_text(text, encoding="utf-8")
-        sync(temporary)
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
-
-
-def remove_folder(path: Path) -> None:
-    """Renames it first, so that a kill cannot leave half of it under its name."""
-    doomed = path.with_name(f".{path.name}.old.partial")
-    shutil.rmtree(doomed, ignore_errors=True)
-    with suppress(FileNotFoundError):
-        path.rename(doomed)
-    shutil.rmtree(doomed, ignore_errors=True)
-
-
-@contextmanager
-def whole_folder(path: Path) -> Iterator[Path]:
-    """Yields a temporary folder, which becomes `path` if the block succeeds."""
-    temporary = path.with_name(f".{path.name}.partial")
-    shutil.rmtree(temporary, ignore_errors=True)
-    temporary.mkdir(parents=True)
-    try:
-        yield temporary
-        for written in (*temporary.rglob("*"), temporary):
-            sync(written)
-        remove_folder(path)
-        temporary.rename(path)
-        sync(path.parent)
-    finally:
-        shutil.rmtree(temporary, ignore_errors=True)
 
 
 def _cut_after(path: Path, step: int) -> None:
@@ -117,6 +68,12 @@ class RunFolder:
     def quantized(self) -> Path:
         return self.path / "quantized"
 
+    @property
+    def has_trained(self) -> bool:
+        if self.checkpoint_steps() or self.final.exists():
+            return True
+        return self.metrics_file.is_file() and b'"loss"' in self.metrics_file.read_bytes()
+
     def checkpoint(self, step: int) -> Path:
         return self.checkpoints / f"step-{step}"
 
@@ -130,9 +87,9 @@ class RunFolder:
             sync(path)
 
     def rewind(self, done: int) -> None:
-        """Makes the folder what it was after `done` steps. At 0 the first evaluation goes too."""
+        """Makes the folder what it was after `done` steps and their evaluation."""
         for path in filter(Path.exists, (self.metrics_file, self.samples_file)):
-            _cut_after(path, done or -1)
+            _cut_after(path, done)
         for unfinished in self.checkpoints.glob(".*step-*.partial"):
             shutil.rmtree(unfinished, ignore_errors=True)
 

@@ -1,42 +1,214 @@
-"""The README.md that goes with a trained model."""
+"""The README.md that goes with a trained model. It is published, so it holds no local path and no credential."""
 
+import dataclasses
+import json
 import re
+import shlex
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import yaml
 
 from runner.config.schema import RunConfig
-from runner.config.storage import to_yaml, without_secrets
+from runner.config.storage import changed_settings, walk, without_secrets
+from runner.runs.folder import RunFolder
+from runner.runs.result import summarize
+
+LICENCE_KEYS = ("license", "license_name", "license_link")
+# They shape every run, so they are shown at their defaults too.
+ALWAYS_SHOWN = (
+    *(f"rl_method.{name}" for name in ("beta", "gamma", "loss_type", "num_generations", "temperature")),
+    "train.batch_size",
+    "train.lr",
+    "train.schedule",
+    "train.optimizer",
+    "train.seed",
+    "data.max_length",
+)
+SAID_ELSEWHERE = ("model.path", "data.path", "init_from", "rl_method.lr_full", "rl_method.lr_adapter")
 
 
-def _code(text: str, *, block: bool = False) -> str:
-    """A Markdown code span or block that its own text cannot close."""
-    fence = "`" * max([3 if block else 1, *(len(run) + 1 for run in re.findall("`+", text))])
-    return f"{fence}yaml\n{text}{fence}" if block else f"{fence} {' '.join(text.splitlines())} {fence}"
+@dataclass(frozen=True)
+class Export:
+    """What `export` knows beyond the run's config."""
+
+    run: RunFolder | None  # None for a model that came without its run
+    step: int | None = None  # of a checkpoint
+    dtype: str | None = None  # None for an adapter
+    repo: str | None = None
+    is_chat: bool = True
+    gguf: str | None = None  # the file's name
+    findings: tuple[str, ...] = ()  # of the check in llama.cpp
 
 
-def write_model_card(folder: Path, config: RunConfig, *, exported_as: str | None = None) -> None:
-    """`exported_as` is the dtype of a model that `export` wrote."""
+def write_model_card(folder: Path, config: RunConfig, export: Export | None = None) -> None:
+    """Without `export`, for a run's final/. Training does not wait for the hub, and takes a licence that is cached."""
+    about = export or Export(RunFolder(Path(str(config.output_dir))), is_chat=config.rl_method.row_kind != "text")
     is_adapter = (folder / "adapter_config.json").exists()
-    header = {"library_name": "peft" if is_adapter else "transformers", "tags": ["espalier", config.rl_method.name]}
-    if not Path(config.model.path).is_absolute():  # the hub rejects a card whose base is not a hub id
-        header["base_model"] = config.model.path
-    facts = [f"Base model: {_code(config.model.path)}"]
+    header = _header(config, about, is_adapter, _base_header(config, fetch=export is not None))
+    title = f"{'Adapter' if is_adapter else 'Model'} {'trained' if about.run else 'exported'} with Espalier"
+    sections = {
+        "Results": _results(config, about),
+        "Use": _usage(config, about, is_adapter),
+        "Check in llama.cpp": "\n".join(f"- {finding}" for finding in about.findings),
+        "Settings": _block(yaml.safe_dump(_settings(config), sort_keys=False, allow_unicode=True), "yaml")
+        if about.run
+        else "",
+    }
+    parts = [f"---\n{yaml.safe_dump(header)}---", f"# {title}", _facts(config, about, header)]
+    parts += [f"## {name}\n\n{text}" for name, text in sections.items() if text]
+    (folder / "README.md").write_text("\n\n".join(parts) + "\n", encoding="utf-8")
+
+
+def _header(config: RunConfig, about: Export, is_adapter: bool, base: dict[str, Any]) -> dict[str, Any]:
+    header = {key: base[key] for key in LICENCE_KEYS if key in base}
+    header["library_name"] = "gguf" if about.gguf else "peft" if is_adapter else "transformers"
+    header["pipeline_tag"] = "text-classification" if config.rl_method.scalar_head else "text-generation"
+    header["tags"] = ["espalier", *([config.rl_method.name] if about.run else [])]
+    # The hub rejects a card whose base is not a hub id.
+    if name := base.get("base_model") if Path(config.model.path).is_absolute() else config.model.path:
+        header["base_model"] = name
+    paths = [source.path for source in config.data.sources] if about.run else []
+    if datasets := [path for path in paths if re.fullmatch(r"[\w.-]+/[\w.-]+", path)]:
+        header["datasets"] = datasets
+    return header
+
+
+def _base_header(config: RunConfig, *, fetch: bool) -> dict[str, Any]:
+    from huggingface_hub import hf_hub_download
+
+    path, revision = config.model.path, config.model.revision
+    # The hub's client has no one class for a missing file, a bad name and a failed connection.
+    with suppress(Exception):
+        is_local = Path(path).is_absolute()
+        file = (
+            Path(path, "README.md")
+            if is_local
+            else hf_hub_download(path, "README.md", revision=revision, local_files_only=not fetch)
+        )
+        header = dict(yaml.safe_load(Path(file).read_text(encoding="utf-8").split("---\n")[1]))
+        if not is_local and "://" not in str(header.get("license_link", "://")):  # a file of the base's repository
+            header["license_link"] = f"https://huggingface.co/{path}/blob/main/{header['license_link']}"
+        return header
+    return {}
+
+
+def _facts(config: RunConfig, about: Export, header: dict[str, Any]) -> str:
+    licence = header.get("license_name") or header.get("license")
+    facts = [
+        f"Base model: {_code(config.model.path)}",
+        f"Licence of the base model: {_code(str(licence)) if licence else 'not known here; see its own card'}",
+    ]
     if config.init_from:
         facts.append(f"Continued from: {_code(config.init_from)}")
-    facts.append(f"Method: {_code(config.rl_method.name)}, with adapter {_code(config.adapter.name)}")
-    facts.append(f"Data: {', '.join(_code(without_secrets(source.path)) for source in config.data.sources)}")
-    if exported_as:
+    if about.run:
+        tuning = "all weights trained" if config.adapter.trains_base else f"adapter {_code(config.adapter.name)}"
+        facts.append(f"Method: {_code(config.rl_method.name)}, with {tuning}")
+        facts.append(f"Data: {', '.join(_code(source.path) for source in config.data.sources)}")
+    if about.dtype:
         quantization = config.adapter.base_quantization
         into = "the base" if quantization == "none" else f"the dequantized {quantization} base that training saw"
-        facts.append(f"Weights: {exported_as}{'' if config.adapter.name == 'none' else f', merged into {into}'}")
-    settings = yaml.safe_dump(without_secrets(yaml.safe_load(to_yaml(config))), sort_keys=False, allow_unicode=True)
-    text = "\n".join(
-        [
-            f"---\n{yaml.safe_dump(header)}---\n",
-            f"# {'Adapter' if is_adapter else 'Model'} trained with Espalier\n",
-            *(f"- {fact}" for fact in facts),
-            f"\n## Settings\n\n{_code(settings, block=True)}\n",
-        ]
-    )
-    (folder / "README.md").write_text(text, encoding="utf-8")
+        facts.append(f"Weights: {about.dtype}{'' if config.adapter.trains_base else f', merged into {into}'}")
+    return "\n".join(f"- {fact}" for fact in facts)
+
+
+def _results(config: RunConfig, about: Export) -> str:
+    if about.run is None:
+        return ""
+    result, lines = summarize(about.run, config, "finished"), about.run.read_metrics()
+    step = about.step or result.get("best_step") or result["steps"]
+    of_step = {name: value for line in lines if line["step"] == step for name, value in line.items()}
+    text = f"The weights are those after step {step:,}."
+    if of_step.get("loss") is not None:
+        text += f" That step's training loss was {of_step['loss']:.4g}."
+    rows = [
+        f"| {_code(name.removeprefix('eval/'))} | {_number(result['eval_before'].get(name))} | {_number(value)} |"
+        for name, value in of_step.items()
+        if name.startswith("eval/")
+    ]
+    table = ["| held-out | before | after |", "| --- | ---: | ---: |", *rows]
+    return "\n".join([text, "", *table]) if rows else f"{text} They were not evaluated on held-out rows."
+
+
+def _usage(config: RunConfig, about: Export, is_adapter: bool) -> str:
+    if about.gguf:
+        served = f"-hf {about.repo}" if about.repo else f"-m {about.gguf}"
+        if arguments := config.data.chat_template_kwargs:
+            served += f" --chat-template-kwargs {shlex.quote(json.dumps(arguments))}"
+        return _block(f"llama-server {served}\nollama create my-model -f Modelfile && ollama run my-model\n", "sh")
+    scores, name = config.rl_method.scalar_head, about.repo or "."
+    kind = "SequenceClassification" if scores else "CausalLM"
+    loader = f"Auto{'Peft' if is_adapter else ''}ModelFor{kind}"
+    imports = [f"from peft import {loader}", "from transformers import AutoTokenizer"]
+    lines = imports if is_adapter else [f"from transformers import {loader}, AutoTokenizer"]
+    lines += [
+        "",
+        f"name = {name!r}{'' if about.repo else '  # this folder'}",
+        "tokenizer = AutoTokenizer.from_pretrained(name)",
+    ]
+    lines.append(f"model = {loader}.from_pretrained(name{', num_labels=1' if scores and is_adapter else ''})")
+    if about.is_chat:
+        turns = [{"role": "user", "content": "Hello!"}, *([{"role": "assistant", "content": "Hi."}] if scores else [])]
+        arguments = {"add_generation_prompt": not scores, **config.data.chat_template_kwargs, "return_tensors": "pt"}
+        lines.append(f"chat = {turns}")
+        lines.append(
+            f"inputs = tokenizer.apply_chat_template(chat, {', '.join(f'{k}={v!r}' for k, v in arguments.items())})"
+        )
+    else:
+        lines.append("inputs = tokenizer('Once upon a time', return_tensors='pt')")
+    if scores:
+        lines.append("print(model(**inputs).logits.item())")
+    else:
+        lines.append("output = model.generate(**inputs, max_new_tokens=128)")
+        lines.append("print(tokenizer.decode(output[0, inputs['input_ids'].shape[1] :], skip_special_tokens=True))")
+    return _block("\n".join(lines) + "\n", "python")
+
+
+def _settings(config: RunConfig) -> dict[str, Any]:
+    """What shaped the weights: the main keys, and whatever else is not at its default."""
+    shown = [*ALWAYS_SHOWN, "train.epochs" if config.train.max_steps is None else "train.max_steps"]
+    shown += ["adapter.r", "adapter.alpha"] if config.adapter.is_lora else []
+    changed, settings = changed_settings(config), dict[str, Any]()
+    incidental = tuple(f"{key}." for key, field, _ in walk(config) if field.metadata.get("incidental"))
+    for key, _, value in walk(config):
+        section, _, name = key.rpartition(".")
+        if (
+            dataclasses.is_dataclass(value)
+            or "." in section
+            or key in SAID_ELSEWHERE
+            or f"{key}.".startswith(incidental)
+        ):
+            continue
+        own = changed.get(section, {}) if section else changed
+        if name in own or key in shown:
+            (settings.setdefault(section, {}) if section else settings)[name] = own.get(name, value)
+    return _published(settings)
+
+
+def _published(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _published(without_secrets(item, str(name))) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_published(item) for item in value]
+    if not isinstance(value, str):
+        return value
+    # Of a path, also after a reward's name as in judge:FILE, the last part stays.
+    return re.sub(r"^((?!regex:)\w+:(?!//))?(?:file://)?[/~](?:.*/)?(?=.)", r"\1", without_secrets(value))
+
+
+def _number(value: float | None) -> str:
+    return "" if value is None else f"{value:.4g}"
+
+
+def _code(text: str) -> str:
+    """A Markdown code span that its own text cannot close."""
+    text = " ".join(_published(text).splitlines())
+    fence = "`" * max([1, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence} {text} {fence}" if "`" in text else f"`{text}`"
+
+
+def _block(text: str, language: str) -> str:
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}{language}\n{text}{fence}"

@@ -1,29 +1,106 @@
-"""Opens a run folder for reading, without running any code that it names."""
+"""Opens what training saved, for every reader, without running any code that it names."""
 
+import re
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+from runner.config.adapter import AdapterConfig
+from runner.config.model import ModelConfig
 from runner.config.schema import RunConfig
-from runner.errors import Refusal
+from runner.core.errors import Refusal
+from runner.core.files import read_json
+from runner.methods.reward import Reward
+from runner.methods.sft import SFT
 from runner.runs.folder import RunFolder
 
+ADAPTER_FILE = "adapter_config.json"
+CHECKPOINT_MODEL = "model"  # in a checkpoint, the folder that holds its weights as final/ would
 UNTRUSTED_PLUGINS = "The run's plugins are not imported. If one of them changed the model, add --trust-code."
 
 
-def open_finished(path: Path, *, trust_code: bool) -> tuple[RunFolder, RunConfig]:
-    """`path` is a run folder or its final/."""
-    path = path.expanduser().resolve()
-    folder = RunFolder(path.parent if path.name == "final" and RunFolder(path.parent).config_file.is_file() else path)
-    if not folder.config_file.is_file():
-        inside = sorted(file.parent for file in path.glob("*/config.yaml"))
-        hint = f"Name one of the runs in it, such as {inside[0]}." if inside else "Name a run's output_dir."
-        raise Refusal(f"{path} is not a run folder: it has no config.yaml. {hint}")
-    config = folder.read_config()
-    if not folder.final.is_dir():
-        raise Refusal(f"{folder.path} has no final/: that run did not finish. Repeat its command to finish it.")
-    if not any(folder.final.glob("*.safetensors")):
-        raise Refusal(f"{folder.final} has no weights. Copy the whole run folder.")
-    if config.model.trust_remote_code and not trust_code:
-        raise Refusal(
-            f"{folder.path} needs the model's own code (model.trust_remote_code). Add --trust-code to run it."
+@dataclass(frozen=True)
+class SavedModel:
+    """A whole model or an adapter, with the run that trained it where that is at hand."""
+
+    path: Path
+    adapter: dict[str, Any] | None  # its adapter_config.json
+    run: RunFolder | None
+    config: RunConfig | None
+    # Where the weights come from. `path` and `adapter` are there once `models.checkpoint.as_model` has written them.
+    checkpoint: Path | None = None
+
+    @property
+    def scalar_head(self) -> bool:
+        if self.config is not None:
+            return self.config.rl_method.scalar_head
+        if self.adapter is not None:
+            return self.adapter.get("task_type") == "SEQ_CLS"
+        file = self.path / "config.json"  # a hub model's is not at hand
+        return file.is_file() and "ForSequenceClassification" in str(read_json(file).get("architectures"))
+
+    @property
+    def settings(self) -> RunConfig:
+        """The run's config. Without a run: the defaults, with the model, adapter and head that the files name."""
+        if self.config is not None:
+            return self.config
+        stored = self.adapter or {}
+        kind = "prompt_tuning" if stored.get("num_virtual_tokens") else "dora" if stored.get("use_dora") else "lora"
+        return RunConfig(
+            model=ModelConfig(stored.get("base_model_name_or_path") or str(self.path), stored.get("revision")),
+            adapter=AdapterConfig(kind if stored else "none"),
+            rl_method=Reward() if self.scalar_head else SFT(),
         )
-    return folder, config
+
+
+def open_model(given: str | Path, key: str | None = None) -> SavedModel:
+    """`given` is a run folder, its final/, a checkpoint, or a folder that `export`, transformers or peft saved.
+
+    `key` names it in a refusal.
+    """
+    path = Path(given).expanduser().resolve()
+    named = f"{key}={given}" if key else str(path)
+    step = path.parent if path.name == CHECKPOINT_MODEL else path
+    if step.parent.name == "checkpoints" and re.fullmatch(r"step-\d+", step.name):
+        return _open_checkpoint(step, named)
+    run = RunFolder(path.parent if path.name == "final" and RunFolder(path.parent).config_file.is_file() else path)
+    if run.config_file.is_file():
+        config = run.read_config()
+        if not run.final.is_dir():
+            newest = "".join(f" Or name its checkpoint {run.checkpoint(n)}." for n in run.checkpoint_steps()[-1:])
+            raise Refusal(f"{named} has no final/: that run did not finish. Repeat its command to finish it.{newest}")
+        if not any(run.final.glob("*.safetensors")):
+            raise Refusal(f"{run.final} has no weights. Copy the whole run folder.")
+        saved = SavedModel(run.final, _adapter_in(run.final), run, config)
+    else:
+        saved = SavedModel(path, _adapter_in(path), None, None)
+    if saved.adapter is None and not (saved.path / "config.json").is_file():
+        inside = sorted(file.parent for name in ("config.yaml", "checkpoint.json") for file in path.glob(f"*/{name}"))
+        hint = f"Name one of the runs in it, such as {inside[0]}." if inside else "Name a run's output_dir."
+        if (path / "checkpoint.json").is_file():
+            hint = "A checkpoint opens in its run folder only, as checkpoints/step-N. Put it back there."
+        kind = "neither a run folder" if key else "not a run folder,"
+        raise Refusal(f"{named} is {kind} nor a model's or a PEFT adapter's. {hint}")
+    return saved
+
+
+def _open_checkpoint(path: Path, named: str) -> SavedModel:
+    run = RunFolder(path.parents[1])
+    if not run.config_file.is_file():
+        raise Refusal(f"{named} is a checkpoint without its run's config.yaml. Copy the whole run folder.")
+    if not path.is_dir():
+        kept = ", ".join(run.checkpoint(step).name for step in run.checkpoint_steps()) or "none"
+        raise Refusal(f"{named} does not exist. The run has kept these checkpoints: {kept}.")
+    return SavedModel(path / CHECKPOINT_MODEL, _adapter_in(path / CHECKPOINT_MODEL), run, run.read_config(), path)
+
+
+def _adapter_in(folder: Path) -> dict[str, Any] | None:
+    return read_json(folder / ADAPTER_FILE) if (folder / ADAPTER_FILE).is_file() else None
+
+
+def open_finished(path: Path, *, trust_code: bool) -> tuple[SavedModel, RunConfig]:
+    """For the verbs: the model, and its `settings`."""
+    saved = open_model(path)
+    if saved.settings.model.trust_remote_code and not trust_code:
+        raise Refusal(f"{path} needs the model's own code (model.trust_remote_code). Add --trust-code to run it.")
+    return saved, saved.settings

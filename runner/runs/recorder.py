@@ -11,7 +11,7 @@ from typing import Any
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from rich.table import Table
 
-from runner.runs.console import console
+from runner.core.console import console
 from runner.runs.folder import RunFolder
 
 log = logging.getLogger(__name__)

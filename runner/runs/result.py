@@ -1,10 +1,11 @@
 """What result.json says of a run."""
 
-from importlib.metadata import version
+from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
 from runner.config.schema import RunConfig
 from runner.runs.folder import RunFolder
+from runner.runs.history import History
 
 LIBRARIES = ("espalier-runner", "torch", "transformers", "peft", "trl", "bitsandbytes", "accelerate", "datasets")
 
@@ -13,6 +14,7 @@ def summarize(folder: RunFolder, config: RunConfig, status: str, **details: Any)
     """Everything comes from metrics.jsonl, so that it holds for a run that was resumed or killed."""
     lines = folder.read_metrics()
     steps = [line for line in lines if "loss" in line]
+    kept = History(config.train, lines).kept_step
     evaluations = {line.pop("step"): line for line in lines if "loss" not in line}
     before = evaluations.pop(0, {})
     return {
@@ -21,8 +23,17 @@ def summarize(folder: RunFolder, config: RunConfig, status: str, **details: Any)
         "world_size": config.hardware.world_size,
         "train_seconds": sum(line["seconds"] + line.get("precompute_seconds", 0) for line in steps),
         "peak_memory_mib": None,
-        "eval": evaluations[max(evaluations)] if evaluations else {},
+        "eval": evaluations[kept or max(evaluations)] if evaluations else {},
+        **({"best_step": kept} if kept else {}),
         "eval_before": before,
         **details,
-        "versions": {name: version(name) for name in LIBRARIES},
+        "versions": {name: _version(name) for name in LIBRARIES},
     }
+
+
+def _version(name: str) -> str | None:
+    """None for a package that is not installed, as when Espalier runs from a bare checkout."""
+    try:
+        return version(name)
+    except PackageNotFoundError:
+        return None

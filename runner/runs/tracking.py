@@ -1,139 +1,82 @@
-"""Sends a run's metrics to wandb. Whatever goes wrong there, training goes on."""
+"""Sends a run's metrics to its trackers. Whatever goes wrong there, training goes on."""
 
 import dataclasses
-import io
-import json
 import logging
-import os
-import secrets
-import shlex
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stderr
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import yaml
+
+from runner.config.plugins import Plugins
 from runner.config.schema import RunConfig
 from runner.config.storage import without_secrets
-from runner.runs.folder import RunFolder, write_whole
+from runner.config.tracker import Tracker
 from runner.runs.recorder import Recorder
+from runner.runs.wandb_tracker import Wandb, cause_of
 
 log = logging.getLogger(__name__)
 
 
+class TensorBoard(Tracker):
+    def start(self, settings: dict[str, Any], folder: Path) -> None:
+        self._settings, self._folder = settings, folder / "tensorboard"
+        self._writer: Any = None
+
+    def log(self, line: dict[str, Any]) -> None:
+        step = line["step"]
+        if self._writer is None:
+            from torch.utils.tensorboard import SummaryWriter
+
+            # It hides what an attempt that crashed wrote for the steps that are now trained again.
+            self._writer = SummaryWriter(str(self._folder), purge_step=step, flush_secs=10)
+            lines = yaml.safe_dump(self._settings, sort_keys=False, allow_unicode=True).splitlines()
+            self._writer.add_text("config", "\n".join(f"    {text}" for text in lines), step)
+        for name in line.keys() - {"step"}:
+            self._writer.add_scalar(name if name.startswith("eval/") else f"train/{name}", line[name], step)
+
+    def finish(self, succeeded: bool) -> None:
+        if self._writer is not None:
+            self._writer.close()
+
+
 @contextmanager
-def tracking(config: RunConfig, recorder: Recorder) -> Iterator[None]:
-    tracker = Tracker(config, recorder.folder) if config.wandb.mode != "disabled" and recorder.active else None
-    if tracker is None or not tracker.start():
-        yield
-        return
-    recorder.listeners.append(tracker.send)
-    exit_code = 1
+def tracking(config: RunConfig, recorder: Recorder, plugins: Plugins | None = None) -> Iterator[None]:
+    settings = without_secrets(dataclasses.asdict(config))
+    trackers = _trackers(config, plugins or Plugins()) if recorder.active else []
+    started = [tracker for tracker in trackers if _call(tracker, "start", settings, recorder.folder.path)]
+    working = list(started)
+
+    def send(line: dict[str, Any]) -> None:
+        finite = {name: value for name, value in line.items() if value is not None}
+        working[:] = [tracker for tracker in working if _call(tracker, "log", dict(finite))]
+
+    recorder.listeners.append(send)
+    succeeded = False
     try:
         yield
-        exit_code = 0
+        succeeded = True
     finally:
-        recorder.listeners.remove(tracker.send)
-        tracker.finish(exit_code)
+        recorder.listeners.remove(send)
+        for tracker in started:
+            _call(tracker, "finish", succeeded)
 
 
-def _cause(error: Exception) -> str:
-    text = str(error).strip().partition("\n")[0]
-    if key := os.environ.get("WANDB_API_KEY"):
-        text = text.replace(key, "(hidden)")
-    return f"{type(error).__name__}: {without_secrets(text)}"
+def _trackers(config: RunConfig, plugins: Plugins) -> list[Tracker]:
+    built_in = [(config.wandb.mode != "disabled", Wandb(config.wandb)), (config.tensorboard, TensorBoard())]
+    return [*(tracker for is_on, tracker in built_in if is_on), *plugins.trackers()]
 
 
-class Tracker:
-    """wandb's errors share no base class with those of its service and its transport, so it catches all."""
-
-    def __init__(self, config: RunConfig, folder: RunFolder) -> None:
-        self.config, self.folder = config, folder
-        self._run: Any = None
-        self._position = 0
-        self._is_broken = False
-
-    def start(self) -> bool:
-        for mode in dict.fromkeys([self.config.wandb.mode, "offline"]):
-            try:
-                self._run = self._open(mode)
-            except Exception as error:
-                way_on = "The run is recorded offline instead" if mode == "online" else "Training goes on without it"
-                log.warning("wandb did not start (%s). %s.", _cause(error), way_on)
-            else:
-                log.info("wandb: %s", self._upload_hint() if self._run.offline else self._run.url)
-                return True
+def _call(tracker: Tracker, hook: str, *arguments: Any) -> bool:
+    try:
+        getattr(tracker, hook)(*arguments)
+    # A service's errors share no base class with those of its client and its transport.
+    except Exception as error:
+        log.warning(
+            "%s failed (%s). Training does not need it, and metrics.jsonl has every step.",
+            tracker.name,
+            cause_of(error),
+        )
         return False
-
-    def _open(self, mode: Any) -> Any:
-        import wandb
-
-        if mode == "online" and wandb.run is None:
-            with redirect_stderr(io.StringIO()):
-                if not wandb.login(prompt=False, verify=False):  # or init would wait at a prompt for a key
-                    raise PermissionError("not logged in; run `wandb login` or set WANDB_API_KEY")
-        elif mode != self.config.wandb.mode and wandb.run is None:
-            wandb.teardown()  # its service holds on to the id of the run that failed to start
-        section, sweep = self.config.wandb, os.environ.get("ESPALIER_SWEEP")
-        name = self.folder.path.name
-        if section.name:
-            name = f"{section.name}/{name}" if sweep else section.name
-        settings = wandb.Settings(
-            silent=True,
-            console="off",
-            # A remote's URL or the command line may hold a token.
-            disable_git=True,
-            x_disable_meta=True,
-            init_timeout=section.timeout,
-            finish_timeout=section.timeout,
-            finish_timeout_raises=True,
-        )
-        run = wandb.init(
-            mode=mode,
-            dir=self.folder.path,
-            id=self._identify(),
-            resume="allow" if mode == "online" else None,
-            reinit="create_new",  # a caller's own wandb run is left alone
-            project=section.project or os.environ.get("WANDB_PROJECT") or "espalier",
-            entity=section.entity,
-            name=name,
-            group=section.group or (sweep and "/".join(Path(sweep).parts[-2:]).lstrip("/")),
-            tags=section.tags or None,
-            config=without_secrets(dataclasses.asdict(self.config)),
-            allow_val_change=True,  # a run may resume on other hardware
-            settings=settings,
-        )
-        run.define_metric("step")
-        run.define_metric("*", step_metric="step")
-        return run
-
-    def _identify(self) -> str:
-        """The folder's one id. wandb drops a line that goes back, so each attempt's come after the last one's."""
-        file = self.folder.path / "wandb" / "run.json"
-        try:
-            stored = json.loads(file.read_text(encoding="utf-8"))
-            run_id, self._position = str(stored["id"]), stored["position"] + len(self.folder.read_metrics())
-        except (OSError, ValueError, KeyError, TypeError):
-            run_id = secrets.token_hex(6)
-        file.parent.mkdir(exist_ok=True)
-        write_whole(file, json.dumps({"id": run_id, "position": self._position}))
-        return run_id
-
-    def _upload_hint(self) -> str:
-        return f"upload it with: wandb sync {shlex.quote(str(Path(self._run.dir).parent))}"
-
-    def send(self, line: dict[str, Any]) -> None:
-        if self._is_broken:
-            return
-        try:
-            self._run.log({key: value for key, value in line.items() if value is not None}, self._position, commit=True)
-        except Exception as error:
-            self._is_broken = True
-            log.warning("wandb failed (%s). Training goes on, and metrics.jsonl has every step.", _cause(error))
-        self._position += 1
-
-    def finish(self, exit_code: int) -> None:
-        hint = self._upload_hint()
-        try:
-            self._run.finish(exit_code)
-        except Exception as error:
-            log.warning("wandb has not received all of the run (%s); %s", _cause(error), hint)
+    return True

@@ -4,10 +4,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from runner.core.errors import Refusal
+from runner.core.hashing import digest
 from runner.data import store
+from runner.data.base import Pipeline
 from runner.data.encode import Encoder
-from runner.errors import Refusal
-from tests.data.tiny import CHATML, jsonl, load, rows, text_pairs, tokenizer
+from tests.data.tiny import CHATML, config, jsonl, load, rows, text_pairs, tokenizer
 
 
 @pytest.fixture
@@ -80,6 +82,12 @@ def test_an_entry_of_another_format_version_is_not_read(path, tokenized, monkeyp
     monkeypatch.setattr(store, "FORMAT_VERSION", store.FORMAT_VERSION + 1)
     load(path, "pairs")
     assert len(tokenized) == 2
+
+
+def test_a_streams_fingerprint_outlives_the_format_of_the_cache(path):
+    pipeline = Pipeline(config(path, "pairs", streaming=True), tokenizer(), "pairs")
+    released = digest([2, pipeline.settings, [source.identity() for source in pipeline.sources], None])
+    assert load(path, "pairs", streaming=True).fingerprint == released
 
 
 def test_one_of_many_callers_builds_and_a_failed_build_leaves_nothing(tmp_path):

@@ -14,8 +14,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from runner.errors import Refusal
-from runner.group import Completion, Group
+from runner.core.errors import Refusal
+from runner.core.group import Completion, Group
 from tests.data.tiny import assistant, jsonl, load, rows, tokenizer, user
 
 AWKWARD = ["007", "NA", "1.50", "null", 'say "hi"; twice, please', "two\nlines", "tab\there", "café – “naïve” €5"]

@@ -5,10 +5,10 @@ from collections import Counter
 
 import pytest
 
+from runner.core.errors import Refusal
+from runner.core.group import Completion, Group
 from runner.data.fit import truncate
 from runner.data.windows import BinPacker, windows
-from runner.errors import Refusal
-from runner.group import Completion, Group
 from tests.data.tiny import jsonl, load, rows, tokenizer
 
 BOS, EOS = 0, 1

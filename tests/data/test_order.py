@@ -7,8 +7,8 @@ from itertools import islice
 import pytest
 
 from runner.config.data import SourceConfig
+from runner.core.errors import Refusal
 from runner.data.prepare import held_out
-from runner.errors import Refusal
 from tests.data.tiny import config, jsonl, load, text_pairs, tokenizer
 
 either_way = pytest.mark.parametrize("streaming", [False, True])
@@ -127,6 +127,7 @@ def test_a_stream_is_read_only_as_far_as_needed_and_counts_as_it_goes(tmp_path):
     assert not (tmp_path / ".cache").exists()
 
 
+@pytest.mark.full
 def test_a_streams_memory_is_flat(tmp_path):
     path = jsonl(tmp_path / "data.jsonl", [{"text": f"The answer is {i}" + " hello" * (i % 20)} for i in range(6000)])
     batches = load(path, "text", streaming=True, max_length=64, stride=8, shuffle_buffer=16).batches()

@@ -7,8 +7,8 @@ import time
 
 import pytest
 
+from runner.core.errors import Refusal
 from runner.data.records import MAX_ROW_SIZE
-from runner.errors import Refusal
 from tests.data.tiny import assistant, jsonl, load, rows, text_pairs, tokenizer, user
 
 GOOD = json.dumps(text_pairs(1)[0]).encode() + b"\n"
@@ -35,7 +35,7 @@ BAD_LINES = {
     "leaves out its tool calls": pair(chosen=[assistant("", tool_calls=[{"name": "lookup", "arguments": "{}"}])]),
     "margin 'wide'": pair(margin="wide"),
     "surrogate": pair(chosen="\ud83d"),
-    "0xe9 is not valid": '{"prompt": "é", "chosen": " caf'.encode() + b'\xe9", "rejected": " b"}',
+    "0xe9 is not valid": '{"prompt": "Él va a Ávila", "chosen": " caf'.encode() + b'\xe9", "rejected": " b"}',
     "nested more than": pair()[:-1] + b', "x": ' + b"[" * 100 + b"]" * 100 + b"}",
     "levels deep": b'{"x": ' + b"[" * 1_000_000,
 }
@@ -73,7 +73,8 @@ def test_malformed_row_stops_the_run_unless_skipped(tmp_path, cause):
         ("a.jsonl.gz", gzip.compress(GOOD * 50)[:-20], "cannot be read.*complete"),
         ("a.parquet", GOOD, "cannot be read"),
         ("a.arrow", GOOD, "cannot be read"),
-        ("a.xlsx", b"PK", "no known extension"),
+        ("a.xlsx", b"PK", r"cannot be read.*no \.xlsx workbook"),
+        ("a.docx", b"PK", "no known extension"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

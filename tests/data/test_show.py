@@ -3,7 +3,8 @@ from dataclasses import replace
 
 import pytest
 
-from runner.config.schema import ModelConfig
+from runner.config.model import ModelConfig
+from runner.core.console import logging_to
 from runner.data.show import show
 from tests.data.tiny import assistant, config, jsonl, load, text_pairs, tokenizer, user
 
@@ -66,3 +67,9 @@ def test_text_from_the_data_stays_text(shown):
 def test_the_demo_set_is_usable_in_full(tmp_path):
     data = load("builtin:demo", "pairs", eval_fraction=0.1, cache_dir=tmp_path)
     assert (data.train_rows, len(data.eval)) == (180, 20)
+
+
+def test_progress_does_not_get_between_the_lines_of_json(shown, monkeypatch):
+    monkeypatch.setattr("runner.data.cached._PROGRESS_SECONDS", -1)
+    with logging_to():
+        assert len(shown(text_pairs(3), "pairs", as_json=True)) == 3

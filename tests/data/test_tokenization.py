@@ -2,9 +2,9 @@ from copy import deepcopy
 
 import pytest
 
-from runner.config.schema import ModelConfig
+from runner.config.model import ModelConfig
+from runner.core.errors import Refusal
 from runner.data.tokenizer import load_tokenizer, stop_token_ids
-from runner.errors import Refusal
 from tests.data.tiny import CHATML, CONTROL, assistant, jsonl, load, rows, tokenizer, trained_runs, trl_template, user
 
 # A real template's control tokens, the one that ends an assistant's turn first.
@@ -172,10 +172,10 @@ def test_a_base_model_is_given_a_choice_of_template(tmp_path, base_model):
 @pytest.mark.parametrize(
     ("choice", "text"),
     [
-        ("chatml", "<s><|im_start|>user\nq</s>\n<|im_start|>assistant\na</s>\n"),
+        ("chatml", "<s><|im_start|>user\nq<|im_end|>\n<|im_start|>assistant\na<|im_end|>\n"),
         ("plain", "<s>User: q\n\nAssistant: a</s>"),
         ("own.jinja", "<s>q|a|</s>"),
-        ("instruct", "<s><|im_start|>user\nq<|im_end|>\n<|im_start|>assistant\na<|im_end|>\n</s>"),
+        ("instruct", "<s><|im_start|>user\nq<|im_end|>\n<|im_start|>assistant\na<|im_end|>\n"),
     ],
 )
 def test_a_chosen_template_is_used_and_saved(tmp_path, monkeypatch, base_model, choice, text):

@@ -10,7 +10,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 from transformers import PreTrainedTokenizerFast
 
 from runner.config.data import DataConfig
-from runner.config.schema import RunConfig, TrainConfig
+from runner.config.schema import RunConfig
+from runner.config.train import TrainConfig
 from runner.data.prepare import prepare
 from runner.methods.base import Method
 
@@ -96,3 +97,14 @@ def trained_runs(group, tok=None):
             runs[-1].append(token)
         inside = is_trained
     return [(tok or tokenizer()).decode(run) for run in runs]
+
+
+def texts(path, kind="completions", tok=None, **settings):
+    decode = (tok or tokenizer()).decode
+    groups = rows(path, kind, tok, **settings)
+    return [(decode(group.prompt_ids), *(decode(each.ids) for each in group.completions)) for group in groups]
+
+
+def saved(path, text, encoding="utf-8"):
+    path.write_bytes(text.encode(encoding))
+    return path

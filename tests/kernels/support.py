@@ -1,8 +1,9 @@
 """Shared by the kernel tests."""
 
 import torch
+from torch.nn.attention import flex_attention
 
-from runner_kernels.attention import Tree
+from runner_kernels.attention import Tree, flex
 
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
@@ -26,6 +27,13 @@ def forest(*trees):
 
 def leaf(*shape, dtype=torch.float32, std=1.0, grad=True):
     return (torch.randn(*shape) * std).to(dtype).requires_grad_(grad)
+
+
+def use_flex_with_gradients(monkeypatch):
+    """FlexAttention as torch traces it for a GPU, backward pass included, run without Inductor's kernels."""
+    traced = torch.compile(flex._attend, dynamic=False, fullgraph=True, backend="aot_eager")
+    monkeypatch.setattr(flex_attention, "_validate_device", lambda *tensors: None)
+    monkeypatch.setattr(flex, "_compiled", lambda: traced)
 
 
 def assert_near(actual, expected, tolerance, what="result"):

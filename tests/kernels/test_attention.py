@@ -2,10 +2,12 @@ import random
 
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
-from runner_kernels.attention import attention_reference, flex, tree_attention
-from tests.kernels.support import TOLERANCE, assert_near, assert_same_function, forest, leaf
+from runner_kernels import onednn
+from runner_kernels.attention import Tree, attention_reference, flex, tree_attention
+from tests.kernels.support import TOLERANCE, assert_near, assert_same_function, forest, leaf, use_flex_with_gradients
 
 FORESTS = {
     "two tokens": [(2,)],
@@ -42,6 +44,51 @@ def test_matches_the_reference(either_matmul, name, window, softcap):
     tree = forest(*FORESTS[name])
     qkv, settings = heads(tree), {"scale": 0.4, "window": window, "softcap": softcap}
     assert_same_function(tree_attention(*qkv, tree, **settings), attention_reference(*qkv, tree, **settings), qkv)
+
+
+@pytest.mark.parametrize("name", ["pairs", "deep"])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"chunk": 7},
+        {"chunk": 290},
+        {"sinks": True},
+        {"sinks": True, "window": 24},
+        {"sinks": True, "chunk": 25},
+        {"sinks": True, "softcap": 2.0, "chunk": 50},
+    ],
+    ids=str,
+)
+def test_chunks_and_sinks_match_the_reference(either_matmul, name, settings):
+    tree = forest(*FORESTS[name])
+    qkv, sinks = heads(tree, value_width=12), leaf(6, std=2.0) if "sinks" in settings else None
+    actual, expected = (
+        attend(*qkv, tree, scale=0.4, **settings | {"sinks": sinks}) for attend in (tree_attention, attention_reference)
+    )
+    assert_same_function(actual, expected, [*qkv, sinks])
+
+
+def test_the_reference_has_chunks_and_sinks_as_worked_by_hand():
+    """With equal scores of 0, a sink of log 2 weighs as much as two keys."""
+    tree, zero, values = forest((3, (2,), (1,))), torch.zeros(1, 1, 6, 1), torch.arange(1.0, 7).view(1, 1, 6, 1)
+    out = attention_reference(zero, zero, values, tree, scale=1.0, chunk=2, sinks=torch.tensor([2.0]).log())
+    assert out.flatten().tolist() == pytest.approx([1 / 3, 3 / 4, 3 / 3, 7 / 4, 5 / 3, 9 / 4])
+
+
+def test_a_large_sink_keeps_its_precision_in_16_bits():
+    tree = forest((40, (9,), (5,)))
+    qkv, sinks = [x.bfloat16() for x in heads(tree, grad=False)], torch.full((6,), 9.04)
+    expected = attention_reference(*(x.float() for x in qkv), tree, scale=0.3, sinks=sinks)
+    assert_near(tree_attention(*qkv, tree, scale=0.3, sinks=sinks).float(), expected, 6e-3)
+
+
+@pytest.mark.parametrize(("width", "value_width", "has_sinks"), [(512, 512, False), (24, 16, False), (64, 64, True)])
+def test_sdpa_keeps_no_scores(width, value_width, has_sinks):
+    tree = forest((30, (9,), (5,)))
+    qkv, sinks = heads(tree, 2, 1, width, value_width), leaf(2) if has_sinks else None
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+        out = tree_attention(*qkv, tree, scale=0.05, sinks=sinks)
+    assert_same_function(out, attention_reference(*qkv, tree, scale=0.05, sinks=sinks), [*qkv, sinks])
 
 
 @pytest.mark.parametrize("seed", range(9))
@@ -106,6 +153,7 @@ def test_a_plan_made_in_inference_mode_serves_training(either_matmul):
     [
         (3, {"backend": "flash"}, "sdpa or flex"),
         (3, {"backend": "flex", "dropout": 0.1}, "dropout"),
+        (3, {"window": 2, "chunk": 2}, "not both"),
         (4, {}, "4 tokens"),
     ],
 )
@@ -131,6 +179,29 @@ def test_flex_blocks_cover_what_is_visible_and_skip_the_rest(window):
         assert full.tolist() == blocks[row].all(1).nonzero()[:, 0].tolist()
 
 
+def test_flex_blocks_follow_chunks():
+    tree = forest((600, (200,), (300, (5,), (130,))), (270,))
+    mask, tokens = flex.block_mask(tree, None, torch.device("cpu"), 300), torch.arange(2048)
+    visible = tree.padded(2048).visible(tokens, tokens, None, 300)
+    assert torch.equal(mask.mask_mod(0, 0, tokens[:, None], tokens), visible)
+    blocks = visible.view(16, 128, 16, 128).transpose(1, 2).flatten(2)
+    assert mask.to_dense()[0, 0].bool()[blocks.any(2)].all()
+    assert mask.to_dense().sum() < flex.block_mask(tree, None, torch.device("cpu")).to_dense().sum()
+    for row in range(16):
+        full = mask.full_kv_indices[0, 0, row, : mask.full_kv_num_blocks[0, 0, row]]
+        assert full.tolist() == blocks[row].all(1).nonzero()[:, 0].tolist()
+
+
+@pytest.mark.full
+def test_flex_gives_sinks_their_gradient(monkeypatch):
+    use_flex_with_gradients(monkeypatch)
+    tree = forest((100, (60,), (30,)), (40,))
+    qkv, sinks = heads(tree, 4, 2, 24, 16), leaf(4, std=2.0)
+    settings = {"scale": 0.3, "chunk": 70, "sinks": sinks}
+    out = tree_attention(*qkv, tree, backend="flex", **settings)
+    assert_same_function(out, attention_reference(*qkv, tree, **settings), [*qkv, sinks])
+
+
 @pytest.mark.full
 @pytest.mark.parametrize("softcap", [None, 2.0])
 def test_flex_matches_the_reference_and_compiles_once_per_bucket(softcap):
@@ -141,3 +212,26 @@ def test_flex_matches_the_reference_and_compiles_once_per_bucket(softcap):
         with torch.compiler.set_stance(stance):
             out = tree_attention(*qkv, tree, backend="flex", **settings)
         assert_near(out, attention_reference(*qkv, tree, **settings), 1e-5)
+
+
+@pytest.mark.parametrize("settings", [{}, {"window": 24}, {"chunk": 50}, {"softcap": 2.0}], ids=str)
+@pytest.mark.parametrize("read", [[299, *range(300, 340), 600, 628], [5], [0, 1, 200, 637]], ids=len)
+def test_only_what_is_read_has_to_be_right(either_matmul, read, settings):
+    whole = forest(*FORESTS["pairs"])
+    qkv, tree = heads(whole), Tree(whole.end, whole.positions, torch.tensor(read))
+    out, expected = (
+        tree_attention(*qkv, tree, scale=0.4, **settings),
+        attention_reference(*qkv, whole, scale=0.4, **settings),
+    )
+    assert out.isfinite().all()
+    assert_same_function(out[:, read], expected[:, read], qkv)
+
+
+def test_unread_prompts_are_not_attended(either_matmul):
+    whole = forest((600, (20,), (30,)))
+    tree = Tree(whole.end, whole.positions, torch.arange(599, 649))
+    if not onednn.takes(torch.ones(1)):
+        assert not tree_attention(*heads(tree), tree, scale=0.4)[:, :599].any()
+    blocks = [flex.block_mask(one, None, torch.device("cpu")).to_dense()[0, 0].bool() for one in (tree, whole)]
+    assert torch.equal(blocks[0][:4], torch.eye(8, dtype=torch.bool)[:4])
+    assert torch.equal(blocks[0][4:], blocks[1][4:])

@@ -11,12 +11,13 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceC
 from transformers.models.llama.modeling_llama import LlamaMLP
 
 from runner.config.kernels import KERNELS, KernelsConfig
-from runner.errors import Refusal
+from runner.core.errors import Refusal
 from runner.models import fusion
 from runner.models.fusion import apply_kernels, linear
 from runner_kernels import checks, onednn
 from runner_kernels.checks import saved_bytes
 from tests.kernels.support import assert_near
+from tests.support.families import make_family
 
 CPU = torch.device("cpu")
 TOKENS = torch.arange(3, 45).view(2, 21)
@@ -92,6 +93,14 @@ def test_architectures(architecture, adapter, caplog):
     assert_same_step(fused, plain)
 
 
+@pytest.mark.parametrize(("name", "off"), [("qwen3_5", ()), ("gemma4", ()), ("gpt_oss", ("swiglu",)), ("llama4", ())])
+def test_the_norms_and_mlps_of_newer_families(name, off):
+    model = make_family(name, 50)
+    fused = copy.deepcopy(model)
+    assert {"swiglu", "rms_norm"} - set(fuse(fused).on) == set(off)
+    assert_same_step(fused, model)
+
+
 def autograd_nodes(model):
     names, seen, stack = [], set(), [model(TOKENS, use_cache=False).logits.grad_fn]
     while stack:
@@ -129,7 +138,7 @@ def test_each_switch_puts_in_its_own_kernel_only(kernel, nodes):
 
 def test_all_stands_in_for_keys_left_at_auto():
     applied = apply_kernels(tiny(), KernelsConfig(all="off", rope="on"), device=CPU, dtype=torch.float32)
-    assert applied.summary == "Kernels on: rope. Off: head, lora, swiglu, rms_norm, onednn (switched off)."
+    assert applied.summary == "Kernels on: rope. Off: head, lora, swiglu, rms_norm, onednn, native (switched off)."
 
 
 def test_a_classifier_with_adapters_on_some_layers():

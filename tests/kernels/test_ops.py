@@ -8,6 +8,7 @@ import torch.nn.functional as F
 
 from runner_kernels import logprob, products
 from runner_kernels.checks import saved_bytes, self_check
+from runner_kernels.dispatch import decoding
 from runner_kernels.gated import gated, gated_reference
 from runner_kernels.logprob import linear_logprob
 from runner_kernels.projection import Projection, gated_project, project, project_reference
@@ -117,6 +118,19 @@ def test_rope(dtype, table_dtype, batch, table_batch, heads, width):
     x = leaf(batch, 5, heads + 1, 14, dtype=dtype).transpose(1, 2)[:, 1:]
     cos, sin = leaf(2, table_batch, 5, width, dtype=table_dtype, grad=False)
     assert_same_function(rope(x, cos, sin), rope_reference(x, cos, sin), [x], TOLERANCE[dtype])
+
+
+def test_only_decoding_may_round_differently_from_training():
+    x, weight, angles = leaf(2, 3, 5, 16), leaf(16), torch.randn(2, 5, 16)
+
+    def both():
+        return torch.stack([rms_norm(x, weight, 1e-6), rope(x, angles.cos(), angles.sin())]).detach()
+
+    trained = both()
+    with torch.no_grad():
+        assert torch.equal(both(), trained)
+    with decoding():
+        torch.testing.assert_close(both(), trained)
 
 
 def test_rope_with_learned_frequencies():

@@ -79,9 +79,8 @@ def test_compiles_without_spills(kernel, launch, dtype, architecture, tmp_path, 
     assert gpu.startswith(f"sm_{architecture}") and " 0 bytes spill stores, 0 bytes spill loads" in log, log
 
 
-@pytest.mark.parametrize(
-    "selection", ["not onednn and not float16", pytest.param("not onednn and float16", marks=pytest.mark.full)]
-)
+@pytest.mark.full
+@pytest.mark.parametrize("selection", ["not onednn and not float16", "not onednn and float16"])
 def test_kernels_match_their_references_in_the_interpreter(selection):
     # Triton reads the variable as it is imported, so this takes a process of its own.
     tests = str(Path(__file__).with_name("test_ops.py"))

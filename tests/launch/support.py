@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from runner.errors import RunInterrupted
+from runner.core.errors import RunInterrupted
 from runner.launch.run import run
-from tests.launch.faults import FAULTS, plan_fault
+from tests.support.faults import FAULTS, plan_fault
 from tests.support.tiny import final_weights, folder_of
 
 # They count work, which depends on caches and on how a step is split.

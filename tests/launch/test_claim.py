@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from runner.errors import Refusal, RunFailed
+from runner.core.errors import Refusal, RunFailed
 from runner.launch.claim import locked
 from runner.launch.run import run, unused_name
 from runner.runs.folder import RunFolder

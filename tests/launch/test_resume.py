@@ -10,14 +10,14 @@ from pathlib import Path
 import pytest
 import torch
 
-from runner.errors import Refusal, RunFailed, RunInterrupted
+from runner.core.errors import Refusal, RunFailed, RunInterrupted
+from runner.core.signals import SIGNALS, stop
 from runner.launch.failures import readable
 from runner.launch.run import run
 from runner.runs.checkpoints import newest_checkpoint, write_checkpoint
 from runner.runs.folder import RunFolder
-from runner.runs.stopping import SIGNALS, stop
-from tests.launch.faults import FAULTS, plan_fault
 from tests.launch.support import assert_same_run, stopped_at
+from tests.support.faults import FAULTS, plan_fault
 from tests.support.tiny import column, folder_of
 
 GRPO = [
@@ -212,11 +212,11 @@ def test_a_run_restores_signal_handlers_and_works_off_the_main_thread(tiny):
 
 
 def test_only_ctrl_c_pressed_again_cuts_a_save_short(monkeypatch):
-    monkeypatch.setattr("runner.runs.stopping.ECHO_SECONDS", 3600)
+    monkeypatch.setattr("runner.core.signals.ECHO_SECONDS", 3600)
     with stop.listening(), stop.later():
         for number in (signal.SIGUSR2, signal.SIGTERM, signal.SIGTERM, signal.SIGINT, signal.SIGINT):
             signal.raise_signal(number)
-        monkeypatch.setattr("runner.runs.stopping.ECHO_SECONDS", -1)
+        monkeypatch.setattr("runner.core.signals.ECHO_SECONDS", -1)
         with pytest.raises(KeyboardInterrupt):
             signal.raise_signal(signal.SIGINT)
 

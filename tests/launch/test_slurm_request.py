@@ -6,11 +6,11 @@ from pathlib import Path
 import pytest
 from hydra_plugins.hydra_submitit_launcher.config import SlurmQueueConf
 
-from runner.cli.compose import compose
-from runner.cli.sweep import sweep
+from runner.config.compose import compose
 from runner.config.hardware import HardwareConfig
-from runner.errors import Refusal
+from runner.core.errors import Refusal
 from runner.launch.slurm_request import make_request
+from runner.sweep.run import sweep
 
 CPU = HardwareConfig(device="cpu", processes=2)
 

@@ -12,13 +12,13 @@ from pathlib import Path
 import psutil
 import pytest
 
-from runner.errors import Refusal, RunFailed, RunInterrupted
+from runner.core.errors import Refusal, RunFailed, RunInterrupted
 from runner.launch.nodes import Node, find_node
 from runner.launch.run import run
 from runner.launch.torchrun import worker_environment
 from runner.runs.folder import RunFolder
-from tests.launch.faults import FAULTS, PATIENCE, plan_fault, wait_for_hold, wait_until
 from tests.launch.support import assert_same_run
+from tests.support.faults import FAULTS, PATIENCE, plan_fault, wait_for_hold, wait_until
 from tests.support.tiny import folder_of
 
 RUN = [FAULTS, "train.max_steps=4", "data.eval_fraction=0.2"]
@@ -51,6 +51,7 @@ def command(overrides, **environment):
     )
 
 
+@pytest.mark.full
 def test_two_processes_stop_together_and_one_continues(tiny, uninterrupted):
     config = tiny.config(*RUN, "hardware=2xcpu")
     plan_fault(config.output_dir, 2, "hold")
@@ -148,7 +149,7 @@ def test_several_nodes_need_to_be_told_where_to_meet(tiny, monkeypatch):
 def test_workers_get_the_environments_programs_and_their_share_of_cores(tiny, monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS")
     monkeypatch.setenv("PATH", "/usr/bin")
-    monkeypatch.setattr("runner.launch.machine.usable_cpus", lambda: 16)
+    monkeypatch.setattr("runner.core.machine.usable_cpus", lambda: 16)
     environment = worker_environment(tiny.config("hardware=2xcpu"))
     assert environment["PATH"] == f"{Path(sys.executable).parent}:/usr/bin"
     assert environment["OMP_NUM_THREADS"] == "8"

@@ -4,7 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from runner.launch.preflight import preflight
+from runner.check.preflight import preflight
 from runner.launch.torchrun import worker_command, worker_environment
 from runner.launch.worker import work
 from runner.runs.folder import RunFolder

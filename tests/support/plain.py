@@ -1,7 +1,15 @@
-"""Each method's loss from the papers and TRL's conventions, one unpacked sequence at a time, in plain transformers."""
+"""Each method's loss, one unpacked sequence at a time, in plain transformers."""
+
+from collections import defaultdict
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
+
+from runner.core.row import Branch, Row
+from runner.methods.base import Scores
+
+FORMULAS = ("sft", "pretrain", "reward", "dpo", "ipo", "orpo", "simpo", "cpo", "kto")
 
 
 def token_logps(model, ids, temperature=1.0):
@@ -20,6 +28,78 @@ def smoothed(margin, smoothing):
 
 
 def plain_loss(method, policy, reference, groups, max_length=2048):
+    """By an independent formula where there is one. That checks the loss too, and the other way only the packing."""
+    return (formula_loss if method.name in FORMULAS else own_loss)(method, policy, reference, groups, max_length)
+
+
+def own_loss(method, policy, reference, groups, max_length=2048):
+    """The method's own loss, given the whole step at once.
+
+    An online method's groups hold the sampled completions, and `extras["rewards"]` as [samples, functions].
+    """
+    if method.row_kind == "prompts":
+        rows = _rollout_rows(method, policy, reference, groups)
+    else:
+        rows = method.rows(groups, max_length)
+    by_role = defaultdict(list)
+    for row in rows:
+        for branch in row.branches:
+            logps = _branch_logps(method, policy, row, branch)
+            if method.uses_reference and method.row_kind != "prompts":
+                total = _branch_logps(method, reference, row, branch).sum().item()
+                branch = replace(branch, values=branch.values | {"reference": total})
+            by_role[branch.role].append((branch, logps.detach() if branch.detached else logps))
+    scores = {role: _scores(*zip(*scored, strict=True)) for role, scored in by_role.items()}
+    statistic = None
+    if method.has_statistic:
+        values = method.statistic(scores)
+        statistic = torch.tensor(0.0) if values is None else values.detach().mean()
+    counts = method.counts(rows)
+    return sum(term / counts[name] for name, term in method.loss(scores, statistic).terms.items())
+
+
+def _branch_logps(method, model, row, branch):
+    ids = row.prompt_ids + branch.ids
+    if method.scalar_head:
+        return model(input_ids=torch.tensor([ids])).logits[0]
+    scored = [branch.scores_prompt] * len(row.prompt_ids) + (branch.trained or [True] * len(branch.ids))
+    return token_logps(model, ids, method.scoring_temperature)[torch.tensor(scored[1:], dtype=torch.bool)]
+
+
+def _scores(branches, logps):
+    tokens = torch.tensor([len(part) for part in logps])
+    shared = set.intersection(*(set(branch.values) for branch in branches))
+    return Scores(
+        logps=torch.cat(logps),
+        owner=torch.arange(len(branches)).repeat_interleave(tokens),
+        tokens=tokens,
+        values={key: torch.tensor([float(branch.values[key]) for branch in branches]) for key in shared},
+        token_values={
+            key: torch.tensor([value for branch in branches for value in branch.token_values[key]])
+            for key in branches[0].token_values
+        },
+    )
+
+
+@torch.no_grad()
+def _rollout_rows(method, policy, reference, groups):
+    rows = [Row(group.prompt_ids, [Branch("completion", c.ids)]) for group in groups for c in group.completions]
+    log_ratios = []
+    for row in rows:
+        (branch,) = row.branches
+        sampled, frozen = (_branch_logps(method, model, row, branch) for model in (policy, reference))
+        branch.token_values.update(sampled=sampled.tolist(), reference=frozen.tolist())
+        log_ratios.append((sampled - frozen).sum())
+    rewards = torch.tensor([group.extras["rewards"] for group in groups])
+    advantages = method.advantages(rewards, torch.stack(log_ratios).view(rewards.shape[:2]))
+    for row, advantage in zip(rows, advantages.flatten().tolist(), strict=True):
+        row.branches[0].values["advantage"] = advantage
+    return rows
+
+
+def formula_loss(method, policy, reference, groups, max_length=2048):
+    """From the papers and TRL's conventions, with none of the method's code."""
+
     def scored(model, side):
         return [answer_logps(model, group.prompt_ids, group.completions[side].ids) for group in groups]
 

@@ -10,9 +10,10 @@ from safetensors.torch import load_file
 from tokenizers import AddedToken, Tokenizer, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from runner.cli.compose import compose
+from runner.config.compose import compose
 from runner.launch.run import run
 from runner.runs.folder import RunFolder
+from tests.support.families import MIXED_WINDOWS, SIZES, make_family, write_processor
 
 SPECIAL = ["<pad>", "<unk>", "<eos>", "<user>", "<assistant>", "<system>"]
 WORDS = [f"w{letter}{other}" for letter in "abcdef" for other in "abcdefgh"] + [str(digit) for digit in range(10)]
@@ -20,15 +21,8 @@ TEMPLATE = (
     "{% for m in messages %}<{{ m.role }}> {{ m.content }} <eos> {% endfor %}"
     "{% if add_generation_prompt %}<assistant> {% endif %}"
 )
-SIZES = {
-    "hidden_size": 32,
-    "intermediate_size": 64,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "max_position_embeddings": 256,
-}
-MIXED_WINDOWS = {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]}
+# transformers rebuilds the tokenizer of these as a BPE, which keeps added tokens only.
+REBUILT_AS_BPE = ("qwen2", "qwen3_5", "qwen3_5_moe")
 ARCHITECTURES = {
     "llama": SIZES,
     "qwen2": SIZES | MIXED_WINDOWS | {"use_sliding_window": True},
@@ -55,6 +49,13 @@ def make_tokenizer():
         extra_special_tokens=SPECIAL[3:],
         chat_template=TEMPLATE,
     )
+
+
+def save_tokenizer(folder, model_type):
+    tokenizer = make_tokenizer()
+    if model_type in REBUILT_AS_BPE:
+        tokenizer.add_tokens([AddedToken(word, lstrip=True, rstrip=True) for word in WORDS])
+    tokenizer.save_pretrained(folder)
 
 
 def make_model(architecture="llama", seed=0, **settings):
@@ -97,10 +98,17 @@ class Tiny:
         folder = self.root / "-".join([architecture, str(seed), f"{abs(hash(repr(settings))):x}"])
         if not folder.exists():
             make_model(architecture, seed, **settings).save_pretrained(folder)
-            tokenizer = make_tokenizer()
-            if architecture == "qwen2":  # transformers rebuilds its tokenizer as a BPE, which keeps added tokens only
-                tokenizer.add_tokens([AddedToken(word, lstrip=True, rstrip=True) for word in WORDS])
-            tokenizer.save_pretrained(folder)
+            save_tokenizer(folder, architecture)
+        return folder
+
+    def family(self, name, seed=0, **settings):
+        """One of `families.FAMILIES`, with `settings` for its text model."""
+        folder = self.root / "-".join(["family", name, str(seed), f"{abs(hash(repr(settings))):x}"])
+        if not folder.exists():
+            model = make_family(name, len(SPECIAL + WORDS), seed, **settings)
+            model.save_pretrained(folder)
+            save_tokenizer(folder, model.config.model_type)
+            write_processor(name, folder)
         return folder
 
     @cached_property
@@ -121,6 +129,8 @@ class Tiny:
             f"cache_dir={self.root / 'cache'}",
             f"output_dir={self.root / f'run{self._runs}'}",
         ]
+        if "train.gradient_checkpointing=true" in overrides and "engine=trl" not in overrides:
+            defaults.append("train.recomputed_layers=all")  # memory would require none
         return list({text.partition("=")[0]: text for text in [*defaults, *overrides]}.values())
 
     def config(self, *overrides):

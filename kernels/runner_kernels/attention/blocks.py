@@ -39,13 +39,15 @@ class _Block:
             total[tokens].add_(part[places])
 
 
-def block_attention(q: Tensor, k: Tensor, v: Tensor, tree: Tree, scale: float, window: int | None) -> Tensor:
+def block_attention(
+    q: Tensor, k: Tensor, v: Tensor, tree: Tree, scale: float, window: int | None, chunk: int | None = None
+) -> Tensor:
     needs_grad = torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v))
-    out: Tensor = _BlockAttention.apply(q, k, v, tree.plan(_plan, window), scale, needs_grad)
+    out: Tensor = _BlockAttention.apply(q, k, v, tree.plan(_plan, window, chunk), scale, needs_grad)
     return out
 
 
-def _plan(tree: Tree, window: int | None) -> list[_Block]:
+def _plan(tree: Tree, window: int | None, chunk: int | None) -> list[_Block]:
     real = len(tree)
     tree = tree.padded(real + -real % ROW_STEP)
     blocks, start = [], 0
@@ -55,14 +57,14 @@ def _plan(tree: Tree, window: int | None) -> list[_Block]:
             # The rows after a long path's end have no use for its keys.
             left = (tree.positions[start:stop] < tree.positions[start] // 2).nonzero()
             stop = start + math.ceil(int(left[0]) / ROW_STEP) * ROW_STEP if len(left) else stop
-        blocks.append(_block(tree, start, stop, window, real))
+        blocks.append(_block(tree, start, stop, window, chunk, real))
         start = stop
     return blocks
 
 
-def _block(tree: Tree, start: int, stop: int, window: int | None, real: int) -> _Block:
+def _block(tree: Tree, start: int, stop: int, window: int | None, chunk: int | None, real: int) -> _Block:
     candidates = (tree.end[:stop] > start).nonzero()[:, 0]
-    visible = tree.visible(torch.arange(start, stop), candidates, window)
+    visible = tree.visible(torch.arange(start, stop), candidates, window, chunk)
     to_all = visible.all(0)
     to_some = visible.any(0) & ~to_all
     keys = torch.cat([candidates[to_all], candidates[to_some]])

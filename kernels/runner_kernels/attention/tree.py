@@ -9,15 +9,24 @@ from torch import Tensor
 Plan = TypeVar("Plan")
 
 
+def first_visible(positions: Any, window: int | None, chunk: int | None) -> Any:
+    """The lowest position that a token at each of `positions` sees. A window may make it negative."""
+    if window is not None:
+        return positions - window + 1
+    return positions * 0 if chunk is None else positions - positions % chunk
+
+
 class Tree:
     """Token j is visible to token i exactly when j <= i < end[j]. Positions count along the path from the root.
 
-    Both tensors stay on the CPU, so that planning never waits for a GPU.
+    With `read`, which rises, only those tokens' results are wanted, and the others' may be any finite numbers.
+    The tensors stay on the CPU, so that planning never waits for a GPU.
     """
 
-    def __init__(self, end: Tensor, positions: Tensor) -> None:
+    def __init__(self, end: Tensor, positions: Tensor, read: Tensor | None = None) -> None:
         self.end = end
         self.positions = positions
+        self.read = read
         self.depth = int(positions.max()) + 1
         self.mean_depth = int(positions.sum()) / len(positions) + 1
         self._plans: dict[Hashable, Any] = {}
@@ -37,11 +46,20 @@ class Tree:
     def padded(self, length: int) -> "Tree":
         """This forest followed by tokens that see only themselves."""
         extra = torch.arange(len(self), length)
-        return Tree(torch.cat([self.end, extra + 1]), torch.cat([self.positions, torch.zeros_like(extra)]))
+        return Tree(torch.cat([self.end, extra + 1]), torch.cat([self.positions, torch.zeros_like(extra)]), self.read)
 
-    def visible(self, queries: Tensor, keys: Tensor, window: int | None) -> Tensor:
+    def visible(self, queries: Tensor, keys: Tensor, window: int | None, chunk: int | None = None) -> Tensor:
         sees = (keys <= queries[:, None]) & (queries[:, None] < self.end[keys])
-        return sees if window is None else sees & (self.positions[queries, None] - self.positions[keys] < window)
+        if window is None and chunk is None:
+            return sees
+        return sees & (self.positions[keys] >= first_visible(self.positions[queries, None], window, chunk))
+
+
+def softmax_with_sinks(scores: Tensor, sinks: Tensor | None) -> Tensor:
+    """`sinks` broadcasts over the rows of `scores`, as one more column whose weight is dropped."""
+    if sinks is None:
+        return scores.softmax(-1)
+    return torch.cat([scores, sinks.to(scores.dtype).expand(*scores.shape[:-1], 1)], -1).softmax(-1)[..., :-1]
 
 
 def attention_reference(
@@ -53,6 +71,8 @@ def attention_reference(
     scale: float,
     window: int | None = None,
     softcap: float | None = None,
+    chunk: int | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """The definition, with all T x T scores."""
     k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
@@ -60,5 +80,6 @@ def attention_reference(
     if softcap is not None:
         scores = softcap * torch.tanh(scores / softcap)
     tokens = torch.arange(len(tree))
-    scores = scores.masked_fill(~tree.visible(tokens, tokens, window).to(q.device), -torch.inf)
-    return (scores.float().softmax(-1).to(v.dtype) @ v).transpose(1, 2)
+    scores = scores.masked_fill(~tree.visible(tokens, tokens, window, chunk).to(q.device), -torch.inf)
+    weights = softmax_with_sinks(scores.float(), None if sinks is None else sinks[:, None, None])
+    return (weights.to(v.dtype) @ v).transpose(1, 2)

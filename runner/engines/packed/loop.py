@@ -3,48 +3,62 @@
 import logging
 import math
 import time
+from contextlib import closing
 
+from runner.core.errors import RunFailed
+from runner.core.signals import stop
 from runner.engines.job import Job
-from runner.engines.optimizers import learning_rates
+from runner.engines.optimizers import schedule_factor
 from runner.engines.packed.feed import DataFeed
 from runner.engines.packed.setup import Engine, build_engine
-from runner.errors import RunFailed
-from runner.runs.stopping import stop
+from runner.engines.packed.shrinking import ShrinkingPacks
 
 log = logging.getLogger(__name__)
 
 
 def train(job: Job) -> None:
-    config, engine = job.config, build_engine(job)
-    rate_of = learning_rates(config, job.total_steps)
-    done, feed_state = job.resume(engine.strategy.state)
+    engine = build_engine(job)
+    with closing(engine.feed):
+        _take_steps(job, engine)
+    job.save_final(engine.strategy.scorer.model, engine.strategy.state, engine.strategy.final_weights)
+
+
+def _take_steps(job: Job, engine: Engine) -> None:
+    config, feed, state = job.config, engine.feed, engine.strategy.state
+    factor, backward = schedule_factor(config, job.total_steps), ShrinkingPacks(config, engine.stepper, engine.planner)
+    done, feed_state = job.resume(state)
     before_first_step = {}
     with stop.at_once():
-        if config.precompute_reference and isinstance(engine.feed, DataFeed) and done < job.total_steps:
-            before_first_step = engine.feed.precompute(done)
-        if done == 0 and job.evaluates_at(0):
-            job.recorder.evaluation(0, engine.feed.evaluate(engine.stepper))
+        if config.precompute_reference and isinstance(feed, DataFeed) and done < job.total_steps:
+            before_first_step = feed.precompute(done)
+        if done:
+            engine.before_step(done)
+        engine.policy_is_at_start(not any(map(factor, range(done))))
+        job.catch_up(lambda: job.recorder.evaluation(done, feed.evaluate()))
 
-    plans = engine.feed.steps(done, feed_state)
+    plans = feed.steps(done, feed_state)
     with job.recorder.progress():
-        for step in range(done + 1, job.total_steps + 1):
-            started = time.perf_counter()
+        for step in job.steps(done):
+            started, lr = time.perf_counter(), config.learning_rate * factor(step - 1)
             engine.before_step(step)
-            plan, preparation = next(plans)
+            with job.saving_if_rollout_fails(step - 1, state, feed.state):
+                plan, preparation = next(plans)
             job.seed_step(step)
-            metrics = engine.stepper.backward(plan)
+            metrics = backward(plan)
             grad_norm = engine.strategy.clip()
             _check_finite(engine, step, metrics["loss"], grad_norm)
-            engine.strategy.update(rate_of(step))
-            timing = {"grad_norm": grad_norm, "lr": rate_of(step), "seconds": time.perf_counter() - started}
+            engine.strategy.update(lr)
+            if lr:  # a warm-up begins at 0
+                engine.policy_is_at_start(False)
+            timing = {"grad_norm": grad_norm, "lr": lr, "seconds": time.perf_counter() - started}
             job.recorder.step(
                 step, {"rows": plan.counts["rows"], **metrics, **timing, **preparation, **before_first_step}
             )
             before_first_step = {}
             if job.evaluates_at(step):
-                job.recorder.evaluation(step, engine.feed.evaluate(engine.stepper))
-            job.finish_step(step, engine.strategy.state, engine.feed.state)
-    job.save_final(engine.strategy.scorer.model, engine.strategy.final_weights())
+                with job.saving_if_rollout_fails(step, state, feed.state):
+                    job.recorder.evaluation(step, feed.evaluate())
+            job.finish_step(step, state, feed.state)
 
 
 def _check_finite(engine: Engine, step: int, loss: float, grad_norm: float) -> None:

@@ -1,38 +1,35 @@
 """Feeds the loop with completions that the policy samples itself."""
 
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict
-from statistics import fmean
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, wait
+from dataclasses import asdict, replace
+from functools import partial
 from typing import Any
 
 import torch
 from transformers import TrainerState
 
+from runner.core.group import Group
+from runner.core.row import Branch, Row
 from runner.data.tokenizer import stop_token_ids
+from runner.engines.feed import EVALUATION, TRAINING, Metrics, OnlineFeed, logged_means, together
 from runner.engines.job import Job
-from runner.engines.packed.feed import eval_batches
 from runner.engines.packed.plan import Planner, StepPlan
 from runner.engines.packed.reference import Reference, attach_token_logps
+from runner.engines.packed.sampling import policy_generator
 from runner.engines.packed.step import Stepper
 from runner.engines.packed.strategies.base import Strategy
-from runner.group import Group
-from runner.methods.base import Branch, Row
+from runner.methods.distill import Distill
 from runner.methods.online import OnlineMethod
-from runner.models.scorer import evaluating
-from runner.rollout.judge import Judge, Sample, SignalWatch, append_samples, reward_metrics, reward_table
+from runner.rollout.limits import StopWatch, in_thread
+from runner.rollout.player import Played, Player
 from runner.rollout.rewards import CheckedReward
-from runner.rollout.sampler import Sampler
-
-TRAINING, EVALUATION = 0, 1
-
-
-def stop_ids_of(model: Any, tokenizer: Any) -> set[int]:
-    own = model.generation_config.eos_token_id
-    return {*stop_token_ids(tokenizer), *([] if own is None else [own] if isinstance(own, int) else own)}
+from runner.rollout.samples import Sample, reward_table
+from runner.scoring.scorer import evaluating
+from runner.scoring.teacher import Teacher
 
 
-class RolloutFeed:
+class RolloutFeed(OnlineFeed[StepPlan]):
     def __init__(
         self,
         job: Job,
@@ -42,106 +39,147 @@ class RolloutFeed:
         reference: Reference | None,
         rewards: list[CheckedReward],
     ) -> None:
-        self.job, self.method, self.strategy, self.planner, self.reference = job, method, strategy, planner, reference
-        stop_ids = stop_ids_of(strategy.scorer.plain_model, job.tokenizer)
-        self.sampler = Sampler(
-            strategy.scorer,
-            stop_ids,
-            method.max_completion_length,
-            method.temperature,
-            method.top_p,
-            planner.pack_tokens,
-        )
-        if strategy.lockstep:
-            self.sampler.anyone_busy = lambda busy: any(job.world.gather(busy))
-        self.judge = Judge(rewards, job.tokenizer, stop_ids)
-        self.names = [reward.__name__ for reward in self.judge.rewards]
-        self.watch = SignalWatch(method)
-        self._done = 0
+        stop_ids = stop_token_ids(job.tokenizer, strategy.scorer.plain_model.generation_config)
+        self.player = Player(method, job.tokenizer, job.config.data, stop_ids, rewards)
+        super().__init__(job, method, self.player.reward_names)
+        self.strategy, self.planner, self.reference = strategy, planner, reference
+        self.generator = policy_generator(job, strategy, planner.pack_tokens)
+        self.looks_ahead = job.config.rollout.ahead and self.generator.is_remote
+        self._ahead: Future[tuple[Played, int]] | None = None
+        self._sent_after: int | None = None
+        self._is_closed = False
+        if isinstance(method, Distill):
+            teacher = Teacher(job.config, job.plugins, strategy.scorer)
+            strategy.scorer.read_out = teacher.divergence
+            # Rows that either model rotates differently do not share a pack.
+            self.planner = replace(planner, regime=lambda length: (*planner.regime(length), *teacher.regime(length)))
         self._rows: list[Row] = []
 
-    def steps(self, done: int, state: Any = None) -> Iterator[tuple[StepPlan, dict[str, float]]]:
-        self._done, updates = done, self.method.num_iterations
-        batches = self.job.data.batches(-(-done // updates))
-        self._rows = [Row(row["prompt_ids"], [Branch(**row["branches"][0])]) for row in state or []]
-        plan = self.planner.plan(self._rows, training=True)
-        while True:
-            metrics: dict[str, float] = {}
-            if self._done % updates == 0:
-                plan, metrics = self._roll_out(next(batches))
-            self._done += 1
-            yield plan, metrics | {"rows": len(self._rows) // self.method.num_generations}
+    def close(self) -> None:
+        self._is_closed = True
+        self.generator.close()
 
-    def state(self) -> Any:
-        """The rollout, while it has updates left: the policy that sampled it is gone."""
-        return [asdict(row) for row in self._rows] if self._done % self.method.num_iterations else None
+    def stored_rollout(self) -> list[Any]:
+        return [asdict(row) for row in self._rows]
 
-    def evaluate(self, stepper: Stepper) -> dict[str, float]:
-        """With the same random numbers every time, so that a change is the policy's."""
+    def restored_rollout(self, stored: list[Any]) -> StepPlan:
+        self._rows = [Row(row["prompt_ids"], [Branch(**row["branches"][0])]) for row in stored]
+        return self._plan()
+
+    def sample_held_out(self) -> tuple[list[list[Sample]], Metrics]:
+        self._update_generator()
         samples: list[list[Sample]] = []
-        size = self.method.num_generations_eval or self.method.num_generations
-        for groups in eval_batches(self.job):
-            seeds = [[self.job.config.train.seed, EVALUATION, 0, len(samples) + row] for row in range(len(groups))]
-            samples += self._sample(groups, seeds, size)[0]
-        return reward_metrics(self.method, self.names, samples)
+        rows: list[Row] = []
+        for groups in self.eval_batches():
+            seeds = self.seeds(EVALUATION, 0, range(len(samples), len(samples) + len(groups)))
+            more = self._rewarded(groups, self._sampling(groups, seeds, self.eval_size))[0]
+            samples, rows = samples + more, rows + self._rows_of(groups, more)
+        if self.method.learns_from_rewards:
+            return samples, {}
+        return samples, Stepper(self.method, self.strategy).evaluate([self.planner.plan(rows, training=False)])
 
-    def _sample(
-        self, groups: Sequence[Group], seeds: list[list[int]], size: int
-    ) -> tuple[list[list[Sample]], dict[str, float]]:
-        """Every group's judged samples, on every process."""
-        world = self.job.world
-        mine = sorted(range(len(groups)), key=lambda row: len(groups[row].prompt_ids))[world.rank :: world.size]
-        before = self.sampler.tokens_computed
-        completions = self.sampler.sample([groups[row].prompt_ids for row in mine], [seeds[row] for row in mine], size)
-        state = TrainerState(global_step=self._done, max_steps=self.job.total_steps)
-        samples, logged = self.judge([groups[row] for row in mine], completions, state)
+    def roll_out(self, groups: Sequence[Group]) -> tuple[StepPlan, list[list[Sample]], Metrics]:
+        self._update_generator()
+        sampling = self._ahead.result if self._ahead else self._training_sampling(self.done + 1, groups)
+        samples, metrics = self._rewarded(groups, sampling)
+        self._ahead = in_thread(self._training_sampling(*self.upcoming)) if self.upcoming else None
+        self._rows = self._rows_of(groups, samples)
+        if self.method.learns_from_rewards:
+            metrics["reference_tokens"] = self._attach_advantages(samples)
+        return self._plan(), samples, metrics
 
-        by_row: dict[int, list[Sample]] = {}
-        values: dict[str, list[float]] = defaultdict(list)
-        tokens = 0
-        local = dict(zip(mine, samples, strict=True)), logged, self.sampler.tokens_computed - before
-        for their_samples, their_logged, their_tokens in world.gather(local):
-            by_row |= their_samples
-            tokens += their_tokens
-            for name, more in their_logged.items():
-                values[f"logged/{name}"] += more
-        metrics = {name: fmean(value) for name, value in values.items()} | {"sampling_tokens": tokens}
-        return [by_row[row] for row in range(len(groups))], metrics
-
-    def _roll_out(self, groups: Sequence[Group]) -> tuple[StepPlan, dict[str, float]]:
-        method, step = self.method, self._done + 1
-        seeds = [[self.job.config.train.seed, TRAINING, step, row] for row in range(len(groups))]
-        samples, metrics = self._sample(groups, seeds, method.num_generations)
-        metrics |= reward_metrics(method, self.names, samples)
-        self.watch(step, metrics)
-        if self.job.world.is_first:
-            append_samples(self.job.folder.samples_file, step, groups[0].extras["prompt"], self.names, samples[0])
-
-        # One row for each completion, so that a large group can span packs. Packing shares their prompt again.
-        self._rows = [
-            Row(group.prompt_ids, [Branch("completion", [] if self._is_masked(sample) else sample.ids)])
+    def _rows_of(self, groups: Sequence[Group], samples: Sequence[Sequence[Sample]]) -> list[Row]:
+        """One for each completion, so that a large group can span packs. Packing shares their prompt again."""
+        return [
+            Row(sample.prompt_ids or group.prompt_ids, [self._branch(sample)])
             for group, own in zip(groups, samples, strict=True)
             for sample in own
         ]
-        plan = self.planner.plan(self._rows, training=True)
-        metrics["reference_tokens"] = self._attach_logps(plan)
-        branches = [row.branches[0] for row in self._rows]
-        table = reward_table(samples)
-        log_ratio = torch.tensor([_log_ratio(branch) for branch in branches]).view(table.shape[:2])
-        for branch, advantage in zip(branches, method.advantages(table, log_ratio).flatten().tolist(), strict=True):
-            branch.values["advantage"] = advantage
-        return plan, metrics
 
-    def _is_masked(self, sample: Sample) -> bool:
-        return sample.cut_off and self.method.mask_truncated_completions
+    def _branch(self, sample: Sample) -> Branch:
+        is_masked = sample.cut_off and self.method.mask_truncated_completions
+        branch = Branch("completion", []) if is_masked else Branch("completion", sample.ids, sample.mask)
+        if self.generator.is_remote:
+            logps = zip(sample.logps or [], branch.trained or [True] * len(branch.ids), strict=False)
+            branch.token_values["generator"] = [logp for logp, is_sampled in logps if is_sampled]
+        return branch
+
+    def _update_generator(self) -> None:
+        if self._ahead:  # its weights must not change under it
+            wait([self._ahead])
+        if not self.generator.is_remote or self._sent_after != self.done:  # an evaluation may just have sent them
+            together(self.job.world, self.generator.update_weights)
+            self._sent_after = self.done
+
+    def _mine(self, groups: Sequence[Group]) -> list[int]:
+        world = self.job.world
+        return sorted(range(len(groups)), key=lambda row: len(groups[row].prompt_ids))[world.rank :: world.size]
+
+    def _training_sampling(self, step: int, groups: Sequence[Group]) -> Callable[[], tuple[Played, int]]:
+        return self._sampling(groups, self.seeds(TRAINING, step, range(len(groups))), self.method.num_generations)
+
+    def _sampling(self, groups: Sequence[Group], seeds: list[list[int]], size: int) -> Callable[[], tuple[Played, int]]:
+        """What samples this process's share, in any thread, and counts the tokens that it computed."""
+        mine, stopping = self._mine(groups), StopWatch()
+
+        def sample() -> tuple[Played, int]:
+            before = self.generator.tokens_computed
+            own = [groups[row] for row in mine], [seeds[row] for row in mine], [size] * len(mine)
+            played = self.player.sample(self.generator, *own, lambda: self._is_closed or stopping())
+            return played, self.generator.tokens_computed - before
+
+        return sample
+
+    def _rewarded(
+        self, groups: Sequence[Group], sampling: Callable[[], tuple[Played, int]]
+    ) -> tuple[list[list[Sample]], Metrics]:
+        """Every group's samples, on every process."""
+        world, state = self.job.world, TrainerState(global_step=self.done, max_steps=self.job.total_steps)
+        played, tokens = together(world, sampling)
+        logged = together(world, partial(self.player.reward, played, state))
+        gathered = world.gather((dict(zip(self._mine(groups), played.samples, strict=True)), logged, tokens))
+        by_row = {row: own for theirs, _, _ in gathered for row, own in theirs.items()}
+        metrics = logged_means(logged for _, logged, _ in gathered)
+        metrics["sampling_tokens"] = sum(tokens for _, _, tokens in gathered)
+        return [by_row[row] for row in range(len(groups))], metrics
+
+    def _attach_advantages(self, samples: list[list[Sample]]) -> int:
+        """And the log-probs that they and the loss need. Returns the tokens that the reference computed."""
+        method, table, branches = self.method, reward_table(samples), [row.branches[0] for row in self._rows]
+
+        def attach() -> None:
+            log_ratio = torch.tensor([_log_ratio(branch) for branch in branches]).view(table.shape[:2])
+            for branch, advantage in zip(branches, method.advantages(table, log_ratio).flatten().tolist(), strict=True):
+                branch.values["advantage"] = advantage
+
+        attach()
+        if not self.reference and method.num_iterations == 1:
+            return 0
+        tokens = self._attach_logps(self._plan())
+        attach()
+        return tokens
+
+    def _plan(self) -> StepPlan:
+        """Leaves out the completions that add nothing to the loss. They still count in its denominators."""
+        method, rows, counts = self.method, self._rows, self.method.counts(self._rows)
+        if method.needs_advantage and not self.job.config.model.router_aux_loss_coef:
+            rows = [row for row in rows if row.branches[0].values["advantage"]]
+            computed = method.counts(rows)
+            for row in rows:
+                for unit, name in (("rows", "rows"), ("tokens", "completion_tokens")):
+                    row.branches[0].values[f"computed_{unit}"] = computed[name] / max(counts[name], 1)
+        return replace(self.planner.plan(rows, training=True), counts=counts)
 
     def _attach_logps(self, plan: StepPlan) -> int:
         """Gives every process's rows their log-probs under the reference and the sampling policy, where needed."""
         method, scorer = self.method, self.strategy.scorer
-        tokens = self.reference.attach_per_token(plan.packs) if self.reference else 0
+        is_one_model = self.reference is not None and self.reference.equals_policy
+        tokens = self.reference.attach_per_token(plan.packs) if self.reference and not is_one_model else 0
         if method.num_iterations > 1 or (method.penalises_reward and self.reference):
             with evaluating(scorer):
                 attach_token_logps(scorer, self.strategy.with_fillers(plan.packs, training=False), "sampled")
+            for values in (row.branches[0].token_values for row in self._rows if is_one_model):
+                values |= {"reference": values["sampled"]} if "sampled" in values else {}
         local = {index: row.branches[0].token_values for index, row in enumerate(self._rows)}
         gathered = self.job.world.gather_shares((tokens, {index: values for index, values in local.items() if values}))
         for _, theirs in gathered:

@@ -7,9 +7,11 @@ from typing import Any
 import torch.distributed as dist
 from torch import nn
 
+from runner.engines.feed import Feed
 from runner.engines.job import Job
-from runner.engines.packed.feed import DataFeed, Feed
-from runner.engines.packed.plan import Planner
+from runner.engines.packed.feed import DataFeed
+from runner.engines.packed.layout import attention_backend, settle_layout
+from runner.engines.packed.plan import Planner, StepPlan
 from runner.engines.packed.reference import Reference
 from runner.engines.packed.rollouts import RolloutFeed
 from runner.engines.packed.step import Stepper
@@ -18,14 +20,14 @@ from runner.engines.packed.strategies.fsdp import Sharded
 from runner.engines.packed.strategies.replicated import Replicated
 from runner.engines.packed.strategies.zero import Zero
 from runner.methods.online import OnlineMethod
-from runner.models.adapters import add_reference_adapter, with_adapter
-from runner.models.context_parallel import ContextParallel
+from runner.models.adapters import add_reference_adapter
 from runner.models.fusion import apply_kernels
-from runner.models.loading import compute_dtype, load_base, settle_padding
+from runner.models.loading import compute_dtype
 from runner.models.qat import FakeQuantization
-from runner.models.reference_cache import ReferenceCache, reference_identity
-from runner.models.scorer import Scorer
-from runner.rollout.rewards import load_rewards
+from runner.scoring.context_parallel import ContextParallel
+from runner.scoring.layout import Layout
+from runner.scoring.reference_cache import ReferenceCache, reference_identity
+from runner.scoring.scorer import Scorer
 
 log = logging.getLogger(__name__)
 
@@ -37,23 +39,31 @@ class Engine:
     strategy: Strategy
     planner: Planner
     stepper: Stepper
-    feed: Feed
+    feed: Feed[StepPlan]
     qat: FakeQuantization | None
 
     def before_step(self, step: int) -> None:
         if self.qat:
             self.qat.before_step(step)
 
+    def policy_is_at_start(self, is_at_start: bool) -> None:
+        """Call whenever that changes. Fake quantization may begin at any step, so under it the two are never one."""
+        if self.stepper.reference:
+            self.stepper.reference.may_equal_policy = is_at_start and not self.qat
 
-def build_engine(job: Job) -> Engine:
+
+def build_engine(job: Job, layout: Layout | None = None) -> Engine:
+    """The probe chooses the layout, unless one that does not take packs is given."""
     config, world, method = job.config, job.world, job.config.rl_method
     # First, because ZeRO-3 would shard a reward model too.
-    rewards = load_rewards(config, method.rewards, world.device) if isinstance(method, OnlineMethod) else []
+    rewards = job.load_rewards()
     strategy = STRATEGIES[config.hardware.strategy](config, world)
     model = load_model(job, strategy, trained=True)
     qat = FakeQuantization(model, config.qat, job.total_steps) if config.qat.enabled else None
     scorer = make_scorer(job, strategy, model, trained=True)
+    scorer.use(layout or Layout())
     strategy.adopt(scorer)
+    settle_layout(config, scorer)
     if world.context_size > 1:
         group = dist.new_subgroups(world.context_size)[0]
         scorer.context_parallel = ContextParallel(group, world.rank % world.context_size, world.context_size)
@@ -65,27 +75,25 @@ def build_engine(job: Job) -> Engine:
         config.hardware.data_parallel_size,
         scorer.rope,
         scorer.pool_before,
+        scorer.layout,
+        config.train.held_tokens if config.holds_packs and isinstance(config.train.held_tokens, int) else 0,
     )
     reference = _reference(job, strategy, planner) if method.uses_reference else None
-    stepper = Stepper(method, strategy, config.model.router_aux_loss_coef)
-    feed: Feed
+    stepper = Stepper(method, strategy, config.model.router_aux_loss_coef, reference)
+    feed: Feed[StepPlan]
     if isinstance(method, OnlineMethod):
         feed = RolloutFeed(job, method, strategy, planner, reference, rewards)
     else:
-        feed = DataFeed(job, planner, reference)
+        feed = DataFeed(job, planner, stepper, reference)
     return Engine(strategy, planner, stepper, feed, qat)
 
 
 def load_model(job: Job, strategy: Strategy, *, trained: bool) -> Any:
     """The policy, or a frozen copy of it as it starts."""
     config = job.config
-    model = load_base(config, job.start, strategy.load_device, attention="eager")
-    job.hooks.model_loaded(model)
-    if config.rl_method.scalar_head:
-        settle_padding(model, job.tokenizer)
-    if trained and config.train.gradient_checkpointing:
-        model.activation_checkpointing_enable({"use_reentrant": config.train.use_reentrant})
-    model = with_adapter(model, config, job.start)
+    model = job.policy.load(
+        strategy.load_device, "eager", checkpointing=trained and config.train.gradient_checkpointing
+    )
     if config.rl_method.uses_reference and config.adapter.is_lora and job.start.adapter:
         add_reference_adapter(model)
     return model if trained else model.requires_grad_(False)
@@ -98,17 +106,16 @@ def make_scorer(job: Job, strategy: Strategy, model: Any, *, trained: bool) -> S
     )
     if trained:
         log.info("%s", kernels.summary)
-    backend = config.model.attention
-    if backend == "auto":
-        backend = "flex" if device.type == "cuda" and not config.model.keep_dropout else "sdpa"
     scorer = Scorer(
         model,
         device,
         dtype,
-        backend=backend,
+        backend=attention_backend(config, device),
         fused_head=kernels.fused_head,
         temperature=config.rl_method.scoring_temperature,
         balances_experts=config.model.router_aux_loss_coef > 0,
+        per_module_weights=strategy.per_module_weights,
+        most_anywhere=(lambda count: max(job.world.gather(count))) if strategy.lockstep else int,
     )
     return scorer.train(trained)
 
@@ -117,14 +124,16 @@ def _reference(job: Job, strategy: Strategy, planner: Planner) -> Reference:
     config, cache = job.config, None
     if config.rl_method.row_kind != "prompts":
         identity = job.world.gather(
-            reference_identity(config, job.start, job.hooks.identity()) if job.world.is_first else ""
+            reference_identity(config, job.start, job.plugins.identity()) if job.world.is_first else ""
         )[0]
+        job.policy.check_unchanged()
         cache = ReferenceCache(config.cache_path, identity)
 
     def load_copy() -> nn.Module:
         copy = make_scorer(job, strategy, load_model(job, strategy, trained=False), trained=False)
-        copy.backend = strategy.scorer.backend  # the probe may have moved it
+        copy.use(strategy.scorer.layout)
+        copy.backend, copy.flex = strategy.scorer.backend, strategy.scorer.flex  # the probe may have moved it
         copy.context_parallel = strategy.scorer.context_parallel
         return strategy.place_frozen(copy)
 
-    return Reference(strategy, planner, cache, load_copy if config.adapter.name == "none" else None)
+    return Reference(strategy, planner, cache, load_copy if config.adapter.trains_base else None)

@@ -7,6 +7,7 @@ from transformers import PrinterCallback, Trainer
 from trl.models import prepare_deepspeed
 from trl.trainer.utils import add_fused_lm_head
 
+from runner.core.errors import Refusal, RunFailed
 from runner.engines.job import Job
 from runner.engines.trl.arguments import make_arguments, run_arguments
 from runner.engines.trl.choice import choose
@@ -17,10 +18,11 @@ from runner.engines.trl.model import adapter_kept, padding_tokenizer
 from runner.engines.trl.online import GivenPrompts, Rewards, RolloutFeed
 from runner.engines.trl.rounds import micro_batch_for
 from runner.engines.trl.strategies import Replicated
-from runner.engines.trl.trainer import Above, Beneath
-from runner.errors import Refusal, RunFailed
+from runner.engines.trl.trainer import BaseTrainer, JobTrainer
+from runner.methods.distill import Distill
 from runner.methods.online import OnlineMethod
 from runner.models.qat import FakeQuantization
+from runner.scoring.teacher import load_teacher
 
 
 class Builder:
@@ -28,8 +30,8 @@ class Builder:
 
     def __init__(self, job: Job) -> None:
         self.job, method = job, job.config.rl_method
-        self.choice = choose(job.config, job.hooks.trainer_class())
-        self.extra = job.hooks.trainer_arguments() | job.config.engine.args
+        self.choice = choose(job.config, job.plugins.trainer_class())
+        self.extra = job.plugins.trainer_arguments() | job.config.engine.args
         for problem in argument_problems(job.config, self.choice, self.extra):
             raise problem
         self.rewards = Rewards(job, method) if isinstance(method, OnlineMethod) else None
@@ -58,7 +60,7 @@ class Builder:
     def _offline(self, model: Any, reference: Any, arguments: dict[str, Any]) -> Any:
         layout = LAYOUTS[self.choice.recipe.family.name]
         options = {} if reference is None else {"ref_model": reference}
-        trainer = self._construct((Above,), model, arguments, layout.stand_in, options)
+        trainer = self._construct((JobTrainer,), model, arguments, layout.stand_in, options)
         trainer.loss_is_scaled_for_ga = False  # for SFT too: each pass gives its own mean
         trainer.feed = DataFeed(self.job, trainer, layout)
         return trainer
@@ -69,8 +71,12 @@ class Builder:
         rewards.share_stop_tokens(model)
         # These trainers take no reference. With a KL weight they load their own, without revision or init_from.
         arguments = arguments if reference is None else arguments | {"beta": 0.0}
-        options = {"reward_funcs": rewards.functions()}
-        trainer = self._construct((Above, GivenPrompts), model, arguments, [{"prompt": "a"}], options)
+        options: dict[str, Any] = {"reward_funcs": rewards.functions()}
+        if isinstance(method, Distill):
+            options = {"teacher_model": load_teacher(self.job.config, self.job.plugins, self.job.world.device, model)}
+        elif method.reward_weights:
+            arguments = arguments | {"reward_weights": method.weights_of(len(rewards.functions()))}
+        trainer = self._construct((JobTrainer, GivenPrompts), model, arguments, [{"prompt": "a"}], options)
         if reference is not None:
             trainer.beta = trainer.args.beta = method.beta
             add_fused_lm_head(reference, temperature=method.temperature)
@@ -83,14 +89,14 @@ class Builder:
 
     def _construct(
         self,
-        above: tuple[type, ...],
+        mixins: tuple[type, ...],
         model: Any,
         arguments: dict[str, Any],
         stand_in: list[dict[str, Any]],
         options: dict[str, Any],
     ) -> Any:
         job, theirs = self.job, self.choice.trainer_class
-        ours: type[Trainer] = type(theirs.__name__, (*above, theirs, Beneath), {"run_config": job.config})
+        ours: type[Trainer] = type(theirs.__name__, (*mixins, theirs, BaseTrainer), {"run_config": job.config})
         try:
             with adapter_kept(job, model):
                 return ours(
@@ -98,7 +104,7 @@ class Builder:
                     args=make_arguments(self.choice, arguments),
                     train_dataset=Dataset.from_list(stand_in),
                     processing_class=padding_tokenizer(job),
-                    callbacks=job.hooks.trainer_callbacks(),
+                    callbacks=job.plugins.trainer_callbacks(),
                     **options,
                 )
         except (ValueError, NotImplementedError, ImportError) as error:

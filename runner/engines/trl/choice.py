@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from runner.config.schema import RunConfig
-from runner.engines.trl.recipes import RECIPES, Family, Recipe, nearest_recipe
-from runner.errors import Refusal
-from runner.imports import load_object
+from runner.core.errors import Refusal
+from runner.core.imports import load_object
+from runner.engines.trl.recipes import FAMILIES, Family, Recipe, nearest_recipe
+from runner.methods.registry import has_trl_trainer
 
 # The engine supplies rows, tokens and evaluation, so these would never run.
 UNCALLED_METHODS = (
@@ -49,7 +50,7 @@ def trl_class(family: Family, role: str) -> Any:
 
 def choose(config: RunConfig, from_plugin: type | None) -> Choice:
     method, custom = config.rl_method, _custom_class(config, from_plugin)
-    if custom is None and type(method) not in RECIPES:
+    if custom is None and not has_trl_trainer(type(method)):
         raise Unsupported(
             f"TRL has no trainer for rl_method={method.name}.",
             "engine=packed, or engine.trainer_cls=FILE.py:CLASS with a subclass of one of TRL's trainers",
@@ -82,7 +83,7 @@ def _custom_class(config: RunConfig, from_plugin: type | None) -> Any:
 def _recipe_of_class(config: RunConfig, custom: type) -> Recipe:
     """For a plugin's method: the trainer that its class extends, given those keys that the two have in common."""
     method = config.rl_method
-    families = dict.fromkeys(r.family for r in RECIPES.values() if method.row_kind in r.family.row_kinds)
+    families = [family for family in FAMILIES.values() if method.row_kind in family.row_kinds]
     for family in families:
         if issubclass(custom, trl_class(family, "Trainer")):
             theirs = {field.name for field in dataclasses.fields(trl_class(family, "Config"))}

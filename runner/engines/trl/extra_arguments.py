@@ -12,9 +12,10 @@ from typing import Any
 import torch
 
 from runner.config.schema import RunConfig
+from runner.config.storage import changed_keys
+from runner.core.errors import did_you_mean
 from runner.engines.trl.arguments import run_arguments
 from runner.engines.trl.choice import Choice, Unsupported
-from runner.errors import did_you_mean
 
 # Patterns of arguments that the engine sets or replaces, by the keys that do their work.
 TAKEN = {
@@ -42,6 +43,8 @@ TAKEN = {
     "model.chat_template": "chat_template_path",
     "model.path": "model_init_kwargs is_encoder_decoder eos_token pad_token padding_value",
     "data.max_length": "max_length max_completion_length",
+    "rl_method.max_turns": "max_tool_calling_iterations",
+    "rl_method.teacher": "teacher_model_*",
     "data.overlong": "truncation_mode",
     "data.shuffle": "shuffle_dataset train_sampling_strategy length_column_name",
     "data.columns": "dataset_text_field chat_template_kwargs completion_only_loss assistant_only_loss",
@@ -63,7 +66,6 @@ UNHONOURED = {
     "metric_for_best_model greater_is_better use_cache",
     "checkpoints do not hold its state, so a resumed run would differ": "sync_ref_model ref_model_* "
     "use_adaptive_entropy entropy_coef_* entropy_target",
-    "the engine gives the model no tools to call": "max_tool_calling_iterations",
 }
 
 
@@ -79,6 +81,9 @@ def _why_dropped(config: RunConfig, choice: Choice, name: str) -> str | None:
         return "engine.vllm.mode is none"
     if name.startswith("adam_") and config.train.optimizer == "sgd":
         return "train.optimizer is sgd"
+    own = {"adam_beta1": "betas", "adam_beta2": "betas", "adam_epsilon": "eps", "lr_scheduler_kwargs": "min_lr_ratio"}
+    if name in own and changed_keys(config.train, own[name]):
+        return f"train.{own[name]} is set too"
     return _owner(UNHONOURED, name)
 
 
@@ -94,7 +99,7 @@ def _has_type(value: Any, kind: Any) -> bool:
 def _problem(config: RunConfig, choice: Choice, name: str, value: Any) -> Unsupported | None:
     key, method, fields = f"engine.args.{name}", config.rl_method, choice.fields
     if name in choice.recipe.arguments(method):
-        own = name if name in choice.recipe.keys else {"simpo_gamma": "gamma"}.get(name)
+        own = next((key for key in choice.recipe.keys if name in (key, f"{method.name}_{key}")), None)
         fix = f"set rl_method.{own} instead" if own else "remove it, or start from rl_method=dpo or cpo at its defaults"
         return Unsupported(f"{key} is set by rl_method={method.name}.", fix)
     if name not in fields:

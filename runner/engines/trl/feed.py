@@ -4,16 +4,17 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 
+from runner.core.group import Group
+from runner.core.row import Row
+from runner.engines.feed import Feed, Metrics
 from runner.engines.job import Job
 from runner.engines.trl.layouts import Batch, Layout, padded_tokens
 from runner.engines.trl.preference import watching_preferences
 from runner.engines.trl.rounds import deal, micro_batch_for
-from runner.group import Group
-from runner.methods.base import Row
 
 
 @dataclass(frozen=True)
@@ -25,10 +26,7 @@ class Pass:
     metric_weights: Mapping[str, float] = field(default_factory=dict)  # for metrics of only some of its rows
 
 
-@dataclass(frozen=True)
-class Step:
-    passes: list[Pass]
-    metrics: dict[str, float]
+Step = tuple[list[Pass], Metrics]
 
 
 class Means:
@@ -48,37 +46,20 @@ class Means:
         return {name: self._sums[name] / weight for name, weight in self._weights.items() if weight}
 
 
-class Feed(Protocol):
-    def steps(self, done: int, state: Any) -> Iterator[Step]: ...
-
-    def evaluate(self) -> dict[str, float]: ...
-
-    def state(self) -> Any:
-        """JSON, equal on every process, that `steps` needs in order to continue after the last step taken."""
-
-
-def eval_batches(job: Job) -> Iterator[list[Group]]:
-    rows, size = job.data.eval, job.config.train.batch_size
-    for start in range(0, len(rows), size):
-        yield [rows[index] for index in range(start, min(start + size, len(rows)))]
-
-
-class DataFeed:
+class DataFeed(Feed[list[Pass]]):
     def __init__(self, job: Job, trainer: Any, layout: Layout) -> None:
-        self.job, self.trainer, self.layout = job, trainer, layout
+        super().__init__(job)
+        self.trainer, self.layout = trainer, layout
 
-    def steps(self, done: int, state: Any) -> Iterator[Step]:
-        for groups in self.job.data.batches(done):
-            yield Step(self._passes(groups), {"rows": len(groups)})
-
-    def state(self) -> None:
-        return None
+    def steps(self, done: int, state: Any = None) -> Iterator[Step]:
+        for groups in self.train_batches(done):
+            yield self._passes(groups), {"rows": len(groups)}
 
     def evaluate(self) -> dict[str, float]:
         trainer, means = self.trainer, Means()
         own: dict[str, float] = defaultdict(float)  # this process's part of each weighted sum
         weight = 0.0
-        for groups in eval_batches(self.job):
+        for groups in self.eval_batches():
             passes = self._passes(groups)
             step_weight = sum(one.weight for one in passes)
             weight += step_weight

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from runner.methods.base import Branch, Row
+from runner.core.row import Branch, Row
 
 IGNORED = -100
 

@@ -9,33 +9,19 @@ import torch
 
 from runner.engines.job import Job
 from runner.engines.optimizers import trained_parameters
-from runner.models.adapters import with_adapter
-from runner.models.files import read_model_config
-from runner.models.loading import load_base, settle_padding
 
 TRL_REFERENCE = "ref"
 OVERWRITTEN_SETTINGS = ("use_cache", "pad_token_id", "bos_token_id", "eos_token_id")
 
 
-def attention_of(job: Job) -> str | None:
-    """None leaves it to transformers, which takes SDPA where a model has it. That one ignores soft-capping."""
-    attention = job.config.model.attention
-    if attention != "auto":
-        return "flash_attention_2" if attention == "flash" else attention
-    return "eager" if read_model_config(job.start.base, job.start.revision).get("attn_logit_softcapping") else None
-
-
 def load_model(job: Job, device: torch.device | None) -> Any:
-    model = load_base(job.config, job.start, device, attention_of(job))
-    job.hooks.model_loaded(model)
-    if job.config.rl_method.scalar_head:
-        settle_padding(model, job.tokenizer)
-    return with_adapter(model, job.config, job.start)
+    attention = job.config.model.attention
+    return job.policy.load(device, {"auto": None, "flash": "flash_attention_2"}.get(attention, attention))
 
 
 def load_reference(job: Job, device: torch.device | None) -> Any:
     """A frozen copy for full tuning. With an adapter, the policy serves as its own reference."""
-    if job.config.rl_method.uses_reference and job.config.adapter.name == "none":
+    if job.config.rl_method.uses_reference and job.config.adapter.trains_base:
         return load_model(job, device).requires_grad_(False).eval()
     return None
 

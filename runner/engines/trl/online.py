@@ -4,8 +4,9 @@ They have no public way to be given token ids or a short step, so this file, and
 methods: `_tokenize_prompts`, `_prepare_inputs` and `_generate_and_score_completions`.
 """
 
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import groupby
 from statistics import fmean
 from typing import Any
 
@@ -13,18 +14,24 @@ import torch
 from transformers import Trainer
 from trl.trainer.utils import pad
 
+from runner.core.group import Group
 from runner.data.tokenizer import stop_token_ids
+from runner.engines.feed import EVALUATION, TRAINING, Metrics, OnlineFeed, logged_means, together
 from runner.engines.job import Job
-from runner.engines.trl.feed import Pass, Step, eval_batches
+from runner.engines.trl.feed import Pass
 from runner.engines.trl.layouts import Batch
 from runner.engines.trl.rounds import with_filler_groups
-from runner.group import Group
+from runner.methods.grpo import BY_TOKENS
 from runner.methods.online import OnlineMethod
-from runner.rollout.judge import Judge, Sample, SignalWatch, append_samples, reward_metrics
-from runner.rollout.rewards import load_rewards
+from runner.rollout.limits import StopWatch
+from runner.rollout.plain import PlainGenerator
+from runner.rollout.player import Played, Player, seed_from
+from runner.rollout.samples import Sample
+from runner.scoring.scorer import evaluating
 
 TOKEN_COUNT = "num_items_in_batch"
 PROMPT_KEYS = ("prompt_ids", "prompt_mask")
+CLIP_RATIOS = ("clip_ratio", "cispo_clip_ratio")
 
 
 class GivenPrompts:
@@ -33,7 +40,7 @@ class GivenPrompts:
     given_prompt_ids: list[list[int]]
 
     def roll_out(self, groups: Sequence[Group]) -> Batch:
-        """Samples, judges and scores one completion for each entry of `groups`."""
+        """Samples, rewards and scores one completion for each entry of `groups`."""
         self.given_prompt_ids = [list(group.prompt_ids) for group in groups]
         rows = [{"prompt": group.extras["prompt"]} for group in groups]
         return self._generate_and_score_completions(rows)  # type: ignore[attr-defined]
@@ -46,73 +53,73 @@ class GivenPrompts:
 
 
 class Rewards:
-    """The reward functions as TRL sees them. One `Judge` calls the real ones, as on the packed engine."""
+    """The reward functions as TRL sees them. One `Player` calls the real ones, as on the packed engine."""
 
     def __init__(self, job: Job, method: OnlineMethod) -> None:
-        rewards = load_rewards(job.config, method.rewards, job.world.device)
-        self.judge = Judge(rewards, job.tokenizer, stop_token_ids(job.tokenizer))
-        self.names = [reward.__name__ for reward in self.judge.rewards]
+        self.job, self.method, self._checked = job, method, job.load_rewards()
         self.groups: Sequence[Group] = []  # of this process's completions, without the fillers at the end
-        self.samples: list[Sample] = []
+        self.samples: list[Sample] | None = None  # None: they are yet to be rewarded
         self.logged: dict[str, list[float]] = {}
 
     def share_stop_tokens(self, model: Any) -> None:
-        """TRL stops at the model's, and the judge has to agree on which completions were cut off."""
-        own = model.generation_config.eos_token_id
-        stop_ids = {*self.judge.stop_ids, *([] if own is None else [own] if isinstance(own, int) else own)}
-        self.judge.stop_ids = model.generation_config.eos_token_id = sorted(stop_ids)
+        """TRL stops at the model's, and the player has to agree on which completions were cut off."""
+        job = self.job
+        stop_ids = model.generation_config.eos_token_id = sorted(stop_token_ids(job.tokenizer, model.generation_config))
+        self.player = Player(self.method, job.tokenizer, job.config.data, stop_ids, self._checked)
 
     def functions(self) -> list[Callable[..., list[float | None]]]:
-        return [self._function(index) for index in range(len(self.names))]
+        return [self._function(index) for index in range(len(self.player.reward_names))]
+
+    def reward(self, played: Played, state: Any) -> list[Sample]:
+        self.logged = together(self.job.world, lambda: self.player.reward(played, state))
+        self.samples = [sample for own in played.samples for sample in own]
+        return self.samples
+
+    def of(self, completion_ids: list[list[int]], state: Any) -> list[Sample]:
+        if self.samples is not None:
+            return self.samples
+        samples = [[self.player.rewarder.sample(ids)] for ids in completion_ids[: len(self.groups)]]
+        return self.reward(Played(self.groups, samples), state)
 
     def _function(self, index: int) -> Callable[..., list[float | None]]:
         def reward(completion_ids: list[list[int]], trainer_state: Any, **_: Any) -> list[float | None]:
-            if index == 0:
-                completions = [[ids] for ids in completion_ids[: len(self.groups)]]
-                judged, self.logged = self.judge(self.groups, completions, trainer_state)
-                self.samples = [own[0] for own in judged]
-            fillers = [None] * (len(completion_ids) - len(self.samples))
-            return [*(sample.rewards[index] for sample in self.samples), *fillers]
+            samples = self.of(completion_ids, trainer_state)
+            return [*(sample.rewards[index] for sample in samples), *[None] * (len(completion_ids) - len(samples))]
 
-        reward.__name__ = self.names[index]
+        reward.__name__ = self.player.reward_names[index]
         return reward
 
 
-class RolloutFeed:
-    """Where completions do not divide among the processes, filler groups without reward or weight make them."""
+class RolloutFeed(OnlineFeed[list[Pass]]):
+    """Has TRL's trainer sample. Filler groups without reward or weight make the completions divide among processes."""
 
     def __init__(self, job: Job, trainer: Any, method: OnlineMethod, rewards: Rewards) -> None:
-        self.job, self.trainer, self.method, self.rewards = job, trainer, method, rewards
-        self.watch = SignalWatch(method)
-        self._done = 0
+        super().__init__(job, method, rewards.player.reward_names)
+        self.trainer, self.rewards = trainer, rewards
         self._stored: list[dict[str, Any]] = []
+        trainer.num_generations_eval = self.eval_size
 
-    def steps(self, done: int, state: Any) -> Iterator[Step]:
-        self._done, self._stored, method = done, state or [], self.method
-        batches = self.job.data.batches(-(-done // method.num_iterations))
-        prompts = len(self._stored) // method.num_generations
-        passes = self._passes(self._restored(prompts), prompts) if self._stored else []
-        while True:
-            metrics: dict[str, float] = {}
-            if self._done % method.num_iterations == 0:
-                groups = next(batches)
-                rollout, metrics = self._roll_out(groups)
-                passes, prompts = self._passes(rollout, len(groups)), len(groups)
-            self._done += 1
-            yield Step(passes, metrics | {"rows": prompts})
+    def stored_rollout(self) -> list[Any]:
+        return self._stored
 
-    def state(self) -> Any:
-        """The rollout, while it has updates left: the policy that sampled it is gone."""
-        return self._stored if self._done % self.method.num_iterations else None
+    def restored_rollout(self, stored: list[Any]) -> list[Pass]:
+        self._stored, prompts = stored, len(stored) // self.method.num_generations
+        return self._passes(self._restored(prompts), prompts, self.method.num_generations)
 
-    def evaluate(self) -> dict[str, float]:
-        """With the same random numbers every time, so that a change is the policy's."""
+    def sample_held_out(self) -> tuple[list[list[Sample]], Metrics]:
         self.job.seed_step(0)
-        size, samples = self.method.num_generations_eval or self.method.num_generations, []
-        for groups in eval_batches(self.job):
-            samples += self._sample(groups, size)[1]
+        samples: list[list[Sample]] = []
+        losses = []  # with their tokens
+        for groups in self.eval_batches():
+            seeds = self.seeds(EVALUATION, 0, range(len(samples), len(samples) + len(groups)))
+            rollout, more, _ = self._sample(groups, seeds, self.eval_size)
+            samples += more
+            for one in [] if self.method.learns_from_rewards else self._passes(rollout, len(groups), self.eval_size):
+                loss = self.trainer.prediction_step(self.trainer.model_wrapped, one.batch, prediction_loss_only=True)[0]
+                losses.append((float(loss), int(one.batch["completion_mask"].sum())))
             self.trainer.take_metrics()
-        return reward_metrics(self.method, self.rewards.names, samples)
+        losses = [each for theirs in self.job.world.gather(losses) for each in theirs]
+        return samples, {"loss": fmean(*zip(*losses, strict=True))} if losses else {}
 
     def _mine(self, prompts: int, size: int) -> range:
         """This process's completions. Those from `prompts * size` on are fillers."""
@@ -120,33 +127,54 @@ class RolloutFeed:
         each = with_filler_groups(prompts, size, world.size) * size // world.size
         return range(world.rank * each, (world.rank + 1) * each)
 
-    def _sample(self, groups: Sequence[Group], size: int) -> tuple[Batch, list[list[Sample]], dict[str, float]]:
-        """This process's part of the rollout, and every group's judged samples."""
+    def _sample(
+        self, groups: Sequence[Group], seeds: list[list[int]], size: int
+    ) -> tuple[Batch, list[list[Sample]], Metrics]:
+        """This process's part of the rollout, and every group's rewarded samples."""
         mine, rewards = self._mine(len(groups), size), self.rewards
-        rewards.groups = [groups[index // size] for index in mine if index // size < len(groups)]
+        real = range(mine.start, min(mine.stop, len(groups) * size))
+        rewards.groups, rewards.samples = [groups[index // size] for index in real], None
+        if self.method.has_tools:
+            episodes = self._episodes(groups, seeds, size, real, len(mine))
+            self.trainer.rollout_func = lambda *_: episodes
         rollout = self.trainer.roll_out([groups[index // size % len(groups)] for index in mine])
         rollout.pop(TOKEN_COUNT, None)
-        flat: list[Sample] = []
-        logged: dict[str, list[float]] = defaultdict(list)
-        for their_samples, their_logged in self.job.world.gather((rewards.samples, rewards.logged)):
-            flat += their_samples
-            for name, values in their_logged.items():
-                logged[f"logged/{name}"] += values
+        if rewards.samples is None:  # the trainer takes no rewards
+            rows = zip(rollout["completion_ids"], rollout["completion_mask"].bool(), strict=True)
+            rewards.of([ids[mask].tolist() for ids, mask in rows], self.trainer.state)
+        own: list[Sample] = rewards.samples or []
+        gathered = self.job.world.gather((own, rewards.logged))
+        flat = [sample for theirs, _ in gathered for sample in theirs]
         samples = [flat[start : start + size] for start in range(0, len(flat), size)]
-        return rollout, samples, {name: fmean(values) for name, values in logged.items()}
+        return rollout, samples, logged_means(logged for _, logged in gathered)
 
-    def _roll_out(self, groups: Sequence[Group]) -> tuple[Batch, dict[str, float]]:
-        method, names, step = self.method, self.rewards.names, self._done + 1
+    def _episodes(
+        self, groups: Sequence[Group], seeds: list[list[int]], size: int, real: range, count: int
+    ) -> dict[str, Any]:
+        """Played as on the packed engine, in the form of TRL's `rollout_func`. Fillers make up `count`."""
+        player, model = self.rewards.player, self.trainer.model
+        parts = [list(indices) for _, indices in groupby(real, lambda index: index // size)]
+        own = [groups[part[0] // size] for part in parts], [seed_from(seeds[p[0] // size], p[0] % size) for p in parts]
+        with evaluating(model):
+            sample = partial(player.sample, PlainGenerator(model), *own, list(map(len, parts)), StopWatch())
+            samples = self.rewards.reward(together(self.job.world, sample), self.trainer.state)
+        stop, fillers = [self.job.tokenizer.eos_token_id], count - len(samples)
+        return {
+            "prompt_ids": [sample.prompt_ids for sample in samples] + [stop] * fillers,
+            "completion_ids": [sample.ids for sample in samples] + [stop] * fillers,
+            "env_mask": [list(map(int, sample.mask or [])) for sample in samples] + [[1]] * fillers,
+            "logprobs": None,
+        }
+
+    def roll_out(self, groups: Sequence[Group]) -> tuple[list[Pass], list[list[Sample]], Metrics]:
+        method, seeds = self.method, self.seeds(TRAINING, self.done + 1, range(len(groups)))
         self.trainer.model_wrapped.train()  # TRL tells a training rollout from an evaluation by this
-        rollout, samples, logged = self._sample(groups, method.num_generations)
-        metrics = self.trainer.take_metrics() | logged | reward_metrics(method, names, samples)
-        self.watch(step, metrics)
-        if self.job.world.is_first:
-            append_samples(self.job.folder.samples_file, step, groups[0].extras["prompt"], names, samples[0])
+        rollout, samples, logged = self._sample(groups, seeds, method.num_generations)
+        metrics = self.trainer.take_metrics() | logged
         if method.num_iterations > 1:
             own = [{key: rollout[key][row].tolist() for key in rollout} for row in range(len(self.rewards.groups))]
             self._stored = [row for theirs in self.job.world.gather(own) for row in theirs]
-        return rollout, metrics
+        return self._passes(rollout, len(groups), method.num_generations), samples, metrics
 
     def _restored(self, prompts: int) -> Batch:
         rows = [self._stored[index % len(self._stored)] for index in self._mine(prompts, self.method.num_generations)]
@@ -157,14 +185,15 @@ class RolloutFeed:
             rollout[key] = pad(values, blank, side) if values[0].ndim else torch.stack(values)
         return rollout
 
-    def _passes(self, rollout: Batch, prompts: int) -> list[Pass]:
+    def _passes(self, rollout: Batch, prompts: int, size: int) -> list[Pass]:
         """As in TRL, completions of like length share a pass, which is cut to the longest of them."""
-        world, args, completions = self.job.world, self.trainer.args, prompts * self.method.num_generations
-        first_filler = max(completions - self._mine(prompts, self.method.num_generations).start, 0)
+        world, args, completions = self.job.world, self.trainer.args, prompts * size
+        first_filler = max(completions - self._mine(prompts, size).start, 0)
         for key in rollout.keys() & {"completion_mask", "advantages", "old_logps"}:
             rollout[key][first_filler:] = 0
         lengths = rollout["completion_mask"].sum(1)
-        tokens = max(sum(world.gather(int(lengths.sum()))), 1)
+        trained = (rollout["completion_mask"] * rollout.get("tool_mask", 1)).sum(1)
+        tokens, loss_type = max(sum(world.gather(int(trained.sum()))), 1), getattr(args, "loss_type", None)
         passes = []
         for rows in lengths.argsort(stable=True).split(args.per_device_train_batch_size):
             multiple = args.pad_to_multiple_of or 1
@@ -174,11 +203,17 @@ class RolloutFeed:
                 for key, value in rollout.items()
             }
             share = len(rows) / completions
-            if getattr(args, "loss_type", None) == "dapo":  # TRL divides this loss by the step's tokens itself
+            if loss_type == "bnpo":  # a mean over the pass's tokens
+                share = int(trained[rows].sum()) / tokens
+            elif loss_type in BY_TOKENS or not self.method.learns_from_rewards:  # TRL divides by the step's itself
                 share = max(share, 1 / tokens)
                 batch[TOKEN_COUNT] = torch.tensor(tokens * self.trainer.loss_factor(share))
             computed = batch["prompt_ids"].numel() + batch["completion_ids"].numel()
-            per_token = sum(world.gather(int(lengths[rows].sum())))
-            by_token = ["entropy", "kl", *(["clip_ratio"] if hasattr(args, "loss_type") else [])]
+            per_token = sum(world.gather(int(trained[rows].sum())))
+            by_token = [
+                "entropy",
+                "kl",
+                *(CLIP_RATIOS if getattr(args, "importance_sampling_level", None) == "token" else ()),
+            ]
             passes.append(Pass(batch, share, computed, len(rows), dict.fromkeys(by_token, per_token)))
         return passes

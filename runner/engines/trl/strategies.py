@@ -6,14 +6,14 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import register_fsdp_forward_method
 
-from runner.config.rules.model import EXPERT_COUNT_KEYS
-from runner.engines.deepspeed import DeepSpeedState, deepspeed_config, gathered, set_up_deepspeed
+from runner.core.errors import RunFailed
 from runner.engines.job import Job
 from runner.engines.optimizers import trained_parameters
-from runner.engines.state import OptimizerState, TrainingState, gathered_weights, whole
-from runner.errors import RunFailed
+from runner.engines.parallel.deepspeed import DeepSpeedState, deepspeed_config, gathered, set_up_deepspeed
+from runner.engines.parallel.fsdp import load_device, shard
+from runner.engines.parallel.state import OptimizerState, TrainingState, gathered_weights, whole
+from runner.models.files import EXPERT_COUNT_KEYS
 from runner.models.loading import compute_dtype
-from runner.models.sharding import load_device, shard
 
 
 class Replicated:
@@ -39,7 +39,7 @@ class Replicated:
     def state(self, trainer: Any) -> TrainingState:
         """Once the loop has prepared the model and the optimizer."""
         optimizer, scaler = trainer.optimizer.optimizer, trainer.accelerator.scaler
-        return OptimizerState(trained_parameters(trainer.model), optimizer, self.job.world.device, scaler)
+        return OptimizerState(trained_parameters(trainer.model), optimizer, self.job.world, scaler)
 
     def final_weights(self, model: Any) -> dict[str, Tensor] | None:
         return None
@@ -104,7 +104,7 @@ class Zero(Replicated):
         for model in filter(None, [trainer.model, getattr(getattr(trainer, "ref_model", None), "module", None)]):
             for name, buffer in self._buffers.items():
                 model.get_buffer(name).data = buffer.to(engine.device)
-        return DeepSpeedState(engine, trained_parameters(trainer.model))
+        return DeepSpeedState(engine, trained_parameters(trainer.model), self.job.world)
 
     def final_weights(self, model: Any) -> dict[str, Tensor]:
         return gathered_weights(model, gathered, self.job.world.is_first)

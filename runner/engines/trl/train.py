@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 import datasets
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
@@ -23,9 +23,9 @@ def train(job: Job) -> None:
         model = load_model(job, strategy.load_device)
         with settings_kept(model):
             trainer = builder.build(strategy, model, load_reference(job, strategy.load_device))
-            with job.recorder.progress():
+            with job.recorder.progress(), closing(trainer.feed):
                 trainer.train()
-    job.save_final(model, strategy.final_weights(model))
+    job.save_final(model, trainer.saved_state, lambda: strategy.final_weights(model))
 
 
 @contextmanager

@@ -13,14 +13,15 @@ import torch
 from transformers import Trainer
 
 from runner.config.schema import RunConfig
+from runner.core.errors import RunFailed
+from runner.core.signals import stop
+from runner.engines.feed import Feed
 from runner.engines.job import Job
-from runner.engines.optimizers import make_optimizer
-from runner.engines.state import TrainingState
-from runner.engines.trl.feed import Feed, Means, Pass, Step
+from runner.engines.optimizers import make_optimizer, schedule_factor
+from runner.engines.parallel.state import TrainingState
+from runner.engines.trl.feed import Means, Pass, Step
 from runner.engines.trl.layouts import Batch
-from runner.errors import RunFailed
 from runner.models.qat import FakeQuantization
-from runner.runs.stopping import stop
 
 log = logging.getLogger(__name__)
 
@@ -29,8 +30,8 @@ UNRECORDED = ("loss", "num_tokens", "step_time")
 ADVICE = "Try a lower train.lr, or a wider hardware.dtype."
 
 
-class Beneath(Trainer):
-    """Comes after TRL's class in the method order, so that TRL or a custom class may override or call it."""
+class BaseTrainer(Trainer):
+    """Makes the run's optimizer. It comes after TRL's class in the method order, so a custom class may override it."""
 
     run_config: RunConfig
     is_taking_metrics = False
@@ -43,16 +44,22 @@ class Beneath(Trainer):
                     group.update(betas=(self.args.adam_beta1, self.args.adam_beta2), eps=self.args.adam_epsilon)
         return self.optimizer
 
+    def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
+        if getattr(self, "lr_scheduler", None) is None and self.run_config.train.min_lr_ratio:
+            factor = schedule_factor(self.run_config, num_training_steps)
+            self.lr_scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer or self.optimizer, factor)
+        return super().create_scheduler(num_training_steps, optimizer)
+
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if not self.is_taking_metrics:
             super().log(logs, start_time)
 
 
-class Above(Trainer):
-    """Comes before TRL's class in the method order."""
+class JobTrainer(Trainer):
+    """Runs a job's steps, evaluations and saves. It comes before TRL's class in the method order."""
 
     job: Job
-    feed: Feed
+    feed: Feed[list[Pass]]
     qat: FakeQuantization | None
     find_state: Callable[[], TrainingState]  # once Trainer has made the optimizer
 
@@ -62,11 +69,12 @@ class Above(Trainer):
         self.saved_state = self.find_state()
         done, feed_state = job.resume(self.saved_state)
         self.state.global_step = done
-        if done == 0 and job.evaluates_at(0):
-            with stop.at_once():
-                self.evaluate()
+        if self.qat and done:
+            self.qat.before_step(done)
+        with stop.at_once():
+            job.catch_up(self.evaluate)
         steps = self.feed.steps(done, feed_state)
-        for step in range(done + 1, job.total_steps + 1):
+        for step in job.steps(done):
             self.step_started = time.perf_counter()
             job.seed_step(step)
             if self.qat:
@@ -74,7 +82,9 @@ class Above(Trainer):
             if self.lr_scheduler.last_epoch != step - 1:  # after a resume, or an update that fp16 skipped
                 self.lr_scheduler.last_epoch = step - 2
                 self.lr_scheduler.step()
-            yield next(steps)
+            with job.saving_if_rollout_fails(step - 1, self.saved_state, self.feed.state):
+                work = next(steps)
+            yield work
 
     def get_batch_samples(
         self, epoch_iterator: Iterator[Step], num_batches: int, device: Any
@@ -84,9 +94,10 @@ class Above(Trainer):
         if step is None:
             self.control.should_training_stop = True
             return [], None
-        self.current_step, self.coming_passes = step, iter(step.passes)
+        self.step_passes, self.step_metrics = step
+        self.coming_passes = iter(self.step_passes)
         self.step_means, self.step_loss = Means(), 0.0
-        return [*([{}] * (num_batches - len(step.passes))), *(one.batch for one in step.passes)], None
+        return [*([{}] * (num_batches - len(self.step_passes))), *(one.batch for one in self.step_passes)], None
 
     def training_step(self, model: Any, inputs: Batch, num_items_in_batch: Any = None) -> torch.Tensor:
         if not inputs:
@@ -129,21 +140,22 @@ class Above(Trainer):
             return
         job, step = self.job, self.state.global_step
         grad_norm = self._checked_norm(logs.get("grad_norm", math.nan))
-        totals = job.world.gather((self.step_loss, sum(one.tokens for one in self.current_step.passes)))
+        totals = job.world.gather((self.step_loss, sum(one.tokens for one in self.step_passes)))
         values = {
-            "rows": self.current_step.metrics["rows"],
+            "rows": self.step_metrics["rows"],
             "loss": sum(loss for loss, _ in totals) / job.world.size,
             **self.step_means.result(),
-            **self.current_step.metrics,
+            **self.step_metrics,
             "tokens": sum(tokens for _, tokens in totals),
             "grad_norm": grad_norm,
-            "lr": logs["learning_rate"],
+            "lr": float(logs["learning_rate"]),
             "seconds": time.perf_counter() - self.step_started,
         }
         job.recorder.step(step, values)
         super().log(logs | values, start_time)
         if job.evaluates_at(step):
-            self.evaluate()
+            with job.saving_if_rollout_fails(step, self.saved_state, self.feed.state):
+                self.evaluate()
         job.finish_step(step, self.saved_state, self.feed.state)
 
     def evaluate(self, *_: Any, **__: Any) -> dict[str, float]:

@@ -2,14 +2,15 @@
 
 import logging
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import nn
 
 from runner.config.kernels import KERNELS, KernelsConfig
-from runner.errors import Refusal
+from runner.core.errors import Refusal
 from runner.models.fusion import linear, mlp, norm, rotary
-from runner_kernels import onednn
+from runner_kernels import native, onednn
 from runner_kernels.checks import self_check
 from runner_kernels.dispatch import has_triton
 
@@ -17,6 +18,11 @@ logger = logging.getLogger(__name__)
 
 # Without Triton these would be several CUDA launches each, like the code they replace.
 _ELEMENTWISE = ("swiglu", "rms_norm", "rope")
+# These serve the other kernels, and are checked through the cases that have all of their operations.
+_LIBRARIES: dict[str, tuple[Any, tuple[str, ...]]] = {
+    "onednn": (onednn, ("lora",)),
+    "native": (native, ("attention", "lora", "swiglu", "rms_norm", "rope")),
+}
 
 
 @dataclass(frozen=True)
@@ -45,11 +51,12 @@ def apply_kernels(
     dtype: torch.dtype,
     per_module_weights: bool = False,
 ) -> Applied:
-    """Call this before the model is wrapped or sharded. It reads no weights, and sets oneDNN for the process.
+    """Call this before the model is wrapped or sharded. It reads no weights, and sets `_LIBRARIES` for the process.
 
     `per_module_weights`: a module's weights exist only while that module is being called, as under ZeRO-3.
     """
-    onednn.set_enabled(False)  # so that a fault of oneDNN's is not blamed on another kernel
+    for library, _ in _LIBRARIES.values():
+        library.set_enabled(False)  # so that its fault is not blamed on another kernel
     off = {}
     for kernel in KERNELS:
         mode = config.mode(kernel)
@@ -75,7 +82,8 @@ def apply_kernels(
         linear.fuse_lora(model)
     if "onednn" in on:
         linear.fuse_base_layers(model)
-        onednn.set_enabled(True)
+    for kernel, (library, _) in _LIBRARIES.items():
+        library.set_enabled(kernel in on)
     return Applied(on, off)
 
 
@@ -93,12 +101,17 @@ def _obstacle(
             return "the model has no RMSNorm of a known form"
         case "rope" if not rotary.rotary_layers(model):
             return "the model has no rotary embedding that transformers lets a kernel replace"
-        case "onednn" if device.type != "cpu" or dtype != torch.float32:
+        case "onednn" | "native" if device.type != "cpu" or dtype != torch.float32:
             return "it is for fp32 on a CPU"
         case "onednn" if not onednn.is_available():
             return "this PyTorch was built without it"
         case "onednn" if mode == "auto" and not onednn.beats_blas():
             return "it is not known to gain on this CPU"
+        case "native":
+            try:
+                native.library()
+            except native.BuildFailed as error:
+                return f"it needs a C compiler with OpenMP, such as gcc: {error}"
     return None
 
 
@@ -114,10 +127,11 @@ def _lora_obstacle(model: nn.Module, mode: str, per_module_weights: bool) -> str
 
 
 def _failed_check(kernel: str, device: torch.device, dtype: torch.dtype) -> str | None:
-    if kernel != "onednn":
+    if kernel not in _LIBRARIES:
         return self_check(kernel, device, dtype)
-    onednn.set_enabled(True)
+    library, cases = _LIBRARIES[kernel]
+    library.set_enabled(True)
     try:
-        return self_check("lora", device, dtype)  # it has all three products
+        return next(filter(None, (self_check(case, device, dtype) for case in cases)), None)
     finally:
-        onednn.set_enabled(False)
+        library.set_enabled(False)

@@ -118,6 +118,13 @@ class FusedLora(FusedLinear):
         return super().forward(x, *args, **kwargs) if out is None else out
 
 
+def run_alone(layer: nn.Module) -> None:
+    """For a layer that will not get the input that its siblings do."""
+    if isinstance(layer, FusedLora) and layer.siblings:
+        layer.siblings.layers.remove(layer)
+        layer.siblings = None
+
+
 def _outside_head(model: Any) -> dict[str, nn.Module]:
     """The scorer reads the head's weights itself, and tells kinds of head apart by their class."""
     head = model.get_output_embeddings()
@@ -132,9 +139,9 @@ def fuse_base_layers(model: nn.Module) -> None:
 
 
 def lora_layers(model: nn.Module) -> list[Any]:
-    """Those on linear layers; an embedding's adapter is a look-up."""
+    """Those on linear layers; an embedding's adapter is a look-up, and stacks of experts have a kernel of their own."""
     layers: list[Any] = [module for module in _outside_head(model).values() if isinstance(module, LoraLayer)]
-    return [layer for layer in layers if len(layer.lora_A)]
+    return [layer for layer in layers if len(layer.lora_A) and getattr(layer, "num_experts", 1) == 1]
 
 
 def fuse_lora(model: nn.Module) -> None:
@@ -145,7 +152,7 @@ def fuse_lora(model: nn.Module) -> None:
         children = dict(parent.named_children())
         for names in _SHARING_AN_INPUT:
             layers: list[Any] = [children[name] for name in names if isinstance(children.get(name), FusedLora)]
-            if len(layers) > 1 and len({layer.in_features for layer in layers}) == 1 and layers[0].siblings is None:
+            if len(layers) > 1 and len({layer.in_features for layer in layers}) == 1 and layers[-1].siblings is None:
                 siblings = Siblings(parent, layers)
                 for layer in layers:
                     layer.siblings = siblings

@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 from transformers.activations import GELUTanh, SiLUActivation
 from transformers.models.llama.modeling_llama import LlamaMLP
+from transformers.models.llama4.modeling_llama4 import Llama4TextMLP
 from transformers.models.phi3.modeling_phi3 import Phi3MLP
 
 from runner.models.fusion.linear import describe
@@ -13,6 +14,8 @@ from runner_kernels.gated import Activation, gated
 from runner_kernels.projection import gated_project
 
 _ACTIVATIONS: dict[type, Activation] = {nn.SiLU: "silu", SiLUActivation: "silu", GELUTanh: "gelu_tanh"}
+# With the attribute that holds the activation.
+_FORMS = {LlamaMLP: "act_fn", Llama4TextMLP: "activation_fn", Phi3MLP: "activation_fn"}
 
 
 class FusedMLP(nn.Module):
@@ -33,7 +36,7 @@ class FusedMLP(nn.Module):
 def gated_mlps(model: nn.Module) -> dict[nn.Module, Activation]:
     found = {}
     for module in model.modules():
-        for template, attribute in ((LlamaMLP, "act_fn"), (Phi3MLP, "activation_fn")):
+        for template, attribute in _FORMS.items():
             if computes_like(module, template) and (activation := _ACTIVATIONS.get(type(getattr(module, attribute)))):
                 found[module] = activation
     return found

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from runner.config.schema import RunConfig
-from runner.data.packing import Pack, filler_pack
-from runner.engines.optimizers import make_optimizer, trained_parameters
-from runner.engines.state import OptimizerState, TrainingState
-from runner.engines.world import World
-from runner.models.scorer import Scorer
+from runner.core.pack import Pack, filler_pack
+from runner.engines.optimizers import make_optimizer, set_learning_rate, trained_parameters
+from runner.engines.parallel.state import OptimizerState, TrainingState
+from runner.engines.parallel.world import World
+from runner.scoring.scorer import Scorer
 
 
 class Strategy:
@@ -45,7 +45,7 @@ class Strategy:
         self.parameters = trained_parameters(model)
         self.optimizer = make_optimizer(self.config, model)
         self.loss_scaler = torch.amp.GradScaler(device.type, enabled=self.scorer.dtype == torch.float16)
-        self.state = OptimizerState(self.parameters, self.optimizer, device, self.loss_scaler)
+        self.state = OptimizerState(self.parameters, self.optimizer, self.world, self.loss_scaler)
 
     def with_fillers(self, packs: list[Pack], *, training: bool) -> list[Pack]:
         """Enough packs for this process to take part in every collective operation."""
@@ -72,8 +72,7 @@ class Strategy:
         return self.loss_scaler.is_enabled() and self.loss_scaler.get_scale() > 1
 
     def update(self, lr: float) -> None:
-        for group in self.optimizer.param_groups:
-            group["lr"] = lr
+        set_learning_rate(self.optimizer, lr)
         self.loss_scaler.step(self.optimizer)
         self.loss_scaler.update()
         self.optimizer.zero_grad()

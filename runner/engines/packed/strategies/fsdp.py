@@ -4,10 +4,10 @@ import torch
 from torch import Tensor, nn
 
 from runner.engines.packed.strategies.base import Strategy
-from runner.engines.state import gathered_weights, whole
-from runner.models.probe import probe
-from runner.models.scorer import Scorer
-from runner.models.sharding import load_device, shard
+from runner.engines.parallel.fsdp import load_device, shard
+from runner.engines.parallel.state import gathered_weights, whole
+from runner.scoring.probe import probe
+from runner.scoring.scorer import Scorer
 
 
 class Sharded(Strategy):

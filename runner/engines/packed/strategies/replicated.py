@@ -6,8 +6,8 @@ from typing import Any
 from torch.nn.parallel import DistributedDataParallel
 
 from runner.engines.packed.strategies.base import Strategy
-from runner.models.probe import probe
-from runner.models.scorer import Scorer
+from runner.scoring.probe import probe
+from runner.scoring.scorer import Scorer
 
 
 class Replicated(Strategy):

@@ -1,5 +1,6 @@
 """DeepSpeed: ZeRO-2 shards gradients and optimizer state, and ZeRO-3 the weights too."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -8,13 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from runner.config.schema import RunConfig
-from runner.engines.deepspeed import DeepSpeedState, deepspeed_config, gathered, set_up_deepspeed, start_engine
-from runner.engines.optimizers import make_optimizer, trained_parameters
+from runner.engines.optimizers import make_optimizer, set_learning_rate, trained_parameters
 from runner.engines.packed.strategies.base import Strategy
-from runner.engines.state import gathered_weights
-from runner.engines.world import World
-from runner.models.probe import probe
-from runner.models.scorer import Scorer
+from runner.engines.parallel.deepspeed import DeepSpeedState, deepspeed_config, gathered, set_up_deepspeed, start_engine
+from runner.engines.parallel.state import gathered_weights
+from runner.engines.parallel.world import World
+from runner.scoring.probe import probe
+from runner.scoring.scorer import Scorer
 
 
 class Zero(Strategy):
@@ -37,7 +38,7 @@ class Zero(Strategy):
         self.engine = self.module = self._start(scorer, make_optimizer(self.config, scorer.model))
         if self.per_module_weights:
             probe(scorer, with_gradients=False)
-        self.state = DeepSpeedState(self.engine, self.parameters)
+        self.state = DeepSpeedState(self.engine, self.parameters, self.world)
 
     def place_frozen(self, scorer: Scorer) -> nn.Module:
         if self.per_module_weights:
@@ -66,19 +67,22 @@ class Zero(Strategy):
 
     def clip(self) -> float:
         """DeepSpeed clips inside its update, and tells the norm only afterwards, which is too late to stop."""
-        from deepspeed.utils import safe_get_full_grad
+        from deepspeed.utils import safe_get_local_grad
 
-        gradients = (safe_get_full_grad(parameter) for parameter in self.parameters.values())
-        norms = torch.stack([gradient.norm() for gradient in gradients if gradient is not None])
-        return float(norms.norm()) / self.engine.optimizer.loss_scale
+        zero = self.engine.optimizer
+        if not self.per_module_weights:
+            norm = float(zero.scaled_global_norm())
+            return norm / zero.loss_scale if norm >= 0 else math.inf  # its word for an overflow is -1
+        slices = (safe_get_local_grad(parameter) for parameter in self.parameters.values())
+        squares = torch.stack([part.float().square().sum() for part in slices if part is not None])
+        return float(self.world.sum(squares.sum().to(self.world.device)).sqrt()) / zero.loss_scale
 
     @property
     def skips_overflows(self) -> bool:
         return self.engine.fp16_enabled() and self.engine.optimizer.loss_scale > 1
 
     def update(self, lr: float) -> None:
-        for group in self.engine.optimizer.param_groups:
-            group["lr"] = lr
+        set_learning_rate(self.engine.optimizer, lr)
         self.engine.step()
 
     def final_weights(self) -> dict[str, Tensor]:

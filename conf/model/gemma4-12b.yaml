@@ -1,0 +1,4 @@
+defaults:
+  - schema
+
+path: google/gemma-4-12B-it

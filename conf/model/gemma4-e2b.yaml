@@ -1,0 +1,4 @@
+defaults:
+  - schema
+
+path: google/gemma-4-E2B-it

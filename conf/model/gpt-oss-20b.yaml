@@ -1,0 +1,4 @@
+defaults:
+  - schema
+
+path: openai/gpt-oss-20b

@@ -1,0 +1,4 @@
+defaults:
+  - schema
+
+path: Qwen/Qwen3.5-9B

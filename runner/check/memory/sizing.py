@@ -1,0 +1,89 @@
+"""Estimates a run's memory against what its hardware has."""
+
+from dataclasses import dataclass
+
+from runner.check.memory.activations import compute_width
+from runner.check.memory.estimate import Estimate
+from runner.check.memory.fit import Sizer, default_pack_tokens
+from runner.check.memory.workload import Workload
+from runner.check.model_files import ModelFiles
+from runner.config.adapter import AdapterConfig
+from runner.config.schema import RunConfig
+from runner.core.machine import GIB, Machine
+from runner.methods.distill import Distill
+from runner.methods.online import OnlineMethod
+from runner.models.shape import Shape, UnknownShape, preset_shape
+from runner.models.start import Start, base_of
+from runner.rollout.rewards import RewardRegistry
+from runner.scoring.teacher import open_teacher
+
+
+@dataclass(frozen=True)
+class Memory:
+    estimate: Estimate
+    available: float  # bytes for one process; 0: not known
+    fix: str | None  # where it does not fit: the cheapest overrides with which it would
+    shape: Shape
+
+
+def available_gib(config: RunConfig, machine: Machine, *, launching: bool) -> float:
+    hardware = config.hardware
+    host = machine.memory_gib if launching else hardware.host_memory_gib or machine.memory_gib
+    found = machine.gpu_memory_gib if hardware.device == "cuda" else host / (hardware.processes or 1)
+    if hardware.memory_gib is None:
+        return found
+    return min(hardware.memory_gib, found) if launching else hardware.memory_gib
+
+
+def size_run(
+    config: RunConfig,
+    start: Start,
+    files: ModelFiles,
+    workload: Workload,
+    available: float,
+    warnings: list[str],
+    *,
+    is_reachable: bool,
+) -> tuple[RunConfig, Memory | None]:
+    """The config with its pack size resolved, and the estimate if the model's sizes can be had. Adds to `warnings`."""
+    shape = _shape(start, config, files, warnings) if is_reachable else preset_shape(start.base)
+    if shape is None:
+        if config.train.pack_tokens == "auto" and config.engine.name == "packed":
+            config.train.pack_tokens = default_pack_tokens(config, workload)
+        return config, None
+    sizer = Sizer(shape, workload, available, _beside(config, files, available, warnings))
+    resolved = sizer.resolved(config)
+    estimate, fix = sizer.estimate(resolved), None
+    if 0 < available < estimate.total and (changes := sizer.cheapest_fix(config)):
+        fix = " ".join(map(str, changes))
+    return resolved, Memory(estimate, available, fix, shape)
+
+
+def _shape(start: Start, config: RunConfig, files: ModelFiles, warnings: list[str]) -> Shape | None:
+    try:
+        return files.shape(start, config.model.trust_remote_code)
+    except UnknownShape as error:
+        if (shape := preset_shape(start.base)) is None:  # a teacher may be out of reach, as the policy may
+            warnings.append(str(error))
+        return shape
+
+
+def _beside(config: RunConfig, files: ModelFiles, available: float, warnings: list[str]) -> float:
+    """What shares the device with the policy."""
+    if not isinstance(config.rl_method, OnlineMethod):
+        return 0
+    vllm = config.engine.vllm
+    total = vllm.gpu_memory_utilization * available if vllm.mode == "colocate" and not vllm.sleep_mode else 0.0
+    method = config.rl_method
+    models = [(saved, True) for saved in filter(None, map(RewardRegistry().model, method.rewards))]
+    if isinstance(method, Distill) and method.teacher:
+        models.append((open_teacher(config).saved, False))
+    for saved, scalar_head in models:
+        if shape := _shape(base_of(saved), config, files, warnings):
+            adapter = saved.config.adapter if saved.config else AdapterConfig()
+            total += shape.weight_bytes(adapter, compute_width(config), scalar_head)
+    return total
+
+
+def in_gib(memory: Memory) -> tuple[float, float, float]:
+    return memory.estimate.least / GIB, memory.estimate.total / GIB, memory.available / GIB

@@ -1,0 +1,91 @@
+"""How many tokens a process holds at once, from the run's own first steps where they can be read."""
+
+import math
+from dataclasses import dataclass, field
+from itertools import islice
+
+from runner.config.schema import RunConfig
+from runner.core.pack import lay_out, share_out, split_into_packs
+from runner.core.row import Row
+from runner.data.base import PreparedData
+from runner.engines.steps import count_steps, rows_per_process
+from runner.engines.trl.rounds import micro_batch_for
+from runner.methods.online import OnlineMethod
+
+SAMPLED_ROWS = 1000
+SAMPLED_STEPS = 50
+
+
+@dataclass(frozen=True)
+class Pass:
+    """The largest forward pass with gradients."""
+
+    tokens: int
+    certain_tokens: int  # 0 where the rows are not known in advance
+
+
+def sequences_per_row(config: RunConfig) -> int:
+    return 2 if config.rl_method.row_kind == "pairs" else 1
+
+
+@dataclass
+class Workload:
+    longest_row: int
+    longest_sequence: int
+    total_steps: int | None = None
+    steps: list[list[Row]] = field(default_factory=list)
+    _largest: dict[tuple[int, int], int] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, config: RunConfig, data: PreparedData | None) -> "Workload":
+        """Without `data`, every row is taken to be as long as allowed."""
+        method, limit = config.rl_method, config.data.max_length
+        if data is None:
+            return cls(limit * sequences_per_row(config), limit, config.train.max_steps)
+        total, steps = count_steps(config, data), []
+        if not config.data.streaming and not isinstance(method, OnlineMethod):
+            count = min(total, SAMPLED_STEPS, math.ceil(SAMPLED_ROWS / config.train.batch_size))
+            steps = [method.rows(groups, limit) for groups in islice(data.batches(), count)]
+        if isinstance(method, OnlineMethod) and method.has_tools:  # their descriptions lengthen the prompts
+            return cls(limit, limit, total)
+        reserved = method.reserved_tokens
+        return cls(data.longest_row + reserved, data.longest_sequence + reserved, total, steps)
+
+    def whole_step(self, config: RunConfig) -> int:
+        """A bound on a process's tokens in one step. KTO adds a second completion to each row."""
+        method = config.rl_method
+        if isinstance(method, OnlineMethod):
+            return rows_per_process(config) * (
+                self.longest_row + (method.num_generations - 1) * method.max_completion_length
+            )
+        return rows_per_process(config) * self.longest_row * (2 if method.has_statistic else 1)
+
+    def largest_pass(self, config: RunConfig) -> Pass:
+        budget = config.train.pack_tokens
+        if config.engine.name == "trl":
+            return self._padded(config)
+        assert isinstance(budget, int)
+        if config.holds_packs and isinstance(config.train.held_tokens, int):  # they take what one pack of them would
+            budget = max(budget, config.train.held_tokens)
+        if not self.steps:
+            return Pass(min(budget, self.whole_step(config)), 0)
+        seen = self._largest_pack(budget, config.hardware.data_parallel_size)
+        return Pass(seen if len(self.steps) == self.total_steps else max(seen, self.longest_row), seen)
+
+    def _largest_pack(self, budget: int, processes: int) -> int:
+        if (budget, processes) not in self._largest:
+            shares = (share for rows in self.steps for share in share_out(rows, processes))
+            packs = (pack for share in shares for pack in split_into_packs(share, budget))
+            self._largest[budget, processes] = max(len(lay_out(pack)[0]) for pack in packs)
+        return self._largest[budget, processes]
+
+    def _padded(self, config: RunConfig) -> Pass:
+        """TRL pads a micro-batch to its longest sequence, and repeats the prompt for each completion."""
+        per_row = sequences_per_row(config)
+        rows = micro_batch_for(config, per_row * self.longest_sequence)
+        live = [row.keeping(lambda branch: not branch.detached) for step in self.steps for row in step]
+        lengths = [row.longest for row in live if row.branches]
+        longest = max(lengths) if len(self.steps) == self.total_steps else self.longest_sequence
+        certain_rows = min(rows, min(map(len, self.steps[:1]), default=0) // config.hardware.world_size)
+        most = max([per_row, *(len(row.branches) for row in live)])  # an SFT row may have one for each turn
+        return Pass(rows * most * longest, certain_rows * per_row * min(lengths, default=0))

@@ -1,0 +1,37 @@
+"""What preflight reads of a model. A sweep's jobs share one reader, since the tokenizer and the sizes load slowly."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from runner.config.model import ModelConfig
+from runner.models.start import Start
+
+if TYPE_CHECKING:
+    from runner.models.shape import Shape
+
+T = TypeVar("T")
+
+
+class ModelFiles:
+    def __init__(self) -> None:
+        self._read: dict[tuple[object, str], Any] = {}
+
+    def config(self, start: Start) -> dict[str, Any]:
+        from runner.models.files import read_model_config
+
+        return self._once(read_model_config, start.base, start.revision)
+
+    def tokenizer(self, model: ModelConfig) -> Any:
+        from runner.data.tokenizer import load_tokenizer
+
+        return self._once(load_tokenizer, model)
+
+    def shape(self, start: Start, trust_remote_code: bool) -> "Shape":
+        from runner.models.shape import shape_of
+
+        return self._once(shape_of, start, trust_remote_code)
+
+    def _once(self, read: Callable[..., T], *arguments: object) -> T:
+        if (key := (read, repr(arguments))) not in self._read:
+            self._read[key] = read(*arguments)
+        return self._read[key]

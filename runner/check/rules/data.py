@@ -1,0 +1,185 @@
+"""Rules on the `data` section."""
+
+import math
+from collections.abc import Iterator
+
+from runner.check.rules.base import rule
+from runner.config.data import (
+    COLUMN_ROLES,
+    DEFAULT_MAX_EVAL_ROWS,
+    DEFAULT_SHUFFLE_BUFFER,
+    DEMO,
+    RESERVED_TEMPLATE_ARGUMENTS,
+)
+from runner.config.rule import Facts, Problem
+from runner.config.schema import RunConfig
+from runner.config.storage import changed_keys
+from runner.core.errors import did_you_mean
+
+
+@rule("stream-needs-max-steps")
+def stream_needs_max_steps(config: RunConfig, facts: Facts) -> Iterator[Problem]:
+    """`data.streaming` is on and `train.max_steps` is not set."""
+    if config.data.streaming and config.train.max_steps is None:
+        yield Problem(
+            "A stream's length is unknown, so epochs cannot say when to stop or how to schedule the learning rate.",
+            "train.max_steps=1000 or data.streaming=false",
+        )
+
+
+@rule("stride-below-max-length")
+def stride_below_max_length(config: RunConfig, facts: Facts) -> Iterator[Problem]:
+    """In pretraining, `data.stride` is not below `data.max_length`."""
+    data = config.data
+    if config.rl_method.row_kind == "text" and data.overlap >= data.max_length:
+        yield Problem(
+            f"Windows of data.max_length={data.max_length} tokens that overlap by data.stride={data.overlap} "
+            "would never move on.",
+            f"data.stride={data.max_length // 8}",
+        )
+
+
+@rule("max-prompt-length")
+def max_prompt_length(config: RunConfig, facts: Facts) -> Iterator[Problem]:
+    """`data.max_prompt_length` is not below `data.max_length`."""
+    data = config.data
+    if data.max_prompt_length is not None and data.max_prompt_length >= data.max_length:
+        yield Problem(
+            f"A prompt of data.max_prompt_length={data.max_prompt_length} tokens leaves no room for an answer "
+            f"within data.max_length={data.max_length}.",
+            f"data.max_prompt_length={data.max_length // 2}",
+        )
+
+
+@rule("data-key-without-effect")
+def data_key_without_effect(config: RunConfig, facts: Facts) -> Iterator[Problem]:
+    """A `data` key is set that the method or the other keys leave unused, such as `data.stride` outside pretraining."""
+    data, is_text = config.data, config.rl_method.row_kind == "text"
+    if data.stride is not None and not is_text:
+        yield Problem("data.stride applies only to rl_method=pretrain, which splits documents.", "data.stride=null")
+    if is_text and data.max_prompt_length is not None:
+        yield Problem("Pretraining has no prompts for data.max_prompt_length to cut.", "data.max_prompt_length=null")
+    if is_text and data.overlong != "drop":
+        yield Problem(
+            f"Pretraining splits long documents into windows, so data.overlong={data.overlong} never applies.",
+            "data.overlong=drop",
+        )
+    if data.train_on_prompts and data.max_prompt_length is not None:
+        yield Problem(
+            "With data.train_on_prompts a row is one text, with no prompt for data.max_prompt_length to cut.",
+            "data.max_prompt_length=null",
+        )
+    if is_text and (chat_keys := changed_keys(data, "chat_template_kwargs", "fold_system")):
+        fixes = {"chat_template_kwargs": "'data.chat_template_kwargs={}'", "fold_system": "data.fold_system=false"}
+        yield Problem(
+            f"Pretraining applies no chat template, so data.{chat_keys[0]} has no effect.", fixes[chat_keys[0]]
+        )
+    if data.shuffle_buffer != DEFAULT_SHUFFLE_BUFFER and not (data.streaming and data.shuffle):
+        yield Problem(
+            "data.shuffle_buffer applies only to a stream that is shuffled.",
+            f"data.shuffle_buffer={DEFAULT_SHUFFLE_BUFFER}",
+        )
+    if data.max_eval_rows != DEFAULT_MAX_EVAL_ROWS and not data.evaluates:
+        yield Problem(
+            "data.max_eval_rows bounds an evaluation that is turned off.",
+            f"data.eval_fraction=0.1 or data.max_eval_rows={DEFAULT_MAX_EVAL_ROWS}",
+        )
+    if data.eval_source is not None and data.eval_fraction not in (0, type(data).eval_fraction):
+        key = "data.eval_path" if data.eval_path else "data.eval_split"
+        yield Problem(
+            f"{key} gives the evaluation rows, so data.eval_fraction={data.eval_fraction} holds none out.",
+            f"{key}=null or data.eval_fraction=0",
+        )
+
+
+@rule("column-roles")
+def column_roles(config: RunConfig, facts: Facts) -> Iterator[Problem]:
+    """`data.columns` maps something that is not a role, or one column to two roles."""
+    for columns in (source.columns for source in config.data.sources):
+        for role, column in columns.items():
+            if role not in COLUMN_ROLES:
+                backwards = f"data.columns.{column}={role}" if column in COLUMN_ROLES else None
+                yield Problem(
+                    f"data.columns.{role} is not a role.{did_you_mean(role, COLUMN_ROLES)} "
+                    f"The roles are {', '.join(COLUMN_ROLES)}.",
+                    backwards or f"data.columns.ROLE={column}",
+                )
+            elif column and (twin := next(other for other in columns if columns[other] == column)) != role:
+                yield Problem(f"The column {column} is both the {twin} and the {role}.", f"data.columns.{role}=OTHER")
+
+
+@rule("data-mix")
+def data_mix(config: RunConfig, facts: Facts) -> Iterator[Problem]:
+    """An entry of `data.mix` lacks a path or a positive weight, or a single source is named beside the mix."""
+    data = config.data
+    if not data.mix:
+        return
+    example = "'data.mix=[{path:a.jsonl,weight:3},{path:b.jsonl,weight:1}]'"
+    if not all(source.path for source in data.mix):
+        yield Problem("An entry of data.mix has no path.", example)
+    weights = [source.weight for source in data.mix]
+    if any(weight is not None for weight in weights) and not all(w and 0 < w < math.inf for w in weights):
+        yield Problem("Either every entry of data.mix has a weight above 0, or none has one.", example)
+    if data.path != DEMO:
+        yield Problem("data.mix takes the place of data.path, which would not be read.", f"data.path={DEMO}")
+    # With an evaluation file, these describe that file.
+    reading = ("columns", "as_chat", "input_separator", "winner_values", "eval_split")
+    own = ("config", "split", "revision", *(() if data.eval_path else reading))
+    for key in changed_keys(data, *own):
+        yield Problem(
+            f"data.{key} describes data.path, which data.mix takes the place of.",
+            "data.eval_path=FILE" if key == "eval_split" else f"'data.mix=[{{path:...,{key}:...}}]'",
+        )
+
+
+@rule("what-is-trained")
+def what_is_trained(config: RunConfig, facts: Facts) -> Iterator[Problem]:
+    """`data.history=per_turn` or `data.train_on_prompts` is set for a method that imitates no answers, or both are."""
+    data, method = config.data, config.rl_method
+    if data.history == "per_turn" and method.row_kind != "completions":
+        yield Problem(
+            "data.history=per_turn makes a sequence of each answer in a chat, which only SFT can add up. "
+            f"rl_method={method.name} reads each prompt in its inference context already.",
+            "data.history=final or rl_method=sft",
+        )
+    if data.train_on_prompts and method.row_kind != "completions":
+        yield Problem(
+            f"data.train_on_prompts adds the prompt to SFT's loss, and rl_method={method.name} has no such loss.",
+            "data.train_on_prompts=false or rl_method=sft",
+        )
+    if data.train_on_prompts and data.history == "per_turn":
+        yield Problem(
+            "With data.history=per_turn, data.train_on_prompts would train a chat's start once for every turn.",
+            "data.train_on_prompts=false or data.history=final",
+        )
+
+
+@rule("chat-template-kwargs")
+def chat_template_kwargs(config: RunConfig, facts: Facts) -> Iterator[Problem]:
+    """`data.chat_template_kwargs` sets an argument that does not reach the template."""
+    for key in config.data.chat_template_kwargs:
+        if key in RESERVED_TEMPLATE_ARGUMENTS:
+            yield Problem(
+                f"data.chat_template_kwargs.{key} is an argument of apply_chat_template itself, which the run sets.",
+                "'data.chat_template_kwargs={}'",
+            )
+
+
+@rule("winner-values")
+def winner_values(config: RunConfig, facts: Facts) -> Iterator[Problem]:
+    """`data.winner_values` is not two different values."""
+    for values in (source.winner_values for source in config.data.sources):
+        if values and not len(values) == len(set(values)) == 2:
+            yield Problem(
+                "winner_values holds two values: the one for the first answer, then the one for the second.",
+                "'data.winner_values=[1,2]'",
+            )
+
+
+@rule("data-encoding")
+def data_encoding(config: RunConfig, facts: Facts) -> Iterator[Problem]:
+    """`data.encoding` is not the name of a text encoding."""
+    try:
+        "a".encode(config.data.encoding or "utf-8")
+    except LookupError:
+        yield Problem(f"There is no text encoding named {config.data.encoding}.", "data.encoding=cp1252")

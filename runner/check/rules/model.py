@@ -1,0 +1,177 @@
+"""Rules on the model, its adapter and its quantization."""
+
+import re
+from collections.abc import Iterator
+
+from runner.check.rules.base import rule
+from runner.check.rules.values import without_effect
+from runner.config.rule import Facts, Problem
+from runner.config.schema import RunConfig
+from runner.config.storage import changed_keys
+from runner.models.files import EXPERT_COUNT_KEYS, kept_quantization, stored_quantization
+
+
+@rule("quantized-without-adapter")
+def quantized_without_adapter(config: RunConfig, facts: Facts) -> Iterator[Problem]:
+    """The base is quantized, by `adapter.quantization` or in its files, and there is no adapter to train."""
+    if not config.adapter.trains_base:
+        return
+    if config.adapter.base_quantization != "none":
+        yield Problem("Quantized weights cannot be trained directly.", "adapter=qlora or adapter.quantization=none")
+    elif kept_quantization(facts.model) not in (None, "gptq"):
+        yield Problem(
+            f"{config.model.path} is stored quantized, and quantized weights cannot be trained directly.",
+            "adapter=lora, or a model.path that is not quantized",
+        )
+
+
+@rule("quantization-conflict")
+def quantization_conflict(config: RunConfig, facts: Facts) -> Iterator[Problem]:
+    """Quantization settings contradict the adapter's name, each other, or the way the model is stored."""
+    adapter = config.adapter
+    base = adapter.base_quantization
+    if adapter.contradicts_its_name:
+        yield Problem(f"adapter={adapter.name} contradicts adapter.quantization={base}.", "adapter.quantization=auto")
+    if adapter.double_quant and not adapter.is_4bit:
+        yield Problem(
+            "Double quantization applies to a 4-bit base only.", "adapter.double_quant=false or adapter=qlora"
+        )
+    if changed_keys(adapter, "int8_threshold") and base != "int8":
+        yield Problem("adapter.int8_threshold applies to an 8-bit base only.", "remove it, or set adapter=lora8bit")
+    kind = kept_quantization(facts.model)
+    if facts.model and base != "none" and kind not in (None, "gptq"):  # gptq-mismatch speaks of those
+        stored = facts.model["quantization_config"]
+        if kind == "bitsandbytes":
+            kind = stored.get("bnb_4bit_quant_type", "fp4") if stored.get("load_in_4bit") else "int8"
+        if kind != base or (adapter.double_quant and not stored.get("bnb_4bit_use_double_quant")):
+            yield Problem(
+                f"{config.model.path} is already quantized ({kind}), and cannot be quantized again as {base}.",
+                "adapter=lora to train on it as it is, or a model.path that is not quantized",
+            )
+
+
+@rule("no-targets")
+def no_targets(config: RunConfig, facts: Facts) -> Iterator[Problem]:
+    """`adapter.targets` is an empty list."""
+    if config.adapter.targets == []:
+        yield Problem("An adapter on no layer trains nothing.", "adapter.targets=null for all linear layers")
+
+
+@rule("bad-pattern")
+def bad_pattern(config: RunConfig, facts: Facts) -> Iterator[Problem]:
+    """An entry of `adapter.targets`, `.full_modules`, `.freeze` or `.unfreeze` is not a name or regular expression."""
+    adapter = config.adapter
+    for key in ("targets", "full_modules", "freeze", "unfreeze"):
+        value = getattr(adapter, key)
+        for entry in [] if value is None else value if isinstance(value, list) else [value]:
+            try:
+                re.compile(entry)
+            except (re.error, TypeError) as error:
+                why = error if isinstance(entry, str) else "it is not text"
+                yield Problem(
+                    f"adapter.{key} has {entry!r}, which is neither a name nor a regular expression ({why}).",
+                    f"correct it, and quote it as in \"adapter.{key}=['.*_proj']\"",
+                )
+
+
+@rule("adapter-keys")
+def adapter_keys(config: RunConfig, facts: Facts) -> Iterator[Problem]:
+    """A key for LoRA, such as `adapter.experts`, is set without it, or `adapter.freeze` without full tuning."""
+    adapter, why = config.adapter, f"with adapter={config.adapter.name}"
+    if not adapter.is_lora:
+        yield from without_effect("adapter.", adapter, ["use_rslora", "full_modules", "experts"], why, "adapter=lora")
+    elif adapter.legacy_layers:
+        why_not = "while peft chooses the layers"
+        yield from without_effect(
+            "adapter.", adapter, ["full_modules", "experts"], why_not, "adapter.legacy_layers=false"
+        )
+    if not adapter.trains_base:
+        yield from without_effect("adapter.", adapter, ["freeze", "unfreeze"], why, "adapter=none")
+
+
+def _has_experts(facts: Facts) -> bool:
+    return any((facts.model or {}).get(key) for key in EXPERT_COUNT_KEYS)
+
+
+@rule("experts-need-plain-lora")
+def experts_need_plain_lora(config: RunConfig, facts: Facts) -> Iterator[Problem]:
+    """`adapter.experts=true` with DoRA or adapter dropout, which peft does not have for experts."""
+    if config.adapter.experts and not config.adapter.fits_stacks:
+        yield Problem(
+            "The experts take plain LoRA only, without DoRA or dropout.",
+            "adapter=lora adapter.dropout=0, or adapter.experts=false",
+        )
+
+
+@rule("experts-left-out", warns=True)
+def experts_left_out(config: RunConfig, facts: Facts) -> Iterator[Problem]:
+    """A mixture's experts get no adapter because of DoRA or dropout, or stay unquantized under an 8-bit base."""
+    adapter = config.adapter
+    if not _has_experts(facts) or adapter.legacy_layers or kept_quantization(facts.model):
+        return
+    if adapter.is_lora and adapter.experts is None and not adapter.fits_stacks:
+        yield Problem(
+            "The experts get no adapter, because they take plain LoRA only, without DoRA or dropout.",
+            "adapter=lora adapter.dropout=0 to adapt them, or adapter.experts=false",
+        )
+    if adapter.base_quantization == "int8":
+        yield Problem("The experts, which are most of the model, are not quantized to 8 bits.", "adapter=qlora")
+
+
+@rule("packed-experts-with-vllm")
+def packed_experts_with_vllm(config: RunConfig, facts: Facts) -> Iterator[Problem]:
+    """TRL's vLLM mode is asked for on a mixture whose experts are in 4 bits."""
+    adapter = config.adapter
+    if config.engine.vllm.mode != "none" and adapter.is_4bit and not adapter.legacy_layers and _has_experts(facts):
+        yield Problem(
+            "TRL sends vLLM the merged weights, and cannot read experts that are in 4 bits.",
+            "adapter=lora, or engine.vllm.mode=none",
+        )
+
+
+@rule("serving-format")
+def serving_format(config: RunConfig, facts: Facts) -> Iterator[Problem]:
+    """The model is stored in an FP8 or FP4 format that has no backward pass and cannot be dequantized as it loads."""
+    method, stored = stored_quantization(facts.model), (facts.model or {}).get("quantization_config") or {}
+    groups = (stored.get("config_groups") or {}).values()
+    has_floats = any((group.get("weights") or {}).get("type") == "float" for group in groups)
+    if method in ("fbgemm_fp8", "modelopt") or (method == "compressed-tensors" and has_floats):
+        yield Problem(
+            f"{config.model.path} is stored for serving ({method}), and cannot be trained in that form.",
+            "the model's 16-bit release as model.path, with adapter=qlora if memory is short",
+        )
+
+
+@rule("router-loss-without-experts")
+def router_loss_without_experts(config: RunConfig, facts: Facts) -> Iterator[Problem]:
+    """`model.router_aux_loss_coef` is set for a model that is not a mixture of experts."""
+    if config.model.router_aux_loss_coef and facts.model and not _has_experts(facts):
+        yield Problem(f"{config.model.path} has no experts to balance.", "model.router_aux_loss_coef=0")
+
+
+@rule("beyond-context", warns=True)
+def beyond_context(config: RunConfig, facts: Facts) -> Iterator[Problem]:
+    """A sequence in the data is longer than the context that a model with rotary positions was built for."""
+    limit = (facts.model or {}).get("max_position_embeddings")
+    if limit and (facts.longest_sequence or 0) > limit and not _has_position_table(facts):
+        yield Problem(
+            f"The longest sequence has {facts.longest_sequence} tokens, and the model was built for {limit}.",
+            f"data.max_length={limit}",
+        )
+
+
+@rule("beyond-position-table")
+def beyond_position_table(config: RunConfig, facts: Facts) -> Iterator[Problem]:
+    """A sequence in the data is longer than the model's table of learned positions, as in GPT-2."""
+    model = facts.model or {}
+    limit = model.get("n_positions") or model.get("max_position_embeddings")
+    if limit and (facts.longest_sequence or 0) > limit and _has_position_table(facts):
+        yield Problem(
+            f"The longest sequence has {facts.longest_sequence} tokens, and the model has {limit} positions.",
+            f"data.max_length={limit}",
+        )
+
+
+def _has_position_table(facts: Facts) -> bool:
+    model = facts.model or {}
+    return "n_positions" in model or model.get("model_type") in ("opt", "gpt_neo", "biogpt")

@@ -1,0 +1,105 @@
+"""Rules on where the packed engine samples."""
+
+import shutil
+from collections.abc import Iterator
+from dataclasses import fields
+from importlib.util import find_spec
+from urllib.parse import urlsplit
+
+from runner.check.rules.base import rule
+from runner.check.rules.values import without_effect
+from runner.config.rollout import LORA_RANKS
+from runner.config.rule import Facts, Problem
+from runner.config.schema import RunConfig
+from runner.methods.online import OnlineMethod
+
+OWN_SERVER = ["command", "server_args"]
+ANY_SERVER = ["url", "gpus", *OWN_SERVER, "start_timeout", "timeout", "retries", "ahead"]
+NATIVE = "rollout.backend=native"
+
+
+def _uses_vllm(config: RunConfig) -> bool:
+    samples = isinstance(config.rl_method, OnlineMethod)
+    return samples and config.engine.name == "packed" and config.rollout.backend == "vllm"
+
+
+@rule("rollout-no-effect")
+def rollout_no_effect(config: RunConfig, facts: Facts) -> Iterator[Problem]:
+    """A `rollout.*` key is set for a method that samples nothing, for the TRL engine, or for the other backend."""
+    rollout = config.rollout
+    names = [field.name for field in fields(rollout)]
+    if not isinstance(config.rl_method, OnlineMethod):
+        why, way_out = f"with rl_method={config.rl_method.name}, which samples nothing", "rl_method=grpo"
+    elif config.engine.name == "trl":
+        why, way_out = "with engine=trl, which has engine.vllm", "engine=packed"
+    elif rollout.backend == "native":
+        names, why, way_out = ANY_SERVER, f"with {NATIVE}", "rollout.backend=vllm"
+    else:
+        yield from without_effect("rollout.", rollout, ["cache_gib"], "with rollout.backend=vllm", NATIVE)
+        names, why, way_out = OWN_SERVER if rollout.url else [], "on a server that is running", "rollout.url=null"
+    yield from without_effect("rollout.", rollout, names, why, way_out)
+
+
+@rule("rollout-server")
+def rollout_server(config: RunConfig, facts: Facts) -> Iterator[Problem]:
+    """`rollout.backend=vllm` has no server or two, a URL that cannot be used, or no GPUs or program to start one."""
+    rollout, hardware, machine = config.rollout, config.hardware, facts.machine
+    if not _uses_vllm(config):
+        return
+    if bool(rollout.url) == bool(rollout.gpus):
+        yield Problem(
+            "rollout.backend=vllm needs one server.",
+            "either rollout.url=http://HOST:PORT for one that is running, or rollout.gpus=N to start one",
+        )
+    elif rollout.url:
+        if not _is_plain_address(rollout.url):
+            yield Problem(
+                "rollout.url is not a plain http or https address.",
+                "rollout.url=http://HOST:PORT; a key goes in the environment variable VLLM_API_KEY",
+            )
+    elif hardware.device == "cpu":
+        yield Problem("rollout.gpus needs GPUs, and this run is on a CPU.", "rollout.gpus=0 and a rollout.url")
+    elif machine and (left := len(machine.gpus) - rollout.gpus) < (hardware.processes or 1):
+        yield Problem(
+            f"Training takes {hardware.processes or 1} of this machine's {len(machine.gpus)} GPUs, and vLLM needs "
+            f"{rollout.gpus} of its own.",
+            f"hardware.processes={left}" if left > 0 else f"fewer rollout.gpus, a rollout.url, or {NATIVE}",
+        )
+    elif machine and shutil.which(rollout.command) is None:
+        yield Problem(
+            f"There is no program {rollout.command}.",
+            "pip install vllm, or set rollout.command to the `vllm` of another environment",
+        )
+
+
+@rule("rollout-weights")
+def rollout_weights(config: RunConfig, facts: Facts) -> Iterator[Problem]:
+    """What the run trains cannot be sent to vLLM."""
+    adapter = config.adapter
+    if not _uses_vllm(config):
+        return
+    if adapter.has_magnitudes or adapter.tunes_prompt:
+        yield Problem(f"vLLM cannot load adapter={adapter.name}.", f"adapter=lora or {NATIVE}")
+    elif config.model.new_tokens:
+        yield Problem("vLLM would lack model.new_tokens.", f"model.path=EXPORT of a run that added them, or {NATIVE}")
+    elif config.qat.enabled:
+        yield Problem("vLLM would sample without the rounding of qat.", f"qat.enabled=false or {NATIVE}")
+    elif adapter.is_lora and adapter.full_modules:
+        yield Problem("vLLM cannot load an adapter with whole modules.", f"adapter.full_modules=[] or {NATIVE}")
+    elif adapter.is_lora and adapter.r > LORA_RANKS[-1]:
+        yield Problem(f"vLLM takes adapters up to rank {LORA_RANKS[-1]}.", f"adapter.r={LORA_RANKS[-1]} or {NATIVE}")
+    elif adapter.trains_base and config.hardware.device == "cpu":
+        yield Problem("Full weights reach vLLM from a GPU, and this run has none.", f"adapter=lora or {NATIVE}")
+    elif adapter.trains_base and facts.machine and find_spec("vllm") is None:
+        yield Problem(
+            "Sending full weights needs vLLM in this environment.", "pip install 'trl[vllm]', or adapter=lora"
+        )
+
+
+def _is_plain_address(url: str) -> bool:
+    try:
+        parts = urlsplit(url)
+        has_extras = "@" in parts.netloc or parts.query or parts.fragment or any(map(str.isspace, url))
+        return parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0 and not has_extras
+    except ValueError:
+        return False

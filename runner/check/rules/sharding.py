@@ -1,0 +1,81 @@
+"""Rules on FSDP, DeepSpeed and context parallelism."""
+
+from collections.abc import Iterator
+
+from runner.check.rules.base import rule
+from runner.config.rule import Facts, Problem
+from runner.config.schema import RunConfig
+
+
+@rule("offload-unsharded")
+def offload_unsharded(config: RunConfig, facts: Facts) -> Iterator[Problem]:
+    """`hardware.cpu_offload` is set without a sharded strategy to do the offloading."""
+    if config.hardware.cpu_offload and config.hardware.strategy == "ddp":
+        yield Problem("DDP keeps everything on the device.", "hardware.strategy=fsdp or hardware.cpu_offload=false")
+
+
+@rule("quantization-storage")
+def quantization_storage(config: RunConfig, facts: Facts) -> Iterator[Problem]:
+    """`adapter.quant_storage` has no 4-bit weights to hold, or is a dtype that the sharded strategy would cast."""
+    storage, hardware = config.adapter.quant_storage, config.hardware
+    if storage == "auto":
+        return
+    if not config.adapter.is_4bit:
+        yield Problem(
+            "adapter.quant_storage applies to a 4-bit base only.", "adapter.quant_storage=auto or adapter=qlora"
+        )
+        return
+    is_left_alone = storage == hardware.compute_dtype or (storage == "uint8" and hardware.strategy != "zero3")
+    if hardware.strategy != "ddp" and hardware.dtypes and not is_left_alone:
+        yield Problem(
+            f"hardware.strategy={hardware.strategy} gathers weights as {hardware.compute_dtype}, which would garble "
+            f"4-bit weights stored as {storage}.",
+            "adapter.quant_storage=auto",
+        )
+
+
+@rule("unshardable-weights")
+def unshardable_weights(config: RunConfig, facts: Facts) -> Iterator[Problem]:
+    """FSDP or ZeRO-3 is asked to shard 8-bit or GPTQ weights."""
+    adapter, strategy = config.adapter, config.hardware.strategy
+    stored = (facts.model or {}).get("quantization_config") or {}
+    is_8bit = adapter.base_quantization == "int8" or stored.get("load_in_8bit")
+    if strategy in ("fsdp", "zero3") and (is_8bit or adapter.needs_gptq_base):
+        yield Problem(
+            f"{'8-bit' if is_8bit else 'GPTQ'} layers keep their weights outside the parameters that "
+            f"hardware.strategy={strategy} shards and gathers.",
+            "adapter=qlora, hardware.strategy=zero2 or hardware.strategy=ddp",
+        )
+
+
+@rule("unshardable-optimizer")
+def unshardable_optimizer(config: RunConfig, facts: Facts) -> Iterator[Problem]:
+    """A paged optimizer is used with a sharded strategy, or a low-bit one or Muon with DeepSpeed."""
+    strategy, optimizer = config.hardware.strategy, config.train.optimizer
+    if strategy != "ddp" and optimizer.startswith("paged_"):
+        yield Problem(
+            f"train.optimizer={optimizer} keeps its state in pages of whole weights, which cannot be sharded.",
+            "train.optimizer=adamw, with hardware.cpu_offload=true if memory is short",
+        )
+    elif strategy.startswith("zero") and optimizer not in ("adamw", "sgd"):
+        yield Problem(
+            f"train.optimizer={optimizer} works on each weight by itself, and DeepSpeed joins them into flat slices.",
+            "hardware.strategy=fsdp or train.optimizer=adamw",
+        )
+
+
+@rule("context-parallel")
+def context_parallel(config: RunConfig, facts: Facts) -> Iterator[Problem]:
+    """`hardware.context_parallel` does not divide the number of processes, or is used with the experts' loss."""
+    hardware, size = config.hardware, config.hardware.context_parallel
+    if size > 1 and hardware.processes is not None and hardware.world_size % size:
+        divisor = max(n for n in range(1, size + 1) if hardware.world_size % n == 0)
+        yield Problem(
+            f"hardware.context_parallel={size} does not divide the {hardware.world_size} processes into groups.",
+            f"hardware.context_parallel={divisor}",
+        )
+    if size > 1 and config.model.router_aux_loss_coef:
+        yield Problem(
+            "The experts' balancing loss needs a whole pack on one process.",
+            "model.router_aux_loss_coef=0 or hardware.context_parallel=1",
+        )

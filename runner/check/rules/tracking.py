@@ -1,0 +1,52 @@
+"""Rules on wandb, and on credentials."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+from runner.check.rules.base import rule
+from runner.check.rules.values import without_effect
+from runner.config.rule import Facts, Problem
+from runner.config.schema import RunConfig
+from runner.config.storage import CREDENTIAL, walk
+
+NOT_IN_PROJECT_NAMES = "/\\#?%:"
+
+
+@rule("wandb-unused")
+def wandb_unused(config: RunConfig, facts: Facts) -> Iterator[Problem]:
+    """A `wandb` key is set while `wandb.mode` is `disabled`, or `wandb.timeout` while it is `offline`."""
+    wandb = config.wandb
+    idle = {"disabled": [field.name for field in dataclasses.fields(wandb)], "offline": ["timeout"]}.get(wandb.mode, [])
+    yield from without_effect("wandb.", wandb, idle, f"with wandb.mode={wandb.mode}", "wandb.mode=online")
+
+
+@rule("wandb-name")
+def wandb_name(config: RunConfig, facts: Facts) -> Iterator[Problem]:
+    """`wandb.project` or a tag is one that wandb rejects."""
+    project = config.wandb.project or ""
+    if len(project) > 128 or set(project) & set(NOT_IN_PROJECT_NAMES):
+        yield Problem(
+            f"A wandb project's name has at most 128 characters, and none of {' '.join(NOT_IN_PROJECT_NAMES)}.",
+            "change wandb.project; a team's name goes in wandb.entity",
+        )
+    if not all(1 <= len(tag) <= 64 for tag in config.wandb.tags):
+        yield Problem("A wandb tag has 1 to 64 characters.", "change wandb.tags")
+
+
+def _leaves(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in values.items():
+        yield from _leaves(value, f"{prefix}{key}.") if isinstance(value, dict) else [(f"{prefix}{key}", value)]
+
+
+@rule("credential")
+def credential(config: RunConfig, facts: Facts) -> Iterator[Problem]:
+    """A plugin's or trainer's argument holds a key, token or password, which config.yaml would keep."""
+    values = {key: value for key, _, value in walk(config) if key.startswith("plugins.")}
+    values |= {f"engine.args.{name}": value for name, value in config.engine.args.items()}
+    for key, value in _leaves(values):
+        if value and isinstance(value, str) and CREDENTIAL.search(key.rpartition(".")[2]):
+            yield Problem(
+                f"{key} looks like a credential, and a run folder's config.yaml would keep it.",
+                "remove it, and pass it in an environment variable such as HF_TOKEN",
+            )

@@ -1,0 +1,181 @@
+"""Rules on batches, packs, evaluation and the reference."""
+
+import math
+from collections.abc import Iterator
+from importlib.util import find_spec
+
+from runner.check.rules.base import rule
+from runner.check.rules.values import without_effect
+from runner.config.rule import Facts, Problem
+from runner.config.schema import RunConfig
+
+
+@rule("reentrant-qlora")
+def reentrant_qlora(config: RunConfig, facts: Facts) -> Iterator[Problem]:
+    """An RL or preference method with QLoRA uses reentrant checkpointing on more than one process."""
+    train = config.train
+    if (
+        config.rl_method.row_kind not in ("completions", "text")
+        and config.adapter.is_4bit
+        and train.gradient_checkpointing
+        and train.use_reentrant
+        and config.hardware.world_size > 1
+    ):
+        yield Problem(
+            f"rl_method={config.rl_method.name} with QLoRA and reentrant gradient checkpointing cannot run on "
+            f"{config.hardware.world_size} processes: the nested backward pass makes DDP mark an adapter weight as "
+            "ready twice.",
+            "train.use_reentrant=false",
+        )
+
+
+@rule("batch-below-processes")
+def batch_below_processes(config: RunConfig, facts: Facts) -> Iterator[Problem]:
+    """A step has fewer rows than there are processes to share them."""
+    processes = config.hardware.data_parallel_size
+    if config.train.batch_size < processes:
+        yield Problem(
+            f"train.batch_size={config.train.batch_size} counts rows over all processes, so some of the {processes} "
+            "would have none.",
+            f"train.batch_size={processes}",
+        )
+
+
+@rule("one-row-statistic", warns=True)
+def one_row_statistic(config: RunConfig, facts: Facts) -> Iterator[Problem]:
+    """KTO has one row a step, so no other row's completion to estimate its KL from."""
+    if config.rl_method.has_statistic and config.train.batch_size == 1:
+        yield Problem("With one row a step there is no mismatched completion, and the KL is 0.", "train.batch_size=8")
+
+
+@rule("no-evaluation-data")
+def no_evaluation_data(config: RunConfig, facts: Facts) -> Iterator[Problem]:
+    """`train.eval_every` or `.evals_per_epoch` is set, and no rows are held out."""
+    for key, off in (("eval_every", "0"), ("evals_per_epoch", "null")):
+        if (value := getattr(config.train, key)) and (not config.data.evaluates or facts.eval_rows == 0):
+            yield Problem(
+                f"train.{key}={value} asks for evaluation, and there are no rows to evaluate on.",
+                f"data.eval_fraction=0.1, data.eval_path=FILE or train.{key}={off}",
+            )
+
+
+@rule("cadence")
+def cadence(config: RunConfig, facts: Facts) -> Iterator[Problem]:
+    """Evaluations or saves are set in two ways, per epoch of a stream, or to neither whole steps nor a fraction."""
+    train = config.train
+    for every, per_epoch in (("eval_every", "evals_per_epoch"), ("save_every", "saves_per_epoch")):
+        if 1 < (value := getattr(train, every)) < math.inf and value != int(value):
+            yield Problem(
+                f"train.{every}={value} is neither a fraction nor a count of steps.", f"train.{every}={int(value)}"
+            )
+        if getattr(train, per_epoch) is None:
+            continue
+        yield from without_effect("train.", train, [every], f"beside train.{per_epoch}", f"train.{per_epoch}=null")
+        if config.data.streaming:
+            yield Problem(
+                f"A stream has no epochs for train.{per_epoch} to divide.", f"train.{per_epoch}=null train.{every}=0.25"
+            )
+
+
+@rule("best-without-evaluations")
+def best_without_evaluations(config: RunConfig, facts: Facts) -> Iterator[Problem]:
+    """`train.keep_best` or `.patience` has no evaluations during the run to go by."""
+    train = config.train
+    if not (train.eval_every or train.evals_per_epoch):
+        why = "without evaluations during the run"
+        yield from without_effect("train.", train, ["keep_best", "patience"], why, "train.eval_every=0.1")
+
+
+@rule("optimizer-settings")
+def optimizer_settings(config: RunConfig, facts: Facts) -> Iterator[Problem]:
+    """`train.betas` is not two numbers, or a key of the optimizer or the schedule does not apply to them."""
+    train = config.train
+    if len(train.betas) != 2:
+        yield Problem(f"Adam has two betas, and train.betas has {len(train.betas)}.", "train.betas=[0.9,0.999]")
+    if train.optimizer == "sgd":
+        yield from without_effect("train.", train, ["betas", "eps"], "with SGD", "train.optimizer=adamw")
+    if train.schedule == "constant":
+        yield from without_effect("train.", train, ["min_lr_ratio"], "on a constant schedule", "train.schedule=cosine")
+    if not config.adapter.is_lora:
+        yield from without_effect("train.", train, ["lora_plus_ratio"], "without LoRA", "adapter=lora")
+    if train.max_loss is None:
+        yield from without_effect("train.", train, ["max_loss_patience"], "without a limit", "train.max_loss")
+
+
+@rule("optimizer-missing")
+def optimizer_missing(config: RunConfig, facts: Facts) -> Iterator[Problem]:
+    """At launch, 4-bit optimizer state, or 8-bit state under FSDP, is asked for, and torchao is not installed."""
+    if facts.machine and config.uses_torchao_optimizer and find_spec("torchao") is None:
+        yield Problem(
+            f"train.optimizer={config.train.optimizer} needs torchao here, which is not installed.",
+            'pip install ".[torchao]" in the Espalier checkout',
+        )
+
+
+@rule("tf32")
+def tf32(config: RunConfig, facts: Facts) -> Iterator[Problem]:
+    """`train.tf32` is set for a run that is not in fp32 on a GPU of Ampere's generation or later."""
+    hardware = config.hardware
+    if not (config.train.tf32 and hardware.dtypes):
+        return
+    if hardware.device == "cpu" or "bf16" not in hardware.dtypes + (facts.machine.gpu_dtypes if facts.machine else []):
+        yield Problem("TF32 needs an Ampere GPU or a later one.", "train.tf32=false", "train.tf32")
+    elif hardware.compute_dtype != "fp32":
+        why = f"in {hardware.compute_dtype}"
+        yield from without_effect("train.", config.train, ["tf32"], why, "hardware.dtype=fp32")
+
+
+def why_packs_cannot_shrink(config: RunConfig) -> str | None:
+    adapter, model = config.adapter, config.model
+    if config.engine.name != "packed":
+        return "only the packed engine has packs"
+    if config.hardware.world_size > 1:
+        return "the other processes would be left waiting in the middle of the step"
+    if model.keep_dropout or adapter.dropout or model.router_aux_loss_coef or adapter.int8_threshold:
+        return "with dropout, a router's loss or adapter.int8_threshold, the result depends on their size"
+    return None
+
+
+@rule("shrink-packs")
+def shrink_packs(config: RunConfig, facts: Facts) -> Iterator[Problem]:
+    """`train.shrink_packs` is set where a step cannot be repeated safely."""
+    if config.train.shrink_packs and (reason := why_packs_cannot_shrink(config)):
+        yield Problem(f"Packs cannot shrink in this run: {reason}.", "train.shrink_packs=null", "train.shrink_packs")
+
+
+@rule("pack-too-small")
+def pack_too_small(config: RunConfig, facts: Facts) -> Iterator[Problem]:
+    """`train.pack_tokens` cannot hold the data's longest row: its prompt and all its completions."""
+    budget, longest = config.train.pack_tokens, facts.longest_row
+    if isinstance(budget, int) and longest is not None and budget < longest:
+        yield Problem(
+            f"train.pack_tokens={budget} is too small: a row is never split, and the longest has {longest} tokens.",
+            f"train.pack_tokens={longest}, train.pack_tokens=auto or a smaller data.max_length",
+        )
+
+
+@rule("engine-attention")
+def engine_attention(config: RunConfig, facts: Facts) -> Iterator[Problem]:
+    """`model.attention` belongs to the other engine, or is `flex` without a GPU."""
+    attention, engine = config.model.attention, config.engine.name
+    if attention in ("flash", "eager") and engine == "packed":
+        yield Problem(
+            f"model.attention={attention} cannot express shared prompts.", "model.attention=auto or engine=trl"
+        )
+    elif attention == "flex" and engine == "trl":
+        yield Problem("model.attention=flex is the packed engine's.", "model.attention=auto or engine=packed")
+    elif attention == "flex" and config.hardware.device == "cpu":
+        yield Problem("FlexAttention has no backward pass on a CPU.", "model.attention=auto")
+    elif attention == "flex" and config.model.keep_dropout:
+        yield Problem("FlexAttention has no dropout.", "model.attention=auto or model.keep_dropout=false")
+
+
+@rule("paged-on-cpu")
+def paged_on_cpu(config: RunConfig, facts: Facts) -> Iterator[Problem]:
+    """A paged optimizer, which moves state between GPU and host, is asked for on a CPU."""
+    optimizer = config.train.optimizer
+    if optimizer.startswith("paged_") and config.hardware.device == "cpu":
+        yield Problem(
+            f"train.optimizer={optimizer} pages GPU memory, and this run has no GPU.",
+            f"train.optimizer={optimizer.removeprefix('paged_')}",
+        )

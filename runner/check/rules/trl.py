@@ -1,0 +1,225 @@
+"""Rules on the TRL engine and its keys."""
+
+from collections.abc import Callable, Iterator
+from functools import wraps
+from importlib.util import find_spec
+from typing import Any
+
+from runner.check.rules.base import rule
+from runner.check.rules.model import _has_position_table
+from runner.check.rules.values import without_effect
+from runner.config.engine import VLLM_KEYS
+from runner.config.rule import Check, Facts, Problem
+from runner.config.schema import RunConfig
+from runner.config.storage import changed_keys
+from runner.engines.trl.recipes import nearest_recipe
+from runner.methods.online import OnlineMethod
+from runner.methods.registry import METHODS
+
+TRL_SAMPLING = {"top_k", "min_p", "repetition_penalty", "generation_kwargs", "cache_implementation"}
+
+
+def on_trl(check: Callable[[RunConfig, Facts], Iterator[Problem]]) -> Check:
+    @wraps(check)
+    def guarded(config: RunConfig, facts: Facts) -> Iterator[Problem]:
+        if config.engine.name == "trl":
+            yield from check(config, facts)
+
+    return guarded
+
+
+@rule("needs-trl-engine")
+def needs_trl_engine(config: RunConfig, facts: Facts) -> Iterator[Problem]:
+    """vLLM, prompt tuning or another `engine.*` key is asked of the packed engine."""
+    if config.engine.name == "trl":
+        return
+    for name in changed_keys(config.engine, "micro_batch", "trainer_cls", "args", "vllm"):
+        instead = ", and size the passes with train.pack_tokens" if name == "micro_batch" else ""
+        key = f"engine.{name}"
+        yield Problem(f"{key} is the TRL engine's.", f"engine=trl, or remove {key}{instead}", key)
+    if config.adapter.tunes_prompt:
+        yield Problem("A pack has no place for prompt tuning's virtual tokens.", "engine=trl or adapter=lora")
+
+
+@rule("needs-packed-engine")
+@on_trl
+def needs_packed_engine(config: RunConfig, facts: Facts) -> Iterator[Problem]:
+    """Context parallelism, `precompute_reference` or a reward model's router loss is asked of the TRL engine."""
+    recipe = nearest_recipe(config.rl_method)
+    if config.hardware.context_parallel > 1:
+        yield Problem("Only the packed engine splits a row.", "engine=packed or hardware.context_parallel=1")
+    if config.precompute_reference:
+        yield Problem(
+            "The reference cache is the packed engine's; TRL scores the reference in every step.",
+            "engine=packed or precompute_reference=false",
+        )
+    if config.model.router_aux_loss_coef and recipe and not recipe.family.has_router_loss:
+        yield Problem(
+            f"TRL's {recipe.family.name}Trainer has no router loss.", "engine=packed or model.router_aux_loss_coef=0"
+        )
+
+
+@rule("trl-adapter")
+@on_trl
+def trl_adapter(config: RunConfig, facts: Facts) -> Iterator[Problem]:
+    """Prompt tuning is sharded or used with a method that cannot apply it, or TRL would miss an adapter on the head."""
+    method, recipe = config.rl_method, nearest_recipe(config.rl_method)
+    if config.adapter.tunes_prompt and config.hardware.strategy in ("fsdp", "zero3"):
+        yield Problem(
+            "peft saves a tuned prompt by running its module on one process, which sharded weights do not allow.",
+            "hardware.strategy=zero2, hardware.strategy=ddp or adapter=lora",
+        )
+    if recipe is None:
+        return
+    if config.adapter.tunes_prompt and not recipe.family.takes_virtual_tokens:
+        able = [
+            name
+            for name, kind in METHODS.items()
+            if (own := nearest_recipe(kind())) and own.family.takes_virtual_tokens
+        ]
+        yield Problem(
+            f"TRL's {recipe.family.name}Trainer would score the wrong positions after prompt tuning's virtual tokens.",
+            f"adapter=lora, or one of rl_method={', '.join(able)}",
+        )
+    if any("lm_head" in str(target) for target in config.adapter.target_list or []) and recipe.family.has_fused_head:
+        yield Problem(
+            f"For rl_method={method.name}, TRL reads the head's weight directly and would miss an adapter on it.",
+            "engine=packed, or remove lm_head from adapter.targets",
+        )
+
+
+@rule("trl-micro-batch")
+@on_trl
+def trl_micro_batch(config: RunConfig, facts: Facts) -> Iterator[Problem]:
+    """KTO has a micro-batch of 1 on the TRL engine, or `train.pack_tokens` cannot hold the smallest padded one."""
+    method, micro_batch, budget = config.rl_method, config.engine.micro_batch, config.train.pack_tokens
+    if method.has_statistic and micro_batch == 1:
+        yield Problem("TRL estimates KTO's KL within a micro-batch, and refuses one row.", "engine.micro_batch=2")
+    needed = 2 * (facts.longest_sequence or 0) if method.row_kind in ("pairs", "labels") else 0
+    if micro_batch is None and isinstance(budget, int) and budget < needed:
+        yield Problem(
+            f"train.pack_tokens={budget} is too small: TRL pads two sequences to the longest, which takes {needed}.",
+            f"train.pack_tokens={needed}, train.pack_tokens=auto or a smaller data.max_length",
+        )
+
+
+@rule("micro-batch-overrules", warns=True)
+@on_trl
+def micro_batch_overrules(config: RunConfig, facts: Facts) -> Iterator[Problem]:
+    """`train.pack_tokens` is set beside `engine.micro_batch`."""
+    if config.engine.micro_batch is not None:
+        why = "beside engine.micro_batch"
+        yield from without_effect("train.", config.train, ["pack_tokens"], why, "engine.micro_batch=null")
+
+
+@rule("trl-attention")
+@on_trl
+def trl_attention(config: RunConfig, facts: Facts) -> Iterator[Problem]:
+    """FlashAttention lacks a GPU, 16-bit numbers or its package; or SDPA would drop the model's soft-capping."""
+    attention, hardware = config.model.attention, config.hardware
+    if attention == "sdpa" and (facts.model or {}).get("attn_logit_softcapping"):
+        yield Problem("transformers' SDPA ignores this model's soft-capping of attention.", "model.attention=auto")
+    if attention != "flash":
+        return
+    if hardware.device == "cpu":
+        yield Problem("FlashAttention needs a GPU.", "model.attention=auto")
+    elif hardware.dtype == "fp32":
+        yield Problem("FlashAttention needs bf16 or fp16.", "hardware.dtype=auto or model.attention=auto")
+    elif facts.machine and facts.machine.gpus and not facts.machine.gpu_has_bf16:
+        yield Problem("FlashAttention needs an Ampere GPU or a later one.", "model.attention=auto")
+    elif facts.machine and find_spec("flash_attn") is None:
+        yield Problem("FlashAttention is not installed.", "pip install flash-attn, or model.attention=auto")
+
+
+@rule("trl-left-padding", warns=True)
+@on_trl
+def trl_left_padding(config: RunConfig, facts: Facts) -> Iterator[Problem]:
+    """An online method runs on the TRL engine with a model whose positions are learned, as in GPT-2."""
+    if isinstance(config.rl_method, OnlineMethod) and _has_position_table(facts):
+        yield Problem(
+            "TRL pads prompts on the left and scores them without position ids, so a model with learned positions "
+            "may be trained at other positions than it sampled at.",
+            "engine=packed",
+        )
+
+
+@rule("trl-tools")
+@on_trl
+def trl_tools(config: RunConfig, facts: Facts) -> Iterator[Problem]:
+    """Tools on the TRL engine with a trainer other than GRPO's, sharded weights, vLLM or TRL's own sampling keys."""
+    method, recipe = config.rl_method, nearest_recipe(config.rl_method)
+    if not (isinstance(method, OnlineMethod) and method.has_tools):
+        return
+    if not (recipe and recipe.family.takes_episodes):
+        yield Problem(f"TRL's trainer for rl_method={method.name} cannot be given episodes.", "engine=packed")
+    if config.hardware.strategy in ("fsdp", "zero3") or config.engine.vllm.mode != "none":
+        yield Problem("This engine plays episodes on each process's own, whole copy of the policy.", "engine=packed")
+    for name in sorted(config.engine.args.keys() & TRL_SAMPLING):
+        key = f"engine.args.{name}"
+        yield Problem(f"Episodes with tools are not sampled by TRL, so {key} has no effect.", f"remove {key}", key)
+
+
+@rule("vllm")
+@on_trl
+def vllm(config: RunConfig, facts: Facts) -> Iterator[Problem]:
+    """vLLM has nothing to sample, cannot run on this hardware or is not installed, or a key is another mode's."""
+    settings, hardware = config.engine.vllm, config.hardware
+    for mode, keys in VLLM_KEYS.items():
+        if mode != settings.mode:
+            why = f"with engine.vllm.mode={settings.mode}"
+            yield from without_effect("engine.vllm.", settings, list(keys), why, f"engine.vllm.mode={mode}")
+    if settings.mode == "none":
+        return
+    off = "engine.vllm.mode=none"
+    if not isinstance(config.rl_method, OnlineMethod):
+        yield Problem(f"rl_method={config.rl_method.name} samples nothing, so vLLM has no work.", off)
+    elif hardware.device == "cpu":
+        yield Problem("TRL hands vLLM the weights on a GPU, and this run has none.", off)
+    elif hardware.strategy == "fsdp":
+        yield Problem("TRL cannot gather this engine's FSDP shards for vLLM.", f"hardware.strategy=zero3 or {off}")
+    elif hardware.processes and hardware.world_size % max(settings.tensor_parallel_size, 1):
+        yield Problem(
+            f"engine.vllm.tensor_parallel_size={settings.tensor_parallel_size} does not divide the "
+            f"{hardware.world_size} processes.",
+            "engine.vllm.tensor_parallel_size=1",
+        )
+    elif facts.machine and find_spec("vllm") is None:
+        yield Problem("vLLM is not installed.", f"pip install 'trl[vllm]', or {off}")
+
+
+@rule("trl-trainer")
+@on_trl
+def trl_trainer(config: RunConfig, facts: Facts) -> Iterator[Problem]:
+    """A custom trainer class cannot be loaded, is not a subclass of the method's, or overrides what would never run."""
+    if facts.model is None:  # importing TRL takes seconds, so this waits until the fast rules have passed
+        return
+    from runner.engines.trl.choice import Unsupported
+
+    try:
+        _choice(config)
+    except Unsupported as error:
+        yield Problem(error.reason, error.fix)
+
+
+@rule("trl-arguments")
+@on_trl
+def trl_arguments(config: RunConfig, facts: Facts) -> Iterator[Problem]:
+    """An entry of `engine.args` is unknown to TRL, refused by it, set by the engine itself, or would be dropped."""
+    if facts.model is None:
+        return
+    from runner.engines.trl.choice import Unsupported
+    from runner.engines.trl.extra_arguments import argument_problems
+
+    try:
+        choice = _choice(config)
+    except Unsupported:
+        return
+    from_plugins = {name: value for plugin in config.plugins for name, value in plugin.trainer_arguments().items()}
+    for problem in argument_problems(config, choice, from_plugins | config.engine.args):
+        yield Problem(problem.reason, problem.fix)
+
+
+def _choice(config: RunConfig) -> Any:
+    from runner.engines.trl.choice import choose
+
+    return choose(config, next(filter(None, (plugin.trainer_class() for plugin in config.plugins)), None))

@@ -1,0 +1,34 @@
+"""The flags that several verbs share."""
+
+from argparse import ArgumentParser
+
+ANSWERING = ("system", "max_new_tokens", "temperature", "top_p", "seed", "trust_code")
+
+
+def add_run(parser: ArgumentParser) -> None:
+    parser.add_argument("run", metavar="RUN", help="a run folder, a checkpoint, an export or an adapter")
+    add_trust_code(parser)
+
+
+def add_answering(parser: ArgumentParser, *, max_new_tokens: int) -> None:
+    add_run(parser)
+    add = parser.add_argument
+    add("--system", metavar="TEXT", help="a system turn")
+    add("--max-new-tokens", type=int, default=max_new_tokens, metavar="N", help="default: %(default)s")
+    add("--temperature", type=float, default=0.0, metavar="T", help="default: 0, the likeliest token")
+    add("--top-p", type=float, default=1.0, metavar="P", help="sample from the likeliest tokens that add up to P")
+    add("--seed", type=int, help="for a temperature above 0")
+
+
+def add_overrides(parser: ArgumentParser, *, sweeps: bool = False) -> None:
+    add = parser.add_argument
+    add("overrides", nargs="*", metavar="KEY=VALUE")
+    add("--config-dir", "-cd", action="append", default=[], metavar="DIR", help="also look for presets in DIR")
+    if sweeps:
+        add("-m", "--multirun", action="store_true", help="every combination of KEY=A,B")
+
+
+def add_trust_code(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--trust-code", action="store_true", help="run the plugins, reward functions and model code that a run names"
+    )

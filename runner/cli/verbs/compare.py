@@ -1,0 +1,40 @@
+"""Rank runs, and write report.html and summary.csv."""
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from runner.cli.flags import add_trust_code
+from runner.core.errors import RunInterrupted
+from runner.core.signals import stop
+from runner.use.compare.options import DEFAULT_ANSWERS, DEFAULT_ROWS, RANKINGS
+
+USAGE = "compare FOLDER ..."
+EXAMPLES = ("compare RUN RUN",)
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("folders", nargs="+", metavar="FOLDER", help="a run, a folder of runs, a checkpoint, an export or an adapter")
+    add("--out", metavar="DIR", help="where to write (default: the one FOLDER, or else the working folder)")
+    add("--by", choices=RANKINGS, help="the measure to rank by (default: the first of these that the data has)")
+    add("--rows", type=int, default=DEFAULT_ROWS, help="held-out rows to score at most (%(default)s)")
+    add("--answers", type=int, default=DEFAULT_ANSWERS, help="prompts to show answers to (%(default)s)")
+    add("--data", metavar="PATH", help="score on these rows instead of each run's held-out ones")
+    add("--reward", dest="rewards", action="append", metavar="REWARD", help="as in rl_method.rewards; repeatable")
+    add("--tasks", action="append", metavar="NAMES", help="lm-eval benchmarks or task files, separated by commas")
+    add("--task-limit", type=int, metavar="N", help="examples of each benchmark at most (default: all)")
+    add("--allow-flagged", action="store_true", help="let a run win although it has wrecked its model")
+    add_trust_code(parser)
+
+
+def run(options: Namespace) -> None:
+    from runner.use.compare import compare
+
+    folders = [Path(folder).expanduser() for folder in options.folders]
+    out = Path(options.out).expanduser() if options.out else folders[0] if len(folders) == 1 else Path()
+    keys = ("by", "rows", "answers", "data", "rewards", "trust_code", "tasks", "task_limit", "allow_flagged")
+    try:
+        with stop.listening():
+            compare(folders, out, **{key: getattr(options, key) for key in keys})
+    except KeyboardInterrupt as error:
+        raise RunInterrupted("The comparison was stopped. Repeat it to go on: the scores so far are kept.") from error

@@ -1,0 +1,28 @@
+"""Print the experiment file for an Axolotl config."""
+
+import sys
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from runner.core.console import printable, without_credentials
+from runner.core.errors import Refusal
+
+USAGE = "convert FILE"
+EXAMPLES = ("convert axolotl.yml > mine.yaml",)
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("file", metavar="FILE", help="an Axolotl config, or a run's config.yaml")
+    add("--gpus", type=int, metavar="N", help="how many Axolotl ran on, for the batch size (default: this machine's)")
+
+
+def run(options: Namespace) -> None:
+    from runner.migrate.convert import convert
+
+    converted = convert(Path(options.file), gpus=options.gpus)
+    print(printable(without_credentials(converted.text)) if sys.stdout.isatty() else converted.text, end="", flush=True)
+    for note in converted.notes:
+        print(printable(without_credentials(note)), file=sys.stderr)
+    if converted.lost:
+        raise Refusal("\n  ".join(["The experiment does not train as the config does. Lost:", *converted.lost]))

@@ -1,0 +1,26 @@
+"""Show how the data is read and tokenized."""
+
+from argparse import ArgumentParser, Namespace
+
+from runner.cli.compose import single_run_config
+from runner.cli.flags import add_overrides
+from runner.core.console import logging_to, quiet_libraries
+
+USAGE = "data KEY=VALUE ..."
+EXAMPLES = ("data data.path=rows.jsonl",)
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add_overrides(parser)
+    parser.add_argument("--json", action="store_true", help="print one line of token ids for each kept row")
+
+
+def run(options: Namespace) -> None:
+    config = single_run_config(options.overrides)
+    with logging_to():
+        quiet_libraries()
+        from runner.data.show import show
+        from runner.models.start import inherit
+
+        inherit(config)
+        show(config, as_json=options.json)

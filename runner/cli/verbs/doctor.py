@@ -1,0 +1,38 @@
+"""Check the GPUs and kernels against plain PyTorch."""
+
+import json
+import sys
+from argparse import ArgumentParser, Namespace
+from contextlib import nullcontext, redirect_stdout
+from dataclasses import asdict
+
+from runner.cli.compose import single_run_config
+from runner.cli.flags import add_overrides
+from runner.core.console import logging_to, printable, quiet_libraries
+
+USAGE = "doctor [KEY=VALUE]"
+EXAMPLES = ("doctor model=llama3.1-8b",)
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add_overrides(parser)
+    parser.add_argument("--json", action="store_true", help="print the findings as JSON")
+
+
+def run(options: Namespace) -> int:
+    config, findings = single_run_config(options.overrides), []
+    with logging_to(), redirect_stdout(sys.stderr) if options.json else nullcontext():
+        quiet_libraries()
+        from runner.check.doctor import examine_machine
+
+        for finding in examine_machine(config):
+            findings.append(finding)
+            print(printable(f"{finding.status:<8}{finding.name}: {finding.detail}"), flush=True)
+        if failed := [finding.name for finding in findings if finding.status == "failed"]:
+            print(
+                f"\nFailed: {'; '.join(failed)}. A run warns, and does without a kernel or FlexAttention that fails; "
+                "kernels.all=off and model.attention=sdpa skip them. Triton needs a C compiler and Python's headers."
+            )
+    if options.json:
+        print(json.dumps([asdict(finding) for finding in findings]))
+    return 1 if failed else 0

@@ -1,0 +1,43 @@
+"""Answer prompts, or those of a data file."""
+
+from argparse import ArgumentParser, BooleanOptionalAction, Namespace
+from pathlib import Path
+from typing import Any
+
+from runner.cli.compose import compose, with_quoted_paths
+from runner.cli.flags import ANSWERING, add_answering
+from runner.core.console import printable
+from runner.core.errors import Refusal
+
+USAGE = "generate RUN PROMPT"
+EXAMPLES = ('generate RUN "What is an espalier?"',)
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add_answering(parser, max_new_tokens=256)
+    add = parser.add_argument
+    add("prompts", nargs="*", metavar="PROMPT", help="or, with --input, data.KEY=VALUE for how it is read")
+    add("--input", metavar="FILE", help="answer the prompts of whatever data.path takes")
+    add("--output", type=Path, metavar="FILE", help="for --input's answers, as JSON Lines (default: standard output)")
+    add("--chat", action=BooleanOptionalAction, help="apply the chat template (default: as in training)")
+
+
+def run(options: Namespace) -> None:
+    from runner.use.generate import generate, generate_file
+
+    settings = {key: getattr(options, key) for key in ("chat", *ANSWERING)}
+    if options.input:
+        generate_file(Path(options.run), options.input, options.output, data=_data(options.prompts), **settings)
+        return
+    if not options.prompts or options.output:
+        raise Refusal("Give a PROMPT, or --input FILE with an optional --output FILE.")
+    answers = generate(Path(options.run), options.prompts, **settings)
+    for prompt, answer in zip(options.prompts, answers, strict=True):
+        print(printable(answer if len(answers) == 1 else f"> {prompt}\n{answer}\n"))
+
+
+def _data(words: list[str]) -> dict[str, Any]:
+    if other := next((word for word in words if not (word.startswith("data.") and "=" in word)), None):
+        raise Refusal(f"--input has the prompts, and {other!r} is no data.KEY=VALUE. Remove one of the two.")
+    section = compose(with_quoted_paths(words)).data if words else None
+    return {name: getattr(section, name) for name in (word.partition("=")[0].split(".")[1] for word in words)}

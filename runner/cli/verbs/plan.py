@@ -1,0 +1,37 @@
+"""Validate a run, and estimate its memory and time."""
+
+from argparse import ArgumentParser, Namespace
+
+from runner.cli.compose import compose, single_run_config
+from runner.cli.flags import add_overrides
+from runner.core.console import printable, without_credentials
+from runner.core.errors import Refusal
+
+USAGE = "plan KEY=VALUE ..."
+EXAMPLES = ("plan model=llama3.1-8b adapter=qlora hardware=8xa100",)
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add_overrides(parser, sweeps=True)
+    parser.add_argument("--all", action="store_true", help="also print every key as it resolves")
+
+
+def run(options: Namespace) -> None:
+    from runner.launch.plan import plan
+
+    if not options.multirun:
+        plan(single_run_config(options.overrides), every_key=options.all)
+        return
+    from runner.sweep.jobs import as_single_run
+    from runner.sweep.run import combinations_of
+
+    jobs, refused = combinations_of(options.overrides), []
+    for name, overrides in jobs:
+        print(printable(f"\n{name}"), flush=True)
+        try:
+            plan(as_single_run(compose(overrides)), brief=not options.all, every_key=options.all)
+        except Refusal as error:
+            print(printable(without_credentials(str(error))), flush=True)
+            refused.append(name)
+    if refused:
+        raise Refusal(f"{len(refused)} of {len(jobs)} jobs cannot work: {'; '.join(refused)}")

@@ -1,0 +1,18 @@
+"""Find the best method and rate, for less than a sweep."""
+
+from argparse import ArgumentParser, Namespace
+
+from runner.cli.flags import add_overrides
+
+USAGE = "race KEY=A,B ..."
+EXAMPLES = ("race rl_method=dpo,simpo,kto data.path=pairs.jsonl",)
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add_overrides(parser)
+
+
+def run(options: Namespace) -> int:
+    from runner.sweep.race import race
+
+    return race(options.overrides)

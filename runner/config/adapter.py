@@ -1,0 +1,87 @@
+"""The `adapter` section."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from runner.core.options import option
+
+# The quantization of the base that an adapter's name stands for.
+NAMED_QUANTIZATION = {"qlora": "nf4", "lora8bit": "int8"}
+
+
+@dataclass
+class AdapterConfig:
+    name: str = option("lora", choices=("none", "lora", "dora", "qlora", "lora8bit", "gptq_lora", "prompt_tuning"))
+    r: int = option(16, at_least=1)
+    alpha: float = option(32.0, above=0)
+    dropout: float = option(0.0, at_least=0, below=1)
+    # A name or a regular expression, or a list of them: a union that Hydra cannot declare.
+    targets: Any = None  # None: the linear layers and the experts
+    quantization: str = option("auto", choices=("auto", "none", "nf4", "fp4", "int8"))
+    double_quant: bool = False
+    quant_storage: str = option("auto", choices=("auto", "uint8", "fp32", "bf16", "fp16"), incidental=True)
+    int8_threshold: float = option(0.0, at_least=0)
+    virtual_tokens: int = option(16, at_least=1)
+    use_rslora: bool = False  # scale by alpha / sqrt(r) instead of alpha / r
+    full_modules: list[str] = option(list)  # trained whole beside the adapter
+    experts: bool | None = None  # whether a mixture's experts get an adapter. None: as `targets` says
+    freeze: list[str] = option(list)  # for full tuning: regular expressions over the parameters' names
+    unfreeze: list[str] = option(list)  # all else is frozen
+    # Leaves it to peft and transformers which layers load, are adapted and are quantized.
+    legacy_layers: bool = option(False, formerly=True)
+
+    @property
+    def target_list(self) -> list[str] | None:
+        if isinstance(self.targets, str):
+            return None if self.targets == "all-linear" else [self.targets]
+        return self.targets
+
+    @property
+    def fits_stacks(self) -> bool:
+        """Whether it can go on a stack of experts, where peft has neither DoRA nor dropout."""
+        return not (self.has_magnitudes or self.dropout)
+
+    @property
+    def base_quantization(self) -> str:
+        return NAMED_QUANTIZATION.get(self.name, "none") if self.quantization == "auto" else self.quantization
+
+    @property
+    def is_4bit(self) -> bool:
+        return self.base_quantization in ("nf4", "fp4")
+
+    @property
+    def contradicts_its_name(self) -> bool:
+        """Whether `quantization` has another width than the one that the name stands for."""
+        named = NAMED_QUANTIZATION.get(self.name, self.base_quantization)
+        return named != self.base_quantization and not (named == "nf4" and self.is_4bit)
+
+    @property
+    def is_lora(self) -> bool:
+        return not (self.trains_base or self.tunes_prompt)
+
+    @property
+    def trains_base(self) -> bool:
+        """Full tuning: there is no adapter, so the reference has to be a copy."""
+        return self.name == "none"
+
+    @property
+    def tunes_prompt(self) -> bool:
+        return self.name == "prompt_tuning"
+
+    @property
+    def has_magnitudes(self) -> bool:
+        """DoRA's, which rescale each output of an adapted layer."""
+        return self.name == "dora"
+
+    @property
+    def needs_gptq_base(self) -> bool:
+        return self.name == "gptq_lora"
+
+    @property
+    def has_quantized_base(self) -> bool:
+        return self.base_quantization != "none" or self.needs_gptq_base
+
+    @property
+    def is_plain_lora(self) -> bool:
+        """`Wx + BAx` on a dense or 4-bit base."""
+        return self.is_lora and not (self.has_magnitudes or self.needs_gptq_base) and self.base_quantization != "int8"

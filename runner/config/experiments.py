@@ -1,0 +1,106 @@
+"""Experiment files outside a config folder: reading one, and writing one for a run's settings."""
+
+import dataclasses
+import re
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+import xxhash
+import yaml
+from hydra.core.config_store import ConfigStore
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from runner.config.hydra_errors import FILE_FORM, explain
+from runner.config.schema import RunConfig
+from runner.config.storage import changed_settings, load_config
+from runner.core.errors import Refusal, command
+from runner.core.overrides import uninterpolated
+
+# The groups whose preset has the name of the section's `name`.
+NAMED_GROUPS = ("rl_method", "adapter", "engine")
+HOW_TO_USE_HARDWARE = ("dtype", "strategy", "cpu_offload", "context_parallel")
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    try:
+        content = yaml.safe_load(path.read_bytes())
+    except (OSError, ValueError, yaml.YAMLError) as error:
+        raise Refusal(f"Cannot read {path}: {' '.join(str(error).split())}") from error
+    if not isinstance(content, dict):
+        raise Refusal(f"{path} is not a config: it holds no mapping of keys.")
+    return content
+
+
+def as_experiment(settings: dict[str, Any]) -> dict[str, Any]:
+    """Nested settings as an experiment: names become choices of presets, and text cannot interpolate."""
+    settings = _literal(settings)
+    chosen = {group: settings[group].pop("name") for group in NAMED_GROUPS if "name" in settings.get(group, {})}
+    defaults = [{f"override /{group}": name} for group, name in chosen.items()]
+    return {key: value for key, value in {"defaults": defaults, **settings}.items() if value not in ({}, [])}
+
+
+def experiment_of(config: RunConfig) -> dict[str, Any]:
+    return as_experiment(changed_settings(config))
+
+
+def experiment_text(experiment: dict[str, Any], comments: Collection[str] = ()) -> str:
+    lines = [f"# {part}".rstrip() for comment in comments for part in comment.splitlines() or [""]]
+    body = yaml.dump(experiment, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=120)
+    # Hydra reads the comments at the top as directives, so the others stand below.
+    return "\n".join(["# @package _global_", body, *lines]).rstrip() + "\n"
+
+
+def register_file(path: Path, replaced: Collection[str] = ()) -> str:
+    """Makes an experiment file or a run's config.yaml a preset of this process, and returns its name.
+
+    `replaced` are the groups that the command chooses presets for, which the file's keys would otherwise override.
+    """
+    content = read_yaml(path)
+    if "base_model" in content:
+        raise Refusal(f"{path} is an Axolotl config. Translate it first: {command('convert', path)} > experiment.yaml")
+    node = OmegaConf.create(experiment_of(load_config(path))) if "format_version" in content else _load(path)
+    for group in {"model", "data", "hardware"} & set(replaced) & set(map(str, node)):
+        for field in dataclasses.fields(getattr(RunConfig(), group)) if OmegaConf.is_dict(node[group]) else ():
+            is_machine = group == "hardware" and field.name not in HOW_TO_USE_HARDWARE
+            if is_machine or field.name == "path" or field.metadata.get("source"):
+                node[group].pop(field.name, None)
+    return register(node, path.stem)
+
+
+def register(node: DictConfig, label: str) -> str:
+    label = re.sub(r"[^A-Za-z0-9]+", "-", label)
+    name = f"file-{label}-{xxhash.xxh3_64_hexdigest(repr(node).encode())[:8]}"
+    ConfigStore.instance().store(group="experiment", name=name, node=node, package="_global_")
+    return name
+
+
+def _load(path: Path) -> DictConfig:
+    try:
+        node = OmegaConf.load(path)
+    except (OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
+        raise Refusal(f"{path}: {explain(error, {}) or error}") from error
+    sections = (field.name for field in dataclasses.fields(RunConfig))
+    if not isinstance(node, DictConfig) or not {*sections, "defaults", "hydra"} & set(node):
+        raise Refusal(f"{path} has none of a run's keys. {FILE_FORM}")
+    return node
+
+
+def _literal(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _literal(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_literal(item) for item in value]
+    return uninterpolated(value) if isinstance(value, str) else value
+
+
+class _Dumper(yaml.SafeDumper):
+    """Keeps text with line breaks on one line, and quotes text such as 1e5, which OmegaConf reads as a number."""
+
+    def represent_str(self, data: str) -> yaml.ScalarNode:
+        needs_quotes = "\n" in data or re.fullmatch(r"[-+]?[\d_.]+[eE][-+]?\d+", data)
+        return self.represent_scalar("tag:yaml.org,2002:str", data, style='"' if needs_quotes else None)
+
+
+_Dumper.add_representer(str, _Dumper.represent_str)

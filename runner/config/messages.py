@@ -1,0 +1,61 @@
+"""Says what is wrong with a key or a value, and what to write instead."""
+
+import dataclasses
+import types
+import typing
+from collections.abc import Collection
+from typing import Any
+
+from runner.config.peers import OURS, REMARKS, why_not_needed
+from runner.core.errors import nearest
+from runner.core.overrides import override
+
+_KINDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text", type(None): "null"}
+
+
+def unknown_key(key: str, known: Collection[str]) -> str:
+    return f"There is no key {key}.{key_hint(key, known)}"
+
+
+def key_hint(key: str, known: Collection[str]) -> str:
+    """With a leading space: our key of that name, the one for a peer's key, or a near spelling. Or nothing."""
+    section, _, name = key.rpartition(".")
+    names = {option: option.rpartition(".")[2] for option in known}
+    if same := [option for option in known if name in (names[option], option.replace(".", "_"))]:
+        return f" Did you mean {' or '.join(same[:3])}?"
+    if section in known and not any(option.startswith(f"{section}.") for option in known):
+        return f" Did you mean {section}?"
+    if not key.startswith("plugins."):
+        if ours := OURS.get(name):
+            return f" Did you mean {ours}?{f' {REMARKS[ours]}' if ours in REMARKS else ''}"
+        if why := why_not_needed(name):
+            return f" Remove it: {why}."
+    # Whole keys of one section all look alike, so only the part that differs is compared.
+    siblings = {names[option]: option for option in known if option.rpartition(".")[0] == section}
+    if near := nearest(name, siblings, cutoff=0.75):
+        return f" Did you mean {siblings[near]}?"
+    anywhere = {name: option for option, name in names.items()} | ({} if key.startswith("plugins.") else OURS)
+    near = nearest(name, anywhere, cutoff=0.85)
+    return f" Did you mean {anywhere[near]}?" if near else ""
+
+
+def wrong_type(key: str, kind: Any, value: Any = None) -> str:
+    """`kind` is the key's annotation."""
+    text = f"{key} takes {_described(kind)}{'' if value is None else f', not {value!r}'}."
+    takes_list = list in (typing.get_origin(option) for option in (kind, *typing.get_args(kind)))
+    if takes_list and isinstance(value, str | int | float):
+        text += f" Write {override(key, [value])}."
+    return text
+
+
+def _described(kind: Any) -> str:
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if origin in (types.UnionType, typing.Union):
+        return " or ".join(map(_described, arguments))
+    if origin is list:
+        return "a list of mappings, as in [{path:A},{path:B}]" if dataclasses.is_dataclass(arguments[0]) else "a list"
+    if origin is dict:
+        return "a mapping, as in {KEY:VALUE}"
+    if dataclasses.is_dataclass(kind):
+        return f"keys of its own, such as {dataclasses.fields(kind)[0].name}"
+    return _KINDS.get(kind, "another value")

@@ -1,0 +1,214 @@
+"""Users' classes that extend a run. Only a config that the user gave, and the workers it starts, import them."""
+
+import dataclasses
+import hashlib
+import inspect
+import json
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from runner.config.rule import Rule
+from runner.config.schema import RunConfig
+from runner.config.storage import convert
+from runner.config.tracker import Tracker
+from runner.core.errors import Refusal, RunFailed
+from runner.core.imports import load_object
+from runner.methods.base import Method
+from runner.methods.registry import METHODS
+
+RewardFunction = Callable[..., Any]
+RewardFactory = Callable[[str], RewardFunction]  # takes the text after the colon in `NAME:TEXT`
+# Plugins were free to use these names before they were built in.
+REPLACEABLE_REWARDS = ("math", "judge")
+
+
+@dataclass
+class Plugin:
+    """Subclass it as a dataclass: the fields are the plugin's arguments. Override what you need."""
+
+    def rules(self) -> Iterable[Rule]:
+        """Checks that run with the built-in ones."""
+        return ()
+
+    def methods(self) -> Iterable[type[Method]]:
+        """Objectives, each chosen with `rl_method=NAME`."""
+        return ()
+
+    def rewards(self) -> Mapping[str, RewardFactory]:
+        """By name, what makes a reward function from the text after the colon in `NAME:TEXT`."""
+        return {}
+
+    def trackers(self) -> Iterable[Tracker]:
+        """On the first process, after `setup`: where the metrics go beside metrics.jsonl."""
+        return ()
+
+    def setup(self, config: RunConfig) -> None:
+        """On every process, before the model loads."""
+
+    def model_loaded(self, model: Any) -> None:
+        """On every process, with each base model that the run loads, before its adapter."""
+
+    def step_finished(self, line: dict[str, Any]) -> None:
+        """On the first process, with each line of metrics.jsonl."""
+
+    def saved(self, path: Path) -> None:
+        """On the first process, once a checkpoint or final/ is whole."""
+
+    def training_finished(self, result: dict[str, Any]) -> None:
+        """On the first process, with what result.json is about to hold."""
+
+    def trainer_class(self) -> type | None:
+        """For `engine=trl`: a class in place of the method's trainer."""
+        return None
+
+    def trainer_arguments(self) -> dict[str, Any]:
+        """For `engine=trl`: fields of the trainer's config."""
+        return {}
+
+    def trainer_callbacks(self) -> list[Any]:
+        """For `engine=trl`: instances of transformers' TrainerCallback."""
+        return []
+
+
+def overrides(plugin: Plugin, hook: str) -> bool:
+    return getattr(type(plugin), hook) is not getattr(Plugin, hook)
+
+
+def as_entry(item: Any) -> dict[str, Any]:
+    """An item of `plugins` as config.yaml holds it: the class's `path`, and its arguments beside it."""
+    if isinstance(item, Plugin):
+        if (kind := type(item)).__module__ == "__main__" or "<locals>" in kind.__qualname__:
+            raise Refusal(f"Workers cannot import the plugin {kind.__name__}. Define it at the top of another module.")
+        arguments = json.loads(json.dumps(dataclasses.asdict(item), default=str))  # a Path becomes its text
+        return {"path": f"{kind.__module__}:{kind.__qualname__}", **arguments}
+    entry = {"path": item} if isinstance(item, str) else item
+    if not isinstance(entry, dict) or not isinstance(entry.get("path"), str):
+        forms = "'plugins=[module.Class]' or 'plugins=[{path:module.Class,KEY:1}]'"
+        raise Refusal(f"plugins holds {item!r}. Write {forms}.")
+    return dict(entry)
+
+
+def _load(entry: dict[str, Any], key: str) -> Plugin:
+    path = entry.pop("path")
+    kind = load_object(path, "the plugin")
+    if not (isinstance(kind, type) and issubclass(kind, Plugin)):
+        raise Refusal(f"The plugin {path} is not a subclass of runner.Plugin. Name the class, and derive it from that.")
+    _check_is_dataclass(kind)
+    if "path" in kind.__dataclass_fields__:
+        raise Refusal(f"The plugin {path} has an argument called path, the key that names its class. Rename it.")
+    try:
+        return convert(entry, kind, key)
+    except (TypeError, ValueError, NameError) as error:
+        raise Refusal(f"The plugin {path} cannot be made from its arguments: {error}") from error
+
+
+def _check_is_dataclass(kind: type) -> None:
+    if inspect.get_annotations(kind) and "__dataclass_fields__" not in vars(kind):
+        raise Refusal(f"{kind.__name__} declares fields, which cannot be set unless it is marked with @dataclass.")
+
+
+def _call(plugin: Plugin, hook: str, *arguments: Any, failure: type[Exception] = RunFailed) -> Any:
+    try:
+        return getattr(plugin, hook)(*arguments)
+    except (Refusal, RunFailed):
+        raise
+    except Exception as error:
+        name = type(plugin).__name__
+        raise failure(f"The plugin {name} raised {type(error).__name__} in {hook}: {error}") from error
+
+
+class Plugins:
+    """A run's plugins: the methods and rewards that they add, and their hooks, called in the order listed."""
+
+    def __init__(self, items: Sequence[Any] = ()) -> None:
+        self.entries = [as_entry(item) for item in items]
+        self.instances = [_load(dict(entry), f"plugins.{index}") for index, entry in enumerate(self.entries)]
+
+    @cached_property
+    def methods(self) -> dict[str, type[Method]]:
+        """The built-in methods and the plugins', by name."""
+        methods = dict(METHODS)
+        for plugin in self.instances:
+            for method in _call(plugin, "methods", failure=Refusal):
+                if not (isinstance(method, type) and issubclass(method, Method)):
+                    raise Refusal(
+                        f"{type(plugin).__name__}.methods must give subclasses of Method, and gave {method!r}."
+                    )
+                _check_is_dataclass(method)
+                if not method.name or methods.setdefault(method.name, method) is not method:
+                    raise Refusal(f"The method {method.__name__} needs a `name` of its own, and has {method.name!r}.")
+        return methods
+
+    def rewards_with(self, built_in: Mapping[str, RewardFactory]) -> dict[str, RewardFactory]:
+        rewards = dict(built_in)
+        for plugin in self.instances:
+            for name, factory in _call(plugin, "rewards", failure=Refusal).items():
+                if name in rewards and not (name in REPLACEABLE_REWARDS and rewards[name] is built_in.get(name)):
+                    raise Refusal(f"The plugin {type(plugin).__name__} adds a reward {name}, and that name is taken.")
+                rewards[name] = factory
+        return rewards
+
+    def bind(self, config: RunConfig) -> RunConfig:
+        """The config with a plugin's real method, where a stored one has a stand-in."""
+        method = convert(dataclasses.asdict(config.rl_method), Method, "rl_method", self.methods)
+        return dataclasses.replace(config, rl_method=method)
+
+    def _each(self, hook: str, *arguments: Any) -> list[Any]:
+        return [_call(plugin, hook, *arguments) for plugin in self.instances]
+
+    def setup(self, config: RunConfig) -> None:
+        self._each("setup", config)
+
+    def trackers(self) -> list[Tracker]:
+        trackers = [tracker for given in self._each("trackers") for tracker in given]
+        if other := next((tracker for tracker in trackers if not isinstance(tracker, Tracker)), None):
+            raise Refusal(f"A plugin's trackers must give instances of runner.Tracker, and gave {other!r}.")
+        return trackers
+
+    @property
+    def change_models(self) -> bool:
+        return any(overrides(plugin, "model_loaded") for plugin in self.instances)
+
+    def model_loaded(self, model: Any) -> None:
+        if any(result is not None and result is not model for result in self._each("model_loaded", model)):
+            raise RunFailed("A plugin's model_loaded returned a value, which is not used. Change the model in place.")
+
+    def step_finished(self, line: dict[str, Any]) -> None:
+        self._each("step_finished", dict(line))
+
+    def saved(self, path: Path) -> None:
+        self._each("saved", path)
+
+    def training_finished(self, result: dict[str, Any]) -> None:
+        self._each("training_finished", result)
+
+    def trainer_class(self) -> type | None:
+        """A rule allows one plugin at most to supply it."""
+        return next(filter(None, self._each("trainer_class")), None)
+
+    def trainer_arguments(self) -> dict[str, Any]:
+        """A later plugin's value wins."""
+        return {key: value for arguments in self._each("trainer_arguments") for key, value in arguments.items()}
+
+    def trainer_callbacks(self) -> list[Any]:
+        return [callback for callbacks in self._each("trainer_callbacks") for callback in callbacks]
+
+    def identity(self) -> list[dict[str, Any]]:
+        """What tells the plugins' changes to the model apart, as JSON."""
+        return [
+            {**json.loads(json.dumps(entry, default=str)), "path": [entry["path"], _source(plugin)]}
+            for entry, plugin in zip(self.entries, self.instances, strict=True)
+            if overrides(plugin, "model_loaded")
+        ]
+
+
+def _source(plugin: Plugin) -> str:
+    """A hash of the files that define the plugin's class and its bases."""
+    digest = hashlib.sha256()
+    for kind in type(plugin).__mro__:
+        if issubclass(kind, Plugin) and kind is not Plugin:
+            digest.update(Path(inspect.getfile(kind)).read_bytes())
+    return digest.hexdigest()

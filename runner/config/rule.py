@@ -1,0 +1,42 @@
+"""What a rule is, for the built-in ones and for plugins'."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from runner.config.schema import RunConfig
+from runner.core.machine import Machine
+
+
+@dataclass(frozen=True)
+class Facts:
+    """What is known beyond the config. Each is None until it has been looked up, and rules then skip it."""
+
+    machine: Machine | None = None
+    model: dict[str, Any] | None = None  # the model's config.json
+    longest_row: int | None = None  # in tokens, the prompt counted once
+    longest_sequence: int | None = None  # a prompt with one completion
+    eval_rows: int | None = None
+    memory_gib: tuple[float, float, float] | None = None  # per process: the least needed, the estimate, what there is
+    memory_fix: str | None = None  # the cheapest overrides with which the run would fit
+
+
+@dataclass(frozen=True)
+class Problem:
+    reason: str
+    fix: str
+    ignored_key: str | None = None  # where the only fault is that the run would not read it
+
+
+Check = Callable[[RunConfig, Facts], Iterator[Problem]]
+
+
+@dataclass(frozen=True)
+class Rule:
+    name: str
+    check: Check
+    warns: bool
+
+    @property
+    def summary(self) -> str:
+        return " ".join((self.check.__doc__ or "").split())

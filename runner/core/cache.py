@@ -1,0 +1,55 @@
+"""What the cache folder holds, and making it smaller."""
+
+import os
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from runner.core.files import remove_folder
+
+# Whole names, since cache_dir may be a folder that holds a user's own data/.
+KINDS = {
+    "data": re.compile(r"data/[a-z]+-v\d+-[0-9a-f]{32}(\.partial)?"),  # a killed run leaves a partial one
+    "reference": re.compile(r"reference-v\d+/[0-9a-f]{32}"),
+    "judge": re.compile(r"judge-v\d+/[0-9a-f]{32}"),
+}
+# A judge's verdicts were paid for, and would not come out the same again.
+NEVER_PRUNED = "judge"
+
+
+@dataclass(frozen=True)
+class Entry:
+    kind: str
+    folder: Path
+    size: int
+    last_used: float
+
+
+def note_use(folder: Path) -> None:
+    with suppress(OSError):  # not there yet, or a cache that others share with us to read
+        os.utime(folder)
+
+
+def entries(root: Path) -> list[Entry]:
+    """The least recently used first."""
+    found = []
+    for folder in root.glob("*/*/"):
+        name = folder.relative_to(root).as_posix()
+        if kind := next((kind for kind, pattern in KINDS.items() if pattern.fullmatch(name)), None):
+            stats = [path.stat() for path in (folder, *folder.rglob("*"))]
+            size = sum(stat.st_size for stat in stats[1:])
+            found.append(Entry(kind, folder, size, max(stat.st_mtime for stat in stats)))
+    return sorted(found, key=lambda entry: entry.last_used)
+
+
+def prune(held: Sequence[Entry], *, unused_since: float, keep_bytes: float) -> list[Entry]:
+    """Removes what was last used before that time, then the oldest until the rest fits. Returns what went."""
+    size, removed = sum(entry.size for entry in held), []
+    for entry in held:
+        if entry.kind != NEVER_PRUNED and (entry.last_used < unused_since or size > keep_bytes):
+            remove_folder(entry.folder)
+            size -= entry.size
+            removed.append(entry)
+    return removed

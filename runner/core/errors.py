@@ -1,0 +1,34 @@
+"""The errors that users see as a message, without a traceback."""
+
+import difflib
+import shlex
+from collections.abc import Iterable
+
+
+class Refusal(Exception):
+    """The config, data or hardware cannot work. The message gives cause and fix; the exit status is 2."""
+
+
+class RunFailed(Exception):
+    """A run started and could not finish. The exit status is 1."""
+
+
+class RunInterrupted(RunFailed):
+    """A run was asked to stop, and repeating its command continues it."""
+
+
+def nearest(word: str, known: Iterable[str], *, cutoff: float = 0.65) -> str | None:
+    by_lower_case = {option.lower(): option for option in known}
+    matches = difflib.get_close_matches(word.lower(), by_lower_case, n=1, cutoff=cutoff)
+    return by_lower_case[matches[0]] if matches else None
+
+
+def did_you_mean(word: str, known: Iterable[str], *, prefix: str = "") -> str:
+    """A sentence with the nearest spelling and a leading space, or nothing when none is near."""
+    near = nearest(word, known)
+    return f" Did you mean {prefix}{near}?" if near else ""
+
+
+def command(*words: object) -> str:
+    """One of our commands, as a message suggests it."""
+    return f"python -m runner {shlex.join(map(str, words))}"

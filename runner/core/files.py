@@ -1,0 +1,119 @@
+"""Files and folders that are whole or absent, because they are written elsewhere and renamed."""
+
+import fcntl
+import glob
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from runner.core.errors import Refusal
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        return json.loads(path.read_text(encoding="utf-8"))
+    except (OSError, ValueError) as error:
+        raise Refusal(f"Cannot read {path}: {error}") from error
+
+
+def sync(path: Path) -> None:
+    """Waits until a file's content, or a folder's list of names, would survive a power cut."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError:
+        if not path.is_dir():  # some network file systems cannot sync a folder
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def write_whole(path: Path, text: str) -> None:
+    temporary = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        temporary.write_text(text, encoding="utf-8")
+        sync(temporary)
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def remove_folder(path: Path) -> None:
+    """Renames it first, so that a kill cannot leave half of it under its name."""
+    doomed = path.with_name(f".{path.name}.old.partial")
+    shutil.rmtree(doomed, ignore_errors=True)
+    with suppress(FileNotFoundError):
+        path.rename(doomed)
+    shutil.rmtree(doomed, ignore_errors=True)
+
+
+@contextmanager
+def whole_folder(path: Path) -> Iterator[Path]:
+    """Yields a temporary folder, which takes the place of `path` if the block succeeds."""
+    with _staged(path.with_name(f".{path.name}.partial")) as temporary:
+        yield temporary
+        _settle(temporary)
+        remove_folder(path)
+        temporary.rename(path)
+        sync(path.parent)
+
+
+@contextmanager
+def new_folder(path: Path, *, last: str) -> Iterator[Path]:
+    """Like `whole_folder`, for a folder that the user names: it must be absent or empty, and nothing is overwritten.
+
+    An empty one may be a mount point, which cannot be replaced. Its files are moved in, the one named `last` last.
+    """
+    inside = path / ".partial"
+    if path.exists() and (not path.is_dir() or set(path.iterdir()) - {inside}):
+        raise Refusal(f"{path} exists and is not an empty folder. Name another, or remove it.")
+    beside = path.with_name(f".{path.name}.partial")
+    # What an attempt that was killed left behind. Earlier releases put a random word in the name.
+    for leftover in (beside, *path.parent.glob(f".{glob.escape(path.name)}.{'?' * 8}.partial")):
+        if leftover.is_dir():
+            with _staged(leftover):
+                pass
+    with _staged(inside if path.exists() else beside) as temporary:
+        yield temporary
+        _settle(temporary)
+        if temporary == beside:
+            temporary.rename(path)  # fails rather than overwrite what has appeared since
+            return
+        for file in sorted(temporary.iterdir(), key=lambda file: file.name == last):
+            file.rename(path / file.name)
+
+
+@contextmanager
+def _staged(temporary: Path) -> Iterator[Path]:
+    """An empty folder that is gone afterwards. A lock tells one that is in use from one that a kill left behind."""
+    temporary.mkdir(parents=True, exist_ok=True)
+    descriptor = os.open(temporary, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError as error:
+            raise Refusal(f"Another command is writing to {temporary}. Wait for it, or name another folder.") from error
+        except OSError:  # some network file systems cannot lock a folder
+            pass
+        try:
+            for left in temporary.iterdir():
+                shutil.rmtree(left) if left.is_dir() else left.unlink()
+            yield temporary
+        finally:
+            shutil.rmtree(temporary, ignore_errors=True)
+    finally:
+        os.close(descriptor)
+
+
+def _settle(folder: Path) -> None:
+    """Syncs the files, and gives them the mode that the umask gave the folder: safetensors writes them as 0600."""
+    mode = folder.stat().st_mode & 0o666
+    for written in (*folder.rglob("*"), folder):
+        if written.is_file():
+            with suppress(PermissionError):  # some mounts have one mode for all their files
+                written.chmod(mode)
+        sync(written)

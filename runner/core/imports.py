@@ -1,0 +1,49 @@
+"""Finds a user's function or class by name."""
+
+import importlib
+import importlib.util
+import sys
+from functools import cache, reduce
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from runner.core.errors import Refusal, did_you_mean
+
+
+@cache
+def _module_in(file: Path, modified: int) -> ModuleType:
+    specification = importlib.util.spec_from_file_location(f"_user_{abs(hash(file))}_{file.stem}", file)
+    assert specification is not None and specification.loader is not None
+    module = sys.modules[specification.name] = importlib.util.module_from_spec(specification)
+    specification.loader.exec_module(module)
+    return module
+
+
+def load_object(path: str, what: str) -> Any:
+    """`path` is `package.module.name`, `package.module:name` or `folder/file.py:name`; `what` names it in errors."""
+    source, _, name = path.rpartition(":" if ":" in path else ".")
+    if not source or path.endswith(".py"):
+        raise Refusal(f"{what} {path} must be written as package.module.name or as file.py:name.")
+    file = Path(source).expanduser().resolve() if source.endswith(".py") else None
+    if file and not file.is_file():
+        raise Refusal(f"Cannot load {what} {path}: there is no file {file}.")
+    try:
+        module = _module_in(file, file.stat().st_mtime_ns) if file else importlib.import_module(source)
+    except Exception as error:
+        raise Refusal(
+            f"Cannot load {what} {path}: {type(error).__name__}: {error}. Check that the name is spelt right, that "
+            f"its package and what that imports are installed for {sys.executable}, and that it imports cleanly."
+        ) from error
+    try:
+        return reduce(getattr, name.split("."), module)
+    except AttributeError as error:
+        public = [attribute for attribute in dir(module) if not attribute.startswith("_")]
+        raise Refusal(f"Cannot load {what} {path}: {source} has no {name}.{did_you_mean(name, public)}") from error
+
+
+def absolute_code(path: str) -> str:
+    """`file.py:name` as it reads the same from any working folder. Any other text stays as it is."""
+    file, _, name = path.rpartition(":")
+    is_file = file.endswith(".py") and Path(file).expanduser().exists()
+    return f"{Path(file).expanduser().resolve()}:{name}" if is_file else path

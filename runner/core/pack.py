@@ -1,0 +1,194 @@
+"""Rows laid out as one flat forest of tokens, and the division of a step's rows over processes and packs."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+import numpy as np
+from numpy.typing import NDArray
+
+from runner.core.row import Branch, Row
+
+Indices = NDArray[np.int64]
+
+# Sharing a few tokens between rows saves less than the extra attention segment costs.
+MIN_SHARED_PREFIX = 8
+
+
+@dataclass(frozen=True)
+class Role:
+    """Where the branches of one role find their log-probs among a pack's targets."""
+
+    branches: list[Branch]
+    target: Indices  # per scored token, its index in `Pack.targets`
+    owner: Indices  # per scored token, its index in `branches`
+    tokens: Indices  # per branch
+
+
+@dataclass(frozen=True)
+class Pack:
+    """Token `j` is visible to token `i` exactly when `j <= i < end[j]`.
+
+    The token at `sources[t]` predicts `targets[t]`. Each such pair stands once, and the first `live` need a gradient.
+    """
+
+    ids: Indices
+    positions: Indices
+    end: Indices
+    sources: Indices
+    targets: Indices
+    live: int
+    roles: dict[str, Role]
+    rows: int
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def reaching(self, length: int) -> "Pack":
+        """With a lone token at the last position of a sequence of that length."""
+        ids, positions = np.append(self.ids, 0), np.append(self.positions, length - 1)
+        return replace(self, ids=ids, positions=positions, end=np.append(self.end, len(ids)))
+
+
+def common_prefix(first: Sequence[int] | Indices, second: Sequence[int] | Indices) -> int:
+    length = min(len(first), len(second))
+    differences = np.flatnonzero(np.asarray(first[:length]) != np.asarray(second[:length]))
+    return int(differences[0]) if len(differences) else length
+
+
+def lay_out(
+    rows: Sequence[Row], *, shared: bool = True
+) -> tuple[Indices, Indices, Indices, dict[tuple[int, int], Indices]]:
+    """Ids, positions and subtree ends, and for each (row, branch) the indices of its tokens from the root.
+
+    Unless `shared`, each branch follows a copy of its prompt.
+    """
+    capacity = sum(_tokens(row, shared) for row in rows)
+    ids, positions, end = (np.empty(capacity, np.int64) for _ in range(3))
+    paths: dict[tuple[int, int], Indices] = {}
+    path: Indices = np.empty(0, np.int64)
+    length = 0
+    for r in sorted(range(len(rows)), key=lambda r: rows[r].prompt_ids):
+        row = rows[r]
+        for nth, b in enumerate(sorted(range(len(row.branches)), key=lambda b: row.branches[b].ids)):
+            sequence = np.array(row.prompt_ids + row.branches[b].ids, np.int64)
+            common = common_prefix(ids[path], sequence) if shared else 0
+            if nth == 0 and common < MIN_SHARED_PREFIX:
+                common = 0
+            end[path[common:]] = length
+            fresh = np.arange(length, length + len(sequence) - common)
+            ids[fresh], positions[fresh] = sequence[common:], np.arange(common, len(sequence))
+            path = paths[r, b] = np.concatenate([path[:common], fresh])
+            length += len(fresh)
+    end[path] = length
+    return ids[:length], positions[:length], end[:length], paths
+
+
+def _tokens(row: Row, shared: bool) -> int:
+    return row.tokens if shared else sum(len(row.prompt_ids) + len(branch.ids) for branch in row.branches)
+
+
+def leaf_paths(end: Indices) -> list[Indices]:
+    """For each leaf of a forest, the indices of its tokens from the root."""
+    paths: list[Indices] = []
+    path: Indices = np.empty(0, np.int64)
+    for start, stop in pairwise([0, *np.flatnonzero(end == np.arange(1, len(end) + 1)) + 1]):
+        path = np.concatenate([path[end[path] > start], np.arange(start, stop)])
+        paths.append(path)
+    return paths
+
+
+def build_pack(rows: Sequence[Row], *, pool_before: int | None = None, shared: bool = True) -> Pack:
+    """With `pool_before`, a branch's one target is its last token other than that id, as a classifier reads it."""
+    ids, positions, end, paths = lay_out(rows, shared=shared)
+    branches, sources, targets = [], [], []
+    for r, row in enumerate(rows):
+        for b, branch in enumerate(row.branches):
+            path = paths[r, b]
+            if pool_before is None:
+                scored = np.array(row.targets(branch), np.int64)
+                sources.append(path[scored - 1])
+            else:
+                scored = np.flatnonzero(ids[path] != pool_before)[-1:]
+                sources.append(path[scored])
+            targets.append(ids[path[scored]])
+            branches.append(branch)
+
+    tokens = np.array([len(part) for part in sources], np.int64)
+    detached = np.repeat([int(branch.detached) for branch in branches], tokens)
+    shape = (2, len(ids), int(ids.max()) + 1)
+    keys = np.ravel_multi_index((detached, np.concatenate(sources), np.concatenate(targets)), shape)
+    # A pack whose every token is masked still needs a graph for the backward pass that other processes wait for.
+    unique, inverse = np.unique(keys if len(keys) else [0], return_inverse=True)
+    is_detached, unique_sources, unique_targets = np.unravel_index(unique, shape)
+
+    per_branch = np.split(inverse, np.cumsum(tokens))
+    members = defaultdict(list)
+    for index, branch in enumerate(branches):
+        members[branch.role].append(index)
+    roles = {
+        role: Role(
+            branches=[branches[i] for i in indices],
+            target=np.concatenate([per_branch[i] for i in indices]),
+            owner=np.repeat(np.arange(len(indices)), tokens[indices]),
+            tokens=tokens[indices],
+        )
+        for role, indices in members.items()
+    }
+    live = int((is_detached == 0).sum())
+    return Pack(ids, positions, end, unique_sources.copy(), unique_targets.copy(), live, roles, len(rows))
+
+
+def filler_pack() -> Pack:
+    """For a process with nothing left to do, while a collective operation still needs it."""
+    zero = np.zeros(1, np.int64)
+    return Pack(ids=zero, positions=zero, end=zero + 1, sources=zero, targets=zero, live=1, roles={}, rows=0)
+
+
+def split_into_packs(
+    rows: Sequence[Row], budget: int, regime: Callable[[int], Hashable] = lambda length: 0, *, shared: bool = True
+) -> list[list[Row]]:
+    """Runs of rows that fit in `budget` tokens, with like prompts together. A larger row stands alone.
+
+    Rows share a pack only if `regime` gives the same for their longest sequences.
+    """
+    by_regime = defaultdict(list)
+    for row in sorted(rows, key=lambda row: row.prompt_ids):
+        by_regime[regime(row.longest)].append(row)
+    packs: list[list[Row]] = []
+    for alike in by_regime.values():
+        used = 0
+        for index, row in enumerate(alike):
+            common = common_prefix(alike[index - 1].prompt_ids, row.prompt_ids) if index and shared else 0
+            added = _tokens(row, shared) - (common if common >= MIN_SHARED_PREFIX else 0)
+            if index and used + added <= budget:
+                packs[-1].append(row)
+                used += added
+            else:
+                packs.append([row])
+                used = _tokens(row, shared)
+    return packs
+
+
+def share_out(rows: Sequence[Row], processes: int) -> list[list[Row]]:
+    """Each process's rows, balanced by tokens. Rows with one prompt stay together unless a process would idle."""
+    by_prompt = defaultdict(list)
+    for index, row in enumerate(rows):
+        by_prompt[tuple(row.prompt_ids) or index].append(row)
+    clusters = list(by_prompt.values())
+    while 0 < len(clusters) < min(processes, len(rows)):
+        clusters.sort(key=len)
+        largest = clusters.pop()
+        clusters += [largest[::2], largest[1::2]]
+
+    def cost(cluster: list[Row]) -> int:
+        return sum(row.tokens for row in cluster) - (len(cluster) - 1) * len(cluster[0].prompt_ids)
+
+    shares: list[list[Row]] = [[] for _ in range(processes)]
+    loads = [0] * processes
+    for cluster in sorted(clusters, key=cost, reverse=True):
+        lightest = loads.index(min(loads))
+        shares[lightest] += cluster
+        loads[lightest] += cost(cluster)
+    return shares

@@ -1,0 +1,19 @@
+"""Chooses the generator that samples from the policy."""
+
+from runner.engines.job import Job
+from runner.engines.packed.remote_sampling import vllm_generator
+from runner.engines.packed.strategies.base import Strategy
+from runner.engines.packed.strategies.fsdp import Sharded
+from runner.rollout.choice import checked
+from runner.rollout.generator import Generator
+from runner.rollout.native import NativeGenerator
+
+
+def policy_generator(job: Job, strategy: Strategy, pack_tokens: int) -> Generator:
+    config = job.config
+    if config.rollout.backend == "vllm":
+        return vllm_generator(job, strategy)
+    # ZeRO-2 keeps step only in the backward pass.
+    gather = job.world.gather if isinstance(strategy, Sharded) or strategy.per_module_weights else None
+    memory_gib = config.hardware.memory_gib
+    return checked(NativeGenerator(strategy.scorer, pack_tokens, gather, config.rollout.cache_gib, memory_gib))

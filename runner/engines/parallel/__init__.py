@@ -1,0 +1,1 @@
+"""Several processes, for both engines: their group, sharding and state."""

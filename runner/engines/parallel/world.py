@@ -1,0 +1,104 @@
+"""This process's place among the job's processes."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from runner.config.hardware import HardwareConfig
+from runner.core.errors import RunFailed
+
+T = TypeVar("T")
+
+# Others wait while one process downloads or saves a large model.
+TIMEOUT = timedelta(hours=1)
+
+
+@dataclass(frozen=True)
+class World:
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+    host_group: Any = None  # gloo, so that exchanging Python values never waits for a GPU
+    context_size: int = 1  # this many neighbouring processes split each pack, and so have one share of a step
+
+    @property
+    def share_rank(self) -> int:
+        return self.rank // self.context_size
+
+    @property
+    def is_first(self) -> bool:
+        return self.rank == 0
+
+    def gather(self, value: T) -> list[T]:
+        """Every process's value, on every process, in rank order."""
+        if self.size == 1:
+            return [value]
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value, group=self.host_group)
+        return values
+
+    def gather_shares(self, value: T) -> list[T]:
+        """One value for each share of the step."""
+        return self.gather(value)[:: self.context_size]
+
+    def sum(self, tensor: torch.Tensor) -> torch.Tensor:
+        if self.size > 1:
+            dist.all_reduce(tensor)
+        return tensor
+
+    def for_another_thread(self) -> "World":
+        """Exchanges in one group must not overlap. Every process calls it."""
+        return replace(self, host_group=dist.new_group(backend="gloo", timeout=TIMEOUT))
+
+    def barrier(self) -> None:
+        self.gather(None)
+
+    def reset_peak_memory(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.reset_peak_memory_stats(self.device)
+        else:
+            with suppress(OSError):
+                Path("/proc/self/clear_refs").write_text("5")
+
+    def peak_memory_mib(self) -> float:
+        """The largest of any process: allocated on its GPU, or resident on the host."""
+        peak = torch.cuda.max_memory_allocated(self.device) if self.device.type == "cuda" else _peak_resident_bytes()
+        return round(max(self.gather(peak)) / 2**20, 1)
+
+
+def _peak_resident_bytes() -> int:
+    status = Path("/proc/self/status")
+    if status.exists():
+        return next(int(line.split()[1]) for line in status.read_text().splitlines() if line.startswith("VmHWM")) * 1024
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # in bytes on macOS
+
+
+@contextmanager
+def join_world(hardware: HardwareConfig) -> Iterator[World]:
+    on_gpu = hardware.device == "cuda"
+    local_rank = int(os.environ["LOCAL_RANK"]) if hardware.world_size > 1 else 0
+    device = torch.device("cuda", local_rank) if on_gpu else torch.device("cpu")
+    if on_gpu:
+        torch.cuda.set_device(device)
+        torch.cuda.init()  # the memory statistics do not start CUDA by themselves
+    if hardware.world_size == 1:
+        yield World(device)
+        return
+    owns_group = not dist.is_initialized()
+    if owns_group:
+        dist.init_process_group("cuda:nccl,cpu:gloo" if on_gpu else "gloo", timeout=TIMEOUT)
+    if dist.get_world_size() != hardware.world_size:
+        raise RunFailed(f"{dist.get_world_size()} processes started, and the run asks for {hardware.world_size}.")
+    host_group = dist.new_group(backend="gloo", timeout=TIMEOUT)
+    yield World(device, dist.get_rank(), dist.get_world_size(), host_group, hardware.context_parallel)
+    if owns_group:  # not after an error, when the others may never arrive
+        dist.destroy_process_group()

@@ -1,0 +1,180 @@
+"""A process that imports the libraries once, and forks a copy of itself for each job of a sweep.
+
+multiprocessing's own would run the caller's script again in every job.
+"""
+
+import atexit
+import gc
+import importlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import traceback
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from functools import cache
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+from runner.core.signals import SIGNALS
+from runner.launch.torchrun import search_paths
+
+JOB_MODULE = "runner.launch.job"
+PRELOADED = (
+    JOB_MODULE,
+    "runner.check.memory.sizing",
+    "runner.engines.packed.loop",
+    "runner.use.compare.scoring",
+    "transformers.models.llama.modeling_llama",  # most of what any model imports
+    "torch._dynamo",  # an optimizer's first step imports it
+)
+SERVER_ENVIRONMENT = {
+    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # or asking for a GPU starts CUDA, which does not survive a fork
+    "OPENBLAS_NUM_THREADS": "1",
+    "PYTHONFAULTHANDLER": "1",
+}
+
+
+@cache
+def _server() -> tuple[subprocess.Popen[bytes], socket.socket]:
+    ours, theirs = socket.socketpair()
+    with theirs:
+        process = subprocess.Popen(
+            [sys.executable, "-m", __name__],
+            env=os.environ | search_paths() | SERVER_ENVIRONMENT,
+            stdin=theirs.fileno(),  # it closes when this process ends, and the server then leaves
+            stderr=subprocess.DEVNULL,
+            # A job inherits the mask, and lifts it once its handlers are in place.
+            preexec_fn=lambda: signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS),
+        )
+    atexit.register(process.kill)
+    return process, ours
+
+
+def start_server() -> socket.socket:
+    """Returns at once. The server imports while the caller does other work."""
+    if _server()[0].poll() is not None:
+        _server.cache_clear()
+    return _server()[1]
+
+
+class Forked:
+    """A job's process. It ends with the caller's, however that ends."""
+
+    def __init__(self, request: Path, environment: Mapping[str, str], cores: Collection[int], output: int) -> None:
+        """`request` is the folder that `runner.launch.job` reads, and `output` a descriptor for standard output."""
+        ours, theirs = socket.socketpair()
+        with theirs:
+            socket.send_fds(start_server(), [b"."], [theirs.fileno(), output])
+        self.line = Connection(ours.detach())
+        self.line.send((str(request), dict(environment), set(cores), str(Path.cwd()), sys.path))
+        self.pid: int | None = None
+        self.status: int | None = None
+
+    def poll(self) -> int | None:
+        """The exit status, or None while it runs. A negative one is the signal that ended it."""
+        try:
+            while self.status is None and self.line.poll():
+                setattr(self, *self.line.recv())
+        except (EOFError, OSError):  # the server itself was killed
+            self.status = -signal.SIGKILL
+        return self.status
+
+    def terminate(self) -> None:
+        """One that has started saves first."""
+        if self.poll() is None and self.pid is not None:
+            with suppress(ProcessLookupError):
+                os.kill(self.pid, signal.SIGTERM)
+        elif self.status is None:
+            self.status = -signal.SIGTERM
+            self.close()
+
+    def close(self) -> None:
+        self.line.close()
+
+
+def _preload() -> None:
+    for name in PRELOADED:
+        importlib.import_module(name)
+    import torch
+    from peft import LoraConfig, inject_adapter_in_model
+
+    # For its first adapter, peft imports every quantization library that is installed. On a GPU, they start CUDA.
+    if not torch.cuda.is_available():
+        inject_adapter_in_model(LoraConfig(r=1, target_modules=["0"]), torch.nn.Sequential(torch.nn.Linear(1, 1)))
+
+
+def _serve() -> None:
+    # rich has seen by now whether this is a terminal. From here on, only a library's banner would go there.
+    importlib.import_module("runner.core.console")
+    os.dup2(2, 1)
+    if sys.platform == "linux":  # elsewhere, system libraries do not survive a fork
+        with suppress(Exception):  # the job meets the same error, and reports it
+            _preload()
+    sys.stdout.flush()
+    gc.freeze()  # a collection in a job would copy every page
+    control = socket.socket(fileno=os.dup(0))
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    while descriptors := socket.recv_fds(control, 1, 2)[1]:
+        if not os.fork():
+            control.close()
+            try:
+                _keep(*descriptors)
+            finally:
+                os._exit(0)
+        for descriptor in descriptors:
+            os.close(descriptor)
+
+
+def _keep(descriptor: int, output: int) -> None:
+    """Stays behind as the job's parent, to report how it ended."""
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    os.dup2(descriptor, 0)
+    os.dup2(output, 1)
+    line = Connection(descriptor)
+    request = line.recv()
+    if pid := os.fork():
+        line.send(("status", os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])))
+        return
+    line.send(("pid", os.getpid()))
+    line.close()
+    try:
+        status = _become_job(*request)
+    except BaseException:
+        traceback.print_exc()
+        status = 1
+    sys.stdout.flush()
+    os._exit(status)
+
+
+def _become_job(request: str, environment: dict[str, str], cores: set[int], folder: str, path: list[Any]) -> int:
+    os.environ.clear()
+    os.environ.update(environment)
+    os.chdir(folder)
+    sys.path[:] = path
+    if cores and hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, cores)
+    if JOB_MODULE not in sys.modules or not _torch_works():
+        os.execv(sys.executable, [sys.executable, "-m", JOB_MODULE, request])
+    return sys.modules[JOB_MODULE].main(Path(request))
+
+
+def _torch_works() -> bool:
+    """Gives torch the job's threads and GPUs. False if a library has started CUDA in the server."""
+    import torch
+
+    torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"].partition(",")[0]))
+    if not (gpus := os.environ.get("CUDA_VISIBLE_DEVICES")):
+        return True
+    try:
+        torch.cuda.init()
+    except (RuntimeError, AssertionError):
+        return False
+    return torch.cuda.device_count() == len(gpus.split(","))
+
+
+if __name__ == "__main__":
+    _serve()

@@ -1,0 +1,115 @@
+"""One job of a sweep, in its own process here or on a cluster's node: it trains, and then scores what it trained."""
+
+import gc
+import json
+import logging
+import os
+import signal
+import sys
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from runner.config.plugins import Plugins
+from runner.config.schema import RunConfig
+from runner.config.storage import load_config, to_yaml
+from runner.core.console import logging_to
+from runner.core.errors import Refusal, RunFailed, RunInterrupted
+from runner.core.files import read_json, write_whole
+from runner.core.signals import SIGNALS, stop
+from runner.launch.claim import is_finished
+from runner.launch.failures import readable
+from runner.launch.nodes import find_node
+from runner.launch.run import run
+from runner.launch.worker import hold_lifeline
+from runner.runs.folder import RunFolder
+from runner.use.compare.collect import score_job
+from runner.use.compare.options import Options
+
+log = logging.getLogger("runner.launch.job")
+
+OUTCOME = "outcome.json"
+
+
+@dataclass(frozen=True)
+class Terms:
+    """What a sweep asks of a job, beside its config."""
+
+    inputs: dict[str, str] = field(default_factory=dict)  # the data and the weights that it was checked with
+    scoring: Options | None = None
+    shared: str | None = None  # a folder for what all jobs have in common
+
+
+def write_request(folder: Path, config: RunConfig, terms: Terms) -> None:
+    write_whole(folder / "config.yaml", to_yaml(config))
+    write_whole(folder / "terms.json", json.dumps(asdict(terms)))
+
+
+def read_request(folder: Path) -> tuple[RunConfig, Terms]:
+    config = load_config(folder / "config.yaml")
+    stored = read_json(folder / "terms.json") if (folder / "terms.json").exists() else {}
+    if stored.get("scoring"):
+        stored["scoring"] = Options.from_dict(stored["scoring"])
+    return Plugins(config.plugins).bind(config), Terms(**stored)
+
+
+def do_job(config: RunConfig, terms: Terms, *, isolated: bool = False) -> None:
+    """A job with `train.pause_at` is done once that step is saved and scored."""
+    folder, pause = RunFolder(Path(str(config.output_dir))), config.train.pause_at
+
+    def has_paused() -> bool:
+        return pause is not None and any(step >= pause for step in folder.checkpoint_steps())
+
+    try:
+        if not has_paused():
+            run(config, isolated=isolated, inputs=terms.inputs)
+    except RunInterrupted:
+        if stop.received or not has_paused():
+            raise
+    if terms.scoring is None or not find_node(config.hardware).is_first:
+        return
+    gc.collect()  # the model that was trained is tied into cycles, and scoring needs its memory
+    try:
+        with logging_to(folder.log_file), stop.at_once():
+            score_job(folder, terms.scoring, pause, Path(terms.shared) if terms.shared else None)
+    except (Exception, KeyboardInterrupt) as error:
+        if pause is not None or not is_finished(folder):  # otherwise the closing comparison tries again, and says why
+            raise readable(error, folder) from error
+
+
+def _collect_warnings() -> list[str]:
+    """Beside other jobs, this one's output is not shown."""
+    warnings, make_record = list[str](), logging.getLogRecordFactory()
+
+    def collect(*arguments: Any, **options: Any) -> logging.LogRecord:
+        record = make_record(*arguments, **options)
+        if record.levelno >= logging.WARNING and record.name.startswith("runner."):
+            warnings.append(record.getMessage())
+        return record
+
+    logging.setLogRecordFactory(collect)
+    return warnings
+
+
+def main(request: Path) -> int:
+    """On this machine. The sweep reads the outcome from `request`."""
+    hold_lifeline()
+    outcome: dict[str, Any] = {"warnings": _collect_warnings(), "error": None, "stopped": False}
+    folder = RunFolder(Path(str(load_config(request / "config.yaml").output_dir)))
+    try:
+        with stop.listening(afterwards=signal.SIG_IGN):
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
+            with suppress(OSError):  # the run says why it cannot write there
+                folder.path.mkdir(parents=True, exist_ok=True)
+                os.dup2(os.open(folder.log_file, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666), 2)
+            do_job(*read_request(request))
+    except (Refusal, RunFailed, KeyboardInterrupt) as error:
+        shown = readable(error, folder)
+        outcome |= {"error": str(shown), "stopped": isinstance(shown, RunInterrupted)}
+    write_whole(request / OUTCOME, json.dumps(outcome))
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(Path(sys.argv[1])))

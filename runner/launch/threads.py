@@ -1,0 +1,27 @@
+"""How many CPU threads each of a run's processes gets."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from runner.config.hardware import HardwareConfig
+from runner.core import machine
+
+
+def threads_per_process(hardware: HardwareConfig) -> int:
+    return max(min(machine.usable_cpus(), hardware.cpus or machine.usable_cpus()) // (hardware.processes or 1), 1)
+
+
+@contextmanager
+def limited_threads(hardware: HardwareConfig) -> Iterator[None]:
+    """Applies hardware.cpus to a process that started without it."""
+    import torch
+
+    before = torch.get_num_threads()
+    if hardware.cpus is None or before <= threads_per_process(hardware):
+        yield
+        return
+    torch.set_num_threads(threads_per_process(hardware))
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)

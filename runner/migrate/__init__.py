@@ -1,0 +1,1 @@
+"""Bringing a config over from Axolotl."""

@@ -1,0 +1,44 @@
+"""Writes a model or an adapter with all that serving it needs: its tokenizer, its template and its stops."""
+
+import copy
+import json
+from pathlib import Path
+from typing import Any
+
+from runner.config.schema import RunConfig
+from runner.core.hashing import digest
+from runner.data.tokenizer import stop_token_ids
+from runner.models.adapters import TRAINED
+from runner.models.companions import copy_draft_layers, copy_processor
+from runner.models.loading import plain_model, with_towers
+from runner.models.start import ORIGIN_FILE
+
+
+def save_model(
+    folder: Path, model: Any, tokenizer: Any, config: RunConfig, state_dict: dict[str, Any] | None = None
+) -> None:
+    """`state_dict` holds the gathered weights of a sharded model. A whole model is saved with its towers."""
+    start = plain_model(model).loaded_as.start
+    if hasattr(model, "peft_config"):
+        # peft would save a grown embedding whole, although the adapter has every row that the base lacks.
+        model.save_pretrained(folder, state_dict=state_dict, selected_adapters=[TRAINED], save_embedding_layers=False)
+    else:
+        whole = with_towers(model)
+        whole.save_pretrained(folder, state_dict=state_dict and whole.state_dict() | state_dict)
+        if model.get_output_embeddings() is not None:
+            copy_draft_layers(start, folder)
+        (folder / ORIGIN_FILE).write_text(json.dumps({"origin": digest(config.model.path)}) + "\n", encoding="utf-8")
+    copy_processor(start, folder)
+    save_tokenizer(folder, tokenizer, getattr(plain_model(model), "generation_config", None))
+
+
+def save_tokenizer(folder: Path, tokenizer: Any, generation_config: Any) -> None:
+    """With the stops, unless the model writes no text and so has no `generation_config`."""
+    tokenizer.save_pretrained(folder)
+    if generation_config is not None:
+        settings = copy.deepcopy(generation_config)
+        stops = stop_token_ids(tokenizer, generation_config)
+        settings.eos_token_id = stops if len(stops) > 1 else stops[0]
+        if tokenizer.pad_token_id is not None:
+            settings.pad_token_id = tokenizer.pad_token_id
+        settings.to_json_file(folder / "generation_config.json")

@@ -1,0 +1,88 @@
+"""The episodes of one call to a generator: when each pauses, goes on and ends."""
+
+from collections.abc import Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+
+import numpy as np
+
+from runner.core.errors import Refusal
+from runner.rollout.generator import Callbacks, Episode, Request, Sampling
+
+POLL_SECONDS = 0.05
+
+
+class Episodes:
+    def __init__(
+        self, requests: Sequence[Request], sampling: Sampling, callbacks: Callbacks | None, context: float
+    ) -> None:
+        self.requests, self.sampling, self.callbacks = requests, sampling, callbacks or Callbacks()
+        self.limits = [int(min(sampling.max_new_tokens, context - len(request.prompt_ids))) for request in requests]
+        if min(self.limits, default=1) < 1:
+            longest = max(len(request.prompt_ids) for request in requests)
+            raise Refusal(f"A prompt has {longest} tokens, and the model reads {context} at most. Shorten it.")
+        self.groups = [
+            [Episode(index, member) for member in range(request.count)] for index, request in enumerate(requests)
+        ]
+        self.paused: dict[Episode, Future[list[int] | None]] = {}
+        self._failure: BaseException | None = None
+
+    @property
+    def given_up(self) -> bool:
+        return self._failure is not None or self.callbacks.cancelled()
+
+    def prompt(self, episode: Episode) -> list[int]:
+        return self.requests[episode.request].prompt_ids
+
+    def room(self, episode: Episode) -> int:
+        return self.limits[episode.request] - len(episode.ids)
+
+    def random_numbers(self, episode: Episode) -> np.ndarray:
+        """One for each place in the episode: its row of a table that the request's seed fills."""
+        bits = np.random.PCG64(list(self.requests[episode.request].seed))
+        bits.advance(episode.member * self.sampling.max_new_tokens)
+        return np.random.Generator(bits).random(self.limits[episode.request])
+
+    def add(self, episode: Episode, token: int, logp: float) -> bool:
+        """Records a sampled token. Returns whether the next one is to be sampled right away."""
+        episode.ids.append(token)
+        episode.mask.append(True)
+        episode.logps.append(logp)
+        self.callbacks.on_token(episode)
+        if token not in self.sampling.stop_ids:
+            episode.ending = None if self.room(episode) else "length"
+            return episode.ending is None
+        if (future := self.callbacks.on_stop(episode)) is None:
+            episode.ending = "stop"
+        else:
+            self.paused[episode] = future
+        return False
+
+    def wait(self) -> None:
+        """For a moment, or until a paused episode can go on."""
+        wait(self.paused.values(), POLL_SECONDS, FIRST_COMPLETED)
+
+    def resumed(self) -> list[Episode]:
+        """The paused episodes that have been given their tokens."""
+        resumed = []
+        for episode in [episode for episode, future in self.paused.items() if future.done()]:
+            future = self.paused.pop(episode)
+            if failure := future.exception():  # raised at the end, when no other process needs this one any more
+                self._failure = failure
+                continue
+            given = future.result()
+            if not given or len(given) >= self.room(episode):
+                episode.ending = "no_room" if given else "stop"
+                continue
+            episode.ids += given
+            episode.mask += [False] * len(given)
+            episode.logps += [0.0] * len(given)
+            resumed.append(episode)
+        return resumed
+
+    def finish(self) -> list[list[Episode]]:
+        if self._failure:
+            raise self._failure
+        for group in self.groups:
+            for episode in group:
+                episode.ending = episode.ending or "cancelled"
+        return self.groups

@@ -1,0 +1,66 @@
+"""race.json: how a race has gone so far, for `status` and the report. The race itself goes by the jobs' scores."""
+
+import json
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+
+from runner.core.errors import Refusal
+from runner.core.files import read_json, write_whole
+
+FORMAT_VERSION = 1
+FILE_NAME = "race.json"
+
+
+@dataclass
+class Lane:
+    """One setting, with a job for each seed."""
+
+    method: str
+    label: str
+    jobs: list[str]  # their folders' names
+    rate: float
+    values: list[float | None] = field(default_factory=list)  # after each round, on the choosing prompts
+    gain: float | None = None  # these two as last scored
+    drift: float | None = None
+    flag: str | None = None
+    stopped: str | None = None  # why
+
+    @property
+    def name(self) -> str:
+        return f"{self.method} ({self.label})" if self.label else self.method
+
+    def set_value(self, number: int, value: float | None) -> None:
+        """Of a round, counted from 1."""
+        self.values = [*[*self.values, *[None] * number][: number - 1], value]
+
+
+@dataclass
+class RaceRecord:
+    shares: list[float]  # of the data, at the end of each round
+    lanes: list[Lane] = field(default_factory=list)
+    round: int = 1
+    by: str | None = None
+    seconds: float = 0.0  # over all attempts
+    budget_seconds: float | None = None
+    ran_out: bool = False
+    tokens: int = 0
+    grid_tokens: int = 0
+    summary: list[str] = field(default_factory=list)  # once it has ended
+
+    def write(self, folder: Path) -> None:
+        write_whole(folder / FILE_NAME, json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}, indent=1))
+
+    def why_stopped(self, job: str) -> str | None:
+        return next((lane.stopped for lane in self.lanes if job in lane.jobs), None)
+
+
+def read_race(folder: Path) -> RaceRecord | None:
+    if not (file := folder / FILE_NAME).is_file():
+        return None
+    try:
+        stored = read_json(file)
+        if stored.pop("format_version") > FORMAT_VERSION:
+            raise Refusal(f"{file} was written by a later release. Upgrade Espalier to read it.")
+        return replace(RaceRecord(**stored), lanes=[Lane(**lane) for lane in stored["lanes"]])
+    except (KeyError, TypeError) as error:
+        raise Refusal(f"{file} is damaged. Delete it, and repeat the race to write it again.") from error

@@ -1,0 +1,1 @@
+"""Pack in, log-probs out: attention, the head, the probe and the reference cache."""

@@ -1,0 +1,24 @@
+"""How a model's rows are laid out."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Layout:
+    shared: bool = True  # the whole model takes packs. Otherwise it is given plain sequences, for its own attention
+    reason: str | None = None  # why not
+    plain_head: bool = True  # `LanguageHead` gives the model's logits. Otherwise the model computes them itself
+    shared_linears: bool = False  # given plain sequences, its linear layers still compute a shared token once
+    trunks: bool = False  # its mixers can continue from the state at a shared prompt's end
+    loops: bool = False  # it runs its last layer more than once, so all of that layer's output is read
+
+    @property
+    def takes_trees(self) -> bool:
+        return self.shared or self.shared_linears
+
+    def __str__(self) -> str:
+        if self.shared:
+            return "shared prompts"
+        if self.shared_linears:
+            return f"shared prompts in the linear layers, and one sequence at a time in attention: {self.reason}"
+        return f"one sequence at a time: {self.reason}"

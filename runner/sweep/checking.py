@@ -1,0 +1,117 @@
+"""Checks a sweep's jobs against the model, the data and their folders, and settles what each needs."""
+
+import copy
+import logging
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from runner.check.model_files import ModelFiles
+from runner.check.preflight import Checked, preflight
+from runner.check.validate import validate
+from runner.config.schema import RunConfig
+from runner.config.storage import keep_former_values
+from runner.core.errors import Refusal
+from runner.core.machine import GIB
+from runner.engines.steps import count_steps
+from runner.launch.claim import check_folder, inputs_of
+from runner.launch.job import Terms
+from runner.sweep.identity import Folders
+from runner.sweep.jobs import for_all
+from runner.sweep.launcher import SweepJob
+from runner.sweep.slots import Needs
+from runner.use.compare.provenance import sources_digest
+
+log = logging.getLogger(__name__)
+
+# Neither the rows nor the memory depend on these, so jobs that differ in them alone share one preflight.
+LIGHT_KEYS = {
+    "train": ("lr", "seed", "schedule", "warmup", "weight_decay", "max_grad_norm"),
+    "rl_method": ("beta", "gamma", "label_smoothing", "lr_adapter", "lr_full"),
+}
+PROGRESS_SECONDS = 5
+
+
+def _with_light_keys(config: RunConfig, source: RunConfig | None) -> RunConfig:
+    """A copy that has those of `source`, or none."""
+    sections = {}
+    for section, names in LIGHT_KEYS.items():
+        own = getattr(config, section)
+        values = {name: source and getattr(getattr(source, section), name) for name in names if hasattr(own, name)}
+        sections[section] = replace(own, **values)
+    return replace(config, **sections, output_dir=source.output_dir if source else None)
+
+
+class Checker:
+    def __init__(self, folders: Folders, terms: Terms, needs_evaluation: str | None) -> None:
+        """`needs_evaluation` names what cannot do without held-out rows."""
+        self.folders, self.terms, self.needs_evaluation = folders, terms, needs_evaluation
+        self.warnings: list[str] = []
+        self._checked: dict[str, tuple[Checked, dict[str, str]]] = {}
+        self._sources: dict[str, str] = {}
+        self._files = ModelFiles()
+
+    def check(self, jobs: Sequence[SweepJob]) -> list[SweepJob]:
+        """The jobs, each in the folder that holds its run if one does. It fills the data cache too."""
+        shown_at, count = time.monotonic(), 0
+
+        def examine(job: SweepJob) -> RunConfig:
+            nonlocal shown_at, count
+            if (count := count + 1) > 1 and time.monotonic() - shown_at > PROGRESS_SECONDS:
+                log.info("Checked %d of %d.", count - 1, len(jobs))
+                shown_at = time.monotonic()
+            return self._preflight(job, job.config)[0].config
+
+        configs = for_all(len(jobs), ((job.label, job) for job in jobs), examine)
+        places = self.folders.assign({job.folder.path: config for job, config in zip(jobs, configs, strict=True)})
+        return for_all(len(jobs), ((job.label, job) for job in jobs), lambda job: self._settle(job, places))
+
+    def check_one(self, job: SweepJob) -> SweepJob:
+        """For a job that joins later."""
+        return self._settle(job, self.folders.assign({job.folder.path: self._preflight(job, job.config)[0].config}))
+
+    def _preflight(self, job: SweepJob, config: RunConfig) -> tuple[Checked, dict[str, str]]:
+        key = repr([_with_light_keys(config, None), config.rl_method.uses_reference])
+        if key not in self._checked:
+            checked = preflight(replace(config, output_dir=None), launching=job.request is None, files=self._files)
+            self._check_data(checked)
+            self._checked[key] = checked, inputs_of(checked)
+        checked, inputs = self._checked[key]
+        resolved = _with_light_keys(checked.config, config)
+        resolved.train.lr = resolved.learning_rate
+        return replace(checked, config=resolved), inputs
+
+    def _check_data(self, checked: Checked) -> None:
+        if checked.data is None:
+            return
+        if self.needs_evaluation and not len(checked.data.eval):
+            raise Refusal(
+                f"{self.needs_evaluation} needs held-out rows. Set data.eval_fraction above 0, or data.eval_path."
+            )
+        data = checked.config.data
+        found = sources_digest(data)
+        if self._sources.setdefault(repr([data.sources, data.eval_source, data.streaming]), found) != found:
+            raise Refusal("The data has changed since the sweep's other jobs were checked. Repeat the command.")
+
+    def _settle(self, job: SweepJob, places: dict[Path, Path]) -> SweepJob:
+        job = replace(job, config=replace(job.config, output_dir=str(places[job.folder.path])))
+        config = job.config
+        if earlier := self.folders.earlier.get(job.folder.path):
+            keep_former_values(config := copy.deepcopy(config), earlier)
+        checked, inputs = self._preflight(job, config)
+        self.warnings += validate(checked.config, checked.facts) + checked.warnings + check_folder(job.folder, checked)
+        job = replace(job, terms=replace(self.terms, inputs=inputs), needs=_needs(checked))
+        if (data := checked.data) is None:
+            return job
+        epoch_steps = data.steps_per_epoch and data.steps_per_epoch * config.rl_method.updates_per_batch
+        return replace(job, steps=count_steps(checked.config, data), epoch_steps=epoch_steps)
+
+
+def _needs(checked: Checked) -> Needs:
+    hardware = checked.config.hardware
+    processes = hardware.processes or 1
+    if hardware.device == "cuda":
+        return Needs(processes + checked.config.rollout.gpus, processes)
+    memory_gib = checked.memory.estimate.total * processes / GIB if checked.memory else float("inf")
+    return Needs(0, processes, hardware.cpus or processes, memory_gib)

@@ -1,0 +1,140 @@
+"""`sweep_metric`, and the Hydra sweeper plugins such as Optuna that optimise it."""
+
+import logging
+import math
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import hydra
+from hydra.core.hydra_config import HydraConfig
+from omegaconf import DictConfig
+
+from runner.config.compose import CONF, compose
+from runner.core.environment import environment
+from runner.core.errors import Refusal, RunInterrupted, did_you_mean
+from runner.launch.claim import is_finished
+from runner.sweep.jobs import OF_THE_RUN, for_hydra, valid_config
+from runner.sweep.launcher import SweepJob
+from runner.sweep.setup import Sweep
+
+log = logging.getLogger(__name__)
+
+
+def metric_of(job: SweepJob, metric: str) -> float:
+    """NaN for a job that failed."""
+    if not is_finished(job.folder):
+        return math.nan
+    result = job.folder.read_result() or {}
+    values = {key: result[key] for key in OF_THE_RUN} | result["eval"]
+    for key in (metric, f"eval/{metric}"):
+        if key in values:
+            return math.nan if values[key] is None else float(values[key])
+    raise Refusal(
+        f"{job.label} has no sweep_metric={metric}.{did_you_mean(metric, values)} It has {', '.join(values)}."
+    )
+
+
+@dataclass(frozen=True)
+class LazyMetric:
+    """A trial's metric, awaited when it is read, so that the trials of one Optuna batch run side by side."""
+
+    value: Callable[[], float]
+
+    def __float__(self) -> float:
+        return self.value()
+
+
+class Search:
+    """Hydra's sweeper proposes overrides, and each proposal becomes a job like any of a grid's."""
+
+    def __init__(self, sweep: Sweep) -> None:
+        self.maker, self.launcher, self.metric = sweep.maker, sweep.launcher, str(sweep.metric)
+        self.checker = sweep.checker
+        self.checker.folders.taken.clear()  # by the ends of the intervals, which are only checked
+        self.jobs: dict[Path, SweepJob] = {}  # under the folder that their overrides name
+        self._is_optuna = "optuna" in self.maker.settings.sweeper["_target_"]
+        self._fatal: Exception | None = None
+        self._fixed: list[str] = []  # Hydra passes its own overrides on to no trial
+        self._trials = 0
+
+    def run(self, overrides: Sequence[str]) -> None:
+        """Hydra must not be initialized."""
+        kept = [text for text in for_hydra(overrides) if not _is_ours(text)]
+        ours = ["hydra/launcher=basic", "hydra.sweep.dir=${oc.env:ESPALIER_SWEEP}", "hydra.sweep.subdir=."]
+        self._fixed = [text for text in overrides if text.lstrip("+~").startswith(("hydra.", "hydra/"))]
+        try:
+            with _as_command_line(["--multirun", *kept, *ours]), self._quiet():
+                hydra.main(str(CONF), "config", version_base="1.3")(self._trial)()
+        except Exception as error:
+            # With no trial to choose, the sweeper fails too, and the jobs' own errors say more.
+            has_choice = any(is_finished(job.folder) for job in self.jobs.values())
+            if self._fatal is None and (has_choice or not self.launcher.failed):
+                raise Refusal(f"The sweeper failed: {type(error).__name__}: {error}") from error
+        if self._fatal:
+            raise self._fatal
+
+    def _trial(self, _: DictConfig) -> float | LazyMetric:
+        """Hydra would swallow an error, so the first one is kept and the trials that are left do nothing."""
+        if self._fatal:
+            return math.nan
+        self._trials += 1
+        overrides = [*self._fixed, *HydraConfig.get().overrides.task]
+        try:
+            job = self.maker.make(overrides, valid_config(compose(overrides)), self._trials - 1)
+            named = job.folder.path
+            job = self.jobs.get(named) or self.checker.check_one(job)
+        except Refusal as error:
+            label = self.maker.grid.label(overrides)
+            self.launcher.failed[self.maker.folder / self.maker.grid.folder_name(overrides)] = label
+            log.warning("%s was refused. %s", label, error)
+            return math.nan
+        if named not in self.jobs:
+            self.jobs[named] = job
+            with self._keeping_errors():
+                self.launcher.start([job])
+        return LazyMetric(lambda: self._value(job)) if self._is_optuna else self._value(job)
+
+    def _value(self, job: SweepJob) -> float:
+        if self._fatal is None:
+            with self._keeping_errors():
+                self.launcher.wait([job])
+                return metric_of(job, self.metric)
+        return math.nan
+
+    @contextmanager
+    def _keeping_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except (Refusal, RunInterrupted) as error:
+            self._fatal = error
+
+    @contextmanager
+    def _quiet(self) -> Iterator[None]:
+        if self._is_optuna:
+            import optuna
+
+            optuna.logging.set_verbosity(optuna.logging.ERROR)
+        plugins, silent = logging.getLogger("hydra_plugins"), logging.NullHandler()
+        plugins.addHandler(silent)
+        try:
+            with environment({"HYDRA_FULL_ERROR": "1"}):  # or Hydra prints a traceback and exits
+                yield
+        finally:
+            plugins.removeHandler(silent)
+
+
+def _is_ours(override: str) -> bool:
+    return override.lstrip("+~").startswith(("hydra/launcher", "hydra.launcher.", "hydra.sweep."))
+
+
+@contextmanager
+def _as_command_line(arguments: list[str]) -> Iterator[None]:
+    """`hydra.main` takes its arguments from nowhere else."""
+    before, sys.argv = sys.argv, [sys.argv[0], *arguments]
+    try:
+        yield
+    finally:
+        sys.argv = before

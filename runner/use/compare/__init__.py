@@ -1,0 +1,72 @@
+"""`compare`: scores runs on the same held-out rows, ranks them, and writes report.html and summary.csv."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from runner.config.storage import without_secrets
+from runner.core.console import console, logging_to, printable
+from runner.core.errors import Refusal
+from runner.core.files import write_whole
+from runner.use.compare.options import DEFAULT_ANSWERS, DEFAULT_ROWS, RANKINGS, Options
+
+if TYPE_CHECKING:
+    from runner.use.compare.ranking import Ranking
+
+
+def compare(
+    folders: Sequence[Path],
+    out: Path,
+    *,
+    by: str | None = None,
+    rows: int = DEFAULT_ROWS,
+    answers: int = DEFAULT_ANSWERS,
+    data: str | None = None,
+    rewards: Sequence[str] | None = None,
+    trust_code: bool = False,
+    tasks: Sequence[str] | str | None = None,
+    task_limit: int | None = None,
+    allow_flagged: bool = False,
+) -> list["Ranking"]:
+    """Each folder is a run, holds runs, or is a saved model. Only with `trust_code` is code that runs name imported."""
+    # The command line reads this package's options, and must start quickly.
+    from runner.use.compare.benchmarks import Benchmarks, Harness, run_benchmarks
+    from runner.use.compare.collect import collect_scores
+    from runner.use.compare.entries import find_entries, race_of
+    from runner.use.compare.ranking import rank
+    from runner.use.compare.report import report_html
+    from runner.use.compare.summary import summary_csv
+    from runner.use.compare.tables import print_tables
+
+    if rows < 1 or answers < 0:
+        raise Refusal("--rows must be at least 1, and --answers at least 0.")
+    if by not in (None, *RANKINGS):
+        raise Refusal(f"--by is one of {', '.join(RANKINGS)}, not {by}.")
+    if task_limit is not None and (task_limit < 1 or not tasks):
+        raise Refusal("--task-limit must be at least 1, and needs --tasks.")
+    entries = find_entries(folders)
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise Refusal(f"Cannot write to {out}: {error.strerror}. Name another folder with --out.") from error
+    with logging_to():
+        harness = Harness([tasks] if isinstance(tasks, str) else tasks, task_limit) if tasks else None
+        notes = collect_scores(entries, Options(rows, answers, data, None, trust_code), rewards)
+        benchmarks = run_benchmarks(harness, entries, trust_code=trust_code) if harness else Benchmarks()
+    race = race_of(entries)
+    notes = without_secrets(notes + benchmarks.notes)
+    for entry in entries:
+        entry.problem = without_secrets(entry.problem)
+    rankings = rank(entries, by, allow_flagged=allow_flagged)
+    print_tables(rankings, entries, benchmarks, notes)
+    files = {
+        "summary.csv": summary_csv(rankings, entries, benchmarks),
+        "report.html": report_html(rankings, entries, benchmarks, race, notes),
+    }
+    try:
+        for name, text in files.items():
+            write_whole(out / name, text.encode(errors="backslashreplace").decode())  # a file name may not be Unicode
+    except OSError as error:
+        raise Refusal(f"Cannot write to {out}: {error.strerror}. Name another folder with --out.") from error
+    console.print(printable(f"Report: {out / 'report.html'}  Table: {out / 'summary.csv'}"))
+    return rankings

@@ -1,0 +1,53 @@
+"""What a run was made from: the settings that decide it, and its data, which may have been edited since."""
+
+import dataclasses
+import json
+from typing import Any
+
+from runner.config.data import DataConfig
+from runner.config.schema import RunConfig
+from runner.config.storage import walk
+from runner.core.errors import Refusal
+from runner.core.files import read_json
+from runner.core.hashing import digest
+from runner.runs.folder import RunFolder
+
+
+def sources_digest(data: DataConfig) -> str:
+    """Of the files' content, and so the same for every method and tokenizer."""
+    from runner.data.sources import Source
+
+    specs = [*data.sources, *filter(None, [data.eval_source])]
+    return digest([[part.identity(quick=data.streaming) for part in Source(s, data, None).parts] for s in specs])
+
+
+def stored_inputs(folder: RunFolder) -> dict[str, Any]:
+    return read_json(folder.inputs_file) if folder.inputs_file.exists() else {}
+
+
+def check_data_is_unchanged(folder: RunFolder, config: RunConfig) -> None:
+    from runner.data.prepare import prepare
+    from runner.data.tokenizer import load_tokenizer
+
+    stored = stored_inputs(folder)
+    if "data" not in stored or stored.get("sources") == sources_digest(config.data):
+        return
+    # Other bytes may give the same rows, and an earlier release stored only this.
+    if stored["data"] != prepare(config, load_tokenizer(config.model)).fingerprint:
+        raise Refusal(
+            "Its data has changed since it was trained, so the rows that are held out now may be ones that it has "
+            "seen. Put the earlier data back, or name rows that it has not seen with --data."
+        )
+
+
+def training_keys(config: RunConfig) -> dict[str, Any]:
+    """The values that decide what is learned, as config.yaml holds them."""
+    keys: dict[str, Any] = {}
+    incidental: tuple[str, ...] = ()
+    for key, field, value in walk(config):
+        has_sections = isinstance(value, list) and any(map(dataclasses.is_dataclass, value))
+        if field.metadata.get("incidental"):
+            incidental += (f"{key}.",)
+        elif not (key.startswith(incidental) or dataclasses.is_dataclass(value) or has_sections):
+            keys[key] = json.loads(json.dumps(value, default=str))
+    return keys

@@ -1,0 +1,137 @@
+"""Finds llama.cpp's converter and programs, and runs them."""
+
+import json
+import os
+import re
+import secrets
+import shutil
+import socket
+import subprocess
+import tempfile
+import time
+import urllib.error
+import urllib.request
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from runner.core.errors import Refusal, RunFailed, did_you_mean
+
+CONVERTER, QUANTIZER, SERVER = "convert_hf_to_gguf.py", "llama-quantize", "llama-server"
+INSTALL = (
+    "git clone --depth 1 https://github.com/ggml-org/llama.cpp && cmake -S llama.cpp -B llama.cpp/build && "
+    f"cmake --build llama.cpp/build -j 8 --target {QUANTIZER} {SERVER}"
+)
+PATIENCE = 1800  # seconds, for a large model to load from a slow disk or to answer on a CPU
+
+
+class LlamaCpp:
+    """Looks in the named folders, then in those of the variable LLAMA_CPP, then on PATH."""
+
+    def __init__(self, folders: str | Path | Sequence[str | Path]) -> None:
+        named = [folders] if isinstance(folders, str | Path) else list(folders)
+        listed = [*named, *filter(None, os.environ.get("LLAMA_CPP", "").split(os.pathsep))]
+        self.folders = [Path(folder).expanduser().resolve() for folder in listed]
+
+    def find(self, name: str) -> str:
+        places = (folder / inner / name for folder in self.folders for inner in ("", "bin", "build/bin"))
+        if found := next((str(file) for file in places if file.is_file()), None) or shutil.which(name):
+            return found
+        where = "".join(f"in {folder}, nor " for folder in self.folders)
+        raise Refusal(
+            f"llama.cpp's {name} is not {where}on PATH. Name its checkout or installation with --llama-cpp DIR. To "
+            f"install it, run this and add --llama-cpp llama.cpp:\n  {INSTALL}"
+        )
+
+    def require(self, *, converts: bool, checks: bool, quantize: str | None) -> None:
+        for name in (*([CONVERTER, QUANTIZER] if converts else []), *([SERVER] if checks else [])):
+            self.find(name)
+        if converts and find_spec("sentencepiece") is None:
+            raise Refusal(
+                'llama.cpp\'s converter needs sentencepiece. Run pip install ".[gguf]" in the Espalier checkout.'
+            )
+        if quantize:
+            usage = _completed([self.find(QUANTIZER), "--help"]).stdout
+            types = re.findall(r"^\s*\d+\s+or\s+(\w+)", usage, re.MULTILINE)
+            if types and quantize not in types:
+                raise Refusal(
+                    f"{QUANTIZER} has no type {quantize}.{did_you_mean(quantize, types)} It has {', '.join(types)}."
+                )
+
+    @contextmanager
+    def serving(self, file: Path, context: int) -> Iterator["Server"]:
+        """On loopback, behind a key of its own, and without the user's settings for other models."""
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        server = Server(port, secrets.token_hex(16))
+        environment = {name: value for name, value in os.environ.items() if not name.startswith("LLAMA_ARG_")}
+        arguments = ["-m", file, "--host", "127.0.0.1", "--port", port, "-c", context, "-np", 1, "--jinja"]
+        if threads := os.environ.get("OMP_NUM_THREADS"):
+            arguments += ["-t", threads]
+        with tempfile.TemporaryFile("w+", errors="replace") as output:
+            process = subprocess.Popen(
+                [self.find(SERVER), *map(str, arguments)],
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                env=environment | {"LLAMA_API_KEY": server.key},
+            )
+            try:
+                deadline = time.monotonic() + PATIENCE
+                while not server.is_ready():
+                    if process.poll() is not None or time.monotonic() > deadline:
+                        output.seek(0)
+                        raise ServerError(f"{SERVER} does not load the file:\n{_tail(output.read())}")
+                    time.sleep(0.2)
+                yield server
+            finally:
+                process.kill()
+                process.wait()
+
+
+class ServerError(RunFailed):
+    pass
+
+
+class Server:
+    def __init__(self, port: int, key: str) -> None:
+        self.address, self.key = f"http://127.0.0.1:{port}", key
+        self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+    def is_ready(self) -> bool:
+        with suppress(OSError):
+            self._opener.open(f"{self.address}/health", timeout=5).close()
+            return True
+        return False
+
+    def ask(self, route: str, **body: Any) -> dict[str, Any]:
+        headers = {"Content-Type": "application/json", "Authorization": f"Bearer {self.key}"}
+        request = urllib.request.Request(f"{self.address}/{route}", json.dumps(body).encode(), headers)
+        try:
+            with self._opener.open(request, timeout=PATIENCE) as response:
+                return json.loads(response.read().decode(errors="replace"))
+        except urllib.error.HTTPError as error:
+            raise ServerError(f"{SERVER} refuses /{route}: {error.read().decode(errors='replace')[:300]}") from error
+        except OSError as error:
+            raise ServerError(f"{SERVER} does not answer /{route}: {error}") from error
+
+
+def run_tool(name: str, arguments: Sequence[object], advice: str) -> None:
+    done = _completed(arguments)
+    if done.returncode:
+        raise RunFailed(f"llama.cpp's {name} failed. {advice} It ended with:\n{_tail(done.stdout)}")
+
+
+def _completed(arguments: Sequence[object]) -> subprocess.CompletedProcess[str]:
+    try:
+        return subprocess.run(
+            list(map(str, arguments)), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace"
+        )
+    except OSError as error:
+        raise Refusal(f"Cannot run {arguments[0]}: {error}. Build llama.cpp for this machine.") from error
+
+
+def _tail(output: str) -> str:
+    return "\n".join(f"  {line[:200]}" for line in output.strip().splitlines()[-8:])

@@ -1,0 +1,64 @@
+"""Publishes a folder to the Hugging Face hub, in private unless told otherwise."""
+
+import shlex
+from pathlib import Path
+
+from runner.core.errors import Refusal, RunFailed
+
+# Left from an earlier upload, one of these would be loaded in place of the new weights, or on top of them.
+WEIGHTS = ("adapter_config.json", "model.safetensors", "model.safetensors.index.json")
+
+
+class Repository:
+    def __init__(self, name: str, *, public: bool) -> None:
+        """Refuses what would stop the upload, before the work of the export."""
+        from huggingface_hub import HfApi, get_token
+        from huggingface_hub.errors import HFValidationError, RepositoryNotFoundError
+        from huggingface_hub.utils import validate_repo_id
+
+        try:
+            validate_repo_id(name)
+        except HFValidationError as error:
+            raise Refusal(f"--push takes a repository as OWNER/NAME. {error}") from error
+        if get_token() is None:
+            raise Refusal("--push needs a token that may write. Run `hf auth login`, or set HF_TOKEN.")
+        self._api, self.public, self._files = HfApi(), public, list[str]()
+        try:
+            user = self._api.whoami()["name"]
+            self.name = name if "/" in name else f"{user}/{name}"
+            found = self._api.model_info(self.name)
+        except RepositoryNotFoundError:
+            return
+        # The client has no one class for a refused token and a failed connection.
+        except Exception as error:
+            raise Refusal(f"The hub cannot be asked about {name}: {_cause(error)} Check your login.") from error
+        if not found.private and not public:
+            raise Refusal(f"{self.name} exists and is public. Add --public to upload there, or name a new repository.")
+        if found.private and public:
+            raise Refusal(f"{self.name} exists and is private. Remove --public, or make it public on the hub first.")
+        self._files = [file.rfilename for file in found.siblings or []]
+
+    def upload(self, folder: Path) -> str:
+        """Returns the repository's address."""
+        names = {file.name for file in folder.iterdir()}
+        stale = [name for name in self._files if name in WEIGHTS and name not in names]
+        if stale and names & set(WEIGHTS):
+            raise Refusal(
+                f"{self.name} holds {stale[0]} of another model, which would be loaded instead of this one. The export "
+                f"is in {folder}. Delete that file on the hub, then run: {self._command(folder)}"
+            )
+        try:
+            address = self._api.create_repo(self.name, private=not self.public, exist_ok=True)
+            self._api.upload_folder(repo_id=self.name, folder_path=folder, commit_message="Upload with Espalier")
+        except Exception as error:
+            raise RunFailed(
+                f"The upload failed: {_cause(error)} The export is whole. To try again, run: {self._command(folder)}"
+            ) from error
+        return str(address)
+
+    def _command(self, folder: Path) -> str:
+        return shlex.join(["hf", "upload", self.name, str(folder), ".", *([] if self.public else ["--private"])])
+
+
+def _cause(error: Exception) -> str:
+    return f"{' '.join(str(error).split())[:300].rstrip('.') or type(error).__name__}."

@@ -1,0 +1,105 @@
+"""Every rule trips and passes where it should.
+
+cases_MODULE.py maps each rule of that module to overrides that trip it, overrides that just pass, and optionally facts.
+"""
+
+import importlib
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from runner.check.rules.base import RULES
+from runner.check.validate import findings, validate
+from runner.config.compose import compose
+from runner.config.rule import Facts
+from runner.core.errors import Refusal
+from runner.core.machine import Machine
+from scripts.write_rules_doc import PAGE, rules_page
+from tests.check.rules.cases_extras import GPTQ
+from tests.check.rules.cases_training import REENTRANT
+
+LAPTOP = Machine(cpus=8, memory_gib=16)
+CASES = {
+    name: case
+    for file in sorted(Path(__file__).parent.glob("cases_*.py"))
+    for name, case in importlib.import_module(f"tests.check.rules.{file.stem}").CASES.items()
+}
+
+
+def tripped(overrides, facts=None):
+    return {rule.name: text for rule, text in findings(compose(overrides), Facts(**facts or {}))}
+
+
+def test_every_rule_has_a_case():
+    assert CASES.keys() | {"extra-missing", "optimizer-missing"} == RULES.keys()
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_rule(name):
+    trips, passes, *facts = CASES[name]
+    assert "Fix: " in tripped(trips, facts[0] if facts else None)[name]
+    assert tripped(passes, facts[-1] if facts else None) == {}
+
+
+def test_a_missing_extra_names_its_install_command(monkeypatch):
+    overrides, facts = ["hardware=2xcpu", "hardware.strategy=zero2"], {"machine": LAPTOP}
+    monkeypatch.setitem(sys.modules, "deepspeed", None)  # how Python marks a module that cannot be imported
+    assert 'pip install ".[deepspeed]"' in tripped(overrides, facts)["extra-missing"]
+    assert tripped(overrides) == tripped(["hardware=2xcpu", "hardware.strategy=fsdp"], facts) == {}
+
+
+@pytest.mark.parametrize(
+    ("overrides", "facts", "name"),
+    [
+        (["rl_method.beta=0"], None, "out-of-range"),
+        (["rl_method.beta=nan"], None, "out-of-range"),
+        (["adapter.r=0"], None, "out-of-range"),
+        (["train.lr=-1e-5"], None, "out-of-range"),
+        (["train.pack_tokens=big"], None, "unknown-choice"),
+        (["adapter.double_quant=true"], None, "quantization-conflict"),
+        (["adapter=lora8bit", "adapter.quantization=nf4"], None, "quantization-conflict"),
+        (["adapter=qlora"], {"model": {"quantization_config": {"load_in_8bit": True}}}, "quantization-conflict"),
+        (["adapter=none"], {"model": {"quantization_config": {"load_in_8bit": True}}}, "quantized-without-adapter"),
+        (["adapter=none"], GPTQ, "gptq-mismatch"),
+        (["adapter=gptq_lora"], {"model": {"model_type": "llama"}}, "gptq-mismatch"),
+        (["rl_method=orpo", "precompute_reference=true"], None, "no-effect"),
+        (["rl_method.lr_full=1e-5"], None, "no-effect"),
+        (["model.attention=flash"], None, "engine-attention"),
+        (["train.eval_every=2"], {"eval_rows": 0}, "no-evaluation-data"),
+    ],
+)
+def test_other_ways_to_trip_a_rule(overrides, facts, name):
+    assert name in tripped(overrides, facts)
+
+
+def test_kto_without_reentrant_checkpointing_is_valid():
+    assert "train.use_reentrant=false" in tripped([*REENTRANT, "hardware=8xa100"])["reentrant-qlora"]
+    assert tripped([*REENTRANT[:-1], "hardware=8xa100"]) == {}
+
+
+def test_missing_hardware_is_refused_with_what_was_found():
+    with pytest.raises(Refusal, match=r"(?s)8 x A100.*no GPU, 8 CPU cores.*hardware=auto.*plan.*submitit_slurm"):
+        validate(compose(["hardware=8xa100"]), Facts(machine=LAPTOP))
+
+
+def test_all_violations_are_reported_at_once_without_torch():
+    arguments = [*REENTRANT, "hardware=8xa100", "rl_method.beta=-1", "train.batch_size=4"]
+    code = f"import sys; from runner.cli.main import main; print(main({arguments}), 'torch' in sys.modules)"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, cwd=Path(__file__).parents[3])
+    assert done.stdout.split() == ["2", "False"]
+    assert all(name in done.stderr for name in ("reentrant-qlora", "out-of-range", "batch-below-processes"))
+    assert "Traceback" not in done.stderr
+
+
+def test_the_page_of_rules_is_current():
+    assert PAGE.read_text() == rules_page(), "run `make docs`"
+
+
+def test_low_bit_optimizer_state_names_the_extra_that_it_needs(monkeypatch):
+    monkeypatch.setitem(sys.modules, "torchao", None)
+    assert (
+        'pip install ".[torchao]"' in tripped(["train.optimizer=adamw_4bit"], {"machine": LAPTOP})["optimizer-missing"]
+    )
+    assert tripped(["train.optimizer=adamw_8bit"], {"machine": LAPTOP}) == {}

@@ -1,0 +1,148 @@
+"""Against a real vLLM server on the CPU: `make test-vllm`. ESPALIER_TEST_VLLM names its program."""
+
+import os
+from contextlib import ExitStack
+from dataclasses import replace
+
+import psutil
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from runner.check.rules.base import RULES
+from runner.core.errors import Refusal, RunFailed
+from runner.launch.run import run
+from runner.models.start import find_start
+from runner.rollout.vllm.client import Client
+from runner.rollout.vllm.generator import VLLMGenerator
+from runner.rollout.vllm.server import Server, server_arguments, server_environment
+from runner.runs.recorder import Recorder
+from tests.rollout.support import REQUESTS, SAMPLING, STOPS, TOOLS, flat
+from tests.support.many import run_together
+from tests.support.tiny import column, folder_of
+
+PROGRAM = os.environ.get("ESPALIER_TEST_VLLM", "")
+pytestmark = [pytest.mark.external, pytest.mark.skipif(not PROGRAM, reason="ESPALIER_TEST_VLLM is not set")]
+
+ON_A_CPU = {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+WIDE_HEADS = {"hidden_size": 128, "initializer_range": 0.1}  # vLLM has no kernel for narrower ones
+GAP = "sampling/sampling_logp_difference/max"
+
+
+def grpo(tiny):
+    return [
+        *(f"model.path={tiny.model(**WIDE_HEADS)}", "data.max_length=128", "train.max_steps=3", "train.batch_size=3"),
+        *("rl_method=grpo", "rl_method.rewards=['regex:wa','regex:wb']", "rl_method.num_generations=4"),
+        *("rl_method.max_completion_length=8", "rl_method.temperature=0.8", "rollout.backend=vllm"),
+    ]
+
+
+def own_server():
+    return ["rollout.gpus=1", f"rollout.command={PROGRAM}", "rollout.server_args=[--enforce-eager]"]
+
+
+@pytest.fixture(scope="module")
+def client(tiny):
+    config = tiny.config(*grpo(tiny), *own_server())
+    arguments = server_arguments(config, find_start(config))
+    server = Server(PROGRAM, arguments, server_environment(config) | ON_A_CPU, tiny.root / "vllm.log")
+    try:
+        client = Client(server.url, 600, 0, server.death)
+        client.wait_until_up(1800, lambda: False)
+        yield client
+    finally:
+        server.stop()
+
+
+@pytest.fixture
+def overrides(tiny, client):
+    return [*grpo(tiny), f"rollout.url={client.url}"]
+
+
+def test_its_log_probs_are_the_trainers_at_every_step(tiny, client, overrides, monkeypatch):
+    adapters, update = [], VLLMGenerator.update_weights
+
+    def watched(self):
+        update(self)
+        adapters.append([model["id"] for model in client.models()[1:]])
+
+    monkeypatch.setattr(VLLMGenerator, "update_weights", watched)
+    folder = tiny.train(*overrides)
+    print("gaps:", gaps := column(folder, GAP))
+    assert len(gaps) == 3 and max(gaps) < 1e-3 and all(column(folder, "grad_norm"))
+    assert len({name for (name,) in adapters}) == len(adapters) >= 3
+    assert len(client.models()) == 1 and not (folder.path / "rollout").exists()
+
+
+def test_they_are_not_with_the_update_left_out(tiny, overrides, monkeypatch):
+    update = VLLMGenerator.update_weights
+    monkeypatch.setattr(VLLMGenerator, "update_weights", lambda self: None if self.model else update(self))
+    print("gaps:", gaps := column(tiny.train(*overrides), GAP))
+    assert gaps[0] < 1e-3 and min(gaps[1:]) > 1e-2
+
+
+def test_two_sharded_processes_learn_what_one_does(tiny, overrides):
+    overrides += ["train.optimizer=sgd", "train.lr=0.1"]
+    (together,) = run_together([tiny.config(*overrides, "hardware=2xcpu", "hardware.strategy=fsdp")])
+    assert max(column(together, GAP)) < 1e-3
+    assert column(together, "grad_norm") == pytest.approx(column(tiny.train(*overrides), "grad_norm"), rel=1e-3)
+
+
+def test_sampling_ahead_is_one_update_behind(tiny, overrides):
+    gaps = column(tiny.train(*overrides, "rollout.ahead=true"), GAP)
+    assert gaps[0] < 1e-3 < min(gaps[1:])
+
+
+def test_episodes_go_on_after_given_tokens(tiny, client):
+    generator = VLLMGenerator(client, lambda: "", ExitStack(), client.models()[0]["id"])
+    groups = generator.generate(REQUESTS, SAMPLING, TOOLS)
+    plain = AutoModelForCausalLM.from_pretrained(tiny.model(**WIDE_HEADS))
+    for request, group in zip(REQUESTS, groups, strict=True):
+        for episode in group:
+            ids = torch.tensor(request.prompt_ids + episode.ids)
+            logps = (plain(ids[None]).logits[0, :-1] / 0.8).log_softmax(-1).gather(-1, ids[1:, None])
+            expected = logps[-len(episode.ids) :, 0] * torch.tensor(episode.mask)
+            assert episode.logps == pytest.approx(expected.tolist(), abs=1e-3)
+            assert (episode.ids[-1] in STOPS) == (episode.ending != "length") and len(episode.ids) <= 20
+    episodes = flat(groups)
+    assert sum(not all(mask) for _, mask, _, _ in episodes) > 3
+    assert len({tuple(ids) for ids, *_ in episodes}) > 10
+    assert [ids for ids, *_ in flat(generator.generate(REQUESTS[:1], SAMPLING, TOOLS))] == [e.ids for e in groups[0]]
+    assert flat(generator.generate(REQUESTS[:1], replace(SAMPLING, stop_ids=(), temperature=0)))[0][2] == "length"
+
+
+def test_a_server_that_does_not_fit_the_run_is_named(tiny, overrides):
+    other = tiny.model(seed=1, **WIDE_HEADS | {"initializer_range": 0.3})
+    with pytest.raises(Refusal, match="from the policy's on average"):
+        tiny.train(*overrides, f"model.path={other}")
+    with pytest.raises(Refusal, match="reads 128 tokens"):
+        tiny.train(*overrides, "data.max_length=200")
+    with pytest.raises(RunFailed, match="max-lora-rank"):
+        tiny.train(*overrides, "adapter.r=64", "rollout.retries=0")
+
+
+def test_a_server_of_its_own_that_is_killed_leaves_a_run_that_resumes(tiny, overrides, monkeypatch):
+    monkeypatch.delitem(RULES, "rollout-server")  # it asks for a GPU
+    for name, value in ON_A_CPU.items():
+        monkeypatch.setenv(name, value)
+    others, started, record = set(psutil.Process().children()), [], Recorder.step
+
+    def kill_after_step_2(self, step, metrics):
+        record(self, step, metrics)
+        if step == 2:
+            (server,) = (child for child in set(psutil.Process().children()) - others if "serve" in child.cmdline())
+            started.extend([server, *server.children(recursive=True)])
+            server.kill()
+
+    monkeypatch.setattr(Recorder, "step", kill_after_step_2)
+    config = tiny.config(*grpo(tiny), *own_server(), "rollout.start_timeout=1800")
+    with pytest.raises(RunFailed, match=r"(?s)server has ended with status -9.*Step 2 is saved"):
+        run(config)
+    _, left = psutil.wait_procs(started, timeout=10)
+    assert all(process.status() == psutil.STATUS_ZOMBIE for process in left)
+
+    monkeypatch.undo()
+    resumed, whole = tiny.train(*overrides, f"output_dir={config.output_dir}"), tiny.train(*overrides)
+    assert folder_of(config).read_result()["status"] == "finished"
+    assert max(column(resumed, GAP)) < 1e-3
+    assert column(resumed, "grad_norm") == pytest.approx(column(whole, "grad_norm"), rel=1e-3)

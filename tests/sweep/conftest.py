@@ -1,0 +1,3 @@
+from tests.launch.conftest import tiny
+
+__all__ = ["tiny"]
