@@ -92,7 +92,12 @@ def examine(config: RunConfig, *, launching: bool, files: ModelFiles | None = No
         config, start, files, workload, available, checked.warnings, is_reachable=is_reachable
     )
     if checked.memory:
-        checked.facts = replace(checked.facts, memory_gib=in_gib(checked.memory), memory_fix=checked.memory.fix)
+        checked.facts = replace(
+            checked.facts,
+            memory_gib=in_gib(checked.memory),
+            memory_fix=checked.memory.fix,
+            has_unknown_experts=checked.memory.shape.has_unknown_experts,
+        )
     return checked
 
 

@@ -19,6 +19,7 @@ class Facts:
     eval_rows: int | None = None
     memory_gib: tuple[float, float, float] | None = None  # per process: the least needed, the estimate, what there is
     memory_fix: str | None = None  # the cheapest overrides with which the run would fit
+    has_unknown_experts: bool | None = None  # of a form that takes no adapter and no quantization
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from transformers.models.llama4.modeling_llama4 import Llama4TextExperts
 
 from runner.models.fusion.subclass import computes_like, mix_in
+from runner.models.gates import gate_of
 from runner_kernels.dispatch import matmul_dtype
 from runner_kernels.grouped import Packing, Stack, grouped_project
 
@@ -24,8 +25,10 @@ def stacks_of(module: Any) -> tuple[str, ...]:
 
 
 def _is_routed(module: nn.Module) -> bool:
-    """Whether it follows transformers' interface for experts."""
-    return "has_gate" in vars(module) and "is_transposed" in vars(module) and not module.has_post_expert_norm
+    """Whether it follows transformers' interface for experts, with nothing but a known gate between its products."""
+    if "has_gate" not in vars(module) or "is_transposed" not in vars(module) or module.has_post_expert_norm:
+        return False
+    return not module.has_gate or gate_of(module) is not None
 
 
 def has_inputs_first(experts: Any) -> bool:
@@ -72,8 +75,7 @@ class RoutedExperts(nn.Module):
 
         up, down = stacks_of(self)
         inner = project(up, hidden_states[order // top_k_index.shape[-1]])
-        # The interface has each model's experts name their gate so.
-        rows = project(down, self._apply_gate(inner) if self.has_gate else self.act_fn(inner))
+        rows = project(down, self.gate_form(self, inner) if self.has_gate else self.act_fn(inner))
         by_token = torch.empty_like(rows).index_copy_(0, order, rows).view(*top_k_index.shape, -1)
         return (by_token * top_k_weights[..., None]).sum(-2).to(hidden_states.dtype)
 

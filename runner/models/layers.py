@@ -61,6 +61,14 @@ def layers_of(model: Any) -> list[Layer]:
     return layers
 
 
+def has_unknown_experts(model: nn.Module) -> bool:
+    """Whether it has experts that are neither linear layers nor stacks of a known form."""
+    return any(
+        name.endswith(".experts") and not stacks_of(module) and not any(map(is_linear, module.modules()))
+        for name, module in model.named_modules()
+    )
+
+
 def _has_matrix(module: nn.Module) -> bool:
     weight = getattr(module, "weight", None)
     return len(getattr(weight, "ds_shape", getattr(weight, "shape", ()))) == 2  # ZeRO-3 leaves `shape` empty

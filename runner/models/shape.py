@@ -15,7 +15,7 @@ from runner.config.schema import RunConfig
 from runner.models.architecture import empty_model
 from runner.models.counting import Linear, Trained, count_trained, sized
 from runner.models.files import EXPERT_COUNT_KEYS, kept_quantization
-from runner.models.layers import quantized_layers
+from runner.models.layers import has_unknown_experts, quantized_layers
 from runner.models.start import Start
 from runner_kernels.grouped import BLOCK
 
@@ -40,6 +40,7 @@ class Shape:
     normed: int  # the widths of one layer's norms together
     is_gated: bool
     has_experts: bool
+    has_unknown_experts: bool  # of a form that takes no adapter and no quantization
     stored_width: int  # bytes per parameter in the files
     stored_bits: int | None  # of a checkpoint that is already quantized
     attention_layers: int
@@ -146,6 +147,7 @@ def _shape(config: Any, start: Start, trust_remote_code: bool) -> Shape:
         normed=(sum({"q_norm": query, "k_norm": key}.get(name, hidden) for name in norms) - hidden) // layers,
         is_gated=any("gate" in name for name, _ in model.named_parameters()),
         has_experts=routed > 0,
+        has_unknown_experts=has_unknown_experts(model),
         stored_width=stored_width,
         stored_bits=quantization.get("bits"),
         attention_layers=max(layers - len(mixers), 0),

@@ -118,6 +118,19 @@ def experts_left_out(config: RunConfig, facts: Facts) -> Iterator[Problem]:
         yield Problem("The experts, which are most of the model, are not quantized to 8 bits.", "adapter=qlora")
 
 
+@rule("unknown-experts", warns=True)
+def unknown_experts(config: RunConfig, facts: Facts) -> Iterator[Problem]:
+    """A mixture's experts compute in a form that takes no adapter and no quantization."""
+    adapter = config.adapter
+    if not facts.has_unknown_experts or adapter.legacy_layers:
+        return
+    cause = f"The experts of {config.model.path} compute in a form that Espalier does not know"
+    if adapter.is_lora and adapter.experts is None and adapter.target_list is None:
+        yield Problem(f"{cause}, so they get no adapter.", "adapter=none to train them, or adapter.experts=false")
+    if adapter.is_4bit:
+        yield Problem(f"{cause}, so they are not quantized, and QLoRA saves little memory.", "adapter=lora")
+
+
 @rule("packed-experts-with-vllm")
 def packed_experts_with_vllm(config: RunConfig, facts: Facts) -> Iterator[Problem]:
     """TRL's vLLM mode is asked for on a mixture whose experts are in 4 bits."""
@@ -153,7 +166,7 @@ def router_loss_without_experts(config: RunConfig, facts: Facts) -> Iterator[Pro
 def beyond_context(config: RunConfig, facts: Facts) -> Iterator[Problem]:
     """A sequence in the data is longer than the context that a model with rotary positions was built for."""
     limit = (facts.model or {}).get("max_position_embeddings")
-    if limit and (facts.longest_sequence or 0) > limit and not _has_position_table(facts):
+    if limit and (facts.longest_sequence or 0) > limit and not has_position_table(facts):
         yield Problem(
             f"The longest sequence has {facts.longest_sequence} tokens, and the model was built for {limit}.",
             f"data.max_length={limit}",
@@ -165,13 +178,13 @@ def beyond_position_table(config: RunConfig, facts: Facts) -> Iterator[Problem]:
     """A sequence in the data is longer than the model's table of learned positions, as in GPT-2."""
     model = facts.model or {}
     limit = model.get("n_positions") or model.get("max_position_embeddings")
-    if limit and (facts.longest_sequence or 0) > limit and _has_position_table(facts):
+    if limit and (facts.longest_sequence or 0) > limit and has_position_table(facts):
         yield Problem(
             f"The longest sequence has {facts.longest_sequence} tokens, and the model has {limit} positions.",
             f"data.max_length={limit}",
         )
 
 
-def _has_position_table(facts: Facts) -> bool:
+def has_position_table(facts: Facts) -> bool:
     model = facts.model or {}
     return "n_positions" in model or model.get("model_type") in ("opt", "gpt_neo", "biogpt")

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from runner.check.rules.base import rule
-from runner.check.rules.model import _has_position_table
+from runner.check.rules.model import has_position_table
 from runner.check.rules.values import without_effect
 from runner.config.engine import VLLM_KEYS
 from runner.config.rule import Check, Facts, Problem
@@ -135,7 +135,7 @@ def trl_attention(config: RunConfig, facts: Facts) -> Iterator[Problem]:
 @on_trl
 def trl_left_padding(config: RunConfig, facts: Facts) -> Iterator[Problem]:
     """An online method runs on the TRL engine with a model whose positions are learned, as in GPT-2."""
-    if isinstance(config.rl_method, OnlineMethod) and _has_position_table(facts):
+    if isinstance(config.rl_method, OnlineMethod) and has_position_table(facts):
         yield Problem(
             "TRL pads prompts on the left and scores them without position ids, so a model with learned positions "
             "may be trained at other positions than it sampled at.",

@@ -10,6 +10,7 @@ CASES = {
     "adapter-keys": (["adapter.freeze=[embed]"], ["adapter=none", "adapter.freeze=[embed]"]),
     "experts-need-plain-lora": (["adapter=dora", "adapter.experts=true"], ["adapter.experts=true"]),
     "experts-left-out": (["adapter=dora"], ["adapter=dora", "adapter.experts=false"], {"model": {"num_experts": 4}}),
+    "unknown-experts": ([], ["adapter.experts=false"], {"has_unknown_experts": True}),
     "packed-experts-with-vllm": ([*VLLM, "adapter=qlora"], VLLM, {"model": {"num_experts": 4}}),
     "serving-format": (
         ["adapter=none"],
