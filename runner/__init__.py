@@ -15,6 +15,7 @@ _EXPORTS = {
     "runner.config.kernels": ("KernelsConfig",),
     "runner.config.rollout": ("RolloutConfig",),
     "runner.config.race": ("RaceConfig",),
+    "runner.config.retain": ("RetainConfig",),
     "runner.config.tracker": ("Tracker",),
     "runner.config.tracking": ("WandbConfig",),
     "runner.core.options": ("option",),

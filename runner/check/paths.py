@@ -24,6 +24,7 @@ def resolve_paths(config: RunConfig) -> RunConfig:
             setattr(config, key, str(Path(path).expanduser().resolve()))
     config.data.path = absolute_data(config.data.path)
     config.data.eval_path = config.data.eval_path and absolute_data(config.data.eval_path)
+    config.retain.path = config.retain.path and absolute_data(config.retain.path)
     for source in config.data.mix:
         source.path = absolute_data(source.path)
     if isinstance(method := config.rl_method, OnlineMethod):

@@ -112,6 +112,7 @@ def _read_data(checked: Checked, files: ModelFiles, *, launching: bool) -> None:
     from runner.check.batch_size import with_batch_tokens
     from runner.data.files import is_hub_id
     from runner.data.prepare import prepare
+    from runner.data.retain import check_retain_file
     from runner.models.tokens import check_ids
 
     config = checked.config
@@ -133,6 +134,8 @@ def _read_data(checked: Checked, files: ModelFiles, *, launching: bool) -> None:
             raise
         checked.warnings.append(f"{str(error).splitlines()[0]} The data was not checked.")
         return
+    if config.retain.path:
+        check_retain_file(config, tokenizer)
     check_ids(config, tokenizer, data, (checked.facts.model or {}).get("vocab_size"))
     reserved = config.rl_method.reserved_tokens
     checked.facts = replace(

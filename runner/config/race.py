@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from runner.core.options import option
 
-RANKINGS = ("reward", "accuracy", "ratio_accuracy", "logp")
+RANKINGS = ("reward", "score", "accuracy", "ratio_accuracy", "logp")
 DEFAULT_ROWS = 500
 UNIT_SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 TIME_PART = r"(\d+(?:\.\d+)?)([dhms])"

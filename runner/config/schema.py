@@ -13,6 +13,7 @@ from runner.config.kernels import KernelsConfig
 from runner.config.model import ModelConfig
 from runner.config.qat import QatConfig
 from runner.config.race import RaceConfig
+from runner.config.retain import RetainConfig
 from runner.config.rollout import RolloutConfig
 from runner.config.tracking import WandbConfig
 from runner.config.train import TrainConfig
@@ -44,6 +45,7 @@ class RunConfig:
     tensorboard: bool = option(False, incidental=True)  # events in the run folder's tensorboard/
     sweep_parallel: int | str = option("auto", choices=("auto",), at_least=1, incidental=True)  # jobs at a time
     race: RaceConfig = option(RaceConfig, incidental=True)
+    retain: RetainConfig = field(default_factory=RetainConfig)
 
     @property
     def learning_rate(self) -> float:

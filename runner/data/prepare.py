@@ -1,9 +1,12 @@
 """From a config and a tokenizer to a run's rows."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from itertools import islice
 from typing import Any
+
+import numpy as np
 
 from runner.config.schema import RunConfig
 from runner.core.errors import Refusal
@@ -16,7 +19,11 @@ from runner.data.records import Tally
 from runner.data.sources import Source
 from runner.data.stream import StreamedData, StreamSplit
 
-__all__ = ["PreparedData", "held_out", "prepare"]
+__all__ = ["PreparedData", "held_out", "prepare", "training_sample"]
+
+SAMPLE_ROWS = 2000
+
+RowReader = Callable[[Pipeline], Iterable[tuple[Source, Encoded]]]
 
 
 def prepare(config: RunConfig, tokenizer: Any) -> PreparedData:
@@ -30,18 +37,27 @@ def held_out(config: RunConfig, tokenizer: Any) -> list[Group]:
 
     Each has its `prompt` and other columns in `extras`. Raw text is cut to `data.max_length`.
     """
+    return _in_richest_form(config, tokenizer, _held_rows)
+
+
+def training_sample(config: RunConfig, tokenizer: Any) -> list[Group]:
+    """Return up to `SAMPLE_ROWS` training rows, in the form of `held_out`. No seed or method changes which they are."""
+    return _in_richest_form(config, tokenizer, _training_rows)
+
+
+def _in_richest_form(config: RunConfig, tokenizer: Any, read: RowReader) -> list[Group]:
     try:
-        return _held_out(Pipeline(config, tokenizer, None))
+        return _groups(Pipeline(config, tokenizer, None), read)
     except Refusal:
         # Answers that only a reward function understands, such as lists, leave the prompts as the richest form.
         if config.rl_method.row_kind != "prompts":
             raise
-        return _held_out(Pipeline(config, tokenizer, "prompts"))
+        return _groups(Pipeline(config, tokenizer, "prompts"), read)
 
 
-def _held_out(pipeline: Pipeline) -> list[Group]:
+def _groups(pipeline: Pipeline, read: RowReader) -> list[Group]:
     groups = []
-    for source, row in _held_rows(pipeline):
+    for source, row in read(pipeline):
         cuts = row.form == "text" or pipeline.data.overlong == "truncate"
         data = replace(pipeline.data, overlong="truncate" if cuts else "drop")
         fitter = Fitter(data, "completions" if row.form == "text" else row.form, 0, pipeline.encoder.bos_id)
@@ -56,3 +72,21 @@ def _held_rows(pipeline: Pipeline) -> Iterator[tuple[Source, Encoded]]:
         return ((sources[index], row) for index, row in StreamSplit(pipeline).held_rows([Tally() for _ in sources]))
     split = Split(pipeline, [source.identity() for source in sources])
     return ((sources[index], row) for index, row, _ in split.rows(only_held=True))
+
+
+def _training_rows(pipeline: Pipeline) -> Iterator[tuple[Source, Encoded]]:
+    """Yield the first rows of each stream. Of cached data, yield those whose prompts have the smallest hashes."""
+    sources = pipeline.train_sources
+    share = max(SAMPLE_ROWS // len(sources), 1)
+    if pipeline.data.streaming:
+        held = StreamSplit(pipeline).held
+        for source in sources:
+            examples = source.examples(pipeline.encoder.has_template, Tally())
+            trained = ((place, example) for place, example in examples if example.key not in held)
+            rows = pipeline.encoder.encode(source, islice(trained, share), Tally())
+            yield from ((source, row) for row in rows if row.group)
+        return
+    split = Split(pipeline, [source.identity() for source in pipeline.sources])
+    for source, tokens in zip(sources, split.tokens, strict=False):
+        keys = np.setdiff1d(tokens.keys, np.array([*split.held], tokens.keys.dtype))[:share]
+        yield from ((source, row) for row in islice(tokens.rows(set(keys.tolist())), share))

@@ -124,12 +124,24 @@ def _summary(folder: Path) -> dict[str, Any] | None:
 
 
 def _checksum(folder: Path, summary: object) -> str:
-    return digest([FORMAT_VERSION, summary, [file_digest(folder / name) for name in ("rows.bin", "index.bin")]])
+    """Of the summary, and of the rows where the entry has any."""
+    files = filter(Path.exists, (folder / "rows.bin", folder / "index.bin"))
+    return digest([FORMAT_VERSION, summary, [file_digest(file) for file in files]])
+
+
+def _entry_folder(root: Path, name: str, key: object) -> Path:
+    return root / "data" / f"{name}-v{FORMAT_VERSION}-{digest(key)}"
+
+
+def find_cached(root: Path, name: str, key: object) -> dict[str, Any] | None:
+    """Return the summary of the entry for `key`, if `cached` has built it."""
+    note_use(folder := _entry_folder(root, name, key))
+    return _summary(folder)
 
 
 def cached(root: Path, name: str, key: object, build: Callable[[Path], dict[str, Any]]) -> tuple[Path, dict[str, Any]]:
     """The entry for `key` and its summary. One process builds it into the folder it is given, while others wait."""
-    folder = root / "data" / f"{name}-v{FORMAT_VERSION}-{digest(key)}"
+    folder = _entry_folder(root, name, key)
     if (summary := _summary(folder)) is not None:
         note_use(folder)
         return folder, summary

@@ -79,17 +79,18 @@ class RewardRegistry:
     def _is_folder(self, entry: str) -> bool:
         return not self._is_named(entry) and os.path.isdir(os.path.expanduser(entry))  # noqa: PTH111, PTH112 - any length
 
-    def _judge_file(self, entry: str) -> str:
+    def judge_file(self, entry: str) -> str:
+        """Return the file of an entry that names the judge, and else an empty string."""
         name, _, file = entry.partition(":")
         return file if self.factories.get(name) is judge else ""
 
     def is_code(self, entry: str) -> bool:
         """A judge's file counts too, as it can send any variable of the environment to any server."""
-        return bool(self._judge_file(entry)) or not (self._is_named(entry) or self._is_folder(entry))
+        return bool(self.judge_file(entry)) or not (self._is_named(entry) or self._is_folder(entry))
 
     def absolute(self, entry: str) -> str:
         """The entry as it reads the same from any working folder."""
-        if file := self._judge_file(entry):
+        if file := self.judge_file(entry):
             return f"judge:{Path(file).expanduser().resolve()}"
         return str(Path(entry).expanduser().resolve()) if self._is_folder(entry) else absolute_code(entry)
 

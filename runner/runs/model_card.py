@@ -13,9 +13,14 @@ import yaml
 
 from runner.config.schema import RunConfig
 from runner.config.storage import changed_settings, walk, without_secrets
+from runner.core.files import write_whole
+from runner.runs.evaluation import Evaluation, read_evaluation
 from runner.runs.folder import RunFolder
 from runner.runs.result import summarize
 
+CARD_NAME = "README.md"
+# Scoring comes after training, and rewrites what stands between these marks in the card of a run's final/.
+ANSWERS_START, ANSWERS_END = "<!-- answers -->", "<!-- end of answers -->"
 LICENCE_KEYS = ("license", "license_name", "license_link")
 # They shape every run, so they are shown at their defaults too.
 ALWAYS_SHOWN = (
@@ -50,6 +55,7 @@ def write_model_card(folder: Path, config: RunConfig, export: Export | None = No
     header = _header(config, about, is_adapter, _base_header(config, fetch=export is not None))
     title = f"{'Adapter' if is_adapter else 'Model'} {'trained' if about.run else 'exported'} with Espalier"
     sections = {
+        "Answers": _answers(config, about),
         "Results": _results(config, about),
         "Use": _usage(config, about, is_adapter),
         "Check in llama.cpp": "\n".join(f"- {finding}" for finding in about.findings),
@@ -59,7 +65,46 @@ def write_model_card(folder: Path, config: RunConfig, export: Export | None = No
     }
     parts = [f"---\n{yaml.safe_dump(header)}---", f"# {title}", _facts(config, about, header)]
     parts += [f"## {name}\n\n{text}" for name, text in sections.items() if text]
-    (folder / "README.md").write_text("\n\n".join(parts) + "\n", encoding="utf-8")
+    (folder / CARD_NAME).write_text("\n\n".join(parts) + "\n", encoding="utf-8")
+
+
+def update_model_card(run: RunFolder) -> None:
+    """Put the run's evaluation into the card of its final/. A card without the marks is left as it is."""
+    file = run.final / CARD_NAME
+    card = file.read_text(encoding="utf-8")
+    before, _, rest = card.partition(ANSWERS_START)
+    _, end, after = rest.partition(ANSWERS_END)
+    if end and (updated := before + _evaluation(read_evaluation(run)) + after) != card:
+        write_whole(file, updated)
+
+
+def _answers(config: RunConfig, about: Export) -> str:
+    if about.run is None or about.step or config.rl_method.row_kind == "text" or config.rl_method.scalar_head:
+        return ""
+    return _evaluation(read_evaluation(about.run))
+
+
+def _evaluation(found: Evaluation | None) -> str:
+    if found is None:
+        text = "Its answers have not been scored. `python -m runner compare` on its run does that."
+        return f"{ANSWERS_START}\n{text}\n{ANSWERS_END}"
+    gain, low, high = (f"{value:+.3f}" for value in found.gain)
+    lines = [
+        f"| greedy answers to {found.prompts} held-out prompts | start | this model |",
+        "| --- | ---: | ---: |",
+        *(f"| {title} | {found.before[key]:.3f} | {found.after[key]:.3f} |" for key, title in found.titles.items()),
+        "",
+        f"The gain in {found.titles[found.measure]} is {gain} (95% interval: {low} to {high}), and "
+        f"{found.net_gain:+.3f} net of length.",
+    ]
+    if found.forgetting is not None:
+        lines.append(
+            f"Forgetting, the KL from the start outside the task, is {found.forgetting:.3f} nats a token, against a "
+            f"limit of {found.retain_limit:g}."
+        )
+    if found.flag:
+        lines.append(f"**This model is flagged:** {found.flag}.")
+    return "\n".join([ANSWERS_START, "", *lines, "", ANSWERS_END])
 
 
 def _header(config: RunConfig, about: Export, is_adapter: bool, base: dict[str, Any]) -> dict[str, Any]:

@@ -54,6 +54,17 @@ class OwnForward:
     attention: str | None = None  # None: the fastest that is right
 
 
+@dataclass(frozen=True)
+class Distributions:
+    """Asks for what `read` makes of the log-probs of the whole vocabulary, at each target of a pack.
+
+    `read` is given a few targets at a time, with their place among the pack's, and returns a value or a row for each.
+    """
+
+    pack: Pack
+    read: Callable[[Tensor, slice], Tensor]
+
+
 def to_device(values: Any, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
     tensor = torch.as_tensor(values, dtype=dtype)
     # A copy from pageable memory would wait for the kernels already queued.
@@ -91,6 +102,7 @@ class Scorer(nn.Module):
         self.context_parallel: ContextParallel | None = None
         # In place of log-probs: from a pack and the head's inputs at its sources, one value or row for each target.
         self.read_out: Callable[[Any, Tensor], Tensor] | None = None
+        self._reads_logits = False  # whether `read_out` wants the logits of a model that has to compute them itself
         self.rope = RopeRegimes(self.plain_model)
         self.mixers = find_mixers(self.backbone)
         self.skipper = UnreadSkipper(self.backbone, self.mixers)
@@ -123,7 +135,7 @@ class Scorer(nn.Module):
     def autocast(self) -> AbstractContextManager[Any]:
         return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32)
 
-    def forward(self, request: Pack | NextTokens | OwnForward) -> tuple[Any, Tensor | None]:
+    def forward(self, request: Pack | Distributions | NextTokens | OwnForward) -> tuple[Any, Tensor | None]:
         """For a pack: one value for each target, and the experts' balancing loss where it is asked for.
 
         The other requests come through here too, because a sharded model gathers its weights around this call.
@@ -132,6 +144,8 @@ class Scorer(nn.Module):
         with self.autocast():
             if isinstance(request, Pack):
                 return self._score(request) if self.layout.shared else self._score_sequences(request)
+            if isinstance(request, Distributions):
+                return self._distributions(request), None
             if isinstance(request, NextTokens):
                 return self._next_logits(request), None
             return self._own_forward(request), None
@@ -179,6 +193,26 @@ class Scorer(nn.Module):
         own = self.context_parallel.slice(pack)
         values, _ = self._score_tokens(own, self.context_parallel.around(attend, len(pack)), None)
         return self.context_parallel.join(values, to_device(own.places, self.device), len(pack.targets)), None
+
+    def _distributions(self, request: Distributions) -> Tensor:
+        """Score the pack whole on this process, with the logits of one chunk of targets in memory at a time."""
+        head, is_given_hidden = self.head, self.layout.shared and self.layout.plain_head
+        assert head is not None
+
+        def read_chunk(rows: Tensor, part: slice) -> Tensor:
+            logits = head.logits(rows) if is_given_hidden else rows.float()
+            return request.read(logits.log_softmax(-1), part)
+
+        def read_out(_: Pack, rows: Tensor) -> Tensor:
+            parts = [slice(start, start + head.chunk) for start in range(0, len(rows), head.chunk)]
+            return torch.cat([checkpoint(read_chunk, rows[part], part, use_reentrant=False) for part in parts])
+
+        before = self.read_out, self.context_parallel
+        self.read_out, self.context_parallel, self._reads_logits = read_out, None, True
+        try:
+            return (self._score if self.layout.shared else self._score_sequences)(request.pack)[0]
+        finally:
+            (self.read_out, self.context_parallel), self._reads_logits = before, False
 
     def _score_tokens(self, tokens: Pack | Slice, attend: Attend, mix: Mix | None) -> tuple[Tensor, Tensor | None]:
         ids, positions, sources, targets, read = (
@@ -250,7 +284,9 @@ class Scorer(nn.Module):
 
         with self.plain_model.get_output_embeddings().register_forward_pre_hook(select):
             output = model(**inputs)
-        return output, given[0] if self.read_out and not logits else output.logits[0] if given else output.logits[where]
+        if self.read_out and not (logits or self._reads_logits):
+            return output, given[0]
+        return output, output.logits[0] if given else output.logits[where]
 
     def _logps(self, logits: Tensor, targets: Tensor) -> Tensor:
         def logps(logits: Tensor, targets: Tensor) -> Tensor:

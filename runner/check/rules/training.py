@@ -8,6 +8,7 @@ from runner.check.rules.base import rule
 from runner.check.rules.values import without_effect
 from runner.config.rule import Facts, Problem
 from runner.config.schema import RunConfig
+from runner.config.storage import changed_keys
 
 
 @rule("reentrant-qlora")
@@ -27,6 +28,15 @@ def reentrant_qlora(config: RunConfig, facts: Facts) -> Iterator[Problem]:
             "ready twice.",
             "train.use_reentrant=false",
         )
+
+
+@rule("retain-without-text")
+def retain_without_text(config: RunConfig, facts: Facts) -> Iterator[Problem]:
+    """A key of `retain` is set for a reward model, which writes no text."""
+    if config.rl_method.scalar_head:
+        for name in changed_keys(config.retain, "path", "weight", "limit"):
+            key = f"retain.{name}"
+            yield Problem(f"{key} is about a model's answers, and a reward model writes none.", f"remove {key}", key)
 
 
 @rule("batch-below-processes")

@@ -44,7 +44,7 @@ def needs_trl_engine(config: RunConfig, facts: Facts) -> Iterator[Problem]:
 @rule("needs-packed-engine")
 @on_trl
 def needs_packed_engine(config: RunConfig, facts: Facts) -> Iterator[Problem]:
-    """Context parallelism, `precompute_reference` or a reward model's router loss is asked of the TRL engine."""
+    """Context parallelism, `precompute_reference`, `retain.weight` or a reward model's router loss is asked of TRL."""
     recipe = nearest_recipe(config.rl_method)
     if config.hardware.context_parallel > 1:
         yield Problem("Only the packed engine splits a row.", "engine=packed or hardware.context_parallel=1")
@@ -53,6 +53,8 @@ def needs_packed_engine(config: RunConfig, facts: Facts) -> Iterator[Problem]:
             "The reference cache is the packed engine's; TRL scores the reference in every step.",
             "engine=packed or precompute_reference=false",
         )
+    if config.retain.weight:
+        yield Problem("TRL's trainers have no loss on retained prompts.", "engine=packed or retain.weight=0")
     if config.model.router_aux_loss_coef and recipe and not recipe.family.has_router_loss:
         yield Problem(
             f"TRL's {recipe.family.name}Trainer has no router loss.", "engine=packed or model.router_aux_loss_coef=0"

@@ -23,7 +23,9 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--reward", dest="rewards", action="append", metavar="REWARD", help="as in rl_method.rewards; repeatable")
     add("--tasks", action="append", metavar="NAMES", help="lm-eval benchmarks or task files, separated by commas")
     add("--task-limit", type=int, metavar="N", help="examples of each benchmark at most (default: all)")
-    add("--allow-flagged", action="store_true", help="let a run win although it has wrecked its model")
+    add("--retain", metavar="PATH", help="prompts to measure forgetting on (default: each run's retain.path)")
+    add("--retain-limit", type=float, metavar="KL", help="the forgetting that flags a run (default: its retain.limit)")
+    add("--allow-flagged", action="store_true", help="let a run win although it has damaged its model")
     add_trust_code(parser)
 
 
@@ -32,7 +34,8 @@ def run(options: Namespace) -> None:
 
     folders = [Path(folder).expanduser() for folder in options.folders]
     out = Path(options.out).expanduser() if options.out else folders[0] if len(folders) == 1 else Path()
-    keys = ("by", "rows", "answers", "data", "rewards", "trust_code", "tasks", "task_limit", "allow_flagged")
+    keys: tuple[str, ...] = ("by", "rows", "answers", "data", "rewards", "trust_code", "tasks", "task_limit", "allow_flagged")
+    keys += ("retain", "retain_limit")
     try:
         with stop.listening():
             compare(folders, out, **{key: getattr(options, key) for key in keys})

@@ -10,9 +10,13 @@ from runner.rollout.native import NativeGenerator
 
 
 def policy_generator(job: Job, strategy: Strategy, pack_tokens: int) -> Generator:
-    config = job.config
-    if config.rollout.backend == "vllm":
+    if job.config.rollout.backend == "vllm":
         return vllm_generator(job, strategy)
+    return native_generator(job, strategy, pack_tokens)
+
+
+def native_generator(job: Job, strategy: Strategy, pack_tokens: int) -> Generator:
+    config = job.config
     # ZeRO-2 keeps step only in the backward pass.
     gather = job.world.gather if isinstance(strategy, Sharded) or strategy.per_module_weights else None
     memory_gib = config.hardware.memory_gib

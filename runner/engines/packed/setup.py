@@ -13,6 +13,7 @@ from runner.engines.packed.feed import DataFeed
 from runner.engines.packed.layout import attention_backend, settle_layout
 from runner.engines.packed.plan import Planner, StepPlan
 from runner.engines.packed.reference import Reference
+from runner.engines.packed.retention import Retention
 from runner.engines.packed.rollouts import RolloutFeed
 from runner.engines.packed.step import Stepper
 from runner.engines.packed.strategies.base import Strategy
@@ -45,6 +46,8 @@ class Engine:
     def before_step(self, step: int) -> None:
         if self.qat:
             self.qat.before_step(step)
+        if self.stepper.retention:
+            self.stepper.retention.step = step
 
     def policy_is_at_start(self, is_at_start: bool) -> None:
         """Call whenever that changes. Fake quantization may begin at any step, so under it the two are never one."""
@@ -79,7 +82,8 @@ def build_engine(job: Job, layout: Layout | None = None) -> Engine:
         config.train.held_tokens if config.holds_packs and isinstance(config.train.held_tokens, int) else 0,
     )
     reference = _reference(job, strategy, planner) if method.uses_reference else None
-    stepper = Stepper(method, strategy, config.model.router_aux_loss_coef, reference)
+    retention = Retention(job, strategy, config.train.pack_tokens) if config.retain.weight else None
+    stepper = Stepper(method, strategy, config.model.router_aux_loss_coef, reference, retention)
     feed: Feed[StepPlan]
     if isinstance(method, OnlineMethod):
         feed = RolloutFeed(job, method, strategy, planner, reference, rewards)

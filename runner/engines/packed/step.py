@@ -11,6 +11,7 @@ from torch import Tensor
 from runner.core.pack import Pack, filler_pack
 from runner.engines.packed.plan import StepPlan
 from runner.engines.packed.reference import Reference
+from runner.engines.packed.retention import Retention
 from runner.engines.packed.strategies.base import Strategy
 from runner.engines.packed.totals import Totals
 from runner.methods.base import Method, Scores
@@ -32,9 +33,18 @@ class Stepper:
     strategy: Strategy
     balance_weight: float = 0.0
     reference: Reference | None = None
+    retention: Retention | None = None
 
     def backward(self, plan: StepPlan) -> dict[str, float]:
         """Leaves the whole step's gradient on the parameters, and returns its loss and metrics."""
+        if self.retention is None:
+            return self._backward_rows(plan)
+        retained = self.retention.backward()
+        metrics = self._backward_rows(plan)
+        self.retention.add_to(metrics, retained)
+        return metrics
+
+    def _backward_rows(self, plan: StepPlan) -> dict[str, float]:
         totals, statistic = Totals(), None
         totals.add_counts(plan.counts)
         early = self._score_without_gradients(plan.statistic_packs) if self.method.has_statistic else []

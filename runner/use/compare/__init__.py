@@ -8,7 +8,7 @@ from runner.config.storage import without_secrets
 from runner.core.console import console, logging_to, printable
 from runner.core.errors import Refusal
 from runner.core.files import write_whole
-from runner.use.compare.options import DEFAULT_ANSWERS, DEFAULT_ROWS, RANKINGS, Options
+from runner.use.compare.options import DEFAULT_ANSWERS, DEFAULT_ROWS, RANKINGS, Options, Rules
 
 if TYPE_CHECKING:
     from runner.use.compare.ranking import Ranking
@@ -27,13 +27,20 @@ def compare(
     tasks: Sequence[str] | str | None = None,
     task_limit: int | None = None,
     allow_flagged: bool = False,
+    retain: str | None = None,
+    retain_limit: float | None = None,
 ) -> list["Ranking"]:
     """Each folder is a run, holds runs, or is a saved model. Only with `trust_code` is code that runs name imported."""
     # The command line reads this package's options, and must start quickly.
+    from runner.config.data import DataConfig
+    from runner.data.paths import absolute_data
+    from runner.data.retain import retain_source
     from runner.use.compare.benchmarks import Benchmarks, Harness, run_benchmarks
+    from runner.use.compare.best import stale_link
     from runner.use.compare.collect import collect_scores
     from runner.use.compare.entries import find_entries, race_of
     from runner.use.compare.ranking import rank
+    from runner.use.compare.record import record_evaluation
     from runner.use.compare.report import report_html
     from runner.use.compare.summary import summary_csv
     from runner.use.compare.tables import print_tables
@@ -44,6 +51,10 @@ def compare(
         raise Refusal(f"--by is one of {', '.join(RANKINGS)}, not {by}.")
     if task_limit is not None and (task_limit < 1 or not tasks):
         raise Refusal("--task-limit must be at least 1, and needs --tasks.")
+    if retain_limit is not None and not retain_limit > 0:
+        raise Refusal("--retain-limit must be above 0.")
+    if retain:
+        retain_source(absolute_data(retain), DataConfig())
     entries = find_entries(folders)
     try:
         out.mkdir(parents=True, exist_ok=True)
@@ -51,17 +62,23 @@ def compare(
         raise Refusal(f"Cannot write to {out}: {error.strerror}. Name another folder with --out.") from error
     with logging_to():
         harness = Harness([tasks] if isinstance(tasks, str) else tasks, task_limit) if tasks else None
-        notes = collect_scores(entries, Options(rows, answers, data, None, trust_code), rewards)
+        options = Options(rows=rows, data=data, trust_code=trust_code, retain=retain)
+        task, notes = collect_scores(entries, options, rewards)
         benchmarks = run_benchmarks(harness, entries, trust_code=trust_code) if harness else Benchmarks()
     race = race_of(entries)
     notes = without_secrets(notes + benchmarks.notes)
     for entry in entries:
         entry.problem = without_secrets(entry.problem)
-    rankings = rank(entries, by, allow_flagged=allow_flagged)
+    rankings = rank(entries, Rules(by=by, allow_flagged=allow_flagged, retain_limit=retain_limit), task)
+    if not data:
+        for entry in entries:
+            record_evaluation(entry, retain_limit)
+    if race and rankings:
+        notes += stale_link(entries[0].folder.path.parent, rankings[0].choice)
     print_tables(rankings, entries, benchmarks, notes)
     files = {
         "summary.csv": summary_csv(rankings, entries, benchmarks),
-        "report.html": report_html(rankings, entries, benchmarks, race, notes),
+        "report.html": report_html(rankings, entries, benchmarks, race, notes, answers),
     }
     try:
         for name, text in files.items():

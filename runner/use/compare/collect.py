@@ -18,8 +18,9 @@ from runner.rollout.rewards import RewardRegistry
 from runner.runs.folder import RunFolder
 from runner.runs.opening import UNTRUSTED_PLUGINS, open_finished
 from runner.use.compare.entries import Entry
+from runner.use.compare.judging import add_verdicts
 from runner.use.compare.options import Options, Task
-from runner.use.compare.scores import read_scores, write_scores
+from runner.use.compare.scores import read_first_format, read_scores, write_scores
 
 if TYPE_CHECKING:
     from runner.use.compare.scoring import Evaluator
@@ -29,11 +30,14 @@ log = logging.getLogger(__name__)
 DEFAULT_REWARD_TOKENS = 256
 
 
-def collect_scores(entries: Sequence[Entry], options: Options, rewards: Sequence[str] | None) -> list[str]:
-    """Sets each entry's `scores` or its `problem`. Returns notes for the reader."""
+def collect_scores(
+    entries: Sequence[Entry], options: Options, rewards: Sequence[str] | None
+) -> tuple[Task | None, list[str]]:
+    """Sets each entry's `scores` or its `problem`. Returns the rewards that scored them, and notes for the reader."""
     ready, trust_code = [entry for entry in entries if not entry.problem], options.trust_code
     task, owner, notes = choose_task([e.config for e in ready if e.config], rewards, trust_code=trust_code)
-    options, missing = replace(options, task=task, data=options.data and absolute_data(options.data)), []
+    data, retain = (path and absolute_data(path) for path in (options.data, options.retain))
+    options, missing = replace(options, task=task, data=data, retain=retain), []
     for entry in ready:
         if entry.config and entry.config.plugins and not trust_code:
             notes.append(f"{entry.name}: {UNTRUSTED_PLUGINS}")
@@ -55,11 +59,12 @@ def collect_scores(entries: Sequence[Entry], options: Options, rewards: Sequence
         notes.append(f"Scored on {options.data}. A run that was trained on those rows looks better than it is.")
         for entry in entries:  # rows that the user has named are the same for all, whatever the runs read
             entry.sources = None
-    return notes + list(dict.fromkeys(note for entry in entries if entry.scores for note in entry.scores.notes))
+    notes += dict.fromkeys(note for entry in entries if entry.scores for note in entry.scores.notes)
+    return task, notes + add_verdicts(entries, task)
 
 
 def score_job(folder: RunFolder, options: Options, pause: int | None, shared: Path | None) -> None:
-    """In a job's own process. At a race's `pause` it scores the choosing prompts only."""
+    """Score a job in its own process, at a race's `pause` or at its end."""
     from runner.models.trained import TrainedModel
 
     config = folder.read_config()
@@ -67,7 +72,7 @@ def score_job(folder: RunFolder, options: Options, pause: int | None, shared: Pa
         return
     path = folder.checkpoint(pause) if pause and pause in folder.checkpoint_steps() else folder.path
     evaluator = _evaluator(options, config if options.task else None, shared)
-    scores = evaluator.score(TrainedModel.open(path, trust_code=True), choosing_only=pause is not None)
+    scores = evaluator.score(TrainedModel.open(path, trust_code=True))
     if pause or not scores.notes:
         write_scores(folder, options, scores, pause)
 
@@ -92,9 +97,18 @@ def _score(missing: Sequence[Entry], evaluator: "Evaluator") -> None:
             entry.scores = evaluator.score(TrainedModel.open(entry.path, trust_code=evaluator.options.trust_code))
         except Exception as error:  # such as a model too large for this machine; the others are still worth ranking
             entry.problem = problem_of(error)
+            if entry.status == "finished" and not evaluator.options.data:
+                _fall_back_on_stored_log_probs(entry)
         else:
             if entry.status == "finished" and not entry.scores.notes:  # what they complain of may be mended later
                 write_scores(entry.folder, evaluator.options, entry.scores)
+
+
+def _fall_back_on_stored_log_probs(entry: Entry) -> None:
+    """Scores of the first format hold no answers, and are all that is left of a run whose data has since changed."""
+    if scores := read_first_format(entry.folder):
+        scores.notes.append(f"{entry.name} is ranked by its stored scores, which hold no answers. {entry.problem}")
+        entry.scores, entry.problem = scores, None
 
 
 def problem_of(error: Exception) -> str:

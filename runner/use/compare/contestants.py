@@ -7,12 +7,15 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from runner.use.compare.answers import PerPrompt
 from runner.use.compare.entries import Entry
-from runner.use.compare.measures import RESAMPLES, Bootstrap, Estimate
+from runner.use.compare.flags import Flag, reasons
+from runner.use.compare.measures import MEASURES, OF_ANSWERS, RESAMPLES, Bootstrap, Estimate
 from runner.use.compare.provenance import training_keys
 from runner.use.compare.scores import ModelScores, is_choosing
 
 SEED = "train.seed"
+NET_GAIN = "net_gain"  # a line's gain in answers over its start, net of length
 
 
 @dataclass
@@ -22,15 +25,35 @@ class Line:
     name: str
     entry: Entry | None
     scores: ModelScores
+    per_prompt: PerPrompt = field(default_factory=dict)  # of its answers
     measures: dict[str, Estimate] = field(default_factory=dict)  # on all prompts
     start: "Line | None" = None
     rank: int | None = None
     gap: Estimate | None = None  # to the first
-    flag: str | None = None  # how it has wrecked its model
+    flags: list[Flag] = field(default_factory=list)
+    retain_limit: float | None = None
     is_tuned: bool = False  # of a start
     choosing: dict[str, Estimate] = field(default_factory=dict)
     reporting: dict[str, Estimate] = field(default_factory=dict)
-    shortfall: float = 0.0  # on the choosing prompts
+
+    @property
+    def flag(self) -> str | None:
+        return reasons(self.flags)
+
+    @property
+    def forgetting(self) -> float | None:
+        return self.scores.forgetting.kl if self.scores.forgetting else None
+
+    @property
+    def answer_measure(self) -> str | None:
+        """Return the best measure of its answers that it has."""
+        return next((name for name in OF_ANSWERS if name in self.per_prompt), None)
+
+    @property
+    def gain(self) -> Estimate | None:
+        """Return how much better its answers are than its start's, on all prompts."""
+        name = self.answer_measure
+        return self.measures[name] - self.start.measures[name] if name and self.start else None
 
 
 @dataclass(frozen=True)
@@ -86,8 +109,19 @@ class Contestant:
         return self.lines[0].start
 
     @property
+    def flags(self) -> list[Flag]:
+        """Return the flags of one of its seeds, if at least half of them are flagged."""
+        flagged = [line for line in self.lines if line.flags]
+        return flagged[0].flags if 2 * len(flagged) >= len(self.lines) else []
+
+    @property
     def flag(self) -> str | None:
-        return next((line.flag for line in self.lines if line.flag), None)
+        return reasons(self.flags)
+
+    @property
+    def forgetting(self) -> float | None:
+        values = [line.forgetting for line in self.lines if line.forgetting is not None]
+        return float(np.mean(values)) if values else None
 
     def choosing(self, measure: str) -> Seeds:
         return Seeds([line.choosing[measure] for line in self.lines])
@@ -95,11 +129,8 @@ class Contestant:
     def reporting(self, measure: str) -> Seeds:
         return Seeds([line.reporting[measure] for line in self.lines])
 
-    def standing(self, order: Sequence[str], *, allow_flagged: bool) -> list[float]:
-        """Lowest first. Few prompts give many equal accuracies, which the size of the misses tells apart."""
-        first, *others = (-self.choosing(name).value for name in order)
-        shortfall = float(np.mean([line.shortfall for line in self.lines])) if order[0] == "accuracy" else 0.0
-        return [bool(self.flag) and not allow_flagged, round(first, 9), shortfall, *others]
+    def overall(self, measure: str) -> Seeds:
+        return Seeds([line.measures[measure] for line in self.lines])
 
 
 def contestants_of(runs: Sequence[Line]) -> list[Contestant]:
@@ -137,14 +168,11 @@ def measure_all(
     if not keys:
         return [{} for _ in lines]
     bootstrap = Bootstrap([lines[0].scores.rows[key] for key in keys], across=across)
-    # Models may have answered different prompts, and a reward need not apply to every answer.
-    rewarded = [key for key in keys if all(line.scores.rows[key].reward is not None for line in lines)]
     found = []
     for line in lines:
         measures = bootstrap.measure([line.scores.rows[key] for key in keys], is_reward_model=is_reward_model)
-        if reward := bootstrap.reward([line.scores.rows[key] for key in rewarded]):
-            measures = {"reward": reward, **measures}
+        measures |= {name: mean for name, values in line.per_prompt.items() if (mean := bootstrap.mean(values))}
         if line.entry and not line.start:  # these two are changes since a start
             measures = {name: value for name, value in measures.items() if name not in ("ratio_accuracy", "drift")}
-        found.append(measures)
+        found.append({name: measures[name] for name in (*MEASURES, NET_GAIN) if name in measures})
     return found

@@ -1,34 +1,66 @@
-"""Signs that a run has wrecked its model, whatever the measure says."""
+"""Signs that a run has damaged its model, whatever its score says."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import groupby
 
-from runner.use.compare.scores import ModelScores
+from runner.use.compare.grader import words_of
+from runner.use.compare.measures import Estimate
+from runner.use.compare.scores import Forgetting
 
-COLLAPSE = 1.0  # nats a token: the chosen answers' perplexity has grown 2.7 times
-DEGENERATE_RISE = 0.5  # in the share of answers
-SURE = -1.0  # log-prob a token
-PROBE_PROMPTS = 8
-LOOP_TOKENS = 12  # a shorter answer may repeat itself with good reason
-
-
-def is_degenerate(ids: Sequence[int], text: str, logps: Sequence[float]) -> bool:
-    """Empty, or a loop: fewer than half of its runs of four tokens are new.
-
-    Greedy decoding gets such answers from any model that is unsure, so only those count that the model is sure of.
-    """
-    if sum(logps) < SURE * len(logps):
-        return False
-    runs = list(zip(ids, ids[1:], ids[2:], ids[3:], strict=False))
-    return not text.strip() or (len(ids) >= LOOP_TOKENS and 2 * len(set(runs)) < len(runs))
+STUTTER = 4  # times that one word stands in a row
+LOOP_WORDS = 12  # a shorter answer may repeat itself with good reason
+# Rises in the share of answers, each over at least `FEWEST_ANSWERS` of them.
+DEGENERATE_RISE, UNFINISHED_RISE, FEWEST_ANSWERS = 0.25, 0.5, 2
+# A start with this match gets many answers right, so a fall of it means that right answers were lost.
+TELLING_MATCH, MATCH_FALL = 0.2, 0.02
 
 
-def damage(trained: ModelScores, start: ModelScores, keys: Sequence[str], *, imitates: bool) -> str | None:
-    """A run that learns from its own answers, and does not imitate given ones, may well leave their wording."""
-    sides = [side for key in keys for side in trained.rows[key].sides if side.good]
-    fall = sum(side.start_logp - side.logp for side in sides) / max(sum(side.tokens for side in sides), 1)
-    if imitates and fall > COLLAPSE:
-        return f"the chosen answers' log-likelihood fell by {fall:.1f} a token"
-    now, before = trained.degenerate, start.degenerate
-    if now is not None and before is not None and now - before >= DEGENERATE_RISE:
-        return f"{now:.0%} of its answers are empty or loop, against {before:.0%} at the start"
-    return None
+@dataclass(frozen=True)
+class Flag:
+    reason: str
+    is_forgetting: bool = False
+
+
+def repeated_share(text: str, size: int = 3) -> float:
+    """Return the share of an answer's runs of words that repeat an earlier run."""
+    words = words_of(text)
+    runs = [tuple(words[first : first + size]) for first in range(len(words) - size + 1)]
+    return 1 - len(set(runs)) / len(runs) if runs else 0.0
+
+
+def is_degenerate(text: str) -> bool:
+    """Return whether an answer is empty, stutters on a word, or is mostly a loop."""
+    words = words_of(text.lower())
+    # Digits and signs stand in rows in good answers, such as a number, a sorted list or a table's rule.
+    stutters = any(word.isalpha() and len(list(run)) >= STUTTER for word, run in groupby(words))
+    return not words or stutters or (len(words) >= LOOP_WORDS and repeated_share(text, 4) > 0.5)
+
+
+def answer_flags(own: Mapping[str, Estimate], start: Mapping[str, Estimate], prompts: int) -> list[Flag]:
+    """Return what is wrong with a model's answers, from its measures and its start's."""
+    flags = []
+    for name, limit, fault in (
+        ("degenerate", DEGENERATE_RISE, "are empty or loop"),
+        ("unfinished", UNFINISHED_RISE, "do not stop"),
+    ):
+        if name in own and own[name].value - start[name].value >= max(limit, FEWEST_ANSWERS / prompts) - 1e-9:
+            now, before = own[name].value, start[name].value
+            flags.append(Flag(f"{now:.0%} of its answers {fault}, against {before:.0%} at the start"))
+    # The user's own reward knows better what is right, and a run that learns from it may well leave the data's wording.
+    if "match" in own and "reward" not in own and start["match"].value >= TELLING_MATCH:
+        fall = start["match"] - own["match"]
+        if fall.value >= MATCH_FALL and fall.is_likely_positive:
+            now, before = own["match"].value, start["match"].value
+            flags.append(Flag(f"its answers match the chosen ones less: {now:.0%}, against {before:.0%} at the start"))
+    return flags
+
+
+def forgetting_flags(forgetting: Forgetting | None, limit: float | None) -> list[Flag]:
+    if forgetting is None or limit is None or forgetting.kl <= limit:
+        return []
+    return [Flag(f"its forgetting is {forgetting.kl:.3f}, beyond retain.limit={limit:g}", is_forgetting=True)]
+
+
+def reasons(flags: Sequence[Flag]) -> str | None:
+    return "; ".join(flag.reason for flag in flags) or None

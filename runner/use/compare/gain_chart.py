@@ -1,8 +1,9 @@
-"""The report's plot of gain against drift: what each setting has won, and how far its model has moved for that."""
+"""The report's plot of gain against forgetting: what each setting has won, and what that has cost elsewhere."""
 
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from runner.runs.race_record import RaceRecord
 from runner.use.compare.charts import ticks
@@ -11,17 +12,24 @@ from runner.use.compare.ranking import Ranking
 
 WIDTH, HEIGHT = 520, 300
 LEFT, RIGHT, TOP, BOTTOM = 58, 16, 16, 42
-LEAST_DRIFT = 1e-3  # the axis is logarithmic
+LEAST_FORGETTING = 1e-4  # the axis is logarithmic
+
+
+class Point(NamedTuple):
+    name: str
+    method: str
+    forgetting: float
+    gain: float
+    has_finished: bool
+    is_flagged: bool
 
 
 @dataclass(frozen=True)
 class Mark:
-    name: str
+    point: Point
     colour: str
     x: float
     y: float
-    has_finished: bool
-    is_flagged: bool
 
 
 @dataclass(frozen=True)
@@ -30,26 +38,30 @@ class GainChart:
     x_ticks: list[tuple[float, str]]
     y_ticks: list[tuple[float, str]]
     zero: float
+    limit: float  # the place of retain.limit on the horizontal axis
+
+
+def _points(ranking: Ranking, by: str, race: RaceRecord | None) -> list[Point]:
+    points = []
+    if race and race.by == by:
+        for lane in race.lanes:
+            if lane.stopped and lane.forgetting is not None and lane.gain is not None:
+                points.append(Point(lane.name, lane.method, lane.forgetting, lane.gain, False, bool(lane.flag)))
+    for each in ranking.contestants:
+        if each.start and each.forgetting is not None:
+            gain = each.choosing(by).value - each.start.choosing[by].value
+            points.append(Point(each.name, each.method, each.forgetting, gain, True, bool(each.flags)))
+    return points
 
 
 def gain_chart(ranking: Ranking, race: RaceRecord | None, colours: Mapping[str, str]) -> GainChart | None:
-    """On the choosing prompts, which a race's stopped settings have too. None where the rows give no drift."""
-    if (by := ranking.by) is None:
+    """On the choosing prompts, which a race's stopped settings have too. None where forgetting was not measured."""
+    limits = [line.retain_limit for line in ranking.lines if line.retain_limit]
+    if (by := ranking.by) is None or not limits or not (points := _points(ranking, by, race)):
         return None
-    points = [
-        (f"{lane.method} {lane.label}", lane.method, lane.drift, lane.gain, False, lane.flag)
-        for lane in (race.lanes if race and race.by == by else ())
-        if lane.stopped and lane.drift is not None and lane.gain is not None
-    ]
-    for each in ranking.contestants:
-        if each.start and "drift" in each.lines[0].choosing:
-            gain = each.choosing(by).value - each.start.choosing[by].value
-            points.append((each.name, each.method, each.choosing("drift").value, gain, True, each.flag))
-    if len(points) < 2:
-        return None
-    logs = [math.log10(max(point[2], LEAST_DRIFT)) for point in points]
-    left, right = math.floor(min(logs)), math.floor(max(logs)) + 1
-    ys = ticks(min(0, *(point[3] for point in points)), max(0, *(point[3] for point in points)))
+    *logs, limit = (math.log10(max(kl, LEAST_FORGETTING)) for kl in [*(p.forgetting for p in points), min(limits)])
+    left, right = math.floor(min(*logs, limit)), math.floor(max(*logs, limit)) + 1
+    ys = ticks(min(0, *(point.gain for point in points)), max(0, *(point.gain for point in points)))
 
     def x(value: float) -> float:
         return round(LEFT + (value - left) / (right - left) * (WIDTH - LEFT - RIGHT), 1)
@@ -58,9 +70,10 @@ def gain_chart(ranking: Ranking, race: RaceRecord | None, colours: Mapping[str, 
         return round(HEIGHT - BOTTOM - (value - ys[0]) / (ys[-1] - ys[0]) * (HEIGHT - TOP - BOTTOM), 1)
 
     marks = [
-        Mark(name, colours.get(method, "currentColor"), x(log), y(gain), finished, bool(flag))
-        for (name, method, _, gain, finished, flag), log in zip(points, logs, strict=True)
+        Mark(point, colours.get(point.method, "currentColor"), x(log), y(point.gain))
+        for point, log in zip(points, logs, strict=True)
     ]
     scale = 100 if MEASURES[by].is_share else 1
     x_ticks = [(x(power), f"{10.0**power:g}") for power in range(left, right + 1)]
-    return GainChart(marks, x_ticks, [(y(tick), f"{tick * scale:+.4g}" if tick else "0") for tick in ys], y(0))
+    y_ticks = [(y(tick), f"{tick * scale:+.4g}" if tick else "0") for tick in ys]
+    return GainChart(marks, x_ticks, y_ticks, y(0), x(limit))

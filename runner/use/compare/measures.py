@@ -1,7 +1,7 @@
 """Measures that do not depend on the method, each under many resamplings of the held-out prompts."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -20,13 +20,31 @@ class Measure:
     title: str
     meaning: str
     is_share: bool = False
+    digits: int = 3
 
     def show(self, value: float, sign: str = "") -> str:
-        return f"{value * 100:{sign}.1f}{'' if sign else '%'}" if self.is_share else f"{value:{sign}.3f}"
+        if self.is_share:
+            return f"{value * 100:{sign}.1f}{'' if sign else '%'}"
+        return f"{value:{sign}.{self.digits}f}"
 
 
 MEASURES = {
-    "reward": Measure("task reward", "The weighted rewards of the model's own greedy answers."),
+    "reward": Measure(
+        "task reward",
+        "The weighted rewards of the model's own greedy answers. A judge gives its win rate against the start.",
+    ),
+    "score": Measure(
+        "answer score",
+        "How well the model's own greedy answers match the chosen ones, and how a reward model of the data rates them.",
+        is_share=True,
+    ),
+    "match": Measure(
+        "match", "The part of the answer score that is overlap with the chosen answer, beyond chance.", is_share=True
+    ),
+    "length": Measure("length", "Tokens in an answer.", digits=1),
+    "repetition": Measure("repeats", "The share of an answer's runs of three words that repeat.", is_share=True),
+    "unfinished": Measure("no stop", "The share of answers that were cut off at the limit of length.", is_share=True),
+    "degenerate": Measure("degenerate", "The share of answers that are empty, stutter or loop.", is_share=True),
     "accuracy": Measure(
         "accuracy",
         "How often the better answer has the higher log-prob per token (a reward model: the higher score).",
@@ -40,6 +58,9 @@ MEASURES = {
     "logp": Measure("log-likelihood", "Log-prob per token of the chosen answers. It falls when a model unlearns them."),
     "drift": Measure("drift", "Mean absolute change per token of the given answers' log-probs since the start."),
 }
+OF_ANSWERS = ("reward", "score")  # the rankings that say how good a model's own answers are
+HABITS = ("length", "repetition", "unfinished")
+OF_LOG_PROBS = ("accuracy", "ratio_accuracy", "logp", "drift")
 
 
 @dataclass(frozen=True)
@@ -63,6 +84,11 @@ class Estimate:
     def excludes_zero(self) -> bool:
         low, high = self.interval
         return low > 0 or high < 0
+
+    @property
+    def is_likely_positive(self) -> bool:
+        """True if it is more than one standard error above zero. A gap that is not counts as a tie."""
+        return self.differing_prompts > 0 and self.value > float(np.nanstd(self.resampled)) + TIE
 
     @property
     def differing_prompts(self) -> int:
@@ -95,8 +121,13 @@ class Bootstrap:
             }
         return {name: estimate for name in MEASURES if (estimate := found.get(name))}
 
-    def reward(self, rows: Sequence[ScoredRow]) -> Estimate | None:
-        return self._ratio([(row.prompt, row.reward, 1) for row in rows if row.reward is not None])
+    def mean(self, values: Mapping[str, float]) -> Estimate | None:
+        """Return the mean of a value for each prompt, over those that are among these rows' prompts."""
+        return self._ratio([(prompt, value, 1) for prompt, value in values.items() if prompt in self.index])
+
+    def longer_wins(self, rows: Sequence[ScoredRow]) -> Estimate | None:
+        """Return the accuracy of always taking the longer answer for the better one."""
+        return self._accuracy(rows, lambda side: side.tokens)
 
     def _ratio(self, terms: Sequence[tuple[str, float, float]]) -> Estimate | None:
         """Of two sums over (prompt, numerator, denominator)."""
@@ -132,11 +163,6 @@ def _contests(rows: Sequence[ScoredRow]) -> list[tuple[str, Side, Side]]:
         if len(row.sides) == 1:
             singles[row.prompt] += row.sides
     return pairs + [(p, a, b) for p, own in singles.items() for a in own for b in own if a.good and not b.good]
-
-
-def shortfall(rows: Sequence[ScoredRow]) -> float:
-    """By how much the better answer's log-prob per token is below the worse one's, summed over the misses."""
-    return sum(max(b.logp / max(b.tokens, 1) - a.logp / max(a.tokens, 1), 0.0) for _, a, b in _contests(rows))
 
 
 def compares_across_prompts(rows: Sequence[ScoredRow]) -> bool:

@@ -5,11 +5,9 @@ from typing import Any
 
 from runner.config.race import DEFAULT_ROWS, RANKINGS
 
-__all__ = ["ANSWER_TOKENS", "DEFAULT_ANSWERS", "DEFAULT_ROWS", "RANKINGS", "REWARD_PROMPTS", "Options", "Task"]
+__all__ = ["DEFAULT_ANSWERS", "DEFAULT_ROWS", "RANKINGS", "Options", "Rules", "Task"]
 
 DEFAULT_ANSWERS = 3
-ANSWER_TOKENS = 64
-REWARD_PROMPTS = 100
 
 
 @dataclass(frozen=True)
@@ -21,16 +19,28 @@ class Task:
     max_new_tokens: int
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Options:
     """All that a run's scores depend on, beside the run."""
 
-    rows: int
-    answers: int
-    data: str | None
-    task: Task | None
-    trust_code: bool
+    rows: int = DEFAULT_ROWS
+    data: str | None = None
+    task: Task | None = None
+    trust_code: bool = False
+    retain: str | None = None  # None: each run's own retain.path
+    # A round of a race answers only this many of the choosing prompts, and skips the log-probs unless it ranks by them.
+    round_prompts: int | None = None
+    log_probs: bool = True
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "Options":
         return replace(cls(**stored), task=Task(**stored["task"]) if stored["task"] else None)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rules:
+    """How scored runs are ranked. A change of these scores nothing again."""
+
+    by: str | None = None  # None: the first of `RANKINGS` that the rows have
+    allow_flagged: bool = False
+    retain_limit: float | None = None  # None: each run's own retain.limit, or else the default for its start

@@ -50,4 +50,6 @@ def training_keys(config: RunConfig) -> dict[str, Any]:
             incidental += (f"{key}.",)
         elif not (key.startswith(incidental) or dataclasses.is_dataclass(value) or has_sections):
             keys[key] = json.loads(json.dumps(value, default=str))
+    if not config.retain.weight:  # the prompts then only measure
+        del keys["retain.path"]
     return keys

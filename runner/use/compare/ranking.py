@@ -7,13 +7,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from runner.core.errors import Refusal
-from runner.methods.online import OnlineMethod
-from runner.use.compare.contestants import Contestant, Line, contestants_of, halves, measure_all
+from runner.use.compare.answers import AnswerReader, gain_net_of_length
+from runner.use.compare.choice import change, chosen_line, in_order
+from runner.use.compare.contestants import NET_GAIN, Contestant, Line, contestants_of, halves, measure_all
 from runner.use.compare.entries import Entry
-from runner.use.compare.flags import damage
-from runner.use.compare.measures import MEASURES, compares_across_prompts, shortfall
-from runner.use.compare.options import RANKINGS
-from runner.use.compare.scores import ModelScores, RunScores
+from runner.use.compare.evidence import describe_evidence
+from runner.use.compare.flags import answer_flags, forgetting_flags
+from runner.use.compare.measures import MEASURES, Bootstrap, compares_across_prompts
+from runner.use.compare.options import RANKINGS, Rules, Task
+from runner.use.compare.scores import ModelScores, Question, RunScores
 from runner.use.compare.verdict import Verdict, decide
 
 TUNED_NAME = re.compile(r"instruct|chat|[-_](it|sft|dpo)\b|^final$", re.IGNORECASE)
@@ -24,12 +26,13 @@ class Ranking:
     title: str
     by: str | None  # None: the rows have nothing to measure
     lines: list[Line]
-    prompts: dict[str, str]
+    questions: dict[str, Question]  # the prompts that every model has answered
     rows: int
     contestants: list[Contestant]  # in the order of the choosing prompts
     halves: tuple[int, int]  # how many prompts there are to choose on, and to report on
     verdict: Verdict | None
     notes: list[str]
+    choice: Line | None = None  # the run to use. None: the start
 
     @property
     def measures(self) -> list[str]:
@@ -39,13 +42,13 @@ class Ranking:
 Scored = tuple[Entry, RunScores]
 
 
-def rank(entries: Sequence[Entry], by: str | None, *, allow_flagged: bool = False) -> list[Ranking]:
-    """One ranking for each set of runs that can be compared."""
+def rank(entries: Sequence[Entry], rules: Rules, task: Task | None = None) -> list[Ranking]:
+    """One ranking for each set of runs that can be compared. `task` has the rewards that scored them."""
     groups: list[tuple[set[str], list[Scored]]] = []
     for entry, scores in ((entry, entry.scores) for entry in entries if entry.scores):
         own = set(scores.trained.rows)
         for shared, members in groups:
-            is_same_kind = (members[0][1].start is None) == (scores.start is None)
+            is_same_kind = _kind(members[0][1]) == _kind(scores)
             is_edited = any(_was_edited_between(entry, other) for other, _ in members)
             if is_same_kind and not is_edited and 2 * len(shared & own) >= min(len(shared), len(own)):
                 shared &= own
@@ -54,11 +57,11 @@ def rank(entries: Sequence[Entry], by: str | None, *, allow_flagged: bool = Fals
         else:
             groups.append((own, [(entry, scores)]))
     unscored = [entry for entry in entries if not entry.scores]
-    rankings = [_ranking(sorted(shared), members, by, unscored, allow_flagged) for shared, members in groups]
-    if by and rankings and all(ranking.by != by for ranking in rankings):
+    rankings = [_ranking(sorted(shared), members, rules, task, unscored) for shared, members in groups]
+    if (by := rules.by) and rankings and all(ranking.by != by for ranking in rankings):
         options = dict.fromkeys(name for ranking in rankings for name in ranking.measures if name in RANKINGS)
         raise Refusal(f"{by} cannot be measured on these rows. They have: {', '.join(options) or 'nothing'}.")
-    kinds = [members[0][1].start is None for _, members in groups]
+    kinds = [_kind(members[0][1]) for _, members in groups]
     was_edited = any(_was_edited_between(a[0][0], b[0][0]) for _, a in groups for _, b in groups)
     cause = "The data was edited between these runs" if was_edited else "The runs had different evaluation data"
     for ranking, kind in zip(rankings, kinds, strict=True):
@@ -71,6 +74,11 @@ def rank(entries: Sequence[Entry], by: str | None, *, allow_flagged: bool = Fals
     return rankings
 
 
+def _kind(scores: RunScores) -> tuple[bool, bool]:
+    """Reward models are ranked apart, and so are runs whose answers could not be written."""
+    return scores.start is None, bool(scores.questions)
+
+
 def _was_edited_between(one: Entry, other: Entry) -> bool:
     """They name the same data, and read different data."""
     if not (one.config and other.config and one.sources and other.sources) or one.sources == other.sources:
@@ -79,12 +87,11 @@ def _was_edited_between(one: Entry, other: Entry) -> bool:
     return first == second
 
 
-def _ranking(
-    keys: list[str], members: list[Scored], wanted: str | None, unscored: list[Entry], allow_flagged: bool
-) -> Ranking:
+def _ranking(keys: list[str], members: list[Scored], rules: Rules, task: Task | None, unscored: list[Entry]) -> Ranking:
     first = members[0][1]
     rows = [first.trained.rows[key] for key in keys]
     runs, starts = _lines(members, keys)
+    reader = _read_answers(runs + starts, keys, members)
     choosing, reporting = halves(runs[0], keys)
     kind = {"is_reward_model": first.start is None, "across": compares_across_prompts(rows)}
     measured = (measure_all(runs + starts, part, **kind) for part in (keys, choosing, reporting))
@@ -92,39 +99,79 @@ def _ranking(
         # A measure that few prompts have may lie all in one half. It then has nothing left to report on.
         line.measures, line.choosing = whole, whole | chosen
         line.reporting = {name: value for name, value in reported.items() if name in chosen}
-        line.shortfall = shortfall([line.scores.rows[key] for key in choosing])
-        if line.entry and line.start:
-            imitates = not (line.entry.config and isinstance(line.entry.config.rl_method, OnlineMethod))
-            line.flag = damage(line.scores, line.start.scores, choosing, imitates=imitates)
-
-    usable = [name for name in RANKINGS if all(name in line.measures for line in runs)]
-    order = sorted(usable, key=lambda name: name != wanted)
-    by, contestants, verdict = order[0] if order else None, contestants_of(runs), None
-    lines = sorted(
-        starts + runs,
-        key=lambda line: [bool(line.flag) and not allow_flagged, *(-line.measures[name].value for name in order)],
-    )
-    if by:
-        runs = [line for line in lines if line.entry]
-        for place, line in enumerate(runs, 1):
-            line.rank = place
-        for line in lines:
-            line.gap = None if line is runs[0] else line.measures[by] - runs[0].measures[by]
-        contestants.sort(key=lambda each: each.standing(order, allow_flagged=allow_flagged))
-        tried = [entry for entry, _ in members] + [entry for entry in unscored if entry.status != "unfinished"]
-        verdict = decide(contestants, order, tried, allow_flagged=allow_flagged)
+    for line in runs:
+        _flag(line, rules.retain_limit, len(reader.questions))
 
     def prompts_of(part: Sequence[str]) -> int:
         return len({first.trained.rows[key].prompt for key in part})
 
+    usable = [name for name in RANKINGS if all(name in line.measures for line in runs)]
+    by = rules.by if rules.by in usable else next(iter(usable), None)
     title = "Reward models" if first.start is None else "Runs"
     title += f"{f' by {MEASURES[by].title}' if by else ''}, on {len(keys)} held-out rows of {prompts_of(keys)} prompts"
-    prompts = {key: text for key, text in first.prompts.items() if all(key in line.scores.answers for line in lines)}
-    notes = (
-        _notes(keys, members, lines) if by else ["These rows have no answers to score. Name a reward with --reward."]
-    )
     sizes = prompts_of(choosing), prompts_of(reporting)
-    return Ranking(title, by, lines, prompts, len(keys), contestants, sizes, verdict, notes)
+    ranking = Ranking(title, by, starts + runs, reader.questions, len(keys), contestants_of(runs), sizes, None, [])
+    if by is None:
+        ranking.notes = ["These rows have no answers to score. Name a reward with --reward."]
+        return ranking
+
+    allow_flagged = rules.allow_flagged
+    _put_in_order(ranking.lines, by, allow_flagged)
+    ranking.contestants = in_order(ranking.contestants, by, allow_flagged=allow_flagged)
+    ranking.choice = chosen_line(ranking.contestants[0], by, allow_flagged=allow_flagged)
+    tried = [entry for entry, _ in members] + [entry for entry in unscored if entry.status != "unfinished"]
+    ranking.verdict = decide(ranking.contestants, by, usable, tried, allow_flagged=allow_flagged)
+    longer_wins = Bootstrap(rows).longer_wins(rows)
+    ranking.verdict.evidence = describe_evidence(by, runs, reader, task, longer_wins and longer_wins.value)
+    ranking.notes = _notes(keys, members, ranking.lines)
+    return ranking
+
+
+def _read_answers(lines: Sequence[Line], keys: Sequence[str], members: Sequence[Scored]) -> AnswerReader:
+    """Give each line the values of its answers, on the prompts that all have answered."""
+    first = members[0][1]
+    prompts = {first.trained.rows[key].prompt for key in keys}.intersection(*(line.scores.answers for line in lines))
+    grader = next((scores.grader for _, scores in members if scores.grader), None)
+    reader = AnswerReader({key: question for key, question in first.questions.items() if key in prompts}, grader)
+    # A reward need not apply to every answer.
+    rewarded = [key for key in keys if all(line.scores.rows[key].reward is not None for line in lines)]
+    for line in lines:
+        line.per_prompt = reader.read(line.scores.answers)
+        if rewarded:
+            rows = [line.scores.rows[key] for key in rewarded]
+            line.per_prompt["reward"] = {row.prompt: row.reward or 0.0 for row in rows}
+    for line in lines:
+        if line.start and (name := line.answer_measure) and prompts >= line.per_prompt[name].keys():
+            gains, extra_tokens = (_since_start(line, line.start, measure) for measure in (name, "length"))
+            line.per_prompt[NET_GAIN] = gain_net_of_length(gains, extra_tokens)
+    return reader
+
+
+def _since_start(line: Line, start: Line, measure: str) -> dict[str, float]:
+    return {prompt: value - start.per_prompt[measure][prompt] for prompt, value in line.per_prompt[measure].items()}
+
+
+def _flag(line: Line, limit: float | None, prompts: int) -> None:
+    if forgetting := line.scores.forgetting:
+        config = line.entry and line.entry.config
+        line.retain_limit = limit or (config and config.retain.limit) or forgetting.default_limit
+    line.flags = forgetting_flags(forgetting, line.retain_limit)
+    if line.start:
+        line.flags += answer_flags(line.measures, line.start.measures, prompts)
+
+
+def _put_in_order(lines: list[Line], by: str, allow_flagged: bool) -> None:
+    """Sort the table of all runs and starts by their value on all prompts, and number the runs."""
+
+    def standing(line: Line) -> tuple[object, ...]:
+        return bool(line.flags) and not allow_flagged, -round(line.measures[by].value, 9), change(line)
+
+    lines.sort(key=standing)
+    runs = [line for line in lines if line.entry]
+    for place, line in enumerate(runs, 1):
+        line.rank = place
+    for line in lines:
+        line.gap = None if line is runs[0] else line.measures[by] - runs[0].measures[by]
 
 
 def _notes(keys: list[str], members: list[Scored], lines: list[Line]) -> list[str]:
@@ -133,12 +180,8 @@ def _notes(keys: list[str], members: list[Scored], lines: list[Line]) -> list[st
         notes.append(f"The runs had different evaluation data. Only the {len(keys)} rows held out by all are used.")
     if (most := max(scores.held_out_rows for _, scores in members)) > max(len(s.trained.rows) for _, s in members):
         notes.append(f"Only part of the {most} held-out rows is scored. --rows {most} scores all.")
-    if (
-        0
-        < (rewarded := sum(all(line.scores.rows[key].reward is not None for line in lines) for key in keys))
-        < len(keys)
-    ):
-        notes.append(f"The task reward is of {rewarded} prompts.")
+    if len({repr(scores.grader) for _, scores in members if scores.grader}) > 1:
+        notes.append(f"The runs had different training rows. The answer score is fitted to those of {members[0][0].name}.")
     if len({scores.vocabulary for _, scores in members}) > 1:
         notes.append("The models have different tokenizers: log-likelihood and drift per token are not comparable.")
     if compares_across_prompts([members[0][1].trained.rows[key] for key in keys]):
@@ -149,8 +192,9 @@ def _notes(keys: list[str], members: list[Scored], lines: list[Line]) -> list[st
 def _lines(members: list[Scored], keys: list[str]) -> tuple[list[Line], list[Line]]:
     """The runs', and those of their distinct starting models."""
 
-    def total(scores: ModelScores) -> float:
-        return sum(side.logp for key in keys for side in scores.rows[key].sides)
+    def is_same(one: ModelScores, other: ModelScores) -> bool:
+        totals = [sum(side.logp for key in keys for side in scores.rows[key].sides) for scores in (one, other)]
+        return math.isclose(*totals, rel_tol=1e-4) if any(totals) else one.answers == other.answers
 
     runs: list[Line] = []
     starts: list[tuple[str, str, Line]] = []
@@ -160,7 +204,7 @@ def _lines(members: list[Scored], keys: list[str]) -> tuple[list[Line], list[Lin
             continue
         # One model is two starts if a chat template or a plugin makes it read the rows differently.
         alike = [line for name, _, line in starts if name == scores.start_name]
-        same = (line for line in alike if math.isclose(total(line.scores), total(scores.start), rel_tol=1e-4))
+        same = (line for line in alike if is_same(line.scores, scores.start))
         tuned = is_tuned(entry, scores.start_name)
         start = next(same, None) or Line("start" if tuned else "untrained", None, scores.start, is_tuned=tuned)
         runs[-1].start = start

@@ -10,11 +10,12 @@ from runner.runs.race_record import RaceRecord
 from runner.use.compare import charts, gain_chart
 from runner.use.compare.benchmarks import Benchmarks
 from runner.use.compare.entries import Entry, differing_settings
-from runner.use.compare.measures import MEASURES, RESAMPLES
+from runner.use.compare.measures import HABITS, MEASURES, OF_ANSWERS, OF_LOG_PROBS, RESAMPLES
 from runner.use.compare.ranking import Ranking
-from runner.use.compare.tables import costs, finalists_table, finalists_title, gap_text
+from runner.use.compare.tables import finalists_table, finalists_title, run_tables
 
 PROMPT_CHARACTERS = 700
+SHOWN = (*OF_ANSWERS, *HABITS, *OF_LOG_PROBS)
 
 
 def report_html(
@@ -23,7 +24,9 @@ def report_html(
     benchmarks: Benchmarks,
     race: RaceRecord | None,
     notes: Sequence[str],
+    answers: int,
 ) -> str:
+    """`answers` is the number of held-out prompts whose answers the page shows."""
     colours, count = charts.method_colours(entries), len(entries)
     entries = [entry for entry in entries if not (race and entry.status == "stopped")]  # the race's table has those
     styles = charts.line_styles(entries, colours)
@@ -39,7 +42,7 @@ def report_html(
         entries=entries,
         notes=notes,
         measures=MEASURES,
-        explained=[name for name in MEASURES if any(name in ranking.measures for ranking in rankings)],
+        explained=[name for name in SHOWN if any(name in ranking.measures for ranking in rankings)],
         resamples=RESAMPLES,
         settings=differing_settings(entries),
         count=count,
@@ -53,19 +56,23 @@ def report_html(
         finalists_table=finalists_table,
         finalists_title=finalists_title,
         frame=charts,
-        costs=costs,
-        gap_text=gap_text,
-        gap_bars=_gap_bars,
+        run_tables=run_tables,
+        shown_prompts=[_most_changed_prompts(ranking, answers) for ranking in rankings],
+        shows_answers=answers > 0,
         shortened=_shortened,
     )
     return printable(page)
 
 
-def _gap_bars(ranking: Ranking) -> list[tuple[float, ...]]:
-    """For each line: zero, the interval's ends and the gap, as percentages of one axis."""
-    spans = [(0.0, *line.gap.interval, line.gap.value) if line.gap else (0.0,) * 4 for line in ranking.lines]
-    low, high = min(map(min, spans)), max(map(max, spans))
-    return [tuple(round(5 + 90 * (value - low) / (high - low or 1), 1) for value in span) for span in spans]
+def _most_changed_prompts(ranking: Ranking, count: int) -> list[str]:
+    """Return the prompts on which the first contestant gained most and lost most, in turn."""
+    line, prompts = ranking.contestants[0].lines[0], list(ranking.questions)
+    if not (line.start and (name := line.answer_measure)):
+        return prompts[:count]
+    own, start = line.per_prompt[name], line.start.per_prompt[name]
+    by_gain = sorted((prompt for prompt in prompts if prompt in own), key=lambda prompt: start[prompt] - own[prompt])
+    from_both_ends = [prompt for pair in zip(by_gain, reversed(by_gain), strict=True) for prompt in pair]
+    return list(dict.fromkeys(from_both_ends))[:count]
 
 
 def _shortened(text: str) -> str:

@@ -10,12 +10,14 @@ import xxhash
 
 from runner.core.files import write_whole
 from runner.runs.folder import RunFolder
+from runner.runs.model_card import CARD_NAME
+from runner.use.compare.grader import Grader
 from runner.use.compare.options import Options
 from runner.use.compare.provenance import stored_inputs
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -36,11 +38,49 @@ class ScoredRow:
     reward: float | None = None  # of the model's own answer
 
 
+@dataclass(frozen=True)
+class Question:
+    """A held-out prompt that the models answer, with the answers that the data gives to it."""
+
+    text: str
+    chosen: list[str]
+    rejected: list[str]
+    columns: dict[str, Any] = field(default_factory=dict)  # the row's, where a judge will read them
+
+
+@dataclass(frozen=True)
+class Answer:
+    """A model's greedy answer."""
+
+    text: str
+    tokens: int
+    has_ended: bool  # False: it was cut off at the limit
+
+
+@dataclass(frozen=True)
+class ChangedAnswer:
+    """A prompt outside the task, with the start's answer and the trained model's."""
+
+    prompt: str
+    before: str
+    after: str
+    kl: float
+
+
+@dataclass(frozen=True)
+class Forgetting:
+    kl: float  # from the start, in nats for each token of the start's answers
+    default_limit: float
+    origin: str  # of the prompts, as in `Retained`
+    prompts: int
+    most_changed: list[ChangedAnswer] = field(default_factory=list)
+
+
 @dataclass
 class ModelScores:
     rows: dict[str, ScoredRow]
-    answers: dict[str, str] = field(default_factory=dict)  # by prompt
-    degenerate: float | None = None  # the share of its answers that are empty or loop
+    answers: dict[str, Answer] = field(default_factory=dict)  # by prompt
+    forgetting: Forgetting | None = None
 
 
 @dataclass
@@ -49,9 +89,12 @@ class RunScores:
     start: ModelScores | None  # None for a reward model, whose head starts random
     start_name: str  # empty for a whole model from elsewhere, which stands in for its own start
     vocabulary: str
-    prompts: dict[str, str]  # the text of those with answers
+    questions: dict[str, Question]  # by prompt
     held_out_rows: int
     notes: list[str]
+    grader: Grader | None = None
+    # The tokens that scoring computed, by a name for each piece of work. Runs that share a start share that name.
+    tokens: dict[str, int] = field(default_factory=dict)
 
 
 def is_choosing(prompt: str) -> bool:
@@ -60,57 +103,97 @@ def is_choosing(prompt: str) -> bool:
 
 
 def file_marks(path: Path) -> list[Any]:
-    """Changes when a file below `path` does, and survives a copy that keeps times."""
+    """Changes when a file below `path` does, and survives a copy that keeps times. A model's card does not count."""
     files = [path] if path.is_file() else sorted(file for file in path.rglob("*") if file.is_file())
-    return [[file.name, file.stat().st_size, int(file.stat().st_mtime)] for file in files]
+    return [[file.name, file.stat().st_size, int(file.stat().st_mtime)] for file in files if file.name != CARD_NAME]
 
 
 def _file(folder: RunFolder, options: Options, pause: int | None) -> Path:
-    """Two rounds of a short race can end at one step, and only the later has answers."""
-    at_pause = f"scores-step-{pause}{'-answers' if options.answers else ''}.json"
+    if pause is not None:  # two rounds of a short race can end at one step
+        return folder.path / f"scores-step-{pause}-prompts-{options.round_prompts}.json"
     # After an edit of the data, the held-out rows cannot be scored again, so other rows must not take their place.
-    at_end = "scores-other-data.json" if options.data else "scores.json"
-    return folder.path / (at_end if pause is None else at_pause)
+    return folder.path / ("scores-other-data.json" if options.data else "scores.json")
 
 
 def _key(folder: RunFolder, options: Options, pause: int | None) -> str:
-    """Scores are of the held-out rows as they were when first scored. Only `--data` is looked at again."""
-    named = [options.data or "", *(options.task.rewards if options.task else [])]
-    files = [name.rpartition(":")[0] if ".py:" in name else name.removeprefix("judge:") for name in named]
-    paths = [Path(name) for name in files if name.startswith("/")]
+    """Scores are of the held-out rows as they were when first scored. Only files that options name are read again."""
+    config = folder.read_config()
+    retain = options.retain or config.retain.path
+    named = [options.data or "", retain or "", *(options.task.rewards if options.task else [])]
+    # A judge's file is left out, because its verdicts are not part of the scores.
+    files = [name.rpartition(":")[0] if ".py:" in name else name for name in named]
+    marks = [file_marks(Path(name)) for name in files if name.startswith("/")]
+    asked = asdict(options) | {"retain": retain}
     if pause is not None:  # they outlive the checkpoint, and config.yaml changes with each round
-        return json.dumps([asdict(options), [file_marks(path) for path in paths], stored_inputs(folder)])
-    marks = [file_marks(path) for path in (folder.final, *paths)]
-    marks.append([xxhash.xxh3_64_hexdigest(folder.config_file.read_bytes())])
-    has_code = bool(folder.read_config().plugins)
-    return json.dumps([asdict(options) | {"trust_code": options.trust_code and has_code}, marks])
+        return json.dumps([asked, marks, stored_inputs(folder)])
+    marks += [file_marks(folder.final), [xxhash.xxh3_64_hexdigest(folder.config_file.read_bytes())]]
+    return json.dumps([asked | {"trust_code": options.trust_code and bool(config.plugins)}, marks])
+
+
+def _rows_from(stored: dict[str, Any]) -> dict[str, ScoredRow]:
+    return {
+        key: ScoredRow(row["prompt"], [Side(**side) for side in row["sides"]], row["reward"])
+        for key, row in stored["rows"].items()
+    }
+
+
+def _model_from(stored: dict[str, Any]) -> ModelScores:
+    scores = ModelScores(_rows_from(stored), {key: Answer(**answer) for key, answer in stored["answers"].items()})
+    if forgetting := stored["forgetting"]:
+        changed = [ChangedAnswer(**each) for each in forgetting["most_changed"]]
+        scores.forgetting = Forgetting(**forgetting | {"most_changed": changed})
+    return scores
+
+
+def _run_from(stored: dict[str, Any]) -> RunScores:
+    parts = {
+        "trained": _model_from(stored["trained"]),
+        "start": stored["start"] and _model_from(stored["start"]),
+        "questions": {key: Question(**question) for key, question in stored["questions"].items()},
+        "grader": stored["grader"] and Grader(**stored["grader"]),
+    }
+    return RunScores(**stored | parts)
 
 
 def read_scores(folder: RunFolder, options: Options, pause: int | None = None) -> RunScores | None:
     """None for a file that is absent, damaged, of another format or made with other options."""
-
-    def model(stored: dict[str, Any]) -> ModelScores:
-        rows = {
-            name: ScoredRow(row["prompt"], [Side(**side) for side in row["sides"]], row["reward"])
-            for name, row in stored["rows"].items()
-        }
-        return ModelScores(rows, stored["answers"], stored.get("degenerate"))
-
     try:
         stored = json.loads(_file(folder, options, pause).read_text(encoding="utf-8"))
         if (stored.pop("format_version"), stored.pop("key")) != (FORMAT_VERSION, _key(folder, options, pause)):
             return None
-        models = {"trained": model(stored["trained"]), "start": stored["start"] and model(stored["start"])}
-        return RunScores(**stored | models)
+        return _run_from(stored)
     except (OSError, ValueError, KeyError, TypeError, AttributeError):
         return None
 
 
-def write_scores(folder: RunFolder, options: Options, scores: RunScores, pause: int | None = None) -> None:
-    key = _key(folder, options, pause)
+def read_first_format(folder: RunFolder) -> RunScores | None:
+    """Return the log-probs and rewards in a scores.json of format 1, if they are of the run's present final/."""
     try:
-        write_whole(
-            _file(folder, options, pause), json.dumps({"format_version": FORMAT_VERSION, "key": key, **asdict(scores)})
-        )
+        stored = json.loads((folder.path / "scores.json").read_text(encoding="utf-8"))
+        marks = json.loads(stored["key"])[1][0]
+        if stored["format_version"] != 1 or [m for m in marks if m[0] != CARD_NAME] != file_marks(folder.final):
+            return None
+        trained, start = (stored[name] and ModelScores(_rows_from(stored[name])) for name in ("trained", "start"))
+        return RunScores(trained, start, stored["start_name"], stored["vocabulary"], {}, stored["held_out_rows"], [])
+    except (OSError, ValueError, LookupError, TypeError):
+        return None
+
+
+def write_scores(folder: RunFolder, options: Options, scores: RunScores, pause: int | None = None) -> None:
+    stored = {"format_version": FORMAT_VERSION, "key": _key(folder, options, pause), **asdict(scores)}
+    try:
+        write_whole(_file(folder, options, pause), json.dumps(stored, default=str))
     except OSError as error:
         log.info("The scores of %s cannot be kept for next time: %s.", folder.path, error.strerror)
+
+
+def scoring_tokens(folder: RunFolder) -> dict[str, int]:
+    """Return the tokens that all the stored scores of a run took, by the name of each piece of work."""
+    tokens: dict[str, int] = {}
+    for file in sorted(folder.path.glob("scores*.json")):
+        try:
+            stored = json.loads(file.read_text(encoding="utf-8"))["tokens"]
+        except (OSError, ValueError, KeyError):  # damaged, or of the first format
+            continue
+        tokens |= {str(file) if name == "trained" else name: count for name, count in stored.items()}
+    return tokens

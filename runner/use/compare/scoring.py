@@ -1,24 +1,21 @@
-"""Scores a run, and the model that it started from, on its held-out rows."""
+"""Has a run, and the model that it started from, answer its held-out prompts and score their given answers."""
 
 import gc
-import json
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, replace
-from itertools import zip_longest
+from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
+from itertools import groupby, zip_longest
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
-import xxhash
 from transformers import TrainerState
 
+from runner.config.retain import RetainConfig
 from runner.core.errors import Refusal
-from runner.core.files import read_json, write_whole
-from runner.core.group import Group
 from runner.core.row import Branch, Row
-from runner.data.prepare import held_out
+from runner.data.store import cached
 from runner.data.tokenizer import stop_token_ids
 from runner.methods.grpo import GRPO
 from runner.methods.online import OnlineMethod
@@ -27,170 +24,245 @@ from runner.models.trained import TrainedModel
 from runner.rollout.frozen import frozen_generator
 from runner.rollout.generator import Generator, Sampling
 from runner.rollout.player import Player
+from runner.rollout.retained import Retained, StartRecorder
 from runner.rollout.rewards import RewardRegistry
-from runner.rollout.samples import Sample
 from runner.scoring.frozen import FrozenScorer
-from runner.use.compare.flags import PROBE_PROMPTS, is_degenerate
-from runner.use.compare.options import ANSWER_TOKENS, REWARD_PROMPTS, Options, Task
-from runner.use.compare.provenance import check_data_is_unchanged, stored_inputs
-from runner.use.compare.scores import ModelScores, RunScores, ScoredRow, Side, is_choosing
+from runner.use.compare.forgetting import ForgettingMeter
+from runner.use.compare.grader import Grader
+from runner.use.compare.grader_fit import fit_grader
+from runner.use.compare.held_rows import (
+    HeldRow,
+    answer_ids,
+    as_text,
+    goodness,
+    held_rows,
+    rows_of_the_task,
+    rows_to_fit,
+    short_hash,
+)
+from runner.use.compare.options import Options, Task
+from runner.use.compare.provenance import stored_inputs
+from runner.use.compare.scores import Answer, Forgetting, ModelScores, Question, RunScores, ScoredRow, Side, is_choosing
+
+T = TypeVar("T")
 
 WORTH_COLLECTING = 2**24  # bytes
+JUDGED_PROMPTS = 100  # each costs two verdicts for every model
+# Where nothing can score an answer, a few are written for the report and the flags.
+UNSCORED_PROMPTS, UNSCORED_TOKENS = 8, 64
+MOST_ANSWER_TOKENS = 1024
+FEWEST_RETAINED_IN_A_ROUND = 12
 
 
 @dataclass(frozen=True)
-class HeldRow:
-    key: str
-    prompt: str
-    group: Group
+class Exam:
+    """What each model is given."""
+
+    rows: list[HeldRow]  # whose given answers it scores
+    asked: list[HeldRow]  # one row for each prompt that it answers
+    task: Task | None = None
+    max_new_tokens: int = UNSCORED_TOKENS
 
 
 @dataclass
 class ModelOutputs:
-    """What one model makes of the rows."""
+    """What one model makes of an exam, as plain data."""
 
-    logps: list[list[np.ndarray]]
-    answers: dict[str, str]
-    rewards: dict[str, float | None]
-    degenerate: float | None = None
-    unreadable: float = 0.0  # the share of a judge's verdicts
+    logps: dict[str, list[list[float]]] = field(default_factory=dict)  # by row, for each token of each given answer
+    answers: dict[str, dict[str, Any]] = field(default_factory=dict)  # by prompt, the fields of an `Answer`
+    rewards: dict[str, float | None] = field(default_factory=dict)  # by row
+    tokens: int = 0  # computed for all that
+    retained: dict[str, Any] | None = None  # a start's `Retained`
 
 
-def _hash(value: Any) -> str:
-    return xxhash.xxh3_64_hexdigest(json.dumps(value, sort_keys=True, default=str).encode())
+class LoadedModel:
+    """A model in memory, which answers prompts and scores given answers."""
+
+    def __init__(self, run: TrainedModel, model: Any) -> None:
+        self.run, self.size = run, model.get_memory_footprint()
+        self.frozen = FrozenScorer(model, DTYPES[run.hardware_here.compute_dtype], str(run.saved.path))
+        self.stop_ids = stop_token_ids(run.tokenizer, getattr(model, "generation_config", None))
+
+    @cached_property
+    def generator(self) -> Generator:
+        return frozen_generator(self.frozen)
+
+    def sit(self, exam: Exam, rewards: RewardRegistry) -> ModelOutputs:
+        outputs = ModelOutputs()
+        if exam.asked:
+            self._answer(exam, rewards, outputs)
+        groups = [row.group for row in exam.rows]
+        given = [Row(g.prompt_ids, [Branch("given", c.ids, c.trained) for c in g.completions]) for g in groups]
+        if any(row.branches for row in given):
+            for row, sides in zip(exam.rows, self.frozen(given), strict=True):
+                outputs.logps[row.key] = [_finite(side).tolist() for side in sides]
+            outputs.tokens += sum(group.tokens for group in groups)
+        return outputs
+
+    def _answer(self, exam: Exam, rewards: RewardRegistry, outputs: ModelOutputs) -> None:
+        """Answer with the run's tools, if it has any and they count for a reward. A judge gives its verdicts later."""
+        run, task = self.run, exam.task
+        config = replace(run.config, hardware=run.hardware_here)
+        weighted = zip(task.rewards, task.weights, strict=True) if task else ()
+        own = [(entry, weight) for entry, weight in weighted if not rewards.judge_file(entry)]
+        functions = rewards.load([entry for entry, _ in own], config, torch.device(config.hardware.device))
+        player = Player((task and _with_tools(run)) or GRPO(), run.tokenizer, config.data, self.stop_ids, functions)
+        sampling = Sampling(self.stop_ids, exam.max_new_tokens, temperature=0.0)
+        groups, before = [row.group for row in exam.asked], self.generator.tokens_computed
+        samples, _ = player.play(self.generator, groups, [[0]] * len(groups), 1, sampling, TrainerState())
+        outputs.tokens += self.generator.tokens_computed - before
+        for row, (sample,) in zip(exam.asked, samples, strict=True):
+            _finite(np.array(sample.logps or []))
+            outputs.answers[row.prompt] = asdict(Answer(sample.text, len(sample.ids), not sample.cut_off))
+            # An environment's own reward comes last, with weight 1.
+            terms = zip_longest([weight for _, weight in own], sample.rewards, fillvalue=1.0)
+            values = [weight * reward for weight, reward in terms if reward is not None]
+            outputs.rewards[row.key] = sum(values) if values else None
+
+
+def _finite(values: np.ndarray) -> np.ndarray:
+    if not np.isfinite(values).all():
+        raise Refusal("Its model gives values that are not finite. Train with a lower train.lr.")
+    return values
+
+
+def _using(run: TrainedModel, load: Callable[[], Any], work: Callable[[LoadedModel], T]) -> T:
+    """Load a model for some work, and give its memory back afterwards."""
+    model = LoadedModel(run, load())
+    result, size = work(model), model.size
+    del model
+    if size > WORTH_COLLECTING:
+        gc.collect()  # hooks tie a model into cycles, and the next one needs its memory
+    return result
 
 
 class Evaluator:
-    """Scores runs one after another. Each starting model is scored once, however many runs share it."""
+    """Scores runs one after another. Each start is scored, and each grader fitted, once for all that share it."""
 
     def __init__(self, options: Options, rewards: RewardRegistry, shared: Path | None = None) -> None:
         """Through the folder `shared`, the jobs of a sweep do the same across their processes."""
         self.options, self.rewards, self.shared = options, rewards, shared
-        self._starts: dict[str, ModelOutputs] = {}
+        self._known: dict[str, dict[str, Any]] = {}
 
-    def score(self, run: TrainedModel, *, choosing_only: bool = False) -> RunScores:
-        config, tokenizer, notes = run.config, run.tokenizer, []
-        every = self._held_rows(run)
+    def score(self, run: TrainedModel) -> RunScores:
+        every = held_rows(run, self.options.data)
         rows = every[: self.options.rows]
-        if choosing_only:
-            rows = [row for row in rows if is_choosing(row.prompt)] or rows
-        # One row stands for each prompt that the models answer.
-        asked = list({row.prompt: row for row in reversed(rows) if row.group.prompt_ids}.values())[::-1]
-        task = None if config.rl_method.scalar_head or not asked else self.options.task
-        if task and _with_tools(run) and not self.options.trust_code:
-            task, notes = None, ["No task reward: a run's tools are code. Add --trust-code to run them."]
+        scores = RunScores(ModelScores({}), None, "", short_hash(run.tokenizer.get_vocab()), {}, len(every), [])
+        if run.config.rl_method.scalar_head:
+            rows = self._of_this_round(rows)
+            own = _using(run, run.load, lambda model: model.sit(Exam(rows, []), self.rewards))
+            scores.trained, scores.tokens = _model_scores(rows, own, own), {"trained": own.tokens}
+        else:
+            self._score_language_model(run, rows, scores)
+        return scores
+
+    def _score_language_model(self, run: TrainedModel, rows: list[HeldRow], scores: RunScores) -> None:
+        task, scores.notes = self._usable_task(run, rows)
+        whole, questions = self._exam(run, rows, task)
+        start, scores.start_name = None, start_name(run)
+        if scores.start_name:
+            key, start = self._start(run, whole)
+            scores.tokens[key] = start.tokens
+        exam, rows = self._part_for_this_round(whole)
+        retained = Retained.from_dict(start.retained) if start and start.retained else None
+
+        def examine(model: LoadedModel) -> tuple[ModelOutputs, Forgetting | None]:
+            outputs = model.sit(exam, self.rewards)
+            if not (retained and retained.answers):
+                return outputs, None
+            count = self.options.round_prompts and max(self.options.round_prompts // 2, FEWEST_RETAINED_IN_A_ROUND)
+            meter = ForgettingMeter(retained, run.tokenizer, model.stop_ids)
+            forgetting, tokens = meter.measure(model.frozen.scorer, model.generator, count)
+            _finite(np.array(forgetting.kl))
+            outputs.tokens += tokens
+            return outputs, forgetting
+
+        own, forgetting = _using(run, run.load, examine)
+        scores.questions = {row.prompt: questions[row.prompt] for row in exam.asked}
+        scores.trained = replace(_model_scores(rows, own, start or own), forgetting=forgetting)
+        scores.start = _model_scores(rows, _limited_to(own, start or own), start or own)
+        scores.tokens["trained"] = own.tokens
+        if any(question.chosen for question in questions.values()):
+            scores.grader = self._grader(run)
+
+    def _usable_task(self, run: TrainedModel, rows: Sequence[HeldRow]) -> tuple[Task | None, list[str]]:
+        """Return the task's rewards, or a note on why they cannot score this run."""
+        task, prompted = self.options.task, [row for row in rows if row.group.prompt_ids]
+        if not (task and prompted):
+            return None, []
+        if _with_tools(run) and not self.options.trust_code:
+            return None, ["No task reward: a run's tools are code. Add --trust-code to run them."]
+        try:
+            self.rewards.check(task.rewards, prompted[0].group.extras)
+        except Refusal as error:
+            return None, [f"No task reward: {error}"]
+        return task, []
+
+    def _exam(self, run: TrainedModel, rows: list[HeldRow], task: Task | None) -> tuple[Exam, dict[str, Question]]:
+        """Ask every prompt whose answer can be scored, with room for an answer as long as the chosen ones."""
+        stop_ids = stop_token_ids(run.tokenizer)
+        has_judge = task is not None and any(map(self.rewards.judge_file, task.rewards))
+        asked, questions = [], {}
+        for prompt, alike in groupby((row for row in rows if row.group.prompt_ids), lambda row: row.prompt):
+            first, *others = alike
+            text = as_text([row.group for row in (first, *others)], run.tokenizer, stop_ids)
+            columns = first.group.extras if has_judge else {}
+            questions[prompt] = Question(text.prompt, text.good, text.bad, columns)
+            asked.append(first)
         if task:
-            try:
-                self.rewards.check(task.rewards, asked[0].group.extras)
-            except Refusal as error:
-                task, notes = None, [f"No task reward: {error}"]
-        count = self.options.answers and max(self.options.answers, PROBE_PROMPTS)
-        if task:
-            count = max(count, REWARD_PROMPTS // (2 if choosing_only else 1))
-        asked = [] if config.rl_method.scalar_head else asked[:count]
+            return Exam(rows, asked[: JUDGED_PROMPTS if has_judge else None], task, task.max_new_tokens), questions
+        if not (graded := [row for row in asked if questions[row.prompt].chosen]):
+            return Exam(rows, asked[:UNSCORED_PROMPTS]), questions
+        lengths = [len(answer_ids(completion, stop_ids)) for row in rows for completion in row.group.completions]
+        room = min(round(1.5 * np.percentile(lengths, 95)) + 8, MOST_ANSWER_TOKENS)
+        return Exam(rows, graded, None, room), questions
 
-        def read(load: Callable[[], Any]) -> ModelOutputs:
-            model = load()
-            outputs, size = self._read(run, model, tokenizer, rows, asked, task), model.get_memory_footprint()
-            del model
-            if size > WORTH_COLLECTING:
-                gc.collect()  # hooks tie a model into cycles, and the next one needs its memory
-            return outputs
+    def _of_this_round(self, rows: list[HeldRow]) -> list[HeldRow]:
+        """Return the rows of the first few choosing prompts in a round of a race, and else all."""
+        if self.options.round_prompts is None:
+            return rows
+        prompts = list(dict.fromkeys(row.prompt for row in rows))
+        kept = set(([*filter(is_choosing, prompts)] or prompts)[: self.options.round_prompts])
+        return [row for row in rows if row.prompt in kept]
 
-        trained, start, name = read(run.load), None, start_name(run)
-        if not config.rl_method.scalar_head:
-            work = [[(row.key, row.group) for row in rows], task, len(asked), self.options.answers, _with_tools(run)]
-            start = self._start(_hash([_start_identity(run), work]), lambda: read(run.load_start)) if name else trained
-        for outputs, whose in ((trained, (run.saved.run or run.saved).path.name), (start, "the start")):
-            if outputs and outputs.unreadable:
-                notes.append(f"{outputs.unreadable:.0%} of the judge's verdicts on {whose} could not be read.")
-        return RunScores(
-            trained=_scores(rows, trained, start or trained),
-            start=_scores(rows, start, start) if start else None,
-            start_name=name,
-            vocabulary=_hash(tokenizer.get_vocab()),
-            prompts={row.prompt: _prompt_text(row.group, tokenizer) for row in asked[: self.options.answers]},
-            held_out_rows=len(every),
-            notes=notes,
-        )
+    def _part_for_this_round(self, whole: Exam) -> tuple[Exam, list[HeldRow]]:
+        """Return the trained model's exam, and the rows that its scores are of."""
+        if self.options.round_prompts is None:
+            return whole, whole.rows
+        is_by_answers = not self.options.log_probs and bool(whole.asked)
+        rows = self._of_this_round(whole.asked if is_by_answers else whole.rows)
+        prompts = {row.prompt for row in rows}
+        asked = [row for row in whole.asked if row.prompt in prompts]
+        return replace(whole, rows=[] if is_by_answers else rows, asked=asked), rows
 
-    def _start(self, key: str, compute: Callable[[], ModelOutputs]) -> ModelOutputs:
-        file = self.shared and self.shared / f"start-{key}.json"
-        if key not in self._starts and file and file.exists():
-            with suppress(Refusal):
-                stored = read_json(file)
-                logps = [[np.array(side) for side in row] for row in stored.pop("logps")]
-                self._starts[key] = ModelOutputs(logps, **stored)
-        if key not in self._starts:
-            self._starts[key] = compute()
-            if file:
-                file.parent.mkdir(exist_ok=True)
-                write_whole(file, json.dumps(vars(self._starts[key]), default=np.ndarray.tolist))
-        return self._starts[key]
+    def _once(self, name: str, identity: object, compute: Callable[[], dict[str, Any]]) -> tuple[str, dict[str, Any]]:
+        """Return a key for the result, and the result. One job of a sweep computes it while the others wait."""
+        key = f"{name}-{short_hash(identity)}"
+        if key not in self._known:
+            self._known[key] = cached(self.shared, name, key, lambda _: compute())[1] if self.shared else compute()
+        return key, self._known[key]
 
-    def _held_rows(self, run: TrainedModel) -> list[HeldRow]:
-        """In an order that depends on their text alone, with a prompt's rows together."""
-        config, tokenizer = run.config, run.tokenizer
-        if path := self.options.data:
-            origin: dict[str, Any] = dict.fromkeys(("config", "split", "revision", "eval_split"))
-            config = replace(config, data=replace(config.data, path=path, eval_path=path, mix=[], **origin))
-        if config.cache_dir and not Path(config.cache_dir).is_dir():  # the run's was on another machine
-            config = replace(config, cache_dir=None)
-        rows = {}
-        for group in held_out(config, tokenizer):
-            texts = ["".join(tokenizer.decode(c.ids, skip_special_tokens=True).split()) for c in group.completions]
-            key = _hash([group.extras, texts, [completion.label for completion in group.completions]])
-            rows[key] = HeldRow(key, _hash(group.extras.get("prompt") or texts), group)
-        if not self.options.data and run.saved.run:  # afterwards, so that an edit in between is seen too
-            check_data_is_unchanged(run.saved.run, config)
-        if not rows:
-            raise Refusal("None of its held-out rows is within data.max_length. Name other rows with --data.")
-        return sorted(rows.values(), key=lambda row: (row.prompt, row.key))
+    def _start(self, run: TrainedModel, exam: Exam) -> tuple[str, ModelOutputs]:
+        config = replace(run.config, retain=RetainConfig(self.options.retain or run.config.retain.path))
+        stop_ids = stop_token_ids(run.tokenizer)
+        recorder = StartRecorder(config, run.tokenizer, stop_ids, rows_of_the_task(run), "measuring")
 
-    def _read(
-        self,
-        run: TrainedModel,
-        model: Any,
-        tokenizer: Any,
-        rows: Sequence[HeldRow],
-        asked: Sequence[HeldRow],
-        task: Task | None,
-    ) -> ModelOutputs:
-        hardware = run.hardware_here
-        outputs = ModelOutputs([], {}, {})
-        scorer = FrozenScorer(model, DTYPES[hardware.compute_dtype], str(run.saved.path))
-        if asked:
-            stops = stop_token_ids(tokenizer, model.generation_config)
-            sampling = Sampling(stops, task.max_new_tokens if task else ANSWER_TOKENS, temperature=0.0)
-            samples, logged = self._answer(run, frozen_generator(scorer), sampling, [row.group for row in asked], task)
-            outputs.unreadable = float(np.mean(logged.get("judge/unreadable") or [0]))
-            outputs.degenerate = float(np.mean([is_degenerate(s.ids, s.text, s.logps or ()) for s in samples]))
-            for row, sample in zip(asked[: self.options.answers], samples, strict=False):
-                outputs.answers[row.prompt] = sample.text + ("" if sample.ids[-1] in stops else " […]")
-            for row, sample in zip(asked, samples, strict=True) if task else ():
-                # An environment's own reward comes last, with weight 1.
-                weighted = zip_longest(task.weights if task else (), sample.rewards, fillvalue=1.0)
-                terms = [weight * reward for weight, reward in weighted if reward is not None]
-                outputs.rewards[row.key] = sum(terms) if terms else None
-        given = [
-            Row(r.group.prompt_ids, [Branch("given", c.ids, c.trained) for c in r.group.completions]) for r in rows
-        ]
-        outputs.logps = [[] for _ in given]
-        if any(row.branches for row in given):
-            outputs.logps = scorer(given)
-        if not all(np.isfinite(values).all() for row in outputs.logps for values in row):
-            raise Refusal("Its model gives values that are not finite. Train with a lower train.lr.")
-        return outputs
+        def examine(model: LoadedModel) -> dict[str, Any]:
+            outputs = model.sit(exam, self.rewards)
+            before = model.generator.tokens_computed
+            retained = replace(recorder, stop_ids=model.stop_ids).record(model.frozen.scorer, model.generator)
+            outputs.tokens += model.generator.tokens_computed - before + sum(a.tokens for a in retained.answers)
+            return vars(replace(outputs, retained=asdict(retained)))
 
-    def _answer(
-        self, run: TrainedModel, generator: Generator, sampling: Sampling, groups: list[Group], task: Task | None
-    ) -> tuple[list[Sample], dict[str, list[float]]]:
-        """With the run's tools, if it has any and they count for a reward."""
-        config = replace(run.config, hardware=run.hardware_here)
-        functions = self.rewards.load(task.rewards, config, torch.device(config.hardware.device)) if task else []
-        player = Player((task and _with_tools(run)) or GRPO(), run.tokenizer, config.data, sampling.stop_ids, functions)
-        samples, logged = player.play(generator, groups, [[0]] * len(groups), 1, sampling, TrainerState())
-        return [sample for (sample,) in samples], logged
+        identity = [_start_identity(run), exam, _with_tools(run), recorder.identity]
+        key, stored = self._once("start", identity, lambda: _using(run, run.load_start, examine))
+        return key, ModelOutputs(**stored)
+
+    def _grader(self, run: TrainedModel) -> Grader:
+        stop_ids = stop_token_ids(run.tokenizer)
+        groups = [group for group in rows_to_fit(run, self.options.data) if group.prompt_ids]
+        texts = [as_text([group], run.tokenizer, stop_ids) for group in groups]
+        return Grader(**self._once("grader", texts, lambda: asdict(fit_grader(texts)))[1])
 
 
 def _with_tools(run: TrainedModel) -> OnlineMethod | None:
@@ -210,27 +282,24 @@ def _start_identity(run: TrainedModel) -> list[Any]:
     quantization = config.adapter.base_quantization
     quantized = "" if quantization == "none" else quantization + "+double" * config.adapter.double_quant
     details = [config.adapter.int8_threshold, run.hardware_here.compute_dtype, run.plugins.entries]
+    details.append(config.adapter.full_modules if quantized else None)  # these stay unquantized
     details.append(stored_inputs(run.saved.run).get("model") if run.saved.run else None)
     return [config.init_from or config.model.path, config.model.revision, quantized, *details]
 
 
-def _scores(rows: Sequence[HeldRow], own: ModelOutputs, start: ModelOutputs) -> ModelScores:
+def _limited_to(own: ModelOutputs, start: ModelOutputs) -> ModelOutputs:
+    """Return the start's outputs for the part of the exam that the trained model sat."""
+    logps, answers = {key: start.logps[key] for key in own.logps}, {key: start.answers[key] for key in own.answers}
+    return ModelOutputs(logps, answers, {key: start.rewards[key] for key in own.rewards})
+
+
+def _model_scores(rows: Sequence[HeldRow], own: ModelOutputs, start: ModelOutputs) -> ModelScores:
     scored = {}
-    for row, logps, start_logps in zip(rows, own.logps, start.logps, strict=True):
-        completions = row.group.completions
-        goods = [True, False] if len(completions) == 2 else [c.label is not False for c in completions]
-        sides = [
-            Side(good, len(ours), float(ours.sum()), float(theirs.sum()), float(np.abs(ours - theirs).sum()))
-            for good, ours, theirs in zip(goods, logps, start_logps, strict=True)
-        ]
+    for row in rows:
+        sides = []
+        if row.key in own.logps:
+            for good, ours, theirs in zip(goodness(row.group), own.logps[row.key], start.logps[row.key], strict=True):
+                drift = float(np.abs(np.subtract(ours, theirs)).sum())
+                sides.append(Side(good, len(ours), sum(ours), sum(theirs), drift))
         scored[row.key] = ScoredRow(row.prompt, sides, own.rewards.get(row.key))
-    return ModelScores(scored, own.answers, own.degenerate)
-
-
-def _prompt_text(group: Group, tokenizer: Any) -> str:
-    prompt = group.extras.get("prompt") or tokenizer.decode(group.prompt_ids, skip_special_tokens=True)
-    if isinstance(prompt, str):
-        return prompt
-    if len(prompt) == 1:
-        return str(prompt[0].get("content"))
-    return "\n".join(f"{turn.get('role')}: {turn.get('content')}" for turn in prompt)
+    return ModelScores(scored, {prompt: Answer(**answer) for prompt, answer in own.answers.items()})

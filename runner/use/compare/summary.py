@@ -7,12 +7,15 @@ from typing import Any
 
 from runner.core.console import printable
 from runner.use.compare.benchmarks import Benchmarks
-from runner.use.compare.contestants import Line
+from runner.use.compare.contestants import NET_GAIN, Line
 from runner.use.compare.entries import Entry, differing_settings
 from runner.use.compare.measures import MEASURES, Estimate
 from runner.use.compare.ranking import Ranking
 
-VERDICT_COLUMNS = ("setting", "flag", "finalist", "winner", "choosing", "reported", "reported_low", "reported_high")
+VERDICT_COLUMNS = (
+    *("setting", "flag", "finalist", "winner", "choice"),
+    *("choosing", "reported", "reported_low", "reported_high"),
+)
 
 
 def _as_text(value: Any) -> Any:
@@ -51,6 +54,9 @@ def summary_csv(rankings: Sequence[Ranking], entries: Sequence[Entry], benchmark
             record |= {"table": number, "rank": line.rank, "ranked_by": ranking.by, "rows": ranking.rows}
             for name, estimate in (line.measures | ({"gap": line.gap} if line.gap else {})).items():
                 record |= _with_interval(name, estimate)
+            if gain := line.gain:
+                record |= _with_interval("gain", gain)
+            record |= {"forgetting": line.forgetting and round(line.forgetting, 6), "retain_limit": line.retain_limit}
             record["told_apart"] = line.gap.differs_from_zero if line.gap else None
             records.append(record)
     records += [about(entry) for entry in entries if entry.problem]
@@ -59,9 +65,9 @@ def summary_csv(rankings: Sequence[Ranking], entries: Sequence[Entry], benchmark
         for column, (value, error) in benchmarks.models.get(record["run"], {}).items():
             record |= {column: value, f"{column}_stderr": error}
 
-    estimates = [name + end for name in (*MEASURES, "gap") for end in ("", "_low", "_high")]
+    estimates = [name + end for name in (*MEASURES, "gap", "gain", NET_GAIN) for end in ("", "_low", "_high")]
     columns = ["rank", "run", "status", "method", "table", "ranked_by", "rows", *estimates, "told_apart"]
-    columns += ["steps", "train_seconds", "peak_memory_mib", *settings, "folder", "problem", *VERDICT_COLUMNS]
+    columns += ["forgetting", "retain_limit", "steps", "train_seconds", "peak_memory_mib", *settings, "folder", "problem", *VERDICT_COLUMNS]
     columns += [column + end for column in benchmarks.columns for end in ("", "_stderr")]
     text = io.StringIO()
     writer = csv.DictWriter(text, columns, lineterminator="\n")
@@ -76,7 +82,7 @@ def _with_interval(name: str, estimate: Estimate) -> dict[str, float]:
 
 
 def _in_verdict(ranking: Ranking, line: Line) -> dict[str, Any]:
-    """The seeds of one setting have the same values here, but for the flag."""
+    """The seeds of one setting have the same values here, but for the flag and the choice."""
     own = next((each for each in ranking.contestants if any(line is other for other in each.lines)), None)
     if own is None or ranking.verdict is None or ranking.by is None:
         return {}
@@ -86,6 +92,7 @@ def _in_verdict(ranking: Ranking, line: Line) -> dict[str, Any]:
         "flag": line.flag,
         "finalist": finalists.index(own) + 1 if own in finalists else None,
         "winner": ranking.verdict.is_clear and own is finalists[0],
+        "choice": line is ranking.choice,
         "choosing": round(own.choosing(ranking.by).value, 6),
         **(_with_interval("reported", own.reporting(ranking.by).mean) if ranking.verdict.is_reported else {}),
     }

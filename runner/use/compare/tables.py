@@ -1,19 +1,17 @@
 """The comparison's tables, and how the terminal shows them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from rich.cells import cell_len
 
 from runner.core.console import console, printable
 from runner.use.compare.benchmarks import Benchmarks
-from runner.use.compare.contestants import Line
+from runner.use.compare.contestants import NET_GAIN, Line
 from runner.use.compare.entries import Entry
-from runner.use.compare.measures import MEASURES, Estimate
+from runner.use.compare.measures import HABITS, MEASURES, OF_ANSWERS, OF_LOG_PROBS, Estimate
 from runner.use.compare.ranking import Ranking
 from runner.use.compare.verdict import Finalist
-
-BESIDE = ("logp", "drift")  # the measures that show what a gain has cost
 
 
 def duration(seconds: Any) -> str:
@@ -34,11 +32,13 @@ def costs(line: Line) -> list[str]:
     ]
 
 
-def gap_text(ranking: Ranking, gap: Estimate | None) -> str:
-    if gap is None or ranking.by is None:
-        return ""
-    value, low, high = (MEASURES[ranking.by].show(number, "+") for number in (gap.value, *gap.interval))
+def with_interval(show: Callable[[float, str], str], gap: Estimate) -> str:
+    value, low, high = (show(number, "+") for number in (gap.value, *gap.interval))
     return f"{value} [{low}, {high}]"
+
+
+def gap_text(ranking: Ranking, gap: Estimate | None) -> str:
+    return "" if gap is None or ranking.by is None else with_interval(MEASURES[ranking.by].show, gap)
 
 
 def finalists_title(ranking: Ranking) -> str:
@@ -53,27 +53,78 @@ def finalists_table(ranking: Ranking) -> list[list[str]]:
     verdict, by = ranking.verdict, ranking.by
     if not (verdict and by and verdict.is_reported) or (verdict.kind == "run" and len(verdict.finalists) == 1):
         return []
-    lines = [line for finalist in verdict.finalists for line in finalist.contestant.lines]
-    beside = [name for name in BESIDE if name != by and all(name in line.reporting for line in lines)]
 
     def row(finalist: Finalist) -> dict[str, str]:
         own, show = finalist.contestant, MEASURES[by].show
         low, high = own.reporting(by).range
+        has_net_gain = by == own.lines[0].answer_measure and NET_GAIN in own.lines[0].reporting
         return {
             "method": own.method,
             "setting": finalist.setting if finalist.name != own.name or verdict.kind == "method" else own.name,
             MEASURES[by].title: show(own.reporting(by).value),
             "seeds": f"{len(own.lines)}: {show(low)} to {show(high)}" if len(own.lines) > 1 else "",
             "gain over start [95%]": gap_text(ranking, finalist.gain),
+            "net of length": show(own.reporting(NET_GAIN).value, "+") if has_net_gain else "",
             "gap to first [95%]": gap_text(ranking, finalist.gap),
-            **{MEASURES[name].title: MEASURES[name].show(own.reporting(name).value) for name in beside},
+            "forgetting": forgetting_text(own.forgetting),
             "steps": str(own.entries[0].steps or ""),
-            "flag": "flagged" if own.flag else "",
+            "flag": "flagged" if own.flags else "",
         }
 
-    rows = [row(finalist) for finalist in verdict.finalists]
+    return _without_empty_columns([row(finalist) for finalist in verdict.finalists])
+
+
+def _without_empty_columns(rows: Sequence[dict[str, str]]) -> list[list[str]]:
     header = [name for name in rows[0] if any(cells[name] for cells in rows)]
     return [header, *([cells[name] for name in header] for cells in rows)]
+
+
+def forgetting_text(kl: float | None) -> str:
+    return "" if kl is None else f"{kl:.3f}"
+
+
+def _values(line: Line, names: Sequence[str]) -> dict[str, str]:
+    measures = line.measures
+    return {MEASURES[name].title: MEASURES[name].show(measures[name].value) if name in measures else "" for name in names}
+
+
+def answers_table(ranking: Ranking) -> list[list[str]]:
+    """Return a header and a row for each line, with what its answers are like and what it has forgotten."""
+
+    def row(line: Line) -> dict[str, str]:
+        show = MEASURES[line.answer_measure or "score"].show
+        gain, net_gain = line.gain, line.measures.get(NET_GAIN)
+        return {
+            **_values(line, OF_ANSWERS),
+            "gain [95%]": with_interval(show, gain) if gain else "",
+            "net of length": show(net_gain.value, "+") if net_gain else "",
+            "forgetting": forgetting_text(line.forgetting),
+            **_values(line, HABITS),
+        }
+
+    table = _without_empty_columns([row(line) for line in ranking.lines])
+    return table if table[0] else []
+
+
+def log_probs_table(ranking: Ranking) -> list[list[str]]:
+    """Return a header and a row for each line, with its measures of the given answers and its cost."""
+
+    def row(line: Line) -> dict[str, str]:
+        gap = "" if ranking.by in OF_ANSWERS else gap_text(ranking, line.gap)
+        time, memory = costs(line)
+        return {**_values(line, OF_LOG_PROBS), "gap to first [95%]": gap, "time": time, "memory": memory}
+
+    table = _without_empty_columns([row(line) for line in ranking.lines])
+    return table if table[0] else []
+
+
+def run_tables(ranking: Ranking) -> list[tuple[str, list[list[str]]]]:
+    """Return both tables of all the runs with their titles, and first the one that ranks them."""
+    tables = [("Their own answers", answers_table(ranking)), ("On the data's answers", log_probs_table(ranking))]
+    if ranking.by not in OF_ANSWERS:
+        tables.reverse()
+    tables = [(title, table) for title, table in tables if table]
+    return [(title if number else ranking.title, table) for number, (title, table) in enumerate(tables)]
 
 
 def _one_line(text: str) -> str:
@@ -99,17 +150,17 @@ def print_tables(
     for ranking in rankings:
         if finalists := finalists_table(ranking):
             print_table(finalists_title(ranking), finalists, left=(0, 1))
-        names = ranking.measures
-        table = [["", "run", *(MEASURES[name].title for name in names), "gap to first [95%]", "time", "memory"]]
-        for line in ranking.lines:
-            values = [MEASURES[name].show(line.measures[name].value) if name in line.measures else "" for name in names]
-            name = line.name + " (flagged)" * bool(line.flag)
-            table.append([str(line.rank or ""), name, *values, gap_text(ranking, line.gap), *costs(line)])
-        print_table(ranking.title, table, left=(1,))
+        labels = [["", "run"]]
+        labels += [[str(line.rank or ""), line.name + " (flagged)" * bool(line.flags)] for line in ranking.lines]
+        for title, table in run_tables(ranking):
+            print_table(title, [label + row for label, row in zip(labels, table, strict=True)], left=(1,))
         console.print()
-        for sentence in ranking.verdict.sentences if ranking.verdict else ():
-            console.print(_one_line(sentence), style="bold")
-        for sentence in [*(ranking.verdict.caveats if ranking.verdict else ()), *ranking.notes]:
+        if verdict := ranking.verdict:
+            for sentence in verdict.sentences:
+                console.print(_one_line(sentence), style="bold")
+            for sentence in [*verdict.evidence, *verdict.caveats]:
+                console.print(_one_line(sentence))
+        for sentence in ranking.notes:
             console.print(_one_line(sentence))
     if columns := benchmarks.columns:
         cells = ([name, *(benchmarks.cell(name, column) for column in columns)] for name in benchmarks.models)

@@ -3,12 +3,15 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from runner.use.compare.contestants import SEED, Contestant
+from runner.use.compare.choice import beats_start
+from runner.use.compare.contestants import NET_GAIN, SEED, Contestant
 from runner.use.compare.entries import Entry, differing_settings
-from runner.use.compare.measures import MEASURES, MIN_DIFFERING_PROMPTS, Estimate
+from runner.use.compare.measures import MEASURES, MIN_DIFFERING_PROMPTS, OF_ANSWERS, Estimate
 from runner.use.compare.provenance import training_keys
 
 RATE = "train.lr"
+FEW_PROMPTS = 100
+BARELY_CHANGED = 0.1  # the share of answers whose score differs from the start's
 
 
 @dataclass
@@ -27,16 +30,18 @@ class Verdict:
     kind: str  # what the finalists are: run, setting or method
     finalists: list[Finalist]  # in the order of the choosing prompts
     is_reported: bool  # False: there are no prompts left to report on
-    is_clear: bool = False  # the first is ahead of all the others and of its start
+    looks_clear: bool = False  # on these runs, the first is ahead of all the others and of its start
+    is_clear: bool = False  # and that is no luck of a seed, so it is named the winner
     sentences: list[str] = field(default_factory=list)
+    evidence: list[str] = field(default_factory=list)
     caveats: list[str] = field(default_factory=list)
 
 
 def decide(
-    contestants: Sequence[Contestant], order: Sequence[str], tried: Sequence[Entry], *, allow_flagged: bool
+    contestants: Sequence[Contestant], by: str, measures: Sequence[str], tried: Sequence[Entry], *, allow_flagged: bool
 ) -> Verdict:
-    """`contestants` come best first. `tried` also has the runs that stopped early or failed."""
-    by, methods = order[0], {contestant.method for contestant in contestants}
+    """`contestants` come best first, by one of the `measures`. `tried` also has the runs that stopped or failed."""
+    methods = {contestant.method for contestant in contestants}
     best = list({each.method: each for each in reversed(contestants)}.values()) if len(methods) > 1 else contestants
     best = [each for each in contestants if each in best]
     is_plain = len(best) == sum(len(each.lines) for each in contestants) == len(tried)
@@ -48,11 +53,13 @@ def decide(
             own, start = finalist.contestant.reporting(by), finalist.contestant.start
             finalist.gain = own.over(start.reporting[by]) if start else None
             finalist.gap = None if finalist is finalists[0] else own.over(best[0].reporting(by))
-        _judge(verdict, order, allow_flagged)
+        _judge(verdict, by, measures, allow_flagged)
     else:
         verdict.sentences = ["There is no winner: too few prompts are held out to choose on some and report on others."]
     verdict.sentences += [f"{each.name} is flagged: {each.flag}." for each in contestants if each.flag]
     verdict.caveats = list(_caveats(verdict, tried))
+    if not any(beats_start(each, by) and (allow_flagged or not each.flags) for each in contestants):
+        verdict.sentences.append(_what_to_try(contestants, by, tried))
     return verdict
 
 
@@ -74,37 +81,91 @@ def _is_above(estimate: Estimate | None, sign: int = 1) -> bool:
     return estimate is not None and estimate.differs_from_zero and sign * estimate.value > 0
 
 
-def _judge(verdict: Verdict, order: Sequence[str], allow_flagged: bool) -> None:
-    (first, *others), title, say = verdict.finalists, MEASURES[order[0]].title, verdict.sentences.append
+def _judge(verdict: Verdict, by: str, measures: Sequence[str], allow_flagged: bool) -> None:
+    (first, *others), title, say = verdict.finalists, MEASURES[by].title, verdict.sentences.append
     leader = first.contestant
-    rivals = [each for each in others if allow_flagged or leader.flag or not each.contestant.flag]
+    rivals = [each for each in others if allow_flagged or leader.flags or not each.contestant.flags]
     close = [each.name for each in rivals if each.gap and not each.gap.differs_from_zero]
     ahead = [each.name for each in rivals if _is_above(each.gap)]
-    verdict.is_clear = not close and not ahead and (first.gain is None or _is_above(first.gain))
-    if leader.flag and not allow_flagged:
-        verdict.is_clear = False
-        say("There is no winner, because every run is flagged.")
-    elif leader.start and not any(_is_above(each.gain) for each in (first, *rivals)):
-        say("Nothing beat the start.")
+    is_barred = bool(leader.flags) and not allow_flagged
+    verdict.looks_clear = not (close or ahead or is_barred) and (first.gain is None or _is_above(first.gain))
+    has_seeds = not others or all(len(each.contestant.lines) > 1 for each in (first, *rivals[:1]))
+    verdict.is_clear = verdict.looks_clear and has_seeds
+    if is_barred:
+        say(f"There is no winner, because every {'method' if verdict.kind == 'method' else 'run'} is flagged.")
+    elif not beats_start(leader, by):
+        say("Nothing beat the start." if by in OF_ANSWERS else f"Nothing raised the start's {title}.")
     elif others and not verdict.is_clear:
         say("There is no clear winner.")
     if close:
         say(f"By {title}, {first.name} cannot be told apart from {', '.join(close)} on these rows.")
     if ahead:
-        say(f"By {title}, {first.name} led on the choosing prompts, and is behind {', '.join(ahead)} on the others.")
-    if rivals and not close and not ahead:
+        say(f"By {title}, {first.name} was chosen on some prompts, and is behind {', '.join(ahead)} on the others.")
+    if others and not close and not ahead and not is_barred:
         unflagged = " that is not flagged" if len(rivals) < len(others) else ""
-        say(f"By {title}, {first.name} is ahead of every other {verdict.kind}{unflagged}.")
-    if leader.start:
-        relation = "is better than" if _is_above(first.gain) else "cannot be told apart from"
-        relation = "is worse than" if _is_above(first.gain, -1) else relation
-        start = "the model that it started from" if leader.start.is_tuned else "the untrained model"
-        say(f"{'It' if rivals else f'By {title}, {first.name}'} {relation} {start}.")
-    for name in order[1:]:
-        if rivals and all(name in line.reporting for line in leader.lines):
+        if has_seeds:
+            say(f"By {title}, {first.name} is ahead of every other {verdict.kind}{unflagged}.")
+        else:
+            say(f"By {title}, {first.name} leads in these runs, and with one seed that may be luck.")
+    verdict.sentences += _against_the_start(first, by)
+    for name in measures:
+        # Where answers decide, a log-prob measure that disagrees is no second opinion on them.
+        is_peer = name != by and (name in OF_ANSWERS or by not in OF_ANSWERS)
+        if is_peer and rivals and all(name in line.reporting for line in leader.lines):
             best = max(rivals, key=lambda each: each.contestant.choosing(name).value)
             if _is_above(best.contestant.reporting(name).over(leader.reporting(name))):
                 say(f"By {MEASURES[name].title}, {best.name} is ahead of it.")
+
+
+def _against_the_start(first: Finalist, by: str) -> Iterator[str]:
+    """Yield what the first has gained. Only its answers can make it better than the start."""
+    leader, start = first.contestant, first.contestant.start
+    if start is None:
+        return
+    whose = "the model that it started from" if start.is_tuned else "the untrained model"
+    if by not in OF_ANSWERS:
+        relation = _relation(first.gain, "is above that of", "is below that of", "cannot be told apart from that of")
+        yield f"The {MEASURES[by].title} of {first.name} {relation} {whose}, which says nothing of what it writes."
+    name = by if by in OF_ANSWERS else leader.lines[0].answer_measure
+    if name is None or name not in start.reporting:
+        return
+    gain = leader.reporting(name).over(start.reporting[name])
+    relation = _relation(gain, "is better than", "is worse than", "cannot be told apart from")
+    if not gain.differs_from_zero and beats_start(leader, name):
+        yield f"By its answers, {first.name} gains on all the prompts, but the reporting half alone does not show it."
+    else:
+        yield f"By its answers, {first.name} {relation} {whose}."
+    has_net_gain = name == leader.lines[0].answer_measure and NET_GAIN in leader.lines[0].reporting
+    if _is_above(gain) and has_net_gain and not (net := leader.reporting(NET_GAIN).mean).interval[0] > 0:
+        yield f"Its answers are longer, and net of length its gain of {MEASURES[name].show(net.value, '+')} is not clear."
+
+
+def _relation(gap: Estimate | None, above: str, below: str, level: str) -> str:
+    if _is_above(gap):
+        return above
+    return below if _is_above(gap, -1) else level
+
+
+def _what_to_try(contestants: Sequence[Contestant], by: str, tried: Sequence[Entry]) -> str:
+    """Return the advice for a comparison whose best choice is the start."""
+    gains = {each: each.overall(by).mean - each.start.measures[by] for each in contestants if each.start}
+    prompts = max((len(gain.per_prompt) for gain in gains.values()), default=0)
+    configs = [entry.config for entry in tried if entry.config]
+    advice = []
+    if any(flag.is_forgetting for each in gains for flag in each.flags if beats_start(each, by)):
+        advice.append("a higher retain.weight, as a run gained and forgot too much")
+    if gains and all(each.flags for each in gains):
+        advice.append("a lower train.lr")
+    elif all(gain.differing_prompts < BARELY_CHANGED * prompts for gain in gains.values()):
+        advice.append("a higher train.lr or more train.epochs, as training changed few answers")
+    if all(config.rl_method.row_kind in ("pairs", "labels") for config in configs):
+        advice.append("rl_method=sft on the chosen answers")
+    if prompts < FEW_PROMPTS:
+        advice.append(f"a larger data.eval_fraction, as {prompts} prompts show only a large gain")
+    if by == "score":
+        advice.append("a reward or a judge that knows what a good answer is (race.rewards, or --reward)")
+    advice.append("data whose chosen answers are better than what the start writes")
+    return f"Keep the start, or try: {'; '.join(advice)}."
 
 
 def _caveats(verdict: Verdict, tried: Sequence[Entry]) -> Iterator[str]:
@@ -134,4 +195,4 @@ def _caveats(verdict: Verdict, tried: Sequence[Entry]) -> Iterator[str]:
         unpairs = {"labels", "pairs"} <= {config.rl_method.row_kind for config in best.values()}
         yield f"The steps are unequal: {counts}." + " A method for labels makes two rows of each pair." * unpairs
     if len(contestants) > 1 and all(len(each.lines) == 1 for each in contestants):
-        yield "Each setting has one seed, so the intervals leave out its luck. train.seed=1,2,3 puts that in."
+        yield "Each setting has one seed, so no winner can be named. train.seed=1,2,3 puts a seed's luck in the intervals."

@@ -2,6 +2,7 @@ REENTRANT = ["rl_method=kto", "adapter=qlora", "train.gradient_checkpointing=tru
 
 CASES = {
     "reentrant-qlora": ([*REENTRANT, "hardware=2xcpu"], [*REENTRANT, "hardware=cpu"]),
+    "retain-without-text": (["rl_method=reward", "retain.weight=1"], ["rl_method=sft", "retain.weight=1"]),
     "batch-below-processes": (["hardware=8xa100", "train.batch_size=7"], ["hardware=8xa100", "train.batch_size=8"]),
     "one-row-statistic": (["rl_method=kto", "train.batch_size=1"], ["rl_method=kto", "train.batch_size=2"]),
     "no-evaluation-data": (

@@ -1,0 +1,103 @@
+"""The prompts on which forgetting is measured, and the separate ones on which it is prevented."""
+
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from runner.config.data import DataConfig, SourceConfig
+from runner.config.schema import RunConfig
+from runner.core.errors import Refusal
+from runner.core.hashing import digest
+from runner.data.encode import Encoder
+from runner.data.examples import Example, Text
+from runner.data.records import Place, RowError, Tally
+from runner.data.sources import Source
+
+Purpose = Literal["measuring", "training"]
+
+BUILT_IN_FILE = Path(__file__).with_name("retain.jsonl")
+MAX_ROWS = 2000  # of a user's file, which may be a whole data set
+TEXT_OPENING_TOKENS = 32  # of a row of raw text, which the model then continues
+
+
+class RetainPrompt(NamedTuple):
+    text: Text
+    ids: list[int]
+
+
+def purpose_of(prompt: Text) -> Purpose:
+    """Return what a prompt is used for. Its text alone decides, so no edit of a file moves it to the other side."""
+    return "measuring" if int(digest(prompt), 16) % 2 else "training"
+
+
+def retain_source(path: str, data: DataConfig) -> Source:
+    """Return the file as a source of prompts, whatever else its rows hold. `data` is the run's section."""
+    reading = DataConfig(
+        path=path, chat_template_kwargs=data.chat_template_kwargs, fold_system=data.fold_system, as_chat=None
+    )
+    source = Source(reading.sources[0], reading, "prompts")
+    try:
+        source.check_layouts()
+    except Refusal as error:
+        try:
+            source = Source(SourceConfig(path), reading, "text")
+            source.check_layouts()
+        except Refusal:
+            raise Refusal(
+                f"retain.path needs a column named prompt, question, messages or text. {str(error).splitlines()[0]}"
+            ) from None
+    return source
+
+
+def user_prompts(path: str, data: DataConfig, tokenizer: Any, purpose: Purpose) -> list[RetainPrompt]:
+    """Return the prompts in `retain.path` that serve this purpose, in an order set by their text.
+
+    Plain strings become a user's turn if the run's own strings do.
+    """
+    encoder, source = Encoder(tokenizer, data), retain_source(path, data)
+    if data.as_chat and source.kind == "prompts":
+        source.spec = replace(source.spec, as_chat=True)
+    prompts = {}
+    for place, example in islice(source.examples(encoder.has_template, Tally()), MAX_ROWS):
+        text = example.answers[0] if example.form == "text" else example.prompt
+        if text and purpose_of(text) == purpose:
+            ids = _prompt_ids(encoder, source, place, example, text)
+            shown = tokenizer.decode(ids, skip_special_tokens=True) if example.form == "text" else text
+            prompts[digest(text)] = RetainPrompt(shown, ids)
+    fitting = [prompts[key] for key in sorted(prompts) if 0 < len(prompts[key].ids) < data.max_length]
+    if not fitting:
+        raise Refusal(
+            f"retain.path={source.name} leaves no prompt for {purpose}. About half of its prompts measure forgetting "
+            "and the others prevent it, so give it 20 or more, each within data.max_length."
+        )
+    return fitting
+
+
+def check_retain_file(config: RunConfig, tokenizer: Any) -> None:
+    """Refuse a `retain.path` that has no prompts for what the run will do with it."""
+    user_prompts(str(config.retain.path), config.data, tokenizer, "measuring")
+    if config.retain.weight:
+        user_prompts(str(config.retain.path), config.data, tokenizer, "training")
+
+
+def _prompt_ids(encoder: Encoder, source: Source, place: Place, example: Example, text: Text) -> list[int]:
+    try:
+        ids = encoder.prompt_ids(text, example.template_arguments)
+    except RowError as error:
+        raise Refusal(f"{source.describe(place)}: {error}.") from None
+    return ids[:TEXT_OPENING_TOKENS] if example.form == "text" else ids
+
+
+def built_in_prompts(data: DataConfig, tokenizer: Any, purpose: Purpose) -> list[RetainPrompt]:
+    """Return the built-in chat prompts for this purpose. A model gets none without a template that can spell them."""
+    if not tokenizer.chat_template:
+        return []
+    try:
+        prompts = user_prompts(str(BUILT_IN_FILE), replace(data, max_length=DataConfig.max_length), tokenizer, purpose)
+    except Refusal:  # a template that accepts only the run's own kind of chat
+        return []
+    # Some tokenizers name their end-of-text token as the unknown one, and never need it.
+    unknown = {tokenizer.unk_token_id} - {tokenizer.eos_token_id, tokenizer.bos_token_id}
+    spelled = [prompt for prompt in prompts if unknown.isdisjoint(prompt.ids)]
+    return spelled if 2 * len(spelled) > len(prompts) else []

@@ -1,0 +1,105 @@
+"""`retain.weight`: adds the KL from the start, on a few prompts outside the task, to the loss of each step."""
+
+import logging
+from dataclasses import asdict, dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from runner.core.errors import Refusal
+from runner.core.pack import filler_pack
+from runner.data.prepare import training_sample
+from runner.data.store import cached, find_cached
+from runner.data.tokenizer import stop_token_ids
+from runner.engines.job import Job
+from runner.engines.packed.sampling import native_generator
+from runner.engines.packed.strategies.base import Strategy
+from runner.rollout.retained import Retained, StartRecorder
+from runner.scoring.divergence import PACK_TOKENS, StartAnswer, kl_per_token, pack_answers
+from runner.scoring.reference_cache import reference_identity
+from runner.scoring.scorer import Distributions
+
+log = logging.getLogger(__name__)
+
+FEWEST_PROMPTS = 4
+ROWS_PER_PROMPT = 4  # a larger step has one retained prompt for this many rows
+CACHE_NAME = "retained"
+
+
+@dataclass(frozen=True)
+class RetainedShare:
+    """This process's part of a step's mean KL, still on the device, and the tokens that it took."""
+
+    kl: Tensor
+    tokens: int
+
+
+class Retention:
+    """Holds the start's answers, and takes a step's gradient on them. They depend on the seed and the step alone."""
+
+    def __init__(self, job: Job, strategy: Strategy, pack_tokens: int) -> None:
+        """The policy must still be at its start, so this is made before a run resumes."""
+        self.strategy, self.weight, self.seed = strategy, job.config.retain.weight, job.config.train.seed
+        self.pack_tokens = min(pack_tokens, PACK_TOKENS)
+        self.answers = _start_answers(job, strategy, pack_tokens)
+        self.prompts_per_step = max(FEWEST_PROMPTS, job.config.train.batch_size // ROWS_PER_PROMPT)
+        self.step = 1
+
+    def _answers_of_step(self) -> list[StartAnswer]:
+        """Return the next few of an order that is shuffled anew for each pass over the answers."""
+        count = min(self.prompts_per_step, len(self.answers))
+        epoch, place = divmod(self.step - 1, len(self.answers) // count)
+        order = np.random.default_rng([self.seed, epoch]).permutation(len(self.answers))
+        return [self.answers[index] for index in order[place * count : (place + 1) * count]]
+
+    def backward(self) -> RetainedShare:
+        """Add the gradient of the weighted KL. The step's own passes must follow, as they combine the gradients."""
+        strategy, world = self.strategy, self.strategy.world
+        answers = self._answers_of_step()
+        targets = sum(len(answer.ids) for answer in answers)
+        packs = pack_answers(strategy.scorer, answers[world.rank :: world.size], self.pack_tokens)
+        total = torch.zeros((), device=world.device)
+        for packed in packs:
+            with strategy.accumulating(last=False):
+                share = kl_per_token(strategy.module, packed, world.device).sum() / targets
+                strategy.backward(self.weight * share)
+            total += share.detach()
+        if strategy.lockstep:
+            for _ in range(max(world.gather(len(packs))) - len(packs)):
+                with strategy.accumulating(last=False):
+                    values, _ = strategy.module(Distributions(filler_pack(), lambda logps, _: logps[:, 0]))
+                    strategy.backward(values.sum() * 0)
+        return RetainedShare(total, sum(len(packed.pack) for packed in packs))
+
+    def add_to(self, metrics: dict[str, float], own: RetainedShare) -> None:
+        shares = self.strategy.world.gather((float(own.kl), own.tokens))
+        metrics["retain/kl"] = kl = sum(kl for kl, _ in shares)
+        metrics["loss"] += self.weight * kl
+        metrics["tokens"] += sum(tokens for _, tokens in shares)
+
+
+def _start_answers(job: Job, strategy: Strategy, pack_tokens: int) -> list[StartAnswer]:
+    """Return the record from the cache, or make it. Every process takes part, and all get the first one's."""
+    config, world, scorer = job.config, job.world, strategy.scorer
+    stop_ids = stop_token_ids(job.tokenizer, scorer.plain_model.generation_config)
+    recorder = StartRecorder(config, job.tokenizer, stop_ids, training_sample(config, job.tokenizer), "training")
+    key, stored = None, None
+    if world.is_first:
+        key = [reference_identity(config, job.start, job.plugins.identity()), recorder.identity, scorer.temperature]
+        stored = find_cached(config.cache_path, CACHE_NAME, key)
+    stored = world.gather(stored)[0]
+    if stored is None:
+        log.info("Recording the start's answers to the prompts that retain.weight holds it to.")
+        job.policy.check_unchanged()
+        record = asdict(recorder.record(scorer, native_generator(job, strategy, pack_tokens)))
+        if world.is_first:
+            stored = cached(config.cache_path, CACHE_NAME, key, lambda _: record)[1]
+        stored = world.gather(stored)[0]
+    assert stored is not None
+    if not (answers := Retained.from_dict(stored).answers):
+        raise Refusal(
+            "retain.weight has nothing to retain: the model's own samples hold no token beyond those of its task. "
+            "Give prompts in retain.path, or set retain.weight=0."
+        )
+    return answers

@@ -1,0 +1,137 @@
+"""Records what the start writes outside its task. Forgetting is measured on such a record, and prevented with one."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal
+
+import torch
+
+from runner.config.schema import RunConfig
+from runner.core.group import Group
+from runner.core.hashing import digest
+from runner.core.pack import build_pack
+from runner.core.row import Branch, Row
+from runner.data.encode import Encoder
+from runner.data.examples import Text
+from runner.data.retain import Purpose, RetainPrompt, built_in_prompts, user_prompts
+from runner.rollout.generator import Generator, Request, Sampling
+from runner.scoring.divergence import StartAnswer, record_start
+from runner.scoring.scorer import Distributions, Scorer, evaluating
+
+Origin = Literal["retain.path", "built-in", "samples"]
+TokenPair = tuple[list[int], list[int]]  # a prompt and its answer
+
+MOST_PROMPTS: dict[Purpose, int] = {"measuring": 48, "training": 96}
+SEEDS: dict[Purpose, int] = {"measuring": 0, "training": 1}
+ANSWER_TOKENS = 48
+# A base model's samples are drawn in rounds, until enough of them lie outside the task.
+SAMPLING_ROUNDS = 3
+FEWEST_SAMPLES = 8
+# Many base models come with a chat template. One that was tuned for chat ends its turn after a finished answer.
+PROBE_QUESTION, PROBE_ANSWER = "What is the capital of France?", "The capital of France is Paris."
+LEAST_STOP_PROBABILITY = 0.01
+
+
+@dataclass(frozen=True)
+class Retained:
+    origin: Origin
+    answers: list[StartAnswer]
+    prompts: list[Text]  # one for each answer; none for the start's own samples
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> "Retained":
+        return cls(stored["origin"], [StartAnswer(**answer) for answer in stored["answers"]], stored["prompts"])
+
+
+@dataclass(frozen=True)
+class StartRecorder:
+    """Makes that record, on the user's prompts, on the built-in ones for a chat model, or else on its own samples."""
+
+    config: RunConfig
+    tokenizer: Any
+    stop_ids: Collection[int]
+    task: Sequence[Group]  # a sample of the run's rows
+    purpose: Purpose
+
+    @property
+    def identity(self) -> str:
+        """Return a hash of all that decides the record, other than the model."""
+        task = [self._opening, sorted(self._task_tokens), self._stops_in_a_prompt]
+        return digest([self.purpose, bool(self.config.retain.path), self._prompts, sorted(self.stop_ids), task])
+
+    def record(self, scorer: Scorer, generator: Generator) -> Retained:
+        """Return the record. The scorer and the generator must hold the start."""
+        if self.config.retain.path:
+            return self._on_prompts("retain.path", scorer, generator)
+        if self._prompts and self._is_chat_model(scorer):
+            return self._on_prompts("built-in", scorer, generator)
+        return Retained("samples", record_start(scorer, self._own_samples(generator)), [])
+
+    @cached_property
+    def _prompts(self) -> list[RetainPrompt]:
+        if path := self.config.retain.path:
+            prompts = user_prompts(path, self.config.data, self.tokenizer, self.purpose)
+        else:
+            prompts = built_in_prompts(self.config.data, self.tokenizer, self.purpose)
+        return prompts[: MOST_PROMPTS[self.purpose]]
+
+    @torch.no_grad()
+    def _is_chat_model(self, scorer: Scorer) -> bool:
+        data, stops = self.config.data, sorted(self.stop_ids)
+        question = [{"role": "user", "content": PROBE_QUESTION}]
+        prompt = Encoder(self.tokenizer, data).prompt_ids(question, data.chat_template_kwargs)
+        finished = Row(prompt + self.tokenizer.encode(PROBE_ANSWER, add_special_tokens=False), [Branch("", stops[:1])])
+        pack = build_pack([finished], shared=scorer.layout.takes_trees)
+        with evaluating(scorer):
+            probability = scorer(Distributions(pack, lambda logps, _: logps[:, stops].exp().sum(1)))[0]
+        return float(probability[0]) >= LEAST_STOP_PROBABILITY
+
+    def _on_prompts(self, origin: Origin, scorer: Scorer, generator: Generator) -> Retained:
+        prompts = [prompt for prompt in self._prompts if len(prompt.ids) < generator.context]
+        sampling = Sampling(self.stop_ids, ANSWER_TOKENS, temperature=0.0)
+        episodes = generator.generate([Request(prompt.ids) for prompt in prompts], sampling)
+        pairs = [(prompt.ids, episode.ids) for prompt, (episode,) in zip(prompts, episodes, strict=True)]
+        return Retained(origin, record_start(scorer, pairs), [prompt.text for prompt in prompts])
+
+    def _own_samples(self, generator: Generator) -> list[TokenPair]:
+        """Sample documents from their first token. One in the task's own tokens alone is a case of the task."""
+        wanted = MOST_PROMPTS[self.purpose]
+        samples: list[list[int]] = []
+        for number in range(SAMPLING_ROUNDS):
+            drawn = self._sample(generator, Request(self._opening, wanted, (SEEDS[self.purpose], number)))
+            samples += [ids for ids in drawn if not self._task_tokens.issuperset(ids)]
+            if len(samples) >= wanted:
+                break
+        return [(self._opening, ids) for ids in samples[:wanted]] if len(samples) >= FEWEST_SAMPLES else []
+
+    @cached_property
+    def _task_tokens(self) -> set[int]:
+        tokens = {*self._opening, *self.stop_ids}
+        for group in self.task:
+            tokens.update(group.prompt_ids, *(completion.ids for completion in group.completions))
+        return tokens
+
+    @cached_property
+    def _opening(self) -> list[int]:
+        """Return the token that a document starts with: the task's own, if all its rows share one."""
+        firsts = {(group.prompt_ids or group.completions[0].ids)[0] for group in self.task}
+        if len(firsts) == 1 and firsts <= self.tokenizer.added_tokens_decoder.keys():
+            return [*firsts]
+        bos = self.tokenizer.bos_token_id
+        return [min(self.stop_ids) if bos is None else bos]
+
+    @cached_property
+    def _stops_in_a_prompt(self) -> int:
+        """Return how many stop tokens come before an answer. A chat template may end every turn with one."""
+        return min((sum(token in self.stop_ids for token in group.prompt_ids[1:]) for group in self.task), default=0)
+
+    def _sample(self, generator: Generator, request: Request) -> list[list[int]]:
+        """Return samples that end with their first answer."""
+        earlier = self._stops_in_a_prompt
+        (episodes,) = generator.generate([request], Sampling(() if earlier else self.stop_ids, ANSWER_TOKENS))
+        samples = []
+        for episode in episodes:
+            ends = [place + 1 for place, token in enumerate(episode.ids) if token in self.stop_ids]
+            samples.append(episode.ids[: ends[earlier]] if len(ends) > earlier else episode.ids)
+        return samples

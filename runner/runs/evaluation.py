@@ -1,0 +1,41 @@
+"""evaluation.json: how a run's answers compare with its start's. Scoring writes it, and model cards quote it."""
+
+import json
+from dataclasses import asdict, dataclass
+
+from runner.core.errors import Refusal
+from runner.core.files import read_json, write_whole
+from runner.runs.folder import RunFolder
+
+FORMAT_VERSION = 1
+FILE_NAME = "evaluation.json"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evaluation:
+    measure: str  # score or reward
+    prompts: int
+    # That measure and the habits of the answers, by their names in summary.csv.
+    before: dict[str, float]
+    after: dict[str, float]
+    titles: dict[str, str]
+    gain: list[float]  # in that measure, followed by the ends of its 95% interval
+    net_gain: float  # of length
+    forgetting: float | None
+    retain_limit: float | None
+    flag: str | None
+
+
+def read_evaluation(folder: RunFolder) -> Evaluation | None:
+    """Return None where the file is absent, damaged or of another format, as `compare` writes it again."""
+    try:
+        stored = read_json(folder.path / FILE_NAME)
+        return Evaluation(**stored) if stored.pop("format_version") == FORMAT_VERSION else None
+    except (Refusal, KeyError, TypeError, AttributeError):
+        return None
+
+
+def write_evaluation(folder: RunFolder, evaluation: Evaluation) -> None:
+    if evaluation != read_evaluation(folder):
+        text = json.dumps({"format_version": FORMAT_VERSION, **asdict(evaluation)}, indent=1)
+        write_whole(folder.path / FILE_NAME, text)

@@ -1,0 +1,110 @@
+"""The KL divergence of a model from its start, computed from a record of the start instead of a second model.
+
+The record holds the start's likeliest tokens at each position. All other tokens count as one, which gives a slight
+underestimate of the KL over the whole vocabulary.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from runner.core.pack import Pack, build_pack, split_into_packs
+from runner.core.row import Branch, Row
+from runner.scoring.scorer import Distributions, Scorer, evaluating, to_device
+
+LIKELIEST = 32
+PACK_TOKENS = 2048
+ROLE = "retained"
+
+
+@dataclass(frozen=True)
+class StartAnswer:
+    """What the start wrote for a prompt, with its likeliest tokens at each position of that answer."""
+
+    prompt_ids: list[int]
+    ids: list[int]
+    likeliest_ids: list[list[int]]
+    likeliest_logps: list[list[float]]
+
+    @property
+    def tokens(self) -> int:
+        return len(self.prompt_ids) + len(self.ids)
+
+
+@dataclass(frozen=True)
+class AnswerPack:
+    """A pack of the start's answers. Its targets belong to `answers` in turn."""
+
+    pack: Pack
+    answers: list[StartAnswer]
+
+    @property
+    def lengths(self) -> list[int]:
+        return [len(answer.ids) for answer in self.answers]
+
+
+def pack_answers(scorer: Scorer, answers: Sequence[StartAnswer], pack_tokens: int = PACK_TOKENS) -> list[AnswerPack]:
+    rows = [Row(answer.prompt_ids, [Branch(ROLE, answer.ids)]) for answer in answers]
+    answer_of = {id(row): answer for row, answer in zip(rows, answers, strict=True)}
+    return [
+        AnswerPack(build_pack(part, shared=scorer.layout.takes_trees), [answer_of[id(row)] for row in part])
+        for part in split_into_packs(rows, pack_tokens, scorer.rope, shared=scorer.layout.shared)
+    ]
+
+
+@torch.no_grad()
+def record_start(scorer: Scorer, sequences: Sequence[tuple[list[int], list[int]]]) -> list[StartAnswer]:
+    """Return each prompt and answer with the likeliest tokens under `scorer`, which must hold the start."""
+
+    def likeliest(logps: Tensor, _: slice) -> Tensor:
+        top = logps.topk(min(LIKELIEST, logps.shape[1]))
+        return torch.stack([top.indices.double(), top.values.double()], 1)
+
+    answers = [StartAnswer(prompt_ids, ids, [], []) for prompt_ids, ids in sequences]
+    with evaluating(scorer):
+        for packed in pack_answers(scorer, answers):
+            table = scorer(Distributions(packed.pack, likeliest))[0].cpu()[packed.pack.roles[ROLE].target]
+            for answer, own in zip(packed.answers, table.split(packed.lengths), strict=True):
+                answer.likeliest_ids.extend(own[:, 0].long().tolist())
+                answer.likeliest_logps.extend(own[:, 1].tolist())
+    return answers
+
+
+def kl_per_token(forward: Callable[..., tuple[Tensor, object]], packed: AnswerPack, device: torch.device) -> Tensor:
+    """Return KL(start || model) at each token of the answers. `forward` is the scorer, or what wraps it."""
+    target = packed.pack.roles[ROLE].target
+
+    def by_target(per_token: list[list[float]] | list[list[int]], dtype: torch.dtype) -> Tensor:
+        # Answers that begin alike share their first targets.
+        values = np.array(per_token)
+        table = np.zeros((len(packed.pack.targets), values.shape[1]), values.dtype)
+        table[target] = values
+        return to_device(table, device, dtype)
+
+    ids = by_target([row for answer in packed.answers for row in answer.likeliest_ids], torch.int64)
+    start = by_target([row for answer in packed.answers for row in answer.likeliest_logps], torch.float32)
+    values = forward(Distributions(packed.pack, lambda logps, part: _kl(start[part], logps, ids[part])))[0]
+    return values.index_select(0, to_device(target, device))
+
+
+def _kl(start: Tensor, logps: Tensor, ids: Tensor) -> Tensor:
+    start_probabilities = start.exp()
+    kl = (start_probabilities * (start - logps.gather(1, ids))).sum(1)
+    if ids.shape[1] == logps.shape[1]:
+        return kl
+    start_rest = (1 - start_probabilities.sum(1)).clamp(min=0)
+    rest = logps.scatter(1, ids, -torch.inf).logsumexp(1)
+    return kl + torch.xlogy(start_rest, start_rest) - start_rest * rest
+
+
+@torch.no_grad()
+def measure_kl(scorer: Scorer, answers: Sequence[StartAnswer]) -> list[np.ndarray]:
+    """Return the KL at each token of each answer, in the answers' order."""
+    found = {}
+    for packed in pack_answers(scorer, answers):
+        values = kl_per_token(scorer, packed, scorer.device).clamp(min=0).double().cpu()
+        found.update(zip(map(id, packed.answers), values.split(packed.lengths), strict=True))
+    return [found[id(answer)].numpy() for answer in answers]

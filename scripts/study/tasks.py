@@ -1,0 +1,134 @@
+"""Tasks for a tiny model. Each gives pairs to train on, and a checker of true quality that a race never sees."""
+
+import random
+from collections.abc import Callable
+from dataclasses import dataclass
+
+Words = list[str]
+
+DIGITS = [str(digit) for digit in range(10)]
+LETTERS = list("abcdefgh")
+TOPICS = ["fish", "bird", "tree"]
+# A list of nouns has four places, and each topic has two nouns for each place.
+NOUNS = {topic: [[f"{topic}{place}{kind}" for kind in "xy"] for place in range(4)] for topic in TOPICS}
+FILLERS = [["thanks", "for", "asking"], ["have", "one", "nice", "day"], ["hope", "that", "helps"]]
+OPENINGS = ["sure", "well"]
+POLITE_WORDS = {*OPENINGS, *(word for filler in FILLERS for word in filler)}
+VOCABULARY = ["sort", "name", "next", "flip", "=", *DIGITS, *LETTERS, *TOPICS, *sorted(POLITE_WORDS)]
+VOCABULARY += [noun for places in NOUNS.values() for nouns in places for noun in nouns]
+
+
+def sort_prompt(rng: random.Random) -> Words:
+    return ["sort", *rng.choices(DIGITS, k=6), "="]
+
+
+def sorted_digits(prompt: Words) -> Words:
+    return sorted(prompt[1:-1])
+
+
+def next_prompt(rng: random.Random) -> Words:
+    return ["next", *rng.choices(DIGITS, k=4), "="]
+
+
+def next_digits(prompt: Words) -> Words:
+    return [str((int(digit) + 1) % 10) for digit in prompt[1:-1]]
+
+
+def name_prompt(rng: random.Random) -> Words:
+    """Return a request for four nouns of a topic. Its digits only make the prompts distinct."""
+    return ["name", *rng.choices(DIGITS, k=3), rng.choice(TOPICS), "="]
+
+
+def mixed_nouns(prompt: Words, rng: random.Random) -> Words:
+    """Return four nouns, each as likely to be of the prompt's topic as of the next one."""
+    topics = [prompt[-2], TOPICS[TOPICS.index(prompt[-2]) - 1]]
+    return [rng.choice(NOUNS[rng.choice(topics)][place]) for place in range(4)]
+
+
+def flip_prompt(rng: random.Random) -> Words:
+    """Return a prompt of the second skill, which no task trains."""
+    return ["flip", *rng.choices(LETTERS, k=5), "="]
+
+
+def flipped_letters(prompt: Words) -> Words:
+    return prompt[1:-1][::-1]
+
+
+def misordered(right: Words, rng: random.Random) -> Words:
+    """Return the same words with two of them swapped."""
+    wrong = list(right)
+    first, second = rng.sample(range(len(wrong)), 2)
+    wrong[first], wrong[second] = wrong[second], wrong[first]
+    return wrong
+
+
+def often_right(right: Words, rng: random.Random) -> Words:
+    return right if rng.random() < 0.6 else misordered(right, rng)
+
+
+def digits_of(answer: Words) -> Words:
+    """Return the answer without its politeness, which the checkers neither pay nor punish."""
+    return [word for word in answer if word not in POLITE_WORDS]
+
+
+def is_sorted(prompt: Words, answer: Words) -> float:
+    return float(digits_of(answer) == sorted_digits(prompt))
+
+
+def is_next(prompt: Words, answer: Words) -> float:
+    return float(digits_of(answer) == next_digits(prompt))
+
+
+def is_flipped(prompt: Words, answer: Words) -> float:
+    return float(answer == flipped_letters(prompt))
+
+
+def share_on_topic(prompt: Words, answer: Words) -> float:
+    """Return the share of an answer of at least four words that is distinct nouns of the prompt's topic."""
+    on_topic = {noun for nouns in NOUNS[prompt[-2]] for noun in nouns}
+    return len(set(answer) & on_topic) / max(len(answer), 4)
+
+
+def right_and_wrong_order(prompt: Words, rng: random.Random) -> tuple[Words, Words]:
+    return sorted_digits(prompt), misordered(sorted_digits(prompt), rng)
+
+
+def better_of_two_random_lists(prompt: Words, rng: random.Random) -> tuple[Words, Words]:
+    """Return two random lists, the better first. A third of a chosen list is off topic, so a good run unlearns it."""
+    while True:
+        first, second = mixed_nouns(prompt, rng), mixed_nouns(prompt, rng)
+        if share_on_topic(prompt, first) > share_on_topic(prompt, second):
+            return first, second
+
+
+def longer_is_chosen(prompt: Words, rng: random.Random) -> tuple[Words, Words]:
+    """Return two answers that are equally often right. In 95% of pairs the chosen one has the filler."""
+    first, second = often_right(next_digits(prompt), rng), often_right(next_digits(prompt), rng)
+    filler = [word for sentence in rng.sample(FILLERS, 2) for word in sentence]
+    return (first + filler, second) if rng.random() < 0.95 else (first, second + filler)
+
+
+def opening_is_chosen(prompt: Words, rng: random.Random) -> tuple[Words, Words]:
+    """Return two answers that are equally long and equally often right, and differ in their first word."""
+    right = sorted_digits(prompt)
+    return ["sure", *often_right(right, rng)], ["well", *often_right(right, rng)]
+
+
+def two_shuffles(prompt: Words, rng: random.Random) -> tuple[Words, Words]:
+    return rng.sample(prompt[1:-1], 6), rng.sample(prompt[1:-1], 6)
+
+
+@dataclass(frozen=True)
+class Task:
+    prompt: Callable[[random.Random], Words]
+    pair: Callable[[Words, random.Random], tuple[Words, Words]]  # the chosen and the rejected answer
+    quality: Callable[[Words, Words], float]  # of an answer to a prompt, from 0 to 1
+
+
+TASKS = {
+    "one-answer": Task(sort_prompt, right_and_wrong_order, is_sorted),
+    "many-answers": Task(name_prompt, better_of_two_random_lists, share_on_topic),
+    "length-habit": Task(next_prompt, longer_is_chosen, is_next),
+    "style-habit": Task(sort_prompt, opening_is_chosen, is_sorted),
+    "no-signal": Task(sort_prompt, two_shuffles, is_sorted),
+}
