@@ -29,8 +29,8 @@ ANSWER_TOKENS = 48
 SAMPLING_ROUNDS = 3
 FEWEST_SAMPLES = 8
 # Many base models come with a chat template. One that was tuned for chat ends its turn after a finished answer.
-PROBE_QUESTION, PROBE_ANSWER = "What is the capital of France?", "The capital of France is Paris."
-LEAST_STOP_PROBABILITY = 0.01
+PROBE_QUESTION, PROBE_ANSWER = "Say hello.", "Hello! How can I help you today?"
+LEAST_STOP_PROBABILITY = 0.1  # SmolLM2-135M has 0.01 at most, and its chat model 0.97
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from pathlib import Path
 from runner.core.errors import Refusal
 from runner.core.files import read_json, write_whole
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 FILE_NAME = "race.json"
 
 
@@ -20,8 +20,8 @@ class Lane:
     jobs: list[str]  # their folders' names
     rate: float
     values: list[float | None] = field(default_factory=list)  # after each round, on the choosing prompts
-    gain: float | None = None  # these two as last scored
-    drift: float | None = None
+    gain: float | None = None  # these three as last scored
+    forgetting: float | None = None
     flag: str | None = None
     stopped: str | None = None  # why
 
@@ -43,8 +43,10 @@ class RaceRecord:
     seconds: float = 0.0  # over all attempts
     budget_seconds: float | None = None
     ran_out: bool = False
-    tokens: int = 0
-    grid_tokens: int = 0
+    tokens: int = 0  # of training, without the repeats
+    scoring_tokens: int = 0  # of answering and scoring, likewise
+    repeat_tokens: int = 0  # of the jobs with further seeds
+    grid_tokens: int = 0  # of training all the other jobs to their end
     summary: list[str] = field(default_factory=list)  # once it has ended
 
     def write(self, folder: Path) -> None:
@@ -61,6 +63,8 @@ def read_race(folder: Path) -> RaceRecord | None:
         stored = read_json(file)
         if stored.pop("format_version") > FORMAT_VERSION:
             raise Refusal(f"{file} was written by a later release. Upgrade Espalier to read it.")
+        for lane in stored["lanes"]:
+            lane.pop("drift", None)  # format 1 had it in place of the forgetting
         return replace(RaceRecord(**stored), lanes=[Lane(**lane) for lane in stored["lanes"]])
-    except (KeyError, TypeError) as error:
+    except (KeyError, TypeError, AttributeError) as error:
         raise Refusal(f"{file} is damaged. Delete it, and repeat the race to write it again.") from error

@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from runner.use.compare.choice import is_tied, least_changed_of_the_best
 from runner.use.compare.contestants import Contestant
 
 # Of the data, at the end of each round. With five settings of a method, 5, 3, 2 and 1 run them: 39% of the grid.
 SHARES = (0.1, 0.25, 0.5, 1.0)
 CUTS = len(SHARES) - 1
-UNMOVED_DRIFT = 0.02  # nats a token
+FINALISTS = 3  # methods that go to the end, at most
 
 
 def rate_at(default: float, rung: int) -> float:
@@ -29,67 +30,105 @@ def places(settings: int, cut: int) -> int:
 
 @dataclass(frozen=True, eq=False)
 class Standing:
-    """A setting after a round."""
+    """A setting after a round, which the measure `by` has ranked."""
 
     contestant: Contestant
+    by: str
     ladder: object  # equal for the settings that differ in their rate alone
     rate: float
-    is_wrecked: bool
+    is_barred: bool  # by a flag
+
+    @property
+    def value(self) -> float:
+        return self.contestant.choosing(self.by).value
+
+    @property
+    def has_gained(self) -> bool:
+        """True if it is more than a standard error above its start, or has none."""
+        start = self.contestant.start
+        return start is None or (self.contestant.choosing(self.by).mean - start.choosing[self.by]).is_likely_positive
+
+    def beats(self, other: "Standing") -> bool:
+        gap = self.contestant.choosing(self.by).over(other.contestant.choosing(self.by))
+        return gap.value > 0 and gap.differs_from_zero
+
+    def is_tied_with(self, top: "Standing") -> bool:
+        return is_tied(top.contestant, self.contestant, self.by)
 
 
 def best_first(standings: Sequence[Standing]) -> list[Standing]:
-    """They come ordered by their scores. Of those that are wrecked, the lowest rate is the most likely to mend."""
-    return sorted(standings, key=lambda each: each.rate if each.is_wrecked else 0)
+    """Order them by their scores. Of those that are barred, the lowest rate is the most likely to mend."""
+    return sorted(standings, key=lambda each: (1, each.rate, 0) if each.is_barred else (0, -each.value, -each.rate))
 
 
-def _beats(one: Standing, other: Standing, by: str) -> bool:
-    gap = one.contestant.choosing(by).over(other.contestant.choosing(by))
-    return gap.value > 0 and gap.differs_from_zero
+def favourite(own: Sequence[Standing], *, is_last: bool) -> Standing:
+    """Return the setting of a method that is sure to go on. `own` is best first.
 
-
-def losers(own: Sequence[Standing], leader: Standing, room: int, by: str, *, is_last: bool) -> dict[Standing, str]:
-    """Which of one method's settings stop, and why. `own` is best first, and `leader` leads the whole race.
-
-    A high rate is ahead early whatever it will come to. So the rate below the best one goes on however far behind it
-    is, and a method can lose its last setting only at the last cut.
+    In an early round a tie mostly means that little has been learned yet, so the highest rate gets the benefit of the
+    doubt. At the last cut most of the learning is done, and a tie goes to the least changed model.
     """
-    best, *others = own
-    slower = max(
-        (e for e in others if e.ladder == best.ladder and e.rate < best.rate), key=lambda e: e.rate, default=None
-    )
+    top, allowed = own[0], [each for each in own if not each.is_barred]
+    if not allowed:
+        return top
+    if not is_last:
+        return max((each for each in allowed if each.is_tied_with(top)), key=lambda each: each.rate)
+    gaining = [each for each in allowed if each.has_gained] or [top]
+    chosen = least_changed_of_the_best([each.contestant for each in gaining], top.by)
+    return next(each for each in gaining if each.contestant is chosen)
+
+
+def losers(own: Sequence[Standing], room: int, *, is_last: bool) -> dict[Standing, str]:
+    """Which of one method's settings stop, and why. `own` is best first.
+
+    A high rate is ahead early whatever it will come to, so the rate below the favourite goes on however far behind.
+    """
+    best = favourite(own, is_last=is_last)
+    below = [each for each in own if each.ladder == best.ladder and each.rate < best.rate and not each.is_barred]
+    slower = max(below, key=lambda each: each.rate, default=None)
     kept, stopped = [best], {}
-    for each in sorted(others, key=lambda each: each is not slower):
+    for each in sorted((each for each in own if each is not best), key=lambda each: each is not slower):
         if each is slower and len(kept) < room:
             kept.append(each)
-        elif each.is_wrecked:
+        elif each.is_barred:
             stopped[each] = f"flagged: {each.contestant.flag}"
-        elif _beats(best, each, by):
+        elif own[0].beats(each):
             stopped[each] = "clearly behind its method's best"
         elif len(kept) < room:
             kept.append(each)
+        elif each.is_tied_with(own[0]):
+            stopped[each] = "tied with its method's best"
         else:
             stopped[each] = "behind its method's best"
-    if is_last and best is not leader and not leader.is_wrecked:
-        if best.is_wrecked:
-            stopped[best] = f"flagged: {best.contestant.flag}"
-        elif _beats(leader, best, by):
-            stopped[best] = f"clearly behind {leader.contestant.method}"
     return stopped
 
 
-def edge(own: Sequence[Standing], tried: Sequence[float], by: str) -> int:
+def losing_methods(favourites: Sequence[Standing]) -> dict[Standing, str]:
+    """Return which methods stop at the last cut, and why. The leader's nearest rival goes on in any case."""
+    leader, *others = best_first(favourites)
+    stopped = {}
+    for place, each in enumerate(others, 2):
+        if each.is_barred:
+            stopped[each] = f"flagged: {each.contestant.flag}"
+        elif place > 2 and leader.beats(each):
+            stopped[each] = f"clearly behind {leader.contestant.method}"
+        elif place > FINALISTS:
+            stopped[each] = f"not among the best {FINALISTS} methods"
+    return stopped
+
+
+def edge(own: Sequence[Standing], tried: Sequence[float]) -> int:
     """Where the best ladder of a method needs another rate: 1 above those `tried`, -1 below, or 0."""
-    best = own[0]
-    ladder = [each for each in own if each.ladder == best.ladder]
-    top = max(ladder, key=lambda each: each.rate)
-    if top.rate == max(tried) and not top.is_wrecked and (top is best or _has_not_moved(top.contestant, by)):
+    best = favourite(own, is_last=False)
+    if not best.is_barred and best.rate == max(tried):
         return 1
-    return -1 if best.rate == min(tried) and not _has_not_moved(best.contestant, by) else 0
+    # Below a rate that has gained nothing, there is only the start.
+    return -1 if best.rate == min(tried) and (best.is_barred or best.has_gained) else 0
 
 
-def _has_not_moved(contestant: Contestant, by: str) -> bool:
-    """Then the order of its ladder is noise."""
-    if "drift" in contestant.lines[0].choosing:
-        return contestant.choosing("drift").value < UNMOVED_DRIFT
-    start = contestant.start
-    return start is not None and not contestant.choosing(by).over(start.choosing[by]).per_prompt.any()
+def held_back_by_forgetting(own: Sequence[Standing]) -> Standing | None:
+    """Return a method's highest scoring setting, if it has gained and nothing but its forgetting bars it."""
+    only_forgot = [e for e in own if e.is_barred and all(flag.is_forgetting for flag in e.contestant.flags)]
+    top = max(only_forgot, key=lambda each: (each.value, -each.rate), default=None)
+    if top is None or not top.has_gained:
+        return None
+    return top if all(top.value > each.value for each in own if not each.is_barred) else None

@@ -1,9 +1,7 @@
 """What a race says after each round and at its end: the standings, the comparison, the cost and the winner."""
 
 import logging
-import os
 from collections.abc import Sequence
-from pathlib import Path
 from statistics import fmean
 
 from runner.config.race import RaceConfig
@@ -11,31 +9,24 @@ from runner.core.errors import RunFailed
 from runner.launch.claim import is_finished
 from runner.runs.race_record import Lane, RaceRecord
 from runner.sweep.launcher import SweepJob
+from runner.sweep.setup import Sweep
 from runner.use.compare import compare
+from runner.use.compare.best import link_choice
 from runner.use.compare.measures import MEASURES
-from runner.use.compare.tables import duration, print_table
+from runner.use.compare.scores import scoring_tokens
+from runner.use.compare.tables import duration, forgetting_text, print_table
 
 log = logging.getLogger(__name__)
-
-BEST = "best"
 
 
 def show_round(record: RaceRecord, lanes: Sequence[Lane]) -> None:
     measure = MEASURES[str(record.by)]
-    table = [["method", "setting", measure.title, "gain", "drift", ""]]
+    table = [["method", "setting", measure.title, "gain", "forgetting", ""]]
     for lane in lanes:
         gain = "" if lane.gain is None else measure.show(lane.gain, "+")
-        drift = "" if lane.drift is None else f"{lane.drift:.3f}"
-        table.append(
-            [
-                lane.method,
-                lane.label,
-                measure.show(lane.values[-1] or 0),
-                gain,
-                drift,
-                f"stops: {lane.stopped}" if lane.stopped else "goes on",
-            ]
-        )
+        outcome = f"stops: {lane.stopped}" if lane.stopped else "goes on"
+        value = measure.show(lane.values[-1] or 0)
+        table.append([lane.method, lane.label, value, gain, forgetting_text(lane.forgetting), outcome])
     print_table(f"After round {record.round}, on the choosing prompts", table, left=(0, 1, 5))
 
 
@@ -50,19 +41,44 @@ def count_tokens(jobs: Sequence[SweepJob]) -> tuple[int, int]:
     return round(sum(map(sum, steps))), round(sum(whole))
 
 
-def conclude(
-    folder: Path, config: RaceConfig, record: RaceRecord, jobs: Sequence[SweepJob], leader: Sequence[SweepJob]
-) -> None:
-    """If the budget has let no job finish, the answer is the last checkpoint of the `leader`."""
-    record.tokens, record.grid_tokens = count_tokens(jobs)
-    record.summary = [
-        f"The race trained on {record.tokens:,} tokens, {record.tokens / max(record.grid_tokens, 1):.0%} of the "
-        f"{record.grid_tokens:,} that the full grid of {len(jobs)} jobs would take. With loading and scoring, it took "
-        f"{duration(record.seconds)}."
+def _count_cost(record: RaceRecord, jobs: Sequence[SweepJob], repeats: Sequence[SweepJob]) -> list[str]:
+    """Put what the race has spent into its record, and return that as sentences."""
+    choosing = [job for job in jobs if job not in repeats]
+    record.tokens, record.grid_tokens = count_tokens(choosing)
+    scoring = {name: tokens for job in choosing for name, tokens in scoring_tokens(job.folder).items()}
+    record.scoring_tokens = sum(scoring.values())
+    of_repeats = [
+        tokens for job in repeats for name, tokens in scoring_tokens(job.folder).items() if name not in scoring
     ]
+    record.repeat_tokens = count_tokens(repeats)[0] + sum(of_repeats)
+    grid = max(record.grid_tokens, 1)
+    sentences = [
+        f"The race trained on {record.tokens:,} tokens, and its answers and scores took {record.scoring_tokens:,}. "
+        f"That is {(record.tokens + record.scoring_tokens) / grid:.0%} of the {record.grid_tokens:,} that the full "
+        f"grid of {len(choosing)} jobs would take to train. With loading, it took {duration(record.seconds)}."
+    ]
+    if repeats:
+        sentences.append(
+            f"On top of those tokens, {len(repeats)} repeats with other seeds took {record.repeat_tokens:,}, or "
+            f"{record.repeat_tokens / grid:.0%} of the grid."
+        )
+    return sentences
+
+
+def conclude(
+    sweep: Sweep,
+    config: RaceConfig,
+    record: RaceRecord,
+    jobs: Sequence[SweepJob],
+    repeats: Sequence[SweepJob],
+    leader: Sequence[SweepJob],
+) -> None:
+    """`jobs` include the `repeats`. If the budget has let no job finish, the `leader` stands at its last checkpoint."""
+    folder = sweep.folder
+    record.summary = _count_cost(record, jobs, repeats)
     paths = {job.folder.path: job.folder.path for job in jobs if job.folder.config_file.exists()}
     for job in leader:
-        if not is_finished(job.folder) and (steps := job.folder.checkpoint_steps()):
+        if job not in repeats and not is_finished(job.folder) and (steps := job.folder.checkpoint_steps()):
             paths[job.folder.path] = job.folder.checkpoint(steps[-1])
             record.summary.append(f"{job.label} is unfinished, at step {steps[-1]} of {job.steps}.")
     if idle := [lane.name for lane in record.lanes if not any((folder / name).exists() for name in lane.jobs)]:
@@ -71,21 +87,9 @@ def conclude(
         record.summary.append(f"race.budget={config.budget} cut it short. Repeat it with a larger one to go on.")
     record.write(folder)  # the report reads it
     settings = {key: getattr(config, key) for key in ("by", "rows", "rewards", "allow_flagged")}
+    settings |= {"retain": sweep.scoring.retain, "retain_limit": sweep.retain_limit}
     rankings = compare(list(paths.values()), folder, trust_code=True, **settings)
-    if not rankings or (by := rankings[0].by) is None:
+    if not rankings or rankings[0].by is None:
         raise RunFailed("No job of the race could be scored, so there is no winner.")
-    winner = max(rankings[0].contestants[0].lines, key=lambda line: line.choosing[by].value)
-    assert winner.entry is not None
     log.info("\n%s", "\n".join(record.summary))
-    log.info("%s", _link(folder / BEST, winner.entry.path))
-
-
-def _link(link: Path, target: Path) -> str:
-    name = os.path.relpath(target, link.parent)
-    try:
-        if link.is_symlink():
-            link.unlink()
-        link.symlink_to(name, target_is_directory=True)
-    except OSError as error:
-        return f"The race's choice is {target}. {link} cannot link to it: {error.strerror}."
-    return f"The race's choice: {link} -> {name}"
+    log.info("%s", link_choice(folder, rankings[0].choice))

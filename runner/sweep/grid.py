@@ -15,6 +15,7 @@ from runner.config.compose import parse
 from runner.config.storage import without_secrets
 from runner.core.errors import Refusal
 
+OF_THE_WHOLE_SWEEP = ("output_dir", "sweep_metric", "sweep_parallel", "retain.limit")
 LONGEST_VALUE = 40
 LONGEST_NAME = 200  # file systems allow 255 bytes
 
@@ -67,7 +68,7 @@ def expand(overrides: Sequence[str], *, searching: bool = False) -> Grid:
         axes[key] = [text]  # as in Hydra, the last one wins
         swept.discard(key)
         if override.is_sweep_override():
-            if key.startswith(("hydra.", "hydra/", "race.")) or key in ("output_dir", "sweep_metric", "sweep_parallel"):
+            if key.startswith(("hydra.", "hydra/", "race.")) or key in OF_THE_WHOLE_SWEEP:
                 raise Refusal(f"{key} holds for the whole sweep, and {text} gives it several values. Give it one.")
             swept.add(key)
             axes[key] = [f"{override.get_key_element()}={value}" for value in _values(text, searching)]

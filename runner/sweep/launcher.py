@@ -34,7 +34,8 @@ class SweepJob:
         return RunFolder(Path(str(self.config.output_dir)))
 
     @property
-    def scores_at_pause(self) -> RunScores | None:
+    def stored_scores(self) -> RunScores | None:
+        """Return its scores at `train.pause_at`, or without that at its end."""
         scoring = self.terms.scoring
         return read_scores(self.folder, scoring, self.config.train.pause_at) if scoring else None
 
@@ -42,14 +43,14 @@ class SweepJob:
     def is_past_pause(self) -> bool:
         """It trained on without a score there, as in a plain sweep, and no longer has those weights."""
         pause, saved = self.config.train.pause_at, self.folder.checkpoint_steps()
-        if pause is None or pause in saved or self.scores_at_pause is not None:
+        if pause is None or pause in saved or self.stored_scores is not None:
             return False
         ended = [(self.folder.read_result() or {})["steps"]] if is_finished(self.folder) else []
         return max([0, *saved, *ended]) > pause
 
     @property
     def is_done(self) -> bool:
-        return is_finished(self.folder) if self.config.train.pause_at is None else self.scores_at_pause is not None
+        return is_finished(self.folder) if self.config.train.pause_at is None else self.stored_scores is not None
 
 
 class Launcher(ABC):

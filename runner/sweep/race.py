@@ -7,13 +7,11 @@ have stored, and trains only what is missing.
 import logging
 import os
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import count
 
 from runner.config.race import RaceConfig
-from runner.config.schema import RunConfig
-from runner.config.storage import changed_keys
 from runner.core.console import logging_to
 from runner.core.errors import Refusal, RunFailed
 from runner.core.signals import stop
@@ -23,18 +21,35 @@ from runner.runs.race_record import Lane, RaceRecord
 from runner.sweep import bracket
 from runner.sweep.bracket import CUTS, SHARES, Standing
 from runner.sweep.budget import Budget, seconds_to_finish
+from runner.sweep.entrants import (
+    METHOD,
+    RATE,
+    RETAIN_WEIGHT,
+    SEED,
+    Ladder,
+    check_entrants,
+    ladder_of,
+    varied,
+    with_every_method,
+    with_first_rates,
+    without,
+)
 from runner.sweep.finish import conclude, show_round
-from runner.sweep.grid import Grid
 from runner.sweep.launcher import SweepJob
 from runner.sweep.rounds import Rounds
-from runner.sweep.setup import Composed, Sweep, composing, read_grid, resumable, set_up, valid_configs
+from runner.sweep.setup import Sweep, composing, read_grid, resumable, set_up, valid_configs
 from runner.sweep.status import record_jobs
+from runner.use.compare.best import remove_link
 from runner.use.compare.entries import Entry
-from runner.use.compare.ranking import rank
+from runner.use.compare.judging import add_verdicts
+from runner.use.compare.options import Rules
+from runner.use.compare.ranking import Ranking, rank
+from runner.use.compare.scores import RunScores
 
 log = logging.getLogger(__name__)
 
-RATE, SEED = "train.lr", "train.seed"
+RETRY_WEIGHT = 1.0  # the retain.weight with which a rate that forgot too much is tried again
+SEEDS = 3  # of a leader that looks clearly ahead, and of its nearest rival
 
 
 def race(overrides: Sequence[str]) -> int:
@@ -52,43 +67,16 @@ def prepare_race(overrides: Sequence[str]) -> "Race":
     budget = Budget()
     with composing():
         grid, searching = read_grid(overrides)
+        grid = with_every_method(grid)
         given = valid_configs(grid, searching)
-        _check(grid, [config for _, config in given], searching)
-        settings, tuned = given[0][1].race, [each for each in given if each[1].train.lr is None]
-        if tuned:
+        check_entrants([config for _, config in given], searching)
+        composed, defaults = with_first_rates(given)
+        if defaults:
             grid = replace(grid, swept=grid.swept | {RATE})
-        composed = [each for each in given if each not in tuned]
-        for own, config in tuned:
-            rates = (bracket.rate_at(config.learning_rate, rung) for rung in bracket.first_rungs(settings.rates))
-            composed += [_at_rate(own, config, rate) for rate in rates if rate < 1]
         sweep = set_up(grid, composed, racing=True)
     if unknown := [job.label for job in sweep.jobs if job.steps is None]:
         raise Refusal(f"A race counts its jobs' steps, and the model or the data of {unknown[0]} is out of reach here.")
-    defaults = {_without(own, RATE, SEED): config.learning_rate for own, config in tuned}
-    return Race(sweep, settings, defaults, budget)
-
-
-def _check(grid: Grid, configs: Sequence[RunConfig], searching: bool) -> None:
-    first = configs[0]
-    if searching or any(config.sweep_metric for config in configs):
-        raise Refusal("A race does its own search. Remove hydra/sweeper and sweep_metric; race.by names its measure.")
-    if any(config.train.pause_at for config in configs):
-        raise Refusal("A race sets train.pause_at itself. Remove it.")
-    if len({config.rl_method.scalar_head for config in configs}) > 1:
-        raise Refusal("Reward models and language models cannot be ranked together. Race rl_method=reward on its own.")
-    if len({repr(config.data.eval_source or config.data.sources) for config in configs}) > 1:
-        raise Refusal("The jobs would be scored on different rows. Give them all one data.eval_path.")
-    is_tuned = any(config.train.lr is None for config in configs)
-    for key in changed_keys(first.race, "rates", "extensions") if not is_tuned else ():
-        raise Refusal(f"race.{key} has no effect, because train.lr is set. Remove one of them.")
-
-
-def _without(overrides: Sequence[str], *keys: str) -> tuple[str, ...]:
-    return tuple(text for text in overrides if text.lstrip("+").partition("=")[0] not in keys)
-
-
-def _at_rate(overrides: Sequence[str], config: RunConfig, rate: float) -> Composed:
-    return [*_without(overrides, RATE), f"{RATE}={rate}"], replace(config, train=replace(config.train, lr=rate))
+    return Race(sweep, given[0][1].race, defaults, budget)
 
 
 @dataclass(eq=False)
@@ -97,8 +85,12 @@ class Setting:
     lane: Lane
 
     @property
-    def ladder(self) -> tuple[str, ...]:
-        return _without(self.jobs[0].overrides, RATE, SEED)
+    def is_finished(self) -> bool:
+        return all(is_finished(job.folder) for job in self.jobs)
+
+    @property
+    def ladder(self) -> Ladder:
+        return ladder_of(self.jobs[0].overrides)
 
     @property
     def rate(self) -> float:
@@ -106,17 +98,18 @@ class Setting:
 
 
 class Race:
-    def __init__(
-        self, sweep: Sweep, config: RaceConfig, defaults: dict[tuple[str, ...], float], budget: Budget
-    ) -> None:
+    def __init__(self, sweep: Sweep, config: RaceConfig, defaults: dict[Ladder, float], budget: Budget) -> None:
         """`defaults` has the default rate of each ladder whose rates the race chooses."""
         self.sweep, self.config, self.defaults, self.budget = sweep, config, defaults, budget
         self.record = RaceRecord(list(SHARES), budget_seconds=config.budget_seconds)
+        self.rules = Rules(by=config.by, allow_flagged=config.allow_flagged, retain_limit=sweep.retain_limit)
+        self.maker = sweep.maker
         self.settings: list[Setting] = []
+        self.repeats: list[SweepJob] = []  # with further seeds
         self._enter(sweep.jobs)
         self.entered = Counter(each.lane.method for each in self.settings)
         self.extended: Counter[str] = Counter()
-        self.rounds = Rounds(sweep.jobs)
+        self.rounds = Rounds(sweep.jobs, config.by)
         # Best first. To begin with that is the middle rate of each method, in case the budget ends in this round.
         self.alive = sorted(self.settings, key=self._distance_from_middle)
 
@@ -130,36 +123,57 @@ class Race:
                 leaders = {each.lane.method: each for each in reversed(self.alive)}.values()
                 self._stop({each: "the budget ran out" for each in self.alive if each not in leaders})
             self._finish()
+            if not self.record.ran_out:
+                self._replace_flagged_finalists()
+                self._repeat_with_other_seeds()
         finally:
             self.budget.save()
         jobs = [job for each in self.settings for job in each.jobs]
-        conclude(self.sweep.folder, self.config, self.record, jobs, self.alive[0].jobs)
+        remove_link(self.sweep.folder)
+        conclude(self.sweep, self.config, self.record, jobs, self.repeats, self.alive[0].jobs)
         self.budget.save()
 
     def _enter(self, jobs: Sequence[SweepJob]) -> list[Setting]:
         groups: dict[tuple[str, ...], list[SweepJob]] = {}
         for job in jobs:
-            groups.setdefault(_without(job.overrides, SEED), []).append(job)
+            groups.setdefault(without(job.overrides, SEED), []).append(job)
         entered = []
         for overrides, own in groups.items():
-            label = self.sweep.maker.grid.label(_without(overrides, "rl_method")).replace("The run", "")
-            names = [os.path.relpath(job.folder.path, self.sweep.folder) for job in own]
+            label = self.maker.grid.label(without(overrides, METHOD)).replace("The run", "")
+            names = [self._name_of(job) for job in own]
             entered.append(Setting(own, Lane(own[0].config.rl_method.name, label, names, own[0].config.learning_rate)))
         self.settings += entered
         self.record.lanes += [each.lane for each in entered]
         return entered
 
+    def _name_of(self, job: SweepJob) -> str:
+        return os.path.relpath(job.folder.path, self.sweep.folder)
+
+    def _varied_jobs(self, jobs: Sequence[SweepJob], key: str, value: float) -> list[SweepJob]:
+        """Return checked copies of these jobs with another value for `key`, which their folders' names then show."""
+        grid, number = self.maker.grid, sum(len(each.jobs) for each in self.settings)
+        self.maker = replace(self.maker, grid=replace(grid, swept=grid.swept | {key}))
+        with composing():
+            composed = [varied(job.overrides, job.config, key, value) for job in jobs]
+            made = [self.maker.make(*each, number + index) for index, each in enumerate(composed)]
+        return [self.sweep.checker.check_one(job) for job in made]
+
     def _distance_from_middle(self, setting: Setting) -> float:
         rates = sorted(each.rate for each in self.settings if each.ladder == setting.ladder)
         return abs(rates.index(setting.rate) - len(rates) // 2)
 
-    def _advance(self, jobs: Sequence[SweepJob], go_on: Callable[[], bool], cut: int) -> None:
+    def _train(self, jobs: Sequence[SweepJob], go_on: Callable[[], bool], cut: int) -> None:
         launcher, to_do = self.sweep.launcher, [job for job in jobs if not job.is_done]
         self.budget.save()
         if to_do and go_on():
             record_jobs(self.sweep.folder, jobs, launcher.at_a_time(to_do), self._later_steps(cut))
             launcher.start(to_do)
             launcher.wait(to_do, go_on)
+
+    def _advance(self, jobs: Sequence[SweepJob], go_on: Callable[[], bool], cut: int) -> None:
+        """Train these jobs, and take the settings out of the race whose jobs have failed."""
+        self._train(jobs, go_on, cut)
+        launcher = self.sweep.launcher
         failed = [each for each in self.alive if any(job.folder.path in launcher.failed for job in each.jobs)]
         self._stop(dict.fromkeys(failed, "it failed"))
         if not self.alive:
@@ -203,7 +217,8 @@ class Race:
             by_method = {
                 m: own for m in self.entered if (own := [s for e, s in standings.items() if e.lane.method == m])
             }
-            if not (added := [new for own in by_method.values() for new in self._extend(own)]):
+            added = [new for own in by_method.values() for new in self._extend(own)]
+            if not (added := added or self._retries(standings)):
                 break
             self.alive += added
         for each in ahead:
@@ -211,48 +226,62 @@ class Race:
             log.info("%s has trained past this round already, so it goes on without a score.", each.lane.name)
         if not standings:
             return True
-        leader, by, stopped = next(iter(standings.values())), str(self.record.by), dict[Standing, str]()
+        stopped: dict[Standing, str] = {}
         for method, own in by_method.items():
-            stopped |= bracket.losers(own, leader, bracket.places(self.entered[method], cut), by, is_last=cut == CUTS)
+            stopped |= bracket.losers(own, bracket.places(self.entered[method], cut), is_last=cut == CUTS)
+        if cut == CUTS:
+            stopped |= bracket.losing_methods([each for each in standings.values() if each not in stopped])
         self._stop({each: stopped[standing] for each, standing in standings.items() if standing in stopped})
         show_round(self.record, [each.lane for each in standings])
         return True
 
-    def _standings(self, cut: int) -> dict[Setting, Standing]:
-        """Of the settings that have ended this round, best first."""
+    def _rank(
+        self, scores_of: Callable[[SweepJob], RunScores | None]
+    ) -> tuple[Ranking, dict[Setting, Standing]] | None:
+        """Rank the settings still in the race whose jobs all have such scores. Their standings come best first."""
         entries, owners = [], {}
         for setting in self.alive:
-            scores = [self.rounds.until(job, cut).scores_at_pause for job in setting.jobs]
-            for job, own in zip(setting.jobs, scores, strict=True) if all(scores) else ():
-                entries.append(Entry(str(job.folder.path), job.folder, job.config, status="finished", scores=own))
-                owners[entries[-1].name] = setting
+            if all(scores := [scores_of(job) for job in setting.jobs]):
+                for job, own in zip(setting.jobs, scores, strict=True):
+                    entries.append(Entry(str(job.folder.path), job.folder, job.config, status="finished", scores=own))
+                    owners[entries[-1].name] = setting
         if not entries:
-            return {}
-        ranking, *others = rank(entries, self.config.by, allow_flagged=self.config.allow_flagged)
+            return None
+        self.sweep.launcher.warn_once(add_verdicts(entries, self.sweep.task))
+        ranking, *others = rank(entries, self.rules)
         if others:
             raise Refusal(
                 "The jobs have too few held-out rows in common. Give them one data.eval_path that all can read."
             )
-        if (by := ranking.by) is None:
+        if ranking.by is None:
             raise Refusal("The held-out rows have no answers to score. Name a reward, as in race.rewards=[math].")
-        self.record.by, found = by, {}
+        found = {}
         for contestant in ranking.contestants:
             setting = owners[contestant.lines[0].name]
-            lane, start, value = setting.lane, contestant.start, contestant.choosing(by).value
-            lane.set_value(cut, value)
-            lane.gain, lane.flag = value - start.choosing[by].value if start else None, contestant.flag
-            lane.drift = contestant.choosing("drift").value if "drift" in contestant.lines[0].choosing else None
-            is_wrecked = bool(contestant.flag) and not self.config.allow_flagged
-            found[Standing(contestant, setting.ladder, setting.rate, is_wrecked)] = setting
-        return {found[standing]: standing for standing in bracket.best_first(list(found))}
+            is_barred = bool(contestant.flags) and not self.config.allow_flagged
+            found[Standing(contestant, ranking.by, setting.ladder, setting.rate, is_barred)] = setting
+        return ranking, {found[standing]: standing for standing in bracket.best_first(list(found))}
+
+    def _standings(self, cut: int) -> dict[Setting, Standing]:
+        """Of the settings that have ended this round, best first."""
+        if (ranked := self._rank(lambda job: self.rounds.until(job, cut).stored_scores)) is None:
+            return {}
+        ranking, standings = ranked
+        self.record.by = ranking.by
+        for setting, standing in standings.items():
+            lane, contestant = setting.lane, standing.contestant
+            lane.set_value(cut, standing.value)
+            lane.gain = standing.value - contestant.start.choosing[standing.by].value if contestant.start else None
+            lane.forgetting, lane.flag = contestant.forgetting, contestant.flag
+        return standings
 
     def _extend(self, own: Sequence[Standing]) -> list[Setting]:
         """One more rate for a method whose best lies at an edge. Its jobs catch up within the round."""
-        ladder = [each for each in self.settings if each.ladder == own[0].ladder]
+        ladder = [each for each in self.settings if each.ladder == bracket.favourite(own, is_last=False).ladder]
         method, default, tried = ladder[0].lane.method, self.defaults.get(ladder[0].ladder), [e.rate for e in ladder]
         if default is None or self.extended[method] >= self.config.extensions:
             return []
-        if not (side := bracket.edge(own, tried, str(self.record.by))):
+        if not (side := bracket.edge(own, tried)):
             return []
         rates = (bracket.rate_at(default, rung) for rung in count(0, side))
         if (rate := next(rate for rate in rates if not min(tried) <= rate <= max(tried))) >= 1:
@@ -261,11 +290,27 @@ class Race:
         log.info(
             "%s may do better at a %s rate, so %s=%s joins.", method, "higher" if side > 0 else "lower", RATE, rate
         )
-        with composing():
-            composed = [_at_rate(job.overrides, job.config, rate) for job in ladder[0].jobs]
-            number = sum(len(each.jobs) for each in self.settings)
-            jobs = [self.sweep.maker.make(*each, number + index) for index, each in enumerate(composed)]
-        return self._enter([self.sweep.checker.check_one(job) for job in jobs])
+        return self._enter(self._varied_jobs(ladder[0].jobs, RATE, rate))
+
+    def _retries(self, standings: Mapping[Setting, Standing]) -> list[Setting]:
+        """Enter with retain.weight each method's best rate that only forgetting bars, once for a method.
+
+        Catching up costs more in each round, so after the second only a rate that could lead the race is retried.
+        """
+        added = []
+        leader = next((each for each in standings.values() if not each.is_barred), None)
+        for method in self.entered:
+            own = {standing: setting for setting, standing in standings.items() if setting.lane.method == method}
+            configs = [each.jobs[0].config for each in self.settings if each.lane.method == method]
+            if any(config.retain.weight or config.engine.name != "packed" for config in configs):
+                continue
+            barred = bracket.held_back_by_forgetting(list(own))
+            if barred is None or (self.record.round > 2 and leader and barred.value <= leader.value):
+                continue
+            name = own[barred].lane.name
+            log.info("%s scores best and forgets too much, so it joins with %s=%g.", name, RETAIN_WEIGHT, RETRY_WEIGHT)
+            added += self._enter(self._varied_jobs(own[barred].jobs, RETAIN_WEIGHT, RETRY_WEIGHT))
+        return added
 
     def _stop(self, reasons: dict[Setting, str]) -> None:
         for setting, reason in reasons.items():
@@ -280,17 +325,65 @@ class Race:
         self._announce(len(SHARES))
         self._advance([job for each in self.alive for job in each.jobs], self.budget.leaves, len(SHARES))
 
-        def is_over(setting: Setting) -> bool:
-            return all(is_finished(job.folder) for job in setting.jobs)
-
         def is_worth_it() -> bool:
             has_begun = any(job.folder.has_trained for job in self.alive[0].jobs)
             return not has_begun or self.budget.forgives(self._seconds_to_finish(self.alive[0]) or 0)
 
         leader = None
-        while not any(map(is_over, self.alive)) and leader is not self.alive[0]:  # the next, if one fails
+        while (
+            not any(each.is_finished for each in self.alive) and leader is not self.alive[0]
+        ):  # the next, if one fails
             leader = self.alive[0]
             self._advance(leader.jobs, is_worth_it, len(SHARES))
-        self.record.ran_out |= not all(map(is_over, self.alive))
-        ended = [each for each in self.alive if is_over(each)] or self.alive[:1]
+        self.record.ran_out |= not all(each.is_finished for each in self.alive)
+        ended = [each for each in self.alive if each.is_finished] or self.alive[:1]
         self._stop({each: "the budget ran out" for each in self.alive if each not in ended})
+
+    def _replace_flagged_finalists(self) -> None:
+        """A finalist may be flagged only in its second half. Its rate is retried, or the one below it goes on."""
+        if (ranked := self._rank(lambda job: job.stored_scores)) is None:
+            return
+        ranking, standings = ranked
+        if not (added := self._retries(standings)) and ranking.choice is None:
+            for setting in (each for each, standing in standings.items() if standing.is_barred):
+                below = [each for each in self.settings if each.ladder == setting.ladder and each.rate < setting.rate]
+                slower = max(below, key=lambda each: each.rate, default=None)
+                if slower and len(slower.lane.values) == CUTS and not slower.lane.flag and (slower.lane.gain or 0) > 0:
+                    log.info("%s ended flagged, so %s goes on.", setting.lane.name, slower.lane.name)
+                    added.append(slower)
+        for setting in added:
+            setting.lane.stopped = None
+        self.alive += added
+        self._advance([job for each in added for job in each.jobs], self.budget.leaves, len(SHARES))
+        unfinished = [each for each in added if each in self.alive and not each.is_finished]
+        self.record.ran_out |= bool(unfinished)
+        self._stop(dict.fromkeys(unfinished, "the budget ran out"))
+
+    def _repeat_with_other_seeds(self) -> None:
+        """Give a method that looks clearly ahead, and its nearest rival, the seeds that naming a winner needs."""
+        while ranked := self._rank(lambda job: job.stored_scores):
+            ranking, standings = ranked
+            if not (ranking.verdict and ranking.verdict.looks_clear) or ranking.verdict.is_clear:
+                return
+            first_two = [finalist.contestant for finalist in ranking.verdict.finalists[:2]]
+            lone = [e for e, standing in standings.items() if standing.contestant in first_two and len(e.jobs) == 1]
+            if not lone or not self._add_seeds(lone):
+                return
+
+    def _add_seeds(self, settings: Sequence[Setting]) -> bool:
+        """Train these settings with further seeds, and return whether all of those finished."""
+        names = " and ".join(each.lane.name for each in settings)
+        log.info("\nOne method looks clearly ahead. To rule out a lucky seed, the race repeats %s.", names)
+        new: list[SweepJob] = []
+        for setting in settings:
+            (job,) = setting.jobs
+            for seed in range(job.config.train.seed + 1, job.config.train.seed + SEEDS):
+                (repeat,) = self._varied_jobs([job], SEED, seed)
+                setting.jobs.append(repeat)
+                setting.lane.jobs.append(self._name_of(repeat))
+                new.append(repeat)
+        self.repeats += new
+        self._train(new, self.budget.leaves, len(SHARES))
+        unfinished = [job for job in new if not is_finished(job.folder)]
+        self.record.ran_out |= any(job.folder.path not in self.sweep.launcher.failed for job in unfinished)
+        return not unfinished

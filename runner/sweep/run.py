@@ -55,7 +55,7 @@ def _conclude(ready: Sweep, jobs: Sequence[SweepJob]) -> None:
     log.info("")
     for job in finished if ready.metric else ():
         try:
-            log.info("%s: %s %.6g", job.label, ready.metric, metric_of(job, str(ready.metric)))
+            log.info("%s: %s %.6g", job.label, ready.metric, metric_of(job, ready))
         except Refusal as error:
             log.warning("%s", error)
     if (best := ready.folder / "optimization_results.yaml").exists():
@@ -63,6 +63,7 @@ def _conclude(ready: Sweep, jobs: Sequence[SweepJob]) -> None:
     from runner.use.compare import compare
 
     try:
-        compare([job.folder.path for job in jobs if job.folder.config_file.exists()], ready.folder, trust_code=True)
+        folders = [job.folder.path for job in jobs if job.folder.config_file.exists()]
+        compare(folders, ready.folder, trust_code=True, retain=ready.scoring.retain, retain_limit=ready.retain_limit)
     except Refusal as error:
         log.warning("The runs were not compared. %s", error)

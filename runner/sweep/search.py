@@ -19,22 +19,52 @@ from runner.launch.claim import is_finished
 from runner.sweep.jobs import OF_THE_RUN, for_hydra, valid_config
 from runner.sweep.launcher import SweepJob
 from runner.sweep.setup import Sweep
+from runner.use.compare.collect import collect_scores
+from runner.use.compare.entries import find_entries
+from runner.use.compare.judging import add_verdicts
+from runner.use.compare.record import line_alone
 
 log = logging.getLogger(__name__)
 
+OF_THE_ANSWERS = ("score", "forgetting")
 
-def metric_of(job: SweepJob, metric: str) -> float:
+
+def metric_of(job: SweepJob, sweep: Sweep) -> float:
     """NaN for a job that failed."""
+    metric = str(sweep.metric)
     if not is_finished(job.folder):
         return math.nan
+    if metric in OF_THE_ANSWERS:
+        return _metric_of_answers(job, sweep)
     result = job.folder.read_result() or {}
     values = {key: result[key] for key in OF_THE_RUN} | result["eval"]
     for key in (metric, f"eval/{metric}"):
         if key in values:
             return math.nan if values[key] is None else float(values[key])
+    values |= dict.fromkeys(OF_THE_ANSWERS)
     raise Refusal(
         f"{job.label} has no sweep_metric={metric}.{did_you_mean(metric, values)} It has {', '.join(values)}."
     )
+
+
+def _metric_of_answers(job: SweepJob, sweep: Sweep) -> float:
+    """Return the job's forgetting, or the score that a comparison ranks it by. A flagged job gains nothing."""
+    (entry,) = find_entries([job.folder.path])
+    entry.scores = job.stored_scores
+    if entry.scores:
+        add_verdicts([entry], sweep.task)
+    else:  # an earlier sweep trained it
+        collect_scores([entry], sweep.scoring, None)
+    if entry.scores is None:
+        log.warning("%s could not be scored. %s", job.label, entry.problem)
+        return math.nan
+    line = line_alone(entry, sweep.retain_limit)
+    if sweep.metric == "forgetting" and line.forgetting is not None:
+        return line.forgetting
+    if sweep.metric == "score" and line.start and (name := line.answer_measure):
+        value = line.measures[name].value
+        return min(value, line.start.measures[name].value) if line.flags else value
+    raise Refusal(f"{job.label} has no sweep_metric={sweep.metric}. Use a held-out metric, such as eval/loss.")
 
 
 @dataclass(frozen=True)
@@ -51,8 +81,7 @@ class Search:
     """Hydra's sweeper proposes overrides, and each proposal becomes a job like any of a grid's."""
 
     def __init__(self, sweep: Sweep) -> None:
-        self.maker, self.launcher, self.metric = sweep.maker, sweep.launcher, str(sweep.metric)
-        self.checker = sweep.checker
+        self.sweep, self.maker, self.launcher, self.checker = sweep, sweep.maker, sweep.launcher, sweep.checker
         self.checker.folders.taken.clear()  # by the ends of the intervals, which are only checked
         self.jobs: dict[Path, SweepJob] = {}  # under the folder that their overrides name
         self._is_optuna = "optuna" in self.maker.settings.sweeper["_target_"]
@@ -64,6 +93,9 @@ class Search:
         """Hydra must not be initialized."""
         kept = [text for text in for_hydra(overrides) if not _is_ours(text)]
         ours = ["hydra/launcher=basic", "hydra.sweep.dir=${oc.env:ESPALIER_SWEEP}", "hydra.sweep.subdir=."]
+        has_direction = any(text.lstrip("+").startswith("hydra.sweeper.direction=") for text in overrides)
+        if self._is_optuna and self.sweep.metric == "score" and not has_direction:
+            ours.append("hydra.sweeper.direction=maximize")  # Optuna's own default would seek the worst answers
         self._fixed = [text for text in overrides if text.lstrip("+~").startswith(("hydra.", "hydra/"))]
         try:
             with _as_command_line(["--multirun", *kept, *ours]), self._quiet():
@@ -101,7 +133,7 @@ class Search:
         if self._fatal is None:
             with self._keeping_errors():
                 self.launcher.wait([job])
-                return metric_of(job, self.metric)
+                return metric_of(job, self.sweep)
         return math.nan
 
     @contextmanager

@@ -38,7 +38,7 @@ from runner.sweep.launcher import Launcher, SweepJob
 from runner.sweep.local import Local
 from runner.sweep.slots import Slots
 from runner.use.compare.collect import choose_task
-from runner.use.compare.options import DEFAULT_ANSWERS, Options
+from runner.use.compare.options import Options, Task
 
 log = logging.getLogger(__name__)
 
@@ -52,6 +52,12 @@ class Sweep:
     launcher: Launcher
     jobs: list[SweepJob]
     metric: str | None
+    scoring: Options
+    retain_limit: float | None
+
+    @property
+    def task(self) -> Task | None:
+        return self.scoring.task
 
     @property
     def folder(self) -> Path:
@@ -121,8 +127,8 @@ def set_up(grid: Grid, composed: Sequence[Composed], *, searching: bool = False,
     first, configs = composed[0][1], [config for _, config in composed]
     if len({config.sweep_metric for config in configs}) > 1 or (searching and not first.sweep_metric):
         raise Refusal(
-            "The sweeper needs one number to optimise. Set sweep_metric, such as sweep_metric=eval/loss, or "
-            "sweep_metric=eval/preference_accuracy with hydra.sweeper.direction=maximize."
+            "The sweeper needs one number to optimise. Set sweep_metric, such as sweep_metric=score for the "
+            "quality of the answers, or sweep_metric=eval/loss."
         )
     settings = hydra_settings(composed[0][0])
     maker = JobMaker(grid, sweep_folder(settings, first.output_dir), settings)
@@ -143,7 +149,10 @@ def set_up(grid: Grid, composed: Sequence[Composed], *, searching: bool = False,
         launcher = Local(slots, always_table=racing)
 
     task, _, _ = choose_task([job.config for job in jobs], first.race.rewards, trust_code=True)
-    scoring = Options(first.race.rows, DEFAULT_ANSWERS, None, task, trust_code=True)
+    # A finished job's config keeps the values that it was trained with, so those that only measure are passed apart.
+    retained = {job.config.retain.path for job in jobs}
+    retain = retained.pop() if len(retained) == 1 else None
+    scoring = Options(rows=first.race.rows, task=task, trust_code=True, retain=retain)
     needs_evaluation = "A race" if racing else "sweep_metric" if first.sweep_metric not in (None, *OF_THE_RUN) else None
     terms = Terms(scoring=scoring, shared=str(maker.folder / ".starts"))
     checker = Checker(Folders(maker.folder, grid.swept), terms, needs_evaluation)
@@ -159,7 +168,7 @@ def set_up(grid: Grid, composed: Sequence[Composed], *, searching: bool = False,
     log.info(
         "Sweep folder: %s%s", maker.folder, f" ({together} jobs at a time)" * (launcher.runs_here and together > 1)
     )
-    return Sweep(maker, checker, launcher, jobs, first.sweep_metric)
+    return Sweep(maker, checker, launcher, jobs, first.sweep_metric, scoring, first.retain.limit)
 
 
 def _make_jobs(maker: JobMaker, composed: Sequence[Composed]) -> list[SweepJob]:

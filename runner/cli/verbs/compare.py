@@ -34,7 +34,17 @@ def run(options: Namespace) -> None:
 
     folders = [Path(folder).expanduser() for folder in options.folders]
     out = Path(options.out).expanduser() if options.out else folders[0] if len(folders) == 1 else Path()
-    keys: tuple[str, ...] = ("by", "rows", "answers", "data", "rewards", "trust_code", "tasks", "task_limit", "allow_flagged")
+    keys: tuple[str, ...] = (
+        "by",
+        "rows",
+        "answers",
+        "data",
+        "rewards",
+        "trust_code",
+        "tasks",
+        "task_limit",
+        "allow_flagged",
+    )
     keys += ("retain", "retain_limit")
     try:
         with stop.listening():

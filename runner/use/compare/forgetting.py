@@ -16,7 +16,7 @@ from runner.use.compare.scores import ChangedAnswer, Forgetting
 # docs/evaluation.md has the measurements behind these. A chat model's answers show an intended change of style too, so
 # they get the widest limit. A start that is sure of its answers loses a skill at a far smaller KL.
 WIDEST_LIMIT, NARROWEST_LIMIT = 0.4, 0.02
-LIMIT_PER_NAT_OF_ENTROPY = {"retain.path": 0.4, "samples": 0.025}
+LIMIT_PER_NAT_OF_ENTROPY = {"retain.path": 0.4, "samples": 0.03}
 MOST_CHANGED = 3
 
 

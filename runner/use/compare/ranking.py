@@ -181,7 +181,9 @@ def _notes(keys: list[str], members: list[Scored], lines: list[Line]) -> list[st
     if (most := max(scores.held_out_rows for _, scores in members)) > max(len(s.trained.rows) for _, s in members):
         notes.append(f"Only part of the {most} held-out rows is scored. --rows {most} scores all.")
     if len({repr(scores.grader) for _, scores in members if scores.grader}) > 1:
-        notes.append(f"The runs had different training rows. The answer score is fitted to those of {members[0][0].name}.")
+        notes.append(
+            f"The runs had different training rows. The answer score is fitted to those of {members[0][0].name}."
+        )
     if len({scores.vocabulary for _, scores in members}) > 1:
         notes.append("The models have different tokenizers: log-likelihood and drift per token are not comparable.")
     if compares_across_prompts([members[0][1].trained.rows[key] for key in keys]):

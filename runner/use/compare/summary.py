@@ -67,7 +67,17 @@ def summary_csv(rankings: Sequence[Ranking], entries: Sequence[Entry], benchmark
 
     estimates = [name + end for name in (*MEASURES, "gap", "gain", NET_GAIN) for end in ("", "_low", "_high")]
     columns = ["rank", "run", "status", "method", "table", "ranked_by", "rows", *estimates, "told_apart"]
-    columns += ["forgetting", "retain_limit", "steps", "train_seconds", "peak_memory_mib", *settings, "folder", "problem", *VERDICT_COLUMNS]
+    columns += [
+        "forgetting",
+        "retain_limit",
+        "steps",
+        "train_seconds",
+        "peak_memory_mib",
+        *settings,
+        "folder",
+        "problem",
+        *VERDICT_COLUMNS,
+    ]
     columns += [column + end for column in benchmarks.columns for end in ("", "_stderr")]
     text = io.StringIO()
     writer = csv.DictWriter(text, columns, lineterminator="\n")

@@ -85,7 +85,9 @@ def forgetting_text(kl: float | None) -> str:
 
 def _values(line: Line, names: Sequence[str]) -> dict[str, str]:
     measures = line.measures
-    return {MEASURES[name].title: MEASURES[name].show(measures[name].value) if name in measures else "" for name in names}
+    return {
+        MEASURES[name].title: MEASURES[name].show(measures[name].value) if name in measures else "" for name in names
+    }
 
 
 def answers_table(ranking: Ranking) -> list[list[str]]:
