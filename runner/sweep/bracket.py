@@ -6,10 +6,12 @@ from dataclasses import dataclass
 from runner.use.compare.choice import is_tied, least_changed_of_the_best
 from runner.use.compare.contestants import Contestant
 
-# Of the data, at the end of each round. With five settings of a method, 5, 3, 2 and 1 run them: 39% of the grid.
+# Of the data, at the end of each round. Of five settings of a method, 5, 3 and 2 run the first three.
 SHARES = (0.1, 0.25, 0.5, 1.0)
 CUTS = len(SHARES) - 1
-FINALISTS = 3  # methods that go to the end, at most
+# Two methods go to the end. Up to two more settings join them, while the race trains at most this share of its grid.
+MOST_FINALISTS, TRAINING_SHARE = 4, 0.36
+LAST_CUT_TIE = 0.5  # standard errors. It is narrow because a tie is decided again at the end
 
 
 def rate_at(default: float, rung: int) -> float:
@@ -46,7 +48,7 @@ class Standing:
     def has_gained(self) -> bool:
         """True if it is more than a standard error above its start, or has none."""
         start = self.contestant.start
-        return start is None or (self.contestant.choosing(self.by).mean - start.choosing[self.by]).is_likely_positive
+        return start is None or (self.contestant.choosing(self.by).mean - start.choosing[self.by]).exceeds(1)
 
     def beats(self, other: "Standing") -> bool:
         gap = self.contestant.choosing(self.by).over(other.contestant.choosing(self.by))
@@ -73,7 +75,7 @@ def favourite(own: Sequence[Standing], *, is_last: bool) -> Standing:
     if not is_last:
         return max((each for each in allowed if each.is_tied_with(top)), key=lambda each: each.rate)
     gaining = [each for each in allowed if each.has_gained] or [top]
-    chosen = least_changed_of_the_best([each.contestant for each in gaining], top.by)
+    chosen = least_changed_of_the_best([each.contestant for each in gaining], top.by, LAST_CUT_TIE)
     return next(each for each in gaining if each.contestant is chosen)
 
 
@@ -102,18 +104,28 @@ def losers(own: Sequence[Standing], room: int, *, is_last: bool) -> dict[Standin
     return stopped
 
 
-def losing_methods(favourites: Sequence[Standing]) -> dict[Standing, str]:
-    """Return which methods stop at the last cut, and why. The leader's nearest rival goes on in any case."""
-    leader, *others = best_first(favourites)
-    stopped = {}
-    for place, each in enumerate(others, 2):
-        if each.is_barred:
-            stopped[each] = f"flagged: {each.contestant.flag}"
-        elif place > 2 and leader.beats(each):
-            stopped[each] = f"clearly behind {leader.contestant.method}"
-        elif place > FINALISTS:
-            stopped[each] = f"not among the best {FINALISTS} methods"
-    return stopped
+def finalists(standings: Sequence[Standing], favourites: Sequence[Standing], room: int) -> list[Standing]:
+    """Return the settings that go to the end: the favourites of the best two methods, then close ones with `room`."""
+    leader, *rivals = best_first(favourites)
+    chosen = [leader, *(each for each in rivals[:1] if not each.is_barred)]
+    for each in standings:
+        is_close = each.has_gained and not (each.is_barred or leader.beats(each))
+        if each not in chosen and is_close and len(chosen) < room:
+            chosen.append(each)
+    return chosen
+
+
+def room_at_the_end(rounds_run: Sequence[int]) -> int:
+    """Return how many settings may go to the end, given the number of rounds that each setting of the grid has run."""
+    spent = sum(SHARES[count - 1] for count in rounds_run if count)
+    return min(int((TRAINING_SHARE * len(rounds_run) - spent) / (1 - SHARES[CUTS - 1]) + 1e-9), MOST_FINALISTS)
+
+
+def why_it_stops(standing: Standing, leader: Standing) -> str:
+    """Return why a method's favourite is no finalist."""
+    if standing.is_barred:
+        return f"flagged: {standing.contestant.flag}"
+    return f"{'clearly behind' if leader.beats(standing) else 'behind'} {leader.contestant.method}"
 
 
 def edge(own: Sequence[Standing], tried: Sequence[float]) -> int:

@@ -230,7 +230,11 @@ class Race:
         for method, own in by_method.items():
             stopped |= bracket.losers(own, bracket.places(self.entered[method], cut), is_last=cut == CUTS)
         if cut == CUTS:
-            stopped |= bracket.losing_methods([each for each in standings.values() if each not in stopped])
+            favourites = [each for each in standings.values() if each not in stopped]
+            room = bracket.room_at_the_end([len(each.lane.values) for each in self.settings])
+            going_on = bracket.finalists(list(standings.values()), favourites, room)
+            stopped |= {each: bracket.why_it_stops(each, going_on[0]) for each in favourites}
+            stopped = {each: reason for each, reason in stopped.items() if each not in going_on}
         self._stop({each: stopped[standing] for each, standing in standings.items() if standing in stopped})
         show_round(self.record, [each.lane for each in standings])
         return True

@@ -17,9 +17,9 @@ def beats_start(contestant: Contestant, by: str) -> bool:
     return gain.value > 0 and gain.excludes_zero and gain.differing_prompts > 0
 
 
-def is_tied(top: Contestant, other: Contestant, by: str) -> bool:
-    """True if `other` is within one standard error of `top` on the choosing prompts."""
-    return not (top.choosing(by).mean - other.choosing(by).mean).is_likely_positive
+def is_tied(top: Contestant, other: Contestant, by: str, errors: float = 1.0) -> bool:
+    """True if `other` is within this many standard errors of `top` on the choosing prompts."""
+    return not (top.choosing(by).mean - other.choosing(by).mean).exceeds(errors)
 
 
 def change(line: Line) -> tuple[float, float, float]:
@@ -28,9 +28,10 @@ def change(line: Line) -> tuple[float, float, float]:
     return line.forgetting or 0.0, drift.value if drift else 0.0, config.learning_rate if config else 0.0
 
 
-def least_changed_of_the_best(contestants: Sequence[Contestant], by: str) -> Contestant:
+def least_changed_of_the_best(contestants: Sequence[Contestant], by: str, errors: float = 1.0) -> Contestant:
     top = max(contestants, key=lambda each: each.choosing(by).value)
-    return min((each for each in contestants if is_tied(top, each, by)), key=lambda each: max(map(change, each.lines)))
+    tied = [each for each in contestants if is_tied(top, each, by, errors)]
+    return min(tied, key=lambda each: max(map(change, each.lines)))
 
 
 def in_order(contestants: Sequence[Contestant], by: str, *, allow_flagged: bool) -> list[Contestant]:

@@ -50,7 +50,7 @@ def answer_flags(own: Mapping[str, Estimate], start: Mapping[str, Estimate], pro
     # The user's own reward knows better what is right, and a run that learns from it may well leave the data's wording.
     if "match" in own and "reward" not in own and start["match"].value >= TELLING_MATCH:
         fall = start["match"] - own["match"]
-        if fall.value >= MATCH_FALL and fall.is_likely_positive:
+        if fall.value >= MATCH_FALL and fall.exceeds(1):
             now, before = own["match"].value, start["match"].value
             flags.append(Flag(f"its answers match the chosen ones less: {now:.0%}, against {before:.0%} at the start"))
     return flags

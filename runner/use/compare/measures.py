@@ -85,10 +85,9 @@ class Estimate:
         low, high = self.interval
         return low > 0 or high < 0
 
-    @property
-    def is_likely_positive(self) -> bool:
-        """True if it is more than one standard error above zero. A gap that is not counts as a tie."""
-        return self.differing_prompts > 0 and self.value > float(np.nanstd(self.resampled)) + TIE
+    def exceeds(self, errors: float) -> bool:
+        """True if it is more than this many standard errors above zero."""
+        return self.differing_prompts > 0 and self.value > errors * float(np.nanstd(self.resampled)) + TIE
 
     @property
     def differing_prompts(self) -> int:

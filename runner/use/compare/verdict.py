@@ -137,7 +137,8 @@ def _against_the_start(first: Finalist, by: str) -> Iterator[str]:
         yield f"By its answers, {first.name} {relation} {whose}."
     has_net_gain = name == leader.lines[0].answer_measure and NET_GAIN in leader.lines[0].reporting
     if _is_above(gain) and has_net_gain and not (net := leader.reporting(NET_GAIN).mean).interval[0] > 0:
-        yield f"Its answers are longer, and net of length its gain of {MEASURES[name].show(net.value, '+')} is not clear."
+        shown = MEASURES[name].show(net.value, "+")
+        yield f"Its answers have grown longer, and net of length its gain of {shown} is not clear."
 
 
 def _relation(gap: Estimate | None, above: str, below: str, level: str) -> str:
@@ -195,4 +196,4 @@ def _caveats(verdict: Verdict, tried: Sequence[Entry]) -> Iterator[str]:
         unpairs = {"labels", "pairs"} <= {config.rl_method.row_kind for config in best.values()}
         yield f"The steps are unequal: {counts}." + " A method for labels makes two rows of each pair." * unpairs
     if len(contestants) > 1 and all(len(each.lines) == 1 for each in contestants):
-        yield "Each setting has one seed, so no winner can be named. train.seed=1,2,3 puts a seed's luck in the intervals."
+        yield "Each setting has one seed, so no winner can be named. train.seed=1,2,3 would measure a seed's luck."
