@@ -103,7 +103,7 @@ def _kl(start: Tensor, logps: Tensor, ids: Tensor) -> Tensor:
 @torch.no_grad()
 def measure_kl(scorer: Scorer, answers: Sequence[StartAnswer]) -> list[np.ndarray]:
     """Return the KL at each token of each answer, in the answers' order."""
-    found = {}
+    found: dict[int, Tensor] = {}
     for packed in pack_answers(scorer, answers):
         values = kl_per_token(scorer, packed, scorer.device).clamp(min=0).double().cpu()
         found.update(zip(map(id, packed.answers), values.split(packed.lengths), strict=True))

@@ -2,24 +2,35 @@
 
 from runner.sweep import bracket
 from runner.sweep.bracket import Standing
+from runner.use.compare.options import Rules
 from runner.use.compare.ranking import rank
-from tests.use.made_up import PROMPTS, entry
+from tests.use.made_up import LOOP, PROMPTS, entry
+
+FORGOT = {"forgetting": 2}
 
 
 def standings(*settings):
-    """Each is a method, a rate, the share of prompts that it gets right, and optionally more for `entry`."""
-    entries = [
-        entry(method, rate, [n < share * PROMPTS for n in range(PROMPTS)], **dict(*more))
-        for method, rate, share, *more in settings
-    ]
-    (ranking,) = rank(entries, None)
-    found = [Standing(c, c.method, c.entries[0].config.train.lr, bool(c.flag)) for c in ranking.contestants]
+    """Each is a method, a rate, the share of prompts that it gets right, and optionally more for `entry`.
+
+    The start gets 50% right, and a larger share adds to those.
+    """
+    order = [*range(1, PROMPTS, 2), *range(0, PROMPTS, 2)]
+    entries = []
+    for method, rate, share, *more in settings:
+        right = set(order[: round(share * PROMPTS)])
+        wins = [number in right for number in range(PROMPTS)]
+        entries.append(entry(method, rate, wins, **{"forgetting": rate / 100} | dict(*more)))
+    (ranking,) = rank(entries, Rules())
+    found = [Standing(c, "score", c.method, c.entries[0].config.train.lr, bool(c.flag)) for c in ranking.contestants]
     return bracket.best_first(found)
 
 
-def stopped(own, room, leader=None, is_last=False):
-    found = bracket.losers(own, leader or own[0], room, "accuracy", is_last=is_last)
-    return {each.rate: reason for each, reason in found.items()}
+def ladder(*shares, **more):
+    return standings(*(("dpo", rate, share, more) for rate, share in enumerate(shares, 1)))
+
+
+def stopped(own, room, is_last=False):
+    return {each.rate: reason for each, reason in bracket.losers(own, room, is_last=is_last).items()}
 
 
 def test_five_settings_cost_two_fifths_of_their_grid_at_most():
@@ -30,29 +41,45 @@ def test_five_settings_cost_two_fifths_of_their_grid_at_most():
 
 
 def test_the_rate_below_the_best_goes_on_however_far_behind():
-    own = standings(("dpo", 1, 0.5), ("dpo", 2, 0.55), ("dpo", 3, 0.9), ("dpo", 4, 0.89), ("dpo", 5, 0.6))
+    own = ladder(0.5, 0.55, 0.9, 0.87, 0.6)
     clearly = "clearly behind its method's best"
     assert stopped(own, 3) == {1: clearly, 5: clearly}
     assert stopped(own, 2) == {1: clearly, 4: "behind its method's best", 5: clearly}
     assert stopped(own, 1, is_last=True).keys() == {1, 2, 4, 5}
 
 
-def test_a_method_loses_its_best_only_at_the_last_cut_and_when_clearly_beaten():
-    leader, close, far = standings(("dpo", 1, 0.9), ("ipo", 2, 0.89), ("kto", 3, 0.6))
-    assert stopped([far], 2, leader) == stopped([close], 1, leader, is_last=True) == {}
-    assert stopped([far], 1, leader, is_last=True) == {3: "clearly behind dpo"}
+def test_a_tie_favours_the_highest_rate_early_and_the_least_changed_model_at_the_last_cut():
+    own = ladder(0.8, 0.8, 0.8, 0.8)
+    assert stopped(own, 2).keys() == {1, 2} and stopped(own, 1, is_last=True).keys() == {2, 3, 4}
 
 
-def test_a_wrecked_setting_does_not_lead():
-    own = standings(("dpo", 1, 0.6), ("dpo", 2, 1.0, {"fall": 2}))
+def test_the_leader_and_its_nearest_rival_go_to_the_end_and_close_settings_where_there_is_room():
+    def going_on(room):
+        own = standings(("dpo", 1, 0.9), ("dpo", 2, 0.89), ("ipo", 3, 0.7), ("kto", 4, 0.6))
+        return [each.rate for each in bracket.finalists(own, [each for each in own if each.rate != 2], room)]
+
+    assert going_on(0) == [1, 3] and going_on(4) == [1, 3, 2]
+    of_a_method = [1, 1, 2, 3, 3]
+    assert [bracket.room_at_the_end(of_a_method * methods) for methods in (3, 5, 7)] == [2, 3, 4]
+
+
+def test_a_flagged_setting_does_not_lead():
+    own = standings(("dpo", 1, 0.6), ("dpo", 2, 1.0, FORGOT))
     assert own[0].rate == 1 and stopped(own, 2)[2].startswith("flagged")
+
+
+def test_only_a_best_rate_that_nothing_but_forgetting_bars_is_retried():
+    def retried(share, **damage):
+        found = bracket.held_back_by_forgetting(standings(("dpo", 1, 0.6), ("dpo", 2, share, damage)))
+        return found and found.rate
+
+    assert retried(0.7, **FORGOT) == 2
+    assert retried(0.55, **FORGOT) is retried(0.7) is retried(0.7, miss=LOOP, **FORGOT) is None
 
 
 def test_a_ladder_grows_on_the_side_of_its_best_and_upwards_while_nothing_moves():
     def edge(*shares, **more):
-        own = standings(*(("dpo", rate, share, more) for rate, share in enumerate(shares, 1)))
-        return bracket.edge(own, [1, 2, 3], "accuracy")
+        return bracket.edge(ladder(*shares, **more), [1, 2, 3])
 
     assert (edge(0.6, 0.7, 0.8), edge(0.6, 0.8, 0.7), edge(0.8, 0.7, 0.6)) == (1, 0, -1)
-    assert edge(0.52, 0.51, 0.5, drift=0.001) == 1
-    assert edge(0.6, 0.7, 0.8, fall=2) == -1
+    assert (edge(0.5, 0.5, 0.5), edge(0.5, 0.4, 0.3), edge(0.6, 0.7, 0.8, **FORGOT)) == (1, 0, -1)

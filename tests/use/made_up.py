@@ -7,23 +7,34 @@ from runner.config.train import TrainConfig
 from runner.methods.registry import METHODS
 from runner.runs.folder import RunFolder
 from runner.use.compare.entries import Entry
-from runner.use.compare.scores import ModelScores, RunScores, ScoredRow, Side
+from runner.use.compare.grader import Grader
+from runner.use.compare.scores import Answer, Forgetting, ModelScores, Question, RunScores, ScoredRow, Side
 
 PROMPTS = 200
+LIMIT = 0.4
+RIGHT, WRONG = Answer("right", 2, True), Answer("wrong", 2, True)
+LOOP, ENDLESS = Answer("no no no no", 5, True), Answer("and so on", 9, False)
 
 
-def model_scores(wins, fall=0.0, drift=0.0, degenerate=0.0):
+def model_scores(wins, likelier=None, forgetting=None, miss=WRONG):
+    """It answers right where it `wins`, and there the chosen answer is also the `likelier` one unless that is given."""
+
     def row(number, win):
-        sides = [Side(True, 1, -fall, 0, drift), Side(False, 1, -fall - (1 if win else -1), 0, drift)]
-        return ScoredRow(str(number), sides)
+        return ScoredRow(str(number), [Side(True, 1, 0, 0, 0), Side(False, 1, -1 if win else 1, 0, 0)])
 
-    return ModelScores({str(n): row(n, win) for n, win in enumerate(wins)}, degenerate=degenerate)
+    return ModelScores(
+        {str(n): row(n, win) for n, win in enumerate(wins if likelier is None else likelier)},
+        {str(n): RIGHT if win else miss for n, win in enumerate(wins)},
+        None if forgetting is None else Forgetting(forgetting, LIMIT, "built-in", 48),
+    )
 
 
-def entry(method, rate, wins, *, seed=0, steps=10, init_from=None, drift=0.1, **damage):
+def entry(method, rate, wins, *, seed=0, steps=10, init_from=None, forgetting=0.1, **more):
     """Its start gets every other prompt right."""
     config = RunConfig(rl_method=METHODS[method](), train=TrainConfig(lr=rate, seed=seed), init_from=init_from)
     start = model_scores([n % 2 for n in range(len(wins))])
-    scores = RunScores(model_scores(wins, drift=drift, **damage), start, "base", "", {}, len(wins), [])
+    questions = {str(n): Question(str(n), [RIGHT.text], [WRONG.text]) for n in range(len(wins))}
+    trained = model_scores(wins, forgetting=forgetting, **more)
+    scores = RunScores(trained, start, "base", "", questions, len(wins), [], Grader())
     name = f"{method}-{rate}+train.seed-{seed}"
     return Entry(name, RunFolder(Path(name)), config, {"steps": steps}, status="finished", scores=scores)

@@ -14,7 +14,7 @@ PerPrompt = dict[str, dict[str, float]]  # for each measure, its value on each p
 class AnswerReader:
     """Measures the answers of all the models of one table, with one grader."""
 
-    def __init__(self, questions: Mapping[str, Question], grader: Grader | None) -> None:
+    def __init__(self, questions: dict[str, Question], grader: Grader | None) -> None:
         self.questions, self.grader = questions, grader
         self._known: dict[tuple[str, Answer], dict[str, float]] = {}  # models that are alike write the same
 

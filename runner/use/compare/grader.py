@@ -98,8 +98,7 @@ class Grader:
         """Return the n-grams that a match is counted in. Style words do not interrupt them or add to them."""
         style = set(self.style_words)
         plain = [word for word in words if word not in style]
-        longer = ngrams(plain, range(2, LONGEST_NGRAM + 1), has_ended=has_ended)
-        return Counter([*plain, *set(words) & style, *longer])
+        return Counter(ngrams(plain, range(1, LONGEST_NGRAM + 1), has_ended=has_ended))
 
     def match(self, words: Words, reference: Words, has_ended: bool = True) -> float:
         """Return the overlap corrected for chance, like Cohen's kappa, with rare n-grams weighing more."""

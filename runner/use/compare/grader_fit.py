@@ -15,6 +15,7 @@ from runner.use.compare.grader import Grader, Words, answer_features, words_of
 COMMON_SHARE = 0.01  # a rarer n-gram is taken to match by no luck at all
 # A style word is in this much more of one side's answers, and by this many standard errors.
 STYLE_GAP, STYLE_ERRORS = 0.1, 5
+CONTENT_CORRELATION = 0.15
 MOST_FEATURES = 4000
 MOST_CROSSED_WORDS = 128  # of the prompts, and of the answers
 PENALTIES = (1000.0, 100.0, 10.0, 1.0)  # on the squared weights, strongest first
@@ -75,15 +76,31 @@ def _comparisons(rows: Sequence[TextRow], grader: Grader) -> list[Comparison]:
 
 
 def _style_words(comparisons: Sequence[Comparison]) -> list[str]:
-    """Return the words that one side has far more often than the other, by McNemar's test."""
-    only_better = Counter(word for each in comparisons for word in set(each.better) - set(each.worse))
-    only_worse = Counter(word for each in comparisons for word in set(each.worse) - set(each.better))
-    found = []
-    for word, differing in sorted((only_better + only_worse).items()):
-        gap = abs(only_better[word] - only_worse[word])
+    """Return the words that one side uses far more than the other, by McNemar's test, whatever the prompt."""
+    more_in_better = Counter(word for each in comparisons for word in Counter(each.better) - Counter(each.worse))
+    more_in_worse = Counter(word for each in comparisons for word in Counter(each.worse) - Counter(each.better))
+    lopsided = []
+    for word, differing in sorted((more_in_better + more_in_worse).items()):
+        gap = abs(more_in_better[word] - more_in_worse[word])
         if gap >= STYLE_GAP * len(comparisons) and gap >= STYLE_ERRORS * math.sqrt(differing):
-            found.append(word)
-    return found
+            lopsided.append(word)
+    # Where the rejected answers are refusals, the words of a right answer are lopsided too.
+    content = _set_by_the_prompt(lopsided, comparisons)
+    return [word for word in lopsided if word not in content and not word.isdigit()]
+
+
+def _set_by_the_prompt(words: Sequence[str], comparisons: Sequence[Comparison]) -> set[str]:
+    """Return those words whose presence in the better answer is correlated with that of some word in its prompt."""
+    prompts = [each.better_prompt for each in comparisons]
+    prompt_words = _most_common(prompts, MOST_CROSSED_WORDS)
+    if not (words and prompt_words):
+        return set()
+    in_prompt = _table([dict.fromkeys(prompt, 1.0) for prompt in prompts], prompt_words)
+    in_answer = _table([dict.fromkeys(each.better, 1.0) for each in comparisons], words)
+    in_prompt, in_answer = (F.normalize(table - table.mean(0), dim=0) for table in (in_prompt, in_answer))
+    strongest = (in_prompt.T @ in_answer).abs().amax(0).tolist()
+    least = max(STYLE_ERRORS / math.sqrt(len(comparisons)), CONTENT_CORRELATION)
+    return {word for word, correlation in zip(words, strongest, strict=True) if correlation >= least}
 
 
 def _most_common(documents: Sequence[Sequence[str]], count: int) -> list[str]:
@@ -168,7 +185,9 @@ def _fit_reward_model(grader: Grader, comparisons: Sequence[Comparison]) -> None
     grader.has_reward_model = True
     grader.weights = _rounded(model.names, plain)
     by_prompt_word = zip(model.prompt_words, crossed_weights, strict=True)
-    grader.prompt_weights = {word: own for word, row in by_prompt_word if (own := _rounded(model.answer_words, row))}
+    grader.prompt_weights = {
+        word: weights for word, row in by_prompt_word if (weights := _rounded(model.answer_words, row))
+    }
 
 
 def _rounded(names: Sequence[str], weights: torch.Tensor) -> dict[str, float]:

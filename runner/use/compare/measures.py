@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 
@@ -98,6 +99,13 @@ class Estimate:
         return self.excludes_zero and self.differing_prompts >= MIN_DIFFERING_PROMPTS
 
 
+@lru_cache(maxsize=4)
+def _resamplings(prompts: int) -> np.ndarray:
+    """Return how often each prompt is drawn in each resampling. The first is the sample itself."""
+    draws = np.random.default_rng(0).multinomial(prompts, np.full(prompts, 1 / prompts), RESAMPLES)
+    return np.vstack([np.ones(prompts), draws])
+
+
 class Bootstrap:
     """Resamples prompts, because the rows of one prompt are not independent."""
 
@@ -105,9 +113,7 @@ class Bootstrap:
         """`across` says how labelled answers meet, where these rows are part of more."""
         self.across = compares_across_prompts(rows) if across is None else across
         self.index = {prompt: index for index, prompt in enumerate(sorted({row.prompt for row in rows}))}
-        count = len(self.index)
-        draws = np.random.default_rng(0).multinomial(count, np.full(count, 1 / count), RESAMPLES)
-        self.weights = np.vstack([np.ones(count), draws])  # the first is the sample itself
+        self.weights = _resamplings(len(self.index))
 
     def measure(self, rows: Sequence[ScoredRow], *, is_reward_model: bool) -> dict[str, Estimate]:
         sides = [(row.prompt, side) for row in rows for side in row.sides]

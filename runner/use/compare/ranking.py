@@ -122,7 +122,7 @@ def _ranking(keys: list[str], members: list[Scored], rules: Rules, task: Task | 
     tried = [entry for entry, _ in members] + [entry for entry in unscored if entry.status != "unfinished"]
     ranking.verdict = decide(ranking.contestants, by, usable, tried, allow_flagged=allow_flagged)
     longer_wins = Bootstrap(rows).longer_wins(rows)
-    ranking.verdict.evidence = describe_evidence(by, runs, reader, task, longer_wins and longer_wins.value)
+    ranking.verdict.evidence = describe_evidence(by, runs, reader, task, longer_wins.value if longer_wins else None)
     ranking.notes = _notes(keys, members, ranking.lines)
     return ranking
 

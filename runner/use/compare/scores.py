@@ -146,7 +146,7 @@ def _model_from(stored: dict[str, Any]) -> ModelScores:
 
 
 def _run_from(stored: dict[str, Any]) -> RunScores:
-    parts = {
+    parts: dict[str, Any] = {
         "trained": _model_from(stored["trained"]),
         "start": stored["start"] and _model_from(stored["start"]),
         "questions": {key: Question(**question) for key, question in stored["questions"].items()},

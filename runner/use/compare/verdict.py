@@ -136,7 +136,7 @@ def _against_the_start(first: Finalist, by: str) -> Iterator[str]:
     else:
         yield f"By its answers, {first.name} {relation} {whose}."
     has_net_gain = name == leader.lines[0].answer_measure and NET_GAIN in leader.lines[0].reporting
-    if _is_above(gain) and has_net_gain and not (net := leader.reporting(NET_GAIN).mean).interval[0] > 0:
+    if _is_above(gain) and has_net_gain and not _is_above(net := leader.reporting(NET_GAIN).mean):
         shown = MEASURES[name].show(net.value, "+")
         yield f"Its answers have grown longer, and net of length its gain of {shown} is not clear."
 
