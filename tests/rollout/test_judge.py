@@ -20,7 +20,7 @@ from runner.check.preflight import preflight
 from runner.core.errors import Refusal
 from runner.rollout import endpoint
 from runner.rollout.endpoint import EndpointFailed
-from runner.rollout.judge import ModelJudge, read_verdict
+from runner.rollout.judge import ModelJudge, read_verdict, read_winner
 from runner.rollout.rewards import RewardRegistry
 from runner.runs.race_record import read_race
 from runner.sweep.race import race
@@ -38,8 +38,8 @@ class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.server.requests.append((self.path, self.headers["Authorization"], body))
-        response = re.search(r"<response-(\w+)>\n(.*)\n</response-\1>", body["messages"][0]["content"], re.DOTALL)[2]
-        status, reply = self.server.answer(response)
+        sections = re.findall(r"<response-([\w-]+)>\n(.*)\n</response-\1>", body["messages"][0]["content"], re.DOTALL)
+        status, reply = self.server.answer(*(text for _, text in sections))
         data = json.dumps(reply).encode()
         self.send_response(status)
         self.send_header("Content-Length", str(len(data)))
@@ -190,21 +190,54 @@ def test_it_rewards_an_online_run_and_a_comparison(server, tiny, tmp_path, monke
     assert column(run, "logged/judge/unreadable") == [0] and any((tmp_path / "cache").glob("judge-v1/*/*.jsonl"))
     assert run.read_config().rl_method.rewards == [f"judge:{file}"] and RewardRegistry().is_code(f"judge:{file}")
 
-    server.answer = lambda _: completion("Score: 2")
-    judge_file(tmp_path, server.server_port, scale=[0, 8])
-    runner.compare([run.path], tmp_path / "compared", rewards=["judge:judge.yaml"])
-    assert {float(row["reward"]) for row in summary(tmp_path / "compared").values()} == {0.25}
+
+@pytest.mark.parametrize(
+    ("reply", "expected"),
+    [
+        ("B is vague.\nWinner: A", 1),
+        ("<think>Winner: A?</think>**Winner:** Response B.", 0),
+        ("The winner is: Tie", 0.5),
+        ("B.", 0),
+        ("The winner is a matter of taste.", None),
+        ("Winner: A or B", None),
+        ("A good answer.", None),
+        ("Score: 7", None),
+    ],
+)
+def test_reading_a_winner(reply, expected):
+    assert read_winner(reply) == expected
+
+
+def test_in_a_comparison_it_meets_the_starts_answer_in_both_orders(server, tiny, tmp_path):
+    run = tiny.train("rl_method=sft", "data.eval_fraction=0.3", "train.lr=0.02", f"cache_dir={tmp_path / 'cache'}")
+    judged = [f"judge:{judge_file(tmp_path, server.server_port, cache=False)}"]
+
+    def rewards(answer):
+        server.answer = lambda *texts: completion(answer(*texts))
+        runner.compare([run.path], tmp_path, rewards=judged)
+        return [summary(tmp_path)[name]["reward"] for name in ("untrained", run.path.name)]
+
+    start, trained = rewards(lambda first, second: f"Winner: {'A' if first < second else 'B'}")
+    scores = json.loads((run.path / "scores.json").read_text())
+    texts = [[answer["text"] for answer in scores[name]["answers"].values()] for name in ("trained", "start")]
+    wins = [0.5 if ours == theirs else float(ours < theirs) for ours, theirs in zip(*texts, strict=True)]
+    assert (float(start), float(trained)) == pytest.approx((0.5, sum(wins) / len(wins))) and float(trained) != 0.5
+    assert rewards(lambda *_: "Winner: A") == ["0.5", "0.5"]  # a taste for one position cancels out
+    rewards(lambda *_: "No idea.")
+    assert "comparisons could not be read" in (tmp_path / "report.html").read_text()
 
 
 @pytest.mark.full
 def test_a_race_is_scored_by_it(server, tiny, tmp_path):
-    server.answer = lambda _: completion("Score: 2")
-    judged = f"race.rewards=[judge:{judge_file(tmp_path, server.server_port, scale=[0, 8])}]"
-    settings = ("rl_method=simpo", "data.eval_fraction=0.4", "train.lr=1e-4,1e-3", f"cache_dir={tmp_path / 'cache'}")
-    assert race(tiny.overrides(*settings, judged, f"output_dir={tmp_path / 'race'}")) == 0
+    server.answer = lambda first, second: completion(f"Winner: {'A' if len(first) < len(second) else 'B'}")
+    judged = f"race.rewards=[judge:{judge_file(tmp_path, server.server_port)}]"
+    settings = ("rl_method=sft", "data.eval_fraction=0.4", "train.lr=1e-9,0.02", f"cache_dir={tmp_path / 'cache'}")
+    settings += ("adapter=none", "train.max_steps=12", "race.allow_flagged=true", f"output_dir={tmp_path / 'race'}")
+    assert race(tiny.overrides(*settings, judged)) == 0
     record = read_race(tmp_path / "race")
-    assert record.by == "reward" and [lane.values[0] for lane in record.lanes] == [0.25, 0.25]
-    assert float(summary(tmp_path / "race")[(tmp_path / "race" / "best").resolve().name]["reward"]) == 0.25
+    assert record.by == "reward" and record.lanes[0].values[0] == 0.5
+    assert (tmp_path / "race/best").resolve().name == "train.lr-0.02"
+    assert float(summary(tmp_path / "race")["train.lr-0.02"]["reward"]) > 0.8
 
 
 @pytest.mark.external

@@ -71,7 +71,7 @@ def test_rates_lie_around_the_default_and_grow_past_an_edge(tiny, tmp_path):
     assert first == [3e-7, 1e-6, 3e-6, 1e-5, 3e-5]
     record = raced(tiny, tmp_path, "train.lr=null", "race.rates=1", "race.extensions=2", "train.max_steps=1")
     assert [lane.rate for lane in record.lanes] == [1e-6, 3e-6, 1e-5]
-    assert (tmp_path / "best" / "final").is_dir()
+    assert not (tmp_path / "best").exists() and "Keep the start, or try" in (tmp_path / "report.html").read_text()
 
 
 @pytest.mark.full

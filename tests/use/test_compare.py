@@ -74,17 +74,53 @@ def test_measures_equal_a_plain_computation(tiny, sweep, capsys):
     assert float(table["reward"]["accuracy"]) == pytest.approx(np.mean([good > bad for good, bad in scores]))
     assert table["reward"]["table"] != table["dpo"]["table"] and not table["reward"]["logp"]
     ranked = sorted((row for row in table.values() if row["rank"] and row["logp"]), key=lambda row: row["rank"])
-    assert [row["accuracy"] for row in ranked] == sorted((row["accuracy"] for row in ranked), reverse=True)
+    standings = [(bool(row["flag"]), -float(row["score"])) for row in ranked]
+    assert standings == sorted(standings) and {row["ranked_by"] for row in ranked} == {"score"}
     assert all(name in out for name in table)
 
 
 def test_says_whether_the_order_can_be_trusted(sweep, tmp_path, capsys):
-    out = command(capsys, "compare", sweep / "idle", sweep / "dpo", "--out", tmp_path)[1]
-    assert "dpo is ahead of every other run" in out and "is better than the untrained model" in out
+    runs = sweep / "idle", sweep / "dpo"
+    out = command(capsys, "compare", *runs, "--out", tmp_path, "--by=accuracy", "--allow-flagged")[1]
+    assert "By accuracy, dpo leads in these runs" in out and "accuracy of dpo is above that of the untrained" in out
     shutil.copytree(sweep / "idle", tmp_path / "one")
     shutil.copytree(sweep / "idle", tmp_path / "two")
     out = command(capsys, "compare", tmp_path)[1]
     assert "one cannot be told apart from two" in out and "cannot be told apart from the untrained" in out
+
+
+def test_answers_are_those_of_plain_transformers_and_the_card_reports_them(tiny, sweep, tmp_path, capsys):
+    run = shutil.copytree(sweep / "dpo", tmp_path / "run")
+    out = command(capsys, "compare", run)[1]
+    groups, stored = held_rows(run), json.loads((run / "scores.json").read_text())
+    room = max(answer["tokens"] for answer in stored["start"]["answers"].values())
+    for name, adapter in (("untrained", None), ("run", run / "final")):
+        model, written = plain_model(tiny.model(), adapter), []
+        for ids in (group.prompt_ids for group in groups):
+            written.append(model.generate(input_ids=torch.tensor([ids]), max_new_tokens=room)[0, len(ids) :].tolist())
+        row = summary(run)[name]
+        assert float(row["length"]) == pytest.approx(np.mean([len(ids) for ids in written]))
+        assert float(row["unfinished"]) == pytest.approx(np.mean([ids[-1] != 2 for ids in written]))
+    longer = np.mean([(np.sign(len(g.completions[0].ids) - len(g.completions[1].ids)) + 1) / 2 for g in groups])
+    assert f'"The longer answer wins" would score {longer:.0%}' in " ".join(out.split()) and "no stop" in out
+
+    command(capsys, "export", run, tmp_path / "merged")
+    for card in (run / "final/README.md", tmp_path / "merged/README.md"):
+        assert f"| {float(row['score']):.3f} |" in card.read_text()
+        assert f"is {float(row['forgetting']):.3f} nats" in card.read_text()
+    page = Page(run / "report.html").text
+    assert "Gain against forgetting" in page and stored["trained"]["forgetting"]["most_changed"][0]["after"] in page
+
+
+def test_the_retain_options_change_the_prompts_and_the_limit(sweep, tmp_path, capsys):
+    run = shutil.copytree(sweep / "dpo", tmp_path / "run")
+    assert "of its own samples" in command(capsys, "compare", run, "--retain-limit=1e-6")[1]
+    on_samples = summary(run)["run"]
+    assert "beyond retain.limit=1e-06" in on_samples["flag"] and on_samples["choice"] == "False"
+    prompts = write_jsonl(tmp_path / "mine.jsonl", [{"prompt": f"{n} {m}"} for n in range(4) for m in range(5)])
+    assert "prompts of retain.path" in command(capsys, "compare", run, "--retain", prompts, "--retain-limit=99")[1]
+    assert summary(run)["run"]["forgetting"] != on_samples["forgetting"]
+    assert "retain.limit" not in summary(run)["run"]["flag"]
 
 
 def test_scores_are_kept_until_the_model_or_the_options_change(sweep, tmp_path, capsys):
@@ -185,6 +221,8 @@ def test_refusals(sweep, tmp_path, capsys):
         ([tmp_path], "holds no run"),
         ([sweep, tmp_path / "absent"], "There is no folder"),
         ([sweep, "--rows=0"], "at least 1"),
+        ([sweep, "--retain-limit=0"], "above 0"),
+        ([sweep, "--retain", tmp_path / "absent.jsonl"], "absent.jsonl"),
         ([sweep / "dpo", "--by=reward"], "cannot be measured"),
     ]:
         status, _, error = command(capsys, "compare", *arguments)

@@ -20,6 +20,7 @@ MOST_FEATURES = 4000
 MOST_CROSSED_WORDS = 128  # of the prompts, and of the answers
 PENALTIES = (1000.0, 100.0, 10.0, 1.0)  # on the squared weights, strongest first
 FOLDS = 4
+LEAST_SAVING = 0.01  # nats a pair
 LEAST_PREFERENCE_WEIGHT = 0.1
 
 
@@ -168,7 +169,9 @@ class _BradleyTerry:
 def _fit_reward_model(grader: Grader, comparisons: Sequence[Comparison]) -> None:
     """Choose the penalties on a quarter of the rows. Where the rows hold no signal, the weights stay at zero."""
     model = _BradleyTerry(comparisons)
-    is_checked = torch.arange(len(comparisons)) % FOLDS == 0
+    # The quarter has its share of the rows where length misleads, or it would favour whatever stands in for length.
+    is_checked = torch.zeros(len(comparisons), dtype=torch.bool)
+    is_checked[model.lengths[:, 0].argsort(stable=True)[::FOLDS]] = True
 
     def losses(penalties: tuple[float, float]) -> torch.Tensor:
         return F.softplus(-model.margins(model.fit(~is_checked, *penalties)))[is_checked]
@@ -178,8 +181,8 @@ def _fit_reward_model(grader: Grader, comparisons: Sequence[Comparison]) -> None
         for penalty in PENALTIES if math.isinf(crossed) else [chosen[0]]:
             own = losses((penalty, crossed))
             saved = chosen_losses - own
-            # A looser fit has to be better by two standard errors.
-            if len(saved) > 1 and saved.mean() > 2 * saved.std() / math.sqrt(len(saved)):
+            # A looser fit has to be better by two standard errors, and by more than a trifle.
+            if len(saved) > 1 and saved.mean() > max(2 * saved.std() / math.sqrt(len(saved)), LEAST_SAVING):
                 chosen, chosen_losses = (penalty, crossed), own
     plain, crossed_weights, _ = model.fit(torch.ones_like(is_checked), *chosen)
     grader.has_reward_model = True
