@@ -24,7 +24,7 @@ from transformers import AutoModelForCausalLM
 from runner.core.console import logging_to, quiet_libraries
 from runner.launch.job import Terms
 from runner.runs.race_record import read_race
-from runner.sweep.finish import count_tokens
+from runner.sweep.cost import count_tokens
 from runner.sweep.race import prepare_race
 from runner.use.compare.best import BEST
 from runner.use.compare.grader_fit import TextRow, fit_grader

@@ -9,8 +9,9 @@ from runner.use.compare.contestants import Contestant
 # Of the data, at the end of each round. Of five settings of a method, 5, 3 and 2 run the first three.
 SHARES = (0.1, 0.25, 0.5, 1.0)
 CUTS = len(SHARES) - 1
-# Two methods go to the end. Up to two more settings join them, while the race trains at most this share of its grid.
-MOST_FINALISTS, TRAINING_SHARE = 4, 0.36
+METHODS_AT_FULL_WIDTH = 2  # after the second round, the methods behind these keep one setting each
+# Forgetting is highest at the peak of the schedule, and a setting this far beyond its limit can still end within it.
+RECEDING_FORGETTING = 1.5
 LAST_CUT_TIE = 0.5  # standard errors. It is narrow because a tie is decided again at the end
 
 
@@ -25,9 +26,11 @@ def first_rungs(count: int) -> range:
     return range(lowest, lowest + count)
 
 
-def places(settings: int, cut: int) -> int:
-    """How many of a method's settings may go on after a cut, counted from 1."""
-    return 1 if cut == CUTS else max(round(settings ** (1 - cut / CUTS)), 2)
+def places(settings: int, cut: int, place: int = 1) -> int:
+    """How many of a method's settings may go on after a cut. The cut and the method's place count from 1."""
+    if cut == CUTS or (cut > 1 and place > METHODS_AT_FULL_WIDTH):
+        return 1
+    return max(round(settings ** (1 - cut / CUTS)), 2)
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,7 +70,7 @@ def favourite(own: Sequence[Standing], *, is_last: bool) -> Standing:
     """Return the setting of a method that is sure to go on. `own` is best first.
 
     In an early round a tie mostly means that little has been learned yet, so the highest rate gets the benefit of the
-    doubt. At the last cut most of the learning is done, and a tie goes to the least changed model.
+    doubt. For the last place that a method has, a tie goes to the least changed model.
     """
     top, allowed = own[0], [each for each in own if not each.is_barred]
     if not allowed:
@@ -79,12 +82,12 @@ def favourite(own: Sequence[Standing], *, is_last: bool) -> Standing:
     return next(each for each in gaining if each.contestant is chosen)
 
 
-def losers(own: Sequence[Standing], room: int, *, is_last: bool) -> dict[Standing, str]:
+def losers(own: Sequence[Standing], room: int) -> dict[Standing, str]:
     """Which of one method's settings stop, and why. `own` is best first.
 
     A high rate is ahead early whatever it will come to, so the rate below the favourite goes on however far behind.
     """
-    best = favourite(own, is_last=is_last)
+    best = favourite(own, is_last=room == 1)
     below = [each for each in own if each.ladder == best.ladder and each.rate < best.rate and not each.is_barred]
     slower = max(below, key=lambda each: each.rate, default=None)
     kept, stopped = [best], {}
@@ -104,21 +107,27 @@ def losers(own: Sequence[Standing], room: int, *, is_last: bool) -> dict[Standin
     return stopped
 
 
-def finalists(standings: Sequence[Standing], favourites: Sequence[Standing], room: int) -> list[Standing]:
-    """Return the settings that go to the end: the favourites of the best two methods, then close ones with `room`."""
-    leader, *rivals = best_first(favourites)
-    chosen = [leader, *(each for each in rivals[:1] if not each.is_barred)]
-    for each in standings:
-        is_close = each.has_gained and not (each.is_barred or leader.beats(each))
-        if each not in chosen and is_close and len(chosen) < room:
-            chosen.append(each)
-    return chosen
+def close_behind(standings: Sequence[Standing], leader: Standing) -> list[Standing]:
+    """Return the settings at the last cut that may still overtake the leader, best first."""
+    return [each for each in standings if each.has_gained and not (each.is_barred or leader.beats(each))]
 
 
-def room_at_the_end(rounds_run: Sequence[int]) -> int:
-    """Return how many settings may go to the end, given the number of rounds that each setting of the grid has run."""
-    spent = sum(SHARES[count - 1] for count in rounds_run if count)
-    return min(int((TRAINING_SHARE * len(rounds_run) - spent) / (1 - SHARES[CUTS - 1]) + 1e-9), MOST_FINALISTS)
+def late_riser(standings: Sequence[Standing], best: Standing) -> Standing | None:
+    """Return the highest sound rate above `best` on its ladder, if that is SFT's. The standings are of any round.
+
+    A high rate keeps SFT's answers noisy until the schedule has decayed, and then often ends best.
+    """
+    config = best.contestant.entries[0].config
+    if config is None or config.rl_method.row_kind != "completions":
+        return None
+
+    def is_sound(each: Standing) -> bool:
+        line = each.contestant.lines[0]
+        may_recede = (line.forgetting or 0) <= RECEDING_FORGETTING * (line.retain_limit or 0)
+        return all(flag.is_forgetting and may_recede for flag in each.contestant.flags)
+
+    above = [each for each in standings if each.ladder == best.ladder and each.rate > best.rate and is_sound(each)]
+    return max(above, key=lambda each: each.rate, default=None)
 
 
 def why_it_stops(standing: Standing, leader: Standing) -> str:

@@ -4,7 +4,7 @@ from runner.sweep import bracket
 from runner.sweep.bracket import Standing
 from runner.use.compare.options import Rules
 from runner.use.compare.ranking import rank
-from tests.use.made_up import LOOP, PROMPTS, entry
+from tests.use.made_up import LIMIT, LOOP, PROMPTS, entry
 
 FORGOT = {"forgetting": 2}
 
@@ -29,13 +29,13 @@ def ladder(*shares, **more):
     return standings(*(("dpo", rate, share, more) for rate, share in enumerate(shares, 1)))
 
 
-def stopped(own, room, is_last=False):
-    return {each.rate: reason for each, reason in bracket.losers(own, room, is_last=is_last).items()}
+def stopped(own, room):
+    return {each.rate: reason for each, reason in bracket.losers(own, room).items()}
 
 
 def test_five_settings_cost_two_fifths_of_their_grid_at_most():
     running = [5, *(bracket.places(5, cut) for cut in (1, 2, 3))]
-    assert running == [5, 3, 2, 1]
+    assert running == [5, 3, 2, 1] and bracket.places(5, 2, place=3) == 1
     lengths = [end - begin for begin, end in zip((0, *bracket.SHARES), bracket.SHARES, strict=False)]
     assert sum(count * length for count, length in zip(running, lengths, strict=True)) <= 0.4 * 5
 
@@ -45,22 +45,21 @@ def test_the_rate_below_the_best_goes_on_however_far_behind():
     clearly = "clearly behind its method's best"
     assert stopped(own, 3) == {1: clearly, 5: clearly}
     assert stopped(own, 2) == {1: clearly, 4: "behind its method's best", 5: clearly}
-    assert stopped(own, 1, is_last=True).keys() == {1, 2, 4, 5}
+    assert stopped(own, 1).keys() == {1, 2, 4, 5}
 
 
 def test_a_tie_favours_the_highest_rate_early_and_the_least_changed_model_at_the_last_cut():
     own = ladder(0.8, 0.8, 0.8, 0.8)
-    assert stopped(own, 2).keys() == {1, 2} and stopped(own, 1, is_last=True).keys() == {2, 3, 4}
+    assert stopped(own, 2).keys() == {1, 2} and stopped(own, 1).keys() == {2, 3, 4}
 
 
-def test_the_leader_and_its_nearest_rival_go_to_the_end_and_close_settings_where_there_is_room():
-    def going_on(room):
-        own = standings(("dpo", 1, 0.9), ("dpo", 2, 0.89), ("ipo", 3, 0.7), ("kto", 4, 0.6))
-        return [each.rate for each in bracket.finalists(own, [each for each in own if each.rate != 2], room)]
+def test_a_high_rate_of_sft_may_come_back_unless_it_is_far_beyond_the_limit():
+    def riser(method, forgetting):
+        own = standings((method, 1, 0.9), (method, 2, 0.6), (method, 3, 0.6, {"forgetting": forgetting}))
+        found = bracket.late_riser(own, own[0])
+        return found and found.rate
 
-    assert going_on(0) == [1, 3] and going_on(4) == [1, 3, 2]
-    of_a_method = [1, 1, 2, 3, 3]
-    assert [bracket.room_at_the_end(of_a_method * methods) for methods in (3, 5, 7)] == [2, 3, 4]
+    assert (riser("sft", 1.2 * LIMIT), riser("sft", 2 * LIMIT), riser("dpo", 0.1)) == (3, 2, None)
 
 
 def test_a_flagged_setting_does_not_lead():

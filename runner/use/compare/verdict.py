@@ -58,8 +58,11 @@ def decide(
         verdict.sentences = ["There is no winner: too few prompts are held out to choose on some and report on others."]
     verdict.sentences += [f"{each.name} is flagged: {each.flag}." for each in contestants if each.flag]
     verdict.caveats = list(_caveats(verdict, tried))
+    top = max(contestants, key=lambda each: each.overall(by).value)
     if not any(beats_start(each, by) and (allow_flagged or not each.flags) for each in contestants):
         verdict.sentences.append(_what_to_try(contestants, by, tried))
+    elif top.flags and all(flag.is_forgetting for flag in top.flags) and not allow_flagged:
+        verdict.sentences.append(f"{top.name} scores highest, so it is worth training with a higher retain.weight.")
     return verdict
 
 
