@@ -95,15 +95,20 @@ class StartRecorder:
         return Retained(origin, record_start(scorer, pairs), [prompt.text for prompt in prompts])
 
     def _own_samples(self, generator: Generator) -> list[TokenPair]:
-        """Sample documents from their first token. One in the task's own tokens alone is a case of the task."""
+        """Sample documents from their first token, and return what follows a token that the task never uses.
+
+        Until such a token, a sample may be a case of the task, where the model is meant to change.
+        """
         wanted = MOST_PROMPTS[self.purpose]
-        samples: list[list[int]] = []
+        pairs: list[TokenPair] = []
         for number in range(SAMPLING_ROUNDS):
-            drawn = self._sample(generator, Request(self._opening, wanted, (SEEDS[self.purpose], number)))
-            samples += [ids for ids in drawn if not self._task_tokens.issuperset(ids)]
-            if len(samples) >= wanted:
+            for ids in self._sample(generator, Request(self._opening, wanted, (SEEDS[self.purpose], number))):
+                end = next((place + 1 for place, token in enumerate(ids) if token not in self._task_tokens), len(ids))
+                if end < len(ids):
+                    pairs.append((self._opening + ids[:end], ids[end:]))
+            if len(pairs) >= wanted:
                 break
-        return [(self._opening, ids) for ids in samples[:wanted]] if len(samples) >= FEWEST_SAMPLES else []
+        return pairs[:wanted] if len(pairs) >= FEWEST_SAMPLES else []
 
     @cached_property
     def _task_tokens(self) -> set[int]:

@@ -27,7 +27,8 @@ from runner.use.compare.scores import RunScores
 
 log = logging.getLogger(__name__)
 
-RETRY_WEIGHT = 1.0  # the retain.weight with which a rate that forgot too much is tried again
+# A rate that forgot too much is retried with the retain.weight that adds this much to the loss at retain.limit.
+RETRY_PENALTY = 0.04
 
 
 @dataclass(eq=False)
@@ -131,8 +132,10 @@ class Field:
             if barred is None or (self.record.round > 2 and leader and barred.value <= leader.value):
                 continue
             name = own[barred].lane.name
-            log.info("%s scores best and forgets too much, so it joins with %s=%g.", name, RETAIN_WEIGHT, RETRY_WEIGHT)
-            jobs = self.varied_jobs(own[barred].jobs, RETAIN_WEIGHT, RETRY_WEIGHT)
+            limit = min(line.retain_limit for line in barred.contestant.lines if line.retain_limit)
+            weight = float(f"{RETRY_PENALTY / limit:.1g}")
+            log.info("%s scores best and forgets too much, so it joins with %s=%g.", name, RETAIN_WEIGHT, weight)
+            jobs = self.varied_jobs(own[barred].jobs, RETAIN_WEIGHT, weight)
             self.retries += jobs
             added += self.enter(jobs)
         return added

@@ -163,7 +163,7 @@ def test_a_tie_goes_to_the_least_changed_model():
 
 def test_where_nothing_beats_the_start_there_is_no_choice_and_advice():
     lucky = AS_THE_START.copy()
-    lucky[[0, 2, 4, 1]] = [True, True, True, False]
+    lucky[[0, 2, 4, 1, 3]] = [True, True, True, False, False]
     ranking, text = ranked(entry("dpo", 1, lucky, init_from="sft"), entry("ipo", 1, AS_THE_START, init_from="sft"))
     assert ranking.choice is None and text.startswith("Nothing beat the start.")
     assert "a higher train.lr" in text and "rl_method=sft" in text

@@ -3,18 +3,20 @@
 from collections.abc import Sequence
 
 from runner.use.compare.contestants import Contestant, Line
+from runner.use.compare.flags import gets_answers_right
 
 
 def beats_start(contestant: Contestant, by: str) -> bool:
-    """True if its gain over the start is clear on all the held-out prompts, or if it has no start.
+    """True if it is ahead of its start on all the held-out prompts by more than a tie, or if it has no start.
 
-    The start has changed nothing, so it takes a wider tie than any other contestant. Among many runs that have learned
-    nothing, one is ahead of it by a standard error more often than not.
+    Of many runs that have learned nothing, one is usually a standard error ahead. That does no harm where the measure
+    would also show damage. Where it would not, the gain has to be clear.
     """
-    if contestant.start is None:
+    if (start := contestant.start) is None:
         return True
-    gain = contestant.overall(by).mean - contestant.start.measures[by]
-    return gain.value > 0 and gain.excludes_zero and gain.differing_prompts > 0
+    gain = contestant.overall(by).mean - start.measures[by]
+    shows_damage = by == "reward" or (by == "score" and gets_answers_right(start.measures))
+    return gain.exceeds(1 if shows_damage else 2)
 
 
 def is_tied(top: Contestant, other: Contestant, by: str, errors: float = 1.0) -> bool:

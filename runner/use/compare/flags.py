@@ -12,7 +12,6 @@ STUTTER = 4  # times that one word stands in a row
 LOOP_WORDS = 12  # a shorter answer may repeat itself with good reason
 # Rises in the share of answers, each over at least `FEWEST_ANSWERS` of them.
 DEGENERATE_RISE, UNFINISHED_RISE, FEWEST_ANSWERS = 0.25, 0.5, 2
-# A start with this match gets many answers right, so a fall of it means that right answers were lost.
 TELLING_MATCH, MATCH_FALL = 0.2, 0.02
 
 
@@ -37,6 +36,11 @@ def is_degenerate(text: str) -> bool:
     return not words or stutters or (len(words) >= LOOP_WORDS and repeated_share(text, 4) > 0.5)
 
 
+def gets_answers_right(start: Mapping[str, Estimate]) -> bool:
+    """True if the start matches so many chosen answers that losing them would show in the match."""
+    return "match" in start and start["match"].value >= TELLING_MATCH
+
+
 def answer_flags(own: Mapping[str, Estimate], start: Mapping[str, Estimate], prompts: int) -> list[Flag]:
     """Return what is wrong with a model's answers, from its measures and its start's."""
     flags = []
@@ -48,9 +52,10 @@ def answer_flags(own: Mapping[str, Estimate], start: Mapping[str, Estimate], pro
             now, before = own[name].value, start[name].value
             flags.append(Flag(f"{now:.0%} of its answers {fault}, against {before:.0%} at the start"))
     # The user's own reward knows better what is right, and a run that learns from it may well leave the data's wording.
-    if "match" in own and "reward" not in own and start["match"].value >= TELLING_MATCH:
+    if "reward" not in own and gets_answers_right(start):
         fall = start["match"] - own["match"]
-        if fall.value >= MATCH_FALL and fall.exceeds(1):
+        is_hidden_by_style = own["score"].value > start["score"].value
+        if fall.value >= MATCH_FALL and fall.exceeds(1 if is_hidden_by_style else 2):
             now, before = own["match"].value, start["match"].value
             flags.append(Flag(f"its answers match the chosen ones less: {now:.0%}, against {before:.0%} at the start"))
     return flags

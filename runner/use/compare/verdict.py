@@ -76,7 +76,7 @@ def _finalist(contestant: Contestant, kind: str, tried: Sequence[Entry]) -> Fina
     learned = training_keys(entry.config).keys() - {SEED} if entry.config else set()
     parts = [f"{key}={values[0]}" for key, values in differing.items() if key in learned and values[0]]
     setting = " ".join(parts) or (f"{RATE}={entry.config.learning_rate}" if entry.config else "")
-    name = f"{contestant.method} ({setting})" if kind != "run" and len(parts) == 1 else contestant.name
+    name = f"{contestant.method} ({setting})" if kind != "run" and 0 < len(parts) <= 2 else contestant.name
     return Finalist(contestant, setting, name)
 
 
@@ -135,7 +135,7 @@ def _against_the_start(first: Finalist, by: str) -> Iterator[str]:
     gain = leader.reporting(name).over(start.reporting[name])
     relation = _relation(gain, "is better than", "is worse than", "cannot be told apart from")
     if not gain.differs_from_zero and beats_start(leader, name):
-        yield f"By its answers, {first.name} gains on all the prompts, but the reporting half alone does not show it."
+        yield f"By its answers, {first.name} has probably gained, but the reporting prompts alone do not confirm it."
     else:
         yield f"By its answers, {first.name} {relation} {whose}."
     has_net_gain = name == leader.lines[0].answer_measure and NET_GAIN in leader.lines[0].reporting
