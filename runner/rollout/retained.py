@@ -28,6 +28,7 @@ ANSWER_TOKENS = 48
 # A base model's samples are drawn in rounds, until enough of them lie outside the task.
 SAMPLING_ROUNDS = 3
 FEWEST_SAMPLES = 8
+TOP_P = 0.95  # after a freak token a model writes nonsense, on which any other model differs widely
 # Many base models come with a chat template. One that was tuned for chat ends its turn after a finished answer.
 PROBE_QUESTION, PROBE_ANSWER = "Say hello.", "Hello! How can I help you today?"
 LEAST_STOP_PROBABILITY = 0.1  # SmolLM2-135M has 0.01 at most, and its chat model 0.97
@@ -134,7 +135,8 @@ class StartRecorder:
     def _sample(self, generator: Generator, request: Request) -> list[list[int]]:
         """Return samples that end with their first answer."""
         earlier = self._stops_in_a_prompt
-        (episodes,) = generator.generate([request], Sampling(() if earlier else self.stop_ids, ANSWER_TOKENS))
+        sampling = Sampling(() if earlier else self.stop_ids, ANSWER_TOKENS, top_p=TOP_P)
+        (episodes,) = generator.generate([request], sampling)
         samples = []
         for episode in episodes:
             ends = [place + 1 for place, token in enumerate(episode.ids) if token in self.stop_ids]
