@@ -13,22 +13,26 @@ from runner.scoring.scorer import Scorer
 from runner.use.compare.held_rows import prompt_text
 from runner.use.compare.scores import ChangedAnswer, Forgetting
 
-# docs/evaluation.md has the measurements behind these. A chat model's answers show an intended change of style too, so
-# they get the widest limit. A start that is sure of its answers loses a skill at a far smaller KL.
+# docs/evaluation.md has the measurements behind these.
 WIDEST_LIMIT, NARROWEST_LIMIT = 0.4, 0.02
-LIMIT_PER_NAT_OF_ENTROPY = {"retain.path": 0.4, "samples": 0.03}
+LIMIT_PER_NAT_OF_ENTROPY = 0.4
+SURE, LIMIT_IF_ALWAYS_SURE = 0.9, 0.01
 MOST_CHANGED = 3
 
 
 def default_limit(retained: Retained) -> float:
+    """Return the forgetting that flags a run. The surer the start is, the smaller is the KL that costs it a skill."""
     if retained.origin == "built-in":
-        return WIDEST_LIMIT
+        return WIDEST_LIMIT  # a chat model's answers also show an intended change of style
     logps = np.array([row for answer in retained.answers for row in answer.likeliest_logps])
     probabilities = np.exp(logps)
-    # No other token is likelier than the last one recorded, which gives a lower bound for the rest.
-    entropy = -(probabilities * logps).sum(1) - (1 - probabilities.sum(1)) * logps[:, -1]
-    limit = LIMIT_PER_NAT_OF_ENTROPY[retained.origin] * float(entropy.mean())
-    return round(min(max(limit, NARROWEST_LIMIT), WIDEST_LIMIT), 3)
+    if retained.origin == "retain.path":
+        limit = LIMIT_PER_NAT_OF_ENTROPY * -(probabilities * logps).sum(1).mean()
+    else:
+        # The entropy of a sample is mostly that of choosing its subject, so the tokens that are sure say more.
+        sure_share = (probabilities[:, 0] > SURE).mean()
+        limit = LIMIT_IF_ALWAYS_SURE / sure_share if sure_share else WIDEST_LIMIT
+    return round(float(np.clip(limit, NARROWEST_LIMIT, WIDEST_LIMIT)), 3)
 
 
 @dataclass(frozen=True)
