@@ -44,7 +44,8 @@ def with_every_method(grid: Grid) -> Grid:
     if METHOD in grid.axes:
         return grid
     overrides = grid.combinations()[0]
-    default = compose(overrides).rl_method
+    # An experiment file may choose another kind of method. Keys of a method need not be the default one's.
+    default = compose([text for text in overrides if not text.lstrip("+~").startswith(f"{METHOD}.")]).rl_method
     if default.row_kind not in OFFLINE_KINDS or default.scalar_head or default.name not in METHODS:
         return grid
     offline = [name for name, kind in METHODS.items() if kind.row_kind in OFFLINE_KINDS and not kind.scalar_head]

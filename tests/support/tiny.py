@@ -115,6 +115,21 @@ class Tiny:
     def pairs(self):
         return write_jsonl(self.root / "pairs.jsonl", pair_rows())
 
+    @cached_property
+    def habit(self):
+        """Pairs whose chosen answer is always the same, which a random model learns to write in a few steps."""
+        answer = [{"role": "assistant", "content": "waa wab"}]
+        return write_jsonl(self.root / "habit.jsonl", [row | {"chosen": answer} for row in pair_rows()])
+
+    @cached_property
+    def terse_model(self):
+        """A model that answers every chat with two other words than the `habit`, and then stops."""
+        answer = [{"role": "assistant", "content": "wda wdb"}]
+        data = write_jsonl(self.root / "terse.jsonl", [row | {"chosen": answer} for row in pair_rows(seed=1)])
+        return self.train(
+            "rl_method=sft", "adapter=none", f"data.path={data}", "train.max_steps=12", "train.lr=0.01"
+        ).final
+
     def overrides(self, *overrides):
         """A short CPU run on the tiny Llama, in a new folder. Later overrides win."""
         self._runs += 1

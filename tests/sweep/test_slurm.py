@@ -165,15 +165,23 @@ def test_a_request_that_the_cluster_rejects_takes_the_others_back(tiny, tmp_path
 
 
 def test_a_race_pauses_and_scores_its_job_on_the_node(tiny, tmp_path):
-    run = ["rl_method=simpo", "data.eval_fraction=0.4", "train.max_steps=2"]
-    assert race(tiny.overrides(*run, SLURM, f"output_dir={tmp_path}")) == 0
+    run = ["rl_method=sft", f"data.path={tiny.habit}", "data.eval_fraction=0.4", "adapter=none", "train.lr=0.02"]
+    assert race(tiny.overrides(*run, SLURM, "race.by=logp", "race.allow_flagged=true", f"output_dir={tmp_path}")) == 0
     assert_same_run(RunFolder(tmp_path / "best"), tiny.train(*run))
-    assert (tmp_path / "best" / "scores-step-1.json").exists()
+    assert any((tmp_path / "best").glob("scores-step-1-*.json"))
     assert "Resuming after step 1" in (tmp_path / "best" / "train.log").read_text()
 
 
 def test_a_race_cancels_its_jobs_when_the_budget_ends_and_still_answers(tiny, tmp_path, monkeypatch):
-    folder, run = RunFolder(tmp_path / "run"), ["rl_method=simpo", "data.eval_fraction=0.4", "train.max_steps=30"]
+    folder, run = RunFolder(tmp_path / "run"), ["rl_method=sft", f"data.path={tiny.habit}", "data.eval_fraction=0.4"]
+    run += [
+        "adapter=none",
+        "train.lr=0.02",
+        "train.max_steps=30",
+        "train.warmup=0",
+        "race.by=logp",
+        "race.allow_flagged=true",
+    ]
     plan_fault(folder.path, 2, "hold")
     held = []  # the budget ends while the job is at its second step, however slow the machine is
     monkeypatch.setattr(Budget, "leaves", lambda self, needed=None: not held)

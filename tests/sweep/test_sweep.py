@@ -16,6 +16,7 @@ from runner.runs.folder import RunFolder
 from runner.sweep.grid import Grid
 from runner.sweep.run import sweep
 from tests.launch.support import assert_same_run, snapshot
+from tests.support.commands import summary
 from tests.support.faults import FAULTS, plan_fault, wait_for_hold
 
 
@@ -138,6 +139,22 @@ def test_folder_names_are_safe_and_distinct_for_any_value():
     for name in names:
         assert Path(name).name == name and len(name.encode()) < 255
         assert parse([f"init_from={name}"])[0].value() == name
+
+
+@pytest.mark.full
+def test_optuna_seeks_the_best_answers_and_a_flagged_trial_gains_nothing(tiny, tmp_path):
+    pytest.importorskip("optuna")
+    search = ["hydra/sweeper=optuna", "hydra.sweeper.n_trials=4", "hydra.sweeper.sampler.seed=0", "sweep_metric=score"]
+    search += ["rl_method=sft", f"data.path={tiny.habit}", "adapter=none", "train.max_steps=8", "train.lr=1e-9,0.01"]
+    search += ["data.eval_fraction=0.3", f"output_dir={tmp_path}"]
+
+    def best(limit):
+        assert sweep(tiny.overrides(*search, f"retain.limit={limit}")) == 0
+        return yaml.safe_load((tmp_path / "optimization_results.yaml").read_text())["best_value"]
+
+    value, scores = best(50), {name: float(row["score"]) for name, row in summary(tmp_path).items()}
+    assert value == pytest.approx(scores["train.lr-0.01"], abs=1e-5) and value > scores["train.lr-1e-09"] + 0.3
+    assert best(0.001) == pytest.approx(scores["untrained"], abs=1e-5)
 
 
 @pytest.mark.full

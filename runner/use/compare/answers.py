@@ -38,7 +38,7 @@ class AnswerReader:
         }
         if self.grader and question.chosen:
             grade = self.grader.grade(question.text, answer.text, question.chosen, has_ended=answer.has_ended)
-            values |= {"score": grade.score, "match": grade.match}
+            values |= {"score": 0.0 if values["degenerate"] else grade.score, "match": grade.match}
         return values
 
     def reward_model_accuracy(self) -> float | None:

@@ -112,8 +112,9 @@ class Grader:
                 total += (1 - chance) * (shared - chance)
             return total
 
-        most = max(credit(own, own), credit(wanted, wanted))
-        return credit(own, wanted) / most if most > 0 else 0.0
+        if not (whole := credit(wanted, wanted)):  # all chosen answers are this one, so chance explains all of it
+            return _overlap(words, reference, has_ended)
+        return credit(own, wanted) / max(credit(own, own), whole)
 
 
 def _overlap(words: Words, reference: Words, has_ended: bool) -> float:
