@@ -40,12 +40,14 @@ def retain_source(path: str, data: DataConfig) -> Source:
     try:
         source.check_layouts()
     except Refusal as error:
+        if "data.columns" not in str(error):  # the file itself cannot be read
+            raise
         try:
             source = Source(SourceConfig(path), reading, "text")
             source.check_layouts()
         except Refusal:
             raise Refusal(
-                f"retain.path needs a column named prompt, question, messages or text. {str(error).splitlines()[0]}"
+                f"retain.path={source.name} needs a column named prompt, question, messages or text. Rename its column."
             ) from None
     return source
 
@@ -69,7 +71,7 @@ def user_prompts(path: str, data: DataConfig, tokenizer: Any, purpose: Purpose) 
     if not fitting:
         raise Refusal(
             f"retain.path={source.name} leaves no prompt for {purpose}. About half of its prompts measure forgetting "
-            "and the others prevent it, so give it 20 or more, each within data.max_length."
+            "and the others prevent it, so give it about 100, each within data.max_length."
         )
     return fitting
 

@@ -19,6 +19,7 @@ class Evaluation:
     before: dict[str, float]
     after: dict[str, float]
     titles: dict[str, str]
+    formats: dict[str, str]  # such as .1%
     gain: list[float]  # in that measure, followed by the ends of its 95% interval
     net_gain: float  # of length
     forgetting: float | None

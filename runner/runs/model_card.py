@@ -88,14 +88,20 @@ def _evaluation(found: Evaluation | None) -> str:
     if found is None:
         text = "Its answers have not been scored. `python -m runner compare` on its run does that."
         return f"{ANSWERS_START}\n{text}\n{ANSWERS_END}"
-    gain, low, high = (f"{value:+.3f}" for value in found.gain)
+    gain, low, high, net = (
+        format(value, f"+z{found.formats[found.measure]}") for value in (*found.gain, found.net_gain)
+    )
+    rows = [
+        f"| {title} | {found.before[key]:{found.formats[key]}} | {found.after[key]:{found.formats[key]}} |"
+        for key, title in found.titles.items()
+    ]
     lines = [
         f"| greedy answers to {found.prompts} held-out prompts | start | this model |",
         "| --- | ---: | ---: |",
-        *(f"| {title} | {found.before[key]:.3f} | {found.after[key]:.3f} |" for key, title in found.titles.items()),
+        *rows,
         "",
         f"The gain in {found.titles[found.measure]} is {gain} (95% interval: {low} to {high}), and "
-        f"{found.net_gain:+.3f} net of length.",
+        f"{net} net of length.",
     ]
     if found.forgetting is not None:
         lines.append(

@@ -204,7 +204,8 @@ class Scorer(nn.Module):
             return request.read(logits.log_softmax(-1), part)
 
         def read_out(_: Pack, rows: Tensor) -> Tensor:
-            parts = [slice(start, start + head.chunk) for start in range(0, len(rows), head.chunk)]
+            size = max(head.chunk // 4, 1)  # `read` holds several copies of the logits, where the head holds one
+            parts = [slice(start, start + size) for start in range(0, len(rows), size)]
             return torch.cat([checkpoint(read_chunk, rows[part], part, use_reentrant=False) for part in parts])
 
         before = self.read_out, self.context_parallel

@@ -124,7 +124,7 @@ def late_riser(standings: Sequence[Standing], best: Standing) -> Standing | None
     def is_sound(each: Standing) -> bool:
         line = each.contestant.lines[0]
         may_recede = (line.forgetting or 0) <= RECEDING_FORGETTING * (line.retain_limit or 0)
-        return all(flag.is_forgetting and may_recede for flag in each.contestant.flags)
+        return not each.contestant.flags or (each.contestant.only_forgot and may_recede)
 
     above = [each for each in standings if each.ladder == best.ladder and each.rate > best.rate and is_sound(each)]
     return max(above, key=lambda each: each.rate, default=None)
@@ -148,7 +148,7 @@ def edge(own: Sequence[Standing], tried: Sequence[float]) -> int:
 
 def held_back_by_forgetting(own: Sequence[Standing]) -> Standing | None:
     """Return a method's highest scoring setting, if it has gained and nothing but its forgetting bars it."""
-    only_forgot = [e for e in own if e.is_barred and all(flag.is_forgetting for flag in e.contestant.flags)]
+    only_forgot = [each for each in own if each.is_barred and each.contestant.only_forgot]
     top = max(only_forgot, key=lambda each: (each.value, -each.rate), default=None)
     if top is None or not top.has_gained:
         return None

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import replace
 
+from runner.check.paths import resolve_paths
 from runner.config.compose import compose
 from runner.config.schema import RunConfig
 from runner.config.storage import changed_keys
@@ -14,6 +15,7 @@ from runner.sweep import bracket
 from runner.sweep.grid import Grid
 from runner.sweep.jobs import valid_config
 from runner.sweep.setup import Composed
+from runner.use.compare.collect import choose_task
 
 log = logging.getLogger(__name__)
 
@@ -59,16 +61,35 @@ def with_every_method(grid: Grid) -> Grid:
 
 
 def _why_it_cannot_run(overrides: Sequence[str]) -> str | None:
-    from runner.check.paths import resolve_paths
+    try:
+        config = valid_config(compose(overrides))
+        _check_layouts(config, config.rl_method.row_kind)
+    except Refusal as error:
+        return " ".join(str(error).split()).partition(" It can serve")[0]  # the race itself has picked those
+    return None
+
+
+def _check_layouts(config: RunConfig, kind: RowKind, *, held_out: bool = False) -> None:
     from runner.data.sources import Source
 
-    try:
-        config = resolve_paths(valid_config(compose(overrides)))
-        for spec in config.data.sources:
-            Source(spec, config.data, config.rl_method.row_kind).check_layouts()
-    except Refusal as error:
-        return " ".join(str(error).split())
-    return None
+    data = resolve_paths(config).data
+    for spec in [data.eval_source] if held_out and data.eval_source else data.sources:
+        Source(spec, data, kind).check_layouts()
+
+
+def _check_measure(configs: Sequence[RunConfig]) -> None:
+    """Refuse a `race.by` that the rows cannot have, before a round is trained for it."""
+    first, by = configs[0], configs[0].race.by
+    if by == "reward" and choose_task(configs, first.race.rewards, trust_code=True)[0] is None:
+        raise Refusal("race.by=reward needs a reward. Name one, as in race.rewards=[math].")
+    if by not in (None, "accuracy") and first.rl_method.scalar_head:
+        raise Refusal(f"Reward models are ranked by accuracy, and have no {by}. Remove race.by.")
+    if by in ("accuracy", "ratio_accuracy"):
+        _check_layouts(first, first.rl_method.row_kind, held_out=True)  # a fault of the data comes first
+        try:
+            _check_layouts(first, "labels", held_out=True)
+        except Refusal:
+            raise Refusal(f"race.by={by} needs pairs or labels, and the data has neither. Remove race.by.") from None
 
 
 def with_first_rates(given: Sequence[Composed]) -> tuple[list[Composed], dict[Ladder, float]]:
@@ -95,3 +116,4 @@ def check_entrants(configs: Sequence[RunConfig], searching: bool) -> None:
     if all(config.train.lr is not None for config in configs):
         for key in changed_keys(first.race, "rates", "extensions"):
             raise Refusal(f"race.{key} has no effect, because train.lr is set. Remove one of them.")
+    _check_measure(configs)

@@ -89,6 +89,14 @@ def _rate_below(field: Field, setting: Setting) -> Setting | None:
     return slower if slower.standing.has_gained and not slower.standing.is_barred else None
 
 
+def untried_retention(field: Field) -> list[str]:
+    """Return a sentence on the finalists' other rates that stopped for forgetting alone, and were not retried."""
+    methods = {each.lane.method for each in field.alive} - {job.config.rl_method.name for job in field.retries}
+    stopped = [each for each in field.settings if each.lane.stopped and each.lane.method in methods]
+    names = [each.lane.name for each in stopped if each.standing and each.standing.contestant.only_forgot]
+    return [f"Stopped for forgetting, and worth a try with retain.weight: {', '.join(names)}."] if names else []
+
+
 def repeat_with_other_seeds(field: Field) -> None:
     """Give a method that looks clearly ahead, and its nearest rival, the seeds that naming a winner needs."""
     while ranked := field.rank(lambda job: job.stored_scores):

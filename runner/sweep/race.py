@@ -79,6 +79,7 @@ class Race:
         finally:
             self.budget.save()
         record.summary = report_cost(record, field.grid, field.retries, field.repeats)
+        record.summary += finals.untried_retention(field)
         conclude(self.sweep, self.config, record, field.jobs, field.alive[0].jobs[0])
         self.budget.save()
 

@@ -215,6 +215,7 @@ def test_the_choice_sorts_better_by_a_checker_that_the_race_never_sees(tmp_path)
         (["race.budget=soon"], "race.budget=2h"),
         (["race.rates=0"], "race.rates is 0"),
         (["race.rates=3"], "has no effect"),
+        (["race.by=reward"], "needs a reward"),
         (["race.by=logp,accuracy"], "whole sweep"),
         (["rl_method=dpo,reward"], "cannot be ranked together"),
         (["train.pause_at=1"], "itself"),

@@ -8,7 +8,7 @@ import pytest
 from runner.use.compare.flags import is_degenerate
 from runner.use.compare.options import Rules
 from runner.use.compare.ranking import rank
-from runner.use.compare.scores import is_choosing
+from runner.use.compare.scores import Answer, is_choosing
 from runner.use.compare.tables import finalists_table
 from tests.use.made_up import ENDLESS, LIMIT, LOOP, PROMPTS, entry
 
@@ -56,7 +56,7 @@ def winners_named(trials, methods, rates, seeds, luck, lead=0.0, prompts=100):
 
 @pytest.mark.parametrize(
     ("methods", "rates", "seeds", "luck", "prompts"),
-    [(2, 1, 2, 0, 100), (5, 3, 2, 0, 100), (2, 1, 1, 0.08, 500), (2, 1, 3, 0.08, 500), (2, 1, "race", 0.08, 500)],
+    [(2, 1, 2, 0, 100), (5, 3, "race", 0, 100), (2, 1, 1, 0.08, 500), (2, 1, 3, 0.08, 500), (2, 1, "race", 0.08, 500)],
 )
 @pytest.mark.full
 def test_equal_settings_seldom_get_a_winner(methods, rates, seeds, luck, prompts):
@@ -175,13 +175,20 @@ def test_a_reward_that_pays_for_length_has_no_gain_net_of_it():
         run, extra = entry("dpo", 1, AS_THE_START), np.random.default_rng(0).integers(0, 20, PROMPTS).tolist()
         for model, added in ((run.scores.trained, extra), (run.scores.start, [0] * PROMPTS)):
             for key, tokens in zip(model.rows, added, strict=True):
-                model.answers[key] = replace(model.answers[key], tokens=2 + tokens)
+                model.answers[key] = replace(model.answers[key], text=model.answers[key].text + "!" * tokens)
                 model.rows[key] = replace(model.rows[key], reward=reward(tokens, model is run.scores.trained))
         ranking, text = ranked(run)
         return ranking.choice.measures["net_gain"].value, "net of length" in text
 
     assert rewarded(lambda tokens, _: tokens / 10) == (pytest.approx(0, abs=1e-9), True)
     assert rewarded(lambda tokens, is_trained: tokens / 10 + is_trained) == (pytest.approx(1), False)
+
+
+def test_growing_as_long_as_the_datas_answers_is_no_shortcut():
+    run = entry("sft", 1, wins(1.0))
+    run.scores.start.answers = dict.fromkeys(run.scores.start.answers, Answer("no", 2, True))
+    measures = ranked(run)[0].choice.measures
+    assert measures["net_gain"].value == measures["score"].value == 1
 
 
 def test_a_gap_on_few_prompts_says_why_it_does_not_count():

@@ -41,6 +41,18 @@ class AnswerReader:
             values |= {"score": 0.0 if values["degenerate"] else grade.score, "match": grade.match}
         return values
 
+    def growth(self, own: Mapping[str, Answer], start: Mapping[str, Answer]) -> dict[str, float]:
+        """Return how many characters longer each answer is than the start's.
+
+        Growing as long as the shortest answer that the data gives to the prompt is no shortcut, and does not count.
+        """
+        grown = {}
+        for prompt, question in self.questions.items():
+            now, before = len(own[prompt].text), len(start[prompt].text)
+            needed = min(map(len, question.chosen + question.rejected), default=0)
+            grown[prompt] = float(now - max(before, min(now, needed)))
+        return grown
+
     def reward_model_accuracy(self) -> float | None:
         """Return how often the grader's reward model prefers the chosen answer of a held-out prompt. A tie is half."""
         grader, margins = self.grader, []
@@ -53,12 +65,12 @@ class AnswerReader:
         return float(np.mean(np.sign(margins) + 1) / 2) if margins else None
 
 
-def gain_net_of_length(gains: Mapping[str, float], extra_tokens: Mapping[str, float]) -> dict[str, float]:
-    """Return each prompt's gain over the start, less what a regression on its extra tokens puts down to them.
+def gain_net_of_length(gains: Mapping[str, float], growth: Mapping[str, float]) -> dict[str, float]:
+    """Return each prompt's gain over the start, less what a regression on its growth in length puts down to that.
 
     Only growing longer is a shortcut, so a model that has grown shorter keeps its whole gain.
     """
-    gain, extra = np.array([*gains.values()]), np.array([extra_tokens[prompt] for prompt in gains])
+    gain, extra = np.array([*gains.values()]), np.array([growth[prompt] for prompt in gains])
     if not len(gain) or extra.mean() <= 0:
         return dict(gains)
     # If every answer has grown by as much, nothing tells the gain from the length.

@@ -119,6 +119,11 @@ class Contestant:
         return reasons(self.flags)
 
     @property
+    def only_forgot(self) -> bool:
+        """True if it is flagged, and for nothing but its forgetting."""
+        return bool(self.flags) and all(flag.is_forgetting for flag in self.flags)
+
+    @property
     def forgetting(self) -> float | None:
         values = [line.forgetting for line in self.lines if line.forgetting is not None]
         return float(np.mean(values)) if values else None

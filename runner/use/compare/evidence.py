@@ -31,10 +31,7 @@ def describe_evidence(
 
 def _ranked_on(by: str, line: Line, reader: AnswerReader, task: Task | None) -> str:
     if by not in line.per_prompt:
-        kind = "scores" if line.entry and line.entry.config and line.entry.config.rl_method.scalar_head else "log-probs"
-        return (
-            f"The evidence is the {MEASURES[by].title} of the models' {kind} for given text, not anything they wrote."
-        )
+        return f"The evidence is the {MEASURES[by].title} on the data's own text, and not anything that a model wrote."
     opening = f"The evidence is each model's greedy answers to {len(line.per_prompt[by])} held-out prompts"
     if by == "reward":
         registry, entries = RewardRegistry(), task.rewards if task else []
@@ -61,7 +58,7 @@ def _forgetting(runs: Sequence[Line]) -> list[str]:
             sentences.append(
                 f"Forgetting is the KL from the start on {where}, with retain.limit={line.retain_limit:g}."
             )
-        elif line.start and line.scores.answers:
+        elif line.start and line.entry and line.entry.scores and line.entry.scores.tokens:  # not of the first format
             sentences.append(
                 "Forgetting was not measured, as the start's own samples hold no token beyond those of the task. "
                 "Name prompts for it with retain.path or --retain."

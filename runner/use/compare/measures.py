@@ -23,10 +23,13 @@ class Measure:
     is_share: bool = False
     digits: int = 3
 
+    @property
+    def format_spec(self) -> str:
+        return ".1%" if self.is_share else f".{self.digits}f"
+
     def show(self, value: float, sign: str = "") -> str:
-        if self.is_share:
-            return f"{value * 100:{sign}.1f}{'' if sign else '%'}"
-        return f"{value:{sign}.{self.digits}f}"
+        """With a `sign`, the value is a difference, and that of two shares is shown in points."""
+        return format(value, f"{sign}z{self.format_spec}").removesuffix("%" if sign else "")
 
 
 MEASURES = {

@@ -102,13 +102,16 @@ def _ranking(keys: list[str], members: list[Scored], rules: Rules, task: Task | 
     for line in runs:
         _flag(line, rules.retain_limit, len(reader.questions))
 
-    def prompts_of(part: Sequence[str]) -> int:
-        return len({first.trained.rows[key].prompt for key in part})
-
     usable = [name for name in RANKINGS if all(name in line.measures for line in runs)]
     by = rules.by if rules.by in usable else next(iter(usable), None)
+
+    def prompts_of(part: Sequence[str]) -> int:
+        """Count those that the ranking measure has. An answer score needs a chosen answer, for one."""
+        prompts = {first.trained.rows[key].prompt for key in part}
+        return len(prompts.intersection(runs[0].per_prompt.get(str(by), prompts)))
+
     title = "Reward models" if first.start is None else "Runs"
-    title += f"{f' by {MEASURES[by].title}' if by else ''}, on {len(keys)} held-out rows of {prompts_of(keys)} prompts"
+    title += f"{f' by {MEASURES[by].title}' if by else ''}, on {prompts_of(keys)} held-out prompts"
     sizes = prompts_of(choosing), prompts_of(reporting)
     ranking = Ranking(title, by, starts + runs, reader.questions, len(keys), contestants_of(runs), sizes, None, [])
     if by is None:
@@ -121,6 +124,8 @@ def _ranking(keys: list[str], members: list[Scored], rules: Rules, task: Task | 
     ranking.choice = chosen_line(ranking.contestants[0], by, allow_flagged=allow_flagged)
     tried = [entry for entry, _ in members] + [entry for entry in unscored if entry.status != "unfinished"]
     ranking.verdict = decide(ranking.contestants, by, usable, tried, allow_flagged=allow_flagged)
+    if ranking.choice and len(runs) > 1:
+        ranking.verdict.sentences.append(f"The run to use is {ranking.choice.name}.")
     longer_wins = Bootstrap(rows).longer_wins(rows)
     ranking.verdict.evidence = describe_evidence(by, runs, reader, task, longer_wins.value if longer_wins else None)
     ranking.notes = _notes(keys, members, ranking.lines)
@@ -142,13 +147,11 @@ def _read_answers(lines: Sequence[Line], keys: Sequence[str], members: Sequence[
             line.per_prompt["reward"] = {row.prompt: row.reward or 0.0 for row in rows}
     for line in lines:
         if line.start and (name := line.answer_measure) and prompts >= line.per_prompt[name].keys():
-            gains, extra_tokens = (_since_start(line, line.start, measure) for measure in (name, "length"))
-            line.per_prompt[NET_GAIN] = gain_net_of_length(gains, extra_tokens)
+            before = line.start.per_prompt[name]
+            gains = {prompt: value - before[prompt] for prompt, value in line.per_prompt[name].items()}
+            growth = reader.growth(line.scores.answers, line.start.scores.answers)
+            line.per_prompt[NET_GAIN] = gain_net_of_length(gains, growth)
     return reader
-
-
-def _since_start(line: Line, start: Line, measure: str) -> dict[str, float]:
-    return {prompt: value - start.per_prompt[measure][prompt] for prompt, value in line.per_prompt[measure].items()}
 
 
 def _flag(line: Line, limit: float | None, prompts: int) -> None:

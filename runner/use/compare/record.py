@@ -30,6 +30,7 @@ def record_evaluation(entry: Entry, retain_limit: float | None) -> None:
         before={key: start[key].value for key in (name, *HABITS)},
         after={key: line.measures[key].value for key in (name, *HABITS)},
         titles={key: MEASURES[key].title for key in (name, *HABITS)},
+        formats={key: MEASURES[key].format_spec for key in (name, *HABITS)},
         gain=[gain.value, *gain.interval],
         net_gain=line.measures[NET_GAIN].value,
         forgetting=line.forgetting,

@@ -122,7 +122,8 @@ def log_probs_table(ranking: Ranking) -> list[list[str]]:
 
 def run_tables(ranking: Ranking) -> list[tuple[str, list[list[str]]]]:
     """Return both tables of all the runs with their titles, and first the one that ranks them."""
-    tables = [("Their own answers", answers_table(ranking)), ("On the data's answers", log_probs_table(ranking))]
+    own = "Their own answers" if ranking.questions else "Outside the task"
+    tables = [(own, answers_table(ranking)), ("On the data's answers", log_probs_table(ranking))]
     if ranking.by not in OF_ANSWERS:
         tables.reverse()
     tables = [(title, table) for title, table in tables if table]

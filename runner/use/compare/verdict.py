@@ -57,11 +57,12 @@ def decide(
     else:
         verdict.sentences = ["There is no winner: too few prompts are held out to choose on some and report on others."]
     verdict.sentences += [f"{each.name} is flagged: {each.flag}." for each in contestants if each.flag]
-    verdict.caveats = list(_caveats(verdict, tried))
     top = max(contestants, key=lambda each: each.overall(by).value)
+    is_held_back = top.only_forgot and not allow_flagged
+    verdict.caveats = list(_caveats(verdict, tried, top.method if is_held_back else None))
     if not any(beats_start(each, by) and (allow_flagged or not each.flags) for each in contestants):
         verdict.sentences.append(_what_to_try(contestants, by, tried))
-    elif top.flags and all(flag.is_forgetting for flag in top.flags) and not allow_flagged:
+    elif is_held_back:
         verdict.sentences.append(f"{top.name} scores highest, so it is worth training with a higher retain.weight.")
     return verdict
 
@@ -109,7 +110,9 @@ def _judge(verdict: Verdict, by: str, measures: Sequence[str], allow_flagged: bo
         if has_seeds:
             say(f"By {title}, {first.name} is ahead of every other {verdict.kind}{unflagged}.")
         else:
-            say(f"By {title}, {first.name} leads in these runs, and with one seed that may be luck.")
+            say(
+                f"By {title}, {first.name} leads every other {verdict.kind}{unflagged}, but that may be luck."
+            )
     verdict.sentences += _against_the_start(first, by)
     for name in measures:
         # Where answers decide, a log-prob measure that disagrees is no second opinion on them.
@@ -156,7 +159,7 @@ def _what_to_try(contestants: Sequence[Contestant], by: str, tried: Sequence[Ent
     prompts = max((len(gain.per_prompt) for gain in gains.values()), default=0)
     configs = [entry.config for entry in tried if entry.config]
     advice = []
-    if any(flag.is_forgetting for each in gains for flag in each.flags if beats_start(each, by)):
+    if any(each.only_forgot and beats_start(each, by) for each in gains):
         advice.append("a higher retain.weight, as a run gained and forgot too much")
     if gains and all(each.flags for each in gains):
         advice.append("a lower train.lr")
@@ -172,7 +175,8 @@ def _what_to_try(contestants: Sequence[Contestant], by: str, tried: Sequence[Ent
     return f"Keep the start, or try: {'; '.join(advice)}."
 
 
-def _caveats(verdict: Verdict, tried: Sequence[Entry]) -> Iterator[str]:
+def _caveats(verdict: Verdict, tried: Sequence[Entry], held_back: str | None) -> Iterator[str]:
+    """`held_back` is a method whose best rate is flagged, so that the rate in the verdict is not at a true edge."""
     gaps = [gap for finalist in verdict.finalists for gap in (finalist.gap, finalist.gain) if gap]
     if thin := [gap.differing_prompts for gap in gaps if gap.excludes_zero and not gap.differs_from_zero]:
         yield (
@@ -188,7 +192,8 @@ def _caveats(verdict: Verdict, tried: Sequence[Entry]) -> Iterator[str]:
             "`python -m runner race` without train.lr tunes each method's rate."
         )
     for word, edge in (("highest", max), ("lowest", min)):
-        if at_edge := [m for m, own in rates.items() if len(own) > 1 and best[m].learning_rate == edge(own)]:
+        tuned = {method: own for method, own in rates.items() if len(own) > 1 and method != held_back}
+        if at_edge := [method for method, own in tuned.items() if best[method].learning_rate == edge(own)]:
             yield f"{', '.join(at_edge)}: the best rate is the {word} that was tried, so a better one may lie beyond."
     stopped = {entry.config.rl_method.name for entry in tried if entry.config and entry.status == "stopped"}
     if absent := sorted(stopped - best.keys()):
