@@ -99,6 +99,8 @@ def untried_retention(field: Field) -> list[str]:
 
 def repeat_with_other_seeds(field: Field) -> None:
     """Give a method that looks clearly ahead, and its nearest rival, the seeds that naming a winner needs."""
+    if len(field.entered) == 1:  # which rate of one method is best is not worth four more jobs
+        return
     while ranked := field.rank(lambda job: job.stored_scores):
         ranking, standings = ranked
         if not (ranking.verdict and ranking.verdict.looks_clear) or ranking.verdict.is_clear:

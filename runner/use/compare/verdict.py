@@ -53,7 +53,7 @@ def decide(
             own, start = finalist.contestant.reporting(by), finalist.contestant.start
             finalist.gain = own.over(start.reporting[by]) if start else None
             finalist.gap = None if finalist is finalists[0] else own.over(best[0].reporting(by))
-        _judge(verdict, by, measures, allow_flagged)
+        _judge(verdict, by, measures, allow_flagged, is_alone=len(tried) == 1)
     else:
         verdict.sentences = ["There is no winner: too few prompts are held out to choose on some and report on others."]
     verdict.sentences += [f"{each.name} is flagged: {each.flag}." for each in contestants if each.flag]
@@ -85,15 +85,17 @@ def _is_above(estimate: Estimate | None, sign: int = 1) -> bool:
     return estimate is not None and estimate.differs_from_zero and sign * estimate.value > 0
 
 
-def _judge(verdict: Verdict, by: str, measures: Sequence[str], allow_flagged: bool) -> None:
+def _judge(verdict: Verdict, by: str, measures: Sequence[str], allow_flagged: bool, *, is_alone: bool) -> None:
+    """Write the verdict's sentences. A run that `is_alone` needs no further seeds, as it wins over no other."""
     (first, *others), title, say = verdict.finalists, MEASURES[by].title, verdict.sentences.append
     leader = first.contestant
     rivals = [each for each in others if allow_flagged or leader.flags or not each.contestant.flags]
     close = [each.name for each in rivals if each.gap and not each.gap.differs_from_zero]
     ahead = [each.name for each in rivals if _is_above(each.gap)]
     is_barred = bool(leader.flags) and not allow_flagged
-    verdict.looks_clear = not (close or ahead or is_barred) and (first.gain is None or _is_above(first.gain))
-    has_seeds = not others or all(len(each.contestant.lines) > 1 for each in (first, *rivals[:1]))
+    has_gained = first.gain is None or (_is_above(first.gain) and beats_start(leader, by))
+    verdict.looks_clear = has_gained and not (close or ahead or is_barred)
+    has_seeds = is_alone or all(len(each.contestant.lines) > 1 for each in (first, *rivals[:1]))
     verdict.is_clear = verdict.looks_clear and has_seeds
     if is_barred:
         say(f"There is no winner, because every {'method' if verdict.kind == 'method' else 'run'} is flagged.")
@@ -110,9 +112,7 @@ def _judge(verdict: Verdict, by: str, measures: Sequence[str], allow_flagged: bo
         if has_seeds:
             say(f"By {title}, {first.name} is ahead of every other {verdict.kind}{unflagged}.")
         else:
-            say(
-                f"By {title}, {first.name} leads every other {verdict.kind}{unflagged}, but that may be luck."
-            )
+            say(f"By {title}, {first.name} leads every other {verdict.kind}{unflagged}, but that may be luck.")
     verdict.sentences += _against_the_start(first, by)
     for name in measures:
         # Where answers decide, a log-prob measure that disagrees is no second opinion on them.
