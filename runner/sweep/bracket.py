@@ -134,6 +134,8 @@ def why_it_stops(standing: Standing, leader: Standing) -> str:
     """Return why a method's favourite is no finalist."""
     if standing.is_barred:
         return f"flagged: {standing.contestant.flag}"
+    if standing.value == leader.value:
+        return f"tied with {leader.contestant.method}"
     return f"{'clearly behind' if leader.beats(standing) else 'behind'} {leader.contestant.method}"
 
 

@@ -59,8 +59,9 @@ def decide(
     verdict.sentences += [f"{each.name} is flagged: {each.flag}." for each in contestants if each.flag]
     top = max(contestants, key=lambda each: each.overall(by).value)
     is_held_back = top.only_forgot and not allow_flagged
-    verdict.caveats = list(_caveats(verdict, tried, top.method if is_held_back else None))
-    if not any(beats_start(each, by) and (allow_flagged or not each.flags) for each in contestants):
+    gaining = {each.method for each in contestants if beats_start(each, by) and (allow_flagged or not each.flags)}
+    verdict.caveats = list(_caveats(verdict, tried, gaining - {top.method} if is_held_back else gaining))
+    if not gaining:
         verdict.sentences.append(_what_to_try(contestants, by, tried))
     elif is_held_back:
         verdict.sentences.append(f"{top.name} scores highest, so it is worth training with a higher retain.weight.")
@@ -158,12 +159,14 @@ def _what_to_try(contestants: Sequence[Contestant], by: str, tried: Sequence[Ent
     gains = {each: each.overall(by).mean - each.start.measures[by] for each in contestants if each.start}
     prompts = max((len(gain.per_prompt) for gain in gains.values()), default=0)
     configs = [entry.config for entry in tried if entry.config]
+    highest = max((config.learning_rate for config in configs), default=None)
+    rates = {entry.config.learning_rate for each in gains for entry in each.entries if entry.config}
     advice = []
     if any(each.only_forgot and beats_start(each, by) for each in gains):
         advice.append("a higher retain.weight, as a run gained and forgot too much")
     if gains and all(each.flags for each in gains):
         advice.append("a lower train.lr")
-    elif all(gain.differing_prompts < BARELY_CHANGED * prompts for gain in gains.values()):
+    elif highest in rates and all(gain.differing_prompts < BARELY_CHANGED * prompts for gain in gains.values()):
         advice.append("a higher train.lr or more train.epochs, as training changed few answers")
     if all(config.rl_method.row_kind in ("pairs", "labels") for config in configs):
         advice.append("rl_method=sft on the chosen answers")
@@ -175,8 +178,8 @@ def _what_to_try(contestants: Sequence[Contestant], by: str, tried: Sequence[Ent
     return f"Keep the start, or try: {'; '.join(advice)}."
 
 
-def _caveats(verdict: Verdict, tried: Sequence[Entry], held_back: str | None) -> Iterator[str]:
-    """`held_back` is a method whose best rate is flagged, so that the rate in the verdict is not at a true edge."""
+def _caveats(verdict: Verdict, tried: Sequence[Entry], gaining: set[str]) -> Iterator[str]:
+    """A rate at an edge says something only of the `gaining` methods, whose best rate is sound and beats the start."""
     gaps = [gap for finalist in verdict.finalists for gap in (finalist.gap, finalist.gain) if gap]
     if thin := [gap.differing_prompts for gap in gaps if gap.excludes_zero and not gap.differs_from_zero]:
         yield (
@@ -192,7 +195,7 @@ def _caveats(verdict: Verdict, tried: Sequence[Entry], held_back: str | None) ->
             "`python -m runner race` without train.lr tunes each method's rate."
         )
     for word, edge in (("highest", max), ("lowest", min)):
-        tuned = {method: own for method, own in rates.items() if len(own) > 1 and method != held_back}
+        tuned = {method: own for method, own in rates.items() if len(own) > 1 and method in gaining}
         if at_edge := [method for method, own in tuned.items() if best[method].learning_rate == edge(own)]:
             yield f"{', '.join(at_edge)}: the best rate is the {word} that was tried, so a better one may lie beyond."
     stopped = {entry.config.rl_method.name for entry in tried if entry.config and entry.status == "stopped"}
