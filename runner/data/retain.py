@@ -33,9 +33,8 @@ def purpose_of(prompt: Text) -> Purpose:
 
 def retain_source(path: str, data: DataConfig) -> Source:
     """Return the file as a source of prompts, whatever else its rows hold. `data` is the run's section."""
-    reading = DataConfig(
-        path=path, chat_template_kwargs=data.chat_template_kwargs, fold_system=data.fold_system, as_chat=None
-    )
+    shared = {key: getattr(data, key) for key in ("chat_template_kwargs", "fold_system", "skip_bad_rows")}
+    reading = DataConfig(path=path, as_chat=None, **shared)
     source = Source(reading.sources[0], reading, "prompts")
     try:
         source.check_layouts()

@@ -61,7 +61,8 @@ def gain_chart(ranking: Ranking, race: RaceRecord | None, colours: Mapping[str, 
         return None
     *logs, limit = (math.log10(max(kl, LEAST_FORGETTING)) for kl in [*(p.forgetting for p in points), min(limits)])
     left, right = math.floor(min(*logs, limit)), math.floor(max(*logs, limit)) + 1
-    ys = ticks(min(0, *(point.gain for point in points)), max(0, *(point.gain for point in points)))
+    lowest, highest = min(0, *(point.gain for point in points)), max(0, *(point.gain for point in points))
+    ys = ticks(lowest if lowest < -highest / 100 else 0, highest)  # a trifling loss gets no band of its own
 
     def x(value: float) -> float:
         return round(LEFT + (value - left) / (right - left) * (WIDTH - LEFT - RIGHT), 1)
