@@ -59,17 +59,18 @@ class Retention:
         answers = self._answers_of_step()
         targets = sum(len(answer.ids) for answer in answers)
         packs = pack_answers(strategy.scorer, answers[world.rank :: world.size], self.pack_tokens)
+        # Asked before the first pass, which on a sharded model waits for every process.
+        fillers = max(world.gather(len(packs))) - len(packs) if strategy.lockstep else 0
         total = torch.zeros((), device=world.device)
         for packed in packs:
             with strategy.accumulating(last=False):
                 share = kl_per_token(strategy.module, packed, world.device).sum() / targets
                 strategy.backward(self.weight * share)
             total += share.detach()
-        if strategy.lockstep:
-            for _ in range(max(world.gather(len(packs))) - len(packs)):
-                with strategy.accumulating(last=False):
-                    values, _ = strategy.module(Distributions(filler_pack(), lambda logps, _: logps[:, 0]))
-                    strategy.backward(values.sum() * 0)
+        for _ in range(fillers):
+            with strategy.accumulating(last=False):
+                values = strategy.module(Distributions(filler_pack(), lambda logps, _: logps[:, 0]))[0]
+                strategy.backward(values.sum() * 0)
         return RetainedShare(total, sum(len(packed.pack) for packed in packs))
 
     def add_to(self, metrics: dict[str, float], own: RetainedShare) -> None:
