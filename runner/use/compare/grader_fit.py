@@ -182,7 +182,7 @@ def _fit_reward_model(grader: Grader, comparisons: Sequence[Comparison]) -> None
             own = losses((penalty, crossed))
             saved = chosen_losses - own
             # A looser fit has to be better by two standard errors, and by more than a trifle.
-            if len(saved) > 1 and saved.mean() > max(2 * saved.std() / math.sqrt(len(saved)), LEAST_SAVING):
+            if len(saved) > 1 and saved.mean() > max(2 * float(saved.std()) / math.sqrt(len(saved)), LEAST_SAVING):
                 chosen, chosen_losses = (penalty, crossed), own
     plain, crossed_weights, _ = model.fit(torch.ones_like(is_checked), *chosen)
     grader.has_reward_model = True
