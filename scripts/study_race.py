@@ -146,7 +146,8 @@ def stored_trial(root: Path, name: str, seed: int) -> Trial:
 
 
 def print_tables(results: dict[str, list[Trial]]) -> None:
-    print("\n| task | start | choice | grid's best | share of the gain | worst change | worst skill | cost | repeats |")
+    columns = ["start", "choice", "grid's best", "share of the gain", "worst quality", "worst skill", "cost"]
+    print(f"\n| task | {' | '.join(columns)} | further seeds |")
     for name, trials in results.items():
         means = [fmean(getattr(trial, key).quality for trial in trials) for key in ("start", "choice", "best")]
         shares = [share for trial in trials if (share := trial.share_of_gain) is not None]
