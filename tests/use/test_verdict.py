@@ -170,12 +170,18 @@ def test_where_nothing_beats_the_start_there_is_no_choice_and_advice():
     assert "untrained" not in " ".join([text, *(line.name for line in ranking.lines)])
 
 
+def test_a_flagged_run_is_not_called_better_than_the_start():
+    assert "is better than" in ranked(entry("dpo", 1, wins(0.9)))[1]
+    ranking, text = ranked(entry("dpo", 1, wins(0.9), forgetting=2 * LIMIT))
+    assert ranking.choice is None and "scores above the untrained model" in text and "is better than" not in text
+
+
 def test_a_reward_that_pays_for_length_has_no_gain_net_of_it():
     def rewarded(reward):
         run, extra = entry("dpo", 1, AS_THE_START), np.random.default_rng(0).integers(0, 20, PROMPTS).tolist()
         for model, added in ((run.scores.trained, extra), (run.scores.start, [0] * PROMPTS)):
             for key, tokens in zip(model.rows, added, strict=True):
-                model.answers[key] = replace(model.answers[key], text=model.answers[key].text + "!" * tokens)
+                model.answers[key] = replace(model.answers[key], text=model.answers[key].text + "x" * tokens)
                 model.rows[key] = replace(model.rows[key], reward=reward(tokens, model is run.scores.trained))
         ranking, text = ranked(run)
         return ranking.choice.measures["net_gain"].value, "net of length" in text

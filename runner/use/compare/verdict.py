@@ -114,7 +114,7 @@ def _judge(verdict: Verdict, by: str, measures: Sequence[str], allow_flagged: bo
             say(f"By {title}, {first.name} is ahead of every other {verdict.kind}{unflagged}.")
         else:
             say(f"By {title}, {first.name} leads every other {verdict.kind}{unflagged}, but that may be luck.")
-    verdict.sentences += _against_the_start(first, by)
+    verdict.sentences += _against_the_start(first, by, is_barred=is_barred)
     for name in measures:
         # Where answers decide, a log-prob measure that disagrees is no second opinion on them.
         is_peer = name != by and (name in OF_ANSWERS or by not in OF_ANSWERS)
@@ -124,8 +124,8 @@ def _judge(verdict: Verdict, by: str, measures: Sequence[str], allow_flagged: bo
                 say(f"By {MEASURES[name].title}, {best.name} is ahead of it.")
 
 
-def _against_the_start(first: Finalist, by: str) -> Iterator[str]:
-    """Yield what the first has gained. Only its answers can make it better than the start."""
+def _against_the_start(first: Finalist, by: str, *, is_barred: bool) -> Iterator[str]:
+    """Yield what the first has gained. Only its answers can make it better than the start, and only without a flag."""
     leader, start = first.contestant, first.contestant.start
     if start is None:
         return
@@ -137,7 +137,8 @@ def _against_the_start(first: Finalist, by: str) -> Iterator[str]:
     if name is None or name not in start.reporting:
         return
     gain = leader.reporting(name).over(start.reporting[name])
-    relation = _relation(gain, "is better than", "is worse than", "cannot be told apart from")
+    above = "scores above" if is_barred else "is better than"
+    relation = _relation(gain, above, "is worse than", "cannot be told apart from")
     if not gain.differs_from_zero and beats_start(leader, name):
         yield f"By its answers, {first.name} has probably gained, but the reporting prompts alone do not confirm it."
     else:
