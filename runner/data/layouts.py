@@ -97,6 +97,10 @@ def _override(columns: Mapping[str, str]) -> str:
     return override("data.columns", dict(columns))
 
 
+class UnfitColumns(Refusal):
+    """The file can be read, but its columns do not give the rows that were asked for."""
+
+
 @dataclass
 class _Detector:
     file: str
@@ -105,8 +109,8 @@ class _Detector:
     kind: RowKind | None
     rows: Sequence[Mapping[str, Any]]  # the file's first
 
-    def refuse(self, cause: str, fix: str) -> Refusal:
-        return Refusal(f"{self.file} {cause}. Its columns are {_listed(list(self.found.values()))}. {fix}")
+    def refuse(self, cause: str, fix: str) -> UnfitColumns:
+        return UnfitColumns(f"{self.file} {cause}. Its columns are {_listed(list(self.found.values()))}. {fix}")
 
     def candidates(self, role: str) -> list[str]:
         if role in self.mapped:

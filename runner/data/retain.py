@@ -11,6 +11,7 @@ from runner.core.errors import Refusal
 from runner.core.hashing import digest
 from runner.data.encode import Encoder
 from runner.data.examples import Example, Text
+from runner.data.layouts import UnfitColumns
 from runner.data.records import Place, RowError, Tally
 from runner.data.sources import Source
 
@@ -38,9 +39,7 @@ def retain_source(path: str, data: DataConfig) -> Source:
     source = Source(reading.sources[0], reading, "prompts")
     try:
         source.check_layouts()
-    except Refusal as error:
-        if "data.columns" not in str(error):  # the file itself cannot be read
-            raise
+    except UnfitColumns:
         try:
             source = Source(SourceConfig(path), reading, "text")
             source.check_layouts()
