@@ -195,8 +195,8 @@ def _caveats(verdict: Verdict, tried: Sequence[Entry], gaining: set[str]) -> Ite
             f"{', '.join(untuned)}: tried at one untuned learning rate, which can matter more than the method does. "
             "`python -m runner race` without train.lr tunes each method's rate."
         )
+    tuned = {method: own for method, own in rates.items() if len(own) > 1 and method in gaining}
     for word, edge in (("highest", max), ("lowest", min)):
-        tuned = {method: own for method, own in rates.items() if len(own) > 1 and method in gaining}
         if at_edge := [method for method, own in tuned.items() if best[method].learning_rate == edge(own)]:
             yield f"{', '.join(at_edge)}: the best rate is the {word} that was tried, so a better one may lie beyond."
     stopped = {entry.config.rl_method.name for entry in tried if entry.config and entry.status == "stopped"}
