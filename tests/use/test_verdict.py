@@ -56,7 +56,16 @@ def winners_named(trials, methods, rates, seeds, luck, lead=0.0, prompts=100):
 
 @pytest.mark.parametrize(
     ("methods", "rates", "seeds", "luck", "prompts"),
-    [(2, 1, 2, 0, 100), (5, 3, "race", 0, 100), (2, 1, 1, 0.08, 500), (2, 1, 3, 0.08, 500), (2, 1, "race", 0.08, 500)],
+    [
+        (2, 1, 2, 0, 100),
+        (5, 3, 2, 0, 100),
+        (5, 3, "race", 0, 100),
+        (1, 5, 2, 0, 100),
+        (2, 1, 3, 0.08, 100),
+        (2, 1, 1, 0.08, 500),
+        (2, 1, 3, 0.08, 500),
+        (2, 1, "race", 0.08, 500),
+    ],
 )
 @pytest.mark.full
 def test_equal_settings_seldom_get_a_winner(methods, rates, seeds, luck, prompts):
