@@ -14,6 +14,7 @@ from runner.engines.job import Job
 from runner.engines.parallel.world import World
 from runner.engines.steps import eval_batches
 from runner.methods.online import OnlineMethod
+from runner.rollout.collapse import CollapseWatch
 from runner.rollout.limits import RolloutFailed, RolloutInterrupted
 from runner.rollout.samples import Sample, SignalWatch, append_samples, reward_metrics
 
@@ -40,6 +41,9 @@ class Feed(ABC, Generic[Work]):
         """JSON, equal on every process, that `steps` needs in order to continue after the last step taken."""
         return None
 
+    def check_step(self, step: int, metrics: Metrics) -> None:
+        """Raise `RolloutFailed` if a finished step's metrics show that the run cannot learn from this feed."""
+
     def close(self) -> None:
         """Stops what the feed started. Every process calls it, also after an error."""
 
@@ -57,6 +61,7 @@ class OnlineFeed(Feed[Work]):
         super().__init__(job)
         self.method, self.reward_names, self.done = method, reward_names, 0
         self._watch = SignalWatch(method)
+        self._collapse = CollapseWatch(method)
         # The first step and the groups of the rollout after this one, for a feed that sets `looks_ahead`.
         self.looks_ahead = False
         self.upcoming: tuple[int, list[Group]] | None = None
@@ -104,6 +109,9 @@ class OnlineFeed(Feed[Work]):
                     append_samples(self.job.folder.samples_file, self.done + 1, prompt, self.reward_names, samples[0])
             self.done += 1
             yield work, metrics | {"rows": prompts}
+
+    def check_step(self, step: int, metrics: Metrics) -> None:
+        self._collapse.check(step, metrics)
 
     def state(self) -> Any:
         """The rollout, while it has updates left: the policy that sampled it is gone."""

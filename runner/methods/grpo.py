@@ -29,6 +29,18 @@ BY_TOKENS = ("dapo", "bnpo", "cispo")  # the losses that divide by the step's to
 CORRECTIONS = ("sequence_mask", "sequence_truncate", "token_mask", "token_truncate")
 CORRECTION_KEYS = [f"vllm_importance_sampling_{name}" for name in ("correction", "mode", "clip_min", "clip_max")]
 SAPO_KEYS = ["sapo_temperature_pos", "sapo_temperature_neg"]
+# TRL's default multiplies the tokens' weights over a completion, so a small gap on each token leaves no gradient.
+TRL_CORRECTION, DEFAULT_CORRECTION = "sequence_mask", "token_truncate"
+MEAN_WEIGHT = "sampling/importance_sampling_ratio/mean"  # the metric, as TRL names it
+DEFAULT_CISPO_CAP = 5.0  # ScaleRL's (Khatri et al. 2025)
+
+
+def _former_cispo_cap(config: Any) -> float:
+    """Return the cap of a run that was stored without `cispo_cap`, where `epsilon` stood in for it."""
+    method = config.rl_method
+    if method.loss_type == "cispo" and method.epsilon_high is None:
+        return float(method.epsilon)
+    return DEFAULT_CISPO_CAP
 
 
 @dataclass
@@ -42,9 +54,10 @@ class GRPO(OnlineMethod):
     sapo_temperature_pos: float = option(1.0, above=0)
     sapo_temperature_neg: float = option(1.05, above=0)
     vllm_importance_sampling_correction: bool = True
-    vllm_importance_sampling_mode: str = option("sequence_mask", choices=CORRECTIONS)
+    vllm_importance_sampling_mode: str = option(DEFAULT_CORRECTION, choices=CORRECTIONS, formerly=TRL_CORRECTION)
     vllm_importance_sampling_clip_min: float | None = option(None, at_least=0, below=1)
     vllm_importance_sampling_clip_max: float | None = option(3.0, at_least=1)
+    cispo_cap: float = option(DEFAULT_CISPO_CAP, above=0, formerly=_former_cispo_cap)
 
     trl_trainer: ClassVar[str | None] = "GRPO"
 
@@ -56,11 +69,25 @@ class GRPO(OnlineMethod):
     def needs_advantage(self) -> bool:
         return not self.beta and type(self).loss is GRPO.loss
 
+    @property
+    def ratio_cap(self) -> float:
+        """CISPO's upper bound on the probability ratio. TRL's configs give it as `epsilon_high`."""
+        return self.epsilon_high or self.cispo_cap
+
+    def chosen_correction_keys(self) -> list[str]:
+        """Return the keys of the correction for vLLM that are at neither our default nor TRL's."""
+        chosen = [key for key in CORRECTION_KEYS if getattr(self, key) != getattr(GRPO, key)]
+        return [key for key in chosen if getattr(self, key) != TRL_CORRECTION]
+
     def trl_arguments(self, keys: dict[str, Any]) -> dict[str, Any]:
-        """At their defaults, which are TRL's, these are left for `engine.args` to set."""
-        optional = ["importance_sampling_level", *SAPO_KEYS, *CORRECTION_KEYS]
-        unset = {key for key in optional if getattr(self, key) == getattr(GRPO, key)}
-        return {key: value for key, value in super().trl_arguments(keys).items() if key not in unset}
+        """Leave out the optional keys that are at their defaults, so that `engine.args` may set them."""
+        unset = {key for key in ("importance_sampling_level", *SAPO_KEYS) if getattr(self, key) == getattr(GRPO, key)}
+        unset |= set(CORRECTION_KEYS) - set(self.chosen_correction_keys())
+        arguments = {key: value for key, value in super().trl_arguments(keys).items() if key not in unset}
+        del arguments["cispo_cap"]
+        if self.loss_type == "cispo":
+            arguments["epsilon_high"] = self.ratio_cap
+        return arguments
 
     def combined(self, rewards: Tensor) -> Tensor:
         if not self.normalises_first:
@@ -108,8 +135,8 @@ class GRPO(OnlineMethod):
                 advantage > 0, self.sapo_temperature_neg
             )
             return ((temperature * (ratio - 1)).sigmoid() * 4 / temperature * advantage)[per_token]
-        if self.loss_type == "cispo":  # MiniMax 2025. `epsilon_high` is the cap itself, not its distance from 1.
-            cap = self.epsilon_high or self.epsilon
+        if self.loss_type == "cispo":  # MiniMax 2025
+            cap = self.ratio_cap
             clipped = ((ratio > cap) & (advantage > 0)).float()
             metrics["cispo_clip_ratio"] = over_all_completions(sample, clipped, unit)
             return (ratio.detach().clamp(max=cap) * advantage)[per_token] * sample.logps
@@ -126,7 +153,7 @@ class GRPO(OnlineMethod):
             self.vllm_importance_sampling_clip_min or 0.0, self.vllm_importance_sampling_clip_max or math.inf
         )
         weight = bounded if action == "truncate" else bounded * (bounded == ratio)
-        metrics["sampling/importance_sampling_ratio/mean"] = weight
+        metrics[MEAN_WEIGHT] = weight
         metrics["sampling/frac_modified_importance_sampling_ratio"] = (bounded != ratio).float()
         return weight[sample.owner] if level == "sequence" else weight
 

@@ -55,8 +55,9 @@ def _take_steps(job: Job, engine: Engine) -> None:
                 step, {"rows": plan.counts["rows"], **metrics, **timing, **preparation, **before_first_step}
             )
             before_first_step = {}
-            if job.evaluates_at(step):
-                with job.saving_if_rollout_fails(step, state, feed.state):
+            with job.saving_if_rollout_fails(step, state, feed.state):
+                feed.check_step(step, metrics)
+                if job.evaluates_at(step):
                     job.recorder.evaluation(step, feed.evaluate())
             job.finish_step(step, state, feed.state)
 

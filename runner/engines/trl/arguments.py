@@ -7,6 +7,7 @@ from runner.config.schema import RunConfig
 from runner.engines.optimizers import SCHEDULES, warmup_steps
 from runner.engines.trl.choice import Choice
 from runner.engines.trl.rounds import most_rounds, share_of_step
+from runner.methods.grpo import GRPO
 from runner.methods.online import OnlineMethod
 
 # The engine records, evaluates and saves by itself.
@@ -38,7 +39,12 @@ def vllm_arguments(config: RunConfig) -> dict[str, Any]:
             "vllm_max_model_length": config.data.max_length,
         },
     }
-    return {"use_vllm": True, "vllm_mode": vllm.mode, **by_mode[vllm.mode]} if vllm.mode in by_mode else {}
+    if vllm.mode not in by_mode:
+        return {}
+    arguments = {"use_vllm": True, "vllm_mode": vllm.mode, **by_mode[vllm.mode]}
+    if isinstance(config.rl_method, GRPO):  # our default is not TRL's
+        arguments["vllm_importance_sampling_mode"] = config.rl_method.vllm_importance_sampling_mode
+    return arguments
 
 
 def batch_arguments(config: RunConfig, micro_batch: int) -> dict[str, int]:

@@ -153,8 +153,9 @@ class JobTrainer(Trainer):
         }
         job.recorder.step(step, values)
         super().log(logs | values, start_time)
-        if job.evaluates_at(step):
-            with job.saving_if_rollout_fails(step, self.saved_state, self.feed.state):
+        with job.saving_if_rollout_fails(step, self.saved_state, self.feed.state):
+            self.feed.check_step(step, values)
+            if job.evaluates_at(step):
                 self.evaluate()
         job.finish_step(step, self.saved_state, self.feed.state)
 

@@ -146,3 +146,30 @@ def test_a_server_of_its_own_that_is_killed_leaves_a_run_that_resumes(tiny, over
     assert folder_of(config).read_result()["status"] == "finished"
     assert max(column(resumed, GAP)) < 1e-3
     assert column(resumed, "grad_norm") == pytest.approx(column(whole, "grad_norm"), rel=1e-3)
+
+
+@pytest.fixture(scope="module")
+def long_run(tiny):
+    """The overrides of a run that samples 256 tokens, and those that send it to a server of its model."""
+    model = tiny.model(**WIDE_HEADS, vocab_size=2048, max_position_embeddings=512)  # it seldom stops early
+    overrides = [f"model.path={model}", "data.max_length=320", "train.max_steps=1", "train.batch_size=4"]
+    overrides += ["rl_method=grpo", "rl_method.rewards=['regex:wa']", "rl_method.max_completion_length=256"]
+    config = tiny.config(*overrides, "rollout.backend=vllm", *own_server())
+    arguments = server_arguments(config, find_start(config))
+    server = Server(PROGRAM, arguments, server_environment(config) | ON_A_CPU, tiny.root / "vllm-long.log")
+    try:
+        Client(server.url, 600, 0, server.death).wait_until_up(1800, lambda: False)
+        yield overrides, ["rollout.backend=vllm", f"rollout.url={server.url}"]
+    finally:
+        server.stop()
+
+
+@pytest.mark.parametrize("setting", ["rl_method.top_p=0.9", "adapter=qlora"])
+def test_the_gradient_over_256_tokens_is_that_of_native_sampling(tiny, long_run, setting):
+    overrides, served = long_run
+    (native,), (theirs,) = (column(tiny.train(*overrides, setting, *more), "grad_norm") for more in ([], served))
+    print("gradient norms:", native, theirs)
+    assert native / 2 < theirs < native * 2
+    with pytest.raises(RunFailed, match="have collapsed") as stopped:
+        tiny.train(*overrides, setting, *served, "rl_method.vllm_importance_sampling_mode=sequence_mask")
+    print(stopped.value)
