@@ -7,6 +7,7 @@ from runner.check.rules.base import rule
 from runner.check.rules.values import without_effect
 from runner.config.rule import Check, Facts, Problem
 from runner.config.schema import RunConfig
+from runner.config.storage import changed_keys
 from runner.methods.distill import Distill
 from runner.methods.grpo import CORRECTION_KEYS, GDPO, GRPO, SAPO_KEYS
 from runner.methods.online import OnlineMethod
@@ -116,12 +117,16 @@ def _has_loss(method: OnlineMethod, *names: str) -> bool:
 @rule("cispo-cap", warns=True)
 @if_online
 def cispo_cap(config: RunConfig, method: OnlineMethod) -> Iterator[Problem]:
-    """CISPO's cap on the probability ratio is 1 or less, as it is by TRL's default."""
-    if _has_loss(method, "cispo") and (cap := method.epsilon_high or method.epsilon) <= 1:
+    """CISPO's cap on the probability ratio is set to 1 or less, or `epsilon` is set in its place."""
+    if not isinstance(method, GRPO) or method.loss_type != "cispo":
+        return
+    if method.ratio_cap <= 1:
         yield Problem(
-            f"CISPO caps the ratio at epsilon_high itself, here {cap:g}, so nearly every token gets that weight.",
-            "rl_method.epsilon_high=5",
+            f"CISPO caps the ratio at {method.ratio_cap:g}, so nearly every token gets that weight.",
+            "rl_method.cispo_cap=5 rl_method.epsilon_high=null",
         )
+    elif changed_keys(method, "epsilon") and method.epsilon != method.ratio_cap:
+        yield Problem(f"CISPO does not use rl_method.epsilon. Its cap is {method.ratio_cap:g}.", "remove it")
 
 
 @rule("online-no-effect")
@@ -144,12 +149,16 @@ def online_no_effect(config: RunConfig, method: OnlineMethod) -> Iterator[Proble
         yield from unused(["epsilon", "epsilon_high"], why, "rl_method.loss_type=dapo")
     else:
         yield from unused(SAPO_KEYS, why, "rl_method.loss_type=sapo")
-    if method.loss_type == "cispo" and method.epsilon_high:
+    if method.loss_type != "cispo":
+        yield from unused(["cispo_cap"], why, "rl_method.loss_type=cispo")
+    elif method.epsilon_high:
         yield from unused(["epsilon"], why, "rl_method.loss_type=dapo")
+        yield from unused(["cispo_cap"], "beside epsilon_high, TRL's name for it", "rl_method.epsilon_high=null")
+    chosen = method.chosen_correction_keys()
     if config.rollout.backend != "vllm" and config.engine.vllm.mode == "none":
-        yield from unused(CORRECTION_KEYS, "when the policy samples by itself", "rollout.backend=vllm")
+        yield from unused(chosen, "when the policy samples by itself", "rollout.backend=vllm")
     elif not method.vllm_importance_sampling_correction:
-        yield from unused(CORRECTION_KEYS[1:], "without the correction", f"rl_method.{CORRECTION_KEYS[0]}=true")
+        yield from unused(chosen[1:], "without the correction", f"rl_method.{CORRECTION_KEYS[0]}=true")
 
 
 @rule("ahead-uncorrected")

@@ -4,7 +4,7 @@ VLLM = ["rollout.backend=vllm", "rollout.url=http://127.0.0.1:8000"]
 CISPO = [*GRPO, "rl_method.loss_type=cispo"]
 
 CASES = {
-    "cispo-cap": (CISPO, [*CISPO, "rl_method.epsilon_high=5"]),
+    "cispo-cap": ([*CISPO, "rl_method.epsilon_high=0.28"], CISPO),
     "online-no-effect": (
         [*GRPO, "rl_method.sapo_temperature_neg=2"],
         [*GRPO, "rl_method.sapo_temperature_neg=2", "rl_method.loss_type=sapo"],
