@@ -18,7 +18,16 @@ if TYPE_CHECKING:
 
 EPSILON = 1e-4  # TRL's, beside every standard deviation
 # The feed acts on these itself, on either engine.
-FEED_KEYS = ("rewards", "reward_timeout", "max_eval_completions", "tools", "environment", "max_turns", "tool_timeout")
+FEED_KEYS = (
+    "rewards",
+    "reward_timeout",
+    "max_eval_completions",
+    "tools",
+    "environment",
+    "max_turns",
+    "tool_timeout",
+    "legacy_rewards",
+)
 
 
 @dataclass
@@ -42,6 +51,8 @@ class OnlineMethod(Method):
     environment: str | None = None
     max_turns: int | None = option(None, at_least=1)  # of the assistant. None: as many as the length allows
     tool_timeout: float | None = option(60.0, above=0, incidental=True)
+    # True for a run that was stored when rewards read thoughts as answers and columns as printed. It resumes so.
+    legacy_rewards: bool = option(False, formerly=True)
 
     row_kind: ClassVar[RowKind] = "prompts"
     # The KL penalty is part of the reward, so it is needed before the advantages.

@@ -42,6 +42,6 @@ def _fix(method: GRPO) -> str:
             "rollout.backend=native (engine.vllm.mode=none on the TRL engine)."
         )
     return (
-        f"With these settings it would collapse again. Set rl_method.vllm_importance_sampling_mode={DEFAULT_CORRECTION} "
+        f"As it is, it would collapse again. Set rl_method.vllm_importance_sampling_mode={DEFAULT_CORRECTION} "
         "and a new output_dir. To keep what was learned before, give this run's newest checkpoint as init_from."
     )

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
 import datasets
+from huggingface_hub import constants as hub_constants
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from runner.engines.job import Job
@@ -33,9 +34,13 @@ def _own_library_state() -> Iterator[None]:
     switches = {name: os.environ.pop(name) for name in ACCELERATE_SWITCHES if name in os.environ}
     had_bars = datasets.is_progress_bar_enabled()
     datasets.disable_progress_bars()
+    # TRL's trainers report the model's architecture and the GPU to the hub. The environment variable that stops
+    # this is read once, on import, which in a notebook may be long past.
+    was_private, hub_constants.HF_HUB_DISABLE_TELEMETRY = hub_constants.HF_HUB_DISABLE_TELEMETRY, True
     try:
         yield
     finally:
+        hub_constants.HF_HUB_DISABLE_TELEMETRY = was_private
         unset_hf_deepspeed_config()  # or the next model that this process loads would be sharded too
         if had_bars:
             datasets.enable_progress_bars()
