@@ -94,6 +94,30 @@ class DataConfig:
         return self.eval_source is not None or self.eval_fraction > 0
 
     @property
+    def chat_keys(self) -> list[str]:
+        """Return the keys that are set and that apply to chats alone."""
+        is_set = {
+            "chat_template_kwargs": bool(self.chat_template_kwargs),
+            "fold_system": self.fold_system,
+            "history": self.history == "per_turn",
+        }
+        return [key for key in is_set if is_set[key]]
+
+    @property
+    def rendering_keys(self) -> list[str]:
+        """Return the keys that a source's identity has to hold, because they change its tokens.
+
+        Stored runs hold a stream's identity, so a key is left out while it has the value that they ran with.
+        """
+        differs = {
+            "chat_template_kwargs": bool(self.chat_template_kwargs),
+            "fold_system": self.fold_system,
+            "history": self.history != "final",
+            "train_on_prompts": self.train_on_prompts,
+        }
+        return [key for key in differs if differs[key]]
+
+    @property
     def overlap(self) -> int:
         return DEFAULT_STRIDE if self.stride is None else self.stride
 
