@@ -1,7 +1,6 @@
 """A RunConfig as plain data and as config.yaml. Nothing here interpolates, so text stays text."""
 
 import dataclasses
-import re
 import types
 import typing
 from collections.abc import Iterator, Mapping
@@ -12,16 +11,16 @@ from typing import Any
 
 import yaml
 
+from runner.config.credentials import REDACTED, redacted, restored
 from runner.config.messages import unknown_key
 from runner.config.schema import RunConfig
-from runner.core.console import without_credentials
+from runner.core.bounded_yaml import read_yaml
+from runner.core.console import CREDENTIAL, without_credentials
 from runner.core.errors import Refusal, did_you_mean
 from runner.methods.base import Method
 from runner.methods.registry import METHODS, stand_in, traits_of
 
 FORMAT_VERSION = 1
-
-CREDENTIAL = re.compile(r"(api_?key|access_key|secret|password|(^|(hub|hf|auth|access|api)_)token)$", re.IGNORECASE)
 
 Methods = Mapping[str, type[Method]]
 
@@ -68,36 +67,49 @@ def from_dict(values: Any, methods: Methods = METHODS) -> RunConfig:
 
 
 def to_yaml(config: RunConfig) -> str:
+    """Return the text of config.yaml. It holds no credential; see `runner.config.credentials`."""
+    return yaml.safe_dump(redacted(_as_stored(config)), sort_keys=False, allow_unicode=True)
+
+
+def shown_yaml(config: RunConfig) -> str:
+    """Return the config for a terminal, where text that only mentions a credential loses it too."""
+    return yaml.safe_dump(without_secrets(_as_stored(config)), sort_keys=False, allow_unicode=True)
+
+
+def _as_stored(config: RunConfig) -> dict[str, Any]:
     stored = {"format_version": FORMAT_VERSION, **dataclasses.asdict(config)}
     if config.rl_method.name not in METHODS:
         stored["plugin_method"] = traits_of(config.rl_method)
-    return yaml.safe_dump(stored, sort_keys=False, allow_unicode=True)
+    return stored
 
 
 def without_secrets(value: Any, key: str = "") -> Any:
-    """Plain data for publishing: without a URL's login and query, or a value named like a credential."""
+    """Return plain data for showing or publishing: without a URL's login and query, or any key or password.
+
+    `key` is the value's dotted key in the config, or the last part of that.
+    """
+    return _hidden(redacted(value, key), key)
+
+
+def _hidden(value: Any, key: str) -> Any:
     if isinstance(value, dict):
-        return {name: without_secrets(item, str(name)) for name, item in value.items()}
-    if isinstance(value, list):
-        return [without_secrets(item, key) for item in value]
-    if not isinstance(value, str):
-        return value
-    if CREDENTIAL.search(key):
+        return {name: _hidden(item, str(name)) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_hidden(item, key) for item in value]
+    if value == REDACTED or (value and type(value) in (str, int) and CREDENTIAL.search(key)):
         return "(hidden)"
-    return without_credentials(value)
+    return without_credentials(value) if isinstance(value, str) else value
 
 
 def load_config(path: Path) -> RunConfig:
     """Runs no code that the file names. A plugin's method comes as a stand-in, until `Plugins.bind`."""
-    try:
-        stored = yaml.load(path.read_text(encoding="utf-8"), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
-    except (OSError, ValueError, yaml.YAMLError) as error:
-        raise Refusal(f"Cannot read {path}: {error}") from error
+    stored = read_yaml(path)
     version = stored.pop("format_version", None) if isinstance(stored, dict) else None
     if not isinstance(version, int):
         raise Refusal(f"{path} is not a run's config: it has no format_version.")
     if version > FORMAT_VERSION:
         raise Refusal(f"{path} has format {version}, and this release reads up to {FORMAT_VERSION}. Upgrade Espalier.")
+    stored = restored(stored)
     traits, method = stored.pop("plugin_method", None), stored.get("rl_method")
     try:
         if isinstance(traits, dict) and isinstance(method, dict):

@@ -9,6 +9,8 @@ from pathlib import Path
 
 from rich.console import Console
 
+from runner.core.urls import without_login_and_query
+
 # Markup is off: paths, data and model output are printed as they are.
 console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 
@@ -23,22 +25,53 @@ LIBRARY_LOGGERS = (
     "torchao",
     "kernels",
 )
-CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-URL = re.compile(r"(\w://)(?:[^/?\s]*@)?([^?\s]*)(?:\?\S*?(?=['\"),.:;]*(?:\s|$)))?")
+# All but the tab and the line feed, with the marks that reorder a line and the bytes of a name that is not Unicode.
+CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+_CREDENTIAL_NAME = (
+    r"(?:(?:api|access|secret|private|account|auth|hf|wandb|openai)[-_]?keys?|secret|passw(?:or)?d|passphrase"
+    r"|authorization|credentials?|(?:hub|hf|auth|access|api|bearer|session|refresh|sas|github|gh|bot|slack)[-_]?token"
+    r"|(?<!\w)(?<!\w-)token)"
+)
+CREDENTIAL = re.compile(rf"{_CREDENTIAL_NAME}$", re.IGNORECASE)
+_QUOTED = r"""(?<=")[^"\n]+(?=")|(?<=')[^'\n]+(?=')"""
+# What leads up to a key: in an override or a flag, in a mapping, and in a list of arguments.
+_BEFORE_KEY = (
+    rf"{_CREDENTIAL_NAME}(?:=|:(?![\s:/])|\\?['\"]: ?)",
+    rf"(?<![\w-])--[\w.-]{{0,80}}?{_CREDENTIAL_NAME}['\"]?(?:, ?| )",
+)
+KEY = re.compile(rf"""((?:{"|".join(_BEFORE_KEY)})\\?['"]?)(?!--)(?:{_QUOTED}|[^\s'",\]}}]+)""", re.IGNORECASE)
+URL = re.compile(r"(?<![\w+])[\w+]+://\S+")
 
 
 def printable(text: str) -> str:
+    """Return the text with its control characters spelled out, so that it cannot drive a terminal."""
     return CONTROL_CHARACTERS.sub(lambda match: repr(match.group())[1:-1], text)
 
 
+def without_keys(text: str, placeholder: str = "(hidden)") -> str:
+    """Return the text without the value in `api_key=X`, `"api_key": "X"`, `--api-key X` and their like."""
+    return KEY.sub(lambda match: match[1] + placeholder, text)
+
+
 def without_credentials(text: str) -> str:
-    """Without the login and the query of each URL in it. Signed URLs keep their secret in the query."""
-    return URL.sub(r"\1\2", text)
+    """Return the text without its keys, and without the login and the query of each URL in it."""
+
+    def public(match: re.Match[str]) -> str:
+        url = match[0].rstrip("'\"`)]}>,.:;?!")  # these belong to the sentence around it
+        return (without_login_and_query(url) or url) + match[0][len(url) :]
+
+    return without_keys(URL.sub(public, text))
+
+
+def shown(text: str) -> str:
+    """Return the text as a terminal, a log or a record of an error may have it."""
+    return printable(without_credentials(text))
 
 
 class TerminalHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        text = printable(without_credentials(record.getMessage()))
+        text = shown(record.getMessage())
         if record.levelno >= logging.WARNING:
             console.print(f"Warning: {text}", style="yellow")
         else:
@@ -49,7 +82,7 @@ class LogFile(logging.FileHandler):
     """On a full disk, its own errors must not bury the message that says so."""
 
     def format(self, record: logging.LogRecord) -> str:
-        return without_credentials(super().format(record))
+        return shown(super().format(record))
 
     def handleError(self, record: logging.LogRecord) -> None:
         if not isinstance(sys.exception(), OSError):

@@ -56,7 +56,8 @@ class Pipeline:
     def __init__(self, config: RunConfig, tokenizer: Any, kind: RowKind | None) -> None:
         self.config, self.data, self.kind = config, config.data, kind
         if kind != "completions":  # as when the held-out rows are read, which are the same for every method
-            self.data = replace(self.data, history="final", train_on_prompts=False)
+            history = "final" if self.data.history == "per_turn" else self.data.history
+            self.data = replace(self.data, history=history, train_on_prompts=False)
         self.encoder = Encoder(tokenizer, self.data)
         self.tokenizer_identity = tokenizer_identity(tokenizer)
         self.fitter = Fitter(self.data, kind or "pairs", config.rl_method.reserved_tokens, self.encoder.bos_id)

@@ -5,10 +5,12 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import chain, islice
 
+from runner.config.credentials import is_redacted_url
 from runner.config.data import DataConfig, SourceConfig
 from runner.config.storage import changed_keys
 from runner.core.errors import Refusal
 from runner.core.group import RowKind
+from runner.core.urls import with_escaped_login
 from runner.data.examples import Example, Parser
 from runner.data.files import File, find_files, is_hub_id, public
 from runner.data.hub import HubSplit
@@ -19,7 +21,6 @@ from runner.data.selection import Selection, Window
 # The layout comes from this many rows, so that one odd first row is blamed and not believed.
 _LAYOUT_ROWS = 32
 _CHUNK_ROWS, _CHUNK_CHARACTERS = 512, 2**19
-_RENDERING_KEYS = ("chat_template_kwargs", "fold_system", "history", "train_on_prompts")
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,12 @@ class Source:
         self.spec, self.data, self.kind = spec, data, kind
         self.parts: Sequence[File | HubSplit]
         self.left_out: list[str] = []
-        self._chat_keys = changed_keys(data, "chat_template_kwargs", "fold_system", "history")
+        self._chat_keys = data.chat_keys
+        if is_redacted_url(spec.path):
+            raise Refusal(
+                f"{public(spec.path)} needs its login or signature, which a run folder does not keep. "
+                "Give `compare` the whole address again, as --url 'URL'."
+            )
         if is_hub_id(spec.path):
             # `datasets` slices what it has downloaded, in more ways than one slice, but it cannot slice a stream.
             split, self._selection = Selection.of(spec.split if data.streaming else None, max_rows)
@@ -54,7 +60,8 @@ class Source:
                 )
         else:
             split, self._selection = Selection.of(spec.split, max_rows)
-            self.parts, self.left_out = find_files(spec.path, split, is_sliced=self._selection.is_sliced)
+            path = with_escaped_login(spec.path)
+            self.parts, self.left_out = find_files(path, split, is_sliced=self._selection.is_sliced)
             if spec.config or spec.revision:
                 raise Refusal(f"{self.name} is not a hub data set, so it has no config or revision. Remove that key.")
         formats = {part.format for part in self.parts if isinstance(part, File)}
@@ -72,7 +79,7 @@ class Source:
         keys: list[tuple[object, str]] = [
             (self.spec, name) for name in changed_keys(self.spec, "input_separator", "winner_values")
         ]
-        keys += [(self.data, name) for name in changed_keys(self.data, *_RENDERING_KEYS)]
+        keys += [(self.data, name) for name in self.data.rendering_keys]
         keys += [(self._selection, name) for name in changed_keys(self._selection, "start", "stop", "max_rows")]
         settings = [[name, getattr(section, name)] for section, name in keys]
         return [content, sorted(self.spec.columns.items()), self.spec.as_chat, reading, *settings]

@@ -13,6 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from runner.config.schema import RunConfig
+from runner.core.console import without_credentials
 from runner.core.errors import Refusal, RunFailed, RunInterrupted
 from runner.core.files import write_whole
 from runner.core.signals import stop
@@ -112,7 +113,8 @@ def report_failure(folder: RunFolder, name: str, error: Exception, *, is_cause: 
     kind = next(label for label, kind in KINDS.items() if isinstance(error, kind))
     with suppress(OSError):  # the launcher can tell a full disk by itself
         _reports(folder).mkdir(exist_ok=True)
-        write_whole(_reports(folder) / f"{name}.json", json.dumps([0 if is_cause else time.time(), kind, str(error)]))
+        report = [0 if is_cause else time.time(), kind, without_credentials(str(error))]
+        write_whole(_reports(folder) / f"{name}.json", json.dumps(report))
 
 
 def first_failure(folder: RunFolder) -> Exception | None:

@@ -11,10 +11,11 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from runner.config.credentials import credential_variables, redacted, restored
 from runner.config.plugins import Plugins
 from runner.config.schema import RunConfig
 from runner.config.storage import load_config, to_yaml
-from runner.core.console import logging_to
+from runner.core.console import logging_to, without_credentials
 from runner.core.errors import Refusal, RunFailed, RunInterrupted
 from runner.core.files import read_json, write_whole
 from runner.core.signals import SIGNALS, stop
@@ -41,14 +42,21 @@ class Terms:
     shared: str | None = None  # a folder for what all jobs have in common
 
 
+def job_credentials(config: RunConfig, terms: Terms) -> dict[str, str]:
+    """Return the environment variables that hold what a job's request leaves out."""
+    return credential_variables(asdict(config)) | credential_variables(asdict(terms))
+
+
 def write_request(folder: Path, config: RunConfig, terms: Terms) -> None:
+    """Write what a job is to do. Its credentials go into this process's environment, for the job to inherit."""
+    os.environ.update(job_credentials(config, terms))
     write_whole(folder / "config.yaml", to_yaml(config))
-    write_whole(folder / "terms.json", json.dumps(asdict(terms)))
+    write_whole(folder / "terms.json", json.dumps(redacted(asdict(terms))))
 
 
 def read_request(folder: Path) -> tuple[RunConfig, Terms]:
     config = load_config(folder / "config.yaml")
-    stored = read_json(folder / "terms.json") if (folder / "terms.json").exists() else {}
+    stored = restored(read_json(folder / "terms.json")) if (folder / "terms.json").exists() else {}
     if stored.get("scoring"):
         stored["scoring"] = Options.from_dict(stored["scoring"])
     return Plugins(config.plugins).bind(config), Terms(**stored)
@@ -85,7 +93,7 @@ def _collect_warnings() -> list[str]:
     def collect(*arguments: Any, **options: Any) -> logging.LogRecord:
         record = make_record(*arguments, **options)
         if record.levelno >= logging.WARNING and record.name.startswith("runner."):
-            warnings.append(record.getMessage())
+            warnings.append(without_credentials(record.getMessage()))
         return record
 
     logging.setLogRecordFactory(collect)
@@ -106,7 +114,7 @@ def main(request: Path) -> int:
             do_job(*read_request(request))
     except (Refusal, RunFailed, KeyboardInterrupt) as error:
         shown = readable(error, folder)
-        outcome |= {"error": str(shown), "stopped": isinstance(shown, RunInterrupted)}
+        outcome |= {"error": without_credentials(str(shown)), "stopped": isinstance(shown, RunInterrupted)}
     write_whole(request / OUTCOME, json.dumps(outcome))
     return 0
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from runner.check.preflight import Checked, examine
 from runner.check.validate import validate
 from runner.config.schema import RunConfig
-from runner.config.storage import to_yaml, walk
+from runner.config.storage import shown_yaml, walk, without_secrets
 from runner.core.console import logging_to
 from runner.core.machine import GIB
 from runner.engines.steps import count_steps
@@ -119,14 +119,14 @@ def _show_details(checked: Checked) -> None:
 
 def _show_config(config: RunConfig, every_key: bool) -> None:
     if every_key:
-        log.info("\n%s", to_yaml(config))
+        log.info("\n%s", shown_yaml(config))
         return
     defaults = {key: value for key, _, value in walk(RunConfig(rl_method=type(config.rl_method)()))}
     log.info("\n%s, with these keys off their defaults (--all prints every key):", config.rl_method.name)
     for key, _, value in walk(config):
         has_keys_below = any(map(is_dataclass, value if isinstance(value, list) else [value]))
         if not has_keys_below and value != defaults.get(key):
-            log.info("  %s: %s", key, value)
+            log.info("  %s: %s", key, without_secrets(value, key))
 
 
 def _show_launch(config: RunConfig) -> None:

@@ -3,16 +3,18 @@
 import itertools
 import logging
 import math
+import os
 from collections.abc import Mapping
 from contextlib import nullcontext, suppress
-from dataclasses import replace
+from dataclasses import asdict, replace
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 from runner.check.preflight import Checked, preflight
+from runner.config.credentials import credential_variables
 from runner.config.schema import RunConfig
-from runner.core.console import logging_to
+from runner.core.console import logging_to, without_credentials
 from runner.core.errors import Refusal, RunFailed, RunInterrupted
 from runner.core.overrides import override
 from runner.core.signals import stop
@@ -64,6 +66,7 @@ def _run(given: RunConfig, isolated: bool, inputs: Mapping[str, str]) -> dict[st
         checked = preflight(replace(given, output_dir=given.output_dir or default_output_dir(given)), launching=True)
     check_inputs(checked, inputs)
     config = checked.config
+    os.environ.update(credential_variables(asdict(config)))  # the workers read config.yaml, which has none
     node = find_node(config.hardware)
     if config.hardware.nodes > 1 and not given.output_dir:
         raise Refusal("Each node would choose a folder of its own. Set output_dir to one that they all share.")
@@ -141,7 +144,7 @@ def _record(folder: RunFolder, config: RunConfig, error: BaseException, node: No
     if node.is_first:
         outcome = "interrupted" if isinstance(shown, RunInterrupted) else "failed"
         with suppress(OSError, Refusal):  # a full disk must not hide the message that says so
-            folder.write_result(summarize(folder, config, outcome, error=str(shown)))
+            folder.write_result(summarize(folder, config, outcome, error=without_credentials(str(shown))))
     return shown
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import submitit
 
-from runner.core.console import printable
+from runner.core.console import shown
 from runner.core.errors import Refusal, RunFailed, RunInterrupted
 from runner.core.files import write_whole
 from runner.core.signals import stop
@@ -36,9 +36,9 @@ class Task(submitit.helpers.Checkpointable):
             except (Refusal, RunFailed) as raised:
                 stop.deferred = True
                 error, was_warned = raised, WARNING in stop.received
-                print(printable(f"Error: {error}"), file=sys.stderr, flush=True)
+                print(shown(f"Error: {error}"), file=sys.stderr, flush=True)
                 with suppress(OSError):
-                    write_whole(error_file, str(error))
+                    write_whole(error_file, shown(str(error)))
         if node > 0:
             # The first bad exit kills every node, and the first node has yet to write the result or to requeue.
             if isinstance(error, RunInterrupted):

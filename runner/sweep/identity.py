@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import MISSING
 from pathlib import Path
 
+from runner.config.credentials import redacted
 from runner.config.schema import RunConfig
 from runner.config.storage import keep_former_values, walk
 from runner.core.errors import Refusal
@@ -45,7 +46,7 @@ class Folders:
 
     def _identity(self, config: RunConfig) -> dict[str, object]:
         """What decides the learning, and what else the sweep varies, such as the hardware."""
-        varied = {key: repr(value) for key, _, value in walk(config) if key in self.swept}
+        varied = {key: repr(redacted(value, key)) for key, _, value in walk(config) if key in self.swept}
         learned = training_keys(config)
         below = {key.partition(".")[0] for key in learned}
         return {key: value for key, value in varied.items() if key not in below} | learned

@@ -1,16 +1,20 @@
 """Rules on wandb, and on credentials."""
 
 import dataclasses
+import re
 from collections.abc import Iterator
 from typing import Any
 
 from runner.check.rules.base import rule
 from runner.check.rules.values import without_effect
+from runner.config.credentials import REDACTED, missing_credentials
 from runner.config.rule import Facts, Problem
 from runner.config.schema import RunConfig
-from runner.config.storage import CREDENTIAL, walk
+from runner.config.storage import walk
 
 NOT_IN_PROJECT_NAMES = "/\\#?%:"
+# Fewer names than those whose values are hidden, because a wrong guess here would refuse a sound run.
+CREDENTIAL = re.compile(r"(api_?key|access_key|secret|password|(^|(hub|hf|auth|access|api)_)token)$", re.IGNORECASE)
 
 
 @rule("wandb-unused")
@@ -41,12 +45,23 @@ def _leaves(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any
 
 @rule("credential")
 def credential(config: RunConfig, facts: Facts) -> Iterator[Problem]:
-    """A plugin's or trainer's argument holds a key, token or password, which config.yaml would keep."""
+    """A plugin's or trainer's argument holds a key, token or password, which belongs in the environment."""
     values = {key: value for key, _, value in walk(config) if key.startswith("plugins.")}
     values |= {f"engine.args.{name}": value for name, value in config.engine.args.items()}
     for key, value in _leaves(values):
         if value and isinstance(value, str) and CREDENTIAL.search(key.rpartition(".")[2]):
             yield Problem(
-                f"{key} looks like a credential, and a run folder's config.yaml would keep it.",
+                f"{key} looks like a credential, which a run folder cannot keep.",
                 "remove it, and pass it in an environment variable such as HF_TOKEN",
             )
+
+
+@rule("redacted")
+def redacted(config: RunConfig, facts: Facts) -> Iterator[Problem]:
+    """A value comes from a run's config.yaml, which keeps no login, signature or key."""
+    for key in missing_credentials(dataclasses.asdict(config)):
+        name = re.split(r"\.\d+\b", key)[0]  # a list is overridden as a whole
+        yield Problem(
+            f"{key} has {REDACTED} in the place of a credential, because a run's config.yaml keeps none.",
+            f"add {name}=... to the command, with the whole value as it was first given",
+        )

@@ -4,8 +4,8 @@ from argparse import ArgumentParser, Namespace
 
 from runner.cli.compose import compose, single_run_config
 from runner.cli.flags import add_overrides
-from runner.config.storage import to_yaml
-from runner.core.console import printable, without_credentials
+from runner.config.storage import shown_yaml
+from runner.core.console import printable
 from runner.core.errors import Refusal
 
 USAGE = "KEY=VALUE ..."
@@ -24,7 +24,7 @@ def run(options: Namespace) -> int | None:
     if options.cfg and options.multirun:
         raise Refusal("--cfg prints one run's config; use plan -m for a sweep. See python -m runner --help.")
     if options.cfg:
-        print(printable(without_credentials(to_yaml(compose(options.overrides)))), end="")
+        print(printable(shown_yaml(compose(options.overrides))), end="")
         return None
     if options.multirun:
         from runner.sweep.run import sweep

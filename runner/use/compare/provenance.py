@@ -4,6 +4,7 @@ import dataclasses
 import json
 from typing import Any
 
+from runner.config.credentials import redacted
 from runner.config.data import DataConfig
 from runner.config.schema import RunConfig
 from runner.config.storage import walk
@@ -49,7 +50,9 @@ def training_keys(config: RunConfig) -> dict[str, Any]:
         if field.metadata.get("incidental"):
             incidental += (f"{key}.",)
         elif not (key.startswith(incidental) or dataclasses.is_dataclass(value) or has_sections):
-            keys[key] = json.loads(json.dumps(value, default=str))
+            keys[key] = redacted(json.loads(json.dumps(value, default=str)), key)
     if not config.retain.weight:  # the prompts then only measure
         del keys["retain.path"]
+    if keys["data.overlong"] == "auto":  # it keeps the same rows, so a stream that it stopped can go on with `drop`
+        keys["data.overlong"] = "drop"
     return keys

@@ -1,0 +1,105 @@
+"""Finds the two parts of a URL that can hold a credential: its login and its query.
+
+`urllib.parse` cannot do this. People paste passwords with a raw /, ?, # or @, which it takes for the host's end.
+"""
+
+import re
+from dataclasses import dataclass, replace
+from urllib.parse import quote
+
+# A query may hold a signature under any name, so only these parameters count as public.
+PUBLIC_PARAMETER = re.compile(
+    r"(download|dl|raw|inline|export|format|v|version|versionId|rev|revision|ref|split|page|lang|hl)=[\w.%/-]*"
+)
+
+_DOMAIN = r"localhost|\d{1,3}(?:\.\d{1,3}){3}|\[[\da-fA-F:.]+\]|(?:[\w-]+\.)+[A-Za-z]{2,}"
+_CERTAIN_HOST = re.compile(rf"(?:{_DOMAIN})(?::\d+)?")
+_POSSIBLE_HOST = re.compile(r"[\w.-]*(?::\d*)?|\[[\da-fA-F:.]+\](?::\d*)?")
+_AUTHORITY = re.compile(r"[^/?#]*")
+# An @ that a host and a path follow. In `repo@main/file` and `me@example.org&a=b`, they do not.
+_AT_BEFORE_HOST = re.compile(rf"@(?=(?:{_DOMAIN})(?::\d+)?/|[\w.-]+:\d+(?:/|$))")
+_FIRST_PARAMETER = re.compile(r"\?(?=[\w.%-]+=)")
+_WHOLE_URL = re.compile(r"(?!regex:)(?:\w+:)?[\w+.:-]+://[^\n]*")
+
+
+@dataclass(frozen=True)
+class Url:
+    scheme: str  # with all that comes before it, and with the ://
+    login: str
+    address: str  # the host and the path
+    query: str
+
+    def __str__(self) -> str:
+        login = f"{self.login}@" if self.login else ""
+        query = f"?{self.query}" if self.query else ""
+        return f"{self.scheme}{login}{self.address}{query}"
+
+    @property
+    def public_parameters(self) -> list[str]:
+        return [parameter for parameter in self.query.split("&") if PUBLIC_PARAMETER.fullmatch(parameter)]
+
+    @property
+    def has_private_query(self) -> bool:
+        return self.query != "&".join(self.public_parameters)
+
+
+def is_url(value: str) -> bool:
+    """True if the whole value is a URL, alone or as the argument of a reward. Text that mentions one is not."""
+    return _WHOLE_URL.fullmatch(value) is not None
+
+
+def split_urls(text: str) -> list[Url]:
+    """Return the URLs of a text that starts with one. fsspec chains several, as in `zip://a::https://host/b.zip`."""
+    urls = []
+    start = 0
+    while (separator := text.find("://", start)) >= 0:
+        scheme, start = text[start : separator + 3], separator + 3
+        following = text.find("://", start)
+        own = text[start : following if following >= 0 else len(text)]
+        login = own[: _login_length(own)]
+        rest = own[len(login) :]
+        is_web = text[max(separator - len("https"), 0) : separator].lower().endswith(("http", "https"))
+        if (mark := _query_start(rest, is_web)) is not None:
+            # A query can hold a further URL, so it takes all the rest.
+            return [*urls, Url(scheme, login.removesuffix("@"), rest[:mark], text[start + len(login) + mark + 1 :])]
+        urls.append(Url(scheme, login.removesuffix("@"), rest, ""))
+        start += len(own)
+    return urls
+
+
+def _login_length(rest: str) -> int:
+    """Return the length of the login, with its @, in what follows the ://. In doubt, the longer reading wins."""
+    authority = _AUTHORITY.findall(rest)[0]
+    ordinary = authority.rfind("@") + 1
+    host = authority[ordinary:]
+    if _CERTAIN_HOST.fullmatch(host) or ":" not in authority:
+        return ordinary
+    if later := [found.end() for found in _AT_BEFORE_HOST.finditer(rest)]:
+        return max(later[0] if later[0] > len(authority) else later[-1], ordinary)
+    if _POSSIBLE_HOST.fullmatch(host):
+        return ordinary
+    return rest.rfind("@") + 1
+
+
+def _query_start(rest: str, is_web: bool) -> int | None:
+    """Return the index of the ? that starts the query. Outside HTTP, a ? may also be the wildcard of a glob."""
+    if is_web:
+        return rest.index("?") if "?" in rest[:-1] else None
+    found = _FIRST_PARAMETER.search(rest)
+    return found.start() if found else None
+
+
+def without_login_and_query(text: str) -> str:
+    """Return a URL as it can be shown. A query of public parameters alone, such as `?download=true`, stays."""
+    urls = split_urls(text)
+    return "".join(str(replace(url, login="", query="" if url.has_private_query else url.query)) for url in urls)
+
+
+def with_escaped_login(path: str) -> str:
+    """Escape the /, ? and # in a web address's password, or a client would send the start of it to another host."""
+    if not path.lower().startswith(("http://", "https://")):
+        return path
+    first, *others = split_urls(path)
+    if not set(first.login) & set("/?#"):
+        return path
+    return "".join(map(str, [replace(first, login=quote(first.login, safe=":%")), *others]))
