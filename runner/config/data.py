@@ -1,6 +1,6 @@
 """The config's `data` section: where the rows come from, and how they are read, split and cut."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from runner.core.options import option
@@ -56,6 +56,7 @@ class SourceConfig:
     as_chat: bool | None = None
     input_separator: str = "\n\n"
     winner_values: list[str] = option(list)
+    encoding: str | None = None  # None: `data.encoding`
 
 
 @dataclass
@@ -69,7 +70,7 @@ class DataConfig:
     eval_split: str | None = option(None, source=True)  # of `eval_path`, or else of `path`
     columns: dict[str, str | None] = option(dict, source=True)  # role -> column; None: the role has no column
     as_chat: bool | None = option(None, source=True)  # whether strings become chat turns; None: by layout
-    encoding: str | None = option(None, source=True)  # None: UTF-8, UTF-16, UTF-32 or Windows-1252
+    encoding: str | None = option(None, source=True)  # None: Unicode
     text_unit: str = option("line", choices=("line", "paragraph", "file"), source=True)  # a row of a .txt file
     max_length: int = option(2048, at_least=2)
     max_prompt_length: int | None = option(None, at_least=1)
@@ -88,6 +89,9 @@ class DataConfig:
     train_on_prompts: bool = False
     input_separator: str = option("\n\n", source=True)  # between a question and its `input`
     winner_values: list[str] = option(list, source=True)  # what `winner` holds when `first` or `second` is better
+    eval_encoding: str | None = option(None, source=True)  # of the evaluation source; None: `encoding`
+    # Text that is not Unicode is read as Windows-1252, as it was in the runs that were stored without this key.
+    legacy_decoding: bool = option(False, source=True, formerly=True)
 
     @property
     def evaluates(self) -> bool:
@@ -131,7 +135,7 @@ class DataConfig:
             return None
         path = self.eval_path or self.path
         config, revision = (self.config, self.revision) if path == self.path else (None, None)
-        return self._source(path, config, self.eval_split, revision)
+        return replace(self._source(path, config, self.eval_split, revision), encoding=self.eval_encoding)
 
     def _source(self, path: str, config: str | None, split: str | None, revision: str | None) -> SourceConfig:
         reading = self.columns, self.as_chat, self.input_separator, self.winner_values
