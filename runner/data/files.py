@@ -22,11 +22,12 @@ from fsspec.implementations.local import LocalFileSystem
 from runner.config.data import DEMO, DataConfig
 from runner.core.console import without_credentials
 from runner.core.errors import Refusal, did_you_mean
-from runner.data.decoding import SAMPLE_BYTES, as_text, encoding_of, encoding_warning
+from runner.data.decoding import SAMPLE_BYTES, as_text, check_named_encoding, encoding_of
+from runner.data.legacy_decoding import legacy_encoding_of
 from runner.data.read_json import read_json
-from runner.data.read_other import read_arrow, read_parquet, read_text
-from runner.data.read_sheet import read_sheet
+from runner.data.read_other import read_arrow, read_parquet
 from runner.data.read_table import read_table
+from runner.data.read_text import read_text
 from runner.data.records import ReadError, Record, Tally, counted
 
 if sys.version_info >= (3, 14):
@@ -144,12 +145,12 @@ class File:
             elif self.format == "arrow":
                 yield from read_arrow(binary, sample)
             elif self.format == "sheet":
+                from runner.data.read_sheet import read_sheet  # openpyxl is slow to import
+
                 yield from read_sheet(binary, self.sheet, known, tally)
             else:
-                encoding = data.encoding or encoding_of(sample)
+                encoding = _encoding(sample, data, tally)
                 text, start = as_text(binary, encoding), sample.decode(encoding, errors="replace")
-                if not data.encoding and (warning := encoding_warning(encoding, start)):
-                    tally.warn(warning)
                 if self.format == "json":
                     yield from read_json(text, start, known, partial(self._text, compression, encoding), unneeded)
                 elif self.format == "table":
@@ -157,6 +158,14 @@ class File:
                 else:
                     tally.remark(f"Each {data.text_unit} of text is one row (data.text_unit).")
                     yield from read_text(text, data.text_unit)
+
+
+def _encoding(sample: bytes, data: DataConfig, tally: Tally) -> str:
+    if data.legacy_decoding:
+        return data.encoding or legacy_encoding_of(sample, tally)
+    if data.encoding:
+        check_named_encoding(sample, data.encoding)
+    return encoding_of(sample, data.encoding)
 
 
 def is_hub_id(path: str) -> bool:

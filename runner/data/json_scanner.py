@@ -5,13 +5,17 @@ import re
 from collections.abc import Iterator
 from typing import IO, Any
 
-from runner.data.decoding import FENCE, damage
+from runner.data.decoding import find_damage
+from runner.data.lines import FENCE, BlankLimit
 from runner.data.records import (
     MAX_DEPTH,
     MAX_ROW_SIZE,
+    MAX_VALUES,
     TOO_DEEP,
     TOO_LARGE,
+    TOO_MANY_VALUES,
     Number,
+    Oversized,
     ReadError,
     Record,
     RowError,
@@ -19,7 +23,9 @@ from runner.data.records import (
 )
 
 _CHUNK = 2**16
-FILLER = re.compile(rf"(?:[\s,\ufeff]|{FENCE.pattern})*")
+_LOOKAHEAD = 16  # characters. Closer to the buffer's end, a code fence, a number or an escape may be cut in two.
+FILLER = re.compile(rf"[\s,\ufeff]+|{FENCE.pattern}")  # what may stand between two values
+_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 _OPEN_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+\\?\Z', re.DOTALL)  # one that the buffer's end cuts off
 
 
@@ -45,6 +51,16 @@ def too_deep(value: Any) -> bool:
     return True
 
 
+def count_values(source: str) -> int:
+    """Return about how many values a JSON text holds. It is not parsed, as that is what takes the memory."""
+    skeleton = _STRING.sub("", source)
+    return skeleton.count(",") + skeleton.count("]") + skeleton.count("}")
+
+
+def has_too_many_values(source: str) -> bool:
+    return len(source) > MAX_VALUES and count_values(source) > MAX_VALUES
+
+
 def as_row(value: Any, source: str) -> dict[str, Any] | RowError:
     if not isinstance(value, dict):
         return RowError(f'expected a JSON object such as {{"prompt": ...}}, found {excerpt(source.strip())}')
@@ -61,7 +77,7 @@ def syntax_message(error: ValueError) -> str:
 
 
 class NoEnd(ReadError):
-    """A value goes on beyond the size of a row."""
+    """A value goes on beyond the limits of a row."""
 
 
 class Scanner:
@@ -69,16 +85,18 @@ class Scanner:
 
     def __init__(self, text: IO[str]) -> None:
         self._text, self._buffer, self._position, self.line = text, "", 0, 1
+        self._blanks = BlankLimit()
 
     def peek(self) -> str:
-        """The next character that is not white space or a comma, or "" at the end of the file."""
+        """Return the next character that is not white space or a comma, or "" at the end of the file."""
         while True:
-            filler = FILLER.match(self._buffer, self._position)
-            assert filler is not None
-            # What stands at the buffer's end may be half of a code fence.
-            if filler.end() < len(self._buffer) - 16 or not self._read_more():
-                self.line, self._position = self.line + filler[0].count("\n"), filler.end()
+            if len(self._buffer) - self._position < _LOOKAHEAD:
+                self._read_more()
+            if not (filler := FILLER.match(self._buffer, self._position)):
                 return self._buffer[self._position : self._position + 1]
+            line_ends = filler[0].count("\n")
+            self.line, self._position = self.line + line_ends, filler.end()
+            self._blanks.add_blank(self.line, len(filler[0]), line_ends or 1)
 
     def take(self, character: str) -> bool:
         is_next = self.peek() == character
@@ -86,8 +104,9 @@ class Scanner:
         return is_next
 
     def value(self) -> tuple[Any, str]:
-        """The next value, and its spelling."""
+        """Return the next value, and its spelling."""
         self.peek()
+        self._blanks.add_row()
         while True:
             buffer, position = self._buffer, self._position
             try:
@@ -97,21 +116,35 @@ class Scanner:
             except RowError as error:
                 raise ReadError(self.line, str(error)) from None
             except ValueError as error:
-                # An error far from the buffer's end is in the file; one near it may be a row not yet read in full.
-                at = error.pos if isinstance(error, json.JSONDecodeError) else position
-                is_cut = at >= len(buffer) - 16 or _OPEN_STRING.match(buffer, at)
-                if is_cut and len(buffer) - position > MAX_ROW_SIZE:
-                    raise NoEnd(self.line, TOO_LARGE) from None
-                if not is_cut or not self._read_more():
-                    raise ReadError(self.line + buffer.count("\n", position, at), syntax_message(error)) from None
-            else:
+                self._read_past(error)
+                continue
+            # A number that the buffer's end cuts short is still a valid number.
+            if end < len(buffer) - _LOOKAHEAD or not isinstance(value, int | float) or not self._read_more():
                 self.line, self._position = self.line + buffer.count("\n", position, end), end
                 return value, buffer[position:end]
+
+    def _read_past(self, error: ValueError) -> None:
+        """Read on if the error only shows that a value is not yet in the buffer in full. Otherwise raise it."""
+        unparsed = self._buffer[self._position :]
+        at = error.pos - self._position if isinstance(error, json.JSONDecodeError) else 0
+        if at >= len(unparsed) - _LOOKAHEAD or _OPEN_STRING.match(unparsed, at):
+            if len(unparsed) > MAX_ROW_SIZE:
+                raise NoEnd(self.line, TOO_LARGE)
+            if has_too_many_values(unparsed):
+                raise NoEnd(self.line, TOO_MANY_VALUES)
+            if self._read_more():
+                return
+        # In GBK and Shift JIS, half of a character can look like a backslash, and so like an error of syntax.
+        if damage := find_damage(self.line, unparsed[: at + 1]):
+            raise ReadError(damage[0], str(damage[1]))
+        raise ReadError(self.line + unparsed.count("\n", 0, at), syntax_message(error))
 
     def row(self) -> Record:
         self.peek()
         line, (value, source) = self.line, self.value()
-        return line, damage(source) or as_row(value, source)
+        if has_too_many_values(source):
+            return line, Oversized(TOO_MANY_VALUES)
+        return find_damage(line, source) or (line, as_row(value, source))
 
     def until(self, closing: str) -> Iterator[None]:
         """Once for each item before the bracket, which is then passed."""

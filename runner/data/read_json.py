@@ -3,14 +3,26 @@
 import json
 import re
 from collections.abc import Callable, Collection, Iterator
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager
 from itertools import chain
 from typing import IO, Any
 
-from runner.data.decoding import FENCE, damage, lines
-from runner.data.json_scanner import DECODER, FILLER, NoEnd, Scanner, as_row, syntax_message
+from runner.data.decoding import find_damage
+from runner.data.json_scanner import (
+    DECODER,
+    FILLER,
+    NoEnd,
+    Scanner,
+    as_row,
+    count_values,
+    has_too_many_values,
+    syntax_message,
+)
+from runner.data.lines import FENCE, lines
 from runner.data.records import (
+    MAX_ROW_SIZE,
     TOO_DEEP,
+    TOO_MANY_VALUES,
     Oversized,
     ReadError,
     Record,
@@ -18,6 +30,14 @@ from runner.data.records import (
     excerpt,
     plain_name,
 )
+
+# A file that is saved by column has to be held in memory whole.
+MAX_HELD_VALUES = 2_000_000
+MAX_HELD_SIZE = 128 * 2**20
+
+
+class TooLargeToHold(ReadError):
+    """An object holds more than the limits allow outside of its list of rows."""
 
 
 def read_json(
@@ -28,7 +48,7 @@ def read_json(
     unneeded: int = 0,
 ) -> Iterator[Record]:
     """Each row after its line. The content decides the form, as .json and .jsonl are both used for all of them."""
-    start = re.sub(rf"\A{FILLER.pattern}", "", sample)
+    start = re.sub(rf"\A(?:{FILLER.pattern})*+", "", sample)
     is_array = re.match(r"\[\s*(\{|\]\s*$)", start) is not None
     first, *rest = start.splitlines()[:2] or [""]
     spans_lines = first.rstrip().endswith(("{", "[", ",")) and not first.rstrip().endswith("},")
@@ -42,9 +62,13 @@ def read_json(
             line, row, stuck = error.line, Oversized(), error
         if isinstance(row, Oversized):
             with reopen() as again:
-                inner, first_row = _large_object(Scanner(again), known), None
-                with suppress(ReadError):  # then it is one row, and too large
+                inner = _large_object(Scanner(again), known)
+                try:
                     first_row = next(inner, None)
+                except TooLargeToHold:
+                    raise
+                except ReadError:
+                    first_row = None  # then it is one row, and too large
                 if first_row:
                     yield from chain([first_row], inner)
                     return
@@ -88,15 +112,22 @@ def _lines(text: IO[str], unneeded: int) -> Iterator[Record]:
     rows = 0
     for number, line in enumerate(lines(text), start=1):
         # The first row is always read, as it may hold all the others.
-        row = {} if 0 < rows < unneeded and line.startswith("{") else _line(line)
+        if 0 < rows < unneeded and line.startswith("{"):
+            row: dict[str, Any] | RowError | None = {}
+        elif line.isspace() and len(line) <= MAX_ROW_SIZE:
+            continue
+        else:
+            row = _line(line)
         if row is not None:
             rows += 1
             yield number, row
 
 
 def _line(line: str) -> dict[str, Any] | RowError | None:
-    if error := damage(line):
-        return error
+    if damage := find_damage(1, line):
+        return damage[1]
+    if has_too_many_values(line):
+        return Oversized(TOO_MANY_VALUES)
     if not (source := line.strip().removesuffix(",").removesuffix("\x1a")) or FENCE.fullmatch(source):
         return None
     try:
@@ -117,32 +148,72 @@ def _values(scanner: Scanner, is_array: bool) -> Iterator[Record]:
             yield scanner.row()
 
 
+class _HeldValues:
+    """Reads the values of a large object that are not rows, within the limits on what may be held in memory."""
+
+    def __init__(self, scanner: Scanner) -> None:
+        self._scanner = scanner
+        self._count = self._size = 0
+
+    def read(self) -> Any:
+        """Return the next value. One with undecodable bytes comes as its line and error, for `_checked_row`."""
+        self._scanner.peek()
+        line, (value, source) = self._scanner.line, self._scanner.value()
+        self.count(1 + (count_values(source) if isinstance(value, dict | list) else 0), len(source))
+        return find_damage(line, source) or value
+
+    def count(self, values: int, size: int) -> None:
+        self._count += values
+        self._size += size
+        if self._count > MAX_HELD_VALUES or self._size > MAX_HELD_SIZE:
+            raise TooLargeToHold(
+                self._scanner.line,
+                f"one object holds more than {MAX_HELD_VALUES:,} values or {MAX_HELD_SIZE // 2**20} MiB that are not "
+                "in a list of rows. Save the data as JSON Lines, with a row on each line",
+            )
+
+
+def _checked_row(row: dict[str, Any]) -> Record:
+    """Return a row that was put together from columns, or the first damage among its cells."""
+    for cell in row.values():
+        if isinstance(cell, tuple):
+            return cell
+    source = json.dumps(row, ensure_ascii=False)
+    return find_damage(1, source) or (1, as_row(row, source))
+
+
 def _large_object(scanner: Scanner, known: Collection[str]) -> Iterator[Record]:
-    """The rows of an object that is too large to be a row, around a list of them or by column."""
+    """Yield the rows of an object that is too large to be a row, around a list of them or by column."""
+    if not scanner.take("{"):
+        return
     columns: dict[str, Any] = {}
-    rows_key = None
-    for _ in scanner.until("}") if scanner.take("{") else ():
+    held, rows_key = _HeldValues(scanner), None
+    for _ in scanner.until("}"):
         key = scanner.key()
+        held.count(1, len(key))
         if scanner.take("{"):
-            columns[key] = {scanner.key(): scanner.value()[0] for _ in scanner.until("}")}
+            columns[key] = {scanner.key(): held.read() for _ in scanner.until("}")}
         elif not scanner.take("["):
             if plain_name(key) in known and rows_key is None:
                 return
-            columns[key] = scanner.value()[0]
-        elif scanner.peek() != "{" or plain_name(key) in known:
-            columns[key] = [scanner.value()[0] for _ in scanner.until("]")]
+            columns[key] = held.read()
+        elif scanner.peek() != "{":
+            columns[key] = [held.read() for _ in scanner.until("]")]
+        elif plain_name(key) in known and rows_key is None:
+            return  # these are the turns of one chat
         else:
-            records = (scanner.row() for _ in scanner.until("]"))
-            line, first = next(records)
-            if isinstance(first, RowError) or not any(plain_name(name) in known for name in first):
-                columns[key] = sum(1 for _ in records)
+            items = scanner.until("]")
+            next(items)
+            line, (first, source) = scanner.line, scanner.value()
+            if plain_name(key) in known or not any(plain_name(name) in known for name in first):
+                columns[key] = len([held.read() for _ in items])
                 continue
             if rows_key is not None:
                 raise ReadError(line, f"both {excerpt(rows_key)} and {excerpt(key)} hold rows. Save each as a file")
             rows_key = key
-            yield from chain([(line, first)], records)
+            yield find_damage(line, source) or (line, as_row(first, source))
+            yield from (scanner.row() for _ in items)
     by_column = [] if rows_key is not None else _column_rows(columns)
-    for row in by_column:
-        yield 1, damage(source := json.dumps(row, ensure_ascii=False)) or as_row(row, source)
+    yield from map(_checked_row, by_column)
     if rows_key is not None or by_column:
         yield from _values(scanner, False)

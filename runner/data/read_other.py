@@ -1,41 +1,51 @@
-"""Plain text, Parquet and Arrow."""
+"""Parquet and Arrow, whose columns have types."""
 
 from collections.abc import Iterable, Iterator
 from itertools import count
 from typing import IO, Any
 
-from runner.data.decoding import damage, lines
 from runner.data.json_scanner import too_deep
-from runner.data.records import MAX_ROW_SIZE, TOO_DEEP, TOO_LARGE, ReadError, Record, RowError
+from runner.data.records import (
+    MAX_DEPTH,
+    MAX_ROW_SIZE,
+    MAX_VALUES,
+    TOO_DEEP,
+    TOO_LARGE,
+    TOO_MANY_VALUES,
+    ReadError,
+    Record,
+    RowError,
+)
 
 _BATCH_ROWS = 256
-
-
-def read_text(text: IO[str], unit: str) -> Iterator[Record]:
-    held: list[str] = []
-    start = size = 0
-
-    def document() -> Iterator[Record]:
-        joined = "".join(held).rstrip("\n\x1a")
-        if joined.strip():
-            yield start, damage(joined) or {"text": joined}
-        held.clear()
-
-    for number, line in enumerate(lines(text), start=1):
-        if line.strip() or (unit == "file" and held):
-            start, size = (start, size + len(line)) if held else (number, len(line))
-            if size > MAX_ROW_SIZE and held:
-                raise ReadError(start, f"{TOO_LARGE}, as data.text_unit=line does")
-            held.append(line)
-        if unit == "line" or (unit == "paragraph" and not line.strip()):
-            yield from document()
-    yield from document()
+# A value that repeats is stored once, and unpacked for each row of a batch. So Parquet is read in small batches.
+_PARQUET_BATCH_ROWS = 16
 
 
 def read_parquet(binary: IO[bytes]) -> Iterator[Record]:
     import pyarrow.parquet
 
-    yield from read_batches(pyarrow.parquet.ParquetFile(binary, buffer_size=2**20).iter_batches(_BATCH_ROWS))
+    file = pyarrow.parquet.ParquetFile(binary, buffer_size=2**20)
+    yield from read_batches(_parquet_batches(file))
+
+
+def _parquet_batches(file: Any) -> Iterator[Any]:
+    """Yield the record batches of each row group, unless its metadata shows that its rows are over the limits."""
+    first_row = 1
+    for index in range(file.num_row_groups):
+        group = file.metadata.row_group(index)
+        columns = [group.column(column) for column in range(group.num_columns)]
+        size = sum(column.total_uncompressed_size for column in columns)
+        # Twice the limit, so that a row just over it is still found singly, and can be skipped.
+        if size > 2 * MAX_ROW_SIZE * group.num_rows:
+            raise ReadError(first_row, f"here or just below, {TOO_LARGE}")
+        if sum(column.num_values for column in columns) > 2 * MAX_VALUES * group.num_rows:
+            raise ReadError(first_row, f"here or just below, {TOO_MANY_VALUES}")
+        may_hold_huge_value = any(
+            column.total_uncompressed_size > max(MAX_ROW_SIZE, 20 * column.total_compressed_size) for column in columns
+        )
+        yield from file.iter_batches(1 if may_hold_huge_value else _PARQUET_BATCH_ROWS, [index], use_threads=False)
+        first_row += group.num_rows
 
 
 def read_arrow(binary: IO[bytes], sample: bytes) -> Iterator[Record]:
@@ -50,14 +60,53 @@ def read_arrow(binary: IO[bytes], sample: bytes) -> Iterator[Record]:
 
 def read_batches(batches: Iterable[Any]) -> Iterator[Record]:
     numbers = count(1)
-    for whole in batches:
-        for offset in range(0, whole.num_rows, _BATCH_ROWS):
-            batch = whole.slice(offset, _BATCH_ROWS)
-            for index, row in enumerate(batch.to_pylist()):
-                if batch.nbytes > MAX_ROW_SIZE and batch.slice(index, 1).nbytes > MAX_ROW_SIZE:
-                    yield next(numbers), RowError(TOO_LARGE)
-                else:
-                    yield next(numbers), typed_row(row)
+    for batch in batches:
+        for offset in range(0, batch.num_rows, _BATCH_ROWS):
+            for row in _rows_of(batch.slice(offset, _BATCH_ROWS)):
+                yield next(numbers), row
+
+
+def _rows_of(batch: Any) -> Iterator[dict[str, Any] | RowError]:
+    """Yield a batch's rows. Python's objects are far larger than Arrow's, so the limits are checked first."""
+    try:
+        _check_size(batch)
+        rows = batch.to_pylist()
+    except (RowError, UnicodeDecodeError) as error:
+        if batch.num_rows > 1:
+            half = batch.num_rows // 2
+            yield from _rows_of(batch.slice(0, half))
+            yield from _rows_of(batch.slice(half))
+        elif isinstance(error, RowError):
+            yield error
+        else:
+            yield RowError("its text is not valid UTF-8, as this format requires. Correct it")
+    else:
+        yield from map(typed_row, rows)
+
+
+def _check_size(batch: Any) -> None:
+    """Raise RowError if the batch as a whole is over the limits of one row."""
+    import pyarrow as pa
+
+    size = values = 0
+    pending = [(column, 1) for column in batch.columns]
+    while pending:
+        array, depth = pending.pop()
+        values += len(array)
+        if depth > MAX_DEPTH:
+            raise RowError(TOO_DEEP)
+        if values > MAX_VALUES:
+            raise RowError(TOO_MANY_VALUES)
+        if pa.types.is_struct(array.type):
+            pending += [(field, depth + 1) for field in array.flatten()]
+        elif pa.types.is_nested(array.type) and hasattr(array, "flatten") and not pa.types.is_map(array.type):
+            pending.append((array.flatten(), depth + 1))
+        elif pa.types.is_dictionary(array.type):  # as pandas saves a category
+            size += sum(array.dictionary.slice(index, 1).nbytes for index in array.indices.drop_null().to_pylist())
+        else:
+            size += array.nbytes
+        if size > MAX_ROW_SIZE:
+            raise RowError(TOO_LARGE)
 
 
 def typed_row(row: dict[str, Any]) -> dict[str, Any] | RowError:

@@ -5,18 +5,22 @@ import csv
 import io
 import json
 import re
+from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from typing import IO, Any
 
-from runner.data.decoding import FENCE, SAMPLE_BYTES, damage, lines
+from runner.data.decoding import SAMPLE_BYTES, find_damage
 from runner.data.json_scanner import too_deep
+from runner.data.lines import FENCE, lines
 from runner.data.records import (
     MAX_ROW_SIZE,
+    MAX_VALUES,
     TOO_DEEP,
     TOO_LARGE,
+    TOO_MANY_VALUES,
     ReadError,
     Record,
     RowError,
@@ -29,8 +33,10 @@ from runner.data.records import (
 _DELIMITERS = ",\t;|"
 _NO_DELIMITER = "\x1f"
 HEADER_WITHIN = 30
-_TURNS = re.compile(r"""\s*\[?\s*\{\s*["'](role|content|from|value)["']\s*:""")
+MAX_COLUMNS = 16_384  # as in Excel
+_TURNS = re.compile(r"""\s*+\[?\s*+\{\s*["'](role|content|from|value)["']\s*:""")
 _SPEAKER_KEY = re.compile(r"""["'](role|from)["']\s*:""")
+_STRING_OR_SPACE = re.compile(r""""(?:[^"\\]++|\\.)*+"?|'(?:[^'\\]++|\\.)*+'?|\s+""", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -94,6 +100,9 @@ def _is_turn(value: Any) -> bool:
 def cell_value(text: str) -> Any:
     """The chat turns that a text spells out, or else the text."""
     if _TURNS.match(text) and _SPEAKER_KEY.search(text):
+        # Python's parser takes hundreds of bytes for each token, so they are counted first.
+        if len(text) > MAX_VALUES and len(_STRING_OR_SPACE.sub("_", text, MAX_VALUES)) > MAX_VALUES:
+            raise RowError(TOO_MANY_VALUES)
         # The second reads the Python spelling that pandas writes.
         for parse in (json.loads, ast.literal_eval):
             with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
@@ -107,8 +116,6 @@ def cell_value(text: str) -> Any:
 
 
 def table_row(names: list[str], cells: list[str], delimiter: str = ",") -> dict[str, Any] | RowError:
-    if error := damage("".join(cells)):
-        return error
     if any(cell.strip() for cell in cells[len(names) :]):
         return RowError(
             f"it has {len(cells)} cells but the header has {len(names)}. "
@@ -124,11 +131,14 @@ def table_row(names: list[str], cells: list[str], delimiter: str = ",") -> dict[
 def read_table(text: IO[str], sample: str, known: Collection[str], tally: Tally) -> Iterator[Record]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_SIZE))
     header = _find_header(sample.lstrip("\ufeff"), known)
-    row_size = 0
+    line, row_size = 1, 0
 
     def measured() -> Iterator[str]:
         nonlocal row_size
         for each in lines(text):
+            # A row of one line can be skipped, whatever its size. Where a longer one ends is unknown.
+            if row_size and row_size + len(each) > MAX_ROW_SIZE:
+                raise ReadError(line, f"{TOO_LARGE}, or close its quotes")
             row_size += len(each)
             yield each
 
@@ -162,22 +172,29 @@ def read_table(text: IO[str], sample: str, known: Collection[str], tally: Tally)
                 raise ReadError(line, cause) from None
             yield line, RowError(cause)
             continue
-        if not "".join(cells).strip("\x1a \t\n\xa0") or (len(cells) == 1 < len(names) and FENCE.fullmatch(cells[0])):
+        if row_size > MAX_ROW_SIZE and names:  # `lines` has cut it short
+            yield line, RowError(TOO_LARGE)
+            continue
+        joined = "".join(cells)
+        if not joined.strip("\x1a \t\n\xa0") or (len(cells) == 1 < len(names) and FENCE.fullmatch(joined)):
             continue
         if not names:
             names = column_names(cells, line)
         elif [cell.strip() for cell in cells[: len(names)]] == names and len(names) > 1:
             tally.remark("Skipped a repeat of the header.")
         else:
-            yield line, table_row(names, cells, header.delimiter)
+            yield find_damage(line, joined) or (line, table_row(names, cells, header.delimiter))
 
 
 def column_names(cells: list[str], line: int) -> list[str]:
-    if error := damage("".join(cells)):
-        raise ReadError(line, str(error))
+    if damage := find_damage(line, "".join(cells)):
+        raise ReadError(line, str(damage[1]))
     names = [cell.strip() for cell in cells]
-    while not names[-1]:
+    while names and not names[-1]:
         names.pop()
-    if repeated := next((name for name in names if name and names.count(name) > 1), None):
-        raise ReadError(line, f"the header names the column {excerpt(repeated)} twice. Rename one")
+    if len(names) > MAX_COLUMNS:
+        raise ReadError(line, f"the header has more than {MAX_COLUMNS:,} columns. Remove those that are not needed")
+    for name, count in Counter(names).items():
+        if name and count > 1:
+            raise ReadError(line, f"the header names the column {excerpt(name)} twice. Rename one")
     return names

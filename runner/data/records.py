@@ -5,7 +5,8 @@ from dataclasses import asdict, dataclass, field
 from functools import lru_cache
 from typing import Any
 
-MAX_ROW_SIZE = 16 * 2**20
+MAX_ROW_SIZE = 8 * 2**20  # characters, which is about 2 million tokens
+MAX_VALUES = 500_000  # in the lists and objects of one row
 MAX_DEPTH = 64
 
 # The index of a file within its source, and a line or row of it.
@@ -31,6 +32,7 @@ class ReadError(Exception):
 Record = tuple[int, dict[str, Any] | RowError]
 
 TOO_LARGE = f"the row is larger than {MAX_ROW_SIZE // 2**20} MiB. Split it into smaller rows"
+TOO_MANY_VALUES = f"the row holds more than {MAX_VALUES:,} values. Split it, or remove its longest lists"
 TOO_DEEP = f"the row is nested more than {MAX_DEPTH} levels deep. Flatten it"
 
 
@@ -42,6 +44,7 @@ class Oversized(RowError):
 class Number(float):
     """A JSON number that remembers its spelling, so that 1.50 in a text column stays 1.50."""
 
+    __slots__ = ("spelling",)
     spelling: str
 
     @classmethod

@@ -1,5 +1,7 @@
 """The prompts on which forgetting is measured, and the separate ones on which it is prevented."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
@@ -32,13 +34,28 @@ def purpose_of(prompt: Text) -> Purpose:
     return "measuring" if int(digest(prompt), 16) % 2 else "training"
 
 
-def retain_source(path: str, data: DataConfig) -> Source:
+@contextmanager
+def _naming_the_retain_key() -> Iterator[None]:
+    """The readers ask for `data.encoding`, which describes the training data and so would not help here."""
+    try:
+        yield
+    except Refusal as error:
+        if "data.encoding" not in str(error):
+            raise
+        own = str(error).replace("data.encoding", "retain.encoding")
+        raise Refusal(f"{own} For retain.path, that key takes the place of data.encoding.") from None
+
+
+def retain_source(path: str, data: DataConfig, encoding: str | None = None) -> Source:
     """Return the file as a source of prompts, whatever else its rows hold. `data` is the run's section."""
-    shared = {key: getattr(data, key) for key in ("chat_template_kwargs", "fold_system", "skip_bad_rows")}
-    reading = DataConfig(path=path, as_chat=None, **shared)
+    shared = {
+        key: getattr(data, key) for key in ("chat_template_kwargs", "fold_system", "skip_bad_rows", "legacy_decoding")
+    }
+    reading = DataConfig(path=path, as_chat=None, encoding=encoding, **shared)
     source = Source(reading.sources[0], reading, "prompts")
     try:
-        source.check_layouts()
+        with _naming_the_retain_key():
+            source.check_layouts()
     except UnfitColumns:
         try:
             source = Source(SourceConfig(path), reading, "text")
@@ -50,16 +67,20 @@ def retain_source(path: str, data: DataConfig) -> Source:
     return source
 
 
-def user_prompts(path: str, data: DataConfig, tokenizer: Any, purpose: Purpose) -> list[RetainPrompt]:
+def user_prompts(
+    path: str, data: DataConfig, tokenizer: Any, purpose: Purpose, encoding: str | None = None
+) -> list[RetainPrompt]:
     """Return the prompts in `retain.path` that serve this purpose, in an order set by their text.
 
     Plain strings become a user's turn if the run's own strings do.
     """
-    encoder, source = Encoder(tokenizer, data), retain_source(path, data)
+    encoder, source = Encoder(tokenizer, data), retain_source(path, data, encoding)
     if data.as_chat and source.kind == "prompts":
         source.spec = replace(source.spec, as_chat=True)
+    with _naming_the_retain_key():
+        examples = list(islice(source.examples(encoder.has_template, Tally()), MAX_ROWS))
     prompts = {}
-    for place, example in islice(source.examples(encoder.has_template, Tally()), MAX_ROWS):
+    for place, example in examples:
         text = example.answers[0] if example.form == "text" else example.prompt
         if text and purpose_of(text) == purpose:
             ids = _prompt_ids(encoder, source, place, example, text)
@@ -76,9 +97,9 @@ def user_prompts(path: str, data: DataConfig, tokenizer: Any, purpose: Purpose) 
 
 def check_retain_file(config: RunConfig, tokenizer: Any) -> None:
     """Refuse a `retain.path` that has no prompts for what the run will do with it."""
-    user_prompts(str(config.retain.path), config.data, tokenizer, "measuring")
+    user_prompts(str(config.retain.path), config.data, tokenizer, "measuring", config.retain.encoding)
     if config.retain.weight:
-        user_prompts(str(config.retain.path), config.data, tokenizer, "training")
+        user_prompts(str(config.retain.path), config.data, tokenizer, "training", config.retain.encoding)
 
 
 def _prompt_ids(encoder: Encoder, source: Source, place: Place, example: Example, text: Text) -> list[int]:

@@ -72,7 +72,7 @@ class StartRecorder:
     @cached_property
     def _prompts(self) -> list[RetainPrompt]:
         if path := self.config.retain.path:
-            prompts = user_prompts(path, self.config.data, self.tokenizer, self.purpose)
+            prompts = user_prompts(path, self.config.data, self.tokenizer, self.purpose, self.config.retain.encoding)
         else:
             prompts = built_in_prompts(self.config.data, self.tokenizer, self.purpose)
         return prompts[: MOST_PROMPTS[self.purpose]]

@@ -96,7 +96,7 @@ FILES = {
     "number.jsonl": LINES.replace('"1.50"', "1.50"),
 }
 for suffix, text in (("csv", CSV), ("jsonl", LINES)):
-    for encoding in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"):
+    for encoding in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"):
         FILES[f"{encoding}.{suffix}"] = text.encode(encoding)
     FILES[f"crlf.{suffix}"], FILES[f"cr.{suffix}"] = text.replace("\n", "\r\n"), text.replace("\n", "\r")
 

@@ -99,7 +99,7 @@ def test_an_array_longer_than_the_read_buffer_keeps_its_line_numbers(tmp_path):
 def test_a_huge_row_is_refused_before_it_is_tokenized(tmp_path, name, form):
     (tmp_path / name).write_text(form % ("ab " * (MAX_ROW_SIZE // 3 + 9)))
     start = time.process_time()
-    with pytest.raises(Refusal, match="larger than 16 MiB"):
+    with pytest.raises(Refusal, match="larger than 8 MiB"):
         load(tmp_path / name, "text")
     assert time.process_time() - start < 5
 

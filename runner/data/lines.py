@@ -1,0 +1,61 @@
+"""Splits text into lines, in bounded memory, and refuses a file that is blank without end."""
+
+import re
+from collections.abc import Iterator
+from typing import IO
+
+from runner.data.records import MAX_ROW_SIZE, TOO_LARGE, ReadError
+
+FENCE = re.compile(r"```\w*")  # what is left around data that was copied from a chat or a Markdown page
+
+# Excel may save all 1,048,576 rows of a sheet, each as a line of delimiters.
+MAX_BLANK_LINES = 1_500_000
+MAX_BLANK_SIZE = 64 * 2**20
+MAX_SKIPPED_LINE_SIZE = 256 * 2**20
+
+
+class BlankLimit:
+    """Counts the blank text of one file. Each row allows a little more, so that a large file may be double-spaced."""
+
+    def __init__(self) -> None:
+        self._rows = self._lines = self._size = 0
+
+    def add_row(self) -> None:
+        self._rows += 1
+
+    def add_blank(self, line: int, size: int, count: int = 1) -> None:
+        """Count `count` blank lines of `size` characters in all, which end at `line`."""
+        self._lines += count
+        self._size += size
+        if self._lines > MAX_BLANK_LINES + 10 * self._rows or self._size > MAX_BLANK_SIZE + 1024 * self._rows:
+            raise ReadError(
+                line,
+                f"the file has more than {MAX_BLANK_LINES:,} blank lines or {MAX_BLANK_SIZE // 2**20} MiB of blank "
+                "text. Remove them",
+            )
+
+
+def lines(text: IO[str]) -> Iterator[str]:
+    """Yield the lines with their ends. One over the size of a row is cut just past it, and its rest is not held."""
+    blanks, find_word, number = BlankLimit(), re.compile(r"\w").search, 0
+    while line := text.readline(MAX_ROW_SIZE + 1):
+        number += 1
+        if len(line) > MAX_ROW_SIZE:
+            yield line
+            if not line.endswith("\n"):
+                _skip_rest_of_line(text, number)
+            continue
+        if find_word(line):
+            blanks.add_row()
+        else:  # white space, or only the delimiters of an empty row
+            blanks.add_blank(number, len(line))
+        # Files that were joined end to end have a byte-order mark at each seam.
+        yield line.lstrip("\ufeff")
+
+
+def _skip_rest_of_line(text: IO[str], number: int) -> None:
+    for _ in range(MAX_SKIPPED_LINE_SIZE // MAX_ROW_SIZE - 1):
+        piece = text.readline(MAX_ROW_SIZE)
+        if not piece or piece.endswith("\n"):
+            return
+    raise ReadError(number, TOO_LARGE)

@@ -1,0 +1,159 @@
+"""Measures a workbook before openpyxl opens it.
+
+A workbook is a zip file of XML parts, so a few kilobytes can stand for gigabytes. openpyxl holds whole cells, all
+shared strings and every element that is not a row in memory, and makes up each missing row and cell.
+"""
+
+import re
+import zipfile
+from dataclasses import dataclass
+from typing import IO
+from xml.parsers import expat
+
+from openpyxl.utils import column_index_from_string
+
+from runner.data.read_table import MAX_COLUMNS
+from runner.data.records import MAX_DEPTH, excerpt
+
+MAX_UNPACKED_BYTES = 512 * 2**20
+MAX_TAGS = 20_000_000  # a cell of text has about eight
+MAX_ROWS = 1_048_576  # as in Excel
+MAX_CELL_SIZE = 2**20  # characters; Excel allows 32,767
+MAX_SHARED_STRINGS = 2_000_000
+MAX_HELD_ELEMENTS = 250_000  # in one row, or outside of all rows: styles, names, links and the like
+MAX_SHEETS = 1000
+
+_CHUNK_BYTES = 2**20
+_UNREAD_PART = re.compile(
+    r"xl/(media/|embeddings/|pivotCache/|externalLinks/|model/|drawings/|charts/|threadedComments/|comments|calcChain)"
+)
+
+
+class WorkbookTooLarge(Exception):
+    """The message says which limit the workbook is over, and `row` where, if that is known."""
+
+    def __init__(self, message: str, row: int = 1) -> None:
+        super().__init__(message)
+        self.row = max(row, 1)
+
+
+@dataclass
+class Extent:
+    """The last row and column of a sheet that hold a value. Formatting often reaches much further."""
+
+    rows: int = 0
+    columns: int = 0
+
+
+def measure_workbook(binary: IO[bytes]) -> dict[str, Extent]:
+    """Return the extent of each part by its name in the archive. Raises WorkbookTooLarge."""
+    with zipfile.ZipFile(binary) as archive:
+        parts = [part for part in archive.infolist() if not _UNREAD_PART.match(part.filename)]
+        # zipfile unpacks no more than the size that the archive states.
+        if sum(part.file_size for part in parts) > MAX_UNPACKED_BYTES:
+            raise WorkbookTooLarge(f"the workbook unpacks to more than {MAX_UNPACKED_BYTES // 2**20} MiB")
+        _check_tag_count(archive, parts)
+        meter = _Meter()
+        extents = {}
+        for part in parts:
+            with archive.open(part) as xml:
+                extents[part.filename] = meter.measure(xml)
+        return extents
+
+
+def _check_tag_count(archive: zipfile.ZipFile, parts: list[zipfile.ZipInfo]) -> None:
+    """Counting brackets is far quicker than parsing, so this limit is checked first."""
+    tags = 0
+    for part in parts:
+        with archive.open(part) as xml:
+            while chunk := xml.read(_CHUNK_BYTES):
+                tags += chunk.count(b"<")
+                if tags > MAX_TAGS:
+                    raise WorkbookTooLarge(f"the workbook has more than {MAX_TAGS:,} XML tags, or a few million cells")
+
+
+class _Meter:
+    """Follows the XML of a workbook's parts, and keeps only counts."""
+
+    def __init__(self) -> None:
+        self._shared_strings = self._sheets = self._held = 0
+        self._begin_part()
+
+    def _begin_part(self) -> None:
+        self._extent = Extent()
+        self._depth = self._row = self._rows = self._column = self._text_size = 0
+        self._text_start = ""
+        self._held_before_item: int | None = None  # set while inside a row or a shared string
+
+    def measure(self, xml: IO[bytes]) -> Extent:
+        self._begin_part()
+        parser = expat.ParserCreate()
+        parser.buffer_text = True
+        parser.StartElementHandler, parser.EndElementHandler = self._start, self._end
+        parser.CharacterDataHandler, parser.StartDoctypeDeclHandler = self._text, self._doctype
+        fed = 0
+        while chunk := xml.read(_CHUNK_BYTES):
+            try:
+                parser.Parse(chunk)
+            except expat.ExpatError:
+                break  # It is not XML, or is damaged. If openpyxl needs the part, it stops here too.
+            fed += len(chunk)
+            if fed - parser.CurrentByteIndex > MAX_CELL_SIZE:
+                raise WorkbookTooLarge(f"an XML tag is longer than {MAX_CELL_SIZE:,} bytes", self._row)
+        return self._extent
+
+    def _start(self, name: str, attributes: dict[str, str]) -> None:
+        tag = name.rpartition(":")[2]
+        self._depth += 1
+        if tag == "c":
+            self._start_cell(attributes.get("r"))
+        elif tag in ("v", "is"):
+            self._extent.rows = max(self._extent.rows, self._row)
+            self._extent.columns = max(self._extent.columns, self._column)
+        elif tag == "row" and self._held_before_item is None:
+            self._start_row(attributes.get("r"))
+        elif tag == "si" and self._held_before_item is None:
+            self._held_before_item, self._text_size = self._held, 0
+            self._shared_strings += 1
+            if self._shared_strings > MAX_SHARED_STRINGS:
+                raise WorkbookTooLarge(f"the workbook has more than {MAX_SHARED_STRINGS:,} different texts")
+        elif tag == "sheet":
+            self._sheets += 1
+            if self._sheets > MAX_SHEETS:
+                raise WorkbookTooLarge(f"the workbook has more than {MAX_SHEETS:,} sheets")
+        self._held += 1
+        if self._held > MAX_HELD_ELEMENTS:
+            cause = f"the workbook has more than {MAX_HELD_ELEMENTS:,} styles, links or other XML elements in one place"
+            raise WorkbookTooLarge(cause, self._row)
+        if self._depth > MAX_DEPTH:
+            raise WorkbookTooLarge(f"the workbook's XML is nested more than {MAX_DEPTH} levels deep", self._row)
+
+    def _start_row(self, number: str | None) -> None:
+        self._held_before_item, self._column, self._text_size = self._held, 0, 0
+        self._row = int(min(float(number), 1e15)) if number else self._row + 1
+        self._rows += 1
+        if max(self._row, self._rows) > MAX_ROWS:
+            raise WorkbookTooLarge(f"a sheet goes on beyond Excel's last row, {MAX_ROWS:,}", self._row)
+
+    def _start_cell(self, coordinate: str | None) -> None:
+        self._column = column_index_from_string(coordinate.rstrip("0123456789")) if coordinate else self._column + 1
+        self._text_size = 0
+        if self._column > MAX_COLUMNS:
+            raise WorkbookTooLarge(f"a sheet goes on beyond Excel's last column, {MAX_COLUMNS:,}", self._row)
+
+    def _end(self, name: str) -> None:
+        self._depth -= 1
+        # openpyxl lets go of a row or a shared string once it has read it.
+        if self._held_before_item is not None and name.rpartition(":")[2] in ("row", "si"):
+            self._held, self._held_before_item = self._held_before_item, None
+
+    def _text(self, text: str) -> None:
+        if not self._text_size:
+            self._text_start = text
+        self._text_size += len(text)
+        if self._text_size > MAX_CELL_SIZE:
+            cause = f"the cell that starts {excerpt(self._text_start, 30)} has more than {MAX_CELL_SIZE:,} characters"
+            raise WorkbookTooLarge(cause, self._row)
+
+    def _doctype(self, *_: object) -> None:
+        raise WorkbookTooLarge("the workbook's XML has a DOCTYPE, whose entities could unpack to any size")
