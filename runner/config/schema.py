@@ -46,6 +46,7 @@ class RunConfig:
     sweep_parallel: int | str = option("auto", choices=("auto",), at_least=1, incidental=True)  # jobs at a time
     race: RaceConfig = option(RaceConfig, incidental=True)
     retain: RetainConfig = field(default_factory=RetainConfig)
+    allow_changed_files: bool = option(False, incidental=True)  # resume after an edit, such as a reward's repair
 
     @property
     def learning_rate(self) -> float:

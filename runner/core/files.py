@@ -1,9 +1,11 @@
 """Files and folders that are whole or absent, because they are written elsewhere and renamed."""
 
+import errno
 import fcntl
 import glob
 import json
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -11,6 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from runner.core.errors import Refusal
+
+OPENING_BYTES = 2**16
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -40,6 +44,25 @@ def write_whole(path: Path, text: str) -> None:
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def is_foreign(path: Path, opening: str) -> bool:
+    """True if `path` holds something that we did not write. Our own file starts with the pattern `opening`."""
+    try:
+        if not path.is_file():
+            return os.path.lexists(path)
+        with path.open("rb") as file:
+            start = file.read(OPENING_BYTES)
+    except OSError:
+        return os.path.lexists(path)
+    return bool(start) and re.match(opening.encode(), start) is None
+
+
+def write_own(path: Path, text: str, opening: str) -> None:
+    """Write a file whole, and raise FileExistsError instead of replacing one that `is_foreign`."""
+    if is_foreign(path, opening):
+        raise FileExistsError(errno.EEXIST, f"it holds a {path.name} that Espalier did not write")
+    write_whole(path, text)
 
 
 def remove_folder(path: Path) -> None:

@@ -95,6 +95,11 @@ def without_login_and_query(text: str) -> str:
     return "".join(str(replace(url, login="", query="" if url.has_private_query else url.query)) for url in urls)
 
 
+def without_login(value: str) -> str:
+    """Return a URL without its login, and any other text as it is."""
+    return "".join(str(replace(url, login="")) for url in split_urls(value)) if is_url(value) else value
+
+
 def with_escaped_login(path: str) -> str:
     """Escape the /, ? and # in a web address's password, or a client would send the start of it to another host."""
     if not path.lower().startswith(("http://", "https://")):

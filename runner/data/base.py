@@ -11,6 +11,7 @@ from runner.core.errors import Refusal
 from runner.core.group import Group, RowKind
 from runner.data.encode import Encoded, Encoder
 from runner.data.fit import Fitter
+from runner.data.records import Tally
 from runner.data.sources import Source
 from runner.data.tokenizer import tokenizer_identity
 
@@ -18,6 +19,7 @@ from runner.data.tokenizer import tokenizer_identity
 class PreparedData(ABC):
     """A run's rows. The counts that are None are not known on a stream."""
 
+    _pipeline: "Pipeline"
     eval: Sequence[Group]
     longest_row: int  # the largest `Group.tokens`; on a stream, a bound
     longest_sequence: int  # a prompt with one completion
@@ -30,6 +32,20 @@ class PreparedData(ABC):
     @abstractmethod
     def batches(self, start_step: int = 0) -> Iterator[list[Group]]:
         """The rows of each step after the first `start_step`, epoch after epoch without end."""
+
+    def has_fingerprint(self, stored: object) -> bool:
+        """True if a run that stored this fingerprint trained on this data."""
+        return stored == self.fingerprint
+
+    @property
+    def stream_marks(self) -> dict[str, str]:
+        """Return a mark of each file of a stream, whose fingerprint sees only their sizes and their ends."""
+        return {}
+
+    def starts_with_chat(self) -> bool:
+        """True if the first source's prompts go into the chat template."""
+        examples = self._pipeline.sources[0].examples(self._pipeline.encoder.has_template, Tally())
+        return next((isinstance(example.prompt, list) for _, example in examples if example.prompt), True)
 
     def share_reading(self, rank: int, size: int, gather: Callable[[Any], list[Any]]) -> None:  # noqa: B027
         """From now on these processes draw the same batches at the same time, and a stream divides its work."""

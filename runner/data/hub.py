@@ -15,6 +15,8 @@ from runner.core.hashing import file_digest
 from runner.data.read_other import typed_row
 from runner.data.records import MAX_ROW_SIZE, TOO_LARGE, Record, RowError, Tally
 
+COMMIT_SECONDS = 10
+
 
 @dataclass
 class HubSplit:
@@ -44,9 +46,19 @@ class HubSplit:
                 "Check data.path, data.config and data.split; for a gated data set, run `hf auth login`."
             ) from None
 
-    def identity(self, *, quick: bool) -> str:
+    def commit(self) -> str | None:
+        """Return the commit that the hub serves for this revision, or None if it does not say."""
+        from huggingface_hub import dataset_info
+
+        try:
+            return dataset_info(self.spec.path, revision=self.spec.revision, timeout=COMMIT_SECONDS).sha
+        except Exception:  # the hub client's errors share no base class with those of its transport
+            return None
+
+    def identity(self, *, quick: bool, with_revision: bool = True) -> str:
         if self.streaming:
-            content = [self.spec.path, self.spec.config, self.spec.revision, list(islice(self._dataset, 16))]
+            revision = self.spec.revision if with_revision else None
+            content = [self.spec.path, self.spec.config, revision, list(islice(self._dataset, 16))]
         else:
             content = [file_digest(Path(file["filename"])) for file in self._dataset.cache_files]
         return xxhash.xxh3_128_hexdigest(repr([self.spec.split or "train", content]).encode())

@@ -40,6 +40,8 @@ class Source:
         self, spec: SourceConfig, data: DataConfig, kind: RowKind | None, *, max_rows: int | None = None
     ) -> None:
         """`kind` is what the rows must serve. None asks for the richest form that they have."""
+        if spec.encoding:
+            data = replace(data, encoding=spec.encoding)
         self.spec, self.data, self.kind = spec, data, kind
         self.parts: Sequence[File | HubSplit]
         self.left_out: list[str] = []
@@ -71,9 +73,12 @@ class Source:
     def name(self) -> str:
         return self.parts[0].name if len(self.parts) == 1 else public(self.spec.path)
 
-    def identity(self) -> list[object]:
-        """All that decides which examples come out, and nothing about where the files lie."""
-        content = [part.identity(quick=self.data.streaming) for part in self.parts]
+    def identity(self, *, is_lasting: bool = False) -> list[object]:
+        """Return all that decides which examples come out, and nothing about where the files lie.
+
+        With `is_lasting`, it stays the same when a URL's signature is renewed, or a hub stream's commit is named.
+        """
+        content = [self._part_identity(part, is_lasting) for part in self.parts]
         reading = [self.data.encoding, self.data.text_unit, self.data.skip_bad_rows, self.kind == "prompts"]
         # Stored runs hold a stream's identity, so a key is in it only where it is set.
         keys: list[tuple[object, str]] = [
@@ -81,8 +86,16 @@ class Source:
         ]
         keys += [(self.data, name) for name in self.data.rendering_keys]
         keys += [(self._selection, name) for name in changed_keys(self._selection, "start", "stop", "max_rows")]
+        if not self.data.streaming:  # it keeps the cache's entries apart; a stored stream's identity does not hold it
+            keys += [(self.data, name) for name in changed_keys(self.data, "legacy_decoding")]
         settings = [[name, getattr(section, name)] for section, name in keys]
         return [content, sorted(self.spec.columns.items()), self.spec.as_chat, reading, *settings]
+
+    def _part_identity(self, part: File | HubSplit, is_lasting: bool) -> str:
+        if isinstance(part, HubSplit):
+            return part.identity(quick=self.data.streaming, with_revision=not is_lasting)
+        identity = part.identity(quick=self.data.streaming)
+        return public(identity) if is_lasting else identity
 
     def describe(self, place: Place) -> str:
         part = self.parts[place[0]]

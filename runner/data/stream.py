@@ -4,6 +4,7 @@ import logging
 import math
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator
+from functools import cached_property
 from itertools import count, islice
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from runner.core.group import Group
 from runner.core.hashing import digest
 from runner.data.base import Pipeline, PreparedData
 from runner.data.chunks import decoded, encode_chunk
+from runner.data.contents import content_marks
 from runner.data.encode import Encoded
 from runner.data.examples import Example
 from runner.data.fit import longest_sequence
@@ -89,8 +91,20 @@ class StreamedData(PreparedData):
         )
         is_tree = pipeline.kind == "pairs" or data.history == "per_turn"
         self.longest_row = 2 * data.max_length - 1 if is_tree else self.longest_sequence
-        identities = [source.identity() for source in pipeline.sources]
-        self.fingerprint = digest([_FINGERPRINT_VERSION, pipeline.settings, identities, pipeline.weights])
+        self.fingerprint = self._fingerprint(is_lasting=True)
+
+    def _fingerprint(self, *, is_lasting: bool) -> str:
+        pipeline = self._pipeline
+        identities = [source.identity(is_lasting=is_lasting) for source in pipeline.sources]
+        return digest([_FINGERPRINT_VERSION, pipeline.settings, identities, pipeline.weights])
+
+    def has_fingerprint(self, stored: object) -> bool:
+        """Earlier releases stored one that depends on a URL's credentials and on the revision's name."""
+        return stored == self.fingerprint or stored == self._fingerprint(is_lasting=False)
+
+    @cached_property
+    def stream_marks(self) -> dict[str, str]:
+        return content_marks(self._pipeline.sources)
 
     def _fittable(self, index: int, tally: Tally, held: Collection[int]) -> Iterator[tuple[Encoded, Source, Tally]]:
         source, encoder = self._pipeline.sources[index], self._pipeline.encoder

@@ -12,14 +12,16 @@ from filelock import FileLock, Timeout
 
 from runner.check.preflight import Checked
 from runner.config.schema import RunConfig
+from runner.core.console import without_credentials
 from runner.core.errors import Refusal
-from runner.core.files import read_json, write_whole
+from runner.core.files import write_whole
 from runner.core.overrides import override
 from runner.engines.steps import count_steps
+from runner.launch.input_files import changed_files, files_digest, input_files
 from runner.models.files import config_file, hash_weights
 from runner.models.start import find_start
 from runner.runs.folder import FORMAT_VERSION, RunFolder
-from runner.use.compare.provenance import sources_digest, training_keys
+from runner.use.compare.provenance import read_inputs, sources_digest, training_keys
 
 # Each input is compared by its content, so the keys that only say where it lies may change.
 LOCATIONS = {
@@ -29,7 +31,9 @@ LOCATIONS = {
 CHANGED_INPUT = {
     "data": "the data has other rows or other tokens than before",
     "model": "the weights that training starts from are not the same as before",
+    "files": "the file of a reward, tool, plugin, template or stream has been edited",
 }
+MAX_NAMED_FILES = 10
 
 
 @contextmanager
@@ -77,6 +81,7 @@ def check_folder(folder: RunFolder, checked: Checked) -> list[str]:
         folder.final,
         folder.path / "start",
         *([folder.quantized] if checked.config.qat.enabled else []),
+        *([folder.path / "rollout"] if checked.config.rollout.backend == "vllm" else []),
     ]
     present = [path.name for path in (*owned, *models) if path.exists()]
     if not folder.config_file.exists():  # asked last, as another node may be writing it, and writes it first
@@ -92,26 +97,51 @@ def check_folder(folder: RunFolder, checked: Checked) -> list[str]:
         raise Refusal(f"{error} A run there would overwrite it. Set another output_dir.") from error
     if not folder.has_trained:
         return []
-    if found := _differences(folder, earlier, checked):
-        raise Refusal(
-            "\n  ".join([f"{folder.path} holds a run that differs from this one:", *found])
-            + "\nRepeat that run's settings to continue it, or set another output_dir."
-            + (
-                f" To train on from its result, add {override('init_from', folder.path)}."
-                if folder.final.is_dir()
-                else ""
-            )
-        )
+    found = _differences(folder, earlier, checked)
+    # Without a checkpoint the run starts again, and nothing is left of what the earlier files taught it.
+    edited = _edited_files(folder, checked) if folder.checkpoint_steps() or folder.final.exists() else []
+    if found or (edited and not checked.config.allow_changed_files):
+        lines = [f"{folder.path} holds a run that differs from this one:", *found, *edited]
+        raise Refusal("\n  ".join(lines) + "\n" + _way_on(folder, bool(found), bool(edited)))
+    if is_finished(folder):
+        return []
+    warnings = [f"The run goes on from its checkpoint, although {line}." for line in edited]
     before, now = earlier.hardware.compute_dtype, checked.config.hardware.compute_dtype
-    if before != now and folder.checkpoint_steps() and not is_finished(folder):
-        return [f"The run computed in {before} and continues in {now}, so it will differ from an uninterrupted one."]
-    return []
+    if before != now and folder.checkpoint_steps():
+        warnings.append(
+            f"The run computed in {before} and continues in {now}, so it will differ from an uninterrupted one."
+        )
+    return warnings
+
+
+def _edited_files(folder: RunFolder, checked: Checked) -> list[str]:
+    """A run of an earlier release has no record of its files, and so none of them has changed."""
+    stored = read_inputs(folder).get("files")
+    lines = changed_files(stored, input_files(checked)) if stored and checked.data is not None else []
+    if len(lines) > MAX_NAMED_FILES:
+        return [*lines[:MAX_NAMED_FILES], f"{len(lines) - MAX_NAMED_FILES:,} more files differ"]
+    return lines
+
+
+def _way_on(folder: RunFolder, has_other_settings: bool, has_edits: bool) -> str:
+    undo = "Undo the change" if has_edits else "Repeat that run's settings"
+    sentences = [f"{undo} to continue it, or set another output_dir."]
+    if folder.final.is_dir():
+        sentences.append(f"To train on from its result, add {override('init_from', folder.path)}.")
+    elif has_edits and not has_other_settings:
+        sentences.append("To go on from its checkpoint with the change, add allow_changed_files=true.")
+    elif has_edits:
+        newest = folder.checkpoint(folder.checkpoint_steps()[-1])
+        sentences.append(f"To start that new run from its weights, add {override('init_from', newest)}.")
+    return " ".join(sentences)
 
 
 def check_inputs(checked: Checked, expected: Mapping[str, str]) -> None:
     """The jobs of a sweep are ranked together, so each has to read what all were checked with."""
     found = inputs_of(checked) if expected else {}
     for name in (name for name in expected if found.get(name) != expected[name]):
+        if name == "data" and checked.data and checked.data.has_fingerprint(expected[name]):
+            continue  # an earlier release queued the job
         raise Refusal(
             f"Since the sweep began, {CHANGED_INPUT[name]}, so this job would not be comparable with the others. "
             "Undo the change and repeat the command, or start again with another hydra.sweep.dir."
@@ -124,18 +154,19 @@ def begin_attempt(folder: RunFolder, checked: Checked) -> None:
         for unfinished in folder.path.glob(".*.*[0-9].partial"):
             if unfinished.name.startswith((".config.yaml.", ".inputs.json.", ".result.json.")):
                 unfinished.unlink()
-        if (
-            folder.config_file.exists()
-            and not folder.has_trained
-            and _differences(folder, folder.read_config(), checked)
-        ):
-            folder.metrics_file.unlink(missing_ok=True)  # its first evaluation was of another run
+        if folder.config_file.exists() and not folder.checkpoint_steps():
+            is_other = not folder.has_trained and _differences(folder, folder.read_config(), checked)
+            if is_other or _edited_files(folder, checked):
+                folder.metrics_file.unlink(missing_ok=True)  # its first evaluation was of another run
         folder.write_config(checked.config)
-        record: dict[str, Any] = {"format_version": FORMAT_VERSION, **inputs_of(checked)}
+        record: dict[str, Any] = {"format_version": FORMAT_VERSION, **_fingerprints(checked)}
         if checked.data is not None:
             record |= {
                 "sources": sources_digest(checked.config.data),
                 "steps": count_steps(checked.config, checked.data),
+                "files": input_files(checked),
+                "data_notes": [without_credentials(note) for note in checked.data.notes],
+                "chat": checked.data.starts_with_chat(),
             }
         write_whole(folder.inputs_file, json.dumps(record) + "\n")
         folder.result_file.unlink(missing_ok=True)
@@ -148,10 +179,11 @@ def _differences(folder: RunFolder, earlier: RunConfig, checked: Checked) -> lis
     if before["rl_method.name"] != now["rl_method.name"]:  # the other method's keys would only bury this
         return [f"rl_method was {before['rl_method.name']} and is {now['rl_method.name']}"]
     changed = [key for key in before | now if before.get(key) != now.get(key)]
-    stored = read_json(folder.inputs_file) if folder.inputs_file.exists() else {}
+    stored = read_inputs(folder)
     inputs = []
-    for name, fingerprint in inputs_of(checked).items():
-        if stored.get(name) == fingerprint:
+    for name, fingerprint in _fingerprints(checked).items():
+        is_same_data = name == "data" and checked.data and checked.data.has_fingerprint(stored.get(name))
+        if is_same_data or stored.get(name) == fingerprint:
             changed = [key for key in changed if not _is_location(key, name)]
         elif name in stored:
             commit = re.match(r"[0-9a-f]{40}", str(stored[name])) if name == "model" else None
@@ -160,7 +192,9 @@ def _differences(folder: RunFolder, earlier: RunConfig, checked: Checked) -> lis
 
 
 def _is_location(key: str, name: str) -> bool:
-    return key in LOCATIONS[name] or (name == "data" and key.startswith("data.mix.") and key.endswith(".path"))
+    return key in LOCATIONS[name] or (
+        name == "data" and key.startswith("data.mix.") and key.endswith((".path", ".revision"))
+    )
 
 
 def _shown(value: Any) -> str:
@@ -168,6 +202,14 @@ def _shown(value: Any) -> str:
 
 
 def inputs_of(checked: Checked) -> dict[str, str]:
+    """Return a hash of each thing that all the jobs of a sweep have to read as it was when they were checked."""
+    inputs = _fingerprints(checked)
+    if inputs and (files := files_digest(input_files(checked))):
+        inputs["files"] = files
+    return inputs
+
+
+def _fingerprints(checked: Checked) -> dict[str, str]:
     if checked.data is None:  # a login node that cannot reach the hub
         return {}
     start = find_start(checked.config)

@@ -4,11 +4,12 @@ import json
 from dataclasses import asdict, dataclass
 
 from runner.core.errors import Refusal
-from runner.core.files import read_json, write_whole
+from runner.core.files import read_json, write_own
 from runner.runs.folder import RunFolder
 
 FORMAT_VERSION = 1
 FILE_NAME = "evaluation.json"
+OPENING = r'\{\s*"format_version": \d+,\s*"measure"'
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,4 +40,4 @@ def read_evaluation(folder: RunFolder) -> Evaluation | None:
 def write_evaluation(folder: RunFolder, evaluation: Evaluation) -> None:
     if evaluation != read_evaluation(folder):
         text = json.dumps({"format_version": FORMAT_VERSION, **asdict(evaluation)}, indent=1)
-        write_whole(folder.path / FILE_NAME, text)
+        write_own(folder.path / FILE_NAME, text, OPENING)

@@ -5,10 +5,11 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 from runner.core.errors import Refusal
-from runner.core.files import read_json, write_whole
+from runner.core.files import is_foreign, read_json, write_whole
 
 FORMAT_VERSION = 2
 FILE_NAME = "race.json"
+OPENING = r'\{\s*"format_version": \d+,\s*"shares"'
 
 
 @dataclass
@@ -57,7 +58,7 @@ class RaceRecord:
 
 
 def read_race(folder: Path) -> RaceRecord | None:
-    if not (file := folder / FILE_NAME).is_file():
+    if not (file := folder / FILE_NAME).is_file() or is_foreign(file, OPENING):
         return None
     try:
         stored = read_json(file)

@@ -11,7 +11,7 @@ from typing import Any
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from rich.table import Table
 
-from runner.core.console import console
+from runner.core.console import console, printable
 from runner.runs.folder import RunFolder
 
 log = logging.getLogger(__name__)
@@ -77,6 +77,6 @@ def show_result(folder: RunFolder, result: dict[str, Any]) -> None:
             column.justify = "right"
         for name, after in result["eval"].items():
             cells = ("" if value is None else f"{value:.4f}" for value in (result["eval_before"].get(name), after))
-            table.add_row(name.removeprefix("eval/"), *cells)
+            table.add_row(printable(name.removeprefix("eval/")), *cells)
         console.print(table)
     log.info("Trained %d steps in %.0f s. The model is in %s", result["steps"], result["train_seconds"], folder.final)

@@ -10,7 +10,7 @@ from typing import Any
 
 from runner.core.console import console, printable
 from runner.core.errors import Refusal
-from runner.core.files import read_json, write_whole
+from runner.core.files import read_json, write_own
 from runner.launch.claim import is_locked
 from runner.runs.folder import RunFolder
 from runner.runs.race_record import RaceRecord, read_race
@@ -22,6 +22,7 @@ from runner.use.compare.tables import duration, print_table
 
 FORMAT_VERSION = 1
 FILE_NAME = "sweep.json"
+OPENING = r'\{\s*"format_version": \d+,\s*"jobs"'
 
 
 def record_jobs(folder: Path, jobs: Sequence[SweepJob], at_a_time: int, later_steps: int = 0) -> None:
@@ -29,7 +30,7 @@ def record_jobs(folder: Path, jobs: Sequence[SweepJob], at_a_time: int, later_st
     listed = {os.path.relpath(job.folder.path, folder): [job.steps, job.config.train.pause_at] for job in jobs}
     record = {"format_version": FORMAT_VERSION, "jobs": listed, "at_a_time": at_a_time, "later_steps": later_steps}
     with suppress(OSError):  # the jobs say what is wrong with the disk
-        write_whole(folder / FILE_NAME, json.dumps(record, indent=1))
+        write_own(folder / FILE_NAME, json.dumps(record, indent=1), OPENING)
 
 
 def status(folder: Path, *, as_json: bool = False) -> None:

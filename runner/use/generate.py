@@ -1,7 +1,9 @@
 """`generate`: answers prompts, or those of a data file, with a saved model."""
 
+import fcntl
 import json
 import logging
+import os
 import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,8 +18,9 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from runner.config.data import DataConfig
 from runner.config.storage import convert
-from runner.core.console import console, logging_to
+from runner.core.console import CONTROL_CHARACTERS, console, logging_to
 from runner.core.errors import Refusal
+from runner.core.files import is_foreign
 from runner.data.examples import Text
 from runner.data.records import Place, RowError, Tally, counted
 from runner.data.sources import Source
@@ -26,6 +29,7 @@ from runner.use.prompting import PROMPT_KEYS, Decoding, Prompter, open_writer
 log = logging.getLogger(__name__)
 
 BATCH = 64  # prompts, whose answers are written together
+OPENING = r'\{"row": \d+, "prompt": '  # of a file of answers
 # The keys of `data` that say how a file is read. The others are about training.
 READING_KEYS = (
     *("config", "split", "revision", "columns", "as_chat", "encoding", "text_unit", "skip_bad_rows", "max_rows"),
@@ -93,7 +97,7 @@ def generate_file(
             answers = prompter.answer([ids for _, _, ids in batch], how, first=start)
             for ((_, line), prompt, _), answer in zip(batch, answers, strict=True):
                 row = {"row": line, "prompt": prompt, "answer": prompter.text(answer.ids), "cut_off": answer.cut_off}
-                lines.write(json.dumps(row, ensure_ascii=False) + "\n")
+                lines.write(_json_line(row))
             lines.flush()
             cut_off += sum(answer.cut_off for answer in answers)
         if cut_off:
@@ -150,6 +154,11 @@ def _batches(total: int, *, has_bar: bool) -> Iterator[int]:
                 log.info("Answered %d/%d, %s left", done, total, left)
 
 
+def _json_line(row: dict[str, Any]) -> str:
+    """Return the row as a line that is safe on a terminal. JSON itself escapes only the first 32 control characters."""
+    return CONTROL_CHARACTERS.sub(lambda match: f"\\u{ord(match[0]):04x}", json.dumps(row, ensure_ascii=False)) + "\n"
+
+
 @contextmanager
 def _written(output: Path | None) -> Iterator[TextIO]:
     """The file gets its name once it is whole. What was answered before a failure stays in NAME.partial."""
@@ -160,13 +169,40 @@ def _written(output: Path | None) -> Iterator[TextIO]:
     if output.exists() and not output.is_file():
         raise Refusal(f"--output {output} is not a file. Name one, or leave the flag out for standard output.")
     partial = output.with_name(f"{output.name}.partial")
+    _refuse_foreign(output)
+    _refuse_foreign(partial)
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
-        with partial.open("w", encoding="utf-8") as file:
-            yield file
-        partial.replace(output)
+        with partial.open("a", encoding="utf-8") as file:
+            _lock(file, partial, output)
+            try:
+                file.truncate(0)
+                yield file
+                file.flush()
+            except BaseException:
+                if not partial.stat().st_size:
+                    partial.unlink()
+                raise
+            _refuse_foreign(output, f" The answers are in {partial}.")
+            partial.replace(output)  # still under the lock, so that no other command can write into it
     except OSError as error:
         raise Refusal(f"Cannot write to {output}: {error}. Free some space there, or name another file.") from error
-    finally:
-        if partial.is_file() and not partial.stat().st_size:
-            partial.unlink()
+
+
+def _refuse_foreign(path: Path, note: str = "") -> None:
+    if is_foreign(path, OPENING):
+        raise Refusal(f"{path} exists, and `generate` did not write it. Move it away, or name another --output.{note}")
+
+
+def _lock(file: TextIO, partial: Path, output: Path) -> None:
+    """Refuse if another command has the file. The system lets go of the lock when the file closes, or after a kill."""
+    refusal = Refusal(f"Another command is writing to {output}. Wait for it, or name another --output.")
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise refusal from None
+    except OSError:  # some network file systems cannot lock
+        pass
+    # The last holder may have renamed the file between our opening and our locking it.
+    if not (partial.exists() and os.path.samestat(os.fstat(file.fileno()), partial.stat())):
+        raise refusal

@@ -94,12 +94,15 @@ class Prompter:
 
     @cached_property
     def is_chat(self) -> bool:
-        """Whether training put prompts in the chat template. Asks its data where that is at hand; most are chats."""
+        """Whether training put prompts in the chat template. A run that has not recorded it is asked for its data."""
         if not self.tokenizer.chat_template or self._run is None:
             return bool(self.tokenizer.chat_template and self._kept.get("chat", True))
         spec = self.data.sources[0]
         if self._run.rl_method.row_kind == "text" or spec.as_chat is not None:
             return bool(spec.as_chat)
+        run = self.trained.saved.run
+        if run and run.inputs_file.exists() and (recorded := read_json(run.inputs_file).get("chat")) is not None:
+            return bool(recorded)
         try:
             return next((isinstance(example.prompt, list) for example in self.local_examples()), True)
         except Refusal:

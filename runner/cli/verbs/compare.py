@@ -20,6 +20,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--rows", type=int, default=DEFAULT_ROWS, help="held-out rows to score at most (%(default)s)")
     add("--answers", type=int, default=DEFAULT_ANSWERS, help="prompts to show answers to (%(default)s)")
     add("--data", metavar="PATH", help="score on these rows instead of each run's held-out ones")
+    add("--url", dest="urls", action="append", metavar="URL", help="a run's data URL with its credentials; repeatable")
     add("--reward", dest="rewards", action="append", metavar="REWARD", help="as in rl_method.rewards; repeatable")
     add("--tasks", action="append", metavar="NAMES", help="lm-eval benchmarks or task files, separated by commas")
     add("--task-limit", type=int, metavar="N", help="examples of each benchmark at most (default: all)")
@@ -45,7 +46,7 @@ def run(options: Namespace) -> None:
         "task_limit",
         "allow_flagged",
     )
-    keys += ("retain", "retain_limit")
+    keys += ("retain", "retain_limit", "urls")
     try:
         with stop.listening():
             compare(folders, out, **{key: getattr(options, key) for key in keys})

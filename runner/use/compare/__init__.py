@@ -4,14 +4,22 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from runner.config.credentials import url_variables
 from runner.config.storage import without_secrets
 from runner.core.console import console, logging_to, printable
+from runner.core.environment import environment
 from runner.core.errors import Refusal
-from runner.core.files import write_whole
+from runner.core.files import is_foreign, write_own
 from runner.use.compare.options import DEFAULT_ANSWERS, DEFAULT_ROWS, RANKINGS, Options, Rules
 
 if TYPE_CHECKING:
     from runner.use.compare.ranking import Ranking
+
+# The files that a comparison writes, and how each has begun in every release.
+OUTPUTS = {
+    "summary.csv": r"rank,run,status,method,table,ranked_by,rows,",
+    "report.html": r"\s*<!doctype html>[\s\S]{0,500}<title>Espalier: (comparison|race) of ",
+}
 
 
 def compare(
@@ -29,8 +37,12 @@ def compare(
     allow_flagged: bool = False,
     retain: str | None = None,
     retain_limit: float | None = None,
+    urls: Sequence[str] | None = None,
 ) -> list["Ranking"]:
-    """Each folder is a run, holds runs, or is a saved model. Only with `trust_code` is code that runs name imported."""
+    """Each folder is a run, holds runs, or is a saved model. Only with `trust_code` is code that runs name imported.
+
+    `urls` are addresses that the runs read their data from, with the login or signature that their folders lack.
+    """
     # The command line reads this package's options, and must start quickly.
     from runner.config.data import DataConfig
     from runner.data.paths import absolute_data
@@ -55,12 +67,19 @@ def compare(
         raise Refusal("--retain-limit must be above 0.")
     if retain:
         retain_source(absolute_data(retain), DataConfig())
-    entries = find_entries(folders)
+    if foreign := [name for name, opening in OUTPUTS.items() if is_foreign(out / name, opening)]:
+        raise Refusal(
+            f"Espalier did not write the {' and the '.join(foreign)} in {out.resolve()}, and would have to overwrite "
+            "that. Move it away, or name another folder with --out."
+        )
+    credentials = url_variables([urls] if isinstance(urls, str) else urls or [])
+    with environment(credentials):
+        entries = find_entries(folders)
     try:
         out.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise Refusal(f"Cannot write to {out}: {error.strerror}. Name another folder with --out.") from error
-    with logging_to():
+    with logging_to(), environment(credentials):
         harness = Harness([tasks] if isinstance(tasks, str) else tasks, task_limit) if tasks else None
         options = Options(rows=rows, data=data, trust_code=trust_code, retain=retain)
         task, notes = collect_scores(entries, options, rewards)
@@ -82,7 +101,7 @@ def compare(
     }
     try:
         for name, text in files.items():
-            write_whole(out / name, text.encode(errors="backslashreplace").decode())  # a file name may not be Unicode
+            write_own(out / name, printable(text), OUTPUTS[name])
     except OSError as error:
         raise Refusal(f"Cannot write to {out}: {error.strerror}. Name another folder with --out.") from error
     console.print(printable(f"Report: {out / 'report.html'}  Table: {out / 'summary.csv'}"))

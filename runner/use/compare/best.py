@@ -3,14 +3,22 @@
 import os
 from pathlib import Path
 
+from runner.runs.folder import RunFolder
 from runner.use.compare.contestants import Line
 
 BEST = "best"
 
 
 def remove_link(folder: Path) -> None:
-    if (folder / BEST).is_symlink():
-        (folder / BEST).unlink()
+    """Remove the link that an earlier attempt made. Any other, such as one to a model elsewhere, is the user's."""
+    link = folder / BEST
+    if not link.is_symlink():
+        return
+    target = link.readlink()
+    is_inside = not target.is_absolute() and ".." not in target.parts
+    is_job = any(RunFolder(folder / path).config_file.is_file() for path in (target, target.parent.parent))
+    if is_inside and (is_job or not link.exists()):
+        link.unlink()
 
 
 def link_choice(folder: Path, choice: Line | None) -> str:

@@ -22,23 +22,41 @@ def sources_digest(data: DataConfig) -> str:
     return digest([[part.identity(quick=data.streaming) for part in Source(s, data, None).parts] for s in specs])
 
 
-def stored_inputs(folder: RunFolder) -> dict[str, Any]:
+def read_inputs(folder: RunFolder) -> dict[str, Any]:
     return read_json(folder.inputs_file) if folder.inputs_file.exists() else {}
+
+
+def stored_inputs(folder: RunFolder) -> dict[str, Any]:
+    """Return the part of inputs.json that a race's scores are kept under. A resume may add the other keys."""
+    return {key: value for key, value in read_inputs(folder).items() if key not in ("files", "chat", "data_notes")}
 
 
 def check_data_is_unchanged(folder: RunFolder, config: RunConfig) -> None:
     from runner.data.prepare import prepare
     from runner.data.tokenizer import load_tokenizer
 
-    stored = stored_inputs(folder)
-    if "data" not in stored or stored.get("sources") == sources_digest(config.data):
+    stored = read_inputs(folder)
+    if "data" not in stored:
         return
-    # Other bytes may give the same rows, and an earlier release stored only this.
-    if stored["data"] != prepare(config, load_tokenizer(config.model)).fingerprint:
+    is_same = stored.get("sources") == sources_digest(config.data)
+    # Other bytes may give the same rows, and an earlier release stored only the fingerprint.
+    is_same = is_same or prepare(config, load_tokenizer(config.model)).has_fingerprint(stored["data"])
+    if not is_same or _stream_was_edited(config.data, stored.get("files", {}).get("data", {})):
         raise Refusal(
             "Its data has changed since it was trained, so the rows that are held out now may be ones that it has "
             "seen. Put the earlier data back, or name rows that it has not seen with --data."
         )
+
+
+def _stream_was_edited(data: DataConfig, stored: dict[str, str]) -> bool:
+    """Only marks of the content count, as a new time or commit need not mean other rows."""
+    from runner.data.contents import COMMIT, TIME, content_marks
+    from runner.data.sources import Source
+
+    if not (before := {mark for mark in stored.values() if not mark.startswith((COMMIT, TIME))}):
+        return False
+    specs = [*data.sources, *filter(None, [data.eval_source])]
+    return not before <= set(content_marks([Source(spec, data, None) for spec in specs]).values())
 
 
 def training_keys(config: RunConfig) -> dict[str, Any]:
