@@ -79,8 +79,14 @@ def examine(config: RunConfig, *, launching: bool, files: ModelFiles | None = No
         validate(config, checked.facts)
         _read_data(checked, files, launching=launching)
     if isinstance(config.rl_method, OnlineMethod) and checked.data is not None:
-        from runner.rollout.checks import check_online
+        from runner.rollout.checks import check_online, check_rewards
 
+        try:
+            check_rewards(config, checked.data)
+        except HubUnreachable as error:
+            if launching:
+                raise
+            checked.warnings.append(f"{error} The reward model was not checked.")
         check_online(config, checked.data)
 
     from runner.check.memory.sizing import available_gib, in_gib, size_run

@@ -62,8 +62,10 @@ class Job:
 
     def load_rewards(self) -> list[CheckedReward]:
         method = self.config.rl_method
-        entries = method.rewards if isinstance(method, OnlineMethod) else []
-        return RewardRegistry(self.plugins).load(entries, self.config, self.world.device)
+        if not isinstance(method, OnlineMethod):
+            return []
+        registry = RewardRegistry(self.plugins)
+        return registry.load(method.rewards, self.config, self.world.device, legacy=method.legacy_rewards)
 
     def steps(self, done: int) -> Iterator[int]:
         """The numbers of the steps that are left, until `train.patience` runs out."""
@@ -241,6 +243,7 @@ def run_job(config: RunConfig, folder: RunFolder, world: World) -> None:
     if world.is_first:
         result = summarize(folder, config, "finished", peak_memory_mib=peak_memory_mib)
         job.plugins.training_finished(result)
-        folder.write_result(result)
+        # A stream's counts are known only now, and a sweep reads them from here.
+        folder.write_result(result | {"data_notes": job.data.notes} if config.data.streaming else result)
         if not job.saves_at(job.done):  # one that an earlier attempt saved when it could not write final/
             remove_folder(folder.checkpoint(job.done))

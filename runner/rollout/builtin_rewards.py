@@ -2,16 +2,23 @@
 
 import re
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from decimal import Decimal
+from fractions import Fraction
 from typing import Any
 
 from runner.config.plugins import RewardFactory, RewardFunction
 from runner.core.errors import Refusal
+from runner.rollout.answer_column import Alternative, Spelled, alternatives, follow, split_path
 from runner.rollout.final_answer import final_answer, last_box
 from runner.rollout.judge import ModelJudge
+from runner.rollout.thoughts import answer_of
 
 MATH_SECONDS = 5
+_PLAIN_NUMBER = re.compile(r"-?(?:0|[1-9]\d{0,99})(?:\.\d{1,99})?(?:e[-+]?\d{1,2})?")
+_WHOLE_NUMBER_AS_FLOAT = re.compile(r"-?(?:0|[1-9]\d{0,14})\.0")  # as a table's column of floats is written out
+# How worked solutions end in GSM8K and in MetaMathQA.
+_MARKED_ANSWER = re.compile(r"(?:#### ?(?=[-$\d])|The (?:final )?answer is:? )([^\n]{1,200}?)\.?\Z")
 
 
 def text_of(completion: Any) -> str:
@@ -21,70 +28,130 @@ def text_of(completion: Any) -> str:
     return format(Decimal(str(completion)), "f") if isinstance(completion, float) else str(completion)
 
 
-def _against_column(column: str, read: Callable[[str], Any], is_right: Callable[[str, Any], bool]) -> RewardFunction:
-    """`read` gives what an answer in the column asks for, or None if it asks for nothing."""
+class AnswerReward:
+    """Pays 1 for a completion whose answer is one of those in a column, and None where the column has none."""
 
-    def reward(completions: list[Any], **columns: Any) -> list[float | None]:
-        answers = [None if answer is None else text_of(answer) for answer in columns.get(column, ())]
-        wanted = {answer: read(answer) for answer in set(answers) if answer is not None}
-        return [
-            None if answer is None or wanted[answer] is None else float(is_right(text_of(completion), wanted[answer]))
-            for completion, answer in zip(completions, answers or [None] * len(completions), strict=True)
-        ]
+    def __init__(self, path: str) -> None:
+        self.path = path or "answer"
+        self.legacy = False  # see `OnlineMethod.legacy_rewards`
 
-    reward.column = column  # type: ignore[attr-defined]
-    return reward
+    def __call__(self, /, completions: list[Any], **columns: Any) -> list[float | None]:
+        column, keys = split_path(self.path, columns)
+        cells = columns[column] if column else [None] * len(completions)
+        known: dict[str, list[Any]] = {}  # the completions of a group share their cell
+        rewards: list[float | None] = []
+        for completion, cell in zip(completions, cells, strict=True):
+            if repr(cell) not in known:
+                known[repr(cell)] = self.targets(follow(cell, keys))
+            targets, text = known[repr(cell)], text_of(completion)
+            answer = text if self.legacy else answer_of(text)
+            rewards.append(float(answer is not None and self.is_right(answer, targets)) if targets else None)
+        return rewards
+
+    def targets(self, cell: Any) -> list[Any]:
+        """Return what the cell's answers ask for, in the form that `is_right` takes. Raises UnreadableAnswer."""
+        if self.legacy:
+            return [] if cell is None else self.read(text_of(cell))
+        targets = []
+        for each in alternatives(cell):
+            if type(each) is not str:
+                targets += self.read(each)
+            elif (answer := answer_of(each)) is not None:  # a worked solution may hold a thought too
+                targets += self.read(answer)
+        return targets
+
+    def read(self, answer: Alternative) -> list[Any]:
+        """Return what one answer of the column asks for, and nothing if this reward cannot check it."""
+        raise NotImplementedError
+
+    def is_right(self, answer: str, targets: list[Any]) -> bool:
+        raise NotImplementedError
 
 
-def exact_match(column: str) -> RewardFunction:
-    return _against_column(column or "answer", lambda text: text.strip() or None, lambda a, b: a.strip() == b)
+class ExactMatch(AnswerReward):
+    def read(self, answer: Alternative) -> list[Any]:
+        if not isinstance(answer, str):
+            return [Decimal(str(answer))]
+        text = answer.strip()
+        if self.legacy or not text or isinstance(answer, Spelled):
+            return [text] if text else []
+        targets: list[Any] = [text]
+        if _WHOLE_NUMBER_AS_FLOAT.fullmatch(text):
+            targets.append(Decimal(text))
+        if box := last_box(text):
+            targets.append(box.strip())
+        elif marked := _MARKED_ANSWER.search(text):
+            targets += [marked[1], re.sub(r"(?<=\d),(?=\d{3}\b)", "", marked[1])]
+        elif formula := re.fullmatch(r"\$([^$]+)\$", text):
+            targets.append(formula[1].strip())
+        return targets
+
+    def is_right(self, answer: str, targets: list[Any]) -> bool:
+        answer = answer.strip()
+        return answer in targets or (bool(_PLAIN_NUMBER.fullmatch(answer)) and Decimal(answer) in targets)
 
 
-def final_number(column: str) -> RewardFunction:
-    return _against_column(
-        column or "answer",
-        lambda answer: final_answer(answer, may_be_bare=True),
-        lambda text, wanted: final_answer(text) == wanted,
-    )
+class FinalNumber(AnswerReward):
+    def read(self, answer: Alternative) -> list[Any]:
+        if isinstance(answer, float):
+            return [answer]
+        target = None if isinstance(answer, Spelled) else final_answer(str(answer), may_be_bare=True)
+        return [] if target is None else [target]
+
+    def is_right(self, answer: str, targets: list[Any]) -> bool:
+        given = final_answer(answer)
+        # A column of floats holds 1/3 as the float that is nearest to it.
+        nearest = float(given) if isinstance(given, Fraction) else None
+        return any(target == (nearest if isinstance(target, float) else given) for target in targets)
 
 
-def math(column: str) -> RewardFunction:
-    try:
-        from math_verify import parse, verify
-    except ImportError as error:
-        raise Refusal('The math reward needs math-verify: pip install ".[math]" in the Espalier checkout.') from error
+class Math(AnswerReward):
+    def __init__(self, path: str) -> None:
+        super().__init__(path)
+        try:
+            from math_verify import parse, verify
+        except ImportError as error:
+            raise Refusal(
+                'The math reward needs math-verify: pip install ".[math]" in the Espalier checkout.'
+            ) from error
+        self._parse, self._verify = parse, verify
 
-    def limit() -> int | None:
-        """math-verify's is a signal, which only the main thread can have."""
-        return MATH_SECONDS if threading.current_thread() is threading.main_thread() else None
+    def read(self, answer: Alternative) -> list[Any]:
+        text = text_of(answer)
+        parsed = self._parsed(text, may_be_bare=True) if text.strip() and not isinstance(answer, Spelled) else None
+        return [parsed] if parsed else []
 
-    def read(text: str, *, may_be_bare: bool = False) -> list[Any]:
+    def is_right(self, answer: str, targets: list[Any]) -> bool:
+        given = self._parsed(answer, may_be_bare=len(answer.split()) == 1)
+        return any(self._verify(target, given, timeout_seconds=_math_seconds()) for target in targets)
+
+    def _parsed(self, text: str, *, may_be_bare: bool) -> list[Any]:
         # Left to itself, math-verify joins several boxes into a set, and reads LaTeX only between delimiters.
         if (answer := last_box(text)) is None and "####" in text:
             answer = None if (number := final_answer(text)) is None else str(number)
         if answer is None and may_be_bare and not re.search(r"\$.+\$|(?<![\\{a-zA-Z])[a-zA-Z]{3,} ", text):
             answer = text
-        return parse(text if answer is None else f"$\\boxed{{{answer}}}$", parsing_timeout=limit())
-
-    return _against_column(
-        column or "answer",
-        lambda answer: (answer.strip() and read(answer, may_be_bare=True)) or None,
-        lambda text, wanted: verify(wanted, read(text, may_be_bare=len(text.split()) == 1), timeout_seconds=limit()),
-    )
+        return self._parse(text if answer is None else f"$\\boxed{{{answer}}}$", parsing_timeout=_math_seconds())
 
 
-def judge(file: str) -> RewardFunction:
-    return ModelJudge(file)
+def _math_seconds() -> int | None:
+    """math-verify limits its time with a signal, which only the main thread can have."""
+    return MATH_SECONDS if threading.current_thread() is threading.main_thread() else None
 
 
-def regex(pattern: str) -> RewardFunction:
-    if not pattern:
-        raise Refusal("The regex reward needs a pattern, as in rl_method.rewards=['regex:^Answer'].")
-    try:
-        compiled = re.compile(pattern, re.DOTALL)
-    except re.error as error:
-        raise Refusal(f"The reward regex:{pattern} is not a regular expression: {error}.") from error
-    return lambda completions, **_: [float(bool(compiled.search(text_of(text)))) for text in completions]
+class Regex:
+    """Pays 1 if the pattern occurs in the completion. It checks a format, so it reads the thought too."""
+
+    def __init__(self, pattern: str) -> None:
+        if not pattern:
+            raise Refusal("The regex reward needs a pattern, as in rl_method.rewards=['regex:^Answer'].")
+        try:
+            self._pattern = re.compile(pattern, re.DOTALL)
+        except re.error as error:
+            raise Refusal(f"The reward regex:{pattern} is not a regular expression: {error}.") from error
+
+    def __call__(self, /, completions: list[Any], **_: Any) -> list[float]:
+        return [float(bool(self._pattern.search(text_of(completion)))) for completion in completions]
 
 
 def length(target: str) -> RewardFunction:
@@ -94,5 +161,10 @@ def length(target: str) -> RewardFunction:
 
 
 BUILT_IN: Mapping[str, RewardFactory] = {
-    factory.__name__: factory for factory in (exact_match, final_number, math, regex, length, judge)
+    "exact_match": ExactMatch,
+    "final_number": FinalNumber,
+    "math": Math,
+    "regex": Regex,
+    "length": length,
+    "judge": ModelJudge,
 }

@@ -4,6 +4,7 @@ import json
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from http.client import HTTPException
 from typing import Any
 from urllib.error import HTTPError
@@ -11,22 +12,32 @@ from urllib.parse import urlsplit
 from urllib.request import Request, urlopen
 
 from runner.config.storage import without_secrets
+from runner.data.turns import REASONING_KEYS
+from runner.rollout.backoff import SharedBackoff, asked_pause, with_jitter
 from runner.rollout.limits import in_thread
+from runner.rollout.thoughts import answer_of
 
 FIRST_PAUSE, LONGEST_PAUSE = 1.0, 60.0  # seconds
 REJECTED, CUT_OFF = "was rejected by the server", "was cut off at the request's max_tokens"
 _ABOUT_THE_REQUEST = (400, 413, 422)  # such as a text that is too long, or that a filter blocks
+_RATE_LIMITS = (429, 529)  # the second is Anthropic's for an overloaded server
 _PASSING = (408, 409, 429)  # and all from 500
+_EXCERPT_CHARACTERS = 1000
 
 
 class EndpointFailed(Exception):
     pass
 
 
+class _GivenUp(Exception):
+    """Ends a thread after another has failed, or the caller has stopped waiting."""
+
+
 @dataclass(frozen=True)
 class Reply:
     text: str
     fault: str | None = None
+    has_thought: bool = field(default=False, compare=False)  # the model spent tokens on reasoning
 
     @property
     def is_whole(self) -> bool:
@@ -37,6 +48,9 @@ class Reply:
         return self.fault == REJECTED
 
 
+Post = Callable[[dict[str, Any]], Reply]
+
+
 @dataclass(frozen=True)
 class ChatEndpoint:
     url: str  # as OpenAI's clients take it, with or without /chat/completions
@@ -44,56 +58,90 @@ class ChatEndpoint:
     concurrency: int
     retries: int
     timeout: float
+    rate_limit_wait: float
 
-    def ask(self, bodies: Sequence[dict[str, Any]], on_reply: Callable[[int, Reply], None]) -> list[Reply]:
-        """`on_reply` is called as each arrives, one at a time, so that a failure loses none that was paid for."""
-        waiting, replies = list(enumerate(bodies))[::-1], {}
+    def ask(
+        self, questions: Sequence[str], send: Callable[[str, Post], Reply], on_reply: Callable[[str, Reply], None]
+    ) -> list[Reply]:
+        """Return each question's reply. `send` makes the requests for one question with the function that it is given.
+
+        `on_reply` is called as each arrives, one at a time, so that a failure loses none that was paid for.
+        """
+        waiting, replies = list(enumerate(questions))[::-1], {}
         lock, given_up = threading.Lock(), threading.Event()
+        post = partial(self._with_retries, SharedBackoff(FIRST_PAUSE, LONGEST_PAUSE, self.rate_limit_wait), given_up)
 
         def work() -> None:
             try:
-                while not given_up.is_set():
+                while True:
                     with lock:
                         if not waiting:
                             return
-                        index, body = waiting.pop()
-                    if (reply := self._with_retries(body, given_up)) is not None:
-                        with lock:
-                            replies[index] = reply
-                            on_reply(index, reply)
+                        index, question = waiting.pop()
+                    reply = send(question, post)
+                    with lock:
+                        replies[index] = reply
+                        on_reply(question, reply)
+            except _GivenUp:
+                return
             except Exception:
                 given_up.set()
                 raise
 
         try:
-            for worker in [in_thread(work) for _ in range(min(self.concurrency, len(bodies)))]:
+            for worker in [in_thread(work) for _ in range(min(self.concurrency, len(questions)))]:
                 worker.result()
         finally:
             given_up.set()
-        return [replies[index] for index in range(len(bodies))]
+        return [replies[index] for index in range(len(questions))]
 
-    def _with_retries(self, body: dict[str, Any], given_up: threading.Event) -> Reply | None:
-        for attempt in range(self.retries + 1):
-            pause = FIRST_PAUSE * 2**attempt
+    def _with_retries(self, backoff: SharedBackoff, given_up: threading.Event, body: dict[str, Any]) -> Reply:
+        """A rate limit is waited out within `rate_limit_wait`. Other passing failures get `retries` more tries."""
+        address, failures = without_secrets(self.url), 0
+        while True:
+            backoff.wait(given_up)
+            if given_up.is_set():
+                raise _GivenUp
+            asked = None
             try:
-                return self._post(body)
+                reply = self._post(body)
             except HTTPError as error:
-                cause = f"status {error.code}, {self._excerpt(error.read())}"
+                cause, asked = f"status {error.code}, {self._error_text(error)}", asked_pause(error.headers)
                 if error.code in _ABOUT_THE_REQUEST:
                     return Reply(cause, REJECTED)
-                if error.code < 500 and error.code not in _PASSING:
-                    what = "the key, and api_key_env" if error.code in (401, 403) else "url and model"
-                    raise EndpointFailed(f"{without_secrets(self.url)} answered with {cause}. Check {what}.") from None
-                if (asked := error.headers.get("Retry-After", "")).isdecimal():
-                    pause = int(asked)
+                self._fail_if_lasting(error.code, cause)
+                if error.code in _RATE_LIMITS or (error.code == 503 and asked is not None):
+                    if backoff.note_rate_limit(asked):
+                        continue
+                    wish = f" It asks for a pause of {asked:.0f} s." if asked else ""
+                    raise EndpointFailed(
+                        f"{address} limits the rate of requests for longer than {self.rate_limit_wait:g} s "
+                        f"({cause[:200]}).{wish} Lower concurrency, or raise rate_limit_wait, in the judge's file."
+                    ) from None
             except (OSError, HTTPException) as error:
                 cause = str(getattr(error, "reason", error)) or type(error).__name__
-            if attempt < self.retries and given_up.wait(min(pause, LONGEST_PAUSE)):
-                return None
-        raise EndpointFailed(
-            f"{without_secrets(self.url)} gave no answer in {self.retries + 1} tries ({cause}). "
-            "Check that the server is up, or raise retries or timeout."
-        )
+            else:
+                backoff.note_reply()
+                return reply
+            if failures == self.retries:
+                raise EndpointFailed(
+                    f"{address} gave no answer in {self.retries + 1} tries ({cause[:200]}). "
+                    "Check that the server is up, or raise retries or timeout."
+                )
+            given_up.wait(min(max(with_jitter(FIRST_PAUSE * 2 ** min(failures, 30)), asked or 0), LONGEST_PAUSE))
+            failures += 1
+
+    def _fail_if_lasting(self, status: int, cause: str) -> None:
+        """Raise if no later try can succeed."""
+        if status == 429 and "insufficient_quota" in cause:
+            what = "the account's credit"
+        elif status in (401, 403):
+            what = "the key, and api_key_env"
+        elif status < 500 and status not in _PASSING:
+            what = "url and model"
+        else:
+            return
+        raise EndpointFailed(f"{without_secrets(self.url)} answered with {cause[:200]}. Check {what}.") from None
 
     def _post(self, body: dict[str, Any]) -> Reply:
         address = urlsplit(self.url)
@@ -106,11 +154,20 @@ class ChatEndpoint:
             data = response.read()
         try:
             choice = json.loads(data)["choices"][0]
-            text = choice["message"].get("content") or ""
+            message = choice["message"]
+            text = str(message.get("content") or "")
         except (ValueError, LookupError, TypeError, AttributeError):
             raise HTTPException(f"this is not a chat completion: {self._excerpt(data)}") from None
-        return Reply(str(text), CUT_OFF if choice.get("finish_reason") == "length" else None)
+        # A server puts the thought in a field of its own, leaves it in the text, or hides it.
+        has_thought = any(map(message.get, REASONING_KEYS)) or answer_of(text) != text or not text
+        return Reply(text, CUT_OFF if choice.get("finish_reason") == "length" else None, has_thought)
+
+    def _error_text(self, error: HTTPError) -> str:
+        try:
+            return self._excerpt(error.read())
+        except (OSError, HTTPException):  # the connection broke after the status
+            return ""
 
     def _excerpt(self, data: bytes) -> str:
         text = " ".join(data.decode(errors="replace").split())
-        return (text.replace(self.key, "(hidden)") if self.key else text)[:200]
+        return (text.replace(self.key, "(hidden)") if self.key else text)[:_EXCERPT_CHARACTERS]

@@ -30,6 +30,8 @@ _SPELLINGS = [
 # What makes a number in prose a part of something else.
 _OPENS = re.compile(r"(?:[\^_√/{]|\\sqrt|\\times|\\cdot) ?\Z")
 _CONTINUES = re.compile(r" ?(?:[\^√π/]|\\(?:pi|sqrt|frac|times|cdot)(?![a-z]))(?![a-z]{2})|\}")
+# What may follow a number. A lone letter that is no common unit is a variable, as in "2 n".
+_UNIT = re.compile(r"\s*%?(?:(?! [a-fijknp-ru-z](?: [a-z])*\.?\Z)\s+[a-zA-Z][a-zA-Z /.]*)?\.?")
 
 Answer = Fraction | str
 
@@ -93,9 +95,9 @@ def _expression(text: str) -> Answer | None:
     if "," not in text.rpartition("=")[0]:  # "x = 3", and not "x = 3, y = 4"
         text = text.rpartition("=")[2].strip()
     number = NUMBER.match(text.removeprefix("+"))
-    if number and re.fullmatch(r"\s*%?(?:\s+[a-zA-Z][a-zA-Z /.]*)?\.?", number.string[number.end() :]):
+    if number and _UNIT.fullmatch(number.string, number.end()):
         return _value(number)
-    return _spelled(text) if re.search(r"[\d\\]", text) else None
+    return _spelled(text) if re.search(r"[\d\\+^]", text) else None
 
 
 def _spelled(text: str) -> str:

@@ -12,13 +12,15 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-import yaml
-
 from runner.config.schema import RunConfig
 from runner.config.storage import convert
+from runner.core.bounded_yaml import read_yaml
 from runner.core.errors import Refusal
 from runner.core.hashing import digest
+from runner.rollout.answer_column import follow, split_path
 from runner.rollout.endpoint import ChatEndpoint, EndpointFailed, Reply
+from runner.rollout.judge_request import JudgeRequest
+from runner.rollout.thoughts import answer_of, is_cut_off_in_thought, without_thoughts
 
 log = logging.getLogger(__name__)
 
@@ -39,13 +41,12 @@ class JudgeFile:
     timeout: float = 120.0
     cache: bool = True
     request: dict[str, Any] = field(default_factory=dict)  # more fields of the request; null removes one
+    rate_limit_wait: float = 300.0  # seconds without a reply, after which a rate limit stops the run
+    show_thoughts: bool = False  # for a rubric that grades the reasoning
 
 
 def read_judge_file(file: Path) -> JudgeFile:
-    try:
-        values = yaml.safe_load(file.read_bytes())
-    except (OSError, yaml.YAMLError) as error:
-        raise Refusal(f"Cannot read the judge's file {file}: {error}") from error
+    values = read_yaml(file)
     if not isinstance(values, dict):
         raise Refusal(f"{file} must be YAML with the keys url, model and rubric.")
     try:
@@ -62,6 +63,7 @@ def read_judge_file(file: Path) -> JudgeFile:
         "a concurrency of at least 1": judge.concurrency >= 1,
         "retries of at least 0": judge.retries >= 0,
         "a timeout above 0": judge.timeout > 0,
+        "a rate_limit_wait of at least 0": judge.rate_limit_wait >= 0,
         "a request without messages or stream": not judge.request.keys() & {"messages", "stream"},
         f"the environment variable {judge.api_key_env}": not judge.api_key_env or os.environ.get(judge.api_key_env),
     }
@@ -72,22 +74,22 @@ def read_judge_file(file: Path) -> JudgeFile:
 
 def read_verdict(reply: str, low: float, high: float) -> float | None:
     """From 0 to 1: the last "Score: N" after any reasoning, or a reply that is only a number."""
-    text = re.sub(r"[*`\"'\[\]]", "", reply.rpartition("</think>")[2]).strip()
+    text = re.sub(r"[*`\"'\[\]]", "", answer_of(reply) or "").strip()
     labels = list(re.finditer(r"\bscore\s*(?::|=|is\b:?)\s*", text, re.IGNORECASE))
     found = re.match(_SCORE, text[labels[-1].end() :]) if labels else re.fullmatch(rf"{_SCORE}\.?", text)
-    if not found or "<think>" in text or float(found[2] or high) != high or not low <= float(found[1]) <= high:
+    if not found or float(found[2] or high) != high or not low <= float(found[1]) <= high:
         return None
     return (float(found[1]) - low) / (high - low)
 
 
 def read_winner(reply: str) -> float | None:
     """Return 1 for the last "Winner: A" after any reasoning, 0 for B and 0.5 for a tie."""
-    text = re.sub(r"[*`\"'\[\]]", "", reply.rpartition("</think>")[2]).strip()
+    text = re.sub(r"[*`\"'\[\]]", "", answer_of(reply) or "").strip()
     named = r"(?:response\s+)?(?-i:(A|B))\b(?!\s*(?:or|and|/)\s*B\b)|tie\b"
     labels = list(re.finditer(r"\bwinner\s*(?::|=|is\b:?)\s*", text, re.IGNORECASE))
     pattern = re.compile(named if labels else rf"(?:{named})\.?$", re.IGNORECASE)
     found = pattern.match(text, labels[-1].end() if labels else 0)
-    if not found or "<think>" in text:
+    if not found:
         return None
     return {"A": 1.0, "B": 0.0, None: 0.5}[found[1]]
 
@@ -101,18 +103,27 @@ class ModelJudge:
         self.cache_path = RunConfig().cache_path  # a run sets its own
         self.judged = self.unreadable = 0
         key = os.environ.get(settings.api_key_env or DEFAULT_KEY, "").strip()
-        self._endpoint = ChatEndpoint(settings.url, key, settings.concurrency, settings.retries, settings.timeout)
-        request = {"model": settings.model, "temperature": 0, "max_tokens": 512} | settings.request
-        self._request = {name: value for name, value in request.items() if value is not None}
+        self._endpoint = ChatEndpoint(
+            settings.url, key, settings.concurrency, settings.retries, settings.timeout, settings.rate_limit_wait
+        )
+        self._request = JudgeRequest(settings.model, settings.request)
+        self.legacy = False  # see `OnlineMethod.legacy_rewards`
         self._replies: Replies | None = None
 
     def __call__(
-        self, prompts: Sequence[Any], completions: Sequence[Any], log_metric: Any = None, **columns: Any
+        self, /, prompts: Sequence[Any], completions: Sequence[Any], log_metric: Any = None, **columns: Any
     ) -> list[float | None]:
-        questions = [
-            self._question(prompt, completion, {name: columns[name][index] for name in self.columns if name in columns})
+        """Grade each completion from 0 to 1. One that ends inside its thought gets 0, and the judge is not asked."""
+        shown = [column for path in self.columns if (column := split_path(path, columns)[0])]
+        questions = {
+            index: self._question(prompt, completion, {column: columns[column][index] for column in shown})
             for index, (prompt, completion) in enumerate(zip(prompts, completions, strict=True))
-        ]
+            if self._has_answer(completion)
+        }
+        grades = dict(zip(questions, self._grades(list(questions.values()), log_metric), strict=True))
+        return [grades.get(index, 0.0) for index in range(len(completions))]
+
+    def _grades(self, questions: list[str], log_metric: Any) -> list[float | None]:
         replies = self._ask(questions)
         scores = [read_verdict(reply.text, *self.settings.scale) if reply.is_whole else None for reply in replies]
         unread = [reply for reply, score in zip(replies, scores, strict=True) if score is None]
@@ -131,28 +142,50 @@ class ModelJudge:
 
         Each contest is judged in both orders, so that a taste for one position cancels out. `rows` hold the prompts.
         """
-        questions = []
+        questions: list[str] = []
         for row, (one, other) in zip(rows, contests, strict=True):
-            questions += [self._comparison(row, one, other), self._comparison(row, other, one)]
-        verdicts = [read_winner(reply.text) if reply.is_whole else None for reply in self._ask(questions)]
-        self.judged += len(verdicts)
-        return [
-            None if first is None or second is None else (first + 1 - second) / 2
-            for first, second in zip(verdicts[::2], verdicts[1::2], strict=True)
-        ]
+            if self._has_answer(one) and self._has_answer(other):
+                questions += [self._comparison(row, one, other), self._comparison(row, other, one)]
+        verdicts = iter([read_winner(reply.text) if reply.is_whole else None for reply in self._ask(questions)])
+        self.judged += len(questions)
+        outcomes: list[float | None] = []
+        for one, other in contests:
+            if self._has_answer(one) and self._has_answer(other):
+                first, second = next(verdicts), next(verdicts)
+            else:  # any answer beats a thought that was cut off
+                first, second = float(self._has_answer(one)), float(self._has_answer(other))
+            outcomes.append(None if first is None or second is None else (first + 1 - second) / 2)
+        return outcomes
 
-    def _question(self, prompt: Any, completion: Any, columns: dict[str, Any]) -> str:
+    @property
+    def _reads_thoughts(self) -> bool:
+        return self.legacy or self.settings.show_thoughts
+
+    def _has_answer(self, completion: Any) -> bool:
+        return self._reads_thoughts or not is_cut_off_in_thought(completion)
+
+    def _shown(self, completion: Any) -> Any:
+        return completion if self._reads_thoughts else without_thoughts(completion)
+
+    def _shown_columns(self, row: Mapping[str, Any]) -> dict[str, Any]:
+        paths = {path: split_path(path, row) for path in self.columns}
+        return {path: follow(row[column], keys) for path, (column, keys) in paths.items() if column}
+
+    def _question(self, prompt: Any, completion: Any, row: Mapping[str, Any]) -> str:
         low, high = self.settings.scale
+        columns = self._shown_columns(row)
         ending = f'End with the line "Score: N", where N is a number from {low:g} to {high:g}.'
-        return self._written("Grade the response to the prompt", prompt, columns, {"response": completion}, ending)
+        return self._written(
+            "Grade the response to the prompt", prompt, columns, {"response": self._shown(completion)}, ending
+        )
 
     def _comparison(self, row: Mapping[str, Any], first: str, second: str) -> str:
-        columns = {name: row[name] for name in self.columns if name in row}
+        columns = self._shown_columns(row)
         ending = (
             "Neither length nor order makes a response better. "
             'End with the line "Winner: A", "Winner: B" or "Winner: tie".'
         )
-        responses = {"response-A": first, "response-B": second}
+        responses = {"response-A": self._shown(first), "response-B": self._shown(second)}
         return self._written("Decide which response to the prompt is better", row["prompt"], columns, responses, ending)
 
     def _written(self, task: str, prompt: Any, columns: dict[str, Any], responses: dict[str, Any], ending: str) -> str:
@@ -169,14 +202,18 @@ class ModelJudge:
 
     def _ask(self, questions: list[str]) -> list[Reply]:
         if self._replies is None or not self.settings.cache:
-            folder = self.cache_path / "judge-v1" / digest([self.settings.url, self._request, self.settings.rubric])
+            folder = (
+                self.cache_path
+                / "judge-v1"
+                / digest([self.settings.url, self._request.first_fields, self.settings.rubric])
+            )
             self._replies = Replies(folder if self.settings.cache else None)
         known = self._replies
         new = [question for question in dict.fromkeys(questions) if known.get(question) is None]
-        bodies = [self._request | {"messages": [{"role": "user", "content": question}]} for question in new]
-        fresh = dict(zip(new, self._endpoint.ask(bodies, lambda at, reply: known.add(new[at], reply)), strict=True))
+        replies = self._endpoint.ask(new, self._request.send, known.add)
+        fresh = dict(zip(new, replies, strict=True))
         if fresh and not known.replies and not self.judged:
-            raise EndpointFailed(f"The judge's server rejected every request: {fresh[new[0]].text}")
+            raise EndpointFailed(f"The judge's server rejected every request: {fresh[new[0]].text[:300]}")
         return [known.get(question) or fresh[question] for question in questions]
 
 

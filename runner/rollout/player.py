@@ -37,6 +37,7 @@ class Chat:
     prompt_ids: list[int]
     arguments: dict[str, Any]  # of the chat template
     turns: list[Turn] = field(default_factory=list)
+    last_turn: str = ""  # the assistant's, as it was written
     calls: int = 0
     failures: int = 0
 
@@ -60,7 +61,7 @@ class Player:
         rewards: Sequence[CheckedReward],
     ) -> None:
         self.method, self.max_length = method, data.max_length
-        self.rewarder = Rewarder(rewards, tokenizer, stop_ids)
+        self.rewarder = Rewarder(rewards, tokenizer, stop_ids, method.legacy_rewards)
         self.reward_names = [reward.__name__ for reward in rewards]
         self.sampling = Sampling(stop_ids, method.max_completion_length, method.temperature, method.top_p)
         if method.has_tools:
@@ -194,12 +195,13 @@ class Player:
     def _on_stop(self, chat: Chat, episode: Episode) -> Future[list[int] | None] | None:
         start, is_malformed = _turn_start(episode), False
         with self._tokenizing:
+            chat.last_turn = self._turn_text(chat, episode)
             try:
                 turn = self.parser.parse(
                     chat.prompt_ids + episode.ids[:start], episode.ids[start:], self.toolbox.schemas
                 )
             except MalformedCall:
-                turn, is_malformed = self._plain_turn(episode), True
+                turn, is_malformed = {"role": "assistant", "content": chat.last_turn}, True
         chat.turns.append(turn)
         if (calls(turn) or is_malformed) and sum(map(is_assistant, chat.turns)) != self.method.max_turns:
             return in_thread(partial(self._answer, chat, [call["function"] for call in calls(turn)]))
@@ -218,9 +220,11 @@ class Player:
         chat.turns += results
         return self._result_ids(results, chat)
 
-    def _plain_turn(self, episode: Episode) -> Turn:
-        text = text_of_ids(self.rewarder.tokenizer, episode.ids[_turn_start(episode) :], self.sampling.stop_ids)
-        return {"role": "assistant", "content": text}
+    def _turn_text(self, chat: Chat, episode: Episode) -> str:
+        """Return the episode's latest turn, with any tag that the template opened for it."""
+        start = _turn_start(episode)
+        opening = self.rewarder.opening(chat.prompt + chat.turns, chat.prompt_ids + episode.ids[:start])
+        return opening + text_of_ids(self.rewarder.tokenizer, episode.ids[start:], self.sampling.stop_ids)
 
     def _sample_of(self, episode: Episode) -> Sample:
         sample = self.rewarder.sample(episode.ids)
@@ -229,12 +233,14 @@ class Player:
 
     def _sample_of_chat(self, chat: Chat, episode: Episode) -> Sample:
         if episode.cut_off:
-            chat.turns.append(self._plain_turn(episode))
+            chat.last_turn = self._turn_text(chat, episode)
+            chat.turns.append({"role": "assistant", "content": chat.last_turn})
         while not is_assistant(chat.turns[-1]):  # results that had no room, which the model never saw
             chat.turns.pop()
         sample = self._sample_of(episode)
         sample.mask, sample.prompt, sample.prompt_ids = episode.mask, chat.prompt, chat.prompt_ids
         sample.turns, sample.tool_calls, sample.tool_failures = chat.turns, chat.calls, chat.failures
+        sample.last_turn = chat.last_turn
         return sample
 
 

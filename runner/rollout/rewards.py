@@ -5,16 +5,22 @@ import inspect
 import math
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from runner.config.adapter import AdapterConfig
+from runner.config.model import ModelConfig
 from runner.config.plugins import Plugins, RewardFunction
 from runner.config.schema import RunConfig
 from runner.core.errors import Refusal, RunFailed, did_you_mean
 from runner.core.imports import absolute_code, load_object
-from runner.models.start import base_of
-from runner.rollout.builtin_rewards import BUILT_IN, judge
+from runner.data.examples import Text
+from runner.methods.reward import Reward
+from runner.models.files import HubUnreachable, read_model_config
+from runner.rollout.builtin_rewards import BUILT_IN, AnswerReward
+from runner.rollout.column_checks import ColumnCheck, Row
 from runner.rollout.judge import ModelJudge
 from runner.rollout.limits import call_within
 from runner.runs.opening import SavedModel, open_model
@@ -22,7 +28,11 @@ from runner.runs.opening import SavedModel, open_model
 if TYPE_CHECKING:
     import torch
 
-STANDARD_ARGUMENTS = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
+    from runner.rollout.classifier import Classifier
+    from runner.rollout.reward_model import PackedRewardModel
+
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_MOST_PROMPT_SHAPES = 32  # sequences of roles that are tried on a reward model's chat template
 
 
 def accepted_by(function: Callable[..., Any], arguments: dict[str, Any]) -> dict[str, Any]:
@@ -66,8 +76,40 @@ def checked_values(name: str, result: Any, count: int) -> list[float | None]:
     return values
 
 
+@dataclass(frozen=True)
+class ModelEntry:
+    """An entry that names a reward model, as in `FOLDER`, `owner/name` or either with `:LABEL`."""
+
+    path: str
+    label: str | None
+    is_folder: bool
+
+    def open(self) -> SavedModel:
+        """Return the model's files, or refuse one that gives no scores."""
+        saved = open_model(self.path, "rl_method.rewards") if self.is_folder else None
+        if saved and (saved.run or saved.adapter):
+            if not saved.scalar_head:
+                raise Refusal(f"The reward {self.path} is not a reward model. Train one with rl_method=reward.")
+            return saved
+        path = str(saved.path) if saved else self.path
+        try:
+            stored = read_model_config(path, None)
+        except HubUnreachable as error:
+            raise HubUnreachable(
+                f"The reward {path} is not a folder, and could not be fetched from the hub "
+                f"({type(error.__cause__).__name__}). Check its spelling, your login and your connection."
+            ) from error
+        if "ForSequenceClassification" not in f"{stored.get('architectures')} {stored.get('auto_map')}":
+            raise Refusal(
+                f"The reward {self.path} is not a reward model. Name a sequence classifier, or train one with "
+                "rl_method=reward."
+            )
+        settings = RunConfig(model=ModelConfig(path), adapter=AdapterConfig("none"), rl_method=Reward())
+        return SavedModel(Path(path), None, None, settings)
+
+
 class RewardRegistry:
-    """What an entry can name: a built-in reward, one of these plugins', a function, or a reward model's folder."""
+    """What an entry can name: a built-in reward, one of these plugins', a function, or a reward model."""
 
     def __init__(self, plugins: Plugins | None = None) -> None:
         self.plugins = plugins or Plugins()
@@ -76,39 +118,57 @@ class RewardRegistry:
     def _is_named(self, entry: str) -> bool:
         return entry.partition(":")[0] in self.factories
 
-    def _is_folder(self, entry: str) -> bool:
-        return not self._is_named(entry) and os.path.isdir(os.path.expanduser(entry))  # noqa: PTH111, PTH112 - any length
+    def model_entry(self, entry: str) -> ModelEntry | None:
+        """Return the reward model that an entry names, if it names one. Nothing is opened or fetched."""
+        if self._is_named(entry):
+            return None
+        # Unlike pathlib, os.path takes a text of any length.
+        if os.path.isdir(os.path.expanduser(entry)):  # noqa: PTH111, PTH112
+            return ModelEntry(entry, None, is_folder=True)
+        path, _, label = entry.rpartition(":") if ":" in entry else (entry, "", "")
+        # Without a config.json, the folder is the package in package:function.
+        if os.path.isfile(os.path.expanduser(f"{path}/config.json")):  # noqa: PTH111, PTH113
+            return ModelEntry(path, label or None, is_folder=True)
+        if _HUB_ID.fullmatch(path) and ".py" not in path.lower():
+            return ModelEntry(path, label or None, is_folder=os.path.isdir(path))  # noqa: PTH112
+        return None
 
     def judge_file(self, entry: str) -> str:
         """Return the file of an entry that names the judge, and else an empty string."""
         name, _, file = entry.partition(":")
-        return file if self.factories.get(name) is judge else ""
+        return file if self.factories.get(name) is ModelJudge else ""
 
     def is_code(self, entry: str) -> bool:
         """A judge's file counts too, as it can send any variable of the environment to any server."""
-        return bool(self.judge_file(entry)) or not (self._is_named(entry) or self._is_folder(entry))
+        return bool(self.judge_file(entry)) or not (self._is_named(entry) or self.model_entry(entry))
 
     def absolute(self, entry: str) -> str:
         """The entry as it reads the same from any working folder."""
         if file := self.judge_file(entry):
             return f"judge:{Path(file).expanduser().resolve()}"
-        return str(Path(entry).expanduser().resolve()) if self._is_folder(entry) else absolute_code(entry)
+        if (model := self.model_entry(entry)) and model.is_folder:
+            return str(Path(model.path).expanduser().resolve()) + entry.removeprefix(model.path)
+        return absolute_code(entry)
 
-    def model(self, entry: str) -> SavedModel | None:
-        if not self._is_folder(entry):
-            return None
-        saved = open_model(entry, "rl_method.rewards")
-        if not saved.scalar_head:
-            raise Refusal(f"The reward {entry} is not a reward model. Train one with rl_method=reward.")
-        return saved
+    def scorers(self, entries: Sequence[str], trust_remote_code: bool) -> list["PackedRewardModel | Classifier"]:
+        """Return the reward models among the entries, without their weights."""
+        scorers = []
+        for model in filter(None, map(self.model_entry, entries)):
+            from runner.rollout.reward_model import open_scorer
 
-    def _function(self, entry: str) -> RewardFunction:
+            scorers.append(open_scorer(model.open(), model.label, self.plugins, trust_remote_code))
+        return scorers
+
+    def _function(self, entry: str, *, legacy: bool) -> RewardFunction:
         name, _, argument = entry.partition(":")
         if name in self.factories:
-            return self.factories[name](argument)
+            function = self.factories[name](argument)
+            if isinstance(function, AnswerReward | ModelJudge):
+                function.legacy = legacy
+            return function
         if ("." not in entry and ":" not in entry) or ("/" in entry and ".py" not in entry):
             raise Refusal(
-                f"The reward {entry} is not built in, not a function and not a folder."
+                f"The reward {entry} is not built in, not a function, not a folder and not a hub id."
                 f"{did_you_mean(name, self.factories)} The built-in ones are {', '.join(self.factories)}; "
                 "give a function as package.module.name or file.py:name."
             )
@@ -117,54 +177,55 @@ class RewardRegistry:
             raise Refusal(f"The reward {entry} is not a function.")
         return function
 
-    def check(self, entries: Sequence[str], columns: Mapping[str, Any]) -> None:
-        """Refuses, before any model loads, a reward that cannot be found or that needs a column the data lacks."""
-        for entry in entries:
-            if saved := self.model(entry):
-                base_of(saved)
-            else:
-                _check_columns(entry, self._function(entry), columns)
+    def check(
+        self, entries: Sequence[str], rows: Iterable[Row], key: str, *, trust_remote_code: bool, legacy: bool = False
+    ) -> list["PackedRewardModel | Classifier"]:
+        """Refuse, before any weights load, a reward that cannot be found or cannot read these rows.
+
+        `key` is the setting or flag that gave the entries. Return the reward models among them.
+        """
+        functions = {entry: self._function(entry, legacy=legacy) for entry in entries if not self.model_entry(entry)}
+        prompts: dict[tuple[str, ...], Text] = {}  # one for each sequence of roles
+
+        def noting_prompts() -> Iterator[Row]:
+            for row in rows:
+                if len(prompts) < _MOST_PROMPT_SHAPES:
+                    prompt = row["prompt"]
+                    prompts.setdefault(() if isinstance(prompt, str) else tuple(t["role"] for t in prompt), prompt)
+                yield row
+
+        ColumnCheck(entries, key)(functions, noting_prompts())
+        scorers = self.scorers(entries, trust_remote_code)
+        for scorer in scorers:
+            from runner.rollout.reward_model import check_prompts
+
+            check_prompts(scorer, prompts.values())
+        return scorers
 
     def names(self, entries: Sequence[str]) -> list[str]:
         """Short and distinct, for the metrics."""
         names: list[str] = []
         for entry in entries:
             if (name := entry.partition(":")[0]) not in self.factories:
-                name = "reward_model" if self._is_folder(entry) else re.split("[.:]", entry)[-1]
+                name = "reward_model" if self.model_entry(entry) else re.split("[.:]", entry)[-1]
             names.append(name if name not in names else f"{name}_{len(names) + 1}")
         return names
 
-    def load(self, entries: Sequence[str], config: RunConfig, device: "torch.device") -> list[CheckedReward]:
+    def load(
+        self, entries: Sequence[str], config: RunConfig, device: "torch.device", *, legacy: bool = False
+    ) -> list[CheckedReward]:
+        """`legacy` is a resumed run's `rl_method.legacy_rewards`. A comparison reads all runs' answers alike."""
         from runner.rollout.reward_model import RewardModel
 
         def function(entry: str) -> RewardFunction:
-            if saved := self.model(entry):
-                return RewardModel(saved, config, device, self.plugins)
-            if isinstance(function := self._function(entry), ModelJudge):
+            if model := self.model_entry(entry):
+                reward = RewardModel(model.open(), config, device, self.plugins, model.label)
+                reward.legacy = legacy
+                return reward
+            if isinstance(function := self._function(entry, legacy=legacy), ModelJudge):
                 function.cache_path = config.cache_path
             return function
 
         timeout = getattr(config.rl_method, "reward_timeout", None)
         named = zip(entries, self.names(entries), strict=True)
         return [CheckedReward(name, function(entry), timeout) for entry, name in named]
-
-
-def _check_columns(entry: str, function: RewardFunction, columns: Mapping[str, Any]) -> None:
-    needed = [
-        name
-        for name, parameter in inspect.signature(function).parameters.items()
-        if parameter.default is parameter.empty
-        and parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
-    ]
-    for name in function.columns if isinstance(function, ModelJudge) else ():
-        if name not in columns or name == "prompt":
-            others = ", ".join(sorted(columns.keys() - {"prompt"})) or "no other"
-            raise Refusal(f"The reward {entry} lists the column {name}, and beside the prompt the data has {others}.")
-    column = getattr(function, "column", None)
-    for name in [*needed, *filter(None, [column])]:
-        if name not in STANDARD_ARGUMENTS and (name not in columns or name == "prompt"):
-            fix = f"Name the column as in {entry.partition(':')[0]}:COLUMN." if column else "Rename the argument."
-            raise Refusal(
-                f"The reward {entry} needs a column {name}, and the data has {', '.join(columns)}. {fix}"
-                f"{did_you_mean(name, [*columns.keys() - {'prompt'}, *STANDARD_ARGUMENTS[:3]])}"
-            )

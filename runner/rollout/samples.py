@@ -15,9 +15,12 @@ from torch import Tensor
 from transformers import TrainerState
 
 from runner.core.group import Group
+from runner.data.examples import Text
 from runner.data.turns import Turn, is_assistant
 from runner.methods.online import OnlineMethod, centred
+from runner.rollout.builtin_rewards import Regex
 from runner.rollout.rewards import CheckedReward
+from runner.rollout.thoughts import OpenedTags
 
 log = logging.getLogger(__name__)
 
@@ -30,11 +33,13 @@ class Sample:
     cut_off: bool
     extras: dict[str, Any] = field(default_factory=dict)  # what the rewards passed to `log_extra`
     logps: list[float] | None = None  # the generator's
+    opening: str = ""  # the start of its text that the prompt holds, such as a chat template's <think>
     # The rest is for an episode with tools.
     mask: list[bool] | None = None  # True: sampled
     prompt: list[Turn] | None = None  # with its environment's observation
     prompt_ids: list[int] | None = None
     turns: list[Turn] | None = None
+    last_turn: str = ""  # as it was written, with the thought that `turns` keeps apart
     tool_calls: int = 0
     tool_failures: int = 0
 
@@ -53,6 +58,14 @@ class Rewarder:
     rewards: Sequence[CheckedReward]
     tokenizer: Any
     stop_ids: Collection[int]
+    legacy: bool = False  # see `OnlineMethod.legacy_rewards`
+
+    def __post_init__(self) -> None:
+        self._opened_tags = OpenedTags(self.tokenizer)
+
+    def opening(self, prompt: Text, context_ids: Sequence[int]) -> str:
+        """Return the start of a turn that was given to the model, where `context_ids` are all before the turn."""
+        return "" if self.legacy else self._opened_tags(prompt, context_ids)
 
     def __call__(
         self, groups: Sequence[Group], completions: Sequence[Sequence[list[int]]], state: TrainerState
@@ -69,21 +82,21 @@ class Rewarder:
     ) -> dict[str, list[float]]:
         """Gives each sample its rewards, which are also passed `more`. Returns what they passed to `log_metric`."""
         flat = [(group.extras, sample) for group, own in zip(groups, samples, strict=True) for sample in own]
+        for group, own in zip(groups, samples, strict=True):
+            for sample in own:
+                sample.opening = self.opening(
+                    sample.prompt or group.extras["prompt"], sample.prompt_ids or group.prompt_ids
+                )
         logged: dict[str, list[float]] = defaultdict(list)
 
         def log_extra(column: str, values: Sequence[Any]) -> None:
             for (_, sample), value in zip(flat, values, strict=True):
                 sample.extras[column] = value
 
-        columns = {name for row, _ in flat for name in row} - {"prompt", "completion", "completion_ids"}
+        columns = {name for row, _ in flat for name in row} - {"prompt"}
         arguments = {name: [row.get(name) for row, _ in flat] for name in columns} | {
             "prompts": [sample.prompt or row["prompt"] for row, sample in flat],
-            "completions": [
-                sample.text
-                if isinstance(row["prompt"], str)
-                else sample.turns or [{"role": "assistant", "content": sample.text}]
-                for row, sample in flat
-            ],
+            "completions": [_as_completion(sample, row["prompt"]) for row, sample in flat],
             "completion_ids": [list(sample.ids) for _, sample in flat],
             "trainer_state": state,
             "log_extra": log_extra,
@@ -91,9 +104,18 @@ class Rewarder:
             **more,
         }
         for reward in self.rewards if flat else []:
-            for (_, sample), value in zip(flat, reward(**arguments), strict=True):
+            given = arguments
+            if isinstance(reward.function, Regex) and flat[0][1].turns and not self.legacy:
+                given = arguments | {"completions": [sample.last_turn for _, sample in flat]}
+            for (_, sample), value in zip(flat, reward(**given), strict=True):
                 sample.rewards.append(value)
         return dict(logged)
+
+
+def _as_completion(sample: Sample, prompt: Text) -> Text:
+    """Return the sample as TRL gives it to a reward: text after a text, and turns after a chat."""
+    text = sample.opening + sample.text
+    return text if isinstance(prompt, str) else sample.turns or [{"role": "assistant", "content": text}]
 
 
 def reward_table(samples: Sequence[Sequence[Sample]]) -> Tensor:
@@ -144,7 +166,11 @@ class SignalWatch:
 
 def append_samples(path: Path, step: int, prompt: Any, names: Sequence[str], samples: Sequence[Sample]) -> None:
     completions = [
-        {**sample.extras, "text": sample.text, "rewards": dict(zip(names, sample.rewards, strict=True))}
+        {
+            **sample.extras,
+            "text": sample.opening + sample.text,
+            "rewards": dict(zip(names, sample.rewards, strict=True)),
+        }
         | ({"messages": [*sample.prompt, *sample.turns]} if sample.prompt and sample.turns else {})
         for sample in samples
     ]

@@ -9,6 +9,8 @@ import subprocess
 import threading
 import time
 from contextlib import suppress
+from email.message import Message
+from email.utils import formatdate
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.request import urlopen
 
@@ -18,7 +20,7 @@ import yaml
 import runner
 from runner.check.preflight import preflight
 from runner.core.errors import Refusal
-from runner.rollout import endpoint
+from runner.rollout import backoff, endpoint
 from runner.rollout.endpoint import EndpointFailed
 from runner.rollout.judge import ModelJudge, read_verdict, read_winner
 from runner.rollout.rewards import RewardRegistry
@@ -39,10 +41,12 @@ class Handler(BaseHTTPRequestHandler):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.server.requests.append((self.path, self.headers["Authorization"], body))
         sections = re.findall(r"<response-([\w-]+)>\n(.*)\n</response-\1>", body["messages"][0]["content"], re.DOTALL)
-        status, reply = self.server.answer(*(text for _, text in sections))
+        status, reply, *headers = self.server.answer(*(text for _, text in sections))
         data = json.dumps(reply).encode()
         self.send_response(status)
         self.send_header("Content-Length", str(len(data)))
+        for header in headers:
+            self.send_header(*header)
         self.end_headers()
         self.wfile.write(data)
 
@@ -151,6 +155,97 @@ def test_passing_failures_are_retried_and_lasting_ones_stop_the_run(server, tmp_
         with pytest.raises(EndpointFailed, match=message) as error:
             scores(judge_of(tmp_path, server.server_port, retries=2, model=str(status)), "a")
         assert len(server.requests) == tries and "sk-test" not in str(error.value)
+
+
+def test_a_rate_limit_is_waited_out_beyond_the_retries(server, tmp_path):
+    replies = [(429, {}, ("Retry-After", "0"))] * 6 + [(503, {}, ("Retry-After", "0.001")), completion("Score: 5")]
+    server.answer = lambda _: replies.pop(0)
+    assert scores(judge_of(tmp_path, server.server_port, retries=1), "a") == [0.5]
+
+
+@pytest.mark.parametrize(
+    ("reply", "wait", "message"),
+    [
+        ((429, {}), 0.05, "raise rate_limit_wait"),
+        ((429, {}, ("Retry-After", "86400")), 300, "pause of 86400 s"),
+        ((429, {"error": {"code": "insufficient_quota"}}), 300, "credit"),
+    ],
+)
+def test_a_rate_limit_that_will_not_end_in_time_stops_the_run(server, tmp_path, reply, wait, message):
+    server.answer = lambda _: reply
+    with pytest.raises(EndpointFailed, match=message):
+        scores(judge_of(tmp_path, server.server_port, rate_limit_wait=wait), "a", "b", "c")
+
+
+class Clock:
+    """Stands in for the time, and for the event that a thread waits on."""
+
+    now = 0.0
+
+    def monotonic(self):
+        return self.now
+
+    def wait(self, seconds):
+        self.now += seconds
+
+
+def test_the_pause_is_shared_doubles_with_jitter_and_is_bounded(monkeypatch):
+    monkeypatch.setattr(backoff, "time", clock := Clock())
+    shared, pauses = backoff.SharedBackoff(1, 8, patience=100), []
+    # Eight threads are refused at once, and then one that was not refused asks whether it may go on.
+    while all(shared.note_rate_limit(None) for _ in range(8)):
+        before = clock.now
+        shared.wait(clock)
+        pauses.append(clock.now - before)
+    assert all(least < pause <= 1.5 * least for least, pause in zip([1, 2, 4, 8, 8], pauses, strict=False))
+    assert len(set(pauses)) == len(pauses) and 100 <= clock.now <= 104
+    shared.note_reply()
+    before = clock.now
+    assert shared.note_rate_limit(70)
+    shared.wait(clock)
+    assert 70 <= clock.now - before <= 70.5
+
+
+def test_retry_after_may_be_a_date():
+    headers = Message()
+    headers["Retry-After"] = formatdate(time.time() + 3600, usegmt=True)
+    assert backoff.asked_pause(headers) == pytest.approx(3600, abs=60) and backoff.asked_pause(Message()) is None
+
+
+def test_a_reasoning_model_is_sent_only_what_it_takes(server, tmp_path):
+    def answer(_):
+        body = server.requests[-1][2]
+        for name in body.keys() & {"max_tokens", "temperature"}:
+            return 400, {"error": {"message": f"Unsupported parameter: '{name}'.", "param": name}}
+        return completion("Score: 5") if body["max_completion_tokens"] > 2000 else completion("", "length")
+
+    server.answer = answer
+    assert scores(judge_of(tmp_path, server.server_port, concurrency=1), "a", "b", "c") == [0.5] * 3
+    assert len(server.requests) == 2 + 3
+    with pytest.raises(EndpointFailed, match="'temperature'"):
+        scores(judge_of(tmp_path, server.server_port, request={"temperature": 0.5}), "a")
+
+
+def test_a_local_server_stays_deterministic_and_gets_room_for_a_thought(server, tmp_path):
+    def answer(text):
+        body = server.requests[-1][2]
+        if text == "long":
+            return 400, {"error": "'max_tokens' is too large for this model's context."}
+        if text == "blocked":
+            return 422, {"error": "filtered", "input": list(body)}
+        return completion("<think>Hm.</think>7") if body["max_tokens"] > 512 else completion("<think>Hm", "length")
+
+    server.answer = answer
+    assert scores(judge_of(tmp_path, server.server_port, concurrency=1), "long", "blocked", "a") == [None, None, 0.7]
+    assert [(body["temperature"], body["max_tokens"]) for *_, body in server.requests[-2:]] == [(0, 512), (0, 8192)]
+
+
+def test_it_grades_the_answer_and_not_the_thought(server, tmp_path):
+    texts = ("<think>one two three</think> four", "<think>one two")
+    judge = judge_of(tmp_path, server.server_port)
+    assert scores(judge, *texts) == [0.1, 0] and len(server.requests) == 1
+    assert judge.prefer([{"prompt": "Say it."}] * 2, [texts, (texts[1], texts[1])]) == [1, 0.5]
+    assert scores(judge_of(tmp_path, server.server_port, show_thoughts=True), *texts) == [0.4, 0.2]
 
 
 def test_unreadable_verdicts_are_none_and_counted(server, tmp_path, caplog):

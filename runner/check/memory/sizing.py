@@ -12,8 +12,11 @@ from runner.config.schema import RunConfig
 from runner.core.machine import GIB, Machine
 from runner.methods.distill import Distill
 from runner.methods.online import OnlineMethod
+from runner.models.files import HubUnreachable
 from runner.models.shape import Shape, UnknownShape, preset_shape
 from runner.models.start import Start, base_of
+from runner.rollout.classifier import Classifier
+from runner.rollout.reward_model import PackedRewardModel
 from runner.rollout.rewards import RewardRegistry
 from runner.scoring.teacher import open_teacher
 
@@ -75,7 +78,12 @@ def _beside(config: RunConfig, files: ModelFiles, available: float, warnings: li
     vllm = config.engine.vllm
     total = vllm.gpu_memory_utilization * available if vllm.mode == "colocate" and not vllm.sleep_mode else 0.0
     method = config.rl_method
-    models = [(saved, True) for saved in filter(None, map(RewardRegistry().model, method.rewards))]
+    models = []
+    for scorer in _reward_models(config, method):
+        if isinstance(scorer, Classifier):
+            total += scorer.parameters * compute_width(config)
+        else:
+            models.append((scorer.saved, True))
     if isinstance(method, Distill) and method.teacher:
         models.append((open_teacher(config).saved, False))
     for saved, scalar_head in models:
@@ -83,6 +91,13 @@ def _beside(config: RunConfig, files: ModelFiles, available: float, warnings: li
             adapter = saved.config.adapter if saved.config else AdapterConfig()
             total += shape.weight_bytes(adapter, compute_width(config), scalar_head)
     return total
+
+
+def _reward_models(config: RunConfig, method: OnlineMethod) -> list[PackedRewardModel | Classifier]:
+    try:
+        return RewardRegistry().scorers(method.rewards, config.model.trust_remote_code)
+    except HubUnreachable:  # the check of the rewards reports it
+        return []
 
 
 def in_gib(memory: Memory) -> tuple[float, float, float]:

@@ -7,7 +7,7 @@ from runner.rollout.judge import ModelJudge
 from runner.rollout.rewards import RewardRegistry
 from runner.use.compare.entries import Entry
 from runner.use.compare.options import Task
-from runner.use.compare.scores import ModelScores, Question
+from runner.use.compare.scores import Answer, ModelScores, Question
 
 DRAW = 0.5
 
@@ -24,11 +24,11 @@ def add_verdicts(entries: Sequence[Entry], task: Task | None) -> list[str]:
         if scores and scores.start and any(question.columns for question in scores.questions.values()):
             models += [scores.trained, scores.start]
             questions = scores.questions | questions
-            baseline = {prompt: answer.text for prompt, answer in scores.start.answers.items()} | baseline
+            baseline = {prompt: _whole(answer) for prompt, answer in scores.start.answers.items()} | baseline
     if not (task and models):
         return []
     # An answer that several models give is judged once, and the start's own is a draw.
-    written = dict.fromkeys((prompt, answer.text) for model in models for prompt, answer in model.answers.items())
+    written = dict.fromkeys((prompt, _whole(answer)) for model in models for prompt, answer in model.answers.items())
     contests = [(prompt, text) for prompt, text in written if text != baseline[prompt]]
     totals, notes = dict.fromkeys(written, 0.0), []
     for entry, weight in zip(task.rewards, task.weights, strict=True):
@@ -43,8 +43,13 @@ def add_verdicts(entries: Sequence[Entry], task: Task | None) -> list[str]:
         if unread := sum(win is None for win in wins.values()):
             notes.append(f"{unread} of the judge's {len(wins)} comparisons could not be read, and are left out.")
     for model in models:
-        _add_to_rewards(model, {prompt: totals.get((prompt, each.text)) for prompt, each in model.answers.items()})
+        _add_to_rewards(model, {prompt: totals.get((prompt, _whole(each))) for prompt, each in model.answers.items()})
     return notes
+
+
+def _whole(answer: Answer) -> str:
+    """With the tag that its prompt opened, by which the judge tells an unfinished thought from an answer."""
+    return answer.opening + answer.text
 
 
 def _add_to_rewards(model: ModelScores, judged: dict[str, float | None]) -> None:

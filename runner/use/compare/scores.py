@@ -18,6 +18,8 @@ from runner.use.compare.provenance import stored_inputs
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 2
+# Raise this when built-in rewards pay an answer differently, so that stored task rewards are computed again.
+REWARDS_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,7 @@ class Answer:
     text: str
     tokens: int
     has_ended: bool  # False: it was cut off at the limit
+    opening: str = ""  # the start of it that the prompt holds, such as a chat template's <think>
 
 
 @dataclass(frozen=True)
@@ -121,12 +124,16 @@ def _key(folder: RunFolder, options: Options, pause: int | None) -> str:
     retain = options.retain or config.retain.path
     named = [options.data or "", retain or "", *(options.task.rewards if options.task else [])]
     # A judge's file is left out, because its verdicts are not part of the scores.
-    files = [name.rpartition(":")[0] if ".py:" in name else name for name in named]
-    marks = [file_marks(Path(name)) for name in files if name.startswith("/")]
+    paths = [name for name in named if name.startswith("/")]
+    # A function's name, or a classifier's label, follows its path after a colon.
+    files = [path.rpartition(":")[0] if ":" in path and not Path(path).exists() else path for path in paths]
+    marks = [file_marks(Path(name)) for name in files]
     asked = asdict(options) | {"retain": retain}
     if pause is not None:  # they outlive the checkpoint, and config.yaml changes with each round
         return json.dumps([asked, marks, stored_inputs(folder)])
     marks += [file_marks(folder.final), [xxhash.xxh3_64_hexdigest(folder.config_file.read_bytes())]]
+    if options.task:
+        asked["rewards_version"] = REWARDS_VERSION
     return json.dumps([asked | {"trust_code": options.trust_code and bool(config.plugins)}, marks])
 
 

@@ -42,7 +42,17 @@ from runner.use.compare.held_rows import (
 )
 from runner.use.compare.options import Options, Task
 from runner.use.compare.provenance import stored_inputs
-from runner.use.compare.scores import Answer, Forgetting, ModelScores, Question, RunScores, ScoredRow, Side, is_choosing
+from runner.use.compare.scores import (
+    REWARDS_VERSION,
+    Answer,
+    Forgetting,
+    ModelScores,
+    Question,
+    RunScores,
+    ScoredRow,
+    Side,
+    is_choosing,
+)
 
 T = TypeVar("T")
 
@@ -113,7 +123,9 @@ class LoadedModel:
         outputs.tokens += self.generator.tokens_computed - before
         for row, (sample,) in zip(exam.asked, samples, strict=True):
             _finite(np.array(sample.logps or []))
-            outputs.answers[row.prompt] = asdict(Answer(sample.text, len(sample.ids), not sample.cut_off))
+            outputs.answers[row.prompt] = asdict(
+                Answer(sample.text, len(sample.ids), not sample.cut_off, sample.opening)
+            )
             # An environment's own reward comes last, with weight 1.
             terms = zip_longest([weight for _, weight in own], sample.rewards, fillvalue=1.0)
             values = [weight * reward for weight, reward in terms if reward is not None]
@@ -192,8 +204,9 @@ class Evaluator:
             return None, []
         if _with_tools(run) and not self.options.trust_code:
             return None, ["No task reward: a run's tools are code. Add --trust-code to run them."]
+        columns = [row.group.extras | ({"environments": None} if _with_tools(run) else {}) for row in prompted]
         try:
-            self.rewards.check(task.rewards, prompted[0].group.extras)
+            self.rewards.check(task.rewards, columns, "--reward", trust_remote_code=run.config.model.trust_remote_code)
         except Refusal as error:
             return None, [f"No task reward: {error}"]
         return task, []
@@ -243,7 +256,11 @@ class Evaluator:
         return key, self._known[key]
 
     def _start(self, run: TrainedModel, exam: Exam) -> tuple[str, ModelOutputs]:
-        config = replace(run.config, retain=RetainConfig(self.options.retain or run.config.retain.path))
+        own = run.config.retain
+        retain = (
+            RetainConfig(self.options.retain) if self.options.retain else RetainConfig(own.path, encoding=own.encoding)
+        )
+        config = replace(run.config, retain=retain)
         stop_ids = stop_token_ids(run.tokenizer)
         recorder = StartRecorder(config, run.tokenizer, stop_ids, rows_of_the_task(run), "measuring")
 
@@ -255,6 +272,7 @@ class Evaluator:
             return vars(replace(outputs, retained=asdict(retained)))
 
         identity = [_start_identity(run), exam, _with_tools(run), recorder.identity]
+        identity += [REWARDS_VERSION] if exam.task else []
         key, stored = self._once("start", identity, lambda: _using(run, run.load_start, examine))
         return key, ModelOutputs(**stored)
 
@@ -267,7 +285,9 @@ class Evaluator:
 
 def _with_tools(run: TrainedModel) -> OnlineMethod | None:
     method = run.config.rl_method
-    return method if isinstance(method, OnlineMethod) and method.has_tools else None
+    if not (isinstance(method, OnlineMethod) and method.has_tools):
+        return None
+    return replace(method, legacy_rewards=False)  # all runs' answers are read alike
 
 
 def start_name(run: TrainedModel) -> str:
