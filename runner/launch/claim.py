@@ -11,6 +11,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from runner.check.preflight import Checked
+from runner.config.plugins import Plugins
 from runner.config.schema import RunConfig
 from runner.core.console import without_credentials
 from runner.core.errors import Refusal
@@ -166,6 +167,7 @@ def begin_attempt(folder: RunFolder, checked: Checked) -> None:
                 "steps": count_steps(checked.config, checked.data),
                 "files": input_files(checked),
                 "data_notes": [without_credentials(note) for note in checked.data.notes],
+                "plugins_change_model": Plugins(checked.config.plugins).change_models,
                 "chat": checked.data.starts_with_chat(),
             }
         write_whole(folder.inputs_file, json.dumps(record) + "\n")

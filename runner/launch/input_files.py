@@ -40,7 +40,7 @@ def input_files(checked: Checked) -> InputFiles:
         files["rl_method.teacher"] = _model_marks(method.teacher)
     files["model.chat_template"] = _file_marks(config.model.chat_template or "")
     if config.retain.weight and config.retain.path:
-        files["retain.path"] = content_marks([retain_source(config.retain.path, config.data)])
+        files["retain.path"] = content_marks([retain_source(config.retain.path, config.data, config.retain.encoding)])
     return {key: marks for key, marks in files.items() if marks}
 
 

@@ -23,7 +23,8 @@ from runner.data.sources import Source
 from runner.data.tokenizer import stop_token_ids
 from runner.data.turns import turns_of
 from runner.rollout.generator import Callbacks, Episode, Generator, Request, Sampling
-from runner.runs.opening import UNTRUSTED_PLUGINS, open_finished
+from runner.runs.opening import UNTRUSTED_PLUGINS, open_finished, open_model
+from runner.runs.plugin_trust import check_without_plugins
 
 if TYPE_CHECKING:
     from runner.models.trained import TrainedModel
@@ -61,11 +62,12 @@ def open_writer(path: Path, *, trust_code: bool) -> "Prompter":
 
 
 def open_trained(path: Path, config: RunConfig, *, trust_code: bool) -> "TrainedModel":
+    if config.plugins and not trust_code:
+        check_without_plugins(open_model(path))
+        log.warning("%s", UNTRUSTED_PLUGINS)
     quiet_libraries()
     from runner.models.trained import TrainedModel
 
-    if config.plugins and not trust_code:
-        log.warning("%s", UNTRUSTED_PLUGINS)
     return TrainedModel.open(path, trust_code=trust_code)
 
 

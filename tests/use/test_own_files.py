@@ -113,3 +113,14 @@ def test_a_run_on_plain_text_is_prompted_so_when_its_data_is_gone(tiny, tmp_path
     data.unlink()
     prompter = open_writer(run.path, trust_code=False)
     assert prompter.tokenizer.chat_template and not prompter.is_chat
+
+
+def test_an_adapter_is_not_used_without_the_plugin_that_changed_its_base(tiny, tmp_path, capsys):
+    source = "import runner\nclass Doubling(runner.Plugin):\n    def model_loaded(self, model):\n"
+    (tmp_path / "doubling.py").write_text(source + "        model.model.norm.weight.data *= 2\n")
+    run = tiny.train(f"plugins=['{tmp_path}/doubling.py:Doubling']", "train.max_steps=1").path
+    status, _, error = command(capsys, "generate", run, "waa", "--max-new-tokens=1")
+    assert status == 2 and "--trust-code" in error
+    assert command(capsys, "generate", run, "waa", "--max-new-tokens=1", "--trust-code")[0] == 0
+    command(capsys, "compare", run, "--data", tiny.pairs)
+    assert "--trust-code" in summary(run)[run.name]["problem"]

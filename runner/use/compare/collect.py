@@ -17,6 +17,7 @@ from runner.methods.online import OnlineMethod
 from runner.rollout.rewards import RewardRegistry
 from runner.runs.folder import RunFolder
 from runner.runs.opening import UNTRUSTED_PLUGINS, open_finished
+from runner.runs.plugin_trust import check_without_plugins
 from runner.use.compare.entries import Entry
 from runner.use.compare.judging import add_verdicts
 from runner.use.compare.options import Options, Task
@@ -42,7 +43,9 @@ def collect_scores(
         if entry.config and entry.config.plugins and not trust_code:
             notes.append(f"{entry.name}: {UNTRUSTED_PLUGINS}")
         try:
-            open_finished(entry.path, trust_code=trust_code)
+            saved, _ = open_finished(entry.path, trust_code=trust_code)
+            if not trust_code:
+                check_without_plugins(saved)
             if not (options.data or entry.config):
                 raise Refusal("It is not a run, so it has no held-out rows. Name rows to score it on with --data.")
             if not (options.data or (entry.config and entry.config.data.evaluates)):

@@ -35,6 +35,7 @@ def _reading(run: TrainedModel, path: str | None) -> RunConfig:
     config = run.config
     if path:
         origin: dict[str, Any] = dict.fromkeys(("config", "split", "revision", "eval_split"))
+        origin |= {"encoding": None, "eval_encoding": None, "legacy_decoding": False}
         config = replace(config, data=replace(config.data, path=path, eval_path=path, mix=[], **origin))
     if config.cache_dir and not Path(config.cache_dir).is_dir():  # the run's was on another machine
         config = replace(config, cache_dir=None)

@@ -28,7 +28,8 @@ def read_inputs(folder: RunFolder) -> dict[str, Any]:
 
 def stored_inputs(folder: RunFolder) -> dict[str, Any]:
     """Return the part of inputs.json that a race's scores are kept under. A resume may add the other keys."""
-    return {key: value for key, value in read_inputs(folder).items() if key not in ("files", "chat", "data_notes")}
+    kept = ("format_version", "data", "model", "sources", "steps")
+    return {key: value for key, value in read_inputs(folder).items() if key in kept}
 
 
 def check_data_is_unchanged(folder: RunFolder, config: RunConfig) -> None:
@@ -70,7 +71,7 @@ def training_keys(config: RunConfig) -> dict[str, Any]:
         elif not (key.startswith(incidental) or dataclasses.is_dataclass(value) or has_sections):
             keys[key] = redacted(json.loads(json.dumps(value, default=str)), key)
     if not config.retain.weight:  # the prompts then only measure
-        del keys["retain.path"]
+        del keys["retain.path"], keys["retain.encoding"]
     if keys["data.overlong"] == "auto":  # it keeps the same rows, so a stream that it stopped can go on with `drop`
         keys["data.overlong"] = "drop"
     return keys

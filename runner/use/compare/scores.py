@@ -8,18 +8,23 @@ from typing import Any
 
 import xxhash
 
-from runner.core.files import write_whole
+from runner.config.credentials import redacted
+from runner.config.data import DataConfig
+from runner.core.errors import Refusal
+from runner.core.files import write_own
+from runner.core.urls import is_url
 from runner.runs.folder import RunFolder
 from runner.runs.model_card import CARD_NAME
 from runner.use.compare.grader import Grader
 from runner.use.compare.options import Options
-from runner.use.compare.provenance import stored_inputs
+from runner.use.compare.provenance import sources_digest, stored_inputs
 
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 2
 # Raise this when built-in rewards pay an answer differently, so that stored task rewards are computed again.
 REWARDS_VERSION = 2
+OPENING = r'\{\s*"format_version": \d+,\s*"key"'
 
 
 @dataclass(frozen=True)
@@ -128,7 +133,9 @@ def _key(folder: RunFolder, options: Options, pause: int | None) -> str:
     # A function's name, or a classifier's label, follows its path after a colon.
     files = [path.rpartition(":")[0] if ":" in path and not Path(path).exists() else path for path in paths]
     marks = [file_marks(Path(name)) for name in files]
-    asked = asdict(options) | {"retain": retain}
+    if options.data and is_url(options.data):  # its query, which may tell two files apart, is not stored
+        marks.append([sources_digest(DataConfig(path=options.data))])
+    asked = redacted(asdict(options) | {"retain": retain})
     if pause is not None:  # they outlive the checkpoint, and config.yaml changes with each round
         return json.dumps([asked, marks, stored_inputs(folder)])
     marks += [file_marks(folder.final), [xxhash.xxh3_64_hexdigest(folder.config_file.read_bytes())]]
@@ -166,10 +173,11 @@ def read_scores(folder: RunFolder, options: Options, pause: int | None = None) -
     """None for a file that is absent, damaged, of another format or made with other options."""
     try:
         stored = json.loads(_file(folder, options, pause).read_text(encoding="utf-8"))
-        if (stored.pop("format_version"), stored.pop("key")) != (FORMAT_VERSION, _key(folder, options, pause)):
+        key = json.dumps(redacted(json.loads(stored.pop("key"))))  # an earlier release stored a URL whole
+        if (stored.pop("format_version"), key) != (FORMAT_VERSION, _key(folder, options, pause)):
             return None
         return _run_from(stored)
-    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, Refusal):
         return None
 
 
@@ -189,7 +197,7 @@ def read_first_format(folder: RunFolder) -> RunScores | None:
 def write_scores(folder: RunFolder, options: Options, scores: RunScores, pause: int | None = None) -> None:
     stored = {"format_version": FORMAT_VERSION, "key": _key(folder, options, pause), **asdict(scores)}
     try:
-        write_whole(_file(folder, options, pause), json.dumps(stored, default=str))
+        write_own(_file(folder, options, pause), json.dumps(stored, default=str), OPENING)
     except OSError as error:
         log.info("The scores of %s cannot be kept for next time: %s.", folder.path, error.strerror)
 
@@ -200,7 +208,7 @@ def scoring_tokens(folder: RunFolder) -> dict[str, int]:
     for file in sorted(folder.path.glob("scores*.json")):
         try:
             stored = json.loads(file.read_text(encoding="utf-8"))["tokens"]
-        except (OSError, ValueError, KeyError):  # damaged, or of the first format
+        except (OSError, ValueError, KeyError, TypeError):  # damaged, of the first format, or not ours
             continue
         tokens |= {str(file) if name == "trained" else name: count for name, count in stored.items()}
     return tokens
