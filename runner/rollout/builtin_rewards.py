@@ -28,6 +28,14 @@ def text_of(completion: Any) -> str:
     return format(Decimal(str(completion)), "f") if isinstance(completion, float) else str(completion)
 
 
+def _answer_in(text: str) -> str | None:
+    """Return the text after the thought, or only what its last <answer> tag holds, as in DeepSeek-R1's format."""
+    answer = answer_of(text)
+    if answer is None or "<answer>" not in answer:
+        return answer
+    return answer.rpartition("<answer>")[2].partition("</answer>")[0]
+
+
 class AnswerReward:
     """Pays 1 for a completion whose answer is one of those in a column, and None where the column has none."""
 
@@ -44,7 +52,7 @@ class AnswerReward:
             if repr(cell) not in known:
                 known[repr(cell)] = self.targets(follow(cell, keys))
             targets, text = known[repr(cell)], text_of(completion)
-            answer = text if self.legacy else answer_of(text)
+            answer = text if self.legacy else _answer_in(text)
             rewards.append(float(answer is not None and self.is_right(answer, targets)) if targets else None)
         return rewards
 
@@ -56,7 +64,7 @@ class AnswerReward:
         for each in alternatives(cell):
             if type(each) is not str:
                 targets += self.read(each)
-            elif (answer := answer_of(each)) is not None:  # a worked solution may hold a thought too
+            elif (answer := _answer_in(each)) is not None:  # a worked solution may hold a thought too
                 targets += self.read(answer)
         return targets
 

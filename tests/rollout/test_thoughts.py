@@ -37,8 +37,9 @@ def test_an_answer_inside_a_thought_is_not_paid(name, opening, closing):
         rf"{opening}\boxed{{9}}? No.{closing}7",
         rf"{opening}\boxed{{9}}",
         rf"{opening}Hm.{closing}9{opening}or 9",
+        rf"{opening}Hm.{closing}<answer> 9 </answer> in 2 steps",
     ]
-    assert BUILT_IN[name]("")(completions, answer=["9"] * 5) == [1, 1, 0, 0, 0]
+    assert BUILT_IN[name]("")(completions, answer=["9"] * 6) == [1, 1, 0, 0, 0, 1]
 
 
 @pytest.mark.parametrize("template", ["qwen3", "glm4moe", "gptoss", "mistral_medium_3_5"])
