@@ -19,7 +19,9 @@ SPLIT_KEYS = ("data.split", "data.eval_split")  # which may hold a slice, as in 
 
 
 def is_config_file(word: str) -> bool:
-    return word.endswith((".yaml", ".yml")) and ("=" not in word or os.path.isfile(word))  # noqa: PTH113 - any length
+    if not word.lower().endswith((".yaml", ".yml")):
+        return False
+    return "=" not in word or os.path.isfile(word)  # noqa: PTH113 - Path.is_file fails on a name that is too long
 
 
 def with_config_file(overrides: Sequence[str]) -> list[str]:

@@ -20,9 +20,13 @@ from omegaconf.errors import OmegaConfBaseException
 import runner
 from runner.config.hardware import named_hardware
 from runner.config.hydra_errors import FILE_FORM, explain, unknown_among_methods
+from runner.config.interpolation_limits import check_interpolations
+from runner.config.override_limits import check_override_size
 from runner.config.plugins import Plugins
+from runner.config.preset_files import check_preset_files
 from runner.config.schema import RunConfig
 from runner.config.storage import Methods, convert, from_dict, walk
+from runner.core.bounded_yaml import MAX_BYTES
 from runner.core.errors import Refusal, did_you_mean
 from runner.core.gpus import GPUS
 from runner.core.overrides import override as suggested
@@ -60,8 +64,9 @@ def parse(overrides: Sequence[str]) -> list[Override]:
     return [_parse(text) for text in overrides]
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=32768)
 def _parse(text: str) -> Override:
+    check_override_size(text)
     try:
         return OverridesParser.create().parse_overrides([text])[0]
     except HydraException as error:
@@ -130,9 +135,10 @@ def _register_plugin_methods(parsed: Sequence[Override]) -> Methods:
 
 
 def _resolved(composed: DictConfig, keys: list[str]) -> Any:
+    check_interpolations(OmegaConf.to_container(composed))
     try:
         return OmegaConf.to_container(OmegaConf.masked_copy(composed, keys), resolve=True, throw_on_missing=True)
-    except OmegaConfBaseException as error:
+    except (OmegaConfBaseException, RecursionError) as error:
         raise Refusal(explain(error, METHODS)) from error
 
 
@@ -163,7 +169,7 @@ def _presets(selections: Sequence[str], methods: Methods = METHODS) -> DictConfi
     files = [
         file for folder in folders for pattern in ("*.yaml", "*/*.yaml", "*/*/*.yaml") for file in folder.glob(pattern)
     ]
-    state = tuple((file, file.read_bytes()) for file in files if file.is_file())
+    state = tuple((file, file.read_bytes()) for file in files if file.is_file() and file.stat().st_size <= MAX_BYTES)
     known: tuple[tuple[str, Any], ...] = tuple(methods.items())
     return _presets_once(tuple(selections), known, state)
 
@@ -187,7 +193,7 @@ def _with_values(presets: DictConfig, parsed: Sequence[Override]) -> DictConfig 
     try:
         for override in values:
             OmegaConf.update(composed, override.key_or_group, override.value(), force_add=override.is_force_add())
-    except (OmegaConfBaseException, ValueError, IndexError):
+    except (OmegaConfBaseException, ValueError, IndexError, RecursionError):
         return None
     return None if "${hydra" in str(composed) else composed
 
@@ -195,6 +201,7 @@ def _with_values(presets: DictConfig, parsed: Sequence[Override]) -> DictConfig 
 def _compose(overrides: Sequence[str], methods: Methods = METHODS) -> DictConfig:
     # `+experiment=x` is many people's habit, and here the group is already in the defaults.
     overrides = [re.sub(rf"^\+(?=({'|'.join(GROUPS)})=)", "", text) for text in overrides]
+    check_preset_files(parse(overrides), CONF)
     try:
         with _hydra():
             return hydra.compose("config", overrides, return_hydra_config=True)

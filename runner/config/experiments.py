@@ -1,6 +1,7 @@
 """Experiment files outside a config folder: reading one, and writing one for a run's settings."""
 
 import dataclasses
+import io
 import re
 from collections.abc import Collection
 from pathlib import Path
@@ -13,8 +14,11 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from runner.config.hydra_errors import FILE_FORM, explain
+from runner.config.interpolation_limits import check_interpolation_depth
 from runner.config.schema import RunConfig
 from runner.config.storage import changed_settings, load_config
+from runner.core.bounded_yaml import read_checked_yaml, read_yaml
+from runner.core.console import CONTROL_CHARACTERS
 from runner.core.errors import Refusal, command
 from runner.core.overrides import uninterpolated
 
@@ -23,11 +27,8 @@ NAMED_GROUPS = ("rl_method", "adapter", "engine")
 HOW_TO_USE_HARDWARE = ("dtype", "strategy", "cpu_offload", "context_parallel")
 
 
-def read_yaml(path: Path) -> dict[str, Any]:
-    try:
-        content = yaml.safe_load(path.read_bytes())
-    except (OSError, ValueError, yaml.YAMLError) as error:
-        raise Refusal(f"Cannot read {path}: {' '.join(str(error).split())}") from error
+def read_config_file(path: Path) -> dict[str, Any]:
+    content = read_yaml(path)
     if not isinstance(content, dict):
         raise Refusal(f"{path} is not a config: it holds no mapping of keys.")
     return content
@@ -48,6 +49,8 @@ def experiment_of(config: RunConfig) -> dict[str, Any]:
 def experiment_text(experiment: dict[str, Any], comments: Collection[str] = ()) -> str:
     lines = [f"# {part}".rstrip() for comment in comments for part in comment.splitlines() or [""]]
     body = yaml.dump(experiment, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=120)
+    # PyYAML escapes most control characters. Those that it leaves, such as U+202E, stand in double quotes too.
+    body = CONTROL_CHARACTERS.sub(lambda match: f"\\u{ord(match[0]):04x}", body)
     # Hydra reads the comments at the top as directives, so the others stand below.
     return "\n".join(["# @package _global_", body, *lines]).rstrip() + "\n"
 
@@ -57,9 +60,10 @@ def register_file(path: Path, replaced: Collection[str] = ()) -> str:
 
     `replaced` are the groups that the command chooses presets for, which the file's keys would otherwise override.
     """
-    content = read_yaml(path)
+    content = read_config_file(path)
     if "base_model" in content:
         raise Refusal(f"{path} is an Axolotl config. Translate it first: {command('convert', path)} > experiment.yaml")
+    check_interpolation_depth(str(content), str(path))
     node = OmegaConf.create(experiment_of(load_config(path))) if "format_version" in content else _load(path)
     for group in {"model", "data", "hardware"} & set(replaced) & set(map(str, node)):
         for field in dataclasses.fields(getattr(RunConfig(), group)) if OmegaConf.is_dict(node[group]) else ():
@@ -78,8 +82,8 @@ def register(node: DictConfig, label: str) -> str:
 
 def _load(path: Path) -> DictConfig:
     try:
-        node = OmegaConf.load(path)
-    except (OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
+        node = OmegaConf.load(io.BytesIO(read_checked_yaml(path)))  # as bytes, it may be UTF-16 too
+    except (OmegaConfBaseException, yaml.YAMLError, ValueError, RecursionError) as error:
         raise Refusal(f"{path}: {explain(error, {}) or error}") from error
     sections = (field.name for field in dataclasses.fields(RunConfig))
     if not isinstance(node, DictConfig) or not {*sections, "defaults", "hydra"} & set(node):
@@ -99,7 +103,8 @@ class _Dumper(yaml.SafeDumper):
     """Keeps text with line breaks on one line, and quotes text such as 1e5, which OmegaConf reads as a number."""
 
     def represent_str(self, data: str) -> yaml.ScalarNode:
-        needs_quotes = "\n" in data or re.fullmatch(r"[-+]?[\d_.]+[eE][-+]?\d+", data)
+        is_number = re.fullmatch(r"[-+]?[\d_.]+[eE][-+]?\d+", data)
+        needs_quotes = is_number or "\n" in data or CONTROL_CHARACTERS.search(data)
         return self.represent_scalar("tag:yaml.org,2002:str", data, style='"' if needs_quotes else None)
 
 

@@ -26,6 +26,8 @@ def explain(error: BaseException, methods: Methods) -> str | None:
     causes = list(_causes(error))
     if broken := next((cause for cause in causes if isinstance(cause, yaml.YAMLError)), None):
         return f"A config file is not valid YAML: {' '.join(str(broken).split())}"
+    if any(isinstance(cause, RecursionError) for cause in causes):
+        return "A preset's `defaults` name the preset itself, or a ${...} is nested too deeply. Correct it."
     cause = next((cause for cause in causes if isinstance(cause, errors.OmegaConfBaseException)), None)
     if cause is None:
         return str(error).splitlines()[0] if isinstance(error, HydraException) else None

@@ -14,7 +14,7 @@ TIME_PART = r"(\d+(?:\.\d+)?)([dhms])"
 @dataclass
 class RaceConfig:
     budget: str | None = None  # a time, such as 2h or 1h30m
-    rates: int = option(5, at_least=1)  # how many learning rates each method starts with, unless train.lr is set
+    rates: int = option(5, at_least=1, below=41)  # how many learning rates a method starts with, unless train.lr is set
     extensions: int = option(3, at_least=0)  # how many more it may get, while its best lies at an edge
     by: str | None = option(None, choices=RANKINGS)  # these four as in `compare`
     rewards: list[str] = option(list)

@@ -4,6 +4,7 @@ import importlib
 import importlib.util
 import sys
 from functools import cache, reduce
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -13,7 +14,9 @@ from runner.core.errors import Refusal, did_you_mean
 
 @cache
 def _module_in(file: Path, modified: int) -> ModuleType:
-    specification = importlib.util.spec_from_file_location(f"_user_{abs(hash(file))}_{file.stem}", file)
+    name = f"_user_{abs(hash(file))}_{file.stem}"
+    # Left to itself, importlib finds no loader for a suffix in capitals.
+    specification = importlib.util.spec_from_file_location(name, file, loader=SourceFileLoader(name, str(file)))
     assert specification is not None and specification.loader is not None
     module = sys.modules[specification.name] = importlib.util.module_from_spec(specification)
     specification.loader.exec_module(module)
@@ -23,9 +26,9 @@ def _module_in(file: Path, modified: int) -> ModuleType:
 def load_object(path: str, what: str) -> Any:
     """`path` is `package.module.name`, `package.module:name` or `folder/file.py:name`; `what` names it in errors."""
     source, _, name = path.rpartition(":" if ":" in path else ".")
-    if not source or path.endswith(".py"):
+    if not source or path.lower().endswith(".py"):
         raise Refusal(f"{what} {path} must be written as package.module.name or as file.py:name.")
-    file = Path(source).expanduser().resolve() if source.endswith(".py") else None
+    file = Path(source).expanduser().resolve() if source.lower().endswith(".py") else None
     if file and not file.is_file():
         raise Refusal(f"Cannot load {what} {path}: there is no file {file}.")
     try:
@@ -45,5 +48,5 @@ def load_object(path: str, what: str) -> Any:
 def absolute_code(path: str) -> str:
     """`file.py:name` as it reads the same from any working folder. Any other text stays as it is."""
     file, _, name = path.rpartition(":")
-    is_file = file.endswith(".py") and Path(file).expanduser().exists()
+    is_file = file.lower().endswith(".py") and Path(file).expanduser().exists()
     return f"{Path(file).expanduser().resolve()}:{name}" if is_file else path

@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from runner.core.errors import Refusal, did_you_mean
+from runner.data.decoding import read_whole
+from runner.data.records import ReadError
 
 TEMPLATES = Path(__file__).with_name("templates")
 
@@ -51,7 +53,7 @@ def find_template(choice: str, load_tokenizer: Callable[[str], Any]) -> Template
     with suppress(OSError):  # too long for a file's name
         if file.is_file():
             return Template(_read(file, name), name)
-        if file.is_dir() or (re.fullmatch(r"[\w.-]+/[\w.-]+", choice) and file.suffix != ".jinja"):
+        if file.is_dir() or (re.fullmatch(r"[\w.-]+/[\w.-]+", choice) and file.suffix.lower() != ".jinja"):
             owner = load_tokenizer(choice)
             if not owner.chat_template:
                 raise Refusal(f"{choice} has no chat template. Name its instruct model, or model.chat_template=chatml.")
@@ -64,9 +66,11 @@ def find_template(choice: str, load_tokenizer: Callable[[str], Any]) -> Template
 
 def _read(file: Path, name: str) -> str:
     try:
-        return file.read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeError) as error:
-        raise Refusal(f"{name} cannot be read: {error}. Save it as UTF-8.") from None
+        return read_whole(file)
+    except ReadError as error:
+        raise Refusal(f"{name}, line {error.line}: {error}.") from None
+    except OSError as error:
+        raise Refusal(f"{name} cannot be read: {error}.") from None
 
 
 def _from_trl(name: str) -> str:

@@ -49,8 +49,9 @@ class Tools:
         from runner.rollout.tool_calls import CallParser
         from runner.rollout.tools import Toolbox
 
-        self.toolbox = Toolbox(GRPO(tools=[entry for entry in entries if not entry.endswith(".json")]))
-        described = [schema for entry in entries if entry.endswith(".json") for schema in _schemas(Path(entry))]
+        schema_files = [entry for entry in entries if entry.lower().endswith(".json")]
+        self.toolbox = Toolbox(GRPO(tools=[entry for entry in entries if entry not in schema_files]))
+        described = [schema for entry in schema_files for schema in _schemas(Path(entry))]
         self.typed = {schema.get("function", {}).get("name") for schema in described}
         self.schemas = [*self.toolbox.schemas, *described]
         self.parser = CallParser(prompter.tokenizer, prompter.stop_ids)

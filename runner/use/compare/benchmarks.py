@@ -12,9 +12,10 @@ from io import StringIO
 from pathlib import Path
 from typing import Any
 
+from runner.core.bounded_yaml import read_checked_yaml
 from runner.core.console import quiet_libraries
 from runner.core.errors import Refusal, did_you_mean
-from runner.core.files import read_json, write_whole
+from runner.core.files import read_json, write_own
 from runner.use.compare.collect import problem_of
 from runner.use.compare.entries import Entry
 from runner.use.compare.ranking import is_tuned
@@ -52,9 +53,12 @@ class Harness:
         from lm_eval.tasks import TaskManager
 
         self.limit, self.names = limit, [name.strip() for text in names for name in text.split(",") if name.strip()]
-        files = {name: Path(name).expanduser().resolve() for name in self.names if name.endswith((".yaml", ".yml"))}
+        file_names = [name for name in self.names if name.lower().endswith((".yaml", ".yml"))]
+        files = {name: Path(name).expanduser().resolve() for name in file_names}
         for name in (name for name, file in files.items() if not file.is_file()):
             raise Refusal(f"--tasks {name}: there is no such file.")
+        for file in files.values():
+            read_checked_yaml(file)  # lm-eval reads it without limits
         self.manager = TaskManager(include_defaults=len(files) < len(self.names))  # reading its own takes seconds
         for name in (name for name in self.names if name not in files and name not in self.manager.all_tasks):
             hint = did_you_mean(name, self.manager.all_tasks)
@@ -106,7 +110,7 @@ def run_benchmarks(harness: Harness, entries: Sequence[Entry], *, trust_code: bo
                 stored["start"] = name and (starts.get(name) or harness.evaluate(run.load_start, run.tokenizer))
                 if entry.status == "finished":
                     with suppress(OSError):
-                        write_whole(file, json.dumps(stored))
+                        write_own(file, json.dumps(stored), r'\{"key": ')
         except Exception as error:
             found.notes.append(f"No benchmarks for {entry.name}. {problem_of(error)}")
             continue
