@@ -20,6 +20,8 @@ USUAL_TOKENS = {
     "bos_token": ("<s>", "<bos>", "<|begin_of_text|>", "<|startoftext|>", "<|endoftext|>"),
     "unk_token": ("<unk>", "<|endoftext|>"),
 }
+# Axolotl leaves TRL's `disable_dropout` at its default, which zeroes every dropout layer for these, LoRA's included.
+WITHOUT_DROPOUT = ("dpo", "ipo", "kto", "orpo", "simpo", "reward")
 QAT_DTYPES = {"weight_dtype": ("int4", "int8"), "activation_dtype": ("int8",)}
 
 
@@ -34,6 +36,7 @@ def translate(values: dict[str, Any], gpus: int | None, folder: Path) -> Transla
     _model(keys)
     _tokens(keys)
     _adapter(keys)
+    _dropout(keys)
     _qat(keys)
     translate_data(keys)
     translate_training(keys, gpus, folder)
@@ -48,11 +51,6 @@ def translate(values: dict[str, Any], gpus: int | None, folder: Path) -> Transla
 def _model(keys: Keys) -> None:
     config = keys.translation.config
     own = _model_config(config.model)
-    if config.rl_method.row_kind in ("completions", "text"):  # TRL's trainers for the others turn dropout off
-        rates = [value for name, value in own.items() if name.endswith(("dropout", "pdrop"))]
-        config.model.keep_dropout = any(rates)
-        if not own:
-            keys.note("base_model", "If its config.json has dropout, as few do, set model.keep_dropout=true.")
     for key in ("base_model_config", "tokenizer_config"):
         keys.lose_unless(key, (config.model.path,), "The config and the tokenizer come from model.path.")
     if keys.take("tokenizer_use_mistral_common"):
@@ -82,6 +80,20 @@ def _model(keys: Keys) -> None:
         keys.lose("attn_implementation", "Attention is exact here.")
     if keys.take("resume_from_checkpoint"):
         keys.lose("resume_from_checkpoint", "Its optimizer state cannot be read. init_from starts from its weights.")
+
+
+def _dropout(keys: Keys) -> None:
+    config = keys.translation.config
+    if config.rl_method.name in WITHOUT_DROPOUT:
+        if config.adapter.dropout and config.adapter.name != "none":
+            config.adapter.dropout = 0.0
+            keys.note("lora_dropout", f"It is 0, because Axolotl's trainer for {config.rl_method.name} turns it off.")
+        return
+    own = _model_config(config.model)
+    rates = [value for name, value in own.items() if name.endswith(("dropout", "pdrop"))]
+    config.model.keep_dropout = any(rates)
+    if not own:
+        keys.note("base_model", "If its config.json has dropout, as few do, set model.keep_dropout=true.")
 
 
 def _model_config(model: ModelConfig) -> dict[str, Any]:

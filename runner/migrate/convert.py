@@ -5,30 +5,37 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from runner.check.validate import problems
-from runner.config.experiments import experiment_of, experiment_text, read_yaml
+from runner.config.credentials import REDACTED
+from runner.config.experiments import as_experiment, experiment_text, read_config_file
 from runner.config.rule import Facts
-from runner.config.storage import load_config
+from runner.config.storage import changed_settings, load_config
+from runner.core.console import printable, without_credentials
 from runner.core.errors import Refusal
 from runner.migrate.axolotl import translate
+from runner.migrate.credentials import redact
 from runner.migrate.translation import Translation
+
+_COMMENT = textwrap.TextWrapper(
+    116, initial_indent="- ", subsequent_indent="  ", break_long_words=False, break_on_hyphens=False
+)
 
 
 @dataclass(frozen=True)
 class Converted:
     text: str  # the experiment file, which ends with all of this as comments
     lost: list[str]  # the settings that affect training and could not be kept
-    notes: list[str]  # how a setting was kept, where that is not plain
+    notes: list[str]  # the credentials to put back, and how a setting was kept where that is not plain
 
 
 def convert(path: Path, *, gpus: int | None = None) -> Converted:
     """`gpus` is how many Axolotl ran on, which its batch size depends on. None: as many as this machine has."""
     if gpus is not None and gpus < 1:
         raise Refusal("--gpus is the number of GPUs that Axolotl ran on, so 1 at least.")
-    values = read_yaml(path := path.expanduser())
+    values = read_config_file(path := path.expanduser())
     if "format_version" in values:
         if gpus:
             raise Refusal(f"{path} is one of our runs, whose batch size does not depend on its GPUs. Remove --gpus.")
-        return Converted(experiment_text(experiment_of(load_config(path))), [], [])
+        return _written(Translation(load_config(path)))
     if not values.get("base_model"):
         raise Refusal(f"{path} is not an Axolotl config: it has no base_model.")
     try:
@@ -36,13 +43,39 @@ def convert(path: Path, *, gpus: int | None = None) -> Converted:
     except Refusal as error:
         raise Refusal(f"{path}: {error}") from error
     _apply_rules(translation)
-    lost, notes = (list(dict.fromkeys(lines)) for lines in (translation.lost, translation.notes))
+    return _written(translation)
+
+
+def _written(translation: Translation) -> Converted:
+    """Return the file and its remarks, none of which holds a credential or a control character."""
+    redaction = redact(changed_settings(translation.config))
+    put_back = [
+        f"{key}: A credential was left out. Put it back in the place of {REDACTED}, or give the whole value on the "
+        "command line."
+        for key in redaction.keys
+    ]
+    lost_text = [
+        f"{key}: A credential in this text was left out. If it belongs there, put it back in the place of {REDACTED}."
+        for key in redaction.text_keys
+    ]
+    lost = _shown_lines(translation.lost) + _one_line_each(lost_text)
+    put_back, notes = _one_line_each(put_back), _shown_lines(translation.notes)
     unneeded = [f"{', '.join(dict.fromkeys(keys))}: {why}." for why, keys in translation.not_needed.items()]
+    sections = {"Lost": lost, "To put back": put_back, "Notes": notes, "Not needed here": _shown_lines(unneeded)}
     comments = []
-    for title, lines in (("Lost", lost), ("Notes", notes), ("Not needed here", unneeded)):
-        wrapped = [textwrap.fill(line, 116, initial_indent="- ", subsequent_indent="  ") for line in lines]
-        comments += [f"{title}:", *wrapped] if lines else []
-    return Converted(experiment_text(experiment_of(translation.config), comments), lost, notes)
+    for title, lines in sections.items():
+        if lines:
+            comments += [f"{title}:", *map(_COMMENT.fill, lines)]
+    return Converted(experiment_text(as_experiment(redaction.settings), comments), lost, put_back + notes)
+
+
+def _shown_lines(remarks: list[str]) -> list[str]:
+    """Return remarks that may quote the config as they can be printed."""
+    return _one_line_each([without_credentials(remark) for remark in remarks])
+
+
+def _one_line_each(remarks: list[str]) -> list[str]:
+    return list(dict.fromkeys(printable(remark).replace("\n", "\\n") for remark in remarks))
 
 
 def _apply_rules(translation: Translation) -> None:

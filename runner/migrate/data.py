@@ -8,7 +8,7 @@ from runner.core.errors import Refusal
 from runner.data.files import is_hub_id
 from runner.data.records import RowError
 from runner.data.turns import turns_of
-from runner.migrate.prompts import ALPACA_SEPARATOR, custom_instructions, custom_preferences, named_template
+from runner.migrate.prompts import ALPACA_SEPARATOR, TEMPLATES, custom_instructions, custom_preferences, named_template
 from runner.migrate.translation import Keys
 
 OVERLONG = {"drop": "drop", "truncate": "truncate", "raise": "error"}
@@ -50,9 +50,13 @@ def translate_data(keys: Keys) -> None:
         data.stride = 0  # Axolotl cuts a long document into pieces that do not overlap
     # Axolotl does not count what is sampled.
     data.max_length += config.rl_method.reserved_tokens
-    if (strategy := keys.take("excess_length_strategy", "drop", str)) not in OVERLONG:
+    # Without the key, our default stays: it drops as Axolotl does, but refuses to lose much of the data.
+    if (strategy := keys.take("excess_length_strategy", None, str)) not in (None, *OVERLONG):
         keys.lose("excess_length_strategy", "A longer row is dropped.")
-    data.overlong = OVERLONG.get(strategy, "drop")
+    elif strategy and config.rl_method.row_kind == "text":
+        keys.skip("excess_length_strategy", "a long document is cut into windows")
+    elif strategy:
+        data.overlong = OVERLONG[strategy]
     data.shuffle = not keys.take("curriculum_sampling")
     keys.lose_unless("min_sample_len", (0, 1, 2), "No row is dropped for being short.")
     for length in ("max_prompt_len", "max_prompt_length"):
@@ -84,7 +88,8 @@ def _dataset(entry: Keys, top: Keys, *, is_stream: bool = False) -> tuple[list[S
     if (not is_hub or files) and source.split == "train":
         source.split = None  # what datasets calls the rows of files
     if is_hub and "/" in path:
-        files = [f"hf://datasets/{path}{f'@{revision}' if revision else ''}/{file}" for file in files]
+        repository = f"hf://datasets/{path}@{revision}" if revision else f"hf://datasets/{path}"
+        files = [file if "://" in file else f"{repository}/{file}" for file in files]
     entry.skip("trust_remote_code", "datasets runs no loading scripts")
     entry.finish()
     return [dataclasses.replace(source, path=file) for file in files] or [source], template
@@ -92,7 +97,8 @@ def _dataset(entry: Keys, top: Keys, *, is_stream: bool = False) -> tuple[list[S
 
 def _layout(entry: Keys, top: Keys, source: SourceConfig, kind: Any) -> str | None:
     """Sets the source's columns, and returns its template."""
-    row_kind = entry.translation.config.rl_method.row_kind
+    config = entry.translation.config
+    row_kind = config.rl_method.row_kind
     imitates = row_kind in ("completions", "text")
     family, _, variant = kind.partition(".") if isinstance(kind, str) else ("", "", "")
     if isinstance(kind, dict) or family == "user_defined":
@@ -115,9 +121,13 @@ def _layout(entry: Keys, top: Keys, source: SourceConfig, kind: Any) -> str | No
         source.columns |= {
             role: name for role in ("tools", "system") if (name := entry.take(f"field_{role}", None, str))
         }
+        # Axolotl trains a turn from where it differs from a placeholder's, so not the template's empty <think> block.
+        config.data.mask_answer_prefix = True
         return _chats(entry, top)
     elif not imitates and family in ("chat_template", "bradley_terry"):
         source.as_chat = True
+        if config.rl_method.name in ("dpo", "ipo", "simpo"):  # their answers begin at their words in Axolotl
+            config.data.mask_answer_prefix = True
         if row_kind == "pairs":
             source.columns = {side: entry.take(f"field_{side}", side, str) for side in ("chosen", "rejected")}
         if family == "bradley_terry":
@@ -183,7 +193,13 @@ def _role_of(name: str) -> str | None:
 def _template(keys: Keys, entries: list[Keys], templates: list[str | None]) -> None:
     needed = [(entry, template) for entry, template in zip(entries, templates, strict=True) if template != ANY_TEMPLATE]
     chosen = needed[0][1] if needed else _chosen_template(keys)
-    keys.translation.config.model.chat_template = chosen
+    model = keys.translation.config.model
+    model.chat_template = chosen
+    if chosen is not None and chosen not in ("alpaca", *TEMPLATES.values()):
+        # The config's own format or template. Axolotl adds only the tokens that are listed, so its tags are text.
+        model.auto_tokens = False
+    elif chosen not in (None, "alpaca"):
+        keys.note("chat_template", "Its control tokens are added and trained if the model lacks them.")
     for entry, template in needed:
         if template != chosen:
             entry.lose("type", "It needs another template than the first data set, and a run has one.")

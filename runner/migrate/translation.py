@@ -10,14 +10,14 @@ from typing import Any
 from runner.config.messages import wrong_type
 from runner.config.peers import OURS, why_not_needed
 from runner.config.schema import RunConfig
-from runner.config.storage import convert
+from runner.config.storage import convert, without_secrets
 from runner.core.errors import Refusal
 from runner.methods.registry import METHODS
 
 
 class Translation:
-    def __init__(self) -> None:
-        self.config = RunConfig(rl_method=METHODS["sft"]())
+    def __init__(self, config: RunConfig | None = None) -> None:
+        self.config = config or RunConfig(rl_method=METHODS["sft"]())
         self.origins: dict[str, str] = {}  # our key -> the peer's that set it
         self.notes: list[str] = []
         self.not_needed: dict[str, list[str]] = {}  # the keys, by why
@@ -41,7 +41,7 @@ class Keys:
 
     def __init__(self, values: Any, translation: Translation, prefix: str = "") -> None:
         if not isinstance(values, Mapping):
-            raise Refusal(f"{prefix.rstrip('.')} must hold keys and values, and is {values!r}.")
+            raise Refusal(f"{prefix.rstrip('.')} must hold keys and values, and is {_shown(values, prefix)}.")
         self.translation, self.prefix = translation, prefix
         self.values = {str(key): value for key, value in values.items()}
         self._open = dict(self.values)
@@ -79,9 +79,7 @@ class Keys:
             self.translation.not_needed.setdefault(why, []).append(self.prefix + key)
 
     def lose(self, key: str, why: str) -> None:
-        shown = json.dumps(self.take(key), ensure_ascii=False, default=str)
-        shown = shown if len(shown) <= 60 else f"{shown[:57]}..."
-        self.translation.lost.append(f"{self.prefix}{key}: {shown}. {why}")
+        self.translation.lost.append(f"{self.prefix}{key}: {_shown(self.take(key), key)}. {why}")
 
     def lose_unless(self, key: str, same: tuple[Any, ...], why: str) -> None:
         """`same` are the values that ask for what happens here anyway."""
@@ -99,8 +97,21 @@ class Keys:
                 self.skip(key, "switched off")
             elif key in OURS and not self.prefix:
                 self.lose(key, f"It was not translated; the nearest setting is {OURS[key]}.")
-            else:
+            elif isinstance(value, bool | int | float):
                 self.lose(key, "Espalier has no such setting.")
+            else:  # nothing tells whether the text under an unknown key is a credential, so it is not quoted
+                self.take(key)
+                self.translation.lost.append(f"{self.prefix}{key}: Espalier has no such setting.")
+
+
+def _shown(value: Any, key: str) -> str:
+    """Return a value for a message. Its credentials go first, because they cannot be found in a text that is cut."""
+    if isinstance(value, Mapping):
+        return "a mapping"
+    if isinstance(value, list) and any(isinstance(item, Mapping | list) for item in value):
+        return "a list"
+    text = json.dumps(without_secrets(value, key), ensure_ascii=False, default=str)
+    return text if len(text) <= 60 else f"{text[:57]}..."
 
 
 def _typed(value: Any, kind: Any, key: str) -> Any:
@@ -114,4 +125,6 @@ def _typed(value: Any, kind: Any, key: str) -> Any:
     for candidate in candidates:
         with suppress(Refusal):
             return convert(candidate, kind, key)
-    raise Refusal(wrong_type(key, kind, value).partition(" Write ")[0])
+    if isinstance(value, Mapping | list):
+        raise Refusal(f"{wrong_type(key, kind).removesuffix('.')}, not {_shown(value, key)}.")
+    raise Refusal(wrong_type(key, kind, without_secrets(value, key)).partition(" Write ")[0])

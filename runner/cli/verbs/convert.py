@@ -4,7 +4,6 @@ import sys
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from runner.core.console import printable, without_credentials
 from runner.core.errors import Refusal
 
 USAGE = "convert FILE"
@@ -21,8 +20,8 @@ def run(options: Namespace) -> None:
     from runner.migrate.convert import convert
 
     converted = convert(Path(options.file), gpus=options.gpus)
-    print(printable(without_credentials(converted.text)) if sys.stdout.isatty() else converted.text, end="", flush=True)
+    print(converted.text, end="", flush=True)
     for note in converted.notes:
-        print(printable(without_credentials(note)), file=sys.stderr)
+        print(note, file=sys.stderr)
     if converted.lost:
         raise Refusal("\n  ".join(["The experiment does not train as the config does. Lost:", *converted.lost]))
