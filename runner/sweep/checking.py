@@ -105,7 +105,7 @@ class Checker:
         if (data := checked.data) is None:
             return job
         epoch_steps = data.steps_per_epoch and data.steps_per_epoch * config.rl_method.updates_per_batch
-        return replace(job, steps=count_steps(checked.config, data), epoch_steps=epoch_steps)
+        return replace(job, steps=count_steps(checked.config, data), epoch_steps=epoch_steps, data_notes=data.notes)
 
 
 def _needs(checked: Checked) -> Needs:

@@ -12,7 +12,7 @@ from runner.core.errors import Refusal
 from runner.core.group import RowKind
 from runner.methods.registry import METHODS
 from runner.sweep import bracket
-from runner.sweep.grid import Grid
+from runner.sweep.grid import Grid, check_job_count
 from runner.sweep.jobs import valid_config
 from runner.sweep.setup import Composed
 from runner.use.compare.collect import choose_task
@@ -92,8 +92,21 @@ def _check_measure(configs: Sequence[RunConfig]) -> None:
             raise Refusal(f"race.by={by} needs pairs or labels, and the data has neither. Remove race.by.") from None
 
 
+def check_race_size(grid: Grid) -> None:
+    """Refuse too many jobs, counting the rates that the race adds, before any of them is composed."""
+    if RATE in grid.axes and f"{RATE}=null" not in grid.axes[RATE]:
+        return  # the grid is all, and counts itself
+    try:
+        first = compose([axis[0] for axis in grid.axes.values() if not axis[0].startswith(f"{METHOD}.")])
+    except Refusal:
+        return  # the check of every job says what is wrong
+    if first.train.lr is None:
+        check_job_count(grid.size * first.race.rates, f"With race.rates={first.race.rates}, the race")
+
+
 def with_first_rates(given: Sequence[Composed]) -> tuple[list[Composed], dict[Ladder, float]]:
     """Return the jobs, with several rates for each that has none, and the default rate of each such ladder."""
+    check_job_count(sum(config.race.rates if config.train.lr is None else 1 for _, config in given), "The race")
     composed, defaults = [each for each in given if each[1].train.lr is not None], {}
     for overrides, config in given:
         if config.train.lr is None:

@@ -2,7 +2,7 @@
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -12,6 +12,7 @@ from runner.launch.job import Terms
 from runner.launch.slurm_request import Request
 from runner.runs.folder import RunFolder
 from runner.sweep.slots import Needs
+from runner.use.compare.data_notes import merge_data_notes, stored_data_notes
 from runner.use.compare.scores import RunScores, read_scores
 
 log = logging.getLogger(__name__)
@@ -28,6 +29,7 @@ class SweepJob:
     needs: Needs = field(default_factory=Needs)
     steps: int | None = None
     epoch_steps: int | None = None  # None on a stream
+    data_notes: Sequence[str] = ()
 
     @property
     def folder(self) -> RunFolder:
@@ -59,6 +61,7 @@ class Launcher(ABC):
     def __init__(self) -> None:
         self.failed: dict[Path, str] = {}  # each failed job's label
         self.warned: set[str] = set()
+        self._shown_notes: set[str] = set()
 
     @abstractmethod
     def start(self, jobs: Sequence[SweepJob]) -> None:
@@ -83,6 +86,21 @@ class Launcher(ABC):
     def fail(self, job: SweepJob, cause: str) -> None:
         self.failed[job.folder.path] = job.label
         log.warning("%s failed. %s", job.label, cause)
+
+    def show_data_notes(self, jobs: Sequence[SweepJob]) -> None:
+        """Show what the jobs' own output would say of their data, for jobs whose output is hidden."""
+        self._show_once({job.label: job.data_notes for job in jobs})
+
+    def show_stream_notes(self, jobs: Sequence[SweepJob]) -> None:
+        """Show what the finished jobs dropped from a stream, which nobody knew when they were checked."""
+        streamed = [job for job in jobs if job.config.data.streaming and is_finished(job.folder)]
+        self._show_once({job.label: stored_data_notes(job.folder) for job in streamed})
+
+    def _show_once(self, notes_by_job: Mapping[str, Sequence[str]]) -> None:
+        for note, line in merge_data_notes(notes_by_job).items():
+            if note not in self._shown_notes:
+                self._shown_notes.add(note)
+                log.info("%s", line)
 
     def warn_once(self, warnings: Sequence[str]) -> None:
         for warning in warnings:

@@ -54,6 +54,8 @@ class Local(Launcher):
             return
         is_alone = not self.always_table and self.at_a_time(queued) == 1
         table, is_stopping = LiveTable(lambda: self._progress(queued), self.at_a_time(queued), hidden=is_alone), False
+        if not is_alone:
+            self.show_data_notes(queued)
         try:
             with stop.later(), table:
                 while self._waiting or self._running:
@@ -74,6 +76,8 @@ class Local(Launcher):
                 self._release(running)
         if stop.received:
             raise RunInterrupted("The sweep was stopped.")
+        if not is_alone:
+            self.show_stream_notes(queued)
 
     def _launch(self, job: SweepJob, slot: Slot, count: int, is_alone: bool) -> None:
         if is_alone:

@@ -20,7 +20,7 @@ from runner.sweep import bracket, finals
 from runner.sweep.bracket import CUTS, Standing
 from runner.sweep.budget import Budget
 from runner.sweep.cost import report_cost
-from runner.sweep.entrants import RATE, Ladder, check_entrants, with_every_method, with_first_rates
+from runner.sweep.entrants import RATE, Ladder, check_entrants, check_race_size, with_every_method, with_first_rates
 from runner.sweep.field import Field, Setting, Standings
 from runner.sweep.finish import conclude, show_round
 from runner.sweep.setup import Sweep, composing, read_grid, resumable, set_up, valid_configs
@@ -44,6 +44,7 @@ def prepare_race(overrides: Sequence[str]) -> "Race":
     with composing():
         grid, searching = read_grid(overrides)
         grid = with_every_method(grid)
+        check_race_size(grid)
         given = valid_configs(grid, searching)
         check_entrants([config for _, config in given], searching)
         composed, defaults = with_first_rates(given)

@@ -8,6 +8,7 @@ from runner.core.console import logging_to
 from runner.core.errors import Refusal
 from runner.core.signals import stop
 from runner.launch.claim import is_finished
+from runner.sweep.folder import SEARCH_RESULTS
 from runner.sweep.launcher import SweepJob
 from runner.sweep.search import Search, metric_of
 from runner.sweep.setup import Sweep, combinations, composing, read_grid, resumable, set_up, valid_configs
@@ -58,7 +59,7 @@ def _conclude(ready: Sweep, jobs: Sequence[SweepJob]) -> None:
             log.info("%s: %s %.6g", job.label, ready.metric, metric_of(job, ready))
         except Refusal as error:
             log.warning("%s", error)
-    if (best := ready.folder / "optimization_results.yaml").exists():
+    if (best := ready.folder / SEARCH_RESULTS).exists():
         log.info("The sweeper's choice, from %s:\n%s", best, best.read_text(encoding="utf-8"))
     from runner.use.compare import compare
 

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -16,6 +17,7 @@ from runner.config.compose import CONF, compose
 from runner.core.environment import environment
 from runner.core.errors import Refusal, RunInterrupted, did_you_mean
 from runner.launch.claim import is_finished
+from runner.sweep.folder import SEARCH_RESULTS, hide_secrets_in_search_results
 from runner.sweep.jobs import OF_THE_RUN, for_hydra, valid_config
 from runner.sweep.launcher import SweepJob
 from runner.sweep.setup import Sweep
@@ -27,6 +29,7 @@ from runner.use.compare.record import line_alone
 log = logging.getLogger(__name__)
 
 OF_THE_ANSWERS = ("score", "forgetting")
+BETTER_WHEN_HIGH = re.compile(r"score|(eval/)?(reward|rewards/.+/mean|.*accurac(y|ies)|(rewards/)?margins?)")
 
 
 def metric_of(job: SweepJob, sweep: Sweep) -> float:
@@ -72,9 +75,12 @@ class LazyMetric:
     """A trial's metric, awaited when it is read, so that the trials of one Optuna batch run side by side."""
 
     value: Callable[[], float]
+    worst: float  # what a trial without a finite metric counts as
 
     def __float__(self) -> float:
-        return self.value()
+        value = self.value()
+        # A NaN ends Optuna's sweeper. The worst value does not, and also steers its sampler away from such trials.
+        return value if math.isfinite(value) else self.worst
 
 
 class Search:
@@ -88,30 +94,41 @@ class Search:
         self._fatal: Exception | None = None
         self._fixed: list[str] = []  # Hydra passes its own overrides on to no trial
         self._trials = 0
+        self._has_choice = False  # whether any trial has a finite metric
 
     def run(self, overrides: Sequence[str]) -> None:
         """Hydra must not be initialized."""
         kept = [text for text in for_hydra(overrides) if not _is_ours(text)]
         ours = ["hydra/launcher=basic", "hydra.sweep.dir=${oc.env:ESPALIER_SWEEP}", "hydra.sweep.subdir=."]
         has_direction = any(text.lstrip("+").startswith("hydra.sweeper.direction=") for text in overrides)
-        if self._is_optuna and self.sweep.metric == "score" and not has_direction:
-            ours.append("hydra.sweeper.direction=maximize")  # Optuna's own default would seek the worst answers
+        if self._is_optuna and BETTER_WHEN_HIGH.fullmatch(str(self.sweep.metric)) and not has_direction:
+            ours.append("hydra.sweeper.direction=maximize")  # Optuna's own default would seek the worst model
         self._fixed = [text for text in overrides if text.lstrip("+~").startswith(("hydra.", "hydra/"))]
         try:
             with _as_command_line(["--multirun", *kept, *ours]), self._quiet():
                 hydra.main(str(CONF), "config", version_base="1.3")(self._trial)()
         except Exception as error:
             # With no trial to choose, the sweeper fails too, and the jobs' own errors say more.
-            has_choice = any(is_finished(job.folder) for job in self.jobs.values())
-            if self._fatal is None and (has_choice or not self.launcher.failed):
+            if self._fatal is None and (self._has_choice or not self.launcher.failed):
                 raise Refusal(f"The sweeper failed: {type(error).__name__}: {error}") from error
+        finally:
+            hide_secrets_in_search_results(self.maker.folder)
+        if self._fatal is None and not self._has_choice:  # the sweeper has named one of the trials that failed
+            (self.maker.folder / SEARCH_RESULTS).unlink(missing_ok=True)
         if self._fatal:
             raise self._fatal
 
     def _trial(self, _: DictConfig) -> float | LazyMetric:
-        """Hydra would swallow an error, so the first one is kept and the trials that are left do nothing."""
+        job = self._start_trial()
+        if not self._is_optuna:
+            return self._value(job)
+        maximizes = HydraConfig.get().sweeper.direction.name == "maximize"
+        return LazyMetric(lambda: self._value(job), worst=-math.inf if maximizes else math.inf)
+
+    def _start_trial(self) -> SweepJob | None:
+        """Queue the job that the sweeper proposes. Return None if it is refused."""
         if self._fatal:
-            return math.nan
+            raise self._fatal
         self._trials += 1
         overrides = [*self._fixed, *HydraConfig.get().overrides.task]
         try:
@@ -122,22 +139,28 @@ class Search:
             label = self.maker.grid.label(overrides)
             self.launcher.failed[self.maker.folder / self.maker.grid.folder_name(overrides)] = label
             log.warning("%s was refused. %s", label, error)
-            return math.nan
+            return None
         if named not in self.jobs:
             self.jobs[named] = job
             with self._keeping_errors():
                 self.launcher.start([job])
-        return LazyMetric(lambda: self._value(job)) if self._is_optuna else self._value(job)
+        return job
 
-    def _value(self, job: SweepJob) -> float:
-        if self._fatal is None:
+    def _value(self, job: SweepJob | None) -> float:
+        if job is not None and self._fatal is None:
             with self._keeping_errors():
                 self.launcher.wait([job])
-                return metric_of(job, self.sweep)
+                value = metric_of(job, self.sweep)
+                if math.isfinite(value):
+                    self._has_choice = True
+                elif job.folder.path not in self.launcher.failed:
+                    self.launcher.fail(job, f"Its {self.sweep.metric} is {value}.")
+                return value
         return math.nan
 
     @contextmanager
     def _keeping_errors(self) -> Iterator[None]:
+        """Hydra would swallow an error, so the first one is kept, and the trials that are left start no job."""
         try:
             yield
         except (Refusal, RunInterrupted) as error:

@@ -1,6 +1,7 @@
 """From a command's overrides to checked jobs and their launcher, for a sweep and for a race."""
 
 import logging
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -18,10 +19,11 @@ from runner.core.machine import detect_machine
 from runner.core.overrides import override as as_override
 from runner.launch.claim import is_finished, unwritable
 from runner.launch.forkserver import start_server
-from runner.launch.job import Terms
+from runner.launch.job import Terms, job_credentials
 from runner.runs.folder import RunFolder
 from runner.sweep.checking import Checker
-from runner.sweep.grid import Grid, expand
+from runner.sweep.folder import check_sweep_folder
+from runner.sweep.grid import MAX_JOBS, Grid, check_job_count, expand, full_size
 from runner.sweep.identity import Folders
 from runner.sweep.jobs import (
     OF_THE_RUN,
@@ -109,11 +111,15 @@ def read_grid(overrides: Sequence[str]) -> tuple[Grid, bool]:
     if OmegaConf.is_list(sweeper.get("direction")):
         raise Refusal("A sweep optimises one sweep_metric. Set hydra.sweeper.direction to minimize or maximize.")
     from_file = [f"{key}={value}" for key, value in (sweeper.get("params") or {}).items()]
+    if (trials := sweeper.get("n_trials") or 0) > MAX_JOBS:
+        raise Refusal(f"hydra.sweeper.n_trials is {trials:,}, and the limit is {MAX_JOBS:,}. Lower it.")
+    if str(OmegaConf.select(sweeper, "sampler._target_")).endswith("GridSampler"):  # it lists every combination
+        check_job_count(full_size([*from_file, *overrides]), "The grid")
     return expand([*from_file, *overrides], searching=searching), searching
 
 
 def combinations(grid: Grid, searching: bool) -> list[list[str]]:
-    return grid.combinations() if searching else without_other_jobs_keys(grid, grid.combinations())
+    return grid.corners() if searching else without_other_jobs_keys(grid, grid.combinations())
 
 
 def valid_configs(grid: Grid, searching: bool) -> list[Composed]:
@@ -132,6 +138,7 @@ def set_up(grid: Grid, composed: Sequence[Composed], *, searching: bool = False,
         )
     settings = hydra_settings(composed[0][0])
     maker = JobMaker(grid, sweep_folder(settings, first.output_dir), settings)
+    check_sweep_folder(maker.folder, searching=searching, racing=racing)
     jobs = _make_jobs(maker, composed)
     if uses_slurm(settings):
         if first.sweep_parallel != "auto":
@@ -158,6 +165,12 @@ def set_up(grid: Grid, composed: Sequence[Composed], *, searching: bool = False,
     checker = Checker(Folders(maker.folder, grid.swept), terms, needs_evaluation)
     log.info("Checking %s against the model and the data.", f"{len(jobs)} jobs" if len(jobs) > 1 else "the job")
     jobs = checker.check(jobs)
+    if first.race.rewards and jobs[0].steps is not None:  # without steps, its data is out of reach here
+        from runner.rollout.checks import check_race_rewards  # imports torch
+
+        check_race_rewards(replace(jobs[0].config, race=first.race))
+    for job in jobs:  # the closing comparison reads their configs, which hold no credentials
+        os.environ.update(job_credentials(job.config, terms))
     if racing or not launcher.runs_here or launcher.at_a_time(jobs) > 1:  # a job that runs alone shows its own
         launcher.warn_once(checker.warnings)
     try:

@@ -15,13 +15,14 @@ from typing import Any
 
 import submitit
 
+from runner.config.credentials import redacted
 from runner.config.schema import RunConfig
 from runner.config.storage import keep_former_values, load_config
 from runner.core.environment import environment
 from runner.core.errors import Refusal, RunInterrupted
 from runner.core.files import read_json, write_whole
 from runner.launch.claim import unwritable
-from runner.launch.job import write_request
+from runner.launch.job import job_credentials, write_request
 from runner.launch.slurm_request import Request
 from runner.launch.slurm_task import Task
 from runner.sweep.launcher import Launcher, SweepJob
@@ -55,10 +56,12 @@ class Slurm(Launcher):
         self._live: dict[Path, dict[str, Any]] = {}  # each unfinished job's id and log folder
 
     def start(self, jobs: Sequence[SweepJob]) -> None:
+        self.show_data_notes(jobs)
         queue, arrays = _queue(), dict[str, list[SweepJob]]()
         for job in self.unfinished(jobs):
             if not self._follows_earlier(job, queue):
-                arrays.setdefault(repr(job.request), []).append(job)
+                # An array has one environment, and that carries the credentials.
+                arrays.setdefault(repr([job.request, job_credentials(job.config, job.terms)]), []).append(job)
         submitted: list[str] = []
         try:
             for array in arrays.values():
@@ -93,6 +96,7 @@ class Slurm(Launcher):
                 elif state != states.get(job.folder.path, QUEUED) and state != "completing":
                     states[job.folder.path], pause = state, POLL_SECONDS[0]
                     log.info("%s: %s", job.label, state)
+        self.show_stream_notes(jobs)
 
     @contextmanager
     def _leaving_jobs_running(self) -> Iterator[None]:
@@ -155,7 +159,7 @@ class Slurm(Launcher):
 def _is_other_run(submitted: RunConfig, config: RunConfig) -> bool:
     """An earlier release may have submitted it."""
     keep_former_values(config := copy.deepcopy(config), submitted)
-    return dataclasses.asdict(config) != dataclasses.asdict(submitted)
+    return redacted(dataclasses.asdict(config)) != redacted(dataclasses.asdict(submitted))
 
 
 def _queue() -> dict[str, str]:

@@ -15,6 +15,7 @@ from runner.core.errors import Refusal
 from runner.runs.folder import RunFolder
 from runner.runs.opening import ADAPTER_FILE
 from runner.runs.race_record import RaceRecord, read_race
+from runner.use.compare.data_notes import stored_data_notes
 from runner.use.compare.provenance import stored_inputs
 from runner.use.compare.scores import RunScores
 
@@ -40,6 +41,7 @@ class Entry:
     scores: RunScores | None = None
     step: int | None = None  # of a checkpoint
     sources: str | None = None  # a digest of the data that it trained on
+    data_notes: list[str] = field(default_factory=list)  # on what was read, dropped and cut
 
     @property
     def path(self) -> Path:
@@ -52,7 +54,7 @@ class Entry:
     @cached_property
     def settings(self) -> dict[str, str]:
         return {
-            key: _text(without_secrets(value, key.rpartition(".")[2]))
+            key: _text(without_secrets(value, key))
             for key, _, value in (walk(self.config) if self.config else ())
             if key not in NOT_SETTINGS and not dataclasses.is_dataclass(value)
         }
@@ -111,6 +113,7 @@ def _read(name: str, path: Path) -> Entry:
         entry.result = {} if step else folder.read_result() or {}
         entry.metrics = [line for line in folder.read_metrics() if not step or line["step"] <= step]
         entry.sources = stored_inputs(folder).get("sources")
+        entry.data_notes = stored_data_notes(folder)
     except Refusal as error:
         entry.problem = str(error)
     except (OSError, ValueError, AttributeError) as error:
