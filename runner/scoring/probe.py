@@ -71,9 +71,14 @@ def probe_rows(scorer: Scorer) -> list[Row]:
     def ids(first: int, count: int) -> list[int]:
         return [token % vocabulary for token in range(first, first + count)]
 
+    # A pack orders rows and branches by their tokens. In a small vocabulary the ids wrap round, which must not change
+    # that order or make two beginnings equal.
+    prompts, siblings = (10, 11), (24, 28)
+    if vocabulary <= max(siblings):
+        prompts = siblings = (vocabulary - 2, vocabulary - 1)
     return [
-        Row(ids(10, 4), [Branch("earlier", ids(20, 3))]),
-        Row(ids(11, 5), [Branch("earlier", ids(24, 4)), Branch("last", ids(28, 3))]),
+        Row(ids(prompts[0], 4), [Branch("earlier", ids(20, 3))]),
+        Row(ids(prompts[1], 5), [Branch("earlier", ids(siblings[0], 4)), Branch("last", ids(siblings[1], 3))]),
     ]
 
 

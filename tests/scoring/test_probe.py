@@ -54,13 +54,19 @@ def test_a_model_with_attention_of_its_own_shares_prompts_in_its_linear_layers(t
     assert len(seen) > 1 and sum(seen) < (len(opened.plan.packs[0]) + sequences) / 2
 
 
-def leaking_model():
+def leaking_model(**settings):
     """Its MLP looks one token back, which no layout that shares tokens can know."""
-    model = make_model()
+    model = make_model(**settings)
     model.model.layers[0].mlp.act_fn.register_forward_hook(
         lambda _, inputs, output: output + torch.nn.functional.pad(output, (0, 0, 1, -1))
     )
     return model
+
+
+@pytest.mark.parametrize("size", [3, 4, 11, 14, 26, 28, 29, 30])
+def test_a_small_vocabulary_neither_feigns_a_leak_nor_hides_one(size):
+    assert probed(make_model(vocab_size=size)) == Layout()
+    assert probed(leaking_model(vocab_size=size)).reason == "one row leaks into the next"
 
 
 def test_a_model_that_can_share_nothing_is_scored_one_sequence_at_a_time(caplog):
