@@ -29,6 +29,8 @@ class AdapterConfig:
     unfreeze: list[str] = option(list)  # all else is frozen
     # Leaves it to peft and transformers which layers load, are adapted and are quantized.
     legacy_layers: bool = option(False, formerly=True)
+    # Leaves it to peft which tensors of the adapter in `init_from` load, and starts from its base unquantized.
+    legacy_start: bool = option(False, formerly=lambda config: config.init_from is not None)
 
     @property
     def target_list(self) -> list[str] | None:

@@ -7,41 +7,43 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from peft import (
-    LoraConfig,
-    PromptTuningConfig,
-    get_peft_model,
-    get_peft_model_state_dict,
-    set_peft_model_state_dict,
-)
-from peft.tuners.tuners_utils import check_target_module_exists
+from peft import LoraConfig, PromptTuningConfig, get_peft_model_state_dict, set_peft_model_state_dict
+from peft.tuners.tuners_utils import BaseTunerLayer
+from peft.utils import ModulesToSaveWrapper
 from peft.utils.constants import MIN_TARGET_MODULES_FOR_OPTIMIZATION as SHORTENED_FROM
 from torch import nn
 
 from runner.config.adapter import AdapterConfig
 from runner.config.schema import RunConfig
 from runner.core.errors import Refusal
-from runner.core.files import read_json
+from runner.models.adapter_settings import check_mergeable
 from runner.models.experts import adapting_experts
 from runner.models.fusion.subclass import mix_in
 from runner.models.start import Start
-from runner.models.stored_adapter import StoredAdapter, import_gptqmodel_quietly, reading
+from runner.models.stored_adapter import (
+    SCALAR_HEADS,
+    StoredAdapter,
+    correct_tied_head,
+    has_data,
+    import_gptqmodel_quietly,
+    peft_model,
+    reading,
+)
 from runner.models.targets import choose_layers, freeze, peft_targets
 
 TRAINED, REFERENCE = "default", "reference"
 
 # Settings of a stored adapter that change what its weights mean, and that a run has no key for.
-CARRIED_OVER = ("use_rslora", "rank_pattern", "alpha_pattern", "lora_bias")
+CARRIED_OVER = ("use_rslora", "rank_pattern", "alpha_pattern", "lora_bias", "ensure_weight_tying")
 LAYER_SETTINGS = ("target_modules", "target_parameters", "exclude_modules", "layers_to_transform", "layers_pattern")
-SCALAR_HEADS = ("score", "classifier")  # which peft adds to a classifier's modules_to_save
 
 
-def peft_config(config: RunConfig, start: Start, model: Any) -> Any:
+def peft_config(config: RunConfig, start: Start, model: Any, stored: StoredAdapter | None) -> Any:
     adapter = config.adapter
     task = "SEQ_CLS" if config.rl_method.scalar_head else "CAUSAL_LM"
     if adapter.tunes_prompt:
         return PromptTuningConfig(task_type=task, num_virtual_tokens=adapter.virtual_tokens, revision=start.revision)
-    stored = read_json(start.adapter / "adapter_config.json") if start.adapter else {}
+    carried = {key: getattr(stored.settings, key) for key in CARRIED_OVER} if stored else {}
     settings = LoraConfig(
         task_type=task,
         r=adapter.r,
@@ -49,23 +51,27 @@ def peft_config(config: RunConfig, start: Start, model: Any) -> Any:
         lora_dropout=adapter.dropout,
         use_dora=adapter.has_magnitudes,
         revision=start.revision,
-        **_layers(adapter, start, model),
-        **{"use_rslora": adapter.use_rslora} | {key: stored[key] for key in CARRIED_OVER if key in stored},
+        **_layers(adapter, start, model, stored),
+        **{"use_rslora": adapter.use_rslora} | carried,
     )
     if start.tokens:
         start.tokens.train_in(settings, model)
     return settings
 
 
-def _layers(adapter: AdapterConfig, start: Start, model: Any) -> dict[str, Any]:
+def _chooses_layers(adapter: AdapterConfig, start: Start) -> bool:
+    """Return whether the run names other layers than the defaults, and than the run that it continues."""
+
     def choice(adapter: AdapterConfig) -> tuple[Any, ...]:
         return adapter.target_list, adapter.experts, adapter.full_modules
 
-    unchanged = [choice(AdapterConfig()), start.earlier and choice(start.earlier.adapter)]
-    if start.adapter and choice(adapter) in unchanged:
-        stored = StoredAdapter(start.adapter, model).settings
-        whole = [name for name in stored.modules_to_save or () if name not in SCALAR_HEADS]
-        return {key: getattr(stored, key) for key in LAYER_SETTINGS} | {"modules_to_save": whole or None}
+    return choice(adapter) not in [choice(AdapterConfig()), start.earlier and choice(start.earlier.adapter)]
+
+
+def _layers(adapter: AdapterConfig, start: Start, model: Any, stored: StoredAdapter | None) -> dict[str, Any]:
+    if stored and not _chooses_layers(adapter, start):
+        whole = [name for name in stored.settings.modules_to_save or () if name not in SCALAR_HEADS]
+        return {key: getattr(stored.settings, key) for key in LAYER_SETTINGS} | {"modules_to_save": whole or None}
     if not adapter.legacy_layers:
         return peft_targets(model, *choose_layers(model, adapter))
     # peft does not count GPTQ's layers as linear.
@@ -77,18 +83,17 @@ def with_adapter(model: Any, config: RunConfig, start: Start) -> Any:
     """The model to train. Equal seeds give equal adapters on every process and engine."""
     if config.adapter.trains_base:
         if start.adapter:
-            untie_adapted_embeddings(model, start.adapter)  # on every process, since they must agree on the parameters
-            model = with_mergeable_adapter(model, start.adapter).merge_and_unload() if _has_data(model) else model
+            model = with_merged_adapter(model, start.adapter, strict=start.strict)
             model.requires_grad_(True)
         freeze(model, config.adapter)
         return model
-    settings = peft_config(config, start, model)
-    stored = StoredAdapter(start.adapter, model) if start.adapter else None
-    import_gptqmodel_quietly()
+    stored = StoredAdapter(start.adapter, model, strict=start.strict) if start.adapter else None
+    settings = peft_config(config, start, model, stored)
+    import_gptqmodel_quietly()  # before the seed is set, in case the import draws random numbers
     torch.manual_seed(config.train.seed)
     try:
         with adapting_experts(model), _targets_kept(settings):
-            model = get_peft_model(model, settings)
+            model = peft_model(model, settings)
     except ValueError as error:
         raise Refusal(f"adapter={config.adapter.name} does not fit {config.model.path}: {error}") from error
     for parameter in model.parameters():
@@ -96,7 +101,7 @@ def with_adapter(model: Any, config: RunConfig, start: Start) -> Any:
             parameter.data = parameter.data.float()
     mix_in(model, _AddsFaithfulCopies)
     if stored:
-        stored.continue_in(model)
+        stored.continue_in(model, has_own_layers=_chooses_layers(config.adapter, start))
     return model
 
 
@@ -124,32 +129,68 @@ class _AddsFaithfulCopies(nn.Module):
                 super().add_adapter(adapter_name, peft_config, **options)  # type: ignore[misc]
         finally:
             config.model_type = model_type
+        correct_tied_head(self)
 
 
-def with_saved_adapter(model: Any, folder: Path | None) -> Any:
-    """Frozen, and in eval mode."""
+def with_saved_adapter(model: Any, folder: Path | None, *, strict: bool = True) -> Any:
+    """Return the model with the adapter in `folder`, if any, frozen and in eval mode."""
+    if folder is None:
+        return model.requires_grad_(False).eval()
     with reading(folder), adapting_experts(model):
-        return with_mergeable_adapter(model, folder)
+        return StoredAdapter(folder, model, strict=strict).put_on(model)
 
 
-def with_mergeable_adapter(model: Any, folder: Path | None) -> Any:
-    """With peft's own layers throughout, which leave nothing behind when they are merged."""
-    if folder is not None:
-        model = StoredAdapter(folder, model).put_on(model)
-    return model.requires_grad_(False).eval()
+def with_mergeable_adapter(model: Any, folder: Path, *, strict: bool = True) -> Any:
+    """Like `with_saved_adapter`, with peft's own layers throughout, which leave nothing behind when they are merged."""
+    stored = StoredAdapter(folder, model, strict=strict)
+    if strict:
+        check_mergeable(vars(stored.settings), folder)
+    adapted = stored.put_on(model)
+    _untie_adapted_embeddings(model)
+    return adapted
 
 
-def untie_adapted_embeddings(model: Any, folder: Path) -> None:
-    """Before a merge: an adapter on the head must not reach the embeddings tied to it, nor the reverse."""
+def with_merged_adapter(model: Any, folder: Path, *, strict: bool = True) -> Any:
+    """Return the model with the adapter folded into its weights. One without data gets the same parameters."""
+    adapted = with_mergeable_adapter(model, folder, strict=strict)
+    with merging(folder):
+        return adapted.merge_and_unload() if has_data(model) else adapted.unload()
+
+
+@contextmanager
+def merging(folder: Path) -> Iterator[None]:
+    """Turn peft's errors about a kind of adapter that it cannot merge into a refusal."""
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise
+    except (RuntimeError, ValueError) as error:
+        raise Refusal(
+            f"peft cannot merge the adapter in {folder}: {str(error).rstrip('.') or type(error).__name__}. "
+            "Use it as an adapter, with generate, chat or export --format adapter."
+        ) from error
+
+
+def _untie_adapted_embeddings(model: Any) -> None:
+    """Before a merge: an adapter on the head must not reach the embeddings tied to it, nor the reverse.
+
+    It comes after the adapter is put on, because peft reads some adapters differently where the two are tied.
+    """
     head, embeddings = model.get_output_embeddings(), model.get_input_embeddings()
-    if head is None or head.weight is not embeddings.weight:
+    if head is None or _base_layer(head).weight is not _base_layer(embeddings).weight:
         return
-    settings = StoredAdapter(folder, model).settings
-    whole = tuple(f".{name}" for name in settings.modules_to_save or ())
-    names = [name for name, module in model.named_modules() if module is head or module is embeddings]
-    if any(f".{name}".endswith(whole) or check_target_module_exists(settings, name) for name in names):
-        head.weight = nn.Parameter(head.weight.clone())
-        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+    layers = (head, embeddings)
+    if not any(isinstance(layer, BaseTunerLayer | ModulesToSaveWrapper) for layer in layers):
+        return
+    if all(isinstance(layer, ModulesToSaveWrapper) for layer in layers) and head.weight is embeddings.weight:
+        return  # one trained copy serves as both
+    _base_layer(head).weight = nn.Parameter(_base_layer(head).weight.clone(), requires_grad=False)
+    model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+
+
+def _base_layer(layer: Any) -> Any:
+    """Return the model's own layer inside any of peft's wrappers."""
+    return layer.get_base_layer() if isinstance(layer, BaseTunerLayer) else getattr(layer, "original_module", layer)
 
 
 def add_reference_adapter(model: Any) -> None:
@@ -158,7 +199,7 @@ def add_reference_adapter(model: Any) -> None:
     for name, parameter in model.named_parameters():
         if f".{REFERENCE}." in name:  # a whole module's copy starts in the base's dtype
             parameter.data = parameter.data.float()
-    if _has_data(model):
+    if has_data(model):
         weights = get_peft_model_state_dict(model, adapter_name=TRAINED, save_embedding_layers=False)
         set_peft_model_state_dict(model, weights, adapter_name=REFERENCE)
     model.set_adapter(TRAINED)
@@ -176,11 +217,6 @@ def starting_policy(model: Any) -> Iterator[None]:
         yield
     finally:
         model.set_adapter(TRAINED)
-
-
-def _has_data(model: Any) -> bool:
-    """Under FSDP, all processes but the first build the model empty and are sent its weights later."""
-    return not next(model.parameters()).is_meta
 
 
 def virtual_tokens(model: Any) -> int:

@@ -144,9 +144,11 @@ def renamed(name: str, prefixes: dict[str, str]) -> str:
     return next((new + name[len(old) :] for old, new in prefixes.items() if f"{name}.".startswith(f"{old}.")), name)
 
 
-def empty_model(config: Any, *, scalar_head: bool = False, own_code: bool = False, legacy: bool = False) -> Any:
+def empty_model(
+    config: Any, *, scalar_head: bool = False, own_code: bool = False, towers: bool = False, legacy: bool = False
+) -> Any:
     """As `load_base` builds it, without weights."""
-    cls = model_class(config, scalar_head=scalar_head, own_code=own_code, legacy=legacy)
+    cls = model_class(config, scalar_head=scalar_head, own_code=own_code, towers=towers, legacy=legacy)
     config = copy.deepcopy(config)
     if scalar_head:
         config.num_labels = 1

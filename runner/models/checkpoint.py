@@ -63,12 +63,12 @@ def _write(saved: SavedModel, plugins: Plugins, folder: Path) -> None:
     if trained != set(names) or (lacks_plugins and keeps_frozen_weights):
         fix = "Open it once with generate --trust-code, for its plugins" if lacks_plugins else "Check its config.yaml"
         raise Refusal(f"{saved.checkpoint} does not hold the weights of the model that its run describes. {fix}.")
-    for name in names:
-        parameter = parameters[name]
-        value = torch.nn.Parameter(checkpoint[f"weights/{name}"].float())
-        if parameter.is_meta:
-            parameters[name] = value
-        else:
-            parameter.data = value.data
-    weights = {name: parameters[name].detach() for name in names} if is_empty else None
+    values = {parameters[name]: checkpoint[f"weights/{name}"].float() for name in names}
+    weights = None
+    if is_empty:  # a tied weight is in the checkpoint once, and in the adapter under each of its names
+        every = model.named_parameters(remove_duplicate=False)
+        weights = {name: values[parameter] for name, parameter in every if parameter in values}
+    else:
+        for parameter, value in values.items():
+            parameter.data = value
     save_model(folder, model, tokenizer, config, weights)

@@ -10,9 +10,10 @@ from transformers.pytorch_utils import Conv1D
 
 from runner.config.schema import RunConfig
 from runner.models.adapters import with_adapter
-from runner.models.architecture import empty_model
+from runner.models.architecture import empty_model, lacks_towers
 from runner.models.layers import Layer, stack_sizes
 from runner.models.start import Start
+from runner.models.stored_adapter import StoredAdapter
 from runner.models.targets import choose_layers
 from runner.models.token_rows import fit_to_adapter
 
@@ -49,6 +50,11 @@ def count_trained(settings: Any, config: RunConfig, start: Start) -> Trained:
     adapter, scalar_head = config.adapter, config.rl_method.scalar_head
     own_code = config.model.trust_remote_code
     model = empty_model(settings, scalar_head=scalar_head, own_code=own_code, legacy=adapter.legacy_layers)
+    if start.adapter and start.strict and lacks_towers(model) and StoredAdapter(start.adapter, model).changes_towers:
+        # Its part for the towers is not needed until the model is saved, which is too late to refuse it.
+        whole_model = empty_model(settings, scalar_head=scalar_head, own_code=own_code, towers=True)
+        with torch.device("meta"), warnings.catch_warnings(action="ignore"):
+            StoredAdapter(start.adapter, whole_model).put_on(whole_model)
     if not adapter.is_lora or adapter.legacy_layers or start.adapter:
         return _by_adapting(model, config, start)
     layers, whole = choose_layers(model, adapter)

@@ -2,6 +2,7 @@
 
 import pickle
 import re
+import zipfile
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -86,10 +87,12 @@ def _by_role(files: list[Path], suffix: str) -> Tables:
 
 
 def _tensors(file: Path) -> Iterator[tuple[str, Tensor]]:
-    with suppress(SafetensorError, RuntimeError, pickle.UnpicklingError):  # loading it says that it is damaged
+    # Loading the model or the adapter says that the file is damaged.
+    with suppress(SafetensorError, RuntimeError, OSError, EOFError, LookupError, ValueError, pickle.UnpicklingError):
         if file.suffix == ".bin":
-            stored = torch.load(file, map_location="cpu", weights_only=True, mmap=True)
-            yield from ((key, tensor) for key, tensor in stored.items() if role_of(key))
+            stored = torch.load(file, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
+            entries = stored.items() if isinstance(stored, dict) else ()
+            yield from ((key, tensor) for key, tensor in entries if isinstance(tensor, Tensor) and role_of(str(key)))
             return
         with safe_open(file, "pt") as opened:
             yield from ((key, opened.get_tensor(key)) for key in opened.keys() if role_of(key))  # noqa: SIM118

@@ -17,6 +17,8 @@ WEIGHT_SUFFIXES = (".safetensors", ".bin", ".py")
 EXPERT_COUNT_KEYS = ("num_local_experts", "num_experts", "n_routed_experts")
 # Formats for serving, which have no backward pass. Such weights are turned into ordinary ones as they load.
 DEQUANTIZED = ("mxfp4", "fp8")
+# Formats that an adapter trains on as they are, and that are dequantized for it to be merged.
+PACKED_FORMATS = ("bitsandbytes", "gptq")
 
 
 class HubUnreachable(Refusal):

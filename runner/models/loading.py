@@ -16,10 +16,12 @@ from runner.config.plugins import Plugins
 from runner.config.schema import RunConfig
 from runner.core.errors import Refusal
 from runner.models.architecture import foreign_parts, lacks_towers, model_class, text_parts
-from runner.models.files import DEQUANTIZED, own_code_hint, read_model_config, stored_quantization
+from runner.models.dequantizing import dequantized_state, round_like
+from runner.models.files import DEQUANTIZED, PACKED_FORMATS, own_code_hint, read_model_config, stored_quantization
 from runner.models.layers import is_inside
 from runner.models.quantizer import LoadQuantized
 from runner.models.start import Start
+from runner.models.stored_adapter import StoredAdapter
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +48,7 @@ class ModelSpec:
     seed: int = 0  # of a new scalar head
     towers: bool = False  # whether a multimodal model comes with its vision and audio towers
     legacy_layers: bool = False
+    dense: bool = False  # whether a model that is stored in 4 or 8 bits is dequantized
 
 
 def training_spec(config: RunConfig, start: Start, attention: str | None = None) -> ModelSpec:
@@ -63,6 +66,7 @@ def training_spec(config: RunConfig, start: Start, attention: str | None = None)
         config.model.keep_dropout,
         config.train.seed,
         legacy_layers=adapter.legacy_layers,
+        dense=adapter.trains_base,
     )
 
 
@@ -102,10 +106,9 @@ def load_base(
             "random. Set model.path to a complete causal language model."
         )
     model.loaded_as = spec
+    model.has_new_head = bool(missing)  # the files lack the scalar head, so it starts random
     if lacks_towers(model):
         log.debug("Not loaded, and so reported as unexpected: %s.", ", ".join(foreign_parts(model)))
-    if getattr(model, "lacks_plain_class", False) and missing:
-        log.warning("transformers has no %s, so only Espalier will load this reward model.", type(model).__name__)
     if missing:
         _initialise_scalar_head(model, spec.seed)
     if not spec.keep_dropout:
@@ -113,9 +116,19 @@ def load_base(
     steady_quantized_layers(model)
     if plugins:
         plugins.model_loaded(model)
+    if spec.start.quantized_as and device != META:
+        round_like(model, _quantized_twin(spec, spec.start.quantized_as, device, plugins))
     if spec.scalar_head and tokenizer is not None:
         settle_padding(model, tokenizer)
     return model
+
+
+def _quantized_twin(spec: ModelSpec, run: RunConfig, device: torch.device | None, plugins: Plugins | None) -> Any:
+    """Return the same base, quantized as `run` had it."""
+    dtype = compute_dtype(run)
+    start = replace(spec.start, quantized_as=None)
+    twin = replace(spec, start=start, dtype=dtype, quantization=quantization_config(run.adapter, dtype), dense=False)
+    return load_base(twin, device, plugins)
 
 
 def _from_pretrained(spec: ModelSpec, device: torch.device | None) -> tuple[Any, list[str]]:
@@ -130,6 +143,9 @@ def _from_pretrained(spec: ModelSpec, device: torch.device | None) -> tuple[Any,
         quantization = Mxfp4Config(dequantize=True) if method == "mxfp4" else FineGrainedFP8Config(dequantize=True)
     elif method and isinstance(quantization, LoadQuantized):
         quantization = quantization.plain()
+    dequantizes = spec.dense and method in PACKED_FORMATS
+    if dequantizes and method == "gptq":
+        quantization = quantization_config(AdapterConfig("gptq_lora"), spec.dtype)  # layers that can unpack
     if quantization:
         options["quantization_config"] = quantization
     if method and method not in DEQUANTIZED and device == META:
@@ -157,7 +173,10 @@ def _from_pretrained(spec: ModelSpec, device: torch.device | None) -> tuple[Any,
             **options,
         )
         if quantizes_again:
-            model = _quantized(model, spec.quantization, device, common)
+            second = common | {"quantization_config": spec.quantization}
+            model = _rebuilt(model, model.config, model.state_dict(), device, second)
+        elif dequantizes:
+            model = _rebuilt(model, *dequantized_state(model), device, common)
     except SafetensorError as error:
         raise Refusal(
             f"The weights of {base} are damaged or cut short ({error}). Copy or download them again."
@@ -170,22 +189,27 @@ def _from_pretrained(spec: ModelSpec, device: torch.device | None) -> tuple[Any,
     return model, list(report["missing_keys"])
 
 
-def _quantized(dense: Any, quantization: Any, device: torch.device | None, options: dict[str, Any]) -> Any:
-    model = type(dense).from_pretrained(
+def _rebuilt(
+    first: Any, config: Any, state: dict[str, Any], device: torch.device | None, options: dict[str, Any]
+) -> Any:
+    """Return a model of the same class and origin as `first`, loaded from `state`."""
+    model = type(first).from_pretrained(
         None,
-        config=dense.config,
-        state_dict=dense.state_dict(),
-        generation_config=getattr(dense, "generation_config", None),
-        quantization_config=quantization,
+        config=config,
+        state_dict=state,
+        generation_config=getattr(first, "generation_config", None),
         device_map=device and {"": device},
         **options,
     )
-    model.name_or_path = model.config.name_or_path = dense.name_or_path
+    model.name_or_path = model.config.name_or_path = first.name_or_path
     return model
 
 
 def with_towers(model: Any) -> Any:
-    """A model without an adapter as the whole checkpoint: its own text modules, between the towers from the files."""
+    """A model without an adapter as the whole checkpoint: its own text modules, between the towers from the files.
+
+    An adapter that the model was loaded with has been merged into it, and its part for the towers is merged here.
+    """
     if not lacks_towers(model):
         return model
     unset_hf_deepspeed_config()  # or ZeRO-3 would wait for the other processes to load it too
@@ -194,10 +218,13 @@ def with_towers(model: Any) -> Any:
     towers = foreign_parts(whole)
     if lacking := [name for name in missing if is_inside(name, towers)]:
         log.warning("%s lacks %d of its towers' weights, so those are saved random.", stored.start.base, len(lacking))
-    for name in text_parts(model):
-        whole.set_submodule(name, model.get_submodule(name))
     for name in towers:
         whole.get_submodule(name).to(model.dtype)
+    start = stored.start
+    if start.adapter and getattr(model, "tower_weights", None):
+        StoredAdapter(start.adapter, whole, strict=start.strict).merge_into_towers(whole)
+    for name in text_parts(model):
+        whole.set_submodule(name, model.get_submodule(name))
     whole.config, whole.loaded_as = model.config, model.loaded_as
     if model.can_generate():
         whole.generation_config = model.generation_config
@@ -263,10 +290,6 @@ def settle_padding(model: Any, tokenizer: Any) -> int:
     if text_config.pad_token_id is None:
         candidates = [tokenizer.pad_token_id, tokenizer.unk_token_id, tokenizer.bos_token_id]
         unused = [token for token in candidates if token not in (None, tokenizer.eos_token_id)]
-        if not unused:
-            log.warning(
-                "The end token doubles as padding. After loading this model, set its config.pad_token_id to it."
-            )
         text_config.pad_token_id = unused[0] if unused else tokenizer.eos_token_id
     tokenizer.pad_token = tokenizer.convert_ids_to_tokens(text_config.pad_token_id)
     return text_config.pad_token_id

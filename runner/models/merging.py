@@ -7,14 +7,12 @@ import torch
 from peft.tuners.trainable_tokens import TrainableTokensLayer
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import nn
-from transformers.integrations.bitsandbytes import dequantize_bnb_weight
-from transformers.pytorch_utils import Conv1D
 
 from runner.core.errors import Refusal
-from runner.models.adapters import untie_adapted_embeddings, with_mergeable_adapter
-from runner.models.experts import dense_stack, packings
+from runner.models.adapters import merging, with_mergeable_adapter
+from runner.models.dequantizing import dense_weights, quantized_modules
 from runner.models.files import DEQUANTIZED, read_model_config, stored_quantization
-from runner.models.loading import CPU, DTYPES, with_towers
+from runner.models.loading import CPU, DTYPES
 from runner.models.start import base_of
 from runner.models.trained import TrainedModel
 
@@ -38,13 +36,11 @@ def merged_model(trained: TrainedModel, dtype: str) -> tuple[Any, float]:
     model = trained.load_base(base, CPU, own_dtype(base.base, base.revision), quantized=False)
     if getattr(model, "is_quantized", False):
         raise Refusal(
-            f"{base.base} is stored quantized, so it cannot take in an adapter. Load the run's final/ with peft."
+            f"{base.base} is stored in a quantized format that cannot take in an adapter. Add --format adapter."
         )
     change = error = 0.0
     if base.adapter:
         quantized = _quantized_layers(trained, model)
-        model = with_towers(model)  # an adapter from elsewhere may cover them
-        untie_adapted_embeddings(model, base.adapter)
         adapted = with_mergeable_adapter(model, base.adapter)
         wrappers: dict[Any, list[Any]] = {}  # a module of experts has one for each stack
         for layer in (module for module in adapted.modules() if isinstance(module, BaseTunerLayer)):
@@ -55,7 +51,8 @@ def merged_model(trained: TrainedModel, dtype: str) -> tuple[Any, float]:
                 _round_as(quantized.pop(inner), inner)
             before = [parameter.clone() for parameter in inner.parameters()]
             for layer in layers:
-                layer.merge(safe_merge=True)
+                with merging(base.adapter):
+                    layer.merge(safe_merge=True)
             if isinstance(layers[0], TrainableTokensLayer):  # a new token's row was noise, so its change means nothing
                 before = []
             for old, new in zip(before, inner.parameters(), strict=False):
@@ -77,17 +74,10 @@ def _quantized_layers(trained: TrainedModel, model: nn.Module) -> dict[Any, Any]
     if trained.config.adapter.base_quantization == "none":
         return {}
     twin = trained.load_base(base_of(trained.saved), CPU, trained.config.hardware.compute_dtype)
-    return {
-        model.get_submodule(name): layer
-        for name, layer in twin.named_modules()
-        if type(layer).__name__ in ("Linear4bit", "Linear8bitLt") or packings(layer)
-    }
+    return {model.get_submodule(name): layer for name, layer in quantized_modules(twin).items()}
 
 
 def _round_as(quantized: Any, plain: Any) -> None:
     """Gives `plain` the weights that `quantized` computes with, in fp32."""
-    for name in packings(quantized):
-        getattr(plain, name).data = dense_stack(quantized, name).float()
-    if not packings(quantized):
-        weight = dequantize_bnb_weight(quantized.weight, getattr(quantized, "state", None)).float()
-        plain.weight.data = weight.T.contiguous() if isinstance(plain, Conv1D) else weight
+    for name, weight in dense_weights(quantized, plain).items():
+        getattr(plain, name).data = weight

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from runner.config.adapter import AdapterConfig
 from runner.config.plugins import Plugins
 from runner.config.schema import RunConfig
 from runner.config.storage import changed_keys
@@ -13,6 +14,7 @@ from runner.core.files import read_json
 from runner.core.hashing import digest
 from runner.core.overrides import override
 from runner.data.tokenizer import has_tokenizer
+from runner.models.adapter_settings import OTHER_FORMS_OF_LORA, changes_to_base, check_mergeable, check_usable
 from runner.models.files import hash_weights
 from runner.runs.folder import RunFolder
 from runner.runs.opening import ADAPTER_FILE, SavedModel, open_model
@@ -30,6 +32,9 @@ class Start:
     adapter: Path | None = None
     earlier: RunConfig | None = None  # the run that `init_from` names
     tokens: "TokenRows | None" = None  # what `models.tokens` adds, once the tokenizer and the data are known
+    # For full tuning, the run that trained the adapter on a quantized base. The base is given that run's weights.
+    quantized_as: RunConfig | None = None
+    strict: bool = True  # whether an adapter with tensors that fit nowhere is refused
 
 
 def as_model(saved: SavedModel, plugins: Plugins | None = None, *, trust_remote_code: bool = False) -> SavedModel:
@@ -57,6 +62,7 @@ def base_of(saved: SavedModel) -> Start:
     saved = as_model(saved)
     if saved.adapter is None:
         return Start(str(saved.path), None)
+    check_usable(saved.adapter, saved.path)
     file = saved.path / ADAPTER_FILE
     base = saved.adapter.get("base_model_name_or_path") or (saved.config and saved.config.model.path)
     if not base:
@@ -114,8 +120,24 @@ def inherit(config: RunConfig) -> None:
         }
         for key in shape.keys() - changed_keys(adapter, *shape):
             setattr(adapter, key, shape[key])
+        if not adapter.legacy_start:
+            _inherit_quantization(adapter, theirs.adapter)
         if adapter.has_quantized_base and theirs.adapter.has_quantized_base:  # the same layers must be quantized
             adapter.legacy_layers |= theirs.adapter.legacy_layers
+
+
+def _inherit_quantization(adapter: AdapterConfig, theirs: AdapterConfig) -> None:
+    """An adapter has learned to fit the rounded weights that it was trained on, so it goes on with those."""
+    if theirs.base_quantization == "none":
+        return
+    candidate = replace(adapter, quantization=theirs.base_quantization)
+    is_open = adapter.quantization == "auto" and not candidate.contradicts_its_name
+    if is_open and adapter.base_quantization != theirs.base_quantization:
+        adapter.quantization = theirs.base_quantization
+    if adapter.base_quantization == theirs.base_quantization:
+        for key in ("double_quant", "int8_threshold"):
+            if not changed_keys(adapter, key):
+                setattr(adapter, key, getattr(theirs, key))
 
 
 def find_start(config: RunConfig) -> Start:
@@ -138,12 +160,22 @@ def find_start(config: RunConfig) -> Start:
     base, revision = stored.get("base_model_name_or_path") or config.model.path, stored.get("revision")
     first = (earlier.model.path, earlier.model.revision) if earlier else (base, revision or config.model.revision)
     _check_origin(config, *first, saved.scalar_head)
+    is_legacy = config.adapter.legacy_start
+    if not is_legacy:
+        check_usable(stored, saved.path)
+        check_mergeable(stored, saved.path)
     if config.adapter.is_lora:
         _check_shape(config, stored)
+    theirs = saved.settings
+    was_quantized = theirs.adapter.base_quantization != "none" and not is_legacy
+    if was_quantized and config.adapter.is_lora:
+        _check_quantization(config, theirs.adapter)
     # An adapter trained on top of a fully tuned run has that run's weights as its base.
     if same_model(base, config.model.path) or earlier is None or earlier.init_from is None:
         base, revision = config.model.path, config.model.revision
-    return as_trained(Start(base, revision, saved.path, earlier), saved.run)
+    quantized_as = theirs if was_quantized and config.adapter.trains_base else None
+    start = Start(base, revision, saved.path, earlier, quantized_as=quantized_as, strict=not is_legacy)
+    return as_trained(start, saved.run)
 
 
 def _comes_from(folder: Path, path: str) -> bool:
@@ -164,17 +196,27 @@ def _check_origin(config: RunConfig, path: str, revision: str | None, has_scalar
         )
 
 
+def _check_quantization(config: RunConfig, theirs: AdapterConfig) -> None:
+    """Refuse an adapter whose name stands for another width, as `lora8bit` does after `qlora`."""
+    adapter = config.adapter
+    if adapter.quantization == "auto" and replace(adapter, quantization=theirs.base_quantization).contradicts_its_name:
+        raise Refusal(
+            f"init_from={config.init_from} was trained on a base in {theirs.base_quantization}, and with "
+            f"adapter={adapter.name} it would start as another model. Set adapter={theirs.name} to go on as it was "
+            f"trained, or add adapter.quantization={adapter.base_quantization} to change its base all the same."
+        )
+
+
 def _check_shape(config: RunConfig, stored: dict[str, Any]) -> None:
-    changes_base = {
-        "init_lora_weights": stored.get("init_lora_weights", True)
-        not in (True, False, "gaussian", "eva", "orthogonal"),
-        "bias": stored.get("bias", "none") != "none",
-        **{key: bool(stored.get(key)) for key in ("alora_invocation_tokens", "layer_replication")},
-    }
-    for key in (key for key, changes in changes_base.items() if changes):
+    for key in changes_to_base(stored):
         raise Refusal(
             f"init_from={config.init_from} has {key}={stored[key]}, which changes the base model too. "
-            "Set adapter=none to merge it and tune all weights, or merge it with peft and give that as model.path."
+            "Set adapter=none to merge it and tune all weights, or export it and give that as model.path."
+        )
+    for key in filter(stored.get, OTHER_FORMS_OF_LORA):
+        raise Refusal(
+            f"init_from={config.init_from} has {key}, a form of LoRA that is not trained here. "
+            "Set adapter=none to merge it and tune all weights, or export it and give that as model.path."
         )
     adapter, fixes = config.adapter, []
     if bool(stored.get("use_dora")) != adapter.has_magnitudes:

@@ -54,6 +54,8 @@ class TokenRows:
         every = list(dict.fromkeys([*layers, names[head]])) if layers and head is not None else layers
         endings = tuple(f".{name}" for name in settings.modules_to_save or ())
         whole = [name for name in every if f".{name}".endswith(endings)]
+        if whole and settings.ensure_weight_tying and len(every) > len(layers):  # one copy serves as both
+            whole = every
         for name in (name for name in every if settings.target_modules and check_target_module_exists(settings, name)):
             raise Refusal(
                 f"Some tokens need their own rows of {name} trained, which peft cannot do under LoRA on that layer. "

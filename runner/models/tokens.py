@@ -171,7 +171,10 @@ def _after_adapter(tables: Tables, start: Start) -> tuple[Tables, dict[str, dict
     if start.adapter is None:
         return tables, {}
     inherited, tables = adapter_rows(start.adapter), dict(tables)
-    whole = {role_of(f"{name}.weight") for name in read_json(start.adapter / ADAPTER_FILE).get("modules_to_save") or []}
+    settings = read_json(start.adapter / ADAPTER_FILE)
+    whole = {role_of(f"{name}.weight") for name in settings.get("modules_to_save") or []} - {None}
+    if whole and settings.get("ensure_weight_tying") and HEAD not in tables:  # one copy serves as both
+        whole = {EMBEDDING, HEAD}
     base = dict(tables)
     for role, table in adapter_tables(start.adapter).items():
         if role not in whole:  # frozen, and saved for the sake of its new rows

@@ -16,7 +16,7 @@ from runner.config.schema import RunConfig
 from runner.core.errors import Refusal
 from runner.core.machine import GIB, detect_machine
 from runner.data.tokenizer import has_tokenizer, load_tokenizer
-from runner.models.adapters import untie_adapted_embeddings, with_saved_adapter
+from runner.models.adapters import with_merged_adapter, with_saved_adapter
 from runner.models.embeddings import adapter_tables
 from runner.models.loading import DTYPES, ModelSpec, load_base, quantization_config
 from runner.models.shape import UnknownShape, shape_of
@@ -71,25 +71,24 @@ class TrainedModel:
         start = base_of(self.saved)
         return with_saved_adapter(self.load_base(start, device, dtype), start.adapter)
 
-    def load_start(self) -> Any:
+    def load_start(self, device: torch.device | None = None, dtype: str | None = None) -> Any:
         """The model that its run started from, or the base of an adapter from elsewhere."""
         if self.saved.config is None:
-            return self._load_bare_base()
+            return self._load_bare_base(device, dtype)
         start = as_it_started(as_trained(find_start(self.config), self.saved.run), self.saved.run)
-        model = self.load_base(start)
+        model = self.load_base(start, device, dtype)
         if start.tokens is None:
-            return with_saved_adapter(model, start.adapter)
+            return with_saved_adapter(model, start.adapter, strict=start.strict)
         adapter = start.adapter
         if adapter and adapter_tables(adapter):  # these have the earlier size, and would hide the rows
-            untie_adapted_embeddings(model, adapter)
-            model, adapter = with_saved_adapter(model, adapter).merge_and_unload(), None
+            model, adapter = with_merged_adapter(model, adapter, strict=start.strict), None
         start.tokens.put_into(model)
-        return with_saved_adapter(model, adapter)
+        return with_saved_adapter(model, adapter, strict=start.strict)
 
-    def _load_bare_base(self) -> Any:
+    def _load_bare_base(self, device: torch.device | None, dtype: str | None) -> Any:
         if self.saved.adapter is None:
             raise Refusal(f"{self.saved.path} does not say which model it started from. Name its run folder instead.")
-        model = self.load_base(base_of(self.saved))
+        model = self.load_base(base_of(self.saved), device, dtype)
         if len(self.tokenizer) > len(model.get_input_embeddings().weight):
             model.resize_token_embeddings(len(self.tokenizer))
         return with_saved_adapter(model, None)
@@ -97,7 +96,7 @@ class TrainedModel:
     def load_base(
         self, start: Start, device: torch.device | None = None, dtype: str | None = None, *, quantized: bool = True
     ) -> Any:
-        """Quantized as in training. The device and the dtype default to `hardware_here`."""
+        """Quantized as in training, or else dequantized. The device and the dtype default to `hardware_here`."""
         here, adapter = self.hardware_here, self.config.adapter if quantized else AdapterConfig()
         device, dtype = device or torch.device(here.device), dtype or here.compute_dtype
         spec = ModelSpec(
@@ -106,6 +105,8 @@ class TrainedModel:
             self.saved.scalar_head,
             quantization_config(adapter, DTYPES[dtype]),
             trust_remote_code=self.trust_remote_code,
+            seed=self.config.train.seed,
+            dense=not quantized or (adapter.trains_base and start.adapter is not None),
         )
         _check_room(spec, adapter, device, dtype)
         holds_their_changes = start.base == str(self.saved.path) and self.config.plugins

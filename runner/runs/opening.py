@@ -8,6 +8,7 @@ from typing import Any
 from runner.config.adapter import AdapterConfig
 from runner.config.model import ModelConfig
 from runner.config.schema import RunConfig
+from runner.config.storage import convert
 from runner.core.errors import Refusal
 from runner.core.files import read_json
 from runner.methods.reward import Reward
@@ -15,6 +16,9 @@ from runner.methods.sft import SFT
 from runner.runs.folder import RunFolder
 
 ADAPTER_FILE = "adapter_config.json"
+# Beside an adapter that was trained on a quantized base: these keys of its `adapter` section, and its run's dtype.
+QUANTIZATION_FILE = "espalier-adapter.json"
+QUANTIZATION_KEYS = ("quantization", "double_quant", "int8_threshold", "full_modules", "legacy_layers")
 CHECKPOINT_MODEL = "model"  # in a checkpoint, the folder that holds its weights as final/ would
 UNTRUSTED_PLUGINS = "The run's plugins are not imported. If one of them changed the model, add --trust-code."
 
@@ -46,11 +50,30 @@ class SavedModel:
             return self.config
         stored = self.adapter or {}
         kind = "prompt_tuning" if stored.get("num_virtual_tokens") else "dora" if stored.get("use_dora") else "lora"
-        return RunConfig(
+        config = RunConfig(
             model=ModelConfig(stored.get("base_model_name_or_path") or str(self.path), stored.get("revision")),
             adapter=AdapterConfig(kind if stored else "none"),
             rl_method=Reward() if self.scalar_head else SFT(),
         )
+        if stored and (self.path / QUANTIZATION_FILE).is_file():
+            _read_quantization(self.path / QUANTIZATION_FILE, config)
+        return config
+
+
+def _read_quantization(file: Path, config: RunConfig) -> None:
+    """Set the keys of `config` that say how the adapter's base was quantized in training."""
+    stored = _read_settings(file)
+    fix = "Correct it, or delete it to use the base unquantized."
+    values = {key: stored[key] for key in QUANTIZATION_KEYS if key in stored}
+    try:
+        config.adapter = convert({"name": config.adapter.name} | values, AdapterConfig, "adapter")
+    except Refusal as error:
+        raise Refusal(f"{file} is not valid: {error} {fix}") from error
+    config.hardware.dtype = stored.get("dtype", "fp32")
+    if config.adapter.quantization not in ("none", "nf4", "fp4", "int8"):
+        raise Refusal(f"{file} is not valid: its quantization is none of nf4, fp4 and int8. {fix}")
+    if config.hardware.dtype not in ("fp32", "bf16", "fp16"):
+        raise Refusal(f"{file} is not valid: its dtype is none of fp32, bf16 and fp16. {fix}")
 
 
 def open_model(given: str | Path, key: str | None = None) -> SavedModel:
@@ -95,7 +118,14 @@ def _open_checkpoint(path: Path, named: str) -> SavedModel:
 
 
 def _adapter_in(folder: Path) -> dict[str, Any] | None:
-    return read_json(folder / ADAPTER_FILE) if (folder / ADAPTER_FILE).is_file() else None
+    return _read_settings(folder / ADAPTER_FILE) if (folder / ADAPTER_FILE).is_file() else None
+
+
+def _read_settings(file: Path) -> dict[str, Any]:
+    settings: Any = read_json(file)
+    if not isinstance(settings, dict):
+        raise Refusal(f"{file} does not hold a JSON object. Copy it again.")
+    return settings
 
 
 def open_finished(path: Path, *, trust_code: bool) -> tuple[SavedModel, RunConfig]:

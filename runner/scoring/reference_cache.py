@@ -49,6 +49,9 @@ def reference_identity(config: RunConfig, start: Start, plugins: object = None) 
         "quantization": [adapter.base_quantization, adapter.double_quant, adapter.int8_threshold],
         "libraries": [version("transformers"), version("bitsandbytes")],
     }
+    if start.quantized_as:
+        earlier = start.quantized_as
+        identity["quantized_as"] = [repr(earlier.adapter), earlier.hardware.compute_dtype]
     if start.tokens:
         identity["tokens"] = start.tokens.identity
     if adapter.base_quantization != "none" and not adapter.legacy_layers:  # which layers are quantized

@@ -73,7 +73,7 @@ class WithRows(Opened):
         start = self.job.start
         policy, reference = (load_base(training_spec(self.config, start, "eager"), torch.device("cpu")) for _ in "pr")
         start.tokens.put_into(policy), start.tokens.put_into(reference)
-        policy = get_peft_model(policy, peft_config(self.config, start, policy))
+        policy = get_peft_model(policy, peft_config(self.config, start, policy, None))
         assert not policy.load_state_dict(self.parameters, strict=False).unexpected_keys
         return policy, reference
 

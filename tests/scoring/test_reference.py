@@ -180,7 +180,7 @@ def test_a_reward_model_continues_from_a_language_models_adapter(tiny, sft, adap
     [
         ("adapter.r=8", "adapter.r=16"),
         ("adapter=dora", "adapter=lora"),
-        ("adapter.targets=[q_proj]", r"adapter.targets=\[down_proj,"),
+        ("adapter.targets=[q_proj]", "Leave adapter.targets"),
         ("model.path={other}", "was trained from"),
         ("init_from={other}", "Give it as model.path"),
         ("init_from=nowhere", "neither a run folder"),

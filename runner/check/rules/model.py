@@ -18,11 +18,16 @@ def quantized_without_adapter(config: RunConfig, facts: Facts) -> Iterator[Probl
         return
     if config.adapter.base_quantization != "none":
         yield Problem("Quantized weights cannot be trained directly.", "adapter=qlora or adapter.quantization=none")
-    elif kept_quantization(facts.model) not in (None, "gptq"):
+    elif kept_quantization(facts.model) not in (None, "gptq") and not _is_merged_into(config, facts):
         yield Problem(
             f"{config.model.path} is stored quantized, and quantized weights cannot be trained directly.",
             "adapter=lora, or a model.path that is not quantized",
         )
+
+
+def _is_merged_into(config: RunConfig, facts: Facts) -> bool:
+    """Return whether the run continues from an earlier one, for which its base is dequantized."""
+    return config.init_from is not None and kept_quantization(facts.model) == "bitsandbytes"
 
 
 @rule("quantization-conflict")

@@ -31,7 +31,7 @@ def whole(tensor: Tensor, device: torch.device) -> Tensor:
 def gathered_weights(model: nn.Module, gather: Callable[[Tensor], Tensor], keep: bool) -> dict[str, Tensor]:
     """What a sharded model saves: its trained weights, and its buffers if it is not an adapter. Empty unless `keep`."""
     is_adapter = hasattr(model, "peft_config")
-    saved = model.state_dict(keep_vars=True) if not is_adapter else dict(model.named_parameters())
+    saved = model.state_dict(keep_vars=True) if not is_adapter else dict(model.named_parameters(remove_duplicate=False))
     once: dict[int, Tensor] = {}  # tied weights stay tied
     weights = {}
     for name, tensor in saved.items():

@@ -1,0 +1,113 @@
+"""A run on a quantized base is continued and exported as the model that it trained."""
+
+import pytest
+import torch
+import yaml
+from peft import PeftModel
+from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
+
+import runner
+from runner.check.preflight import preflight
+from runner.core.errors import Refusal
+from runner.models.loading import steady_quantized_layers
+from runner.models.trained import TrainedModel
+from tests.models.test_outside_adapters import STANDING_STILL, assert_computes, full, logits
+from tests.support.tiny import column, final_weights
+
+NF4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}
+INT8 = {"load_in_8bit": True, "llm_int8_threshold": 0.0}
+
+
+def quantized(base, settings):
+    model = AutoModelForCausalLM.from_pretrained(
+        base, device_map="cpu", quantization_config=BitsAndBytesConfig(**settings)
+    )
+    steady_quantized_layers(model)
+    return model
+
+
+def opened(path):
+    return TrainedModel.open(path, trust_code=False)
+
+
+@pytest.fixture(scope="module")
+def qlora(tiny):
+    return tiny.train("rl_method=sft", "adapter=qlora", "train.lr=0.02")
+
+
+@pytest.mark.parametrize(
+    ("earlier", "settings", "later"),
+    [
+        ("adapter=qlora", NF4, "adapter=none"),
+        ("adapter=qlora adapter.double_quant=true", NF4 | {"bnb_4bit_use_double_quant": True}, "adapter=lora"),
+        full("adapter=qlora adapter.quantization=fp4", {"load_in_4bit": True}, "adapter=qlora"),
+        full("adapter=qlora", NF4, "adapter=none engine=trl"),
+        full("adapter=lora8bit", INT8, "adapter=none"),
+        full("adapter=lora8bit", INT8, "adapter=lora engine=trl"),
+    ],
+    ids=str,
+)
+def test_a_continued_run_starts_at_the_trained_model(tiny, earlier, settings, later):
+    first = tiny.train("rl_method=sft", "train.lr=0.02", *earlier.split())
+    expected = logits(PeftModel.from_pretrained(quantized(tiny.model(), settings), first.final))
+    unquantized = logits(PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(tiny.model()), first.final))
+    assert not torch.allclose(expected, unquantized, atol=0.005)
+    second = tiny.train(f"init_from={first.path}", *later.split(), *STANDING_STILL)
+    assert column(second, "loss") == pytest.approx([torch.tensor(2.0).log().item()], abs=1e-5)
+    assert_computes(opened(second.path).load(), expected)
+    assert_computes(opened(second.path).load_start(), expected)
+
+
+@pytest.mark.full
+def test_experts_in_4_bits_are_continued_as_they_were_trained(tiny):
+    base = f"model.path={tiny.family('qwen3_moe')}"
+    first = tiny.train(base, "rl_method=sft", "adapter=qlora")
+    second = tiny.train(base, f"init_from={first.path}", "adapter=none", *STANDING_STILL)
+    assert_computes(AutoModelForCausalLM.from_pretrained(second.final), logits(opened(first.path).load()))
+
+
+def test_another_width_has_to_be_asked_for(tiny, qlora):
+    with pytest.raises(Refusal, match=r"Set adapter=qlora .* adapter\.quantization=int8"):
+        preflight(tiny.config(f"init_from={qlora.path}", "adapter=lora8bit"), launching=False)
+    for adapter, width in (("lora8bit", "int8"), ("lora", "none")):
+        config = tiny.config(f"init_from={qlora.path}", f"adapter={adapter}", f"adapter.quantization={width}")
+        assert preflight(config, launching=False).config.adapter.base_quantization == width
+
+
+@pytest.mark.parametrize("adapter", ["lora", full("none")])
+def test_a_run_that_was_stored_without_the_key_resumes_on_the_unquantized_base(tiny, qlora, adapter):
+    overrides = (f"init_from={qlora.path}", f"adapter={adapter}", "train.save_every=1")
+    run = tiny.train(*overrides, "adapter.legacy_start=true")
+    unquantized = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(tiny.model()), qlora.final)
+    expected = {key: value.clone() for key, value in final_weights(run).items()}
+    stored = yaml.safe_load(run.config_file.read_text())
+    del stored["adapter"]["legacy_start"]
+    run.config_file.write_text(yaml.safe_dump(stored))
+    assert_computes(opened(run.path).load_start(), logits(unquantized))
+
+    for folder in (run.final, run.checkpoint(2)):
+        folder.rename(run.path.parent / f"{run.path.name}-{folder.name}")
+    (run.path / "result.json").unlink()
+    torch.testing.assert_close(final_weights(tiny.train(*overrides, f"output_dir={run.path}")), expected)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "settings"), [("llama", NF4), full("llama", INT8), full("gpt2", NF4), full("gemma2", NF4)], ids=str
+)
+def test_an_adapter_on_a_base_that_is_stored_quantized_is_merged_into_its_dequantized_weights(
+    tiny, tmp_path, architecture, settings
+):
+    source, base = tiny.model(architecture), tmp_path / "base"
+    quantized(source, settings).save_pretrained(base)
+    AutoTokenizer.from_pretrained(source).save_pretrained(base)
+    run = tiny.train(f"model.path={base}", "rl_method=sft", "train.lr=0.02")
+    stored = AutoModelForCausalLM.from_pretrained(base, device_map="cpu", attn_implementation="eager")
+    steady_quantized_layers(stored)
+    expected = logits(PeftModel.from_pretrained(stored, run.final))
+
+    runner.export(run.path, tmp_path / "out", dtype="fp32")
+    continued = tiny.train(f"model.path={base}", f"init_from={run.path}", "adapter=none", *STANDING_STILL)
+    for folder in (tmp_path / "out", continued.final):
+        model = AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
+        assert not hasattr(model.config, "quantization_config")
+        assert_computes(model, expected)
