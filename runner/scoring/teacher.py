@@ -4,8 +4,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from runner.config.adapter import AdapterConfig
@@ -56,31 +57,66 @@ def check_teacher(config: RunConfig, tokenizer: Any) -> None:
             f"The teacher's vocabulary is not the student's: the token {token!r} is {theirs.get(token, 'missing')} "
             f"there and {ours.get(token, 'missing')} here. {SAME_VOCABULARY}"
         )
-    start = base_of(teacher.saved)
-    stored = read_model_config(config.model.path, config.model.revision), read_model_config(start.base, start.revision)
-    sizes = [each.get("vocab_size", 0) for each in stored]
-    if min(sizes) >= len(ours):  # otherwise new tokens have yet to widen a head
-        _check_sizes(*sizes)
+    if config.engine.name == "trl":
+        start = base_of(teacher.saved)
+        student_size = read_model_config(config.model.path, config.model.revision).get("vocab_size", 0)
+        teacher_size = read_model_config(start.base, start.revision).get("vocab_size", 0)
+        if teacher_size >= len(ours):  # otherwise new tokens may have yet to widen its head
+            _check_trl_can_compare(student_size, teacher_size)
 
 
-def _check_sizes(student: int, teacher: int) -> None:
-    if student != teacher:
-        raise Refusal(f"The teacher has a vocabulary of {teacher} and the student one of {student}. {SAME_VOCABULARY}")
+def _check_trl_can_compare(student_size: int, teacher_size: int) -> None:
+    if student_size > teacher_size:
+        raise Refusal(
+            f"The student's head has {student_size} rows and the teacher's {teacher_size}, and TRL cannot leave the "
+            "student's extra rows out of the comparison. Set engine=packed."
+        )
 
 
-def load_teacher(config: RunConfig, plugins: Plugins, device: torch.device, student: Any) -> Any:
+def _vocabulary_size(model: Any) -> int:
+    """Return the number of its logits, which is often padded beyond the tokenizer's tokens."""
+    return model.config.get_text_config().vocab_size
+
+
+def load_teacher(config: RunConfig, plugins: Plugins, device: torch.device) -> Any:
     with torch.random.fork_rng(devices=[]):
         teacher = open_teacher(config, plugins).load(device, config.hardware.compute_dtype)
-    _check_sizes(*(model.config.get_text_config().vocab_size for model in (student, teacher)))
     return teacher.requires_grad_(False).eval()
 
 
+@torch.no_grad()
+def fit_head_for_trl(teacher: Any, student: Any) -> None:
+    """Give the teacher a plain head with the student's number of rows.
+
+    TRL multiplies by the head's weight without calling the layer, and so would miss an adapter on it.
+    """
+    size = _vocabulary_size(student)
+    _check_trl_can_compare(size, _vocabulary_size(teacher))
+    head = teacher.get_output_embeddings()
+    weight, bias = head.weight, getattr(head, "bias", None)
+    if type(head) is not nn.Linear:
+        width = weight.shape[1]
+        offset = head(weight.new_zeros(1, width))
+        weight = (head(torch.eye(width).to(weight)) - offset).T.contiguous()
+        bias = offset[0] if offset.any() else None
+    plain = nn.Linear(weight.shape[1], size, bias=False, device="meta")
+    plain.weight = nn.Parameter(weight[:size], requires_grad=False)
+    if bias is not None:
+        plain.bias = nn.Parameter(bias[:size], requires_grad=False)
+    teacher.set_output_embeddings(plain)
+    teacher.config.get_text_config().vocab_size = size
+
+
 class Teacher:
-    """Reads the student's own packs, so it too computes a shared prompt once."""
+    """Reads the student's own packs, so it too computes a shared prompt once.
+
+    Where one head is padded further than the other, the two distributions are over the rows that both have.
+    """
 
     def __init__(self, config: RunConfig, plugins: Plugins, student: Scorer) -> None:
         assert isinstance(config.rl_method, Distill)
-        model = load_teacher(config, plugins, student.device, student.plain_model)
+        model = load_teacher(config, plugins, student.device)
+        self._shared_size = min(_vocabulary_size(model), _vocabulary_size(student.plain_model))
         frozen = FrozenScorer(model, student.dtype, "The teacher")
         for name, scorer in (("student", student), ("teacher", frozen.scorer)):
             if not scorer.layout.plain_head:
@@ -95,12 +131,14 @@ class Teacher:
 
         Logits exist for one chunk of tokens at a time, and are made again for the backward pass.
         """
+        # A student may sample one of its padding rows, which stands for no text and which the teacher cannot embed.
+        readable = replace(pack, ids=np.where(pack.ids < self._shared_size, pack.ids, 0))
         with torch.no_grad():
-            theirs = self.scorer(pack)[0]
+            theirs = self.scorer(readable)[0]
         chunks = zip(hidden.split(self._head.chunk), theirs.split(self._head.chunk), strict=True)
         return torch.cat([checkpoint(self._of_chunk, *chunk, use_reentrant=False) for chunk in chunks])
 
     def _of_chunk(self, ours: Tensor, theirs: Tensor) -> Tensor:
         with torch.no_grad():
-            teacher = self._head.logits(theirs)
-        return self._method.divergence(self._student_head.logits(ours), teacher)
+            teacher = self._head.logits(theirs)[:, : self._shared_size]
+        return self._method.divergence(self._student_head.logits(ours)[:, : self._shared_size], teacher)

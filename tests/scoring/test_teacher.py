@@ -10,6 +10,7 @@ from runner.check.preflight import preflight
 from runner.core.errors import Refusal
 from runner.scoring import head
 from tests.engines.trl.support import assert_same, on_both, replay_on_packed_engine, replaying
+from tests.models.test_outside_adapters import save_adapter
 from tests.support.harness import Opened, assert_same_gradients, gradients_of
 from tests.support.tiny import column
 
@@ -72,7 +73,43 @@ def test_a_teacher_with_another_vocabulary_or_no_files_is_refused(tiny, tmp_path
     renamed = shutil.copytree(tiny.model(), tmp_path / "renamed")
     file = renamed / "tokenizer.json"
     file.write_text(file.read_text().replace('"waa"', '"other"'))
-    wider, missing = (tiny.model(vocab_size=80), "vocabulary of 80"), ("runs/none", "teacher=runs/none is not a folder")
-    for teacher, message in ((renamed, "'other' is 6 there"), wider, missing):
+    for teacher, message in ((renamed, "'other' is 6 there"), ("runs/none", "teacher=runs/none is not a folder")):
         with pytest.raises(Refusal, match=message):
             preflight(tiny.config(*taught_by(teacher)), launching=False)
+
+
+@pytest.mark.parametrize(("student_size", "teacher_size"), [(72, 96), (96, 72)])
+def test_heads_that_are_padded_differently_are_compared_on_the_rows_that_both_have(tiny, student_size, teacher_size):
+    teacher = tiny.model(seed=1, vocab_size=teacher_size)
+    opened = Opened(tiny, *taught_by(teacher), f"model.path={tiny.model(vocab_size=student_size)}")
+    metrics, gradients = opened.step()
+    policy, teacher = opened.plain_models()[0], AutoModelForCausalLM.from_pretrained(teacher)
+    divergences, largest = [], 0
+    for row in opened.plan.rows:
+        ids, part = torch.tensor([row.prompt_ids + row.branches[0].ids]), slice(len(row.prompt_ids) - 1, -1)
+        largest = max(largest, int(ids[0, :-1].max()))
+        ours = torch.distributions.Categorical(logits=policy(input_ids=ids).logits[0, part, :72])
+        theirs = torch.distributions.Categorical(logits=teacher(ids.masked_fill(ids >= 72, 0)).logits[0, part, :72])
+        divergences.append(torch.distributions.kl_divergence(ours, theirs))
+    assert (largest >= 72) == (student_size > 72), "the wider student has to sample a row that the teacher lacks"
+    loss = torch.cat(divergences).mean()
+    loss.backward()
+    assert metrics["loss"] == pytest.approx(loss.item(), rel=1e-4)
+    assert_same_gradients(gradients, gradients_of({name: policy.get_parameter(name) for name in gradients}))
+
+
+@pytest.mark.parametrize("has_adapted_head", [pytest.param(False, marks=pytest.mark.full), True])
+def test_trl_takes_the_same_steps_with_a_wider_teacher(tiny, tmp_path, monkeypatch, has_adapted_head):
+    replay_on_packed_engine(monkeypatch)
+    teacher = tiny.model("phi", seed=1, vocab_size=96)
+    if has_adapted_head:
+        save_adapter(tmp_path, teacher, target_modules=["lm_head"])
+        teacher = tmp_path
+    packed, trl = on_both(tiny, *taught_by(teacher), trl=[replaying("distill"), "engine.micro_batch=4"])
+    assert_same(packed, trl, ["loss", "grad_norm"])
+
+
+def test_trl_refuses_a_wider_student(tiny):
+    config = tiny.config(*taught_by(tiny.model()), f"model.path={tiny.model(vocab_size=96)}", "engine=trl")
+    with pytest.raises(Refusal, match=r"96 rows and the teacher's 64.*engine=packed"):
+        preflight(config, launching=False)

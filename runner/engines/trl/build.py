@@ -14,7 +14,7 @@ from runner.engines.trl.choice import choose
 from runner.engines.trl.extra_arguments import argument_problems
 from runner.engines.trl.feed import DataFeed
 from runner.engines.trl.layouts import LAYOUTS
-from runner.engines.trl.model import adapter_kept, padding_tokenizer
+from runner.engines.trl.model import adapter_kept, name_backbone, padding_tokenizer
 from runner.engines.trl.online import GivenPrompts, Rewards, RolloutFeed
 from runner.engines.trl.rounds import micro_batch_for
 from runner.engines.trl.strategies import Replicated
@@ -22,7 +22,7 @@ from runner.engines.trl.trainer import BaseTrainer, JobTrainer
 from runner.methods.distill import Distill
 from runner.methods.online import OnlineMethod
 from runner.models.qat import FakeQuantization
-from runner.scoring.teacher import load_teacher
+from runner.scoring.teacher import fit_head_for_trl, load_teacher
 
 
 class Builder:
@@ -73,7 +73,10 @@ class Builder:
         arguments = arguments if reference is None else arguments | {"beta": 0.0}
         options: dict[str, Any] = {"reward_funcs": rewards.functions()}
         if isinstance(method, Distill):
-            options = {"teacher_model": load_teacher(self.job.config, self.job.plugins, self.job.world.device, model)}
+            teacher = load_teacher(self.job.config, self.job.plugins, self.job.world.device)
+            fit_head_for_trl(teacher, model)
+            name_backbone(teacher)
+            options = {"teacher_model": teacher}
         elif method.reward_weights:
             arguments = arguments | {"reward_weights": method.weights_of(len(rewards.functions()))}
         trainer = self._construct((JobTrainer, GivenPrompts), model, arguments, [{"prompt": "a"}], options)

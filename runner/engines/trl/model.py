@@ -6,9 +6,11 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 
 from runner.engines.job import Job
 from runner.engines.optimizers import trained_parameters
+from runner.models.loading import plain_model
 
 TRL_REFERENCE = "ref"
 OVERWRITTEN_SETTINGS = ("use_cache", "pad_token_id", "bos_token_id", "eos_token_id")
@@ -16,7 +18,20 @@ OVERWRITTEN_SETTINGS = ("use_cache", "pad_token_id", "bos_token_id", "eos_token_
 
 def load_model(job: Job, device: torch.device | None) -> Any:
     attention = job.config.model.attention
-    return job.policy.load(device, {"auto": None, "flash": "flash_attention_2"}.get(attention, attention))
+    model = job.policy.load(device, {"auto": None, "flash": "flash_attention_2"}.get(attention, attention))
+    name_backbone(model)
+    return model
+
+
+def name_backbone(model: Any) -> None:
+    """Make `base_model` the model without its head, which TRL calls for the hidden states.
+
+    Llama 4's text-only class names an attribute that it does not have, so its `base_model` is the whole model.
+    """
+    plain = plain_model(model)
+    inner = [name for name, child in plain.named_children() if isinstance(child, PreTrainedModel)]
+    if plain.base_model is plain and len(inner) == 1:
+        plain.base_model_prefix = inner[0]
 
 
 def load_reference(job: Job, device: torch.device | None) -> Any:
