@@ -1,9 +1,19 @@
 import os
 import sys
+import traceback
+from types import TracebackType
 
 from runner.cli.main import main
+from runner.core.console import shown
+
+
+def _show_crash(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+    """A library's error may quote a URL with its password, or a file name with control characters."""
+    print(shown("".join(traceback.format_exception(kind, error, trace))), end="", file=sys.stderr)
+
 
 # TRL would report each trainer and its hardware to the hub.
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 
+sys.excepthook = _show_crash
 sys.exit(main())

@@ -1,10 +1,12 @@
 """Marks that tell whether the files of a source are still what they were, for the sources that are never cached."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from fsspec.implementations.local import LocalFileSystem
 
 from runner.core.console import without_credentials
+from runner.core.errors import Refusal
 from runner.core.hashing import digest
 from runner.data.files import File
 from runner.data.hub import HubSplit
@@ -39,7 +41,7 @@ def _file_marks(files: Sequence[File]) -> dict[str, str]:
     if not files:
         return {}
     limit = MAX_LOCAL_BYTES if isinstance(files[0].fs, LocalFileSystem) else MAX_REMOTE_BYTES
-    details = [file.fs.info(file.path) for file in files]
+    details = [_details(file) for file in files]
     is_small = sum(info.get("size") or limit for info in details if info.get("size") != 0) < limit
     marks = {}
     for file, info in zip(files, details, strict=True):
@@ -49,3 +51,12 @@ def _file_marks(files: Sequence[File]) -> dict[str, str]:
         else:
             marks[file.name] = TIME + digest([identity, [str(info.get(key)) for key in _TIME_KEYS]])
     return marks
+
+
+def _details(file: File) -> dict[str, Any]:
+    try:
+        return dict(file.fs.info(file.path))
+    except OSError:
+        raise Refusal(
+            f"{file.name} can no longer be reached. Check that it is there, and repeat the command."
+        ) from None

@@ -24,7 +24,7 @@ from runner.runs.opening import open_model
 InputFiles = dict[str, dict[str, str]]
 
 # The rest of a judge's file says how to reach the server, and may have to change for a run to go on.
-JUDGE_KEYS = ("model", "rubric", "scale", "columns", "request")
+JUDGE_KEYS = ("model", "rubric", "scale", "columns", "request", "show_thoughts")
 
 
 def input_files(checked: Checked) -> InputFiles:
@@ -54,10 +54,10 @@ def _reward_marks(config: RunConfig, entries: list[str]) -> dict[str, str]:
             marks[file] = digest([repr(settings[key]) for key in JUDGE_KEYS])
         elif name in registry.factories:
             marks |= _file_marks(argument)  # a plugin's reward may take a file
-        elif registry.is_code(entry):
-            marks |= code_marks(entry)
+        elif model := registry.model_entry(entry):
+            marks |= _model_marks(model.path)
         else:
-            marks |= _model_marks(entry)
+            marks |= code_marks(entry)
     return marks
 
 

@@ -15,7 +15,7 @@ from runner.launch.job import Terms, read_request, write_request
 from runner.runs.folder import RunFolder
 from runner.use.compare.options import Options
 from tests.support.commands import command, summary
-from tests.support.tiny import column
+from tests.support.tiny import column, pair_rows, write_jsonl
 
 PASSWORD = "hush/hush@1"
 
@@ -154,3 +154,19 @@ def test_a_sweep_over_urls_keeps_its_jobs_when_the_signature_is_renewed(tiny, st
     assert len(json.loads((tmp_path / "sweep/sweep.json").read_text())["jobs"]) == 2
     assert not any(row["problem"] for row in summary(tmp_path / "sweep").values())
     assert not leaks(tmp_path, first, second)
+
+
+def test_no_control_character_of_a_name_or_key_is_shown_or_logged(tiny, tmp_path, capsys):
+    mark = "\x1b]0;title\x07\x9b"
+    rows = [row | {f"key{mark}": 1} for row in pair_rows()]
+    data, run = write_jsonl(tmp_path / f"rows{mark}.jsonl", rows), tmp_path / f"run{mark}"
+    overrides = tiny.overrides(f"data.path={data}", f"output_dir={run}", "train.max_steps=1", "data.eval_fraction=0.1")
+    texts = []
+    for verb in (["data"], ["plan"], ["--cfg", "job"], []):
+        status, *output = command(capsys, *verb, *overrides)
+        assert status == 0, output
+        texts += output
+    for verb in (["status", run], ["compare", run, "--rows=1"], ["data", *overrides, "+data.columns.prompt=absent"]):
+        texts += command(capsys, *verb)[1:]
+    texts += [(run / name).read_text() for name in ("train.log", "report.html", "summary.csv", "final/README.md")]
+    assert [text for text in texts if set(text) & set("\x1b\x07\x9b")] == []

@@ -9,6 +9,7 @@ from runner.core.console import printable
 from runner.runs.race_record import RaceRecord
 from runner.use.compare import charts, gain_chart
 from runner.use.compare.benchmarks import Benchmarks
+from runner.use.compare.data_notes import merge_data_notes
 from runner.use.compare.entries import Entry, differing_settings
 from runner.use.compare.measures import HABITS, MEASURES, OF_ANSWERS, OF_LOG_PROBS, RESAMPLES
 from runner.use.compare.ranking import Ranking
@@ -27,6 +28,7 @@ def report_html(
     answers: int,
 ) -> str:
     """`answers` is the number of held-out prompts whose answers the page shows."""
+    data_notes = merge_data_notes({entry.name: entry.data_notes for entry in entries})
     colours, count = charts.method_colours(entries), len(entries)
     entries = [entry for entry in entries if not (race and entry.status == "stopped")]  # the race's table has those
     styles = charts.line_styles(entries, colours)
@@ -41,6 +43,7 @@ def report_html(
         rankings=rankings,
         entries=entries,
         notes=notes,
+        data_notes=list(data_notes.values()),
         measures=MEASURES,
         explained=[name for name in SHOWN if any(name in ranking.measures for ranking in rankings)],
         resamples=RESAMPLES,
