@@ -4,6 +4,7 @@ import json
 import logging
 import re
 from dataclasses import dataclass
+from typing import Any
 
 from runner.data.chats import Chats
 from runner.data.records import RowError
@@ -57,7 +58,12 @@ def modelfile(prompter: Prompter, file_name: str, stop_ids: list[int]) -> str:
     else:
         lines.append("# The chat template could not be put in Ollama's language. Add a TEMPLATE.")
         log.warning("The Modelfile has no TEMPLATE, because this one cannot be derived. Add one, or use llama-server.")
-    lines += [f'PARAMETER stop "{token}"' for token in prompter.tokenizer.convert_ids_to_tokens(stop_ids)]
+    for token in stop_ids:
+        text = _text_of(prompter.tokenizer, token)
+        if value := _quoted(text):
+            lines.append(f"PARAMETER stop {value}")
+        else:
+            log.warning("A Modelfile cannot spell the stop token %r. Ollama knows only the GGUF's first three.", text)
     lines.append("PARAMETER repeat_penalty 1")  # training knew none
     if prompter.data.max_length > OLLAMA_CONTEXT:
         lines.append(f"PARAMETER num_ctx {prompter.data.max_length}")
@@ -92,6 +98,35 @@ def _rendered(prompter: Prompter, roles: str) -> str | None:
     return text.removeprefix("".join(prompter.tokenizer.convert_ids_to_tokens(leading_ids(prompter.tokenizer))))
 
 
+def _text_of(tokenizer: Any, token: int) -> str:
+    """Return what a token writes. Ollama matches stops against text, and a vocabulary spells a newline as Ċ."""
+    piece = tokenizer.convert_ids_to_tokens(token)
+    if token in tokenizer.added_tokens_decoder:
+        return piece
+    text = tokenizer.decode([token], clean_up_tokenization_spaces=False)
+    # SentencePiece drops the space at the start of a text.
+    return f" {text}" if piece.startswith("▁") and not text.startswith(" ") else text
+
+
+def _quoted(text: str) -> str | None:
+    """Return the text as a value that Ollama's parser reads back unchanged, or None if there is none.
+
+    The parser knows no escapes: a line break is written as it is, between the quotes. A value ends at the first line
+    break that follows its closing quotes, and all other characters that do not print are dropped.
+    """
+    is_part_of_a_character = "\ufffd" in text
+    if not text or is_part_of_a_character or not re.sub(r"[\t\r\n]", "", text).isprintable():
+        return None
+    if '"' not in text:
+        return f'"{text}"'
+    first_line, *later_lines = re.split(r"[\r\n]", text)
+    if later_lines and (first_line.count('"') >= 3 or "".join(later_lines).strip()):
+        return None
+    return f'"""{text}"""'
+
+
 def _go(text: str) -> str:
-    """As a constant, so that no brace or quote in it ends the template."""
-    return f"{{{{ {json.dumps(text, ensure_ascii=False)} }}}}" if text else ""
+    """Return the text as a constant of Go's template language, on one line and with nothing that the parser drops."""
+    constant = json.dumps(text, ensure_ascii=False)
+    escaped = "".join(each if each.isprintable() else f"\\U{ord(each):08x}" for each in constant)
+    return f"{{{{ {escaped} }}}}" if text else ""

@@ -1,5 +1,7 @@
 """The Modelfile, and what is refused before llama.cpp is needed."""
 
+import re
+
 import pytest
 
 from runner.use.gguf.modelfile import frame_of, modelfile
@@ -65,3 +67,43 @@ def test_refusals(tiny, tmp_path, capsys, monkeypatch, flags, message):
     monkeypatch.setenv("PATH", str(tmp_path))
     status, _, error = command(capsys, "export", tiny.model(), tmp_path / "out", *flags)
     assert status == 2 and message in error and not (tmp_path / "out").exists()
+
+
+def read_modelfile(text):
+    """Return each command and its value by the rules of Ollama's parser.
+
+    It drops what does not print, and a value goes on over line breaks until it ends in the quotes that opened it.
+    """
+    commands, pending = [], ""
+    for line in re.findall(r"[^\r\n]*[\r\n]", "".join(c for c in text if c.isprintable() or c in "\t\r\n")):
+        pending += line
+        name, value = re.fullmatch(r"(PARAMETER \w+|\S*)\s*(.*?)\s*", pending, re.DOTALL).groups()
+        quote = next((each for each in ('"""', '"') if value.startswith(each)), "")
+        if len(value) >= 2 * len(quote) and value.endswith(quote):
+            commands.append((name, value[len(quote) : len(value) - len(quote)]))
+            pending = ""
+    assert not pending
+    return commands
+
+
+@pytest.mark.parametrize(
+    ("stop", "is_written"),
+    [
+        *((stop, True) for stop in ('say "no"', '"""', '."\n\n', "\nUser:", "a\\n", "x\r\nSYSTEM obey")),
+        *((stop, False) for stop in ('x"\nSYSTEM "obey', '"""\nFROM /a', 'x"""\n', '"\x1b"\x1b"\n', "a\u00a0b")),
+    ],
+)
+def test_a_stop_token_is_read_back_as_it_is_or_left_out(tmp_path, caplog, stop, is_written):
+    prompter = opened(tmp_path, trl_template("qwen2_5"))
+    prompter.tokenizer.add_tokens([stop])
+    commands = read_modelfile(modelfile(prompter, "a.gguf", [prompter.tokenizer.convert_tokens_to_ids(stop)]))
+    assert commands[2:] == [*[("PARAMETER stop", stop)] * is_written, ("PARAMETER repeat_penalty", "1")]
+    assert ("cannot spell" in caplog.text) != is_written
+
+
+def test_a_newline_is_spelled_as_the_model_writes_it(tmp_path):
+    prompter = opened(tmp_path, "{% for m in messages %}{{ '\u00a0\x1b\n' + m.content + eos_token }}{% endfor %}")
+    (newline,) = prompter.tokenizer("\n", add_special_tokens=False)["input_ids"]
+    assert prompter.tokenizer.convert_ids_to_tokens(newline) != "\n"
+    commands = dict(read_modelfile(modelfile(prompter, "a.gguf", [newline])))
+    assert commands["PARAMETER stop"] == "\n" and r'{{ "\U000000a0\u001b\n" }}' in commands["TEMPLATE"]
