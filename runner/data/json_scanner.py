@@ -23,8 +23,12 @@ from runner.data.records import (
 )
 
 _CHUNK = 2**16
+_NUMBERS = (int, float)
 _LOOKAHEAD = 16  # characters. Closer to the buffer's end, a code fence, a number or an escape may be cut in two.
 FILLER = re.compile(rf"[\s,\ufeff]+|{FENCE.pattern}")  # what may stand between two values
+# Shortcuts for the usual cases, as a file that is saved by column has millions of values.
+_NEVER_FILLER = frozenset('"{}[]:0123456789')
+_SEPARATORS = (",", ", ", " ")
 _STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 _OPEN_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+\\?\Z', re.DOTALL)  # one that the buffer's end cuts off
 
@@ -92,11 +96,14 @@ class Scanner:
         while True:
             if len(self._buffer) - self._position < _LOOKAHEAD:
                 self._read_more()
-            if not (filler := FILLER.match(self._buffer, self._position)):
-                return self._buffer[self._position : self._position + 1]
-            line_ends = filler[0].count("\n")
-            self.line, self._position = self.line + line_ends, filler.end()
-            self._blanks.add_blank(self.line, len(filler[0]), line_ends or 1)
+            character = self._buffer[self._position : self._position + 1]
+            if character in _NEVER_FILLER or not (filler := FILLER.match(self._buffer, self._position)):
+                return character
+            self._position = filler.end()
+            if (blank := filler[0]) not in _SEPARATORS:
+                line_ends = blank.count("\n")
+                self.line += line_ends
+                self._blanks.add_blank(self.line, len(blank), line_ends or 1)
 
     def take(self, character: str) -> bool:
         is_next = self.peek() == character
@@ -119,7 +126,7 @@ class Scanner:
                 self._read_past(error)
                 continue
             # A number that the buffer's end cuts short is still a valid number.
-            if end < len(buffer) - _LOOKAHEAD or not isinstance(value, int | float) or not self._read_more():
+            if end < len(buffer) - _LOOKAHEAD or not isinstance(value, _NUMBERS) or not self._read_more():
                 self.line, self._position = self.line + buffer.count("\n", position, end), end
                 return value, buffer[position:end]
 

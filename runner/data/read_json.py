@@ -20,6 +20,7 @@ from runner.data.json_scanner import (
 )
 from runner.data.lines import FENCE, lines
 from runner.data.records import (
+    MAX_COLUMNS,
     MAX_ROW_SIZE,
     TOO_DEEP,
     TOO_MANY_VALUES,
@@ -32,7 +33,7 @@ from runner.data.records import (
 )
 
 # A file that is saved by column has to be held in memory whole.
-MAX_HELD_VALUES = 2_000_000
+MAX_HELD_VALUES = 1_500_000
 MAX_HELD_SIZE = 128 * 2**20
 
 
@@ -157,10 +158,11 @@ class _HeldValues:
 
     def read(self) -> Any:
         """Return the next value. One with undecodable bytes comes as its line and error, for `_checked_row`."""
-        self._scanner.peek()
-        line, (value, source) = self._scanner.line, self._scanner.value()
-        self.count(1 + (count_values(source) if isinstance(value, dict | list) else 0), len(source))
-        return find_damage(line, source) or value
+        value, source = self._scanner.value()
+        self.count(1 + (count_values(source) if source[0] in "[{" else 0), len(source))
+        if source.isascii():
+            return value
+        return find_damage(self._scanner.line - source.count("\n"), source) or value
 
     def count(self, values: int, size: int) -> None:
         self._count += values
@@ -190,7 +192,7 @@ def _large_object(scanner: Scanner, known: Collection[str]) -> Iterator[Record]:
     held, rows_key = _HeldValues(scanner), None
     for _ in scanner.until("}"):
         key = scanner.key()
-        held.count(1, len(key))
+        held.count(MAX_HELD_VALUES // MAX_COLUMNS, len(key))  # which bounds the number of columns too
         if scanner.take("{"):
             columns[key] = {scanner.key(): held.read() for _ in scanner.until("}")}
         elif not scanner.take("["):

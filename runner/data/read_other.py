@@ -15,11 +15,15 @@ from runner.data.records import (
     ReadError,
     Record,
     RowError,
+    excerpt,
 )
 
 _BATCH_ROWS = 256
 # A value that repeats is stored once, and unpacked for each row of a batch. So Parquet is read in small batches.
-_PARQUET_BATCH_ROWS = 16
+_PARQUET_BATCH_ROWS = 32
+# A column of a row group is refused if it is over both. Text packs to about a fifth.
+MAX_DENSE_COLUMN_BYTES = 128 * 2**20
+MAX_PACKING_RATIO = 500
 
 
 def read_parquet(binary: IO[bytes]) -> Iterator[Record]:
@@ -30,22 +34,39 @@ def read_parquet(binary: IO[bytes]) -> Iterator[Record]:
 
 
 def _parquet_batches(file: Any) -> Iterator[Any]:
-    """Yield the record batches of each row group, unless its metadata shows that its rows are over the limits."""
     first_row = 1
     for index in range(file.num_row_groups):
         group = file.metadata.row_group(index)
+        if not group.num_rows:
+            continue
         columns = [group.column(column) for column in range(group.num_columns)]
-        size = sum(column.total_uncompressed_size for column in columns)
-        # Twice the limit, so that a row just over it is still found singly, and can be skipped.
-        if size > 2 * MAX_ROW_SIZE * group.num_rows:
-            raise ReadError(first_row, f"here or just below, {TOO_LARGE}")
-        if sum(column.num_values for column in columns) > 2 * MAX_VALUES * group.num_rows:
-            raise ReadError(first_row, f"here or just below, {TOO_MANY_VALUES}")
-        may_hold_huge_value = any(
-            column.total_uncompressed_size > max(MAX_ROW_SIZE, 20 * column.total_compressed_size) for column in columns
-        )
+        _check_row_group(columns, group.num_rows, first_row)
+        may_hold_huge_value = any(_unpacks_beyond(column, MAX_ROW_SIZE, ratio=15) for column in columns)
         yield from file.iter_batches(1 if may_hold_huge_value else _PARQUET_BATCH_ROWS, [index], use_threads=False)
         first_row += group.num_rows
+
+
+def _check_row_group(columns: list[Any], rows: int, first_row: int) -> None:
+    """Refuse rows that are far over the limits by their metadata, as pyarrow would unpack them whole.
+
+    A row that is just over a limit is left to be found singly, so that it can be skipped.
+    """
+    if sum(column.total_uncompressed_size for column in columns) > 4 * MAX_ROW_SIZE * rows:
+        raise ReadError(first_row, f"here or just below, {TOO_LARGE}")
+    if sum(column.num_values for column in columns) > 4 * MAX_VALUES * rows:
+        raise ReadError(first_row, f"here or just below, {TOO_MANY_VALUES}")
+    for column in columns:
+        if _unpacks_beyond(column, MAX_DENSE_COLUMN_BYTES, ratio=MAX_PACKING_RATIO):
+            raise ReadError(
+                first_row,
+                f"from here on, the column {excerpt(column.path_in_schema)} unpacks to more than "
+                f"{MAX_DENSE_COLUMN_BYTES // 2**20} MiB and {MAX_PACKING_RATIO} times its size. "
+                "Remove its largest values, or save the file with smaller row groups",
+            )
+
+
+def _unpacks_beyond(column: Any, size: int, *, ratio: int) -> bool:
+    return bool(column.total_uncompressed_size > max(size, ratio * column.total_compressed_size))
 
 
 def read_arrow(binary: IO[bytes], sample: bytes) -> Iterator[Record]:

@@ -16,6 +16,7 @@ from runner.data.decoding import SAMPLE_BYTES, find_damage
 from runner.data.json_scanner import too_deep
 from runner.data.lines import FENCE, lines
 from runner.data.records import (
+    MAX_COLUMNS,
     MAX_ROW_SIZE,
     MAX_VALUES,
     TOO_DEEP,
@@ -33,7 +34,6 @@ from runner.data.records import (
 _DELIMITERS = ",\t;|"
 _NO_DELIMITER = "\x1f"
 HEADER_WITHIN = 30
-MAX_COLUMNS = 16_384  # as in Excel
 _TURNS = re.compile(r"""\s*+\[?\s*+\{\s*["'](role|content|from|value)["']\s*:""")
 _SPEAKER_KEY = re.compile(r"""["'](role|from)["']\s*:""")
 _STRING_OR_SPACE = re.compile(r""""(?:[^"\\]++|\\.)*+"?|'(?:[^'\\]++|\\.)*+'?|\s+""", re.DOTALL)

@@ -8,6 +8,7 @@ from typing import Any
 MAX_ROW_SIZE = 8 * 2**20  # characters, which is about 2 million tokens
 MAX_VALUES = 500_000  # in the lists and objects of one row
 MAX_DEPTH = 64
+MAX_COLUMNS = 16_384  # as in Excel
 
 # The index of a file within its source, and a line or row of it.
 Place = tuple[int, int]

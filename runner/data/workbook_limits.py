@@ -12,8 +12,7 @@ from xml.parsers import expat
 
 from openpyxl.utils import column_index_from_string
 
-from runner.data.read_table import MAX_COLUMNS
-from runner.data.records import MAX_DEPTH, excerpt
+from runner.data.records import MAX_COLUMNS, MAX_DEPTH, excerpt
 
 MAX_UNPACKED_BYTES = 512 * 2**20
 MAX_TAGS = 20_000_000  # a cell of text has about eight

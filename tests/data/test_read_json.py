@@ -26,9 +26,9 @@ def test_a_string_may_span_the_chunks_of_an_array(tmp_path, shift):
 @pytest.mark.parametrize("indent", [None, 1])
 @pytest.mark.parametrize("by_column", [False, True])
 def test_an_object_around_the_rows_may_be_larger_than_a_row(tmp_path, indent, by_column):
-    records = [{"text": f"row {number}", "padding": "x" * 2**20} for number in range(17)]
-    whole = {"version": 2, "authors": [{"name": "a"}], "data": records, "about": {"rows": 17}}
+    records = [{"text": f"row {number}", "padding": "x" * 2**20} for number in range(9)]
+    whole = {"version": 2, "authors": [{"name": "a"}], "data": records, "about": {"rows": 9}}
     if by_column:
         whole = {name: {str(number): row[name] for number, row in enumerate(records)} for name in records[0]}
     path = saved(tmp_path / "data.json", json.dumps(whole, indent=indent))
-    assert texts(path, streaming=True) == [("", f"row {number}</s>") for number in range(17)]
+    assert texts(path, streaming=True) == [("", f"row {number}</s>") for number in range(9)]
