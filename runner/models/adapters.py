@@ -59,17 +59,8 @@ def peft_config(config: RunConfig, start: Start, model: Any, stored: StoredAdapt
     return settings
 
 
-def _chooses_layers(adapter: AdapterConfig, start: Start) -> bool:
-    """Return whether the run names other layers than the defaults, and than the run that it continues."""
-
-    def choice(adapter: AdapterConfig) -> tuple[Any, ...]:
-        return adapter.target_list, adapter.experts, adapter.full_modules
-
-    return choice(adapter) not in [choice(AdapterConfig()), start.earlier and choice(start.earlier.adapter)]
-
-
 def _layers(adapter: AdapterConfig, start: Start, model: Any, stored: StoredAdapter | None) -> dict[str, Any]:
-    if stored and not _chooses_layers(adapter, start):
+    if stored and not start.chooses_layers:
         whole = [name for name in stored.settings.modules_to_save or () if name not in SCALAR_HEADS]
         return {key: getattr(stored.settings, key) for key in LAYER_SETTINGS} | {"modules_to_save": whole or None}
     if not adapter.legacy_layers:
@@ -101,7 +92,7 @@ def with_adapter(model: Any, config: RunConfig, start: Start) -> Any:
             parameter.data = parameter.data.float()
     mix_in(model, _AddsFaithfulCopies)
     if stored:
-        stored.continue_in(model, has_own_layers=_chooses_layers(config.adapter, start))
+        stored.continue_in(model, has_own_layers=start.chooses_layers)
     return model
 
 

@@ -35,6 +35,7 @@ class Start:
     # For full tuning, the run that trained the adapter on a quantized base. The base is given that run's weights.
     quantized_as: RunConfig | None = None
     strict: bool = True  # whether an adapter with tensors that fit nowhere is refused
+    chooses_layers: bool = False  # whether the run names the adapter's layers, instead of taking them from its files
 
 
 def as_model(saved: SavedModel, plugins: Plugins | None = None, *, trust_remote_code: bool = False) -> SavedModel:
@@ -173,9 +174,20 @@ def find_start(config: RunConfig) -> Start:
     # An adapter trained on top of a fully tuned run has that run's weights as its base.
     if same_model(base, config.model.path) or earlier is None or earlier.init_from is None:
         base, revision = config.model.path, config.model.revision
-    quantized_as = theirs if was_quantized and config.adapter.trains_base else None
-    start = Start(base, revision, saved.path, earlier, quantized_as=quantized_as, strict=not is_legacy)
+    start = Start(
+        base,
+        revision,
+        saved.path,
+        earlier,
+        quantized_as=theirs if was_quantized and config.adapter.trains_base else None,
+        strict=not is_legacy,
+        chooses_layers=_layer_keys(config.adapter) not in (_layer_keys(AdapterConfig()), _layer_keys(theirs.adapter)),
+    )
     return as_trained(start, saved.run)
+
+
+def _layer_keys(adapter: AdapterConfig) -> tuple[Any, ...]:
+    return adapter.target_list, adapter.experts, adapter.full_modules
 
 
 def _comes_from(folder: Path, path: str) -> bool:

@@ -125,7 +125,7 @@ def _untie_factors(settings: Any, weights: Weights) -> None:
 class StoredAdapter:
     """An adapter's settings and weights, under the names that `model` has. `model` has no adapter yet.
 
-    Unless `strict`, tensors that fit nowhere are passed over as in peft.
+    Unless `strict`, tensors that fit nowhere are passed over as in peft, and so is `ensure_weight_tying`.
     """
 
     def __init__(self, folder: Path, model: Any, *, strict: bool = True) -> None:
@@ -135,7 +135,10 @@ class StoredAdapter:
             self.settings: Any = PeftConfig.from_pretrained(str(folder))
             names = AdapterNames(model)
             weights = stored if self.settings.is_prompt_learning else names.translate(self.settings, stored)
-        _untie_factors(self.settings, weights)
+        if strict:
+            _untie_factors(self.settings, weights)
+        elif hasattr(self.settings, "ensure_weight_tying"):
+            self.settings.ensure_weight_tying = False
         towers = self._towers = foreign_parts(model)
         covers_towers = any(is_inside(module_of(key), towers) for key in weights)
         if towers and not covers_towers and not getattr(self.settings, "exclude_modules", True):

@@ -49,6 +49,8 @@ def reference_identity(config: RunConfig, start: Start, plugins: object = None) 
         "quantization": [adapter.base_quantization, adapter.double_quant, adapter.int8_threshold],
         "libraries": [version("transformers"), version("bitsandbytes")],
     }
+    if start.adapter and start.strict:  # without it, part of the adapter may be passed over
+        identity["whole_adapter"] = True
     if start.quantized_as:
         earlier = start.quantized_as
         identity["quantized_as"] = [repr(earlier.adapter), earlier.hardware.compute_dtype]
