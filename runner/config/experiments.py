@@ -15,8 +15,9 @@ from omegaconf.errors import OmegaConfBaseException
 
 from runner.config.hydra_errors import FILE_FORM, explain
 from runner.config.interpolation_limits import check_interpolation_depth
+from runner.config.messages import unknown_key
 from runner.config.schema import RunConfig
-from runner.config.storage import changed_settings, load_config
+from runner.config.storage import changed_settings, load_config, walk
 from runner.core.bounded_yaml import read_checked_yaml, read_yaml
 from runner.core.console import CONTROL_CHARACTERS
 from runner.core.errors import Refusal, command
@@ -64,7 +65,11 @@ def register_file(path: Path, replaced: Collection[str] = ()) -> str:
     if "base_model" in content:
         raise Refusal(f"{path} is an Axolotl config. Translate it first: {command('convert', path)} > experiment.yaml")
     check_interpolation_depth(str(content), str(path))
-    node = OmegaConf.create(experiment_of(load_config(path))) if "format_version" in content else _load(path)
+    if "format_version" in content:
+        node = OmegaConf.create(experiment_of(load_config(path)))
+    else:
+        _check_top_level_keys(content, path)
+        node = _load(path)
     for group in {"model", "data", "hardware"} & set(replaced) & set(map(str, node)):
         for field in dataclasses.fields(getattr(RunConfig(), group)) if OmegaConf.is_dict(node[group]) else ():
             is_machine = group == "hardware" and field.name not in HOW_TO_USE_HARDWARE
@@ -80,14 +85,22 @@ def register(node: DictConfig, label: str) -> str:
     return name
 
 
+def _check_top_level_keys(content: dict[str, Any], path: Path) -> None:
+    """Hydra would find an unknown key too, but only after it has copied all that stands below it many times."""
+    known = {*(field.name for field in dataclasses.fields(RunConfig)), "defaults", "hydra"}
+    if not known & content.keys():
+        raise Refusal(f"{path} has none of a run's keys. {FILE_FORM}")
+    for key in content:
+        if key not in known and key != "experiment":  # composing says what is wrong with that one
+            raise Refusal(unknown_key(str(key), [name for name, _, _ in walk(RunConfig())]))
+
+
 def _load(path: Path) -> DictConfig:
     try:
         node = OmegaConf.load(io.BytesIO(read_checked_yaml(path)))  # as bytes, it may be UTF-16 too
     except (OmegaConfBaseException, yaml.YAMLError, ValueError, RecursionError) as error:
         raise Refusal(f"{path}: {explain(error, {}) or error}") from error
-    sections = (field.name for field in dataclasses.fields(RunConfig))
-    if not isinstance(node, DictConfig) or not {*sections, "defaults", "hydra"} & set(node):
-        raise Refusal(f"{path} has none of a run's keys. {FILE_FORM}")
+    assert isinstance(node, DictConfig)
     return node
 
 
