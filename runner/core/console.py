@@ -42,6 +42,7 @@ _BEFORE_KEY = (
 )
 KEY = re.compile(rf"""((?:{"|".join(_BEFORE_KEY)})\\?['"]?)(?!--)(?:{_QUOTED}|[^\s'",\]}}]+)""", re.IGNORECASE)
 URL = re.compile(r"(?<![\w+])[\w+]+://\S+")
+URL_AS_PATH = re.compile(r"\b(https?:/)(?=[^/\s])")  # what pathlib makes of a URL given in the place of a folder
 
 
 def printable(text: str) -> str:
@@ -61,7 +62,7 @@ def without_credentials(text: str) -> str:
         url = match[0].rstrip("'\"`)]}>,.:;?!")  # these belong to the sentence around it
         return (without_login_and_query(url) or url) + match[0][len(url) :]
 
-    return without_keys(URL.sub(public, text))
+    return without_keys(URL.sub(public, URL_AS_PATH.sub(r"\1/", text)))
 
 
 def shown(text: str) -> str:

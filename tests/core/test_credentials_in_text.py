@@ -37,6 +37,7 @@ def test_any_password_is_hidden(host, query):
         ("https://ann:hush@example.org/a@main/b.jsonl", "https://example.org/a@main/b.jsonl"),
         ("zip://a.jsonl::https://ann:hush@example.org/b.zip?sig=hush", "zip://a.jsonl::https://example.org/b.zip"),
         ("['http://a:hush@a.org/1','http://b:hu/sh@b.org/2']", "['http://a.org/1','http://b.org/2']"),
+        ("/work/https:/ann:hush@example.org/a?sig=hush", "/work/https://example.org/a"),
         ("az://box/rows.csv?sv=1&sig=hush", "az://box/rows.csv"),
         ("serve --api-key hush --port 80", "serve --api-key (hidden) --port 80"),
         ("args=[--hf-token=hush,--api-key,hush,--seed,1]", "args=[--hf-token=(hidden),--api-key,(hidden),--seed,1]"),
