@@ -23,6 +23,8 @@ class ModelConfig:
     auto_tokens: bool = option(True, formerly=False)
     # auto: that of `init_from` if it has one. None: that of `path`. The data's fingerprint holds its content.
     tokenizer: str | None = option("auto", source=True, incidental=True, formerly=None)
+    # Those of new_tokens that are part of a message's text, although the template writes them too.
+    markup_tokens: list[str] = option(list)
 
     @property
     def other_tokenizer(self) -> str | None:

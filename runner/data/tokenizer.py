@@ -27,6 +27,7 @@ from runner.data.chat_template import (
 log = logging.getLogger(__name__)
 
 STOP_TOKENS = "stop_tokens"  # a key of tokenizer_config.json, so that they go wherever the tokenizer is saved
+MARKUP_TOKENS = "markup_tokens"  # another such key
 
 
 def load_tokenizer(model: ModelConfig) -> Any:
@@ -46,7 +47,11 @@ def load_tokenizer(model: ModelConfig) -> Any:
     # A special token is a control token: it is left out of answers, and a message cannot forge it.
     tags = {*model.stop_tokens, *control_tags(tokenizer)} if model.new_tokens else set()
     for token in model.new_tokens:
-        _add(tokenizer, token, "model.new_tokens", special=token in tags)
+        _add(tokenizer, token, "model.new_tokens", special=token in tags and token not in model.markup_tokens)
+    if unlisted := [token for token in model.markup_tokens if token not in model.new_tokens]:
+        raise Refusal(f"model.markup_tokens names {unlisted[0]!r}. List it in model.new_tokens too, or remove it.")
+    if model.markup_tokens:
+        tokenizer.init_kwargs[MARKUP_TOKENS] = list(model.markup_tokens)
     _add_stops(tokenizer, [_one_token(tokenizer, text) for text in model.stop_tokens])
     return tokenizer
 
@@ -207,4 +212,6 @@ def tokenizer_identity(tokenizer: Any) -> str:
     backend = getattr(tokenizer, "backend_tokenizer", None)
     vocabulary = backend.to_str() if backend else repr(sorted(tokenizer.get_vocab().items()))
     settings = [start, tokenizer.chat_template, tokenizer.special_tokens_map, tokenizer.split_special_tokens]
+    if markup := tokenizer.init_kwargs.get(MARKUP_TOKENS):
+        settings.append(markup)
     return xxhash.xxh3_128_hexdigest((vocabulary + json.dumps(settings, sort_keys=True, default=str)).encode())

@@ -1,6 +1,7 @@
 """Axolotl's data sets as sources, with the same prompts and the same tokens trained."""
 
 import dataclasses
+import re
 from typing import Any
 
 from runner.config.data import SourceConfig
@@ -198,6 +199,7 @@ def _template(keys: Keys, entries: list[Keys], templates: list[str | None]) -> N
     if chosen is not None and chosen not in ("alpaca", *TEMPLATES.values()):
         # The config's own format or template. Axolotl adds only the tokens that are listed, so its tags are text.
         model.auto_tokens = False
+        model.markup_tokens = _paired_tags(model.new_tokens, chosen)
     elif chosen not in (None, "alpaca"):
         keys.note("chat_template", "Its control tokens are added and trained if the model lacks them.")
     for entry, template in needed:
@@ -206,6 +208,13 @@ def _template(keys: Keys, entries: list[Keys], templates: list[str | None]) -> N
     for key in ("chat_template", "chat_template_jinja"):
         if keys.is_open(key):
             keys.skip(key, "the data's type has a prompt of its own, which is saved with the model instead")
+
+
+def _paired_tags(tokens: list[str], template: str) -> list[str]:
+    """Return the listed tokens that a prompt speaks of as a pair, such as <answer> and </answer>."""
+    closed = set(re.findall(r"</([\w:-]+)>", template))
+    tags = {tag for name in closed for tag in (f"<{name}>", f"</{name}>")}
+    return [token for token in tokens if token in tags]
 
 
 def _held_out(keys: Keys, sources: list[SourceConfig]) -> None:

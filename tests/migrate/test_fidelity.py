@@ -120,6 +120,15 @@ def test_an_empty_thought_that_the_data_spells_is_trained(prepared):
     assert tokenizer.decode(trained_ids(group)) == "<think> </think> wab <|im_end|>"
 
 
+def test_a_listed_tag_that_the_prompt_speaks_of_is_one_token_in_the_answer(tiny, tmp_path, converted):
+    path = write_jsonl(tmp_path / "rows.jsonl", [{"instruction": "waa", "output": "<result> wab </result>"}])
+    datasets = [{"path": str(path), "type": {"system_prompt": TAGGED}}]
+    config, _ = converted(base_model=str(tiny.model()), datasets=datasets, tokens=["<result>", "</result>"])
+    tokenizer, config.cache_dir = load_tokenizer(config.model), str(tmp_path)
+    (group,) = prepare(config, tokenizer).rows()
+    assert tokenizer.decode(trained_ids(group), skip_special_tokens=True) == "<result> wab </result>"
+
+
 SECRET = "s3cr3tV4lu3xyz"
 SIGNED = f"https://me:{SECRET}/more@files.example.org/rows.jsonl?X-Signature={SECRET}"
 
