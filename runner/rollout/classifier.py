@@ -58,20 +58,26 @@ def _whole_chat(prompt: list[Turn], answer: list[Turn]) -> list[Turn]:
 class ContextLimit:
     """Fits texts into a reward model's context by cutting their start, which keeps the answer, and says so."""
 
-    def __init__(self, path: str, tokens: int | None) -> None:
-        self.path, self.tokens, self._cut = path, tokens, 0
+    def __init__(self, path: str, tokens: int | None, *, can_read_on: bool = False) -> None:
+        """A model with rotary positions `can_read_on` past its context, which is better than not seeing the prompt."""
+        self.path, self.tokens, self._can_read_on, self._overlong = path, tokens, can_read_on, 0
 
-    def exceeded_by(self, ids: Sequence[int]) -> bool:
-        """Return whether the text is too long, and count it if so."""
+    def needs_cut(self, ids: Sequence[int]) -> bool:
+        """Return whether the text has to be cut, and count it if it is too long."""
         if self.tokens is None or len(ids) <= self.tokens:
             return False
-        self._cut += 1
-        if self._cut.bit_count() == 1:  # each time that the count has doubled
+        self._overlong += 1
+        if self._overlong.bit_count() == 1:  # each time that the count has doubled
             log.warning(
-                "The reward model %s reads %d tokens. Texts that lost their start to fit: %d so far.",
-                *(self.path, self.tokens, self._cut),
+                "The reward model %s has a context of %d tokens. Longer texts, which %s: %d so far.",
+                *(
+                    self.path,
+                    self.tokens,
+                    "it reads whole" if self._can_read_on else "lose their start",
+                    self._overlong,
+                ),
             )
-        return True
+        return not self._can_read_on
 
     def cut(self, ids: list[int]) -> list[int]:
         """The first token stays, because it is often the one that the model expects there."""
@@ -142,13 +148,13 @@ class Classifier:
         except Exception as error:  # a template is a program, and can raise anything
             raise RowError(str(error)) from error
         ids = tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
-        return {"input_ids": self.context.cut(ids) if self.context.exceeded_by(ids) else ids}
+        return {"input_ids": self.context.cut(ids) if self.context.needs_cut(ids) else ids}
 
     def _fitted(self, text: str, answer: str | None = None) -> dict[str, list[int]]:
         """Tokenize a text, or a question and its answer as the pair that encoders are trained on."""
         tokenizer, limit = self.tokenizer, self.context.tokens
         inputs = tokenizer(text, answer, verbose=False)
-        if not self.context.exceeded_by(inputs["input_ids"]):
+        if not self.context.needs_cut(inputs["input_ids"]):
             return dict(inputs)
         question_tokens = len(tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
         answer_fits = len(inputs["input_ids"]) - question_tokens < (limit or 0)

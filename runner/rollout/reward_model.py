@@ -53,7 +53,8 @@ class PackedRewardModel:
     def context(self) -> ContextLimit:
         start = base_of(self._trained.saved)
         stored = read_model_config(start.base, start.revision)
-        return ContextLimit(self.path, stored.get("max_position_embeddings") or stored.get("n_positions"))
+        tokens = stored.get("max_position_embeddings") or stored.get("n_positions")
+        return ContextLimit(self.path, tokens, can_read_on=any(key.startswith("rope_") for key in stored))
 
     def load(self, device: torch.device, dtype: str) -> None:
         trained = self._trained
@@ -64,7 +65,7 @@ class PackedRewardModel:
                     *(self.path, entry["path"]),
                 )
         model = trained.load(device, dtype)
-        if trained.saved.adapter is None and getattr(model, "has_new_head", False):
+        if trained.saved.adapter is None and model.has_new_head:
             hint = "" if self._trust_remote_code else own_code_hint(self.path, None)
             raise Refusal(f"The reward model {self.path} has no weights for its head. Name a trained one.{hint}")
         self._scorer = FrozenScorer(model, DTYPES[dtype], f"The reward model {self.path}")
@@ -75,7 +76,7 @@ class PackedRewardModel:
             question, answer = as_plain_text(prompt, answer)
             prompt = f"{question}\n\n"
         ids = self._encoder.answered_ids(prompt, answer)
-        return self.context.cut(ids) if self.context.exceeded_by(ids) else ids
+        return self.context.cut(ids) if self.context.needs_cut(ids) else ids
 
     def scores(self, prompts: Sequence[Text], answers: Sequence[Text]) -> list[float]:
         sequences = [self.encode(*pair) for pair in zip(prompts, answers, strict=True)]
