@@ -48,9 +48,7 @@ def _naming_the_retain_key() -> Iterator[None]:
 
 def retain_source(path: str, data: DataConfig, encoding: str | None = None) -> Source:
     """Return the file as a source of prompts, whatever else its rows hold. `data` is the run's section."""
-    shared = {
-        key: getattr(data, key) for key in ("chat_template_kwargs", "fold_system", "skip_bad_rows", "legacy_decoding")
-    }
+    shared = {key: getattr(data, key) for key in ("chat_template_kwargs", "fold_system", "skip_bad_rows")}
     reading = DataConfig(path=path, as_chat=None, encoding=encoding, **shared)
     source = Source(reading.sources[0], reading, "prompts")
     try:
