@@ -9,6 +9,7 @@ DEMO = "builtin:demo"
 DEFAULT_STRIDE = 256
 DEFAULT_SHUFFLE_BUFFER = 1000
 DEFAULT_MAX_EVAL_ROWS = 1000
+MAX_OVERLONG_SHARE = 0.02
 
 # What `data.columns` can map a column to.
 COLUMN_ROLES = (
@@ -74,7 +75,8 @@ class DataConfig:
     text_unit: str = option("line", choices=("line", "paragraph", "file"), source=True)  # a row of a .txt file
     max_length: int = option(2048, at_least=2)
     max_prompt_length: int | None = option(None, at_least=1)
-    overlong: str = option("drop", choices=("drop", "truncate", "error"))
+    # auto: drop the rows that are too long, unless they are more than MAX_OVERLONG_SHARE of a source.
+    overlong: str = option("auto", choices=("auto", "drop", "truncate", "error"), formerly="drop")
     stride: int | None = option(None, at_least=0)  # None: DEFAULT_STRIDE
     eval_fraction: float = option(0.1, at_least=0, below=1)
     max_eval_rows: int = option(DEFAULT_MAX_EVAL_ROWS, at_least=1)
@@ -83,7 +85,8 @@ class DataConfig:
     shuffle_buffer: int = option(DEFAULT_SHUFFLE_BUFFER, at_least=2)
     skip_bad_rows: bool = False
     max_rows: int | None = option(None, at_least=1)  # the first rows of each training source
-    history: str = option("final", choices=("final", "per_turn"))  # one rendering of a chat, or one for each answer
+    # final: one rendering of a chat. per_turn: one for each answer. auto: one, unless that would lose reasoning.
+    history: str = option("auto", choices=("auto", "final", "per_turn"), formerly="final")
     chat_template_kwargs: dict[str, Any] = option(dict)  # a row's own column wins
     fold_system: bool = False  # system text opens the next user turn, for templates without a system role
     train_on_prompts: bool = False
@@ -92,6 +95,9 @@ class DataConfig:
     eval_encoding: str | None = option(None, source=True)  # of the evaluation source; None: `encoding`
     # Text that is not Unicode is read as Windows-1252, as it was in the runs that were stored without this key.
     legacy_decoding: bool = option(False, source=True, formerly=True)
+    # What becomes of a turn's weight that is neither 0 nor 1. ignore: it counts as 1.
+    fractional_weights: str = option("error", choices=("error", "ignore"), formerly="ignore")
+    mask_answer_prefix: bool = False  # leave out of the loss the tags that the template writes before an answer
 
     @property
     def evaluates(self) -> bool:
@@ -104,6 +110,7 @@ class DataConfig:
             "chat_template_kwargs": bool(self.chat_template_kwargs),
             "fold_system": self.fold_system,
             "history": self.history == "per_turn",
+            "mask_answer_prefix": self.mask_answer_prefix,
         }
         return [key for key in is_set if is_set[key]]
 
@@ -118,6 +125,8 @@ class DataConfig:
             "fold_system": self.fold_system,
             "history": self.history != "final",
             "train_on_prompts": self.train_on_prompts,
+            "fractional_weights": self.fractional_weights != "ignore",
+            "mask_answer_prefix": self.mask_answer_prefix,
         }
         return [key for key in differs if differs[key]]
 

@@ -20,7 +20,7 @@ def find_answer_prefix(renderer: Renderer) -> str:
     return prefix if found and ">" in prefix else ""
 
 
-def with_masked_prefix(rendered: Rendered, prefix: str) -> Rendered:
+def with_masked_prefix(rendered: Rendered, prefix: str, *, trains_prompts: bool) -> Rendered:
     """Return the rendering without the prefix in its trained spans. The text stays as it is."""
     if not prefix:
         return rendered
@@ -33,6 +33,6 @@ def with_masked_prefix(rendered: Rendered, prefix: str) -> Rendered:
         shared = max((len(part) for part in (prefix, *shorter) if text.startswith(part, start, end)), default=0)
         if shared:
             holes.append((start, start + shared))
-    if not rendered.context:  # the prompts are trained too, so the answers begin inside the spans
+    if trains_prompts:  # the answers then begin inside the spans
         holes += [match.span() for match in re.finditer(re.escape(prefix), text)]
     return replace(rendered, spans=without(spans, holes)) if holes else rendered

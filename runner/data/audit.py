@@ -12,6 +12,8 @@ from runner.data.turns import REASONING_KEYS, Turn, calls, is_assistant
 
 PER_TURN = "with rl_method=sft, data.history=per_turn trains"
 _LEFT_OUT = "The chat template leaves out part of a turn, {}, in {{rows}}"
+LOST_REASONING = _LEFT_OUT.format("its reasoning")
+_ONCE_TURNS_FOLLOW = ", once later turns follow"
 # These tie a result to its call, and most templates go by order instead.
 _BOOKKEEPING = {"tool": {"tool_call_id", "name"}, "call": {"id", "type", "index", "function", "name", "arguments"}}
 
@@ -21,6 +23,7 @@ def losses(chat: MarkedChat, whole: Output, trained: Collection[int]) -> Iterato
 
     Raises RowError where an answer makes no sense without the piece. `trained` may hold a turn yet to be written.
     """
+    trained = set(trained)
     for piece in chat.pieces:
         if whole.has(piece):
             continue
@@ -33,6 +36,11 @@ def losses(chat: MarkedChat, whole: Output, trained: Collection[int]) -> Iterato
             raise RowError(f"the chat template leaves out its {turn['role']} turn. {OTHER_TEMPLATE}")
         else:
             yield piece.turn, _LEFT_OUT.format("a tool's result" if turn["role"] == "tool" else "a user's text")
+
+
+def is_lost_to_later_turns(note: str) -> bool:
+    """Whether a note is about a trained piece that the template would print if the chat ended with its turn."""
+    return _ONCE_TURNS_FOLLOW in note
 
 
 def _is_answered(turns: list[Turn], index: int, trained: Collection[int]) -> bool:
@@ -53,8 +61,8 @@ def _lost_from_answer(chat: MarkedChat, whole: Output, piece: Piece, is_trained:
                 "Give each call a turn of its own, followed by its result"
             )
         raise RowError(f"the chat template leaves out its tool calls. {OTHER_TEMPLATE}")
-    if chat.through(piece.turn).has(piece):
-        return _LEFT_OUT.format(f"{name}, once later turns follow") + f"; {PER_TURN} it"
+    if chat.through_nearby(piece.turn).has(piece):
+        return _LEFT_OUT.format(name + _ONCE_TURNS_FOLLOW) + f"; {PER_TURN} it"
     if piece.kind == "text" and not any(map(whole.has, chat.pieces_of(piece.turn))):
         raise RowError(f"the chat template leaves out its assistant turn. {OTHER_TEMPLATE}")
     return _LEFT_OUT.format(name)

@@ -16,6 +16,7 @@ from runner.data.base import Pipeline, PreparedData, is_second_side
 from runner.data.chunks import decoded, encode_chunk, on_every_core
 from runner.data.encode import Encoded
 from runner.data.fit import longest_sequence
+from runner.data.overlong import LengthCount, refuse_if_many_are_overlong
 from runner.data.records import Tally, counted
 from runner.data.sources import Source
 from runner.data.split import UNPAIR_BLOCK, epoch_order, held_out_keys, quotas
@@ -92,6 +93,8 @@ class CachedData(PreparedData):
         self._pipeline, config = pipeline, pipeline.config
         self._identities = [source.identity() for source in pipeline.sources]
         folder, self._summary = cached(config.cache_path, "rows", [pipeline.settings, self._identities], self._build)
+        lengths = [*map(LengthCount.from_data, self._summary["lengths"])]
+        refuse_if_many_are_overlong(pipeline.data, pipeline.fitter.reserved_tokens, pipeline.sources, lengths)
         self._file = RowFile(folder, 6)
         numbers = self._file.numbers
         order = np.lexsort((numbers[:, RANK], numbers[:, SOURCE]))
@@ -122,6 +125,7 @@ class CachedData(PreparedData):
         split = Split(pipeline, self._identities)
         packers: dict[tuple[int, bool], BinPacker] = {}
         seen = [[0, 0] for _ in pipeline.sources]
+        lengths = [LengthCount() for _ in pipeline.sources]
         with RowWriter(folder, 6) as writer:
 
             def write(group: Group, index: int, is_held: bool, rank: int = 0) -> None:
@@ -131,7 +135,8 @@ class CachedData(PreparedData):
                 writer.add(to_bytes(group), index, is_held, rank, tokens, longest_sequence(group), label)
 
             for index, row, is_held in split.rows():
-                groups = list(pipeline.fitter.fit(row, pipeline.sources[index], split.tokens[index].tally))
+                source, tally = pipeline.sources[index], split.tokens[index].tally
+                groups = list(pipeline.fitter.fit(row, source, tally, lengths[index]))
                 for group in groups:
                     if pipeline.kind != "text":
                         rank = seen[index][is_held] // UNPAIR_BLOCK * 2 + is_second_side(row, group)
@@ -148,6 +153,7 @@ class CachedData(PreparedData):
         leaked = int(np.isin(split.tokens[-1].keys, split.train_keys).sum()) if pipeline.eval_source else 0
         return {
             "tallies": [tokens.tally.as_data() for tokens in split.tokens],
+            "lengths": [each.as_data() for each in lengths],
             "read": sum(len(tokens.keys) for tokens in split.tokens),
             "leaked": leaked,
             "one_prompt": not pipeline.eval_source and not split.held,

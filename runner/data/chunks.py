@@ -11,15 +11,18 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import chain, islice
 
 from runner.core.errors import Refusal, RunFailed
+from runner.core.group import Completion
 from runner.core.machine import usable_cpus
 from runner.data.encode import Encoded, Encoder
 from runner.data.examples import Example
 from runner.data.records import Place, Tally
 from runner.data.sources import Chunk, Source
 from runner.data.store import from_bytes, to_bytes
+from runner.data.trees import OwnTurn
 
 # Each row's key and bytes, which are empty if the row is not used, and what there is to tell about the rows.
 EncodedChunk = tuple[list[tuple[int, bytes]], Tally]
@@ -44,12 +47,25 @@ def encode_chunk(encoder: Encoder, source: Source, chunk: Chunk, held: Collectio
                 yield place, example
 
     rows = encoder.encode(source, examples(), tally)
-    return [(r.key, to_bytes(r.group, [r.place, r.form, r.leads], r.extras) if r.group else b"") for r in rows], tally
+    return [(row.key, _blob(row)) for row in rows], tally
+
+
+def _blob(row: Encoded) -> bytes:
+    """Each of the turns is stored as two more completions: what its prompt adds, and its answer."""
+    if row.group is None:
+        return b""
+    own = [part for turn in row.turns for part in (Completion(turn.added), turn.answer)]
+    note = [row.place, row.form, row.leads, [turn.kept for turn in row.turns], row.loses]
+    return to_bytes(replace(row.group, completions=row.group.completions + own) if own else row.group, note, row.extras)
 
 
 def decoded(key: int, blob: bytes) -> Encoded:
-    group, (place, form, leads), extras = from_bytes(blob)
-    return Encoded(tuple(place), key, form, group, leads, extras)
+    group, (place, form, leads, kept, loses), extras = from_bytes(blob)
+    count = len(group.completions) - 2 * len(kept)
+    own = group.completions[count:]
+    del group.completions[count:]
+    turns = [OwnTurn(each, added.ids, answer) for each, added, answer in zip(kept, own[::2], own[1::2], strict=True)]
+    return Encoded(tuple(place), key, form, group, leads, extras, turns, loses)
 
 
 def on_every_core(work: Callable[[Chunk], EncodedChunk], chunks: Iterable[Chunk]) -> Iterator[EncodedChunk]:

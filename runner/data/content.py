@@ -28,15 +28,23 @@ class Parts(str):
     texts: list[str]
     trained: list[bool]
     remarks: tuple[str, ...]  # on what the parts held beside their text
+    fractions: dict[str, float]  # the parts' weights that are neither 0 nor 1, by key
 
     @classmethod
-    def of(cls, texts: list[str], trained: list[bool], remarks: Iterable[str] = ()) -> Self:
+    def of(
+        cls,
+        texts: list[str],
+        trained: list[bool],
+        remarks: Iterable[str] = (),
+        fractions: Mapping[str, float] | None = None,
+    ) -> Self:
         parts = cls("".join(texts))
         parts.texts, parts.trained, parts.remarks = texts, trained, tuple(remarks)
+        parts.fractions = dict(fractions or {})
         return parts
 
     def with_texts(self, texts: list[str]) -> Self:
-        return self.of(texts, self.trained, self.remarks)
+        return self.of(texts, self.trained, self.remarks, self.fractions)
 
 
 class Continued(Parts):
@@ -55,21 +63,33 @@ class Structured(str):
         return structured
 
 
-def weights(keys: Mapping[str, Any]) -> dict[str, float]:
-    """The switches of a turn or part, each as the weight that it gives, however the value is typed."""
+def _switch_values(keys: Mapping[str, Any]) -> dict[str, float]:
+    """Return the number that each switch is set to, however it is typed. It is -1 for a value that is no number."""
     found = {}
     for key in sorted(keys.keys() & SWITCHES.keys()):
         # An empty cell of a table.
         if (spelled := str(keys[key]).strip().casefold()) in ("", "nan", "none", "null"):
             continue
         try:
-            value = _WORDS[spelled] if spelled in _WORDS else float(spelled.replace(",", "."))
+            found[key] = _WORDS[spelled] if spelled in _WORDS else float(spelled.replace(",", "."))
         except ValueError:
-            value = -1.0
+            found[key] = -1.0
+    return found
+
+
+def weights(keys: Mapping[str, Any]) -> dict[str, float]:
+    """Return the switches of a turn or part, each as the weight that it gives."""
+    found = {}
+    for key, value in _switch_values(keys).items():
         if value < 0:
             raise RowError(f"{key} is {excerpt(keys[key])}, which is neither on nor off. Write 1 or 0")
         found[key] = float(not value) if SWITCHES[key] else value
     return found
+
+
+def fractional_weights(keys: Mapping[str, Any]) -> dict[str, float]:
+    """Return the switches that are set to a number other than 0 or 1, which asks for more than on or off."""
+    return {key: value for key, value in _switch_values(keys).items() if value > 0 and value != 1}
 
 
 def is_on(keys: Mapping[str, Any]) -> bool:

@@ -7,30 +7,30 @@ from itertools import chain
 from typing import Any
 
 from runner.config.data import DataConfig
-from runner.core.errors import Refusal
 from runner.core.group import Completion, Group, RowKind
 from runner.core.row import shared_length
-from runner.data.chats import Chats
+from runner.data.chats import Chats, Renderings
 from runner.data.cuts import Cuts
 from runner.data.examples import Example, Text, is_continued, template_arguments, unwrapped
 from runner.data.layouts import NAMES
 from runner.data.records import Place, RowError, Tally, plain_name
 from runner.data.render import Rendered
 from runner.data.sources import Source
-from runner.data.spans import Span
 from runner.data.tokenizer import leading_ids
+from runner.data.tokenizing import BATCH_CHARACTERS, MarkedText, in_windows, prefix_of, tokenize_all
+from runner.data.trees import OwnTurn
 from runner.data.turns import Turn
 
-# A batch for the tokenizer's threads. Its working memory is about a hundred times the text.
-_BATCH_CHARACTERS = 2**19
 _BATCH_ROWS = 1024
+# How many tokens at the end of a text may change when more text follows.
+_UNSETTLED_TOKENS = 64
 
 
 @dataclass(frozen=True)
 class Encoded:
     """A row in its richest form. Without a `group` it is not used, but its key still counts in the split.
 
-    With `data.history=per_turn` the group has no prompt, and a whole sequence for each trained turn.
+    With `data.history=per_turn` a chat's group is empty, and it has only `turns`.
     """
 
     place: Place
@@ -40,6 +40,9 @@ class Encoded:
     # Per completion, its first tokens that would be prompt were it not for the group's other completions.
     leads: list[int] = field(default_factory=list)
     extras: bytes = b"{}"
+    turns: list[OwnTurn] = field(default_factory=list)  # of the first completion, each in its own context
+    # Per completion, whether the template left out reasoning of a trained turn because later turns follow.
+    loses: list[bool] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -48,14 +51,20 @@ class _Sequence:
     start: int  # of the answer
     trained: list[bool] | None
     context: str
+    context_ids: list[int]
+    follows_ids: list[int]  # of `Rendered.follows`
 
 
 @dataclass(frozen=True)
 class _Pending:
     place: Place
     example: Example
-    rendered: list[Rendered]  # none for a row that is not used
+    rendered: Renderings = field(default_factory=Renderings)  # none for a row that is not used
     sequences: list[_Sequence] | None = None  # for a row that cannot be tokenized in a batch
+
+    @property
+    def texts(self) -> list[Rendered]:
+        return self.rendered.whole + self.rendered.turns
 
 
 class Encoder:
@@ -77,12 +86,12 @@ class Encoder:
                 batch.append(self._render(place, example, notes))
             except RowError as error:
                 source.reject(place, error, tally)
-                batch.append(_Pending(place, example, []))
+                batch.append(_Pending(place, example))
                 continue
             for note in sorted(notes):
                 tally.add(note, place)
-            size += sum(len(each.text) + len(each.context) for each in batch[-1].rendered)
-            if size >= _BATCH_CHARACTERS or len(batch) >= _BATCH_ROWS:
+            size += sum(len(each.text) + len(each.context) for each in batch[-1].texts)
+            if size >= BATCH_CHARACTERS or len(batch) >= _BATCH_ROWS:
                 yield from self._tokenize(batch, tally)
                 batch, size = [], 0
         yield from self._tokenize(batch, tally)
@@ -132,18 +141,26 @@ class Encoder:
         )
 
     def _plain_ids(self, text: str) -> list[int]:
-        bare = self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+        bare = in_windows(
+            text, lambda part: self._tokenizer(part, add_special_tokens=False, verbose=False)["input_ids"]
+        )
         return self._one_bos(self._leading + bare)
 
     def _chat_ids(self, text: str) -> list[int]:
         return self._one_bos(self._chats.literals.ids(text))
 
     def _render(self, place: Place, example: Example, notes: set[str]) -> _Pending:
+        if self._data.fractional_weights == "error" and example.answers and (fractions := example.fractions):
+            key = min(fractions)
+            raise RowError(
+                f"{key} is {fractions[key]:g}, but a turn is either trained at full weight or not at all. "
+                "Write 1 or 0, or have it count as 1 with data.fractional_weights=ignore"
+            )
         typed = example.answers
         example = replace(example, answers=[*map(self._without_stops, typed)])
         if flaw := example.flaw:
             notes.add(f"Dropped {{rows}}: {flaw}")
-            return _Pending(place, example, [])
+            return _Pending(place, example)
         if self._data.history == "per_turn" and example.form == "pairs":
             example, typed = replace(example, form="completions", answers=example.answers[:1]), typed[:1]
         if example.answers != typed:
@@ -155,9 +172,9 @@ class Encoder:
                 notes.add(
                     "Read the control tokens in the plain text of {rows} as tokens, as in text rendered beforehand"
                 )
-            return _Pending(place, example, rendered or ([Rendered(prompt, prompt)] if prompt else []))
-        rendered, has_literals = self._chats.render(example, notes)
-        return _Pending(place, example, rendered, [*map(self._with_literals, rendered)] if has_literals else None)
+            return _Pending(place, example, Renderings(rendered or ([Rendered(prompt, prompt)] if prompt else [])))
+        row = _Pending(place, example, self._chats.render(example, notes))
+        return replace(row, sequences=[*map(self._with_literals, row.texts)]) if row.rendered.has_literals else row
 
     def _without_stops(self, answer: Text) -> Text:
         if isinstance(answer, list):
@@ -170,58 +187,69 @@ class Encoder:
 
     def _with_literals(self, each: Rendered) -> _Sequence:
         """This way of tokenizing gives no offsets, so each span's edge is found from the text before it."""
-        ids, trained = self._chat_ids(each.text), None
-
-        def position(text: str) -> int:
-            return shared_length(self._chat_ids(text), ids)
-
+        every = self._chats.literals.ids(each.text)
+        ids, context_ids, trained = self._one_bos(every), self._chat_ids(each.context), None
         if each.spans is not None:
-            trained = [False] * len(ids)
+            prefix, positions = prefix_of(each.text, self._chats.literals.ids), {}
+            for edge in sorted(chain.from_iterable(each.spans)):
+                prefix.grow_to(edge)
+                settled = max(len(prefix.ids) - _UNSETTLED_TOKENS, 0)
+                positions[edge] = settled + shared_length(prefix.ids[settled:], every[settled : len(prefix.ids)])
+            trained = [False] * len(every)
             for start, end in each.spans:
-                low, high = position(each.text[:start]), position(each.text[:end])
+                low, high = positions[start], positions[end]
                 trained[low:high] = [True] * (high - low)
-        return _Sequence(ids, position(each.context), trained, each.context)
+            trained = trained[len(every) - len(ids) :]
+        follows_ids = self._chat_ids(each.follows) if each.follows else []
+        return _Sequence(ids, shared_length(context_ids, ids), trained, each.context, context_ids, follows_ids)
 
     def _tokenize(self, batch: list[_Pending], tally: Tally) -> Iterator[Encoded]:
-        every = [each for row in batch if row.sequences is None for each in row.rendered]
+        every = [each for row in batch if row.sequences is None for each in row.texts]
         pieces = {id(each): self._pieces(each) for each in every}
-        texts = list(dict.fromkeys(chain.from_iterable(pieces.values())))
-        output = self._tokenizer(texts or [""], add_special_tokens=False, return_attention_mask=False, verbose=False)
-        index, tokens = {text: i for i, text in enumerate(texts)}, output["input_ids"]
+        tokens = tokenize_all(self._tokenizer, chain.from_iterable(pieces.values()))
 
         def sequence(each: Rendered, leading: list[int]) -> _Sequence:
-            shared, *own = pieces[id(each)]
-            head = tokens[index[shared]] if shared else []  # some tokenizers make a token of the empty text
-            context, rest = (tokens[index[piece]] for piece in own)
-            ids, trained = self._one_bos(leading + head + rest), None
-            if each.spans is not None:
-                if output.encodings is None:
-                    raise Refusal("Chats of several turns need a tokenizer with a tokenizer.json. Convert this one.")
-                trained = _overlaps(output.encodings[index[each.text]].offsets, each.spans)[len(rest) - len(ids) :]
-            return _Sequence(ids, shared_length(self._one_bos(leading + head + context), ids), trained, each.context)
+            shared, context, rest, follows = (tokens[piece] for piece in pieces[id(each)])
+            # Some tokenizers make a token of the empty text.
+            head = leading + shared.ids if pieces[id(each)][0].text else leading
+            follows_ids = self._one_bos(follows.ids) if each.follows else []
+            ids, context_ids = self._one_bos(head + rest.ids), self._one_bos(head + context.ids)
+            trained = None if rest.trained is None else rest.trained[len(rest.ids) - len(ids) :]
+            return _Sequence(ids, shared_length(context_ids, ids), trained, each.context, context_ids, follows_ids)
 
         for row in batch:
-            example, encoded = row.example, Encoded(row.place, row.example.key, row.example.form)
-            leading = self._leading if isinstance(example.prompt, str) else []
-            sequences = row.sequences or [sequence(each, leading) for each in row.rendered]
-            if not sequences:
-                yield encoded
-            elif example.form == "prompts":
-                yield replace(encoded, group=Group(sequences[0].ids, []), extras=example.extras)
-            elif grouped := (self._turns if self._data.history == "per_turn" else self._group)(example, sequences):
-                yield replace(encoded, group=grouped[0], leads=grouped[1], extras=example.extras)
-            else:
-                tally.add("Dropped {rows} whose tokens leave nothing to learn", row.place)
-                yield encoded
+            leading = self._leading if isinstance(row.example.prompt, str) else []
+            yield self._encoded(row, row.sequences or [sequence(each, leading) for each in row.texts], tally)
+
+    def _encoded(self, row: _Pending, sequences: list[_Sequence], tally: Tally) -> Encoded:
+        example, unused = row.example, Encoded(row.place, row.example.key, row.example.form)
+        if not sequences:
+            return unused
+        if example.form == "prompts":
+            return replace(unused, group=Group(sequences[0].ids, []), extras=example.extras)
+        whole = sequences[: len(row.rendered.whole)]
+        turns = self._turns(example, sequences[len(whole) :])
+        if whole and (grouped := self._group(example, whole)):
+            group, leads = grouped
+        elif turns and not whole:
+            group, leads = Group([], []), []
+        else:
+            tally.add("Dropped {rows} whose tokens leave nothing to learn", row.place)
+            return unused
+        return replace(unused, group=group, leads=leads, extras=example.extras, turns=turns, loses=row.rendered.loses)
 
     @cached_property
     def _cuts(self) -> Cuts:
         return Cuts(self._tokenizer, self.template.frame)
 
-    def _pieces(self, each: Rendered) -> tuple[str, str, str]:
-        """A start that the context and the text share, and the rest of each. Spans need the offsets of a whole text."""
+    def _pieces(self, each: Rendered) -> tuple[MarkedText, ...]:
+        """Return a start that the context and the text share, the rest of each, and the context that it follows.
+
+        Spans need the offsets of a whole text.
+        """
         cut = self._cuts.shared(each.context, each.text) if each.spans is None else 0
-        return each.text[:cut], each.context[cut:], each.text[cut:]
+        rest = MarkedText(each.text[cut:], None if each.spans is None else tuple(each.spans))
+        return MarkedText(each.text[:cut]), MarkedText(each.context[cut:]), rest, MarkedText(each.follows)
 
     def _one_bos(self, ids: list[int]) -> list[int]:
         start = 0
@@ -229,10 +257,25 @@ class Encoder:
             start += 1
         return ids[start:] if start else ids
 
-    def _turns(self, example: Example, sequences: list[_Sequence]) -> tuple[Group, list[int]] | None:
-        rows = [grouped[0] for sequence in sequences if (grouped := self._group(example, [sequence]))]
-        whole = [row.completions[0].after(row.prompt_ids) for row in rows]
-        return (Group([], whole), [len(row.prompt_ids) for row in rows]) if rows else None
+    def _turns(self, example: Example, sequences: list[_Sequence]) -> list[OwnTurn]:
+        """Put together the turns' contexts, of which each sequence holds only the end."""
+        turns: list[OwnTurn] = []
+        context: list[int] = []
+        kept = 0  # how many tokens of the latest turn's prompt still open the context
+        for each in sequences:
+            shared = shared_length(each.follows_ids, each.context_ids)
+            # A sequence may start within a token, so its own are right only from where the two contexts part.
+            seam = len(context) - len(each.follows_ids) + shared
+            context[seam:] = each.context_ids[shared:]
+            kept = min(kept, seam)
+            if grouped := self._group(example, [each]):
+                own = grouped[0]
+                length = seam + len(own.prompt_ids) - shared
+                kept = min(kept, length)
+                added = context[kept : min(seam, length)] + own.prompt_ids[shared:]
+                turns.append(OwnTurn(kept, added, own.completions[0]))
+                kept = length
+        return turns
 
     def _group(self, example: Example, sequences: list[_Sequence]) -> tuple[Group, list[int]] | None:
         first, last = sequences[0], sequences[-1]
@@ -271,15 +314,3 @@ class Encoder:
             any(token in template.stop_ids for token in ids[-7:])
             or self._tokenizer.convert_ids_to_tokens(ids[-1]) in template.control_tokens
         )
-
-
-def _overlaps(offsets: list[tuple[int, int]], spans: list[Span]) -> list[bool]:
-    """For each token, whether any of its characters lies in a span."""
-    mask, current = [], 0
-    for start, end in offsets:
-        # Tokenizers that trim white space from offsets give a lone space no width, at the position after it.
-        start = min(start, end - 1)
-        while current < len(spans) and spans[current][1] <= start:
-            current += 1
-        mask.append(current < len(spans) and end > spans[current][0])
-    return mask

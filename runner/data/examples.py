@@ -11,6 +11,7 @@ import xxhash
 
 from runner.config.data import RESERVED_TEMPLATE_ARGUMENTS, SourceConfig
 from runner.core.group import RowKind
+from runner.data.content import Parts
 from runner.data.json_scanner import too_deep
 from runner.data.judgement import label_of, margin_of, winner_of
 from runner.data.layouts import Layout
@@ -21,6 +22,8 @@ from runner.data.turns import (
     ONLY_TEXT,
     Turn,
     calls,
+    check_turn_count,
+    fractions_in,
     from_json,
     is_assistant,
     is_switched_on,
@@ -63,6 +66,18 @@ class Example:
             if isinstance(answer, list) and all(says_nothing(turn) for turn in answer if is_assistant(turn)):
                 return "a completion is empty" if answer else "there is no assistant turn to learn from"
         return "chosen equals rejected" if len(self.answers) == 2 and self.answers[0] == self.answers[1] else None
+
+    @property
+    def fractions(self) -> dict[str, float]:
+        """Return the weights other than 0 and 1 anywhere in the row's turns, by key."""
+        found: dict[str, float] = {}
+        for text in (self.prompt, *self.answers):
+            if isinstance(text, Parts):
+                found |= text.fractions
+            elif isinstance(text, list):
+                for turn in text:
+                    found |= fractions_in(turn)
+        return found
 
 
 @dataclass(frozen=True)
@@ -199,7 +214,9 @@ class Parser:
         if system.strip() and opening and opening[0]["content"] != system:
             raise RowError("it has both a system column and another system turn. Keep one")
         given = [{"role": "system", "content": system}] if system.strip() else opening
-        return [*given, *history, *turns[len(opening) :]], list(replies)
+        context = [*given, *history, *turns[len(opening) :]]
+        check_turn_count(len(context) + max(map(len, replies), default=0))
+        return context, list(replies)
 
     def for_prompts(self) -> "Parser":
         return replace(self, prompts_only=True)
@@ -233,7 +250,13 @@ def _document(value: Any) -> str:
         and len(turns := turns_of(value, "assistant", "the text")) == 1
         and is_assistant(turns[0])
     ):
-        return str(turns[0]["content"])
+        content = turns[0]["content"]
+        if not is_switched_on(turns[0]):
+            content = Parts.of([], [])
+        elif isinstance(content, Parts) and not all(content.trained):
+            raise RowError("a part of its text is switched off, and raw text is trained whole. Remove the part")
+        fractions = fractions_in(turns[0])
+        return Parts.of([str(content)], [True], fractions=fractions) if fractions else str(content)
     return text_of(value, "the text")
 
 
@@ -263,6 +286,7 @@ def _key(prompt: Text) -> int:
 
 def _history_turns(history: Any) -> list[Turn]:
     if isinstance(history, list) and all(isinstance(item, list) and len(item) == 2 for item in history):
+        check_turn_count(2 * len(history))
         roles = ("user", "assistant")
         return [turns_of(said, roles[i], "the history")[0] for pair in history for i, said in enumerate(pair)]
     return turns_of(history, "user", "the history")

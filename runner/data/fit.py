@@ -8,10 +8,14 @@ from runner.config.data import DataConfig
 from runner.core.errors import Refusal
 from runner.core.group import Completion, Group, RowKind
 from runner.data.encode import Encoded
-from runner.data.records import Tally
+from runner.data.overlong import LengthCount, describe_limit
+from runner.data.records import RowError, Tally
 from runner.data.sources import Source
 from runner.data.trees import trees, turns_apart
 from runner.data.windows import windows
+
+# Each turn's branch holds its own copy of the history, so a chat's size grows with the square of its turns.
+MAX_TOKENS_IN_OWN_CONTEXTS = 2**24
 
 
 def shape(row: Encoded, kind: RowKind) -> list[Group]:
@@ -76,10 +80,14 @@ class Fitter:
     @property
     def settings(self) -> list[object]:
         data = self.data
-        return [self.kind, self.reserved_tokens, data.max_length, data.max_prompt_length, data.overlong, data.overlap]
+        overlong = "drop" if data.overlong == "auto" else data.overlong  # they keep the same rows
+        return [self.kind, self.reserved_tokens, data.max_length, data.max_prompt_length, overlong, data.overlap]
 
-    def fit(self, row: Encoded, source: Source, tally: Tally) -> Iterator[Group]:
-        """For the kind "text", one group for each window, still to be packed into bins."""
+    def fit(self, row: Encoded, source: Source, tally: Tally, lengths: LengthCount | None = None) -> Iterator[Group]:
+        """For the kind "text", one group for each window, still to be packed into bins.
+
+        The row is counted in `lengths`, if the length limit applies to it.
+        """
         if row.group is None:
             return
         if self.kind == "text":
@@ -88,32 +96,79 @@ class Fitter:
                 tally.add("Split {rows} longer than data.max_length into windows", row.place)
             yield from (Group([], [part]) for part in parts)
             return
-        is_per_turn = self.data.history == "per_turn"
-        if not (groups := turns_apart(row.group, row.leads) if is_per_turn else shape(row, self.kind)):
-            tally.add("Dropped {rows} labelled undesirable, which this method would imitate", row.place)
-        fitted = [each for group in groups if (each := self._within_limit(group, row, source, tally))]
-        if is_per_turn and len(fitted := trees(fitted, 2 * self.data.max_length - 1)) > 1:
-            tally.add("Spread the turns of {rows} over several rows, each within twice data.max_length", row.place)
-        yield from fitted
+        try:
+            yield from self._fitted(row, source, tally, lengths or LengthCount())
+        except RowError as error:
+            source.reject(row.place, error, tally)
 
-    def _within_limit(self, group: Group, row: Encoded, source: Source, tally: Tally) -> Group | None:
-        data, limit = self.data, self.data.max_length - self.reserved_tokens
-        rows = "{answers}" if data.history == "per_turn" else "{rows}"
-        if data.max_prompt_length is not None and len(group.prompt_ids) > data.max_prompt_length:
-            tally.add(
-                f"Cut the prompt's start in {rows}, to data.max_prompt_length={data.max_prompt_length}", row.place
+    def _fitted(self, row: Encoded, source: Source, tally: Tally, lengths: LengthCount) -> list[Group]:
+        is_apart = bool(row.turns) and self.kind == "completions" and self.data.history != "final"
+        fitted: list[Group] = []
+        dropped_lengths: list[int] = []
+        answers = tokens = 0
+        unit = "{answers}" if is_apart else "{rows}"
+        for group in turns_apart(row.turns) if is_apart else shape(row, self.kind):
+            answers += 1
+            group = self._within_prompt_limit(group, row, tally, unit)
+            kept = self._within_limit(group, row, source, tally, unit)
+            if kept is None:
+                dropped_lengths.append(longest_sequence(group) + self.reserved_tokens)
+            elif is_apart:
+                tokens += kept.stored_tokens
+                _check_tokens_in_own_contexts(tokens)
+                fitted.append(replace(kept, prompt_ids=list(kept.prompt_ids)))
+            else:
+                fitted.append(kept)
+        if not answers:
+            tally.add("Dropped {rows} labelled undesirable, which this method would imitate", row.place)
+            return []
+        if fitted and not is_apart:
+            self._check_nothing_is_lost(row)
+        lengths.add(max(dropped_lengths, default=None))
+        return self._as_trees(fitted, row, tally) if is_apart and fitted else fitted
+
+    def _check_nothing_is_lost(self, row: Encoded) -> None:
+        """Only SFT's loss is a sum over turns, so any other method cannot give each its own context."""
+        used = row.loses[:1] if self.kind == "completions" else row.loses
+        if self.data.history == "auto" and any(used):
+            raise RowError(
+                "the chat template drops the reasoning of a trained turn once later turns follow. "
+                "This method scores an answer as one sequence. Make each turn a row of its own, "
+                "or train it without that reasoning with data.history=final"
             )
-            group = cut_prompt(group, data.max_prompt_length, self.bos_id)
+
+    def _as_trees(self, turns: list[Group], row: Encoded, tally: Tally) -> list[Group]:
+        # By default no row is larger than data.max_length, which memory and train.pack_tokens were planned for.
+        limit, bound = self.data.max_length, "data.max_length"
+        if self.data.history == "per_turn":
+            limit, bound = 2 * limit - 1, f"twice {bound}"
+        else:
+            tally.add(
+                "Each turn of {rows} is trained in its own context, as the chat template drops earlier reasoning",
+                row.place,
+            )
+        if len(grown := trees(turns, limit)) > 1:
+            tally.add(f"Spread the turns of {{rows}} over several rows, each within {bound}", row.place)
+        return grown
+
+    def _within_prompt_limit(self, group: Group, row: Encoded, tally: Tally, rows: str) -> Group:
+        limit = self.data.max_prompt_length
+        if limit is None or len(group.prompt_ids) <= limit:
+            return group
+        tally.add(f"Cut the prompt's start in {rows}, to data.max_prompt_length={limit}", row.place)
+        return cut_prompt(group, limit, self.bos_id)
+
+    def _within_limit(self, group: Group, row: Encoded, source: Source, tally: Tally, rows: str) -> Group | None:
+        data, limit = self.data, self.data.max_length - self.reserved_tokens
         if (length := longest_sequence(group)) <= limit:
             return group
-        bound = f"data.max_length={data.max_length}"
-        bound += f" less the {self.reserved_tokens} tokens kept for sampling" if self.reserved_tokens else ""
+        bound = describe_limit(data, self.reserved_tokens)
         if data.overlong == "error" or limit < 1:
             raise Refusal(
                 f"{source.describe(row.place)}: it has {length:,} tokens, more than {bound}. "
                 f"Set data.max_length={length + self.reserved_tokens}, or data.overlong=drop or truncate."
             )
-        if data.overlong == "drop":
+        if data.overlong != "truncate":
             tally.add(f"Dropped {rows} longer than {bound}; data.overlong=truncate would cut them", row.place)
             return None
         if cut := truncate(group, limit, self.bos_id):
@@ -121,3 +176,11 @@ class Fitter:
         else:
             tally.add(f"Dropped {rows} with nothing left to learn once cut to {bound}", row.place)
         return cut
+
+
+def _check_tokens_in_own_contexts(tokens: int) -> None:
+    if tokens > MAX_TOKENS_IN_OWN_CONTEXTS:
+        raise RowError(
+            f"its turns, each with its own context, have over {MAX_TOKENS_IN_OWN_CONTEXTS:,} tokens together. "
+            "Split it into shorter chats, or render it once with data.history=final"
+        )

@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +15,12 @@ _LABELS = {
 _TIE = re.compile(r"(tie|both|neither|draw|equal|same)(_.*|bad|good)?")
 # How a column's name ends, or a winner is named: output_1, responseB, "Model A".
 _SIDE = re.compile(r"(?:(?P<stem>.*?)_?)(?P<side>[012]|(?<![a-z])[ab]|(?<=response)[ab]|(?<=answer)[ab])")
+# With one of these words, a cell compares or denies sides: "a over b", "not a", "minus 1".
+_NOT_IN_A_NAME = {"a", "b", "not", "no", "minus", "neg", "negative", "plus", "than", "over", "worse"}
+# As `data.winner_values`, these make the sign of a number decide.
+_SIGNS = {"negative", "positive"}
+_DASH = re.compile("[\u2010-\u2015\u2212]")
+_NUMERAL = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
 
 
 def label_of(value: Any) -> bool:
@@ -43,30 +50,69 @@ def stem_and_side(name: str) -> tuple[str, str]:
 
 
 def winner_of(value: Any, columns: Sequence[str], values: Sequence[str]) -> int | None:
-    """The index of the better of two columns, or None for a tie.
+    """Return the index of the better of two columns, or None for a tie.
 
-    `values` says what the cell holds for each. Without them, it must name a column or the end of its name, as a
-    bare 0 or 1 could mean either side.
+    `values` says what the cell holds for each, or that its sign decides. Without them, the cell must name a column
+    or the end of its name, as a bare 0 or 1 could mean either side.
     """
     if not (said := _spelled(value)):
         raise RowError("its winner is empty. Fill it in")
+    number = _number(value)
     named = [_spelled(each) for each in values] or list(columns)
-    sides = [] if values else [stem_and_side(column)[1] for column in columns]
+    if number is not None and set(named) == _SIGNS:
+        return None if number == 0 else named.index("negative" if number < 0 else "positive")
+    if values:
+        said, named = said.removeprefix("+"), [name.removeprefix("+") for name in named]
     if said in named:
         return named.index(said)
     if _TIE.fullmatch(said):
         return None
+
+    sides = [stem_and_side(column)[1] for column in columns]
+    if not values and (side := _named_side(said, columns)) and sides.count(side) == 1:
+        return sides.index(side)
+    is_signed = number is not None and said.startswith(("-", "+"))
+    if is_signed or (number is not None and values and any(name.startswith("-") for name in named)):
+        raise Misread(
+            f"the winner {excerpt(value)} is on a scale with signs, and names neither {columns[0]} nor {columns[1]}. "
+            f"Set 'data.winner_values=[negative,positive]' if a number below 0 means that {columns[0]} is better, "
+            f"and 'data.winner_values=[positive,negative]' if it means that {columns[1]} is"
+        )
     if values:
         raise RowError(f"the winner {excerpt(value)} is neither of data.winner_values, nor a tie. Correct it")
-    if (side := stem_and_side(said)[1]) and sides.count(side) == 1 and not said.lstrip("_")[:-1].isdigit():
-        return sides.index(side)
     # Another number suggests another way of counting, under which the rows that were understood are reversed.
-    raise (Misread if said.lstrip("-").isdecimal() else RowError)(
+    raise (RowError if number is None else Misread)(
         f"the winner {excerpt(value)} names neither {columns[0]} nor {columns[1]}. Say what the column holds when "
         f"{columns[0]} is better and when {columns[1]} is, in that order, with 'data.winner_values=[FIRST,SECOND]'"
     )
 
 
+def _named_side(said: str, columns: Sequence[str]) -> str:
+    """Return the side that a name such as `2`, `b` or `model_b` stands for, or an empty string.
+
+    A last character is not enough, because `-2`, `0.2` and `a>b` also end in that of a side.
+    """
+    stem, side = stem_and_side(said)
+    if said == side or (stem and any(column.endswith(said) for column in columns)):
+        return side
+    words = stem.removesuffix("#").rstrip("_").split("_")
+    is_name = all(word.isalpha() and word not in _NOT_IN_A_NAME for word in words)
+    return side if is_name else ""
+
+
+def _as_numeral(value: Any) -> str:
+    """Return the cell with a plain minus and a decimal point, however a spreadsheet or a word processor wrote them."""
+    text = unicodedata.normalize("NFKC", str(value))
+    return re.sub(r"[\s\ufeff\u200b]", "", _DASH.sub("-", text)).replace(",", ".")
+
+
+def _number(value: Any) -> float | None:
+    numeral = _as_numeral(value)
+    return float(numeral) if _NUMERAL.fullmatch(numeral) else None
+
+
 def _spelled(value: Any) -> str:
-    text = re.sub(r"(?<=\d)[.,]0+$", "", str(value).strip())
-    return text if re.fullmatch(r"-\d+", text) else plain_name(text)
+    """Return a number with its sign and without a fraction of zero, and anything else as a plain name."""
+    if _number(value) is None:
+        return plain_name(re.sub(r"(?<=\d)[.,]0+$", "", str(value).strip()))
+    return re.sub(r"(?<=\d)\.0+$", "", _as_numeral(value))

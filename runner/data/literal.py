@@ -11,6 +11,7 @@ from typing import Any
 from runner.data.content import Parts, Structured
 from runner.data.records import RowError
 from runner.data.templating import any_of
+from runner.data.tokenizing import in_windows
 
 _STAND_IN = re.compile(r"ESPALIERTYPED(\d+)X")
 
@@ -45,6 +46,9 @@ class Literals:
 
     def ids(self, text: str) -> list[int]:
         """The tokens of a rendering that may hold stand-ins."""
+        return in_windows(text, self._ids)
+
+    def _ids(self, text: str) -> list[int]:
         if not _STAND_IN.search(text):
             return list(self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
         from transformers.utils.chat_template_utils import mark_control_tokens

@@ -17,6 +17,7 @@ from runner.core.group import Group
 from runner.data.base import Pipeline, is_second_side
 from runner.data.chunks import EncodedChunk, decoded, encode_chunk
 from runner.data.encode import Encoded
+from runner.data.overlong import STREAM_SAMPLE_ROWS, LengthCount, refuse_if_many_are_overlong
 from runner.data.records import Tally
 from runner.data.sources import Chunk, Source
 from runner.data.split import UNPAIR_BLOCK
@@ -43,9 +44,10 @@ class Grouper:
         self._packer = BinPacker(pipeline.data.max_length)
         self._second_sides: list[Group] = []
         self._seen = 0
+        self.lengths = LengthCount()
 
     def add(self, row: Encoded, source: Source, tally: Tally) -> Iterator[Group]:
-        groups = list(self._pipeline.fitter.fit(row, source, tally))
+        groups = list(self._pipeline.fitter.fit(row, source, tally, self.lengths))
         for group in groups:
             if self._pipeline.kind == "text":
                 yield from self._packer.add(group.completions[0])
@@ -67,12 +69,15 @@ class Grouper:
 
     def state(self) -> State:
         waiting = to_bytes(Group([], self._packer.waiting))
-        return {"windows": waiting, "second_sides": [*map(to_bytes, self._second_sides)], "seen": self._seen}
+        second_sides = [*map(to_bytes, self._second_sides)]
+        return {"windows": waiting, "second_sides": second_sides, "seen": self._seen, "lengths": self.lengths.as_data()}
 
     def restore(self, state: State) -> None:
         for window in from_bytes(state["windows"])[0].completions:
             self._packer.hold(window)
         self._second_sides, self._seen = [from_bytes(blob)[0] for blob in state["second_sides"]], state["seen"]
+        if "lengths" in state:  # a run that was stored with data.overlong=drop may have none
+            self.lengths = LengthCount.from_data(state["lengths"])
 
 
 class Pass:
@@ -118,6 +123,9 @@ class Pass:
             for key, blob in rows:
                 groups = self._grouper.add(decoded(key, blob), self._source, self.tally) if blob else ()
                 self._ready.extend(map(to_bytes, groups))
+        # Fewer rows would give a noisy share, and `prepare` has judged those.
+        if (lengths := self._grouper.lengths).rows > STREAM_SAMPLE_ROWS:
+            refuse_if_many_are_overlong(pipeline.data, pipeline.fitter.reserved_tokens, [self._source], [lengths])
         if chunks:
             self._files, self._records = self._order.index(chunks[-1].part), chunks[-1].end
         else:

@@ -15,6 +15,7 @@ from runner.data.base import Pipeline, PreparedData
 from runner.data.cached import CachedData, Split
 from runner.data.encode import Encoded
 from runner.data.fit import Fitter
+from runner.data.overlong import STREAM_SAMPLE_ROWS, LengthCount, refuse_if_many_are_overlong
 from runner.data.records import Tally
 from runner.data.sources import Source
 from runner.data.stream import StreamedData, StreamSplit
@@ -29,7 +30,22 @@ RowReader = Callable[[Pipeline], Iterable[tuple[Source, Encoded]]]
 def prepare(config: RunConfig, tokenizer: Any) -> PreparedData:
     """The first call builds the cache, and later ones map it. A stream is read again by each caller."""
     pipeline = Pipeline(config, tokenizer, config.rl_method.row_kind)
-    return StreamedData(pipeline) if config.data.streaming else CachedData(pipeline)
+    if not config.data.streaming:
+        return CachedData(pipeline)
+    if config.data.overlong == "auto" and pipeline.kind != "text":
+        _check_stream_lengths(pipeline)
+    return StreamedData(pipeline)
+
+
+def _check_stream_lengths(pipeline: Pipeline) -> None:
+    """Refuse streams whose first rows are too often overlong, before a model loads."""
+    counts = [LengthCount() for _ in pipeline.sources]
+    for source, lengths in zip(pipeline.sources, counts, strict=True):
+        size = pipeline.data.max_eval_rows if source is pipeline.eval_source else STREAM_SAMPLE_ROWS
+        examples = islice(source.examples(pipeline.encoder.has_template, Tally()), size)
+        for row in pipeline.encoder.encode(source, examples, Tally()):
+            list(pipeline.fitter.fit(row, source, Tally(), lengths))
+    refuse_if_many_are_overlong(pipeline.data, pipeline.fitter.reserved_tokens, pipeline.sources, counts)
 
 
 def held_out(config: RunConfig, tokenizer: Any) -> list[Group]:
@@ -59,7 +75,7 @@ def _groups(pipeline: Pipeline, read: RowReader) -> list[Group]:
     groups = []
     for source, row in read(pipeline):
         cuts = row.form == "text" or pipeline.data.overlong == "truncate"
-        data = replace(pipeline.data, overlong="truncate" if cuts else "drop")
+        data = replace(pipeline.data, overlong="truncate" if cuts else "drop", history="final")
         fitter = Fitter(data, "completions" if row.form == "text" else row.form, 0, pipeline.encoder.bos_id)
         for group in fitter.fit(row, source, Tally()):
             groups.append(replace(group, extras={**json.loads(row.extras), **group.extras}))

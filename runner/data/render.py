@@ -7,6 +7,7 @@ from typing import Any
 from runner.config.data import DataConfig
 from runner.data.audit import PER_TURN, losses
 from runner.data.content import Continued, Parts
+from runner.data.excerpts import SHORT_CHAT
 from runner.data.marks import MarkedChat, Output
 from runner.data.records import RowError
 from runner.data.spans import (
@@ -32,12 +33,16 @@ class Rendered:
     context: str  # what the model is given before it answers
     spans: list[Span] | None = None  # the trained characters; None: all after the context
     notes: list[tuple[int, str]] = field(default_factory=list)  # each after the index of the turn that it is about
+    # For a turn in its own context: the context of the turn before it. All three texts then lack the same start.
+    follows: str = ""
 
 
 class Renderer:
     def __init__(self, tokenizer: Any, data: DataConfig | None = None) -> None:
         self._data = data or DataConfig()
-        self.template = ChatTemplate(tokenizer, self._data.chat_template_kwargs)
+        self.template = ChatTemplate(
+            tokenizer, self._data.chat_template_kwargs, keeps_last_thought=self._data.history == "auto"
+        )
         self.text = self.template.text
         self._whole_shapes: set[tuple[str, ...]] = set()
 
@@ -56,16 +61,9 @@ class Renderer:
         context = self.text(prompt, arguments, to_answer=True)
         return [self._answer(prompt, answer, arguments, context) for answer in answers]
 
-    def per_turn(self, prompt: list[Turn], answer: list[Turn], arguments: Arguments) -> list[Rendered]:
-        """One rendering for each trained turn, as if the chat ended there."""
-        turns = prompt + answer
-        trained = [index for index in range(len(prompt), len(turns)) if is_trained(turns[index])]
-        each = [self.answers(turns[:index], [[turns[index]]], arguments)[0] for index in trained]
-        # What a later turn's history lacks of a turn was trained in that turn's own rendering.
-        return [
-            replace(one, notes=[note for note in one.notes if note[0] == index or note[0] not in trained])
-            for index, one in zip(trained, each, strict=True)
-        ]
+    def sequel(self, prompt: list[Turn], answer: list[Turn], arguments: Arguments, trained_to: int | None) -> Rendered:
+        """Return the rendering of one answer. Other renderings train the prompt's turns up to and with `trained_to`."""
+        return self._answer(prompt, answer, arguments, self.text(prompt, arguments, to_answer=True), trained_to)
 
     def finished(self, turns: list[Turn], arguments: Arguments) -> tuple[str, str]:
         """The context of a chat's last turn, and the text that training would make of the chat. Nothing is checked."""
@@ -85,7 +83,9 @@ class Renderer:
             raise RowError(INSEPARABLE)
         return whole.text[turn_span(chat, 1, whole)[1] :]
 
-    def _answer(self, prompt: list[Turn], answer: list[Turn], arguments: Arguments, context: str) -> Rendered:
+    def _answer(
+        self, prompt: list[Turn], answer: list[Turn], arguments: Arguments, context: str, trained_to: int | None = None
+    ) -> Rendered:
         count = max(index for index, turn in enumerate(answer) if is_trained(turn)) + 1
         turns, first, last = prompt + answer[:count], len(prompt), len(prompt) + count - 1
         text, content = self.text(turns, arguments), turns[last]["content"]
@@ -110,6 +110,9 @@ class Renderer:
             raise RowError(INSEPARABLE)
         whole = replace(whole, text=trim(self._ended(whole.text, chat.before(last).text, turns[last])))
         start, spans = self._spans(chat, whole, first, trained, notes)
+        if self._data.train_on_prompts and trained_to is not None:
+            start = turn_span(chat, trained_to, whole)[1]
+            spans = without(spans, [(0, start)])
         return Rendered(whole.text, whole.text[:start], None if spans == [(start, len(whole.text))] else spans, notes)
 
     def _spans(
@@ -141,7 +144,9 @@ class Renderer:
 
     def _context_notes(self, chat: MarkedChat, index: int, whole: Output, span: Span) -> list[str]:
         notes, is_last = [], index == len(chat.turns) - 1
-        if not whole.text.startswith(chat.before(index).text):
+        # The comparison takes a rendering from the chat's start, and the first turns show the template's habit.
+        is_compared = is_last or index <= SHORT_CHAT
+        if is_compared and not whole.text.startswith(chat.before(index).text):
             served = whole if is_last else as_served(chat, index)
             if not is_last and not whole.text.startswith(served.text[: turn_span(chat, index, served)[0]]):
                 notes.append(
@@ -169,6 +174,8 @@ class Renderer:
     def _shape(self, turns: list[Turn], arguments: Arguments) -> tuple[str, ...] | None:
         """The roles of a chat of nothing but plain text, which a template treats like any other of those roles."""
         markup = self.template.markup
+        if len(turns) > SHORT_CHAT:
+            return None
         is_plain = not arguments and all(
             len(turn) == 2
             and type(turn["content"]) is str

@@ -1,6 +1,8 @@
 """Which characters of a rendered chat the assistant wrote."""
 
 import re
+from bisect import bisect_left, bisect_right
+from collections import defaultdict
 
 from runner.core.row import shared_length
 from runner.data.content import Continued, Parts
@@ -35,16 +37,18 @@ def as_served(chat: MarkedChat, index: int) -> Output:
 
 def turn_span(chat: MarkedChat, index: int, whole: Output) -> Span:
     """From where the model starts to write an assistant's turn, to the end of the token that it stops at."""
-    before = chat.before(index) if index else Output("", {})
+    before = chat.before_nearby(index) if index else Output("", {})
     anchor = before.last_shared_mark(whole)
     offset, header = (0, before.text) if anchor is None else (whole.at[anchor], before.text[before.at[anchor] :])
-    limit = min((at for mark, at in whole.at.items() if chat.owner[mark] > index and at >= offset), default=None)
+    following = range(bisect_left(whole.offsets, offset), len(whole.offsets))
+    limit = next((whole.offsets[i] for i in following if chat.owner[whole.marks[i]] > index), None)
     gap = whole.text[offset:limit]
-    own = {m: at - offset for m, at in whole.at.items() if chat.owner[m] == index and 0 <= at - offset <= len(gap)}
+    in_gap = whole.marks[following.start : bisect_right(whole.offsets, offset + len(gap))]
+    own = {mark: whole.at[mark] - offset for mark in in_gap if chat.owner[mark] == index}
     start = min([_answer_start(gap, header, chat.turns[index]["content"].strip()), *own.values()])
     if index == len(chat.turns) - 1:
         return offset + start, len(whole.text)
-    alone = chat.through(index)
+    alone = chat.through_nearby(index)
     last = next((mark for mark in reversed(own) if mark in alone.at), None)
     # An empty turn has no mark of its own.
     words_end, closing = (
@@ -103,8 +107,11 @@ def switched_off_parts(chat: MarkedChat, index: int, whole: Output, span: Span) 
     if not isinstance(content, Parts) or all(content.trained):
         return []
     found, cursor = [], span[0]
+    pieces_by_part = defaultdict(list)
+    for piece in chat.pieces_of(index):
+        pieces_by_part[piece.part].append(piece)
     for number, (part, is_trained) in enumerate(zip(content.texts, content.trained, strict=True)):
-        pieces = [piece for piece in chat.pieces_of(index) if piece.part == number]
+        pieces = pieces_by_part[number]
         offsets = [whole.at[mark] for piece in pieces for mark in piece.marks if mark in whole.at]
         core = part.strip()
         if not is_trained and core:
@@ -124,12 +131,28 @@ def switched_off_parts(chat: MarkedChat, index: int, whole: Output, span: Span) 
 
 
 def without(spans: list[Span], holes: list[Span]) -> list[Span]:
-    for low, high in holes:
-        spans = [rest for a, b in spans for rest in ((a, min(b, low)), (max(a, high), b)) if rest[0] < rest[1]]
-    return spans
+    """Return what is left of each span outside the holes."""
+    if not holes:
+        return spans
+    merged: list[Span] = []
+    for low, high in sorted(holes):
+        if merged and low <= merged[-1][1]:
+            merged[-1] = (merged[-1][0], max(merged[-1][1], high))
+        else:
+            merged.append((low, high))
+    rest = []
+    for start, end in spans:
+        first = bisect_right(merged, start, key=lambda hole: hole[1])
+        for low, high in merged[first : bisect_left(merged, end, key=lambda hole: hole[0])]:
+            rest.append((start, low))
+            start = high
+        rest.append((start, end))
+    return [(start, end) for start, end in rest if start < end]
 
 
 def check_only_assistant(chat: MarkedChat, whole: Output, spans: list[Span]) -> None:
-    for mark, at in whole.at.items():
-        if not is_assistant(chat.turns[chat.owner[mark]]) and any(start < at < end for start, end in spans):
+    """Raise RowError if a span holds text of a turn that is not the assistant's."""
+    for start, end in spans:
+        inside = whole.marks[bisect_right(whole.offsets, start) : bisect_left(whole.offsets, end)]
+        if not all(is_assistant(chat.turns[chat.owner[mark]]) for mark in inside):
             raise RowError(INSEPARABLE)

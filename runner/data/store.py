@@ -19,7 +19,7 @@ from runner.core.group import Completion, Group
 from runner.core.hashing import digest, file_digest
 
 # Raise it whenever the same input would give other bytes.
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 _MANIFEST = "manifest.json"
 _SIZES = struct.Struct("<II")
 

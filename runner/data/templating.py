@@ -9,6 +9,7 @@ from typing import Any
 
 from runner.data.content import Continued, Parts, Structured
 from runner.data.records import RowError
+from runner.data.thoughts import LastThought, thought_format
 from runner.data.tokenizer import call_end_ids, turn_end_ids
 from runner.data.turns import Turn, calls
 
@@ -41,14 +42,20 @@ def any_of(texts: Iterable[str]) -> re.Pattern[str]:
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Any, arguments: Mapping[str, Any]) -> None:
-        """`arguments` go to the template with every chat."""
+    def __init__(self, tokenizer: Any, arguments: Mapping[str, Any], *, keeps_last_thought: bool = False) -> None:
+        """`arguments` go to the template with every chat.
+
+        With `keeps_last_thought`, a finished chat has its last turn's reasoning even if the template drops it.
+        """
         self._tokenizer, self._arguments = tokenizer, arguments
         self.control_tokens = tuple(token for token in tokenizer.get_added_vocab() if token.strip())
         self.control = any_of(self.control_tokens)
         templates = tokenizer.chat_template or ""
         self.source: str = templates if isinstance(templates, str) else "".join(templates.values())
         self._forms: dict[str, set[str]] = {}
+        tags = thought_format(self.source)
+        self.knows_thoughts = tags is not None
+        self._last_thought = LastThought(tags, self._as_it_is) if tags and keeps_last_thought else None
         # A template that prints only lists of parts shows its end of a turn to no other probe.
         own_end = tokenizer.convert_tokens_to_ids(self._after_answer[:1])
         ends = [tokenizer.eos_token_id, *turn_end_ids(tokenizer), *own_end, *call_end_ids(tokenizer)]
@@ -58,6 +65,11 @@ class ChatTemplate:
         self.stops = tuple(tokenizer.convert_ids_to_tokens(self.stop_ids))
 
     def text(self, turns: list[Turn], arguments: Mapping[str, Any], *, to_answer: bool = False) -> str:
+        if self._last_thought and turns and not to_answer:
+            return self._last_thought.text(turns, arguments)
+        return self._as_it_is(turns, arguments, to_answer)
+
+    def _as_it_is(self, turns: list[Turn], arguments: Mapping[str, Any], to_answer: bool) -> str:
         return self._apply([*map(self._shown, turns)], {**arguments, "add_generation_prompt": to_answer})
 
     def continued(self, turns: list[Turn], arguments: Mapping[str, Any]) -> str:
@@ -77,9 +89,16 @@ class ChatTemplate:
         """The terminator is the template's or the encoder's to add."""
         if isinstance(text, Parts) and text.texts:
             return text.with_texts([*text.texts[:-1], self.without_stops(text.texts[-1])])
-        while (bare := text.rstrip()).endswith(self.stops):
-            text = next(bare.removesuffix(stop) for stop in self.stops if bare.endswith(stop))
-        return text
+        # An answer may end in any number of stops, so this moves an index and copies the text once.
+        end = len(text)
+        while True:
+            bare_end = end
+            while bare_end and text[bare_end - 1].isspace():
+                bare_end -= 1
+            stop = next((stop for stop in self.stops if text.endswith(stop, 0, bare_end)), None)
+            if stop is None:
+                return text if end == len(text) else text[:end]
+            end = bare_end - len(stop)
 
     @cached_property
     def _after_answer(self) -> list[str]:

@@ -5,7 +5,16 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from runner.data.content import SWITCHES, Parts, Structured, is_on, unread_remark, weight_remarks, weights
+from runner.data.content import (
+    SWITCHES,
+    Parts,
+    Structured,
+    fractional_weights,
+    is_on,
+    unread_remark,
+    weight_remarks,
+    weights,
+)
 from runner.data.json_scanner import too_deep
 from runner.data.records import TOO_DEEP, Number, RowError, excerpt, plain_name
 
@@ -15,6 +24,10 @@ Turn = dict[str, Any]
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 MEDIA = ("images", "image", "videos", "video", "audios", "audio")
 ONLY_TEXT = "Only text is trained, and a multimodal model's vision and audio towers stay frozen"
+
+# The longest agent traces have about 2,000 turns. Each tool result and each of the user's messages counts as one.
+MAX_TURNS = 5000
+MAX_PARTS = 1000  # of one turn's content
 
 _CALLERS = ("function_call", "tool_call")
 _ROLES = {
@@ -29,7 +42,7 @@ _SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant):[ ]?")
 _SPEAKER_BY_LINE = re.compile(r"(?:\A\s*|\n)(Human|Assistant):[ ]?")
 _THOUGHT = re.compile(r"\s*<think>.*?</think>\s*", re.DOTALL)
 _TAGGED_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
-_NOTHING = re.compile(r"(?:[\s\u200b\ufeff]|</?think>)*")
+_NOTHING = re.compile(r"(?:[\s\u200b\ufeff]|</?think>)*+")
 
 
 def text_of(value: Any, what: str) -> str:
@@ -55,12 +68,20 @@ def from_json(value: Any, what: str) -> Any:
     return parsed
 
 
+def check_turn_count(count: int) -> None:
+    """Raise RowError for a chat that is longer than the limit."""
+    if count > MAX_TURNS:
+        raise RowError(f"the chat has {count:,} turns, and the limit is {MAX_TURNS:,}. Split it into shorter chats")
+
+
 def turns_of(value: Any, role: str, column: str) -> list[Turn]:
     """A list of turns, one turn, or a string that `role` says."""
     if not isinstance(value, list | dict):
         return [{"role": role, "content": text_of(value, column)}]
+    listed = value if isinstance(value, list) else [value]
+    check_turn_count(len(listed))
     turns: list[Turn] = []
-    for number, raw in enumerate(value if isinstance(value, list) else [value], start=1):
+    for number, raw in enumerate(listed, start=1):
         what = f"turn {number} of {column}"
         if not isinstance(raw, dict):
             raise RowError(f'{what} is {excerpt(raw)}. Write a turn as {{"role": ..., "content": ...}}')
@@ -74,7 +95,8 @@ def turns_of(value: Any, role: str, column: str) -> list[Turn]:
         # ms-swift writes each call of one answer as a turn of its own, after the answer's text.
         if speaker == "tool_call" and turns and is_assistant(turns[-1]) and is_on(turns[-1]) == is_on(turn):
             text = turns[-1]["content"] + turn["content"] if turn["content"] else turns[-1]["content"]
-            turn = {**turn, **turns[-1], "content": text, "tool_calls": calls(turns.pop()) + calls(turn)}
+            fractions = _own_fractions(turns[-1]) | _own_fractions(turn)
+            turn = {**turn, **turns[-1], **fractions, "content": text, "tool_calls": calls(turns.pop()) + calls(turn)}
         turns.append(turn)
     return turns
 
@@ -124,7 +146,10 @@ def _are_parts(content: Any) -> bool:
 
 def _parts(listed: list[Any], turn: dict[str, Any], role: str, what: str) -> Parts:
     """The text parts. Reasoning and calls among them go into `turn`."""
+    if len(listed) > MAX_PARTS:
+        raise RowError(f"{what} has {len(listed):,} content parts, and the limit is {MAX_PARTS:,}. Join them")
     texts, trained, remarks = [], [], []
+    fractions: dict[str, float] = {}
     for raw in listed:
         given = raw if isinstance(raw, dict) else {"text": raw}
         part = {plain_name(str(key)): value for key, value in given.items() if value is not None}
@@ -137,6 +162,7 @@ def _parts(listed: list[Any], turn: dict[str, Any], role: str, what: str) -> Par
             raise RowError(
                 f"{what} switches off a part of type {excerpt(kind)}. Switch off the turn, or remove the part"
             )
+        fractions |= fractional_weights(part)
         said = next((part.pop(key) for key in ("text", "value", "content", kind) if key in part), None)
         if kind in _TEXT_PARTS:
             texts.append(text_of(said, f"a text part of {what}"))
@@ -147,7 +173,7 @@ def _parts(listed: list[Any], turn: dict[str, Any], role: str, what: str) -> Par
             turn["tool_calls"] = [*calls(turn), _call(part if said is None else said, what)]
             part = {} if said is None else part
         remarks += [*weight_remarks(part), *(unread_remark(key, "a part") for key in part if key not in SWITCHES)]
-    return Parts.of(texts, trained, remarks)
+    return Parts.of(texts, trained, remarks, fractions)
 
 
 def _call(call: Any, what: str) -> dict[str, Any]:
@@ -200,6 +226,19 @@ def is_assistant(turn: Mapping[str, Any]) -> bool:
 
 def calls(turn: Turn) -> list[dict[str, Any]]:
     return turn.get("tool_calls") or []
+
+
+def _own_fractions(turn: Turn) -> dict[str, float]:
+    content = turn["content"]
+    return fractional_weights(turn) | (content.fractions if isinstance(content, Parts) else {})
+
+
+def fractions_in(turn: Turn) -> dict[str, float]:
+    """Return the weights other than 0 and 1 on a turn, its parts and its tool calls, by key."""
+    found = _own_fractions(turn)
+    for call in calls(turn):
+        found |= fractional_weights(call) | fractional_weights(call["function"])
+    return found
 
 
 def says_nothing(turn: Turn) -> bool:

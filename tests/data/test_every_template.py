@@ -10,8 +10,9 @@ from itertools import count
 import pytest
 
 from runner.data.records import RowError
+from runner.data.trees import turns_apart
 from tests.data.chats import EVERY_TEMPLATE, TOOLS, call, encoded, family, result, shown, system
-from tests.data.tiny import assistant, user
+from tests.data.tiny import assistant, trained_runs, user
 
 EVERYDAY = ["qwen3", "llama3_1", "gemma4", "glm4moe", "gptoss", "mistral_large_4", "deepseekv3_v2", "phi3"]
 TEMPLATES = [name if name in EVERYDAY else pytest.param(name, marks=pytest.mark.full) for name in EVERY_TEMPLATE]
@@ -102,15 +103,12 @@ def test_each_turn_is_trained_after_the_prompt_that_inference_gives(name):
         except RowError:
             continue
         trained = sorted({turn for _, turn, is_trained in words.values() if is_trained})
-        assert len(only.leads) == len(trained)
-        for index, whole, lead in zip(trained, only.group.completions, only.leads, strict=True):
+        for index, own in zip(trained, turns_apart(only.turns), strict=True):
             served = tok.decode(
                 encoded({"prompt": row["messages"][:index], "tools": row.get("tools")}, name)[0].group.prompt_ids
             )
-            context = tok.decode(whole.ids[:lead])
+            context = tok.decode(own.prompt_ids)
             # The generation prompt may end in an opening tag that the answer does not use.
             assert served.startswith(context) and not re.search(r"Q\w+Q", served[len(context) :]), (context, served)
-            learned = tok.decode(
-                [token for token, is_trained in zip(whole.ids, whole.trained, strict=True) if is_trained]
-            )
+            learned = "".join(trained_runs(own, tok))
             assert all(words[word][1:] == (index, True) for word in re.findall(r"Q\w+?Q", learned)), learned

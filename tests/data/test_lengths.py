@@ -60,7 +60,7 @@ def test_overlong_rows_are_dropped_cut_or_refused(tmp_path):
         return texts[1:], "\n".join(data.notes)
 
     assert second_row(max_length=12)[0] == [["<s>1234", "567890</s>", "6</s>"]]
-    texts, notes = second_row(max_length=11)
+    texts, notes = second_row(max_length=11, overlong="drop")
     assert not texts and "Dropped 1 row longer than data.max_length=11" in notes
     texts, notes = second_row(max_length=8, overlong="truncate")
     assert texts == [["<s>1234", "567", "6</s>"]] and "Cut 1 row to data.max_length=8" in notes
@@ -75,7 +75,9 @@ def test_overlong_rows_are_dropped_cut_or_refused(tmp_path):
 def test_prompts_leave_room_for_sampling_and_carry_their_columns(tmp_path):
     records = [{"prompt": "12", "answer": [1, 2.5], "id": 7}, {"prompt": "12345", "answer": None}]
     path = jsonl(tmp_path / "data.jsonl", records)
-    assert rows(path, "prompts", max_length=10, reserved=6) == [Group(tokenizer().encode("12"), [], records[0])]
+    assert rows(path, "prompts", max_length=10, reserved=6, overlong="drop") == [
+        Group(tokenizer().encode("12"), [], records[0])
+    ]
     cut = rows(path, "prompts", max_length=10, reserved=6, overlong="truncate")
     assert tokenizer().decode(cut[1].prompt_ids) == "2345"
 

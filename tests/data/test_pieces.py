@@ -37,7 +37,8 @@ def test_a_turn_that_is_switched_off_is_context(tmp_path, flag):
 
 
 def test_flags_that_cannot_be_honoured_are_named(tmp_path):
-    assert "'weight' only switches" in runs(tmp_path, [*ASKED, assistant("A", weight=0.5)], tokenizer())[1]
+    _, notes = runs(tmp_path, [*ASKED, assistant("A", weight=0.5)], tokenizer(), fractional_weights="ignore")
+    assert "'weight' only switches" in notes
     _, notes = runs(tmp_path, [{**user("1"), "train": True}, assistant("A")], tokenizer())
     assert "'train' of a turn that is not the assistant's is not read" in notes
     with pytest.raises(Refusal, match="loss is 'later', which is neither on nor off"):
@@ -137,7 +138,7 @@ def test_reasoning_is_trained_or_reported(tmp_path, key):
     assert "No clouds." in runs(tmp_path, one, family("qwen3"))[0][0]
     notes = runs(tmp_path, one, family("llama3_1"))[1]
     assert "its reasoning" in notes and "per_turn" not in notes  # which would not help
-    assert "data.history=per_turn" in runs(tmp_path, one + one, family("qwen3"))[1]
+    assert "data.history=per_turn" in runs(tmp_path, one + one, family("qwen3"), history="final")[1]
 
 
 @pytest.mark.parametrize("is_last", [False, True])

@@ -134,7 +134,9 @@ def test_tool_calls_are_trained_and_tool_results_are_not(tmp_path):
     chat += [assistant("<think>\nwet\n</think>\n\nRainy."), user("Sure?"), assistant("No.", weight=0)]
     chat += [user("Really?"), assistant("Yes.")]
     tools = '[{"type": "function", "function": {"name": "lookup"}}]'
-    data = load(jsonl(tmp_path / "data.jsonl", [{"messages": chat, "tools": tools}]), "completions", tok)
+    data = load(
+        jsonl(tmp_path / "data.jsonl", [{"messages": chat, "tools": tools}]), "completions", tok, history="final"
+    )
     (group,) = data.rows()
     assert '"name": "lookup"' in tok.decode(group.prompt_ids)
     assert "RAIN" in tok.decode(group.completions[0].ids)

@@ -73,7 +73,11 @@ def test_other_methods_refuse_it(tiny, name):
 def test_the_targets_are_those_of_separate_rows_also_under_a_length_limit(tmp_path, name, settings):
     turns, tok = chat(5, words=2), family(name)
     turns[3]["weight"] = 0
-    settings = {**settings, "max_length": settings.get("max_length", 4000) + 250 * (name == "gptoss")}
+    settings = {
+        "overlong": "drop",
+        **settings,
+        "max_length": settings.get("max_length", 4000) + 250 * (name == "gptoss"),
+    }
     tree = rows(jsonl(tmp_path / "a.jsonl", [{"messages": turns}]), "completions", tok, history="per_turn", **settings)
     assert targets(tree) == targets(rows(jsonl(tmp_path / "b.jsonl", apart(turns)), "completions", tok, **settings))
     assert all(group.tokens < 2 * settings["max_length"] for group in tree)

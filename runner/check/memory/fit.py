@@ -106,8 +106,12 @@ class Sizer:
             trial = changed
             if changed.train.pack_tokens == "auto" and changed.engine.name == "packed":
                 trial = _with(changed, [Change("train.pack_tokens", sizer.workload.longest_row, 0)])
-            if sizer._works(trial, changed):
-                return changes
+            if not sizer._works(trial, changed):
+                continue
+            # A shorter limit drops rows, which the default allows for only a few.
+            if "data.max_length" in shorter and config.data.overlong == "auto" and config.rl_method.row_kind != "text":
+                changes.append(Change("data.overlong", "drop", 0))
+            return changes
         return None
 
     def _works(self, trial: RunConfig, changed: RunConfig) -> bool:

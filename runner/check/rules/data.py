@@ -59,18 +59,22 @@ def data_key_without_effect(config: RunConfig, facts: Facts) -> Iterator[Problem
         yield Problem("data.stride applies only to rl_method=pretrain, which splits documents.", "data.stride=null")
     if is_text and data.max_prompt_length is not None:
         yield Problem("Pretraining has no prompts for data.max_prompt_length to cut.", "data.max_prompt_length=null")
-    if is_text and data.overlong != "drop":
+    if is_text and data.overlong not in ("auto", "drop"):
         yield Problem(
             f"Pretraining splits long documents into windows, so data.overlong={data.overlong} never applies.",
-            "data.overlong=drop",
+            "data.overlong=auto",
         )
     if data.train_on_prompts and data.max_prompt_length is not None:
         yield Problem(
             "With data.train_on_prompts a row is one text, with no prompt for data.max_prompt_length to cut.",
             "data.max_prompt_length=null",
         )
-    if is_text and (chat_keys := changed_keys(data, "chat_template_kwargs", "fold_system")):
-        fixes = {"chat_template_kwargs": "'data.chat_template_kwargs={}'", "fold_system": "data.fold_system=false"}
+    fixes = {
+        "chat_template_kwargs": "'data.chat_template_kwargs={}'",
+        "fold_system": "data.fold_system=false",
+        "mask_answer_prefix": "data.mask_answer_prefix=false",
+    }
+    if is_text and (chat_keys := changed_keys(data, *fixes)):
         yield Problem(
             f"Pretraining applies no chat template, so data.{chat_keys[0]} has no effect.", fixes[chat_keys[0]]
         )
@@ -150,7 +154,7 @@ def what_is_trained(config: RunConfig, facts: Facts) -> Iterator[Problem]:
     if data.train_on_prompts and data.history == "per_turn":
         yield Problem(
             "With data.history=per_turn, data.train_on_prompts would train a chat's start once for every turn.",
-            "data.train_on_prompts=false or data.history=final",
+            "data.train_on_prompts=false or data.history=auto",
         )
 
 
@@ -178,8 +182,18 @@ def winner_values(config: RunConfig, facts: Facts) -> Iterator[Problem]:
 
 @rule("data-encoding")
 def data_encoding(config: RunConfig, facts: Facts) -> Iterator[Problem]:
-    """`data.encoding` is not the name of a text encoding."""
-    try:
-        "a".encode(config.data.encoding or "utf-8")
-    except LookupError:
-        yield Problem(f"There is no text encoding named {config.data.encoding}.", "data.encoding=cp1252")
+    """An `encoding` is not the name of a text encoding, or is set for a source that the run does not have."""
+    data = config.data
+    named = [("data.encoding", data.encoding), ("data.eval_encoding", data.eval_encoding)]
+    named += [("retain.encoding", config.retain.encoding), *(("encoding in data.mix", s.encoding) for s in data.mix)]
+    for key, encoding in named:
+        try:
+            "a".encode(encoding or "utf-8")
+        except (LookupError, ValueError):
+            yield Problem(
+                f"There is no text encoding named {encoding}.", f"correct {key}: cp1252, cp1251 and gbk are such names"
+            )
+    if data.eval_encoding and data.eval_source is None:
+        yield Problem("data.eval_encoding has no effect without an evaluation source.", "data.eval_encoding=null")
+    if config.retain.encoding and not config.retain.path:
+        yield Problem("retain.encoding has no effect without retain.path.", "retain.encoding=null")
