@@ -10,7 +10,7 @@ from typing import Any
 from runner.data.content import Continued, Parts, Structured
 from runner.data.records import RowError
 from runner.data.thoughts import LastThought, thought_format
-from runner.data.tokenizer import call_end_ids, turn_end_ids
+from runner.data.tokenizer import MARKUP_TOKENS, call_end_ids, turn_end_ids
 from runner.data.turns import Turn, calls
 
 # For templates that print the date, as tokens must not depend on the day. Llama 3 falls back on this one.
@@ -124,6 +124,7 @@ class ChatTemplate:
         rest = self._probe([_USER, probe_call(), _RESULT], to_answer=True).partition("Argument7")[2]
         before, _, after = rest.removeprefix(own).partition("Result7")
         found |= {*(find(before)[:1] if rest.startswith(own) else ()), *find(after)[-1:]}
+        found -= set(tokenizer.init_kwargs.get(MARKUP_TOKENS, []))
         is_tag = re.compile(r"\W").search
         return frozenset(t for t in found if t in self.control_tokens and is_tag(t) and not THINKING_TAG.search(t))
 
