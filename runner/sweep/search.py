@@ -75,12 +75,9 @@ class LazyMetric:
     """A trial's metric, awaited when it is read, so that the trials of one Optuna batch run side by side."""
 
     value: Callable[[], float]
-    worst: float  # what a trial without a finite metric counts as
 
     def __float__(self) -> float:
-        value = self.value()
-        # A NaN ends Optuna's sweeper. The worst value does not, and also steers its sampler away from such trials.
-        return value if math.isfinite(value) else self.worst
+        return self.value()
 
 
 class Search:
@@ -122,13 +119,21 @@ class Search:
         job = self._start_trial()
         if not self._is_optuna:
             return self._value(job)
-        maximizes = HydraConfig.get().sweeper.direction.name == "maximize"
-        return LazyMetric(lambda: self._value(job), worst=-math.inf if maximizes else math.inf)
+        direction = HydraConfig.get().sweeper.direction  # the plugin's enum, or text from an override
+        worst = -math.inf if str(direction).endswith("maximize") else math.inf
+        return LazyMetric(lambda: self._value_for_optuna(job, worst))
+
+    def _value_for_optuna(self, job: SweepJob | None, worst: float) -> float:
+        """A NaN ends Optuna's sweeper. A trial without a metric gets the worst value, which its sampler then avoids."""
+        value = self._value(job)
+        if self._fatal:
+            return math.nan
+        return value if math.isfinite(value) else worst
 
     def _start_trial(self) -> SweepJob | None:
-        """Queue the job that the sweeper proposes. Return None if it is refused."""
+        """Queue the job that the sweeper proposes. Return None if it is refused, or the search is ending."""
         if self._fatal:
-            raise self._fatal
+            return None
         self._trials += 1
         overrides = [*self._fixed, *HydraConfig.get().overrides.task]
         try:

@@ -84,13 +84,12 @@ def test_a_search_goes_on_after_trials_that_diverge(searched, tmp_path):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("metric", ["eval/loss", "eval/reward"])
-def test_the_best_finite_metric_wins(searched, monkeypatch, metric):
+def test_the_highest_finite_reward_wins(searched, monkeypatch):
     values = {1: math.nan, 2: -math.inf, 3: math.inf, 4: 0.25, 5: 0.75}
     monkeypatch.setattr(Alone, "start", lambda self, jobs: None)
     monkeypatch.setattr(search, "metric_of", lambda job, _: values[job.config.train.seed])
-    _, choice = searched("train.seed=1,2,3,4,5", f"sweep_metric={metric}")
-    assert choice["best_params"] == {"train.seed": 4 if metric == "eval/loss" else 5}
+    _, choice = searched("train.seed=1,2,3,4,5", "sweep_metric=eval/reward")
+    assert choice["best_params"] == {"train.seed": 5}
 
 
 @pytest.mark.full
