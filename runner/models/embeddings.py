@@ -63,7 +63,8 @@ def adapter_tables(folder: Path) -> Tables:
 
 def adapter_rows(folder: Path) -> dict[str, dict[int, Tensor]]:
     """The single rows that it has trained, by role and token."""
-    indices = read_json(folder / ADAPTER_FILE).get("trainable_token_indices") or {}
+    settings = read_json(folder / ADAPTER_FILE)
+    indices = settings.get("trainable_token_indices") or settings.get("token_indices") or {}  # with LoRA, or alone
     ids = {role_of(f"{name}.weight"): each for name, each in indices.items()} if isinstance(indices, dict) else None
     return {
         role: dict(zip(indices if ids is None else ids[role], rows, strict=True))

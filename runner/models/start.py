@@ -156,7 +156,7 @@ def find_start(config: RunConfig) -> Start:
         _check_origin(config, origin.path, origin.revision, saved.scalar_head)
         return Start(str(saved.path), None, earlier=earlier)
 
-    if stored.get("peft_type") != "LORA" or config.adapter.tunes_prompt:
+    if saved.settings.adapter.tunes_prompt or config.adapter.tunes_prompt:
         raise Refusal("init_from continues from LoRA-family adapters and whole models only, not with prompt tuning.")
     base, revision = stored.get("base_model_name_or_path") or config.model.path, stored.get("revision")
     first = (earlier.model.path, earlier.model.revision) if earlier else (base, revision or config.model.revision)
@@ -225,9 +225,10 @@ def _check_shape(config: RunConfig, stored: dict[str, Any]) -> None:
             f"init_from={config.init_from} has {key}={stored[key]}, which changes the base model too. "
             "Set adapter=none to merge it and tune all weights, or export it and give that as model.path."
         )
-    for key in filter(stored.get, OTHER_FORMS_OF_LORA):
+    other_forms = [stored.get("peft_type")] if stored.get("peft_type") != "LORA" else []
+    for form in [*other_forms, *filter(stored.get, OTHER_FORMS_OF_LORA)]:
         raise Refusal(
-            f"init_from={config.init_from} has {key}, a form of LoRA that is not trained here. "
+            f"init_from={config.init_from} is a kind of adapter that is not trained here ({form}). "
             "Set adapter=none to merge it and tune all weights, or export it and give that as model.path."
         )
     adapter, fixes = config.adapter, []

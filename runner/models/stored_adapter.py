@@ -174,7 +174,8 @@ class StoredAdapter:
             fit_to_adapter(model, settings, self.folder)
             adapted = peft_model(model, settings)
             stray, missing = self._load(adapted, self.weights)
-        if self.strict:
+        # peft builds Monte Carlo LoRA's own weights only on a model with data.
+        if self.strict and (has_data(model) or not getattr(settings, "monteclora_config", None)):
             self._check_all_landed(adapted, stray, missing)
         self._keep_tower_weights(model)
         return adapted.requires_grad_(False).eval()

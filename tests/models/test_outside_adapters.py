@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 import torch
-from peft import IA3Config, LoraConfig, PeftModel, get_peft_model
+from peft import IA3Config, LoraConfig, PeftModel, TrainableTokensConfig, VeraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
@@ -157,7 +157,10 @@ def test_a_targeted_layer_without_weights_adds_nothing(tiny, folder, caplog):
         full({"use_dora": True, "rank_pattern": {"v_proj": 2}, "alpha_pattern": {"q_proj": 3}}, ["lora", "none"]),
         full({"target_modules": ["embed_tokens", "lm_head"], "modules_to_save": ["norm"]}, ["lora", "none"]),
         full({"trainable_token_indices": [10, 25]}, ["lora", "none"]),
-        full({"kind": IA3Config, "feedforward_modules": []}, []),
+        full({"kind": IA3Config, "feedforward_modules": []}, ["none"]),
+        full({"kind": VeraConfig, "r": 4}, ["none"]),
+        full({"kind": TrainableTokensConfig, "target_modules": ["embed_tokens"], "token_indices": [10]}, ["none"]),
+        full({"monteclora_config": {"num_samples": 2}}, ["none"]),
     ],
     ids=str,
 )
@@ -184,11 +187,18 @@ def test_adapters_on_tied_embeddings(tiny, folder, settings):
     assert_opens_everywhere(tiny, base, folder, expected)
 
 
-@pytest.mark.parametrize("engine", ["packed", full("trl")])
-def test_a_tied_copy_stays_tied_as_it_trains(tiny, folder, engine):
+@pytest.mark.parametrize(
+    "setting",
+    [
+        "engine=packed",
+        full("engine=trl"),
+        pytest.param("hardware=2xcpu hardware.strategy=fsdp", marks=[pytest.mark.full, pytest.mark.external]),
+    ],
+)
+def test_a_tied_copy_stays_tied_as_it_trains(tiny, folder, setting):
     base = tiny.model(tie_word_embeddings=True)
     save_adapter(folder, base, modules_to_save=["embed_tokens"], ensure_weight_tying=True)
-    run = tiny.train(f"model.path={base}", f"init_from={folder}", f"engine={engine}", "train.save_every=1")
+    run = tiny.train(f"model.path={base}", f"init_from={folder}", *setting.split(), "train.save_every=1")
     before, after = load_file(folder / WEIGHTS), load_file(run.final / WEIGHTS)
     embedding, head = "base_model.model.model.embed_tokens.weight", "base_model.model.lm_head.weight"
     assert torch.equal(after[embedding], after[head]) and not torch.equal(after[head], before[head])

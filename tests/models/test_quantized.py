@@ -72,6 +72,17 @@ moved = (model(input_ids=ids).logits.float() - before).abs().max().item()
 tokens = model.generate(input_ids=ids, min_new_tokens=4, max_new_tokens=4).shape[1]
 open(sys.argv[2], "w").write(json.dumps([moved, tokens]))
 """
+MERGE = """
+import json, sys, torch, runner
+from peft import AutoPeftModelForCausalLM
+from transformers import AutoModelForCausalLM
+runner.export(sys.argv[1], "export", dtype="fp32")
+merged, ids = AutoModelForCausalLM.from_pretrained("export"), torch.tensor([[3, 9, 10, 2, 4]])
+assert not hasattr(merged.config, "quantization_config")
+trained = AutoPeftModelForCausalLM.from_pretrained(sys.argv[1] + "/final", device_map="cpu")
+gap = (merged(input_ids=ids).logits - trained(input_ids=ids).logits.float()).abs().max().item()
+open(sys.argv[2], "w").write(json.dumps(gap))
+"""
 
 
 @pytest.mark.full
@@ -97,3 +108,6 @@ def test_lora_trains_on_a_gptq_checkpoint_reloads_and_generates(tiny, tmp_path, 
     moved, tokens = json.loads((tmp_path / "out.json").read_text())
     assert moved > 0.05
     assert tokens == 9
+
+    python(MERGE, folder_of(config).path, tmp_path / "out.json")
+    assert json.loads((tmp_path / "out.json").read_text()) < moved / 10

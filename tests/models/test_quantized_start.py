@@ -42,6 +42,10 @@ def qlora(tiny):
         ("adapter=qlora adapter.double_quant=true", NF4 | {"bnb_4bit_use_double_quant": True}, "adapter=lora"),
         full("adapter=qlora adapter.quantization=fp4", {"load_in_4bit": True}, "adapter=qlora"),
         full("adapter=qlora", NF4, "adapter=none engine=trl"),
+        pytest.param(
+            *("adapter=qlora", NF4, "adapter=none hardware=2xcpu hardware.strategy=fsdp"),
+            marks=[pytest.mark.full, pytest.mark.external],
+        ),
         full("adapter=lora8bit", INT8, "adapter=none"),
         full("adapter=lora8bit", INT8, "adapter=lora engine=trl"),
     ],
