@@ -23,7 +23,14 @@ from runner.models.adapters import TRAINED
 from runner.rollout.generator import Generator, GeneratorFailed
 from runner.rollout.vllm.client import Client
 from runner.rollout.vllm.generator import VLLMGenerator, complete
-from runner.rollout.vllm.server import LOOPBACK, Server, free_port, server_arguments, server_environment
+from runner.rollout.vllm.server import (
+    LOOPBACK,
+    Server,
+    free_port,
+    server_arguments,
+    server_environment,
+    split_credentials,
+)
 from runner.rollout.vllm.weights import Adapters, FullWeights
 from runner.scoring.scorer import evaluating, scores_by_role
 
@@ -58,7 +65,9 @@ class _Link:
         self.job, self.strategy, self.resources = job, strategy, resources
         config, rank = job.config, job.world.rank
         self.leader = 0 if config.rollout.url else rank - rank % (config.hardware.processes or 1)
-        self.client = Client(config.rollout.url or "", config.rollout.timeout, config.rollout.retries)
+        _, credentials = split_credentials(config)
+        key = credentials.get("VLLM_API_KEY")
+        self.client = Client(config.rollout.url or "", config.rollout.timeout, config.rollout.retries, key=key)
         self.client.url, self.base, self.context = self._led(self._connect)
         self.full = FullWeights(self.client, job.world.device, strategy.scorer.dtype, free_port())
         self.adapters = Adapters(self.client, job.folder.path / "rollout")

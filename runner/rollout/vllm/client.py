@@ -37,6 +37,7 @@ class Client:
     timeout: float
     retries: int
     death: Callable[[], str | None] = lambda: None  # why a server that the run started has ended, if it has
+    key: str | None = field(default=None, repr=False)  # None: the environment's VLLM_API_KEY
     _open: set[HTTPConnection] = field(default_factory=set, init=False)
     _aborted: threading.Event = field(default_factory=threading.Event, init=False)
 
@@ -110,7 +111,7 @@ class Client:
 
     def _send(self, path: str, body: dict[str, Any] | None) -> tuple[int, bytes]:
         parts, headers = urlsplit(self.url + path), {"Content-Type": "application/json"}
-        if key := os.environ.get("VLLM_API_KEY"):
+        if key := self.key or os.environ.get("VLLM_API_KEY"):
             headers["Authorization"] = f"Bearer {key}"
         kind = HTTPSConnection if parts.scheme == "https" else HTTPConnection
         with closing(kind(parts.netloc, timeout=min(CONNECT_SECONDS, self.timeout))) as connection:

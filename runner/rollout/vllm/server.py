@@ -1,5 +1,6 @@
 """A vLLM server that a run starts on loopback, and stops."""
 
+import argparse
 import ctypes
 import os
 import signal
@@ -28,6 +29,23 @@ def free_port() -> int:
         return int(listener.getsockname()[1])
 
 
+def split_credentials(config: RunConfig) -> tuple[list[str], dict[str, str]]:
+    """Return `rollout.server_args` without the keys in it, and those keys as environment variables.
+
+    vLLM writes its arguments to its log, and other users of the machine can list them.
+    """
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--api-key", "--api_key", nargs="*")
+    parser.add_argument("--hf-token", "--hf_token", nargs="?")  # without a value it means the stored login
+    found, others = parser.parse_known_args([str(argument) for argument in config.rollout.server_args])
+    variables = {}
+    if found.api_key:
+        variables["VLLM_API_KEY"] = found.api_key[0]  # the run is the server's only client, and needs one
+    if found.hf_token:
+        variables["HF_TOKEN"] = found.hf_token
+    return others, variables
+
+
 def server_arguments(config: RunConfig, start: Start) -> list[str]:
     adapter, rollout = config.adapter, config.rollout
     arguments = [
@@ -46,7 +64,8 @@ def server_arguments(config: RunConfig, start: Start) -> list[str]:
         arguments.append('--weight-transfer-config={"backend": "nccl"}')
     else:
         arguments += ["--enable-lora", f"--max-lora-rank={next(rank for rank in LORA_RANKS if rank >= adapter.r)}"]
-    return [*arguments, *map(str, rollout.server_args)]
+    given, _ = split_credentials(config)
+    return [*arguments, *given]
 
 
 def server_environment(config: RunConfig) -> dict[str, str]:
@@ -55,7 +74,9 @@ def server_environment(config: RunConfig) -> dict[str, str]:
     last = first + config.rollout.gpus
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(last)))).split(",")
     updates = "VLLM_SERVER_DEV_MODE" if config.adapter.trains_base else "VLLM_ALLOW_RUNTIME_LORA_UPDATING"
+    _, credentials = split_credentials(config)
     return {name: value for name, value in os.environ.items() if not name.startswith(TORCHRUN_VARIABLES)} | {
+        **credentials,
         "CUDA_VISIBLE_DEVICES": ",".join(visible[first:last]),
         updates: "1",
         "VLLM_HOST_IP": LOOPBACK,

@@ -157,6 +157,17 @@ def test_a_server_of_its_own_gets_the_gpus_after_the_trainers(tiny, monkeypatch)
     assert (arguments[0], arguments[-2:]) == ("org/model", ["-x", "3"])
 
 
+def test_keys_reach_the_server_by_its_environment_and_not_its_arguments(tiny, server):
+    given = "rollout.server_args=[--api-key,made-up,--enforce-eager,'--hf_token=also-made-up',--seed,3]"
+    config = tiny.config(*GRPO, "rollout.gpus=1", given)
+    environment, arguments = server_environment(config), server_arguments(config, Start("org/model"))
+    assert (environment["VLLM_API_KEY"], environment["HF_TOKEN"]) == ("made-up", "also-made-up")
+    assert arguments[-3:] == ["--enforce-eager", "--seed", "3"] and "made-up" not in " ".join(arguments)
+    server.answers.append(models("base"))
+    Client(server.url, 60, 0, key="made-up").once().models()
+    assert server.key == "Bearer made-up"
+
+
 def test_a_server_that_dies_is_quoted_and_leaves_no_process(tmp_path):
     program = tmp_path / "vllm"
     program.write_text('#!/bin/sh\n/bin/sleep 600 &\necho $!\necho "out of memory"\nexit 3\n')
