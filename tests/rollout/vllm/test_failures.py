@@ -160,7 +160,7 @@ def test_a_server_of_its_own_gets_the_gpus_after_the_trainers(tiny, monkeypatch)
 def test_keys_reach_the_server_by_its_environment_and_not_its_arguments(tiny, server):
     given = "rollout.server_args=[--api-key,made-up,--enforce-eager,'--hf_token=also-made-up',--seed,3]"
     config = tiny.config(*GRPO, "rollout.gpus=1", given)
-    environment, arguments = server_environment(config), server_arguments(config, Start("org/model"))
+    environment, arguments = server_environment(config), server_arguments(config, Start("org/model", "abc"))
     assert (environment["VLLM_API_KEY"], environment["HF_TOKEN"]) == ("made-up", "also-made-up")
     assert arguments[-3:] == ["--enforce-eager", "--seed", "3"] and "made-up" not in " ".join(arguments)
     server.answers.append(models("base"))
