@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from runner.rollout.thoughts import answer_of
 from runner.use.compare.flags import is_degenerate, repeated_share
 from runner.use.compare.grader import Grader
 from runner.use.compare.scores import Answer, Question
@@ -37,7 +38,8 @@ class AnswerReader:
             "degenerate": float(is_degenerate(answer.text) and not any(map(is_degenerate, question.chosen))),
         }
         if self.grader and question.chosen:
-            grade = self.grader.grade(question.text, answer.text, question.chosen, has_ended=answer.has_ended)
+            text = _graded_text(question, answer)
+            grade = self.grader.grade(question.text, text, question.chosen, has_ended=answer.has_ended)
             values |= {"score": 0.0 if values["degenerate"] else grade.score, "match": grade.match}
         return values
 
@@ -63,6 +65,13 @@ class AnswerReader:
             for good, bad in zip(question.chosen, question.rejected, strict=False):
                 margins.append(grader.reward(prompt, grader.words(good)) - grader.reward(prompt, grader.words(bad)))
         return float(np.mean(np.sign(margins) + 1) / 2) if margins else None
+
+
+def _graded_text(question: Question, answer: Answer) -> str:
+    """Return the text after the model's thought, or all of it where the data teaches the thought too."""
+    if any(answer_of(chosen) != chosen for chosen in question.chosen):
+        return answer.text
+    return answer_of(answer.text) or ""
 
 
 def gain_net_of_length(gains: Mapping[str, float], growth: Mapping[str, float]) -> dict[str, float]:
