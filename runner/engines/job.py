@@ -21,6 +21,7 @@ from runner.engines.parallel.state import TrainingState
 from runner.engines.parallel.world import World
 from runner.engines.steps import Cadence, count_steps
 from runner.methods.online import OnlineMethod
+from runner.models.card_code import final_code
 from runner.models.loading import plain_model
 from runner.models.policy import PolicyLoader
 from runner.models.saving import save_model, save_tokenizer
@@ -187,10 +188,20 @@ class Job:
         if failure:
             raise failure
 
+    def _trained_on_chats(self) -> bool:
+        """The launcher has recorded it, so that the data need not be read again at the end of the run."""
+        if not self.tokenizer.chat_template:
+            return False
+        as_chat = self.config.data.sources[0].as_chat
+        if self.config.rl_method.row_kind == "text" or as_chat is not None:
+            return bool(as_chat)
+        return read_json(self.folder.inputs_file).get("chat", True) if self.folder.inputs_file.exists() else True
+
     def _write_final(self, model: Any, state_dict: dict[str, Any] | None) -> None:
         with whole_folder(self.folder.final) as folder:
             save_model(folder, model, self.tokenizer, self.config, state_dict)
-            write_model_card(folder, self.config)
+            code = final_code(model, folder, self.tokenizer, self.config, is_chat=self._trained_on_chats())
+            write_model_card(folder, self.config, code=code)
         self.plugins.saved(self.folder.final)
         if self.config.qat.enabled:
             from runner.models.qat import save_converted

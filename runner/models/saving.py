@@ -11,7 +11,10 @@ from runner.data.tokenizer import stop_token_ids
 from runner.models.adapters import TRAINED
 from runner.models.companions import copy_draft_layers, copy_processor
 from runner.models.loading import plain_model, with_towers
+from runner.models.precision import restore_wide_tensors
 from runner.models.start import ORIGIN_FILE
+from runner.models.stored_adapter import add_tower_weights
+from runner.runs.opening import QUANTIZATION_FILE, QUANTIZATION_KEYS
 
 
 def save_model(
@@ -22,14 +25,28 @@ def save_model(
     if hasattr(model, "peft_config"):
         # peft would save a grown embedding whole, although the adapter has every row that the base lacks.
         model.save_pretrained(folder, state_dict=state_dict, selected_adapters=[TRAINED], save_embedding_layers=False)
+        add_tower_weights(model, folder)
+        save_quantization(folder, config)
     else:
         whole = with_towers(model)
-        whole.save_pretrained(folder, state_dict=state_dict and whole.state_dict() | state_dict)
+        weights = whole.state_dict(keep_vars=True) | (state_dict or {})
+        restore_wide_tensors(whole, start, weights)  # towers load in 16 bits, and DeepSpeed rounds frozen weights
+        whole.save_pretrained(folder, state_dict=state_dict and {name: each.detach() for name, each in weights.items()})
         if model.get_output_embeddings() is not None:
             copy_draft_layers(start, folder)
         (folder / ORIGIN_FILE).write_text(json.dumps({"origin": digest(config.model.path)}) + "\n", encoding="utf-8")
     copy_processor(start, folder)
     save_tokenizer(folder, tokenizer, getattr(plain_model(model), "generation_config", None))
+
+
+def save_quantization(folder: Path, config: RunConfig) -> None:
+    """Record beside an adapter how its base was quantized, so that it fits that base away from its run too."""
+    adapter = config.adapter
+    if adapter.base_quantization == "none":
+        return
+    settings = {key: getattr(adapter, key) for key in QUANTIZATION_KEYS}
+    settings |= {"quantization": adapter.base_quantization, "dtype": config.hardware.compute_dtype}
+    (folder / QUANTIZATION_FILE).write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
 
 
 def save_tokenizer(folder: Path, tokenizer: Any, generation_config: Any) -> None:

@@ -13,6 +13,8 @@ import yaml
 
 from runner.config.schema import RunConfig
 from runner.config.storage import changed_settings, walk, without_secrets
+from runner.core.bounded_yaml import parse_yaml
+from runner.core.console import printable, without_credentials
 from runner.core.files import write_whole
 from runner.runs.evaluation import Evaluation, read_evaluation
 from runner.runs.folder import RunFolder
@@ -32,6 +34,10 @@ ALWAYS_SHOWN = (
     "train.seed",
     "data.max_length",
 )
+TORCH_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
+ADAPTER_ADVICE = (
+    "Merging it into a 16-bit base can round the training away. `python -m runner export` merges it, and checks that."
+)
 SAID_ELSEWHERE = ("model.path", "data.path", "init_from", "rl_method.lr_full", "rl_method.lr_adapter")
 
 
@@ -43,29 +49,31 @@ class Export:
     step: int | None = None  # of a checkpoint
     dtype: str | None = None  # None for an adapter
     repo: str | None = None
-    is_chat: bool = True
     gguf: str | None = None  # the file's name
-    findings: tuple[str, ...] = ()  # of the check in llama.cpp
+    findings: tuple[str, ...] = ()  # of the checks against the trained model
 
 
-def write_model_card(folder: Path, config: RunConfig, export: Export | None = None) -> None:
-    """Without `export`, for a run's final/. Training does not wait for the hub, and takes a licence that is cached."""
-    about = export or Export(RunFolder(Path(str(config.output_dir))), is_chat=config.rl_method.row_kind != "text")
+def write_model_card(folder: Path, config: RunConfig, export: Export | None = None, *, code: str = "") -> None:
+    """Write the card of an export, or without `export` that of a run's final/. `code` is the example of its use.
+
+    Training does not wait for the hub, and takes a licence that is cached.
+    """
+    about = export or Export(RunFolder(Path(str(config.output_dir))))
     is_adapter = (folder / "adapter_config.json").exists()
     header = _header(config, about, is_adapter, _base_header(config, fetch=export is not None))
     title = f"{'Adapter' if is_adapter else 'Model'} {'trained' if about.run else 'exported'} with Espalier"
     sections = {
         "Answers": _answers(config, about),
         "Results": _results(config, about),
-        "Use": _usage(config, about, is_adapter),
-        "Check in llama.cpp": "\n".join(f"- {finding}" for finding in about.findings),
+        "Use": _usage(config, about, is_adapter, code),
+        "Check against the trained model": "\n".join(f"- {_one_line(finding)}" for finding in about.findings),
         "Settings": _block(yaml.safe_dump(_settings(config), sort_keys=False, allow_unicode=True), "yaml")
         if about.run
         else "",
     }
     parts = [f"---\n{yaml.safe_dump(header)}---", f"# {title}", _facts(config, about, header)]
     parts += [f"## {name}\n\n{text}" for name, text in sections.items() if text]
-    (folder / CARD_NAME).write_text("\n\n".join(parts) + "\n", encoding="utf-8")
+    (folder / CARD_NAME).write_text(printable("\n\n".join(parts)) + "\n", encoding="utf-8")
 
 
 def update_model_card(run: RunFolder) -> None:
@@ -74,7 +82,7 @@ def update_model_card(run: RunFolder) -> None:
     card = file.read_text(encoding="utf-8")
     before, _, rest = card.partition(ANSWERS_START)
     _, end, after = rest.partition(ANSWERS_END)
-    if end and (updated := before + _evaluation(read_evaluation(run)) + after) != card:
+    if end and (updated := before + printable(_evaluation(read_evaluation(run))) + after) != card:
         write_whole(file, updated)
 
 
@@ -92,7 +100,7 @@ def _evaluation(found: Evaluation | None) -> str:
         format(value, f"+z{found.formats[found.measure]}") for value in (*found.gain, found.net_gain)
     )
     rows = [
-        f"| {title} | {found.before[key]:{found.formats[key]}} | {found.after[key]:{found.formats[key]}} |"
+        f"| {_one_line(title)} | {found.before[key]:{found.formats[key]}} | {found.after[key]:{found.formats[key]}} |"
         for key, title in found.titles.items()
     ]
     lines = [
@@ -100,7 +108,7 @@ def _evaluation(found: Evaluation | None) -> str:
         "| --- | ---: | ---: |",
         *rows,
         "",
-        f"The gain in {found.titles[found.measure]} is {gain} (95% interval: {low} to {high}), and "
+        f"The gain in {_one_line(found.titles[found.measure])} is {gain} (95% interval: {low} to {high}), and "
         f"{net} net of length.",
     ]
     if found.forgetting is not None:
@@ -109,18 +117,18 @@ def _evaluation(found: Evaluation | None) -> str:
             f"limit of {found.retain_limit:g}."
         )
     if found.flag:
-        lines.append(f"**This model is flagged:** {found.flag}.")
+        lines.append(f"**This model is flagged:** {_one_line(found.flag)}.")
     return "\n".join([ANSWERS_START, "", *lines, "", ANSWERS_END])
 
 
 def _header(config: RunConfig, about: Export, is_adapter: bool, base: dict[str, Any]) -> dict[str, Any]:
-    header = {key: base[key] for key in LICENCE_KEYS if key in base}
+    header: dict[str, Any] = {key: without_secrets(base[key]) for key in LICENCE_KEYS if key in base}
     header["library_name"] = "gguf" if about.gguf else "peft" if is_adapter else "transformers"
     header["pipeline_tag"] = "text-classification" if config.rl_method.scalar_head else "text-generation"
     header["tags"] = ["espalier", *([config.rl_method.name] if about.run else [])]
     # The hub rejects a card whose base is not a hub id.
     if name := base.get("base_model") if Path(config.model.path).is_absolute() else config.model.path:
-        header["base_model"] = name
+        header["base_model"] = without_secrets(name)
     paths = [source.path for source in config.data.sources] if about.run else []
     if datasets := [path for path in paths if re.fullmatch(r"[\w.-]+/[\w.-]+", path)]:
         header["datasets"] = datasets
@@ -139,7 +147,7 @@ def _base_header(config: RunConfig, *, fetch: bool) -> dict[str, Any]:
             if is_local
             else hf_hub_download(path, "README.md", revision=revision, local_files_only=not fetch)
         )
-        header = dict(yaml.safe_load(Path(file).read_text(encoding="utf-8").split("---\n")[1]))
+        header = dict(parse_yaml(Path(file).read_text(encoding="utf-8").split("---\n")[1], str(file)))
         if not is_local and "://" not in str(header.get("license_link", "://")):  # a file of the base's repository
             header["license_link"] = f"https://huggingface.co/{path}/blob/main/{header['license_link']}"
         return header
@@ -183,38 +191,27 @@ def _results(config: RunConfig, about: Export) -> str:
     return "\n".join([text, "", *table]) if rows else f"{text} They were not evaluated on held-out rows."
 
 
-def _usage(config: RunConfig, about: Export, is_adapter: bool) -> str:
+def _usage(config: RunConfig, about: Export, is_adapter: bool, code: str) -> str:
     if about.gguf:
         served = f"-hf {about.repo}" if about.repo else f"-m {about.gguf}"
-        if arguments := config.data.chat_template_kwargs:
+        if arguments := without_secrets(config.data.chat_template_kwargs):
             served += f" --chat-template-kwargs {shlex.quote(json.dumps(arguments))}"
         return _block(f"llama-server {served}\nollama create my-model -f Modelfile && ollama run my-model\n", "sh")
-    scores, name = config.rl_method.scalar_head, about.repo or "."
-    kind = "SequenceClassification" if scores else "CausalLM"
-    loader = f"Auto{'Peft' if is_adapter else ''}ModelFor{kind}"
-    imports = [f"from peft import {loader}", "from transformers import AutoTokenizer"]
-    lines = imports if is_adapter else [f"from transformers import {loader}, AutoTokenizer"]
-    lines += [
-        "",
-        f"name = {name!r}{'' if about.repo else '  # this folder'}",
-        "tokenizer = AutoTokenizer.from_pretrained(name)",
-    ]
-    lines.append(f"model = {loader}.from_pretrained(name{', num_labels=1' if scores and is_adapter else ''})")
-    if about.is_chat:
-        turns = [{"role": "user", "content": "Hello!"}, *([{"role": "assistant", "content": "Hi."}] if scores else [])]
-        arguments = {"add_generation_prompt": not scores, **config.data.chat_template_kwargs, "return_tensors": "pt"}
-        lines.append(f"chat = {turns}")
-        lines.append(
-            f"inputs = tokenizer.apply_chat_template(chat, {', '.join(f'{k}={v!r}' for k, v in arguments.items())})"
-        )
-    else:
-        lines.append("inputs = tokenizer('Once upon a time', return_tensors='pt')")
-    if scores:
-        lines.append("print(model(**inputs).logits.item())")
-    else:
-        lines.append("output = model.generate(**inputs, max_new_tokens=128)")
-        lines.append("print(tokenizer.decode(output[0, inputs['input_ids'].shape[1] :], skip_special_tokens=True))")
-    return _block("\n".join(lines) + "\n", "python")
+    example = [_block(code, "python")] if code else []
+    # A whole model that training saved is in fp32.
+    advice = ADAPTER_ADVICE if is_adapter else serving_advice(about.dtype or "fp32", about.repo or ".")
+    return "\n\n".join([*example, "" if config.adapter.tunes_prompt else advice]).strip()
+
+
+def serving_advice(dtype: str, name: str) -> str:
+    """Return how to serve a whole model whose weights are in `dtype`."""
+    command = shlex.join(["vllm", "serve", name, "--dtype", TORCH_NAMES[dtype]])
+    if dtype != "fp32":
+        return f"Serve it in {dtype}, as with `{command}`."
+    return (
+        f"Serve it in fp32, as with `{command}`. Without that flag a server rounds the weights to 16 bits, "
+        "which can undo the training."
+    )
 
 
 def _settings(config: RunConfig) -> dict[str, Any]:
@@ -240,13 +237,17 @@ def _settings(config: RunConfig) -> dict[str, Any]:
 
 def _published(value: Any) -> Any:
     if isinstance(value, dict):
-        return {name: _published(without_secrets(item, str(name))) for name, item in value.items()}
+        return {_published(name): _published(without_secrets(item, str(name))) for name, item in value.items()}
     if isinstance(value, list):
         return [_published(item) for item in value]
     if not isinstance(value, str):
         return value
     # Of a path, also after a reward's name as in judge:FILE, the last part stays.
     return re.sub(r"^((?!regex:)\w+:(?!//))?(?:file://)?[/~](?:.*/)?(?=.)", r"\1", without_secrets(value))
+
+
+def _one_line(text: str) -> str:
+    return " ".join(without_credentials(text).splitlines())
 
 
 def _number(value: float | None) -> str:

@@ -1,12 +1,18 @@
 """Publishes a folder to the Hugging Face hub, in private unless told otherwise."""
 
+import glob
+import logging
 import shlex
 from pathlib import Path
 
 from runner.core.errors import Refusal, RunFailed
+from runner.runs.opening import QUANTIZATION_FILE
+
+log = logging.getLogger(__name__)
 
 # Left from an earlier upload, one of these would be loaded in place of the new weights, or on top of them.
-WEIGHTS = ("adapter_config.json", "model.safetensors", "model.safetensors.index.json")
+WEIGHTS = ("adapter_config.json", "adapter_model.safetensors", "model.safetensors", "model.safetensors.index.json")
+COMPANIONS = ("chat_template.jinja", QUANTIZATION_FILE)
 
 
 class Repository:
@@ -38,18 +44,24 @@ class Repository:
             raise Refusal(f"{self.name} exists and is private. Remove --public, or make it public on the hub first.")
         self._files = [file.rfilename for file in found.siblings or []]
 
-    def upload(self, folder: Path) -> str:
-        """Returns the repository's address."""
-        names = {file.name for file in folder.iterdir()}
-        stale = [name for name in self._files if name in WEIGHTS and name not in names]
-        if stale and names & set(WEIGHTS):
+    def upload(self, folder: Path, names: list[str]) -> str:
+        """List and upload these files of the folder, and return the repository's address."""
+        stale = [name for name in self._files if name in (*WEIGHTS, *COMPANIONS) and name not in names]
+        if stale and set(names) & set(WEIGHTS):
             raise Refusal(
                 f"{self.name} holds {stale[0]} of another model, which would be loaded instead of this one. The export "
                 f"is in {folder}. Delete that file on the hub, then run: {self._command(folder)}"
             )
+        listing = "".join(f"\n  {name} ({(folder / name).stat().st_size:,} bytes)" for name in names)
+        log.info("Uploading to %s:%s", self.name, listing)
         try:
             address = self._api.create_repo(self.name, private=not self.public, exist_ok=True)
-            self._api.upload_folder(repo_id=self.name, folder_path=folder, commit_message="Upload with Espalier")
+            self._api.upload_folder(
+                repo_id=self.name,
+                folder_path=folder,
+                allow_patterns=[glob.escape(name) for name in names],
+                commit_message="Upload with Espalier",
+            )
         except Exception as error:
             raise RunFailed(
                 f"The upload failed: {_cause(error)} The export is whole. To try again, run: {self._command(folder)}"

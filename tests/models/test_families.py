@@ -11,6 +11,7 @@ import runner
 from runner.check.memory.estimate import trained_parameters
 from runner.check.preflight import preflight
 from runner.models.trained import TrainedModel
+from tests.support.cards import kl, run_card
 from tests.support.families import FAMILIES
 from tests.support.tiny import column, final_weights
 
@@ -40,7 +41,7 @@ def assert_same_architecture(folder, base):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_default_lora_trains_and_exports_as_the_original_architecture(tiny, tmp_path, name):
-    base, auto = tiny.family(name), FAMILIES[name].auto_class
+    base, auto = tiny.hub_family(name), FAMILIES[name].auto_class
     overrides = (f"model.path={base}", "rl_method=dpo", "engine=trl", "train.lr=0.01", "train.warmup=0")
     checked = preflight(tiny.config(*overrides), launching=True)
     run = tiny.train(*overrides)
@@ -52,15 +53,24 @@ def test_default_lora_trains_and_exports_as_the_original_architecture(tiny, tmp_
     assert not [key for key in weights if any(word in key for word in (".gate.", "router", "vis", "audio"))]
     assert any(".experts." in key for key in weights) == FAMILIES[name].has_experts
 
-    plain = PeftModel.from_pretrained(auto.from_pretrained(base), run.final, strict_adapter_check="error")
-    expected = logits(plain)
-    assert not torch.allclose(expected, logits(auto.from_pretrained(base)), atol=0.05)
+    plain = auto.from_pretrained(base, dtype=torch.float32)
+    at_start = logits(plain)
+    expected = logits(PeftModel.from_pretrained(plain, run.final, strict_adapter_check="error"))
+    assert not torch.allclose(expected, at_start, atol=0.05)
+    torch.testing.assert_close(logits(run_card(run.final)["model"]), expected, atol=1e-4, rtol=0)
     torch.testing.assert_close(
         logits(TrainedModel.open(run.path, trust_code=False).load()), expected, atol=1e-4, rtol=0
     )
 
-    runner.export(run.path, tmp_path / "out", dtype="fp32")
-    assert_same_architecture(tmp_path / "out", base)
+    runner.export(run.path, tmp_path / "default")
+    assert_same_architecture(tmp_path / "default", base)
+    exported = stored_tensors(tmp_path / "default")
+    for key, tensor in stored_tensors(base).items():
+        assert exported[key].dtype in (tensor.dtype, torch.float32), key
+        assert tensor.dtype != torch.float32 or torch.equal(exported[key], tensor), key
+    assert kl(expected, logits(run_card(tmp_path / "default")["model"])) < 0.01 * kl(expected, at_start)
+
+    runner.export(run.path, tmp_path / "out", dtype="fp32", check=False)
     torch.testing.assert_close(logits(auto.from_pretrained(tmp_path / "out")), expected, atol=1e-4, rtol=0)
 
 
@@ -73,4 +83,5 @@ def test_qlora_trains_and_exports_what_it_computed_with(tiny, tmp_path, name):
     runner.export(run.path, tmp_path / "out", dtype="fp32")
     exported = FAMILIES[name].auto_class.from_pretrained(tmp_path / "out")
     trained = TrainedModel.open(run.path, trust_code=False).load()
-    torch.testing.assert_close(logits(exported), logits(trained), atol=1e-4, rtol=0)
+    for model in (exported, run_card(run.final)["model"]):
+        torch.testing.assert_close(logits(model), logits(trained), atol=1e-4, rtol=0)

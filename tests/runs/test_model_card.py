@@ -9,7 +9,8 @@ import runner
 from runner.config.compose import compose
 from runner.runs.folder import RunFolder
 from runner.runs.model_card import Export, write_model_card
-from tests.support.tiny import column
+from tests.support.cards import run_card
+from tests.support.tiny import TEMPLATE, column, folder_of
 
 
 def block(card, language):
@@ -65,3 +66,20 @@ def test_it_names_no_local_path_and_no_credential(tmp_path):
     text = (tmp_path / "README.md").read_text()
     assert not re.search(r"\bann\b|s3cret", text)
     assert all(part in text for part in ("r.py:good", "judge:judge.yaml", "regex:/a/b", "https://example.org/a.jsonl"))
+
+
+def test_no_control_character_and_no_password_reaches_it(tiny, tmp_path):
+    url, escape = "https://ann:s3/cret@example.org/a?sig=s3cret", "\x1b[2J\x9b\u202e"
+    base = shutil.copytree(tiny.model(), tmp_path / f"base{escape}")
+    (base / "README.md").write_text(f"---\n{yaml.safe_dump({'license_name': escape, 'license_link': url})}---\n")
+    config = tiny.config("train.max_steps=1")
+    config.model.path, config.data.path = str(base), str(shutil.copy(tiny.pairs, tmp_path / f"a{escape}.jsonl"))
+    (base / "chat_template.jinja").write_text("{% if logo %}{% endif %}" + TEMPLATE)
+    config.data.chat_template_kwargs = {"logo": {escape: url}}
+    runner.run(config)
+    runner.export(config.output_dir, tmp_path / "out")
+    for folder in (folder_of(config).final, tmp_path / "out"):
+        text = (folder / "README.md").read_text()
+        assert text.replace("\n", "").isprintable() and "cret" not in text and r"a\x1b[2J" in text
+        assert ModelCard.load(folder / "README.md").data.license_link == "https://example.org/a"
+        run_card(folder)

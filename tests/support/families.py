@@ -5,9 +5,11 @@ Windows, attention chunks and scan chunks are shorter than the test rows, and ea
 
 import copy
 import json
+import re
 from dataclasses import dataclass, field
 
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 WINDOW = 6
@@ -43,6 +45,8 @@ QWEN_TOWER = {
     "out_hidden_size": 32,
     "num_position_embeddings": 16,
 }
+# The last of them stands for a tower's.
+IN_FP32 = r"\.(A_log|D|dt_bias|sinks|linear_attn\.norm\.weight|visual\.merger\.norm\.weight)$"
 QWEN_PROCESSOR = ("Qwen3VLProcessor", "Qwen2VLImageProcessor")
 
 
@@ -180,6 +184,22 @@ def make_family(name, vocab_size, seed=0, **settings):
             if parameter.min() == parameter.max():  # a norm or a bias that does nothing could be dropped unnoticed
                 parameter.add_(0.1 * torch.randn_like(parameter))
     return model
+
+
+def store_in_bf16(folder):
+    """Rewrite a saved model as the hub has these families: in bf16, but for the tensors that `IN_FP32` matches."""
+    tensors = load_file(folder / "model.safetensors")
+    generator = torch.Generator().manual_seed(0)
+    for name, tensor in tensors.items():
+        if "e_score_correction_bias" in name:  # GLM's are this near each other, so bf16 would make most of them equal
+            tensors[name] = 6.8 + 0.05 * torch.rand(tensor.shape, generator=generator)
+        elif tensor.is_floating_point() and not re.search(IN_FP32, name):
+            tensors[name] = tensor.bfloat16()
+    save_file(
+        {name: tensor.clone() for name, tensor in tensors.items()}, folder / "model.safetensors", {"format": "pt"}
+    )
+    config = folder / "config.json"
+    config.write_text(config.read_text().replace('"float32"', '"bfloat16"'))
 
 
 def write_processor(name, folder):

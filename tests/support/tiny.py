@@ -2,6 +2,7 @@
 
 import json
 import random
+import shutil
 from functools import cached_property
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 from runner.config.compose import compose
 from runner.launch.run import run
 from runner.runs.folder import RunFolder
-from tests.support.families import MIXED_WINDOWS, SIZES, make_family, write_processor
+from tests.support.families import MIXED_WINDOWS, SIZES, make_family, store_in_bf16, write_processor
 
 SPECIAL = ["<pad>", "<unk>", "<eos>", "<user>", "<assistant>", "<system>"]
 WORDS = [f"w{letter}{other}" for letter in "abcdef" for other in "abcdefgh"] + [str(digit) for digit in range(10)]
@@ -109,6 +110,13 @@ class Tiny:
             model.save_pretrained(folder)
             save_tokenizer(folder, model.config.model_type)
             write_processor(name, folder)
+        return folder
+
+    def hub_family(self, name):
+        """The same in bf16, with the tensors that such a checkpoint keeps in fp32."""
+        folder = self.root / f"hub-{name}"
+        if not folder.exists():
+            store_in_bf16(shutil.copytree(self.family(name), folder))
         return folder
 
     @cached_property

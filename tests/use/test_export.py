@@ -8,7 +8,7 @@ import torch
 from transformers import AutoTokenizer
 
 from tests.support.commands import command, plain_model
-from tests.support.tiny import TEMPLATE, make_model, make_tokenizer, write_jsonl
+from tests.support.tiny import TEMPLATE, make_tokenizer, write_jsonl
 
 IDS = [[3, 10, 25, 40, 2, 4, 12, 31, 7, 2]]
 LOAD = f"""
@@ -66,18 +66,6 @@ def test_exported_logits_match_in_a_process_with_transformers_alone(tiny, tmp_pa
     card = (tmp_path / "qlora/README.md").read_text()
     assert all(text in card for text in (llama.name, "dpo", tiny.pairs.name, "dequantized nf4", "beta: 0.1"))
     assert str(tiny.root) not in card
-
-
-def test_keeps_the_models_own_dtype_and_says_what_that_costs(tiny, tmp_path, capsys):
-    make_model().to(torch.bfloat16).save_pretrained(tmp_path / "base")
-    make_tokenizer().save_pretrained(tmp_path / "base")
-    run = tiny.train(f"model.path={tmp_path / 'base'}", "train.lr=1e-4")
-    for name, flags, stored in (("own", [], "bfloat16"), ("wide", ["--dtype", "fp32"], "float32")):
-        out = command(capsys, "export", run.path, tmp_path / name, *flags)[1]
-        assert json.loads((tmp_path / name / "config.json").read_text())["dtype"] == stored
-        assert ("Rounding to bf16" in out) == (name == "own")
-    expected = logits(plain_model(tmp_path / "base", run.final))
-    torch.testing.assert_close(logits(plain_model(tmp_path / "wide")), expected, atol=1e-4, rtol=0)
 
 
 def test_refusals(tiny, tmp_path, capsys):

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -89,6 +90,7 @@ def test_an_upload_is_private_whole_and_free_of_local_paths(tiny, run, hub, tmp_
     assert status == 0 and f"as private, to {hub.address}/ann/helper" in out, error
     uploaded = hub.repositories["ann/helper"]
     assert uploaded["private"] is True
+    assert sorted(re.findall(r"^  (\S+) \([\d,]+ bytes\)$", out, re.MULTILINE)) == sorted(uploaded["files"])
     (tmp_path / "got").mkdir()
     for name, data in uploaded["files"].items():
         assert str(tiny.root.parent).encode() not in data and TOKEN.encode() not in data, name

@@ -19,10 +19,10 @@ def add_arguments(parser: ArgumentParser) -> None:
         default="hf",
         help="hf (default) and gguf have the adapter merged",
     )
-    add("--dtype", choices=("fp32", "bf16", "fp16"), help="default: the base model's own")
+    add("--dtype", choices=("fp32", "bf16", "fp16"), help="default: the base model's own if that keeps the training")
     add("--quantize", metavar="TYPE", help="for gguf: one of llama-quantize's types, such as q4_k_m or q8_0")
     add("--llama-cpp", action="append", default=[], metavar="DIR", help="its checkout or installation; repeatable")
-    add("--check", action=BooleanOptionalAction, help="for gguf: compare llama.cpp with the trained model (default)")
+    add("--check", action=BooleanOptionalAction, help="compare the export's outputs with the trained model's (default)")
     add("--check-only", action="store_true", help="only check the GGUF that OUT is or holds")
     add("--push", metavar="REPO", help="upload it to this repository of the Hugging Face hub")
     add("--public", action="store_true", help="let the repository be public")

@@ -44,6 +44,7 @@ class Case:
 class Report:
     faults: list[str] = field(default_factory=list)
     findings: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
 
 
 def check_gguf(prompter: Prompter, file: Path, tools: LlamaCpp) -> Report:

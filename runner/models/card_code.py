@@ -1,0 +1,73 @@
+"""The example in a model card: it loads the model, and prompts it as training did."""
+
+from pathlib import Path
+from typing import Any
+
+from runner.config.data import DataConfig
+from runner.config.schema import RunConfig
+from runner.config.storage import without_secrets
+from runner.core.row import shared_length
+from runner.data.encode import Encoder
+from runner.data.examples import Text
+from runner.data.records import RowError
+from runner.models.card_loading import Loading, describe_loading
+
+QUESTION, ANSWER = {"role": "user", "content": "Hello!"}, {"role": "assistant", "content": "Hi."}
+TEXT = "Once upon a time"
+LONGEST_ENDING = 8  # tokens, such as a terminator or the header of a next turn
+
+
+def final_code(model: Any, folder: Path, tokenizer: Any, config: RunConfig, *, is_chat: bool) -> str:
+    """Return the example for a run's final/, which `model` has just been saved to."""
+    loading = describe_loading(model, folder, config)
+    dtype = config.hardware.compute_dtype if loading.is_adapter else "fp32"
+    return example_code(loading, tokenizer, config, name=".", dtype=dtype, is_chat=is_chat)
+
+
+def example_code(loading: Loading, tokenizer: Any, config: RunConfig, *, name: str, dtype: str, is_chat: bool) -> str:
+    """Return a program that prints the model's answer to a prompt, or a reward model's score of one."""
+    scores = config.rl_method.scalar_head
+    lines = _prompt_lines(tokenizer, config.data, is_chat=is_chat, scores=scores)
+    lines.append("inputs = tokenizer.pad({'input_ids': [ids]}, padding=False, return_tensors='pt').to(model.device)")
+    if scores:
+        lines.append("print(model(**inputs).logits.item())")
+    else:
+        stops = ""
+        if loading.is_adapter:
+            loading.imports["transformers"].add("GenerationConfig")
+            lines.append("stops = GenerationConfig.from_pretrained(name).eos_token_id  # peft does not read them")
+            stops = ", eos_token_id=stops"
+        lines.append(f"output = model.generate(**inputs, max_new_tokens=128{stops})")
+        lines.append("print(tokenizer.decode(output[0, len(ids) :], skip_special_tokens=True))")
+    return "\n".join([loading.code(name, dtype), *lines]) + "\n"
+
+
+def _prompt_lines(tokenizer: Any, data: DataConfig, *, is_chat: bool, scores: bool) -> list[str]:
+    """Return the lines that set `ids`."""
+    if is_chat:
+        turns = [QUESTION, ANSWER] if scores else [QUESTION]
+        arguments = {"add_generation_prompt": not scores, **without_secrets(data.chat_template_kwargs)}
+        # A key that is not a name cannot be written as a keyword, and no template could read it.
+        keywords = ", ".join(f"{key}={value!r}" for key, value in arguments.items() if str(key).isidentifier())
+        lines = [f"chat = {turns!r}", f"ids = tokenizer.apply_chat_template(chat, {keywords})['input_ids']"]
+    else:
+        lines = [f"ids = tokenizer({TEXT!r})['input_ids']"]
+
+    encoder = Encoder(tokenizer, data)
+    prompt: Text = [QUESTION] if is_chat else TEXT
+    try:
+        trained = encoder.answered_ids(prompt, [ANSWER] if is_chat else "") if scores else encoder.prompt_ids(prompt)
+    except RowError:  # the template wants more than this example has, such as a system turn
+        return lines
+    plain = (tokenizer.apply_chat_template(turns, **arguments) if is_chat else tokenizer(TEXT))["input_ids"]
+    return lines + _ending_lines(plain, trained)
+
+
+def _ending_lines(plain: list[int], trained: list[int]) -> list[str]:
+    """Return a line that ends the ids as training does. A reward model's score is that of the last token."""
+    shared = shared_length(plain, trained)
+    removed, added = len(plain) - shared, trained[shared:]
+    if plain == trained or max(removed, len(added)) > LONGEST_ENDING:
+        return []
+    kept = f"ids[:-{removed}]" if removed else "ids"
+    return [f"ids = {kept}{f' + {added!r}' if added else ''}  # as training ended a text"]
