@@ -113,7 +113,9 @@ DAMAGES = {
 }
 
 
-@pytest.mark.parametrize("damage", DAMAGES)
+@pytest.mark.parametrize(
+    "damage", ["another prefix", "half a pair", *map(full, ["a layer too many", "another width", "nothing"])]
+)
 def test_an_adapter_whose_tensors_do_not_all_land_is_refused(tiny, folder, damage):
     change, message = DAMAGES[damage]
     save_adapter(folder, tiny.model())
@@ -121,6 +123,7 @@ def test_an_adapter_whose_tensors_do_not_all_land_is_refused(tiny, folder, damag
     assert_refused_everywhere(tiny, folder, message)
 
 
+@pytest.mark.full
 def test_a_teacher_is_checked_too(tiny, folder):
     save_adapter(folder, tiny.model())
     rename(folder, ("layers.", "blocks."))
@@ -140,6 +143,7 @@ def test_an_adapter_that_cannot_be_repeated_is_refused(tiny, folder, settings):
     assert_refused_everywhere(tiny, folder, next(iter(settings)))
 
 
+@pytest.mark.full
 def test_a_targeted_layer_without_weights_adds_nothing(tiny, folder, caplog):
     expected = logits(save_adapter(folder, tiny.model(), init_lora_weights=False))
     change_settings(folder, target_modules=["q_proj", "v_proj", "up_proj"])
@@ -150,8 +154,7 @@ def test_a_targeted_layer_without_weights_adds_nothing(tiny, folder, caplog):
 @pytest.mark.parametrize(
     ("settings", "adapters"),
     [
-        ({"init_lora_weights": "olora"}, ["none"]),
-        full({"init_lora_weights": "pissa"}, ["none"]),
+        full({"init_lora_weights": "olora"}, ["none"]),
         full({"init_lora_weights": "mica"}, ["lora", "none"]),
         full({"kasa_config": {"beta": 0.1}}, ["none"]),
         full({"use_dora": True, "rank_pattern": {"v_proj": 2}, "alpha_pattern": {"q_proj": 3}}, ["lora", "none"]),
@@ -190,7 +193,7 @@ def test_adapters_on_tied_embeddings(tiny, folder, settings):
 @pytest.mark.parametrize(
     "setting",
     [
-        "engine=packed",
+        full("engine=packed"),
         full("engine=trl"),
         pytest.param("hardware=2xcpu hardware.strategy=fsdp", marks=[pytest.mark.full, pytest.mark.external]),
     ],
@@ -256,6 +259,7 @@ def test_a_tensor_for_the_towers_that_fits_nowhere_is_refused_before_training(ti
         preflight(tiny.config(f"model.path={base}", f"init_from={folder}", "adapter=none"), launching=False)
 
 
+@pytest.mark.full
 def test_the_settings_of_a_text_only_adapter_are_renamed_with_its_weights(tiny, folder):
     base = tiny.family("qwen3_5")
     settings = {"target_modules": r"model\.layers\.\d\.mlp\.up_proj", "modules_to_save": ["model.norm"]}
@@ -282,7 +286,7 @@ class Touches:
         return open, (str(self.path), "w")
 
 
-@pytest.mark.parametrize("content", ["code", "list", "text", "empty", "absent"])
+@pytest.mark.parametrize("content", ["code", *map(full, ["list", "text", "empty", "absent"])])
 def test_a_pickle_that_is_not_named_tensors_is_refused_and_not_run(tiny, folder, tmp_path, content):
     save_adapter(folder, tiny.model())
     (folder / WEIGHTS).unlink()

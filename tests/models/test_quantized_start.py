@@ -1,5 +1,7 @@
 """A run on a quantized base is continued and exported as the model that it trained."""
 
+import shutil
+
 import pytest
 import torch
 import yaml
@@ -68,6 +70,19 @@ def test_experts_in_4_bits_are_continued_as_they_were_trained(tiny):
     first = tiny.train(base, "rl_method=sft", "adapter=qlora")
     second = tiny.train(base, f"init_from={first.path}", "adapter=none", *STANDING_STILL)
     assert_computes(AutoModelForCausalLM.from_pretrained(second.final), logits(opened(first.path).load()))
+
+
+@pytest.mark.full
+def test_an_adapter_that_is_copied_away_from_its_run_keeps_its_base_quantized(tiny, tmp_path):
+    run = tiny.train("rl_method=sft", "adapter=qlora", "adapter.targets=[q_proj]", "adapter.full_modules=[up_proj]")
+    expected, copy = logits(opened(run.path).load()), shutil.copytree(run.final, tmp_path / "copy")
+    assert_computes(opened(copy).load(), expected)
+    for adapter in ("lora", "none"):
+        continued = tiny.train(f"init_from={copy}", f"adapter={adapter}", *STANDING_STILL)
+        assert_computes(opened(continued.path).load(), expected)
+    (copy / "espalier-adapter.json").write_text('{"quantization": "nf3"}')
+    with pytest.raises(Refusal, match=r"espalier-adapter\.json is not valid"):
+        opened(copy)
 
 
 def test_another_width_has_to_be_asked_for(tiny, qlora):

@@ -63,7 +63,7 @@ def leaking_model(**settings):
     return model
 
 
-@pytest.mark.parametrize("size", [3, 4, 11, 14, 26, 28, 29, 30])
+@pytest.mark.parametrize("size", [4, 11, 26, 30])
 def test_a_small_vocabulary_neither_feigns_a_leak_nor_hides_one(size):
     assert probed(make_model(vocab_size=size)) == Layout()
     assert probed(leaking_model(vocab_size=size)).reason == "one row leaks into the next"

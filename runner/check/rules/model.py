@@ -174,7 +174,7 @@ def beyond_context(config: RunConfig, facts: Facts) -> Iterator[Problem]:
     if limit and (facts.longest_sequence or 0) > limit and not has_position_table(facts):
         yield Problem(
             f"The longest sequence has {facts.longest_sequence} tokens, and the model was built for {limit}.",
-            f"data.max_length={limit}",
+            _shorter_rows(config, limit),
         )
 
 
@@ -186,8 +186,13 @@ def beyond_position_table(config: RunConfig, facts: Facts) -> Iterator[Problem]:
     if limit and (facts.longest_sequence or 0) > limit and has_position_table(facts):
         yield Problem(
             f"The longest sequence has {facts.longest_sequence} tokens, and the model has {limit} positions.",
-            f"data.max_length={limit}",
+            _shorter_rows(config, limit),
         )
+
+
+def _shorter_rows(config: RunConfig, limit: int) -> str:
+    """Return the fix for rows that are too long. By default, dropping many of them would be refused in turn."""
+    return f"data.max_length={limit}" + (" data.overlong=drop" if config.data.overlong == "auto" else "")
 
 
 def has_position_table(facts: Facts) -> bool:
