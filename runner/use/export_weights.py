@@ -9,7 +9,7 @@ from peft import PeftConfig
 
 from runner.core.errors import Refusal
 from runner.models.card_loading import Loading, describe_loading
-from runner.models.loading import META, load_base, training_spec
+from runner.models.loading import CPU, META, load_base, training_spec
 from runner.models.merging import merged_model
 from runner.models.precision import own_dtype
 from runner.models.saving import save_model, save_quantization, save_tokenizer
@@ -86,9 +86,10 @@ def write_adapter(prompter: Prompter, folder: Path, *, check: bool) -> Written:
     trained, config = prompter.trained, prompter.trained.config
     reference = Reference(prompter) if check else None
     base = base_of(trained.saved)
-    # The card needs the base's layers and not their values.
+    # The card needs the base's layers and not their values, but bitsandbytes makes no 8-bit layer without them.
     spec = replace(training_spec(config, base), trust_remote_code=trained.trust_remote_code)
-    empty = load_base(spec, META, tokenizer=trained.tokenizer)
+    device = CPU if config.adapter.base_quantization == "int8" else META
+    empty = load_base(spec, device, tokenizer=trained.tokenizer)
     save_tokenizer(folder, trained.tokenizer, getattr(empty, "generation_config", None))
     copy_adapter(trained.saved.path, folder)
     save_quantization(folder, config)
