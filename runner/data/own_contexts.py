@@ -71,10 +71,18 @@ class OwnContexts:
         """Return a rendering for each run of turns, or None if excerpts do not add up to the whole chat."""
         chain: list[Rendered] = []
         context = ""  # of the latest run, in full
+        was_plain = False  # whether that is the generation prompt, which costs a fifth of a whole rendering
         for number, run in enumerate(runs):
             start = self._start_between(runs[number - 1], run) if uses_excerpts and number else 0
-            own = self._render(run, start)
-            earlier = self._render(runs[number - 1], start).context if start else context
+            if not start:
+                earlier = context
+            elif was_plain:
+                earlier = self._prompt_text(runs[number - 1], start)
+            else:
+                earlier = self._render(runs[number - 1], start).context
+            prompt_text = self._prompt_text(run, start)
+            own = self._render(run, start, prompt_text)
+            was_plain = own.context == prompt_text
             shared = shared_length(earlier, own.context)
             if not context.endswith(earlier[max(shared - _CHECKED, 0) :]):
                 return None
@@ -98,12 +106,18 @@ class OwnContexts:
         is_new_request = self._excerpts.request_before(run.start) != request
         return self._excerpts.start_near(request if is_new_request else previous.start)
 
-    def _render(self, run: range, start: int) -> Rendered:
+    def _prompt_text(self, run: range, start: int) -> str:
+        prompt = [self._turns[index] for index in self._excerpts.indices(start, run.start)]
+        return self._renderer.text(prompt, self._arguments, to_answer=True)
+
+    def _render(self, run: range, start: int, prompt_text: str | None = None) -> Rendered:
+        if prompt_text is None:
+            prompt_text = self._prompt_text(run, start)
         indices = self._excerpts.indices(start, run.stop)
         turns = [self._turns[index] for index in indices]
         prompt, answer = turns[: -len(run)], turns[-len(run) :]
         trained_to = max((i for i in range(len(prompt)) if indices[i] in self._is_trained), default=None)
-        rendered = self._renderer.sequel(prompt, answer, self._arguments, trained_to)
+        rendered = self._renderer.answer(prompt, answer, self._arguments, prompt_text, trained_to)
         notes = [(indices[index], note) for index, note in rendered.notes]
         # What this history lacks of a trained turn was trained in that turn's own rendering.
         return replace(rendered, notes=[each for each in notes if each[0] in run or each[0] not in self._is_trained])

@@ -1,6 +1,7 @@
 """From a config and a tokenizer to a run's rows."""
 
 import json
+import logging
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from itertools import islice
@@ -16,7 +17,7 @@ from runner.data.cached import CachedData, Split
 from runner.data.encode import Encoded
 from runner.data.fit import Fitter
 from runner.data.overlong import STREAM_SAMPLE_ROWS, LengthCount, refuse_if_many_are_overlong
-from runner.data.records import Tally
+from runner.data.records import Tally, counted
 from runner.data.sources import Source
 from runner.data.stream import StreamedData, StreamSplit
 
@@ -25,6 +26,8 @@ __all__ = ["PreparedData", "held_out", "prepare", "training_sample"]
 SAMPLE_ROWS = 2000
 
 RowReader = Callable[[Pipeline], Iterable[tuple[Source, Encoded]]]
+
+logger = logging.getLogger(__name__)
 
 
 def prepare(config: RunConfig, tokenizer: Any) -> PreparedData:
@@ -53,15 +56,24 @@ def held_out(config: RunConfig, tokenizer: Any) -> list[Group]:
 
     Each has its `prompt` and other columns in `extras`. Raw text is cut to `data.max_length`.
     """
-    return _in_richest_form(config, tokenizer, _held_rows)
+    groups, lengths = _in_richest_form(config, tokenizer, _held_rows)
+    # Training refuses such a share, but `compare` can be given other rows and no other length.
+    if config.data.overlong == "auto" and (dropped := lengths.needed.total()) > lengths.allowed:
+        logger.warning(
+            "%s of %s are longer than the run's data.max_length=%d, and are left out.",
+            f"{dropped:,}",
+            counted(lengths.rows, "held-out row"),
+            config.data.max_length,
+        )
+    return groups
 
 
 def training_sample(config: RunConfig, tokenizer: Any) -> list[Group]:
     """Return up to `SAMPLE_ROWS` training rows, in the form of `held_out`. No seed or method changes which they are."""
-    return _in_richest_form(config, tokenizer, _training_rows)
+    return _in_richest_form(config, tokenizer, _training_rows)[0]
 
 
-def _in_richest_form(config: RunConfig, tokenizer: Any, read: RowReader) -> list[Group]:
+def _in_richest_form(config: RunConfig, tokenizer: Any, read: RowReader) -> tuple[list[Group], LengthCount]:
     try:
         return _groups(Pipeline(config, tokenizer, None), read)
     except Refusal:
@@ -71,15 +83,15 @@ def _in_richest_form(config: RunConfig, tokenizer: Any, read: RowReader) -> list
         return _groups(Pipeline(config, tokenizer, "prompts"), read)
 
 
-def _groups(pipeline: Pipeline, read: RowReader) -> list[Group]:
-    groups = []
+def _groups(pipeline: Pipeline, read: RowReader) -> tuple[list[Group], LengthCount]:
+    groups, lengths = [], LengthCount()
     for source, row in read(pipeline):
         cuts = row.form == "text" or pipeline.data.overlong == "truncate"
         data = replace(pipeline.data, overlong="truncate" if cuts else "drop", history="final")
         fitter = Fitter(data, "completions" if row.form == "text" else row.form, 0, pipeline.encoder.bos_id)
-        for group in fitter.fit(row, source, Tally()):
+        for group in fitter.fit(row, source, Tally(), lengths):
             groups.append(replace(group, extras={**json.loads(row.extras), **group.extras}))
-    return groups
+    return groups, lengths
 
 
 def _held_rows(pipeline: Pipeline) -> Iterator[tuple[Source, Encoded]]:

@@ -59,11 +59,7 @@ class Renderer:
     def answers(self, prompt: list[Turn], answers: list[list[Turn]], arguments: Arguments) -> list[Rendered]:
         """One rendering of the whole chat for each answer, which must have a trained turn."""
         context = self.text(prompt, arguments, to_answer=True)
-        return [self._answer(prompt, answer, arguments, context) for answer in answers]
-
-    def sequel(self, prompt: list[Turn], answer: list[Turn], arguments: Arguments, trained_to: int | None) -> Rendered:
-        """Return the rendering of one answer. Other renderings train the prompt's turns up to and with `trained_to`."""
-        return self._answer(prompt, answer, arguments, self.text(prompt, arguments, to_answer=True), trained_to)
+        return [self.answer(prompt, answer, arguments, context) for answer in answers]
 
     def finished(self, turns: list[Turn], arguments: Arguments) -> tuple[str, str]:
         """The context of a chat's last turn, and the text that training would make of the chat. Nothing is checked."""
@@ -83,9 +79,13 @@ class Renderer:
             raise RowError(INSEPARABLE)
         return whole.text[turn_span(chat, 1, whole)[1] :]
 
-    def _answer(
+    def answer(
         self, prompt: list[Turn], answer: list[Turn], arguments: Arguments, context: str, trained_to: int | None = None
     ) -> Rendered:
+        """Return the rendering of one answer, whose `context` is the prompt's text with the generation prompt.
+
+        Other renderings train the prompt's turns up to and with `trained_to`.
+        """
         count = max(index for index, turn in enumerate(answer) if is_trained(turn)) + 1
         turns, first, last = prompt + answer[:count], len(prompt), len(prompt) + count - 1
         text, content = self.text(turns, arguments), turns[last]["content"]

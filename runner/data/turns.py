@@ -130,6 +130,9 @@ def _text_and_calls(said: Any) -> tuple[str, Any]:
         return "", said
     thought = found[0] if (found := _THOUGHT.match(said)) else ""
     rest = said[len(thought) :]
+    # Without a closing tag at the end, the search would read on to the end from every opening one.
+    if rest.strip() and not rest.rstrip().endswith("</tool_call>"):
+        return thought, rest
     is_tagged = not _TAGGED_CALL.sub("", rest).strip()
     return thought, _TAGGED_CALL.findall(rest) if is_tagged else rest
 

@@ -9,7 +9,7 @@ import pytest
 from runner.config.schema import RunConfig
 from runner.config.storage import keep_former_values
 from runner.core.errors import Refusal
-from runner.data.prepare import prepare
+from runner.data.prepare import held_out, prepare
 from tests.data.tiny import config, jsonl, load, rows, tokenizer
 
 
@@ -73,6 +73,12 @@ def test_a_stream_stops_where_its_rows_grow_too_long_and_can_go_on_with_drop(tmp
     assert dropping.fingerprint == data.fingerprint
     dropping.load_position(tmp_path)
     assert tokenizer().decode(next(dropping.batches(10))[0].prompt_ids) == "1000"
+
+
+def test_held_out_rows_of_another_file_are_not_left_out_unsaid(tmp_path, caplog):
+    path = jsonl(tmp_path / "other.jsonl", records(1, 2))
+    assert len(held_out(config(path, "pairs", max_length=20, eval_path=str(path)), tokenizer())) == 1
+    assert "2 of 3 held-out rows are longer" in caplog.text
 
 
 def test_a_stored_run_keeps_the_former_defaults():

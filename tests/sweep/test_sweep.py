@@ -64,7 +64,7 @@ def test_a_signal_stops_the_whole_sweep(tiny, tmp_path):
     ("overrides", "expected"),
     [
         (["rl_method=ipo,orpa", "train.lr=0.001,-1"], ["3 of 4 jobs", "* train.lr=-1 rl_method=ipo", "orpo?"]),
-        (["data.max_length=4,200"], ["1 of 2 jobs", "* data.max_length=4", "No training row"]),
+        (["data.max_length=4,200"], ["1 of 2 jobs", "* data.max_length=4", "to keep them all"]),
         (["hardware=cpu,8xa100", "train.batch_size=8"], ["1 of 2 jobs", "needs 8 x A100"]),
         (["hardware.nodes=1,2"], ["cannot span 2 nodes"]),
         (["rl_method=glob(*po)", "rl_method.gamma=1"], ["* rl_method=dpo", "* rl_method=orpo"]),

@@ -178,7 +178,7 @@ def test_kto_passes_over_its_prompts_once_by_default(tiny):
 
 
 def test_kto_cuts_a_mismatched_completion_to_fit(tiny):
-    opened, kl = kto_with_positive_kl(tiny, "data.max_length=20", "train.batch_size=12")
+    opened, kl = kto_with_positive_kl(tiny, "data.max_length=20", "data.overlong=drop", "train.batch_size=12")
     pairs = zip(opened.groups[1:], opened.groups, strict=False)
     assert any(len(group.prompt_ids) + len(other.completions[0].ids) > 20 for group, other in pairs)
     assert assert_equals_plain(opened)["kl"] == pytest.approx(kl, rel=1e-4)
