@@ -48,7 +48,10 @@ class Chats:
 
     @cached_property
     def _masked_prefix(self) -> str:
-        return find_answer_prefix(self.renderer) if self._data.mask_answer_prefix else ""
+        if not self._data.mask_answer_prefix:
+            return ""
+        # The prefix is found from where the answer starts, which a rendering that trains everything does not say.
+        return find_answer_prefix(Renderer(self._tokenizer, replace(self._data, train_on_prompts=False)))
 
     def prepared(
         self, prompt: list[Turn], answers: list[list[Turn]], arguments: Mapping[str, Any], *, continues: bool = False
