@@ -23,7 +23,7 @@ from runner.config.hydra_errors import FILE_FORM, explain, unknown_among_methods
 from runner.config.interpolation_limits import check_interpolations
 from runner.config.override_limits import check_override_size
 from runner.config.plugins import Plugins
-from runner.config.preset_files import check_preset_files
+from runner.config.preset_files import check_none_is_hidden, check_preset_files
 from runner.config.schema import RunConfig
 from runner.config.storage import Methods, convert, from_dict, walk
 from runner.core.bounded_yaml import MAX_BYTES
@@ -93,6 +93,7 @@ def compose(overrides: Sequence[str]) -> RunConfig:
     selections = [text for text, override in zip(overrides, parsed, strict=True) if _is_selection(override)]
     methods = _register_plugin_methods(parsed)
     presets = _presets(selections, methods)
+    check_none_is_hidden(presets.hydra.runtime.choices, parsed, CONF)
     _check_keys(parsed, presets, methods)
     composed = _with_values(presets, parsed) or _compose(overrides, methods)
     config = to_run_config(composed, methods)

@@ -1,8 +1,8 @@
-"""Checks the preset files that a command reaches against the limits on YAML, before Hydra reads them without any."""
+"""Checks the preset files that a command reaches, which Hydra reads without limits and without a word on clashes."""
 
 import glob
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +13,12 @@ from omegaconf import OmegaConf
 
 from runner.config.interpolation_limits import check_interpolation_depth
 from runner.core.bounded_yaml import read_yaml
+from runner.core.errors import Refusal
 
 
 def check_preset_files(parsed: Sequence[Override], own_folder: Path) -> None:
     """Follow the chosen presets through their `defaults`. Other files in the folders are left unread."""
-    folders = [own_folder, *search_folders(parsed)]
+    folders = [own_folder, *_search_folders(parsed)]
     chosen = [{override.key_or_group: override.value()} for override in parsed if "." not in override.key_or_group]
     waiting = list(_named_presets(chosen, ""))
     seen: set[Path | str] = set()
@@ -33,7 +34,19 @@ def check_preset_files(parsed: Sequence[Override], own_folder: Path) -> None:
                 waiting += _named_presets(_file_defaults(file), group)
 
 
-def search_folders(parsed: Sequence[Override]) -> list[Path]:
+def check_none_is_hidden(choices: Mapping[str, Any], parsed: Sequence[Override], own_folder: Path) -> None:
+    """Refuse a user's preset that has the name of a chosen built-in one, which Hydra would read in its place."""
+    for folder in _search_folders(parsed):
+        for group, option in choices.items():
+            own, theirs = (root / f"{group}/{option}.yaml" for root in (own_folder, folder))
+            if own.is_file() and theirs.is_file() and read_yaml(own) != read_yaml(theirs):
+                raise Refusal(
+                    f"{theirs} would not be read, because a built-in preset has its name. "
+                    f"Rename it to my-{option}.yaml, and choose it with {group}=my-{option}."
+                )
+
+
+def _search_folders(parsed: Sequence[Override]) -> list[Path]:
     """Return the folders in `hydra.searchpath`, which `--config-dir` sets. Its Python packages are left out."""
     folders = []
     for override in parsed:

@@ -224,5 +224,5 @@ def _read_json(name: str, folder: Path) -> Any:
     file = next((file for file in (Path(name), folder / name) if file.is_file()), None)
     try:
         return file and json.loads(file.read_bytes())
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise Refusal(f"Cannot read {file}: {error}") from error

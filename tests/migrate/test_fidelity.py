@@ -12,7 +12,7 @@ from runner.data.prepare import prepare
 from runner.data.tokenizer import load_tokenizer, stored_tokenizer
 from tests.migrate.test_convert import BASE, GRPO, converted
 from tests.support.commands import command
-from tests.support.tiny import write_jsonl
+from tests.support.tiny import column, write_jsonl
 
 __all__ = ["converted"]
 
@@ -188,3 +188,16 @@ def test_control_characters_are_spelled_out_and_values_keep_them(tmp_path, capsy
     _, out, error = printed(tmp_path, capsys, keys)
     assert not re.search(r"[^\n -~]", out + error)
     assert yaml.safe_load(out)["output_dir"] == odd
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("method", ["sft", "simpo"])
+def test_both_engines_mask_the_empty_thought(tiny, method):
+    template = ["model.chat_template='trl:qwen3'", "model.new_tokens=['<think>','</think>']", "adapter=none"]
+
+    def first_loss(*overrides):
+        return column(tiny.train(f"rl_method={method}", "train.max_steps=1", *template, *overrides), "loss")[0]
+
+    masked = first_loss("data.mask_answer_prefix=true")
+    assert first_loss("data.mask_answer_prefix=true", "engine=trl") == pytest.approx(masked, rel=1e-5)
+    assert first_loss() != pytest.approx(masked, rel=1e-4)
