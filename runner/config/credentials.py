@@ -38,7 +38,7 @@ def restored(values: Any) -> Any:
 
 def missing_credentials(values: Any) -> list[str]:
     """Return the keys whose values come from a file, and still have REDACTED in the place of their credential."""
-    keys = []
+    keys: list[str] = []
 
     def note(key: str, value: Any, stored: str) -> None:
         if value == stored:
@@ -50,7 +50,7 @@ def missing_credentials(values: Any) -> list[str]:
 
 def credential_variables(values: Any) -> dict[str, str]:
     """Return the environment in which `restored` undoes `redacted` for this data."""
-    variables = {}
+    variables: dict[str, str] = {}
 
     def note(key: str, value: Any, stored: str) -> None:
         if value != stored:

@@ -2,17 +2,18 @@
 
 import dataclasses
 import os
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from runner.check.preflight import Checked
 from runner.config.plugins import Plugins
 from runner.config.schema import RunConfig
+from runner.core.code_files import code_marks
 from runner.core.errors import Refusal
 from runner.core.hashing import digest, file_digest
 from runner.data.contents import COMMIT, TIME, content_marks
 from runner.data.retain import retain_source
-from runner.launch.code_files import code_marks
 from runner.methods.distill import Distill
 from runner.methods.online import OnlineMethod
 from runner.models.files import config_file, hash_weights
@@ -30,7 +31,10 @@ JUDGE_KEYS = ("model", "rubric", "scale", "columns", "request", "show_thoughts")
 def input_files(checked: Checked) -> InputFiles:
     config, method = checked.config, checked.config.rl_method
     files: InputFiles = {"data": checked.data.stream_marks if checked.data else {}}
-    code = {"plugins": [entry["path"] for entry in config.plugins], "engine.trainer_cls": [config.engine.trainer_cls]}
+    code: dict[str, Sequence[str | None]] = {
+        "plugins": [entry["path"] for entry in config.plugins],
+        "engine.trainer_cls": [config.engine.trainer_cls],
+    }
     if isinstance(method, OnlineMethod):
         code |= {"rl_method.tools": method.tools, "rl_method.environment": [method.environment]}
         files["rl_method.rewards"] = _reward_marks(config, method.rewards)

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 
 import pytest
 
@@ -124,3 +125,12 @@ def test_an_adapter_is_not_used_without_the_plugin_that_changed_its_base(tiny, t
     assert command(capsys, "generate", run, "waa", "--max-new-tokens=1", "--trust-code")[0] == 0
     command(capsys, "compare", run, "--data", tiny.pairs)
     assert "--trust-code" in summary(run)[run.name]["problem"]
+
+
+def test_kept_scores_are_of_the_reward_as_it_is_now(run, tmp_path, capsys, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    for value in (1, 20):
+        (tmp_path / "flat_reward.py").write_text(f"def pay(completions):\n    return [{value}] * len(completions)\n")
+        monkeypatch.delitem(sys.modules, "flat_reward", raising=False)
+        command(capsys, "compare", run, "--rows=1", "--reward=flat_reward.pay")
+        assert float(summary(run)["run"]["reward"]) == value

@@ -10,9 +10,11 @@ import xxhash
 
 from runner.config.credentials import redacted
 from runner.config.data import DataConfig
+from runner.core.code_files import code_marks
 from runner.core.errors import Refusal
 from runner.core.files import write_own
 from runner.core.urls import is_url
+from runner.rollout.rewards import RewardRegistry
 from runner.runs.folder import RunFolder
 from runner.runs.model_card import CARD_NAME
 from runner.use.compare.grader import Grader
@@ -138,10 +140,19 @@ def _key(folder: RunFolder, options: Options, pause: int | None) -> str:
     asked = redacted(asdict(options) | {"retain": retain})
     if pause is not None:  # they outlive the checkpoint, and config.yaml changes with each round
         return json.dumps([asked, marks, stored_inputs(folder)])
+    if modules := _reward_modules(options, files):
+        marks.append(modules)
     marks += [file_marks(folder.final), [xxhash.xxh3_64_hexdigest(folder.config_file.read_bytes())]]
     if options.task:
         asked["rewards_version"] = REWARDS_VERSION
     return json.dumps([asked | {"trust_code": options.trust_code and bool(config.plugins)}, marks])
+
+
+def _reward_modules(options: Options, known: list[str]) -> list[str]:
+    """Return hashes of the task's code beyond the `known` files: rewards named by module, and what rewards import."""
+    registry, entries = RewardRegistry(), options.task.rewards if options.task else []
+    code = [entry for entry in entries if registry.is_code(entry) and not registry.judge_file(entry)]
+    return [mark for entry in code for file, mark in code_marks(entry).items() if file not in known]
 
 
 def _rows_from(stored: dict[str, Any]) -> dict[str, ScoredRow]:

@@ -9,7 +9,6 @@ from contextlib import suppress
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 
-import runner
 from runner.core.errors import Refusal
 from runner.core.hashing import digest, file_digest
 from runner.core.imports import load_object
@@ -20,6 +19,8 @@ MAX_FILES = 200  # of one entry, the nearest imports first
 def code_marks(entry: str) -> dict[str, str]:
     """Return a hash for each file behind `package.module.name` or `file.py:name`, by its path."""
     source = entry.rpartition(":" if ":" in entry else ".")[0]
+    if not source:
+        return {}
     if source == "__main__":
         # The rest of a script holds the run's settings, some of which may change on a resume.
         with suppress(Refusal, OSError, TypeError):
@@ -105,4 +106,4 @@ def _is_installed(file: Path) -> bool:
 
 def _is_ours(file: Path) -> bool:
     """An upgrade of Espalier must not stop its runs from resuming."""
-    return file.is_relative_to(Path(runner.__file__).resolve().parent) or "runner_kernels" in file.parts
+    return file.is_relative_to(Path(__file__).resolve().parents[1]) or "runner_kernels" in file.parts
