@@ -104,7 +104,13 @@ def _read_weights(folder: Path) -> Weights:
             raise Refusal(damaged) from error
     if not isinstance(weights, dict) or not all(isinstance(value, Tensor) for value in weights.values()):
         raise Refusal(damaged)
-    return weights
+    # After a resize, peft saves an embedding that is trained whole a second time, under its wrapper's name.
+    second_copies = {key for key in weights if ".modules_to_save." in key}
+    return {
+        key: value
+        for key, value in weights.items()
+        if key not in second_copies or key.replace(".modules_to_save.", ".") not in weights
+    }
 
 
 def _untie_factors(settings: Any, weights: Weights) -> None:

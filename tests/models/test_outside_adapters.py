@@ -190,6 +190,32 @@ def test_adapters_on_tied_embeddings(tiny, folder, settings):
     assert_opens_everywhere(tiny, base, folder, expected)
 
 
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("is_tied", "settings"),
+    [
+        (False, {"modules_to_save": ["embed_tokens", "lm_head"]}),
+        (True, {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}),
+        (True, {"target_modules": ["q_proj", "embed_tokens"]}),
+        (False, {"trainable_token_indices": [10, 65]}),
+    ],
+    ids=str,
+)
+def test_an_adapter_that_was_saved_with_a_resized_embedding(tiny, folder, is_tied, settings):
+    class Resized:
+        def from_pretrained(path):
+            model = AutoModelForCausalLM.from_pretrained(path)
+            model.resize_token_embeddings(72, mean_resizing=False)
+            return model
+
+    base = tiny.model(tie_word_embeddings=is_tied)
+    expected = logits(save_adapter(folder, base, Resized, **settings))
+    runner.export(folder, folder.parent / "out", dtype="fp32")
+    continued = tiny.train(f"model.path={base}", f"init_from={folder}", "adapter=none", *STANDING_STILL)
+    for path in (folder, folder.parent / "out", continued.path):
+        assert_computes(TrainedModel.open(path, trust_code=False).load(), expected)
+
+
 @pytest.mark.parametrize(
     "setting",
     [
