@@ -97,7 +97,9 @@ def test_a_sweep_asks_for_each_jobs_hardware_and_checks_it_on_the_node(tiny, uni
     assert job_id(dpo).partition("_")[0] == job_id(kto).partition("_")[0] != job_id(on_gpus).partition("_")[0]
     for asked in ("NumNodes=1", "CPUs/Task=32", "MinMemoryNode=256G", "gres:gpu:8", "Comment=$(touch y) z"):
         assert asked in described(on_gpus).replace("gres/gpu", "gres:gpu")
-    assert capsys.readouterr().out.count("needs 8 x A100 on this machine, which has no GPU") == 2
+    output = capsys.readouterr().out
+    assert output.count("needs 8 x A100 on this machine, which has no GPU") == 2
+    assert output.count("Kept 24 rows for training") == 1
 
 
 def test_a_two_node_job_saves_at_its_time_limit_and_finishes_after_a_requeue(tiny, uninterrupted, tmp_path):
