@@ -213,8 +213,10 @@ class Encoder:
             # Some tokenizers make a token of the empty text.
             head = leading + shared.ids if pieces[id(each)][0].text else leading
             follows_ids = self._one_bos(follows.ids) if each.follows else []
-            ids, context_ids = self._one_bos(head + rest.ids), self._one_bos(head + context.ids)
-            trained = None if rest.trained is None else rest.trained[len(rest.ids) - len(ids) :]
+            ids, context_ids = self._one_bos(head + rest.ids if head else rest.ids), self._one_bos(head + context.ids)
+            trained = rest.trained
+            if trained is not None and len(ids) < len(rest.ids):  # without a doubled BOS
+                trained = trained[len(rest.ids) - len(ids) :]
             return _Sequence(ids, shared_length(context_ids, ids), trained, each.context, context_ids, follows_ids)
 
         for row in batch:
@@ -293,9 +295,10 @@ class Encoder:
             end = len(mask) - mask[::-1].index(True)
             own_start = end - mask[:end][::-1].index(False) if False in mask[:end] else 0
             if self._is_terminated(tail[own_start:end], is_chat=isinstance(example.prompt, list)):
-                tail, mask = tail[:end], mask[:end]
+                del tail[end:], mask[end:]
             else:
-                tail, mask = [*tail, self._tokenizer.eos_token_id], [*mask, True]
+                tail.append(self._tokenizer.eos_token_id)
+                mask.append(True)
             completions.append(Completion(tail, example.label, None if all(mask) else mask))
         if (not boundary and example.form != "text") or (len(sequences) == 2 and first.ids == last.ids):
             return None

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache
 from typing import Any, NamedTuple
 
 from runner.core.errors import Refusal
@@ -90,9 +89,13 @@ def tokenize_all(tokenizer: Any, texts: Iterable[MarkedText]) -> dict[MarkedText
     for batch in _batches(each for each in distinct if len(each.text) <= BATCH_CHARACTERS):
         found.update(zip(batch, _tokenize_batch(tokenizer, batch), strict=True))
 
-    @cache  # A long prompt comes once alone and once with each answer.
+    plain_windows: dict[MarkedText, Tokenized] = {}  # a long prompt comes once alone and once with each answer
+
     def window(part: MarkedText) -> Tokenized:
-        return _tokenize_batch(tokenizer, [part])[0]
+        tokens = plain_windows.get(part) or _tokenize_batch(tokenizer, [part])[0]
+        if part.spans is None:
+            plain_windows[part] = tokens
+        return tokens
 
     for each in distinct:
         if each not in found:
