@@ -127,7 +127,8 @@ def _check_limits(content: str | bytes, name: str) -> None:
             try:
                 meter.count(event)
             except ValueError as error:
-                raise Refusal(f"Cannot read {name}, line {event.start_mark.line + 1}: {error}") from error
+                line = event.start_mark.line + 1 if event.start_mark else 1
+                raise Refusal(f"Cannot read {name}, line {line}: {error}") from error
     except (yaml.YAMLError, ValueError) as error:
         raise _unreadable(name, error) from error
 

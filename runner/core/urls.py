@@ -50,7 +50,7 @@ def is_url(value: str) -> bool:
 
 def split_urls(text: str) -> list[Url]:
     """Return the URLs of a text that starts with one. fsspec chains several, as in `zip://a::https://host/b.zip`."""
-    urls = []
+    urls: list[Url] = []
     start = 0
     while (separator := text.find("://", start)) >= 0:
         scheme, start = text[start : separator + 3], separator + 3
