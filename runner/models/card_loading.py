@@ -200,7 +200,8 @@ def _round_in_place(loading: Loading, adapter: AdapterConfig, patterns: list[str
         options = f"blocksize=64, quant_type={adapter.base_quantization!r}"
         if adapter.double_quant and not are_stacks:
             options += ", compress_statistics=True"
-        body = [f"codes, state = quantize_4bit(weight.data.reshape(-1, 64), {options})"]
+        matrix = "weight.data.reshape(-1, 64)" if are_stacks else "weight.data"
+        body = [f"codes, state = quantize_4bit({matrix}, {options})"]
         if adapter.double_quant and are_stacks:
             body.append("state.absmax = state.absmax.bfloat16().float()")
         body.append("weight.data = dequantize_4bit(codes, state).reshape(weight.shape)")

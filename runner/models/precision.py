@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from peft import load_peft_weights
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 from transformers.conversion_mapping import get_model_conversion_mapping
@@ -136,6 +137,18 @@ def restore_wide_tensors(model: Any, start: Start, tensors: Mapping[str, Tensor]
             tensor.data = stored.float()
 
 
+def restore_whole_modules(model: Any, adapter: Path) -> None:
+    """Give the modules that an adapter trains whole their stored values. peft rounds them to the base's dtype."""
+    copies = {
+        name.replace(".modules_to_save.default.", "."): weight
+        for name, weight in model.named_parameters()
+        if ".modules_to_save." in name and weight.dtype in SIXTEEN_BITS
+    }
+    stored = load_peft_weights(str(adapter), device="cpu") if copies else {}
+    for name in copies.keys() & stored.keys():
+        copies[name].data = stored[name].float()
+
+
 def kept_in_fp32(model: Any, dtype: str, origin: Start) -> set[str]:
     """Name the tensors of `model` that stay in fp32 when the others get `dtype`.
 
@@ -180,13 +193,13 @@ def compute_in_fp32(model: nn.Module) -> None:
             weight.data = weight.data.float()
     for block in blocks:
         _widen_while_running(block)
-    for module in model.modules():
-        if not isinstance(module, nn.Linear):  # peft's wrappers have the same names
-            continue
-        if type(module).__name__ == "Linear4bit":
-            module.compute_dtype = torch.float32  # type: ignore[assignment]
-        elif type(module).__name__ == "Linear8bitLt":
-            module.register_forward_hook(_without_rounding_inputs)
+    linears: list[Any] = [module for module in model.modules() if isinstance(module, nn.Linear)]
+    for layer in linears:
+        is_4bit = type(layer).__name__ == "Linear4bit"
+        if is_4bit:
+            layer.compute_dtype = torch.float32
+        if type(layer).__name__ == "Linear8bitLt" or (is_4bit and layer.weight.quant_state.dtype != torch.float32):
+            layer.register_forward_hook(_with_dequantized_weight)
 
 
 def _narrow_weights(module: nn.Module) -> list[Tensor]:
@@ -209,7 +222,11 @@ def _widen_while_running(block: nn.Module) -> None:
     block.register_forward_hook(put_back)
 
 
-def _without_rounding_inputs(layer: Any, inputs: tuple[Tensor, ...], _: Tensor) -> Tensor:
-    """An 8-bit layer rounds its inputs too, which is noise that no weights could repeat."""
+def _with_dequantized_weight(layer: Any, inputs: tuple[Tensor, ...], _: Tensor) -> Tensor:
+    """Multiply by the weight that training saw.
+
+    An 8-bit layer would round its inputs too. A 4-bit one would not round its weight to the 16 bits of training.
+    """
     bias = None if layer.bias is None else layer.bias.float()
-    return nn.functional.linear(inputs[0].float(), dequantize_bnb_weight(layer.weight, layer.state).float(), bias)
+    weight = dequantize_bnb_weight(layer.weight, getattr(layer, "state", None))
+    return nn.functional.linear(inputs[0].float(), weight.float(), bias)

@@ -158,8 +158,6 @@ def _check_format(saved: SavedModel, config: RunConfig, format: str) -> None:
     instead = f"Export it with --format adapter and load it with peft, or use {command('chat', saved.path)}"
     if adapter.tunes_prompt:
         raise Refusal(f"Prompt tuning learns virtual tokens, which no weight can hold. {instead}")
-    if adapter.needs_gptq_base:
-        raise Refusal(f"A GPTQ base holds packed integers, and rounding the adapter into them would lose it. {instead}")
     if format == "gguf" and config.rl_method.scalar_head:
         raise Refusal(f"{saved.path} is a reward model, which llama.cpp does not serve. Remove --format gguf.")
 

@@ -9,7 +9,7 @@ import gc
 import logging
 import math
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -25,7 +25,7 @@ from runner.data.records import RowError, counted
 from runner.models.adapters import virtual_tokens
 from runner.models.card_loading import Loading
 from runner.models.loading import CPU, plain_model, steady_quantized_layers
-from runner.models.precision import compute_in_fp32, own_dtype, restore_wide_tensors
+from runner.models.precision import compute_in_fp32, own_dtype, restore_whole_modules, restore_wide_tensors
 from runner.models.shape import UnknownShape, shape_of
 from runner.models.start import Start, base_of
 from runner.use.prompting import Prompter
@@ -121,7 +121,8 @@ class Reference:
         model = names.pop("model").eval()
         names.clear()
         steady_quantized_layers(model)
-        distance = self._distance(self._run(model, Start(str(folder), None) if dtype else self._base))
+        files = Start(str(folder), None) if dtype else replace(self._base, adapter=folder)
+        distance = self._distance(self._run(model, files))
         del model
         self._free_memory()
         measure = "mean squared difference in scores" if self._scores else "KL"
@@ -134,7 +135,11 @@ class Reference:
 
     @torch.no_grad()
     def _run(self, model: Any, files: Start | None = None) -> list[Tensor]:
-        restore_wide_tensors(model, files or plain_model(model).loaded_as.start)
+        """Return the logits on the samples, with the weights exactly as the model's files have them."""
+        files = files or plain_model(model).loaded_as.start
+        restore_wide_tensors(model, files)
+        if files.adapter:
+            restore_whole_modules(model, files.adapter)
         compute_in_fp32(model)
         found = []
         for sample in self._samples:

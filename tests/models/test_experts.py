@@ -16,6 +16,7 @@ from runner.models.start import find_start
 from runner.models.trained import TrainedModel
 from runner_kernels.checks import saved_bytes
 from tests.models.test_families import IDS, logits, stored_tensors
+from tests.support.cards import run_card
 from tests.support.families import FAMILIES
 from tests.support.tiny import column, final_weights
 
@@ -118,7 +119,8 @@ def test_a_serving_format_trains_as_its_dequantized_twin(tiny, tmp_path, name, s
     exported = AutoModelForCausalLM.from_pretrained(tmp_path / "out")
     assert not hasattr(exported.config, "quantization_config")
     expected = logits(TrainedModel.open(runs[1].path, trust_code=False).load())
-    torch.testing.assert_close(logits(exported), expected, atol=1e-4, rtol=0)
+    for model in (exported, run_card(runs[0].final)["model"]):
+        torch.testing.assert_close(logits(model), expected, atol=1e-4, rtol=0)
 
 
 @pytest.mark.full

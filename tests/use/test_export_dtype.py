@@ -1,5 +1,6 @@
 """An export takes the narrowest dtype that keeps the training, and narrows nothing that came in fp32."""
 
+import re
 import shutil
 
 import pytest
@@ -141,3 +142,13 @@ def test_without_the_check_the_dtype_has_to_be_named(short, tmp_path, capsys):
     assert status == 2 and "--dtype fp32" in error
     status, out, _ = command(capsys, "export", short.path, tmp_path, "--no-check", "--dtype=fp32")
     assert status == 0 and "KL" not in out and "passed" not in out
+
+
+def test_a_head_that_was_trained_whole_under_bf16_is_exported_and_checked_unrounded(tiny, tmp_path):
+    overrides = ("adapter=qlora", "adapter.full_modules=[lm_head]", "hardware.dtypes=[bf16]", "train.lr=2e-5")
+    run = tiny.train(f"model.path={tiny.hub_family('llama')}", *SFT, *overrides)
+    runner.export(run.path, tmp_path)
+    trained = load_file(run.final / "adapter_model.safetensors")["base_model.model.lm_head.weight"]
+    assert torch.equal(weights(tmp_path)["lm_head.weight"], trained)
+    last = re.findall(r"at a KL of (\S+)", (tmp_path / "README.md").read_text())[-1]
+    assert float(last) < 1e-10
