@@ -8,11 +8,12 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
 import runner
+from runner.data.encode import Encoder
 from runner.data.prepare import prepare
 from runner.data.tokenizer import load_tokenizer
 from runner.models.trained import TrainedModel
 from tests.support.cards import run_card
-from tests.support.tiny import make_tokenizer, write_jsonl
+from tests.support.tiny import TEMPLATE, make_tokenizer, write_jsonl
 
 IDS = torch.tensor([[3, 10, 25, 40, 2, 4, 12, 31, 7, 18, 22, 9, 51, 2]])
 SFT, REWARD = "rl_method=sft", "rl_method=reward"
@@ -20,8 +21,8 @@ SFT, REWARD = "rl_method=sft", "rl_method=reward"
 KINDS = {
     "multimodal": ("qwen3_5", [SFT], True),
     "qlora": ("llama", ["adapter=qlora", "adapter.double_quant=true", "adapter.full_modules=[down_proj]"], True),
-    "new-tokens": ("llama", [SFT, "model.chat_template=chatml"], True),
-    "reward": ("llama", [REWARD, "train.seed=5"], True),
+    "new-tokens": ("llama", [SFT, "model.chat_template=chatml"], False),
+    "reward": ("llama", [REWARD, "train.seed=5"], False),
     "full": ("llama", ["adapter=none"], False),
     "dora": ("qwen3", ["adapter=dora"], False),
     "tied-new-tokens": ("qwen3", [SFT, "model.chat_template=chatml", "adapter=qlora"], False),
@@ -111,3 +112,10 @@ def test_a_reward_model_is_given_the_tokens_that_training_would_give_it(tiny, tm
     assert card["ids"] == group.prompt_ids + group.completions[0].ids
     expected = logits(TrainedModel.open(run.path, trust_code=False).load(), torch.tensor([card["ids"]]))
     assert float(card["printed"]) == pytest.approx(expected.item(), abs=1e-4)
+
+
+def test_a_template_that_prints_the_date_is_given_the_date_of_training(tiny, tmp_path):
+    base = with_template(tiny, tmp_path / "base", "{{ strftime_now('%Y') | list | join(' ') }} " + TEMPLATE)
+    run = tiny.train(f"model.path={base}", "train.max_steps=1")
+    expected = Encoder(load_tokenizer(run.read_config().model)).prompt_ids([{"role": "user", "content": "Hello!"}])
+    assert run_card(run.final)["ids"] == expected

@@ -63,6 +63,7 @@ def test_a_training_that_survives_rounding_stays_narrow(tiny, tmp_path, capsys, 
     assert kl(trained, logits(plain_model(tmp_path))) < 0.01 * kl(trained, logits(plain_model(base)))
 
 
+@pytest.mark.full
 def test_a_reward_model_is_judged_by_its_scores(tiny, tmp_path):
     base = tiny.hub_family("llama")
     run = tiny.train(f"model.path={base}", "rl_method=reward", "train.lr=1e-5", "train.warmup=0", "train.seed=3")
@@ -72,6 +73,7 @@ def test_a_reward_model_is_judged_by_its_scores(tiny, tmp_path):
     torch.testing.assert_close(logits(plain_model(tmp_path, classifier=True)), expected, atol=1e-5, rtol=0)
 
 
+@pytest.mark.full
 def test_without_its_start_a_full_tuning_is_exported_exactly(tiny, tmp_path):
     base = shutil.copytree(tiny.hub_family("llama"), tmp_path / "base")
     run = tiny.train(f"model.path={base}", *SFT, FULL, "train.max_steps=1")
@@ -84,7 +86,7 @@ def test_without_its_start_a_full_tuning_is_exported_exactly(tiny, tmp_path):
     ("name", "overrides"),
     [
         ("glm4_moe", []),
-        ("qwen3_5", [FULL]),
+        pytest.param("qwen3_5", [FULL], marks=pytest.mark.full),
         pytest.param("qwen3_5", ["adapter=qlora"], marks=pytest.mark.full),
         pytest.param("nemotron_h", [FULL, "train.save_every=1"], marks=pytest.mark.full),
     ],
@@ -108,6 +110,7 @@ def test_tensors_that_came_in_fp32_keep_every_bit(tiny, tmp_path, name, override
     assert FAMILIES[name].auto_class.from_pretrained(tmp_path).dtype == torch.bfloat16
 
 
+@pytest.mark.full
 def test_a_model_too_large_for_fp32_is_checked_a_block_at_a_time(tiny, tmp_path, capsys, monkeypatch):
     base = tiny.hub_family("qwen3_5_moe")
     run = tiny.train(f"model.path={base}", *SFT, "train.lr=0.02")
@@ -144,6 +147,7 @@ def test_without_the_check_the_dtype_has_to_be_named(short, tmp_path, capsys):
     assert status == 0 and "KL" not in out and "passed" not in out
 
 
+@pytest.mark.full
 def test_a_head_that_was_trained_whole_under_bf16_is_exported_and_checked_unrounded(tiny, tmp_path):
     overrides = ("adapter=qlora", "adapter.full_modules=[lm_head]", "hardware.dtypes=[bf16]", "train.lr=2e-5")
     run = tiny.train(f"model.path={tiny.hub_family('llama')}", *SFT, *overrides)
