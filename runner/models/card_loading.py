@@ -116,7 +116,7 @@ def _auto_class(model: Any, has_text_only_names: bool) -> str:
 
 def _define_classifier(loading: Loading, model: Any) -> None:
     """Spell out the class that `architecture.model_class` builds where transformers has no classifier."""
-    own = next(cls for cls in reversed(type(model).__mro__) if "lacks_plain_class" in vars(cls))
+    own: Any = next(cls for cls in reversed(type(model).__mro__) if "lacks_plain_class" in vars(cls))
     for cls in (*own.__bases__, own.config_class):
         loading.imports[cls.__module__].add(cls.__name__)
     loading.model_class = own.__name__
