@@ -81,4 +81,6 @@ def test_vllm_settings_reach_trl(tiny, method, settings, expected):
     choice = choose(config, None)
     arguments = run_arguments(config, choice, total_steps=1, micro_batch=1)
     assert arguments["use_vllm"] and arguments.keys() <= choice.fields.keys()
+    if method == "grpo":
+        expected = expected | {"importance_sampling_mode": "token_truncate"}
     assert {name.removeprefix("vllm_"): v for name, v in arguments.items() if name.startswith("vllm_")} == expected
