@@ -13,7 +13,7 @@ from runner.models.companions import copy_draft_layers, copy_processor
 from runner.models.loading import plain_model, with_towers
 from runner.models.precision import restore_wide_tensors
 from runner.models.start import ORIGIN_FILE
-from runner.models.stored_adapter import add_tower_weights
+from runner.models.stored_adapter import add_inherited_weights
 from runner.runs.opening import QUANTIZATION_FILE, QUANTIZATION_KEYS
 
 
@@ -25,7 +25,7 @@ def save_model(
     if hasattr(model, "peft_config"):
         # peft would save a grown embedding whole, although the adapter has every row that the base lacks.
         model.save_pretrained(folder, state_dict=state_dict, selected_adapters=[TRAINED], save_embedding_layers=False)
-        add_tower_weights(model, folder)
+        add_inherited_weights(model, folder)
         save_quantization(folder, config)
     else:
         whole = with_towers(model)

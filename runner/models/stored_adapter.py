@@ -194,6 +194,9 @@ class StoredAdapter:
         own = get_peft_model_state_dict(model, save_embedding_layers=False)
         new_head = {key: value for key, value in own.items() if module_of(key) in SCALAR_HEADS}
         weights = new_head | with_own_token_rows(self.weights, own)
+        # peft also loads tensors that are the base's own, such as trained norms, but does not save them again.
+        in_base = {name for name, _ in (*model.named_parameters(), *model.named_buffers())} - own.keys()
+        model.get_base_model().replaced_weights = {key: value for key, value in weights.items() if key in in_base}
         if not has_own_layers:
             with reading(self.folder):
                 stray, missing = self._load(model, weights)
@@ -267,9 +270,10 @@ class StoredAdapter:
         adapted.unload()
 
 
-def add_tower_weights(model: Any, folder: Path) -> None:
-    """Add to the adapter that was saved in `folder` what its starting adapter held for the towers, untrained."""
-    if weights := getattr(model.get_base_model(), "tower_weights", None):
+def add_inherited_weights(model: Any, folder: Path) -> None:
+    """Add to the adapter that was saved in `folder` what its starting adapter held for the towers and the base."""
+    base = model.get_base_model()
+    if weights := getattr(base, "tower_weights", {}) | getattr(base, "replaced_weights", {}):
         file = folder / SAFETENSORS_WEIGHTS_NAME
-        tensors = load_file(file) | weights
+        tensors = weights | load_file(file)
         save_file({key: value.contiguous().clone() for key, value in tensors.items()}, file, {"format": "pt"})

@@ -42,12 +42,12 @@ class LanguageHead:
     def logps(self, hidden: Tensor, targets: Tensor, temperature: float) -> Tensor:
         layer = self.model.get_output_embeddings()
         layer, ids, rows = trained_rows(layer) or (layer, [], None)
-        if isinstance(layer, nn.Linear) and layer.weight.is_floating_point():
+        if isinstance(layer, nn.Linear) and layer.weight.is_floating_point() and len(ids) < layer.out_features:
             if rows is not None and ids:
                 return self._with_rows(hidden, layer, ids, rows, targets, temperature)
             return self._linear(hidden, layer.weight, layer.bias, targets, temperature)
 
-        # A head with an adapter, or a quantized one, has to be called.
+        # A head that has an adapter, is quantized or has no frozen row left has to be called.
         def chunk_logps(hidden: Tensor, targets: Tensor) -> Tensor:
             return (self.logits(hidden) / temperature).log_softmax(-1).gather(-1, targets[:, None])[:, 0]
 

@@ -331,3 +331,14 @@ def test_an_adapter_that_cannot_be_merged_is_used_as_it_is(tiny, folder, setting
     assert_computes(TrainedModel.open(folder, trust_code=False).load(), logits(theirs))
     with pytest.raises(Refusal, match="Use it as an adapter"):
         runner.export(folder, folder.parent / "out")
+
+
+@pytest.mark.parametrize("layer", ["model.norm", full("model.embed_tokens")])
+def test_a_weight_of_the_base_in_an_adapter_stays_in_every_model_made_from_it(tiny, folder, layer):
+    base = tiny.config().model.path
+    model = save_adapter(folder, base)
+    weight = model.get_base_model().get_submodule(layer).weight.data
+    weight.add_(0.3 * torch.randn_like(weight))
+    rewrite(folder, lambda weights: weights | {f"base_model.model.{layer}.weight": weight})
+
+    assert_opens_everywhere(tiny, base, folder, logits(model))
