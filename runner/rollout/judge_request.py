@@ -11,10 +11,11 @@ REASONING_TOKENS = 8192  # a reasoning model's thought counts against the limit 
 _LIMITS = ("max_tokens", "max_completion_tokens")
 # A server that finds a text too long names the limit's field as well.
 _ABOUT_LENGTH = re.compile(r"context|too (?:large|long)|exceed|reduce the length", re.IGNORECASE)
+_ABOUT_A_FIELD = re.compile(r"unsupported|not supported|parameter", re.IGNORECASE)
 
 
 class JudgeRequest:
-    """Asks for a short, deterministic reply, and gives up only what the server rejects by name.
+    """Asks for a short, deterministic reply, and gives up only the fields that the server rejects.
 
     OpenAI's reasoning models take neither `max_tokens` nor a `temperature`. No list of model names could keep up with
     them, and a gateway renames them anyway.
@@ -60,4 +61,7 @@ class JudgeRequest:
         if not reply.is_rejection or _ABOUT_LENGTH.search(reply.text):
             return set()
         optional = ["max_tokens"] if "temperature" in self._given else ["max_tokens", "temperature"]
-        return {name for name in optional if name in fields and name in reply.text.lower()}
+        sent = {name for name in optional if name in fields}
+        if any(name in reply.text.lower() for name in ("max_tokens", "temperature")):
+            return {name for name in sent if name in reply.text.lower()}
+        return sent if _ABOUT_A_FIELD.search(reply.text) else set()  # a gateway may not pass on which it was

@@ -364,3 +364,14 @@ def test_a_real_llama_server(tmp_path, monkeypatch):
                 scores(judge_of(tmp_path, port), "Rome.")
         finally:
             process.kill()
+
+
+def test_a_gateway_that_does_not_name_the_rejected_fields_is_asked_without_them(server, tmp_path):
+    def answer(_):
+        if server.requests[-1][2].keys() & {"max_tokens", "temperature"}:
+            return 400, {"error": "Unsupported parameter"}
+        return completion("Score: 5")
+
+    server.answer = answer
+    assert scores(judge_of(tmp_path, server.server_port, concurrency=1), "a", "b") == [0.5] * 2
+    assert len(server.requests) == 1 + 2
