@@ -1,16 +1,18 @@
 """The rewards that need no code. Each factory takes the text after the colon, as in `regex:PATTERN`."""
 
+import math
 import re
 import threading
 from collections.abc import Mapping
 from decimal import Decimal
 from fractions import Fraction
+from functools import partial
 from typing import Any
 
 from runner.config.plugins import RewardFactory, RewardFunction
 from runner.core.errors import Refusal
 from runner.rollout.answer_column import Alternative, Spelled, alternatives, follow, split_path
-from runner.rollout.final_answer import final_answer, last_box
+from runner.rollout.final_answer import final_answer, joins_formulas, last_box
 from runner.rollout.judge import ModelJudge
 from runner.rollout.thoughts import answer_of
 
@@ -19,6 +21,13 @@ _PLAIN_NUMBER = re.compile(r"-?(?:0|[1-9]\d{0,99})(?:\.\d{1,99})?(?:e[-+]?\d{1,2
 _WHOLE_NUMBER_AS_FLOAT = re.compile(r"-?(?:0|[1-9]\d{0,14})\.0")  # as a table's column of floats is written out
 # How worked solutions end in GSM8K and in MetaMathQA.
 _MARKED_ANSWER = re.compile(r"(?:#### ?(?=[-$\d])|The (?:final )?answer is:? )([^\n]{1,200}?)\.?\Z")
+
+# A closing "Answer: 3\sqrt{2}" without delimiters, in which math-verify would read the 3 alone.
+_UNDELIMITED_FORMULA = re.compile(r"(?i:answer(?: is:?|:))[* ]*((?=[^\n]*[\\^])[^\n$]{1,200})\Z")
+_WORD_OR_DELIMITER = re.compile(r"(?<![\\{a-zA-Z])[a-zA-Z]{2,}|\\[(\[]")
+# Not "2e-1", which is also twice Euler's number less 1.
+_SCIENTIFIC = re.compile(r"-?\d+(?:\.\d+[eE][-+]?\d\d?|[eE]\d\d?|[eE][-+]\d\d)")
+_SMALL, _SMALL_TOLERANCE = 1e-3, 1e-3
 
 
 def text_of(completion: Any) -> str:
@@ -103,7 +112,10 @@ class FinalNumber(AnswerReward):
     def read(self, answer: Alternative) -> list[Any]:
         if isinstance(answer, float):
             return [answer]
-        target = None if isinstance(answer, Spelled) else final_answer(str(answer), may_be_bare=True)
+        text = str(answer)
+        if not self.legacy and joins_formulas(text):  # its last number is only a part of the answer
+            text = f"\\boxed{{{text}}}"
+        target = None if isinstance(answer, Spelled) else final_answer(text, may_be_bare=True)
         return [] if target is None else [target]
 
     def is_right(self, answer: str, targets: list[Any]) -> bool:
@@ -131,7 +143,11 @@ class Math(AnswerReward):
 
     def is_right(self, answer: str, targets: list[Any]) -> bool:
         given = self._parsed(answer, may_be_bare=len(answer.split()) == 1)
-        return any(self._verify(target, given, timeout_seconds=_math_seconds()) for target in targets)
+        return any(
+            self._verify(target, given, timeout_seconds=_math_seconds())
+            and (self.legacy or not _differ_though_small(target[0], given[0]))
+            for target in targets
+        )
 
     def _parsed(self, text: str, *, may_be_bare: bool) -> list[Any]:
         # Left to itself, math-verify joins several boxes into a set, and reads LaTeX only between delimiters.
@@ -139,7 +155,30 @@ class Math(AnswerReward):
             answer = None if (number := final_answer(text)) is None else str(number)
         if answer is None and may_be_bare and not re.search(r"\$.+\$|(?<![\\{a-zA-Z])[a-zA-Z]{3,} ", text):
             answer = text
-        return self._parse(text if answer is None else f"$\\boxed{{{answer}}}$", parsing_timeout=_math_seconds())
+        parse = partial(self._parse, parsing_timeout=_math_seconds())
+        if self.legacy:
+            return list(parse(text if answer is None else f"$\\boxed{{{answer}}}$"))
+
+        if answer is None:
+            text = text.replace("\\$", "")  # math-verify finds no number after a dollar sign in LaTeX
+            formula = _UNDELIMITED_FORMULA.search(text.rstrip()[-250:])
+            if formula is None or _WORD_OR_DELIMITER.search(formula[1]):
+                return list(parse(text))
+            answer = formula[1]
+        answer = re.sub(r"\A\*\*|\*\*(?=\.?\Z)", "", answer.strip())  # Markdown's bold
+        answer = re.sub(r"(?<!\\right)(?<!\.)\.\Z", "", answer)
+        answer = re.sub(r"\\?%\Z", "", answer)  # which math-verify cannot read inside a box
+        if _SCIENTIFIC.fullmatch(answer):
+            answer = format(Decimal(answer), "f")
+        return list(parse(f"$\\boxed{{{answer}}}$"))
+
+
+def _differ_though_small(target: Any, given: Any) -> bool:
+    """math-verify rounds to six decimals, which makes all small numbers equal, such as the constants of physics."""
+    try:
+        return 0 < abs(float(target)) < _SMALL and not math.isclose(target, given, rel_tol=_SMALL_TOLERANCE)
+    except (TypeError, ValueError, OverflowError):  # one of them is not a real number
+        return False
 
 
 def _math_seconds() -> int | None:

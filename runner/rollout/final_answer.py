@@ -50,6 +50,12 @@ def final_answer(text: str, *, may_be_bare: bool = False) -> Answer | None:
     return _in_prose(numbers[-1]) if numbers else None
 
 
+def joins_formulas(text: str) -> bool:
+    """Return whether a line is nothing but formulas joined by "or" or "and", as in `x = 2 or x = 3`."""
+    words = set(re.findall(r"(?<![\\a-zA-Z])[a-zA-Z]{2,}", _plain(text)))
+    return bool(words) and words <= {"or", "and"} and "\n" not in text.strip() and last_box(text) is None
+
+
 def last_box(text: str) -> str | None:
     """What the last \\boxed holds. Empty if it was cut off."""
     boxes = list(re.finditer(r"\\(?:boxed|fbox)\s*(?:\{|([^\s${]+))", text))

@@ -74,3 +74,29 @@ def test_math_names_its_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "math_verify", None)
     with pytest.raises(Refusal, match=r"pip install \"\.\[math\]\""):
         BUILT_IN["math"]("")
+
+
+@pytest.mark.parametrize(
+    ("reward", "completion", "answer", "paid"),
+    [
+        ("math", "18.", "18", 1),
+        ("math", "**18**", "18", 1),
+        ("math", r"She makes \$18 a day.", "18", 1),
+        ("math", r"\boxed{12.5}", r"12.5\%", 1),
+        ("math", r"\boxed{12.5\%}", r"\frac{25}{2}", 1),
+        ("math", r"\boxed{13\%}", r"12.5\%", 0),
+        ("math", "We square it.\nAnswer: 3\\sqrt{2}", r"\sqrt{18}", 1),
+        ("math", "We square it.\nAnswer: 3\\sqrt{2}", "3", 0),
+        ("math", r"The answer is 2^{10}.", "1024", 1),
+        ("math", r"The answer is \(7\) eggs.", "7", 1),
+        ("math", r"\boxed{1.6 \times 10^{-19}}", "1.6e-19", 1),
+        ("math", r"\boxed{3.2 \times 10^{-19}}", [r"$1.6 \times 10^{-19}$"], 0),
+        ("math", r"\boxed{-1 + 2e}", "2e-1", 1),
+        ("final_number", r"\boxed{3}", r"2 \text{ or } 3", 0),
+        ("final_number", r"\boxed{2 \text{ or } 3}", "$2$ or $3$", 1),
+    ],
+)
+def test_the_way_an_answer_is_written_does_not_decide_its_reward(reward, completion, answer, paid):
+    if reward == "math":
+        pytest.importorskip("math_verify")
+    assert BUILT_IN[reward]("")([completion], answer=[answer]) == [paid]
