@@ -79,6 +79,8 @@ class Pipeline:
         self.fitter = Fitter(self.data, kind or "pairs", config.rl_method.reserved_tokens, self.encoder.bos_id)
         self.train_sources = [Source(spec, self.data, kind, max_rows=self.data.max_rows) for spec in self.data.sources]
         self.eval_source = Source(spec, self.data, kind) if (spec := self.data.eval_source) else None
+        if self.eval_source and self.data.eval_path not in (None, self.data.path):
+            self.eval_source.encoding_key = "data.eval_encoding"  # data.encoding would garble the training files
         self.sources = self.train_sources + ([self.eval_source] if self.eval_source else [])
         weights = [spec.weight or 1.0 for spec in self.data.sources]
         self.weights = weights if any(spec.weight is not None for spec in self.data.sources) else None

@@ -39,7 +39,8 @@ def as_text(binary: IO[bytes], encoding: str) -> IO[str]:
 
 def find_damage(line: int, text: str) -> tuple[int, RowError] | None:
     """Return what makes this text unusable, with the line of the fault. `line` is where the text starts."""
-    if len(text) > MAX_ROW_SIZE:
+    # Tokens follow bytes more closely than characters, and a Chinese character has three.
+    if len(text) > MAX_ROW_SIZE or (not text.isascii() and len(text.encode(errors="replace")) > MAX_ROW_SIZE):
         return line, Oversized()
     if not text.isascii() and (mark := _MARK.search(text)):
         return line + text.count("\n", 0, mark.start()), RowError(

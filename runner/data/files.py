@@ -198,7 +198,9 @@ def _find_files(path: str, split: str | None, is_default: bool) -> tuple[list[Fi
                 raise Refusal(f"{path} has no known extension. Save or rename it as one of {', '.join(FORMATS)}.")
             return [File(fs, root, path, kind, split)], []
         is_folder = fs.isdir(root)
-        found = fs.find(root) if is_folder else fs.glob(root) if glob.has_magic(root) else None
+        # The ? of a web address starts its query, and is no wildcard.
+        is_glob = glob.has_magic(root.partition("?")[0] if "http" in fs.protocol else root)
+        found = fs.find(root) if is_folder else fs.glob(root) if is_glob else None
         if found and not is_folder:
             found = [inner for match in found for inner in fs.find(match)]
     except _read_errors(ImportError) as error:

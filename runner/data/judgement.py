@@ -20,6 +20,8 @@ _NOT_IN_A_NAME = {"a", "b", "not", "no", "minus", "neg", "negative", "plus", "th
 # As `data.winner_values`, these make the sign of a number decide.
 _SIGNS = {"negative", "positive"}
 _DASH = re.compile("[\u2010-\u2015\u2212]")
+# A minus after a word, as in "score -2". The hyphen of "model-2" follows a letter directly.
+_MINUS_IN_TEXT = re.compile(r"[\s_][-\u2010-\u2015\u2212]\d")
 _NUMERAL = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
 
 
@@ -69,7 +71,8 @@ def winner_of(value: Any, columns: Sequence[str], values: Sequence[str]) -> int 
         return None
 
     sides = [stem_and_side(column)[1] for column in columns]
-    if not values and (side := _named_side(said, columns)) and sides.count(side) == 1:
+    may_be_a_name = not values and not _MINUS_IN_TEXT.search(str(value))
+    if may_be_a_name and (side := _named_side(said, columns)) and sides.count(side) == 1:
         return sides.index(side)
     is_signed = number is not None and said.startswith(("-", "+"))
     if is_signed or (number is not None and values and any(name.startswith("-") for name in named)):

@@ -36,6 +36,8 @@ class Chunk:
 class Source:
     """The files or hub split that one path names, read as examples."""
 
+    encoding_key = "data.encoding"  # the key that a refusal offers for text that it cannot decode
+
     def __init__(
         self, spec: SourceConfig, data: DataConfig, kind: RowKind | None, *, max_rows: int | None = None
     ) -> None:
@@ -112,7 +114,8 @@ class Source:
 
     def reject(self, place: Place, error: RowError, tally: Tally) -> None:
         if not self.data.skip_bad_rows:
-            raise Refusal(f"{self.describe(place)}: {error}, or skip such rows with data.skip_bad_rows=true.") from None
+            cause = str(error).replace("data.encoding=", f"{self.encoding_key}=")
+            raise Refusal(f"{self.describe(place)}: {cause}, or skip such rows with data.skip_bad_rows=true.") from None
         tally.add("Skipped {rows} as malformed", place, str(error).partition(". ")[0])
 
     def examples(self, has_template: bool, tally: Tally) -> Iterator[tuple[Place, Example]]:

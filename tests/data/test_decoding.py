@@ -134,3 +134,10 @@ def test_a_template_is_read_as_unicode(tmp_path):
     with pytest.raises(ReadError, match="Save the file as UTF-8") as error:
         read_whole(saved(tmp_path / "a.jinja", "{{ x }}\r\nÉté", "cp1252"))
     assert error.value.line == 2
+
+
+def test_the_refusal_of_an_evaluation_file_offers_its_own_key(mixed):
+    western, unicode = mixed
+    with pytest.raises(Refusal, match=r"a\.txt, line 1: .* data\.eval_encoding=cp1252"):
+        load(unicode, "completions", eval_path=str(western))
+    assert sorted(texts(unicode, eval_path=str(western), eval_encoding="cp1252")) == sorted(BOTH)

@@ -73,3 +73,14 @@ def test_no_note_or_refusal_shows_a_urls_credentials(tmp_path, name, allowed):
         finally:
             server.shutdown()
     assert f"127.0.0.1:{server.server_port}/{name}" in told and "hunter2" not in told and "sesame" not in told
+
+
+def test_a_query_does_not_make_a_missing_file_a_glob(tmp_path):
+    with HTTPServer(("127.0.0.1", 0), partial(Guarded, directory=tmp_path)) as server:
+        server.requests, server.allowed = 0, 99
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        try:
+            with pytest.raises(Refusal, match="does not exist or cannot be reached"):
+                find_files(f"http://127.0.0.1:{server.server_port}/absent.jsonl?download=true", None)
+        finally:
+            server.shutdown()

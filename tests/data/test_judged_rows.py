@@ -60,7 +60,7 @@ def test_a_signed_winner_is_refused_even_where_bad_rows_are_skipped(tmp_path, wi
         load(judged(tmp_path, [1, winner]), "pairs", skip_bad_rows=True)
 
 
-@pytest.mark.parametrize("winner", [0.2, "1>2", "2-1", "response1 > response2", "not 2"])
+@pytest.mark.parametrize("winner", [0.2, "1>2", "2-1", "response1 > response2", "not 2", "score -2", "vote_-1"])
 def test_a_winner_is_not_read_from_its_last_character(tmp_path, winner):
     with pytest.raises(Refusal, match="names neither"):
         load(judged(tmp_path, [winner]), "pairs")

@@ -195,3 +195,20 @@ def test_an_empty_row_group_is_passed_over(tmp_path):
         writer.write_table(table.slice(0, 0))
         writer.write_table(table)
     assert read(path) == ["one"]
+
+
+def test_a_row_is_measured_in_bytes_whatever_its_script(tmp_path):
+    (path := tmp_path / "a.txt").write_text("\u6f22" * (MAX_ROW_SIZE // 3), encoding="utf-8")
+    assert len(read(path)) == 1
+    path.write_text("\u6f22" * (MAX_ROW_SIZE // 3 + 1), encoding="utf-8")
+    with pytest.raises(Refusal, match="line 1: the row is larger"):
+        read(path)
+
+
+@pytest.mark.parametrize("form", ["array", "wrapped", "columns"])
+def test_the_limit_in_bytes_is_not_applied_to_a_whole_file_on_one_line(tmp_path, form):
+    texts = ["\u6f22" * (MAX_ROW_SIZE // 20)] * 10
+    rows = [{"text": text} for text in texts]
+    content = {"array": rows, "wrapped": {"data": rows}, "columns": {"text": dict(enumerate(texts))}}[form]
+    (path := tmp_path / "a.json").write_text(json.dumps(content, ensure_ascii=False), encoding="utf-8")
+    assert read(path) == texts

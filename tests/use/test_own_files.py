@@ -134,3 +134,12 @@ def test_kept_scores_are_of_the_reward_as_it_is_now(run, tmp_path, capsys, monke
         monkeypatch.delitem(sys.modules, "flat_reward", raising=False)
         command(capsys, "compare", run, "--rows=1", "--reward=flat_reward.pay")
         assert float(summary(run)["run"]["reward"]) == value
+
+
+@pytest.mark.parametrize(("name", "told"), [("rows.csv", "save the file as UTF-8"), ("absent.csv", "does not exist")])
+def test_unreadable_data_does_not_empty_the_last_comparison(run, tmp_path, capsys, name, told):
+    (run / "summary.csv").write_text(RELEASED["summary.csv"])
+    (tmp_path / "rows.csv").write_text("prompt,chosen,rejected\ncafé,oui,non\n", encoding="cp1252")
+    status, _, error = command(capsys, "compare", run, "--data", tmp_path / name)
+    assert status == 2 and told in error and "encoding=" not in error
+    assert (run / "summary.csv").read_text() == RELEASED["summary.csv"]

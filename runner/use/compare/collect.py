@@ -12,6 +12,7 @@ from runner.config.schema import RunConfig
 from runner.core.console import quiet_libraries
 from runner.core.errors import Refusal, RunFailed
 from runner.core.signals import stop
+from runner.core.urls import is_url, without_login_and_query
 from runner.data.paths import absolute_data
 from runner.methods.online import OnlineMethod
 from runner.rollout.rewards import RewardRegistry
@@ -59,11 +60,24 @@ def collect_scores(
     if missing:
         _score(missing, _evaluator(options, owner if trust_code else None))
     if options.data:
+        _refuse_unreadable_data(entries, options.data)
         notes.append(f"Scored on {options.data}. A run that was trained on those rows looks better than it is.")
         for entry in entries:  # rows that the user has named are the same for all, whatever the runs read
             entry.sources = None
     notes += dict.fromkeys(note for entry in entries if entry.scores for note in entry.scores.notes)
     return task, notes + add_verdicts(entries, task)
+
+
+def _refuse_unreadable_data(entries: Sequence[Entry], path: str) -> None:
+    """If the file of `--data` lets no model be scored, refuse it, and do not replace the report with an empty one."""
+    name = without_login_and_query(path) if is_url(path) else path
+    problem = next((entry.problem for entry in entries if entry.problem and entry.problem.startswith(name)), None)
+    if problem is None or any(entry.scores for entry in entries):
+        return
+    if "data.encoding" in problem:
+        cause = problem.partition(". Save ")[0]
+        problem = f"{cause}. `compare --data` has no data.encoding, so save the file as UTF-8."
+    raise Refusal(problem)
 
 
 def score_job(folder: RunFolder, options: Options, pause: int | None, shared: Path | None) -> None:
