@@ -21,8 +21,8 @@ ANSWER_KEYS = ("ground_truth", "final_answer", "final", "answer", "answers", "ta
 ALIAS_KEYS = ("aliases", "normalized_aliases", "normalized_value")
 # SQuAD's answers are a `text` with its place in the passage. Beside other keys, a `text` may be a list of choices.
 _PLACE_KEY = re.compile(r"(?:\w+_)?(?:start|end)(?:_\w+)?")
-# A list of bare numbers is left as text, because [0, 1] is also an interval.
-_SPELLED_CELL = re.compile(r"""\s*[\[{][\s{]*["']""")
+# A list of several bare numbers is left as text, because [0, 1] is also an interval.
+_SPELLED_CELL = re.compile(r"""\s*(?:[\[{][\s{]*["']|\[\s*-?[\d.]+\s*\]\s*\Z)""")
 _LONGEST_SPELLED_CELL = 100_000  # characters
 _DEEPEST_SUGGESTION = 3
 

@@ -55,6 +55,7 @@ def test_every_shape_pays_its_answer_and_no_other(name):
 @pytest.mark.parametrize(
     ("name", "cell", "right", "wrong"),
     [
+        ("final_number", "[7]", "It is 7.", "It is 8."),
         ("final_number", [r"$\frac{1}{2}$"], r"So \boxed{0.5}", r"\boxed{2}"),
         ("math", [r"$\frac{1}{2}$"], r"So \boxed{0.5}", r"\boxed{2}"),
         ("final_number", ["$2 n$"], r"\boxed{2n}", r"\boxed{2}"),
