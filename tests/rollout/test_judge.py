@@ -303,6 +303,7 @@ def test_reading_a_winner(reply, expected):
     assert read_winner(reply) == expected
 
 
+@pytest.mark.full
 def test_in_a_comparison_it_meets_the_starts_answer_in_both_orders(server, tiny, tmp_path):
     run = tiny.train("rl_method=sft", "data.eval_fraction=0.3", "train.lr=0.02", f"cache_dir={tmp_path / 'cache'}")
     judged = [f"judge:{judge_file(tmp_path, server.server_port, cache=False)}"]

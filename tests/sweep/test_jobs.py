@@ -79,6 +79,7 @@ def test_a_value_that_refers_to_the_seed_follows_it(tiny):
         assert [(config.train.seed, config.wandb.name) for _, config in configs] == list(enumerate(names, 1))
 
 
+@pytest.mark.full
 def test_data_that_is_edited_reaches_no_ranking(tiny, tmp_path, capsys):
     data, root = write_jsonl(tmp_path / "rows.jsonl", pair_rows()), tmp_path / "sweep"
     first, second = checked(tiny, root, f"data.path={data}", "rl_method=dpo,simpo")

@@ -28,6 +28,7 @@ def logits(model):
     return model(input_ids=torch.tensor(IDS)).logits
 
 
+@pytest.mark.full
 def test_exported_logits_match_in_a_process_with_transformers_alone(tiny, tmp_path, capsys):
     llama, gpt2, mixtral, tied = (
         *map(tiny.model, ("llama", "gpt2", "mixtral")),
