@@ -21,6 +21,7 @@ def planned(*overrides):
     return preflight(compose(overrides), launching=False)
 
 
+@pytest.mark.full
 def test_presets_have_their_published_number_of_parameters():
     billions = {"gemma2-2b": 2.61, "gemma3-1b": 1.0, "llama3.1-8b": 8.03, "llama3.2-1b": 1.24, "mistral-7b": 7.25}
     billions |= {"qwen2.5-0.5b": 0.49, "qwen2.5-7b": 7.62, "qwen3-0.6b": 0.6, "qwen3-8b": 8.19, "smollm2-1.7b": 1.71}
@@ -34,6 +35,7 @@ def test_presets_have_their_published_number_of_parameters():
     assert {name: round(preset_shape(path).parameters / 1e9, 2) for name, path in paths.items()} == billions
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "overrides",
     [[], ["adapter=none"], ["adapter=dora"], ["kernels.all=off"], ["adapter.dropout=0.1"], ["engine=trl"]],
@@ -160,6 +162,7 @@ def test_the_rollout_cache_is_keys_and_values_of_one_groups_samples():
     assert cache(500, prompts=64) == cache(500, prompts=640)  # the generator takes more only if they fit
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("hardware", sorted(file.stem for file in (CONF / "hardware").glob("*.yaml")))
 def test_the_main_job_plans_on_every_hardware(hardware, capsys):
     status, out, error = command(capsys, "plan", "rl_method=kto", "adapter=qlora", f"hardware={hardware}")

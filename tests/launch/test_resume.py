@@ -33,6 +33,7 @@ def five_steps(tiny):
     return tiny.train("train.max_steps=5")
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("step", "action", "overrides"),
     [

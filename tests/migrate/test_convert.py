@@ -96,6 +96,7 @@ MEANINGS = [
 ]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("keys", "expected"), MEANINGS, ids=[expected[:40] for _, expected in MEANINGS])
 def test_a_config_keeps_its_meaning(converted, keys, expected):
     config, lost = converted(**keys)
@@ -116,6 +117,7 @@ def chats(**keys):
     return {"datasets": [BASE["datasets"][0] | keys]}
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("keys", "named"),
     [

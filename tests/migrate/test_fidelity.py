@@ -42,6 +42,7 @@ def test_only_the_listed_tokens_are_added(tiny, converted, keys):
     assert TAGGED in tokenizer.apply_chat_template([{"role": "user", "content": "wac"}], tokenize=False) and not lost
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("keys", "kept"),
     [

@@ -97,6 +97,7 @@ def test_rslora_scales_by_the_root_of_the_rank(tiny):
     assert json.loads((rs.final / "adapter_config.json").read_text())["use_rslora"]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("adapter", [pytest.param("lora", marks=pytest.mark.full), "qlora"])
 def test_whole_modules_train_beside_the_adapter(tiny, tmp_path, adapter):
     base = tiny.model(tie_word_embeddings=True)

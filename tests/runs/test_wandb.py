@@ -91,6 +91,7 @@ def test_a_resumed_run_continues_the_same_wandb_run(tiny, tmp_path):
     assert positions == sorted(set(positions))  # wandb would drop a line that goes back
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("is_logged_in", [False, True])
 def test_an_outage_leaves_an_offline_run(tiny, monkeypatch, capsys, is_logged_in):
     if not is_logged_in:

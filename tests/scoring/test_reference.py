@@ -134,6 +134,7 @@ def sft(tiny):
     return {adapter: tiny.train("rl_method=sft", f"adapter={adapter}", "train.lr=0.02") for adapter in ("lora", "none")}
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("now", ["lora", "none"])
 @pytest.mark.parametrize("before", ["lora", "none"])
 def test_init_from_starts_from_the_earlier_policy_and_refers_to_it(tiny, sft, before, now):

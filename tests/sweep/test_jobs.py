@@ -34,6 +34,7 @@ def checked(tiny, folder, *overrides):
         return set_up(grid, valid_configs(grid, False)).jobs
 
 
+@pytest.mark.full
 def test_a_job_finds_its_run_under_any_name(tiny, tmp_path):
     for name, method in (("rl_method-dpo", "dpo"), ("0", "simpo")):
         tiny.train(HELD, f"rl_method={method}", f"output_dir={tmp_path / name}")

@@ -160,6 +160,7 @@ def test_scores_and_a_race_of_the_first_format_are_ranked_anew_or_kept(tiny, tmp
     assert "70.0%" in Page(race / "report.html").text and (race / "best").is_symlink()
 
 
+@pytest.mark.full
 def test_different_evaluation_data(tiny, sweep, tmp_path, capsys):
     data = (sweep / "dpo/config.yaml").read_text().partition("\ndata:\n  path: ")[2].partition("\n")[0]
     fewer = tiny.train(f"data.path={data}", "data.eval_fraction=0.1")

@@ -94,6 +94,7 @@ def test_margin_column(tiny, tmp_path):
     assert_equals_plain(opened)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_architecture(tiny, architecture):
     opened = Opened(tiny, f"model.path={tiny.model(architecture)}", "rl_method.rpo_alpha=1")
@@ -101,6 +102,7 @@ def test_architecture(tiny, architecture):
     assert_equals_plain(opened)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "overrides",
     [

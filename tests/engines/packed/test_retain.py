@@ -90,6 +90,7 @@ def test_forgetting_is_measured_on_other_prompts_and_falls(tiny, prompts, tmp_pa
     assert 0.7 * (exact := plain_kl(start, model, answers).item()) < free <= exact
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "method",
     [

@@ -105,6 +105,7 @@ def test_user_turns_inside_a_completion_are_not_trained(tiny, tmp_path, method):
     assert_same(packed, trl)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("method", ["sft", "dpo", "reward"])
 def test_micro_batches_that_do_not_divide_the_step(tiny, method):
     packed, trl = on_both(tiny, f"rl_method={method}", EVALUATED, trl=["engine.micro_batch=3"])
