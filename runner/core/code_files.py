@@ -11,7 +11,7 @@ from pathlib import Path
 
 from runner.core.errors import Refusal
 from runner.core.hashing import digest, file_digest
-from runner.core.imports import load_object
+from runner.core.imports import is_python_file, load_object
 
 MAX_FILES = 200  # of one entry, the nearest imports first
 
@@ -26,7 +26,7 @@ def code_marks(entry: str) -> dict[str, str]:
         with suppress(Refusal, OSError, TypeError):
             return {entry: digest(inspect.getsource(load_object(entry, "the function")))}
         return {}
-    is_file = source.endswith(".py")
+    is_file = is_python_file(source)
     files = [Path(source).expanduser().resolve()] if is_file else _module_files(source, Path.cwd())
     files = [file for file in files if file.is_file() and not _is_ours(file)]
     if files and _is_installed(files[-1]):

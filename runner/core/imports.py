@@ -23,12 +23,17 @@ def _module_in(file: Path, modified: int) -> ModuleType:
     return module
 
 
+def is_python_file(name: str) -> bool:
+    """Return whether the name ends in .py, in any case."""
+    return name.lower().endswith(".py")
+
+
 def load_object(path: str, what: str) -> Any:
     """`path` is `package.module.name`, `package.module:name` or `folder/file.py:name`; `what` names it in errors."""
     source, _, name = path.rpartition(":" if ":" in path else ".")
-    if not source or path.lower().endswith(".py"):
+    if not source or is_python_file(path):
         raise Refusal(f"{what} {path} must be written as package.module.name or as file.py:name.")
-    file = Path(source).expanduser().resolve() if source.lower().endswith(".py") else None
+    file = Path(source).expanduser().resolve() if is_python_file(source) else None
     if file and not file.is_file():
         raise Refusal(f"Cannot load {what} {path}: there is no file {file}.")
     try:
@@ -48,5 +53,5 @@ def load_object(path: str, what: str) -> Any:
 def absolute_code(path: str) -> str:
     """`file.py:name` as it reads the same from any working folder. Any other text stays as it is."""
     file, _, name = path.rpartition(":")
-    is_file = file.lower().endswith(".py") and Path(file).expanduser().exists()
+    is_file = is_python_file(file) and Path(file).expanduser().exists()
     return f"{Path(file).expanduser().resolve()}:{name}" if is_file else path

@@ -166,7 +166,7 @@ class RewardRegistry:
             if isinstance(function, AnswerReward | ModelJudge):
                 function.legacy = legacy
             return function
-        if ("." not in entry and ":" not in entry) or ("/" in entry and ".py" not in entry):
+        if ("." not in entry and ":" not in entry) or ("/" in entry and ".py" not in entry.lower()):
             raise Refusal(
                 f"The reward {entry} is not built in, not a function, not a folder and not a hub id."
                 f"{did_you_mean(name, self.factories)} The built-in ones are {', '.join(self.factories)}; "

@@ -1,0 +1,16 @@
+"""A reward's file is loaded, and its edits are seen, whatever the case of its suffix."""
+
+import pytest
+
+from runner.core.code_files import code_marks
+from runner.rollout.rewards import RewardRegistry
+
+
+@pytest.mark.parametrize("name", ["reward.py", "REWARD.PY"])
+def test_a_file_is_a_reward_and_an_edit_changes_its_mark(tmp_path, name):
+    file = tmp_path / name
+    file.write_text("def paid(completions, **_):\n    return [1.0] * len(completions)\n")
+    RewardRegistry().check([f"{file}:paid"], [{"prompt": "a"}], "rl_method.rewards", trust_remote_code=False)
+    before = code_marks(f"{file}:paid")
+    file.write_text(file.read_text().replace("1.0", "0.5"))
+    assert list(before) == [str(file.resolve())] and code_marks(f"{file}:paid") != before
