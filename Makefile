@@ -53,6 +53,7 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	PYTHONPATH=.:kernels $(BIN)/lint-imports --no-cache
+	PYTHONPATH=.:kernels $(BIN)/python scripts/check_import_cycles.py
 	$(BIN)/mypy
 
 docs: install

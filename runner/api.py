@@ -40,7 +40,7 @@ def convert(file: str | Path, *, gpus: int | None = None) -> "Converted":
 
 def compare(folders: Sequence[str | Path], out: str | Path, **options: Any) -> None:
     """Ranks runs, and writes report.html and summary.csv into `out`."""
-    from runner.use import compare as comparison
+    from runner.evaluation import comparison
 
     if isinstance(folders, str | Path):
         folders = [folders]
@@ -49,14 +49,14 @@ def compare(folders: Sequence[str | Path], out: str | Path, **options: Any) -> N
 
 def export(run: str | Path, out: str | Path, **options: Any) -> None:
     """Writes a run's model for transformers, vLLM or llama.cpp. The options are the verb's flags."""
-    from runner.use import export as exporter
+    from runner.publishing import export as exporter
 
     exporter.export(Path(run), Path(out), **options)
 
 
 def generate(run: str | Path, prompts: Sequence[Any], **options: Any) -> list[str]:
     """A run's answer to each prompt, which is text or a list of turns."""
-    from runner.use import generate as generator
+    from runner.inference import generate as generator
 
     is_one = isinstance(prompts, str) or any(isinstance(turn, dict) for turn in prompts)
     listed: Sequence[Any] = [prompts] if is_one else prompts
@@ -65,14 +65,14 @@ def generate(run: str | Path, prompts: Sequence[Any], **options: Any) -> list[st
 
 def generate_file(run: str | Path, input: str | Path, output: str | Path, **options: Any) -> None:
     """Writes a run's answer to each prompt of a data file, as JSON Lines."""
-    from runner.use import generate as generator
+    from runner.inference import generate as generator
 
     generator.generate_file(Path(run), str(input), Path(output), **options)
 
 
 def chat(run: str | Path, **options: Any) -> None:
     """A conversation with a run's model, on standard input and output."""
-    from runner.use import chat as conversation
+    from runner.inference import chat as conversation
 
     conversation.chat(Path(run), **options)
 

@@ -26,17 +26,17 @@ import torch.nn.functional as F
 from transformers import AutoConfig, AutoModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from runner.config.compose import compose
+from runner.config.composition.compose import compose
 from runner.config.schema import RunConfig
 from runner.core.errors import Refusal, RunFailed
 from runner.core.machine import detect_machine
 from runner.core.pack import Pack, build_pack
 from runner.data.prepare import prepare
-from runner.data.tokenizer import load_tokenizer
 from runner.engines.trl.rounds import share_of_step, smallest_micro_batch
 from runner.methods.online import OnlineMethod
 from runner.methods.registry import METHODS
-from runner.models.loading import compute_dtype
+from runner.models.base.loading import compute_dtype
+from runner.rendering.tokenizer import load_tokenizer
 from runner.runs.folder import RunFolder
 from runner_kernels import onednn
 

@@ -22,13 +22,13 @@ from typing import Any, ClassVar
 
 import psutil
 
-from runner.config.data import DataConfig
-from runner.config.model import ModelConfig
 from runner.config.schema import RunConfig
+from runner.config.sections.data import DataConfig
+from runner.config.sections.model import ModelConfig
 from runner.core.group import RowKind
 from runner.data.prepare import prepare
-from runner.data.tokenizer import load_tokenizer
 from runner.methods.base import Method
+from runner.rendering.tokenizer import load_tokenizer
 
 DEMO = Path(__file__).parents[1] / "runner" / "data" / "demo.jsonl"
 BIN_TOKENS = 2048

@@ -15,7 +15,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from runner.check.preflight import preflight
-from runner.config.compose import compose
+from runner.config.composition.compose import compose
 from runner.engines.job import open_job
 from runner.engines.packed.setup import build_engine
 from runner.engines.parallel.world import join_world

@@ -16,7 +16,7 @@ from torch import Tensor
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from runner.check.cases import TARGET_SHARE, attention_case, pairs_pack
-from runner.config.kernels import KERNELS, KernelsConfig
+from runner.config.sections.kernels import KERNELS, KernelsConfig
 from runner.models.fusion import apply_kernels
 from runner.scoring.scorer import Scorer, scores_by_role
 from runner_kernels import native, onednn

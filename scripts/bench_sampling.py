@@ -15,13 +15,13 @@ import numpy as np
 import torch
 
 from runner.check.preflight import preflight
-from runner.config.compose import compose
+from runner.config.composition.compose import compose
 from runner.engines.job import open_job
 from runner.engines.packed.setup import load_model, make_scorer
 from runner.engines.packed.strategies.replicated import Replicated
 from runner.engines.parallel.world import World
 from runner.rollout.generator import Request, Sampling
-from runner.rollout.native import NativeGenerator
+from runner.rollout.native.generator import NativeGenerator
 from runner.runs.folder import RunFolder
 
 

@@ -13,7 +13,7 @@ import tempfile
 from pathlib import Path
 
 from runner.check.preflight import preflight
-from runner.config.compose import compose
+from runner.config.composition.compose import compose
 from runner.core.console import logging_to
 
 TOLERANCE = 0.15

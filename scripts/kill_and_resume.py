@@ -17,7 +17,7 @@ from collections.abc import Callable
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 
-from runner.config.compose import compose
+from runner.config.composition.compose import compose
 from runner.config.schema import RunConfig
 from runner.launch.run import run
 from runner.runs.folder import RunFolder

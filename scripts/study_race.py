@@ -22,12 +22,12 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 from transformers import AutoModelForCausalLM
 
 from runner.core.console import logging_to, quiet_libraries
+from runner.evaluation.best import BEST
+from runner.evaluation.measures.grader_fit import TextRow, fit_grader
 from runner.launch.job import Terms
 from runner.runs.race_record import read_race
 from runner.sweep.cost import count_tokens
 from runner.sweep.race import prepare_race
-from runner.use.compare.best import BEST
-from runner.use.compare.grader_fit import TextRow, fit_grader
 from scripts.study import tasks
 from scripts.study.model import answers_of, pretrain, quality_of
 from scripts.study.tasks import TASKS, Task

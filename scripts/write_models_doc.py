@@ -24,14 +24,14 @@ import transformers
 from transformers import AutoConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from runner.config.compose import compose
+from runner.config.composition.compose import compose
 from runner.config.plugins import Plugins
 from runner.config.schema import RunConfig
 from runner.core.pack import build_pack
 from runner.core.row import Branch, Row
+from runner.models.base.start import Start
 from runner.models.fusion import apply_kernels
 from runner.models.policy import PolicyLoader
-from runner.models.start import Start
 from runner.scoring.layout import Layout
 from runner.scoring.miniature import miniature
 from runner.scoring.probe import probe

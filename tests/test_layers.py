@@ -15,4 +15,4 @@ def test_an_upward_import_breaks_the_contract(tmp_path):
     (tmp_path / "runner/data/upward.py").write_text("def lazily():\n    from runner.models import loading\n")
     command = [Path(sys.executable).with_name("lint-imports"), "--no-cache", "--config", ROOT / "pyproject.toml"]
     done = subprocess.run(command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": "."}, capture_output=True, text=True)
-    assert done.returncode == 1 and "runner.data.upward -> runner.models.loading" in done.stdout
+    assert done.returncode == 1 and "runner.data.upward -> runner.models.base.loading" in done.stdout

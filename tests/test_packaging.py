@@ -21,7 +21,7 @@ def test_the_wheel_runs_the_main_job_from_another_folder(tiny, tmp_path):
     site = tmp_path / "site"
     python("-m", "pip", "install", "--no-deps", "--no-index", "--target", site, next(tmp_path.glob("*.whl")))
     elsewhere = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
-    where = "import runner_kernels; from runner.config.compose import CONF; print(CONF, runner_kernels.__file__)"
+    where = "import runner_kernels as k; from runner.config.composition.compose import CONF; print(CONF, k.__file__)"
     assert all(Path(path).is_relative_to(site) for path in python("-c", where, **elsewhere).split())
     assert (site / "runner" / "data" / "demo.jsonl").is_file()
 

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from runner.config.model import ModelConfig
-from runner.models.start import Start
+from runner.config.sections.model import ModelConfig
+from runner.models.base.start import Start
 
 if TYPE_CHECKING:
-    from runner.models.shape import Shape
+    from runner.models.base.shape import Shape
 
 T = TypeVar("T")
 
@@ -17,17 +17,17 @@ class ModelFiles:
         self._read: dict[tuple[object, str], Any] = {}
 
     def config(self, start: Start) -> dict[str, Any]:
-        from runner.models.files import read_model_config
+        from runner.models.base.files import read_model_config
 
         return self._once(read_model_config, start.base, start.revision)
 
     def tokenizer(self, model: ModelConfig) -> Any:
-        from runner.data.tokenizer import load_tokenizer
+        from runner.rendering.tokenizer import load_tokenizer
 
         return self._once(load_tokenizer, model)
 
     def shape(self, start: Start, trust_remote_code: bool) -> "Shape":
-        from runner.models.shape import shape_of
+        from runner.models.base.shape import shape_of
 
         return self._once(shape_of, start, trust_remote_code)
 

@@ -6,10 +6,10 @@ from pathlib import Path
 from runner.config.plugins import as_entry
 from runner.config.schema import RunConfig
 from runner.core.imports import absolute_code
-from runner.data.paths import absolute_data
+from runner.data.readers.paths import absolute_data
 from runner.methods.distill import Distill
 from runner.methods.online import OnlineMethod
-from runner.rollout.rewards import RewardRegistry
+from runner.rewards.registry import RewardRegistry
 
 
 def resolve_paths(config: RunConfig) -> RunConfig:

@@ -10,15 +10,15 @@ from runner.check.model_files import ModelFiles
 from runner.check.paths import resolve_paths
 from runner.check.rules.training import why_packs_cannot_shrink
 from runner.check.validate import validate
-from runner.config.model import ModelConfig
 from runner.config.rule import Facts
 from runner.config.schema import RunConfig
+from runner.config.sections.model import ModelConfig
 from runner.config.storage import keep_former_values
 from runner.core.console import quiet_libraries
 from runner.core.errors import Refusal
 from runner.core.machine import GIB, Machine, detect_machine
 from runner.methods.online import OnlineMethod
-from runner.models.start import find_start, inherit
+from runner.models.base.start import find_start, inherit
 from runner.runs.folder import RunFolder
 
 if TYPE_CHECKING:
@@ -65,7 +65,7 @@ def examine(config: RunConfig, *, launching: bool, files: ModelFiles | None = No
     checked = Checked(config, Facts(machine=machine if launching else None), [])
     validate(config, checked.facts)
 
-    from runner.models.files import HubUnreachable
+    from runner.models.base.files import HubUnreachable
 
     files = files or ModelFiles()
     quiet_libraries()
@@ -79,7 +79,7 @@ def examine(config: RunConfig, *, launching: bool, files: ModelFiles | None = No
         validate(config, checked.facts)
         _read_data(checked, files, launching=launching)
     if isinstance(config.rl_method, OnlineMethod) and checked.data is not None:
-        from runner.rollout.checks import check_online, check_rewards
+        from runner.check.online import check_online, check_rewards
 
         try:
             check_rewards(config, checked.data)
@@ -116,10 +116,10 @@ def _guard_against_fragmentation(config: RunConfig) -> None:
 
 def _read_data(checked: Checked, files: ModelFiles, *, launching: bool) -> None:
     from runner.check.batch_size import with_batch_tokens
-    from runner.data.files import is_hub_id
     from runner.data.prepare import prepare
+    from runner.data.readers.files import is_hub_id
     from runner.data.retain import check_retain_file
-    from runner.models.tokens import check_ids
+    from runner.models.vocabulary.tokens import check_ids
 
     config = checked.config
     try:
@@ -156,7 +156,7 @@ def _read_data(checked: Checked, files: ModelFiles, *, launching: bool) -> None:
 
 
 def _has_tokenizer(model: ModelConfig) -> bool:
-    from runner.data.tokenizer import stored_tokenizer
+    from runner.rendering.tokenizer import stored_tokenizer
 
     try:
         stored_tokenizer(model)

@@ -63,7 +63,7 @@ class MainParser(Parser):
     def format_help(self) -> str:
         import textwrap
 
-        from runner.config.compose import CONF, GROUPS
+        from runner.config.composition.compose import CONF, GROUPS
 
         lines = []
         for group in GROUPS:

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from runner.check.validate import validate
-from runner.config.compose import GROUPS, compose, parse
-from runner.config.experiments import register_file
+from runner.config.composition.compose import GROUPS, compose, parse
+from runner.config.composition.experiments import register_file
 from runner.config.schema import RunConfig
 from runner.core.errors import Refusal
 from runner.core.overrides import quoted

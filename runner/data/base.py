@@ -13,7 +13,7 @@ from runner.data.encode import Encoded, Encoder
 from runner.data.fit import Fitter
 from runner.data.records import Tally
 from runner.data.sources import Source
-from runner.data.tokenizer import tokenizer_identity
+from runner.rendering.tokenizer import tokenizer_identity
 
 
 class PreparedData(ABC):

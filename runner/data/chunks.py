@@ -17,11 +17,11 @@ from itertools import chain, islice
 from runner.core.errors import Refusal, RunFailed
 from runner.core.group import Completion
 from runner.core.machine import usable_cpus
+from runner.data.cache.store import from_bytes, to_bytes
 from runner.data.encode import Encoded, Encoder
-from runner.data.examples import Example
+from runner.data.layouts.examples import Example
 from runner.data.records import Place, Tally
 from runner.data.sources import Chunk, Source
-from runner.data.store import from_bytes, to_bytes
 from runner.data.trees import OwnTurn
 
 # Each row's key and bytes, which are empty if the row is not used, and what there is to tell about the rows.

@@ -6,20 +6,20 @@ from functools import cached_property
 from itertools import chain
 from typing import Any
 
-from runner.config.data import DataConfig
+from runner.config.sections.data import DataConfig
 from runner.core.group import Completion, Group, RowKind
 from runner.core.row import shared_length
-from runner.data.chats import Chats, Renderings
-from runner.data.cuts import Cuts
-from runner.data.examples import Example, Text, is_continued, template_arguments, unwrapped
-from runner.data.layouts import NAMES
+from runner.data.layouts.detection import NAMES
+from runner.data.layouts.examples import Example, Text, is_continued, template_arguments, unwrapped
+from runner.data.layouts.turns import Turn
 from runner.data.records import Place, RowError, Tally, plain_name
-from runner.data.render import Rendered
 from runner.data.sources import Source
-from runner.data.tokenizer import leading_ids
-from runner.data.tokenizing import BATCH_CHARACTERS, MarkedText, in_windows, prefix_of, tokenize_all
 from runner.data.trees import OwnTurn
-from runner.data.turns import Turn
+from runner.rendering.chats import Chats, Renderings
+from runner.rendering.cuts import Cuts
+from runner.rendering.render import Rendered
+from runner.rendering.tokenizer import leading_ids
+from runner.rendering.tokenizing import BATCH_CHARACTERS, MarkedText, in_windows, prefix_of, tokenize_all
 
 _BATCH_ROWS = 1024
 # How many tokens at the end of a text may change when more text follows.

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from runner.config.data import DataConfig
+from runner.config.sections.data import DataConfig
 from runner.core.errors import Refusal
 from runner.core.group import Completion, Group, RowKind
 from runner.data.encode import Encoded

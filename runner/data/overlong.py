@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from runner.config.data import MAX_OVERLONG_SHARE, DataConfig
+from runner.config.sections.data import MAX_OVERLONG_SHARE, DataConfig
 from runner.core.errors import Refusal
 from runner.data.records import counted
 from runner.data.sources import Source

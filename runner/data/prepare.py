@@ -13,13 +13,13 @@ from runner.config.schema import RunConfig
 from runner.core.errors import Refusal
 from runner.core.group import Group
 from runner.data.base import Pipeline, PreparedData
-from runner.data.cached import CachedData, Split
+from runner.data.cache.dataset import CachedData, Split
 from runner.data.encode import Encoded
 from runner.data.fit import Fitter
 from runner.data.overlong import STREAM_SAMPLE_ROWS, LengthCount, refuse_if_many_are_overlong
 from runner.data.records import Tally, counted
 from runner.data.sources import Source
-from runner.data.stream import StreamedData, StreamSplit
+from runner.data.streams.dataset import StreamedData, StreamSplit
 
 __all__ = ["PreparedData", "held_out", "prepare", "training_sample"]
 

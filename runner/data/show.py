@@ -17,7 +17,7 @@ from runner.core.group import Completion, Group
 from runner.data.fit import longest_sequence
 from runner.data.prepare import PreparedData, prepare
 from runner.data.records import counted, escaped
-from runner.data.tokenizer import load_tokenizer
+from runner.rendering.tokenizer import load_tokenizer
 
 _SHOWN_ROWS = 3
 _SHOWN_COMPLETIONS = 3

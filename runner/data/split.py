@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from runner.config.data import DataConfig
+from runner.config.sections.data import DataConfig
 
 # Pairs are unpaired in blocks of this many, chosen sides first, as TRL does.
 UNPAIR_BLOCK = 1000

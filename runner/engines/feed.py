@@ -11,12 +11,12 @@ from typing import Any, Generic, TypeVar
 from runner.core.errors import RunFailed, RunInterrupted
 from runner.core.group import Group
 from runner.engines.job import Job
+from runner.engines.packed.collapse import CollapseWatch
 from runner.engines.parallel.world import World
 from runner.engines.steps import eval_batches
 from runner.methods.online import OnlineMethod
-from runner.rollout.collapse import CollapseWatch
+from runner.rewards.samples import Sample, SignalWatch, append_samples, reward_metrics
 from runner.rollout.limits import RolloutFailed, RolloutInterrupted
-from runner.rollout.samples import Sample, SignalWatch, append_samples, reward_metrics
 
 log = logging.getLogger(__name__)
 

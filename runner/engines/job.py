@@ -16,23 +16,23 @@ from runner.core.errors import Refusal, RunFailed, RunInterrupted
 from runner.core.files import read_json, remove_folder, whole_folder
 from runner.core.signals import stop
 from runner.data.prepare import PreparedData, prepare
-from runner.data.tokenizer import load_tokenizer
 from runner.engines.parallel.state import TrainingState
 from runner.engines.parallel.world import World
 from runner.engines.steps import Cadence, count_steps
 from runner.methods.online import OnlineMethod
-from runner.models.card_code import final_code
-from runner.models.loading import plain_model
+from runner.models.base.loading import plain_model
+from runner.models.base.start import Start, find_start
 from runner.models.policy import PolicyLoader
-from runner.models.saving import save_model, save_tokenizer
-from runner.models.start import Start, find_start
-from runner.models.tokens import with_tokens
+from runner.models.saving.writing import save_model, save_tokenizer
+from runner.models.vocabulary.tokens import with_tokens
+from runner.publishing.card.example import final_code
+from runner.publishing.card.readme import write_model_card
+from runner.rendering.tokenizer import load_tokenizer
+from runner.rewards.registry import CheckedReward, RewardRegistry
 from runner.rollout.limits import RolloutFailed
-from runner.rollout.rewards import CheckedReward, RewardRegistry
 from runner.runs.checkpoints import newest_checkpoint, prune_checkpoints, read_checkpoint, write_checkpoint
 from runner.runs.folder import RunFolder
 from runner.runs.history import History
-from runner.runs.model_card import write_model_card
 from runner.runs.recorder import Recorder
 from runner.runs.result import summarize
 from runner.runs.tracking import tracking

@@ -12,13 +12,13 @@ from runner.config.schema import RunConfig
 from runner.core.code_files import code_marks
 from runner.core.errors import Refusal
 from runner.core.hashing import digest, file_digest
-from runner.data.contents import COMMIT, TIME, content_marks
 from runner.data.retain import retain_source
+from runner.data.streams.contents import COMMIT, TIME, content_marks
 from runner.methods.distill import Distill
 from runner.methods.online import OnlineMethod
-from runner.models.files import config_file, hash_weights
-from runner.rollout.judge import read_judge_file
-from runner.rollout.rewards import RewardRegistry
+from runner.models.base.files import config_file, hash_weights
+from runner.rewards.judge.grading import read_judge_file
+from runner.rewards.registry import RewardRegistry
 from runner.runs.opening import open_model
 
 # For each key of the config that names files, a mark of each file by its name.

@@ -19,14 +19,14 @@ from runner.core.console import logging_to, without_credentials
 from runner.core.errors import Refusal, RunFailed, RunInterrupted
 from runner.core.files import read_json, write_whole
 from runner.core.signals import SIGNALS, stop
+from runner.evaluation.collect import score_job
+from runner.evaluation.options import Options
 from runner.launch.claim import is_finished
 from runner.launch.failures import readable
 from runner.launch.nodes import find_node
 from runner.launch.run import run
 from runner.launch.worker import hold_lifeline
 from runner.runs.folder import RunFolder
-from runner.use.compare.collect import score_job
-from runner.use.compare.options import Options
 
 log = logging.getLogger("runner.launch.job")
 

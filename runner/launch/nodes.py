@@ -5,7 +5,7 @@ import re
 import subprocess
 from dataclasses import dataclass
 
-from runner.config.hardware import HardwareConfig
+from runner.config.sections.hardware import HardwareConfig
 from runner.core.errors import Refusal
 
 DEFAULT_PORT = 29500

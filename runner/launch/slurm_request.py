@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from runner.config.hardware import HardwareConfig
+from runner.config.sections.hardware import HardwareConfig
 from runner.core.errors import Refusal
 
 # hydra.launcher's names for sbatch's.

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from runner.config.hardware import HardwareConfig
+from runner.config.sections.hardware import HardwareConfig
 from runner.core import machine
 
 

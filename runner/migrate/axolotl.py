@@ -5,8 +5,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from runner.config.model import ModelConfig
 from runner.config.peers import RENAMED
+from runner.config.sections.model import ModelConfig
 from runner.core.errors import Refusal
 from runner.migrate.data import translate_data
 from runner.migrate.methods import translate_method
@@ -100,7 +100,7 @@ def _model_config(model: ModelConfig) -> dict[str, Any]:
     """Its config.json if that is in a folder or in the hub's cache, as it is where Axolotl has run. Or nothing."""
     from huggingface_hub import try_to_load_from_cache
 
-    from runner.models.files import read_model_config
+    from runner.models.base.files import read_model_config
 
     with suppress(Refusal, ValueError):
         if Path(model.path).is_dir():

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from runner.check.validate import problems
+from runner.config.composition.experiments import as_experiment, experiment_text, read_config_file
 from runner.config.credentials import REDACTED
-from runner.config.experiments import as_experiment, experiment_text, read_config_file
 from runner.config.rule import Facts
 from runner.config.storage import changed_settings, load_config
 from runner.core.console import printable, without_credentials

@@ -4,7 +4,7 @@ import json
 import re
 from string import Formatter
 
-from runner.config.data import SourceConfig
+from runner.config.sections.data import SourceConfig
 from runner.migrate.translation import Keys
 
 ALPACA_SEPARATOR = "\n\n### Input:\n"

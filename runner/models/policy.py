@@ -10,12 +10,12 @@ from transformers.integrations import unset_hf_deepspeed_config
 from runner.config.plugins import Plugins
 from runner.config.schema import RunConfig
 from runner.core.errors import RunFailed
-from runner.models.adapters import with_adapter
-from runner.models.files import state_of_weights
-from runner.models.loading import load_base, training_spec
+from runner.models.adapters.attaching import with_adapter
+from runner.models.base.files import state_of_weights
+from runner.models.base.loading import load_base, training_spec
+from runner.models.base.start import Start
 from runner.models.recomputing import recompute
-from runner.models.start import Start
-from runner.models.token_rows import prepare_rows
+from runner.models.vocabulary.token_rows import prepare_rows
 
 
 class PolicyLoader:

@@ -13,13 +13,13 @@ from transformers import TorchAoConfig
 from transformers.integrations import unset_hf_deepspeed_config
 
 from runner.config.plugins import Plugins
-from runner.config.qat import QatConfig
 from runner.config.schema import RunConfig
+from runner.config.sections.qat import QatConfig
 from runner.core.errors import Refusal
-from runner.models.adapters import TRAINED
-from runner.models.companions import copy_processor
-from runner.models.loading import load_base, training_spec
-from runner.models.start import Start
+from runner.models.adapters.attaching import TRAINED
+from runner.models.base.loading import load_base, training_spec
+from runner.models.base.start import Start
+from runner.models.saving.companions import copy_processor
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from runner.models.loading import plain_model
+from runner.models.base.loading import plain_model
 
 log = logging.getLogger(__name__)
 

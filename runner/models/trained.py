@@ -8,20 +8,20 @@ from typing import Any
 
 import torch
 
-from runner.config.adapter import AdapterConfig
-from runner.config.hardware import HardwareConfig
-from runner.config.model import ModelConfig
 from runner.config.plugins import Plugins
 from runner.config.schema import RunConfig
+from runner.config.sections.adapter import AdapterConfig
+from runner.config.sections.hardware import HardwareConfig
+from runner.config.sections.model import ModelConfig
 from runner.core.errors import Refusal
 from runner.core.machine import GIB, detect_machine
-from runner.data.tokenizer import has_tokenizer, load_tokenizer
-from runner.models.adapters import with_merged_adapter, with_saved_adapter
-from runner.models.embeddings import adapter_tables
-from runner.models.loading import DTYPES, ModelSpec, load_base, quantization_config
-from runner.models.shape import UnknownShape, shape_of
-from runner.models.start import Start, as_model, as_trained, base_of, find_start
-from runner.models.tokens import as_it_started
+from runner.models.adapters.attaching import with_merged_adapter, with_saved_adapter
+from runner.models.base.loading import DTYPES, ModelSpec, load_base, quantization_config
+from runner.models.base.shape import UnknownShape, shape_of
+from runner.models.base.start import Start, as_model, as_trained, base_of, find_start
+from runner.models.vocabulary.embeddings import adapter_tables
+from runner.models.vocabulary.tokens import as_it_started
+from runner.rendering.tokenizer import has_tokenizer, load_tokenizer
 from runner.runs.opening import SavedModel, open_finished
 
 log = logging.getLogger(__name__)

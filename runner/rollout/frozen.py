@@ -3,11 +3,11 @@
 import math
 from typing import Any
 
-from runner.models.adapters import virtual_tokens
+from runner.models.adapters.attaching import virtual_tokens
 from runner.models.fusion.linear import fuse_lora
 from runner.rollout.choice import checked
 from runner.rollout.generator import Generator
-from runner.rollout.native import NativeGenerator
+from runner.rollout.native.generator import NativeGenerator
 from runner.scoring.frozen import PACK_TOKENS, FrozenScorer
 
 

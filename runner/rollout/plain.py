@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
-from runner.models.loading import plain_model
+from runner.models.base.loading import plain_model
 from runner.rollout.draw import draw
 from runner.rollout.episodes import Episodes
 from runner.rollout.generator import Callbacks, Episode, Generator, Request, Sampling

@@ -13,7 +13,7 @@ from runner.core.hashing import digest
 from runner.core.pack import build_pack
 from runner.core.row import Branch, Row
 from runner.data.encode import Encoder
-from runner.data.examples import Text
+from runner.data.layouts.examples import Text
 from runner.data.retain import Purpose, RetainPrompt, built_in_prompts, user_prompts
 from runner.rollout.generator import Generator, Request, Sampling
 from runner.scoring.divergence import StartAnswer, record_start

@@ -17,8 +17,8 @@ from transformers.utils import DocstringParsingException, TypeHintParsingExcepti
 from runner.core.errors import Refusal
 from runner.core.imports import load_object
 from runner.methods.online import OnlineMethod
+from runner.rewards.registry import accepted_by
 from runner.rollout.limits import Overdue, RolloutFailed, RolloutInterrupted, result_unless, settle
-from runner.rollout.rewards import accepted_by
 
 log = logging.getLogger(__name__)
 

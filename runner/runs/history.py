@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from runner.config.train import TrainConfig
+from runner.config.sections.train import TrainConfig
 
 
 def headline(line: dict[str, Any]) -> float | None:

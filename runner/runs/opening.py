@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from runner.config.adapter import AdapterConfig
-from runner.config.model import ModelConfig
 from runner.config.schema import RunConfig
+from runner.config.sections.adapter import AdapterConfig
+from runner.config.sections.model import ModelConfig
 from runner.config.storage import convert
 from runner.core.errors import Refusal
 from runner.core.files import read_json

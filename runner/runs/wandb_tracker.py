@@ -10,9 +10,9 @@ from contextlib import redirect_stderr
 from pathlib import Path
 from typing import Any
 
+from runner.config.sections.wandb import WandbConfig
 from runner.config.storage import without_secrets
 from runner.config.tracker import Tracker
-from runner.config.tracking import WandbConfig
 from runner.core.files import write_whole
 from runner.runs.folder import RunFolder
 

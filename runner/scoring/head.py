@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from runner.models.token_rows import slots, trained_rows
+from runner.models.vocabulary.token_rows import slots, trained_rows
 from runner_kernels import products
 from runner_kernels.logprob import linear_logprob
 

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from runner.models.architecture import model_class
-from runner.models.loading import remove_dropout
+from runner.models.base.architecture import model_class
+from runner.models.base.loading import remove_dropout
 from runner.scoring.layout import Layout
 from runner.scoring.probe import probe
 from runner.scoring.scorer import Scorer

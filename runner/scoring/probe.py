@@ -16,7 +16,7 @@ from torch.distributed.fsdp import FSDPModule
 from runner.core.errors import Refusal
 from runner.core.pack import Pack, build_pack
 from runner.core.row import Branch, Row
-from runner.models.adapters import virtual_tokens
+from runner.models.adapters.attaching import virtual_tokens
 from runner.models.fusion.subclass import original_class
 from runner.scoring.attention import EAGER_IN_FP32, CannotPack
 from runner.scoring.layout import Layout

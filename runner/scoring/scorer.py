@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from runner.core.pack import Indices, Pack
 from runner.methods.base import Scores
-from runner.models.loading import plain_model
+from runner.models.base.loading import plain_model
 from runner.scoring.attention import (
     IMPLEMENTATION,
     Attend,

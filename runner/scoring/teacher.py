@@ -9,14 +9,14 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from runner.config.adapter import AdapterConfig
 from runner.config.plugins import Plugins
 from runner.config.schema import RunConfig
+from runner.config.sections.adapter import AdapterConfig
 from runner.core.errors import Refusal
 from runner.core.pack import Pack
 from runner.methods.distill import Distill
-from runner.models.files import read_model_config
-from runner.models.start import base_of
+from runner.models.base.files import read_model_config
+from runner.models.base.start import base_of
 from runner.models.trained import TrainedModel
 from runner.runs.opening import SavedModel, open_model
 from runner.scoring.frozen import FrozenScorer

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from runner.use.compare.choice import is_tied, least_changed_of_the_best
-from runner.use.compare.contestants import Contestant
+from runner.evaluation.verdict.choice import is_tied, least_changed_of_the_best
+from runner.evaluation.verdict.contestants import Contestant
 
 # Of the data, at the end of each round. Of five settings of a method, 5, 3 and 2 run the first three.
 SHARES = (0.1, 0.25, 0.5, 1.0)

@@ -15,13 +15,13 @@ from runner.config.storage import keep_former_values
 from runner.core.errors import Refusal
 from runner.core.machine import GIB
 from runner.engines.steps import count_steps
+from runner.evaluation.provenance import sources_digest
 from runner.launch.claim import check_folder, inputs_of
 from runner.launch.job import Terms
 from runner.sweep.identity import Folders
 from runner.sweep.jobs import for_all
 from runner.sweep.launcher import SweepJob
 from runner.sweep.slots import Needs
-from runner.use.compare.provenance import sources_digest
 
 log = logging.getLogger(__name__)
 

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
 
+from runner.evaluation.answers.scores import RunScores, scoring_tokens
+from runner.evaluation.report.tables import duration
 from runner.launch.claim import is_finished
 from runner.runs.race_record import RaceRecord
 from runner.sweep.launcher import SweepJob
-from runner.use.compare.scores import RunScores, scoring_tokens
-from runner.use.compare.tables import duration
 
 # Whatever a race may leave out, it takes on only while its cost stays below this share of the grid.
 GRID_SHARE = 0.48

@@ -5,17 +5,17 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from runner.check.paths import resolve_paths
-from runner.config.compose import compose
+from runner.config.composition.compose import compose
 from runner.config.schema import RunConfig
 from runner.config.storage import changed_keys
 from runner.core.errors import Refusal
 from runner.core.group import RowKind
+from runner.evaluation.collect import choose_task
 from runner.methods.registry import METHODS
 from runner.sweep import bracket
 from runner.sweep.grid import Grid, check_job_count
 from runner.sweep.jobs import valid_config
 from runner.sweep.setup import Composed
-from runner.use.compare.collect import choose_task
 
 log = logging.getLogger(__name__)
 

@@ -6,8 +6,13 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from runner.config.race import RaceConfig
+from runner.config.sections.race import RaceConfig
 from runner.core.errors import Refusal, RunFailed
+from runner.evaluation.answers.judging import add_verdicts
+from runner.evaluation.answers.scores import RunScores
+from runner.evaluation.entries import Entry
+from runner.evaluation.options import Rules
+from runner.evaluation.verdict.ranking import Ranking, rank
 from runner.launch.claim import is_finished
 from runner.runs.race_record import Lane, RaceRecord
 from runner.sweep import bracket
@@ -19,11 +24,6 @@ from runner.sweep.launcher import SweepJob
 from runner.sweep.rounds import Rounds
 from runner.sweep.setup import Sweep, composing
 from runner.sweep.status import record_jobs
-from runner.use.compare.entries import Entry
-from runner.use.compare.judging import add_verdicts
-from runner.use.compare.options import Rules
-from runner.use.compare.ranking import Ranking, rank
-from runner.use.compare.scores import RunScores
 
 log = logging.getLogger(__name__)
 

@@ -3,16 +3,16 @@
 import logging
 from collections.abc import Sequence
 
-from runner.config.race import RaceConfig
+from runner.config.sections.race import RaceConfig
 from runner.core.errors import RunFailed
+from runner.evaluation.best import link_choice, remove_link
+from runner.evaluation.comparison import compare
+from runner.evaluation.measures.estimates import MEASURES
+from runner.evaluation.report.tables import forgetting_text, print_table
 from runner.launch.claim import is_finished
 from runner.runs.race_record import Lane, RaceRecord
 from runner.sweep.launcher import SweepJob
 from runner.sweep.setup import Sweep
-from runner.use.compare import compare
-from runner.use.compare.best import link_choice, remove_link
-from runner.use.compare.measures import MEASURES
-from runner.use.compare.tables import forgetting_text, print_table
 
 log = logging.getLogger(__name__)
 

@@ -8,9 +8,9 @@ from runner.config.storage import without_secrets
 from runner.core.bounded_yaml import read_yaml
 from runner.core.errors import Refusal
 from runner.core.files import is_foreign, write_whole
+from runner.evaluation.comparison import OUTPUTS
 from runner.runs import race_record
 from runner.sweep import status
-from runner.use.compare import OUTPUTS
 
 SEARCH_RESULTS = "optimization_results.yaml"  # a sweeper plugin writes it
 

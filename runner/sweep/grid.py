@@ -12,7 +12,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import ChoiceSweep, Glob, IntervalSweep, Override, RangeSweep
 from hydra.errors import HydraException
 
-from runner.config.compose import parse
+from runner.config.composition.compose import parse
 from runner.config.storage import without_secrets
 from runner.core.errors import Refusal
 from runner.core.urls import without_login

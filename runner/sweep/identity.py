@@ -10,10 +10,10 @@ from runner.config.credentials import redacted
 from runner.config.schema import RunConfig
 from runner.config.storage import keep_former_values, walk
 from runner.core.errors import Refusal
+from runner.evaluation.entries import runs_below
+from runner.evaluation.provenance import training_keys
 from runner.launch.run import unused_name
 from runner.runs.folder import RunFolder
-from runner.use.compare.entries import runs_below
-from runner.use.compare.provenance import training_keys
 
 
 class Folders:

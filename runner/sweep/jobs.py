@@ -16,10 +16,10 @@ from omegaconf.errors import OmegaConfBaseException
 
 from runner.check.paths import resolve_paths
 from runner.check.validate import findings, problems, validate
-from runner.config.compose import compose, parse, with_open_mappings
-from runner.config.race import RaceConfig
+from runner.config.composition.compose import compose, parse, with_open_mappings
 from runner.config.rule import Facts
 from runner.config.schema import RunConfig
+from runner.config.sections.race import RaceConfig
 from runner.core.errors import Refusal
 from runner.core.overrides import uninterpolated
 from runner.launch.nodes import MULTI_NODE_ADVICE

@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from runner.config.schema import RunConfig
+from runner.evaluation.answers.scores import RunScores, read_scores
+from runner.evaluation.report.data_notes import merge_data_notes, stored_data_notes
 from runner.launch.claim import is_finished
 from runner.launch.job import Terms
 from runner.launch.slurm_request import Request
 from runner.runs.folder import RunFolder
 from runner.sweep.slots import Needs
-from runner.use.compare.data_notes import merge_data_notes, stored_data_notes
-from runner.use.compare.scores import RunScores, read_scores
 
 log = logging.getLogger(__name__)
 

@@ -15,8 +15,8 @@ from rich.table import Table
 from rich.text import Text
 
 from runner.core.console import console, printable
+from runner.evaluation.report.tables import duration
 from runner.runs.folder import RunFolder
-from runner.use.compare.tables import duration
 
 log = logging.getLogger(__name__)
 

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from runner.evaluation.measures.estimates import OF_LOG_PROBS
 from runner.sweep.bracket import SHARES
 from runner.sweep.launcher import SweepJob
-from runner.use.compare.measures import OF_LOG_PROBS
 
 # A round asks one held-out prompt for this many rows trained so far, so that answering costs less than training.
 ROWS_PER_PROMPT = 5

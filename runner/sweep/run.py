@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Sequence
 
-from runner.config.race import RaceConfig
+from runner.config.sections.race import RaceConfig
 from runner.core.console import logging_to
 from runner.core.errors import Refusal
 from runner.core.signals import stop
@@ -61,7 +61,7 @@ def _conclude(ready: Sweep, jobs: Sequence[SweepJob]) -> None:
             log.warning("%s", error)
     if (best := ready.folder / SEARCH_RESULTS).exists():
         log.info("The sweeper's choice, from %s:\n%s", best, best.read_text(encoding="utf-8"))
-    from runner.use.compare import compare
+    from runner.evaluation.comparison import compare
 
     try:
         folders = [job.folder.path for job in jobs if job.folder.config_file.exists()]

@@ -13,18 +13,18 @@ import hydra
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
-from runner.config.compose import CONF, compose
+from runner.config.composition.compose import CONF, compose
 from runner.core.environment import environment
 from runner.core.errors import Refusal, RunInterrupted, did_you_mean
+from runner.evaluation.answers.judging import add_verdicts
+from runner.evaluation.collect import collect_scores
+from runner.evaluation.entries import find_entries
+from runner.evaluation.record import line_alone
 from runner.launch.claim import is_finished
 from runner.sweep.folder import SEARCH_RESULTS, hide_secrets_in_search_results
 from runner.sweep.jobs import OF_THE_RUN, for_hydra, valid_config
 from runner.sweep.launcher import SweepJob
 from runner.sweep.setup import Sweep
-from runner.use.compare.collect import collect_scores
-from runner.use.compare.entries import find_entries
-from runner.use.compare.judging import add_verdicts
-from runner.use.compare.record import line_alone
 
 log = logging.getLogger(__name__)
 

@@ -11,12 +11,14 @@ from pathlib import Path
 import hydra
 from omegaconf import OmegaConf
 
-from runner.config.compose import CONF, compose, parse, register_schemas
+from runner.config.composition.compose import CONF, compose, parse, register_schemas
 from runner.config.schema import RunConfig
 from runner.core.environment import environment
 from runner.core.errors import Refusal, RunInterrupted
 from runner.core.machine import detect_machine
 from runner.core.overrides import override as as_override
+from runner.evaluation.collect import choose_task
+from runner.evaluation.options import Options, Task
 from runner.launch.claim import is_finished, unwritable
 from runner.launch.forkserver import start_server
 from runner.launch.job import Terms, job_credentials
@@ -39,8 +41,6 @@ from runner.sweep.jobs import (
 from runner.sweep.launcher import Launcher, SweepJob
 from runner.sweep.local import Local
 from runner.sweep.slots import Slots
-from runner.use.compare.collect import choose_task
-from runner.use.compare.options import Options, Task
 
 log = logging.getLogger(__name__)
 
@@ -166,7 +166,7 @@ def set_up(grid: Grid, composed: Sequence[Composed], *, searching: bool = False,
     log.info("Checking %s against the model and the data.", f"{len(jobs)} jobs" if len(jobs) > 1 else "the job")
     jobs = checker.check(jobs)
     if first.race.rewards and jobs[0].steps is not None:  # without steps, its data is out of reach here
-        from runner.rollout.checks import check_race_rewards  # imports torch
+        from runner.check.online import check_race_rewards  # imports torch
 
         check_race_rewards(replace(jobs[0].config, race=first.race))
     for job in jobs:  # the closing comparison reads their configs, which hold no credentials

@@ -11,14 +11,14 @@ from typing import Any
 from runner.core.console import console, printable
 from runner.core.errors import Refusal
 from runner.core.files import read_json, write_own
+from runner.evaluation.entries import runs_below
+from runner.evaluation.provenance import stored_inputs
+from runner.evaluation.report.tables import duration, print_table
 from runner.launch.claim import is_locked
 from runner.runs.folder import RunFolder
 from runner.runs.race_record import RaceRecord, read_race
 from runner.sweep.launcher import SweepJob
 from runner.sweep.progress import HEADER, OVER, Progress, read_progress, seconds_left
-from runner.use.compare.entries import runs_below
-from runner.use.compare.provenance import stored_inputs
-from runner.use.compare.tables import duration, print_table
 
 FORMAT_VERSION = 1
 FILE_NAME = "sweep.json"

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from runner.check.cases import attention_case
-from runner.config.kernels import KernelsConfig
+from runner.config.sections.kernels import KernelsConfig
 from runner_kernels.checks import SMALL, TOLERANCE, Case, Sizes, make_case
 from scripts.bench_kernels import DPOStep, best_milliseconds
 from scripts.gpu.check import Check, Outcome, Setting

@@ -4,7 +4,7 @@ import pytest
 
 from runner.check.validate import validate
 from runner.cli.main import main
-from runner.config.compose import CONF, compose
+from runner.config.composition.compose import CONF, compose
 from runner.config.schema import RunConfig
 from runner.config.storage import load_config, to_yaml
 from runner.core.errors import Refusal

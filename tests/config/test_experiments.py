@@ -3,7 +3,7 @@
 import pytest
 import yaml
 
-from runner.config.compose import compose
+from runner.config.composition.compose import compose
 from runner.config.storage import to_yaml
 from runner.runs.folder import RunFolder
 from tests.support.commands import command

@@ -9,7 +9,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from omegaconf import OmegaConf
 
-from runner.config.compose import compose, parse
+from runner.config.composition.compose import compose, parse
 from runner.core.errors import Refusal
 from runner.core.overrides import hydra_value, override
 from tests.support.commands import command

@@ -4,7 +4,7 @@ import textwrap
 import pytest
 
 from runner.check.validate import validate
-from runner.config.compose import compose
+from runner.config.composition.compose import compose
 from runner.config.plugins import Plugins
 from runner.core.errors import Refusal, RunFailed
 from tests.support.commands import command, summary

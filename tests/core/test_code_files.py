@@ -3,7 +3,7 @@
 import pytest
 
 from runner.core.code_files import code_marks
-from runner.rollout.rewards import RewardRegistry
+from runner.rewards.registry import RewardRegistry
 
 
 @pytest.mark.parametrize("name", ["reward.py", "REWARD.PY"])

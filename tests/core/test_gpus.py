@@ -1,7 +1,7 @@
 import pytest
 
 from runner.check.validate import validate
-from runner.config.compose import compose
+from runner.config.composition.compose import compose
 from runner.config.rule import Facts
 from runner.core.errors import Refusal
 from runner.core.gpus import GPUS, find_gpu, is_named

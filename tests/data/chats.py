@@ -5,10 +5,10 @@ from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
-from runner.config.data import DataConfig, SourceConfig
+from runner.config.sections.data import DataConfig, SourceConfig
 from runner.data.encode import Encoder
-from runner.data.examples import Parser
-from runner.data.layouts import detect
+from runner.data.layouts.detection import detect
+from runner.data.layouts.examples import Parser
 from runner.data.records import Tally
 from tests.data.tiny import assistant, jsonl, load, tokenizer, trl_template
 

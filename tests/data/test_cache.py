@@ -6,8 +6,8 @@ import pytest
 
 from runner.core.errors import Refusal
 from runner.core.hashing import digest
-from runner.data import store
 from runner.data.base import Pipeline
+from runner.data.cache import store
 from runner.data.encode import Encoder
 from tests.data.tiny import CHATML, config, jsonl, load, rows, text_pairs, tokenizer
 

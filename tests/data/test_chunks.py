@@ -7,9 +7,10 @@ from threading import Barrier
 
 import pytest
 
-from runner.config.data import SourceConfig
+from runner.config.sections.data import SourceConfig
 from runner.core.errors import Refusal
-from runner.data import chunks, passes
+from runner.data import chunks
+from runner.data.streams import passes
 from tests.data.tiny import assistant, jsonl, load, text_pairs, user
 
 PAIRS = [

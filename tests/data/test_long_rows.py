@@ -8,9 +8,10 @@ from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
 from runner.core.errors import Refusal
-from runner.data import fit, tokenizing
-from runner.data.templating import ChatTemplate
-from runner.data.tokenizing import MarkedText, tokenize_all
+from runner.data import fit
+from runner.rendering import tokenizing
+from runner.rendering.templating import ChatTemplate
+from runner.rendering.tokenizing import MarkedText, tokenize_all
 from tests.data.chats import family, system
 from tests.data.test_trees import apart, chat, targets
 from tests.data.tiny import CHATML, assistant, jsonl, load, rows, tokenizer, trained_runs, user

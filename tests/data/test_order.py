@@ -6,7 +6,7 @@ from itertools import islice
 
 import pytest
 
-from runner.config.data import SourceConfig
+from runner.config.sections.data import SourceConfig
 from runner.core.errors import Refusal
 from runner.data.prepare import held_out
 from tests.data.tiny import config, jsonl, load, text_pairs, tokenizer

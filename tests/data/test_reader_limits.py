@@ -11,9 +11,11 @@ import pyarrow.feather
 import pyarrow.parquet
 import pytest
 
-from runner.config.data import DataConfig
+from runner.config.sections.data import DataConfig
 from runner.core.errors import Refusal
-from runner.data import lines, read_json, read_other, workbook_limits
+from runner.data.readers import arrow as read_other
+from runner.data.readers import json_rows as read_json
+from runner.data.readers import lines, workbook_limits
 from runner.data.records import MAX_ROW_SIZE, MAX_VALUES, Number, Tally
 from runner.data.sources import Source
 

@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import pytest
 
-from runner.config.model import ModelConfig
+from runner.config.sections.model import ModelConfig
 from runner.core.console import logging_to
 from runner.data.show import show
 from tests.data.tiny import assistant, config, jsonl, load, text_pairs, tokenizer, user
@@ -70,6 +70,6 @@ def test_the_demo_set_is_usable_in_full(tmp_path):
 
 
 def test_progress_does_not_get_between_the_lines_of_json(shown, monkeypatch):
-    monkeypatch.setattr("runner.data.cached._PROGRESS_SECONDS", -1)
+    monkeypatch.setattr("runner.data.cache.dataset._PROGRESS_SECONDS", -1)
     with logging_to():
         assert len(shown(text_pairs(3), "pairs", as_json=True)) == 3

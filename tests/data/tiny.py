@@ -9,9 +9,9 @@ from pathlib import Path
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import PreTrainedTokenizerFast
 
-from runner.config.data import DataConfig
 from runner.config.schema import RunConfig
-from runner.config.train import TrainConfig
+from runner.config.sections.data import DataConfig
+from runner.config.sections.train import TrainConfig
 from runner.data.prepare import prepare
 from runner.methods.base import Method
 

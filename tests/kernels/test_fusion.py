@@ -10,7 +10,7 @@ from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, BitsAndBytesConfig
 from transformers.models.llama.modeling_llama import LlamaMLP
 
-from runner.config.kernels import KERNELS, KernelsConfig
+from runner.config.sections.kernels import KERNELS, KernelsConfig
 from runner.core.errors import Refusal
 from runner.models import fusion
 from runner.models.fusion import apply_kernels, linear

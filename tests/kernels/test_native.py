@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from runner.config.kernels import KernelsConfig
+from runner.config.sections.kernels import KernelsConfig
 from runner.core.errors import Refusal
 from runner.models.fusion import apply_kernels
 from runner_kernels import native, products

@@ -7,10 +7,10 @@ import shutil
 import pytest
 
 from runner.check.preflight import preflight
-from runner.config.compose import compose
+from runner.config.composition.compose import compose
 from runner.core.errors import Refusal
-from runner.data import contents
-from runner.data.hub import HubSplit
+from runner.data.readers.hub import HubSplit
+from runner.data.streams import contents
 from runner.launch.claim import begin_attempt, check_folder, check_inputs, inputs_of
 from tests.support.commands import command
 from tests.support.tiny import TEMPLATE, folder_of, pair_rows, write_jsonl
@@ -67,7 +67,7 @@ def test_an_edited_reward_is_refused_until_the_change_is_allowed(tiny, tmp_path,
 )
 def test_each_kind_of_file_is_named(tiny, tmp_path, monkeypatch, name, text, edit, overrides):
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr("runner.rollout.checks.check_online", lambda *_: None)  # the tiny template calls no tools
+    monkeypatch.setattr("runner.check.online.check_online", lambda *_: None)  # the tiny template calls no tools
     (file := tmp_path / name).write_text(text)
     overrides = tiny.overrides(*(word.replace("FILE", str(file)) for word in overrides))
     folder, at_the_sweeps_start = stopped_run(overrides), inputs_of(checked(overrides))

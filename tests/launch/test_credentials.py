@@ -11,9 +11,9 @@ import pytest
 import yaml
 
 from runner.config.storage import load_config, to_yaml, without_secrets
+from runner.evaluation.options import Options
 from runner.launch.job import Terms, read_request, write_request
 from runner.runs.folder import RunFolder
-from runner.use.compare.options import Options
 from tests.support.commands import command, summary
 from tests.support.tiny import column, pair_rows, write_jsonl
 

@@ -6,7 +6,7 @@ import pytest
 
 from runner.check.duration import training_seconds
 from runner.check.preflight import preflight
-from runner.config.compose import compose
+from runner.config.composition.compose import compose
 from tests.support.commands import command
 
 

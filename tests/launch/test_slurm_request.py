@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 from hydra_plugins.hydra_submitit_launcher.config import SlurmQueueConf
 
-from runner.config.compose import compose
-from runner.config.hardware import HardwareConfig
+from runner.config.composition.compose import compose
+from runner.config.sections.hardware import HardwareConfig
 from runner.core.errors import Refusal
 from runner.launch.slurm_request import make_request
 from runner.sweep.run import sweep

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from runner.config.compose import compose
+from runner.config.composition.compose import compose
 from runner.methods.registry import METHODS
 
 YAMLS = Path(__file__).parents[2] / "conf" / "rl_method"

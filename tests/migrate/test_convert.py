@@ -7,14 +7,14 @@ import yaml
 
 import runner
 from runner.cli.compose import with_config_file
-from runner.config.compose import GROUPS, compose
+from runner.config.composition.compose import GROUPS, compose
 from runner.config.peers import OURS
 from runner.config.schema import RunConfig
 from runner.config.storage import walk
 from runner.data.encode import Encoder
 from runner.data.prepare import prepare
-from runner.data.tokenizer import load_tokenizer
 from runner.methods.registry import METHODS
+from runner.rendering.tokenizer import load_tokenizer
 from runner.runs.folder import RunFolder
 from tests.support.commands import command
 from tests.support.tiny import column, pair_rows, write_jsonl

@@ -9,7 +9,7 @@ import runner
 from runner.config.storage import to_yaml
 from runner.core.row import shared_length
 from runner.data.prepare import prepare
-from runner.data.tokenizer import load_tokenizer, stored_tokenizer
+from runner.rendering.tokenizer import load_tokenizer, stored_tokenizer
 from tests.migrate.test_convert import BASE, GRPO, converted
 from tests.support.commands import command
 from tests.support.tiny import column, write_jsonl

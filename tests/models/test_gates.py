@@ -13,8 +13,8 @@ from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
 
 from runner.check.preflight import preflight
-from runner.models.experts import stacks_of
-from runner.models.gates import gate_of
+from runner.models.experts.gates import gate_of
+from runner.models.experts.stacks import stacks_of
 
 INNER = torch.randn(64, 12, generator=torch.Generator().manual_seed(0)) * torch.logspace(-2, 3, 64)[:, None]
 DECLARED = re.compile(r"^@use_experts_implementation.*\nclass (\w+)", re.MULTILINE)

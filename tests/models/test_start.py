@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 
 import runner
 from runner.check.preflight import preflight
-from runner.config.compose import compose
+from runner.config.composition.compose import compose
 from runner.core.errors import Refusal
 from runner.models.trained import TrainedModel
 from tests.support.commands import plain_model

@@ -10,9 +10,9 @@ import runner
 from runner.check.memory.estimate import trained_parameters
 from runner.check.preflight import preflight
 from runner.core.errors import Refusal
-from runner.models.adapters import with_adapter
-from runner.models.architecture import empty_model
-from runner.models.start import find_start
+from runner.models.adapters.attaching import with_adapter
+from runner.models.base.architecture import empty_model
+from runner.models.base.start import find_start
 from tests.models.test_families import logits, stored_tensors
 from tests.support.commands import plain_model
 from tests.support.families import FAMILIES

@@ -12,12 +12,12 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 import runner
 from runner.check.preflight import preflight
 from runner.core.errors import Refusal, RunInterrupted
-from runner.data.tokenizer import load_tokenizer
-from runner.models.adapters import peft_config
-from runner.models.loading import load_base, training_spec
-from runner.models.start import find_start
-from runner.models.tokens import find_rows
+from runner.models.adapters.attaching import peft_config
+from runner.models.base.loading import load_base, training_spec
+from runner.models.base.start import find_start
 from runner.models.trained import TrainedModel
+from runner.models.vocabulary.tokens import find_rows
+from runner.rendering.tokenizer import load_tokenizer
 from tests.support.commands import summary
 from tests.support.harness import Opened, assert_equals_plain
 from tests.support.plain import plain_loss

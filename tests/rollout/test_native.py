@@ -11,14 +11,14 @@ from transformers import TopPLogitsWarper
 
 from runner.core.errors import Refusal
 from runner.core.machine import GIB
-from runner.rollout.attention import Place, Step
-from runner.rollout.cache import Call, KeyValues, Shapes
 from runner.rollout.choice import checked
 from runner.rollout.draw import draw
 from runner.rollout.frozen import frozen_generator
 from runner.rollout.generator import Callbacks, Request, Sampling
-from runner.rollout.memory import capacity
-from runner.rollout.native import NativeGenerator
+from runner.rollout.native.attention import Place, Step
+from runner.rollout.native.cache import Call, KeyValues, Shapes
+from runner.rollout.native.generator import NativeGenerator
+from runner.rollout.native.memory import capacity
 from runner.rollout.plain import PlainGenerator
 from runner.scoring.attention import Layer
 from runner.scoring.scorer import Scorer
@@ -66,8 +66,8 @@ def test_samples_depend_on_their_seed_alone_and_cost_only_their_own_tokens(top_p
 @pytest.mark.parametrize("runs_ahead", [False, True])
 @pytest.mark.parametrize("cache_kib", [0, 30, 60, 10_000])
 def test_episodes_with_tools_do_not_depend_on_the_size_of_the_cache(cache_kib, runs_ahead, monkeypatch):
-    monkeypatch.setattr("runner.rollout.cache.FIRST_COLUMNS", 2)
-    monkeypatch.setattr("runner.rollout.attention.QUERY_BLOCK", 4)
+    monkeypatch.setattr("runner.rollout.native.cache.FIRST_COLUMNS", 2)
+    monkeypatch.setattr("runner.rollout.native.attention.QUERY_BLOCK", 4)
     generator = native(pack_tokens=12)
     generator.cache_gib, generator.runs_ahead = cache_kib * 1024 / GIB, runs_ahead
     episodes = flat(generator.generate(REQUESTS, SAMPLING, TOOLS))
@@ -166,7 +166,7 @@ def test_scores_are_not_rounded_to_16_bits(dtype):
 def test_a_model_that_decodes_wrongly_is_noticed_and_samples_with_its_own_cache(monkeypatch, caplog):
     generator = native()
     assert checked(generator) is generator
-    monkeypatch.setattr("runner.rollout.attention._hidden", lambda keys, queries, layer: keys < 1)
+    monkeypatch.setattr("runner.rollout.native.attention._hidden", lambda keys, queries, layer: keys < 1)
     instead = checked(generator)
     assert "one prompt at a time" in caplog.text
     assert_same(flat(instead.generate(REQUESTS, SAMPLING, TOOLS)), with_tools())

@@ -8,14 +8,14 @@ from transformers import AutoModelForCausalLM, TrainerState
 from trl import GRPOConfig, GRPOTrainer
 
 from runner.check.preflight import preflight
-from runner.config.data import DataConfig
+from runner.config.sections.data import DataConfig
 from runner.core.errors import Refusal
 from runner.core.group import Group
+from runner.engines.collector import Player
 from runner.methods.grpo import GRPO
+from runner.rendering.tool_calls import CallParser
+from runner.rewards.samples import reward_metrics
 from runner.rollout.limits import RolloutFailed
-from runner.rollout.player import Player
-from runner.rollout.samples import reward_metrics
-from runner.rollout.tool_calls import CallParser
 from tests.engines.trl.support import script_the_generator
 from tests.rollout import episodes
 from tests.rollout.episodes import Script, call_text, tokenizer_for

@@ -9,7 +9,7 @@ import torch
 from runner.core.errors import Refusal, RunFailed
 from runner.methods.grpo import GDPO, GRPO
 from runner.methods.rloo import RLOO
-from runner.rollout.builtin_rewards import BUILT_IN
+from runner.rewards.builtin import BUILT_IN
 from tests.support.harness import Opened, assert_same_gradients, gradients_of
 from tests.support.plain import answer_logps
 from tests.support.tiny import column, pair_rows, write_jsonl

@@ -9,8 +9,8 @@ from runner.core.row import Branch, Row
 from runner.models.fusion.linear import fuse_lora
 from runner.rollout.frozen import frozen_generator
 from runner.rollout.generator import Sampling
-from runner.rollout.native import NativeGenerator
-from runner.rollout.weights import DecodingWeights
+from runner.rollout.native.generator import NativeGenerator
+from runner.rollout.native.weights import DecodingWeights
 from runner.scoring.scorer import scores_by_role
 from tests.rollout.support import REQUESTS, SAMPLING, assert_same, by_hand, flat
 from tests.support.harness import Opened

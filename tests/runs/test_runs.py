@@ -11,8 +11,8 @@ from runner.config.plugins import Plugins
 from runner.core.errors import Refusal
 from runner.data.prepare import prepare
 from runner.methods.kto import KTO
-from runner.models.loading import steady_quantized_layers
-from runner.rollout.reward_model import RewardModel
+from runner.models.base.loading import steady_quantized_layers
+from runner.rewards.reward_model import RewardModel
 from runner.runs.opening import open_model
 from tests.support.plain import plain_loss
 from tests.support.tiny import column, final_weights, pair_rows, write_jsonl

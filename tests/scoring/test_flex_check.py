@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import runner_kernels.attention as kernels
-from runner.config.compose import compose
+from runner.config.composition.compose import compose
 from runner.core.pack import build_pack
 from runner.core.row import Branch, Row
 from runner.engines.packed.layout import attention_backend

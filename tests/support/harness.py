@@ -6,8 +6,8 @@ from runner.check.preflight import preflight
 from runner.engines.job import open_job
 from runner.engines.packed.setup import build_engine
 from runner.engines.parallel.world import World
-from runner.models.adapters import with_adapter
-from runner.models.loading import load_base, training_spec
+from runner.models.adapters.attaching import with_adapter
+from runner.models.base.loading import load_base, training_spec
 from tests.support.plain import plain_loss
 from tests.support.tiny import folder_of
 

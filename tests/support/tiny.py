@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from tokenizers import AddedToken, Tokenizer, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from runner.config.compose import compose
+from runner.config.composition.compose import compose
 from runner.launch.run import run
 from runner.runs.folder import RunFolder
 from tests.support.families import MIXED_WINDOWS, SIZES, make_family, store_in_bf16, write_processor

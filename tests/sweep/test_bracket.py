@@ -1,10 +1,10 @@
 """Who goes on in a race, on scores that are made up."""
 
+from runner.evaluation.options import Rules
+from runner.evaluation.verdict.ranking import rank
 from runner.sweep import bracket
 from runner.sweep.bracket import Standing
-from runner.use.compare.options import Rules
-from runner.use.compare.ranking import rank
-from tests.use.made_up import LIMIT, LOOP, PROMPTS, entry
+from tests.evaluation.made_up import LIMIT, LOOP, PROMPTS, entry
 
 FORGOT = {"forgetting": 2}
 

@@ -9,15 +9,15 @@ import pytest
 from runner.check.preflight import preflight
 from runner.core.errors import Refusal, RunInterrupted
 from runner.core.machine import usable_cpus
-from runner.data import tokenizer
+from runner.evaluation import collect
 from runner.launch import run as launcher
 from runner.launch.claim import inputs_of
+from runner.rendering import tokenizer
 from runner.runs.folder import RunFolder
 from runner.sweep import checking
 from runner.sweep.grid import Grid
 from runner.sweep.run import sweep
 from runner.sweep.setup import composing, read_grid, set_up, valid_configs
-from runner.use.compare import collect
 from tests.launch.test_workers import command as started_command
 from tests.launch.test_workers import is_alive
 from tests.support.commands import command, summary

@@ -7,10 +7,10 @@ import math
 import pytest
 import yaml
 
+from runner.evaluation.report.data_notes import merge_data_notes
 from runner.runs.folder import RunFolder
 from runner.sweep import search, setup
 from runner.sweep.run import combinations_of, sweep
-from runner.use.compare.data_notes import merge_data_notes
 from tests.support.commands import command
 from tests.support.tiny import pair_rows, write_jsonl
 from tests.sweep.support import InProcess

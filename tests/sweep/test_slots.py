@@ -2,7 +2,7 @@
 
 import pytest
 
-from runner.config.compose import compose
+from runner.config.composition.compose import compose
 from runner.core.machine import Machine
 from runner.sweep.slots import Needs, Slots
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from runner.config.compose import parse
+from runner.config.composition.compose import parse
 from runner.core.errors import Refusal, RunInterrupted
 from runner.runs.folder import RunFolder
 from runner.sweep.grid import Grid

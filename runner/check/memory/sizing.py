@@ -7,17 +7,17 @@ from runner.check.memory.estimate import Estimate
 from runner.check.memory.fit import Sizer, default_pack_tokens
 from runner.check.memory.workload import Workload
 from runner.check.model_files import ModelFiles
-from runner.config.adapter import AdapterConfig
 from runner.config.schema import RunConfig
+from runner.config.sections.adapter import AdapterConfig
 from runner.core.machine import GIB, Machine
 from runner.methods.distill import Distill
 from runner.methods.online import OnlineMethod
-from runner.models.files import HubUnreachable
-from runner.models.shape import Shape, UnknownShape, preset_shape
-from runner.models.start import Start, base_of
-from runner.rollout.classifier import Classifier
-from runner.rollout.reward_model import PackedRewardModel
-from runner.rollout.rewards import RewardRegistry
+from runner.models.base.files import HubUnreachable
+from runner.models.base.shape import Shape, UnknownShape, preset_shape
+from runner.models.base.start import Start, base_of
+from runner.rewards.classifier import Classifier
+from runner.rewards.registry import RewardRegistry
+from runner.rewards.reward_model import PackedRewardModel
 from runner.scoring.teacher import open_teacher
 
 

@@ -4,15 +4,15 @@ import math
 from collections.abc import Iterator
 
 from runner.check.rules.base import rule
-from runner.config.data import (
+from runner.config.rule import Facts, Problem
+from runner.config.schema import RunConfig
+from runner.config.sections.data import (
     COLUMN_ROLES,
     DEFAULT_MAX_EVAL_ROWS,
     DEFAULT_SHUFFLE_BUFFER,
     DEMO,
     RESERVED_TEMPLATE_ARGUMENTS,
 )
-from runner.config.rule import Facts, Problem
-from runner.config.schema import RunConfig
 from runner.config.storage import changed_keys
 from runner.core.errors import did_you_mean
 

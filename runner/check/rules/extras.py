@@ -7,7 +7,7 @@ from runner.check.rules.base import rule
 from runner.check.rules.values import without_effect
 from runner.config.rule import Facts, Problem
 from runner.config.schema import RunConfig
-from runner.models.files import kept_quantization
+from runner.models.base.files import kept_quantization
 
 
 @rule("extra-missing")

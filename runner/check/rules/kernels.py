@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 from runner.check.rules.base import rule
-from runner.config.kernels import KERNELS
 from runner.config.rule import Facts, Problem
 from runner.config.schema import RunConfig
+from runner.config.sections.kernels import KERNELS
 
 
 @rule("kernels-need-packed-engine")

@@ -8,7 +8,7 @@ from runner.check.rules.values import without_effect
 from runner.config.rule import Facts, Problem
 from runner.config.schema import RunConfig
 from runner.config.storage import changed_keys
-from runner.models.files import EXPERT_COUNT_KEYS, kept_quantization, stored_quantization
+from runner.models.base.files import EXPERT_COUNT_KEYS, kept_quantization, stored_quantization
 
 
 @rule("quantized-without-adapter")

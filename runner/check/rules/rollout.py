@@ -8,9 +8,9 @@ from urllib.parse import urlsplit
 
 from runner.check.rules.base import rule
 from runner.check.rules.values import without_effect
-from runner.config.rollout import LORA_RANKS
 from runner.config.rule import Facts, Problem
 from runner.config.schema import RunConfig
+from runner.config.sections.rollout import LORA_RANKS
 from runner.methods.online import OnlineMethod
 
 OWN_SERVER = ["command", "server_args"]

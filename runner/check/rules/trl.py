@@ -8,9 +8,9 @@ from typing import Any
 from runner.check.rules.base import rule
 from runner.check.rules.model import has_position_table
 from runner.check.rules.values import without_effect
-from runner.config.engine import VLLM_KEYS
 from runner.config.rule import Check, Facts, Problem
 from runner.config.schema import RunConfig
+from runner.config.sections.engine import VLLM_KEYS
 from runner.config.storage import changed_keys
 from runner.engines.trl.recipes import nearest_recipe
 from runner.methods.online import OnlineMethod

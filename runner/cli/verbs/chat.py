@@ -23,6 +23,6 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> None:
-    from runner.use.chat import chat
+    from runner.inference.chat import chat
 
     chat(Path(options.run), tools=options.tools, **{key: getattr(options, key) for key in ANSWERING})

@@ -6,7 +6,7 @@ from pathlib import Path
 from runner.cli.flags import add_trust_code
 from runner.core.errors import RunInterrupted
 from runner.core.signals import stop
-from runner.use.compare.options import DEFAULT_ANSWERS, DEFAULT_ROWS, RANKINGS
+from runner.evaluation.options import DEFAULT_ANSWERS, DEFAULT_ROWS, RANKINGS
 
 USAGE = "compare FOLDER ..."
 EXAMPLES = ("compare RUN RUN",)
@@ -31,7 +31,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> None:
-    from runner.use.compare import compare
+    from runner.evaluation.comparison import compare
 
     folders = [Path(folder).expanduser() for folder in options.folders]
     out = Path(options.out).expanduser() if options.out else folders[0] if len(folders) == 1 else Path()

@@ -29,7 +29,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> None:
-    from runner.use.export import export
+    from runner.publishing.export import export
 
     keys = ("format", "dtype", "quantize", "llama_cpp", "check", "check_only", "push", "public", "trust_code")
     export(Path(options.run), Path(options.out), **{key: getattr(options, key) for key in keys})

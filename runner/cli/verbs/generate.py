@@ -23,7 +23,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> None:
-    from runner.use.generate import generate, generate_file
+    from runner.inference.generate import generate, generate_file
 
     settings = {key: getattr(options, key) for key in ("chat", *ANSWERING)}
     if options.input:

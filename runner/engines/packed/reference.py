@@ -14,8 +14,8 @@ from runner.core.row import Row
 from runner.engines.packed.plan import Planner
 from runner.engines.packed.strategies.base import Strategy
 from runner.methods.base import Scores
-from runner.models.adapters import starting_policy
-from runner.models.switch import AdapterSwitch
+from runner.models.adapters.attaching import starting_policy
+from runner.models.adapters.switch import AdapterSwitch
 from runner.scoring.probe import probe_rows
 from runner.scoring.reference_cache import ReferenceCache, sequence_key
 from runner.scoring.scorer import evaluating, scores_by_role

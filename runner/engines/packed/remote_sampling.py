@@ -19,7 +19,7 @@ from runner.engines.job import Job
 from runner.engines.packed.strategies.base import Strategy
 from runner.engines.parallel.deepspeed import gathered
 from runner.engines.parallel.state import whole
-from runner.models.adapters import TRAINED
+from runner.models.adapters.attaching import TRAINED
 from runner.rollout.generator import Generator, GeneratorFailed
 from runner.rollout.vllm.client import Client
 from runner.rollout.vllm.generator import VLLMGenerator, complete

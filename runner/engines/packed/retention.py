@@ -9,12 +9,12 @@ from torch import Tensor
 
 from runner.core.errors import Refusal
 from runner.core.pack import filler_pack
+from runner.data.cache.store import cached, find_cached
 from runner.data.prepare import training_sample
-from runner.data.store import cached, find_cached
-from runner.data.tokenizer import stop_token_ids
 from runner.engines.job import Job
 from runner.engines.packed.sampling import native_generator
 from runner.engines.packed.strategies.base import Strategy
+from runner.rendering.tokenizer import stop_token_ids
 from runner.rollout.retained import Retained, StartRecorder
 from runner.scoring.divergence import PACK_TOKENS, StartAnswer, kl_per_token, pack_answers
 from runner.scoring.reference_cache import reference_identity

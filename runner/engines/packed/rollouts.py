@@ -11,7 +11,7 @@ from transformers import TrainerState
 
 from runner.core.group import Group
 from runner.core.row import Branch, Row
-from runner.data.tokenizer import stop_token_ids
+from runner.engines.collector import Played, Player
 from runner.engines.feed import EVALUATION, TRAINING, Metrics, OnlineFeed, logged_means, together
 from runner.engines.job import Job
 from runner.engines.packed.plan import Planner, StepPlan
@@ -21,10 +21,10 @@ from runner.engines.packed.step import Stepper
 from runner.engines.packed.strategies.base import Strategy
 from runner.methods.distill import Distill
 from runner.methods.online import OnlineMethod
+from runner.rendering.tokenizer import stop_token_ids
+from runner.rewards.registry import CheckedReward
+from runner.rewards.samples import Sample, reward_table
 from runner.rollout.limits import StopWatch, in_thread
-from runner.rollout.player import Played, Player
-from runner.rollout.rewards import CheckedReward
-from runner.rollout.samples import Sample, reward_table
 from runner.scoring.scorer import evaluating
 from runner.scoring.teacher import Teacher
 

@@ -6,7 +6,7 @@ from runner.engines.packed.strategies.base import Strategy
 from runner.engines.packed.strategies.fsdp import Sharded
 from runner.rollout.choice import checked
 from runner.rollout.generator import Generator
-from runner.rollout.native import NativeGenerator
+from runner.rollout.native.generator import NativeGenerator
 
 
 def policy_generator(job: Job, strategy: Strategy, pack_tokens: int) -> Generator:

@@ -21,9 +21,9 @@ from runner.engines.packed.strategies.fsdp import Sharded
 from runner.engines.packed.strategies.replicated import Replicated
 from runner.engines.packed.strategies.zero import Zero
 from runner.methods.online import OnlineMethod
-from runner.models.adapters import add_reference_adapter
+from runner.models.adapters.attaching import add_reference_adapter
+from runner.models.base.loading import compute_dtype
 from runner.models.fusion import apply_kernels
-from runner.models.loading import compute_dtype
 from runner.models.qat import FakeQuantization
 from runner.scoring.context_parallel import ContextParallel
 from runner.scoring.layout import Layout

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from runner.config.hardware import HardwareConfig
+from runner.config.sections.hardware import HardwareConfig
 from runner.core.errors import RunFailed
 
 T = TypeVar("T")

@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 
 from runner.engines.job import Job
 from runner.engines.optimizers import trained_parameters
-from runner.models.loading import plain_model
+from runner.models.base.loading import plain_model
 
 TRL_REFERENCE = "ref"
 OVERWRITTEN_SETTINGS = ("use_cache", "pad_token_id", "bos_token_id", "eos_token_id")

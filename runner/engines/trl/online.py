@@ -15,7 +15,7 @@ from transformers import Trainer
 from trl.trainer.utils import pad
 
 from runner.core.group import Group
-from runner.data.tokenizer import stop_token_ids
+from runner.engines.collector import Played, Player, seed_from
 from runner.engines.feed import EVALUATION, TRAINING, Metrics, OnlineFeed, logged_means, together
 from runner.engines.job import Job
 from runner.engines.trl.feed import Pass
@@ -23,10 +23,10 @@ from runner.engines.trl.layouts import Batch
 from runner.engines.trl.rounds import with_filler_groups
 from runner.methods.grpo import BY_TOKENS
 from runner.methods.online import OnlineMethod
+from runner.rendering.tokenizer import stop_token_ids
+from runner.rewards.samples import Sample
 from runner.rollout.limits import StopWatch
 from runner.rollout.plain import PlainGenerator
-from runner.rollout.player import Played, Player, seed_from
-from runner.rollout.samples import Sample
 from runner.scoring.scorer import evaluating
 
 TOKEN_COUNT = "num_items_in_batch"

@@ -12,8 +12,8 @@ from runner.engines.optimizers import trained_parameters
 from runner.engines.parallel.deepspeed import DeepSpeedState, deepspeed_config, gathered, set_up_deepspeed
 from runner.engines.parallel.fsdp import load_device, shard
 from runner.engines.parallel.state import OptimizerState, TrainingState, gathered_weights, whole
-from runner.models.files import EXPERT_COUNT_KEYS
-from runner.models.loading import compute_dtype
+from runner.models.base.files import EXPERT_COUNT_KEYS
+from runner.models.base.loading import compute_dtype
 
 
 class Replicated:

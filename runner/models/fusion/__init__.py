@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from runner.config.kernels import KERNELS, KernelsConfig
+from runner.config.sections.kernels import KERNELS, KernelsConfig
 from runner.core.errors import Refusal
 from runner.models.fusion import linear, mlp, norm, rotary
 from runner_kernels import native, onednn

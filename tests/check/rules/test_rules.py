@@ -12,7 +12,7 @@ import pytest
 
 from runner.check.rules.base import RULES
 from runner.check.validate import findings, validate
-from runner.config.compose import compose
+from runner.config.composition.compose import compose
 from runner.config.rule import Facts
 from runner.core.errors import Refusal
 from runner.core.machine import Machine

@@ -8,10 +8,10 @@ from transformers import AutoModelForCausalLM
 from runner.config.storage import keep_former_values, load_config, to_yaml
 from runner.core.errors import RunFailed
 from runner.engines.packed import rollouts
+from runner.engines.packed.collapse import CollapseWatch
 from runner.engines.trl.arguments import run_arguments
 from runner.engines.trl.choice import choose
 from runner.methods.grpo import GRPO, MEAN_WEIGHT
-from runner.rollout.collapse import CollapseWatch
 from runner.rollout.generator import Episode, Generator
 from tests.support.harness import Opened, assert_same_gradients
 from tests.support.tiny import column, folder_of

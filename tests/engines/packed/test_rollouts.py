@@ -13,8 +13,8 @@ from runner.check.rules.base import RULES
 from runner.engines.packed import rollouts
 from runner.methods.grpo import GRPO
 from runner.methods.rloo import RLOO
+from runner.rewards.samples import Rewarder
 from runner.rollout.generator import Episode, Generator
-from runner.rollout.samples import Rewarder
 from tests.engines.trl.custom import scripted
 from tests.engines.trl.support import CUSTOM, assert_same, shared_metrics
 from tests.support.harness import Opened, assert_same_gradients, gradients_of

@@ -5,7 +5,7 @@ import threading
 import pytest
 
 from examples.tools import stock
-from runner.rollout.player import Player
+from runner.engines.collector import Player
 from runner.rollout.tools import Session
 from tests.engines.trl.support import ONLINE, assert_same, shared_metrics
 from tests.support.many import run_together

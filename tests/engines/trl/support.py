@@ -9,7 +9,7 @@ import pytest
 from runner.methods.registry import METHODS
 from runner.rollout import choice
 from runner.rollout.generator import Episode
-from runner.rollout.native import NativeGenerator
+from runner.rollout.native.generator import NativeGenerator
 from tests.engines.trl.custom import END, scripted
 from tests.support.tiny import column
 

@@ -1,0 +1,1 @@
+"""Composes a config from presets, experiment files and overrides, through Hydra."""

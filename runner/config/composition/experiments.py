@@ -1,0 +1,124 @@
+"""Experiment files outside a config folder: reading one, and writing one for a run's settings."""
+
+import dataclasses
+import io
+import re
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+import xxhash
+import yaml
+from hydra.core.config_store import ConfigStore
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from runner.config.composition.hydra_errors import FILE_FORM, explain
+from runner.config.composition.interpolation_limits import check_interpolation_depth
+from runner.config.messages import unknown_key
+from runner.config.schema import RunConfig
+from runner.config.storage import changed_settings, load_config, walk
+from runner.core.bounded_yaml import read_checked_yaml, read_yaml
+from runner.core.console import CONTROL_CHARACTERS
+from runner.core.errors import Refusal, command
+from runner.core.overrides import uninterpolated
+
+# The groups whose preset has the name of the section's `name`.
+NAMED_GROUPS = ("rl_method", "adapter", "engine")
+HOW_TO_USE_HARDWARE = ("dtype", "strategy", "cpu_offload", "context_parallel")
+
+
+def read_config_file(path: Path) -> dict[str, Any]:
+    content = read_yaml(path)
+    if not isinstance(content, dict):
+        raise Refusal(f"{path} is not a config: it holds no mapping of keys.")
+    return content
+
+
+def as_experiment(settings: dict[str, Any]) -> dict[str, Any]:
+    """Nested settings as an experiment: names become choices of presets, and text cannot interpolate."""
+    settings = _literal(settings)
+    chosen = {group: settings[group].pop("name") for group in NAMED_GROUPS if "name" in settings.get(group, {})}
+    defaults = [{f"override /{group}": name} for group, name in chosen.items()]
+    return {key: value for key, value in {"defaults": defaults, **settings}.items() if value not in ({}, [])}
+
+
+def experiment_of(config: RunConfig) -> dict[str, Any]:
+    return as_experiment(changed_settings(config))
+
+
+def experiment_text(experiment: dict[str, Any], comments: Collection[str] = ()) -> str:
+    lines = [f"# {part}".rstrip() for comment in comments for part in comment.splitlines() or [""]]
+    body = yaml.dump(experiment, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=120)
+    # PyYAML escapes most control characters. Those that it leaves, such as U+202E, stand in double quotes too.
+    body = CONTROL_CHARACTERS.sub(lambda match: f"\\u{ord(match[0]):04x}", body)
+    # Hydra reads the comments at the top as directives, so the others stand below.
+    return "\n".join(["# @package _global_", body, *lines]).rstrip() + "\n"
+
+
+def register_file(path: Path, replaced: Collection[str] = ()) -> str:
+    """Makes an experiment file or a run's config.yaml a preset of this process, and returns its name.
+
+    `replaced` are the groups that the command chooses presets for, which the file's keys would otherwise override.
+    """
+    content = read_config_file(path)
+    if "base_model" in content:
+        raise Refusal(f"{path} is an Axolotl config. Translate it first: {command('convert', path)} > experiment.yaml")
+    check_interpolation_depth(str(content), str(path))
+    if "format_version" in content:
+        node = OmegaConf.create(experiment_of(load_config(path)))
+    else:
+        _check_top_level_keys(content, path)
+        node = _load(path)
+    for group in {"model", "data", "hardware"} & set(replaced) & set(map(str, node)):
+        for field in dataclasses.fields(getattr(RunConfig(), group)) if OmegaConf.is_dict(node[group]) else ():
+            is_machine = group == "hardware" and field.name not in HOW_TO_USE_HARDWARE
+            if is_machine or field.name == "path" or field.metadata.get("source"):
+                node[group].pop(field.name, None)
+    return register(node, path.stem)
+
+
+def register(node: DictConfig, label: str) -> str:
+    label = re.sub(r"[^A-Za-z0-9]+", "-", label)
+    name = f"file-{label}-{xxhash.xxh3_64_hexdigest(repr(node).encode())[:8]}"
+    ConfigStore.instance().store(group="experiment", name=name, node=node, package="_global_")
+    return name
+
+
+def _check_top_level_keys(content: dict[str, Any], path: Path) -> None:
+    """Hydra would find an unknown key too, but only after it has copied all that stands below it many times."""
+    known = {*(field.name for field in dataclasses.fields(RunConfig)), "defaults", "hydra"}
+    if not known & content.keys():
+        raise Refusal(f"{path} has none of a run's keys. {FILE_FORM}")
+    for key in content:
+        if key not in known and key != "experiment":  # composing says what is wrong with that one
+            raise Refusal(unknown_key(str(key), [name for name, _, _ in walk(RunConfig())]))
+
+
+def _load(path: Path) -> DictConfig:
+    try:
+        node = OmegaConf.load(io.BytesIO(read_checked_yaml(path)))  # as bytes, it may be UTF-16 too
+    except (OmegaConfBaseException, yaml.YAMLError, ValueError, RecursionError) as error:
+        raise Refusal(f"{path}: {explain(error, {}) or error}") from error
+    assert isinstance(node, DictConfig)
+    return node
+
+
+def _literal(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _literal(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_literal(item) for item in value]
+    return uninterpolated(value) if isinstance(value, str) else value
+
+
+class _Dumper(yaml.SafeDumper):
+    """Keeps text with line breaks on one line, and quotes text such as 1e5, which OmegaConf reads as a number."""
+
+    def represent_str(self, data: str) -> yaml.ScalarNode:
+        is_number = re.fullmatch(r"[-+]?[\d_.]+[eE][-+]?\d+", data)
+        needs_quotes = is_number or "\n" in data or CONTROL_CHARACTERS.search(data)
+        return self.represent_scalar("tag:yaml.org,2002:str", data, style='"' if needs_quotes else None)
+
+
+_Dumper.add_representer(str, _Dumper.represent_str)

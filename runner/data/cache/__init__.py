@@ -1,0 +1,1 @@
+"""Data that is tokenized once and kept on disk."""

@@ -1,0 +1,1 @@
+"""Finds out what a row's columns mean, and turns the row into a prompt with its answers."""

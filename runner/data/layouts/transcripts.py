@@ -1,0 +1,44 @@
+"""Finding the prompt in answers that repeat the conversation from its start."""
+
+from runner.core.row import shared_length
+from runner.data.layouts.turns import Turn, is_assistant
+from runner.data.records import RowError
+
+
+def split_last_answer(turns: list[Turn]) -> tuple[list[Turn], list[Turn]]:
+    start = len(turns)
+    while start and is_assistant(turns[start - 1]):
+        start -= 1
+    return turns[:start], turns[start:]
+
+
+def split_transcripts(given: list[Turn], transcripts: list[list[Turn]]) -> tuple[list[Turn], list[list[Turn]]]:
+    """Answers that repeat the conversation from its start: the prompt is what they share, up to an assistant turn."""
+    first, last = transcripts[0], transcripts[-1]
+    shared = shared_length(first, last)
+    if not any(is_assistant(turn) for transcript in transcripts for turn in transcript):
+        raise RowError("its answers have no assistant turn. Give each answer the role assistant")
+    if first == last:
+        shared = len(split_last_answer(first)[0])
+    if not shared or any(rest and not is_assistant(rest[0]) for rest in (first[shared:], last[shared:])):
+        raise RowError("chosen and rejected differ in a turn that is not the assistant's. Give both the same prompt")
+    before = given[:1] if given and given[0]["role"] == "system" and first[0]["role"] != "system" else []
+    if given and is_assistant(given[-1]) and first[0]["role"] != "system" and given[-1] not in first:
+        before = given  # The answers go on from the prompt, with the user's next turn.
+    return before + first[:shared], [transcript[shared:] for transcript in transcripts]
+
+
+def split_shared_text(texts: list[str], is_transcript: bool) -> tuple[str, list[str]]:
+    shared = texts[0][: shared_length(texts[0], texts[-1])]
+    if is_transcript and "Assistant:" in shared:
+        shared = shared[: shared.rindex("Assistant:") + len("Assistant:")]
+    if not shared.strip():
+        raise RowError("chosen and rejected share no prompt. Add a prompt column, or name it with data.columns.prompt")
+    shared = shared.removesuffix(" ")
+    return shared, [text[len(shared) :] for text in texts]
+
+
+def split_at_last_request(transcript: list[Turn]) -> tuple[list[Turn], list[Turn]]:
+    """For a conversation whose last answer, with any tool calls that led to it, has a rival beside it."""
+    asked = max((index + 1 for index, turn in enumerate(transcript) if turn["role"] == "user"), default=0)
+    return transcript[:asked], transcript[asked:]

@@ -1,0 +1,1 @@
+"""Reads rows from files of each format, and from the hub."""

@@ -1,0 +1,145 @@
+"""Parquet and Arrow, whose columns have types."""
+
+from collections.abc import Iterable, Iterator
+from itertools import count
+from typing import IO, Any
+
+from runner.data.readers.json_scanner import too_deep
+from runner.data.records import (
+    MAX_DEPTH,
+    MAX_ROW_SIZE,
+    MAX_VALUES,
+    TOO_DEEP,
+    TOO_LARGE,
+    TOO_MANY_VALUES,
+    ReadError,
+    Record,
+    RowError,
+    excerpt,
+)
+
+_BATCH_ROWS = 256
+# A value that repeats is stored once, and unpacked for each row of a batch. So Parquet is read in small batches.
+_PARQUET_BATCH_ROWS = 32
+# A column of a row group is refused if it is over both. Text packs to about a fifth.
+MAX_DENSE_COLUMN_BYTES = 128 * 2**20
+MAX_PACKING_RATIO = 500
+
+
+def read_parquet(binary: IO[bytes]) -> Iterator[Record]:
+    import pyarrow.parquet
+
+    file = pyarrow.parquet.ParquetFile(binary, buffer_size=2**20)
+    yield from read_batches(_parquet_batches(file))
+
+
+def _parquet_batches(file: Any) -> Iterator[Any]:
+    first_row = 1
+    for index in range(file.num_row_groups):
+        group = file.metadata.row_group(index)
+        if not group.num_rows:
+            continue
+        columns = [group.column(column) for column in range(group.num_columns)]
+        _check_row_group(columns, group.num_rows, first_row)
+        may_hold_huge_value = any(_unpacks_beyond(column, MAX_ROW_SIZE, ratio=15) for column in columns)
+        yield from file.iter_batches(1 if may_hold_huge_value else _PARQUET_BATCH_ROWS, [index], use_threads=False)
+        first_row += group.num_rows
+
+
+def _check_row_group(columns: list[Any], rows: int, first_row: int) -> None:
+    """Refuse rows that are far over the limits by their metadata, as pyarrow would unpack them whole.
+
+    A row that is just over a limit is left to be found singly, so that it can be skipped.
+    """
+    if sum(column.total_uncompressed_size for column in columns) > 4 * MAX_ROW_SIZE * rows:
+        raise ReadError(first_row, f"here or just below, {TOO_LARGE}")
+    if sum(column.num_values for column in columns) > 4 * MAX_VALUES * rows:
+        raise ReadError(first_row, f"here or just below, {TOO_MANY_VALUES}")
+    for column in columns:
+        if _unpacks_beyond(column, MAX_DENSE_COLUMN_BYTES, ratio=MAX_PACKING_RATIO):
+            raise ReadError(
+                first_row,
+                f"from here on, the column {excerpt(column.path_in_schema)} unpacks to more than "
+                f"{MAX_DENSE_COLUMN_BYTES // 2**20} MiB and {MAX_PACKING_RATIO} times its size. "
+                "Remove its largest values, or save the file with smaller row groups",
+            )
+
+
+def _unpacks_beyond(column: Any, size: int, *, ratio: int) -> bool:
+    return bool(column.total_uncompressed_size > max(size, ratio * column.total_compressed_size))
+
+
+def read_arrow(binary: IO[bytes], sample: bytes) -> Iterator[Record]:
+    import pyarrow.ipc
+
+    if sample.startswith(b"ARROW1"):
+        reader = pyarrow.ipc.open_file(binary)
+        yield from read_batches(reader.get_batch(index) for index in range(reader.num_record_batches))
+    else:
+        yield from read_batches(pyarrow.ipc.open_stream(binary))
+
+
+def read_batches(batches: Iterable[Any]) -> Iterator[Record]:
+    numbers = count(1)
+    for batch in batches:
+        for offset in range(0, batch.num_rows, _BATCH_ROWS):
+            for row in _rows_of(batch.slice(offset, _BATCH_ROWS)):
+                yield next(numbers), row
+
+
+def _rows_of(batch: Any) -> Iterator[dict[str, Any] | RowError]:
+    """Yield a batch's rows. Python's objects are far larger than Arrow's, so the limits are checked first."""
+    try:
+        _check_size(batch)
+        rows = batch.to_pylist()
+    except (RowError, UnicodeDecodeError) as error:
+        if batch.num_rows > 1:
+            half = batch.num_rows // 2
+            yield from _rows_of(batch.slice(0, half))
+            yield from _rows_of(batch.slice(half))
+        elif isinstance(error, RowError):
+            yield error
+        else:
+            yield RowError("its text is not valid UTF-8, as this format requires. Correct it")
+    else:
+        yield from map(typed_row, rows)
+
+
+def _check_size(batch: Any) -> None:
+    """Raise RowError if the batch as a whole is over the limits of one row."""
+    import pyarrow as pa
+
+    size = values = 0
+    pending = [(column, 1) for column in batch.columns]
+    while pending:
+        array, depth = pending.pop()
+        values += len(array)
+        if depth > MAX_DEPTH:
+            raise RowError(TOO_DEEP)
+        if values > MAX_VALUES:
+            raise RowError(TOO_MANY_VALUES)
+        if pa.types.is_struct(array.type):
+            pending += [(field, depth + 1) for field in array.flatten()]
+        elif pa.types.is_nested(array.type) and hasattr(array, "flatten") and not pa.types.is_map(array.type):
+            pending.append((array.flatten(), depth + 1))
+        elif pa.types.is_dictionary(array.type):  # as pandas saves a category
+            size += sum(array.dictionary.slice(index, 1).nbytes for index in array.indices.drop_null().to_pylist())
+        else:
+            size += array.nbytes
+        if size > MAX_ROW_SIZE:
+            raise RowError(TOO_LARGE)
+
+
+def typed_row(row: dict[str, Any]) -> dict[str, Any] | RowError:
+    if too_deep(row):
+        return RowError(TOO_DEEP)
+    return {name: _without_nulls(value) for name, value in row.items()}
+
+
+def _without_nulls(value: Any) -> Any:
+    """Arrow gives every struct of a column the same fields, and a template would print the ones it filled in."""
+    if isinstance(value, list):
+        return [_without_nulls(item) for item in value]
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return value

@@ -1,0 +1,73 @@
+"""Data sets on the Hugging Face hub."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from runner.config.sections.data import DataConfig, SourceConfig
+from runner.core.errors import Refusal, RunFailed
+from runner.core.hashing import file_digest
+from runner.data.readers.arrow import typed_row
+from runner.data.records import MAX_ROW_SIZE, TOO_LARGE, Record, RowError, Tally
+
+COMMIT_SECONDS = 10
+
+
+@dataclass
+class HubSplit:
+    """One split of a hub data set, read like a file."""
+
+    spec: SourceConfig
+    streaming: bool
+    unit = "row"
+
+    @property
+    def name(self) -> str:
+        return f"{self.spec.path} ({self.spec.split or 'train'})"
+
+    @cached_property
+    def _dataset(self) -> Any:
+        import datasets
+
+        spec = self.spec
+        try:
+            return datasets.load_dataset(
+                spec.path, spec.config, split=spec.split or "train", revision=spec.revision, streaming=self.streaming
+            )
+        # The library has no common base class for a missing data set, config, split or connection.
+        except Exception as error:
+            raise Refusal(
+                f"{spec.path} is not a local path, and the hub data set of that name did not load: {error}\n"
+                "Check data.path, data.config and data.split; for a gated data set, run `hf auth login`."
+            ) from None
+
+    def commit(self) -> str | None:
+        """Return the commit that the hub serves for this revision, or None if it does not say."""
+        from huggingface_hub import dataset_info
+
+        try:
+            return dataset_info(self.spec.path, revision=self.spec.revision, timeout=COMMIT_SECONDS).sha
+        except Exception:  # the hub client's errors share no base class with those of its transport
+            return None
+
+    def identity(self, *, quick: bool, with_revision: bool = True) -> str:
+        if self.streaming:
+            revision = self.spec.revision if with_revision else None
+            content = [self.spec.path, self.spec.config, revision, list(islice(self._dataset, 16))]
+        else:
+            content = [file_digest(Path(file["filename"])) for file in self._dataset.cache_files]
+        return xxhash.xxh3_128_hexdigest(repr([self.spec.split or "train", content]).encode())
+
+    def records(self, data: DataConfig, known: Collection[str], tally: Tally, unneeded: int = 0) -> Iterator[Record]:
+        number = 0
+        try:
+            for number, row in enumerate(self._dataset, start=1):
+                size = sum(len(value) for value in row.values() if isinstance(value, str))
+                yield number, RowError(TOO_LARGE) if size > MAX_ROW_SIZE else typed_row(row)
+        except OSError as error:
+            raise RunFailed(f"Reading {self.name} failed after row {number:,}: {error}") from None

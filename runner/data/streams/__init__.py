@@ -1,0 +1,1 @@
+"""Data that is read and tokenized as it is needed."""

@@ -1,0 +1,1 @@
+"""Has each model answer and score its held-out prompts."""

@@ -1,0 +1,160 @@
+"""Gives each finished run its scores: from its folder if they are there, and else from its model."""
+
+import logging
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from runner.config.plugins import Plugins
+from runner.config.schema import RunConfig
+from runner.core.console import quiet_libraries
+from runner.core.errors import Refusal, RunFailed
+from runner.core.signals import stop
+from runner.core.urls import is_url, without_login_and_query
+from runner.data.readers.paths import absolute_data
+from runner.evaluation.answers.judging import add_verdicts
+from runner.evaluation.answers.scores import read_first_format, read_scores, write_scores
+from runner.evaluation.entries import Entry
+from runner.evaluation.options import Options, Task
+from runner.methods.online import OnlineMethod
+from runner.rewards.registry import RewardRegistry
+from runner.runs.folder import RunFolder
+from runner.runs.opening import UNTRUSTED_PLUGINS, open_finished
+from runner.runs.plugin_trust import check_without_plugins
+
+if TYPE_CHECKING:
+    from runner.evaluation.answers.scoring import Evaluator
+
+log = logging.getLogger(__name__)
+
+DEFAULT_REWARD_TOKENS = 256
+
+
+def collect_scores(
+    entries: Sequence[Entry], options: Options, rewards: Sequence[str] | None
+) -> tuple[Task | None, list[str]]:
+    """Sets each entry's `scores` or its `problem`. Returns the rewards that scored them, and notes for the reader."""
+    ready, trust_code = [entry for entry in entries if not entry.problem], options.trust_code
+    task, owner, notes = choose_task([e.config for e in ready if e.config], rewards, trust_code=trust_code)
+    data, retain = (path and absolute_data(path) for path in (options.data, options.retain))
+    options, missing = replace(options, task=task, data=data, retain=retain), []
+    for entry in ready:
+        if entry.config and entry.config.plugins and not trust_code:
+            notes.append(f"{entry.name}: {UNTRUSTED_PLUGINS}")
+        try:
+            saved, _ = open_finished(entry.path, trust_code=trust_code)
+            if not trust_code:
+                check_without_plugins(saved)
+            if not (options.data or entry.config):
+                raise Refusal("It is not a run, so it has no held-out rows. Name rows to score it on with --data.")
+            if not (options.data or (entry.config and entry.config.data.evaluates)):
+                raise Refusal("It held out no rows (data.eval_fraction=0). Name rows to score it on with --data.")
+        except Refusal as error:
+            entry.problem = str(error)
+            continue
+        entry.scores = read_scores(entry.folder, options) if entry.status == "finished" else None
+        if entry.scores is None:
+            missing.append(entry)
+    if missing:
+        _score(missing, _evaluator(options, owner if trust_code else None))
+    if options.data:
+        _refuse_unreadable_data(entries, options.data)
+        notes.append(f"Scored on {options.data}. A run that was trained on those rows looks better than it is.")
+        for entry in entries:  # rows that the user has named are the same for all, whatever the runs read
+            entry.sources = None
+    notes += dict.fromkeys(note for entry in entries if entry.scores for note in entry.scores.notes)
+    return task, notes + add_verdicts(entries, task)
+
+
+def _refuse_unreadable_data(entries: Sequence[Entry], path: str) -> None:
+    """If the file of `--data` lets no model be scored, refuse it, and do not replace the report with an empty one."""
+    name = without_login_and_query(path) if is_url(path) else path
+    problem = next((entry.problem for entry in entries if entry.problem and entry.problem.startswith(name)), None)
+    if problem is None or any(entry.scores for entry in entries):
+        return
+    if "data.encoding" in problem:
+        cause = problem.partition(". Save ")[0]
+        problem = f"{cause}. `compare --data` has no data.encoding, so save the file as UTF-8."
+    raise Refusal(problem)
+
+
+def score_job(folder: RunFolder, options: Options, pause: int | None, shared: Path | None) -> None:
+    """Score a job in its own process, at a race's `pause` or at its end."""
+    from runner.models.trained import TrainedModel
+
+    config = folder.read_config()
+    if not config.data.evaluates or read_scores(folder, options, pause):
+        return
+    path = folder.checkpoint(pause) if pause and pause in folder.checkpoint_steps() else folder.path
+    evaluator = _evaluator(options, config if options.task else None, shared)
+    scores = evaluator.score(TrainedModel.open(path, trust_code=True))
+    if pause or not scores.notes:
+        write_scores(folder, options, scores, pause)
+
+
+def _evaluator(options: Options, owner: RunConfig | None, shared: Path | None = None) -> "Evaluator":
+    """The plugins of `owner` may supply the task's rewards."""
+    quiet_libraries()
+    from runner.evaluation.answers.scoring import Evaluator
+
+    plugins = Plugins(owner.plugins if owner else ())
+    if owner:
+        plugins.setup(owner)
+    return Evaluator(options, RewardRegistry(plugins), shared)
+
+
+def _score(missing: Sequence[Entry], evaluator: "Evaluator") -> None:
+    from runner.models.trained import TrainedModel
+
+    for number, entry in enumerate(missing, 1):
+        log.info("Scoring %s on held-out rows (%d of %d)", entry.name, number, len(missing))
+        try:
+            entry.scores = evaluator.score(TrainedModel.open(entry.path, trust_code=evaluator.options.trust_code))
+        except Exception as error:  # such as a model too large for this machine; the others are still worth ranking
+            entry.problem = problem_of(error)
+            if entry.status == "finished" and not evaluator.options.data:
+                _fall_back_on_stored_log_probs(entry)
+        else:
+            if entry.status == "finished" and not entry.scores.notes:  # what they complain of may be mended later
+                write_scores(entry.folder, evaluator.options, entry.scores)
+
+
+def _fall_back_on_stored_log_probs(entry: Entry) -> None:
+    """Scores of the first format hold no answers, and are all that is left of a run whose data has since changed."""
+    if scores := read_first_format(entry.folder):
+        scores.notes.append(f"{entry.name} is ranked by its stored scores, which hold no answers. {entry.problem}")
+        entry.scores, entry.problem = scores, None
+
+
+def problem_of(error: Exception) -> str:
+    """Why a model could not be scored. An interrupt that a library has made into an error ends the comparison."""
+    if stop.received:
+        raise KeyboardInterrupt from error
+    return (
+        str(error) if isinstance(error, Refusal | RunFailed) else f"Scoring it failed: {type(error).__name__}: {error}"
+    )
+
+
+def choose_task(
+    configs: Sequence[RunConfig], named: Sequence[str] | None, *, trust_code: bool
+) -> tuple[Task | None, RunConfig | None, list[str]]:
+    """The rewards named, or else those that most runs trained on; the run that they come from; and notes."""
+    online = [(config, config.rl_method) for config in configs if isinstance(config.rl_method, OnlineMethod)]
+    tokens = max((method.max_completion_length for _, method in online), default=DEFAULT_REWARD_TOKENS)
+    if named:
+        rewards = [RewardRegistry().absolute(entry) for entry in named]
+        return Task(rewards, [1.0] * len(rewards), tokens), next((c for c in configs if c.plugins), None), []
+    if not (online := [(config, method) for config, method in online if method.rewards or method.environment]):
+        return None, None, []
+    tasks = [Task(method.rewards, method.reward_weights or [1.0] * len(method.rewards), tokens) for _, method in online]
+    counts = Counter(map(repr, tasks))
+    index = max(range(len(tasks)), key=lambda index: counts[repr(tasks[index])])
+    task = tasks[index]
+    code = [entry for entry in task.rewards if RewardRegistry().is_code(entry)]
+    if code and not trust_code:
+        return None, None, [f"No task reward: {code[0]} is code that a run names. Add --trust-code to run it."]
+    terms = " + ".join(f"{weight:g} x {entry}" for weight, entry in zip(task.weights, task.rewards, strict=True))
+    notes = [f"The runs trained on different rewards. All are judged by {terms}; --reward names others."]
+    return task, online[index][0], notes if len(counts) > 1 else []

@@ -1,0 +1,1 @@
+"""Turns a model's answers into numbers and flags."""

@@ -1,0 +1,77 @@
+"""What a run was made from: the settings that decide it, and its data, which may have been edited since."""
+
+import dataclasses
+import json
+from typing import Any
+
+from runner.config.credentials import redacted
+from runner.config.schema import RunConfig
+from runner.config.sections.data import DataConfig
+from runner.config.storage import walk
+from runner.core.errors import Refusal
+from runner.core.files import read_json
+from runner.core.hashing import digest
+from runner.runs.folder import RunFolder
+
+
+def sources_digest(data: DataConfig) -> str:
+    """Of the files' content, and so the same for every method and tokenizer."""
+    from runner.data.sources import Source
+
+    specs = [*data.sources, *filter(None, [data.eval_source])]
+    return digest([[part.identity(quick=data.streaming) for part in Source(s, data, None).parts] for s in specs])
+
+
+def read_inputs(folder: RunFolder) -> dict[str, Any]:
+    return read_json(folder.inputs_file) if folder.inputs_file.exists() else {}
+
+
+def stored_inputs(folder: RunFolder) -> dict[str, Any]:
+    """Return the part of inputs.json that a race's scores are kept under. A resume may add the other keys."""
+    kept = ("format_version", "data", "model", "sources", "steps")
+    return {key: value for key, value in read_inputs(folder).items() if key in kept}
+
+
+def check_data_is_unchanged(folder: RunFolder, config: RunConfig) -> None:
+    from runner.data.prepare import prepare
+    from runner.rendering.tokenizer import load_tokenizer
+
+    stored = read_inputs(folder)
+    if "data" not in stored:
+        return
+    is_same = stored.get("sources") == sources_digest(config.data)
+    # Other bytes may give the same rows, and an earlier release stored only the fingerprint.
+    is_same = is_same or prepare(config, load_tokenizer(config.model)).has_fingerprint(stored["data"])
+    if not is_same or _stream_was_edited(config.data, stored.get("files", {}).get("data", {})):
+        raise Refusal(
+            "Its data has changed since it was trained, so the rows that are held out now may be ones that it has "
+            "seen. Put the earlier data back, or name rows that it has not seen with --data."
+        )
+
+
+def _stream_was_edited(data: DataConfig, stored: dict[str, str]) -> bool:
+    """Only marks of the content count, as a new time or commit need not mean other rows."""
+    from runner.data.sources import Source
+    from runner.data.streams.contents import COMMIT, TIME, content_marks
+
+    if not (before := {mark for mark in stored.values() if not mark.startswith((COMMIT, TIME))}):
+        return False
+    specs = [*data.sources, *filter(None, [data.eval_source])]
+    return not before <= set(content_marks([Source(spec, data, None) for spec in specs]).values())
+
+
+def training_keys(config: RunConfig) -> dict[str, Any]:
+    """The values that decide what is learned, as config.yaml holds them."""
+    keys: dict[str, Any] = {}
+    incidental: tuple[str, ...] = ()
+    for key, field, value in walk(config):
+        has_sections = isinstance(value, list) and any(map(dataclasses.is_dataclass, value))
+        if field.metadata.get("incidental"):
+            incidental += (f"{key}.",)
+        elif not (key.startswith(incidental) or dataclasses.is_dataclass(value) or has_sections):
+            keys[key] = redacted(json.loads(json.dumps(value, default=str)), key)
+    if not config.retain.weight:  # the prompts then only measure
+        del keys["retain.path"], keys["retain.encoding"]
+    if keys["data.overlong"] == "auto":  # it keeps the same rows, so a stream that it stopped can go on with `drop`
+        keys["data.overlong"] = "drop"
+    return keys

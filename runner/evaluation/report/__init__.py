@@ -1,0 +1,1 @@
+"""Shows a comparison as a page, a CSV file and terminal tables."""

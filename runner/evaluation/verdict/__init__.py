@@ -1,0 +1,1 @@
+"""Ranks runs, and decides whether one is really better."""

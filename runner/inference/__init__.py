@@ -1,0 +1,1 @@
+"""Answers prompts with a saved model, for `generate` and `chat`."""

@@ -1,0 +1,208 @@
+"""`generate`: answers prompts, or those of a data file, with a saved model."""
+
+import fcntl
+import json
+import logging
+import os
+import sys
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, redirect_stdout, suppress
+from dataclasses import replace
+from datetime import timedelta
+from itertools import islice
+from pathlib import Path
+from typing import Any, TextIO
+
+from rich.progress import MofNCompleteColumn, Progress
+
+from runner.config.sections.data import DataConfig
+from runner.config.storage import convert
+from runner.core.console import CONTROL_CHARACTERS, console, logging_to
+from runner.core.errors import Refusal
+from runner.core.files import is_foreign
+from runner.data.layouts.examples import Text
+from runner.data.records import Place, RowError, Tally, counted
+from runner.data.sources import Source
+from runner.inference.prompting import PROMPT_KEYS, Decoding, Prompter, open_writer
+
+log = logging.getLogger(__name__)
+
+BATCH = 64  # prompts, whose answers are written together
+OPENING = r'\{"row": \d+, "prompt": '  # of a file of answers
+# The keys of `data` that say how a file is read. The others are about training.
+READING_KEYS = (
+    *("config", "split", "revision", "columns", "as_chat", "encoding", "text_unit", "skip_bad_rows", "max_rows"),
+    *PROMPT_KEYS,
+)
+
+
+def generate(
+    path: Path,
+    prompts: Sequence[Text],
+    *,
+    chat: bool | None = None,
+    system: str | None = None,
+    trust_code: bool = False,
+    **decoding: Any,
+) -> list[str]:
+    """A prompt is text or a list of turns. With `chat` left open, text becomes a user's turn if it did in training."""
+    how = Decoding(**decoding)
+    if not all(prompt.strip() if isinstance(prompt, str) else prompt for prompt in prompts):
+        raise Refusal("A prompt is empty. Give the model some text to answer.")
+    with logging_to(), redirect_stdout(sys.stderr):  # standard output carries the answers only
+        prompter = open_writer(path, trust_code=trust_code)
+        chat = prompter.choose_chat(chat, system)
+        try:
+            encoded = [prompter.prompt_ids(prompt, chat=chat, system=system) for prompt in prompts]
+        except RowError as error:
+            fix = "For plain text, remove --system and add --no-chat."
+            raise Refusal(f"A prompt cannot be used: {error}. {fix}") from error
+        answers = prompter.answer(encoded, how)
+        if any(answer.cut_off for answer in answers):
+            log.warning("An answer was cut off. --max-new-tokens is %d.", how.max_new_tokens)
+    return [prompter.text(answer.ids) for answer in answers]
+
+
+def generate_file(
+    path: Path,
+    source: str,
+    output: Path | None = None,
+    *,
+    data: Mapping[str, Any] | None = None,
+    chat: bool | None = None,
+    system: str | None = None,
+    trust_code: bool = False,
+    **decoding: Any,
+) -> None:
+    """Writes a JSON line for each row of `source`, to `output` or standard output. `data` has that section's keys."""
+    how, data = Decoding(**decoding), dict(data or {})
+    if unread := [key for key in data if key not in READING_KEYS]:
+        raise Refusal(f"data.{unread[0]} has no effect on generate. It reads data.{', data.'.join(READING_KEYS)}.")
+    if output and output.expanduser().resolve() == Path(source).expanduser().resolve():
+        raise Refusal("--output would overwrite --input. Name another file.")
+    with _written(output) as lines, logging_to(), redirect_stdout(sys.stderr):
+        prompter = open_writer(path, trust_code=trust_code)
+        if chat is None and data.get("as_chat") is not None:
+            chat = data["as_chat"]
+        is_chat = prompter.choose_chat(chat, system)
+        kept = {key: getattr(prompter.data, key) for key in PROMPT_KEYS}
+        reading = convert({**kept, **data, "path": source}, DataConfig, "data")
+        reading.as_chat = True if is_chat else prompter.data.sources[0].as_chat if chat is None else False
+        prompter.render_as(reading)
+        rows = _read(prompter, _source(reading, prompter.data.sources[0].columns), system)
+        cut_off = 0
+        for start in _batches(len(rows), has_bar=console.is_terminal and not lines.isatty()):
+            batch = rows[start : start + BATCH]
+            answers = prompter.answer([ids for _, _, ids in batch], how, first=start)
+            for ((_, line), prompt, _), answer in zip(batch, answers, strict=True):
+                row = {"row": line, "prompt": prompt, "answer": prompter.text(answer.ids), "cut_off": answer.cut_off}
+                lines.write(_json_line(row))
+            lines.flush()
+            cut_off += sum(answer.cut_off for answer in answers)
+        if cut_off:
+            log.warning("%s cut off. --max-new-tokens is %d.", counted(cut_off, "answer"), how.max_new_tokens)
+        log.info("Wrote %s%s", counted(len(rows), "answer"), f" to {output}" if output else ".")
+
+
+def _source(reading: DataConfig, of_training: dict[str, str | None]) -> Source:
+    """Unless columns are named: as the run named its own, as they are found, or raw text to go on with."""
+    found = Source(reading.sources[0], reading, "prompts")
+    answers = ("chosen", "rejected", "completion", "label", "margin", "winner")
+    for_prompts = {role: name for role, name in of_training.items() if role not in answers or name is None}
+    guesses: list[dict[str, str | None]] = [of_training, for_prompts, {}, {"prompt": "text"}]
+    for columns in [] if reading.columns else guesses:
+        with suppress(Refusal):
+            source = Source(replace(found.spec, columns=columns), reading, "prompts")
+            source.check_layouts()
+            return source
+    return found
+
+
+def _read(prompter: Prompter, source: Source, system: str | None) -> list[tuple[Place, Text, list[int]]]:
+    """All rows, so that a bad one is found before the first answer."""
+    rows, tally = [], Tally()
+    for place, example in islice(source.examples(prompter.encoder.has_template, tally), source.data.max_rows):
+        if not example.prompt:  # what is left of a row that was skipped
+            continue
+        try:
+            ids = prompter.prompt_ids(example.prompt, chat=False, system=system, arguments=example.template_arguments)
+            if len(ids) >= (context := prompter.generator.context):
+                raise RowError(f"its prompt has {len(ids)} tokens, and the model reads {context} at most. Shorten it")
+        except RowError as error:
+            source.reject(place, error, tally)
+        else:
+            rows.append((place, example.prompt, ids))
+    for note in source.notes(tally):
+        log.info("%s", note)
+    if not rows:
+        raise Refusal(f"{source.name} has no prompt to answer.")
+    return rows
+
+
+def _batches(total: int, *, has_bar: bool) -> Iterator[int]:
+    """Where each starts. It shows the progress between them."""
+    began = time.monotonic()
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    with Progress(*columns, console=console, disable=not has_bar, redirect_stdout=False) as bar:
+        task = bar.add_task("Answering", total=total)
+        for start in range(0, total, BATCH):
+            yield start
+            bar.update(task, completed=(done := min(start + BATCH, total)))
+            if not has_bar:
+                left = timedelta(seconds=round((time.monotonic() - began) / done * (total - done)))
+                log.info("Answered %d/%d, %s left", done, total, left)
+
+
+def _json_line(row: dict[str, Any]) -> str:
+    """Return the row as a line that is safe on a terminal. JSON itself escapes only the first 32 control characters."""
+    return CONTROL_CHARACTERS.sub(lambda match: f"\\u{ord(match[0]):04x}", json.dumps(row, ensure_ascii=False)) + "\n"
+
+
+@contextmanager
+def _written(output: Path | None) -> Iterator[TextIO]:
+    """The file gets its name once it is whole. What was answered before a failure stays in NAME.partial."""
+    if output is None:
+        yield sys.stdout
+        return
+    output = output.expanduser()
+    if output.exists() and not output.is_file():
+        raise Refusal(f"--output {output} is not a file. Name one, or leave the flag out for standard output.")
+    partial = output.with_name(f"{output.name}.partial")
+    _refuse_foreign(output)
+    _refuse_foreign(partial)
+    try:
+        output.parent.mkdir(parents=True, exist_ok=True)
+        with partial.open("a", encoding="utf-8") as file:
+            _lock(file, partial, output)
+            try:
+                file.truncate(0)
+                yield file
+                file.flush()
+            except BaseException:
+                if not partial.stat().st_size:
+                    partial.unlink()
+                raise
+            _refuse_foreign(output, f" The answers are in {partial}.")
+            partial.replace(output)  # still under the lock, so that no other command can write into it
+    except OSError as error:
+        raise Refusal(f"Cannot write to {output}: {error}. Free some space there, or name another file.") from error
+
+
+def _refuse_foreign(path: Path, note: str = "") -> None:
+    if is_foreign(path, OPENING):
+        raise Refusal(f"{path} exists, and `generate` did not write it. Move it away, or name another --output.{note}")
+
+
+def _lock(file: TextIO, partial: Path, output: Path) -> None:
+    """Refuse if another command has the file. The system lets go of the lock when the file closes, or after a kill."""
+    refusal = Refusal(f"Another command is writing to {output}. Wait for it, or name another --output.")
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise refusal from None
+    except OSError:  # some network file systems cannot lock
+        pass
+    # The last holder may have renamed the file between our opening and our locking it.
+    if not (partial.exists() and os.path.samestat(os.fstat(file.fileno()), partial.stat())):
+        raise refusal

@@ -1,0 +1,1 @@
+"""Chooses, attaches, reads and merges adapters."""

@@ -1,0 +1,214 @@
+"""Puts an adapter on a base model: a new one, one continued from `init_from`, or a saved one to be used as it is."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import LoraConfig, PromptTuningConfig, get_peft_model_state_dict, set_peft_model_state_dict
+from peft.tuners.tuners_utils import BaseTunerLayer
+from peft.utils import ModulesToSaveWrapper
+from peft.utils.constants import MIN_TARGET_MODULES_FOR_OPTIMIZATION as SHORTENED_FROM
+from torch import nn
+
+from runner.config.schema import RunConfig
+from runner.config.sections.adapter import AdapterConfig
+from runner.core.errors import Refusal
+from runner.models.adapters.settings import check_mergeable
+from runner.models.adapters.stored import (
+    SCALAR_HEADS,
+    StoredAdapter,
+    correct_tied_head,
+    has_data,
+    import_gptqmodel_quietly,
+    peft_model,
+    reading,
+)
+from runner.models.adapters.targets import choose_layers, freeze, peft_targets
+from runner.models.base.start import Start
+from runner.models.experts.stacks import adapting_experts
+from runner.models.fusion.subclass import mix_in
+
+TRAINED, REFERENCE = "default", "reference"
+
+# Settings of a stored adapter that change what its weights mean, and that a run has no key for.
+CARRIED_OVER = ("use_rslora", "rank_pattern", "alpha_pattern", "lora_bias", "ensure_weight_tying")
+LAYER_SETTINGS = ("target_modules", "target_parameters", "exclude_modules", "layers_to_transform", "layers_pattern")
+
+
+def peft_config(config: RunConfig, start: Start, model: Any, stored: StoredAdapter | None) -> Any:
+    adapter = config.adapter
+    task = "SEQ_CLS" if config.rl_method.scalar_head else "CAUSAL_LM"
+    if adapter.tunes_prompt:
+        return PromptTuningConfig(task_type=task, num_virtual_tokens=adapter.virtual_tokens, revision=start.revision)
+    carried = {key: getattr(stored.settings, key) for key in CARRIED_OVER} if stored else {}
+    settings = LoraConfig(
+        task_type=task,
+        r=adapter.r,
+        lora_alpha=adapter.alpha,
+        lora_dropout=adapter.dropout,
+        use_dora=adapter.has_magnitudes,
+        revision=start.revision,
+        **_layers(adapter, start, model, stored),
+        **{"use_rslora": adapter.use_rslora} | carried,
+    )
+    if start.tokens:
+        start.tokens.train_in(settings, model)
+    return settings
+
+
+def _layers(adapter: AdapterConfig, start: Start, model: Any, stored: StoredAdapter | None) -> dict[str, Any]:
+    if stored and not start.chooses_layers:
+        whole = [name for name in stored.settings.modules_to_save or () if name not in SCALAR_HEADS]
+        return {key: getattr(stored.settings, key) for key in LAYER_SETTINGS} | {"modules_to_save": whole or None}
+    if not adapter.legacy_layers:
+        return peft_targets(model, *choose_layers(model, adapter))
+    # peft does not count GPTQ's layers as linear.
+    gptq = sorted({name.rpartition(".")[2] for name, module in model.named_modules() if hasattr(module, "qweight")})
+    return {"target_modules": adapter.target_list or gptq or "all-linear"}
+
+
+def with_adapter(model: Any, config: RunConfig, start: Start) -> Any:
+    """The model to train. Equal seeds give equal adapters on every process and engine."""
+    if config.adapter.trains_base:
+        if start.adapter:
+            model = with_merged_adapter(model, start.adapter, strict=start.strict)
+            model.requires_grad_(True)
+        freeze(model, config.adapter)
+        return model
+    stored = StoredAdapter(start.adapter, model, strict=start.strict) if start.adapter else None
+    settings = peft_config(config, start, model, stored)
+    import_gptqmodel_quietly()  # before the seed is set, in case the import draws random numbers
+    torch.manual_seed(config.train.seed)
+    try:
+        with adapting_experts(model), _targets_kept(settings):
+            model = peft_model(model, settings)
+    except ValueError as error:
+        raise Refusal(f"adapter={config.adapter.name} does not fit {config.model.path}: {error}") from error
+    for parameter in model.parameters():
+        if parameter.requires_grad:  # peft leaves a scalar head in the base's dtype
+            parameter.data = parameter.data.float()
+    mix_in(model, _AddsFaithfulCopies)
+    if stored:
+        stored.continue_in(model, has_own_layers=start.chooses_layers)
+    return model
+
+
+@contextmanager
+def _targets_kept(settings: Any) -> Iterator[None]:
+    """peft shortens a long list of targets, to names that it would take for the experts' too when it loads them."""
+    targets = getattr(settings, "target_modules", None)
+    yield
+    if isinstance(targets, set) and len(targets) >= SHORTENED_FROM:
+        settings.target_modules = targets
+
+
+class _AddsFaithfulCopies(nn.Module):
+    """A PEFT model whose second adapter covers the layers of the first, as a reference must.
+
+    For some model types peft takes `gate_proj` to mean the experts' stack, unless it finds a bare linear layer of that
+    name. Once the first adapter is on there is none, and the dense and shared MLPs would be left out.
+    """
+
+    def add_adapter(self: Any, adapter_name: str, peft_config: Any, **options: Any) -> None:
+        config = self.get_base_model().config
+        model_type, config.model_type = config.model_type, ""
+        try:
+            with _targets_kept(peft_config):
+                super().add_adapter(adapter_name, peft_config, **options)  # type: ignore[misc]
+        finally:
+            config.model_type = model_type
+        correct_tied_head(self)
+
+
+def with_saved_adapter(model: Any, folder: Path | None, *, strict: bool = True) -> Any:
+    """Return the model with the adapter in `folder`, if any, frozen and in eval mode."""
+    if folder is None:
+        return model.requires_grad_(False).eval()
+    with reading(folder), adapting_experts(model):
+        return StoredAdapter(folder, model, strict=strict).put_on(model)
+
+
+def with_mergeable_adapter(model: Any, folder: Path, *, strict: bool = True) -> Any:
+    """Like `with_saved_adapter`, with peft's own layers throughout, which leave nothing behind when they are merged."""
+    stored = StoredAdapter(folder, model, strict=strict)
+    if strict:
+        check_mergeable(vars(stored.settings), folder)
+    adapted = stored.put_on(model)
+    _untie_adapted_embeddings(model)
+    return adapted
+
+
+def with_merged_adapter(model: Any, folder: Path, *, strict: bool = True) -> Any:
+    """Return the model with the adapter folded into its weights. One without data gets the same parameters."""
+    adapted = with_mergeable_adapter(model, folder, strict=strict)
+    with merging(folder):
+        return adapted.merge_and_unload() if has_data(model) else adapted.unload()
+
+
+@contextmanager
+def merging(folder: Path) -> Iterator[None]:
+    """Turn peft's errors about a kind of adapter that it cannot merge into a refusal."""
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise
+    except (RuntimeError, ValueError) as error:
+        raise Refusal(
+            f"peft cannot merge the adapter in {folder}: {str(error).rstrip('.') or type(error).__name__}. "
+            "Use it as an adapter, with generate, chat or export --format adapter."
+        ) from error
+
+
+def _untie_adapted_embeddings(model: Any) -> None:
+    """Before a merge: an adapter on the head must not reach the embeddings tied to it, nor the reverse.
+
+    It comes after the adapter is put on, because peft reads some adapters differently where the two are tied.
+    """
+    head, embeddings = model.get_output_embeddings(), model.get_input_embeddings()
+    if head is None or _base_layer(head).weight is not _base_layer(embeddings).weight:
+        return
+    layers = (head, embeddings)
+    if not any(isinstance(layer, BaseTunerLayer | ModulesToSaveWrapper) for layer in layers):
+        return
+    if all(isinstance(layer, ModulesToSaveWrapper) for layer in layers) and head.weight is embeddings.weight:
+        return  # one trained copy serves as both
+    _base_layer(head).weight = nn.Parameter(_base_layer(head).weight.clone(), requires_grad=False)
+    model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+
+
+def _base_layer(layer: Any) -> Any:
+    """Return the model's own layer inside any of peft's wrappers."""
+    return layer.get_base_layer() if isinstance(layer, BaseTunerLayer) else getattr(layer, "original_module", layer)
+
+
+def add_reference_adapter(model: Any) -> None:
+    """Keep a frozen copy of the adapter as it is now."""
+    model.add_adapter(REFERENCE, copy.deepcopy(model.peft_config[TRAINED]))
+    for name, parameter in model.named_parameters():
+        if f".{REFERENCE}." in name:  # a whole module's copy starts in the base's dtype
+            parameter.data = parameter.data.float()
+    if has_data(model):
+        weights = get_peft_model_state_dict(model, adapter_name=TRAINED, save_embedding_layers=False)
+        set_peft_model_state_dict(model, weights, adapter_name=REFERENCE)
+    model.set_adapter(TRAINED)
+
+
+@contextmanager
+def starting_policy(model: Any) -> Iterator[None]:
+    """Run a PEFT model as it was before training."""
+    if REFERENCE not in model.peft_config:
+        with model.disable_adapter():
+            yield
+        return
+    model.set_adapter(REFERENCE, inference_mode=True)
+    try:
+        yield
+    finally:
+        model.set_adapter(TRAINED)
+
+
+def virtual_tokens(model: Any) -> int:
+    return getattr(getattr(model, "active_peft_config", None), "num_virtual_tokens", None) or 0

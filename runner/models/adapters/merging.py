@@ -1,0 +1,74 @@
+"""Folds a run's adapter into its base on the CPU, one layer at a time in fp32."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft.tuners.tuners_utils import BaseTunerLayer
+from torch import nn
+
+from runner.core.errors import Refusal
+from runner.models.adapters.attaching import merging, with_mergeable_adapter
+from runner.models.base.dequantizing import dense_weights, quantized_modules
+from runner.models.base.loading import CPU, DTYPES, with_towers
+from runner.models.base.precision import cast_model, kept_in_fp32, own_dtype, restore_wide_tensors
+from runner.models.base.start import Start, base_of
+from runner.models.trained import TrainedModel
+
+
+@torch.no_grad()
+def merged_model(trained: TrainedModel, dtype: str) -> Any:
+    """Return the whole trained model in `dtype`, but for the tensors that it keeps in fp32."""
+    base = base_of(trained.saved)
+    # peft rounds the modules that were trained whole to the dtype of the base, so an exact export loads it in fp32.
+    loaded_in = "fp32" if dtype == "fp32" else own_dtype(base.base, base.revision)
+    model = trained.load_base(base, CPU, loaded_in, quantized=False)
+    if getattr(model, "is_quantized", False):
+        raise Refusal(
+            f"{base.base} is stored in a quantized format that cannot take in an adapter. Add --format adapter."
+        )
+    restore_wide_tensors(model, base)
+    if base.adapter:
+        model = _with_adapter_merged(trained, model, base.adapter, DTYPES[dtype])
+    model = with_towers(model)
+    restore_wide_tensors(model, base)  # now those of the towers
+
+    # A fully tuned run has everything in fp32, so its own base says which tensors have to be.
+    origin = trained.config.model
+    stored_as = base if origin.path == base.base else Start(origin.path, origin.revision)
+    cast_model(model, dtype, kept_in_fp32(model, dtype, stored_as))
+    return model
+
+
+def _with_adapter_merged(trained: TrainedModel, model: Any, adapter: Path, target: torch.dtype) -> Any:
+    quantized = _quantized_layers(trained, model)
+    adapted = with_mergeable_adapter(model, adapter)
+    wrappers: dict[Any, list[Any]] = {inner: [] for inner in quantized}  # a module of experts has one for each stack
+    for layer in adapted.modules():
+        if isinstance(layer, BaseTunerLayer):
+            wrappers.setdefault(layer.get_base_layer(), []).append(layer)
+    for inner, layers in wrappers.items():
+        narrow = [name for name, weight in inner.named_parameters() if weight.dtype != torch.float32]
+        (layers[0] if layers else inner).float()
+        if inner in quantized:
+            _round_as(quantized.pop(inner), inner)
+        with merging(adapter):
+            for layer in layers:
+                layer.merge(safe_merge=True)
+        for weight in map(inner.get_parameter, narrow):  # at once, so that only one layer is ever in fp32
+            weight.data = weight.data.to(target)
+    return adapted.merge_and_unload()  # only the modules that were trained whole are left to put in place
+
+
+def _quantized_layers(trained: TrainedModel, model: nn.Module) -> dict[Any, Any]:
+    """For each layer that training saw quantized, that form of it."""
+    if trained.config.adapter.base_quantization == "none":
+        return {}
+    twin = trained.load_base(base_of(trained.saved), CPU, trained.config.hardware.compute_dtype)
+    return {model.get_submodule(name): layer for name, layer in quantized_modules(twin).items()}
+
+
+def _round_as(quantized: Any, plain: Any) -> None:
+    """Gives `plain` the weights that `quantized` computes with, in fp32."""
+    for name, weight in dense_weights(quantized, plain).items():
+        getattr(plain, name).data = weight

@@ -1,0 +1,279 @@
+"""An adapter's files, read for the model that it is to go on. Every tensor lands somewhere, or it is refused."""
+
+import importlib
+import io
+import logging
+import os
+import pickle
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
+from typing import Any
+
+from peft import PeftConfig, get_peft_model, get_peft_model_state_dict, load_peft_weights, set_peft_model_state_dict
+from peft.import_utils import is_gptqmodel_available
+from peft.tuners.tuners_utils import BaseTunerLayer
+from peft.utils import SAFETENSORS_WEIGHTS_NAME, WEIGHTS_NAME, ModulesToSaveWrapper
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+
+from runner.core.errors import Refusal
+from runner.models.adapters.names import AdapterNames, module_of
+from runner.models.adapters.settings import PLAIN_INITS, lora_init
+from runner.models.adapters.targets import outside_text
+from runner.models.base.architecture import AbsentTower, foreign_parts
+from runner.models.base.layers import is_inside
+from runner.models.vocabulary.embeddings import HEAD, role_of
+from runner.models.vocabulary.token_rows import fit_to_adapter, with_own_token_rows
+
+log = logging.getLogger(__name__)
+
+Weights = dict[str, Tensor]
+
+# What peft raises for files that are damaged, or that do not fit the model.
+PEFT_ERRORS = (SafetensorError, OSError, ValueError, RuntimeError, TypeError, ImportError, re.error)
+SCALAR_HEADS = ("score", "classifier")  # which peft adds to a classifier's modules_to_save
+CHECK_THE_BASE = "Check that base_model_name_or_path in its adapter_config.json names the model that it was trained on"
+
+
+@contextmanager
+def reading(folder: Path | None) -> Iterator[None]:
+    """Turn peft's errors about the adapter in `folder` into refusals."""
+    try:
+        yield
+    except KeyError as error:
+        raise Refusal(f"Cannot load the adapter in {folder}: it lacks {error}. Check that it is complete.") from error
+    except PEFT_ERRORS as error:
+        # A mismatch of sizes has a line for each tensor.
+        reason = " ".join(line.strip() for line in str(error).splitlines()[:2]).rstrip(".")
+        raise Refusal(
+            f"Cannot load the adapter in {folder}: {reason}. {CHECK_THE_BASE}, and that it is complete."
+        ) from error
+
+
+def import_gptqmodel_quietly() -> None:
+    """peft imports it for any LoRA layer if it is installed. It prints a banner and takes over the root logger."""
+    if "gptqmodel" in sys.modules or not is_gptqmodel_available():
+        return
+    root, environment = logging.getLogger(), set(os.environ)
+    level, handlers = root.level, list(root.handlers)
+    with redirect_stdout(io.StringIO()):
+        importlib.import_module("gptqmodel")
+    root.setLevel(level)
+    root.handlers[:] = handlers
+    for name in os.environ.keys() - environment:
+        del os.environ[name]
+
+
+def has_data(model: Any) -> bool:
+    """Under FSDP, all processes but the first build the model empty and are sent its weights later."""
+    return not next(model.parameters()).is_meta
+
+
+def peft_model(model: Any, settings: Any) -> Any:
+    """Return `model` with a new adapter of these settings."""
+    import_gptqmodel_quietly()
+    adapted = get_peft_model(model, settings)
+    correct_tied_head(model)
+    return adapted
+
+
+def correct_tied_head(model: Any) -> None:
+    """For a head that is tied to a trained copy of the embedding, peft swaps the sizes that the layer declares."""
+    head = model.get_output_embeddings()
+    if isinstance(head, ModulesToSaveWrapper):
+        for layer in head.modules_to_save.values():
+            if type(layer) is nn.Linear and layer.weight.ndim == 2:  # ZeRO-3 leaves a sharded weight no shape
+                layer.out_features, layer.in_features = layer.weight.shape
+
+
+def _read_weights(folder: Path) -> Weights:
+    if not any((folder / name).is_file() for name in (SAFETENSORS_WEIGHTS_NAME, WEIGHTS_NAME)):
+        raise Refusal(f"{folder} has neither {SAFETENSORS_WEIGHTS_NAME} nor {WEIGHTS_NAME}. Copy the whole adapter.")
+    damaged = (
+        f"Cannot load the adapter in {folder}: {WEIGHTS_NAME} is damaged, or holds more than named tensors. "
+        "Save the adapter again with peft's save_pretrained."
+    )
+    with reading(folder):
+        try:
+            weights = load_peft_weights(str(folder), device="cpu")  # with weights_only, so that it runs no code
+        except (pickle.UnpicklingError, EOFError, LookupError) as error:
+            raise Refusal(damaged) from error
+    if not isinstance(weights, dict) or not all(isinstance(value, Tensor) for value in weights.values()):
+        raise Refusal(damaged)
+    # After a resize, peft saves an embedding that is trained whole a second time, under its wrapper's name.
+    second_copies = {key for key in weights if ".modules_to_save." in key}
+    return {
+        key: value
+        for key, value in weights.items()
+        if key not in second_copies or key.replace(".modules_to_save.", ".") not in weights
+    }
+
+
+def _untie_factors(settings: Any, weights: Weights) -> None:
+    """Where LoRA on the embedding and on the head were tied, give each its own factors from the file.
+
+    peft ties them by sharing memory, which lasts in some dtypes only, so the two may have grown apart in training.
+    """
+    layers = {name for name in (module_of(key) for key in weights if ".lora_" in key) if role_of(f"{name}.weight")}
+    if len(layers) < 2 or not getattr(settings, "ensure_weight_tying", False):
+        return
+    settings.ensure_weight_tying = False
+    if isinstance(settings.target_modules, str):
+        settings.target_modules = "|".join([settings.target_modules, *map(re.escape, sorted(layers))])
+    else:
+        settings.target_modules = {*settings.target_modules, *layers}
+
+
+class StoredAdapter:
+    """An adapter's settings and weights, under the names that `model` has. `model` has no adapter yet.
+
+    Unless `strict`, tensors that fit nowhere are passed over as in peft, and so is `ensure_weight_tying`.
+    """
+
+    def __init__(self, folder: Path, model: Any, *, strict: bool = True) -> None:
+        self.folder, self.strict = folder, strict
+        stored = _read_weights(folder)
+        with reading(folder):
+            self.settings: Any = PeftConfig.from_pretrained(str(folder))
+            names = AdapterNames(model)
+            weights = stored if self.settings.is_prompt_learning else names.translate(self.settings, stored)
+        if strict:
+            _untie_factors(self.settings, weights)
+        elif hasattr(self.settings, "ensure_weight_tying"):
+            self.settings.ensure_weight_tying = False
+        towers = self._towers = foreign_parts(model)
+        covers_towers = any(is_inside(module_of(key), towers) for key in weights)
+        if towers and not covers_towers and not getattr(self.settings, "exclude_modules", True):
+            self.settings.exclude_modules = outside_text(model)
+
+        absent = [name for name in towers if isinstance(model.get_submodule(name), AbsentTower)]
+        # For the vision and audio towers where those are not loaded. Text does not pass through them.
+        self.tower_weights = {key: value for key, value in weights.items() if is_inside(module_of(key), absent)}
+        self.weights = {key: value for key, value in weights.items() if key not in self.tower_weights}
+        self._has_scalar_head = model.get_output_embeddings() is None
+        if self._has_scalar_head:  # it takes the place of a language model's head
+            self.weights = {
+                key: value for key, value in self.weights.items() if role_of(f"{module_of(key)}.weight") != HEAD
+            }
+
+    @property
+    def changes_towers(self) -> bool:
+        """False also for LoRA on a tower that no image ever passed through, whose second factor is still zero."""
+        idle_alone = (".lora_A.", ".lora_magnitude_vector")
+        return any(
+            bool(value.any()) for key, value in self.tower_weights.items() if not any(p in key for p in idle_alone)
+        )
+
+    def put_on(self, model: Any) -> Any:
+        """Return `model` with the adapter, frozen. For a model without data, only check that it would fit."""
+        settings = self.settings
+        if self._has_scalar_head and settings.task_type != "SEQ_CLS":
+            settings.task_type = None  # a language model's adapter under a new scalar head
+        if settings.peft_type == "LORA" and (lora_init(vars(settings)) in PLAIN_INITS or not has_data(model)):
+            settings.init_lora_weights = True  # so that a targeted layer that the file lacks adds nothing
+        settings.inference_mode, settings.base_model_name_or_path = True, None
+        with reading(self.folder):
+            fit_to_adapter(model, settings, self.folder)
+            adapted = peft_model(model, settings)
+            stray, missing = self._load(adapted, self.weights)
+        # peft builds Monte Carlo LoRA's own weights only on a model with data.
+        if self.strict and (has_data(model) or not getattr(settings, "monteclora_config", None)):
+            self._check_all_landed(adapted, stray, missing)
+        self._keep_tower_weights(model)
+        return adapted.requires_grad_(False).eval()
+
+    def continue_in(self, model: Any, *, has_own_layers: bool) -> None:
+        """Load it into the new adapter of `model`. For a model without data, only check that it would fit.
+
+        `has_own_layers` says that the run has chosen the new adapter's layers, instead of taking this one's.
+        """
+        own = get_peft_model_state_dict(model, save_embedding_layers=False)
+        new_head = {key: value for key, value in own.items() if module_of(key) in SCALAR_HEADS}
+        weights = new_head | with_own_token_rows(self.weights, own)
+        # peft also loads tensors that are the base's own, such as trained norms, but does not save them again.
+        in_base = {name for name, _ in (*model.named_parameters(), *model.named_buffers())} - own.keys()
+        model.get_base_model().replaced_weights = {key: value for key, value in weights.items() if key in in_base}
+        if not has_own_layers:
+            with reading(self.folder):
+                stray, missing = self._load(model, weights)
+            self._check_all_landed(model, stray, missing)
+            self._keep_tower_weights(model.get_base_model())
+            return
+        other_layers = Refusal(
+            f"The adapter in {self.folder} covers other layers or shapes than this run's. Leave adapter.targets, "
+            "adapter.experts and adapter.full_modules unset to train its own, or set adapter=none to merge it."
+        )
+        try:
+            stray, missing = self._load(model, weights)
+        except (KeyError, RuntimeError) as error:
+            raise other_layers from error
+        if stray or missing or (self.strict and self.changes_towers):
+            raise other_layers
+
+    def _keep_tower_weights(self, model: Any) -> None:
+        """Leave them with the model, for when it is saved with its towers."""
+        model.tower_weights = self.tower_weights if self.changes_towers else {}
+
+    def _load(self, adapted: Any, weights: Weights) -> tuple[list[str], list[str]]:
+        """Return the names of the tensors that landed nowhere, and of the adapter's weights that got no value.
+
+        peft converts some of them first, such as one pair of factors for each expert into those of a stack.
+        """
+        if not has_data(adapted):
+            weights = {key: value.to("meta") for key, value in weights.items()}
+        result: Any = set_peft_model_state_dict(adapted, weights)
+        own = get_peft_model_state_dict(adapted, save_embedding_layers=False)
+        stray = [key for key in result.unexpected_keys if key not in own]
+        if self.settings.peft_type == "LORA":
+            return stray, [key for key in result.missing_keys if ".lora_" in key]
+        return stray, sorted(own.keys() - weights.keys())
+
+    def _check_all_landed(self, adapted: Any, stray: list[str], missing: list[str]) -> None:
+        folder = self.folder
+        if stray:
+            example = next(iter(get_peft_model_state_dict(adapted, save_embedding_layers=False)), "")
+            raise Refusal(
+                f"{len(stray)} tensors of the adapter in {folder} fit nowhere in the model, such as {stray[0]}. "
+                f"The model's names are like {example}. {CHECK_THE_BASE}, and save it again from that model."
+            )
+        if not self.weights and not self.tower_weights:
+            raise Refusal(f"The adapter in {folder} holds no tensors. Save it again, with its weights gathered.")
+        if not missing:
+            return
+        # A LoRA layer that has none of its weights is left as it starts, and adds nothing.
+        bare = {key.partition(".lora_")[0] for key in missing}
+        given = {key.partition(".lora_")[0] for key in adapted.state_dict().keys() - set(missing) if ".lora_" in key}
+        if self.settings.peft_type != "LORA" or bare & given:
+            raise Refusal(
+                f"The adapter in {folder} lacks {len(missing)} of its weights, such as {missing[0]}, which would be "
+                "random. Check that it is complete."
+            )
+        in_text = sorted(name for name in map(module_of, bare) if not is_inside(name, self._towers))
+        if in_text and has_data(adapted):
+            log.warning(
+                "The adapter in %s has no weights for %d layers that it targets, such as %s. It adds nothing there.",
+                *(folder, len(in_text), in_text[0]),
+            )
+
+    def merge_into_towers(self, whole: Any) -> None:
+        """Merge its part for the towers into the multimodal model `whole`, whose text model is about to be replaced."""
+        adapted = self.put_on(whole)
+        for name, module in list(whole.named_modules()):
+            if isinstance(module, ModulesToSaveWrapper) and is_inside(name, self._towers):
+                module.original_module = module.modules_to_save[adapted.active_adapter]
+            elif isinstance(module, BaseTunerLayer) and is_inside(name, self._towers):
+                module.merge(safe_merge=True)
+        adapted.unload()
+
+
+def add_inherited_weights(model: Any, folder: Path) -> None:
+    """Add to the adapter that was saved in `folder` what its starting adapter held for the towers and the base."""
+    base = model.get_base_model()
+    if weights := getattr(base, "tower_weights", {}) | getattr(base, "replaced_weights", {}):
+        file = folder / SAFETENSORS_WEIGHTS_NAME
+        tensors = weights | load_file(file)
+        save_file({key: value.contiguous().clone() for key, value in tensors.items()}, file, {"format": "pt"})

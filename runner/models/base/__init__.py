@@ -1,0 +1,1 @@
+"""Describes and loads the model that training starts from."""

@@ -1,0 +1,232 @@
+"""Which dtype each tensor of a model is stored in, and how to change a model's dtype without narrowing the wide ones.
+
+A 16-bit checkpoint often holds a few tensors in fp32, such as a router's bias or a state-space layer's `A_log`.
+transformers rounds some of these as it loads the model, and `model.to(dtype)` rounds all of them.
+"""
+
+import copy
+import math
+import pickle
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import load_peft_weights
+from safetensors import SafetensorError, safe_open
+from torch import Tensor, nn
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+from transformers.integrations.bitsandbytes import dequantize_bnb_weight
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, WEIGHTS_INDEX_NAME, WEIGHTS_NAME, cached_file
+
+from runner.core.files import read_json
+from runner.models.base.files import DEQUANTIZED, read_model_config, stored_quantization
+from runner.models.base.loading import DTYPES, META, plain_model
+from runner.models.base.start import Start
+from runner.publishing.card.readme import TORCH_NAMES
+
+CONFIG_DTYPES = {name: dtype for dtype, name in TORCH_NAMES.items()}
+SAFETENSORS_DTYPES = {"BF16": "bf16", "F16": "fp16", "F32": "fp32"}
+SIXTEEN_BITS = (torch.bfloat16, torch.float16)
+PEFT_WRAPPERS = re.compile(r"\.(base_layer|original_module|token_adapter)\b")
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    file: Path
+    key: str
+    dtype: str
+    size: int
+
+    def read(self) -> Tensor:
+        if self.file.suffix == ".bin":
+            return _pickled(self.file)[self.key]
+        with safe_open(self.file, "pt") as opened:
+            return opened.get_tensor(self.key)
+
+
+def _pickled(file: Path) -> dict[str, Tensor]:
+    return torch.load(file, map_location="cpu", weights_only=True, mmap=True)
+
+
+def _weight_files(path: str, revision: str | None) -> list[Path]:
+    def fetch(name: str) -> Path:
+        return Path(cached_file(path, name, revision=revision) or name)
+
+    for name in (SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME, WEIGHTS_NAME, WEIGHTS_INDEX_NAME):
+        with suppress(OSError, ValueError):  # a model has one of the four, unless it is no longer there
+            if not name.endswith(".json"):
+                return [fetch(name)]
+            return [fetch(shard) for shard in sorted(set(read_json(fetch(name))["weight_map"].values()))]
+    return []
+
+
+def _headers(file: Path) -> list[tuple[str, str | None, Sequence[int]]]:
+    """Return each tensor's key, dtype and shape, without reading its values."""
+    if file.suffix == ".bin":
+        names = {dtype: name for name, dtype in DTYPES.items()}
+        return [(key, names.get(tensor.dtype), tensor.shape) for key, tensor in _pickled(file).items()]
+    with safe_open(file, "pt") as opened:
+        slices = {key: opened.get_slice(key) for key in opened.keys()}  # noqa: SIM118
+        return [(key, SAFETENSORS_DTYPES.get(each.get_dtype()), each.get_shape()) for key, each in slices.items()]
+
+
+def stored_tensors(path: str, revision: str | None) -> list[StoredTensor]:
+    """List a model's 16-bit and 32-bit tensors. The list is empty if its files cannot be had."""
+    found = []
+    for file in _weight_files(path, revision):
+        # Loading the model says what is wrong with a damaged file.
+        with suppress(SafetensorError, RuntimeError, pickle.UnpicklingError):
+            found += [StoredTensor(file, key, dtype, math.prod(shape)) for key, dtype, shape in _headers(file) if dtype]
+    return found
+
+
+def _commonest_dtype(tensors: list[StoredTensor]) -> str:
+    sizes = Counter[str]()
+    for tensor in tensors:
+        sizes[tensor.dtype] += tensor.size
+    return sizes.most_common(1)[0][0]
+
+
+def own_dtype(path: str, revision: str | None) -> str:
+    """Return the dtype of most of a model's weights. The files are asked first, because config.json can be wrong."""
+    config = read_model_config(path, revision)
+    quantization = stored_quantization(config)
+    if not quantization and (tensors := stored_tensors(path, revision)):
+        return _commonest_dtype(tensors)
+    unnamed = "bf16" if quantization in DEQUANTIZED else "fp32"
+    return CONFIG_DTYPES.get(str(config.get("dtype") or config.get("torch_dtype")), unnamed)
+
+
+def _wide_tensors(model: Any, start: Start) -> dict[str, StoredTensor]:
+    """Return the tensors that a 16-bit checkpoint holds in another dtype, by the names that they have in `model`."""
+    tensors = stored_tensors(start.base, start.revision)
+    if len({tensor.dtype for tensor in tensors}) < 2 or (own := own_dtype(start.base, start.revision)) == "fp32":
+        return {}
+    transforms = get_model_conversion_mapping(model)
+    renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
+    converters = [each for each in transforms if isinstance(each, WeightConverter)]
+    names = {PEFT_WRAPPERS.sub("", name): True for name in model.state_dict()}
+    wide = {}
+    for tensor in tensors:
+        if tensor.dtype != own:
+            name, _ = rename_source_key(tensor.key, renamings, converters, model.base_model_prefix, names)
+            wide[name if name in names else tensor.key] = tensor
+    return wide
+
+
+@torch.no_grad()
+def restore_wide_tensors(model: Any, start: Start, tensors: Mapping[str, Tensor] | None = None) -> None:
+    """Give back its stored value, in fp32, to each tensor that was rounded when `model` was loaded from `start`.
+
+    A tensor that training or a plugin has changed is left alone. `tensors` stands in for a sharded model's own.
+    """
+    model = plain_model(model)
+    wide = _wide_tensors(model, start)
+    for name, tensor in (tensors or model.state_dict(keep_vars=True)).items():
+        source = wide.get(PEFT_WRAPPERS.sub("", name))
+        if source is None:
+            continue
+        stored = source.read().to(tensor.device)
+        if any(torch.equal(stored.to(dtype).float(), tensor.float()) for dtype in SIXTEEN_BITS):
+            tensor.data = stored.float()
+
+
+def restore_whole_modules(model: Any, adapter: Path) -> None:
+    """Give the modules that an adapter trains whole their stored values. peft rounds them to the base's dtype."""
+    copies = {
+        name.replace(".modules_to_save.default.", "."): weight
+        for name, weight in model.named_parameters()
+        if ".modules_to_save." in name and weight.dtype in SIXTEEN_BITS
+    }
+    stored = load_peft_weights(str(adapter), device="cpu") if copies else {}
+    for name in copies.keys() & stored.keys():
+        copies[name].data = stored[name].float()
+
+
+def kept_in_fp32(model: Any, dtype: str, origin: Start) -> set[str]:
+    """Name the tensors of `model` that stay in fp32 when the others get `dtype`.
+
+    They are those that the checkpoint `origin` stores wider than its others, and those that transformers itself keeps
+    in fp32. `model` has no adapter.
+    """
+    if dtype == "fp32":
+        return set()
+    empty = type(model).from_pretrained(
+        None,
+        config=copy.deepcopy(model.config),
+        state_dict={name: tensor.to(META) for name, tensor in model.state_dict().items()},
+        dtype=DTYPES[dtype],
+        device_map={"": META},
+        use_kernels=False,
+        ignore_mismatched_sizes=True,  # a plugin may have changed a layer
+    )
+    by_transformers = {name for name, tensor in empty.state_dict().items() if tensor.dtype == torch.float32}
+    return (by_transformers | _wide_tensors(model, origin).keys()) & model.state_dict().keys()
+
+
+def cast_model(model: Any, dtype: str, kept: set[str]) -> None:
+    """Like `model.to(dtype)`, except that the tensors named in `kept` get fp32."""
+    tensors = model.state_dict(keep_vars=True)
+    wide = {id(tensors[name]) for name in kept if name in tensors}  # a tied weight has two names
+    for tensor in tensors.values():
+        if tensor.is_floating_point():
+            tensor.data = tensor.data.to(torch.float32 if id(tensor) in wide else DTYPES[dtype])
+    for name in model.config.sub_configs:  # a server may take its dtype from the text model's config
+        if (part := getattr(model.config, name, None)) is not None:
+            part.dtype = DTYPES[dtype]
+
+
+def compute_in_fp32(model: nn.Module) -> None:
+    """Make a model of any dtype compute in fp32, while only one of its blocks at a time takes the memory of fp32."""
+    lists = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
+    nested = {inner for outer in lists for block in outer for inner in block.modules()}
+    blocks = [block for outer in lists if outer not in nested for block in outer]
+    in_blocks = {id(weight) for block in blocks for weight in block.parameters()}
+    for weight in _narrow_weights(model):
+        if id(weight) not in in_blocks:
+            weight.data = weight.data.float()
+    for block in blocks:
+        _widen_while_running(block)
+    linears: list[Any] = [module for module in model.modules() if isinstance(module, nn.Linear)]
+    for layer in linears:
+        is_4bit = type(layer).__name__ == "Linear4bit"
+        if is_4bit:
+            layer.compute_dtype = torch.float32
+        if type(layer).__name__ == "Linear8bitLt" or (is_4bit and layer.weight.quant_state.dtype != torch.float32):
+            layer.register_forward_hook(_with_dequantized_weight)
+
+
+def _narrow_weights(module: nn.Module) -> list[Tensor]:
+    """bitsandbytes' weights are of a subclass, and may hold their codes in a float dtype."""
+    return [weight for weight in module.parameters() if type(weight) is nn.Parameter and weight.dtype in SIXTEEN_BITS]
+
+
+def _widen_while_running(block: nn.Module) -> None:
+    weights = [(weight, weight.data) for weight in _narrow_weights(block)]
+
+    def widen(*_: Any) -> None:
+        for weight, narrow in weights:
+            weight.data = narrow.float()
+
+    def put_back(*_: Any) -> None:
+        for weight, narrow in weights:
+            weight.data = narrow
+
+    block.register_forward_pre_hook(widen)
+    block.register_forward_hook(put_back)
+
+
+def _with_dequantized_weight(layer: Any, inputs: tuple[Tensor, ...], _: Tensor) -> Tensor:
+    """Multiply by the weight that training saw.
+
+    An 8-bit layer would round its inputs too. A 4-bit one would not round its weight to the 16 bits of training.
+    """
+    bias = None if layer.bias is None else layer.bias.float()
+    weight = dequantize_bnb_weight(layer.weight, getattr(layer, "state", None))
+    return nn.functional.linear(inputs[0].float(), weight.float(), bias)

@@ -1,0 +1,162 @@
+"""The sizes of a model, from building it without any weights."""
+
+import json
+import logging
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+from transformers import AutoConfig
+
+from runner.config.schema import RunConfig
+from runner.config.sections.adapter import AdapterConfig
+from runner.models.adapters.counting import Linear, Trained, count_trained, sized
+from runner.models.base.architecture import empty_model
+from runner.models.base.files import EXPERT_COUNT_KEYS, kept_quantization
+from runner.models.base.layers import has_unknown_experts, quantized_layers
+from runner.models.base.start import Start
+from runner_kernels.grouped import BLOCK
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Shape:
+    """Of the text model: a multimodal one's towers are not loaded."""
+
+    parameters: int
+    embeddings: int  # parameters of the input embeddings and the head
+    untied_head: int  # those that a reward model does without
+    linears: tuple[Linear, ...]  # those that can be quantized, stacks of experts included
+    layers: int
+    vocabulary: int
+    hidden: int
+    heads: int
+    query: int  # widths, over all heads
+    key: int
+    intermediate: int  # what one token passes through; for experts, those that it is routed to
+    normed: int  # the widths of one layer's norms together
+    is_gated: bool
+    has_experts: bool
+    has_unknown_experts: bool  # of a form that takes no adapter and no quantization
+    stored_width: int  # bytes per parameter in the files
+    stored_bits: int | None  # of a checkpoint that is already quantized
+    attention_layers: int
+    mixer_channels: int  # of the convolutions in all recurrent and convolution layers
+    has_scans: bool  # whether those layers carry a state beyond the convolution's
+    routed: int  # experts per token
+    is_prequantized: bool  # its layers load as they are stored
+    settings: Any = field(compare=False, repr=False)  # transformers' config
+    start: Start = field(compare=False)
+    _trained: dict[str, Trained] = field(default_factory=dict, compare=False, repr=False)
+
+    def base_parameters(self, scalar_head: bool) -> int:
+        return self.parameters - self.untied_head * scalar_head
+
+    def quantized(self, adapter: AdapterConfig) -> list[Linear]:
+        packs_stacks = adapter.is_4bit and not (adapter.legacy_layers or self.is_prequantized)
+        is_quantized = adapter.base_quantization != "none" or self.stored_bits
+        return [layer for layer in self.linears if is_quantized and (packs_stacks or not layer.experts)]
+
+    def weight_bytes(self, adapter: AdapterConfig, width: int, scalar_head: bool) -> float:
+        """Of the base as `adapter` quantizes it, with `width` bytes for each weight that is not quantized."""
+
+        def bytes_per_weight(layer: Linear) -> float:
+            if not adapter.is_4bit:
+                return (self.stored_bits or 8) / 8
+            return 0.5 + ((2 if layer.experts else 1) if adapter.double_quant else 4) / BLOCK  # a scale for each block
+
+        saved = sum(layer.size * (width - bytes_per_weight(layer)) for layer in self.quantized(adapter))
+        return self.base_parameters(scalar_head) * width - saved
+
+    def trained(self, config: RunConfig) -> Trained:
+        """With the refusals of training."""
+        if (key := repr((config.adapter, config.rl_method.scalar_head))) not in self._trained:
+            self._trained[key] = count_trained(self.settings, config, self.start)
+        return self._trained[key]
+
+
+class UnknownShape(Exception):
+    """The model cannot be built without its weights. The message is a warning for the user."""
+
+
+def preset_config(path: str) -> dict[str, Any] | None:
+    """The sizes of a preset's model, for a machine that cannot fetch its config.json."""
+    return json.loads(Path(__file__).with_name("presets.json").read_text(encoding="utf-8")).get(path)
+
+
+def shape_of(start: Start, trust_remote_code: bool) -> Shape:
+    try:
+        settings = AutoConfig.from_pretrained(start.base, revision=start.revision, trust_remote_code=trust_remote_code)
+        return _shape(settings, start, trust_remote_code)
+    except Exception as error:  # any model's code can fail here
+        log.debug("No sizes for %s", start.base, exc_info=True)
+        cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
+        raise UnknownShape(f"Memory is not checked for {start.base}, whose sizes are not known ({cause}).") from error
+
+
+@cache
+def preset_shape(path: str) -> Shape | None:
+    settings = preset_config(path)
+    return (
+        None
+        if settings is None
+        else _shape(AutoConfig.for_model(**settings, dtype="bfloat16"), Start(path, None), False)
+    )
+
+
+def _shape(config: Any, start: Start, trust_remote_code: bool) -> Shape:
+    stored_width = getattr(config.dtype, "itemsize", 4)
+    quantization = getattr(config, "quantization_config", None) or {}
+    model = empty_model(config, own_code=trust_remote_code)
+    text, head, embeddings = config.get_text_config(), model.get_output_embeddings(), model.get_input_embeddings()
+    linears = tuple(sized(model, layer) for layer in quantized_layers(model, []))
+    per_layer = list(text.per_layer_config) if text.is_heterogeneous else [text]
+
+    def setting(*names: str, default: int = 0) -> int:
+        """The mean, where the layers differ."""
+        for name in names:
+            values = [getattr(layer, name, None) for layer in per_layer]
+            if all(isinstance(value, int) and value for value in values):
+                return sum(values) // len(values)  # type: ignore[arg-type]
+        return default
+
+    hidden, layers, heads = text.hidden_size, text.num_hidden_layers, setting("num_attention_heads", default=1)
+    head_width = setting("head_dim", default=hidden // heads)
+    query, key = heads * head_width, setting("num_key_value_heads", default=heads) * head_width
+    routed = setting("num_experts_per_tok", "top_k_experts") * bool(setting(*EXPERT_COUNT_KEYS))
+    dense = setting("intermediate_size", "n_inner", "ffn_dim", default=4 * hidden)
+    intermediate = routed * setting("moe_intermediate_size", default=dense) or dense
+    norms = [name.rpartition(".")[2] for name, module in model.named_modules() if "Norm" in type(module).__name__]
+    mixers = [module for module in model.modules() if any(isinstance(one, nn.Conv1d) for one in module.children())]
+    untied_head = 0 if head.weight is embeddings.weight else head.weight.numel()
+    return Shape(
+        parameters=sum(parameter.numel() for parameter in model.parameters()),
+        embeddings=embeddings.weight.numel() + untied_head,
+        untied_head=untied_head,
+        linears=linears,
+        layers=layers,
+        vocabulary=len(head.weight),
+        hidden=hidden,
+        heads=heads,
+        query=query,
+        key=key,
+        intermediate=intermediate + setting("shared_expert_intermediate_size"),
+        normed=(sum({"q_norm": query, "k_norm": key}.get(name, hidden) for name in norms) - hidden) // layers,
+        is_gated=any("gate" in name for name, _ in model.named_parameters()),
+        has_experts=routed > 0,
+        has_unknown_experts=has_unknown_experts(model),
+        stored_width=stored_width,
+        stored_bits=quantization.get("bits"),
+        attention_layers=max(layers - len(mixers), 0),
+        mixer_channels=sum(
+            one.in_channels for mixer in mixers for one in mixer.children() if isinstance(one, nn.Conv1d)
+        ),
+        has_scans=any(hasattr(mixer, "A_log") for mixer in mixers),
+        routed=routed,
+        is_prequantized=bool(kept_quantization({"quantization_config": quantization})),
+        settings=config,
+        start=start,
+    )

@@ -1,0 +1,1 @@
+"""Runs the experts of a mixture with adapters or quantized weights."""

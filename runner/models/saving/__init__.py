@@ -1,0 +1,1 @@
+"""Writes trained models in the form that transformers and peft load."""

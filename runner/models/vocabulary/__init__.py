@@ -1,0 +1,1 @@
+"""Adds and trains single rows of the embedding and the output head."""

@@ -1,0 +1,1 @@
+"""Prepares a saved model for other programs: export, GGUF, the hub and the model card."""

@@ -1,0 +1,1 @@
+"""Writes the model card, with code that loads the model without Espalier."""

@@ -1,0 +1,238 @@
+"""The lines of a model card that load a saved model as it was trained, with transformers and peft alone.
+
+`export` runs these same lines to check what it has written. Every value enters them through `repr`.
+"""
+
+import re
+from collections import defaultdict
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import transformers
+from peft import load_peft_weights
+
+from runner.config.schema import RunConfig
+from runner.config.sections.adapter import AdapterConfig
+from runner.models.base.architecture import foreign_parts, renamed, text_only_names, text_parts
+from runner.models.base.files import DEQUANTIZED, read_model_config, stored_quantization
+from runner.models.base.layers import is_linear
+from runner.models.base.loading import plain_model
+from runner.models.base.precision import PEFT_WRAPPERS
+from runner.models.experts.stacks import packings
+from runner.publishing.card.readme import TORCH_NAMES
+from runner.runs.opening import ADAPTER_FILE
+
+AUTO_CLASSES = {
+    "AutoModelForCausalLM": transformers.MODEL_FOR_CAUSAL_LM_MAPPING,
+    "AutoModelForImageTextToText": transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    "AutoModelForMultimodalLM": transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING,
+}
+QUANTIZED_LINEARS = ("Linear4bit", "Linear8bitLt")
+LINE_LENGTH = 100
+
+
+@dataclass
+class Loading:
+    """How to load one saved model. The values in `options` are source code."""
+
+    is_adapter: bool
+    model_class: str = ""
+    imports: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
+    definitions: list[str] = field(default_factory=list)
+    options: dict[str, str] = field(default_factory=dict)  # of from_pretrained
+    changes_to_base: list[str] = field(default_factory=list)
+    is_quantized: bool = False
+
+    def code(self, name: str, dtype: str, device: str = "auto") -> str:
+        """Return code that sets `tokenizer` and `model`. Only a quantized base is placed on `device`."""
+        lines = [f"from {module} import {', '.join(sorted(names))}" for module, names in sorted(self.imports.items())]
+        trust = ", trust_remote_code=True" if "trust_remote_code" in self.options else ""
+        lines += [
+            *self.definitions,
+            "",
+            f"name = {name!r}{'  # this folder' if name == '.' else ''}",
+            f"tokenizer = AutoTokenizer.from_pretrained(name{trust})",
+        ]
+        options = [f"dtype={TORCH_NAMES[dtype]!r}", *(f"{key}={value}" for key, value in self.options.items())]
+        if self.is_quantized:
+            options.append(f"device_map={device!r}")
+        load = f"{self.model_class}.from_pretrained"
+        if not self.is_adapter:
+            return "\n".join([*lines, _call(f"model = {load}", ["name", *options])]) + "\n"
+        lines += [
+            "base_name = PeftConfig.from_pretrained(name).base_model_name_or_path",
+            _call(f"base = {load}", ["base_name", *options]),
+            *self.changes_to_base,
+            "model = PeftModel.from_pretrained(base, name)",
+        ]
+        return "\n".join(lines) + "\n"
+
+
+def describe_loading(model: Any, folder: Path, config: RunConfig) -> Loading:
+    """Describe how to load `folder`, which holds the weights or the adapter of `model`."""
+    model = plain_model(model)
+    spec = model.loaded_as
+    stored = read_model_config(spec.start.base, spec.start.revision)
+    loading = Loading(is_adapter=(folder / ADAPTER_FILE).is_file())
+    loading.imports["transformers"].add("AutoTokenizer")
+    has_text_only_names = loading.is_adapter and _has_text_only_names(model, folder)
+    if getattr(model, "lacks_plain_class", False):
+        _define_classifier(loading, model)
+    else:
+        loading.model_class = _auto_class(model, has_text_only_names)
+        loading.imports["transformers"].add(loading.model_class)
+
+    if spec.trust_remote_code and (config.model.trust_remote_code or stored.get("auto_map")):
+        loading.options["trust_remote_code"] = "True"
+    loading.options["use_kernels"] = "False"  # as in training; transformers would fetch code from the hub
+    if stored.get("attn_logit_softcapping"):  # transformers' SDPA ignores the cap
+        loading.options["attn_implementation"] = "'eager'"
+    if loading.is_adapter:
+        _describe_base(loading, model, stored)
+        _describe_quantization(loading, model, config, stored, text_only_names(model) if has_text_only_names else {})
+    return loading
+
+
+def _has_text_only_names(model: Any, folder: Path) -> bool:
+    """Return whether the adapter was trained on a multimodal checkpoint's text-only class, which has other names."""
+    if not text_parts(model) or type(model.config) not in AUTO_CLASSES["AutoModelForCausalLM"]:
+        return False
+    decoder = text_parts(model)[0]
+    keys = [key for key in load_peft_weights(str(folder), device="cpu") if ".lora_" in key]
+    return bool(keys) and not any(f".{decoder}." in key for key in keys)
+
+
+def _auto_class(model: Any, has_text_only_names: bool) -> str:
+    if model.loaded_as.scalar_head:
+        return "AutoModelForSequenceClassification"
+    own_names = {cls.__name__ for cls in type(model).__mro__}
+    for name, mapping in AUTO_CLASSES.items():
+        found = mapping.get(type(model.config), None)
+        if not has_text_only_names and getattr(found, "__name__", None) in own_names:
+            return name
+    return "AutoModelForCausalLM"
+
+
+def _define_classifier(loading: Loading, model: Any) -> None:
+    """Spell out the class that `architecture.model_class` builds where transformers has no classifier."""
+    own: Any = next(cls for cls in reversed(type(model).__mro__) if "lacks_plain_class" in vars(cls))
+    for cls in (*own.__bases__, own.config_class):
+        loading.imports[cls.__module__].add(cls.__name__)
+    loading.model_class = own.__name__
+    loading.definitions = [
+        f"\n\nclass {own.__name__}({', '.join(cls.__name__ for cls in own.__bases__)}):",
+        f"    config_class = {own.config_class.__name__}",
+        f"    __module__ = {own.__module__!r}  # by which transformers renames the stored weights\n",
+    ]
+
+
+def _describe_base(loading: Loading, model: Any, stored: dict[str, Any]) -> None:
+    spec, text_config = model.loaded_as, model.config.get_text_config()
+    loading.imports["peft"] |= {"PeftConfig", "PeftModel"}
+    if spec.start.revision:
+        loading.options["revision"] = repr(spec.start.revision)
+    if text_config.vocab_size != stored.get("vocab_size", text_config.vocab_size):
+        loading.changes_to_base.append(f"base.resize_token_embeddings({text_config.vocab_size!r})")
+    if spec.scalar_head:
+        loading.options["num_labels"] = "1"
+        loading.changes_to_base.append(f"base.config.get_text_config().pad_token_id = {text_config.pad_token_id!r}")
+
+
+def _describe_quantization(
+    loading: Loading, model: Any, config: RunConfig, stored: dict[str, Any], renamings: dict[str, str]
+) -> None:
+    """An adapter fits the rounded weights that training saw, so the base has to be rounded in the same layers."""
+
+    def quantize_with(config_class: str, *arguments: str) -> None:
+        loading.imports["transformers"].add(config_class)
+        loading.options["quantization_config"] = _call(config_class, list(arguments), indent="    ")
+
+    adapter, method = config.adapter, stored_quantization(stored)
+    if method in DEQUANTIZED:
+        quantize_with("Mxfp4Config" if method == "mxfp4" else "FineGrainedFP8Config", "dequantize=True")
+    elif method:
+        loading.is_quantized = True
+        if adapter.needs_gptq_base:
+            quantize_with("GPTQConfig", "bits=4", "backend='auto_trainable'")
+        return
+    if adapter.base_quantization == "none":
+        return
+
+    modules = {
+        renamed(PEFT_WRAPPERS.sub("", name), renamings): module
+        for name, module in model.named_modules()
+        if not re.search(r"\.(lora_|modules_to_save)", name)
+    }
+    linears = [name for name, module in modules.items() if is_linear(module)]
+    quantized = [name for name in linears if type(modules[name]).__name__ in QUANTIZED_LINEARS]
+    dense = [name for name in linears if name not in quantized]
+    if method:  # transformers runs one quantizer at a time
+        weights, others = ([f"{name}.weight" for name in names] for names in (quantized, dense))
+        _round_in_place(loading, adapter, _patterns(weights, others), are_stacks=False)
+    else:
+        skipped = _patterns(dense, quantized) + ([] if renamings else foreign_parts(model))
+        quantize_with("BitsAndBytesConfig", *_bitsandbytes_arguments(config), f"llm_int8_skip_modules={skipped!r}")
+        loading.is_quantized = True
+    if stacks := [f"{name}.{stack}" for name, module in modules.items() for stack in packings(module)]:
+        unpacked = [
+            f"{name}.{own}" for name, module in modules.items() for own, _ in module.named_parameters("", False)
+        ]
+        _round_in_place(loading, adapter, _patterns(stacks, set(unpacked) - set(stacks)), are_stacks=True)
+
+
+def _bitsandbytes_arguments(config: RunConfig) -> list[str]:
+    adapter = config.adapter
+    if not adapter.is_4bit:
+        return ["load_in_8bit=True", f"llm_int8_threshold={adapter.int8_threshold!r}"]
+    return [
+        "load_in_4bit=True",
+        f"bnb_4bit_quant_type={adapter.base_quantization!r}",
+        f"bnb_4bit_use_double_quant={adapter.double_quant!r}",
+        f"bnb_4bit_compute_dtype={TORCH_NAMES[config.hardware.compute_dtype]!r}",
+    ]
+
+
+def _round_in_place(loading: Loading, adapter: AdapterConfig, patterns: list[str], *, are_stacks: bool) -> None:
+    """Add a loop that rounds the weights that training held quantized and transformers does not."""
+    if adapter.is_4bit:
+        loading.imports["bitsandbytes.functional"] |= {"quantize_4bit", "dequantize_4bit"}
+        options = f"blocksize=64, quant_type={adapter.base_quantization!r}"
+        if adapter.double_quant and not are_stacks:
+            options += ", compress_statistics=True"
+        matrix = "weight.data.reshape(-1, 64)" if are_stacks else "weight.data"
+        body = [f"codes, state = quantize_4bit({matrix}, {options})"]
+        if adapter.double_quant and are_stacks:
+            body.append("state.absmax = state.absmax.bfloat16().float()")
+        body.append("weight.data = dequantize_4bit(codes, state).reshape(weight.shape)")
+    else:
+        loading.imports["bitsandbytes.functional"] |= {"int8_vectorwise_quant", "int8_vectorwise_dequant"}
+        body = [
+            "codes, scales, _ = int8_vectorwise_quant(weight.data.half())",
+            "weight.data = int8_vectorwise_dequant(codes, scales).to(weight.dtype)",
+        ]
+    loading.imports["re"].add("fullmatch")
+    loading.changes_to_base += [
+        "# Training saw these weights quantized, which transformers does not do for them.",
+        "for key, weight in base.named_parameters():",
+        f"    if fullmatch({'|'.join(patterns)!r}, key):",
+        *(f"        {line}" for line in body),
+    ]
+
+
+def _patterns(names: list[str], others: list[str] | set[str]) -> list[str]:
+    """Return regular expressions for `names`, with one for all layers wherever that matches none of `others`."""
+
+    def for_every_layer(name: str) -> str:
+        return re.sub(r"(?<=\.)\d+(?=\.)", "[0-9]+", name)
+
+    taken = {for_every_layer(name) for name in others}
+    return list(dict.fromkeys(name if for_every_layer(name) in taken else for_every_layer(name) for name in names))
+
+
+def _call(start: str, arguments: list[str], indent: str = "") -> str:
+    """Format a call on one line, or with a line for each argument if it is long."""
+    line = f"{start}({', '.join(arguments)})"
+    if len(line) <= LINE_LENGTH:
+        return line
+    return "\n".join([f"{start}(", *(f"{indent}    {argument}," for argument in arguments), f"{indent})"])

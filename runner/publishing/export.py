@@ -1,0 +1,175 @@
+"""`export`: writes a saved model for transformers, vLLM or llama.cpp, and publishes it."""
+
+import logging
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from safetensors import SafetensorError
+
+from runner.config.schema import RunConfig
+from runner.core.console import logging_to, quiet_libraries
+from runner.core.errors import Refusal, RunFailed, command
+from runner.core.files import new_folder
+from runner.inference.prompting import Prompter, open_trained
+from runner.publishing.card.readme import Export, serving_advice, write_model_card
+from runner.publishing.gguf.check import Report, check_gguf
+from runner.publishing.gguf.tools import LlamaCpp
+from runner.publishing.gguf.write import FLOAT_TYPES, gguf_in, write_gguf
+from runner.publishing.hub import Repository
+from runner.runs.opening import ADAPTER_FILE, SavedModel, open_finished
+
+log = logging.getLogger(__name__)
+
+# By format, the file that makes the folder a model, and so is written last.
+FORMATS = {"hf": "config.json", "adapter": ADAPTER_FILE, "gguf": "Modelfile"}
+
+
+def export(
+    path: Path,
+    out: Path,
+    *,
+    format: str = "hf",
+    dtype: str | None = None,
+    quantize: str | None = None,
+    llama_cpp: str | Path | Sequence[str | Path] = (),
+    check: bool | None = None,
+    check_only: bool = False,
+    push: str | None = None,
+    public: bool = False,
+    trust_code: bool = False,
+) -> None:
+    """The options are the verb's flags. A `dtype` of None takes the narrowest that keeps the training."""
+    format = "gguf" if check_only else format
+    _check_flags(format, dtype, quantize, bool(llama_cpp), check, push, public)
+    if check_only and (dtype or quantize or push or check is False):
+        raise Refusal("--check-only writes nothing. Beside it, only --llama-cpp and --trust-code apply.")
+    saved, config = open_finished(path, trust_code=trust_code)
+    _check_format(saved, config, format)
+    base = Path((saved.adapter or {}).get("base_model_name_or_path") or config.model.path)
+    if push and format == "adapter" and (base.is_absolute() or base.is_dir()):
+        raise Refusal("The adapter's base is a local folder, so nobody else could load it. Remove --format adapter.")
+    out, quantize = out.expanduser().resolve(), quantize and quantize.upper()
+    if quantize in FLOAT_TYPES:
+        if dtype not in (None, FLOAT_TYPES[quantize]):
+            raise Refusal(f"--quantize {quantize} and --dtype {dtype} contradict each other. Remove one.")
+        dtype, quantize = FLOAT_TYPES[quantize], None
+    tools = LlamaCpp(llama_cpp) if format == "gguf" else None
+    if tools:
+        tools.require(converts=not check_only, checks=check is not False, quantize=quantize)
+    repository = Repository(push, public=public) if push else None
+
+    with logging_to():
+        quiet_libraries()
+        from runner.publishing.export_files import refuse_outside_links
+
+        refuse_outside_links(saved)
+        if tools and check_only:
+            prompter = Prompter(open_trained(path, config, trust_code=trust_code))
+            _judge(check_gguf(prompter, gguf_in(out), tools), out)
+            return
+        step = int(saved.checkpoint.name.removeprefix("step-")) if saved.checkpoint else None
+        about = Export(saved.run, step, repo=repository.name if repository else None)
+        try:
+            with new_folder(out, last=FORMATS[format]) as folder:
+                prompter = Prompter(open_trained(path, config, trust_code=trust_code))
+                about, report = _write(prompter, folder, about, format, dtype, quantize, tools, check is not False)
+                names = sorted(str(file.relative_to(folder)) for file in folder.rglob("*") if file.is_file())
+        except (OSError, SafetensorError) as error:
+            raise Refusal(f"Cannot write to {out}: {error}. Free some space there, or name another folder.") from error
+        log.info("Wrote the %s to %s", f"model in {about.dtype}" if about.dtype else "adapter", out)
+        _judge(report, out)
+        if about.dtype and format == "hf":
+            log.info("%s", serving_advice(about.dtype, str(out)))
+        if repository:
+            log.info("Uploaded it, as %s, to %s", "public" if public else "private", repository.upload(out, names))
+
+
+def _write(
+    prompter: Prompter,
+    folder: Path,
+    about: Export,
+    format: str,
+    dtype: str | None,
+    quantize: str | None,
+    tools: LlamaCpp | None,
+    check: bool,
+) -> tuple[Export, Report]:
+    """Write the export with its card, and return what the card says of it and what the checks found."""
+    from runner.publishing.card.example import example_code
+    from runner.publishing.export_weights import write_adapter, write_merged
+
+    config, code = replace(prompter.trained.config, data=prompter.data), ""
+    if format == "adapter":
+        written = write_adapter(prompter, folder, check=check)
+    else:
+        written = write_merged(prompter, folder / "merged" if tools else folder, dtype, check=check)
+    about, report = replace(about, dtype=written.dtype), written.report
+    if tools and written.dtype:
+        file = write_gguf(prompter, folder / "merged", written.dtype, quantize, tools)
+        about = replace(about, dtype=quantize or written.dtype, gguf=file.name)
+        if check:
+            served = check_gguf(prompter, file, tools)
+            report.faults += served.faults
+            report.findings += served.findings
+    else:
+        name, is_chat = about.repo or ".", prompter.is_chat
+        code = example_code(
+            written.loading, prompter.tokenizer, config, name=name, dtype=written.example_dtype, is_chat=is_chat
+        )
+    about = replace(about, findings=(*report.faults, *report.warnings, *report.findings))
+    write_model_card(folder, config, about, code=code)
+    return about, report
+
+
+def _check_flags(
+    format: str,
+    dtype: str | None,
+    quantize: str | None,
+    has_tools: bool,
+    check: bool | None,
+    push: str | None,
+    public: bool,
+) -> None:
+    if format not in FORMATS:
+        raise Refusal(f"--format is one of {', '.join(FORMATS)}, not {format}.")
+    if dtype not in (None, "fp32", "bf16", "fp16"):
+        raise Refusal(f"--dtype is fp32, bf16 or fp16, not {dtype}.")
+    for flag, is_given in (("--quantize", quantize), ("--llama-cpp", has_tools)):
+        if is_given and format != "gguf":
+            raise Refusal(f"{flag} applies to GGUF only. Add --format gguf, or remove it.")
+    if quantize and not re.fullmatch(r"\w+", quantize, re.ASCII):
+        raise Refusal(f"--quantize takes one of llama-quantize's types, such as q4_k_m, not {quantize!r}.")
+    if check is False and format == "hf" and not dtype:
+        raise Refusal("The check chooses the dtype. Add --dtype fp32, which loses nothing, or remove --no-check.")
+    if dtype and format == "adapter":
+        raise Refusal("An adapter is copied as it was trained. Remove --dtype.")
+    if public and not push:
+        raise Refusal("--public applies to an upload. Add --push OWNER/NAME, or remove it.")
+
+
+def _check_format(saved: SavedModel, config: RunConfig, format: str) -> None:
+    adapter = config.adapter
+    if format == "adapter":
+        if adapter.trains_base:
+            raise Refusal(f"{saved.path} is a whole model, and has no adapter. Remove --format adapter.")
+        return
+    instead = f"Export it with --format adapter and load it with peft, or use {command('chat', saved.path)}"
+    if adapter.tunes_prompt:
+        raise Refusal(f"Prompt tuning learns virtual tokens, which no weight can hold. {instead}")
+    if format == "gguf" and config.rl_method.scalar_head:
+        raise Refusal(f"{saved.path} is a reward model, which llama.cpp does not serve. Remove --format gguf.")
+
+
+def _judge(report: Report, out: Path) -> None:
+    for finding in report.findings:
+        log.info("%s", finding)
+    for warning in report.warnings:
+        log.warning("%s", warning)
+    if report.faults:
+        raise RunFailed(
+            "\n  ".join([f"The check failed: {out} would not be served as it was trained.", *report.faults])
+        )
+    if report.findings and not report.warnings:
+        log.info("The check passed.")

@@ -1,0 +1,63 @@
+"""Turns a merged model into a GGUF file with its Modelfile."""
+
+import logging
+import shutil
+import sys
+from pathlib import Path
+
+from runner.core.errors import Refusal
+from runner.core.files import read_json
+from runner.inference.prompting import Prompter
+from runner.publishing.gguf.modelfile import modelfile
+from runner.publishing.gguf.tools import CONVERTER, QUANTIZER, LlamaCpp, run_tool
+from runner.rendering.tokenizer import leading_ids
+
+log = logging.getLogger(__name__)
+
+FLOAT_TYPES = {"F32": "fp32", "BF16": "bf16", "F16": "fp16"}
+
+
+def write_gguf(prompter: Prompter, merged: Path, dtype: str, quantize: str | None, tools: LlamaCpp) -> Path:
+    """The files go beside `merged`, which is removed."""
+    float_type = next(name for name, ours in FLOAT_TYPES.items() if ours == dtype)
+    file, converted = merged.parent / f"model-{quantize or float_type}.gguf", merged.parent / "converted.gguf"
+    listed = read_json(merged / "generation_config.json")["eos_token_id"]
+    stops = listed if isinstance(listed, list) else [listed]
+    log.info("Converting with %s", tools.find(CONVERTER))
+    arguments = [merged, "--outfile", converted, "--outtype", float_type.lower(), "--model-name", _name(prompter)]
+    advice = "A newer llama.cpp may know this model and its tokenizer."
+    run_tool(CONVERTER, [sys.executable, tools.find(CONVERTER), *arguments], advice)
+    shutil.rmtree(merged)
+
+    corrections = [
+        word for text in metadata_corrections(prompter, stops) for word in ("--override-kv", f"tokenizer.ggml.{text}")
+    ]
+    if quantize or corrections:
+        advice = "The IQ1 and IQ2 types need an importance matrix, which is not made here."
+        run_tool(QUANTIZER, [tools.find(QUANTIZER), *corrections, converted, file, quantize or "COPY"], advice)
+        converted.unlink()
+    else:
+        converted.rename(file)
+    (file.parent / "Modelfile").write_text(modelfile(prompter, file.name, stops), encoding="utf-8")
+    return file
+
+
+def gguf_in(path: Path) -> Path:
+    files = [path] if path.is_file() else sorted(path.glob("*.gguf"))
+    if len(files) != 1:
+        raise Refusal(f"{path} holds {len(files)} GGUF files. Name the one to check.")
+    return files[0]
+
+
+def _name(prompter: Prompter) -> str:
+    return f"{Path(prompter.trained.config.model.path).name}-tuned"
+
+
+def metadata_corrections(prompter: Prompter, stops: list[int]) -> list[str]:
+    """The converter reads one stop token, and asks for a BOS even where the chat template has none."""
+    others = [token for token in stops if token != prompter.tokenizer.eos_token_id]
+    corrections = [f"{slot}_token_id=int:{token}" for slot, token in zip(("eot", "eom"), others, strict=False)]
+    leading = leading_ids(prompter.tokenizer)
+    if leading and prompter.is_chat and prompter.prompt_ids("Hello", chat=True)[: len(leading)] != leading:
+        corrections.append("add_bos_token=bool:false")
+    return corrections

@@ -1,0 +1,154 @@
+"""Calls the tokenizer on a bounded amount of text at a time, as it needs about a hundred times the text's memory."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from runner.core.errors import Refusal
+from runner.core.row import shared_length
+from runner.rendering.spans import Span
+
+BATCH_CHARACTERS = 2**19
+# A token does not depend on text that is further away than this, unless it lies in a run such as "=====".
+_OVERLAP = 512
+# In such a run, the overlap has to start where a token does, and no token is longer than this.
+_LONGEST_TOKEN = 256
+_CHECKED_TOKENS = 2
+
+
+class MarkedText(NamedTuple):
+    """A text to tokenize, with its trained characters if a mask is wanted."""
+
+    text: str
+    spans: tuple[Span, ...] | None = None
+
+
+@dataclass(frozen=True)
+class Tokenized:
+    ids: list[int]
+    trained: list[bool] | None = None
+
+
+class GrowingPrefix:
+    """The tokens of ever more of a text, in time that is linear in the text.
+
+    Each step tokenizes the end of the prefix once alone and once with what follows. The tokens in which the two
+    differ are those that the new text changes, and are replaced.
+    """
+
+    def __init__(self, tokenize: Callable[[int, int], Tokenized]) -> None:
+        """`tokenize` gives the tokens of the characters between two offsets."""
+        self._tokenize, self._end = tokenize, 0
+        self.ids: list[int] = []
+        self.trained: list[bool] = []
+
+    def grow_to(self, end: int) -> None:
+        while self._end < end:
+            self._step(min(end, self._end + BATCH_CHARACTERS))
+
+    def _step(self, end: int) -> None:
+        first_start = self._end - _OVERLAP
+        for start in range(first_start, max(first_start - _LONGEST_TOKEN, 0), -1):
+            old = self._tokenize(start, self._end).ids
+            if old[-_CHECKED_TOKENS:] != self.ids[-min(len(old), _CHECKED_TOKENS) :]:
+                continue
+            new = self._tokenize(start, end)
+            shared = shared_length(old, new.ids)
+            kept = len(self.ids) - len(old) + shared
+            if shared and self.ids[kept - 1 :] == old[shared - 1 :]:
+                self._replace(kept, new, shared)
+                break
+        else:
+            self._replace(0, self._tokenize(0, end), 0)
+        self._end = end
+
+    def _replace(self, kept: int, new: Tokenized, skipped: int) -> None:
+        self.ids[kept:] = new.ids[skipped:]
+        if new.trained is not None:
+            self.trained[kept:] = new.trained[skipped:]
+
+
+def prefix_of(text: str, ids_of: Callable[[str], list[int]]) -> GrowingPrefix:
+    """Return an empty prefix of the text, which `ids_of` tokenizes."""
+    return GrowingPrefix(lambda start, end: Tokenized(ids_of(text[start:end])))
+
+
+def in_windows(text: str, ids_of: Callable[[str], list[int]]) -> list[int]:
+    """Return `ids_of(text)`, without giving it much text at once."""
+    if len(text) <= BATCH_CHARACTERS:
+        return ids_of(text)
+    prefix = prefix_of(text, ids_of)
+    prefix.grow_to(len(text))
+    return prefix.ids
+
+
+def tokenize_all(tokenizer: Any, texts: Iterable[MarkedText]) -> dict[MarkedText, Tokenized]:
+    """Return the tokens of each text. Short texts go to the tokenizer's threads together."""
+    distinct = list(dict.fromkeys(texts))
+    found: dict[MarkedText, Tokenized] = {}
+    for batch in _batches(each for each in distinct if len(each.text) <= BATCH_CHARACTERS):
+        found.update(zip(batch, _tokenize_batch(tokenizer, batch), strict=True))
+
+    plain_windows: dict[MarkedText, Tokenized] = {}  # a long prompt comes once alone and once with each answer
+
+    def window(part: MarkedText) -> Tokenized:
+        tokens = plain_windows.get(part) or _tokenize_batch(tokenizer, [part])[0]
+        if part.spans is None:
+            plain_windows[part] = tokens
+        return tokens
+
+    for each in distinct:
+        if each not in found:
+            found[each] = _tokenize_long(each, window)
+    return found
+
+
+def _batches(texts: Iterable[MarkedText]) -> Iterator[list[MarkedText]]:
+    batch: list[MarkedText] = []
+    size = 0
+    for each in texts:
+        batch.append(each)
+        size += len(each.text)
+        if size >= BATCH_CHARACTERS:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+def _tokenize_batch(tokenizer: Any, batch: list[MarkedText]) -> list[Tokenized]:
+    texts = [each.text for each in batch]
+    output = tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)
+    found = []
+    for index, (each, ids) in enumerate(zip(batch, output["input_ids"], strict=True)):
+        if each.spans is None:
+            found.append(Tokenized(ids))
+        elif output.encodings is None:
+            raise Refusal("Chats of several turns need a tokenizer with a tokenizer.json. Convert this one.")
+        else:
+            found.append(Tokenized(ids, _overlaps(output.encodings[index].offsets, each.spans)))
+    return found
+
+
+def _tokenize_long(whole: MarkedText, window: Callable[[MarkedText], Tokenized]) -> Tokenized:
+    def between(start: int, end: int) -> Tokenized:
+        if whole.spans is None:
+            return window(MarkedText(whole.text[start:end]))
+        spans = tuple((low - start, high - start) for low, high in whole.spans if low < end and high > start)
+        return window(MarkedText(whole.text[start:end], spans))
+
+    prefix = GrowingPrefix(between)
+    prefix.grow_to(len(whole.text))
+    return Tokenized(prefix.ids, None if whole.spans is None else prefix.trained)
+
+
+def _overlaps(offsets: list[tuple[int, int]], spans: Sequence[Span]) -> list[bool]:
+    """For each token, whether any of its characters lies in a span."""
+    mask, current = [], 0
+    for start, end in offsets:
+        # Tokenizers that trim white space from offsets give a lone space no width, at the position after it.
+        start = min(start, end - 1)
+        while current < len(spans) and spans[current][1] <= start:
+            current += 1
+        mask.append(current < len(spans) and end > spans[current][0])
+    return mask

@@ -1,0 +1,1 @@
+"""Scores sampled completions: built-in rewards, judges, reward models and the user's functions."""

@@ -1,0 +1,156 @@
+"""Reads the right answers out of a data column, whatever shape its cells have."""
+
+import ast
+import json
+import math
+import re
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from runner.data.layouts.turns import is_assistant
+from runner.data.records import excerpt, plain_name
+
+Alternative = str | int | float
+
+# An object's answer is under the first of these keys that it has, as in verl's files and TriviaQA.
+ANSWER_KEYS = ("ground_truth", "final_answer", "final", "answer", "answers", "target", "gold", "result", "value")
+ALIAS_KEYS = ("aliases", "normalized_aliases", "normalized_value")
+# SQuAD's answers are a `text` with its place in the passage. Beside other keys, a `text` may be a list of choices.
+_PLACE_KEY = re.compile(r"(?:\w+_)?(?:start|end)(?:_\w+)?")
+# A list of several bare numbers is left as text, because [0, 1] is also an interval.
+_SPELLED_CELL = re.compile(r"""\s*(?:[\[{][\s{]*["']|\[\s*-?[\d.]+\s*\]\s*\Z)""")
+_LONGEST_SPELLED_CELL = 100_000  # characters
+_DEEPEST_SUGGESTION = 3
+
+
+class UnreadableAnswer(ValueError):
+    """A cell has a shape in which the answer cannot be told from the rest. The message completes "it holds"."""
+
+
+class Spelled(str):
+    """The text of a list or an object. It can be matched as it stands, but its last number is not an answer."""
+
+    __slots__ = ()
+
+
+def split_path(path: str, columns: Mapping[str, Any]) -> tuple[str | None, list[str]]:
+    """Return the column that a dotted path starts in, and the keys below it. A column's own name may have dots."""
+    parts = path.split(".")
+    for count in range(len(parts), 0, -1):
+        name = ".".join(parts[:count])
+        for spelling in (name, plain_name(name)):
+            if spelling in columns:
+                return spelling, parts[count:]
+    return None, []
+
+
+def follow(value: Any, keys: list[str]) -> Any:
+    """Return what the keys lead to, or None. A number indexes a list, and any other key is looked up in each item."""
+    for depth, key in enumerate(keys):
+        if isinstance(value, str):
+            value = _spelled(value)
+        if isinstance(value, dict):
+            value = value.get(key)
+        elif not isinstance(value, list):
+            return None
+        elif re.fullmatch(r"-?\d+", key):
+            value = value[int(key)] if -len(value) <= int(key) < len(value) else None
+        else:
+            found = [follow(item, keys[depth:]) for item in value]
+            return [each for item in found for each in (item if isinstance(item, list) else [item])]
+    return value
+
+
+def alternatives(cell: Any) -> list[Alternative]:
+    """Return every answer that the cell accepts, and none for an empty cell. Raises UnreadableAnswer."""
+    # A CSV file holds a list or an object as text. That text stays an answer too, as a task may ask for JSON.
+    if isinstance(cell, str) and _SPELLED_CELL.match(cell) and not isinstance(value := _spelled(cell), str):
+        with suppress(UnreadableAnswer):
+            return [*_answers_in(value), Spelled(cell)]
+        return [Spelled(cell)]
+    return list(_answers_in(cell))
+
+
+def _answers_in(value: Any) -> Iterator[Alternative]:
+    if isinstance(value, bool):
+        yield from (str(value), str(value).lower())
+    elif isinstance(value, float):
+        yield from _numbers_meant(value)
+    elif isinstance(value, dict):
+        yield from _answers_in_object(value)
+    elif isinstance(value, list | tuple):
+        yield from _answers_in_list(list(value))
+    elif isinstance(value, int):
+        yield value
+    elif value is not None and str(value).strip():
+        yield str(value)
+
+
+def _numbers_meant(value: float) -> Iterator[float]:
+    """An empty cell of a table is NaN, and 0.1 in a column of 32-bit floats arrives as 0.10000000149011612."""
+    if not math.isfinite(value):
+        return
+    yield value
+    if len(repr(value)) > 15 and abs(value) < 2**24 and float(np.float32(value)) == value:
+        yield float(str(np.float32(value)))
+
+
+def _answers_in_list(items: list[Any]) -> Iterator[Alternative]:
+    if items and all(isinstance(item, dict) and "content" in item for item in items):  # chat turns
+        if "role" in items[-1] and not is_assistant(items[-1]):
+            raise UnreadableAnswer("a chat that does not end with the assistant's turn")
+        yield from _answers_in(items[-1]["content"])
+        return
+    if len(items) > 1 and any(isinstance(item, list) for item in items):
+        raise UnreadableAnswer(f"lists within a list, {excerpt(items)}")
+    for item in items:
+        # A flag such as "correct" would mean that some of the items are wrong answers.
+        if isinstance(item, dict) and any(isinstance(field, bool) for field in item.values()):
+            raise UnreadableAnswer(f"a list of flagged objects, {excerpt(items)}")
+        yield from _answers_in(item)
+
+
+def _answers_in_object(cell: dict[str, Any]) -> Iterator[Alternative]:
+    # Parquet gives every row the keys of all rows, with null for those that it lacks.
+    fields = {plain_name(str(key)): value for key, value in cell.items() if value is not None}
+    keys = [key for key in ANSWER_KEYS if key in fields][:1] + [key for key in ALIAS_KEYS if key in fields]
+    others = [key for key in fields if key not in ("text", "type") and not _PLACE_KEY.fullmatch(key)]
+    if not keys and "text" in fields and not others:
+        keys = ["text"]
+    if not keys and fields and not any(plain_name(str(key)) in ANSWER_KEYS for key in cell):
+        raise UnreadableAnswer(f"an object with the keys {excerpt(list(cell), 100)}")
+    for key in keys:
+        yield from alternatives(fields[key])
+
+
+def _spelled(text: str) -> Any:
+    """Return the list or object that a text spells in JSON or in Python, as pandas writes it, or else the text."""
+    if len(text) > _LONGEST_SPELLED_CELL or not text.lstrip().startswith(("[", "{")):
+        return text
+    for parse in (json.loads, _python_literal):
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            if isinstance(value := parse(text), list | dict):
+                return value
+    return text
+
+
+def _python_literal(text: str) -> Any:
+    """NumPy prints an array without commas, where Python would join the texts."""
+    with warnings.catch_warnings(action="ignore"):  # of the backslashes in LaTeX
+        return ast.literal_eval(re.sub(r"""(?<=[^\s\[{,:]['"])\s+(?=['"])""", ", ", text.strip()))
+
+
+def paths_in(row: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield the dotted path of each value in a row or an object, with the value. An object itself has none."""
+    for key, value in row.items():
+        inner = _spelled(value) if isinstance(value, str) else value
+        if isinstance(inner, list) and inner and isinstance(inner[0], dict) and "content" not in inner[0]:
+            inner = {name: follow(inner, [name]) for name in inner[0]}
+        if not isinstance(inner, dict):
+            yield f"{prefix}{key}", value
+        elif prefix.count(".") < _DEEPEST_SUGGESTION:
+            yield from paths_in(inner, f"{prefix}{key}.")

@@ -1,0 +1,217 @@
+"""The rewards that need no code. Each factory takes the text after the colon, as in `regex:PATTERN`."""
+
+import math
+import re
+import threading
+from collections.abc import Mapping
+from decimal import Decimal
+from fractions import Fraction
+from functools import partial
+from typing import Any
+
+from runner.config.plugins import RewardFactory, RewardFunction
+from runner.core.errors import Refusal
+from runner.rendering.thoughts import answer_of
+from runner.rewards.answer_column import Alternative, Spelled, alternatives, follow, split_path
+from runner.rewards.final_answer import final_answer, joins_formulas, last_box
+from runner.rewards.judge.grading import ModelJudge
+
+MATH_SECONDS = 5
+_PLAIN_NUMBER = re.compile(r"-?(?:0|[1-9]\d{0,99})(?:\.\d{1,99})?(?:e[-+]?\d{1,2})?")
+_WHOLE_NUMBER_AS_FLOAT = re.compile(r"-?(?:0|[1-9]\d{0,14})\.0")  # as a table's column of floats is written out
+# How worked solutions end in GSM8K and in MetaMathQA.
+_MARKED_ANSWER = re.compile(r"(?:#### ?(?=[-$\d])|The (?:final )?answer is:? )([^\n]{1,200}?)\.?\Z")
+
+# A closing "Answer: 3\sqrt{2}" without delimiters, in which math-verify would read the 3 alone.
+_UNDELIMITED_FORMULA = re.compile(r"(?i:answer(?: is:?|:))[* ]*((?=[^\n]*[\\^])[^\n$]{1,200})\Z")
+_WORD_OR_DELIMITER = re.compile(r"(?<![\\{a-zA-Z])[a-zA-Z]{2,}|\\[(\[]")
+# Not "2e-1", which is also twice Euler's number less 1.
+_SCIENTIFIC = re.compile(r"-?\d+(?:\.\d+[eE][-+]?\d\d?|[eE]\d\d?|[eE][-+]\d\d)")
+_SMALL, _SMALL_TOLERANCE = 1e-3, 1e-3
+
+
+def text_of(completion: Any) -> str:
+    """A completion or an answer is text, or a list of chat turns."""
+    if isinstance(completion, list) and completion and isinstance(completion[-1], dict):
+        return str(completion[-1].get("content") or "")
+    return format(Decimal(str(completion)), "f") if isinstance(completion, float) else str(completion)
+
+
+def _answer_in(text: str) -> str | None:
+    """Return the text after the thought, or only what its last <answer> tag holds, as in DeepSeek-R1's format."""
+    answer = answer_of(text)
+    if answer is None or "<answer>" not in answer:
+        return answer
+    return answer.rpartition("<answer>")[2].partition("</answer>")[0]
+
+
+class AnswerReward:
+    """Pays 1 for a completion whose answer is one of those in a column, and None where the column has none."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path or "answer"
+        self.legacy = False  # see `OnlineMethod.legacy_rewards`
+
+    def __call__(self, /, completions: list[Any], **columns: Any) -> list[float | None]:
+        column, keys = split_path(self.path, columns)
+        cells = columns[column] if column else [None] * len(completions)
+        known: dict[str, list[Any]] = {}  # the completions of a group share their cell
+        rewards: list[float | None] = []
+        for completion, cell in zip(completions, cells, strict=True):
+            if repr(cell) not in known:
+                known[repr(cell)] = self.targets(follow(cell, keys))
+            targets, text = known[repr(cell)], text_of(completion)
+            answer = text if self.legacy else _answer_in(text)
+            rewards.append(float(answer is not None and self.is_right(answer, targets)) if targets else None)
+        return rewards
+
+    def targets(self, cell: Any) -> list[Any]:
+        """Return what the cell's answers ask for, in the form that `is_right` takes. Raises UnreadableAnswer."""
+        if self.legacy:
+            return [] if cell is None else self.read(text_of(cell))
+        targets = []
+        for each in alternatives(cell):
+            if type(each) is not str:
+                targets += self.read(each)
+            elif (answer := _answer_in(each)) is not None:  # a worked solution may hold a thought too
+                targets += self.read(answer)
+        return targets
+
+    def read(self, answer: Alternative) -> list[Any]:
+        """Return what one answer of the column asks for, and nothing if this reward cannot check it."""
+        raise NotImplementedError
+
+    def is_right(self, answer: str, targets: list[Any]) -> bool:
+        raise NotImplementedError
+
+
+class ExactMatch(AnswerReward):
+    def read(self, answer: Alternative) -> list[Any]:
+        if not isinstance(answer, str):
+            return [Decimal(str(answer))]
+        text = answer.strip()
+        if self.legacy or not text or isinstance(answer, Spelled):
+            return [text] if text else []
+        targets: list[Any] = [text]
+        if _WHOLE_NUMBER_AS_FLOAT.fullmatch(text):
+            targets.append(Decimal(text))
+        if box := last_box(text):
+            targets.append(box.strip())
+        elif marked := _MARKED_ANSWER.search(text):
+            targets += [marked[1], re.sub(r"(?<=\d),(?=\d{3}\b)", "", marked[1])]
+        elif formula := re.fullmatch(r"\$([^$]+)\$", text):
+            targets.append(formula[1].strip())
+        return targets
+
+    def is_right(self, answer: str, targets: list[Any]) -> bool:
+        answer = answer.strip()
+        return answer in targets or (bool(_PLAIN_NUMBER.fullmatch(answer)) and Decimal(answer) in targets)
+
+
+class FinalNumber(AnswerReward):
+    def read(self, answer: Alternative) -> list[Any]:
+        if isinstance(answer, float):
+            return [answer]
+        text = str(answer)
+        if not self.legacy and joins_formulas(text):  # its last number is only a part of the answer
+            text = f"\\boxed{{{text}}}"
+        target = None if isinstance(answer, Spelled) else final_answer(text, may_be_bare=True)
+        return [] if target is None else [target]
+
+    def is_right(self, answer: str, targets: list[Any]) -> bool:
+        given = final_answer(answer)
+        # A column of floats holds 1/3 as the float that is nearest to it.
+        nearest = float(given) if isinstance(given, Fraction) else None
+        return any(target == (nearest if isinstance(target, float) else given) for target in targets)
+
+
+class Math(AnswerReward):
+    def __init__(self, path: str) -> None:
+        super().__init__(path)
+        try:
+            from math_verify import parse, verify
+        except ImportError as error:
+            raise Refusal(
+                'The math reward needs math-verify: pip install ".[math]" in the Espalier checkout.'
+            ) from error
+        self._parse, self._verify = parse, verify
+
+    def read(self, answer: Alternative) -> list[Any]:
+        text = text_of(answer)
+        parsed = self._parsed(text, may_be_bare=True) if text.strip() and not isinstance(answer, Spelled) else None
+        return [parsed] if parsed else []
+
+    def is_right(self, answer: str, targets: list[Any]) -> bool:
+        given = self._parsed(answer, may_be_bare=len(answer.split()) == 1)
+        return any(
+            self._verify(target, given, timeout_seconds=_math_seconds())
+            and (self.legacy or not _differ_though_small(target[0], given[0]))
+            for target in targets
+        )
+
+    def _parsed(self, text: str, *, may_be_bare: bool) -> list[Any]:
+        # Left to itself, math-verify joins several boxes into a set, and reads LaTeX only between delimiters.
+        if (answer := last_box(text)) is None and "####" in text:
+            answer = None if (number := final_answer(text)) is None else str(number)
+        if answer is None and may_be_bare and not re.search(r"\$.+\$|(?<![\\{a-zA-Z])[a-zA-Z]{3,} ", text):
+            answer = text
+        parse = partial(self._parse, parsing_timeout=_math_seconds())
+        if self.legacy:
+            return list(parse(text if answer is None else f"$\\boxed{{{answer}}}$"))
+
+        if answer is None:
+            text = text.replace("\\$", "")  # math-verify finds no number after a dollar sign in LaTeX
+            formula = _UNDELIMITED_FORMULA.search(text.rstrip()[-250:])
+            if formula is None or _WORD_OR_DELIMITER.search(formula[1]):
+                return list(parse(text))
+            answer = formula[1]
+        answer = re.sub(r"\A\*\*|\*\*(?=\.?\Z)", "", answer.strip())  # Markdown's bold
+        answer = re.sub(r"(?<!\\right)(?<!\.)\.\Z", "", answer)
+        answer = re.sub(r"\\?%\Z", "", answer)  # which math-verify cannot read inside a box
+        if _SCIENTIFIC.fullmatch(answer):
+            answer = format(Decimal(answer), "f")
+        return list(parse(f"$\\boxed{{{answer}}}$"))
+
+
+def _differ_though_small(target: Any, given: Any) -> bool:
+    """math-verify rounds to six decimals, which makes all small numbers equal, such as the constants of physics."""
+    try:
+        return 0 < abs(float(target)) < _SMALL and not math.isclose(target, given, rel_tol=_SMALL_TOLERANCE)
+    except (TypeError, ValueError, OverflowError):  # one of them is not a real number
+        return False
+
+
+def _math_seconds() -> int | None:
+    """math-verify limits its time with a signal, which only the main thread can have."""
+    return MATH_SECONDS if threading.current_thread() is threading.main_thread() else None
+
+
+class Regex:
+    """Pays 1 if the pattern occurs in the completion. It checks a format, so it reads the thought too."""
+
+    def __init__(self, pattern: str) -> None:
+        if not pattern:
+            raise Refusal("The regex reward needs a pattern, as in rl_method.rewards=['regex:^Answer'].")
+        try:
+            self._pattern = re.compile(pattern, re.DOTALL)
+        except re.error as error:
+            raise Refusal(f"The reward regex:{pattern} is not a regular expression: {error}.") from error
+
+    def __call__(self, /, completions: list[Any], **_: Any) -> list[float]:
+        return [float(bool(self._pattern.search(text_of(completion)))) for completion in completions]
+
+
+def length(target: str) -> RewardFunction:
+    if not target.isdecimal() or int(target) < 1:
+        raise Refusal("The length reward needs a number of tokens to aim for, as in rl_method.rewards=[length:32].")
+    return lambda completion_ids, **_: [-abs(len(ids) - int(target)) / int(target) for ids in completion_ids]
+
+
+BUILT_IN: Mapping[str, RewardFactory] = {
+    "exact_match": ExactMatch,
+    "final_number": FinalNumber,
+    "math": Math,
+    "regex": Regex,
+    "length": length,
+    "judge": ModelJudge,
+}

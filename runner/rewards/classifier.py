@@ -1,0 +1,175 @@
+"""A sequence classifier from elsewhere as a reward: an encoder, or any model with several labels."""
+
+import logging
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+from transformers import AutoModelForSequenceClassification
+
+from runner.config.sections.model import ModelConfig
+from runner.core.errors import Refusal
+from runner.data.layouts.examples import Text, is_continued
+from runner.data.layouts.turns import Turn
+from runner.data.records import RowError, escaped
+from runner.models.base.loading import DTYPES
+from runner.rendering.chat_template import ANSWER, QUESTION
+from runner.rendering.tokenizer import stored_tokenizer
+
+log = logging.getLogger(__name__)
+
+# Of two labels, these name the one to reward. LABEL_1 is what transformers calls an unnamed second label.
+GOOD_LABELS = ("label_1", "1", "positive", "pos", "good", "chosen", "preferred", "correct", "helpful", "acceptable")
+_NO_LIMIT = 10**9  # a tokenizer without a limit states a far larger one
+
+
+def rewarded_label(settings: Any, path: str, name: str | None) -> int:
+    """Return the index of the label that is named, or of the one that is plainly the good one."""
+    labels = {str(label).lower(): int(index) for index, label in settings.id2label.items()}
+    if name is None and len(labels) == 1:
+        return 0
+    if name is None and len(labels) == 2 and len(good := labels.keys() & GOOD_LABELS) == 1:
+        return labels[good.pop()]
+    if name is not None and name.lower() in labels:
+        return labels[name.lower()]
+    names = [escaped(str(label)) for label in settings.id2label.values()]
+    raise Refusal(
+        f"The classifier {path} has the labels {', '.join(names[:20])}. "
+        f"Name the one to reward after a colon, as in {path}:{names[-1]}"
+    )
+
+
+def as_plain_text(prompt: Text, answer: Text) -> tuple[str, str]:
+    """Return the words of a chat and those of its last turn, for a model that has no chat template."""
+    if isinstance(prompt, str) or isinstance(answer, str):
+        return str(prompt), str(answer)
+    *earlier, last = _whole_chat(prompt, answer)
+    return "\n\n".join(turn["content"] for turn in earlier if turn.get("content")), last.get("content") or ""
+
+
+def _whole_chat(prompt: list[Turn], answer: list[Turn]) -> list[Turn]:
+    """A prompt that ends in the assistant's opening words shares that turn with the answer."""
+    if not is_continued(prompt):
+        return [*prompt, *answer]
+    return [*prompt[:-1], answer[0] | {"content": prompt[-1]["content"] + answer[0]["content"]}, *answer[1:]]
+
+
+class ContextLimit:
+    """Fits texts into a reward model's context by cutting their start, which keeps the answer, and says so."""
+
+    def __init__(self, path: str, tokens: int | None, *, can_read_on: bool = False) -> None:
+        """A model with rotary positions `can_read_on` past its context, which is better than not seeing the prompt."""
+        self.path, self.tokens, self._can_read_on, self._overlong = path, tokens, can_read_on, 0
+
+    def needs_cut(self, ids: Sequence[int]) -> bool:
+        """Return whether the text has to be cut, and count it if it is too long."""
+        if self.tokens is None or len(ids) <= self.tokens:
+            return False
+        self._overlong += 1
+        if self._overlong.bit_count() == 1:  # each time that the count has doubled
+            log.warning(
+                "The reward model %s has a context of %d tokens. Longer texts, which %s: %d so far.",
+                *(
+                    self.path,
+                    self.tokens,
+                    "it reads whole" if self._can_read_on else "lose their start",
+                    self._overlong,
+                ),
+            )
+        return not self._can_read_on
+
+    def cut(self, ids: list[int]) -> list[int]:
+        """The first token stays, because it is often the one that the model expects there."""
+        assert self.tokens is not None
+        return [ids[0], *ids[len(ids) - self.tokens + 1 :]]
+
+
+class Classifier:
+    """Scores with plain transformers, one text at a time, so that it needs no padding token.
+
+    The score is the logit of a model with one label, and else the log-odds of the rewarded label.
+    """
+
+    def __init__(self, path: str, settings: Any, skeleton: Any, label: int, trust_remote_code: bool) -> None:
+        """`settings` is transformers' config, and `skeleton` the model without its weights, which `load` reads."""
+        self.path, self.settings, self.label = path, settings, label
+        self._skeleton, self._trust_remote_code = skeleton, trust_remote_code
+        self.parameters = sum(parameter.numel() for parameter in skeleton.parameters())
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        tokenizer = stored_tokenizer(ModelConfig(self.path, trust_remote_code=self._trust_remote_code))
+        tokenizer.truncation_side = "left"
+        return tokenizer
+
+    @cached_property
+    def context(self) -> ContextLimit:
+        positions = getattr(self.settings.get_text_config(), "max_position_embeddings", None)
+        for name, module in self._skeleton.named_modules():
+            # RoBERTa and its kin number their positions from after the padding token's id.
+            if positions and name.endswith("position_embeddings") and getattr(module, "padding_idx", None) is not None:
+                positions = module.num_embeddings - module.padding_idx - 1
+        limits = [limit for limit in (positions, self.tokenizer.model_max_length) if limit and 0 < limit < _NO_LIMIT]
+        return ContextLimit(self.path, int(min(limits)) if limits else None)
+
+    def load(self, device: torch.device, dtype: str) -> None:
+        """Load the weights, and refuse a model that would score at random or fail in the first step."""
+        try:
+            self._model, report = AutoModelForSequenceClassification.from_pretrained(
+                self.path,
+                dtype=DTYPES["fp32" if dtype == "fp16" else dtype],  # T5 and DeBERTa overflow in fp16
+                device_map={"": device},
+                trust_remote_code=self._trust_remote_code,
+                use_kernels=False,
+                output_loading_info=True,
+            )
+            self._model.eval()
+            self.scores([[QUESTION]], [[ANSWER]])
+        except Exception as error:  # any model's code can fail here
+            cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
+            raise Refusal(f"The classifier {self.path} cannot score a text ({cause}). Name another reward.") from error
+        if missing := sorted(report["missing_keys"]):
+            raise Refusal(
+                f"The classifier {self.path} lacks {len(missing)} of its weights, such as {missing[0]}, so its scores "
+                "would be random. Name a trained one."
+            )
+
+    def encode(self, prompt: Text, answer: Text) -> dict[str, list[int]]:
+        """Return the model's inputs. Raises RowError if its chat template rejects the chat."""
+        tokenizer = self.tokenizer
+        if isinstance(prompt, str) or isinstance(answer, str):
+            return self._fitted(f"{prompt}{answer}")
+        if not tokenizer.chat_template:
+            question, answer = as_plain_text(prompt, answer)
+            return self._fitted(question, answer) if tokenizer.sep_token else self._fitted(f"{question}\n\n{answer}")
+        try:
+            text = tokenizer.apply_chat_template(_whole_chat(prompt, answer), tokenize=False)
+        except Exception as error:  # a template is a program, and can raise anything
+            raise RowError(str(error)) from error
+        ids = tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+        return {"input_ids": self.context.cut(ids) if self.context.needs_cut(ids) else ids}
+
+    def _fitted(self, text: str, answer: str | None = None) -> dict[str, list[int]]:
+        """Tokenize a text, or a question and its answer as the pair that encoders are trained on."""
+        tokenizer, limit = self.tokenizer, self.context.tokens
+        inputs = tokenizer(text, answer, verbose=False)
+        if not self.context.needs_cut(inputs["input_ids"]):
+            return dict(inputs)
+        question_tokens = len(tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
+        answer_fits = len(inputs["input_ids"]) - question_tokens < (limit or 0)
+        strategy = "only_first" if answer_fits else "longest_first"
+        return dict(tokenizer(text, answer, truncation=strategy, max_length=limit))
+
+    @torch.no_grad()
+    def scores(self, prompts: Sequence[Text], answers: Sequence[Text]) -> list[float]:
+        rows = []
+        for prompt, answer in zip(prompts, answers, strict=True):
+            inputs = self.encode(prompt, answer)
+            tensors = {name: torch.tensor([ids], device=self._model.device) for name, ids in inputs.items()}
+            rows.append(self._model(**tensors).logits.reshape(-1).float())
+        logits = torch.stack(rows)
+        others = [index for index in range(logits.shape[1]) if index != self.label]
+        are_exclusive = others and self.settings.problem_type not in ("multi_label_classification", "regression")
+        scores = logits[:, self.label] - (logits[:, others].logsumexp(1) if are_exclusive else 0)
+        return scores.tolist()

@@ -1,0 +1,1 @@
+"""Has a model behind an OpenAI-compatible endpoint grade answers."""

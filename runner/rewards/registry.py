@@ -1,0 +1,231 @@
+"""Turns the entries of `rl_method.rewards` into functions with TRL's signature, whose results are checked."""
+
+import asyncio
+import inspect
+import math
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from runner.config.plugins import Plugins, RewardFunction
+from runner.config.schema import RunConfig
+from runner.config.sections.adapter import AdapterConfig
+from runner.config.sections.model import ModelConfig
+from runner.core.errors import Refusal, RunFailed, did_you_mean
+from runner.core.imports import absolute_code, load_object
+from runner.data.layouts.examples import Text
+from runner.methods.reward import Reward
+from runner.models.base.files import HubUnreachable, read_model_config
+from runner.rewards.builtin import BUILT_IN, AnswerReward
+from runner.rewards.column_checks import ColumnCheck, Row
+from runner.rewards.judge.grading import ModelJudge
+from runner.rollout.limits import call_within
+from runner.runs.opening import SavedModel, open_model
+
+if TYPE_CHECKING:
+    import torch
+
+    from runner.rewards.classifier import Classifier
+    from runner.rewards.reward_model import PackedRewardModel
+
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_MOST_PROMPT_SHAPES = 32  # sequences of roles that are tried on a reward model's chat template
+
+
+def accepted_by(function: Callable[..., Any], arguments: dict[str, Any]) -> dict[str, Any]:
+    parameters = inspect.signature(function).parameters
+    takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    return {name: value for name, value in arguments.items() if takes_all or name in parameters}
+
+
+class CheckedReward:
+    def __init__(self, name: str, function: RewardFunction, timeout: float | None = None) -> None:
+        self.__name__ = name
+        self.function, self.timeout = function, timeout
+
+    def _call(self, arguments: dict[str, Any]) -> Any:
+        try:
+            result = self.function(**accepted_by(self.function, arguments))
+            return asyncio.run(result) if inspect.iscoroutine(result) else result
+        except Exception as error:
+            raise RunFailed(f"The reward {self.__name__} raised {type(error).__name__}: {error}") from error
+
+    def __call__(self, **arguments: Any) -> list[float | None]:
+        """One number for each completion, or None where this reward does not apply."""
+        what = f"The reward {self.__name__}"
+        result = call_within(self.timeout, lambda: self._call(arguments), what, "rl_method.reward_timeout")
+        return checked_values(self.__name__, result, len(arguments["completions"]))
+
+
+def checked_values(name: str, result: Any, count: int) -> list[float | None]:
+    try:
+        if isinstance(result, str | Mapping):
+            raise TypeError
+        values = [None if value is None else float(value) for value in result]
+    except (TypeError, ValueError) as error:
+        raise RunFailed(
+            f"The reward {name} must return a list of numbers or None, and returned {result!r:.200}."
+        ) from error
+    if len(values) != count:
+        raise RunFailed(f"The reward {name} returned {len(values)} values for {count} completions.")
+    if any(value is not None and not math.isfinite(value) for value in values):
+        raise RunFailed(f"The reward {name} returned NaN or infinity. Return None where it does not apply.")
+    return values
+
+
+@dataclass(frozen=True)
+class ModelEntry:
+    """An entry that names a reward model, as in `FOLDER`, `owner/name` or either with `:LABEL`."""
+
+    path: str
+    label: str | None
+    is_folder: bool
+
+    def open(self) -> SavedModel:
+        """Return the model's files, or refuse one that gives no scores."""
+        saved = open_model(self.path, "rl_method.rewards") if self.is_folder else None
+        if saved and (saved.run or saved.adapter):
+            if not saved.scalar_head:
+                raise Refusal(f"The reward {self.path} is not a reward model. Train one with rl_method=reward.")
+            return saved
+        path = str(saved.path) if saved else self.path
+        try:
+            stored = read_model_config(path, None)
+        except HubUnreachable as error:
+            raise HubUnreachable(
+                f"The reward {path} is not a folder, and could not be fetched from the hub "
+                f"({type(error.__cause__).__name__}). Check its spelling, your login and your connection."
+            ) from error
+        if "ForSequenceClassification" not in f"{stored.get('architectures')} {stored.get('auto_map')}":
+            raise Refusal(
+                f"The reward {self.path} is not a reward model. Name a sequence classifier, or train one with "
+                "rl_method=reward."
+            )
+        settings = RunConfig(model=ModelConfig(path), adapter=AdapterConfig("none"), rl_method=Reward())
+        return SavedModel(Path(path), None, None, settings)
+
+
+class RewardRegistry:
+    """What an entry can name: a built-in reward, one of these plugins', a function, or a reward model."""
+
+    def __init__(self, plugins: Plugins | None = None) -> None:
+        self.plugins = plugins or Plugins()
+        self.factories = self.plugins.rewards_with(BUILT_IN)
+
+    def _is_named(self, entry: str) -> bool:
+        return entry.partition(":")[0] in self.factories
+
+    def model_entry(self, entry: str) -> ModelEntry | None:
+        """Return the reward model that an entry names, if it names one. Nothing is opened or fetched."""
+        if self._is_named(entry):
+            return None
+        # Unlike pathlib, os.path takes a text of any length.
+        if os.path.isdir(os.path.expanduser(entry)):  # noqa: PTH111, PTH112
+            return ModelEntry(entry, None, is_folder=True)
+        path, _, label = entry.rpartition(":") if ":" in entry else (entry, "", "")
+        # Without a config.json, the folder is the package in package:function.
+        if os.path.isfile(os.path.expanduser(f"{path}/config.json")):  # noqa: PTH111, PTH113
+            return ModelEntry(path, label or None, is_folder=True)
+        if _HUB_ID.fullmatch(path) and ".py" not in path.lower():
+            return ModelEntry(path, label or None, is_folder=os.path.isdir(path))  # noqa: PTH112
+        return None
+
+    def judge_file(self, entry: str) -> str:
+        """Return the file of an entry that names the judge, and else an empty string."""
+        name, _, file = entry.partition(":")
+        return file if self.factories.get(name) is ModelJudge else ""
+
+    def is_code(self, entry: str) -> bool:
+        """A judge's file counts too, as it can send any variable of the environment to any server."""
+        return bool(self.judge_file(entry)) or not (self._is_named(entry) or self.model_entry(entry))
+
+    def absolute(self, entry: str) -> str:
+        """The entry as it reads the same from any working folder."""
+        if file := self.judge_file(entry):
+            return f"judge:{Path(file).expanduser().resolve()}"
+        if (model := self.model_entry(entry)) and model.is_folder:
+            return str(Path(model.path).expanduser().resolve()) + entry.removeprefix(model.path)
+        return absolute_code(entry)
+
+    def scorers(self, entries: Sequence[str], trust_remote_code: bool) -> list["PackedRewardModel | Classifier"]:
+        """Return the reward models among the entries, without their weights."""
+        scorers = []
+        for model in filter(None, map(self.model_entry, entries)):
+            from runner.rewards.reward_model import open_scorer
+
+            scorers.append(open_scorer(model.open(), model.label, self.plugins, trust_remote_code))
+        return scorers
+
+    def _function(self, entry: str, *, legacy: bool) -> RewardFunction:
+        name, _, argument = entry.partition(":")
+        if name in self.factories:
+            function = self.factories[name](argument)
+            if isinstance(function, AnswerReward | ModelJudge):
+                function.legacy = legacy
+            return function
+        if ("." not in entry and ":" not in entry) or ("/" in entry and ".py" not in entry.lower()):
+            raise Refusal(
+                f"The reward {entry} is not built in, not a function, not a folder and not a hub id."
+                f"{did_you_mean(name, self.factories)} The built-in ones are {', '.join(self.factories)}; "
+                "give a function as package.module.name or file.py:name."
+            )
+        function = load_object(entry, "the reward")
+        if not callable(function):
+            raise Refusal(f"The reward {entry} is not a function.")
+        return function
+
+    def check(
+        self, entries: Sequence[str], rows: Iterable[Row], key: str, *, trust_remote_code: bool, legacy: bool = False
+    ) -> list["PackedRewardModel | Classifier"]:
+        """Refuse, before any weights load, a reward that cannot be found or cannot read these rows.
+
+        `key` is the setting or flag that gave the entries. Return the reward models among them.
+        """
+        functions = {entry: self._function(entry, legacy=legacy) for entry in entries if not self.model_entry(entry)}
+        prompts: dict[tuple[str, ...], Text] = {}  # one for each sequence of roles
+
+        def noting_prompts() -> Iterator[Row]:
+            for row in rows:
+                if len(prompts) < _MOST_PROMPT_SHAPES:
+                    prompt = row["prompt"]
+                    prompts.setdefault(() if isinstance(prompt, str) else tuple(t["role"] for t in prompt), prompt)
+                yield row
+
+        ColumnCheck(entries, key)(functions, noting_prompts())
+        scorers = self.scorers(entries, trust_remote_code)
+        for scorer in scorers:
+            from runner.rewards.reward_model import check_prompts
+
+            check_prompts(scorer, prompts.values())
+        return scorers
+
+    def names(self, entries: Sequence[str]) -> list[str]:
+        """Short and distinct, for the metrics."""
+        names: list[str] = []
+        for entry in entries:
+            if (name := entry.partition(":")[0]) not in self.factories:
+                name = "reward_model" if self.model_entry(entry) else re.split("[.:]", entry)[-1]
+            names.append(name if name not in names else f"{name}_{len(names) + 1}")
+        return names
+
+    def load(
+        self, entries: Sequence[str], config: RunConfig, device: "torch.device", *, legacy: bool = False
+    ) -> list[CheckedReward]:
+        """`legacy` is a resumed run's `rl_method.legacy_rewards`. A comparison reads all runs' answers alike."""
+        from runner.rewards.reward_model import RewardModel
+
+        def function(entry: str) -> RewardFunction:
+            if model := self.model_entry(entry):
+                reward = RewardModel(model.open(), config, device, self.plugins, model.label)
+                reward.legacy = legacy
+                return reward
+            if isinstance(function := self._function(entry, legacy=legacy), ModelJudge):
+                function.cache_path = config.cache_path
+            return function
+
+        timeout = getattr(config.rl_method, "reward_timeout", None)
+        named = zip(entries, self.names(entries), strict=True)
+        return [CheckedReward(name, function(entry), timeout) for entry, name in named]

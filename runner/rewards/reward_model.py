@@ -1,0 +1,157 @@
+"""A reward model as a reward function: one that was trained here, or any sequence classifier by folder or hub id."""
+
+import logging
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from transformers import AutoConfig
+
+from runner.config.plugins import Plugins
+from runner.config.schema import RunConfig
+from runner.core.errors import Refusal
+from runner.core.pack import common_prefix
+from runner.core.row import Branch, Row
+from runner.data.encode import Encoder
+from runner.data.layouts.examples import Text
+from runner.data.records import RowError
+from runner.models.base.architecture import empty_model
+from runner.models.base.files import own_code_hint, read_model_config
+from runner.models.base.loading import DTYPES
+from runner.models.base.start import base_of
+from runner.models.trained import TrainedModel
+from runner.rendering.chat_template import ANSWER
+from runner.rendering.thoughts import without_thoughts
+from runner.rewards.classifier import Classifier, ContextLimit, as_plain_text, rewarded_label
+from runner.runs.opening import SavedModel
+from runner.scoring.frozen import FrozenScorer
+
+log = logging.getLogger(__name__)
+
+
+class PackedRewardModel:
+    """A language model with a scalar head, as `rl_method=reward` trains it. A group's answers share their prompt.
+
+    It loads on the quantized base that it was trained on, and reads text with its own tokenizer and template.
+    """
+
+    def __init__(self, saved: SavedModel, plugins: Plugins, trust_remote_code: bool) -> None:
+        self.saved, self.path = saved, str(saved.path)
+        self._plugins, self._trust_remote_code = plugins, trust_remote_code
+
+    @cached_property
+    def _trained(self) -> TrainedModel:
+        return TrainedModel(self.saved, self._plugins, self._trust_remote_code)
+
+    @cached_property
+    def _encoder(self) -> Encoder:
+        return Encoder(self._trained.tokenizer, self._trained.config.data)
+
+    @cached_property
+    def context(self) -> ContextLimit:
+        start = base_of(self._trained.saved)
+        stored = read_model_config(start.base, start.revision)
+        tokens = stored.get("max_position_embeddings") or stored.get("n_positions")
+        return ContextLimit(self.path, tokens, can_read_on=any(key.startswith("rope_") for key in stored))
+
+    def load(self, device: torch.device, dtype: str) -> None:
+        trained = self._trained
+        for entry in trained.config.plugins if self.saved.adapter else ():
+            if entry not in self._plugins.entries:
+                log.warning(
+                    "The reward model %s was trained with the plugin %s. If that changed its base, list it in plugins.",
+                    *(self.path, entry["path"]),
+                )
+        model = trained.load(device, dtype)
+        if trained.saved.adapter is None and model.has_new_head:
+            hint = "" if self._trust_remote_code else own_code_hint(self.path, None)
+            raise Refusal(f"The reward model {self.path} has no weights for its head. Name a trained one.{hint}")
+        self._scorer = FrozenScorer(model, DTYPES[dtype], f"The reward model {self.path}")
+
+    def encode(self, prompt: Text, answer: Text) -> list[int]:
+        """Return the token ids. Raises RowError if the model's chat template rejects the chat."""
+        if isinstance(prompt, list) and not self._encoder.has_template:
+            question, answer = as_plain_text(prompt, answer)
+            prompt = f"{question}\n\n"
+        ids = self._encoder.answered_ids(prompt, answer)
+        return self.context.cut(ids) if self.context.needs_cut(ids) else ids
+
+    def scores(self, prompts: Sequence[Text], answers: Sequence[Text]) -> list[float]:
+        sequences = [self.encode(*pair) for pair in zip(prompts, answers, strict=True)]
+        rows = []
+        for prompt, ids in zip(prompts, sequences, strict=True):
+            shared = min(common_prefix(ids, other) for other, p in zip(sequences, prompts, strict=True) if p == prompt)
+            rows.append(Row(ids[:shared], [Branch("scored", ids[shared:])]))
+        return [score.item() for (score,) in self._scorer(rows)]
+
+
+def open_scorer(
+    saved: SavedModel, label: str | None, plugins: Plugins, trust_remote_code: bool
+) -> PackedRewardModel | Classifier:
+    """Choose how a reward model is run, or refuse it. No weights are read."""
+    packed, path = PackedRewardModel(saved, plugins, trust_remote_code), str(saved.path)
+    if label is not None and (saved.run or saved.adapter):
+        raise Refusal(f"The reward model {path} gives one score, and has no label {label}. Remove :{label}.")
+    if saved.run:
+        base_of(saved)  # refuses a base that is gone or has changed
+        return packed
+    start = base_of(saved)
+    try:
+        settings = AutoConfig.from_pretrained(start.base, revision=start.revision, trust_remote_code=trust_remote_code)
+        skeleton = empty_model(settings, scalar_head=True, own_code=trust_remote_code)
+    except Exception as error:  # any model's code can fail here
+        hint = "" if trust_remote_code else own_code_hint(start.base, start.revision)
+        cause = str(error).partition("\n")[0]
+        raise Refusal(f"The reward model {path} cannot be built: {cause}{hint or ' Name another reward.'}") from error
+    # transformers gives every decoder the same head under this name, and encoders heads of their own.
+    is_decoder = isinstance(getattr(skeleton, "score", None), torch.nn.Linear) and not settings.is_encoder_decoder
+    if saved.adapter:
+        if not is_decoder or _head_sizes(saved) - {1}:
+            raise Refusal(
+                f"The reward {path} is an adapter on an encoder, or has several labels. "
+                "Merge it with peft's merge_and_unload, save it with its tokenizer, and name that folder."
+            )
+        return packed
+    classifier = Classifier(path, settings, skeleton, rewarded_label(settings, path, label), trust_remote_code)
+    ends_texts = classifier.tokenizer.eos_token_id is not None
+    return packed if is_decoder and settings.num_labels == 1 and ends_texts else classifier
+
+
+def _head_sizes(adapter: SavedModel) -> set[int]:
+    """Return the number of labels of each head that an adapter stores."""
+    sizes = set()
+    for file in adapter.path.glob("*.safetensors"):
+        with safe_open(file, "pt") as stored:
+            names = [name for name in stored.keys() if name.endswith(".score.weight")]  # noqa: SIM118 - not a dict
+            sizes |= {stored.get_slice(name).get_shape()[0] for name in names}
+    return sizes
+
+
+def check_prompts(scorer: PackedRewardModel | Classifier, prompts: Iterable[Text]) -> None:
+    """Refuse a reward model whose chat template rejects one of these prompts."""
+    for prompt in prompts:
+        try:
+            scorer.encode(prompt, "Answer" if isinstance(prompt, str) else [ANSWER])
+        except RowError as error:
+            roles = ", ".join(turn["role"] for turn in prompt if isinstance(turn, dict))
+            raise Refusal(
+                f"The reward model {scorer.path} cannot read a prompt with the turns {roles}: {error}. "
+                "Change those prompts, or name another reward."
+            ) from None
+
+
+class RewardModel:
+    """Scores each prompt with its completion's answer. A thought that never ends is scored as an empty answer."""
+
+    def __init__(
+        self, saved: SavedModel, config: RunConfig, device: torch.device, plugins: Plugins, label: str | None = None
+    ) -> None:
+        self.legacy = False  # see `OnlineMethod.legacy_rewards`
+        with torch.random.fork_rng(devices=[]):
+            self._scorer = open_scorer(saved, label, plugins, config.model.trust_remote_code)
+            self._scorer.load(device, config.hardware.compute_dtype)
+
+    def __call__(self, /, prompts: Sequence[Text], completions: Sequence[Any], **_: Any) -> list[float]:
+        return self._scorer.scores(prompts, completions if self.legacy else [*map(without_thoughts, completions)])

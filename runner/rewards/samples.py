@@ -1,0 +1,178 @@
+"""Calls the rewards on sampled completions, and sums up what they say."""
+
+import json
+import logging
+import math
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import TrainerState
+
+from runner.core.group import Group
+from runner.data.layouts.examples import Text
+from runner.data.layouts.turns import Turn, is_assistant
+from runner.methods.online import OnlineMethod, centred
+from runner.rendering.thoughts import OpenedTags
+from runner.rewards.builtin import Regex
+from runner.rewards.registry import CheckedReward
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Sample:
+    ids: list[int]
+    text: str
+    rewards: list[float | None]
+    cut_off: bool
+    extras: dict[str, Any] = field(default_factory=dict)  # what the rewards passed to `log_extra`
+    logps: list[float] | None = None  # the generator's
+    opening: str = ""  # the start of its text that the prompt holds, such as a chat template's <think>
+    # The rest is for an episode with tools.
+    mask: list[bool] | None = None  # True: sampled
+    prompt: list[Turn] | None = None  # with its environment's observation
+    prompt_ids: list[int] | None = None
+    turns: list[Turn] | None = None
+    last_turn: str = ""  # as it was written, with the thought that `turns` keeps apart
+    tool_calls: int = 0
+    tool_failures: int = 0
+
+    @property
+    def sampled_tokens(self) -> int:
+        return len(self.ids) if self.mask is None else sum(self.mask)
+
+
+def text_of_ids(tokenizer: Any, ids: Sequence[int], stop_ids: Collection[int]) -> str:
+    """An answer without its stop token. Other special tokens stay, since tags such as <think> can be among them."""
+    return str(tokenizer.decode(ids[:-1] if ids and ids[-1] in stop_ids else ids, skip_special_tokens=False))
+
+
+@dataclass
+class Rewarder:
+    rewards: Sequence[CheckedReward]
+    tokenizer: Any
+    stop_ids: Collection[int]
+    legacy: bool = False  # see `OnlineMethod.legacy_rewards`
+
+    def __post_init__(self) -> None:
+        self._opened_tags = OpenedTags(self.tokenizer)
+
+    def opening(self, prompt: Text, context_ids: Sequence[int]) -> str:
+        """Return the start of a turn that was given to the model, where `context_ids` are all before the turn."""
+        return "" if self.legacy else self._opened_tags(prompt, context_ids)
+
+    def __call__(
+        self, groups: Sequence[Group], completions: Sequence[Sequence[list[int]]], state: TrainerState
+    ) -> tuple[list[list[Sample]], dict[str, list[float]]]:
+        """Each group's samples, and what the rewards passed to `log_metric`."""
+        samples = [[self.sample(ids) for ids in own] for own in completions]
+        return samples, self.reward(groups, samples, state)
+
+    def sample(self, ids: list[int]) -> Sample:
+        return Sample(ids, text_of_ids(self.tokenizer, ids, self.stop_ids), [], ids[-1] not in self.stop_ids)
+
+    def reward(
+        self, groups: Sequence[Group], samples: Sequence[Sequence[Sample]], state: TrainerState, **more: Any
+    ) -> dict[str, list[float]]:
+        """Gives each sample its rewards, which are also passed `more`. Returns what they passed to `log_metric`."""
+        flat = [(group.extras, sample) for group, own in zip(groups, samples, strict=True) for sample in own]
+        for group, own in zip(groups, samples, strict=True):
+            for sample in own:
+                sample.opening = self.opening(
+                    sample.prompt or group.extras["prompt"], sample.prompt_ids or group.prompt_ids
+                )
+        logged: dict[str, list[float]] = defaultdict(list)
+
+        def log_extra(column: str, values: Sequence[Any]) -> None:
+            for (_, sample), value in zip(flat, values, strict=True):
+                sample.extras[column] = value
+
+        columns = {name for row, _ in flat for name in row} - {"prompt"}
+        arguments = {name: [row.get(name) for row, _ in flat] for name in columns} | {
+            "prompts": [sample.prompt or row["prompt"] for row, sample in flat],
+            "completions": [_as_completion(sample, row["prompt"]) for row, sample in flat],
+            "completion_ids": [list(sample.ids) for _, sample in flat],
+            "trainer_state": state,
+            "log_extra": log_extra,
+            "log_metric": lambda name, value: logged[name].append(float(value)),
+            **more,
+        }
+        for reward in self.rewards if flat else []:
+            given = arguments
+            if isinstance(reward.function, Regex) and flat[0][1].turns and not self.legacy:
+                given = arguments | {"completions": [sample.last_turn for _, sample in flat]}
+            for (_, sample), value in zip(flat, reward(**given), strict=True):
+                sample.rewards.append(value)
+        return dict(logged)
+
+
+def _as_completion(sample: Sample, prompt: Text) -> Text:
+    """Return the sample as TRL gives it to a reward: text after a text, and turns after a chat."""
+    text = sample.opening + sample.text
+    return text if isinstance(prompt, str) else sample.turns or [{"role": "assistant", "content": text}]
+
+
+def reward_table(samples: Sequence[Sequence[Sample]]) -> Tensor:
+    """[prompts, samples, functions], with NaN where a function does not apply."""
+    return torch.tensor([[[math.nan if r is None else r for r in sample.rewards] for sample in own] for own in samples])
+
+
+def reward_metrics(method: OnlineMethod, names: Sequence[str], samples: Sequence[Sequence[Sample]]) -> dict[str, float]:
+    """A reward that applied to no sample has no entry."""
+    table, flat = reward_table(samples), [sample for own in samples for sample in own]
+    metrics = {
+        "reward": float(method.weighted_sum(table).nanmean()),
+        **{f"rewards/{name}/mean": float(table[..., index].nanmean()) for index, name in enumerate(names)},
+        "completions/mean_length": fmean(sample.sampled_tokens for sample in flat),
+        "completions/clipped_ratio": fmean(sample.cut_off for sample in flat),
+    }
+    if method.learns_from_rewards and table.shape[1] > 1:
+        spread = centred(method.combined(table), 1).abs().nan_to_num().amax(1)
+        metrics["frac_reward_zero_std"] = float((spread < 1e-6).float().mean())
+    if method.has_tools:
+        calls = sum(sample.tool_calls for sample in flat)
+        metrics["tools/call_frequency"] = calls / len(flat)
+        metrics["tools/failure_frequency"] = sum(sample.tool_failures for sample in flat) / max(calls, 1)
+        metrics["tools/mean_turns"] = fmean(sum(map(is_assistant, sample.turns or [])) for sample in flat)
+    return {name: value for name, value in metrics.items() if not math.isnan(value)}
+
+
+class SignalWatch:
+    """Warns the first time, and then ever more rarely, that a step has nothing to learn from."""
+
+    def __init__(self, method: OnlineMethod) -> None:
+        self.method, self.idle_steps = method, 0
+
+    def __call__(self, step: int, metrics: dict[str, float]) -> None:
+        if self.method.mask_truncated_completions and metrics.get("completions/clipped_ratio") == 1:
+            why = "every completion was cut off and masked. Raise rl_method.max_completion_length"
+        elif metrics.get("frac_reward_zero_std") == 1:
+            why = (
+                "in every group all completions got the same reward, or none. If this goes on, check the rewards, or "
+                "raise rl_method.num_generations or rl_method.temperature"
+            )
+        else:
+            return
+        self.idle_steps += 1
+        if self.idle_steps.bit_count() == 1:
+            log.warning("Step %d has no reward signal (%d such so far): %s.", step, self.idle_steps, why)
+
+
+def append_samples(path: Path, step: int, prompt: Any, names: Sequence[str], samples: Sequence[Sample]) -> None:
+    completions = [
+        {
+            **sample.extras,
+            "text": sample.opening + sample.text,
+            "rewards": dict(zip(names, sample.rewards, strict=True)),
+        }
+        | ({"messages": [*sample.prompt, *sample.turns]} if sample.prompt and sample.turns else {})
+        for sample in samples
+    ]
+    with path.open("a", encoding="utf-8") as file:
+        file.write(json.dumps({"step": step, "prompt": prompt, "completions": completions}, default=str) + "\n")

@@ -1,0 +1,1 @@
+"""The generator that decodes with the model itself, holding each prompt once."""

@@ -1,0 +1,1 @@
+"""Frozen descriptions of a resolved run, one for each component that needs one."""
