@@ -24,6 +24,8 @@ def test_the_wheel_runs_the_main_job_from_another_folder(tiny, tmp_path):
     where = "import runner_kernels as k; from runner.config.composition.compose import CONF; print(CONF, k.__file__)"
     assert all(Path(path).is_relative_to(site) for path in python("-c", where, **elsewhere).split())
     assert (site / "runner" / "data" / "demo.jsonl").is_file()
+    # An __init__.py there would hide every other Hydra plugin.
+    assert [file.name for file in (site / "hydra_plugins").glob("*.py")] == ["espalier_launcher.py"]
 
     overrides = tiny.overrides("rl_method=kto", "adapter=qlora", f"output_dir={tmp_path / 'run'}")
     assert "rope, native" in python("-m", "runner", *overrides, **elsewhere).replace("onednn, ", "")  # its C files

@@ -29,8 +29,8 @@ def sweep(overrides: Sequence[str]) -> int:
         jobs, launcher = ready.jobs, ready.launcher
         with resumable("sweep", ready.folder):
             if searching:
-                search = Search(ready)
-                search.run(overrides)
+                search = Search(ready, overrides)
+                search.run()
                 jobs = list(search.jobs.values())
             else:
                 record_jobs(ready.folder, jobs, launcher.at_a_time(jobs))

@@ -3,19 +3,18 @@
 import logging
 import math
 import re
-import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 
-import hydra
-from hydra.core.hydra_config import HydraConfig
-from omegaconf import DictConfig
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.plugins import Plugins as HydraPlugins
+from hydra.types import HydraContext, RunMode
+from omegaconf import DictConfig, open_dict
 
-from runner.config.composition.compose import CONF, compose
-from runner.core.environment import environment
+from runner.config.composition.compose import compose
 from runner.core.errors import Refusal, RunInterrupted, did_you_mean
+from runner.core.overrides import uninterpolated
 from runner.evaluation.answers.judging import add_verdicts
 from runner.evaluation.collect import collect_scores
 from runner.evaluation.entries import find_entries
@@ -24,10 +23,11 @@ from runner.launch.claim import is_finished
 from runner.sweep.folder import SEARCH_RESULTS, hide_secrets_in_search_results
 from runner.sweep.jobs import OF_THE_RUN, for_hydra, valid_config
 from runner.sweep.launcher import SweepJob
-from runner.sweep.setup import Sweep
+from runner.sweep.setup import Sweep, composing
 
 log = logging.getLogger(__name__)
 
+BATCH_LAUNCHER = "hydra_plugins.espalier_launcher.BatchLauncher"
 OF_THE_ANSWERS = ("score", "forgetting")
 BETTER_WHEN_HIGH = re.compile(r"score|(eval/)?(reward|rewards/.+/mean|.*accurac(y|ies)|(rewards/)?margins?)")
 
@@ -70,131 +70,118 @@ def _metric_of_answers(job: SweepJob, sweep: Sweep) -> float:
     raise Refusal(f"{job.label} has no sweep_metric={sweep.metric}. Use a held-out metric, such as eval/loss.")
 
 
-@dataclass(frozen=True)
-class LazyMetric:
-    """A trial's metric, awaited when it is read, so that the trials of one Optuna batch run side by side."""
-
-    value: Callable[[], float]
-
-    def __float__(self) -> float:
-        return self.value()
-
-
 class Search:
-    """Hydra's sweeper proposes overrides, and each proposal becomes a job like any of a grid's."""
+    """Lets a Hydra sweeper propose trials, and runs each as a job like any of a grid's."""
 
-    def __init__(self, sweep: Sweep) -> None:
-        self.sweep, self.maker, self.launcher, self.checker = sweep, sweep.maker, sweep.launcher, sweep.checker
-        self.checker.folders.taken.clear()  # by the ends of the intervals, which are only checked
+    def __init__(self, sweep: Sweep, overrides: Sequence[str]) -> None:
+        self.sweep = sweep
         self.jobs: dict[Path, SweepJob] = {}  # under the folder that their overrides name
-        self._is_optuna = "optuna" in self.maker.settings.sweeper["_target_"]
-        self._fatal: Exception | None = None
-        self._fixed: list[str] = []  # Hydra passes its own overrides on to no trial
-        self._trials = 0
-        self._has_choice = False  # whether any trial has a finite metric
+        self._overrides = overrides
+        self._is_optuna = "optuna" in sweep.maker.settings.sweeper["_target_"]
+        self._maximizes = False
+        self._trial_count = 0
+        self._has_finite_metric = False
+        # So far only the ends of the intervals were checked, and those need not become trials.
+        sweep.checker.folders.taken.clear()
 
-    def run(self, overrides: Sequence[str]) -> None:
-        """Hydra must not be initialized."""
-        kept = [text for text in for_hydra(overrides) if not _is_ours(text)]
-        ours = ["hydra/launcher=basic", "hydra.sweep.dir=${oc.env:ESPALIER_SWEEP}", "hydra.sweep.subdir=."]
-        has_direction = any(text.lstrip("+").startswith("hydra.sweeper.direction=") for text in overrides)
-        if self._is_optuna and BETTER_WHEN_HIGH.fullmatch(str(self.sweep.metric)) and not has_direction:
-            ours.append("hydra.sweeper.direction=maximize")  # Optuna's own default would seek the worst model
-        self._fixed = [text for text in overrides if text.lstrip("+~").startswith(("hydra.", "hydra/"))]
+    def run(self) -> None:
+        """Run the sweeper to its end. It writes its choice into the sweep's folder."""
         try:
-            with _as_command_line(["--multirun", *kept, *ours]), self._quiet():
-                hydra.main(str(CONF), "config", version_base="1.3")(self._trial)()
+            with composing(), self._silenced_sweeper():
+                self._run_sweeper()
+        except (Refusal, RunInterrupted):
+            raise
         except Exception as error:
             # With no trial to choose, the sweeper fails too, and the jobs' own errors say more.
-            if self._fatal is None and (self._has_choice or not self.launcher.failed):
+            if self._has_finite_metric or not self.sweep.launcher.failed:
                 raise Refusal(f"The sweeper failed: {type(error).__name__}: {error}") from error
         finally:
-            hide_secrets_in_search_results(self.maker.folder)
-        if self._fatal is None and not self._has_choice:  # the sweeper has named one of the trials that failed
-            (self.maker.folder / SEARCH_RESULTS).unlink(missing_ok=True)
-        if self._fatal:
-            raise self._fatal
+            hide_secrets_in_search_results(self.sweep.folder)
+        if not self._has_finite_metric:  # the sweeper has named one of the trials that failed
+            (self.sweep.folder / SEARCH_RESULTS).unlink(missing_ok=True)
 
-    def _trial(self, _: DictConfig) -> float | LazyMetric:
-        job = self._start_trial()
-        if not self._is_optuna:
-            return self._value(job)
-        direction = HydraConfig.get().sweeper.direction  # the plugin's enum, or text from an override
-        worst = -math.inf if str(direction).endswith("maximize") else math.inf
-        return LazyMetric(lambda: self._value_for_optuna(job, worst))
+    def _run_sweeper(self) -> None:
+        """Set up the configured sweeper with the launcher that calls `_run_batch`, and start it."""
+        loader = GlobalHydra.instance().config_loader()
+        config = loader.load_configuration("config", for_hydra(self._overrides), RunMode.MULTIRUN)
+        with open_dict(config):
+            # The user's own launcher settings are in the jobs already, as their SLURM requests.
+            del config.hydra["launcher"]
+            config.hydra.launcher = {"_target_": BATCH_LAUNCHER}
+            config.hydra.sweep.dir = uninterpolated(str(self.sweep.folder))
+        if self._is_optuna:
+            self._choose_direction(config.hydra.sweeper)
+        # Only Hydra's own launchers call callbacks, and a sweep that configures any is refused.
+        context = HydraContext(config_loader=loader, callbacks=None)  # type: ignore[arg-type]
+        sweeper = HydraPlugins.instance().instantiate_sweeper(
+            hydra_context=context, task_function=self._run_batch, config=config
+        )
+        sweeper.sweep(list(config.hydra.overrides.task))
 
-    def _value_for_optuna(self, job: SweepJob | None, worst: float) -> float:
-        """A NaN ends Optuna's sweeper. A trial without a metric gets the worst value, which its sampler then avoids."""
-        value = self._value(job)
-        if self._fatal:
-            return math.nan
-        return value if math.isfinite(value) else worst
+    def _choose_direction(self, sweeper: DictConfig) -> None:
+        """Have Optuna maximize a score or an accuracy. Its own default would seek the worst model."""
+        is_given = any(text.lstrip("+").startswith("hydra.sweeper.direction=") for text in self._overrides)
+        if not is_given and BETTER_WHEN_HIGH.fullmatch(str(self.sweep.metric)):
+            sweeper.direction = "maximize"
+        # The value is the plugin's enum, or text from an override.
+        self._maximizes = str(sweeper.direction).endswith("maximize")
 
-    def _start_trial(self) -> SweepJob | None:
-        """Queue the job that the sweeper proposes. Return None if it is refused, or the search is ending."""
-        if self._fatal:
-            return None
-        self._trials += 1
-        overrides = [*self._fixed, *HydraConfig.get().overrides.task]
+    def _run_batch(self, batch: Sequence[Sequence[str]]) -> list[float]:
+        """Train the trials of a batch side by side, and return the metric of each."""
+        trials = [self._start_trial(overrides) for overrides in batch]
+        self.sweep.launcher.wait([job for job in trials if job is not None])
+        return [self._metric_for_sweeper(job) for job in trials]
+
+    def _start_trial(self, proposed: Sequence[str]) -> SweepJob | None:
+        """Queue the job for these overrides, unless it was proposed before. Return None if it is refused."""
+        maker, launcher = self.sweep.maker, self.sweep.launcher
+        # A sweeper leaves Hydra's own overrides out of its trials.
+        of_hydra = [text for text in self._overrides if text.lstrip("+~").startswith(("hydra.", "hydra/"))]
+        overrides = [*of_hydra, *proposed]
+        number = self._trial_count
+        self._trial_count += 1
         try:
-            job = self.maker.make(overrides, valid_config(compose(overrides)), self._trials - 1)
-            named = job.folder.path
-            job = self.jobs.get(named) or self.checker.check_one(job)
+            job = maker.make(overrides, valid_config(compose(overrides)), number)
+            named_folder = job.folder.path
+            if named_folder in self.jobs:
+                return self.jobs[named_folder]
+            job = self.sweep.checker.check_one(job)
         except Refusal as error:
-            label = self.maker.grid.label(overrides)
-            self.launcher.failed[self.maker.folder / self.maker.grid.folder_name(overrides)] = label
+            label = maker.grid.label(overrides)
+            launcher.failed[maker.folder / maker.grid.folder_name(overrides)] = label
             log.warning("%s was refused. %s", label, error)
             return None
-        if named not in self.jobs:
-            self.jobs[named] = job
-            with self._keeping_errors():
-                self.launcher.start([job])
+        self.jobs[named_folder] = job
+        launcher.start([job])
         return job
 
-    def _value(self, job: SweepJob | None) -> float:
-        if job is not None and self._fatal is None:
-            with self._keeping_errors():
-                self.launcher.wait([job])
-                value = metric_of(job, self.sweep)
-                if math.isfinite(value):
-                    self._has_choice = True
-                elif job.folder.path not in self.launcher.failed:
-                    self.launcher.fail(job, f"Its {self.sweep.metric} is {value}.")
+    def _metric_for_sweeper(self, job: SweepJob | None) -> float:
+        """Return an ended trial's metric, or what tells the sweeper that the trial has failed."""
+        if job is not None:
+            value = metric_of(job, self.sweep)
+            if math.isfinite(value):
+                self._has_finite_metric = True
                 return value
-        return math.nan
+            if job.folder.path not in self.sweep.launcher.failed:
+                self.sweep.launcher.fail(job, f"Its {self.sweep.metric} is {value}.")
+        if not self._is_optuna:
+            return math.nan
+        # A NaN would end Optuna's search. Given the worst value, its sampler avoids such trials instead.
+        if self._maximizes:
+            return -math.inf
+        return math.inf
 
     @contextmanager
-    def _keeping_errors(self) -> Iterator[None]:
-        """Hydra would swallow an error, so the first one is kept, and the trials that are left start no job."""
-        try:
-            yield
-        except (Refusal, RunInterrupted) as error:
-            self._fatal = error
-
-    @contextmanager
-    def _quiet(self) -> Iterator[None]:
+    def _silenced_sweeper(self) -> Iterator[None]:
+        """Hide the sweeper's own log, which would repeat what the sweep says of each job."""
         if self._is_optuna:
             import optuna
 
             optuna.logging.set_verbosity(optuna.logging.ERROR)
-        plugins, silent = logging.getLogger("hydra_plugins"), logging.NullHandler()
-        plugins.addHandler(silent)
+        logger = logging.getLogger("hydra_plugins")
+        handler = logging.NullHandler()
+        logger.addHandler(handler)
         try:
-            with environment({"HYDRA_FULL_ERROR": "1"}):  # or Hydra prints a traceback and exits
-                yield
+            yield
         finally:
-            plugins.removeHandler(silent)
-
-
-def _is_ours(override: str) -> bool:
-    return override.lstrip("+~").startswith(("hydra/launcher", "hydra.launcher.", "hydra.sweep."))
-
-
-@contextmanager
-def _as_command_line(arguments: list[str]) -> Iterator[None]:
-    """`hydra.main` takes its arguments from nowhere else."""
-    before, sys.argv = sys.argv, [sys.argv[0], *arguments]
-    try:
-        yield
-    finally:
-        sys.argv = before
+            logger.removeHandler(handler)
