@@ -106,7 +106,7 @@ class Search:
         config = loader.load_configuration("config", for_hydra(self._overrides), RunMode.MULTIRUN)
         with open_dict(config):
             # The user's own launcher settings are in the jobs already, as their SLURM requests.
-            del config.hydra["launcher"]
+            config.hydra.launcher = None  # or its schema would go on applying
             config.hydra.launcher = {"_target_": BATCH_LAUNCHER}
             config.hydra.sweep.dir = uninterpolated(str(self.sweep.folder))
         if self._is_optuna:
