@@ -12,6 +12,8 @@ from runner.config.schema import RunConfig
 from runner.config.storage import load_config, to_yaml
 from runner.core.errors import Refusal
 from runner.core.files import sync, write_whole
+from runner.specs.from_config import resolved_run
+from runner.specs.run import ResolvedRun
 
 FORMAT_VERSION = 1
 
@@ -98,6 +100,10 @@ class RunFolder:
 
     def read_config(self) -> RunConfig:
         return load_config(self.config_file)
+
+    def read_run(self) -> ResolvedRun:
+        """Return the stored run. No plugin is imported, so a plugin's method comes as a stand-in."""
+        return resolved_run(self.read_config())
 
     def append_metrics(self, line: dict[str, Any]) -> None:
         with self.metrics_file.open("a", encoding="utf-8") as file:

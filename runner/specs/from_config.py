@@ -2,3 +2,204 @@
 
 The launcher and every reader of a stored run come through here, so they cannot understand a key differently.
 """
+
+import copy
+import dataclasses
+from pathlib import Path
+
+from runner.config.plugins import as_entry
+from runner.config.schema import RunConfig
+from runner.config.storage import changed_keys, from_dict
+from runner.core.machine import Machine
+from runner.methods.online import OnlineMethod
+from runner.specs.frozen import FrozenMap, thaw
+from runner.specs.hardware import HardwareSpec
+from runner.specs.optimizer import OptimizerSpec, ScheduleSpec
+from runner.specs.packed import FASTEST_ATTENTION, PackedSpec, RecomputeSpec
+from runner.specs.run import ResolvedRun
+from runner.specs.steps import CadenceSpec, StepsSpec, StoppingSpec
+from runner.specs.tracking import TrackingSpec, WandbSpec
+from runner.specs.trl import MicroBatchSpec, TrlSpec, TrlVllmSpec
+
+
+def resolved_run(config: RunConfig) -> ResolvedRun:
+    """Return the descriptions of a config that has been resolved, or that a run stored. They share nothing with it."""
+    return ResolvedRun(
+        method=copy.deepcopy(config.rl_method),
+        steps=steps_spec(config),
+        optimizer=optimizer_spec(config),
+        hardware=hardware_spec(config),
+        recompute=recompute_spec(config),
+        engine=config.engine.name,
+        packed=packed_spec(config),
+        trl=trl_spec(config),
+        plugins=tuple(FrozenMap(as_entry(item)) for item in config.plugins),
+        output_dir=_output_dir(config),
+        cache_dir=config.cache_path,
+        tracking=tracking_spec(config),
+        settings=FrozenMap(dataclasses.asdict(config)),
+    )
+
+
+def config_of(run: ResolvedRun) -> RunConfig:
+    """Return a new `RunConfig` with the run's settings. Changing it changes nothing in the run."""
+    return from_dict(thaw(run.settings), {run.method.name: type(run.method)})
+
+
+def _output_dir(config: RunConfig) -> Path:
+    """Return the run folder. The config of a model that no run saved has none."""
+    return Path(config.output_dir or ".")
+
+
+def hardware_spec(config: RunConfig) -> HardwareSpec:
+    """Return the run's hardware. What an unresolved config leaves open is read as on a machine without GPUs."""
+    hardware = config.hardware.resolved_on(Machine())
+    return HardwareSpec(
+        device=hardware.device,
+        compute_dtype=config.hardware.compute_dtype,
+        tf32=config.train.tf32,
+        nodes=hardware.nodes,
+        processes=hardware.processes or 1,
+        strategy=hardware.strategy,
+        cpu_offload=hardware.cpu_offload,
+        context_parallel=hardware.context_parallel,
+        memory_gib=config.hardware.memory_gib,
+        cpus=hardware.cpus,
+    )
+
+
+def steps_spec(config: RunConfig) -> StepsSpec:
+    """Return the size and number of the run's steps, and when it evaluates, saves and stops."""
+    train = config.train
+    return StepsSpec(
+        batch_size=train.batch_size,
+        updates_per_batch=config.rl_method.updates_per_batch,
+        epochs=train.epochs,
+        max_steps=train.max_steps,
+        seed=train.seed,
+        evaluation=CadenceSpec(every=train.eval_every, per_epoch=train.evals_per_epoch),
+        saving=CadenceSpec(every=train.save_every, per_epoch=train.saves_per_epoch),
+        keep_checkpoints=train.keep_checkpoints,
+        pause_at=train.pause_at,
+        stopping=StoppingSpec(
+            keep_best=train.keep_best,
+            patience=train.patience,
+            max_loss=train.max_loss,
+            max_loss_patience=train.max_loss_patience,
+        ),
+    )
+
+
+def optimizer_spec(config: RunConfig) -> OptimizerSpec:
+    """Return the run's optimizer, with its learning rate and schedule."""
+    train = config.train
+    return OptimizerSpec(
+        name=train.optimizer,
+        uses_torchao=config.uses_torchao_optimizer,
+        learning_rate=config.learning_rate,
+        lora_plus_ratio=train.lora_plus_ratio,
+        schedule=ScheduleSpec(shape=train.schedule, warmup=train.warmup, min_lr_ratio=train.min_lr_ratio),
+        betas=tuple(train.betas),
+        eps=train.eps,
+        weight_decay=train.weight_decay,
+        max_grad_norm=train.max_grad_norm,
+    )
+
+
+def recompute_spec(config: RunConfig) -> RecomputeSpec:
+    """Return the run's gradient checkpointing. Where no number of layers was chosen, all are recomputed."""
+    train = config.train
+    layers = None
+    if config.chooses_recomputed_layers:
+        layers = _number_or_none(train.recomputed_layers)
+    return RecomputeSpec(enabled=train.gradient_checkpointing, layers=layers, reentrant=train.use_reentrant)
+
+
+def packed_spec(config: RunConfig) -> PackedSpec:
+    """Return how the packed engine would run this config."""
+    train = config.train
+    held_tokens = 0
+    if config.holds_packs and isinstance(train.held_tokens, int):
+        held_tokens = train.held_tokens
+
+    attention = config.model.attention
+    if attention == "auto" and config.model.keep_dropout:  # FlexAttention has no dropout
+        attention = "sdpa"
+    elif attention == "auto":
+        attention = FASTEST_ATTENTION
+
+    return PackedSpec(
+        pack_tokens=_number_or_none(train.pack_tokens),
+        held_tokens=held_tokens,
+        shrinks_packs=bool(train.shrink_packs),
+        attention=attention,
+        router_aux_loss_coef=config.model.router_aux_loss_coef,
+        precompute_reference=config.precompute_reference,
+    )
+
+
+def trl_spec(config: RunConfig) -> TrlSpec:
+    """Return how the TRL engine would run this config."""
+    vllm = None
+    if config.engine.vllm.mode != "none":
+        vllm = TrlVllmSpec(**dataclasses.asdict(config.engine.vllm))
+    attention = config.model.attention
+    return TrlSpec(
+        trainer_class=config.engine.trainer_cls,
+        extra_arguments=FrozenMap(config.engine.args),
+        changed_train_keys=tuple(changed_keys(config.train, "betas", "eps", "min_lr_ratio")),
+        output_dir=_output_dir(config),
+        seed=config.train.seed,
+        hardware=hardware_spec(config),
+        optimizer=optimizer_spec(config),
+        micro_batches=micro_batch_spec(config),
+        recompute=recompute_spec(config),
+        vllm=vllm,
+        max_length=config.data.max_length,
+        attention={"auto": None, "flash": "flash_attention_2"}.get(attention, attention),
+        router_aux_loss_coef=config.model.router_aux_loss_coef,
+        trust_remote_code=config.model.trust_remote_code,
+    )
+
+
+def micro_batch_spec(config: RunConfig) -> MicroBatchSpec:
+    """Return how the TRL engine divides a step into forward passes."""
+    method = config.rl_method
+    group_size = None
+    if isinstance(method, OnlineMethod):
+        group_size = method.num_generations
+    min_rows = 1
+    if method.has_statistic:  # TRL's KTO does not estimate its KL from one row
+        min_rows = 2
+    return MicroBatchSpec(
+        batch_size=config.train.batch_size,
+        processes=config.hardware.world_size,
+        group_size=group_size,
+        fixed_rows=config.engine.micro_batch,
+        max_tokens=_number_or_none(config.train.pack_tokens),
+        min_rows=min_rows,
+    )
+
+
+def tracking_spec(config: RunConfig) -> TrackingSpec:
+    """Return the built-in trackers that the config turns on."""
+    section = config.wandb
+    if section.mode == "disabled":
+        return TrackingSpec(tensorboard=config.tensorboard)
+    wandb = WandbSpec(
+        mode=section.mode,
+        project=section.project,
+        entity=section.entity,
+        name=section.name,
+        group=section.group,
+        tags=tuple(section.tags),
+        timeout=section.timeout,
+    )
+    return TrackingSpec(wandb=wandb, tensorboard=config.tensorboard)
+
+
+def _number_or_none(value: int | str) -> int | None:
+    """Return the value of a key that holds a number or a word, or None for a word."""
+    if isinstance(value, int):
+        return value
+    return None

@@ -1,0 +1,44 @@
+"""A run with every choice made."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from runner.methods.base import Method
+from runner.specs.frozen import FrozenMap
+from runner.specs.hardware import HardwareSpec
+from runner.specs.optimizer import OptimizerSpec
+from runner.specs.packed import PackedSpec, RecomputeSpec
+from runner.specs.steps import StepsSpec
+from runner.specs.tracking import TrackingSpec
+from runner.specs.trl import TrlSpec
+
+
+@dataclass(frozen=True, kw_only=True)
+class ResolvedRun:
+    """The descriptions of all of a run's components.
+
+    `runner.check.resolve` makes one from what the user wrote, and `RunFolder.read_run` from what a run stored. Only
+    the code that assembles a job or opens a stored run takes the whole of it.
+    """
+
+    # What is trained, on what, and to which end.
+    method: Method  # a copy that belongs to this run
+
+    # How it is trained.
+    steps: StepsSpec
+    optimizer: OptimizerSpec
+    hardware: HardwareSpec
+    recompute: RecomputeSpec
+    engine: str  # packed or trl: which of the next two applies
+    packed: PackedSpec
+    trl: TrlSpec
+    plugins: tuple[FrozenMap, ...]  # each with its class's `path`, and its arguments beside that
+
+    # Where it writes.
+    output_dir: Path
+    cache_dir: Path
+    tracking: TrackingSpec
+
+    # The config that all of the above was read from, for storing it and for handing it to plugins and trackers.
+    # Nothing is decided by it. It may hold credentials.
+    settings: FrozenMap = field(repr=False)
