@@ -1,9 +1,11 @@
-"""The stored runs' commands, and how their files are read. The tests and write_fixtures.py share it."""
+"""How the stored runs are copied and read. The tests and write_fixtures.py share it."""
 
 import csv
 import json
+import shutil
 from pathlib import Path
 
+import pytest
 import torch
 from peft import PeftModel
 from safetensors.torch import load_file
@@ -12,45 +14,28 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 FIXTURES = Path(__file__).parent / "fixtures"
 WRITTEN_AT = "/tmp/espalier-released"  # the one absolute path in the fixtures
 
-COMMON = [
-    *("model.path={root}/llama", "data.path={root}/pairs.jsonl", "data.eval_fraction=0.3", "data.max_length=64"),
-    *("hardware=cpu", "train.batch_size=4", "train.max_steps=4", "train.lr=0.01", "cache_dir={root}/cache"),
-]
-RUNS = {
-    "lora": ["rl_method=dpo", "adapter.r=2"],
-    "full": ["rl_method=sft", "adapter=none"],
-    "reward": ["rl_method=reward", "adapter.r=2"],
-    "experts": ["rl_method=dpo", "adapter.r=2", "model.path={root}/mixtral"],
-}
-INTERRUPTED = ("lora", "full", "experts")  # each also as NAME-interrupted, stopped after step 2
-LANGUAGE_MODELS = ("lora", "full", "experts")
-SWEEP = ["rl_method=dpo,simpo", "adapter.r=2", "train.max_steps=2"]
-# New runs, of which only the first loss is stored.
-NEW_RUNS = {
-    "lora-on-lora": ["init_from={root}/lora", "rl_method=sft", "adapter.r=2"],
-    "full-on-lora": ["init_from={root}/lora", "rl_method=sft", "adapter=none"],
-    "lora-on-full": ["init_from={root}/full", "rl_method=simpo", "adapter.r=2"],
-    "reward-on-reward": ["init_from={root}/reward", "rl_method=reward", "adapter.r=2"],
-    "plugin": ["init_from={root}/lora", "plugins=['{root}/plugin.py:Example']", "rl_method=hinge", "adapter.r=2"],
-}
-PROMPTS = ["waa wbc wfd", "3 wec 7 wab wda"]
 TOKENS = [[3, 6, 17, 40, 58, 2, 4, 9, 33, 2]]
+TOLERANCE = 1e-4  # another CPU rounds differently
 
 
-def command(root, overrides, folder):
-    """Later overrides win."""
-    texts = [text.format(root=root) for text in [*COMMON, *overrides, f"output_dir={{root}}/{folder}"]]
-    return list({text.partition("=")[0]: text for text in texts}.values())
+def copy_runs(release, root):
+    """Copy a release's runs into `root`, and point the paths in them at the copy."""
+    shutil.copytree(FIXTURES / release / "root", root, symlinks=True, dirs_exist_ok=True)
+    for file in (*root.rglob("*.json"), *root.rglob("*.yaml")):
+        file.write_bytes(file.read_bytes().replace(WRITTEN_AT.encode(), bytes(root)))
+    return root
 
 
-def comparisons(root):
-    """Arguments of `compare`, by name."""
-    runs = [str(root / name) for name in ("lora", "full", "experts", "reward")]
-    return {
-        "runs": runs,
-        "sweep": [str(root / "sweep")],
-        "judged": [*runs[:2], "--reward", str(root / "reward"), "--rows", "3"],
-    }
+def close_to(expected):
+    return pytest.approx(expected, abs=TOLERANCE, rel=TOLERANCE)
+
+
+def assert_close(actual, expected):
+    torch.testing.assert_close(actual, expected, atol=TOLERANCE, rtol=TOLERANCE)
+
+
+def snapshot(folder):
+    return {file: (file.read_bytes(), file.stat().st_mtime_ns) for file in folder.rglob("*") if file.is_file()}
 
 
 def read_json(path):

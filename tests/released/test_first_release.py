@@ -1,12 +1,10 @@
-"""Runs that the release wrote still resume, answer, export, compare and chain, with the results that it gave.
+"""Runs that the first release, 7463f3b, wrote still resume, answer, export, compare and chain, with its results.
 
+Its fixtures predate write_fixtures.py, so their commands are listed here.
 Only the public surface is used here, so that these tests need no edit when modules move.
 """
 
-import shutil
-
 import pytest
-import torch
 from safetensors.torch import load_file
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
@@ -14,26 +12,54 @@ import runner
 from runner.cli.compose import compose
 from runner.cli.main import main
 from tests.released import stored
+from tests.released.stored import assert_close, close_to, snapshot
 
-EXPECTED = stored.read_json(stored.FIXTURES / "expected.json")
-TOLERANCE = 1e-4  # another CPU rounds differently
+RELEASE = "7463f3b"
+EXPECTED = stored.read_json(stored.FIXTURES / RELEASE / "expected.json")
+
+COMMON = [
+    *("model.path={root}/llama", "data.path={root}/pairs.jsonl", "data.eval_fraction=0.3", "data.max_length=64"),
+    *("hardware=cpu", "train.batch_size=4", "train.max_steps=4", "train.lr=0.01", "cache_dir={root}/cache"),
+]
+RUNS = {
+    "lora": ["rl_method=dpo", "adapter.r=2"],
+    "full": ["rl_method=sft", "adapter=none"],
+    "reward": ["rl_method=reward", "adapter.r=2"],
+    "experts": ["rl_method=dpo", "adapter.r=2", "model.path={root}/mixtral"],
+}
+INTERRUPTED = ("lora", "full", "experts")  # each also as NAME-interrupted, stopped after step 2
+LANGUAGE_MODELS = ("lora", "full", "experts")
+SWEEP = ["rl_method=dpo,simpo", "adapter.r=2", "train.max_steps=2"]
+# New runs, of which only the first loss is stored.
+NEW_RUNS = {
+    "lora-on-lora": ["init_from={root}/lora", "rl_method=sft", "adapter.r=2"],
+    "full-on-lora": ["init_from={root}/lora", "rl_method=sft", "adapter=none"],
+    "lora-on-full": ["init_from={root}/full", "rl_method=simpo", "adapter.r=2"],
+    "reward-on-reward": ["init_from={root}/reward", "rl_method=reward", "adapter.r=2"],
+    "plugin": ["init_from={root}/lora", "plugins=['{root}/plugin.py:Example']", "rl_method=hinge", "adapter.r=2"],
+}
+PROMPTS = ["waa wbc wfd", "3 wec 7 wab wda"]
+
+
+def command(root, overrides, folder):
+    """Later overrides win."""
+    texts = [text.format(root=root) for text in [*COMMON, *overrides, f"output_dir={{root}}/{folder}"]]
+    return list({text.partition("=")[0]: text for text in texts}.values())
+
+
+def comparisons(root):
+    """Arguments of `compare`, by name."""
+    runs = [str(root / name) for name in ("lora", "full", "experts", "reward")]
+    return {
+        "runs": runs,
+        "sweep": [str(root / "sweep")],
+        "judged": [*runs[:2], "--reward", str(root / "reward"), "--rows", "3"],
+    }
 
 
 @pytest.fixture
 def root(tmp_path):
-    """A copy of the stored runs, whose paths point into the copy."""
-    root = shutil.copytree(stored.FIXTURES / "root", tmp_path.resolve() / "root")
-    for file in (*root.rglob("*.json"), *root.rglob("*.yaml")):
-        file.write_bytes(file.read_bytes().replace(stored.WRITTEN_AT.encode(), bytes(root)))
-    return root
-
-
-def close_to(expected):
-    return pytest.approx(expected, abs=TOLERANCE, rel=TOLERANCE)
-
-
-def assert_close(actual, expected):
-    torch.testing.assert_close(actual, expected, atol=TOLERANCE, rtol=TOLERANCE)
+    return stored.copy_runs(RELEASE, tmp_path.resolve() / "root")
 
 
 def assert_measures(folder, name):
@@ -41,17 +67,13 @@ def assert_measures(folder, name):
     assert {key: found.get(key) for key in expected} == close_to(expected)
 
 
-def snapshot(folder):
-    return {file: (file.read_bytes(), file.stat().st_mtime_ns) for file in folder.rglob("*") if file.is_file()}
-
-
-@pytest.mark.parametrize("name", stored.INTERRUPTED)
+@pytest.mark.parametrize("name", INTERRUPTED)
 def test_an_interrupted_run_ends_as_the_uninterrupted_one(root, name):
     run = root / f"{name}-interrupted"
     before = stored.read_lines(run / "metrics.jsonl")
     assert len(stored.losses(run)) == 2
 
-    assert main(stored.command(root, stored.RUNS[name], run.name)) == 0
+    assert main(command(root, RUNS[name], run.name)) == 0
 
     # The lines hold timings, so a run that started again would not have the same ones.
     assert stored.read_lines(run / "metrics.jsonl")[: len(before)] == before
@@ -60,10 +82,10 @@ def test_an_interrupted_run_ends_as_the_uninterrupted_one(root, name):
     assert stored.read_json(run / "result.json")["status"] == "finished"
 
 
-@pytest.mark.parametrize("name", stored.RUNS)
+@pytest.mark.parametrize("name", RUNS)
 def test_a_finished_run_is_left_as_it_is(root, name):
     before = snapshot(root / name)
-    result = runner.run(compose(stored.command(root, stored.RUNS[name], name)))
+    result = runner.run(compose(command(root, RUNS[name], name)))
     assert snapshot(root / name) == before
     assert result.items() >= stored.read_json(root / name / "result.json").items()
 
@@ -71,22 +93,22 @@ def test_a_finished_run_is_left_as_it_is(root, name):
 def test_a_finished_sweep_is_compared_and_not_trained_again(root):
     sweep = root / "sweep"
     before, jobs = snapshot(sweep), set(sweep.glob("*/config.yaml"))
-    assert main(["-m", *stored.command(root, stored.SWEEP, "sweep")]) == 0
+    assert main(["-m", *command(root, SWEEP, "sweep")]) == 0
     assert snapshot(sweep).items() >= before.items()
     assert set(sweep.glob("*/config.yaml")) == jobs
     assert_measures(sweep, "sweep")
 
 
-@pytest.mark.parametrize("name", stored.LANGUAGE_MODELS)
+@pytest.mark.parametrize("name", LANGUAGE_MODELS)
 def test_greedy_answers(root, name, capsys):
     expected = EXPECTED["answers"][name]
-    assert runner.generate(root / name, stored.PROMPTS, max_new_tokens=6) == expected
+    assert runner.generate(root / name, PROMPTS, max_new_tokens=6) == expected
     capsys.readouterr()
-    assert main(["generate", str(root / name), stored.PROMPTS[0], "--max-new-tokens", "6"]) == 0
+    assert main(["generate", str(root / name), PROMPTS[0], "--max-new-tokens", "6"]) == 0
     assert capsys.readouterr().out == f"{expected[0]}\n"
 
 
-@pytest.mark.parametrize("name", stored.RUNS)
+@pytest.mark.parametrize("name", RUNS)
 def test_an_export_has_the_logits_of_plain_peft(root, name):
     out = root / "exported"
     assert main(["export", str(root / name), str(out), "--dtype", "fp32"]) == 0
@@ -96,7 +118,7 @@ def test_an_export_has_the_logits_of_plain_peft(root, name):
         for folder in (out, root / name / "final")
     )
     assert_close(exported, plain)
-    assert_close(exported, load_file(stored.FIXTURES / "logits.safetensors")[name])
+    assert_close(exported, load_file(stored.FIXTURES / RELEASE / "logits.safetensors")[name])
     assert AutoTokenizer.from_pretrained(out).chat_template == (root / "llama/chat_template.jinja").read_text()
 
 
@@ -107,7 +129,7 @@ def test_compare_gives_the_same_measures(root, name, monkeypatch):
     monkeypatch.setattr(
         PreTrainedTokenizerBase, "decode", lambda self, ids, **_: decode(self, ids, skip_special_tokens=True)
     )
-    assert main(["compare", *stored.comparisons(root)[name], "--out", str(root / "compared")]) == 0
+    assert main(["compare", *comparisons(root)[name], "--out", str(root / "compared")]) == 0
     assert_measures(root / "compared", name)
     assert (root / "compared/report.html").is_file()
 
@@ -120,7 +142,7 @@ def test_the_reward_run_scores_an_online_run(root):
         *("rl_method.max_completion_length=4", "data.path={root}/prompts.jsonl", "data.eval_fraction=0"),
         "train.max_steps=1",
     ]
-    assert main(stored.command(root, overrides, "online")) == 0
+    assert main(command(root, overrides, "online")) == 0
 
     model = stored.plain_model(root / "reward/final", scalar_head=True)
     tokenizer = AutoTokenizer.from_pretrained(root / "reward/final")
@@ -132,9 +154,9 @@ def test_the_reward_run_scores_an_online_run(root):
         assert list(sample["rewards"].values()) == close_to([stored.logits(model, [tokens]).item()])
 
 
-@pytest.mark.parametrize("name", stored.NEW_RUNS)
+@pytest.mark.parametrize("name", NEW_RUNS)
 def test_a_chained_run_has_the_same_first_loss(root, name):
-    assert main(stored.command(root, [*stored.NEW_RUNS[name], "train.max_steps=1"], name)) == 0
+    assert main(command(root, [*NEW_RUNS[name], "train.max_steps=1"], name)) == 0
     assert stored.losses(root / name) == close_to([EXPECTED["first_loss"][name]])
     if name == "plugin":  # the example plugin as it was released, whose hooks keep a journal
         assert (root / name / "journal.txt").read_text().endswith("saved final\nfinished after 1 steps\n")
