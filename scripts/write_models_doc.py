@@ -28,6 +28,7 @@ from runner.config.composition.compose import compose
 from runner.config.plugins import Plugins
 from runner.config.schema import RunConfig
 from runner.core.pack import build_pack
+from runner.core.prompt import Prompt
 from runner.core.row import Branch, Row
 from runner.models.base.start import Start
 from runner.models.fusion import apply_kernels
@@ -110,7 +111,7 @@ def long_rows() -> list[Row]:
 
     system = ids(9)
     return [
-        Row(prompt, [Branch("first", ids(first)), Branch("second", ids(second))])
+        Row(Prompt(prompt), [Branch("first", ids(first)), Branch("second", ids(second))])
         for prompt, first, second in ((system + ids(30), 18, 5), (system + ids(5), 3, 40), (ids(4), 6, 2))
     ]
 
@@ -128,9 +129,9 @@ def examine(folder: Path, config: RunConfig) -> tuple[str, str]:
         return values.detach(), torch.cat([gradient.flatten() for gradient in gradients])
 
     def alone(row: Row, branch: Branch) -> torch.Tensor:
-        ids = torch.tensor(row.prompt_ids + branch.ids)
+        ids = torch.tensor(row.prompt.ids + branch.ids)
         logps = model(input_ids=ids[None], use_cache=False).logits[0, :-1].log_softmax(-1)
-        return logps.gather(-1, ids[1:, None])[len(row.prompt_ids) - 1 :, 0]
+        return logps.gather(-1, ids[1:, None])[len(row.prompt) - 1 :, 0]
 
     rows = long_rows()
     expected = with_gradient(torch.cat([alone(row, row.branches[side]) for side in (0, 1) for row in rows]))

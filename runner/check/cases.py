@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from runner.core.pack import Pack, build_pack
+from runner.core.prompt import Prompt
 from runner.core.row import Branch, Row
 from runner_kernels.attention import Tree, tree_attention
 from runner_kernels.checks import Case, Sizes
@@ -25,7 +26,7 @@ def pairs_pack(sizes: Sizes) -> Pack:
     def branches() -> list[Branch]:
         return [Branch("chosen", ids(TARGET_SHARE * 0.3)), Branch("rejected", ids(TARGET_SHARE * 0.2))]
 
-    return build_pack([Row(ids((1 - TARGET_SHARE) * share), branches()) for share in (0.4, 0.6)])
+    return build_pack([Row(Prompt(ids((1 - TARGET_SHARE) * share)), branches()) for share in (0.4, 0.6)])
 
 
 def attention_case(sizes: Sizes, device: torch.device, dtype: torch.dtype, backend: str) -> Case:

@@ -51,7 +51,7 @@ def check_race_rewards(config: RunConfig) -> None:
     """Refuse `race.rewards` that cannot read the held-out rows, before any job trains to be ranked by them."""
     if not config.race.rewards or not config.data.evaluates or config.rl_method.scalar_head:
         return
-    rows = [group.extras for group in held_out(config, load_tokenizer(config.model)) if group.prompt_ids]
+    rows = [group.extras for group in held_out(config, load_tokenizer(config.model)) if group.prompt]
     if rows:
         registry = RewardRegistry(Plugins(config.plugins))
         registry.check(config.race.rewards, rows, "race.rewards", trust_remote_code=config.model.trust_remote_code)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from runner.core.prompt import Prompt
 from runner.core.row import tree_tokens
 
 # What one row holds for a method:
@@ -44,17 +45,17 @@ class Completion:
 class Group:
     """`extras` holds what is not tokens: a pair's `margin`, or a prompt row's `prompt` and other columns."""
 
-    prompt_ids: list[int]
+    prompt: Prompt
     completions: list[Completion]
     extras: dict[str, Any] = field(default_factory=dict)
 
     @property
     def tokens(self) -> int:
         """Tokens in a pack, where the prompt and all else that its completions share stands once."""
-        if not self.prompt_ids:
+        if not self.prompt:
             return self.stored_tokens
-        return len(self.prompt_ids) + tree_tokens(completion.ids for completion in self.completions)
+        return len(self.prompt) + tree_tokens(completion.ids for completion in self.completions)
 
     @property
     def stored_tokens(self) -> int:
-        return len(self.prompt_ids) + sum(len(completion.ids) for completion in self.completions)
+        return len(self.prompt) + sum(len(completion.ids) for completion in self.completions)

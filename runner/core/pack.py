@@ -8,7 +8,7 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from runner.core.row import Branch, Row
+from runner.core.row import Branch, Row, shared_length
 
 Indices = NDArray[np.int64]
 
@@ -68,17 +68,19 @@ def lay_out(
     ids, positions, end = (np.empty(capacity, np.int64) for _ in range(3))
     paths: dict[tuple[int, int], Indices] = {}
     path: Indices = np.empty(0, np.int64)
+    previous_key: list[int] = []
     length = 0
-    for r in sorted(range(len(rows)), key=lambda r: rows[r].prompt_ids):
+    for r in sorted(range(len(rows)), key=lambda r: rows[r].prompt.key):
         row = rows[r]
         for nth, b in enumerate(sorted(range(len(row.branches)), key=lambda b: row.branches[b].ids)):
-            sequence = np.array(row.prompt_ids + row.branches[b].ids, np.int64)
-            common = common_prefix(ids[path], sequence) if shared else 0
+            sequence = row.prompt.followed_by(row.branches[b].ids)
+            common = shared_length(previous_key, sequence.key) if shared else 0
+            previous_key = sequence.key
             if nth == 0 and common < MIN_SHARED_PREFIX:
                 common = 0
             end[path[common:]] = length
             fresh = np.arange(length, length + len(sequence) - common)
-            ids[fresh], positions[fresh] = sequence[common:], np.arange(common, len(sequence))
+            ids[fresh], positions[fresh] = sequence.ids[common:], np.arange(common, len(sequence))
             path = paths[r, b] = np.concatenate([path[:common], fresh])
             length += len(fresh)
     end[path] = length
@@ -86,7 +88,7 @@ def lay_out(
 
 
 def _tokens(row: Row, shared: bool) -> int:
-    return row.tokens if shared else sum(len(row.prompt_ids) + len(branch.ids) for branch in row.branches)
+    return row.tokens if shared else sum(len(row.prompt) + len(branch.ids) for branch in row.branches)
 
 
 def leaf_paths(end: Indices) -> list[Indices]:
@@ -154,13 +156,13 @@ def split_into_packs(
     Rows share a pack only if `regime` gives the same for their longest sequences.
     """
     by_regime = defaultdict(list)
-    for row in sorted(rows, key=lambda row: row.prompt_ids):
+    for row in sorted(rows, key=lambda row: row.prompt.key):
         by_regime[regime(row.longest)].append(row)
     packs: list[list[Row]] = []
     for alike in by_regime.values():
         used = 0
         for index, row in enumerate(alike):
-            common = common_prefix(alike[index - 1].prompt_ids, row.prompt_ids) if index and shared else 0
+            common = shared_length(alike[index - 1].prompt.key, row.prompt.key) if index and shared else 0
             added = _tokens(row, shared) - (common if common >= MIN_SHARED_PREFIX else 0)
             if index and used + added <= budget:
                 packs[-1].append(row)
@@ -175,7 +177,7 @@ def share_out(rows: Sequence[Row], processes: int) -> list[list[Row]]:
     """Each process's rows, balanced by tokens. Rows with one prompt stay together unless a process would idle."""
     by_prompt = defaultdict(list)
     for index, row in enumerate(rows):
-        by_prompt[tuple(row.prompt_ids) or index].append(row)
+        by_prompt[row.prompt or index].append(row)
     clusters = list(by_prompt.values())
     while 0 < len(clusters) < min(processes, len(rows)):
         clusters.sort(key=len)
@@ -183,7 +185,7 @@ def share_out(rows: Sequence[Row], processes: int) -> list[list[Row]]:
         clusters += [largest[::2], largest[1::2]]
 
     def cost(cluster: list[Row]) -> int:
-        return sum(row.tokens for row in cluster) - (len(cluster) - 1) * len(cluster[0].prompt_ids)
+        return sum(row.tokens for row in cluster) - (len(cluster) - 1) * len(cluster[0].prompt)
 
     shares: list[list[Row]] = [[] for _ in range(processes)]
     loads = [0] * processes

@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
 
+from runner.core.prompt import Prompt
+
 
 def shared_length(a: Sequence[Any], b: Sequence[Any]) -> int:
     """The length of the start that two texts or lists have in common."""
@@ -43,25 +45,25 @@ class Branch:
 class Row:
     """The unit of packing: branches whose loss must be computed together."""
 
-    prompt_ids: list[int]
+    prompt: Prompt
     branches: list[Branch]
     longest_of_whole: int = 0  # if this is part of a row, whose longest sequence may choose RoPE's frequencies
 
     @property
     def tokens(self) -> int:
         """Tokens in a pack, where the prompt and all else that branches share stands once."""
-        return len(self.prompt_ids) + tree_tokens(branch.ids for branch in self.branches)
+        return len(self.prompt) + tree_tokens(branch.ids for branch in self.branches)
 
     @property
     def longest(self) -> int:
-        return self.longest_of_whole or len(self.prompt_ids) + max(len(branch.ids) for branch in self.branches)
+        return self.longest_of_whole or len(self.prompt) + max(len(branch.ids) for branch in self.branches)
 
     def keeping(self, keep: Callable[[Branch], bool]) -> Row:
-        return Row(self.prompt_ids, [branch for branch in self.branches if keep(branch)], self.longest)
+        return Row(self.prompt, [branch for branch in self.branches if keep(branch)], self.longest)
 
     def targets(self, branch: Branch) -> list[int]:
         """Positions, counted from the prompt's start, of the tokens that the branch is scored on."""
-        start = len(self.prompt_ids)
+        start = len(self.prompt)
         prompt = range(1, start) if branch.scores_prompt else ()
         own = (start + i for i in range(len(branch.ids)) if branch.trained is None or branch.trained[i])
         return [*prompt, *(position for position in own if position > 0)]

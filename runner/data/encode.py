@@ -8,6 +8,7 @@ from typing import Any
 
 from runner.config.sections.data import DataConfig
 from runner.core.group import Completion, Group, RowKind
+from runner.core.prompt import Prompt
 from runner.core.row import shared_length
 from runner.data.layouts.detection import NAMES
 from runner.data.layouts.examples import Example, Text, is_continued, template_arguments, unwrapped
@@ -228,13 +229,13 @@ class Encoder:
         if not sequences:
             return unused
         if example.form == "prompts":
-            return replace(unused, group=Group(sequences[0].ids, []), extras=example.extras)
+            return replace(unused, group=Group(Prompt(sequences[0].ids), []), extras=example.extras)
         whole = sequences[: len(row.rendered.whole)]
         turns = self._turns(example, sequences[len(whole) :])
         if whole and (grouped := self._group(example, whole)):
             group, leads = grouped
         elif turns and not whole:
-            group, leads = Group([], []), []
+            group, leads = Group(Prompt([]), []), []
         else:
             tally.add("Dropped {rows} whose tokens leave nothing to learn", row.place)
             return unused
@@ -272,9 +273,9 @@ class Encoder:
             kept = min(kept, seam)
             if grouped := self._group(example, [each]):
                 own = grouped[0]
-                length = seam + len(own.prompt_ids) - shared
+                length = seam + len(own.prompt) - shared
                 kept = min(kept, length)
-                added = context[kept : min(seam, length)] + own.prompt_ids[shared:]
+                added = context[kept : min(seam, length)] + own.prompt.ids[shared:]
                 turns.append(OwnTurn(kept, added, own.completions[0]))
                 kept = length
         return turns
@@ -305,7 +306,7 @@ class Encoder:
         if boundary + len(completions[0].ids) < 2:
             return None
         extras = {} if example.margin is None else {"margin": example.margin}
-        return Group(first.ids[:boundary], completions, extras), [start - boundary for start in starts]
+        return Group(Prompt(first.ids[:boundary]), completions, extras), [start - boundary for start in starts]
 
     def _is_terminated(self, ids: list[int], *, is_chat: bool) -> bool:
         """`ids` are those of the last answer."""

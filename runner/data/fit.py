@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from runner.config.sections.data import DataConfig
 from runner.core.errors import Refusal
 from runner.core.group import Completion, Group, RowKind
+from runner.core.prompt import Prompt
 from runner.data.encode import Encoded
 from runner.data.overlong import LengthCount, describe_limit
 from runner.data.records import RowError, Tally
@@ -29,27 +30,27 @@ def shape(row: Encoded, kind: RowKind) -> list[Group]:
             alone = Completion(
                 side.ids[lead:], label if kind == "labels" else None, side.trained and side.trained[lead:]
             )
-            sides.append(Group(group.prompt_ids + side.ids[:lead], [alone]))
+            sides.append(Group(group.prompt.followed_by(side.ids[:lead]), [alone]))
         return sides if kind == "labels" else sides[:1]
     if row.form == "labels" and kind == "completions":
         (only,) = group.completions
-        return [Group(group.prompt_ids, [replace(only, label=None)])] if only.label else []
+        return [Group(group.prompt, [replace(only, label=None)])] if only.label else []
     return [group]
 
 
 def longest_sequence(group: Group) -> int:
-    return len(group.prompt_ids) + max((len(completion.ids) for completion in group.completions), default=0)
+    return len(group.prompt) + max((len(completion.ids) for completion in group.completions), default=0)
 
 
 def cut_prompt(group: Group, length: int, bos_id: int | None) -> Group:
     """Keep the prompt's end, and its BOS where there is room for more than that."""
-    ids = group.prompt_ids
+    ids = group.prompt.ids
     if len(ids) <= length:
         return group
     kept = ids[-length:]
     if ids[0] == bos_id and length > 1 and kept[1] != bos_id:
         kept[0] = bos_id
-    return replace(group, prompt_ids=kept)
+    return replace(group, prompt=Prompt(kept))
 
 
 def truncate(group: Group, max_length: int, bos_id: int | None) -> Group | None:
@@ -57,9 +58,9 @@ def truncate(group: Group, max_length: int, bos_id: int | None) -> Group | None:
 
     None if what is left teaches nothing.
     """
-    longest = longest_sequence(group) - len(group.prompt_ids)
+    longest = longest_sequence(group) - len(group.prompt)
     group = cut_prompt(group, max_length - min(longest, max(max_length // 4, 1)), bos_id)
-    room = max_length - len(group.prompt_ids)
+    room = max_length - len(group.prompt)
     completions = []
     for completion in group.completions:
         ids, trained = completion.ids[:room], completion.trained and completion.trained[:room]
@@ -94,7 +95,7 @@ class Fitter:
             parts = windows(row.group.completions[0].ids, self.data.max_length, self.data.overlap)
             if len(parts) > 1:
                 tally.add("Split {rows} longer than data.max_length into windows", row.place)
-            yield from (Group([], [part]) for part in parts)
+            yield from (Group(Prompt([]), [part]) for part in parts)
             return
         try:
             yield from self._fitted(row, source, tally, lengths or LengthCount())
@@ -116,7 +117,7 @@ class Fitter:
             elif is_apart:
                 tokens += kept.stored_tokens
                 _check_tokens_in_own_contexts(tokens)
-                fitted.append(replace(kept, prompt_ids=list(kept.prompt_ids)))
+                fitted.append(replace(kept, prompt=Prompt(list(kept.prompt.ids))))
             else:
                 fitted.append(kept)
         if not answers:
@@ -153,7 +154,7 @@ class Fitter:
 
     def _within_prompt_limit(self, group: Group, row: Encoded, tally: Tally, rows: str) -> Group:
         limit = self.data.max_prompt_length
-        if limit is None or len(group.prompt_ids) <= limit:
+        if limit is None or len(group.prompt) <= limit:
             return group
         tally.add(f"Cut the prompt's start in {rows}, to data.max_prompt_length={limit}", row.place)
         return cut_prompt(group, limit, self.bos_id)

@@ -50,7 +50,7 @@ def _print_json(data: PreparedData, output: TextIO) -> None:
         return {"ids": each.ids, **label, **({} if each.trained is None else {"trained": [*map(int, each.trained)]})}
 
     for group in data.rows():
-        row = {"prompt_ids": group.prompt_ids, "completions": [*map(completion, group.completions)]}
+        row = {"prompt_ids": group.prompt.ids, "completions": [*map(completion, group.completions)]}
         print(json.dumps(row), file=output)
     output.flush()
     print("\n".join(data.notes), file=sys.stderr)
@@ -63,13 +63,13 @@ def _report(config: RunConfig, tokenizer: Any, data: PreparedData) -> Iterator[s
     tokens = unshared = trained = 0
     for group in islice(data.rows(), _STREAM_SAMPLE if config.data.streaming else None):
         first += [group] if len(first) < _SHOWN_ROWS else []
-        lengths[longest_sequence(group) if group.prompt_ids else group.tokens] += 1
+        lengths[longest_sequence(group) if group.prompt else group.tokens] += 1
         labels.update(completion.label for completion in group.completions)
         tokens += group.tokens
         # A labelled row is scored with a second completion, its neighbour's, of the same length on average.
         copies = 2 if config.rl_method.row_kind == "labels" else 1
         sides = [len(completion.ids) for completion in group.completions] * copies
-        unshared += max(len(sides) - 1, 0) * len(group.prompt_ids) + group.stored_tokens - group.tokens
+        unshared += max(len(sides) - 1, 0) * len(group.prompt) + group.stored_tokens - group.tokens
         trained += sum(sum(_mask(group, completion)) for completion in group.completions)
 
     yield from data.notes
@@ -84,7 +84,7 @@ def _report(config: RunConfig, tokenizer: Any, data: PreparedData) -> Iterator[s
         scored = tokens + (trained if labelled else 0)
         yield f"Sharing prompts saves {unshared:,} tokens: {(scored + unshared) / scored:.2f} times fewer to compute."
     yield ""
-    yield Text("Length in tokens" + (" (prompt and longest completion)" if first[0].prompt_ids else ""), "bold")
+    yield Text("Length in tokens" + (" (prompt and longest completion)" if first[0].prompt else ""), "bold")
     yield from _histogram(lengths)
     yield ""
     yield Text.assemble(("First rows", "bold"), ", with ", ("«trained tokens»", "green"), " marked")
@@ -107,15 +107,15 @@ def _histogram(lengths: Counter[int]) -> Iterator[str]:
 
 def _mask(group: Group, completion: Completion) -> list[bool]:
     mask = completion.trained or [True] * len(completion.ids)
-    return mask if group.prompt_ids else [False, *mask[1:]]
+    return mask if group.prompt else [False, *mask[1:]]
 
 
 def _row(group: Group, tokenizer: Any, is_pair: bool) -> Iterator[Text]:
-    if group.prompt_ids:
-        yield _tokens("prompt", ((token, False) for token in group.prompt_ids), tokenizer)
+    if group.prompt:
+        yield _tokens("prompt", ((token, False) for token in group.prompt.ids), tokenizer)
     for index, completion in enumerate(group.completions[:_SHOWN_COMPLETIONS]):
         name = {True: "desirable", False: "undesirable", None: "completion"}[completion.label]
-        name = ("chosen", "rejected")[index] if is_pair else name if group.prompt_ids else "text"
+        name = ("chosen", "rejected")[index] if is_pair else name if group.prompt else "text"
         yield _tokens(name, zip(completion.ids, _mask(group, completion), strict=True), tokenizer)
     if (more := len(group.completions) - _SHOWN_COMPLETIONS) > 0:
         yield Text(f"  and {more} more", "dim")

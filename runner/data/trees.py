@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import zip_longest
 
 from runner.core.group import Completion, Group
+from runner.core.prompt import Prompt
 from runner.core.row import shared_length
 
 
@@ -27,7 +28,7 @@ def turns_apart(turns: Iterable[OwnTurn]) -> Iterator[Group]:
     for turn in turns:
         prompt[turn.kept :] = turn.added
         if turn.answer.label is not False:
-            yield Group(prompt, [replace(turn.answer, label=None)])
+            yield Group(Prompt(prompt), [replace(turn.answer, label=None)])
 
 
 def trees(turns: Sequence[Group], limit: int) -> list[Group]:
@@ -37,13 +38,13 @@ def trees(turns: Sequence[Group], limit: int) -> list[Group]:
     sequences: list[list[int]] = []
     tokens = 0
     for turn in turns:
-        sequence = turn.prompt_ids + turn.completions[0].ids
+        sequence = turn.prompt.followed_by(turn.completions[0].ids).key
         place = bisect_left(sequences, sequence)
         neighbours = sequences[max(place - 1, 0) : place + 1]
         tokens += len(sequence) - max((shared_length(sequence, other) for other in neighbours), default=0)
         larger = _grafted(grown[-1], turn) if grown else None
         # Without a trunk, branches share nothing.
-        if larger and (tokens if larger.prompt_ids else larger.tokens) <= limit:
+        if larger and (tokens if larger.prompt else larger.tokens) <= limit:
             grown[-1] = larger
             sequences.insert(place, sequence)
         else:
@@ -53,10 +54,10 @@ def trees(turns: Sequence[Group], limit: int) -> list[Group]:
 
 
 def _grafted(tree: Group, turn: Group) -> Group:
-    trunk = shared_length(tree.prompt_ids, turn.prompt_ids)
-    rest_of_trunk = tree.prompt_ids[trunk:]
+    trunk = shared_length(tree.prompt.key, turn.prompt.key)
+    rest_of_trunk = tree.prompt.ids[trunk:]
     *others, last = (branch.after(rest_of_trunk) for branch in tree.completions)
-    new = turn.completions[0].after(turn.prompt_ids[trunk:])
+    new = turn.completions[0].after(turn.prompt.ids[trunk:])
     # Where the template leaves the earlier turn as it was, one sequence serves both.
     if new.ids[: len(last.ids)] == last.ids:
         earlier, own = (branch.trained or [True] * len(branch.ids) for branch in (last, new))
@@ -64,5 +65,5 @@ def _grafted(tree: Group, turn: Group) -> Group:
         both = list(zip_longest(earlier[first:], own[first:], fillvalue=False))
         if (True, True) not in both:
             mask = earlier[:first] + [False] * (first - len(earlier)) + [a or b for a, b in both]
-            return Group(tree.prompt_ids[:trunk], [*others, Completion(new.ids, None, mask)])
-    return Group(tree.prompt_ids[:trunk], [*others, last, new])
+            return Group(Prompt(tree.prompt.ids[:trunk]), [*others, Completion(new.ids, None, mask)])
+    return Group(Prompt(tree.prompt.ids[:trunk]), [*others, last, new])

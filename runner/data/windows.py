@@ -4,6 +4,7 @@ from bisect import bisect_left, bisect_right, insort
 from collections.abc import Iterator
 
 from runner.core.group import Completion, Group
+from runner.core.prompt import Prompt
 
 BUFFER_WINDOWS = 512
 
@@ -56,4 +57,4 @@ class BinPacker:
             arrivals.append(-negated)
             index = bisect_right(self._by_size, (room, 0)) - 1
         self._tokens -= self._capacity - room
-        return Group([], [self._waiting.pop(arrival) for arrival in sorted(arrivals)])
+        return Group(Prompt([]), [self._waiting.pop(arrival) for arrival in sorted(arrivals)])

@@ -14,6 +14,7 @@ from transformers import TrainerState
 from runner.config.sections.data import DataConfig
 from runner.core.errors import RunFailed
 from runner.core.group import Group
+from runner.core.prompt import Prompt
 from runner.data.encode import Encoder
 from runner.data.layouts.turns import Turn, calls, is_assistant
 from runner.data.records import RowError
@@ -33,8 +34,8 @@ class Chat:
     """An episode with tools, as turns."""
 
     session: Session
-    prompt: list[Turn]
-    prompt_ids: list[int]
+    prompt_turns: list[Turn]
+    prompt: Prompt
     arguments: dict[str, Any]  # of the chat template
     turns: list[Turn] = field(default_factory=list)
     last_turn: str = ""  # the assistant's, as it was written
@@ -95,7 +96,7 @@ class Player:
         """Calls `generator.generate` exactly once, also if it fails, since other processes may wait for that."""
         if self.method.has_tools:
             return self._sample_chats(generator, groups, seeds, sizes, cancelled, sampling or self.sampling)
-        requests = [Request(g.prompt_ids, size, seed) for g, size, seed in zip(groups, sizes, seeds, strict=True)]
+        requests = [Request(g.prompt, size, seed) for g, size, seed in zip(groups, sizes, seeds, strict=True)]
         episodes = _generate(generator, requests, sampling or self.sampling, Callbacks(cancelled=cancelled))
         return Played(groups, [[self._sample_of(episode) for episode in own] for own in episodes])
 
@@ -117,7 +118,7 @@ class Player:
     def check(self, group: Group, longest_prompt: int) -> None:
         """That the template can show results, and that the data's longest prompt leaves room for the tools."""
         chat = self._open(group, Session(self.toolbox, bool), None)
-        self._check_room(longest_prompt + len(chat.prompt_ids) - len(group.prompt_ids))
+        self._check_room(longest_prompt + len(chat.prompt) - len(group.prompt))
         self._result_ids([{"role": "tool", "name": "probe", "content": "Seven"}], chat)
 
     def _open(self, group: Group, session: Session, observation: str | None) -> Chat:
@@ -129,7 +130,7 @@ class Player:
         arguments = self.encoder.row_arguments(group.extras) | {"tools": self.toolbox.schemas or None}
         try:
             with self._tokenizing:
-                return Chat(session, prompt, self.encoder.prompt_ids(prompt, arguments), arguments)
+                return Chat(session, prompt, Prompt(self.encoder.prompt_ids(prompt, arguments)), arguments)
         except RowError as error:
             raise RunFailed(f"A prompt cannot be given its tools: {error}.") from None
 
@@ -167,11 +168,11 @@ class Player:
         # The episodes of a group share their prompt, unless their environments start them differently.
         alike = defaultdict(list)
         for index, chat in enumerate(chats):
-            alike[places[index][0], tuple(chat.prompt_ids)].append(index)
+            alike[places[index][0], chat.prompt].append(index)
         members, requests = list(alike.values()), []
         for indices in members:
             row, first = places[indices[0]]
-            requests.append(Request(chats[indices[0]].prompt_ids, len(indices), seed_from(seeds[row], first)))
+            requests.append(Request(chats[indices[0]].prompt, len(indices), seed_from(seeds[row], first)))
 
         def on_stop(episode: Episode) -> Future[list[int] | None] | None:
             return self._on_stop(chats[members[episode.request][episode.member]], episode)
@@ -189,7 +190,7 @@ class Player:
             rows = [copy.deepcopy(group.extras) for group in groups]
             observations = _all([partial(session.reset, row) for session, row in zip(sessions, rows, strict=True)])
         chats = [self._open(*each) for each in zip(groups, sessions, observations, strict=True)]
-        self._check_room(max((len(chat.prompt_ids) for chat in chats), default=0))
+        self._check_room(max((len(chat.prompt) for chat in chats), default=0))
         return chats
 
     def _on_stop(self, chat: Chat, episode: Episode) -> Future[list[int] | None] | None:
@@ -198,7 +199,7 @@ class Player:
             chat.last_turn = self._turn_text(chat, episode)
             try:
                 turn = self.parser.parse(
-                    chat.prompt_ids + episode.ids[:start], episode.ids[start:], self.toolbox.schemas
+                    chat.prompt.ids + episode.ids[:start], episode.ids[start:], self.toolbox.schemas
                 )
             except MalformedCall:
                 turn, is_malformed = {"role": "assistant", "content": chat.last_turn}, True
@@ -223,7 +224,7 @@ class Player:
     def _turn_text(self, chat: Chat, episode: Episode) -> str:
         """Return the episode's latest turn, with any tag that the template opened for it."""
         start = _turn_start(episode)
-        opening = self.rewarder.opening(chat.prompt + chat.turns, chat.prompt_ids + episode.ids[:start])
+        opening = self.rewarder.opening(chat.prompt_turns + chat.turns, chat.prompt.ids + episode.ids[:start])
         return opening + text_of_ids(self.rewarder.tokenizer, episode.ids[start:], self.sampling.stop_ids)
 
     def _sample_of(self, episode: Episode) -> Sample:
@@ -238,7 +239,7 @@ class Player:
         while not is_assistant(chat.turns[-1]):  # results that had no room, which the model never saw
             chat.turns.pop()
         sample = self._sample_of(episode)
-        sample.mask, sample.prompt, sample.prompt_ids = episode.mask, chat.prompt, chat.prompt_ids
+        sample.mask, sample.prompt_turns, sample.prompt = episode.mask, chat.prompt_turns, chat.prompt
         sample.turns, sample.tool_calls, sample.tool_failures = chat.turns, chat.calls, chat.failures
         sample.last_turn = chat.last_turn
         return sample

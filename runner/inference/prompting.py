@@ -16,6 +16,7 @@ from runner.config.sections.data import DEMO, DataConfig
 from runner.core.console import quiet_libraries
 from runner.core.errors import Refusal
 from runner.core.files import read_json
+from runner.core.prompt import Prompt
 from runner.data.encode import Encoder
 from runner.data.layouts.examples import Example, Text
 from runner.data.layouts.turns import turns_of
@@ -156,7 +157,9 @@ class Prompter:
         self, prompts: Sequence[list[int]], decoding: Decoding, *, first: int = 0, callbacks: Callbacks | None = None
     ) -> list[Episode]:
         """A sample depends on the seed and on its prompt's number, which counts from `first`."""
-        requests = [Request(ids, seed=(decoding.seed or 0, number)) for number, ids in enumerate(prompts, first)]
+        requests = [
+            Request(Prompt(ids), seed=(decoding.seed or 0, number)) for number, ids in enumerate(prompts, first)
+        ]
         sampling = Sampling(self.stop_ids, decoding.max_new_tokens, decoding.temperature, decoding.top_p)
         return [episode for (episode,) in self.generator.generate(requests, sampling, callbacks)]
 

@@ -97,7 +97,7 @@ class Method:
         for group in groups:
             roles = ["chosen", "rejected"] if self.row_kind == "pairs" else ["completion"] * len(group.completions)
             branches = [Branch(role, c.ids, c.trained) for role, c in zip(roles, group.completions, strict=True)]
-            rows.append(Row(group.prompt_ids, branches))
+            rows.append(Row(group.prompt, branches))
         return rows
 
     def counts(self, rows: Sequence[Row]) -> Mapping[str, float]:

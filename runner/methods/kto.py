@@ -38,10 +38,10 @@ class KTO(Method):
             own, other = group.completions[0], groups[index - 1].completions[0]
             branches = [Branch("completion", own.ids, own.trained, values={"desirable": bool(own.label)})]
             if len(groups) > 1:
-                room = max_length - len(group.prompt_ids)
+                room = max_length - len(group.prompt)
                 trained = other.trained and other.trained[:room]
                 branches.append(Branch("mismatched", other.ids[:room], trained, detached=True))
-            rows.append(Row(group.prompt_ids, branches))
+            rows.append(Row(group.prompt, branches))
         return rows
 
     def statistic(self, scores: Mapping[str, Scores]) -> Tensor | None:

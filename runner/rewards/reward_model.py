@@ -13,6 +13,7 @@ from runner.config.plugins import Plugins
 from runner.config.schema import RunConfig
 from runner.core.errors import Refusal
 from runner.core.pack import common_prefix
+from runner.core.prompt import Prompt
 from runner.core.row import Branch, Row
 from runner.data.encode import Encoder
 from runner.data.layouts.examples import Text
@@ -83,7 +84,7 @@ class PackedRewardModel:
         rows = []
         for prompt, ids in zip(prompts, sequences, strict=True):
             shared = min(common_prefix(ids, other) for other, p in zip(sequences, prompts, strict=True) if p == prompt)
-            rows.append(Row(ids[:shared], [Branch("scored", ids[shared:])]))
+            rows.append(Row(Prompt(ids[:shared]), [Branch("scored", ids[shared:])]))
         return [score.item() for (score,) in self._scorer(rows)]
 
 

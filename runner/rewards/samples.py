@@ -15,6 +15,7 @@ from torch import Tensor
 from transformers import TrainerState
 
 from runner.core.group import Group
+from runner.core.prompt import Prompt
 from runner.data.layouts.examples import Text
 from runner.data.layouts.turns import Turn, is_assistant
 from runner.methods.online import OnlineMethod, centred
@@ -36,8 +37,8 @@ class Sample:
     opening: str = ""  # the start of its text that the prompt holds, such as a chat template's <think>
     # The rest is for an episode with tools.
     mask: list[bool] | None = None  # True: sampled
-    prompt: list[Turn] | None = None  # with its environment's observation
-    prompt_ids: list[int] | None = None
+    prompt_turns: list[Turn] | None = None  # with its environment's observation
+    prompt: Prompt | None = None
     turns: list[Turn] | None = None
     last_turn: str = ""  # as it was written, with the thought that `turns` keeps apart
     tool_calls: int = 0
@@ -85,7 +86,7 @@ class Rewarder:
         for group, own in zip(groups, samples, strict=True):
             for sample in own:
                 sample.opening = self.opening(
-                    sample.prompt or group.extras["prompt"], sample.prompt_ids or group.prompt_ids
+                    sample.prompt_turns or group.extras["prompt"], (sample.prompt or group.prompt).ids
                 )
         logged: dict[str, list[float]] = defaultdict(list)
 
@@ -95,7 +96,7 @@ class Rewarder:
 
         columns = {name for row, _ in flat for name in row} - {"prompt"}
         arguments = {name: [row.get(name) for row, _ in flat] for name in columns} | {
-            "prompts": [sample.prompt or row["prompt"] for row, sample in flat],
+            "prompts": [sample.prompt_turns or row["prompt"] for row, sample in flat],
             "completions": [_as_completion(sample, row["prompt"]) for row, sample in flat],
             "completion_ids": [list(sample.ids) for _, sample in flat],
             "trainer_state": state,
@@ -171,7 +172,7 @@ def append_samples(path: Path, step: int, prompt: Any, names: Sequence[str], sam
             "text": sample.opening + sample.text,
             "rewards": dict(zip(names, sample.rewards, strict=True)),
         }
-        | ({"messages": [*sample.prompt, *sample.turns]} if sample.prompt and sample.turns else {})
+        | ({"messages": [*sample.prompt_turns, *sample.turns]} if sample.prompt_turns and sample.turns else {})
         for sample in samples
     ]
     with path.open("a", encoding="utf-8") as file:

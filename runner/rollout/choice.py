@@ -6,6 +6,7 @@ from concurrent.futures import Future
 import torch
 
 from runner.core.pack import build_pack
+from runner.core.prompt import Prompt
 from runner.core.row import Branch, Row
 from runner.rollout.generator import Callbacks, Episode, Generator, Request, Sampling
 from runner.rollout.lockstep import alone
@@ -46,11 +47,11 @@ def _problem(native: NativeGenerator) -> str | None:
 
     given: Future[list[int] | None] = Future()
     given.set_result([5, 6])
-    requests = [Request([3, 4, 5, 6, 7], 2), Request([7, 6, 5])]
+    requests = [Request(Prompt([3, 4, 5, 6, 7]), 2), Request(Prompt([7, 6, 5]))]
     callbacks = Callbacks(on_token, lambda episode: given if len(episode.ids) == 2 else None)
     groups = native.generate(requests, Sampling(stops, FEWEST_TOKENS_TO_PREPARE, scorer.temperature), callbacks)
     episodes = [episode for group in groups for episode in group]
-    pack = build_pack([Row(requests[one.request].prompt_ids, [Branch("sampled", one.ids)]) for one in episodes])
+    pack = build_pack([Row(requests[one.request].prompt, [Branch("sampled", one.ids)]) for one in episodes])
     with torch.no_grad(), evaluating(scorer):
         scored = scores_by_role(pack, scorer(pack)[0])["sampled"].logps.cpu()
     mask = torch.tensor([episode.mask for episode in episodes]).flatten()

@@ -6,6 +6,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 import numpy as np
 
 from runner.core.errors import Refusal
+from runner.core.prompt import Prompt
 from runner.rollout.generator import Callbacks, Episode, Request, Sampling
 
 POLL_SECONDS = 0.05
@@ -16,9 +17,9 @@ class Episodes:
         self, requests: Sequence[Request], sampling: Sampling, callbacks: Callbacks | None, context: float
     ) -> None:
         self.requests, self.sampling, self.callbacks = requests, sampling, callbacks or Callbacks()
-        self.limits = [int(min(sampling.max_new_tokens, context - len(request.prompt_ids))) for request in requests]
+        self.limits = [int(min(sampling.max_new_tokens, context - len(request.prompt))) for request in requests]
         if min(self.limits, default=1) < 1:
-            longest = max(len(request.prompt_ids) for request in requests)
+            longest = max(len(request.prompt) for request in requests)
             raise Refusal(f"A prompt has {longest} tokens, and the model reads {context} at most. Shorten it.")
         self.groups = [
             [Episode(index, member) for member in range(request.count)] for index, request in enumerate(requests)
@@ -30,8 +31,8 @@ class Episodes:
     def given_up(self) -> bool:
         return self._failure is not None or self.callbacks.cancelled()
 
-    def prompt(self, episode: Episode) -> list[int]:
-        return self.requests[episode.request].prompt_ids
+    def prompt(self, episode: Episode) -> Prompt:
+        return self.requests[episode.request].prompt
 
     def room(self, episode: Episode) -> int:
         return self.limits[episode.request] - len(episode.ids)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from runner.core.errors import RunFailed
+from runner.core.prompt import Prompt
 
 # `no_room`: it sampled a stop token, and the tokens to follow would have left no room for another sampled one.
 Ending = Literal["stop", "length", "no_room", "cancelled"]
@@ -24,13 +25,21 @@ class Sampling:
     top_p: float = 1.0
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, init=False)
 class Request:
     """`count` episodes of one prompt. Each depends on the seed and its place in the group, and on no other request."""
 
-    prompt_ids: list[int]
-    count: int = 1
-    seed: Sequence[int] = (0,)
+    prompt: Prompt
+    count: int
+    seed: Sequence[int]
+
+    def __init__(self, prompt: Prompt | Sequence[int], count: int = 1, seed: Sequence[int] = (0,)) -> None:
+        """The prompt may be given as its token ids alone."""
+        if not isinstance(prompt, Prompt):
+            prompt = Prompt(list(prompt))
+        object.__setattr__(self, "prompt", prompt)
+        object.__setattr__(self, "count", count)
+        object.__setattr__(self, "seed", seed)
 
 
 @dataclass(eq=False)

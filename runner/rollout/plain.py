@@ -79,7 +79,7 @@ class PlainGenerator(Generator):
                 lockstep.before_pass()
             return torch.full([len(group)], not goes_on, device=device)
 
-        ids = to_device([episodes.prompt(episode) + episode.ids for episode in group], device)
+        ids = to_device([episodes.prompt(episode).ids + episode.ids for episode in group], device)
         self.tokens_computed += ids.numel()
         lockstep.before_pass()
         self.model.generate(

@@ -11,6 +11,7 @@ from runner.config.schema import RunConfig
 from runner.core.group import Group
 from runner.core.hashing import digest
 from runner.core.pack import build_pack
+from runner.core.prompt import Prompt
 from runner.core.row import Branch, Row
 from runner.data.encode import Encoder
 from runner.data.layouts.examples import Text
@@ -20,7 +21,7 @@ from runner.scoring.divergence import StartAnswer, record_start
 from runner.scoring.scorer import Distributions, Scorer, evaluating
 
 Origin = Literal["retain.path", "built-in", "samples"]
-TokenPair = tuple[list[int], list[int]]  # a prompt and its answer
+TokenPair = tuple[Prompt, list[int]]  # a prompt and its answer
 
 MOST_PROMPTS: dict[Purpose, int] = {"measuring": 48, "training": 96}
 SEEDS: dict[Purpose, int] = {"measuring": 0, "training": 1}
@@ -40,9 +41,14 @@ class Retained:
     answers: list[StartAnswer]
     prompts: list[Text]  # one for each answer; none for the start's own samples
 
+    def to_dict(self) -> dict[str, Any]:
+        """Return the record as it is cached."""
+        answers = [answer.to_json() for answer in self.answers]
+        return {"origin": self.origin, "answers": answers, "prompts": self.prompts}
+
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "Retained":
-        return cls(stored["origin"], [StartAnswer(**answer) for answer in stored["answers"]], stored["prompts"])
+        return cls(stored["origin"], [StartAnswer.from_json(answer) for answer in stored["answers"]], stored["prompts"])
 
 
 @dataclass(frozen=True)
@@ -82,7 +88,9 @@ class StartRecorder:
         data, stops = self.config.data, sorted(self.stop_ids)
         question = [{"role": "user", "content": PROBE_QUESTION}]
         prompt = Encoder(self.tokenizer, data).prompt_ids(question, data.chat_template_kwargs)
-        finished = Row(prompt + self.tokenizer.encode(PROBE_ANSWER, add_special_tokens=False), [Branch("", stops[:1])])
+        finished = Row(
+            Prompt(prompt + self.tokenizer.encode(PROBE_ANSWER, add_special_tokens=False)), [Branch("", stops[:1])]
+        )
         pack = build_pack([finished], shared=scorer.layout.takes_trees)
         with evaluating(scorer):
             probability = scorer(Distributions(pack, lambda logps, _: logps[:, stops].exp().sum(1)))[0]
@@ -91,8 +99,8 @@ class StartRecorder:
     def _on_prompts(self, origin: Origin, scorer: Scorer, generator: Generator) -> Retained:
         prompts = [prompt for prompt in self._prompts if len(prompt.ids) < generator.context]
         sampling = Sampling(self.stop_ids, ANSWER_TOKENS, temperature=0.0)
-        episodes = generator.generate([Request(prompt.ids) for prompt in prompts], sampling)
-        pairs = [(prompt.ids, episode.ids) for prompt, (episode,) in zip(prompts, episodes, strict=True)]
+        episodes = generator.generate([Request(Prompt(prompt.ids)) for prompt in prompts], sampling)
+        pairs = [(Prompt(prompt.ids), episode.ids) for prompt, (episode,) in zip(prompts, episodes, strict=True)]
         return Retained(origin, record_start(scorer, pairs), [prompt.text for prompt in prompts])
 
     def _own_samples(self, generator: Generator) -> list[TokenPair]:
@@ -103,10 +111,10 @@ class StartRecorder:
         wanted = MOST_PROMPTS[self.purpose]
         pairs: list[TokenPair] = []
         for number in range(SAMPLING_ROUNDS):
-            for ids in self._sample(generator, Request(self._opening, wanted, (SEEDS[self.purpose], number))):
+            for ids in self._sample(generator, Request(Prompt(self._opening), wanted, (SEEDS[self.purpose], number))):
                 end = next((place + 1 for place, token in enumerate(ids) if token not in self._task_tokens), len(ids))
                 if end < len(ids):
-                    pairs.append((self._opening + ids[:end], ids[end:]))
+                    pairs.append((Prompt(self._opening + ids[:end]), ids[end:]))
             if len(pairs) >= wanted:
                 break
         return pairs[:wanted] if len(pairs) >= FEWEST_SAMPLES else []
@@ -115,13 +123,13 @@ class StartRecorder:
     def _task_tokens(self) -> set[int]:
         tokens = {*self._opening, *self.stop_ids}
         for group in self.task:
-            tokens.update(group.prompt_ids, *(completion.ids for completion in group.completions))
+            tokens.update(group.prompt.ids, *(completion.ids for completion in group.completions))
         return tokens
 
     @cached_property
     def _opening(self) -> list[int]:
         """Return the token that a document starts with: the task's own, if all its rows share one."""
-        firsts = {(group.prompt_ids or group.completions[0].ids)[0] for group in self.task}
+        firsts = {(group.prompt.ids or group.completions[0].ids)[0] for group in self.task}
         if len(firsts) == 1 and firsts <= self.tokenizer.added_tokens_decoder.keys():
             return [*firsts]
         bos = self.tokenizer.bos_token_id
@@ -130,7 +138,7 @@ class StartRecorder:
     @cached_property
     def _stops_in_a_prompt(self) -> int:
         """Return how many stop tokens come before an answer. A chat template may end every turn with one."""
-        return min((sum(token in self.stop_ids for token in group.prompt_ids[1:]) for group in self.task), default=0)
+        return min((sum(token in self.stop_ids for token in group.prompt.ids[1:]) for group in self.task), default=0)
 
     def _sample(self, generator: Generator, request: Request) -> list[list[int]]:
         """Return samples that end with their first answer."""

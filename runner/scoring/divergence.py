@@ -6,12 +6,14 @@ underestimate of the KL over the whole vocabulary.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from runner.core.pack import Pack, build_pack, split_into_packs
+from runner.core.prompt import Prompt
 from runner.core.row import Branch, Row
 from runner.scoring.scorer import Distributions, Scorer, evaluating, to_device
 
@@ -24,14 +26,24 @@ ROLE = "retained"
 class StartAnswer:
     """What the start wrote for a prompt, with its likeliest tokens at each position of that answer."""
 
-    prompt_ids: list[int]
+    prompt: Prompt
     ids: list[int]
     likeliest_ids: list[list[int]]
     likeliest_logps: list[list[float]]
 
     @property
     def tokens(self) -> int:
-        return len(self.prompt_ids) + len(self.ids)
+        return len(self.prompt) + len(self.ids)
+
+    def to_json(self) -> dict[str, Any]:
+        """Return the answer as it is cached."""
+        likeliest = {"likeliest_ids": self.likeliest_ids, "likeliest_logps": self.likeliest_logps}
+        return {**self.prompt.to_json(), "ids": self.ids, **likeliest}
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "StartAnswer":
+        """Return the answer that `to_json` described."""
+        return cls(Prompt.from_json(stored), stored["ids"], stored["likeliest_ids"], stored["likeliest_logps"])
 
 
 @dataclass(frozen=True)
@@ -47,7 +59,7 @@ class AnswerPack:
 
 
 def pack_answers(scorer: Scorer, answers: Sequence[StartAnswer], pack_tokens: int = PACK_TOKENS) -> list[AnswerPack]:
-    rows = [Row(answer.prompt_ids, [Branch(ROLE, answer.ids)]) for answer in answers]
+    rows = [Row(answer.prompt, [Branch(ROLE, answer.ids)]) for answer in answers]
     answer_of = {id(row): answer for row, answer in zip(rows, answers, strict=True)}
     return [
         AnswerPack(build_pack(part, shared=scorer.layout.takes_trees), [answer_of[id(row)] for row in part])
@@ -56,14 +68,14 @@ def pack_answers(scorer: Scorer, answers: Sequence[StartAnswer], pack_tokens: in
 
 
 @torch.no_grad()
-def record_start(scorer: Scorer, sequences: Sequence[tuple[list[int], list[int]]]) -> list[StartAnswer]:
+def record_start(scorer: Scorer, sequences: Sequence[tuple[Prompt, list[int]]]) -> list[StartAnswer]:
     """Return each prompt and answer with the likeliest tokens under `scorer`, which must hold the start."""
 
     def likeliest(logps: Tensor, _: slice) -> Tensor:
         top = logps.topk(min(LIKELIEST, logps.shape[1]))
         return torch.stack([top.indices.double(), top.values.double()], 1)
 
-    answers = [StartAnswer(prompt_ids, ids, [], []) for prompt_ids, ids in sequences]
+    answers = [StartAnswer(prompt, ids, [], []) for prompt, ids in sequences]
     with evaluating(scorer):
         for packed in pack_answers(scorer, answers):
             table = scorer(Distributions(packed.pack, likeliest))[0].cpu()[packed.pack.roles[ROLE].target]

@@ -15,6 +15,7 @@ from torch.distributed.fsdp import FSDPModule
 
 from runner.core.errors import Refusal
 from runner.core.pack import Pack, build_pack
+from runner.core.prompt import Prompt
 from runner.core.row import Branch, Row
 from runner.models.adapters.attaching import virtual_tokens
 from runner.models.fusion.subclass import original_class
@@ -77,8 +78,8 @@ def probe_rows(scorer: Scorer) -> list[Row]:
     if vocabulary <= max(siblings):
         prompts = siblings = (vocabulary - 2, vocabulary - 1)
     return [
-        Row(ids(prompts[0], 4), [Branch("earlier", ids(20, 3))]),
-        Row(ids(prompts[1], 5), [Branch("earlier", ids(siblings[0], 4)), Branch("last", ids(siblings[1], 3))]),
+        Row(Prompt(ids(prompts[0], 4)), [Branch("earlier", ids(20, 3))]),
+        Row(Prompt(ids(prompts[1], 5)), [Branch("earlier", ids(siblings[0], 4)), Branch("last", ids(siblings[1], 3))]),
     ]
 
 
@@ -178,7 +179,7 @@ def _unpacked(scorer: Scorer, rows: list[Row]) -> Tensor:
     attention = "eager" if scorer.dtype == torch.float32 else EAGER_IN_FP32
     for row in rows:
         for branch in row.branches:
-            ids = torch.tensor([row.prompt_ids + branch.ids], device=scorer.device)
+            ids = torch.tensor([row.prompt.ids + branch.ids], device=scorer.device)
             try:
                 output = scorer(OwnForward({"input_ids": ids, "use_cache": False}, attention=attention))[0]
             except torch.OutOfMemoryError:
@@ -189,8 +190,8 @@ def _unpacked(scorer: Scorer, rows: list[Row]) -> Tensor:
                 raise Unusable(model_type, _first_line(error), "Set model.path to a causal language model.") from error
             logits = output.logits[0].float()
             if scorer.head is not None:
-                logps = (logits[len(row.prompt_ids) - 1 : -1] / scorer.temperature).log_softmax(-1)
-                logits = logps.gather(-1, ids[0, len(row.prompt_ids) :, None])[:, 0]
+                logps = (logits[len(row.prompt) - 1 : -1] / scorer.temperature).log_softmax(-1)
+                logits = logps.gather(-1, ids[0, len(row.prompt) :, None])[:, 0]
             values.append(logits)
     if not (joined := torch.cat(values)).isfinite().all():
         fix = "Set hardware.dtype=bf16 or fp32." if scorer.dtype == torch.float16 else "Check its weights."

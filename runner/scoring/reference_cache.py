@@ -62,8 +62,8 @@ def reference_identity(config: RunConfig, start: Start, plugins: object = None) 
 
 
 def sequence_key(row: Row, branch: Branch, rope_regime: tuple[int, ...]) -> bytes:
-    ids = row.prompt_ids + branch.ids
-    return xxhash.xxh3_128_digest(np.array([*rope_regime, len(ids), *ids, *row.targets(branch)], "<i8").tobytes())
+    key = row.prompt.followed_by(branch.ids).key
+    return xxhash.xxh3_128_digest(np.array([*rope_regime, len(key), *key, *row.targets(branch)], "<i8").tobytes())
 
 
 @dataclass(frozen=True)

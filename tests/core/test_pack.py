@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from runner.core.pack import build_pack, share_out, split_into_packs
+from runner.core.prompt import Prompt
 from runner.core.row import Branch, Row
 from runner.scoring.scorer import Scorer, scores_by_role
 from tests.support.tiny import make_model
@@ -23,7 +24,7 @@ seeded = settings(derandomize=True, deadline=None, database=None)
 
 
 def test_a_pair_worked_by_hand():
-    pack = build_pack([Row([5, 6], [Branch("chosen", [7, 8]), Branch("rejected", [9])])])
+    pack = build_pack([Row(Prompt([5, 6]), [Branch("chosen", [7, 8]), Branch("rejected", [9])])])
     assert pack.ids.tolist() == [5, 6, 7, 8, 9]
     assert pack.positions.tolist() == [0, 1, 2, 3, 2]
     assert pack.end.tolist() == [5, 5, 4, 4, 5]
@@ -32,7 +33,7 @@ def test_a_pair_worked_by_hand():
 
 def test_a_system_prompt_is_computed_once_for_all_rows():
     system = list(range(100, 130))
-    assert len(build_pack([Row([*system, n], [Branch("a", [1, 2])]) for n in range(5)])) == 30 + 5 * 3
+    assert len(build_pack([Row(Prompt([*system, n]), [Branch("a", [1, 2])]) for n in range(5)])) == 30 + 5 * 3
 
 
 @seeded
@@ -48,7 +49,7 @@ def test_each_target_is_scored_once_and_sees_exactly_its_own_sequence(rows):
             assert pack.positions[visible].tolist() == list(range(len(visible)))
             found.append([*pack.ids[visible], pack.targets[target]])
         branches = [(row, branch) for row in rows for branch in row.branches if branch.role == name]
-        assert found == [row.prompt_ids + b.ids[: n + 1] for row, b in branches for n in range(len(b.ids))]
+        assert found == [row.prompt.ids + b.ids[: n + 1] for row, b in branches for n in range(len(b.ids))]
 
 
 @seeded
@@ -62,7 +63,7 @@ def test_every_row_lands_in_one_pack_within_the_budget(rows, budget, processes):
 
 
 def test_shares_are_balanced_by_tokens_not_rows():
-    rows = [Row([n] * length, [Branch("a", [1])]) for n, length in enumerate([99, 24, 24, 24, 24])]
+    rows = [Row(Prompt([n] * length), [Branch("a", [1])]) for n, length in enumerate([99, 24, 24, 24, 24])]
     assert [sum(row.tokens for row in share) for share in share_out(rows, 2)] == [100, 100]
 
 
@@ -73,7 +74,9 @@ def random_rows(seed):
         return [rng.randrange(6, 60) for _ in range(rng.randint(low, high))]
 
     system = ids(10, 10)
-    return [Row(system + ids(2, 40), [Branch(f"{n}a", ids(1, 30)), Branch(f"{n}b", ids(1, 30))]) for n in range(4)]
+    return [
+        Row(Prompt(system + ids(2, 40)), [Branch(f"{n}a", ids(1, 30)), Branch(f"{n}b", ids(1, 30))]) for n in range(4)
+    ]
 
 
 @torch.no_grad()
@@ -84,7 +87,11 @@ def logps_of(scorer, rows):
 
 def test_editing_one_row_leaves_the_others_unchanged():
     scorer, rows = Scorer(make_model(), torch.device("cpu")), random_rows(0)
-    edited = [*rows[:1], Row([*rows[1].prompt_ids[:-1], 61], [Branch("1a", [62] * 9), rows[1].branches[1]]), *rows[2:]]
+    edited = [
+        *rows[:1],
+        Row(Prompt([*rows[1].prompt.ids[:-1], 61]), [Branch("1a", [62] * 9), rows[1].branches[1]]),
+        *rows[2:],
+    ]
     before, after = logps_of(scorer, rows), logps_of(scorer, edited)
     assert not torch.allclose(before["1b"], after["1b"], atol=1e-3)
     for role in before.keys() - {"1a", "1b"}:

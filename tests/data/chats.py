@@ -78,9 +78,9 @@ def encoded(row, name, history="final"):
 def shown(group, tok, index=0):
     """A completion after its prompt, with «trained text» marked."""
     completion = group.completions[index]
-    mask = [False] * len(group.prompt_ids) + (completion.trained or [True] * len(completion.ids))
+    mask = [False] * len(group.prompt) + (completion.trained or [True] * len(completion.ids))
     runs = []
-    for token, is_trained in zip(group.prompt_ids + completion.ids, mask, strict=True):
+    for token, is_trained in zip(group.prompt.ids + completion.ids, mask, strict=True):
         if not runs or runs[-1][0] != is_trained:
             runs.append((is_trained, []))
         runs[-1][1].append(token)

@@ -39,7 +39,7 @@ def test_pairs(tmp_path, name):
     for kind in ("pairs", "completions"):
         assert prepared(tmp_path, PAIRS[name], tok, kind)[0] == prepared(tmp_path, PAIR, tok, kind)[0]
     (asked,), (pair,) = (prepared(tmp_path, PAIRS[name], tok, kind)[0] for kind in ("prompts", "pairs"))
-    assert asked.prompt_ids == pair.prompt_ids
+    assert asked.prompt.ids == pair.prompt.ids
 
 
 CALLS = [{"name": "weather", "arguments": {"city": city}} for city in ("Oslo", "Bergen")]

@@ -16,6 +16,7 @@ import pytest
 
 from runner.core.errors import Refusal
 from runner.core.group import Completion, Group
+from runner.core.prompt import Prompt
 from tests.data.tiny import assistant, jsonl, load, rows, tokenizer, user
 
 AWKWARD = ["007", "NA", "1.50", "null", 'say "hi"; twice, please', "two\nlines", "tab\there", "café – “naïve” €5"]
@@ -33,7 +34,7 @@ def expected(sides=2, system=""):
     opening = f"<|im_start|>system\n{system}<|im_end|>\n" if system else ""
     return [
         Group(
-            ids(f"{opening}<|im_start|>user\n{prompt}<|im_end|>\n<|im_start|>assistant\n"),
+            Prompt(ids(f"{opening}<|im_start|>user\n{prompt}<|im_end|>\n<|im_start|>assistant\n")),
             [Completion(ids(f"{answer}<|im_end|>\n")) for answer in answers[:sides]],
         )
         for prompt, *answers in TRIPLES
@@ -152,9 +153,9 @@ def test_pair_layout_serves_every_method(tmp_path, name):
     path = jsonl(tmp_path / "data.jsonl", [PAIR_LAYOUTS[name](*triple) for triple in TRIPLES])
     assert rows(path, "pairs") == expected()
     assert rows(path, "completions") == expected(sides=1)
-    assert [group.prompt_ids for group in rows(path, "prompts")] == [group.prompt_ids for group in expected()]
+    assert [group.prompt.ids for group in rows(path, "prompts")] == [group.prompt.ids for group in expected()]
     assert rows(path, "labels") == [
-        Group(pair.prompt_ids, [Completion(side.ids, label)])
+        Group(pair.prompt, [Completion(side.ids, label)])
         for pair in expected()
         for side, label in zip(pair.completions, (True, False), strict=True)
     ]
@@ -164,7 +165,7 @@ def test_pair_layout_serves_every_method(tmp_path, name):
 def test_completion_layout(tmp_path, name):
     path = jsonl(tmp_path / "data.jsonl", [COMPLETION_LAYOUTS[name](*triple) for triple in TRIPLES])
     assert rows(path, "completions") == expected(sides=1)
-    assert [group.prompt_ids for group in rows(path, "prompts")] == [group.prompt_ids for group in expected()]
+    assert [group.prompt.ids for group in rows(path, "prompts")] == [group.prompt.ids for group in expected()]
 
 
 def test_system_column_and_mapped_columns(tmp_path):
@@ -204,7 +205,7 @@ def test_a_leading_space_in_a_cell_is_text(tmp_path):
 def test_plain_text(tmp_path, unit, documents):
     (text := tmp_path / "data.txt").write_bytes(b"a b\r\nc d\r\n\r\ne f\r\n")
     as_json = jsonl(tmp_path / "data.jsonl", [{"text": document} for document in documents])
-    by_hand = [Group([], [Completion(ids(f"{document}</s>"))]) for document in documents]
+    by_hand = [Group(Prompt([]), [Completion(ids(f"{document}</s>"))]) for document in documents]
     assert rows(text, "completions", text_unit=unit) == rows(as_json, "completions") == by_hand
 
 

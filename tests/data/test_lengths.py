@@ -7,6 +7,7 @@ import pytest
 
 from runner.core.errors import Refusal
 from runner.core.group import Completion, Group
+from runner.core.prompt import Prompt
 from runner.data.fit import truncate
 from runner.data.windows import BinPacker, windows
 from tests.data.tiny import jsonl, load, rows, tokenizer
@@ -25,25 +26,25 @@ def test_truncation_properties(seed):
             ids = [*range(first, first + rng.randint(1, 50)), EOS]
             mask = [True, *(rng.random() < 0.5 for _ in ids[2:]), True]
             sides.append(Completion(ids, trained=mask if rng.random() < 0.5 and not all(mask) else None))
-        cut = truncate(Group(prompt, sides), limit, BOS)
+        cut = truncate(Group(Prompt(prompt), sides), limit, BOS)
 
-        kept_bos = has_bos and len(cut.prompt_ids) > 1
-        tail = cut.prompt_ids[kept_bos:]
+        kept_bos = has_bos and len(cut.prompt) > 1
+        tail = cut.prompt.ids[kept_bos:]
         assert tail and tail == prompt[-len(tail) :]
-        assert (cut.prompt_ids[0] == BOS) == kept_bos
+        assert (cut.prompt.ids[0] == BOS) == kept_bos
         if len(prompt) <= limit // 2:
-            assert cut.prompt_ids == prompt
+            assert cut.prompt.ids == prompt
         for before, after in zip(sides, cut.completions, strict=True):
             length = len(after.ids)
-            assert 0 < length <= limit - len(cut.prompt_ids)
+            assert 0 < length <= limit - len(cut.prompt)
             assert after.ids == before.ids[:length]
             assert (after.trained or [True] * length) == (before.trained or [True] * length)[:length]
             if before.trained is None:
-                assert length == min(len(before.ids), limit - len(cut.prompt_ids))
+                assert length == min(len(before.ids), limit - len(cut.prompt))
 
 
 def test_a_pair_whose_difference_is_cut_away_is_dropped():
-    assert truncate(Group([5], [Completion([6, 7, 8]), Completion([6, 7, 9])]), 3, BOS) is None
+    assert truncate(Group(Prompt([5]), [Completion([6, 7, 8]), Completion([6, 7, 9])]), 3, BOS) is None
 
 
 def test_overlong_rows_are_dropped_cut_or_refused(tmp_path):
@@ -56,7 +57,7 @@ def test_overlong_rows_are_dropped_cut_or_refused(tmp_path):
 
     def second_row(**settings):
         data = load(path, "pairs", tok, **settings)
-        texts = [[tok.decode(g.prompt_ids), *(tok.decode(c.ids) for c in g.completions)] for g in data.rows()]
+        texts = [[tok.decode(g.prompt.ids), *(tok.decode(c.ids) for c in g.completions)] for g in data.rows()]
         return texts[1:], "\n".join(data.notes)
 
     assert second_row(max_length=12)[0] == [["<s>1234", "567890</s>", "6</s>"]]
@@ -76,10 +77,10 @@ def test_prompts_leave_room_for_sampling_and_carry_their_columns(tmp_path):
     records = [{"prompt": "12", "answer": [1, 2.5], "id": 7}, {"prompt": "12345", "answer": None}]
     path = jsonl(tmp_path / "data.jsonl", records)
     assert rows(path, "prompts", max_length=10, reserved=6, overlong="drop") == [
-        Group(tokenizer().encode("12"), [], records[0])
+        Group(Prompt(tokenizer().encode("12")), [], records[0])
     ]
     cut = rows(path, "prompts", max_length=10, reserved=6, overlong="truncate")
-    assert tokenizer().decode(cut[1].prompt_ids) == "2345"
+    assert tokenizer().decode(cut[1].prompt.ids) == "2345"
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -95,7 +96,7 @@ def test_packing_trains_each_target_once_within_the_budget(seed):
 
     targets = Counter()
     for group in bins:
-        assert 0 < group.tokens <= length and not group.prompt_ids
+        assert 0 < group.tokens <= length and not group.prompt
         for window in group.completions:
             index, start = window.ids[0]
             assert window.ids == documents[index][start : start + len(window.ids)]

@@ -15,7 +15,7 @@ either_way = pytest.mark.parametrize("streaming", [False, True])
 
 
 def prompts(groups):
-    return [tokenizer().decode(group.prompt_ids) for group in groups]
+    return [tokenizer().decode(group.prompt.ids) for group in groups]
 
 
 def steps(data, count, start=0):

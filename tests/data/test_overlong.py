@@ -72,7 +72,7 @@ def test_a_stream_stops_where_its_rows_grow_too_long_and_can_go_on_with_drop(tmp
     dropping = load(path, "pairs", max_length=20, batch_size=100, overlong="drop", **settings)
     assert dropping.fingerprint == data.fingerprint
     dropping.load_position(tmp_path)
-    assert tokenizer().decode(next(dropping.batches(10))[0].prompt_ids) == "1000"
+    assert tokenizer().decode(next(dropping.batches(10))[0].prompt.ids) == "1000"
 
 
 def test_held_out_rows_of_another_file_are_not_left_out_unsaid(tmp_path, caplog):

@@ -39,7 +39,7 @@ def apart(turns):
 def targets(groups):
     """Every trained token with all that comes before it."""
     every = SFT().rows(groups, 0)
-    return sorted((row.prompt_ids + b.ids)[: at + 1] for row in every for b in row.branches for at in row.targets(b))
+    return sorted((row.prompt.ids + b.ids)[: at + 1] for row in every for b in row.branches for at in row.targets(b))
 
 
 def test_loss_and_gradients_equal_those_of_separate_rows(tiny, tmp_path):

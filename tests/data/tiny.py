@@ -102,7 +102,7 @@ def trained_runs(group, tok=None):
 def texts(path, kind="completions", tok=None, **settings):
     decode = (tok or tokenizer()).decode
     groups = rows(path, kind, tok, **settings)
-    return [(decode(group.prompt_ids), *(decode(each.ids) for each in group.completions)) for group in groups]
+    return [(decode(group.prompt.ids), *(decode(each.ids) for each in group.completions)) for group in groups]
 
 
 def saved(path, text, encoding="utf-8"):

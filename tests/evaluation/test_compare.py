@@ -41,7 +41,7 @@ def held_rows(folder):
 def plain_measures(model, start, groups):
     def logps(model, group, side):
         answer = group.completions[side].ids
-        logits = model(input_ids=torch.tensor([group.prompt_ids + answer])).logits[0, -len(answer) - 1 : -1]
+        logits = model(input_ids=torch.tensor([group.prompt.ids + answer])).logits[0, -len(answer) - 1 : -1]
         return logits.log_softmax(-1)[range(len(answer)), answer]
 
     rows = [[logps(each, group, side) for each in (model, start) for side in (0, 1)] for group in groups]
@@ -70,7 +70,7 @@ def test_measures_equal_a_plain_computation(tiny, sweep, capsys):
     assert float(table[f"untrained ({base.name})"]["logp"]) == pytest.approx(untrained["logp"], abs=1e-4)
 
     judge = plain_model(base, sweep / "reward/final", classifier=True)
-    scores = [[float(judge(torch.tensor([g.prompt_ids + c.ids])).logits) for c in g.completions] for g in groups]
+    scores = [[float(judge(torch.tensor([g.prompt.ids + c.ids])).logits) for c in g.completions] for g in groups]
     assert float(table["reward"]["accuracy"]) == pytest.approx(np.mean([good > bad for good, bad in scores]))
     assert table["reward"]["table"] != table["dpo"]["table"] and not table["reward"]["logp"]
     ranked = sorted((row for row in table.values() if row["rank"] and row["logp"]), key=lambda row: row["rank"])
@@ -96,7 +96,7 @@ def test_answers_are_those_of_plain_transformers_and_the_card_reports_them(tiny,
     room = max(answer["tokens"] for answer in stored["start"]["answers"].values())
     for name, adapter in (("untrained", None), ("run", run / "final")):
         model, written = plain_model(tiny.model(), adapter), []
-        for ids in (group.prompt_ids for group in groups):
+        for ids in (group.prompt.ids for group in groups):
             written.append(model.generate(input_ids=torch.tensor([ids]), max_new_tokens=room)[0, len(ids) :].tolist())
         row = summary(run)[name]
         assert float(row["length"]) == pytest.approx(np.mean([len(ids) for ids in written]))
@@ -193,8 +193,8 @@ def test_task_reward_is_of_each_models_own_answers(tiny, tmp_path, capsys):
     command(capsys, "compare", tmp_path)
     model, lengths = plain_model(tiny.model(), run.final), []
     for group in held_rows(run.path):
-        ids = model.generate(input_ids=torch.tensor([group.prompt_ids]), max_new_tokens=5, do_sample=False)
-        lengths.append(ids.shape[1] - len(group.prompt_ids))
+        ids = model.generate(input_ids=torch.tensor([group.prompt.ids]), max_new_tokens=5, do_sample=False)
+        lengths.append(ids.shape[1] - len(group.prompt))
     row = summary(tmp_path)["sft"]
     assert row["ranked_by"] == "reward" and len(set(lengths)) > 1
     assert float(row["reward"]) == pytest.approx(np.mean([-3 * abs(length - 2) / 2 for length in lengths]), abs=1e-5)

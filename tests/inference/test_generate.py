@@ -34,7 +34,7 @@ def run(tiny):
 
 def trained_prompts(run):
     config = run.read_config()
-    return [group.prompt_ids for group in prepare(config, load_tokenizer(config.model)).rows()]
+    return [group.prompt.ids for group in prepare(config, load_tokenizer(config.model)).rows()]
 
 
 def lines(text):

@@ -195,7 +195,7 @@ def test_instructions_keep_their_prompt_and_only_the_answer_is_trained(tiny, tmp
     for group, prompt, row in zip(prepare(config, tokenizer).rows(), prompts, rows, strict=True):
         turns = [{"role": "user", "content": config.data.input_separator.join(filter(None, list(row.values())[:2]))}]
         assert tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True) == prompt
-        assert group.prompt_ids == Encoder(tokenizer).prompt_ids(prompt) and not lost
+        assert group.prompt.ids == Encoder(tokenizer).prompt_ids(prompt) and not lost
         assert tokenizer.decode(group.completions[0].ids) == f"{row['output']} <eos>"
 
 

@@ -98,7 +98,7 @@ def test_an_answer_is_trained_from_where_it_differs_from_a_placeholder(prepared,
     )
     start = shared_length(real, placeholder)
     assert trained_ids(group) == real[start : real.index(tokenizer.convert_tokens_to_ids("<|im_end|>"), start) + 1]
-    assert group.prompt_ids + group.completions[0].ids == real[: group.tokens]
+    assert group.prompt.ids + group.completions[0].ids == real[: group.tokens]
 
 
 @pytest.mark.parametrize("keys", [{}, {"train_on_inputs": True}], ids=["answers", "all"])

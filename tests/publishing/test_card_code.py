@@ -109,7 +109,7 @@ def test_a_reward_model_is_given_the_tokens_that_training_would_give_it(tiny, tm
     config = run.read_config()
     (group,) = prepare(config, load_tokenizer(config.model)).rows()
     card = run_card(run.final)
-    assert card["ids"] == group.prompt_ids + group.completions[0].ids
+    assert card["ids"] == group.prompt.ids + group.completions[0].ids
     expected = logits(TrainedModel.open(run.path, trust_code=False).load(), torch.tensor([card["ids"]]))
     assert float(card["printed"]) == pytest.approx(expected.item(), abs=1e-4)
 

@@ -86,7 +86,7 @@ def test_the_prompt_of_a_pair_is_tokenized_once(tmp_path):
     assert sum("the capital" in text for text in seen) == 1
     for completion, answer in zip(group.completions, answers, strict=True):
         whole = tokenizer.apply_chat_template(prompt + answer, return_dict=False)
-        assert [*group.prompt_ids, *completion.ids] == whole
+        assert [*group.prompt.ids, *completion.ids] == whole
 
 
 def test_a_text_that_is_not_cut_gains_no_token(tmp_path):
@@ -94,4 +94,4 @@ def test_a_text_that_is_not_cut_gains_no_token(tmp_path):
     path = tiny.jsonl(tmp_path / "rows.jsonl", [{"prompt": "What is the capital?", "completion": " Paris."}])
     (group,) = tiny.rows(path, "completions", tokenizer)
     whole = tokenizer(["What is the capital? Paris."], add_special_tokens=False)["input_ids"][0]
-    assert [*group.prompt_ids, *group.completions[0].ids] == [*whole, tokenizer.eos_token_id]
+    assert [*group.prompt.ids, *group.completions[0].ids] == [*whole, tokenizer.eos_token_id]

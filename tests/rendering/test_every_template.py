@@ -105,9 +105,9 @@ def test_each_turn_is_trained_after_the_prompt_that_inference_gives(name):
         trained = sorted({turn for _, turn, is_trained in words.values() if is_trained})
         for index, own in zip(trained, turns_apart(only.turns), strict=True):
             served = tok.decode(
-                encoded({"prompt": row["messages"][:index], "tools": row.get("tools")}, name)[0].group.prompt_ids
+                encoded({"prompt": row["messages"][:index], "tools": row.get("tools")}, name)[0].group.prompt.ids
             )
-            context = tok.decode(own.prompt_ids)
+            context = tok.decode(own.prompt.ids)
             # The generation prompt may end in an opening tag that the answer does not use.
             assert served.startswith(context) and not re.search(r"Q\w+Q", served[len(context) :]), (context, served)
             learned = "".join(trained_runs(own, tok))

@@ -10,7 +10,7 @@ from tests.support.tiny import make_tokenizer
 
 
 def ids_of(group):
-    return group.prompt_ids + group.completions[0].ids
+    return group.prompt.ids + group.completions[0].ids
 
 
 def test_typed_tokens_are_tokenized_as_transformers_sanitizes_them(tmp_path):
@@ -22,7 +22,7 @@ def test_typed_tokens_are_tokenized_as_transformers_sanitizes_them(tmp_path):
     assert ids_of(group).count(tok.convert_tokens_to_ids("<|im_end|>")) == 4
     assert trained_runs(group) == [f"{turns[1]['content']}<|im_end|>", "<|im_start|> opens.<|im_end|>\n"]
     assert "typed inside the messages of 1 row" in notes
-    assert Encoder(tok).prompt_ids(turns[:1]) == group.prompt_ids
+    assert Encoder(tok).prompt_ids(turns[:1]) == group.prompt.ids
 
 
 @pytest.mark.parametrize(

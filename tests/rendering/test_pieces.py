@@ -90,8 +90,8 @@ def test_the_prompt_is_the_one_of_inference(tmp_path, kind):
     row = {"prompt": prompt, "chosen": "Yes.", "rejected": "No."}
     (group, *_), notes = prepared(tmp_path, row, tok, kind)
     assert shown(group, tok) == "[INST]Be brief.\n\nIs it dry?[/INST]« Yes.</s>»"
-    assert group.prompt_ids == prepared(tmp_path, row, tok, "prompts")[0][0].prompt_ids
-    assert group.prompt_ids + group.completions[0].ids == Encoder(tok).answered_ids(prompt, [assistant("Yes.")])
+    assert group.prompt.ids == prepared(tmp_path, row, tok, "prompts")[0][0].prompt.ids
+    assert group.prompt.ids + group.completions[0].ids == Encoder(tok).answered_ids(prompt, [assistant("Yes.")])
     assert "leaves out" not in notes
 
 
@@ -118,7 +118,7 @@ def test_system_text_can_be_folded_into_the_users_turn(tmp_path):
         runs(tmp_path, turns, tok)
     (group,), _ = prepared(tmp_path, {"messages": turns}, tok, fold_system=True)
     by_hand = tok.apply_chat_template([user("Be brief.\n\nIs it dry?")], add_generation_prompt=True)["input_ids"]
-    assert group.prompt_ids == by_hand == Encoder(tok, DataConfig(fold_system=True)).prompt_ids(turns[:2])
+    assert group.prompt.ids == by_hand == Encoder(tok, DataConfig(fold_system=True)).prompt_ids(turns[:2])
 
 
 @pytest.mark.parametrize("kind", ["completions", "prompts"])
@@ -127,8 +127,8 @@ def test_a_prompt_that_ends_in_an_answers_opening_is_continued(tmp_path, kind):
 
     tok, prompt = family("qwen3"), [*ASKED, assistant("I think")]
     (group,), _ = prepared(tmp_path, {"prompt": prompt, "completion": [assistant(" so.")]}, tok, kind)
-    assert tok.decode(group.prompt_ids) == apply_chat_template({"prompt": prompt}, tok)["prompt"]
-    assert group.prompt_ids == Encoder(tok).prompt_ids(prompt)
+    assert tok.decode(group.prompt.ids) == apply_chat_template({"prompt": prompt}, tok)["prompt"]
+    assert group.prompt.ids == Encoder(tok).prompt_ids(prompt)
     assert kind == "prompts" or trained_runs(group, tok) == [" so.<|im_end|>\n"]
 
 
@@ -190,7 +190,7 @@ def test_parts_are_joined_as_the_template_joins_them(tmp_path, name):
     parts, tok = [{"type": "text", "text": text} for text in ("One ", " two")], family(name)
     turns = [user(parts), assistant(parts)]
     (group,), _ = prepared(tmp_path, {"messages": turns}, tok)
-    assert group.prompt_ids + group.completions[0].ids == tok.apply_chat_template(turns)["input_ids"]
+    assert group.prompt.ids + group.completions[0].ids == tok.apply_chat_template(turns)["input_ids"]
 
 
 @pytest.mark.parametrize("schema", [SCHEMA, {"type": "function", **SCHEMA}, {"function": SCHEMA}])
@@ -259,4 +259,4 @@ def test_a_prompts_group_gives_its_arguments_back(tmp_path):
     )
     (group,), _ = prepared(tmp_path, row, tok, "prompts")
     encoder = Encoder(tok)
-    assert encoder.prompt_ids(group.extras["prompt"], encoder.row_arguments(group.extras)) == group.prompt_ids
+    assert encoder.prompt_ids(group.extras["prompt"], encoder.row_arguments(group.extras)) == group.prompt.ids

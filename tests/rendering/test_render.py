@@ -22,7 +22,7 @@ def test_a_template_that_prints_the_date_gives_the_same_tokens_every_day(tmp_pat
         monkeypatch.setattr("transformers.utils.chat_template_utils.datetime", clock)
         data = load(path, "completions", tok, cache_dir=tmp_path / str(day))
         fingerprints.add(data.fingerprint)
-        assert tok.decode(next(data.rows()).prompt_ids).startswith("26 Jul 2024<|im_start|>")
+        assert tok.decode(next(data.rows()).prompt.ids).startswith("26 Jul 2024<|im_start|>")
     assert len(fingerprints) == 1
 
 

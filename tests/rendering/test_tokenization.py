@@ -62,7 +62,7 @@ def test_equals_trl_dpo(tmp_path, records, template):
     tok = real(template)
     ours = rows(jsonl(tmp_path / "data.jsonl", records), "pairs", tok)
     # The trainer gives the tokenizer a pad token.
-    assert [(g.prompt_ids, *(c.ids for c in g.completions)) for g in ours] == by_trl(records, deepcopy(tok), tmp_path)
+    assert [(g.prompt.ids, *(c.ids for c in g.completions)) for g in ours] == by_trl(records, deepcopy(tok), tmp_path)
 
 
 @pytest.mark.parametrize("adds", ["$A", "<s> $A", "<s> $A </s>"])
@@ -72,7 +72,7 @@ def test_chat_has_one_bos_and_one_terminator(tmp_path, adds, template, typed):
     tok = tokenizer(template, adds)
     path = jsonl(tmp_path / "data.jsonl", [{"messages": [user("q"), assistant("a" + typed)]}])
     (group,) = rows(path, "completions", tok)
-    assert tok.decode(group.prompt_ids) == "<s><|im_start|>user\nq<|im_end|>\n<|im_start|>assistant\n"
+    assert tok.decode(group.prompt.ids) == "<s><|im_start|>user\nq<|im_end|>\n<|im_start|>assistant\n"
     assert trained_runs(group) == ["a<|im_end|>\n"]
 
 
@@ -81,7 +81,7 @@ def test_chat_has_one_bos_and_one_terminator(tmp_path, adds, template, typed):
 def test_text_has_one_bos_and_one_terminator(tmp_path, adds, prompt, completion):
     tok = tokenizer(adds=adds)
     (group,) = rows(jsonl(tmp_path / "a.jsonl", [{"prompt": prompt, "completion": completion}]), "completions", tok)
-    assert (tok.decode(group.prompt_ids), trained_runs(group)) == ("<s>q", [" a</s>"])
+    assert (tok.decode(group.prompt.ids), trained_runs(group)) == ("<s>q", [" a</s>"])
     (document,) = rows(jsonl(tmp_path / "b.jsonl", [{"text": prompt + completion}]), "text", tok)
     assert tok.decode(document.completions[0].ids) == "<s>q a</s>"
 
@@ -95,7 +95,7 @@ def test_a_template_without_a_terminator_gets_one(tmp_path):
 def test_a_token_that_merges_across_the_prompts_end_is_trained(tmp_path):
     path, decode = jsonl(tmp_path / "data.jsonl", TEXT_PAIRS[1:2]), tokenizer().decode
     (pair,) = rows(path, "pairs")
-    assert [decode(pair.prompt_ids), *(decode(c.ids) for c in pair.completions)] == [
+    assert [decode(pair.prompt.ids), *(decode(c.ids) for c in pair.completions)] == [
         "The capital of France is",
         " Paris.</s>",
         " 7</s>",
@@ -109,7 +109,7 @@ def test_a_token_that_merges_across_the_prompts_end_is_trained(tmp_path):
 def test_a_prompt_that_opens_thinking_costs_no_answer_token(tmp_path, control, answer):
     tok = tokenizer(CHATML.replace("assistant\n", "assistant\n<think>\n"), control=control)
     (group,) = rows(jsonl(tmp_path / "data.jsonl", [{"question": "q", "answer": answer}]), "completions", tok)
-    assert tok.decode(group.prompt_ids).endswith("<|im_start|>assistant\n")
+    assert tok.decode(group.prompt.ids).endswith("<|im_start|>assistant\n")
     assert trained_runs(group, tok) == [f"{answer}<|im_end|>\n"]
 
 
@@ -120,7 +120,7 @@ def test_every_assistant_turn_is_trained_with_its_stop_token_and_nothing_else(tm
     chat = [{"role": "system", "content": "Rules"}, user("One"), assistant("One"), user("Two"), assistant("Two é")]
     chat += [user("Three"), assistant("Three")]
     (group,) = rows(jsonl(tmp_path / "data.jsonl", [{"messages": [*chat, user("Bye")]}]), "completions", tok)
-    assert tok.decode(group.prompt_ids + group.completions[0].ids) == tok.apply_chat_template(chat, tokenize=False)
+    assert tok.decode(group.prompt.ids + group.completions[0].ids) == tok.apply_chat_template(chat, tokenize=False)
     first, second, last = (run.split("</think>")[-1].strip() for run in trained_runs(group, tok))
     assert (first, second) == (f"One{stop}", f"Two é{stop}")
     assert last.startswith(f"Three{stop}")
@@ -138,7 +138,7 @@ def test_tool_calls_are_trained_and_tool_results_are_not(tmp_path):
         jsonl(tmp_path / "data.jsonl", [{"messages": chat, "tools": tools}]), "completions", tok, history="final"
     )
     (group,) = data.rows()
-    assert '"name": "lookup"' in tok.decode(group.prompt_ids)
+    assert '"name": "lookup"' in tok.decode(group.prompt.ids)
     assert "RAIN" in tok.decode(group.completions[0].ids)
     assert trained_runs(group, tok) == [
         '<tool_call>\n{"name": "lookup", "arguments": {"city": "Paris"}}\n</tool_call><|im_end|>',
@@ -187,7 +187,7 @@ def test_a_chosen_template_is_used_and_saved(tmp_path, monkeypatch, base_model, 
     load_tokenizer(ModelConfig(base_model, chat_template=choice)).save_pretrained("saved")
     tok = load_tokenizer(ModelConfig("saved"))
     (group,) = rows(jsonl(tmp_path / "data.jsonl", [{"question": "q", "answer": "a"}]), "completions", tok)
-    assert tok.decode(group.prompt_ids + group.completions[0].ids) == text
+    assert tok.decode(group.prompt.ids + group.completions[0].ids) == text
 
 
 def test_tokenizers_and_templates_that_cannot_work(tmp_path, base_model):

@@ -9,6 +9,7 @@ from transformers import TrainerState
 from runner.config.schema import RunConfig
 from runner.config.sections.data import DataConfig
 from runner.core.group import Group
+from runner.core.prompt import Prompt
 from runner.data.encode import Encoder
 from runner.engines.collector import Player
 from runner.methods.grpo import GRPO
@@ -77,7 +78,7 @@ def rewards_of(turns, **keys):
     entries = ["final_number", "regex:^<think>"]
     rewards = RewardRegistry().load(entries, RunConfig(), torch.device("cpu"), legacy=method.legacy_rewards)
     player = Player(method, tokenizer, DataConfig(max_length=4096), [tokenizer.eos_token_id], rewards)
-    group = Group(Encoder(tokenizer).prompt_ids(QUESTION), [], {"prompt": QUESTION, "answer": "9"})
+    group = Group(Prompt(Encoder(tokenizer).prompt_ids(QUESTION)), [], {"prompt": QUESTION, "answer": "9"})
     (samples,), _ = player.play(Script(tokenizer, turns), [group], [[0]], len(turns), player.sampling, TrainerState())
     return [sample.rewards for sample in samples]
 

@@ -39,7 +39,7 @@ def by_hand(model, requests, sampling, tool=lambda ids: []):
         for numbers in np.random.default_rng(request.seed).random((request.count, limit)):
             ids, mask, logps, ending = [], [], [], None
             while ending is None:
-                logits = model(input_ids=torch.tensor([request.prompt_ids + ids]), use_cache=False).logits[:, -1]
+                logits = model(input_ids=torch.tensor([request.prompt.ids + ids]), use_cache=False).logits[:, -1]
                 logits = logits.double() / (sampling.temperature or 1)
                 nucleus = TopPLogitsWarper(sampling.top_p)(None, logits).softmax(-1)[0]
                 token = int((nucleus.cumsum(0) <= numbers[len(ids)]).sum() if sampling.temperature else logits.argmax())

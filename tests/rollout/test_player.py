@@ -11,6 +11,7 @@ from runner.check.preflight import preflight
 from runner.config.sections.data import DataConfig
 from runner.core.errors import Refusal
 from runner.core.group import Group
+from runner.core.prompt import Prompt
 from runner.engines.collector import Player
 from runner.methods.grpo import GRPO
 from runner.rendering.tool_calls import CallParser
@@ -37,7 +38,7 @@ def play(turns, template="chatml", tools=("divide", "echo"), **keys):
     tokenizer = tokenizer_for(template)
     method = GRPO(tools=[f"{MODULE}.{name}" for name in tools], **keys)
     player = Player(method, tokenizer, DataConfig(max_length=4096), [tokenizer.eos_token_id], [])
-    script, groups = Script(tokenizer, turns), [Group([], [], ROWS[0])]
+    script, groups = Script(tokenizer, turns), [Group(Prompt([]), [], ROWS[0])]
     (samples,), _ = player.play(script, groups, [[0] * 4], len(turns), player.sampling, TrainerState())
     return samples, player
 
@@ -53,9 +54,12 @@ def test_an_episode_has_the_tokens_of_its_whole_chat(template):
     tokenizer = player.rewarder.tokenizer
     assert results(sample) == ["1.5", "abab"]
     whole = tokenizer.apply_chat_template(
-        sample.prompt + sample.turns, tools=[episodes.divide, episodes.echo], tokenize=False, date_string="26 Jul 2024"
+        sample.prompt_turns + sample.turns,
+        tools=[episodes.divide, episodes.echo],
+        tokenize=False,
+        date_string="26 Jul 2024",
     )
-    assert tokenizer.decode(sample.prompt_ids + sample.ids) == whole.rstrip("\n")
+    assert tokenizer.decode(sample.prompt.ids + sample.ids) == whole.rstrip("\n")
     trained = [token for token, is_sampled in zip(sample.ids, sample.mask, strict=True) if is_sampled]
     assert tokenizer.decode(trained) == "".join(turn + tokenizer.eos_token for turn in turns)
 
@@ -111,7 +115,7 @@ def test_turns_and_length_bound_an_episode():
 def test_episodes_that_start_differently_have_their_own_prompts():
     samples, _ = play([["A."], ["B."], ["C."]], tools=(), environment=f"{MODULE}.Dice")
     assert [sample.text for sample in samples] == ["A.", "B.", "C."]
-    assert len({tuple(sample.prompt_ids) for sample in samples}) == 3
+    assert len({tuple(sample.prompt.ids) for sample in samples}) == 3
 
 
 def test_an_environment_that_never_starts_is_named():

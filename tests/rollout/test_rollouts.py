@@ -49,7 +49,7 @@ def test_the_gradient_is_the_plain_policy_gradient(tiny, method, packing):
     (policy, reference), loss, tokens = opened.plain_models(), 0, 0
     for row in opened.plan.rows:
         (branch,) = row.branches
-        logps, start = (answer_logps(model, row.prompt_ids, branch.ids, 0.7) for model in (policy, reference))
+        logps, start = (answer_logps(model, row.prompt.ids, branch.ids, 0.7) for model in (policy, reference))
         loss, tokens = loss - branch.values["advantage"] * logps.sum(), tokens + len(logps)
         if method != "rloo":
             gap = start.detach() - logps

@@ -89,7 +89,7 @@ def test_rounded_weights_are_decoded_natively(tiny, overrides):
     generator, scorer = engine.feed.generator, engine.strategy.scorer.eval()
     assert isinstance(generator, NativeGenerator)
     (episodes,) = generator.generate(REQUESTS[1:2], Sampling((), 16))
-    pack = build_pack([Row(REQUESTS[1].prompt_ids, [Branch("sampled", episode.ids) for episode in episodes])])
+    pack = build_pack([Row(REQUESTS[1].prompt, [Branch("sampled", episode.ids) for episode in episodes])])
     scored = scores_by_role(pack, scorer(pack)[0])["sampled"].logps
     assert (scored - torch.tensor([episode.logps for episode in episodes]).flatten()).abs().mean() < 0.03
 

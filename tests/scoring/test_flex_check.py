@@ -8,6 +8,7 @@ import torch
 import runner_kernels.attention as kernels
 from runner.config.composition.compose import compose
 from runner.core.pack import build_pack
+from runner.core.prompt import Prompt
 from runner.core.row import Branch, Row
 from runner.engines.packed.layout import attention_backend
 from runner.scoring.probe import probe
@@ -27,7 +28,7 @@ def step(model, backend, prompt=20):
     scorer = Scorer(model, CPU, backend=backend).train()
     probe(scorer)
     assert all(weight.grad is None for weight in model.parameters())
-    row = Row([6 + index % 50 for index in range(prompt)], [Branch("a", [7, 8, 9]), Branch("b", [10, 11])])
+    row = Row(Prompt([6 + index % 50 for index in range(prompt)]), [Branch("a", [7, 8, 9]), Branch("b", [10, 11])])
     scorer(build_pack([row]))[0].sum().backward()
     return scorer, gradients_of(dict(model.named_parameters()))
 

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from runner.core.pack import build_pack, leaf_paths
+from runner.core.prompt import Prompt
 from runner.core.row import Branch, Row
 from runner.scoring import mixers
 from runner.scoring.paths import batch_paths, padded
@@ -21,11 +22,13 @@ CPU = torch.device("cpu")
 def row_of(prompt, *completions):
     rng = np.random.default_rng(prompt)
     ids = [rng.integers(6, 64, count).tolist() for count in (prompt, *completions)]
-    return Row(ids[0], [Branch("answer", [6 + index, *each]) for index, each in enumerate(ids[1:])])
+    return Row(Prompt(ids[0]), [Branch("answer", [6 + index, *each]) for index, each in enumerate(ids[1:])])
 
 
 def test_paths_lead_from_each_root_to_each_leaf():
-    pack = build_pack([Row([7, 8], [Branch("a", [1, 2]), Branch("b", [3])]), Row([9], [Branch("a", [4])])])
+    pack = build_pack(
+        [Row(Prompt([7, 8]), [Branch("a", [1, 2]), Branch("b", [3])]), Row(Prompt([9]), [Branch("a", [4])])]
+    )
     assert [path.tolist() for path in leaf_paths(pack.reaching(50).end)] == [[0, 1, 2, 3], [0, 1, 4], [5, 6], [7]]
 
 
@@ -42,13 +45,15 @@ def test_padding_is_bounded_however_paths_differ():
 def test_many_long_and_short_paths(family, trunks):
     """Without trunks, they are enough for several batches, whose activations are computed again."""
     model, rows = make_family(family, 64).eval(), [row_of(70, 1, 2, 2, 3, 3, 4, 4, 5, 40), row_of(3, 2, 1)]
-    rows += [Row(rows[0].prompt_ids[:30] + row_of(50).prompt_ids, row_of(1, 0, 2, 3).branches)]  # a trunk on a trunk
+    rows += [
+        Row(Prompt(rows[0].prompt.ids[:30] + row_of(50).prompt.ids), row_of(1, 0, 2, 3).branches)
+    ]  # a trunk on a trunk
     weights = {name: weight for name, weight in model.named_parameters() if "visual" not in name}
 
     def with_gradients(logps):
         return logps, dict(zip(weights, torch.autograd.grad(logps.sum(), list(weights.values())), strict=True))
 
-    plain = [answer_logps(model, row.prompt_ids, branch.ids) for row in rows for branch in row.branches]
+    plain = [answer_logps(model, row.prompt.ids, branch.ids) for row in rows for branch in row.branches]
     expected, pack = with_gradients(torch.cat(plain)), build_pack(rows)
     assert sum(map(len, leaf_paths(pack.end))) > mixers.KEPT_PER_TOKEN * len(pack)
     scorer = Scorer(model, CPU)

@@ -5,6 +5,7 @@ import torch
 from transformers import AutoConfig
 
 from runner.core.errors import Refusal
+from runner.core.prompt import Prompt
 from runner.core.row import Branch, Row
 from runner.scoring import attention
 from runner.scoring.frozen import FrozenScorer
@@ -49,7 +50,7 @@ def test_a_model_with_attention_of_its_own_shares_prompts_in_its_linear_layers(t
     seen.clear()
     with torch.no_grad():
         opened.engine.strategy.scorer(opened.plan.packs[0])
-    sequences = sum(len(row.prompt_ids) + len(branch.ids) for row in opened.plan.rows for branch in row.branches)
+    sequences = sum(len(row.prompt) + len(branch.ids) for row in opened.plan.rows for branch in row.branches)
     # A prompt whose paths fall into two batches is computed in each.
     assert len(seen) > 1 and sum(seen) < (len(opened.plan.packs[0]) + sequences) / 2
 
@@ -70,12 +71,15 @@ def test_a_small_vocabulary_neither_feigns_a_leak_nor_hides_one(size):
 
 
 def test_a_model_that_can_share_nothing_is_scored_one_sequence_at_a_time(caplog):
-    rows = [Row([7, 8, 9], [Branch("a", [10, 11, 12]), Branch("b", [13, 14])]), Row([15], [Branch("a", [16])])]
+    rows = [
+        Row(Prompt([7, 8, 9]), [Branch("a", [10, 11, 12]), Branch("b", [13, 14])]),
+        Row(Prompt([15]), [Branch("a", [16])]),
+    ]
     scored = FrozenScorer(leaking_model(), torch.float32, "It")(rows)
     assert "so it scores one sequence at a time: one row leaks into the next" in caplog.text
     for row, values in zip(rows, scored, strict=True):
         for branch, logps in zip(row.branches, values, strict=True):
-            assert logps == pytest.approx(answer_logps(leaking_model(), row.prompt_ids, branch.ids).tolist(), rel=1e-5)
+            assert logps == pytest.approx(answer_logps(leaking_model(), row.prompt.ids, branch.ids).tolist(), rel=1e-5)
 
 
 @pytest.mark.parametrize("method", ["dpo", "kto", "reward"])
@@ -84,7 +88,7 @@ def test_training_one_sequence_at_a_time(tiny, monkeypatch, caplog, method):
     opened = Opened(tiny, f"rl_method={method}")
     assert "runs one sequence at a time: it was made to fail" in caplog.text
     metrics = assert_equals_plain(opened)
-    assert metrics["tokens"] == sum(len(r.prompt_ids) + len(b.ids) for r in opened.plan.rows for b in r.branches)
+    assert metrics["tokens"] == sum(len(r.prompt) + len(b.ids) for r in opened.plan.rows for b in r.branches)
 
 
 def test_a_model_with_layers_before_its_head_computes_its_own_logits(tiny):

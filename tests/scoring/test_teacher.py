@@ -48,9 +48,9 @@ def test_the_gradient_is_that_of_the_plain_kl(tiny, monkeypatch, beta, adapter, 
     policy, teacher = opened.plain_models()[0], AutoModelForCausalLM.from_pretrained(tiny.model(seed=1))
     divergences = []
     for row in opened.plan.rows:
-        ids = torch.tensor([row.prompt_ids + row.branches[0].ids])
+        ids = torch.tensor([row.prompt.ids + row.branches[0].ids])
         theirs, ours = (
-            torch.distributions.Categorical(logits=model(input_ids=ids).logits[0, len(row.prompt_ids) - 1 : -1])
+            torch.distributions.Categorical(logits=model(input_ids=ids).logits[0, len(row.prompt) - 1 : -1])
             for model in (teacher, policy)
         )
         divergences.append(torch.distributions.kl_divergence(*((ours, theirs) if beta else (theirs, ours))))
@@ -86,7 +86,7 @@ def test_heads_that_are_padded_differently_are_compared_on_the_rows_that_both_ha
     policy, teacher = opened.plain_models()[0], AutoModelForCausalLM.from_pretrained(teacher)
     divergences, largest = [], 0
     for row in opened.plan.rows:
-        ids, part = torch.tensor([row.prompt_ids + row.branches[0].ids]), slice(len(row.prompt_ids) - 1, -1)
+        ids, part = torch.tensor([row.prompt.ids + row.branches[0].ids]), slice(len(row.prompt) - 1, -1)
         largest = max(largest, int(ids[0, :-1].max()))
         ours = torch.distributions.Categorical(logits=policy(input_ids=ids).logits[0, part, :72])
         theirs = torch.distributions.Categorical(logits=teacher(ids.masked_fill(ids >= 72, 0)).logits[0, part, :72])

@@ -59,10 +59,10 @@ def own_loss(method, policy, reference, groups, max_length=2048):
 
 
 def _branch_logps(method, model, row, branch):
-    ids = row.prompt_ids + branch.ids
+    ids = row.prompt.ids + branch.ids
     if method.scalar_head:
         return model(input_ids=torch.tensor([ids])).logits[0]
-    scored = [branch.scores_prompt] * len(row.prompt_ids) + (branch.trained or [True] * len(branch.ids))
+    scored = [branch.scores_prompt] * len(row.prompt) + (branch.trained or [True] * len(branch.ids))
     return token_logps(model, ids, method.scoring_temperature)[torch.tensor(scored[1:], dtype=torch.bool)]
 
 
@@ -83,7 +83,7 @@ def _scores(branches, logps):
 
 @torch.no_grad()
 def _rollout_rows(method, policy, reference, groups):
-    rows = [Row(group.prompt_ids, [Branch("completion", c.ids)]) for group in groups for c in group.completions]
+    rows = [Row(group.prompt, [Branch("completion", c.ids)]) for group in groups for c in group.completions]
     log_ratios = []
     for row in rows:
         (branch,) = row.branches
@@ -101,7 +101,7 @@ def formula_loss(method, policy, reference, groups, max_length=2048):
     """From the papers and TRL's conventions, with none of the method's code."""
 
     def scored(model, side):
-        return [answer_logps(model, group.prompt_ids, group.completions[side].ids) for group in groups]
+        return [answer_logps(model, group.prompt.ids, group.completions[side].ids) for group in groups]
 
     def sums(parts):
         return torch.stack([part.sum() for part in parts])
@@ -112,7 +112,7 @@ def formula_loss(method, policy, reference, groups, max_length=2048):
     if method.name == "reward":
         chosen, rejected = (
             torch.cat(
-                [policy(input_ids=torch.tensor([g.prompt_ids + g.completions[side].ids])).logits[0] for g in groups]
+                [policy(input_ids=torch.tensor([g.prompt.ids + g.completions[side].ids])).logits[0] for g in groups]
             )
             for side in (0, 1)
         )
@@ -149,7 +149,7 @@ def formula_loss(method, policy, reference, groups, max_length=2048):
         return smoothed(margin, method.label_smoothing).mean() + method.cpo_alpha * nll
     assert method.name == "orpo"
     chosen_odds, rejected_odds = (p / (1 - p) for p in (means(chosen).exp(), means(rejected).exp()))
-    whole = torch.cat([token_logps(policy, group.prompt_ids + group.completions[0].ids) for group in groups])
+    whole = torch.cat([token_logps(policy, group.prompt.ids + group.completions[0].ids) for group in groups])
     return -whole.mean() - method.beta * F.logsigmoid((chosen_odds / rejected_odds).log()).mean()
 
 
@@ -157,7 +157,7 @@ def plain_kl(policy, reference, groups, max_length=2048):
     """KTO's estimate before it is clamped at 0."""
     gaps = []
     for group, previous in zip(groups, groups[-1:] + groups[:-1], strict=True):
-        pair = group.prompt_ids, previous.completions[0].ids[: max_length - len(group.prompt_ids)]
+        pair = group.prompt.ids, previous.completions[0].ids[: max_length - len(group.prompt)]
         gaps.append((answer_logps(policy, *pair).sum() - answer_logps(reference, *pair).sum()).item())
     return sum(gaps) / len(gaps)
 

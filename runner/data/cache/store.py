@@ -17,6 +17,7 @@ from runner.core.cache import note_use
 from runner.core.errors import Refusal
 from runner.core.group import Completion, Group
 from runner.core.hashing import digest, file_digest
+from runner.core.prompt import Prompt
 
 # Raise it whenever the same input would give other bytes.
 FORMAT_VERSION = 5
@@ -29,8 +30,8 @@ logger = logging.getLogger(__name__)
 def to_bytes(group: Group, note: object = None, attachment: bytes = b"") -> bytes:
     """A JSON header with the caller's `note`, the ids, the masks, then the attachment."""
     shapes = [[len(each.ids), each.label, each.trained is not None] for each in group.completions]
-    header = json.dumps([len(group.prompt_ids), shapes, group.extras, note]).encode()
-    ids = array("i", group.prompt_ids)
+    header = json.dumps([len(group.prompt), shapes, group.extras, note]).encode()
+    ids = array("i", group.prompt.to_bytes())
     for completion in group.completions:
         ids.fromlist(completion.ids)
     masks = b"".join(bytes(each.trained or ()) for each in group.completions)
@@ -43,7 +44,7 @@ def from_bytes(blob: bytes) -> tuple[Group, Any, bytes]:
     position, shapes, extras, note = json.loads(blob[_SIZES.size : start])
     rest = start + 4 * count
     ids = array("i", blob[start:rest]).tolist()
-    group = Group(ids[:position], [], extras)
+    group = Group(Prompt(ids[:position]), [], extras)
     for length, label, is_masked in shapes:
         trained = list(map(bool, blob[rest : rest + length])) if is_masked else None
         group.completions.append(Completion(ids[position : position + length], label, trained))

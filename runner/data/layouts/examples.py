@@ -7,10 +7,9 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import xxhash
-
 from runner.config.sections.data import RESERVED_TEMPLATE_ARGUMENTS, SourceConfig
 from runner.core.group import RowKind
+from runner.core.prompt import split_key
 from runner.data.layouts.detection import Layout
 from runner.data.layouts.judgement import label_of, margin_of, winner_of
 from runner.data.layouts.transcripts import (
@@ -285,8 +284,9 @@ def _up_to_request(prompt: Text, answer: Text) -> Text:
 
 
 def _key(prompt: Text) -> int:
-    text = prompt.strip() if isinstance(prompt, str) else "\0".join(turn["content"].strip() for turn in prompt)
-    return xxhash.xxh3_64_intdigest(text.encode(errors="replace")) >> 1
+    if isinstance(prompt, str):
+        return split_key([prompt])
+    return split_key(turn["content"] for turn in prompt)
 
 
 def _history_turns(history: Any) -> list[Turn]:

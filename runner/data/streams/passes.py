@@ -14,6 +14,7 @@ import numpy as np
 
 from runner.core.errors import Refusal, RunFailed
 from runner.core.group import Group
+from runner.core.prompt import Prompt
 from runner.data.base import Pipeline, is_second_side
 from runner.data.cache.store import from_bytes, to_bytes
 from runner.data.chunks import EncodedChunk, decoded, encode_chunk
@@ -68,7 +69,7 @@ class Grouper:
         return taken
 
     def state(self) -> State:
-        waiting = to_bytes(Group([], self._packer.waiting))
+        waiting = to_bytes(Group(Prompt([]), self._packer.waiting))
         second_sides = [*map(to_bytes, self._second_sides)]
         return {"windows": waiting, "second_sides": second_sides, "seen": self._seen, "lengths": self.lengths.as_data()}
 

@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor
 from runner.core.errors import Refusal
 from runner.core.files import remove_folder
 from runner.core.pack import build_pack
+from runner.core.prompt import Prompt
 from runner.core.row import Branch, Row
 from runner.core.signals import stop
 from runner.engines.job import Job
@@ -153,7 +154,7 @@ class _Link:
         ids, theirs = (list(part) for part in zip(*turn, strict=True))
         gap = torch.inf
         if max(ids) < scorer.plain_model.config.get_text_config().vocab_size:
-            pack = build_pack([Row(prompt, [Branch("sampled", ids)])], shared=scorer.layout.shared)
+            pack = build_pack([Row(Prompt(prompt), [Branch("sampled", ids)])], shared=scorer.layout.shared)
             with torch.no_grad(), evaluating(scorer):
                 ours = scores_by_role(pack, scorer(pack)[0])["sampled"].logps.cpu()
             gap = float((ours - torch.tensor(theirs)).abs().mean())

@@ -1,7 +1,7 @@
 """`retain.weight`: adds the KL from the start, on a few prompts outside the task, to the loss of each step."""
 
 import logging
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -93,7 +93,7 @@ def _start_answers(job: Job, strategy: Strategy, pack_tokens: int) -> list[Start
     if stored is None:
         log.info("Recording the start's answers to the prompts that retain.weight holds it to.")
         job.policy.check_unchanged()
-        record = asdict(recorder.record(scorer, native_generator(job, strategy, pack_tokens)))
+        record = recorder.record(scorer, native_generator(job, strategy, pack_tokens)).to_dict()
         if world.is_first:
             stored = cached(config.cache_path, CACHE_NAME, key, lambda _: record)[1]
         stored = world.gather(stored)[0]

@@ -10,6 +10,7 @@ import torch
 from transformers import TrainerState
 
 from runner.core.group import Group
+from runner.core.prompt import Prompt
 from runner.core.row import Branch, Row
 from runner.engines.collector import Played, Player
 from runner.engines.feed import EVALUATION, TRAINING, Metrics, OnlineFeed, logged_means, together
@@ -60,10 +61,10 @@ class RolloutFeed(OnlineFeed[StepPlan]):
         self.generator.close()
 
     def stored_rollout(self) -> list[Any]:
-        return [asdict(row) for row in self._rows]
+        return [row.prompt.to_json() | {"branches": [asdict(row.branches[0])]} for row in self._rows]
 
     def restored_rollout(self, stored: list[Any]) -> StepPlan:
-        self._rows = [Row(row["prompt_ids"], [Branch(**row["branches"][0])]) for row in stored]
+        self._rows = [Row(Prompt.from_json(row), [Branch(**row["branches"][0])]) for row in stored]
         return self._plan()
 
     def sample_held_out(self) -> tuple[list[list[Sample]], Metrics]:
@@ -91,7 +92,7 @@ class RolloutFeed(OnlineFeed[StepPlan]):
     def _rows_of(self, groups: Sequence[Group], samples: Sequence[Sequence[Sample]]) -> list[Row]:
         """One for each completion, so that a large group can span packs. Packing shares their prompt again."""
         return [
-            Row(sample.prompt_ids or group.prompt_ids, [self._branch(sample)])
+            Row(sample.prompt or group.prompt, [self._branch(sample)])
             for group, own in zip(groups, samples, strict=True)
             for sample in own
         ]
@@ -113,7 +114,7 @@ class RolloutFeed(OnlineFeed[StepPlan]):
 
     def _mine(self, groups: Sequence[Group]) -> list[int]:
         world = self.job.world
-        return sorted(range(len(groups)), key=lambda row: len(groups[row].prompt_ids))[world.rank :: world.size]
+        return sorted(range(len(groups)), key=lambda row: len(groups[row].prompt))[world.rank :: world.size]
 
     def _training_sampling(self, step: int, groups: Sequence[Group]) -> Callable[[], tuple[Played, int]]:
         return self._sampling(groups, self.seeds(TRAINING, step, range(len(groups))), self.method.num_generations)

@@ -16,7 +16,7 @@ Collator = Callable[[list[dict[str, Any]]], Batch]
 
 def _labels(row: Row, branch: Branch) -> list[int]:
     targets = set(row.targets(branch))
-    return [token if position in targets else IGNORED for position, token in enumerate(row.prompt_ids + branch.ids)]
+    return [token if position in targets else IGNORED for position, token in enumerate(row.prompt.ids + branch.ids)]
 
 
 def _target_mask(like: torch.Tensor, sequences: Sequence[tuple[Row, Branch]]) -> torch.Tensor:
@@ -28,12 +28,12 @@ def _target_mask(like: torch.Tensor, sequences: Sequence[tuple[Row, Branch]]) ->
 
 
 def _texts(rows: Sequence[Row], collate: Collator) -> Batch:
-    return collate([{"input_ids": r.prompt_ids + b.ids, "labels": _labels(r, b)} for r in rows for b in r.branches])
+    return collate([{"input_ids": r.prompt.ids + b.ids, "labels": _labels(r, b)} for r in rows for b in r.branches])
 
 
 def _pairs(rows: Sequence[Row], collate: Collator) -> Batch:
     batch = collate(
-        [{"prompt_ids": r.prompt_ids, "chosen_ids": r.branches[0].ids, "rejected_ids": r.branches[1].ids} for r in rows]
+        [{"prompt_ids": r.prompt.ids, "chosen_ids": r.branches[0].ids, "rejected_ids": r.branches[1].ids} for r in rows]
     )
     sequences = [(row, row.branches[side]) for side in (0, 1) for row in rows]
     return batch | {"completion_mask": _target_mask(batch["completion_mask"], sequences)}
@@ -43,7 +43,7 @@ def _labelled_pairs(rows: Sequence[Row], collate: Collator) -> Batch:
     examples: list[dict[str, Any]] = [{} for _ in rows]
     for example, row in zip(examples, rows, strict=True):
         for side, branch in zip(("chosen", "rejected"), row.branches, strict=False):
-            ids = example[f"{side}_input_ids"] = row.prompt_ids + branch.ids
+            ids = example[f"{side}_input_ids"] = row.prompt.ids + branch.ids
             example[f"{side}_attention_mask"], example[f"{side}_labels"] = [1] * len(ids), _labels(row, branch)
     return collate(examples)
 
@@ -52,8 +52,8 @@ def _scored_pairs(rows: Sequence[Row], collate: Collator) -> Batch:
     return collate(
         [
             {
-                "chosen_ids": row.prompt_ids + row.branches[0].ids,
-                "rejected_ids": row.prompt_ids + row.branches[1].ids,
+                "chosen_ids": row.prompt.ids + row.branches[0].ids,
+                "rejected_ids": row.prompt.ids + row.branches[1].ids,
                 "margin": row.branches[0].values.get("margin", 0.0),
             }
             for row in rows
@@ -68,7 +68,7 @@ def _unpaired(rows: Sequence[Row], collate: Collator) -> Batch:
     batch = collate(
         [
             {
-                "prompt_ids": row.prompt_ids,
+                "prompt_ids": row.prompt.ids,
                 "completion_ids": branch.ids,
                 "KL_completion_ids": other.ids,
                 "label": bool(branch.values["desirable"]),

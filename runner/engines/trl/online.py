@@ -41,7 +41,7 @@ class GivenPrompts:
 
     def roll_out(self, groups: Sequence[Group]) -> Batch:
         """Samples, rewards and scores one completion for each entry of `groups`."""
-        self.given_prompt_ids = [list(group.prompt_ids) for group in groups]
+        self.given_prompt_ids = [list(group.prompt.ids) for group in groups]
         rows = [{"prompt": group.extras["prompt"]} for group in groups]
         return self._generate_and_score_completions(rows)  # type: ignore[attr-defined]
 
@@ -160,7 +160,7 @@ class RolloutFeed(OnlineFeed[list[Pass]]):
             samples = self.rewards.reward(together(self.job.world, sample), self.trainer.state)
         stop, fillers = [self.job.tokenizer.eos_token_id], count - len(samples)
         return {
-            "prompt_ids": [sample.prompt_ids for sample in samples] + [stop] * fillers,
+            "prompt_ids": [sample.prompt.ids for sample in samples if sample.prompt is not None] + [stop] * fillers,
             "completion_ids": [sample.ids for sample in samples] + [stop] * fillers,
             "env_mask": [list(map(int, sample.mask or [])) for sample in samples] + [[1]] * fillers,
             "logprobs": None,

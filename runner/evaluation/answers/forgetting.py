@@ -59,14 +59,14 @@ class ForgettingMeter:
         answers, has_prompts = self.retained.answers, bool(self.retained.prompts)
         # A sample has no prompt, so the model continues it from the token at which the two disagree most.
         given = {index: 0 if has_prompts else int(kls[index].argmax()) for index in indices}
-        requests = [Request(answers[index].prompt_ids + answers[index].ids[: given[index]]) for index in indices]
+        requests = [Request(answers[index].prompt.followed_by(answers[index].ids[: given[index]])) for index in indices]
         episodes = generator.generate(requests, Sampling(self.stop_ids, ANSWER_TOKENS, temperature=0.0))
         changed = []
         for index, request, (episode,) in zip(indices, requests, episodes, strict=True):
             if has_prompts:
                 prompt = prompt_text(self.retained.prompts[index])
             else:
-                prompt = self.tokenizer.decode(request.prompt_ids, skip_special_tokens=True)
+                prompt = self.tokenizer.decode(request.prompt.ids, skip_special_tokens=True)
             before = self._shown(answers[index].ids[given[index] :])
             changed.append(ChangedAnswer(prompt, before, self._shown(episode.ids), float(kls[index].mean())))
         return changed

@@ -87,7 +87,7 @@ def answer_ids(completion: Completion, stop_ids: Collection[int]) -> list[int]:
 def as_text(groups: Sequence[Group], tokenizer: Any, stop_ids: Collection[int]) -> TextRow:
     """Return the rows of one prompt as text, decoded as the models' own answers are."""
     first = groups[0]
-    prompt = first.extras.get("prompt") or tokenizer.decode(first.prompt_ids, skip_special_tokens=True)
+    prompt = first.extras.get("prompt") or tokenizer.decode(first.prompt.ids, skip_special_tokens=True)
     row = TextRow(prompt_text(prompt), [], [])
     for group in groups:
         for completion, is_good in zip(group.completions, goodness(group), strict=True):

@@ -102,7 +102,7 @@ class LoadedModel:
         if exam.asked:
             self._answer(exam, rewards, outputs)
         groups = [row.group for row in exam.rows]
-        given = [Row(g.prompt_ids, [Branch("given", c.ids, c.trained) for c in g.completions]) for g in groups]
+        given = [Row(g.prompt, [Branch("given", c.ids, c.trained) for c in g.completions]) for g in groups]
         if any(row.branches for row in given):
             for row, sides in zip(exam.rows, self.frozen(given), strict=True):
                 outputs.logps[row.key] = [_finite(side).tolist() for side in sides]
@@ -199,7 +199,7 @@ class Evaluator:
 
     def _usable_task(self, run: TrainedModel, rows: Sequence[HeldRow]) -> tuple[Task | None, list[str]]:
         """Return the task's rewards, or a note on why they cannot score this run."""
-        task, prompted = self.options.task, [row for row in rows if row.group.prompt_ids]
+        task, prompted = self.options.task, [row for row in rows if row.group.prompt]
         if not (task and prompted):
             return None, []
         if _with_tools(run) and not self.options.trust_code:
@@ -216,7 +216,7 @@ class Evaluator:
         stop_ids = stop_token_ids(run.tokenizer)
         has_judge = task is not None and any(map(self.rewards.judge_file, task.rewards))
         asked, questions = [], {}
-        for prompt, alike in groupby((row for row in rows if row.group.prompt_ids), lambda row: row.prompt):
+        for prompt, alike in groupby((row for row in rows if row.group.prompt), lambda row: row.prompt):
             first, *others = alike
             text = as_text([row.group for row in (first, *others)], run.tokenizer, stop_ids)
             columns = first.group.extras if has_judge else {}
@@ -269,7 +269,7 @@ class Evaluator:
             before = model.generator.tokens_computed
             retained = replace(recorder, stop_ids=model.stop_ids).record(model.frozen.scorer, model.generator)
             outputs.tokens += model.generator.tokens_computed - before + sum(a.tokens for a in retained.answers)
-            return vars(replace(outputs, retained=asdict(retained)))
+            return vars(replace(outputs, retained=retained.to_dict()))
 
         identity = [_start_identity(run), exam, _with_tools(run), recorder.identity]
         identity += [REWARDS_VERSION] if exam.task else []
@@ -278,7 +278,7 @@ class Evaluator:
 
     def _grader(self, run: TrainedModel) -> Grader:
         stop_ids = stop_token_ids(run.tokenizer)
-        groups = [group for group in rows_to_fit(run, self.options.data) if group.prompt_ids]
+        groups = [group for group in rows_to_fit(run, self.options.data) if group.prompt]
         texts = [as_text([group], run.tokenizer, stop_ids) for group in groups]
         return Grader(**self._once("grader", texts, lambda: asdict(fit_grader(texts)))[1])
 

@@ -145,7 +145,7 @@ def _sample(config: RunConfig, data: PreparedData) -> Iterator[Group]:
 
 
 def _token_ids(group: Group) -> set[int]:
-    return set(group.prompt_ids).union(*(completion.ids for completion in group.completions))
+    return set(group.prompt.ids).union(*(completion.ids for completion in group.completions))
 
 
 def check_ids(config: RunConfig, tokenizer: Any, data: PreparedData, size: int | None) -> None:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from runner.core.pack import Indices, lay_out, split_into_packs
+from runner.core.prompt import Prompt
 from runner.core.row import Branch, Row
 from runner.rollout.generator import Episode
 from runner.rollout.native.attention import Extension, Place, Prefill, Step, Writer
@@ -18,8 +19,10 @@ from runner.scoring.scorer import NextTokens, Scorer, to_device
 
 
 @dataclass(eq=False)
-class Prompt:
-    ids: list[int]
+class CachedPrompt:
+    """A prompt whose keys and values are held once, in one row of the cache, for all episodes of its group."""
+
+    content: Prompt
     row: int | None = None
 
 
@@ -28,7 +31,7 @@ class Live:
     """An episode that has been admitted and has not ended."""
 
     episode: Episode
-    prompt: Prompt
+    prompt: CachedPrompt
     uniform: np.ndarray  # its random numbers, one for each place that it may fill
     row: int | None = None
     cached: int = 0  # how many of its own tokens have been through the model
@@ -37,7 +40,7 @@ class Live:
     @property
     def place(self) -> Place:
         assert self.row is not None and self.prompt.row is not None
-        return Place(self.row, self.cached, self.prompt.row, len(self.prompt.ids))
+        return Place(self.row, self.cached, self.prompt.row, len(self.prompt.content))
 
 
 @dataclass(frozen=True)
@@ -48,7 +51,7 @@ class Capacity:
     prompt_tokens: int
 
 
-def _arrange(zones: Sequence[Sequence[Live] | Sequence[Prompt]], tensors: Callable[[], list[Tensor]]) -> None:
+def _arrange(zones: Sequence[Sequence[Live] | Sequence[CachedPrompt]], tensors: Callable[[], list[Tensor]]) -> None:
     """Gives each zone's members the next run of rows, and moves as few as it can."""
     moves, first = [], 0
     for zone in zones:
@@ -77,7 +80,7 @@ class Batch:
         self.last_tokens = torch.zeros(capacity.sequences, dtype=torch.long, device=self.device)
         self.running: list[Live] = []  # by row
         self.paused: list[Live] = []
-        self.prompts: list[Prompt] = []
+        self.prompts: list[CachedPrompt] = []
 
     def __len__(self) -> int:
         return len(self.running) + len(self.paused)
@@ -91,7 +94,10 @@ class Batch:
         ]
         self.running, self.paused = ([live for live in kept if live.paused is paused] for paused in (False, True))
         self.prompts = list(dict.fromkeys(live.prompt for live in kept))
-        own, given = max((live.cached for live in kept), default=0), max((len(p.ids) for p in self.prompts), default=0)
+        own, given = (
+            max((live.cached for live in kept), default=0),
+            max((len(p.content) for p in self.prompts), default=0),
+        )
         _arrange(
             [self.running, self.paused], lambda: [self.last_tokens, *self._states.tensors, *self._own.tensors(own)]
         )
@@ -101,7 +107,9 @@ class Batch:
     def admit(self, groups: Sequence[list[Live]]) -> Iterator[tuple[list[Live], Tensor]]:
         """Computes each group's prompt once. Yields sequences with the logits of their next tokens."""
         self.arrange(list(chain(*groups)))
-        rows = [Row(group[0].prompt.ids, [Branch("prompt", [], values={"group": n})]) for n, group in enumerate(groups)]
+        rows = [
+            Row(group[0].prompt.content, [Branch("prompt", [], values={"group": n})]) for n, group in enumerate(groups)
+        ]
         for part in split_into_packs(rows, self.pack_tokens, self.scorer.rope):
             for pack in [part] if self.pack_tokens else [[row] for row in part]:
                 yield self._prefill(pack, [groups[int(row.branches[0].values["group"])] for row in pack])

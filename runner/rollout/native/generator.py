@@ -16,7 +16,7 @@ from runner.rollout.draw import draw
 from runner.rollout.episodes import Episodes
 from runner.rollout.generator import Callbacks, Episode, Generator, Request, Sampling
 from runner.rollout.lockstep import Gather, Lockstep, alone
-from runner.rollout.native.batch import Batch, Capacity, Live, Prompt
+from runner.rollout.native.batch import Batch, CachedPrompt, Capacity, Live
 from runner.rollout.native.cache import Shapes
 from runner.rollout.native.memory import capacity, free_bytes
 from runner.rollout.native.weights import DecodingWeights
@@ -148,7 +148,7 @@ class _Decoding:
         admitted: list[list[Live]] = []
         while waiting and len(waiting[0]) <= rows and len(admitted) < prompts:
             group = waiting.popleft()
-            prompt, rows = Prompt(episodes.prompt(group[0])), rows - len(group)
+            prompt, rows = CachedPrompt(episodes.prompt(group[0])), rows - len(group)
             admitted.append([Live(episode, prompt, episodes.random_numbers(episode)) for episode in group])
         return admitted
 

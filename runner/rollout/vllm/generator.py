@@ -79,7 +79,7 @@ class VLLMGenerator(Generator):
             pool.shutdown(wait=False, cancel_futures=True)
         groups = episodes.finish()
         for request, group in zip(requests, groups, strict=True):
-            self.tokens_computed += len(request.prompt_ids) + sum(max(len(one.ids) - 1, 0) for one in group)
+            self.tokens_computed += len(request.prompt) + sum(max(len(one.ids) - 1, 0) for one in group)
         return groups
 
     def _request(self, episodes: Episodes, episode: Episode) -> dict[str, Any]:
@@ -87,7 +87,7 @@ class VLLMGenerator(Generator):
         seed = np.random.SeedSequence(list(episodes.requests[episode.request].seed), spawn_key=key)
         return {
             "model": self.model,
-            "prompt": episodes.prompt(episode) + episode.ids,
+            "prompt": episodes.prompt(episode).ids + episode.ids,
             "max_tokens": episodes.room(episode),
             "temperature": sampling.temperature,
             "top_p": sampling.top_p,

@@ -62,7 +62,7 @@ def test_online_method(tiny, monkeypatch, method, adapter, packing):
     settings = [f"rl_method.{key}" for key in keys]
     opened = Opened(tiny, f"rl_method={method}", f"adapter={adapter}", packing, *settings)
     for index, group in enumerate(opened.groups):
-        samples = [scripted(group.prompt_ids, sample, 6) for sample in range(3)]
+        samples = [scripted(group.prompt.ids, sample, 6) for sample in range(3)]
         rewards = [[reward] for reward in early_words(samples)]
         opened.groups[index] = replace(group, completions=list(map(Completion, samples)), extras={"rewards": rewards})
     (metrics, gradients), (loss, expected) = opened.step(), opened.plain_step()
@@ -182,7 +182,7 @@ def test_kto_passes_over_its_prompts_once_by_default(tiny):
 def test_kto_cuts_a_mismatched_completion_to_fit(tiny):
     opened, kl = kto_with_positive_kl(tiny, "data.max_length=20", "data.overlong=drop", "train.batch_size=12")
     pairs = zip(opened.groups[1:], opened.groups, strict=False)
-    assert any(len(group.prompt_ids) + len(other.completions[0].ids) > 20 for group, other in pairs)
+    assert any(len(group.prompt) + len(other.completions[0].ids) > 20 for group, other in pairs)
     assert assert_equals_plain(opened)["kl"] == pytest.approx(kl, rel=1e-4)
 
 
@@ -194,7 +194,7 @@ def test_router_loss_equals_that_of_transformers(tiny):
     overrides = [f"model.path={tiny.model('mixtral')}", "rl_method=sft", "adapter=none", "train.batch_size=1"]
     opened = Opened(tiny, *overrides, "model.router_aux_loss_coef=0.5")
     metrics, _ = opened.step()
-    ids = torch.tensor([opened.groups[0].prompt_ids + opened.groups[0].completions[0].ids])
+    ids = torch.tensor([opened.groups[0].prompt.ids + opened.groups[0].completions[0].ids])
     balance = opened.plain_models()[0](input_ids=ids, output_router_logits=True).aux_loss.item()
     assert metrics["loss"] == pytest.approx(opened.plain_step()[0] + 0.5 * balance, rel=1e-4)
 

@@ -46,7 +46,7 @@ class PlainServer(Generator):
 
     def _group(self, index, request, sampling):
         settings = {"do_sample": True, "top_k": 0, "top_p": sampling.top_p, "eos_token_id": None}
-        prompts = torch.tensor([request.prompt_ids] * 8)
+        prompts = torch.tensor([request.prompt.ids] * 8)
         output = self.model.generate(
             prompts, max_new_tokens=256, output_scores=True, return_dict_in_generate=True, **settings
         )

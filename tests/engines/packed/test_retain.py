@@ -7,6 +7,7 @@ import torch
 
 import runner
 from runner.core.errors import Refusal, RunInterrupted
+from runner.core.prompt import Prompt
 from runner.data.retain import BUILT_IN_FILE, purpose_of, user_prompts
 from runner.rollout.retained import Retained
 from runner.scoring.divergence import StartAnswer
@@ -34,7 +35,7 @@ def plain_kl(start, model, answers):
     """The mean KL over the whole vocabulary, at each token of the answers."""
     values = []
     for answer in answers:
-        ids, first = torch.tensor([answer.prompt_ids + answer.ids]), len(answer.prompt_ids) - 1
+        ids, first = torch.tensor([answer.prompt.ids + answer.ids]), len(answer.prompt) - 1
         theirs, ours = (each(input_ids=ids).logits[0, first:-1].log_softmax(-1) for each in (start, model))
         values.append((theirs.exp() * (theirs - ours)).sum(1))
     return torch.cat(values).mean()
@@ -57,8 +58,8 @@ def test_a_step_adds_the_gradient_of_the_kl_on_the_starts_own_answers(tiny, prom
         recorded(tmp_path).answers,
     )
     for answer in answers[:3]:
-        greedy = start.generate(input_ids=torch.tensor([answer.prompt_ids]), max_new_tokens=48, do_sample=False)
-        assert greedy[0].tolist() == answer.prompt_ids + answer.ids
+        greedy = start.generate(input_ids=torch.tensor([answer.prompt.ids]), max_new_tokens=48, do_sample=False)
+        assert greedy[0].tolist() == answer.prompt.ids + answer.ids
     kl = plain_kl(start, model, answers)
     kl.backward()
     assert column(held, "retain/kl") == pytest.approx([0, kl.item()], abs=1e-5) and kl > 1e-3
@@ -78,14 +79,14 @@ def test_forgetting_is_measured_on_other_prompts_and_falls(tiny, prompts, tmp_pa
 
     data, tokenizer = tiny.config().data, make_tokenizer()
     measuring = [prompt.ids for prompt in user_prompts(str(prompts), data, tokenizer, "measuring")]
-    training = [answer.prompt_ids for answer in recorded(tmp_path / ".c").answers]
+    training = [answer.prompt.ids for answer in recorded(tmp_path / ".c").answers]
     assert len(measuring) + len(training) == 24 and not any(ids in training for ids in measuring)
 
     start, model = plain_model(tiny.model()), plain_model(tiny.model(), tmp_path / "0/final")
     answers = []
     for ids in measuring:
         written = start.generate(input_ids=torch.tensor([ids]), max_new_tokens=48, do_sample=False)[0, len(ids) :]
-        answers.append(StartAnswer(ids, written.tolist(), [], []))
+        answers.append(StartAnswer(Prompt(ids), written.tolist(), [], []))
     # Half of this vocabulary counts as one token, which can only lower the KL.
     assert 0.7 * (exact := plain_kl(start, model, answers).item()) < free <= exact
 

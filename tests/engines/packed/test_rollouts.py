@@ -68,9 +68,9 @@ class Elsewhere(Generator):
         return [[self._episode(index, each, member) for member in range(3)] for index, each in enumerate(requests)]
 
     def _episode(self, index, request, member):
-        ids = scripted(request.prompt_ids, member, 6)
+        ids = scripted(request.prompt.ids, member, 6)
         noise = random.Random(str(ids))
-        logps = [logp + noise.gauss(0, 0.3) for logp in answer_logps(self.model, request.prompt_ids, ids).tolist()]
+        logps = [logp + noise.gauss(0, 0.3) for logp in answer_logps(self.model, request.prompt.ids, ids).tolist()]
         logps[0] = logps[0] if member else float("nan")
         return Episode(index, member, ids, [True] * len(ids), logps, "stop")
 
@@ -103,7 +103,7 @@ def test_the_correction_for_the_generators_log_probs_is_that_of_trl(tiny, elsewh
     stand_in = Dataset.from_list([{"prompt": "a"}])
     trainer = GRPOTrainer(model, lambda **_: [], arguments, stand_in, processing_class=make_tokenizer())
     trainer.use_vllm, trainer.current_gradient_accumulation_steps = True, 1
-    prompts, answers = [torch.tensor(r.prompt_ids) for r in rows], [torch.tensor(r.branches[0].ids) for r in rows]
+    prompts, answers = [torch.tensor(r.prompt.ids) for r in rows], [torch.tensor(r.branches[0].ids) for r in rows]
     batch = {
         "prompt_ids": pad(prompts, 0, "left"),
         "prompt_mask": pad(list(map(torch.ones_like, prompts)), 0, "left"),

@@ -36,7 +36,7 @@ def replaying(method):
 
 def replay_on_packed_engine(monkeypatch):
     def episode(index, member, request, sampling):
-        ids = scripted(request.prompt_ids, member, sampling.max_new_tokens)
+        ids = scripted(request.prompt.ids, member, sampling.max_new_tokens)
         return Episode(index, member, ids, [True] * len(ids), [0.0] * len(ids), "stop" if ids[-1] == END else "length")
 
     def generate(self, requests, sampling, callbacks=None):

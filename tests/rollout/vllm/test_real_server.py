@@ -99,7 +99,7 @@ def test_episodes_go_on_after_given_tokens(tiny, client):
     plain = AutoModelForCausalLM.from_pretrained(tiny.model(**WIDE_HEADS))
     for request, group in zip(REQUESTS, groups, strict=True):
         for episode in group:
-            ids = torch.tensor(request.prompt_ids + episode.ids)
+            ids = torch.tensor(request.prompt.ids + episode.ids)
             logps = (plain(ids[None]).logits[0, :-1] / 0.8).log_softmax(-1).gather(-1, ids[1:, None])
             expected = logps[-len(episode.ids) :, 0] * torch.tensor(episode.mask)
             assert episode.logps == pytest.approx(expected.tolist(), abs=1e-3)
