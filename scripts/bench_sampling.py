@@ -18,7 +18,7 @@ from runner.check.preflight import preflight
 from runner.config.composition.compose import compose
 from runner.engines.job import open_job
 from runner.engines.packed.setup import load_model, make_scorer
-from runner.engines.packed.strategies.replicated import Replicated
+from runner.engines.packed.strategies.replicated import DdpStrategy
 from runner.engines.parallel.world import World
 from runner.rollout.generator import Request, Sampling
 from runner.rollout.native.generator import NativeGenerator
@@ -36,7 +36,7 @@ def main() -> None:
         config = preflight(compose([*overrides, f"output_dir={scratch}"]), launching=True).config
         device = torch.device(config.hardware.device)
         job = open_job(config, RunFolder(Path(scratch)), World(device))
-        strategy = Replicated(config, job.world)
+        strategy = DdpStrategy(config, job.world)
         scorer = make_scorer(job, strategy, load_model(job, strategy, trained=True), trained=False)
         plain = job.policy.load(device, "sdpa").eval()
 

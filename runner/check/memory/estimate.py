@@ -11,7 +11,7 @@ from runner.check.memory.activations import (
     recomputed_layers,
     token_bytes,
 )
-from runner.check.memory.workload import Pass, Workload
+from runner.check.memory.workload import PassSize, Workload
 from runner.config.schema import RunConfig
 from runner.core.machine import GIB
 from runner.engines.steps import rows_per_process
@@ -143,7 +143,7 @@ def _holes(config: RunConfig, shape: Shape, activations: float) -> float:
     return CPU_HOLES_WHEN_RECOMPUTING * (activations - kept) + max(CPU_HOLES * kept, dequantized - kept / 2)
 
 
-def estimate(config: RunConfig, shape: Shape, workload: Workload, largest: Pass, beside: float = 0) -> Estimate:
+def estimate(config: RunConfig, shape: Shape, workload: Workload, largest: PassSize, beside: float = 0) -> Estimate:
     """`beside` is what else stays on the device: reward models, a teacher, or vLLM."""
     hardware, on_cpu = config.hardware, config.hardware.device == "cpu"
     tokens, per_token = largest.tokens / hardware.context_parallel, token_bytes(config, shape)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from runner.check.memory.estimate import Estimate, estimate
-from runner.check.memory.workload import Pass, Workload
+from runner.check.memory.workload import PassSize, Workload
 from runner.check.validate import validate
 from runner.config.schema import RunConfig
 from runner.core.errors import Refusal
@@ -65,7 +65,7 @@ class Sizer:
             return default_pack_tokens(config, workload)
 
         def total(tokens: int) -> float:
-            return estimate(config, self.shape, workload, Pass(tokens, 0), self.beside).total
+            return estimate(config, self.shape, workload, PassSize(tokens, 0), self.beside).total
 
         # The estimate is linear in the tokens, but for the parts that take turns.
         whole_step = workload.whole_step(config)
@@ -80,7 +80,7 @@ class Sizer:
         return max(workload.longest_row, tokens)
 
     def _has_room(self, config: RunConfig, tokens: int) -> bool:
-        total = estimate(config, self.shape, self.workload, Pass(tokens, 0), self.beside).total
+        total = estimate(config, self.shape, self.workload, PassSize(tokens, 0), self.beside).total
         return total <= SPARE_SHARE[config.hardware.device] * self.available
 
     def _auto_held_tokens(self, config: RunConfig) -> int:

@@ -17,7 +17,7 @@ SAMPLED_STEPS = 50
 
 
 @dataclass(frozen=True)
-class Pass:
+class PassSize:
     """The largest forward pass with gradients."""
 
     tokens: int
@@ -60,7 +60,7 @@ class Workload:
             )
         return rows_per_process(config) * self.longest_row * (2 if method.has_statistic else 1)
 
-    def largest_pass(self, config: RunConfig) -> Pass:
+    def largest_pass(self, config: RunConfig) -> PassSize:
         budget = config.train.pack_tokens
         if config.engine.name == "trl":
             return self._padded(config)
@@ -68,9 +68,9 @@ class Workload:
         if config.holds_packs and isinstance(config.train.held_tokens, int):  # they take what one pack of them would
             budget = max(budget, config.train.held_tokens)
         if not self.steps:
-            return Pass(min(budget, self.whole_step(config)), 0)
+            return PassSize(min(budget, self.whole_step(config)), 0)
         seen = self._largest_pack(budget, config.hardware.data_parallel_size)
-        return Pass(seen if len(self.steps) == self.total_steps else max(seen, self.longest_row), seen)
+        return PassSize(seen if len(self.steps) == self.total_steps else max(seen, self.longest_row), seen)
 
     def _largest_pack(self, budget: int, processes: int) -> int:
         if (budget, processes) not in self._largest:
@@ -79,7 +79,7 @@ class Workload:
             self._largest[budget, processes] = max(len(lay_out(pack)[0]) for pack in packs)
         return self._largest[budget, processes]
 
-    def _padded(self, config: RunConfig) -> Pass:
+    def _padded(self, config: RunConfig) -> PassSize:
         """TRL pads a micro-batch to its longest sequence, and repeats the prompt for each completion."""
         per_row = sequences_per_row(config)
         rows = micro_batch_for(config, per_row * self.longest_sequence)
@@ -88,4 +88,4 @@ class Workload:
         longest = max(lengths) if len(self.steps) == self.total_steps else self.longest_sequence
         certain_rows = min(rows, min(map(len, self.steps[:1]), default=0) // config.hardware.world_size)
         most = max([per_row, *(len(row.branches) for row in live)])  # an SFT row may have one for each turn
-        return Pass(rows * most * longest, certain_rows * per_row * min(lengths, default=0))
+        return PassSize(rows * most * longest, certain_rows * per_row * min(lengths, default=0))

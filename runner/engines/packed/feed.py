@@ -30,7 +30,7 @@ def one_ahead(items: Iterator[T]) -> Iterator[T]:
             yield item
 
 
-class DataFeed(Feed[StepPlan]):
+class PackedDataFeed(Feed[StepPlan]):
     def __init__(self, job: Job, planner: Planner, stepper: Stepper, reference: Reference | None) -> None:
         super().__init__(job)
         self.planner, self.stepper, self.reference = planner, stepper, reference

@@ -9,7 +9,7 @@ from runner.core.errors import RunFailed
 from runner.core.signals import stop
 from runner.engines.job import Job
 from runner.engines.optimizers import schedule_factor
-from runner.engines.packed.feed import DataFeed
+from runner.engines.packed.feed import PackedDataFeed
 from runner.engines.packed.setup import Engine, build_engine
 from runner.engines.packed.shrinking import ShrinkingPacks
 
@@ -29,7 +29,7 @@ def _take_steps(job: Job, engine: Engine) -> None:
     done, feed_state = job.resume(state)
     before_first_step = {}
     with stop.at_once():
-        if config.precompute_reference and isinstance(feed, DataFeed) and done < job.total_steps:
+        if config.precompute_reference and isinstance(feed, PackedDataFeed) and done < job.total_steps:
             before_first_step = feed.precompute(done)
         if done:
             engine.before_step(done)

@@ -30,7 +30,7 @@ from runner.scoring.scorer import evaluating
 from runner.scoring.teacher import Teacher
 
 
-class RolloutFeed(OnlineFeed[StepPlan]):
+class PackedRolloutFeed(OnlineFeed[StepPlan]):
     def __init__(
         self,
         job: Job,

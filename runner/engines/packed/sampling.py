@@ -3,7 +3,7 @@
 from runner.engines.job import Job
 from runner.engines.packed.remote_sampling import vllm_generator
 from runner.engines.packed.strategies.base import Strategy
-from runner.engines.packed.strategies.fsdp import Sharded
+from runner.engines.packed.strategies.fsdp import FsdpStrategy
 from runner.rollout.choice import checked
 from runner.rollout.generator import Generator
 from runner.rollout.native.generator import NativeGenerator
@@ -18,6 +18,6 @@ def policy_generator(job: Job, strategy: Strategy, pack_tokens: int) -> Generato
 def native_generator(job: Job, strategy: Strategy, pack_tokens: int) -> Generator:
     config = job.config
     # ZeRO-2 keeps step only in the backward pass.
-    gather = job.world.gather if isinstance(strategy, Sharded) or strategy.per_module_weights else None
+    gather = job.world.gather if isinstance(strategy, FsdpStrategy) or strategy.per_module_weights else None
     memory_gib = config.hardware.memory_gib
     return checked(NativeGenerator(strategy.scorer, pack_tokens, gather, config.rollout.cache_gib, memory_gib))

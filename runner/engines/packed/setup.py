@@ -9,17 +9,17 @@ from torch import nn
 
 from runner.engines.feed import Feed
 from runner.engines.job import Job
-from runner.engines.packed.feed import DataFeed
+from runner.engines.packed.feed import PackedDataFeed
 from runner.engines.packed.layout import attention_backend, settle_layout
 from runner.engines.packed.plan import Planner, StepPlan
 from runner.engines.packed.reference import Reference
 from runner.engines.packed.retention import Retention
-from runner.engines.packed.rollouts import RolloutFeed
+from runner.engines.packed.rollouts import PackedRolloutFeed
 from runner.engines.packed.step import Stepper
 from runner.engines.packed.strategies.base import Strategy
-from runner.engines.packed.strategies.fsdp import Sharded
-from runner.engines.packed.strategies.replicated import Replicated
-from runner.engines.packed.strategies.zero import Zero
+from runner.engines.packed.strategies.fsdp import FsdpStrategy
+from runner.engines.packed.strategies.replicated import DdpStrategy
+from runner.engines.packed.strategies.zero import ZeroStrategy
 from runner.methods.online import OnlineMethod
 from runner.models.adapters.attaching import add_reference_adapter
 from runner.models.base.loading import compute_dtype
@@ -32,7 +32,12 @@ from runner.scoring.scorer import Scorer
 
 log = logging.getLogger(__name__)
 
-STRATEGIES: dict[str, type[Strategy]] = {"ddp": Replicated, "fsdp": Sharded, "zero2": Zero, "zero3": Zero}
+STRATEGIES: dict[str, type[Strategy]] = {
+    "ddp": DdpStrategy,
+    "fsdp": FsdpStrategy,
+    "zero2": ZeroStrategy,
+    "zero3": ZeroStrategy,
+}
 
 
 @dataclass
@@ -86,9 +91,9 @@ def build_engine(job: Job, layout: Layout | None = None) -> Engine:
     stepper = Stepper(method, strategy, config.model.router_aux_loss_coef, reference, retention)
     feed: Feed[StepPlan]
     if isinstance(method, OnlineMethod):
-        feed = RolloutFeed(job, method, strategy, planner, reference, rewards)
+        feed = PackedRolloutFeed(job, method, strategy, planner, reference, rewards)
     else:
-        feed = DataFeed(job, planner, stepper, reference)
+        feed = PackedDataFeed(job, planner, stepper, reference)
     return Engine(strategy, planner, stepper, feed, qat)
 
 

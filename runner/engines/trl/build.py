@@ -10,14 +10,14 @@ from trl.trainer.utils import add_fused_lm_head
 from runner.core.errors import Refusal, RunFailed
 from runner.engines.job import Job
 from runner.engines.trl.arguments import make_arguments, run_arguments
+from runner.engines.trl.batch_formats import BATCH_FORMATS
 from runner.engines.trl.choice import choose
 from runner.engines.trl.extra_arguments import argument_problems
-from runner.engines.trl.feed import DataFeed
-from runner.engines.trl.layouts import LAYOUTS
+from runner.engines.trl.feed import TrlDataFeed
 from runner.engines.trl.model import adapter_kept, name_backbone, padding_tokenizer
-from runner.engines.trl.online import GivenPrompts, Rewards, RolloutFeed
+from runner.engines.trl.online import GivenPrompts, Rewards, TrlRolloutFeed
 from runner.engines.trl.rounds import micro_batch_for
-from runner.engines.trl.strategies import Replicated
+from runner.engines.trl.strategies import TrlDdpStrategy
 from runner.engines.trl.trainer import BaseTrainer, JobTrainer
 from runner.methods.distill import Distill
 from runner.methods.online import OnlineMethod
@@ -36,7 +36,7 @@ class Builder:
             raise problem
         self.rewards = Rewards(job, method) if isinstance(method, OnlineMethod) else None
 
-    def build(self, strategy: Replicated, model: Any, reference: Any) -> Any:
+    def build(self, strategy: TrlDdpStrategy, model: Any, reference: Any) -> Any:
         job, config = self.job, self.job.config
         qat = FakeQuantization(model, config.qat, job.total_steps) if config.qat.enabled else None
         strategy.before_constructor(model, reference)
@@ -58,11 +58,11 @@ class Builder:
         return trainer
 
     def _offline(self, model: Any, reference: Any, arguments: dict[str, Any]) -> Any:
-        layout = LAYOUTS[self.choice.recipe.family.name]
+        batch_format = BATCH_FORMATS[self.choice.recipe.family.name]
         options = {} if reference is None else {"ref_model": reference}
-        trainer = self._construct((JobTrainer,), model, arguments, layout.stand_in, options)
+        trainer = self._construct((JobTrainer,), model, arguments, batch_format.stand_in, options)
         trainer.loss_is_scaled_for_ga = False  # for SFT too: each pass gives its own mean
-        trainer.feed = DataFeed(self.job, trainer, layout)
+        trainer.feed = TrlDataFeed(self.job, trainer, batch_format)
         return trainer
 
     def _online(self, model: Any, reference: Any, arguments: dict[str, Any]) -> Any:
@@ -87,7 +87,7 @@ class Builder:
                 trainer.ref_model = prepare_deepspeed(reference, trainer.accelerator)
             else:
                 trainer.ref_model = trainer.accelerator.prepare_model(reference, evaluation_mode=True)
-        trainer.feed = RolloutFeed(self.job, trainer, method, rewards)
+        trainer.feed = TrlRolloutFeed(self.job, trainer, method, rewards)
         return trainer
 
     def _construct(

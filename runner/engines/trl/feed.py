@@ -12,13 +12,13 @@ from runner.core.group import Group
 from runner.core.row import Row
 from runner.engines.feed import Feed, Metrics
 from runner.engines.job import Job
-from runner.engines.trl.layouts import Batch, Layout, padded_tokens
+from runner.engines.trl.batch_formats import Batch, BatchFormat, padded_tokens
 from runner.engines.trl.preference import watching_preferences
 from runner.engines.trl.rounds import deal, micro_batch_for
 
 
 @dataclass(frozen=True)
-class Pass:
+class MicroBatch:
     batch: Batch
     share: float  # of the step's loss, that the batch's mean loss makes up
     tokens: int
@@ -26,7 +26,7 @@ class Pass:
     metric_weights: Mapping[str, float] = field(default_factory=dict)  # for metrics of only some of its rows
 
 
-Step = tuple[list[Pass], Metrics]
+Step = tuple[list[MicroBatch], Metrics]
 
 
 class Means:
@@ -36,7 +36,7 @@ class Means:
         self._sums: dict[str, float] = defaultdict(float)
         self._weights: dict[str, float] = defaultdict(float)
 
-    def add(self, metrics: Mapping[str, float], done: Pass) -> None:
+    def add(self, metrics: Mapping[str, float], done: MicroBatch) -> None:
         for name, value in metrics.items():
             weight = done.metric_weights.get(name, done.weight)
             self._sums[name] += value * weight
@@ -46,10 +46,10 @@ class Means:
         return {name: self._sums[name] / weight for name, weight in self._weights.items() if weight}
 
 
-class DataFeed(Feed[list[Pass]]):
-    def __init__(self, job: Job, trainer: Any, layout: Layout) -> None:
+class TrlDataFeed(Feed[list[MicroBatch]]):
+    def __init__(self, job: Job, trainer: Any, batch_format: BatchFormat) -> None:
         super().__init__(job)
-        self.trainer, self.layout = trainer, layout
+        self.trainer, self.batch_format = trainer, batch_format
 
     def steps(self, done: int, state: Any = None) -> Iterator[Step]:
         for groups in self.train_batches(done):
@@ -73,18 +73,18 @@ class DataFeed(Feed[list[Pass]]):
         parts = self.job.world.gather(own)
         return {name: sum(part[name] for part in parts) / max(weight, 1) for name in own} | means.result()
 
-    def _passes(self, groups: Sequence[Group]) -> list[Pass]:
-        config, world, layout = self.job.config, self.job.world, self.layout
+    def _passes(self, groups: Sequence[Group]) -> list[MicroBatch]:
+        config, world, batch_format = self.job.config, self.job.world, self.batch_format
         rows = config.rl_method.rows(groups, config.data.max_length)
-        padded_row = max(map(layout.sequences, rows)) * max(row.longest for row in rows)
-        weights = [layout.weight(row) for row in rows]
+        padded_row = max(map(batch_format.sequences, rows)) * max(row.longest for row in rows)
+        weights = [batch_format.weight(row) for row in rows]
         passes = []
         for dealt in deal(len(rows), world.size, world.rank, micro_batch_for(config, padded_row)):
-            batch = layout.batch([rows[index] for index in dealt.mine], self.trainer.data_collator)
+            batch = batch_format.batch([rows[index] for index in dealt.mine], self.trainer.data_collator)
             share = sum(weights[index] for index in dealt.mine) / dealt.copies / max(sum(weights), 1)
             weight = sum(weights[index] for index in dealt.rows)
             labelled = _label_counts([rows[index] for index in dealt.rows])
-            passes.append(Pass(batch, share, padded_tokens(batch), weight, labelled))
+            passes.append(MicroBatch(batch, share, padded_tokens(batch), weight, labelled))
         return passes
 
 

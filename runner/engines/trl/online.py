@@ -18,8 +18,8 @@ from runner.core.group import Group
 from runner.engines.collector import Played, Player, seed_from
 from runner.engines.feed import EVALUATION, TRAINING, Metrics, OnlineFeed, logged_means, together
 from runner.engines.job import Job
-from runner.engines.trl.feed import Pass
-from runner.engines.trl.layouts import Batch
+from runner.engines.trl.batch_formats import Batch
+from runner.engines.trl.feed import MicroBatch
 from runner.engines.trl.rounds import with_filler_groups
 from runner.methods.grpo import BY_TOKENS
 from runner.methods.online import OnlineMethod
@@ -90,7 +90,7 @@ class Rewards:
         return reward
 
 
-class RolloutFeed(OnlineFeed[list[Pass]]):
+class TrlRolloutFeed(OnlineFeed[list[MicroBatch]]):
     """Has TRL's trainer sample. Filler groups without reward or weight make the completions divide among processes."""
 
     def __init__(self, job: Job, trainer: Any, method: OnlineMethod, rewards: Rewards) -> None:
@@ -102,7 +102,7 @@ class RolloutFeed(OnlineFeed[list[Pass]]):
     def stored_rollout(self) -> list[Any]:
         return self._stored
 
-    def restored_rollout(self, stored: list[Any]) -> list[Pass]:
+    def restored_rollout(self, stored: list[Any]) -> list[MicroBatch]:
         self._stored, prompts = stored, len(stored) // self.method.num_generations
         return self._passes(self._restored(prompts), prompts, self.method.num_generations)
 
@@ -166,7 +166,7 @@ class RolloutFeed(OnlineFeed[list[Pass]]):
             "logprobs": None,
         }
 
-    def roll_out(self, groups: Sequence[Group]) -> tuple[list[Pass], list[list[Sample]], Metrics]:
+    def roll_out(self, groups: Sequence[Group]) -> tuple[list[MicroBatch], list[list[Sample]], Metrics]:
         method, seeds = self.method, self.seeds(TRAINING, self.done + 1, range(len(groups)))
         self.trainer.model_wrapped.train()  # TRL tells a training rollout from an evaluation by this
         rollout, samples, logged = self._sample(groups, seeds, method.num_generations)
@@ -185,7 +185,7 @@ class RolloutFeed(OnlineFeed[list[Pass]]):
             rollout[key] = pad(values, blank, side) if values[0].ndim else torch.stack(values)
         return rollout
 
-    def _passes(self, rollout: Batch, prompts: int, size: int) -> list[Pass]:
+    def _passes(self, rollout: Batch, prompts: int, size: int) -> list[MicroBatch]:
         """As in TRL, completions of like length share a pass, which is cut to the longest of them."""
         world, args, completions = self.job.world, self.trainer.args, prompts * size
         first_filler = max(completions - self._mine(prompts, size).start, 0)
@@ -215,5 +215,5 @@ class RolloutFeed(OnlineFeed[list[Pass]]):
                 "kl",
                 *(CLIP_RATIOS if getattr(args, "importance_sampling_level", None) == "token" else ()),
             ]
-            passes.append(Pass(batch, share, computed, len(rows), dict.fromkeys(by_token, per_token)))
+            passes.append(MicroBatch(batch, share, computed, len(rows), dict.fromkeys(by_token, per_token)))
         return passes

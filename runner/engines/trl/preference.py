@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from trl.trainer.utils import selective_log_softmax
 
-from runner.engines.trl.layouts import IGNORED, Batch
+from runner.engines.trl.batch_formats import IGNORED, Batch
 
 
 @contextmanager

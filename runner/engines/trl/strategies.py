@@ -16,7 +16,7 @@ from runner.models.base.files import EXPERT_COUNT_KEYS
 from runner.models.base.loading import compute_dtype
 
 
-class Replicated:
+class TrlDdpStrategy:
     """Trainer's own DDP, or one process."""
 
     def __init__(self, job: Job) -> None:
@@ -45,7 +45,7 @@ class Replicated:
         return None
 
 
-class Sharded(Replicated):
+class TrlFsdpStrategy(TrlDdpStrategy):
     """FSDP2, applied as on the packed engine. Trainer's own loads the whole model everywhere, and needs a GPU."""
 
     def __init__(self, job: Job) -> None:
@@ -77,7 +77,7 @@ class Sharded(Replicated):
         return gathered_weights(model, lambda tensor: whole(tensor, world.device), world.is_first)
 
 
-class Zero(Replicated):
+class TrlZeroStrategy(TrlDdpStrategy):
     """Trainer's own DeepSpeed."""
 
     def __init__(self, job: Job) -> None:
@@ -110,4 +110,9 @@ class Zero(Replicated):
         return gathered_weights(model, gathered, self.job.world.is_first)
 
 
-STRATEGIES: dict[str, type[Replicated]] = {"ddp": Replicated, "fsdp": Sharded, "zero2": Zero, "zero3": Zero}
+STRATEGIES: dict[str, type[TrlDdpStrategy]] = {
+    "ddp": TrlDdpStrategy,
+    "fsdp": TrlFsdpStrategy,
+    "zero2": TrlZeroStrategy,
+    "zero3": TrlZeroStrategy,
+}

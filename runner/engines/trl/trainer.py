@@ -19,8 +19,8 @@ from runner.engines.feed import Feed
 from runner.engines.job import Job
 from runner.engines.optimizers import make_optimizer, schedule_factor
 from runner.engines.parallel.state import TrainingState
-from runner.engines.trl.feed import Means, Pass, Step
-from runner.engines.trl.layouts import Batch
+from runner.engines.trl.batch_formats import Batch
+from runner.engines.trl.feed import Means, MicroBatch, Step
 from runner.models.qat import FakeQuantization
 
 log = logging.getLogger(__name__)
@@ -59,7 +59,7 @@ class JobTrainer(Trainer):
     """Runs a job's steps, evaluations and saves. It comes before TRL's class in the method order."""
 
     job: Job
-    feed: Feed[list[Pass]]
+    feed: Feed[list[MicroBatch]]
     qat: FakeQuantization | None
     find_state: Callable[[], TrainingState]  # once Trainer has made the optimizer
 
@@ -102,7 +102,7 @@ class JobTrainer(Trainer):
     def training_step(self, model: Any, inputs: Batch, num_items_in_batch: Any = None) -> torch.Tensor:
         if not inputs:
             return torch.zeros((), device=self.args.device)
-        self.current_pass: Pass = next(self.coming_passes)
+        self.current_pass: MicroBatch = next(self.coming_passes)
         loss = super().training_step(model, inputs, num_items_in_batch)
         self.step_loss += float(loss)
         self.step_means.add(self.take_metrics(), self.current_pass)

@@ -10,7 +10,7 @@ from runner.scoring.probe import probe
 from runner.scoring.scorer import Scorer
 
 
-class Sharded(Strategy):
+class FsdpStrategy(Strategy):
     lockstep = True
 
     @property

@@ -10,7 +10,7 @@ from runner.scoring.probe import probe
 from runner.scoring.scorer import Scorer
 
 
-class Replicated(Strategy):
+class DdpStrategy(Strategy):
     def adopt(self, scorer: Scorer) -> None:
         self.module = self.scorer = scorer
         has_unused = probe(scorer)

@@ -18,7 +18,7 @@ from runner.scoring.probe import probe
 from runner.scoring.scorer import Scorer
 
 
-class Zero(Strategy):
+class ZeroStrategy(Strategy):
     # ZeRO-2 reduces gradients in every backward pass, so it too needs equally many packs on each process.
     lockstep = True
 

@@ -81,7 +81,7 @@ def _unpaired(rows: Sequence[Row], collate: Collator) -> Batch:
 
 
 @dataclass(frozen=True)
-class Layout:
+class BatchFormat:
     batch: Callable[[Sequence[Row], Collator], Batch]
     # A trainer cannot be built without a data set, which it tokenizes. It never trains on this one.
     stand_in: list[dict[str, Any]]
@@ -92,18 +92,18 @@ class Layout:
 _PAIR = [{"prompt": "a", "chosen": " b", "rejected": " c"}]
 _LABELLED = [{"prompt": "a", "completion": " b", "label": label} for label in (True, False)]
 
-LAYOUTS = {
-    "SFT": Layout(
+BATCH_FORMATS = {
+    "SFT": BatchFormat(
         _texts,
         [{"text": "a b"}],
         sequences=lambda row: len(row.branches),
         weight=lambda row: sum(len(row.targets(branch)) for branch in row.branches),
     ),
-    "DPO": Layout(_pairs, _PAIR),
-    "ORPO": Layout(_labelled_pairs, _PAIR),
-    "CPO": Layout(_labelled_pairs, _PAIR),
-    "Reward": Layout(_scored_pairs, _PAIR),
-    "KTO": Layout(_unpaired, _LABELLED, sequences=lambda row: 1),
+    "DPO": BatchFormat(_pairs, _PAIR),
+    "ORPO": BatchFormat(_labelled_pairs, _PAIR),
+    "CPO": BatchFormat(_labelled_pairs, _PAIR),
+    "Reward": BatchFormat(_scored_pairs, _PAIR),
+    "KTO": BatchFormat(_unpaired, _LABELLED, sequences=lambda row: 1),
 }
 
 
