@@ -29,6 +29,7 @@ from runner.core.group import RowKind
 from runner.data.prepare import prepare
 from runner.methods.base import Method
 from runner.rendering.tokenizer import load_tokenizer
+from runner.specs.from_config import tokenizer_spec
 
 DEMO = Path(__file__).parents[1] / "runner" / "data" / "demo.jsonl"
 BIN_TOKENS = 2048
@@ -75,7 +76,7 @@ def pairs(folder: Path, model: str, count: int) -> dict[str, float]:
             numbered = {key: [{**turn, "content": f"{index}. {turn['content']}"}] for key, (turn,) in row.items()}
             print(json.dumps(numbered), file=file)
     config = RunConfig(data=DataConfig(path=str(path)), cache_dir=str(folder))
-    tokenizer = load_tokenizer(ModelConfig(path=model))
+    tokenizer = load_tokenizer(tokenizer_spec(ModelConfig(path=model)))
     with measured() as figures:
         prepare(config, tokenizer)
     with measured() as again:
@@ -86,7 +87,7 @@ def pairs(folder: Path, model: str, count: int) -> dict[str, float]:
 def fill(folder: Path, model: str, text: Path, eval_fraction: float) -> float:
     data = DataConfig(path=str(text), max_length=BIN_TOKENS, eval_fraction=eval_fraction)
     config = RunConfig(rl_method=OnText(), data=data, cache_dir=str(folder))
-    prepared = prepare(config, load_tokenizer(ModelConfig(path=model)))
+    prepared = prepare(config, load_tokenizer(tokenizer_spec(ModelConfig(path=model))))
     assert prepared.train_tokens and prepared.train_rows
     return prepared.train_tokens / prepared.train_rows / BIN_TOKENS
 
@@ -100,7 +101,9 @@ def stream(folder: Path, model: str, text: Path, steps: int) -> list[dict[str, f
             print(json.dumps({"text": f"{index}. {documents[index % len(documents)]}"}), file=file)
             index += 1
     data = DataConfig(path=str(path), max_length=BIN_TOKENS, streaming=True, eval_fraction=0)
-    batches = prepare(RunConfig(rl_method=OnText(), data=data), load_tokenizer(ModelConfig(path=model))).batches()
+    batches = prepare(
+        RunConfig(rl_method=OnText(), data=data), load_tokenizer(tokenizer_spec(ModelConfig(path=model)))
+    ).batches()
     stages, tokens = [], 0
     for count in (steps, 9 * steps):
         with measured() as figures:
@@ -113,7 +116,10 @@ def stream(folder: Path, model: str, text: Path, steps: int) -> list[dict[str, f
 def resume(folder: Path, model: str, steps: int) -> list[tuple[int, float]]:
     """Seconds to the first batch of `stream`'s file, after `steps` and after ten times as many."""
     data = DataConfig(path=str(folder / "stream.jsonl"), max_length=BIN_TOKENS, streaming=True, eval_fraction=0)
-    config, tokenizer = RunConfig(rl_method=OnText(), data=data), load_tokenizer(ModelConfig(path=model))
+    config, tokenizer = (
+        RunConfig(rl_method=OnText(), data=data),
+        load_tokenizer(tokenizer_spec(ModelConfig(path=model))),
+    )
     running = prepare(config, tokenizer)
     batches, times = running.batches(), []
     for done, more in ((steps, steps), (10 * steps, 9 * steps)):

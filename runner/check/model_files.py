@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from runner.config.sections.model import ModelConfig
 from runner.models.base.start import Start
+from runner.specs.from_config import tokenizer_spec
 
 if TYPE_CHECKING:
     from runner.models.base.shape import Shape
@@ -24,7 +25,7 @@ class ModelFiles:
     def tokenizer(self, model: ModelConfig) -> Any:
         from runner.rendering.tokenizer import load_tokenizer
 
-        return self._once(load_tokenizer, model)
+        return self._once(load_tokenizer, tokenizer_spec(model))
 
     def shape(self, start: Start, trust_remote_code: bool) -> "Shape":
         from runner.models.base.shape import shape_of

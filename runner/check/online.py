@@ -14,6 +14,7 @@ from runner.methods.online import OnlineMethod
 from runner.rendering.thoughts import may_think
 from runner.rendering.tokenizer import load_tokenizer, stop_token_ids
 from runner.rewards.registry import RewardRegistry
+from runner.specs.from_config import tokenizer_spec
 
 CHECKED_STREAM_ROWS = 1000
 
@@ -38,7 +39,7 @@ def check_rewards(config: RunConfig, data: PreparedData) -> None:
         if (
             limit
             and method.max_completion_length >= limit
-            and not may_think(load_tokenizer(config.model).chat_template)
+            and not may_think(load_tokenizer(tokenizer_spec(config.model)).chat_template)
         ):
             raise Refusal(
                 f"The reward model {scorer.path} reads {limit} tokens, and an answer may have "
@@ -51,7 +52,7 @@ def check_race_rewards(config: RunConfig) -> None:
     """Refuse `race.rewards` that cannot read the held-out rows, before any job trains to be ranked by them."""
     if not config.race.rewards or not config.data.evaluates or config.rl_method.scalar_head:
         return
-    rows = [group.extras for group in held_out(config, load_tokenizer(config.model)) if group.prompt]
+    rows = [group.extras for group in held_out(config, load_tokenizer(tokenizer_spec(config.model))) if group.prompt]
     if rows:
         registry = RewardRegistry(Plugins(config.plugins))
         registry.check(config.race.rewards, rows, "race.rewards", trust_remote_code=config.model.trust_remote_code)
@@ -71,11 +72,11 @@ def check_online(config: RunConfig, data: PreparedData) -> None:
     if isinstance(method, Distill):
         from runner.scoring.teacher import check_teacher
 
-        check_teacher(config, load_tokenizer(config.model))
+        check_teacher(config, load_tokenizer(tokenizer_spec(config.model)))
     if method.has_tools:
         from runner.engines.collector import Player
 
-        tokenizer = load_tokenizer(config.model)
+        tokenizer = load_tokenizer(tokenizer_spec(config.model))
         player = Player(method, tokenizer, config.data, stop_token_ids(tokenizer), [])
         if method.learns_from_rewards and not method.rewards and not player.toolbox.has_reward:
             raise Refusal(f"{method.environment} has no get_reward, and rl_method.rewards is empty. Give one of them.")

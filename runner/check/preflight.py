@@ -20,6 +20,7 @@ from runner.core.machine import GIB, Machine, detect_machine
 from runner.methods.online import OnlineMethod
 from runner.models.base.start import find_start, inherit
 from runner.runs.folder import RunFolder
+from runner.specs.from_config import tokenizer_spec
 
 if TYPE_CHECKING:
     from runner.check.memory.sizing import Memory
@@ -159,7 +160,7 @@ def _has_tokenizer(model: ModelConfig) -> bool:
     from runner.rendering.tokenizer import stored_tokenizer
 
     try:
-        stored_tokenizer(model)
+        stored_tokenizer(tokenizer_spec(model))
     except Refusal:
         return False
     return True

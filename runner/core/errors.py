@@ -17,6 +17,18 @@ class RunInterrupted(RunFailed):
     """A run was asked to stop, and repeating its command continues it."""
 
 
+class RowError(Exception):
+    """One row of data is malformed. The message gives cause and fix; whoever catches it adds the place."""
+
+
+class ReadError(Exception):
+    """A file cannot be read past this line, so skipping a row does not help."""
+
+    def __init__(self, line: int, message: str) -> None:
+        super().__init__(message)
+        self.line = line
+
+
 def nearest(word: str, known: Iterable[str], *, cutoff: float = 0.65) -> str | None:
     by_lower_case = {option.lower(): option for option in known}
     matches = difflib.get_close_matches(word.lower(), by_lower_case, n=1, cutoff=cutoff)

@@ -7,13 +7,14 @@ from itertools import chain
 from typing import Any
 
 from runner.config.sections.data import DataConfig
+from runner.core.errors import RowError
 from runner.core.group import Completion, Group, RowKind
 from runner.core.prompt import Prompt
 from runner.core.row import shared_length
 from runner.data.layouts.detection import NAMES
 from runner.data.layouts.examples import Example, Text, is_continued, template_arguments, unwrapped
 from runner.data.layouts.turns import Turn
-from runner.data.records import Place, RowError, Tally, plain_name
+from runner.data.records import Place, Tally, plain_name
 from runner.data.sources import Source
 from runner.data.trees import OwnTurn
 from runner.rendering.chats import Chats, Renderings

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from runner.config.sections.data import DataConfig
-from runner.core.errors import Refusal
+from runner.core.errors import Refusal, RowError
 from runner.core.group import Completion, Group, RowKind
 from runner.core.prompt import Prompt
 from runner.data.encode import Encoded
 from runner.data.overlong import LengthCount, describe_limit
-from runner.data.records import RowError, Tally
+from runner.data.records import Tally
 from runner.data.sources import Source
 from runner.data.trees import trees, turns_apart
 from runner.data.windows import windows

@@ -7,7 +7,7 @@ from typing import Any
 
 from runner.config.sections.data import MAX_OVERLONG_SHARE, DataConfig
 from runner.core.errors import Refusal
-from runner.data.records import counted
+from runner.core.wording import counted
 from runner.data.sources import Source
 
 # A stream is judged on this many rows before training, and from then on by all that a pass has read.

@@ -12,12 +12,13 @@ import numpy as np
 from runner.config.schema import RunConfig
 from runner.core.errors import Refusal
 from runner.core.group import Group
+from runner.core.wording import counted
 from runner.data.base import Pipeline, PreparedData
 from runner.data.cache.dataset import CachedData, Split
 from runner.data.encode import Encoded
 from runner.data.fit import Fitter
 from runner.data.overlong import STREAM_SAMPLE_ROWS, LengthCount, refuse_if_many_are_overlong
-from runner.data.records import Tally, counted
+from runner.data.records import Tally
 from runner.data.sources import Source
 from runner.data.streams.dataset import StreamedData, StreamSplit
 

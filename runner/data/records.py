@@ -5,36 +5,24 @@ from dataclasses import asdict, dataclass, field
 from functools import lru_cache
 from typing import Any
 
+from runner.core.errors import RowError
+
 MAX_ROW_SIZE = 8 * 2**20  # characters, which is about 2 million tokens
 MAX_VALUES = 500_000  # in the lists and objects of one row
-MAX_DEPTH = 64
 MAX_COLUMNS = 16_384  # as in Excel
 
 # The index of a file within its source, and a line or row of it.
 Place = tuple[int, int]
 
 
-class RowError(Exception):
-    """One row is malformed. The message gives cause and fix; whoever catches it adds the place."""
-
-
 class Misread(Exception):
     """A row shows that the whole file may be misunderstood, so skipping the row does not help."""
-
-
-class ReadError(Exception):
-    """A file cannot be read past this line, so skipping a row does not help."""
-
-    def __init__(self, line: int, message: str) -> None:
-        super().__init__(message)
-        self.line = line
 
 
 Record = tuple[int, dict[str, Any] | RowError]
 
 TOO_LARGE = f"the row is larger than {MAX_ROW_SIZE // 2**20} MiB. Split it into smaller rows"
 TOO_MANY_VALUES = f"the row holds more than {MAX_VALUES:,} values. Split it, or remove its longest lists"
-TOO_DEEP = f"the row is nested more than {MAX_DEPTH} levels deep. Flatten it"
 
 
 class Oversized(RowError):
@@ -59,21 +47,6 @@ class Number(float):
 def plain_name(column: str) -> str:
     """A column's name without the case, spaces and invisible marks that differ between savings of a file."""
     return re.sub(r"[\s_-]+", "_", re.sub("[\ufeff\u200b]", "", column).strip().casefold())
-
-
-def excerpt(value: Any, width: int = 60) -> str:
-    """A value for a message: short, on one line, with control characters escaped."""
-    text = repr(value[:width] if isinstance(value, str) else value)
-    return text if len(text) <= width else text[: width - 3] + "..."
-
-
-def escaped(text: str) -> str:
-    """Text on one line, with line breaks and every invisible character spelled out."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 @dataclass

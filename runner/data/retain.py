@@ -9,12 +9,12 @@ from typing import Any, Literal, NamedTuple
 
 from runner.config.schema import RunConfig
 from runner.config.sections.data import DataConfig, SourceConfig
-from runner.core.errors import Refusal
+from runner.core.errors import Refusal, RowError
 from runner.core.hashing import digest
 from runner.data.encode import Encoder
 from runner.data.layouts.detection import UnfitColumns
 from runner.data.layouts.examples import Example, Text
-from runner.data.records import Place, RowError, Tally
+from runner.data.records import Place, Tally
 from runner.data.sources import Source
 
 Purpose = Literal["measuring", "training"]

@@ -14,10 +14,11 @@ from rich.text import Text
 
 from runner.config.schema import RunConfig
 from runner.core.group import Completion, Group
+from runner.core.wording import counted, escaped
 from runner.data.fit import longest_sequence
 from runner.data.prepare import PreparedData, prepare
-from runner.data.records import counted, escaped
 from runner.rendering.tokenizer import load_tokenizer
+from runner.specs.from_config import tokenizer_spec
 
 _SHOWN_ROWS = 3
 _SHOWN_COMPLETIONS = 3
@@ -31,7 +32,7 @@ def show(config: RunConfig, *, as_json: bool) -> None:
     try:
         # Progress and notes must not get between the lines of JSON.
         with redirect_stdout(sys.stderr if as_json else output):
-            tokenizer = load_tokenizer(config.model)
+            tokenizer = load_tokenizer(tokenizer_spec(config.model))
             data = prepare(config, tokenizer)
             if as_json:
                 _print_json(data, output)

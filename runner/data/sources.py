@@ -8,15 +8,16 @@ from itertools import chain, islice
 from runner.config.credentials import is_redacted_url
 from runner.config.sections.data import DataConfig, SourceConfig
 from runner.config.storage import changed_keys
-from runner.core.errors import Refusal
+from runner.core.errors import ReadError, Refusal, RowError
 from runner.core.group import RowKind
 from runner.core.urls import with_escaped_login
+from runner.core.wording import counted, escaped
 from runner.data.layouts.detection import detect, known_names
 from runner.data.layouts.examples import Example, Parser
 from runner.data.readers.files import File, find_files, is_hub_id, public
 from runner.data.readers.hub import HubSplit
 from runner.data.readers.selection import Selection, Window
-from runner.data.records import Misread, Place, ReadError, Record, RowError, Tally, counted, escaped
+from runner.data.records import Misread, Place, Record, Tally
 
 # The layout comes from this many rows, so that one odd first row is blamed and not believed.
 _LAYOUT_ROWS = 32

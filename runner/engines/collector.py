@@ -12,12 +12,11 @@ from typing import Any
 from transformers import TrainerState
 
 from runner.config.sections.data import DataConfig
-from runner.core.errors import RunFailed
+from runner.core.errors import RowError, RunFailed
 from runner.core.group import Group
 from runner.core.prompt import Prompt
 from runner.data.encode import Encoder
 from runner.data.layouts.turns import Turn, calls, is_assistant
-from runner.data.records import RowError
 from runner.methods.online import OnlineMethod
 from runner.rendering.tool_calls import CallParser, MalformedCall
 from runner.rewards.registry import CheckedReward, checked_values

@@ -36,6 +36,7 @@ from runner.runs.history import History
 from runner.runs.recorder import Recorder
 from runner.runs.result import summarize
 from runner.runs.tracking import tracking
+from runner.specs.from_config import tokenizer_spec
 
 log = logging.getLogger(__name__)
 
@@ -214,7 +215,7 @@ class Job:
 def open_job(config: RunConfig, folder: RunFolder, world: World) -> Job:
     plugins = Plugins(config.plugins)
     config = plugins.bind(config)
-    tokenizer = load_tokenizer(config.model)
+    tokenizer = load_tokenizer(tokenizer_spec(config.model))
     data = prepare(config, tokenizer)
     if folder.inputs_file.exists() and read_json(folder.inputs_file).get("data", data.fingerprint) != data.fingerprint:
         raise Refusal("The data changed while the run was starting. Repeat the command.")

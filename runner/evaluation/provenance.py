@@ -12,6 +12,7 @@ from runner.core.errors import Refusal
 from runner.core.files import read_json
 from runner.core.hashing import digest
 from runner.runs.folder import RunFolder
+from runner.specs.from_config import tokenizer_spec
 
 
 def sources_digest(data: DataConfig) -> str:
@@ -41,7 +42,7 @@ def check_data_is_unchanged(folder: RunFolder, config: RunConfig) -> None:
         return
     is_same = stored.get("sources") == sources_digest(config.data)
     # Other bytes may give the same rows, and an earlier release stored only the fingerprint.
-    is_same = is_same or prepare(config, load_tokenizer(config.model)).has_fingerprint(stored["data"])
+    is_same = is_same or prepare(config, load_tokenizer(tokenizer_spec(config.model))).has_fingerprint(stored["data"])
     if not is_same or _stream_was_edited(config.data, stored.get("files", {}).get("data", {})):
         raise Refusal(
             "Its data has changed since it was trained, so the rows that are held out now may be ones that it has "

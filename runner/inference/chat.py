@@ -11,9 +11,8 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from runner.core.console import logging_to, printable
-from runner.core.errors import Refusal
+from runner.core.errors import Refusal, RowError
 from runner.data.layouts.turns import Turn, tools_of
-from runner.data.records import RowError
 from runner.inference.prompting import Decoding, Prompter, open_writer
 from runner.methods.grpo import GRPO
 from runner.rollout.generator import Callbacks, Episode

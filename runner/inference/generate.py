@@ -19,10 +19,11 @@ from rich.progress import MofNCompleteColumn, Progress
 from runner.config.sections.data import DataConfig
 from runner.config.storage import convert
 from runner.core.console import CONTROL_CHARACTERS, console, logging_to
-from runner.core.errors import Refusal
+from runner.core.errors import Refusal, RowError
 from runner.core.files import is_foreign
+from runner.core.wording import counted
 from runner.data.layouts.examples import Text
-from runner.data.records import Place, RowError, Tally, counted
+from runner.data.records import Place, Tally
 from runner.data.sources import Source
 from runner.inference.prompting import PROMPT_KEYS, Decoding, Prompter, open_writer
 

@@ -5,10 +5,9 @@ import re
 from typing import Any
 
 from runner.config.sections.data import SourceConfig
-from runner.core.errors import Refusal
+from runner.core.errors import Refusal, RowError
 from runner.data.layouts.turns import turns_of
 from runner.data.readers.files import is_hub_id
-from runner.data.records import RowError
 from runner.migrate.prompts import ALPACA_SEPARATOR, TEMPLATES, custom_instructions, custom_preferences, named_template
 from runner.migrate.translation import Keys
 

@@ -12,7 +12,6 @@ from runner.config.plugins import Plugins
 from runner.config.schema import RunConfig
 from runner.config.sections.adapter import AdapterConfig
 from runner.config.sections.hardware import HardwareConfig
-from runner.config.sections.model import ModelConfig
 from runner.core.errors import Refusal
 from runner.core.machine import GIB, detect_machine
 from runner.models.adapters.attaching import with_merged_adapter, with_saved_adapter
@@ -23,6 +22,7 @@ from runner.models.vocabulary.embeddings import adapter_tables
 from runner.models.vocabulary.tokens import as_it_started
 from runner.rendering.tokenizer import has_tokenizer, load_tokenizer
 from runner.runs.opening import SavedModel, open_finished
+from runner.specs.rendering import TokenizerSpec
 
 log = logging.getLogger(__name__)
 
@@ -61,11 +61,15 @@ class TrainedModel:
         """An adapter that was saved without one has its base's, under the template beside it if there is one."""
         path, template = self.saved.path, self.saved.path / "chat_template.jinja"
         if self.saved.adapter is None or has_tokenizer(path):
-            model = ModelConfig(str(path), tokenizer=str(path))
+            model = TokenizerSpec(model_path=str(path), separate_path=str(path))
         else:
             start = base_of(self.saved)
-            model = ModelConfig(start.base, start.revision, str(template) if template.is_file() else None)
-        return load_tokenizer(replace(model, auto_tokens=False, trust_remote_code=self.trust_remote_code))
+            model = TokenizerSpec(
+                model_path=start.base,
+                revision=start.revision,
+                chat_template=str(template) if template.is_file() else None,
+            )
+        return load_tokenizer(replace(model, adds_template_tokens=False, trust_remote_code=self.trust_remote_code))
 
     def load(self, device: torch.device | None = None, dtype: str | None = None) -> Any:
         start = base_of(self.saved)

@@ -3,7 +3,7 @@
 import re
 from dataclasses import replace
 
-from runner.data.records import RowError
+from runner.core.errors import RowError
 from runner.rendering.chat_template import ANSWER, QUESTION
 from runner.rendering.render import Rendered, Renderer
 from runner.rendering.spans import Span, without

@@ -3,8 +3,8 @@
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
+from runner.core.errors import RowError
 from runner.data.layouts.turns import REASONING_KEYS, Turn, calls, is_assistant
-from runner.data.records import RowError
 from runner.rendering.content import SWITCHES, Parts, unread_remark, weight_remarks, weights
 from runner.rendering.marks import MarkedChat, Output, Piece
 from runner.rendering.spans import OTHER_TEMPLATE

@@ -8,9 +8,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from runner.core.errors import Refusal, did_you_mean
-from runner.data.readers.decoding import read_whole
-from runner.data.records import ReadError
+from runner.core.decoding import read_whole
+from runner.core.errors import ReadError, Refusal, did_you_mean
 
 TEMPLATES = Path(__file__).with_name("templates")
 

@@ -6,9 +6,9 @@ from functools import cached_property, partial
 from typing import Any
 
 from runner.config.sections.data import DataConfig
+from runner.core.errors import RowError
 from runner.data.layouts.examples import Example
 from runner.data.layouts.turns import Turn, is_assistant, is_trained, says_nothing, tools_of
-from runner.data.records import RowError
 from runner.rendering.answer_prefix import find_answer_prefix, with_masked_prefix
 from runner.rendering.audit import LOST_REASONING, is_lost_to_later_turns, unread
 from runner.rendering.content import Continued

@@ -8,7 +8,8 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
-from runner.data.records import RowError, excerpt
+from runner.core.errors import RowError
+from runner.core.wording import excerpt
 
 # The keys with which other tools switch a turn or a part off, and the truth value that does so.
 SWITCHES = {

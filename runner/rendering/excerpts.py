@@ -7,8 +7,8 @@ latest request, so an excerpt with those shows the same. Callers check that agai
 
 from bisect import bisect_left, bisect_right
 
+from runner.core.errors import RowError
 from runner.data.layouts.turns import Turn, is_assistant
-from runner.data.records import RowError
 
 # Up to this turn, a chat is always rendered from its start.
 SHORT_CHAT = 32

@@ -7,8 +7,8 @@ output would teach the model to answer without thinking.
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from runner.core.errors import RowError
 from runner.data.layouts.turns import REASONING_KEYS, Turn, calls, is_assistant
-from runner.data.records import RowError
 
 Render = Callable[[list[Turn], Mapping[str, Any], bool], str]
 

@@ -8,7 +8,7 @@ import re
 from collections.abc import Collection
 from typing import Any
 
-from runner.data.records import RowError
+from runner.core.errors import RowError
 from runner.rendering.content import Parts, Structured
 from runner.rendering.templating import any_of
 from runner.rendering.tokenizing import in_windows

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
 
+from runner.core.errors import RowError
 from runner.data.layouts.turns import REASONING_KEYS, Turn, calls, is_assistant
-from runner.data.records import RowError
 from runner.rendering.content import Parts, Structured
 from runner.rendering.excerpts import SHORT_CHAT, Excerpts, check_length_without_excerpts
 from runner.rendering.templating import THINKING_TAG, ChatTemplate

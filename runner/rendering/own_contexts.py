@@ -7,9 +7,9 @@ context departs from the one before it, and far into a chat it is made from an e
 from dataclasses import replace
 from itertools import groupby
 
+from runner.core.errors import RowError
 from runner.core.row import shared_length
 from runner.data.layouts.turns import Turn, is_trained
-from runner.data.records import RowError
 from runner.rendering.audit import PER_TURN
 from runner.rendering.excerpts import SHORT_CHAT, Excerpts, check_length_without_excerpts
 from runner.rendering.render import Arguments, Rendered, Renderer

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from runner.config.sections.data import DataConfig
+from runner.core.errors import RowError
 from runner.data.layouts.turns import Turn, calls, is_assistant, is_trained
-from runner.data.records import RowError
 from runner.rendering.audit import PER_TURN, losses
 from runner.rendering.content import Continued, Parts
 from runner.rendering.excerpts import SHORT_CHAT

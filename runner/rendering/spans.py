@@ -4,9 +4,9 @@ import re
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 
+from runner.core.errors import RowError
 from runner.core.row import shared_length
 from runner.data.layouts.turns import is_assistant
-from runner.data.records import RowError
 from runner.rendering.content import Continued, Parts
 from runner.rendering.marks import MarkedChat, Output
 from runner.rendering.templating import any_of

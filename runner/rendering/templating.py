@@ -7,8 +7,8 @@ from datetime import datetime
 from functools import cached_property
 from typing import Any
 
+from runner.core.errors import RowError
 from runner.data.layouts.turns import Turn, calls
-from runner.data.records import RowError
 from runner.rendering.content import Continued, Parts, Structured
 from runner.rendering.last_thought import LastThought, thought_format
 from runner.rendering.tokenizer import MARKUP_TOKENS, call_end_ids, turn_end_ids

@@ -7,7 +7,6 @@ from typing import Any
 
 import xxhash
 
-from runner.config.sections.model import ModelConfig
 from runner.core.errors import Refusal
 from runner.core.files import read_json
 from runner.core.row import shared_length
@@ -23,6 +22,7 @@ from runner.rendering.chat_template import (
     rendered,
     template_text,
 )
+from runner.specs.rendering import TokenizerSpec
 
 log = logging.getLogger(__name__)
 
@@ -30,37 +30,37 @@ STOP_TOKENS = "stop_tokens"  # a key of tokenizer_config.json, so that they go w
 MARKUP_TOKENS = "markup_tokens"  # another such key
 
 
-def load_tokenizer(model: ModelConfig) -> Any:
-    tokenizer = stored_tokenizer(model)
-    own_template = template_text(tokenizer) if model.chat_template is not None else ""
+def load_tokenizer(spec: TokenizerSpec) -> Any:
+    tokenizer = stored_tokenizer(spec)
+    own_template = template_text(tokenizer) if spec.chat_template is not None else ""
     for role in ("eos_token", "pad_token"):
-        if (token := getattr(model, role)) is not None:
+        if (token := getattr(spec, role)) is not None:
             _add(tokenizer, token, f"model.{role}", special=True)
             setattr(tokenizer, role, token)
     if tokenizer.eos_token_id is None:
         raise Refusal(
-            f"The tokenizer of {model.path} has no end-of-sequence token, so the model could not learn to stop. "
+            f"The tokenizer of {spec.model_path} has no end-of-sequence token, so the model could not learn to stop. "
             "Name one with model.eos_token."
         )
-    if model.chat_template is not None:
-        _set_template(tokenizer, model.chat_template, own_template, adds_tokens=model.auto_tokens)
+    if spec.chat_template is not None:
+        _set_template(tokenizer, spec.chat_template, own_template, adds_tokens=spec.adds_template_tokens)
     # A special token is a control token: it is left out of answers, and a message cannot forge it.
-    tags = {*model.stop_tokens, *control_tags(tokenizer)} if model.new_tokens else set()
-    for token in model.new_tokens:
-        _add(tokenizer, token, "model.new_tokens", special=token in tags and token not in model.markup_tokens)
-    if unlisted := [token for token in model.markup_tokens if token not in model.new_tokens]:
+    tags = {*spec.stop_tokens, *control_tags(tokenizer)} if spec.new_tokens else set()
+    for token in spec.new_tokens:
+        _add(tokenizer, token, "model.new_tokens", special=token in tags and token not in spec.markup_tokens)
+    if unlisted := [token for token in spec.markup_tokens if token not in spec.new_tokens]:
         raise Refusal(f"model.markup_tokens names {unlisted[0]!r}. List it in model.new_tokens too, or remove it.")
-    if model.markup_tokens:
-        tokenizer.init_kwargs[MARKUP_TOKENS] = list(model.markup_tokens)
-    _add_stops(tokenizer, [_one_token(tokenizer, text) for text in model.stop_tokens])
+    if spec.markup_tokens:
+        tokenizer.init_kwargs[MARKUP_TOKENS] = list(spec.markup_tokens)
+    _add_stops(tokenizer, [_one_token(tokenizer, text) for text in spec.stop_tokens])
     return tokenizer
 
 
-def stored_tokenizer(model: ModelConfig) -> Any:
+def stored_tokenizer(spec: TokenizerSpec) -> Any:
     """As its files have it, before the run's template and tokens."""
-    if (other := model.other_tokenizer) is None:
-        return _from_pretrained(model.path, "model.path", model.revision, model.trust_remote_code)
-    tokenizer = _from_pretrained(other, "model.tokenizer", None, model.trust_remote_code)
+    if (other := spec.separate_path) is None:
+        return _from_pretrained(spec.model_path, "model.path", spec.revision, spec.trust_remote_code)
+    tokenizer = _from_pretrained(other, "model.tokenizer", None, spec.trust_remote_code)
     # peft does not read the stops that were saved beside an adapter.
     if (file := Path(other).expanduser() / "generation_config.json").is_file():
         stops = [stop for stop in _as_list(read_json(file).get("eos_token_id")) if stop < len(tokenizer)]

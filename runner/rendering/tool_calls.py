@@ -5,9 +5,8 @@ from collections.abc import Collection, Iterator
 from contextlib import suppress
 from typing import Any
 
-from runner.core.errors import Refusal
+from runner.core.errors import Refusal, RowError
 from runner.data.layouts.turns import Turn, calls
-from runner.data.records import RowError
 from runner.rendering.render import Renderer
 from runner.rendering.tokenizer import stop_token_ids
 

@@ -11,8 +11,9 @@ from typing import Any
 
 import numpy as np
 
+from runner.core.wording import excerpt
 from runner.data.layouts.turns import is_assistant
-from runner.data.records import excerpt, plain_name
+from runner.data.records import plain_name
 
 Alternative = str | int | float
 

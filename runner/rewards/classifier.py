@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from transformers import AutoModelForSequenceClassification
 
-from runner.config.sections.model import ModelConfig
-from runner.core.errors import Refusal
+from runner.core.errors import Refusal, RowError
+from runner.core.wording import escaped
 from runner.data.layouts.examples import Text, is_continued
 from runner.data.layouts.turns import Turn
-from runner.data.records import RowError, escaped
 from runner.models.base.loading import DTYPES
 from runner.rendering.chat_template import ANSWER, QUESTION
 from runner.rendering.tokenizer import stored_tokenizer
+from runner.specs.rendering import TokenizerSpec
 
 log = logging.getLogger(__name__)
 
@@ -99,7 +99,7 @@ class Classifier:
 
     @cached_property
     def tokenizer(self) -> Any:
-        tokenizer = stored_tokenizer(ModelConfig(self.path, trust_remote_code=self._trust_remote_code))
+        tokenizer = stored_tokenizer(TokenizerSpec(model_path=self.path, trust_remote_code=self._trust_remote_code))
         tokenizer.truncation_side = "left"
         return tokenizer
 

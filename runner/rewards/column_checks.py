@@ -11,7 +11,8 @@ from typing import Any
 from runner.config.plugins import RewardFunction
 from runner.core.errors import Refusal, did_you_mean, nearest
 from runner.core.overrides import override
-from runner.data.records import escaped, excerpt, plain_name
+from runner.core.wording import escaped, excerpt
+from runner.data.records import plain_name
 from runner.rewards.answer_column import ANSWER_KEYS, UnreadableAnswer, alternatives, follow, paths_in, split_path
 from runner.rewards.builtin import AnswerReward, ExactMatch
 from runner.rewards.judge.grading import ModelJudge

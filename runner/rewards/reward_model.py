@@ -11,13 +11,12 @@ from transformers import AutoConfig
 
 from runner.config.plugins import Plugins
 from runner.config.schema import RunConfig
-from runner.core.errors import Refusal
+from runner.core.errors import Refusal, RowError
 from runner.core.pack import common_prefix
 from runner.core.prompt import Prompt
 from runner.core.row import Branch, Row
 from runner.data.encode import Encoder
 from runner.data.layouts.examples import Text
-from runner.data.records import RowError
 from runner.models.base.architecture import empty_model
 from runner.models.base.files import own_code_hint, read_model_config
 from runner.models.base.loading import DTYPES

@@ -5,10 +5,14 @@ The launcher and every reader of a stored run come through here, so they cannot 
 
 import copy
 import dataclasses
+from copy import deepcopy
 from pathlib import Path
+from types import MappingProxyType
 
 from runner.config.plugins import as_entry
 from runner.config.schema import RunConfig
+from runner.config.sections.data import DataConfig
+from runner.config.sections.model import ModelConfig
 from runner.config.storage import changed_keys, from_dict
 from runner.core.machine import Machine
 from runner.methods.online import OnlineMethod
@@ -16,6 +20,7 @@ from runner.specs.frozen import FrozenMap, thaw
 from runner.specs.hardware import HardwareSpec
 from runner.specs.optimizer import OptimizerSpec, ScheduleSpec
 from runner.specs.packed import FASTEST_ATTENTION, PackedSpec, RecomputeSpec
+from runner.specs.rendering import HistoryPolicy, RenderingSpec, TokenizerSpec
 from runner.specs.run import ResolvedRun
 from runner.specs.steps import CadenceSpec, StepsSpec, StoppingSpec
 from runner.specs.tracking import TrackingSpec, WandbSpec
@@ -203,3 +208,32 @@ def _number_or_none(value: int | str) -> int | None:
     if isinstance(value, int):
         return value
     return None
+
+
+def tokenizer_spec(model: ModelConfig) -> TokenizerSpec:
+    """Return the description of the tokenizer that the `model` section asks for."""
+    return TokenizerSpec(
+        model_path=model.path,
+        revision=model.revision,
+        separate_path=model.other_tokenizer,
+        trust_remote_code=model.trust_remote_code,
+        chat_template=model.chat_template,
+        adds_template_tokens=model.auto_tokens,
+        eos_token=model.eos_token,
+        pad_token=model.pad_token,
+        new_tokens=tuple(model.new_tokens),
+        markup_tokens=tuple(model.markup_tokens),
+        stop_tokens=tuple(model.stop_tokens),
+    )
+
+
+def rendering_spec(data: DataConfig) -> RenderingSpec:
+    """Return how the `data` section asks for chats to be rendered."""
+    policies: dict[str, HistoryPolicy] = {"auto": "keep_reasoning", "final": "final", "per_turn": "per_turn"}
+    return RenderingSpec(
+        template_arguments=MappingProxyType(deepcopy(data.chat_template_kwargs)),
+        fold_system=data.fold_system,
+        history=policies[data.history],
+        train_on_prompts=data.train_on_prompts,
+        mask_answer_prefix=data.mask_answer_prefix,
+    )

@@ -8,9 +8,8 @@ import yaml
 from runner.config.schema import RunConfig
 from runner.config.sections.data import DataConfig, SourceConfig
 from runner.config.storage import load_config, to_yaml
-from runner.core.errors import Refusal
-from runner.data.readers.decoding import read_whole
-from runner.data.records import ReadError
+from runner.core.decoding import read_whole
+from runner.core.errors import ReadError, Refusal
 from runner.data.retain import user_prompts
 from tests.data.tiny import load, saved, texts, tokenizer
 

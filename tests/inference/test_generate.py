@@ -10,6 +10,7 @@ from runner.data.prepare import prepare
 from runner.inference.prompting import Prompter
 from runner.rendering.tokenizer import load_tokenizer
 from runner.rollout.generator import Episode
+from runner.specs.from_config import tokenizer_spec
 from tests.support.commands import command
 from tests.support.tiny import TEMPLATE, pair_rows, write_jsonl
 
@@ -34,7 +35,7 @@ def run(tiny):
 
 def trained_prompts(run):
     config = run.read_config()
-    return [group.prompt.ids for group in prepare(config, load_tokenizer(config.model)).rows()]
+    return [group.prompt.ids for group in prepare(config, load_tokenizer(tokenizer_spec(config.model))).rows()]
 
 
 def lines(text):

@@ -10,6 +10,7 @@ from runner.config.storage import to_yaml
 from runner.core.row import shared_length
 from runner.data.prepare import prepare
 from runner.rendering.tokenizer import load_tokenizer, stored_tokenizer
+from runner.specs.from_config import tokenizer_spec
 from tests.migrate.test_convert import BASE, GRPO, converted
 from tests.support.commands import command
 from tests.support.tiny import column, write_jsonl
@@ -37,8 +38,10 @@ def data(kind):
 )
 def test_only_the_listed_tokens_are_added(tiny, converted, keys):
     config, lost = converted(base_model=str(tiny.model()), tokens=["<listed>"], **keys)
-    tokenizer = load_tokenizer(config.model)
-    assert tokenizer.get_vocab().keys() - stored_tokenizer(config.model).get_vocab().keys() == {"<listed>"}
+    tokenizer = load_tokenizer(tokenizer_spec(config.model))
+    assert tokenizer.get_vocab().keys() - stored_tokenizer(tokenizer_spec(config.model)).get_vocab().keys() == {
+        "<listed>"
+    }
     assert TAGGED in tokenizer.apply_chat_template([{"role": "user", "content": "wac"}], tokenize=False) and not lost
 
 
@@ -78,7 +81,7 @@ def prepared(tiny, tmp_path, converted):
         keys |= {"datasets": [{"path": str(path), "type": kind}], "tokens": ["<think>", "</think>"]}
         config, lost = converted(base_model=str(tiny.model()), chat_template=template, **keys)
         assert not lost
-        tokenizer, config.cache_dir = load_tokenizer(config.model), str(tmp_path)
+        tokenizer, config.cache_dir = load_tokenizer(tokenizer_spec(config.model)), str(tmp_path)
         return tokenizer, list(prepare(config, tokenizer).rows())
 
     return rows_of
@@ -125,7 +128,7 @@ def test_a_listed_tag_that_the_prompt_speaks_of_is_one_token_in_the_answer(tiny,
     path = write_jsonl(tmp_path / "rows.jsonl", [{"instruction": "waa", "output": "<result> wab </result>"}])
     datasets = [{"path": str(path), "type": {"system_prompt": TAGGED}}]
     config, _ = converted(base_model=str(tiny.model()), datasets=datasets, tokens=["<result>", "</result>"])
-    tokenizer, config.cache_dir = load_tokenizer(config.model), str(tmp_path)
+    tokenizer, config.cache_dir = load_tokenizer(tokenizer_spec(config.model)), str(tmp_path)
     (group,) = prepare(config, tokenizer).rows()
     assert tokenizer.decode(trained_ids(group), skip_special_tokens=True) == "<result> wab </result>"
 

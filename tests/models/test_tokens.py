@@ -18,6 +18,7 @@ from runner.models.base.start import find_start
 from runner.models.trained import TrainedModel
 from runner.models.vocabulary.tokens import find_rows
 from runner.rendering.tokenizer import load_tokenizer
+from runner.specs.from_config import tokenizer_spec
 from tests.support.commands import summary
 from tests.support.harness import Opened, assert_equals_plain
 from tests.support.plain import plain_loss
@@ -289,7 +290,7 @@ def test_what_cannot_train_the_rows_is_refused(tiny, tagged):
     for override, message in (("hardware.strategy=zero3", "ZeRO-3 has"), ("engine.vllm.mode=server", "vLLM loads")):
         config = tiny.config(tagged, "engine=trl", override)
         with pytest.raises(Refusal, match=message):
-            find_rows(config, find_start(config), load_tokenizer(config.model), [])
+            find_rows(config, find_start(config), load_tokenizer(tokenizer_spec(config.model)), [])
     with pytest.raises(Refusal, match=r"Set 'adapter.full_modules=\[embed_tokens,lm_head\]'"):
         tiny.train(tagged, f"model.path={tiny.model(tie_word_embeddings=True)}", "adapter.full_modules=[lm_head]")
     with pytest.raises(Refusal, match="head frozen"):

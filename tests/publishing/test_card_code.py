@@ -12,6 +12,7 @@ from runner.data.encode import Encoder
 from runner.data.prepare import prepare
 from runner.models.trained import TrainedModel
 from runner.rendering.tokenizer import load_tokenizer
+from runner.specs.from_config import tokenizer_spec
 from tests.support.cards import run_card
 from tests.support.tiny import TEMPLATE, make_tokenizer, write_jsonl
 
@@ -107,7 +108,7 @@ def test_a_reward_model_is_given_the_tokens_that_training_would_give_it(tiny, tm
     base, rows = with_template(tiny, tmp_path / "base", template), write_jsonl(tmp_path / "rows.jsonl", [row])
     run = tiny.train(f"model.path={base}", REWARD, f"data.path={rows}", "train.batch_size=1", "train.max_steps=1")
     config = run.read_config()
-    (group,) = prepare(config, load_tokenizer(config.model)).rows()
+    (group,) = prepare(config, load_tokenizer(tokenizer_spec(config.model))).rows()
     card = run_card(run.final)
     assert card["ids"] == group.prompt.ids + group.completions[0].ids
     expected = logits(TrainedModel.open(run.path, trust_code=False).load(), torch.tensor([card["ids"]]))
@@ -117,5 +118,7 @@ def test_a_reward_model_is_given_the_tokens_that_training_would_give_it(tiny, tm
 def test_a_template_that_prints_the_date_is_given_the_date_of_training(tiny, tmp_path):
     base = with_template(tiny, tmp_path / "base", "{{ strftime_now('%Y') | list | join(' ') }} " + TEMPLATE)
     run = tiny.train(f"model.path={base}", "train.max_steps=1")
-    expected = Encoder(load_tokenizer(run.read_config().model)).prompt_ids([{"role": "user", "content": "Hello!"}])
+    expected = Encoder(load_tokenizer(tokenizer_spec(run.read_config().model))).prompt_ids(
+        [{"role": "user", "content": "Hello!"}]
+    )
     assert run_card(run.final)["ids"] == expected

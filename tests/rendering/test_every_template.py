@@ -9,7 +9,7 @@ from itertools import count
 
 import pytest
 
-from runner.data.records import RowError
+from runner.core.errors import RowError
 from runner.data.trees import turns_apart
 from tests.data.chats import EVERY_TEMPLATE, TOOLS, call, encoded, family, result, shown, system
 from tests.data.tiny import assistant, trained_runs, user

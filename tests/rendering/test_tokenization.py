@@ -5,6 +5,7 @@ import pytest
 from runner.config.sections.model import ModelConfig
 from runner.core.errors import Refusal
 from runner.rendering.tokenizer import load_tokenizer, stop_token_ids
+from runner.specs.from_config import tokenizer_spec
 from tests.data.tiny import CHATML, CONTROL, assistant, jsonl, load, rows, tokenizer, trained_runs, trl_template, user
 
 # A real template's control tokens, the one that ends an assistant's turn first.
@@ -165,7 +166,7 @@ def base_model(tmp_path):
 
 def test_a_base_model_is_given_a_choice_of_template(tmp_path, base_model):
     path = jsonl(tmp_path / "data.jsonl", [{"question": "q", "answer": " a"}])
-    tok = load_tokenizer(ModelConfig(base_model))
+    tok = load_tokenizer(tokenizer_spec(ModelConfig(base_model)))
     with pytest.raises(Refusal, match=r"line 1.*model\.chat_template=chatml.*data\.as_chat=false"):
         load(path, "completions", tok)
     assert trained_runs(rows(path, "completions", tok, as_chat=False)[0]) == [" a</s>"]
@@ -184,8 +185,8 @@ def test_a_chosen_template_is_used_and_saved(tmp_path, monkeypatch, base_model, 
     monkeypatch.chdir(tmp_path)
     (tmp_path / "own.jinja").write_text("{% for m in messages %}{{ m.content }}|{% endfor %}")
     tokenizer().save_pretrained("instruct")
-    load_tokenizer(ModelConfig(base_model, chat_template=choice)).save_pretrained("saved")
-    tok = load_tokenizer(ModelConfig("saved"))
+    load_tokenizer(tokenizer_spec(ModelConfig(base_model, chat_template=choice))).save_pretrained("saved")
+    tok = load_tokenizer(tokenizer_spec(ModelConfig("saved")))
     (group,) = rows(jsonl(tmp_path / "data.jsonl", [{"question": "q", "answer": "a"}]), "completions", tok)
     assert tok.decode(group.prompt.ids + group.completions[0].ids) == text
 
@@ -198,6 +199,6 @@ def test_tokenizers_and_templates_that_cannot_work(tmp_path, base_model):
         (base_model, "no chat template"),
     ):
         with pytest.raises(Refusal, match=message):
-            load_tokenizer(ModelConfig(base_model, chat_template=choice))
+            load_tokenizer(tokenizer_spec(ModelConfig(base_model, chat_template=choice)))
     with pytest.raises(Refusal, match=r"model\.path"):
-        load_tokenizer(ModelConfig(str(tmp_path)))
+        load_tokenizer(tokenizer_spec(ModelConfig(str(tmp_path))))

@@ -9,6 +9,7 @@ import torch
 import runner
 from runner.core.errors import RunFailed
 from runner.scoring.scorer import Scorer
+from runner.specs.from_config import tokenizer_spec
 from tests.launch.support import assert_same_run, stopped_at
 from tests.simulated.device import waits
 from tests.support.commands import command, plain_model, summary
@@ -86,7 +87,7 @@ def test_a_resumed_run_equals_an_uninterrupted_one(tiny, settings):
 def test_generate_compare_and_export(tiny, tmp_path, capsys):
     run = tiny.train(*GPU, "hardware.dtype=fp32", "data.eval_fraction=0.2", "train.lr=0.03")
     plain, prompt = plain_model(tiny.model(), run.final), torch.tensor([[3, 6, 7, 2, 4]])
-    tokenizer = runner.rendering.tokenizer.load_tokenizer(run.read_config().model)
+    tokenizer = runner.rendering.tokenizer.load_tokenizer(tokenizer_spec(run.read_config().model))
     expected = tokenizer.decode(
         plain.generate(input_ids=prompt, max_new_tokens=5, do_sample=False)[0, 5:], skip_special_tokens=True
     )

@@ -12,13 +12,14 @@ import numpy as np
 
 from runner.core.group import Group
 from runner.core.hashing import digest, file_digest
+from runner.core.wording import counted
 from runner.data.base import Pipeline, PreparedData, is_second_side
 from runner.data.cache.store import Groups, RowFile, RowWriter, cached, to_bytes
 from runner.data.chunks import decoded, encode_chunk, on_every_core
 from runner.data.encode import Encoded
 from runner.data.fit import longest_sequence
 from runner.data.overlong import LengthCount, refuse_if_many_are_overlong
-from runner.data.records import Tally, counted
+from runner.data.records import Tally
 from runner.data.sources import Source
 from runner.data.split import UNPAIR_BLOCK, epoch_order, held_out_keys, quotas
 from runner.data.windows import BinPacker

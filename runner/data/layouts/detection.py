@@ -9,10 +9,11 @@ from typing import Any
 from runner.core.errors import Refusal, did_you_mean
 from runner.core.group import RowKind
 from runner.core.overrides import override
+from runner.core.wording import excerpt
 from runner.data.layouts.judgement import stem_and_side
 from runner.data.layouts.suggestion import guess, hints_at, is_prose
 from runner.data.layouts.turns import MEDIA
-from runner.data.records import excerpt, plain_name
+from runner.data.records import plain_name
 from runner.methods.registry import METHODS
 
 # The names that each role is found under. A role's own name wins over the others; two others are ambiguous.

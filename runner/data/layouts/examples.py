@@ -8,8 +8,11 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from runner.config.sections.data import RESERVED_TEMPLATE_ARGUMENTS, SourceConfig
+from runner.core.errors import RowError
 from runner.core.group import RowKind
+from runner.core.json_values import from_json, too_deep
 from runner.core.prompt import split_key
+from runner.core.wording import excerpt
 from runner.data.layouts.detection import Layout
 from runner.data.layouts.judgement import label_of, margin_of, winner_of
 from runner.data.layouts.transcripts import (
@@ -24,7 +27,6 @@ from runner.data.layouts.turns import (
     calls,
     check_turn_count,
     fractions_in,
-    from_json,
     is_assistant,
     is_switched_on,
     says_nothing,
@@ -34,8 +36,7 @@ from runner.data.layouts.turns import (
     turns_of,
 )
 from runner.data.readers.delimited import cell_value
-from runner.data.readers.json_scanner import too_deep
-from runner.data.records import RowError, excerpt, plain_name
+from runner.data.records import plain_name
 from runner.rendering.content import Parts
 
 Text = str | list[Turn]

@@ -6,7 +6,9 @@ import unicodedata
 from collections.abc import Sequence
 from typing import Any
 
-from runner.data.records import Misread, RowError, excerpt, plain_name
+from runner.core.errors import RowError
+from runner.core.wording import excerpt
+from runner.data.records import Misread, plain_name
 
 _LABELS = {
     **dict.fromkeys(("true", "t", "1", "1.0", "1,0", "+1", "yes", "y", "good", "desirable", "chosen"), True),

@@ -1,8 +1,8 @@
 """Finding the prompt in answers that repeat the conversation from its start."""
 
+from runner.core.errors import RowError
 from runner.core.row import shared_length
 from runner.data.layouts.turns import Turn, is_assistant
-from runner.data.records import RowError
 
 
 def split_last_answer(turns: list[Turn]) -> tuple[list[Turn], list[Turn]]:

@@ -1,12 +1,13 @@
 """Chat turns and tool schemas in their several dialects, brought to the one that chat templates read."""
 
-import json
 import re
 from collections.abc import Mapping
 from typing import Any
 
-from runner.data.readers.json_scanner import too_deep
-from runner.data.records import TOO_DEEP, Number, RowError, excerpt, plain_name
+from runner.core.errors import RowError
+from runner.core.json_values import from_json
+from runner.core.wording import excerpt
+from runner.data.records import Number, plain_name
 from runner.rendering.content import (
     SWITCHES,
     Parts,
@@ -53,19 +54,6 @@ def text_of(value: Any, what: str) -> str:
     if isinstance(value, int) and not isinstance(value, bool):
         return str(value)
     raise RowError(f"{what} is {'null' if value is None else excerpt(value)}. Write text there")
-
-
-def from_json(value: Any, what: str) -> Any:
-    """Structured values often arrive spelled out in a string."""
-    if not isinstance(value, str):
-        return value
-    try:
-        parsed = json.loads(value) if value.strip() else None
-    except (ValueError, RecursionError):
-        raise RowError(f"{what} is {excerpt(value)}, which is not valid JSON. Correct it") from None
-    if too_deep([parsed]):
-        raise RowError(TOO_DEEP)
-    return parsed
 
 
 def check_turn_count(count: int) -> None:

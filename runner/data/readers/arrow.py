@@ -4,19 +4,10 @@ from collections.abc import Iterable, Iterator
 from itertools import count
 from typing import IO, Any
 
-from runner.data.readers.json_scanner import too_deep
-from runner.data.records import (
-    MAX_DEPTH,
-    MAX_ROW_SIZE,
-    MAX_VALUES,
-    TOO_DEEP,
-    TOO_LARGE,
-    TOO_MANY_VALUES,
-    ReadError,
-    Record,
-    RowError,
-    excerpt,
-)
+from runner.core.errors import ReadError, RowError
+from runner.core.json_values import MAX_DEPTH, TOO_DEEP, too_deep
+from runner.core.wording import excerpt
+from runner.data.records import MAX_ROW_SIZE, MAX_VALUES, TOO_LARGE, TOO_MANY_VALUES, Record
 
 _BATCH_ROWS = 256
 # A value that repeats is stored once, and unpacked for each row of a batch. So Parquet is read in small batches.

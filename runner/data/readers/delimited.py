@@ -12,22 +12,19 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import IO, Any
 
+from runner.core.errors import ReadError, RowError
+from runner.core.json_values import TOO_DEEP, too_deep
+from runner.core.wording import counted, excerpt
 from runner.data.readers.decoding import SAMPLE_BYTES, find_damage
-from runner.data.readers.json_scanner import too_deep
 from runner.data.readers.lines import FENCE, lines
 from runner.data.records import (
     MAX_COLUMNS,
     MAX_ROW_SIZE,
     MAX_VALUES,
-    TOO_DEEP,
     TOO_LARGE,
     TOO_MANY_VALUES,
-    ReadError,
     Record,
-    RowError,
     Tally,
-    counted,
-    excerpt,
     plain_name,
 )
 

@@ -10,21 +10,13 @@ from typing import IO, Any
 from openpyxl.reader.excel import ExcelReader
 from openpyxl.utils.escape import unescape
 
+from runner.core.errors import ReadError, RowError
+from runner.core.wording import counted, excerpt
 from runner.data.readers.decoding import find_damage
 from runner.data.readers.delimited import HEADER_WITHIN, column_names, table_row
 from runner.data.readers.lines import BlankLimit
 from runner.data.readers.workbook_limits import Extent, WorkbookTooLarge, measure_workbook
-from runner.data.records import (
-    MAX_ROW_SIZE,
-    Oversized,
-    ReadError,
-    Record,
-    RowError,
-    Tally,
-    counted,
-    excerpt,
-    plain_name,
-)
+from runner.data.records import MAX_ROW_SIZE, Oversized, Record, Tally, plain_name
 
 MAX_AREA = 50_000_000  # cells, from A1 to the last row and the last column that hold a value
 _LONGEST_NAME = 200

@@ -21,14 +21,16 @@ from fsspec.implementations.local import LocalFileSystem
 
 from runner.config.sections.data import DEMO, DataConfig
 from runner.core.console import without_credentials
-from runner.core.errors import Refusal, did_you_mean
+from runner.core.decoding import as_text, encoding_of
+from runner.core.errors import ReadError, Refusal, did_you_mean
+from runner.core.wording import counted
 from runner.data.readers.arrow import read_arrow, read_parquet
-from runner.data.readers.decoding import SAMPLE_BYTES, as_text, check_named_encoding, encoding_of
+from runner.data.readers.decoding import SAMPLE_BYTES, check_named_encoding
 from runner.data.readers.delimited import read_table
 from runner.data.readers.json_rows import read_json
 from runner.data.readers.legacy_decoding import legacy_encoding_of
 from runner.data.readers.text import read_text
-from runner.data.records import ReadError, Record, Tally, counted
+from runner.data.records import Record, Tally
 
 if sys.version_info >= (3, 14):
     from compression.zstd import ZstdError

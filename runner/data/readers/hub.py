@@ -10,10 +10,10 @@ from typing import Any
 import xxhash
 
 from runner.config.sections.data import DataConfig, SourceConfig
-from runner.core.errors import Refusal, RunFailed
+from runner.core.errors import Refusal, RowError, RunFailed
 from runner.core.hashing import file_digest
 from runner.data.readers.arrow import typed_row
-from runner.data.records import MAX_ROW_SIZE, TOO_LARGE, Record, RowError, Tally
+from runner.data.records import MAX_ROW_SIZE, TOO_LARGE, Record, Tally
 
 COMMIT_SECONDS = 10
 

@@ -7,6 +7,9 @@ from contextlib import AbstractContextManager
 from itertools import chain
 from typing import IO, Any
 
+from runner.core.errors import ReadError, RowError
+from runner.core.json_values import TOO_DEEP
+from runner.core.wording import excerpt
 from runner.data.readers.decoding import find_damage
 from runner.data.readers.json_scanner import (
     DECODER,
@@ -19,18 +22,7 @@ from runner.data.readers.json_scanner import (
     syntax_message,
 )
 from runner.data.readers.lines import FENCE, lines
-from runner.data.records import (
-    MAX_COLUMNS,
-    MAX_ROW_SIZE,
-    TOO_DEEP,
-    TOO_MANY_VALUES,
-    Oversized,
-    ReadError,
-    Record,
-    RowError,
-    excerpt,
-    plain_name,
-)
+from runner.data.records import MAX_COLUMNS, MAX_ROW_SIZE, TOO_MANY_VALUES, Oversized, Record, plain_name
 
 # A file that is saved by column has to be held in memory whole.
 MAX_HELD_VALUES = 1_500_000

@@ -5,22 +5,12 @@ import re
 from collections.abc import Iterator
 from typing import IO, Any
 
+from runner.core.errors import ReadError, RowError
+from runner.core.json_values import MAX_DEPTH, TOO_DEEP, too_deep
+from runner.core.wording import excerpt
 from runner.data.readers.decoding import find_damage
 from runner.data.readers.lines import FENCE, BlankLimit
-from runner.data.records import (
-    MAX_DEPTH,
-    MAX_ROW_SIZE,
-    MAX_VALUES,
-    TOO_DEEP,
-    TOO_LARGE,
-    TOO_MANY_VALUES,
-    Number,
-    Oversized,
-    ReadError,
-    Record,
-    RowError,
-    excerpt,
-)
+from runner.data.records import MAX_ROW_SIZE, MAX_VALUES, TOO_LARGE, TOO_MANY_VALUES, Number, Oversized, Record
 
 _CHUNK = 2**16
 _NUMBERS = (int, float)
@@ -43,16 +33,6 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 # strict=False lets a typed tab or line break stand inside a string.
 DECODER = json.JSONDecoder(parse_float=Number.parse, object_pairs_hook=_without_repeats, strict=False)
-
-
-def too_deep(value: Any) -> bool:
-    level = [value]
-    for _ in range(MAX_DEPTH):
-        nested = (item.values() if isinstance(item, dict) else item for item in level)
-        level = [child for children in nested for child in children if isinstance(child, dict | list)]
-        if not level:
-            return False
-    return True
 
 
 def count_values(source: str) -> int:

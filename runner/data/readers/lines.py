@@ -4,7 +4,8 @@ import re
 from collections.abc import Iterator
 from typing import IO
 
-from runner.data.records import MAX_ROW_SIZE, TOO_LARGE, ReadError
+from runner.core.errors import ReadError
+from runner.data.records import MAX_ROW_SIZE, TOO_LARGE
 
 FENCE = re.compile(r"```\w*")  # what is left around data that was copied from a chat or a Markdown page
 

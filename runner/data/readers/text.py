@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 from typing import IO
 
+from runner.core.errors import ReadError
 from runner.data.readers.decoding import find_damage
 from runner.data.readers.lines import lines
-from runner.data.records import MAX_ROW_SIZE, TOO_LARGE, ReadError, Record
+from runner.data.records import MAX_ROW_SIZE, TOO_LARGE, Record
 
 
 def read_text(text: IO[str], unit: str) -> Iterator[Record]:

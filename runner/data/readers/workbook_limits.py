@@ -12,7 +12,9 @@ from xml.parsers import expat
 
 from openpyxl.utils import column_index_from_string
 
-from runner.data.records import MAX_COLUMNS, MAX_DEPTH, excerpt
+from runner.core.json_values import MAX_DEPTH
+from runner.core.wording import excerpt
+from runner.data.records import MAX_COLUMNS
 
 MAX_UNPACKED_BYTES = 512 * 2**20
 MAX_TAGS = 20_000_000  # a cell of text has about eight

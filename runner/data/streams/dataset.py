@@ -13,13 +13,14 @@ import numpy as np
 
 from runner.core.group import Group
 from runner.core.hashing import digest
+from runner.core.wording import counted
 from runner.data.base import Pipeline, PreparedData
 from runner.data.cache.store import from_bytes
 from runner.data.chunks import decoded, encode_chunk
 from runner.data.encode import Encoded
 from runner.data.fit import longest_sequence
 from runner.data.layouts.examples import Example
-from runner.data.records import Place, Tally, counted
+from runner.data.records import Place, Tally
 from runner.data.sources import Source
 from runner.data.split import held_out_keys
 from runner.data.streams.contents import content_marks

@@ -18,6 +18,7 @@ from runner.models.vocabulary.tokens import START, as_it_started
 from runner.rendering.tokenizer import has_tokenizer, load_tokenizer
 from runner.runs.checkpoints import read_checkpoint
 from runner.runs.opening import SavedModel
+from runner.specs.from_config import tokenizer_spec
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +46,7 @@ def _write(saved: SavedModel, plugins: Plugins, folder: Path) -> None:
     start = as_it_started(as_trained(find_start(config), saved.run), saved.run)
     kept = next((path for path in (saved.run.final, saved.run.path / START) if has_tokenizer(path)), None)
     source = ModelConfig(str(kept), trust_remote_code=config.model.trust_remote_code) if kept else config.model
-    tokenizer = load_tokenizer(source)
+    tokenizer = load_tokenizer(tokenizer_spec(source))
 
     # An adapter needs the base's layers, and neither their values nor their quantization.
     adapter = config.adapter

@@ -33,6 +33,7 @@ from runner.rendering.chat_template import plain_chats, template_text
 from runner.rendering.tokenizer import control_ids, leading_ids, stop_token_ids, stored_tokenizer, turn_end_ids
 from runner.runs.folder import RunFolder
 from runner.runs.opening import ADAPTER_FILE
+from runner.specs.from_config import tokenizer_spec
 
 log = logging.getLogger(__name__)
 
@@ -68,7 +69,7 @@ def as_it_started(start: Start, folder: RunFolder | None) -> Start:
 
 def find_rows(config: RunConfig, start: Start, tokenizer: Any, sample: Iterable[Group]) -> TokenRows | None:
     model = config.model
-    stored = stored_tokenizer(model) if _changes_tokenizer(model) else tokenizer
+    stored = stored_tokenizer(tokenizer_spec(model)) if _changes_tokenizer(model) else tokenizer
     named = tokenizer.convert_tokens_to_ids(model.new_tokens)
     if not (model.auto_tokens or named or len(stored) < len(tokenizer) or start.adapter):
         return None
@@ -154,7 +155,7 @@ def check_ids(config: RunConfig, tokenizer: Any, data: PreparedData, size: int |
         return
     given = tokenizer.convert_tokens_to_ids(config.model.new_tokens)
     if _changes_tokenizer(config.model):
-        given += range(len(stored_tokenizer(config.model)), len(tokenizer))
+        given += range(len(stored_tokenizer(tokenizer_spec(config.model))), len(tokenizer))
     if adapter := find_start(config).adapter:
         given += [token for rows in adapter_rows(adapter).values() for token in rows]
         given += [len(table) - 1 for table in adapter_tables(adapter).values()]

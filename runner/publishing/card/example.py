@@ -8,10 +8,10 @@ from typing import Any
 from runner.config.schema import RunConfig
 from runner.config.sections.data import DataConfig
 from runner.config.storage import without_secrets
+from runner.core.errors import RowError
 from runner.core.row import shared_length
 from runner.data.encode import Encoder
 from runner.data.layouts.examples import Text
-from runner.data.records import RowError
 from runner.models.base.loading import plain_model
 from runner.models.base.start import as_trained
 from runner.publishing.card.loading import Loading, describe_loading

@@ -8,16 +8,17 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from runner.core.errors import Refusal
+from runner.core.errors import Refusal, RowError
 from runner.core.row import shared_length
+from runner.core.wording import counted
 from runner.data.encode import Encoder
 from runner.data.layouts.examples import Text
 from runner.data.layouts.turns import tools_of
-from runner.data.records import RowError, counted
 from runner.inference.prompting import Decoding, Prompter
 from runner.publishing.gguf.tools import LlamaCpp, Server, ServerError
 from runner.rendering.tokenizer import load_tokenizer
 from runner.rollout.generator import Episode
+from runner.specs.from_config import tokenizer_spec
 
 log = logging.getLogger(__name__)
 
@@ -85,7 +86,7 @@ def _cases(prompter: Prompter, report: Report) -> tuple[list[Case], str]:
     """Rendered by the tokenizer that the run trained with, so that a change to the saved one shows too."""
     run, tokenizer = prompter.trained.saved.config, prompter.tokenizer
     try:
-        tokenizer = load_tokenizer(run.model) if run else tokenizer
+        tokenizer = load_tokenizer(tokenizer_spec(run.model)) if run else tokenizer
         rows, origin = _rows(prompter, tokenizer)
     except (Refusal, RowError) as error:
         log.warning("The run's rows cannot be read, so only built-in prompts are checked. %s", error)

@@ -6,8 +6,8 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+from runner.core.errors import RowError
 from runner.data.layouts.turns import Turn
-from runner.data.records import RowError
 from runner.inference.prompting import Prompter
 from runner.rendering.chats import Chats
 from runner.rendering.tokenizer import leading_ids

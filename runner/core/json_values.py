@@ -1,0 +1,36 @@
+"""Parses JSON that a row spells out in a string, and limits how deeply a row's values are nested."""
+
+import json
+from typing import Any
+
+from runner.core.errors import RowError
+from runner.core.wording import excerpt
+
+MAX_DEPTH = 64
+TOO_DEEP = f"the row is nested more than {MAX_DEPTH} levels deep. Flatten it"
+
+
+def too_deep(value: Any) -> bool:
+    """True if a list or dict is nested more than `MAX_DEPTH` levels deep."""
+    level = [value]
+    for _ in range(MAX_DEPTH):
+        nested = (item.values() if isinstance(item, dict) else item for item in level)
+        level = [child for children in nested for child in children if isinstance(child, dict | list)]
+        if not level:
+            return False
+    return True
+
+
+def from_json(value: Any, what: str) -> Any:
+    """Parse a string as JSON, and return any other value as it is. `what` names the value in a RowError."""
+    if not isinstance(value, str):
+        return value
+    if not value.strip():
+        return None
+    try:
+        parsed = json.loads(value)
+    except (ValueError, RecursionError):
+        raise RowError(f"{what} is {excerpt(value)}, which is not valid JSON. Correct it") from None
+    if too_deep([parsed]):
+        raise RowError(TOO_DEEP)
+    return parsed
