@@ -24,7 +24,7 @@ from transformers import AutoModelForCausalLM
 from runner.core.console import logging_to, quiet_libraries
 from runner.evaluation.best import BEST
 from runner.evaluation.measures.grader_fit import TextRow, fit_grader
-from runner.launch.job import Terms
+from runner.launch.job import JobSpec
 from runner.runs.race_record import read_race
 from runner.sweep.cost import count_tokens
 from runner.sweep.race import prepare_race
@@ -111,7 +111,7 @@ def run_trial(folder: Path, start: Path, task: Task, seed: int) -> Trial:
     if not ((record := read_race(race.sweep.folder)) and record.summary):
         race.run()
         record = race.record
-    launcher.start([replace(job, terms=Terms()) for job in race.sweep.jobs])
+    launcher.start([replace(job, terms=JobSpec()) for job in race.sweep.jobs])
 
     paths = {"start": start} | {job.folder.path.name: job.folder.final for job in race.sweep.jobs}
     models = {name: AutoModelForCausalLM.from_pretrained(path) for name, path in paths.items()}

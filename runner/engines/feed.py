@@ -132,7 +132,7 @@ class OnlineFeed(Feed[Work]):
         return [[self.job.config.train.seed, purpose, step, row] for row in rows]
 
 
-def together(world: World, work: Callable[[], T]) -> T:
+def raise_on_any_rank(world: World, work: Callable[[], T]) -> T:
     """Every process calls it. If `work` fails or is stopped on any, all raise, and so can still save together."""
     error = None
     try:

@@ -34,7 +34,7 @@ OUTCOME = "outcome.json"
 
 
 @dataclass(frozen=True)
-class Terms:
+class JobSpec:
     """What a sweep asks of a job, beside its config."""
 
     inputs: dict[str, str] = field(default_factory=dict)  # the data and the weights that it was checked with
@@ -42,27 +42,27 @@ class Terms:
     shared: str | None = None  # a folder for what all jobs have in common
 
 
-def job_credentials(config: RunConfig, terms: Terms) -> dict[str, str]:
+def job_credentials(config: RunConfig, terms: JobSpec) -> dict[str, str]:
     """Return the environment variables that hold what a job's request leaves out."""
     return credential_variables(asdict(config)) | credential_variables(asdict(terms))
 
 
-def write_request(folder: Path, config: RunConfig, terms: Terms) -> None:
+def write_request(folder: Path, config: RunConfig, terms: JobSpec) -> None:
     """Write what a job is to do. Its credentials go into this process's environment, for the job to inherit."""
     os.environ.update(job_credentials(config, terms))
     write_whole(folder / "config.yaml", to_yaml(config))
     write_whole(folder / "terms.json", json.dumps(redacted(asdict(terms))))
 
 
-def read_request(folder: Path) -> tuple[RunConfig, Terms]:
+def read_request(folder: Path) -> tuple[RunConfig, JobSpec]:
     config = load_config(folder / "config.yaml")
     stored = restored(read_json(folder / "terms.json")) if (folder / "terms.json").exists() else {}
     if stored.get("scoring"):
         stored["scoring"] = Options.from_dict(stored["scoring"])
-    return Plugins(config.plugins).bind(config), Terms(**stored)
+    return Plugins(config.plugins).bind(config), JobSpec(**stored)
 
 
-def do_job(config: RunConfig, terms: Terms, *, isolated: bool = False) -> None:
+def do_job(config: RunConfig, terms: JobSpec, *, isolated: bool = False) -> None:
     """A job with `train.pause_at` is done once that step is saved and scored."""
     folder, pause = RunFolder(Path(str(config.output_dir))), config.train.pause_at
 

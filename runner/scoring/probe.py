@@ -98,7 +98,7 @@ def _share_prompts(scorer: Scorer, rows: list[Row]) -> _Outcome | None:
     for layout in layouts:
         scorer.use(layout if layout.shared else replace(layout, reason=reason))
         outcome, problem = _try(scorer, pack, expected, blame_model=not layout.shared)
-        if not scorer.most_anywhere(problem is not None):
+        if not scorer.all_reduce_max(problem is not None):
             if outcome and layout.shared and scorer.mixers and not scorer.per_module_weights and _can_reset(scorer):
                 _use_trunks_if_right(scorer, pack, expected, outcome)
             return outcome
@@ -117,7 +117,7 @@ def _use_trunks_if_right(scorer: Scorer, pack: Pack, expected: Tensor, without: 
     if not problem and outcome and outcome.gradient is not None and without.gradient is not None:
         error = float((outcome.gradient - without.gradient).norm() / without.gradient.norm())
         problem = None if error <= (0.1 if _is_rounded(scorer) else 1e-3) else f"gradients differ by {error:.0%}"
-    if scorer.most_anywhere(problem is not None):
+    if scorer.all_reduce_max(problem is not None):
         log.info(
             "The model's recurrent layers repeat shared prompts: from a kept state, %s.", problem or "a check failed"
         )

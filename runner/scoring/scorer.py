@@ -85,9 +85,9 @@ class Scorer(nn.Module):
         temperature: float = 1.0,
         balances_experts: bool = False,
         per_module_weights: bool = False,
-        most_anywhere: Callable[[int], int] = int,
+        all_reduce_max: Callable[[int], int] = int,
     ) -> None:
-        """Where passes are collective, `most_anywhere` gives the largest of the processes' numbers."""
+        """Where passes are collective, `all_reduce_max` gives the largest of the processes' numbers."""
         super().__init__()
         self.model = model
         self.device, self.dtype = device, dtype
@@ -95,7 +95,7 @@ class Scorer(nn.Module):
         self.has_attended = False  # whether the model's attention has ever come to us
         self.temperature = temperature
         self.balances_experts = balances_experts
-        self.per_module_weights, self.most_anywhere = per_module_weights, most_anywhere
+        self.per_module_weights, self.all_reduce_max = per_module_weights, all_reduce_max
         is_classifier = self.plain_model.get_output_embeddings() is None
         self.head = None if is_classifier else LanguageHead(self.plain_model, fused=fused_head)
         self.pool_before = self.plain_model.config.get_text_config().pad_token_id if is_classifier else None
@@ -234,7 +234,7 @@ class Scorer(nn.Module):
         return values, self._balance(output.router_logits) if options else None
 
     def _score_sequences(self, pack: Pack) -> tuple[Tensor, Tensor | None]:
-        calls = sequences_of(pack, self.most_anywhere, batched=self.layout.shared_linears)
+        calls = sequences_of(pack, self.all_reduce_max, batched=self.layout.shared_linears)
         parts: list[Tensor] = []
         router_logits: list[Tensor] = []
         for call in calls:

@@ -23,10 +23,10 @@ class Sequences:
     is_live: bool
 
 
-def sequences_of(pack: Pack, most_anywhere: Callable[[int], int], *, batched: bool) -> list[Sequences]:
+def sequences_of(pack: Pack, all_reduce_max: Callable[[int], int], *, batched: bool) -> list[Sequences]:
     """Each target is read from the first path that holds its source. Calls that need a gradient come first.
 
-    Fillers make each kind as many as `most_anywhere` says, so that sharded processes keep in step.
+    Fillers make each kind as many as `all_reduce_max` says, so that sharded processes keep in step.
     """
     found, unread, paths = [], np.ones(len(pack.sources), bool), leaf_paths(pack.end)
     for grid in map(padded, batch_paths(paths) if batched else [[path] for path in paths]):
@@ -40,7 +40,7 @@ def sequences_of(pack: Pack, most_anywhere: Callable[[int], int], *, batched: bo
     for is_live in (True, False):
         kind = [call for call in found if call.is_live == is_live]
         filler = Sequences(zero[None], zero, zero - 1, zero[:0], is_live)
-        calls += kind + [filler] * (most_anywhere(len(kind)) - len(kind))
+        calls += kind + [filler] * (all_reduce_max(len(kind)) - len(kind))
     return calls
 
 

@@ -17,7 +17,7 @@ from runner.core.machine import GIB
 from runner.engines.steps import count_steps
 from runner.evaluation.provenance import sources_digest
 from runner.launch.claim import check_folder, inputs_of
-from runner.launch.job import Terms
+from runner.launch.job import JobSpec
 from runner.sweep.identity import Folders
 from runner.sweep.jobs import for_all
 from runner.sweep.launcher import SweepJob
@@ -44,7 +44,7 @@ def _with_light_keys(config: RunConfig, source: RunConfig | None) -> RunConfig:
 
 
 class Checker:
-    def __init__(self, folders: Folders, terms: Terms, needs_evaluation: str | None) -> None:
+    def __init__(self, folders: Folders, terms: JobSpec, needs_evaluation: str | None) -> None:
         """`needs_evaluation` names what cannot do without held-out rows."""
         self.folders, self.terms, self.needs_evaluation = folders, terms, needs_evaluation
         self.warnings: list[str] = []

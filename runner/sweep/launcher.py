@@ -10,7 +10,7 @@ from runner.config.schema import RunConfig
 from runner.evaluation.answers.scores import RunScores, read_scores
 from runner.evaluation.report.data_notes import merge_data_notes, stored_data_notes
 from runner.launch.claim import is_finished
-from runner.launch.job import Terms
+from runner.launch.job import JobSpec
 from runner.launch.slurm_request import Request
 from runner.runs.folder import RunFolder
 from runner.sweep.slots import Needs
@@ -25,7 +25,7 @@ class SweepJob:
     request: Request | None = None
     overrides: Sequence[str] = ()
     # Checking it gives the rest.
-    terms: Terms = field(default_factory=Terms)
+    terms: JobSpec = field(default_factory=JobSpec)
     needs: Needs = field(default_factory=Needs)
     steps: int | None = None
     epoch_steps: int | None = None  # None on a stream

@@ -21,7 +21,7 @@ from runner.evaluation.collect import choose_task
 from runner.evaluation.options import Options, Task
 from runner.launch.claim import is_finished, unwritable
 from runner.launch.forkserver import start_server
-from runner.launch.job import Terms, job_credentials
+from runner.launch.job import JobSpec, job_credentials
 from runner.runs.folder import RunFolder
 from runner.sweep.checking import Checker
 from runner.sweep.folder import check_sweep_folder
@@ -161,7 +161,7 @@ def set_up(grid: Grid, composed: Sequence[Composed], *, searching: bool = False,
     retain = retained.pop() if len(retained) == 1 else None
     scoring = Options(rows=first.race.rows, task=task, trust_code=True, retain=retain)
     needs_evaluation = "A race" if racing else "sweep_metric" if first.sweep_metric not in (None, *OF_THE_RUN) else None
-    terms = Terms(scoring=scoring, shared=str(maker.folder / ".starts"))
+    terms = JobSpec(scoring=scoring, shared=str(maker.folder / ".starts"))
     checker = Checker(Folders(maker.folder, grid.swept), terms, needs_evaluation)
     log.info("Checking %s against the model and the data.", f"{len(jobs)} jobs" if len(jobs) > 1 else "the job")
     jobs = checker.check(jobs)
@@ -179,7 +179,9 @@ def set_up(grid: Grid, composed: Sequence[Composed], *, searching: bool = False,
         raise unwritable(RunFolder(maker.folder), error) from error
     together = launcher.at_a_time(jobs)
     log.info(
-        "Sweep folder: %s%s", maker.folder, f" ({together} jobs at a time)" * (launcher.runs_here and together > 1)
+        "Sweep folder: %s%s",
+        maker.folder,
+        f" ({together} jobs at a time)" * (launcher.runs_here and together > 1),
     )
     return Sweep(maker, checker, launcher, jobs, first.sweep_metric, scoring, first.retain.limit)
 

@@ -13,7 +13,7 @@ from runner.core.group import Group
 from runner.core.prompt import Prompt
 from runner.core.row import Branch, Row
 from runner.engines.collector import Played, Player
-from runner.engines.feed import EVALUATION, TRAINING, Metrics, OnlineFeed, logged_means, together
+from runner.engines.feed import EVALUATION, TRAINING, Metrics, OnlineFeed, logged_means, raise_on_any_rank
 from runner.engines.job import Job
 from runner.engines.packed.plan import Planner, StepPlan
 from runner.engines.packed.reference import Reference, attach_token_logps
@@ -109,7 +109,7 @@ class PackedRolloutFeed(OnlineFeed[StepPlan]):
         if self._ahead:  # its weights must not change under it
             wait([self._ahead])
         if not self.generator.is_remote or self._sent_after != self.done:  # an evaluation may just have sent them
-            together(self.job.world, self.generator.update_weights)
+            raise_on_any_rank(self.job.world, self.generator.update_weights)
             self._sent_after = self.done
 
     def _mine(self, groups: Sequence[Group]) -> list[int]:
@@ -136,8 +136,8 @@ class PackedRolloutFeed(OnlineFeed[StepPlan]):
     ) -> tuple[list[list[Sample]], Metrics]:
         """Every group's samples, on every process."""
         world, state = self.job.world, TrainerState(global_step=self.done, max_steps=self.job.total_steps)
-        played, tokens = together(world, sampling)
-        logged = together(world, partial(self.player.reward, played, state))
+        played, tokens = raise_on_any_rank(world, sampling)
+        logged = raise_on_any_rank(world, partial(self.player.reward, played, state))
         gathered = world.gather((dict(zip(self._mine(groups), played.samples, strict=True)), logged, tokens))
         by_row = {row: own for theirs, _, _ in gathered for row, own in theirs.items()}
         metrics = logged_means(logged for _, logged, _ in gathered)

@@ -124,7 +124,7 @@ def make_scorer(job: Job, strategy: Strategy, model: Any, *, trained: bool) -> S
         temperature=config.rl_method.scoring_temperature,
         balances_experts=config.model.router_aux_loss_coef > 0,
         per_module_weights=strategy.per_module_weights,
-        most_anywhere=(lambda count: max(job.world.gather(count))) if strategy.lockstep else int,
+        all_reduce_max=(lambda count: max(job.world.gather(count))) if strategy.lockstep else int,
     )
     return scorer.train(trained)
 

@@ -18,7 +18,7 @@ from runner.methods.base import Method, Scores
 from runner.scoring.scorer import evaluating, scores_by_role
 
 
-class Passed(NamedTuple):
+class ForwardPass(NamedTuple):
     """A pack between its forward and its backward pass."""
 
     rows: int
@@ -48,7 +48,7 @@ class Stepper:
         totals, statistic = Totals(), None
         totals.add_counts(plan.counts)
         early = self._score_without_gradients(plan.statistic_packs) if self.method.has_statistic else []
-        packs, held = self.strategy.with_fillers(plan.packs, training=True), deque[Passed]()
+        packs, held = self.strategy.with_fillers(plan.packs, training=True), deque[ForwardPass]()
         if plan.held > 1:
             with self.strategy.accumulating(last=False):
                 held += map(self._forward, packs[: plan.held])
@@ -66,11 +66,11 @@ class Stepper:
         totals.tally("tokens", sum(map(len, [*plan.packs, *plan.statistic_packs])))
         return self._finish(totals)
 
-    def _forward(self, pack: Pack) -> Passed:
+    def _forward(self, pack: Pack) -> ForwardPass:
         logps, balance = self.strategy.module(pack)
-        return Passed(pack.rows, logps, self._scores(pack, logps), balance)
+        return ForwardPass(pack.rows, logps, self._scores(pack, logps), balance)
 
-    def _backward(self, passed: Passed, statistic: Tensor | None, plan: StepPlan, totals: Totals) -> None:
+    def _backward(self, passed: ForwardPass, statistic: Tensor | None, plan: StepPlan, totals: Totals) -> None:
         rows, logps, scores, balance = passed
         share = logps.sum() * 0  # all that a filler contributes
         if rows:

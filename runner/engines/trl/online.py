@@ -16,7 +16,7 @@ from trl.trainer.utils import pad
 
 from runner.core.group import Group
 from runner.engines.collector import Played, Player, seed_from
-from runner.engines.feed import EVALUATION, TRAINING, Metrics, OnlineFeed, logged_means, together
+from runner.engines.feed import EVALUATION, TRAINING, Metrics, OnlineFeed, logged_means, raise_on_any_rank
 from runner.engines.job import Job
 from runner.engines.trl.batch_formats import Batch
 from runner.engines.trl.feed import MicroBatch
@@ -71,7 +71,7 @@ class Rewards:
         return [self._function(index) for index in range(len(self.player.reward_names))]
 
     def reward(self, played: Played, state: Any) -> list[Sample]:
-        self.logged = together(self.job.world, lambda: self.player.reward(played, state))
+        self.logged = raise_on_any_rank(self.job.world, lambda: self.player.reward(played, state))
         self.samples = [sample for own in played.samples for sample in own]
         return self.samples
 
@@ -157,7 +157,7 @@ class TrlRolloutFeed(OnlineFeed[list[MicroBatch]]):
         own = [groups[part[0] // size] for part in parts], [seed_from(seeds[p[0] // size], p[0] % size) for p in parts]
         with evaluating(model):
             sample = partial(player.sample, PlainGenerator(model), *own, list(map(len, parts)), StopWatch())
-            samples = self.rewards.reward(together(self.job.world, sample), self.trainer.state)
+            samples = self.rewards.reward(raise_on_any_rank(self.job.world, sample), self.trainer.state)
         stop, fillers = [self.job.tokenizer.eos_token_id], count - len(samples)
         return {
             "prompt_ids": [sample.prompt.ids for sample in samples if sample.prompt is not None] + [stop] * fillers,
