@@ -30,9 +30,9 @@ from runner.config.schema import RunConfig
 from runner.core.pack import build_pack
 from runner.core.prompt import Prompt
 from runner.core.row import Branch, Row
-from runner.models.base.start import Start
 from runner.models.fusion import apply_kernels
 from runner.models.policy import PolicyLoader
+from runner.models.start import Start
 from runner.scoring.layout import Layout
 from runner.scoring.miniature import miniature
 from runner.scoring.probe import probe

@@ -16,8 +16,8 @@ from runner.config.rule import Facts
 from runner.config.schema import RunConfig
 from runner.core.machine import detect_machine
 from runner.models.base.loading import compute_dtype
-from runner.models.base.shape import UnknownShape, preset_shape, shape_of
-from runner.models.base.start import find_start
+from runner.models.shape import UnknownShape, preset_shape, shape_of
+from runner.models.start import find_start
 from runner_kernels.attention.gpus import WIDEST_HEAD, prefers_flex
 from runner_kernels.checks import SMALL, TOLERANCE, Case, Sizes, make_case
 

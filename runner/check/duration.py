@@ -9,7 +9,7 @@ from runner.config.schema import RunConfig
 from runner.config.sections.hardware import HardwareConfig
 from runner.core.gpus import find_gpu
 from runner.core.machine import detect_machine
-from runner.models.base.shape import Shape
+from runner.models.shape import Shape
 
 # Dense 16-bit TFLOP/s of a typical GPU of each generation, and the share of that which training is taken to reach.
 PEAK_TFLOPS = {(7, 0): 125, (7, 5): 65, (8, 0): 312, (8, 6): 100, (8, 9): 160, (9, 0): 990, (10, 0): 2250, (12, 0): 210}

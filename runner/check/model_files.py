@@ -4,11 +4,11 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from runner.config.sections.model import ModelConfig
-from runner.models.base.start import Start
+from runner.models.start import Start
 from runner.specs.from_config import tokenizer_spec
 
 if TYPE_CHECKING:
-    from runner.models.base.shape import Shape
+    from runner.models.shape import Shape
 
 T = TypeVar("T")
 
@@ -28,7 +28,7 @@ class ModelFiles:
         return self._once(load_tokenizer, tokenizer_spec(model))
 
     def shape(self, start: Start, trust_remote_code: bool) -> "Shape":
-        from runner.models.base.shape import shape_of
+        from runner.models.shape import shape_of
 
         return self._once(shape_of, start, trust_remote_code)
 

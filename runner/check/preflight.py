@@ -18,7 +18,7 @@ from runner.core.console import quiet_libraries
 from runner.core.errors import Refusal
 from runner.core.machine import GIB, Machine, detect_machine
 from runner.methods.online import OnlineMethod
-from runner.models.base.start import find_start, inherit
+from runner.models.start import find_start, inherit
 from runner.runs.folder import RunFolder
 from runner.specs.from_config import tokenizer_spec
 

@@ -21,9 +21,9 @@ from runner.engines.parallel.world import World
 from runner.engines.steps import Cadence, count_steps
 from runner.methods.online import OnlineMethod
 from runner.models.base.loading import plain_model
-from runner.models.base.start import Start, find_start
 from runner.models.policy import PolicyLoader
 from runner.models.saving.writing import save_model, save_tokenizer
+from runner.models.start import Start, find_start
 from runner.models.vocabulary.tokens import with_tokens
 from runner.publishing.card.example import final_code
 from runner.publishing.card.readme import write_model_card

@@ -21,7 +21,7 @@ from runner.engines.steps import count_steps
 from runner.evaluation.provenance import read_inputs, sources_digest, training_keys
 from runner.launch.input_files import changed_files, files_digest, input_files
 from runner.models.base.files import config_file, hash_weights
-from runner.models.base.start import find_start
+from runner.models.start import find_start
 from runner.runs.folder import FORMAT_VERSION, RunFolder
 
 # Each input is compared by its content, so the keys that only say where it lies may change.

@@ -13,8 +13,8 @@ from runner.core.errors import RunFailed
 from runner.models.adapters.attaching import with_adapter
 from runner.models.base.files import state_of_weights
 from runner.models.base.loading import load_base, training_spec
-from runner.models.base.start import Start
 from runner.models.recomputing import recompute
+from runner.models.start import Start
 from runner.models.vocabulary.token_rows import prepare_rows
 
 

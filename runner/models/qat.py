@@ -18,8 +18,8 @@ from runner.config.sections.qat import QatConfig
 from runner.core.errors import Refusal
 from runner.models.adapters.attaching import TRAINED
 from runner.models.base.loading import load_base, training_spec
-from runner.models.base.start import Start
 from runner.models.saving.companions import copy_processor
+from runner.models.start import Start
 
 log = logging.getLogger(__name__)
 

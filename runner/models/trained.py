@@ -16,8 +16,8 @@ from runner.core.errors import Refusal
 from runner.core.machine import GIB, detect_machine
 from runner.models.adapters.attaching import with_merged_adapter, with_saved_adapter
 from runner.models.base.loading import DTYPES, ModelSpec, load_base, quantization_config
-from runner.models.base.shape import UnknownShape, shape_of
-from runner.models.base.start import Start, as_model, as_trained, base_of, find_start
+from runner.models.shape import UnknownShape, shape_of
+from runner.models.start import Start, as_model, as_trained, base_of, find_start
 from runner.models.vocabulary.embeddings import adapter_tables
 from runner.models.vocabulary.tokens import as_it_started
 from runner.rendering.tokenizer import has_tokenizer, load_tokenizer

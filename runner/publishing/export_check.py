@@ -26,8 +26,8 @@ from runner.inference.prompting import Prompter
 from runner.models.adapters.attaching import virtual_tokens
 from runner.models.base.loading import CPU, plain_model, steady_quantized_layers
 from runner.models.base.precision import compute_in_fp32, own_dtype, restore_whole_modules, restore_wide_tensors
-from runner.models.base.shape import UnknownShape, shape_of
-from runner.models.base.start import Start, base_of
+from runner.models.shape import UnknownShape, shape_of
+from runner.models.start import Start, base_of
 from runner.publishing.card.loading import Loading
 
 log = logging.getLogger(__name__)

@@ -9,17 +9,17 @@ from peft import PeftConfig
 
 from runner.core.errors import Refusal
 from runner.inference.prompting import Prompter
-from runner.models.adapters.merging import merged_model
 from runner.models.base.loading import CPU, META, load_base, training_spec
 from runner.models.base.precision import own_dtype
-from runner.models.base.start import base_of
 from runner.models.saving.writing import save_model, save_quantization, save_tokenizer
+from runner.models.start import base_of
 from runner.models.trained import TrainedModel
 from runner.models.vocabulary.token_rows import fit_to_adapter
 from runner.publishing.card.loading import Loading, describe_loading
 from runner.publishing.export_check import Comparison, Reference
 from runner.publishing.export_files import copy_adapter
 from runner.publishing.gguf.check import Report
+from runner.publishing.merging import merged_model
 
 log = logging.getLogger(__name__)
 

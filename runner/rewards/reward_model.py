@@ -20,7 +20,7 @@ from runner.data.layouts.examples import Text
 from runner.models.base.architecture import empty_model
 from runner.models.base.files import own_code_hint, read_model_config
 from runner.models.base.loading import DTYPES
-from runner.models.base.start import base_of
+from runner.models.start import base_of
 from runner.models.trained import TrainedModel
 from runner.rendering.chat_template import ANSWER
 from runner.rendering.thoughts import without_thoughts

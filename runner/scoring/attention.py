@@ -11,7 +11,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, logging
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import bidirectional_mask_function, eager_mask
 
-from runner.models.fusion.subclass import original_class
+from runner.models.subclass import original_class
 from runner_kernels.attention import Tree, tree_attention
 from runner_kernels.attention.tree import first_visible
 

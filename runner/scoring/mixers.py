@@ -21,7 +21,7 @@ from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from runner.core.pack import Indices, leaf_paths
-from runner.models.fusion.subclass import mix_in, original_class
+from runner.models.subclass import mix_in, original_class
 from runner.scoring.attention import CannotPack
 from runner.scoring.paths import Grid, Upload, batch_paths, fold_tokenwise_layers, outermost, padded
 from runner.scoring.trunks import States, Trunk, grow

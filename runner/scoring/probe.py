@@ -18,7 +18,7 @@ from runner.core.pack import Pack, build_pack
 from runner.core.prompt import Prompt
 from runner.core.row import Branch, Row
 from runner.models.adapters.attaching import virtual_tokens
-from runner.models.fusion.subclass import original_class
+from runner.models.subclass import original_class
 from runner.scoring.attention import EAGER_IN_FP32, CannotPack
 from runner.scoring.layout import Layout
 from runner.scoring.scorer import OwnForward, Scorer, evaluating, scores_by_role

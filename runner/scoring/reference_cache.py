@@ -24,7 +24,7 @@ from runner.config.schema import RunConfig
 from runner.core.cache import note_use
 from runner.core.row import Branch, Row
 from runner.models.base.files import config_file, hash_weights
-from runner.models.base.start import Start
+from runner.models.start import Start
 
 log = logging.getLogger(__name__)
 

@@ -16,7 +16,7 @@ from runner.core.errors import Refusal
 from runner.core.pack import Pack
 from runner.methods.distill import Distill
 from runner.models.base.files import read_model_config
-from runner.models.base.start import base_of
+from runner.models.start import base_of
 from runner.models.trained import TrainedModel
 from runner.runs.opening import SavedModel, open_model
 from runner.scoring.frozen import FrozenScorer

@@ -9,7 +9,7 @@ from runner.check.memory.activations import layer_bytes
 from runner.check.preflight import preflight
 from runner.config.composition.compose import CONF, compose
 from runner.core.errors import Refusal
-from runner.models.base.shape import preset_config, preset_shape
+from runner.models.shape import preset_config, preset_shape
 from tests.support.commands import command
 from tests.support.tiny import column, final_weights
 

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 import runner
 from runner.check.preflight import preflight
 from runner.models.base.loading import CPU, load_base, training_spec
-from runner.models.base.start import find_start
+from runner.models.start import find_start
 from runner.models.trained import TrainedModel
 from runner_kernels.checks import saved_bytes
 from tests.models.test_families import IDS, logits, stored_tensors

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 import runner
 from runner.check.preflight import preflight
 from runner.core.errors import Refusal, RunFailed
-from runner.models.base.start import find_start
+from runner.models.start import find_start
 from tests.support.commands import plain_model
 from tests.support.harness import Opened
 from tests.support.tiny import column

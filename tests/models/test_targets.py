@@ -12,7 +12,7 @@ from runner.check.preflight import preflight
 from runner.core.errors import Refusal
 from runner.models.adapters.attaching import with_adapter
 from runner.models.base.architecture import empty_model
-from runner.models.base.start import find_start
+from runner.models.start import find_start
 from tests.models.test_families import logits, stored_tensors
 from tests.support.commands import plain_model
 from tests.support.families import FAMILIES

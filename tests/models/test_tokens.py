@@ -14,7 +14,7 @@ from runner.check.preflight import preflight
 from runner.core.errors import Refusal, RunInterrupted
 from runner.models.adapters.attaching import peft_config
 from runner.models.base.loading import load_base, training_spec
-from runner.models.base.start import find_start
+from runner.models.start import find_start
 from runner.models.trained import TrainedModel
 from runner.models.vocabulary.tokens import find_rows
 from runner.rendering.tokenizer import load_tokenizer

@@ -1,7 +1,7 @@
 """The bytes that one token leaves behind for the backward pass."""
 
 from runner.config.schema import RunConfig
-from runner.models.base.shape import Shape
+from runner.models.shape import Shape
 from runner.scoring.mixers import KEPT_PER_TOKEN
 from runner_kernels.attention.flex import bucket
 

@@ -17,7 +17,7 @@ from runner.core.machine import GIB
 from runner.engines.steps import rows_per_process
 from runner.engines.trl.recipes import nearest_recipe
 from runner.methods.online import OnlineMethod
-from runner.models.base.shape import Shape
+from runner.models.shape import Shape
 from runner_kernels.logprob import CPU_TILE, GPU_TILE, REFERENCE_ROWS
 
 MIB = 2**20

@@ -12,7 +12,7 @@ from runner.check.validate import validate
 from runner.config.schema import RunConfig
 from runner.core.errors import Refusal
 from runner.engines.trl.rounds import share_of_step
-from runner.models.base.shape import Shape
+from runner.models.shape import Shape
 
 # A CPU gains nothing from long packs; a GPU needs them to keep busy.
 PREFERRED_PACK_TOKENS = {"cpu": 1024, "cuda": 16384}

@@ -13,8 +13,8 @@ from runner.core.machine import GIB, Machine
 from runner.methods.distill import Distill
 from runner.methods.online import OnlineMethod
 from runner.models.base.files import HubUnreachable
-from runner.models.base.shape import Shape, UnknownShape, preset_shape
-from runner.models.base.start import Start, base_of
+from runner.models.shape import Shape, UnknownShape, preset_shape
+from runner.models.start import Start, base_of
 from runner.rewards.classifier import Classifier
 from runner.rewards.registry import RewardRegistry
 from runner.rewards.reward_model import PackedRewardModel

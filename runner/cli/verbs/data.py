@@ -20,7 +20,7 @@ def run(options: Namespace) -> None:
     with logging_to():
         quiet_libraries()
         from runner.data.show import show
-        from runner.models.base.start import inherit
+        from runner.models.start import inherit
 
         inherit(config)
         show(config, as_json=options.json)

@@ -27,9 +27,9 @@ from runner.models.adapters.stored import (
     reading,
 )
 from runner.models.adapters.targets import choose_layers, freeze, peft_targets
-from runner.models.base.start import Start
 from runner.models.experts.stacks import adapting_experts
-from runner.models.fusion.subclass import mix_in
+from runner.models.start import Start
+from runner.models.subclass import mix_in
 
 TRAINED, REFERENCE = "default", "reference"
 

@@ -14,7 +14,7 @@ from runner.models.adapters.stored import StoredAdapter
 from runner.models.adapters.targets import choose_layers
 from runner.models.base.architecture import empty_model, lacks_towers
 from runner.models.base.layers import Layer, stack_sizes
-from runner.models.base.start import Start
+from runner.models.start import Start
 from runner.models.vocabulary.token_rows import fit_to_adapter
 
 

@@ -21,7 +21,7 @@ from runner.models.base.dequantizing import dequantized_state, round_like
 from runner.models.base.files import DEQUANTIZED, PACKED_FORMATS, own_code_hint, read_model_config, stored_quantization
 from runner.models.base.layers import is_inside
 from runner.models.base.quantizer import LoadQuantized
-from runner.models.base.start import Start
+from runner.models.start import Start
 
 log = logging.getLogger(__name__)
 

@@ -27,7 +27,7 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, WEIGH
 from runner.core.files import read_json
 from runner.models.base.files import DEQUANTIZED, read_model_config, stored_quantization
 from runner.models.base.loading import DTYPES, META, plain_model
-from runner.models.base.start import Start
+from runner.models.start import Start
 from runner.publishing.card.readme import TORCH_NAMES
 
 CONFIG_DTYPES = {name: dtype for dtype, name in TORCH_NAMES.items()}

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from runner.models.fusion.subclass import original_class
+from runner.models.subclass import original_class
 
 Gate = Callable[[Any, Tensor], Tensor]
 # From near zero to far past any clamp, so that two forms that differ anywhere differ here.

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers.models.llama4.modeling_llama4 import Llama4TextExperts
 
 from runner.models.experts.gates import gate_of
-from runner.models.fusion.subclass import computes_like, mix_in
+from runner.models.subclass import computes_like, mix_in
 from runner_kernels.dispatch import matmul_dtype
 from runner_kernels.grouped import Packing, Stack, grouped_project
 

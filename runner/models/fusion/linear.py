@@ -12,7 +12,7 @@ from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from runner.models.fusion.subclass import has_own_forward, mix_in, original_class
+from runner.models.subclass import has_own_forward, mix_in, original_class
 from runner_kernels.projection import Projection, project
 
 # By name, because importing bitsandbytes takes seconds.

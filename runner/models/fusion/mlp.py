@@ -9,7 +9,7 @@ from transformers.models.llama4.modeling_llama4 import Llama4TextMLP
 from transformers.models.phi3.modeling_phi3 import Phi3MLP
 
 from runner.models.fusion.linear import describe
-from runner.models.fusion.subclass import computes_like, mix_in
+from runner.models.subclass import computes_like, mix_in
 from runner_kernels.gated import Activation, gated
 from runner_kernels.projection import gated_project
 

@@ -9,7 +9,7 @@ from transformers.models.gpt_oss.modeling_gpt_oss import GptOssRMSNorm
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 from transformers.models.llama4.modeling_llama4 import Llama4TextRMSNorm
 
-from runner.models.fusion.subclass import computes_like, mix_in
+from runner.models.subclass import computes_like, mix_in
 from runner_kernels.rms_norm import rms_norm
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from runner.models.fusion.subclass import original_class
+from runner.models.subclass import original_class
 from runner_kernels.rope import rope, rope_reference
 
 _FUNCTION = "apply_rotary_pos_emb"

@@ -11,9 +11,9 @@ from runner.config.plugins import Plugins
 from runner.config.sections.model import ModelConfig
 from runner.core.errors import Refusal
 from runner.core.files import whole_folder
-from runner.models.base.start import as_trained, find_start
 from runner.models.policy import PolicyLoader
 from runner.models.saving.writing import save_model
+from runner.models.start import as_trained, find_start
 from runner.models.vocabulary.tokens import START, as_it_started
 from runner.rendering.tokenizer import has_tokenizer, load_tokenizer
 from runner.runs.checkpoints import read_checkpoint

@@ -13,7 +13,7 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cache
 
 from runner.core.files import read_json
 from runner.models.base.files import config_file, read_model_config
-from runner.models.base.start import Start
+from runner.models.start import Start
 
 log = logging.getLogger(__name__)
 

@@ -11,8 +11,8 @@ from runner.models.adapters.attaching import TRAINED
 from runner.models.adapters.stored import add_inherited_weights
 from runner.models.base.loading import plain_model, with_towers
 from runner.models.base.precision import restore_wide_tensors
-from runner.models.base.start import ORIGIN_FILE
 from runner.models.saving.companions import copy_draft_layers, copy_processor
+from runner.models.start import ORIGIN_FILE
 from runner.rendering.tokenizer import stop_token_ids
 from runner.runs.opening import QUANTIZATION_FILE, QUANTIZATION_KEYS
 

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from runner.core.errors import Refusal
 from runner.core.overrides import override
-from runner.models.fusion.subclass import mix_in
+from runner.models.subclass import mix_in
 from runner.models.vocabulary.embeddings import EMBEDDING, HEAD, Tables, adapter_rows, adapter_tables, role_of
 
 

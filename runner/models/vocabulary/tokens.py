@@ -18,7 +18,7 @@ from runner.core.errors import Refusal
 from runner.core.files import read_json, remove_folder, whole_folder
 from runner.core.group import Group
 from runner.data.base import PreparedData
-from runner.models.base.start import Start, find_start
+from runner.models.start import Start, find_start
 from runner.models.vocabulary.embeddings import (
     EMBEDDING,
     HEAD,

@@ -13,7 +13,7 @@ from runner.core.row import shared_length
 from runner.data.encode import Encoder
 from runner.data.layouts.examples import Text
 from runner.models.base.loading import plain_model
-from runner.models.base.start import as_trained
+from runner.models.start import as_trained
 from runner.publishing.card.loading import Loading, describe_loading
 from runner.runs.folder import RunFolder
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from runner.config.schema import RunConfig
 from runner.config.sections.rollout import LORA_RANKS
 from runner.core.errors import Refusal
-from runner.models.base.start import Start
+from runner.models.start import Start
 
 LOOPBACK = "127.0.0.1"
 DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}

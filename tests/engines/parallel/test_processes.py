@@ -8,7 +8,7 @@ import torch
 from runner.engines.parallel.fsdp import load_device
 from runner.launch.run import run
 from runner.models.base.loading import load_base, training_spec
-from runner.models.base.start import find_start
+from runner.models.start import find_start
 from tests.support.many import run_together
 from tests.support.tiny import column, final_weights, folder_of
 

@@ -12,7 +12,7 @@ import torch
 from trl.generation.vllm_client import VLLMClient
 
 from runner.core.errors import Refusal, RunFailed
-from runner.models.base.start import Start
+from runner.models.start import Start
 from runner.rollout.generator import Callbacks, GeneratorFailed, Request, Sampling
 from runner.rollout.vllm.client import Client
 from runner.rollout.vllm.generator import VLLMGenerator

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 from runner.check.rules.base import RULES
 from runner.core.errors import Refusal, RunFailed
 from runner.launch.run import run
-from runner.models.base.start import find_start
+from runner.models.start import find_start
 from runner.rollout.vllm.client import Client
 from runner.rollout.vllm.generator import VLLMGenerator
 from runner.rollout.vllm.server import Server, server_arguments, server_environment

@@ -16,7 +16,7 @@ from runner.models.adapters.counting import Linear, Trained, count_trained, size
 from runner.models.base.architecture import empty_model
 from runner.models.base.files import EXPERT_COUNT_KEYS, kept_quantization
 from runner.models.base.layers import has_unknown_experts, quantized_layers
-from runner.models.base.start import Start
+from runner.models.start import Start
 from runner_kernels.grouped import BLOCK
 
 log = logging.getLogger(__name__)

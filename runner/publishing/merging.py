@@ -12,7 +12,7 @@ from runner.models.adapters.attaching import merging, with_mergeable_adapter
 from runner.models.base.dequantizing import dense_weights, quantized_modules
 from runner.models.base.loading import CPU, DTYPES, with_towers
 from runner.models.base.precision import cast_model, kept_in_fp32, own_dtype, restore_wide_tensors
-from runner.models.base.start import Start, base_of
+from runner.models.start import Start, base_of
 from runner.models.trained import TrainedModel
 
 
