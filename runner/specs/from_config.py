@@ -11,11 +11,21 @@ from types import MappingProxyType
 
 from runner.config.plugins import as_entry
 from runner.config.schema import RunConfig
-from runner.config.sections.data import DataConfig
+from runner.config.sections.data import DataConfig, SourceConfig
 from runner.config.sections.model import ModelConfig
 from runner.config.storage import changed_keys, from_dict
 from runner.core.machine import Machine
 from runner.methods.online import OnlineMethod
+from runner.specs.data import (
+    DataSpec,
+    LengthSpec,
+    OrderSpec,
+    OverlongPolicy,
+    RetainSpec,
+    SourceSpec,
+    SplitSpec,
+    TextSpec,
+)
 from runner.specs.frozen import FrozenMap, thaw
 from runner.specs.hardware import HardwareSpec
 from runner.specs.optimizer import OptimizerSpec, ScheduleSpec
@@ -31,6 +41,8 @@ def resolved_run(config: RunConfig) -> ResolvedRun:
     """Return the descriptions of a config that has been resolved, or that a run stored. They share nothing with it."""
     return ResolvedRun(
         method=copy.deepcopy(config.rl_method),
+        data=data_spec(config),
+        retain=retain_spec(config),
         steps=steps_spec(config),
         optimizer=optimizer_spec(config),
         hardware=hardware_spec(config),
@@ -236,4 +248,82 @@ def rendering_spec(data: DataConfig) -> RenderingSpec:
         history=policies[data.history],
         train_on_prompts=data.train_on_prompts,
         mask_answer_prefix=data.mask_answer_prefix,
+    )
+
+
+def data_spec(config: RunConfig) -> DataSpec:
+    """Return the description of the rows that the run's method trains on."""
+    data = config.data
+    policies: dict[str, OverlongPolicy] = {"auto": "drop_few", "drop": "drop", "truncate": "truncate", "error": "error"}
+    return DataSpec(
+        sources=tuple(source_spec(source, data) for source in data.sources),
+        eval_source=_eval_source_spec(data),
+        has_shared_encoding=bool(data.encoding),
+        row_kind=config.rl_method.row_kind,
+        rendering=rendering_spec(data),
+        refuses_fractional_weights=data.fractional_weights == "error",
+        split=SplitSpec(eval_fraction=data.eval_fraction, max_eval_rows=data.max_eval_rows),
+        lengths=LengthSpec(
+            max_length=data.max_length,
+            max_prompt_length=data.max_prompt_length,
+            reserved_tokens=config.rl_method.reserved_tokens,
+            overlong=policies[data.overlong],
+            overlap=data.overlap,
+        ),
+        order=OrderSpec(
+            batch_size=config.train.batch_size,
+            shuffle=data.shuffle,
+            seed=config.train.seed,
+            shuffle_buffer=data.shuffle_buffer,
+        ),
+        cache_dir=config.cache_path,
+    )
+
+
+def source_spec(source: SourceConfig, data: DataConfig) -> SourceSpec:
+    """Return the description of one of `data.sources`, together with the keys of `data` that apply to them all."""
+    return SourceSpec(
+        path=source.path,
+        hub_config=source.config,
+        revision=source.revision,
+        split=source.split,
+        max_rows=data.max_rows,
+        weight=source.weight,
+        streaming=data.streaming,
+        text=TextSpec(
+            encoding=source.encoding or data.encoding, legacy_decoding=data.legacy_decoding, unit=data.text_unit
+        ),
+        skip_bad_rows=data.skip_bad_rows,
+        columns=FrozenMap(source.columns),
+        as_chat=source.as_chat,
+        input_separator=source.input_separator,
+        winner_values=tuple(source.winner_values),
+    )
+
+
+def _eval_source_spec(data: DataConfig) -> SourceSpec | None:
+    """Return the description of the evaluation source, to which `data.max_rows` does not apply."""
+    if data.eval_source is None:
+        return None
+    spec = source_spec(data.eval_source, data)
+    text = spec.text
+    if data.eval_path not in (None, data.path):  # data.encoding would garble the training files
+        text = dataclasses.replace(text, encoding_key="data.eval_encoding")
+    return dataclasses.replace(spec, max_rows=None, text=text)
+
+
+def retain_spec(config: RunConfig) -> RetainSpec:
+    """Return the description of the prompts on which the run's forgetting is measured and prevented."""
+    retain, data = config.retain, config.data
+    source = None
+    if retain.path:
+        text = TextSpec(encoding=retain.encoding, encoding_key="retain.encoding")
+        source = SourceSpec(path=retain.path, text=text, skip_bad_rows=data.skip_bad_rows)
+    return RetainSpec(
+        source=source,
+        weight=retain.weight,
+        limit=retain.limit,
+        strings_as_chat=bool(data.as_chat),
+        rendering=rendering_spec(data),
+        max_length=data.max_length,
     )

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from runner.methods.base import Method
+from runner.specs.data import DataSpec, RetainSpec
 from runner.specs.frozen import FrozenMap
 from runner.specs.hardware import HardwareSpec
 from runner.specs.optimizer import OptimizerSpec
@@ -23,6 +24,8 @@ class ResolvedRun:
 
     # What is trained, on what, and to which end.
     method: Method  # a copy that belongs to this run
+    data: DataSpec
+    retain: RetainSpec
 
     # How it is trained.
     steps: StepsSpec

@@ -1,0 +1,129 @@
+"""Describes a run's data: where its rows come from, and how they are read, split, cut and ordered."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from runner.core.group import RowKind
+from runner.specs.frozen import FrozenMap
+from runner.specs.rendering import RenderingSpec
+
+# What becomes of a row that is longer than the limit.
+#   drop_few: it is left out, but a source that would lose more than `MAX_OVERLONG_SHARE` of its rows is refused.
+#   drop:     it is left out.
+#   truncate: it is cut.
+#   error:    the run is refused.
+OverlongPolicy = Literal["drop_few", "drop", "truncate", "error"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class TextSpec:
+    """How the bytes of a JSON, CSV or text file become text, and how a text file is divided into rows."""
+
+    encoding: str | None = None  # None: the form of Unicode that the file's first bytes declare
+    # The key that an error offers for naming the encoding. None: the user has no such key for these files.
+    encoding_key: str | None = "data.encoding"
+    legacy_decoding: bool = False  # text that is not Unicode is read as Windows-1252, as some stored runs read it
+    unit: str = "line"  # line, paragraph or file: one row of a text file
+
+
+@dataclass(frozen=True, kw_only=True)
+class SourceSpec:
+    """The files or the hub data set that one path names, and how their rows are read."""
+
+    # Which rows.
+    path: str
+    hub_config: str | None = None
+    revision: str | None = None  # of a hub data set
+    split: str | None = None  # perhaps with a slice, as in train[:2%]; None: train
+    max_rows: int | None = None  # only so many from the start
+    weight: float | None = None  # its share of a mix; None: the share that its size gives it
+
+    # How they are read.
+    streaming: bool = False
+    text: TextSpec = TextSpec()
+    skip_bad_rows: bool = False
+
+    # What their cells mean.
+    columns: FrozenMap = field(default_factory=FrozenMap)  # role -> column, or None if the role has no column
+    as_chat: bool | None = None  # whether strings become chat turns; None: by each file's columns
+    input_separator: str = "\n\n"  # between a question and its `input`
+    winner_values: tuple[str, ...] = ()  # what `winner` holds when `first` or `second` is better
+
+
+@dataclass(frozen=True, kw_only=True)
+class SplitSpec:
+    """How many rows are held out for evaluation."""
+
+    eval_fraction: float  # of the training sources' prompts, unless there is an evaluation source
+    max_eval_rows: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class LengthSpec:
+    """The limits on a row's length, in tokens, and what becomes of a row beyond them."""
+
+    max_length: int  # of a prompt with one completion
+    max_prompt_length: int | None = None
+    reserved_tokens: int = 0  # the part of `max_length` that is kept for what the policy will sample
+    overlong: OverlongPolicy = "drop_few"
+    overlap: int = 0  # between the windows that a long document is split into
+
+
+@dataclass(frozen=True, kw_only=True)
+class OrderSpec:
+    """How training rows are ordered and divided into steps."""
+
+    batch_size: int
+    shuffle: bool
+    seed: int
+    shuffle_buffer: int  # the rows of a stream that are shuffled among each other
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataSpec:
+    """All that decides which rows each step gets, other than the tokenizer."""
+
+    sources: tuple[SourceSpec, ...]  # of the training rows
+    eval_source: SourceSpec | None  # None: rows are held out of `sources`
+    has_shared_encoding: bool  # `data.encoding` is set, so some source must hold text
+
+    row_kind: RowKind  # what the method trains on
+    rendering: RenderingSpec
+    refuses_fractional_weights: bool  # otherwise a turn's weight that is neither 0 nor 1 counts as 1
+
+    split: SplitSpec
+    lengths: LengthSpec
+    order: OrderSpec
+    cache_dir: Path
+
+    @property
+    def streaming(self) -> bool:
+        """True if the rows are read as they are needed, instead of being cached. All sources agree on it."""
+        return self.sources[0].streaming
+
+    @property
+    def all_sources(self) -> tuple[SourceSpec, ...]:
+        """Return the training sources, followed by the evaluation source if there is one."""
+        if self.eval_source is None:
+            return self.sources
+        return (*self.sources, self.eval_source)
+
+    @property
+    def evaluates(self) -> bool:
+        """True if the run asks for any rows to be held out."""
+        return self.eval_source is not None or self.split.eval_fraction > 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class RetainSpec:
+    """The prompts outside the task, on which forgetting is measured and prevented."""
+
+    source: SourceSpec | None  # None: the built-in prompts, or a base model's own samples
+    weight: float  # of the KL from the start on those prompts, in each step's loss
+    limit: float | None  # the forgetting that flags a run; None: the default for its kind of start
+
+    # The prompts are tokenized as the run's own are.
+    strings_as_chat: bool  # a prompt that is a plain string becomes a user's turn
+    rendering: RenderingSpec
+    max_length: int
