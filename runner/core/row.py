@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from bisect import bisect_left
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -18,7 +17,15 @@ def shared_length(a: Sequence[Any], b: Sequence[Any]) -> int:
         return 0
     if a[:length] == b[:length]:
         return length
-    return bisect_left(range(length), True, key=lambda i: a[: i + 1] != b[: i + 1])
+    # The first difference lies between these two. Comparing slices is much faster than comparing item by item.
+    low, high = 0, length
+    while high - low > 1:
+        middle = (low + high) // 2
+        if a[low:middle] == b[low:middle]:
+            low = middle
+        else:
+            high = middle
+    return low
 
 
 def tree_tokens(branches: Iterable[list[int]]) -> int:
