@@ -8,14 +8,18 @@ import dataclasses
 from copy import deepcopy
 from pathlib import Path
 from types import MappingProxyType
+from typing import Any
 
 from runner.config.plugins import as_entry
 from runner.config.schema import RunConfig
+from runner.config.sections.adapter import AdapterConfig
 from runner.config.sections.data import DataConfig, SourceConfig
+from runner.config.sections.kernels import KERNELS, KernelsConfig
 from runner.config.sections.model import ModelConfig
-from runner.config.storage import changed_keys, from_dict
+from runner.config.storage import changed_keys, changed_settings, from_dict, walk
 from runner.core.machine import Machine
 from runner.methods.online import OnlineMethod
+from runner.specs.card import CardSpec
 from runner.specs.data import (
     DataSpec,
     LengthSpec,
@@ -28,6 +32,8 @@ from runner.specs.data import (
 )
 from runner.specs.frozen import FrozenMap, thaw
 from runner.specs.hardware import HardwareSpec
+from runner.specs.kernels import KernelsSpec
+from runner.specs.model import AdapterSpec, ModelSource, PolicySpec, QatSpec, QuantizationSpec, VocabularySpec
 from runner.specs.optimizer import OptimizerSpec, ScheduleSpec
 from runner.specs.packed import FASTEST_ATTENTION, PackedSpec, RecomputeSpec
 from runner.specs.rendering import HistoryPolicy, RenderingSpec, TokenizerSpec
@@ -36,10 +42,19 @@ from runner.specs.steps import CadenceSpec, StepsSpec, StoppingSpec
 from runner.specs.tracking import TrackingSpec, WandbSpec
 from runner.specs.trl import MicroBatchSpec, TrlSpec, TrlVllmSpec
 
+# These shape every run, so a model card shows them at their defaults too.
+ALWAYS_IN_CARD = (
+    *(f"rl_method.{name}" for name in ("beta", "gamma", "loss_type", "num_generations", "temperature")),
+    *(f"train.{name}" for name in ("batch_size", "lr", "schedule", "optimizer", "seed")),
+    "data.max_length",
+)
+SAID_ELSEWHERE_IN_CARD = ("model.path", "data.path", "init_from", "rl_method.lr_full", "rl_method.lr_adapter")
+
 
 def resolved_run(config: RunConfig) -> ResolvedRun:
     """Return the descriptions of a config that has been resolved, or that a run stored. They share nothing with it."""
     return ResolvedRun(
+        policy=policy_spec(config),
         method=copy.deepcopy(config.rl_method),
         data=data_spec(config),
         retain=retain_spec(config),
@@ -47,6 +62,8 @@ def resolved_run(config: RunConfig) -> ResolvedRun:
         optimizer=optimizer_spec(config),
         hardware=hardware_spec(config),
         recompute=recompute_spec(config),
+        kernels=kernels_spec(config.kernels),
+        qat=qat_spec(config),
         engine=config.engine.name,
         packed=packed_spec(config),
         trl=trl_spec(config),
@@ -54,6 +71,7 @@ def resolved_run(config: RunConfig) -> ResolvedRun:
         output_dir=_output_dir(config),
         cache_dir=config.cache_path,
         tracking=tracking_spec(config),
+        card=card_spec(config),
         settings=FrozenMap(dataclasses.asdict(config)),
     )
 
@@ -327,3 +345,137 @@ def retain_spec(config: RunConfig) -> RetainSpec:
         rendering=rendering_spec(data),
         max_length=data.max_length,
     )
+
+
+def policy_spec(config: RunConfig) -> PolicySpec:
+    """Return the model that the run trains."""
+    hardware = config.hardware
+    return PolicySpec(
+        source=ModelSource(
+            path=config.model.path,
+            revision=config.model.revision,
+            trust_remote_code=config.model.trust_remote_code,
+            init_from=config.init_from,
+            continues_exactly=not config.adapter.legacy_start,
+        ),
+        quantization=quantization_spec(config.adapter),
+        adapter=adapter_spec(config.adapter),
+        vocabulary=VocabularySpec(
+            tokenizer=tokenizer_spec(config.model),
+            trains_unlearned_tokens=config.model.auto_tokens,
+            data_is_streamed=config.data.streaming,
+            vllm_loads_base=config.engine.vllm.mode != "none",
+            peft_gets_sharded_rows=config.engine.name == "trl" and hardware.strategy == "zero3",
+        ),
+        scalar_head=config.rl_method.scalar_head,
+        keep_dropout=config.model.keep_dropout,
+        seed=config.train.seed,
+        compute_dtype=hardware.compute_dtype,
+        quant_storage=_quant_storage(config),
+        copies_mapped_weights=hardware.device == "cpu" and hardware.strategy in ("ddp", "zero2"),
+        fast_token_rows=config.engine.name == "packed",
+    )
+
+
+def _quant_storage(config: RunConfig) -> str:
+    """Return the dtype that holds a 4-bit weight's bytes."""
+    if config.adapter.quant_storage != "auto":
+        return config.adapter.quant_storage
+    if config.hardware.strategy == "zero3":  # it shards tensors of the compute dtype only
+        return config.hardware.compute_dtype
+    return "uint8"
+
+
+def quantization_spec(adapter: AdapterConfig) -> QuantizationSpec:
+    """Return how the `adapter` section asks for the base to be quantized."""
+    return QuantizationSpec(
+        format=adapter.base_quantization,
+        double_quant=adapter.double_quant,
+        int8_threshold=adapter.int8_threshold,
+        needs_gptq_base=adapter.needs_gptq_base,
+        skipped_modules=tuple(adapter.full_modules),
+        libraries_choose_layers=adapter.legacy_layers,
+    )
+
+
+def adapter_spec(adapter: AdapterConfig) -> AdapterSpec:
+    """Return which weights the `adapter` section asks to train."""
+    targets = None
+    if adapter.target_list is not None:
+        targets = tuple(adapter.target_list)
+    return AdapterSpec(
+        name=adapter.name,
+        rank=adapter.r,
+        alpha=adapter.alpha,
+        dropout=adapter.dropout,
+        use_rslora=adapter.use_rslora,
+        targets=targets,
+        experts=adapter.experts,
+        full_modules=tuple(adapter.full_modules),
+        libraries_choose_layers=adapter.legacy_layers,
+        virtual_tokens=adapter.virtual_tokens,
+        freeze=tuple(adapter.freeze),
+        unfreeze=tuple(adapter.unfreeze),
+    )
+
+
+def qat_spec(config: RunConfig) -> QatSpec | None:
+    """Return the run's quantization-aware training, or None if it has none."""
+    qat = config.qat
+    if not qat.enabled:
+        return None
+    return QatSpec(
+        start_step=qat.start_step, weights=qat.weights, activations=qat.activations, group_size=qat.group_size
+    )
+
+
+def kernels_spec(kernels: KernelsConfig) -> KernelsSpec:
+    """Return the kernels that the `kernels` section requires and switches off."""
+    return KernelsSpec(
+        names=KERNELS,
+        required=frozenset(name for name in KERNELS if kernels.mode(name) == "on"),
+        switched_off=frozenset(name for name in KERNELS if kernels.mode(name) == "off"),
+    )
+
+
+def card_spec(config: RunConfig) -> CardSpec:
+    """Return what a model card says of the run."""
+    method = config.rl_method
+    return CardSpec(
+        policy=policy_spec(config),
+        method_name=method.name,
+        answers_prompts=method.row_kind != "text" and not method.scalar_head,
+        data_paths=tuple(source.path for source in config.data.sources),
+        template_arguments=FrozenMap(config.data.chat_template_kwargs),
+        stopping=steps_spec(config).stopping,
+        settings=FrozenMap(_card_settings(config)),
+    )
+
+
+def _card_settings(config: RunConfig) -> dict[str, Any]:
+    """Return what shaped the weights: the main keys, and whatever else is not at its default."""
+    always_shown = list(ALWAYS_IN_CARD)
+    if config.train.max_steps is None:
+        always_shown.append("train.epochs")
+    else:
+        always_shown.append("train.max_steps")
+    if config.adapter.is_lora:
+        always_shown += ["adapter.r", "adapter.alpha"]
+
+    changed = changed_settings(config)
+    incidental = tuple(f"{key}." for key, field, _ in walk(config) if field.metadata.get("incidental"))
+    settings: dict[str, Any] = {}
+    for key, _, value in walk(config):
+        section, _, name = key.rpartition(".")
+        if dataclasses.is_dataclass(value) or "." in section:
+            continue
+        if key in SAID_ELSEWHERE_IN_CARD or f"{key}.".startswith(incidental):
+            continue
+        if not section:
+            if name in changed:
+                settings[name] = changed[name]
+        elif name in changed.get(section, {}):
+            settings.setdefault(section, {})[name] = changed[section][name]
+        elif key in always_shown:
+            settings.setdefault(section, {})[name] = value
+    return settings

@@ -4,9 +4,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from runner.methods.base import Method
+from runner.specs.card import CardSpec
 from runner.specs.data import DataSpec, RetainSpec
 from runner.specs.frozen import FrozenMap
 from runner.specs.hardware import HardwareSpec
+from runner.specs.kernels import KernelsSpec
+from runner.specs.model import PolicySpec, QatSpec
 from runner.specs.optimizer import OptimizerSpec
 from runner.specs.packed import PackedSpec, RecomputeSpec
 from runner.specs.steps import StepsSpec
@@ -23,6 +26,7 @@ class ResolvedRun:
     """
 
     # What is trained, on what, and to which end.
+    policy: PolicySpec
     method: Method  # a copy that belongs to this run
     data: DataSpec
     retain: RetainSpec
@@ -32,6 +36,8 @@ class ResolvedRun:
     optimizer: OptimizerSpec
     hardware: HardwareSpec
     recompute: RecomputeSpec
+    kernels: KernelsSpec
+    qat: QatSpec | None
     engine: str  # packed or trl: which of the next two applies
     packed: PackedSpec
     trl: TrlSpec
@@ -41,6 +47,7 @@ class ResolvedRun:
     output_dir: Path
     cache_dir: Path
     tracking: TrackingSpec
+    card: CardSpec
 
     # The config that all of the above was read from, for storing it and for handing it to plugins and trackers.
     # Nothing is decided by it. It may hold credentials.
