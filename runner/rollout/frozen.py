@@ -5,8 +5,8 @@ from typing import Any
 
 from runner.models.adapters.attaching import virtual_tokens
 from runner.models.fusion.linear import fuse_lora
-from runner.rollout.choice import checked
 from runner.rollout.generator import Generator
+from runner.rollout.native.check import checked
 from runner.rollout.native.generator import NativeGenerator
 from runner.scoring.frozen import PACK_TOKENS, FrozenScorer
 

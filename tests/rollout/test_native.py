@@ -11,15 +11,15 @@ from transformers import TopPLogitsWarper
 
 from runner.core.errors import Refusal
 from runner.core.machine import GIB
-from runner.rollout.choice import checked
-from runner.rollout.draw import draw
 from runner.rollout.frozen import frozen_generator
 from runner.rollout.generator import Callbacks, Request, Sampling
 from runner.rollout.native.attention import Place, Step
 from runner.rollout.native.cache import Call, KeyValues, Shapes
+from runner.rollout.native.check import checked
+from runner.rollout.native.draw import draw
 from runner.rollout.native.generator import NativeGenerator
 from runner.rollout.native.memory import capacity
-from runner.rollout.plain import PlainGenerator
+from runner.rollout.native.plain import PlainGenerator
 from runner.scoring.attention import Layer
 from runner.scoring.scorer import Scorer
 from tests.rollout.support import PROMPTS, REQUESTS, SAMPLING, STOPS, TOOLS, assert_same, by_hand, flat, tool_result

@@ -4,8 +4,8 @@ from runner.engines.job import Job
 from runner.engines.packed.remote_sampling import vllm_generator
 from runner.engines.packed.strategies.base import Strategy
 from runner.engines.packed.strategies.fsdp import FsdpStrategy
-from runner.rollout.choice import checked
 from runner.rollout.generator import Generator
+from runner.rollout.native.check import checked
 from runner.rollout.native.generator import NativeGenerator
 
 

@@ -26,7 +26,7 @@ from runner.methods.online import OnlineMethod
 from runner.rendering.tokenizer import stop_token_ids
 from runner.rewards.samples import Sample
 from runner.rollout.limits import StopWatch
-from runner.rollout.plain import PlainGenerator
+from runner.rollout.native.plain import PlainGenerator
 from runner.scoring.scorer import evaluating
 
 TOKEN_COUNT = "num_items_in_batch"

@@ -12,12 +12,12 @@ from torch import Tensor
 
 from runner.core.machine import GIB
 from runner.rollout.budget import CACHE_SHARE, COPIES_SHARE, MOST_SEQUENCES
-from runner.rollout.draw import draw
 from runner.rollout.episodes import Episodes
 from runner.rollout.generator import Callbacks, Episode, Generator, Request, Sampling
-from runner.rollout.lockstep import Gather, Lockstep, alone
 from runner.rollout.native.batch import Batch, CachedPrompt, Capacity, Live
 from runner.rollout.native.cache import Shapes
+from runner.rollout.native.draw import draw
+from runner.rollout.native.lockstep import Gather, Lockstep, alone
 from runner.rollout.native.memory import capacity, free_bytes
 from runner.rollout.native.weights import DecodingWeights
 from runner.scoring.scorer import NextTokens, Scorer, evaluating, to_device

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from runner.methods.registry import METHODS
-from runner.rollout import choice
 from runner.rollout.generator import Episode
+from runner.rollout.native import check as choice
 from runner.rollout.native.generator import NativeGenerator
 from tests.engines.trl.custom import END, scripted
 from tests.support.tiny import column

@@ -11,10 +11,10 @@ from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
 from runner.models.base.loading import plain_model
-from runner.rollout.draw import draw
 from runner.rollout.episodes import Episodes
 from runner.rollout.generator import Callbacks, Episode, Generator, Request, Sampling
-from runner.rollout.lockstep import Gather, Lockstep, alone
+from runner.rollout.native.draw import draw
+from runner.rollout.native.lockstep import Gather, Lockstep, alone
 from runner.scoring.scorer import OwnForward, Scorer, evaluating, to_device
 
 MOST_ROWS = 16

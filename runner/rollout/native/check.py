@@ -9,9 +9,9 @@ from runner.core.pack import build_pack
 from runner.core.prompt import Prompt
 from runner.core.row import Branch, Row
 from runner.rollout.generator import Callbacks, Episode, Generator, Request, Sampling
-from runner.rollout.lockstep import alone
 from runner.rollout.native.generator import FEWEST_TOKENS_TO_PREPARE, NativeGenerator
-from runner.rollout.plain import PlainGenerator
+from runner.rollout.native.lockstep import alone
+from runner.rollout.native.plain import PlainGenerator
 from runner.scoring.probe import MODEL_ERRORS, forget_broken_pass
 from runner.scoring.scorer import evaluating, scores_by_role
 
