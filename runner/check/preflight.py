@@ -10,10 +10,10 @@ from runner.check.model_files import ModelFiles
 from runner.check.paths import resolve_paths
 from runner.check.rules.training import why_packs_cannot_shrink
 from runner.check.validate import validate
+from runner.config.migrations import keep_former_values
 from runner.config.rule import Facts
 from runner.config.schema import RunConfig
 from runner.config.sections.model import ModelConfig
-from runner.config.storage import keep_former_values
 from runner.core.console import quiet_libraries
 from runner.core.errors import Refusal
 from runner.core.machine import GIB, Machine, detect_machine

@@ -24,29 +24,38 @@ from runner.methods.dpo import DPO
 
 @dataclass
 class RunConfig:
+    """Everything that a user says about a run. Each field is a top-level key, or a section of keys."""
+
+    # What is trained, on what, and how.
     model: ModelConfig = field(default_factory=ModelConfig)
     adapter: AdapterConfig = field(default_factory=AdapterConfig)
     rl_method: Method = field(default_factory=DPO)
-    hardware: HardwareConfig = option(HardwareConfig, incidental=True)
     data: DataConfig = field(default_factory=DataConfig)
     train: TrainConfig = field(default_factory=TrainConfig)
+    retain: RetainConfig = field(default_factory=RetainConfig)
+    qat: QatConfig = field(default_factory=QatConfig)
+    init_from: str | None = None  # a run, checkpoint, export or peft adapter to continue from
+    plugins: list[Any] = option(list)  # each a class's path, a mapping of `path` and arguments, or an instance
+
+    # What computes it.
+    hardware: HardwareConfig = option(HardwareConfig, incidental=True)
     engine: EngineConfig = field(default_factory=EngineConfig)
     kernels: KernelsConfig = option(KernelsConfig, incidental=True)
-    qat: QatConfig = field(default_factory=QatConfig)
-    wandb: WandbConfig = option(WandbConfig, incidental=True)
-    plugins: list[Any] = option(list)
-    init_from: str | None = None
-    precompute_reference: bool = option(False, incidental=True)
-    skip_memory_check: bool = option(False, incidental=True)
-    sweep_metric: str | None = option(None, incidental=True)  # what a sweeper plugin optimises
-    output_dir: str | None = option(None, incidental=True)
-    cache_dir: str | None = option(None, incidental=True)
     rollout: RolloutConfig = field(default_factory=RolloutConfig)
-    tensorboard: bool = option(False, incidental=True)  # events in the run folder's tensorboard/
-    sweep_parallel: int | str = option("auto", choices=("auto",), at_least=1, incidental=True)  # jobs at a time
-    race: RaceConfig = option(RaceConfig, incidental=True)
-    retain: RetainConfig = field(default_factory=RetainConfig)
+    precompute_reference: bool = option(False, incidental=True)  # score every row with the reference before step 1
+    skip_memory_check: bool = option(False, incidental=True)
+
+    # Where its results go.
+    output_dir: str | None = option(None, incidental=True)  # the run folder; None: a new one under outputs/
+    cache_dir: str | None = option(None, incidental=True)  # None: espalier/ in the user's cache folder
     allow_changed_files: bool = option(False, incidental=True)  # resume after an edit, such as a reward's repair
+    wandb: WandbConfig = option(WandbConfig, incidental=True)
+    tensorboard: bool = option(False, incidental=True)  # events in the run folder's tensorboard/
+
+    # Read only by sweeps and races.
+    sweep_parallel: int | str = option("auto", choices=("auto",), at_least=1, incidental=True)  # jobs at a time
+    sweep_metric: str | None = option(None, incidental=True)  # what a sweeper plugin optimises
+    race: RaceConfig = option(RaceConfig, incidental=True)
 
     @property
     def learning_rate(self) -> float:

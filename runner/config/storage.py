@@ -4,7 +4,6 @@ import dataclasses
 import types
 import typing
 from collections.abc import Iterator, Mapping
-from dataclasses import MISSING
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ import yaml
 
 from runner.config.credentials import REDACTED, redacted, restored
 from runner.config.messages import unknown_key
+from runner.config.migrations import fill_missing_keys
 from runner.config.schema import RunConfig
 from runner.core.bounded_yaml import read_yaml
 from runner.core.console import CREDENTIAL, without_credentials
@@ -118,28 +118,8 @@ def load_config(path: Path) -> RunConfig:
             config = from_dict(stored)
     except (Refusal, TypeError) as error:
         raise Refusal(f"{path} is not a valid config: {error}") from error
-    for section, field in _with_former_values(config):
-        if field.name not in (stored.get(section) or {}):
-            setattr(getattr(config, section), field.name, _former_value(field, config))
+    fill_missing_keys(config, stored)
     return config
-
-
-def keep_former_values(config: RunConfig, earlier: RunConfig) -> None:
-    """A command that is repeated to continue `earlier` does not name the keys whose defaults have changed since."""
-    for section, field in _with_former_values(config):
-        own, former = getattr(config, section), _former_value(field, config)
-        if not changed_keys(own, field.name) and getattr(getattr(earlier, section), field.name, None) == former:
-            setattr(own, field.name, former)
-
-
-def _former_value(field: dataclasses.Field[Any], config: RunConfig) -> Any:
-    former = field.metadata["formerly"]
-    return former(config) if callable(former) else former
-
-
-def _with_former_values(config: RunConfig) -> list[tuple[str, dataclasses.Field[Any]]]:
-    keys = ((key.partition(".")[0], field) for key, field, _ in walk(config) if key.count(".") == 1)
-    return [(section, field) for section, field in keys if field.metadata.get("formerly", MISSING) is not MISSING]
 
 
 def convert(value: Any, kind: Any, key: str, methods: Methods = METHODS) -> Any:

@@ -1,6 +1,6 @@
 """Field declarations that carry what the validator needs to know of a key."""
 
-from dataclasses import MISSING, field
+from dataclasses import field
 from typing import Any
 
 
@@ -14,21 +14,17 @@ def option(
     at_most: float | None = None,
     source: bool = False,
     incidental: bool = False,
-    formerly: Any = MISSING,
 ) -> Any:
-    """A dataclass field with its allowed values. Pass `list` or `dict` as `default` for an empty one.
+    """Return a dataclass field with its allowed values. Pass `list` or `dict` as `default` for an empty one.
 
     `source`: the value describes the section's `path`, so a preset's value goes when the path is overridden.
     `incidental`: the value does not change what is learned, so it may differ when a run resumes.
-    `formerly`: the value that describes a run stored before the key existed, where that is not the default.
-    A function gives it from the run's config.
     """
     metadata = {
         "choices": choices,
         "bounds": {"above": above, "at least": at_least, "below": below, "at most": at_most},
         "source": source,
         "incidental": incidental,
-        "formerly": formerly,
     }
     if callable(default):
         return field(default_factory=default, metadata=metadata)

@@ -59,11 +59,12 @@ class Loss:
     metrics: dict[str, Tensor | tuple[Tensor, Tensor]] = field(default_factory=dict)
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Method:
     """An objective. Its fields are the keys under `rl_method`."""
 
     name: str = ""
+    # The learning rates that apply unless `train.lr` is set: with an adapter, and in full tuning.
     lr_adapter: float = option(1e-5, above=0, below=1)
     lr_full: float = option(1e-6, above=0, below=1)
 

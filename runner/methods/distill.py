@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Distill(OnlineMethod):
     name: str = "distill"
     lr_adapter: float = option(1e-4, above=0, below=1)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from runner.core.options import option
@@ -18,17 +18,19 @@ if TYPE_CHECKING:
 LOSS_TYPES = ("sigmoid", *LOSSES, "sft", *BY_MICRO_BATCH)
 
 
-@dataclass
+@dataclass(kw_only=True)
 class DPO(Method):
+    """Raises the chosen answer's log-ratio to the reference above the rejected answer's."""
+
     name: str = "dpo"
     lr_adapter: float = option(2e-5, above=0, below=1)
-    beta: float = option(0.1, above=0)
-    label_smoothing: float = option(0.0, at_least=0, below=0.5)
-    rpo_alpha: float = option(0.0, at_least=0)
-    _: KW_ONLY
+    beta: float = option(0.1, above=0)  # a reward is beta times the log-ratio
+
     loss_type: Any = option("sigmoid", choices=LOSS_TYPES)  # one, or a list whose weighted sum is the loss
-    loss_weights: list[float] | None = option(None, at_least=0)
-    discopop_tau: float = option(0.05, above=0)
+    loss_weights: list[float] | None = option(None, at_least=0)  # None: 1 for each
+    rpo_alpha: float = option(0.0, at_least=0)  # the weight of the NLL of the chosen answer
+    label_smoothing: float = option(0.0, at_least=0, below=0.5)  # the probability that a preference is wrong
+    discopop_tau: float = option(0.05, above=0)  # read by the loss `discopop` only
 
     trl_trainer: ClassVar[str | None] = "DPO"
 
@@ -41,7 +43,7 @@ class DPO(Method):
         return self.loss_type if isinstance(self.loss_type, list) else [self.loss_type]
 
     def weights(self) -> dict[str, float]:
-        """Of each loss, `rpo_alpha` being that of `sft`."""
+        """Return the weight of each loss type. `rpo_alpha` adds to that of `sft`."""
         weights: dict[str, float] = defaultdict(float)
         for name, weight in zip(self.loss_types, self.loss_weights or [1.0] * len(self.loss_types), strict=True):
             weights[name] += weight

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from runner.core.options import option
@@ -35,29 +35,28 @@ MEAN_WEIGHT = "sampling/importance_sampling_ratio/mean"  # the metric, as TRL na
 DEFAULT_CISPO_CAP = 5.0  # ScaleRL's (Khatri et al. 2025)
 
 
-def _former_cispo_cap(config: Any) -> float:
-    """Return the cap of a run that was stored without `cispo_cap`, where `epsilon` stood in for it."""
-    method = config.rl_method
-    if method.loss_type == "cispo" and method.epsilon_high is None:
-        return float(method.epsilon)
-    return DEFAULT_CISPO_CAP
-
-
-@dataclass
+@dataclass(kw_only=True)
 class GRPO(OnlineMethod):
+    """Raises the probability of the completions whose reward is above the mean of their prompt's group."""
+
     name: str = "grpo"
-    loss_type: str = option("dapo", choices=("grpo", "dapo", "dr_grpo", "bnpo", "cispo", "sapo"))
-    scale_rewards: str = option("group", choices=("group", "batch", "none"))
+
+    # How rewards become advantages.
+    scale_rewards: str = option("group", choices=("group", "batch", "none"))  # whose standard deviation divides them
     multi_objective_aggregation: str = option("sum_then_normalize", choices=AGGREGATIONS)
-    _: KW_ONLY
+
+    # The loss, and the keys that only one of its types reads.
+    loss_type: str = option("dapo", choices=("grpo", "dapo", "dr_grpo", "bnpo", "cispo", "sapo"))
     importance_sampling_level: str = option("token", choices=("token", "sequence"))
+    cispo_cap: float = option(DEFAULT_CISPO_CAP, above=0)
     sapo_temperature_pos: float = option(1.0, above=0)
     sapo_temperature_neg: float = option(1.05, above=0)
+
+    # The importance weights that correct for vLLM's log-probs differing from the trainer's.
     vllm_importance_sampling_correction: bool = True
-    vllm_importance_sampling_mode: str = option(DEFAULT_CORRECTION, choices=CORRECTIONS, formerly=TRL_CORRECTION)
+    vllm_importance_sampling_mode: str = option(DEFAULT_CORRECTION, choices=CORRECTIONS)
     vllm_importance_sampling_clip_min: float | None = option(None, at_least=0, below=1)
     vllm_importance_sampling_clip_max: float | None = option(3.0, at_least=1)
-    cispo_cap: float = option(DEFAULT_CISPO_CAP, above=0, formerly=_former_cispo_cap)
 
     trl_trainer: ClassVar[str | None] = "GRPO"
 
@@ -158,7 +157,7 @@ class GRPO(OnlineMethod):
         return weight[sample.owner] if level == "sequence" else weight
 
 
-@dataclass
+@dataclass(kw_only=True)
 class GDPO(GRPO):
     name: str = "gdpo"
     multi_objective_aggregation: str = option("normalize_then_sum", choices=AGGREGATIONS)

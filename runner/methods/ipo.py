@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 
-@dataclass
+@dataclass(kw_only=True)
 class IPO(Method):
     name: str = "ipo"
     lr_adapter: float = option(2e-5, above=0, below=1)

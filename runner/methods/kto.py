@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 
-@dataclass
+@dataclass(kw_only=True)
 class KTO(Method):
     name: str = "kto"
     lr_adapter: float = option(5e-5, above=0, below=1)

@@ -6,7 +6,7 @@ Rewards come as [prompts, samples, functions], with NaN where a function does no
 from __future__ import annotations
 
 import math
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from runner.core.group import RowKind
@@ -30,29 +30,37 @@ FEED_KEYS = (
 )
 
 
-@dataclass
+@dataclass(kw_only=True)
 class OnlineMethod(Method):
+    """An objective that is computed on completions which the model samples as it trains."""
+
+    # The rewards.
     rewards: list[str] = option(list)
-    reward_weights: list[float] | None = None
-    num_generations: int = 8
-    num_generations_eval: int | None = option(None, at_least=1, incidental=True)  # None: num_generations
+    reward_weights: list[float] | None = None  # None: 1 for each
+    reward_timeout: float | None = option(600.0, above=0, incidental=True)  # seconds for one call
+    # True for a run that was stored when rewards read thoughts as answers and columns as printed. It resumes so.
+    legacy_rewards: bool = False
+
+    # Sampling.
+    num_generations: int = 8  # the completions of each prompt
     max_completion_length: int = option(512, at_least=1)
     temperature: float = option(1.0, above=0)
     top_p: float = option(1.0, above=0, at_most=1)
-    beta: float = option(0.0, at_least=0)
-    epsilon: float = option(0.2, above=0, below=1)
-    epsilon_high: float | None = option(None, above=0)  # None: epsilon
-    num_iterations: int = option(1, at_least=1)
-    mask_truncated_completions: bool = False
-    _: KW_ONLY
-    max_eval_completions: int | None = option(256, at_least=1, incidental=True, formerly=None)
-    reward_timeout: float | None = option(600.0, above=0, incidental=True, formerly=None)  # seconds for one call
+    num_generations_eval: int | None = option(None, at_least=1, incidental=True)  # None: num_generations
+    max_eval_completions: int | None = option(256, at_least=1, incidental=True)  # of one evaluation; None: no limit
+
+    # Tools that the model may call between its turns.
     tools: list[str] = option(list)
-    environment: str | None = None
+    environment: str | None = None  # a class whose methods are tools, with an instance for each completion
     max_turns: int | None = option(None, at_least=1)  # of the assistant. None: as many as the length allows
-    tool_timeout: float | None = option(60.0, above=0, incidental=True)
-    # True for a run that was stored when rewards read thoughts as answers and columns as printed. It resumes so.
-    legacy_rewards: bool = option(False, formerly=True)
+    tool_timeout: float | None = option(60.0, above=0, incidental=True)  # seconds for one call
+
+    # The loss.
+    beta: float = option(0.0, at_least=0)  # the weight of the KL from the reference
+    epsilon: float = option(0.2, above=0, below=1)  # how far below 1 the probability ratio is clipped
+    epsilon_high: float | None = option(None, above=0)  # how far above 1; None: epsilon
+    num_iterations: int = option(1, at_least=1)  # the updates that are made on one batch of samples
+    mask_truncated_completions: bool = False  # leave out of the loss a completion that was cut off
 
     row_kind: ClassVar[RowKind] = "prompts"
     # The KL penalty is part of the reward, so it is needed before the advantages.

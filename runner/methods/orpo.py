@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 
-@dataclass
+@dataclass(kw_only=True)
 class ORPO(Method):
     name: str = "orpo"
     lr_adapter: float = option(5e-5, above=0, below=1)

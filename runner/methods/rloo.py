@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 
-@dataclass
+@dataclass(kw_only=True)
 class RLOO(OnlineMethod):
     name: str = "rloo"
     num_generations: int = 2

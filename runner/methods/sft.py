@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 
-@dataclass
+@dataclass(kw_only=True)
 class SFT(Method):
     name: str = "sft"
     lr_adapter: float = option(2e-4, above=0, below=1)
@@ -27,7 +27,7 @@ class SFT(Method):
         return Loss({"completion_tokens": -scores["completion"].total.sum()})
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Pretrain(SFT):
     name: str = "pretrain"
 

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 
-@dataclass
+@dataclass(kw_only=True)
 class SimPO(Method):
     name: str = "simpo"
     lr_adapter: float = option(2e-5, above=0, below=1)

@@ -10,8 +10,8 @@ from pathlib import Path
 from runner.check.model_files import ModelFiles
 from runner.check.preflight import Checked, preflight
 from runner.check.validate import validate
+from runner.config.migrations import keep_former_values
 from runner.config.schema import RunConfig
-from runner.config.storage import keep_former_values
 from runner.core.errors import Refusal
 from runner.core.machine import GIB
 from runner.engines.steps import count_steps

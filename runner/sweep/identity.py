@@ -3,12 +3,12 @@
 import copy
 from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import MISSING
 from pathlib import Path
 
 from runner.config.credentials import redacted
+from runner.config.migrations import MIGRATED_KEYS, keep_former_values
 from runner.config.schema import RunConfig
-from runner.config.storage import keep_former_values, walk
+from runner.config.storage import walk
 from runner.core.errors import Refusal
 from runner.evaluation.entries import runs_below
 from runner.evaluation.provenance import training_keys
@@ -58,7 +58,7 @@ class Folders:
             return True
         if changed & {"rl_method.name", "train.lr", "train.seed"}:  # the usual axes, which spares the walk
             return False
-        if changed - {key for key, field, _ in walk(config) if field.metadata.get("formerly", MISSING) is not MISSING}:
+        if changed - MIGRATED_KEYS:
             return False
         keep_former_values(config := copy.deepcopy(config), self.earlier[path])
         return self._identity(config) == stored

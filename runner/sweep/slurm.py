@@ -16,8 +16,9 @@ from typing import Any
 import submitit
 
 from runner.config.credentials import redacted
+from runner.config.migrations import keep_former_values
 from runner.config.schema import RunConfig
-from runner.config.storage import keep_former_values, load_config
+from runner.config.storage import load_config
 from runner.core.environment import environment
 from runner.core.errors import Refusal, RunInterrupted
 from runner.core.files import read_json, write_whole

@@ -6,8 +6,8 @@ from itertools import islice
 
 import pytest
 
+from runner.config.migrations import keep_former_values
 from runner.config.schema import RunConfig
-from runner.config.storage import keep_former_values
 from runner.core.errors import Refusal
 from runner.data.prepare import held_out, prepare
 from tests.data.tiny import config, jsonl, load, rows, tokenizer

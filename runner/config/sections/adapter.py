@@ -11,26 +11,38 @@ NAMED_QUANTIZATION = {"qlora": "nf4", "lora8bit": "int8"}
 
 @dataclass
 class AdapterConfig:
+    """Which weights are trained, and how the frozen ones are stored."""
+
     name: str = option("lora", choices=("none", "lora", "dora", "qlora", "lora8bit", "gptq_lora", "prompt_tuning"))
+
+    # The shape of a LoRA adapter.
     r: int = option(16, at_least=1)
     alpha: float = option(32.0, above=0)
-    dropout: float = option(0.0, at_least=0, below=1)
-    # A name or a regular expression, or a list of them: a union that Hydra cannot declare.
-    targets: Any = None  # None: the linear layers and the experts
-    quantization: str = option("auto", choices=("auto", "none", "nf4", "fp4", "int8"))
-    double_quant: bool = False
-    quant_storage: str = option("auto", choices=("auto", "uint8", "fp32", "bf16", "fp16"), incidental=True)
-    int8_threshold: float = option(0.0, at_least=0)
-    virtual_tokens: int = option(16, at_least=1)
     use_rslora: bool = False  # scale by alpha / sqrt(r) instead of alpha / r
-    full_modules: list[str] = option(list)  # trained whole beside the adapter
+    dropout: float = option(0.0, at_least=0, below=1)
+
+    # The layers that it covers.
+    # `targets` is a name or a regular expression, or a list of them: a union that Hydra cannot declare.
+    targets: Any = None  # None: the linear layers and the experts
     experts: bool | None = None  # whether a mixture's experts get an adapter. None: as `targets` says
-    freeze: list[str] = option(list)  # for full tuning: regular expressions over the parameters' names
-    unfreeze: list[str] = option(list)  # all else is frozen
+    full_modules: list[str] = option(list)  # trained whole beside the adapter
     # Leaves it to peft and transformers which layers load, are adapted and are quantized.
-    legacy_layers: bool = option(False, formerly=True)
+    legacy_layers: bool = False
     # Leaves it to peft which tensors of the adapter in `init_from` load, and starts from its base unquantized.
-    legacy_start: bool = option(False, formerly=lambda config: config.init_from is not None)
+    legacy_start: bool = False
+
+    # The frozen base. With `auto`, its quantization is the one that `name` stands for.
+    quantization: str = option("auto", choices=("auto", "none", "nf4", "fp4", "int8"))
+    double_quant: bool = False  # in 4 bits, quantize the scales too
+    quant_storage: str = option("auto", choices=("auto", "uint8", "fp32", "bf16", "fp16"), incidental=True)
+    int8_threshold: float = option(0.0, at_least=0)  # in 8 bits, larger activations stay unquantized; 0: none do
+
+    # Prompt tuning.
+    virtual_tokens: int = option(16, at_least=1)
+
+    # Full tuning. Both are regular expressions over the parameters' names.
+    freeze: list[str] = option(list)
+    unfreeze: list[str] = option(list)  # all else is frozen
 
     @property
     def target_list(self) -> list[str] | None:

@@ -49,55 +49,71 @@ class SourceConfig:
     """One entry of `data.mix`. Its keys mean what they mean under `data`."""
 
     path: str = ""
-    weight: float | None = None  # its share of the rows
     config: str | None = None
     split: str | None = None
     revision: str | None = None
+    weight: float | None = None  # its share of the rows
+
+    encoding: str | None = None  # None: `data.encoding`
     columns: dict[str, str | None] = option(dict)
     as_chat: bool | None = None
     input_separator: str = "\n\n"
     winner_values: list[str] = option(list)
-    encoding: str | None = None  # None: `data.encoding`
 
 
 @dataclass
 class DataConfig:
-    path: str = DEMO
+    """The rows that a run trains and evaluates on, and how they become tokens."""
+
+    # Where the training rows come from.
+    path: str = DEMO  # a file, folder, glob, URL or hub data set
     config: str | None = option(None, source=True)  # of a hub data set
     split: str | None = option(None, source=True)  # of a hub data set or a folder; None: train
-    revision: str | None = option(None, source=True)
+    revision: str | None = option(None, source=True)  # of a hub data set
     mix: list[SourceConfig] = option(list, source=True)  # in place of `path`
+    max_rows: int | None = option(None, at_least=1)  # the first rows of each training source
+
+    # The held-out rows: a source of their own, or else a share of the training rows.
     eval_path: str | None = option(None, source=True)
     eval_split: str | None = option(None, source=True)  # of `eval_path`, or else of `path`
+    eval_fraction: float = option(0.1, at_least=0, below=1)
+    max_eval_rows: int = option(DEFAULT_MAX_EVAL_ROWS, at_least=1)
+
+    # How files are read.
+    encoding: str | None = option(None, source=True)  # None: Unicode
+    eval_encoding: str | None = option(None, source=True)  # of the evaluation source; None: `encoding`
+    # Text that is not Unicode is read as Windows-1252, as it was in the runs that were stored without this key.
+    legacy_decoding: bool = option(False, source=True)
+    text_unit: str = option("line", choices=("line", "paragraph", "file"), source=True)  # a row of a .txt file
+    skip_bad_rows: bool = False  # count the rows that cannot be used, instead of refusing the run
+
+    # What the columns mean.
     columns: dict[str, str | None] = option(dict, source=True)  # role -> column; None: the role has no column
     as_chat: bool | None = option(None, source=True)  # whether strings become chat turns; None: by layout
-    encoding: str | None = option(None, source=True)  # None: Unicode
-    text_unit: str = option("line", choices=("line", "paragraph", "file"), source=True)  # a row of a .txt file
+    input_separator: str = option("\n\n", source=True)  # between a question and its `input`
+    winner_values: list[str] = option(list, source=True)  # what `winner` holds when `first` or `second` is better
+
+    # How a chat is rendered, and which of its tokens are trained.
+    chat_template_kwargs: dict[str, Any] = option(dict)  # a row's own column wins
+    fold_system: bool = False  # system text opens the next user turn, for templates without a system role
+    # final: one rendering of a chat. per_turn: one for each answer. auto: one, unless that would lose reasoning.
+    history: str = option("auto", choices=("auto", "final", "per_turn"))
+    train_on_prompts: bool = False
+    mask_answer_prefix: bool = False  # leave out of the loss the tags that the template writes before an answer
+    # What becomes of a turn's weight that is neither 0 nor 1. ignore: it counts as 1.
+    fractional_weights: str = option("error", choices=("error", "ignore"))
+
+    # Lengths, in tokens.
     max_length: int = option(2048, at_least=2)
     max_prompt_length: int | None = option(None, at_least=1)
     # auto: drop the rows that are too long, unless they are more than MAX_OVERLONG_SHARE of a source.
-    overlong: str = option("auto", choices=("auto", "drop", "truncate", "error"), formerly="drop")
-    stride: int | None = option(None, at_least=0)  # None: DEFAULT_STRIDE
-    eval_fraction: float = option(0.1, at_least=0, below=1)
-    max_eval_rows: int = option(DEFAULT_MAX_EVAL_ROWS, at_least=1)
+    overlong: str = option("auto", choices=("auto", "drop", "truncate", "error"))
+    stride: int | None = option(None, at_least=0)  # the overlap of a long text's windows; None: DEFAULT_STRIDE
+
+    # The order of the rows.
     shuffle: bool = True
-    streaming: bool = False
-    shuffle_buffer: int = option(DEFAULT_SHUFFLE_BUFFER, at_least=2)
-    skip_bad_rows: bool = False
-    max_rows: int | None = option(None, at_least=1)  # the first rows of each training source
-    # final: one rendering of a chat. per_turn: one for each answer. auto: one, unless that would lose reasoning.
-    history: str = option("auto", choices=("auto", "final", "per_turn"), formerly="final")
-    chat_template_kwargs: dict[str, Any] = option(dict)  # a row's own column wins
-    fold_system: bool = False  # system text opens the next user turn, for templates without a system role
-    train_on_prompts: bool = False
-    input_separator: str = option("\n\n", source=True)  # between a question and its `input`
-    winner_values: list[str] = option(list, source=True)  # what `winner` holds when `first` or `second` is better
-    eval_encoding: str | None = option(None, source=True)  # of the evaluation source; None: `encoding`
-    # Text that is not Unicode is read as Windows-1252, as it was in the runs that were stored without this key.
-    legacy_decoding: bool = option(False, source=True, formerly=True)
-    # What becomes of a turn's weight that is neither 0 nor 1. ignore: it counts as 1.
-    fractional_weights: str = option("error", choices=("error", "ignore"), formerly="ignore")
-    mask_answer_prefix: bool = False  # leave out of the loss the tags that the template writes before an answer
+    streaming: bool = False  # read the rows as they are needed, instead of into the cache before training
+    shuffle_buffer: int = option(DEFAULT_SHUFFLE_BUFFER, at_least=2)  # the rows of a stream that are shuffled together
 
     @property
     def evaluates(self) -> bool:
@@ -147,5 +163,14 @@ class DataConfig:
         return replace(self._source(path, config, self.eval_split, revision), encoding=self.eval_encoding)
 
     def _source(self, path: str, config: str | None, split: str | None, revision: str | None) -> SourceConfig:
-        reading = self.columns, self.as_chat, self.input_separator, self.winner_values
-        return SourceConfig(path, None, config, split, revision, *reading)
+        """Return the source at this location, read with the section's own keys."""
+        return SourceConfig(
+            path=path,
+            config=config,
+            split=split,
+            revision=revision,
+            columns=self.columns,
+            as_chat=self.as_chat,
+            input_separator=self.input_separator,
+            winner_values=self.winner_values,
+        )

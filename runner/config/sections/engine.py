@@ -13,10 +13,16 @@ VLLM_KEYS = {
 
 @dataclass
 class VLLMConfig:
+    """Where TRL's online trainers sample: in the model itself, on a vLLM server, or in vLLM beside the model."""
+
     mode: str = option("none", choices=("none", "server", "colocate"))
+
+    # For `server`.
     server_url: str = option("http://127.0.0.1:8000", incidental=True)
     server_timeout: float = option(240.0, above=0, incidental=True)  # seconds to wait for it to come up
     group_port: int = option(51216, at_least=1, at_most=65535, incidental=True)  # carries the weights to it
+
+    # For `colocate`.
     gpu_memory_utilization: float = option(0.3, above=0, below=1, incidental=True)
     tensor_parallel_size: int = option(1, at_least=1, incidental=True)
     sleep_mode: bool = option(False, incidental=True)  # frees its memory during updates
@@ -24,6 +30,8 @@ class VLLMConfig:
 
 @dataclass
 class EngineConfig:
+    """Which engine trains, and what is handed on to TRL."""
+
     name: str = option("packed", choices=("packed", "trl"))
     # Rows per forward pass, or completions for a method that samples. None: the process's whole share of the step.
     micro_batch: int | None = option(None, at_least=1, incidental=True)

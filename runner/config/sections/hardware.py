@@ -10,17 +10,24 @@ from runner.core.options import option
 
 @dataclass
 class HardwareConfig:
-    name: str = "auto"
+    """The machines that a run is for, and how it uses them."""
+
+    name: str = "auto"  # the preset's, as plans and reports show it
+
+    # What there is.
     device: str = option("auto", choices=("auto", "cpu", "cuda"))
     nodes: int = option(1, at_least=1)
     processes: int | None = option(None, at_least=1)  # per node; None: one per GPU, or one without GPUs
     gpu: str | None = None  # its name or part of it, such as H200; a known one supplies memory and dtypes
     memory_gib: float | None = option(None, above=0)  # per process; None: what the machine has
-    dtype: str = option("auto", choices=("auto", "fp32", "bf16", "fp16"))
     dtypes: list[str] | None = option(None, choices=("fp32", "bf16", "fp16"))  # those it runs well, best first
+
+    # How the run uses it.
+    dtype: str = option("auto", choices=("auto", "fp32", "bf16", "fp16"))  # auto: the first of `dtypes`
     strategy: str = option("ddp", choices=("ddp", "fsdp", "zero2", "zero3"))
     cpu_offload: bool = False
-    context_parallel: int = option(1, at_least=1)
+    context_parallel: int = option(1, at_least=1)  # the processes that share one pack's tokens
+
     # What a SLURM job asks for on each node.
     cpus: int | None = option(None, at_least=1)
     host_memory_gib: int | None = option(None, at_least=1)
@@ -66,4 +73,12 @@ def named_hardware(name: str) -> HardwareConfig | None:
     if match is None or (gpu := find_gpu(match[3])) is None:
         return None
     nodes, processes = int(match[1] or 1), int(match[2] or 1)
-    return HardwareConfig(name, "cuda", nodes, processes, match[3], gpu.memory_gib, dtypes=gpu.dtypes)
+    return HardwareConfig(
+        name=name,
+        device="cuda",
+        nodes=nodes,
+        processes=processes,
+        gpu=match[3],
+        memory_gib=gpu.memory_gib,
+        dtypes=gpu.dtypes,
+    )

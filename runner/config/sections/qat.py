@@ -7,6 +7,8 @@ from runner.core.options import option
 
 @dataclass
 class QatConfig:
+    """The rounding that training simulates, and the step from which it does."""
+
     enabled: bool = False
     start_step: int = option(1, at_least=1)  # the first step with fake quantization
     weights: str = option("int4", choices=("int4", "int8"))

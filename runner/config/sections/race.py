@@ -13,10 +13,14 @@ TIME_PART = r"(\d+(?:\.\d+)?)([dhms])"
 
 @dataclass
 class RaceConfig:
+    """How long a race may take, which learning rates it tries, and how it ranks its jobs."""
+
     budget: str | None = None  # a time, such as 2h or 1h30m
     rates: int = option(5, at_least=1, below=41)  # how many learning rates a method starts with, unless train.lr is set
     extensions: int = option(3, at_least=0)  # how many more it may get, while its best lies at an edge
-    by: str | None = option(None, choices=RANKINGS)  # these four as in `compare`
+
+    # These mean what the flags of `compare` mean.
+    by: str | None = option(None, choices=RANKINGS)
     rewards: list[str] = option(list)
     rows: int = option(DEFAULT_ROWS, at_least=2)
     allow_flagged: bool = False

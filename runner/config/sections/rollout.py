@@ -10,16 +10,21 @@ LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the limits that a vLLM serve
 
 @dataclass
 class RolloutConfig:
+    """The generator that samples completions: the run's own model, or a vLLM server."""
+
     backend: str = option("native", choices=("native", "vllm"), incidental=True)
-    # native: the cache's size on each process. None: what is free
+
+    # For `native`: the size of the key-value cache on each process. None: what is free.
     cache_gib: float | None = option(None, above=0, incidental=True)
-    # The rest is for vllm, with either `url` or `gpus`.
-    url: str | None = option(None, incidental=True)  # of a server that is running
-    # Of each machine, beside those that train, for a server that the run starts.
-    gpus: int = option(0, at_least=0, incidental=True)
+
+    # For `vllm`: either the `url` of a server that is running, or `gpus` for one that the run starts.
+    url: str | None = option(None, incidental=True)
+    gpus: int = option(0, at_least=0, incidental=True)  # of each machine, beside those that train
     command: str = option("vllm", incidental=True)  # the program that starts it
     server_args: list[Any] = option(list, incidental=True)  # further arguments of `vllm serve`
     start_timeout: float = option(900.0, above=0, incidental=True)  # seconds to wait for it to come up
+
+    # The requests to either server.
     timeout: float = option(600.0, above=0, incidental=True)  # seconds without an answer before a request is repeated
     retries: int = option(3, at_least=0, incidental=True)
     ahead: bool = False  # sample the next batch during this update

@@ -9,49 +9,52 @@ OPTIMIZERS = ("adamw", "adamw_8bit", "paged_adamw", "paged_adamw_8bit", "sgd", "
 
 @dataclass
 class TrainConfig:
-    batch_size: int = option(16, at_least=1)
-    pack_tokens: int | str = option("auto", choices=("auto",), at_least=2, incidental=True)
+    """The steps of a run, its optimizer, and when it evaluates, saves and stops."""
+
+    # The size and number of the steps.
+    batch_size: int = option(16, at_least=1)  # rows in one step, over all processes
+    batch_tokens: int | None = option(None, at_least=1)  # sets batch_size to the rows that hold this many on average
     epochs: float = option(1.0, above=0)
-    max_steps: int | None = option(None, at_least=1)
+    max_steps: int | None = option(None, at_least=1)  # wins over `epochs`
+    seed: int = option(42, at_least=0, below=2**32)
+
+    # The learning rate.
     lr: float | None = option(None, above=0, below=1)  # None: the method's own
     schedule: str = option("cosine", choices=("constant", "cosine", "linear"))
-    warmup: float = option(0.0, at_least=0)
-    weight_decay: float = option(0.0, at_least=0)
-    max_grad_norm: float = option(1.0, at_least=0)  # 0: no clipping
-    optimizer: str = option("adamw", choices=OPTIMIZERS)
-    seed: int = option(42, at_least=0, below=2**32)
-    save_every: int | float = option(500, at_least=0, incidental=True)  # steps or a fraction; 0: only when interrupted
-    keep_checkpoints: int = option(2, at_least=1, incidental=True)
-    eval_every: int | float = option(0, at_least=0, incidental=True)  # steps or a fraction; 0: only before and after
-    gradient_checkpointing: bool = option(False, incidental=True)
-    use_reentrant: bool = option(False, incidental=True)
-    betas: list[float] = option(lambda: [0.9, 0.999], at_least=0, below=1)
-    eps: float = option(1e-8, above=0)
+    warmup: float = option(0.0, at_least=0)  # steps, or a fraction below 1
     min_lr_ratio: float = option(0.0, at_least=0, below=1)  # where the schedule ends, as a share of `lr`
     lora_plus_ratio: float | None = option(None, above=0)  # B's learning rate over A's
+
+    # The optimizer.
+    optimizer: str = option("adamw", choices=OPTIMIZERS)
+    betas: list[float] = option(lambda: [0.9, 0.999], at_least=0, below=1)
+    eps: float = option(1e-8, above=0)
+    weight_decay: float = option(0.0, at_least=0)
+    max_grad_norm: float = option(1.0, at_least=0)  # 0: no clipping
+
+    # Evaluation.
+    eval_every: int | float = option(0, at_least=0, incidental=True)  # steps or a fraction; 0: only before and after
+    evals_per_epoch: int | None = option(None, at_least=1, incidental=True)  # in place of `eval_every`
+    keep_best: bool = False  # final/ has the weights of the best evaluation
+
+    # Checkpoints.
+    save_every: int | float = option(500, at_least=0, incidental=True)  # steps or a fraction; 0: only when interrupted
+    saves_per_epoch: int | None = option(None, at_least=1, incidental=True)  # in place of `save_every`
+    keep_checkpoints: int = option(2, at_least=1, incidental=True)
+
+    # Stopping early.
+    patience: int | None = option(None, at_least=1)  # evaluations without a new best that end the run
     max_loss: float | None = option(None, incidental=True)
     max_loss_patience: int = option(3, at_least=1, incidental=True)  # steps in a row above it that stop the run
-    evals_per_epoch: int | None = option(None, at_least=1, incidental=True)
-    saves_per_epoch: int | None = option(None, at_least=1, incidental=True)
-    keep_best: bool = False  # final/ has the weights of the best evaluation
-    patience: int | None = option(None, at_least=1)  # evaluations without a new best that end the run
     pause_at: int | None = option(None, at_least=1, incidental=True)  # saves this step and stops
-    tf32: bool = option(False, incidental=True)
+
+    # Memory and speed.
+    pack_tokens: int | str = option("auto", choices=("auto",), at_least=2, incidental=True)  # in one forward pass
     shrink_packs: bool | None = option(None, incidental=True)  # after running out of memory; None: if `auto` sized them
-    batch_tokens: int | None = option(None, at_least=1)  # sets batch_size to the rows that hold this many on average
-    # Under checkpointing. `auto`: as few as memory requires.
-    recomputed_layers: int | str = option(
-        "auto",
-        choices=("auto", "all"),
-        at_least=0,
-        incidental=True,
-        formerly=lambda config: "all" if config.chooses_recomputed_layers else "auto",
-    )
-    # Of the packs that keep their activations until KTO's KL is known. One pack always does.
-    held_tokens: int | str = option(
-        "auto",
-        choices=("auto",),
-        at_least=0,
-        incidental=True,
-        formerly=lambda config: 0 if config.holds_packs else "auto",
-    )
+    # The tokens of the packs that keep their activations until KTO's KL is known. One pack always does.
+    held_tokens: int | str = option("auto", choices=("auto",), at_least=0, incidental=True)
+    gradient_checkpointing: bool = option(False, incidental=True)
+    # The layers that gradient checkpointing applies to. auto: as few as memory requires.
+    recomputed_layers: int | str = option("auto", choices=("auto", "all"), at_least=0, incidental=True)
+    use_reentrant: bool = option(False, incidental=True)  # PyTorch's older form of gradient checkpointing
+    tf32: bool = option(False, incidental=True)  # TensorFloat-32 products in an fp32 run

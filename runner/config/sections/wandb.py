@@ -7,6 +7,8 @@ from runner.core.options import option
 
 @dataclass
 class WandbConfig:
+    """Whether, and under which names, a run logs to Weights & Biases."""
+
     mode: str = option("disabled", choices=("online", "offline", "disabled"))
     project: str | None = None  # None: WANDB_PROJECT, or espalier
     entity: str | None = None  # None: WANDB_ENTITY, or the account's default

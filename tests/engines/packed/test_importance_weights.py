@@ -5,7 +5,8 @@ import torch
 import yaml
 from transformers import AutoModelForCausalLM
 
-from runner.config.storage import keep_former_values, load_config, to_yaml
+from runner.config.migrations import keep_former_values
+from runner.config.storage import load_config, to_yaml
 from runner.core.errors import RunFailed
 from runner.engines.packed import rollouts
 from runner.engines.packed.collapse import CollapseWatch

@@ -1,0 +1,141 @@
+"""Brings the config of a stored run up to date, so that the run goes on, and is read, as it was trained.
+
+Every stored config is opened by `storage.load_config`, which calls `fill_missing_keys`. A command that is repeated on
+an old run folder opens nothing, so it takes the same values from the folder's config with `keep_former_values`.
+
+When a release adds a key, or changes a default, in a way that changes what a run does, add a line to `FORMER_VALUES`.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from runner.config.schema import RunConfig
+from runner.config.sections.data import DataConfig
+from runner.methods.grpo import DEFAULT_CISPO_CAP, GRPO, TRL_CORRECTION
+
+
+def _recomputed_layers(config: RunConfig) -> str:
+    """Return `all` for a run that could choose its layers, because checkpointing used to recompute every one."""
+    if config.train.gradient_checkpointing and config.engine.name == "packed":
+        return "all"
+    return "auto"
+
+
+def _held_tokens(config: RunConfig) -> int | str:
+    """Return 0 for a run that could hold packs until KTO's KL is known, because none but the last used to be held."""
+    if config.rl_method.has_statistic and config.engine.name == "packed" and config.hardware.strategy == "ddp":
+        return 0
+    return "auto"
+
+
+def _cispo_cap(config: RunConfig) -> float:
+    """Return the cap of a CISPO run from the time when `epsilon` stood in for it."""
+    method = config.rl_method
+    if isinstance(method, GRPO) and method.loss_type == "cispo" and method.epsilon_high is None:
+        return method.epsilon
+    return DEFAULT_CISPO_CAP
+
+
+def _continues_another_run(config: RunConfig) -> bool:
+    """True if the run starts from what another run trained."""
+    return config.init_from is not None
+
+
+# For each key, the value with which a run behaves as it did before the key, or its present default, existed.
+# A function computes that value from the run's config.
+FORMER_VALUES: dict[str, Any | Callable[[RunConfig], Any]] = {
+    # Changed after release 7463f3b.
+    "model.auto_tokens": False,
+    "model.tokenizer": None,
+    "adapter.legacy_layers": True,
+    "rl_method.max_eval_completions": None,
+    "rl_method.reward_timeout": None,
+    "train.recomputed_layers": _recomputed_layers,
+    "train.held_tokens": _held_tokens,
+    # Changed after release 43b4b5a.
+    "data.overlong": "drop",
+    "data.history": "final",
+    "data.fractional_weights": "ignore",
+    "rl_method.vllm_importance_sampling_mode": TRL_CORRECTION,
+    "rl_method.cispo_cap": _cispo_cap,
+    "adapter.legacy_start": _continues_another_run,
+    "data.legacy_decoding": True,
+    "rl_method.legacy_rewards": True,
+}
+MIGRATED_KEYS = frozenset(FORMER_VALUES)
+
+
+def fill_missing_keys(config: RunConfig, stored: Mapping[str, Any]) -> None:
+    """Give each key that a stored config lacks its former value. `config` was built from the plain data `stored`."""
+    for section, name, former in _former_values(config):
+        stored_section = stored.get(section) or {}
+        if name not in stored_section:
+            setattr(getattr(config, section), name, former)
+
+
+def keep_former_values(config: RunConfig, earlier: RunConfig) -> None:
+    """Give `config` the former values that the stored run `earlier` has, for the keys that it leaves at their default.
+
+    A command that is repeated to continue a run does not name the keys that were added, or whose defaults changed,
+    after that run began.
+    """
+    for section, name, former in _former_values(config):
+        own = getattr(config, section)
+        is_at_default = getattr(own, name) == getattr(type(own)(), name)
+        if is_at_default and getattr(getattr(earlier, section), name, None) == former:
+            setattr(own, name, former)
+
+
+def _former_values(config: RunConfig) -> list[tuple[str, str, Any]]:
+    """Return the section, the name and the former value of each key in `FORMER_VALUES` that this config has."""
+    found = []
+    for key, former in FORMER_VALUES.items():
+        section, name = key.split(".")
+        if not hasattr(getattr(config, section), name):  # a key of another method
+            continue
+        if callable(former):
+            former = former(config)
+        found.append((section, name, former))
+    return found
+
+
+# The keys that change a source's tokens and came after streams, with the values that the first streams ran with.
+_FORMER_RENDERING: dict[str, Any] = {
+    "chat_template_kwargs": {},
+    "fold_system": False,
+    "history": FORMER_VALUES["data.history"],
+    "train_on_prompts": False,
+    "fractional_weights": FORMER_VALUES["data.fractional_weights"],
+    "mask_answer_prefix": False,
+}
+
+
+def rendering_settings(data: DataConfig) -> list[tuple[str, Any]]:
+    """Return the names and values of the rendering keys that belong in a source's identity.
+
+    A stored run holds its stream's identity, so a key is left out while it has the value that such runs ran with.
+    """
+    return [(name, getattr(data, name)) for name, former in _FORMER_RENDERING.items() if getattr(data, name) != former]
+
+
+_UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
+
+
+def guess_encoding(sample: bytes) -> str:
+    """Return `cp1252` or a form of Unicode for a file that starts with these bytes, as releases up to 43b4b5a did.
+
+    Any change to this choice would change a stored run's data.
+    """
+    import chardet
+
+    found = chardet.detect(
+        sample,
+        max_bytes=2**20,
+        include_encodings=[*_UNICODE, "ascii", "cp1252"],
+        no_match_encoding="utf-8",
+        prefer_superset=False,
+        compat_names=False,
+    )["encoding"]
+    if found in (None, "ascii"):
+        return "utf-8"
+    return str(found)
