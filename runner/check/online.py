@@ -74,13 +74,13 @@ def check_online(config: RunConfig, data: PreparedData) -> None:
 
         check_teacher(config, load_tokenizer(tokenizer_spec(config.model)))
     if method.has_tools:
-        from runner.engines.collector import Player
+        from runner.engines.collector import RolloutCollector
 
         tokenizer = load_tokenizer(tokenizer_spec(config.model))
-        player = Player(method, tokenizer, config.data, stop_token_ids(tokenizer), [])
-        if method.learns_from_rewards and not method.rewards and not player.toolbox.has_reward:
+        collector = RolloutCollector(method, tokenizer, config.data, stop_token_ids(tokenizer), [])
+        if method.learns_from_rewards and not method.rewards and not collector.toolbox.has_reward:
             raise Refusal(f"{method.environment} has no get_reward, and rl_method.rewards is empty. Give one of them.")
         try:
-            player.check(groups[0], data.longest_sequence)
+            collector.check(groups[0], data.longest_sequence)
         except RunFailed as error:
             raise Refusal(str(error)) from None

@@ -1,8 +1,10 @@
-"""Finds a user's function or class by name."""
+"""Finds a user's function or class by name, and the arguments that it takes."""
 
 import importlib
 import importlib.util
+import inspect
 import sys
+from collections.abc import Callable
 from functools import cache, reduce
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
@@ -48,6 +50,14 @@ def load_object(path: str, what: str) -> Any:
     except AttributeError as error:
         public = [attribute for attribute in dir(module) if not attribute.startswith("_")]
         raise Refusal(f"Cannot load {what} {path}: {source} has no {name}.{did_you_mean(name, public)}") from error
+
+
+def accepted_arguments(function: Callable[..., Any], arguments: dict[str, Any]) -> dict[str, Any]:
+    """Return those of the keyword arguments that the function takes."""
+    parameters = inspect.signature(function).parameters
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        return dict(arguments)
+    return {name: value for name, value in arguments.items() if name in parameters}
 
 
 def absolute_code(path: str) -> str:

@@ -22,14 +22,14 @@ from runner.rendering.tool_calls import CallParser, MalformedCall
 from runner.rewards.registry import CheckedReward, checked_values
 from runner.rewards.samples import Rewarder, Sample, text_of_ids
 from runner.rollout.generator import Callbacks, Episode, Generator, Request, Sampling
-from runner.rollout.limits import RolloutInterrupted, StopWatch, in_thread
+from runner.rollout.limits import RolloutInterrupted, StopRequested, in_thread
 from runner.rollout.tools import Session, Toolbox, failure
 
 MALFORMED = "Malformed tool call. Write it as the tools' description asks."
 
 
 @dataclass
-class Chat:
+class ToolEpisode:
     """An episode with tools, as turns."""
 
     session: Session
@@ -43,7 +43,7 @@ class Chat:
 
 
 @dataclass
-class Played:
+class Rollout:
     """Sampled, and not yet rewarded."""
 
     groups: Sequence[Group]
@@ -51,7 +51,7 @@ class Played:
     sessions: list[Session] = field(default_factory=list)
 
 
-class Player:
+class RolloutCollector:
     def __init__(
         self,
         method: OnlineMethod,
@@ -70,7 +70,7 @@ class Player:
             self._tokenizing = threading.Lock()
             self.reward_names += [self.toolbox.kind.__name__] if self.toolbox.has_reward else []
 
-    def play(
+    def collect(
         self,
         generator: Generator,
         groups: Sequence[Group],
@@ -80,8 +80,8 @@ class Player:
         state: TrainerState,
     ) -> tuple[list[list[Sample]], dict[str, list[float]]]:
         """`size` rewarded samples for each group, and what the rewards passed to `log_metric`."""
-        played = self.sample(generator, groups, seeds, [size] * len(groups), StopWatch(), sampling)
-        return played.samples, self.reward(played, state)
+        rollout = self.sample(generator, groups, seeds, [size] * len(groups), StopRequested(), sampling)
+        return rollout.samples, self.reward(rollout, state)
 
     def sample(
         self,
@@ -91,23 +91,23 @@ class Player:
         sizes: Sequence[int],
         cancelled: Callable[[], bool],
         sampling: Sampling | None = None,
-    ) -> Played:
+    ) -> Rollout:
         """Calls `generator.generate` exactly once, also if it fails, since other processes may wait for that."""
         if self.method.has_tools:
             return self._sample_chats(generator, groups, seeds, sizes, cancelled, sampling or self.sampling)
         requests = [Request(g.prompt, size, seed) for g, size, seed in zip(groups, sizes, seeds, strict=True)]
         episodes = _generate(generator, requests, sampling or self.sampling, Callbacks(cancelled=cancelled))
-        return Played(groups, [[self._sample_of(episode) for episode in own] for own in episodes])
+        return Rollout(groups, [[self._sample_of(episode) for episode in own] for own in episodes])
 
-    def reward(self, played: Played, state: TrainerState) -> dict[str, list[float]]:
-        sessions = played.sessions
+    def reward(self, rollout: Rollout, state: TrainerState) -> dict[str, list[float]]:
+        sessions = rollout.sessions
         more = {"environments": [session.environment for session in sessions]} if self.method.environment else {}
         try:
-            logged = self.rewarder.reward(played.groups, played.samples, state, **more)
+            logged = self.rewarder.reward(rollout.groups, rollout.samples, state, **more)
             if self.method.environment and self.toolbox.has_reward:
                 values = _all([session.reward for session in sessions])
                 checked = checked_values(self.reward_names[-1], values, len(sessions))
-                for sample, value in zip((s for own in played.samples for s in own), checked, strict=True):
+                for sample, value in zip((s for own in rollout.samples for s in own), checked, strict=True):
                     sample.rewards.append(value)
         finally:
             for session in sessions:
@@ -120,7 +120,7 @@ class Player:
         self._check_room(longest_prompt + len(chat.prompt) - len(group.prompt))
         self._result_ids([{"role": "tool", "name": "probe", "content": "Seven"}], chat)
 
-    def _open(self, group: Group, session: Session, observation: str | None) -> Chat:
+    def _open(self, group: Group, session: Session, observation: str | None) -> ToolEpisode:
         """The prompt with the tools' descriptions and the observation, which TRL appends to its last turn."""
         prompt = copy.deepcopy(group.extras["prompt"])
         if isinstance(prompt, str):
@@ -129,7 +129,7 @@ class Player:
         arguments = self.encoder.row_arguments(group.extras) | {"tools": self.toolbox.schemas or None}
         try:
             with self._tokenizing:
-                return Chat(session, prompt, Prompt(self.encoder.prompt_ids(prompt, arguments)), arguments)
+                return ToolEpisode(session, prompt, Prompt(self.encoder.prompt_ids(prompt, arguments)), arguments)
         except RowError as error:
             raise RunFailed(f"A prompt cannot be given its tools: {error}.") from None
 
@@ -141,7 +141,7 @@ class Player:
                 f"Set data.max_length={needed} or more."
             )
 
-    def _result_ids(self, results: list[Turn], chat: Chat) -> list[int]:
+    def _result_ids(self, results: list[Turn], chat: ToolEpisode) -> list[int]:
         try:
             with self._tokenizing:
                 return self.encoder.tool_result_ids(results, chat.arguments)
@@ -156,7 +156,7 @@ class Player:
         sizes: Sequence[int],
         cancelled: Callable[[], bool],
         sampling: Sampling,
-    ) -> Played:
+    ) -> Rollout:
         places = [(row, member) for row, size in enumerate(sizes) for member in range(size)]
         sessions = [Session(self.toolbox, cancelled) for _ in places]
         try:
@@ -171,7 +171,7 @@ class Player:
         members, requests = list(alike.values()), []
         for indices in members:
             row, first = places[indices[0]]
-            requests.append(Request(chats[indices[0]].prompt, len(indices), seed_from(seeds[row], first)))
+            requests.append(Request(chats[indices[0]].prompt, len(indices), subgroup_seed(seeds[row], first)))
 
         def on_stop(episode: Episode) -> Future[list[int] | None] | None:
             return self._on_stop(chats[members[episode.request][episode.member]], episode)
@@ -181,9 +181,9 @@ class Player:
         samples: list[list[Sample]] = [[] for _ in groups]
         for index, (row, _) in enumerate(places):
             samples[row].append(self._sample_of_chat(chats[index], by_index[index]))
-        return Played(groups, samples, sessions)
+        return Rollout(groups, samples, sessions)
 
-    def _open_all(self, groups: Sequence[Group], sessions: Sequence[Session]) -> list[Chat]:
+    def _open_all(self, groups: Sequence[Group], sessions: Sequence[Session]) -> list[ToolEpisode]:
         observations: list[str | None] = [None] * len(groups)
         if self.method.environment:
             rows = [copy.deepcopy(group.extras) for group in groups]
@@ -192,7 +192,7 @@ class Player:
         self._check_room(max((len(chat.prompt) for chat in chats), default=0))
         return chats
 
-    def _on_stop(self, chat: Chat, episode: Episode) -> Future[list[int] | None] | None:
+    def _on_stop(self, chat: ToolEpisode, episode: Episode) -> Future[list[int] | None] | None:
         start, is_malformed = _turn_start(episode), False
         with self._tokenizing:
             chat.last_turn = self._turn_text(chat, episode)
@@ -207,7 +207,7 @@ class Player:
             return in_thread(partial(self._answer, chat, [call["function"] for call in calls(turn)]))
         return None
 
-    def _answer(self, chat: Chat, functions: list[dict[str, Any]]) -> list[int] | None:
+    def _answer(self, chat: ToolEpisode, functions: list[dict[str, Any]]) -> list[int] | None:
         """Runs a turn's calls in order, and returns the tokens of their results. No call stands for a malformed one."""
         try:
             outcomes = [(each["name"], *chat.session.call(each["name"], each["arguments"])) for each in functions]
@@ -220,7 +220,7 @@ class Player:
         chat.turns += results
         return self._result_ids(results, chat)
 
-    def _turn_text(self, chat: Chat, episode: Episode) -> str:
+    def _turn_text(self, chat: ToolEpisode, episode: Episode) -> str:
         """Return the episode's latest turn, with any tag that the template opened for it."""
         start = _turn_start(episode)
         opening = self.rewarder.opening(chat.prompt_turns + chat.turns, chat.prompt.ids + episode.ids[:start])
@@ -231,7 +231,7 @@ class Player:
         sample.logps = episode.logps
         return sample
 
-    def _sample_of_chat(self, chat: Chat, episode: Episode) -> Sample:
+    def _sample_of_chat(self, chat: ToolEpisode, episode: Episode) -> Sample:
         if episode.cut_off:
             chat.last_turn = self._turn_text(chat, episode)
             chat.turns.append({"role": "assistant", "content": chat.last_turn})
@@ -244,7 +244,7 @@ class Player:
         return sample
 
 
-def seed_from(seed: Sequence[int], first: int) -> list[int]:
+def subgroup_seed(seed: Sequence[int], first: int) -> list[int]:
     """For the part of a group that starts at its member `first`."""
     return [*seed, first] if first else list(seed)
 

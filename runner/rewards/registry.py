@@ -5,7 +5,7 @@ import inspect
 import math
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,7 +15,7 @@ from runner.config.schema import RunConfig
 from runner.config.sections.adapter import AdapterConfig
 from runner.config.sections.model import ModelConfig
 from runner.core.errors import Refusal, RunFailed, did_you_mean
-from runner.core.imports import absolute_code, load_object
+from runner.core.imports import absolute_code, accepted_arguments, load_object
 from runner.data.layouts.examples import Text
 from runner.methods.reward import Reward
 from runner.models.base.files import HubUnreachable, read_model_config
@@ -35,12 +35,6 @@ _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _MOST_PROMPT_SHAPES = 32  # sequences of roles that are tried on a reward model's chat template
 
 
-def accepted_by(function: Callable[..., Any], arguments: dict[str, Any]) -> dict[str, Any]:
-    parameters = inspect.signature(function).parameters
-    takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-    return {name: value for name, value in arguments.items() if takes_all or name in parameters}
-
-
 class CheckedReward:
     def __init__(self, name: str, function: RewardFunction, timeout: float | None = None) -> None:
         self.__name__ = name
@@ -48,7 +42,7 @@ class CheckedReward:
 
     def _call(self, arguments: dict[str, Any]) -> Any:
         try:
-            result = self.function(**accepted_by(self.function, arguments))
+            result = self.function(**accepted_arguments(self.function, arguments))
             return asyncio.run(result) if inspect.iscoroutine(result) else result
         except Exception as error:
             raise RunFailed(f"The reward {self.__name__} raised {type(error).__name__}: {error}") from error

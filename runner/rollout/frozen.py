@@ -6,7 +6,7 @@ from typing import Any
 from runner.models.adapters.attaching import virtual_tokens
 from runner.models.fusion.linear import fuse_lora
 from runner.rollout.generator import Generator
-from runner.rollout.native.check import checked
+from runner.rollout.native.check import verified_generator
 from runner.rollout.native.generator import NativeGenerator
 from runner.scoring.frozen import PACK_TOKENS, FrozenScorer
 
@@ -16,7 +16,7 @@ def frozen_generator(model: Any) -> Generator:
     frozen = model if isinstance(model, FrozenScorer) else FrozenScorer(model, model.dtype, "The model")
     scorer = frozen.scorer
     fuse_lora(scorer.model)  # so that its adapter can be prepared for decoding
-    generator = checked(NativeGenerator(scorer, PACK_TOKENS))
+    generator = verified_generator(NativeGenerator(scorer, PACK_TOKENS))
     positions = getattr(scorer.plain_model.config.get_text_config(), "max_position_embeddings", None)
     generator.context = (positions or math.inf) - virtual_tokens(scorer.model)
     return generator

@@ -12,6 +12,9 @@ from runner.core.prompt import Prompt
 # `no_room`: it sampled a stop token, and the tokens to follow would have left no room for another sampled one.
 Ending = Literal["stop", "length", "no_room", "cancelled"]
 
+# The most sequences that are sampled at once. Beyond this many, a step takes longer in proportion.
+MAX_SEQUENCES = 512
+
 
 class GeneratorFailed(RunFailed):
     """The generator has given up, and the model in training is intact."""

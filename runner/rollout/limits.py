@@ -32,7 +32,7 @@ class Overdue(BaseException):
     """Not an Exception, so that the user's `except Exception` lets it through."""
 
 
-class StopWatch:
+class StopRequested:
     """Says whether the run was asked to stop more than the grace ago. Make it in the run's thread; ask it in any."""
 
     def __init__(self) -> None:
@@ -67,7 +67,7 @@ def result_unless(future: Future[T], is_overdue: Callable[[], bool]) -> T:
 
 def call_within(seconds: float | None, function: Callable[[], T], what: str, key: str) -> T:
     """Gives `function` up after `seconds`, or when the run is asked to stop. `key` is the limit's in the config."""
-    deadline, stopping = time.monotonic() + (seconds or math.inf), StopWatch()
+    deadline, stopping = time.monotonic() + (seconds or math.inf), StopRequested()
 
     def is_overdue() -> bool:
         return stopping() or time.monotonic() > deadline

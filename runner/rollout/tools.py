@@ -15,9 +15,8 @@ from typing import Any
 from transformers.utils import DocstringParsingException, TypeHintParsingException, get_json_schema
 
 from runner.core.errors import Refusal
-from runner.core.imports import load_object
+from runner.core.imports import accepted_arguments, load_object
 from runner.methods.online import OnlineMethod
-from runner.rewards.registry import accepted_by
 from runner.rollout.limits import Overdue, RolloutFailed, RolloutInterrupted, result_unless, settle
 
 log = logging.getLogger(__name__)
@@ -91,7 +90,7 @@ class Session:
         assert self.toolbox.factory is not None
         self.environment = self._required("constructor", self.toolbox.factory, "tool_timeout")
         reset = self.environment.reset
-        observation = self._required("reset", partial(reset, **accepted_by(reset, row)), "tool_timeout")
+        observation = self._required("reset", partial(reset, **accepted_arguments(reset, row)), "tool_timeout")
         if not isinstance(observation, str | None):
             raise RolloutFailed(f"The environment's reset must return text or None, and returned {observation!r:.200}.")
         return observation

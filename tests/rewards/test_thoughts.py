@@ -11,7 +11,7 @@ from runner.config.sections.data import DataConfig
 from runner.core.group import Group
 from runner.core.prompt import Prompt
 from runner.data.encode import Encoder
-from runner.engines.collector import Player
+from runner.engines.collector import RolloutCollector
 from runner.methods.grpo import GRPO
 from runner.rendering.thoughts import OpenedTags, answer_of
 from runner.rewards.builtin import BUILT_IN
@@ -77,9 +77,11 @@ def rewards_of(turns, **keys):
     tokenizer, method = tokenizer_for("qwen3_thinking_2507"), GRPO(**keys)
     entries = ["final_number", "regex:^<think>"]
     rewards = RewardRegistry().load(entries, RunConfig(), torch.device("cpu"), legacy=method.legacy_rewards)
-    player = Player(method, tokenizer, DataConfig(max_length=4096), [tokenizer.eos_token_id], rewards)
+    collector = RolloutCollector(method, tokenizer, DataConfig(max_length=4096), [tokenizer.eos_token_id], rewards)
     group = Group(Prompt(Encoder(tokenizer).prompt_ids(QUESTION)), [], {"prompt": QUESTION, "answer": "9"})
-    (samples,), _ = player.play(Script(tokenizer, turns), [group], [[0]], len(turns), player.sampling, TrainerState())
+    (samples,), _ = collector.collect(
+        Script(tokenizer, turns), [group], [[0]], len(turns), collector.sampling, TrainerState()
+    )
     return [sample.rewards for sample in samples]
 
 

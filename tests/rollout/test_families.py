@@ -5,7 +5,7 @@ import torch
 
 from runner.core.machine import GIB
 from runner.rollout.generator import Request, Sampling
-from runner.rollout.native.check import checked
+from runner.rollout.native.check import verified_generator
 from runner.rollout.native.generator import NativeGenerator
 from runner.scoring.scorer import Scorer
 from tests.rollout.support import PROMPTS, REQUESTS, SAMPLING, TOOLS, assert_same, by_hand, flat, tool_result
@@ -26,13 +26,13 @@ def test_a_family_decodes_as_in_transformers_and_takes_a_step(tiny, name, monkey
 
     def before_training(native):
         """The adapter adds nothing yet."""
-        assert checked(native) is native
+        assert verified_generator(native) is native
         found["greedy"] = native.generate([Request(prompt) for prompt in prompts], Sampling((), 16, 0))
         native.cache_gib = 4.5 * native.shapes.sequence_bytes(14, 20) / GIB
         found["tools"] = native.generate(REQUESTS[:3], SAMPLING, TOOLS)
         return native
 
-    monkeypatch.setattr("runner.engines.packed.sampling.checked", before_training)
+    monkeypatch.setattr("runner.engines.packed.sampling.verified_generator", before_training)
     folder = tiny.train(*GRPO, f"model.path={tiny.family(name)}", "train.max_steps=1")
     assert column(folder, "grad_norm")[0] > 0
     for prompt, (episode,) in zip(prompts, found["greedy"], strict=True):

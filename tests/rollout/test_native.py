@@ -15,7 +15,7 @@ from runner.rollout.frozen import frozen_generator
 from runner.rollout.generator import Callbacks, Request, Sampling
 from runner.rollout.native.attention import Place, Step
 from runner.rollout.native.cache import Call, KeyValues, Shapes
-from runner.rollout.native.check import checked
+from runner.rollout.native.check import verified_generator
 from runner.rollout.native.draw import draw
 from runner.rollout.native.generator import NativeGenerator
 from runner.rollout.native.memory import capacity
@@ -165,9 +165,9 @@ def test_scores_are_not_rounded_to_16_bits(dtype):
 
 def test_a_model_that_decodes_wrongly_is_noticed_and_samples_with_its_own_cache(monkeypatch, caplog):
     generator = native()
-    assert checked(generator) is generator
+    assert verified_generator(generator) is generator
     monkeypatch.setattr("runner.rollout.native.attention._hidden", lambda keys, queries, layer: keys < 1)
-    instead = checked(generator)
+    instead = verified_generator(generator)
     assert "one prompt at a time" in caplog.text
     assert_same(flat(instead.generate(REQUESTS, SAMPLING, TOOLS)), with_tools())
 

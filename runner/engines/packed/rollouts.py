@@ -12,7 +12,7 @@ from transformers import TrainerState
 from runner.core.group import Group
 from runner.core.prompt import Prompt
 from runner.core.row import Branch, Row
-from runner.engines.collector import Played, Player
+from runner.engines.collector import Rollout, RolloutCollector
 from runner.engines.feed import EVALUATION, TRAINING, Metrics, OnlineFeed, logged_means, raise_on_any_rank
 from runner.engines.job import Job
 from runner.engines.packed.plan import Planner, StepPlan
@@ -25,7 +25,7 @@ from runner.methods.online import OnlineMethod
 from runner.rendering.tokenizer import stop_token_ids
 from runner.rewards.registry import CheckedReward
 from runner.rewards.samples import Sample, reward_table
-from runner.rollout.limits import StopWatch, in_thread
+from runner.rollout.limits import StopRequested, in_thread
 from runner.scoring.scorer import evaluating
 from runner.scoring.teacher import Teacher
 
@@ -41,12 +41,12 @@ class PackedRolloutFeed(OnlineFeed[StepPlan]):
         rewards: list[CheckedReward],
     ) -> None:
         stop_ids = stop_token_ids(job.tokenizer, strategy.scorer.plain_model.generation_config)
-        self.player = Player(method, job.tokenizer, job.config.data, stop_ids, rewards)
-        super().__init__(job, method, self.player.reward_names)
+        self.collector = RolloutCollector(method, job.tokenizer, job.config.data, stop_ids, rewards)
+        super().__init__(job, method, self.collector.reward_names)
         self.strategy, self.planner, self.reference = strategy, planner, reference
         self.generator = policy_generator(job, strategy, planner.pack_tokens)
         self.looks_ahead = job.config.rollout.ahead and self.generator.is_remote
-        self._ahead: Future[tuple[Played, int]] | None = None
+        self._ahead: Future[tuple[Rollout, int]] | None = None
         self._sent_after: int | None = None
         self._is_closed = False
         if isinstance(method, Distill):
@@ -116,29 +116,31 @@ class PackedRolloutFeed(OnlineFeed[StepPlan]):
         world = self.job.world
         return sorted(range(len(groups)), key=lambda row: len(groups[row].prompt))[world.rank :: world.size]
 
-    def _training_sampling(self, step: int, groups: Sequence[Group]) -> Callable[[], tuple[Played, int]]:
+    def _training_sampling(self, step: int, groups: Sequence[Group]) -> Callable[[], tuple[Rollout, int]]:
         return self._sampling(groups, self.seeds(TRAINING, step, range(len(groups))), self.method.num_generations)
 
-    def _sampling(self, groups: Sequence[Group], seeds: list[list[int]], size: int) -> Callable[[], tuple[Played, int]]:
+    def _sampling(
+        self, groups: Sequence[Group], seeds: list[list[int]], size: int
+    ) -> Callable[[], tuple[Rollout, int]]:
         """What samples this process's share, in any thread, and counts the tokens that it computed."""
-        mine, stopping = self._mine(groups), StopWatch()
+        mine, stopping = self._mine(groups), StopRequested()
 
-        def sample() -> tuple[Played, int]:
+        def sample() -> tuple[Rollout, int]:
             before = self.generator.tokens_computed
             own = [groups[row] for row in mine], [seeds[row] for row in mine], [size] * len(mine)
-            played = self.player.sample(self.generator, *own, lambda: self._is_closed or stopping())
-            return played, self.generator.tokens_computed - before
+            rollout = self.collector.sample(self.generator, *own, lambda: self._is_closed or stopping())
+            return rollout, self.generator.tokens_computed - before
 
         return sample
 
     def _rewarded(
-        self, groups: Sequence[Group], sampling: Callable[[], tuple[Played, int]]
+        self, groups: Sequence[Group], sampling: Callable[[], tuple[Rollout, int]]
     ) -> tuple[list[list[Sample]], Metrics]:
         """Every group's samples, on every process."""
         world, state = self.job.world, TrainerState(global_step=self.done, max_steps=self.job.total_steps)
-        played, tokens = raise_on_any_rank(world, sampling)
-        logged = raise_on_any_rank(world, partial(self.player.reward, played, state))
-        gathered = world.gather((dict(zip(self._mine(groups), played.samples, strict=True)), logged, tokens))
+        rollout, tokens = raise_on_any_rank(world, sampling)
+        logged = raise_on_any_rank(world, partial(self.collector.reward, rollout, state))
+        gathered = world.gather((dict(zip(self._mine(groups), rollout.samples, strict=True)), logged, tokens))
         by_row = {row: own for theirs, _, _ in gathered for row, own in theirs.items()}
         metrics = logged_means(logged for _, logged, _ in gathered)
         metrics["sampling_tokens"] = sum(tokens for _, _, tokens in gathered)

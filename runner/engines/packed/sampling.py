@@ -5,7 +5,7 @@ from runner.engines.packed.remote_sampling import vllm_generator
 from runner.engines.packed.strategies.base import Strategy
 from runner.engines.packed.strategies.fsdp import FsdpStrategy
 from runner.rollout.generator import Generator
-from runner.rollout.native.check import checked
+from runner.rollout.native.check import verified_generator
 from runner.rollout.native.generator import NativeGenerator
 
 
@@ -20,4 +20,6 @@ def native_generator(job: Job, strategy: Strategy, pack_tokens: int) -> Generato
     # ZeRO-2 keeps step only in the backward pass.
     gather = job.world.gather if isinstance(strategy, FsdpStrategy) or strategy.per_module_weights else None
     memory_gib = config.hardware.memory_gib
-    return checked(NativeGenerator(strategy.scorer, pack_tokens, gather, config.rollout.cache_gib, memory_gib))
+    return verified_generator(
+        NativeGenerator(strategy.scorer, pack_tokens, gather, config.rollout.cache_gib, memory_gib)
+    )

@@ -15,7 +15,7 @@ from transformers import Trainer
 from trl.trainer.utils import pad
 
 from runner.core.group import Group
-from runner.engines.collector import Played, Player, seed_from
+from runner.engines.collector import Rollout, RolloutCollector, subgroup_seed
 from runner.engines.feed import EVALUATION, TRAINING, Metrics, OnlineFeed, logged_means, raise_on_any_rank
 from runner.engines.job import Job
 from runner.engines.trl.batch_formats import Batch
@@ -25,7 +25,7 @@ from runner.methods.grpo import BY_TOKENS
 from runner.methods.online import OnlineMethod
 from runner.rendering.tokenizer import stop_token_ids
 from runner.rewards.samples import Sample
-from runner.rollout.limits import StopWatch
+from runner.rollout.limits import StopRequested
 from runner.rollout.native.plain import PlainGenerator
 from runner.scoring.scorer import evaluating
 
@@ -53,7 +53,7 @@ class GivenPrompts:
 
 
 class Rewards:
-    """The reward functions as TRL sees them. One `Player` calls the real ones, as on the packed engine."""
+    """The reward functions as TRL sees them. One `RolloutCollector` calls the real ones, as on the packed engine."""
 
     def __init__(self, job: Job, method: OnlineMethod) -> None:
         self.job, self.method, self._checked = job, method, job.load_rewards()
@@ -62,31 +62,31 @@ class Rewards:
         self.logged: dict[str, list[float]] = {}
 
     def share_stop_tokens(self, model: Any) -> None:
-        """TRL stops at the model's, and the player has to agree on which completions were cut off."""
+        """TRL stops at the model's, and the collector has to agree on which completions were cut off."""
         job = self.job
         stop_ids = model.generation_config.eos_token_id = sorted(stop_token_ids(job.tokenizer, model.generation_config))
-        self.player = Player(self.method, job.tokenizer, job.config.data, stop_ids, self._checked)
+        self.collector = RolloutCollector(self.method, job.tokenizer, job.config.data, stop_ids, self._checked)
 
     def functions(self) -> list[Callable[..., list[float | None]]]:
-        return [self._function(index) for index in range(len(self.player.reward_names))]
+        return [self._function(index) for index in range(len(self.collector.reward_names))]
 
-    def reward(self, played: Played, state: Any) -> list[Sample]:
-        self.logged = raise_on_any_rank(self.job.world, lambda: self.player.reward(played, state))
-        self.samples = [sample for own in played.samples for sample in own]
+    def reward(self, rollout: Rollout, state: Any) -> list[Sample]:
+        self.logged = raise_on_any_rank(self.job.world, lambda: self.collector.reward(rollout, state))
+        self.samples = [sample for own in rollout.samples for sample in own]
         return self.samples
 
     def of(self, completion_ids: list[list[int]], state: Any) -> list[Sample]:
         if self.samples is not None:
             return self.samples
-        samples = [[self.player.rewarder.sample(ids)] for ids in completion_ids[: len(self.groups)]]
-        return self.reward(Played(self.groups, samples), state)
+        samples = [[self.collector.rewarder.sample(ids)] for ids in completion_ids[: len(self.groups)]]
+        return self.reward(Rollout(self.groups, samples), state)
 
     def _function(self, index: int) -> Callable[..., list[float | None]]:
         def reward(completion_ids: list[list[int]], trainer_state: Any, **_: Any) -> list[float | None]:
             samples = self.of(completion_ids, trainer_state)
             return [*(sample.rewards[index] for sample in samples), *[None] * (len(completion_ids) - len(samples))]
 
-        reward.__name__ = self.player.reward_names[index]
+        reward.__name__ = self.collector.reward_names[index]
         return reward
 
 
@@ -94,7 +94,7 @@ class TrlRolloutFeed(OnlineFeed[list[MicroBatch]]):
     """Has TRL's trainer sample. Filler groups without reward or weight make the completions divide among processes."""
 
     def __init__(self, job: Job, trainer: Any, method: OnlineMethod, rewards: Rewards) -> None:
-        super().__init__(job, method, rewards.player.reward_names)
+        super().__init__(job, method, rewards.collector.reward_names)
         self.trainer, self.rewards = trainer, rewards
         self._stored: list[dict[str, Any]] = []
         trainer.num_generations_eval = self.eval_size
@@ -151,12 +151,15 @@ class TrlRolloutFeed(OnlineFeed[list[MicroBatch]]):
     def _episodes(
         self, groups: Sequence[Group], seeds: list[list[int]], size: int, real: range, count: int
     ) -> dict[str, Any]:
-        """Played as on the packed engine, in the form of TRL's `rollout_func`. Fillers make up `count`."""
-        player, model = self.rewards.player, self.trainer.model
+        """Collected as on the packed engine, in the form of TRL's `rollout_func`. Fillers make up `count`."""
+        collector, model = self.rewards.collector, self.trainer.model
         parts = [list(indices) for _, indices in groupby(real, lambda index: index // size)]
-        own = [groups[part[0] // size] for part in parts], [seed_from(seeds[p[0] // size], p[0] % size) for p in parts]
+        own = (
+            [groups[part[0] // size] for part in parts],
+            [subgroup_seed(seeds[p[0] // size], p[0] % size) for p in parts],
+        )
         with evaluating(model):
-            sample = partial(player.sample, PlainGenerator(model), *own, list(map(len, parts)), StopWatch())
+            sample = partial(collector.sample, PlainGenerator(model), *own, list(map(len, parts)), StopRequested())
             samples = self.rewards.reward(raise_on_any_rank(self.job.world, sample), self.trainer.state)
         stop, fillers = [self.job.tokenizer.eos_token_id], count - len(samples)
         return {

@@ -16,7 +16,7 @@ from runner.config.sections.retain import RetainConfig
 from runner.core.errors import Refusal
 from runner.core.row import Branch, Row
 from runner.data.cache.store import cached
-from runner.engines.collector import Player
+from runner.engines.collector import RolloutCollector
 from runner.evaluation.answers.forgetting import ForgettingMeter
 from runner.evaluation.answers.held_rows import (
     HeldRow,
@@ -116,10 +116,12 @@ class LoadedModel:
         weighted = zip(task.rewards, task.weights, strict=True) if task else ()
         own = [(entry, weight) for entry, weight in weighted if not rewards.judge_file(entry)]
         functions = rewards.load([entry for entry, _ in own], config, torch.device(config.hardware.device))
-        player = Player((task and _with_tools(run)) or GRPO(), run.tokenizer, config.data, self.stop_ids, functions)
+        collector = RolloutCollector(
+            (task and _with_tools(run)) or GRPO(), run.tokenizer, config.data, self.stop_ids, functions
+        )
         sampling = Sampling(self.stop_ids, exam.max_new_tokens, temperature=0.0)
         groups, before = [row.group for row in exam.asked], self.generator.tokens_computed
-        samples, _ = player.play(self.generator, groups, [[0]] * len(groups), 1, sampling, TrainerState())
+        samples, _ = collector.collect(self.generator, groups, [[0]] * len(groups), 1, sampling, TrainerState())
         outputs.tokens += self.generator.tokens_computed - before
         for row, (sample,) in zip(exam.asked, samples, strict=True):
             _finite(np.array(sample.logps or []))

@@ -10,12 +10,14 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import DynamicCache
 
-from runner.rollout.budget import BYTES_PER_LOGIT
 from runner.scoring.attention import Layer
 from runner.scoring.scorer import NextTokens, Scorer
 
 STATES = ("conv_states", "recurrent_states")
 FIRST_COLUMNS = 128
+
+# Logits, probabilities, their running sum in fp64, and the sort for `top_p`.
+BYTES_PER_LOGIT = 40
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from runner.scoring.scorer import evaluating, scores_by_role
 log = logging.getLogger(__name__)
 
 
-def checked(native: NativeGenerator) -> Generator:
+def verified_generator(native: NativeGenerator) -> Generator:
     """Every process of a sharded model calls it."""
     scorer = native.scorer
     if scorer.layout.shared:

@@ -11,14 +11,13 @@ import torch
 from torch import Tensor
 
 from runner.core.machine import GIB
-from runner.rollout.budget import CACHE_SHARE, COPIES_SHARE, MOST_SEQUENCES
 from runner.rollout.episodes import Episodes
-from runner.rollout.generator import Callbacks, Episode, Generator, Request, Sampling
+from runner.rollout.generator import MAX_SEQUENCES, Callbacks, Episode, Generator, Request, Sampling
 from runner.rollout.native.batch import Batch, CachedPrompt, Capacity, Live
 from runner.rollout.native.cache import Shapes
 from runner.rollout.native.draw import draw
 from runner.rollout.native.lockstep import Gather, Lockstep, alone
-from runner.rollout.native.memory import capacity, free_bytes
+from runner.rollout.native.memory import CACHE_SHARE, COPIES_SHARE, capacity, free_bytes
 from runner.rollout.native.weights import DecodingWeights
 from runner.scoring.scorer import NextTokens, Scorer, evaluating, to_device
 from runner_kernels.dispatch import decoding
@@ -51,7 +50,7 @@ class NativeGenerator(Generator):
         self, requests: Sequence[Request], sampling: Sampling, callbacks: Callbacks | None = None
     ) -> list[list[Episode]]:
         episodes = Episodes(requests, sampling, callbacks, self.context)
-        scorer, rows = self.scorer, min(sum(request.count for request in requests), MOST_SEQUENCES)
+        scorer, rows = self.scorer, min(sum(request.count for request in requests), MAX_SEQUENCES)
         prepares = self.gather is None and max(episodes.limits, default=0) >= FEWEST_TOKENS_TO_PREPARE
         with evaluating(scorer):
             shapes, copies = self.shapes, COPIES_SHARE * free_bytes(scorer.device, self.memory_gib)

@@ -8,9 +8,14 @@ import psutil
 import torch
 
 from runner.core.machine import GIB, detect_machine
-from runner.rollout.budget import MOST_SEQUENCES
+from runner.rollout.generator import MAX_SEQUENCES
 from runner.rollout.native.batch import Capacity
 from runner.rollout.native.cache import Shapes
+
+# The cache's share of the free memory. The rest is for the passes over prompts, and on a CPU for other programs.
+CACHE_SHARE = {"cuda": 0.8, "cpu": 0.5}
+# Copies of the weights that make each token cheaper may take this share of the free memory first.
+COPIES_SHARE = 1 / 3
 
 
 def free_bytes(device: torch.device, limit_gib: float | None) -> float:
@@ -30,9 +35,9 @@ def capacity(shapes: Shapes, room: float, counts: Sequence[int], prompt_tokens: 
     """For groups of these sizes, if every sequence were to reach the limit. One sequence is always let in."""
     sequences, prompts = sum(counts), len(counts)
     own, given = shapes.sequence_bytes(prompt_tokens, new_tokens), shapes.token_bytes(prompt_tokens)
-    if sequences > MOST_SEQUENCES or sequences * own + prompts * given > room:
+    if sequences > MAX_SEQUENCES or sequences * own + prompts * given > room:
         # A prompt stays until the last of its group has ended, by when about half of the group's rows are free.
         per_sequence = min(2 * prompts / sequences, 1)
-        sequences = max(min(int(room / (own + per_sequence * given)), MOST_SEQUENCES, sequences), 1)
+        sequences = max(min(int(room / (own + per_sequence * given)), MAX_SEQUENCES, sequences), 1)
         prompts = min(math.ceil(per_sequence * sequences), prompts)
     return Capacity(sequences, new_tokens, prompts, prompt_tokens)

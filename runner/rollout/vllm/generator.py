@@ -10,9 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from runner.rollout.budget import MOST_SEQUENCES
 from runner.rollout.episodes import POLL_SECONDS, Episodes
-from runner.rollout.generator import Callbacks, Episode, Generator, GeneratorFailed, Request, Sampling
+from runner.rollout.generator import MAX_SEQUENCES, Callbacks, Episode, Generator, GeneratorFailed, Request, Sampling
 from runner.rollout.vllm.client import Client
 
 Turn = list[tuple[int, float]]  # tokens with their log-probs
@@ -61,7 +60,7 @@ class VLLMGenerator(Generator):
         episodes, client = Episodes(requests, sampling, callbacks, self.context), replace(self.client)
         ready = [episode for group in episodes.groups for episode in group]
         asked: dict[Future[Turn], Episode] = {}
-        pool = ThreadPoolExecutor(MOST_SEQUENCES)
+        pool = ThreadPoolExecutor(MAX_SEQUENCES)
         try:
             while (ready or asked or episodes.paused) and not episodes.given_up:
                 asked |= {pool.submit(complete, client, **self._request(episodes, one)): one for one in ready}

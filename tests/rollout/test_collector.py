@@ -12,7 +12,7 @@ from runner.config.sections.data import DataConfig
 from runner.core.errors import Refusal
 from runner.core.group import Group
 from runner.core.prompt import Prompt
-from runner.engines.collector import Player
+from runner.engines.collector import RolloutCollector
 from runner.methods.grpo import GRPO
 from runner.rendering.tool_calls import CallParser
 from runner.rewards.samples import reward_metrics
@@ -34,13 +34,13 @@ def no_thread_is_left_waiting():
     episodes.released.set()
 
 
-def play(turns, template="chatml", tools=("divide", "echo"), **keys):
+def collect(turns, template="chatml", tools=("divide", "echo"), **keys):
     tokenizer = tokenizer_for(template)
     method = GRPO(tools=[f"{MODULE}.{name}" for name in tools], **keys)
-    player = Player(method, tokenizer, DataConfig(max_length=4096), [tokenizer.eos_token_id], [])
+    collector = RolloutCollector(method, tokenizer, DataConfig(max_length=4096), [tokenizer.eos_token_id], [])
     script, groups = Script(tokenizer, turns), [Group(Prompt([]), [], ROWS[0])]
-    (samples,), _ = player.play(script, groups, [[0] * 4], len(turns), player.sampling, TrainerState())
-    return samples, player
+    (samples,), _ = collector.collect(script, groups, [[0] * 4], len(turns), collector.sampling, TrainerState())
+    return samples, collector
 
 
 def results(sample):
@@ -50,8 +50,8 @@ def results(sample):
 @pytest.mark.parametrize("template", ["chatml", "qwen2_5", "qwen3_instruct_2507", "llama3_1", "llama3_2"])
 def test_an_episode_has_the_tokens_of_its_whole_chat(template):
     turns = [call_text(template, "divide", a=6, b=4), call_text(template, "echo", word="ab"), "Done."]
-    (sample,), player = play([turns], template)
-    tokenizer = player.rewarder.tokenizer
+    (sample,), collector = collect([turns], template)
+    tokenizer = collector.rewarder.tokenizer
     assert results(sample) == ["1.5", "abab"]
     whole = tokenizer.apply_chat_template(
         sample.prompt_turns + sample.turns,
@@ -66,7 +66,7 @@ def test_an_episode_has_the_tokens_of_its_whole_chat(template):
 
 def test_reasoning_stays_as_it_was_sampled_though_the_template_would_drop_it():
     first = "<think>\nhm\n</think>\n\n" + call_text("qwen3", "divide", a=1, b=2).replace(": ", ":   ")
-    (sample,), _ = play([[first, "Half."]], "qwen3")
+    (sample,), _ = collect([[first, "Half."]], "qwen3")
     between = "<|im_end|>\n<|im_start|>user\n<tool_response>\n0.5\n</tool_response><|im_end|>\n<|im_start|>assistant\n"
     assert sample.text == f"{first}{between}Half."
     assert sample.turns[0]["reasoning_content"] == "hm"
@@ -92,35 +92,37 @@ def test_what_goes_wrong_in_a_call_is_its_result(caplog):
     malformed = ['<tool_call>\n{"name": "divide", \n</tool_call>', "<tool_call>[1]</tool_call>", '<tool_call>{"na']
     fine = call_text("", "divide", a=1, b=1)
     scripts = [[text, fine, "Sorry."] for text in [*calls.values(), *malformed]]
-    samples, player = play(scripts, tools=("divide", "leave", "leave_async", "stall", "stall_async"), tool_timeout=0.5)
+    samples, collector = collect(
+        scripts, tools=("divide", "leave", "leave_async", "stall", "stall_async"), tool_timeout=0.5
+    )
     for sample, expected in zip(samples, [*calls, *["Malformed"] * 3], strict=True):
         failed, worked = results(sample)
         assert failed.startswith("{'error': ") and expected in failed
         assert (worked, sample.turns[-1]["content"]) == ("1.0", "Sorry.")
-    metrics = reward_metrics(player.method, [], [samples])
+    metrics = reward_metrics(collector.method, [], [samples])
     assert [metrics[f"tools/{name}"] for name in ("call_frequency", "failure_frequency", "mean_turns")] == [2, 0.5, 3]
     assert "The tool stall did not return within rl_method.tool_timeout=0.5 s" in caplog.text
 
 
 def test_turns_and_length_bound_an_episode():
     call = call_text("", "echo", word="a" * 20)
-    (sample,), _ = play([[call] * 9], max_turns=3, max_completion_length=2000)
+    (sample,), _ = collect([[call] * 9], max_turns=3, max_completion_length=2000)
     assert [turn["role"] for turn in sample.turns] == ["assistant", "tool", "assistant", "tool", "assistant"]
-    (no_room,), _ = play([[call] * 9], max_completion_length=100)
+    (no_room,), _ = collect([[call] * 9], max_completion_length=100)
     assert (len(no_room.turns), no_room.cut_off, all(no_room.mask)) == (1, False, True)
-    (cut,), _ = play([[call] * 9], max_completion_length=160)
+    (cut,), _ = collect([[call] * 9], max_completion_length=160)
     assert (len(cut.ids), cut.cut_off, len(cut.turns), "tool_calls" in cut.turns[-1]) == (160, True, 3, False)
 
 
 def test_episodes_that_start_differently_have_their_own_prompts():
-    samples, _ = play([["A."], ["B."], ["C."]], tools=(), environment=f"{MODULE}.Dice")
+    samples, _ = collect([["A."], ["B."], ["C."]], tools=(), environment=f"{MODULE}.Dice")
     assert [sample.text for sample in samples] == ["A.", "B.", "C."]
     assert len({tuple(sample.prompt.ids) for sample in samples}) == 3
 
 
 def test_an_environment_that_never_starts_is_named():
     with pytest.raises(RolloutFailed, match=r"reset of Stuck did not return within 0.2 s.*rl_method.tool_timeout"):
-        play([["A."]], tools=(), environment=f"{MODULE}.Stuck", tool_timeout=0.2)
+        collect([["A."]], tools=(), environment=f"{MODULE}.Stuck", tool_timeout=0.2)
 
 
 @pytest.fixture
