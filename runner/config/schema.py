@@ -22,7 +22,7 @@ from runner.methods.base import Method
 from runner.methods.dpo import DPO
 
 
-@dataclass
+@dataclass(kw_only=True)
 class RunConfig:
     """Everything that a user says about a run. Each field is a top-level key, or a section of keys."""
 

@@ -56,7 +56,7 @@ def retain_source(path: str, data: DataConfig, encoding: str | None = None) -> S
             source.check_layouts()
     except UnfitColumns:
         try:
-            source = Source(SourceConfig(path), reading, "text")
+            source = Source(SourceConfig(path=path), reading, "text")
             source.check_layouts()
         except Refusal:
             raise Refusal(

@@ -79,7 +79,7 @@ def _dataset(entry: Keys, top: Keys, *, is_stream: bool = False) -> tuple[list[S
     path = entry.take("path", None, str)
     if not path:
         raise Refusal(f"{entry.prefix}path is missing. Name the data set.")
-    source = SourceConfig(path, split=entry.take("split", None, str))
+    source = SourceConfig(path=path, split=entry.take("split", None, str))
     template = _layout(entry, top, source, entry.take("type", "pretrain" if is_stream else None))
     files, revision = entry.take("data_files", [], list[str]), entry.take("revision", None, str)
     name, is_hub = entry.take("name", None, str), is_hub_id(path)

@@ -98,7 +98,7 @@ class ModelEntry:
                 f"The reward {self.path} is not a reward model. Name a sequence classifier, or train one with "
                 "rl_method=reward."
             )
-        settings = RunConfig(model=ModelConfig(path), adapter=AdapterConfig("none"), rl_method=Reward())
+        settings = RunConfig(model=ModelConfig(path=path), adapter=AdapterConfig(name="none"), rl_method=Reward())
         return SavedModel(Path(path), None, None, settings)
 
 

@@ -51,8 +51,10 @@ class SavedModel:
         stored = self.adapter or {}
         kind = "prompt_tuning" if stored.get("num_virtual_tokens") else "dora" if stored.get("use_dora") else "lora"
         config = RunConfig(
-            model=ModelConfig(stored.get("base_model_name_or_path") or str(self.path), stored.get("revision")),
-            adapter=AdapterConfig(kind if stored else "none"),
+            model=ModelConfig(
+                path=stored.get("base_model_name_or_path") or str(self.path), revision=stored.get("revision")
+            ),
+            adapter=AdapterConfig(name=kind if stored else "none"),
             rl_method=Reward() if self.scalar_head else SFT(),
         )
         if stored and (self.path / QUANTIZATION_FILE).is_file():

@@ -53,7 +53,10 @@ def stream(tmp_path, request):
     for part in range(3):
         jsonl(tmp_path / "text" / f"{part}.jsonl", [{"text": f"{part}{i} " * (1 + i % 9)} for i in range(220)])
         jsonl(tmp_path / "pairs" / f"{part}.jsonl", text_pairs(150)[part::3])
-    mix = [SourceConfig(str(tmp_path / "pairs"), 3), SourceConfig(str(jsonl(tmp_path / "few.jsonl", PAIRS[:9])), 1)]
+    mix = [
+        SourceConfig(path=str(tmp_path / "pairs"), weight=3),
+        SourceConfig(path=str(jsonl(tmp_path / "few.jsonl", PAIRS[:9])), weight=1),
+    ]
     path, kind, settings = {
         "bins": ("text", "text", {"max_length": 64, "stride": 4}),
         "unpaired": ("pairs", "labels", {"shuffle": False}),

@@ -93,7 +93,10 @@ def test_an_encoding_named_for_one_file_does_not_garble_another(mixed):
     with pytest.raises(Refusal, match=r"b\.txt, line 2: the file is valid Unicode"):
         load(western.parent, "completions", encoding="cp1252")
     assert texts(western, encoding="cp1252", eval_path=str(unicode), eval_encoding="utf-8") == BOTH
-    assert texts(western, mix=[SourceConfig(str(western), encoding="cp1252"), SourceConfig(str(unicode))]) == BOTH
+    assert (
+        texts(western, mix=[SourceConfig(path=str(western), encoding="cp1252"), SourceConfig(path=str(unicode))])
+        == BOTH
+    )
 
 
 def test_the_retain_file_has_an_encoding_of_its_own(tmp_path):

@@ -103,7 +103,7 @@ def test_mix_by_weight(tmp_path, ten, streaming, shuffle):
     columns = {"prompt": "q", "chosen": "a", "rejected": "b"}
 
     def mixed(first, second):
-        mix = [SourceConfig(str(ten), first), SourceConfig(str(other), second, columns=columns)]
+        mix = [SourceConfig(path=str(ten), weight=first), SourceConfig(path=str(other), weight=second, columns=columns)]
         return load(ten, "pairs", mix=mix, batch_size=40, streaming=streaming, shuffle=shuffle)
 
     run = steps(mixed(3, 1), 3)

@@ -15,7 +15,7 @@ def shown(tmp_path, capsys):
 
     def run(records, kind, as_json=False, **data):
         settings = config(jsonl(tmp_path / "data.jsonl", records), kind, **data)
-        show(replace(settings, model=ModelConfig(str(tmp_path / "model"))), as_json=as_json)
+        show(replace(settings, model=ModelConfig(path=str(tmp_path / "model"))), as_json=as_json)
         output = capsys.readouterr().out
         return [json.loads(line) for line in output.splitlines()] if as_json else output
 

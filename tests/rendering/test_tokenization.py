@@ -166,7 +166,7 @@ def base_model(tmp_path):
 
 def test_a_base_model_is_given_a_choice_of_template(tmp_path, base_model):
     path = jsonl(tmp_path / "data.jsonl", [{"question": "q", "answer": " a"}])
-    tok = load_tokenizer(tokenizer_spec(ModelConfig(base_model)))
+    tok = load_tokenizer(tokenizer_spec(ModelConfig(path=base_model)))
     with pytest.raises(Refusal, match=r"line 1.*model\.chat_template=chatml.*data\.as_chat=false"):
         load(path, "completions", tok)
     assert trained_runs(rows(path, "completions", tok, as_chat=False)[0]) == [" a</s>"]
@@ -185,8 +185,8 @@ def test_a_chosen_template_is_used_and_saved(tmp_path, monkeypatch, base_model, 
     monkeypatch.chdir(tmp_path)
     (tmp_path / "own.jinja").write_text("{% for m in messages %}{{ m.content }}|{% endfor %}")
     tokenizer().save_pretrained("instruct")
-    load_tokenizer(tokenizer_spec(ModelConfig(base_model, chat_template=choice))).save_pretrained("saved")
-    tok = load_tokenizer(tokenizer_spec(ModelConfig("saved")))
+    load_tokenizer(tokenizer_spec(ModelConfig(path=base_model, chat_template=choice))).save_pretrained("saved")
+    tok = load_tokenizer(tokenizer_spec(ModelConfig(path="saved")))
     (group,) = rows(jsonl(tmp_path / "data.jsonl", [{"question": "q", "answer": "a"}]), "completions", tok)
     assert tok.decode(group.prompt.ids + group.completions[0].ids) == text
 
@@ -199,6 +199,6 @@ def test_tokenizers_and_templates_that_cannot_work(tmp_path, base_model):
         (base_model, "no chat template"),
     ):
         with pytest.raises(Refusal, match=message):
-            load_tokenizer(tokenizer_spec(ModelConfig(base_model, chat_template=choice)))
+            load_tokenizer(tokenizer_spec(ModelConfig(path=base_model, chat_template=choice)))
     with pytest.raises(Refusal, match=r"model\.path"):
-        load_tokenizer(tokenizer_spec(ModelConfig(str(tmp_path))))
+        load_tokenizer(tokenizer_spec(ModelConfig(path=str(tmp_path))))

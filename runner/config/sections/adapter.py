@@ -9,7 +9,7 @@ from runner.core.options import option
 NAMED_QUANTIZATION = {"qlora": "nf4", "lora8bit": "int8"}
 
 
-@dataclass
+@dataclass(kw_only=True)
 class AdapterConfig:
     """Which weights are trained, and how the frozen ones are stored."""
 

@@ -44,7 +44,7 @@ RESERVED_TEMPLATE_ARGUMENTS = (
 )
 
 
-@dataclass
+@dataclass(kw_only=True)
 class SourceConfig:
     """One entry of `data.mix`. Its keys mean what they mean under `data`."""
 
@@ -61,7 +61,7 @@ class SourceConfig:
     winner_values: list[str] = option(list)
 
 
-@dataclass
+@dataclass(kw_only=True)
 class DataConfig:
     """The rows that a run trains and evaluates on, and how they become tokens."""
 

@@ -11,7 +11,7 @@ VLLM_KEYS = {
 }
 
 
-@dataclass
+@dataclass(kw_only=True)
 class VLLMConfig:
     """Where TRL's online trainers sample: in the model itself, on a vLLM server, or in vLLM beside the model."""
 
@@ -28,7 +28,7 @@ class VLLMConfig:
     sleep_mode: bool = option(False, incidental=True)  # frees its memory during updates
 
 
-@dataclass
+@dataclass(kw_only=True)
 class EngineConfig:
     """Which engine trains, and what is handed on to TRL."""
 

@@ -8,7 +8,7 @@ from runner.core.machine import Machine
 from runner.core.options import option
 
 
-@dataclass
+@dataclass(kw_only=True)
 class HardwareConfig:
     """The machines that a run is for, and how it uses them."""
 

@@ -8,7 +8,7 @@ MODES = ("auto", "on", "off")
 KERNELS = ("head", "lora", "swiglu", "rms_norm", "rope", "onednn", "native")
 
 
-@dataclass
+@dataclass(kw_only=True)
 class KernelsConfig:
     """`auto`: on where it applies and gains. `on`: refuse the run if it cannot apply. `off`: plain PyTorch."""
 

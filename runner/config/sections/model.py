@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from runner.core.options import option
 
 
-@dataclass
+@dataclass(kw_only=True)
 class ModelConfig:
     """The model that training starts from, with its tokenizer and chat template."""
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from runner.core.options import option
 
 
-@dataclass
+@dataclass(kw_only=True)
 class QatConfig:
     """The rounding that training simulates, and the step from which it does."""
 

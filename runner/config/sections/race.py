@@ -11,7 +11,7 @@ UNIT_SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 TIME_PART = r"(\d+(?:\.\d+)?)([dhms])"
 
 
-@dataclass
+@dataclass(kw_only=True)
 class RaceConfig:
     """How long a race may take, which learning rates it tries, and how it ranks its jobs."""
 

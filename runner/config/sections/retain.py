@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from runner.core.options import option
 
 
-@dataclass
+@dataclass(kw_only=True)
 class RetainConfig:
     """The prompts on which forgetting is measured, and how much the loss resists it."""
 

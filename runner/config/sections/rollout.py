@@ -8,7 +8,7 @@ from runner.core.options import option
 LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the limits that a vLLM server can be started with
 
 
-@dataclass
+@dataclass(kw_only=True)
 class RolloutConfig:
     """The generator that samples completions: the run's own model, or a vLLM server."""
 

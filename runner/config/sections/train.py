@@ -7,7 +7,7 @@ from runner.core.options import option
 OPTIMIZERS = ("adamw", "adamw_8bit", "paged_adamw", "paged_adamw_8bit", "sgd", "adamw_4bit", "muon")
 
 
-@dataclass
+@dataclass(kw_only=True)
 class TrainConfig:
     """The steps of a run, its optimizer, and when it evaluates, saves and stops."""
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from runner.core.options import option
 
 
-@dataclass
+@dataclass(kw_only=True)
 class WandbConfig:
     """Whether, and under which names, a run logs to Weights & Biases."""
 

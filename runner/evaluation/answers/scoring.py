@@ -260,7 +260,9 @@ class Evaluator:
     def _start(self, run: TrainedModel, exam: Exam) -> tuple[str, ModelOutputs]:
         own = run.config.retain
         retain = (
-            RetainConfig(self.options.retain) if self.options.retain else RetainConfig(own.path, encoding=own.encoding)
+            RetainConfig(path=self.options.retain)
+            if self.options.retain
+            else RetainConfig(path=own.path, encoding=own.encoding)
         )
         config = replace(run.config, retain=retain)
         stop_ids = stop_token_ids(run.tokenizer)

@@ -145,7 +145,7 @@ def _from_pretrained(spec: ModelSpec, device: torch.device | None) -> tuple[Any,
         quantization = quantization.plain()
     dequantizes = spec.dense and method in PACKED_FORMATS
     if dequantizes and method == "gptq":
-        quantization = quantization_config(AdapterConfig("gptq_lora"), spec.dtype)  # layers that can unpack
+        quantization = quantization_config(AdapterConfig(name="gptq_lora"), spec.dtype)  # layers that can unpack
     if quantization:
         options["quantization_config"] = quantization
     if method and method not in DEQUANTIZED and device == META:

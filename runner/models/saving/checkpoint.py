@@ -45,7 +45,7 @@ def _write(saved: SavedModel, plugins: Plugins, folder: Path) -> None:
     names = [key.removeprefix("weights/") for key in checkpoint if key.startswith("weights/")]
     start = as_it_started(as_trained(find_start(config), saved.run), saved.run)
     kept = next((path for path in (saved.run.final, saved.run.path / START) if has_tokenizer(path)), None)
-    source = ModelConfig(str(kept), trust_remote_code=config.model.trust_remote_code) if kept else config.model
+    source = ModelConfig(path=str(kept), trust_remote_code=config.model.trust_remote_code) if kept else config.model
     tokenizer = load_tokenizer(tokenizer_spec(source))
 
     # An adapter needs the base's layers, and neither their values nor their quantization.
