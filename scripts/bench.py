@@ -32,13 +32,13 @@ from runner.core.errors import Refusal, RunFailed
 from runner.core.machine import detect_machine
 from runner.core.pack import Pack, build_pack
 from runner.data.prepare import prepare
-from runner.engines.trl.rounds import share_of_step, smallest_micro_batch
+from runner.engines.trl.rounds import share_of_step
 from runner.methods.online import OnlineMethod
 from runner.methods.registry import METHODS
 from runner.models.base.loading import compute_dtype
 from runner.rendering.tokenizer import load_tokenizer
 from runner.runs.folder import RunFolder
-from runner.specs.from_config import tokenizer_spec
+from runner.specs.from_config import micro_batch_spec, tokenizer_spec
 from runner_kernels import onednn
 
 REWARD = f"rl_method.rewards=['{Path(__file__).resolve().with_name('bench_reward.py')}:alternating']"
@@ -97,9 +97,10 @@ def fastest_micro_batch(trl: list[str], candidates: Sequence[int], scratch: Path
 
 def candidates_for(config: RunConfig, named: Sequence[int] | None) -> list[int]:
     config.hardware = config.hardware.resolved_on(detect_machine())
-    share, smallest = share_of_step(config), smallest_micro_batch(config)
+    spec = micro_batch_spec(config)
+    share = share_of_step(spec)
     sizes = named or [2**power for power in range(share.bit_length() + 1)]
-    return sorted({max(min(size, share), smallest) for size in sizes})
+    return sorted({max(min(size, share), spec.min_rows) for size in sizes})
 
 
 class Arithmetic:

@@ -21,6 +21,7 @@ from runner.engines.packed.setup import build_engine
 from runner.engines.parallel.world import join_world
 from runner.runs.folder import RunFolder
 from runner.scoring.layout import Layout
+from runner.specs.from_config import resolved_run
 
 LAYOUTS = {"shared prompts": Layout(), "one sequence at a time": Layout(False, "for comparison", plain_head=False)}
 
@@ -52,8 +53,9 @@ def steps(overrides: list[str], layout: Layout, folder: Path) -> Iterator[dict[s
         compose([*overrides, f"output_dir={folder}", f"cache_dir={folder}-cache"]), launching=True
     ).config
     folder.mkdir()
-    with join_world(config.hardware) as world:
-        engine = build_engine(open_job(config, RunFolder(folder), world), layout)
+    run = resolved_run(config)
+    with join_world(run.hardware) as world:
+        engine = build_engine(open_job(run, RunFolder(folder), world), layout)
         plans = engine.feed.steps(0)
         while True:
             started, cpu = time.perf_counter(), time.process_time()

@@ -23,6 +23,7 @@ from runner.engines.parallel.world import World
 from runner.rollout.generator import Request, Sampling
 from runner.rollout.native.generator import NativeGenerator
 from runner.runs.folder import RunFolder
+from runner.specs.from_config import resolved_run
 
 
 def main() -> None:
@@ -35,8 +36,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         config = preflight(compose([*overrides, f"output_dir={scratch}"]), launching=True).config
         device = torch.device(config.hardware.device)
-        job = open_job(config, RunFolder(Path(scratch)), World(device))
-        strategy = DdpStrategy(config, job.world)
+        job = open_job(resolved_run(config), RunFolder(Path(scratch)), World(device))
+        strategy = DdpStrategy(job.run.strategy, job.world)
         scorer = make_scorer(job, strategy, load_model(job, strategy, trained=True), trained=False)
         plain = job.policy.load(device, "sdpa").eval()
 

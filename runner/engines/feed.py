@@ -51,7 +51,7 @@ class Feed(ABC, Generic[Work]):
         return islice(self.job.data.batches(done), self.job.total_steps - done)
 
     def eval_batches(self) -> Iterator[list[Group]]:
-        return eval_batches(self.job.config, self.job.data)
+        return eval_batches(self.job.data, self.job.run.steps.batch_size)
 
 
 class OnlineFeed(Feed[Work]):
@@ -124,12 +124,12 @@ class OnlineFeed(Feed[Work]):
 
     def eval_batches(self) -> Iterator[list[Group]]:
         """Each samples about as many completions as a step does."""
-        size = self.job.config.train.batch_size * max(self.method.num_generations // self.eval_size, 1)
+        size = self.job.run.steps.batch_size * max(self.method.num_generations // self.eval_size, 1)
         for start in range(0, self.eval_prompts, size):
             yield [self.job.data.eval[row] for row in range(start, min(start + size, self.eval_prompts))]
 
     def seeds(self, purpose: int, step: int, rows: Iterable[int]) -> list[list[int]]:
-        return [[self.job.config.train.seed, purpose, step, row] for row in rows]
+        return [[self.job.run.steps.seed, purpose, step, row] for row in rows]
 
 
 def raise_on_any_rank(world: World, work: Callable[[], T]) -> T:

@@ -36,7 +36,9 @@ from runner.runs.history import History
 from runner.runs.recorder import Recorder
 from runner.runs.result import summarize
 from runner.runs.tracking import tracking
-from runner.specs.from_config import tokenizer_spec
+from runner.specs.from_config import config_of, tokenizer_spec
+from runner.specs.frozen import thaw
+from runner.specs.run import ResolvedRun
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +48,9 @@ ENGINES = {"packed": "runner.engines.packed.loop", "trl": "runner.engines.trl.tr
 
 @dataclass
 class Job:
+    """One process's part of a run: what it has opened, and the bookkeeping between steps that both engines share."""
+
+    run: ResolvedRun
     config: RunConfig
     world: World
     folder: RunFolder
@@ -59,11 +64,11 @@ class Job:
 
     def __post_init__(self) -> None:
         self.done = self._saved = 0  # steps
-        self.history = History(self.config.train)
+        self.history = History(self.run.steps.stopping)
         self.recorder.listeners.append(lambda line: self.history.add(line))
 
     def load_rewards(self) -> list[CheckedReward]:
-        method = self.config.rl_method
+        method = self.run.method
         if not isinstance(method, OnlineMethod):
             return []
         registry = RewardRegistry(self.plugins)
@@ -78,8 +83,8 @@ class Job:
             yield step
 
     def evaluates_at(self, step: int) -> bool:
-        train = self.config.train
-        cadence = Cadence.of(train.eval_every, train.evals_per_epoch, self.config, self.data)
+        """True if the held-out rows are evaluated after this step, where 0 stands for the start."""
+        cadence = Cadence.of(self.run.steps.evaluation, self.run.steps, self.data)
         return len(self.data.eval) > 0 and (step in (0, self.total_steps) or step in cadence)
 
     def catch_up(self, evaluate: Callable[[], object]) -> None:
@@ -89,13 +94,13 @@ class Job:
             self.history = self.world.gather(self.history)[0]
 
     def saves_at(self, step: int) -> bool:
-        train = self.config.train
-        return step in Cadence.of(train.save_every, train.saves_per_epoch, self.config, self.data)
+        """True if a regular checkpoint is due after this step."""
+        return step in Cadence.of(self.run.steps.saving, self.run.steps, self.data)
 
     def seed_step(self, step: int) -> None:
         """Dropout and TRL's sampling depend on seed and step alone, so a checkpoint needs no generator state."""
         torch.manual_seed(
-            int(np.random.SeedSequence([self.config.train.seed, step, self.world.rank]).generate_state(1)[0])
+            int(np.random.SeedSequence([self.run.steps.seed, step, self.world.rank]).generate_state(1)[0])
         )
 
     def resume(self, state: TrainingState) -> tuple[int, Any]:
@@ -116,7 +121,7 @@ class Job:
                 log.warning(
                     "metrics.jsonl has %d of the %d steps done, so result.json will be off.", recorded, self.done
                 )
-            self.history = History(self.config.train, lines)
+            self.history = History(self.run.steps.stopping, lines)
         self.history = self.world.gather(self.history)[0]
         self._saved, stop.deferred = self.done, True
         if self._pauses:
@@ -129,7 +134,7 @@ class Job:
 
     @property
     def _pauses(self) -> bool:
-        return self.config.train.pause_at is not None and self.done >= self.config.train.pause_at and not self._is_over
+        return self.run.steps.pause_at is not None and self.done >= self.run.steps.pause_at and not self._is_over
 
     def finish_step(self, step: int, state: TrainingState, extra: Callable[[], Any] = lambda: None) -> None:
         """Every process calls it once the step's metrics and evaluation are recorded. `extra` gives JSON.
@@ -137,10 +142,12 @@ class Job:
         Saves a checkpoint when one is due. If any process has had a signal, saves and raises RunInterrupted.
         """
         gathered = self.world.gather((bool(stop.received), self.history))
-        self.done, self.history, train = step, gathered[0][1], self.config.train
+        self.done = step
+        self.history = gathered[0][1]
         if self.history.loss_ran_away:
+            limits = self.run.steps.stopping
             raise RunFailed(
-                f"The loss was above train.max_loss={train.max_loss} in the {train.max_loss_patience} steps up to "
+                f"The loss was above train.max_loss={limits.max_loss} in the {limits.max_loss_patience} steps up to "
                 f"step {step}. Try a lower train.lr, or raise that limit."
             )
         stops = (any(signalled for signalled, _ in gathered) and not self._is_over) or self._pauses
@@ -165,9 +172,9 @@ class Job:
         path = write_checkpoint(self.folder, self.done, state.export(), extra, processes=self.world)
         self._saved = self.done
         if self.world.is_first:
-            self.data.save_position(-(-self.done // self.config.rl_method.updates_per_batch), path)
+            self.data.save_position(-(-self.done // self.run.steps.updates_per_batch), path)
             log.debug("Saved %s", path)
-            prune_checkpoints(self.folder, self.config.train.keep_checkpoints, self.history.kept_step)
+            prune_checkpoints(self.folder, self.run.steps.keep_checkpoints, self.history.kept_step)
             self.plugins.saved(path)
         self.world.barrier()
 
@@ -212,22 +219,23 @@ class Job:
                 save_tokenizer(folder, self.tokenizer, getattr(plain_model(model), "generation_config", None))
 
 
-def open_job(config: RunConfig, folder: RunFolder, world: World) -> Job:
-    plugins = Plugins(config.plugins)
-    config = plugins.bind(config)
+def open_job(run: ResolvedRun, folder: RunFolder, world: World) -> Job:
+    """Load the plugins, the tokenizer and the data. The engine loads the model."""
+    config = config_of(run)
+    plugins = Plugins(thaw(run.plugins))
     tokenizer = load_tokenizer(tokenizer_spec(config.model))
     data = prepare(config, tokenizer)
     if folder.inputs_file.exists() and read_json(folder.inputs_file).get("data", data.fingerprint) != data.fingerprint:
         raise Refusal("The data changed while the run was starting. Repeat the command.")
-    total_steps = count_steps(config, data)
+    total_steps = count_steps(run.steps, data)
     recorder = Recorder(folder, total_steps, active=world.is_first)
-    plugins.setup(config)
+    plugins.setup(config_of(run))
     recorder.listeners.append(plugins.step_finished)
     start = with_tokens(find_start(config), config, tokenizer, data, folder, writes=world.is_first)
     if config.data.streaming and world.size > 1:
         data.share_reading(world.rank, world.size, world.for_another_thread().gather)
     policy = PolicyLoader(config, start, plugins, tokenizer)
-    return Job(config, world, folder, start, tokenizer, data, total_steps, recorder, plugins, policy)
+    return Job(run, config, world, folder, start, tokenizer, data, total_steps, recorder, plugins, policy)
 
 
 @contextmanager
@@ -242,18 +250,26 @@ def _tf32(is_wanted: bool) -> Iterator[None]:
         torch.backends.cuda.matmul.allow_tf32 = before
 
 
-def run_job(config: RunConfig, folder: RunFolder, world: World) -> None:
+def run_job(run: ResolvedRun, folder: RunFolder, world: World) -> None:
+    """Train on the run's engine, and write final/ and result.json. Every process calls it."""
     world.reset_peak_memory()
-    job = open_job(config, folder, world)
-    config, shown = job.config, set(job.data.notes)
-    with tracking(config, job.recorder, job.plugins), _tf32(config.train.tf32):
-        importlib.import_module(ENGINES[config.engine.name]).train(job)
+    job = open_job(run, folder, world)
+    config = job.config
+    shown = set(job.data.notes)
+    with tracking(run.tracking, thaw(run.settings), job.recorder, job.plugins), _tf32(run.hardware.tf32):
+        importlib.import_module(ENGINES[run.engine]).train(job)
     for note in job.data.notes:  # a stream's counts are known only now
         if note not in shown:
             log.info("%s", note)
     peak_memory_mib = world.peak_memory_mib()
     if world.is_first:
-        result = summarize(folder, config, "finished", peak_memory_mib=peak_memory_mib)
+        result = summarize(
+            folder,
+            "finished",
+            stopping=run.steps.stopping,
+            world_size=run.hardware.world_size,
+            peak_memory_mib=peak_memory_mib,
+        )
         job.plugins.training_finished(result)
         # A stream's counts are known only now, and a sweep reads them from here.
         folder.write_result(result | {"data_notes": job.data.notes} if config.data.streaming else result)

@@ -11,7 +11,7 @@ from torch import nn
 from transformers import get_scheduler
 from transformers.trainer_pt_utils import get_parameter_names
 
-from runner.config.schema import RunConfig
+from runner.specs.optimizer import OptimizerSpec, ScheduleSpec
 
 # Biases and norms get no weight decay, as in transformers' Trainer.
 UNDECAYED = ["bias", "layernorm", "rmsnorm", r"(?:^|\.)norm(?:$|\.)", r"_norm(?:$|\.)"]
@@ -23,39 +23,40 @@ def trained_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
     return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
 
 
-def make_optimizer(config: RunConfig, model: nn.Module) -> torch.optim.Optimizer:
-    train, groups = config.train, _parameter_groups(config, model)
-    adam: dict[str, Any] = {"lr": config.learning_rate, "betas": tuple(train.betas), "eps": train.eps}
-    if train.optimizer == "adamw":
+def make_optimizer(spec: OptimizerSpec, model: nn.Module) -> torch.optim.Optimizer:
+    """Return the run's optimizer over the model's trained parameters."""
+    groups = _parameter_groups(spec, model)
+    adam: dict[str, Any] = {"lr": spec.learning_rate, "betas": spec.betas, "eps": spec.eps}
+    if spec.name == "adamw":
         return torch.optim.AdamW(groups, fused=True, **adam)
-    if train.optimizer == "sgd":
-        return torch.optim.SGD(groups, lr=config.learning_rate)
-    if train.optimizer == "muon":
+    if spec.name == "sgd":
+        return torch.optim.SGD(groups, lr=spec.learning_rate)
+    if spec.name == "muon":
         return MuonWithAdamW(groups, adam)
-    if config.uses_torchao_optimizer:
+    if spec.uses_torchao:
         from torchao.optim import AdamW4bit, AdamW8bit
 
-        return (AdamW4bit if train.optimizer == "adamw_4bit" else AdamW8bit)(groups, **adam)
+        return (AdamW4bit if spec.name == "adamw_4bit" else AdamW8bit)(groups, **adam)
     import bitsandbytes
 
-    return getattr(bitsandbytes.optim, BITSANDBYTES[train.optimizer])(groups, **adam)
+    return getattr(bitsandbytes.optim, BITSANDBYTES[spec.name])(groups, **adam)
 
 
-def _parameter_groups(config: RunConfig, model: Any) -> list[dict[str, Any]]:
+def _parameter_groups(spec: OptimizerSpec, model: Any) -> list[dict[str, Any]]:
     """The first group has the run's own learning rate, which is the one that TRL reports."""
-    train, decayed = config.train, set(get_parameter_names(model, [nn.LayerNorm], UNDECAYED))
+    decayed = set(get_parameter_names(model, [nn.LayerNorm], UNDECAYED))
     ends = (model.get_input_embeddings(), model.get_output_embeddings() or model.score)
     outer = {parameter for module in ends for parameter in module.parameters()}
     members = defaultdict(list)
     for name, parameter in trained_parameters(model).items():
-        is_b = bool(train.lora_plus_ratio and re.search(r"\.lora_(embedding_)?B\.|\.lora_magnitude", name))
-        is_hidden_matrix = train.optimizer == "muon" and parameter.ndim == 2 and parameter not in outer
+        is_b = bool(spec.lora_plus_ratio and re.search(r"\.lora_(embedding_)?B\.|\.lora_magnitude", name))
+        is_hidden_matrix = spec.name == "muon" and parameter.ndim == 2 and parameter not in outer
         members[is_b, name not in decayed, is_hidden_matrix].append(parameter)
     groups = []
     for (is_b, is_undecayed, is_hidden_matrix), parameters in sorted(members.items()):
-        scale = train.lora_plus_ratio if is_b and train.lora_plus_ratio else 1.0
-        decay = 0.0 if is_undecayed else train.weight_decay
-        settings = {"lr": config.learning_rate * scale, "lr_scale": scale, "weight_decay": decay}
+        scale = spec.lora_plus_ratio if is_b and spec.lora_plus_ratio else 1.0
+        decay = 0.0 if is_undecayed else spec.weight_decay
+        settings = {"lr": spec.learning_rate * scale, "lr_scale": scale, "weight_decay": decay}
         groups.append({"params": parameters, "muon": is_hidden_matrix, **settings})
     return groups
 
@@ -85,14 +86,24 @@ def set_learning_rate(optimizer: Any, lr: float) -> None:
             group["lr"] = lr * group["lr_scale"]
 
 
-def warmup_steps(config: RunConfig, total_steps: int) -> int:
-    warmup = config.train.warmup
-    return int(warmup) if warmup >= 1 else math.ceil(round(warmup * total_steps, 6))
+def warmup_steps(schedule: ScheduleSpec, total_steps: int) -> int:
+    """Return the length of the warm-up in steps."""
+    if schedule.warmup >= 1:
+        return int(schedule.warmup)
+    return math.ceil(round(schedule.warmup * total_steps, 6))
 
 
-def schedule_factor(config: RunConfig, total_steps: int) -> Callable[[int], float]:
-    """The share of the learning rate after a number of steps. A function, so that it has no state to save."""
-    carrier, floor = torch.optim.SGD([torch.zeros(())], lr=1.0), config.train.min_lr_ratio
-    warmup = warmup_steps(config, total_steps)
-    (factor,) = get_scheduler(SCHEDULES[config.train.schedule], carrier, warmup, total_steps).lr_lambdas
-    return lambda done: factor(done) if done < warmup else floor + (1 - floor) * factor(done)
+def schedule_factor(schedule: ScheduleSpec, total_steps: int) -> Callable[[int], float]:
+    """Return a function from the steps done to the share of the peak learning rate. It has no state to save."""
+    # transformers gives its schedules only attached to an optimizer.
+    carrier = torch.optim.SGD([torch.zeros(())], lr=1.0)
+    warmup = warmup_steps(schedule, total_steps)
+    (down_to_zero,) = get_scheduler(SCHEDULES[schedule.shape], carrier, warmup, total_steps).lr_lambdas
+    floor = schedule.min_lr_ratio
+
+    def factor(done: int) -> float:
+        if done < warmup:
+            return down_to_zero(done)
+        return floor + (1 - floor) * down_to_zero(done)
+
+    return factor

@@ -5,25 +5,22 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from fractions import Fraction
 
-from runner.config.schema import RunConfig
 from runner.core.group import Group
 from runner.data.base import PreparedData
+from runner.specs.steps import CadenceSpec, StepsSpec
 
 
-def count_steps(config: RunConfig, data: PreparedData) -> int:
-    if config.train.max_steps is not None:
-        return config.train.max_steps
+def count_steps(steps: StepsSpec, data: PreparedData) -> int:
+    """Return the number of optimizer steps in the whole run."""
+    if steps.max_steps is not None:
+        return steps.max_steps
     assert data.steps_per_epoch is not None, "a rule refuses a stream without max_steps"
-    return math.ceil(round(config.train.epochs * data.steps_per_epoch, 6)) * config.rl_method.updates_per_batch
+    return math.ceil(round(steps.epochs * data.steps_per_epoch, 6)) * steps.updates_per_batch
 
 
-def rows_per_process(config: RunConfig) -> int:
-    """Of a full step, rounded up. For a method that samples, these are prompts."""
-    return -(-config.train.batch_size // config.hardware.data_parallel_size)
-
-
-def eval_batches(config: RunConfig, data: PreparedData) -> Iterator[list[Group]]:
-    rows, size = data.eval, config.train.batch_size
+def eval_batches(data: PreparedData, size: int) -> Iterator[list[Group]]:
+    """Yield the held-out rows in order, `size` at a time."""
+    rows = data.eval
     for start in range(0, len(rows), size):
         yield [rows[index] for index in range(start, min(start + size, len(rows)))]
 
@@ -35,12 +32,15 @@ class Cadence:
     interval: Fraction  # in steps; 0: never
 
     @classmethod
-    def of(cls, every: float, per_epoch: int | None, config: RunConfig, data: PreparedData) -> "Cadence":
-        """`every` is a number of steps, or a fraction of the run. `per_epoch` wins over it."""
-        if per_epoch:
+    def of(cls, cadence: CadenceSpec, steps: StepsSpec, data: PreparedData) -> "Cadence":
+        """Return `cadence` in steps, which takes the length of an epoch or of the run."""
+        if cadence.per_epoch:
             assert data.steps_per_epoch is not None, "a rule refuses it on a stream"
-            return cls(Fraction(data.steps_per_epoch * config.rl_method.updates_per_batch, per_epoch))
-        return cls(Fraction(every).limit_denominator(10**6) * (count_steps(config, data) if every < 1 else 1))
+            return cls(Fraction(data.steps_per_epoch * steps.updates_per_batch, cadence.per_epoch))
+        interval = Fraction(cadence.every).limit_denominator(10**6)
+        if cadence.every < 1:
+            interval *= count_steps(steps, data)
+        return cls(interval)
 
     def __contains__(self, step: int) -> bool:
         return self.interval > 0 and step // self.interval > (step - 1) // self.interval

@@ -23,6 +23,7 @@ from runner.launch.input_files import changed_files, files_digest, input_files
 from runner.models.base.files import config_file, hash_weights
 from runner.models.start import find_start
 from runner.runs.folder import FORMAT_VERSION, RunFolder
+from runner.specs.from_config import steps_spec
 
 # Each input is compared by its content, so the keys that only say where it lies may change.
 LOCATIONS = {
@@ -164,7 +165,7 @@ def begin_attempt(folder: RunFolder, checked: Checked) -> None:
         if checked.data is not None:
             record |= {
                 "sources": sources_digest(checked.config.data),
-                "steps": count_steps(checked.config, checked.data),
+                "steps": count_steps(steps_spec(checked.config), checked.data),
                 "files": input_files(checked),
                 "data_notes": [without_credentials(note) for note in checked.data.notes],
                 "plugins_change_model": Plugins(checked.config.plugins).change_models,

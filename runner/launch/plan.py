@@ -16,6 +16,7 @@ from runner.launch.run import default_output_dir
 from runner.launch.torchrun import worker_command
 from runner.methods.online import OnlineMethod
 from runner.runs.folder import RunFolder
+from runner.specs.from_config import hardware_spec, steps_spec
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +60,7 @@ def _show_work(checked: Checked) -> None:
     config, data, method = checked.config, checked.data, checked.config.rl_method
     if data is None:
         return
-    steps = count_steps(config, data)
+    steps = count_steps(steps_spec(config), data)
     if not (data.train_tokens and data.train_rows and data.steps_per_epoch):
         log.info(
             "Steps: %s, of %d rows each. A stream's tokens, and so its time, are not known.",
@@ -133,5 +134,5 @@ def _show_launch(config: RunConfig) -> None:
     if config.hardware.world_size == 1:
         log.info("Launch: in one process, without torchrun.")
     else:
-        arguments = worker_command(config, RunFolder(Path(str(config.output_dir))))[3:]
+        arguments = worker_command(hardware_spec(config), RunFolder(Path(str(config.output_dir))))[3:]
         log.info("Launch, on each node: %s", shlex.join(["torchrun", *arguments]))

@@ -26,6 +26,7 @@ from runner.launch.worker import work
 from runner.runs.folder import RunFolder
 from runner.runs.recorder import show_result
 from runner.runs.result import summarize
+from runner.specs.from_config import hardware_spec, steps_spec
 
 log = logging.getLogger(__name__)
 
@@ -111,7 +112,7 @@ def _attempt(folder: RunFolder, checked: Checked, node: Node, isolated: bool) ->
             if config.hardware.world_size == 1 and not isolated:
                 work(folder)
             else:
-                run_workers(config, folder, node)
+                run_workers(hardware_spec(config), folder, node)
         except (Refusal, RunFailed, KeyboardInterrupt) as error:
             if is_finished(folder):
                 log.debug("A process failed after the run had finished.", exc_info=True)
@@ -144,7 +145,15 @@ def _record(folder: RunFolder, config: RunConfig, error: BaseException, node: No
     if node.is_first:
         outcome = "interrupted" if isinstance(shown, RunInterrupted) else "failed"
         with suppress(OSError, Refusal):  # a full disk must not hide the message that says so
-            folder.write_result(summarize(folder, config, outcome, error=without_credentials(str(shown))))
+            folder.write_result(
+                summarize(
+                    folder,
+                    outcome,
+                    stopping=steps_spec(config).stopping,
+                    world_size=config.hardware.world_size,
+                    error=without_credentials(str(shown)),
+                )
+            )
     return shown
 
 

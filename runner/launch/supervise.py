@@ -12,7 +12,6 @@ from contextlib import contextmanager, suppress
 
 import psutil
 
-from runner.config.schema import RunConfig
 from runner.core.errors import RunInterrupted
 from runner.core.signals import SIGNALS, stop
 from runner.launch.agent import FAILURE_PIPE
@@ -21,6 +20,7 @@ from runner.launch.nodes import Node
 from runner.launch.torchrun import worker_command, worker_environment
 from runner.launch.worker import LIFELINE
 from runner.runs.folder import RunFolder
+from runner.specs.hardware import HardwareSpec
 
 POLL_SECONDS = 0.2
 # How long the others have to leave once a worker has failed. One that waits in a GPU collective never would.
@@ -28,13 +28,13 @@ GRACE_SECONDS = 20
 PR_SET_PDEATHSIG = 1
 
 
-def run_workers(config: RunConfig, folder: RunFolder, node: Node) -> None:
+def run_workers(hardware: HardwareSpec, folder: RunFolder, node: Node) -> None:
     """Runs this node's workers to their end, and raises the error that ended the run, if one did."""
     reading, writing = os.pipe()
     os.set_blocking(reading, False)
     with os.fdopen(reading, "rb") as failure_pipe, os.fdopen(writing, "wb"):
-        with stop.later(), _started(config, folder, node, writing) as child:
-            watch = Watch(child, folder, is_torchrun=config.hardware.world_size > 1)
+        with stop.later(), _started(hardware, folder, node, writing) as child:
+            watch = Watch(child, folder, is_torchrun=hardware.world_size > 1)
             try:
                 status = watch.until_exit()
             finally:
@@ -53,14 +53,16 @@ def run_workers(config: RunConfig, folder: RunFolder, node: Node) -> None:
 
 
 @contextmanager
-def _started(config: RunConfig, folder: RunFolder, node: Node, failure_pipe: int) -> Iterator[subprocess.Popen[bytes]]:
+def _started(
+    hardware: HardwareSpec, folder: RunFolder, node: Node, failure_pipe: int
+) -> Iterator[subprocess.Popen[bytes]]:
     """Workers speak to the user on standard output. Standard error carries torchrun's and the libraries' noise."""
     sys.stdout.flush()
     with (
         folder.log_file.open("ab") as log,
         subprocess.Popen(
-            worker_command(config, folder, node),
-            env=worker_environment(config) | {LIFELINE: "1", FAILURE_PIPE: str(failure_pipe)},
+            worker_command(hardware, folder, node),
+            env=worker_environment(hardware) | {LIFELINE: "1", FAILURE_PIPE: str(failure_pipe)},
             pass_fds=[failure_pipe],
             stdin=subprocess.PIPE,  # it closes when this process ends, and the workers then leave
             stderr=log,

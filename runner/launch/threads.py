@@ -3,16 +3,16 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from runner.config.sections.hardware import HardwareConfig
 from runner.core import machine
+from runner.specs.hardware import HardwareSpec
 
 
-def threads_per_process(hardware: HardwareConfig) -> int:
-    return max(min(machine.usable_cpus(), hardware.cpus or machine.usable_cpus()) // (hardware.processes or 1), 1)
+def threads_per_process(hardware: HardwareSpec) -> int:
+    return max(min(machine.usable_cpus(), hardware.cpus or machine.usable_cpus()) // hardware.processes, 1)
 
 
 @contextmanager
-def limited_threads(hardware: HardwareConfig) -> Iterator[None]:
+def limited_threads(hardware: HardwareSpec) -> Iterator[None]:
     """Applies hardware.cpus to a process that started without it."""
     import torch
 

@@ -6,15 +6,14 @@ import sysconfig
 from pathlib import Path
 
 import runner
-from runner.config.schema import RunConfig
 from runner.launch.nodes import DEFAULT_PORT, Node
 from runner.launch.threads import threads_per_process
 from runner.runs.folder import RunFolder
+from runner.specs.hardware import HardwareSpec
 
 
-def worker_command(config: RunConfig, folder: RunFolder, node: Node | None = None) -> list[str]:
+def worker_command(hardware: HardwareSpec, folder: RunFolder, node: Node | None = None) -> list[str]:
     """Without `node`, a job of several nodes gets placeholders for what differs between them."""
-    hardware = config.hardware
     worker = ["-m", "runner.launch.worker", str(folder.path)]
     if hardware.world_size == 1:
         return [sys.executable, *worker]
@@ -29,9 +28,9 @@ def worker_command(config: RunConfig, folder: RunFolder, node: Node | None = Non
     return [sys.executable, "-m", "runner.launch.agent", *size, *rendezvous, *worker]
 
 
-def worker_environment(config: RunConfig) -> dict[str, str]:
-    defaults = {"OMP_NUM_THREADS": str(threads_per_process(config.hardware)), "PYTHONFAULTHANDLER": "1"}
-    if config.hardware.nodes == 1:
+def worker_environment(hardware: HardwareSpec) -> dict[str, str]:
+    defaults = {"OMP_NUM_THREADS": str(threads_per_process(hardware)), "PYTHONFAULTHANDLER": "1"}
+    if hardware.nodes == 1:
         loopback = "lo" if sys.platform == "linux" else "lo0"
         defaults |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
         defaults["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"  # the first worker opens it, on loopback

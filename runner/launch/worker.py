@@ -32,9 +32,9 @@ def work(folder: RunFolder, rank: int = 0) -> None:
             from runner.engines.job import run_job
             from runner.engines.parallel.world import join_world
 
-            config = folder.read_config()
-            with limited_threads(config.hardware), join_world(config.hardware) as world:
-                run_job(config, folder, world)
+            run = folder.read_run(import_plugins=True)
+            with limited_threads(run.hardware), join_world(run.hardware) as world:
+                run_job(run, folder, world)
         except (Exception, KeyboardInterrupt) as error:
             log.debug("The run stopped.", exc_info=not isinstance(error, RunInterrupted))
             if (shown := readable(error, folder)) is error:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from runner.config.plugins import Plugins
 from runner.config.schema import RunConfig
 from runner.config.storage import load_config, to_yaml
 from runner.core.errors import Refusal
@@ -101,9 +102,12 @@ class RunFolder:
     def read_config(self) -> RunConfig:
         return load_config(self.config_file)
 
-    def read_run(self) -> ResolvedRun:
-        """Return the stored run. No plugin is imported, so a plugin's method comes as a stand-in."""
-        return resolved_run(self.read_config())
+    def read_run(self, *, import_plugins: bool = False) -> ResolvedRun:
+        """Return the stored run. Without `import_plugins` no code is run, and a plugin's method is a stand-in."""
+        config = self.read_config()
+        if import_plugins:
+            config = Plugins(config.plugins).bind(config)
+        return resolved_run(config)
 
     def append_metrics(self, line: dict[str, Any]) -> None:
         with self.metrics_file.open("a", encoding="utf-8") as file:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from runner.config.sections.train import TrainConfig
+from runner.specs.steps import StoppingSpec
 
 
 def headline(line: dict[str, Any]) -> float | None:
@@ -16,8 +16,8 @@ def headline(line: dict[str, Any]) -> float | None:
 class History:
     """A function of metrics.jsonl alone, so a resumed run decides as an uninterrupted one."""
 
-    def __init__(self, train: TrainConfig, lines: Iterable[dict[str, Any]] = ()) -> None:
-        self.train = train
+    def __init__(self, stopping: StoppingSpec, lines: Iterable[dict[str, Any]] = ()) -> None:
+        self.stopping = stopping
         self.best_step: int | None = None  # the evaluation before training does not compete
         self.evaluated_step: int | None = None
         self._best = 0.0
@@ -27,7 +27,7 @@ class History:
 
     def add(self, line: dict[str, Any]) -> None:
         if "loss" in line:
-            is_above = self.train.max_loss is not None and (line["loss"] or 0) > self.train.max_loss
+            is_above = self.stopping.max_loss is not None and (line["loss"] or 0) > self.stopping.max_loss
             self._above_max_loss = self._above_max_loss + 1 if is_above else 0
             return
         self.evaluated_step = line["step"]
@@ -40,12 +40,12 @@ class History:
     @property
     def kept_step(self) -> int | None:
         """The step whose weights final/ gets, if that need not be the last."""
-        return self.best_step if self.train.keep_best else None
+        return self.best_step if self.stopping.keep_best else None
 
     @property
     def is_out_of_patience(self) -> bool:
-        return self.train.patience is not None and self._since_best >= self.train.patience
+        return self.stopping.patience is not None and self._since_best >= self.stopping.patience
 
     @property
     def loss_ran_away(self) -> bool:
-        return self._above_max_loss >= self.train.max_loss_patience
+        return self._above_max_loss >= self.stopping.max_loss_patience

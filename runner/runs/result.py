@@ -3,24 +3,26 @@
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
-from runner.config.schema import RunConfig
 from runner.runs.folder import RunFolder
 from runner.runs.history import History
+from runner.specs.steps import StoppingSpec
 
 LIBRARIES = ("espalier-runner", "torch", "transformers", "peft", "trl", "bitsandbytes", "accelerate", "datasets")
 
 
-def summarize(folder: RunFolder, config: RunConfig, status: str, **details: Any) -> dict[str, Any]:
-    """Everything comes from metrics.jsonl, so that it holds for a run that was resumed or killed."""
+def summarize(
+    folder: RunFolder, status: str, *, stopping: StoppingSpec, world_size: int, **details: Any
+) -> dict[str, Any]:
+    """Return the contents of result.json. They come from metrics.jsonl, so they hold for a resumed or killed run."""
     lines = folder.read_metrics()
     steps = [line for line in lines if "loss" in line]
-    kept = History(config.train, lines).kept_step
+    kept = History(stopping, lines).kept_step
     evaluations = {line.pop("step"): line for line in lines if "loss" not in line}
     before = evaluations.pop(0, {})
     return {
         "status": status,
         "steps": steps[-1]["step"] if steps else 0,
-        "world_size": config.hardware.world_size,
+        "world_size": world_size,
         "train_seconds": sum(line["seconds"] + line.get("precompute_seconds", 0) for line in steps),
         "peak_memory_mib": None,
         "eval": evaluations[kept or max(evaluations)] if evaluations else {},

@@ -1,6 +1,5 @@
 """Sends a run's metrics to its trackers. Whatever goes wrong there, training goes on."""
 
-import dataclasses
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,11 +9,11 @@ from typing import Any
 import yaml
 
 from runner.config.plugins import Plugins
-from runner.config.schema import RunConfig
 from runner.config.storage import without_secrets
 from runner.config.tracker import Tracker
 from runner.runs.recorder import Recorder
 from runner.runs.wandb_tracker import Wandb, cause_of
+from runner.specs.tracking import TrackingSpec
 
 log = logging.getLogger(__name__)
 
@@ -42,9 +41,12 @@ class TensorBoard(Tracker):
 
 
 @contextmanager
-def tracking(config: RunConfig, recorder: Recorder, plugins: Plugins | None = None) -> Iterator[None]:
-    settings = without_secrets(dataclasses.asdict(config))
-    trackers = _trackers(config, plugins or Plugins()) if recorder.active else []
+def tracking(spec: TrackingSpec, settings: dict[str, Any], recorder: Recorder, plugins: Plugins) -> Iterator[None]:
+    """Send each line that `recorder` writes to the trackers. `settings` is the run's config as plain data."""
+    settings = without_secrets(settings)
+    trackers = []
+    if recorder.active:
+        trackers = [*_built_in_trackers(spec), *plugins.trackers()]
     started = [tracker for tracker in trackers if _call(tracker, "start", settings, recorder.folder.path)]
     working = list(started)
 
@@ -63,9 +65,13 @@ def tracking(config: RunConfig, recorder: Recorder, plugins: Plugins | None = No
             _call(tracker, "finish", succeeded)
 
 
-def _trackers(config: RunConfig, plugins: Plugins) -> list[Tracker]:
-    built_in = [(config.wandb.mode != "disabled", Wandb(config.wandb)), (config.tensorboard, TensorBoard())]
-    return [*(tracker for is_on, tracker in built_in if is_on), *plugins.trackers()]
+def _built_in_trackers(spec: TrackingSpec) -> list[Tracker]:
+    trackers: list[Tracker] = []
+    if spec.wandb is not None:
+        trackers.append(Wandb(spec.wandb))
+    if spec.tensorboard:
+        trackers.append(TensorBoard())
+    return trackers
 
 
 def _call(tracker: Tracker, hook: str, *arguments: Any) -> bool:

@@ -10,11 +10,11 @@ from contextlib import redirect_stderr
 from pathlib import Path
 from typing import Any
 
-from runner.config.sections.wandb import WandbConfig
 from runner.config.storage import without_secrets
 from runner.config.tracker import Tracker
 from runner.core.files import write_whole
 from runner.runs.folder import RunFolder
+from runner.specs.tracking import WandbSpec
 
 log = logging.getLogger(__name__)
 
@@ -31,15 +31,16 @@ class Wandb(Tracker):
 
     name = "wandb"
 
-    def __init__(self, section: WandbConfig) -> None:
-        self.section, self._position = section, 0
+    def __init__(self, spec: WandbSpec) -> None:
+        self.spec = spec
+        self._position = 0
 
     def start(self, settings: dict[str, Any], folder: Path) -> None:
         self.settings, self.folder = settings, RunFolder(folder)
         try:
-            self._run = self._open(self.section.mode)
+            self._run = self._open(self.spec.mode)
         except Exception as error:
-            if self.section.mode != "online":
+            if self.spec.mode != "online":
                 raise
             log.warning("wandb did not start (%s). The run is recorded offline instead.", cause_of(error))
             self._run = self._open("offline")
@@ -52,20 +53,21 @@ class Wandb(Tracker):
             with redirect_stderr(io.StringIO()):
                 if not wandb.login(prompt=False, verify=False):  # or init would wait at a prompt for a key
                     raise PermissionError("not logged in; run `wandb login` or set WANDB_API_KEY")
-        elif mode != self.section.mode and wandb.run is None:
+        elif mode != self.spec.mode and wandb.run is None:
             wandb.teardown()  # its service holds on to the id of the run that failed to start
-        section, sweep = self.section, os.environ.get("ESPALIER_SWEEP")
+        spec = self.spec
+        sweep = os.environ.get("ESPALIER_SWEEP")
         name = self.folder.path.name
-        if section.name:
-            name = f"{section.name}/{name}" if sweep else section.name
+        if spec.name:
+            name = f"{spec.name}/{name}" if sweep else spec.name
         settings = wandb.Settings(
             silent=True,
             console="off",
             # A remote's URL or the command line may hold a token.
             disable_git=True,
             x_disable_meta=True,
-            init_timeout=section.timeout,
-            finish_timeout=section.timeout,
+            init_timeout=spec.timeout,
+            finish_timeout=spec.timeout,
             finish_timeout_raises=True,
         )
         run = wandb.init(
@@ -74,11 +76,11 @@ class Wandb(Tracker):
             id=self._identify(),
             resume="allow" if mode == "online" else None,
             reinit="create_new",  # a caller's own wandb run is left alone
-            project=section.project or os.environ.get("WANDB_PROJECT") or "espalier",
-            entity=section.entity,
+            project=spec.project or os.environ.get("WANDB_PROJECT") or "espalier",
+            entity=spec.entity,
             name=name,
-            group=section.group or (sweep and "/".join(Path(sweep).parts[-2:]).lstrip("/")),
-            tags=section.tags or None,
+            group=spec.group or (sweep and "/".join(Path(sweep).parts[-2:]).lstrip("/")),
+            tags=list(spec.tags) or None,
             config=self.settings,
             allow_val_change=True,  # a run may resume on other hardware
             settings=settings,

@@ -39,6 +39,7 @@ from runner.specs.packed import FASTEST_ATTENTION, PackedSpec, RecomputeSpec
 from runner.specs.rendering import HistoryPolicy, RenderingSpec, TokenizerSpec
 from runner.specs.run import ResolvedRun
 from runner.specs.steps import CadenceSpec, StepsSpec, StoppingSpec
+from runner.specs.strategy import StrategySpec
 from runner.specs.tracking import TrackingSpec, WandbSpec
 from runner.specs.trl import MicroBatchSpec, TrlSpec, TrlVllmSpec
 
@@ -61,6 +62,7 @@ def resolved_run(config: RunConfig) -> ResolvedRun:
         steps=steps_spec(config),
         optimizer=optimizer_spec(config),
         hardware=hardware_spec(config),
+        strategy=strategy_spec(config),
         recompute=recompute_spec(config),
         kernels=kernels_spec(config.kernels),
         qat=qat_spec(config),
@@ -138,6 +140,17 @@ def optimizer_spec(config: RunConfig) -> OptimizerSpec:
         eps=train.eps,
         weight_decay=train.weight_decay,
         max_grad_norm=train.max_grad_norm,
+    )
+
+
+def strategy_spec(config: RunConfig) -> StrategySpec:
+    """Return what a strategy needs in order to spread the run's model and optimizer over its processes."""
+    return StrategySpec(
+        hardware=hardware_spec(config),
+        optimizer=optimizer_spec(config),
+        loads_whole_weights=config.adapter.base_quantization != "none" or config.init_from is not None,
+        reentrant=recompute_spec(config).is_reentrant,
+        scalar_head=config.rl_method.scalar_head,
     )
 
 

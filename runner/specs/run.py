@@ -13,6 +13,7 @@ from runner.specs.model import PolicySpec, QatSpec
 from runner.specs.optimizer import OptimizerSpec
 from runner.specs.packed import PackedSpec, RecomputeSpec
 from runner.specs.steps import StepsSpec
+from runner.specs.strategy import StrategySpec
 from runner.specs.tracking import TrackingSpec
 from runner.specs.trl import TrlSpec
 
@@ -35,6 +36,7 @@ class ResolvedRun:
     steps: StepsSpec
     optimizer: OptimizerSpec
     hardware: HardwareSpec
+    strategy: StrategySpec
     recompute: RecomputeSpec
     kernels: KernelsSpec
     qat: QatSpec | None

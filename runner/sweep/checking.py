@@ -18,6 +18,7 @@ from runner.engines.steps import count_steps
 from runner.evaluation.provenance import sources_digest
 from runner.launch.claim import check_folder, inputs_of
 from runner.launch.job import JobSpec
+from runner.specs.from_config import steps_spec
 from runner.sweep.identity import Folders
 from runner.sweep.jobs import for_all
 from runner.sweep.launcher import SweepJob
@@ -105,7 +106,9 @@ class Checker:
         if (data := checked.data) is None:
             return job
         epoch_steps = data.steps_per_epoch and data.steps_per_epoch * config.rl_method.updates_per_batch
-        return replace(job, steps=count_steps(checked.config, data), epoch_steps=epoch_steps, data_notes=data.notes)
+        return replace(
+            job, steps=count_steps(steps_spec(checked.config), data), epoch_steps=epoch_steps, data_notes=data.notes
+        )
 
 
 def _needs(checked: Checked) -> Needs:

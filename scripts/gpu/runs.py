@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 from runner.core.errors import RunInterrupted
 from runner.runs.folder import RunFolder
+from runner.specs.from_config import resolved_run
 from scripts.gpu.check import Check, Outcome, Setting
 
 RUNNER = ("hydra", "chardet", "peft")
@@ -121,7 +122,7 @@ def shards(setting: Setting) -> Outcome:
     try:
         with logging_to(folder.log_file):
             for _ in range(2):  # the second time from the checkpoint
-                run_job(config, folder, World(setting.device))
+                run_job(resolved_run(config), folder, World(setting.device))
     finally:
         dist.destroy_process_group()
     return _agreement(folder, _train(setting, "llama", *overrides), TOLERANCE)

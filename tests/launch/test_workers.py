@@ -17,6 +17,7 @@ from runner.launch.nodes import Node, find_node
 from runner.launch.run import run
 from runner.launch.torchrun import worker_environment
 from runner.runs.folder import RunFolder
+from runner.specs.from_config import hardware_spec
 from tests.launch.support import assert_same_run
 from tests.support.faults import FAULTS, PATIENCE, plan_fault, wait_for_hold, wait_until
 from tests.support.tiny import folder_of
@@ -150,7 +151,7 @@ def test_workers_get_the_environments_programs_and_their_share_of_cores(tiny, mo
     monkeypatch.delenv("OMP_NUM_THREADS")
     monkeypatch.setenv("PATH", "/usr/bin")
     monkeypatch.setattr("runner.core.machine.usable_cpus", lambda: 16)
-    environment = worker_environment(tiny.config("hardware=2xcpu"))
+    environment = worker_environment(hardware_spec(tiny.config("hardware=2xcpu")))
     assert environment["PATH"] == f"{Path(sys.executable).parent}:/usr/bin"
     assert environment["OMP_NUM_THREADS"] == "8"
-    assert worker_environment(tiny.config("hardware=2xcpu", "hardware.cpus=6"))["OMP_NUM_THREADS"] == "3"
+    assert worker_environment(hardware_spec(tiny.config("hardware=2xcpu", "hardware.cpus=6")))["OMP_NUM_THREADS"] == "3"

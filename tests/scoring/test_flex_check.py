@@ -13,6 +13,7 @@ from runner.core.row import Branch, Row
 from runner.engines.packed.layout import attention_backend
 from runner.scoring.probe import probe
 from runner.scoring.scorer import Scorer
+from runner.specs.from_config import packed_spec
 from tests.kernels.support import use_flex_with_gradients
 from tests.scoring.faults import stand_in_for_flex
 from tests.support.families import make_family
@@ -76,4 +77,4 @@ def test_sinks_train_through_flex_attention_itself(monkeypatch):
 )
 def test_the_gpu_chooses_the_backend(monkeypatch, capability, overrides, backend):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
-    assert attention_backend(compose(overrides), torch.device("cuda")) == backend
+    assert attention_backend(packed_spec(compose(overrides)).attention, torch.device("cuda")) == backend

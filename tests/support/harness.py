@@ -8,6 +8,7 @@ from runner.engines.packed.setup import build_engine
 from runner.engines.parallel.world import World
 from runner.models.adapters.attaching import with_adapter
 from runner.models.base.loading import load_base, training_spec
+from runner.specs.from_config import resolved_run
 from tests.support.plain import plain_loss
 from tests.support.tiny import folder_of
 
@@ -16,7 +17,7 @@ class Opened:
     def __init__(self, tiny, *overrides, seed=1):
         self.config = preflight(tiny.config(*overrides), launching=True).config
         folder_of(self.config).path.mkdir()
-        self.job = open_job(self.config, folder_of(self.config), World(torch.device("cpu")))
+        self.job = open_job(resolved_run(self.config), folder_of(self.config), World(torch.device("cpu")))
         self.engine = build_engine(self.job)
         self.parameters = self.engine.strategy.parameters
         generator = torch.Generator().manual_seed(seed)

@@ -8,6 +8,7 @@ from runner.check.preflight import preflight
 from runner.launch.torchrun import worker_command, worker_environment
 from runner.launch.worker import work
 from runner.runs.folder import RunFolder
+from runner.specs.from_config import hardware_spec
 
 
 def run_together(configs):
@@ -18,9 +19,11 @@ def run_together(configs):
         folders.append(RunFolder(Path(config.output_dir)))
         folders[-1].path.mkdir(parents=True, exist_ok=True)
         folders[-1].write_config(config)
-    command = worker_command(config, folders[0])
+    command = worker_command(hardware_spec(config), folders[0])
     command = [*command[: command.index("runner.launch.worker")], __name__, *(str(folder.path) for folder in folders)]
-    done = subprocess.run(command, env=worker_environment(config), capture_output=True, text=True, timeout=500)
+    done = subprocess.run(
+        command, env=worker_environment(hardware_spec(config)), capture_output=True, text=True, timeout=500
+    )
     assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-6000:]
     return folders
 

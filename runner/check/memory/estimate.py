@@ -11,10 +11,9 @@ from runner.check.memory.activations import (
     recomputed_layers,
     token_bytes,
 )
-from runner.check.memory.workload import PassSize, Workload
+from runner.check.memory.workload import PassSize, Workload, rows_per_process
 from runner.config.schema import RunConfig
 from runner.core.machine import GIB
-from runner.engines.steps import rows_per_process
 from runner.engines.trl.recipes import nearest_recipe
 from runner.methods.online import OnlineMethod
 from runner.models.shape import Shape

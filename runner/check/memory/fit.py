@@ -13,6 +13,7 @@ from runner.config.schema import RunConfig
 from runner.core.errors import Refusal
 from runner.engines.trl.rounds import share_of_step
 from runner.models.shape import Shape
+from runner.specs.from_config import micro_batch_spec
 
 # A CPU gains nothing from long packs; a GPU needs them to keep busy.
 PREFERRED_PACK_TOKENS = {"cpu": 1024, "cuda": 16384}
@@ -134,7 +135,7 @@ class Sizer:
         train, hardware, adapter, method = config.train, config.hardware, config.adapter, config.rl_method
         is_full, is_shared, is_trl = adapter.trains_base, hardware.world_size > 1, config.engine.name == "trl"
         can_quantize = not (adapter.is_4bit or adapter.needs_gptq_base or adapter.tunes_prompt)
-        halves = [(share_of_step(config) >> shift, shift) for shift in (1, 2, 3)] + [(2, 4), (1, 5)]
+        halves = [(share_of_step(micro_batch_spec(config)) >> shift, shift) for shift in (1, 2, 3)] + [(2, 4), (1, 5)]
         lengths = [(1 << (self.workload.longest_sequence - 1).bit_length() >> shift, shift) for shift in (1, 2, 3)]
         options = [
             [Change("train.pack_tokens", "auto", 1)] * (not is_trl and train.pack_tokens != "auto"),

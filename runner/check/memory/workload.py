@@ -8,9 +8,10 @@ from runner.config.schema import RunConfig
 from runner.core.pack import lay_out, share_out, split_into_packs
 from runner.core.row import Row
 from runner.data.base import PreparedData
-from runner.engines.steps import count_steps, rows_per_process
+from runner.engines.steps import count_steps
 from runner.engines.trl.rounds import micro_batch_for
 from runner.methods.online import OnlineMethod
+from runner.specs.from_config import micro_batch_spec, steps_spec
 
 SAMPLED_ROWS = 1000
 SAMPLED_STEPS = 50
@@ -22,6 +23,11 @@ class PassSize:
 
     tokens: int
     certain_tokens: int  # 0 where the rows are not known in advance
+
+
+def rows_per_process(config: RunConfig) -> int:
+    """Return a process's rows in a full step, rounded up. For a method that samples, these are prompts."""
+    return math.ceil(config.train.batch_size / config.hardware.data_parallel_size)
 
 
 def sequences_per_row(config: RunConfig) -> int:
@@ -42,7 +48,7 @@ class Workload:
         method, limit = config.rl_method, config.data.max_length
         if data is None:
             return cls(limit * sequences_per_row(config), limit, config.train.max_steps)
-        total, steps = count_steps(config, data), []
+        total, steps = count_steps(steps_spec(config), data), []
         if not config.data.streaming and not isinstance(method, OnlineMethod):
             count = min(total, SAMPLED_STEPS, math.ceil(SAMPLED_ROWS / config.train.batch_size))
             steps = [method.rows(groups, limit) for groups in islice(data.batches(), count)]
@@ -82,7 +88,7 @@ class Workload:
     def _padded(self, config: RunConfig) -> PassSize:
         """TRL pads a micro-batch to its longest sequence, and repeats the prompt for each completion."""
         per_row = sequences_per_row(config)
-        rows = micro_batch_for(config, per_row * self.longest_sequence)
+        rows = micro_batch_for(micro_batch_spec(config), per_row * self.longest_sequence)
         live = [row.keeping(lambda branch: not branch.detached) for step in self.steps for row in step]
         lengths = [row.longest for row in live if row.branches]
         longest = max(lengths) if len(self.steps) == self.total_steps else self.longest_sequence

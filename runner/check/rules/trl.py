@@ -15,6 +15,7 @@ from runner.config.storage import changed_keys
 from runner.engines.trl.recipes import nearest_recipe
 from runner.methods.online import OnlineMethod
 from runner.methods.registry import METHODS
+from runner.specs.from_config import trl_spec
 
 TRL_SAMPLING = {"top_k", "min_p", "repetition_penalty", "generation_kwargs", "cache_implementation"}
 
@@ -217,11 +218,15 @@ def trl_arguments(config: RunConfig, facts: Facts) -> Iterator[Problem]:
     except Unsupported:
         return
     from_plugins = {name: value for plugin in config.plugins for name, value in plugin.trainer_arguments().items()}
-    for problem in argument_problems(config, choice, from_plugins | config.engine.args):
+    for problem in argument_problems(trl_spec(config), config.rl_method, choice, from_plugins | config.engine.args):
         yield Problem(problem.reason, problem.fix)
 
 
 def _choice(config: RunConfig) -> Any:
     from runner.engines.trl.choice import choose
 
-    return choose(config, next(filter(None, (plugin.trainer_class() for plugin in config.plugins)), None))
+    return choose(
+        config.rl_method,
+        config.engine.trainer_cls,
+        next(filter(None, (plugin.trainer_class() for plugin in config.plugins)), None),
+    )

@@ -4,25 +4,28 @@ import logging
 
 import torch
 
-from runner.config.schema import RunConfig
 from runner.core.errors import Refusal
 from runner.scoring.mixers import missing_kernels
 from runner.scoring.scorer import Scorer
+from runner.specs.hardware import HardwareSpec
+from runner.specs.packed import FASTEST_ATTENTION, RecomputeSpec
 from runner_kernels.attention.gpus import prefers_flex
 
 log = logging.getLogger(__name__)
 
 
-def attention_backend(config: RunConfig, device: torch.device) -> str:
-    if config.model.attention != "auto":
-        return config.model.attention
-    can_flex = device.type == "cuda" and not config.model.keep_dropout
-    return "flex" if can_flex and prefers_flex(torch.cuda.get_device_capability(device)) else "sdpa"
+def attention_backend(attention: str, device: torch.device) -> str:
+    """Return sdpa or flex for this device. `attention` is that of the `PackedSpec`."""
+    if attention != FASTEST_ATTENTION:
+        return attention
+    if device.type == "cuda" and prefers_flex(torch.cuda.get_device_capability(device)):
+        return "flex"
+    return "sdpa"
 
 
-def settle_layout(config: RunConfig, scorer: Scorer) -> None:
-    """Says which layout the model got, and refuses the settings that cannot work with it."""
-    layout, hardware = scorer.layout, config.hardware
+def settle_layout(scorer: Scorer, attention: str, hardware: HardwareSpec, recompute: RecomputeSpec) -> None:
+    """Log which layout the model got, and refuse the settings that cannot work with it."""
+    layout = scorer.layout
     if hardware.context_parallel > 1 and (scorer.mixers or not layout.shared):
         why = "has recurrent or convolution layers" if layout.shared else f"runs {layout}"
         raise Refusal(f"This model {why}, so its rows cannot be split. Set hardware.context_parallel=1.")
@@ -30,10 +33,9 @@ def settle_layout(config: RunConfig, scorer: Scorer) -> None:
         log.info("Layout: %s, with %s attention.", layout, scorer.backend)
     else:
         log.warning("This model cannot take packs, so it runs %s.", layout)
-        if config.model.attention == "flex":
+        if attention == "flex":
             log.warning("model.attention=flex has no effect: this model uses its own attention.")
-        is_reentrant = config.train.gradient_checkpointing and config.train.use_reentrant
-        if is_reentrant and hardware.world_size > 1:
+        if recompute.is_reentrant and hardware.world_size > 1:
             raise Refusal(
                 "With one sequence at a time, reentrant checkpointing would hand each gradient to the other processes "
                 "once for every sequence. Set train.use_reentrant=false."

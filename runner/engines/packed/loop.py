@@ -24,12 +24,17 @@ def train(job: Job) -> None:
 
 
 def _take_steps(job: Job, engine: Engine) -> None:
-    config, feed, state = job.config, engine.feed, engine.strategy.state
-    factor, backward = schedule_factor(config, job.total_steps), ShrinkingPacks(config, engine.stepper, engine.planner)
+    feed = engine.feed
+    state = engine.strategy.state
+    optimizer = job.run.optimizer
+    factor = schedule_factor(optimizer.schedule, job.total_steps)
+    backward = ShrinkingPacks(
+        engine.stepper, engine.planner, job.run.recompute, may_shrink=job.run.packed.shrinks_packs
+    )
     done, feed_state = job.resume(state)
     before_first_step = {}
     with stop.at_once():
-        if config.precompute_reference and isinstance(feed, PackedDataFeed) and done < job.total_steps:
+        if job.run.packed.precompute_reference and isinstance(feed, PackedDataFeed) and done < job.total_steps:
             before_first_step = feed.precompute(done)
         if done:
             engine.before_step(done)
@@ -39,7 +44,8 @@ def _take_steps(job: Job, engine: Engine) -> None:
     plans = feed.steps(done, feed_state)
     with job.recorder.progress():
         for step in job.steps(done):
-            started, lr = time.perf_counter(), config.learning_rate * factor(step - 1)
+            started = time.perf_counter()
+            lr = optimizer.learning_rate * factor(step - 1)
             engine.before_step(step)
             with job.saving_if_rollout_fails(step - 1, state, feed.state):
                 plan, preparation = next(plans)

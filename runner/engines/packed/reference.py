@@ -149,7 +149,7 @@ class Reference:
     def _scorer(self) -> Iterator[nn.Module]:
         policy = self.strategy.scorer
         if self._load_copy is None:
-            if self.strategy.config.hardware.strategy == "fsdp":  # only peft's own switch finds its way to the shards
+            if self.strategy.spec.hardware.strategy == "fsdp":  # only peft's own switch finds its way to the shards
                 with evaluating(policy), starting_policy(policy.model):
                     yield policy
             else:

@@ -40,10 +40,10 @@ class Retention:
 
     def __init__(self, job: Job, strategy: Strategy, pack_tokens: int) -> None:
         """The policy must still be at its start, so this is made before a run resumes."""
-        self.strategy, self.weight, self.seed = strategy, job.config.retain.weight, job.config.train.seed
+        self.strategy, self.weight, self.seed = strategy, job.config.retain.weight, job.run.steps.seed
         self.pack_tokens = min(pack_tokens, PACK_TOKENS)
         self.answers = _start_answers(job, strategy, pack_tokens)
-        self.prompts_per_step = max(FEWEST_PROMPTS, job.config.train.batch_size // ROWS_PER_PROMPT)
+        self.prompts_per_step = max(FEWEST_PROMPTS, job.run.steps.batch_size // ROWS_PER_PROMPT)
         self.step = 1
 
     def _answers_of_step(self) -> list[StartAnswer]:
@@ -60,7 +60,9 @@ class Retention:
         targets = sum(len(answer.ids) for answer in answers)
         packs = pack_answers(strategy.scorer, answers[world.rank :: world.size], self.pack_tokens)
         # Asked before the first pass, which on a sharded model waits for every process.
-        fillers = max(world.gather(len(packs))) - len(packs) if strategy.lockstep else 0
+        fillers = 0
+        if strategy.lockstep:
+            fillers = world.all_reduce_max(len(packs)) - len(packs)
         total = torch.zeros((), device=world.device)
         for packed in packs:
             with strategy.accumulating(last=False):

@@ -165,7 +165,7 @@ class PackedRolloutFeed(OnlineFeed[StepPlan]):
     def _plan(self) -> StepPlan:
         """Leaves out the completions that add nothing to the loss. They still count in its denominators."""
         method, rows, counts = self.method, self._rows, self.method.counts(self._rows)
-        if method.needs_advantage and not self.job.config.model.router_aux_loss_coef:
+        if method.needs_advantage and not self.job.run.packed.router_aux_loss_coef:
             rows = [row for row in rows if row.branches[0].values["advantage"]]
             computed = method.counts(rows)
             for row in rows:

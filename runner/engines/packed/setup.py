@@ -1,6 +1,7 @@
 """Builds the packed engine's parts for a job."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -62,33 +63,36 @@ class Engine:
 
 def build_engine(job: Job, layout: Layout | None = None) -> Engine:
     """The probe chooses the layout, unless one that does not take packs is given."""
-    config, world, method = job.config, job.world, job.config.rl_method
+    config = job.config
+    run = job.run
+    world = job.world
+    method = run.method
     # First, because ZeRO-3 would shard a reward model too.
     rewards = job.load_rewards()
-    strategy = STRATEGIES[config.hardware.strategy](config, world)
+    strategy = STRATEGIES[run.hardware.strategy](run.strategy, world)
     model = load_model(job, strategy, trained=True)
     qat = FakeQuantization(model, config.qat, job.total_steps) if config.qat.enabled else None
     scorer = make_scorer(job, strategy, model, trained=True)
     scorer.use(layout or Layout())
     strategy.adopt(scorer)
-    settle_layout(config, scorer)
+    settle_layout(scorer, run.packed.attention, run.hardware, run.recompute)
     if world.context_size > 1:
         group = dist.new_subgroups(world.context_size)[0]
         scorer.context_parallel = ContextParallel(group, world.rank % world.context_size, world.context_size)
-    assert isinstance(config.train.pack_tokens, int), "the launcher resolves auto"
+    assert run.packed.pack_tokens is not None, "resolving gives this engine a pack size"
     planner = Planner(
-        method,
-        config.train.pack_tokens,
-        world.share_rank,
-        config.hardware.data_parallel_size,
-        scorer.rope,
-        scorer.pool_before,
-        scorer.layout,
-        config.train.held_tokens if config.holds_packs and isinstance(config.train.held_tokens, int) else 0,
+        method=method,
+        pack_tokens=run.packed.pack_tokens,
+        rank=world.share_rank,
+        processes=run.hardware.data_parallel_size,
+        regime=scorer.rope,
+        pool_before=scorer.pool_before,
+        layout=scorer.layout,
+        held_tokens=run.packed.held_tokens,
     )
     reference = _reference(job, strategy, planner) if method.uses_reference else None
-    retention = Retention(job, strategy, config.train.pack_tokens) if config.retain.weight else None
-    stepper = Stepper(method, strategy, config.model.router_aux_loss_coef, reference, retention)
+    retention = Retention(job, strategy, planner.pack_tokens) if config.retain.weight else None
+    stepper = Stepper(method, strategy, run.packed.router_aux_loss_coef, reference, retention)
     feed: Feed[StepPlan]
     if isinstance(method, OnlineMethod):
         feed = PackedRolloutFeed(job, method, strategy, planner, reference, rewards)
@@ -115,23 +119,28 @@ def make_scorer(job: Job, strategy: Strategy, model: Any, *, trained: bool) -> S
     )
     if trained:
         log.info("%s", kernels.summary)
+    # The world's method, and not the strategy's: a scorer that held its strategy would keep ZeRO-3's loading hook
+    # alive, which would shard the next model that this process loads.
+    all_reduce_max: Callable[[int], int] = int
+    if strategy.lockstep:
+        all_reduce_max = job.world.all_reduce_max
     scorer = Scorer(
         model,
         device,
         dtype,
-        backend=attention_backend(config, device),
+        backend=attention_backend(job.run.packed.attention, device),
         fused_head=kernels.fused_head,
-        temperature=config.rl_method.scoring_temperature,
-        balances_experts=config.model.router_aux_loss_coef > 0,
+        temperature=job.run.method.scoring_temperature,
+        balances_experts=job.run.packed.router_aux_loss_coef > 0,
         per_module_weights=strategy.per_module_weights,
-        all_reduce_max=(lambda count: max(job.world.gather(count))) if strategy.lockstep else int,
+        all_reduce_max=all_reduce_max,
     )
     return scorer.train(trained)
 
 
 def _reference(job: Job, strategy: Strategy, planner: Planner) -> Reference:
     config, cache = job.config, None
-    if config.rl_method.row_kind != "prompts":
+    if job.run.method.row_kind != "prompts":
         identity = job.world.gather(
             reference_identity(config, job.start, job.plugins.identity()) if job.world.is_first else ""
         )[0]

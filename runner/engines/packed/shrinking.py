@@ -5,24 +5,26 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from runner.config.schema import RunConfig
 from runner.engines.packed.plan import Planner, StepPlan
 from runner.engines.packed.step import Stepper
 from runner.models.recomputing import recompute
+from runner.specs.packed import RecomputeSpec
 
 log = logging.getLogger(__name__)
 
 
 @dataclass
 class ShrinkingPacks:
-    config: RunConfig
+    """Takes a step's passes, with ever less memory until they fit."""
+
     stepper: Stepper
     planner: Planner
+    recompute: RecomputeSpec
+    may_shrink: bool  # otherwise running out of memory ends the run
 
     def __post_init__(self) -> None:
-        train = self.config.train
         self._has_shrunk = False
-        self._recomputes_less = train.gradient_checkpointing and isinstance(train.recomputed_layers, int)
+        self._recomputes_less = self.recompute.is_partial
 
     def __call__(self, plan: StepPlan) -> dict[str, float]:
         """`Stepper.backward`, with the pack size that has fitted so far."""
@@ -33,7 +35,7 @@ class ShrinkingPacks:
                 return self.stepper.backward(plan)
             except torch.OutOfMemoryError:
                 can_shrink = plan.held > 1 or any(pack.rows > 1 for pack in plan.packs)
-                if not (self.config.train.shrink_packs and (can_shrink or self._recomputes_less)):
+                if not (self.may_shrink and (can_shrink or self._recomputes_less)):
                     raise
             # Outside the handler, whose traceback holds the failed pass's tensors.
             self.stepper.strategy.scorer.zero_grad()
@@ -42,7 +44,7 @@ class ShrinkingPacks:
 
     def _shrink(self, plan: StepPlan) -> str:
         if self._recomputes_less:
-            recompute(self.stepper.strategy.scorer.model, None, reentrant=self.config.train.use_reentrant)
+            recompute(self.stepper.strategy.scorer.model, None, reentrant=self.recompute.reentrant)
             self._recomputes_less = False
             return "recomputing every layer"
         self._has_shrunk = True

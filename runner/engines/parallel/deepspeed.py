@@ -10,17 +10,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from runner.config.schema import RunConfig
 from runner.core.errors import RunFailed
 from runner.engines.parallel.state import optimizer_entries
 from runner.engines.parallel.world import World
 from runner.runs.checkpoints import Checkpoint
+from runner.specs.strategy import StrategySpec
 
 ADAM_MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
-def deepspeed_config(config: RunConfig) -> dict[str, Any]:
-    hardware = config.hardware
+def deepspeed_config(spec: StrategySpec) -> dict[str, Any]:
+    """Return the settings that DeepSpeed's engine is started with."""
+    hardware = spec.hardware
     zero: dict[str, Any] = {"stage": int(hardware.strategy[-1])}
     if hardware.device == "cpu":  # the default bucket takes 2 GB, whatever the model
         zero["reduce_bucket_size"] = 1 << 22
@@ -34,7 +35,7 @@ def deepspeed_config(config: RunConfig) -> dict[str, Any]:
     return {
         "train_micro_batch_size_per_gpu": 1,
         "gradient_accumulation_steps": 1,
-        "gradient_clipping": config.train.max_grad_norm,
+        "gradient_clipping": spec.optimizer.max_grad_norm,
         "zero_optimization": zero,
         "zero_allow_untested_optimizer": True,
         "zero_force_ds_cpu_optimizer": False,
@@ -43,7 +44,7 @@ def deepspeed_config(config: RunConfig) -> dict[str, Any]:
     }
 
 
-def set_up_deepspeed(config: RunConfig, world: World) -> Any:
+def set_up_deepspeed(spec: StrategySpec, world: World) -> Any:
     """Call before the model loads. While the result lives, transformers loads each weight straight into its shards."""
     os.environ["DS_ACCELERATOR"] = world.device.type
     import deepspeed
@@ -53,9 +54,8 @@ def set_up_deepspeed(config: RunConfig, world: World) -> Any:
     logging.getLogger("DeepSpeed").handlers = logging.getLogger("transformers").handlers
     deepspeed.init_distributed("nccl" if world.device.type == "cuda" else "gloo")
     # A weight has to be whole to be quantized or merged. It is sharded once DeepSpeed's engine starts.
-    needs_whole = config.adapter.base_quantization != "none" or config.init_from is not None
-    if config.hardware.strategy == "zero3" and not needs_whole:
-        return HfDeepSpeedConfig(deepspeed_config(config))
+    if spec.hardware.strategy == "zero3" and not spec.loads_whole_weights:
+        return HfDeepSpeedConfig(deepspeed_config(spec))
     return None
 
 

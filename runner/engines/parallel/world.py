@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from runner.config.sections.hardware import HardwareConfig
 from runner.core.errors import RunFailed
+from runner.specs.hardware import HardwareSpec
 
 T = TypeVar("T")
 
@@ -48,6 +48,10 @@ class World:
         """One value for each share of the step."""
         return self.gather(value)[:: self.context_size]
 
+    def all_reduce_max(self, count: int) -> int:
+        """Return the largest `count` of any process, such as the most passes that one has to make."""
+        return max(self.gather(count))
+
     def sum(self, tensor: torch.Tensor) -> torch.Tensor:
         if self.size > 1:
             dist.all_reduce(tensor)
@@ -70,7 +74,7 @@ class World:
     def peak_memory_mib(self) -> float:
         """The largest of any process: allocated on its GPU, or resident on the host."""
         peak = torch.cuda.max_memory_allocated(self.device) if self.device.type == "cuda" else _peak_resident_bytes()
-        return round(max(self.gather(peak)) / 2**20, 1)
+        return round(self.all_reduce_max(peak) / 2**20, 1)
 
 
 def _peak_resident_bytes() -> int:
@@ -83,7 +87,7 @@ def _peak_resident_bytes() -> int:
 
 
 @contextmanager
-def join_world(hardware: HardwareConfig) -> Iterator[World]:
+def join_world(hardware: HardwareSpec) -> Iterator[World]:
     on_gpu = hardware.device == "cuda"
     local_rank = int(os.environ["LOCAL_RANK"]) if hardware.world_size > 1 else 0
     device = torch.device("cuda", local_rank) if on_gpu else torch.device("cpu")

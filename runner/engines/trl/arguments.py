@@ -1,14 +1,15 @@
-"""A RunConfig as the arguments of TRL's config class."""
+"""A run's settings as the arguments of TRL's config class."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
-from runner.config.schema import RunConfig
 from runner.engines.optimizers import SCHEDULES, warmup_steps
 from runner.engines.trl.choice import Choice
 from runner.engines.trl.rounds import most_rounds, share_of_step
+from runner.methods.base import Method
 from runner.methods.grpo import GRPO
-from runner.methods.online import OnlineMethod
+from runner.specs.trl import MicroBatchSpec, TrlSpec
 
 # The engine records, evaluates and saves by itself.
 FIXED = {
@@ -24,38 +25,41 @@ FIXED = {
 }
 
 
-def vllm_arguments(config: RunConfig) -> dict[str, Any]:
-    vllm = config.engine.vllm
-    by_mode: dict[str, dict[str, Any]] = {
-        "server": {
+def vllm_arguments(spec: TrlSpec, method: Method) -> dict[str, Any]:
+    """Return the arguments that make TRL sample on vLLM, or none if the policy samples by itself."""
+    vllm = spec.vllm
+    if vllm is None:
+        return {}
+    arguments: dict[str, Any] = {"use_vllm": True, "vllm_mode": vllm.mode}
+    if vllm.mode == "server":
+        arguments |= {
             "vllm_server_base_url": vllm.server_url,
             "vllm_server_timeout": vllm.server_timeout,
             "vllm_group_port": vllm.group_port,
-        },
-        "colocate": {
+        }
+    else:
+        arguments |= {
             "vllm_gpu_memory_utilization": vllm.gpu_memory_utilization,
             "vllm_tensor_parallel_size": vllm.tensor_parallel_size,
             "vllm_enable_sleep_mode": vllm.sleep_mode,
-            "vllm_max_model_length": config.data.max_length,
-        },
-    }
-    if vllm.mode not in by_mode:
-        return {}
-    arguments = {"use_vllm": True, "vllm_mode": vllm.mode, **by_mode[vllm.mode]}
-    if isinstance(config.rl_method, GRPO):  # our default is not TRL's
-        arguments["vllm_importance_sampling_mode"] = config.rl_method.vllm_importance_sampling_mode
+            "vllm_max_model_length": spec.max_length,
+        }
+    if isinstance(method, GRPO):  # our default is not TRL's
+        arguments["vllm_importance_sampling_mode"] = method.vllm_importance_sampling_mode
     return arguments
 
 
-def batch_arguments(config: RunConfig, micro_batch: int) -> dict[str, int]:
-    """`micro_batch` is the smallest that a step may use. A step with fewer passes skips the others."""
-    method, share = config.rl_method, share_of_step(config)
-    if not isinstance(method, OnlineMethod):
-        passes = most_rounds(config.train.batch_size, config.hardware.world_size, micro_batch)
+def batch_arguments(spec: MicroBatchSpec, micro_batch: int) -> dict[str, int]:
+    """Return the size and the number of a step's passes.
+
+    `micro_batch` is the smallest that a step may use. A step with fewer passes skips the others.
+    """
+    if spec.group_size is None:
+        passes = most_rounds(spec.batch_size, spec.processes, micro_batch)
         return {"per_device_train_batch_size": max(micro_batch, 2), "gradient_accumulation_steps": passes}
     # TRL insists that micro-batches, if all were full, would hold whole groups.
-    passes = -(-share // micro_batch)
-    while passes * micro_batch * config.hardware.world_size % method.num_generations:
+    passes = math.ceil(share_of_step(spec) / micro_batch)
+    while passes * micro_batch * spec.processes % spec.group_size:
         passes += 1
     return {
         "per_device_train_batch_size": micro_batch,
@@ -64,34 +68,38 @@ def batch_arguments(config: RunConfig, micro_batch: int) -> dict[str, int]:
     }
 
 
-def run_arguments(config: RunConfig, choice: Choice, total_steps: int, micro_batch: int) -> dict[str, Any]:
-    train, dtype = config.train, config.hardware.compute_dtype
+def run_arguments(spec: TrlSpec, method: Method, choice: Choice, total_steps: int, micro_batch: int) -> dict[str, Any]:
+    """Return every argument of the chosen config class that the engine sets itself."""
+    optimizer = spec.optimizer
     general = {
-        "output_dir": config.output_dir,
+        "output_dir": str(spec.output_dir),
         "max_steps": total_steps,
-        "seed": train.seed,
-        "learning_rate": config.learning_rate,
-        "lr_scheduler_type": SCHEDULES[train.schedule],
-        "warmup_steps": warmup_steps(config, total_steps),
-        "weight_decay": train.weight_decay,
-        "adam_beta1": train.betas[0],
-        "adam_beta2": train.betas[-1],
-        "adam_epsilon": train.eps,
-        "max_grad_norm": train.max_grad_norm,
-        "use_cpu": config.hardware.device == "cpu",
-        "bf16": dtype == "bf16",
-        "fp16": dtype == "fp16",
-        "activation_checkpointing": train.gradient_checkpointing,
-        "activation_checkpointing_kwargs": {"use_reentrant": train.use_reentrant},
-        "max_length": config.data.max_length if not choice.recipe.family.has_fused_head else None,
-        "trust_remote_code": config.model.trust_remote_code,
-        "router_aux_loss_coef": config.model.router_aux_loss_coef,
+        "seed": spec.seed,
+        "learning_rate": optimizer.learning_rate,
+        "lr_scheduler_type": SCHEDULES[optimizer.schedule.shape],
+        "warmup_steps": warmup_steps(optimizer.schedule, total_steps),
+        "weight_decay": optimizer.weight_decay,
+        "adam_beta1": optimizer.betas[0],
+        "adam_beta2": optimizer.betas[-1],
+        "adam_epsilon": optimizer.eps,
+        "max_grad_norm": optimizer.max_grad_norm,
+        "use_cpu": spec.hardware.device == "cpu",
+        "bf16": spec.hardware.compute_dtype == "bf16",
+        "fp16": spec.hardware.compute_dtype == "fp16",
+        "activation_checkpointing": spec.recompute.enabled,
+        "max_length": spec.max_length,
+        "trust_remote_code": spec.trust_remote_code,
+        "router_aux_loss_coef": spec.router_aux_loss_coef,
     }
-    if not train.gradient_checkpointing:
-        del general["activation_checkpointing_kwargs"]
-    applicable = {name: value for name, value in (FIXED | general).items() if name in choice.fields}
-    method = choice.recipe.arguments(config.rl_method)
-    return applicable | batch_arguments(config, micro_batch) | method | vllm_arguments(config)
+    if choice.recipe.family.has_fused_head:
+        general["max_length"] = None
+    if spec.recompute.enabled:
+        general["activation_checkpointing_kwargs"] = {"use_reentrant": spec.recompute.reentrant}
+
+    arguments = {name: value for name, value in (FIXED | general).items() if name in choice.fields}
+    arguments |= batch_arguments(spec.micro_batches, micro_batch)
+    arguments |= choice.recipe.arguments(method)
+    return arguments | vllm_arguments(spec, method)
 
 
 def make_arguments(choice: Choice, arguments: Mapping[str, Any]) -> Any:

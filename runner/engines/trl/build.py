@@ -23,26 +23,33 @@ from runner.methods.distill import Distill
 from runner.methods.online import OnlineMethod
 from runner.models.qat import FakeQuantization
 from runner.scoring.teacher import fit_head_for_trl, load_teacher
+from runner.specs.from_config import config_of
+from runner.specs.frozen import thaw
 
 
 class Builder:
     """Does its checks, and loads any reward model, before the policy loads and before DeepSpeed would shard it."""
 
     def __init__(self, job: Job) -> None:
-        self.job, method = job, job.config.rl_method
-        self.choice = choose(job.config, job.plugins.trainer_class())
-        self.extra = job.plugins.trainer_arguments() | job.config.engine.args
-        for problem in argument_problems(job.config, self.choice, self.extra):
+        self.job = job
+        spec = job.run.trl
+        method = job.run.method
+        self.choice = choose(method, spec.trainer_class, job.plugins.trainer_class())
+        self.extra = job.plugins.trainer_arguments() | thaw(spec.extra_arguments)
+        for problem in argument_problems(spec, method, self.choice, self.extra):
             raise problem
         self.rewards = Rewards(job, method) if isinstance(method, OnlineMethod) else None
 
     def build(self, strategy: TrlDdpStrategy, model: Any, reference: Any) -> Any:
         job, config = self.job, self.job.config
+        spec = job.run.trl
+        method = job.run.method
         qat = FakeQuantization(model, config.qat, job.total_steps) if config.qat.enabled else None
         strategy.before_constructor(model, reference)
         # Offline, the micro-batch that fits train.pack_tokens depends on each step's rows, and may be the smallest.
-        padded_row = job.data.longest_sequence + config.rl_method.reserved_tokens if self.rewards else 2**62
-        arguments = run_arguments(config, self.choice, job.total_steps, micro_batch_for(config, padded_row))
+        padded_row = job.data.longest_sequence + method.reserved_tokens if self.rewards else 2**62
+        micro_batch = micro_batch_for(spec.micro_batches, padded_row)
+        arguments = run_arguments(spec, method, self.choice, job.total_steps, micro_batch)
         arguments |= strategy.arguments(model) | self.extra
         trainer = (self._online if self.rewards else self._offline)(model, reference, arguments)
         if trainer.accelerator.num_processes != job.world.size:
@@ -50,7 +57,7 @@ class Builder:
                 f"Trainer sees {trainer.accelerator.num_processes} of the run's {job.world.size} processes."
             )
         if hasattr(trainer, "aux_loss_coef"):  # ORPO and CPO have no argument for it, and read the model's config
-            trainer.aux_loss_coef = config.model.router_aux_loss_coef
+            trainer.aux_loss_coef = spec.router_aux_loss_coef
             trainer.aux_loss_enabled = trainer.aux_loss_coef > 0
         trainer.remove_callback(PrinterCallback)
         trainer.job, trainer.qat, trainer.find_state = job, qat, lambda: strategy.state(trainer)
@@ -66,7 +73,7 @@ class Builder:
         return trainer
 
     def _online(self, model: Any, reference: Any, arguments: dict[str, Any]) -> Any:
-        method, rewards = self.job.config.rl_method, self.rewards
+        method, rewards = self.job.run.method, self.rewards
         assert isinstance(method, OnlineMethod) and rewards is not None
         rewards.share_stop_tokens(model)
         # These trainers take no reference. With a KL weight they load their own, without revision or init_from.
@@ -99,7 +106,8 @@ class Builder:
         options: dict[str, Any],
     ) -> Any:
         job, theirs = self.job, self.choice.trainer_class
-        ours: type[Trainer] = type(theirs.__name__, (*mixins, theirs, BaseTrainer), {"run_config": job.config})
+        attributes = {"optimizer_spec": job.run.optimizer, "run_config": config_of(job.run)}
+        ours: type[Trainer] = type(theirs.__name__, (*mixins, theirs, BaseTrainer), attributes)
         try:
             with adapter_kept(job, model):
                 return ours(

@@ -6,10 +6,10 @@ import warnings
 from dataclasses import dataclass
 from typing import Any
 
-from runner.config.schema import RunConfig
 from runner.core.errors import Refusal
 from runner.core.imports import load_object
 from runner.engines.trl.recipes import FAMILIES, Family, Recipe, nearest_recipe
+from runner.methods.base import Method
 from runner.methods.registry import has_trl_trainer
 
 # The engine supplies rows, tokens and evaluation, so these would never run.
@@ -48,22 +48,22 @@ def trl_class(family: Family, role: str) -> Any:
         return getattr(importlib.import_module(family.module), family.name + role)
 
 
-def choose(config: RunConfig, from_plugin: type | None) -> Choice:
-    method, custom = config.rl_method, _custom_class(config, from_plugin)
+def choose(method: Method, path: str | None, from_plugin: type | None) -> Choice:
+    """Return the classes that train `method`: with the trainer class at `path`, a plugin's, or else TRL's own."""
+    custom = _custom_class(path, from_plugin)
     if custom is None and not has_trl_trainer(type(method)):
         raise Unsupported(
             f"TRL has no trainer for rl_method={method.name}.",
             "engine=packed, or engine.trainer_cls=FILE.py:CLASS with a subclass of one of TRL's trainers",
         )
-    recipe = nearest_recipe(method) or _recipe_of_class(config, custom)
+    recipe = nearest_recipe(method) or _recipe_of_class(method, custom)
     stock = trl_class(recipe.family, "Trainer")
     if custom is not None:
         _check_subclass(custom, stock, method.name)
     return Choice(recipe, custom or stock, trl_class(recipe.family, "Config"))
 
 
-def _custom_class(config: RunConfig, from_plugin: type | None) -> Any:
-    path = config.engine.trainer_cls
+def _custom_class(path: str | None, from_plugin: type | None) -> Any:
     if path is None:
         return from_plugin
     if from_plugin is not None:
@@ -80,9 +80,8 @@ def _custom_class(config: RunConfig, from_plugin: type | None) -> Any:
     return found
 
 
-def _recipe_of_class(config: RunConfig, custom: type) -> Recipe:
+def _recipe_of_class(method: Method, custom: type) -> Recipe:
     """For a plugin's method: the trainer that its class extends, given those keys that the two have in common."""
-    method = config.rl_method
     families = [family for family in FAMILIES.values() if method.row_kind in family.row_kinds]
     for family in families:
         if issubclass(custom, trl_class(family, "Trainer")):

@@ -11,11 +11,11 @@ from typing import Any
 
 import torch
 
-from runner.config.schema import RunConfig
-from runner.config.storage import changed_keys
 from runner.core.errors import did_you_mean
 from runner.engines.trl.arguments import run_arguments
 from runner.engines.trl.choice import Choice, Unsupported
+from runner.methods.base import Method
+from runner.specs.trl import TrlSpec
 
 # Patterns of arguments that the engine sets or replaces, by the keys that do their work.
 TAKEN = {
@@ -73,16 +73,16 @@ def _owner(table: Mapping[str, str], name: str) -> str | None:
     return next((key for key, patterns in table.items() if any(fnmatch(name, p) for p in patterns.split())), None)
 
 
-def _why_dropped(config: RunConfig, choice: Choice, name: str) -> str | None:
+def _why_dropped(spec: TrlSpec, choice: Choice, name: str) -> str | None:
     is_sft = choice.recipe.family.name == "SFT"
     if name in ("padding_free", "label_smoothing_factor") and not is_sft:
         return "this release of TRL applies it in SFTTrainer only"
-    if name.startswith("vllm_") and config.engine.vllm.mode == "none":
+    if name.startswith("vllm_") and spec.vllm is None:
         return "engine.vllm.mode is none"
-    if name.startswith("adam_") and config.train.optimizer == "sgd":
+    if name.startswith("adam_") and spec.optimizer.name == "sgd":
         return "train.optimizer is sgd"
     own = {"adam_beta1": "betas", "adam_beta2": "betas", "adam_epsilon": "eps", "lr_scheduler_kwargs": "min_lr_ratio"}
-    if name in own and changed_keys(config.train, own[name]):
+    if own.get(name) in spec.changed_train_keys:
         return f"train.{own[name]} is set too"
     return _owner(UNHONOURED, name)
 
@@ -96,8 +96,9 @@ def _has_type(value: Any, kind: Any) -> bool:
     return True
 
 
-def _problem(config: RunConfig, choice: Choice, name: str, value: Any) -> Unsupported | None:
-    key, method, fields = f"engine.args.{name}", config.rl_method, choice.fields
+def _problem(spec: TrlSpec, method: Method, choice: Choice, name: str, value: Any) -> Unsupported | None:
+    key = f"engine.args.{name}"
+    fields = choice.fields
     if name in choice.recipe.arguments(method):
         own = next((key for key in choice.recipe.keys if name in (key, f"{method.name}_{key}")), None)
         fix = f"set rl_method.{own} instead" if own else "remove it, or start from rl_method=dpo or cpo at its defaults"
@@ -107,7 +108,7 @@ def _problem(config: RunConfig, choice: Choice, name: str, value: Any) -> Unsupp
         return Unsupported(f"{choice.config_class.__name__} has no argument {name}.{hint}", f"correct or remove {key}")
     if owner := _owner(TAKEN, name):
         return Unsupported(f"{key} is the engine's to set.", f"use {owner} instead")
-    if reason := _why_dropped(config, choice, name):
+    if reason := _why_dropped(spec, choice, name):
         return Unsupported(f"{key} cannot be honoured: {reason}.", f"remove {key}")
     kind = fields[name].type
     if not _has_type(value, kind):
@@ -126,23 +127,25 @@ def _choices(field: dataclasses.Field[Any]) -> list[str]:
     return [str(choice) for choice in field.metadata.get("choices", listed)]
 
 
-def argument_problems(config: RunConfig, choice: Choice, extra: Mapping[str, Any]) -> Iterator[Unsupported]:
-    problems = [problem for name, value in extra.items() if (problem := _problem(config, choice, name, value))]
+def argument_problems(spec: TrlSpec, method: Method, choice: Choice, extra: Mapping[str, Any]) -> Iterator[Unsupported]:
+    problems = [problem for name, value in extra.items() if (problem := _problem(spec, method, choice, name, value))]
     yield from problems
-    if not problems and (extra or config.engine.vllm.mode != "none"):
-        yield from _objections_of_trl(config, choice, extra)
+    if not problems and (extra or spec.vllm is not None):
+        yield from _objections_of_trl(spec, method, choice, extra)
 
 
-def _objections_of_trl(config: RunConfig, choice: Choice, extra: Mapping[str, Any]) -> Iterator[Unsupported]:
+def _objections_of_trl(
+    spec: TrlSpec, method: Method, choice: Choice, extra: Mapping[str, Any]
+) -> Iterator[Unsupported]:
     class WithoutHardware(choice.config_class):  # type: ignore[name-defined]
         """Runs TRL's own checks without joining a process group or touching a GPU."""
 
         device = torch.device("cpu")
-        world_size = config.hardware.world_size
+        world_size = spec.hardware.world_size
 
     anywhere = {"use_cpu": True, "bf16": False, "fp16": False, "tf32": None}
     try:
         with warnings.catch_warnings(action="ignore"):
-            WithoutHardware(**run_arguments(config, choice, 1, 1) | dict(extra) | anywhere)
+            WithoutHardware(**run_arguments(spec, method, choice, 1, 1) | dict(extra) | anywhere)
     except (ValueError, TypeError, NotImplementedError, ImportError) as error:
         yield Unsupported(f"{choice.config_class.__name__} refuses these settings: {error}", "change engine.args")

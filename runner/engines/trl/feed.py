@@ -75,11 +75,13 @@ class TrlDataFeed(Feed[list[MicroBatch]]):
 
     def _passes(self, groups: Sequence[Group]) -> list[MicroBatch]:
         config, world, batch_format = self.job.config, self.job.world, self.batch_format
-        rows = config.rl_method.rows(groups, config.data.max_length)
+        rows = self.job.run.method.rows(groups, config.data.max_length)
         padded_row = max(map(batch_format.sequences, rows)) * max(row.longest for row in rows)
         weights = [batch_format.weight(row) for row in rows]
         passes = []
-        for dealt in deal(len(rows), world.size, world.rank, micro_batch_for(config, padded_row)):
+        for dealt in deal(
+            len(rows), world.size, world.rank, micro_batch_for(self.job.run.trl.micro_batches, padded_row)
+        ):
             batch = batch_format.batch([rows[index] for index in dealt.mine], self.trainer.data_collator)
             share = sum(weights[index] for index in dealt.mine) / dealt.copies / max(sum(weights), 1)
             weight = sum(weights[index] for index in dealt.rows)

@@ -17,8 +17,7 @@ OVERWRITTEN_SETTINGS = ("use_cache", "pad_token_id", "bos_token_id", "eos_token_
 
 
 def load_model(job: Job, device: torch.device | None) -> Any:
-    attention = job.config.model.attention
-    model = job.policy.load(device, {"auto": None, "flash": "flash_attention_2"}.get(attention, attention))
+    model = job.policy.load(device, job.run.trl.attention)
     name_backbone(model)
     return model
 
@@ -36,7 +35,7 @@ def name_backbone(model: Any) -> None:
 
 def load_reference(job: Job, device: torch.device | None) -> Any:
     """A frozen copy for full tuning. With an adapter, the policy serves as its own reference."""
-    if job.config.rl_method.uses_reference and job.config.adapter.trains_base:
+    if job.run.method.uses_reference and job.config.adapter.trains_base:
         return load_model(job, device).requires_grad_(False).eval()
     return None
 

@@ -3,10 +3,10 @@
 In a round every process makes one pass, and all on equally many rows, because TRL gathers per-row values.
 """
 
+import math
 from dataclasses import dataclass
 
-from runner.config.schema import RunConfig
-from runner.methods.online import OnlineMethod
+from runner.specs.trl import MicroBatchSpec
 
 
 @dataclass(frozen=True)
@@ -41,24 +41,19 @@ def with_filler_groups(prompts: int, group_size: int, processes: int) -> int:
     return prompts
 
 
-def share_of_step(config: RunConfig) -> int:
-    """A process's rows, or its completions for a method that samples."""
-    method, rows, processes = config.rl_method, config.train.batch_size, config.hardware.world_size
-    if isinstance(method, OnlineMethod):
-        rows = with_filler_groups(rows, method.num_generations, processes) * method.num_generations
-    return -(-rows // processes)
+def share_of_step(spec: MicroBatchSpec) -> int:
+    """Return a process's rows in a full step, or its completions for a method that samples."""
+    rows = spec.batch_size
+    if spec.group_size is not None:
+        rows = with_filler_groups(rows, spec.group_size, spec.processes) * spec.group_size
+    return math.ceil(rows / spec.processes)
 
 
-def smallest_micro_batch(config: RunConfig) -> int:
-    """TRL's KTO does not estimate its KL from one row."""
-    return 2 if config.rl_method.has_statistic else 1
-
-
-def micro_batch_for(config: RunConfig, padded_row: int) -> int:
-    """`padded_row` is the tokens that one row takes in a forward pass."""
-    share, budget = share_of_step(config), config.train.pack_tokens
-    if config.engine.micro_batch is not None:
-        return min(config.engine.micro_batch, share)
-    if isinstance(budget, int):
-        return min(max(budget // padded_row, smallest_micro_batch(config)), share)
+def micro_batch_for(spec: MicroBatchSpec, padded_row: int) -> int:
+    """Return the rows of a forward pass, in which each row takes `padded_row` tokens."""
+    share = share_of_step(spec)
+    if spec.fixed_rows is not None:
+        return min(spec.fixed_rows, share)
+    if spec.max_tokens is not None:
+        return min(max(spec.max_tokens // padded_row, spec.min_rows), share)
     return share

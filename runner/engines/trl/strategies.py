@@ -7,28 +7,30 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import register_fsdp_forward_method
 
 from runner.core.errors import RunFailed
-from runner.engines.job import Job
 from runner.engines.optimizers import trained_parameters
 from runner.engines.parallel.deepspeed import DeepSpeedState, deepspeed_config, gathered, set_up_deepspeed
 from runner.engines.parallel.fsdp import load_device, shard
 from runner.engines.parallel.state import OptimizerState, TrainingState, gathered_weights, whole
+from runner.engines.parallel.world import World
 from runner.models.base.files import EXPERT_COUNT_KEYS
-from runner.models.base.loading import compute_dtype
+from runner.models.base.loading import DTYPES
+from runner.specs.strategy import StrategySpec
 
 
 class TrlDdpStrategy:
     """Trainer's own DDP, or one process."""
 
-    def __init__(self, job: Job) -> None:
-        self.job = job
-        self.load_device: torch.device | None = job.world.device
+    def __init__(self, spec: StrategySpec, world: World) -> None:
+        self.spec = spec
+        self.world = world
+        self.load_device: torch.device | None = world.device
 
     def arguments(self, model: Any) -> dict[str, Any]:
         """Trainer would search every PEFT model for unused weights, which fails with reentrant checkpointing."""
-        text, train = model.config.get_text_config(), self.job.config.train
+        text = model.config.get_text_config()
         may_skip_weights = text is not model.config or any(getattr(text, key, None) for key in EXPERT_COUNT_KEYS)
-        is_reentrant = train.gradient_checkpointing and train.use_reentrant
-        return {"ddp_find_unused_parameters": may_skip_weights and not is_reentrant, "ddp_broadcast_buffers": False}
+        finds_unused = may_skip_weights and not self.spec.reentrant
+        return {"ddp_find_unused_parameters": finds_unused, "ddp_broadcast_buffers": False}
 
     def before_constructor(self, model: Any, reference: Any) -> None:
         """`reference` is None unless it is a model of its own."""
@@ -39,7 +41,7 @@ class TrlDdpStrategy:
     def state(self, trainer: Any) -> TrainingState:
         """Once the loop has prepared the model and the optimizer."""
         optimizer, scaler = trainer.optimizer.optimizer, trainer.accelerator.scaler
-        return OptimizerState(trained_parameters(trainer.model), optimizer, self.job.world, scaler)
+        return OptimizerState(trained_parameters(trainer.model), optimizer, self.world, scaler)
 
     def final_weights(self, model: Any) -> dict[str, Tensor] | None:
         return None
@@ -48,9 +50,9 @@ class TrlDdpStrategy:
 class TrlFsdpStrategy(TrlDdpStrategy):
     """FSDP2, applied as on the packed engine. Trainer's own loads the whole model everywhere, and needs a GPU."""
 
-    def __init__(self, job: Job) -> None:
-        super().__init__(job)
-        self.load_device = load_device(job.world.rank)
+    def __init__(self, spec: StrategySpec, world: World) -> None:
+        super().__init__(spec, world)
+        self.load_device = load_device(world.rank)
 
     def arguments(self, model: Any) -> dict[str, Any]:
         # Deferring the reduction would keep a whole gradient on every process.
@@ -58,7 +60,7 @@ class TrlFsdpStrategy(TrlDdpStrategy):
 
     def before_constructor(self, model: Any, reference: Any) -> None:
         if reference is not None:  # never offloaded, because TRL moves it to the device
-            shard(reference, self.job.world.device, compute_dtype(self.job.config), cpu_offload=False)
+            shard(reference, self.world.device, DTYPES[self.spec.hardware.compute_dtype], cpu_offload=False)
         # TRL copies an adapter's values, which processes other than the first do not have yet.
         for name, parameter in trained_parameters(model).items() if hasattr(model, "peft_config") else ():
             if parameter.is_meta:
@@ -66,36 +68,41 @@ class TrlFsdpStrategy(TrlDdpStrategy):
                 setattr(model.get_submodule(owner), attribute, nn.Parameter(torch.zeros_like(parameter, device="cpu")))
 
     def after_constructor(self, trainer: Any) -> None:
-        config, model = self.job.config, trainer.model
-        shard(model, self.job.world.device, compute_dtype(config), cpu_offload=config.hardware.cpu_offload)
-        if hasattr(model, "peft_config") and not config.rl_method.scalar_head:  # its `generate` bypasses `forward`
+        model = trainer.model
+        shard(
+            model,
+            self.world.device,
+            DTYPES[self.spec.hardware.compute_dtype],
+            cpu_offload=self.spec.hardware.cpu_offload,
+        )
+        if hasattr(model, "peft_config") and not self.spec.scalar_head:  # its `generate` bypasses `forward`
             register_fsdp_forward_method(model, "generate")
         trainer.is_distributed_loading_by_transformers = True  # so Trainer takes the model as already sharded
 
     def final_weights(self, model: Any) -> dict[str, Tensor]:
-        world = self.job.world
+        world = self.world
         return gathered_weights(model, lambda tensor: whole(tensor, world.device), world.is_first)
 
 
 class TrlZeroStrategy(TrlDdpStrategy):
     """Trainer's own DeepSpeed."""
 
-    def __init__(self, job: Job) -> None:
-        super().__init__(job)
-        self._sharded_loading = set_up_deepspeed(job.config, job.world)
-        self.load_device = None if self._sharded_loading else job.world.device
+    def __init__(self, spec: StrategySpec, world: World) -> None:
+        super().__init__(spec, world)
+        self._sharded_loading = set_up_deepspeed(spec, world)
+        self.load_device = None if self._sharded_loading else world.device
         self._buffers: dict[str, Tensor] = {}
 
     def arguments(self, model: Any) -> dict[str, Any]:
         from_trainer = dict.fromkeys(("train_micro_batch_size_per_gpu", "gradient_accumulation_steps"), "auto")
-        return {"deepspeed": deepspeed_config(self.job.config) | from_trainer}
+        return {"deepspeed": deepspeed_config(self.spec) | from_trainer}
 
     def after_constructor(self, trainer: Any) -> None:
         # DeepSpeed casts buffers along with the weights, and rotary frequencies are too coarse in 16 bits.
         self._buffers = {name: b.clone() for name, b in trainer.model.named_buffers() if b.dtype == torch.float32}
 
     def state(self, trainer: Any) -> TrainingState:
-        engine, strategy = trainer.model_wrapped, self.job.config.hardware.strategy
+        engine, strategy = trainer.model_wrapped, self.spec.hardware.strategy
         stage = engine.zero_optimization_stage() if trainer.is_deepspeed_enabled else 0
         if f"zero{stage}" != strategy or (stage == 3 and not all(hasattr(p, "ds_id") for p in engine.parameters())):
             raise RunFailed(
@@ -104,10 +111,10 @@ class TrlZeroStrategy(TrlDdpStrategy):
         for model in filter(None, [trainer.model, getattr(getattr(trainer, "ref_model", None), "module", None)]):
             for name, buffer in self._buffers.items():
                 model.get_buffer(name).data = buffer.to(engine.device)
-        return DeepSpeedState(engine, trained_parameters(trainer.model), self.job.world)
+        return DeepSpeedState(engine, trained_parameters(trainer.model), self.world)
 
     def final_weights(self, model: Any) -> dict[str, Tensor]:
-        return gathered_weights(model, gathered, self.job.world.is_first)
+        return gathered_weights(model, gathered, self.world.is_first)
 
 
 STRATEGIES: dict[str, type[TrlDdpStrategy]] = {

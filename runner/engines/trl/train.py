@@ -20,7 +20,7 @@ ACCELERATE_SWITCHES = ("ACCELERATE_USE_DEEPSPEED", "ACCELERATE_USE_FSDP", "ACCEL
 def train(job: Job) -> None:
     with _own_library_state():
         builder = Builder(job)
-        strategy = STRATEGIES[job.config.hardware.strategy](job)
+        strategy = STRATEGIES[job.run.hardware.strategy](job.run.strategy, job.world)
         model = load_model(job, strategy.load_device)
         with settings_kept(model):
             trainer = builder.build(strategy, model, load_reference(job, strategy.load_device))

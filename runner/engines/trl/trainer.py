@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from transformers import Trainer
 
-from runner.config.schema import RunConfig
 from runner.core.errors import RunFailed
 from runner.core.signals import stop
 from runner.engines.feed import Feed
@@ -22,6 +21,7 @@ from runner.engines.parallel.state import TrainingState
 from runner.engines.trl.batch_formats import Batch
 from runner.engines.trl.feed import Means, MicroBatch, Step
 from runner.models.qat import FakeQuantization
+from runner.specs.optimizer import OptimizerSpec
 
 log = logging.getLogger(__name__)
 
@@ -33,20 +33,21 @@ ADVICE = "Try a lower train.lr, or a wider hardware.dtype."
 class BaseTrainer(Trainer):
     """Makes the run's optimizer. It comes after TRL's class in the method order, so a custom class may override it."""
 
-    run_config: RunConfig
+    optimizer_spec: OptimizerSpec
+    run_config: Any  # a `RunConfig` for a custom class to read, which is a copy that the engine does not use
     is_taking_metrics = False
 
     def create_optimizer(self, model: Any = None) -> torch.optim.Optimizer:
         if getattr(self, "optimizer", None) is None:
-            self.optimizer = make_optimizer(self.run_config, self.model if model is None else model)
+            self.optimizer = make_optimizer(self.optimizer_spec, self.model if model is None else model)
             for group in self.optimizer.param_groups:
                 if "betas" in group:
                     group.update(betas=(self.args.adam_beta1, self.args.adam_beta2), eps=self.args.adam_epsilon)
         return self.optimizer
 
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
-        if getattr(self, "lr_scheduler", None) is None and self.run_config.train.min_lr_ratio:
-            factor = schedule_factor(self.run_config, num_training_steps)
+        if getattr(self, "lr_scheduler", None) is None and self.optimizer_spec.schedule.min_lr_ratio:
+            factor = schedule_factor(self.optimizer_spec.schedule, num_training_steps)
             self.lr_scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer or self.optimizer, factor)
         return super().create_scheduler(num_training_steps, optimizer)
 

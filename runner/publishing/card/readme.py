@@ -176,7 +176,9 @@ def _facts(config: RunConfig, about: Export, header: dict[str, Any]) -> str:
 def _results(config: RunConfig, about: Export) -> str:
     if about.run is None:
         return ""
-    result, lines = summarize(about.run, config, "finished"), about.run.read_metrics()
+    stored = about.run.read_run()
+    result = summarize(about.run, "finished", stopping=stored.steps.stopping, world_size=stored.hardware.world_size)
+    lines = about.run.read_metrics()
     step = about.step or result.get("best_step") or result["steps"]
     of_step = {name: value for line in lines if line["step"] == step for name, value in line.items()}
     text = f"The weights are those after step {step:,}."

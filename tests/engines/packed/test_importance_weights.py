@@ -14,6 +14,7 @@ from runner.engines.trl.arguments import run_arguments
 from runner.engines.trl.choice import choose
 from runner.methods.grpo import GRPO, MEAN_WEIGHT
 from runner.rollout.generator import Episode, Generator
+from runner.specs.from_config import trl_spec
 from tests.support.harness import Opened, assert_same_gradients
 from tests.support.tiny import column, folder_of
 
@@ -99,7 +100,7 @@ def test_cispo_has_the_plain_policy_gradient_on_fresh_samples(tiny):
 
 def test_trl_is_given_our_defaults(tiny):
     config = tiny.config(*SHORT, "engine=trl", "engine.vllm.mode=server", "rl_method.loss_type=cispo")
-    arguments = run_arguments(config, choose(config, None), 1, 1)
+    arguments = run_arguments(trl_spec(config), config.rl_method, choose(config.rl_method, None, None), 1, 1)
     assert (arguments["vllm_importance_sampling_mode"], arguments["epsilon_high"]) == ("token_truncate", 5)
 
 

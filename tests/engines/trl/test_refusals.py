@@ -6,6 +6,7 @@ from runner.check.preflight import preflight
 from runner.core.errors import Refusal
 from runner.engines.trl.arguments import run_arguments
 from runner.engines.trl.choice import choose
+from runner.specs.from_config import trl_spec
 from tests.engines.trl.support import CUSTOM, ONLINE
 
 GRPO = " ".join(["rl_method=grpo", *ONLINE])
@@ -78,8 +79,8 @@ def test_sdpa_is_refused_where_it_would_drop_soft_capping(tiny):
 )
 def test_vllm_settings_reach_trl(tiny, method, settings, expected):
     config = planned(tiny, f"{VLLM}{settings} rl_method={method}")
-    choice = choose(config, None)
-    arguments = run_arguments(config, choice, total_steps=1, micro_batch=1)
+    choice = choose(config.rl_method, config.engine.trainer_cls, None)
+    arguments = run_arguments(trl_spec(config), config.rl_method, choice, total_steps=1, micro_batch=1)
     assert arguments["use_vllm"] and arguments.keys() <= choice.fields.keys()
     if method == "grpo":
         expected = expected | {"importance_sampling_mode": "token_truncate"}

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from runner.config.schema import RunConfig
 from runner.core.pack import Pack, filler_pack
 from runner.engines.optimizers import make_optimizer, set_learning_rate, trained_parameters
 from runner.engines.parallel.state import OptimizerState, TrainingState
 from runner.engines.parallel.world import World
 from runner.scoring.scorer import Scorer
+from runner.specs.strategy import StrategySpec
 
 
 class Strategy:
@@ -26,8 +26,9 @@ class Strategy:
     module: nn.Module  # the scorer as training calls it
     state: TrainingState
 
-    def __init__(self, config: RunConfig, world: World) -> None:
-        self.config, self.world = config, world
+    def __init__(self, spec: StrategySpec, world: World) -> None:
+        self.spec = spec
+        self.world = world
 
     @property
     def load_device(self) -> torch.device | None:
@@ -43,13 +44,15 @@ class Strategy:
     def _set_up_optimizer(self) -> None:
         model, device = self.scorer.model, self.world.device
         self.parameters = trained_parameters(model)
-        self.optimizer = make_optimizer(self.config, model)
+        self.optimizer = make_optimizer(self.spec.optimizer, model)
         self.loss_scaler = torch.amp.GradScaler(device.type, enabled=self.scorer.dtype == torch.float16)
         self.state = OptimizerState(self.parameters, self.optimizer, self.world, self.loss_scaler)
 
     def with_fillers(self, packs: list[Pack], *, training: bool) -> list[Pack]:
         """Enough packs for this process to take part in every collective operation."""
-        needed = max(self.world.gather(len(packs))) if self.lockstep else int(training)
+        needed = int(training)  # gradients are combined in a backward pass
+        if self.lockstep:
+            needed = self.world.all_reduce_max(len(packs))
         return packs + [filler_pack() for _ in range(needed - len(packs))]
 
     def accumulating(self, *, last: bool) -> AbstractContextManager[Any]:
@@ -63,7 +66,7 @@ class Strategy:
     def clip(self) -> float:
         """Returns the gradient's norm before clipping."""
         self.loss_scaler.unscale_(self.optimizer)
-        limit = self.config.train.max_grad_norm or torch.inf
+        limit = self.spec.optimizer.max_grad_norm or torch.inf
         norm = nn.utils.clip_grad_norm_(self.parameters.values(), limit)
         return float(norm.full_tensor() if hasattr(norm, "full_tensor") else norm)
 

@@ -24,7 +24,7 @@ class FsdpStrategy(Strategy):
         self._set_up_optimizer()
 
     def place_frozen(self, scorer: Scorer) -> nn.Module:
-        shard(scorer, self.world.device, scorer.dtype, cpu_offload=self.config.hardware.cpu_offload)
+        shard(scorer, self.world.device, scorer.dtype, cpu_offload=self.spec.hardware.cpu_offload)
         return scorer
 
     def final_weights(self) -> dict[str, Tensor]:

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from runner.config.schema import RunConfig
 from runner.engines.optimizers import make_optimizer, set_learning_rate, trained_parameters
 from runner.engines.packed.strategies.base import Strategy
 from runner.engines.parallel.deepspeed import DeepSpeedState, deepspeed_config, gathered, set_up_deepspeed, start_engine
@@ -16,16 +15,17 @@ from runner.engines.parallel.state import gathered_weights
 from runner.engines.parallel.world import World
 from runner.scoring.probe import probe
 from runner.scoring.scorer import Scorer
+from runner.specs.strategy import StrategySpec
 
 
 class ZeroStrategy(Strategy):
     # ZeRO-2 reduces gradients in every backward pass, so it too needs equally many packs on each process.
     lockstep = True
 
-    def __init__(self, config: RunConfig, world: World) -> None:
-        super().__init__(config, world)
-        self.per_module_weights = config.hardware.strategy == "zero3"
-        self._loading = set_up_deepspeed(config, world)
+    def __init__(self, spec: StrategySpec, world: World) -> None:
+        super().__init__(spec, world)
+        self.per_module_weights = spec.hardware.strategy == "zero3"
+        self._loading = set_up_deepspeed(spec, world)
 
     @property
     def load_device(self) -> torch.device | None:
@@ -35,7 +35,7 @@ class ZeroStrategy(Strategy):
         self.scorer, self.parameters = scorer, trained_parameters(scorer.model)
         if not self.per_module_weights:
             probe(scorer)
-        self.engine = self.module = self._start(scorer, make_optimizer(self.config, scorer.model))
+        self.engine = self.module = self._start(scorer, make_optimizer(self.spec.optimizer, scorer.model))
         if self.per_module_weights:
             probe(scorer, with_gradients=False)
         self.state = DeepSpeedState(self.engine, self.parameters, self.world)
@@ -50,7 +50,7 @@ class ZeroStrategy(Strategy):
     def _start(self, scorer: Scorer, optimizer: torch.optim.Optimizer | None) -> Any:
         import deepspeed
 
-        engine = start_engine(scorer, optimizer, deepspeed_config(self.config))
+        engine = start_engine(scorer, optimizer, deepspeed_config(self.spec))
         if self.per_module_weights and scorer.head is not None:
             # The head's weight is read without calling its module, so the scorer has to ask for it.
             for parameter in scorer.plain_model.get_output_embeddings().parameters():
