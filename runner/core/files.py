@@ -2,7 +2,6 @@
 
 import errno
 import fcntl
-import glob
 import json
 import os
 import re
@@ -18,6 +17,7 @@ OPENING_BYTES = 2**16
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    """Return the content of a JSON file, or refuse one that cannot be read."""
     try:
         return json.loads(path.read_text(encoding="utf-8"))
     except (OSError, ValueError) as error:
@@ -25,7 +25,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def sync(path: Path) -> None:
-    """Waits until a file's content, or a folder's list of names, would survive a power cut."""
+    """Wait until a file's content, or a folder's list of names, would survive a power cut."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -36,7 +36,8 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def write_whole(path: Path, text: str) -> None:
+def atomic_write(path: Path, text: str) -> None:
+    """Write a text file so that a reader, or a kill, finds its old content or all of the new."""
     temporary = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         temporary.write_text(text, encoding="utf-8")
@@ -58,15 +59,15 @@ def is_foreign(path: Path, opening: str) -> bool:
     return bool(start) and re.match(opening.encode(), start) is None
 
 
-def write_own(path: Path, text: str, opening: str) -> None:
-    """Write a file whole, and raise FileExistsError instead of replacing one that `is_foreign`."""
+def atomic_write_if_ours(path: Path, text: str, opening: str) -> None:
+    """Do what `atomic_write` does, but raise FileExistsError instead of replacing a file that `is_foreign`."""
     if is_foreign(path, opening):
         raise FileExistsError(errno.EEXIST, f"it holds a {path.name} that Espalier did not write")
-    write_whole(path, text)
+    atomic_write(path, text)
 
 
 def remove_folder(path: Path) -> None:
-    """Renames it first, so that a kill cannot leave half of it under its name."""
+    """Remove a folder if it exists. It is renamed first, so that a kill cannot leave half of it under its name."""
     doomed = path.with_name(f".{path.name}.old.partial")
     shutil.rmtree(doomed, ignore_errors=True)
     with suppress(FileNotFoundError):
@@ -75,34 +76,36 @@ def remove_folder(path: Path) -> None:
 
 
 @contextmanager
-def whole_folder(path: Path) -> Iterator[Path]:
-    """Yields a temporary folder, which takes the place of `path` if the block succeeds."""
-    with _staged(path.with_name(f".{path.name}.partial")) as temporary:
+def atomic_folder(path: Path) -> Iterator[Path]:
+    """Yield a temporary folder, which takes the place of `path` if the block succeeds."""
+    with _staging_folder(path.with_name(f".{path.name}.partial")) as temporary:
         yield temporary
-        _settle(temporary)
+        _sync_and_set_modes(temporary)
         remove_folder(path)
         temporary.rename(path)
         sync(path.parent)
 
 
 @contextmanager
-def new_folder(path: Path, *, last: str) -> Iterator[Path]:
-    """Like `whole_folder`, for a folder that the user names: it must be absent or empty, and nothing is overwritten.
+def atomic_new_folder(path: Path, *, last: str) -> Iterator[Path]:
+    """Do what `atomic_folder` does for a folder that the user names, which must be absent or empty.
 
-    An empty one may be a mount point, which cannot be replaced. Its files are moved in, the one named `last` last.
+    Nothing is overwritten. An empty folder may be a mount point, which cannot be replaced, so the files are moved into
+    it one by one. The file named `last` arrives last.
     """
     inside = path / ".partial"
     if path.exists() and (not path.is_dir() or set(path.iterdir()) - {inside}):
         raise Refusal(f"{path} exists and is not an empty folder. Name another, or remove it.")
     beside = path.with_name(f".{path.name}.partial")
-    # What an attempt that was killed left behind. Earlier releases put a random word in the name.
-    for leftover in (beside, *path.parent.glob(f".{glob.escape(path.name)}.{'?' * 8}.partial")):
-        if leftover.is_dir():
-            with _staged(leftover):
+    temporary = beside
+    if path.exists():
+        temporary = inside
+        if beside.is_dir():  # left by an attempt that was killed before `path` was made
+            with _staging_folder(beside):
                 pass
-    with _staged(inside if path.exists() else beside) as temporary:
+    with _staging_folder(temporary):
         yield temporary
-        _settle(temporary)
+        _sync_and_set_modes(temporary)
         if temporary == beside:
             temporary.rename(path)  # fails rather than overwrite what has appeared since
             return
@@ -111,8 +114,8 @@ def new_folder(path: Path, *, last: str) -> Iterator[Path]:
 
 
 @contextmanager
-def _staged(temporary: Path) -> Iterator[Path]:
-    """An empty folder that is gone afterwards. A lock tells one that is in use from one that a kill left behind."""
+def _staging_folder(temporary: Path) -> Iterator[Path]:
+    """Yield this folder empty, and remove it afterwards. A lock tells one in use from one that a kill left behind."""
     temporary.mkdir(parents=True, exist_ok=True)
     descriptor = os.open(temporary, os.O_RDONLY)
     try:
@@ -124,7 +127,10 @@ def _staged(temporary: Path) -> Iterator[Path]:
             pass
         try:
             for left in temporary.iterdir():
-                shutil.rmtree(left) if left.is_dir() else left.unlink()
+                if left.is_dir():
+                    shutil.rmtree(left)
+                else:
+                    left.unlink()
             yield temporary
         finally:
             shutil.rmtree(temporary, ignore_errors=True)
@@ -132,8 +138,8 @@ def _staged(temporary: Path) -> Iterator[Path]:
         os.close(descriptor)
 
 
-def _settle(folder: Path) -> None:
-    """Syncs the files, and gives them the mode that the umask gave the folder: safetensors writes them as 0600."""
+def _sync_and_set_modes(folder: Path) -> None:
+    """Sync the files, and give them the mode that the umask gave the folder: safetensors writes them as 0600."""
     mode = folder.stat().st_mode & 0o666
     for written in (*folder.rglob("*"), folder):
         if written.is_file():

@@ -13,7 +13,7 @@ import torch
 from runner.config.plugins import Plugins
 from runner.config.schema import RunConfig
 from runner.core.errors import Refusal, RunFailed, RunInterrupted
-from runner.core.files import read_json, remove_folder, whole_folder
+from runner.core.files import atomic_folder, read_json, remove_folder
 from runner.core.signals import stop
 from runner.data.prepare import PreparedData, prepare
 from runner.engines.parallel.state import TrainingState
@@ -206,7 +206,7 @@ class Job:
         return read_json(self.folder.inputs_file).get("chat", True) if self.folder.inputs_file.exists() else True
 
     def _write_final(self, model: Any, state_dict: dict[str, Any] | None) -> None:
-        with whole_folder(self.folder.final) as folder:
+        with atomic_folder(self.folder.final) as folder:
             save_model(folder, model, self.tokenizer, self.config, state_dict)
             code = final_code(model, folder, self.tokenizer, self.config, is_chat=self._trained_on_chats())
             write_model_card(folder, self.config, code=code)
@@ -214,7 +214,7 @@ class Job:
         if self.config.qat.enabled:
             from runner.models.qat import save_converted
 
-            with whole_folder(self.folder.quantized) as folder:
+            with atomic_folder(self.folder.quantized) as folder:
                 save_converted(self.config, self.start, self.plugins, self.folder.final, folder)
                 save_tokenizer(folder, self.tokenizer, getattr(plain_model(model), "generation_config", None))
 

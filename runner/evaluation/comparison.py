@@ -9,7 +9,7 @@ from runner.config.storage import without_secrets
 from runner.core.console import console, logging_to, printable
 from runner.core.environment import environment
 from runner.core.errors import Refusal
-from runner.core.files import is_foreign, write_own
+from runner.core.files import atomic_write_if_ours, is_foreign
 from runner.evaluation.options import DEFAULT_ANSWERS, DEFAULT_ROWS, RANKINGS, Options, Rules
 
 if TYPE_CHECKING:
@@ -101,7 +101,7 @@ def compare(
     }
     try:
         for name, text in files.items():
-            write_own(out / name, printable(text), OUTPUTS[name])
+            atomic_write_if_ours(out / name, printable(text), OUTPUTS[name])
     except OSError as error:
         raise Refusal(f"Cannot write to {out}: {error.strerror}. Name another folder with --out.") from error
     console.print(printable(f"Report: {out / 'report.html'}  Table: {out / 'summary.csv'}"))

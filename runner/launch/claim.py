@@ -15,7 +15,7 @@ from runner.config.plugins import Plugins
 from runner.config.schema import RunConfig
 from runner.core.console import without_credentials
 from runner.core.errors import Refusal
-from runner.core.files import write_whole
+from runner.core.files import atomic_write
 from runner.core.overrides import override
 from runner.engines.steps import count_steps
 from runner.evaluation.provenance import read_inputs, sources_digest, training_keys
@@ -171,7 +171,7 @@ def begin_attempt(folder: RunFolder, checked: Checked) -> None:
                 "plugins_change_model": Plugins(checked.config.plugins).change_models,
                 "chat": checked.data.starts_with_chat(),
             }
-        write_whole(folder.inputs_file, json.dumps(record) + "\n")
+        atomic_write(folder.inputs_file, json.dumps(record) + "\n")
         folder.result_file.unlink(missing_ok=True)
     except OSError as error:
         raise unwritable(folder, error) from error

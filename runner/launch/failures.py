@@ -15,7 +15,7 @@ from pathlib import Path
 from runner.config.schema import RunConfig
 from runner.core.console import without_credentials
 from runner.core.errors import Refusal, RunFailed, RunInterrupted
-from runner.core.files import write_whole
+from runner.core.files import atomic_write
 from runner.core.signals import stop
 from runner.runs.folder import RunFolder
 
@@ -114,7 +114,7 @@ def report_failure(folder: RunFolder, name: str, error: Exception, *, is_cause: 
     with suppress(OSError):  # the launcher can tell a full disk by itself
         _reports(folder).mkdir(exist_ok=True)
         report = [0 if is_cause else time.time(), kind, without_credentials(str(error))]
-        write_whole(_reports(folder) / f"{name}.json", json.dumps(report))
+        atomic_write(_reports(folder) / f"{name}.json", json.dumps(report))
 
 
 def first_failure(folder: RunFolder) -> Exception | None:
@@ -130,7 +130,7 @@ def unreportable_failure(folder: RunFolder) -> Exception | None:
     """Why a worker could not write its report, if that is why there is none."""
     probe = folder.path / ".probe"
     try:
-        write_whole(probe, "?" * 8192)
+        atomic_write(probe, "?" * 8192)
         probe.unlink()
     except OSError as error:
         return readable(error, folder)

@@ -17,7 +17,7 @@ from runner.config.schema import RunConfig
 from runner.config.storage import load_config, to_yaml
 from runner.core.console import logging_to, without_credentials
 from runner.core.errors import Refusal, RunFailed, RunInterrupted
-from runner.core.files import read_json, write_whole
+from runner.core.files import atomic_write, read_json
 from runner.core.signals import SIGNALS, stop
 from runner.evaluation.collect import score_job
 from runner.evaluation.options import Options
@@ -50,8 +50,8 @@ def job_credentials(config: RunConfig, terms: JobSpec) -> dict[str, str]:
 def write_request(folder: Path, config: RunConfig, terms: JobSpec) -> None:
     """Write what a job is to do. Its credentials go into this process's environment, for the job to inherit."""
     os.environ.update(job_credentials(config, terms))
-    write_whole(folder / "config.yaml", to_yaml(config))
-    write_whole(folder / "terms.json", json.dumps(redacted(asdict(terms))))
+    atomic_write(folder / "config.yaml", to_yaml(config))
+    atomic_write(folder / "terms.json", json.dumps(redacted(asdict(terms))))
 
 
 def read_request(folder: Path) -> tuple[RunConfig, JobSpec]:
@@ -115,7 +115,7 @@ def main(request: Path) -> int:
     except (Refusal, RunFailed, KeyboardInterrupt) as error:
         shown = readable(error, folder)
         outcome |= {"error": without_credentials(str(shown)), "stopped": isinstance(shown, RunInterrupted)}
-    write_whole(request / OUTCOME, json.dumps(outcome))
+    atomic_write(request / OUTCOME, json.dumps(outcome))
     return 0
 
 

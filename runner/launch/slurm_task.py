@@ -12,7 +12,7 @@ import submitit
 
 from runner.core.console import shown
 from runner.core.errors import Refusal, RunFailed, RunInterrupted
-from runner.core.files import write_whole
+from runner.core.files import atomic_write
 from runner.core.signals import stop
 from runner.launch.job import do_job, read_request
 from runner.launch.nodes import scontrol
@@ -38,7 +38,7 @@ class Task(submitit.helpers.Checkpointable):
                 error, was_warned = raised, WARNING in stop.received
                 print(shown(f"Error: {error}"), file=sys.stderr, flush=True)
                 with suppress(OSError):
-                    write_whole(error_file, shown(str(error)))
+                    atomic_write(error_file, shown(str(error)))
         if node > 0:
             # The first bad exit kills every node, and the first node has yet to write the result or to requeue.
             if isinstance(error, RunInterrupted):
@@ -64,4 +64,4 @@ def _requeue(error_file: Path, was_warned: bool) -> None:
             signal.raise_signal(WARNING)  # submitit's handler is back in place: it counts time limits, and requeues
         except submitit.core.utils.UncompletedJobError as error:
             advice = f"\n{error} Raise hydra.launcher.timeout_min or hydra.launcher.max_num_timeout."
-            write_whole(error_file, error_file.read_text(encoding="utf-8") + advice)
+            atomic_write(error_file, error_file.read_text(encoding="utf-8") + advice)

@@ -11,7 +11,7 @@ from safetensors import SafetensorError
 from runner.config.schema import RunConfig
 from runner.core.console import logging_to, quiet_libraries
 from runner.core.errors import Refusal, RunFailed, command
-from runner.core.files import new_folder
+from runner.core.files import atomic_new_folder
 from runner.inference.prompting import Prompter, open_trained
 from runner.publishing.card.readme import Export, serving_advice, write_model_card
 from runner.publishing.gguf.check import Report, check_gguf
@@ -72,7 +72,7 @@ def export(
         step = int(saved.checkpoint.name.removeprefix("step-")) if saved.checkpoint else None
         about = Export(saved.run, step, repo=repository.name if repository else None)
         try:
-            with new_folder(out, last=FORMATS[format]) as folder:
+            with atomic_new_folder(out, last=FORMATS[format]) as folder:
                 prompter = Prompter(open_trained(path, config, trust_code=trust_code))
                 about, report = _write(prompter, folder, about, format, dtype, quantize, tools, check is not False)
                 names = sorted(str(file.relative_to(folder)) for file in folder.rglob("*") if file.is_file())

@@ -20,7 +20,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from runner.core.errors import Refusal
-from runner.core.files import remove_folder, sync, whole_folder
+from runner.core.files import atomic_folder, remove_folder, sync
 from runner.core.hashing import file_digest
 from runner.runs.folder import RunFolder
 
@@ -101,7 +101,7 @@ def write_checkpoint(
     path, is_first = folder.checkpoint(step), processes.rank == 0
     if is_first:
         folder.sync_records()  # a checkpoint must not outlive the metrics that lead up to it
-    with whole_folder(path) if is_first else nullcontext(path) as own:
+    with atomic_folder(path) if is_first else nullcontext(path) as own:
         temporary = processes.gather(own)[0]
         written = processes.gather(_write_own(temporary, tensors, shard_bytes, processes))
         if is_first:

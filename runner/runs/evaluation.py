@@ -4,7 +4,7 @@ import json
 from dataclasses import asdict, dataclass
 
 from runner.core.errors import Refusal
-from runner.core.files import read_json, write_own
+from runner.core.files import atomic_write_if_ours, read_json
 from runner.runs.folder import RunFolder
 
 FORMAT_VERSION = 1
@@ -40,4 +40,4 @@ def read_evaluation(folder: RunFolder) -> Evaluation | None:
 def write_evaluation(folder: RunFolder, evaluation: Evaluation) -> None:
     if evaluation != read_evaluation(folder):
         text = json.dumps({"format_version": FORMAT_VERSION, **asdict(evaluation)}, indent=1)
-        write_own(folder.path / FILE_NAME, text, OPENING)
+        atomic_write_if_ours(folder.path / FILE_NAME, text, OPENING)

@@ -12,7 +12,7 @@ from runner.config.plugins import Plugins
 from runner.config.schema import RunConfig
 from runner.config.storage import load_config, to_yaml
 from runner.core.errors import Refusal
-from runner.core.files import sync, write_whole
+from runner.core.files import atomic_write, sync
 from runner.specs.from_config import resolved_run
 from runner.specs.run import ResolvedRun
 
@@ -97,7 +97,7 @@ class RunFolder:
             shutil.rmtree(unfinished, ignore_errors=True)
 
     def write_config(self, config: RunConfig) -> None:
-        write_whole(self.config_file, to_yaml(config))
+        atomic_write(self.config_file, to_yaml(config))
 
     def read_config(self) -> RunConfig:
         return load_config(self.config_file)
@@ -123,7 +123,7 @@ class RunFolder:
             raise Refusal(f"{self.metrics_file} is damaged: {error}. Remove the line that is not JSON.") from error
 
     def write_result(self, result: dict[str, Any]) -> None:
-        write_whole(self.result_file, json.dumps({"format_version": FORMAT_VERSION, **result}, indent=2) + "\n")
+        atomic_write(self.result_file, json.dumps({"format_version": FORMAT_VERSION, **result}, indent=2) + "\n")
 
     def read_result(self) -> dict[str, Any] | None:
         if not self.result_file.exists():

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 from runner.core.errors import Refusal
-from runner.core.files import is_foreign, read_json, write_whole
+from runner.core.files import atomic_write, is_foreign, read_json
 
 FORMAT_VERSION = 2
 FILE_NAME = "race.json"
@@ -51,7 +51,7 @@ class RaceRecord:
     summary: list[str] = field(default_factory=list)  # once it has ended
 
     def write(self, folder: Path) -> None:
-        write_whole(folder / FILE_NAME, json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}, indent=1))
+        atomic_write(folder / FILE_NAME, json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}, indent=1))
 
     def why_stopped(self, job: str) -> str | None:
         return next((lane.stopped for lane in self.lanes if job in lane.jobs), None)

@@ -12,7 +12,7 @@ from typing import Any
 
 from runner.config.storage import without_secrets
 from runner.config.tracker import Tracker
-from runner.core.files import write_whole
+from runner.core.files import atomic_write
 from runner.runs.folder import RunFolder
 from runner.specs.tracking import WandbSpec
 
@@ -98,7 +98,7 @@ class Wandb(Tracker):
         except (OSError, ValueError, KeyError, TypeError):
             run_id = secrets.token_hex(6)
         file.parent.mkdir(exist_ok=True)
-        write_whole(file, json.dumps({"id": run_id, "position": self._position}))
+        atomic_write(file, json.dumps({"id": run_id, "position": self._position}))
         return run_id
 
     def _upload_hint(self) -> str:

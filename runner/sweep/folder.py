@@ -7,7 +7,7 @@ import yaml
 from runner.config.storage import without_secrets
 from runner.core.bounded_yaml import read_yaml
 from runner.core.errors import Refusal
-from runner.core.files import is_foreign, write_whole
+from runner.core.files import atomic_write, is_foreign
 from runner.evaluation.comparison import OUTPUTS
 from runner.runs import race_record
 from runner.sweep import status
@@ -34,4 +34,4 @@ def hide_secrets_in_search_results(folder: Path) -> None:
     if (file := folder / SEARCH_RESULTS).is_file():
         results = read_yaml(file)
         if (public := without_secrets(results)) != results:
-            write_whole(file, yaml.safe_dump(public, sort_keys=False))
+            atomic_write(file, yaml.safe_dump(public, sort_keys=False))

@@ -21,7 +21,7 @@ from runner.config.schema import RunConfig
 from runner.config.storage import load_config
 from runner.core.environment import environment
 from runner.core.errors import Refusal, RunInterrupted
-from runner.core.files import read_json, write_whole
+from runner.core.files import atomic_write, read_json
 from runner.launch.claim import unwritable
 from runner.launch.job import job_credentials, write_request
 from runner.launch.slurm_request import Request
@@ -144,7 +144,7 @@ class Slurm(Launcher):
             ) from error
         for job, handle in zip(jobs, handles, strict=True):
             self._live[job.folder.path] = record = {"id": handle.job_id, "logs": str(handle.paths.folder)}
-            write_whole(_submission_folder(job) / "job.json", json.dumps(record))
+            atomic_write(_submission_folder(job) / "job.json", json.dumps(record))
             log.info("%s: submitted as job %s", job.label, handle.job_id)
         return [handle.job_id for handle in handles]
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from runner.core.console import console, printable
 from runner.core.errors import Refusal
-from runner.core.files import read_json, write_own
+from runner.core.files import atomic_write_if_ours, read_json
 from runner.evaluation.entries import runs_below
 from runner.evaluation.provenance import stored_inputs
 from runner.evaluation.report.tables import duration, print_table
@@ -30,7 +30,7 @@ def record_jobs(folder: Path, jobs: Sequence[SweepJob], at_a_time: int, later_st
     listed = {os.path.relpath(job.folder.path, folder): [job.steps, job.config.train.pause_at] for job in jobs}
     record = {"format_version": FORMAT_VERSION, "jobs": listed, "at_a_time": at_a_time, "later_steps": later_steps}
     with suppress(OSError):  # the jobs say what is wrong with the disk
-        write_own(folder / FILE_NAME, json.dumps(record, indent=1), OPENING)
+        atomic_write_if_ours(folder / FILE_NAME, json.dumps(record, indent=1), OPENING)
 
 
 def status(folder: Path, *, as_json: bool = False) -> None:

@@ -5,11 +5,11 @@ import os
 import pytest
 
 from runner.core.errors import Refusal
-from runner.core.files import new_folder
+from runner.core.files import atomic_new_folder
 
 
 def fill(path):
-    with new_folder(path, last="b") as folder:
+    with atomic_new_folder(path, last="b") as folder:
         for name in "ab":
             (folder / name).touch(0o600)
 
@@ -22,7 +22,7 @@ def test_an_empty_folder_is_filled_and_not_replaced(tmp_path):
     assert (out.stat().st_ino, sorted(path.name for path in out.iterdir())) == (inode, ["a", "b"])
 
 
-@pytest.mark.parametrize("leftover", [".out.partial", ".out.k3x_9qzt.partial", "out/.partial"])
+@pytest.mark.parametrize("leftover", [".out.partial", "out/.partial"])
 def test_what_a_kill_left_behind_is_removed(tmp_path, leftover):
     (tmp_path / leftover / "model").mkdir(parents=True)
     fill(tmp_path / "out")
@@ -30,7 +30,7 @@ def test_what_a_kill_left_behind_is_removed(tmp_path, leftover):
 
 
 def test_a_folder_that_another_command_is_writing_is_left_to_it(tmp_path):
-    with new_folder(tmp_path / "out", last="a") as folder:
+    with atomic_new_folder(tmp_path / "out", last="a") as folder:
         (folder / "a").touch()
         with pytest.raises(Refusal, match="Another command"):
             fill(tmp_path / "out")

@@ -15,7 +15,7 @@ from typing import Any
 from runner.core.bounded_yaml import read_checked_yaml
 from runner.core.console import quiet_libraries
 from runner.core.errors import Refusal, did_you_mean
-from runner.core.files import read_json, write_own
+from runner.core.files import atomic_write_if_ours, read_json
 from runner.evaluation.answers.scores import file_marks
 from runner.evaluation.collect import problem_of
 from runner.evaluation.entries import Entry
@@ -110,7 +110,7 @@ def run_benchmarks(harness: Harness, entries: Sequence[Entry], *, trust_code: bo
                 stored["start"] = name and (starts.get(name) or harness.evaluate(run.load_start, run.tokenizer))
                 if entry.status == "finished":
                     with suppress(OSError):
-                        write_own(file, json.dumps(stored), r'\{"key": ')
+                        atomic_write_if_ours(file, json.dumps(stored), r'\{"key": ')
         except Exception as error:
             found.notes.append(f"No benchmarks for {entry.name}. {problem_of(error)}")
             continue

@@ -12,7 +12,7 @@ from runner.config.credentials import redacted
 from runner.config.sections.data import DataConfig
 from runner.core.code_files import code_marks
 from runner.core.errors import Refusal
-from runner.core.files import write_own
+from runner.core.files import atomic_write_if_ours
 from runner.core.urls import is_url
 from runner.evaluation.measures.grader import Grader
 from runner.evaluation.options import Options
@@ -208,7 +208,7 @@ def read_first_format(folder: RunFolder) -> RunScores | None:
 def write_scores(folder: RunFolder, options: Options, scores: RunScores, pause: int | None = None) -> None:
     stored = {"format_version": FORMAT_VERSION, "key": _key(folder, options, pause), **asdict(scores)}
     try:
-        write_own(_file(folder, options, pause), json.dumps(stored, default=str), OPENING)
+        atomic_write_if_ours(_file(folder, options, pause), json.dumps(stored, default=str), OPENING)
     except OSError as error:
         log.info("The scores of %s cannot be kept for next time: %s.", folder.path, error.strerror)
 

@@ -10,7 +10,7 @@ from filelock import FileLock
 from runner.config.plugins import Plugins
 from runner.config.sections.model import ModelConfig
 from runner.core.errors import Refusal
-from runner.core.files import whole_folder
+from runner.core.files import atomic_folder
 from runner.models.policy import PolicyLoader
 from runner.models.saving.writing import save_model
 from runner.models.start import as_trained, find_start
@@ -29,7 +29,7 @@ def write_as_model(saved: SavedModel, plugins: Plugins) -> None:
     try:
         with FileLock(saved.checkpoint / ".lock"):  # the jobs of a sweep may all start from it
             if not saved.path.is_dir():
-                with whole_folder(saved.path) as folder, torch.random.fork_rng(devices=[]):
+                with atomic_folder(saved.path) as folder, torch.random.fork_rng(devices=[]):
                     _write(saved, plugins, folder)
                 log.info("Wrote the checkpoint as a model to %s", saved.path)
     except OSError as error:

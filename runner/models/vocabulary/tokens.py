@@ -15,7 +15,7 @@ from torch import Tensor
 from runner.config.schema import RunConfig
 from runner.config.sections.model import ModelConfig
 from runner.core.errors import Refusal
-from runner.core.files import read_json, remove_folder, whole_folder
+from runner.core.files import atomic_folder, read_json, remove_folder
 from runner.core.group import Group
 from runner.data.base import PreparedData
 from runner.models.start import Start, find_start
@@ -53,7 +53,7 @@ def with_tokens(
         return as_it_started(start, folder)
     rows = find_rows(config, start, tokenizer, _sample(config, data))
     if writes and (rows or config.model.chat_template):
-        with whole_folder(folder.path / START) as kept:
+        with atomic_folder(folder.path / START) as kept:
             tokenizer.save_pretrained(kept)
             if rows:
                 (kept / ROWS_FILE).write_bytes(rows.to_bytes())

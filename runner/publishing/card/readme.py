@@ -15,7 +15,7 @@ from runner.config.schema import RunConfig
 from runner.config.storage import changed_settings, walk, without_secrets
 from runner.core.bounded_yaml import parse_yaml
 from runner.core.console import printable, without_credentials
-from runner.core.files import write_whole
+from runner.core.files import atomic_write
 from runner.runs.evaluation import Evaluation, read_evaluation
 from runner.runs.folder import RunFolder
 from runner.runs.result import summarize
@@ -83,7 +83,7 @@ def update_model_card(run: RunFolder) -> None:
     before, _, rest = card.partition(ANSWERS_START)
     _, end, after = rest.partition(ANSWERS_END)
     if end and (updated := before + printable(_evaluation(read_evaluation(run))) + after) != card:
-        write_whole(file, updated)
+        atomic_write(file, updated)
 
 
 def _answers(config: RunConfig, about: Export) -> str:
