@@ -37,6 +37,8 @@ from runner.specs.model import AdapterSpec, ModelSource, PolicySpec, QatSpec, Qu
 from runner.specs.optimizer import OptimizerSpec, ScheduleSpec
 from runner.specs.packed import FASTEST_ATTENTION, PackedSpec, RecomputeSpec
 from runner.specs.rendering import HistoryPolicy, RenderingSpec, TokenizerSpec
+from runner.specs.rewards import RewardSpec
+from runner.specs.rollout import NativeSamplingSpec, RolloutSpec, VllmServerSpec, VllmSpec
 from runner.specs.run import ResolvedRun
 from runner.specs.steps import CadenceSpec, StepsSpec, StoppingSpec
 from runner.specs.strategy import StrategySpec
@@ -59,6 +61,8 @@ def resolved_run(config: RunConfig) -> ResolvedRun:
         method=copy.deepcopy(config.rl_method),
         data=data_spec(config),
         retain=retain_spec(config),
+        rewards=reward_spec(config),
+        rollout=rollout_spec(config),
         steps=steps_spec(config),
         optimizer=optimizer_spec(config),
         hardware=hardware_spec(config),
@@ -492,3 +496,51 @@ def _card_settings(config: RunConfig) -> dict[str, Any]:
         elif key in always_shown:
             settings.setdefault(section, {})[name] = value
     return settings
+
+
+def reward_spec(config: RunConfig) -> RewardSpec:
+    """Return the run's rewards. A method that samples nothing has no entries."""
+    spec = RewardSpec(
+        entries=(),
+        compute_dtype=config.hardware.compute_dtype,
+        trust_remote_code=config.model.trust_remote_code,
+        cache_dir=config.cache_path,
+    )
+    method = config.rl_method
+    if not isinstance(method, OnlineMethod):
+        return spec
+    verbatim = method.legacy_rewards
+    return dataclasses.replace(spec, entries=tuple(method.rewards), timeout=method.reward_timeout, verbatim=verbatim)
+
+
+def rollout_spec(config: RunConfig) -> RolloutSpec:
+    """Return where the packed engine would sample this config's completions."""
+    rollout = config.rollout
+    vllm = None
+    if rollout.backend == "vllm":
+        vllm = VllmSpec(
+            url=rollout.url,
+            server=vllm_server_spec(config),
+            start_timeout=rollout.start_timeout,
+            timeout=rollout.timeout,
+            retries=rollout.retries,
+        )
+    native = NativeSamplingSpec(cache_gib=rollout.cache_gib, memory_gib=config.hardware.memory_gib)
+    return RolloutSpec(native=native, vllm=vllm, samples_ahead=rollout.ahead)
+
+
+def vllm_server_spec(config: RunConfig) -> VllmServerSpec:
+    """Return the vLLM server that would sample for this config."""
+    lora_rank = None
+    if not config.adapter.trains_base:
+        lora_rank = config.adapter.r
+    return VllmServerSpec(
+        command=config.rollout.command,
+        extra_arguments=tuple(str(argument) for argument in config.rollout.server_args),
+        first_gpu=config.hardware.processes or 1,
+        gpus=config.rollout.gpus,
+        compute_dtype=config.hardware.compute_dtype,
+        max_length=config.data.max_length,
+        trust_remote_code=config.model.trust_remote_code,
+        lora_rank=lora_rank,
+    )

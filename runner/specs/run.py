@@ -12,6 +12,8 @@ from runner.specs.kernels import KernelsSpec
 from runner.specs.model import PolicySpec, QatSpec
 from runner.specs.optimizer import OptimizerSpec
 from runner.specs.packed import PackedSpec, RecomputeSpec
+from runner.specs.rewards import RewardSpec
+from runner.specs.rollout import RolloutSpec
 from runner.specs.steps import StepsSpec
 from runner.specs.strategy import StrategySpec
 from runner.specs.tracking import TrackingSpec
@@ -31,6 +33,8 @@ class ResolvedRun:
     method: Method  # a copy that belongs to this run
     data: DataSpec
     retain: RetainSpec
+    rewards: RewardSpec
+    rollout: RolloutSpec
 
     # How it is trained.
     steps: StepsSpec

@@ -10,8 +10,8 @@ from runner.check.rules.base import rule
 from runner.check.rules.values import without_effect
 from runner.config.rule import Facts, Problem
 from runner.config.schema import RunConfig
-from runner.config.sections.rollout import LORA_RANKS
 from runner.methods.online import OnlineMethod
+from runner.specs.rollout import VLLM_LORA_RANKS
 
 OWN_SERVER = ["command", "server_args"]
 ANY_SERVER = ["url", "gpus", *OWN_SERVER, "start_timeout", "timeout", "retries", "ahead"]
@@ -86,8 +86,10 @@ def rollout_weights(config: RunConfig, facts: Facts) -> Iterator[Problem]:
         yield Problem("vLLM would sample without the rounding of qat.", f"qat.enabled=false or {NATIVE}")
     elif adapter.is_lora and adapter.full_modules:
         yield Problem("vLLM cannot load an adapter with whole modules.", f"adapter.full_modules=[] or {NATIVE}")
-    elif adapter.is_lora and adapter.r > LORA_RANKS[-1]:
-        yield Problem(f"vLLM takes adapters up to rank {LORA_RANKS[-1]}.", f"adapter.r={LORA_RANKS[-1]} or {NATIVE}")
+    elif adapter.is_lora and adapter.r > VLLM_LORA_RANKS[-1]:
+        yield Problem(
+            f"vLLM takes adapters up to rank {VLLM_LORA_RANKS[-1]}.", f"adapter.r={VLLM_LORA_RANKS[-1]} or {NATIVE}"
+        )
     elif adapter.trains_base and config.hardware.device == "cpu":
         yield Problem("Full weights reach vLLM from a GPU, and this run has none.", f"adapter=lora or {NATIVE}")
     elif adapter.trains_base and facts.machine and find_spec("vllm") is None:

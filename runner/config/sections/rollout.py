@@ -5,8 +5,6 @@ from typing import Any
 
 from runner.core.options import option
 
-LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the limits that a vLLM server can be started with
-
 
 @dataclass(kw_only=True)
 class RolloutConfig:

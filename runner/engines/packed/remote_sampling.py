@@ -34,6 +34,7 @@ from runner.rollout.vllm.server import (
 )
 from runner.rollout.vllm.weights import Adapters, FullWeights
 from runner.scoring.scorer import evaluating, scores_by_role
+from runner.specs.rollout import VllmSpec
 
 log = logging.getLogger(__name__)
 
@@ -43,14 +44,14 @@ T = TypeVar("T")
 WARNING_GAP, REFUSED_GAP = 0.1, 1.5
 
 
-def vllm_generator(job: Job, strategy: Strategy) -> Generator:
+def vllm_generator(job: Job, strategy: Strategy, spec: VllmSpec) -> Generator:
     if job.start.tokens is not None:
         raise Refusal(
             "This run changes the embeddings of single tokens, which vLLM cannot load. Export a run that has trained "
             "them and give that as model.path, or set model.auto_tokens=false or rollout.backend=native."
         )
     with ExitStack() as resources:
-        link = _Link(job, strategy, resources)
+        link = _Link(job, strategy, spec, resources)
         generator = VLLMGenerator(link.client, link.send_weights, resources)
         generator.context = link.context
         generator.update_weights()
@@ -62,20 +63,24 @@ def vllm_generator(job: Job, strategy: Strategy) -> Generator:
 class _Link:
     """Every process makes each call. The first of those that share a server speaks to it, and all learn the outcome."""
 
-    def __init__(self, job: Job, strategy: Strategy, resources: ExitStack) -> None:
+    def __init__(self, job: Job, strategy: Strategy, spec: VllmSpec, resources: ExitStack) -> None:
         self.job, self.strategy, self.resources = job, strategy, resources
-        config, rank = job.config, job.world.rank
-        self.leader = 0 if config.rollout.url else rank - rank % (config.hardware.processes or 1)
-        _, credentials = split_credentials(config)
+        self.spec = spec
+        self.sends_all_weights = spec.server.lora_rank is None
+        rank = job.world.rank
+        self.leader = 0
+        if not spec.url:  # each machine has its own server
+            self.leader = rank - rank % job.run.hardware.processes
+        _, credentials = split_credentials(spec.server)
         key = credentials.get("VLLM_API_KEY")
-        self.client = Client(config.rollout.url or "", config.rollout.timeout, config.rollout.retries, key=key)
+        self.client = Client(spec.url or "", spec.timeout, spec.retries, key=key)
         self.client.url, self.base, self.context = self._led(self._connect)
         self.full = FullWeights(self.client, job.world.device, strategy.scorer.dtype, free_port())
         self.adapters = Adapters(self.client, job.folder.path / "rollout")
         if job.world.is_first:
             resources.callback(remove_folder, self.adapters.folder)
         if rank == self.leader:
-            resources.callback((self.full if config.adapter.trains_base else self.adapters).close)
+            resources.callback((self.full if self.sends_all_weights else self.adapters).close)
 
     def _led(self, work: Callable[[], T], leader: int | None = None) -> T:
         world, leader = self.job.world, self.leader if leader is None else leader
@@ -90,17 +95,17 @@ class _Link:
         return outcomes[leader][0]  # type: ignore[return-value]
 
     def _connect(self) -> tuple[str, str, int]:
-        config, client = self.job.config, self.client
-        if not config.rollout.url:
-            machine = self.leader // (config.hardware.processes or 1)
+        spec, client = self.spec, self.client
+        if not spec.url:
+            machine = self.leader // self.job.run.hardware.processes
             log_file = self.job.folder.path / (f"vllm-{machine}.log" if machine else "vllm.log")
-            arguments = server_arguments(config, self.job.start)
-            server = Server(config.rollout.command, arguments, server_environment(config), log_file)
+            arguments = server_arguments(spec.server, self.job.start.base, self.job.start.revision)
+            server = Server(spec.server.command, arguments, server_environment(spec.server), log_file)
             self.resources.callback(server.stop)
             client.url, client.death = server.url, server.death
             os.environ.setdefault("VLLM_HOST_IP", LOOPBACK)  # where TRL's client waits for the server's workers
-        client.wait_until_up(config.rollout.start_timeout, lambda: bool(stop.received))
-        base, wanted = client.models()[0], config.data.max_length
+        client.wait_until_up(spec.start_timeout, lambda: bool(stop.received))
+        base, wanted = client.models()[0], spec.server.max_length
         if (context := base.get("max_model_len") or wanted) < wanted:
             raise Refusal(
                 f"The vLLM server at {client.url} reads {context} tokens, and data.max_length is {wanted}. "
@@ -117,7 +122,7 @@ class _Link:
 
     def send_weights(self) -> str:
         model = self.strategy.scorer.model
-        if self.job.config.adapter.trains_base:
+        if self.sends_all_weights:
             weights = self._whole_parameters()
             self._led(lambda: self.full.send(weights))
             return self.base

@@ -10,16 +10,17 @@ from runner.rollout.native.generator import NativeGenerator
 
 
 def policy_generator(job: Job, strategy: Strategy, pack_tokens: int) -> Generator:
-    if job.config.rollout.backend == "vllm":
-        return vllm_generator(job, strategy)
+    """Return the generator that the run's rollouts come from."""
+    if job.run.rollout.vllm is not None:
+        return vllm_generator(job, strategy, job.run.rollout.vllm)
     return native_generator(job, strategy, pack_tokens)
 
 
 def native_generator(job: Job, strategy: Strategy, pack_tokens: int) -> Generator:
-    config = job.config
+    """Return a generator that samples in the training processes."""
     # ZeRO-2 keeps step only in the backward pass.
-    gather = job.world.gather if isinstance(strategy, FsdpStrategy) or strategy.per_module_weights else None
-    memory_gib = config.hardware.memory_gib
-    return verified_generator(
-        NativeGenerator(strategy.scorer, pack_tokens, gather, config.rollout.cache_gib, memory_gib)
-    )
+    gather = None
+    if isinstance(strategy, FsdpStrategy) or strategy.per_module_weights:
+        gather = job.world.gather
+    spec = job.run.rollout.native
+    return verified_generator(NativeGenerator(strategy.scorer, pack_tokens, gather, spec.cache_gib, spec.memory_gib))

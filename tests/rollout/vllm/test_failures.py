@@ -12,12 +12,12 @@ import torch
 from trl.generation.vllm_client import VLLMClient
 
 from runner.core.errors import Refusal, RunFailed
-from runner.models.start import Start
 from runner.rollout.generator import Callbacks, GeneratorFailed, Request, Sampling
 from runner.rollout.vllm.client import Client
 from runner.rollout.vllm.generator import VLLMGenerator
 from runner.rollout.vllm.server import Server, free_port, server_arguments, server_environment
 from runner.rollout.vllm.weights import Adapters, FullWeights
+from runner.specs.from_config import vllm_server_spec
 from tests.rollout.support import done, flat
 
 STALL, DROP = "stall", "drop"
@@ -151,7 +151,8 @@ def test_a_server_of_its_own_gets_the_gpus_after_the_trainers(tiny, monkeypatch)
     for name, value in {"CUDA_VISIBLE_DEVICES": "7,5,3,1", "RANK": "0", "MASTER_PORT": "1"}.items():
         monkeypatch.setenv(name, value)
     config = tiny.config(*GRPO, "hardware.processes=2", "rollout.gpus=2", "adapter.r=24", "rollout.server_args=[-x,3]")
-    environment, arguments = server_environment(config), server_arguments(config, Start("org/model", "abc"))
+    spec = vllm_server_spec(config)
+    environment, arguments = server_environment(spec), server_arguments(spec, "org/model", "abc")
     assert environment["CUDA_VISIBLE_DEVICES"] == "3,1" and not {"RANK", "MASTER_PORT"} & set(environment)
     assert {"--tensor-parallel-size=2", "--max-lora-rank=32", "--revision=abc"} < set(arguments)
     assert (arguments[0], arguments[-2:]) == ("org/model", ["-x", "3"])
@@ -160,7 +161,8 @@ def test_a_server_of_its_own_gets_the_gpus_after_the_trainers(tiny, monkeypatch)
 def test_keys_reach_the_server_by_its_environment_and_not_its_arguments(tiny, server):
     given = "rollout.server_args=[--api-key,made-up,--enforce-eager,'--hf_token=also-made-up',--seed,3]"
     config = tiny.config(*GRPO, "rollout.gpus=1", given)
-    environment, arguments = server_environment(config), server_arguments(config, Start("org/model", "abc"))
+    spec = vllm_server_spec(config)
+    environment, arguments = server_environment(spec), server_arguments(spec, "org/model", "abc")
     assert (environment["VLLM_API_KEY"], environment["HF_TOKEN"]) == ("made-up", "also-made-up")
     assert arguments[-3:] == ["--enforce-eager", "--seed", "3"] and "made-up" not in " ".join(arguments)
     server.answers.append(models("base"))

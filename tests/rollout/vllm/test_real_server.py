@@ -12,11 +12,11 @@ from transformers import AutoModelForCausalLM
 from runner.check.rules.base import RULES
 from runner.core.errors import Refusal, RunFailed
 from runner.launch.run import run
-from runner.models.start import find_start
 from runner.rollout.vllm.client import Client
 from runner.rollout.vllm.generator import VLLMGenerator
 from runner.rollout.vllm.server import Server, server_arguments, server_environment
 from runner.runs.recorder import Recorder
+from runner.specs.from_config import vllm_server_spec
 from tests.rollout.support import REQUESTS, SAMPLING, STOPS, TOOLS, flat
 from tests.support.many import run_together
 from tests.support.tiny import column, folder_of
@@ -44,8 +44,9 @@ def own_server():
 @pytest.fixture(scope="module")
 def client(tiny):
     config = tiny.config(*grpo(tiny), *own_server())
-    arguments = server_arguments(config, find_start(config))
-    server = Server(PROGRAM, arguments, server_environment(config) | ON_A_CPU, tiny.root / "vllm.log")
+    spec = vllm_server_spec(config)
+    arguments = server_arguments(spec, config.model.path, None)
+    server = Server(PROGRAM, arguments, server_environment(spec) | ON_A_CPU, tiny.root / "vllm.log")
     try:
         client = Client(server.url, 600, 0, server.death)
         client.wait_until_up(1800, lambda: False)
@@ -155,8 +156,9 @@ def long_run(tiny):
     overrides = [f"model.path={model}", "data.max_length=320", "train.max_steps=1", "train.batch_size=4"]
     overrides += ["rl_method=grpo", "rl_method.rewards=['regex:wa']", "rl_method.max_completion_length=256"]
     config = tiny.config(*overrides, "rollout.backend=vllm", *own_server())
-    arguments = server_arguments(config, find_start(config))
-    server = Server(PROGRAM, arguments, server_environment(config) | ON_A_CPU, tiny.root / "vllm-long.log")
+    spec = vllm_server_spec(config)
+    arguments = server_arguments(spec, config.model.path, None)
+    server = Server(PROGRAM, arguments, server_environment(spec) | ON_A_CPU, tiny.root / "vllm-long.log")
     try:
         Client(server.url, 600, 0, server.death).wait_until_up(1800, lambda: False)
         yield overrides, ["rollout.backend=vllm", f"rollout.url={server.url}"]

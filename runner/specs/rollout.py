@@ -1,0 +1,50 @@
+"""Where the packed engine samples an online method's completions."""
+
+from dataclasses import dataclass, field
+
+VLLM_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the limits that a vLLM server can be started with
+
+
+@dataclass(frozen=True, kw_only=True)
+class NativeSamplingSpec:
+    """The memory that sampling in a training process may use."""
+
+    cache_gib: float | None = None  # for keys and values; None: a share of what is free at each call
+    memory_gib: float | None = None  # the most that the process may hold in all; None: no limit but the machine's
+
+
+@dataclass(frozen=True, kw_only=True)
+class VllmServerSpec:
+    """A vLLM server that the run starts on each machine."""
+
+    command: str
+    extra_arguments: tuple[str, ...] = field(repr=False)  # the user's, for `vllm serve`. They may hold keys
+
+    first_gpu: int  # among the visible ones; those before it train
+    gpus: int
+
+    compute_dtype: str
+    max_length: int
+    trust_remote_code: bool
+    lora_rank: int | None  # of the adapters that it is sent; None: it is sent all weights
+
+
+@dataclass(frozen=True, kw_only=True)
+class VllmSpec:
+    """How a run reaches vLLM."""
+
+    url: str | None = field(repr=False)  # of a server that is running; None: the run starts `server`
+    server: VllmServerSpec  # a running server must match its length and its way of taking weights
+
+    start_timeout: float  # seconds to wait for the server to come up
+    timeout: float  # seconds without an answer before a request is repeated
+    retries: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class RolloutSpec:
+    """The generator of a run's completions."""
+
+    native: NativeSamplingSpec  # also beside vLLM, to record the start's answers for `retain.weight`
+    vllm: VllmSpec | None  # None: the training processes sample
+    samples_ahead: bool  # the next batch is sampled during this update
