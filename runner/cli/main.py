@@ -5,8 +5,9 @@ from collections.abc import Sequence
 
 from runner.cli.arguments import VERBS, read_arguments
 from runner.cli.compose import with_config_file, with_quoted_paths
-from runner.core.console import printable, without_credentials
+from runner.core.console import printable
 from runner.core.errors import Refusal, RunFailed
+from runner.core.redaction import without_credentials
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

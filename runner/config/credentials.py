@@ -6,12 +6,11 @@ whole value puts it into an environment variable. Workers, forked jobs and SLURM
 
 import os
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 from typing import Any
 
-from runner.core.console import CREDENTIAL, without_keys
 from runner.core.hashing import digest
-from runner.core.urls import is_url, split_urls
+from runner.core.redaction import CREDENTIAL, redact_url, without_keys
+from runner.core.urls import is_url
 
 REDACTED = "REDACTED"
 # These are rendered into prompts or compared with the data, so they must be stored as they are.
@@ -66,19 +65,11 @@ def url_variables(urls: Iterable[str]) -> dict[str, str]:
 
 
 def is_redacted_url(value: str) -> bool:
-    return is_url(value) and REDACTED in value and value == _redacted_url(value)
+    return is_url(value) and REDACTED in value and value == redact_url(value, REDACTED)
 
 
 def _variable(key: str, stored: str) -> str:
     return f"ESPALIER_SECRET_{digest([key, stored])}"
-
-
-def _redacted_url(value: str) -> str:
-    parts = []
-    for url in split_urls(value):
-        query = "&".join([*url.public_parameters, REDACTED]) if url.has_private_query else url.query
-        parts.append(str(replace(url, login=url.login and REDACTED, query=query)))
-    return "".join(parts)
 
 
 def _each_credential(values: Any, key: str, change: Callable[[str, Any, str], Any]) -> Any:
@@ -98,7 +89,7 @@ def _each_credential(values: Any, key: str, change: Callable[[str, Any, str], An
         return values
     if CREDENTIAL.search(key.rstrip(".0123456789").rpartition(".")[2]):
         return change(key, values, REDACTED)
-    if is_url(values) and REDACTED in (stored := _redacted_url(values)):
+    if is_url(values) and REDACTED in (stored := redact_url(values, REDACTED)):
         return change(key, values, stored)
     return values
 
@@ -116,7 +107,7 @@ def _stored_arguments(words: list[Any]) -> list[str | None]:
         elif follows_credential_flag and equals:
             stored = f"{flag}={REDACTED}"
         elif word.startswith("--") and is_url(value):
-            stored = f"{flag}={_redacted_url(value)}"
+            stored = f"{flag}={redact_url(value, REDACTED)}"
         else:
             stored = without_keys(word, REDACTED)  # as in a JSON argument
         forms.append(stored if REDACTED in stored else None)

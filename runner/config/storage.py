@@ -15,8 +15,8 @@ from runner.config.messages import unknown_key
 from runner.config.migrations import fill_missing_keys
 from runner.config.schema import RunConfig
 from runner.core.bounded_yaml import read_yaml
-from runner.core.console import CREDENTIAL, without_credentials
 from runner.core.errors import Refusal, did_you_mean
+from runner.core.redaction import CREDENTIAL, without_credentials
 from runner.methods.base import Method
 from runner.methods.registry import METHODS, stand_in, traits_of
 

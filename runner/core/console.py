@@ -9,7 +9,7 @@ from pathlib import Path
 
 from rich.console import Console
 
-from runner.core.urls import without_login_and_query
+from runner.core.redaction import without_credentials
 
 # Markup is off: paths, data and model output are printed as they are.
 console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
@@ -28,41 +28,10 @@ LIBRARY_LOGGERS = (
 # All but the tab and the line feed, with the marks that reorder a line and the bytes of a name that is not Unicode.
 CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
-_CREDENTIAL_NAME = (
-    r"(?:(?:api|access|secret|private|account|auth|hf|wandb|openai)[-_]?keys?|secret|passw(?:or)?d|passphrase"
-    r"|authorization|credentials?|(?:hub|hf|auth|access|api|bearer|session|refresh|sas|github|gh|bot|slack)[-_]?token"
-    r"|(?<!\w)(?<!\w-)token)"
-)
-CREDENTIAL = re.compile(rf"{_CREDENTIAL_NAME}$", re.IGNORECASE)
-_QUOTED = r"""(?<=")[^"\n]+(?=")|(?<=')[^'\n]+(?=')"""
-# What leads up to a key: in an override or a flag, in a mapping, and in a list of arguments.
-_BEFORE_KEY = (
-    rf"{_CREDENTIAL_NAME}(?:=|:(?![\s:/])|\\?['\"]: ?)",
-    rf"(?<![\w-])--[\w.-]{{0,80}}?{_CREDENTIAL_NAME}['\"]?(?:, ?| )",
-)
-KEY = re.compile(rf"""((?:{"|".join(_BEFORE_KEY)})\\?['"]?)(?!--)(?:{_QUOTED}|[^\s'",\]}}]+)""", re.IGNORECASE)
-URL = re.compile(r"(?<![\w+])[\w+]+://\S+")
-URL_AS_PATH = re.compile(r"\b(https?:/)(?=[^/\s])")  # what pathlib makes of a URL given in the place of a folder
-
 
 def printable(text: str) -> str:
     """Return the text with its control characters spelled out, so that it cannot drive a terminal."""
     return CONTROL_CHARACTERS.sub(lambda match: repr(match.group())[1:-1], text)
-
-
-def without_keys(text: str, placeholder: str = "(hidden)") -> str:
-    """Return the text without the value in `api_key=X`, `"api_key": "X"`, `--api-key X` and their like."""
-    return KEY.sub(lambda match: match[1] + placeholder, text)
-
-
-def without_credentials(text: str) -> str:
-    """Return the text without its keys, and without the login and the query of each URL in it."""
-
-    def public(match: re.Match[str]) -> str:
-        url = match[0].rstrip("'\"`)]}>,.:;?!")  # these belong to the sentence around it
-        return (without_login_and_query(url) or url) + match[0][len(url) :]
-
-    return without_keys(URL.sub(public, URL_AS_PATH.sub(r"\1/", text)))
 
 
 def shown(text: str) -> str:

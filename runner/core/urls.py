@@ -7,11 +7,6 @@ import re
 from dataclasses import dataclass, replace
 from urllib.parse import quote
 
-# A query may hold a signature under any name, so only these parameters count as public.
-PUBLIC_PARAMETER = re.compile(
-    r"(download|dl|raw|inline|export|format|v|version|versionId|rev|revision|ref|split|page|lang|hl)=[\w.%/-]*"
-)
-
 _DOMAIN = r"localhost|\d{1,3}(?:\.\d{1,3}){3}|\[[\da-fA-F:.]+\]|(?:[\w-]+\.)+[A-Za-z]{2,}"
 _CERTAIN_HOST = re.compile(rf"(?:{_DOMAIN})(?::\d+)?")
 _POSSIBLE_HOST = re.compile(r"[\w.-]*(?::\d*)?|\[[\da-fA-F:.]+\](?::\d*)?")
@@ -24,23 +19,21 @@ _WHOLE_URL = re.compile(r"(?!regex:)(?:\w+:)?[\w+.:-]+://[^\n]*")
 
 @dataclass(frozen=True)
 class Url:
+    """A URL in four parts, which `str` joins again."""
+
     scheme: str  # with all that comes before it, and with the ://
     login: str
     address: str  # the host and the path
     query: str
 
     def __str__(self) -> str:
-        login = f"{self.login}@" if self.login else ""
-        query = f"?{self.query}" if self.query else ""
-        return f"{self.scheme}{login}{self.address}{query}"
-
-    @property
-    def public_parameters(self) -> list[str]:
-        return [parameter for parameter in self.query.split("&") if PUBLIC_PARAMETER.fullmatch(parameter)]
-
-    @property
-    def has_private_query(self) -> bool:
-        return self.query != "&".join(self.public_parameters)
+        text = self.scheme
+        if self.login:
+            text += f"{self.login}@"
+        text += self.address
+        if self.query:
+            text += f"?{self.query}"
+        return text
 
 
 def is_url(value: str) -> bool:
@@ -87,17 +80,6 @@ def _query_start(rest: str, is_web: bool) -> int | None:
         return rest.index("?") if "?" in rest[:-1] else None
     found = _FIRST_PARAMETER.search(rest)
     return found.start() if found else None
-
-
-def without_login_and_query(text: str) -> str:
-    """Return a URL as it can be shown. A query of public parameters alone, such as `?download=true`, stays."""
-    urls = split_urls(text)
-    return "".join(str(replace(url, login="", query="" if url.has_private_query else url.query)) for url in urls)
-
-
-def without_login(value: str) -> str:
-    """Return a URL without its login, and any other text as it is."""
-    return "".join(str(replace(url, login="")) for url in split_urls(value)) if is_url(value) else value
 
 
 def with_escaped_login(path: str) -> str:

@@ -11,8 +11,9 @@ from runner.config.plugins import Plugins
 from runner.config.schema import RunConfig
 from runner.core.console import quiet_libraries
 from runner.core.errors import Refusal, RunFailed
+from runner.core.redaction import redact_url
 from runner.core.signals import stop
-from runner.core.urls import is_url, without_login_and_query
+from runner.core.urls import is_url
 from runner.data.readers.paths import absolute_data
 from runner.evaluation.answers.judging import add_verdicts
 from runner.evaluation.answers.scores import read_first_format, read_scores, write_scores
@@ -70,7 +71,7 @@ def collect_scores(
 
 def _refuse_unreadable_data(entries: Sequence[Entry], path: str) -> None:
     """If the file of `--data` lets no model be scored, refuse it, and do not replace the report with an empty one."""
-    name = without_login_and_query(path) if is_url(path) else path
+    name = redact_url(path) if is_url(path) else path
     problem = next((entry.problem for entry in entries if entry.problem and entry.problem.startswith(name)), None)
     if problem is None or any(entry.scores for entry in entries):
         return

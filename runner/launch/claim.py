@@ -13,10 +13,10 @@ from filelock import FileLock, Timeout
 from runner.check.preflight import Checked
 from runner.config.plugins import Plugins
 from runner.config.schema import RunConfig
-from runner.core.console import without_credentials
 from runner.core.errors import Refusal
 from runner.core.files import atomic_write
 from runner.core.overrides import override
+from runner.core.redaction import without_credentials
 from runner.engines.steps import count_steps
 from runner.evaluation.provenance import read_inputs, sources_digest, training_keys
 from runner.launch.input_files import changed_files, files_digest, input_files

@@ -13,9 +13,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from runner.config.schema import RunConfig
-from runner.core.console import without_credentials
 from runner.core.errors import Refusal, RunFailed, RunInterrupted
 from runner.core.files import atomic_write
+from runner.core.redaction import without_credentials
 from runner.core.signals import stop
 from runner.runs.folder import RunFolder
 

@@ -15,9 +15,10 @@ from runner.config.credentials import credential_variables, redacted, restored
 from runner.config.plugins import Plugins
 from runner.config.schema import RunConfig
 from runner.config.storage import load_config, to_yaml
-from runner.core.console import logging_to, without_credentials
+from runner.core.console import logging_to
 from runner.core.errors import Refusal, RunFailed, RunInterrupted
 from runner.core.files import atomic_write, read_json
+from runner.core.redaction import without_credentials
 from runner.core.signals import SIGNALS, stop
 from runner.evaluation.collect import score_job
 from runner.evaluation.options import Options

@@ -14,9 +14,10 @@ from typing import Any
 from runner.check.preflight import Checked, preflight
 from runner.config.credentials import credential_variables
 from runner.config.schema import RunConfig
-from runner.core.console import logging_to, without_credentials
+from runner.core.console import logging_to
 from runner.core.errors import Refusal, RunFailed, RunInterrupted
 from runner.core.overrides import override
+from runner.core.redaction import without_credentials
 from runner.core.signals import stop
 from runner.launch.claim import begin_attempt, check_folder, check_inputs, is_finished, locked, unwritable
 from runner.launch.failures import death, forget_failures

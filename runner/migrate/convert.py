@@ -9,8 +9,9 @@ from runner.config.composition.experiments import as_experiment, experiment_text
 from runner.config.credentials import REDACTED
 from runner.config.rule import Facts
 from runner.config.storage import changed_settings, load_config
-from runner.core.console import printable, without_credentials
+from runner.core.console import printable
 from runner.core.errors import Refusal
+from runner.core.redaction import without_credentials
 from runner.migrate.axolotl import translate
 from runner.migrate.credentials import redact
 from runner.migrate.translation import Translation

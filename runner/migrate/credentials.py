@@ -1,12 +1,12 @@
 """Takes the credentials out of an experiment's settings, because people commit and share the file."""
 
 import re
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from runner.config.credentials import REDACTED, missing_credentials, redacted
-from runner.core.console import CREDENTIAL, KEY
-from runner.core.urls import is_url, split_urls
+from runner.core.redaction import CREDENTIAL, KEY, redact_url
+from runner.core.urls import is_url
 
 _URL_IN_TEXT = re.compile(r"""(?<![\w+])[\w+]+://[^\s"\\<>]+""")
 # A prompt is trained on, so it loses only what is plainly secret. `?q=cats` and `token=x` are ordinary text there.
@@ -47,11 +47,8 @@ def _redact_texts(value: Any, key: str, redaction: Redaction) -> Any:
 
 
 def _redact_url(match: re.Match[str]) -> str:
-    parts = []
-    for url in split_urls(match[0]):
-        query = REDACTED if _SECRET_PARAMETER.search(url.query) else url.query
-        parts.append(str(replace(url, login=url.login and REDACTED, query=query)))
-    return "".join(parts)
+    """Return a URL in a prompt without its login, and without its query if that is plainly secret."""
+    return redact_url(match[0], REDACTED, is_secret=lambda query: _SECRET_PARAMETER.search(query) is not None)
 
 
 def _redact_key(match: re.Match[str]) -> str:

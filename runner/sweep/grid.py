@@ -15,7 +15,7 @@ from hydra.errors import HydraException
 from runner.config.composition.compose import parse
 from runner.config.storage import without_secrets
 from runner.core.errors import Refusal
-from runner.core.urls import without_login
+from runner.core.redaction import without_login
 
 OF_THE_WHOLE_SWEEP = ("output_dir", "sweep_metric", "sweep_parallel", "retain.limit")
 LONGEST_VALUE = 40

@@ -2,7 +2,8 @@ import logging
 
 import pytest
 
-from runner.core.console import logging_to, without_credentials
+from runner.core.console import logging_to
+from runner.core.redaction import without_credentials
 from tests.support.commands import command
 
 URL = "https://ann:s3cr@t@example.org/rows.jsonl?X-Signature=s3cr3t&a=b"

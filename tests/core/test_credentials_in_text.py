@@ -2,7 +2,8 @@ import logging
 
 import pytest
 
-from runner.core.console import logging_to, printable, without_credentials
+from runner.core.console import logging_to, printable
+from runner.core.redaction import without_credentials
 from runner.core.urls import with_escaped_login
 
 PASSWORDS = [

@@ -4,8 +4,9 @@ from argparse import ArgumentParser, Namespace
 
 from runner.cli.compose import compose, single_run_config
 from runner.cli.flags import add_overrides
-from runner.core.console import printable, without_credentials
+from runner.core.console import printable
 from runner.core.errors import Refusal
+from runner.core.redaction import without_credentials
 
 USAGE = "plan KEY=VALUE ..."
 EXAMPLES = ("plan model=llama3.1-8b adapter=qlora hardware=8xa100",)

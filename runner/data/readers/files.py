@@ -20,9 +20,9 @@ import xxhash
 from fsspec.implementations.local import LocalFileSystem
 
 from runner.config.sections.data import DEMO, DataConfig
-from runner.core.console import without_credentials
 from runner.core.decoding import as_text, encoding_of
 from runner.core.errors import ReadError, Refusal, did_you_mean
+from runner.core.redaction import without_credentials
 from runner.core.wording import counted
 from runner.data.readers.arrow import read_arrow, read_parquet
 from runner.data.readers.decoding import SAMPLE_BYTES, check_named_encoding

@@ -5,9 +5,9 @@ from typing import Any
 
 from fsspec.implementations.local import LocalFileSystem
 
-from runner.core.console import without_credentials
 from runner.core.errors import Refusal
 from runner.core.hashing import digest
+from runner.core.redaction import without_credentials
 from runner.data.readers.files import File
 from runner.data.readers.hub import HubSplit
 from runner.data.sources import Source

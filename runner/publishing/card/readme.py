@@ -14,8 +14,9 @@ import yaml
 from runner.config.schema import RunConfig
 from runner.config.storage import changed_settings, walk, without_secrets
 from runner.core.bounded_yaml import parse_yaml
-from runner.core.console import printable, without_credentials
+from runner.core.console import printable
 from runner.core.files import atomic_write
+from runner.core.redaction import without_credentials
 from runner.runs.evaluation import Evaluation, read_evaluation
 from runner.runs.folder import RunFolder
 from runner.runs.result import summarize
