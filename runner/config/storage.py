@@ -1,14 +1,24 @@
 """A RunConfig as plain data and as config.yaml. Nothing here interpolates, so text stays text."""
 
 import dataclasses
+import operator
 import types
 import typing
 from collections.abc import Iterator, Mapping
-from functools import cache
+from functools import cache, reduce
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import yaml
+from pydantic import (
+    BeforeValidator,
+    ConfigDict,
+    PlainValidator,
+    PydanticUserError,
+    Strict,
+    TypeAdapter,
+    ValidationError,
+)
 
 from runner.config.credentials import REDACTED, redacted, restored
 from runner.config.messages import unknown_key
@@ -27,8 +37,23 @@ Methods = Mapping[str, type[Method]]
 _type_hints = cache(typing.get_type_hints)
 
 
+def _path_as_text(value: Any) -> Any:
+    """Return a Path as text, so that a program may give one for a key such as `output_dir`."""
+    if isinstance(value, Path):
+        return str(value)
+    return value
+
+
+_STRICT_SCALARS: dict[Any, Any] = {
+    bool: Annotated[bool, Strict()],
+    int: Annotated[int, Strict()],
+    float: Annotated[float, Strict()],  # which takes a whole number too
+    str: Annotated[str, Strict(), BeforeValidator(_path_as_text)],
+}
+
+
 def walk(section: Any, prefix: str = "") -> Iterator[tuple[str, dataclasses.Field[Any], Any]]:
-    """Every key below a section, with its field and value. A subsection comes before its own keys."""
+    """Yield every key below a section, with its field and value. A subsection comes before its own keys."""
     for field in dataclasses.fields(section):
         value = getattr(section, field.name)
         yield prefix + field.name, field, value
@@ -41,19 +66,22 @@ def walk(section: Any, prefix: str = "") -> Iterator[tuple[str, dataclasses.Fiel
 
 
 def changed_keys(section: Any, *names: str) -> list[str]:
-    """Those of `names` whose values are not the section's defaults."""
+    """Return those of `names` whose values are not the section's defaults."""
     defaults = type(section)()
     return [name for name in names if getattr(section, name) != getattr(defaults, name)]
 
 
 def changed_settings(section: Any) -> dict[str, Any]:
-    """As nested plain data, the keys whose values are not the defaults. A method's name always counts."""
+    """Return the keys whose values are not the defaults, as nested plain data. A method's name always counts."""
     defaults = type(section)()
-    changed: dict[str, Any] = {"name": section.name} if isinstance(section, Method) else {}
+    changed: dict[str, Any] = {}
+    if isinstance(section, Method):
+        changed["name"] = section.name
     for field in dataclasses.fields(section):
         value = getattr(section, field.name)
         if dataclasses.is_dataclass(value):
-            changed |= {field.name: inner} if (inner := changed_settings(value)) else {}
+            if inner := changed_settings(value):
+                changed[field.name] = inner
         elif isinstance(value, list) and value and all(map(dataclasses.is_dataclass, value)):
             changed[field.name] = [changed_settings(item) for item in value]
         elif value != getattr(defaults, field.name):
@@ -62,8 +90,86 @@ def changed_settings(section: Any) -> dict[str, Any]:
 
 
 def from_dict(values: Any, methods: Methods = METHODS) -> RunConfig:
-    """Checks every key and type. It imports no plugin: their methods have to be among `methods`."""
+    """Return plain data as a config, after checking every key and type.
+
+    This imports no plugin, so a plugin's method has to be among `methods`.
+    """
     return convert(values, RunConfig, "", methods)
+
+
+def convert(value: Any, kind: Any, key: str, methods: Methods = METHODS) -> Any:
+    """Return plain data as an instance of the annotation `kind`. `key` names it in a refusal."""
+    if dataclasses.is_dataclass(kind):
+        return _convert_section(value, kind, key, methods)
+    try:
+        return _validator(kind).validate_python(value, context=key)
+    except ValidationError as error:
+        raise Refusal(_type_problem(error, key, value)) from None
+    except PydanticUserError as error:  # a plugin may declare any type
+        raise Refusal(f"{key} is declared as {kind}, which a config cannot hold. Declare a plain type.") from error
+
+
+def _convert_section(values: Any, kind: Any, key: str, methods: Methods) -> Any:
+    """Return a mapping as an instance of the dataclass `kind`. For a `Method`, its `name` chooses the class."""
+    if not isinstance(values, dict):
+        raise Refusal(f"{key} must be of type {kind.__name__}, and is {values!r}.")
+    if kind is Method:
+        name = str(values.get("name"))
+        if name not in methods:
+            hint = did_you_mean(name, methods)
+            raise Refusal(f"There is no method {name}.{hint} If a plugin defines it, list that in plugins.")
+        kind = methods[name]
+
+    prefix = ""
+    if key:
+        prefix = f"{key}."
+    own_names = [field.name for field in dataclasses.fields(kind)]
+    unknown = [name for name in values if name not in own_names]
+    if unknown:
+        known = [prefix + name for name in own_names]
+        if not key.startswith("plugins"):  # the key may have been put into the wrong section
+            known += [other for other, _, _ in walk(RunConfig())]
+        raise Refusal(unknown_key(f"{prefix}{unknown[0]}", dict.fromkeys(known)))
+
+    hints = _type_hints(kind)
+    return kind(**{name: convert(value, hints[name], prefix + name, methods) for name, value in values.items()})
+
+
+@cache
+def _validator(kind: Any) -> TypeAdapter[Any]:
+    """Return pydantic's validator for an annotation. Building one is slow, and few annotations differ."""
+    return TypeAdapter(_with_strict_scalars(kind), config=ConfigDict(arbitrary_types_allowed=True))
+
+
+def _with_strict_scalars(kind: Any) -> Any:
+    """Return the annotation in a form that takes no text for a number, and no number for a boolean.
+
+    pydantic's own strict mode would also refuse text for a Path, a tuple for a list and a mapping for a dataclass.
+    """
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if origin in (types.UnionType, typing.Union):
+        return reduce(operator.or_, map(_with_strict_scalars, arguments))
+    if origin is list and arguments:
+        return origin[_with_strict_scalars(arguments[0])]
+    if origin is dict and arguments:  # YAML reads a name such as 1 as a number
+        return origin[Any, _with_strict_scalars(arguments[1])]
+    if dataclasses.is_dataclass(kind):
+        return Annotated[Any, PlainValidator(lambda value, info: convert(value, kind, info.context))]
+    return _STRICT_SCALARS.get(kind, kind)
+
+
+def _type_problem(error: ValidationError, key: str, value: Any) -> str:
+    """Return the sentence that says what pydantic found wrong with a key's value."""
+    # A union has an error for each of its types. The one that got furthest is that of the type that was meant.
+    found = max(error.errors(), key=lambda details: len(details["loc"]))
+    if isinstance(value, dict) and found["loc"] and found["loc"][0] in value:
+        key = f"{key}.{found['loc'][0]}"
+    if found["type"] == "literal_error":
+        return f"{key} must be one of {found['ctx']['expected']}, and is {found['input']!r}."
+    if found["type"].endswith("_type"):
+        expected = found["type"].removesuffix("_type").replace("string", "str")
+        return f"{key} must be of type {expected}, and is {found['input']!r}."
+    return f"{key} cannot be {found['input']!r}. {found['msg']}."
 
 
 def to_yaml(config: RunConfig) -> str:
@@ -120,47 +226,3 @@ def load_config(path: Path) -> RunConfig:
         raise Refusal(f"{path} is not a valid config: {error}") from error
     fill_missing_keys(config, stored)
     return config
-
-
-def convert(value: Any, kind: Any, key: str, methods: Methods = METHODS) -> Any:
-    """Plain data as an instance of the annotation `kind`. `key` names it in a refusal."""
-    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
-    if kind is Any:
-        return value
-    if origin in (types.UnionType, typing.Union):
-        if value is None and type(None) in arguments:
-            return None
-        options = [option for option in arguments if option is not type(None)]
-        fitting = [option for option in options if (typing.get_origin(option) or option) is type(value)]
-        return convert(value, (fitting or options)[0], key)
-    if isinstance(kind, type) and dataclasses.is_dataclass(kind) and isinstance(value, dict):
-        return _convert_section(value, kind, key, methods)
-    if origin is list and isinstance(value, list | tuple):
-        return [convert(item, arguments[0], key) for item in value]
-    if origin is dict and isinstance(value, dict):
-        return {name: convert(item, arguments[1], f"{key}.{name}") for name, item in value.items()}
-    if origin is typing.Literal:
-        if value not in arguments:
-            raise Refusal(f"{key} must be one of {', '.join(map(str, arguments))}, and is {value!r}.")
-        return value
-    if kind in (str, Path) and isinstance(value, str | Path):
-        return kind(value)
-    if type(value) is kind or (kind is float and type(value) is int):
-        return kind(value)
-    raise Refusal(f"{key} must be of type {getattr(kind, '__name__', kind)}, and is {value!r}.")
-
-
-def _convert_section(values: dict[str, Any], kind: Any, key: str, methods: Methods) -> Any:
-    if kind is Method:
-        name = str(values.get("name"))
-        if name not in methods:
-            hint = did_you_mean(name, methods)
-            raise Refusal(f"There is no method {name}.{hint} If a plugin defines it, list that in plugins.")
-        kind = methods[name]
-    hints = _type_hints(kind)
-    known = [field.name for field in dataclasses.fields(kind)]
-    prefix = f"{key}." if key else ""
-    for name in values.keys() - known:
-        elsewhere = [] if key.startswith("plugins") else [other for other, _, _ in walk(RunConfig())]
-        raise Refusal(unknown_key(f"{prefix}{name}", dict.fromkeys([*(prefix + own for own in known), *elsewhere])))
-    return kind(**{name: convert(value, hints[name], prefix + name, methods) for name, value in values.items()})

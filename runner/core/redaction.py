@@ -80,6 +80,4 @@ def without_credentials(text: str) -> str:
 def _redact_url_in_sentence(match: re.Match[str]) -> str:
     """Return the matched URL without its credentials, and with the punctuation that follows it."""
     url = match[0].rstrip("'\"`)]}>,.:;?!")
-    if "://" not in url:
-        return match[0]
     return redact_url(url) + match[0][len(url) :]
