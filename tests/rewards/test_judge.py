@@ -9,7 +9,6 @@ import subprocess
 import threading
 import time
 from contextlib import suppress
-from email.message import Message
 from email.utils import formatdate
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.request import urlopen
@@ -19,9 +18,8 @@ import yaml
 
 import runner
 from runner.check.preflight import preflight
-from runner.core import backoff
+from runner.core import http
 from runner.core.errors import Refusal
-from runner.rewards.judge import endpoint
 from runner.rewards.judge.endpoint import EndpointFailed
 from runner.rewards.judge.grading import ModelJudge, read_verdict, read_winner
 from runner.rewards.registry import RewardRegistry
@@ -58,8 +56,7 @@ class Handler(BaseHTTPRequestHandler):
 @pytest.fixture
 def server(monkeypatch):
     """Scores a response by its number of words, unless a test gives it another `answer`."""
-    monkeypatch.setattr(endpoint, "FIRST_PAUSE", 0.001)
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setattr(http, "FIRST_PAUSE_SECONDS", 0.001)
     monkeypatch.delenv("OPENAI_API_KEY", raising=False)
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.requests, server.answer = [], lambda text: completion(f"Fine.\nScore: {len(text.split())}")
@@ -158,6 +155,33 @@ def test_passing_failures_are_retried_and_lasting_ones_stop_the_run(server, tmp_
         assert len(server.requests) == tries and "sk-test" not in str(error.value)
 
 
+def test_a_redirect_is_not_followed_and_no_message_shows_a_key(server, tmp_path, monkeypatch, caplog):
+    caplog.set_level("INFO")
+    monkeypatch.setenv("OPENAI_API_KEY", "sk-test")
+    url = f"http://127.0.0.1:{server.server_port}/v1?key=in-the-query"
+    server.answer = lambda _: (307, {}, ("Location", f"http://localhost:{server.server_port}/elsewhere"))
+    with pytest.raises(EndpointFailed, match="status 307") as redirected:
+        scores(judge_of(tmp_path, server.server_port, url=url), "a")
+    assert [path for path, *_ in server.requests] == ["/v1/chat/completions?key=in-the-query"]
+    assert "in-the-query" not in str(redirected.value) + caplog.text
+
+    monkeypatch.setenv("OPENAI_API_KEY", "sk-pasted\nin-two-lines")
+    with pytest.raises(EndpointFailed) as malformed:
+        scores(judge_of(tmp_path, server.server_port, retries=0), "a")
+    assert "sk-pasted" not in str(malformed.value) and "in-two-lines" not in str(malformed.value)
+
+
+def test_a_proxy_is_used_but_not_for_loopback(server, tmp_path, monkeypatch):
+    """The server is its own proxy here. A request to a proxy has the whole address as its path."""
+    monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{server.server_port}")
+    monkeypatch.setenv("no_proxy", "")
+    scores(judge_of(tmp_path, server.server_port), "a")
+    monkeypatch.setattr(http, "_is_loopback", lambda host: False)
+    scores(judge_of(tmp_path, server.server_port), "b")
+    direct = "/v1/chat/completions"
+    assert [path for path, *_ in server.requests] == [direct, f"http://127.0.0.1:{server.server_port}{direct}"]
+
+
 def test_a_rate_limit_is_waited_out_beyond_the_retries(server, tmp_path):
     replies = [(429, {}, ("Retry-After", "0"))] * 6 + [(503, {}, ("Retry-After", "0.001")), completion("Score: 5")]
     server.answer = lambda _: replies.pop(0)
@@ -191,8 +215,8 @@ class Clock:
 
 
 def test_the_pause_is_shared_doubles_with_jitter_and_is_bounded(monkeypatch):
-    monkeypatch.setattr(backoff, "time", clock := Clock())
-    shared, pauses = backoff.SharedBackoff(1, 8, patience=100), []
+    monkeypatch.setattr(http, "time", clock := Clock())
+    shared, pauses = http.SharedBackoff(1, 8, patience=100), []
     # Eight threads are refused at once, and then one that was not refused asks whether it may go on.
     while all(shared.note_rate_limit(None) for _ in range(8)):
         before = clock.now
@@ -208,9 +232,9 @@ def test_the_pause_is_shared_doubles_with_jitter_and_is_bounded(monkeypatch):
 
 
 def test_retry_after_may_be_a_date():
-    headers = Message()
+    headers = {}
     headers["Retry-After"] = formatdate(time.time() + 3600, usegmt=True)
-    assert backoff.asked_pause(headers) == pytest.approx(3600, abs=60) and backoff.asked_pause(Message()) is None
+    assert http.asked_pause(headers) == pytest.approx(3600, abs=60) and http.asked_pause({}) is None
 
 
 def test_a_reasoning_model_is_sent_only_what_it_takes(server, tmp_path):
@@ -346,7 +370,6 @@ def test_a_real_llama_server(tmp_path, monkeypatch):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.setenv("OPENAI_API_KEY", "sk-test")
     flags = ["--host", "127.0.0.1", "--port", str(port), "-t", "1", "-c", "512", "-np", "1", "--api-key", "sk-test"]
     with subprocess.Popen([program, "-m", model, *flags], stderr=subprocess.DEVNULL) as process:

@@ -9,15 +9,14 @@ import socket
 import subprocess
 import tempfile
 import time
-import urllib.error
-import urllib.request
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from runner.core.errors import Refusal, RunFailed, did_you_mean
+from runner.core.http import HttpClient, RequestFailed
 
 CONVERTER, QUANTIZER, SERVER = "convert_hf_to_gguf.py", "llama-quantize", "llama-server"
 INSTALL = (
@@ -96,26 +95,29 @@ class ServerError(RunFailed):
 
 
 class Server:
+    """A llama-server on loopback."""
+
     def __init__(self, port: int, key: str) -> None:
-        self.address, self.key = f"http://127.0.0.1:{port}", key
-        self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        self.address = f"http://127.0.0.1:{port}"
+        self.key = key
 
     def is_ready(self) -> bool:
-        with suppress(OSError):
-            self._opener.open(f"{self.address}/health", timeout=5).close()
-            return True
-        return False
+        """True once the server has loaded its model."""
+        try:
+            HttpClient(timeout=5).request(f"{self.address}/health", None, bytes)
+        except RequestFailed:
+            return False
+        return True
 
     def ask(self, route: str, **body: Any) -> dict[str, Any]:
-        headers = {"Content-Type": "application/json", "Authorization": f"Bearer {self.key}"}
-        request = urllib.request.Request(f"{self.address}/{route}", json.dumps(body).encode(), headers)
+        """Return the server's answer to a POST of `body`."""
         try:
-            with self._opener.open(request, timeout=PATIENCE) as response:
-                return json.loads(response.read().decode(errors="replace"))
-        except urllib.error.HTTPError as error:
-            raise ServerError(f"{SERVER} refuses /{route}: {error.read().decode(errors='replace')[:300]}") from error
-        except OSError as error:
-            raise ServerError(f"{SERVER} does not answer /{route}: {error}") from error
+            answer = HttpClient(timeout=PATIENCE, key=self.key).request(f"{self.address}/{route}", body, bytes)
+        except RequestFailed as error:
+            if error.failure.status is None:
+                raise ServerError(f"{SERVER} does not answer /{route}: {error}") from error
+            raise ServerError(f"{SERVER} refuses /{route}: {error.failure.text[:300]}") from error
+        return json.loads(answer.decode(errors="replace"))
 
 
 def run_tool(name: str, arguments: Sequence[object], advice: str) -> None:

@@ -1,50 +1,54 @@
-"""A client for the chat completions of an OpenAI-compatible server, with bounded concurrency and retries."""
+"""Asks an OpenAI-compatible server for chat completions, several at a time, with the fields that it takes."""
 
 import json
+import re
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from http.client import HTTPException
 from typing import Any
-from urllib.error import HTTPError
 from urllib.parse import urlsplit
-from urllib.request import Request, urlopen
 
-from runner.config.storage import without_secrets
-from runner.core.backoff import SharedBackoff, asked_pause, with_jitter
+from runner.core.console import without_credentials
+from runner.core.http import Aborted, HttpClient, RateLimited, RequestFailed
 from runner.data.layouts.turns import REASONING_KEYS
 from runner.rendering.thoughts import answer_of
 from runner.rollout.limits import in_thread
 
-FIRST_PAUSE, LONGEST_PAUSE = 1.0, 60.0  # seconds
-REJECTED, CUT_OFF = "was rejected by the server", "was cut off at the request's max_tokens"
+# What can be wrong with a reply.
+REJECTED = "was rejected by the server"
+CUT_OFF = "was cut off at the request's max_tokens"
+
+REPLY_TOKENS = 512
+REASONING_TOKENS = 8192  # a reasoning model's thought counts against the limit too
+
 _ABOUT_THE_REQUEST = (400, 413, 422)  # such as a text that is too long, or that a filter blocks
-_RATE_LIMITS = (429, 529)  # the second is Anthropic's for an overloaded server
-_PASSING = (408, 409, 429)  # and all from 500
-_EXCERPT_CHARACTERS = 1000
+_LIMIT_FIELDS = ("max_tokens", "max_completion_tokens")
+# A server that finds a text too long names the limit's field as well.
+_ABOUT_LENGTH = re.compile(r"context|too (?:large|long)|exceed|reduce the length", re.IGNORECASE)
+_ABOUT_A_FIELD = re.compile(r"unsupported|not supported|parameter", re.IGNORECASE)
 
 
 class EndpointFailed(Exception):
-    pass
-
-
-class _GivenUp(Exception):
-    """Ends a thread after another has failed, or the caller has stopped waiting."""
+    """The server cannot be used, so that no later question would be answered either."""
 
 
 @dataclass(frozen=True)
 class Reply:
+    """The model's answer to one question, or the server's reason for rejecting it."""
+
     text: str
-    fault: str | None = None
+    fault: str | None = None  # REJECTED or CUT_OFF
     has_thought: bool = field(default=False, compare=False)  # the model spent tokens on reasoning
 
     @property
     def is_whole(self) -> bool:
+        """True if the model finished its answer."""
         return self.fault is None
 
     @property
     def is_rejection(self) -> bool:
+        """True if the server would not take the request."""
         return self.fault == REJECTED
 
 
@@ -53,6 +57,8 @@ Post = Callable[[dict[str, Any]], Reply]
 
 @dataclass(frozen=True)
 class ChatEndpoint:
+    """A server's chat completions, with the limits on asking it."""
+
     url: str  # as OpenAI's clients take it, with or without /chat/completions
     key: str = field(repr=False)
     concurrency: int
@@ -67,9 +73,16 @@ class ChatEndpoint:
 
         `on_reply` is called as each arrives, one at a time, so that a failure loses none that was paid for.
         """
-        waiting, replies = list(enumerate(questions))[::-1], {}
-        lock, given_up = threading.Lock(), threading.Event()
-        post = partial(self._with_retries, SharedBackoff(FIRST_PAUSE, LONGEST_PAUSE, self.rate_limit_wait), given_up)
+        client = HttpClient(
+            timeout=self.timeout,
+            retries=self.retries,
+            rate_limit_wait=self.rate_limit_wait,
+            key=self.key,
+            uses_proxy=True,
+        )
+        waiting = list(enumerate(questions))[::-1]
+        replies: dict[int, Reply] = {}
+        lock = threading.Lock()
 
         def work() -> None:
             try:
@@ -78,96 +91,137 @@ class ChatEndpoint:
                         if not waiting:
                             return
                         index, question = waiting.pop()
-                    reply = send(question, post)
+                    reply = send(question, partial(self._post, client))
                     with lock:
                         replies[index] = reply
                         on_reply(question, reply)
-            except _GivenUp:
+            except Aborted:  # another thread has failed, or the caller has stopped waiting
                 return
             except Exception:
-                given_up.set()
+                client.abort(hang_up=False)
                 raise
 
         try:
-            for worker in [in_thread(work) for _ in range(min(self.concurrency, len(questions)))]:
+            workers = [in_thread(work) for _ in range(min(self.concurrency, len(questions)))]
+            for worker in workers:
                 worker.result()
         finally:
-            given_up.set()
+            client.abort(hang_up=False)
         return [replies[index] for index in range(len(questions))]
 
-    def _with_retries(self, backoff: SharedBackoff, given_up: threading.Event, body: dict[str, Any]) -> Reply:
-        """A rate limit is waited out within `rate_limit_wait`. Other passing failures get `retries` more tries."""
-        address, failures = without_secrets(self.url), 0
-        while True:
-            backoff.wait(given_up)
-            if given_up.is_set():
-                raise _GivenUp
-            asked = None
-            try:
-                reply = self._post(body)
-            except HTTPError as error:
-                cause, asked = f"status {error.code}, {self._error_text(error)}", asked_pause(error.headers)
-                if error.code in _ABOUT_THE_REQUEST:
-                    return Reply(cause, REJECTED)
-                self._fail_if_lasting(error.code, cause)
-                if error.code in _RATE_LIMITS or (error.code == 503 and asked is not None):
-                    if backoff.note_rate_limit(asked):
-                        continue
-                    wish = f" It asks for a pause of {asked:.0f} s." if asked else ""
-                    raise EndpointFailed(
-                        f"{address} limits the rate of requests for longer than {self.rate_limit_wait:g} s "
-                        f"({cause[:200]}).{wish} Lower concurrency, or raise rate_limit_wait, in the judge's file."
-                    ) from None
-            except (OSError, HTTPException) as error:
-                cause = str(getattr(error, "reason", error)) or type(error).__name__
-            else:
-                backoff.note_reply()
-                return reply
-            if failures == self.retries:
-                raise EndpointFailed(
-                    f"{address} gave no answer in {self.retries + 1} tries ({cause[:200]}). "
-                    "Check that the server is up, or raise retries or timeout."
-                )
-            given_up.wait(min(max(with_jitter(FIRST_PAUSE * 2 ** min(failures, 30)), asked or 0), LONGEST_PAUSE))
-            failures += 1
-
-    def _fail_if_lasting(self, status: int, cause: str) -> None:
-        """Raise if no later try can succeed."""
-        if status == 429 and "insufficient_quota" in cause:
-            what = "the account's credit"
-        elif status in (401, 403):
-            what = "the key, and api_key_env"
-        elif status < 500 and status not in _PASSING:
-            what = "url and model"
-        else:
-            return
-        raise EndpointFailed(f"{without_secrets(self.url)} answered with {cause[:200]}. Check {what}.") from None
-
-    def _post(self, body: dict[str, Any]) -> Reply:
+    def _post(self, client: HttpClient, body: dict[str, Any]) -> Reply:
+        """Return the reply to one request, which may be a rejection of it."""
         address = urlsplit(self.url)
         path = address.path.rstrip("/").removesuffix("/chat/completions") + "/chat/completions"
-        headers = {"Content-Type": "application/json", "User-Agent": "espalier"}
-        request = Request(address._replace(path=path).geturl(), json.dumps(body).encode(), headers)
-        if self.key:  # a redirect must not take it to another host
-            request.add_unredirected_header("Authorization", f"Bearer {self.key}")
-        with urlopen(request, timeout=self.timeout) as response:
-            data = response.read()
         try:
-            choice = json.loads(data)["choices"][0]
-            message = choice["message"]
-            text = str(message.get("content") or "")
-        except (ValueError, LookupError, TypeError, AttributeError):
-            raise HTTPException(f"this is not a chat completion: {self._excerpt(data)}") from None
-        # A server puts the thought in a field of its own, leaves it in the text, or hides it.
-        has_thought = any(map(message.get, REASONING_KEYS)) or answer_of(text) != text or not text
-        return Reply(text, CUT_OFF if choice.get("finish_reason") == "length" else None, has_thought)
+            return client.request(address._replace(path=path).geturl(), body, _read_completion)
+        except RequestFailed as error:
+            if error.failure.status in _ABOUT_THE_REQUEST:
+                return Reply(str(error), REJECTED)
+            raise EndpointFailed(self._explain(error)) from None
 
-    def _error_text(self, error: HTTPError) -> str:
-        try:
-            return self._excerpt(error.read())
-        except (OSError, HTTPException):  # the connection broke after the status
-            return ""
+    def _explain(self, error: RequestFailed) -> str:
+        """Return the message for a request that was given up, with what to do about it."""
+        address = without_credentials(self.url)
+        failure = error.failure
+        cause = str(failure)[:200]
+        if isinstance(error, RateLimited):
+            wish = ""
+            if failure.retry_after:
+                wish = f" It asks for a pause of {failure.retry_after:.0f} s."
+            return (
+                f"{address} limits the rate of requests for longer than {self.rate_limit_wait:g} s "
+                f"({cause}).{wish} Lower concurrency, or raise rate_limit_wait, in the judge's file."
+            )
+        if not failure.is_final:
+            return (
+                f"{address} gave no answer in {self.retries + 1} tries ({cause}). "
+                "Check that the server is up, or raise retries or timeout."
+            )
+        if failure.status == 429:
+            suspect = "the account's credit"
+        elif failure.status in (401, 403):
+            suspect = "the key, and api_key_env"
+        else:
+            suspect = "url and model"
+        return f"{address} answered with {cause}. Check {suspect}."
 
-    def _excerpt(self, data: bytes) -> str:
-        text = " ".join(data.decode(errors="replace").split())
-        return (text.replace(self.key, "(hidden)") if self.key else text)[:_EXCERPT_CHARACTERS]
+
+def _read_completion(data: bytes) -> Reply:
+    """Return the reply that a server's answer holds. Raises ValueError if it is something else."""
+    try:
+        choice = json.loads(data)["choices"][0]
+        message = choice["message"]
+        text = str(message.get("content") or "")
+    except (ValueError, LookupError, TypeError, AttributeError):
+        raise ValueError("this is not a chat completion") from None
+    # A server puts the thought in a field of its own, leaves it in the text, or hides it.
+    has_thought = any(map(message.get, REASONING_KEYS)) or answer_of(text) != text or not text
+    if choice.get("finish_reason") == "length":
+        return Reply(text, CUT_OFF, has_thought)
+    return Reply(text, None, has_thought)
+
+
+class JudgeRequest:
+    """Asks for a short, deterministic reply, and gives up only the fields that the server rejects.
+
+    OpenAI's reasoning models take neither `max_tokens` nor a `temperature`. No list of model names could keep up with
+    them, and a gateway renames them anyway.
+    """
+
+    def __init__(self, model: str, given: dict[str, Any]) -> None:
+        """`given` are the user's fields, where None removes one."""
+        self._given = given
+        self._has_own_limit = any(name in given for name in _LIMIT_FIELDS)
+        defaults = {"model": model, "temperature": 0}
+        if not self._has_own_limit:
+            defaults["max_tokens"] = REPLY_TOKENS
+        self.first_fields = {name: value for name, value in (defaults | given).items() if value is not None}
+        self._rejected: frozenset[str] = frozenset()  # the fields that the server is known not to take
+
+    def send(self, question: str, post: Post) -> Reply:
+        """Return the reply to one question, asking again as often as a rejected field or a long thought needs."""
+        messages = {"messages": [{"role": "user", "content": question}]}
+        left_out = self._rejected
+        while True:
+            fields = self._fields_without(left_out)
+            reply = post(fields | messages)
+            rejected = self._rejected_fields(fields, reply)
+            if not rejected:
+                break
+            left_out |= rejected
+        # An error may only have quoted the request. The fields were its cause if the server takes it without them.
+        if not reply.is_rejection:
+            self._rejected |= left_out
+        is_short = not self._has_own_limit and "max_tokens" in fields
+        if reply.fault == CUT_OFF and reply.has_thought and is_short:
+            longer = post(fields | {"max_tokens": REASONING_TOKENS} | messages)
+            if not longer.is_rejection:  # the server's context may be too short for it
+                return longer
+        return reply
+
+    def _fields_without(self, rejected: frozenset[str]) -> dict[str, Any]:
+        """Return the request's fields, with `max_completion_tokens` in the place of a rejected `max_tokens`."""
+        fields = dict(self.first_fields)
+        if "temperature" in rejected:
+            del fields["temperature"]
+        if "max_tokens" in rejected:
+            limit = fields.pop("max_tokens")
+            if not self._has_own_limit:
+                limit = REASONING_TOKENS
+            fields.setdefault("max_completion_tokens", limit)
+        return fields
+
+    def _rejected_fields(self, fields: dict[str, Any], reply: Reply) -> set[str]:
+        """Return the fields that the reply rejects, among those that can be left out."""
+        if not reply.is_rejection or _ABOUT_LENGTH.search(reply.text):
+            return set()
+        optional = fields.keys() & {"max_tokens", "temperature"}
+        if "temperature" in self._given:  # it is not dropped, so that the user sees its rejection
+            optional.discard("temperature")
+        named = {name for name in ("max_tokens", "temperature") if name in reply.text.lower()}
+        if named:
+            return optional & named
+        if _ABOUT_A_FIELD.search(reply.text):  # a gateway may not pass on which it was
+            return optional
+        return set()

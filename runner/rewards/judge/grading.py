@@ -19,8 +19,7 @@ from runner.core.errors import Refusal
 from runner.core.hashing import digest
 from runner.rendering.thoughts import answer_of, is_cut_off_in_thought, without_thoughts
 from runner.rewards.answer_column import follow, split_path
-from runner.rewards.judge.endpoint import ChatEndpoint, EndpointFailed, Reply
-from runner.rewards.judge.request import JudgeRequest
+from runner.rewards.judge.endpoint import ChatEndpoint, EndpointFailed, JudgeRequest, Reply
 
 log = logging.getLogger(__name__)
 

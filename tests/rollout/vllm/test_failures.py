@@ -35,7 +35,8 @@ def models(*names):
 @pytest.fixture
 def server(monkeypatch):
     """Gives its `answers` in turn, and keeps what it was `asked`."""
-    monkeypatch.setattr("runner.rollout.vllm.client.FIRST_PAUSE_SECONDS", 0.001)
+    monkeypatch.setattr("runner.core.http.FIRST_PAUSE_SECONDS", 0.001)
+    monkeypatch.setattr("runner.rollout.vllm.client.HEALTH_POLL_SECONDS", 0.001)
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):

@@ -1,0 +1,277 @@
+"""The HTTP client for the servers that a run talks to: a judge, vLLM and llama.cpp. It has the one retry policy.
+
+A lost connection, a timeout, 408, 409, 429 and any status from 500 are tried again, after pauses of 1, 2, 4...
+seconds or for as long as `Retry-After` asks. Any other status is final. That includes a redirect, which is not
+followed, so that a key never reaches another host.
+"""
+
+import ipaddress
+import json
+import logging
+import math
+import random
+import socket
+import ssl
+import threading
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from email.utils import parsedate_to_datetime
+from functools import cache
+from typing import Any, TypeVar
+
+import httpx2
+
+T = TypeVar("T")
+
+FIRST_PAUSE_SECONDS = 1.0
+LONGEST_PAUSE_SECONDS = 60.0
+EXCERPT_CHARACTERS = 1000
+
+_TEMPORARY_STATUSES = (408, 409, 429)  # and all from 500
+_RATE_LIMIT_STATUSES = (429, 529)  # the second is Anthropic's for an overloaded server
+OUT_OF_CREDIT = "insufficient_quota"  # OpenAI sends it with status 429, though no pause helps
+
+# Not the global generator, which a run seeds alike in every process.
+_random = random.SystemRandom()
+
+# httpx2 logs every request's address, whose query may hold a key.
+logging.getLogger("httpx2").setLevel(logging.WARNING)
+
+
+@dataclass(frozen=True)
+class Failure:
+    """Why one try of a request failed."""
+
+    text: str  # the start of the server's answer, or the error. It never holds the key
+    status: int | None = None  # None: no usable answer came
+    retry_after: float | None = None  # the seconds that the server asked to wait
+    timed_out: bool = False
+
+    def __str__(self) -> str:
+        if self.status is None:
+            return self.text
+        return f"status {self.status}: {self.text}"
+
+    @property
+    def is_final(self) -> bool:
+        """True if no later try can succeed."""
+        if self.status is None or self.status >= 500:
+            return False
+        if self.status == 429:
+            return OUT_OF_CREDIT in self.text
+        return self.status not in _TEMPORARY_STATUSES
+
+    @property
+    def is_rate_limit(self) -> bool:
+        """True if the server asks for fewer requests."""
+        return self.status in _RATE_LIMIT_STATUSES or (self.status == 503 and self.retry_after is not None)
+
+
+class RequestFailed(Exception):
+    """A request was given up. `failure` is that of its last try."""
+
+    def __init__(self, failure: Failure) -> None:
+        super().__init__(str(failure))
+        self.failure = failure
+
+
+class RateLimited(RequestFailed):
+    """The server would limit the rate of requests for longer than the client waits."""
+
+
+class Aborted(Exception):
+    """The client was aborted before the request had its answer."""
+
+
+@dataclass(kw_only=True)
+class HttpClient:
+    """Sends JSON requests, from any number of threads. Each has a connection of its own."""
+
+    timeout: float  # seconds without a byte from the server
+    connect_timeout: float = math.inf  # a shorter limit for making the connection
+    retries: int = 0
+    # For this many seconds, a rate limit pauses all threads and uses up no retries. None: it is a failure as any other.
+    rate_limit_wait: float | None = None
+    key: str | None = field(default=None, repr=False)  # sent as a bearer token
+    uses_proxy: bool = False  # the environment's, and never for a server on loopback
+
+    def __post_init__(self) -> None:
+        self._backoff = SharedBackoff(FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS, self.rate_limit_wait or 0)
+        self._aborted = threading.Event()
+        self._sockets: dict[int, socket.socket] = {}  # of the requests under way, by their threads
+
+    def request(
+        self,
+        url: str,
+        body: Mapping[str, Any] | None,
+        read: Callable[[bytes], T],
+        before_retry: Callable[[Failure], object] | None = None,
+    ) -> T:
+        """Send a POST, or without a body a GET, and return what `read` makes of the answer.
+
+        A ValueError from `read` counts as a failed try. `before_retry` is told of each such try, the last one too, and
+        may end the request by raising. Raises RequestFailed or Aborted.
+        """
+        failures = 0
+        while True:
+            self._backoff.wait(self._aborted)
+            self._raise_if_aborted()
+            outcome = self._try_once(url, body, read)
+            if not isinstance(outcome, Failure):
+                self._backoff.note_reply()
+                return outcome
+            self._raise_if_aborted()
+
+            if outcome.is_final:
+                raise RequestFailed(outcome)
+            if outcome.is_rate_limit and self.rate_limit_wait is not None:
+                if not self._backoff.note_rate_limit(outcome.retry_after):
+                    raise RateLimited(outcome)
+                continue
+            if before_retry is not None:
+                before_retry(outcome)
+            if failures == self.retries:
+                raise RequestFailed(outcome)
+            pause = max(with_jitter(FIRST_PAUSE_SECONDS * 2 ** min(failures, 30)), outcome.retry_after or 0)
+            self._aborted.wait(min(pause, LONGEST_PAUSE_SECONDS))
+            failures += 1
+
+    def abort(self, *, hang_up: bool) -> None:
+        """End every pause and refuse every later try. With `hang_up`, also break off the tries that are under way."""
+        self._aborted.set()
+        if not hang_up:
+            return
+        for connection in list(self._sockets.values()):
+            with suppress(OSError):  # it may have closed meanwhile
+                connection.shutdown(socket.SHUT_RDWR)
+
+    def _raise_if_aborted(self) -> None:
+        if self._aborted.is_set():
+            raise Aborted
+
+    def _try_once(self, url: str, body: Mapping[str, Any] | None, read: Callable[[bytes], T]) -> T | Failure:
+        try:
+            response = self._send(url, body)
+        except (httpx2.RequestError, httpx2.InvalidURL) as error:
+            text = self._excerpt(f"{type(error).__name__}: {error}")
+            return Failure(text, timed_out=isinstance(error, httpx2.TimeoutException))
+        if not response.is_success:
+            return Failure(self._excerpt(response.text), response.status_code, asked_pause(response.headers))
+        try:
+            return read(response.content)
+        except ValueError as error:
+            return Failure(self._excerpt(f"{error}: {response.text}"))
+
+    def _send(self, url: str, body: Mapping[str, Any] | None) -> httpx2.Response:
+        headers = {"Content-Type": "application/json", "User-Agent": "espalier"}
+        if self.key:
+            headers["Authorization"] = f"Bearer {self.key.strip()}"
+        method = "GET"
+        content = None
+        if body is not None:
+            method = "POST"
+            content = json.dumps(body)  # httpx2's own encoding fails on a lone surrogate
+
+        timeout = httpx2.Timeout(self.timeout, connect=min(self.connect_timeout, self.timeout))
+        uses_proxy = self.uses_proxy and not _is_loopback(httpx2.URL(url).host)
+        try:
+            with httpx2.Client(headers=headers, timeout=timeout, verify=_tls_context(), trust_env=uses_proxy) as client:
+                return client.request(method, url, content=content, extensions={"trace": self._note_socket})
+        finally:
+            self._sockets.pop(threading.get_ident(), None)
+
+    def _note_socket(self, event: str, details: dict[str, Any]) -> None:
+        """Keep a new connection's socket for `abort`. Closing a client would not wake a thread that is reading."""
+        if event.endswith(("connect_tcp.complete", "start_tls.complete")):
+            connection = details["return_value"].get_extra_info("socket")
+            self._sockets[threading.get_ident()] = connection
+            if self._aborted.is_set():
+                connection.close()
+                raise Aborted
+
+    def _excerpt(self, text: str) -> str:
+        """Return the start of a text on one line, without the key."""
+        for part in (self.key or "").split():  # an error would quote a line break in it as \n
+            text = text.replace(part, "(hidden)")
+        return " ".join(text.split())[:EXCERPT_CHARACTERS]
+
+
+@cache
+def _tls_context() -> ssl.SSLContext:
+    """Return the system's TLS settings. Reading its certificates takes longer than a request on loopback."""
+    return ssl.create_default_context()
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def with_jitter(seconds: float) -> float:
+    """Return up to half as long again, so that clients which failed together do not return together."""
+    return seconds * _random.uniform(1, 1.5)
+
+
+def asked_pause(headers: Mapping[str, str]) -> float | None:
+    """Return the seconds asked for in `Retry-After`, which is a number or a date, or in `retry-after-ms`."""
+    for name, unit in (("retry-after-ms", 0.001), ("Retry-After", 1.0)):
+        with suppress(ValueError):
+            seconds = float(headers.get(name, "")) * unit
+            if math.isfinite(seconds):
+                return max(seconds, 0.0)
+    with suppress(ValueError, OverflowError):
+        return max(parsedate_to_datetime(headers.get("Retry-After", "")).timestamp() - time.time(), 0.0)
+    return None
+
+
+class SharedBackoff:
+    """Holds back every thread of a client once one of them meets a rate limit."""
+
+    def __init__(self, first_pause: float, longest_pause: float, patience: float) -> None:
+        """`patience` is for how many seconds the server may refuse every request."""
+        self._first_pause = first_pause
+        self._longest_pause = longest_pause
+        self._patience = patience
+        self._lock = threading.Lock()
+        self._pause = 0.0
+        self._resume_at = 0.0
+        self._limited_since: float | None = None
+
+    def wait(self, aborted: threading.Event) -> None:
+        """Return when the pause is over, at a slightly different time in each thread, or when `aborted` is set."""
+        while (left := self._resume_at - time.monotonic()) > 0:
+            spread = with_jitter(self._pause) - self._pause
+            if aborted.wait(left + spread):
+                return
+
+    def note_reply(self) -> None:
+        """Record that the server takes requests, so that the next rate limit starts from the first pause."""
+        with self._lock:
+            self._limited_since = None
+
+    def note_rate_limit(self, asked: float | None) -> bool:
+        """Start or extend the pause. Return False if the patience would be over before the server takes requests."""
+        with self._lock:
+            now = time.monotonic()
+            # Requests that were already under way are refused during the pause, and do not lengthen it.
+            starts_pause = now >= self._resume_at
+            if starts_pause and self._limited_since is None:
+                self._pause = self._first_pause
+            elif starts_pause:
+                self._pause = min(2 * self._pause, self._longest_pause)
+            if self._limited_since is None:
+                self._limited_since = now
+
+            left = self._limited_since + self._patience - now
+            wait = asked or 0.0
+            if left <= 0 or wait > left:
+                return False
+            self._pause = min(self._pause, left)
+            if starts_pause:
+                wait = max(wait, self._pause)
+            self._resume_at = max(self._resume_at, now + wait)
+            return True
