@@ -18,6 +18,7 @@ LIMIT_MIB = 60
 PACKAGES = """
     antlr4-python3-runtime backports.zstd bitsandbytes chardet datasets dill httpcore2 httpx2 huggingface-hub hydra-core
     kernels multiprocess omegaconf peft tomlkit transformers trl truststore
+    annotated-types pydantic pydantic-core typing-extensions typing-inspection
 """.split()  # noqa: SIM905
 PLATFORMS = [f"--platform=manylinux_2_{minor}_x86_64" for minor in (28, 24, 17)] + ["--platform=manylinux2014_x86_64"]
 

@@ -15,7 +15,7 @@ from runner.runs.folder import RunFolder
 from runner.specs.from_config import resolved_run
 from scripts.gpu.check import Check, Outcome, Setting
 
-RUNNER = ("hydra", "chardet", "peft")
+RUNNER = ("hydra", "pydantic", "peft")
 # FlexAttention needs heads of 16 or more.
 HEADS = {"hidden_size": 128, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 64}
 SAMPLING = ("rl_method.rewards=['length:3']", "rl_method.num_generations=4", "rl_method.max_completion_length=8")
