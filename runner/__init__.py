@@ -16,14 +16,13 @@ _EXPORTS = {
     "runner.config.sections.rollout": ("RolloutConfig",),
     "runner.config.sections.race": ("RaceConfig",),
     "runner.config.sections.retain": ("RetainConfig",),
-    "runner.config.tracker": ("Tracker",),
     "runner.config.sections.wandb": ("WandbConfig",),
     "runner.core.options": ("option",),
     "runner.config.rule": ("Rule", "Problem", "Facts"),
     "runner.core.errors": ("Refusal", "RunFailed", "RunInterrupted"),
     "runner.methods.base": ("Method", "Scores", "Loss"),
     "runner.methods.online": ("OnlineMethod",),
-    "runner.config.plugins": ("Plugin",),
+    "runner.config.plugins": ("Plugin", "Tracker"),
 }
 
 

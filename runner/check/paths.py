@@ -5,7 +5,7 @@ from pathlib import Path
 
 from runner.config.plugins import as_entry
 from runner.config.schema import RunConfig
-from runner.core.imports import absolute_code
+from runner.core.user_code import absolute_code
 from runner.data.readers.paths import absolute_data
 from runner.methods.distill import Distill
 from runner.methods.online import OnlineMethod

@@ -10,7 +10,6 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from runner.config.schema import RunConfig
-from runner.config.sections.data import DataConfig
 from runner.methods.grpo import DEFAULT_CISPO_CAP, GRPO, TRL_CORRECTION
 
 
@@ -100,7 +99,8 @@ def _former_values(config: RunConfig) -> list[tuple[str, str, Any]]:
 
 
 # The keys that change a source's tokens and came after streams, with the values that the first streams ran with.
-_FORMER_RENDERING: dict[str, Any] = {
+# A stored run holds its stream's identity, so the identity leaves a key out while it has its value here.
+FORMER_RENDERING: dict[str, Any] = {
     "chat_template_kwargs": {},
     "fold_system": False,
     "history": FORMER_VALUES["data.history"],
@@ -108,15 +108,6 @@ _FORMER_RENDERING: dict[str, Any] = {
     "fractional_weights": FORMER_VALUES["data.fractional_weights"],
     "mask_answer_prefix": False,
 }
-
-
-def rendering_settings(data: DataConfig) -> list[tuple[str, Any]]:
-    """Return the names and values of the rendering keys that belong in a source's identity.
-
-    A stored run holds its stream's identity, so a key is left out while it has the value that such runs ran with.
-    """
-    return [(name, getattr(data, name)) for name, former in _FORMER_RENDERING.items() if getattr(data, name) != former]
-
 
 _UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
 

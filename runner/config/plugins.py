@@ -13,9 +13,8 @@ from typing import Any
 from runner.config.rule import Rule
 from runner.config.schema import RunConfig
 from runner.config.storage import convert
-from runner.config.tracker import Tracker
 from runner.core.errors import Refusal, RunFailed
-from runner.core.imports import load_object
+from runner.core.user_code import load_object
 from runner.methods.base import Method
 from runner.methods.registry import METHODS
 
@@ -23,6 +22,24 @@ RewardFunction = Callable[..., Any]
 RewardFactory = Callable[[str], RewardFunction]  # takes the text after the colon in `NAME:TEXT`
 # Plugins were free to use these names before they were built in.
 REPLACEABLE_REWARDS = ("math", "judge")
+
+
+class Tracker:
+    """Takes a run's metrics elsewhere, on its first process. One that raises is dropped, and training goes on."""
+
+    @property
+    def name(self) -> str:
+        """Return what a message calls this tracker."""
+        return type(self).__name__
+
+    def start(self, settings: dict[str, Any], folder: Path) -> None:
+        """Called before the model loads, also when a run resumes. `settings` is the config, without credentials."""
+
+    def log(self, line: dict[str, Any]) -> None:
+        """Called with each line of metrics.jsonl: `step` and its finite values. After a crash, steps may repeat."""
+
+    def finish(self, succeeded: bool) -> None:
+        """Called when the run ends, however it does."""
 
 
 @dataclass

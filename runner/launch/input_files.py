@@ -9,9 +9,9 @@ from pathlib import Path
 from runner.check.preflight import Checked
 from runner.config.plugins import Plugins
 from runner.config.schema import RunConfig
-from runner.core.code_files import code_marks
 from runner.core.errors import Refusal
 from runner.core.hashing import digest, file_digest
+from runner.core.user_code import code_marks
 from runner.data.retain import retain_source
 from runner.data.streams.contents import COMMIT, TIME, content_marks
 from runner.methods.distill import Distill

@@ -15,7 +15,7 @@ from runner.config.schema import RunConfig
 from runner.config.sections.adapter import AdapterConfig
 from runner.config.sections.model import ModelConfig
 from runner.core.errors import Refusal, RunFailed, did_you_mean
-from runner.core.imports import absolute_code, accepted_arguments, load_object
+from runner.core.user_code import absolute_code, accepted_arguments, load_object
 from runner.data.layouts.examples import Text
 from runner.methods.reward import Reward
 from runner.models.base.files import HubUnreachable, read_model_config

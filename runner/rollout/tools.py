@@ -15,7 +15,7 @@ from typing import Any
 from transformers.utils import DocstringParsingException, TypeHintParsingException, get_json_schema
 
 from runner.core.errors import Refusal
-from runner.core.imports import accepted_arguments, load_object
+from runner.core.user_code import accepted_arguments, load_object
 from runner.methods.online import OnlineMethod
 from runner.rollout.limits import Overdue, RolloutFailed, RolloutInterrupted, result_unless, settle
 

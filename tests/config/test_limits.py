@@ -5,7 +5,7 @@ import pytest
 from runner.cli.compose import with_config_file
 from runner.config.composition.compose import compose
 from runner.core.errors import Refusal
-from runner.core.imports import load_object
+from runner.core.user_code import load_object
 from tests.core.test_bounded_yaml import doubling
 from tests.support.commands import command
 

@@ -19,8 +19,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 import runner
 from runner.config.composition.hydra_errors import FILE_FORM, explain, unknown_among_methods
-from runner.config.composition.interpolation_limits import check_interpolations
-from runner.config.composition.override_limits import check_override_size
+from runner.config.composition.limits import check_interpolations, check_override_size
 from runner.config.composition.preset_files import check_none_is_hidden, check_preset_files
 from runner.config.plugins import Plugins
 from runner.config.schema import RunConfig

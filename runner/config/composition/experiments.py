@@ -14,7 +14,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from runner.config.composition.hydra_errors import FILE_FORM, explain
-from runner.config.composition.interpolation_limits import check_interpolation_depth
+from runner.config.composition.limits import check_interpolation_depth
 from runner.config.messages import unknown_key
 from runner.config.schema import RunConfig
 from runner.config.storage import changed_settings, load_config, walk

@@ -11,7 +11,7 @@ from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException
 from omegaconf import OmegaConf
 
-from runner.config.composition.interpolation_limits import check_interpolation_depth
+from runner.config.composition.limits import check_interpolation_depth
 from runner.core.bounded_yaml import read_yaml
 from runner.core.errors import Refusal
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from runner.core.errors import Refusal
-from runner.core.imports import load_object
+from runner.core.user_code import load_object
 from runner.engines.trl.recipes import FAMILIES, Family, Recipe, nearest_recipe
 from runner.methods.base import Method
 from runner.methods.registry import has_trl_trainer

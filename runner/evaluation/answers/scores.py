@@ -10,10 +10,10 @@ import xxhash
 
 from runner.config.credentials import redacted
 from runner.config.sections.data import DataConfig
-from runner.core.code_files import code_marks
 from runner.core.errors import Refusal
 from runner.core.files import atomic_write_if_ours
 from runner.core.urls import is_url
+from runner.core.user_code import code_marks
 from runner.evaluation.measures.grader import Grader
 from runner.evaluation.options import Options
 from runner.evaluation.provenance import sources_digest, stored_inputs

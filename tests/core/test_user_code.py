@@ -2,7 +2,7 @@
 
 import pytest
 
-from runner.core.code_files import code_marks
+from runner.core.user_code import code_marks
 from runner.rewards.registry import RewardRegistry
 
 

@@ -1,0 +1,197 @@
+"""Loads a user's reward, tool or plugin by its name, and finds the Python files behind it."""
+
+import ast
+import importlib
+import importlib.util
+import inspect
+import sys
+import sysconfig
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import cache, reduce
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from runner.core.errors import Refusal, did_you_mean
+from runner.core.hashing import digest, file_digest
+
+MAX_FILES = 200  # of one entry, the nearest imports first
+
+
+@cache
+def _module_in(file: Path, modified: int) -> ModuleType:
+    """Run a Python file as a module. `modified` is part of the cache's key, so that an edited file runs again."""
+    name = f"_user_{abs(hash(file))}_{file.stem}"
+    # Left to itself, importlib finds no loader for a suffix in capitals.
+    specification = importlib.util.spec_from_file_location(name, file, loader=SourceFileLoader(name, str(file)))
+    assert specification is not None and specification.loader is not None
+    module = importlib.util.module_from_spec(specification)
+    sys.modules[specification.name] = module
+    specification.loader.exec_module(module)
+    return module
+
+
+def is_python_file(name: str) -> bool:
+    """Return whether the name ends in .py, in any case."""
+    return name.lower().endswith(".py")
+
+
+def _split_entry(entry: str) -> tuple[str, str]:
+    """Return the module or file that an entry names, and the name of the object in it."""
+    separator = "."
+    if ":" in entry:
+        separator = ":"
+    source, _, name = entry.rpartition(separator)
+    return source, name
+
+
+def load_object(path: str, what: str) -> Any:
+    """Return the object at `package.module.name`, `package.module:name` or `folder/file.py:name`.
+
+    `what` names it in a refusal.
+    """
+    source, name = _split_entry(path)
+    if not source or is_python_file(path):
+        raise Refusal(f"{what} {path} must be written as package.module.name or as file.py:name.")
+    file = None
+    if is_python_file(source):
+        file = Path(source).expanduser().resolve()
+        if not file.is_file():
+            raise Refusal(f"Cannot load {what} {path}: there is no file {file}.")
+    try:
+        if file:
+            module = _module_in(file, file.stat().st_mtime_ns)
+        else:
+            module = importlib.import_module(source)
+    except Exception as error:
+        raise Refusal(
+            f"Cannot load {what} {path}: {type(error).__name__}: {error}. Check that the name is spelt right, that "
+            f"its package and what that imports are installed for {sys.executable}, and that it imports cleanly."
+        ) from error
+    try:
+        return reduce(getattr, name.split("."), module)
+    except AttributeError as error:
+        public = [attribute for attribute in dir(module) if not attribute.startswith("_")]
+        raise Refusal(f"Cannot load {what} {path}: {source} has no {name}.{did_you_mean(name, public)}") from error
+
+
+def accepted_arguments(function: Callable[..., Any], arguments: dict[str, Any]) -> dict[str, Any]:
+    """Return those of the keyword arguments that the function takes."""
+    parameters = inspect.signature(function).parameters
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        return dict(arguments)
+    return {name: value for name, value in arguments.items() if name in parameters}
+
+
+def absolute_code(path: str) -> str:
+    """Return `file.py:name` as it reads the same from any working folder. Any other text stays as it is."""
+    file, _, name = path.rpartition(":")
+    if is_python_file(file) and Path(file).expanduser().exists():
+        return f"{Path(file).expanduser().resolve()}:{name}"
+    return path
+
+
+def code_marks(entry: str) -> dict[str, str]:
+    """Return a hash for each file behind `package.module.name` or `file.py:name`, by its path."""
+    source = _split_entry(entry)[0]
+    if not source:
+        return {}
+    if source == "__main__":
+        # The rest of a script holds the run's settings, some of which may change on a resume.
+        with suppress(Refusal, OSError, TypeError):
+            return {entry: digest(inspect.getsource(load_object(entry, "the function")))}
+        return {}
+    if is_python_file(source):
+        files = [Path(source).expanduser().resolve()]
+    else:
+        files = _module_files(source, Path.cwd())
+    files = [file for file in files if file.is_file() and not _is_ours(file)]
+    if files and _is_installed(files[-1]):
+        files = [files[-1], *_defining_file(entry)]
+    elif files:
+        files = _with_imports(files)
+    return {str(file): file_digest(file) for file in files}
+
+
+def _defining_file(entry: str) -> list[Path]:
+    """Return the file that defines an object, which a package may only pass on."""
+    with suppress(Refusal, OSError, TypeError):
+        file = Path(inspect.getfile(inspect.unwrap(load_object(entry, "the function")))).resolve()
+        if file.is_file():
+            return [file]
+    return []
+
+
+def _with_imports(first: list[Path]) -> list[Path]:
+    """Return these files and the user's modules that they import, directly or not.
+
+    Imports are followed by reading the source, so that those inside functions count and none of them runs.
+    """
+    files = list(first)
+    for file in files:
+        for imported in _imported_by(file):
+            if len(files) < MAX_FILES and imported not in files and not (_is_installed(imported) or _is_ours(imported)):
+                files.append(imported)
+    return files
+
+
+def _imported_by(file: Path) -> Iterator[Path]:
+    """Yield the files of the modules that this file's import statements name."""
+    try:
+        tree = ast.parse(file.read_bytes())
+    except (SyntaxError, ValueError):  # a compiled module, or one that is never imported
+        return
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            for alias in node.names:
+                yield from _module_files(alias.name, file.parent)
+        elif isinstance(node, ast.ImportFrom):
+            # What follows `import` may be a module too.
+            for name in (".".join(filter(None, [node.module, alias.name])) for alias in node.names):
+                if not node.level:
+                    yield from _module_files(name, file.parent)
+                elif node.level <= len(file.parents):
+                    yield from _files_below([str(file.parents[node.level - 1])], name.split("."))
+
+
+def _module_files(name: str, beside: Path) -> list[Path]:
+    """Return the files of a module's packages and then its own, as far as they exist."""
+    top, *rest = name.split(".")
+    try:
+        spec = importlib.util.find_spec(top)
+    except (ImportError, ValueError):
+        return []
+    if spec is None:  # the code may add its own folder to sys.path when it runs
+        return _files_below([str(beside)], [top, *rest])
+    return [*_file_of(spec), *_files_below(list(spec.submodule_search_locations or ()), rest)]
+
+
+def _files_below(folders: list[str], names: list[str]) -> list[Path]:
+    """Return the file of each step of a dotted name that starts in one of these folders, as far as they exist."""
+    files = []
+    for name in names:
+        if (spec := PathFinder.find_spec(name, folders)) is None:
+            break
+        files += _file_of(spec)
+        folders = [str(Path(folder) / name) for folder in folders]
+    return files
+
+
+def _file_of(spec: ModuleSpec) -> list[Path]:
+    """Return a list of the module's file, which is empty for a built-in module or a namespace package."""
+    if spec.has_location and spec.origin is not None and Path(spec.origin).is_file():
+        return [Path(spec.origin).resolve()]
+    return []
+
+
+def _is_installed(file: Path) -> bool:
+    """True if the file belongs to the standard library or to an installed package."""
+    in_library = file.is_relative_to(Path(sysconfig.get_path("stdlib")).resolve())
+    return in_library or not {"site-packages", "dist-packages"}.isdisjoint(file.parts)
+
+
+def _is_ours(file: Path) -> bool:
+    """True if the file is Espalier's own. An upgrade must not stop its runs from resuming."""
+    return file.is_relative_to(Path(__file__).resolve().parents[1]) or "runner_kernels" in file.parts
