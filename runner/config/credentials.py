@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from runner.core.hashing import digest
-from runner.core.redaction import CREDENTIAL, redact_url, without_keys
+from runner.core.redaction import CREDENTIAL, redact_url, without_credentials, without_keys
 from runner.core.urls import is_url
 
 REDACTED = "REDACTED"
@@ -66,6 +66,27 @@ def url_variables(urls: Iterable[str]) -> dict[str, str]:
 
 def is_redacted_url(value: str) -> bool:
     return is_url(value) and REDACTED in value and value == redact_url(value, REDACTED)
+
+
+def without_secrets(value: Any, key: str = "") -> Any:
+    """Return plain data for showing or publishing: without a URL's login and query, or any key or password.
+
+    `key` is the value's dotted key in the config, or the last part of that.
+    """
+    return _hidden(redacted(value, key), key)
+
+
+def _hidden(value: Any, key: str) -> Any:
+    """Return redacted data with `(hidden)` for each credential, also for one that a text only mentions."""
+    if isinstance(value, dict):
+        return {name: _hidden(item, str(name)) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_hidden(item, key) for item in value]
+    if value == REDACTED or (value and type(value) in (str, int) and CREDENTIAL.search(key)):
+        return "(hidden)"
+    if isinstance(value, str):
+        return without_credentials(value)
+    return value
 
 
 def _variable(key: str, stored: str) -> str:

@@ -20,13 +20,12 @@ from pydantic import (
     ValidationError,
 )
 
-from runner.config.credentials import REDACTED, redacted, restored
+from runner.config.credentials import redacted, restored, without_secrets
 from runner.config.messages import unknown_key
 from runner.config.migrations import fill_missing_keys
 from runner.config.schema import RunConfig
 from runner.core.bounded_yaml import read_yaml
 from runner.core.errors import Refusal, did_you_mean
-from runner.core.redaction import CREDENTIAL, without_credentials
 from runner.methods.base import Method
 from runner.methods.registry import METHODS, stand_in, traits_of
 
@@ -187,24 +186,6 @@ def _as_stored(config: RunConfig) -> dict[str, Any]:
     if config.rl_method.name not in METHODS:
         stored["plugin_method"] = traits_of(config.rl_method)
     return stored
-
-
-def without_secrets(value: Any, key: str = "") -> Any:
-    """Return plain data for showing or publishing: without a URL's login and query, or any key or password.
-
-    `key` is the value's dotted key in the config, or the last part of that.
-    """
-    return _hidden(redacted(value, key), key)
-
-
-def _hidden(value: Any, key: str) -> Any:
-    if isinstance(value, dict):
-        return {name: _hidden(item, str(name)) for name, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_hidden(item, key) for item in value]
-    if value == REDACTED or (value and type(value) in (str, int) and CREDENTIAL.search(key)):
-        return "(hidden)"
-    return without_credentials(value) if isinstance(value, str) else value
 
 
 def load_config(path: Path) -> RunConfig:

@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from runner.config.credentials import url_variables
-from runner.config.storage import without_secrets
+from runner.config.credentials import url_variables, without_secrets
 from runner.core.console import console, logging_to, printable
 from runner.core.environment import environment
 from runner.core.errors import Refusal

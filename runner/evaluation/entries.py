@@ -9,8 +9,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from runner.config.credentials import without_secrets
 from runner.config.schema import RunConfig
-from runner.config.storage import walk, without_secrets
+from runner.config.storage import walk
 from runner.core.errors import Refusal
 from runner.evaluation.answers.scores import RunScores
 from runner.evaluation.provenance import stored_inputs

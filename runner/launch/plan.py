@@ -7,8 +7,9 @@ from pathlib import Path
 
 from runner.check.preflight import Checked, examine
 from runner.check.validate import validate
+from runner.config.credentials import without_secrets
 from runner.config.schema import RunConfig
-from runner.config.storage import shown_yaml, walk, without_secrets
+from runner.config.storage import shown_yaml, walk
 from runner.core.console import logging_to
 from runner.core.machine import GIB
 from runner.engines.steps import count_steps

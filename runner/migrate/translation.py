@@ -7,10 +7,11 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+from runner.config.credentials import without_secrets
 from runner.config.messages import wrong_type
 from runner.config.peers import OURS, why_not_needed
 from runner.config.schema import RunConfig
-from runner.config.storage import convert, without_secrets
+from runner.config.storage import convert
 from runner.core.errors import Refusal
 from runner.methods.registry import METHODS
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import yaml
 
+from runner.config.credentials import without_secrets
 from runner.config.plugins import Plugins, Tracker
-from runner.config.storage import without_secrets
 from runner.runs.recorder import Recorder
 from runner.runs.wandb_tracker import Wandb, cause_of
 from runner.specs.tracking import TrackingSpec

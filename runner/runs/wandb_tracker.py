@@ -10,8 +10,8 @@ from contextlib import redirect_stderr
 from pathlib import Path
 from typing import Any
 
+from runner.config.credentials import without_secrets
 from runner.config.plugins import Tracker
-from runner.config.storage import without_secrets
 from runner.core.files import atomic_write
 from runner.runs.folder import RunFolder
 from runner.specs.tracking import WandbSpec

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import yaml
 
-from runner.config.storage import without_secrets
+from runner.config.credentials import without_secrets
 from runner.core.bounded_yaml import read_yaml
 from runner.core.errors import Refusal
 from runner.core.files import atomic_write, is_foreign

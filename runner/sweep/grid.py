@@ -13,7 +13,7 @@ from hydra.core.override_parser.types import ChoiceSweep, Glob, IntervalSweep, O
 from hydra.errors import HydraException
 
 from runner.config.composition.compose import parse
-from runner.config.storage import without_secrets
+from runner.config.credentials import without_secrets
 from runner.core.errors import Refusal
 from runner.core.redaction import without_login
 

@@ -10,7 +10,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 import yaml
 
-from runner.config.storage import load_config, to_yaml, without_secrets
+from runner.config.credentials import without_secrets
+from runner.config.storage import load_config, to_yaml
 from runner.evaluation.options import Options
 from runner.launch.job import JobSpec, read_request, write_request
 from runner.runs.folder import RunFolder

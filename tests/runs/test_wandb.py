@@ -104,7 +104,7 @@ def test_an_outage_leaves_an_offline_run(tiny, monkeypatch, capsys, is_logged_in
 
 
 def test_published_settings_lose_their_secrets():
-    from runner.config.storage import without_secrets
+    from runner.config.credentials import without_secrets
 
     given = {"data": [{"path": "https://me:pw@example.org/a.jsonl?sig=x"}], "api_key": "k", "eos_token": "</s>"}
     assert without_secrets(given) == {

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from runner.config.storage import without_secrets
+from runner.config.credentials import without_secrets
 from runner.evaluation.measures.answers import AnswerReader
 from runner.evaluation.measures.estimates import MEASURES
 from runner.evaluation.options import Task

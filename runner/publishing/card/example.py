@@ -5,9 +5,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from runner.config.credentials import without_secrets
 from runner.config.schema import RunConfig
 from runner.config.sections.data import DataConfig
-from runner.config.storage import without_secrets
 from runner.core.errors import RowError
 from runner.core.row import shared_length
 from runner.data.encode import Encoder

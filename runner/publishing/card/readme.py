@@ -11,8 +11,9 @@ from typing import Any
 
 import yaml
 
+from runner.config.credentials import without_secrets
 from runner.config.schema import RunConfig
-from runner.config.storage import changed_settings, walk, without_secrets
+from runner.config.storage import changed_settings, walk
 from runner.core.bounded_yaml import parse_yaml
 from runner.core.console import printable
 from runner.core.files import atomic_write
