@@ -23,10 +23,14 @@ those about the machine that you are on.
 
 
 def rules_page() -> str:
-    return INTRODUCTION + "".join(
-        f"| `{name}` | {'warns' if rule.warns else 'refuses'} | {rule.summary} |\n"
-        for name, rule in sorted(RULES.items())
-    )
+    """Return the text of docs/rules.md. A rule's first check describes all of its checks."""
+    rows = []
+    for name, checks in sorted(RULES.items()):
+        effect = "refuses"
+        if checks[0].warns:
+            effect = "warns"
+        rows.append(f"| `{name}` | {effect} | {checks[0].summary} |\n")
+    return INTRODUCTION + "".join(rows)
 
 
 if __name__ == "__main__":

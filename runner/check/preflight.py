@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from runner.check.model_files import ModelFiles
 from runner.check.paths import resolve_paths
-from runner.check.rules.training import why_packs_cannot_shrink
+from runner.check.rules.training import can_shrink_packs
 from runner.check.validate import validate
 from runner.config.migrations import keep_former_values
 from runner.config.rule import Facts
@@ -62,7 +62,7 @@ def examine(config: RunConfig, *, launching: bool, files: ModelFiles | None = No
         config.hardware.processes = max(len(machine.gpus) - config.rollout.gpus, 1)
     config.hardware = config.hardware.resolved_on(machine)
     if config.train.shrink_packs is None:
-        config.train.shrink_packs = config.train.pack_tokens == "auto" and why_packs_cannot_shrink(config) is None
+        config.train.shrink_packs = config.train.pack_tokens == "auto" and can_shrink_packs(config)
     checked = Checked(config, Facts(machine=machine if launching else None), [])
     validate(config, checked.facts)
 

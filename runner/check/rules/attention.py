@@ -3,14 +3,14 @@
 import re
 from collections.abc import Iterator
 
-from runner.check.rules.base import rule
+from runner.check.rules.base import Fact, rule
 from runner.config.rule import Facts, Problem
 from runner.config.schema import RunConfig
 
 _CONVOLUTION_KEY = r"conv_kernel|d_conv|conv_L_cache|conv1d_width"
 
 
-@rule("context-parallel-recurrent")
+@rule("context-parallel-recurrent", needs=Fact.MODEL)
 def context_parallel_recurrent(config: RunConfig, facts: Facts) -> Iterator[Problem]:
     """`hardware.context_parallel` is set for a model with recurrent or convolution layers."""
     model = facts.model or {}
@@ -26,7 +26,7 @@ def context_parallel_recurrent(config: RunConfig, facts: Facts) -> Iterator[Prob
         )
 
 
-@rule("reentrant-shared-key-values")
+@rule("reentrant-shared-key-values", needs=Fact.MODEL)
 def reentrant_shared_key_values(config: RunConfig, facts: Facts) -> Iterator[Problem]:
     """Reentrant checkpointing is used with a model whose layers share keys and values, as Gemma 4's do."""
     is_reentrant = config.train.gradient_checkpointing and config.train.use_reentrant

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from runner.check.rules.base import rule
+from runner.check.rules.base import Fact, rule
 from runner.config.rule import Facts, Problem
 from runner.config.schema import RunConfig
 from runner.config.storage import changed_keys
@@ -34,7 +34,7 @@ def race_budget(config: RunConfig, facts: Facts) -> Iterator[Problem]:
         yield Problem(f"race.budget={config.race.budget} is not a length of time.", "race.budget=2h, or 90s, or 1h30m")
 
 
-@rule("node-smaller", warns=True)
+@rule("node-smaller", needs=Fact.MACHINE, warns=True)
 def node_smaller(config: RunConfig, facts: Facts) -> Iterator[Problem]:
     """At launch, the machine has fewer cores than `hardware.cpus` or less memory than `hardware.host_memory_gib`."""
     hardware, machine = config.hardware, facts.machine

@@ -3,40 +3,60 @@
 from collections.abc import Iterator
 from importlib.util import find_spec
 
-from runner.check.rules.base import rule
+from runner.check.rules.base import Fact, rule
 from runner.check.rules.values import without_effect
 from runner.config.rule import Facts, Problem
 from runner.config.schema import RunConfig
 from runner.models.base.files import kept_quantization
 
+_QAT_ON_QUANTIZED = Problem(
+    "QAT imitates rounding in weights that are not yet rounded, and this base is already quantized.",
+    "adapter=none or adapter=lora on a model that is not quantized, or qat.enabled=false",
+)
 
-@rule("extra-missing")
+
+@rule("extra-missing", needs=Fact.MACHINE)
 def extra_missing(config: RunConfig, facts: Facts) -> Iterator[Problem]:
     """At launch, DeepSpeed, GPTQ, QAT or TensorBoard is asked for, and its optional package is not installed."""
-    wanted = {
-        "deepspeed": (config.hardware.strategy in ("zero2", "zero3"), ["deepspeed"]),
-        # Only once the model is known to be GPTQ, so that nobody installs it to be told that it is not.
-        "gptq": (
-            config.adapter.needs_gptq_base and kept_quantization(facts.model) == "gptq",
-            ["gptqmodel", "optimum"],
-        ),
-        "qat": (config.qat.enabled, ["torchao"]),
-        "tensorboard": (config.tensorboard, ["tensorboard"]),
-    }
-    for extra, (is_wanted, packages) in wanted.items():
-        if facts.machine and is_wanted and (missing := [name for name in packages if find_spec(name) is None]):
-            yield Problem(
-                f"This run needs {' and '.join(missing)}, which is not installed.",
-                f'pip install ".[{extra}]" in the Espalier checkout',
-            )
+    if facts.machine is None:
+        return
+    if config.hardware.strategy in ("zero2", "zero3"):
+        yield from _missing_extra("deepspeed", ["deepspeed"])
+    if config.qat.enabled:
+        yield from _missing_extra("qat", ["torchao"])
+    if config.tensorboard:
+        yield from _missing_extra("tensorboard", ["tensorboard"])
+
+
+@rule("extra-missing", needs=Fact.MODEL)
+def gptq_extra_missing(config: RunConfig, facts: Facts) -> Iterator[Problem]:
+    """GPTQ's packages are missing. It waits for the model, so that nobody installs them for one that is not GPTQ."""
+    if facts.machine and config.adapter.needs_gptq_base and kept_quantization(facts.model) == "gptq":
+        yield from _missing_extra("gptq", ["gptqmodel", "optimum"])
+
+
+def _missing_extra(extra: str, packages: list[str]) -> Iterator[Problem]:
+    missing = [name for name in packages if find_spec(name) is None]
+    if missing:
+        yield Problem(
+            f"This run needs {' and '.join(missing)}, which is not installed.",
+            f'pip install ".[{extra}]" in the Espalier checkout',
+        )
 
 
 @rule("gptq-mismatch")
 def gptq_mismatch(config: RunConfig, facts: Facts) -> Iterator[Problem]:
     """`adapter=gptq_lora` has a model that is not GPTQ-quantized, or a GPTQ model has another adapter."""
-    adapter, is_gptq = config.adapter, kept_quantization(facts.model) == "gptq"
+    adapter = config.adapter
     if adapter.needs_gptq_base and adapter.base_quantization != "none":
         yield Problem("A GPTQ model cannot be quantized again.", "adapter.quantization=auto")
+
+
+@rule("gptq-mismatch", needs=Fact.MODEL)
+def gptq_mismatch_with_model(config: RunConfig, facts: Facts) -> Iterator[Problem]:
+    """Either the adapter or the model is GPTQ's, and the other is not."""
+    adapter = config.adapter
+    is_gptq = kept_quantization(facts.model) == "gptq"
     if facts.model and adapter.needs_gptq_base and not is_gptq:
         yield Problem(
             f"adapter=gptq_lora trains on a GPTQ checkpoint, and {config.model.path} is not one.",
@@ -51,11 +71,15 @@ def gptq_mismatch(config: RunConfig, facts: Facts) -> Iterator[Problem]:
 @rule("qat-on-quantized")
 def qat_on_quantized(config: RunConfig, facts: Facts) -> Iterator[Problem]:
     """QAT is asked for on a base that is already quantized."""
-    if config.qat.enabled and (config.adapter.has_quantized_base or kept_quantization(facts.model)):
-        yield Problem(
-            "QAT imitates rounding in weights that are not yet rounded, and this base is already quantized.",
-            "adapter=none or adapter=lora on a model that is not quantized, or qat.enabled=false",
-        )
+    if config.qat.enabled and config.adapter.has_quantized_base:
+        yield _QAT_ON_QUANTIZED
+
+
+@rule("qat-on-quantized", needs=Fact.MODEL)
+def qat_on_quantized_model(config: RunConfig, facts: Facts) -> Iterator[Problem]:
+    """QAT is asked for on a model that is stored quantized."""
+    if config.qat.enabled and not config.adapter.has_quantized_base and kept_quantization(facts.model):
+        yield _QAT_ON_QUANTIZED
 
 
 @rule("qat-settings")

@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 from importlib.metadata import version
 
-from runner.check.rules.base import rule
+from runner.check.rules.base import Fact, rule
 from runner.config.rule import Facts, Problem
 from runner.config.schema import RunConfig
+from runner.config.sections.hardware import HardwareConfig
 from runner.core.errors import did_you_mean
 from runner.core.gpus import GPUS, find_gpu, is_named
 
@@ -17,22 +18,69 @@ OLD_WHEEL, NEW_WHEEL, OLD_UP_TO = "cu126", "cu130", (7, 0)
 @rule("dtype-unsupported")
 def dtype_unsupported(config: RunConfig, facts: Facts) -> Iterator[Problem]:
     """`hardware.dtype` is not among those that the hardware runs, such as bf16 on `hardware=cpu`."""
+    if _names_known_gpu(config.hardware):
+        yield from _unless_among(config.hardware, _dtypes_by_config(config.hardware))
+
+
+@rule("dtype-unsupported", needs=Fact.DTYPES)
+def dtype_unlisted(config: RunConfig, facts: Facts) -> Iterator[Problem]:
+    """No known GPU is named, and the dtype is not among `hardware.dtypes`."""
+    if not _names_known_gpu(config.hardware):
+        yield from _unless_among(config.hardware, _dtypes_by_config(config.hardware))
+
+
+@rule("dtype-unsupported", needs=Fact.MACHINE)
+def dtype_unsupported_here(config: RunConfig, facts: Facts) -> Iterator[Problem]:
+    """The config allows the dtype, and this machine's GPUs do not run it."""
     hardware = config.hardware
-    available = hardware.dtypes
-    if hardware.device != "cpu" and (gpu := find_gpu(hardware.gpu or "")):
-        available = [dtype for dtype in available or gpu.dtypes if dtype in gpu.dtypes] or gpu.dtypes
-        hardware = replace(hardware, dtypes=hardware.dtypes or available)
-    if available and facts.machine and facts.machine.gpus and hardware.device == "cuda":
-        available = [dtype for dtype in available if dtype in facts.machine.gpu_dtypes] or facts.machine.gpu_dtypes
-    if available and hardware.compute_dtype not in available:
-        named = f"hardware.gpu={hardware.gpu}" if hardware.gpu else f"hardware={hardware.name}"
-        yield Problem(
-            f"{named} does not run {hardware.compute_dtype}; it has {', '.join(available)}.",
-            f"hardware.dtype={available[0]}",
-        )
+    machine = facts.machine
+    allowed = _dtypes_by_config(hardware)
+    if machine is None or not machine.gpus or hardware.device != "cuda":
+        return
+    if _compute_dtype(hardware) in allowed:
+        yield from _unless_among(hardware, _common_dtypes(allowed, machine.gpu_dtypes))
 
 
-@rule("sharding-one-process")
+def _names_known_gpu(hardware: HardwareConfig) -> bool:
+    return hardware.device != "cpu" and find_gpu(hardware.gpu or "") is not None
+
+
+def _dtypes_by_config(hardware: HardwareConfig) -> list[str]:
+    """Return the dtypes that the config lists and its named GPU runs. Empty if it has neither a list nor a GPU."""
+    listed = hardware.dtypes or []
+    gpu = find_gpu(hardware.gpu or "")
+    if gpu is None or hardware.device == "cpu":
+        return listed
+    return _common_dtypes(listed, gpu.dtypes)
+
+
+def _common_dtypes(wanted: list[str], supported: list[str]) -> list[str]:
+    """Return those of `wanted` that are supported, or if none is, all the supported ones."""
+    common = [dtype for dtype in wanted if dtype in supported]
+    if common:
+        return common
+    return supported
+
+
+def _compute_dtype(hardware: HardwareConfig) -> str:
+    """Return the dtype that the run would compute in, also before a named GPU has filled in `hardware.dtypes`."""
+    if not hardware.dtypes:
+        hardware = replace(hardware, dtypes=_dtypes_by_config(hardware))
+    return hardware.compute_dtype
+
+
+def _unless_among(hardware: HardwareConfig, available: list[str]) -> Iterator[Problem]:
+    """Yield a problem if the available dtypes are known, and the run's is not one of them."""
+    dtype = _compute_dtype(hardware)
+    if not available or dtype in available:
+        return
+    named = f"hardware={hardware.name}"
+    if hardware.gpu:
+        named = f"hardware.gpu={hardware.gpu}"
+    yield Problem(f"{named} does not run {dtype}; it has {', '.join(available)}.", f"hardware.dtype={available[0]}")
+
+
+@rule("sharding-one-process", needs=Fact.PROCESSES)
 def sharding_one_process(config: RunConfig, facts: Facts) -> Iterator[Problem]:
     """A sharded `hardware.strategy` has one process to shard over."""
     hardware = config.hardware
@@ -50,7 +98,7 @@ def gpu_on_cpu(config: RunConfig, facts: Facts) -> Iterator[Problem]:
         yield Problem(f"hardware.gpu={config.hardware.gpu} has no effect on a CPU.", "hardware.gpu=null")
 
 
-@rule("unknown-gpu", warns=True)
+@rule("unknown-gpu", needs=Fact.MACHINE, warns=True)
 def unknown_gpu(config: RunConfig, facts: Facts) -> Iterator[Problem]:
     """A plan names a GPU whose memory is not known."""
     name = config.hardware.gpu
@@ -63,7 +111,7 @@ def unknown_gpu(config: RunConfig, facts: Facts) -> Iterator[Problem]:
         )
 
 
-@rule("gpu-without-kernels")
+@rule("gpu-without-kernels", needs=Fact.MACHINE)
 def gpu_without_kernels(config: RunConfig, facts: Facts) -> Iterator[Problem]:
     """At launch, the installed torch was not compiled for one of the run's GPUs, such as a V100."""
     machine = facts.machine
@@ -81,7 +129,7 @@ def gpu_without_kernels(config: RunConfig, facts: Facts) -> Iterator[Problem]:
             )
 
 
-@rule("hardware-missing")
+@rule("hardware-missing", needs=Fact.MACHINE)
 def hardware_missing(config: RunConfig, facts: Facts) -> Iterator[Problem]:
     """At launch, the machine has fewer or other GPUs than the run asks for."""
     hardware, machine = config.hardware, facts.machine

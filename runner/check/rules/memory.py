@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from runner.check.rules.base import rule
+from runner.check.rules.base import Fact, rule
 from runner.config.rule import Facts, Problem
 from runner.config.schema import RunConfig
 
@@ -14,7 +14,7 @@ def _has(config: RunConfig, available: float) -> str:
     return f"hardware={config.hardware.name} has {available:.1f} GiB for {each}"
 
 
-@rule("out-of-memory")
+@rule("out-of-memory", needs=Fact.MEMORY)
 def out_of_memory(config: RunConfig, facts: Facts) -> Iterator[Problem]:
     """What the run is certain to need is more than its hardware has, and `skip_memory_check` is not set."""
     least, estimate, available = facts.memory_gib or (0, 0, 0)
@@ -25,7 +25,7 @@ def out_of_memory(config: RunConfig, facts: Facts) -> Iterator[Problem]:
         )
 
 
-@rule("tight-memory", warns=True)
+@rule("tight-memory", needs=Fact.MEMORY, warns=True)
 def tight_memory(config: RunConfig, facts: Facts) -> Iterator[Problem]:
     """The estimate of the run's memory is more than its hardware has."""
     least, estimate, available = facts.memory_gib or (0, 0, 0)

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from runner.check.rules.base import rule
+from runner.check.rules.base import Fact, rule
 from runner.check.rules.values import without_effect
 from runner.config.rule import Facts, Problem
 from runner.config.schema import RunConfig
@@ -14,11 +14,16 @@ from runner.models.base.files import EXPERT_COUNT_KEYS, kept_quantization, store
 @rule("quantized-without-adapter")
 def quantized_without_adapter(config: RunConfig, facts: Facts) -> Iterator[Problem]:
     """The base is quantized, by `adapter.quantization` or in its files, and there is no adapter to train."""
-    if not config.adapter.trains_base:
-        return
-    if config.adapter.base_quantization != "none":
+    if config.adapter.trains_base and config.adapter.base_quantization != "none":
         yield Problem("Quantized weights cannot be trained directly.", "adapter=qlora or adapter.quantization=none")
-    elif kept_quantization(facts.model) not in (None, "gptq") and not _is_merged_into(config, facts):
+
+
+@rule("quantized-without-adapter", needs=Fact.MODEL)
+def stored_quantized_without_adapter(config: RunConfig, facts: Facts) -> Iterator[Problem]:
+    """The model is stored quantized, and there is no adapter to train."""
+    if not config.adapter.trains_base or config.adapter.base_quantization != "none":
+        return
+    if kept_quantization(facts.model) not in (None, "gptq") and not _is_merged_into(config, facts):
         yield Problem(
             f"{config.model.path} is stored quantized, and quantized weights cannot be trained directly.",
             "adapter=lora, or a model.path that is not quantized",
@@ -43,6 +48,13 @@ def quantization_conflict(config: RunConfig, facts: Facts) -> Iterator[Problem]:
         )
     if changed_keys(adapter, "int8_threshold") and base != "int8":
         yield Problem("adapter.int8_threshold applies to an 8-bit base only.", "remove it, or set adapter=lora8bit")
+
+
+@rule("quantization-conflict", needs=Fact.MODEL)
+def quantization_conflict_with_model(config: RunConfig, facts: Facts) -> Iterator[Problem]:
+    """The model is stored quantized in another way than the adapter asks for."""
+    adapter = config.adapter
+    base = adapter.base_quantization
     kind = kept_quantization(facts.model)
     if facts.model and base != "none" and kind not in (None, "gptq"):  # gptq-mismatch speaks of those
         stored = facts.model["quantization_config"]
@@ -108,7 +120,7 @@ def experts_need_plain_lora(config: RunConfig, facts: Facts) -> Iterator[Problem
         )
 
 
-@rule("experts-left-out", warns=True)
+@rule("experts-left-out", needs=Fact.MODEL, warns=True)
 def experts_left_out(config: RunConfig, facts: Facts) -> Iterator[Problem]:
     """A mixture's experts get no adapter because of DoRA or dropout, or stay unquantized under an 8-bit base."""
     adapter = config.adapter
@@ -123,7 +135,7 @@ def experts_left_out(config: RunConfig, facts: Facts) -> Iterator[Problem]:
         yield Problem("The experts, which are most of the model, are not quantized to 8 bits.", "adapter=qlora")
 
 
-@rule("unknown-experts", warns=True)
+@rule("unknown-experts", needs=Fact.MEMORY, warns=True)
 def unknown_experts(config: RunConfig, facts: Facts) -> Iterator[Problem]:
     """A mixture's experts compute in a form that takes no adapter and no quantization."""
     adapter = config.adapter
@@ -136,7 +148,7 @@ def unknown_experts(config: RunConfig, facts: Facts) -> Iterator[Problem]:
         yield Problem(f"{cause}, so they are not quantized, and QLoRA saves little memory.", "adapter=lora")
 
 
-@rule("packed-experts-with-vllm")
+@rule("packed-experts-with-vllm", needs=Fact.MODEL)
 def packed_experts_with_vllm(config: RunConfig, facts: Facts) -> Iterator[Problem]:
     """TRL's vLLM mode is asked for on a mixture whose experts are in 4 bits."""
     adapter = config.adapter
@@ -147,7 +159,7 @@ def packed_experts_with_vllm(config: RunConfig, facts: Facts) -> Iterator[Proble
         )
 
 
-@rule("serving-format")
+@rule("serving-format", needs=Fact.MODEL)
 def serving_format(config: RunConfig, facts: Facts) -> Iterator[Problem]:
     """The model is stored in an FP8 or FP4 format that has no backward pass and cannot be dequantized as it loads."""
     method, stored = stored_quantization(facts.model), (facts.model or {}).get("quantization_config") or {}
@@ -160,14 +172,14 @@ def serving_format(config: RunConfig, facts: Facts) -> Iterator[Problem]:
         )
 
 
-@rule("router-loss-without-experts")
+@rule("router-loss-without-experts", needs=Fact.MODEL)
 def router_loss_without_experts(config: RunConfig, facts: Facts) -> Iterator[Problem]:
     """`model.router_aux_loss_coef` is set for a model that is not a mixture of experts."""
     if config.model.router_aux_loss_coef and facts.model and not _has_experts(facts):
         yield Problem(f"{config.model.path} has no experts to balance.", "model.router_aux_loss_coef=0")
 
 
-@rule("beyond-context", warns=True)
+@rule("beyond-context", needs=Fact.DATA, warns=True)
 def beyond_context(config: RunConfig, facts: Facts) -> Iterator[Problem]:
     """A sequence in the data is longer than the context that a model with rotary positions was built for."""
     limit = (facts.model or {}).get("max_position_embeddings")
@@ -178,7 +190,7 @@ def beyond_context(config: RunConfig, facts: Facts) -> Iterator[Problem]:
         )
 
 
-@rule("beyond-position-table")
+@rule("beyond-position-table", needs=Fact.DATA)
 def beyond_position_table(config: RunConfig, facts: Facts) -> Iterator[Problem]:
     """A sequence in the data is longer than the model's table of learned positions, as in GPT-2."""
     model = facts.model or {}

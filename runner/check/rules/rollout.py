@@ -6,7 +6,7 @@ from dataclasses import fields
 from importlib.util import find_spec
 from urllib.parse import urlsplit
 
-from runner.check.rules.base import rule
+from runner.check.rules.base import Fact, rule
 from runner.check.rules.values import without_effect
 from runner.config.rule import Facts, Problem
 from runner.config.schema import RunConfig
@@ -43,7 +43,7 @@ def rollout_no_effect(config: RunConfig, facts: Facts) -> Iterator[Problem]:
 @rule("rollout-server")
 def rollout_server(config: RunConfig, facts: Facts) -> Iterator[Problem]:
     """`rollout.backend=vllm` has no server or two, a URL that cannot be used, or no GPUs or program to start one."""
-    rollout, hardware, machine = config.rollout, config.hardware, facts.machine
+    rollout = config.rollout
     if not _uses_vllm(config):
         return
     if bool(rollout.url) == bool(rollout.gpus):
@@ -51,21 +51,40 @@ def rollout_server(config: RunConfig, facts: Facts) -> Iterator[Problem]:
             "rollout.backend=vllm needs one server.",
             "either rollout.url=http://HOST:PORT for one that is running, or rollout.gpus=N to start one",
         )
-    elif rollout.url:
-        if not _is_plain_address(rollout.url):
-            yield Problem(
-                "rollout.url is not a plain http or https address.",
-                "rollout.url=http://HOST:PORT; a key goes in the environment variable VLLM_API_KEY",
-            )
-    elif hardware.device == "cpu":
+    elif rollout.url and not _is_plain_address(rollout.url):
+        yield Problem(
+            "rollout.url is not a plain http or https address.",
+            "rollout.url=http://HOST:PORT; a key goes in the environment variable VLLM_API_KEY",
+        )
+
+
+def _starts_server(config: RunConfig) -> bool:
+    return _uses_vllm(config) and bool(config.rollout.gpus) and not config.rollout.url
+
+
+@rule("rollout-server", needs=Fact.DEVICE)
+def rollout_server_on_cpu(config: RunConfig, facts: Facts) -> Iterator[Problem]:
+    """A run on a CPU is to start a server."""
+    if _starts_server(config) and config.hardware.device == "cpu":
         yield Problem("rollout.gpus needs GPUs, and this run is on a CPU.", "rollout.gpus=0 and a rollout.url")
-    elif machine and (left := len(machine.gpus) - rollout.gpus) < (hardware.processes or 1):
+
+
+@rule("rollout-server", needs=Fact.MACHINE)
+def rollout_server_here(config: RunConfig, facts: Facts) -> Iterator[Problem]:
+    """This machine lacks the GPUs or the program to start a server."""
+    rollout = config.rollout
+    hardware = config.hardware
+    machine = facts.machine
+    if machine is None or not _starts_server(config) or hardware.device == "cpu":
+        return
+    left = len(machine.gpus) - rollout.gpus
+    if left < (hardware.processes or 1):
         yield Problem(
             f"Training takes {hardware.processes or 1} of this machine's {len(machine.gpus)} GPUs, and vLLM needs "
             f"{rollout.gpus} of its own.",
             f"hardware.processes={left}" if left > 0 else f"fewer rollout.gpus, a rollout.url, or {NATIVE}",
         )
-    elif machine and shutil.which(rollout.command) is None:
+    elif shutil.which(rollout.command) is None:
         yield Problem(
             f"There is no program {rollout.command}.",
             "pip install vllm, or set rollout.command to the `vllm` of another environment",
@@ -90,9 +109,20 @@ def rollout_weights(config: RunConfig, facts: Facts) -> Iterator[Problem]:
         yield Problem(
             f"vLLM takes adapters up to rank {VLLM_LORA_RANKS[-1]}.", f"adapter.r={VLLM_LORA_RANKS[-1]} or {NATIVE}"
         )
-    elif adapter.trains_base and config.hardware.device == "cpu":
+
+
+@rule("rollout-weights", needs=Fact.DEVICE)
+def rollout_weights_from_cpu(config: RunConfig, facts: Facts) -> Iterator[Problem]:
+    """Full weights are to be sent from a CPU."""
+    if _uses_vllm(config) and config.adapter.trains_base and config.hardware.device == "cpu":
         yield Problem("Full weights reach vLLM from a GPU, and this run has none.", f"adapter=lora or {NATIVE}")
-    elif adapter.trains_base and facts.machine and find_spec("vllm") is None:
+
+
+@rule("rollout-weights", needs=Fact.MACHINE)
+def rollout_weights_without_vllm(config: RunConfig, facts: Facts) -> Iterator[Problem]:
+    """Full weights are to be sent, and vLLM is not installed here."""
+    sends_weights = _uses_vllm(config) and config.adapter.trains_base and config.hardware.device != "cpu"
+    if sends_weights and facts.machine and find_spec("vllm") is None:
         yield Problem(
             "Sending full weights needs vLLM in this environment.", "pip install 'trl[vllm]', or adapter=lora"
         )

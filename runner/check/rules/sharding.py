@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from runner.check.rules.base import rule
+from runner.check.rules.base import Fact, rule
 from runner.config.rule import Facts, Problem
 from runner.config.schema import RunConfig
 
@@ -17,13 +17,18 @@ def offload_unsharded(config: RunConfig, facts: Facts) -> Iterator[Problem]:
 @rule("quantization-storage")
 def quantization_storage(config: RunConfig, facts: Facts) -> Iterator[Problem]:
     """`adapter.quant_storage` has no 4-bit weights to hold, or is a dtype that the sharded strategy would cast."""
-    storage, hardware = config.adapter.quant_storage, config.hardware
-    if storage == "auto":
-        return
-    if not config.adapter.is_4bit:
+    if config.adapter.quant_storage != "auto" and not config.adapter.is_4bit:
         yield Problem(
             "adapter.quant_storage applies to a 4-bit base only.", "adapter.quant_storage=auto or adapter=qlora"
         )
+
+
+@rule("quantization-storage", needs=Fact.DTYPES)
+def quantization_storage_is_cast(config: RunConfig, facts: Facts) -> Iterator[Problem]:
+    """The sharded strategy would cast the dtype that holds the 4-bit weights."""
+    storage = config.adapter.quant_storage
+    hardware = config.hardware
+    if storage == "auto" or not config.adapter.is_4bit:
         return
     is_left_alone = storage == hardware.compute_dtype or (storage == "uint8" and hardware.strategy != "zero3")
     if hardware.strategy != "ddp" and hardware.dtypes and not is_left_alone:
@@ -37,12 +42,27 @@ def quantization_storage(config: RunConfig, facts: Facts) -> Iterator[Problem]:
 @rule("unshardable-weights")
 def unshardable_weights(config: RunConfig, facts: Facts) -> Iterator[Problem]:
     """FSDP or ZeRO-3 is asked to shard 8-bit or GPTQ weights."""
-    adapter, strategy = config.adapter, config.hardware.strategy
+    if config.adapter.base_quantization == "int8":
+        yield from _if_weights_are_sharded(config, "8-bit")
+    elif config.adapter.needs_gptq_base:
+        yield from _if_weights_are_sharded(config, "GPTQ")
+
+
+@rule("unshardable-weights", needs=Fact.MODEL)
+def unshardable_stored_weights(config: RunConfig, facts: Facts) -> Iterator[Problem]:
+    """FSDP or ZeRO-3 is asked to shard a model that is stored in 8 bits."""
+    if config.adapter.base_quantization == "int8" or config.adapter.needs_gptq_base:
+        return
     stored = (facts.model or {}).get("quantization_config") or {}
-    is_8bit = adapter.base_quantization == "int8" or stored.get("load_in_8bit")
-    if strategy in ("fsdp", "zero3") and (is_8bit or adapter.needs_gptq_base):
+    if stored.get("load_in_8bit"):
+        yield from _if_weights_are_sharded(config, "8-bit")
+
+
+def _if_weights_are_sharded(config: RunConfig, kind: str) -> Iterator[Problem]:
+    strategy = config.hardware.strategy
+    if strategy in ("fsdp", "zero3"):
         yield Problem(
-            f"{'8-bit' if is_8bit else 'GPTQ'} layers keep their weights outside the parameters that "
+            f"{kind} layers keep their weights outside the parameters that "
             f"hardware.strategy={strategy} shards and gathers.",
             "adapter=qlora, hardware.strategy=zero2 or hardware.strategy=ddp",
         )
@@ -64,7 +84,7 @@ def unshardable_optimizer(config: RunConfig, facts: Facts) -> Iterator[Problem]:
         )
 
 
-@rule("context-parallel")
+@rule("context-parallel", needs=Fact.PROCESSES)
 def context_parallel(config: RunConfig, facts: Facts) -> Iterator[Problem]:
     """`hardware.context_parallel` does not divide the number of processes, or is used with the experts' loss."""
     hardware, size = config.hardware, config.hardware.context_parallel
@@ -74,7 +94,12 @@ def context_parallel(config: RunConfig, facts: Facts) -> Iterator[Problem]:
             f"hardware.context_parallel={size} does not divide the {hardware.world_size} processes into groups.",
             f"hardware.context_parallel={divisor}",
         )
-    if size > 1 and config.model.router_aux_loss_coef:
+
+
+@rule("context-parallel")
+def context_parallel_with_router_loss(config: RunConfig, facts: Facts) -> Iterator[Problem]:
+    """Packs are split over processes, and the experts' loss is on."""
+    if config.hardware.context_parallel > 1 and config.model.router_aux_loss_coef:
         yield Problem(
             "The experts' balancing loss needs a whole pack on one process.",
             "model.router_aux_loss_coef=0 or hardware.context_parallel=1",

@@ -4,14 +4,14 @@ import math
 from collections.abc import Iterator
 from importlib.util import find_spec
 
-from runner.check.rules.base import rule
+from runner.check.rules.base import Fact, rule
 from runner.check.rules.values import without_effect
 from runner.config.rule import Facts, Problem
 from runner.config.schema import RunConfig
 from runner.config.storage import changed_keys
 
 
-@rule("reentrant-qlora")
+@rule("reentrant-qlora", needs=Fact.PROCESSES)
 def reentrant_qlora(config: RunConfig, facts: Facts) -> Iterator[Problem]:
     """An RL or preference method with QLoRA uses reentrant checkpointing on more than one process."""
     train = config.train
@@ -39,7 +39,7 @@ def retain_without_text(config: RunConfig, facts: Facts) -> Iterator[Problem]:
             yield Problem(f"{key} is about a model's answers, and a reward model writes none.", f"remove {key}", key)
 
 
-@rule("batch-below-processes")
+@rule("batch-below-processes", needs=Fact.PROCESSES | Fact.BATCH_SIZE)
 def batch_below_processes(config: RunConfig, facts: Facts) -> Iterator[Problem]:
     """A step has fewer rows than there are processes to share them."""
     processes = config.hardware.data_parallel_size
@@ -51,7 +51,7 @@ def batch_below_processes(config: RunConfig, facts: Facts) -> Iterator[Problem]:
         )
 
 
-@rule("one-row-statistic", warns=True)
+@rule("one-row-statistic", needs=Fact.BATCH_SIZE, warns=True)
 def one_row_statistic(config: RunConfig, facts: Facts) -> Iterator[Problem]:
     """KTO has one row a step, so no other row's completion to estimate its KL from."""
     if config.rl_method.has_statistic and config.train.batch_size == 1:
@@ -61,8 +61,21 @@ def one_row_statistic(config: RunConfig, facts: Facts) -> Iterator[Problem]:
 @rule("no-evaluation-data")
 def no_evaluation_data(config: RunConfig, facts: Facts) -> Iterator[Problem]:
     """`train.eval_every` or `.evals_per_epoch` is set, and no rows are held out."""
+    if not config.data.evaluates:
+        yield from _evaluations_asked_for(config)
+
+
+@rule("no-evaluation-data", needs=Fact.DATA)
+def no_evaluation_rows(config: RunConfig, facts: Facts) -> Iterator[Problem]:
+    """Rows were to be held out, and the data has none to spare."""
+    if config.data.evaluates and facts.eval_rows == 0:
+        yield from _evaluations_asked_for(config)
+
+
+def _evaluations_asked_for(config: RunConfig) -> Iterator[Problem]:
     for key, off in (("eval_every", "0"), ("evals_per_epoch", "null")):
-        if (value := getattr(config.train, key)) and (not config.data.evaluates or facts.eval_rows == 0):
+        value = getattr(config.train, key)
+        if value:
             yield Problem(
                 f"train.{key}={value} asks for evaluation, and there are no rows to evaluate on.",
                 f"data.eval_fraction=0.1, data.eval_path=FILE or train.{key}={off}",
@@ -112,7 +125,7 @@ def optimizer_settings(config: RunConfig, facts: Facts) -> Iterator[Problem]:
         yield from without_effect("train.", train, ["max_loss_patience"], "without a limit", "train.max_loss")
 
 
-@rule("optimizer-missing")
+@rule("optimizer-missing", needs=Fact.MACHINE)
 def optimizer_missing(config: RunConfig, facts: Facts) -> Iterator[Problem]:
     """At launch, 4-bit optimizer state, or 8-bit state under FSDP, is asked for, and torchao is not installed."""
     if facts.machine and config.uses_torchao_optimizer and find_spec("torchao") is None:
@@ -122,7 +135,7 @@ def optimizer_missing(config: RunConfig, facts: Facts) -> Iterator[Problem]:
         )
 
 
-@rule("tf32")
+@rule("tf32", needs=Fact.DEVICE | Fact.DTYPES)
 def tf32(config: RunConfig, facts: Facts) -> Iterator[Problem]:
     """`train.tf32` is set for a run that is not in fp32 on a GPU of Ampere's generation or later."""
     hardware = config.hardware
@@ -135,25 +148,42 @@ def tf32(config: RunConfig, facts: Facts) -> Iterator[Problem]:
         yield from without_effect("train.", config.train, ["tf32"], why, "hardware.dtype=fp32")
 
 
-def why_packs_cannot_shrink(config: RunConfig) -> str | None:
-    adapter, model = config.adapter, config.model
+def can_shrink_packs(config: RunConfig) -> bool:
+    """True if a step that runs out of memory can be repeated in smaller packs, with the same result."""
+    return config.hardware.world_size == 1 and _why_packs_are_fixed(config) is None
+
+
+def _why_packs_are_fixed(config: RunConfig) -> str | None:
+    """Return why the packs cannot shrink even on one process, or None."""
+    adapter = config.adapter
+    model = config.model
     if config.engine.name != "packed":
         return "only the packed engine has packs"
-    if config.hardware.world_size > 1:
-        return "the other processes would be left waiting in the middle of the step"
     if model.keep_dropout or adapter.dropout or model.router_aux_loss_coef or adapter.int8_threshold:
         return "with dropout, a router's loss or adapter.int8_threshold, the result depends on their size"
     return None
 
 
+def _cannot_shrink(reason: str) -> Problem:
+    return Problem(f"Packs cannot shrink in this run: {reason}.", "train.shrink_packs=null", "train.shrink_packs")
+
+
 @rule("shrink-packs")
 def shrink_packs(config: RunConfig, facts: Facts) -> Iterator[Problem]:
     """`train.shrink_packs` is set where a step cannot be repeated safely."""
-    if config.train.shrink_packs and (reason := why_packs_cannot_shrink(config)):
-        yield Problem(f"Packs cannot shrink in this run: {reason}.", "train.shrink_packs=null", "train.shrink_packs")
+    reason = _why_packs_are_fixed(config)
+    if config.train.shrink_packs and reason:
+        yield _cannot_shrink(reason)
 
 
-@rule("pack-too-small")
+@rule("shrink-packs", needs=Fact.PROCESSES)
+def shrink_packs_on_processes(config: RunConfig, facts: Facts) -> Iterator[Problem]:
+    """Only the number of processes keeps the packs from shrinking."""
+    if config.train.shrink_packs and config.hardware.world_size > 1 and _why_packs_are_fixed(config) is None:
+        yield _cannot_shrink("the other processes would be left waiting in the middle of the step")
+
+
+@rule("pack-too-small", needs=Fact.DATA)
 def pack_too_small(config: RunConfig, facts: Facts) -> Iterator[Problem]:
     """`train.pack_tokens` cannot hold the data's longest row: its prompt and all its completions."""
     budget, longest = config.train.pack_tokens, facts.longest_row
@@ -174,13 +204,18 @@ def engine_attention(config: RunConfig, facts: Facts) -> Iterator[Problem]:
         )
     elif attention == "flex" and engine == "trl":
         yield Problem("model.attention=flex is the packed engine's.", "model.attention=auto or engine=packed")
-    elif attention == "flex" and config.hardware.device == "cpu":
-        yield Problem("FlexAttention has no backward pass on a CPU.", "model.attention=auto")
     elif attention == "flex" and config.model.keep_dropout:
         yield Problem("FlexAttention has no dropout.", "model.attention=auto or model.keep_dropout=false")
 
 
-@rule("paged-on-cpu")
+@rule("engine-attention", needs=Fact.DEVICE)
+def flex_on_cpu(config: RunConfig, facts: Facts) -> Iterator[Problem]:
+    """FlexAttention is asked of the packed engine on a CPU."""
+    if config.model.attention == "flex" and config.engine.name != "trl" and config.hardware.device == "cpu":
+        yield Problem("FlexAttention has no backward pass on a CPU.", "model.attention=auto")
+
+
+@rule("paged-on-cpu", needs=Fact.DEVICE)
 def paged_on_cpu(config: RunConfig, facts: Facts) -> Iterator[Problem]:
     """A paged optimizer, which moves state between GPU and host, is asked for on a CPU."""
     optimizer = config.train.optimizer

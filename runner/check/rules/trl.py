@@ -5,7 +5,7 @@ from functools import wraps
 from importlib.util import find_spec
 from typing import Any
 
-from runner.check.rules.base import rule
+from runner.check.rules.base import Fact, rule
 from runner.check.rules.model import has_position_table
 from runner.check.rules.values import without_effect
 from runner.config.rule import Check, Facts, Problem
@@ -18,6 +18,7 @@ from runner.methods.registry import METHODS
 from runner.specs.from_config import trl_spec
 
 TRL_SAMPLING = {"top_k", "min_p", "repetition_penalty", "generation_kwargs", "cache_implementation"}
+VLLM_OFF = "engine.vllm.mode=none"
 
 
 def on_trl(check: Callable[[RunConfig, Facts], Iterator[Problem]]) -> Check:
@@ -95,11 +96,19 @@ def trl_adapter(config: RunConfig, facts: Facts) -> Iterator[Problem]:
 @on_trl
 def trl_micro_batch(config: RunConfig, facts: Facts) -> Iterator[Problem]:
     """KTO has a micro-batch of 1 on the TRL engine, or `train.pack_tokens` cannot hold the smallest padded one."""
-    method, micro_batch, budget = config.rl_method, config.engine.micro_batch, config.train.pack_tokens
-    if method.has_statistic and micro_batch == 1:
+    if config.rl_method.has_statistic and config.engine.micro_batch == 1:
         yield Problem("TRL estimates KTO's KL within a micro-batch, and refuses one row.", "engine.micro_batch=2")
-    needed = 2 * (facts.longest_sequence or 0) if method.row_kind in ("pairs", "labels") else 0
-    if micro_batch is None and isinstance(budget, int) and budget < needed:
+
+
+@rule("trl-micro-batch", needs=Fact.DATA)
+@on_trl
+def trl_pack_too_small(config: RunConfig, facts: Facts) -> Iterator[Problem]:
+    """`train.pack_tokens` cannot hold two of the longest sequence."""
+    if facts.longest_sequence is None or config.rl_method.row_kind not in ("pairs", "labels"):
+        return
+    budget = config.train.pack_tokens
+    needed = 2 * facts.longest_sequence
+    if config.engine.micro_batch is None and isinstance(budget, int) and budget < needed:
         yield Problem(
             f"train.pack_tokens={budget} is too small: TRL pads two sequences to the longest, which takes {needed}.",
             f"train.pack_tokens={needed}, train.pack_tokens=auto or a smaller data.max_length",
@@ -119,22 +128,40 @@ def micro_batch_overrules(config: RunConfig, facts: Facts) -> Iterator[Problem]:
 @on_trl
 def trl_attention(config: RunConfig, facts: Facts) -> Iterator[Problem]:
     """FlashAttention lacks a GPU, 16-bit numbers or its package; or SDPA would drop the model's soft-capping."""
-    attention, hardware = config.model.attention, config.hardware
-    if attention == "sdpa" and (facts.model or {}).get("attn_logit_softcapping"):
-        yield Problem("transformers' SDPA ignores this model's soft-capping of attention.", "model.attention=auto")
-    if attention != "flash":
-        return
-    if hardware.device == "cpu":
-        yield Problem("FlashAttention needs a GPU.", "model.attention=auto")
-    elif hardware.dtype == "fp32":
+    if config.model.attention == "flash" and config.hardware.dtype == "fp32":
         yield Problem("FlashAttention needs bf16 or fp16.", "hardware.dtype=auto or model.attention=auto")
-    elif facts.machine and facts.machine.gpus and not facts.machine.gpu_has_bf16:
+
+
+@rule("trl-attention", needs=Fact.DEVICE)
+@on_trl
+def flash_on_cpu(config: RunConfig, facts: Facts) -> Iterator[Problem]:
+    """FlashAttention is asked for on a CPU."""
+    if config.model.attention == "flash" and config.hardware.device == "cpu":
+        yield Problem("FlashAttention needs a GPU.", "model.attention=auto")
+
+
+@rule("trl-attention", needs=Fact.MACHINE)
+@on_trl
+def flash_unavailable_here(config: RunConfig, facts: Facts) -> Iterator[Problem]:
+    """This machine's GPUs are too old for FlashAttention, or it is not installed."""
+    machine = facts.machine
+    if machine is None or config.model.attention != "flash" or config.hardware.device == "cpu":
+        return
+    if machine.gpus and not machine.gpu_has_bf16:
         yield Problem("FlashAttention needs an Ampere GPU or a later one.", "model.attention=auto")
-    elif facts.machine and find_spec("flash_attn") is None:
+    elif find_spec("flash_attn") is None:
         yield Problem("FlashAttention is not installed.", "pip install flash-attn, or model.attention=auto")
 
 
-@rule("trl-left-padding", warns=True)
+@rule("trl-attention", needs=Fact.MODEL)
+@on_trl
+def sdpa_drops_soft_capping(config: RunConfig, facts: Facts) -> Iterator[Problem]:
+    """SDPA is asked for on a model that soft-caps its attention."""
+    if config.model.attention == "sdpa" and (facts.model or {}).get("attn_logit_softcapping"):
+        yield Problem("transformers' SDPA ignores this model's soft-capping of attention.", "model.attention=auto")
+
+
+@rule("trl-left-padding", needs=Fact.MODEL, warns=True)
 @on_trl
 def trl_left_padding(config: RunConfig, facts: Facts) -> Iterator[Problem]:
     """An online method runs on the TRL engine with a model whose positions are learned, as in GPT-2."""
@@ -166,31 +193,58 @@ def trl_tools(config: RunConfig, facts: Facts) -> Iterator[Problem]:
 @on_trl
 def vllm(config: RunConfig, facts: Facts) -> Iterator[Problem]:
     """vLLM has nothing to sample, cannot run on this hardware or is not installed, or a key is another mode's."""
-    settings, hardware = config.engine.vllm, config.hardware
+    settings = config.engine.vllm
     for mode, keys in VLLM_KEYS.items():
         if mode != settings.mode:
             why = f"with engine.vllm.mode={settings.mode}"
             yield from without_effect("engine.vllm.", settings, list(keys), why, f"engine.vllm.mode={mode}")
     if settings.mode == "none":
         return
-    off = "engine.vllm.mode=none"
     if not isinstance(config.rl_method, OnlineMethod):
-        yield Problem(f"rl_method={config.rl_method.name} samples nothing, so vLLM has no work.", off)
-    elif hardware.device == "cpu":
-        yield Problem("TRL hands vLLM the weights on a GPU, and this run has none.", off)
-    elif hardware.strategy == "fsdp":
-        yield Problem("TRL cannot gather this engine's FSDP shards for vLLM.", f"hardware.strategy=zero3 or {off}")
-    elif hardware.processes and hardware.world_size % max(settings.tensor_parallel_size, 1):
+        yield Problem(f"rl_method={config.rl_method.name} samples nothing, so vLLM has no work.", VLLM_OFF)
+    elif config.hardware.strategy == "fsdp":
+        yield Problem("TRL cannot gather this engine's FSDP shards for vLLM.", f"hardware.strategy=zero3 or {VLLM_OFF}")
+
+
+def _samples_on_vllm(config: RunConfig) -> bool:
+    return config.engine.vllm.mode != "none" and isinstance(config.rl_method, OnlineMethod)
+
+
+@rule("vllm", needs=Fact.DEVICE)
+@on_trl
+def vllm_on_cpu(config: RunConfig, facts: Facts) -> Iterator[Problem]:
+    """vLLM is to get its weights from a CPU."""
+    if _samples_on_vllm(config) and config.hardware.device == "cpu":
+        yield Problem("TRL hands vLLM the weights on a GPU, and this run has none.", VLLM_OFF)
+
+
+@rule("vllm", needs=Fact.PROCESSES)
+@on_trl
+def vllm_tensor_parallel(config: RunConfig, facts: Facts) -> Iterator[Problem]:
+    """vLLM's tensor-parallel groups do not divide the processes."""
+    hardware = config.hardware
+    size = config.engine.vllm.tensor_parallel_size
+    if (
+        _samples_on_vllm(config)
+        and hardware.device != "cpu"
+        and hardware.processes
+        and hardware.world_size % max(size, 1)
+    ):
         yield Problem(
-            f"engine.vllm.tensor_parallel_size={settings.tensor_parallel_size} does not divide the "
-            f"{hardware.world_size} processes.",
+            f"engine.vllm.tensor_parallel_size={size} does not divide the {hardware.world_size} processes.",
             "engine.vllm.tensor_parallel_size=1",
         )
-    elif facts.machine and find_spec("vllm") is None:
-        yield Problem("vLLM is not installed.", f"pip install 'trl[vllm]', or {off}")
 
 
-@rule("trl-trainer")
+@rule("vllm", needs=Fact.MACHINE)
+@on_trl
+def vllm_missing(config: RunConfig, facts: Facts) -> Iterator[Problem]:
+    """vLLM is not installed here."""
+    if _samples_on_vllm(config) and config.hardware.device != "cpu" and facts.machine and find_spec("vllm") is None:
+        yield Problem("vLLM is not installed.", f"pip install 'trl[vllm]', or {VLLM_OFF}")
+
+
+@rule("trl-trainer", needs=Fact.MODEL)
 @on_trl
 def trl_trainer(config: RunConfig, facts: Facts) -> Iterator[Problem]:
     """A custom trainer class cannot be loaded, is not a subclass of the method's, or overrides what would never run."""
@@ -204,7 +258,7 @@ def trl_trainer(config: RunConfig, facts: Facts) -> Iterator[Problem]:
         yield Problem(error.reason, error.fix)
 
 
-@rule("trl-arguments")
+@rule("trl-arguments", needs=Fact.MODEL)
 @on_trl
 def trl_arguments(config: RunConfig, facts: Facts) -> Iterator[Problem]:
     """An entry of `engine.args` is unknown to TRL, refused by it, set by the engine itself, or would be dropped."""
