@@ -35,7 +35,7 @@ from runner.data.prepare import prepare
 from runner.engines.trl.rounds import share_of_step
 from runner.methods.online import OnlineMethod
 from runner.methods.registry import METHODS
-from runner.models.base.loading import compute_dtype
+from runner.models.base.loading import DTYPES
 from runner.rendering.tokenizer import load_tokenizer
 from runner.runs.folder import RunFolder
 from runner.specs.from_config import micro_batch_spec, tokenizer_spec
@@ -175,7 +175,7 @@ class Arithmetic:
 
 def matmul_rates(config: RunConfig) -> dict[str, float]:
     """FLOP/s of each library that the packed engine can use, at its best over a few shapes."""
-    device, dtype = config.hardware.device, compute_dtype(config)
+    device, dtype = config.hardware.device, DTYPES[config.hardware.compute_dtype]
     products: dict[str, Callable[..., torch.Tensor]] = {"cuBLAS" if device == "cuda" else "BLAS": F.linear}
     if device == "cpu" and dtype == torch.float32 and onednn.is_available():
         products["oneDNN"] = onednn.linear

@@ -17,8 +17,9 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 from runner.check.cases import TARGET_SHARE, attention_case, pairs_pack
 from runner.config.sections.kernels import KERNELS, KernelsConfig
-from runner.models.fusion import apply_kernels
+from runner.models.fusion.applying import apply_kernels
 from runner.scoring.scorer import Scorer, scores_by_role
+from runner.specs.from_config import kernels_spec
 from runner_kernels import native, onednn
 from runner_kernels.checks import SMALL, Sizes, make_case, saved_bytes
 
@@ -50,7 +51,7 @@ class DPOStep:
         self.trained = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
         for parameter in self.trained:  # half of them start at zero, which would hide the gradients of the rest
             torch.nn.init.normal_(parameter, std=0.01)
-        self.applied = apply_kernels(self.model, kernels, device=device, dtype=dtype)
+        self.applied = apply_kernels(self.model, kernels_spec(kernels), device=device, dtype=dtype)
         self.scorer = Scorer(self.model, device, dtype, backend=backend, fused_head=self.applied.fused_head)
         self.pack = pairs_pack(sizes)
 

@@ -25,18 +25,18 @@ from transformers import AutoConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from runner.config.composition.compose import compose
-from runner.config.plugins import Plugins
 from runner.config.schema import RunConfig
 from runner.core.pack import build_pack
 from runner.core.prompt import Prompt
 from runner.core.row import Branch, Row
-from runner.models.fusion import apply_kernels
+from runner.models.base.spec import BaseModelSpec
+from runner.models.fusion.applying import apply_kernels
 from runner.models.policy import PolicyLoader
-from runner.models.start import Start
 from runner.scoring.layout import Layout
 from runner.scoring.miniature import miniature
 from runner.scoring.probe import probe
 from runner.scoring.scorer import Scorer, scores_by_role
+from runner.specs.from_config import kernels_spec, policy_spec
 
 PAGE = Path(__file__).parents[1] / "docs" / "models.md"
 MARK = "<!-- scripts/write_models_doc.py writes what follows -->"
@@ -118,7 +118,7 @@ def long_rows() -> list[Row]:
 
 def examine(folder: Path, config: RunConfig) -> tuple[str, str]:
     """The outcome, and its reason."""
-    model = PolicyLoader(config, Start(str(folder), None), Plugins(), None).load(CPU, "eager").train()
+    model = PolicyLoader(policy_spec(config), BaseModelSpec(path=str(folder)), None).load(CPU, "eager").train()
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     with torch.no_grad():
         for parameter in trained:
@@ -135,7 +135,7 @@ def examine(folder: Path, config: RunConfig) -> tuple[str, str]:
 
     rows = long_rows()
     expected = with_gradient(torch.cat([alone(row, row.branches[side]) for side in (0, 1) for row in rows]))
-    kernels = apply_kernels(model, config.kernels, device=CPU, dtype=torch.float32)
+    kernels = apply_kernels(model, kernels_spec(config.kernels), device=CPU, dtype=torch.float32)
     scorer = Scorer(model, CPU, fused_head=kernels.fused_head)
     probe(scorer)
     scorer.least_saved = 30  # the longest prompt becomes a trunk, and the others do not

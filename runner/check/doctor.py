@@ -15,9 +15,10 @@ from runner.check.validate import validate
 from runner.config.rule import Facts
 from runner.config.schema import RunConfig
 from runner.core.machine import detect_machine
-from runner.models.base.loading import compute_dtype
+from runner.models.base.loading import DTYPES
 from runner.models.shape import UnknownShape, preset_shape, shape_of
 from runner.models.start import find_start
+from runner.specs.from_config import policy_spec
 from runner_kernels.attention.gpus import WIDEST_HEAD, prefers_flex
 from runner_kernels.checks import SMALL, TOLERANCE, Case, Sizes, make_case
 
@@ -39,7 +40,7 @@ def examine_machine(config: RunConfig) -> Iterator[Finding]:
     machine = detect_machine()
     config = replace(config, hardware=config.hardware.resolved_on(machine))
     validate(config, Facts(machine=machine))
-    on_gpu, dtype, sizes = config.hardware.device == "cuda", compute_dtype(config), _sizes(config)
+    on_gpu, dtype, sizes = config.hardware.device == "cuda", DTYPES[config.hardware.compute_dtype], _sizes(config)
     yield Finding("machine", "ok", f"{machine}; torch {torch.__version__}; {config.hardware.compute_dtype}")
     devices = (
         [torch.device("cuda", index) for index in range(config.hardware.processes or 1)]
@@ -66,11 +67,11 @@ def examine_machine(config: RunConfig) -> Iterator[Finding]:
 
 
 def _sizes(config: RunConfig) -> Sizes:
-    start, sizes = find_start(config), replace(SMALL, tokens=ATTENTION_TOKENS)
+    start, sizes = find_start(policy_spec(config)), replace(SMALL, tokens=ATTENTION_TOKENS)
     try:
-        shape = preset_shape(start.base) or shape_of(start, config.model.trust_remote_code)
+        shape = preset_shape(start.path) or shape_of(start, config.model.trust_remote_code)
     except UnknownShape:
-        log.warning("The sizes of %s are not known here, so attention is checked with other heads.", start.base)
+        log.warning("The sizes of %s are not known here, so attention is checked with other heads.", start.path)
         return sizes
     width = shape.query // shape.heads
     return replace(sizes, heads=shape.heads, key_heads=max(shape.key // width, 1), head_width=width)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from runner.config.sections.model import ModelConfig
-from runner.models.start import Start
+from runner.models.base.spec import BaseModelSpec
 from runner.specs.from_config import tokenizer_spec
 
 if TYPE_CHECKING:
@@ -17,17 +17,15 @@ class ModelFiles:
     def __init__(self) -> None:
         self._read: dict[tuple[object, str], Any] = {}
 
-    def config(self, start: Start) -> dict[str, Any]:
-        from runner.models.base.files import read_model_config
-
-        return self._once(read_model_config, start.base, start.revision)
+    def config(self, start: BaseModelSpec) -> dict[str, Any]:
+        return self._once(BaseModelSpec.read_config, start)
 
     def tokenizer(self, model: ModelConfig) -> Any:
         from runner.rendering.tokenizer import load_tokenizer
 
         return self._once(load_tokenizer, tokenizer_spec(model))
 
-    def shape(self, start: Start, trust_remote_code: bool) -> "Shape":
+    def shape(self, start: BaseModelSpec, trust_remote_code: bool) -> "Shape":
         from runner.models.shape import shape_of
 
         return self._once(shape_of, start, trust_remote_code)

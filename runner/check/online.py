@@ -14,7 +14,7 @@ from runner.methods.online import OnlineMethod
 from runner.rendering.thoughts import may_think
 from runner.rendering.tokenizer import load_tokenizer, stop_token_ids
 from runner.rewards.registry import RewardRegistry
-from runner.specs.from_config import tokenizer_spec
+from runner.specs.from_config import policy_spec, tokenizer_spec
 
 CHECKED_STREAM_ROWS = 1000
 
@@ -72,7 +72,8 @@ def check_online(config: RunConfig, data: PreparedData) -> None:
     if isinstance(method, Distill):
         from runner.scoring.teacher import check_teacher
 
-        check_teacher(config, load_tokenizer(tokenizer_spec(config.model)))
+        tokenizer = load_tokenizer(tokenizer_spec(config.model))
+        check_teacher(method, policy_spec(config), tokenizer, on_trl=config.engine.name == "trl")
     if method.has_tools:
         from runner.engines.collector import RolloutCollector
 

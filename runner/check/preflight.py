@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from runner.check.init_from import check_init_from, inherit
 from runner.check.model_files import ModelFiles
 from runner.check.paths import resolve_paths
 from runner.check.rules.training import can_shrink_packs
@@ -18,9 +19,10 @@ from runner.core.console import quiet_libraries
 from runner.core.errors import Refusal
 from runner.core.machine import GIB, Machine, detect_machine
 from runner.methods.online import OnlineMethod
-from runner.models.start import find_start, inherit
+from runner.models.base.spec import BaseModelSpec
+from runner.models.start import find_start
 from runner.runs.folder import RunFolder
-from runner.specs.from_config import tokenizer_spec
+from runner.specs.from_config import policy_spec, tokenizer_spec
 
 if TYPE_CHECKING:
     from runner.check.memory.sizing import Memory
@@ -51,7 +53,8 @@ def examine(config: RunConfig, *, launching: bool, files: ModelFiles | None = No
         with suppress(Refusal):  # claiming the folder says what is wrong with it
             keep_former_values(config, folder.read_config())
     inherit(config)
-    start = find_start(config)
+    check_init_from(config)
+    start = find_start(policy_spec(config))
     config.train.lr = config.learning_rate
     if launching:
         _guard_against_fragmentation(config)
@@ -78,7 +81,7 @@ def examine(config: RunConfig, *, launching: bool, files: ModelFiles | None = No
         checked.warnings.append(f"{error} The model and the data were not checked.")
     else:
         validate(config, checked.facts)
-        _read_data(checked, files, launching=launching)
+        _read_data(checked, start, files, launching=launching)
     if isinstance(config.rl_method, OnlineMethod) and checked.data is not None:
         from runner.check.online import check_online, check_rewards
 
@@ -115,7 +118,7 @@ def _guard_against_fragmentation(config: RunConfig) -> None:
         os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
 
 
-def _read_data(checked: Checked, files: ModelFiles, *, launching: bool) -> None:
+def _read_data(checked: Checked, start: BaseModelSpec, files: ModelFiles, *, launching: bool) -> None:
     from runner.check.batch_size import with_batch_tokens
     from runner.data.prepare import prepare
     from runner.data.readers.files import is_hub_id
@@ -143,7 +146,7 @@ def _read_data(checked: Checked, files: ModelFiles, *, launching: bool) -> None:
         return
     if config.retain.path:
         check_retain_file(config, tokenizer)
-    check_ids(config, tokenizer, data, (checked.facts.model or {}).get("vocab_size"))
+    check_ids(policy_spec(config), start, tokenizer, data, (checked.facts.model or {}).get("vocab_size"))
     reserved = config.rl_method.reserved_tokens
     checked.facts = replace(
         checked.facts,

@@ -21,10 +21,11 @@ from runner.engines.parallel.world import World
 from runner.engines.steps import Cadence, count_steps
 from runner.methods.online import OnlineMethod
 from runner.models.base.loading import plain_model
+from runner.models.base.spec import BaseModelSpec
 from runner.models.policy import PolicyLoader
+from runner.models.saving.checkpoint import find_loadable_start
 from runner.models.saving.writing import save_model, save_tokenizer
-from runner.models.start import Start, find_start
-from runner.models.vocabulary.tokens import with_tokens
+from runner.models.vocabulary.tokens import with_token_rows
 from runner.publishing.card.example import final_code
 from runner.publishing.card.readme import write_model_card
 from runner.rendering.tokenizer import load_tokenizer
@@ -54,7 +55,7 @@ class Job:
     config: RunConfig
     world: World
     folder: RunFolder
-    start: Start
+    start: BaseModelSpec
     tokenizer: Any
     data: PreparedData
     total_steps: int
@@ -207,15 +208,15 @@ class Job:
 
     def _write_final(self, model: Any, state_dict: dict[str, Any] | None) -> None:
         with atomic_folder(self.folder.final) as folder:
-            save_model(folder, model, self.tokenizer, self.config, state_dict)
+            save_model(folder, model, self.tokenizer, self.run.policy, state_dict)
             code = final_code(model, folder, self.tokenizer, self.config, is_chat=self._trained_on_chats())
             write_model_card(folder, self.config, code=code)
         self.plugins.saved(self.folder.final)
-        if self.config.qat.enabled:
+        if self.run.qat:
             from runner.models.qat import save_converted
 
             with atomic_folder(self.folder.quantized) as folder:
-                save_converted(self.config, self.start, self.plugins, self.folder.final, folder)
+                save_converted(self.run.qat, self.run.policy, self.start, self.folder.final, folder)
                 save_tokenizer(folder, self.tokenizer, getattr(plain_model(model), "generation_config", None))
 
 
@@ -231,10 +232,11 @@ def open_job(run: ResolvedRun, folder: RunFolder, world: World) -> Job:
     recorder = Recorder(folder, total_steps, active=world.is_first)
     plugins.setup(config_of(run))
     recorder.listeners.append(plugins.step_finished)
-    start = with_tokens(find_start(config), config, tokenizer, data, folder, writes=world.is_first)
+    start = find_loadable_start(run.policy, plugins)
+    start = with_token_rows(start, run.policy, tokenizer, data, folder, writes=world.is_first)
     if config.data.streaming and world.size > 1:
         data.share_reading(world.rank, world.size, world.for_another_thread().gather)
-    policy = PolicyLoader(config, start, plugins, tokenizer)
+    policy = PolicyLoader(run.policy, start, tokenizer)
     return Job(run, config, world, folder, start, tokenizer, data, total_steps, recorder, plugins, policy)
 
 

@@ -5,7 +5,6 @@ import json
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
@@ -20,10 +19,9 @@ from runner.core.redaction import without_credentials
 from runner.engines.steps import count_steps
 from runner.evaluation.provenance import read_inputs, sources_digest, training_keys
 from runner.launch.input_files import changed_files, files_digest, input_files
-from runner.models.base.files import config_file, hash_weights
 from runner.models.start import find_start
 from runner.runs.folder import FORMAT_VERSION, RunFolder
-from runner.specs.from_config import steps_spec
+from runner.specs.from_config import policy_spec, steps_spec
 
 # Each input is compared by its content, so the keys that only say where it lies may change.
 LOCATIONS = {
@@ -215,11 +213,5 @@ def inputs_of(checked: Checked) -> dict[str, str]:
 def _fingerprints(checked: Checked) -> dict[str, str]:
     if checked.data is None:  # a login node that cannot reach the hub
         return {}
-    start = find_start(checked.config)
-    files = config_file(start.base, start.revision).parent
-    # A hub model's folder is named for its commit, and its weights may not be there yet.
-    base = hash_weights(files) if Path(start.base).is_dir() else files.name
-    return {
-        "data": checked.data.fingerprint,
-        "model": f"{base}+{hash_weights(start.adapter)}" if start.adapter else base,
-    }
+    start = find_start(policy_spec(checked.config))
+    return {"data": checked.data.fingerprint, "model": start.identity().files}

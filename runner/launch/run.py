@@ -11,7 +11,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from runner.check.preflight import Checked, preflight
+from runner.check.preflight import Checked
 from runner.config.credentials import credential_variables
 from runner.config.schema import RunConfig
 from runner.core.console import logging_to
@@ -20,6 +20,7 @@ from runner.core.overrides import override
 from runner.core.redaction import without_credentials
 from runner.core.signals import stop
 from runner.launch.claim import begin_attempt, check_folder, check_inputs, is_finished, locked, unwritable
+from runner.launch.conversion import check_and_convert
 from runner.launch.failures import death, forget_failures
 from runner.launch.nodes import Node, find_node
 from runner.launch.supervise import run_workers
@@ -65,7 +66,9 @@ def run(config: RunConfig, *, isolated: bool = False, inputs: Mapping[str, str] 
 
 def _run(given: RunConfig, isolated: bool, inputs: Mapping[str, str]) -> dict[str, Any]:
     with logging_to():
-        checked = preflight(replace(given, output_dir=given.output_dir or default_output_dir(given)), launching=True)
+        checked = check_and_convert(
+            replace(given, output_dir=given.output_dir or default_output_dir(given)), launching=True
+        )
     check_inputs(checked, inputs)
     config = checked.config
     os.environ.update(credential_variables(asdict(config)))  # the workers read config.yaml, which has none

@@ -1,49 +1,57 @@
 """Assembles the model that a run trains, the same for both engines."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 from transformers.integrations import unset_hf_deepspeed_config
+from transformers.modeling_layers import GradientCheckpointingLayer
 
-from runner.config.plugins import Plugins
-from runner.config.schema import RunConfig
 from runner.core.errors import RunFailed
 from runner.models.adapters.attaching import with_adapter
 from runner.models.base.files import state_of_weights
-from runner.models.base.loading import load_base, training_spec
-from runner.models.recomputing import recompute
-from runner.models.start import Start
-from runner.models.vocabulary.token_rows import prepare_rows
+from runner.models.base.loading import load_base, plain_model, training_options
+from runner.models.base.spec import BaseModelSpec
+from runner.models.vocabulary.token_rows import TokenRows, prepare_rows
+from runner.specs.model import PolicySpec
+from runner.specs.packed import RecomputeSpec
+
+log = logging.getLogger(__name__)
 
 
 class PolicyLoader:
     """Loads the policy as training starts from it, as often as needed, and each time from the same weights."""
 
-    def __init__(self, config: RunConfig, start: Start, plugins: Plugins, tokenizer: Any) -> None:
-        self.config, self.start, self.plugins, self.tokenizer = config, start, plugins, tokenizer
-        folders = (Path(path) for path in (start.base, start.adapter) if path and Path(path).is_dir())
+    def __init__(self, spec: PolicySpec, start: BaseModelSpec, tokenizer: Any) -> None:
+        self.spec = spec
+        self.start = start
+        self.tokenizer = tokenizer
+        folders = (Path(path) for path in (start.path, start.adapter) if path and Path(path).is_dir())
         self._states = {folder: state_of_weights(folder) for folder in folders}
 
-    def load(self, device: torch.device | None, attention: str | None, *, checkpointing: bool = False) -> Any:
-        config, rows = self.config, self.start.tokens
-        if rows:  # they are written into whole matrices, which ZeRO-3 shards once its engine starts
-            unset_hf_deepspeed_config()
-        model = load_base(training_spec(config, self.start, attention), device, self.plugins, self.tokenizer)
-        if config.hardware.device == "cpu" and config.hardware.strategy in ("ddp", "zero2"):  # the others copy them
+    def load(self, device: torch.device | None, attention: str | None, recompute: RecomputeSpec | None = None) -> Any:
+        """Return a new policy, with its token rows, its adapter and the gradient checkpointing of `recompute`."""
+        spec = self.spec
+        rows = None
+        if self.start.token_rows:
+            rows = TokenRows.from_bytes(self.start.token_rows)
+            unset_hf_deepspeed_config()  # the rows are written into whole matrices, which ZeRO-3 shards later
+
+        model = load_base(self.start, training_options(spec, attention), device, self.tokenizer)
+        if spec.copies_mapped_weights:
             _detach_from_files(model)
-        if rows and not config.adapter.trains_base:
+        if rows and not spec.adapter.trains_base:
             rows.put_into(model)
-        model = with_adapter(model, config, self.start)
-        if rows and config.adapter.trains_base:  # after an earlier adapter has been merged
+        model = with_adapter(model, spec, self.start)
+        if rows and spec.adapter.trains_base:  # after an earlier adapter has been merged
             rows.put_into(model)
             rows.check_trained(model)
         if rows:
-            prepare_rows(model, packed=config.engine.name == "packed")
-        if checkpointing:
-            count = config.train.recomputed_layers
-            recompute(model, count if isinstance(count, int) else None, reentrant=config.train.use_reentrant)
+            prepare_rows(model, packed=spec.fast_token_rows)
+        if recompute and recompute.enabled:
+            _checkpoint_layers(model, recompute.layers, reentrant=recompute.reentrant)
         self.check_unchanged()
         return model
 
@@ -63,3 +71,36 @@ def _detach_from_files(model: nn.Module) -> None:
         # What torch allocated itself, as when it converted the dtype, is resizable.
         if type(tensor) in (nn.Parameter, torch.Tensor) and not tensor.untyped_storage().resizable():
             tensor.data = tensor.data.clone()
+
+
+def _checkpoint_layers(model: Any, count: int | None, *, reentrant: bool) -> None:
+    """Recompute the lowest `count` layers that the backward pass reaches, or all of them. The adapter must be on."""
+    plain = plain_model(model)
+    plain.activation_checkpointing_enable({"use_reentrant": reentrant})
+    layers = [module for module in plain.modules() if isinstance(module, GradientCheckpointingLayer)]
+    if not layers:  # remote code, which checkpoints in its own way
+        log.info("This model's own code recomputes all of its layers.")
+        return
+    plain.disable_input_require_grads()
+    trained = (index for index, layer in enumerate(layers) if _is_trained(layer))
+    lowest = 0 if _is_trained(plain.get_input_embeddings()) else next(trained, len(layers))
+    chosen = layers[lowest:][:count]
+    for layer in layers:
+        layer.gradient_checkpointing = layer in chosen
+    if reentrant and chosen:
+        chosen[0].register_forward_pre_hook(_start_the_graph)
+    why = (
+        "" if count is None or count >= len(layers) - lowest else " train.recomputed_layers=all would need less memory."
+    )
+    log.info("Checkpointing recomputes %d of %d layers.%s", len(chosen), len(layers), why)
+
+
+def _is_trained(module: nn.Module) -> bool:
+    return any(parameter.requires_grad for parameter in module.parameters())
+
+
+def _start_the_graph(layer: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    """A reentrant checkpoint gives its weights no gradient unless an input wants one."""
+    if not torch.is_grad_enabled() or inputs[0].requires_grad:
+        return None
+    return inputs[0].detach().requires_grad_(), *inputs[1:]

@@ -12,19 +12,17 @@ from torch import nn
 from transformers import TorchAoConfig
 from transformers.integrations import unset_hf_deepspeed_config
 
-from runner.config.plugins import Plugins
-from runner.config.schema import RunConfig
-from runner.config.sections.qat import QatConfig
 from runner.core.errors import Refusal
 from runner.models.adapters.attaching import TRAINED
-from runner.models.base.loading import load_base, training_spec
-from runner.models.saving.companions import copy_processor
-from runner.models.start import Start
+from runner.models.base.loading import load_base, training_options
+from runner.models.base.spec import BaseModelSpec
+from runner.models.saving.writing import copy_processor
+from runner.specs.model import PolicySpec, QatSpec
 
 log = logging.getLogger(__name__)
 
 
-def scheme(qat: QatConfig) -> Any:
+def scheme(qat: QatSpec) -> Any:
     from torchao.quantization import Int8DynamicActivationIntxWeightConfig, IntxWeightOnlyConfig, PerGroup
 
     dtype, groups = getattr(torch, qat.weights), PerGroup(qat.group_size)
@@ -39,7 +37,7 @@ class FakeQuantization:
     The head and an adapter's own weights stay as they are.
     """
 
-    def __init__(self, model: Any, qat: QatConfig, total_steps: int) -> None:
+    def __init__(self, model: Any, qat: QatSpec, total_steps: int) -> None:
         from torchao.quantization import quantize_
         from torchao.quantization.qat import FakeQuantizedLinear, QATConfig
 
@@ -82,14 +80,19 @@ def _quantized_layers(model: Any) -> dict[str, nn.Linear]:
     }
 
 
-def save_converted(config: RunConfig, start: Start, plugins: Plugins, final: Path, out: Path) -> None:
-    """The really quantized model. After adapter training that is the base, and the adapter in `final` goes on top."""
+def save_converted(qat: QatSpec, policy: PolicySpec, start: BaseModelSpec, final: Path, out: Path) -> None:
+    """Save the really quantized model. After adapter training that is the base, and the adapter in `final` goes on."""
     unset_hf_deepspeed_config()  # training is over, and this copy must load whole
-    cpu, source = torch.device("cpu"), Start(str(final), None) if config.adapter.trains_base else start
-    spec = replace(training_spec(config, source), towers=True)
+    cpu = torch.device("cpu")
+    options = replace(training_options(policy), towers=True)
+    source = start
+    if policy.adapter.trains_base:  # it holds the plugins' changes already
+        source = BaseModelSpec(path=str(final), trust_remote_code=start.trust_remote_code)
     with tempfile.TemporaryDirectory(dir=out) as scratch:
-        if plugins.change_models and not config.adapter.trains_base:  # rounding comes after their changes
-            load_base(spec, cpu, plugins).save_pretrained(scratch)
-            spec = replace(spec, start=Start(scratch, None))
-        load_base(replace(spec, quantization=TorchAoConfig(scheme(config.qat))), cpu).save_pretrained(out)
+        unrounded = source
+        if source.plugins and source.plugins.change_models:  # rounding comes after their changes
+            load_base(source, options, cpu).save_pretrained(scratch)
+            unrounded = BaseModelSpec(path=scratch, trust_remote_code=start.trust_remote_code)
+        rounding = replace(options, other_quantization=TorchAoConfig(scheme(qat)))
+        load_base(unrounded, rounding, cpu).save_pretrained(out)
     copy_processor(source, out)

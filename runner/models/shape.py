@@ -1,25 +1,49 @@
-"""The sizes of a model, from building it without any weights."""
+"""The sizes of a model and of what a run trains in it, from building it without any weights."""
 
 import json
 import logging
+import warnings
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 from typing import Any
 
+import torch
+from peft.tuners.lora import LoraLayer
 from torch import nn
 from transformers import AutoConfig
+from transformers.pytorch_utils import Conv1D
 
-from runner.config.schema import RunConfig
-from runner.config.sections.adapter import AdapterConfig
-from runner.models.adapters.counting import Linear, Trained, count_trained, sized
-from runner.models.base.architecture import empty_model
+from runner.models.adapters.attaching import with_adapter
+from runner.models.adapters.stored import StoredAdapter
+from runner.models.adapters.targets import choose_layers
+from runner.models.base.architecture import empty_model, lacks_towers
 from runner.models.base.files import EXPERT_COUNT_KEYS, kept_quantization
-from runner.models.base.layers import has_unknown_experts, quantized_layers
-from runner.models.start import Start
+from runner.models.base.layers import Layer, has_unknown_experts, quantized_layers, stack_sizes
+from runner.models.base.spec import BaseModelSpec
+from runner.models.vocabulary.token_rows import fit_to_adapter
+from runner.specs.model import PolicySpec, QuantizationSpec
 from runner_kernels.grouped import BLOCK
 
 log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class LinearShape:
+    name: str
+    inputs: int
+    outputs: int
+    experts: int = 0  # how many there are of it, if it is a stack
+
+    @property
+    def size(self) -> int:
+        return self.inputs * self.outputs * max(self.experts, 1)
+
+
+@dataclass(frozen=True)
+class TrainedWeights:
+    parameters: int
+    adapted: tuple[LinearShape, ...]  # the layers that have a LoRA adapter
 
 
 @dataclass(frozen=True)
@@ -29,7 +53,7 @@ class Shape:
     parameters: int
     embeddings: int  # parameters of the input embeddings and the head
     untied_head: int  # those that a reward model does without
-    linears: tuple[Linear, ...]  # those that can be quantized, stacks of experts included
+    linears: tuple[LinearShape, ...]  # those that can be quantized, stacks of experts included
     layers: int
     vocabulary: int
     hidden: int
@@ -49,32 +73,35 @@ class Shape:
     routed: int  # experts per token
     is_prequantized: bool  # its layers load as they are stored
     settings: Any = field(compare=False, repr=False)  # transformers' config
-    start: Start = field(compare=False)
-    _trained: dict[str, Trained] = field(default_factory=dict, compare=False, repr=False)
+    start: BaseModelSpec = field(compare=False)
+    _trained: dict[object, TrainedWeights] = field(default_factory=dict, compare=False, repr=False)
 
     def base_parameters(self, scalar_head: bool) -> int:
         return self.parameters - self.untied_head * scalar_head
 
-    def quantized(self, adapter: AdapterConfig) -> list[Linear]:
-        packs_stacks = adapter.is_4bit and not (adapter.legacy_layers or self.is_prequantized)
-        is_quantized = adapter.base_quantization != "none" or self.stored_bits
+    def quantized(self, quantization: QuantizationSpec) -> list[LinearShape]:
+        packs_stacks = quantization.is_4bit and not (quantization.libraries_choose_layers or self.is_prequantized)
+        is_quantized = quantization.is_applied_on_load or self.stored_bits
         return [layer for layer in self.linears if is_quantized and (packs_stacks or not layer.experts)]
 
-    def weight_bytes(self, adapter: AdapterConfig, width: int, scalar_head: bool) -> float:
-        """Of the base as `adapter` quantizes it, with `width` bytes for each weight that is not quantized."""
+    def weight_bytes(self, quantization: QuantizationSpec, width: int, scalar_head: bool) -> float:
+        """Return the size of the quantized base, with `width` bytes for each weight that is not quantized."""
 
-        def bytes_per_weight(layer: Linear) -> float:
-            if not adapter.is_4bit:
+        def bytes_per_weight(layer: LinearShape) -> float:
+            if not quantization.is_4bit:
                 return (self.stored_bits or 8) / 8
-            return 0.5 + ((2 if layer.experts else 1) if adapter.double_quant else 4) / BLOCK  # a scale for each block
+            return (
+                0.5 + ((2 if layer.experts else 1) if quantization.double_quant else 4) / BLOCK
+            )  # a scale for each block
 
-        saved = sum(layer.size * (width - bytes_per_weight(layer)) for layer in self.quantized(adapter))
+        saved = sum(layer.size * (width - bytes_per_weight(layer)) for layer in self.quantized(quantization))
         return self.base_parameters(scalar_head) * width - saved
 
-    def trained(self, config: RunConfig) -> Trained:
-        """With the refusals of training."""
-        if (key := repr((config.adapter, config.rl_method.scalar_head))) not in self._trained:
-            self._trained[key] = count_trained(self.settings, config, self.start)
+    def trained(self, policy: PolicySpec) -> TrainedWeights:
+        """Return what the run trains, or refuse an adapter that training would refuse."""
+        key = (policy.adapter, policy.scalar_head)
+        if key not in self._trained:
+            self._trained[key] = count_trained(self.settings, policy, self.start)
         return self._trained[key]
 
 
@@ -87,27 +114,27 @@ def preset_config(path: str) -> dict[str, Any] | None:
     return json.loads(Path(__file__).with_name("presets.json").read_text(encoding="utf-8")).get(path)
 
 
-def shape_of(start: Start, trust_remote_code: bool) -> Shape:
+def shape_of(start: BaseModelSpec, trust_remote_code: bool) -> Shape:
+    """Return the sizes of the model in these files. Raises UnknownShape."""
     try:
-        settings = AutoConfig.from_pretrained(start.base, revision=start.revision, trust_remote_code=trust_remote_code)
+        settings = AutoConfig.from_pretrained(start.path, revision=start.revision, trust_remote_code=trust_remote_code)
         return _shape(settings, start, trust_remote_code)
     except Exception as error:  # any model's code can fail here
-        log.debug("No sizes for %s", start.base, exc_info=True)
+        log.debug("No sizes for %s", start.path, exc_info=True)
         cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
-        raise UnknownShape(f"Memory is not checked for {start.base}, whose sizes are not known ({cause}).") from error
+        raise UnknownShape(f"Memory is not checked for {start.path}, whose sizes are not known ({cause}).") from error
 
 
 @cache
 def preset_shape(path: str) -> Shape | None:
+    """Return the sizes of a preset's model without its files, or None for a model that has no preset."""
     settings = preset_config(path)
-    return (
-        None
-        if settings is None
-        else _shape(AutoConfig.for_model(**settings, dtype="bfloat16"), Start(path, None), False)
-    )
+    if settings is None:
+        return None
+    return _shape(AutoConfig.for_model(**settings, dtype="bfloat16"), BaseModelSpec(path=path), False)
 
 
-def _shape(config: Any, start: Start, trust_remote_code: bool) -> Shape:
+def _shape(config: Any, start: BaseModelSpec, trust_remote_code: bool) -> Shape:
     stored_width = getattr(config.dtype, "itemsize", 4)
     quantization = getattr(config, "quantization_config", None) or {}
     model = empty_model(config, own_code=trust_remote_code)
@@ -160,3 +187,58 @@ def _shape(config: Any, start: Start, trust_remote_code: bool) -> Shape:
         settings=config,
         start=start,
     )
+
+
+def sized(model: Any, layer: Layer) -> LinearShape:
+    if layer.parameter:
+        owner, _, name = layer.parameter.rpartition(".")
+        experts, inputs, outputs = stack_sizes(model.get_submodule(owner), name)
+        return LinearShape(layer.name, inputs, outputs, experts)
+    module = model.get_submodule(layer.name)
+    return LinearShape(
+        layer.name, *(module.weight.shape if isinstance(module, Conv1D) else reversed(module.weight.shape))
+    )
+
+
+def count_trained(settings: Any, policy: PolicySpec, start: BaseModelSpec) -> TrainedWeights:
+    """`settings` is transformers' config of the model."""
+    adapter, scalar_head = policy.adapter, policy.scalar_head
+    own_code = policy.source.trust_remote_code
+    model = empty_model(
+        settings, scalar_head=scalar_head, own_code=own_code, libraries_choose=adapter.libraries_choose_layers
+    )
+    if (
+        start.adapter
+        and start.strict_adapter
+        and lacks_towers(model)
+        and StoredAdapter(start.adapter, model).changes_towers
+    ):
+        # Its part for the towers is not needed until the model is saved, which is too late to refuse it.
+        whole_model = empty_model(settings, scalar_head=scalar_head, own_code=own_code, towers=True)
+        with torch.device("meta"), warnings.catch_warnings(action="ignore"):
+            StoredAdapter(start.adapter, whole_model).put_on(whole_model)
+    if not adapter.is_lora or adapter.libraries_choose_layers or start.adapter:
+        return _by_adapting(model, policy, start)
+    layers, whole = choose_layers(model, adapter)
+    if any(layer.role not in ("linear", "expert") for layer in layers):
+        return _by_adapting(model, policy, start)
+    # The usual case is worked out, because peft takes seconds to adapt a large model.
+    adapted = tuple(sized(model, layer) for layer in layers)
+    count = sum(adapter.rank * (one.inputs + one.outputs) * max(one.experts, 1) for one in adapted)
+    count += sum(one.outputs for one in adapted) * adapter.has_magnitudes
+    for name in {*whole, *["score"] * scalar_head}:
+        count += sum(parameter.numel() for parameter in model.get_submodule(name).parameters())
+    return TrainedWeights(count, adapted)
+
+
+def _by_adapting(model: Any, policy: PolicySpec, start: BaseModelSpec) -> TrainedWeights:
+    if start.adapter:
+        fit_to_adapter(model, None, start.adapter)
+    with torch.device("meta"), warnings.catch_warnings(action="ignore"):
+        model = with_adapter(model, policy, start)
+    adapted = (
+        LinearShape(name, layer.in_features, layer.out_features, getattr(layer, "num_experts", 0))
+        for name, layer in model.named_modules()
+        if isinstance(layer, LoraLayer) and len(layer.lora_A)
+    )
+    return TrainedWeights(sum(weight.numel() for weight in model.parameters() if weight.requires_grad), tuple(adapted))

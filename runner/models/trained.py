@@ -9,19 +9,20 @@ from typing import Any
 import torch
 
 from runner.config.plugins import Plugins
-from runner.config.schema import RunConfig
-from runner.config.sections.adapter import AdapterConfig
-from runner.config.sections.hardware import HardwareConfig
 from runner.core.errors import Refusal
 from runner.core.machine import GIB, detect_machine
-from runner.models.adapters.attaching import with_merged_adapter, with_saved_adapter
-from runner.models.base.loading import DTYPES, ModelSpec, load_base, quantization_config
+from runner.models.adapters.attaching import with_saved_adapter
+from runner.models.adapters.reference import as_frozen_start
+from runner.models.base.loading import DTYPES, LoadOptions, load_base
+from runner.models.base.spec import BaseModelSpec
+from runner.models.saving.checkpoint import checkpoint_tokenizer, convert_checkpoint, convert_init_from
 from runner.models.shape import UnknownShape, shape_of
-from runner.models.start import Start, as_model, as_trained, base_of, find_start
-from runner.models.vocabulary.embeddings import adapter_tables
-from runner.models.vocabulary.tokens import as_it_started
+from runner.models.start import check_code_is_trusted, find_saved, find_start_of
 from runner.rendering.tokenizer import has_tokenizer, load_tokenizer
 from runner.runs.opening import SavedModel, open_finished
+from runner.specs.from_config import local_hardware_spec
+from runner.specs.hardware import HardwareSpec
+from runner.specs.model import PolicySpec, QuantizationSpec
 from runner.specs.rendering import TokenizerSpec
 
 log = logging.getLogger(__name__)
@@ -29,105 +30,116 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class TrainedModel:
+    """A saved model that can be loaded. Making one reads no weights, and so is safe while a run is only checked."""
+
     saved: SavedModel
     plugins: Plugins = field(default_factory=Plugins)  # those that the user has let run
     trust_remote_code: bool = False
+    quantization: QuantizationSpec | None = None  # in place of that of its training
 
     def __post_init__(self) -> None:
-        self.saved = as_model(self.saved, self.plugins, trust_remote_code=self.trust_remote_code)
+        check_code_is_trusted(self.saved, self.trust_remote_code)
 
     @classmethod
     def open(cls, path: Path, *, trust_code: bool) -> "TrainedModel":
-        """`path` is a run, a checkpoint, an export or an adapter."""
+        """Open a run, an export, an adapter or a checkpoint for a verb that will load it. A checkpoint is converted."""
         saved, config = open_finished(path, trust_code=trust_code)
         plugins = Plugins(config.plugins if trust_code else ())
         plugins.setup(config)
-        return cls(saved, plugins, config.model.trust_remote_code if saved.config else trust_code)
+        trust_remote_code = trust_code
+        if saved.run:
+            trust_remote_code = saved.policy.source.trust_remote_code
+        return cls(convert_checkpoint(saved, plugins, trust_remote_code=trust_remote_code), plugins, trust_remote_code)
 
     @property
-    def config(self) -> RunConfig:
-        """As it was trained. A model from elsewhere has the defaults."""
-        return self.saved.settings
+    def policy(self) -> PolicySpec:
+        """Return the model as it was trained. One from elsewhere has the defaults."""
+        return self.saved.policy
 
     @property
-    def hardware_here(self) -> HardwareConfig:
-        """One device, in the dtype of training if this machine runs that well."""
-        here = HardwareConfig().resolved_on(detect_machine())
-        dtype = self.config.hardware.compute_dtype
-        return replace(here, processes=1, dtype=dtype if dtype in (here.dtypes or []) else "auto")
+    def hardware_here(self) -> HardwareSpec:
+        """Return one device of this machine, in the dtype of training if it runs that well."""
+        return local_hardware_spec(detect_machine(), self.policy.compute_dtype)
 
     @cached_property
     def tokenizer(self) -> Any:
-        """An adapter that was saved without one has its base's, under the template beside it if there is one."""
-        path, template = self.saved.path, self.saved.path / "chat_template.jinja"
+        """Return its tokenizer. An adapter without one has its base's, under the template beside it if there is one."""
+        if self.saved.is_unconverted:
+            return checkpoint_tokenizer(self.saved)
+        path = self.saved.path
         if self.saved.adapter is None or has_tokenizer(path):
-            model = TokenizerSpec(model_path=str(path), separate_path=str(path))
+            spec = TokenizerSpec(model_path=str(path), separate_path=str(path))
         else:
-            start = base_of(self.saved)
-            model = TokenizerSpec(
-                model_path=start.base,
-                revision=start.revision,
-                chat_template=str(template) if template.is_file() else None,
-            )
-        return load_tokenizer(replace(model, adds_template_tokens=False, trust_remote_code=self.trust_remote_code))
+            base = self.files()
+            spec = TokenizerSpec(model_path=base.path, revision=base.revision)
+            template = path / "chat_template.jinja"
+            if template.is_file():
+                spec = replace(spec, chat_template=str(template))
+        return load_tokenizer(replace(spec, adds_template_tokens=False, trust_remote_code=self.trust_remote_code))
+
+    def files(self) -> BaseModelSpec:
+        """Return the description of the trained model: its base, quantized as in training, and its adapter."""
+        files = replace(find_saved(self.saved), trust_remote_code=self.trust_remote_code)
+        if self.quantization is not None:
+            files = replace(files, quantization=self.quantization)
+        holds_plugins_changes = self.saved.adapter is None and self.saved.resolved.plugins
+        if holds_plugins_changes:
+            return files
+        return replace(files, plugins=self.plugins)
+
+    @property
+    def knows_start(self) -> bool:
+        """True unless it is a whole model from elsewhere."""
+        return self.saved.run is not None or self.saved.adapter is not None
+
+    def start(self) -> BaseModelSpec:
+        """Return the loadable description of its run's start, or of the base of an adapter from elsewhere."""
+        if not self.knows_start:
+            raise Refusal(f"{self.saved.path} does not say which model it started from. Name its run folder instead.")
+        if self.saved.run is None:
+            return replace(self.files(), adapter=None)
+        convert_init_from(self.policy)
+        return replace(find_start_of(self.saved, self.plugins), trust_remote_code=self.trust_remote_code)
 
     def load(self, device: torch.device | None = None, dtype: str | None = None) -> Any:
-        start = base_of(self.saved)
-        return with_saved_adapter(self.load_base(start, device, dtype), start.adapter)
+        """Return the trained model, frozen."""
+        self.saved = convert_checkpoint(self.saved, self.plugins, trust_remote_code=self.trust_remote_code)
+        files = self.files()
+        return with_saved_adapter(self.load_base(files, device, dtype), files.adapter)
 
     def load_start(self, device: torch.device | None = None, dtype: str | None = None) -> Any:
-        """The model that its run started from, or the base of an adapter from elsewhere."""
-        if self.saved.config is None:
-            return self._load_bare_base(device, dtype)
-        start = as_it_started(as_trained(find_start(self.config), self.saved.run), self.saved.run)
+        """Return the model that `start` describes, frozen."""
+        start = self.start()
         model = self.load_base(start, device, dtype)
-        if start.tokens is None:
-            return with_saved_adapter(model, start.adapter, strict=start.strict)
-        adapter = start.adapter
-        if adapter and adapter_tables(adapter):  # these have the earlier size, and would hide the rows
-            model, adapter = with_merged_adapter(model, adapter, strict=start.strict), None
-        start.tokens.put_into(model)
-        return with_saved_adapter(model, adapter, strict=start.strict)
-
-    def _load_bare_base(self, device: torch.device | None, dtype: str | None) -> Any:
-        if self.saved.adapter is None:
-            raise Refusal(f"{self.saved.path} does not say which model it started from. Name its run folder instead.")
-        model = self.load_base(base_of(self.saved), device, dtype)
-        if len(self.tokenizer) > len(model.get_input_embeddings().weight):
+        # An adapter from elsewhere may have added tokens, and does not say what their rows began with.
+        if self.saved.run is None and len(self.tokenizer) > len(model.get_input_embeddings().weight):
             model.resize_token_embeddings(len(self.tokenizer))
-        return with_saved_adapter(model, None)
+        return as_frozen_start(model, start)
 
-    def load_base(
-        self, start: Start, device: torch.device | None = None, dtype: str | None = None, *, quantized: bool = True
-    ) -> Any:
-        """Quantized as in training, or else dequantized. The device and the dtype default to `hardware_here`."""
-        here, adapter = self.hardware_here, self.config.adapter if quantized else AdapterConfig()
-        device, dtype = device or torch.device(here.device), dtype or here.compute_dtype
-        spec = ModelSpec(
-            start,
-            DTYPES[dtype],
-            self.saved.scalar_head,
-            quantization_config(adapter, DTYPES[dtype]),
-            trust_remote_code=self.trust_remote_code,
-            seed=self.config.train.seed,
-            dense=not quantized or (adapter.trains_base and start.adapter is not None),
-        )
-        _check_room(spec, adapter, device, dtype)
-        holds_their_changes = start.base == str(self.saved.path) and self.config.plugins
-        return load_base(spec, device, None if holds_their_changes else self.plugins, self.tokenizer)
+    def load_base(self, base: BaseModelSpec, device: torch.device | None = None, dtype: str | None = None) -> Any:
+        """Return `base` with this model's kind of head. The device and the dtype default to `hardware_here`."""
+        here = self.hardware_here
+        if device is None:
+            device = torch.device(here.device)
+        if dtype is None:
+            dtype = here.compute_dtype
+        options = LoadOptions(dtype=DTYPES[dtype], scalar_head=self.saved.scalar_head, seed=self.policy.seed)
+        _check_room(base, options.scalar_head, device, dtype)
+        return load_base(base, options, device, self.tokenizer)
 
 
-def _check_room(spec: ModelSpec, adapter: AdapterConfig, device: torch.device, dtype: str) -> None:
-    """On a login node, the system would kill the process without a word."""
+def _check_room(base: BaseModelSpec, scalar_head: bool, device: torch.device, dtype: str) -> None:
+    """Refuse a model that is too large. On a login node, the system would kill the process without a word."""
     try:
-        shape = shape_of(spec.start, spec.trust_remote_code)
+        shape = shape_of(base, base.trust_remote_code)
     except UnknownShape as error:
         log.warning("%s", error)
         return
     machine = detect_machine()
     available = machine.gpu_memory_gib if device.type == "cuda" else machine.memory_gib
-    if (needed := shape.weight_bytes(adapter, spec.dtype.itemsize, spec.scalar_head) / GIB) > available:
+    needed = shape.weight_bytes(base.quantization, DTYPES[dtype].itemsize, scalar_head) / GIB
+    if needed > available:
         raise Refusal(
-            f"{spec.start.base} takes {needed:.0f} GiB in {dtype}, and this machine has {machine}. "
+            f"{base.path} takes {needed:.0f} GiB in {dtype}, and this machine has {machine}. "
             "Repeat the command on a larger one."
         )

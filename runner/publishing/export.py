@@ -100,7 +100,7 @@ def _write(
     from runner.publishing.card.example import example_code
     from runner.publishing.export_weights import write_adapter, write_merged
 
-    config, code = replace(prompter.trained.config, data=prompter.data), ""
+    config, code = replace(prompter.trained.saved.settings, data=prompter.data), ""
     if format == "adapter":
         written = write_adapter(prompter, folder, check=check)
     else:

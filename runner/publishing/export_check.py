@@ -24,10 +24,11 @@ from runner.core.wording import counted
 from runner.data.layouts.examples import Text
 from runner.inference.prompting import Prompter
 from runner.models.adapters.attaching import virtual_tokens
-from runner.models.base.loading import CPU, plain_model, steady_quantized_layers
+from runner.models.base.loading import CPU, plain_model
 from runner.models.base.precision import compute_in_fp32, own_dtype, restore_whole_modules, restore_wide_tensors
+from runner.models.base.quantization import steady_quantized_layers
+from runner.models.base.spec import BaseModelSpec
 from runner.models.shape import UnknownShape, shape_of
-from runner.models.start import Start, base_of
 from runner.publishing.card.loading import Loading
 
 log = logging.getLogger(__name__)
@@ -88,13 +89,13 @@ class Reference:
     def __init__(self, prompter: Prompter) -> None:
         trained = prompter.trained
         self._scores = trained.saved.scalar_head
-        self._base = base_of(trained.saved)
+        self._base = trained.files()
         self._size_gib = _size_in_fp32(self._base, trained.trust_remote_code, self._scores)
         self._fits_in_fp32 = self._size_gib <= detect_machine().memory_gib / 2  # or it is widened a block at a time
-        if trained.config.adapter.has_quantized_base:  # the rounding depends on the dtype that it starts from
-            self._dtype = trained.config.hardware.compute_dtype
+        if trained.policy.quantization.is_quantized:  # the rounding depends on the dtype that it starts from
+            self._dtype = trained.policy.compute_dtype
         else:
-            self._dtype = "fp32" if self._fits_in_fp32 else own_dtype(self._base.base, self._base.revision)
+            self._dtype = "fp32" if self._fits_in_fp32 else own_dtype(self._base.path, self._base.revision)
         log.info("Running the trained model and its start on a few rows, to check the export against them.")
 
         model = trained.load(CPU, self._dtype)
@@ -104,7 +105,7 @@ class Reference:
         del model
         self._free_memory()
         self.start_distance: float | None = None
-        if trained.saved.config is not None or trained.saved.adapter is not None:
+        if trained.knows_start:
             try:
                 self.start_distance = self._distance(self._run(trained.load_start(CPU, self._dtype)))
             except Refusal as error:
@@ -121,7 +122,7 @@ class Reference:
         model = names.pop("model").eval()
         names.clear()
         steady_quantized_layers(model)
-        files = Start(str(folder), None) if dtype else replace(self._base, adapter=folder)
+        files = BaseModelSpec(path=str(folder)) if dtype else replace(self._base, adapter=folder)
         distance = self._distance(self._run(model, files))
         del model
         self._free_memory()
@@ -134,9 +135,9 @@ class Reference:
             gc.collect()
 
     @torch.no_grad()
-    def _run(self, model: Any, files: Start | None = None) -> list[Tensor]:
+    def _run(self, model: Any, files: BaseModelSpec | None = None) -> list[Tensor]:
         """Return the logits on the samples, with the weights exactly as the model's files have them."""
-        files = files or plain_model(model).loaded_as.start
+        files = files or plain_model(model).base_spec
         restore_wide_tensors(model, files)
         if files.adapter:
             restore_whole_modules(model, files.adapter)
@@ -161,7 +162,7 @@ class Reference:
         return math.inf if math.isnan(mean) else max(mean, 0.0)
 
 
-def _size_in_fp32(base: Start, trust_remote_code: bool, scalar_head: bool) -> float:
+def _size_in_fp32(base: BaseModelSpec, trust_remote_code: bool, scalar_head: bool) -> float:
     """Return the model's size in GiB. One that cannot be measured is taken to be large."""
     try:
         return 4 * shape_of(base, trust_remote_code).base_parameters(scalar_head) / GIB

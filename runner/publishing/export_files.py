@@ -8,8 +8,7 @@ from pathlib import Path
 
 from runner.core.errors import Refusal
 from runner.core.files import read_json
-from runner.models.saving.companions import PROCESSOR_FILES
-from runner.models.vocabulary.tokens import START
+from runner.models.base.files import PROCESSOR_FILES
 from runner.rendering.tokenizer import has_tokenizer
 from runner.runs.folder import RunFolder
 from runner.runs.opening import ADAPTER_FILE, SavedModel
@@ -39,7 +38,7 @@ def refuse_outside_links(saved: SavedModel) -> None:
         run = saved.run
         _check_links([run.config_file], run.path)
         # A checkpoint takes its tokenizer from final/ or from the start.
-        for folder in (saved.path, run.final, run.path / START):
+        for folder in (saved.path, run.final, run.start):
             _check_folder(folder, run.path, MODEL_FILES)
     _check_base(saved)
 

@@ -9,10 +9,9 @@ from peft import PeftConfig
 
 from runner.core.errors import Refusal
 from runner.inference.prompting import Prompter
-from runner.models.base.loading import CPU, META, load_base, training_spec
+from runner.models.base.loading import CPU, META, load_base, training_options
 from runner.models.base.precision import own_dtype
 from runner.models.saving.writing import save_model, save_quantization, save_tokenizer
-from runner.models.start import base_of
 from runner.models.trained import TrainedModel
 from runner.models.vocabulary.token_rows import fit_to_adapter
 from runner.publishing.card.loading import Loading, describe_loading
@@ -54,19 +53,20 @@ def write_merged(prompter: Prompter, folder: Path, dtype: str | None, *, check: 
                 shutil.rmtree(file)
             else:
                 file.unlink()
-    ran_in_fp32 = trained.saved.config is not None and trained.config.hardware.compute_dtype == "fp32"
+    ran_in_fp32 = trained.saved.run is not None and trained.policy.compute_dtype == "fp32"
     return Written(candidate, loading, "fp32" if ran_in_fp32 else candidate, report)
 
 
 def _default_dtypes(trained: TrainedModel) -> list[str]:
     """Return the dtypes to try, narrowest first. None is narrower than the base model's own."""
-    model, saved = trained.config.model, trained.saved
+    model = trained.policy.source
     try:
         own = own_dtype(model.path, model.revision)
     except Refusal:  # a fully tuned run does not need its base any more
         return ["fp32"]
-    has_training = saved.config is not None or saved.adapter is not None
-    return [own, "fp32"] if has_training and own != "fp32" else [own]
+    if trained.knows_start and own != "fp32":
+        return [own, "fp32"]
+    return [own]
 
 
 def _save_merged(prompter: Prompter, folder: Path, dtype: str, *, must_be_finite: bool) -> Loading:
@@ -76,30 +76,30 @@ def _save_merged(prompter: Prompter, folder: Path, dtype: str, *, must_be_finite
     if must_be_finite and not all(parameter.isfinite().all() for parameter in model.parameters()):
         fix = "Export an earlier checkpoint" if dtype == "fp32" else "Try --dtype fp32"
         raise Refusal(f"Some weights are not finite in {dtype}. {fix}.")
-    save_model(folder, model, trained.tokenizer, trained.config)
+    save_model(folder, model, trained.tokenizer, trained.policy)
     prompter.save(folder)
-    return describe_loading(model, folder, trained.config)
+    return describe_loading(model, folder, trained.policy)
 
 
 def write_adapter(prompter: Prompter, folder: Path, *, check: bool) -> Written:
     """Copy the adapter, and save the tokenizer and the stops beside it."""
-    trained, config = prompter.trained, prompter.trained.config
+    trained = prompter.trained
+    policy = trained.policy
     reference = Reference(prompter) if check else None
-    base = base_of(trained.saved)
+    base = replace(trained.files(), plugins=None)
     # The card needs the base's layers and not their values, but bitsandbytes makes no 8-bit layer without them.
-    spec = replace(training_spec(config, base), trust_remote_code=trained.trust_remote_code)
-    device = CPU if config.adapter.base_quantization == "int8" else META
-    empty = load_base(spec, device, tokenizer=trained.tokenizer)
+    device = CPU if policy.quantization.format == "int8" else META
+    empty = load_base(base, training_options(policy), device, trained.tokenizer)
     save_tokenizer(folder, trained.tokenizer, getattr(empty, "generation_config", None))
     copy_adapter(trained.saved.path, folder)
-    save_quantization(folder, config)
+    save_quantization(folder, policy)
     prompter.save(folder)
     fit_to_adapter(empty, PeftConfig.from_pretrained(str(folder)), folder)
-    loading, report = describe_loading(empty, folder, config), Report()
+    loading, report = describe_loading(empty, folder, policy), Report()
     if reference:
         _report(reference.compare(folder, loading, None), None, report)
-    knows_dtype = trained.saved.config is not None or config.adapter.has_quantized_base
-    dtype = config.hardware.compute_dtype if knows_dtype else own_dtype(base.base, base.revision)
+    knows_dtype = trained.saved.run is not None or policy.quantization.is_quantized
+    dtype = policy.compute_dtype if knows_dtype else own_dtype(base.path, base.revision)
     return Written(None, loading, dtype, report)
 
 

@@ -1,5 +1,6 @@
 """Folds a run's adapter into its base on the CPU, one layer at a time in fp32."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,23 +10,24 @@ from torch import nn
 
 from runner.core.errors import Refusal
 from runner.models.adapters.attaching import merging, with_mergeable_adapter
-from runner.models.base.dequantizing import dense_weights, quantized_modules
-from runner.models.base.loading import CPU, DTYPES, with_towers
+from runner.models.base.loading import CPU, DTYPES
 from runner.models.base.precision import cast_model, kept_in_fp32, own_dtype, restore_wide_tensors
-from runner.models.start import Start, base_of
+from runner.models.base.quantization import dense_weights, quantized_modules
+from runner.models.base.spec import NOT_QUANTIZED, BaseModelSpec
+from runner.models.saving.writing import with_towers
 from runner.models.trained import TrainedModel
 
 
 @torch.no_grad()
 def merged_model(trained: TrainedModel, dtype: str) -> Any:
     """Return the whole trained model in `dtype`, but for the tensors that it keeps in fp32."""
-    base = base_of(trained.saved)
+    base = trained.files()
     # peft rounds the modules that were trained whole to the dtype of the base, so an exact export loads it in fp32.
-    loaded_in = "fp32" if dtype == "fp32" else own_dtype(base.base, base.revision)
-    model = trained.load_base(base, CPU, loaded_in, quantized=False)
+    loaded_in = "fp32" if dtype == "fp32" else own_dtype(base.path, base.revision)
+    model = trained.load_base(replace(base, quantization=NOT_QUANTIZED, dequantized=True), CPU, loaded_in)
     if getattr(model, "is_quantized", False):
         raise Refusal(
-            f"{base.base} is stored in a quantized format that cannot take in an adapter. Add --format adapter."
+            f"{base.path} is stored in a quantized format that cannot take in an adapter. Add --format adapter."
         )
     restore_wide_tensors(model, base)
     if base.adapter:
@@ -34,8 +36,8 @@ def merged_model(trained: TrainedModel, dtype: str) -> Any:
     restore_wide_tensors(model, base)  # now those of the towers
 
     # A fully tuned run has everything in fp32, so its own base says which tensors have to be.
-    origin = trained.config.model
-    stored_as = base if origin.path == base.base else Start(origin.path, origin.revision)
+    origin = trained.policy.source
+    stored_as = base if origin.path == base.path else BaseModelSpec(path=origin.path, revision=origin.revision)
     cast_model(model, dtype, kept_in_fp32(model, dtype, stored_as))
     return model
 
@@ -62,9 +64,9 @@ def _with_adapter_merged(trained: TrainedModel, model: Any, adapter: Path, targe
 
 def _quantized_layers(trained: TrainedModel, model: nn.Module) -> dict[Any, Any]:
     """For each layer that training saw quantized, that form of it."""
-    if trained.config.adapter.base_quantization == "none":
+    if not trained.policy.quantization.is_applied_on_load:
         return {}
-    twin = trained.load_base(base_of(trained.saved), CPU, trained.config.hardware.compute_dtype)
+    twin = trained.load_base(trained.files(), CPU, trained.policy.compute_dtype)
     return {model.get_submodule(name): layer for name, layer in quantized_modules(twin).items()}
 
 

@@ -12,18 +12,15 @@ from typing import TYPE_CHECKING, Any
 
 from runner.config.plugins import Plugins, RewardFunction
 from runner.config.schema import RunConfig
-from runner.config.sections.adapter import AdapterConfig
-from runner.config.sections.model import ModelConfig
 from runner.core.errors import Refusal, RunFailed, did_you_mean
 from runner.core.user_code import absolute_code, accepted_arguments, load_object
 from runner.data.layouts.examples import Text
-from runner.methods.reward import Reward
 from runner.models.base.files import HubUnreachable, read_model_config
 from runner.rewards.builtin import BUILT_IN, AnswerReward
 from runner.rewards.column_checks import ColumnCheck, Row
 from runner.rewards.judge.grading import ModelJudge
 from runner.rollout.limits import call_within
-from runner.runs.opening import SavedModel, open_model
+from runner.runs.opening import SavedModel, open_classifier, open_model
 
 if TYPE_CHECKING:
     import torch
@@ -98,8 +95,7 @@ class ModelEntry:
                 f"The reward {self.path} is not a reward model. Name a sequence classifier, or train one with "
                 "rl_method=reward."
             )
-        settings = RunConfig(model=ModelConfig(path=path), adapter=AdapterConfig(name="none"), rl_method=Reward())
-        return SavedModel(Path(path), None, None, settings)
+        return open_classifier(path)
 
 
 class RewardRegistry:

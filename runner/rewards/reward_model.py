@@ -20,7 +20,7 @@ from runner.data.layouts.examples import Text
 from runner.models.base.architecture import empty_model
 from runner.models.base.files import own_code_hint, read_model_config
 from runner.models.base.loading import DTYPES
-from runner.models.start import base_of
+from runner.models.start import find_saved
 from runner.models.trained import TrainedModel
 from runner.rendering.chat_template import ANSWER
 from runner.rendering.thoughts import without_thoughts
@@ -47,18 +47,18 @@ class PackedRewardModel:
 
     @cached_property
     def _encoder(self) -> Encoder:
-        return Encoder(self._trained.tokenizer, self._trained.config.data)
+        return Encoder(self._trained.tokenizer, self._trained.saved.settings.data)
 
     @cached_property
     def context(self) -> ContextLimit:
-        start = base_of(self._trained.saved)
-        stored = read_model_config(start.base, start.revision)
+        start = find_saved(self._trained.saved)
+        stored = read_model_config(start.path, start.revision)
         tokens = stored.get("max_position_embeddings") or stored.get("n_positions")
         return ContextLimit(self.path, tokens, can_read_on=any(key.startswith("rope_") for key in stored))
 
     def load(self, device: torch.device, dtype: str) -> None:
         trained = self._trained
-        for entry in trained.config.plugins if self.saved.adapter else ():
+        for entry in trained.saved.settings.plugins if self.saved.adapter else ():
             if entry not in self._plugins.entries:
                 log.warning(
                     "The reward model %s was trained with the plugin %s. If that changed its base, list it in plugins.",
@@ -95,14 +95,14 @@ def open_scorer(
     if label is not None and (saved.run or saved.adapter):
         raise Refusal(f"The reward model {path} gives one score, and has no label {label}. Remove :{label}.")
     if saved.run:
-        base_of(saved)  # refuses a base that is gone or has changed
+        find_saved(saved)  # refuses a base that is gone or has changed
         return packed
-    start = base_of(saved)
+    start = find_saved(saved)
     try:
-        settings = AutoConfig.from_pretrained(start.base, revision=start.revision, trust_remote_code=trust_remote_code)
+        settings = AutoConfig.from_pretrained(start.path, revision=start.revision, trust_remote_code=trust_remote_code)
         skeleton = empty_model(settings, scalar_head=True, own_code=trust_remote_code)
     except Exception as error:  # any model's code can fail here
-        hint = "" if trust_remote_code else own_code_hint(start.base, start.revision)
+        hint = "" if trust_remote_code else own_code_hint(start.path, start.revision)
         cause = str(error).partition("\n")[0]
         raise Refusal(f"The reward model {path} cannot be built: {cause}{hint or ' Name another reward.'}") from error
     # transformers gives every decoder the same head under this name, and encoders heads of their own.

@@ -68,6 +68,16 @@ class RunFolder:
         return self.path / "final"
 
     @property
+    def start(self) -> Path:
+        """Return the folder of the tokenizer and token rows that training began with, where they are not the base's."""
+        return self.path / "start"
+
+    @property
+    def token_rows_file(self) -> Path:
+        """Return the file of the values that the trained token rows began with."""
+        return self.start / "token_rows.safetensors"
+
+    @property
     def quantized(self) -> Path:
         return self.path / "quantized"
 
@@ -108,6 +118,12 @@ class RunFolder:
         if import_plugins:
             config = Plugins(config.plugins).bind(config)
         return resolved_run(config)
+
+    def read_token_rows(self) -> bytes | None:
+        """Return the token rows that training began with, as they are stored, or None if it had none."""
+        if not self.token_rows_file.is_file():
+            return None
+        return self.token_rows_file.read_bytes()
 
     def append_metrics(self, line: dict[str, Any]) -> None:
         with self.metrics_file.open("a", encoding="utf-8") as file:

@@ -1,7 +1,9 @@
 """Opens what training saved, for every reader, without running any code that it names."""
 
 import re
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,9 @@ from runner.core.files import read_json
 from runner.methods.reward import Reward
 from runner.methods.sft import SFT
 from runner.runs.folder import RunFolder
+from runner.specs.from_config import resolved_run
+from runner.specs.model import PolicySpec
+from runner.specs.run import ResolvedRun
 
 ADAPTER_FILE = "adapter_config.json"
 # Beside an adapter that was trained on a quantized base: these keys of its `adapter` section, and its run's dtype.
@@ -31,8 +36,19 @@ class SavedModel:
     adapter: dict[str, Any] | None  # its adapter_config.json
     run: RunFolder | None
     config: RunConfig | None
-    # Where the weights come from. `path` and `adapter` are there once `models.checkpoint.as_model` has written them.
-    checkpoint: Path | None = None
+    checkpoint: Path | None = None  # where the weights come from, if not from final/
+    # True for a checkpoint that `models.saving.checkpoint.convert_checkpoint` has not yet written to `path`.
+    is_unconverted: bool = False
+
+    @cached_property
+    def resolved(self) -> ResolvedRun:
+        """Return the descriptions of the run that trained it, or of the defaults for a model from elsewhere."""
+        return resolved_run(self.settings)
+
+    @property
+    def policy(self) -> PolicySpec:
+        """Return the description of the model as it was trained."""
+        return self.resolved.policy
 
     @property
     def scalar_head(self) -> bool:
@@ -85,9 +101,8 @@ def open_model(given: str | Path, key: str | None = None) -> SavedModel:
     """
     path = Path(given).expanduser().resolve()
     named = f"{key}={given}" if key else str(path)
-    step = path.parent if path.name == CHECKPOINT_MODEL else path
-    if step.parent.name == "checkpoints" and re.fullmatch(r"step-\d+", step.name):
-        return _open_checkpoint(step, named)
+    if checkpoint := checkpoint_at(path):
+        return _open_checkpoint(checkpoint, named)
     run = RunFolder(path.parent if path.name == "final" and RunFolder(path.parent).config_file.is_file() else path)
     if run.config_file.is_file():
         config = run.read_config()
@@ -109,14 +124,55 @@ def open_model(given: str | Path, key: str | None = None) -> SavedModel:
     return saved
 
 
+def open_classifier(path: str) -> SavedModel:
+    """Return a whole sequence classifier from elsewhere. `path` may be a hub id, whose files are not at hand."""
+    settings = RunConfig(model=ModelConfig(path=path), adapter=AdapterConfig(name="none"), rl_method=Reward())
+    return SavedModel(Path(path), None, None, settings)
+
+
+def checkpoint_at(path: Path) -> Path | None:
+    """Return the checkpoint that `path` names by its form, or None if it names something else."""
+    if path.name == CHECKPOINT_MODEL:
+        path = path.parent
+    if path.parent.name == "checkpoints" and re.fullmatch(r"step-\d+", path.name):
+        return path
+    return None
+
+
 def _open_checkpoint(path: Path, named: str) -> SavedModel:
+    """Describe a checkpoint without reading its weights."""
     run = RunFolder(path.parents[1])
     if not run.config_file.is_file():
         raise Refusal(f"{named} is a checkpoint without its run's config.yaml. Copy the whole run folder.")
     if not path.is_dir():
         kept = ", ".join(run.checkpoint(step).name for step in run.checkpoint_steps()) or "none"
         raise Refusal(f"{named} does not exist. The run has kept these checkpoints: {kept}.")
-    return SavedModel(path / CHECKPOINT_MODEL, _adapter_in(path / CHECKPOINT_MODEL), run, run.read_config(), path)
+    model = path / CHECKPOINT_MODEL
+    config = run.read_config()
+    if model.is_dir():
+        return SavedModel(model, _adapter_in(model), run, config, path)
+    return SavedModel(model, _adapter_trained_by(config), run, config, path, is_unconverted=True)
+
+
+def _adapter_trained_by(config: RunConfig) -> dict[str, Any] | None:
+    """Return the kind and shape of a run's adapter, under the keys that its adapter_config.json will have."""
+    adapter = config.adapter
+    if adapter.trains_base:
+        return None
+    if adapter.tunes_prompt:
+        return {"peft_type": "PROMPT_TUNING", "num_virtual_tokens": adapter.virtual_tokens}
+    use_rslora = adapter.use_rslora
+    if config.init_from is not None:  # a continued adapter keeps its scale, whatever the run's key says
+        with suppress(Refusal):
+            earlier = open_model(config.init_from).adapter or {}
+            use_rslora = earlier.get("use_rslora", use_rslora)
+    return {
+        "peft_type": "LORA",
+        "r": adapter.r,
+        "lora_alpha": adapter.alpha,
+        "use_dora": adapter.has_magnitudes,
+        "use_rslora": use_rslora,
+    }
 
 
 def _adapter_in(folder: Path) -> dict[str, Any] | None:

@@ -4,7 +4,6 @@ Each process appends fixed-size, checksummed records to a file of its own and re
 which a network filesystem could not be trusted with, and a torn or damaged record is simply a miss.
 """
 
-import json
 import logging
 import struct
 import uuid
@@ -20,11 +19,12 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
-from runner.config.schema import RunConfig
 from runner.core.cache import note_use
+from runner.core.hashing import digest
 from runner.core.row import Branch, Row
-from runner.models.base.files import config_file, hash_weights
-from runner.models.start import Start
+from runner.models.base.spec import BaseModelSpec
+from runner.specs.hardware import HardwareSpec
+from runner.specs.model import AdapterSpec
 
 log = logging.getLogger(__name__)
 
@@ -35,30 +35,17 @@ RECORD_SIZE = ENTRY.size + CHECKSUM.size
 FEWEST_TO_INDEX, RECORDS_PER_READ, LOW_BITS = 4096, 65536, 2**32 - 1
 
 
-def reference_identity(config: RunConfig, start: Start, plugins: object = None) -> str:
-    """A hash of all that decides the reference's log-probs, other than the tokens."""
-    adapter = config.adapter
-    identity = {
-        "weights": hash_weights(config_file(start.base, start.revision).parent),
-        "adapter": start.adapter and hash_weights(start.adapter),
-        "device": config.hardware.device,
-        "dtype": config.hardware.compute_dtype,
-        # Below fp32, full tuning and sharding decide which weights are rounded before they are used.
-        "rounding": config.hardware.compute_dtype != "fp32" and [adapter.trains_base, config.hardware.strategy],
-        "plugins": plugins,
-        "quantization": [adapter.base_quantization, adapter.double_quant, adapter.int8_threshold],
+def reference_identity(start: BaseModelSpec, adapter: AdapterSpec, hardware: HardwareSpec) -> str:
+    """Return a hash of what decides the reference's log-probs beside the tokens: the model and its arithmetic."""
+    identity: dict[str, object] = {
+        "model": start.identity().digest(),
+        "device": hardware.device,
+        "dtype": hardware.compute_dtype,
         "libraries": [version("transformers"), version("bitsandbytes")],
     }
-    if start.adapter and start.strict:  # without it, part of the adapter may be passed over
-        identity["whole_adapter"] = True
-    if start.quantized_as:
-        earlier = start.quantized_as
-        identity["quantized_as"] = [repr(earlier.adapter), earlier.hardware.compute_dtype]
-    if start.tokens:
-        identity["tokens"] = start.tokens.identity
-    if adapter.base_quantization != "none" and not adapter.legacy_layers:  # which layers are quantized
-        identity["unquantized"] = adapter.full_modules
-    return xxhash.xxh3_128_hexdigest(json.dumps(identity).encode())
+    if hardware.compute_dtype != "fp32":  # full tuning and sharding then decide which weights are rounded before use
+        identity["rounding"] = [adapter.trains_base, hardware.strategy]
+    return digest(identity)
 
 
 def sequence_key(row: Row, branch: Branch, rope_regime: tuple[int, ...]) -> bytes:

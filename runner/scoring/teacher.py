@@ -10,41 +10,36 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from runner.config.plugins import Plugins
-from runner.config.schema import RunConfig
-from runner.config.sections.adapter import AdapterConfig
 from runner.core.errors import Refusal
 from runner.core.pack import Pack
 from runner.methods.distill import Distill
 from runner.models.base.files import read_model_config
-from runner.models.start import base_of
 from runner.models.trained import TrainedModel
 from runner.runs.opening import SavedModel, open_model
 from runner.scoring.frozen import FrozenScorer
 from runner.scoring.scorer import Scorer
+from runner.specs.model import PolicySpec, QuantizationSpec
 
 SAME_VOCABULARY = "Distillation compares the two at every token. Choose a teacher of the student's own family."
 
 
-def open_teacher(config: RunConfig, plugins: Plugins | None = None) -> TrainedModel:
-    method = config.rl_method
-    assert isinstance(method, Distill) and method.teacher
-    is_local = Path(method.teacher).expanduser().exists() or method.teacher.startswith(("/", "~", "."))
-    saved = (
-        open_model(method.teacher, "rl_method.teacher")
-        if is_local
-        else SavedModel(Path(method.teacher), None, None, None)
-    )
-    if is_local and saved.scalar_head:
-        raise Refusal(f"rl_method.teacher={method.teacher} is a reward model, which predicts no tokens.")
+def open_teacher(method: Distill, student: PolicySpec, plugins: Plugins | None = None) -> TrainedModel:
+    """Return the teacher that the method names, without reading its weights."""
+    assert method.teacher
+    saved = SavedModel(Path(method.teacher), None, None, None)  # a hub id
+    if Path(method.teacher).expanduser().exists() or method.teacher.startswith(("/", "~", ".")):
+        saved = open_model(method.teacher, "rl_method.teacher")
+        if saved.scalar_head:
+            raise Refusal(f"rl_method.teacher={method.teacher} is a reward model, which predicts no tokens.")
+    quantization = None
     if method.teacher_quantization:
-        adapter = AdapterConfig(quantization=method.teacher_quantization)
-        saved = replace(saved, config=replace(saved.config or RunConfig(), adapter=adapter))
-    return TrainedModel(saved, plugins or Plugins(), config.model.trust_remote_code)
+        quantization = QuantizationSpec(format=method.teacher_quantization)
+    return TrainedModel(saved, plugins or Plugins(), student.source.trust_remote_code, quantization)
 
 
-def check_teacher(config: RunConfig, tokenizer: Any) -> None:
-    """Before any weights load. `tokenizer` is the student's."""
-    teacher = open_teacher(config)
+def check_teacher(method: Distill, student: PolicySpec, tokenizer: Any, *, on_trl: bool) -> None:
+    """Refuse a teacher that cannot be compared with the student, whose `tokenizer` this is. No weights are read."""
+    teacher = open_teacher(method, student)
     try:
         ours, theirs = tokenizer.get_vocab(), teacher.tokenizer.get_vocab()
     except Refusal as error:
@@ -57,10 +52,9 @@ def check_teacher(config: RunConfig, tokenizer: Any) -> None:
             f"The teacher's vocabulary is not the student's: the token {token!r} is {theirs.get(token, 'missing')} "
             f"there and {ours.get(token, 'missing')} here. {SAME_VOCABULARY}"
         )
-    if config.engine.name == "trl":
-        start = base_of(teacher.saved)
-        student_size = read_model_config(config.model.path, config.model.revision).get("vocab_size", 0)
-        teacher_size = read_model_config(start.base, start.revision).get("vocab_size", 0)
+    if on_trl:
+        student_size = read_model_config(student.source.path, student.source.revision).get("vocab_size", 0)
+        teacher_size = teacher.files().read_config().get("vocab_size", 0)
         if teacher_size >= len(ours):  # otherwise new tokens may have yet to widen its head
             _check_trl_can_compare(student_size, teacher_size)
 
@@ -78,9 +72,10 @@ def _vocabulary_size(model: Any) -> int:
     return model.config.get_text_config().vocab_size
 
 
-def load_teacher(config: RunConfig, plugins: Plugins, device: torch.device) -> Any:
+def load_teacher(method: Distill, student: PolicySpec, plugins: Plugins, device: torch.device) -> Any:
+    """Return the teacher, frozen, in the student's dtype."""
     with torch.random.fork_rng(devices=[]):
-        teacher = open_teacher(config, plugins).load(device, config.hardware.compute_dtype)
+        teacher = open_teacher(method, student, plugins).load(device, student.compute_dtype)
     return teacher.requires_grad_(False).eval()
 
 
@@ -113,9 +108,8 @@ class Teacher:
     Where one head is padded further than the other, the two distributions are over the rows that both have.
     """
 
-    def __init__(self, config: RunConfig, plugins: Plugins, student: Scorer) -> None:
-        assert isinstance(config.rl_method, Distill)
-        model = load_teacher(config, plugins, student.device)
+    def __init__(self, method: Distill, policy: PolicySpec, plugins: Plugins, student: Scorer) -> None:
+        model = load_teacher(method, policy, plugins, student.device)
         self._shared_size = min(_vocabulary_size(model), _vocabulary_size(student.plain_model))
         frozen = FrozenScorer(model, student.dtype, "The teacher")
         for name, scorer in (("student", student), ("teacher", frozen.scorer)):
@@ -124,7 +118,7 @@ class Teacher:
         self.scorer, self.regime = frozen.scorer, frozen.scorer.rope
         self.scorer.read_out = lambda pack, hidden: hidden
         assert student.head is not None and self.scorer.head is not None
-        self._method, self._student_head, self._head = config.rl_method, student.head, self.scorer.head
+        self._method, self._student_head, self._head = method, student.head, self.scorer.head
 
     def divergence(self, pack: Pack, hidden: Tensor) -> Tensor:
         """For each of the pack's targets, given the student's hidden states there.

@@ -14,6 +14,7 @@ from runner.config.plugins import as_entry
 from runner.config.schema import RunConfig
 from runner.config.sections.adapter import AdapterConfig
 from runner.config.sections.data import DataConfig, SourceConfig
+from runner.config.sections.hardware import HardwareConfig
 from runner.config.sections.kernels import KERNELS, KernelsConfig
 from runner.config.sections.model import ModelConfig
 from runner.config.storage import changed_keys, changed_settings, from_dict, walk
@@ -544,3 +545,11 @@ def vllm_server_spec(config: RunConfig) -> VllmServerSpec:
         trust_remote_code=config.model.trust_remote_code,
         lora_rank=lora_rank,
     )
+
+
+def local_hardware_spec(machine: Machine, preferred_dtype: str) -> HardwareSpec:
+    """Return one device of this machine, in `preferred_dtype` if it runs that well and else in its best dtype."""
+    here = HardwareConfig().resolved_on(machine)
+    if preferred_dtype in (here.dtypes or []):
+        return HardwareSpec(device=here.device, compute_dtype=preferred_dtype)
+    return HardwareSpec(device=here.device, compute_dtype=here.compute_dtype)

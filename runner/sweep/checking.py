@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from runner.check.model_files import ModelFiles
-from runner.check.preflight import Checked, preflight
+from runner.check.preflight import Checked
 from runner.check.validate import validate
 from runner.config.migrations import keep_former_values
 from runner.config.schema import RunConfig
@@ -17,6 +17,7 @@ from runner.core.machine import GIB
 from runner.engines.steps import count_steps
 from runner.evaluation.provenance import sources_digest
 from runner.launch.claim import check_folder, inputs_of
+from runner.launch.conversion import check_and_convert
 from runner.launch.job import JobSpec
 from runner.specs.from_config import steps_spec
 from runner.sweep.identity import Folders
@@ -75,7 +76,9 @@ class Checker:
     def _preflight(self, job: SweepJob, config: RunConfig) -> tuple[Checked, dict[str, str]]:
         key = repr([_with_light_keys(config, None), config.rl_method.uses_reference])
         if key not in self._checked:
-            checked = preflight(replace(config, output_dir=None), launching=job.request is None, files=self._files)
+            checked = check_and_convert(
+                replace(config, output_dir=None), launching=job.request is None, files=self._files
+            )
             self._check_data(checked)
             self._checked[key] = checked, inputs_of(checked)
         checked, inputs = self._checked[key]

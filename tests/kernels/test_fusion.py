@@ -12,8 +12,9 @@ from transformers.models.llama.modeling_llama import LlamaMLP
 
 from runner.config.sections.kernels import KERNELS, KernelsConfig
 from runner.core.errors import Refusal
-from runner.models import fusion
-from runner.models.fusion import apply_kernels, linear
+from runner.models.fusion import applying, linear
+from runner.models.fusion.applying import apply_kernels
+from runner.specs.from_config import kernels_spec
 from runner_kernels import checks, onednn
 from runner_kernels.checks import saved_bytes
 from tests.kernels.support import assert_near
@@ -56,7 +57,9 @@ def lora(**settings):
 
 def fuse(model, per_module_weights=False, **modes):
     config = KernelsConfig(**{"onednn": "on" if onednn.is_available() else "off"} | modes)
-    return apply_kernels(model, config, device=CPU, dtype=torch.float32, per_module_weights=per_module_weights)
+    return apply_kernels(
+        model, kernels_spec(config), device=CPU, dtype=torch.float32, per_module_weights=per_module_weights
+    )
 
 
 def step(model):
@@ -137,7 +140,7 @@ def test_each_switch_puts_in_its_own_kernel_only(kernel, nodes):
 
 
 def test_all_stands_in_for_keys_left_at_auto():
-    applied = apply_kernels(tiny(), KernelsConfig(all="off", rope="on"), device=CPU, dtype=torch.float32)
+    applied = apply_kernels(tiny(), kernels_spec(KernelsConfig(all="off", rope="on")), device=CPU, dtype=torch.float32)
     assert applied.summary == "Kernels on: rope. Off: head, lora, swiglu, rms_norm, onednn, native (switched off)."
 
 
@@ -304,9 +307,9 @@ def test_auto_chooses_onednn_from_the_cpu(monkeypatch, name, avx512, chosen):
 
 
 def test_cuda_without_triton_keeps_the_head_and_lora(monkeypatch):
-    monkeypatch.setattr(fusion, "has_triton", lambda: False)
-    monkeypatch.setattr(fusion, "self_check", lambda *_: None)
+    monkeypatch.setattr(applying, "has_triton", lambda: False)
+    monkeypatch.setattr(applying, "self_check", lambda *_: None)
     applied = apply_kernels(
-        get_peft_model(tiny(), lora()), KernelsConfig(), device=torch.device("cuda"), dtype=torch.bfloat16
+        get_peft_model(tiny(), lora()), kernels_spec(KernelsConfig()), device=torch.device("cuda"), dtype=torch.bfloat16
     )
     assert applied.on == ("head", "lora") and "Triton is not installed" in applied.summary

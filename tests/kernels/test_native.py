@@ -5,7 +5,8 @@ import torch
 
 from runner.config.sections.kernels import KernelsConfig
 from runner.core.errors import Refusal
-from runner.models.fusion import apply_kernels
+from runner.models.fusion.applying import apply_kernels
+from runner.specs.from_config import kernels_spec
 from runner_kernels import native, products
 from runner_kernels.attention import attention_reference, tree_attention
 from runner_kernels.gated import gated, gated_reference
@@ -90,12 +91,15 @@ def test_without_a_compiler_the_run_says_so_or_is_refused(monkeypatch, compiler)
     monkeypatch.setenv("CC", compiler)
     monkeypatch.setattr(native, "library", lambda: native.build(native.LANES))
     place = {"device": torch.device("cpu"), "dtype": torch.float32}
-    summary = apply_kernels(make_model(), KernelsConfig(), **place).summary
+    summary = apply_kernels(make_model(), kernels_spec(KernelsConfig()), **place).summary
     assert "native (it needs a C compiler" in summary and "no-such" in summary
     assert not native.takes(torch.ones(1))
-    assert "native" in apply_kernels(make_model(), KernelsConfig(all="on", lora="off", onednn="off"), **place).off
+    assert (
+        "native"
+        in apply_kernels(make_model(), kernels_spec(KernelsConfig(all="on", lora="off", onednn="off")), **place).off
+    )
     with pytest.raises(Refusal, match="native=off"):
-        apply_kernels(make_model(), KernelsConfig(native="on"), **place)
+        apply_kernels(make_model(), kernels_spec(KernelsConfig(native="on")), **place)
 
 
 @pytest.mark.parametrize(("rows", "width", "rank"), [(1, 16, 16), (203, 80, 48), (67, 64, 8)])

@@ -11,9 +11,10 @@ from transformers import AutoModelForCausalLM
 
 import runner
 from runner.check.preflight import preflight
-from runner.models.base.loading import CPU, load_base, training_spec
+from runner.models.base.loading import CPU, load_base, training_options
 from runner.models.start import find_start
 from runner.models.trained import TrainedModel
+from runner.specs.from_config import policy_spec
 from runner_kernels.checks import saved_bytes
 from tests.models.test_families import IDS, logits, stored_tensors
 from tests.support.cards import run_card
@@ -25,7 +26,7 @@ FP4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4
 
 
 def base_model(config):
-    return load_base(training_spec(config, find_start(config)), CPU)
+    return load_base(find_start(policy_spec(config)), training_options(policy_spec(config)), CPU)
 
 
 def test_qlora_takes_a_third_of_the_16_bit_size_as_planned(tiny):
@@ -36,7 +37,9 @@ def test_qlora_takes_a_third_of_the_16_bit_size_as_planned(tiny):
     scales = [weight.quant_state.absmax for weight in model.parameters() if hasattr(weight, "quant_state")]
     size = sum(tensor.nbytes for tensor in (*model.parameters(), *scales))
     assert size <= 0.35 * 2 * sum(map(torch.numel, stored_tensors(base).values()))
-    assert checked.memory.shape.weight_bytes(checked.config.adapter, 2, False) == pytest.approx(size, rel=1e-6)
+    assert checked.memory.shape.weight_bytes(policy_spec(checked.config).quantization, 2, False) == pytest.approx(
+        size, rel=1e-6
+    )
 
 
 @pytest.mark.parametrize("name", ["qwen3_moe", "gpt_oss", "llama4", "nemotron_h"])

@@ -12,6 +12,7 @@ import runner
 from runner.check.preflight import preflight
 from runner.core.errors import Refusal, RunFailed
 from runner.models.start import find_start
+from runner.specs.from_config import policy_spec
 from tests.support.commands import plain_model
 from tests.support.harness import Opened
 from tests.support.tiny import column
@@ -65,8 +66,8 @@ def test_init_from_holds_a_hub_model_to_the_commit_that_it_was_trained_on(tiny):
     for file in (run.config_file, run.final / "adapter_config.json"):
         file.write_text(file.read_text().replace(str(tiny.model()), "owner/name"))
     run.inputs_file.write_text(json.dumps({"format_version": 1, "model": commit}))
-    start = find_start(tiny.config("model.path=owner/name", f"init_from={run.path}"))
-    assert (start.base, start.revision) == ("owner/name", commit)
+    start = find_start(policy_spec(tiny.config("model.path=owner/name", f"init_from={run.path}")))
+    assert (start.path, start.revision) == ("owner/name", commit)
 
 
 @pytest.mark.parametrize("target", ["lm_head", "embed_tokens"])

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 import runner
 from runner.check.preflight import preflight
 from runner.core.errors import Refusal
-from runner.models.base.loading import steady_quantized_layers
+from runner.models.base.quantization import steady_quantized_layers
 from runner.models.trained import TrainedModel
 from tests.models.test_outside_adapters import STANDING_STILL, assert_computes, full, logits
 from tests.support.tiny import column, final_weights

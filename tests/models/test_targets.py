@@ -13,6 +13,7 @@ from runner.core.errors import Refusal
 from runner.models.adapters.attaching import with_adapter
 from runner.models.base.architecture import empty_model
 from runner.models.start import find_start
+from runner.specs.from_config import policy_spec
 from tests.models.test_families import logits, stored_tensors
 from tests.support.commands import plain_model
 from tests.support.families import FAMILIES
@@ -30,7 +31,8 @@ def checked(tiny, name, *overrides, **settings):
 def adapted_without_weights(tiny, name, *overrides, **settings):
     planned = checked(tiny, name, *overrides, **settings)
     with torch.device("meta"):
-        return with_adapter(empty_model(planned.memory.shape.settings), planned.config, find_start(planned.config))
+        policy = policy_spec(planned.config)
+        return with_adapter(empty_model(planned.memory.shape.settings), policy, find_start(policy))
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import json
 import math
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -13,12 +14,13 @@ import runner
 from runner.check.preflight import preflight
 from runner.core.errors import Refusal, RunInterrupted
 from runner.models.adapters.attaching import peft_config
-from runner.models.base.loading import load_base, training_spec
+from runner.models.base.loading import load_base, training_options
 from runner.models.start import find_start
 from runner.models.trained import TrainedModel
+from runner.models.vocabulary.token_rows import TokenRows
 from runner.models.vocabulary.tokens import find_rows
 from runner.rendering.tokenizer import load_tokenizer
-from runner.specs.from_config import tokenizer_spec
+from runner.specs.from_config import policy_spec, tokenizer_spec
 from tests.support.commands import summary
 from tests.support.harness import Opened, assert_equals_plain
 from tests.support.plain import plain_loss
@@ -71,10 +73,11 @@ def indices(run):
 
 class WithRows(Opened):
     def plain_models(self):
-        start = self.job.start
-        policy, reference = (load_base(training_spec(self.config, start, "eager"), torch.device("cpu")) for _ in "pr")
-        start.tokens.put_into(policy), start.tokens.put_into(reference)
-        policy = get_peft_model(policy, peft_config(self.config, start, policy, None))
+        start, spec = replace(self.job.start, plugins=None), self.job.run.policy
+        policy, reference = (load_base(start, training_options(spec, "eager"), torch.device("cpu")) for _ in "pr")
+        rows = TokenRows.from_bytes(start.token_rows)
+        rows.put_into(policy), rows.put_into(reference)
+        policy = get_peft_model(policy, peft_config(spec, start, policy, None))
         assert not policy.load_state_dict(self.parameters, strict=False).unexpected_keys
         return policy, reference
 
@@ -166,7 +169,7 @@ def test_a_model_that_can_end_a_turn_keeps_its_templates_rows(tiny, tmp_path):
     model.lm_head.weight.data[SIZE + 1] = 0.15 * torch.randn(32)
     model.get_input_embeddings().weight.data[SIZE : SIZE + 4] += 3e-3 * torch.randn(4, 32)
     model.save_pretrained(tuned := shutil.copytree(base, tmp_path / "tuned"))
-    assert Opened(tiny, f"model.path={tuned}").job.start.tokens is None
+    assert Opened(tiny, f"model.path={tuned}").job.start.token_rows is None
 
 
 def test_named_tokens_are_added_trained_and_stop(tiny, tmp_path):
@@ -290,7 +293,9 @@ def test_what_cannot_train_the_rows_is_refused(tiny, tagged):
     for override, message in (("hardware.strategy=zero3", "ZeRO-3 has"), ("engine.vllm.mode=server", "vLLM loads")):
         config = tiny.config(tagged, "engine=trl", override)
         with pytest.raises(Refusal, match=message):
-            find_rows(config, find_start(config), load_tokenizer(tokenizer_spec(config.model)), [])
+            find_rows(
+                policy_spec(config), find_start(policy_spec(config)), load_tokenizer(tokenizer_spec(config.model)), []
+            )
     with pytest.raises(Refusal, match=r"Set 'adapter.full_modules=\[embed_tokens,lm_head\]'"):
         tiny.train(tagged, f"model.path={tiny.model(tie_word_embeddings=True)}", "adapter.full_modules=[lm_head]")
     with pytest.raises(Refusal, match="head frozen"):
@@ -302,7 +307,7 @@ def test_a_token_beyond_the_embedding_is_refused_with_a_fix_that_works(tiny, tmp
     tokenizer = make_tokenizer()
     tokenizer.add_tokens(["kiwi"])
     tokenizer.save_pretrained(base)
-    assert Opened(tiny, f"model.path={base}").job.start.tokens is None  # this data does not use it
+    assert Opened(tiny, f"model.path={base}").job.start.token_rows is None  # this data does not use it
     data = write_jsonl(tmp_path / "data.jsonl", [{"question": "waa", "answer": "kiwi"}] * 6)
     overrides = (f"model.path={base}", f"data.path={data}", "rl_method=sft")
     with pytest.raises(Refusal, match=rf"kiwi, with id {SIZE}, .* has {SIZE} rows.*model\.new_tokens"):

@@ -11,7 +11,7 @@ from runner.config.plugins import Plugins
 from runner.core.errors import Refusal
 from runner.data.prepare import prepare
 from runner.methods.kto import KTO
-from runner.models.base.loading import steady_quantized_layers
+from runner.models.base.quantization import steady_quantized_layers
 from runner.rewards.reward_model import RewardModel
 from runner.runs.opening import open_model
 from tests.support.plain import plain_loss

@@ -212,7 +212,7 @@ def _pose_as_an_a100():
     # Without Triton, FlexAttention is traced and then run operator by operator, and the kernels take their torch paths.
     compile_for_real = torch.compile
     torch.compile = lambda *given, **options: compile_for_real(*given, **options | {"backend": "aot_eager"})
-    importlib.import_module("runner.models.fusion")  # it keeps the real answer, and so leaves the kernels on
+    importlib.import_module("runner.models.fusion.applying")  # it keeps the real answer, and so leaves the kernels on
     dispatch.has_triton = lambda: False
     importlib.import_module("trl.kernels.chunked_logprob")._TRITON_AVAILABLE = False
     importlib.import_module("trl.trainer.utils").is_triton_available = lambda: False

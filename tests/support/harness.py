@@ -1,5 +1,7 @@
 """The packed engine opened up, with weights moved away from the start, beside plain copies of its models."""
 
+from dataclasses import replace
+
 import torch
 
 from runner.check.preflight import preflight
@@ -7,7 +9,7 @@ from runner.engines.job import open_job
 from runner.engines.packed.setup import build_engine
 from runner.engines.parallel.world import World
 from runner.models.adapters.attaching import with_adapter
-from runner.models.base.loading import load_base, training_spec
+from runner.models.base.loading import load_base, training_options
 from runner.specs.from_config import resolved_run
 from tests.support.plain import plain_loss
 from tests.support.tiny import folder_of
@@ -34,11 +36,12 @@ class Opened:
 
     def plain_models(self):
         """Policy and reference in plain transformers and peft, with eager attention and none of our kernels."""
+        base = replace(self.job.start, plugins=None)
         policy, reference = (
-            load_base(training_spec(self.config, self.job.start, "eager"), torch.device("cpu")) for _ in range(2)
+            load_base(base, training_options(self.job.run.policy, "eager"), torch.device("cpu")) for _ in range(2)
         )
         if self.config.adapter.name != "none":
-            policy = with_adapter(policy, self.config, self.job.start)
+            policy = with_adapter(policy, self.job.run.policy, self.job.start)
         assert not policy.load_state_dict(self.parameters, strict=False).unexpected_keys
         return policy, reference
 

@@ -3,6 +3,7 @@
 from runner.config.schema import RunConfig
 from runner.models.shape import Shape
 from runner.scoring.mixers import KEPT_PER_TOKEN
+from runner.specs.from_config import policy_spec
 from runner_kernels.attention.flex import bucket
 
 # What a token leaves in a mixer, for each channel of its convolution. Delta rules keep 10 to 14, and Mamba 2 more.
@@ -58,7 +59,7 @@ def layer_bytes(config: RunConfig, shape: Shape) -> float:
     mlp += 2 * shape.routed * shape.hidden * width  # each chosen expert has its own copy of the input and the output
 
     adapters = 0
-    for layer in shape.trained(config).adapted:
+    for layer in shape.trained(policy_spec(config)).adapted:
         if layer.experts:
             adapters += shape.routed * config.adapter.r * width
             continue

@@ -17,6 +17,7 @@ from runner.core.machine import GIB
 from runner.engines.trl.recipes import nearest_recipe
 from runner.methods.online import OnlineMethod
 from runner.models.shape import Shape
+from runner.specs.from_config import policy_spec, quantization_spec
 from runner_kernels.logprob import CPU_TILE, GPU_TILE, REFERENCE_ROWS
 
 MIB = 2**20
@@ -52,13 +53,15 @@ class Estimate:
 
 
 def trained_parameters(config: RunConfig, shape: Shape) -> int:
-    return shape.trained(config).parameters
+    return shape.trained(policy_spec(config)).parameters
 
 
 def base_bytes(config: RunConfig, shape: Shape) -> float:
     # Trained weights stay in fp32, except that DeepSpeed keeps that copy with the optimizer.
     is_fp32 = config.adapter.trains_base and not config.hardware.strategy.startswith("zero")
-    return shape.weight_bytes(config.adapter, 4 if is_fp32 else compute_width(config), config.rl_method.scalar_head)
+    return shape.weight_bytes(
+        quantization_spec(config.adapter), 4 if is_fp32 else compute_width(config), config.rl_method.scalar_head
+    )
 
 
 def _resting(config: RunConfig, shape: Shape) -> dict[str, float]:
@@ -90,7 +93,7 @@ def _working_weights(config: RunConfig, shape: Shape) -> float:
     elif is_full and width == 2 and hardware.strategy == "ddp":  # autocast keeps each weight's cast
         copies = shape.base_parameters(config.rl_method.scalar_head) * width
     elif config.adapter.has_quantized_base or config.adapter.has_magnitudes:
-        layers = [*shape.quantized(config.adapter), *shape.trained(config).adapted]
+        layers = [*shape.quantized(quantization_spec(config.adapter)), *shape.trained(policy_spec(config)).adapted]
         copies = 2 * width * max((one.size for one in layers), default=0)
     if config.adapter.has_magnitudes:  # peft forms each adapter's weight by passing it an identity matrix
         copies += 4 * max((one.inputs * (one.inputs + one.outputs) for one in shape.linears), default=0)
@@ -132,7 +135,7 @@ def _rollout(config: RunConfig, shape: Shape, workload: Workload) -> float:
 
 def _holes(config: RunConfig, shape: Shape, activations: float) -> float:
     """Freed memory that stays resident between tensors that are still needed."""
-    sizes = (one.size * compute_width(config) for one in shape.quantized(config.adapter))
+    sizes = (one.size * compute_width(config) for one in shape.quantized(quantization_spec(config.adapter)))
     is_quantized = config.adapter.base_quantization != "none"
     # Each weight can leave one when it is quantized or dequantized, which only a long pack's activations fill.
     dequantized = sum(size for size in sizes if size < MALLOC_MAPS_FROM) if is_quantized else 0

@@ -8,17 +8,18 @@ from runner.check.memory.fit import Sizer, default_pack_tokens
 from runner.check.memory.workload import Workload
 from runner.check.model_files import ModelFiles
 from runner.config.schema import RunConfig
-from runner.config.sections.adapter import AdapterConfig
 from runner.core.machine import GIB, Machine
 from runner.methods.distill import Distill
 from runner.methods.online import OnlineMethod
 from runner.models.base.files import HubUnreachable
+from runner.models.base.spec import BaseModelSpec
 from runner.models.shape import Shape, UnknownShape, preset_shape
-from runner.models.start import Start, base_of
+from runner.models.start import find_saved
 from runner.rewards.classifier import Classifier
 from runner.rewards.registry import RewardRegistry
 from runner.rewards.reward_model import PackedRewardModel
 from runner.scoring.teacher import open_teacher
+from runner.specs.from_config import policy_spec
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ def available_gib(config: RunConfig, machine: Machine, *, launching: bool) -> fl
 
 def size_run(
     config: RunConfig,
-    start: Start,
+    start: BaseModelSpec,
     files: ModelFiles,
     workload: Workload,
     available: float,
@@ -49,7 +50,7 @@ def size_run(
     is_reachable: bool,
 ) -> tuple[RunConfig, Memory | None]:
     """The config with its pack size resolved, and the estimate if the model's sizes can be had. Adds to `warnings`."""
-    shape = _shape(start, config, files, warnings) if is_reachable else preset_shape(start.base)
+    shape = _shape(start, config, files, warnings) if is_reachable else preset_shape(start.path)
     if shape is None:
         if config.train.pack_tokens == "auto" and config.engine.name == "packed":
             config.train.pack_tokens = default_pack_tokens(config, workload)
@@ -62,11 +63,11 @@ def size_run(
     return resolved, Memory(estimate, available, fix, shape)
 
 
-def _shape(start: Start, config: RunConfig, files: ModelFiles, warnings: list[str]) -> Shape | None:
+def _shape(start: BaseModelSpec, config: RunConfig, files: ModelFiles, warnings: list[str]) -> Shape | None:
     try:
         return files.shape(start, config.model.trust_remote_code)
     except UnknownShape as error:
-        if (shape := preset_shape(start.base)) is None:  # a teacher may be out of reach, as the policy may
+        if (shape := preset_shape(start.path)) is None:  # a teacher may be out of reach, as the policy may
             warnings.append(str(error))
         return shape
 
@@ -83,13 +84,12 @@ def _beside(config: RunConfig, files: ModelFiles, available: float, warnings: li
         if isinstance(scorer, Classifier):
             total += scorer.parameters * compute_width(config)
         else:
-            models.append((scorer.saved, True))
+            models.append((find_saved(scorer.saved), True))
     if isinstance(method, Distill) and method.teacher:
-        models.append((open_teacher(config).saved, False))
-    for saved, scalar_head in models:
-        if shape := _shape(base_of(saved), config, files, warnings):
-            adapter = saved.config.adapter if saved.config else AdapterConfig()
-            total += shape.weight_bytes(adapter, compute_width(config), scalar_head)
+        models.append((open_teacher(method, policy_spec(config)).files(), False))
+    for model, scalar_head in models:
+        if shape := _shape(model, config, files, warnings):
+            total += shape.weight_bytes(model.quantization, compute_width(config), scalar_head)
     return total
 
 

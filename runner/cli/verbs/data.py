@@ -19,8 +19,8 @@ def run(options: Namespace) -> None:
     config = single_run_config(options.overrides)
     with logging_to():
         quiet_libraries()
+        from runner.check.init_from import inherit
         from runner.data.show import show
-        from runner.models.start import inherit
 
         inherit(config)
         show(config, as_json=options.json)

@@ -14,11 +14,10 @@ from runner.core.row import Row
 from runner.engines.packed.plan import Planner
 from runner.engines.packed.strategies.base import Strategy
 from runner.methods.base import Scores
-from runner.models.adapters.attaching import starting_policy
-from runner.models.adapters.switch import AdapterSwitch
+from runner.models.adapters.reference import ReferenceSwitch
 from runner.scoring.probe import probe_rows
 from runner.scoring.reference_cache import ReferenceCache, sequence_key
-from runner.scoring.scorer import evaluating, scores_by_role
+from runner.scoring.scorer import scores_by_role
 
 
 @torch.no_grad()
@@ -142,19 +141,16 @@ class Reference:
         self._copy = None
 
     @cached_property
-    def _switch(self) -> AdapterSwitch:
-        return AdapterSwitch(self.strategy.scorer, self.strategy.scorer.model)
+    def _switch(self) -> ReferenceSwitch:
+        scorer = self.strategy.scorer
+        return ReferenceSwitch(scorer, scorer.model, under_fsdp=self.strategy.spec.hardware.strategy == "fsdp")
 
     @contextmanager
     def _scorer(self) -> Iterator[nn.Module]:
         policy = self.strategy.scorer
         if self._load_copy is None:
-            if self.strategy.spec.hardware.strategy == "fsdp":  # only peft's own switch finds its way to the shards
-                with evaluating(policy), starting_policy(policy.model):
-                    yield policy
-            else:
-                with self._switch():
-                    yield policy
+            with self._switch():
+                yield policy
             return
         if self._copy is None:
             self._copy = self._load_copy()

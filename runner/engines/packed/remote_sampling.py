@@ -45,7 +45,7 @@ WARNING_GAP, REFUSED_GAP = 0.1, 1.5
 
 
 def vllm_generator(job: Job, strategy: Strategy, spec: VllmSpec) -> Generator:
-    if job.start.tokens is not None:
+    if job.start.token_rows is not None:
         raise Refusal(
             "This run changes the embeddings of single tokens, which vLLM cannot load. Export a run that has trained "
             "them and give that as model.path, or set model.auto_tokens=false or rollout.backend=native."
@@ -99,7 +99,7 @@ class _Link:
         if not spec.url:
             machine = self.leader // self.job.run.hardware.processes
             log_file = self.job.folder.path / (f"vllm-{machine}.log" if machine else "vllm.log")
-            arguments = server_arguments(spec.server, self.job.start.base, self.job.start.revision)
+            arguments = server_arguments(spec.server, self.job.start.path, self.job.start.revision)
             server = Server(spec.server.command, arguments, server_environment(spec.server), log_file)
             self.resources.callback(server.stop)
             client.url, client.death = server.url, server.death
@@ -165,6 +165,6 @@ class _Link:
             gap = float((ours - torch.tensor(theirs)).abs().mean())
         found = f"The log-probs of the vLLM server at {self.client.url} are {gap:.2g} from the policy's on average."
         if max(self.job.world.gather(gap)) > REFUSED_GAP:
-            raise Refusal(f"{found} It serves {self.base}. Start it on {self.job.start.base}.")
+            raise Refusal(f"{found} It serves {self.base}. Start it on {self.job.start.path}.")
         if gap > WARNING_GAP:
-            log.warning("%s Check that it serves %s, quantized as here.", found, self.job.start.base)
+            log.warning("%s Check that it serves %s, quantized as here.", found, self.job.start.path)

@@ -89,7 +89,11 @@ def _start_answers(job: Job, strategy: Strategy, pack_tokens: int) -> list[Start
     recorder = StartRecorder(config, job.tokenizer, stop_ids, training_sample(config, job.tokenizer), "training")
     key, stored = None, None
     if world.is_first:
-        key = [reference_identity(config, job.start, job.plugins.identity()), recorder.identity, scorer.temperature]
+        key = [
+            reference_identity(job.start, job.run.policy.adapter, job.run.hardware),
+            recorder.identity,
+            scorer.temperature,
+        ]
         stored = find_cached(config.cache_path, CACHE_NAME, key)
     stored = world.gather(stored)[0]
     if stored is None:

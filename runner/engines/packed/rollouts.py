@@ -50,7 +50,7 @@ class PackedRolloutFeed(OnlineFeed[StepPlan]):
         self._sent_after: int | None = None
         self._is_closed = False
         if isinstance(method, Distill):
-            teacher = Teacher(job.config, job.plugins, strategy.scorer)
+            teacher = Teacher(method, job.run.policy, job.plugins, strategy.scorer)
             strategy.scorer.read_out = teacher.divergence
             # Rows that either model rotates differently do not share a pack.
             self.planner = replace(planner, regime=lambda length: (*planner.regime(length), *teacher.regime(length)))

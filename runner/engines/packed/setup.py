@@ -22,9 +22,9 @@ from runner.engines.packed.strategies.fsdp import FsdpStrategy
 from runner.engines.packed.strategies.replicated import DdpStrategy
 from runner.engines.packed.strategies.zero import ZeroStrategy
 from runner.methods.online import OnlineMethod
-from runner.models.adapters.attaching import add_reference_adapter
-from runner.models.base.loading import compute_dtype
-from runner.models.fusion import apply_kernels
+from runner.models.adapters.reference import ReferenceKind, add_reference_adapter, reference_kind
+from runner.models.base.loading import DTYPES
+from runner.models.fusion.applying import apply_kernels
 from runner.models.qat import FakeQuantization
 from runner.scoring.context_parallel import ContextParallel
 from runner.scoring.layout import Layout
@@ -71,7 +71,9 @@ def build_engine(job: Job, layout: Layout | None = None) -> Engine:
     rewards = job.load_rewards()
     strategy = STRATEGIES[run.hardware.strategy](run.strategy, world)
     model = load_model(job, strategy, trained=True)
-    qat = FakeQuantization(model, config.qat, job.total_steps) if config.qat.enabled else None
+    qat = None
+    if run.qat:
+        qat = FakeQuantization(model, run.qat, job.total_steps)
     scorer = make_scorer(job, strategy, model, trained=True)
     scorer.use(layout or Layout())
     strategy.adopt(scorer)
@@ -103,19 +105,18 @@ def build_engine(job: Job, layout: Layout | None = None) -> Engine:
 
 def load_model(job: Job, strategy: Strategy, *, trained: bool) -> Any:
     """The policy, or a frozen copy of it as it starts."""
-    config = job.config
-    model = job.policy.load(
-        strategy.load_device, "eager", checkpointing=trained and config.train.gradient_checkpointing
-    )
-    if config.rl_method.uses_reference and config.adapter.is_lora and job.start.adapter:
+    run = job.run
+    model = job.policy.load(strategy.load_device, "eager", run.recompute if trained else None)
+    if run.method.uses_reference and reference_kind(run.policy.adapter, job.start) is ReferenceKind.FROZEN_ADAPTER:
         add_reference_adapter(model)
     return model if trained else model.requires_grad_(False)
 
 
 def make_scorer(job: Job, strategy: Strategy, model: Any, *, trained: bool) -> Scorer:
-    config, device, dtype = job.config, job.world.device, compute_dtype(job.config)
+    device = job.world.device
+    dtype = DTYPES[job.run.hardware.compute_dtype]
     kernels = apply_kernels(
-        model, config.kernels, device=device, dtype=dtype, per_module_weights=strategy.per_module_weights
+        model, job.run.kernels, device=device, dtype=dtype, per_module_weights=strategy.per_module_weights
     )
     if trained:
         log.info("%s", kernels.summary)
@@ -139,13 +140,13 @@ def make_scorer(job: Job, strategy: Strategy, model: Any, *, trained: bool) -> S
 
 
 def _reference(job: Job, strategy: Strategy, planner: Planner) -> Reference:
-    config, cache = job.config, None
+    cache = None
     if job.run.method.row_kind != "prompts":
         identity = job.world.gather(
-            reference_identity(config, job.start, job.plugins.identity()) if job.world.is_first else ""
+            reference_identity(job.start, job.run.policy.adapter, job.run.hardware) if job.world.is_first else ""
         )[0]
         job.policy.check_unchanged()
-        cache = ReferenceCache(config.cache_path, identity)
+        cache = ReferenceCache(job.run.cache_dir, identity)
 
     def load_copy() -> nn.Module:
         copy = make_scorer(job, strategy, load_model(job, strategy, trained=False), trained=False)
@@ -154,4 +155,6 @@ def _reference(job: Job, strategy: Strategy, planner: Planner) -> Reference:
         copy.context_parallel = strategy.scorer.context_parallel
         return strategy.place_frozen(copy)
 
-    return Reference(strategy, planner, cache, load_copy if config.adapter.trains_base else None)
+    if reference_kind(job.run.policy.adapter, job.start) is ReferenceKind.FROZEN_MODEL:
+        return Reference(strategy, planner, cache, load_copy)
+    return Reference(strategy, planner, cache, None)

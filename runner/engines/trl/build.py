@@ -41,10 +41,12 @@ class Builder:
         self.rewards = Rewards(job, method) if isinstance(method, OnlineMethod) else None
 
     def build(self, strategy: TrlDdpStrategy, model: Any, reference: Any) -> Any:
-        job, config = self.job, self.job.config
+        job = self.job
         spec = job.run.trl
         method = job.run.method
-        qat = FakeQuantization(model, config.qat, job.total_steps) if config.qat.enabled else None
+        qat = None
+        if job.run.qat:
+            qat = FakeQuantization(model, job.run.qat, job.total_steps)
         strategy.before_constructor(model, reference)
         # Offline, the micro-batch that fits train.pack_tokens depends on each step's rows, and may be the smallest.
         padded_row = job.data.longest_sequence + method.reserved_tokens if self.rewards else 2**62
@@ -80,7 +82,7 @@ class Builder:
         arguments = arguments if reference is None else arguments | {"beta": 0.0}
         options: dict[str, Any] = {"reward_funcs": rewards.functions()}
         if isinstance(method, Distill):
-            teacher = load_teacher(self.job.config, self.job.plugins, self.job.world.device)
+            teacher = load_teacher(method, self.job.run.policy, self.job.plugins, self.job.world.device)
             fit_head_for_trl(teacher, model)
             name_backbone(teacher)
             options = {"teacher_model": teacher}

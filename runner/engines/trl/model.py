@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 
 from runner.engines.job import Job
 from runner.engines.optimizers import trained_parameters
+from runner.models.adapters.reference import ReferenceKind, reference_kind
 from runner.models.base.loading import plain_model
 
 TRL_REFERENCE = "ref"
@@ -35,7 +36,8 @@ def name_backbone(model: Any) -> None:
 
 def load_reference(job: Job, device: torch.device | None) -> Any:
     """A frozen copy for full tuning. With an adapter, the policy serves as its own reference."""
-    if job.run.method.uses_reference and job.config.adapter.trains_base:
+    kind = reference_kind(job.run.policy.adapter, job.start)
+    if job.run.method.uses_reference and kind is ReferenceKind.FROZEN_MODEL:
         return load_model(job, device).requires_grad_(False).eval()
     return None
 
@@ -57,7 +59,8 @@ def adapter_kept(job: Job, model: Any) -> Iterator[None]:
         if parameter.dtype != data.dtype:
             parameter.data = data
     # A new adapter's reference is the bare base, which is cheaper to run than a copy that adds nothing.
-    if TRL_REFERENCE in getattr(model, "peft_config", {}) and job.start.adapter is None:
+    kind = reference_kind(job.run.policy.adapter, job.start)
+    if kind is ReferenceKind.ADAPTER_OFF and TRL_REFERENCE in model.peft_config:
         model.delete_adapter(TRL_REFERENCE)
 
 

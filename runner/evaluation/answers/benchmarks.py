@@ -99,7 +99,9 @@ def run_benchmarks(harness: Harness, entries: Sequence[Entry], *, trust_code: bo
             run = TrainedModel.open(entry.path, trust_code=trust_code)
             if run.saved.scalar_head:
                 continue
-            key = json.dumps([harness.identity, file_marks(run.saved.path), trust_code and bool(run.config.plugins)])
+            key = json.dumps(
+                [harness.identity, file_marks(run.saved.path), trust_code and bool(run.saved.settings.plugins)]
+            )
             file, name = entry.folder.path / FILE_NAME, start_name(run)
             stored: dict[str, Any] = {}
             with suppress(Refusal):

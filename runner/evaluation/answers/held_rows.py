@@ -32,7 +32,7 @@ def short_hash(value: Any) -> str:
 
 def _reading(run: TrainedModel, path: str | None) -> RunConfig:
     """Return the run's config, with the file `path` as all of its data if that is given."""
-    config = run.config
+    config = run.saved.settings
     if path:
         origin: dict[str, Any] = dict.fromkeys(("config", "split", "revision", "eval_split"))
         origin |= {"encoding": None, "eval_encoding": None, "legacy_decoding": False}

@@ -112,7 +112,8 @@ class LoadedModel:
     def _answer(self, exam: Exam, rewards: RewardRegistry, outputs: ModelOutputs) -> None:
         """Answer with the run's tools, if it has any and they count for a reward. A judge gives its verdicts later."""
         run, task = self.run, exam.task
-        config = replace(run.config, hardware=run.hardware_here)
+        here, config = run.hardware_here, run.saved.settings
+        config = replace(config, hardware=replace(config.hardware, device=here.device, dtype=here.compute_dtype))
         weighted = zip(task.rewards, task.weights, strict=True) if task else ()
         own = [(entry, weight) for entry, weight in weighted if not rewards.judge_file(entry)]
         functions = rewards.load([entry for entry, _ in own], config, torch.device(config.hardware.device))
@@ -162,7 +163,7 @@ class Evaluator:
         every = held_rows(run, self.options.data)
         rows = every[: self.options.rows]
         scores = RunScores(ModelScores({}), None, "", short_hash(run.tokenizer.get_vocab()), {}, len(every), [])
-        if run.config.rl_method.scalar_head:
+        if run.saved.settings.rl_method.scalar_head:
             rows = self._of_this_round(rows)
             own = _using(run, run.load, lambda model: model.sit(Exam(rows, []), self.rewards))
             scores.trained, scores.tokens = _model_scores(rows, own, own), {"trained": own.tokens}
@@ -208,7 +209,9 @@ class Evaluator:
             return None, ["No task reward: a run's tools are code. Add --trust-code to run them."]
         columns = [row.group.extras | ({"environments": None} if _with_tools(run) else {}) for row in prompted]
         try:
-            self.rewards.check(task.rewards, columns, "--reward", trust_remote_code=run.config.model.trust_remote_code)
+            self.rewards.check(
+                task.rewards, columns, "--reward", trust_remote_code=run.saved.settings.model.trust_remote_code
+            )
         except Refusal as error:
             return None, [f"No task reward: {error}"]
         return task, []
@@ -258,13 +261,13 @@ class Evaluator:
         return key, self._known[key]
 
     def _start(self, run: TrainedModel, exam: Exam) -> tuple[str, ModelOutputs]:
-        own = run.config.retain
+        own = run.saved.settings.retain
         retain = (
             RetainConfig(path=self.options.retain)
             if self.options.retain
             else RetainConfig(path=own.path, encoding=own.encoding)
         )
-        config = replace(run.config, retain=retain)
+        config = replace(run.saved.settings, retain=retain)
         stop_ids = stop_token_ids(run.tokenizer)
         recorder = StartRecorder(config, run.tokenizer, stop_ids, rows_of_the_task(run), "measuring")
 
@@ -288,7 +291,7 @@ class Evaluator:
 
 
 def _with_tools(run: TrainedModel) -> OnlineMethod | None:
-    method = run.config.rl_method
+    method = run.saved.settings.rl_method
     if not (isinstance(method, OnlineMethod) and method.has_tools):
         return None
     return replace(method, legacy_rewards=False)  # all runs' answers are read alike
@@ -302,7 +305,7 @@ def start_name(run: TrainedModel) -> str:
 
 def _start_identity(run: TrainedModel) -> list[Any]:
     """The first three name the starting model."""
-    config = run.config
+    config = run.saved.settings
     quantization = config.adapter.base_quantization
     quantized = "" if quantization == "none" else quantization + "+double" * config.adapter.double_quant
     details = [config.adapter.int8_threshold, run.hardware_here.compute_dtype, run.plugins.entries]

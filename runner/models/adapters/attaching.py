@@ -1,20 +1,17 @@
 """Puts an adapter on a base model: a new one, one continued from `init_from`, or a saved one to be used as it is."""
 
-import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
-from peft import LoraConfig, PromptTuningConfig, get_peft_model_state_dict, set_peft_model_state_dict
+from peft import LoraConfig, PromptTuningConfig
 from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils import ModulesToSaveWrapper
 from peft.utils.constants import MIN_TARGET_MODULES_FOR_OPTIMIZATION as SHORTENED_FROM
 from torch import nn
 
-from runner.config.schema import RunConfig
-from runner.config.sections.adapter import AdapterConfig
 from runner.core.errors import Refusal
 from runner.models.adapters.settings import check_mergeable
 from runner.models.adapters.stored import (
@@ -27,72 +24,85 @@ from runner.models.adapters.stored import (
     reading,
 )
 from runner.models.adapters.targets import choose_layers, freeze, peft_targets
+from runner.models.base.layers import is_gptq_linear
+from runner.models.base.spec import BaseModelSpec
 from runner.models.experts.stacks import adapting_experts
-from runner.models.start import Start
 from runner.models.subclass import mix_in
+from runner.models.vocabulary.token_rows import TokenRows
+from runner.specs.model import AdapterSpec, PolicySpec
 
-TRAINED, REFERENCE = "default", "reference"
+TRAINED = "default"  # peft's name for the adapter that is trained
 
 # Settings of a stored adapter that change what its weights mean, and that a run has no key for.
 CARRIED_OVER = ("use_rslora", "rank_pattern", "alpha_pattern", "lora_bias", "ensure_weight_tying")
 LAYER_SETTINGS = ("target_modules", "target_parameters", "exclude_modules", "layers_to_transform", "layers_pattern")
 
 
-def peft_config(config: RunConfig, start: Start, model: Any, stored: StoredAdapter | None) -> Any:
-    adapter = config.adapter
-    task = "SEQ_CLS" if config.rl_method.scalar_head else "CAUSAL_LM"
+def peft_config(policy: PolicySpec, start: BaseModelSpec, model: Any, stored: StoredAdapter | None) -> Any:
+    """Return peft's settings for the run's adapter on `model`. `stored` is the adapter that it continues."""
+    adapter = policy.adapter
+    task = "SEQ_CLS" if policy.scalar_head else "CAUSAL_LM"
     if adapter.tunes_prompt:
         return PromptTuningConfig(task_type=task, num_virtual_tokens=adapter.virtual_tokens, revision=start.revision)
-    carried = {key: getattr(stored.settings, key) for key in CARRIED_OVER} if stored else {}
+    carried = {"use_rslora": adapter.use_rslora}
+    if stored:
+        carried = {key: getattr(stored.settings, key) for key in CARRIED_OVER}
     settings = LoraConfig(
         task_type=task,
-        r=adapter.r,
+        r=adapter.rank,
         lora_alpha=adapter.alpha,
         lora_dropout=adapter.dropout,
         use_dora=adapter.has_magnitudes,
         revision=start.revision,
-        **_layers(adapter, start, model, stored),
-        **{"use_rslora": adapter.use_rslora} | carried,
+        **_layer_settings(adapter, start, model, stored),
+        **carried,
     )
-    if start.tokens:
-        start.tokens.train_in(settings, model)
+    if start.token_rows:
+        TokenRows.from_bytes(start.token_rows).train_in(settings, model)
     return settings
 
 
-def _layers(adapter: AdapterConfig, start: Start, model: Any, stored: StoredAdapter | None) -> dict[str, Any]:
-    if stored and not start.chooses_layers:
+def _layer_settings(
+    adapter: AdapterSpec, start: BaseModelSpec, model: Any, stored: StoredAdapter | None
+) -> dict[str, Any]:
+    """Return the arguments of LoraConfig that say which layers are adapted, and which are trained whole."""
+    if stored and not start.adapter_gets_new_layers:
         whole = [name for name in stored.settings.modules_to_save or () if name not in SCALAR_HEADS]
         return {key: getattr(stored.settings, key) for key in LAYER_SETTINGS} | {"modules_to_save": whole or None}
-    if not adapter.legacy_layers:
+    if not adapter.libraries_choose_layers:
         return peft_targets(model, *choose_layers(model, adapter))
+    if adapter.targets:
+        return {"target_modules": list(adapter.targets)}
     # peft does not count GPTQ's layers as linear.
-    gptq = sorted({name.rpartition(".")[2] for name, module in model.named_modules() if hasattr(module, "qweight")})
-    return {"target_modules": adapter.target_list or gptq or "all-linear"}
+    gptq = sorted({name.rpartition(".")[2] for name, module in model.named_modules() if is_gptq_linear(module)})
+    return {"target_modules": gptq or "all-linear"}
 
 
-def with_adapter(model: Any, config: RunConfig, start: Start) -> Any:
-    """The model to train. Equal seeds give equal adapters on every process and engine."""
-    if config.adapter.trains_base:
+def with_adapter(model: Any, policy: PolicySpec, start: BaseModelSpec) -> Any:
+    """Return the model to train. Equal seeds give equal adapters on every process and engine."""
+    if policy.adapter.trains_base:
         if start.adapter:
-            model = with_merged_adapter(model, start.adapter, strict=start.strict)
+            model = with_merged_adapter(model, start.adapter, strict=start.strict_adapter)
             model.requires_grad_(True)
-        freeze(model, config.adapter)
+        freeze(model, policy.adapter)
         return model
-    stored = StoredAdapter(start.adapter, model, strict=start.strict) if start.adapter else None
-    settings = peft_config(config, start, model, stored)
+    stored = None
+    if start.adapter:
+        stored = StoredAdapter(start.adapter, model, strict=start.strict_adapter)
+    settings = peft_config(policy, start, model, stored)
     import_gptqmodel_quietly()  # before the seed is set, in case the import draws random numbers
-    torch.manual_seed(config.train.seed)
+    torch.manual_seed(policy.seed)
     try:
         with adapting_experts(model), _targets_kept(settings):
             model = peft_model(model, settings)
     except ValueError as error:
-        raise Refusal(f"adapter={config.adapter.name} does not fit {config.model.path}: {error}") from error
+        raise Refusal(f"adapter={policy.adapter.name} does not fit {policy.source.path}: {error}") from error
     for parameter in model.parameters():
         if parameter.requires_grad:  # peft leaves a scalar head in the base's dtype
             parameter.data = parameter.data.float()
     mix_in(model, _AddsFaithfulCopies)
     if stored:
-        stored.continue_in(model, has_own_layers=start.chooses_layers)
+        stored.continue_in(model, has_own_layers=start.adapter_gets_new_layers)
     return model
 
 
@@ -182,32 +192,6 @@ def _untie_adapted_embeddings(model: Any) -> None:
 def _base_layer(layer: Any) -> Any:
     """Return the model's own layer inside any of peft's wrappers."""
     return layer.get_base_layer() if isinstance(layer, BaseTunerLayer) else getattr(layer, "original_module", layer)
-
-
-def add_reference_adapter(model: Any) -> None:
-    """Keep a frozen copy of the adapter as it is now."""
-    model.add_adapter(REFERENCE, copy.deepcopy(model.peft_config[TRAINED]))
-    for name, parameter in model.named_parameters():
-        if f".{REFERENCE}." in name:  # a whole module's copy starts in the base's dtype
-            parameter.data = parameter.data.float()
-    if has_data(model):
-        weights = get_peft_model_state_dict(model, adapter_name=TRAINED, save_embedding_layers=False)
-        set_peft_model_state_dict(model, weights, adapter_name=REFERENCE)
-    model.set_adapter(TRAINED)
-
-
-@contextmanager
-def starting_policy(model: Any) -> Iterator[None]:
-    """Run a PEFT model as it was before training."""
-    if REFERENCE not in model.peft_config:
-        with model.disable_adapter():
-            yield
-        return
-    model.set_adapter(REFERENCE, inference_mode=True)
-    try:
-        yield
-    finally:
-        model.set_adapter(TRAINED)
 
 
 def virtual_tokens(model: Any) -> int:

@@ -1,26 +1,26 @@
 """Which layers a run adapts and which weights it trains, for training and for `plan` alike."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-from runner.config.sections.adapter import AdapterConfig
 from runner.core.errors import Refusal, did_you_mean
 from runner.models.base.architecture import foreign_parts, renamed, text_only_names
 from runner.models.base.layers import Layer, is_inside, layers_of, matches, whole_modules
+from runner.specs.model import AdapterSpec
 
 # The layers that a stack of experts stands for, by their names in the checkpoints: a list for each of its parts.
 STACKED_AS = {"gate_up_proj": (("gate_proj", "w1"), ("up_proj", "w3")), "down_proj": (("w2",),)}
 
 
-def choose_layers(model: Any, adapter: AdapterConfig) -> tuple[list[Layer], list[str]]:
+def choose_layers(model: Any, adapter: AdapterSpec) -> tuple[list[Layer], list[str]]:
     """The layers that get LoRA, and the names of the modules that are trained whole."""
     whole = whole_modules(model, adapter.full_modules)
     layers = [layer for layer in layers_of(model) if not is_inside(layer.name, whole)]
     experts = [layer for layer in layers if layer.role == "expert"]
     if adapter.experts and not experts:
         raise Refusal("adapter.experts=true, and the model has no experts that an adapter can go on. Remove that key.")
-    if adapter.target_list is None:
+    if adapter.targets is None:
         chosen = [layer for layer in layers if layer.role in ("linear", "expert") and _may_adapt(layer, adapter)]
     else:
         chosen = _named(text_only_names(model), layers, adapter) + (experts if adapter.experts else [])
@@ -68,15 +68,15 @@ def _names_of(layer: Layer) -> list[str]:
     return [layer.name, *filter(None, [layer.parameter]), *(f"{owner}.{name}" for name in former)]
 
 
-def _may_adapt(layer: Layer, adapter: AdapterConfig) -> bool:
+def _may_adapt(layer: Layer, adapter: AdapterSpec) -> bool:
     if layer.role == "expert" and adapter.experts is False:
         return False
     return layer.parameter is None or adapter.fits_stacks
 
 
-def _named(plain: dict[str, str], layers: list[Layer], adapter: AdapterConfig) -> list[Layer]:
+def _named(plain: dict[str, str], layers: list[Layer], adapter: AdapterSpec) -> list[Layer]:
     chosen: list[Layer] = []
-    for target in adapter.target_list or []:
+    for target in adapter.targets or ():
         # A broad pattern, such as a whole block's, is not meant to reach a router or the embeddings.
         words = re.findall(r"\w+", target)
         matched = [
@@ -89,12 +89,12 @@ def _named(plain: dict[str, str], layers: list[Layer], adapter: AdapterConfig) -
         _refuse_target(target, matched, usable, layers, adapter)
         chosen += usable
     for layer in chosen if not adapter.experts else []:
-        _refuse_half_a_stack(plain, layer, adapter.target_list or [])
+        _refuse_half_a_stack(plain, layer, adapter.targets or ())
     return chosen
 
 
 def _refuse_target(
-    target: str, matched: list[Layer], usable: list[Layer], layers: list[Layer], adapter: AdapterConfig
+    target: str, matched: list[Layer], usable: list[Layer], layers: list[Layer], adapter: AdapterSpec
 ) -> None:
     if not matched:
         leaves = sorted({_suffixes(layer.name)[bool(layer.parameter and layer.role == "expert")] for layer in layers})
@@ -117,7 +117,7 @@ def _refuse_target(
         )
 
 
-def _refuse_half_a_stack(plain: dict[str, str], layer: Layer, targets: list[str]) -> None:
+def _refuse_half_a_stack(plain: dict[str, str], layer: Layer, targets: Sequence[str]) -> None:
     def is_named(name: str) -> bool:
         return any(matches(plain, target, name) for target in targets)
 
@@ -132,11 +132,11 @@ def _refuse_half_a_stack(plain: dict[str, str], layer: Layer, targets: list[str]
             )
 
 
-def freeze(model: Any, adapter: AdapterConfig) -> None:
+def freeze(model: Any, adapter: AdapterSpec) -> None:
     """For full tuning. A new scalar head trains unless `adapter.freeze` names it."""
     parameters, plain = dict(model.named_parameters(remove_duplicate=False)), text_only_names(model)
 
-    def matching(key: str, patterns: list[str]) -> set[int]:
+    def matching(key: str, patterns: Sequence[str]) -> set[int]:
         found: set[int] = set()
         for pattern in patterns:
             names = [n for n in parameters if re.search(pattern, n) or re.search(pattern, renamed(n, plain))]

@@ -33,12 +33,14 @@ class AbsentTower(nn.Module):
         raise Refusal("This model runs its vision or audio tower even on plain text, which is not supported.")
 
 
-def model_class(config: Any, *, scalar_head: bool, own_code: bool, towers: bool = False, legacy: bool = False) -> Any:
-    """Has `from_pretrained`. `legacy` leaves the choice to transformers, which takes a text-only class for some."""
+def model_class(
+    config: Any, *, scalar_head: bool, own_code: bool, towers: bool = False, libraries_choose: bool = False
+) -> Any:
+    """Return the class to load it with. If `libraries_choose`, transformers takes a text-only class for some."""
     auto = AutoModelForSequenceClassification if scalar_head else AutoModelForCausalLM
     if own_code and auto.__name__ in getattr(config, "auto_map", {}):
         return auto
-    if legacy and type(config) in _mapping(scalar_head):
+    if libraries_choose and type(config) in _mapping(scalar_head):
         return auto
     if scalar_head:
         config_class: Any = type(config)
@@ -145,10 +147,17 @@ def renamed(name: str, prefixes: dict[str, str]) -> str:
 
 
 def empty_model(
-    config: Any, *, scalar_head: bool = False, own_code: bool = False, towers: bool = False, legacy: bool = False
+    config: Any,
+    *,
+    scalar_head: bool = False,
+    own_code: bool = False,
+    towers: bool = False,
+    libraries_choose: bool = False,
 ) -> Any:
     """As `load_base` builds it, without weights."""
-    cls = model_class(config, scalar_head=scalar_head, own_code=own_code, towers=towers, legacy=legacy)
+    cls = model_class(
+        config, scalar_head=scalar_head, own_code=own_code, towers=towers, libraries_choose=libraries_choose
+    )
     config = copy.deepcopy(config)
     if scalar_head:
         config.num_labels = 1

@@ -19,10 +19,23 @@ EXPERT_COUNT_KEYS = ("num_local_experts", "num_experts", "n_routed_experts")
 DEQUANTIZED = ("mxfp4", "fp8")
 # Formats that an adapter trains on as they are, and that are dequantized for it to be merged.
 PACKED_FORMATS = ("bitsandbytes", "gptq")
+TORCH_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}  # as config.json and vLLM write the dtypes
+PROCESSOR_FILES = (
+    "processor_config.json",
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+    "audio_tokenizer_config.json",
+)
+ORIGIN_FILE = "espalier.json"  # in a whole model that was saved here: a digest of the `model.path` it came from
 
 
 class HubUnreachable(Refusal):
     """The model may well exist: this machine cannot see it."""
+
+
+def same_model(first: str, second: str) -> bool:
+    """True if the two are one hub id, or paths of one folder."""
+    return first == second or (Path(first).is_dir() and Path(first).resolve() == Path(second).resolve())
 
 
 def config_file(path: str, revision: str | None) -> Path:

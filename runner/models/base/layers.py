@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -30,7 +31,27 @@ class Layer:
 
 
 def is_linear(module: nn.Module) -> bool:
-    return isinstance(module, nn.Linear | Conv1D) or hasattr(module, "qweight")  # GPTQ's are not nn.Linear
+    return isinstance(module, nn.Linear | Conv1D) or is_gptq_linear(module)
+
+
+def is_4bit_linear(module: nn.Module) -> bool:
+    """True for bitsandbytes' 4-bit layer. It is known by its name, so that the library need not be imported."""
+    return type(module).__name__ == "Linear4bit"
+
+
+def is_8bit_linear(module: nn.Module) -> bool:
+    """True for bitsandbytes' 8-bit layer."""
+    return type(module).__name__ == "Linear8bitLt"
+
+
+def is_bitsandbytes_linear(module: nn.Module) -> bool:
+    """True for either of bitsandbytes' layers."""
+    return is_4bit_linear(module) or is_8bit_linear(module)
+
+
+def is_gptq_linear(module: nn.Module) -> bool:
+    """True for any of GPTQ's layers, none of which is an nn.Linear."""
+    return hasattr(module, "qweight")
 
 
 def is_inside(name: str, modules: list[str]) -> bool:
@@ -90,7 +111,7 @@ def matches(plain: dict[str, str], target: str, name: str) -> bool:
     return any(f".{form}".endswith(f".{target}") or re.fullmatch(target, form) for form in forms)
 
 
-def whole_modules(model: Any, wanted: list[str]) -> list[str]:
+def whole_modules(model: Any, wanted: Sequence[str]) -> list[str]:
     """The modules that `adapter.full_modules` names."""
     outside = foreign_parts(model)
     names = [
@@ -110,7 +131,7 @@ def whole_modules(model: Any, wanted: list[str]) -> list[str]:
     return found
 
 
-def quantized_layers(model: Any, full_modules: list[str]) -> list[Layer]:
+def quantized_layers(model: Any, full_modules: Sequence[str]) -> list[Layer]:
     """Those that are quantized as the model loads. The stacks among them go into 4 bits only."""
     whole = whole_modules(model, full_modules)
 

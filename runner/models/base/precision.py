@@ -25,10 +25,10 @@ from transformers.integrations.bitsandbytes import dequantize_bnb_weight
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, WEIGHTS_INDEX_NAME, WEIGHTS_NAME, cached_file
 
 from runner.core.files import read_json
-from runner.models.base.files import DEQUANTIZED, read_model_config, stored_quantization
+from runner.models.base.files import DEQUANTIZED, TORCH_NAMES, read_model_config, stored_quantization
+from runner.models.base.layers import is_4bit_linear, is_8bit_linear
 from runner.models.base.loading import DTYPES, META, plain_model
-from runner.models.start import Start
-from runner.publishing.card.readme import TORCH_NAMES
+from runner.models.base.spec import BaseModelSpec
 
 CONFIG_DTYPES = {name: dtype for dtype, name in TORCH_NAMES.items()}
 SAFETENSORS_DTYPES = {"BF16": "bf16", "F16": "fp16", "F32": "fp32"}
@@ -103,10 +103,10 @@ def own_dtype(path: str, revision: str | None) -> str:
     return CONFIG_DTYPES.get(str(config.get("dtype") or config.get("torch_dtype")), unnamed)
 
 
-def _wide_tensors(model: Any, start: Start) -> dict[str, StoredTensor]:
+def _wide_tensors(model: Any, start: BaseModelSpec) -> dict[str, StoredTensor]:
     """Return the tensors that a 16-bit checkpoint holds in another dtype, by the names that they have in `model`."""
-    tensors = stored_tensors(start.base, start.revision)
-    if len({tensor.dtype for tensor in tensors}) < 2 or (own := own_dtype(start.base, start.revision)) == "fp32":
+    tensors = stored_tensors(start.path, start.revision)
+    if len({tensor.dtype for tensor in tensors}) < 2 or (own := own_dtype(start.path, start.revision)) == "fp32":
         return {}
     transforms = get_model_conversion_mapping(model)
     renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
@@ -121,7 +121,7 @@ def _wide_tensors(model: Any, start: Start) -> dict[str, StoredTensor]:
 
 
 @torch.no_grad()
-def restore_wide_tensors(model: Any, start: Start, tensors: Mapping[str, Tensor] | None = None) -> None:
+def restore_wide_tensors(model: Any, start: BaseModelSpec, tensors: Mapping[str, Tensor] | None = None) -> None:
     """Give back its stored value, in fp32, to each tensor that was rounded when `model` was loaded from `start`.
 
     A tensor that training or a plugin has changed is left alone. `tensors` stands in for a sharded model's own.
@@ -149,7 +149,7 @@ def restore_whole_modules(model: Any, adapter: Path) -> None:
         copies[name].data = stored[name].float()
 
 
-def kept_in_fp32(model: Any, dtype: str, origin: Start) -> set[str]:
+def kept_in_fp32(model: Any, dtype: str, origin: BaseModelSpec) -> set[str]:
     """Name the tensors of `model` that stay in fp32 when the others get `dtype`.
 
     They are those that the checkpoint `origin` stores wider than its others, and those that transformers itself keeps
@@ -195,10 +195,10 @@ def compute_in_fp32(model: nn.Module) -> None:
         _widen_while_running(block)
     linears: list[Any] = [module for module in model.modules() if isinstance(module, nn.Linear)]
     for layer in linears:
-        is_4bit = type(layer).__name__ == "Linear4bit"
+        is_4bit = is_4bit_linear(layer)
         if is_4bit:
             layer.compute_dtype = torch.float32
-        if type(layer).__name__ == "Linear8bitLt" or (is_4bit and layer.weight.quant_state.dtype != torch.float32):
+        if is_8bit_linear(layer) or (is_4bit and layer.weight.quant_state.dtype != torch.float32):
             layer.register_forward_hook(_with_dequantized_weight)
 
 

@@ -2,31 +2,48 @@
 
 import copy
 import json
+import logging
+import re
+import shutil
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from runner.config.schema import RunConfig
+from safetensors import safe_open
+from safetensors.torch import save_file
+from transformers.integrations import unset_hf_deepspeed_config
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
+
+from runner.core.files import read_json
 from runner.core.hashing import digest
 from runner.models.adapters.attaching import TRAINED
-from runner.models.adapters.stored import add_inherited_weights
-from runner.models.base.loading import plain_model, with_towers
+from runner.models.adapters.stored import StoredAdapter, add_inherited_weights
+from runner.models.base.architecture import foreign_parts, lacks_towers, text_parts
+from runner.models.base.files import ORIGIN_FILE, PROCESSOR_FILES, config_file, read_model_config
+from runner.models.base.layers import is_inside
+from runner.models.base.loading import CPU, from_pretrained, plain_model
 from runner.models.base.precision import restore_wide_tensors
-from runner.models.saving.companions import copy_draft_layers, copy_processor
-from runner.models.start import ORIGIN_FILE
+from runner.models.base.spec import NOT_QUANTIZED, BaseModelSpec
 from runner.rendering.tokenizer import stop_token_ids
-from runner.runs.opening import QUANTIZATION_FILE, QUANTIZATION_KEYS
+from runner.runs.opening import QUANTIZATION_FILE
+from runner.specs.model import PolicySpec
+
+log = logging.getLogger(__name__)
+
+DRAFT_FILE = "model-draft.safetensors"
 
 
 def save_model(
-    folder: Path, model: Any, tokenizer: Any, config: RunConfig, state_dict: dict[str, Any] | None = None
+    folder: Path, model: Any, tokenizer: Any, policy: PolicySpec, state_dict: dict[str, Any] | None = None
 ) -> None:
-    """`state_dict` holds the gathered weights of a sharded model. A whole model is saved with its towers."""
-    start = plain_model(model).loaded_as.start
+    """Save an adapter, or a whole model with its towers. `state_dict` has a sharded model's gathered weights."""
+    start = plain_model(model).base_spec
     if hasattr(model, "peft_config"):
         # peft would save a grown embedding whole, although the adapter has every row that the base lacks.
         model.save_pretrained(folder, state_dict=state_dict, selected_adapters=[TRAINED], save_embedding_layers=False)
         add_inherited_weights(model, folder)
-        save_quantization(folder, config)
+        save_quantization(folder, policy)
     else:
         whole = with_towers(model)
         weights = whole.state_dict(keep_vars=True) | (state_dict or {})
@@ -34,19 +51,53 @@ def save_model(
         whole.save_pretrained(folder, state_dict=state_dict and {name: each.detach() for name, each in weights.items()})
         if model.get_output_embeddings() is not None:
             copy_draft_layers(start, folder)
-        (folder / ORIGIN_FILE).write_text(json.dumps({"origin": digest(config.model.path)}) + "\n", encoding="utf-8")
+        (folder / ORIGIN_FILE).write_text(json.dumps({"origin": digest(policy.source.path)}) + "\n", encoding="utf-8")
     copy_processor(start, folder)
     save_tokenizer(folder, tokenizer, getattr(plain_model(model), "generation_config", None))
 
 
-def save_quantization(folder: Path, config: RunConfig) -> None:
+def save_quantization(folder: Path, policy: PolicySpec) -> None:
     """Record beside an adapter how its base was quantized, so that it fits that base away from its run too."""
-    adapter = config.adapter
-    if adapter.base_quantization == "none":
+    quantization = policy.quantization
+    if not quantization.is_applied_on_load:
         return
-    settings = {key: getattr(adapter, key) for key in QUANTIZATION_KEYS}
-    settings |= {"quantization": adapter.base_quantization, "dtype": config.hardware.compute_dtype}
+    settings = {  # under the names of the `adapter` section, as which `open_model` reads them back
+        "quantization": quantization.format,
+        "double_quant": quantization.double_quant,
+        "int8_threshold": quantization.int8_threshold,
+        "full_modules": quantization.skipped_modules,
+        "legacy_layers": quantization.libraries_choose_layers,
+        "dtype": policy.compute_dtype,
+    }
     (folder / QUANTIZATION_FILE).write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
+
+
+def with_towers(model: Any) -> Any:
+    """Return a model without an adapter as the whole checkpoint: its own text modules, and the towers from the files.
+
+    An adapter that the model was loaded with has been merged into it, and its part for the towers is merged here.
+    """
+    if not lacks_towers(model):
+        return model
+    unset_hf_deepspeed_config()  # or ZeRO-3 would wait for the other processes to load it too
+    base = replace(model.base_spec, quantization=NOT_QUANTIZED)
+    options = replace(model.load_options, dtype="auto", towers=True)  # in that dtype, the files are only mapped
+    whole, missing = from_pretrained(base, options, CPU)
+    towers = foreign_parts(whole)
+    if lacking := [name for name in missing if is_inside(name, towers)]:
+        log.warning("%s lacks %d of its towers' weights, so those are saved random.", base.path, len(lacking))
+    for name in towers:
+        whole.get_submodule(name).to(model.dtype)
+    if base.adapter and getattr(model, "tower_weights", None):
+        StoredAdapter(base.adapter, whole, strict=base.strict_adapter).merge_into_towers(whole)
+    for name in text_parts(model):
+        whole.set_submodule(name, model.get_submodule(name))
+    whole.config = model.config
+    whole.base_spec = model.base_spec
+    whole.load_options = model.load_options
+    if model.can_generate():
+        whole.generation_config = model.generation_config
+    return whole
 
 
 def save_tokenizer(folder: Path, tokenizer: Any, generation_config: Any) -> None:
@@ -59,3 +110,51 @@ def save_tokenizer(folder: Path, tokenizer: Any, generation_config: Any) -> None
         if tokenizer.pad_token_id is not None:
             settings.pad_token_id = tokenizer.pad_token_id
         settings.to_json_file(folder / "generation_config.json")
+
+
+def copy_processor(start: BaseModelSpec, folder: Path) -> None:
+    """As files, because building a processor needs torchvision. Its chat template is the tokenizer's."""
+    if "text_config" not in read_model_config(start.path, start.revision):
+        return
+    sources = []
+    for name in PROCESSOR_FILES:
+        with suppress(OSError):  # no model has all of them
+            sources.append(Path(str(cached_file(start.path, name, revision=start.revision))))
+    for source in sources:
+        shutil.copyfile(source, folder / source.name)
+    if not sources:
+        log.warning("No processor files of %s were found, so a server may need them copied in.", start.path)
+
+
+def _weight_map(folder: Path) -> dict[str, str]:
+    if (folder / SAFE_WEIGHTS_NAME).is_file():
+        with safe_open(folder / SAFE_WEIGHTS_NAME, "pt") as stored:
+            return dict.fromkeys(stored.keys(), SAFE_WEIGHTS_NAME)
+    index = folder / SAFE_WEIGHTS_INDEX_NAME
+    return read_json(index)["weight_map"] if index.is_file() else {}
+
+
+def copy_draft_layers(start: BaseModelSpec, folder: Path) -> None:
+    """Layers for multi-token prediction, which servers use and transformers does not load."""
+    config, source = read_model_config(start.path, start.revision), config_file(start.path, start.revision).parent
+    if config.get("quantization_config"):  # they would be the only quantized weights, and nothing would say so
+        return
+    layers, saved = config.get("num_hidden_layers"), _weight_map(folder)
+
+    def is_draft(name: str) -> bool:
+        place = re.match(r"model\.(language_model\.)?layers\.(\d+)\.", name)
+        return bool(re.search(r"(^|\.)mtp", name) or (place and layers and int(place[2]) >= layers))
+
+    tensors = {}
+    for name, file in _weight_map(source).items():
+        if is_draft(name) and name not in saved:
+            with safe_open(source / file, "pt") as stored:
+                tensors[name] = stored.get_tensor(name)
+    if not tensors:
+        return
+    save_file(tensors, folder / DRAFT_FILE, {"format": "pt"})
+    if (single := folder / SAFE_WEIGHTS_NAME).is_file():  # beside it, an index would not be read
+        saved = dict.fromkeys(saved, single.rename(folder / "model-00001-of-00001.safetensors").name)
+    size = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
+    index = {"metadata": {"total_size": size}, "weight_map": saved | dict.fromkeys(tensors, DRAFT_FILE)}
+    (folder / SAFE_WEIGHTS_INDEX_NAME).write_text(json.dumps(index, indent=2), encoding="utf-8")

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-import xxhash
 from peft.tuners.trainable_tokens import TrainableTokensLayer
 from peft.tuners.tuners_utils import check_target_module_exists
 from safetensors.torch import load, save
@@ -34,10 +33,6 @@ class TokenRows:
     def from_bytes(cls, data: bytes) -> "TokenRows":
         stored = load(data)
         return cls(int(stored.pop("size")), stored.pop("ids").tolist(), stored)
-
-    @property
-    def identity(self) -> str:
-        return xxhash.xxh3_128_hexdigest(self.to_bytes())
 
     @torch.no_grad()
     def put_into(self, model: Any) -> None:

@@ -12,13 +12,11 @@ import torch.nn.functional as F
 import xxhash
 from torch import Tensor
 
-from runner.config.schema import RunConfig
-from runner.config.sections.model import ModelConfig
 from runner.core.errors import Refusal
 from runner.core.files import atomic_folder, read_json, remove_folder
 from runner.core.group import Group
 from runner.data.base import PreparedData
-from runner.models.start import Start, find_start
+from runner.models.base.spec import BaseModelSpec
 from runner.models.vocabulary.embeddings import (
     EMBEDDING,
     HEAD,
@@ -32,12 +30,12 @@ from runner.models.vocabulary.token_rows import TokenRows
 from runner.rendering.chat_template import plain_chats, template_text
 from runner.rendering.tokenizer import control_ids, leading_ids, stop_token_ids, stored_tokenizer, turn_end_ids
 from runner.runs.folder import RunFolder
-from runner.runs.opening import ADAPTER_FILE
-from runner.specs.from_config import tokenizer_spec
+from runner.runs.opening import ADAPTER_FILE, open_model
+from runner.specs.model import PolicySpec
+from runner.specs.rendering import TokenizerSpec
 
 log = logging.getLogger(__name__)
 
-START, ROWS_FILE = "start", "token_rows.safetensors"  # in a run folder
 SAMPLED_ROWS = 1000
 # A row's distance from the nearest other, over the typical distance from the mean. In SmolLM2-135M that is 0.001 for
 # unused tokens, under 0.03 for the base's ChatML tokens, 0.17 for those of the instruct model and over 0.6 for words.
@@ -45,39 +43,41 @@ UNLEARNED, UNTOUCHED = 0.05, 0.005
 CHUNK = 4096
 
 
-def with_tokens(
-    start: Start, config: RunConfig, tokenizer: Any, data: PreparedData, folder: RunFolder, *, writes: bool
-) -> Start:
-    """For a run that begins or resumes. The folder keeps its tokenizer and rows where they are not the base's."""
-    if folder.has_trained and (folder.path / START).is_dir():
-        return as_it_started(start, folder)
-    rows = find_rows(config, start, tokenizer, _sample(config, data))
-    if writes and (rows or config.model.chat_template):
-        with atomic_folder(folder.path / START) as kept:
+def with_token_rows(
+    start: BaseModelSpec, policy: PolicySpec, tokenizer: Any, data: PreparedData, folder: RunFolder, *, writes: bool
+) -> BaseModelSpec:
+    """Return `start` with the token rows of a run that begins or resumes.
+
+    The run's folder keeps its tokenizer and its rows where they are not the base's.
+    """
+    if folder.has_trained and folder.start.is_dir():
+        return replace(start, token_rows=folder.read_token_rows())
+    rows = find_rows(policy, start, tokenizer, _sample(policy, data))
+    if rows:
+        start = replace(start, token_rows=rows.to_bytes())
+    if writes and (rows or policy.vocabulary.tokenizer.chat_template):
+        with atomic_folder(folder.start) as kept:
             tokenizer.save_pretrained(kept)
-            if rows:
-                (kept / ROWS_FILE).write_bytes(rows.to_bytes())
+            if start.token_rows:
+                (kept / folder.token_rows_file.name).write_bytes(start.token_rows)
     elif writes:
-        remove_folder(folder.path / START)
-    return replace(start, tokens=rows)
+        remove_folder(folder.start)
+    return start
 
 
-def as_it_started(start: Start, folder: RunFolder | None) -> Start:
-    file = folder and folder.path / START / ROWS_FILE
-    return replace(start, tokens=TokenRows.from_bytes(file.read_bytes())) if file and file.is_file() else start
-
-
-def find_rows(config: RunConfig, start: Start, tokenizer: Any, sample: Iterable[Group]) -> TokenRows | None:
-    model = config.model
-    stored = stored_tokenizer(tokenizer_spec(model)) if _changes_tokenizer(model) else tokenizer
-    named = tokenizer.convert_tokens_to_ids(model.new_tokens)
-    if not (model.auto_tokens or named or len(stored) < len(tokenizer) or start.adapter):
+def find_rows(policy: PolicySpec, start: BaseModelSpec, tokenizer: Any, sample: Iterable[Group]) -> TokenRows | None:
+    """Return the rows that the run trains, with their starting values, or None if it needs none."""
+    model = policy.vocabulary.tokenizer
+    trains_unlearned = policy.vocabulary.trains_unlearned_tokens
+    stored = stored_tokenizer(model) if _changes_tokenizer(model) else tokenizer
+    named = tokenizer.convert_tokens_to_ids(list(model.new_tokens))
+    if not (trains_unlearned or named or len(stored) < len(tokenizer) or start.adapter):
         return None
-    tables = model_tables(start.base, start.revision)
+    tables = model_tables(start.path, start.revision)
     if not tables:
         if named or len(stored) < len(tokenizer):
-            raise Refusal(f"The embedding of {start.base} is not among its files, so no token can be added to it.")
-        log.info("No embedding was found in the files of %s, so unlearned tokens are not looked for.", start.base)
+            raise Refusal(f"The embedding of {start.path} is not among its files, so no token can be added to it.")
+        log.info("No embedding was found in the files of %s, so unlearned tokens are not looked for.", start.path)
         return None
     base_size = len(tables[EMBEDDING])
     tables, inherited = _after_adapter(tables, start)
@@ -86,16 +86,17 @@ def find_rows(config: RunConfig, start: Start, tokenizer: Any, sample: Iterable[
 
     new = {*range(len(stored), len(tokenizer)), *(token for token in named if token >= size)}
     new |= set(range(size, max(new, default=0)))  # the embedding cannot have gaps
-    used = {token for group in sample for token in _token_ids(group)} if model.auto_tokens else set()
-    candidates = (_in_use(tokenizer, used) if model.auto_tokens else set()) | set(named)
+    used = {token for group in sample for token in _token_ids(group)} if trains_unlearned else set()
+    candidates = (_in_use(tokenizer, used) if trains_unlearned else set()) | set(named)
     unlearned = _unlearned({t for t in candidates - new - trained if t < len(tables[EMBEDDING])}, used, tables, stored)
     # A policy that is continued has come to rely on its tokens' rows as they are.
-    keeps = config.init_from and model.chat_template in (None, start.earlier and start.earlier.model.chat_template)
-    fresh = new | (set() if keeps else unlearned)
+    fresh = set(new)
+    if not _continues_under_same_template(policy):
+        fresh |= unlearned
 
-    ids = sorted(fresh if config.adapter.trains_base else new | unlearned | trained | set(named))
+    ids = sorted(fresh if policy.adapter.trains_base else new | unlearned | trained | set(named))
     size = max([size, *(token + 1 for token in new)])
-    if config.adapter.tunes_prompt and not (new or named):
+    if policy.adapter.tunes_prompt and not (new or named):
         if ids:
             log.warning(
                 "The model never learned %s, and prompt tuning cannot. Set adapter=lora.", _shown(tokenizer, ids)
@@ -103,7 +104,7 @@ def find_rows(config: RunConfig, start: Start, tokenizer: Any, sample: Iterable[
         return None
     if not ids and size == base_size:
         return None
-    _check_trainable(config, _shown(tokenizer, ids))
+    _check_trainable(policy, _shown(tokenizer, ids))
     for some, what in ((new, "New tokens"), (unlearned, "Tokens that the model never learned")):
         if some:
             log.info("%s: %s. Their own rows of the embedding and the head are trained.", what, _shown(tokenizer, some))
@@ -117,52 +118,63 @@ def find_rows(config: RunConfig, start: Start, tokenizer: Any, sample: Iterable[
     return TokenRows(size, ids, values)
 
 
+def _continues_under_same_template(policy: PolicySpec) -> bool:
+    """True if the run continues an earlier one, and chooses no other chat template than that did."""
+    if policy.source.init_from is None:
+        return False
+    earlier = open_model(policy.source.init_from, "init_from").policy
+    return policy.vocabulary.tokenizer.chat_template in (None, earlier.vocabulary.tokenizer.chat_template)
+
+
 def _shown(tokenizer: Any, ids: Collection[int]) -> str:
     """An embedding's spare rows have no token."""
     return " ".join(filter(None, tokenizer.convert_ids_to_tokens(sorted(ids)[:12]))) + " ..." * (len(ids) > 12)
 
 
-def _check_trainable(config: RunConfig, tokens: str) -> None:
-    if config.adapter.tunes_prompt:
+def _check_trainable(policy: PolicySpec, tokens: str) -> None:
+    if policy.adapter.tunes_prompt:
         raise Refusal(
             f"Prompt tuning cannot train the rows of {tokens}. Set adapter=lora, or do without new tokens "
             "(model.auto_tokens=false leaves out a template's)."
         )
-    if config.engine.vllm.mode != "none":
+    if policy.vocabulary.vllm_loads_base:
         raise Refusal(
             f"vLLM loads the base, which lacks this run's rows of {tokens}. Set engine.vllm.mode=none, or export a "
             "run that has trained them and give that as model.path."
         )
-    if tokens and config.adapter.is_lora and (config.engine.name, config.hardware.strategy) == ("trl", "zero3"):
+    if tokens and policy.adapter.is_lora and policy.vocabulary.peft_gets_sharded_rows:
         raise Refusal(
             f"peft cannot train the rows of {tokens} in matrices that ZeRO-3 has sharded. "
             "Set engine=packed, or hardware.strategy=fsdp."
         )
 
 
-def _sample(config: RunConfig, data: PreparedData) -> Iterator[Group]:
+def _sample(policy: PolicySpec, data: PreparedData) -> Iterator[Group]:
     """The first rows. A stream is not opened until they are asked for, and is slow to read."""
-    yield from islice(data.rows(), SAMPLED_ROWS // 20 if config.data.streaming else SAMPLED_ROWS)
+    yield from islice(data.rows(), SAMPLED_ROWS // 20 if policy.vocabulary.data_is_streamed else SAMPLED_ROWS)
 
 
 def _token_ids(group: Group) -> set[int]:
     return set(group.prompt.ids).union(*(completion.ids for completion in group.completions))
 
 
-def check_ids(config: RunConfig, tokenizer: Any, data: PreparedData, size: int | None) -> None:
+def check_ids(policy: PolicySpec, start: BaseModelSpec, tokenizer: Any, data: PreparedData, size: int | None) -> None:
     """Refuses data with a token that would have no row in an embedding of `size`. Needs none of the base's weights."""
     if size is None or len(tokenizer) <= size:
         return
-    given = tokenizer.convert_tokens_to_ids(config.model.new_tokens)
-    if _changes_tokenizer(config.model):
-        given += range(len(stored_tokenizer(tokenizer_spec(config.model))), len(tokenizer))
-    if adapter := find_start(config).adapter:
+    model = policy.vocabulary.tokenizer
+    given = tokenizer.convert_tokens_to_ids(list(model.new_tokens))
+    if _changes_tokenizer(model):
+        given += range(len(stored_tokenizer(model)), len(tokenizer))
+    if start.token_rows:
+        given.append(TokenRows.from_bytes(start.token_rows).size - 1)
+    if adapter := start.adapter:
         given += [token for rows in adapter_rows(adapter).values() for token in rows]
         given += [len(table) - 1 for table in adapter_tables(adapter).values()]
     size = max([size, *(token + 1 for token in given)])
     if len(tokenizer) <= size:
         return
-    for group in _sample(config, data) if config.data.streaming else data.rows():
+    for group in _sample(policy, data) if policy.vocabulary.data_is_streamed else data.rows():
         if (token := max(_token_ids(group) | {tokenizer.eos_token_id})) >= size:
             text = tokenizer.convert_ids_to_tokens(token)
             raise Refusal(
@@ -171,11 +183,11 @@ def check_ids(config: RunConfig, tokenizer: Any, data: PreparedData, size: int |
             )
 
 
-def _changes_tokenizer(model: ModelConfig) -> bool:
+def _changes_tokenizer(model: TokenizerSpec) -> bool:
     return any((model.chat_template, model.new_tokens, model.eos_token, model.pad_token))
 
 
-def _after_adapter(tables: Tables, start: Start) -> tuple[Tables, dict[str, dict[int, Tensor]]]:
+def _after_adapter(tables: Tables, start: BaseModelSpec) -> tuple[Tables, dict[str, dict[int, Tensor]]]:
     """The tables under the adapter that is continued, and the rows of them that it holds and has to go on holding."""
     if start.adapter is None:
         return tables, {}

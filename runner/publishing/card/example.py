@@ -16,6 +16,7 @@ from runner.models.base.loading import plain_model
 from runner.models.start import as_trained
 from runner.publishing.card.loading import Loading, describe_loading
 from runner.runs.folder import RunFolder
+from runner.specs.from_config import policy_spec
 
 QUESTION, ANSWER = {"role": "user", "content": "Hello!"}, {"role": "assistant", "content": "Hi."}
 TEXT = "Once upon a time"
@@ -24,9 +25,9 @@ LONGEST_ENDING = 4  # tokens, such as a terminator or the header of a next turn
 
 def final_code(model: Any, folder: Path, tokenizer: Any, config: RunConfig, *, is_chat: bool) -> str:
     """Return the example for a run's final/, which `model` has just been saved to."""
-    loading = describe_loading(model, folder, config)
-    start = plain_model(model).loaded_as.start
-    if loading.is_adapter and not Path(start.base).is_dir():  # the run knows the commit of a base from the hub
+    loading = describe_loading(model, folder, policy_spec(config))
+    start = plain_model(model).base_spec
+    if loading.is_adapter and not Path(start.path).is_dir():  # the run knows the commit of a base from the hub
         loading.options["revision"] = repr(as_trained(start, RunFolder(Path(str(config.output_dir)))).revision)
     dtype = config.hardware.compute_dtype if loading.is_adapter else "fp32"
     return example_code(loading, tokenizer, config, name=".", dtype=dtype, is_chat=is_chat)

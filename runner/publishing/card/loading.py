@@ -12,23 +12,20 @@ from typing import Any
 import transformers
 from peft import load_peft_weights
 
-from runner.config.schema import RunConfig
-from runner.config.sections.adapter import AdapterConfig
 from runner.models.base.architecture import foreign_parts, renamed, text_only_names, text_parts
-from runner.models.base.files import DEQUANTIZED, read_model_config, stored_quantization
-from runner.models.base.layers import is_linear
+from runner.models.base.files import DEQUANTIZED, TORCH_NAMES, stored_quantization
+from runner.models.base.layers import is_bitsandbytes_linear, is_linear
 from runner.models.base.loading import plain_model
 from runner.models.base.precision import PEFT_WRAPPERS
 from runner.models.experts.stacks import packings
-from runner.publishing.card.readme import TORCH_NAMES
 from runner.runs.opening import ADAPTER_FILE
+from runner.specs.model import PolicySpec, QuantizationSpec
 
 AUTO_CLASSES = {
     "AutoModelForCausalLM": transformers.MODEL_FOR_CAUSAL_LM_MAPPING,
     "AutoModelForImageTextToText": transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     "AutoModelForMultimodalLM": transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING,
 }
-QUANTIZED_LINEARS = ("Linear4bit", "Linear8bitLt")
 LINE_LENGTH = 100
 
 
@@ -69,11 +66,10 @@ class Loading:
         return "\n".join(lines) + "\n"
 
 
-def describe_loading(model: Any, folder: Path, config: RunConfig) -> Loading:
+def describe_loading(model: Any, folder: Path, policy: PolicySpec) -> Loading:
     """Describe how to load `folder`, which holds the weights or the adapter of `model`."""
     model = plain_model(model)
-    spec = model.loaded_as
-    stored = read_model_config(spec.start.base, spec.start.revision)
+    stored = model.base_spec.read_config()
     loading = Loading(is_adapter=(folder / ADAPTER_FILE).is_file())
     loading.imports["transformers"].add("AutoTokenizer")
     has_text_only_names = loading.is_adapter and _has_text_only_names(model, folder)
@@ -83,14 +79,14 @@ def describe_loading(model: Any, folder: Path, config: RunConfig) -> Loading:
         loading.model_class = _auto_class(model, has_text_only_names)
         loading.imports["transformers"].add(loading.model_class)
 
-    if spec.trust_remote_code and (config.model.trust_remote_code or stored.get("auto_map")):
+    if model.base_spec.trust_remote_code and (policy.source.trust_remote_code or stored.get("auto_map")):
         loading.options["trust_remote_code"] = "True"
     loading.options["use_kernels"] = "False"  # as in training; transformers would fetch code from the hub
     if stored.get("attn_logit_softcapping"):  # transformers' SDPA ignores the cap
         loading.options["attn_implementation"] = "'eager'"
     if loading.is_adapter:
         _describe_base(loading, model, stored)
-        _describe_quantization(loading, model, config, stored, text_only_names(model) if has_text_only_names else {})
+        _describe_quantization(loading, model, policy, stored, text_only_names(model) if has_text_only_names else {})
     return loading
 
 
@@ -104,7 +100,7 @@ def _has_text_only_names(model: Any, folder: Path) -> bool:
 
 
 def _auto_class(model: Any, has_text_only_names: bool) -> str:
-    if model.loaded_as.scalar_head:
+    if model.load_options.scalar_head:
         return "AutoModelForSequenceClassification"
     own_names = {cls.__name__ for cls in type(model).__mro__}
     for name, mapping in AUTO_CLASSES.items():
@@ -128,19 +124,19 @@ def _define_classifier(loading: Loading, model: Any) -> None:
 
 
 def _describe_base(loading: Loading, model: Any, stored: dict[str, Any]) -> None:
-    spec, text_config = model.loaded_as, model.config.get_text_config()
+    text_config = model.config.get_text_config()
     loading.imports["peft"] |= {"PeftConfig", "PeftModel"}
-    if spec.start.revision:
-        loading.options["revision"] = repr(spec.start.revision)
+    if model.base_spec.revision:
+        loading.options["revision"] = repr(model.base_spec.revision)
     if text_config.vocab_size != stored.get("vocab_size", text_config.vocab_size):
         loading.changes_to_base.append(f"base.resize_token_embeddings({text_config.vocab_size!r})")
-    if spec.scalar_head:
+    if model.load_options.scalar_head:
         loading.options["num_labels"] = "1"
         loading.changes_to_base.append(f"base.config.get_text_config().pad_token_id = {text_config.pad_token_id!r}")
 
 
 def _describe_quantization(
-    loading: Loading, model: Any, config: RunConfig, stored: dict[str, Any], renamings: dict[str, str]
+    loading: Loading, model: Any, policy: PolicySpec, stored: dict[str, Any], renamings: dict[str, str]
 ) -> None:
     """An adapter fits the rounded weights that training saw, so the base has to be rounded in the same layers."""
 
@@ -148,15 +144,16 @@ def _describe_quantization(
         loading.imports["transformers"].add(config_class)
         loading.options["quantization_config"] = _call(config_class, list(arguments), indent="    ")
 
-    adapter, method = config.adapter, stored_quantization(stored)
+    quantization = policy.quantization
+    method = stored_quantization(stored)
     if method in DEQUANTIZED:
         quantize_with("Mxfp4Config" if method == "mxfp4" else "FineGrainedFP8Config", "dequantize=True")
     elif method:
         loading.is_quantized = True
-        if adapter.needs_gptq_base:
+        if quantization.needs_gptq_base:
             quantize_with("GPTQConfig", "bits=4", "backend='auto_trainable'")
         return
-    if adapter.base_quantization == "none":
+    if not quantization.is_applied_on_load:
         return
 
     modules = {
@@ -165,44 +162,44 @@ def _describe_quantization(
         if not re.search(r"\.(lora_|modules_to_save)", name)
     }
     linears = [name for name, module in modules.items() if is_linear(module)]
-    quantized = [name for name in linears if type(modules[name]).__name__ in QUANTIZED_LINEARS]
+    quantized = [name for name in linears if is_bitsandbytes_linear(modules[name])]
     dense = [name for name in linears if name not in quantized]
     if method:  # transformers runs one quantizer at a time
         weights, others = ([f"{name}.weight" for name in names] for names in (quantized, dense))
-        _round_in_place(loading, adapter, _patterns(weights, others), are_stacks=False)
+        _round_in_place(loading, quantization, _patterns(weights, others), are_stacks=False)
     else:
         skipped = _patterns(dense, quantized) + ([] if renamings else foreign_parts(model))
-        quantize_with("BitsAndBytesConfig", *_bitsandbytes_arguments(config), f"llm_int8_skip_modules={skipped!r}")
+        quantize_with("BitsAndBytesConfig", *_bitsandbytes_arguments(policy), f"llm_int8_skip_modules={skipped!r}")
         loading.is_quantized = True
     if stacks := [f"{name}.{stack}" for name, module in modules.items() for stack in packings(module)]:
         unpacked = [
             f"{name}.{own}" for name, module in modules.items() for own, _ in module.named_parameters("", False)
         ]
-        _round_in_place(loading, adapter, _patterns(stacks, set(unpacked) - set(stacks)), are_stacks=True)
+        _round_in_place(loading, quantization, _patterns(stacks, set(unpacked) - set(stacks)), are_stacks=True)
 
 
-def _bitsandbytes_arguments(config: RunConfig) -> list[str]:
-    adapter = config.adapter
-    if not adapter.is_4bit:
-        return ["load_in_8bit=True", f"llm_int8_threshold={adapter.int8_threshold!r}"]
+def _bitsandbytes_arguments(policy: PolicySpec) -> list[str]:
+    quantization = policy.quantization
+    if not quantization.is_4bit:
+        return ["load_in_8bit=True", f"llm_int8_threshold={quantization.int8_threshold!r}"]
     return [
         "load_in_4bit=True",
-        f"bnb_4bit_quant_type={adapter.base_quantization!r}",
-        f"bnb_4bit_use_double_quant={adapter.double_quant!r}",
-        f"bnb_4bit_compute_dtype={TORCH_NAMES[config.hardware.compute_dtype]!r}",
+        f"bnb_4bit_quant_type={quantization.format!r}",
+        f"bnb_4bit_use_double_quant={quantization.double_quant!r}",
+        f"bnb_4bit_compute_dtype={TORCH_NAMES[policy.compute_dtype]!r}",
     ]
 
 
-def _round_in_place(loading: Loading, adapter: AdapterConfig, patterns: list[str], *, are_stacks: bool) -> None:
+def _round_in_place(loading: Loading, quantization: QuantizationSpec, patterns: list[str], *, are_stacks: bool) -> None:
     """Add a loop that rounds the weights that training held quantized and transformers does not."""
-    if adapter.is_4bit:
+    if quantization.is_4bit:
         loading.imports["bitsandbytes.functional"] |= {"quantize_4bit", "dequantize_4bit"}
-        options = f"blocksize=64, quant_type={adapter.base_quantization!r}"
-        if adapter.double_quant and not are_stacks:
+        options = f"blocksize=64, quant_type={quantization.format!r}"
+        if quantization.double_quant and not are_stacks:
             options += ", compress_statistics=True"
         matrix = "weight.data.reshape(-1, 64)" if are_stacks else "weight.data"
         body = [f"codes, state = quantize_4bit({matrix}, {options})"]
-        if adapter.double_quant and are_stacks:
+        if quantization.double_quant and are_stacks:
             body.append("state.absmax = state.absmax.bfloat16().float()")
         body.append("weight.data = dequantize_4bit(codes, state).reshape(weight.shape)")
     else:

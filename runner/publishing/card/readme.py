@@ -18,6 +18,7 @@ from runner.core.bounded_yaml import parse_yaml
 from runner.core.console import printable
 from runner.core.files import atomic_write
 from runner.core.redaction import without_credentials
+from runner.models.base.files import TORCH_NAMES
 from runner.runs.evaluation import Evaluation, read_evaluation
 from runner.runs.folder import RunFolder
 from runner.runs.result import summarize
@@ -36,7 +37,6 @@ ALWAYS_SHOWN = (
     "train.seed",
     "data.max_length",
 )
-TORCH_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 ADAPTER_ADVICE = (
     "Merging it into a 16-bit base can round the training away. `python -m runner export` merges it, and checks that."
 )

@@ -50,7 +50,7 @@ def gguf_in(path: Path) -> Path:
 
 
 def _name(prompter: Prompter) -> str:
-    return f"{Path(prompter.trained.config.model.path).name}-tuned"
+    return f"{Path(prompter.trained.policy.source.path).name}-tuned"
 
 
 def metadata_corrections(prompter: Prompter, stops: list[int]) -> list[str]:

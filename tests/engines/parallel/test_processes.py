@@ -7,8 +7,9 @@ import torch
 
 from runner.engines.parallel.fsdp import load_device
 from runner.launch.run import run
-from runner.models.base.loading import load_base, training_spec
+from runner.models.base.loading import load_base, training_options
 from runner.models.start import find_start
+from runner.specs.from_config import policy_spec
 from tests.support.many import run_together
 from tests.support.tiny import column, final_weights, folder_of
 
@@ -168,7 +169,11 @@ def test_qlora_under_fsdp_in_bf16(pairs):
 def test_only_the_first_process_reads_the_weights_under_fsdp(tiny):
     config = tiny.config("adapter=qlora")
     first, second = (
-        dict(load_base(training_spec(config, find_start(config)), load_device(rank)).named_parameters())
+        dict(
+            load_base(
+                find_start(policy_spec(config)), training_options(policy_spec(config)), load_device(rank)
+            ).named_parameters()
+        )
         for rank in (0, 1)
     )
     assert all(second[name].is_meta and not weight.is_meta for name, weight in first.items())

@@ -1,0 +1,193 @@
+"""`init_from`: the keys that an earlier run decides for the one that continues it, and the starts that do not fit."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from runner.config.schema import RunConfig
+from runner.config.sections.adapter import AdapterConfig
+from runner.config.storage import changed_keys
+from runner.core.errors import Refusal
+from runner.core.files import read_json
+from runner.core.hashing import digest
+from runner.core.overrides import override
+from runner.models.adapters.settings import OTHER_FORMS_OF_LORA, changes_to_base, check_mergeable, check_usable
+from runner.models.base.files import ORIGIN_FILE, same_model
+from runner.models.start import check_code_is_trusted, kept_tokenizer
+from runner.rendering.tokenizer import has_tokenizer
+from runner.runs.opening import SavedModel, open_model
+
+TOKENIZER_KEYS = ("chat_template", "eos_token", "pad_token", "new_tokens", "markup_tokens", "stop_tokens")
+
+
+def _open_earlier(path: str, config: RunConfig) -> SavedModel:
+    """Open what `init_from` names."""
+    saved = open_model(path, "init_from")
+    check_code_is_trusted(saved, config.model.trust_remote_code)
+    return saved
+
+
+def inherit(config: RunConfig) -> None:
+    """Sets the keys that `init_from` decides, where they are at their defaults."""
+    if config.init_from is None:
+        return
+    saved = _open_earlier(config.init_from, config)
+    model, adapter = config.model, config.adapter
+    theirs = saved.settings
+    if not changed_keys(model, "path") and not (saved.adapter and theirs.model.path == str(saved.path)):
+        local = Path(theirs.model.path)
+        model.path = str(local.resolve()) if local.is_dir() else theirs.model.path
+    if model.revision is None and same_model(model.path, theirs.model.path):
+        model.revision = theirs.model.revision
+
+    if model.tokenizer == "auto" and saved.is_unconverted:
+        _inherit_tokenizer_of_checkpoint(config, saved)
+    elif model.tokenizer == "auto" and has_tokenizer(saved.path):
+        model.tokenizer = str(saved.path)
+    elif model.chat_template is None and saved.config:
+        model.chat_template = saved.config.model.chat_template
+    elif model.chat_template is None and model.tokenizer and (saved.path / "chat_template.jinja").is_file():
+        model.chat_template = str(saved.path / "chat_template.jinja")
+
+    if adapter.is_lora and saved.adapter and saved.adapter.get("peft_type") == "LORA":
+        shape = {
+            "name": "dora" if saved.adapter.get("use_dora") else adapter.name,
+            "r": saved.adapter.get("r", adapter.r),
+            "alpha": float(saved.adapter.get("lora_alpha", adapter.alpha)),
+            # Where these stay unset, the layers are read from the adapter's own files.
+            **{key: getattr(theirs.adapter, key) for key in ("targets", "experts", "full_modules")},
+        }
+        for key in shape.keys() - changed_keys(adapter, *shape):
+            setattr(adapter, key, shape[key])
+        if not adapter.legacy_start:
+            _inherit_quantization(adapter, theirs.adapter)
+        if adapter.has_quantized_base and theirs.adapter.has_quantized_base:  # the same layers must be quantized
+            adapter.legacy_layers |= theirs.adapter.legacy_layers
+
+
+def _inherit_tokenizer_of_checkpoint(config: RunConfig, saved: SavedModel) -> None:
+    """Describe the tokenizer that converting the checkpoint will save. A launch resolves again once it is saved."""
+    if folder := kept_tokenizer(saved):
+        config.model.tokenizer = str(folder)
+        return
+    theirs = saved.settings.model
+    config.model.tokenizer = theirs.tokenizer
+    for key in TOKENIZER_KEYS:
+        if not changed_keys(config.model, key):
+            setattr(config.model, key, getattr(theirs, key))
+
+
+def _inherit_quantization(adapter: AdapterConfig, theirs: AdapterConfig) -> None:
+    """An adapter has learned to fit the rounded weights that it was trained on, so it goes on with those."""
+    if theirs.base_quantization == "none":
+        return
+    candidate = replace(adapter, quantization=theirs.base_quantization)
+    is_open = adapter.quantization == "auto" and not candidate.contradicts_its_name
+    if is_open and adapter.base_quantization != theirs.base_quantization:
+        adapter.quantization = theirs.base_quantization
+    if adapter.base_quantization == theirs.base_quantization:
+        for key in ("double_quant", "int8_threshold"):
+            if not changed_keys(adapter, key):
+                setattr(adapter, key, getattr(theirs, key))
+
+
+def check_init_from(config: RunConfig) -> None:
+    """Refuse an `init_from` that the run cannot continue from. Call it after `inherit`."""
+    if config.init_from is None:
+        return
+    saved = _open_earlier(config.init_from, config)
+    if saved.adapter is None:
+        _check_whole_model(config, saved)
+    else:
+        _check_adapter(config, saved, saved.adapter)
+
+
+def _check_whole_model(config: RunConfig, saved: SavedModel) -> None:
+    """Refuse a whole model that does not come from `model.path`."""
+    if saved.config is None and not _comes_from(saved.path, config.model.path):
+        raise Refusal(
+            f"init_from={config.init_from} is a whole model, and model.path names another. "
+            "Give it as model.path, or leave model.path out."
+        )
+    origin = (saved.config or config).model
+    _check_origin(config, origin.path, origin.revision, saved.scalar_head)
+
+
+def _check_adapter(config: RunConfig, saved: SavedModel, stored: dict[str, Any]) -> None:
+    """Refuse an adapter of another base, shape or quantization. `stored` is its adapter_config.json."""
+    theirs = saved.settings
+    if theirs.adapter.tunes_prompt or config.adapter.tunes_prompt:
+        raise Refusal("init_from continues from LoRA-family adapters and whole models only, not with prompt tuning.")
+    if saved.config:
+        path = theirs.model.path
+        revision = theirs.model.revision
+    else:
+        path = stored.get("base_model_name_or_path") or config.model.path
+        revision = stored.get("revision") or config.model.revision
+    _check_origin(config, path, revision, saved.scalar_head)
+
+    continues_exactly = not config.adapter.legacy_start
+    if continues_exactly:
+        check_usable(stored, saved.path)
+        check_mergeable(stored, saved.path)
+    if config.adapter.is_lora:
+        _check_shape(config, stored)
+        if continues_exactly and theirs.adapter.base_quantization != "none":
+            _check_quantization(config, theirs.adapter)
+
+
+def _comes_from(folder: Path, path: str) -> bool:
+    marker = folder / ORIGIN_FILE
+    return same_model(str(folder), path) or (marker.is_file() and read_json(marker).get("origin") == digest(path))
+
+
+def _check_origin(config: RunConfig, path: str, revision: str | None, has_scalar_head: bool) -> None:
+    if not same_model(path, config.model.path) or revision != config.model.revision:
+        fix = override("model.path", path)
+        if revision != config.model.revision:
+            fix += f" {override('model.revision', revision)}"
+        raise Refusal(f"init_from={config.init_from} was trained from {path}, not {config.model.path}. Set {fix}.")
+    if has_scalar_head and not config.rl_method.scalar_head:
+        raise Refusal(
+            f"init_from={config.init_from} is a reward model, which cannot write text. "
+            f"To train against it, set {override('rl_method.rewards', [config.init_from])} with an online method."
+        )
+
+
+def _check_quantization(config: RunConfig, theirs: AdapterConfig) -> None:
+    """Refuse an adapter whose name stands for another width, as `lora8bit` does after `qlora`."""
+    adapter = config.adapter
+    if adapter.quantization == "auto" and replace(adapter, quantization=theirs.base_quantization).contradicts_its_name:
+        raise Refusal(
+            f"init_from={config.init_from} was trained on a base in {theirs.base_quantization}, and with "
+            f"adapter={adapter.name} it would start as another model. Set adapter={theirs.name} to go on as it was "
+            f"trained, or add adapter.quantization={adapter.base_quantization} to change its base all the same."
+        )
+
+
+def _check_shape(config: RunConfig, stored: dict[str, Any]) -> None:
+    for key in changes_to_base(stored):
+        raise Refusal(
+            f"init_from={config.init_from} has {key}={stored[key]}, which changes the base model too. "
+            "Set adapter=none to merge it and tune all weights, or export it and give that as model.path."
+        )
+    other_forms = [stored.get("peft_type")] if stored.get("peft_type") != "LORA" else []
+    for form in [*other_forms, *filter(stored.get, OTHER_FORMS_OF_LORA)]:
+        raise Refusal(
+            f"init_from={config.init_from} is a kind of adapter that is not trained here ({form}). "
+            "Set adapter=none to merge it and tune all weights, or export it and give that as model.path."
+        )
+    adapter, fixes = config.adapter, []
+    if bool(stored.get("use_dora")) != adapter.has_magnitudes:
+        fixes.append("adapter=dora" if stored.get("use_dora") else "adapter=lora")
+    if stored.get("r") != adapter.r:
+        fixes.append(f"adapter.r={stored.get('r')}")
+    if stored.get("lora_alpha") != adapter.alpha:
+        fixes.append(f"adapter.alpha={stored.get('lora_alpha')}")
+    if adapter.use_rslora and not stored.get("use_rslora"):
+        fixes.append("adapter.use_rslora=false")
+    if fixes:
+        raise Refusal(
+            f"init_from={config.init_from} has another adapter shape than this run. Set {' '.join(fixes)}, "
+            "or adapter=none to merge it and tune all weights."
+        )

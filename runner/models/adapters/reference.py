@@ -1,0 +1,122 @@
+"""The reference, which is the policy as it was before training: how a run keeps it, and how to switch to it."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from enum import Enum, auto
+from typing import Any
+
+from peft import get_peft_model_state_dict, set_peft_model_state_dict
+from peft.tuners.tuners_utils import BaseTunerLayer
+from peft.utils import AuxiliaryTrainingWrapper
+from torch import nn
+
+from runner.models.adapters.attaching import TRAINED, with_merged_adapter, with_saved_adapter
+from runner.models.adapters.stored import has_data
+from runner.models.base.spec import BaseModelSpec
+from runner.models.vocabulary.embeddings import adapter_tables
+from runner.models.vocabulary.token_rows import TokenRows
+from runner.specs.model import AdapterSpec
+
+REFERENCE = "reference"  # peft's name for the frozen copy of the adapter
+
+
+class ReferenceKind(Enum):
+    """Where a run finds its reference once the policy has moved."""
+
+    ADAPTER_OFF = auto()  # a new adapter adds nothing at first, so the base alone is the start
+    FROZEN_ADAPTER = auto()  # a continued adapter is kept a second time, on the same base
+    FROZEN_MODEL = auto()  # full tuning changes the base, so the whole model is loaded again
+
+
+def reference_kind(adapter: AdapterSpec, start: BaseModelSpec) -> ReferenceKind:
+    """Return how a run that trains `adapter` from `start` keeps its reference, on either engine."""
+    if adapter.trains_base:
+        return ReferenceKind.FROZEN_MODEL
+    if start.adapter:
+        return ReferenceKind.FROZEN_ADAPTER
+    return ReferenceKind.ADAPTER_OFF
+
+
+def as_frozen_start(model: Any, start: BaseModelSpec) -> Any:
+    """Give a base from `load_base` the token rows and the adapter of `start`, for use outside training."""
+    adapter = start.adapter
+    if start.token_rows:
+        if adapter and adapter_tables(adapter):  # these have the earlier size, and would hide the rows
+            model = with_merged_adapter(model, adapter, strict=start.strict_adapter)
+            adapter = None
+        TokenRows.from_bytes(start.token_rows).put_into(model)
+    return with_saved_adapter(model, adapter, strict=start.strict_adapter)
+
+
+def add_reference_adapter(model: Any) -> None:
+    """Keep a frozen copy of the adapter as it is now."""
+    model.add_adapter(REFERENCE, copy.deepcopy(model.peft_config[TRAINED]))
+    for name, parameter in model.named_parameters():
+        if f".{REFERENCE}." in name:  # a whole module's copy starts in the base's dtype
+            parameter.data = parameter.data.float()
+    if has_data(model):
+        weights = get_peft_model_state_dict(model, adapter_name=TRAINED, save_embedding_layers=False)
+        set_peft_model_state_dict(model, weights, adapter_name=REFERENCE)
+    model.set_adapter(TRAINED)
+
+
+class ReferenceSwitch:
+    """Runs a PEFT model as its own reference: in eval mode, with the adapter off or its frozen copy in its place.
+
+    It finds the layers once, because peft's `disable_adapter` and `eval()` walk the whole model on every call.
+    """
+
+    def __init__(self, root: nn.Module, model: Any, *, under_fsdp: bool) -> None:
+        """`root` is the module that is called, and `model` the PEFT model inside it."""
+        self._model = model
+        self._modules = list(root.modules())
+        self._layers: list[Any] = [
+            module for module in self._modules if isinstance(module, BaseTunerLayer | AuxiliaryTrainingWrapper)
+        ]
+        self._has_frozen_adapter = REFERENCE in model.peft_config
+        self._under_fsdp = under_fsdp  # where only peft's own switch finds its way to the shards
+
+    @contextmanager
+    def __call__(self) -> Iterator[None]:
+        """Make the model the reference inside the block, and the policy again after it."""
+        switch = self._frozen_adapter if self._has_frozen_adapter else self._adapter_off
+        modes = [module.training for module in self._modules]
+        self._set_modes([False] * len(modes))
+        try:
+            with switch():
+                yield
+        finally:
+            self._set_modes(modes)
+
+    @contextmanager
+    def _frozen_adapter(self) -> Iterator[None]:
+        """Put the frozen copy in the adapter's place."""
+        holders = [self._model] if self._under_fsdp else self._layers
+        for holder in holders:
+            holder.set_adapter(REFERENCE, inference_mode=True)
+        try:
+            yield
+        finally:
+            for holder in holders:
+                holder.set_adapter(TRAINED)
+
+    @contextmanager
+    def _adapter_off(self) -> Iterator[None]:
+        """Leave the adapter out."""
+        if self._under_fsdp:
+            with self._model.disable_adapter():
+                yield
+            return
+        for layer in self._layers:
+            layer.enable_adapters(False)
+        try:
+            yield
+        finally:
+            for layer in self._layers:
+                layer.enable_adapters(True)
+
+    def _set_modes(self, modes: list[bool]) -> None:
+        """Set each module's training flag."""
+        for module, mode in zip(self._modules, modes, strict=True):
+            vars(module)["training"] = mode  # nn.Module's __setattr__ would take most of the time

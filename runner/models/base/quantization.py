@@ -1,0 +1,197 @@
+"""Quantizes a model as it loads, and gives back the weights that a quantized model computes with.
+
+bitsandbytes' quantization is extended to stacks of experts through transformers' registry.
+"""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import BitsAndBytesConfig, GPTQConfig
+from transformers.core_model_loading import ConversionOps
+from transformers.integrations.bitsandbytes import dequantize_bnb_weight
+from transformers.pytorch_utils import Conv1D
+from transformers.quantizers import register_quantizer
+from transformers.quantizers.quantizer_bnb_4bit import Bnb4BitHfQuantizer
+from transformers.quantizers.quantizer_bnb_8bit import Bnb8BitHfQuantizer
+from transformers.utils.quantization_config import QuantizationMethod
+
+from runner.models.base.layers import (
+    is_8bit_linear,
+    is_bitsandbytes_linear,
+    is_gptq_linear,
+    is_inside,
+    is_linear,
+    quantized_layers,
+    stack_sizes,
+)
+from runner.models.experts.stacks import dense_stack, mark_packed, packings
+from runner.specs.model import QuantizationSpec
+from runner_kernels.grouped import Packing
+
+
+def quantization_config(
+    quantization: QuantizationSpec, dtype: torch.dtype, storage: torch.dtype = torch.uint8
+) -> BitsAndBytesConfig | GPTQConfig | None:
+    """Return transformers' settings for it. `dtype` is that of the products, and `storage` holds 4-bit weights."""
+    if quantization.needs_gptq_base:
+        return GPTQConfig(bits=4, backend="auto_trainable")  # all but the backend comes from the checkpoint
+    if not quantization.is_applied_on_load:
+        return None
+    skipped = list(quantization.skipped_modules)
+    if quantization.is_4bit:
+        settings = LoadQuantized(
+            skipped,
+            load_in_4bit=True,
+            bnb_4bit_quant_type=quantization.format,
+            bnb_4bit_use_double_quant=quantization.double_quant,
+            bnb_4bit_compute_dtype=dtype,
+            bnb_4bit_quant_storage=storage,
+        )
+    else:
+        settings = LoadQuantized(skipped, load_in_8bit=True, llm_int8_threshold=quantization.int8_threshold)
+    if quantization.libraries_choose_layers:
+        return settings.plain()
+    return settings
+
+
+class LoadQuantized(BitsAndBytesConfig):
+    """`whole` names the modules that are trained whole, and so stay as they are."""
+
+    def __init__(self, whole: list[str] | None = None, **settings: Any) -> None:
+        super().__init__(**settings)
+        self.whole = list(whole or [])
+        self.quant_method = "espalier_4bit" if self.load_in_4bit else "espalier_8bit"
+
+    def plain(self) -> BitsAndBytesConfig:
+        plain = copy.copy(self)
+        plain.__class__, plain.quant_method = BitsAndBytesConfig, QuantizationMethod.BITS_AND_BYTES
+        del plain.whole
+        return plain
+
+
+class _ChosenLayers:
+    """To the libraries, the model is one that bitsandbytes has quantized."""
+
+    def __init__(self, quantization_config: LoadQuantized, **kwargs: Any) -> None:
+        super().__init__(quantization_config.plain(), **kwargs)  # type: ignore[call-arg]
+        self.whole = quantization_config.whole
+        self.stacks: set[str] = set()
+
+    def get_modules_to_not_convert(self: Any, model: Any, *args: Any) -> list[str]:
+        layers = quantized_layers(model, self.whole)
+        self.stacks = {layer.parameter for layer in layers if layer.parameter}
+        names = {layer.name for layer in layers}
+        # transformers takes these as patterns that begin at the root.
+        others = [f"{name}$" for name, m in model.named_modules() if is_linear(m) and name not in names]
+        return others + Bnb4BitHfQuantizer.get_modules_to_not_convert(model, *args)
+
+
+@register_quantizer("espalier_8bit")
+class Quantizer8bit(_ChosenLayers, Bnb8BitHfQuantizer):
+    pass
+
+
+@register_quantizer("espalier_4bit")
+class Quantizer4bit(_ChosenLayers, Bnb4BitHfQuantizer):
+    def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:
+        return param_name in self.stacks or super().param_needs_quantization(model, param_name, **kwargs)
+
+    def get_quantize_ops(self) -> ConversionOps:
+        return _QuantizeWeights(super().get_quantize_ops(), self.stacks, self.quantization_config)
+
+
+class _QuantizeWeights(ConversionOps):
+    def __init__(self, of_linears: ConversionOps, stacks: set[str], settings: BitsAndBytesConfig) -> None:
+        self.of_linears, self.stacks, self.settings = of_linears, stacks, settings
+
+    def convert(self, input_dict: dict[str, Any], *args: Any, model: Any = None, **kwargs: Any) -> dict[str, Any]:
+        linears = {name: value for name, value in input_dict.items() if name not in self.stacks}
+        converted = self.of_linears.convert(linears, *args, model=model, **kwargs)
+        for name in input_dict.keys() - linears.keys():
+            stack = input_dict[name][0] if isinstance(input_dict[name], list) else input_dict[name]
+            owner, _, leaf = name.rpartition(".")
+            experts = model.get_submodule(owner)
+            if stack.shape != getattr(experts, leaf).shape:
+                raise ValueError(f"{name} is stored as {tuple(stack.shape)}, not as {stack_sizes(experts, leaf)}")
+            scales = torch.bfloat16 if self.settings.bnb_4bit_use_double_quant else torch.float32
+            packing = Packing(tuple(stack.shape), stack.dtype, self.settings.bnb_4bit_quant_type, scales)
+            mark_packed(experts, leaf, packing)
+            converted[name] = nn.Parameter(packing.pack(stack, self.settings.bnb_4bit_quant_storage), False)
+        return converted
+
+
+def shape_empty_4bit_weights(model: nn.Module) -> None:
+    """bitsandbytes leaves a weight without data unquantized. It needs the shape that it has where it is real."""
+    layers: list[Any] = [module for module in model.modules() if hasattr(module, "quant_storage")]
+    for layer in layers:
+        from bitsandbytes.functional import quantize_4bit
+        from bitsandbytes.nn import Params4bit
+
+        packed, state = quantize_4bit(layer.weight.data, quant_type="nf4", quant_storage=layer.quant_storage)
+        layer.weight = Params4bit(packed, False, state, quant_storage=layer.quant_storage, bnb_quantized=True)
+
+
+def steady_quantized_layers(model: nn.Module) -> None:
+    """On a CPU, bitsandbytes' layers compute differently in eval mode, which the reference and evaluation run in.
+
+    A 4-bit one may repack its weight into a form with no backward pass, and an 8-bit one rounds its input too.
+    """
+    for module in model.modules():
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = False  # type: ignore[assignment]
+        elif is_8bit_linear(module):
+            module.register_forward_pre_hook(_stay_in_training_mode)
+
+
+def _stay_in_training_mode(module: nn.Module, inputs: Any) -> None:
+    module.train()
+
+
+def quantized_modules(model: nn.Module) -> dict[str, Any]:
+    """Return the linear layers and the stacks of experts that are held in 4 or 8 bits, by name."""
+    return {
+        name: module
+        for name, module in model.named_modules()
+        if is_bitsandbytes_linear(module) or is_gptq_linear(module) or packings(module)
+    }
+
+
+def dense_weights(quantized: Any, plain: nn.Module) -> dict[str, Tensor]:
+    """Return the quantized module's weights in fp32, named and laid out as its unquantized form `plain` has them."""
+    if packings(quantized):
+        return {name: dense_stack(quantized, name).float() for name in packings(quantized)}
+    if is_gptq_linear(quantized):
+        weight = quantized.dequantize_weight().T
+    else:
+        weight = dequantize_bnb_weight(quantized.weight, getattr(quantized, "state", None))
+    return {"weight": (weight.T if isinstance(plain, Conv1D) else weight).float().contiguous()}
+
+
+@torch.no_grad()
+def round_like(model: nn.Module, quantized: nn.Module) -> None:
+    """Give `model` the weights of every layer that is quantized in its twin `quantized`."""
+    for name, module in quantized_modules(quantized).items():
+        plain = model.get_submodule(name)
+        for leaf, weight in dense_weights(module, plain).items():
+            parameter = getattr(plain, leaf)
+            parameter.data = weight.to(parameter)
+
+
+@torch.no_grad()
+def dequantized_state(model: Any) -> tuple[Any, dict[str, Tensor]]:
+    """Return the config and the weights, on the CPU, of a quantized model's unquantized form."""
+    config = copy.deepcopy(model.config)
+    del config.quantization_config
+    with torch.device("meta"):
+        plain = type(model)(config)
+    quantized = quantized_modules(model)
+    names = list(quantized)
+    state = {key: value.cpu() for key, value in model.state_dict().items() if not is_inside(key, names)}
+    for name, module in quantized.items():
+        weights = dense_weights(module, plain.get_submodule(name))
+        if getattr(module, "bias", None) is not None:
+            weights["bias"] = module.bias
+        state |= {f"{name}.{leaf}": weight.to("cpu", model.dtype) for leaf, weight in weights.items()}
+    return config, state
