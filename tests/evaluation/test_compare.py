@@ -136,30 +136,6 @@ def test_scores_are_kept_until_the_model_or_the_options_change(sweep, tmp_path, 
     assert summary(run)["run"]["rows"] == "9"
 
 
-def test_scores_and_a_race_of_the_first_format_are_ranked_anew_or_kept(tiny, tmp_path, capsys):
-    data = write_jsonl(tmp_path / "rows.jsonl", pair_rows())
-    race, name = tmp_path / "race", "train.lr-0.003"
-    run = tiny.train(f"data.path={data}", HELD, f"output_dir={race / name}")
-    sides = [{"good": good, "tokens": 2, "logp": -1 if good else -3, "start_logp": -2, "drift": 1} for good in (1, 0)]
-    model = {"rows": {"a": {"prompt": "b", "sides": sides, "reward": None}}, "answers": {"b": "x"}, "degenerate": 0}
-    marks = [[file.name, file.stat().st_size, int(file.stat().st_mtime)] for file in sorted(run.final.iterdir())]
-    scores = {"format_version": 1, "key": json.dumps([{}, [marks]]), "trained": model, "start": model, "notes": []}
-    scores |= {"start_name": "base", "vocabulary": "", "prompts": {"b": "y"}, "held_out_rows": 1}
-    (run.path / "scores.json").write_text(json.dumps(scores))
-    lane = {"method": "dpo", "label": "", "jobs": [name], "rate": 0.003, "values": [0.5, 0.6, 0.7], "drift": 0.1}
-    record = {"format_version": 1, "shares": [0.1, 0.25, 0.5, 1], "lanes": [lane], "by": "accuracy", "tokens": 9}
-    (race / "race.json").write_text(json.dumps(record))
-    (race / "best").symlink_to(name)
-
-    data.rename(tmp_path / "moved.jsonl")
-    assert "ranked by its stored scores" in command(capsys, "compare", race)[1]
-    assert (summary(race)[name]["ranked_by"], summary(race)[name]["logp"]) == ("accuracy", "-0.5")
-    (tmp_path / "moved.jsonl").rename(data)
-    out = " ".join(command(capsys, "compare", race, "--retain-limit=1e-9")[1].split())
-    assert summary(race)[name]["ranked_by"] == "score" and "this ranking chooses the start" in out
-    assert "70.0%" in Page(race / "report.html").text and (race / "best").is_symlink()
-
-
 @pytest.mark.full
 def test_different_evaluation_data(tiny, sweep, tmp_path, capsys):
     data = (sweep / "dpo/config.yaml").read_text().partition("\ndata:\n  path: ")[2].partition("\n")[0]

@@ -19,9 +19,9 @@ TOLERANCE = 1e-4  # another CPU rounds differently
 
 
 def copy_runs(release, root):
-    """Copy a release's runs into `root`, and point the paths in them at the copy."""
+    """Copy a release's runs into `root`, and point the paths in their configs at the copy."""
     shutil.copytree(FIXTURES / release / "root", root, symlinks=True, dirs_exist_ok=True)
-    for file in (*root.rglob("*.json"), *root.rglob("*.yaml")):
+    for file in (*root.rglob("config.yaml"), *root.rglob("adapter_config.json")):
         file.write_bytes(file.read_bytes().replace(WRITTEN_AT.encode(), bytes(root)))
     return root
 
@@ -68,12 +68,31 @@ def plain_model(folder, *, scalar_head=False):
     kind, settings = AutoModelForCausalLM, {"dtype": torch.float32}
     if scalar_head:
         kind, settings = AutoModelForSequenceClassification, settings | {"num_labels": 1}
-    if not (adapter := folder / "adapter_config.json").exists():
+    if not (folder / "adapter_config.json").exists():
         return kind.from_pretrained(folder, **settings).eval()
-    base = kind.from_pretrained(read_json(adapter)["base_model_name_or_path"], **settings)
+    base = kind.from_pretrained(read_json(folder / "adapter_config.json")["base_model_name_or_path"], **settings)
     return PeftModel.from_pretrained(base, folder).eval()
 
 
 @torch.no_grad()
 def logits(model, tokens=TOKENS):
     return model(input_ids=torch.tensor(tokens)).logits
+
+
+def last_logits(export):
+    """Return the logits that plain transformers gives an export after TOKENS and the last token of its vocabulary."""
+    model = plain_model(export)
+    return logits(model, [[*TOKENS[0], model.config.vocab_size - 1]])[0, -1].clone()
+
+
+def step_metrics(run):
+    """Return the metrics that show whether a step was the same, as `STEP/NAME`."""
+    names = ("loss", "grad_norm", "lr", "rows", "reward", "tools/call_frequency", "eval/loss", "eval/reward")
+    found = {}
+    for line in read_lines(run / "metrics.jsonl"):
+        found |= {f"{line['step']}/{name}": line[name] for name in names if name in line}
+    return found
+
+
+def in_root(arguments, root):
+    return [argument.replace("{root}", str(root)) for argument in arguments]
