@@ -51,7 +51,7 @@ class PolicyLoader:
         if rows:
             prepare_rows(model, packed=spec.fast_token_rows)
         if recompute and recompute.enabled:
-            _checkpoint_layers(model, recompute.layers, reentrant=recompute.reentrant)
+            recompute_layers(model, recompute.layers, reentrant=recompute.reentrant)
         self.check_unchanged()
         return model
 
@@ -73,7 +73,7 @@ def _detach_from_files(model: nn.Module) -> None:
             tensor.data = tensor.data.clone()
 
 
-def _checkpoint_layers(model: Any, count: int | None, *, reentrant: bool) -> None:
+def recompute_layers(model: Any, count: int | None, *, reentrant: bool) -> None:
     """Recompute the lowest `count` layers that the backward pass reaches, or all of them. The adapter must be on."""
     plain = plain_model(model)
     plain.activation_checkpointing_enable({"use_reentrant": reentrant})

@@ -7,7 +7,7 @@ import torch
 
 from runner.engines.packed.plan import Planner, StepPlan
 from runner.engines.packed.step import Stepper
-from runner.models.recomputing import recompute
+from runner.models.policy import recompute_layers
 from runner.specs.packed import RecomputeSpec
 
 log = logging.getLogger(__name__)
@@ -44,7 +44,7 @@ class ShrinkingPacks:
 
     def _shrink(self, plan: StepPlan) -> str:
         if self._recomputes_less:
-            recompute(self.stepper.strategy.scorer.model, None, reentrant=self.recompute.reentrant)
+            recompute_layers(self.stepper.strategy.scorer.model, None, reentrant=self.recompute.reentrant)
             self._recomputes_less = False
             return "recomputing every layer"
         self._has_shrunk = True
