@@ -1,5 +1,6 @@
 """Refuses, before any model loads, an online run whose rewards, tools or teacher cannot work."""
 
+import logging
 from collections.abc import Iterator
 from itertools import chain, islice
 
@@ -13,8 +14,12 @@ from runner.methods.distill import Distill
 from runner.methods.online import OnlineMethod
 from runner.rendering.thoughts import may_think
 from runner.rendering.tokenizer import load_tokenizer, stop_token_ids
-from runner.rewards.registry import RewardRegistry
-from runner.specs.from_config import policy_spec, tokenizer_spec
+from runner.rewards.builtin import BUILT_IN
+from runner.rewards.registry import RewardRegistry, RewardSet
+from runner.specs.from_config import policy_spec, reward_spec, tokenizer_spec
+from runner.specs.rewards import RewardSpec
+
+log = logging.getLogger(__name__)
 
 CHECKED_STREAM_ROWS = 1000
 
@@ -23,28 +28,41 @@ def check_rewards(config: RunConfig, data: PreparedData) -> None:
     """Refuse a reward that cannot be found, cannot read the data, or cannot see a whole answer."""
     method = config.rl_method
     assert isinstance(method, OnlineMethod)
-    if not method.rewards:
+    spec = reward_spec(config)
+    if not spec.entries:
         return
-    given = {"environments": None} if method.environment else {}
-    scorers = RewardRegistry(Plugins(config.plugins)).check(
-        method.rewards,
-        (group.extras | given for group in _rows_to_check(config, data)),
-        "rl_method.rewards",
-        trust_remote_code=config.model.trust_remote_code,
-        legacy=method.legacy_rewards,
-    )
-    for scorer in [] if method.legacy_rewards else scorers:
+    registry = RewardRegistry(Plugins(config.plugins))
+    given: dict[str, None] = {}
+    if method.environment:
+        given["environments"] = None
+    rows = (group.extras | given for group in _rows_to_check(config, data))
+    scorers = registry.check(spec, rows, "rl_method.rewards")
+    if spec.verbatim:  # a run that an earlier release started, and that must go on
+        _warn_of_renamed_rewards(registry, spec)
+        return
+    for scorer in scorers:
         limit = scorer.context.tokens
+        if not limit or method.max_completion_length < limit:
+            continue
         # A reward model is not shown the thought, so the answer of a model that thinks may well fit.
-        if (
-            limit
-            and method.max_completion_length >= limit
-            and not may_think(load_tokenizer(tokenizer_spec(config.model)).chat_template)
-        ):
+        if not may_think(load_tokenizer(tokenizer_spec(config.model)).chat_template):
             raise Refusal(
                 f"The reward model {scorer.path} reads {limit} tokens, and an answer may have "
                 f"{method.max_completion_length}, so part of it would go unjudged. "
                 f"Set rl_method.max_completion_length={max(limit // 2, 1)}, or name a model with a longer context."
+            )
+
+
+def _warn_of_renamed_rewards(registry: RewardRegistry, spec: RewardSpec) -> None:
+    """Say so if an entry may once have meant a plugin's reward. Such a run stored nothing that could tell."""
+    if registry.factories.keys() == BUILT_IN.keys():
+        return
+    for entry in spec.entries:
+        if entry.partition(":")[0] in ("math", "judge"):  # earlier releases let a plugin take these two names
+            log.warning(
+                "The reward %s is the built-in one. If a plugin had a reward of that name when this run started, "
+                "stop it, and start a new run with init_from and the plugin's new name for it.",
+                entry,
             )
 
 
@@ -55,7 +73,8 @@ def check_race_rewards(config: RunConfig) -> None:
     rows = [group.extras for group in held_out(config, load_tokenizer(tokenizer_spec(config.model))) if group.prompt]
     if rows:
         registry = RewardRegistry(Plugins(config.plugins))
-        registry.check(config.race.rewards, rows, "race.rewards", trust_remote_code=config.model.trust_remote_code)
+        spec = RewardSpec(entries=tuple(config.race.rewards), trust_remote_code=config.model.trust_remote_code)
+        registry.check(spec, rows, "race.rewards")
 
 
 def _rows_to_check(config: RunConfig, data: PreparedData) -> Iterator[Group]:
@@ -78,7 +97,7 @@ def check_online(config: RunConfig, data: PreparedData) -> None:
         from runner.engines.collector import RolloutCollector
 
         tokenizer = load_tokenizer(tokenizer_spec(config.model))
-        collector = RolloutCollector(method, tokenizer, config.data, stop_token_ids(tokenizer), [])
+        collector = RolloutCollector(method, tokenizer, config.data, stop_token_ids(tokenizer), RewardSet())
         if method.learns_from_rewards and not method.rewards and not collector.toolbox.has_reward:
             raise Refusal(f"{method.environment} has no get_reward, and rl_method.rewards is empty. Give one of them.")
         try:

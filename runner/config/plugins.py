@@ -20,8 +20,6 @@ from runner.methods.registry import METHODS
 
 RewardFunction = Callable[..., Any]
 RewardFactory = Callable[[str], RewardFunction]  # takes the text after the colon in `NAME:TEXT`
-# Plugins were free to use these names before they were built in.
-REPLACEABLE_REWARDS = ("math", "judge")
 
 
 class Tracker:
@@ -163,8 +161,11 @@ class Plugins:
         rewards = dict(built_in)
         for plugin in self.instances:
             for name, factory in _call(plugin, "rewards", failure=Refusal).items():
-                if name in rewards and not (name in REPLACEABLE_REWARDS and rewards[name] is built_in.get(name)):
-                    raise Refusal(f"The plugin {type(plugin).__name__} adds a reward {name}, and that name is taken.")
+                if name in rewards:
+                    raise Refusal(
+                        f"The plugin {type(plugin).__name__} adds a reward {name}, and that name is taken. Rename it "
+                        "there and in rl_method.rewards. To go on from a run that used it, give that run as init_from."
+                    )
                 rewards[name] = factory
         return rewards
 

@@ -1,6 +1,5 @@
 """A run's settings as plain dataclasses."""
 
-import os
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -17,6 +16,7 @@ from runner.config.sections.retain import RetainConfig
 from runner.config.sections.rollout import RolloutConfig
 from runner.config.sections.train import TrainConfig
 from runner.config.sections.wandb import WandbConfig
+from runner.core.cache import default_cache_dir
 from runner.core.options import option
 from runner.methods.base import Method
 from runner.methods.dpo import DPO
@@ -82,4 +82,4 @@ class RunConfig:
     def cache_path(self) -> Path:
         if self.cache_dir is not None:
             return Path(self.cache_dir).expanduser()
-        return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "espalier"
+        return default_cache_dir()

@@ -27,6 +27,11 @@ class Entry:
     last_used: float
 
 
+def default_cache_dir() -> Path:
+    """Return the cache of the runs that set no `cache_dir`."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "espalier"
+
+
 def note_use(folder: Path) -> None:
     with suppress(OSError):  # not there yet, or a cache that others share with us to read
         os.utime(folder)

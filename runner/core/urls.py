@@ -1,6 +1,6 @@
-"""Finds the two parts of a URL that can hold a credential: its login and its query.
+"""Recognises URLs and hub ids, and finds the two parts of a URL that can hold a credential: its login and its query.
 
-`urllib.parse` cannot do this. People paste passwords with a raw /, ?, # or @, which it takes for the host's end.
+`urllib.parse` cannot find them. People paste passwords with a raw /, ?, # or @, which it takes for the host's end.
 """
 
 import re
@@ -14,6 +14,7 @@ _AUTHORITY = re.compile(r"[^/?#]*")
 # An @ that a host and a path follow. In `repo@main/file` and `me@example.org&a=b`, they do not.
 _AT_BEFORE_HOST = re.compile(rf"@(?=(?:{_DOMAIN})(?::\d+)?/|[\w.-]+:\d+(?:/|$))")
 _FIRST_PARAMETER = re.compile(r"\?(?=[\w.%-]+=)")
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _WHOLE_URL = re.compile(r"(?!regex:)(?:\w+:)?[\w+.:-]+://[^\n]*")
 
 
@@ -39,6 +40,11 @@ class Url:
 def is_url(value: str) -> bool:
     """True if the whole value is a URL, alone or as the argument of a reward. Text that mentions one is not."""
     return _WHOLE_URL.fullmatch(value) is not None
+
+
+def looks_like_hub_id(text: str) -> bool:
+    """True if the text has the form `owner/name`. So does a relative path with one folder."""
+    return _HUB_ID.fullmatch(text) is not None
 
 
 def split_urls(text: str) -> list[Url]:

@@ -19,7 +19,7 @@ from runner.data.encode import Encoder
 from runner.data.layouts.turns import Turn, calls, is_assistant
 from runner.methods.online import OnlineMethod
 from runner.rendering.tool_calls import CallParser, MalformedCall
-from runner.rewards.registry import CheckedReward, checked_values
+from runner.rewards.registry import RewardSet, checked_values
 from runner.rewards.samples import Rewarder, Sample, text_of_ids
 from runner.rollout.generator import Callbacks, Episode, Generator, Request, Sampling
 from runner.rollout.limits import RolloutInterrupted, StopRequested, in_thread
@@ -58,11 +58,11 @@ class RolloutCollector:
         tokenizer: Any,
         data: DataConfig,
         stop_ids: Collection[int],
-        rewards: Sequence[CheckedReward],
+        rewards: RewardSet,
     ) -> None:
         self.method, self.max_length = method, data.max_length
-        self.rewarder = Rewarder(rewards, tokenizer, stop_ids, method.legacy_rewards)
-        self.reward_names = [reward.__name__ for reward in rewards]
+        self.rewarder = Rewarder(rewards, tokenizer, stop_ids)
+        self.reward_names = [reward.__name__ for reward in rewards.functions]
         self.sampling = Sampling(stop_ids, method.max_completion_length, method.temperature, method.top_p)
         if method.has_tools:
             self.toolbox, self.encoder = Toolbox(method), Encoder(tokenizer, data)

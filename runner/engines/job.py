@@ -19,7 +19,6 @@ from runner.data.prepare import PreparedData, prepare
 from runner.engines.parallel.state import TrainingState
 from runner.engines.parallel.world import World
 from runner.engines.steps import Cadence, count_steps
-from runner.methods.online import OnlineMethod
 from runner.models.base.loading import plain_model
 from runner.models.base.spec import BaseModelSpec
 from runner.models.policy import PolicyLoader
@@ -29,7 +28,7 @@ from runner.models.vocabulary.tokens import with_token_rows
 from runner.publishing.card.example import final_code
 from runner.publishing.card.readme import write_model_card
 from runner.rendering.tokenizer import load_tokenizer
-from runner.rewards.registry import CheckedReward, RewardRegistry
+from runner.rewards.registry import RewardRegistry, RewardSet
 from runner.rollout.limits import RolloutFailed
 from runner.runs.checkpoints import newest_checkpoint, prune_checkpoints, read_checkpoint, write_checkpoint
 from runner.runs.folder import RunFolder
@@ -68,12 +67,9 @@ class Job:
         self.history = History(self.run.steps.stopping)
         self.recorder.listeners.append(lambda line: self.history.add(line))
 
-    def load_rewards(self) -> list[CheckedReward]:
-        method = self.run.method
-        if not isinstance(method, OnlineMethod):
-            return []
-        registry = RewardRegistry(self.plugins)
-        return registry.load(method.rewards, self.config, self.world.device, legacy=method.legacy_rewards)
+    def load_rewards(self) -> RewardSet:
+        """Return the run's rewards, with any reward model on this process's device."""
+        return RewardRegistry(self.plugins).load(self.run.rewards, self.world.device)
 
     def steps(self, done: int) -> Iterator[int]:
         """The numbers of the steps that are left, until `train.patience` runs out."""

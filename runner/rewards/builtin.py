@@ -6,7 +6,6 @@ import threading
 from collections.abc import Mapping
 from decimal import Decimal
 from fractions import Fraction
-from functools import partial
 from typing import Any
 
 from runner.config.plugins import RewardFactory, RewardFunction
@@ -37,43 +36,45 @@ def text_of(completion: Any) -> str:
     return format(Decimal(str(completion)), "f") if isinstance(completion, float) else str(completion)
 
 
-def _answer_in(text: str) -> str | None:
-    """Return the text after the thought, or only what its last <answer> tag holds, as in DeepSeek-R1's format."""
-    answer = answer_of(text)
-    if answer is None or "<answer>" not in answer:
-        return answer
-    return answer.rpartition("<answer>")[2].partition("</answer>")[0]
-
-
 class AnswerReward:
     """Pays 1 for a completion whose answer is one of those in a column, and None where the column has none."""
 
+    parses_cells = True  # a cell may hold several answers, or a shape that cannot be read
+
     def __init__(self, path: str) -> None:
         self.path = path or "answer"
-        self.legacy = False  # see `OnlineMethod.legacy_rewards`
 
     def __call__(self, /, completions: list[Any], **columns: Any) -> list[float | None]:
         column, keys = split_path(self.path, columns)
-        cells = columns[column] if column else [None] * len(completions)
+        if not column:
+            return [None] * len(completions)
         known: dict[str, list[Any]] = {}  # the completions of a group share their cell
         rewards: list[float | None] = []
-        for completion, cell in zip(completions, cells, strict=True):
+        for completion, cell in zip(completions, columns[column], strict=True):
             if repr(cell) not in known:
                 known[repr(cell)] = self.targets(follow(cell, keys))
-            targets, text = known[repr(cell)], text_of(completion)
-            answer = text if self.legacy else _answer_in(text)
-            rewards.append(float(answer is not None and self.is_right(answer, targets)) if targets else None)
+            targets = known[repr(cell)]
+            if not targets:
+                rewards.append(None)
+                continue
+            answer = self.answer_in(text_of(completion))
+            rewards.append(float(answer is not None and self.is_right(answer, targets)))
         return rewards
+
+    def answer_in(self, text: str) -> str | None:
+        """Return the text after the thought, or only what its last <answer> tag holds, as in DeepSeek-R1's format."""
+        answer = answer_of(text)
+        if answer is None or "<answer>" not in answer:
+            return answer
+        return answer.rpartition("<answer>")[2].partition("</answer>")[0]
 
     def targets(self, cell: Any) -> list[Any]:
         """Return what the cell's answers ask for, in the form that `is_right` takes. Raises UnreadableAnswer."""
-        if self.legacy:
-            return [] if cell is None else self.read(text_of(cell))
         targets = []
         for each in alternatives(cell):
             if type(each) is not str:
                 targets += self.read(each)
-            elif (answer := _answer_in(each)) is not None:  # a worked solution may hold a thought too
+            elif (answer := self.answer_in(each)) is not None:  # a worked solution may hold a thought too
                 targets += self.read(answer)
         return targets
 
@@ -82,16 +83,21 @@ class AnswerReward:
         raise NotImplementedError
 
     def is_right(self, answer: str, targets: list[Any]) -> bool:
+        """True if the answer matches any of the targets."""
         raise NotImplementedError
 
 
 class ExactMatch(AnswerReward):
+    """Compares the answer with the column as text, or as a number where the column holds one."""
+
     def read(self, answer: Alternative) -> list[Any]:
         if not isinstance(answer, str):
             return [Decimal(str(answer))]
         text = answer.strip()
-        if self.legacy or not text or isinstance(answer, Spelled):
-            return [text] if text else []
+        if not text:
+            return []
+        if isinstance(answer, Spelled):
+            return [text]
         targets: list[Any] = [text]
         if _WHOLE_NUMBER_AS_FLOAT.fullmatch(text):
             targets.append(Decimal(text))
@@ -109,14 +115,20 @@ class ExactMatch(AnswerReward):
 
 
 class FinalNumber(AnswerReward):
+    """Compares the final number or expression of the answer with that of the column."""
+
     def read(self, answer: Alternative) -> list[Any]:
         if isinstance(answer, float):
             return [answer]
+        if isinstance(answer, Spelled):
+            return []
         text = str(answer)
-        if not self.legacy and joins_formulas(text):  # its last number is only a part of the answer
+        if joins_formulas(text):  # its last number is only a part of the answer
             text = f"\\boxed{{{text}}}"
-        target = None if isinstance(answer, Spelled) else final_answer(text, may_be_bare=True)
-        return [] if target is None else [target]
+        target = final_answer(text, may_be_bare=True)
+        if target is None:
+            return []
+        return [target]
 
     def is_right(self, answer: str, targets: list[Any]) -> bool:
         given = final_answer(answer)
@@ -126,6 +138,8 @@ class FinalNumber(AnswerReward):
 
 
 class Math(AnswerReward):
+    """Has math-verify decide whether the answer and the column are the same mathematical object."""
+
     def __init__(self, path: str) -> None:
         super().__init__(path)
         try:
@@ -138,47 +152,63 @@ class Math(AnswerReward):
 
     def read(self, answer: Alternative) -> list[Any]:
         text = text_of(answer)
-        parsed = self._parsed(text, may_be_bare=True) if text.strip() and not isinstance(answer, Spelled) else None
-        return [parsed] if parsed else []
+        if not text.strip() or isinstance(answer, Spelled):
+            return []
+        parsed = self.parse(text, _marked_formula(text, may_be_bare=True))
+        if not parsed:
+            return []
+        return [parsed]
 
     def is_right(self, answer: str, targets: list[Any]) -> bool:
-        given = self._parsed(answer, may_be_bare=len(answer.split()) == 1)
+        given = self.parse(answer, _marked_formula(answer, may_be_bare=len(answer.split()) == 1))
         return any(
             self._verify(target, given, timeout_seconds=_math_seconds())
-            and (self.legacy or not _differ_though_small(target[0], given[0]))
+            and not self.differ_though_verified(target[0], given[0])
             for target in targets
         )
 
-    def _parsed(self, text: str, *, may_be_bare: bool) -> list[Any]:
-        # Left to itself, math-verify joins several boxes into a set, and reads LaTeX only between delimiters.
-        if (answer := last_box(text)) is None and "####" in text:
-            answer = None if (number := final_answer(text)) is None else str(number)
-        if answer is None and may_be_bare and not re.search(r"\$.+\$|(?<![\\{a-zA-Z])[a-zA-Z]{3,} ", text):
-            answer = text
-        parse = partial(self._parse, parsing_timeout=_math_seconds())
-        if self.legacy:
-            return list(parse(text if answer is None else f"$\\boxed{{{answer}}}$"))
-
+    def parse(self, text: str, answer: str | None) -> list[Any]:
+        """Return what math-verify reads in `answer`, which the text marks as its final one, or else in the text."""
         if answer is None:
             text = text.replace("\\$", "")  # math-verify finds no number after a dollar sign in LaTeX
             formula = _UNDELIMITED_FORMULA.search(text.rstrip()[-250:])
             if formula is None or _WORD_OR_DELIMITER.search(formula[1]):
-                return list(parse(text))
+                return self.parse_latex(text)
             answer = formula[1]
         answer = re.sub(r"\A\*\*|\*\*(?=\.?\Z)", "", answer.strip())  # Markdown's bold
         answer = re.sub(r"(?<!\\right)(?<!\.)\.\Z", "", answer)
         answer = re.sub(r"\\?%\Z", "", answer)  # which math-verify cannot read inside a box
         if _SCIENTIFIC.fullmatch(answer):
             answer = format(Decimal(answer), "f")
-        return list(parse(f"$\\boxed{{{answer}}}$"))
+        return self.parse_latex(f"$\\boxed{{{answer}}}$")
+
+    def parse_latex(self, text: str) -> list[Any]:
+        """Return what math-verify reads in the text as it stands."""
+        return list(self._parse(text, parsing_timeout=_math_seconds()))
+
+    def differ_though_verified(self, target: Any, given: Any) -> bool:
+        """True for two small numbers, such as constants of physics, that math-verify rounds to the same 6 decimals."""
+        try:
+            return 0 < abs(float(target)) < _SMALL and not math.isclose(target, given, rel_tol=_SMALL_TOLERANCE)
+        except (TypeError, ValueError, OverflowError):  # one of them is not a real number
+            return False
 
 
-def _differ_though_small(target: Any, given: Any) -> bool:
-    """math-verify rounds to six decimals, which makes all small numbers equal, such as the constants of physics."""
-    try:
-        return 0 < abs(float(target)) < _SMALL and not math.isclose(target, given, rel_tol=_SMALL_TOLERANCE)
-    except (TypeError, ValueError, OverflowError):  # one of them is not a real number
-        return False
+def _marked_formula(text: str, *, may_be_bare: bool) -> str | None:
+    """Return the text's last box, its number after ####, or with `may_be_bare` all of a text without words.
+
+    Left to itself, math-verify joins several boxes into a set, and reads LaTeX only between delimiters.
+    """
+    box = last_box(text)
+    if box is not None:
+        return box
+    if "####" in text:
+        number = final_answer(text)
+        if number is not None:
+            return str(number)
+    if may_be_bare and not re.search(r"\$.+\$|(?<![\\{a-zA-Z])[a-zA-Z]{3,} ", text):
+        return text
+    return None
 
 
 def _math_seconds() -> int | None:

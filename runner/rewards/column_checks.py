@@ -83,7 +83,7 @@ class ColumnCheck:
             cause = f"needs a column {path}, and the data has {escaped(', '.join(example))}"
         elif column in STANDARD_ARGUMENTS:
             raise Refusal(f"The reward {entry} cannot read a column called {column}, as rewards get that. Rename it.")
-        elif reward.legacy:
+        elif not reward.parses_cells:
             return
         elif survey.fault:
             cause, example = f"cannot tell the answer in {path}, which holds {survey.fault[0]}", survey.fault[1]

@@ -11,16 +11,18 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from runner.config.plugins import Plugins, RewardFunction
-from runner.config.schema import RunConfig
 from runner.core.errors import Refusal, RunFailed, did_you_mean
+from runner.core.urls import looks_like_hub_id
 from runner.core.user_code import absolute_code, accepted_arguments, load_object
 from runner.data.layouts.examples import Text
 from runner.models.base.files import HubUnreachable, read_model_config
-from runner.rewards.builtin import BUILT_IN, AnswerReward
+from runner.rewards.builtin import BUILT_IN, Regex
 from runner.rewards.column_checks import ColumnCheck, Row
 from runner.rewards.judge.grading import ModelJudge
+from runner.rewards.verbatim import VERBATIM
 from runner.rollout.limits import call_within
 from runner.runs.opening import SavedModel, open_classifier, open_model
+from runner.specs.rewards import RewardSpec
 
 if TYPE_CHECKING:
     import torch
@@ -28,14 +30,20 @@ if TYPE_CHECKING:
     from runner.rewards.classifier import Classifier
     from runner.rewards.reward_model import PackedRewardModel
 
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _MOST_PROMPT_SHAPES = 32  # sequences of roles that are tried on a reward model's chat template
 
 
 class CheckedReward:
-    def __init__(self, name: str, function: RewardFunction, timeout: float | None = None) -> None:
+    """A reward function with a time limit, whose failures and malformed results end the run with a message."""
+
+    def __init__(
+        self, name: str, function: RewardFunction, timeout: float | None = None, *, reads_last_turn: bool = False
+    ) -> None:
+        """One that `reads_last_turn` is given that turn of an episode with tools, as the model wrote it."""
         self.__name__ = name
-        self.function, self.timeout = function, timeout
+        self.function = function
+        self.timeout = timeout
+        self.reads_last_turn = reads_last_turn
 
     def _call(self, arguments: dict[str, Any]) -> Any:
         try:
@@ -45,13 +53,23 @@ class CheckedReward:
             raise RunFailed(f"The reward {self.__name__} raised {type(error).__name__}: {error}") from error
 
     def __call__(self, **arguments: Any) -> list[float | None]:
-        """One number for each completion, or None where this reward does not apply."""
+        """Return one number for each completion, or None where this reward does not apply."""
         what = f"The reward {self.__name__}"
         result = call_within(self.timeout, lambda: self._call(arguments), what, "rl_method.reward_timeout")
         return checked_values(self.__name__, result, len(arguments["completions"]))
 
 
+@dataclass(frozen=True)
+class RewardSet:
+    """The loaded rewards of a run or a comparison."""
+
+    functions: tuple[CheckedReward, ...] = ()
+    # Whether a completion is shown with the tags that its prompt opened for it, such as a chat template's <think>.
+    sees_opened_tags: bool = True
+
+
 def checked_values(name: str, result: Any, count: int) -> list[float | None]:
+    """Return a reward's result as `count` finite numbers or None, or fail the run."""
     try:
         if isinstance(result, str | Mapping):
             raise TypeError
@@ -119,7 +137,7 @@ class RewardRegistry:
         # Without a config.json, the folder is the package in package:function.
         if os.path.isfile(os.path.expanduser(f"{path}/config.json")):  # noqa: PTH111, PTH113
             return ModelEntry(path, label or None, is_folder=True)
-        if _HUB_ID.fullmatch(path) and ".py" not in path.lower():
+        if looks_like_hub_id(path) and ".py" not in path.lower():
             return ModelEntry(path, label or None, is_folder=os.path.isdir(path))  # noqa: PTH112
         return None
 
@@ -129,11 +147,11 @@ class RewardRegistry:
         return file if self.factories.get(name) is ModelJudge else ""
 
     def is_code(self, entry: str) -> bool:
-        """A judge's file counts too, as it can send any variable of the environment to any server."""
+        """True if using the entry needs trust. A judge's file does: it can send any variable to any server."""
         return bool(self.judge_file(entry)) or not (self._is_named(entry) or self.model_entry(entry))
 
     def absolute(self, entry: str) -> str:
-        """The entry as it reads the same from any working folder."""
+        """Return the entry as it reads the same from any working folder."""
         if file := self.judge_file(entry):
             return f"judge:{Path(file).expanduser().resolve()}"
         if (model := self.model_entry(entry)) and model.is_folder:
@@ -149,13 +167,15 @@ class RewardRegistry:
             scorers.append(open_scorer(model.open(), model.label, self.plugins, trust_remote_code))
         return scorers
 
-    def _function(self, entry: str, *, legacy: bool) -> RewardFunction:
+    def _function(self, entry: str, spec: RewardSpec) -> RewardFunction:
+        """Return the reward of an entry that names no reward model, or refuse the entry."""
         name, _, argument = entry.partition(":")
+        if self.factories.get(name) is ModelJudge:
+            return ModelJudge(argument, spec.cache_dir, show_thoughts=spec.verbatim)
+        if spec.verbatim and name in VERBATIM:
+            return VERBATIM[name](argument)
         if name in self.factories:
-            function = self.factories[name](argument)
-            if isinstance(function, AnswerReward | ModelJudge):
-                function.legacy = legacy
-            return function
+            return self.factories[name](argument)
         if ("." not in entry and ":" not in entry) or ("/" in entry and ".py" not in entry.lower()):
             raise Refusal(
                 f"The reward {entry} is not built in, not a function, not a folder and not a hub id."
@@ -167,14 +187,13 @@ class RewardRegistry:
             raise Refusal(f"The reward {entry} is not a function.")
         return function
 
-    def check(
-        self, entries: Sequence[str], rows: Iterable[Row], key: str, *, trust_remote_code: bool, legacy: bool = False
-    ) -> list["PackedRewardModel | Classifier"]:
+    def check(self, spec: RewardSpec, rows: Iterable[Row], key: str) -> list["PackedRewardModel | Classifier"]:
         """Refuse, before any weights load, a reward that cannot be found or cannot read these rows.
 
         `key` is the setting or flag that gave the entries. Return the reward models among them.
         """
-        functions = {entry: self._function(entry, legacy=legacy) for entry in entries if not self.model_entry(entry)}
+        entries = spec.entries
+        functions = {entry: self._function(entry, spec) for entry in entries if not self.model_entry(entry)}
         prompts: dict[tuple[str, ...], Text] = {}  # one for each sequence of roles
 
         def noting_prompts() -> Iterator[Row]:
@@ -185,7 +204,7 @@ class RewardRegistry:
                 yield row
 
         ColumnCheck(entries, key)(functions, noting_prompts())
-        scorers = self.scorers(entries, trust_remote_code)
+        scorers = self.scorers(entries, spec.trust_remote_code)
         for scorer in scorers:
             from runner.rewards.reward_model import check_prompts
 
@@ -193,7 +212,7 @@ class RewardRegistry:
         return scorers
 
     def names(self, entries: Sequence[str]) -> list[str]:
-        """Short and distinct, for the metrics."""
+        """Return a short and distinct name for each entry, for the metrics."""
         names: list[str] = []
         for entry in entries:
             if (name := entry.partition(":")[0]) not in self.factories:
@@ -201,21 +220,25 @@ class RewardRegistry:
             names.append(name if name not in names else f"{name}_{len(names) + 1}")
         return names
 
-    def load(
-        self, entries: Sequence[str], config: RunConfig, device: "torch.device", *, legacy: bool = False
-    ) -> list[CheckedReward]:
-        """`legacy` is a resumed run's `rl_method.legacy_rewards`. A comparison reads all runs' answers alike."""
-        from runner.rewards.reward_model import RewardModel
-
-        def function(entry: str) -> RewardFunction:
+    def load(self, spec: RewardSpec, device: "torch.device") -> RewardSet:
+        """Return the rewards, ready to be called. Reward models are loaded on `device`."""
+        rewards = []
+        for entry, name in zip(spec.entries, self.names(spec.entries), strict=True):
             if model := self.model_entry(entry):
-                reward = RewardModel(model.open(), config, device, self.plugins, model.label)
-                reward.legacy = legacy
-                return reward
-            if isinstance(function := self._function(entry, legacy=legacy), ModelJudge):
-                function.cache_path = config.cache_path
-            return function
+                function = self._load_model(model, spec, device)
+            else:
+                function = self._function(entry, spec)
+            reads_last_turn = isinstance(function, Regex) and not spec.verbatim
+            rewards.append(CheckedReward(name, function, spec.timeout, reads_last_turn=reads_last_turn))
+        return RewardSet(tuple(rewards), sees_opened_tags=not spec.verbatim)
 
-        timeout = getattr(config.rl_method, "reward_timeout", None)
-        named = zip(entries, self.names(entries), strict=True)
-        return [CheckedReward(name, function(entry), timeout) for entry, name in named]
+    def _load_model(self, model: ModelEntry, spec: RewardSpec, device: "torch.device") -> RewardFunction:
+        import torch
+
+        from runner.rewards.reward_model import RewardModel, open_scorer
+
+        saved = model.open()
+        with torch.random.fork_rng(devices=[]):  # building a model draws from the run's generator
+            scorer = open_scorer(saved, model.label, self.plugins, spec.trust_remote_code)
+            scorer.load(device, spec.compute_dtype)
+        return RewardModel(scorer, show_thoughts=spec.verbatim)

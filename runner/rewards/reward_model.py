@@ -10,7 +10,6 @@ from safetensors import safe_open
 from transformers import AutoConfig
 
 from runner.config.plugins import Plugins
-from runner.config.schema import RunConfig
 from runner.core.errors import Refusal, RowError
 from runner.core.pack import common_prefix
 from runner.core.prompt import Prompt
@@ -145,13 +144,12 @@ def check_prompts(scorer: PackedRewardModel | Classifier, prompts: Iterable[Text
 class RewardModel:
     """Scores each prompt with its completion's answer. A thought that never ends is scored as an empty answer."""
 
-    def __init__(
-        self, saved: SavedModel, config: RunConfig, device: torch.device, plugins: Plugins, label: str | None = None
-    ) -> None:
-        self.legacy = False  # see `OnlineMethod.legacy_rewards`
-        with torch.random.fork_rng(devices=[]):
-            self._scorer = open_scorer(saved, label, plugins, config.model.trust_remote_code)
-            self._scorer.load(device, config.hardware.compute_dtype)
+    def __init__(self, scorer: PackedRewardModel | Classifier, *, show_thoughts: bool = False) -> None:
+        """`scorer` has been loaded. With `show_thoughts` it is given whole completions."""
+        self._scorer = scorer
+        self._show_thoughts = show_thoughts
 
     def __call__(self, /, prompts: Sequence[Text], completions: Sequence[Any], **_: Any) -> list[float]:
-        return self._scorer.scores(prompts, completions if self.legacy else [*map(without_thoughts, completions)])
+        if not self._show_thoughts:
+            completions = [without_thoughts(completion) for completion in completions]
+        return self._scorer.scores(prompts, completions)

@@ -20,8 +20,7 @@ from runner.data.layouts.examples import Text
 from runner.data.layouts.turns import Turn, is_assistant
 from runner.methods.online import OnlineMethod, centred
 from runner.rendering.thoughts import OpenedTags
-from runner.rewards.builtin import Regex
-from runner.rewards.registry import CheckedReward
+from runner.rewards.registry import RewardSet
 
 log = logging.getLogger(__name__)
 
@@ -56,17 +55,20 @@ def text_of_ids(tokenizer: Any, ids: Sequence[int], stop_ids: Collection[int]) -
 
 @dataclass
 class Rewarder:
-    rewards: Sequence[CheckedReward]
+    """Turns sampled tokens into the text and turns that rewards take, and calls the rewards."""
+
+    rewards: RewardSet
     tokenizer: Any
     stop_ids: Collection[int]
-    legacy: bool = False  # see `OnlineMethod.legacy_rewards`
 
     def __post_init__(self) -> None:
         self._opened_tags = OpenedTags(self.tokenizer)
 
     def opening(self, prompt: Text, context_ids: Sequence[int]) -> str:
         """Return the start of a turn that was given to the model, where `context_ids` are all before the turn."""
-        return "" if self.legacy else self._opened_tags(prompt, context_ids)
+        if not self.rewards.sees_opened_tags:
+            return ""
+        return self._opened_tags(prompt, context_ids)
 
     def __call__(
         self, groups: Sequence[Group], completions: Sequence[Sequence[list[int]]], state: TrainerState
@@ -104,9 +106,11 @@ class Rewarder:
             "log_metric": lambda name, value: logged[name].append(float(value)),
             **more,
         }
-        for reward in self.rewards if flat else []:
+        if not flat:
+            return {}
+        for reward in self.rewards.functions:
             given = arguments
-            if isinstance(reward.function, Regex) and flat[0][1].turns and not self.legacy:
+            if reward.reads_last_turn and flat[0][1].turns:
                 given = arguments | {"completions": [sample.last_turn for _, sample in flat]}
             for (_, sample), value in zip(flat, reward(**given), strict=True):
                 sample.rewards.append(value)

@@ -14,7 +14,7 @@ from tests.support.tiny import make_model
 
 # Few distinct tokens, and a common opening, so that prefixes often coincide.
 tokens = st.lists(st.integers(0, 2), min_size=1, max_size=6)
-prompts = st.builds(lambda opening, rest: [7] * opening + rest, st.sampled_from([0, 3, 9]), tokens)
+prompts = st.builds(lambda opening, rest: Prompt([7] * opening + rest), st.sampled_from([0, 3, 9]), tokens)
 rows = st.lists(
     st.builds(Row, prompts, st.lists(st.builds(Branch, st.sampled_from("ab"), tokens), min_size=1, max_size=3)),
     min_size=1,

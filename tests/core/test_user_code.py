@@ -4,13 +4,14 @@ import pytest
 
 from runner.core.user_code import code_marks
 from runner.rewards.registry import RewardRegistry
+from runner.specs.rewards import RewardSpec
 
 
 @pytest.mark.parametrize("name", ["reward.py", "REWARD.PY"])
 def test_a_file_is_a_reward_and_an_edit_changes_its_mark(tmp_path, name):
     file = tmp_path / name
     file.write_text("def paid(completions, **_):\n    return [1.0] * len(completions)\n")
-    RewardRegistry().check([f"{file}:paid"], [{"prompt": "a"}], "rl_method.rewards", trust_remote_code=False)
+    RewardRegistry().check(RewardSpec(entries=(f"{file}:paid",)), [{"prompt": "a"}], "rl_method.rewards")
     before = code_marks(f"{file}:paid")
     file.write_text(file.read_text().replace("1.0", "0.5"))
     assert list(before) == [str(file.resolve())] and code_marks(f"{file}:paid") != before

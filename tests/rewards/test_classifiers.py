@@ -11,6 +11,7 @@ from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTok
 from runner.check.preflight import preflight
 from runner.core.errors import Refusal
 from runner.rewards.registry import RewardRegistry
+from runner.specs.from_config import reward_spec
 from tests.support.tiny import TEMPLATE, WORDS, make_tokenizer
 
 ONLINE = ("rl_method=grpo", "rl_method.max_completion_length=4", "rl_method.num_generations=2", "train.max_steps=1")
@@ -44,7 +45,7 @@ def plain_logits(folder, *texts):
 
 def score(tiny, entry, answer="wca 7", prompt=PROMPT):
     config = preflight(tiny.config(*ONLINE, f"rl_method.rewards=['{entry}']"), launching=True).config
-    (reward,) = RewardRegistry().load(config.rl_method.rewards, config, torch.device("cpu"))
+    (reward,) = RewardRegistry().load(reward_spec(config), torch.device("cpu")).functions
     return reward(prompts=[prompt], completions=[[{"role": "assistant", "content": answer}]])[0]
 
 

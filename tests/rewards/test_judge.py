@@ -72,9 +72,7 @@ def judge_file(folder, port, **settings):
 
 
 def judge_of(folder, port, **settings):
-    judge = ModelJudge(str(judge_file(folder, port, **settings)))
-    judge.cache_path = folder / "cache"
-    return judge
+    return ModelJudge(str(judge_file(folder, port, **settings)), folder / "cache")
 
 
 def scores(judge, *texts, **more):

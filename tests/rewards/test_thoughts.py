@@ -6,7 +6,6 @@ import pytest
 import torch
 from transformers import TrainerState
 
-from runner.config.schema import RunConfig
 from runner.config.sections.data import DataConfig
 from runner.core.group import Group
 from runner.core.prompt import Prompt
@@ -16,6 +15,7 @@ from runner.methods.grpo import GRPO
 from runner.rendering.thoughts import OpenedTags, answer_of
 from runner.rewards.builtin import BUILT_IN
 from runner.rewards.registry import RewardRegistry
+from runner.specs.rewards import RewardSpec
 from tests.rollout import episodes
 from tests.rollout.episodes import Script, call_text, tokenizer_for
 from tests.support.tiny import TEMPLATE, column, pair_rows, write_jsonl
@@ -72,11 +72,11 @@ def test_what_a_prompt_opens():
         assert opening_of(custom, QUESTION) == opened
 
 
-def rewards_of(turns, **keys):
+def rewards_of(turns, verbatim=False, **keys):
     """The rewards of scripted completions under a template that opens the thought."""
     tokenizer, method = tokenizer_for("qwen3_thinking_2507"), GRPO(**keys)
-    entries = ["final_number", "regex:^<think>"]
-    rewards = RewardRegistry().load(entries, RunConfig(), torch.device("cpu"), legacy=method.legacy_rewards)
+    spec = RewardSpec(entries=("final_number", "regex:^<think>"), verbatim=verbatim)
+    rewards = RewardRegistry().load(spec, torch.device("cpu"))
     collector = RolloutCollector(method, tokenizer, DataConfig(max_length=4096), [tokenizer.eos_token_id], rewards)
     group = Group(Prompt(Encoder(tokenizer).prompt_ids(QUESTION)), [], {"prompt": QUESTION, "answer": "9"})
     (samples,), _ = collector.collect(
@@ -89,7 +89,7 @@ def test_a_thought_that_the_template_opened_has_no_answer_until_it_ends():
     turns = [["Hm.</think>9"], ["It is 9"], ["9, " * 200], [r"\boxed{9}</think>7"]]
     assert rewards_of(turns) == [[1, 1], [0, 1], [0, 1], [0, 1]]
     # A stored run goes on with the rewards that it had.
-    assert rewards_of(turns, legacy_rewards=True) == [[1, 0]] * 4
+    assert rewards_of(turns, verbatim=True) == [[1, 0]] * 4
 
 
 def test_so_it_is_after_a_tool_call():

@@ -15,6 +15,7 @@ from runner.core.prompt import Prompt
 from runner.engines.collector import RolloutCollector
 from runner.methods.grpo import GRPO
 from runner.rendering.tool_calls import CallParser
+from runner.rewards.registry import RewardSet
 from runner.rewards.samples import reward_metrics
 from runner.rollout.limits import RolloutFailed
 from tests.engines.trl.support import script_the_generator
@@ -37,7 +38,7 @@ def no_thread_is_left_waiting():
 def collect(turns, template="chatml", tools=("divide", "echo"), **keys):
     tokenizer = tokenizer_for(template)
     method = GRPO(tools=[f"{MODULE}.{name}" for name in tools], **keys)
-    collector = RolloutCollector(method, tokenizer, DataConfig(max_length=4096), [tokenizer.eos_token_id], [])
+    collector = RolloutCollector(method, tokenizer, DataConfig(max_length=4096), [tokenizer.eos_token_id], RewardSet())
     script, groups = Script(tokenizer, turns), [Group(Prompt([]), [], ROWS[0])]
     (samples,), _ = collector.collect(script, groups, [[0] * 4], len(turns), collector.sampling, TrainerState())
     return samples, collector

@@ -7,13 +7,12 @@ import torch
 from peft import AutoPeftModelForCausalLM, PeftModel
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer, BitsAndBytesConfig
 
-from runner.config.plugins import Plugins
 from runner.core.errors import Refusal
 from runner.data.prepare import prepare
 from runner.methods.kto import KTO
 from runner.models.base.quantization import steady_quantized_layers
-from runner.rewards.reward_model import RewardModel
-from runner.runs.opening import open_model
+from runner.rewards.registry import RewardRegistry
+from runner.specs.rewards import RewardSpec
 from tests.support.plain import plain_loss
 from tests.support.tiny import column, final_weights, pair_rows, write_jsonl
 
@@ -76,7 +75,7 @@ def test_a_reward_model_reloads_as_a_classifier_and_as_a_reward(tiny, tmp_path, 
     loss = plain_loss(folder.read_config().rl_method, model, None, held_out(folder)).item()
     assert loss == pytest.approx(column(folder, "eval/loss")[-1], rel=1e-4)
 
-    reward = RewardModel(open_model(folder.path), folder.read_config(), torch.device("cpu"), Plugins())
+    (reward,) = RewardRegistry().load(RewardSpec(entries=(str(folder.path),)), torch.device("cpu")).functions
     prompts, answers = (
         [row["prompt"] for row in rows] * 2,
         [row[side] for side in ("chosen", "rejected") for row in rows],

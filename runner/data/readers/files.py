@@ -23,6 +23,7 @@ from runner.config.sections.data import DEMO, DataConfig
 from runner.core.decoding import as_text, encoding_of
 from runner.core.errors import ReadError, Refusal, did_you_mean
 from runner.core.redaction import without_credentials
+from runner.core.urls import looks_like_hub_id
 from runner.core.wording import counted
 from runner.data.readers.arrow import read_arrow, read_parquet
 from runner.data.readers.decoding import SAMPLE_BYTES, check_named_encoding
@@ -172,8 +173,8 @@ def _encoding(sample: bytes, data: DataConfig, tally: Tally) -> str:
 
 
 def is_hub_id(path: str) -> bool:
-    looks_like_one = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", path) and not format_of(path)
-    return bool(looks_like_one) and not Path(path).exists() and not Path(path).parent.is_dir()
+    looks_like_one = looks_like_hub_id(path) and not format_of(path)
+    return looks_like_one and not Path(path).exists() and not Path(path).parent.is_dir()
 
 
 def find_files(path: str, split: str | None, *, is_sliced: bool = False) -> tuple[list[File], list[str]]:

@@ -23,7 +23,7 @@ from runner.engines.packed.strategies.base import Strategy
 from runner.methods.distill import Distill
 from runner.methods.online import OnlineMethod
 from runner.rendering.tokenizer import stop_token_ids
-from runner.rewards.registry import CheckedReward
+from runner.rewards.registry import RewardSet
 from runner.rewards.samples import Sample, reward_table
 from runner.rollout.limits import StopRequested, in_thread
 from runner.scoring.scorer import evaluating
@@ -38,14 +38,14 @@ class PackedRolloutFeed(OnlineFeed[StepPlan]):
         strategy: Strategy,
         planner: Planner,
         reference: Reference | None,
-        rewards: list[CheckedReward],
+        rewards: RewardSet,
     ) -> None:
         stop_ids = stop_token_ids(job.tokenizer, strategy.scorer.plain_model.generation_config)
         self.collector = RolloutCollector(method, job.tokenizer, job.config.data, stop_ids, rewards)
         super().__init__(job, method, self.collector.reward_names)
         self.strategy, self.planner, self.reference = strategy, planner, reference
         self.generator = policy_generator(job, strategy, planner.pack_tokens)
-        self.looks_ahead = job.config.rollout.ahead and self.generator.is_remote
+        self.looks_ahead = job.run.rollout.samples_ahead and self.generator.is_remote
         self._ahead: Future[tuple[Rollout, int]] | None = None
         self._sent_after: int | None = None
         self._is_closed = False

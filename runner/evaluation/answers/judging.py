@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from runner.core.cache import default_cache_dir
 from runner.evaluation.answers.scores import Answer, ModelScores, Question
 from runner.evaluation.entries import Entry
 from runner.evaluation.options import Task
@@ -34,8 +35,8 @@ def add_verdicts(entries: Sequence[Entry], task: Task | None) -> list[str]:
     for entry, weight in zip(task.rewards, task.weights, strict=True):
         if not (file := RewardRegistry().judge_file(entry)):
             continue
-        judge = ModelJudge(file)
-        judge.cache_path = next((each.config.cache_path for each in entries if each.config), judge.cache_path)
+        cache_dir = next((each.config.cache_path for each in entries if each.config), default_cache_dir())
+        judge = ModelJudge(file, cache_dir)
         rows = [questions[prompt].columns for prompt, _ in contests]
         wins = dict(zip(contests, judge.prefer(rows, [(text, baseline[p]) for p, text in contests]), strict=True))
         outcomes = {key: wins.get(key, DRAW) for key in totals}

@@ -53,6 +53,7 @@ from runner.rollout.frozen import frozen_generator
 from runner.rollout.generator import Generator, Sampling
 from runner.rollout.retained import Retained, StartRecorder
 from runner.scoring.frozen import FrozenScorer
+from runner.specs.from_config import reward_spec
 
 T = TypeVar("T")
 
@@ -116,7 +117,9 @@ class LoadedModel:
         config = replace(config, hardware=replace(config.hardware, device=here.device, dtype=here.compute_dtype))
         weighted = zip(task.rewards, task.weights, strict=True) if task else ()
         own = [(entry, weight) for entry, weight in weighted if not rewards.judge_file(entry)]
-        functions = rewards.load([entry for entry, _ in own], config, torch.device(config.hardware.device))
+        # All runs' answers are read alike, whatever their own rewards did.
+        spec = replace(reward_spec(config), entries=tuple(entry for entry, _ in own), verbatim=False)
+        functions = rewards.load(spec, torch.device(config.hardware.device))
         collector = RolloutCollector(
             (task and _with_tools(run)) or GRPO(), run.tokenizer, config.data, self.stop_ids, functions
         )
@@ -208,10 +211,9 @@ class Evaluator:
         if _with_tools(run) and not self.options.trust_code:
             return None, ["No task reward: a run's tools are code. Add --trust-code to run them."]
         columns = [row.group.extras | ({"environments": None} if _with_tools(run) else {}) for row in prompted]
+        spec = RewardSpec(entries=tuple(task.rewards), trust_remote_code=run.saved.settings.model.trust_remote_code)
         try:
-            self.rewards.check(
-                task.rewards, columns, "--reward", trust_remote_code=run.saved.settings.model.trust_remote_code
-            )
+            self.rewards.check(spec, columns, "--reward")
         except Refusal as error:
             return None, [f"No task reward: {error}"]
         return task, []

@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from runner.config.schema import RunConfig
 from runner.config.storage import convert
 from runner.core.bounded_yaml import read_yaml
 from runner.core.errors import Refusal
@@ -94,19 +93,22 @@ def read_winner(reply: str) -> float | None:
 
 
 class ModelJudge:
-    def __init__(self, file: str) -> None:
+    """Grades answers, or compares two, by asking the model that a judge's file names."""
+
+    def __init__(self, file: str, cache_dir: Path | None = None, *, show_thoughts: bool = False) -> None:
+        """Verdicts are kept in `cache_dir`. With `show_thoughts` the judge reads them, whatever its file says."""
         if not file:
             raise Refusal("The judge reward needs its file, as in rl_method.rewards=[judge:rubric.yaml].")
         self.settings = settings = read_judge_file(Path(file).expanduser())
         self.columns = settings.columns
-        self.cache_path = RunConfig().cache_path  # a run sets its own
+        self._cache_dir = cache_dir
+        self._reads_thoughts = show_thoughts or settings.show_thoughts
         self.judged = self.unreadable = 0
         key = os.environ.get(settings.api_key_env or DEFAULT_KEY, "").strip()
         self._endpoint = ChatEndpoint(
             settings.url, key, settings.concurrency, settings.retries, settings.timeout, settings.rate_limit_wait
         )
         self._request = JudgeRequest(settings.model, settings.request)
-        self.legacy = False  # see `OnlineMethod.legacy_rewards`
         self._replies: Replies | None = None
 
     def __call__(
@@ -156,10 +158,6 @@ class ModelJudge:
             outcomes.append(None if first is None or second is None else (first + 1 - second) / 2)
         return outcomes
 
-    @property
-    def _reads_thoughts(self) -> bool:
-        return self.legacy or self.settings.show_thoughts
-
     def _has_answer(self, completion: Any) -> bool:
         return self._reads_thoughts or not is_cut_off_in_thought(completion)
 
@@ -200,13 +198,13 @@ class ModelJudge:
         )
 
     def _ask(self, questions: list[str]) -> list[Reply]:
+        """Return each question's reply, and ask the server only for those that are not cached."""
         if self._replies is None or not self.settings.cache:
-            folder = (
-                self.cache_path
-                / "judge-v1"
-                / digest([self.settings.url, self._request.first_fields, self.settings.rubric])
-            )
-            self._replies = Replies(folder if self.settings.cache else None)
+            folder = None
+            if self.settings.cache and self._cache_dir is not None:
+                key = digest([self.settings.url, self._request.first_fields, self.settings.rubric])
+                folder = self._cache_dir / "judge-v1" / key
+            self._replies = Replies(folder)
         known = self._replies
         new = [question for question in dict.fromkeys(questions) if known.get(question) is None]
         replies = self._endpoint.ask(new, self._request.send, known.add)

@@ -13,6 +13,7 @@ from runner.check.rules.base import RULES
 from runner.engines.packed import rollouts
 from runner.methods.grpo import GRPO
 from runner.methods.rloo import RLOO
+from runner.rewards.registry import RewardSet
 from runner.rewards.samples import Rewarder
 from runner.rollout.generator import Episode, Generator
 from tests.engines.trl.custom import scripted
@@ -47,7 +48,7 @@ def test_leaving_out_completions_without_advantage_changes_nothing_but_the_cost(
 
 def test_rewards_see_special_tokens_but_not_the_stop():
     tokenizer = make_tokenizer()
-    sample = Rewarder([], tokenizer, [2]).sample(tokenizer.encode("<system> waa <user> <eos>"))
+    sample = Rewarder(RewardSet(), tokenizer, [2]).sample(tokenizer.encode("<system> waa <user> <eos>"))
     assert (sample.text, sample.cut_off) == ("<system> waa <user>", False)
 
 
