@@ -54,6 +54,7 @@ from runner.rollout.generator import Generator, Sampling
 from runner.rollout.retained import Retained, StartRecorder
 from runner.scoring.frozen import FrozenScorer
 from runner.specs.from_config import reward_spec
+from runner.specs.rewards import RewardSpec
 
 T = TypeVar("T")
 
