@@ -121,7 +121,7 @@ def _guard_against_fragmentation(config: RunConfig) -> None:
 def _read_data(checked: Checked, start: BaseModelSpec, files: ModelFiles, *, launching: bool) -> None:
     from runner.check.batch_size import with_batch_tokens
     from runner.data.prepare import prepare
-    from runner.data.readers.files import is_hub_id
+    from runner.data.readers.paths import is_hub_id
     from runner.data.retain import check_retain_file
     from runner.models.vocabulary.tokens import check_ids
 

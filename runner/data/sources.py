@@ -14,10 +14,13 @@ from runner.core.urls import with_escaped_login
 from runner.core.wording import counted, escaped
 from runner.data.layouts.detection import detect, known_names
 from runner.data.layouts.examples import Example, Parser
-from runner.data.readers.files import File, find_files, is_hub_id, public
+from runner.data.readers.files import File
+from runner.data.readers.finding import find_files
 from runner.data.readers.hub import HubSplit
-from runner.data.readers.selection import Selection, Window
+from runner.data.readers.paths import is_hub_id, public
+from runner.data.readers.selection import RowRange, Selection
 from runner.data.records import Misread, Place, Record, Tally
+from runner.specs.from_config import source_spec
 
 # The layout comes from this many rows, so that one odd first row is blamed and not believed.
 _LAYOUT_ROWS = 32
@@ -57,7 +60,7 @@ class Source:
         if is_hub_id(spec.path):
             # `datasets` slices what it has downloaded, in more ways than one slice, but it cannot slice a stream.
             split, self._selection = Selection.of(spec.split if data.streaming else None, max_rows)
-            self.parts = [HubSplit(replace(spec, split=split) if data.streaming else spec, data.streaming)]
+            self.parts = [HubSplit(source_spec(replace(spec, split=split) if data.streaming else spec, data))]
             if self._selection.needs_total:
                 raise Refusal(
                     f"A stream's length is unknown, so {spec.path} cannot be cut to {spec.split}. "
@@ -159,18 +162,22 @@ class Source:
                 raise Refusal(f"{self.describe((index, error.line))}: {error}.") from None
 
     @cached_property
-    def _windows(self) -> list[Window]:
-        return self._selection.windows([partial(self._counted, index) for index in range(len(self.parts))])
+    def _windows(self) -> list[RowRange]:
+        return self._selection.row_ranges([partial(self._counted, index) for index in range(len(self.parts))])
 
     def _counted(self, index: int) -> Iterator[Record]:
         try:
-            yield from self.parts[index].records(self.data, known_names(self.spec.columns), Tally())
+            yield from self.parts[index].records(
+                source_spec(self.spec, self.data).text, known_names(self.spec.columns), Tally()
+            )
         except ReadError as error:
             raise Refusal(f"{self.describe((index, error.line))}: {error}.") from None
 
     def _records(self, index: int, tally: Tally, skip: int = 0) -> Iterator[Record]:
         start, stop = self._windows[index]
-        records = self.parts[index].records(self.data, known_names(self.spec.columns), tally, start + skip)
+        records = self.parts[index].records(
+            source_spec(self.spec, self.data).text, known_names(self.spec.columns), tally, start + skip
+        )
         return islice(records, start + skip, stop)
 
     def _open(self, index: int, has_template: bool, tally: Tally) -> tuple[Parser | None, Iterator[Record]]:

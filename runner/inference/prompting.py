@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from runner.config.schema import RunConfig
-from runner.config.sections.data import DEMO, DataConfig
+from runner.config.sections.data import DataConfig
 from runner.core.console import quiet_libraries
 from runner.core.errors import Refusal
 from runner.core.files import read_json
@@ -20,6 +20,7 @@ from runner.core.prompt import Prompt
 from runner.data.encode import Encoder
 from runner.data.layouts.examples import Example, Text
 from runner.data.layouts.turns import turns_of
+from runner.data.readers.paths import DEMO
 from runner.data.records import Tally
 from runner.data.sources import Source
 from runner.rendering.tokenizer import stop_token_ids

@@ -7,7 +7,7 @@ from typing import Any
 from runner.config.sections.data import SourceConfig
 from runner.core.errors import Refusal, RowError
 from runner.data.layouts.turns import turns_of
-from runner.data.readers.files import is_hub_id
+from runner.data.readers.paths import is_hub_id
 from runner.migrate.prompts import ALPACA_SEPARATOR, TEMPLATES, custom_instructions, custom_preferences, named_template
 from runner.migrate.translation import Keys
 

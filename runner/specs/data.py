@@ -1,5 +1,6 @@
 """Describes a run's data: where its rows come from, and how they are read, split, cut and ordered."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -23,7 +24,8 @@ class TextSpec:
     encoding: str | None = None  # None: the form of Unicode that the file's first bytes declare
     # The key that an error offers for naming the encoding. None: the user has no such key for these files.
     encoding_key: str | None = "data.encoding"
-    legacy_decoding: bool = False  # text that is not Unicode is read as Windows-1252, as some stored runs read it
+    # Chooses the encoding from a file's first bytes where none is named. Only some stored runs have one.
+    guess_encoding: Callable[[bytes], str] | None = None
     unit: str = "line"  # line, paragraph or file: one row of a text file
 
 

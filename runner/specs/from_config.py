@@ -10,6 +10,7 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
+from runner.config.migrations import guess_encoding
 from runner.config.plugins import as_entry
 from runner.config.schema import RunConfig
 from runner.config.sections.adapter import AdapterConfig
@@ -327,7 +328,9 @@ def source_spec(source: SourceConfig, data: DataConfig) -> SourceSpec:
         weight=source.weight,
         streaming=data.streaming,
         text=TextSpec(
-            encoding=source.encoding or data.encoding, legacy_decoding=data.legacy_decoding, unit=data.text_unit
+            encoding=source.encoding or data.encoding,
+            guess_encoding=guess_encoding if data.legacy_decoding else None,
+            unit=data.text_unit,
         ),
         skip_bad_rows=data.skip_bad_rows,
         columns=FrozenMap(source.columns),

@@ -9,7 +9,7 @@ import pytest
 import xxhash
 
 from runner.core.errors import Refusal
-from runner.data.readers.files import find_files
+from runner.data.readers.finding import find_files
 from tests.data.tiny import (
     jsonl,
     load,

@@ -15,7 +15,8 @@ from runner.config.sections.data import DataConfig
 from runner.core.errors import Refusal
 from runner.data.readers import arrow as read_other
 from runner.data.readers import json_rows as read_json
-from runner.data.readers import lines, workbook_limits
+from runner.data.readers import text as text_reader
+from runner.data.readers import workbook_limits
 from runner.data.records import MAX_ROW_SIZE, MAX_VALUES, Number, Tally
 from runner.data.sources import Source
 
@@ -49,14 +50,14 @@ def endless(path, start, unit):
     ids=lambda value: value[:12],
 )
 def test_endless_blank_text_is_refused(tmp_path, monkeypatch, name, start, unit):
-    monkeypatch.setattr(lines, "MAX_BLANK_LINES", 5000)
-    monkeypatch.setattr(lines, "MAX_BLANK_SIZE", 2**20)
+    monkeypatch.setattr(text_reader, "MAX_BLANK_LINES", 5000)
+    monkeypatch.setattr(text_reader, "MAX_BLANK_SIZE", 2**20)
     with pytest.raises(Refusal, match="blank lines"):
         read(endless(tmp_path / name, start, unit), skip_bad_rows=True)
 
 
 def test_a_large_file_may_have_blank_lines_between_its_rows(tmp_path, monkeypatch):
-    monkeypatch.setattr(lines, "MAX_BLANK_LINES", 100)
+    monkeypatch.setattr(text_reader, "MAX_BLANK_LINES", 100)
     (path := tmp_path / "a.txt").write_text("one\n\n\n" * 500)
     assert read(path) == ["one"] * 500
 
@@ -68,7 +69,7 @@ def test_a_sheet_that_was_saved_down_to_its_last_row_is_read(tmp_path):
 
 
 def test_an_endless_row_is_refused_even_where_rows_are_skipped(tmp_path, monkeypatch):
-    monkeypatch.setattr(lines, "MAX_SKIPPED_LINE_SIZE", 2 * MAX_ROW_SIZE)
+    monkeypatch.setattr(text_reader, "MAX_SKIPPED_LINE_SIZE", 2 * MAX_ROW_SIZE)
     with pytest.raises(Refusal, match="line 2: the row is larger"):
         read(endless(tmp_path / "a.jsonl.gz", ROW + '{"text": "', "ab "), skip_bad_rows=True)
     with pytest.raises(Refusal, match="line 2: the row is larger"):

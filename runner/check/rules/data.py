@@ -10,11 +10,11 @@ from runner.config.sections.data import (
     COLUMN_ROLES,
     DEFAULT_MAX_EVAL_ROWS,
     DEFAULT_SHUFFLE_BUFFER,
-    DEMO,
     RESERVED_TEMPLATE_ARGUMENTS,
 )
 from runner.config.storage import changed_keys
 from runner.core.errors import did_you_mean
+from runner.data.readers.paths import DEMO
 
 
 @rule("stream-needs-max-steps")

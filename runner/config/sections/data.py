@@ -5,7 +5,6 @@ from typing import Any
 
 from runner.core.options import option
 
-DEMO = "builtin:demo"
 DEFAULT_STRIDE = 256
 DEFAULT_SHUFFLE_BUFFER = 1000
 DEFAULT_MAX_EVAL_ROWS = 1000
@@ -66,7 +65,7 @@ class DataConfig:
     """The rows that a run trains and evaluates on, and how they become tokens."""
 
     # Where the training rows come from.
-    path: str = DEMO  # a file, folder, glob, URL or hub data set
+    path: str = "builtin:demo"  # a file, folder, glob, URL or hub data set
     config: str | None = option(None, source=True)  # of a hub data set
     split: str | None = option(None, source=True)  # of a hub data set or a folder; None: train
     revision: str | None = option(None, source=True)  # of a hub data set

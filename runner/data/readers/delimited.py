@@ -16,7 +16,7 @@ from runner.core.errors import ReadError, RowError
 from runner.core.json_values import TOO_DEEP, too_deep
 from runner.core.wording import counted, excerpt
 from runner.data.readers.decoding import SAMPLE_BYTES, find_damage
-from runner.data.readers.lines import FENCE, lines
+from runner.data.readers.text import FENCE, lines
 from runner.data.records import (
     MAX_COLUMNS,
     MAX_ROW_SIZE,
@@ -125,7 +125,10 @@ def table_row(names: list[str], cells: list[str], delimiter: str = ",") -> dict[
     return RowError(TOO_DEEP) if too_deep(row) else row
 
 
-def read_table(text: IO[str], sample: str, known: Collection[str], tally: Tally) -> Iterator[Record]:
+def read_table(
+    text: IO[str], sample: str, known: Collection[str], encoding_key: str | None, tally: Tally
+) -> Iterator[Record]:
+    """Yield each row below the header after its line. `sample` is the start of the text."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_SIZE))
     header = _find_header(sample.lstrip("\ufeff"), known)
     line, row_size = 1, 0
@@ -176,15 +179,16 @@ def read_table(text: IO[str], sample: str, known: Collection[str], tally: Tally)
         if not joined.strip("\x1a \t\n\xa0") or (len(cells) == 1 < len(names) and FENCE.fullmatch(joined)):
             continue
         if not names:
-            names = column_names(cells, line)
+            names = column_names(cells, line, encoding_key)
         elif [cell.strip() for cell in cells[: len(names)]] == names and len(names) > 1:
             tally.remark("Skipped a repeat of the header.")
         else:
-            yield find_damage(line, joined) or (line, table_row(names, cells, header.delimiter))
+            yield find_damage(line, joined, encoding_key) or (line, table_row(names, cells, header.delimiter))
 
 
-def column_names(cells: list[str], line: int) -> list[str]:
-    if damage := find_damage(line, "".join(cells)):
+def column_names(cells: list[str], line: int, encoding_key: str | None) -> list[str]:
+    """Return the names in a header's cells. Raises ReadError."""
+    if damage := find_damage(line, "".join(cells), encoding_key):
         raise ReadError(line, str(damage[1]))
     names = [cell.strip() for cell in cells]
     while names and not names[-1]:

@@ -14,7 +14,7 @@ from runner.core.errors import ReadError, RowError
 from runner.core.wording import counted, excerpt
 from runner.data.readers.decoding import find_damage
 from runner.data.readers.delimited import HEADER_WITHIN, column_names, table_row
-from runner.data.readers.lines import BlankLimit
+from runner.data.readers.text import BlankLimit
 from runner.data.readers.workbook_limits import Extent, WorkbookTooLarge, measure_workbook
 from runner.data.records import MAX_ROW_SIZE, Oversized, Record, Tally, plain_name
 
@@ -118,7 +118,7 @@ def _rows(sheet: _Sheet, known: Collection[str], tally: Tally) -> Iterator[Recor
         if number < header:
             titles += 1
         elif not names:
-            names = column_names(cells, number)
+            names = column_names(cells, number, encoding_key=None)
             if titles:
                 tally.remark(f"Skipped {counted(titles, 'row')} above the header.")
         elif [cell.strip() for cell in cells[: len(names)]] == names and len(names) > 1:
@@ -127,7 +127,7 @@ def _rows(sheet: _Sheet, known: Collection[str], tally: Tally) -> Iterator[Recor
             yield number, RowError(f"the cell {failed.coordinate} holds the error {failed.value}. Correct it")
         elif "".join(cells[len(names) :]).strip():
             yield number, RowError("it has a cell in a column without a header. Name the column, or empty it")
-        elif damage := find_damage(number, joined):
+        elif damage := find_damage(number, joined, encoding_key=None):
             yield number, damage[1]
         else:
             if any(cell.data_type in "nd" and cell.number_format != "General" for cell in row):

@@ -9,11 +9,11 @@ from typing import Any
 
 import xxhash
 
-from runner.config.sections.data import DataConfig, SourceConfig
 from runner.core.errors import Refusal, RowError, RunFailed
 from runner.core.hashing import file_digest
 from runner.data.readers.arrow import typed_row
 from runner.data.records import MAX_ROW_SIZE, TOO_LARGE, Record, Tally
+from runner.specs.data import SourceSpec, TextSpec
 
 COMMIT_SECONDS = 10
 
@@ -22,8 +22,7 @@ COMMIT_SECONDS = 10
 class HubSplit:
     """One split of a hub data set, read like a file."""
 
-    spec: SourceConfig
-    streaming: bool
+    spec: SourceSpec
     unit = "row"
 
     @property
@@ -37,7 +36,11 @@ class HubSplit:
         spec = self.spec
         try:
             return datasets.load_dataset(
-                spec.path, spec.config, split=spec.split or "train", revision=spec.revision, streaming=self.streaming
+                spec.path,
+                spec.hub_config,
+                split=spec.split or "train",
+                revision=spec.revision,
+                streaming=self.spec.streaming,
             )
         # The library has no common base class for a missing data set, config, split or connection.
         except Exception as error:
@@ -56,14 +59,14 @@ class HubSplit:
             return None
 
     def identity(self, *, quick: bool, with_revision: bool = True) -> str:
-        if self.streaming:
+        if self.spec.streaming:
             revision = self.spec.revision if with_revision else None
-            content = [self.spec.path, self.spec.config, revision, list(islice(self._dataset, 16))]
+            content = [self.spec.path, self.spec.hub_config, revision, list(islice(self._dataset, 16))]
         else:
             content = [file_digest(Path(file["filename"])) for file in self._dataset.cache_files]
         return xxhash.xxh3_128_hexdigest(repr([self.spec.split or "train", content]).encode())
 
-    def records(self, data: DataConfig, known: Collection[str], tally: Tally, unneeded: int = 0) -> Iterator[Record]:
+    def records(self, spec: TextSpec, known: Collection[str], tally: Tally, unneeded: int = 0) -> Iterator[Record]:
         number = 0
         try:
             for number, row in enumerate(self._dataset, start=1):

@@ -1,32 +1,39 @@
-"""JSON Lines, JSON arrays and objects that follow one another, a row at a time."""
+"""Reads the rows of a JSON file, whichever of its forms it takes.
+
+The forms are JSON Lines, an array of rows, indented rows that follow one another, an object around a list of rows, and
+an object that holds the table by column. The content decides, as .json and .jsonl are both used for all of them.
+"""
 
 import json
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import AbstractContextManager
 from itertools import chain
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from runner.core.errors import ReadError, RowError
 from runner.core.json_values import TOO_DEEP
 from runner.core.wording import excerpt
 from runner.data.readers.decoding import find_damage
-from runner.data.readers.json_scanner import (
+from runner.data.readers.json_decoding import (
     DECODER,
     FILLER,
-    NoEnd,
-    Scanner,
+    Decoded,
+    EndlessValue,
+    JsonStream,
     as_row,
     count_values,
     has_too_many_values,
     syntax_message,
 )
-from runner.data.readers.lines import FENCE, lines
+from runner.data.readers.text import FENCE, lines
 from runner.data.records import MAX_COLUMNS, MAX_ROW_SIZE, TOO_MANY_VALUES, Oversized, Record, plain_name
 
 # A file that is saved by column has to be held in memory whole.
 MAX_HELD_VALUES = 1_500_000
 MAX_HELD_SIZE = 128 * 2**20
+
+Reopener = Callable[[], AbstractContextManager[IO[str]]]
 
 
 class TooLargeToHold(ReadError):
@@ -34,60 +41,145 @@ class TooLargeToHold(ReadError):
 
 
 def read_json(
-    text: IO[str],
-    sample: str,
-    known: Collection[str],
-    reopen: Callable[[], AbstractContextManager[IO[str]]],
-    unneeded: int = 0,
+    text: IO[str], sample: str, known: Collection[str], encoding_key: str | None, reopen: Reopener, unneeded: int = 0
 ) -> Iterator[Record]:
-    """Each row after its line. The content decides the form, as .json and .jsonl are both used for all of them."""
+    """Yield each row after its line. `sample` is the start of the text, and `reopen` opens all of it once more."""
     start = re.sub(rf"\A(?:{FILLER.pattern})*+", "", sample)
-    is_array = re.match(r"\[\s*(\{|\]\s*$)", start) is not None
-    first, *rest = start.splitlines()[:2] or [""]
-    spans_lines = first.rstrip().endswith(("{", "[", ",")) and not first.rstrip().endswith("},")
-    is_indented = spans_lines and not (rest and rest[0].startswith("{"))
-    records = _values(Scanner(text), is_array) if is_array or is_indented else _lines(text, unneeded)
-    if not is_array:
-        stuck = None
-        try:
-            line, row = next(records, (0, {}))
-        except NoEnd as error:
-            line, row, stuck = error.line, Oversized(), error
-        if isinstance(row, Oversized):
-            with reopen() as again:
-                inner = _large_object(Scanner(again), known)
-                try:
-                    first_row = next(inner, None)
-                except TooLargeToHold:
-                    raise
-                except ReadError:
-                    first_row = None  # then it is one row, and too large
-                if first_row:
-                    yield from chain([first_row], inner)
-                    return
-        if stuck:
-            raise stuck
-        if wrapped := _wrapped_rows(row, known) or _column_rows(row):
-            yield from ((line, inner) for inner in wrapped)
-        elif line:
-            yield line, row
+    if re.match(r"\[\s*(\{|\]\s*$)", start):
+        yield from _rows_of_arrays(JsonStream(text, encoding_key))
+        return
+    if _is_indented(start):
+        records = _rows_in_sequence(JsonStream(text, encoding_key))
+    else:
+        records = _rows_of_lines(text, encoding_key, unneeded)
+
+    # The first object may be no row, but hold all of them.
+    endless = None
+    try:
+        line, first = next(records)
+    except StopIteration:
+        return
+    except EndlessValue as error:
+        endless = error
+        line, first = error.line, Oversized()
+
+    if isinstance(first, Oversized):
+        with reopen() as again:
+            inner_records = _LargeObject(JsonStream(again, encoding_key), known).records_if_any()
+            if inner_records is not None:
+                yield from inner_records
+                return
+    if endless is not None:
+        raise endless
+    for row in _rows_within(first, known):
+        yield line, row
     yield from records
 
 
-def _wrapped_rows(row: dict[str, Any] | RowError, known: Collection[str]) -> list[dict[str, Any]]:
-    """The rows of a file such as {"data": [...]}."""
-    if isinstance(row, RowError) or any(plain_name(key) in known for key in row):
-        return []
-    lists = [v for v in row.values() if isinstance(v, list) and v and all(isinstance(item, dict) for item in v)]
-    return lists[0] if len(lists) == 1 and any(plain_name(key) in known for key in lists[0][0]) else []
+def _is_indented(start: str) -> bool:
+    """True if the first value of a text that starts like this goes on in the next line."""
+    first_line, second_line = [*start.splitlines()[:2], "", ""][:2]
+    first_line = first_line.rstrip()
+    is_open = first_line.endswith(("{", "[", ",")) and not first_line.endswith("},")
+    return is_open and not second_line.startswith("{")
 
 
-def _column_rows(row: dict[str, Any] | RowError) -> list[dict[str, Any]]:
-    """The rows of a file saved by column: {"prompt": ["a", "b"]}, or {"prompt": {"0": "a", "1": "b"}} from pandas."""
-    if isinstance(row, RowError):
+def _rows_of_lines(text: IO[str], encoding_key: str | None, unneeded: int) -> Iterator[Record]:
+    """Yield the rows of JSON Lines. The first `unneeded` come empty, so that they need not be parsed."""
+    count = 0
+    for number, line in enumerate(lines(text), start=1):
+        row: dict[str, Any] | RowError | None
+        if 0 < count < unneeded and line.startswith("{"):  # the very first is read, as it may hold all the others
+            row = {}
+        elif line.isspace() and len(line) <= MAX_ROW_SIZE:
+            continue
+        else:
+            row = _row_of_line(line, encoding_key)
+        if row is not None:
+            count += 1
+            yield number, row
+
+
+def _row_of_line(line: str, encoding_key: str | None) -> dict[str, Any] | RowError | None:
+    """Return the row that a line holds, its fault, or None if the line is only filler."""
+    damage = find_damage(1, line, encoding_key)
+    if damage:
+        return damage[1]
+    if has_too_many_values(line):
+        return Oversized(TOO_MANY_VALUES)
+    source = line.strip().removesuffix(",").removesuffix("\x1a")
+    if not source or FENCE.fullmatch(source):
+        return None
+    try:
+        return as_row(DECODER.decode(source), source)
+    except RowError as error:
+        return error
+    except RecursionError:
+        return RowError(TOO_DEEP)
+    except ValueError as error:
+        return RowError(syntax_message(error))
+
+
+def _rows_of_arrays(stream: JsonStream) -> Iterator[Record]:
+    """Yield the rows of an array, and of any further arrays or rows that were appended to the file."""
+    while stream.peek():
+        if stream.take("["):
+            for item in stream.items():
+                yield _record(item, stream.encoding_key)
+        else:
+            yield _record(stream.decode(), stream.encoding_key)
+
+
+def _rows_in_sequence(stream: JsonStream) -> Iterator[Record]:
+    """Yield each of the remaining values as a row."""
+    while stream.peek():
+        yield _record(stream.decode(), stream.encoding_key)
+
+
+def _record(decoded: Decoded, encoding_key: str | None) -> Record:
+    """Return a decoded value as a row after its line, or else its fault after the line of that."""
+    if has_too_many_values(decoded.source):
+        return decoded.line, Oversized(TOO_MANY_VALUES)
+    damage = find_damage(decoded.line, decoded.source, encoding_key)
+    if damage:
+        return damage
+    return decoded.line, as_row(decoded.value, decoded.source)
+
+
+def _rows_within(first: dict[str, Any] | RowError, known: Collection[str]) -> Iterable[dict[str, Any] | RowError]:
+    """Return the rows that a file's first object holds, in a list or by column, or else the object itself."""
+    if isinstance(first, RowError):
+        return [first]
+    return _wrapped_rows(first, known) or _rows_by_column(first) or [first]
+
+
+def _has_known_name(names: Iterable[str], known: Collection[str]) -> bool:
+    """True if one of these is the name of a column that a layout uses."""
+    return any(plain_name(name) in known for name in names)
+
+
+def _wrapped_rows(outer: dict[str, Any], known: Collection[str]) -> list[dict[str, Any]]:
+    """Return the rows of an object such as {"data": [...]}, or nothing for any other object."""
+    if _has_known_name(outer, known):
         return []
+    lists = [value for value in outer.values() if _is_list_of_objects(value)]
+    if len(lists) == 1 and _has_known_name(lists[0][0], known):
+        return list(lists[0])
+    return []
+
+
+def _is_list_of_objects(value: Any) -> bool:
+    """True for a list that holds objects and nothing else."""
+    return isinstance(value, list) and bool(value) and all(isinstance(item, dict) for item in value)
+
+
+def _rows_by_column(outer: dict[str, Any]) -> list[dict[str, Any]]:
+    """Return the rows of an object that is saved by column, or nothing for any other object.
+
+    It looks like {"prompt": ["a", "b"]}, or like {"prompt": {"0": "a", "1": "b"}} if pandas wrote it.
+    """
     columns: dict[str, dict[Any, Any]] = {}
-    for name, cells in row.items():
+    for name, cells in outer.items():
         if isinstance(cells, dict) and all(key.isdecimal() for key in cells):
             columns[name] = cells
         # A list of objects is one row's chat turns.
@@ -101,113 +193,107 @@ def _column_rows(row: dict[str, Any] | RowError) -> list[dict[str, Any]]:
     return [{name: cells[key] for name, cells in columns.items()} for key in first]
 
 
-def _lines(text: IO[str], unneeded: int) -> Iterator[Record]:
-    rows = 0
-    for number, line in enumerate(lines(text), start=1):
-        # The first row is always read, as it may hold all the others.
-        if 0 < rows < unneeded and line.startswith("{"):
-            row: dict[str, Any] | RowError | None = {}
-        elif line.isspace() and len(line) <= MAX_ROW_SIZE:
-            continue
-        else:
-            row = _line(line)
-        if row is not None:
-            rows += 1
-            yield number, row
+class _DamagedCell(NamedTuple):
+    """Stands in a column for a cell that cannot be used, until its row is put together."""
+
+    line: int
+    error: RowError
 
 
-def _line(line: str) -> dict[str, Any] | RowError | None:
-    if damage := find_damage(1, line):
-        return damage[1]
-    if has_too_many_values(line):
-        return Oversized(TOO_MANY_VALUES)
-    if not (source := line.strip().removesuffix(",").removesuffix("\x1a")) or FENCE.fullmatch(source):
-        return None
-    try:
-        return as_row(DECODER.decode(source), source)
-    except RowError as error:
-        return error
-    except RecursionError:
-        return RowError(TOO_DEEP)
-    except ValueError as error:
-        return RowError(syntax_message(error))
+class _LargeObject:
+    """Reads an object that is too large to be a row, as one around a list of rows or one that is saved by column."""
 
+    def __init__(self, stream: JsonStream, known: Collection[str]) -> None:
+        self._stream = stream
+        self._known = known
+        self._held_values = 0
+        self._held_size = 0
 
-def _values(scanner: Scanner, is_array: bool) -> Iterator[Record]:
-    while scanner.peek():
-        if is_array and scanner.take("["):
-            yield from (scanner.row() for _ in scanner.until("]"))
-        else:
-            yield scanner.row()
+    def records_if_any(self) -> Iterator[Record] | None:
+        """Return the file's records, or None if the object holds no rows, and so is one row that is too large."""
+        records = self._records()
+        try:
+            first = next(records)
+        except TooLargeToHold:
+            raise
+        except (StopIteration, ReadError):
+            return None
+        return chain([first], records)
 
+    def _records(self) -> Iterator[Record]:
+        """Yield the rows that the object holds, followed by any rows after it."""
+        stream = self._stream
+        if not stream.take("{"):
+            return
+        columns: dict[str, Any] = {}
+        rows_key = None  # the key of the list of rows, once that has been met
+        for key in stream.keys():  # noqa: SIM118 - the stream is no dict
+            self._count(MAX_HELD_VALUES // MAX_COLUMNS, len(key))  # which bounds the number of columns too
+            is_known = plain_name(key) in self._known
+            if stream.take("{"):
+                columns[key] = {index: self._hold(stream.decode()) for index in stream.keys()}  # noqa: SIM118
+                continue
+            is_list = stream.take("[")
+            if is_list and stream.peek() != "{":
+                columns[key] = [self._hold(item) for item in stream.items()]
+                continue
+            if is_known and rows_key is None:
+                return  # this is the cell of one row, such as its text or the turns of its chat
+            if not is_list:
+                columns[key] = self._hold(stream.decode())
+                continue
 
-class _HeldValues:
-    """Reads the values of a large object that are not rows, within the limits on what may be held in memory."""
+            items = stream.items()
+            first = next(items)
+            if is_known or not _has_known_name(first.value, self._known):
+                for item in items:
+                    self._hold(item)
+                columns[key] = None  # a list of objects is no column
+                continue
+            if rows_key is not None:
+                cause = f"both {excerpt(rows_key)} and {excerpt(key)} hold rows. Save each as a file"
+                raise ReadError(first.line, cause)
+            rows_key = key
+            for item in chain([first], items):
+                yield _record(item, stream.encoding_key)
 
-    def __init__(self, scanner: Scanner) -> None:
-        self._scanner = scanner
-        self._count = self._size = 0
+        if rows_key is None:
+            rows = _rows_by_column(columns)
+            if not rows:
+                return
+            yield from map(self._record_of_cells, rows)
+        yield from _rows_in_sequence(stream)
 
-    def read(self) -> Any:
-        """Return the next value. One with undecodable bytes comes as its line and error, for `_checked_row`."""
-        value, source = self._scanner.value()
-        self.count(1 + (count_values(source) if source[0] in "[{" else 0), len(source))
-        if source.isascii():
-            return value
-        return find_damage(self._scanner.line - source.count("\n"), source) or value
+    def _hold(self, decoded: Decoded) -> Any:
+        """Count a value that is not a row against the limits on what is held, and return it or a `_DamagedCell`."""
+        values = 1
+        if isinstance(decoded.value, list | dict):
+            values += count_values(decoded.source)
+        self._count(values, len(decoded.source))
+        if not decoded.source.isascii():
+            damage = find_damage(decoded.line, decoded.source, self._stream.encoding_key)
+            if damage:
+                return _DamagedCell(*damage)
+        return decoded.value
 
-    def count(self, values: int, size: int) -> None:
-        self._count += values
-        self._size += size
-        if self._count > MAX_HELD_VALUES or self._size > MAX_HELD_SIZE:
+    def _count(self, values: int, size: int) -> None:
+        """Add to what is held in memory. Raises TooLargeToHold."""
+        self._held_values += values
+        self._held_size += size
+        if self._held_values > MAX_HELD_VALUES or self._held_size > MAX_HELD_SIZE:
             raise TooLargeToHold(
-                self._scanner.line,
+                self._stream.line,
                 f"one object holds more than {MAX_HELD_VALUES:,} values or {MAX_HELD_SIZE // 2**20} MiB that are not "
                 "in a list of rows. Save the data as JSON Lines, with a row on each line",
             )
 
-
-def _checked_row(row: dict[str, Any]) -> Record:
-    """Return a row that was put together from columns, or the first damage among its cells."""
-    for cell in row.values():
-        if isinstance(cell, tuple):
-            return cell
-    source = json.dumps(row, ensure_ascii=False)
-    return find_damage(1, source) or (1, as_row(row, source))
-
-
-def _large_object(scanner: Scanner, known: Collection[str]) -> Iterator[Record]:
-    """Yield the rows of an object that is too large to be a row, around a list of them or by column."""
-    if not scanner.take("{"):
-        return
-    columns: dict[str, Any] = {}
-    held, rows_key = _HeldValues(scanner), None
-    for _ in scanner.until("}"):
-        key = scanner.key()
-        held.count(MAX_HELD_VALUES // MAX_COLUMNS, len(key))  # which bounds the number of columns too
-        if scanner.take("{"):
-            columns[key] = {scanner.key(): held.read() for _ in scanner.until("}")}
-        elif not scanner.take("["):
-            if plain_name(key) in known and rows_key is None:
-                return
-            columns[key] = held.read()
-        elif scanner.peek() != "{":
-            columns[key] = [held.read() for _ in scanner.until("]")]
-        elif plain_name(key) in known and rows_key is None:
-            return  # these are the turns of one chat
-        else:
-            items = scanner.until("]")
-            next(items)
-            line, (first, source) = scanner.line, scanner.value()
-            if plain_name(key) in known or not any(plain_name(name) in known for name in first):
-                columns[key] = len([held.read() for _ in items])
-                continue
-            if rows_key is not None:
-                raise ReadError(line, f"both {excerpt(rows_key)} and {excerpt(key)} hold rows. Save each as a file")
-            rows_key = key
-            yield find_damage(line, source) or (line, as_row(first, source))
-            yield from (scanner.row() for _ in items)
-    by_column = [] if rows_key is not None else _column_rows(columns)
-    yield from map(_checked_row, by_column)
-    if rows_key is not None or by_column:
-        yield from _values(scanner, False)
+    def _record_of_cells(self, row: dict[str, Any]) -> Record:
+        """Return a row that was put together from columns, or the first damage among its cells."""
+        for cell in row.values():
+            if isinstance(cell, _DamagedCell):
+                return cell.line, cell.error
+        source = json.dumps(row, ensure_ascii=False)
+        damage = find_damage(1, source, self._stream.encoding_key)
+        if damage:
+            return damage
+        return 1, as_row(row, source)

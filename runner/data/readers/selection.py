@@ -1,4 +1,4 @@
-"""Which of a source's rows are read: a slice of its split, such as train[:2%], and the first `data.max_rows`."""
+"""Selects which of a source's rows are read: a slice of its split, such as train[:2%], and the first `max_rows`."""
 
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -9,52 +9,87 @@ from runner.core.errors import Refusal
 
 _SLICED = re.compile(r"([\w.-]*)\[\s*(-?\d[\d_]*%?)?\s*:\s*(-?\d[\d_]*%?)?\s*\]")
 
-Window = tuple[int, int | None]
+# The first row to take of one file, and the row to stop before, or None for the file's end.
+RowRange = tuple[int, int | None]
 
 
 @dataclass(frozen=True)
 class Selection:
-    start: str = ""
+    """The bounds of a slice as they were written, such as "2%", and a limit on the rows within it."""
+
+    start: str = ""  # empty only if there is no slice
     stop: str = ""
     max_rows: int | None = None
 
     @classmethod
     def of(cls, split: str | None, max_rows: int | None) -> "tuple[str | None, Selection]":
-        """The split's own name, and the rows to take of it."""
+        """Return the split's own name, and the rows to take of it."""
         if split is None or not set(split) & set("[]"):
             return split, cls(max_rows=max_rows)
         found = _SLICED.fullmatch(split.strip())
-        bounds = [(bound or "").replace("_", "") for bound in found.groups()[1:]] if found else []
-        if not found or any(bound.endswith("%") and abs(int(bound[:-1])) > 100 for bound in bounds):
-            raise Refusal(
-                f"The split {split} has no slice that can be read. Write one as in train[:2%] or train[100:200]."
-            )
-        return found[1] or None, cls(bounds[0] or "0", bounds[1], max_rows)
+        if found:
+            name, start, stop = found.groups("")
+            bounds = [start.replace("_", "") or "0", stop.replace("_", "")]
+            if all(abs(int(bound[:-1])) <= 100 for bound in bounds if bound.endswith("%")):
+                return name or None, cls(bounds[0], bounds[1], max_rows)
+        raise Refusal(f"The split {split} has no slice that can be read. Write one as in train[:2%] or train[100:200].")
 
     @property
     def is_sliced(self) -> bool:
+        """True if the split was written with a slice."""
         return bool(self.start)
 
     @property
     def needs_total(self) -> bool:
+        """True if a bound is a share of all the rows, or counts from their end."""
         return any("%" in bound or "-" in bound for bound in (self.start, self.stop))
 
-    def windows(self, parts: Sequence[Callable[[], Iterator[object]]]) -> list[Window]:
-        """For each part, given as a way to read it, the rows to take. It counts no further than it must."""
-        sizes = [sum(1 for _ in rows()) for rows in parts] if self.needs_total else []
-        start, stop = _row(self.start or "0", sum(sizes)), _row(self.stop, sum(sizes)) if self.stop else None
+    @property
+    def settings(self) -> list[tuple[str, object]]:
+        """Return the fields that are set, with their values, for a source's identity."""
+        fields = [("start", self.start), ("stop", self.stop), ("max_rows", self.max_rows)]
+        return [(name, value) for name, value in fields if value not in ("", None)]
+
+    def row_ranges(self, parts: Sequence[Callable[[], Iterator[object]]]) -> list[RowRange]:
+        """Return the rows to take of each part, given as a way to read it. No more rows are counted than needed."""
+        sizes = []
+        if self.needs_total:
+            sizes = [sum(1 for _ in read()) for read in parts]
+        start, stop = self._bounds(sum(sizes))
+
+        ranges: list[RowRange] = []
+        for index, read in enumerate(parts):
+            ranges.append((start, stop))
+            # The bounds are moved past this part, unless they no longer depend on its size.
+            furthest = start if stop is None else stop
+            if not furthest or index == len(parts) - 1:
+                continue
+            if sizes:
+                size = sizes[index]
+            else:
+                size = sum(1 for _ in islice(read(), furthest))
+            start = max(start - size, 0)
+            if stop is not None:
+                stop = max(stop - size, 0)
+        return ranges
+
+    def _bounds(self, total: int) -> RowRange:
+        """Return the rows to take of the whole source. `total` matters only with `needs_total`."""
+        start = _row_number(self.start or "0", total)
+        stops = []
+        if self.stop:
+            stops.append(_row_number(self.stop, total))
         if self.max_rows is not None:
-            stop = start + self.max_rows if stop is None else min(stop, start + self.max_rows)
-        windows: list[Window] = []
-        for index, rows in enumerate(parts):
-            windows.append((start, stop))
-            if (needed := start if stop is None else stop) and index < len(parts) - 1:
-                size = sizes[index] if sizes else sum(1 for _ in islice(rows(), needed))
-                start, stop = max(start - size, 0), None if stop is None else max(stop - size, 0)
-        return windows
+            stops.append(start + self.max_rows)
+        return start, min(stops, default=None)
 
 
-def _row(bound: str, total: int) -> int:
-    """Rounded as `datasets` does."""
-    row = round(int(bound[:-1]) * total / 100) if bound.endswith("%") else int(bound)
-    return max(total + row, 0) if row < 0 else row
+def _row_number(bound: str, total: int) -> int:
+    """Return the row that a bound stands for, rounded as `datasets` does."""
+    if bound.endswith("%"):
+        row = round(int(bound[:-1]) * total / 100)
+    else:
+        row = int(bound)
+    if row < 0:
+        return max(total + row, 0)
+    return row

@@ -1,38 +1,103 @@
-"""Plain text, as one row for each line, paragraph or file."""
+"""Splits text into lines in bounded memory, and reads plain text as one row for each line, paragraph or file."""
 
+import re
 from collections.abc import Iterator
 from typing import IO
 
 from runner.core.errors import ReadError
 from runner.data.readers.decoding import find_damage
-from runner.data.readers.lines import lines
 from runner.data.records import MAX_ROW_SIZE, TOO_LARGE, Record
+from runner.specs.data import TextSpec
+
+FENCE = re.compile(r"```\w*")  # what is left around data that was copied from a chat or a Markdown page
+_WORD_CHARACTER = re.compile(r"\w")
+
+# Excel may save all 1,048,576 rows of a sheet, each as a line of delimiters.
+MAX_BLANK_LINES = 1_500_000
+MAX_BLANK_SIZE = 64 * 2**20
+MAX_SKIPPED_LINE_SIZE = 256 * 2**20
 
 
-def read_text(text: IO[str], unit: str) -> Iterator[Record]:
-    """Yield each row after the line that it starts on. `unit` is `data.text_unit`."""
-    held: list[str] = []
-    start = size = 0
+class BlankLimit:
+    """Counts the blank text of one file. Each row allows a little more, so that a large file may be double-spaced."""
+
+    def __init__(self) -> None:
+        self._rows = 0
+        self._lines = 0
+        self._size = 0
+
+    def add_row(self) -> None:
+        """Count a row that is not blank."""
+        self._rows += 1
+
+    def add_blank(self, line: int, size: int, count: int = 1) -> None:
+        """Count `count` blank lines of `size` characters in all, which end at `line`. Raises ReadError."""
+        self._lines += count
+        self._size += size
+        if self._lines > MAX_BLANK_LINES + 10 * self._rows or self._size > MAX_BLANK_SIZE + 1024 * self._rows:
+            raise ReadError(
+                line,
+                f"the file has more than {MAX_BLANK_LINES:,} blank lines or {MAX_BLANK_SIZE // 2**20} MiB of blank "
+                "text. Remove them",
+            )
+
+
+def lines(text: IO[str]) -> Iterator[str]:
+    """Yield the lines with their ends. One over the size of a row is cut just past it, and its rest is not held."""
+    blanks = BlankLimit()
+    number = 0
+    while line := text.readline(MAX_ROW_SIZE + 1):
+        number += 1
+        if len(line) > MAX_ROW_SIZE:
+            yield line
+            if not line.endswith("\n"):
+                _skip_rest_of_line(text, number)
+            continue
+        if _WORD_CHARACTER.search(line):
+            blanks.add_row()
+        else:  # white space, or only the delimiters of an empty row
+            blanks.add_blank(number, len(line))
+        # Files that were joined end to end have a byte-order mark at each seam.
+        yield line.lstrip("\ufeff")
+
+
+def _skip_rest_of_line(text: IO[str], number: int) -> None:
+    """Read on to the end of line `number`. Raises ReadError if it seems to have none."""
+    for _ in range(MAX_SKIPPED_LINE_SIZE // MAX_ROW_SIZE - 1):
+        piece = text.readline(MAX_ROW_SIZE)
+        if not piece or piece.endswith("\n"):
+            return
+    raise ReadError(number, TOO_LARGE)
+
+
+def read_text(text: IO[str], spec: TextSpec) -> Iterator[Record]:
+    """Yield each line, each paragraph or the whole text as a row, after the line that it starts on."""
+    pending: list[str] = []
+    start = 0
+    size = 0
     for number, line in enumerate(lines(text), start=1):
         is_blank = not line.strip() and len(line) <= MAX_ROW_SIZE
-        if not held:
+        if not pending:
             if is_blank:
                 continue
-            start, size = number, 0
-        if not is_blank or unit == "file":
+            start = number
+            size = 0
+        if not is_blank or spec.unit == "file":
             size += len(line)
-            if size > MAX_ROW_SIZE and held:
+            if size > MAX_ROW_SIZE and pending:
                 raise ReadError(start, f"{TOO_LARGE}, as data.text_unit=line does")
-            held.append(line)
-        if unit == "line" or (unit == "paragraph" and is_blank):
-            yield from _document(start, held)
-            held = []
-    yield from _document(start, held)
+            pending.append(line)
+        if spec.unit == "line" or (spec.unit == "paragraph" and is_blank):
+            yield from _document(start, pending, spec)
+            pending = []
+    yield from _document(start, pending, spec)
 
 
-def _document(start: int, held: list[str]) -> Iterator[Record]:
-    joined = "".join(held).rstrip("\n\x1a")
-    if damage := find_damage(start, joined):
+def _document(start: int, own_lines: list[str], spec: TextSpec) -> Iterator[Record]:
+    """Yield these lines as one record, unless they are blank."""
+    joined = "".join(own_lines).rstrip("\n\x1a")
+    damage = find_damage(start, joined, spec.encoding_key)
+    if damage:
         yield damage
     elif joined.strip():
         yield start, {"text": joined}
