@@ -16,9 +16,15 @@ ROOT = Path(__file__).parents[1]
 LIMIT_MIB = 60
 # What the image lacks, or has in a release that is too old. constraints.txt gives the versions.
 PACKAGES = """
+<<<<<<< HEAD
     antlr4-python3-runtime backports.zstd bitsandbytes chardet datasets dill httpcore2 httpx2 huggingface-hub hydra-core
     kernels multiprocess omegaconf peft tomlkit transformers trl truststore
     annotated-types pydantic pydantic-core typing-extensions typing-inspection
+=======
+    antlr4-python3-runtime accelerate backports.zstd bitsandbytes chardet datasets dill et-xmlfile httpcore2 httpx2
+    huggingface-hub hydra-core hydra-submitit-launcher kernels multiprocess omegaconf openpyxl peft submitit tomlkit
+    transformers trl truststore
+>>>>>>> 9ef937a (Check more on a GPU, with the tiny runs in parallel)
 """.split()  # noqa: SIM905
 PLATFORMS = [f"--platform=manylinux_2_{minor}_x86_64" for minor in (28, 24, 17)] + ["--platform=manylinux2014_x86_64"]
 

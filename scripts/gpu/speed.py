@@ -1,9 +1,10 @@
-"""Seconds a step beside `engine=trl`, and `plan` against the peak, on random weights of Llama-3.2-1B's shape."""
+"""Checks that time a step beside `engine=trl` and compare `plan` with the peak, on a Llama with random weights."""
 
 import gc
 import json
 import random
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
 from statistics import median
@@ -11,87 +12,173 @@ from typing import Any
 
 import torch
 
+from runner.core.errors import Refusal, RunFailed
+from runner.runs.folder import RunFolder
 from scripts.gpu.check import Check, Outcome, Setting
-from scripts.gpu.runs import RUNNER, column, on_device, tiny_models
+from scripts.gpu.runs import REWARD, RUNNER, WITH_TRL, column, on_device, tiny_models
 
-LLAMA_1B = {
-    **{"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "vocab_size": 128256},
-    **{"num_attention_heads": 32, "num_key_value_heads": 8, "max_position_embeddings": 8192},
+_LLAMA_3 = {"vocab_size": 128256, "num_attention_heads": 32, "num_key_value_heads": 8, "max_position_embeddings": 8192}
+SHAPES: dict[str, dict[str, Any]] = {
+    "1b": _LLAMA_3 | {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16},
+    "8b": _LLAMA_3 | {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32},
 }
-LENGTHS = {"long": (1500, 100), "short": (60, 200)}  # of a prompt, and of each answer
-STEPS, ROWS = 5, 8
+STEPS = 6
 PLAN_RANGE = (0.85, 1.35)  # of the estimate over the measured peak
 
 
+@dataclass(frozen=True)
+class Workload:
+    """A run to time on both engines. Each text has between three quarters of its length and all of it."""
+
+    name: str
+    overrides: tuple[str, ...]
+    prompt_tokens: int
+    answer_tokens: int
+    micro_batches: tuple[int, ...]  # TRL runs with each of these, and its fastest counts
+    rows: int = 16
+    samples: bool = False
+
+
+GRPO = ("rl_method=grpo", REWARD, "rl_method.num_generations=8", "rl_method.max_completion_length=64")
+WORKLOADS = [
+    Workload("DPO on long prompts", ("rl_method=dpo",), 1500, 100, micro_batches=(2, 4, 8)),
+    Workload("DPO on short prompts", ("rl_method=dpo",), 60, 200, micro_batches=(8, 16)),
+    Workload("SFT", ("rl_method=sft",), 300, 700, micro_batches=(8, 16)),
+    Workload("KTO with QLoRA", ("rl_method=kto", "adapter=qlora"), 700, 100, micro_batches=(8, 16)),
+    Workload("GRPO", GRPO, 300, 1, micro_batches=(32, 64), rows=8, samples=True),
+]
+
+
 def checks(setting: Setting) -> Iterator[Check]:
-    yield Check("plan against the peak", partial(plan_holds, setting), RUNNER)
-    for prompts in LENGTHS:
-        yield Check(
-            f"DPO on {prompts} prompts beside TRL", partial(beside_trl, setting, prompts), (*RUNNER, "trl", "datasets")
-        )
+    yield Check("plan against the peak", partial(check_plan, setting), RUNNER)
+    for workload in WORKLOADS:
+        yield Check(f"{workload.name} beside TRL", partial(check_beside_trl, setting, workload), WITH_TRL)
 
 
 @cache
 def _model(setting: Setting) -> Path:
+    """Save a Llama with random weights, and return its folder."""
     from tests.support.tiny import make_model, make_tokenizer
 
-    folder, sizes = setting.scratch / "llama-1b", {"head_dim": 16} if setting.is_small else LLAMA_1B
+    folder = setting.scratch / "llama"
+    sizes = {"head_dim": 16} if setting.is_small else SHAPES[setting.shape]
     with setting.device:
-        model = make_model(tie_word_embeddings=True, initializer_range=0.02, **sizes)
+        model = make_model(tie_word_embeddings=setting.shape == "1b", initializer_range=0.02, **sizes)
     model.to(setting.dtype).save_pretrained(folder)
     make_tokenizer().save_pretrained(folder)
     return folder
 
 
 @cache
-def _run(setting: Setting, prompts: str, engine: str) -> tuple[Any, Any]:
-    """The run's folder, and what `plan` made of it."""
-    from runner.check.preflight import preflight
-    from runner.launch.run import run
-    from tests.support.tiny import WORDS, folder_of
+def _data(setting: Setting, workload: Workload) -> Path:
+    """Write pairs of random words, one token each, and return the file."""
+    from tests.support.tiny import WORDS
 
-    rng, data = random.Random(0), setting.scratch / f"{prompts}.jsonl"
-    prompt, answer = (length // (50 if setting.is_small else 1) + 1 for length in LENGTHS[prompts])
+    rng = random.Random(0)
 
-    def text(length: int) -> str:
-        return " " + " ".join(rng.choices(WORDS, k=rng.randint(length * 3 // 4, length)))
+    def text(tokens: int) -> str:
+        if setting.is_small:
+            tokens = tokens // 50 + 3
+        return " " + " ".join(rng.choices(WORDS, k=rng.randint(tokens * 3 // 4 + 1, tokens)))
 
-    rows = [{"prompt": text(prompt), "chosen": text(answer), "rejected": text(answer + 1)} for _ in range(STEPS * ROWS)]
-    data.write_text("".join(json.dumps(row) + "\n" for row in rows))
-    config = tiny_models(setting.scratch).config(
-        *(f"model.path={_model(setting)}", f"data.path={data}", f"engine={engine}", *on_device(setting)),
-        *(f"train.batch_size={ROWS}", f"train.max_steps={2 if setting.is_small else STEPS}", "train.lr=1e-6"),
+    path = setting.scratch / f"workload-{WORKLOADS.index(workload)}.jsonl"
+    with path.open("w") as file:
+        for _ in range(STEPS * workload.rows):
+            prompt, chosen = text(workload.prompt_tokens), text(workload.answer_tokens)
+            print(json.dumps({"prompt": prompt, "chosen": chosen, "rejected": text(workload.answer_tokens + 1)}), file=file)
+    return path
+
+
+def _config(setting: Setting, workload: Workload, *overrides: str) -> Any:
+    return tiny_models(setting.scratch).config(
+        f"model.path={_model(setting)}",
+        f"data.path={_data(setting, workload)}",
+        f"train.batch_size={workload.rows}",
+        f"train.max_steps={2 if setting.is_small else STEPS}",
+        "train.lr=1e-6",
+        *on_device(setting),
+        *workload.overrides,
+        *overrides,
     )
-    gc.collect()  # an earlier run's model must not count in this one's peak
-    checked = preflight(config, launching=True)
-    run(config)
-    return folder_of(config), checked
 
 
-def plan_holds(setting: Setting) -> Outcome:
-    folder, checked = _run(setting, "long", "packed")
-    planned, measured = checked.memory.estimate.recorded / 2**20, folder.read_result()["peak_memory_mib"]
-    is_near = setting.is_small or PLAN_RANGE[0] * measured <= planned <= PLAN_RANGE[1] * measured
-    return is_near, {"planned_mib": round(planned), "measured_mib": measured}
+def _release_memory() -> None:
+    """Free what an earlier run left, so that it does not count in the next one's peak."""
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
-def beside_trl(setting: Setting, prompts: str) -> Outcome:
-    """It passes if the losses agree. Each side's first step, in which it compiles, is left out of the times."""
+@cache
+def _train(setting: Setting, workload: Workload, *overrides: str) -> RunFolder:
+    import runner
+
+    config = _config(setting, workload, *overrides)
+    _release_memory()
+    return RunFolder(Path(runner.run(config)["output_dir"]))
+
+
+def _peak_mib(run: RunFolder) -> int:
+    return round((run.read_result() or {})["peak_memory_mib"])
+
+
+def _step_seconds(run: RunFolder) -> float:
+    """Return the median time of a step. The first is left out, because kernels compile in it."""
+    return median(column(run, "seconds")[1:])
+
+
+def check_plan(setting: Setting) -> Outcome:
+    """Check that the memory estimate is near the measured peak."""
+    import runner
+
+    config = _config(setting, WORKLOADS[0])
+    _release_memory()
+    memory = runner.plan(config).memory
+    assert memory is not None
+    planned, measured = memory.estimate.recorded / 2**20, _peak_mib(_train(setting, WORKLOADS[0]))
+    is_near = PLAN_RANGE[0] * measured <= planned <= PLAN_RANGE[1] * measured
+    return setting.is_small or is_near, {"planned_mib": round(planned), "measured_mib": measured}
+
+
+def _trl_runs(setting: Setting, workload: Workload) -> dict[int, RunFolder]:
+    """Run TRL with each micro-batch that fits in memory."""
+    runs = {}
+    for micro_batch in workload.micro_batches[:1] if setting.is_small else workload.micro_batches:
+        try:
+            runs[micro_batch] = _train(setting, workload, "engine=trl", f"engine.micro_batch={micro_batch}")
+        except (Refusal, RunFailed) as error:
+            if not runs or "memory" not in str(error):
+                raise
+            break
+    return runs
+
+
+def check_beside_trl(setting: Setting, workload: Workload) -> Outcome:
+    """Time both engines. It passes if their losses agree, which they cannot if each samples its own completions."""
     from runner.check.duration import matmul_rate
     from scripts.bench import Arithmetic, Run
 
-    ours, theirs = (_run(setting, prompts, engine)[0] for engine in ("packed", "trl"))
-    seconds, trl_seconds = (median(column(folder, "seconds")[1:]) for folder in (ours, theirs))
+    ours = _train(setting, workload)
+    trl_runs = _trl_runs(setting, workload)
+    theirs = min(trl_runs.values(), key=_step_seconds)
+    seconds, trl_seconds = _step_seconds(ours), _step_seconds(theirs)
+
     steps = [line for line in ours.read_metrics() if "loss" in line]
-    flops = Arithmetic(ours.read_config()).of_run(Run(ours.read_config(), steps, 0)) / len(steps)
+    run = Run(ours.read_config(), steps, 0)
+    flops_per_step = Arithmetic(run.config).of_run(run) / len(run.timed)
     rate = matmul_rate(setting.device, setting.dtype, 128 if setting.is_small else 8192)
-    gap = max(abs(a - b) for a, b in zip(column(ours, "loss"), column(theirs, "loss"), strict=True))
-    return gap < (1e-3 if setting.dtype == torch.float32 else 0.05), {
+    figures = {
         "seconds": seconds,
         "trl_seconds": trl_seconds,
         "ratio": trl_seconds / seconds,
-        "share_of_matmul_rate": flops / seconds / rate,
+        "every_step": [[round(time, 3) for time in column(folder, "seconds")] for folder in (ours, theirs)],
+        "trl_by_micro_batch": {size: round(_step_seconds(folder), 3) for size, folder in trl_runs.items()},
+        "tokens": [round(median(column(folder, "tokens"))) for folder in (ours, theirs)],
+        "peak_mib": [_peak_mib(ours), _peak_mib(theirs)],
+        "share_of_matmul_rate": flops_per_step / seconds / rate,
         "matmul_tflops": rate / 1e12,
-        "peak_mib": [folder.read_result()["peak_memory_mib"] for folder in (ours, theirs)],
-        "largest_loss_difference": gap,
     }
+    if workload.samples:
+        return True, figures
+    difference = max(abs(a - b) for a, b in zip(column(ours, "loss"), column(theirs, "loss"), strict=True))
+    tolerance = 1e-3 if setting.dtype == torch.float32 else 0.05
+    return difference < tolerance, figures | {"largest_loss_difference": difference}
