@@ -116,7 +116,7 @@ def kernel_table(sizes: Sizes, rounds: int) -> None:
         **{name: make_case(name, sizes, CPU, torch.float32, False) for name in ("lora", "swiglu", "rms_norm", "rope")},
         "attention": attention_case(sizes, CPU, torch.float32, "sdpa"),
     }
-    serves = {"onednn": ("head", "lora", "attention"), "native": ("swiglu", "rms_norm", "attention")}
+    serves = {"onednn": ("head", "lora"), "native": ("swiglu", "rms_norm", "attention")}
     print_header("kernel", "plain, ms", "kernel, ms", "with oneDNN, ms", "in C, ms")
     for name, case in cases.items():
         runs = {"plain": partial(on_libraries, case.plain), "kernel": partial(on_libraries, case.fused)}

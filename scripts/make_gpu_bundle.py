@@ -1,7 +1,7 @@
 """Collect the wheels that a common GPU image lacks, so that `make test-gpu` runs on it without a network.
 
-The image has Python 3.12, torch 2.11 for CUDA 13.0, triton, accelerate, pandas, pyarrow and rich. Copy the checkout
-there with its .gpu-bundle folder; `make test-gpu` unpacks that beside the image's packages and changes none of them.
+The image has Python 3.12, torch 2.11 for CUDA 13.0, triton, pandas, pyarrow and rich. Copy the checkout there with
+its .gpu-bundle folder; `make test-gpu` unpacks that beside the image's packages and changes none of them.
 """
 
 import argparse
@@ -15,46 +15,51 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 LIMIT_MIB = 60
 # What the image lacks, or has in a release that is too old. constraints.txt gives the versions.
-PACKAGES = """
-<<<<<<< HEAD
-    antlr4-python3-runtime backports.zstd bitsandbytes chardet datasets dill httpcore2 httpx2 huggingface-hub hydra-core
-    kernels multiprocess omegaconf peft tomlkit transformers trl truststore
-    annotated-types pydantic pydantic-core typing-extensions typing-inspection
-=======
-    antlr4-python3-runtime accelerate backports.zstd bitsandbytes chardet datasets dill et-xmlfile httpcore2 httpx2
-    huggingface-hub hydra-core hydra-submitit-launcher kernels multiprocess omegaconf openpyxl peft submitit tomlkit
-    transformers trl truststore
->>>>>>> 9ef937a (Check more on a GPU, with the tiny runs in parallel)
+SOURCE_PACKAGES = ["antlr4-python3-runtime"]  # published without a wheel
+WHEEL_PACKAGES = """
+    accelerate annotated-types backports.zstd bitsandbytes chardet datasets dill et-xmlfile httpcore2 httpx2
+    huggingface-hub hydra-core hydra-submitit-launcher kernels multiprocess omegaconf openpyxl peft pydantic
+    pydantic-core submitit tomlkit transformers trl truststore typing-extensions typing-inspection
 """.split()  # noqa: SIM905
-PLATFORMS = [f"--platform=manylinux_2_{minor}_x86_64" for minor in (28, 24, 17)] + ["--platform=manylinux2014_x86_64"]
+PLATFORMS = ["manylinux_2_28_x86_64", "manylinux_2_24_x86_64", "manylinux_2_17_x86_64", "manylinux2014_x86_64"]
 
 
 def keep_one_cuda(wheel: Path, cuda: str) -> None:
-    """bitsandbytes ships a library for every CUDA and ROCm release, which is most of its size."""
-    other = re.compile(rf"libbitsandbytes_(?!cpu|cuda{cuda.replace('.', '')})")
-    whole = wheel.rename(wheel.with_suffix(".whole"))
-    with zipfile.ZipFile(whole) as source, zipfile.ZipFile(wheel, "w", zipfile.ZIP_DEFLATED) as target:
+    """Drop from bitsandbytes' wheel the libraries for other CUDA and ROCm releases, which are most of its size."""
+    unwanted = re.compile(rf"libbitsandbytes_(?!cpu|cuda{cuda.replace('.', '')})")
+    original = wheel.rename(wheel.with_suffix(".original"))
+    with zipfile.ZipFile(original) as source, zipfile.ZipFile(wheel, "w", zipfile.ZIP_DEFLATED) as target:
         for name in source.namelist():
-            if not other.search(name):
+            if not unwanted.search(name):
                 target.writestr(name, source.read(name))
-    whole.unlink()
+    original.unlink()
+
+
+def pip(command: str, *arguments: str) -> None:
+    """Run a pip command for the named packages alone, in their tested versions."""
+    options = ["--quiet", "--no-deps", f"--constraint={ROOT / 'constraints.txt'}"]
+    subprocess.run([sys.executable, "-m", "pip", command, *options, *arguments], check=True)
 
 
 def main() -> int:
+    """Write .gpu-bundle afresh. Return 1 if it has grown past the limit."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--python", default="3.12", help="the image's (%(default)s)")
     parser.add_argument("--cuda", default="13.0", help="that of the image's torch (%(default)s)")
-    options, folder = parser.parse_args(), ROOT / ".gpu-bundle"
+    options = parser.parse_args()
+
+    folder = ROOT / ".gpu-bundle"
     shutil.rmtree(folder, ignore_errors=True)
-    pip, common = [sys.executable, "-m", "pip"], ["--quiet", "--no-deps", f"--constraint={ROOT / 'constraints.txt'}"]
-    source_only, *built = PACKAGES
-    subprocess.run([*pip, "wheel", *common, f"--wheel-dir={folder}", source_only], check=True)
-    target = ["--only-binary=:all:", f"--python-version={options.python}", *PLATFORMS]
-    subprocess.run([*pip, "download", *common, *target, f"--dest={folder}", *built], check=True)
+    pip("wheel", f"--wheel-dir={folder}", *SOURCE_PACKAGES)
+    target = ["--only-binary=:all:", f"--python-version={options.python}"]
+    target += [f"--platform={platform}" for platform in PLATFORMS]
+    pip("download", *target, f"--dest={folder}", *WHEEL_PACKAGES)
     keep_one_cuda(next(folder.glob("bitsandbytes-*.whl")), options.cuda)
-    size = sum(wheel.stat().st_size for wheel in folder.iterdir()) / 2**20
-    print(f"{folder} has {len(PACKAGES)} wheels, {size:.1f} MiB in all.")
-    return int(size >= LIMIT_MIB)
+
+    wheels = list(folder.iterdir())
+    size_mib = sum(wheel.stat().st_size for wheel in wheels) / 2**20
+    print(f"{folder} has {len(wheels)} wheels, {size_mib:.1f} MiB in all.")
+    return int(size_mib >= LIMIT_MIB)
 
 
 if __name__ == "__main__":

@@ -1,1 +1,1 @@
-"""Training kernels: tensors in, tensors out. Each has a plain reference, a CPU path and a Triton path."""
+"""Training kernels, which take and return tensors. Each has a plain reference, a CPU path and a Triton path."""

@@ -1,4 +1,7 @@
-"""Linear layers for decoding, where a weight meets a few rows thousands of times before it changes."""
+"""Linear layers for decoding, where a weight meets a few rows thousands of times before it changes.
+
+So it pays to do once what training does at every call: dequantize, merge the adapter, and lay the weight out for BLAS.
+"""
 
 from collections.abc import Callable
 
@@ -6,67 +9,83 @@ import torch
 from torch import Tensor
 
 from runner_kernels import onednn, products
+from runner_kernels.dispatch import cast
 from runner_kernels.projection import Projection
 
-Product = Callable[[Tensor], Tensor]
+Product = Callable[[Tensor], Tensor]  # a prepared layer, from its input to its output
 
-# BLAS rearranges a weight at each call, unless it is only this wide. That takes as long as multiplying these rows.
-PANEL = 16
+# BLAS rearranges a weight at each call, unless it is a panel of only this many outputs.
+PANEL_WIDTH = 16
+# With this many rows, that rearranging takes as long as the product.
 PANEL_ROWS = range(4, 33)
 
 
 def copied_bytes(layer: Projection, dtype: torch.dtype, rows: int) -> int:
-    """The size of the weight that `prepare` makes if it may copy."""
-    if not (_is_converted(layer, dtype) or _merges(layer, dtype) or _takes_panels(layer, dtype, rows)):
-        return 0
-    return _shape(layer).numel() * dtype.itemsize
+    """Return the size of the weight that `prepare` makes if it may copy, which is 0 if it needs none."""
+    if _needs_conversion(layer, dtype) or _can_merge(layer, dtype) or _suits_panels(layer, dtype, rows):
+        return _weight_shape(layer).numel() * dtype.itemsize
+    return 0
 
 
 def prepare(layer: Projection, dtype: torch.dtype, rows: int, *, may_copy: bool) -> Product | None:
-    """The layer as it is now, for inputs of up to `rows` rows. None if nothing can be done ahead."""
-    if (layer.lora_a is None or _is_converted(layer, dtype)) and not (may_copy and copied_bytes(layer, dtype, rows)):
+    """Return a function that computes the layer with its present weights, for inputs of up to `rows` rows.
+
+    Return None if nothing can be done ahead. `may_copy` says whether there is memory for a copy of the weight.
+    """
+    makes_copy = may_copy and copied_bytes(layer, dtype, rows) > 0
+    # Without a copy, all that can be prepared is the adapter of a weight that is usable as it is.
+    if not makes_copy and (layer.lora_a is None or _needs_conversion(layer, dtype)):
         return None
-    weight, bias = layer.dense_weight(dtype), None if layer.bias is None else layer.bias.to(dtype)
+    weight, bias = layer.dense_weight(dtype), cast(layer.bias, dtype)
     if layer.lora_a is not None and layer.lora_b is not None:
         down, up = (layer.lora_a * layer.scaling).to(dtype), layer.lora_b.to(dtype)
-        if not (may_copy and _merges(layer, dtype)):
+        if not (may_copy and _can_merge(layer, dtype)):
             down, up = down.T.contiguous(), up.T.contiguous()
-            return _on_rows(lambda x: products.linear(x, weight, bias).addmm_(x @ down, up), dtype)
+            return _on_any_shape(lambda x: products.linear(x, weight, bias).addmm_(x @ down, up), dtype)
         weight = weight.addmm(up, down)
-    if _takes_panels(layer, dtype, rows):
-        return _by_panels(weight, bias)
-    return _on_rows(lambda x: products.linear(x, weight, bias), dtype)
+    if _suits_panels(layer, dtype, rows):
+        return _panel_product(weight, bias)
+    return _on_any_shape(lambda x: products.linear(x, weight, bias), dtype)
 
 
-def _on_rows(product: Product, dtype: torch.dtype) -> Product:
+def _on_any_shape(product: Product, dtype: torch.dtype) -> Product:
+    """Extend a product of matrices to inputs with several leading dimensions."""
     return lambda x: product(x.flatten(0, -2).to(dtype)).view(*x.shape[:-1], -1)
 
 
-def _by_panels(weight: Tensor, bias: Tensor | None) -> Product:
-    panels = weight.unflatten(0, (-1, PANEL)).mT.contiguous()
-    count, width = panels.shape[:2]
+def _panel_product(weight: Tensor, bias: Tensor | None) -> Product:
+    """Return the layer as one batched product over narrow panels of its weight."""
+    panels = weight.unflatten(0, (-1, PANEL_WIDTH)).mT.contiguous()
+    count, inputs = panels.shape[:2]
 
     def product(x: Tensor) -> Tensor:
-        repeated = x.contiguous().as_strided((count, x.numel() // width, width), (0, width, 1))
-        out = torch.bmm(repeated, panels).transpose(0, 1).reshape(*x.shape[:-1], count * PANEL)
-        return out if bias is None else out.add_(bias)
+        repeated = x.contiguous().as_strided((count, x.numel() // inputs, inputs), (0, inputs, 1))
+        out = torch.bmm(repeated, panels).transpose(0, 1).reshape(*x.shape[:-1], count * PANEL_WIDTH)
+        if bias is not None:
+            out.add_(bias)
+        return out
 
     return product
 
 
-def _shape(layer: Projection) -> torch.Size:
-    return layer.weight.shape if layer.quant_state is None else torch.Size(layer.quant_state.shape)
+def _weight_shape(layer: Projection) -> torch.Size:
+    """Return [outputs, inputs], also for a weight that is stored in 4 bits."""
+    if layer.quant_state is None:
+        return layer.weight.shape
+    return torch.Size(layer.quant_state.shape)
 
 
-def _is_converted(layer: Projection, dtype: torch.dtype) -> bool:
+def _needs_conversion(layer: Projection, dtype: torch.dtype) -> bool:
+    """True if the weight has to be dequantized or cast before a product."""
     return layer.quant_state is not None or layer.weight.dtype != dtype
 
 
-def _merges(layer: Projection, dtype: torch.dtype) -> bool:
-    """In 16 bits, most of an adapter would be lost in rounding the sum."""
+def _can_merge(layer: Projection, dtype: torch.dtype) -> bool:
+    """True if the layer has an adapter that can be added to its weight. In 16 bits, rounding would lose most of it."""
     return layer.lora_a is not None and dtype == torch.float32
 
 
-def _takes_panels(layer: Projection, dtype: torch.dtype, rows: int) -> bool:
-    on_blas = layer.weight.is_cpu and dtype == torch.float32 and not onednn.takes(torch.ones(1))
-    return on_blas and rows in PANEL_ROWS and _shape(layer)[0] % PANEL == 0
+def _suits_panels(layer: Projection, dtype: torch.dtype, rows: int) -> bool:
+    """True if `_panel_product` is faster than a plain product."""
+    is_on_blas = layer.weight.is_cpu and dtype == torch.float32 and not onednn.is_enabled()
+    return is_on_blas and rows in PANEL_ROWS and _weight_shape(layer)[0] % PANEL_WIDTH == 0

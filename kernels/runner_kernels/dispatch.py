@@ -1,4 +1,4 @@
-"""Which path and which dtype a tensor gets."""
+"""Decides which implementation of a kernel a tensor gets, and in which dtype."""
 
 import importlib.util
 import os
@@ -10,22 +10,29 @@ from functools import cache
 import torch
 from torch import Tensor
 
+# Up to this many elements, a call from Python takes longer than its arithmetic on a CPU.
+_OVERHEAD_BOUND_ELEMENTS = 1 << 15
+
 _is_decoding = ContextVar("is_decoding", default=False)
 
 
 @cache
 def has_triton() -> bool:
+    """True if Triton is installed."""
     return importlib.util.find_spec("triton") is not None
 
 
 def runs_triton(tensor: Tensor) -> bool:
-    """True on CUDA, and on a CPU under Triton's interpreter, which is how the tests reach those paths."""
+    """True on CUDA, and on a CPU under Triton's interpreter, which is how the tests reach the Triton kernels."""
     return (tensor.is_cuda or os.environ.get("TRITON_INTERPRET") == "1") and has_triton()
 
 
 @contextmanager
 def decoding() -> Iterator[None]:
-    """Allows shortcuts that round differently. Outside it, a reference pass must equal the policy's to the last bit."""
+    """Switch gradients off, and allow shortcuts that round differently from training.
+
+    Outside it, a reference pass must equal the policy's to the last bit.
+    """
     token = _is_decoding.set(True)
     try:
         with torch.no_grad():
@@ -34,12 +41,22 @@ def decoding() -> Iterator[None]:
         _is_decoding.reset(token)
 
 
-def is_bound_by_calls(tensor: Tensor) -> bool:
-    """As in decoding on a CPU, where a call from Python takes longer than its arithmetic."""
-    return _is_decoding.get() and tensor.is_cpu and tensor.numel() <= 1 << 15 and not runs_triton(tensor)
+def is_overhead_bound(tensor: Tensor) -> bool:
+    """True for a small tensor while decoding on a CPU, where the fewest calls from Python are the fastest."""
+    is_small = tensor.numel() <= _OVERHEAD_BOUND_ELEMENTS
+    return _is_decoding.get() and tensor.is_cpu and is_small and not runs_triton(tensor)
 
 
 def matmul_dtype(tensor: Tensor) -> torch.dtype:
-    """The dtype in which PyTorch would multiply this tensor here, autocast considered."""
+    """Return the dtype in which PyTorch would multiply this tensor here: autocast's, or else its own."""
     device = tensor.device.type
-    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else tensor.dtype
+    if torch.is_autocast_enabled(device):
+        return torch.get_autocast_dtype(device)
+    return tensor.dtype
+
+
+def cast(tensor: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+    """Convert a tensor that may be absent, such as a bias."""
+    if tensor is None:
+        return None
+    return tensor.to(dtype)

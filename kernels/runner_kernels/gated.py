@@ -1,4 +1,4 @@
-"""activation(gate) * up, the middle of a SwiGLU or GeGLU block."""
+"""`activation(gate) * up`, the middle of a SwiGLU or GeGLU block."""
 
 from typing import Any, Literal
 
@@ -14,24 +14,29 @@ Activation = Literal["silu", "gelu_tanh"]
 
 
 def gated_reference(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
+    """Return `activation(gate) * up` in plain PyTorch."""
     return _activate(gate, activation) * up
 
 
 def gated(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
-    """Keeps gate and up for the backward pass, and not the activation between them."""
-    apply = _Gated.apply if torch.is_grad_enabled() else gated_forward
-    rows: Tensor = apply(gate.reshape(-1, gate.shape[-1]), up.reshape(-1, up.shape[-1]), activation)
+    """Return `activation(gate) * up`. The backward pass keeps gate and up, but not the activation."""
+    gate_rows, up_rows = gate.reshape(-1, gate.shape[-1]), up.reshape(-1, up.shape[-1])
+    if not torch.is_grad_enabled():
+        return gated_forward(gate_rows, up_rows, activation).view(gate.shape)
+    rows: Tensor = _Gated.apply(gate_rows, up_rows, activation)
     return rows.view(gate.shape)
 
 
 def gated_forward(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
+    """Return `activation(gate) * up` for two matrices, outside autograd."""
+    is_gelu = activation == "gelu_tanh"
     if runs_triton(gate):
         from runner_kernels.triton_ops import gated as triton_op
 
-        return triton_op.forward(gate, up, activation == "gelu_tanh")
-    if native.takes(gate, up) and gate.shape == up.shape:
+        return triton_op.forward(gate, up, is_gelu)
+    if native.supports(gate, up) and gate.shape == up.shape:
         out = gate.new_empty(gate.shape)
-        native.call("gated_forward", out.numel(), activation == "gelu_tanh", gate.contiguous(), up.contiguous(), out)
+        native.call("gated_forward", out.numel(), is_gelu, gate.contiguous(), up.contiguous(), out)
         return out
     return _activate(gate, activation).mul_(up)
 
@@ -39,34 +44,46 @@ def gated_forward(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
 def gated_backward(
     grad: Tensor, gate: Tensor, up: Tensor, activation: Activation, *, overwrite_grad: bool, wants_result: bool
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    """The gradients of gate and up, and if it is wanted the forward result again."""
+    """Return the gradients of gate and up, and with `wants_result` the forward result again.
+
+    With `overwrite_grad`, gate's gradient takes the memory of `grad`.
+    """
+    is_gelu = activation == "gelu_tanh"
     grad = grad.contiguous()
     grad_gate = grad if overwrite_grad else torch.empty_like(grad)
+    result = None
     if runs_triton(gate):
         from runner_kernels.triton_ops import gated as triton_op
 
-        return grad_gate, *triton_op.backward(grad, gate, up, grad_gate, activation == "gelu_tanh", wants_result)
-    if native.takes(grad, gate, up) and grad.shape == gate.shape == up.shape:
-        outputs = grad_gate, torch.empty_like(grad), torch.empty_like(grad) if wants_result else None
-        inputs = grad, gate.contiguous(), up.contiguous()
-        native.call("gated_backward", grad.numel(), activation == "gelu_tanh", *inputs, *outputs)
-        return outputs
-    activated = _activate(gate, activation)
-    result = activated * up if wants_result else None
-    grad_up = activated.mul_(grad)
-    torch.mul(grad, up, out=grad_gate)
-    if activation == "silu":
-        torch.ops.aten.silu_backward.grad_input(grad_gate, gate, grad_input=grad_gate)
+        grad_up, result = triton_op.backward(grad, gate, up, grad_gate, is_gelu, wants_result)
+    elif native.supports(grad, gate, up) and grad.shape == gate.shape == up.shape:
+        grad_up = torch.empty_like(grad)
+        if wants_result:
+            result = torch.empty_like(grad)
+        inputs = (grad, gate.contiguous(), up.contiguous())
+        native.call("gated_backward", grad.numel(), is_gelu, *inputs, grad_gate, grad_up, result)
     else:
-        torch.ops.aten.gelu_backward.grad_input(grad_gate, gate, approximate="tanh", grad_input=grad_gate)
+        activated = _activate(gate, activation)
+        if wants_result:
+            result = activated * up
+        grad_up = activated.mul_(grad)
+        torch.mul(grad, up, out=grad_gate)
+        if is_gelu:
+            torch.ops.aten.gelu_backward.grad_input(grad_gate, gate, approximate="tanh", grad_input=grad_gate)
+        else:
+            torch.ops.aten.silu_backward.grad_input(grad_gate, gate, grad_input=grad_gate)
     return grad_gate, grad_up, result
 
 
 def _activate(gate: Tensor, activation: Activation) -> Tensor:
-    return F.silu(gate) if activation == "silu" else F.gelu(gate, approximate="tanh")
+    if activation == "silu":
+        return F.silu(gate)
+    return F.gelu(gate, approximate="tanh")
 
 
 class _Gated(torch.autograd.Function):
+    """The autograd node of `gated`."""
+
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
         ctx.activation = activation
@@ -77,4 +94,5 @@ class _Gated(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         gate, up = ctx.saved_tensors
-        return *gated_backward(grad, gate, up, ctx.activation, overwrite_grad=False, wants_result=False)[:2], None
+        grad_gate, grad_up, _ = gated_backward(grad, gate, up, ctx.activation, overwrite_grad=False, wants_result=False)
+        return grad_gate, grad_up, None

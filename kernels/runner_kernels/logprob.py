@@ -1,6 +1,7 @@
 """The output head and its log-softmax at given targets, without ever holding all the logits.
 
 The fused path walks the vocabulary in tiles with a running maximum and sum, as flash attention walks keys.
+A *logit* is the head's output, and a *score* is what the softmax takes: the logit after scaling and soft-capping.
 """
 
 import math
@@ -17,12 +18,12 @@ from torch.utils.checkpoint import checkpoint
 from runner_kernels import products
 from runner_kernels.dispatch import matmul_dtype, runs_triton
 
-# Logits held at once: what a CPU's cache holds, and enough to hide a GPU's launches.
+# The logits in a tile: what a CPU's cache holds, and enough to hide the time of a GPU's launches.
 CPU_TILE = 2**21
 GPU_TILE = 2**26
-NARROWEST_TILE = 256
-WIDEST_TILE = 16384  # a Triton program holds one row of a tile in registers
-REFERENCE_ROWS = 256
+MIN_TILE_WIDTH = 256
+MAX_TILE_WIDTH = 16384  # a Triton program holds one row of a tile in registers
+REFERENCE_ROWS = 256  # the rows whose logits the plain path holds at once
 
 
 def linear_logprob(
@@ -36,7 +37,7 @@ def linear_logprob(
     temperature: float = 1.0,
     fused: bool = True,
 ) -> Tensor:
-    """log_softmax(softcap(scale * (hidden @ weight.T + bias)) / temperature) at `targets`, as fp32 [N]."""
+    """Return `log_softmax(softcap(scale * (hidden @ weight.T + bias)) / temperature)` at `targets`, as fp32 [rows]."""
     if softcap is None:
         transform = _Transform(scale / temperature, None)
     else:
@@ -50,31 +51,39 @@ def linear_logprob(
 
 @dataclass(frozen=True)
 class _Transform:
-    """score = inner * logit, or cap * tanh(inner * logit)."""
+    """Turns a logit into a score, which is `inner * logit`, or with a cap `cap * tanh(inner * logit)`."""
 
     inner: float
     cap: float | None
 
     def scores(self, logits: Tensor) -> Tensor:
+        """Return the scores of these logits, in fp32."""
         scaled = logits.float() * self.inner
-        return scaled if self.cap is None else self.cap * scaled.tanh()
+        if self.cap is None:
+            return scaled
+        return self.cap * scaled.tanh()
 
     def slope(self, scores: Tensor) -> Tensor:
+        """Return the derivative of each score with respect to its logit."""
         if self.cap is None:
             return torch.full_like(scores, self.inner)
         return (self.cap - scores.square() / self.cap) * self.inner
 
 
 def _reference(hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, transform: _Transform) -> Tensor:
-    def chunk(rows: Tensor, wanted: Tensor) -> Tensor:
+    """Compute the log-probs in plain PyTorch, in checkpointed chunks of rows."""
+
+    def logprobs(rows: Tensor, wanted: Tensor) -> Tensor:
         return transform.scores(F.linear(rows, weight, bias)).log_softmax(-1).gather(1, wanted[:, None])[:, 0]
 
     chunks = zip(hidden.split(REFERENCE_ROWS), targets.split(REFERENCE_ROWS), strict=True)
-    return torch.cat([checkpoint(chunk, rows, wanted, use_reentrant=False) for rows, wanted in chunks])
+    return torch.cat([checkpoint(logprobs, rows, wanted, use_reentrant=False) for rows, wanted in chunks])
 
 
 @dataclass(frozen=True)
 class _Tile:
+    """The softmax's statistics over some columns of the vocabulary."""
+
     columns: slice
     weight: Tensor
     top: Tensor  # each row's largest score
@@ -88,47 +97,68 @@ class _Tile:
 def _tiles(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, transform: _Transform
 ) -> Iterator[_Tile]:
-    fits = (GPU_TILE if hidden.is_cuda else CPU_TILE) // len(hidden)
-    width = min(1 << (max(fits, NARROWEST_TILE).bit_length() - 1), WIDEST_TILE)
+    """Compute the vocabulary's tiles one after another."""
+    width = _tile_width(hidden)
     for start in range(0, len(weight), width):
         columns = slice(start, start + width)
-        part = weight[columns].to(hidden.dtype)
-        logits = products.linear(hidden, part, None if bias is None else bias[columns].to(hidden.dtype))
+        tile_weight = weight[columns].to(hidden.dtype)
+        tile_bias = None
+        if bias is not None:
+            tile_bias = bias[columns].to(hidden.dtype)
+        logits = products.linear(hidden, tile_weight, tile_bias)
         if runs_triton(logits):
-            from runner_kernels.triton_ops.logprob import exponentiate
+            from runner_kernels.triton_ops import logprob as triton_op
 
-            yield _Tile(columns, part, *exponentiate(logits, targets - start, transform.inner, transform.cap))
+            statistics = triton_op.exponentiate(logits, targets - start, transform.inner, transform.cap)
         else:
-            yield _Tile(columns, part, *_exponentiate(logits, targets - start, transform.inner, transform.cap))
+            statistics = _exponentiate(logits, targets - start, transform.inner, transform.cap)
+        yield _Tile(columns, tile_weight, *statistics)
+
+
+def _tile_width(hidden: Tensor) -> int:
+    """Return the columns of a tile for this many rows, which is a power of two."""
+    logits_per_tile = GPU_TILE if hidden.is_cuda else CPU_TILE
+    width = max(logits_per_tile // len(hidden), MIN_TILE_WIDTH)
+    return min(1 << (width.bit_length() - 1), MAX_TILE_WIDTH)
 
 
 def _exponentiate(
     logits: Tensor, targets: Tensor, inner: float, cap: float | None
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    scores, slope = logits.float(), None
+    """Return a tile's `top`, `total`, `target_score` and `others`. It may overwrite `logits`."""
+    scores = logits.float()
+    slope = None
     if inner != 1:
         scores.mul_(inner)
     if cap is not None:
         slope = scores.tanh_().square().mul_(-cap).add_(cap)
         scores.mul_(cap)
-    column, inside = _locate(targets, scores.shape[1])
-    target_score = torch.where(inside, scores.gather(1, column), 0.0)
+    column, is_inside = _locate_targets(targets, scores.shape[1])
+    target_score = torch.where(is_inside, scores.gather(1, column), 0.0)
+    # It stays finite, so that a tile whose tokens are all banned gives zeros and not NaN.
     top = scores.amax(1, keepdim=True).clamp_(min=torch.finfo(torch.float32).min)
     # exp2 is several times faster than MKL's exp, most of all where the result underflows.
     others = scores.sub_(top).mul_(math.log2(math.e)).exp2_()
     total = others.sum(1)
-    others.scatter_(1, column, others.gather(1, column).masked_fill_(inside, 0.0))
+    others.scatter_(1, column, others.gather(1, column).masked_fill_(is_inside, 0.0))
     if slope is not None:
         others.mul_(slope)
     return top[:, 0], total, target_score[:, 0], others.to(logits.dtype)
 
 
-def _locate(targets: Tensor, width: int) -> tuple[Tensor, Tensor]:
+def _locate_targets(targets: Tensor, width: int) -> tuple[Tensor, Tensor]:
+    """Return each target's column, clamped into a tile of this width, and whether it lies in the tile."""
     column = targets.clamp(0, width - 1)
     return column[:, None], (column == targets)[:, None]
 
 
 class _LinearLogprob(torch.autograd.Function):
+    """The autograd node of `linear_logprob`.
+
+    A trained head computes its tiles again in the backward pass. A frozen head needs only d(logprob)/d(hidden), which
+    is as small as `hidden`, so the forward pass forms it and the backward pass has no product left to do.
+    """
+
     @staticmethod
     def forward(
         ctx: Any,
@@ -139,24 +169,30 @@ class _LinearLogprob(torch.autograd.Function):
         transform: _Transform,
         grad_enabled: bool,
     ) -> Tensor:
-        # A frozen head needs only d(logprob)/d(hidden), which is as small as `hidden` and is formed right here.
-        ctx.frozen = not any(ctx.needs_input_grad[1:3])
-        wants_jacobian = grad_enabled and ctx.frozen and ctx.needs_input_grad[0]
+        wants_hidden, wants_weight, wants_bias = ctx.needs_input_grad[:3]
+        ctx.is_frozen = not (wants_weight or wants_bias)
         top = torch.full_like(targets, -torch.inf, dtype=torch.float32)
-        total, score = torch.zeros_like(top), torch.zeros_like(top)
-        expected = torch.zeros_like(hidden, dtype=torch.float32) if wants_jacobian else None
+        total, target_score = torch.zeros_like(top), torch.zeros_like(top)
+        jacobian = None  # during the loop, the other tokens' rows of `weight`, each weighted by its entry of `others`
+        if grad_enabled and ctx.is_frozen and wants_hidden:
+            jacobian = torch.zeros_like(hidden, dtype=torch.float32)
+
         for tile in _tiles(hidden, weight, bias, targets, transform):
             new_top = torch.maximum(top, tile.top)
-            old_share, new_share = (top - new_top).exp(), (tile.top - new_top).exp()
-            top, total, score = new_top, total * old_share + tile.total * new_share, score + tile.target_score
-            if expected is not None:
-                expected.mul_(old_share[:, None])
-                expected.addcmul_(products.matmul(tile.others, tile.weight), new_share[:, None])
-        logprobs = (score - top) - total.log()
-        target_slope = -logprobs.expm1() * transform.slope(score)
-        if expected is not None:
-            expected.mul_((-transform.inner / total)[:, None])
-            ctx.save_for_backward(expected.addcmul_(weight.index_select(0, targets), target_slope[:, None]))
+            old_factor, tile_factor = (top - new_top).exp(), (tile.top - new_top).exp()
+            top = new_top
+            total = total * old_factor + tile.total * tile_factor
+            target_score = target_score + tile.target_score
+            if jacobian is not None:
+                jacobian.mul_(old_factor[:, None])
+                jacobian.addcmul_(products.matmul(tile.others, tile.weight), tile_factor[:, None])
+
+        logprobs = (target_score - top) - total.log()
+        target_slope = -logprobs.expm1() * transform.slope(target_score)  # d(logprob)/d(the target's logit)
+        if jacobian is not None:
+            jacobian.mul_((-transform.inner / total)[:, None])
+            jacobian.addcmul_(weight.index_select(0, targets), target_slope[:, None])
+            ctx.save_for_backward(jacobian)
         elif grad_enabled:
             ctx.transform = transform
             ctx.save_for_backward(hidden, weight, bias, targets, top, total, target_slope)
@@ -165,18 +201,26 @@ class _LinearLogprob(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        if ctx.frozen:
-            return ctx.saved_tensors[0] * grad[:, None], None, None, None, None, None
+        if ctx.is_frozen:
+            (jacobian,) = ctx.saved_tensors
+            return jacobian * grad[:, None], None, None, None, None, None
+
         hidden, weight, bias, targets, top, total, target_slope = ctx.saved_tensors
         wants_hidden, wants_weight, wants_bias = ctx.needs_input_grad[:3]
-        grad_hidden = torch.zeros_like(hidden, dtype=torch.float32) if wants_hidden else None
-        grad_weight = torch.empty_like(weight) if wants_weight else None
-        grad_bias = torch.empty_like(bias) if wants_bias else None
-        of_others, of_target = grad * -ctx.transform.inner / total, (grad * target_slope)[:, None]
+        grad_hidden = grad_weight = grad_bias = None
+        if wants_hidden:
+            grad_hidden = torch.zeros_like(hidden, dtype=torch.float32)
+        if wants_weight:
+            grad_weight = torch.empty_like(weight)
+        if wants_bias:
+            grad_bias = torch.empty_like(bias)
+
+        others_factor = grad * -ctx.transform.inner / total
+        grad_target = (grad * target_slope)[:, None]
         for tile in _tiles(hidden, weight, bias, targets, ctx.transform):
-            grad_logits = tile.others.mul_((of_others * (tile.top - top).exp())[:, None])
-            column, inside = _locate(targets - tile.columns.start, len(tile.weight))
-            grad_logits.scatter_add_(1, column, (of_target * inside).to(grad_logits.dtype))
+            grad_logits = tile.others.mul_((others_factor * (tile.top - top).exp())[:, None])
+            column, is_inside = _locate_targets(targets - tile.columns.start, len(tile.weight))
+            grad_logits.scatter_add_(1, column, (grad_target * is_inside).to(grad_logits.dtype))
             if grad_hidden is not None:
                 grad_hidden += products.matmul(grad_logits, tile.weight)
             if grad_weight is not None:

@@ -1,4 +1,4 @@
-"""The three products of a linear layer, on oneDNN where that is switched on and on BLAS or cuBLAS elsewhere."""
+"""The matrix products of a linear layer, on oneDNN where that is switched on, and on BLAS or cuBLAS elsewhere."""
 
 from typing import Any
 
@@ -8,47 +8,81 @@ from torch import Tensor
 
 from runner_kernels import native, onednn
 
-# oneDNN copies the weight into its own layout at each call, which only enough rows repay.
-FEWEST_ROWS = 64
-# With this many rows, as in decoding, it is faster to swap the operands and have it copy the rows.
+# oneDNN copies the weight into its own layout at each call, which pays only with enough rows.
+MIN_ROWS = 64
+# With this many rows, as in decoding, it is faster to swap the operands and have oneDNN copy the rows.
 SWAPPED_ROWS = range(8, 192)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """x @ weight.T + bias"""
-    if len(x) in SWAPPED_ROWS and onednn.takes(x):
+    """Return `x @ weight.T + bias`."""
+    if len(x) in SWAPPED_ROWS and onednn.supports(x):
         product = onednn.linear(weight, x).T.contiguous()
-        return product if bias is None else product.add_(bias)
-    return onednn.linear(x, weight, bias) if _on_onednn(x) else F.linear(x, weight, bias)
+        if bias is not None:
+            product.add_(bias)
+        return product
+    if _suits_onednn(x):
+        return onednn.linear(x, weight, bias)
+    return F.linear(x, weight, bias)
 
 
 def matmul(x: Tensor, weight: Tensor, add_to: Tensor | None = None) -> Tensor:
-    """x @ weight, added in place to `add_to` if there is one."""
-    if not _on_onednn(x):
-        return x @ weight if add_to is None else add_to.addmm_(x, weight)
-    product = onednn.matmul(x, weight)
-    return product if add_to is None else add_to.add_(product)
+    """Return `x @ weight`, added in place to `add_to` if that is given."""
+    if _suits_onednn(x):
+        product = onednn.matmul(x, weight)
+        if add_to is None:
+            return product
+        return add_to.add_(product)
+    if add_to is None:
+        return x @ weight
+    return add_to.addmm_(x, weight)
 
 
 def weight_gradient(grad: Tensor, x: Tensor) -> Tensor:
-    """grad.T @ x"""
-    return onednn.weight_gradient(grad, x) if _on_onednn(x) else grad.T @ x
+    """Return `grad.T @ x`."""
+    if _suits_onednn(x):
+        return onednn.weight_gradient(grad, x)
+    return grad.T @ x
 
 
 def low_rank(x: Tensor, factor: Tensor | None, low: Tensor | None) -> tuple[Any, Any]:
-    """x @ factor and low.T @ x, each if its narrow operand is given."""
+    """Return an adapter's two products with a wide matrix: `x @ factor` and `low.T @ x`.
+
+    `factor` is [width, rank] and `low` is [rows, rank]. If one of them is None, so is its product.
+    """
     narrow = [operand for operand in (factor, low) if operand is not None]
-    (rows, width), rank = x.shape, narrow[0].shape[1]
-    if rows < FEWEST_ROWS or not native.takes(x, *narrow) or width % native.LANES or rank % native.LANES:
-        image = None if factor is None else matmul(x, factor) if factor.is_contiguous() else linear(x, factor.T)
-        return image, None if low is None else weight_gradient(low, x)
-    parts = min(torch.get_num_threads(), rows // FEWEST_ROWS)
-    image = None if factor is None else x.new_empty(rows, rank)
-    gradients = None if low is None else x.new_empty(parts, rank, width)
-    factor, low = (operand if operand is None else operand.contiguous() for operand in (factor, low))
-    native.call("low_rank", rows, width, rank, parts, x.contiguous(), factor, image, low, gradients)
-    return image, None if gradients is None else gradients.sum(0)
+    rows, width = x.shape
+    rank = narrow[0].shape[1]
+    has_whole_vectors = width % native.LANES == 0 and rank % native.LANES == 0
+    if rows >= MIN_ROWS and has_whole_vectors and native.supports(x, *narrow):
+        return _low_rank_in_c(x, factor, low, rank)
+
+    projected = gradient = None
+    if factor is not None and factor.is_contiguous():
+        projected = matmul(x, factor)
+    elif factor is not None:  # it is the transpose of a contiguous matrix, which `linear` takes without a copy
+        projected = linear(x, factor.T)
+    if low is not None:
+        gradient = weight_gradient(low, x)
+    return projected, gradient
 
 
-def _on_onednn(x: Tensor) -> bool:
-    return len(x) >= FEWEST_ROWS and onednn.takes(x)
+def _low_rank_in_c(x: Tensor, factor: Tensor | None, low: Tensor | None, rank: int) -> tuple[Any, Any]:
+    """Compute `low_rank` in one pass over x. Each thread sums the gradient over its own part of the rows."""
+    rows, width = x.shape
+    parts = min(torch.get_num_threads(), rows // MIN_ROWS)
+    projected = partial_gradients = None
+    if factor is not None:
+        factor = factor.contiguous()
+        projected = x.new_empty(rows, rank)
+    if low is not None:
+        low = low.contiguous()
+        partial_gradients = x.new_empty(parts, rank, width)
+    native.call("low_rank", rows, width, rank, parts, x.contiguous(), factor, projected, low, partial_gradients)
+    if partial_gradients is None:
+        return projected, None
+    return projected, partial_gradients.sum(0)
+
+
+def _suits_onednn(x: Tensor) -> bool:
+    return len(x) >= MIN_ROWS and onednn.supports(x)

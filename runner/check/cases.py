@@ -10,7 +10,8 @@ from torch import Tensor
 from runner.core.pack import Pack, build_pack
 from runner.core.prompt import Prompt
 from runner.core.row import Branch, Row
-from runner_kernels.attention import Tree, tree_attention
+from runner_kernels.attention.backends import tree_attention
+from runner_kernels.attention.tree import Tree
 from runner_kernels.checks import Case, Sizes
 
 TARGET_SHARE = 0.2  # of a pack's tokens, as in question answering over a passage

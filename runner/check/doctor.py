@@ -19,8 +19,9 @@ from runner.models.base.loading import DTYPES
 from runner.models.shape import UnknownShape, preset_shape, shape_of
 from runner.models.start import find_start
 from runner.specs.from_config import policy_spec
-from runner_kernels.attention.gpus import WIDEST_HEAD, prefers_flex
-from runner_kernels.checks import SMALL, TOLERANCE, Case, Sizes, make_case
+from runner_kernels.attention.flex import MAX_HEAD_WIDTH, prefers_flex
+from runner_kernels.checks import SMALL, Case, Sizes, make_case
+from runner_kernels.tolerance import rounding_tolerance
 
 log = logging.getLogger(__name__)
 
@@ -52,14 +53,14 @@ def examine_machine(config: RunConfig) -> Iterator[Finding]:
     device = devices[0]
 
     def compared(name: str, build: Callable[[], Case], *needs: str) -> Finding:
-        return _attempt(name, lambda: _judged(build().error(), dtype), *needs)
+        return _attempt(name, lambda: _judged(build().error(), device, dtype), *needs)
 
     triton = ["triton"] if on_gpu else []
     for kernel in KERNELS:
         yield compared(f"kernel {kernel}", partial(make_case, kernel, SMALL, device, dtype, True), *triton)
     heads = f"{sizes.heads} heads of {sizes.head_width}"
     yield compared(f"attention sdpa, {heads}", partial(attention_case, sizes, device, dtype, "sdpa"))
-    if on_gpu and prefers_flex(torch.cuda.get_device_capability(device)) and sizes.head_width <= WIDEST_HEAD:
+    if on_gpu and prefers_flex(torch.cuda.get_device_capability(device)) and sizes.head_width <= MAX_HEAD_WIDTH:
         yield compared(f"attention flex, {heads}", partial(attention_case, sizes, device, dtype, "flex"), *triton)
     else:
         yield Finding("attention flex", "skipped", "runs use it on Ampere GPUs and later, for heads up to 256 wide")
@@ -87,8 +88,8 @@ def _attempt(name: str, check: Callable[[], tuple[bool, str]], *needs: str) -> F
     return Finding(name, "ok" if passed else "failed", detail)
 
 
-def _judged(error: float, dtype: torch.dtype) -> tuple[bool, str]:
-    return error <= TOLERANCE[dtype], f"off by {error:.1e}"
+def _judged(error: float, device: torch.device, dtype: torch.dtype) -> tuple[bool, str]:
+    return error <= rounding_tolerance("kernel", device, dtype), f"off by {error:.1e}"
 
 
 def _error(actual: torch.Tensor, expected: torch.Tensor) -> float:
@@ -97,7 +98,7 @@ def _error(actual: torch.Tensor, expected: torch.Tensor) -> float:
 
 def _products(device: torch.device, dtype: torch.dtype) -> tuple[bool, str]:
     x = torch.randn(256, 256, generator=torch.Generator().manual_seed(0))
-    passed, detail = _judged(_error((own := x.to(device, dtype)) @ own, x @ x), dtype)
+    passed, detail = _judged(_error((own := x.to(device, dtype)) @ own, x @ x), device, dtype)
     rate = matmul_rate(device, dtype, 768)
     if rate > 1e12:  # so fast a device needs a larger product to show its rate
         rate = matmul_rate(device, dtype, 8192)

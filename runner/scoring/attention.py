@@ -12,8 +12,8 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import bidirectional_mask_function, eager_mask
 
 from runner.models.subclass import original_class
-from runner_kernels.attention import Tree, tree_attention
-from runner_kernels.attention.tree import first_visible
+from runner_kernels.attention.backends import tree_attention
+from runner_kernels.attention.tree import Tree, first_visible
 
 IMPLEMENTATION = "espalier"
 # The model's own eager attention, with its scores in fp32. In 16 bits, large keys round their differences away.

@@ -10,10 +10,11 @@ from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
 from runner.scoring.attention import Layer
-from runner_kernels.attention import Tree, attention_reference, tree_attention
-from runner_kernels.attention.flex import bucket
-from runner_kernels.attention.gpus import WIDEST_HEAD
+from runner_kernels.attention.backends import tree_attention
+from runner_kernels.attention.flex import MAX_HEAD_WIDTH, bucket
+from runner_kernels.attention.tree import Tree, attention_reference
 from runner_kernels.dispatch import matmul_dtype
+from runner_kernels.tolerance import rounding_tolerance
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +42,7 @@ class FlexCheck:
         if kernel not in self._choices:
             if kind in self._given_up:
                 pass
-            elif width > WIDEST_HEAD:
+            elif width > MAX_HEAD_WIDTH:
                 log.info("Heads of %d are too wide for FlexAttention, so their layers use per-segment SDPA.", width)
                 self._given_up.add(kind)
             elif problem := _problem(query, key, value, layer, length):
@@ -69,7 +70,9 @@ def _problem(query: Tensor, key: Tensor, value: Tensor, layer: Layer, length: in
         raise
     except Exception as failure:  # the compiler's errors have no common class
         return f"{type(failure).__name__}: {str(failure).strip().partition(chr(10))[0]}"
-    return None if error < (1e-2 if dtype == torch.float32 else 5e-2) else f"it is off by {error:.0%}"
+    if error <= rounding_tolerance("kernel", query.device, dtype):
+        return None
+    return f"it is off by {error:.2%}"
 
 
 def _error(like: tuple[Tensor, ...], layer: Layer, length: int, dtype: torch.dtype) -> float:

@@ -116,7 +116,8 @@ def _use_trunks_if_right(scorer: Scorer, pack: Pack, expected: Tensor, without: 
     scorer.least_saved = least_saved
     if not problem and outcome and outcome.gradient is not None and without.gradient is not None:
         error = float((outcome.gradient - without.gradient).norm() / without.gradient.norm())
-        problem = None if error <= (0.1 if _is_rounded(scorer) else 1e-3) else f"gradients differ by {error:.0%}"
+        if not error <= scorer.rounding_tolerance("gradients"):  # written so that NaN fails
+            problem = f"gradients differ by {error:.0%}"
     if scorer.all_reduce_max(problem is not None):
         log.info(
             "The model's recurrent layers repeat shared prompts: from a kept state, %s.", problem or "a check failed"
@@ -164,12 +165,6 @@ def forget_broken_pass(scorer: Scorer) -> None:
 def _can_reset(scorer: Scorer) -> bool:
     """torch 2.11's FSDP cannot. The next pass finishes what a broken forward pass began, but not a backward one."""
     return not isinstance(scorer, FSDPModule) or hasattr(scorer, "reset_iter_state")
-
-
-def _is_rounded(scorer: Scorer) -> bool:
-    """Whether products have fewer bits than fp32. The GPU kernels of mixers use TF32 unasked."""
-    uses_tf32 = scorer.device.type == "cuda" and (scorer.mixers or torch.backends.cuda.matmul.fp32_precision == "tf32")
-    return bool(scorer.dtype != torch.float32 or uses_tf32 or getattr(scorer.plain_model, "is_loaded_in_8bit", False))
 
 
 @torch.no_grad()
@@ -244,9 +239,9 @@ def _problem(scorer: Scorer, pack: Pack, packed: _Outcome, expected: Tensor) -> 
     if gradient is not None and (len(gradient) != len(tokens) or gradient.cpu()[hidden_from_last].any()):
         return "one row leaks into the next"
     error = float((packed.values - expected).abs().mean() / expected.abs().mean().clamp(min=1))
-    # A scalar head's outputs lie near 0, where rounding is a large part of them.
-    is_near = error <= ((0.05 if scorer.head else 0.25) if _is_rounded(scorer) else 2e-4)
-    return None if is_near else f"packed and unpacked results differ by {error:.2%}"
+    if error <= scorer.rounding_tolerance("logprobs" if scorer.head else "scores"):
+        return None
+    return f"packed and unpacked results differ by {error:.2%}"
 
 
 def _structural_problem(scorer: Scorer) -> str | None:

@@ -31,7 +31,8 @@ from runner.scoring.paths import Grid
 from runner.scoring.rope import RopeRegimes
 from runner.scoring.sequences import Sequences, SharedLinears, sequences_of
 from runner.scoring.unread import UnreadSkipper
-from runner_kernels.attention import Tree
+from runner_kernels.attention.tree import Tree
+from runner_kernels.tolerance import Quantity, rounding_tolerance
 
 
 @dataclass(frozen=True)
@@ -122,6 +123,12 @@ class Scorer(nn.Module):
         inner = self.plain_model.base_model
         inner = inner.get_decoder() if hasattr(inner, "get_decoder") else inner
         return getattr(inner, "model", inner)  # Llama 4's classes name no base model, and lead to the one with the head
+
+    def rounding_tolerance(self, quantity: Quantity) -> float:
+        """Return the largest relative error in `quantity` that rounding explains for this model."""
+        is_int8 = getattr(self.plain_model, "is_loaded_in_8bit", False)
+        # The GPU kernels of mixers use TF32 unasked.
+        return rounding_tolerance(quantity, self.device, self.dtype, always_tf32=bool(self.mixers), int8=is_int8)
 
     def use(self, layout: Layout) -> None:
         self.layout = layout

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from runner.check.cases import attention_case
 from runner.config.sections.kernels import KernelsConfig
-from runner_kernels.checks import SMALL, TOLERANCE, Case, Sizes, make_case
+from runner_kernels.checks import SMALL, Case, Sizes, make_case
+from runner_kernels.tolerance import rounding_tolerance
 from scripts.bench_kernels import DPOStep, best_milliseconds
 from scripts.gpu.check import Check, Outcome, Setting
 
@@ -71,7 +72,10 @@ def costs(runs: Sequence[Callable[[], Tensor]], inputs: Sequence[Sequence[Tensor
 def check_case(name: str, build: Callable[[], Case], setting: Setting) -> Outcome:
     case = build()
     runs, error = [case.plain, case.fused, *filter(None, [liger_version(name.split(",")[0], case)])], case.error()
-    return error <= TOLERANCE[setting.dtype], {"error": error, **costs(runs, [case.inputs] * len(runs), setting)}
+    return error <= rounding_tolerance("kernel", setting.device, setting.dtype), {
+        "error": error,
+        **costs(runs, [case.inputs] * len(runs), setting),
+    }
 
 
 def check_step(sizes: Sizes, setting: Setting, backend: str) -> Outcome:
@@ -99,4 +103,4 @@ def check_step(sizes: Sizes, setting: Setting, backend: str) -> Outcome:
         figures["host_waits"] = [
             f"{one.filename}:{one.lineno}" for one in caught if "synchronizing" in str(one.message)
         ]
-    return error <= STEP_TOLERANCE * TOLERANCE[dtype], figures
+    return error <= STEP_TOLERANCE * rounding_tolerance("kernel", device, dtype), figures

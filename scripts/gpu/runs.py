@@ -18,7 +18,7 @@ from runner.core.errors import RunInterrupted
 from runner.runs.folder import RunFolder
 from scripts.gpu.check import Check, Outcome, Setting
 
-RUNNER = ("hydra", "chardet", "peft")
+RUNNER = ("hydra", "chardet", "pydantic", "peft")
 WITH_BITSANDBYTES = (*RUNNER, "bitsandbytes")
 WITH_TRL = (*RUNNER, "trl", "datasets")
 
@@ -69,6 +69,8 @@ def checks(setting: Setting) -> Iterator[Check]:
         yield Check(name, partial(check_against_cpu, setting, family, *overrides.split()), needs)
     if setting.device.type == "cuda":
         in_fp16 = partial(check_against_cpu, replace(setting, dtype=torch.float16), "llama", "rl_method=dpo")
+        in_fp32 = replace(setting, dtype=torch.float32)
+        yield Check("GRPO run with TF32", partial(check_tf32_sampling, in_fp32), RUNNER)
         yield Check("fp16", in_fp16, RUNNER)
         yield Check("fp16 on the TRL engine", partial(in_fp16, "engine=trl"), WITH_TRL)
         for optimizer in ("paged_adamw", "paged_adamw_8bit"):
@@ -167,6 +169,13 @@ def check_sampling(setting: Setting, family: str, *overrides: str) -> Outcome:
     return passed, {"rewards": column(run, "reward"), "lengths": [length, expected_length], "warnings": _warnings(run)}
 
 
+def check_tf32_sampling(setting: Setting) -> Outcome:
+    """Check that no check at start-up takes TF32's rounding for a fault, and falls back on a slower path."""
+    run = _train(setting, "llama", *GRPO, *on_device(setting), "train.tf32=true")
+    warnings = _warnings(run)
+    return any(column(run, "grad_norm")) and not warnings, {"warnings": warnings}
+
+
 def check_resume(setting: Setting, *overrides: str) -> Outcome:
     """Check that a run which pauses and resumes equals one that does not."""
     sft = ["rl_method=sft", "train.max_steps=4", *overrides, *on_device(setting)]
@@ -190,6 +199,7 @@ def check_fsdp(setting: Setting) -> Outcome:
     from runner.core.console import logging_to
     from runner.engines.job import run_job
     from runner.engines.parallel.world import World
+    from runner.specs.from_config import resolved_run
 
     overrides = ["rl_method=dpo", "adapter=none", "train.save_every=2", *on_device(setting)]
     given = tiny_models(setting.scratch).config(*_short_run(setting, "llama"), *overrides)
@@ -202,7 +212,7 @@ def check_fsdp(setting: Setting) -> Outcome:
     try:
         with logging_to(folder.log_file):
             for _ in range(2):  # the second time from the checkpoint
-                run_job(config, folder, World(setting.device))
+                run_job(resolved_run(config), folder, World(setting.device))
     finally:
         dist.destroy_process_group()
     return _compare(folder, _train(setting, "llama", *overrides), TOLERANCE)

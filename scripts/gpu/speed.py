@@ -85,7 +85,10 @@ def _data(setting: Setting, workload: Workload) -> Path:
     with path.open("w") as file:
         for _ in range(STEPS * workload.rows):
             prompt, chosen = text(workload.prompt_tokens), text(workload.answer_tokens)
-            print(json.dumps({"prompt": prompt, "chosen": chosen, "rejected": text(workload.answer_tokens + 1)}), file=file)
+            print(
+                json.dumps({"prompt": prompt, "chosen": chosen, "rejected": text(workload.answer_tokens + 1)}),
+                file=file,
+            )
     return path
 
 

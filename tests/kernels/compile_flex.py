@@ -34,7 +34,8 @@ from triton.backends.nvidia.compiler import get_ptx_version_from_options
 from triton.compiler import ASTSource
 from triton.compiler.compiler import make_backend
 
-from runner_kernels.attention import flex, tree_attention
+from runner_kernels.attention import flex
+from runner_kernels.attention.backends import tree_attention
 from tests.kernels.support import forest
 
 

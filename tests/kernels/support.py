@@ -3,7 +3,8 @@
 import torch
 from torch.nn.attention import flex_attention
 
-from runner_kernels.attention import Tree, flex
+from runner_kernels.attention import flex
+from runner_kernels.attention.tree import Tree
 
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 

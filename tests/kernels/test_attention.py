@@ -5,8 +5,9 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
-from runner_kernels import onednn
-from runner_kernels.attention import Tree, attention_reference, flex, tree_attention
+from runner_kernels.attention import flex
+from runner_kernels.attention.backends import tree_attention
+from runner_kernels.attention.tree import Tree, attention_reference
 from tests.kernels.support import TOLERANCE, assert_near, assert_same_function, forest, leaf, use_flex_with_gradients
 
 FORESTS = {
@@ -40,7 +41,7 @@ def test_the_reference_is_causal_attention_along_each_path():
 
 @pytest.mark.parametrize("name", FORESTS)
 @pytest.mark.parametrize(("window", "softcap"), [(None, None), (7, None), (290, None), (None, 2.0), (24, 2.0)])
-def test_matches_the_reference(either_matmul, name, window, softcap):
+def test_matches_the_reference(either_attention, name, window, softcap):
     tree = forest(*FORESTS[name])
     qkv, settings = heads(tree), {"scale": 0.4, "window": window, "softcap": softcap}
     assert_same_function(tree_attention(*qkv, tree, **settings), attention_reference(*qkv, tree, **settings), qkv)
@@ -59,7 +60,7 @@ def test_matches_the_reference(either_matmul, name, window, softcap):
     ],
     ids=str,
 )
-def test_chunks_and_sinks_match_the_reference(either_matmul, name, settings):
+def test_chunks_and_sinks_match_the_reference(either_attention, name, settings):
     tree = forest(*FORESTS[name])
     qkv, sinks = heads(tree, value_width=12), leaf(6, std=2.0) if "sinks" in settings else None
     actual, expected = (
@@ -92,7 +93,7 @@ def test_sdpa_keeps_no_scores(width, value_width, has_sinks):
 
 
 @pytest.mark.parametrize("seed", range(9))
-def test_random_forests_and_head_counts(either_matmul, seed):
+def test_random_forests_and_head_counts(either_attention, seed):
     rng = random.Random(seed)
     tree = forest((3,), *(random_tree(rng, 2) for _ in range(2)))
     qkv = heads(tree, *[(3, 3, 5, 5), (4, 1, 16, 16), (4, 2, 12, 8)][seed % 3])
@@ -100,7 +101,7 @@ def test_random_forests_and_head_counts(either_matmul, seed):
     assert_same_function(tree_attention(*qkv, tree, **settings), attention_reference(*qkv, tree, **settings), qkv)
 
 
-def test_editing_one_completion_changes_no_other_bit(either_matmul):
+def test_editing_one_completion_changes_no_other_bit(either_attention):
     tree = forest((50, (10,), (10,)), (30,))
     qkv = heads(tree, grad=False)
     before = tree_attention(*qkv, tree, scale=1.0)
@@ -111,7 +112,7 @@ def test_editing_one_completion_changes_no_other_bit(either_matmul):
 
 
 @pytest.mark.parametrize("softcap", [None, 5.0])
-def test_autocast(either_matmul, softcap):
+def test_autocast(either_attention, softcap):
     tree = forest(*FORESTS["deep"])
     qkv = heads(tree)
     with torch.autocast("cpu", torch.bfloat16):
@@ -123,7 +124,7 @@ def test_autocast(either_matmul, softcap):
 
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize(("dropout", "softcap"), [(0.0, None), (0.5, None), (0.5, 3.0)])
-def test_checkpointing_repeats_the_pass(either_matmul, reentrant, dropout, softcap):
+def test_checkpointing_repeats_the_pass(either_attention, reentrant, dropout, softcap):
     tree = forest(*FORESTS["deep"])
     x = leaf(3, 1, 2, len(tree), 8)
 
@@ -140,7 +141,7 @@ def test_checkpointing_repeats_the_pass(either_matmul, reentrant, dropout, softc
     assert torch.allclose(gradients[2], gradients[0]) == (dropout == 0)
 
 
-def test_a_plan_made_in_inference_mode_serves_training(either_matmul):
+def test_a_plan_made_in_inference_mode_serves_training(either_attention):
     tree = forest(*FORESTS["deep"])
     qkv = heads(tree)
     with torch.inference_mode():
@@ -216,7 +217,7 @@ def test_flex_matches_the_reference_and_compiles_once_per_bucket(softcap):
 
 @pytest.mark.parametrize("settings", [{}, {"window": 24}, {"chunk": 50}, {"softcap": 2.0}], ids=str)
 @pytest.mark.parametrize("read", [[299, *range(300, 340), 600, 628], [5], [0, 1, 200, 637]], ids=len)
-def test_only_what_is_read_has_to_be_right(either_matmul, read, settings):
+def test_only_what_is_read_has_to_be_right(either_attention, read, settings):
     whole = forest(*FORESTS["pairs"])
     qkv, tree = heads(whole), Tree(whole.end, whole.positions, torch.tensor(read))
     out, expected = (
@@ -227,11 +228,10 @@ def test_only_what_is_read_has_to_be_right(either_matmul, read, settings):
     assert_same_function(out[:, read], expected[:, read], qkv)
 
 
-def test_unread_prompts_are_not_attended(either_matmul):
+def test_unread_prompts_are_not_attended(either_attention):
     whole = forest((600, (20,), (30,)))
     tree = Tree(whole.end, whole.positions, torch.arange(599, 649))
-    if not onednn.takes(torch.ones(1)):
-        assert not tree_attention(*heads(tree), tree, scale=0.4)[:, :599].any()
+    assert not tree_attention(*heads(tree), tree, scale=0.4)[:, :599].any()
     blocks = [flex.block_mask(one, None, torch.device("cpu")).to_dense()[0, 0].bool() for one in (tree, whole)]
     assert torch.equal(blocks[0][:4], torch.eye(8, dtype=torch.bool)[:4])
     assert torch.equal(blocks[0][4:], blocks[1][4:])

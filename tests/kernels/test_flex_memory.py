@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 
-from runner_kernels.attention.gpus import kernel_options, prefers_flex
+from runner_kernels.attention.flex import kernel_options, prefers_flex
 
 pytest.importorskip("triton")
 

@@ -303,7 +303,7 @@ def test_a_kernel_that_fails_its_self_check_steps_aside(monkeypatch, caplog, fau
 )
 def test_auto_chooses_onednn_from_the_cpu(monkeypatch, name, avx512, chosen):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"cpu_name": name, "avx512_f": avx512})
-    assert ("onednn" in fuse(tiny(), onednn="auto").on) == chosen == onednn.takes(torch.ones(1))
+    assert ("onednn" in fuse(tiny(), onednn="auto").on) == chosen == onednn.supports(torch.ones(1))
 
 
 def test_cuda_without_triton_keeps_the_head_and_lora(monkeypatch):

@@ -6,7 +6,7 @@ from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 
 from runner_kernels import grouped
 from runner_kernels.checks import saved_bytes
-from runner_kernels.grouped import Packing, Stack, grouped_project
+from runner_kernels.grouped import Stack, StackQuantization, grouped_project
 
 OWNERS = torch.tensor([0, 0, 0, 2, 2, 3, 3, 3, 3])  # expert 1 gets no row
 ENDS = torch.tensor([3, 3, 5, 9], dtype=torch.int32)
@@ -30,11 +30,11 @@ def test_outputs_and_gradients(inputs, outputs, inputs_first):
 @pytest.mark.parametrize("storage", [torch.uint8, torch.bfloat16, torch.float32])
 @pytest.mark.parametrize("kind", ["nf4", "fp4"])
 def test_packing_rounds_each_expert_as_bitsandbytes_rounds_a_layer(monkeypatch, kind, storage):
-    monkeypatch.setattr(grouped, "PIECE", 3 * 16 * 64)
+    monkeypatch.setattr(grouped, "MAX_WEIGHTS_PER_CALL", 3 * 16 * 64)
     weight = torch.randn(4, 16, 64)
-    packing = Packing(tuple(weight.shape), weight.dtype, kind)
+    quantization = StackQuantization(tuple(weight.shape), weight.dtype, kind)
     expected = [dequantize_4bit(*quantize_4bit(expert, blocksize=64, quant_type=kind)) for expert in weight]
-    assert torch.equal(packing.unpack(packing.pack(weight, storage)), torch.stack(expected))
+    assert torch.equal(quantization.dequantize(quantization.quantize(weight, storage)), torch.stack(expected))
 
 
 @pytest.mark.parametrize("count", [1, 4])
@@ -48,15 +48,19 @@ def test_the_gradient_of_a_plain_sum(count):
 
 def test_16_bit_scales_change_a_weight_by_their_rounding_only():
     weight = torch.randn(4, 16, 64)
-    exact, short = (Packing((4, 16, 64), weight.dtype, "nf4", scales) for scales in (torch.float32, torch.bfloat16))
-    ours, expected = (packing.unpack(packing.pack(weight, torch.uint8)) for packing in (short, exact))
+    exact, short = (
+        StackQuantization((4, 16, 64), weight.dtype, "nf4", scales) for scales in (torch.float32, torch.bfloat16)
+    )
+    ours, expected = (
+        quantization.dequantize(quantization.quantize(weight, torch.uint8)) for quantization in (short, exact)
+    )
     torch.testing.assert_close(ours, expected, atol=0, rtol=2**-8)
 
 
 def test_no_dense_weight_is_kept_for_the_backward_pass():
     weight = torch.randn(4, 256, 256)
-    packing = Packing(tuple(weight.shape), weight.dtype, "nf4")
-    stack = Stack(packing.pack(weight, torch.uint8), packing=packing)
+    quantization = StackQuantization(tuple(weight.shape), weight.dtype, "nf4")
+    stack = Stack(quantization.quantize(weight, torch.uint8), quantization=quantization)
     rows, first, second = (torch.randn(shape, requires_grad=True) for shape in [(9, 256), (4, 256, 8), (4, 8, 256)])
     kept = saved_bytes(lambda: grouped_project(rows, ENDS, stack, [(first, second)]), [stack.weight])
     assert kept < weight[0].nbytes / 2

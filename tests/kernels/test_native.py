@@ -8,7 +8,8 @@ from runner.core.errors import Refusal
 from runner.models.fusion.applying import apply_kernels
 from runner.specs.from_config import kernels_spec
 from runner_kernels import native, products
-from runner_kernels.attention import attention_reference, tree_attention
+from runner_kernels.attention.backends import tree_attention
+from runner_kernels.attention.tree import attention_reference
 from runner_kernels.gated import gated, gated_reference
 from runner_kernels.rms_norm import rms_norm, rms_norm_reference
 from tests.kernels.support import assert_near, assert_same_function, forest, leaf
@@ -93,7 +94,7 @@ def test_without_a_compiler_the_run_says_so_or_is_refused(monkeypatch, compiler)
     place = {"device": torch.device("cpu"), "dtype": torch.float32}
     summary = apply_kernels(make_model(), kernels_spec(KernelsConfig()), **place).summary
     assert "native (it needs a C compiler" in summary and "no-such" in summary
-    assert not native.takes(torch.ones(1))
+    assert not native.supports(torch.ones(1))
     assert (
         "native"
         in apply_kernels(make_model(), kernels_spec(KernelsConfig(all="on", lora="off", onednn="off")), **place).off

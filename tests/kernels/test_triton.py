@@ -13,7 +13,7 @@ triton = pytest.importorskip("triton")
 from triton.backends.compiler import GPUTarget  # noqa: E402
 from triton.compiler import ASTSource  # noqa: E402
 
-from runner_kernels.logprob import WIDEST_TILE  # noqa: E402
+from runner_kernels.logprob import MAX_TILE_WIDTH  # noqa: E402
 from runner_kernels.triton_ops import gated, logprob, rms_norm, rope  # noqa: E402
 from runner_kernels.triton_ops.common import row_launch  # noqa: E402
 
@@ -27,7 +27,7 @@ LAUNCHES = [
         for gelu in BOTH
         for wants in BOTH
     ),
-    *((logprob.exponentiate_kernel, {"capped": capped, **row_launch(WIDEST_TILE)}) for capped in BOTH),
+    *((logprob.exponentiate_kernel, {"capped": capped, **row_launch(MAX_TILE_WIDTH)}) for capped in BOTH),
     (rms_norm.forward_kernel, row_launch(HIDDEN)),
     *(
         (rms_norm.backward_kernel, {"wants_weight": wants, "rows_per_program": rows, **row_launch(HIDDEN)})

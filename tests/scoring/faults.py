@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-import runner_kernels.attention as kernels
+import runner_kernels.attention.backends as kernels
 from runner import Plugin
 from runner.engines.packed import layout, setup
 from runner.scoring import attention

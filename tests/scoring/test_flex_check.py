@@ -5,7 +5,7 @@ import logging
 import pytest
 import torch
 
-import runner_kernels.attention as kernels
+import runner_kernels.attention.backends as kernels
 from runner.config.composition.compose import compose
 from runner.core.pack import build_pack
 from runner.core.prompt import Prompt

@@ -8,18 +8,34 @@ import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
-from runner_kernels.attention.gpus import kernel_options
 from runner_kernels.attention.tree import Tree, first_visible
 
-BLOCK = 128
-SHORTEST_BUCKET = 512
+Capability = tuple[int, int]  # a GPU's compute capability, such as (9, 0)
+
+BLOCK = 128  # tokens along each side of a block of the mask
+MIN_BUCKET = 512
+# Inductor has no tuned kernel for wider heads, and SDPA's memory-efficient kernel takes any width.
+MAX_HEAD_WIDTH = 256
 # Each bucket compiles with and without gradients. Past the default limit of 8, calls would fail.
-_COMPILED_VARIANTS = 128
+_RECOMPILE_LIMIT = 128
+# These have 163 or 227 KiB of shared memory a block. Others have 99 KiB, and a T4 has 64.
+_DATA_CENTRE_GPUS = ((8, 0), (9, 0), (10, 0), (10, 3))
+# The block size that fits 99 KiB, by the bytes in one token's head. Wider heads get `_MIN_KERNEL_BLOCK`.
+_KERNEL_BLOCK_BY_HEAD_BYTES = {256: 64, 512: 32}
+_MIN_KERNEL_BLOCK = 16
+
+
+def prefers_flex(capability: Capability) -> bool:
+    """True if FlexAttention beats SDPA on such a GPU. Before Ampere, Triton uses no tensor cores, and SDPA does."""
+    return capability >= (8, 0)
 
 
 def bucket(length: int) -> int:
-    """The next power of two. Padding is cheap, since each block of it attends only to itself."""
-    return max(SHORTEST_BUCKET, 1 << (length - 1).bit_length())
+    """Return the length that a pack is padded to: a power of two, so that few lengths have to compile.
+
+    Padding is cheap, since each block of it attends only to itself.
+    """
+    return max(MIN_BUCKET, _next_power_of_two(length))
 
 
 def flex_tree_attention(
@@ -33,25 +49,101 @@ def flex_tree_attention(
     chunk: int | None = None,
     sinks: Tensor | None = None,
 ) -> Tensor:
-    mask, tokens = tree.plan(block_mask, window, q.device, chunk), len(tree)
+    """Compute `tree_attention` with one FlexAttention call on the padded pack."""
+    tokens = len(tree)
+    mask = tree.plan(block_mask, window, q.device, chunk)
     options = kernel_options(_capability(q.device), max(q.shape[-1], v.shape[-1]), q.dtype)
     q, k, v = (_padded(x, bucket(tokens)) for x in (q, k, v))
-    settings: Any = torch.compiler.config  # torch 2.11's `compile` takes no such limit
-    with settings.patch(recompile_limit=_COMPILED_VARIANTS), torch.autocast(q.device.type, enabled=False):
-        out, extra = _compiled()(q, k, v, mask, scale, softcap, sinks is not None, options)
+    compiler_config: Any = torch.compiler.config  # torch 2.11's `compile` takes no such limit
+    with compiler_config.patch(recompile_limit=_RECOMPILE_LIMIT), torch.autocast(q.device.type, enabled=False):
+        out, aux = _compiled()(q, k, v, mask, scale, softcap, sinks is not None, options)
     out = out[:, :, :tokens]
-    if sinks is not None:  # a sink takes its share of each row's weight
-        out = out * torch.sigmoid(extra.lse[:, :, :tokens] - sinks[:, None])[..., None].to(out.dtype)
+    if sinks is not None:
+        # A sink takes its share of each row's weight, and this is what it leaves to the keys.
+        share_of_keys = torch.sigmoid(aux.lse[:, :, :tokens] - sinks[:, None])
+        out = out * share_of_keys[..., None].to(out.dtype)
     # A copy, so that later layers do not keep the padding alive.
     return out.transpose(1, 2).contiguous()
 
 
-def _capability(device: torch.device) -> tuple[int, int] | None:
-    return torch.cuda.get_device_capability(device) if device.type == "cuda" else None
+def block_mask(tree: Tree, window: int | None, device: torch.device, chunk: int | None = None) -> BlockMask:
+    """Build the mask of the padded tree on the CPU, without forming a value for each pair of tokens.
+
+    The extremes of `end` and `positions` within two blocks tell whether one sees none, some or all of the other.
+    """
+    tree = tree.padded(bucket(len(tree)))
+    lowest = first_visible(tree.positions, window, chunk)
+    block_ends = tree.end.view(-1, BLOCK)
+    block_positions = tree.positions.view(-1, BLOCK)
+    block_lowest = lowest.view(-1, BLOCK)
+
+    # Each of these boolean matrices is [query blocks, key blocks].
+    blocks = torch.arange(len(block_ends))
+    key_starts = blocks * BLOCK
+    query_starts = key_starts[:, None]
+    is_earlier = key_starts < query_starts
+    if tree.read is not None:  # a block that nothing reads attends only to itself
+        is_earlier &= torch.isin(blocks, tree.read // BLOCK)[:, None]
+    some_on_path = block_ends.amax(1) > query_starts
+    all_on_path = block_ends.amin(1) >= query_starts + BLOCK
+    some_in_reach = block_positions.amax(1) >= block_lowest.amin(1)[:, None]
+    all_in_reach = block_positions.amin(1) >= block_lowest.amax(1)[:, None]
+    sees_some = is_earlier & some_on_path & some_in_reach
+    sees_all = is_earlier & all_on_path & all_in_reach
+    needs_mask = (sees_some & ~sees_all) | (key_starts == query_starts)
+
+    # A window or a chunk is data, not a constant, so layers with and without one share their compiled code.
+    end, positions, horizon = (_upload(x, device) for x in (tree.end, tree.positions, lowest))
+
+    def visible(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return (key <= query) & (query < end[key]) & (positions[key] >= horizon[query])
+
+    partial_blocks, full_blocks = _counts_and_indices(needs_mask, device), _counts_and_indices(sees_all, device)
+    return BlockMask.from_kv_blocks(*partial_blocks, *full_blocks, BLOCK_SIZE=BLOCK, mask_mod=visible)
+
+
+def _counts_and_indices(chosen: Tensor, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Convert a boolean matrix of blocks to `BlockMask`'s form: each row's count, and its chosen columns first."""
+    counts = chosen.sum(1)
+    indices = (~chosen).argsort(dim=1, stable=True)
+    return _upload(counts[None, None], device), _upload(indices[None, None], device)
+
+
+def _upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """Copy a tensor to the device as int32, without waiting for a GPU."""
+    tensor = tensor.to(torch.int32).contiguous()
+    if device.type == "cuda":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+def kernel_options(capability: Capability | None, width: int, dtype: torch.dtype) -> dict[str, int] | None:
+    """Return block sizes that fit the GPU's shared memory, or None if Inductor's own choice fits.
+
+    Inductor takes every GPU from sm_80 to sm_89 for an A100, which has more shared memory than the others.
+    """
+    head_bytes = _next_power_of_two(width) * dtype.itemsize
+    if capability is None or capability in _DATA_CENTRE_GPUS or head_bytes < min(_KERNEL_BLOCK_BY_HEAD_BYTES):
+        return None
+    block = _KERNEL_BLOCK_BY_HEAD_BYTES.get(head_bytes, _MIN_KERNEL_BLOCK)
+    options = {"fwd_BLOCK_M": block, "fwd_BLOCK_N": block, "fwd_num_warps": 4, "num_stages": 2}
+    if dtype.itemsize == 2:
+        options |= {f"bwd_BLOCK_{name}": block for name in ("M1", "N1", "M2", "N2")}
+    return options
+
+
+def _capability(device: torch.device) -> Capability | None:
+    if device.type != "cuda":
+        return None
+    return torch.cuda.get_device_capability(device)
+
+
+def _next_power_of_two(number: int) -> int:
+    return 1 << (number - 1).bit_length()
 
 
 def _padded(x: Tensor, length: int) -> Tensor:
-    """With the same strides whatever x has, since other strides would compile again."""
+    """Pad the tokens with zeros. The result's strides do not depend on x's, since other strides would compile again."""
     padded = x.new_zeros(*x.shape[:2], length, x.shape[3])
     padded[:, :, : x.shape[2]] = x
     return padded
@@ -67,46 +159,26 @@ def _attend(
     with_lse: bool,
     options: Any,
 ) -> Any:
+    """Call FlexAttention. This is the function that is compiled."""
+
     def capped(score: Tensor, batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         assert softcap is not None
         return softcap * torch.tanh(score / softcap)
 
-    score_mod, grouped = None if softcap is None else capped, q.shape[1] != k.shape[1]
-    wanted = AuxRequest(lse=with_lse)
     return flex_attention(
-        q, k, v, score_mod, mask, scale=scale, enable_gqa=grouped, kernel_options=options, return_aux=wanted
+        q,
+        k,
+        v,
+        score_mod=None if softcap is None else capped,
+        block_mask=mask,
+        scale=scale,
+        enable_gqa=q.shape[1] != k.shape[1],
+        kernel_options=options,
+        return_aux=AuxRequest(lse=with_lse),
     )
 
 
 @cache
 def _compiled() -> Callable[..., Any]:
+    """Return the compiled `_attend`. It is made on first use, because loading the compiler takes seconds."""
     return torch.compile(_attend, dynamic=False, fullgraph=True)
-
-
-def block_mask(tree: Tree, window: int | None, device: torch.device, chunk: int | None = None) -> BlockMask:
-    """Decides each pair of blocks from the extremes of `end` and `positions` within them."""
-    tree = tree.padded(bucket(len(tree)))
-    lowest = first_visible(tree.positions, window, chunk)
-    ends, depths, lows = (x.view(-1, BLOCK) for x in (tree.end, tree.positions, lowest))
-    starts = torch.arange(len(ends)) * BLOCK
-    row_starts, earlier = starts[:, None], starts < starts[:, None]
-    if tree.read is not None:  # a block that nothing reads attends only to itself
-        earlier &= torch.isin(torch.arange(len(ends)), tree.read // BLOCK)[:, None]
-    some = earlier & (ends.amax(1) > row_starts) & (depths.amax(1) >= lows.amin(1)[:, None])
-    full = earlier & (ends.amin(1) >= row_starts + BLOCK) & (depths.amin(1) >= lows.amax(1)[:, None])
-    partial = (some & ~full) | (starts == row_starts)
-
-    def upload(tensor: Tensor) -> Tensor:
-        tensor = tensor.to(torch.int32).contiguous()
-        return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
-
-    def listed(chosen: Tensor) -> tuple[Tensor, Tensor]:
-        return upload(chosen.sum(1)[None, None]), upload((~chosen).argsort(dim=1, stable=True)[None, None])
-
-    # A window or a chunk is data, not a constant, so layers with and without one share their compiled code.
-    end, positions, horizon = upload(tree.end), upload(tree.positions), upload(lowest)
-
-    def visible(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        return (key <= query) & (query < end[key]) & (positions[key] >= horizon[query])
-
-    return BlockMask.from_kv_blocks(*listed(partial), *listed(full), BLOCK_SIZE=BLOCK, mask_mod=visible)

@@ -1,7 +1,11 @@
-"""Tree attention as one SDPA call per stretch of a path. It runs on any device."""
+"""Tree attention as one SDPA call for each segment of a path. It runs on any device.
+
+Queries are cut into segments, each of which lies on one path. Keys are cut into pieces, so that a segment's keys are
+whole pieces: those of its ancestors, and then its own.
+"""
 
 from bisect import bisect_left
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -14,16 +18,27 @@ from torch.utils.checkpoint import checkpoint
 
 from runner_kernels.attention.tree import Tree, first_visible, softmax_with_sinks
 
-# SDPA computes all that a mask covers, so masked stretches are kept short.
-MASKED_ROWS = 256
-_WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+# SDPA computes every score that a mask covers, so masked segments are kept short.
+MAX_MASKED_ROWS = 256
+
+
+@dataclass(frozen=True)
+class _Span:
+    """Consecutive tokens on one path, which become a segment."""
+
+    start: int
+    stop: int
+    is_read: bool = True
+    is_causal: bool = False  # it starts at a root, and SDPA's own causal mask is right for it
 
 
 @dataclass(frozen=True)
 class _Segment:
+    """One SDPA call."""
+
     rows: int
-    pieces: list[int]  # its keys: its ancestors, then itself. Empty if nothing reads it
-    mask: Tensor | None  # None: plain causal
+    pieces: list[int]  # the indices of its keys' pieces; empty if nothing reads it
+    mask: Tensor | None  # None means plain causal attention
 
 
 def segment_attention(
@@ -38,69 +53,98 @@ def segment_attention(
     chunk: int | None = None,
     sinks: Tensor | None = None,
 ) -> Tensor:
-    value_width, sink_key = v.shape[-1], None
+    """Compute `tree_attention` segment by segment."""
+    value_width = v.shape[-1]
+    sink_keys = []  # one key that every token sees, or none
     if softcap is None:
         if sinks is not None:
             q, sink_key = _sinks_as_a_key(q, k, sinks.float() / scale)
-        # With unequal widths, SDPA falls to the kernel that keeps every score.
+            sink_keys.append(sink_key)
+        # With unequal widths, SDPA falls back on the kernel that keeps every score.
         width = max(q.shape[-1], value_width)
-        q, k, v = (x if x.shape[-1] == width else F.pad(x, (0, width - x.shape[-1])) for x in (q, k, v))
-    first_keys = [] if sink_key is None else [F.pad(sink_key, (0, k.shape[-1] - sink_key.shape[-1]))]
-    first_values = [torch.zeros_like(key) for key in first_keys]
-    sizes, segments = tree.plan(_plan, window, chunk, softcap is not None, len(first_keys), q.device, q.dtype)
+        q, k, v, *sink_keys = (_widened(x, width) for x in (q, k, v, *sink_keys))
+    sink_values = [torch.zeros_like(key) for key in sink_keys]
+
+    piece_sizes, segments = tree.plan(_plan, window, chunk, softcap is not None, len(sink_keys), q.device, q.dtype)
     # One split has one gradient buffer, where each slice would have a zero-filled one of its own.
     queries = q.transpose(1, 2).split([segment.rows for segment in segments], 1)
-    key_pieces, value_pieces = k.split(sizes, 2), v.split(sizes, 2)
+    key_pieces, value_pieces = k.split(piece_sizes, 2), v.split(piece_sizes, 2)
     outputs = []
-    # cuDNN, which an H100 prefers, would plan anew for each segment's shape.
-    with sdpa_kernel(_WITHOUT_CUDNN) if q.is_cuda else nullcontext():
+    with _without_cudnn(q.device):
         for segment, rows in zip(segments, queries, strict=True):
             if not segment.pieces:
                 outputs.append(rows.new_zeros(*rows.shape[:3], value_width))
                 continue
-            keys = _join(first_keys + [key_pieces[index] for index in segment.pieces])
-            values = _join(first_values + [value_pieces[index] for index in segment.pieces])
+            keys = _join(sink_keys + [key_pieces[index] for index in segment.pieces])
+            values = _join(sink_values + [value_pieces[index] for index in segment.pieces])
             inputs = (rows.transpose(1, 2), keys, values, segment.mask, scale, dropout)
-            out = (
-                _sdpa(*inputs) if softcap is None else checkpoint(_capped, *inputs, softcap, sinks, use_reentrant=False)
-            )
+            if softcap is None:
+                out = _sdpa(*inputs)
+            else:
+                out = checkpoint(_softcapped_attention, *inputs, softcap, sinks, use_reentrant=False)
             outputs.append(out.transpose(1, 2)[..., :value_width])
     return torch.cat(outputs, 1)
 
 
+def _without_cudnn(device: torch.device) -> AbstractContextManager[object]:
+    """Keep SDPA off cuDNN, which an H100 prefers and which would plan anew for each segment's shape."""
+    if device.type != "cuda":
+        return nullcontext()
+    return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
+
+
 def _sinks_as_a_key(q: Tensor, k: Tensor, sinks: Tensor) -> tuple[Tensor, Tensor]:
-    """Queries that carry their head's sink in further columns, and the one key that reads those.
+    """Return queries that carry their head's sink in further columns, and the one key that reads those columns.
 
     SDPA's fused kernels then take sinks, and give their gradient. A second column holds what 16 bits round away.
     """
-    high = sinks[None, :, None, None].expand(*q.shape[:3], 1)
-    low = (high - high.to(q.dtype)).detach()
     width = q.shape[-1]
-    q = F.pad(torch.cat([q, high.to(q.dtype), low.to(q.dtype)], -1), (0, -(width + 2) % 8))
-    return q, F.pad(k.new_ones(1, k.shape[1], 1, 2), (width, 0))
+    column = sinks[None, :, None, None].expand(*q.shape[:3], 1)
+    remainder = (column - column.to(q.dtype)).detach()
+    q = torch.cat([q, column.to(q.dtype), remainder.to(q.dtype)], -1)
+    q = F.pad(q, (0, -q.shape[-1] % 8))  # the fused kernels need a multiple of 8
+    key = F.pad(k.new_ones(1, k.shape[1], 1, 2), (width, 0))
+    return q, key
+
+
+def _widened(x: Tensor, width: int) -> Tensor:
+    """Pad the last dimension with zeros, without a copy if it has that width already."""
+    if x.shape[-1] == width:
+        return x
+    return F.pad(x, (0, width - x.shape[-1]))
 
 
 def _join(pieces: list[Tensor]) -> Tensor:
-    return pieces[0] if len(pieces) == 1 else torch.cat(pieces, 2)
+    """Concatenate along the tokens, without a copy if there is only one piece."""
+    if len(pieces) == 1:
+        return pieces[0]
+    return torch.cat(pieces, 2)
 
 
 def _sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, dropout: float) -> Tensor:
-    if mask is None and k.shape[2] > q.shape[2]:  # the causal kernel pairs rows with keys, so the sink needs a row
+    """Call SDPA so that it takes one of its fused kernels. Without a mask, attention is causal."""
+    is_causal = mask is None
+    if is_causal and k.shape[2] > q.shape[2]:  # the causal kernel pairs rows with keys, so the sink needs a row
         return _sdpa(F.pad(q, (0, 0, 1, 0)), k, v, None, scale, dropout)[:, :, 1:]
-    grouped = q.shape[1] != k.shape[1]
-    if grouped and q.is_cuda and not can_use_flash_attention(SDPAParams(q, k, v, mask, dropout, mask is None, True)):
+    repeats = q.shape[1] // k.shape[1]
+    if repeats > 1 and q.is_cuda and not can_use_flash_attention(SDPAParams(q, k, v, mask, dropout, is_causal, True)):
         # CUDA's other fused kernel, the only one on a T4, lacks grouped queries. The fallback would keep every score.
-        k, v, grouped = *(x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v)), False
-    return F.scaled_dot_product_attention(q, k, v, mask, dropout, mask is None, scale=scale, enable_gqa=grouped)
+        k, v = k.repeat_interleave(repeats, 1), v.repeat_interleave(repeats, 1)
+    is_grouped = q.shape[1] != k.shape[1]
+    return F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal, scale=scale, enable_gqa=is_grouped)
 
 
-def _capped(
+def _softcapped_attention(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float, dropout: float, softcap: float, sinks: Tensor | None
 ) -> Tensor:
-    scores = q.unflatten(1, (k.shape[1], -1)) @ k[:, :, None].mT
+    """Attend with explicit scores, since SDPA cannot cap them."""
+    key_heads = k.shape[1]
+    scores = q.unflatten(1, (key_heads, -1)) @ k[:, :, None].mT
     scores = torch.tanh(scores.float() * (scale / softcap)) * softcap + mask
-    weights = softmax_with_sinks(scores, None if sinks is None else sinks.view(k.shape[1], -1, 1, 1))
-    return (F.dropout(weights, dropout).to(v.dtype) @ v[:, :, None]).flatten(1, 2)
+    if sinks is not None:
+        sinks = sinks.view(key_heads, -1, 1, 1)
+    weights = F.dropout(softmax_with_sinks(scores, sinks), dropout)
+    return (weights.to(v.dtype) @ v[:, :, None]).flatten(1, 2)
 
 
 def _plan(
@@ -112,49 +156,69 @@ def _plan(
     device: torch.device,
     dtype: torch.dtype,
 ) -> tuple[list[int], list[_Segment]]:
-    """The sizes of the pieces that keys are cut into, and the segments that queries are cut into."""
+    """Return the sizes of the pieces that keys are cut into, and the segments that queries are cut into."""
     end, positions = tree.end.tolist(), tree.positions.tolist()
-    after_leaves = [token + 1 for token, stop in enumerate(end) if stop == token + 1]
-    # A chunk's first token sees nothing before it, and so is a root.
-    roots = {0, *(first_visible(tree.positions, None, chunk) == tree.positions).nonzero()[:, 0].tolist()}
-    spans, unread = [], set()
-    read = range(len(end) + 1) if tree.read is None else [*tree.read.tolist(), len(end)]
-    for start, stop in pairwise(sorted({*roots, *after_leaves})):
-        first_read = min(read[bisect_left(read, start)], stop)
-        if first_read - start > stop - first_read:  # the rest then needs a mask, which repays only if it is short
-            unread.add(start)
-            spans.append((start, first_read, False))
-            if (start := first_read) == stop:
-                continue
-        is_root = start in roots
-        is_causal = is_root and not always_mask and (window is None or stop - start <= window)
-        cuts = [start] if is_causal else range(start, stop, MASKED_ROWS)
-        spans += [(*span, is_causal) for span in pairwise([*cuts, stop])]
-
+    spans = _spans(tree, window, chunk, always_mask)
     # The tokens of a piece share their `end`, so a later segment sees all of them or none.
-    forks = (token for token in range(1, len(end)) if end[token] != end[token - 1])
-    bounds = sorted({0, *forks, *(stop for _, stop, _ in spans)})
-    segments: list[_Segment] = []
-    path: list[int] = []
-    upcoming = 0
-    for start, stop, is_causal in spans:
-        path = [piece for piece in path if end[bounds[piece]] > start]
-        while bounds[upcoming] < stop:
-            path.append(upcoming)
-            upcoming += 1
-        if start in unread:
-            segments.append(_Segment(stop - start, [], None))
+    forks = [token for token in range(1, len(end)) if end[token] != end[token - 1]]
+    bounds = sorted({0, *forks, *(span.stop for span in spans)})
+    piece_sizes = [stop - start for start, stop in pairwise(bounds)]
+
+    segments = []
+    path: list[int] = []  # the pieces from the root to the end of the current span
+    next_piece = 0
+    for span in spans:
+        path = [piece for piece in path if end[bounds[piece]] > span.start]
+        while bounds[next_piece] < span.stop:
+            path.append(next_piece)
+            next_piece += 1
+        rows = span.stop - span.start
+        if not span.is_read:
+            segments.append(_Segment(rows, [], None))
             continue
-        lowest = first_visible(positions[start], window, chunk)
-        seen = [piece for piece in path if positions[bounds[piece + 1] - 1] >= lowest]
-        keys = sum(bounds[piece + 1] - bounds[piece] for piece in seen)
-        mask = None if is_causal else _band(stop - start, keys, window, sink_keys, device, dtype)
-        segments.append(_Segment(stop - start, seen, mask))
-    return [stop - start for start, stop in pairwise(bounds)], segments
+        lowest = first_visible(positions[span.start], window, chunk)
+        pieces = [piece for piece in path if positions[bounds[piece + 1] - 1] >= lowest]
+        mask = None
+        if not span.is_causal:
+            keys = sum(piece_sizes[piece] for piece in pieces)
+            mask = _band_mask(rows, keys, window, sink_keys, device, dtype)
+        segments.append(_Segment(rows, pieces, mask))
+    return piece_sizes, segments
 
 
-def _band(rows: int, keys: int, window: int | None, sink_keys: int, device: torch.device, dtype: torch.dtype) -> Tensor:
-    """The additive mask of the last `rows` of `keys` consecutive positions, after `sink_keys` that all see."""
+def _spans(tree: Tree, window: int | None, chunk: int | None, always_mask: bool) -> list[_Span]:
+    """Cut the tokens into spans: at each root and after each leaf, and further where a span needs a mask."""
+    after_leaves = [token + 1 for token, end in enumerate(tree.end.tolist()) if end == token + 1]
+    # A chunk's first token sees nothing before it, and so is a root.
+    is_root = first_visible(tree.positions, None, chunk) == tree.positions
+    roots = {0, *is_root.nonzero()[:, 0].tolist()}
+    read = None
+    if tree.read is not None:
+        read = [*tree.read.tolist(), len(tree)]
+
+    spans = []
+    for start, stop in pairwise(sorted({*roots, *after_leaves})):
+        if read is not None:
+            first_read = min(read[bisect_left(read, start)], stop)
+            # Skipping the unread tokens makes the rest need a mask, which pays only if the rest is the shorter part.
+            if first_read - start > stop - first_read:
+                spans.append(_Span(start, first_read, is_read=False))
+                start = first_read
+        if start == stop:
+            continue
+        fits_window = window is None or stop - start <= window
+        if start in roots and fits_window and not always_mask:
+            spans.append(_Span(start, stop, is_causal=True))
+        else:
+            cuts = [*range(start, stop, MAX_MASKED_ROWS), stop]
+            spans += [_Span(first, last) for first, last in pairwise(cuts)]
+    return spans
+
+
+def _band_mask(
+    rows: int, keys: int, window: int | None, sink_keys: int, device: torch.device, dtype: torch.dtype
+) -> Tensor:
+    """Return the additive mask of the last `rows` of `keys` consecutive positions, after `sink_keys` that all see."""
     keys += sink_keys
     visible = torch.ones(rows, keys, dtype=torch.bool, device=device).tril(keys - rows)
     if window is not None:

@@ -1,4 +1,4 @@
-"""Who sees whom in a pack."""
+"""Which tokens of a pack see which, and the plain definition of attention over them."""
 
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
@@ -10,16 +10,22 @@ Plan = TypeVar("Plan")
 
 
 def first_visible(positions: Any, window: int | None, chunk: int | None) -> Any:
-    """The lowest position that a token at each of `positions` sees. A window may make it negative."""
+    """Return the lowest position that a token at each of `positions` sees. A window may make it negative.
+
+    `positions` is a tensor, an array or one number, and the result is of the same kind.
+    """
     if window is not None:
         return positions - window + 1
-    return positions * 0 if chunk is None else positions - positions % chunk
+    if chunk is not None:
+        return positions - positions % chunk
+    return positions * 0
 
 
 class Tree:
-    """Token j is visible to token i exactly when j <= i < end[j]. Positions count along the path from the root.
+    """A forest of token sequences, laid out depth-first.
 
-    With `read`, which rises, only those tokens' results are wanted, and the others' may be any finite numbers.
+    Token j is visible to token i exactly when j <= i < end[j]. Positions count along the path from the root.
+    `read` lists in rising order the tokens whose results are wanted; the others' may then be any finite numbers.
     The tensors stay on the CPU, so that planning never waits for a GPU.
     """
 
@@ -28,14 +34,13 @@ class Tree:
         self.positions = positions
         self.read = read
         self.depth = int(positions.max()) + 1
-        self.mean_depth = int(positions.sum()) / len(positions) + 1
         self._plans: dict[Hashable, Any] = {}
 
     def __len__(self) -> int:
         return len(self.end)
 
     def plan(self, build: Callable[..., Plan], *settings: Hashable) -> Plan:
-        """build(self, *settings), computed once for all layers and passes."""
+        """Return `build(self, *settings)`, which is computed once for all layers and passes."""
         key = (build, *settings)
         if key not in self._plans:
             with torch.inference_mode(False):  # a later pass may save it for backward
@@ -44,22 +49,24 @@ class Tree:
         return plan
 
     def padded(self, length: int) -> "Tree":
-        """This forest followed by tokens that see only themselves."""
+        """Return this forest, filled up to `length` with tokens that see only themselves."""
         extra = torch.arange(len(self), length)
         return Tree(torch.cat([self.end, extra + 1]), torch.cat([self.positions, torch.zeros_like(extra)]), self.read)
 
     def visible(self, queries: Tensor, keys: Tensor, window: int | None, chunk: int | None = None) -> Tensor:
-        sees = (keys <= queries[:, None]) & (queries[:, None] < self.end[keys])
+        """Return the boolean [queries, keys] mask for the tokens with these indices."""
+        is_on_path = (keys <= queries[:, None]) & (queries[:, None] < self.end[keys])
         if window is None and chunk is None:
-            return sees
-        return sees & (self.positions[keys] >= first_visible(self.positions[queries, None], window, chunk))
+            return is_on_path
+        return is_on_path & (self.positions[keys] >= first_visible(self.positions[queries, None], window, chunk))
 
 
 def softmax_with_sinks(scores: Tensor, sinks: Tensor | None) -> Tensor:
-    """`sinks` broadcasts over the rows of `scores`, as one more column whose weight is dropped."""
+    """Return the softmax of each row, with `sinks` broadcast as one more column whose weight is dropped."""
     if sinks is None:
         return scores.softmax(-1)
-    return torch.cat([scores, sinks.to(scores.dtype).expand(*scores.shape[:-1], 1)], -1).softmax(-1)[..., :-1]
+    sink_column = sinks.to(scores.dtype).expand(*scores.shape[:-1], 1)
+    return torch.cat([scores, sink_column], -1).softmax(-1)[..., :-1]
 
 
 def attention_reference(
@@ -74,12 +81,15 @@ def attention_reference(
     chunk: int | None = None,
     sinks: Tensor | None = None,
 ) -> Tensor:
-    """The definition, with all T x T scores."""
-    k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
+    """Compute tree attention by its definition, with a score for every pair of tokens."""
+    repeats = q.shape[1] // k.shape[1]
+    k, v = k.repeat_interleave(repeats, 1), v.repeat_interleave(repeats, 1)
     scores = q @ k.mT * scale
     if softcap is not None:
         scores = softcap * torch.tanh(scores / softcap)
     tokens = torch.arange(len(tree))
     scores = scores.masked_fill(~tree.visible(tokens, tokens, window, chunk).to(q.device), -torch.inf)
-    weights = softmax_with_sinks(scores.float(), None if sinks is None else sinks[:, None, None])
+    if sinks is not None:
+        sinks = sinks[:, None, None]
+    weights = softmax_with_sinks(scores.float(), sinks)
     return (weights.to(v.dtype) @ v).transpose(1, 2)

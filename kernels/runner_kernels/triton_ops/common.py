@@ -1,4 +1,4 @@
-"""What the Triton kernels share."""
+"""Helpers that several Triton kernels share."""
 
 import triton
 import triton.language as tl
@@ -7,6 +7,7 @@ from torch import Tensor
 
 @triton.jit
 def tanh(x: tl.tensor) -> tl.tensor:
+    """Return tanh(x). Triton's interpreter lacks libdevice's."""
     # The series covers small arguments, where 2 * sigmoid - 1 loses digits.
     square = x * x
     series = x * (1.0 + square * (-1.0 / 3.0 + square * (2.0 / 15.0 - square * (17.0 / 315.0))))
@@ -14,11 +15,13 @@ def tanh(x: tl.tensor) -> tl.tensor:
 
 
 def row_launch(width: int) -> dict[str, int]:
-    """Settings for a program that holds one whole row, at 16 elements a thread."""
+    """Return the launch settings for a program that holds one whole row, at 16 elements a thread."""
     block = triton.next_power_of_2(width)
     return {"block": block, "num_warps": min(max(block // 512, 1), 16)}
 
 
 def dense_rows(x: Tensor) -> Tensor:
-    """x with adjacent elements along its last dimension, copied only if need be."""
-    return x if x.stride(-1) == 1 else x.contiguous()
+    """Return x with adjacent elements along its last dimension, copied only if need be."""
+    if x.stride(-1) == 1:
+        return x
+    return x.contiguous()

@@ -1,4 +1,4 @@
-"""activation(gate) * up on matrices, whose rows may be strided as in the halves of a joint projection."""
+"""`activation(gate) * up` on matrices, whose rows may be strided as in the halves of a joint projection."""
 
 import torch
 import triton
@@ -12,7 +12,7 @@ BLOCK = 1024
 
 @triton.jit
 def _activation(x: tl.tensor, gelu: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """Value and derivative. Both activations are x * sigmoid(inner(x))."""
+    """Return the activation and its derivative. Both SiLU and the tanh form of GELU are x * sigmoid(inner(x))."""
     if gelu:
         inner = 1.5957691216057308 * x * (1.0 + 0.044715 * x * x)
         inner_slope = 1.5957691216057308 * (1.0 + 0.134145 * x * x)
@@ -34,6 +34,7 @@ def forward_kernel(
     gelu: tl.constexpr,
     block: tl.constexpr,
 ) -> None:
+    """Compute one block of one row of the result."""
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * block + tl.arange(0, block)
     inside = columns < width
@@ -58,22 +59,25 @@ def backward_kernel(
     gelu: tl.constexpr,
     block: tl.constexpr,
 ) -> None:
+    """Compute one block of one row of both gradients, and with `wants_result` of the result."""
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * block + tl.arange(0, block)
     inside = columns < width
-    here = row * width + columns
-    grad = tl.load(grad_ptr + here, inside, 0.0).to(tl.float32)
+    offsets = row * width + columns
+    grad = tl.load(grad_ptr + offsets, inside, 0.0).to(tl.float32)
     gate = tl.load(gate_ptr + row * gate_stride + columns, inside, 0.0).to(tl.float32)
     up = tl.load(up_ptr + row * up_stride + columns, inside, 0.0).to(tl.float32)
     activated, slope = _activation(gate, gelu)
-    tl.store(grad_gate_ptr + here, grad * up * slope, inside)
-    tl.store(grad_up_ptr + here, grad * activated, inside)
+    tl.store(grad_gate_ptr + offsets, grad * up * slope, inside)
+    tl.store(grad_up_ptr + offsets, grad * activated, inside)
     if wants_result:
-        tl.store(out_ptr + here, activated * up, inside)
+        tl.store(out_ptr + offsets, activated * up, inside)
 
 
 def forward(gate: Tensor, up: Tensor, gelu: bool) -> Tensor:
-    gate, up, (rows, width) = dense_rows(gate), dense_rows(up), gate.shape
+    """Return `activation(gate) * up`."""
+    gate, up = dense_rows(gate), dense_rows(up)
+    rows, width = gate.shape
     out = gate.new_empty(rows, width)
     grid = (rows, triton.cdiv(width, BLOCK))
     forward_kernel[grid](gate, up, out, gate.stride(0), up.stride(0), width, gelu=gelu, block=BLOCK)
@@ -83,11 +87,18 @@ def forward(gate: Tensor, up: Tensor, gelu: bool) -> Tensor:
 def backward(
     grad: Tensor, gate: Tensor, up: Tensor, grad_gate: Tensor, gelu: bool, wants_result: bool
 ) -> tuple[Tensor, Tensor | None]:
-    """Fills `grad_gate`, which may be `grad` itself. Both are contiguous."""
-    gate, up, (rows, width) = dense_rows(gate), dense_rows(up), gate.shape
+    """Fill `grad_gate`, and return up's gradient and, with `wants_result`, the forward result.
+
+    `grad` and `grad_gate` are contiguous, and may be the same tensor.
+    """
+    gate, up = dense_rows(gate), dense_rows(up)
+    rows, width = gate.shape
     grad_up = torch.empty_like(grad)
-    result = torch.empty_like(grad) if wants_result else None
-    tensors = (grad, gate, up, grad_gate, grad_up, grad_up if result is None else result)
+    result = None
+    out = grad_up  # the kernel needs a pointer even if it stores no result
+    if wants_result:
+        result = out = torch.empty_like(grad)
+    tensors = (grad, gate, up, grad_gate, grad_up, out)
     backward_kernel[(rows, triton.cdiv(width, BLOCK))](
         *tensors, gate.stride(0), up.stride(0), width, wants_result=wants_result, gelu=gelu, block=BLOCK
     )

@@ -1,4 +1,4 @@
-"""One pass over a tile of logits: its softmax statistics, and in place what its gradient needs."""
+"""The softmax statistics of a tile of logits, in one pass. `_Tile` in runner_kernels/logprob.py describes them."""
 
 import torch
 import triton
@@ -21,6 +21,7 @@ def exponentiate_kernel(
     capped: tl.constexpr,
     block: tl.constexpr,
 ) -> None:
+    """Store the statistics of one row, and overwrite its logits with `others`."""
     row = tl.program_id(0).to(tl.int64)
     columns = tl.arange(0, block)
     inside = columns < width
@@ -29,6 +30,7 @@ def exponentiate_kernel(
         scores = cap * tanh(scores)
     is_target = inside & (columns == tl.load(targets_ptr + row).to(tl.int32))
     tl.store(target_score_ptr + row, tl.sum(tl.where(is_target, scores, 0.0)))
+    # It stays finite, so that a tile whose tokens are all banned gives zeros and not NaN.
     top = tl.maximum(tl.max(tl.where(inside, scores, float("-inf"))), -3e38)
     others = tl.exp(tl.where(inside, scores - top, float("-inf")))
     tl.store(top_ptr + row, top)
@@ -41,7 +43,9 @@ def exponentiate_kernel(
 def exponentiate(
     logits: Tensor, targets: Tensor, inner: float, cap: float | None
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    logits, (rows, width) = logits.contiguous(), logits.shape
+    """Return a tile's `top`, `total`, `target_score` and `others`. The last takes the memory of `logits`."""
+    logits = logits.contiguous()
+    rows, width = logits.shape
     top, total, target_score = (logits.new_empty(rows, dtype=torch.float32) for _ in range(3))
     tensors = (logits, targets.contiguous(), top, total, target_score)
     exponentiate_kernel[(rows,)](

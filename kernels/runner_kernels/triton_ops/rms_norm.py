@@ -22,6 +22,7 @@ def forward_kernel(
     offset: float,
     block: tl.constexpr,
 ) -> None:
+    """Normalize one row, and store its 1 / RMS for the backward pass."""
     row = tl.program_id(0).to(tl.int64)
     columns = tl.arange(0, block)
     inside = columns < width
@@ -47,6 +48,7 @@ def backward_kernel(
     rows_per_program: tl.constexpr,
     block: tl.constexpr,
 ) -> None:
+    """Compute the input's gradient for some rows, and their share of the weight's gradient."""
     program = tl.program_id(0).to(tl.int64)
     columns = tl.arange(0, block)
     gain = tl.load(weight_ptr + columns, columns < width, 0.0).to(tl.float32) + offset
@@ -66,8 +68,11 @@ def backward_kernel(
 
 
 def forward(x: Tensor, weight: Tensor, eps: float, unit_offset: bool, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    x, width = x.contiguous(), x.shape[-1]
-    out, inverse_rms = torch.empty_like(x, dtype=dtype), x.new_empty(x.shape[:-1], dtype=torch.float32)
+    """Return the result in `dtype`, and each row's 1 / RMS."""
+    x = x.contiguous()
+    width = x.shape[-1]
+    out = torch.empty_like(x, dtype=dtype)
+    inverse_rms = x.new_empty(x.shape[:-1], dtype=torch.float32)
     forward_kernel[(inverse_rms.numel(),)](
         x, weight.contiguous(), out, inverse_rms, width, float(eps), float(unit_offset), **row_launch(width)
     )
@@ -77,13 +82,18 @@ def forward(x: Tensor, weight: Tensor, eps: float, unit_offset: bool, dtype: tor
 def backward(
     grad: Tensor, x: Tensor, weight: Tensor, inverse_rms: Tensor, unit_offset: bool, wants_weight: bool
 ) -> tuple[Tensor, Tensor | None]:
-    x, rows, width = x.contiguous(), inverse_rms.numel(), x.shape[-1]
-    rows_per_program = ROWS_PER_PROGRAM if wants_weight else 1
-    programs = triton.cdiv(rows, rows_per_program)
+    """Return the gradient of x, and with `wants_weight` that of the weight."""
+    x = x.contiguous()
+    rows, width = inverse_rms.numel(), x.shape[-1]
+    if wants_weight:
+        rows_per_program = ROWS_PER_PROGRAM
+        partial_sums = inverse_rms.new_empty(triton.cdiv(rows, rows_per_program), width)
+    else:
+        rows_per_program = 1
+        partial_sums = inverse_rms.new_empty(1, width)  # the kernel needs a pointer even if it stores no sums
     grad_x = torch.empty_like(x)
-    partial_sums = inverse_rms.new_empty(programs if wants_weight else 1, width)
     tensors = (grad.contiguous(), x, weight.contiguous(), inverse_rms, grad_x, partial_sums)
-    backward_kernel[(programs,)](
+    backward_kernel[(triton.cdiv(rows, rows_per_program),)](
         *tensors,
         rows,
         width,
@@ -92,4 +102,6 @@ def backward(
         rows_per_program=rows_per_program,
         **row_launch(width),
     )
-    return grad_x, partial_sums.sum(0) if wants_weight else None
+    if not wants_weight:
+        return grad_x, None
+    return grad_x, partial_sums.sum(0)

@@ -27,6 +27,7 @@ def rotate_kernel(
     head_block: tl.constexpr,
     block: tl.constexpr,
 ) -> None:
+    """Rotate a block of one token's heads."""
     index = tl.program_id(0).to(tl.int64)
     batch, token = index // tokens, index % tokens
     head = (tl.program_id(1) * head_block + tl.arange(0, head_block)).to(tl.int64)[:, None]
@@ -49,10 +50,12 @@ def rotate_kernel(
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, out: Tensor, transposed: bool) -> None:
-    """Writes the rotated columns of `out`. Its last dimension is dense, and so is that of x."""
-    (batch, heads, tokens, _), half = x.shape, cos.shape[-1] // 2
+    """Write the rotated columns of `out`. Its last dimension is dense, and so is that of x."""
+    batch, heads, tokens, _ = x.shape
+    half = cos.shape[-1] // 2
     cos, sin = (table.expand(-1, tokens, -1).contiguous() for table in (cos, sin))
-    strides = (*x.stride()[:3], *out.stride()[:3], cos.stride(0) if len(cos) > 1 else 0)
+    table_batch_stride = cos.stride(0) if len(cos) > 1 else 0  # one table may serve the whole batch
+    strides = (*x.stride()[:3], *out.stride()[:3], table_batch_stride)
     rotate_kernel[(batch * tokens, triton.cdiv(heads, HEADS_PER_PROGRAM))](
         *(x, cos, sin, out, *strides, tokens, heads, half),
         transposed=transposed,

@@ -9,7 +9,7 @@ from runner.scoring.mixers import missing_kernels
 from runner.scoring.scorer import Scorer
 from runner.specs.hardware import HardwareSpec
 from runner.specs.packed import FASTEST_ATTENTION, RecomputeSpec
-from runner_kernels.attention.gpus import prefers_flex
+from runner_kernels.attention.flex import prefers_flex
 
 log = logging.getLogger(__name__)
 

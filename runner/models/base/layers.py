@@ -11,8 +11,8 @@ from transformers.pytorch_utils import Conv1D
 
 from runner.core.errors import Refusal, did_you_mean
 from runner.models.base.architecture import foreign_parts, renamed, text_only_names
-from runner.models.experts.stacks import has_inputs_first, packings, stacks_of
-from runner_kernels.grouped import Packing
+from runner.models.experts.stacks import has_inputs_first, quantized_stacks, stacks_of
+from runner_kernels.grouped import StackQuantization
 
 ROUTER = re.compile(r"\.(gate|router|shared_expert_gate)(\.|$)")
 LISTED_EXPERT = re.compile(r"\.experts\.(expert_)?\d+\.")
@@ -101,7 +101,9 @@ def _picks_experts(router: nn.Module) -> bool:
 
 def stack_sizes(experts: nn.Module, name: str) -> tuple[int, int, int]:
     """Experts, inputs and outputs."""
-    count, first, second = packings(experts)[name].shape if name in packings(experts) else getattr(experts, name).shape
+    count, first, second = (
+        quantized_stacks(experts)[name].shape if name in quantized_stacks(experts) else getattr(experts, name).shape
+    )
     return (count, first, second) if has_inputs_first(experts) else (count, second, first)
 
 
@@ -137,7 +139,7 @@ def quantized_layers(model: Any, full_modules: Sequence[str]) -> list[Layer]:
 
     def can_be_packed(name: str) -> bool:
         owner, _, leaf = name.rpartition(".")
-        return Packing.fits(math.prod(stack_sizes(model.get_submodule(owner), leaf)[1:]))
+        return StackQuantization.fits(math.prod(stack_sizes(model.get_submodule(owner), leaf)[1:]))
 
     return [
         layer

@@ -26,9 +26,9 @@ from runner.models.base.layers import (
     quantized_layers,
     stack_sizes,
 )
-from runner.models.experts.stacks import dense_stack, mark_packed, packings
+from runner.models.experts.stacks import dense_stack, mark_quantized, quantized_stacks
 from runner.specs.model import QuantizationSpec
-from runner_kernels.grouped import Packing
+from runner_kernels.grouped import StackQuantization
 
 
 def quantization_config(
@@ -116,9 +116,9 @@ class _QuantizeWeights(ConversionOps):
             if stack.shape != getattr(experts, leaf).shape:
                 raise ValueError(f"{name} is stored as {tuple(stack.shape)}, not as {stack_sizes(experts, leaf)}")
             scales = torch.bfloat16 if self.settings.bnb_4bit_use_double_quant else torch.float32
-            packing = Packing(tuple(stack.shape), stack.dtype, self.settings.bnb_4bit_quant_type, scales)
-            mark_packed(experts, leaf, packing)
-            converted[name] = nn.Parameter(packing.pack(stack, self.settings.bnb_4bit_quant_storage), False)
+            quantization = StackQuantization(tuple(stack.shape), stack.dtype, self.settings.bnb_4bit_quant_type, scales)
+            mark_quantized(experts, leaf, quantization)
+            converted[name] = nn.Parameter(quantization.quantize(stack, self.settings.bnb_4bit_quant_storage), False)
         return converted
 
 
@@ -154,14 +154,14 @@ def quantized_modules(model: nn.Module) -> dict[str, Any]:
     return {
         name: module
         for name, module in model.named_modules()
-        if is_bitsandbytes_linear(module) or is_gptq_linear(module) or packings(module)
+        if is_bitsandbytes_linear(module) or is_gptq_linear(module) or quantized_stacks(module)
     }
 
 
 def dense_weights(quantized: Any, plain: nn.Module) -> dict[str, Tensor]:
     """Return the quantized module's weights in fp32, named and laid out as its unquantized form `plain` has them."""
-    if packings(quantized):
-        return {name: dense_stack(quantized, name).float() for name in packings(quantized)}
+    if quantized_stacks(quantized):
+        return {name: dense_stack(quantized, name).float() for name in quantized_stacks(quantized)}
     if is_gptq_linear(quantized):
         weight = quantized.dequantize_weight().T
     else:

@@ -12,7 +12,7 @@ from transformers.models.llama4.modeling_llama4 import Llama4TextExperts
 from runner.models.experts.gates import gate_of
 from runner.models.subclass import computes_like, mix_in
 from runner_kernels.dispatch import matmul_dtype
-from runner_kernels.grouped import Packing, Stack, grouped_project
+from runner_kernels.grouped import Stack, StackQuantization, grouped_project
 
 Adapters = dict[str, list[tuple[Tensor, Tensor]]]
 
@@ -35,18 +35,18 @@ def has_inputs_first(experts: Any) -> bool:
     return getattr(experts, "is_transposed", True)
 
 
-def packings(experts: nn.Module) -> dict[str, Packing]:
+def quantized_stacks(experts: nn.Module) -> dict[str, StackQuantization]:
     """For each stack that is held in 4 bits."""
-    return vars(experts).get("packings", {})
+    return vars(experts).get("quantized_stacks", {})
 
 
 def dense_stack(experts: nn.Module, name: str) -> Tensor:
-    stack, packing = getattr(experts, name), packings(experts).get(name)
-    return stack if packing is None else packing.unpack(stack)
+    stack, quantization = getattr(experts, name), quantized_stacks(experts).get(name)
+    return stack if quantization is None else quantization.dequantize(stack)
 
 
-def mark_packed(experts: Any, name: str, packing: Packing) -> None:
-    experts.packings = packings(experts) | {name: packing}
+def mark_quantized(experts: Any, name: str, quantization: StackQuantization) -> None:
+    experts.quantized_stacks = quantized_stacks(experts) | {name: quantization}
     _take_over(experts)
 
 
@@ -55,7 +55,7 @@ def _take_over(experts: nn.Module) -> None:
 
 
 def _project(experts: Any, name: str, rows: Tensor, ends: Tensor, adapters: Adapters | None) -> Tensor:
-    stack = Stack(getattr(experts, name), has_inputs_first(experts), packings(experts).get(name))
+    stack = Stack(getattr(experts, name), has_inputs_first(experts), quantized_stacks(experts).get(name))
     return grouped_project(rows.to(matmul_dtype(rows)), ends, stack, (adapters or {}).get(name, []))
 
 
@@ -111,10 +111,10 @@ def _factors(wrapper: Any, name: str) -> tuple[Tensor, Tensor]:
 @contextmanager
 def adapting_experts(model: nn.Module) -> Iterator[None]:
     """Around peft's work on `model`. It reads an adapter's size from the stack's shape, so that is put back a while."""
-    packed = [(module, name, getattr(module, name)) for module in model.modules() for name in packings(module)]
+    packed = [(module, name, getattr(module, name)) for module in model.modules() for name in quantized_stacks(module)]
     for module, name, weight in packed:
-        packing = packings(module)[name]
-        stand_in = torch.zeros((), dtype=packing.dtype, device=weight.device).expand(packing.shape)
+        quantization = quantized_stacks(module)[name]
+        stand_in = torch.zeros((), dtype=quantization.dtype, device=weight.device).expand(quantization.shape)
         setattr(module, name, nn.Parameter(stand_in, requires_grad=False))
     try:
         yield

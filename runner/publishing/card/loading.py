@@ -17,7 +17,7 @@ from runner.models.base.files import DEQUANTIZED, TORCH_NAMES, stored_quantizati
 from runner.models.base.layers import is_bitsandbytes_linear, is_linear
 from runner.models.base.loading import plain_model
 from runner.models.base.precision import PEFT_WRAPPERS
-from runner.models.experts.stacks import packings
+from runner.models.experts.stacks import quantized_stacks
 from runner.runs.opening import ADAPTER_FILE
 from runner.specs.model import PolicySpec, QuantizationSpec
 
@@ -171,7 +171,7 @@ def _describe_quantization(
         skipped = _patterns(dense, quantized) + ([] if renamings else foreign_parts(model))
         quantize_with("BitsAndBytesConfig", *_bitsandbytes_arguments(policy), f"llm_int8_skip_modules={skipped!r}")
         loading.is_quantized = True
-    if stacks := [f"{name}.{stack}" for name, module in modules.items() for stack in packings(module)]:
+    if stacks := [f"{name}.{stack}" for name, module in modules.items() for stack in quantized_stacks(module)]:
         unpacked = [
             f"{name}.{own}" for name, module in modules.items() for own, _ in module.named_parameters("", False)
         ]

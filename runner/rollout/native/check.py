@@ -57,5 +57,6 @@ def _problem(native: NativeGenerator) -> str | None:
     mask = torch.tensor([episode.mask for episode in episodes]).flatten()
     sampled, scored = torch.tensor([episode.logps for episode in episodes]).flatten()[mask], scored[mask]
     error = float((sampled - scored).abs().mean() / scored.abs().mean().clamp(min=1))
-    is_rounded = scorer.dtype != torch.float32 or getattr(scorer.plain_model, "is_loaded_in_8bit", False)
-    return f"log-probs differ by {error:.2%}" if error > (0.05 if is_rounded else 2e-4) else None
+    if error > scorer.rounding_tolerance("logprobs"):
+        return f"log-probs differ by {error:.2%}"
+    return None

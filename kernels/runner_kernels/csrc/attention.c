@@ -14,7 +14,9 @@
 
 // Mirrored by `_Problem` in attention/tiles.py. Widths are multiples of LANES.
 typedef struct {
-    int64_t queries, keys, groups, share, width, value_width;
+    int64_t queries, keys;
+    int64_t groups, share;   // key-value heads, and the query heads that share each
+    int64_t width, value_width;
     int64_t parts;           // a group's tiles are dealt into this many tasks
     double scale;
     const int32_t *tokens;   // [queries], rising: the token of each query
@@ -37,7 +39,7 @@ typedef struct {
     int32_t first_token, last_token, least_lowest, most_lowest;
 } Tile;
 
-// The lanes past the last row repeat it, and are never stored.
+// Returns the tile that starts at `first_row`. The lanes past the last row repeat it, and are never stored.
 static Tile tile_at(const Problem *p, int64_t group, int64_t first_row) {
     Tile tile = {.rows = MIN(TILE, p->queries * p->share - first_row), .least_lowest = INT32_MAX};
     for (int i = 0; i < TILE; i++) {
@@ -66,6 +68,7 @@ static int next_run(const Problem *p, const Tile *tile, int64_t *key) {
     return count;
 }
 
+// Sets to -inf the scores of the keys that a row does not see.
 static void mask(const Problem *p, const Tile *tile, int64_t first_key, int count, float *scores) {
     for (int32_t key = first_key; key < first_key + count; key++, scores += TILE) {
         int32_t end = p->end[key], position = p->positions[key];
@@ -78,7 +81,7 @@ static void mask(const Problem *p, const Tile *tile, int64_t first_key, int coun
     }
 }
 
-// The tile's rows of `from`, scaled, as [width][TILE].
+// Copies the tile's rows of `from`, scaled, into `lanes` as [width][TILE].
 static void to_lanes(const Tile *tile, const float *from, int width, float scale, float *lanes) {
     for (int i = 0; i < TILE; i++)
         for (int d = 0; d < width; d++) lanes[d * TILE + i] = from[tile->place[i] * width + d] * scale;

@@ -1,4 +1,4 @@
-// What PyTorch does in several passes over memory, in one. Every matrix is contiguous.
+// Gated activations and RMSNorm, each in one pass over memory where PyTorch takes several. Every matrix is contiguous.
 
 #include <string.h>
 
@@ -7,7 +7,7 @@
 // Waking the other threads costs more than they would save on fewer values.
 #define WORTH_THREADS 32768
 
-// The first `count` lanes, for the end of a row.
+// Loads a vector, or at the end of a row only its first `count` lanes.
 INLINE vec load(const float *from, int64_t count) {
     if (count >= LANES) return AT(from);
     vec x = {0};
@@ -68,7 +68,7 @@ void rms_norm_forward(int64_t rows, int64_t width, double eps, const float *x, c
     }
 }
 
-// From the forward pass's result, which no gain may have made zero.
+// Computes the input's gradient from the forward pass's result, so no gain may be zero.
 void rms_norm_backward(int64_t rows, int64_t width, const float *grad, const float *out, const float *gain,
                        const float *inverse_gain, const float *inverse_rms, float *grad_x, int64_t threads) {
 #pragma omp parallel for num_threads(threads) if (rows * width > WORTH_THREADS)

@@ -2,6 +2,7 @@
 
 #include "vectors.h"
 
+// Computes `rows` rows and `vectors` vectors of the product below.
 // Sums are kept in registers: 12 of them, 3 for b and 1 for a make AVX2's 16.
 INLINE void block(int rows, int vectors, int depth, const float *a, int a_row, int a_step, const float *b, int b_row,
                   float *c, int c_row, int adds) {
