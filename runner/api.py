@@ -11,20 +11,21 @@ from runner.config.storage import from_dict
 from runner.core.errors import Refusal
 
 if TYPE_CHECKING:
-    from runner.check.preflight import Checked
+    from runner.check.resolution import Resolution
     from runner.migrate.convert import Converted
 
 
 def run(config: RunConfig) -> dict[str, Any]:
     """Trains. Returns the contents of result.json, and the run folder as `output_dir`."""
+    from runner.check.paths import default_output_dir
     from runner.launch import run as launcher
 
     config = _type_checked(config)
-    config.output_dir = config.output_dir or launcher.default_output_dir(config)
+    config.output_dir = config.output_dir or default_output_dir(config)
     return {**launcher.run(config), "output_dir": str(Path(config.output_dir).expanduser().resolve())}
 
 
-def plan(config: RunConfig) -> "Checked":
+def plan(config: RunConfig) -> "Resolution":
     """Validates and describes a run. The result has the resolved `config`, `warnings` and `memory`."""
     from runner.launch import plan as planner
 

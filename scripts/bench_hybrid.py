@@ -14,14 +14,13 @@ from pathlib import Path
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from runner.check.preflight import preflight
+from runner.check.resolve import resolve
 from runner.config.composition.compose import compose
 from runner.engines.job import open_job
 from runner.engines.packed.setup import build_engine
 from runner.engines.parallel.world import join_world
 from runner.runs.folder import RunFolder
 from runner.scoring.layout import Layout
-from runner.specs.from_config import resolved_run
 
 LAYOUTS = {"shared prompts": Layout(), "one sequence at a time": Layout(False, "for comparison", plain_head=False)}
 
@@ -49,11 +48,8 @@ def write_model(folder: Path, tokenizer_path: str, width: int, layers: int) -> i
 
 
 def steps(overrides: list[str], layout: Layout, folder: Path) -> Iterator[dict[str, float]]:
-    config = preflight(
-        compose([*overrides, f"output_dir={folder}", f"cache_dir={folder}-cache"]), launching=True
-    ).config
+    run = resolve(compose([*overrides, f"output_dir={folder}", f"cache_dir={folder}-cache"]), launching=True).run
     folder.mkdir()
-    run = resolved_run(config)
     with join_world(run.hardware) as world:
         engine = build_engine(open_job(run, RunFolder(folder), world), layout)
         plans = engine.feed.steps(0)

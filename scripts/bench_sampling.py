@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from runner.check.preflight import preflight
+from runner.check.resolve import resolve
 from runner.config.composition.compose import compose
 from runner.engines.job import open_job
 from runner.engines.packed.setup import load_model, make_scorer
@@ -23,7 +23,6 @@ from runner.engines.parallel.world import World
 from runner.rollout.generator import Request, Sampling
 from runner.rollout.native.generator import NativeGenerator
 from runner.runs.folder import RunFolder
-from runner.specs.from_config import resolved_run
 
 
 def main() -> None:
@@ -34,9 +33,9 @@ def main() -> None:
     options = parser.parse_args()
     overrides = ["rl_method=grpo", "rl_method.rewards=[length:32]", "hardware.processes=1", *options.overrides]
     with tempfile.TemporaryDirectory() as scratch:
-        config = preflight(compose([*overrides, f"output_dir={scratch}"]), launching=True).config
-        device = torch.device(config.hardware.device)
-        job = open_job(resolved_run(config), RunFolder(Path(scratch)), World(device))
+        run = resolve(compose([*overrides, f"output_dir={scratch}"]), launching=True).run
+        device = torch.device(run.hardware.device)
+        job = open_job(run, RunFolder(Path(scratch)), World(device))
         strategy = DdpStrategy(job.run.strategy, job.world)
         scorer = make_scorer(job, strategy, load_model(job, strategy, trained=True), trained=False)
         plain = job.policy.load(device, "sdpa").eval()
@@ -63,7 +62,7 @@ def main() -> None:
         "transformers' generate": transformers,
         "the same arithmetic in large products": products,
     }
-    print(f"{config.model.path}, {config.adapter.name}, {device.type}, {torch.get_num_threads()} threads\n")
+    print(f"{run.model.path}, {run.adapter.name}, {device.type}, {torch.get_num_threads()} threads\n")
     print("| | seconds | CPU seconds |\n| --- | --- | --- |")
     for name, function in work.items():
         wall, cpu = min(timed(function, device) for _ in range(options.rounds))

@@ -12,7 +12,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from runner.check.preflight import preflight
+from runner.check.resolve import resolve
 from runner.config.composition.compose import compose
 from runner.core.console import logging_to
 
@@ -35,7 +35,7 @@ def check(overrides: list[str], folder: Path) -> tuple[float, float]:
     """The estimate and the measurement, in MiB. Each run has a process and a reference cache of its own."""
     overrides = [*overrides, f"output_dir={folder / 'run'}", f"cache_dir={folder / 'cache'}"]
     with logging_to():
-        memory = preflight(compose(overrides), launching=False).memory
+        memory = resolve(compose(overrides), launching=False).memory
     if memory is None:
         sys.exit("There is no estimate for this model.")
     subprocess.run([sys.executable, "-m", "runner", *overrides], check=True, stdout=subprocess.DEVNULL)

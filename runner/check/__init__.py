@@ -1,1 +1,1 @@
-"""Whether a run can work, before any weights load: rules, the memory estimate and preflight."""
+"""Resolves a config into a frozen run, and checks that it can work, before any weights load."""

@@ -1,4 +1,4 @@
-"""What preflight reads of a model. A sweep's jobs share one reader, since the tokenizer and the sizes load slowly."""
+"""What `resolve` reads of a model. A sweep's jobs share one reader, since the tokenizer and the sizes load slowly."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar

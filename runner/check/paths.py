@@ -1,6 +1,7 @@
 """Paths as a run folder must hold them, so that they mean the same from any working folder."""
 
 import copy
+from datetime import datetime
 from pathlib import Path
 
 from runner.config.plugins import as_entry
@@ -10,10 +11,11 @@ from runner.data.readers.paths import absolute_data
 from runner.methods.distill import Distill
 from runner.methods.online import OnlineMethod
 from runner.rewards.registry import RewardRegistry
+from runner.runs.folder import unused_name
 
 
 def resolve_paths(config: RunConfig) -> RunConfig:
-    """A copy of the config with its paths absolute."""
+    """Return a copy of the config with its paths absolute."""
     config = copy.deepcopy(config)
     if (local := Path(config.model.path).expanduser()).is_dir():
         config.model.path = str(local.resolve())
@@ -35,3 +37,8 @@ def resolve_paths(config: RunConfig) -> RunConfig:
         method.teacher = str(local.resolve())
     config.plugins = [{**entry, "path": absolute_code(entry["path"])} for entry in map(as_entry, config.plugins)]
     return config
+
+
+def default_output_dir(config: RunConfig) -> str:
+    """Return a folder for a run that names none: by the time, the method and the adapter, and not yet in use."""
+    return unused_name(f"outputs/{datetime.now():%Y-%m-%d/%H-%M-%S}-{config.rl_method.name}-{config.adapter.name}")

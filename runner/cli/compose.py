@@ -4,7 +4,6 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from runner.check.validate import validate
 from runner.config.composition.compose import GROUPS, compose, parse
 from runner.config.composition.experiments import register_file
 from runner.config.schema import RunConfig
@@ -61,6 +60,4 @@ def single_run_config(overrides: Sequence[str]) -> RunConfig:
     for key in (text.lstrip("+~").partition("=")[0] for text in overrides):
         if key.startswith(("hydra.", "hydra/")) and key not in READ_BY_A_SINGLE_RUN:
             raise Refusal(f"{key} has no effect on a single run. Add -m for a sweep or for SLURM, or remove it.")
-    config = compose(overrides)
-    validate(config)
-    return config
+    return compose(overrides)

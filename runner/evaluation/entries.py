@@ -24,7 +24,7 @@ SEARCH_DEPTH = 4
 NOT_SETTINGS = (
     *("output_dir", "cache_dir", "data.mix"),
     *("rl_method.lr_adapter", "rl_method.lr_full"),  # train.lr has the one used
-    *("train.pause_at", "train.shrink_packs", "train.held_tokens"),  # a race and preflight set these
+    *("train.pause_at", "train.shrink_packs", "train.held_tokens"),  # a race and `resolve` set these
 )
 
 

@@ -9,7 +9,8 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from runner.check.preflight import Checked
+from runner.check.input_files import changed_files, files_digest
+from runner.check.resolution import Resolution
 from runner.config.plugins import Plugins
 from runner.config.schema import RunConfig
 from runner.core.errors import Refusal
@@ -18,10 +19,8 @@ from runner.core.overrides import override
 from runner.core.redaction import without_credentials
 from runner.engines.steps import count_steps
 from runner.evaluation.provenance import read_inputs, sources_digest, training_keys
-from runner.launch.input_files import changed_files, files_digest, input_files
-from runner.models.start import find_start
 from runner.runs.folder import FORMAT_VERSION, RunFolder
-from runner.specs.from_config import policy_spec, steps_spec
+from runner.specs.from_config import config_of
 
 # Each input is compared by its content, so the keys that only say where it lies may change.
 LOCATIONS = {
@@ -73,15 +72,15 @@ def is_finished(folder: RunFolder) -> bool:
     return folder.final.is_dir() and (folder.read_result() or {}).get("status") == "finished"
 
 
-def check_folder(folder: RunFolder, checked: Checked) -> list[str]:
+def check_folder(folder: RunFolder, resolution: Resolution) -> list[str]:
     """Refuses a folder that holds anything this run would overwrite and cannot continue. Returns warnings."""
     owned = (folder.metrics_file, folder.samples_file, folder.result_file, folder.inputs_file)
     models = [
         folder.checkpoints,
         folder.final,
         folder.path / "start",
-        *([folder.quantized] if checked.config.qat.enabled else []),
-        *([folder.path / "rollout"] if checked.config.rollout.backend == "vllm" else []),
+        *([folder.quantized] if resolution.run.qat else []),
+        *([folder.path / "rollout"] if resolution.config.rollout.backend == "vllm" else []),
     ]
     present = [path.name for path in (*owned, *models) if path.exists()]
     if not folder.config_file.exists():  # asked last, as another node may be writing it, and writes it first
@@ -97,16 +96,16 @@ def check_folder(folder: RunFolder, checked: Checked) -> list[str]:
         raise Refusal(f"{error} A run there would overwrite it. Set another output_dir.") from error
     if not folder.has_trained:
         return []
-    found = _differences(folder, earlier, checked)
+    found = _differences(folder, earlier, resolution)
     # Without a checkpoint the run starts again, and nothing is left of what the earlier files taught it.
-    edited = _edited_files(folder, checked) if folder.checkpoint_steps() or folder.final.exists() else []
-    if found or (edited and not checked.config.allow_changed_files):
+    edited = _edited_files(folder, resolution) if folder.checkpoint_steps() or folder.final.exists() else []
+    if found or (edited and not resolution.config.allow_changed_files):
         lines = [f"{folder.path} holds a run that differs from this one:", *found, *edited]
         raise Refusal("\n  ".join(lines) + "\n" + _way_on(folder, bool(found), bool(edited)))
     if is_finished(folder):
         return []
     warnings = [f"The run goes on from its checkpoint, although {line}." for line in edited]
-    before, now = earlier.hardware.compute_dtype, checked.config.hardware.compute_dtype
+    before, now = earlier.hardware.compute_dtype, resolution.run.hardware.compute_dtype
     if before != now and folder.checkpoint_steps():
         warnings.append(
             f"The run computed in {before} and continues in {now}, so it will differ from an uninterrupted one."
@@ -114,10 +113,10 @@ def check_folder(folder: RunFolder, checked: Checked) -> list[str]:
     return warnings
 
 
-def _edited_files(folder: RunFolder, checked: Checked) -> list[str]:
+def _edited_files(folder: RunFolder, resolution: Resolution) -> list[str]:
     """A run of an earlier release has no record of its files, and so none of them has changed."""
     stored = read_inputs(folder).get("files")
-    lines = changed_files(stored, input_files(checked)) if stored and checked.data is not None else []
+    lines = changed_files(stored, resolution.input_files) if stored and resolution.data is not None else []
     if len(lines) > MAX_NAMED_FILES:
         return [*lines[:MAX_NAMED_FILES], f"{len(lines) - MAX_NAMED_FILES:,} more files differ"]
     return lines
@@ -136,11 +135,11 @@ def _way_on(folder: RunFolder, has_other_settings: bool, has_edits: bool) -> str
     return " ".join(sentences)
 
 
-def check_inputs(checked: Checked, expected: Mapping[str, str]) -> None:
+def check_inputs(resolution: Resolution, expected: Mapping[str, str]) -> None:
     """The jobs of a sweep are ranked together, so each has to read what all were checked with."""
-    found = inputs_of(checked) if expected else {}
+    found = inputs_of(resolution) if expected else {}
     for name in (name for name in expected if found.get(name) != expected[name]):
-        if name == "data" and checked.data and checked.data.has_fingerprint(expected[name]):
+        if name == "data" and resolution.data and resolution.data.has_fingerprint(expected[name]):
             continue  # an earlier release queued the job
         raise Refusal(
             f"Since the sweep began, {CHANGED_INPUT[name]}, so this job would not be comparable with the others. "
@@ -148,26 +147,26 @@ def check_inputs(checked: Checked, expected: Mapping[str, str]) -> None:
         )
 
 
-def begin_attempt(folder: RunFolder, checked: Checked) -> None:
+def begin_attempt(folder: RunFolder, resolution: Resolution) -> None:
     """After `check_folder`, by the holder of the lock."""
     try:
         for unfinished in folder.path.glob(".*.*[0-9].partial"):
             if unfinished.name.startswith((".config.yaml.", ".inputs.json.", ".result.json.")):
                 unfinished.unlink()
         if folder.config_file.exists() and not folder.checkpoint_steps():
-            is_other = not folder.has_trained and _differences(folder, folder.read_config(), checked)
-            if is_other or _edited_files(folder, checked):
+            is_other = not folder.has_trained and _differences(folder, folder.read_config(), resolution)
+            if is_other or _edited_files(folder, resolution):
                 folder.metrics_file.unlink(missing_ok=True)  # its first evaluation was of another run
-        folder.write_config(checked.config)
-        record: dict[str, Any] = {"format_version": FORMAT_VERSION, **_fingerprints(checked)}
-        if checked.data is not None:
+        folder.write_config(config_of(resolution.run))
+        record: dict[str, Any] = {"format_version": FORMAT_VERSION, **resolution.fingerprints}
+        if resolution.data is not None:
             record |= {
-                "sources": sources_digest(checked.config.data),
-                "steps": count_steps(steps_spec(checked.config), checked.data),
-                "files": input_files(checked),
-                "data_notes": [without_credentials(note) for note in checked.data.notes],
-                "plugins_change_model": Plugins(checked.config.plugins).change_models,
-                "chat": checked.data.starts_with_chat(),
+                "sources": sources_digest(resolution.config.data),
+                "steps": count_steps(resolution.run.steps, resolution.data),
+                "files": resolution.input_files,
+                "data_notes": [without_credentials(note) for note in resolution.data.notes],
+                "plugins_change_model": Plugins(resolution.config.plugins).change_models,
+                "chat": resolution.data.starts_with_chat(),
             }
         atomic_write(folder.inputs_file, json.dumps(record) + "\n")
         folder.result_file.unlink(missing_ok=True)
@@ -175,15 +174,15 @@ def begin_attempt(folder: RunFolder, checked: Checked) -> None:
         raise unwritable(folder, error) from error
 
 
-def _differences(folder: RunFolder, earlier: RunConfig, checked: Checked) -> list[str]:
-    before, now = training_keys(earlier), training_keys(checked.config)
+def _differences(folder: RunFolder, earlier: RunConfig, resolution: Resolution) -> list[str]:
+    before, now = training_keys(earlier), training_keys(resolution.config)
     if before["rl_method.name"] != now["rl_method.name"]:  # the other method's keys would only bury this
         return [f"rl_method was {before['rl_method.name']} and is {now['rl_method.name']}"]
     changed = [key for key in before | now if before.get(key) != now.get(key)]
     stored = read_inputs(folder)
     inputs = []
-    for name, fingerprint in _fingerprints(checked).items():
-        is_same_data = name == "data" and checked.data and checked.data.has_fingerprint(stored.get(name))
+    for name, fingerprint in resolution.fingerprints.items():
+        is_same_data = name == "data" and resolution.data and resolution.data.has_fingerprint(stored.get(name))
         if is_same_data or stored.get(name) == fingerprint:
             changed = [key for key in changed if not _is_location(key, name)]
         elif name in stored:
@@ -202,16 +201,9 @@ def _shown(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, default=str)
 
 
-def inputs_of(checked: Checked) -> dict[str, str]:
+def inputs_of(resolution: Resolution) -> dict[str, str]:
     """Return a hash of each thing that all the jobs of a sweep have to read as it was when they were checked."""
-    inputs = _fingerprints(checked)
-    if inputs and (files := files_digest(input_files(checked))):
+    inputs = dict(resolution.fingerprints)
+    if inputs and (files := files_digest(resolution.input_files)):
         inputs["files"] = files
     return inputs
-
-
-def _fingerprints(checked: Checked) -> dict[str, str]:
-    if checked.data is None:  # a login node that cannot reach the hub
-        return {}
-    start = find_start(policy_spec(checked.config))
-    return {"data": checked.data.fingerprint, "model": start.identity().files}

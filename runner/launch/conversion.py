@@ -3,29 +3,30 @@
 from pathlib import Path
 
 from runner.check.model_files import ModelFiles
-from runner.check.preflight import Checked, preflight
+from runner.check.resolution import Resolution
+from runner.check.resolve import resolve
 from runner.config.schema import RunConfig
 from runner.methods.distill import Distill
 from runner.methods.online import OnlineMethod
 from runner.runs.opening import checkpoint_at, open_model
 
 
-def check_and_convert(config: RunConfig, *, launching: bool, files: ModelFiles | None = None) -> Checked:
+def check_and_convert(config: RunConfig, *, launching: bool, files: ModelFiles | None = None) -> Resolution:
     """Check a run that is going to train, and convert the checkpoints that it loads as models.
 
     Most refusals thus come before the slow conversion. The run is then checked against the files that it will read.
     """
-    checked = preflight(config, launching=launching, files=files)
-    opened = [open_model(path) for path in _named_checkpoints(checked.config)]
+    resolution = resolve(config, launching=launching, files=files)
+    opened = [open_model(path) for path in _named_checkpoints(resolution.config)]
     unconverted = [saved for saved in opened if saved.is_unconverted]
     if not unconverted:
-        return checked
+        return resolution
 
     from runner.models.saving.checkpoint import convert_checkpoint
 
     for saved in unconverted:
         convert_checkpoint(saved, None, trust_remote_code=config.model.trust_remote_code)
-    return preflight(config, launching=launching, files=files)
+    return resolve(config, launching=launching, files=files)
 
 
 def _named_checkpoints(config: RunConfig) -> list[str]:

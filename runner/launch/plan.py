@@ -2,48 +2,54 @@
 
 import logging
 import shlex
-from dataclasses import is_dataclass, replace
-from pathlib import Path
+from dataclasses import is_dataclass
 
-from runner.check.preflight import Checked, examine
-from runner.check.validate import validate
+from runner.check.resolution import RefusedAfterEstimate, Resolution
+from runner.check.resolve import resolve
 from runner.config.credentials import without_secrets
 from runner.config.schema import RunConfig
 from runner.config.storage import shown_yaml, walk
 from runner.core.console import logging_to
 from runner.core.machine import GIB
 from runner.engines.steps import count_steps
-from runner.launch.run import default_output_dir
 from runner.launch.torchrun import worker_command
 from runner.methods.online import OnlineMethod
 from runner.runs.folder import RunFolder
-from runner.specs.from_config import hardware_spec, steps_spec
+from runner.specs.run import ResolvedRun
 
 log = logging.getLogger(__name__)
 
 
-def plan(config: RunConfig, *, brief: bool = False, every_key: bool = False) -> Checked:
-    """The answer comes first. With `brief`, only the answer does; with `every_key`, the whole config follows."""
+def plan(config: RunConfig, *, brief: bool = False, every_key: bool = False) -> Resolution:
+    """Resolve a run and describe it. With `brief`, show only the answer; with `every_key`, the whole config too."""
     with logging_to():
-        checked = examine(replace(config, output_dir=config.output_dir or default_output_dir(config)), launching=False)
         try:
-            checked.warnings = validate(checked.config, checked.facts) + checked.warnings
-            log.info("The run is valid%s.", "" if checked.data else ", as far as it could be checked here")
-        finally:  # a refusal for lack of memory is easier to act on beside the estimate
-            _show_peak(checked)
-            _show_work(checked)
-            for warning in checked.warnings:
-                log.warning("%s", warning)
-            if not brief:
-                _show_details(checked)
+            resolution = resolve(config, launching=False)
+        except RefusedAfterEstimate as refusal:  # a refusal for lack of memory is easier to act on beside the estimate
+            _show_findings(refusal.resolution, brief)
+            raise
+        if resolution.data:
+            log.info("The run is valid.")
+        else:
+            log.info("The run is valid, as far as it could be checked here.")
+        _show_findings(resolution, brief)
         if not brief:
-            _show_launch(checked.config)
-            _show_config(checked.config, every_key)
-    return checked
+            _show_launch(resolution.run)
+            _show_config(resolution.config, every_key)
+    return resolution
 
 
-def _show_peak(checked: Checked) -> None:
-    hardware, memory = checked.config.hardware, checked.memory
+def _show_findings(resolution: Resolution, brief: bool) -> None:
+    _show_peak(resolution)
+    _show_work(resolution)
+    for warning in resolution.warnings:
+        log.warning("%s", warning)
+    if not brief:
+        _show_details(resolution)
+
+
+def _show_peak(resolution: Resolution) -> None:
+    hardware, memory = resolution.config.hardware, resolution.memory
     if memory is None:
         log.info("Memory: not estimated, because the model's sizes are not known here.")
         return
@@ -55,13 +61,13 @@ def _show_peak(checked: Checked) -> None:
     log.info("Peak memory: %.2f GiB (%.0f MiB)%s. %s.", total / GIB, total / 2**20, caveat, verdict)
 
 
-def _show_work(checked: Checked) -> None:
+def _show_work(resolution: Resolution) -> None:
     from runner.check.duration import training_seconds
 
-    config, data, method = checked.config, checked.data, checked.config.rl_method
+    config, data, method = resolution.config, resolution.data, resolution.config.rl_method
     if data is None:
         return
-    steps = count_steps(steps_spec(config), data)
+    steps = count_steps(resolution.run.steps, data)
     if not (data.train_tokens and data.train_rows and data.steps_per_epoch):
         log.info(
             "Steps: %s, of %d rows each. A stream's tokens, and so its time, are not known.",
@@ -74,12 +80,12 @@ def _show_work(checked: Checked) -> None:
     log.info(
         "Steps: %s, of %d rows each. Epochs: %.3g. Tokens: %s.", f"{steps:,}", config.train.batch_size, epochs, tokens
     )
-    if checked.memory is None:
+    if resolution.memory is None:
         return
     row = data.train_tokens / data.train_rows
     sampled = method.num_generations * method.max_completion_length if isinstance(method, OnlineMethod) else 0
     rows = epochs * data.train_rows * method.updates_per_batch
-    seconds = training_seconds(config, checked.memory.shape, rows * (row + sampled), row + method.reserved_tokens)
+    seconds = training_seconds(config, resolution.memory.shape, rows * (row + sampled), row + method.reserved_tokens)
     if seconds is None:
         log.info("Time: not estimated, because this GPU's speed is not known. Name one in hardware.gpu.")
     else:
@@ -93,16 +99,16 @@ def _in_words(seconds: float) -> str:
     return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
 
 
-def _show_details(checked: Checked) -> None:
+def _show_details(resolution: Resolution) -> None:
     from runner.check.memory.estimate import trained_parameters
 
-    config, memory = checked.config, checked.memory
+    config, memory = resolution.config, resolution.memory
     log.info("")
-    for note in checked.data.notes if checked.data else []:
+    for note in resolution.data.notes if resolution.data else []:
         log.info("%s", note)
     if memory is None:
         return
-    source = " (from the sizes kept for this preset)" if checked.facts.model is None else ""
+    source = " (from the sizes kept for this preset)" if resolution.facts.model is None else ""
     trained = trained_parameters(config, memory.shape)
     log.info("Parameters: %s%s; %s are trained.", f"{memory.shape.parameters:,}", source, f"{trained:,}")
     if config.engine.name == "packed":
@@ -113,7 +119,7 @@ def _show_details(checked: Checked) -> None:
             "Layout: %s.", expected_layout(memory.shape.settings, **options) or "not known before the weights load"
         )
     each = "GPU" if config.hardware.device == "cuda" else "process"
-    assumed = "" if checked.data else ", if rows are as long as data.max_length"
+    assumed = "" if resolution.data else ", if rows are as long as data.max_length"
     log.info("Memory per %s, in GiB, at %s tokens a pass%s:", each, f"{memory.estimate.tokens:,}", assumed)
     for name, size in memory.estimate.parts.items():
         log.info("  %-20s %7.2f", name, size / GIB)
@@ -131,9 +137,9 @@ def _show_config(config: RunConfig, every_key: bool) -> None:
             log.info("  %s: %s", key, without_secrets(value, key))
 
 
-def _show_launch(config: RunConfig) -> None:
-    if config.hardware.world_size == 1:
+def _show_launch(run: ResolvedRun) -> None:
+    if run.hardware.world_size == 1:
         log.info("Launch: in one process, without torchrun.")
     else:
-        arguments = worker_command(hardware_spec(config), RunFolder(Path(str(config.output_dir))))[3:]
+        arguments = worker_command(run.hardware, RunFolder(run.output_dir))[3:]
         log.info("Launch, on each node: %s", shlex.join(["torchrun", *arguments]))

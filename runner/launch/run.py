@@ -1,17 +1,15 @@
 """One run, from a config to a finished run folder."""
 
-import itertools
 import logging
 import math
 import os
 from collections.abc import Mapping
-from contextlib import nullcontext, suppress
-from dataclasses import asdict, replace
-from datetime import datetime
+from contextlib import ExitStack, suppress
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from runner.check.preflight import Checked
+from runner.check.resolution import Resolution
 from runner.config.credentials import credential_variables
 from runner.config.schema import RunConfig
 from runner.core.console import logging_to
@@ -28,25 +26,9 @@ from runner.launch.worker import work
 from runner.runs.folder import RunFolder
 from runner.runs.recorder import show_result
 from runner.runs.result import summarize
-from runner.specs.from_config import hardware_spec, steps_spec
+from runner.specs.run import ResolvedRun
 
 log = logging.getLogger(__name__)
-
-
-def default_output_dir(config: RunConfig) -> str:
-    return unused_name(f"outputs/{datetime.now():%Y-%m-%d/%H-%M-%S}-{config.rl_method.name}-{config.adapter.name}")
-
-
-def unused_name(stem: str, *, create: bool = False) -> str:
-    """With `create`, two commands that start in the same second cannot both get the name."""
-    for number in itertools.count(1):
-        path = Path(stem if number == 1 else f"{stem}-{number}")
-        with suppress(FileExistsError):
-            if not path.exists():
-                if create:
-                    path.mkdir(parents=True)
-                break
-    return str(path)
 
 
 def run(config: RunConfig, *, isolated: bool = False, inputs: Mapping[str, str] | None = None) -> dict[str, Any]:
@@ -65,30 +47,21 @@ def run(config: RunConfig, *, isolated: bool = False, inputs: Mapping[str, str] 
 
 
 def _run(given: RunConfig, isolated: bool, inputs: Mapping[str, str]) -> dict[str, Any]:
-    with logging_to():
-        checked = check_and_convert(
-            replace(given, output_dir=given.output_dir or default_output_dir(given)), launching=True
-        )
-    check_inputs(checked, inputs)
-    config = checked.config
-    os.environ.update(credential_variables(asdict(config)))  # the workers read config.yaml, which has none
-    node = find_node(config.hardware)
-    if config.hardware.nodes > 1 and not given.output_dir:
-        raise Refusal("Each node would choose a folder of its own. Set output_dir to one that they all share.")
-    folder = RunFolder(Path(str(config.output_dir)))
-    try:
-        if not given.output_dir:
-            config.output_dir = unused_name(str(folder.path), create=True)
-            folder = RunFolder(Path(config.output_dir))
-        folder.path.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise unwritable(folder, error) from error
+    resolution, node = _resolve_and_create_folder(given, inputs)
+    folder = RunFolder(resolution.run.output_dir)
+    os.environ.update(credential_variables(asdict(resolution.config)))  # the workers read config.yaml, which has none
 
-    if not _is_done(folder, checked):
+    check_folder(folder, resolution)
+    if not _has_finished(folder):
         # The first node alone writes the config and the result. The others' workers start only after its torchrun.
-        with locked(folder) if node.is_first else nullcontext():
-            if not _is_done(folder, checked):  # the lock's last holder may just have finished
-                _attempt(folder, checked, node, isolated)
+        with ExitStack() as held:
+            if node.is_first:
+                held.enter_context(locked(folder))
+            # The lock's last holder may just have changed the folder, or finished the run.
+            warnings = [*resolution.warnings, *check_folder(folder, resolution)]
+            if not _has_finished(folder):
+                _attempt(folder, resolution, warnings, node, isolated)
+
     result = folder.read_result() or {}
     if node.is_first:
         with logging_to():
@@ -96,34 +69,56 @@ def _run(given: RunConfig, isolated: bool, inputs: Mapping[str, str]) -> dict[st
     return result
 
 
-def _is_done(folder: RunFolder, checked: Checked) -> bool:
-    checked.warnings += [text for text in check_folder(folder, checked) if text not in checked.warnings]
-    if finished := is_finished(folder):
+def _resolve_and_create_folder(given: RunConfig, inputs: Mapping[str, str]) -> tuple[Resolution, Node]:
+    """Return the resolved run and this machine's place in it. A run that is refused here leaves no folder behind."""
+    while True:
         with logging_to():
-            log.info("%s has already finished, and is left as it is.", folder.path)
-    return finished
+            resolution = check_and_convert(given, launching=True)
+        check_inputs(resolution, inputs)
+        node = find_node(resolution.config.hardware)
+        if resolution.run.hardware.nodes > 1 and not given.output_dir:
+            raise Refusal("Each node would choose a folder of its own. Set output_dir to one that they all share.")
+
+        path = resolution.run.output_dir
+        try:
+            path.mkdir(parents=True, exist_ok=bool(given.output_dir))
+        except OSError as error:
+            if isinstance(error, FileExistsError) and path.is_dir():
+                continue  # a command of the same second has taken the name, and resolving again gives the next one
+            raise unwritable(RunFolder(path), error) from error
+        return resolution, node
 
 
-def _attempt(folder: RunFolder, checked: Checked, node: Node, isolated: bool) -> None:
-    config = checked.config
+def _has_finished(folder: RunFolder) -> bool:
+    """True if the folder holds a finished run, which the user is then told."""
+    if not is_finished(folder):
+        return False
+    with logging_to():
+        log.info("%s has already finished, and is left as it is.", folder.path)
+    return True
+
+
+def _attempt(folder: RunFolder, resolution: Resolution, warnings: list[str], node: Node, isolated: bool) -> None:
+    """Train until the run ends or stops. If it stops, record why and raise that."""
+    hardware = resolution.run.hardware
     was_killed = folder.metrics_file.exists() and not folder.result_file.exists()
     if node.is_first:
         forget_failures(folder)
-        begin_attempt(folder, checked)
-    with logging_to(folder.log_file, node.rank * (config.hardware.processes or 1)):
-        _announce(checked, was_killed)
+        begin_attempt(folder, resolution)
+    with logging_to(folder.log_file, node.rank * hardware.processes):
+        _announce(resolution, warnings, was_killed)
         try:
-            if config.hardware.world_size == 1 and not isolated:
+            if hardware.world_size == 1 and not isolated:
                 work(folder)
             else:
-                run_workers(hardware_spec(config), folder, node)
+                run_workers(hardware, folder, node)
         except (Refusal, RunFailed, KeyboardInterrupt) as error:
             if is_finished(folder):
                 log.debug("A process failed after the run had finished.", exc_info=True)
                 return
-            raise _record(folder, config, error, node) from error
+            raise _record(folder, resolution.run, error, node) from error
         finally:
-            if config.hardware.nodes == 1:  # other nodes may have yet to read them
+            if hardware.nodes == 1:  # other nodes may have yet to read them
                 forget_failures(folder)
 
 
@@ -134,14 +129,14 @@ def record_death(config: RunConfig, status: int) -> Exception:
         return RunFailed(f"Its process ended before the run began (status {status}). See {folder.log_file}")
     if is_finished(folder):  # it died while its model was scored
         return death(status, folder)
-    return _record(folder, folder.read_config(), death(status, folder), Node())
+    return _record(folder, folder.read_run(), death(status, folder), Node())
 
 
-def _record(folder: RunFolder, config: RunConfig, error: BaseException, node: Node) -> Exception:
+def _record(folder: RunFolder, run: ResolvedRun, error: BaseException, node: Node) -> Exception:
     """Writes result.json, and returns the error with how to go on."""
     shown = error if isinstance(error, Refusal | RunFailed) else RunInterrupted("The run was stopped.")
     if not isinstance(shown, Refusal) and (steps := folder.checkpoint_steps()):
-        unpause = "train.pause_at=null " if steps[-1] >= (config.train.pause_at or math.inf) else ""
+        unpause = "train.pause_at=null " if steps[-1] >= (run.steps.pause_at or math.inf) else ""
         shown = type(shown)(
             f"{shown}\nStep {steps[-1]} is saved. To continue, repeat the command with {unpause}"
             + override("output_dir", folder.path)
@@ -153,24 +148,24 @@ def _record(folder: RunFolder, config: RunConfig, error: BaseException, node: No
                 summarize(
                     folder,
                     outcome,
-                    stopping=steps_spec(config).stopping,
-                    world_size=config.hardware.world_size,
+                    stopping=run.steps.stopping,
+                    world_size=run.hardware.world_size,
                     error=without_credentials(str(shown)),
                 )
             )
     return shown
 
 
-def _announce(checked: Checked, was_killed: bool) -> None:
-    config, hardware = checked.config, checked.config.hardware
+def _announce(resolution: Resolution, warnings: list[str], was_killed: bool) -> None:
+    config, hardware = resolution.config, resolution.config.hardware
     log.info(
         "%s on %s: adapter %s, %d x %s in %s, %s engine. Run folder: %s",
         *(config.rl_method.name, config.model.path, config.adapter.name, hardware.world_size, hardware.device),
         *(hardware.compute_dtype, config.engine.name, config.output_dir),
     )
-    for note in checked.data.notes if checked.data else []:
+    for note in resolution.data.notes if resolution.data else []:
         log.info("%s", note)
-    for warning in checked.warnings:
+    for warning in warnings:
         log.warning("%s", warning)
     if was_killed:
         log.warning(

@@ -19,6 +19,16 @@ from runner.specs.run import ResolvedRun
 FORMAT_VERSION = 1
 
 
+def unused_name(stem: str) -> str:
+    """Return the first of `stem`, `stem-2`, `stem-3` and so on that does not exist."""
+    path = Path(stem)
+    number = 1
+    while path.exists():
+        number += 1
+        path = Path(f"{stem}-{number}")
+    return str(path)
+
+
 def _cut_after(path: Path, step: int) -> None:
     """Drops the lines of later steps, and whatever a kill or a power cut left unreadable at the end."""
     length = 0

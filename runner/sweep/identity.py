@@ -12,8 +12,7 @@ from runner.config.storage import walk
 from runner.core.errors import Refusal
 from runner.evaluation.entries import runs_below
 from runner.evaluation.provenance import training_keys
-from runner.launch.run import unused_name
-from runner.runs.folder import RunFolder
+from runner.runs.folder import RunFolder, unused_name
 
 
 class Folders:

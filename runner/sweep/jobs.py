@@ -23,8 +23,8 @@ from runner.config.sections.race import RaceConfig
 from runner.core.errors import Refusal
 from runner.core.overrides import uninterpolated
 from runner.launch.nodes import MULTI_NODE_ADVICE
-from runner.launch.run import unused_name
 from runner.launch.slurm_request import make_request
+from runner.runs.folder import unused_name
 from runner.sweep.grid import Grid
 from runner.sweep.launcher import SweepJob
 

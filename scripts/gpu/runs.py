@@ -195,7 +195,7 @@ def check_paged_resume(setting: Setting, optimizer: str) -> Outcome:
 
 def check_fsdp(setting: Setting) -> Outcome:
     """Compare FSDP on one rank with a plain run. A rule refuses FSDP on one process, so this starts the job itself."""
-    from runner.check.preflight import preflight
+    from runner.check.resolve import resolve
     from runner.core.console import logging_to
     from runner.engines.job import run_job
     from runner.engines.parallel.world import World
@@ -203,7 +203,7 @@ def check_fsdp(setting: Setting) -> Outcome:
 
     overrides = ["rl_method=dpo", "adapter=none", "train.save_every=2", *on_device(setting)]
     given = tiny_models(setting.scratch).config(*_short_run(setting, "llama"), *overrides)
-    config = preflight(given, launching=True).config
+    config = resolve(given, launching=True).config
     config.hardware = replace(config.hardware, strategy="fsdp")
     folder = RunFolder(Path(str(config.output_dir)))
     folder.path.mkdir()

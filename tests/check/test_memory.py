@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from runner.check.memory.activations import layer_bytes
-from runner.check.preflight import preflight
+from runner.check.resolve import resolve
 from runner.config.composition.compose import CONF, compose
 from runner.core.errors import Refusal
 from runner.models.shape import preset_config, preset_shape
@@ -18,7 +18,7 @@ LLAMA = ["model=llama3.1-8b", "train.max_steps=10"]  # the tests are offline, so
 
 
 def planned(*overrides):
-    return preflight(compose(overrides), launching=False)
+    return resolve(compose(overrides), launching=False)
 
 
 @pytest.mark.full
@@ -63,7 +63,7 @@ def test_parts_match_the_tensors_of_a_real_step(tiny, overrides):
         with torch.autograd.graph.saved_tensors_hooks(Saved, lambda saved: saved.tensor):
             run = tiny.train(*settings)
         kept[layers] = peak[0]
-    checked = preflight(tiny.config(*settings), launching=True)
+    checked = resolve(tiny.config(*settings), launching=True)
     estimate = checked.memory.estimate
     expected = 2 * estimate.tokens * layer_bytes(checked.config, checked.memory.shape)
     print("RATIO", overrides, expected / (kept[4] - kept[2]))
@@ -182,7 +182,7 @@ def test_a_model_whose_sizes_are_not_known_is_said_to_be_unchecked(tiny, tmp_pat
     folder = shutil.copytree(tiny.model(), tmp_path / "model")
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | {"hidden_act": "unheard_of"}))
-    checked = preflight(tiny.config(f"model.path={folder}"), launching=True)
+    checked = resolve(tiny.config(f"model.path={folder}"), launching=True)
     assert checked.memory is None and any("Memory is not checked" in warning for warning in checked.warnings)
 
 

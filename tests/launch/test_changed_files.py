@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from runner.check.preflight import preflight
+from runner.check.resolve import resolve
 from runner.config.composition.compose import compose
 from runner.core.errors import Refusal
 from runner.data.readers.hub import HubSplit
@@ -25,7 +25,7 @@ TOOL = (
 
 
 def checked(overrides):
-    return preflight(compose(overrides), launching=True)
+    return resolve(compose(overrides), launching=True)
 
 
 def stopped_run(overrides):

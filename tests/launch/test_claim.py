@@ -6,8 +6,8 @@ import pytest
 
 from runner.core.errors import Refusal, RunFailed
 from runner.launch.claim import locked
-from runner.launch.run import run, unused_name
-from runner.runs.folder import RunFolder
+from runner.launch.run import run
+from runner.runs.folder import RunFolder, unused_name
 from tests.launch.support import snapshot, stopped_at
 from tests.support.tiny import pair_rows, write_jsonl
 
@@ -107,5 +107,18 @@ def test_an_output_dir_that_cannot_be_made_is_refused(tiny):
         tiny.train(f"output_dir={tiny.pairs}/run")
 
 
-def test_commands_of_the_same_second_get_folders_of_their_own(tmp_path):
-    assert len({unused_name(str(tmp_path / "run"), create=True) for _ in range(3)}) == 3
+def test_commands_of_the_same_second_get_folders_of_their_own(tiny, tmp_path, monkeypatch):
+    taken = []
+
+    def name_folder(config):
+        """Another command takes each of the first two names before this one can create it."""
+        name = unused_name(str(tmp_path / "run"))
+        if len(taken) < 2:
+            (tmp_path / name).mkdir()
+            taken.append(tmp_path / name)
+        return name
+
+    monkeypatch.setattr("runner.check.resolve.default_output_dir", name_folder)
+    run(tiny.config("output_dir=null", "train.max_steps=1"))
+    assert (tmp_path / "run-3" / "final").is_dir()
+    assert [list(folder.iterdir()) for folder in taken] == [[], []]

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from runner.check.duration import training_seconds
-from runner.check.preflight import preflight
+from runner.check.resolve import resolve
 from runner.config.composition.compose import compose
 from tests.support.commands import command
 
@@ -20,7 +20,7 @@ def test_the_answer_comes_first_and_the_whole_config_on_request(tiny, capsys):
 
 
 def test_the_time_is_that_of_six_flops_for_each_parameter_and_token():
-    checked = preflight(
+    checked = resolve(
         compose(["model=llama3.1-8b", "rl_method=sft", "adapter=none", "hardware=8xa100", "hardware.strategy=fsdp"]),
         launching=False,
     )

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 import runner
-from runner.check.preflight import preflight
+from runner.check.resolve import resolve
 from runner.models.base.loading import CPU, load_base, training_options
 from runner.models.start import find_start
 from runner.models.trained import TrainedModel
@@ -31,7 +31,7 @@ def base_model(config):
 
 def test_qlora_takes_a_third_of_the_16_bit_size_as_planned(tiny):
     base = tiny.family("qwen3_moe", **WIDE)
-    checked = preflight(tiny.config(f"model.path={base}", "adapter=qlora"), launching=True)
+    checked = resolve(tiny.config(f"model.path={base}", "adapter=qlora"), launching=True)
     checked.config.hardware.dtype = "bf16"
     model = base_model(checked.config)
     scales = [weight.quant_state.absmax for weight in model.parameters() if hasattr(weight, "quant_state")]

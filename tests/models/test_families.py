@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 import runner
 from runner.check.memory.estimate import trained_parameters
-from runner.check.preflight import preflight
+from runner.check.resolve import resolve
 from runner.models.trained import TrainedModel
 from tests.support.cards import kl, run_card
 from tests.support.families import FAMILIES
@@ -43,7 +43,7 @@ def assert_same_architecture(folder, base):
 def test_default_lora_trains_and_exports_as_the_original_architecture(tiny, tmp_path, name):
     base, auto = tiny.hub_family(name), FAMILIES[name].auto_class
     overrides = (f"model.path={base}", "rl_method=dpo", "engine=trl", "train.lr=0.01", "train.warmup=0")
-    checked = preflight(tiny.config(*overrides), launching=True)
+    checked = resolve(tiny.config(*overrides), launching=True)
     run = tiny.train(*overrides)
     assert column(run, "loss")[0] == pytest.approx(0.6931, abs=1e-4)
 

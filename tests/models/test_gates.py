@@ -12,7 +12,7 @@ from transformers import GptOssConfig, Qwen3MoeConfig
 from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
 
-from runner.check.preflight import preflight
+from runner.check.resolve import resolve
 from runner.models.experts.gates import gate_of
 from runner.models.experts.stacks import stacks_of
 
@@ -51,7 +51,7 @@ def test_experts_of_an_unknown_form_are_left_out_with_a_warning(tiny, monkeypatc
     base = tiny.family("qwen3_moe")
 
     def warnings():
-        return " ".join(preflight(tiny.config(f"model.path={base}", "adapter=qlora"), launching=True).warnings)
+        return " ".join(resolve(tiny.config(f"model.path={base}", "adapter=qlora"), launching=True).warnings)
 
     assert "does not know" not in warnings()
     own = Qwen3MoeExperts.forward

@@ -9,7 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import runner
-from runner.check.preflight import preflight
+from runner.check.resolve import resolve
 from runner.core.errors import Refusal, RunFailed
 from runner.models.start import find_start
 from runner.specs.from_config import policy_spec
@@ -58,7 +58,7 @@ def test_init_from_and_a_reward_model_refuse_a_base_that_has_changed(tiny, base)
         [*ONLINE, f"rl_method.rewards=['{reward.path}']"],
     ):
         with pytest.raises(Refusal, match=r"weights in .*base have changed since"):
-            preflight(tiny.config(*overrides), launching=True)
+            resolve(tiny.config(*overrides), launching=True)
 
 
 def test_init_from_holds_a_hub_model_to_the_commit_that_it_was_trained_on(tiny):

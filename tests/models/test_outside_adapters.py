@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 import runner
-from runner.check.preflight import preflight
+from runner.check.resolve import resolve
 from runner.core.errors import Refusal
 from runner.models.trained import TrainedModel
 
@@ -87,8 +87,8 @@ def assert_refused_everywhere(tiny, folder, message):
     for use in (
         lambda: runner.export(folder, folder.parent / "out"),
         lambda: runner.generate(folder, ["waa"], max_new_tokens=1),
-        lambda: preflight(tiny.config(f"init_from={folder}"), launching=False),
-        lambda: preflight(tiny.config(f"init_from={folder}", "adapter=none"), launching=False),
+        lambda: resolve(tiny.config(f"init_from={folder}"), launching=False),
+        lambda: resolve(tiny.config(f"init_from={folder}", "adapter=none"), launching=False),
     ):
         with pytest.raises(Refusal, match=message):
             use()
@@ -282,7 +282,7 @@ def test_a_tensor_for_the_towers_that_fits_nowhere_is_refused_before_training(ti
     save_adapter(folder, base := tiny.family("gemma3"), Vision)
     rename(folder, ("encoder.layers", "encoder.blocks"))
     with pytest.raises(Refusal, match="fit nowhere"):
-        preflight(tiny.config(f"model.path={base}", f"init_from={folder}", "adapter=none"), launching=False)
+        resolve(tiny.config(f"model.path={base}", f"init_from={folder}", "adapter=none"), launching=False)
 
 
 @pytest.mark.full

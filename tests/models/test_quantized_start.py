@@ -9,7 +9,7 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 import runner
-from runner.check.preflight import preflight
+from runner.check.resolve import resolve
 from runner.core.errors import Refusal
 from runner.models.base.quantization import steady_quantized_layers
 from runner.models.trained import TrainedModel
@@ -87,10 +87,10 @@ def test_an_adapter_that_is_copied_away_from_its_run_keeps_its_base_quantized(ti
 
 def test_another_width_has_to_be_asked_for(tiny, qlora):
     with pytest.raises(Refusal, match=r"Set adapter=qlora .* adapter\.quantization=int8"):
-        preflight(tiny.config(f"init_from={qlora.path}", "adapter=lora8bit"), launching=False)
+        resolve(tiny.config(f"init_from={qlora.path}", "adapter=lora8bit"), launching=False)
     for adapter, width in (("lora8bit", "int8"), ("lora", "none")):
         config = tiny.config(f"init_from={qlora.path}", f"adapter={adapter}", f"adapter.quantization={width}")
-        assert preflight(config, launching=False).config.adapter.base_quantization == width
+        assert resolve(config, launching=False).config.adapter.base_quantization == width
 
 
 @pytest.mark.parametrize("adapter", ["lora", full("none")])

@@ -9,7 +9,7 @@ from peft import AutoPeftModelForCausalLM, LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
 import runner
-from runner.check.preflight import preflight
+from runner.check.resolve import resolve
 from runner.config.composition.compose import compose
 from runner.core.errors import Refusal
 from runner.models.trained import TrainedModel
@@ -77,7 +77,7 @@ def test_the_verbs_and_init_from_take_a_checkpoint(tiny, tmp_path, adapter):
 def test_a_checkpoint_that_is_damaged_or_needs_untrusted_code_is_refused(tiny):
     checkpoint = tiny.train(*STEADY, "train.save_every=2", "model.trust_remote_code=true").checkpoint(2)
     with pytest.raises(Refusal, match="runs the model's own code"):
-        preflight(tiny.config(f"init_from={checkpoint}"), launching=False)
+        resolve(tiny.config(f"init_from={checkpoint}"), launching=False)
     next(checkpoint.glob("*.safetensors")).write_bytes(b"cut")
     with pytest.raises(Refusal, match="is damaged"):
         TrainedModel.open(checkpoint, trust_code=True)
@@ -90,7 +90,7 @@ def test_init_from_supplies_the_model_and_the_adapters_shape(tiny, run):
     assert stored.model.path == str(tiny.model()) and stored.adapter == run.read_config().adapter
     torch.testing.assert_close(logits(folder_of(config).path), logits(run.path))
     with pytest.raises(Refusal, match=r"adapter\.r=4"):
-        preflight(tiny.config(f"init_from={run.path}", "adapter.r=8"), launching=True)
+        resolve(tiny.config(f"init_from={run.path}", "adapter.r=8"), launching=True)
 
 
 @pytest.mark.parametrize("names_the_base", [False, True])

@@ -8,7 +8,7 @@ from peft import PeftModel
 
 import runner
 from runner.check.memory.estimate import trained_parameters
-from runner.check.preflight import preflight
+from runner.check.resolve import resolve
 from runner.core.errors import Refusal
 from runner.models.adapters.attaching import with_adapter
 from runner.models.base.architecture import empty_model
@@ -25,7 +25,7 @@ DENSE = {f"{mlp}.{name}_proj" for mlp in ("mlp", "mlp.shared_experts") for name 
 
 
 def checked(tiny, name, *overrides, **settings):
-    return preflight(tiny.config(f"model.path={tiny.family(name, **settings)}", *overrides), launching=True)
+    return resolve(tiny.config(f"model.path={tiny.family(name, **settings)}", *overrides), launching=True)
 
 
 def adapted_without_weights(tiny, name, *overrides, **settings):
@@ -107,7 +107,7 @@ def test_whole_modules_train_beside_the_adapter(tiny, tmp_path, adapter):
     run, theirs = tiny.train(*common), tiny.train(*common, "engine=trl")
     assert column(run, "loss")[0] == pytest.approx(0.693147, abs=1e-5)
     assert column(run, "grad_norm") == pytest.approx(column(theirs, "grad_norm"), rel=1e-3)
-    weights, planned = final_weights(run), preflight(tiny.config(*common), launching=True)
+    weights, planned = final_weights(run), resolve(tiny.config(*common), launching=True)
     assert trained_parameters(planned.config, planned.memory.shape) == sum(map(torch.numel, weights.values()))
 
     runner.export(run.path, tmp_path / "out", dtype="fp32")
@@ -127,5 +127,5 @@ def test_freezing_by_pattern(tiny, engine):
     before, after = stored_tensors(tiny.model()), final_weights(tiny.train(*overrides))
     changed = {name for name in before if not torch.equal(before[name], after[name])}
     assert changed == {name for name in before if ".1." in name and "_proj" in name} | {"lm_head.weight"}
-    planned = preflight(tiny.config(*overrides), launching=True)
+    planned = resolve(tiny.config(*overrides), launching=True)
     assert trained_parameters(planned.config, planned.memory.shape) == sum(before[name].numel() for name in changed)

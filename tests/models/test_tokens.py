@@ -11,7 +11,7 @@ from peft import AutoPeftModelForCausalLM, LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 import runner
-from runner.check.preflight import preflight
+from runner.check.resolve import resolve
 from runner.core.errors import Refusal, RunInterrupted
 from runner.models.adapters.attaching import peft_config
 from runner.models.base.loading import load_base, training_options
@@ -311,7 +311,7 @@ def test_a_token_beyond_the_embedding_is_refused_with_a_fix_that_works(tiny, tmp
     data = write_jsonl(tmp_path / "data.jsonl", [{"question": "waa", "answer": "kiwi"}] * 6)
     overrides = (f"model.path={base}", f"data.path={data}", "rl_method=sft")
     with pytest.raises(Refusal, match=rf"kiwi, with id {SIZE}, .* has {SIZE} rows.*model\.new_tokens"):
-        preflight(tiny.config(*overrides), launching=False)
+        resolve(tiny.config(*overrides), launching=False)
     assert indices(tiny.train(*overrides, "model.new_tokens=[kiwi]"))["lm_head"] == [SIZE]
 
 

@@ -7,7 +7,7 @@ import pytest
 
 import runner
 from runner.check.online import check_race_rewards
-from runner.check.preflight import preflight
+from runner.check.resolve import resolve
 from runner.core.errors import Refusal
 from runner.rewards.builtin import BUILT_IN
 from tests.support.commands import summary
@@ -98,9 +98,9 @@ def data_with(folder, cells):
 def test_an_unreadable_column_is_refused_with_a_fix_that_works(tiny, tmp_path, entry, columns, message, fixed):
     data = data_with(tmp_path, [columns] * 6)
     with pytest.raises(Refusal, match=message) as refusal:
-        preflight(tiny.config(*ONLINE, data, f"rl_method.rewards=['regex:7','{entry}']"), launching=True)
+        resolve(tiny.config(*ONLINE, data, f"rl_method.rewards=['regex:7','{entry}']"), launching=True)
     (fix,) = shlex.split(str(refusal.value).rpartition(" ")[2])
-    assert preflight(tiny.config(*ONLINE, data, fix), launching=True).config.rl_method.rewards == ["regex:7", fixed]
+    assert resolve(tiny.config(*ONLINE, data, fix), launching=True).config.rl_method.rewards == ["regex:7", fixed]
 
 
 @pytest.mark.parametrize("streaming", ["false", "true"])
@@ -109,7 +109,7 @@ def test_a_late_row_is_checked_too(tiny, tmp_path, streaming, cell):
     data = data_with(tmp_path, [{"answer": "7"}] * 50 + [{"answer": cell}])
     config = tiny.config(*ONLINE, data, f"data.streaming={streaming}", "rl_method.rewards=[final_number]")
     with pytest.raises(Refusal, match="cannot tell the answer in answer"):
-        preflight(config, launching=True)
+        resolve(config, launching=True)
 
 
 def test_a_race_is_refused_a_reward_that_cannot_read_its_rows(tiny):

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer, BertTokenizer
 
-from runner.check.preflight import preflight
+from runner.check.resolve import resolve
 from runner.core.errors import Refusal
 from runner.rewards.registry import RewardRegistry
 from runner.specs.from_config import reward_spec
@@ -44,7 +44,7 @@ def plain_logits(folder, *texts):
 
 
 def score(tiny, entry, answer="wca 7", prompt=PROMPT):
-    config = preflight(tiny.config(*ONLINE, f"rl_method.rewards=['{entry}']"), launching=True).config
+    config = resolve(tiny.config(*ONLINE, f"rl_method.rewards=['{entry}']"), launching=True).config
     (reward,) = RewardRegistry().load(reward_spec(config), torch.device("cpu")).functions
     return reward(prompts=[prompt], completions=[[{"role": "assistant", "content": answer}]])[0]
 
@@ -76,7 +76,7 @@ def test_a_short_context_is_kept_to(tiny, tmp_path, kind, kept):
     assert score(tiny, folder, "7 " * 30) == pytest.approx(plain_logits(folder, kept)[0], abs=1e-4)
     too_long = tiny.config(*ONLINE, f"rl_method.rewards=['{folder}']", "rl_method.max_completion_length=40")
     with pytest.raises(Refusal, match=r"rl_method.max_completion_length=[56],"):
-        preflight(too_long, launching=True)
+        resolve(too_long, launching=True)
 
 
 @pytest.mark.parametrize(
@@ -97,11 +97,9 @@ def test_two_labels_give_the_log_odds_of_the_good_one(tiny, tmp_path, names, suf
         ({"template": "{{ raise_exception('no system') if messages[0].role == 'system' }}waa"}, "turns system, user"),
     ],
 )
-def test_what_cannot_score_is_refused_by_the_preflight(tiny, tmp_path, settings, message):
+def test_what_cannot_score_is_refused_as_the_run_is_resolved(tiny, tmp_path, settings, message):
     with pytest.raises(Refusal, match=message):
-        preflight(
-            tiny.config(*ONLINE, f"rl_method.rewards=['{save_classifier(tmp_path, **settings)}']"), launching=True
-        )
+        resolve(tiny.config(*ONLINE, f"rl_method.rewards=['{save_classifier(tmp_path, **settings)}']"), launching=True)
 
 
 @pytest.mark.parametrize(("kind", "head"), [("bert", "classifier"), ("llama", "score")])
@@ -122,8 +120,8 @@ def test_a_hub_id_scores_as_its_folder(tiny, tmp_path, monkeypatch, kind):
     assert score(tiny, f"owner/{kind}") == pytest.approx(score(tiny, folder))
     absent = tiny.config(*ONLINE, "rl_method.rewards=[owner/absent]")
     with pytest.raises(Refusal, match="The reward owner/absent is not a folder"):
-        preflight(absent, launching=True)
-    assert any("was not checked" in warning for warning in preflight(absent, launching=False).warnings)
+        resolve(absent, launching=True)
+    assert any("was not checked" in warning for warning in resolve(absent, launching=False).warnings)
 
 
 @pytest.mark.full

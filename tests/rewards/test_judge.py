@@ -17,7 +17,7 @@ import pytest
 import yaml
 
 import runner
-from runner.check.preflight import preflight
+from runner.check.resolve import resolve
 from runner.core import http
 from runner.core.errors import Refusal
 from runner.rewards.judge.endpoint import EndpointFailed
@@ -300,7 +300,7 @@ def test_it_rewards_an_online_run_and_a_comparison(server, tiny, tmp_path, monke
     settings = (*ONLINE, "rl_method.rewards=[judge:judge.yaml]", f"cache_dir={tmp_path / 'cache'}")
     judge_file(tmp_path, server.server_port, columns=["answr"])
     with pytest.raises(Refusal, match="lists the column answr"):
-        preflight(tiny.config(*settings), launching=True)
+        resolve(tiny.config(*settings), launching=True)
     file = judge_file(tmp_path, server.server_port)
     run = tiny.train(*settings, "data.eval_fraction=0.1")
     samples = json.loads(run.samples_file.read_text().splitlines()[-1])["completions"]

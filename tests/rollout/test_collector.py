@@ -7,7 +7,7 @@ from datasets import Dataset
 from transformers import AutoModelForCausalLM, TrainerState
 from trl import GRPOConfig, GRPOTrainer
 
-from runner.check.preflight import preflight
+from runner.check.resolve import resolve
 from runner.config.sections.data import DataConfig
 from runner.core.errors import Refusal
 from runner.core.group import Group
@@ -217,4 +217,4 @@ def test_the_step_equals_that_of_trl_with_its_own_tool_loop(tiny, run_on, monkey
 def test_what_cannot_work_is_refused_before_the_model_loads(tiny, run_on, template, keys, message):
     settings = [f"rl_method.{key}".replace("@", f"{MODULE}.") for key in ["rewards=[length:4]", *keys.split()]]
     with pytest.raises(Refusal, match=message):
-        preflight(tiny.config(*run_on(template, *settings)), launching=False)
+        resolve(tiny.config(*run_on(template, *settings)), launching=False)

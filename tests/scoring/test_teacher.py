@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from runner.check.preflight import preflight
+from runner.check.resolve import resolve
 from runner.core.errors import Refusal
 from runner.scoring import head
 from tests.engines.trl.support import assert_same, on_both, replay_on_packed_engine, replaying
@@ -75,7 +75,7 @@ def test_a_teacher_with_another_vocabulary_or_no_files_is_refused(tiny, tmp_path
     file.write_text(file.read_text().replace('"waa"', '"other"'))
     for teacher, message in ((renamed, "'other' is 6 there"), ("runs/none", "teacher=runs/none is not a folder")):
         with pytest.raises(Refusal, match=message):
-            preflight(tiny.config(*taught_by(teacher)), launching=False)
+            resolve(tiny.config(*taught_by(teacher)), launching=False)
 
 
 @pytest.mark.parametrize(("student_size", "teacher_size"), [(72, 96), (96, 72)])
@@ -112,4 +112,4 @@ def test_trl_takes_the_same_steps_with_a_wider_teacher(tiny, tmp_path, monkeypat
 def test_trl_refuses_a_wider_student(tiny):
     config = tiny.config(*taught_by(tiny.model()), f"model.path={tiny.model(vocab_size=96)}", "engine=trl")
     with pytest.raises(Refusal, match=r"96 rows and the teacher's 64.*engine=packed"):
-        preflight(config, launching=False)
+        resolve(config, launching=False)

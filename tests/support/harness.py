@@ -4,22 +4,22 @@ from dataclasses import replace
 
 import torch
 
-from runner.check.preflight import preflight
 from runner.engines.job import open_job
 from runner.engines.packed.setup import build_engine
 from runner.engines.parallel.world import World
 from runner.models.adapters.attaching import with_adapter
 from runner.models.base.loading import load_base, training_options
-from runner.specs.from_config import resolved_run
+from runner.specs.from_config import config_of
 from tests.support.plain import plain_loss
 from tests.support.tiny import folder_of
 
 
 class Opened:
     def __init__(self, tiny, *overrides, seed=1):
-        self.config = preflight(tiny.config(*overrides), launching=True).config
+        run = tiny.resolved(*overrides)
+        self.config = config_of(run)
         folder_of(self.config).path.mkdir()
-        self.job = open_job(resolved_run(self.config), folder_of(self.config), World(torch.device("cpu")))
+        self.job = open_job(run, folder_of(self.config), World(torch.device("cpu")))
         self.engine = build_engine(self.job)
         self.parameters = self.engine.strategy.parameters
         generator = torch.Generator().manual_seed(seed)

@@ -4,7 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from runner.check.preflight import preflight
+from runner.check.resolve import resolve
 from runner.launch.torchrun import worker_command, worker_environment
 from runner.launch.worker import work
 from runner.runs.folder import RunFolder
@@ -15,7 +15,7 @@ def run_together(configs):
     """All must have the same number of processes. Returns their run folders."""
     folders = []
     for config in configs:
-        config = preflight(config, launching=True).config
+        config = resolve(config, launching=True).config
         folders.append(RunFolder(Path(config.output_dir)))
         folders[-1].path.mkdir(parents=True, exist_ok=True)
         folders[-1].write_config(config)

@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 from tokenizers import AddedToken, Tokenizer, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from runner.check.resolve import resolve
 from runner.config.composition.compose import compose
 from runner.launch.run import run
 from runner.runs.folder import RunFolder
@@ -158,6 +159,10 @@ class Tiny:
 
     def config(self, *overrides):
         return compose(self.overrides(*overrides))
+
+    def resolved(self, *overrides):
+        """The `ResolvedRun` of these overrides, as the launcher would store it."""
+        return resolve(self.config(*overrides), launching=True).run
 
     def train(self, *overrides):
         """Runs in this process, unless the overrides ask for several."""

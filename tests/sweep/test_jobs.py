@@ -6,7 +6,7 @@ import signal
 import psutil
 import pytest
 
-from runner.check.preflight import preflight
+from runner.check.resolve import resolve
 from runner.core.errors import Refusal, RunInterrupted
 from runner.core.machine import usable_cpus
 from runner.evaluation import collect
@@ -14,7 +14,6 @@ from runner.launch import run as launcher
 from runner.launch.claim import inputs_of
 from runner.rendering import tokenizer
 from runner.runs.folder import RunFolder
-from runner.sweep import checking
 from runner.sweep.grid import Grid
 from runner.sweep.run import sweep
 from runner.sweep.setup import composing, read_grid, set_up, valid_configs
@@ -54,9 +53,11 @@ def test_a_job_finds_its_run_under_any_name(tiny, tmp_path):
     assert folders("train.save_every=7,500") == [("train.save_every-7", False), ("rl_method-dpo", True)]
 
 
-def test_jobs_that_differ_in_rate_or_seed_share_a_preflight(tiny, tmp_path, monkeypatch):
+def test_jobs_that_differ_in_rate_or_seed_are_resolved_once(tiny, tmp_path, monkeypatch):
     calls = []
-    monkeypatch.setattr(checking, "preflight", lambda config, **more: calls.append(1) or preflight(config, **more))
+    monkeypatch.setattr(
+        "runner.launch.conversion.resolve", lambda config, **more: calls.append(1) or resolve(config, **more)
+    )
     jobs = checked(tiny, tmp_path, "rl_method=dpo,kto", "train.lr=0.1,0.01", "train.seed=1,2", "train.max_steps=null")
     assert len(calls) == 2 and sorted(job.steps for job in jobs) == [4] * 4 + [7] * 4
 
@@ -68,7 +69,7 @@ def test_jobs_that_share_a_models_files_are_checked_as_they_are_alone(tiny, tmp_
     jobs = checked(tiny, tmp_path, models, "model.chat_template=null,chatml", "rl_method=dpo,reward", "adapter.r=2,8")
     assert (len(jobs), len(loads)) == (16, 4)
     for job in jobs:
-        alone = preflight(job.config, launching=True)
+        alone = resolve(job.config, launching=True)
         assert job.terms.inputs == inputs_of(alone)
         assert job.needs.memory_gib == alone.memory.estimate.total / 2**30
 

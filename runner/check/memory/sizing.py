@@ -1,6 +1,6 @@
 """Estimates a run's memory against what its hardware has."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from runner.check.memory.activations import compute_width
 from runner.check.memory.estimate import Estimate
@@ -8,7 +8,7 @@ from runner.check.memory.fit import Sizer, default_pack_tokens
 from runner.check.memory.workload import Workload
 from runner.check.model_files import ModelFiles
 from runner.config.schema import RunConfig
-from runner.core.machine import GIB, Machine
+from runner.core.machine import Machine
 from runner.methods.distill import Distill
 from runner.methods.online import OnlineMethod
 from runner.models.base.files import HubUnreachable
@@ -49,11 +49,14 @@ def size_run(
     *,
     is_reachable: bool,
 ) -> tuple[RunConfig, Memory | None]:
-    """The config with its pack size resolved, and the estimate if the model's sizes can be had. Adds to `warnings`."""
+    """Return the config with its pack size, held tokens and recomputed layers chosen, and the estimate for it.
+
+    There is no estimate where the model's sizes cannot be had, and `warnings` is then told why.
+    """
     shape = _shape(start, config, files, warnings) if is_reachable else preset_shape(start.path)
     if shape is None:
         if config.train.pack_tokens == "auto" and config.engine.name == "packed":
-            config.train.pack_tokens = default_pack_tokens(config, workload)
+            config = replace(config, train=replace(config.train, pack_tokens=default_pack_tokens(config, workload)))
         return config, None
     sizer = Sizer(shape, workload, available, _beside(config, files, available, warnings))
     resolved = sizer.resolved(config)
@@ -98,7 +101,3 @@ def _reward_models(config: RunConfig, method: OnlineMethod) -> list[PackedReward
         return RewardRegistry().scorers(method.rewards, config.model.trust_remote_code)
     except HubUnreachable:  # the check of the rewards reports it
         return []
-
-
-def in_gib(memory: Memory) -> tuple[float, float, float]:
-    return memory.estimate.least / GIB, memory.estimate.total / GIB, memory.available / GIB

@@ -2,6 +2,7 @@
 
 from argparse import ArgumentParser, Namespace
 
+from runner.check.validate import validate
 from runner.cli.compose import single_run_config
 from runner.cli.flags import add_overrides
 from runner.core.console import logging_to, quiet_libraries
@@ -17,6 +18,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(options: Namespace) -> None:
     config = single_run_config(options.overrides)
+    validate(config)
     with logging_to():
         quiet_libraries()
         from runner.check.init_from import inherit

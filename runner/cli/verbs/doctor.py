@@ -6,6 +6,7 @@ from argparse import ArgumentParser, Namespace
 from contextlib import nullcontext, redirect_stdout
 from dataclasses import asdict
 
+from runner.check.validate import validate
 from runner.cli.compose import single_run_config
 from runner.cli.flags import add_overrides
 from runner.core.console import logging_to, printable, quiet_libraries
@@ -21,6 +22,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(options: Namespace) -> int:
     config, findings = single_run_config(options.overrides), []
+    validate(config)  # before torch is imported
     with logging_to(), redirect_stdout(sys.stderr) if options.json else nullcontext():
         quiet_libraries()
         from runner.check.doctor import examine_machine

@@ -2,7 +2,7 @@
 
 import pytest
 
-from runner.check.preflight import preflight
+from runner.check.resolve import resolve
 from runner.core.errors import Refusal
 from runner.data.prepare import prepare
 from runner.methods import dpo, pairs
@@ -37,7 +37,7 @@ def test_a_method_is_refused_unless_trl_has_its_trainer(tiny, tmp_path, name):
     needed = [*needed, *([f"rl_method.teacher={tiny.model()}"] if hasattr(METHODS[name], "teacher") else [])]
 
     def planned():
-        return preflight(tiny.config("engine=trl", f"rl_method={name}", *needed), launching=False).config
+        return resolve(tiny.config("engine=trl", f"rl_method={name}", *needed), launching=False).config
 
     if has_trl_trainer(METHODS[name]):
         assert planned().rl_method.name == name

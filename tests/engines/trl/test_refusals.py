@@ -2,7 +2,7 @@
 
 import pytest
 
-from runner.check.preflight import preflight
+from runner.check.resolve import resolve
 from runner.core.errors import Refusal
 from runner.engines.trl.arguments import run_arguments
 from runner.engines.trl.choice import choose
@@ -14,7 +14,7 @@ VLLM = f"{GRPO} hardware=8xa100 train.batch_size=8 engine.vllm.mode="
 
 
 def planned(tiny, settings):
-    return preflight(tiny.config("engine=trl", *settings.split()), launching=False).config
+    return resolve(tiny.config("engine=trl", *settings.split()), launching=False).config
 
 
 @pytest.mark.parametrize(

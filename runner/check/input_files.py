@@ -1,12 +1,12 @@
-"""The files that decide what a run learns, beside its cached rows and its weights, and which of them have changed."""
+"""Hashes of the rows, the weights and the other files that decide what a run learns, and which have changed."""
 
 import dataclasses
 import os
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from runner.check.preflight import Checked
 from runner.config.plugins import Plugins
 from runner.config.schema import RunConfig
 from runner.core.errors import Refusal
@@ -17,9 +17,14 @@ from runner.data.streams.contents import COMMIT, TIME, content_marks
 from runner.methods.distill import Distill
 from runner.methods.online import OnlineMethod
 from runner.models.base.files import config_file, hash_weights
+from runner.models.start import find_start
 from runner.rewards.judge.grading import read_judge_file
 from runner.rewards.registry import RewardRegistry
 from runner.runs.opening import open_model
+from runner.specs.from_config import policy_spec
+
+if TYPE_CHECKING:
+    from runner.data.base import PreparedData
 
 # For each key of the config that names files, a mark of each file by its name.
 InputFiles = dict[str, dict[str, str]]
@@ -28,9 +33,16 @@ InputFiles = dict[str, dict[str, str]]
 JUDGE_KEYS = ("model", "rubric", "scale", "columns", "request", "show_thoughts")
 
 
-def input_files(checked: Checked) -> InputFiles:
-    config, method = checked.config, checked.config.rl_method
-    files: InputFiles = {"data": checked.data.stream_marks if checked.data else {}}
+def fingerprints(config: RunConfig, data: "PreparedData") -> dict[str, str]:
+    """Return the hashes of the rows and of the starting weights, as inputs.json holds them."""
+    start = find_start(policy_spec(config))
+    return {"data": data.fingerprint, "model": start.identity().files}
+
+
+def input_files(config: RunConfig, data: "PreparedData") -> InputFiles:
+    """Return a mark of each stream's file, piece of code, model and template that the config names."""
+    method = config.rl_method
+    files: InputFiles = {"data": data.stream_marks}
     code: dict[str, Sequence[str | None]] = {
         "plugins": [entry["path"] for entry in config.plugins],
         "engine.trainer_cls": [config.engine.trainer_cls],

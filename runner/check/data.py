@@ -1,0 +1,73 @@
+"""Reads a run's data while it is resolved, which also fills the cache that the workers read."""
+
+from itertools import chain, islice
+
+from runner.check.model_files import ModelFiles
+from runner.config.rule import Facts
+from runner.config.schema import RunConfig
+from runner.core.errors import Refusal
+from runner.data.base import PreparedData
+from runner.data.prepare import prepare
+from runner.data.readers.paths import is_hub_id
+from runner.data.retain import check_retain_file
+from runner.models.base.spec import BaseModelSpec
+from runner.models.vocabulary.tokens import check_ids
+from runner.rendering.tokenizer import stored_tokenizer
+from runner.specs.from_config import policy_spec, tokenizer_spec
+
+STREAM_SAMPLE = 1000  # the rows that stand for a stream's mean length
+
+
+def read_data(config: RunConfig, files: ModelFiles, warnings: list[str], *, launching: bool) -> PreparedData | None:
+    """Return the tokenized data. If a plan cannot reach it or the tokenizer, add to `warnings` and return None."""
+    try:
+        tokenizer = files.tokenizer(config.model)
+    except Refusal as error:
+        if launching or _can_load_stored_tokenizer(config):
+            raise
+        warnings.append(f"{error} The data was not checked.")
+        return None
+    try:
+        return prepare(config, tokenizer)
+    except Refusal as error:
+        if launching or not _is_out_of_reach(config, error):
+            raise
+        warnings.append(f"{str(error).splitlines()[0]} The data was not checked.")
+        return None
+
+
+def _can_load_stored_tokenizer(config: RunConfig) -> bool:
+    """True if the tokenizer's own files load, so that a refusal is about the run's keys and not about access."""
+    try:
+        stored_tokenizer(tokenizer_spec(config.model))
+    except Refusal:
+        return False
+    return True
+
+
+def _is_out_of_reach(config: RunConfig, error: Refusal) -> bool:
+    """True if a hub data set could not be reached or found. That is an OSError, and a wrong split or config is not."""
+    sources = config.data.sources
+    if config.data.eval_source is not None:
+        sources = [*sources, config.data.eval_source]
+    is_remote = any(is_hub_id(source.path) for source in sources)
+    return is_remote and isinstance(error.__context__, OSError)
+
+
+def batch_size_for(tokens: int, data: PreparedData) -> int:
+    """Return the rows that hold this many tokens on average. Trainers that pack to a fixed length size a step so."""
+    if data.train_tokens and data.train_rows:
+        mean = data.train_tokens / data.train_rows
+    else:
+        first_rows = islice(chain.from_iterable(data.batches()), STREAM_SAMPLE)
+        lengths = [row.tokens for row in first_rows]
+        mean = sum(lengths) / len(lengths)
+    return max(round(tokens / mean), 1)
+
+
+def check_data(config: RunConfig, start: BaseModelSpec, files: ModelFiles, data: PreparedData, facts: Facts) -> None:
+    """Refuse a `retain.path` that cannot be read, and tokens that the model has no embedding for."""
+    tokenizer = files.tokenizer(config.model)
+    if config.retain.path:
+        check_retain_file(config, tokenizer)
+    check_ids(policy_spec(config), start, tokenizer, data, (facts.model or {}).get("vocab_size"))

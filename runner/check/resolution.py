@@ -1,0 +1,56 @@
+"""What resolving a config gives: the run, and what was learned of its inputs on the way."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from runner.check.input_files import InputFiles, fingerprints, input_files
+from runner.config.rule import Facts
+from runner.config.schema import RunConfig
+from runner.core.errors import Refusal
+from runner.specs.from_config import config_of
+from runner.specs.run import ResolvedRun
+
+if TYPE_CHECKING:
+    from runner.check.memory.sizing import Memory
+    from runner.data.base import PreparedData
+
+
+@dataclass(frozen=True, kw_only=True)
+class Resolution:
+    """A resolved run, with its data, its memory estimate and its warnings."""
+
+    run: ResolvedRun
+    facts: Facts
+    warnings: list[str]
+    data: "PreparedData | None"  # None when `plan` could not reach the model or the data
+    memory: "Memory | None"  # None when the model's sizes are not known
+
+    @cached_property
+    def config(self) -> RunConfig:
+        """Return the run as a config, with the resolved values in its keys. Changing it does not change `run`."""
+        return config_of(self.run)
+
+    # Starting a run asks for these several times, and each reads whole files.
+
+    @cached_property
+    def fingerprints(self) -> dict[str, str]:
+        """Return the hashes of the `data` and of the `model` that training starts from, or none without the data."""
+        if self.data is None:  # a login node that cannot reach the hub
+            return {}
+        return fingerprints(self.config, self.data)
+
+    @cached_property
+    def input_files(self) -> InputFiles:
+        """Return a mark of each other file that decides what the run learns, or none without the data."""
+        if self.data is None:
+            return {}
+        return input_files(self.config, self.data)
+
+
+class RefusedAfterEstimate(Refusal):
+    """A refusal by the last rules. It carries the estimate that they went by, which `plan` shows beside it."""
+
+    def __init__(self, message: str, resolution: Resolution) -> None:
+        super().__init__(message)
+        self.resolution = resolution
