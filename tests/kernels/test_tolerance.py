@@ -9,12 +9,13 @@ CPU, GPU = torch.device("cpu"), torch.device("cuda")
 
 
 @pytest.mark.parametrize("quantity", ["kernel", "logprobs", "scores", "gradients"])
-def test_tf32_counts_as_16_bits_on_a_gpu_only(monkeypatch, quantity):
+def test_tf32_counts_as_16_bits_on_a_gpu_only(request, quantity):
     exact, rounded = (rounding_tolerance(quantity, CPU, dtype) for dtype in (torch.float32, torch.float16))
     assert exact < rounded
     assert rounding_tolerance(quantity, GPU, torch.float32) == exact
     assert rounding_tolerance(quantity, GPU, torch.float32, always_tf32=True) == rounded
-    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
+    request.addfinalizer(lambda: setattr(torch.backends.cuda.matmul, "allow_tf32", False))
+    torch.backends.cuda.matmul.allow_tf32 = True
     assert rounding_tolerance(quantity, GPU, torch.float32) == rounded
     assert rounding_tolerance(quantity, CPU, torch.float32, always_tf32=True) == exact
 
