@@ -6,11 +6,12 @@ cases_MODULE.py maps each rule of that module to overrides that trip it, overrid
 import importlib
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
-from runner.check.rules.base import RULES
+from runner.check.rules.base import RULES, Fact
 from runner.check.validate import findings, validate
 from runner.config.composition.compose import compose
 from runner.config.rule import Facts
@@ -36,8 +37,26 @@ def test_every_rule_has_a_case():
     assert CASES.keys() | {"extra-missing", "optimizer-missing"} == RULES.keys()
 
 
+class FactsUpTo:
+    """Facts that fail when a check reads one that it has not said it needs. A later fact comes with the earlier."""
+
+    def __init__(self, facts, needs):
+        self.facts, self.needs = facts, needs
+
+    def __getattr__(self, name):
+        order = [Fact.MACHINE, Fact.MODEL, Fact.DATA, Fact.MEMORY]
+        first = {"machine": 0, "model": 1, "longest_row": 2, "longest_sequence": 2, "eval_rows": 2}.get(name, 3)
+        assert any(fact in self.needs for fact in order[first:]), f"it reads facts.{name} before that is known"
+        return getattr(self.facts, name)
+
+
+def with_declared_facts_only(rule):
+    return replace(rule, check=lambda config, facts: rule.check(config, FactsUpTo(facts, rule.needs)))
+
+
 @pytest.mark.parametrize("name", CASES)
-def test_rule(name):
+def test_rule(name, monkeypatch):
+    monkeypatch.setitem(RULES, name, [with_declared_facts_only(rule) for rule in RULES[name]])
     trips, passes, *facts = CASES[name]
     assert "Fix: " in tripped(trips, facts[0] if facts else None)[name]
     assert tripped(passes, facts[-1] if facts else None) == {}
