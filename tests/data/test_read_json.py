@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from runner.core.errors import Refusal
 from tests.data.tiny import (
     saved,
     texts,
@@ -32,3 +33,11 @@ def test_an_object_around_the_rows_may_be_larger_than_a_row(tmp_path, indent, by
         whole = {name: {str(number): row[name] for number, row in enumerate(records)} for name in records[0]}
     path = saved(tmp_path / "data.json", json.dumps(whole, indent=indent))
     assert texts(path, streaming=True) == [("", f"row {number}</s>") for number in range(9)]
+
+
+@pytest.mark.parametrize("before", ["", "\n\n"])
+def test_an_error_far_along_a_line_names_its_own_column(tmp_path, before):
+    line = "[" + (json.dumps({"text": "x" * 5000}) + ", ") * 40 + '{"text": oops}]'
+    place = f"line {len(before) + 1}: .* at column {line.index('oops') + 1}\\)"
+    with pytest.raises(Refusal, match=place):
+        texts(saved(tmp_path / "data.json", before + line))

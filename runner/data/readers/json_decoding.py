@@ -8,7 +8,8 @@ and it refuses what people's files hold, such as NaN, a typed tab in a string, a
 import json
 import re
 from collections.abc import Iterator
-from typing import IO, Any, NamedTuple
+from dataclasses import dataclass
+from typing import IO, Any
 
 from runner.core.errors import ReadError, RowError
 from runner.core.json_values import MAX_DEPTH, TOO_DEEP, too_deep
@@ -63,11 +64,14 @@ def as_row(value: Any, source: str) -> dict[str, Any] | RowError:
     return value
 
 
-def syntax_message(error: ValueError) -> str:
-    """Return the decoder's error as the cause and fix of a refusal."""
+def syntax_message(error: ValueError, columns_before: int = 0) -> str:
+    """Return the decoder's error as cause and fix. The decoder was not given the first `columns_before` characters."""
     cause = str(error)
     if isinstance(error, json.JSONDecodeError):
-        cause = f"{error.msg.removesuffix(' at')} at column {error.colno}"
+        column = error.colno
+        if error.lineno == 1:
+            column += columns_before
+        cause = f"{error.msg.removesuffix(' at')} at column {column}"
     return f"it is not valid JSON ({cause}). Correct it"
 
 
@@ -75,7 +79,8 @@ class EndlessValue(ReadError):
     """A value goes on beyond the limits of a row."""
 
 
-class Decoded(NamedTuple):
+@dataclass(slots=True)
+class Decoded:
     """A JSON value, with the line that it starts on and the text that spells it."""
 
     value: Any
@@ -92,6 +97,7 @@ class JsonStream:
         self._text = text
         self._buffer = ""
         self._position = 0
+        self._columns_before = 0  # how many characters of its first line the buffer has dropped
         self._is_read = False  # the buffer holds the end of the text
         self._blanks = BlankLimit()
 
@@ -100,9 +106,12 @@ class JsonStream:
         while True:
             if len(self._buffer) - self._position < _LOOKAHEAD:
                 self._read_more()
+            character = self._buffer[self._position : self._position + 1]
+            if character in '"{}[]:0123456789':  # this saves time, as a file may have millions of values
+                return character
             filler = FILLER.match(self._buffer, self._position)
             if filler is None:
-                return self._buffer[self._position : self._position + 1]
+                return character
             line_ends = filler[0].count("\n")
             self._position = filler.end()
             self.line += line_ends
@@ -151,10 +160,11 @@ class JsonStream:
 
     def _take_closing(self, bracket: str, kind: str) -> bool:
         """Step over a closing bracket if it is next, and return whether it was. Raises ReadError at the text's end."""
-        if not self.peek():
+        character = self.peek()
+        if not character:
             cause = f"the file ends before the {kind}'s closing {bracket}, so it may be cut short. Restore it"
             raise ReadError(self.line, cause)
-        return self.take(bracket)
+        return character == bracket and self.take(bracket)
 
     def _is_cut_short(self, error: ValueError) -> bool:
         """True if the decoder may have failed only because the value goes on beyond the buffer."""
@@ -179,6 +189,10 @@ class JsonStream:
         if not more:
             self._is_read = True
             return False
+        line_start = self._buffer.rfind("\n", 0, self._position) + 1
+        if line_start:
+            self._columns_before = 0
+        self._columns_before += self._position - line_start
         self._buffer = self._buffer[self._position :] + more
         self._position = 0
         return True
@@ -192,4 +206,5 @@ class JsonStream:
         damage = find_damage(self.line, self._buffer[self._position : fault + 1], self.encoding_key)
         if damage:
             return ReadError(damage[0], str(damage[1]))
-        return ReadError(self.line + self._buffer.count("\n", self._position, fault), syntax_message(error))
+        line = self.line + self._buffer.count("\n", self._position, fault)
+        return ReadError(line, syntax_message(error, self._columns_before))
