@@ -6,14 +6,15 @@ import shutil
 import pytest
 import torch
 from peft import AutoPeftModelForCausalLM, LoraConfig, get_peft_model
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, PreTrainedModel
 
 import runner
 from runner.check.resolve import resolve
 from runner.config.composition.compose import compose
 from runner.core.errors import Refusal
+from runner.launch.conversion import check_and_convert
 from runner.models.trained import TrainedModel
-from tests.support.commands import plain_model
+from tests.support.commands import command, plain_model
 from tests.support.tiny import column, folder_of
 
 IDS = torch.tensor([[3, 10, 25, 40, 2, 4, 12, 31, 7, 2]])
@@ -72,6 +73,38 @@ def test_the_verbs_and_init_from_take_a_checkpoint(tiny, tmp_path, adapter):
         torch.testing.assert_close(model(IDS).logits, logits(checkpoint), atol=1e-4, rtol=0)
     answers = [runner.generate(each, ["waa"], max_new_tokens=4) for each in (checkpoint, tmp_path / "out")]
     assert answers[0] == answers[1]
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        "adapter.r=4 model.eos_token=waa",
+        "adapter=none model.new_tokens=[kiwi]",
+        "adapter=qlora model.new_tokens=[kiwi]",
+    ],
+)
+@pytest.mark.full
+def test_checking_a_run_that_loads_a_checkpoint_builds_no_model_and_writes_nothing(
+    tiny, capsys, monkeypatch, overrides
+):
+    earlier = tiny.train(*STEADY, *overrides.split(), "train.save_every=1")
+    shutil.rmtree(earlier.final)
+    continued = tiny.overrides(f"init_from={earlier.checkpoint(1)}")
+    taught = tiny.overrides("rl_method=distill", f"rl_method.teacher={earlier.checkpoint(1)}", *overrides.split())
+    files = sorted(earlier.path.rglob("*"))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(PreTrainedModel, "from_pretrained", classmethod(lambda *_, **__: pytest.fail("it loads weights")))
+        for arguments in (["plan", *continued], ["data", *continued], ["plan", *taught]):
+            status, _, errors = command(capsys, *arguments)
+            assert status == 0, errors
+        described = resolve(compose(continued), launching=True)
+    assert sorted(earlier.path.rglob("*")) == files
+
+    converted = check_and_convert(compose(continued), launching=True)
+    assert (earlier.checkpoint(1) / "model").is_dir()
+    assert described.config.adapter == converted.config.adapter
+    assert next(described.data.batches()) == next(converted.data.batches())
 
 
 def test_a_checkpoint_that_is_damaged_or_needs_untrusted_code_is_refused(tiny):

@@ -10,16 +10,19 @@ from importlib.metadata import version
 from importlib.util import find_spec
 from io import StringIO
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from runner.core.bounded_yaml import read_checked_yaml
 from runner.core.console import quiet_libraries
 from runner.core.errors import Refusal, did_you_mean
 from runner.core.files import atomic_write_if_ours, read_json
-from runner.evaluation.answers.scores import file_marks
+from runner.evaluation.answers.scores import file_marks, may_be_of_another_start
 from runner.evaluation.collect import problem_of
 from runner.evaluation.entries import Entry
 from runner.evaluation.verdict.ranking import is_tuned
+
+if TYPE_CHECKING:
+    from runner.models.trained import TrainedModel
 
 log = logging.getLogger(__name__)
 
@@ -88,39 +91,76 @@ class Harness:
         return results
 
 
+@dataclass(frozen=True)
+class _Start:
+    """A model that some of the runs started from, with its results."""
+
+    name: str
+    label: str  # in the tables: start or untrained
+    first_run: str
+    results: Results
+
+
+def _results_of(
+    harness: Harness, entry: Entry, run: "TrainedModel", starts: dict[str, _Start], *, trust_code: bool
+) -> dict[str, Any]:
+    """Return the results of a run and of its start, from its folder if they are there. `starts` is by identity."""
+    from runner.evaluation.answers.scoring import start_identity
+
+    key = json.dumps([harness.identity, file_marks(run.saved.path), trust_code and bool(run.saved.resolved.plugins)])
+    file = entry.folder.path / FILE_NAME
+    with suppress(Refusal):
+        stored = read_json(file)
+        if stored.get("key") == key and not may_be_of_another_start(stored, entry.folder):
+            return stored
+
+    log.info("Running lm-eval on %s", entry.name)
+    results = {"key": key, "trained": harness.evaluate(run.load, run.tokenizer), "start": "", "start_identity": ""}
+    if run.knows_start:
+        identity = start_identity(run)
+        results["start_identity"] = identity
+        if identity in starts:
+            results["start"] = starts[identity].results
+        else:
+            results["start"] = harness.evaluate(run.load_start, run.tokenizer)
+    if entry.status == "finished":
+        with suppress(OSError):
+            atomic_write_if_ours(file, json.dumps(results), r'\{"key": ')
+    return results
+
+
 def run_benchmarks(harness: Harness, entries: Sequence[Entry], *, trust_code: bool) -> Benchmarks:
-    from runner.evaluation.answers.scoring import start_name
+    """Return the results of each model that writes text, followed by those of the models that they started from."""
+    from runner.evaluation.answers.scoring import start_identity, start_name
     from runner.models.trained import TrainedModel
 
-    found, starts = Benchmarks(), dict[str, Results]()
-    start_rows: dict[str, str] = {}
-    for entry in (entry for entry in entries if entry.status in ("finished", "checkpoint", "model")):
+    found = Benchmarks()
+    starts: dict[str, _Start] = {}
+    for entry in entries:
+        if entry.status not in ("finished", "checkpoint", "model"):
+            continue
         try:
             run = TrainedModel.open(entry.path, trust_code=trust_code)
             if run.saved.scalar_head:
                 continue
-            key = json.dumps(
-                [harness.identity, file_marks(run.saved.path), trust_code and bool(run.saved.settings.plugins)]
-            )
-            file, name = entry.folder.path / FILE_NAME, start_name(run)
-            stored: dict[str, Any] = {}
-            with suppress(Refusal):
-                stored = read_json(file)
-            if stored.get("key") != key:
-                log.info("Running lm-eval on %s", entry.name)
-                stored = {"key": key, "trained": harness.evaluate(run.load, run.tokenizer)}
-                stored["start"] = name and (starts.get(name) or harness.evaluate(run.load_start, run.tokenizer))
-                if entry.status == "finished":
-                    with suppress(OSError):
-                        atomic_write_if_ours(file, json.dumps(stored), r'\{"key": ')
+            results = _results_of(harness, entry, run, starts, trust_code=trust_code)
+            found.models[entry.name] = results["trained"]
+            if run.knows_start:
+                identity = results.get("start_identity") or start_identity(run)  # an earlier release stored none
+                name = start_name(run)
+                label = "start" if is_tuned(entry, name) else "untrained"
+                starts.setdefault(identity, _Start(Path(name).name, label, entry.name, results["start"]))
         except Exception as error:
             found.notes.append(f"No benchmarks for {entry.name}. {problem_of(error)}")
-            continue
-        found.models[entry.name] = stored["trained"]
-        if name:
-            starts[name], start_rows[name] = stored["start"], "start" if is_tuned(entry, name) else "untrained"
-    for name, results in starts.items():
-        found.models[start_rows[name] + (f" ({Path(name).name})" if len(starts) > 1 else "")] = results
+
+    names = [start.name for start in starts.values()]
+    for start in starts.values():  # named as in the ranking, whose rows these results join
+        if len(starts) == 1:
+            found.models[start.label] = start.results
+        elif names.count(start.name) == 1:
+            found.models[f"{start.label} ({start.name})"] = start.results
+        else:
+            found.models[f"{start.label} (start of {start.first_run})"] = start.results
     if harness.limit:
         found.notes.append(f"The benchmarks are of the first {harness.limit} examples of each task.")
     return found

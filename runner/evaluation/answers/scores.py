@@ -105,6 +105,13 @@ class RunScores:
     grader: Grader | None = None
     # The tokens that scoring computed, by a name for each piece of work. Runs that share a start share that name.
     tokens: dict[str, int] = field(default_factory=dict)
+    start_identity: str = ""  # empty like `start_name`, and in scores that an earlier release stored
+
+    def has_same_start(self, other: "RunScores") -> bool:
+        """True if both runs started from one model. Where an identity was not stored, the names have to do."""
+        if self.start_identity and other.start_identity:
+            return self.start_identity == other.start_identity
+        return self.start_name == other.start_name
 
 
 def is_choosing(prompt: str) -> bool:
@@ -180,12 +187,26 @@ def _run_from(stored: dict[str, Any]) -> RunScores:
     return RunScores(**stored | parts)
 
 
+def may_be_of_another_start(stored: dict[str, Any], folder: RunFolder) -> bool:
+    """True for stored results that an earlier release may have measured on the start of another run.
+
+    It stored no identity, and shared a start between runs that differed in their quantized layers or token rows.
+    """
+    if "start_identity" in stored:
+        return False
+    policy = folder.read_run().policy
+    lacks_rows_of_others = not policy.vocabulary.trains_unlearned_tokens
+    return policy.quantization.is_applied_on_load or folder.token_rows_file.exists() or lacks_rows_of_others
+
+
 def read_scores(folder: RunFolder, options: Options, pause: int | None = None) -> RunScores | None:
     """None for a file that is absent, damaged, of another format or made with other options."""
     try:
         stored = json.loads(_file(folder, options, pause).read_text(encoding="utf-8"))
         key = json.dumps(redacted(json.loads(stored.pop("key"))))  # an earlier release stored a URL whole
         if (stored.pop("format_version"), key) != (FORMAT_VERSION, _key(folder, options, pause)):
+            return None
+        if stored["start"] and may_be_of_another_start(stored, folder):
             return None
         return _run_from(stored)
     except (OSError, ValueError, KeyError, TypeError, AttributeError, Refusal):

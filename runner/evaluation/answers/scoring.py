@@ -42,7 +42,6 @@ from runner.evaluation.answers.scores import (
 from runner.evaluation.measures.grader import Grader
 from runner.evaluation.measures.grader_fit import fit_grader
 from runner.evaluation.options import Options, Task
-from runner.evaluation.provenance import stored_inputs
 from runner.methods.grpo import GRPO
 from runner.methods.online import OnlineMethod
 from runner.models.base.loading import DTYPES
@@ -178,9 +177,11 @@ class Evaluator:
     def _score_language_model(self, run: TrainedModel, rows: list[HeldRow], scores: RunScores) -> None:
         task, scores.notes = self._usable_task(run, rows)
         whole, questions = self._exam(run, rows, task)
-        start, scores.start_name = None, start_name(run)
-        if scores.start_name:
-            key, start = self._start(run, whole)
+        start = None
+        if run.knows_start:
+            scores.start_name = start_name(run)
+            scores.start_identity = start_identity(run)
+            key, start = self._start(run, scores, whole)
             scores.tokens[key] = start.tokens
         exam, rows = self._part_for_this_round(whole)
         retained = Retained.from_dict(start.retained) if start and start.retained else None
@@ -263,7 +264,7 @@ class Evaluator:
             self._known[key] = cached(self.shared, name, key, lambda _: compute())[1] if self.shared else compute()
         return key, self._known[key]
 
-    def _start(self, run: TrainedModel, exam: Exam) -> tuple[str, ModelOutputs]:
+    def _start(self, run: TrainedModel, scores: RunScores, exam: Exam) -> tuple[str, ModelOutputs]:
         own = run.saved.settings.retain
         retain = (
             RetainConfig(path=self.options.retain)
@@ -281,7 +282,7 @@ class Evaluator:
             outputs.tokens += model.generator.tokens_computed - before + sum(a.tokens for a in retained.answers)
             return vars(replace(outputs, retained=retained.to_dict()))
 
-        identity = [_start_identity(run), exam, _with_tools(run), recorder.identity]
+        identity = [scores.start_identity, scores.vocabulary, exam, _with_tools(run), recorder.identity]
         identity += [REWARDS_VERSION] if exam.task else []
         key, stored = self._once("start", identity, lambda: _using(run, run.load_start, examine))
         return key, ModelOutputs(**stored)
@@ -301,20 +302,19 @@ def _with_tools(run: TrainedModel) -> OnlineMethod | None:
 
 
 def start_name(run: TrainedModel) -> str:
-    """Empty for a whole model from elsewhere, whose start is not known."""
-    is_known = run.saved.config or run.saved.adapter
-    return " ".join(filter(None, _start_identity(run)[:3])) if is_known else ""
+    """Return what the tables call the run's start. Two different starts may have one name."""
+    source, quantization = run.policy.source, run.policy.quantization
+    words = [source.init_from or source.path]
+    if source.revision:
+        words.append(source.revision)
+    if quantization.is_applied_on_load:
+        words.append(quantization.format + "+double" * quantization.double_quant)
+    return " ".join(words)
 
 
-def _start_identity(run: TrainedModel) -> list[Any]:
-    """The first three name the starting model."""
-    config = run.saved.settings
-    quantization = config.adapter.base_quantization
-    quantized = "" if quantization == "none" else quantization + "+double" * config.adapter.double_quant
-    details = [config.adapter.int8_threshold, run.hardware_here.compute_dtype, run.plugins.entries]
-    details.append(config.adapter.full_modules if quantized else None)  # these stay unquantized
-    details.append(stored_inputs(run.saved.run).get("model") if run.saved.run else None)
-    return [config.init_from or config.model.path, config.model.revision, quantized, *details]
+def start_identity(run: TrainedModel) -> str:
+    """Return a hash that runs share if their starts give the same outputs here."""
+    return short_hash([run.start().identity().digest(), run.hardware_here.compute_dtype])
 
 
 def _limited_to(own: ModelOutputs, start: ModelOutputs) -> ModelOutputs:

@@ -202,20 +202,20 @@ def _lines(members: list[Scored], keys: list[str]) -> tuple[list[Line], list[Lin
         return math.isclose(*totals, rel_tol=1e-4) if any(totals) else one.answers == other.answers
 
     runs: list[Line] = []
-    starts: list[tuple[str, str, Line]] = []
+    starts: list[tuple[RunScores, str, Line]] = []
     for entry, scores in members:
         runs.append(Line(entry.name, entry, scores.trained))
         if scores.start is None or not scores.start_name:
             continue
         # One model is two starts if a chat template or a plugin makes it read the rows differently.
-        alike = [line for name, _, line in starts if name == scores.start_name]
+        alike = [line for other, _, line in starts if scores.has_same_start(other)]
         same = (line for line in alike if is_same(line.scores, scores.start))
         tuned = is_tuned(entry, scores.start_name)
         start = next(same, None) or Line("start" if tuned else "untrained", None, scores.start, is_tuned=tuned)
         runs[-1].start = start
         if not any(start is line for line in alike):
-            starts.append((scores.start_name, entry.name, start))
-    short = [Path(name).name for name, _, _ in starts]
+            starts.append((scores, entry.name, start))
+    short = [Path(scores.start_name).name for scores, _, _ in starts]
     for name, (_, run, line) in zip(short, starts, strict=True):
         if len(starts) > 1:
             line.name += f" ({name if short.count(name) == 1 else f'start of {run}'})"
