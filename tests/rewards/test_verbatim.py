@@ -29,7 +29,7 @@ class OneReward(runner.Plugin):
         ("exact_match", "9", r"So \boxed{9}", [1, 0]),
         ("exact_match", "['a', 'b']", ["a", "b"], [0, 1]),
         ("final_number", "<think>It is 9", "9", [0, 1]),
-        ("final_number", "3", "x = 2 or x = 3", [0, 1]),
+        ("final_number", "3", "2 or 3", [0, 1]),
     ],
 )
 def test_verbatim_rewards_read_the_thought_and_the_printed_cell(entry, completion, cell, paid):
