@@ -62,7 +62,7 @@ def main() -> None:
         "transformers' generate": transformers,
         "the same arithmetic in large products": products,
     }
-    print(f"{run.model.path}, {run.adapter.name}, {device.type}, {torch.get_num_threads()} threads\n")
+    print(f"{run.policy.source.path}, {run.policy.adapter.name}, {device.type}, {torch.get_num_threads()} threads\n")
     print("| | seconds | CPU seconds |\n| --- | --- | --- |")
     for name, function in work.items():
         wall, cpu = min(timed(function, device) for _ in range(options.rounds))

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -25,8 +26,6 @@ from runner.models.policy import PolicyLoader
 from runner.models.saving.checkpoint import find_loadable_start
 from runner.models.saving.writing import save_model, save_tokenizer
 from runner.models.vocabulary.tokens import with_token_rows
-from runner.publishing.card.example import final_code
-from runner.publishing.card.readme import write_model_card
 from runner.rendering.tokenizer import load_tokenizer
 from runner.rewards.registry import RewardRegistry, RewardSet
 from runner.rollout.limits import RolloutFailed
@@ -36,7 +35,7 @@ from runner.runs.history import History
 from runner.runs.recorder import Recorder
 from runner.runs.result import summarize
 from runner.runs.tracking import tracking
-from runner.specs.from_config import config_of, tokenizer_spec
+from runner.specs.from_config import config_of
 from runner.specs.frozen import thaw
 from runner.specs.run import ResolvedRun
 
@@ -44,6 +43,9 @@ log = logging.getLogger(__name__)
 
 # Each has `train(job)`.
 ENGINES = {"packed": "runner.engines.packed.loop", "trl": "runner.engines.trl.train"}
+
+# Takes the folder of a saved model, the model and its tokenizer, and writes the model card there.
+CardWriter = Callable[[Path, Any, Any], None]
 
 
 @dataclass
@@ -61,6 +63,7 @@ class Job:
     recorder: Recorder
     plugins: Plugins
     policy: PolicyLoader
+    write_card: CardWriter | None
 
     def __post_init__(self) -> None:
         self.done = self._saved = 0  # steps
@@ -193,20 +196,11 @@ class Job:
         if failure:
             raise failure
 
-    def _trained_on_chats(self) -> bool:
-        """The launcher has recorded it, so that the data need not be read again at the end of the run."""
-        if not self.tokenizer.chat_template:
-            return False
-        as_chat = self.config.data.sources[0].as_chat
-        if self.config.rl_method.row_kind == "text" or as_chat is not None:
-            return bool(as_chat)
-        return read_json(self.folder.inputs_file).get("chat", True) if self.folder.inputs_file.exists() else True
-
     def _write_final(self, model: Any, state_dict: dict[str, Any] | None) -> None:
         with atomic_folder(self.folder.final) as folder:
             save_model(folder, model, self.tokenizer, self.run.policy, state_dict)
-            code = final_code(model, folder, self.tokenizer, self.config, is_chat=self._trained_on_chats())
-            write_model_card(folder, self.config, code=code)
+            if self.write_card:
+                self.write_card(folder, model, self.tokenizer)
         self.plugins.saved(self.folder.final)
         if self.run.qat:
             from runner.models.qat import save_converted
@@ -216,11 +210,11 @@ class Job:
                 save_tokenizer(folder, self.tokenizer, getattr(plain_model(model), "generation_config", None))
 
 
-def open_job(run: ResolvedRun, folder: RunFolder, world: World) -> Job:
+def open_job(run: ResolvedRun, folder: RunFolder, world: World, write_card: CardWriter | None = None) -> Job:
     """Load the plugins, the tokenizer and the data. The engine loads the model."""
     config = config_of(run)
     plugins = Plugins(thaw(run.plugins))
-    tokenizer = load_tokenizer(tokenizer_spec(config.model))
+    tokenizer = load_tokenizer(run.policy.vocabulary.tokenizer)
     data = prepare(config, tokenizer)
     if folder.inputs_file.exists() and read_json(folder.inputs_file).get("data", data.fingerprint) != data.fingerprint:
         raise Refusal("The data changed while the run was starting. Repeat the command.")
@@ -230,10 +224,10 @@ def open_job(run: ResolvedRun, folder: RunFolder, world: World) -> Job:
     recorder.listeners.append(plugins.step_finished)
     start = find_loadable_start(run.policy, plugins)
     start = with_token_rows(start, run.policy, tokenizer, data, folder, writes=world.is_first)
-    if config.data.streaming and world.size > 1:
+    if run.data.streaming and world.size > 1:
         data.share_reading(world.rank, world.size, world.for_another_thread().gather)
     policy = PolicyLoader(run.policy, start, tokenizer)
-    return Job(run, config, world, folder, start, tokenizer, data, total_steps, recorder, plugins, policy)
+    return Job(run, config, world, folder, start, tokenizer, data, total_steps, recorder, plugins, policy, write_card)
 
 
 @contextmanager
@@ -248,11 +242,10 @@ def _tf32(is_wanted: bool) -> Iterator[None]:
         torch.backends.cuda.matmul.allow_tf32 = before
 
 
-def run_job(run: ResolvedRun, folder: RunFolder, world: World) -> None:
+def run_job(run: ResolvedRun, folder: RunFolder, world: World, write_card: CardWriter) -> None:
     """Train on the run's engine, and write final/ and result.json. Every process calls it."""
     world.reset_peak_memory()
-    job = open_job(run, folder, world)
-    config = job.config
+    job = open_job(run, folder, world, write_card)
     shown = set(job.data.notes)
     with tracking(run.tracking, thaw(run.settings), job.recorder, job.plugins), _tf32(run.hardware.tf32):
         importlib.import_module(ENGINES[run.engine]).train(job)
@@ -270,6 +263,6 @@ def run_job(run: ResolvedRun, folder: RunFolder, world: World) -> None:
         )
         job.plugins.training_finished(result)
         # A stream's counts are known only now, and a sweep reads them from here.
-        folder.write_result(result | {"data_notes": job.data.notes} if config.data.streaming else result)
+        folder.write_result(result | {"data_notes": job.data.notes} if run.data.streaming else result)
         if not job.saves_at(job.done):  # one that an earlier attempt saved when it could not write final/
             remove_folder(folder.checkpoint(job.done))

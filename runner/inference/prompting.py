@@ -25,8 +25,10 @@ from runner.data.records import Tally
 from runner.data.sources import Source
 from runner.rendering.tokenizer import stop_token_ids
 from runner.rollout.generator import Callbacks, Episode, Generator, Request, Sampling
+from runner.runs.folder import trained_on_chats
 from runner.runs.opening import UNTRUSTED_PLUGINS, open_finished, open_model
 from runner.runs.plugin_trust import check_without_plugins
+from runner.specs.from_config import data_spec
 
 if TYPE_CHECKING:
     from runner.models.trained import TrainedModel
@@ -101,12 +103,9 @@ class Prompter:
         """Whether training put prompts in the chat template. A run that has not recorded it is asked for its data."""
         if not self.tokenizer.chat_template or self._run is None:
             return bool(self.tokenizer.chat_template and self._kept.get("chat", True))
-        spec = self.data.sources[0]
-        if self._run.rl_method.row_kind == "text" or spec.as_chat is not None:
-            return bool(spec.as_chat)
-        run = self.trained.saved.run
-        if run and run.inputs_file.exists() and (recorded := read_json(run.inputs_file).get("chat")) is not None:
-            return bool(recorded)
+        known = trained_on_chats(data_spec(self._run), self.trained.saved.run)
+        if known is not None:
+            return known
         try:
             return next((isinstance(example.prompt, list) for example in self.local_examples()), True)
         except Refusal:

@@ -27,6 +27,7 @@ PRELOADED = (
     JOB_MODULE,
     "runner.check.memory.sizing",
     "runner.engines.packed.loop",
+    "runner.launch.model_card",
     "runner.evaluation.answers.scoring",
     "transformers.models.llama.modeling_llama",  # most of what any model imports
     "torch._dynamo",  # an optimizer's first step imports it

@@ -8,6 +8,7 @@ import socket
 import sys
 import threading
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -31,10 +32,11 @@ def work(folder: RunFolder, rank: int = 0) -> None:
             quiet_libraries()
             from runner.engines.job import run_job
             from runner.engines.parallel.world import join_world
+            from runner.launch.model_card import write_final_card
 
             run = folder.read_run(import_plugins=True)
             with limited_threads(run.hardware), join_world(run.hardware) as world:
-                run_job(run, folder, world)
+                run_job(run, folder, world, partial(write_final_card, run, folder))
         except (Exception, KeyboardInterrupt) as error:
             log.debug("The run stopped.", exc_info=not isinstance(error, RunInterrupted))
             if (shown := readable(error, folder)) is error:

@@ -12,7 +12,8 @@ from runner.config.plugins import Plugins
 from runner.config.schema import RunConfig
 from runner.config.storage import load_config, to_yaml
 from runner.core.errors import Refusal
-from runner.core.files import atomic_write, sync
+from runner.core.files import atomic_write, read_json, sync
+from runner.specs.data import DataSpec
 from runner.specs.from_config import resolved_run
 from runner.specs.run import ResolvedRun
 
@@ -163,3 +164,16 @@ class RunFolder:
         if result.get("format_version", 0) > FORMAT_VERSION:
             raise Refusal(f"{self.result_file} was written by a later release. Upgrade Espalier to read it.")
         return result
+
+
+def trained_on_chats(data: DataSpec, folder: RunFolder | None) -> bool | None:
+    """Return whether a run put its prompts in the chat template, or None if only its rows could tell.
+
+    Where the config leaves it to the rows, the launcher has recorded it, so that they need not be read again.
+    """
+    as_chat = data.sources[0].as_chat
+    if data.row_kind == "text" or as_chat is not None:
+        return bool(as_chat)
+    if folder is None or not folder.inputs_file.exists():
+        return None
+    return read_json(folder.inputs_file).get("chat")

@@ -199,20 +199,22 @@ def check_fsdp(setting: Setting) -> Outcome:
     from runner.core.console import logging_to
     from runner.engines.job import run_job
     from runner.engines.parallel.world import World
+    from runner.launch.model_card import write_final_card
     from runner.specs.from_config import resolved_run
 
     overrides = ["rl_method=dpo", "adapter=none", "train.save_every=2", *on_device(setting)]
     given = tiny_models(setting.scratch).config(*_short_run(setting, "llama"), *overrides)
     config = resolve(given, launching=True).config
     config.hardware = replace(config.hardware, strategy="fsdp")
-    folder = RunFolder(Path(str(config.output_dir)))
+    run = resolved_run(config)
+    folder = RunFolder(run.output_dir)
     folder.path.mkdir()
     backend = "cuda:nccl,cpu:gloo" if setting.device.type == "cuda" else "gloo"
     dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
     try:
         with logging_to(folder.log_file):
             for _ in range(2):  # the second time from the checkpoint
-                run_job(resolved_run(config), folder, World(setting.device))
+                run_job(run, folder, World(setting.device), partial(write_final_card, run, folder))
     finally:
         dist.destroy_process_group()
     return _compare(folder, _train(setting, "llama", *overrides), TOLERANCE)

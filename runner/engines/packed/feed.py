@@ -67,7 +67,7 @@ class PackedDataFeed(Feed[StepPlan]):
         return {"precompute_seconds": seconds, "precompute_tokens": tokens}
 
     def _rows(self, groups: Sequence[Group]) -> list[Row]:
-        return self.job.run.method.rows(groups, self.job.config.data.max_length)
+        return self.job.run.method.rows(groups, self.job.run.data.lengths.max_length)
 
     def _attach_reference(self, rows: Sequence[Row]) -> int:
         return sum(self.job.world.gather_shares(self.reference.attach_totals(rows))) if self.reference else 0

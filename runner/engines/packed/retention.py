@@ -40,7 +40,7 @@ class Retention:
 
     def __init__(self, job: Job, strategy: Strategy, pack_tokens: int) -> None:
         """The policy must still be at its start, so this is made before a run resumes."""
-        self.strategy, self.weight, self.seed = strategy, job.config.retain.weight, job.run.steps.seed
+        self.strategy, self.weight, self.seed = strategy, job.run.retain.weight, job.run.steps.seed
         self.pack_tokens = min(pack_tokens, PACK_TOKENS)
         self.answers = _start_answers(job, strategy, pack_tokens)
         self.prompts_per_step = max(FEWEST_PROMPTS, job.run.steps.batch_size // ROWS_PER_PROMPT)
@@ -94,14 +94,14 @@ def _start_answers(job: Job, strategy: Strategy, pack_tokens: int) -> list[Start
             recorder.identity,
             scorer.temperature,
         ]
-        stored = find_cached(config.cache_path, CACHE_NAME, key)
+        stored = find_cached(job.run.cache_dir, CACHE_NAME, key)
     stored = world.gather(stored)[0]
     if stored is None:
         log.info("Recording the start's answers to the prompts that retain.weight holds it to.")
         job.policy.check_unchanged()
         record = recorder.record(scorer, native_generator(job, strategy, pack_tokens)).to_dict()
         if world.is_first:
-            stored = cached(config.cache_path, CACHE_NAME, key, lambda _: record)[1]
+            stored = cached(job.run.cache_dir, CACHE_NAME, key, lambda _: record)[1]
         stored = world.gather(stored)[0]
     assert stored is not None
     if not (answers := Retained.from_dict(stored).answers):

@@ -63,7 +63,6 @@ class Engine:
 
 def build_engine(job: Job, layout: Layout | None = None) -> Engine:
     """The probe chooses the layout, unless one that does not take packs is given."""
-    config = job.config
     run = job.run
     world = job.world
     method = run.method
@@ -93,7 +92,7 @@ def build_engine(job: Job, layout: Layout | None = None) -> Engine:
         held_tokens=run.packed.held_tokens,
     )
     reference = _reference(job, strategy, planner) if method.uses_reference else None
-    retention = Retention(job, strategy, planner.pack_tokens) if config.retain.weight else None
+    retention = Retention(job, strategy, planner.pack_tokens) if run.retain.weight else None
     stepper = Stepper(method, strategy, run.packed.router_aux_loss_coef, reference, retention)
     feed: Feed[StepPlan]
     if isinstance(method, OnlineMethod):

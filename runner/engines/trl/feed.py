@@ -74,8 +74,9 @@ class TrlDataFeed(Feed[list[MicroBatch]]):
         return {name: sum(part[name] for part in parts) / max(weight, 1) for name in own} | means.result()
 
     def _passes(self, groups: Sequence[Group]) -> list[MicroBatch]:
-        config, world, batch_format = self.job.config, self.job.world, self.batch_format
-        rows = self.job.run.method.rows(groups, config.data.max_length)
+        world = self.job.world
+        batch_format = self.batch_format
+        rows = self.job.run.method.rows(groups, self.job.run.data.lengths.max_length)
         padded_row = max(map(batch_format.sequences, rows)) * max(row.longest for row in rows)
         weights = [batch_format.weight(row) for row in rows]
         passes = []

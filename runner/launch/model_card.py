@@ -1,0 +1,18 @@
+"""Writes the model card of final/, which an engine cannot do itself because publishing is built on the engines."""
+
+from pathlib import Path
+from typing import Any
+
+from runner.publishing.card.example import final_code
+from runner.publishing.card.readme import write_model_card
+from runner.runs.folder import RunFolder, trained_on_chats
+from runner.specs.from_config import config_of
+from runner.specs.run import ResolvedRun
+
+
+def write_final_card(run: ResolvedRun, run_folder: RunFolder, folder: Path, model: Any, tokenizer: Any) -> None:
+    """Write README.md into `folder`, which holds the saved model and is about to become the run's final/."""
+    is_chat = bool(tokenizer.chat_template) and trained_on_chats(run.data, run_folder) is not False
+    config = config_of(run)
+    code = final_code(model, folder, tokenizer, config, is_chat=is_chat)
+    write_model_card(folder, config, code=code)
