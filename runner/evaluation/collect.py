@@ -45,7 +45,7 @@ def collect_scores(
         if entry.config and entry.config.plugins and not trust_code:
             notes.append(f"{entry.name}: {UNTRUSTED_PLUGINS}")
         try:
-            saved, _ = open_finished(entry.path, trust_code=trust_code)
+            saved = open_finished(entry.path, trust_code=trust_code)
             if not trust_code:
                 check_without_plugins(saved)
             if not (options.data or entry.config):

@@ -11,7 +11,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from runner.config.schema import RunConfig
 from runner.config.sections.data import DataConfig
 from runner.core.console import quiet_libraries
 from runner.core.errors import Refusal
@@ -26,7 +25,7 @@ from runner.data.sources import Source
 from runner.rendering.tokenizer import stop_token_ids
 from runner.rollout.generator import Callbacks, Episode, Generator, Request, Sampling
 from runner.runs.folder import trained_on_chats
-from runner.runs.opening import UNTRUSTED_PLUGINS, open_finished, open_model
+from runner.runs.opening import UNTRUSTED_PLUGINS, SavedModel, open_finished
 from runner.runs.plugin_trust import check_without_plugins
 from runner.specs.from_config import data_spec
 
@@ -59,20 +58,21 @@ class Decoding:
 
 def open_writer(path: Path, *, trust_code: bool) -> "Prompter":
     """Refuses what is not a language model before anything slow is imported."""
-    _, config = open_finished(path, trust_code=trust_code)
-    if config.rl_method.scalar_head:
+    saved = open_finished(path, trust_code=trust_code)
+    if saved.scalar_head:
         raise Refusal(f"{path} is a reward model, which scores text and writes none. Name a run of another method.")
-    return Prompter(open_trained(path, config, trust_code=trust_code))
+    return Prompter(open_trained(saved, trust_code=trust_code))
 
 
-def open_trained(path: Path, config: RunConfig, *, trust_code: bool) -> "TrainedModel":
-    if config.plugins and not trust_code:
-        check_without_plugins(open_model(path))
+def open_trained(saved: SavedModel, *, trust_code: bool) -> "TrainedModel":
+    """Return the model, ready to load. One that needs plugins which are not trusted is refused before torch loads."""
+    if saved.resolved.plugins and not trust_code:
+        check_without_plugins(saved)
         log.warning("%s", UNTRUSTED_PLUGINS)
     quiet_libraries()
     from runner.models.trained import TrainedModel
 
-    return TrainedModel.open(path, trust_code=trust_code)
+    return TrainedModel.from_saved(saved, trust_code=trust_code)
 
 
 class Prompter:

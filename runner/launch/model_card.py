@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from runner.publishing.card.example import final_code
-from runner.publishing.card.readme import write_model_card
+from runner.publishing.card.readme import CardSubject, write_model_card
 from runner.runs.folder import RunFolder, trained_on_chats
 from runner.specs.from_config import config_of
 from runner.specs.run import ResolvedRun
@@ -15,4 +15,4 @@ def write_final_card(run: ResolvedRun, run_folder: RunFolder, folder: Path, mode
     is_chat = bool(tokenizer.chat_template) and trained_on_chats(run.data, run_folder) is not False
     config = config_of(run)
     code = final_code(model, folder, tokenizer, config, is_chat=is_chat)
-    write_model_card(folder, config, code=code)
+    write_model_card(folder, run.card, CardSubject(run_folder), code=code, fetch_licence=False)

@@ -21,6 +21,7 @@ from runner.models.start import check_code_is_trusted, find_saved, find_start_of
 from runner.rendering.tokenizer import has_tokenizer, load_tokenizer
 from runner.runs.opening import SavedModel, open_finished
 from runner.specs.from_config import local_hardware_spec
+from runner.specs.frozen import thaw
 from runner.specs.hardware import HardwareSpec
 from runner.specs.model import PolicySpec, QuantizationSpec
 from runner.specs.rendering import TokenizerSpec
@@ -43,9 +44,15 @@ class TrainedModel:
     @classmethod
     def open(cls, path: Path, *, trust_code: bool) -> "TrainedModel":
         """Open a run, an export, an adapter or a checkpoint for a verb that will load it. A checkpoint is converted."""
-        saved, config = open_finished(path, trust_code=trust_code)
-        plugins = Plugins(config.plugins if trust_code else ())
-        plugins.setup(config)
+        return cls.from_saved(open_finished(path, trust_code=trust_code), trust_code=trust_code)
+
+    @classmethod
+    def from_saved(cls, saved: SavedModel, *, trust_code: bool) -> "TrainedModel":
+        """Do the same for what `open_finished` has returned. With `trust_code`, the run's plugins are set up."""
+        plugins = Plugins()
+        if trust_code:
+            plugins = Plugins(thaw(saved.resolved.plugins))
+            plugins.setup(saved.settings)
         trust_remote_code = trust_code
         if saved.run:
             trust_remote_code = saved.policy.source.trust_remote_code

@@ -8,17 +8,17 @@ from pathlib import Path
 
 from safetensors import SafetensorError
 
-from runner.config.schema import RunConfig
 from runner.core.console import logging_to, quiet_libraries
 from runner.core.errors import Refusal, RunFailed, command
 from runner.core.files import atomic_new_folder
 from runner.inference.prompting import Prompter, open_trained
-from runner.publishing.card.readme import Export, serving_advice, write_model_card
+from runner.publishing.card.readme import CardSubject, serving_advice, write_model_card
 from runner.publishing.gguf.check import Report, check_gguf
 from runner.publishing.gguf.tools import LlamaCpp
 from runner.publishing.gguf.write import FLOAT_TYPES, gguf_in, write_gguf
 from runner.publishing.hub import Repository
 from runner.runs.opening import ADAPTER_FILE, SavedModel, open_finished
+from runner.specs.frozen import FrozenMap
 
 log = logging.getLogger(__name__)
 
@@ -45,9 +45,9 @@ def export(
     _check_flags(format, dtype, quantize, bool(llama_cpp), check, push, public)
     if check_only and (dtype or quantize or push or check is False):
         raise Refusal("--check-only writes nothing. Beside it, only --llama-cpp and --trust-code apply.")
-    saved, config = open_finished(path, trust_code=trust_code)
-    _check_format(saved, config, format)
-    base = Path((saved.adapter or {}).get("base_model_name_or_path") or config.model.path)
+    saved = open_finished(path, trust_code=trust_code)
+    _check_format(saved, format)
+    base = Path((saved.adapter or {}).get("base_model_name_or_path") or saved.policy.source.path)
     if push and format == "adapter" and (base.is_absolute() or base.is_dir()):
         raise Refusal("The adapter's base is a local folder, so nobody else could load it. Remove --format adapter.")
     out, quantize = out.expanduser().resolve(), quantize and quantize.upper()
@@ -66,14 +66,14 @@ def export(
 
         refuse_outside_links(saved)
         if tools and check_only:
-            prompter = Prompter(open_trained(path, config, trust_code=trust_code))
+            prompter = Prompter(open_trained(saved, trust_code=trust_code))
             _judge(check_gguf(prompter, gguf_in(out), tools), out)
             return
         step = int(saved.checkpoint.name.removeprefix("step-")) if saved.checkpoint else None
-        about = Export(saved.run, step, repo=repository.name if repository else None)
+        about = CardSubject(saved.run, step, repo=repository.name if repository else None)
         try:
             with atomic_new_folder(out, last=FORMATS[format]) as folder:
-                prompter = Prompter(open_trained(path, config, trust_code=trust_code))
+                prompter = Prompter(open_trained(saved, trust_code=trust_code))
                 about, report = _write(prompter, folder, about, format, dtype, quantize, tools, check is not False)
                 names = sorted(str(file.relative_to(folder)) for file in folder.rglob("*") if file.is_file())
         except (OSError, SafetensorError) as error:
@@ -89,13 +89,13 @@ def export(
 def _write(
     prompter: Prompter,
     folder: Path,
-    about: Export,
+    about: CardSubject,
     format: str,
     dtype: str | None,
     quantize: str | None,
     tools: LlamaCpp | None,
     check: bool,
-) -> tuple[Export, Report]:
+) -> tuple[CardSubject, Report]:
     """Write the export with its card, and return what the card says of it and what the checks found."""
     from runner.publishing.card.example import example_code
     from runner.publishing.export_weights import write_adapter, write_merged
@@ -119,7 +119,10 @@ def _write(
             written.loading, prompter.tokenizer, config, name=name, dtype=written.example_dtype, is_chat=is_chat
         )
     about = replace(about, findings=(*report.faults, *report.warnings, *report.findings))
-    write_model_card(folder, config, about, code=code)
+    card = replace(
+        prompter.trained.saved.resolved.card, template_arguments=FrozenMap(prompter.data.chat_template_kwargs)
+    )
+    write_model_card(folder, card, about, code=code)
     return about, report
 
 
@@ -149,8 +152,8 @@ def _check_flags(
         raise Refusal("--public applies to an upload. Add --push OWNER/NAME, or remove it.")
 
 
-def _check_format(saved: SavedModel, config: RunConfig, format: str) -> None:
-    adapter = config.adapter
+def _check_format(saved: SavedModel, format: str) -> None:
+    adapter = saved.policy.adapter
     if format == "adapter":
         if adapter.trains_base:
             raise Refusal(f"{saved.path} is a whole model, and has no adapter. Remove --format adapter.")
@@ -158,7 +161,7 @@ def _check_format(saved: SavedModel, config: RunConfig, format: str) -> None:
     instead = f"Export it with --format adapter and load it with peft, or use {command('chat', saved.path)}"
     if adapter.tunes_prompt:
         raise Refusal(f"Prompt tuning learns virtual tokens, which no weight can hold. {instead}")
-    if format == "gguf" and config.rl_method.scalar_head:
+    if format == "gguf" and saved.scalar_head:
         raise Refusal(f"{saved.path} is a reward model, which llama.cpp does not serve. Remove --format gguf.")
 
 

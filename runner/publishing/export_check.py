@@ -29,7 +29,7 @@ from runner.models.base.precision import compute_in_fp32, own_dtype, restore_who
 from runner.models.base.quantization import steady_quantized_layers
 from runner.models.base.spec import BaseModelSpec
 from runner.models.shape import UnknownShape, shape_of
-from runner.publishing.card.loading import Loading
+from runner.publishing.card.loading import LoadingCode
 
 log = logging.getLogger(__name__)
 
@@ -54,13 +54,13 @@ BUILT_IN = (
 
 
 @dataclass(frozen=True)
-class Sample:
+class CheckedText:
     ids: list[int]
     compared: int  # how many of its last positions are compared
 
 
 @dataclass(frozen=True)
-class Comparison:
+class ExportDistance:
     """How far an export and the start are from the trained model."""
 
     measure: str
@@ -83,7 +83,7 @@ class Comparison:
         return f"{text} (on {self.compared_on})"
 
 
-class Reference:
+class ExportCheck:
     """The trained model's logits on a few rows, and the start's distance from them."""
 
     def __init__(self, prompter: Prompter) -> None:
@@ -112,7 +112,7 @@ class Reference:
                 log.warning("The start cannot be loaded, so only an exact export counts as right. %s", error)
         self._free_memory()
 
-    def compare(self, folder: Path, loading: Loading, dtype: str | None) -> Comparison:
+    def compare(self, folder: Path, loading: LoadingCode, dtype: str | None) -> ExportDistance:
         """Load `folder` with the code of its card. `dtype` is that of its weights, or None for an adapter."""
         self._free_memory()
         is_widened = self._fits_in_fp32 and self._dtype == "fp32"
@@ -127,7 +127,7 @@ class Reference:
         del model
         self._free_memory()
         measure = "mean squared difference in scores" if self._scores else "KL"
-        return Comparison(measure, distance, self.start_distance, self._origin)
+        return ExportDistance(measure, distance, self.start_distance, self._origin)
 
     def _free_memory(self) -> None:
         """Free the last model before the next is loaded. Hooks and wrappers hold it in cycles of references."""
@@ -170,7 +170,7 @@ def _size_in_fp32(base: BaseModelSpec, trust_remote_code: bool, scalar_head: boo
         return math.inf
 
 
-def _texts(prompter: Prompter) -> tuple[list[Sample], str]:
+def _texts(prompter: Prompter) -> tuple[list[CheckedText], str]:
     """Return the samples, and words for them. They are the run's first rows, where those are on this machine."""
     own: list[tuple[Text, Text | None]] = []
     with suppress(Refusal):
@@ -190,7 +190,7 @@ def _texts(prompter: Prompter) -> tuple[list[Sample], str]:
     return samples + built_in, of_run + counted(len(built_in), "built-in text")
 
 
-def _samples(prompter: Prompter, texts: list[tuple[Text, Text | None]]) -> list[Sample]:
+def _samples(prompter: Prompter, texts: list[tuple[Text, Text | None]]) -> list[CheckedText]:
     """Tokenize prompts with their answers, and cut the middle out of a long prompt and the end off a long answer."""
     samples = []
     for prompt, answer in texts:
@@ -203,14 +203,16 @@ def _samples(prompter: Prompter, texts: list[tuple[Text, Text | None]]) -> list[
         opening, rest = ids[:start][:OPENING_TOKENS], ids[:start][OPENING_TOKENS:]
         answer_ids = ids[start:][:ANSWER_TOKENS]
         if ids:
-            samples.append(Sample(opening + rest[-PROMPT_TOKENS:] + answer_ids, max(len(answer_ids), FEWEST_COMPARED)))
+            samples.append(
+                CheckedText(opening + rest[-PROMPT_TOKENS:] + answer_ids, max(len(answer_ids), FEWEST_COMPARED))
+            )
     return samples
 
 
-def _fitted(sample: Sample, model: Any) -> Sample:
+def _fitted(sample: CheckedText, model: Any) -> CheckedText:
     """Keep to the model's context and vocabulary, which a tokenizer may exceed."""
     config = plain_model(model).config.get_text_config()
     ids = [token for token in sample.ids if token < config.vocab_size] or [0]
     if positions := getattr(config, "max_position_embeddings", None):
         ids = ids[-(positions - virtual_tokens(model)) :]
-    return Sample(ids, min(sample.compared, len(ids)))
+    return CheckedText(ids, min(sample.compared, len(ids)))

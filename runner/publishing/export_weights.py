@@ -14,8 +14,8 @@ from runner.models.base.precision import own_dtype
 from runner.models.saving.writing import save_model, save_quantization, save_tokenizer
 from runner.models.trained import TrainedModel
 from runner.models.vocabulary.token_rows import fit_to_adapter
-from runner.publishing.card.loading import Loading, describe_loading
-from runner.publishing.export_check import Comparison, Reference
+from runner.publishing.card.loading import LoadingCode, describe_loading
+from runner.publishing.export_check import ExportCheck, ExportDistance
 from runner.publishing.export_files import copy_adapter
 from runner.publishing.gguf.check import Report
 from runner.publishing.merging import merged_model
@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Written:
     dtype: str | None  # None for an adapter
-    loading: Loading
+    loading: LoadingCode
     example_dtype: str  # in which the card's example computes as training did
     report: Report
 
@@ -35,14 +35,14 @@ def write_merged(prompter: Prompter, folder: Path, dtype: str | None, *, check: 
     """Write a whole model. Without a `dtype`, the check chooses one, and so runs whatever `check` says."""
     trained = prompter.trained
     candidates = [dtype] if dtype else _default_dtypes(trained)
-    reference = Reference(prompter) if check or len(candidates) > 1 else None
+    checker = ExportCheck(prompter) if check or len(candidates) > 1 else None
     report = Report()
     for candidate in candidates:
         is_last = candidate == candidates[-1]
         loading = _save_merged(prompter, folder, candidate, must_be_finite=is_last)
-        if reference is None:
+        if checker is None:
             break
-        found = reference.compare(folder, loading, candidate)
+        found = checker.compare(folder, loading, candidate)
         if found.keeps_training or is_last:
             _report(found, candidate, report)
             break
@@ -69,7 +69,7 @@ def _default_dtypes(trained: TrainedModel) -> list[str]:
     return [own]
 
 
-def _save_merged(prompter: Prompter, folder: Path, dtype: str, *, must_be_finite: bool) -> Loading:
+def _save_merged(prompter: Prompter, folder: Path, dtype: str, *, must_be_finite: bool) -> LoadingCode:
     """The merged model is freed when this returns, before the check loads the export."""
     trained = prompter.trained
     model = merged_model(trained, dtype)
@@ -85,7 +85,7 @@ def write_adapter(prompter: Prompter, folder: Path, *, check: bool) -> Written:
     """Copy the adapter, and save the tokenizer and the stops beside it."""
     trained = prompter.trained
     policy = trained.policy
-    reference = Reference(prompter) if check else None
+    checker = ExportCheck(prompter) if check else None
     base = replace(trained.files(), plugins=None)
     # The card needs the base's layers and not their values, but bitsandbytes makes no 8-bit layer without them.
     device = CPU if policy.quantization.format == "int8" else META
@@ -96,14 +96,14 @@ def write_adapter(prompter: Prompter, folder: Path, *, check: bool) -> Written:
     prompter.save(folder)
     fit_to_adapter(empty, PeftConfig.from_pretrained(str(folder)), folder)
     loading, report = describe_loading(empty, folder, policy), Report()
-    if reference:
-        _report(reference.compare(folder, loading, None), None, report)
+    if checker:
+        _report(checker.compare(folder, loading, None), None, report)
     knows_dtype = trained.saved.run is not None or policy.quantization.is_quantized
     dtype = policy.compute_dtype if knows_dtype else own_dtype(base.path, base.revision)
     return Written(None, loading, dtype, report)
 
 
-def _report(found: Comparison, dtype: str | None, report: Report) -> None:
+def _report(found: ExportDistance, dtype: str | None, report: Report) -> None:
     text = f"Loaded by plain transformers, the {f'model in {dtype}' if dtype else 'adapter'} {found}."
     if dtype is None and found.is_broken:
         report.faults.append(f"{text} Remove --format adapter to merge it instead.")

@@ -186,9 +186,9 @@ def _read_settings(file: Path) -> dict[str, Any]:
     return settings
 
 
-def open_finished(path: Path, *, trust_code: bool) -> tuple[SavedModel, RunConfig]:
-    """For the verbs: the model, and its `settings`."""
+def open_finished(path: Path, *, trust_code: bool) -> SavedModel:
+    """Open a model for a verb, or refuse one whose own code the user has not trusted."""
     saved = open_model(path)
     if saved.settings.model.trust_remote_code and not trust_code:
         raise Refusal(f"{path} needs the model's own code (model.trust_remote_code). Add --trust-code to run it.")
-    return saved, saved.settings
+    return saved

@@ -7,8 +7,8 @@ from runner.runs.opening import SavedModel
 
 def check_without_plugins(saved: SavedModel) -> None:
     """Refuse an adapter whose base a plugin has changed. A whole model holds such changes in its weights."""
-    run, config = saved.run, saved.config
-    if run is None or config is None or config.adapter.trains_base or not run.inputs_file.exists():
+    run = saved.run
+    if run is None or saved.policy.adapter.trains_base or not run.inputs_file.exists():
         return
     if read_json(run.inputs_file).get("plugins_change_model"):
         raise Refusal(

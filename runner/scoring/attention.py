@@ -25,7 +25,7 @@ class CannotPack(Exception):
 
 
 @dataclass(frozen=True)
-class Layer:
+class AttentionLayer:
     """What one layer's attention asks for."""
 
     module: nn.Module
@@ -46,12 +46,12 @@ class Layer:
 
 
 class Attend(Protocol):
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, layer: AttentionLayer) -> Tensor:
         """Takes [batch, heads, tokens, dim] and returns [batch, tokens, heads, dim]."""
 
 
 class ChooseBackend(Protocol):
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> str: ...
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, layer: AttentionLayer) -> str: ...
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class PackAttention:
     choose: ChooseBackend
     partly_read: Mapping[nn.Module, Tree] = field(default_factory=dict)  # the same tree, with what is read there
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, layer: AttentionLayer) -> Tensor:
         backend, tree = self.choose(query, key, value, layer), self.partly_read.get(layer.module, self.tree)
         return tree_attention(query, key, value, tree, dropout=layer.dropout, backend=backend, **layer.settings)
 
@@ -68,7 +68,7 @@ class PackAttention:
 def with_temperature_by_position(attend: Attend, positions: Tensor) -> Attend:
     """Llama 4 sharpens the queries of far tokens, and takes a token's index in the row for its position."""
 
-    def corrected(query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
+    def corrected(query: Tensor, key: Tensor, value: Tensor, layer: AttentionLayer) -> Tensor:
         module: Any = layer.module
         if getattr(module, "attn_temperature_tuning", False) and not module.use_rope:
             wanted, applied = (
@@ -131,7 +131,7 @@ def _attention(
     if unknown := [name for name, option in options.items() if isinstance(option, Tensor)]:
         raise CannotPack(f"its attention also depends on `{unknown[0]}`")
     scale, sinks = scaling or query.shape[-1] ** -0.5, sinks if s_aux is None else s_aux
-    layer = Layer(module, scale, attention_mask.size, softcap, dropout, attention_mask.chunk, sinks)
+    layer = AttentionLayer(module, scale, attention_mask.size, softcap, dropout, attention_mask.chunk, sinks)
     # Under autocast, norms and rotary embeddings hand over queries and keys in fp32.
     return attend(query.to(value.dtype), key.to(value.dtype), value, layer), None
 

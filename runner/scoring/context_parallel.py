@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from runner.core.pack import Indices, Pack
-from runner.scoring.attention import Attend, Layer
+from runner.scoring.attention import Attend, AttentionLayer
 
 
 class _AllToAll(torch.autograd.Function):
@@ -77,7 +77,7 @@ class ContextParallel:
         return everyone + (own - own.detach())
 
     def around(self, inner: Attend, tokens: int) -> Attend:
-        def attend(query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
+        def attend(query: Tensor, key: Tensor, value: Tensor, layer: AttentionLayer) -> Tensor:
             heads, length = query.shape[1], query.shape[2] - 1
             if key.shape[1] % self.size:  # a process's query heads would not share whole key heads
                 key, value = (part.repeat_interleave(heads // part.shape[1], 1) for part in (key, value))

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
-from runner.scoring.attention import Layer
+from runner.scoring.attention import AttentionLayer
 from runner_kernels.attention.backends import tree_attention
 from runner_kernels.attention.flex import MAX_HEAD_WIDTH, bucket
 from runner_kernels.attention.tree import Tree, attention_reference
@@ -33,7 +33,7 @@ class FlexCheck:
         self._choices: dict[Hashable, str] = {}
         self._given_up: set[Hashable] = set()
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> str:
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, layer: AttentionLayer) -> str:
         length, width = bucket(query.shape[2]), max(query.shape[3], value.shape[3])
         heads = (query.shape[1], key.shape[1], query.shape[3], value.shape[3], matmul_dtype(value))
         kind = (*heads, layer.scale, layer.softcap, layer.sinks is None)
@@ -58,7 +58,7 @@ class FlexCheck:
         return "flex" in self._choices.values()
 
 
-def _problem(query: Tensor, key: Tensor, value: Tensor, layer: Layer, length: int) -> str | None:
+def _problem(query: Tensor, key: Tensor, value: Tensor, layer: AttentionLayer, length: int) -> str | None:
     purpose = "with" if torch.is_grad_enabled() else "without"
     log.info("Compiling FlexAttention for packs of up to %d tokens, %s gradients.", length, purpose)
     dtype = matmul_dtype(value)
@@ -75,7 +75,7 @@ def _problem(query: Tensor, key: Tensor, value: Tensor, layer: Layer, length: in
     return f"it is off by {error:.2%}"
 
 
-def _error(like: tuple[Tensor, ...], layer: Layer, length: int, dtype: torch.dtype) -> float:
+def _error(like: tuple[Tensor, ...], layer: AttentionLayer, length: int, dtype: torch.dtype) -> float:
     """The largest relative error of the output and the gradients, against the definition in fp32. It may be NaN."""
     tokens, device, generator = PROMPT + FIRST + SECOND, like[0].device, torch.Generator().manual_seed(0)
     end = torch.tensor([tokens] * PROMPT + [PROMPT + FIRST] * FIRST + [tokens] * SECOND)

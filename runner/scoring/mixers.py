@@ -23,7 +23,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from runner.core.pack import Indices, leaf_paths
 from runner.models.subclass import mix_in, original_class
 from runner.scoring.attention import CannotPack
-from runner.scoring.paths import Grid, Upload, batch_paths, fold_tokenwise_layers, outermost, padded
+from runner.scoring.paths import SequenceGrid, Upload, batch_paths, fold_tokenwise_layers, outermost, padded
 from runner.scoring.trunks import States, Trunk, grow
 
 # What transformers calls the layers that carry a state from token to token.
@@ -121,7 +121,7 @@ class _Mixer(nn.Module):
 
 @dataclass(frozen=True)
 class _Call:
-    grid: Grid
+    grid: SequenceGrid
     follows: int | None  # the call whose state it starts from
     is_trunk: bool
 
@@ -138,7 +138,7 @@ class TreeMixing:
 
         def add(paths: list[Indices], follows: int | None, *, is_trunk: bool = False) -> int:
             batches.append(padded(paths))
-            self._calls.append(_Call(Grid.of(batches[-1], upload), follows, is_trunk))
+            self._calls.append(_Call(SequenceGrid.of(batches[-1], upload), follows, is_trunk))
             return len(batches) - 1
 
         def add_what_follows(trunk: Trunk, call: int | None) -> None:

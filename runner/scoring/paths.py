@@ -40,13 +40,13 @@ def padded(paths: list[Indices]) -> Indices:
 
 
 @dataclass(frozen=True)
-class Grid:
+class SequenceGrid:
     tokens: Tensor  # of the pack, each once
     cells: Tensor  # [paths, length], of indices into `tokens`
     home: Tensor  # for each of `tokens`, its first place in the flattened cells
 
     @classmethod
-    def of(cls, paths: Indices, upload: Upload) -> "Grid":
+    def of(cls, paths: Indices, upload: Upload) -> "SequenceGrid":
         tokens, home, cells = np.unique(paths, return_index=True, return_inverse=True)
         return cls(upload(tokens), upload(cells.reshape(paths.shape)), upload(home))
 
@@ -65,9 +65,9 @@ def outermost(module: nn.Module, matches: Callable[[str, nn.Module], bool]) -> I
         yield from [child] if matches(name, child) else outermost(child, matches)
 
 
-def fold_tokenwise_layers(part: nn.Module, current: Callable[[], Grid | None]) -> list[RemovableHandle]:
+def fold_tokenwise_layers(part: nn.Module, current: Callable[[], SequenceGrid | None]) -> list[RemovableHandle]:
     """Hooks with which the linear layers and MLPs in `part` compute each token of the `current` grid once."""
-    folded: dict[nn.Module, Grid] = {}
+    folded: dict[nn.Module, SequenceGrid] = {}
 
     def before(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         folded.pop(layer, None)  # checkpointing stops a repeated pass in the middle of a layer

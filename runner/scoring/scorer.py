@@ -16,8 +16,8 @@ from runner.models.base.loading import plain_model
 from runner.scoring.attention import (
     IMPLEMENTATION,
     Attend,
+    AttentionLayer,
     CannotPack,
-    Layer,
     PackAttention,
     set_attention,
     with_temperature_by_position,
@@ -27,7 +27,7 @@ from runner.scoring.flex_check import FlexCheck
 from runner.scoring.head import LanguageHead
 from runner.scoring.layout import Layout
 from runner.scoring.mixers import LEAST_SAVED, Mix, TreeMixing, find_mixers, take_over
-from runner.scoring.paths import Grid
+from runner.scoring.paths import SequenceGrid
 from runner.scoring.rope import RopeRegimes
 from runner.scoring.sequences import Sequences, SharedLinears, sequences_of
 from runner.scoring.unread import UnreadSkipper
@@ -169,7 +169,7 @@ class Scorer(nn.Module):
         least_saved = self.least_saved if self.layout.trunks else np.inf
         return TreeMixing(end, self._upload, least_saved, one_call=self.per_module_weights) if self.mixers else None
 
-    def _choose_backend(self, query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> str:
+    def _choose_backend(self, query: Tensor, key: Tensor, value: Tensor, layer: AttentionLayer) -> str:
         self.has_attended = True
         return self.flex(query, key, value, layer) if self.backend == "flex" else self.backend
 
@@ -266,7 +266,7 @@ class Scorer(nn.Module):
         if self._linears is None:
             output, rows = self._through_own_head(self.model, inputs, where)
         else:
-            with self._linears.on(grid := Grid.of(call.paths, self._upload)):
+            with self._linears.on(grid := SequenceGrid.of(call.paths, self._upload)):
                 output, rows = self._through_own_head(self.model, inputs, where)
             self._linears.again_behind(rows, grid)
         targets = self._upload(pack.targets[call.places])

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.utils.module_tracker import ModuleTracker
 
 from runner.core.pack import Indices, Pack, leaf_paths
-from runner.scoring.paths import Grid, batch_paths, fold_tokenwise_layers, padded
+from runner.scoring.paths import SequenceGrid, batch_paths, fold_tokenwise_layers, padded
 
 
 @dataclass(frozen=True)
@@ -48,20 +48,20 @@ class SharedLinears:
     """Makes a backbone's linear layers compute a shared token once, though the backbone is given padded paths."""
 
     def __init__(self, backbone: nn.Module) -> None:
-        self._forward: Grid | None = None
-        self._backward: Grid | None = None
+        self._forward: SequenceGrid | None = None
+        self._backward: SequenceGrid | None = None
         self._tracker = ModuleTracker()
         self._hooks = fold_tokenwise_layers(backbone, lambda: self._backward if self._tracker.is_bw else self._forward)
 
     @contextmanager
-    def on(self, grid: Grid) -> Iterator[None]:
+    def on(self, grid: SequenceGrid) -> Iterator[None]:
         self._forward = grid
         try:
             yield
         finally:
             self._forward = None
 
-    def again_behind(self, output: Tensor, grid: Grid) -> None:
+    def again_behind(self, output: Tensor, grid: SequenceGrid) -> None:
         """For the layers that checkpointing repeats. The backward pass finishes one call before it enters the last."""
         if output.requires_grad:
             output.register_hook(lambda _: setattr(self, "_backward", grid))

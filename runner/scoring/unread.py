@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from runner.models.fusion.linear import run_alone
-from runner.scoring.attention import Attend, Layer
+from runner.scoring.attention import Attend, AttentionLayer
 
 
 class _OnReadOnly:
@@ -53,7 +53,7 @@ class _Announcing:
     last_layer: Collection[nn.Module]
     following: list[_OnReadOnly]
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, layer: AttentionLayer) -> Tensor:
         attended = self.attend(query, key, value, layer)
         for part in self.following if layer.module in self.last_layer else ():
             part.announced = self.read

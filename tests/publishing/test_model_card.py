@@ -7,8 +7,9 @@ from huggingface_hub import ModelCard
 
 import runner
 from runner.config.composition.compose import compose
-from runner.publishing.card.readme import Export, write_model_card
+from runner.publishing.card.readme import CardSubject, write_model_card
 from runner.runs.folder import RunFolder
+from runner.specs.from_config import card_spec
 from tests.support.cards import run_card
 from tests.support.tiny import TEMPLATE, column, folder_of
 
@@ -62,7 +63,7 @@ def test_it_names_no_local_path_and_no_credential(tmp_path):
     config.rl_method.rewards = ["/home/ann/r.py:good", "judge:/home/ann/judge.yaml", "regex:/a/b"]
     config.data.path, config.data.eval_path = "https://ann:s3cret@example.org/a.jsonl?s3cret", "/home/ann/held.jsonl"
     config.plugins = [{"path": "/home/ann/p.py:Mine", "files": ["~/ann/x"], "api_key": "s3cret"}]
-    write_model_card(tmp_path, config, Export(RunFolder(tmp_path)))
+    write_model_card(tmp_path, card_spec(config), CardSubject(RunFolder(tmp_path)))
     text = (tmp_path / "README.md").read_text()
     assert not re.search(r"\bann\b|s3cret", text)
     assert all(part in text for part in ("r.py:good", "judge:judge.yaml", "regex:/a/b", "https://example.org/a.jsonl"))

@@ -20,7 +20,7 @@ from runner.rollout.native.draw import draw
 from runner.rollout.native.generator import NativeGenerator
 from runner.rollout.native.memory import capacity
 from runner.rollout.native.plain import PlainGenerator
-from runner.scoring.attention import Layer
+from runner.scoring.attention import AttentionLayer
 from runner.scoring.scorer import Scorer
 from tests.rollout.support import PROMPTS, REQUESTS, SAMPLING, STOPS, TOOLS, assert_same, by_hand, flat, tool_result
 from tests.support.tiny import make_model
@@ -159,7 +159,9 @@ def test_scores_are_not_rounded_to_16_bits(dtype):
     prompts.reserve(1)
     prompts[0][0].copy_(query), prompts[0][1].copy_(value.flip(-1))
     with torch.autocast("cpu", dtype):
-        output = Step(prompts, own, [Place(0, 0, 0, 1)], CPU)(query, key, value, Layer(None, 1.0, None, None, 0.0))
+        output = Step(prompts, own, [Place(0, 0, 0, 1)], CPU)(
+            query, key, value, AttentionLayer(None, 1.0, None, None, 0.0)
+        )
     assert output.flatten().tolist() == pytest.approx([1 / (1 + math.exp(-1)), 1 / (1 + math.e)], abs=4e-3)
 
 

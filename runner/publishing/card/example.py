@@ -14,7 +14,7 @@ from runner.data.encode import Encoder
 from runner.data.layouts.examples import Text
 from runner.models.base.loading import plain_model
 from runner.models.start import as_trained
-from runner.publishing.card.loading import Loading, describe_loading
+from runner.publishing.card.loading import LoadingCode, describe_loading
 from runner.runs.folder import RunFolder
 from runner.specs.from_config import policy_spec
 
@@ -33,7 +33,9 @@ def final_code(model: Any, folder: Path, tokenizer: Any, config: RunConfig, *, i
     return example_code(loading, tokenizer, config, name=".", dtype=dtype, is_chat=is_chat)
 
 
-def example_code(loading: Loading, tokenizer: Any, config: RunConfig, *, name: str, dtype: str, is_chat: bool) -> str:
+def example_code(
+    loading: LoadingCode, tokenizer: Any, config: RunConfig, *, name: str, dtype: str, is_chat: bool
+) -> str:
     """Return a program that prints the model's answer to a prompt, or a reward model's score of one."""
     scores = config.rl_method.scalar_head
     lines = _prompt_lines(tokenizer, config.data, is_chat=is_chat, scores=scores)

@@ -30,7 +30,7 @@ LINE_LENGTH = 100
 
 
 @dataclass
-class Loading:
+class LoadingCode:
     """How to load one saved model. The values in `options` are source code."""
 
     is_adapter: bool
@@ -66,11 +66,11 @@ class Loading:
         return "\n".join(lines) + "\n"
 
 
-def describe_loading(model: Any, folder: Path, policy: PolicySpec) -> Loading:
+def describe_loading(model: Any, folder: Path, policy: PolicySpec) -> LoadingCode:
     """Describe how to load `folder`, which holds the weights or the adapter of `model`."""
     model = plain_model(model)
     stored = model.base_spec.read_config()
-    loading = Loading(is_adapter=(folder / ADAPTER_FILE).is_file())
+    loading = LoadingCode(is_adapter=(folder / ADAPTER_FILE).is_file())
     loading.imports["transformers"].add("AutoTokenizer")
     has_text_only_names = loading.is_adapter and _has_text_only_names(model, folder)
     if getattr(model, "lacks_plain_class", False):
@@ -110,7 +110,7 @@ def _auto_class(model: Any, has_text_only_names: bool) -> str:
     return "AutoModelForCausalLM"
 
 
-def _define_classifier(loading: Loading, model: Any) -> None:
+def _define_classifier(loading: LoadingCode, model: Any) -> None:
     """Spell out the class that `architecture.model_class` builds where transformers has no classifier."""
     own: Any = next(cls for cls in reversed(type(model).__mro__) if "lacks_plain_class" in vars(cls))
     for cls in (*own.__bases__, own.config_class):
@@ -123,7 +123,7 @@ def _define_classifier(loading: Loading, model: Any) -> None:
     ]
 
 
-def _describe_base(loading: Loading, model: Any, stored: dict[str, Any]) -> None:
+def _describe_base(loading: LoadingCode, model: Any, stored: dict[str, Any]) -> None:
     text_config = model.config.get_text_config()
     loading.imports["peft"] |= {"PeftConfig", "PeftModel"}
     if model.base_spec.revision:
@@ -136,7 +136,7 @@ def _describe_base(loading: Loading, model: Any, stored: dict[str, Any]) -> None
 
 
 def _describe_quantization(
-    loading: Loading, model: Any, policy: PolicySpec, stored: dict[str, Any], renamings: dict[str, str]
+    loading: LoadingCode, model: Any, policy: PolicySpec, stored: dict[str, Any], renamings: dict[str, str]
 ) -> None:
     """An adapter fits the rounded weights that training saw, so the base has to be rounded in the same layers."""
 
@@ -190,7 +190,9 @@ def _bitsandbytes_arguments(policy: PolicySpec) -> list[str]:
     ]
 
 
-def _round_in_place(loading: Loading, quantization: QuantizationSpec, patterns: list[str], *, are_stacks: bool) -> None:
+def _round_in_place(
+    loading: LoadingCode, quantization: QuantizationSpec, patterns: list[str], *, are_stacks: bool
+) -> None:
     """Add a loop that rounds the weights that training held quantized and transformers does not."""
     if quantization.is_4bit:
         loading.imports["bitsandbytes.functional"] |= {"quantize_4bit", "dequantize_4bit"}

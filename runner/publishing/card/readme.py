@@ -1,6 +1,5 @@
 """The README.md that goes with a trained model. It is published, so it holds no local path and no credential."""
 
-import dataclasses
 import json
 import re
 import shlex
@@ -12,8 +11,6 @@ from typing import Any
 import yaml
 
 from runner.config.credentials import without_secrets
-from runner.config.schema import RunConfig
-from runner.config.storage import changed_settings, walk
 from runner.core.bounded_yaml import parse_yaml
 from runner.core.console import printable
 from runner.core.files import atomic_write
@@ -21,31 +18,22 @@ from runner.core.redaction import without_credentials
 from runner.models.base.files import TORCH_NAMES
 from runner.runs.evaluation import Evaluation, read_evaluation
 from runner.runs.folder import RunFolder
-from runner.runs.result import summarize
+from runner.runs.history import History
+from runner.specs.card import CardSpec
+from runner.specs.frozen import thaw
 
 CARD_NAME = "README.md"
 # Scoring comes after training, and rewrites what stands between these marks in the card of a run's final/.
 ANSWERS_START, ANSWERS_END = "<!-- answers -->", "<!-- end of answers -->"
 LICENCE_KEYS = ("license", "license_name", "license_link")
-# They shape every run, so they are shown at their defaults too.
-ALWAYS_SHOWN = (
-    *(f"rl_method.{name}" for name in ("beta", "gamma", "loss_type", "num_generations", "temperature")),
-    "train.batch_size",
-    "train.lr",
-    "train.schedule",
-    "train.optimizer",
-    "train.seed",
-    "data.max_length",
-)
 ADAPTER_ADVICE = (
     "Merging it into a 16-bit base can round the training away. `python -m runner export` merges it, and checks that."
 )
-SAID_ELSEWHERE = ("model.path", "data.path", "init_from", "rl_method.lr_full", "rl_method.lr_adapter")
 
 
 @dataclass(frozen=True)
-class Export:
-    """What `export` knows beyond the run's config."""
+class CardSubject:
+    """Which of a run's models a card is about, and in which form. For final/, the run says it all."""
 
     run: RunFolder | None  # None for a model that came without its run
     step: int | None = None  # of a checkpoint
@@ -55,25 +43,26 @@ class Export:
     findings: tuple[str, ...] = ()  # of the checks against the trained model
 
 
-def write_model_card(folder: Path, config: RunConfig, export: Export | None = None, *, code: str = "") -> None:
-    """Write the card of an export, or without `export` that of a run's final/. `code` is the example of its use.
+def write_model_card(
+    folder: Path, card: CardSpec, about: CardSubject, *, code: str = "", fetch_licence: bool = True
+) -> None:
+    """Write the card of the model in `folder`. `code` is the example of its use.
 
-    Training does not wait for the hub, and takes a licence that is cached.
+    Without `fetch_licence` only a cached licence is taken, so that training does not wait for the hub.
     """
-    about = export or Export(RunFolder(Path(str(config.output_dir))))
     is_adapter = (folder / "adapter_config.json").exists()
-    header = _header(config, about, is_adapter, _base_header(config, fetch=export is not None))
+    header = _header(card, about, is_adapter, _base_header(card, fetch=fetch_licence))
     title = f"{'Adapter' if is_adapter else 'Model'} {'trained' if about.run else 'exported'} with Espalier"
     sections = {
-        "Answers": _answers(config, about),
-        "Results": _results(config, about),
-        "Use": _usage(config, about, is_adapter, code),
+        "Answers": _answers(card, about),
+        "Results": _results(card, about),
+        "Use": _usage(card, about, is_adapter, code),
         "Check against the trained model": "\n".join(f"- {_one_line(finding)}" for finding in about.findings),
-        "Settings": _block(yaml.safe_dump(_settings(config), sort_keys=False, allow_unicode=True), "yaml")
-        if about.run
-        else "",
     }
-    parts = [f"---\n{yaml.safe_dump(header)}---", f"# {title}", _facts(config, about, header)]
+    if about.run:
+        settings = _published(thaw(card.settings))
+        sections["Settings"] = _block(yaml.safe_dump(settings, sort_keys=False, allow_unicode=True), "yaml")
+    parts = [f"---\n{yaml.safe_dump(header)}---", f"# {title}", _facts(card, about, header)]
     parts += [f"## {name}\n\n{text}" for name, text in sections.items() if text]
     (folder / CARD_NAME).write_text(printable("\n\n".join(parts)) + "\n", encoding="utf-8")
 
@@ -88,8 +77,8 @@ def update_model_card(run: RunFolder) -> None:
         atomic_write(file, updated)
 
 
-def _answers(config: RunConfig, about: Export) -> str:
-    if about.run is None or about.step or config.rl_method.row_kind == "text" or config.rl_method.scalar_head:
+def _answers(card: CardSpec, about: CardSubject) -> str:
+    if about.run is None or about.step or not card.answers_prompts:
         return ""
     return _evaluation(read_evaluation(about.run))
 
@@ -123,24 +112,24 @@ def _evaluation(found: Evaluation | None) -> str:
     return "\n".join([ANSWERS_START, "", *lines, "", ANSWERS_END])
 
 
-def _header(config: RunConfig, about: Export, is_adapter: bool, base: dict[str, Any]) -> dict[str, Any]:
+def _header(card: CardSpec, about: CardSubject, is_adapter: bool, base: dict[str, Any]) -> dict[str, Any]:
     header: dict[str, Any] = {key: without_secrets(base[key]) for key in LICENCE_KEYS if key in base}
     header["library_name"] = "gguf" if about.gguf else "peft" if is_adapter else "transformers"
-    header["pipeline_tag"] = "text-classification" if config.rl_method.scalar_head else "text-generation"
-    header["tags"] = ["espalier", *([config.rl_method.name] if about.run else [])]
+    header["pipeline_tag"] = "text-classification" if card.policy.scalar_head else "text-generation"
+    header["tags"] = ["espalier", *([card.method_name] if about.run else [])]
     # The hub rejects a card whose base is not a hub id.
-    if name := base.get("base_model") if Path(config.model.path).is_absolute() else config.model.path:
+    if name := base.get("base_model") if Path(card.policy.source.path).is_absolute() else card.policy.source.path:
         header["base_model"] = without_secrets(name)
-    paths = [source.path for source in config.data.sources] if about.run else []
+    paths = card.data_paths if about.run else ()
     if datasets := [path for path in paths if re.fullmatch(r"[\w.-]+/[\w.-]+", path)]:
         header["datasets"] = datasets
     return header
 
 
-def _base_header(config: RunConfig, *, fetch: bool) -> dict[str, Any]:
+def _base_header(card: CardSpec, *, fetch: bool) -> dict[str, Any]:
     from huggingface_hub import hf_hub_download
 
-    path, revision = config.model.path, config.model.revision
+    path, revision = card.policy.source.path, card.policy.source.revision
     # The hub's client has no one class for a missing file, a bad name and a failed connection.
     with suppress(Exception):
         is_local = Path(path).is_absolute()
@@ -156,38 +145,41 @@ def _base_header(config: RunConfig, *, fetch: bool) -> dict[str, Any]:
     return {}
 
 
-def _facts(config: RunConfig, about: Export, header: dict[str, Any]) -> str:
+def _facts(card: CardSpec, about: CardSubject, header: dict[str, Any]) -> str:
     licence = header.get("license_name") or header.get("license")
     facts = [
-        f"Base model: {_code(config.model.path)}",
+        f"Base model: {_code(card.policy.source.path)}",
         f"Licence of the base model: {_code(str(licence)) if licence else 'not known here; see its own card'}",
     ]
-    if config.init_from:
-        facts.append(f"Continued from: {_code(config.init_from)}")
+    if card.policy.source.init_from:
+        facts.append(f"Continued from: {_code(card.policy.source.init_from)}")
     if about.run:
-        tuning = "all weights trained" if config.adapter.trains_base else f"adapter {_code(config.adapter.name)}"
-        facts.append(f"Method: {_code(config.rl_method.name)}, with {tuning}")
-        facts.append(f"Data: {', '.join(_code(source.path) for source in config.data.sources)}")
+        tuning = (
+            "all weights trained" if card.policy.adapter.trains_base else f"adapter {_code(card.policy.adapter.name)}"
+        )
+        facts.append(f"Method: {_code(card.method_name)}, with {tuning}")
+        facts.append(f"Data: {', '.join(_code(path) for path in card.data_paths)}")
     if about.dtype:
-        quantization = config.adapter.base_quantization
+        quantization = card.policy.quantization.format
         into = "the base" if quantization == "none" else f"the dequantized {quantization} base that training saw"
-        facts.append(f"Weights: {about.dtype}{'' if config.adapter.trains_base else f', merged into {into}'}")
+        facts.append(f"Weights: {about.dtype}{'' if card.policy.adapter.trains_base else f', merged into {into}'}")
     return "\n".join(f"- {fact}" for fact in facts)
 
 
-def _results(config: RunConfig, about: Export) -> str:
+def _results(card: CardSpec, about: CardSubject) -> str:
+    """Return the step that the weights are of, with its loss and its evaluation beside the one before training."""
     if about.run is None:
         return ""
-    stored = about.run.read_run()
-    result = summarize(about.run, "finished", stopping=stored.steps.stopping, world_size=stored.hardware.world_size)
     lines = about.run.read_metrics()
-    step = about.step or result.get("best_step") or result["steps"]
+    last_step = max((line["step"] for line in lines if "loss" in line), default=0)
+    step = about.step or History(card.stopping, lines).kept_step or last_step
+    before = {name: value for line in lines if line["step"] == 0 for name, value in line.items()}
     of_step = {name: value for line in lines if line["step"] == step for name, value in line.items()}
     text = f"The weights are those after step {step:,}."
     if of_step.get("loss") is not None:
         text += f" That step's training loss was {of_step['loss']:.4g}."
     rows = [
-        f"| {_code(name.removeprefix('eval/'))} | {_number(result['eval_before'].get(name))} | {_number(value)} |"
+        f"| {_code(name.removeprefix('eval/'))} | {_number(before.get(name))} | {_number(value)} |"
         for name, value in of_step.items()
         if name.startswith("eval/")
     ]
@@ -195,16 +187,16 @@ def _results(config: RunConfig, about: Export) -> str:
     return "\n".join([text, "", *table]) if rows else f"{text} They were not evaluated on held-out rows."
 
 
-def _usage(config: RunConfig, about: Export, is_adapter: bool, code: str) -> str:
+def _usage(card: CardSpec, about: CardSubject, is_adapter: bool, code: str) -> str:
     if about.gguf:
         served = f"-hf {about.repo}" if about.repo else f"-m {about.gguf}"
-        if arguments := without_secrets(config.data.chat_template_kwargs):
+        if arguments := without_secrets(thaw(card.template_arguments)):
             served += f" --chat-template-kwargs {shlex.quote(json.dumps(arguments))}"
         return _block(f"llama-server {served}\nollama create my-model -f Modelfile && ollama run my-model\n", "sh")
     example = [_block(code, "python")] if code else []
     # A whole model that training saved is in fp32.
     advice = ADAPTER_ADVICE if is_adapter else serving_advice(about.dtype or "fp32", about.repo or ".")
-    return "\n\n".join([*example, "" if config.adapter.tunes_prompt else advice]).strip()
+    return "\n\n".join([*example, "" if card.policy.adapter.tunes_prompt else advice]).strip()
 
 
 def serving_advice(dtype: str, name: str) -> str:
@@ -216,27 +208,6 @@ def serving_advice(dtype: str, name: str) -> str:
         f"Serve it in fp32, as with `{command}`. Without that flag a server rounds the weights to 16 bits, "
         "which can undo the training."
     )
-
-
-def _settings(config: RunConfig) -> dict[str, Any]:
-    """What shaped the weights: the main keys, and whatever else is not at its default."""
-    shown = [*ALWAYS_SHOWN, "train.epochs" if config.train.max_steps is None else "train.max_steps"]
-    shown += ["adapter.r", "adapter.alpha"] if config.adapter.is_lora else []
-    changed, settings = changed_settings(config), dict[str, Any]()
-    incidental = tuple(f"{key}." for key, field, _ in walk(config) if field.metadata.get("incidental"))
-    for key, _, value in walk(config):
-        section, _, name = key.rpartition(".")
-        if (
-            dataclasses.is_dataclass(value)
-            or "." in section
-            or key in SAID_ELSEWHERE
-            or f"{key}.".startswith(incidental)
-        ):
-            continue
-        own = changed.get(section, {}) if section else changed
-        if name in own or key in shown:
-            (settings.setdefault(section, {}) if section else settings)[name] = own.get(name, value)
-    return _published(settings)
 
 
 def _published(value: Any) -> Any:

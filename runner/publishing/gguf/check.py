@@ -15,7 +15,7 @@ from runner.data.encode import Encoder
 from runner.data.layouts.examples import Text
 from runner.data.layouts.turns import tools_of
 from runner.inference.prompting import Decoding, Prompter
-from runner.publishing.gguf.tools import LlamaCpp, Server, ServerError
+from runner.publishing.gguf.tools import LlamaCpp, LlamaServer, ServerError
 from runner.rendering.tokenizer import load_tokenizer
 from runner.rollout.generator import Episode
 from runner.specs.from_config import tokenizer_spec
@@ -110,7 +110,9 @@ def _cases(prompter: Prompter, report: Report) -> tuple[list[Case], str]:
     return cases, f"{len(rows)} {origin}" if rows else "none from the run"
 
 
-def _compare_tokens(server: Server, prompter: Prompter, cases: Sequence[Case], origin: str, report: Report) -> None:
+def _compare_tokens(
+    server: LlamaServer, prompter: Prompter, cases: Sequence[Case], origin: str, report: Report
+) -> None:
     differing = []
     for case in cases:
         text = case.prompt
@@ -133,7 +135,7 @@ def _compare_tokens(server: Server, prompter: Prompter, cases: Sequence[Case], o
 
 
 def _compare_stops(
-    server: Server, prompter: Prompter, stops: list[int], answers: Sequence[Episode], report: Report
+    server: LlamaServer, prompter: Prompter, stops: list[int], answers: Sequence[Episode], report: Report
 ) -> None:
     """Each stop is forced, and so is each other control token that the model writes."""
     tokenizer = prompter.tokenizer
@@ -152,7 +154,7 @@ def _compare_stops(
 
 
 def _compare_answers(
-    server: Server, prompts: Sequence[list[int]], answers: Sequence[Episode], filler: int, report: Report
+    server: LlamaServer, prompts: Sequence[list[int]], answers: Sequence[Episode], filler: int, report: Report
 ) -> None:
     """llama.cpp is led along our answer, so that every token is compared in the same context."""
     gaps, agreed, whole = list[float](), 0, 0
@@ -174,7 +176,7 @@ def _compare_answers(
     )
 
 
-def _next_tokens(server: Server, prompt: list[int], filler: int) -> dict[int, float]:
+def _next_tokens(server: LlamaServer, prompt: list[int], filler: int) -> dict[int, float]:
     """The likeliest ones with their log-probs, which the server reports from before any bias.
 
     It is made to write `filler`, because it fails on a token that holds part of a character.

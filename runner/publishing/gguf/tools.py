@@ -60,11 +60,11 @@ class LlamaCpp:
                 )
 
     @contextmanager
-    def serving(self, file: Path, context: int) -> Iterator["Server"]:
+    def serving(self, file: Path, context: int) -> Iterator["LlamaServer"]:
         """On loopback, behind a key of its own, and without the user's settings for other models."""
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
-        server = Server(port, secrets.token_hex(16))
+        server = LlamaServer(port, secrets.token_hex(16))
         environment = {name: value for name, value in os.environ.items() if not name.startswith("LLAMA_ARG_")}
         arguments = ["-m", file, "--host", "127.0.0.1", "--port", port, "-c", context, "-np", 1, "--jinja"]
         if threads := os.environ.get("OMP_NUM_THREADS"):
@@ -94,7 +94,7 @@ class ServerError(RunFailed):
     pass
 
 
-class Server:
+class LlamaServer:
     """A llama-server on loopback."""
 
     def __init__(self, port: int, key: str) -> None:

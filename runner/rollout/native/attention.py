@@ -10,7 +10,7 @@ from torch import Tensor
 
 from runner.core.pack import Indices
 from runner.rollout.native.cache import KeyValues
-from runner.scoring.attention import Attend, Layer
+from runner.scoring.attention import Attend, AttentionLayer
 from runner.scoring.scorer import to_device
 
 QUERY_BLOCK = 256
@@ -26,7 +26,7 @@ def _scores(queries: Tensor, keys: Tensor) -> Tensor:
         return torch.bmm(queries.float(), keys.mT.float())
 
 
-def _weights(scores: Tensor, hidden: Tensor, layer: Layer) -> Tensor:
+def _weights(scores: Tensor, hidden: Tensor, layer: AttentionLayer) -> Tensor:
     """From scores as [rows, query heads, queries, keys], which it overwrites."""
     scores = scores.mul_(layer.scale)
     if layer.softcap:
@@ -44,7 +44,7 @@ def _positions(first: Tensor | int, tokens: Tensor | int, columns: Tensor, ring:
     return torch.where(newest < 0, -1, first + newest)
 
 
-def _hidden(keys: Tensor, queries: Tensor, layer: Layer) -> Tensor:
+def _hidden(keys: Tensor, queries: Tensor, layer: AttentionLayer) -> Tensor:
     """By position."""
     return (keys < 0) | (keys > queries) | (keys < layer.first_visible(queries))
 
@@ -78,7 +78,7 @@ class Prefill:
     def __init__(self, inner: Attend, writer: Writer) -> None:
         self.inner, self.writer, self._calls = inner, writer, count()
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, layer: AttentionLayer) -> Tensor:
         self.writer.write(next(self._calls), key, value)
         return self.inner(query, key, value, layer)
 
@@ -101,7 +101,7 @@ class Extension:
         self._writer = Writer(own, [(at.row, at.tokens, path) for at, path in zip(places, paths, strict=True)])
         self._new: list[tuple[Tensor, Tensor]] = []
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, layer: AttentionLayer) -> Tensor:
         call = len(self._new)
         self._new.append((key, value))
         parts = zip(self.places, *(tensor[0].split(self.lengths, 1) for tensor in (query, key, value)), strict=True)
@@ -112,7 +112,7 @@ class Extension:
         for call, (key, value) in enumerate(self._new):
             self._writer.write(call, key, value)
 
-    def _attend(self, call: int, layer: Layer, at: Place, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def _attend(self, call: int, layer: AttentionLayer, at: Place, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         new = torch.arange(key.shape[1], device=key.device) + at.prompt_tokens + at.tokens
         parts = [(key, value, new)]
         earlier = (self.prompts, at.prompt_row, 0, at.prompt_tokens), (self.own, at.row, at.prompt_tokens, at.tokens)
@@ -147,7 +147,7 @@ class Step:
         self._masks: dict[tuple[int | None, int | None], tuple[Tensor, Tensor]] = {}
         self._grids: dict[int, tuple[Tensor, Tensor]] = {}
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, layer: AttentionLayer) -> Tensor:
         call, (sequences, heads), query_heads = next(self._calls), key.shape[:2], query.shape[1]
         column, hidden = self._mask(call, layer)
         keys, values = self.own[call]
@@ -170,7 +170,7 @@ class Step:
         output = of_prompt.view(-1, each, value.shape[-1]).index_select(0, from_grid)
         return output.baddbmm_(weights[..., columns:], values).view(sequences, 1, query_heads, -1)
 
-    def _mask(self, call: int, layer: Layer) -> tuple[Tensor, Tensor]:
+    def _mask(self, call: int, layer: AttentionLayer) -> tuple[Tensor, Tensor]:
         """The column of each new token, and the columns that it does not see: its prompt's, then its own."""
         if (kind := (layer.window, layer.chunk)) not in self._masks:
             positions = [

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import DynamicCache
 
-from runner.scoring.attention import Layer
+from runner.scoring.attention import AttentionLayer
 from runner.scoring.scorer import NextTokens, Scorer
 
 STATES = ("conv_states", "recurrent_states")
@@ -46,7 +46,7 @@ class Shapes:
         calls: list[Call] = []
         states = DynamicCache(config=scorer.plain_model.config) if scorer.mixers else None
 
-        def attend(query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
+        def attend(query: Tensor, key: Tensor, value: Tensor, layer: AttentionLayer) -> Tensor:
             span = layer.window or layer.chunk
             owner = next((call.owner for call in calls if call.value is value and call.span == span), len(calls))
             calls.append(Call(key, value, query.shape[1], span, owner))

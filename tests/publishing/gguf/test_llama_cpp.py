@@ -14,7 +14,7 @@ from transformers import AutoTokenizer
 import runner
 from runner.inference.prompting import open_writer
 from runner.publishing.gguf.check import PROBES
-from runner.publishing.gguf.tools import LlamaCpp, Server
+from runner.publishing.gguf.tools import LlamaCpp, LlamaServer
 from tests.support.commands import command
 from tests.support.tiny import make_model
 
@@ -96,7 +96,7 @@ def test_a_template_that_was_changed_in_the_run_folder_fails_too(small, tmp_path
 def test_ollama_answers_from_the_modelfile_as_the_model_does(small, tmp_path):
     runner.export(small.path, tmp_path / "out", format="gguf", check=False)
     with socket.create_server(("127.0.0.1", 0)) as probe:
-        ollama = Server(probe.getsockname()[1], "")
+        ollama = LlamaServer(probe.getsockname()[1], "")
     environment = os.environ | {"HOME": str(tmp_path), "OLLAMA_HOST": ollama.address, "OLLAMA_NO_CLOUD": "1"}
     with subprocess.Popen(["ollama", "serve"], env=environment, stderr=subprocess.PIPE, text=True) as process:
         try:
