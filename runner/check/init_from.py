@@ -59,7 +59,7 @@ def inherit(config: RunConfig) -> None:
         }
         for key in shape.keys() - changed_keys(adapter, *shape):
             setattr(adapter, key, shape[key])
-        if not adapter.legacy_start:
+        if not config.compat.unchecked_start:
             _inherit_quantization(adapter, theirs.adapter)
         if adapter.has_quantized_base and theirs.adapter.has_quantized_base:  # the same layers must be quantized
             adapter.legacy_layers |= theirs.adapter.legacy_layers
@@ -126,7 +126,7 @@ def _check_adapter(config: RunConfig, saved: SavedModel, stored: dict[str, Any])
         revision = stored.get("revision") or config.model.revision
     _check_origin(config, path, revision, saved.scalar_head)
 
-    continues_exactly = not config.adapter.legacy_start
+    continues_exactly = not config.compat.unchecked_start
     if continues_exactly:
         check_usable(stored, saved.path)
         check_mergeable(stored, saved.path)

@@ -18,7 +18,11 @@ def unknown_key(key: str, known: Collection[str]) -> str:
 
 
 def key_hint(key: str, known: Collection[str]) -> str:
-    """With a leading space: our key of that name, the one for a peer's key, or a near spelling. Or nothing."""
+    """Return a sentence that suggests our key of that name, the one for a peer's key, or a near spelling.
+
+    It has a leading space, and is empty if there is nothing to suggest.
+    """
+    known = [option for option in known if not option.startswith("compat")]  # only stored runs have these
     section, _, name = key.rpartition(".")
     names = {option: option.rpartition(".")[2] for option in known}
     if same := [option for option in known if name in (names[option], option.replace(".", "_"))]:

@@ -1,9 +1,10 @@
 """Brings the config of a stored run up to date, so that the run goes on, and is read, as it was trained.
 
-Every stored config is opened by `storage.load_config`, which calls `fill_missing_keys`. A command that is repeated on
-an old run folder opens nothing, so it takes the same values from the folder's config with `keep_former_values`.
+Every stored config is opened by `storage.load_config`, which calls `move_renamed_keys` and `fill_missing_keys`. A
+command that is repeated on an old run folder takes the same values from the folder's config with `keep_former_values`.
 
-When a release adds a key, or changes a default, in a way that changes what a run does, add a line to `FORMER_VALUES`.
+To change what a run does without changing stored runs, add a line to `FORMER_VALUES`. If no key has a value for the
+former behaviour, and a new run would not want one, add a switch to `CompatConfig` first.
 """
 
 from collections.abc import Callable, Mapping
@@ -11,6 +12,7 @@ from typing import Any
 
 from runner.config.schema import RunConfig
 from runner.methods.grpo import DEFAULT_CISPO_CAP, GRPO, TRL_CORRECTION
+from runner.methods.online import OnlineMethod
 
 
 def _recomputed_layers(config: RunConfig) -> str:
@@ -40,6 +42,11 @@ def _continues_another_run(config: RunConfig) -> bool:
     return config.init_from is not None
 
 
+def _samples_completions(config: RunConfig) -> bool:
+    """True if the run's method is an online one, which is the kind that has rewards."""
+    return isinstance(config.rl_method, OnlineMethod)
+
+
 # For each key, the value with which a run behaves as it did before the key, or its present default, existed.
 # A function computes that value from the run's config.
 FORMER_VALUES: dict[str, Any | Callable[[RunConfig], Any]] = {
@@ -57,11 +64,30 @@ FORMER_VALUES: dict[str, Any | Callable[[RunConfig], Any]] = {
     "data.fractional_weights": "ignore",
     "rl_method.vllm_importance_sampling_mode": TRL_CORRECTION,
     "rl_method.cispo_cap": _cispo_cap,
-    "adapter.legacy_start": _continues_another_run,
+    "compat.unchecked_start": _continues_another_run,
     "data.legacy_decoding": True,
-    "rl_method.legacy_rewards": True,
+    "compat.verbatim_rewards": _samples_completions,
 }
 MIGRATED_KEYS = frozenset(FORMER_VALUES)
+
+# The keys that a stored config may have under another name, with their present names.
+RENAMED_KEYS = {
+    # Written between release 43b4b5a and the next.
+    "adapter.legacy_start": "compat.unchecked_start",
+    "rl_method.legacy_rewards": "compat.verbatim_rewards",
+}
+
+
+def move_renamed_keys(stored: dict[str, Any]) -> None:
+    """Move each renamed key in the plain data of a stored config to its present place."""
+    for old_key, new_key in RENAMED_KEYS.items():
+        old_section, old_name = old_key.split(".")
+        new_section, new_name = new_key.split(".")
+        source = stored.get(old_section)
+        if isinstance(source, dict) and old_name in source:
+            target = stored.setdefault(new_section, {})
+            if isinstance(target, dict):  # anything else is refused when the types are checked
+                target[new_name] = source.pop(old_name)
 
 
 def fill_missing_keys(config: RunConfig, stored: Mapping[str, Any]) -> None:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from runner.config.sections.adapter import AdapterConfig
+from runner.config.sections.compat import CompatConfig
 from runner.config.sections.data import DataConfig
 from runner.config.sections.engine import EngineConfig
 from runner.config.sections.hardware import HardwareConfig
@@ -56,6 +57,9 @@ class RunConfig:
     sweep_parallel: int | str = option("auto", choices=("auto",), at_least=1, incidental=True)  # jobs at a time
     sweep_metric: str | None = option(None, incidental=True)  # what a sweeper plugin optimises
     race: RaceConfig = option(RaceConfig, incidental=True)
+
+    # Set only for the runs of earlier releases.
+    compat: CompatConfig = field(default_factory=CompatConfig)
 
     @property
     def learning_rate(self) -> float:

@@ -1,4 +1,4 @@
-"""A RunConfig as plain data and as config.yaml. Nothing here interpolates, so text stays text."""
+"""Turns a RunConfig into plain data or a config.yaml, and back. Nothing here interpolates, so text stays text."""
 
 import dataclasses
 import operator
@@ -22,7 +22,7 @@ from pydantic import (
 
 from runner.config.credentials import redacted, restored, without_secrets
 from runner.config.messages import unknown_key
-from runner.config.migrations import fill_missing_keys
+from runner.config.migrations import fill_missing_keys, move_renamed_keys
 from runner.config.schema import RunConfig
 from runner.core.bounded_yaml import read_yaml
 from runner.core.errors import Refusal, did_you_mean
@@ -178,10 +178,14 @@ def to_yaml(config: RunConfig) -> str:
 
 def shown_yaml(config: RunConfig) -> str:
     """Return the config for a terminal, where text that only mentions a credential loses it too."""
-    return yaml.safe_dump(without_secrets(_as_stored(config)), sort_keys=False, allow_unicode=True)
+    shown = without_secrets(_as_stored(config))
+    if not changed_settings(config.compat):  # a new run has no use for these keys
+        del shown["compat"]
+    return yaml.safe_dump(shown, sort_keys=False, allow_unicode=True)
 
 
 def _as_stored(config: RunConfig) -> dict[str, Any]:
+    """Return the content of config.yaml, with its credentials still in it."""
     stored = {"format_version": FORMAT_VERSION, **dataclasses.asdict(config)}
     if config.rl_method.name not in METHODS:
         stored["plugin_method"] = traits_of(config.rl_method)
@@ -189,20 +193,26 @@ def _as_stored(config: RunConfig) -> dict[str, Any]:
 
 
 def load_config(path: Path) -> RunConfig:
-    """Runs no code that the file names. A plugin's method comes as a stand-in, until `Plugins.bind`."""
+    """Return the config in a run's config.yaml, brought up to date if an earlier release wrote it.
+
+    This runs no code that the file names. A plugin's method comes as a stand-in, until `Plugins.bind`.
+    """
     stored = read_yaml(path)
-    version = stored.pop("format_version", None) if isinstance(stored, dict) else None
-    if not isinstance(version, int):
+    if not isinstance(stored, dict) or not isinstance(stored.get("format_version"), int):
         raise Refusal(f"{path} is not a run's config: it has no format_version.")
+    version = stored.pop("format_version")
     if version > FORMAT_VERSION:
         raise Refusal(f"{path} has format {version}, and this release reads up to {FORMAT_VERSION}. Upgrade Espalier.")
+
     stored = restored(stored)
-    traits, method = stored.pop("plugin_method", None), stored.get("rl_method")
+    move_renamed_keys(stored)
+    traits = stored.pop("plugin_method", None)
+    method = stored.get("rl_method")
     try:
+        methods: Methods = METHODS
         if isinstance(traits, dict) and isinstance(method, dict):
-            config = from_dict(stored, {str(method.get("name")): stand_in(method, traits)})
-        else:
-            config = from_dict(stored)
+            methods = {str(method.get("name")): stand_in(method, traits)}
+        config = from_dict(stored, methods)
     except (Refusal, TypeError) as error:
         raise Refusal(f"{path} is not a valid config: {error}") from error
     fill_missing_keys(config, stored)

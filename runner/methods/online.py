@@ -26,7 +26,6 @@ FEED_KEYS = (
     "environment",
     "max_turns",
     "tool_timeout",
-    "legacy_rewards",
 )
 
 
@@ -38,8 +37,6 @@ class OnlineMethod(Method):
     rewards: list[str] = option(list)
     reward_weights: list[float] | None = None  # None: 1 for each
     reward_timeout: float | None = option(600.0, above=0, incidental=True)  # seconds for one call
-    # True for a run that was stored when rewards read thoughts as answers and columns as printed. It resumes so.
-    legacy_rewards: bool = False
 
     # Sampling.
     num_generations: int = 8  # the completions of each prompt

@@ -377,7 +377,7 @@ def policy_spec(config: RunConfig) -> PolicySpec:
             revision=config.model.revision,
             trust_remote_code=config.model.trust_remote_code,
             init_from=config.init_from,
-            continues_exactly=not config.adapter.legacy_start,
+            continues_exactly=not config.compat.unchecked_start,
         ),
         quantization=quantization_spec(config.adapter),
         adapter=adapter_spec(config.adapter),
@@ -513,7 +513,7 @@ def reward_spec(config: RunConfig) -> RewardSpec:
     method = config.rl_method
     if not isinstance(method, OnlineMethod):
         return spec
-    verbatim = method.legacy_rewards
+    verbatim = config.compat.verbatim_rewards
     return dataclasses.replace(spec, entries=tuple(method.rewards), timeout=method.reward_timeout, verbatim=verbatim)
 
 

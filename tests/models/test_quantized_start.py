@@ -96,11 +96,11 @@ def test_another_width_has_to_be_asked_for(tiny, qlora):
 @pytest.mark.parametrize("adapter", ["lora", full("none")])
 def test_a_run_that_was_stored_without_the_key_resumes_on_the_unquantized_base(tiny, qlora, adapter):
     overrides = (f"init_from={qlora.path}", f"adapter={adapter}", "train.save_every=1")
-    run = tiny.train(*overrides, "adapter.legacy_start=true")
+    run = tiny.train(*overrides, "compat.unchecked_start=true")
     unquantized = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(tiny.model()), qlora.final)
     expected = {key: value.clone() for key, value in final_weights(run).items()}
     stored = yaml.safe_load(run.config_file.read_text())
-    del stored["adapter"]["legacy_start"]
+    del stored["compat"]
     run.config_file.write_text(yaml.safe_dump(stored))
     assert_computes(opened(run.path).load_start(), logits(unquantized))
 

@@ -10,6 +10,7 @@ from runner.config.rule import Facts, Problem
 from runner.config.schema import RunConfig
 from runner.config.storage import changed_keys, walk
 from runner.core.errors import did_you_mean
+from runner.methods.online import OnlineMethod
 
 COMPARISONS = {"above": operator.gt, "at least": operator.ge, "below": operator.lt, "at most": operator.le}
 
@@ -76,6 +77,12 @@ def no_effect(config: RunConfig, facts: Facts) -> Iterator[Problem]:
     if not method.uses_reference:
         why = f"because rl_method={method.name} has no reference model here"
         yield from without_effect("", config, ["precompute_reference"], why, "rl_method=dpo")
+    if config.init_from is None:
+        way_out = "compat.unchecked_start=false"
+        yield from without_effect("compat.", config.compat, ["unchecked_start"], "without init_from", way_out)
+    if not isinstance(method, OnlineMethod):
+        why = f"with rl_method={method.name}, which has no rewards"
+        yield from without_effect("compat.", config.compat, ["verbatim_rewards"], why, "compat.verbatim_rewards=false")
 
 
 @rule("batch-tokens")

@@ -28,8 +28,6 @@ class AdapterConfig:
     full_modules: list[str] = option(list)  # trained whole beside the adapter
     # Leaves it to peft and transformers which layers load, are adapted and are quantized.
     legacy_layers: bool = False
-    # Leaves it to peft which tensors of the adapter in `init_from` load, and starts from its base unquantized.
-    legacy_start: bool = False
 
     # The frozen base. With `auto`, its quantization is the one that `name` stands for.
     quantization: str = option("auto", choices=("auto", "none", "nf4", "fp4", "int8"))

@@ -298,7 +298,7 @@ def _with_tools(run: TrainedModel) -> OnlineMethod | None:
     method = run.saved.settings.rl_method
     if not (isinstance(method, OnlineMethod) and method.has_tools):
         return None
-    return replace(method, legacy_rewards=False)  # all runs' answers are read alike
+    return method
 
 
 def start_name(run: TrainedModel) -> str:

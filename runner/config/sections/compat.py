@@ -1,0 +1,13 @@
+"""The `compat` section, which `runner.config.migrations` sets for stored runs. It is not offered to new ones."""
+
+from dataclasses import dataclass
+
+
+@dataclass(kw_only=True)
+class CompatConfig:
+    """Behaviour that an earlier release had, and that a run which it stored must keep to go on as it began."""
+
+    # peft decides which tensors of the adapter in `init_from` load, and its base is not quantized as it was trained.
+    unchecked_start: bool = False
+    # Rewards read thoughts as answers, and columns as they print.
+    verbatim_rewards: bool = False
