@@ -141,7 +141,7 @@ def tf32(config: RunConfig, facts: Facts) -> Iterator[Problem]:
     hardware = config.hardware
     if not (config.train.tf32 and hardware.dtypes):
         return
-    if hardware.device == "cpu" or "bf16" not in hardware.dtypes + (facts.machine.gpu_dtypes if facts.machine else []):
+    if hardware.device == "cpu" or "bf16" not in hardware.dtypes:
         yield Problem("TF32 needs an Ampere GPU or a later one.", "train.tf32=false", "train.tf32")
     elif hardware.compute_dtype != "fp32":
         why = f"in {hardware.compute_dtype}"
