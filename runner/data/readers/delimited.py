@@ -43,22 +43,42 @@ class _Header:
     spaced: bool  # a space follows every delimiter
 
 
+def header_score(names: set[str], known: Collection[str], widest_above: int) -> tuple[int, int]:
+    """Return how much a row with these plain names looks like the header. A higher score is likelier.
+
+    Known column names count first, and otherwise the width of the first row that has several cells.
+    """
+    hits = len(names.intersection(known))
+    # A title is narrower than the header. Otherwise a lone known word is more likely data than a name.
+    if hits <= 1 and len(names) <= widest_above:
+        return 0, 0
+    if hits or widest_above > 1:
+        return hits, 0
+    return 0, len(names)
+
+
+def is_repeated_header(cells: list[str], names: list[str]) -> bool:
+    """True if a row repeats the header, as it does in files that were joined end to end."""
+    return len(names) > 1 and [cell.strip() for cell in cells[: len(names)]] == names
+
+
 def _find_header(sample: str, known: Collection[str]) -> _Header:
-    """The row and delimiter that give the most known column names, or else the most columns."""
-    best, best_score = _Header(",", 0, False), (0, 0)
+    """Return the row and delimiter that give the most known column names, or else the most columns."""
+    best = _Header(",", 0, False)
+    best_score = (0, 0)
     for delimiter in _DELIMITERS:
         rows = list(islice(csv.reader(io.StringIO(sample, newline=None), delimiter=delimiter), HEADER_WITHIN))
         widest_above = 0
         for index, row in enumerate(rows):
             names = {plain_name(cell.strip(' "')) for cell in row if len(cell) < 200} - {""}
-            hits = len(names.intersection(known))
-            # A title is narrower than the header. Otherwise a lone known word is more likely data than a name.
-            if hits > 1 or len(names) > widest_above:
-                score = (hits, 0 if hits or widest_above > 1 else len(names))
-                if score > best_score:
+            score = header_score(names, known, widest_above)
+            if score > best_score:
+                best_score = score
+                if len(row) > 1:
                     below = [cells for cells in rows[index:-1] or [row] if "".join(cells).strip()]
-                    spaced = len(row) > 1 and _is_spaced(row, below)
-                    best, best_score = _Header(delimiter if len(row) > 1 else _NO_DELIMITER, index, spaced), score
+                    best = _Header(delimiter, index, _is_spaced(row, below))
+                else:
+                    best = _Header(_NO_DELIMITER, index, False)
             widest_above = max(widest_above, sum(bool(cell.strip()) for cell in row))
     return best
 
@@ -180,7 +200,7 @@ def read_table(
             continue
         if not names:
             names = column_names(cells, line, encoding_key)
-        elif [cell.strip() for cell in cells[: len(names)]] == names and len(names) > 1:
+        elif is_repeated_header(cells, names):
             tally.remark("Skipped a repeat of the header.")
         else:
             yield find_damage(line, joined, encoding_key) or (line, table_row(names, cells, header.delimiter))

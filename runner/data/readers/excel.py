@@ -13,7 +13,7 @@ from openpyxl.utils.escape import unescape
 from runner.core.errors import ReadError, RowError
 from runner.core.wording import counted, excerpt
 from runner.data.readers.decoding import find_damage
-from runner.data.readers.delimited import HEADER_WITHIN, column_names, table_row
+from runner.data.readers.delimited import HEADER_WITHIN, column_names, header_score, is_repeated_header, table_row
 from runner.data.readers.text import BlankLimit
 from runner.data.readers.workbook_limits import Extent, WorkbookTooLarge, measure_workbook
 from runner.data.records import MAX_ROW_SIZE, Oversized, Record, Tally, plain_name
@@ -87,13 +87,15 @@ def _choose(sheets: list[_Sheet], wanted: str | None, known: Collection[str]) ->
 
 def _header(sheet: _Sheet, known: Collection[str]) -> tuple[int, tuple[int, int]]:
     """Return the row with the most known column names, or else the first of several cells, and its score."""
-    best, best_score, widest_above = 1, (0, 0), 0
+    best = 1
+    best_score = (0, 0)
+    widest_above = 0
     for number, row in sheet.rows(HEADER_WITHIN):
         names = {plain_name(str(cell.value)[:_LONGEST_NAME]) for cell in row} - {""}
-        hits = len(names.intersection(known))
-        score = (hits, 0 if hits or widest_above > 1 else len(names))
-        if (hits > 1 or len(names) > widest_above) and score > best_score:
-            best, best_score = number, score
+        score = header_score(names, known, widest_above)
+        if score > best_score:
+            best = number
+            best_score = score
         widest_above = max(widest_above, len(names))
     return best, best_score
 
@@ -121,7 +123,7 @@ def _rows(sheet: _Sheet, known: Collection[str], tally: Tally) -> Iterator[Recor
             names = column_names(cells, number, encoding_key=None)
             if titles:
                 tally.remark(f"Skipped {counted(titles, 'row')} above the header.")
-        elif [cell.strip() for cell in cells[: len(names)]] == names and len(names) > 1:
+        elif is_repeated_header(cells, names):
             tally.remark("Skipped a repeat of the header.")
         elif failed := next((cell for cell in row if cell.data_type == "e" and cell.column <= len(names)), None):
             yield number, RowError(f"the cell {failed.coordinate} holds the error {failed.value}. Correct it")
