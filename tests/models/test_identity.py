@@ -1,5 +1,6 @@
 """Two runs' starts have the same identity exactly if they give the same outputs."""
 
+import json
 import shutil
 from dataclasses import dataclass, fields, replace
 
@@ -18,8 +19,20 @@ from runner.models.vocabulary.embeddings import EMBEDDING
 from runner.models.vocabulary.token_rows import TokenRows
 from runner.specs.from_config import policy_spec
 from tests.models.test_outside_adapters import IDS, logits
+from tests.models.test_quantized_start import INT8, quantized
 
 pytestmark = pytest.mark.full
+
+OWN_CODE = """
+from transformers import LlamaForCausalLM
+
+
+class Doubled(LlamaForCausalLM):
+    def forward(self, *arguments, **options):
+        output = super().forward(*arguments, **options)
+        output.logits = 2 * output.logits
+        return output
+"""
 
 
 @dataclass
@@ -106,6 +119,24 @@ def test_which_layers_are_quantized_counts(tiny):
     assert_differ(start_of(tiny, experts), start_of(tiny, f"{experts} adapter.legacy_layers=true"))
 
 
+def test_how_8_bit_layers_round_their_inputs_counts(tiny, tmp_path):
+    """Only a GPU rounds them, so the outputs here cannot show it."""
+    assert start_of(tiny, "adapter=lora8bit")[0] != start_of(tiny, "adapter=lora8bit adapter.int8_threshold=6")[0]
+    quantized(tiny.model(), INT8).save_pretrained(tmp_path)
+    assert start_of(tiny, f"model.path={tmp_path}")[0] != start_of(tiny, f"model.path={tmp_path} adapter=none")[0]
+
+
+def test_running_the_models_own_code_counts(tiny, tmp_path):
+    folder = shutil.copytree(tiny.model(), tmp_path / "own")
+    (folder / "doubled.py").write_text(OWN_CODE)
+    settings = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(
+        json.dumps(settings | {"auto_map": {"AutoModelForCausalLM": "doubled.Doubled"}})
+    )
+    path = f"model.path={folder}"
+    assert_differ(start_of(tiny, path), start_of(tiny, f"{path} model.trust_remote_code=true"))
+
+
 def test_token_rows_count(tiny):
     settings = BaseModelSpec(path=str(tiny.model())).read_config()
 
@@ -124,6 +155,7 @@ def test_a_starting_adapter_counts_with_the_rounding_that_it_was_trained_under(t
     continued = start_of(tiny, f"init_from={run.path}")
     assert continued[0].files == f"{hash_weights(tiny.model())}+{hash_weights(run.final)}"
     assert_differ(continued, start_of(tiny, "adapter=qlora"))
+    assert continued[0] != start_of(tiny, f"init_from={run.path}", strict_adapter=False)[0]  # it may drop tensors
     assert_same(continued, start_of(tiny, f"init_from={shutil.copytree(run.path, tmp_path / 'moved')}"))
     unquantized = start_of(tiny, f"init_from={run.path} adapter.quantization=none")
     assert_differ(continued, unquantized)
