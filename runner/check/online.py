@@ -12,8 +12,9 @@ from runner.data.base import PreparedData
 from runner.data.prepare import held_out
 from runner.methods.distill import Distill
 from runner.methods.online import OnlineMethod
+from runner.rendering.renderer import Renderer
 from runner.rendering.thoughts import may_think
-from runner.rendering.tokenizer import load_tokenizer, stop_token_ids
+from runner.rendering.tokenizer import load_tokenizer
 from runner.rewards.builtin import BUILT_IN
 from runner.rewards.registry import RewardRegistry, RewardSet
 from runner.specs.from_config import policy_spec, reward_spec, tokenizer_spec
@@ -97,7 +98,7 @@ def check_online(config: RunConfig, data: PreparedData) -> None:
         from runner.engines.collector import RolloutCollector
 
         tokenizer = load_tokenizer(tokenizer_spec(config.model))
-        collector = RolloutCollector(method, tokenizer, config.data, stop_token_ids(tokenizer), RewardSet())
+        collector = RolloutCollector(method, tokenizer, config.data, Renderer(tokenizer).stop_ids(), RewardSet())
         if method.learns_from_rewards and not method.rewards and not collector.toolbox.has_reward:
             raise Refusal(f"{method.environment} has no get_reward, and rl_method.rewards is empty. Give one of them.")
         try:

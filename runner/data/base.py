@@ -13,7 +13,9 @@ from runner.data.encode import Encoded, Encoder
 from runner.data.fit import Fitter
 from runner.data.records import Tally
 from runner.data.sources import Source
+from runner.rendering.renderer import Renderer
 from runner.rendering.tokenizer import tokenizer_identity
+from runner.specs.from_config import rendering_spec
 
 
 class PreparedData(ABC):
@@ -74,7 +76,8 @@ class Pipeline:
         if kind != "completions":  # as when the held-out rows are read, which are the same for every method
             history = "final" if self.data.history == "per_turn" else self.data.history
             self.data = replace(self.data, history=history, train_on_prompts=False)
-        self.encoder = Encoder(tokenizer, self.data)
+        renderer = Renderer(tokenizer, rendering_spec(self.data))
+        self.encoder = Encoder(renderer, refuses_fractional_weights=self.data.fractional_weights == "error")
         self.tokenizer_identity = tokenizer_identity(tokenizer)
         self.fitter = Fitter(self.data, kind or "pairs", config.rl_method.reserved_tokens, self.encoder.bos_id)
         self.train_sources = [Source(spec, self.data, kind, max_rows=self.data.max_rows) for spec in self.data.sources]
@@ -84,7 +87,7 @@ class Pipeline:
         self.sources = self.train_sources + ([self.eval_source] if self.eval_source else [])
         weights = [spec.weight or 1.0 for spec in self.data.sources]
         self.weights = weights if any(spec.weight is not None for spec in self.data.sources) else None
-        if unused := [key for key in self.data.chat_template_kwargs if not self.encoder.template.mentions(key)]:
+        if unused := [key for key in self.data.chat_template_kwargs if not renderer.template_mentions(key)]:
             raise Refusal(
                 f"data.chat_template_kwargs sets {unused[0]}, which "
                 f"{'the chat template does not read' if self.encoder.has_template else 'needs a chat template'}. "

@@ -11,11 +11,13 @@ from runner.config.schema import RunConfig
 from runner.config.sections.data import DataConfig, SourceConfig
 from runner.core.errors import Refusal, RowError
 from runner.core.hashing import digest
-from runner.data.encode import Encoder
 from runner.data.layouts.detection import UnfitColumns
-from runner.data.layouts.examples import Example, Text
+from runner.data.layouts.examples import Example
 from runner.data.records import Place, Tally
 from runner.data.sources import Source
+from runner.rendering.messages import TextOrDicts, TextOrMessages, as_plain
+from runner.rendering.renderer import Renderer
+from runner.specs.from_config import rendering_spec
 
 Purpose = Literal["measuring", "training"]
 
@@ -25,11 +27,11 @@ TEXT_OPENING_TOKENS = 32  # of a row of raw text, which the model then continues
 
 
 class RetainPrompt(NamedTuple):
-    text: Text
+    text: TextOrDicts
     ids: list[int]
 
 
-def purpose_of(prompt: Text) -> Purpose:
+def purpose_of(prompt: TextOrDicts) -> Purpose:
     """Return what a prompt is used for. Its text alone decides, so no edit of a file moves it to the other side."""
     return "measuring" if int(digest(prompt), 16) % 2 else "training"
 
@@ -72,16 +74,17 @@ def user_prompts(
 
     Plain strings become a user's turn if the run's own strings do.
     """
-    encoder, source = Encoder(tokenizer, data), retain_source(path, data, encoding)
+    renderer, source = Renderer(tokenizer, rendering_spec(data)), retain_source(path, data, encoding)
     if data.as_chat and source.kind == "prompts":
         source.spec = replace(source.spec, as_chat=True)
     with _naming_the_retain_key():
-        examples = list(islice(source.examples(encoder.has_template, Tally()), MAX_ROWS))
+        examples = list(islice(source.examples(renderer.has_template, Tally()), MAX_ROWS))
     prompts = {}
     for place, example in examples:
-        text = example.answers[0] if example.form == "text" else example.prompt
+        given = example.answers[0] if example.form == "text" else example.prompt
+        text = as_plain(given)
         if text and purpose_of(text) == purpose:
-            ids = _prompt_ids(encoder, source, place, example, text)
+            ids = _prompt_ids(renderer, source, place, example, given)
             shown = tokenizer.decode(ids, skip_special_tokens=True) if example.form == "text" else text
             prompts[digest(text)] = RetainPrompt(shown, ids)
     fitting = [prompts[key] for key in sorted(prompts) if 0 < len(prompts[key].ids) < data.max_length]
@@ -100,9 +103,9 @@ def check_retain_file(config: RunConfig, tokenizer: Any) -> None:
         user_prompts(str(config.retain.path), config.data, tokenizer, "training", config.retain.encoding)
 
 
-def _prompt_ids(encoder: Encoder, source: Source, place: Place, example: Example, text: Text) -> list[int]:
+def _prompt_ids(renderer: Renderer, source: Source, place: Place, example: Example, text: TextOrMessages) -> list[int]:
     try:
-        ids = encoder.prompt_ids(text, example.template_arguments)
+        ids = renderer.render_prompt(text, example.template_arguments).ids
     except RowError as error:
         raise Refusal(f"{source.describe(place)}: {error}.") from None
     return ids[:TEXT_OPENING_TOKENS] if example.form == "text" else ids

@@ -15,15 +15,17 @@ from runner.config.sections.data import DataConfig
 from runner.core.errors import RowError, RunFailed
 from runner.core.group import Group
 from runner.core.prompt import Prompt
-from runner.data.encode import Encoder
-from runner.data.layouts.turns import Turn, calls, is_assistant
+from runner.data.layouts.examples import row_template_arguments
 from runner.methods.online import OnlineMethod
-from runner.rendering.tool_calls import CallParser, MalformedCall
+from runner.rendering.messages import MessageDict, calls, is_assistant
+from runner.rendering.parsing import MalformedCall
+from runner.rendering.renderer import Renderer
 from runner.rewards.registry import RewardSet, checked_values
-from runner.rewards.samples import Rewarder, Sample, text_of_ids
+from runner.rewards.samples import Rewarder, Sample
 from runner.rollout.generator import Callbacks, Episode, Generator, Request, Sampling
 from runner.rollout.limits import RolloutInterrupted, StopRequested, in_thread
 from runner.rollout.tools import Session, Toolbox, failure
+from runner.specs.from_config import rendering_spec
 
 MALFORMED = "Malformed tool call. Write it as the tools' description asks."
 
@@ -33,10 +35,10 @@ class ToolEpisode:
     """An episode with tools, as turns."""
 
     session: Session
-    prompt_turns: list[Turn]
+    prompt_turns: list[MessageDict]
     prompt: Prompt
     arguments: dict[str, Any]  # of the chat template
-    turns: list[Turn] = field(default_factory=list)
+    turns: list[MessageDict] = field(default_factory=list)
     last_turn: str = ""  # the assistant's, as it was written
     calls: int = 0
     failures: int = 0
@@ -64,9 +66,11 @@ class RolloutCollector:
         self.rewarder = Rewarder(rewards, tokenizer, stop_ids)
         self.reward_names = [reward.__name__ for reward in rewards.functions]
         self.sampling = Sampling(stop_ids, method.max_completion_length, method.temperature, method.top_p)
+        self.renderer = Renderer(tokenizer, rendering_spec(data))
         if method.has_tools:
-            self.toolbox, self.encoder = Toolbox(method), Encoder(tokenizer, data)
-            self.parser = CallParser(tokenizer, stop_ids)
+            self.toolbox = Toolbox(method)
+            self._columns = next((source.columns for source in data.sources if source.columns), {})
+            self.renderer.check_tool_calls(stop_ids)
             self._tokenizing = threading.Lock()
             self.reward_names += [self.toolbox.kind.__name__] if self.toolbox.has_reward else []
 
@@ -126,10 +130,10 @@ class RolloutCollector:
         if isinstance(prompt, str):
             raise RunFailed("Tools need prompts that are chats, and the data's are plain text. Give them as turns.")
         prompt[-1]["content"] += observation or ""
-        arguments = self.encoder.row_arguments(group.extras) | {"tools": self.toolbox.schemas or None}
+        arguments = row_template_arguments(group.extras, self._columns) | {"tools": self.toolbox.schemas or None}
         try:
             with self._tokenizing:
-                return ToolEpisode(session, prompt, Prompt(self.encoder.prompt_ids(prompt, arguments)), arguments)
+                return ToolEpisode(session, prompt, self.renderer.render_prompt(prompt, arguments), arguments)
         except RowError as error:
             raise RunFailed(f"A prompt cannot be given its tools: {error}.") from None
 
@@ -141,10 +145,10 @@ class RolloutCollector:
                 f"Set data.max_length={needed} or more."
             )
 
-    def _result_ids(self, results: list[Turn], chat: ToolEpisode) -> list[int]:
+    def _result_ids(self, results: list[MessageDict], chat: ToolEpisode) -> list[int]:
         try:
             with self._tokenizing:
-                return self.encoder.tool_result_ids(results, chat.arguments)
+                return self.renderer.tool_result_ids(results, chat.arguments)
         except RowError as error:
             raise RunFailed(f"The model cannot be shown a tool's result: {error}.") from None
 
@@ -197,8 +201,11 @@ class RolloutCollector:
         with self._tokenizing:
             chat.last_turn = self._turn_text(chat, episode)
             try:
-                turn = self.parser.parse(
-                    chat.prompt.ids + episode.ids[:start], episode.ids[start:], self.toolbox.schemas
+                turn = self.renderer.parse_message(
+                    chat.prompt.ids + episode.ids[:start],
+                    episode.ids[start:],
+                    self.toolbox.schemas,
+                    self.sampling.stop_ids,
                 )
             except MalformedCall:
                 turn, is_malformed = {"role": "assistant", "content": chat.last_turn}, True
@@ -224,7 +231,7 @@ class RolloutCollector:
         """Return the episode's latest turn, with any tag that the template opened for it."""
         start = _turn_start(episode)
         opening = self.rewarder.opening(chat.prompt_turns + chat.turns, chat.prompt.ids + episode.ids[:start])
-        return opening + text_of_ids(self.rewarder.tokenizer, episode.ids[start:], self.sampling.stop_ids)
+        return opening + self.renderer.completion_text(episode.ids[start:], self.sampling.stop_ids)
 
     def _sample_of(self, episode: Episode) -> Sample:
         sample = self.rewarder.sample(episode.ids)

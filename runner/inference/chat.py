@@ -12,9 +12,10 @@ from typing import Any, TextIO
 
 from runner.core.console import logging_to, printable
 from runner.core.errors import Refusal, RowError
-from runner.data.layouts.turns import Turn, tools_of
 from runner.inference.prompting import Decoding, Prompter, open_writer
 from runner.methods.grpo import GRPO
+from runner.rendering.messages import MessageDict
+from runner.rendering.tool_schemas import tools_of
 from runner.rollout.generator import Callbacks, Episode
 
 log = logging.getLogger(__name__)
@@ -33,7 +34,7 @@ def chat(
     how, answers = Decoding(**{"max_new_tokens": 1024, **decoding}), sys.stdout
     with logging_to(), redirect_stdout(sys.stderr):
         prompter = open_writer(path, trust_code=trust_code)
-        if not prompter.encoder.has_template:
+        if not prompter.renderer.has_template:
             raise Refusal("This model has no chat template, so it cannot chat. `generate` lets it continue a text.")
         if not prompter.is_chat:
             log.warning("This model was trained on plain text, and a chat puts your words in its template.")
@@ -45,7 +46,6 @@ def chat(
 
 class Tools:
     def __init__(self, prompter: Prompter, entries: Sequence[str]) -> None:
-        from runner.rendering.tool_calls import CallParser
         from runner.rollout.tools import Toolbox
 
         schema_files = [entry for entry in entries if entry.lower().endswith(".json")]
@@ -53,7 +53,7 @@ class Tools:
         described = [schema for entry in schema_files for schema in _schemas(Path(entry))]
         self.typed = {schema.get("function", {}).get("name") for schema in described}
         self.schemas = [*self.toolbox.schemas, *described]
-        self.parser = CallParser(prompter.tokenizer, prompter.stop_ids)
+        prompter.renderer.check_tool_calls(prompter.stop_ids)
 
     def result(self, name: str, arguments: dict[str, Any], out: TextIO) -> str | None:
         """None when the user's input has ended."""
@@ -73,7 +73,7 @@ class Tools:
 class Conversation:
     def __init__(self, prompter: Prompter, how: Decoding, out: TextIO, system: str | None, tools: Tools | None) -> None:
         self.prompter, self.how, self.out, self.system, self.tools = prompter, how, out, system, tools
-        self.exchanges: list[list[Turn]] = []  # each starts with a user's turn
+        self.exchanges: list[list[MessageDict]] = []  # each starts with a user's turn
         self.context, self._answers = prompter.generator.context, 0
 
     def take(self, said: str) -> None:
@@ -145,12 +145,15 @@ class Conversation:
             log.warning("The answer was cut off. --max-new-tokens is %d.", self.how.max_new_tokens)
         return answer
 
-    def _turn(self, prompt: list[int], answer: Episode) -> Turn:
-        from runner.rendering.tool_calls import MalformedCall
+    def _turn(self, prompt: list[int], answer: Episode) -> MessageDict:
+        from runner.rendering.parsing import MalformedCall
 
         if self.tools and not answer.cut_off:
             try:
-                return {**self.tools.parser.parse(prompt, answer.ids, self.tools.schemas), "role": "assistant"}
+                message = self.prompter.renderer.parse_message(
+                    prompt, answer.ids, self.tools.schemas, self.prompter.stop_ids
+                )
+                return {**message, "role": "assistant"}
             except MalformedCall as error:
                 log.warning("Its tool call cannot be read: %s", error)
         return {"role": "assistant", "content": self.prompter.text(answer.ids)}

@@ -22,10 +22,10 @@ from runner.core.console import CONTROL_CHARACTERS, console, logging_to
 from runner.core.errors import Refusal, RowError
 from runner.core.files import is_foreign
 from runner.core.wording import counted
-from runner.data.layouts.examples import Text
 from runner.data.records import Place, Tally
 from runner.data.sources import Source
 from runner.inference.prompting import PROMPT_KEYS, Decoding, Prompter, open_writer
+from runner.rendering.messages import TextOrDicts, as_plain
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ READING_KEYS = (
 
 def generate(
     path: Path,
-    prompts: Sequence[Text],
+    prompts: Sequence[TextOrDicts],
     *,
     chat: bool | None = None,
     system: str | None = None,
@@ -120,10 +120,10 @@ def _source(reading: DataConfig, of_training: dict[str, str | None]) -> Source:
     return found
 
 
-def _read(prompter: Prompter, source: Source, system: str | None) -> list[tuple[Place, Text, list[int]]]:
+def _read(prompter: Prompter, source: Source, system: str | None) -> list[tuple[Place, TextOrDicts, list[int]]]:
     """All rows, so that a bad one is found before the first answer."""
     rows, tally = [], Tally()
-    for place, example in islice(source.examples(prompter.encoder.has_template, tally), source.data.max_rows):
+    for place, example in islice(source.examples(prompter.renderer.has_template, tally), source.data.max_rows):
         if not example.prompt:  # what is left of a row that was skipped
             continue
         try:
@@ -133,7 +133,7 @@ def _read(prompter: Prompter, source: Source, system: str | None) -> list[tuple[
         except RowError as error:
             source.reject(place, error, tally)
         else:
-            rows.append((place, example.prompt, ids))
+            rows.append((place, as_plain(example.prompt), ids))
     for note in source.notes(tally):
         log.info("%s", note)
     if not rows:

@@ -16,18 +16,18 @@ from runner.core.console import quiet_libraries
 from runner.core.errors import Refusal
 from runner.core.files import read_json
 from runner.core.prompt import Prompt
-from runner.data.encode import Encoder
-from runner.data.layouts.examples import Example, Text
+from runner.data.layouts.examples import Example
 from runner.data.layouts.turns import turns_of
 from runner.data.readers.paths import DEMO
 from runner.data.records import Tally
 from runner.data.sources import Source
-from runner.rendering.tokenizer import stop_token_ids
+from runner.rendering.messages import Message, TextOrDicts, TextOrMessages
+from runner.rendering.renderer import Renderer
 from runner.rollout.generator import Callbacks, Episode, Generator, Request, Sampling
 from runner.runs.folder import trained_on_chats
 from runner.runs.opening import UNTRUSTED_PLUGINS, SavedModel, open_finished
 from runner.runs.plugin_trust import check_without_plugins
-from runner.specs.from_config import data_spec
+from runner.specs.from_config import data_spec, rendering_spec
 
 if TYPE_CHECKING:
     from runner.models.trained import TrainedModel
@@ -84,10 +84,10 @@ class Prompter:
         self._kept = read_json(file) if file.is_file() else {}
         kept = {key: self._kept[key] for key in PROMPT_KEYS if key in self._kept}
         self.data = self._run.data if self._run else DataConfig(**kept)
-        self.encoder = Encoder(self.tokenizer, self.data)
+        self.renderer = Renderer(self.tokenizer, rendering_spec(self.data))
 
     def render_as(self, data: DataConfig) -> None:
-        self.encoder = Encoder(self.tokenizer, data)
+        self.renderer = Renderer(self.tokenizer, rendering_spec(data))
 
     def unload(self) -> None:
         """Frees the weights' memory."""
@@ -117,27 +117,32 @@ class Prompter:
         spec = self.data.sources[0]
         if self._run and (spec.path == DEMO or Path(spec.path).is_absolute()):
             source = Source(spec, self.data, self._run.rl_method.row_kind)
-            yield from (example for _, example in source.examples(self.encoder.has_template, Tally()))
+            yield from (example for _, example in source.examples(self.renderer.has_template, Tally()))
 
     def choose_chat(self, chat: bool | None, system: str | None) -> bool:
         chat = (system is not None or self.is_chat) if chat is None else chat
         if system is not None and not chat:
             raise Refusal("--system is a turn of a chat. Remove it, or remove --no-chat.")
-        if chat and not self.encoder.has_template:
+        if chat and not self.renderer.has_template:
             raise Refusal("This model has no chat template. Remove --chat and --system.")
         return chat
 
     def prompt_ids(
-        self, prompt: Text, *, chat: bool, system: str | None = None, arguments: dict[str, Any] | None = None
+        self,
+        prompt: TextOrMessages | TextOrDicts,
+        *,
+        chat: bool,
+        system: str | None = None,
+        arguments: dict[str, Any] | None = None,
     ) -> list[int]:
         """`system` opens a chat that has no system turn of its own. Raises RowError."""
         if isinstance(prompt, str) and not chat:
-            return self.encoder.prompt_ids(prompt)
-        if not self.encoder.has_template:
+            return self.renderer.render_prompt(prompt).ids
+        if not self.renderer.has_template:
             raise Refusal("This model has no chat template, so it cannot read turns. Give each prompt as text.")
         turns = turns_of(prompt, "user", "the prompt")
-        opening = [] if system is None or turns[0]["role"] == "system" else [{"role": "system", "content": system}]
-        return self.encoder.prompt_ids(opening + turns, arguments)
+        opening = [] if system is None or turns[0].role == "system" else [Message("system", system)]
+        return self.renderer.render_prompt(opening + turns, arguments).ids
 
     @cached_property
     def model(self) -> Any:
@@ -151,7 +156,7 @@ class Prompter:
 
     @cached_property
     def stop_ids(self) -> list[int]:
-        return stop_token_ids(self.tokenizer, self.model.generation_config)
+        return self.renderer.stop_ids(self.model.generation_config)
 
     def answer(
         self, prompts: Sequence[list[int]], decoding: Decoding, *, first: int = 0, callbacks: Callbacks | None = None
@@ -164,6 +169,5 @@ class Prompter:
         return [episode for (episode,) in self.generator.generate(requests, sampling, callbacks)]
 
     def text(self, ids: Sequence[int]) -> str:
-        from runner.rewards.samples import text_of_ids
 
-        return text_of_ids(self.tokenizer, ids, self.stop_ids)
+        return self.renderer.completion_text(ids, self.stop_ids)

@@ -185,7 +185,7 @@ def _chosen_template(keys: Keys) -> str | None:
 
 def _role_of(name: str) -> str | None:
     try:
-        return turns_of({"role": name, "content": "a"}, "user", "roles")[0]["role"]
+        return turns_of({"role": name, "content": "a"}, "user", "roles")[0].role
     except RowError:
         return None
 

@@ -21,7 +21,6 @@ from runner.core.errors import Refusal, RowError
 from runner.core.machine import GIB, detect_machine
 from runner.core.row import shared_length
 from runner.core.wording import counted
-from runner.data.layouts.examples import Text
 from runner.inference.prompting import Prompter
 from runner.models.adapters.attaching import virtual_tokens
 from runner.models.base.loading import CPU, plain_model
@@ -30,6 +29,7 @@ from runner.models.base.quantization import steady_quantized_layers
 from runner.models.base.spec import BaseModelSpec
 from runner.models.shape import UnknownShape, shape_of
 from runner.publishing.card.loading import LoadingCode
+from runner.rendering.messages import Message, TextOrMessages
 
 log = logging.getLogger(__name__)
 
@@ -172,7 +172,7 @@ def _size_in_fp32(base: BaseModelSpec, trust_remote_code: bool, scalar_head: boo
 
 def _texts(prompter: Prompter) -> tuple[list[CheckedText], str]:
     """Return the samples, and words for them. They are the run's first rows, where those are on this machine."""
-    own: list[tuple[Text, Text | None]] = []
+    own: list[tuple[TextOrMessages, TextOrMessages | None]] = []
     with suppress(Refusal):
         for example in islice(prompter.local_examples(), TEXTS):
             own += [(example.prompt, answer) for answer in example.answers] or [(example.prompt, None)]
@@ -180,9 +180,8 @@ def _texts(prompter: Prompter) -> tuple[list[CheckedText], str]:
     if len(samples) >= FEWEST_TEXTS:
         return samples, f"{counted(len(samples), 'text')} of the run"
 
-    chats: list[tuple[Text, Text | None]] = [
-        ([{"role": "user", "content": question}], [{"role": "assistant", "content": answer}])
-        for question, answer in BUILT_IN
+    chats: list[tuple[TextOrMessages, TextOrMessages | None]] = [
+        ([Message("user", question)], [Message("assistant", answer)]) for question, answer in BUILT_IN
     ]
     built_in = _samples(prompter, chats) if prompter.is_chat else []
     built_in = built_in or _samples(prompter, [(question, f" {answer}") for question, answer in BUILT_IN])
@@ -190,13 +189,13 @@ def _texts(prompter: Prompter) -> tuple[list[CheckedText], str]:
     return samples + built_in, of_run + counted(len(built_in), "built-in text")
 
 
-def _samples(prompter: Prompter, texts: list[tuple[Text, Text | None]]) -> list[CheckedText]:
+def _samples(prompter: Prompter, texts: list[tuple[TextOrMessages, TextOrMessages | None]]) -> list[CheckedText]:
     """Tokenize prompts with their answers, and cut the middle out of a long prompt and the end off a long answer."""
     samples = []
     for prompt, answer in texts:
         try:
-            prompt_ids = prompter.encoder.prompt_ids(prompt)
-            ids = prompt_ids if answer is None else prompter.encoder.answered_ids(prompt, answer)
+            prompt_ids = prompter.renderer.render_prompt(prompt).ids
+            ids = prompt_ids if answer is None else prompter.renderer.answered_ids(prompt, answer)
         except RowError:
             continue
         start = shared_length(prompt_ids, ids)

@@ -1,1 +1,1 @@
-"""Turns chats into token ids with their loss masks, and reads what a model wrote."""
+"""Turns chats into tokens and loss masks, and reads back what a model wrote. `renderer.Renderer` is the way in."""

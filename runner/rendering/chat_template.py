@@ -1,112 +1,233 @@
-"""The chat template that `model.chat_template` names, and the control tokens that a template writes."""
+"""Applies a tokenizer's chat template to messages, and holds what the probes have found out about it."""
 
+import json
 import re
-from collections.abc import Callable, Iterator
-from contextlib import suppress
-from dataclasses import dataclass, field
-from importlib.util import find_spec
-from pathlib import Path
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from datetime import datetime
+from functools import cached_property
 from typing import Any
 
-from runner.core.decoding import read_whole
-from runner.core.errors import ReadError, Refusal, did_you_mean
+from runner.core.errors import RowError
+from runner.rendering import probes
+from runner.rendering.messages import REASONING_KEYS, JsonResult, Message, MessageDict, Parts, Role, TextPart, calls
+from runner.rendering.thoughts import THINK_TAGS, ThoughtFormat, is_about_thinking, thought_format
+from runner.rendering.tokenizer import MARKUP_TOKENS
 
-TEMPLATES = Path(__file__).with_name("templates")
+# The variables that a template gets beside the messages, such as `tools` or `enable_thinking`.
+Arguments = Mapping[str, Any]
 
-QUESTION, ANSWER = {"role": "user", "content": "Question"}, {"role": "assistant", "content": "Probe7"}
-NEXT_QUESTION = {"role": "user", "content": "Next7"}
-REASONED = ANSWER | dict.fromkeys(("reasoning_content", "reasoning", "thinking"), "Thought7")
-_FUNCTION = {"name": "probe7", "arguments": {"key7": "Value7"}}
-CALL = {
-    "role": "assistant",
-    "content": "",
-    "tool_calls": [{"id": "probe0007", "type": "function", "function": _FUNCTION}],
-}
-RESULT = {"role": "tool", "name": "probe7", "tool_call_id": "probe0007", "content": "Result7"}
-_SYSTEM = {"role": "system", "content": "Rules7"}
-
-# A bar inside the brackets marks a control token anywhere. Other tags count only where they frame a plain chat,
-# because templates also explain XML to the model in prose.
-_BARRED = re.compile(r"<[|｜][\w.:/-]*[\w▁][\w▁.:/-]*[|｜]?>|<[\w▁.:/-]+[|｜]>")
-_FRAMING = re.compile(r"<</?\w+>>|</?[\w:]+>|\[/?[A-Za-z_]*[A-Z]{3}[A-Z_]*\]")
-_MARKUP = ("<think>", "</think>")  # the assistant writes these as part of its text
-
-
-@dataclass(frozen=True)
-class Template:
-    text: Any  # or several by name
-    name: str  # for messages
-    tokens: list[Any] = field(default_factory=list)  # the AddedTokens of the model that it comes from
-    is_built_in: bool = False
+# For templates that print the date, as tokens must not depend on the day. Llama 3 falls back on this one.
+_TODAY = datetime(2024, 7, 26)
+# Only plain data can be passed to a template, so a macro stands in for the function.
+_FIXED_CLOCK = (
+    "{% macro strftime_now(format) %}{{ format"
+    + "".join(f" | replace('%{code}', '{_TODAY.strftime(f'%{code}')}')" for code in "aAbBcdDeFHIjmMpSTwxXyYzZ")
+    + " | replace('%-d', '26') | replace('%-m', '7') }}{% endmacro %}\n"
+)
+_TAG = re.compile(r"<[^<>\s'\"]{1,40}>|\[/?[A-Z_]{2,40}\]|(?<!<)/(?:no_?)?think\b|/system_override")
+# A model's generation config stops at these, whether or not its template writes them.
+_OTHER_STOP = re.compile(r"end.?of.?(text|turn|sentence)|\beo[mst](_id)?\b", re.IGNORECASE)
+# The template is given these in place of a thought's tags, so that it finds nothing to remove.
+_HIDDEN_OPENING = "ESPALIEROPENS"
+_HIDDEN_CLOSING = "ESPALIERCLOSES"
 
 
-def find_template(choice: str, load_tokenizer: Callable[[str], Any]) -> Template:
-    if "{{" in choice or "{%" in choice:
-        return Template(choice, "The template in model.chat_template")
-    name, file = f"model.chat_template={choice}", Path(choice).expanduser()
-    built_in = {file.stem: file for file in TEMPLATES.glob("*.jinja")}
-    if choice in built_in:
-        return Template(built_in[choice].read_text(encoding="utf-8"), name, is_built_in=True)
-    if choice.startswith("trl:"):
-        return Template(_from_trl(choice.removeprefix("trl:")), name)
-    with suppress(OSError):  # too long for a file's name
-        if file.is_file():
-            return Template(_read(file, name), name)
-        if file.is_dir() or (re.fullmatch(r"[\w.-]+/[\w.-]+", choice) and file.suffix.lower() != ".jinja"):
-            owner = load_tokenizer(choice)
-            if not owner.chat_template:
-                raise Refusal(f"{choice} has no chat template. Name its instruct model, or model.chat_template=chatml.")
-            return Template(owner.chat_template, name, list(owner.added_tokens_decoder.values()))
-    raise Refusal(
-        f"{name} is not a built-in template ({', '.join(sorted(built_in))}), "
-        f"a .jinja file that exists, or a model.{did_you_mean(choice, built_in)}"
-    )
+class TemplateRejection(RowError):
+    """The template raised an error on a chat."""
+
+    def __init__(self, cause: str, fix: str = "Change the row or model.chat_template") -> None:
+        super().__init__(f"the chat template rejects it ({cause}). {fix}")
+        self.cause = cause
 
 
-def _read(file: Path, name: str) -> str:
-    try:
-        return read_whole(file)
-    except ReadError as error:
-        raise Refusal(f"{name}, line {error.line}: {error}.") from None
-    except OSError as error:
-        raise Refusal(f"{name} cannot be read: {error}.") from None
+def any_of(texts: Iterable[str]) -> re.Pattern[str]:
+    """Return a pattern that matches any of the texts, the longest first."""
+    longest_first = sorted(set(texts), key=lambda text: (-len(text), text))
+    return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
 
 
-def _from_trl(name: str) -> str:
-    spec = find_spec("trl")
-    folders = (spec.submodule_search_locations or []) if spec else []
-    files = {file.stem: file for folder in folders for file in Path(folder).glob("chat_templates/*.jinja")}
-    if name not in files:
-        hint = did_you_mean(name, files, prefix="trl:")
-        raise Refusal(f"TRL has no chat template {name}.{hint} It has {', '.join(sorted(files))}.")
-    return files[name].read_text(encoding="utf-8")
+class ChatTemplate:
+    """A tokenizer's chat template, with the arguments that a run gives it for every chat."""
+
+    def __init__(self, tokenizer: Any, arguments: Arguments, *, keeps_last_thought: bool = False) -> None:
+        """With `keeps_last_thought`, a finished chat has its last message's reasoning even if the template drops it.
+
+        Such a template, like DeepSeek-R1's, was written for inference, where every finished turn is history. Training
+        on its output would teach the model to answer without thinking.
+        """
+        self._tokenizer = tokenizer
+        self._arguments = arguments
+        self._keeps_last_thought = keeps_last_thought
+        self._forms_by_role: dict[Role, set[probes.ContentForm]] = {}
+        self._restorable: dict[tuple[bool, str], bool] = {}
+
+        self.source = "".join(probes.template_sources(tokenizer))
+        self.thought_format = thought_format(self.source)
+        self.control_tokens = tuple(token for token in tokenizer.get_added_vocab() if token.strip())
+        self.control_pattern = any_of(self.control_tokens)
+
+        after_answer = self.control_pattern.findall(probes.text_after_answer(self._render_probe))
+        # Whether a turn ends only with the token that opens the next, as in GLM.
+        self.closes_by_opening = not after_answer
+        call_end_ids = probes.call_end_ids(tokenizer)
+        self.call_end: str = "".join(tokenizer.convert_ids_to_tokens(call_end_ids))
+
+        # A template that prints only lists of parts shows its end of a turn to no other probe.
+        own_end = tokenizer.convert_tokens_to_ids(after_answer[:1])
+        ends = [tokenizer.eos_token_id, *probes.turn_end_ids(tokenizer), *own_end, *call_end_ids]
+        # The tokens that end a turn in training. They lack model.stop_tokens, which are part of an answer's text.
+        self.terminator_ids: list[int] = list(dict.fromkeys(ends))
+        self.terminators: tuple[str, ...] = tuple(tokenizer.convert_ids_to_tokens(self.terminator_ids))
+
+    def text(self, messages: list[Message], arguments: Arguments, *, to_answer: bool = False) -> str:
+        """Return a chat's text, and with `to_answer` the generation prompt after it. Raises TemplateRejection."""
+        thoughts = self.thought_format
+        is_finished = bool(messages) and not to_answer
+        if thoughts and is_finished and self._needs_thought_restored(thoughts, messages[-1], arguments):
+            return self._text_with_thought(thoughts, messages, arguments)
+        return self._own_text(messages, arguments, to_answer)
+
+    def continued_text(self, messages: list[Message], arguments: Arguments) -> str:
+        """Return the text of a chat whose last message the model is to go on with."""
+        return self._apply([*map(self._as_read, messages)], {**arguments, "continue_final_message": True})
+
+    def accepts(self, messages: list[Message], arguments: Arguments) -> bool:
+        """True if the template renders this chat without an error."""
+        try:
+            return bool(self.text(messages, arguments))
+        except RowError:
+            return False
+
+    def mentions(self, name: str) -> bool:
+        """True if the template's source has this name in it, so that it may read a key or an argument so called."""
+        return re.search(rf"\b{re.escape(name)}\b", self.source) is not None
+
+    def without_terminators(self, text: str) -> str:
+        """Return the text without the terminators typed at its end. Rendering adds the one that an answer needs."""
+        # An answer may end in any number of them, so this moves an index and copies the text once.
+        end = len(text)
+        while True:
+            bare_end = end
+            while bare_end and text[bare_end - 1].isspace():
+                bare_end -= 1
+            terminator = next((each for each in self.terminators if text.endswith(each, 0, bare_end)), None)
+            if terminator is None:
+                return text[:end]
+            end = bare_end - len(terminator)
+
+    @cached_property
+    def frame_tokens(self) -> frozenset[str]:
+        """Return the tokens that open and close turns. Tags that belong inside a message are not among them."""
+        tokenizer = self._tokenizer
+        found = {*self.terminators, tokenizer.bos_token, tokenizer.pad_token}
+        found |= {token for token in self.control_tokens if _OTHER_STOP.search(token)}
+        found |= probes.tokens_around_turns(self._render_probe, self.control_pattern.findall)
+        found -= set(tokenizer.init_kwargs.get(MARKUP_TOKENS, []))
+        found &= set(self.control_tokens)
+        return frozenset(token for token in found if re.search(r"\W", token) and not is_about_thinking(token))
+
+    @cached_property
+    def markup_pattern(self) -> re.Pattern[str]:
+        """Return a pattern for the tags that the template may look for inside a message."""
+        return any_of({*_TAG.findall(self.source), *THINK_TAGS})
+
+    def _render_probe(self, messages: list[Message], to_answer: bool) -> str:
+        """Render a dummy chat, which has no arguments of its own."""
+        return self.text(messages, {}, to_answer=to_answer)
+
+    def _own_text(self, messages: list[Message], arguments: Arguments, to_answer: bool) -> str:
+        """Return exactly what the template makes of a chat."""
+        return self._apply([*map(self._as_read, messages)], {**arguments, "add_generation_prompt": to_answer})
+
+    def _apply(self, chat: list[MessageDict], arguments: Arguments) -> str:
+        """Run the template on plain dicts, with a fixed date."""
+        given = {**self._arguments, **arguments}
+        try:
+            source = self._tokenizer.get_chat_template(tools=given.get("tools"))
+            if "strftime_now" in source:
+                given["chat_template"] = _FIXED_CLOCK + source
+            return str(self._tokenizer.apply_chat_template(chat, tokenize=False, **given))
+        # A template is a program, and can raise anything.
+        except Exception as error:
+            if isinstance(error, TypeError):  # Some templates join a tool call's arguments to a string.
+                spelled = [*map(_with_arguments_as_json, chat)]
+                if spelled != chat:
+                    return self._apply(spelled, arguments)
+            raise TemplateRejection(" ".join(str(error).split()).rstrip(".")[:300]) from None
+
+    def _as_read(self, message: Message) -> MessageDict:
+        """Return a message as a dict, with its content in the row's own form or else in one that the template reads."""
+        plain = message.as_dict()
+        content = message.content
+        forms = self._content_forms(message.role)
+        if isinstance(content, JsonResult) and "object" in forms:
+            plain["content"] = content.value
+        elif isinstance(content, Parts) and not content.continues_prompt and content.items and "parts" in forms:
+            plain["content"] = [part.as_dict() for part in content.items]
+        elif "one part" in forms and "string" not in forms:
+            plain["content"] = [TextPart(message.text).as_dict()]
+        return plain
+
+    def _content_forms(self, role: Role) -> set[probes.ContentForm]:
+        """Return the forms of content that the template reads for this role."""
+        if role not in self._forms_by_role:
+            question = probes.QUESTION.as_dict()
+            if role != "user":
+                question = self._as_read(probes.QUESTION)
+            self._forms_by_role[role] = probes.content_forms(role, question, lambda chat: self._apply(chat, {}))
+        return self._forms_by_role[role]
+
+    def _needs_thought_restored(self, thoughts: ThoughtFormat, last: Message, arguments: Arguments) -> bool:
+        """True if a chat's last message has a thought that the template would drop, and that can be put back."""
+        if not self._keeps_last_thought or not last.is_assistant or last.tool_calls:
+            return False
+        is_typed = thoughts.closing in last.text
+        if not is_typed and not _reasoning_text(last):
+            return False
+
+        without_tools = {name: value for name, value in arguments.items() if name != "tools"}
+        key = (is_typed, repr(without_tools))
+        if key not in self._restorable:
+            self._restorable[key] = probes.can_restore_thought(
+                thoughts,
+                lambda chat, to_answer: self._own_text(chat, without_tools, to_answer),
+                lambda chat: self._text_with_thought(thoughts, chat, without_tools),
+                is_typed=is_typed,
+            )
+        return self._restorable[key]
+
+    def _text_with_thought(self, thoughts: ThoughtFormat, messages: list[Message], arguments: Arguments) -> str:
+        """Return a finished chat's text, with its last thought spelled out where the template cannot see it."""
+        last = messages[-1]
+        content = last.text
+        if thoughts.closing not in content:
+            content = thoughts.spelling.format(_reasoning_text(last)) + content
+        elif thoughts.opening not in content:  # as the model wrote it, after a prompt that opened the thought
+            content = thoughts.spelling.partition("{}")[0] + content
+
+        hidden = content.replace(thoughts.opening, _HIDDEN_OPENING).replace(thoughts.closing, _HIDDEN_CLOSING)
+        spelled = replace(last.without_keys(REASONING_KEYS), content=hidden)
+        text = self._own_text([*messages[:-1], spelled], arguments, False)
+        return text.replace(_HIDDEN_OPENING, thoughts.opening).replace(_HIDDEN_CLOSING, thoughts.closing)
 
 
-def rendered(tokenizer: Any, *turns: dict[str, Any], to_answer: bool = False) -> str:
-    """Empty where there is no template or it rejects the chat. Rendering the data reports that, with the row."""
-    as_parts = [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in turns]
-    for chat in (list(turns), as_parts):  # some multimodal models' templates print parts only
-        with suppress(Exception):  # a template is a program, and can raise anything
-            text = str(tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=to_answer))
-            if QUESTION["content"] in text or ANSWER["content"] in text:
-                return text
+def _reasoning_text(message: Message) -> str:
+    """Return the message's first reasoning that is not blank, or ""."""
+    for text in message.reasoning.values():
+        if text.strip():
+            return text.strip()
     return ""
 
 
-def plain_chats(tokenizer: Any) -> str:
-    """What the template makes of chats without tools."""
-    chats = ((_SYSTEM, QUESTION, ANSWER), (QUESTION, ANSWER, NEXT_QUESTION, ANSWER))
-    return " ".join([*(rendered(tokenizer, *chat) for chat in chats), rendered(tokenizer, QUESTION, to_answer=True)])
-
-
-def template_text(tokenizer: Any) -> str:
-    """All that the template is known to write: its source, and the tags that it puts together as it runs."""
-    template = tokenizer.chat_template or ""
-    sources = template.values() if isinstance(template, dict) else [template]
-    return " ".join([*sources, plain_chats(tokenizer), rendered(tokenizer, QUESTION, CALL, RESULT, ANSWER)])
-
-
-def control_tags(tokenizer: Any) -> Iterator[str]:
-    """The tags of its template that are meant to be one token each, whether or not the vocabulary has them."""
-    yield from _BARRED.findall(template_text(tokenizer))
-    yield from (tag for tag in _FRAMING.findall(_BARRED.sub(" ", plain_chats(tokenizer))) if tag not in _MARKUP)
+def _with_arguments_as_json(message: MessageDict) -> MessageDict:
+    """Return the message with the arguments of its tool calls spelled as strings."""
+    if not calls(message):
+        return message
+    spelled = []
+    for call in calls(message):
+        arguments = call["function"]["arguments"]
+        if not isinstance(arguments, str):
+            arguments = json.dumps(arguments, ensure_ascii=False)
+        spelled.append({**call, "function": {**call["function"], "arguments": arguments}})
+    return {**message, "tool_calls": spelled}

@@ -1,116 +1,128 @@
-"""Tells a model's thought from its answer, and finds a thought that the prompt has already opened."""
+"""Knows the tags that models put around their thoughts, and tells a thought from the answer after it."""
 
 import re
-from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from runner.data.layouts.examples import Text, is_continued
-from runner.data.layouts.turns import REASONING_KEYS, is_assistant
-from runner.rendering.chat_template import ANSWER, QUESTION, rendered
+THINK_TAGS = ("<think>", "</think>")  # Qwen, DeepSeek, GLM, Nemotron, OLMo and most others
+_GEMMA_TAGS = ("<|channel>", "<channel|>")  # Gemma 4
 
-# Each mark that opens a thought, with the one that closes it.
-THOUGHT_MARKS = {
-    "<think>": "</think>",  # Qwen, DeepSeek, GLM, Nemotron, OLMo and most others
-    "[THINK]": "[/THINK]",  # Mistral
-    "<|channel>": "<channel|>",  # Gemma 4
-    "<|START_THINKING|>": "<|END_THINKING|>",  # Cohere
-    "<seed:think>": "</seed:think>",
-    "◁think▷": "◁/think▷",  # Kimi
-    "<|begin_of_thought|>": "<|end_of_thought|>",
-    "<thinking>": "</thinking>",
-    "<thought>": "</thought>",
-    "<reasoning>": "</reasoning>",
-}
-_OPENINGS = "|".join(map(re.escape, THOUGHT_MARKS))
-_ANY_MARK = re.compile("|".join([_OPENINGS, *map(re.escape, THOUGHT_MARKS.values())]))
+# Each tag that opens a thought, with the one that closes it.
+THOUGHT_TAGS = dict(
+    [
+        THINK_TAGS,
+        ("[THINK]", "[/THINK]"),  # Mistral
+        _GEMMA_TAGS,
+        ("<|START_THINKING|>", "<|END_THINKING|>"),  # Cohere
+        ("<seed:think>", "</seed:think>"),
+        ("◁think▷", "◁/think▷"),  # Kimi
+        ("<|begin_of_thought|>", "<|end_of_thought|>"),
+        ("<thinking>", "</thinking>"),
+        ("<thought>", "</thought>"),
+        ("<reasoning>", "</reasoning>"),
+    ]
+)
 # gpt-oss writes messages on named channels instead, and only the one on the channel "final" is its answer.
-_CHANNEL, _MESSAGE = "<|channel|>", "<|message|>"
+_CHANNEL = "<|channel|>"
+_MESSAGE = "<|message|>"
+
+_OPENINGS = "|".join(map(re.escape, THOUGHT_TAGS))
+_ANY_TAG = re.compile("|".join([_OPENINGS, *map(re.escape, THOUGHT_TAGS.values())]))
 _OPENING_AT_THE_END = re.compile(
     rf"(?:{_OPENINGS}|<\|channel>\s*thought|<\|channel\|>\s*analysis\s*<\|message\|>)\s*\Z"
 )
 _TAG_AT_THE_END = re.compile(r"<\w+>\s*\Z")
 # What some families put around the answer itself.
 _ANSWER_FRAME = re.compile(r"<\|(?:START_RESPONSE|END_RESPONSE|begin_of_solution|end_of_solution|end|return)\|>")
-_PROMPT_END_TOKENS = 128
+_ABOUT_THINKING = re.compile("|".join(["think", "thought", "reason", *map(re.escape, _GEMMA_TAGS)]), re.IGNORECASE)
+_BLANK = re.compile(rf"(?:[\s\u200b\ufeff]|{'|'.join(THINK_TAGS)})*+")
+
+
+class ThoughtFormat(NamedTuple):
+    """The tags around a thought, and how a model spells one out before its answer."""
+
+    opening: str
+    closing: str
+    spelling: str  # with {} in place of the thought
+
+
+# The formats whose exact spelling is known, so that a thought can be written for training.
+_FORMATS = (
+    ThoughtFormat(*THINK_TAGS, "<think>\n{}\n</think>\n\n"),
+    ThoughtFormat(*_GEMMA_TAGS, "<|channel>thought\n{}\n<channel|>"),
+)
+
+
+def thought_format(template_source: str) -> ThoughtFormat | None:
+    """Return the format whose tags the template mentions, or None for a template that knows of no thoughts."""
+    return next((each for each in _FORMATS if each.closing in template_source), None)
+
+
+def may_think(chat_template: Any) -> bool:
+    """True if a chat template writes the tags of a thought."""
+    return _CHANNEL in str(chat_template) or bool(_ANY_TAG.search(str(chat_template)))
+
+
+def is_about_thinking(tag: str) -> bool:
+    """True if a tag's name says that it has to do with reasoning, whether or not it is a known one."""
+    return _ABOUT_THINKING.search(tag) is not None
+
+
+def is_blank(text: str) -> bool:
+    """True if the text holds nothing but white space and the tags of an empty thought."""
+    return _BLANK.fullmatch(text) is not None
 
 
 def answer_of(text: str) -> str | None:
     """Return the text after the last thought, or None if a thought never ends. Text without thoughts is all answer."""
     if _CHANNEL in text:
         header, _, message = text.rpartition(_CHANNEL)[2].partition(_MESSAGE)
-        return _ANSWER_FRAME.sub("", message) if header.strip().startswith("final") else None
-    answer_start, open_thought = _last_thought(text)
+        if not header.strip().startswith("final"):
+            return None
+        return _ANSWER_FRAME.sub("", message)
+
+    answer_start, open_thought = _find_last_thought(text)
     if open_thought is not None:
         return None
     answer = _ANSWER_FRAME.sub("", text[answer_start:])
-    return answer.lstrip() if answer_start else answer
+    if answer_start:
+        return answer.lstrip()
+    return answer
 
 
-def without_thoughts(completion: Text) -> Text:
-    """Return a completion as its reader would see it. A turn whose thought never ends is left empty."""
-    if isinstance(completion, str):
-        return answer_of(completion) or ""
-    turns = []
-    for turn in completion:
-        shown = {key: value for key, value in turn.items() if key not in REASONING_KEYS}
-        if is_assistant(turn):
-            shown["content"] = answer_of(str(turn.get("content") or "")) or ""
-        turns.append(shown)
-    return turns
+def opening_at_the_end(text: str) -> str:
+    """Return the tag that opens a thought at the very end of the text, or "" if there is none."""
+    found = _OPENING_AT_THE_END.search(text)
+    if found is None:
+        return ""
+    return found[0]
 
 
-def is_cut_off_in_thought(completion: Text) -> bool:
-    """Return whether a completion ends inside a thought, and so has no answer."""
-    text = completion if isinstance(completion, str) else str(completion[-1].get("content") or "")
-    return answer_of(text) is None
-
-
-def may_think(chat_template: Any) -> bool:
-    """Return whether a chat template writes the marks of a thought."""
-    return _CHANNEL in str(chat_template) or bool(_ANY_MARK.search(str(chat_template)))
-
-
-def _last_thought(text: str) -> tuple[int, int | None]:
-    """Return where the last finished thought ends, and where an unfinished one starts.
-
-    A closing mark counts without its opening one, which may have been in the prompt. Inside a thought, only its own
-    closing mark counts.
-    """
-    end, start, awaited = 0, None, None
-    for mark in _ANY_MARK.finditer(text):
-        if awaited is None and mark[0] in THOUGHT_MARKS:
-            start, awaited = mark.start(), THOUGHT_MARKS[mark[0]]
-        elif awaited in (None, mark[0]):
-            end, start, awaited = mark.end(), None, None
-    return end, start
-
-
-def _left_open(text: str) -> str:
-    """Return the end of the assistant's own text from a thought, or a last tag, that it has not closed."""
-    start = _last_thought(text)[1]
+def left_open(text: str) -> str:
+    """Return the end of the assistant's own text, from a thought or a last tag that it has not closed."""
+    _, start = _find_last_thought(text)
     if start is not None:
         return text[start:]
     tag = _TAG_AT_THE_END.search(text)
-    return tag[0] if tag else ""
+    if tag is None:
+        return ""
+    return tag[0]
 
 
-class OpenedTags:
-    """Finds the start of a completion that its prompt holds, such as the `<think>` that a chat template ends with."""
+def _find_last_thought(text: str) -> tuple[int, int | None]:
+    """Return where the last finished thought ends, and where an unfinished one starts.
 
-    def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
-        header = rendered(tokenizer, QUESTION, to_answer=True).rpartition(QUESTION["content"])[2]
-        opened = _left_open(header)
-        # A tag that comes before every answer, such as <assistant>, names the speaker.
-        names_speaker = answer_of(opened) is not None and opened.strip() in rendered(tokenizer, QUESTION, ANSWER)
-        self._of_template = "" if names_speaker else opened
-
-    def __call__(self, prompt: Text, prompt_ids: Sequence[int]) -> str:
-        """Only the prompt's very end counts, because an instruction may mention a tag without closing it."""
-        end = str(self._tokenizer.decode(prompt_ids[-_PROMPT_END_TOKENS:], skip_special_tokens=False))
-        if mark := _OPENING_AT_THE_END.search(end):
-            return mark[0]
-        if isinstance(prompt, list) and is_continued(prompt):
-            return _left_open(prompt[-1]["content"])
-        # A row's template arguments can switch the template's opening off.
-        return self._of_template if end.rstrip().endswith(self._of_template.rstrip()) else ""
+    A closing tag counts without its opening one, which may have been in the prompt. Inside a thought, only its own
+    closing tag counts.
+    """
+    end = 0
+    start = None
+    awaited = None
+    for tag in _ANY_TAG.finditer(text):
+        if awaited is None and tag[0] in THOUGHT_TAGS:
+            start = tag.start()
+            awaited = THOUGHT_TAGS[tag[0]]
+        elif awaited in (None, tag[0]):
+            end = tag.end()
+            start = None
+            awaited = None
+    return end, start

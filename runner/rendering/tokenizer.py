@@ -1,78 +1,99 @@
-"""Loading a tokenizer with a run's template and tokens, and what can be learned by probing it."""
+"""Loads a tokenizer, and gives it a run's chat template and tokens."""
 
 import json
 import logging
+import re
+from contextlib import suppress
+from dataclasses import dataclass, field
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import xxhash
 
-from runner.core.errors import Refusal
+from runner.core.decoding import read_whole
+from runner.core.errors import ReadError, Refusal, did_you_mean
 from runner.core.files import read_json
-from runner.core.row import shared_length
-from runner.rendering.chat_template import (
-    ANSWER,
-    CALL,
-    NEXT_QUESTION,
-    QUESTION,
-    REASONED,
-    RESULT,
-    control_tags,
-    find_template,
-    rendered,
-    template_text,
-)
+from runner.rendering.probes import ANSWER, QUESTION, control_tags, leading_ids, probe_text, template_text
 from runner.specs.rendering import TokenizerSpec
 
 log = logging.getLogger(__name__)
 
-STOP_TOKENS = "stop_tokens"  # a key of tokenizer_config.json, so that they go wherever the tokenizer is saved
-MARKUP_TOKENS = "markup_tokens"  # another such key
+TEMPLATES = Path(__file__).with_name("templates")
+
+# These are keys of tokenizer_config.json, so that the tokens go wherever the tokenizer is saved.
+STOP_TOKENS = "stop_tokens"
+MARKUP_TOKENS = "markup_tokens"
 
 
 def load_tokenizer(spec: TokenizerSpec) -> Any:
+    """Return the tokenizer with the template and the tokens that the spec asks for."""
     tokenizer = stored_tokenizer(spec)
-    own_template = template_text(tokenizer) if spec.chat_template is not None else ""
-    for role in ("eos_token", "pad_token"):
-        if (token := getattr(spec, role)) is not None:
-            _add(tokenizer, token, f"model.{role}", special=True)
+    own_template = ""
+    if spec.chat_template is not None:
+        own_template = template_text(tokenizer)
+
+    for role, token in (("eos_token", spec.eos_token), ("pad_token", spec.pad_token)):
+        if token is not None:
+            _add_token(tokenizer, token, f"model.{role}", special=True)
             setattr(tokenizer, role, token)
     if tokenizer.eos_token_id is None:
         raise Refusal(
             f"The tokenizer of {spec.model_path} has no end-of-sequence token, so the model could not learn to stop. "
             "Name one with model.eos_token."
         )
+
     if spec.chat_template is not None:
-        _set_template(tokenizer, spec.chat_template, own_template, adds_tokens=spec.adds_template_tokens)
-    # A special token is a control token: it is left out of answers, and a message cannot forge it.
-    tags = {*spec.stop_tokens, *control_tags(tokenizer)} if spec.new_tokens else set()
-    for token in spec.new_tokens:
-        _add(tokenizer, token, "model.new_tokens", special=token in tags and token not in spec.markup_tokens)
-    if unlisted := [token for token in spec.markup_tokens if token not in spec.new_tokens]:
-        raise Refusal(f"model.markup_tokens names {unlisted[0]!r}. List it in model.new_tokens too, or remove it.")
-    if spec.markup_tokens:
-        tokenizer.init_kwargs[MARKUP_TOKENS] = list(spec.markup_tokens)
-    _add_stops(tokenizer, [_one_token(tokenizer, text) for text in spec.stop_tokens])
+        template = _find_template(spec.chat_template)
+        _set_template(tokenizer, template, own_template, adds_tokens=spec.adds_template_tokens)
+    _add_new_tokens(tokenizer, spec)
+    _add_stops(tokenizer, [_stop_token_id(tokenizer, text) for text in spec.stop_tokens])
     return tokenizer
 
 
 def stored_tokenizer(spec: TokenizerSpec) -> Any:
-    """As its files have it, before the run's template and tokens."""
-    if (other := spec.separate_path) is None:
+    """Return the tokenizer as its files have it, without the run's template and tokens."""
+    if spec.separate_path is None:
         return _from_pretrained(spec.model_path, "model.path", spec.revision, spec.trust_remote_code)
-    tokenizer = _from_pretrained(other, "model.tokenizer", None, spec.trust_remote_code)
+    tokenizer = _from_pretrained(spec.separate_path, "model.tokenizer", None, spec.trust_remote_code)
     # peft does not read the stops that were saved beside an adapter.
-    if (file := Path(other).expanduser() / "generation_config.json").is_file():
-        stops = [stop for stop in _as_list(read_json(file).get("eos_token_id")) if stop < len(tokenizer)]
-        _add_stops(tokenizer, stops)
+    file = Path(spec.separate_path).expanduser() / "generation_config.json"
+    if file.is_file():
+        stops = as_id_list(read_json(file).get("eos_token_id"))
+        _add_stops(tokenizer, [stop for stop in stops if stop < len(tokenizer)])
     return tokenizer
 
 
 def has_tokenizer(folder: Path) -> bool:
+    """True if the folder holds a tokenizer's vocabulary."""
     return any((folder / name).is_file() for name in ("tokenizer.json", "tokenizer.model", "vocab.json"))
 
 
+def tokenizer_identity(tokenizer: Any) -> str:
+    """Return a digest of everything in the tokenizer that can change the tokens of a row."""
+    start = leading_ids(tokenizer)  # First, as a call resets the padding and truncation that the backend saves.
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    if backend:
+        vocabulary = backend.to_str()
+    else:
+        vocabulary = repr(sorted(tokenizer.get_vocab().items()))
+    settings = [start, tokenizer.chat_template, tokenizer.special_tokens_map, tokenizer.split_special_tokens]
+    if markup := tokenizer.init_kwargs.get(MARKUP_TOKENS):
+        settings.append(markup)
+    return xxhash.xxh3_128_hexdigest((vocabulary + json.dumps(settings, sort_keys=True, default=str)).encode())
+
+
+def as_id_list(ids: int | list[int] | None) -> list[int]:
+    """Return a generation config's `eos_token_id` as a list."""
+    if ids is None:
+        return []
+    if isinstance(ids, int):
+        return [ids]
+    return ids
+
+
 def _from_pretrained(path: str, key: str, revision: str | None = None, trust_remote_code: bool = False) -> Any:
+    """Load a tokenizer's files, or refuse. `key` is the config key that names the path."""
     from transformers import AutoTokenizer
 
     try:
@@ -81,10 +102,10 @@ def _from_pretrained(path: str, key: str, revision: str | None = None, trust_rem
         )
     # The tokenizers library raises a bare Exception for a damaged file.
     except Exception as error:
-        cause = str(error).strip().splitlines()[0] if str(error).strip() else type(error).__name__
-        fix = f"Check {key}" + (
-            "" if trust_remote_code else "; if it needs code of its own, model.trust_remote_code=true runs that"
-        )
+        cause = next(iter(str(error).strip().splitlines()), type(error).__name__)
+        fix = f"Check {key}"
+        if not trust_remote_code:
+            fix += "; if it needs code of its own, model.trust_remote_code=true runs that"
         raise Refusal(f"No tokenizer could be loaded from {path}: {cause} {fix}.") from None
     # Given only a config.json, transformers builds a tokenizer with no vocabulary.
     if len(tokenizer) <= len(set(tokenizer.all_special_ids)) + 1:
@@ -92,41 +113,134 @@ def _from_pretrained(path: str, key: str, revision: str | None = None, trust_rem
     return tokenizer
 
 
-def _set_template(tokenizer: Any, choice: str, own_template: str, *, adds_tokens: bool) -> None:
-    """A tag that `own_template` writes stays as it is, because the model may have learned it in pieces."""
-    template = find_template(choice, lambda path: _from_pretrained(path, "model.chat_template"))
-    text, vocabulary = template.text, tokenizer.get_added_vocab()
+@dataclass(frozen=True)
+class _ChosenTemplate:
+    """The template that `model.chat_template` names."""
+
+    source: Any  # a string, or several by name
+    name: str  # for messages
+    tokens: list[Any] = field(default_factory=list)  # the AddedTokens of the model that it comes from
+    is_built_in: bool = False
+
+
+def _find_template(choice: str) -> _ChosenTemplate:
+    """Return the template for a value of `model.chat_template`, or refuse."""
+    if "{{" in choice or "{%" in choice:
+        return _ChosenTemplate(choice, "The template in model.chat_template")
+
+    name = f"model.chat_template={choice}"
+    built_in = {file.stem: file for file in TEMPLATES.glob("*.jinja")}
+    if choice in built_in:
+        return _ChosenTemplate(built_in[choice].read_text(encoding="utf-8"), name, is_built_in=True)
+    if choice.startswith("trl:"):
+        return _ChosenTemplate(_read_trl_template(choice.removeprefix("trl:")), name)
+
+    file = Path(choice).expanduser()
+    with suppress(OSError):  # too long for a file's name
+        if file.is_file():
+            return _ChosenTemplate(_read_template_file(file, name), name)
+        is_hub_id = re.fullmatch(r"[\w.-]+/[\w.-]+", choice) and file.suffix.lower() != ".jinja"
+        if file.is_dir() or is_hub_id:
+            owner = _from_pretrained(choice, "model.chat_template")
+            if not owner.chat_template:
+                raise Refusal(f"{choice} has no chat template. Name its instruct model, or model.chat_template=chatml.")
+            return _ChosenTemplate(owner.chat_template, name, list(owner.added_tokens_decoder.values()))
+    raise Refusal(
+        f"{name} is not a built-in template ({', '.join(sorted(built_in))}), "
+        f"a .jinja file that exists, or a model.{did_you_mean(choice, built_in)}"
+    )
+
+
+def _read_template_file(file: Path, name: str) -> str:
+    """Return the source in a user's file, or refuse."""
+    try:
+        return read_whole(file)
+    except ReadError as error:
+        raise Refusal(f"{name}, line {error.line}: {error}.") from None
+    except OSError as error:
+        raise Refusal(f"{name} cannot be read: {error}.") from None
+
+
+def _read_trl_template(name: str) -> str:
+    """Return the source of one of TRL's templates, without the slow import of TRL."""
+    files: dict[str, Path] = {}
+    package = find_spec("trl")
+    if package and package.submodule_search_locations:
+        for folder in package.submodule_search_locations:
+            files |= {file.stem: file for file in Path(folder).glob("chat_templates/*.jinja")}
+    if name not in files:
+        hint = did_you_mean(name, files, prefix="trl:")
+        raise Refusal(f"TRL has no chat template {name}.{hint} It has {', '.join(sorted(files))}.")
+    return files[name].read_text(encoding="utf-8")
+
+
+def _set_template(tokenizer: Any, template: _ChosenTemplate, own_template: str, *, adds_tokens: bool) -> None:
+    """Give the tokenizer a template, and with `adds_tokens` the control tokens that the template needs.
+
+    A tag that `own_template` writes stays as it is, because the model may have learned it in pieces.
+    """
+    source = template.source
+    vocabulary = tokenizer.get_added_vocab()
     has_begun_without = "<|im_start|>" in own_template and "<|im_end|>" not in own_template
     if template.is_built_in and "<|im_end|>" not in vocabulary and (has_begun_without or not adds_tokens):
-        text = text.replace("'<|im_end|>'", "eos_token")  # a turn must end in one token
-    tokenizer.chat_template = text
-    try:
-        chat = rendered(tokenizer, QUESTION, ANSWER) or tokenizer.apply_chat_template(
-            [QUESTION, ANSWER], tokenize=False
-        )
-    # A template is a program, and can raise anything.
-    except Exception as error:
-        raise Refusal(f"{template.name} fails on a two-turn chat: {error}. Correct it.") from None
-    if not all(turn["content"] in chat for turn in (QUESTION, ANSWER)):
-        raise Refusal(f"{template.name} does not print the turns of a chat. Name a chat template.")
+        source = source.replace("'<|im_end|>'", "eos_token")  # a turn must end in one token
+    tokenizer.chat_template = source
+    chat = _render_or_refuse(tokenizer, template.name)
 
-    if template.tokens:
-        written = template_text(tokenizer)
-        tags = {token.content: token.special for token in template.tokens if token.content.strip()}
-        tags = {tag: special for tag, special in tags.items() if tag in written}
-    else:
-        tags = dict.fromkeys(control_tags(tokenizer), True)
+    tags = _tags_of(tokenizer, template)
     lacking = [tag for tag in tags if tag not in vocabulary and tag not in own_template]
-    for tag in lacking if adds_tokens else ():
-        _add(tokenizer, tag, "model.chat_template", special=tags[tag])
-    if lacking and not adds_tokens and not template.is_built_in:
+    if adds_tokens:
+        for tag in lacking:
+            _add_token(tokenizer, tag, "model.chat_template", special=tags[tag])
+    elif lacking and not template.is_built_in:
         log.warning("With model.auto_tokens=false, the template's %s are spelled in pieces.", " ".join(lacking))
+
+    # A chat has to start with the BOS that the model expects before any text.
     start = "".join(tokenizer.convert_ids_to_tokens(leading_ids(tokenizer)))
-    if isinstance(text, str) and not chat.startswith(start):
-        tokenizer.chat_template = "{{- " + json.dumps(start, ensure_ascii=False) + " -}}" + text
+    if isinstance(source, str) and not chat.startswith(start):
+        tokenizer.chat_template = "{{- " + json.dumps(start, ensure_ascii=False) + " -}}" + source
 
 
-def _add(tokenizer: Any, token: str, key: str, *, special: bool) -> None:
+def _render_or_refuse(tokenizer: Any, name: str) -> str:
+    """Return the text of a two-turn chat, or refuse a template that cannot print one."""
+    chat = probe_text(tokenizer, QUESTION, ANSWER)
+    if not chat:  # The probe hides the template's error, which the user needs to see.
+        try:
+            chat = tokenizer.apply_chat_template([QUESTION.as_dict(), ANSWER.as_dict()], tokenize=False)
+        # A template is a program, and can raise anything.
+        except Exception as error:
+            raise Refusal(f"{name} fails on a two-turn chat: {error}. Correct it.") from None
+    if QUESTION.text not in chat or ANSWER.text not in chat:
+        raise Refusal(f"{name} does not print the turns of a chat. Name a chat template.")
+    return chat
+
+
+def _tags_of(tokenizer: Any, template: _ChosenTemplate) -> dict[str, bool]:
+    """Return each tag of the template that is to be one token, with whether that token is a special one."""
+    if not template.tokens:
+        return dict.fromkeys(control_tags(tokenizer), True)
+    written = template_text(tokenizer)
+    return {
+        token.content: token.special for token in template.tokens if token.content.strip() and token.content in written
+    }
+
+
+def _add_new_tokens(tokenizer: Any, spec: TokenizerSpec) -> None:
+    """Add the tokens that the user lists, and record which of them are markup."""
+    if spec.new_tokens:
+        # A special token is a control token: it is left out of answers, and a message cannot forge it.
+        special = {*spec.stop_tokens, *control_tags(tokenizer)} - set(spec.markup_tokens)
+        for token in spec.new_tokens:
+            _add_token(tokenizer, token, "model.new_tokens", special=token in special)
+    for token in spec.markup_tokens:
+        if token not in spec.new_tokens:
+            raise Refusal(f"model.markup_tokens names {token!r}. List it in model.new_tokens too, or remove it.")
+    if spec.markup_tokens:
+        tokenizer.init_kwargs[MARKUP_TOKENS] = list(spec.markup_tokens)
+
+
+def _add_token(tokenizer: Any, token: str, key: str, *, special: bool) -> None:
+    """Add a token unless it has been added before. `key` is the config key that asks for it."""
     from tokenizers import AddedToken
 
     if not token.strip():
@@ -135,7 +249,8 @@ def _add(tokenizer: Any, token: str, key: str, *, special: bool) -> None:
         tokenizer.add_tokens([AddedToken(token, special=special, normalized=False)], special_tokens=special)
 
 
-def _one_token(tokenizer: Any, text: str) -> int:
+def _stop_token_id(tokenizer: Any, text: str) -> int:
+    """Return the one token that an entry of `model.stop_tokens` spells, or refuse."""
     ids = tokenizer(text, add_special_tokens=False)["input_ids"]
     if len(ids) != 1 or (ids[0] == tokenizer.unk_token_id and text != tokenizer.unk_token):
         raise Refusal(
@@ -146,72 +261,7 @@ def _one_token(tokenizer: Any, text: str) -> int:
 
 
 def _add_stops(tokenizer: Any, ids: list[int]) -> None:
+    """Record in the tokenizer that these tokens end an answer."""
     if ids:
         tokens = [*tokenizer.init_kwargs.get(STOP_TOKENS, []), *tokenizer.convert_ids_to_tokens(ids)]
         tokenizer.init_kwargs[STOP_TOKENS] = list(dict.fromkeys(tokens))
-
-
-def leading_ids(tokenizer: Any) -> list[int]:
-    """What the tokenizer puts before plain text: its BOS, or nothing."""
-    full, bare = (tokenizer("a", add_special_tokens=added)["input_ids"] for added in (True, False))
-    start = next((i for i in range(len(full)) if full[i : i + len(bare)] == bare), 0)
-    return list(dict.fromkeys(full[:start]))
-
-
-def control_ids(tokenizer: Any, text: str | None = None) -> list[int]:
-    """The added tokens that are not white space: those in `text` in its order, or else all."""
-    added = {token for content, token in tokenizer.get_added_vocab().items() if content.strip()}
-    added = (added | set(tokenizer.all_special_ids)) - ({tokenizer.unk_token_id} - {tokenizer.eos_token_id})
-    if text is None:
-        return sorted(added)
-    return [token for token in tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"] if token in added]
-
-
-def turn_end_ids(tokenizer: Any) -> list[int]:
-    """The first control token after an assistant's words: at the end of a chat, then before another turn."""
-    chats = (rendered(tokenizer, QUESTION, ANSWER), rendered(tokenizer, QUESTION, ANSWER, NEXT_QUESTION))
-    endings = (chat.partition(ANSWER["content"])[2].partition(NEXT_QUESTION["content"])[0] for chat in chats)
-    return [token for ending in endings for token in control_ids(tokenizer, ending)[:1]]
-
-
-def _answer_end_ids(tokenizer: Any) -> list[int]:
-    """`turn_end_ids`, less any token that also closes the assistant's reasoning, after which it has to go on."""
-    between, _, after = rendered(tokenizer, QUESTION, REASONED).partition("Thought7")[2].partition(ANSWER["content"])
-    inside, ends = control_ids(tokenizer, between), turn_end_ids(tokenizer)
-    later = control_ids(tokenizer, after)[-1:]
-    return [end for end in ends if end not in inside] or later or ends[:1]
-
-
-def call_end_ids(tokenizer: Any) -> list[int]:
-    """The token with which the assistant hands over to a tool, if the template shows tool calls."""
-    called = rendered(tokenizer, QUESTION, CALL)
-    if "Value7" not in called:
-        return []
-    if control_ids(tokenizer, rendered(tokenizer, QUESTION, ANSWER).partition(ANSWER["content"])[2]):
-        closing = control_ids(tokenizer, called.rpartition("Value7")[2])
-        return [token for token in closing if token in _answer_end_ids(tokenizer)][:1] or closing[-1:]
-    # This template closes a turn only by opening the next.
-    answered = rendered(tokenizer, QUESTION, CALL, RESULT).partition(RESULT["content"])[0]
-    return control_ids(tokenizer, answered[shared_length(called, answered) :])[:1]
-
-
-def stop_token_ids(tokenizer: Any, generation_config: Any = None) -> list[int]:
-    """Where an answer ends: at EOS, where the template ends an assistant's turn, and at the run's and model's stops."""
-    named = tokenizer.convert_tokens_to_ids(tokenizer.init_kwargs.get(STOP_TOKENS, []))
-    own = _as_list(getattr(generation_config, "eos_token_id", None))
-    of_template = [*_answer_end_ids(tokenizer), *call_end_ids(tokenizer)]
-    return list(dict.fromkeys([tokenizer.eos_token_id, *of_template, *named, *own]))
-
-
-def _as_list(ids: int | list[int] | None) -> list[int]:
-    return [] if ids is None else [ids] if isinstance(ids, int) else ids
-
-
-def tokenizer_identity(tokenizer: Any) -> str:
-    start = leading_ids(tokenizer)  # First, as a call resets the padding and truncation that the backend saves.
-    backend = getattr(tokenizer, "backend_tokenizer", None)
-    vocabulary = backend.to_str() if backend else repr(sorted(tokenizer.get_vocab().items()))
-    settings = [start, tokenizer.chat_template, tokenizer.special_tokens_map, tokenizer.split_special_tokens]
-    if markup := tokenizer.init_kwargs.get(MARKUP_TOKENS):
-        settings.append(markup)
-    return xxhash.xxh3_128_hexdigest((vocabulary + json.dumps(settings, sort_keys=True, default=str)).encode())

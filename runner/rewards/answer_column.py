@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from runner.core.wording import excerpt
-from runner.data.layouts.turns import is_assistant
 from runner.data.records import plain_name
+from runner.rendering.messages import is_assistant
 
 Alternative = str | int | float
 

@@ -10,10 +10,9 @@ from transformers import AutoModelForSequenceClassification
 
 from runner.core.errors import Refusal, RowError
 from runner.core.wording import escaped
-from runner.data.layouts.examples import Text, is_continued
-from runner.data.layouts.turns import Turn
 from runner.models.base.loading import DTYPES
-from runner.rendering.chat_template import ANSWER, QUESTION
+from runner.rendering.messages import MessageDict, TextOrDicts, is_continued
+from runner.rendering.probes import ANSWER, QUESTION
 from runner.rendering.tokenizer import stored_tokenizer
 from runner.specs.rendering import TokenizerSpec
 
@@ -40,7 +39,7 @@ def rewarded_label(settings: Any, path: str, name: str | None) -> int:
     )
 
 
-def as_plain_text(prompt: Text, answer: Text) -> tuple[str, str]:
+def as_plain_text(prompt: TextOrDicts, answer: TextOrDicts) -> tuple[str, str]:
     """Return the words of a chat and those of its last turn, for a model that has no chat template."""
     if isinstance(prompt, str) or isinstance(answer, str):
         return str(prompt), str(answer)
@@ -48,7 +47,7 @@ def as_plain_text(prompt: Text, answer: Text) -> tuple[str, str]:
     return "\n\n".join(turn["content"] for turn in earlier if turn.get("content")), last.get("content") or ""
 
 
-def _whole_chat(prompt: list[Turn], answer: list[Turn]) -> list[Turn]:
+def _whole_chat(prompt: list[MessageDict], answer: list[MessageDict]) -> list[MessageDict]:
     """A prompt that ends in the assistant's opening words shares that turn with the answer."""
     if not is_continued(prompt):
         return [*prompt, *answer]
@@ -125,7 +124,7 @@ class Classifier:
                 output_loading_info=True,
             )
             self._model.eval()
-            self.scores([[QUESTION]], [[ANSWER]])
+            self.scores([[QUESTION.as_dict()]], [[ANSWER.as_dict()]])
         except Exception as error:  # any model's code can fail here
             cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
             raise Refusal(f"The classifier {self.path} cannot score a text ({cause}). Name another reward.") from error
@@ -135,7 +134,7 @@ class Classifier:
                 "would be random. Name a trained one."
             )
 
-    def encode(self, prompt: Text, answer: Text) -> dict[str, list[int]]:
+    def encode(self, prompt: TextOrDicts, answer: TextOrDicts) -> dict[str, list[int]]:
         """Return the model's inputs. Raises RowError if its chat template rejects the chat."""
         tokenizer = self.tokenizer
         if isinstance(prompt, str) or isinstance(answer, str):
@@ -162,7 +161,7 @@ class Classifier:
         return dict(tokenizer(text, answer, truncation=strategy, max_length=limit))
 
     @torch.no_grad()
-    def scores(self, prompts: Sequence[Text], answers: Sequence[Text]) -> list[float]:
+    def scores(self, prompts: Sequence[TextOrDicts], answers: Sequence[TextOrDicts]) -> list[float]:
         rows = []
         for prompt, answer in zip(prompts, answers, strict=True):
             inputs = self.encode(prompt, answer)

@@ -14,8 +14,8 @@ from runner.config.plugins import Plugins, RewardFunction
 from runner.core.errors import Refusal, RunFailed, did_you_mean
 from runner.core.urls import looks_like_hub_id
 from runner.core.user_code import absolute_code, accepted_arguments, load_object
-from runner.data.layouts.examples import Text
 from runner.models.base.files import HubUnreachable, read_model_config
+from runner.rendering.messages import TextOrDicts
 from runner.rewards.builtin import BUILT_IN, Regex
 from runner.rewards.column_checks import ColumnCheck, Row
 from runner.rewards.judge.grading import ModelJudge
@@ -194,7 +194,7 @@ class RewardRegistry:
         """
         entries = spec.entries
         functions = {entry: self._function(entry, spec) for entry in entries if not self.model_entry(entry)}
-        prompts: dict[tuple[str, ...], Text] = {}  # one for each sequence of roles
+        prompts: dict[tuple[str, ...], TextOrDicts] = {}  # one for each sequence of roles
 
         def noting_prompts() -> Iterator[Row]:
             for row in rows:

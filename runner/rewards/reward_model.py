@@ -14,18 +14,19 @@ from runner.core.errors import Refusal, RowError
 from runner.core.pack import common_prefix
 from runner.core.prompt import Prompt
 from runner.core.row import Branch, Row
-from runner.data.encode import Encoder
-from runner.data.layouts.examples import Text
 from runner.models.base.architecture import empty_model
 from runner.models.base.files import own_code_hint, read_model_config
 from runner.models.base.loading import DTYPES
 from runner.models.start import find_saved
 from runner.models.trained import TrainedModel
-from runner.rendering.chat_template import ANSWER
-from runner.rendering.thoughts import without_thoughts
+from runner.rendering.messages import TextOrDicts
+from runner.rendering.parsing import without_thoughts
+from runner.rendering.probes import ANSWER
+from runner.rendering.renderer import Renderer
 from runner.rewards.classifier import Classifier, ContextLimit, as_plain_text, rewarded_label
 from runner.runs.opening import SavedModel
 from runner.scoring.frozen import FrozenScorer
+from runner.specs.from_config import rendering_spec
 
 log = logging.getLogger(__name__)
 
@@ -45,8 +46,8 @@ class PackedRewardModel:
         return TrainedModel(self.saved, self._plugins, self._trust_remote_code)
 
     @cached_property
-    def _encoder(self) -> Encoder:
-        return Encoder(self._trained.tokenizer, self._trained.saved.settings.data)
+    def _renderer(self) -> Renderer:
+        return Renderer(self._trained.tokenizer, rendering_spec(self._trained.saved.settings.data))
 
     @cached_property
     def context(self) -> ContextLimit:
@@ -69,15 +70,15 @@ class PackedRewardModel:
             raise Refusal(f"The reward model {self.path} has no weights for its head. Name a trained one.{hint}")
         self._scorer = FrozenScorer(model, DTYPES[dtype], f"The reward model {self.path}")
 
-    def encode(self, prompt: Text, answer: Text) -> list[int]:
+    def encode(self, prompt: TextOrDicts, answer: TextOrDicts) -> list[int]:
         """Return the token ids. Raises RowError if the model's chat template rejects the chat."""
-        if isinstance(prompt, list) and not self._encoder.has_template:
+        if isinstance(prompt, list) and not self._renderer.has_template:
             question, answer = as_plain_text(prompt, answer)
             prompt = f"{question}\n\n"
-        ids = self._encoder.answered_ids(prompt, answer)
+        ids = self._renderer.answered_ids(prompt, answer)
         return self.context.cut(ids) if self.context.needs_cut(ids) else ids
 
-    def scores(self, prompts: Sequence[Text], answers: Sequence[Text]) -> list[float]:
+    def scores(self, prompts: Sequence[TextOrDicts], answers: Sequence[TextOrDicts]) -> list[float]:
         sequences = [self.encode(*pair) for pair in zip(prompts, answers, strict=True)]
         rows = []
         for prompt, ids in zip(prompts, sequences, strict=True):
@@ -128,11 +129,11 @@ def _head_sizes(adapter: SavedModel) -> set[int]:
     return sizes
 
 
-def check_prompts(scorer: PackedRewardModel | Classifier, prompts: Iterable[Text]) -> None:
+def check_prompts(scorer: PackedRewardModel | Classifier, prompts: Iterable[TextOrDicts]) -> None:
     """Refuse a reward model whose chat template rejects one of these prompts."""
     for prompt in prompts:
         try:
-            scorer.encode(prompt, "Answer" if isinstance(prompt, str) else [ANSWER])
+            scorer.encode(prompt, "Answer" if isinstance(prompt, str) else [ANSWER.as_dict()])
         except RowError as error:
             roles = ", ".join(turn["role"] for turn in prompt if isinstance(turn, dict))
             raise Refusal(
@@ -149,7 +150,7 @@ class RewardModel:
         self._scorer = scorer
         self._show_thoughts = show_thoughts
 
-    def __call__(self, /, prompts: Sequence[Text], completions: Sequence[Any], **_: Any) -> list[float]:
+    def __call__(self, /, prompts: Sequence[TextOrDicts], completions: Sequence[Any], **_: Any) -> list[float]:
         if not self._show_thoughts:
             completions = [without_thoughts(completion) for completion in completions]
         return self._scorer.scores(prompts, completions)

@@ -16,10 +16,9 @@ from transformers import TrainerState
 
 from runner.core.group import Group
 from runner.core.prompt import Prompt
-from runner.data.layouts.examples import Text
-from runner.data.layouts.turns import Turn, is_assistant
 from runner.methods.online import OnlineMethod, centred
-from runner.rendering.thoughts import OpenedTags
+from runner.rendering.messages import MessageDict, TextOrDicts, is_assistant
+from runner.rendering.renderer import Renderer
 from runner.rewards.registry import RewardSet
 
 log = logging.getLogger(__name__)
@@ -36,9 +35,9 @@ class Sample:
     opening: str = ""  # the start of its text that the prompt holds, such as a chat template's <think>
     # The rest is for an episode with tools.
     mask: list[bool] | None = None  # True: sampled
-    prompt_turns: list[Turn] | None = None  # with its environment's observation
+    prompt_turns: list[MessageDict] | None = None  # with its environment's observation
     prompt: Prompt | None = None
-    turns: list[Turn] | None = None
+    turns: list[MessageDict] | None = None
     last_turn: str = ""  # as it was written, with the thought that `turns` keeps apart
     tool_calls: int = 0
     tool_failures: int = 0
@@ -46,11 +45,6 @@ class Sample:
     @property
     def sampled_tokens(self) -> int:
         return len(self.ids) if self.mask is None else sum(self.mask)
-
-
-def text_of_ids(tokenizer: Any, ids: Sequence[int], stop_ids: Collection[int]) -> str:
-    """An answer without its stop token. Other special tokens stay, since tags such as <think> can be among them."""
-    return str(tokenizer.decode(ids[:-1] if ids and ids[-1] in stop_ids else ids, skip_special_tokens=False))
 
 
 @dataclass
@@ -62,13 +56,13 @@ class Rewarder:
     stop_ids: Collection[int]
 
     def __post_init__(self) -> None:
-        self._opened_tags = OpenedTags(self.tokenizer)
+        self._renderer = Renderer(self.tokenizer)
 
-    def opening(self, prompt: Text, context_ids: Sequence[int]) -> str:
+    def opening(self, prompt: TextOrDicts, context_ids: Sequence[int]) -> str:
         """Return the start of a turn that was given to the model, where `context_ids` are all before the turn."""
         if not self.rewards.sees_opened_tags:
             return ""
-        return self._opened_tags(prompt, context_ids)
+        return self._renderer.opened_tags(prompt, context_ids)
 
     def __call__(
         self, groups: Sequence[Group], completions: Sequence[Sequence[list[int]]], state: TrainerState
@@ -78,7 +72,7 @@ class Rewarder:
         return samples, self.reward(groups, samples, state)
 
     def sample(self, ids: list[int]) -> Sample:
-        return Sample(ids, text_of_ids(self.tokenizer, ids, self.stop_ids), [], ids[-1] not in self.stop_ids)
+        return Sample(ids, self._renderer.completion_text(ids, self.stop_ids), [], ids[-1] not in self.stop_ids)
 
     def reward(
         self, groups: Sequence[Group], samples: Sequence[Sequence[Sample]], state: TrainerState, **more: Any
@@ -117,7 +111,7 @@ class Rewarder:
         return dict(logged)
 
 
-def _as_completion(sample: Sample, prompt: Text) -> Text:
+def _as_completion(sample: Sample, prompt: TextOrDicts) -> TextOrDicts:
     """Return the sample as TRL gives it to a reward: text after a text, and turns after a chat."""
     text = sample.opening + sample.text
     return text if isinstance(prompt, str) else sample.turns or [{"role": "assistant", "content": text}]

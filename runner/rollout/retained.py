@@ -13,12 +13,13 @@ from runner.core.hashing import digest
 from runner.core.pack import build_pack
 from runner.core.prompt import Prompt
 from runner.core.row import Branch, Row
-from runner.data.encode import Encoder
-from runner.data.layouts.examples import Text
 from runner.data.retain import Purpose, RetainPrompt, built_in_prompts, user_prompts
+from runner.rendering.messages import TextOrDicts
+from runner.rendering.renderer import Renderer
 from runner.rollout.generator import Generator, Request, Sampling
 from runner.scoring.divergence import StartAnswer, record_start
 from runner.scoring.scorer import Distributions, Scorer, evaluating
+from runner.specs.from_config import rendering_spec
 
 Origin = Literal["retain.path", "built-in", "samples"]
 TokenPair = tuple[Prompt, list[int]]  # a prompt and its answer
@@ -39,7 +40,7 @@ LEAST_STOP_PROBABILITY = 0.1  # SmolLM2-135M has 0.01 at most, and its chat mode
 class Retained:
     origin: Origin
     answers: list[StartAnswer]
-    prompts: list[Text]  # one for each answer; none for the start's own samples
+    prompts: list[TextOrDicts]  # one for each answer; none for the start's own samples
 
     def to_dict(self) -> dict[str, Any]:
         """Return the record as it is cached."""
@@ -87,7 +88,7 @@ class StartRecorder:
     def _is_chat_model(self, scorer: Scorer) -> bool:
         data, stops = self.config.data, sorted(self.stop_ids)
         question = [{"role": "user", "content": PROBE_QUESTION}]
-        prompt = Encoder(self.tokenizer, data).prompt_ids(question, data.chat_template_kwargs)
+        prompt = Renderer(self.tokenizer, rendering_spec(data)).render_prompt(question, data.chat_template_kwargs).ids
         finished = Row(
             Prompt(prompt + self.tokenizer.encode(PROBE_ANSWER, add_special_tokens=False)), [Branch("", stops[:1])]
         )

@@ -5,9 +5,7 @@ The launcher and every reader of a stored run come through here, so they cannot 
 
 import copy
 import dataclasses
-from copy import deepcopy
 from pathlib import Path
-from types import MappingProxyType
 from typing import Any
 
 from runner.config.migrations import guess_encoding
@@ -280,7 +278,7 @@ def rendering_spec(data: DataConfig) -> RenderingSpec:
     """Return how the `data` section asks for chats to be rendered."""
     policies: dict[str, HistoryPolicy] = {"auto": "keep_reasoning", "final": "final", "per_turn": "per_turn"}
     return RenderingSpec(
-        template_arguments=MappingProxyType(deepcopy(data.chat_template_kwargs)),
+        template_arguments=FrozenMap(data.chat_template_kwargs),
         fold_system=data.fold_system,
         history=policies[data.history],
         train_on_prompts=data.train_on_prompts,

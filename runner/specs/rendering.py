@@ -2,8 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from types import MappingProxyType
 from typing import Any, Literal
+
+from runner.specs.frozen import FrozenMap
 
 # How a chat with several answers is rendered for training.
 #   final:          once, as a whole.
@@ -37,7 +38,7 @@ class RenderingSpec:
     """How chats become text, and which of that text is trained."""
 
     # These shape every chat, in training and at inference.
-    template_arguments: Mapping[str, Any] = field(default_factory=lambda: MappingProxyType({}))  # a row's own win
+    template_arguments: Mapping[str, Any] = field(default_factory=FrozenMap)  # a row's own win
     fold_system: bool = False  # system text opens the next user message, for templates without a system role
     history: HistoryPolicy = "keep_reasoning"
 

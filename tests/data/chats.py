@@ -10,6 +10,8 @@ from runner.data.encode import Encoder
 from runner.data.layouts.detection import detect
 from runner.data.layouts.examples import Parser
 from runner.data.records import Tally
+from runner.rendering.renderer import Renderer
+from runner.specs.from_config import rendering_spec
 from tests.data.tiny import assistant, jsonl, load, tokenizer, trl_template
 
 EVERY_TEMPLATE = sorted(file.stem for file in (Path(find_spec("trl").origin).parent / "chat_templates").glob("*.jinja"))
@@ -65,7 +67,7 @@ class Unskipped:
 
 @cache
 def _encoder(name, history):
-    return Encoder(family(name), DataConfig(history=history))
+    return Encoder(Renderer(family(name), rendering_spec(DataConfig(history=history))))
 
 
 def encoded(row, name, history="final"):

@@ -9,9 +9,9 @@ from transformers import PreTrainedTokenizerFast
 
 from runner.core.errors import Refusal
 from runner.data import fit
-from runner.rendering import tokenizing
-from runner.rendering.templating import ChatTemplate
-from runner.rendering.tokenizing import MarkedText, tokenize_all
+from runner.rendering.chat_template import ChatTemplate
+from runner.rendering.tokenizing import batches
+from runner.rendering.tokenizing.batches import TextWithSpans, tokenize_all
 from tests.data.chats import family, system
 from tests.data.test_trees import apart, chat, targets
 from tests.data.tiny import CHATML, assistant, jsonl, load, rows, tokenizer, trained_runs, user
@@ -115,7 +115,7 @@ def test_a_long_text_is_tokenized_in_windows_with_the_same_result(monkeypatch, s
     trainer = trainers.BpeTrainer(vocab_size=80, special_tokens=["<|end|>"], max_token_length=16, show_progress=False)
     backend.train_from_iterator([text], trainer)
     tok = PreTrainedTokenizerFast(tokenizer_object=backend)
-    marked = MarkedText(text, tuple((start, start + 301) for start in range(0, len(text), 777)))
+    marked = TextWithSpans(text, tuple((start, start + 301) for start in range(0, len(text), 777)))
     whole = tokenize_all(tok, [marked])[marked]
     assert whole.ids == backend.encode(text).ids
 
@@ -125,6 +125,6 @@ def test_a_long_text_is_tokenized_in_windows_with_the_same_result(monkeypatch, s
         sizes.extend(map(len, texts))
         return tok(texts, **named)
 
-    monkeypatch.setattr(tokenizing, "BATCH_CHARACTERS", 1501)
+    monkeypatch.setattr(batches, "BATCH_CHARACTERS", 1501)
     assert tokenize_all(measuring, [marked])[marked] == whole
     assert max(sizes) < 2300

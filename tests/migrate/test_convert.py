@@ -11,9 +11,9 @@ from runner.config.composition.compose import GROUPS, compose
 from runner.config.peers import OURS
 from runner.config.schema import RunConfig
 from runner.config.storage import walk
-from runner.data.encode import Encoder
 from runner.data.prepare import prepare
 from runner.methods.registry import METHODS
+from runner.rendering.renderer import Renderer
 from runner.rendering.tokenizer import load_tokenizer
 from runner.runs.folder import RunFolder
 from runner.specs.from_config import tokenizer_spec
@@ -196,7 +196,7 @@ def test_instructions_keep_their_prompt_and_only_the_answer_is_trained(tiny, tmp
     for group, prompt, row in zip(prepare(config, tokenizer).rows(), prompts, rows, strict=True):
         turns = [{"role": "user", "content": config.data.input_separator.join(filter(None, list(row.values())[:2]))}]
         assert tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True) == prompt
-        assert group.prompt.ids == Encoder(tokenizer).prompt_ids(prompt) and not lost
+        assert group.prompt.ids == Renderer(tokenizer).render_prompt(prompt).ids and not lost
         assert tokenizer.decode(group.completions[0].ids) == f"{row['output']} <eos>"
 
 

@@ -8,9 +8,9 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
 import runner
-from runner.data.encode import Encoder
 from runner.data.prepare import prepare
 from runner.models.trained import TrainedModel
+from runner.rendering.renderer import Renderer
 from runner.rendering.tokenizer import load_tokenizer
 from runner.specs.from_config import tokenizer_spec
 from tests.support.cards import run_card
@@ -118,7 +118,9 @@ def test_a_reward_model_is_given_the_tokens_that_training_would_give_it(tiny, tm
 def test_a_template_that_prints_the_date_is_given_the_date_of_training(tiny, tmp_path):
     base = with_template(tiny, tmp_path / "base", "{{ strftime_now('%Y') | list | join(' ') }} " + TEMPLATE)
     run = tiny.train(f"model.path={base}", "train.max_steps=1")
-    expected = Encoder(load_tokenizer(tokenizer_spec(run.read_config().model))).prompt_ids(
-        [{"role": "user", "content": "Hello!"}]
+    expected = (
+        Renderer(load_tokenizer(tokenizer_spec(run.read_config().model)))
+        .render_prompt([{"role": "user", "content": "Hello!"}])
+        .ids
     )
     assert run_card(run.final)["ids"] == expected

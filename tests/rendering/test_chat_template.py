@@ -4,7 +4,8 @@ import pytest
 
 from runner.config.sections.model import ModelConfig
 from runner.core.errors import Refusal
-from runner.rendering.tokenizer import load_tokenizer, stop_token_ids
+from runner.rendering.renderer import Renderer
+from runner.rendering.tokenizer import load_tokenizer
 from runner.specs.from_config import tokenizer_spec
 from tests.data.tiny import CHATML, assistant, jsonl, rows, tokenizer, trained_runs, user
 
@@ -39,7 +40,7 @@ def test_every_answer_under_a_foreign_template_ends_in_its_stop(base, tmp_path):
     chat = [user("Name a colour."), assistant("Red."), user("Another."), assistant("Blue.")]
     (group,) = rows(jsonl(tmp_path / "data.jsonl", [{"messages": chat}]), "completions", tok)
     assert trained_runs(group, tok) == ["Red.<|eot_id|>", "Blue.<|eot_id|>"]
-    assert group.completions[0].ids.count(stop_token_ids(tok)[1]) == 3
+    assert group.completions[0].ids.count(Renderer(tok).stop_ids()[1]) == 3
 
 
 @pytest.mark.parametrize(
@@ -56,7 +57,7 @@ def test_every_answer_under_a_foreign_template_ends_in_its_stop(base, tmp_path):
 )
 def test_the_stops_are_the_ends_of_answers_and_of_tool_calls(base, template, stops):
     tok = load_tokenizer(tokenizer_spec(ModelConfig(path=base, chat_template=template)))
-    assert tok.convert_ids_to_tokens(stop_token_ids(tok)) == ["</s>", *stops]
+    assert tok.convert_ids_to_tokens(Renderer(tok).stop_ids()) == ["</s>", *stops]
 
 
 def test_another_models_template_brings_its_tokens_as_that_model_has_them(base, tmp_path):

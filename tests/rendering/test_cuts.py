@@ -4,7 +4,7 @@ import pytest
 from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
-from runner.rendering.cuts import Cuts
+from runner.rendering.tokenizing.sequences import CutPoints
 from tests.data import tiny
 
 START, END = "<|im_start|>", "<|im_end|>"
@@ -59,11 +59,11 @@ class Prefixing(PreTrainedTokenizerFast):
 )
 def test_a_cut_changes_no_token(settings, is_cut):
     tokenizer, rng, cut_texts = built(**settings), random.Random(0), 0
-    cuts = Cuts(tokenizer, [START])
+    cuts = CutPoints(tokenizer, [START])
     for _ in range(300):
         context, more = ("".join(rng.choices(WORDS, k=count)) for count in (8, 4))
         text = context[: rng.choice([None, -3, -14])] + more
-        if cut := cuts.shared(context, text):
+        if cut := cuts.last_shared(context, text):
             cut_texts += 1
             for whole in (context, text):
                 head, tail, ids = tokenizer([text[:cut], whole[cut:], whole], add_special_tokens=False)["input_ids"]

@@ -3,7 +3,7 @@
 import pytest
 
 from runner.core.errors import Refusal
-from runner.data.encode import Encoder
+from runner.rendering.renderer import Renderer
 from tests.data.chats import TOOLS, calling, family, prepared, result, system
 from tests.data.tiny import CHATML, CONTROL, assistant, tokenizer, trained_runs, user
 from tests.support.tiny import make_tokenizer
@@ -22,7 +22,7 @@ def test_typed_tokens_are_tokenized_as_transformers_sanitizes_them(tmp_path):
     assert ids_of(group).count(tok.convert_tokens_to_ids("<|im_end|>")) == 4
     assert trained_runs(group) == [f"{turns[1]['content']}<|im_end|>", "<|im_start|> opens.<|im_end|>\n"]
     assert "typed inside the messages of 1 row" in notes
-    assert Encoder(tok).prompt_ids(turns[:1]) == group.prompt.ids
+    assert Renderer(tok).render_prompt(turns[:1]).ids == group.prompt.ids
 
 
 @pytest.mark.parametrize(
@@ -70,4 +70,4 @@ def test_a_vocabulary_that_cannot_spell_the_token_refuses_a_row_and_still_scores
     tok, turns = make_tokenizer(), [user("waa"), assistant("wab <user> wac")]
     with pytest.raises(Refusal, match="cannot be spelled as text"):
         prepared(tmp_path, {"messages": turns}, tok)
-    assert Encoder(tok).answered_ids(turns[:1], turns[1:]) == tok.apply_chat_template(turns)["input_ids"]
+    assert Renderer(tok).answered_ids(turns[:1], turns[1:]) == tok.apply_chat_template(turns)["input_ids"]

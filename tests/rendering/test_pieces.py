@@ -4,7 +4,9 @@ import pytest
 
 from runner.config.sections.data import DataConfig
 from runner.core.errors import Refusal
-from runner.data.encode import Encoder
+from runner.data.layouts.examples import row_template_arguments
+from runner.rendering.renderer import Renderer
+from runner.specs.from_config import rendering_spec
 from tests.data.chats import SCHEMA, TOOLS, calling, family, prepared, result, shown, system
 from tests.data.tiny import CHATML, assistant, tokenizer, trained_runs, user
 
@@ -91,7 +93,7 @@ def test_the_prompt_is_the_one_of_inference(tmp_path, kind):
     (group, *_), notes = prepared(tmp_path, row, tok, kind)
     assert shown(group, tok) == "[INST]Be brief.\n\nIs it dry?[/INST]« Yes.</s>»"
     assert group.prompt.ids == prepared(tmp_path, row, tok, "prompts")[0][0].prompt.ids
-    assert group.prompt.ids + group.completions[0].ids == Encoder(tok).answered_ids(prompt, [assistant("Yes.")])
+    assert group.prompt.ids + group.completions[0].ids == Renderer(tok).answered_ids(prompt, [assistant("Yes.")])
     assert "leaves out" not in notes
 
 
@@ -118,7 +120,11 @@ def test_system_text_can_be_folded_into_the_users_turn(tmp_path):
         runs(tmp_path, turns, tok)
     (group,), _ = prepared(tmp_path, {"messages": turns}, tok, fold_system=True)
     by_hand = tok.apply_chat_template([user("Be brief.\n\nIs it dry?")], add_generation_prompt=True)["input_ids"]
-    assert group.prompt.ids == by_hand == Encoder(tok, DataConfig(fold_system=True)).prompt_ids(turns[:2])
+    assert (
+        group.prompt.ids
+        == by_hand
+        == Renderer(tok, rendering_spec(DataConfig(fold_system=True))).render_prompt(turns[:2]).ids
+    )
 
 
 @pytest.mark.parametrize("kind", ["completions", "prompts"])
@@ -128,7 +134,7 @@ def test_a_prompt_that_ends_in_an_answers_opening_is_continued(tmp_path, kind):
     tok, prompt = family("qwen3"), [*ASKED, assistant("I think")]
     (group,), _ = prepared(tmp_path, {"prompt": prompt, "completion": [assistant(" so.")]}, tok, kind)
     assert tok.decode(group.prompt.ids) == apply_chat_template({"prompt": prompt}, tok)["prompt"]
-    assert group.prompt.ids == Encoder(tok).prompt_ids(prompt)
+    assert group.prompt.ids == Renderer(tok).render_prompt(prompt).ids
     assert kind == "prompts" or trained_runs(group, tok) == [" so.<|im_end|>\n"]
 
 
@@ -247,7 +253,7 @@ def test_images_are_refused_with_the_reason(tmp_path, row):
 @pytest.mark.parametrize("name", ["qwen3", "llama3_1", "glm4moe"])
 def test_a_tools_result_follows_the_call_as_in_a_whole_chat(name):
     tok, turns = family(name), [*ASKED, calling("Oslo"), result("Rain")]
-    whole, suffix = Encoder(tok).prompt_ids(turns), Encoder(tok).tool_result_ids(turns[2:])
+    whole, suffix = Renderer(tok).render_prompt(turns).ids, Renderer(tok).tool_result_ids(turns[2:])
     assert whole[-len(suffix) :] == suffix
     assert tok.decode(whole[-len(suffix) - 1]) in ("<|im_end|>", "<|eot_id|>", "<|observation|>")
 
@@ -258,5 +264,7 @@ def test_a_prompts_group_gives_its_arguments_back(tmp_path):
         {"prompt": ASKED, "Functions": [SCHEMA], "chat_template_kwargs": {"enable_thinking": False}},
     )
     (group,), _ = prepared(tmp_path, row, tok, "prompts")
-    encoder = Encoder(tok)
-    assert encoder.prompt_ids(group.extras["prompt"], encoder.row_arguments(group.extras)) == group.prompt.ids
+    renderer = Renderer(tok)
+    assert (
+        renderer.render_prompt(group.extras["prompt"], row_template_arguments(group.extras, {})).ids == group.prompt.ids
+    )

@@ -4,7 +4,8 @@ import pytest
 
 from runner.config.sections.model import ModelConfig
 from runner.core.errors import Refusal
-from runner.rendering.tokenizer import load_tokenizer, stop_token_ids
+from runner.rendering.renderer import Renderer
+from runner.rendering.tokenizer import load_tokenizer
 from runner.specs.from_config import tokenizer_spec
 from tests.data.tiny import CHATML, CONTROL, assistant, jsonl, load, rows, tokenizer, trained_runs, trl_template, user
 
@@ -125,7 +126,7 @@ def test_every_assistant_turn_is_trained_with_its_stop_token_and_nothing_else(tm
     first, second, last = (run.split("</think>")[-1].strip() for run in trained_runs(group, tok))
     assert (first, second) == (f"One{stop}", f"Two é{stop}")
     assert last.startswith(f"Three{stop}")
-    assert stop_token_ids(tok) == tok.convert_tokens_to_ids(list(dict.fromkeys(["</s>", stop])))
+    assert Renderer(tok).stop_ids() == tok.convert_tokens_to_ids(list(dict.fromkeys(["</s>", stop])))
 
 
 def test_tool_calls_are_trained_and_tool_results_are_not(tmp_path):

@@ -8,11 +8,10 @@ from transformers import TrainerState
 
 from runner.config.sections.data import DataConfig
 from runner.core.group import Group
-from runner.core.prompt import Prompt
-from runner.data.encode import Encoder
 from runner.engines.collector import RolloutCollector
 from runner.methods.grpo import GRPO
-from runner.rendering.thoughts import OpenedTags, answer_of
+from runner.rendering.renderer import Renderer
+from runner.rendering.thoughts import answer_of
 from runner.rewards.builtin import BUILT_IN
 from runner.rewards.registry import RewardRegistry
 from runner.specs.rewards import RewardSpec
@@ -55,7 +54,7 @@ def test_the_answer_is_found_in_what_a_real_template_writes(template):
 
 
 def opening_of(tokenizer, prompt, **arguments):
-    return OpenedTags(tokenizer)(prompt, Encoder(tokenizer).prompt_ids(prompt, arguments))
+    return Renderer(tokenizer).opened_tags(prompt, Renderer(tokenizer).render_prompt(prompt, arguments).ids)
 
 
 def test_what_a_prompt_opens():
@@ -78,7 +77,7 @@ def rewards_of(turns, verbatim=False, **keys):
     spec = RewardSpec(entries=("final_number", "regex:^<think>"), verbatim=verbatim)
     rewards = RewardRegistry().load(spec, torch.device("cpu"))
     collector = RolloutCollector(method, tokenizer, DataConfig(max_length=4096), [tokenizer.eos_token_id], rewards)
-    group = Group(Prompt(Encoder(tokenizer).prompt_ids(QUESTION)), [], {"prompt": QUESTION, "answer": "9"})
+    group = Group(Renderer(tokenizer).render_prompt(QUESTION), [], {"prompt": QUESTION, "answer": "9"})
     (samples,), _ = collector.collect(
         Script(tokenizer, turns), [group], [[0]], len(turns), collector.sampling, TrainerState()
     )

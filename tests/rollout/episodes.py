@@ -11,7 +11,7 @@ import trl
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from runner.rendering.chat_template import TEMPLATES
+from runner.rendering.tokenizer import TEMPLATES
 from runner.rollout.generator import Callbacks, Episode
 
 HERE = Path(__file__)

@@ -14,7 +14,7 @@ from runner.core.group import Group
 from runner.core.prompt import Prompt
 from runner.engines.collector import RolloutCollector
 from runner.methods.grpo import GRPO
-from runner.rendering.tool_calls import CallParser
+from runner.rendering.renderer import Renderer
 from runner.rewards.registry import RewardSet
 from runner.rewards.samples import reward_metrics
 from runner.rollout.limits import RolloutFailed
@@ -76,7 +76,7 @@ def test_reasoning_stays_as_it_was_sampled_though_the_template_would_drop_it():
 def test_a_call_of_llama_is_read_whichever_stop_ends_it():
     tokenizer = tokenizer_for("llama3_1")
     ids = tokenizer.encode(f"<|python_tag|>{call_text('llama', 'echo', word='a')}<|eom_id|>", add_special_tokens=False)
-    (call,) = CallParser(tokenizer, [tokenizer.eos_token_id, ids[-1]]).parse([], ids, [])["tool_calls"]
+    (call,) = Renderer(tokenizer).parse_message([], ids, [], [tokenizer.eos_token_id, ids[-1]])["tool_calls"]
     assert call["function"] == {"name": "echo", "arguments": {"word": "a"}}
 
 

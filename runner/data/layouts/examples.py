@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -13,7 +14,7 @@ from runner.core.group import RowKind
 from runner.core.json_values import from_json, too_deep
 from runner.core.prompt import split_key
 from runner.core.wording import excerpt
-from runner.data.layouts.detection import Layout
+from runner.data.layouts.detection import NAMES, Layout
 from runner.data.layouts.judgement import label_of, margin_of, winner_of
 from runner.data.layouts.transcripts import (
     split_at_last_request,
@@ -21,25 +22,17 @@ from runner.data.layouts.transcripts import (
     split_shared_text,
     split_transcripts,
 )
-from runner.data.layouts.turns import (
-    ONLY_TEXT,
-    Turn,
-    calls,
-    check_turn_count,
-    fractions_in,
-    is_assistant,
-    is_switched_on,
-    says_nothing,
-    text_of,
-    tools_of,
-    transcript_turns,
-    turns_of,
-)
+from runner.data.layouts.turns import ONLY_TEXT, check_turn_count, text_of, transcript_turns, turns_of
 from runner.data.readers.delimited import cell_value
 from runner.data.records import plain_name
-from runner.rendering.content import Parts
-
-Text = str | list[Turn]
+from runner.rendering.messages import (
+    Message,
+    Role,
+    TextOrMessages,
+    as_plain,
+    is_continued,
+)
+from runner.rendering.tool_schemas import tools_of
 
 _SPELLED_REQUEST = re.compile(r'\s*\{\s*"messages"\s*:\s*\[\s*\{')
 _FILLED_JSON = re.compile(r"""\s*\[?\s*\{\s*["']""")
@@ -50,8 +43,8 @@ class Example:
     """The prompt and the answers are all strings or all turns. Raw text is the one answer to an empty prompt."""
 
     form: RowKind
-    prompt: Text
-    answers: list[Text]
+    prompt: TextOrMessages
+    answers: list[TextOrMessages]
     key: int  # equal for rows that share a prompt
     label: bool | None = None
     margin: float | None = None
@@ -59,6 +52,8 @@ class Example:
     extras: bytes = b"{}"  # JSON
     continues: bool = False  # the answers go on with the prompt's last turn
     is_tie: bool = False
+    # Of raw text that came as a message: that message's weights other than 0 and 1, by key.
+    text_fractions: dict[str, float] = field(default_factory=dict)
 
     @property
     def flaw(self) -> str | None:
@@ -68,20 +63,18 @@ class Example:
         for answer in self.answers:
             if isinstance(answer, str) and not answer.strip():
                 return "the text is empty" if self.form == "text" else "a completion is empty"
-            if isinstance(answer, list) and all(says_nothing(turn) for turn in answer if is_assistant(turn)):
+            if isinstance(answer, list) and all(turn.says_nothing for turn in answer if turn.is_assistant):
                 return "a completion is empty" if answer else "there is no assistant turn to learn from"
         return "chosen equals rejected" if len(self.answers) == 2 and self.answers[0] == self.answers[1] else None
 
     @property
     def fractions(self) -> dict[str, float]:
         """Return the weights other than 0 and 1 anywhere in the row's turns, by key."""
-        found: dict[str, float] = {}
+        found = dict(self.text_fractions)
         for text in (self.prompt, *self.answers):
-            if isinstance(text, Parts):
-                found |= text.fractions
-            elif isinstance(text, list):
+            if isinstance(text, list):
                 for turn in text:
-                    found |= fractions_in(turn)
+                    found |= turn.fractional_weights()
         return found
 
 
@@ -100,14 +93,16 @@ class Parser:
         # An empty cell of a pandas table becomes NaN.
         values = {role: None if role != "margin" and _is_nan(value) else value for role, value in values.items()}
         if self.layout.form == "text":
-            text = _document(self._required(values, "text"))
-            return Example("text", "", [text], _key(text), extras=self._extras(row, "", "text"))
+            text, fractions = _document(self._required(values, "text"))
+            return Example(
+                "text", "", [text], _key(text), extras=self._extras(row, "", "text"), text_fractions=fractions
+            )
         if media := next((name for name in self.layout.media if _is_filled(by_name.get(name))), None):
             raise RowError(f"it has {media}. {ONLY_TEXT}. To train on the text alone, set data.columns.images=null")
         values, is_tie = self._ranked(unwrapped(values))
         values = _with_spelled_turns(values)
         prompt, answers = self._texts(values)
-        if not (prompt.strip() if isinstance(prompt, str) else any(not says_nothing(turn) for turn in prompt)):
+        if not (prompt.strip() if isinstance(prompt, str) else any(not turn.says_nothing for turn in prompt)):
             raise RowError("the prompt is empty. Fill it in")
         key = _key(_up_to_request(prompt, answers[0]) if self._is_conversation and answers else prompt)
         if self.prompts_only and self._is_conversation and isinstance(prompt, list) and isinstance(answers[0], list):
@@ -137,11 +132,15 @@ class Parser:
             winner = winner_of(self._required(values, "winner"), names, self.spec.winner_values)
         return {**values, "chosen": answers[winner or 0], "rejected": answers[not winner]}, winner is None
 
-    def _continues(self, values: dict[str, Any], prompt: Text) -> bool:
+    def _continues(self, values: dict[str, Any], prompt: TextOrMessages) -> bool:
         """Only a `prompt` column can end in an answer's opening. In a transcript, that turn is finished."""
-        if not is_continued(prompt) or not isinstance(given := values.get("prompt"), list | dict):
+        if (
+            isinstance(prompt, str)
+            or not is_continued(prompt)
+            or not isinstance(given := values.get("prompt"), list | dict)
+        ):
             return False
-        return turns_of(given, "user", "the prompt")[-1:] == prompt[-1:] and is_switched_on(prompt[-1])  # type: ignore[arg-type]
+        return turns_of(given, "user", "the prompt")[-1:] == prompt[-1:] and prompt[-1].is_switched_on
 
     @property
     def _is_conversation(self) -> bool:
@@ -153,16 +152,16 @@ class Parser:
             raise RowError(f"the column {name} is missing or null. Fill it in")
         return values[role]
 
-    def _extras(self, row: dict[str, Any], prompt: Text, own_role: str) -> bytes:
+    def _extras(self, row: dict[str, Any], prompt: TextOrMessages, own_role: str) -> bytes:
         others = {name: value for name, value in row.items() if plain_name(name) != own_role}
         # A reward that takes `answer` also finds a column headed "Answer".
         others |= {plain_name(name): value for name, value in others.items()}
         try:
-            return json.dumps({**others, "prompt": prompt}, ensure_ascii=False, default=str).encode()
+            return json.dumps({**others, "prompt": as_plain(prompt)}, ensure_ascii=False, default=str).encode()
         except UnicodeEncodeError:
             raise RowError("it holds half of a surrogate pair, such as a cut emoji. Remove it") from None
 
-    def _texts(self, values: dict[str, Any]) -> tuple[Text, list[Text]]:
+    def _texts(self, values: dict[str, Any]) -> tuple[TextOrMessages, list[TextOrMessages]]:
         columns = self.layout.columns
         source = next((role for role in ("messages", "prompt", "question") if role in columns), None)
         roles = ["chosen", "rejected"] if self.layout.form == "pairs" else ["completion"] * ("completion" in columns)
@@ -199,26 +198,28 @@ class Parser:
         prompt = text_of(prompt, "the prompt")
         return (f"{system}\n\n{prompt}" if system.strip() else prompt), list(texts)
 
-    def _chat(self, prompt: Any, answers: dict[str, Any], system: str, history: list[Turn]) -> tuple[Text, list[Text]]:
+    def _chat(
+        self, prompt: Any, answers: dict[str, Any], system: str, history: list[Message]
+    ) -> tuple[TextOrMessages, list[TextOrMessages]]:
         in_messages = "messages" in self.layout.columns
         turns = [] if prompt is None else turns_of(prompt, "user", "messages" if in_messages else "the prompt")
         replies = [turns_of(answer, "assistant", role) for role, answer in answers.items()]
-        if replies and all(reply and not is_assistant(reply[0]) for reply in replies):
+        if replies and all(reply and not reply[0].is_assistant for reply in replies):
             turns, replies = split_transcripts(turns, replies)
-        elif not turns and len(replies) == 2 and replies[0] and not is_assistant(replies[0][0]):
+        elif not turns and len(replies) == 2 and replies[0] and not replies[0][0].is_assistant:
             turns, replies[0] = split_at_last_request(replies[0])
         elif in_messages and not replies and self.layout.form == "labels":
             turns, last = split_last_answer(turns)
             replies = [last]
         elif self._is_conversation:
-            first = next((i for i, turn in enumerate(turns) if i and is_assistant(turn) and is_switched_on(turn)), None)
+            first = next((i for i, turn in enumerate(turns) if i and turn.is_assistant and turn.is_switched_on), None)
             turns, replies = (turns, [[]]) if first is None else (turns[:first], [turns[first:]])
-        if any(reply and not is_assistant(reply[0]) for reply in replies):
+        if any(reply and not reply[0].is_assistant for reply in replies):
             raise RowError("an answer starts with a turn that is not the assistant's. Move that turn to the prompt")
-        opening = turns[:1] if turns and turns[0]["role"] == "system" else []
-        if system.strip() and opening and opening[0]["content"] != system:
+        opening = turns[:1] if turns and turns[0].role == "system" else []
+        if system.strip() and opening and opening[0].text != system:
             raise RowError("it has both a system column and another system turn. Keep one")
-        given = [{"role": "system", "content": system}] if system.strip() else opening
+        given = [Message("system", system)] if system.strip() else opening
         context = [*given, *history, *turns[len(opening) :]]
         check_turn_count(len(context) + max(map(len, replies), default=0))
         return context, list(replies)
@@ -248,21 +249,23 @@ def _with_spelled_turns(values: dict[str, Any]) -> dict[str, Any]:
     return values | parsed if is_chat else values
 
 
-def _document(value: Any) -> str:
-    """ms-swift writes a document as a chat of one turn, which is the assistant's."""
-    if (
-        isinstance(value, list)
-        and len(turns := turns_of(value, "assistant", "the text")) == 1
-        and is_assistant(turns[0])
-    ):
-        content = turns[0]["content"]
-        if not is_switched_on(turns[0]):
-            content = Parts.of([], [])
-        elif isinstance(content, Parts) and not all(content.trained):
-            raise RowError("a part of its text is switched off, and raw text is trained whole. Remove the part")
-        fractions = fractions_in(turns[0])
-        return Parts.of([str(content)], [True], fractions=fractions) if fractions else str(content)
-    return text_of(value, "the text")
+def _document(value: Any) -> tuple[str, dict[str, float]]:
+    """Return a row's raw text, with any weights on it that are neither 0 nor 1.
+
+    ms-swift writes a document as a chat of one turn, which is the assistant's.
+    """
+    turns = []
+    if isinstance(value, list):
+        turns = turns_of(value, "assistant", "the text")
+    if len(turns) != 1 or not turns[0].is_assistant:
+        return text_of(value, "the text"), {}
+
+    (turn,) = turns
+    if not turn.is_switched_on:
+        return "", turn.fractional_weights()
+    if turn.has_untrained_part:
+        raise RowError("a part of its text is switched off, and raw text is trained whole. Remove the part")
+    return turn.text, turn.fractional_weights()
 
 
 def _is_filled(value: Any) -> bool:
@@ -277,23 +280,23 @@ def _is_within(part: str, text: str) -> bool:
     return "".join(part.split()) in "".join(text.split())
 
 
-def _up_to_request(prompt: Text, answer: Text) -> Text:
+def _up_to_request(prompt: TextOrMessages, answer: TextOrMessages) -> TextOrMessages:
     """Chats that open with the same greeting differ only from the user's first turn on."""
-    if isinstance(prompt, str) or isinstance(answer, str) or any(turn["role"] == "user" for turn in prompt):
+    if isinstance(prompt, str) or isinstance(answer, str) or any(turn.role == "user" for turn in prompt):
         return prompt
-    return prompt + answer[: next((i + 1 for i, turn in enumerate(answer) if turn["role"] == "user"), 0)]
+    return prompt + answer[: next((i + 1 for i, turn in enumerate(answer) if turn.role == "user"), 0)]
 
 
-def _key(prompt: Text) -> int:
+def _key(prompt: TextOrMessages) -> int:
     if isinstance(prompt, str):
         return split_key([prompt])
-    return split_key(turn["content"] for turn in prompt)
+    return split_key(turn.text for turn in prompt)
 
 
-def _history_turns(history: Any) -> list[Turn]:
+def _history_turns(history: Any) -> list[Message]:
     if isinstance(history, list) and all(isinstance(item, list) and len(item) == 2 for item in history):
         check_turn_count(2 * len(history))
-        roles = ("user", "assistant")
+        roles: tuple[Role, Role] = ("user", "assistant")
         return [turns_of(said, roles[i], "the history")[0] for pair in history for i, said in enumerate(pair)]
     return turns_of(history, "user", "the history")
 
@@ -308,9 +311,20 @@ def template_arguments(values: dict[str, Any]) -> dict[str, Any]:
     return {"tools": tools, **arguments} if (tools := tools_of(values.get("tools"))) else arguments
 
 
-def is_continued(prompt: Text) -> bool:
-    """Whether the prompt ends in the opening words of the answer."""
-    return isinstance(prompt, list) and bool(prompt) and is_assistant(prompt[-1]) and not calls(prompt[-1])
+def row_template_arguments(extras: Mapping[str, Any], columns: Mapping[str, str | None]) -> dict[str, Any]:
+    """Return the template arguments of the row whose cells a group holds. `columns` is the user's map of roles."""
+    values = {}
+    for role in ("prompt", "question", "tools", "chat_template_kwargs"):
+        names: list[str | None] = list(NAMES[role])
+        if role in columns:
+            names = [columns[role]]
+        elif role == "question":
+            names.append("input")
+        keys = [plain_name(name) for name in names if name]
+        cell = next((extras[key] for key in keys if key in extras), None)
+        if isinstance(cell, str | list | dict):
+            values[role] = cell
+    return template_arguments(unwrapped(values))
 
 
 def unwrapped(values: dict[str, Any]) -> dict[str, Any]:

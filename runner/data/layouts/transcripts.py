@@ -2,28 +2,30 @@
 
 from runner.core.errors import RowError
 from runner.core.row import shared_length
-from runner.data.layouts.turns import Turn, is_assistant
+from runner.rendering.messages import Message
 
 
-def split_last_answer(turns: list[Turn]) -> tuple[list[Turn], list[Turn]]:
+def split_last_answer(turns: list[Message]) -> tuple[list[Message], list[Message]]:
     start = len(turns)
-    while start and is_assistant(turns[start - 1]):
+    while start and turns[start - 1].is_assistant:
         start -= 1
     return turns[:start], turns[start:]
 
 
-def split_transcripts(given: list[Turn], transcripts: list[list[Turn]]) -> tuple[list[Turn], list[list[Turn]]]:
+def split_transcripts(
+    given: list[Message], transcripts: list[list[Message]]
+) -> tuple[list[Message], list[list[Message]]]:
     """Answers that repeat the conversation from its start: the prompt is what they share, up to an assistant turn."""
     first, last = transcripts[0], transcripts[-1]
     shared = shared_length(first, last)
-    if not any(is_assistant(turn) for transcript in transcripts for turn in transcript):
+    if not any(turn.is_assistant for transcript in transcripts for turn in transcript):
         raise RowError("its answers have no assistant turn. Give each answer the role assistant")
     if first == last:
         shared = len(split_last_answer(first)[0])
-    if not shared or any(rest and not is_assistant(rest[0]) for rest in (first[shared:], last[shared:])):
+    if not shared or any(rest and not rest[0].is_assistant for rest in (first[shared:], last[shared:])):
         raise RowError("chosen and rejected differ in a turn that is not the assistant's. Give both the same prompt")
-    before = given[:1] if given and given[0]["role"] == "system" and first[0]["role"] != "system" else []
-    if given and is_assistant(given[-1]) and first[0]["role"] != "system" and given[-1] not in first:
+    before = given[:1] if given and given[0].role == "system" and first[0].role != "system" else []
+    if given and given[-1].is_assistant and first[0].role != "system" and given[-1] not in first:
         before = given  # The answers go on from the prompt, with the user's next turn.
     return before + first[:shared], [transcript[shared:] for transcript in transcripts]
 
@@ -38,7 +40,7 @@ def split_shared_text(texts: list[str], is_transcript: bool) -> tuple[str, list[
     return shared, [text[len(shared) :] for text in texts]
 
 
-def split_at_last_request(transcript: list[Turn]) -> tuple[list[Turn], list[Turn]]:
+def split_at_last_request(transcript: list[Message]) -> tuple[list[Message], list[Message]]:
     """For a conversation whose last answer, with any tool calls that led to it, has a rival beside it."""
-    asked = max((index + 1 for index, turn in enumerate(transcript) if turn["role"] == "user"), default=0)
+    asked = max((index + 1 for index, turn in enumerate(transcript) if turn.role == "user"), default=0)
     return transcript[:asked], transcript[asked:]

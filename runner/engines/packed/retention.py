@@ -14,7 +14,7 @@ from runner.data.prepare import training_sample
 from runner.engines.job import Job
 from runner.engines.packed.sampling import native_generator
 from runner.engines.packed.strategies.base import Strategy
-from runner.rendering.tokenizer import stop_token_ids
+from runner.rendering.renderer import Renderer
 from runner.rollout.retained import Retained, StartRecorder
 from runner.scoring.divergence import PACK_TOKENS, StartAnswer, kl_per_token, pack_answers
 from runner.scoring.reference_cache import reference_identity
@@ -85,7 +85,7 @@ class Retention:
 def _start_answers(job: Job, strategy: Strategy, pack_tokens: int) -> list[StartAnswer]:
     """Return the record from the cache, or make it. Every process takes part, and all get the first one's."""
     config, world, scorer = job.config, job.world, strategy.scorer
-    stop_ids = stop_token_ids(job.tokenizer, scorer.plain_model.generation_config)
+    stop_ids = Renderer(job.tokenizer).stop_ids(scorer.plain_model.generation_config)
     recorder = StartRecorder(config, job.tokenizer, stop_ids, training_sample(config, job.tokenizer), "training")
     key, stored = None, None
     if world.is_first:

@@ -22,7 +22,7 @@ from runner.engines.packed.step import Stepper
 from runner.engines.packed.strategies.base import Strategy
 from runner.methods.distill import Distill
 from runner.methods.online import OnlineMethod
-from runner.rendering.tokenizer import stop_token_ids
+from runner.rendering.renderer import Renderer
 from runner.rewards.registry import RewardSet
 from runner.rewards.samples import Sample, reward_table
 from runner.rollout.limits import StopRequested, in_thread
@@ -40,7 +40,7 @@ class PackedRolloutFeed(OnlineFeed[StepPlan]):
         reference: Reference | None,
         rewards: RewardSet,
     ) -> None:
-        stop_ids = stop_token_ids(job.tokenizer, strategy.scorer.plain_model.generation_config)
+        stop_ids = Renderer(job.tokenizer).stop_ids(strategy.scorer.plain_model.generation_config)
         self.collector = RolloutCollector(method, job.tokenizer, job.config.data, stop_ids, rewards)
         super().__init__(job, method, self.collector.reward_names)
         self.strategy, self.planner, self.reference = strategy, planner, reference

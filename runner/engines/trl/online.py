@@ -23,7 +23,7 @@ from runner.engines.trl.feed import MicroBatch
 from runner.engines.trl.rounds import with_filler_groups
 from runner.methods.grpo import BY_TOKENS
 from runner.methods.online import OnlineMethod
-from runner.rendering.tokenizer import stop_token_ids
+from runner.rendering.renderer import Renderer
 from runner.rewards.samples import Sample
 from runner.rollout.limits import StopRequested
 from runner.rollout.native.plain import PlainGenerator
@@ -64,7 +64,9 @@ class Rewards:
     def share_stop_tokens(self, model: Any) -> None:
         """TRL stops at the model's, and the collector has to agree on which completions were cut off."""
         job = self.job
-        stop_ids = model.generation_config.eos_token_id = sorted(stop_token_ids(job.tokenizer, model.generation_config))
+        stop_ids = model.generation_config.eos_token_id = sorted(
+            Renderer(job.tokenizer).stop_ids(model.generation_config)
+        )
         self.collector = RolloutCollector(self.method, job.tokenizer, job.config.data, stop_ids, self._checked)
 
     def functions(self) -> list[Callable[..., list[float | None]]]:

@@ -46,7 +46,7 @@ from runner.methods.grpo import GRPO
 from runner.methods.online import OnlineMethod
 from runner.models.base.loading import DTYPES
 from runner.models.trained import TrainedModel
-from runner.rendering.tokenizer import stop_token_ids
+from runner.rendering.renderer import Renderer
 from runner.rewards.registry import RewardRegistry
 from runner.rollout.frozen import frozen_generator
 from runner.rollout.generator import Generator, Sampling
@@ -92,7 +92,7 @@ class LoadedModel:
     def __init__(self, run: TrainedModel, model: Any) -> None:
         self.run, self.size = run, model.get_memory_footprint()
         self.frozen = FrozenScorer(model, DTYPES[run.hardware_here.compute_dtype], str(run.saved.path))
-        self.stop_ids = stop_token_ids(run.tokenizer, getattr(model, "generation_config", None))
+        self.stop_ids = Renderer(run.tokenizer).stop_ids(getattr(model, "generation_config", None))
 
     @cached_property
     def generator(self) -> Generator:
@@ -222,7 +222,7 @@ class Evaluator:
 
     def _exam(self, run: TrainedModel, rows: list[HeldRow], task: Task | None) -> tuple[Exam, dict[str, Question]]:
         """Ask every prompt whose answer can be scored, with room for an answer as long as the chosen ones."""
-        stop_ids = stop_token_ids(run.tokenizer)
+        stop_ids = Renderer(run.tokenizer).stop_ids()
         has_judge = task is not None and any(map(self.rewards.judge_file, task.rewards))
         asked, questions = [], {}
         for prompt, alike in groupby((row for row in rows if row.group.prompt), lambda row: row.prompt):
@@ -272,7 +272,7 @@ class Evaluator:
             else RetainConfig(path=own.path, encoding=own.encoding)
         )
         config = replace(run.saved.settings, retain=retain)
-        stop_ids = stop_token_ids(run.tokenizer)
+        stop_ids = Renderer(run.tokenizer).stop_ids()
         recorder = StartRecorder(config, run.tokenizer, stop_ids, rows_of_the_task(run), "measuring")
 
         def examine(model: LoadedModel) -> dict[str, Any]:
@@ -288,7 +288,7 @@ class Evaluator:
         return key, ModelOutputs(**stored)
 
     def _grader(self, run: TrainedModel) -> Grader:
-        stop_ids = stop_token_ids(run.tokenizer)
+        stop_ids = Renderer(run.tokenizer).stop_ids()
         groups = [group for group in rows_to_fit(run, self.options.data) if group.prompt]
         texts = [as_text([group], run.tokenizer, stop_ids) for group in groups]
         return Grader(**self._once("grader", texts, lambda: asdict(fit_grader(texts)))[1])

@@ -25,7 +25,7 @@ from runner.models.base.layers import is_inside
 from runner.models.base.loading import CPU, from_pretrained, plain_model
 from runner.models.base.precision import restore_wide_tensors
 from runner.models.base.spec import NOT_QUANTIZED, BaseModelSpec
-from runner.rendering.tokenizer import stop_token_ids
+from runner.rendering.renderer import Renderer
 from runner.runs.opening import QUANTIZATION_FILE
 from runner.specs.model import PolicySpec
 
@@ -105,7 +105,7 @@ def save_tokenizer(folder: Path, tokenizer: Any, generation_config: Any) -> None
     tokenizer.save_pretrained(folder)
     if generation_config is not None:
         settings = copy.deepcopy(generation_config)
-        stops = stop_token_ids(tokenizer, generation_config)
+        stops = Renderer(tokenizer).stop_ids(generation_config)
         settings.eos_token_id = stops if len(stops) > 1 else stops[0]
         if tokenizer.pad_token_id is not None:
             settings.pad_token_id = tokenizer.pad_token_id

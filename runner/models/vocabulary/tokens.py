@@ -27,8 +27,9 @@ from runner.models.vocabulary.embeddings import (
     role_of,
 )
 from runner.models.vocabulary.token_rows import TokenRows
-from runner.rendering.chat_template import plain_chats, template_text
-from runner.rendering.tokenizer import control_ids, leading_ids, stop_token_ids, stored_tokenizer, turn_end_ids
+from runner.rendering.probes import control_ids, leading_ids, plain_chats, template_text, turn_end_ids
+from runner.rendering.renderer import Renderer
+from runner.rendering.tokenizer import stored_tokenizer
 from runner.runs.folder import RunFolder
 from runner.runs.opening import ADAPTER_FILE, open_model
 from runner.specs.model import PolicySpec
@@ -260,7 +261,7 @@ def _distances(table: Tensor, ids: list[int]) -> list[float]:
 def _like(token: int, tokenizer: Any, stored: Any, fresh: set[int], size: int) -> list[int]:
     """The known tokens that it starts near: the model's old EOS for a stop, and else the pieces of its spelling."""
     words = re.sub(r"[\W_]+", " ", tokenizer.convert_ids_to_tokens(token)).strip()
-    choices = [[stored.eos_token_id]] if token in stop_token_ids(tokenizer) else []
+    choices = [[stored.eos_token_id]] if token in Renderer(tokenizer).stop_ids() else []
     choices.append(stored(words, add_special_tokens=False)["input_ids"])
     known = ([other for other in ids if other is not None and other < size and other not in fresh] for ids in choices)
     return next(filter(None, known), [])

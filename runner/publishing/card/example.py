@@ -10,13 +10,13 @@ from runner.config.schema import RunConfig
 from runner.config.sections.data import DataConfig
 from runner.core.errors import RowError
 from runner.core.row import shared_length
-from runner.data.encode import Encoder
-from runner.data.layouts.examples import Text
 from runner.models.base.loading import plain_model
 from runner.models.start import as_trained
 from runner.publishing.card.loading import LoadingCode, describe_loading
+from runner.rendering.messages import TextOrDicts
+from runner.rendering.renderer import Renderer
 from runner.runs.folder import RunFolder
-from runner.specs.from_config import policy_spec
+from runner.specs.from_config import policy_spec, rendering_spec
 
 QUESTION, ANSWER = {"role": "user", "content": "Hello!"}, {"role": "assistant", "content": "Hi."}
 TEXT = "Once upon a time"
@@ -65,10 +65,12 @@ def _prompt_lines(tokenizer: Any, data: DataConfig, *, is_chat: bool, scores: bo
     else:
         lines = [f"ids = tokenizer({TEXT!r})['input_ids']"]
 
-    encoder = Encoder(tokenizer, data)
-    prompt: Text = [QUESTION] if is_chat else TEXT
+    renderer = Renderer(tokenizer, rendering_spec(data))
+    prompt: TextOrDicts = [QUESTION] if is_chat else TEXT
     try:
-        trained = encoder.answered_ids(prompt, [ANSWER] if is_chat else "") if scores else encoder.prompt_ids(prompt)
+        trained = (
+            renderer.answered_ids(prompt, [ANSWER] if is_chat else "") if scores else renderer.render_prompt(prompt).ids
+        )
     except RowError:  # the template wants more than this example has, such as a system turn
         return lines
     plain: list[int] = []

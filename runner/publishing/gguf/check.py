@@ -11,14 +11,14 @@ from typing import Any
 from runner.core.errors import Refusal, RowError
 from runner.core.row import shared_length
 from runner.core.wording import counted
-from runner.data.encode import Encoder
-from runner.data.layouts.examples import Text
-from runner.data.layouts.turns import tools_of
 from runner.inference.prompting import Decoding, Prompter
 from runner.publishing.gguf.tools import LlamaCpp, LlamaServer, ServerError
+from runner.rendering.messages import TextOrDicts, as_plain
+from runner.rendering.renderer import Renderer
 from runner.rendering.tokenizer import load_tokenizer
+from runner.rendering.tool_schemas import tools_of
 from runner.rollout.generator import Episode
-from runner.specs.from_config import tokenizer_spec
+from runner.specs.from_config import rendering_spec, tokenizer_spec
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ PROBES = ([_QUESTION], [{"role": "system", "content": "Be brief."}, _QUESTION], 
 
 @dataclass(frozen=True)
 class Case:
-    prompt: Text
+    prompt: TextOrDicts
     arguments: dict[str, Any]  # of the chat template
     ids: list[int]  # as training has them
 
@@ -67,7 +67,7 @@ def check_gguf(prompter: Prompter, file: Path, tools: LlamaCpp) -> Report:
     return report
 
 
-def _rows(prompter: Prompter, tokenizer: Any) -> tuple[list[tuple[Text, dict[str, Any]]], str]:
+def _rows(prompter: Prompter, tokenizer: Any) -> tuple[list[tuple[TextOrDicts, dict[str, Any]]], str]:
     """The run's prompts with their template arguments, and which rows they are from."""
     from runner.data.prepare import held_out
 
@@ -79,7 +79,7 @@ def _rows(prompter: Prompter, tokenizer: Any) -> tuple[list[tuple[Text, dict[str
     if rows:
         return rows, "held-out"
     first = islice(prompter.local_examples(), ROWS)
-    return [(row.prompt, row.template_arguments) for row in first if row.prompt], "from training"
+    return [(as_plain(row.prompt), row.template_arguments) for row in first if row.prompt], "from training"
 
 
 def _cases(prompter: Prompter, report: Report) -> tuple[list[Case], str]:
@@ -91,7 +91,7 @@ def _cases(prompter: Prompter, report: Report) -> tuple[list[Case], str]:
     except (Refusal, RowError) as error:
         log.warning("The run's rows cannot be read, so only built-in prompts are checked. %s", error)
         rows, origin = [], ""
-    encoder, controls = Encoder(tokenizer, prompter.data), tokenizer.all_special_tokens
+    renderer, controls = Renderer(tokenizer, rendering_spec(prompter.data)), tokenizer.all_special_tokens
     # Training reads a control token in a turn as text, and no server does.
     rows = [row for row in rows if isinstance(row[0], str) or not any(token in str(row[0]) for token in controls)]
     probes = PROBES if prompter.is_chat else [_QUESTION["content"]]
@@ -100,7 +100,10 @@ def _cases(prompter: Prompter, report: Report) -> tuple[list[Case], str]:
     cases = []
     for prompt, arguments in [*rows, *((probe, {}) for probe in probes)]:
         with suppress(RowError):
-            ids, arguments = encoder.prompt_ids(prompt, arguments), prompter.data.chat_template_kwargs | arguments
+            ids, arguments = (
+                renderer.render_prompt(prompt, arguments).ids,
+                prompter.data.chat_template_kwargs | arguments,
+            )
             if is_dated and isinstance(prompt, list):
                 ids = tokenizer.apply_chat_template(prompt, add_generation_prompt=True, **arguments)["input_ids"]
             if not (prompter.data.fold_system and prompt is PROBES[1]):

@@ -7,15 +7,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from runner.core.errors import RowError
-from runner.data.layouts.turns import Turn
 from runner.inference.prompting import Prompter
-from runner.rendering.chats import Chats
-from runner.rendering.tokenizer import leading_ids
+from runner.rendering.messages import Message
+from runner.rendering.probes import NUMBERED_TEXT, numbered_chat
 
 log = logging.getLogger(__name__)
 
 OLLAMA_CONTEXT = 4096  # its default, beyond which it drops a conversation's start
-_SPOKEN = re.compile(r"Spoken\d")
 
 
 @dataclass(frozen=True)
@@ -28,13 +26,13 @@ class Frame:
     after_answer: str
     ending: str
 
-    def render(self, turns: list[Turn]) -> str:
+    def render(self, turns: list[Message]) -> str:
         text = self.opening
-        if turns[0]["role"] == "system" and self.around_system:
-            text, turns = turns[0]["content"].join(self.around_system), turns[1:]
+        if turns[0].role == "system" and self.around_system:
+            text, turns = turns[0].text.join(self.around_system), turns[1:]
         for turn in turns:
-            is_answer = turn["role"] == "assistant"
-            text += f"{self.before_answer}{turn['content']}{self.after_answer}" if is_answer else turn["content"]
+            is_answer = turn.role == "assistant"
+            text += f"{self.before_answer}{turn.text}{self.after_answer}" if is_answer else turn.text
         return text + self.ending
 
     def as_go(self) -> str:
@@ -73,29 +71,22 @@ def modelfile(prompter: Prompter, file_name: str, stop_ids: list[int]) -> str:
 def frame_of(prompter: Prompter) -> Frame | None:
     """Read off chats of three turns. None unless it also gives chats of one and of five."""
     plain, with_system = _rendered(prompter, "uau"), _rendered(prompter, "suau")
-    pieces, system_pieces = _SPOKEN.split(plain or ""), _SPOKEN.split(with_system or "")
+    pieces, system_pieces = NUMBERED_TEXT.split(plain or ""), NUMBERED_TEXT.split(with_system or "")
     if len(pieces) != 4:
         return None
     around = (system_pieces[0], system_pieces[1]) if len(system_pieces) == 5 else None
     frame = Frame(pieces[0], around, *pieces[1:])
     chats = ("u", "uauau", *(("su", "suauau") if around else ()))
-    return frame if all(frame.render(_chat(roles)) == _rendered(prompter, roles) for roles in chats) else None
-
-
-def _chat(roles: str) -> list[Turn]:
-    names = {"s": "system", "u": "user", "a": "assistant"}
-    return [{"role": names[role], "content": f"Spoken{index}"} for index, role in enumerate(roles)]
+    return frame if all(frame.render(numbered_chat(roles)) == _rendered(prompter, roles) for roles in chats) else None
 
 
 def _rendered(prompter: Prompter, roles: str) -> str | None:
     """Without the BOS, which Ollama adds."""
     try:
-        chats = Chats(prompter.tokenizer, prompter.data)
-        chat = chats.prepared(_chat(roles), [], {})
-        text = chats.renderer.prompt(chat.prompt, chat.arguments, continues=False).text
+        text = prompter.renderer.prompt_text(numbered_chat(roles))
     except RowError:
         return None
-    return text.removeprefix("".join(prompter.tokenizer.convert_ids_to_tokens(leading_ids(prompter.tokenizer))))
+    return text.removeprefix("".join(prompter.tokenizer.convert_ids_to_tokens(prompter.renderer.leading_ids)))
 
 
 def _text_of(tokenizer: Any, token: int) -> str:

@@ -10,7 +10,6 @@ from runner.core.files import read_json
 from runner.inference.prompting import Prompter
 from runner.publishing.gguf.modelfile import modelfile
 from runner.publishing.gguf.tools import CONVERTER, QUANTIZER, LlamaCpp, run_tool
-from runner.rendering.tokenizer import leading_ids
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +56,7 @@ def metadata_corrections(prompter: Prompter, stops: list[int]) -> list[str]:
     """The converter reads one stop token, and asks for a BOS even where the chat template has none."""
     others = [token for token in stops if token != prompter.tokenizer.eos_token_id]
     corrections = [f"{slot}_token_id=int:{token}" for slot, token in zip(("eot", "eom"), others, strict=False)]
-    leading = leading_ids(prompter.tokenizer)
+    leading = prompter.renderer.leading_ids
     if leading and prompter.is_chat and prompter.prompt_ids("Hello", chat=True)[: len(leading)] != leading:
         corrections.append("add_bos_token=bool:false")
     return corrections

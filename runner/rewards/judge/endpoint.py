@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 
 from runner.core.console import without_credentials
 from runner.core.http import Aborted, HttpClient, RateLimited, RequestFailed
-from runner.data.layouts.turns import REASONING_KEYS
+from runner.rendering.messages import REASONING_KEYS
 from runner.rendering.thoughts import answer_of
 from runner.rollout.limits import in_thread
 

@@ -16,7 +16,8 @@ from runner.config.storage import convert
 from runner.core.bounded_yaml import read_yaml
 from runner.core.errors import Refusal
 from runner.core.hashing import digest
-from runner.rendering.thoughts import answer_of, is_cut_off_in_thought, without_thoughts
+from runner.rendering.parsing import is_cut_off_in_thought, without_thoughts
+from runner.rendering.thoughts import answer_of
 from runner.rewards.answer_column import follow, split_path
 from runner.rewards.judge.endpoint import ChatEndpoint, EndpointFailed, JudgeRequest, Reply
 

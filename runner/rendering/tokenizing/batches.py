@@ -1,4 +1,7 @@
-"""Calls the tokenizer on a bounded amount of text at a time, as it needs about a hundred times the text's memory."""
+"""Calls the tokenizer on a bounded amount of text at a time, as it needs about a hundred times the text's memory.
+
+Short texts are joined into batches, and a long one is tokenized in overlapping windows.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -6,7 +9,7 @@ from typing import Any, NamedTuple
 
 from runner.core.errors import Refusal
 from runner.core.row import shared_length
-from runner.rendering.spans import Span
+from runner.rendering.masking.spans import Span
 
 BATCH_CHARACTERS = 2**19
 # A token does not depend on text that is further away than this, unless it lies in a run such as "=====".
@@ -16,7 +19,7 @@ _LONGEST_TOKEN = 256
 _CHECKED_TOKENS = 2
 
 
-class MarkedText(NamedTuple):
+class TextWithSpans(NamedTuple):
     """A text to tokenize, with its trained characters if a mask is wanted."""
 
     text: str
@@ -25,6 +28,8 @@ class MarkedText(NamedTuple):
 
 @dataclass(frozen=True)
 class Tokenized:
+    """The tokens of a text, with their loss mask if one was asked for."""
+
     ids: list[int]
     trained: list[bool] | None = None
 
@@ -38,15 +43,18 @@ class GrowingPrefix:
 
     def __init__(self, tokenize: Callable[[int, int], Tokenized]) -> None:
         """`tokenize` gives the tokens of the characters between two offsets."""
-        self._tokenize, self._end = tokenize, 0
         self.ids: list[int] = []
         self.trained: list[bool] = []
+        self._tokenize = tokenize
+        self._end = 0
 
     def grow_to(self, end: int) -> None:
+        """Extend the prefix to this offset."""
         while self._end < end:
-            self._step(min(end, self._end + BATCH_CHARACTERS))
+            self._add_window(min(end, self._end + BATCH_CHARACTERS))
 
-    def _step(self, end: int) -> None:
+    def _add_window(self, end: int) -> None:
+        """Extend the prefix by one window, from an overlap whose tokens agree with those that it has."""
         first_start = self._end - _OVERLAP
         for start in range(first_start, max(first_start - _LONGEST_TOKEN, 0), -1):
             old = self._tokenize(start, self._end).ids
@@ -56,13 +64,14 @@ class GrowingPrefix:
             shared = shared_length(old, new.ids)
             kept = len(self.ids) - len(old) + shared
             if shared and self.ids[kept - 1 :] == old[shared - 1 :]:
-                self._replace(kept, new, shared)
+                self._replace_end(kept, new, shared)
                 break
         else:
-            self._replace(0, self._tokenize(0, end), 0)
+            self._replace_end(0, self._tokenize(0, end), 0)
         self._end = end
 
-    def _replace(self, kept: int, new: Tokenized, skipped: int) -> None:
+    def _replace_end(self, kept: int, new: Tokenized, skipped: int) -> None:
+        """Keep the first `kept` tokens, and follow them with those of `new` after its first `skipped`."""
         self.ids[kept:] = new.ids[skipped:]
         if new.trained is not None:
             self.trained[kept:] = new.trained[skipped:]
@@ -82,41 +91,46 @@ def in_windows(text: str, ids_of: Callable[[str], list[int]]) -> list[int]:
     return prefix.ids
 
 
-def tokenize_all(tokenizer: Any, texts: Iterable[MarkedText]) -> dict[MarkedText, Tokenized]:
+def tokenize_all(tokenizer: Any, texts: Iterable[TextWithSpans]) -> dict[TextWithSpans, Tokenized]:
     """Return the tokens of each text. Short texts go to the tokenizer's threads together."""
     distinct = list(dict.fromkeys(texts))
-    found: dict[MarkedText, Tokenized] = {}
+    found: dict[TextWithSpans, Tokenized] = {}
     for batch in _batches(each for each in distinct if len(each.text) <= BATCH_CHARACTERS):
         found.update(zip(batch, _tokenize_batch(tokenizer, batch), strict=True))
 
-    plain_windows: dict[MarkedText, Tokenized] = {}  # a long prompt comes once alone and once with each answer
+    plain_windows: dict[TextWithSpans, Tokenized] = {}  # A long prompt comes once alone and once with each answer.
 
-    def window(part: MarkedText) -> Tokenized:
-        tokens = plain_windows.get(part) or _tokenize_batch(tokenizer, [part])[0]
-        if part.spans is None:
-            plain_windows[part] = tokens
+    def tokenize_window(window: TextWithSpans) -> Tokenized:
+        if window in plain_windows:
+            return plain_windows[window]
+        (tokens,) = _tokenize_batch(tokenizer, [window])
+        if window.spans is None:
+            plain_windows[window] = tokens
         return tokens
 
     for each in distinct:
         if each not in found:
-            found[each] = _tokenize_long(each, window)
+            found[each] = _tokenize_long(each, tokenize_window)
     return found
 
 
-def _batches(texts: Iterable[MarkedText]) -> Iterator[list[MarkedText]]:
-    batch: list[MarkedText] = []
+def _batches(texts: Iterable[TextWithSpans]) -> Iterator[list[TextWithSpans]]:
+    """Yield the texts in batches of about `BATCH_CHARACTERS`."""
+    batch: list[TextWithSpans] = []
     size = 0
     for each in texts:
         batch.append(each)
         size += len(each.text)
         if size >= BATCH_CHARACTERS:
             yield batch
-            batch, size = [], 0
+            batch = []
+            size = 0
     if batch:
         yield batch
 
 
-def _tokenize_batch(tokenizer: Any, batch: list[MarkedText]) -> list[Tokenized]:
+def _tokenize_batch(tokenizer: Any, batch: list[TextWithSpans]) -> list[Tokenized]:
+    """Return the tokens of some texts, from one call of the tokenizer."""
     texts = [each.text for each in batch]
     output = tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)
     found = []
@@ -126,25 +140,30 @@ def _tokenize_batch(tokenizer: Any, batch: list[MarkedText]) -> list[Tokenized]:
         elif output.encodings is None:
             raise Refusal("Chats of several turns need a tokenizer with a tokenizer.json. Convert this one.")
         else:
-            found.append(Tokenized(ids, _overlaps(output.encodings[index].offsets, each.spans)))
+            found.append(Tokenized(ids, _mask_from_spans(output.encodings[index].offsets, each.spans)))
     return found
 
 
-def _tokenize_long(whole: MarkedText, window: Callable[[MarkedText], Tokenized]) -> Tokenized:
+def _tokenize_long(whole: TextWithSpans, tokenize_window: Callable[[TextWithSpans], Tokenized]) -> Tokenized:
+    """Return the tokens of a text that is too long for one call of the tokenizer."""
+
     def between(start: int, end: int) -> Tokenized:
         if whole.spans is None:
-            return window(MarkedText(whole.text[start:end]))
+            return tokenize_window(TextWithSpans(whole.text[start:end]))
         spans = tuple((low - start, high - start) for low, high in whole.spans if low < end and high > start)
-        return window(MarkedText(whole.text[start:end], spans))
+        return tokenize_window(TextWithSpans(whole.text[start:end], spans))
 
     prefix = GrowingPrefix(between)
     prefix.grow_to(len(whole.text))
-    return Tokenized(prefix.ids, None if whole.spans is None else prefix.trained)
+    if whole.spans is None:
+        return Tokenized(prefix.ids)
+    return Tokenized(prefix.ids, prefix.trained)
 
 
-def _overlaps(offsets: list[tuple[int, int]], spans: Sequence[Span]) -> list[bool]:
-    """For each token, whether any of its characters lies in a span."""
-    mask, current = [], 0
+def _mask_from_spans(offsets: list[tuple[int, int]], spans: Sequence[Span]) -> list[bool]:
+    """Return for each token whether any of its characters lies in a span."""
+    mask = []
+    current = 0
     for start, end in offsets:
         # Tokenizers that trim white space from offsets give a lone space no width, at the position after it.
         start = min(start, end - 1)

@@ -1,0 +1,251 @@
+"""Finds where a chat template prints each piece of a chat: its texts, its reasoning and its tool calls.
+
+Templates drop, move and rewrite text, and turns repeat each other, so a search for the text proves nothing. The chat
+is rendered with a numbered mark at the edges of every piece instead.
+"""
+
+import re
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Literal
+
+from runner.core.errors import RowError
+from runner.rendering.chat_template import Arguments, ChatTemplate
+from runner.rendering.masking.long_chats import SHORT_CHAT, Excerpts, check_length_without_excerpts
+from runner.rendering.messages import Content, JsonResult, Message, Parts, ToolCall
+from runner.rendering.thoughts import is_about_thinking
+
+# It starts with a character that sorts first, so that keys keep their order in a template that sorts them.
+_MARK = re.compile(r"!ESPALIER(\d+)!", re.IGNORECASE)
+# A piece costs about a kilobyte, and a row of nothing but tags could hold a million.
+MAX_PIECES = 100_000
+# A rendering is asked for several times in a row, and keeping all would take the square of a chat's size.
+_KEPT_OUTPUTS = 8
+
+PieceKind = Literal["text", "reasoning", "call"]
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A stretch of text, a stretch of reasoning or a tool call, which a template prints or drops as a whole."""
+
+    turn: int  # the index of its message
+    kind: PieceKind
+    marks: range
+    part: int | None = None  # which part of the message's content it is in, if it is in the content
+
+
+@dataclass(frozen=True)
+class TemplateOutput:
+    """A rendering without its marks, and where they were."""
+
+    text: str
+    offset_of: dict[int, int]  # for each mark that was printed, in the order of the text
+
+    def has(self, piece: Piece) -> bool:
+        """True if the template printed the whole piece."""
+        return all(mark in self.offset_of for mark in piece.marks)
+
+    def last_shared_mark(self, other: "TemplateOutput") -> int | None:
+        """Return the last mark of this output that the other has too."""
+        return next((mark for mark in reversed(self.offset_of) if mark in other.offset_of), None)
+
+    @cached_property
+    def offsets(self) -> list[int]:
+        """Return the marks' offsets, which ascend."""
+        return list(self.offset_of.values())
+
+    @cached_property
+    def marks(self) -> list[int]:
+        """Return the marks in the order of `offsets`."""
+        return list(self.offset_of)
+
+    def ending(self) -> str:
+        """Return the text after the last mark."""
+        return self.text[next(reversed(self.offset_of.values()), 0) :]
+
+
+class MarkedChat:
+    """A chat with marks around its pieces, which can be rendered up to any of its turns."""
+
+    def __init__(self, template: ChatTemplate, messages: list[Message], arguments: Arguments) -> None:
+        self.template = template
+        self.messages = messages
+        self.pieces: list[Piece] = []
+        self.turn_of_mark: list[int] = []
+        self._arguments = arguments
+        self._pieces_by_turn: list[list[Piece]] = [[] for _ in messages]
+        self._marked = [self._mark_message(message, index) for index, message in enumerate(messages)]
+        self._outputs: dict[tuple[int, int, bool], TemplateOutput] = {}
+
+    def before(self, index: int) -> TemplateOutput:
+        """Return what the model is given when it is to write this turn."""
+        return self._render(index, to_answer=True)
+
+    def through(self, index: int) -> TemplateOutput:
+        """Return the chat with this turn as its last."""
+        return self._render(index + 1, to_answer=False)
+
+    def before_nearby(self, index: int) -> TemplateOutput:
+        """Return `before` for a caller that reads only its end. Far into a chat, the older turns are left out."""
+        return self._render(index, to_answer=True, start=self._nearby_start(index))
+
+    def through_nearby(self, index: int) -> TemplateOutput:
+        """Return `through`, without the turns that `before_nearby` leaves out."""
+        return self._render(index + 1, to_answer=False, start=self._nearby_start(index))
+
+    def pieces_of(self, index: int) -> list[Piece]:
+        """Return the pieces of one turn."""
+        return self._pieces_by_turn[index]
+
+    def is_left_out(self, index: int, output: TemplateOutput) -> bool:
+        """True if a turn has pieces, and the output has none of them."""
+        pieces = self.pieces_of(index)
+        return bool(pieces) and not any(map(output.has, pieces))
+
+    @cached_property
+    def _excerpts(self) -> Excerpts:
+        return Excerpts(self.messages)
+
+    def _nearby_start(self, index: int) -> int:
+        """Return the start of an excerpt that is enough to find this turn, or 0 for the whole chat."""
+        if index <= SHORT_CHAT or index >= len(self.messages) - 1:
+            return 0
+        start = self._excerpts.start_near(index)
+        # A turn is found from the last mark before it, so the excerpt has to hold one.
+        if self._excerpts_agree and any(self._pieces_by_turn[start:index]):
+            return start
+        check_length_without_excerpts(self.messages)
+        return 0
+
+    @cached_property
+    def _excerpts_agree(self) -> bool:
+        """True if an answer opens and closes in an excerpt as in the whole chat. A template may number its turns."""
+        answers = [index for index, message in enumerate(self.messages) if message.is_assistant]
+        for index in answers[-2:]:
+            start = self._excerpts.start_near(index)
+            for count, to_answer in ((index, True), (index + 1, False)):
+                try:
+                    excerpt = self._render(count, to_answer=to_answer, start=start)
+                except RowError:
+                    return False
+                if excerpt.ending() != self._render(count, to_answer=to_answer).ending():
+                    return False
+        return True
+
+    def _render(self, count: int, *, to_answer: bool, start: int = 0) -> TemplateOutput:
+        """Render the first `count` turns, or their excerpt from `start` on."""
+        key = (start, count, to_answer)
+        if key in self._outputs:
+            return self._outputs[key]
+
+        if start:
+            messages = [self._marked[index] for index in self._excerpts.indices(start, count)]
+        else:
+            messages = self._marked[:count]
+        marked = self.template.text(messages, self._arguments, to_answer=to_answer)
+        offset_of: dict[int, int] = {}
+        removed = 0
+        for found in _MARK.finditer(marked):
+            mark = int(found[1])
+            if mark < len(self.turn_of_mark):
+                offset_of.setdefault(mark, found.start() - removed)
+            removed += len(found[0])
+
+        if len(self._outputs) >= _KEPT_OUTPUTS:
+            del self._outputs[next(iter(self._outputs))]
+        self._outputs[key] = TemplateOutput(_MARK.sub("", marked), offset_of)
+        return self._outputs[key]
+
+    @property
+    def _mark_count(self) -> int:
+        return len(self.turn_of_mark)
+
+    def _new_mark(self, index: int) -> str:
+        """Return the text of a new mark, which belongs to this turn."""
+        self.turn_of_mark.append(index)
+        return f"!ESPALIER{len(self.turn_of_mark) - 1}!"
+
+    def _add_piece(self, first_mark: int, index: int, kind: PieceKind, part: int | None = None) -> None:
+        """Record that the marks from `first_mark` on make up one piece."""
+        if len(self.pieces) >= MAX_PIECES:
+            raise RowError(
+                f"the chat has over {MAX_PIECES:,} tags, text parts and tool calls. Split it into shorter chats"
+            )
+        piece = Piece(index, kind, range(first_mark, self._mark_count), part)
+        self.pieces.append(piece)
+        self._pieces_by_turn[index].append(piece)
+
+    def _mark_message(self, message: Message, index: int) -> Message:
+        """Return the message with marks in its content, its reasoning and its tool calls."""
+        first_mark = self._mark_count
+        content = self._mark_content(message.content, index)
+        if self._mark_count == first_mark and message.role in ("user", "tool"):
+            # Even without text, the turn tells where the answers around it start and end.
+            content = message.text + self._new_mark(index)
+            self._add_piece(first_mark, index, "text")
+
+        # The same reasoning under several keys is one piece, of which the template prints one copy.
+        distinct = dict.fromkeys(message.reasoning.values())
+        marked_texts = {text: self._mark_text(text, index, "reasoning") for text in distinct}
+        reasoning = {key: marked_texts[text] for key, text in message.reasoning.items()}
+        tool_calls = tuple(self._mark_call(call, index) for call in message.tool_calls)
+        return replace(message, content=content, reasoning=reasoning, tool_calls=tool_calls)
+
+    def _mark_content(self, content: Content, index: int) -> Content:
+        """Return a message's content with marks, in the same form wherever that can hold them."""
+        if isinstance(content, str):
+            return self._mark_text(content, index, "text", 0)
+        if isinstance(content, Parts):
+            return content.with_texts(
+                [self._mark_text(text, index, "text", part) for part, text in enumerate(content.texts)]
+            )
+
+        first_mark = self._mark_count
+        marked: Content = JsonResult(self._mark_keys(content.value, index))
+        if self._mark_count == first_mark:  # It has no keys.
+            marked = self._mark_text(content.text, index, "text")
+        self._add_piece(first_mark, index, "text")
+        return marked
+
+    def _mark_text(self, text: str, index: int, kind: PieceKind, part: int | None = None) -> str:
+        """Return the text with marks. They go inside white space, which templates trim, and between their tags."""
+        markup = self.template.markup_pattern
+        tags = [*markup.findall(text), ""]
+        # All of an assistant's text before its last thinking tag is reasoning.
+        last_thought = -1
+        if self.messages[index].is_assistant:
+            last_thought = max((number for number, tag in enumerate(tags) if is_about_thinking(tag)), default=-1)
+
+        marked = []
+        for number, (stretch, tag) in enumerate(zip(markup.split(text), tags, strict=True)):
+            words = stretch.strip()
+            if not words:
+                marked += [stretch, tag]
+                continue
+            first_mark = self._mark_count
+            space_before, _, space_after = stretch.partition(words)
+            marked += [space_before, self._new_mark(index), words, self._new_mark(index), space_after, tag]
+            if number <= last_thought:
+                self._add_piece(first_mark, index, "reasoning", part)
+            else:
+                self._add_piece(first_mark, index, kind, part)
+        return "".join(marked)
+
+    def _mark_keys(self, value: Any, index: int) -> Any:
+        """Return a JSON value with a mark after each outer key, which leaves the types of its values alone."""
+        if isinstance(value, dict):
+            return {f"{key}{self._new_mark(index)}": item for key, item in value.items()}
+        if isinstance(value, list):
+            return [self._mark_keys(item, index) for item in value]
+        return value
+
+    def _mark_call(self, call: ToolCall, index: int) -> ToolCall:
+        """Return a tool call with marks in its arguments, or in its name if it has none."""
+        first_mark = self._mark_count
+        arguments = self._mark_keys(call.arguments, index)
+        name = call.name
+        if self._mark_count == first_mark:
+            name += self._new_mark(index)
+        self._add_piece(first_mark, index, "call")
+        return replace(call, name=name, arguments=arguments)

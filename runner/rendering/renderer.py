@@ -1,0 +1,222 @@
+"""The one way from chats to tokens and back, for training, rollouts, rewards, inference and exports alike."""
+
+from collections.abc import Collection, Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+from runner.core.errors import RowError
+from runner.core.prompt import Prompt
+from runner.core.row import shared_length
+from runner.rendering import probes
+from runner.rendering.chat_template import Arguments, ChatTemplate
+from runner.rendering.messages import Message, MessageDict, TextOrDicts, TextOrMessages, as_messages, is_continued
+from runner.rendering.parsing import MessageParser
+from runner.rendering.rows import RenderedRow, RowRenderer, TokenizedRow
+from runner.rendering.thoughts import left_open, opening_at_the_end
+from runner.rendering.tokenizer import STOP_TOKENS, as_id_list
+from runner.rendering.tokenizing.sequences import SequenceTokenizer
+from runner.rendering.tool_schemas import ToolSchema
+from runner.specs.frozen import thaw
+from runner.specs.rendering import RenderingSpec
+
+# How many tokens at a prompt's end are searched for a tag that it opens.
+_PROMPT_END_TOKENS = 128
+# How many tokens at an answer's end are searched for its terminator.
+_ANSWER_END_TOKENS = 7
+
+
+class Renderer:
+    """Renders prompts and training rows with a tokenizer, names its stop tokens, and reads what a model wrote.
+
+    Building one costs nothing, as the template is probed on first use. The tokenizer must not change after that.
+    Every method that renders raises RowError for a chat that the template cannot show.
+    """
+
+    def __init__(self, tokenizer: Any, spec: RenderingSpec | None = None) -> None:
+        self.tokenizer = tokenizer
+        self.spec = spec or RenderingSpec()
+        self._parsers: dict[tuple[int, ...], MessageParser] = {}
+
+    @cached_property
+    def _template(self) -> ChatTemplate:
+        keeps_last_thought = self.spec.history == "keep_reasoning"
+        return ChatTemplate(self.tokenizer, thaw(self.spec.template_arguments), keeps_last_thought=keeps_last_thought)
+
+    @cached_property
+    def _sequences(self) -> SequenceTokenizer:
+        return SequenceTokenizer(self.tokenizer, self._template)
+
+    @cached_property
+    def _rows(self) -> RowRenderer:
+        return RowRenderer(self._template, self._sequences, self.spec)
+
+    # What the tokenizer has
+
+    @property
+    def has_template(self) -> bool:
+        """True if the tokenizer has a chat template."""
+        return bool(self.tokenizer.chat_template)
+
+    def template_mentions(self, name: str) -> bool:
+        """True if the chat template may read an argument of this name."""
+        return self._template.mentions(name)
+
+    @property
+    def bos_id(self) -> int | None:
+        """Return the token that starts a text, if the tokenizer has one."""
+        return self._sequences.bos_id
+
+    @property
+    def leading_ids(self) -> list[int]:
+        """Return what the tokenizer puts before plain text: its BOS, or nothing."""
+        return self._sequences.leading_ids
+
+    def stop_ids(self, generation_config: Any = None) -> list[int]:
+        """Return the tokens that end an answer: EOS, the template's, the run's, and those of the model's config."""
+        tokenizer = self.tokenizer
+        of_template = [*probes.answer_end_ids(tokenizer), *probes.call_end_ids(tokenizer)]
+        of_run = tokenizer.convert_tokens_to_ids(tokenizer.init_kwargs.get(STOP_TOKENS, []))
+        of_model = as_id_list(getattr(generation_config, "eos_token_id", None))
+        return list(dict.fromkeys([tokenizer.eos_token_id, *of_template, *of_run, *of_model]))
+
+    # Prompts for generation, and texts to be scored
+
+    def render_prompt(self, prompt: TextOrMessages | TextOrDicts, arguments: Arguments | None = None) -> Prompt:
+        """Return what the model is given before it answers, exactly as in training."""
+        if isinstance(prompt, str):
+            return Prompt(self._sequences.plain_ids(prompt))
+        return Prompt(self._sequences.chat_ids(self._prompt_with_stand_ins(as_messages(prompt), arguments or {})))
+
+    def prompt_text(self, messages: list[Message]) -> str:
+        """Return the text of a chat with its generation prompt."""
+        return self._sequences.typed_tokens.restore(self._prompt_with_stand_ins(messages, {}))
+
+    def _prompt_with_stand_ins(self, messages: list[Message], arguments: Arguments) -> str:
+        """Return a prompt's text, with stand-ins for the control tokens that are typed in it."""
+        chat = self._rows.prepare(messages, [], arguments)
+        return self._rows.masker.render_prompt(chat.prompt, chat.arguments, continues=is_continued(messages)).text
+
+    def tool_result_ids(self, results: list[MessageDict], arguments: Arguments | None = None) -> list[int]:
+        """Return what the model is given between the token that ends its tool call and its next answer."""
+        chat = self._rows.prepare(as_messages(results), [], arguments or {})
+        text = self._rows.masker.text_after_call(chat.prompt, chat.arguments)
+        # Alone, the text would be tokenized as the start of a document.
+        stop = self._template.call_end or self._template.terminators[0]
+        return self._sequences.typed_tokens.tokenize(stop + text)[1:]
+
+    def answered_ids(self, prompt: TextOrMessages | TextOrDicts, answer: TextOrMessages | TextOrDicts) -> list[int]:
+        """Return a prompt with its answer and one terminator, as a reward model was trained to read them."""
+        if isinstance(prompt, str) or isinstance(answer, str):
+            ids = self._sequences.plain_ids(f"{prompt}{answer}")
+            answer_ids = ids
+        else:
+            chat = self._rows.prepare(as_messages(prompt), [as_messages(answer)], {}, continues=is_continued(prompt))
+            rendered = self._rows.masker.render_finished(chat.prompt + chat.answers[0], {})
+            texts = (rendered.context, rendered.text)
+            try:
+                context_ids, ids = map(self._sequences.chat_ids, texts)
+            # A vocabulary of whole words cannot spell a control token, and a sample that holds one still needs a score.
+            except RowError:
+                context_ids, ids = map(self._sequences.chat_ids, map(self._sequences.typed_tokens.restore, texts))
+            answer_ids = ids[shared_length(context_ids, ids) :]
+
+        if self.is_terminated(answer_ids, is_chat=isinstance(prompt, list)):
+            return ids
+        return [*ids, self.tokenizer.eos_token_id]
+
+    # Rows for training
+
+    def render_row(
+        self,
+        prompt: TextOrMessages,
+        answers: Sequence[TextOrMessages],
+        arguments: Arguments,
+        notes: set[str],
+        *,
+        continues: bool = False,
+    ) -> RenderedRow:
+        """Return the texts that a row is trained as, with their trained spans. `tokenize_rows` takes it from there.
+
+        The prompt and the answers are all strings or all chats. With `continues`, the answers go on with the prompt's
+        last message. Whatever was changed or left out is added to `notes`, as a sentence with {rows} in it.
+        """
+        if isinstance(prompt, str):
+            return self._rows.render_text(prompt, [answer for answer in answers if isinstance(answer, str)], notes)
+        chats = [answer for answer in answers if isinstance(answer, list)]
+        return self._rows.render_chat(prompt, chats, arguments, notes, continues=continues)
+
+    def tokenize_rows(self, rows: Sequence[RenderedRow]) -> Iterator[TokenizedRow]:
+        """Yield the token ids and loss masks of each row. Many rows at once keep the tokenizer's threads busy."""
+        return self._rows.tokenize(rows)
+
+    def without_typed_terminators(self, answer: TextOrMessages) -> TextOrMessages:
+        """Return an answer without the terminators that are typed at its end, so that it is trained with one."""
+        if isinstance(answer, list):
+            return self._rows.without_terminators(answer)
+        bare = self._template.without_terminators(answer)
+        ending = answer[len(bare) :].lstrip()
+        if not ending or not bare.strip():
+            return bare
+        # Text that was templated beforehand keeps the one terminator that it came with.
+        return bare + next((each for each in self._template.terminators if ending.startswith(each)), "")
+
+    def is_terminated(self, answer_ids: list[int], *, is_chat: bool) -> bool:
+        """True if the tokens of a last answer already end it, so that no EOS has to follow."""
+        template = self._template
+        if not answer_ids:
+            return False
+        if answer_ids[-1] in template.terminator_ids:
+            return True
+        if not is_chat or template.closes_by_opening:
+            return False
+        # After its terminator a template may add a line break, or other control tokens.
+        if any(token in template.terminator_ids for token in answer_ids[-_ANSWER_END_TOKENS:]):
+            return True
+        return self.tokenizer.convert_ids_to_tokens(answer_ids[-1]) in template.control_tokens
+
+    # What a model wrote
+
+    def completion_text(self, ids: Sequence[int], stop_ids: Collection[int]) -> str:
+        """Return an answer without its stop token. Other special tokens stay, since <think> can be among them."""
+        if ids and ids[-1] in stop_ids:
+            ids = ids[:-1]
+        return str(self.tokenizer.decode(ids, skip_special_tokens=False))
+
+    def opened_tags(self, prompt: TextOrDicts, context_ids: Sequence[int]) -> str:
+        """Return the start of a completion that its prompt holds, such as the <think> that a template ends with.
+
+        Only the prompt's very end counts, because an instruction may mention a tag without closing it.
+        """
+        end = str(self.tokenizer.decode(context_ids[-_PROMPT_END_TOKENS:], skip_special_tokens=False))
+        if opening := opening_at_the_end(end):
+            return opening
+        if isinstance(prompt, list) and is_continued(prompt):
+            return left_open(prompt[-1]["content"])
+        # A row's template arguments can switch the template's opening off.
+        if end.rstrip().endswith(self._tag_opened_by_template.rstrip()):
+            return self._tag_opened_by_template
+        return ""
+
+    @cached_property
+    def _tag_opened_by_template(self) -> str:
+        return probes.tag_opened_by_template(self.tokenizer)
+
+    def check_tool_calls(self, stop_ids: Collection[int]) -> None:
+        """Refuse a tokenizer whose tool calls cannot be read back."""
+        self._parser(stop_ids)
+
+    def parse_message(
+        self, context_ids: list[int], ids: list[int], schemas: list[ToolSchema], stop_ids: Collection[int]
+    ) -> MessageDict:
+        """Return the assistant's message that `ids` spell, with its thought, its answer and its tool calls apart.
+
+        They follow `context_ids`, and end with a stop token. Raises MalformedCall.
+        """
+        return self._parser(stop_ids).parse(context_ids, ids, schemas)
+
+    def _parser(self, stop_ids: Collection[int]) -> MessageParser:
+        """Return the parser for answers that end with one of these tokens."""
+        key = tuple(stop_ids)
+        if key not in self._parsers:
+            self._parsers[key] = MessageParser(self.tokenizer, key or self.stop_ids())
+        return self._parsers[key]

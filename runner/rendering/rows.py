@@ -1,0 +1,279 @@
+"""Renders a training row: what is changed before the template sees it, and which texts it is trained as."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import islice
+
+from runner.core.errors import RowError
+from runner.rendering.chat_template import Arguments, ChatTemplate, TemplateRejection
+from runner.rendering.masking.chat_masker import ChatMasker, RenderedText, find_answer_prefix, without_answer_prefix
+from runner.rendering.masking.omissions import LOST_REASONING, unread_input_notes
+from runner.rendering.masking.per_turn import PerTurnMasker
+from runner.rendering.messages import Message, Parts, TextPart
+from runner.rendering.tokenizing.sequences import SequenceTokenizer, TokenSequence
+from runner.rendering.tool_schemas import tools_of
+from runner.specs.rendering import RenderingSpec
+
+
+@dataclass(frozen=True)
+class PreparedChat:
+    """A prompt and its answers as the template gets them."""
+
+    prompt: list[Message]
+    answers: list[list[Message]]
+    arguments: Arguments
+    has_stand_ins: bool  # for control tokens that were typed inside it
+
+
+@dataclass(frozen=True)
+class TokenizedRow:
+    """The token sequences of one row. A row that is not used has none."""
+
+    whole: list[TokenSequence]  # one for each answer, or the prompt alone if there is none
+    turns: list[TokenSequence]  # the first answer's turns, each in its own context
+    # For each answer, whether `whole` lacks something of a trained turn that the turn's own context would have.
+    loses: list[bool]
+
+
+@dataclass(frozen=True)
+class RenderedRow:
+    """The texts of one row, which are yet to be tokenized. Its first fields are those of `TokenizedRow`."""
+
+    whole: list[RenderedText] = field(default_factory=list)
+    turns: list[RenderedText] = field(default_factory=list)
+    loses: list[bool] = field(default_factory=list)
+    is_chat: bool = True
+    sequences: list[TokenSequence] | None = None  # of `texts`, for a row that cannot be tokenized in a batch
+
+    @property
+    def texts(self) -> list[RenderedText]:
+        """Return every text of the row."""
+        return self.whole + self.turns
+
+    @property
+    def characters(self) -> int:
+        """Return how much text there is to tokenize."""
+        return sum(len(each.text) + len(each.context) for each in self.texts)
+
+
+class RowRenderer:
+    """Takes rows from messages to token sequences. `Renderer` documents the methods that it passes on."""
+
+    def __init__(self, template: ChatTemplate, tokenizer: SequenceTokenizer, spec: RenderingSpec) -> None:
+        self.masker = ChatMasker(template, train_on_prompts=spec.train_on_prompts)
+        self._template = template
+        self._tokenizer = tokenizer
+        self._spec = spec
+
+    def prepare(
+        self, prompt: list[Message], answers: list[list[Message]], arguments: Arguments, *, continues: bool = False
+    ) -> PreparedChat:
+        """Return a chat without the terminators typed after its answers, and with stand-ins for other typed tokens."""
+        prompt = self.without_terminators(prompt)
+        answers = [self.without_terminators(answer) for answer in answers]
+        if continues and answers:
+            answers = [_continued_from(prompt[-1], answer) for answer in answers]
+            prompt = prompt[:-1]
+        if self._spec.fold_system:
+            prompt = _with_system_folded(prompt)
+            answers = [_with_system_folded(answer) for answer in answers]
+        arguments = dict(arguments)
+        if arguments.get("tools"):
+            arguments["tools"] = tools_of(arguments["tools"])
+
+        typed = self._tokenizer.typed_tokens
+        hidden_prompt = [*map(typed.hide_in_message, prompt)]
+        hidden_answers = [[*map(typed.hide_in_message, answer)] for answer in answers]
+        hidden_arguments = typed.hide_in_value(arguments)
+        has_stand_ins = (hidden_prompt, hidden_answers, hidden_arguments) != (prompt, answers, arguments)
+        return PreparedChat(hidden_prompt, hidden_answers, hidden_arguments, has_stand_ins)
+
+    def without_terminators(self, messages: list[Message]) -> list[Message]:
+        """Return a chat without the terminators that are typed at the end of the assistant's messages."""
+        return [self._without_terminator(message) for message in messages]
+
+    def _without_terminator(self, message: Message) -> Message:
+        """Return one message without them, or the same object if it has none."""
+        if not message.is_assistant:
+            return message
+        content = message.content
+        if isinstance(content, Parts) and content.items:
+            *earlier, last = content.texts
+            return replace(message, content=content.with_texts([*earlier, self._template.without_terminators(last)]))
+        bare = self._template.without_terminators(message.text)
+        if len(bare) == len(message.text):
+            return message
+        return replace(message, content=bare)
+
+    def render_text(self, prompt: str, answers: list[str], notes: set[str]) -> RenderedRow:
+        """Return the texts of a row that is not a chat."""
+        if not answers:
+            if not prompt:
+                return RenderedRow(is_chat=False)
+            return RenderedRow([RenderedText(prompt, prompt)], is_chat=False)
+
+        context = prompt
+        if self._spec.train_on_prompts:
+            context = ""
+        texts = [RenderedText(prompt + answer, context) for answer in answers]
+        if any(self._tokenizer.typed_tokens.occur_in(each.text) for each in texts):
+            notes.add("Read the control tokens in the plain text of {rows} as tokens, as in text rendered beforehand")
+        return RenderedRow(texts, is_chat=False)
+
+    def render_chat(
+        self,
+        prompt: list[Message],
+        answers: list[list[Message]],
+        arguments: Arguments,
+        notes: set[str],
+        *,
+        continues: bool,
+    ) -> RenderedRow:
+        """Return the texts of a row that is a chat."""
+        answers = [_up_to_last_answer(answer, notes) for answer in answers]
+        chat = self.prepare(prompt, answers, arguments, continues=continues)
+        if chat.has_stand_ins:
+            notes.add("Kept as text the control tokens typed inside the messages of {rows}")
+        history = prompt
+        if continues:
+            notes.add("The prompt ends in an assistant's turn, which the answer continues, in {rows}")
+            history = prompt[:-1]
+        if answers and not self._spec.train_on_prompts and _has_trained_message(history):
+            notes.add(
+                "The earlier answers in the history or the prompt of {rows} are context only, and are not trained; "
+                "rl_method=sft trains every answer of a chat that is given as messages"
+            )
+        if not all(map(_has_trained_message, chat.answers)):
+            notes.add("Dropped {rows} in which every answer is switched off or empty")
+            return RenderedRow()
+
+        try:
+            row = self._render_by_history_policy(chat, continues)
+        except TemplateRejection as error:
+            if self._needs_system_folded(chat):
+                fix = "Move the system text into the user's turn with data.fold_system=true"
+                raise TemplateRejection(error.cause, fix) from None
+            raise
+
+        notes.update(_notes_on_usable_texts(row))
+        # A model that does not think is rightly trained on the answers alone. One that does would unlearn it.
+        if LOST_REASONING in notes and self._spec.history == "keep_reasoning" and self._template.thought_format:
+            raise RowError(
+                "the chat template leaves out the reasoning of a trained turn, even as the last one. Turn its thinking "
+                "on in data.chat_template_kwargs, choose another model.chat_template, "
+                "or train without the reasoning with data.history=final"
+            )
+        for answer in chat.answers or [[]]:
+            notes |= unread_input_notes(self._template, chat.prompt + answer, chat.arguments)
+
+        if chat.answers and self._spec.mask_answer_prefix and self._answer_prefix:
+            row = replace(row, whole=self._mask_prefixes(row.whole), turns=self._mask_prefixes(row.turns))
+        if chat.has_stand_ins:
+            row = replace(row, sequences=[*map(self._tokenizer.tokenize_with_stand_ins, row.texts)])
+        return row
+
+    def tokenize(self, rows: Sequence[RenderedRow]) -> Iterator[TokenizedRow]:
+        """Yield the tokens of each row, from as few calls of the tokenizer as its memory allows."""
+        texts = []
+        for row in rows:
+            if row.sequences is None:
+                texts += [(each, row.is_chat) for each in row.texts]
+        batched = self._tokenizer.tokenize_batch(texts)
+        for row in rows:
+            sequences = row.sequences
+            if sequences is None:
+                sequences = list(islice(batched, len(row.texts)))
+            yield TokenizedRow(sequences[: len(row.whole)], sequences[len(row.whole) :], row.loses)
+
+    def _render_by_history_policy(self, chat: PreparedChat, continues: bool) -> RenderedRow:
+        """Return the chat as a whole, turn by turn, or both, as `RenderingSpec.history` asks."""
+        if not chat.answers:
+            return RenderedRow([self.masker.render_prompt(chat.prompt, chat.arguments, continues=continues)])
+        if self._spec.history == "per_turn":
+            return RenderedRow(turns=self._per_turn_masker(chat).render_by_turn())
+
+        whole = self.masker.render_answers(chat.prompt, chat.answers, chat.arguments)
+        loses = [any(note.is_lost_to_later_turns for note in each.notes) for each in whole]
+        if self._spec.history == "final" or not any(loses):
+            return RenderedRow(whole)
+        # All methods read one entry of the cache, so both forms are kept, and each takes the one that it can use.
+        turns = []
+        if loses[0]:
+            turns = self._per_turn_masker(chat).render_by_request()
+        return RenderedRow(whole, turns, loses)
+
+    def _per_turn_masker(self, chat: PreparedChat) -> PerTurnMasker:
+        """Return what renders the turns of the chat's first answer apart."""
+        return PerTurnMasker(self.masker, chat.prompt, chat.answers[0], chat.arguments)
+
+    def _needs_system_folded(self, chat: PreparedChat) -> bool:
+        """True if the template rejects the chat only for its system messages."""
+        messages = chat.prompt
+        if chat.answers:
+            messages = messages + chat.answers[0]
+        if self._template.accepts(messages, chat.arguments):
+            return False
+        return self._template.accepts(_with_system_folded(messages), chat.arguments)
+
+    @cached_property
+    def _answer_prefix(self) -> str:
+        return find_answer_prefix(self._template)
+
+    def _mask_prefixes(self, texts: list[RenderedText]) -> list[RenderedText]:
+        """Return the texts without the template's answer prefix in their trained spans."""
+        return [
+            without_answer_prefix(each, self._answer_prefix, train_on_prompts=self._spec.train_on_prompts)
+            for each in texts
+        ]
+
+
+def _has_trained_message(messages: list[Message]) -> bool:
+    """True if any of the messages is trained."""
+    return any(message.is_trained for message in messages)
+
+
+def _notes_on_usable_texts(row: RenderedRow) -> set[str]:
+    """Return the notes on the texts that can be trained, which an answer that loses something cannot."""
+    lossy = {index for index, loses in enumerate(row.loses) if loses}
+    usable = [each for index, each in enumerate(row.whole) if index not in lossy]
+    notes: set[str] = set()
+    for each in usable + row.turns:
+        notes.update(note.text for note in each.notes)
+    return notes
+
+
+def _up_to_last_answer(answer: list[Message], notes: set[str]) -> list[Message]:
+    """Return an answer without the messages after the assistant's last one. Adds to `notes`."""
+    end = max(index for index, message in enumerate(answer) if message.is_assistant) + 1
+    if end < len(answer):
+        notes.add("Cut the turns after the last assistant turn from {rows}")
+    if any(message.is_assistant and message.says_nothing for message in answer):
+        notes.add("An assistant's turn with no text and no tool call is not trained, in {rows}")
+    return answer[:end]
+
+
+def _continued_from(opening: Message, answer: list[Message]) -> list[Message]:
+    """Return an answer whose first message starts with the untrained words that ended the prompt."""
+    content = Parts((TextPart(opening.text, trained=False), TextPart(answer[0].text)), continues_prompt=True)
+    return [Message.from_dict(opening.as_dict() | answer[0].as_dict() | {"content": content}), *answer[1:]]
+
+
+def _with_system_folded(messages: list[Message]) -> list[Message]:
+    """Return a chat in which each system text opens the user's message after it, or else is one of its own."""
+    folded: list[Message] = []
+    waiting: list[str] = []
+    for message in messages:
+        if message.role == "system":
+            if message.text.strip():
+                waiting.append(message.text)
+            continue
+        if waiting and message.role == "user":
+            message = replace(message, content="\n\n".join([*waiting, message.text]))
+        elif waiting:
+            folded.append(Message("user", "\n\n".join(waiting)))
+        folded.append(message)
+        waiting = []
+    if waiting:
+        folded.append(Message("user", "\n\n".join(waiting)))
+    return folded

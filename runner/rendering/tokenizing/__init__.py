@@ -1,0 +1,1 @@
+"""Turns rendered text into token ids, and its trained spans into a loss mask."""
