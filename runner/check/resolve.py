@@ -70,11 +70,12 @@ def resolve(given: RunConfig, *, launching: bool, files: ModelFiles | None = Non
         if launching:
             raise
         warnings.append(f"{error} The model and the data were not checked.")
+    else:
+        rules.check(config, facts, Fact.MODEL)
 
     # The data, and the batch size that holds train.batch_tokens.
     data = None
     if facts.model is not None:
-        rules.check(config, facts, Fact.MODEL)
         from runner.check.data import batch_size_for, check_data, read_data
 
         data = read_data(config, files, warnings, launching=launching)

@@ -3,7 +3,7 @@
 import importlib
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -66,7 +66,8 @@ class Job:
     write_card: CardWriter | None
 
     def __post_init__(self) -> None:
-        self.done = self._saved = 0  # steps
+        self.done = 0  # the steps taken so far
+        self._saved = 0  # the step of the newest checkpoint
         self.history = History(self.run.steps.stopping)
         self.recorder.listeners.append(lambda line: self.history.add(line))
 
@@ -109,8 +110,11 @@ class Job:
         Every process calls it, before anything is recorded. From here on a signal waits for `finish_step`.
         """
         checkpoint = newest_checkpoint(self.folder, self.world)
-        self.done, extra = (0, None) if checkpoint is None else (checkpoint.step, checkpoint.extra)
+        self.done = 0
+        extra = None
         if checkpoint is not None:
+            self.done = checkpoint.step
+            extra = checkpoint.extra
             state.restore(checkpoint)
             self.data.load_position(checkpoint.path)
             log.info("Resuming after step %d of %d, from %s", self.done, self.total_steps, checkpoint.path)
@@ -123,17 +127,20 @@ class Job:
                 )
             self.history = History(self.run.steps.stopping, lines)
         self.history = self.world.gather(self.history)[0]
-        self._saved, stop.deferred = self.done, True
+        self._saved = self.done
+        stop.deferred = True
         if self._pauses:
             raise RunInterrupted(f"The run is paused after step {self.done} of {self.total_steps}, by train.pause_at.")
         return self.done, extra
 
     @property
     def _is_over(self) -> bool:
+        """True if the run has no step left to take."""
         return self.done == self.total_steps or self.history.is_out_of_patience
 
     @property
     def _pauses(self) -> bool:
+        """True if the run has reached `train.pause_at`, and has steps left."""
         return self.run.steps.pause_at is not None and self.done >= self.run.steps.pause_at and not self._is_over
 
     def finish_step(self, step: int, state: TrainingState, extra: Callable[[], Any] = lambda: None) -> None:
@@ -153,9 +160,10 @@ class Job:
         stops = (any(signalled for signalled, _ in gathered) and not self._is_over) or self._pauses
         if stops or self.saves_at(step) or (step == self.history.kept_step and not self._is_over):
             self._save_checkpoint(state, extra())
+        if self._pauses:
+            raise RunInterrupted(f"The run is paused after step {step} of {self.total_steps}.")
         if stops:
-            how = "is paused" if self._pauses else "was stopped"
-            raise RunInterrupted(f"The run {how} after step {step} of {self.total_steps}.")
+            raise RunInterrupted(f"The run was stopped after step {step} of {self.total_steps}.")
 
     @contextmanager
     def saving_if_rollout_fails(self, done: int, state: TrainingState, extra: Callable[[], Any]) -> Iterator[None]:
@@ -181,22 +189,28 @@ class Job:
     def save_final(self, model: Any, state: TrainingState, weights: Callable[[], dict[str, Any] | None]) -> None:
         """Every process calls it. `weights` gathers a sharded model's. If writing fails, the last step is saved."""
         best = self.history.kept_step
-        if goes_back := best is not None and best != self.done:
+        goes_back = best is not None and best != self.done
+        if best is not None and goes_back:
             log.info("final/ gets the weights of step %d, whose evaluation was the best.", best)
             state.restore(read_checkpoint(self.folder.checkpoint(best), self.world))
-        state_dict, failure = weights(), None
+        state_dict = weights()
+        failure = None
         try:
             if self.world.is_first:
                 self._write_final(model, state_dict)
         except Exception as error:
             failure = error
         if self.world.gather(failure is not None)[0] and self._saved != self.done and not goes_back:
-            with suppress(OSError) if self.world.size == 1 else nullcontext():  # the first failure says more
+            try:
                 self._save_checkpoint(state, None)
+            except OSError:
+                if self.world.size > 1:  # alone, the first failure says more
+                    raise
         if failure:
             raise failure
 
     def _write_final(self, model: Any, state_dict: dict[str, Any] | None) -> None:
+        """Write final/ with its model card, and under QAT also quantized/."""
         with atomic_folder(self.folder.final) as folder:
             save_model(folder, model, self.tokenizer, self.run.policy, state_dict)
             if self.write_card:
@@ -232,10 +246,12 @@ def open_job(run: ResolvedRun, folder: RunFolder, world: World, write_card: Card
 
 @contextmanager
 def _tf32(is_wanted: bool) -> Iterator[None]:
+    """Let fp32 products on a GPU use TF32 inside the block, if that is wanted."""
     if not is_wanted:
         yield
         return
-    before, torch.backends.cuda.matmul.allow_tf32 = torch.backends.cuda.matmul.allow_tf32, True
+    before = torch.backends.cuda.matmul.allow_tf32
+    torch.backends.cuda.matmul.allow_tf32 = True
     try:
         yield
     finally:
@@ -262,7 +278,8 @@ def run_job(run: ResolvedRun, folder: RunFolder, world: World, write_card: CardW
             peak_memory_mib=peak_memory_mib,
         )
         job.plugins.training_finished(result)
-        # A stream's counts are known only now, and a sweep reads them from here.
-        folder.write_result(result | {"data_notes": job.data.notes} if run.data.streaming else result)
+        if run.data.streaming:  # its counts are known only now, and a sweep reads them from here
+            result = result | {"data_notes": job.data.notes}
+        folder.write_result(result)
         if not job.saves_at(job.done):  # one that an earlier attempt saved when it could not write final/
             remove_folder(folder.checkpoint(job.done))

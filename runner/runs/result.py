@@ -19,18 +19,25 @@ def summarize(
     kept = History(stopping, lines).kept_step
     evaluations = {line.pop("step"): line for line in lines if "loss" not in line}
     before = evaluations.pop(0, {})
-    return {
+    after = {}
+    if evaluations:
+        after = evaluations[kept or max(evaluations)]
+    last_step = 0
+    if steps:
+        last_step = steps[-1]["step"]
+
+    result: dict[str, Any] = {
         "status": status,
-        "steps": steps[-1]["step"] if steps else 0,
+        "steps": last_step,
         "world_size": world_size,
         "train_seconds": sum(line["seconds"] + line.get("precompute_seconds", 0) for line in steps),
         "peak_memory_mib": None,
-        "eval": evaluations[kept or max(evaluations)] if evaluations else {},
-        **({"best_step": kept} if kept else {}),
-        "eval_before": before,
-        **details,
-        "versions": {name: _version(name) for name in LIBRARIES},
+        "eval": after,
     }
+    if kept:
+        result["best_step"] = kept
+    result["eval_before"] = before
+    return result | details | {"versions": {name: _version(name) for name in LIBRARIES}}
 
 
 def _version(name: str) -> str | None:

@@ -50,7 +50,7 @@ class ResolvedRun:
     plugins: tuple[FrozenMap, ...]  # each with its class's `path`, and its arguments beside that
 
     # Where it writes.
-    output_dir: Path
+    output_dir: Path  # of a stored run: where it last trained, which need not be where it lies now
     cache_dir: Path
     tracking: TrackingSpec
     card: CardSpec

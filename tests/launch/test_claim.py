@@ -30,7 +30,7 @@ def test_a_finished_run_is_left_alone(tiny, capsys):
 @pytest.mark.parametrize(
     ("overrides", "difference"),
     [
-        (["train.lr=0.001", "train.seed=1"], "train.lr was 0.003 and is 0.001\n  train.seed was 42 and is 1"),
+        (["train.lr=0.001", "train.seed=1"], "train.seed was 42 and is 1\n  train.lr was 0.003 and is 0.001"),
         (["rl_method=ipo"], "rl_method was dpo and is ipo"),
         (["rl_method.beta=0.3"], "rl_method.beta was 0.1 and is 0.3"),
         (["adapter.targets=[q_proj]"], 'adapter.targets was null and is ["q_proj"]'),
