@@ -38,7 +38,7 @@ from runner.methods.registry import METHODS
 from runner.models.base.loading import DTYPES
 from runner.rendering.tokenizer import load_tokenizer
 from runner.runs.folder import RunFolder
-from runner.specs.from_config import micro_batch_spec, tokenizer_spec
+from runner.specs.from_config import data_spec, micro_batch_spec, tokenizer_spec
 from runner_kernels import onednn
 
 REWARD = f"rl_method.rewards=['{Path(__file__).resolve().with_name('bench_reward.py')}:alternating']"
@@ -143,7 +143,7 @@ class Arithmetic:
         method = self.config.rl_method
         if isinstance(method, OnlineMethod):
             return sum(self._sampled_step(line, method) for line in run.timed)
-        batches = prepare(run.config, load_tokenizer(tokenizer_spec(run.config.model))).batches(1)
+        batches = prepare(data_spec(run.config), load_tokenizer(tokenizer_spec(run.config.model))).batches(1)
         total = 0.0
         for line, groups in zip(run.timed, batches, strict=False):
             rows = method.rows(groups, self.config.data.max_length)

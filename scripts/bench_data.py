@@ -29,7 +29,7 @@ from runner.core.group import RowKind
 from runner.data.prepare import prepare
 from runner.methods.base import Method
 from runner.rendering.tokenizer import load_tokenizer
-from runner.specs.from_config import tokenizer_spec
+from runner.specs.from_config import data_spec, tokenizer_spec
 
 DEMO = Path(__file__).parents[1] / "runner" / "data" / "demo.jsonl"
 BIN_TOKENS = 2048
@@ -78,16 +78,16 @@ def pairs(folder: Path, model: str, count: int) -> dict[str, float]:
     config = RunConfig(data=DataConfig(path=str(path)), cache_dir=str(folder))
     tokenizer = load_tokenizer(tokenizer_spec(ModelConfig(path=model)))
     with measured() as figures:
-        prepare(config, tokenizer)
+        prepare(data_spec(config), tokenizer)
     with measured() as again:
-        prepare(config, tokenizer)
+        prepare(data_spec(config), tokenizer)
     return {**figures, "again": again["wall"]}
 
 
 def fill(folder: Path, model: str, text: Path, eval_fraction: float) -> float:
     data = DataConfig(path=str(text), max_length=BIN_TOKENS, eval_fraction=eval_fraction)
     config = RunConfig(rl_method=OnText(), data=data, cache_dir=str(folder))
-    prepared = prepare(config, load_tokenizer(tokenizer_spec(ModelConfig(path=model))))
+    prepared = prepare(data_spec(config), load_tokenizer(tokenizer_spec(ModelConfig(path=model))))
     assert prepared.train_tokens and prepared.train_rows
     return prepared.train_tokens / prepared.train_rows / BIN_TOKENS
 
@@ -102,7 +102,7 @@ def stream(folder: Path, model: str, text: Path, steps: int) -> list[dict[str, f
             index += 1
     data = DataConfig(path=str(path), max_length=BIN_TOKENS, streaming=True, eval_fraction=0)
     batches = prepare(
-        RunConfig(rl_method=OnText(), data=data), load_tokenizer(tokenizer_spec(ModelConfig(path=model)))
+        data_spec(RunConfig(rl_method=OnText(), data=data)), load_tokenizer(tokenizer_spec(ModelConfig(path=model)))
     ).batches()
     stages, tokens = [], 0
     for count in (steps, 9 * steps):
@@ -120,13 +120,13 @@ def resume(folder: Path, model: str, steps: int) -> list[tuple[int, float]]:
         RunConfig(rl_method=OnText(), data=data),
         load_tokenizer(tokenizer_spec(ModelConfig(path=model))),
     )
-    running = prepare(config, tokenizer)
+    running = prepare(data_spec(config), tokenizer)
     batches, times = running.batches(), []
     for done, more in ((steps, steps), (10 * steps, 9 * steps)):
         deque(islice(batches, more), 0)
         running.save_position(done, folder)
         with measured() as figures:
-            (resumed := prepare(config, tokenizer)).load_position(folder)
+            (resumed := prepare(data_spec(config), tokenizer)).load_position(folder)
             next(resumed.batches(done))
         times.append((done, figures["wall"]))
     return times

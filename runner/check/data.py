@@ -13,7 +13,7 @@ from runner.data.retain import check_retain_file
 from runner.models.base.spec import BaseModelSpec
 from runner.models.vocabulary.tokens import check_ids
 from runner.rendering.tokenizer import stored_tokenizer
-from runner.specs.from_config import policy_spec, tokenizer_spec
+from runner.specs.from_config import data_spec, policy_spec, retain_spec, tokenizer_spec
 
 STREAM_SAMPLE = 1000  # the rows that stand for a stream's mean length
 
@@ -28,7 +28,7 @@ def read_data(config: RunConfig, files: ModelFiles, warnings: list[str], *, laun
         warnings.append(f"{error} The data was not checked.")
         return None
     try:
-        return prepare(config, tokenizer)
+        return prepare(data_spec(config), tokenizer)
     except Refusal as error:
         if launching or not _is_out_of_reach(config, error):
             raise
@@ -69,5 +69,5 @@ def check_data(config: RunConfig, start: BaseModelSpec, files: ModelFiles, data:
     """Refuse a `retain.path` that cannot be read, and tokens that the model has no embedding for."""
     tokenizer = files.tokenizer(config.model)
     if config.retain.path:
-        check_retain_file(config, tokenizer)
+        check_retain_file(retain_spec(config), tokenizer)
     check_ids(policy_spec(config), start, tokenizer, data, (facts.model or {}).get("vocab_size"))

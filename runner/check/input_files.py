@@ -21,7 +21,7 @@ from runner.models.start import find_start
 from runner.rewards.judge.grading import read_judge_file
 from runner.rewards.registry import RewardRegistry
 from runner.runs.opening import open_model
-from runner.specs.from_config import policy_spec
+from runner.specs.from_config import policy_spec, retain_spec
 
 if TYPE_CHECKING:
     from runner.data.base import PreparedData
@@ -55,8 +55,9 @@ def input_files(config: RunConfig, data: "PreparedData") -> InputFiles:
     if isinstance(method, Distill) and method.teacher:
         files["rl_method.teacher"] = _model_marks(method.teacher)
     files["model.chat_template"] = _file_marks(config.model.chat_template or "")
-    if config.retain.weight and config.retain.path:
-        files["retain.path"] = content_marks([retain_source(config.retain.path, config.data, config.retain.encoding)])
+    retain = retain_spec(config)
+    if retain.weight and retain.source:
+        files["retain.path"] = content_marks([retain_source(retain.source)])
     return {key: marks for key, marks in files.items() if marks}
 
 

@@ -17,7 +17,7 @@ from runner.rendering.thoughts import may_think
 from runner.rendering.tokenizer import load_tokenizer
 from runner.rewards.builtin import BUILT_IN
 from runner.rewards.registry import RewardRegistry, RewardSet
-from runner.specs.from_config import policy_spec, reward_spec, tokenizer_spec
+from runner.specs.from_config import data_spec, policy_spec, reward_spec, tokenizer_spec
 from runner.specs.rewards import RewardSpec
 
 log = logging.getLogger(__name__)
@@ -71,7 +71,11 @@ def check_race_rewards(config: RunConfig) -> None:
     """Refuse `race.rewards` that cannot read the held-out rows, before any job trains to be ranked by them."""
     if not config.race.rewards or not config.data.evaluates or config.rl_method.scalar_head:
         return
-    rows = [group.extras for group in held_out(config, load_tokenizer(tokenizer_spec(config.model))) if group.prompt]
+    rows = [
+        group.extras
+        for group in held_out(data_spec(config), load_tokenizer(tokenizer_spec(config.model)))
+        if group.prompt
+    ]
     if rows:
         registry = RewardRegistry(Plugins(config.plugins))
         spec = RewardSpec(entries=tuple(config.race.rewards), trust_remote_code=config.model.trust_remote_code)

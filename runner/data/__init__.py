@@ -1,1 +1,17 @@
-"""From files to a method's rows: read, detect the layout, render, store."""
+"""Turns data files into the groups that a method trains on. `prepare.py` is the entry point.
+
+Between a file and a `Pack`, a row takes these forms. Each adds one kind of knowledge.
+
+1. A record (readers/) is the row's cells by column name, after its line. The file's format no longer matters.
+2. An `Example` (layouts/) is a prompt with its answers, as text or as messages. The columns no longer matter. Its key
+   decides the split, which is why no tokenizer changes what is held out.
+3. An `Encoded` (encode.py) is that example as token ids, with everything that any method could want of it. It depends
+   on neither the method nor the length limit, so the jobs of a sweep share one cached copy. On the way there, the
+   renderer turns each answer into text and then into tokens.
+4. A `Group` (fitting.py, grouping.py) is what one method needs of it, within the length limit. A pair may become two
+   groups, and the windows of several documents one.
+5. A `Row` is what the method wants scored for a group, and a `Pack` lays rows flat. Both are in `runner.core`.
+
+Cached data (cache/) and streams (streams/) take the same steps, and differ in where rows wait and how they are ordered.
+A row that waits, on disk or in a stream's buffer, is held as the bytes of serialization.py.
+"""

@@ -46,8 +46,6 @@ class Encoder:
 
     def __init__(self, renderer: Renderer, *, refuses_fractional_weights: bool = True) -> None:
         self.renderer = renderer
-        self.has_template = renderer.has_template
-        self.bos_id = renderer.bos_id
         self._refuses_fractional_weights = refuses_fractional_weights
 
     def encode(self, source: Source, examples: Iterable[tuple[Place, Example]], tally: Tally) -> Iterator[Encoded]:

@@ -1,121 +1,100 @@
-"""From a config and a tokenizer to a run's rows."""
+"""Prepares a run's data for training, and reads its held-out rows and a sample of its training rows for evaluation."""
 
 import json
 import logging
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import replace
-from itertools import islice
 from typing import Any
 
-import numpy as np
-
-from runner.config.schema import RunConfig
 from runner.core.errors import Refusal
 from runner.core.group import Group
 from runner.core.wording import counted
-from runner.data.base import Pipeline, PreparedData
-from runner.data.cache.dataset import CachedData, Split
+from runner.data.base import PreparedData
+from runner.data.cache.dataset import CachedData
+from runner.data.cache.tokens import CachedSplit
 from runner.data.encode import Encoded
-from runner.data.fit import Fitter
-from runner.data.overlong import STREAM_SAMPLE_ROWS, LengthCount, refuse_if_many_are_overlong
+from runner.data.fitting import Fitter
+from runner.data.overlong import LengthCount
+from runner.data.pipeline import Pipeline
 from runner.data.records import Tally
 from runner.data.sources import Source
+from runner.data.split import Split
 from runner.data.streams.dataset import StreamedData, StreamSplit
-
-__all__ = ["PreparedData", "held_out", "prepare", "training_sample"]
+from runner.specs.data import DataSpec
 
 SAMPLE_ROWS = 2000
 
-RowReader = Callable[[Pipeline], Iterable[tuple[Source, Encoded]]]
+RowChooser = Callable[[Split], Iterable[tuple[Source, Encoded]]]
 
 logger = logging.getLogger(__name__)
 
 
-def prepare(config: RunConfig, tokenizer: Any) -> PreparedData:
-    """The first call builds the cache, and later ones map it. A stream is read again by each caller."""
-    pipeline = Pipeline(config, tokenizer, config.rl_method.row_kind)
-    if not config.data.streaming:
-        return CachedData(pipeline)
-    if config.data.overlong == "auto" and pipeline.kind != "text":
-        _check_stream_lengths(pipeline)
-    return StreamedData(pipeline)
+def prepare(spec: DataSpec, tokenizer: Any) -> PreparedData:
+    """Return the run's rows. The first call builds the cache and later ones map it, but a stream is read anew."""
+    pipeline = Pipeline(spec, tokenizer, spec.row_kind)
+    if spec.streaming:
+        return StreamedData(pipeline)
+    return CachedData(pipeline)
 
 
-def _check_stream_lengths(pipeline: Pipeline) -> None:
-    """Refuse streams whose first rows are too often overlong, before a model loads."""
-    counts = [LengthCount() for _ in pipeline.sources]
-    for source, lengths in zip(pipeline.sources, counts, strict=True):
-        size = pipeline.data.max_eval_rows if source is pipeline.eval_source else STREAM_SAMPLE_ROWS
-        examples = islice(source.examples(pipeline.encoder.has_template, Tally()), size)
-        for row in pipeline.encoder.encode(source, examples, Tally()):
-            list(pipeline.fitter.fit(row, source, Tally(), lengths))
-    refuse_if_many_are_overlong(pipeline.data, pipeline.fitter.reserved_tokens, pipeline.sources, counts)
-
-
-def held_out(config: RunConfig, tokenizer: Any) -> list[Group]:
-    """The held-out rows in the richest form that the data has, the same for every method.
+def held_out(spec: DataSpec, tokenizer: Any) -> list[Group]:
+    """Return the held-out rows in the richest form that the data has, the same for every method.
 
     Each has its `prompt` and other columns in `extras`. Raw text is cut to `data.max_length`.
     """
-    groups, lengths = _in_richest_form(config, tokenizer, _held_rows)
+    groups, lengths = _in_richest_form(spec, tokenizer, lambda split: split.held_rows())
     # Training refuses such a share, but `compare` can be given other rows and no other length.
-    if config.data.overlong == "auto" and (dropped := lengths.needed.total()) > lengths.allowed:
+    if spec.lengths.overlong == "drop_few" and lengths.dropped > lengths.allowed:
         logger.warning(
             "%s of %s are longer than the run's data.max_length=%d, and are left out.",
-            f"{dropped:,}",
+            f"{lengths.dropped:,}",
             counted(lengths.rows, "held-out row"),
-            config.data.max_length,
+            spec.lengths.max_length,
         )
     return groups
 
 
-def training_sample(config: RunConfig, tokenizer: Any) -> list[Group]:
+def training_sample(spec: DataSpec, tokenizer: Any) -> list[Group]:
     """Return up to `SAMPLE_ROWS` training rows, in the form of `held_out`. No seed or method changes which they are."""
-    return _in_richest_form(config, tokenizer, _training_rows)[0]
+    rows_per_source = max(SAMPLE_ROWS // len(spec.sources), 1)
+    groups, _ = _in_richest_form(spec, tokenizer, lambda split: split.training_sample(rows_per_source))
+    return groups
 
 
-def _in_richest_form(config: RunConfig, tokenizer: Any, read: RowReader) -> tuple[list[Group], LengthCount]:
+def _in_richest_form(spec: DataSpec, tokenizer: Any, choose: RowChooser) -> tuple[list[Group], LengthCount]:
+    """Return the chosen rows with all the answers that they have, and the count of those that were too long."""
     try:
-        return _groups(Pipeline(config, tokenizer, None), read)
+        return _chosen_groups(Pipeline(spec, tokenizer, None), choose)
     except Refusal:
         # Answers that only a reward function understands, such as lists, leave the prompts as the richest form.
-        if config.rl_method.row_kind != "prompts":
+        if spec.row_kind != "prompts":
             raise
-        return _groups(Pipeline(config, tokenizer, "prompts"), read)
+        return _chosen_groups(Pipeline(spec, tokenizer, "prompts"), choose)
 
 
-def _groups(pipeline: Pipeline, read: RowReader) -> tuple[list[Group], LengthCount]:
-    groups, lengths = [], LengthCount()
-    for source, row in read(pipeline):
-        cuts = row.form == "text" or pipeline.data.overlong == "truncate"
-        data = replace(pipeline.data, overlong="truncate" if cuts else "drop", history="final")
-        fitter = Fitter(data, "completions" if row.form == "text" else row.form, 0, pipeline.encoder.bos_id)
-        for group in fitter.fit(row, source, Tally(), lengths):
+def _chosen_groups(pipeline: Pipeline, choose: RowChooser) -> tuple[list[Group], LengthCount]:
+    """Return the chosen rows, each fitted as the kind that it is, and the count of those that were too long."""
+    split: Split
+    if pipeline.spec.streaming:
+        split = StreamSplit(pipeline)
+    else:
+        split = CachedSplit(pipeline, pipeline.source_identities())
+
+    groups = []
+    lengths = LengthCount()
+    for source, row in choose(split):
+        for group in _fitter_for(row, pipeline).fit(row, source, Tally(), lengths):
             groups.append(replace(group, extras={**json.loads(row.extras), **group.extras}))
     return groups, lengths
 
 
-def _held_rows(pipeline: Pipeline) -> Iterator[tuple[Source, Encoded]]:
-    sources = pipeline.sources
-    if pipeline.data.streaming:
-        return ((sources[index], row) for index, row in StreamSplit(pipeline).held_rows([Tally() for _ in sources]))
-    split = Split(pipeline, [source.identity() for source in sources])
-    return ((sources[index], row) for index, row, _ in split.rows(only_held=True))
-
-
-def _training_rows(pipeline: Pipeline) -> Iterator[tuple[Source, Encoded]]:
-    """Yield the first rows of each stream. Of cached data, yield those whose prompts have the smallest hashes."""
-    sources = pipeline.train_sources
-    share = max(SAMPLE_ROWS // len(sources), 1)
-    if pipeline.data.streaming:
-        held = StreamSplit(pipeline).held
-        for source in sources:
-            examples = source.examples(pipeline.encoder.has_template, Tally())
-            trained = ((place, example) for place, example in examples if example.key not in held)
-            rows = pipeline.encoder.encode(source, islice(trained, share), Tally())
-            yield from ((source, row) for row in rows if row.group)
-        return
-    split = Split(pipeline, [source.identity() for source in pipeline.sources])
-    for source, tokens in zip(sources, split.tokens, strict=False):
-        keys = np.setdiff1d(tokens.keys, np.array([*split.held], tokens.keys.dtype))[:share]
-        yield from ((source, row) for row in islice(tokens.rows(set(keys.tolist())), share))
+def _fitter_for(row: Encoded, pipeline: Pipeline) -> Fitter:
+    """Return a fitter that leaves the row's form as it is, cuts raw text, and refuses no row for its length."""
+    limits = replace(pipeline.spec.lengths, reserved_tokens=0)
+    kind = row.form
+    if row.form == "text":
+        kind = "completions"
+        limits = replace(limits, overlong="truncate")
+    elif limits.overlong != "truncate":
+        limits = replace(limits, overlong="drop")
+    return Fitter(kind, limits, "final", pipeline.fitter.bos_id)

@@ -1,44 +1,48 @@
-"""`python -m runner data`: how the data is read and tokenized."""
+"""Prints how a run's data is read and tokenized, for `python -m runner data`."""
 
 import json
+import math
 import os
 import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import redirect_stdout
+from dataclasses import dataclass, field
 from itertools import groupby, islice
 from typing import Any, TextIO
 
 from rich.console import Console
 from rich.text import Text
 
-from runner.config.schema import RunConfig
-from runner.core.group import Completion, Group
+from runner.core.group import Completion, Group, RowKind
 from runner.core.wording import counted, escaped
-from runner.data.fit import longest_sequence
-from runner.data.prepare import PreparedData, prepare
+from runner.data.base import PreparedData
+from runner.data.fitting import longest_sequence
+from runner.data.prepare import prepare
 from runner.rendering.tokenizer import load_tokenizer
-from runner.specs.from_config import tokenizer_spec
+from runner.specs.data import DataSpec
+from runner.specs.rendering import TokenizerSpec
 
 _SHOWN_ROWS = 3
 _SHOWN_COMPLETIONS = 3
 _STREAM_SAMPLE = 1000
 _EDGE_TOKENS = 60
-_BINS, _BAR_WIDTH = 8, 40
+_BARS = 8
+_BAR_WIDTH = 40
 
 
-def show(config: RunConfig, *, as_json: bool) -> None:
+def show(spec: DataSpec, tokenizer_spec: TokenizerSpec, *, as_json: bool) -> None:
+    """Print a report on the data, or with `as_json` every row's token ids as a line of JSON."""
     output = sys.stdout
     try:
-        # Progress and notes must not get between the lines of JSON.
-        with redirect_stdout(sys.stderr if as_json else output):
-            tokenizer = load_tokenizer(tokenizer_spec(config.model))
-            data = prepare(config, tokenizer)
-            if as_json:
-                _print_json(data, output)
-                return
+        if as_json:
+            with redirect_stdout(sys.stderr):  # progress and notes must not get between the lines of JSON
+                _print_json(prepare(spec, load_tokenizer(tokenizer_spec)), output)
+            return
+        tokenizer = load_tokenizer(tokenizer_spec)
+        data = prepare(spec, tokenizer)
         console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
-        for line in _report(config, tokenizer, data):
+        for line in _report(spec, tokenizer, data):
             console.print(line)
     except BrokenPipeError:
         # A reader such as `head` has seen enough. Python would complain when it flushes at exit.
@@ -46,88 +50,157 @@ def show(config: RunConfig, *, as_json: bool) -> None:
 
 
 def _print_json(data: PreparedData, output: TextIO) -> None:
-    def completion(each: Completion) -> dict[str, Any]:
-        label = {} if each.label is None else {"label": each.label}
-        return {"ids": each.ids, **label, **({} if each.trained is None else {"trained": [*map(int, each.trained)]})}
-
+    """Print a line of JSON for each row to `output`, and the notes to standard error."""
     for group in data.rows():
-        row = {"prompt_ids": group.prompt.ids, "completions": [*map(completion, group.completions)]}
+        row = {"prompt_ids": group.prompt.ids, "completions": [_as_json(each) for each in group.completions]}
         print(json.dumps(row), file=output)
     output.flush()
     print("\n".join(data.notes), file=sys.stderr)
 
 
-def _report(config: RunConfig, tokenizer: Any, data: PreparedData) -> Iterator[str | Text]:
-    first: list[Group] = []
-    lengths: Counter[int] = Counter()
-    labels: Counter[bool | None] = Counter()
-    tokens = unshared = trained = 0
-    for group in islice(data.rows(), _STREAM_SAMPLE if config.data.streaming else None):
-        first += [group] if len(first) < _SHOWN_ROWS else []
-        lengths[longest_sequence(group) if group.prompt else group.tokens] += 1
-        labels.update(completion.label for completion in group.completions)
-        tokens += group.tokens
-        # A labelled row is scored with a second completion, its neighbour's, of the same length on average.
-        copies = 2 if config.rl_method.row_kind == "labels" else 1
-        sides = [len(completion.ids) for completion in group.completions] * copies
-        unshared += max(len(sides) - 1, 0) * len(group.prompt) + group.stored_tokens - group.tokens
-        trained += sum(sum(_mask(group, completion)) for completion in group.completions)
+def _as_json(completion: Completion) -> dict[str, Any]:
+    """Return a completion's ids, with its label and its loss mask if it has them."""
+    fields: dict[str, Any] = {"ids": completion.ids}
+    if completion.label is not None:
+        fields["label"] = completion.label
+    if completion.trained is not None:
+        fields["trained"] = [int(is_trained) for is_trained in completion.trained]
+    return fields
+
+
+@dataclass
+class _Totals:
+    """What the report says about the rows that have been added."""
+
+    kind: RowKind
+    first_rows: list[Group] = field(default_factory=list)
+    lengths: Counter[int] = field(default_factory=Counter)
+    labels: Counter[bool | None] = field(default_factory=Counter)
+    tokens: int = 0
+    trained_tokens: int = 0
+    saved_tokens: int = 0  # by computing what completions share only once
+
+    def add(self, group: Group) -> None:
+        """Count one row."""
+        if len(self.first_rows) < _SHOWN_ROWS:
+            self.first_rows.append(group)
+        if group.prompt:
+            self.lengths[longest_sequence(group)] += 1
+        else:
+            self.lengths[group.tokens] += 1
+        self.labels.update(completion.label for completion in group.completions)
+        self.tokens += group.tokens
+        self.trained_tokens += sum(sum(_loss_mask(group, completion)) for completion in group.completions)
+
+        scored_completions = len(group.completions)
+        if self.kind == "labels":  # each is scored with its neighbour's, which is of the same length on average
+            scored_completions *= 2
+        prompt_copies = max(scored_completions - 1, 0)
+        self.saved_tokens += prompt_copies * len(group.prompt) + group.stored_tokens - group.tokens
+
+
+def _report(spec: DataSpec, tokenizer: Any, data: PreparedData) -> Iterator[str | Text]:
+    """Yield the lines of the report."""
+    rows = data.rows()
+    scope = "In all,"
+    if spec.streaming:
+        rows = islice(rows, _STREAM_SAMPLE)
+        scope = "The stream's first"
+    totals = _Totals(spec.row_kind)
+    for group in rows:
+        totals.add(group)
 
     yield from data.notes
     yield ""
-    scope = "The stream's first" if config.data.streaming else "In all,"
-    yield f"{scope} {counted(lengths.total(), 'row')}: {tokens:,} tokens, of which {trained:,} are trained."
+    row_count = counted(totals.lengths.total(), "row")
+    yield f"{scope} {row_count}: {totals.tokens:,} tokens, of which {totals.trained_tokens:,} are trained."
     if data.steps_per_epoch is not None:
-        yield f"An epoch is {counted(data.steps_per_epoch, 'step')} of {counted(config.train.batch_size, 'row')}."
-    if labelled := labels[True] + labels[False]:
-        yield f"Labels: {labels[True]:,} desirable ({labels[True] / labelled:.0%}), {labels[False]:,} undesirable."
-    if unshared:
-        scored = tokens + (trained if labelled else 0)
-        yield f"Sharing prompts saves {unshared:,} tokens: {(scored + unshared) / scored:.2f} times fewer to compute."
+        yield f"An epoch is {counted(data.steps_per_epoch, 'step')} of {counted(spec.order.batch_size, 'row')}."
+    yield from _labels_and_savings(totals)
+
     yield ""
-    yield Text("Length in tokens" + (" (prompt and longest completion)" if first[0].prompt else ""), "bold")
-    yield from _histogram(lengths)
+    title = "Length in tokens"
+    if totals.first_rows[0].prompt:
+        title += " (prompt and longest completion)"
+    yield Text(title, "bold")
+    yield from _histogram(totals.lengths)
+
     yield ""
     yield Text.assemble(("First rows", "bold"), ", with ", ("«trained tokens»", "green"), " marked")
-    for number, group in enumerate(first, start=1):
+    for number, group in enumerate(totals.first_rows, start=1):
         yield Text(f"\nRow {number}", "bold")
-        yield from _row(group, tokenizer, config.rl_method.row_kind == "pairs")
+        yield from _row_lines(group, tokenizer, spec.row_kind)
+
+
+def _labels_and_savings(totals: _Totals) -> Iterator[str]:
+    """Yield a line on the balance of labels and one on what sharing saves, where they apply."""
+    desirable = totals.labels[True]
+    undesirable = totals.labels[False]
+    scored = totals.tokens
+    if desirable or undesirable:
+        share = desirable / (desirable + undesirable)
+        yield f"Labels: {desirable:,} desirable ({share:.0%}), {undesirable:,} undesirable."
+        scored += totals.trained_tokens
+    if totals.saved_tokens:
+        factor = (scored + totals.saved_tokens) / scored
+        yield f"Sharing prompts saves {totals.saved_tokens:,} tokens: {factor:.2f} times fewer to compute."
 
 
 def _histogram(lengths: Counter[int]) -> Iterator[str]:
-    low, high = min(lengths), max(lengths)
-    width = (high - low) // _BINS + 1
+    """Yield a bar for each range of lengths."""
+    low = min(lengths)
+    high = max(lengths)
+    width = (high - low) // _BARS + 1
     counts: Counter[int] = Counter()
     for length, rows in lengths.items():
         counts[(length - low) // width] += rows
     for index in range(max(counts) + 1):
         start = low + index * width
-        bar = "█" * -(-_BAR_WIDTH * counts[index] // max(counts.values()))
+        bar = "█" * math.ceil(_BAR_WIDTH * counts[index] / max(counts.values()))
         yield f"{start:>7,} - {min(start + width - 1, high):<7,}{counts[index]:>9,} {bar}"
 
 
-def _mask(group: Group, completion: Completion) -> list[bool]:
+def _loss_mask(group: Group, completion: Completion) -> list[bool]:
+    """Return whether each token of a completion is trained. Without a prompt, the first has no context."""
     mask = completion.trained or [True] * len(completion.ids)
-    return mask if group.prompt else [False, *mask[1:]]
-
-
-def _row(group: Group, tokenizer: Any, is_pair: bool) -> Iterator[Text]:
     if group.prompt:
-        yield _tokens("prompt", ((token, False) for token in group.prompt.ids), tokenizer)
+        return mask
+    return [False, *mask[1:]]
+
+
+def _row_lines(group: Group, tokenizer: Any, kind: RowKind) -> Iterator[Text]:
+    """Yield a line for a row's prompt and for each of its first completions."""
+    if group.prompt:
+        yield _marked_text("prompt", ((token, False) for token in group.prompt.ids), tokenizer)
     for index, completion in enumerate(group.completions[:_SHOWN_COMPLETIONS]):
-        name = {True: "desirable", False: "undesirable", None: "completion"}[completion.label]
-        name = ("chosen", "rejected")[index] if is_pair else name if group.prompt else "text"
-        yield _tokens(name, zip(completion.ids, _mask(group, completion), strict=True), tokenizer)
-    if (more := len(group.completions) - _SHOWN_COMPLETIONS) > 0:
-        yield Text(f"  and {more} more", "dim")
+        if kind == "pairs":
+            name = ("chosen", "rejected")[index]
+        elif group.prompt:
+            name = {True: "desirable", False: "undesirable", None: "completion"}[completion.label]
+        else:
+            name = "text"
+        yield _marked_text(name, zip(completion.ids, _loss_mask(group, completion), strict=True), tokenizer)
+    if len(group.completions) > _SHOWN_COMPLETIONS:
+        yield Text(f"  and {len(group.completions) - _SHOWN_COMPLETIONS} more", "dim")
 
 
-def _tokens(name: str, marked: Iterable[tuple[int, bool]], tokenizer: Any) -> Text:
+def _marked_text(name: str, tokens: Iterable[tuple[int, bool]], tokenizer: Any) -> Text:
+    """Return tokens, each given with whether it is trained, as a line on which the trained ones are marked."""
     line = Text.assemble((f"  {name:<12}", "bold"))
-    for is_trained, run in groupby(marked, lambda pair: pair[1]):
-        ids = [token for token, _ in run]
-        left_out = len(ids) - 2 * _EDGE_TOKENS
-        parts = [ids[:_EDGE_TOKENS], ids[-_EDGE_TOKENS:]] if left_out > _EDGE_TOKENS else [ids]
-        text = f" [… {left_out:,} tokens …] ".join(escaped(tokenizer.decode(part)) for part in parts)
-        line.append(f"«{text}»" if is_trained else text, "green" if is_trained else "dim")
+    for is_trained, run in groupby(tokens, lambda pair: pair[1]):
+        text = _shortened_text([token for token, _ in run], tokenizer)
+        if is_trained:
+            line.append(f"«{text}»", "green")
+        else:
+            line.append(text, "dim")
     return line
+
+
+def _shortened_text(ids: list[int], tokenizer: Any) -> str:
+    """Return the text of these tokens on one line, without its middle if it is long."""
+    left_out = len(ids) - 2 * _EDGE_TOKENS
+    if left_out <= _EDGE_TOKENS:
+        return escaped(tokenizer.decode(ids))
+    start = escaped(tokenizer.decode(ids[:_EDGE_TOKENS]))
+    end = escaped(tokenizer.decode(ids[-_EDGE_TOKENS:]))
+    return f"{start} [… {left_out:,} tokens …] {end}"

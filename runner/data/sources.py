@@ -1,13 +1,12 @@
-"""One configured source, from its path to its examples."""
+"""Reads one configured source, from its path to its examples."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import chain, islice
 
 from runner.config.credentials import is_redacted_url
-from runner.config.sections.data import DataConfig, SourceConfig
-from runner.config.storage import changed_keys
 from runner.core.errors import ReadError, Refusal, RowError
 from runner.core.group import RowKind
 from runner.core.urls import with_escaped_login
@@ -20,242 +19,320 @@ from runner.data.readers.hub import HubSplit
 from runner.data.readers.paths import is_hub_id, public
 from runner.data.readers.selection import RowRange, Selection
 from runner.data.records import Misread, Place, Record, Tally
-from runner.specs.from_config import source_spec
+from runner.specs.data import SourceSpec
+from runner.specs.rendering import RenderingSpec
 
 # The layout comes from this many rows, so that one odd first row is blamed and not believed.
 _LAYOUT_ROWS = 32
-_CHUNK_ROWS, _CHUNK_CHARACTERS = 512, 2**19
+_CHUNK_ROWS = 512
+_CHUNK_CHARACTERS = 2**19
 
 
 @dataclass(frozen=True)
 class Chunk:
-    """Records of one file that follow each other."""
+    """Records of one file that follow each other. It is the unit of work that is handed to another process."""
 
-    part: int
+    part: int  # the file's index in its source
     parser: Parser
     records: list[Record]
     end: int  # how many of the file's records have been read with these
 
 
 class Source:
-    """The files or hub split that one path names, read as examples."""
+    """The files or the hub split that one path names, read as examples. Each file, or the split, is a part."""
 
-    encoding_key = "data.encoding"  # the key that a refusal offers for text that it cannot decode
+    def __init__(self, spec: SourceSpec, kind: RowKind | None, rendering: RenderingSpec | None = None) -> None:
+        """`kind` is what the rows must serve; None asks for the richest form that they have.
 
-    def __init__(
-        self, spec: SourceConfig, data: DataConfig, kind: RowKind | None, *, max_rows: int | None = None
-    ) -> None:
-        """`kind` is what the rows must serve. None asks for the richest form that they have."""
-        if spec.encoding:
-            data = replace(data, encoding=spec.encoding)
-        self.spec, self.data, self.kind = spec, data, kind
-        self.parts: Sequence[File | HubSplit]
-        self.left_out: list[str] = []
-        self._chat_keys = data.chat_keys
+        With `rendering`, rows of plain text draw a warning for each of its settings that only chats have.
+        """
+        self.spec = spec
+        self.kind = kind
+        self._chat_keys = _chat_keys(rendering or RenderingSpec())
         if is_redacted_url(spec.path):
             raise Refusal(
                 f"{public(spec.path)} needs its login or signature, which a run folder does not keep. "
                 "Give `compare` the whole address again, as --url 'URL'."
             )
-        if is_hub_id(spec.path):
-            # `datasets` slices what it has downloaded, in more ways than one slice, but it cannot slice a stream.
-            split, self._selection = Selection.of(spec.split if data.streaming else None, max_rows)
-            self.parts = [HubSplit(source_spec(replace(spec, split=split) if data.streaming else spec, data))]
+
+        self.parts: Sequence[File | HubSplit]
+        self._notes_on_left_out_files: list[str] = []
+        if not is_hub_id(spec.path):
+            split, self._selection = Selection.of(spec.split, spec.max_rows)
+            self.parts, self._notes_on_left_out_files = find_files(
+                with_escaped_login(spec.path), split, is_sliced=self._selection.is_sliced
+            )
+            if spec.hub_config or spec.revision:
+                raise Refusal(f"{self.name} is not a hub data set, so it has no config or revision. Remove that key.")
+        elif spec.streaming:
+            split, self._selection = Selection.of(spec.split, spec.max_rows)
+            self.parts = [HubSplit(replace(spec, split=split))]
             if self._selection.needs_total:
                 raise Refusal(
                     f"A stream's length is unknown, so {spec.path} cannot be cut to {spec.split}. "
                     "Count rows from the start, as with data.max_rows=1000, or set data.streaming=false."
                 )
         else:
-            split, self._selection = Selection.of(spec.split, max_rows)
-            path = with_escaped_login(spec.path)
-            self.parts, self.left_out = find_files(path, split, is_sliced=self._selection.is_sliced)
-            if spec.config or spec.revision:
-                raise Refusal(f"{self.name} is not a hub data set, so it has no config or revision. Remove that key.")
-        formats = {part.format for part in self.parts if isinstance(part, File)}
-        self.ignored_keys = {"encoding": not formats & {"json", "table", "text"}, "text_unit": "text" not in formats}
+            # `datasets` slices what it has downloaded, in more ways than one slice, but it cannot slice a stream.
+            self._selection = Selection(max_rows=spec.max_rows)
+            self.parts = [HubSplit(spec)]
 
     @property
     def name(self) -> str:
-        return self.parts[0].name if len(self.parts) == 1 else public(self.spec.path)
+        """Return what messages call the source."""
+        if len(self.parts) == 1:
+            return self.parts[0].name
+        return public(self.spec.path)
 
-    def identity(self, *, is_lasting: bool = False) -> list[object]:
-        """Return all that decides which examples come out, and nothing about where the files lie.
+    @property
+    def formats(self) -> set[str]:
+        """Return the formats of the source's files."""
+        return {part.format for part in self.parts if isinstance(part, File)}
+
+    def identity(self, encoding_settings: Sequence[tuple[str, object]], *, is_lasting: bool = False) -> list[object]:
+        """Return all that decides which examples come out, with `encoding_settings`, but not where the files lie.
 
         With `is_lasting`, it stays the same when a URL's signature is renewed, or a hub stream's commit is named.
         """
+        spec = self.spec
         content = [self._part_identity(part, is_lasting) for part in self.parts]
-        reading = [self.data.encoding, self.data.text_unit, self.data.skip_bad_rows, self.kind == "prompts"]
-        # Stored runs hold a stream's identity, so a key is in it only where it is set.
-        keys: list[tuple[object, str]] = [
-            (self.spec, name) for name in changed_keys(self.spec, "input_separator", "winner_values")
-        ]
-        keys += [(self.data, name) for name in self.data.rendering_keys]
-        keys += [(self._selection, name) for name in changed_keys(self._selection, "start", "stop", "max_rows")]
-        if not self.data.streaming:  # it keeps the cache's entries apart; a stored stream's identity does not hold it
-            keys += [(self.data, name) for name in changed_keys(self.data, "legacy_decoding")]
-        settings = [[name, getattr(section, name)] for section, name in keys]
-        return [content, sorted(self.spec.columns.items()), self.spec.as_chat, reading, *settings]
+        reading = [spec.text.encoding, spec.text.unit, spec.skip_bad_rows, self.kind == "prompts"]
+
+        # Stored runs hold a stream's identity, so each of these keys is in it only where it is set.
+        settings: list[tuple[str, object]] = []
+        if spec.input_separator != SourceSpec.input_separator:
+            settings.append(("input_separator", spec.input_separator))
+        if spec.winner_values:
+            settings.append(("winner_values", spec.winner_values))
+        settings += encoding_settings
+        settings += self._selection.settings
+        # This keeps the cache's entries apart. A stored stream's identity does not hold it.
+        if spec.text.guess_encoding and not spec.streaming:
+            settings.append(("guess_encoding", True))
+        return [content, sorted(spec.columns.items()), spec.as_chat, reading, *settings]
 
     def _part_identity(self, part: File | HubSplit, is_lasting: bool) -> str:
+        """Return a mark of one part's content."""
         if isinstance(part, HubSplit):
-            return part.identity(quick=self.data.streaming, with_revision=not is_lasting)
-        identity = part.identity(quick=self.data.streaming)
-        return public(identity) if is_lasting else identity
+            return part.identity(quick=self.spec.streaming, with_revision=not is_lasting)
+        identity = part.identity(quick=self.spec.streaming)
+        if is_lasting:
+            return public(identity)
+        return identity
+
+    # Telling the user about rows.
 
     def describe(self, place: Place) -> str:
-        part = self.parts[place[0]]
-        return f"{part.name}, {part.unit} {place[1]}"
+        """Return a place as messages name it, as in "pairs.jsonl, line 3"."""
+        index, number = place
+        part = self.parts[index]
+        return f"{part.name}, {part.unit} {number}"
 
     def notes(self, tally: Tally) -> list[str]:
-        notes = [*self.left_out, *(f"{self.name}: {remark}" for remark in tally.remarks)]
+        """Return a tally of this source as sentences."""
+        notes = list(self._notes_on_left_out_files)
+        notes += [f"{self.name}: {remark}" for remark in tally.remarks]
         notes += [f"Warning: in {self.name}, {warning}" for warning in tally.warnings]
         for sentence, (count, place, detail) in tally.events.items():
-            first = f"{'first: ' if count > 1 else ''}{self.describe(place)}{f': {detail}' if detail else ''}"
+            where = self.describe(place)
+            if count > 1:
+                where = f"first: {where}"
+            if detail:
+                where = f"{where}: {detail}"
             told = sentence.replace("{rows}", counted(count, "row")).replace("{answers}", counted(count, "answer"))
-            notes.append(f"{told} ({first}).")
+            notes.append(f"{told} ({where}).")
         return [escaped(note) for note in notes]
 
     def reject(self, place: Place, error: RowError, tally: Tally) -> None:
-        if not self.data.skip_bad_rows:
-            cause = str(error).replace("data.encoding=", f"{self.encoding_key}=")
-            raise Refusal(f"{self.describe(place)}: {cause}, or skip such rows with data.skip_bad_rows=true.") from None
+        """Refuse the data for a malformed row, or count the row if such rows are skipped."""
+        if not self.spec.skip_bad_rows:
+            raise Refusal(f"{self.describe(place)}: {error}, or skip such rows with data.skip_bad_rows=true.") from None
         tally.add("Skipped {rows} as malformed", place, str(error).partition(". ")[0])
 
-    def examples(self, has_template: bool, tally: Tally) -> Iterator[tuple[Place, Example]]:
-        for chunk in self.chunks(has_template, tally):
-            yield from self.parsed(chunk, tally)
+    @contextmanager
+    def _refusing_read_errors(self, index: int) -> Iterator[None]:
+        """Turn a ReadError in this part into a refusal that names its place."""
+        try:
+            yield
+        except ReadError as error:
+            raise Refusal(f"{self.describe((index, error.line))}: {error}.") from None
 
-    def chunks(
-        self, has_template: bool, tally: Tally, order: Sequence[int] | None = None, skip: int = 0
-    ) -> Iterator[Chunk]:
-        """The records, in file order or with the files in `order`, after the first `skip` of the first file."""
-        for index in range(len(self.parts)) if order is None else order:
-            try:
-                yield from self._chunks_of(index, has_template, tally, skip)
-            except ReadError as error:
-                raise Refusal(f"{self.describe((index, error.line))}: {error}.") from None
-            skip = 0
-
-    def parsed(self, chunk: Chunk, tally: Tally) -> Iterator[tuple[Place, Example]]:
-        for line, row in chunk.records:
-            place = (chunk.part, line)
-            try:
-                if isinstance(row, RowError):
-                    raise row
-                example = chunk.parser.parse(row)
-            except Misread as error:
-                raise Refusal(f"{self.describe(place)}: {error}.") from None
-            except RowError as error:
-                self.reject(place, error, tally)
-                yield from ((place, key_only) for key_only in _key_only(chunk.parser, row))
-                continue
-            self._check_chat(example, chunk.parser.has_template, place, tally)
-            yield place, example
+    # From parts to records.
 
     def check_layouts(self) -> None:
         """Refuse a file that cannot serve the method, also when another method has already cached its tokens."""
         for index in range(len(self.parts)):
-            try:
+            with self._refusing_read_errors(index):
                 self._open(index, True, Tally())
-            except ReadError as error:
-                raise Refusal(f"{self.describe((index, error.line))}: {error}.") from None
 
-    @cached_property
-    def _windows(self) -> list[RowRange]:
-        return self._selection.row_ranges([partial(self._counted, index) for index in range(len(self.parts))])
+    def chunks(
+        self, has_template: bool, tally: Tally, order: Sequence[int] | None = None, skip: int = 0
+    ) -> Iterator[Chunk]:
+        """Yield the records, in file order or with the files in `order`, after the first `skip` of the first file."""
+        if order is None:
+            order = range(len(self.parts))
+        for index in order:
+            with self._refusing_read_errors(index):
+                yield from self._chunks_of_part(index, has_template, tally, skip)
+            skip = 0
 
-    def _counted(self, index: int) -> Iterator[Record]:
-        try:
-            yield from self.parts[index].records(
-                source_spec(self.spec, self.data).text, known_names(self.spec.columns), Tally()
-            )
-        except ReadError as error:
-            raise Refusal(f"{self.describe((index, error.line))}: {error}.") from None
-
-    def _records(self, index: int, tally: Tally, skip: int = 0) -> Iterator[Record]:
-        start, stop = self._windows[index]
-        records = self.parts[index].records(
-            source_spec(self.spec, self.data).text, known_names(self.spec.columns), tally, start + skip
-        )
-        return islice(records, start + skip, stop)
-
-    def _open(self, index: int, has_template: bool, tally: Tally) -> tuple[Parser | None, Iterator[Record]]:
-        part, records = self.parts[index], self._records(index, tally)
-        first: list[Record] = []
-        rows = []
-        for line, row in records:
-            if not isinstance(row, RowError):
-                rows.append(row)
-            elif not self.data.skip_bad_rows:
-                self.reject((index, line), row, tally)
-            first.append((line, row))
-            if len(rows) == _LAYOUT_ROWS:
-                break
-        if not rows:
-            return None, iter(first)
-        layout = detect(part.name, rows, self.spec.columns, self.kind)
-        for key, role in (("winner_values", "winner"), ("input_separator", "input")):
-            if changed_keys(self.spec, key) and role not in layout.columns:
-                raise Refusal(f"{part.name} holds {layout.title} with no {role}, so {key} has no effect. Remove it.")
-        return Parser(layout, self.spec, has_template, self.kind == "prompts"), chain(first, records)
-
-    def _chunks_of(self, index: int, has_template: bool, tally: Tally, skip: int) -> Iterator[Chunk]:
+    def _chunks_of_part(self, index: int, has_template: bool, tally: Tally, skip: int) -> Iterator[Chunk]:
+        """Yield one part's records after the first `skip`."""
         parser, records = self._open(index, has_template, tally)
         if parser is None:
             for line, error in records:
                 self.reject((index, line), RowError(str(error)), tally)
-            if not changed_keys(self._selection, "start", "max_rows"):
+            if not self._selection.is_sliced and self._selection.max_rows is None:
                 tally.remark("A file has no rows.")
             return
+        self._remark_on_reading(parser, tally)
+        if skip:
+            records = self._selected_records(index, tally, skip)
+
+        pending: list[Record] = []
+        size = 0
+        for end, record in enumerate(records, start=skip + 1):
+            pending.append(record)
+            size += _size(record[1])
+            # A malformed row ends its chunk, so that it is reported before any fault further on.
+            is_fatal = isinstance(record[1], RowError) and not self.spec.skip_bad_rows
+            if len(pending) == _CHUNK_ROWS or size >= _CHUNK_CHARACTERS or is_fatal:
+                yield Chunk(index, parser, pending, end)
+                pending = []
+                size = 0
+        if pending:
+            yield Chunk(index, parser, pending, end)
+
+    def _open(self, index: int, has_template: bool, tally: Tally) -> tuple[Parser | None, Iterator[Record]]:
+        """Return a parser for a part's layout, and all its records. A part without a sound row has no parser."""
+        records = self._selected_records(index, tally)
+        first_records: list[Record] = []
+        sound_rows = []
+        for line, row in records:
+            if not isinstance(row, RowError):
+                sound_rows.append(row)
+            elif not self.spec.skip_bad_rows:
+                self.reject((index, line), row, tally)
+            first_records.append((line, row))
+            if len(sound_rows) == _LAYOUT_ROWS:
+                break
+        if not sound_rows:
+            return None, iter(first_records)
+
+        name = self.parts[index].name
+        layout = detect(name, sound_rows, self.spec.columns, self.kind)
+        if self.spec.winner_values and "winner" not in layout.columns:
+            raise Refusal(f"{name} holds {layout.title} with no winner, so winner_values has no effect. Remove it.")
+        if self.spec.input_separator != SourceSpec.input_separator and "input" not in layout.columns:
+            raise Refusal(f"{name} holds {layout.title} with no input, so input_separator has no effect. Remove it.")
+        return Parser(layout, self.spec, has_template, self.kind == "prompts"), chain(first_records, records)
+
+    def _remark_on_reading(self, parser: Parser, tally: Tally) -> None:
+        """Tell the user how a part's columns are understood, and which of its rows are read."""
         tally.remark(f"Layout: {parser.layout}.")
         if parser.layout.warning:
             tally.warn(parser.layout.warning)
         if self._selection.is_sliced:
             tally.remark(f"Only the slice {self.spec.split} of its rows is read.")
-        if limit := self._selection.max_rows:
-            tally.remark(f"Reading stops after {counted(limit, 'row')} (data.max_rows).")
-        held: list[Record] = []
-        size = 0
-        for end, record in enumerate(self._records(index, tally, skip) if skip else records, start=skip + 1):
-            held.append(record)
-            size += _size(record[1])
-            # A malformed row ends its chunk, so that it is reported before any fault further on.
-            is_fatal = isinstance(record[1], RowError) and not self.data.skip_bad_rows
-            if len(held) == _CHUNK_ROWS or size >= _CHUNK_CHARACTERS or is_fatal:
-                yield Chunk(index, parser, held, end)
-                held, size = [], 0
-        if held:
-            yield Chunk(index, parser, held, end)
+        if self._selection.max_rows:
+            tally.remark(f"Reading stops after {counted(self._selection.max_rows, 'row')} (data.max_rows).")
+
+    def _selected_records(self, index: int, tally: Tally, skip: int = 0) -> Iterator[Record]:
+        """Return the records of a part that the slice and `max_rows` select, after the first `skip` of those."""
+        start, stop = self._row_ranges[index]
+        records = self.parts[index].records(self.spec.text, known_names(self.spec.columns), tally, start + skip)
+        return islice(records, start + skip, stop)
+
+    @cached_property
+    def _row_ranges(self) -> list[RowRange]:
+        """Return the rows to take of each part."""
+        return self._selection.row_ranges([partial(self._all_records, index) for index in range(len(self.parts))])
+
+    def _all_records(self, index: int) -> Iterator[Record]:
+        """Yield every record of a part, for counting them."""
+        with self._refusing_read_errors(index):
+            yield from self.parts[index].records(self.spec.text, known_names(self.spec.columns), Tally())
+
+    # From records to examples.
+
+    def examples(self, has_template: bool, tally: Tally) -> Iterator[tuple[Place, Example]]:
+        """Yield the examples in file order, each after its place."""
+        for chunk in self.chunks(has_template, tally):
+            yield from self.parse_chunk(chunk, tally)
+
+    def parse_chunk(self, chunk: Chunk, tally: Tally) -> Iterator[tuple[Place, Example]]:
+        """Yield a chunk's examples, each after its place."""
+        for line, row in chunk.records:
+            place = (chunk.part, line)
+            if isinstance(row, RowError):
+                self.reject(place, row, tally)
+                continue
+            try:
+                example = chunk.parser.parse(row)
+            except Misread as error:
+                raise Refusal(f"{self.describe(place)}: {error}.") from None
+            except RowError as error:
+                self.reject(place, error, tally)
+                key_only = _key_only(chunk.parser, row)
+                if key_only is not None:
+                    yield place, key_only
+                continue
+            self._check_chat(example, chunk.parser.has_template, place, tally)
+            yield place, example
 
     def _check_chat(self, example: Example, has_template: bool, place: Place, tally: Tally) -> None:
-        is_chat = isinstance(example.prompt, list)
-        if is_chat and not has_template:
-            raise Refusal(
-                f"{self.describe(place)} is read as a chat, but the model has no chat template. Choose one with "
-                "model.chat_template=chatml (or plain, a .jinja file, or another model's id). "
-                "For columns of strings, data.as_chat=false joins them as plain text instead."
-            )
-        if is_chat and self.spec.as_chat is False:
-            raise Refusal(f"{self.describe(place)} holds chat turns, which need a template. Remove data.as_chat=false.")
+        """Refuse an example that conflicts with `as_chat` or with the model, and warn of settings that it ignores."""
+        if isinstance(example.prompt, list):
+            if not has_template:
+                raise Refusal(
+                    f"{self.describe(place)} is read as a chat, but the model has no chat template. Choose one with "
+                    "model.chat_template=chatml (or plain, a .jinja file, or another model's id). "
+                    "For columns of strings, data.as_chat=false joins them as plain text instead."
+                )
+            if self.spec.as_chat is False:
+                raise Refusal(
+                    f"{self.describe(place)} holds chat turns, which need a template. Remove data.as_chat=false."
+                )
+            return
+
         if example.form == "text" and self.spec.as_chat:
             raise Refusal(f"{self.describe(place)} holds raw text, which has no turns. Remove data.as_chat=true.")
-        for key in () if is_chat else self._chat_keys:
+        for key in self._chat_keys:
             tally.warn(f"data.{key} has no effect on the rows that are plain text.")
-        if not is_chat and has_template and example.form != "text" and self.spec.as_chat is None:
+        if has_template and example.form != "text" and self.spec.as_chat is None:
             tally.remark("Strings are joined as they are; data.as_chat=true would apply the model's chat template.")
 
 
+def _chat_keys(rendering: RenderingSpec) -> list[str]:
+    """Return the keys of `data` that are set and that apply to chats alone."""
+    is_set = {
+        "chat_template_kwargs": bool(rendering.template_arguments),
+        "fold_system": rendering.fold_system,
+        "history": rendering.history == "per_turn",
+        "mask_answer_prefix": rendering.mask_answer_prefix,
+    }
+    return [key for key in is_set if is_set[key]]
+
+
 def _size(value: object) -> int:
-    if isinstance(value, dict | list):
-        return sum(map(_size, value.values() if isinstance(value, dict) else value))
-    return len(value) if isinstance(value, str) else 1
+    """Return about how many characters a cell or a row holds."""
+    if isinstance(value, str):
+        return len(value)
+    if isinstance(value, dict):
+        return sum(map(_size, value.values()))
+    if isinstance(value, list):
+        return sum(map(_size, value))
+    return 1
 
 
-def _key_only(parser: Parser, row: object) -> Iterator[Example]:
-    """A skipped row whose prompt is sound counts in the split, as it does for methods that read only prompts."""
-    if isinstance(row, dict) and not parser.prompts_only:
-        try:
-            yield replace(parser.for_prompts().parse(row), prompt="", form="prompts")
-        except RowError:
-            return
+def _key_only(parser: Parser, row: dict[str, object]) -> Example | None:
+    """Return an empty example with the key of a skipped row, if its prompt is sound.
+
+    Such a row then counts in the split, as it does for the methods that read only prompts.
+    """
+    if parser.prompts_only:
+        return None
+    try:
+        return replace(parser.for_prompts().parse(row), prompt="", form="prompts")
+    except RowError:
+        return None

@@ -16,7 +16,8 @@ from runner.config.schema import RunConfig
 from runner.core.errors import Refusal, RunFailed, RunInterrupted
 from runner.core.files import atomic_folder, read_json, remove_folder
 from runner.core.signals import stop
-from runner.data.prepare import PreparedData, prepare
+from runner.data.base import PreparedData
+from runner.data.prepare import prepare
 from runner.engines.parallel.state import TrainingState
 from runner.engines.parallel.world import World
 from runner.engines.steps import Cadence, count_steps
@@ -229,7 +230,7 @@ def open_job(run: ResolvedRun, folder: RunFolder, world: World, write_card: Card
     config = config_of(run)
     plugins = Plugins(thaw(run.plugins))
     tokenizer = load_tokenizer(run.policy.vocabulary.tokenizer)
-    data = prepare(config, tokenizer)
+    data = prepare(run.data, tokenizer)
     if folder.inputs_file.exists() and read_json(folder.inputs_file).get("data", data.fingerprint) != data.fingerprint:
         raise Refusal("The data changed while the run was starting. Repeat the command.")
     total_steps = count_steps(run.steps, data)

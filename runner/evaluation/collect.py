@@ -75,9 +75,6 @@ def _refuse_unreadable_data(entries: Sequence[Entry], path: str) -> None:
     problem = next((entry.problem for entry in entries if entry.problem and entry.problem.startswith(name)), None)
     if problem is None or any(entry.scores for entry in entries):
         return
-    if "data.encoding" in problem:
-        cause = problem.partition(". Save ")[0]
-        problem = f"{cause}. `compare --data` has no data.encoding, so save the file as UTF-8."
     raise Refusal(problem)
 
 

@@ -43,7 +43,6 @@ def compare(
     `urls` are addresses that the runs read their data from, with the login or signature that their folders lack.
     """
     # The command line reads this package's options, and must start quickly.
-    from runner.config.sections.data import DataConfig
     from runner.data.readers.paths import absolute_data
     from runner.data.retain import retain_source
     from runner.evaluation.answers.benchmarks import Benchmarks, Harness, run_benchmarks
@@ -55,6 +54,7 @@ def compare(
     from runner.evaluation.report.summary import summary_csv
     from runner.evaluation.report.tables import print_tables
     from runner.evaluation.verdict.ranking import rank
+    from runner.specs.data import SourceSpec, TextSpec
 
     if rows < 1 or answers < 0:
         raise Refusal("--rows must be at least 1, and --answers at least 0.")
@@ -65,7 +65,7 @@ def compare(
     if retain_limit is not None and not retain_limit > 0:
         raise Refusal("--retain-limit must be above 0.")
     if retain:
-        retain_source(absolute_data(retain), DataConfig())
+        retain_source(SourceSpec(path=absolute_data(retain), text=TextSpec(encoding_key=None)))
     if foreign := [name for name, opening in OUTPUTS.items() if is_foreign(out / name, opening)]:
         raise Refusal(
             f"Espalier did not write the {' and the '.join(foreign)} in {out.resolve()}, and would have to overwrite "

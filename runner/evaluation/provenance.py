@@ -2,25 +2,25 @@
 
 import dataclasses
 import json
+from collections.abc import Sequence
 from typing import Any
 
 from runner.config.credentials import redacted
 from runner.config.schema import RunConfig
-from runner.config.sections.data import DataConfig
 from runner.config.storage import walk
 from runner.core.errors import Refusal
 from runner.core.files import read_json
 from runner.core.hashing import digest
 from runner.runs.folder import RunFolder
-from runner.specs.from_config import tokenizer_spec
+from runner.specs.data import SourceSpec
+from runner.specs.from_config import data_spec, tokenizer_spec
 
 
-def sources_digest(data: DataConfig) -> str:
+def sources_digest(specs: Sequence[SourceSpec]) -> str:
     """Of the files' content, and so the same for every method and tokenizer."""
     from runner.data.sources import Source
 
-    specs = [*data.sources, *filter(None, [data.eval_source])]
-    return digest([[part.identity(quick=data.streaming) for part in Source(s, data, None).parts] for s in specs])
+    return digest([[part.identity(quick=s.streaming) for part in Source(s, None).parts] for s in specs])
 
 
 def read_inputs(folder: RunFolder) -> dict[str, Any]:
@@ -40,25 +40,25 @@ def check_data_is_unchanged(folder: RunFolder, config: RunConfig) -> None:
     stored = read_inputs(folder)
     if "data" not in stored:
         return
-    is_same = stored.get("sources") == sources_digest(config.data)
+    data = data_spec(config)
+    is_same = stored.get("sources") == sources_digest(data.all_sources)
     # Other bytes may give the same rows, and an earlier release stored only the fingerprint.
-    is_same = is_same or prepare(config, load_tokenizer(tokenizer_spec(config.model))).has_fingerprint(stored["data"])
-    if not is_same or _stream_was_edited(config.data, stored.get("files", {}).get("data", {})):
+    is_same = is_same or prepare(data, load_tokenizer(tokenizer_spec(config.model))).has_fingerprint(stored["data"])
+    if not is_same or _stream_was_edited(data.all_sources, stored.get("files", {}).get("data", {})):
         raise Refusal(
             "Its data has changed since it was trained, so the rows that are held out now may be ones that it has "
             "seen. Put the earlier data back, or name rows that it has not seen with --data."
         )
 
 
-def _stream_was_edited(data: DataConfig, stored: dict[str, str]) -> bool:
+def _stream_was_edited(specs: Sequence[SourceSpec], stored: dict[str, str]) -> bool:
     """Only marks of the content count, as a new time or commit need not mean other rows."""
     from runner.data.sources import Source
     from runner.data.streams.contents import COMMIT, TIME, content_marks
 
     if not (before := {mark for mark in stored.values() if not mark.startswith((COMMIT, TIME))}):
         return False
-    specs = [*data.sources, *filter(None, [data.eval_source])]
-    return not before <= set(content_marks([Source(spec, data, None) for spec in specs]).values())
+    return not before <= set(content_marks([Source(spec, None) for spec in specs]).values())
 
 
 def training_keys(config: RunConfig) -> dict[str, Any]:

@@ -26,6 +26,8 @@ from runner.data.records import Place, Tally
 from runner.data.sources import Source
 from runner.inference.prompting import PROMPT_KEYS, Decoding, Prompter, open_writer
 from runner.rendering.messages import TextOrDicts, as_plain
+from runner.specs.from_config import rendering_spec, source_spec
+from runner.specs.frozen import FrozenMap
 
 log = logging.getLogger(__name__)
 
@@ -91,7 +93,7 @@ def generate_file(
         reading = convert({**kept, **data, "path": source}, DataConfig, "data")
         reading.as_chat = True if is_chat else prompter.data.sources[0].as_chat if chat is None else False
         prompter.render_as(reading)
-        rows = _read(prompter, _source(reading, prompter.data.sources[0].columns), system)
+        rows = _read(prompter, _source(reading, prompter.data.sources[0].columns), system, reading.max_rows)
         cut_off = 0
         for start in _batches(len(rows), has_bar=console.is_terminal and not lines.isatty()):
             batch = rows[start : start + BATCH]
@@ -108,22 +110,26 @@ def generate_file(
 
 def _source(reading: DataConfig, of_training: dict[str, str | None]) -> Source:
     """Unless columns are named: as the run named its own, as they are found, or raw text to go on with."""
-    found = Source(reading.sources[0], reading, "prompts")
+    rendering = rendering_spec(reading)
+    spec = replace(source_spec(reading.sources[0], reading), max_rows=None)  # `_read` counts the rows
+    found = Source(spec, "prompts", rendering)
     answers = ("chosen", "rejected", "completion", "label", "margin", "winner")
     for_prompts = {role: name for role, name in of_training.items() if role not in answers or name is None}
     guesses: list[dict[str, str | None]] = [of_training, for_prompts, {}, {"prompt": "text"}]
     for columns in [] if reading.columns else guesses:
         with suppress(Refusal):
-            source = Source(replace(found.spec, columns=columns), reading, "prompts")
+            source = Source(replace(spec, columns=FrozenMap(columns)), "prompts", rendering)
             source.check_layouts()
             return source
     return found
 
 
-def _read(prompter: Prompter, source: Source, system: str | None) -> list[tuple[Place, TextOrDicts, list[int]]]:
+def _read(
+    prompter: Prompter, source: Source, system: str | None, max_rows: int | None
+) -> list[tuple[Place, TextOrDicts, list[int]]]:
     """All rows, so that a bad one is found before the first answer."""
     rows, tally = [], Tally()
-    for place, example in islice(source.examples(prompter.renderer.has_template, tally), source.data.max_rows):
+    for place, example in islice(source.examples(prompter.renderer.has_template, tally), max_rows):
         if not example.prompt:  # what is left of a row that was skipped
             continue
         try:

@@ -116,7 +116,7 @@ class Prompter:
         """Of the run's first source, unless that would take a download."""
         spec = self.data.sources[0]
         if self._run and (spec.path == DEMO or Path(spec.path).is_absolute()):
-            source = Source(spec, self.data, self._run.rl_method.row_kind)
+            source = Source(data_spec(self._run).sources[0], self._run.rl_method.row_kind)
             yield from (example for _, example in source.examples(self.renderer.has_template, Tally()))
 
     def choose_chat(self, chat: bool | None, system: str | None) -> bool:

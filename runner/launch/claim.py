@@ -161,7 +161,7 @@ def begin_attempt(folder: RunFolder, resolution: Resolution) -> None:
         record: dict[str, Any] = {"format_version": FORMAT_VERSION, **resolution.fingerprints}
         if resolution.data is not None:
             record |= {
-                "sources": sources_digest(resolution.config.data),
+                "sources": sources_digest(resolution.run.data.all_sources),
                 "steps": count_steps(resolution.run.steps, resolution.data),
                 "files": resolution.input_files,
                 "data_notes": [without_credentials(note) for note in resolution.data.notes],

@@ -7,7 +7,6 @@ from typing import Any, Literal
 
 import torch
 
-from runner.config.schema import RunConfig
 from runner.core.group import Group
 from runner.core.hashing import digest
 from runner.core.pack import build_pack
@@ -19,7 +18,8 @@ from runner.rendering.renderer import Renderer
 from runner.rollout.generator import Generator, Request, Sampling
 from runner.scoring.divergence import StartAnswer, record_start
 from runner.scoring.scorer import Distributions, Scorer, evaluating
-from runner.specs.from_config import rendering_spec
+from runner.specs.data import RetainSpec
+from runner.specs.frozen import thaw
 
 Origin = Literal["retain.path", "built-in", "samples"]
 TokenPair = tuple[Prompt, list[int]]  # a prompt and its answer
@@ -56,7 +56,7 @@ class Retained:
 class StartRecorder:
     """Makes that record, on the user's prompts, on the built-in ones for a chat model, or else on its own samples."""
 
-    config: RunConfig
+    spec: RetainSpec
     tokenizer: Any
     stop_ids: Collection[int]
     task: Sequence[Group]  # a sample of the run's rows
@@ -66,11 +66,11 @@ class StartRecorder:
     def identity(self) -> str:
         """Return a hash of all that decides the record, other than the model."""
         task = [self._opening, sorted(self._task_tokens), self._stops_in_a_prompt]
-        return digest([self.purpose, bool(self.config.retain.path), self._prompts, sorted(self.stop_ids), task])
+        return digest([self.purpose, bool(self.spec.source), self._prompts, sorted(self.stop_ids), task])
 
     def record(self, scorer: Scorer, generator: Generator) -> Retained:
         """Return the record. The scorer and the generator must hold the start."""
-        if self.config.retain.path:
+        if self.spec.source:
             return self._on_prompts("retain.path", scorer, generator)
         if self._prompts and self._is_chat_model(scorer):
             return self._on_prompts("built-in", scorer, generator)
@@ -78,17 +78,18 @@ class StartRecorder:
 
     @cached_property
     def _prompts(self) -> list[RetainPrompt]:
-        if path := self.config.retain.path:
-            prompts = user_prompts(path, self.config.data, self.tokenizer, self.purpose, self.config.retain.encoding)
+        if self.spec.source:
+            prompts = user_prompts(self.spec, self.tokenizer, self.purpose)
         else:
-            prompts = built_in_prompts(self.config.data, self.tokenizer, self.purpose)
+            prompts = built_in_prompts(self.spec, self.tokenizer, self.purpose)
         return prompts[: MOST_PROMPTS[self.purpose]]
 
     @torch.no_grad()
     def _is_chat_model(self, scorer: Scorer) -> bool:
-        data, stops = self.config.data, sorted(self.stop_ids)
+        rendering = self.spec.rendering
+        stops = sorted(self.stop_ids)
         question = [{"role": "user", "content": PROBE_QUESTION}]
-        prompt = Renderer(self.tokenizer, rendering_spec(data)).render_prompt(question, data.chat_template_kwargs).ids
+        prompt = Renderer(self.tokenizer, rendering).render_prompt(question, thaw(rendering.template_arguments)).ids
         finished = Row(
             Prompt(prompt + self.tokenizer.encode(PROBE_ANSWER, add_special_tokens=False)), [Branch("", stops[:1])]
         )

@@ -93,6 +93,7 @@ class DataSpec:
     row_kind: RowKind  # what the method trains on
     rendering: RenderingSpec
     refuses_fractional_weights: bool  # otherwise a turn's weight that is neither 0 nor 1 counts as 1
+    identity_omits: FrozenMap  # keys of `data`, each with the value at which a source's identity leaves it out
 
     split: SplitSpec
     lengths: LengthSpec

@@ -8,7 +8,7 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
-from runner.config.migrations import guess_encoding
+from runner.config.migrations import FORMER_RENDERING, guess_encoding
 from runner.config.plugins import as_entry
 from runner.config.schema import RunConfig
 from runner.config.sections.adapter import AdapterConfig
@@ -297,6 +297,7 @@ def data_spec(config: RunConfig) -> DataSpec:
         row_kind=config.rl_method.row_kind,
         rendering=rendering_spec(data),
         refuses_fractional_weights=data.fractional_weights == "error",
+        identity_omits=FrozenMap(FORMER_RENDERING),
         split=SplitSpec(eval_fraction=data.eval_fraction, max_eval_rows=data.max_eval_rows),
         lengths=LengthSpec(
             max_length=data.max_length,

@@ -12,6 +12,17 @@ from runner.specs.frozen import FrozenMap
 #   keep_reasoning: once, unless the template would then drop the reasoning of a trained answer.
 HistoryPolicy = Literal["final", "per_turn", "keep_reasoning"]
 
+# What `apply_chat_template` takes for itself, and so cannot pass to a template.
+RESERVED_TEMPLATE_ARGUMENTS = (
+    "add_generation_prompt",
+    "chat_template",
+    "continue_final_message",
+    "conversation",
+    "messages",
+    "sanitize_control_tokens",
+    "tokenize",
+)
+
 
 @dataclass(frozen=True, kw_only=True)
 class TokenizerSpec:

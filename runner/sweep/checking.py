@@ -94,7 +94,7 @@ class Checker:
                 f"{self.needs_evaluation} needs held-out rows. Set data.eval_fraction above 0, or data.eval_path."
             )
         data = resolution.config.data
-        found = sources_digest(data)
+        found = sources_digest(resolution.run.data.all_sources)
         if self._sources.setdefault(repr([data.sources, data.eval_source, data.streaming]), found) != found:
             raise Refusal("The data has changed since the sweep's other jobs were checked. Repeat the command.")
 

@@ -12,6 +12,7 @@ from runner.core.errors import Refusal
 from runner.core.group import RowKind
 from runner.evaluation.collect import choose_task
 from runner.methods.registry import METHODS
+from runner.specs.from_config import data_spec
 from runner.sweep import bracket
 from runner.sweep.grid import Grid, check_job_count
 from runner.sweep.jobs import valid_config
@@ -72,9 +73,9 @@ def _why_it_cannot_run(overrides: Sequence[str]) -> str | None:
 def _check_layouts(config: RunConfig, kind: RowKind, *, held_out: bool = False) -> None:
     from runner.data.sources import Source
 
-    data = resolve_paths(config).data
+    data = data_spec(resolve_paths(config))
     for spec in [data.eval_source] if held_out and data.eval_source else data.sources:
-        Source(spec, data, kind).check_layouts()
+        Source(spec, kind).check_layouts()
 
 
 def _check_measure(configs: Sequence[RunConfig]) -> None:

@@ -5,12 +5,13 @@ from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
-from runner.config.sections.data import DataConfig, SourceConfig
+from runner.config.sections.data import DataConfig
 from runner.data.encode import Encoder
 from runner.data.layouts.detection import detect
 from runner.data.layouts.examples import Parser
 from runner.data.records import Tally
 from runner.rendering.renderer import Renderer
+from runner.specs.data import SourceSpec
 from runner.specs.from_config import rendering_spec
 from tests.data.tiny import assistant, jsonl, load, tokenizer, trl_template
 
@@ -72,7 +73,7 @@ def _encoder(name, history):
 
 def encoded(row, name, history="final"):
     """Like `prepared`, without files or a cache. Raises RowError."""
-    example, tally = Parser(detect("", [row], {}, None), SourceConfig(), True, False).parse(row), Tally()
+    example, tally = Parser(detect("", [row], {}, None), SourceSpec(path=""), True, False).parse(row), Tally()
     (only,) = _encoder(name, history).encode(Unskipped(), [((0, 1), example)], tally)
     return only, "\n".join(tally.events)
 

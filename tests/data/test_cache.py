@@ -6,9 +6,10 @@ import pytest
 
 from runner.core.errors import Refusal
 from runner.core.hashing import digest
-from runner.data.base import Pipeline
 from runner.data.cache import store
 from runner.data.encode import Encoder
+from runner.data.pipeline import Pipeline
+from runner.specs.from_config import data_spec
 from tests.data.tiny import CHATML, config, jsonl, load, rows, text_pairs, tokenizer
 
 
@@ -85,8 +86,8 @@ def test_an_entry_of_another_format_version_is_not_read(path, tokenized, monkeyp
 
 
 def test_a_streams_fingerprint_outlives_the_format_of_the_cache(path):
-    pipeline = Pipeline(config(path, "pairs", streaming=True), tokenizer(), "pairs")
-    released = digest([2, pipeline.settings, [source.identity() for source in pipeline.sources], None])
+    pipeline = Pipeline(data_spec(config(path, "pairs", streaming=True)), tokenizer(), "pairs")
+    released = digest([2, pipeline.settings, pipeline.source_identities(), None])
     assert load(path, "pairs", streaming=True).fingerprint == released
 
 

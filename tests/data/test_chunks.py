@@ -9,8 +9,8 @@ import pytest
 
 from runner.config.sections.data import SourceConfig
 from runner.core.errors import Refusal
-from runner.data import chunks
-from runner.data.streams import passes
+from runner.data.cache import workers
+from runner.data.pipeline import Pipeline
 from tests.data.tiny import assistant, jsonl, load, text_pairs, user
 
 PAIRS = [
@@ -26,23 +26,23 @@ def small_chunks(monkeypatch):
 @pytest.fixture
 def encoded(monkeypatch):
     """The number of records of each chunk that a stream encodes."""
-    sizes, encode = [], passes.encode_chunk
-    monkeypatch.setattr(passes, "encode_chunk", lambda *given: sizes.append(len(given[2].records)) or encode(*given))
+    sizes, encode = [], Pipeline.encode_chunk
+    monkeypatch.setattr(Pipeline, "encode_chunk", lambda *given: sizes.append(len(given[2].records)) or encode(*given))
     return sizes
 
 
 def test_every_core_gives_the_rows_and_notes_of_one(tmp_path, monkeypatch):
     path, results = jsonl(tmp_path / "data.jsonl", PAIRS), []
     for cores in (1, 2):
-        monkeypatch.setattr(chunks, "usable_cpus", lambda cores=cores: cores)
+        monkeypatch.setattr(workers, "usable_cpus", lambda cores=cores: cores)
         data = load(path, "pairs", cache_dir=tmp_path / str(cores), eval_fraction=0.1)
         results.append((data.fingerprint, data.notes))
     assert results[0] == results[1] and "Dropped 13 rows: a completion is empty" in "".join(results[0][1])
-    assert len(set(chunks.on_every_core(lambda _: os.getpid(), range(9)))) > 1
+    assert len(set(workers.on_every_core(lambda _: os.getpid(), range(9)))) > 1
 
 
 def test_the_first_fault_is_reported_whichever_process_meets_it(tmp_path, monkeypatch):
-    monkeypatch.setattr(chunks, "usable_cpus", lambda: 2)
+    monkeypatch.setattr(workers, "usable_cpus", lambda: 2)
     faulty = [{**row, "prompt": ""} if index in (49, 58) else row for index, row in enumerate(PAIRS)]
     with pytest.raises(Refusal, match="line 50: the prompt is empty"):
         load(jsonl(tmp_path / "data.jsonl", faulty), "pairs")

@@ -7,10 +7,12 @@ import yaml
 
 from runner.config.schema import RunConfig
 from runner.config.sections.data import DataConfig, SourceConfig
+from runner.config.sections.retain import RetainConfig
 from runner.config.storage import load_config, to_yaml
 from runner.core.decoding import read_whole
 from runner.core.errors import ReadError, Refusal
 from runner.data.retain import user_prompts
+from runner.specs.from_config import retain_spec
 from tests.data.tiny import load, saved, texts, tokenizer
 
 A_MEBIBYTE_OF_BLANKS = (" " * 1023 + "\n") * 1025
@@ -105,10 +107,10 @@ def test_the_retain_file_has_an_encoding_of_its_own(tmp_path):
     cyrillic, unicode = saved(tmp_path / "a.csv", content, "cp1251"), saved(tmp_path / "b.csv", content)
 
     def read(path, encoding=None):
-        data, purposes = DataConfig(encoding="cp1252"), ("measuring", "training")
-        return {
-            prompt.text for each in purposes for prompt in user_prompts(str(path), data, tokenizer(), each, encoding)
-        }
+        retain = RetainConfig(path=str(path), encoding=encoding)
+        spec = retain_spec(RunConfig(data=DataConfig(encoding="cp1252"), retain=retain))
+        purposes = ("measuring", "training")
+        return {prompt.text for each in purposes for prompt in user_prompts(spec, tokenizer(), each)}
 
     with pytest.raises(Refusal, match=r"line 2: .*retain\.encoding=cp1252"):
         read(cyrillic)
@@ -143,3 +145,9 @@ def test_the_refusal_of_an_evaluation_file_offers_its_own_key(mixed):
     with pytest.raises(Refusal, match=r"a\.txt, line 1: .* data\.eval_encoding=cp1252"):
         load(unicode, "completions", eval_path=str(western))
     assert sorted(texts(unicode, eval_path=str(western), eval_encoding="cp1252")) == sorted(BOTH)
+
+
+def test_damage_that_stops_the_reading_offers_the_files_own_key_too(tmp_path, mixed):
+    western = saved(tmp_path / "eval.csv", "text,année\none,1\n", "cp1252")
+    with pytest.raises(Refusal, match=r"eval\.csv, line 1: .* data\.eval_encoding=cp1252"):
+        load(mixed[1], "completions", eval_path=str(western))

@@ -8,8 +8,8 @@ import pytest
 from runner.core.errors import Refusal
 from runner.core.group import Completion, Group
 from runner.core.prompt import Prompt
-from runner.data.fit import truncate
-from runner.data.windows import BinPacker, windows
+from runner.data.fitting import truncate, windows
+from runner.data.grouping import BinPacker
 from tests.data.tiny import jsonl, load, rows, tokenizer
 
 BOS, EOS = 0, 1

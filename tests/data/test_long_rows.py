@@ -8,7 +8,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
 from runner.core.errors import Refusal
-from runner.data import fit
+from runner.data import fitting
 from runner.rendering.chat_template import ChatTemplate
 from runner.rendering.tokenizing import batches
 from runner.rendering.tokenizing.batches import TextWithSpans, tokenize_all
@@ -100,7 +100,7 @@ def test_the_work_on_a_chat_is_linear_and_its_length_is_exact(tmp_path, monkeypa
 
 
 def test_own_contexts_have_a_limit(tmp_path, monkeypatch):
-    monkeypatch.setattr(fit, "MAX_TOKENS_IN_OWN_CONTEXTS", 500)
+    monkeypatch.setattr(fitting, "MAX_TOKENS_IN_OWN_CONTEXTS", 500)
     with pytest.raises(Refusal, match=r"over 500 tokens together.*data\.history=final"):
         load(jsonl(tmp_path / "data.jsonl", [{"messages": chat(8)}]), "completions", family("qwen3"))
 

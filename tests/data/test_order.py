@@ -9,6 +9,7 @@ import pytest
 from runner.config.sections.data import SourceConfig
 from runner.core.errors import Refusal
 from runner.data.prepare import held_out
+from runner.specs.from_config import data_spec
 from tests.data.tiny import config, jsonl, load, text_pairs, tokenizer
 
 either_way = pytest.mark.parametrize("streaming", [False, True])
@@ -31,7 +32,9 @@ def ten(tmp_path):
 def test_split_is_by_prompt_and_the_same_for_every_method(tmp_path, streaming):
     records = [{**row, "chosen": f" take {take}", "id": take} for take in range(3) for row in text_pairs(40)]
     path, settings = jsonl(tmp_path / "data.jsonl", records), {"eval_fraction": 0.25, "streaming": streaming}
-    reference = held_out(config(jsonl(tmp_path / "copy.jsonl", records), "pairs", eval_fraction=0.25), tokenizer())
+    reference = held_out(
+        data_spec(config(jsonl(tmp_path / "copy.jsonl", records), "pairs", eval_fraction=0.25)), tokenizer()
+    )
     assert len(reference) == 30 and all(len(group.completions) == 2 for group in reference)
     assert prompts(reference) == [group.extras["prompt"] for group in reference]
     assert Counter(group.extras["id"] for group in reference) == {0: 10, 1: 10, 2: 10}
@@ -40,7 +43,7 @@ def test_split_is_by_prompt_and_the_same_for_every_method(tmp_path, streaming):
         train = set(prompts(next(data.batches())))
         assert set(prompts(data.eval)) == set(prompts(reference))
         assert len(train) == 30 and not train & set(prompts(reference))
-        assert held_out(config(path, kind, **settings), tokenizer()) == reference
+        assert held_out(data_spec(config(path, kind, **settings)), tokenizer()) == reference
 
 
 def test_split_ignores_the_order_of_rows_and_skipped_answers(tmp_path):
@@ -71,7 +74,7 @@ def test_an_evaluation_file_that_repeats_training_prompts_is_reported(tmp_path, 
 def test_held_out_prompts_whose_answers_are_not_text(tmp_path):
     path = jsonl(tmp_path / "data.jsonl", [{"prompt": f"q{i}", "answer": [i]} for i in range(4)])
     settings = config(path, "prompts", eval_fraction=0.5)
-    assert held_out(settings, tokenizer()) == list(load(path, "prompts", eval_fraction=0.5).eval) != []
+    assert held_out(data_spec(settings), tokenizer()) == list(load(path, "prompts", eval_fraction=0.5).eval) != []
 
 
 @either_way

@@ -9,7 +9,9 @@ import pytest
 from runner.config.migrations import keep_former_values
 from runner.config.schema import RunConfig
 from runner.core.errors import Refusal
+from runner.data.pipeline import encoding_settings
 from runner.data.prepare import held_out, prepare
+from runner.specs.from_config import data_spec
 from tests.data.tiny import config, jsonl, load, rows, tokenizer
 
 
@@ -50,9 +52,9 @@ def test_a_small_source_does_not_vanish_beside_a_large_one(tmp_path, role, strea
     else:
         run.data.eval_path = str(small)
     with pytest.raises(Refusal, match=r"small\.jsonl would lose 2 of") as refused:
-        prepare(run, tokenizer())
+        prepare(data_spec(run), tokenizer())
     run.data.max_length = int(re.search(r"Set data\.max_length=(\d+)", str(refused.value))[1])
-    assert len(list(prepare(run, tokenizer()).rows())) == 303
+    assert len(list(prepare(data_spec(run), tokenizer()).rows())) == 303
 
 
 def test_a_stream_stops_where_its_rows_grow_too_long_and_can_go_on_with_drop(tmp_path):
@@ -77,7 +79,7 @@ def test_a_stream_stops_where_its_rows_grow_too_long_and_can_go_on_with_drop(tmp
 
 def test_held_out_rows_of_another_file_are_not_left_out_unsaid(tmp_path, caplog):
     path = jsonl(tmp_path / "other.jsonl", records(1, 2))
-    assert len(held_out(config(path, "pairs", max_length=20, eval_path=str(path)), tokenizer())) == 1
+    assert len(held_out(data_spec(config(path, "pairs", max_length=20, eval_path=str(path))), tokenizer())) == 1
     assert "2 of 3 held-out rows are longer" in caplog.text
 
 
@@ -86,4 +88,4 @@ def test_a_stored_run_keeps_the_former_defaults():
     earlier.data = replace(earlier.data, overlong="drop", history="final", fractional_weights="ignore")
     keep_former_values(repeated, earlier)
     assert repeated.data == earlier.data
-    assert not repeated.data.rendering_keys  # so a stream has the identity that was stored
+    assert not encoding_settings(data_spec(repeated))  # so a stream has the identity that was stored

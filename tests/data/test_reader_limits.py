@@ -11,7 +11,6 @@ import pyarrow.feather
 import pyarrow.parquet
 import pytest
 
-from runner.config.sections.data import DataConfig
 from runner.core.errors import Refusal
 from runner.data.readers import arrow as read_other
 from runner.data.readers import json_rows as read_json
@@ -19,14 +18,15 @@ from runner.data.readers import text as text_reader
 from runner.data.readers import workbook_limits
 from runner.data.records import MAX_ROW_SIZE, MAX_VALUES, Number, Tally
 from runner.data.sources import Source
+from runner.specs.data import SourceSpec
 
 ROW = '{"text": "one"}\n'
 
 
 def read(path, **settings):
     """Return the text of each row."""
-    data = DataConfig(path=str(path), **settings)
-    return [example.answers[0] for _, example in Source(data.sources[0], data, "text").examples(False, Tally())]
+    spec = SourceSpec(path=str(path), **settings)
+    return [example.answers[0] for _, example in Source(spec, "text").examples(False, Tally())]
 
 
 def endless(path, start, unit):

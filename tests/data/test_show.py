@@ -1,11 +1,11 @@
 import json
-from dataclasses import replace
 
 import pytest
 
-from runner.config.sections.model import ModelConfig
 from runner.core.console import logging_to
 from runner.data.show import show
+from runner.specs.from_config import data_spec
+from runner.specs.rendering import TokenizerSpec
 from tests.data.tiny import assistant, config, jsonl, load, text_pairs, tokenizer, user
 
 
@@ -15,7 +15,7 @@ def shown(tmp_path, capsys):
 
     def run(records, kind, as_json=False, **data):
         settings = config(jsonl(tmp_path / "data.jsonl", records), kind, **data)
-        show(replace(settings, model=ModelConfig(path=str(tmp_path / "model"))), as_json=as_json)
+        show(data_spec(settings), TokenizerSpec(model_path=str(tmp_path / "model")), as_json=as_json)
         output = capsys.readouterr().out
         return [json.loads(line) for line in output.splitlines()] if as_json else output
 
@@ -70,6 +70,6 @@ def test_the_demo_set_is_usable_in_full(tmp_path):
 
 
 def test_progress_does_not_get_between_the_lines_of_json(shown, monkeypatch):
-    monkeypatch.setattr("runner.data.cache.dataset._PROGRESS_SECONDS", -1)
+    monkeypatch.setattr("runner.data.cache.tokens._PROGRESS_SECONDS", -1)
     with logging_to():
         assert len(shown(text_pairs(3), "pairs", as_json=True)) == 3

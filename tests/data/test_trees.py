@@ -9,6 +9,7 @@ from runner.core.pack import lay_out
 from runner.data.prepare import held_out
 from runner.methods.registry import METHODS
 from runner.methods.sft import SFT
+from runner.specs.from_config import data_spec
 from tests.data.chats import family
 from tests.data.tiny import assistant, config, jsonl, load, rows, tokenizer, user
 from tests.engines.trl.support import assert_same, on_both
@@ -101,7 +102,10 @@ def test_pairs_and_labels_serve_it_and_the_held_out_rows_are_those_of_every_meth
     pairs = [{"prompt": [user(f"q{i}")], "chosen": chat(2)[1:], "rejected": "no"} for i in range(2)]
     path, tok = jsonl(tmp_path / "pairs.jsonl", pairs), family("qwen3")
     assert [len(group.completions) for group in rows(path, "completions", tok, history="per_turn")] == [2, 2]
-    held = [held_out(config(path, "completions", eval_fraction=0.5, history=how), tok) for how in ("final", "per_turn")]
+    held = [
+        held_out(data_spec(config(path, "completions", eval_fraction=0.5, history=how)), tok)
+        for how in ("final", "per_turn")
+    ]
     assert held[0] == held[1]
     labelled = jsonl(tmp_path / "labels.jsonl", [{"prompt": "p", "completion": str(i), "label": i} for i in (0, 1)])
     (group,) = rows(labelled, "completions", history="per_turn")

@@ -14,6 +14,7 @@ from runner.config.sections.data import DataConfig
 from runner.config.sections.train import TrainConfig
 from runner.data.prepare import prepare
 from runner.methods.base import Method
+from runner.specs.from_config import data_spec
 
 CHATML = (
     "{% for m in messages %}{{ '<|im_start|>' + m.role + '\n' + m.content + '<|im_end|>\n' }}{% endfor %}"
@@ -62,7 +63,7 @@ def config(path, kind, *, batch_size=4, seed=42, reserved=0, cache_dir=None, **d
 
 
 def load(path, kind, tok=None, **settings):
-    return prepare(config(path, kind, **settings), tok or tokenizer())
+    return prepare(data_spec(config(path, kind, **settings)), tok or tokenizer())
 
 
 def rows(path, kind, tok=None, **settings):

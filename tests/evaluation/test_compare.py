@@ -9,6 +9,7 @@ import torch
 from runner.data.prepare import held_out
 from runner.evaluation.answers.scores import ScoredRow, Side
 from runner.evaluation.measures.estimates import Bootstrap, Estimate
+from runner.specs.from_config import data_spec
 from tests.support.commands import command, plain_model, summary
 from tests.support.tiny import make_tokenizer, pair_rows, write_jsonl
 
@@ -35,7 +36,7 @@ def sweep(tiny, tmp_path_factory):
 def held_rows(folder):
     from runner.runs.folder import RunFolder
 
-    return held_out(RunFolder(folder).read_config(), make_tokenizer())
+    return held_out(data_spec(RunFolder(folder).read_config()), make_tokenizer())
 
 
 def plain_measures(model, start, groups):

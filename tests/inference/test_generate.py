@@ -10,7 +10,7 @@ from runner.data.prepare import prepare
 from runner.inference.prompting import Prompter
 from runner.rendering.tokenizer import load_tokenizer
 from runner.rollout.generator import Episode
-from runner.specs.from_config import tokenizer_spec
+from runner.specs.from_config import data_spec, tokenizer_spec
 from tests.support.commands import command
 from tests.support.tiny import TEMPLATE, pair_rows, write_jsonl
 
@@ -35,7 +35,9 @@ def run(tiny):
 
 def trained_prompts(run):
     config = run.read_config()
-    return [group.prompt.ids for group in prepare(config, load_tokenizer(tokenizer_spec(config.model))).rows()]
+    return [
+        group.prompt.ids for group in prepare(data_spec(config), load_tokenizer(tokenizer_spec(config.model))).rows()
+    ]
 
 
 def lines(text):

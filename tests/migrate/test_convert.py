@@ -16,7 +16,7 @@ from runner.methods.registry import METHODS
 from runner.rendering.renderer import Renderer
 from runner.rendering.tokenizer import load_tokenizer
 from runner.runs.folder import RunFolder
-from runner.specs.from_config import tokenizer_spec
+from runner.specs.from_config import data_spec, tokenizer_spec
 from tests.support.commands import command
 from tests.support.tiny import column, pair_rows, write_jsonl
 
@@ -193,7 +193,7 @@ def test_instructions_keep_their_prompt_and_only_the_answer_is_trained(tiny, tmp
     path = write_jsonl(tmp_path / "rows.jsonl", rows)
     config, lost = converted(base_model=str(tiny.model()), datasets=[{"path": str(path), "type": kind}])
     tokenizer, config.cache_dir = load_tokenizer(tokenizer_spec(config.model)), str(tmp_path)
-    for group, prompt, row in zip(prepare(config, tokenizer).rows(), prompts, rows, strict=True):
+    for group, prompt, row in zip(prepare(data_spec(config), tokenizer).rows(), prompts, rows, strict=True):
         turns = [{"role": "user", "content": config.data.input_separator.join(filter(None, list(row.values())[:2]))}]
         assert tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True) == prompt
         assert group.prompt.ids == Renderer(tokenizer).render_prompt(prompt).ids and not lost

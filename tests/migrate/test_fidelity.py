@@ -10,7 +10,7 @@ from runner.config.storage import to_yaml
 from runner.core.row import shared_length
 from runner.data.prepare import prepare
 from runner.rendering.tokenizer import load_tokenizer, stored_tokenizer
-from runner.specs.from_config import tokenizer_spec
+from runner.specs.from_config import data_spec, tokenizer_spec
 from tests.migrate.test_convert import BASE, GRPO, converted
 from tests.support.commands import command
 from tests.support.tiny import column, write_jsonl
@@ -82,7 +82,7 @@ def prepared(tiny, tmp_path, converted):
         config, lost = converted(base_model=str(tiny.model()), chat_template=template, **keys)
         assert not lost
         tokenizer, config.cache_dir = load_tokenizer(tokenizer_spec(config.model)), str(tmp_path)
-        return tokenizer, list(prepare(config, tokenizer).rows())
+        return tokenizer, list(prepare(data_spec(config), tokenizer).rows())
 
     return rows_of
 
@@ -129,7 +129,7 @@ def test_a_listed_tag_that_the_prompt_speaks_of_is_one_token_in_the_answer(tiny,
     datasets = [{"path": str(path), "type": {"system_prompt": TAGGED}}]
     config, _ = converted(base_model=str(tiny.model()), datasets=datasets, tokens=["<result>", "</result>"])
     tokenizer, config.cache_dir = load_tokenizer(tokenizer_spec(config.model)), str(tmp_path)
-    (group,) = prepare(config, tokenizer).rows()
+    (group,) = prepare(data_spec(config), tokenizer).rows()
     assert tokenizer.decode(trained_ids(group), skip_special_tokens=True) == "<result> wab </result>"
 
 

@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from runner.core.errors import Refusal
 from runner.data.prepare import prepare
 from runner.launch.run import run
+from runner.specs.from_config import data_spec
 from tests.support.plain import plain_loss
 from tests.support.tiny import column, folder_of
 
@@ -42,7 +43,7 @@ def test_the_converted_model_scores_as_the_fake_quantized_one(tiny, adapter, act
     model = AutoModelForCausalLM.from_pretrained(folder.path / "quantized")
     assert model.model.layers[0].mlp.up_proj.weight.qdata.abs().max() <= 8
     model = PeftModel.from_pretrained(model, folder.final) if adapter == "lora" else model
-    groups = list(prepare(config, AutoTokenizer.from_pretrained(folder.path / "quantized")).eval)
+    groups = list(prepare(data_spec(config), AutoTokenizer.from_pretrained(folder.path / "quantized")).eval)
     loss = plain_loss(config.rl_method, model, None, groups).item()
     assert loss == pytest.approx(column(folder, "eval/loss")[-1], rel=1e-4)
 

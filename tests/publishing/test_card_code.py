@@ -12,7 +12,7 @@ from runner.data.prepare import prepare
 from runner.models.trained import TrainedModel
 from runner.rendering.renderer import Renderer
 from runner.rendering.tokenizer import load_tokenizer
-from runner.specs.from_config import tokenizer_spec
+from runner.specs.from_config import data_spec, tokenizer_spec
 from tests.support.cards import run_card
 from tests.support.tiny import TEMPLATE, make_tokenizer, write_jsonl
 
@@ -108,7 +108,7 @@ def test_a_reward_model_is_given_the_tokens_that_training_would_give_it(tiny, tm
     base, rows = with_template(tiny, tmp_path / "base", template), write_jsonl(tmp_path / "rows.jsonl", [row])
     run = tiny.train(f"model.path={base}", REWARD, f"data.path={rows}", "train.batch_size=1", "train.max_steps=1")
     config = run.read_config()
-    (group,) = prepare(config, load_tokenizer(tokenizer_spec(config.model))).rows()
+    (group,) = prepare(data_spec(config), load_tokenizer(tokenizer_spec(config.model))).rows()
     card = run_card(run.final)
     assert card["ids"] == group.prompt.ids + group.completions[0].ids
     expected = logits(TrainedModel.open(run.path, trust_code=False).load(), torch.tensor([card["ids"]]))

@@ -12,13 +12,14 @@ from runner.data.prepare import prepare
 from runner.methods.kto import KTO
 from runner.models.base.quantization import steady_quantized_layers
 from runner.rewards.registry import RewardRegistry
+from runner.specs.from_config import data_spec
 from runner.specs.rewards import RewardSpec
 from tests.support.plain import plain_loss
 from tests.support.tiny import column, final_weights, pair_rows, write_jsonl
 
 
 def held_out(folder):
-    return list(prepare(folder.read_config(), AutoTokenizer.from_pretrained(folder.final)).eval)
+    return list(prepare(data_spec(folder.read_config()), AutoTokenizer.from_pretrained(folder.final)).eval)
 
 
 def test_the_run_folder_and_the_terminal(tiny, capsys):

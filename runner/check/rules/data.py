@@ -10,11 +10,11 @@ from runner.config.sections.data import (
     COLUMN_ROLES,
     DEFAULT_MAX_EVAL_ROWS,
     DEFAULT_SHUFFLE_BUFFER,
-    RESERVED_TEMPLATE_ARGUMENTS,
 )
 from runner.config.storage import changed_keys
 from runner.core.errors import did_you_mean
 from runner.data.readers.paths import DEMO
+from runner.specs.rendering import RESERVED_TEMPLATE_ARGUMENTS
 
 
 @rule("stream-needs-max-steps")

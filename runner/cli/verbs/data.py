@@ -23,6 +23,7 @@ def run(options: Namespace) -> None:
         quiet_libraries()
         from runner.check.init_from import inherit
         from runner.data.show import show
+        from runner.specs.from_config import data_spec, tokenizer_spec
 
         inherit(config)
-        show(config, as_json=options.json)
+        show(data_spec(config), tokenizer_spec(config.model), as_json=options.json)

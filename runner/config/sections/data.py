@@ -8,7 +8,6 @@ from runner.core.options import option
 DEFAULT_STRIDE = 256
 DEFAULT_SHUFFLE_BUFFER = 1000
 DEFAULT_MAX_EVAL_ROWS = 1000
-MAX_OVERLONG_SHARE = 0.02
 
 # What `data.columns` can map a column to.
 COLUMN_ROLES = (
@@ -30,16 +29,6 @@ COLUMN_ROLES = (
     "second",
     "winner",
     "images",
-)
-# What `apply_chat_template` takes for itself, and so cannot pass to a template.
-RESERVED_TEMPLATE_ARGUMENTS = (
-    "add_generation_prompt",
-    "chat_template",
-    "continue_final_message",
-    "conversation",
-    "messages",
-    "sanitize_control_tokens",
-    "tokenize",
 )
 
 
@@ -105,7 +94,7 @@ class DataConfig:
     # Lengths, in tokens.
     max_length: int = option(2048, at_least=2)
     max_prompt_length: int | None = option(None, at_least=1)
-    # auto: drop the rows that are too long, unless they are more than MAX_OVERLONG_SHARE of a source.
+    # auto: drop the rows that are too long, unless they are more than 2% of a source.
     overlong: str = option("auto", choices=("auto", "drop", "truncate", "error"))
     stride: int | None = option(None, at_least=0)  # the overlap of a long text's windows; None: DEFAULT_STRIDE
 
@@ -117,33 +106,6 @@ class DataConfig:
     @property
     def evaluates(self) -> bool:
         return self.eval_source is not None or self.eval_fraction > 0
-
-    @property
-    def chat_keys(self) -> list[str]:
-        """Return the keys that are set and that apply to chats alone."""
-        is_set = {
-            "chat_template_kwargs": bool(self.chat_template_kwargs),
-            "fold_system": self.fold_system,
-            "history": self.history == "per_turn",
-            "mask_answer_prefix": self.mask_answer_prefix,
-        }
-        return [key for key in is_set if is_set[key]]
-
-    @property
-    def rendering_keys(self) -> list[str]:
-        """Return the keys that a source's identity has to hold, because they change its tokens.
-
-        Stored runs hold a stream's identity, so a key is left out while it has the value that they ran with.
-        """
-        differs = {
-            "chat_template_kwargs": bool(self.chat_template_kwargs),
-            "fold_system": self.fold_system,
-            "history": self.history != "final",
-            "train_on_prompts": self.train_on_prompts,
-            "fractional_weights": self.fractional_weights != "ignore",
-            "mask_answer_prefix": self.mask_answer_prefix,
-        }
-        return [key for key in differs if differs[key]]
 
     @property
     def overlap(self) -> int:

@@ -68,7 +68,9 @@ Mapped = Mapping[str, str | None]
 
 
 @dataclass(frozen=True)
-class Layout:
+class ColumnLayout:
+    """What a file's rows hold, and in which columns."""
+
     form: RowKind
     columns: dict[str, str]  # role -> plain name; a row may lack those that only give context
     found: dict[str, str]  # plain name -> the file's spelling
@@ -205,7 +207,7 @@ class _Detector:
         offer = _override({own if role == "prompt" else role: name for role, name in columns.items()})
         return offer + (", with your own name for each COLUMN" if "COLUMN" in columns.values() else "")
 
-    def layout(self) -> Layout:
+    def layout(self) -> ColumnLayout:
         for role, name in self.mapped.items():
             if name and plain_name(name) not in self.found:
                 hint = did_you_mean(name, self.found.values()).strip() or "Name one of them."
@@ -213,7 +215,7 @@ class _Detector:
         body, columns = self.body(), self.prompt()
         form: RowKind = "prompts"
         if body == "text" or (body == "messages" and self.kind != "prompts" and _are_documents(self.rows)):
-            return Layout("text", {"text": self.column(body)}, self.found)
+            return ColumnLayout("text", {"text": self.column(body)}, self.found)
         # ms-swift puts a rejected answer beside a row that is laid out for SFT.
         stand_in = next(filter(self.has, ("completion", "messages")), None)
         if body == "chosen" and stand_in and not self.has("chosen") and "chosen" not in self.mapped:
@@ -241,7 +243,7 @@ class _Detector:
         media = (
             self.candidates("images") if "images" in self.mapped else [n for n in MEDIA if n not in columns.values()]
         )
-        return Layout(form, columns, self.found, tuple(media), self.unread_winner(columns))
+        return ColumnLayout(form, columns, self.found, tuple(media), self.unread_winner(columns))
 
     def unread_winner(self, columns: dict[str, str]) -> str | None:
         sides = [columns.get("chosen", ""), columns.get("rejected", "")]
@@ -273,7 +275,7 @@ def _are_documents(rows: Sequence[Mapping[str, Any]]) -> bool:
     )
 
 
-def detect(file: str, rows: Sequence[Mapping[str, Any]], mapped: Mapped, kind: RowKind | None) -> Layout:
+def detect(file: str, rows: Sequence[Mapping[str, Any]], mapped: Mapped, kind: RowKind | None) -> ColumnLayout:
     """The layout of a file that starts with these rows, which must serve `kind` unless that is None."""
     found = {plain_name(column): column for row in rows for column in row}
     detector = _Detector(file, found, mapped, kind, rows)

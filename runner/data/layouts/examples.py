@@ -8,13 +8,12 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from runner.config.sections.data import RESERVED_TEMPLATE_ARGUMENTS, SourceConfig
 from runner.core.errors import RowError
 from runner.core.group import RowKind
 from runner.core.json_values import from_json, too_deep
 from runner.core.prompt import split_key
 from runner.core.wording import excerpt
-from runner.data.layouts.detection import NAMES, Layout
+from runner.data.layouts.detection import NAMES, ColumnLayout
 from runner.data.layouts.judgement import label_of, margin_of, winner_of
 from runner.data.layouts.transcripts import (
     split_at_last_request,
@@ -33,6 +32,8 @@ from runner.rendering.messages import (
     is_continued,
 )
 from runner.rendering.tool_schemas import tools_of
+from runner.specs.data import SourceSpec
+from runner.specs.rendering import RESERVED_TEMPLATE_ARGUMENTS
 
 _SPELLED_REQUEST = re.compile(r'\s*\{\s*"messages"\s*:\s*\[\s*\{')
 _FILLED_JSON = re.compile(r"""\s*\[?\s*\{\s*["']""")
@@ -80,8 +81,8 @@ class Example:
 
 @dataclass(frozen=True)
 class Parser:
-    layout: Layout
-    spec: SourceConfig
+    layout: ColumnLayout
+    spec: SourceSpec
     has_template: bool
     prompts_only: bool
 

@@ -1,4 +1,4 @@
-"""Data that is read and tokenized as it is needed, in memory that does not grow with it."""
+"""Serves rows that are read and tokenized as they are needed, in memory that does not grow with the data."""
 
 import logging
 import math
@@ -14,17 +14,19 @@ import numpy as np
 from runner.core.group import Group
 from runner.core.hashing import digest
 from runner.core.wording import counted
-from runner.data.base import Pipeline, PreparedData
-from runner.data.cache.store import from_bytes
-from runner.data.chunks import decoded, encode_chunk
+from runner.data.base import PreparedData, no_training_rows
 from runner.data.encode import Encoded
-from runner.data.fit import longest_sequence
+from runner.data.fitting import longest_sequence
+from runner.data.grouping import Grouper
 from runner.data.layouts.examples import Example
+from runner.data.overlong import LengthCount, refuse_if_many_are_overlong
+from runner.data.pipeline import Pipeline
 from runner.data.records import Place, Tally
+from runner.data.serialization import group_from_bytes
 from runner.data.sources import Source
-from runner.data.split import held_out_keys
+from runner.data.split import Split, held_out_keys
 from runner.data.streams.contents import content_marks
-from runner.data.streams.passes import Epoch, Grouper, Pass, State, Team
+from runner.data.streams.passes import LENGTH_SAMPLE_ROWS, Epoch, ProcessGroup, SourcePass, State
 from runner.data.streams.position import read_position, write_position
 
 _MAX_HEAD_ROWS = 100_000
@@ -36,169 +38,261 @@ _FINGERPRINT_VERSION = 2
 logger = logging.getLogger(__name__)
 
 
-class StreamSplit:
-    """Holds out prompts from the start of each source, and keeps them from training wherever they come again."""
+class StreamSplit(Split):
+    """Holds out prompts from the head of each source. They are kept from training wherever they come again."""
 
     def __init__(self, pipeline: Pipeline) -> None:
-        self._pipeline, data = pipeline, pipeline.data
-        self.held: set[int] = set()
-        self._head = 0
-        if not pipeline.eval_source and data.eval_fraction:
-            self._head = min(math.ceil(data.max_eval_rows / data.eval_fraction), _MAX_HEAD_ROWS)
-            keys = (example.key for source in pipeline.sources for _, example in self._start(source, Tally()))
-            self.held = held_out_keys(np.fromiter(keys, dtype=np.int64), data)
+        self._pipeline = pipeline
+        self.tallies = {source: Tally() for source in pipeline.sources}  # of the held-out rows that have been read
+        self.held_keys = set()
+        self._head_rows = 0
 
-    def _start(self, source: Source, tally: Tally) -> Iterator[tuple[Place, Example]]:
-        return islice(source.examples(self._pipeline.encoder.has_template, tally), self._head)
+        spec = pipeline.spec.split
+        if pipeline.eval_source is None and spec.eval_fraction:
+            self._head_rows = min(math.ceil(spec.max_eval_rows / spec.eval_fraction), _MAX_HEAD_ROWS)
+            keys: list[int] = []
+            for source in pipeline.sources:
+                keys += [example.key for _, example in self._head(source)]
+            self.held_keys = held_out_keys(np.array(keys, dtype=np.int64), spec)
 
-    def held_rows(self, tallies: list[Tally]) -> Iterator[tuple[int, Encoded]]:
-        """Each held-out row after its source's index."""
-        pipeline = self._pipeline
+    def held_rows(self) -> Iterator[tuple[Source, Encoded]]:
+        """Yield each usable held-out row after its source, up to `max_eval_rows`."""
+        return islice(self._all_held_rows(), self._pipeline.spec.split.max_eval_rows)
 
-        def every() -> Iterator[tuple[int, Encoded]]:
-            for index, (source, tally) in enumerate(zip(pipeline.sources, tallies, strict=True)):
-                # Training reads the same rows, and counts the malformed ones.
-                examples: Iterable[tuple[Place, Example]] = (
-                    each for each in self._start(source, Tally()) if each[1].key in self.held
-                )
-                if source is pipeline.eval_source:
-                    examples = source.examples(pipeline.encoder.has_template, tally)
-                yield from ((index, row) for row in pipeline.encoder.encode(source, examples, tally) if row.group)
+    def training_sample(self, rows_per_source: int) -> Iterator[tuple[Source, Encoded]]:
+        """Yield the first training rows of each source, each after its source."""
+        for source in self._pipeline.train_sources:
+            examples = self._pipeline.examples(source, Tally())
+            trained = ((place, example) for place, example in examples if example.key not in self.held_keys)
+            yield from self._usable_rows(source, islice(trained, rows_per_source), Tally())
 
-        return islice(every(), pipeline.data.max_eval_rows)
+    def _head(self, source: Source) -> Iterator[tuple[Place, Example]]:
+        """Yield the examples that may be held out. Training reads the same rows, and counts the malformed ones."""
+        return islice(self._pipeline.examples(source, Tally()), self._head_rows)
+
+    def _all_held_rows(self) -> Iterator[tuple[Source, Encoded]]:
+        """Yield each usable held-out row after its source, however many there are."""
+        for source, tally in self.tallies.items():
+            if source is self._pipeline.eval_source:
+                examples = self._pipeline.examples(source, tally)
+            else:
+                examples = ((place, example) for place, example in self._head(source) if example.key in self.held_keys)
+            yield from self._usable_rows(source, examples, tally)
+
+    def _usable_rows(
+        self, source: Source, examples: Iterable[tuple[Place, Example]], tally: Tally
+    ) -> Iterator[tuple[Source, Encoded]]:
+        """Encode the examples, and yield each that is used after its source."""
+        for row in self._pipeline.encoder.encode(source, examples, tally):
+            if row.group is not None:
+                yield source, row
 
 
 class StreamedData(PreparedData):
-    """A run's rows, read from their sources anew in each epoch."""
+    """A run's rows, read from their sources anew in each epoch.
+
+    Rows are drawn from lanes, each of which goes through epochs of its own. Sources with weights have a lane each.
+    Otherwise one lane has them all.
+    """
 
     def __init__(self, pipeline: Pipeline) -> None:
-        self._pipeline, data = pipeline, pipeline.data
+        self._pipeline = pipeline
+        self._lane_weights = pipeline.weights or [1.0]
+        self._processes = ProcessGroup()
+        self._loaded_state: State | None = None
+        self._recent_states: deque[State] = deque(maxlen=_LOOKAHEAD + 1)
+        self._train_tallies = [Tally() for _ in pipeline.train_sources]
+
+        # What cannot work is refused now, before a model loads.
+        self._refuse_if_first_rows_are_overlong()
         split = StreamSplit(pipeline)
-        self._held, self._team = split.held, Team()
-        self._stored: State | None = None
-        self._recent: deque[State] = deque(maxlen=_LOOKAHEAD + 1)
-        self._eval_tallies = [Tally() for _ in pipeline.sources]
-        self._tallies = [Tally() for _ in pipeline.train_sources]
-        rows = ((row, pipeline.sources[i], self._eval_tallies[i]) for i, row in split.held_rows(self._eval_tallies))
-        self.eval = list(self._groups(rows, sides_apart=True))
-        # A source that cannot give a row is refused now, before a model loads.
-        for index, source in enumerate(pipeline.train_sources):
-            if not any(
-                any(pipeline.fitter.fit(*each)) for each in self._fittable(index, self._tallies[index], self._held)
-            ):
-                raise pipeline.no_rows(source.name, source.notes(self._tallies[index]))
-        self.longest_sequence = max(
-            [data.max_length - pipeline.fitter.reserved_tokens, *map(longest_sequence, self.eval)]
-        )
-        is_tree = pipeline.kind == "pairs" or data.history == "per_turn"
-        self.longest_row = 2 * data.max_length - 1 if is_tree else self.longest_sequence
+        self._held_keys = split.held_keys
+        self._eval_tallies = split.tallies
+        self.eval = self._held_groups(split)
+        self._refuse_empty_sources()
+
+        limits = pipeline.spec.lengths
+        self.longest_sequence = max([limits.max_length - limits.reserved_tokens, *map(longest_sequence, self.eval)])
+        self.longest_row = self.longest_sequence
+        if pipeline.kind == "pairs" or pipeline.rendering.history == "per_turn":  # such a row is a tree
+            self.longest_row = 2 * limits.max_length - 1
         self.fingerprint = self._fingerprint(is_lasting=True)
 
-    def _fingerprint(self, *, is_lasting: bool) -> str:
+    def _refuse_if_first_rows_are_overlong(self) -> None:
+        """Refuse a source whose first rows are too often over the length limit."""
         pipeline = self._pipeline
-        identities = [source.identity(is_lasting=is_lasting) for source in pipeline.sources]
+        if pipeline.spec.lengths.overlong != "drop_few" or pipeline.kind == "text":
+            return
+        counts = [LengthCount() for _ in pipeline.sources]
+        for source, lengths in zip(pipeline.sources, counts, strict=True):
+            sample_size = LENGTH_SAMPLE_ROWS
+            if source is pipeline.eval_source:
+                sample_size = pipeline.spec.split.max_eval_rows
+            examples = islice(pipeline.examples(source, Tally()), sample_size)
+            for row in pipeline.encoder.encode(source, examples, Tally()):
+                pipeline.fitter.fit(row, source, Tally(), lengths)
+        refuse_if_many_are_overlong(pipeline.spec.lengths, pipeline.sources, counts)
+
+    def _held_groups(self, split: StreamSplit) -> list[Group]:
+        """Return the method's groups of the held-out rows, in the order of their ranks."""
+        rows = ((row, source, split.tallies[source]) for source, row in split.held_rows())
+        ranked = Grouper(self._pipeline.fitter, LengthCount()).add_all(rows)
+        return [group for _, group in sorted(ranked, key=lambda each: each[0])]
+
+    def _refuse_empty_sources(self) -> None:
+        """Refuse a training source that cannot give a row. Each is read up to its first one."""
+        fitter = self._pipeline.fitter
+        for source, tally in zip(self._pipeline.train_sources, self._train_tallies, strict=True):
+            rows = self._encoded_rows(source, tally, self._held_keys)
+            if not any(fitter.fit(row, source, tally, LengthCount()) for row in rows):
+                raise no_training_rows(source.name, source.notes(tally))
+
+    def _encoded_rows(self, source: Source, tally: Tally, held_keys: Collection[int]) -> Iterator[Encoded]:
+        """Yield a source's rows in file order, encoded by this process alone, other than those of `held_keys`."""
+        for chunk in self._pipeline.chunks(source, tally):
+            rows, chunk_tally = self._pipeline.encode_chunk(source, chunk, held_keys)
+            tally.update(chunk_tally)
+            yield from rows
+
+    # Telling whether the data is what a stored run read.
+
+    def _fingerprint(self, *, is_lasting: bool) -> str:
+        """Return a digest of all that decides the rows. See `Source.identity` for `is_lasting`."""
+        pipeline = self._pipeline
+        identities = pipeline.source_identities(is_lasting=is_lasting)
         return digest([_FINGERPRINT_VERSION, pipeline.settings, identities, pipeline.weights])
 
     def has_fingerprint(self, stored: object) -> bool:
-        """Earlier releases stored one that depends on a URL's credentials and on the revision's name."""
+        """True if a run that stored this fingerprint trained on this data.
+
+        Earlier releases stored one that depends on a URL's credentials and on the revision's name.
+        """
         return stored == self.fingerprint or stored == self._fingerprint(is_lasting=False)
 
     @cached_property
     def stream_marks(self) -> dict[str, str]:
+        """Return a mark of each file, as the fingerprint sees only their sizes and their ends."""
         return content_marks(self._pipeline.sources)
 
-    def _fittable(self, index: int, tally: Tally, held: Collection[int]) -> Iterator[tuple[Encoded, Source, Tally]]:
-        source, encoder = self._pipeline.sources[index], self._pipeline.encoder
-        for chunk in source.chunks(encoder.has_template, tally):
-            rows, own = encode_chunk(encoder, source, chunk, held)
-            tally.update(own)
-            yield from ((decoded(key, blob), source, tally) for key, blob in rows if blob)
+    # Drawing batches.
 
-    def _groups(self, rows: Iterable[tuple[Encoded, Source, Tally]], *, sides_apart: bool) -> Iterator[Group]:
-        grouper = Grouper(self._pipeline, sides_apart=sides_apart)
-        for each in rows:
-            yield from grouper.add(*each)
-        yield from grouper.flush()
+    def share_reading(self, rank: int, size: int, gather: Callable[[Any], list[Any]]) -> None:
+        """Divide the encoding between these processes, which from now on draw each batch at the same time."""
+        self._processes = ProcessGroup(rank, size, gather)
 
-    def _epoch(self, lane: int, number: int) -> Epoch:
-        """Sources with weights each go round in a lane of their own. Otherwise one lane has them all."""
-        pipeline, data = self._pipeline, self._pipeline.data
-        indices = [lane] if pipeline.weights else list(range(len(pipeline.train_sources)))
-        passes = [Pass(pipeline, index, number, self._held, self._team) for index in indices]
-        for index, each in zip(indices, passes if number == 0 else (), strict=False):
-            self._tallies[index] = each.tally
-        rng = np.random.default_rng([pipeline.config.train.seed, number, lane, 2]) if data.shuffle else None
-        return Epoch(number, passes, data.shuffle_buffer, rng)
+    def batches(self, start_step: int = 0) -> Iterator[list[Group]]:
+        """Yield the rows of each step after the first `start_step`, epoch after epoch without end."""
+        stored = self._loaded_state
+        if stored is not None and stored["batches"] <= start_step:
+            batches_done = stored["batches"]
+            drawn = list(stored["drawn"])
+            epochs = [self._new_epoch(lane, state["number"]) for lane, state in enumerate(stored["epochs"])]
+            for epoch, state in zip(epochs, stored["epochs"], strict=True):
+                epoch.restore(state)
+        else:
+            batches_done = 0
+            drawn = [0.5] * len(self._lane_weights)  # from a half, a lane's rows fall in the middle of its turns
+            epochs = [self._new_epoch(lane, 0) for lane in range(len(self._lane_weights))]
 
-    def _step(self, epochs: list[Epoch], drawn: list[float]) -> list[bytes]:
-        """With weights, the source furthest behind its share is next. Without, an epoch's last step may be short."""
-        weights, rows = self._pipeline.weights or [1.0], list[bytes]()
-        while len(rows) < self._pipeline.config.train.batch_size:
-            lane = min(range(len(weights)), key=lambda i: drawn[i] / weights[i])
-            if (row := epochs[lane].take()) is not None:
+        for number in count(batches_done + 1):
+            rows = self._draw_batch(epochs, drawn)
+            if number >= start_step:
+                states = [epoch.state() for epoch in epochs]
+                self._recent_states.append({"batches": number, "drawn": list(drawn), "epochs": states})
+            if number > start_step:
+                yield [group_from_bytes(row) for row in rows]
+
+    def _draw_batch(self, epochs: list[Epoch], drawn: list[float]) -> list[bytes]:
+        """Return one step's rows, and update each lane's epoch and count of rows.
+
+        With weights, the source furthest behind its share is next. Without, an epoch's last step may be short.
+        """
+        weights = self._lane_weights
+        rows: list[bytes] = []
+        while len(rows) < self._pipeline.spec.order.batch_size:
+            lane = min(range(len(weights)), key=lambda index: drawn[index] / weights[index])
+            row = epochs[lane].take()
+            if row is not None:
                 rows.append(row)
                 drawn[lane] += 1
                 continue
-            epochs[lane] = self._epoch(lane, epochs[lane].number + 1)
+            epochs[lane] = self._new_epoch(lane, epochs[lane].number + 1)
             if rows and not self._pipeline.weights:
                 break
         return rows
 
-    def batches(self, start_step: int = 0) -> Iterator[list[Group]]:
-        lanes = range(len(self._pipeline.weights or [1]))
-        if (stored := self._stored) and stored["batches"] <= start_step:
-            done, drawn = stored["batches"], list(stored["drawn"])
-            epochs = [self._epoch(lane, stored["epochs"][lane]["number"]) for lane in lanes]
-            for epoch, state in zip(epochs, stored["epochs"], strict=True):
-                epoch.restore(state)
-        else:
-            done, drawn, epochs = 0, [0.5 for _ in lanes], [self._epoch(lane, 0) for lane in lanes]
-        for number in count(done + 1):
-            rows = self._step(epochs, drawn)
-            if number >= start_step:
-                self._recent.append({"batches": number, "drawn": [*drawn], "epochs": [e.state() for e in epochs]})
-            if number > start_step:
-                yield [from_bytes(row)[0] for row in rows]
+    def _new_epoch(self, lane: int, number: int) -> Epoch:
+        """Return a lane's epoch of this number, at its start."""
+        pipeline = self._pipeline
+        source_indices: Iterable[int] = range(len(pipeline.train_sources))
+        if pipeline.weights:
+            source_indices = [lane]
 
-    def share_reading(self, rank: int, size: int, gather: Callable[[Any], list[Any]]) -> None:
-        self._team = Team(rank, size, gather)
+        passes = []
+        for index in source_indices:
+            source_pass = SourcePass(pipeline, index, number, self._held_keys, self._processes)
+            passes.append(source_pass)
+            if number == 0:  # the notes cover the first pass
+                self._train_tallies[index] = source_pass.tally
+
+        order = pipeline.spec.order
+        rng = None
+        if order.shuffle:
+            rng = np.random.default_rng([order.seed, number, lane, 2])
+        return Epoch(number, passes, order.shuffle_buffer, rng)
+
+    # Saving the position.
 
     def save_position(self, batches: int, folder: Path) -> None:
-        # A copy, as another thread may be drawing the next batch.
-        known = [*self._recent.copy(), *([self._stored] if self._stored else [])]
-        if state := next((state for state in known if state["batches"] == batches), None):
-            write_position(folder, self._order, state)
+        """Save where the stream stood after that many batches, which must be among the last few drawn."""
+        states = list(self._recent_states.copy())  # a copy, as another thread may be drawing the next batch
+        if self._loaded_state is not None:
+            states.append(self._loaded_state)
+        for state in states:
+            if state["batches"] == batches:
+                write_position(folder, self._order_key, state)
+                return
 
     def load_position(self, folder: Path) -> None:
-        self._stored = read_position(folder, self._order)
-        if self._stored is None:
+        """Let the stream start at a saved position, instead of reading up to it."""
+        self._loaded_state = read_position(folder, self._order_key)
+        if self._loaded_state is None:
             logger.info("The checkpoint has no position in the stream, which is read again up to its step.")
 
     @property
-    def _order(self) -> list[object]:
-        train, data = self._pipeline.config.train, self._pipeline.data
-        return [self.fingerprint, train.seed, train.batch_size, data.shuffle, data.shuffle_buffer]
+    def _order_key(self) -> list[object]:
+        """Return all that decides which rows each step gets."""
+        order = self._pipeline.spec.order
+        return [self.fingerprint, order.seed, order.batch_size, order.shuffle, order.shuffle_buffer]
+
+    # Showing the data.
 
     def rows(self) -> Iterator[Group]:
+        """Yield every kept row once, the held-out ones too, in file order. The notes then count this reading."""
         pipeline = self._pipeline
-        self._tallies = [Tally() for _ in pipeline.train_sources]
-        if not pipeline.eval_source:
-            self._eval_tallies = [Tally() for _ in pipeline.sources]
-        for index, tally in enumerate(self._tallies):
-            yield from self._groups(self._fittable(index, tally, ()), sides_apart=False)
-        yield from self.eval if pipeline.eval_source else ()
+        self._train_tallies = [Tally() for _ in pipeline.train_sources]
+        if pipeline.eval_source is None:
+            self._eval_tallies = {source: Tally() for source in pipeline.sources}
+        for source, tally in zip(pipeline.train_sources, self._train_tallies, strict=True):
+            rows = ((row, source, tally) for row in self._encoded_rows(source, tally, ()))
+            for _, group in Grouper(pipeline.fitter, LengthCount()).add_all(rows):
+                yield group
+        if pipeline.eval_source is not None:
+            yield from self.eval
 
     @property
     def notes(self) -> list[str]:
+        """Return sentences on what has been read, kept, dropped and cut so far."""
         pipeline = self._pipeline
-        notes = [
-            note for each in zip(pipeline.train_sources, self._tallies, strict=True) for note in each[0].notes(each[1])
-        ]
-        for source, tally in zip(pipeline.sources, self._eval_tallies, strict=True):
+        notes: list[str] = []
+        for source, tally in zip(pipeline.train_sources, self._train_tallies, strict=True):
+            notes += source.notes(tally)
+        for source, tally in self._eval_tallies.items():
             notes += [f"Held out: {note}" for note in source.notes(tally) if note not in notes]
-        held = counted(len(self.eval), "bin" if pipeline.kind == "text" else "row")
+
+        held = counted(len(self.eval), pipeline.row_noun)
         notes.append(f"Streaming, with {held} for evaluation; counts cover what the first pass has read so far.")
-        if pipeline.data.evaluates and not self.eval:
+        if pipeline.spec.evaluates and not self.eval:
             notes.append(
                 "There is no evaluation: the stream starts with one prompt only, or no held-out row is usable."
             )

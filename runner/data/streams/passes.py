@@ -1,7 +1,7 @@
-"""The stages of a stream, each with a state that can be stored and taken up again.
+"""Reads a stream's sources once through, in stages whose state can be stored and taken up again.
 
-A `state` is plain data and bytes. It shares nothing that its stage goes on to change, and is cheap enough to take at
-every step.
+A state is plain data and bytes, and checkpoints hold it. It shares nothing that its stage goes on to change, and is
+cheap enough to take at every step.
 """
 
 from collections import deque
@@ -15,175 +15,212 @@ import numpy as np
 from runner.core.errors import Refusal, RunFailed
 from runner.core.group import Group
 from runner.core.prompt import Prompt
-from runner.data.base import Pipeline, is_second_side
-from runner.data.cache.store import from_bytes, to_bytes
-from runner.data.chunks import EncodedChunk, decoded, encode_chunk
 from runner.data.encode import Encoded
-from runner.data.overlong import STREAM_SAMPLE_ROWS, LengthCount, refuse_if_many_are_overlong
+from runner.data.grouping import Grouper
+from runner.data.overlong import LengthCount, refuse_if_many_are_overlong
+from runner.data.pipeline import Pipeline
 from runner.data.records import Tally
-from runner.data.sources import Chunk, Source
-from runner.data.split import UNPAIR_BLOCK
-from runner.data.windows import BinPacker
+from runner.data.serialization import group_from_bytes, group_to_bytes
+from runner.data.sources import Chunk
 
 State = dict[str, Any]
 
+# A stream's lengths are judged on this many rows before training, and from then on by all that a pass has read.
+LENGTH_SAMPLE_ROWS = 1000
+
 
 @dataclass(frozen=True)
-class Team:
-    """The processes that read a stream in step with each other."""
+class ProcessGroup:
+    """The processes that read a stream in step with each other. By default, this one alone."""
 
     rank: int = 0
     size: int = 1
     gather: Callable[[Any], list[Any]] = lambda value: [value]
 
 
-class Grouper:
-    """Encoded rows as a method's rows: fitted, and then packed into bins or unpaired in blocks."""
+class SourcePass:
+    """One reading of one source. Each process of the group encodes a part of it, and all get every row."""
 
-    def __init__(self, pipeline: Pipeline, *, sides_apart: bool) -> None:
-        self._pipeline, self._sides_apart = pipeline, sides_apart
-        self._packer = BinPacker(pipeline.data.max_length)
-        self._second_sides: list[Group] = []
-        self._seen = 0
-        self.lengths = LengthCount()
-
-    def add(self, row: Encoded, source: Source, tally: Tally) -> Iterator[Group]:
-        groups = list(self._pipeline.fitter.fit(row, source, tally, self.lengths))
-        for group in groups:
-            if self._pipeline.kind == "text":
-                yield from self._packer.add(group.completions[0])
-            elif self._sides_apart and is_second_side(row, group):
-                self._second_sides.append(group)
-            else:
-                yield group
-        self._seen += bool(groups)
-        if self._seen % UNPAIR_BLOCK == 0:
-            yield from self._take_second_sides()
-
-    def flush(self) -> Iterator[Group]:
-        yield from self._take_second_sides()
-        yield from self._packer.flush()
-
-    def _take_second_sides(self) -> list[Group]:
-        taken, self._second_sides = self._second_sides, []
-        return taken
-
-    def state(self) -> State:
-        waiting = to_bytes(Group(Prompt([]), self._packer.waiting))
-        second_sides = [*map(to_bytes, self._second_sides)]
-        return {"windows": waiting, "second_sides": second_sides, "seen": self._seen, "lengths": self.lengths.as_data()}
-
-    def restore(self, state: State) -> None:
-        for window in from_bytes(state["windows"])[0].completions:
-            self._packer.hold(window)
-        self._second_sides, self._seen = [from_bytes(blob)[0] for blob in state["second_sides"]], state["seen"]
-        if "lengths" in state:  # a run that was stored with data.overlong=drop may have none
-            self.lengths = LengthCount.from_data(state["lengths"])
-
-
-class Pass:
-    """One reading of one source. Each process of the team encodes a part of it, and all get every row."""
-
-    def __init__(self, pipeline: Pipeline, index: int, epoch: int, held: Collection[int], team: Team) -> None:
-        self._pipeline, self._source, self._held, self._team = pipeline, pipeline.sources[index], held, team
-        self._order = list(range(len(self._source.parts)))
-        if pipeline.data.shuffle:
-            rng = np.random.default_rng([pipeline.config.train.seed, epoch, index, 1])
-            self._order = rng.permutation(len(self._order)).tolist()
+    def __init__(
+        self, pipeline: Pipeline, index: int, epoch: int, held_keys: Collection[int], processes: ProcessGroup
+    ) -> None:
+        self._pipeline = pipeline
+        self._source = pipeline.sources[index]
+        self._held_keys = held_keys
+        self._processes = processes
         self.tally = Tally()
-        self._grouper = Grouper(pipeline, sides_apart=not pipeline.data.shuffle)
+
+        self._file_order = list(range(len(self._source.parts)))
+        if pipeline.spec.order.shuffle:
+            rng = np.random.default_rng([pipeline.spec.order.seed, epoch, index, 1])
+            self._file_order = rng.permutation(len(self._file_order)).tolist()
+
+        self._chunks: Iterator[Chunk] | None = None  # opened by the first read, which may follow a `restore`
+        self._files_done = 0
+        self._records_done = 0  # of the next file
+        self._is_over = False
+
+        self._grouper = Grouper(pipeline.fitter, LengthCount())
+        self._rejected_sides: list[bytes] = []  # they wait for the end of their block of pairs
         self._ready: deque[bytes] = deque()
-        self._chunks: Iterator[Chunk] | None = None
-        # The files that are done, the records read of the next, and whether all are.
-        self._files, self._records, self._is_over = 0, 0, False
-        self._settled: State | None = None  # the part of the state that changes only with a chunk
+        self._state_at_chunk: State | None = None  # the part of the state that changes only with a chunk
 
     def take(self) -> bytes | None:
+        """Return the next group's bytes, or None at the end of the source."""
         while not self._ready and not self._is_over:
-            self._read()
-        return self._ready.popleft() if self._ready else None
+            self._read_chunks()
+        if not self._ready:
+            return None
+        return self._ready.popleft()
 
-    def _read(self) -> None:
-        pipeline, team, self._settled = self._pipeline, self._team, None
-        if self._chunks is None:
-            has_template, unread = pipeline.encoder.has_template, self._order[self._files :]
-            self._chunks = self._source.chunks(has_template, self.tally, unread, self._records)
-        chunks: list[Chunk] = []
-        own: EncodedChunk | Exception | None = None
-        try:
-            chunks = list(islice(self._chunks, team.size))
-            for chunk in chunks[team.rank :][:1]:
-                own = encode_chunk(pipeline.encoder, self._source, chunk, self._held)
-        except (Refusal, RunFailed) as error:
-            own = error
-        for result in filter(None, team.gather(own)):
-            if isinstance(result, Exception):
-                raise result
-            rows, tally = result
+    def _read_chunks(self) -> None:
+        """Read one chunk for each process, and make their groups ready."""
+        self._state_at_chunk = None
+        chunks, results = self._encode_together()
+        for rows, tally in results:
             self.tally.update(tally)
-            for key, blob in rows:
-                groups = self._grouper.add(decoded(key, blob), self._source, self.tally) if blob else ()
-                self._ready.extend(map(to_bytes, groups))
-        # Fewer rows would give a noisy share, and `prepare` has judged those.
-        if (lengths := self._grouper.lengths).rows > STREAM_SAMPLE_ROWS:
-            refuse_if_many_are_overlong(pipeline.data, pipeline.fitter.reserved_tokens, [self._source], [lengths])
+            for row in rows:
+                self._add(row)
+
+        # Fewer rows would give a noisy share, and those were judged before training.
+        if self._grouper.lengths.rows > LENGTH_SAMPLE_ROWS:
+            refuse_if_many_are_overlong(self._pipeline.spec.lengths, [self._source], [self._grouper.lengths])
+
         if chunks:
-            self._files, self._records = self._order.index(chunks[-1].part), chunks[-1].end
+            self._files_done = self._file_order.index(chunks[-1].part)
+            self._records_done = chunks[-1].end
         else:
             self._is_over = True
-            self._ready.extend(map(to_bytes, self._grouper.flush()))
+            self._release_rejected_sides()
+            self._ready.extend(group_to_bytes(group) for _, group in self._grouper.flush())
+
+    def _encode_together(self) -> tuple[list[Chunk], list[tuple[list[Encoded], Tally]]]:
+        """Return the next chunks, and what each process made of its own. All raise the first error that any meets."""
+        if self._chunks is None:
+            unread_files = self._file_order[self._files_done :]
+            self._chunks = self._pipeline.chunks(self._source, self.tally, unread_files, self._records_done)
+
+        chunks: list[Chunk] = []
+        own: tuple[list[Encoded], Tally] | Exception | None = None
+        try:
+            chunks = list(islice(self._chunks, self._processes.size))
+            if self._processes.rank < len(chunks):
+                own = self._pipeline.encode_chunk(self._source, chunks[self._processes.rank], self._held_keys)
+        except (Refusal, RunFailed) as error:
+            own = error
+
+        results = []
+        for result in self._processes.gather(own):
+            if isinstance(result, Exception):
+                raise result
+            if result is not None:
+                results.append(result)
+        return chunks, results
+
+    def _add(self, row: Encoded) -> None:
+        """Make a row's groups ready: at once if they will be shuffled, and otherwise in the order of their ranks."""
+        block_rank = self._grouper.next_rank
+        for rank, group in self._grouper.add(row, self._source, self.tally):
+            if rank > block_rank and not self._pipeline.spec.order.shuffle:
+                self._rejected_sides.append(group_to_bytes(group))
+            else:
+                self._ready.append(group_to_bytes(group))
+        if self._grouper.next_rank > block_rank:
+            self._release_rejected_sides()
+
+    def _release_rejected_sides(self) -> None:
+        """Make the rejected sides of the block that has ended ready."""
+        self._ready.extend(self._rejected_sides)
+        self._rejected_sides = []
 
     def state(self) -> State:
-        if self._settled is None:
-            position = [self._files, self._records, self._is_over]
-            self._settled = {"position": position, "grouper": self._grouper.state(), "tally": self.tally.as_data()}
-        return {**self._settled, "ready": list(self._ready)}
+        """Return all that `restore` needs to go on from here."""
+        if self._state_at_chunk is None:
+            self._state_at_chunk = {
+                "position": [self._files_done, self._records_done, self._is_over],
+                "grouper": {
+                    "windows": group_to_bytes(Group(Prompt([]), self._grouper.packer.waiting)),
+                    "second_sides": list(self._rejected_sides),
+                    "seen": self._grouper.kept_rows,
+                    "lengths": self._grouper.lengths.as_data(),
+                },
+                "tally": self.tally.as_data(),
+            }
+        return {**self._state_at_chunk, "ready": list(self._ready)}
 
     def restore(self, state: State) -> None:
-        self._files, self._records, self._is_over = state["position"]
-        self._grouper.restore(state["grouper"])
+        """Put a pass that has read nothing yet into a stored state."""
+        self._files_done, self._records_done, self._is_over = state["position"]
+        grouper = state["grouper"]
+        for window in group_from_bytes(grouper["windows"]).completions:
+            self._grouper.packer.hold(window)
+        self._rejected_sides = list(grouper["second_sides"])
+        self._grouper.kept_rows = grouper["seen"]
+        if "lengths" in grouper:  # a run that was stored with data.overlong=drop may have none
+            self._grouper.lengths = LengthCount.from_data(grouper["lengths"])
         self.tally.update(Tally(**state["tally"]))
         self._ready = deque(state["ready"])
 
 
 class Epoch:
-    """Passes one after another, shuffled within a buffer of `size` rows if there is an `rng`."""
+    """Passes one after another, shuffled within a buffer of `buffer_size` rows if there is an `rng`."""
 
-    def __init__(self, number: int, passes: Sequence[Pass], size: int, rng: np.random.Generator | None) -> None:
-        self.number, self.passes, self._size, self._rng = number, passes, size, rng
+    def __init__(
+        self, number: int, passes: Sequence[SourcePass], buffer_size: int, rng: np.random.Generator | None
+    ) -> None:
+        self.number = number
+        self._passes = passes
+        self._buffer_size = buffer_size
+        self._rng = rng
         self._buffer: list[bytes] = []
-        self._is_draining = False
+        self._is_draining = False  # the passes are over, and only the buffer is left
 
     def take(self) -> bytes | None:
+        """Return the next group's bytes, or None at the end of the epoch."""
         if self._rng is None:
-            return self._next()
+            return self._take_unshuffled()
         while not self._is_draining:
-            if (item := self._next()) is None:
+            row = self._take_unshuffled()
+            if row is None:
                 self._buffer = [self._buffer[index] for index in self._rng.permutation(len(self._buffer))[::-1]]
                 self._is_draining = True
-            elif len(self._buffer) < self._size:
-                self._buffer.append(item)
+            elif len(self._buffer) < self._buffer_size:
+                self._buffer.append(row)
             else:
-                index = self._rng.integers(self._size)
-                item, self._buffer[index] = self._buffer[index], item
-                return item
-        return self._buffer.pop() if self._buffer else None
+                index = self._rng.integers(self._buffer_size)
+                drawn = self._buffer[index]
+                self._buffer[index] = row
+                return drawn
+        if not self._buffer:
+            return None
+        return self._buffer.pop()
 
-    def _next(self) -> bytes | None:
-        return next((item for each in self.passes if (item := each.take()) is not None), None)
+    def _take_unshuffled(self) -> bytes | None:
+        """Return the next group of the first pass that is not over."""
+        for source_pass in self._passes:
+            row = source_pass.take()
+            if row is not None:
+                return row
+        return None
 
     def state(self) -> State:
+        """Return all that `restore` needs to go on from here."""
+        rng_state = None
+        if self._rng is not None:
+            rng_state = self._rng.bit_generator.state
         return {
             "number": self.number,
-            "passes": [each.state() for each in self.passes],
+            "passes": [source_pass.state() for source_pass in self._passes],
             "buffer": list(self._buffer),
             "is_draining": self._is_draining,
-            "rng": self._rng and self._rng.bit_generator.state,
+            "rng": rng_state,
         }
 
     def restore(self, state: State) -> None:
-        for each, own in zip(self.passes, state["passes"], strict=True):
-            each.restore(own)
-        self._buffer, self._is_draining = list(state["buffer"]), state["is_draining"]
+        """Put an epoch that has read nothing yet into a stored state."""
+        for source_pass, pass_state in zip(self._passes, state["passes"], strict=True):
+            source_pass.restore(pass_state)
+        self._buffer = list(state["buffer"])
+        self._is_draining = state["is_draining"]
         if self._rng is not None:
             self._rng.bit_generator.state = state["rng"]

@@ -84,9 +84,11 @@ class Retention:
 
 def _start_answers(job: Job, strategy: Strategy, pack_tokens: int) -> list[StartAnswer]:
     """Return the record from the cache, or make it. Every process takes part, and all get the first one's."""
-    config, world, scorer = job.config, job.world, strategy.scorer
+    world, scorer = job.world, strategy.scorer
     stop_ids = Renderer(job.tokenizer).stop_ids(scorer.plain_model.generation_config)
-    recorder = StartRecorder(config, job.tokenizer, stop_ids, training_sample(config, job.tokenizer), "training")
+    recorder = StartRecorder(
+        job.run.retain, job.tokenizer, stop_ids, training_sample(job.run.data, job.tokenizer), "training"
+    )
     key, stored = None, None
     if world.is_first:
         key = [

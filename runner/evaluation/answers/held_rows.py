@@ -17,6 +17,8 @@ from runner.data.prepare import held_out, training_sample
 from runner.evaluation.measures.grader_fit import TextRow
 from runner.evaluation.provenance import check_data_is_unchanged
 from runner.models.trained import TrainedModel
+from runner.specs.data import DataSpec
+from runner.specs.from_config import data_spec
 
 
 @dataclass(frozen=True)
@@ -42,16 +44,25 @@ def _reading(run: TrainedModel, path: str | None) -> RunConfig:
     return config
 
 
+def _data_to_read(run: TrainedModel, path: str | None) -> DataSpec:
+    """Return the run's data, or the file `path` if that is given. `compare` has no key for that file's encoding."""
+    spec = data_spec(_reading(run, path))
+    if not path:
+        return spec
+    source, eval_source = (replace(each, text=replace(each.text, encoding_key=None)) for each in spec.all_sources)
+    return replace(spec, sources=(source,), eval_source=eval_source)
+
+
 def held_rows(run: TrainedModel, other_data: str | None) -> list[HeldRow]:
     """Return them in an order that depends on their text alone, with a prompt's rows together."""
-    config, tokenizer = _reading(run, other_data), run.tokenizer
+    tokenizer = run.tokenizer
     rows = {}
-    for group in held_out(config, tokenizer):
+    for group in held_out(_data_to_read(run, other_data), tokenizer):
         texts = ["".join(tokenizer.decode(c.ids, skip_special_tokens=True).split()) for c in group.completions]
         key = short_hash([group.extras, texts, [completion.label for completion in group.completions]])
         rows[key] = HeldRow(key, short_hash(group.extras.get("prompt") or texts), group)
     if not other_data and run.saved.run:  # afterwards, so that an edit in between is seen too
-        check_data_is_unchanged(run.saved.run, config)
+        check_data_is_unchanged(run.saved.run, _reading(run, None))
     if not rows:
         raise Refusal("None of its held-out rows is within data.max_length. Name other rows with --data.")
     return sorted(rows.values(), key=lambda row: (row.prompt, row.key))
@@ -59,14 +70,14 @@ def held_rows(run: TrainedModel, other_data: str | None) -> list[HeldRow]:
 
 def rows_to_fit(run: TrainedModel, other_data: str | None) -> list[Group]:
     """Return the rows that teach the grader. Other data may be of another task, so it teaches its own."""
-    return training_sample(_reading(run, other_data), run.tokenizer)
+    return training_sample(_data_to_read(run, other_data), run.tokenizer)
 
 
 def rows_of_the_task(run: TrainedModel) -> list[Group]:
     """Return a sample of what the run trained on, or nothing if that is out of reach."""
     if run.saved.config:
         with suppress(Refusal):
-            return training_sample(_reading(run, None), run.tokenizer)
+            return training_sample(_data_to_read(run, None), run.tokenizer)
     return []
 
 

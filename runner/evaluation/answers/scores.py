@@ -9,7 +9,6 @@ from typing import Any
 import xxhash
 
 from runner.config.credentials import redacted
-from runner.config.sections.data import DataConfig
 from runner.core.errors import Refusal
 from runner.core.files import atomic_write_if_ours
 from runner.core.urls import is_url
@@ -20,6 +19,7 @@ from runner.evaluation.provenance import sources_digest, stored_inputs
 from runner.publishing.card.readme import CARD_NAME
 from runner.rewards.registry import RewardRegistry
 from runner.runs.folder import RunFolder
+from runner.specs.data import SourceSpec
 
 log = logging.getLogger(__name__)
 
@@ -143,7 +143,7 @@ def _key(folder: RunFolder, options: Options, pause: int | None) -> str:
     files = [path.rpartition(":")[0] if ":" in path and not Path(path).exists() else path for path in paths]
     marks = [file_marks(Path(name)) for name in files]
     if options.data and is_url(options.data):  # its query, which may tell two files apart, is not stored
-        marks.append([sources_digest(DataConfig(path=options.data))])
+        marks.append([sources_digest([SourceSpec(path=options.data)])])
     asked = redacted(asdict(options) | {"retain": retain})
     if pause is not None:  # they outlive the checkpoint, and config.yaml changes with each round
         return json.dumps([asked, marks, stored_inputs(folder)])

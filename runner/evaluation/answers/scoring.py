@@ -12,7 +12,6 @@ import numpy as np
 import torch
 from transformers import TrainerState
 
-from runner.config.sections.retain import RetainConfig
 from runner.core.errors import Refusal
 from runner.core.row import Branch, Row
 from runner.data.cache.store import cached
@@ -52,7 +51,8 @@ from runner.rollout.frozen import frozen_generator
 from runner.rollout.generator import Generator, Sampling
 from runner.rollout.retained import Retained, StartRecorder
 from runner.scoring.frozen import FrozenScorer
-from runner.specs.from_config import reward_spec
+from runner.specs.data import SourceSpec, TextSpec
+from runner.specs.from_config import retain_spec, reward_spec
 from runner.specs.rewards import RewardSpec
 
 T = TypeVar("T")
@@ -265,15 +265,15 @@ class Evaluator:
         return key, self._known[key]
 
     def _start(self, run: TrainedModel, scores: RunScores, exam: Exam) -> tuple[str, ModelOutputs]:
-        own = run.saved.settings.retain
-        retain = (
-            RetainConfig(path=self.options.retain)
-            if self.options.retain
-            else RetainConfig(path=own.path, encoding=own.encoding)
-        )
-        config = replace(run.saved.settings, retain=retain)
+        retain = retain_spec(run.saved.settings)
+        if self.options.retain:  # `compare` has no key for that file's encoding
+            text = TextSpec(encoding_key=None)
+            skip_bad_rows = run.saved.settings.data.skip_bad_rows
+            retain = replace(
+                retain, source=SourceSpec(path=self.options.retain, text=text, skip_bad_rows=skip_bad_rows)
+            )
         stop_ids = Renderer(run.tokenizer).stop_ids()
-        recorder = StartRecorder(config, run.tokenizer, stop_ids, rows_of_the_task(run), "measuring")
+        recorder = StartRecorder(retain, run.tokenizer, stop_ids, rows_of_the_task(run), "measuring")
 
         def examine(model: LoadedModel) -> dict[str, Any]:
             outputs = model.sit(exam, self.rewards)

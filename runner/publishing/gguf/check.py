@@ -18,7 +18,7 @@ from runner.rendering.renderer import Renderer
 from runner.rendering.tokenizer import load_tokenizer
 from runner.rendering.tool_schemas import tools_of
 from runner.rollout.generator import Episode
-from runner.specs.from_config import rendering_spec, tokenizer_spec
+from runner.specs.from_config import data_spec, rendering_spec, tokenizer_spec
 
 log = logging.getLogger(__name__)
 
@@ -72,7 +72,7 @@ def _rows(prompter: Prompter, tokenizer: Any) -> tuple[list[tuple[TextOrDicts, d
     from runner.data.prepare import held_out
 
     run, rows = prompter.trained.saved.config, []
-    for group in held_out(run, tokenizer)[:ROWS] if run else ():
+    for group in held_out(data_spec(run), tokenizer)[:ROWS] if run else ():
         prompt = group.extras["prompt"] or tokenizer.decode(group.completions[0].ids[1:64])  # raw text has none
         tools = tools_of(group.extras.get("tools"))
         rows.append((prompt, {"tools": tools} if tools else {}))

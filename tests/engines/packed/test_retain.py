@@ -11,6 +11,7 @@ from runner.core.prompt import Prompt
 from runner.data.retain import BUILT_IN_FILE, purpose_of, user_prompts
 from runner.rollout.retained import Retained
 from runner.scoring.divergence import StartAnswer
+from runner.specs.from_config import retain_spec
 from tests.launch.support import assert_same_run
 from tests.support.commands import plain_model, summary
 from tests.support.tiny import WORDS, column, final_weights, make_tokenizer, write_jsonl
@@ -77,8 +78,8 @@ def test_forgetting_is_measured_on_other_prompts_and_falls(tiny, prompts, tmp_pa
     free, held = (float(summary(tmp_path)[name]["forgetting"]) for name in "03")
     assert held < free / 2
 
-    data, tokenizer = tiny.config().data, make_tokenizer()
-    measuring = [prompt.ids for prompt in user_prompts(str(prompts), data, tokenizer, "measuring")]
+    retain = retain_spec(tiny.config(f"retain.path={prompts}"))
+    measuring = [prompt.ids for prompt in user_prompts(retain, make_tokenizer(), "measuring")]
     training = [answer.prompt.ids for answer in recorded(tmp_path / ".c").answers]
     assert len(measuring) + len(training) == 24 and not any(ids in training for ids in measuring)
 

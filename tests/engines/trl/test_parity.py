@@ -8,6 +8,7 @@ from runner.data.prepare import prepare
 from runner.methods import dpo, pairs
 from runner.methods.dpo_losses import LOSSES
 from runner.methods.registry import METHODS, has_trl_trainer
+from runner.specs.from_config import data_spec
 from tests.engines.trl.support import FIVE_STEPS, ONLINE, assert_same, on_both, shared_metrics
 from tests.methods.support import methods_of, with_trl_trainer
 from tests.support.tiny import WORDS, column, final_weights, make_tokenizer, pair_rows, write_jsonl
@@ -100,7 +101,7 @@ def test_user_turns_inside_a_completion_are_not_trained(tiny, tmp_path, method):
     rows = [row | {side: row[side] + more for side in ("chosen", "rejected")} for row in pair_rows()]
     data = f"data.path={write_jsonl(tmp_path / 'turns.jsonl', rows)}"
     packed, trl = on_both(tiny, f"rl_method={method}", data, "train.max_steps=2")
-    (row, *_) = prepare(trl.read_config(), make_tokenizer()).rows()
+    (row, *_) = prepare(data_spec(trl.read_config()), make_tokenizer()).rows()
     assert not all(row.completions[0].trained)
     assert_same(packed, trl)
 

@@ -1,0 +1,120 @@
+"""Tokenizes each source once, into a cache entry that every method reads, and splits those rows."""
+
+import logging
+import time
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from runner.core.wording import counted
+from runner.data.cache.store import RowFile, RowWriter, cached
+from runner.data.cache.workers import on_every_core
+from runner.data.encode import Encoded
+from runner.data.pipeline import Pipeline
+from runner.data.records import Tally
+from runner.data.serialization import encoded_from_bytes, encoded_to_bytes
+from runner.data.sources import Chunk, Source
+from runner.data.split import Split, held_out_keys
+
+_PROGRESS_SECONDS = 15
+
+logger = logging.getLogger(__name__)
+
+
+class CachedTokens:
+    """A source's rows in their richest form, which every method but those that sample reads from one entry."""
+
+    def __init__(self, pipeline: Pipeline, source: Source, identity: list[object]) -> None:
+        self._pipeline = pipeline
+        self.source = source
+        key = [pipeline.tokenizer_identity, identity]
+        folder, summary = cached(pipeline.spec.cache_dir, "tokens", key, self._build)
+        self.tally = Tally(**summary)
+        self._file = RowFile(folder, 1)
+        self.keys = self._file.numbers[:, 0]  # one for each row, also for those that are not used
+
+    def rows(self, only_keys: set[int] | None = None) -> Iterator[Encoded]:
+        """Yield the usable rows, or those among them that have one of `only_keys`."""
+        indices: Iterable[int] = range(len(self.keys))
+        if only_keys is not None:
+            indices = np.flatnonzero(np.isin(self.keys, list(only_keys))).tolist()
+        for index in indices:
+            blob = self._file.blob(index)
+            if blob:
+                yield encoded_from_bytes(int(self.keys[index]), blob)
+
+    def _build(self, folder: Path) -> dict[str, Any]:
+        """Tokenize the source into this folder, and return its tally."""
+        tally = Tally()
+        done = 0
+        last_report = time.monotonic()
+        with RowWriter(folder, 1) as writer:
+            for rows, chunk_tally in on_every_core(self._encode_chunk, self._pipeline.chunks(self.source, tally)):
+                tally.update(chunk_tally)
+                for key, blob in rows:
+                    writer.add(blob, key)
+                done += len(rows)
+                if time.monotonic() > last_report + _PROGRESS_SECONDS:
+                    logger.info("Tokenized %s of %s", counted(done, "row"), self.source.name)
+                    last_report = time.monotonic()
+        return tally.as_data()
+
+    def _encode_chunk(self, chunk: Chunk) -> tuple[list[tuple[int, bytes]], Tally]:
+        """Return the key and the bytes of each row, so that the process that collects them only has to write."""
+        rows, tally = self._pipeline.encode_chunk(self.source, chunk)
+        return [(row.key, encoded_to_bytes(row)) for row in rows], tally
+
+
+class CachedSplit(Split):
+    """Holds out prompts from among all the rows of the training sources."""
+
+    def __init__(self, pipeline: Pipeline, identities: list[list[object]]) -> None:
+        """`identities` are the pipeline's `source_identities`, which cost a reading of every file."""
+        self._pipeline = pipeline
+        self.tokens = [
+            CachedTokens(pipeline, source, identity)
+            for source, identity in zip(pipeline.sources, identities, strict=True)
+        ]
+        self._train_tokens = self.tokens[: len(pipeline.train_sources)]
+        self._train_keys = np.concatenate([tokens.keys for tokens in self._train_tokens])
+        self.held_keys = set()
+        if pipeline.eval_source is None:
+            self.held_keys = held_out_keys(self._train_keys, pipeline.spec.split)
+
+    def rows(self, *, only_held: bool = False) -> Iterator[tuple[int, Encoded, bool]]:
+        """Yield each usable row after its source's index, with whether it is held out."""
+        held_count = 0
+        for index, tokens in enumerate(self.tokens):
+            is_eval_source = tokens.source is self._pipeline.eval_source
+            only_keys = None
+            if only_held and not is_eval_source:
+                only_keys = self.held_keys
+            for row in tokens.rows(only_keys):
+                is_held = is_eval_source or row.key in self.held_keys
+                held_count += is_held
+                if is_held and held_count > self._pipeline.spec.split.max_eval_rows:
+                    tokens.tally.add("Left out {rows} of the held-out data, beyond data.max_eval_rows", row.place)
+                else:
+                    yield index, row, is_held
+
+    def held_rows(self) -> Iterator[tuple[Source, Encoded]]:
+        """Yield each usable held-out row after its source, up to `max_eval_rows`."""
+        for index, row, _ in self.rows(only_held=True):
+            yield self.tokens[index].source, row
+
+    def training_sample(self, rows_per_source: int) -> Iterator[tuple[Source, Encoded]]:
+        """Yield the training rows whose prompts have the smallest keys, each after its source."""
+        for tokens in self._train_tokens:
+            trained_keys = np.setdiff1d(tokens.keys, np.array(list(self.held_keys), tokens.keys.dtype))
+            smallest = set(trained_keys[:rows_per_source].tolist())
+            for row in islice(tokens.rows(smallest), rows_per_source):
+                yield tokens.source, row
+
+    def count_leaked_rows(self) -> int:
+        """Return how many rows of the evaluation source have a prompt that is also in the training data."""
+        if self._pipeline.eval_source is None:
+            return 0
+        return int(np.isin(self.tokens[-1].keys, self._train_keys).sum())

@@ -1,0 +1,105 @@
+"""Shares the chunks of a source between forked processes, one for each core."""
+
+import gc
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from contextlib import contextmanager
+from itertools import chain, islice
+from typing import Any, TypeVar
+
+from runner.core.errors import Refusal, RunFailed
+from runner.core.machine import usable_cpus
+from runner.data.sources import Chunk
+
+Result = TypeVar("Result")
+
+# One process reads the file, and cannot keep more than these busy.
+_MAX_WORKERS = 16
+# Less data is done before processes would have started.
+_CHUNKS_ALONE = 4
+
+# What a worker does with each chunk. It comes with the fork, so that the tokenizer is never pickled.
+_work: Callable[[Chunk], Any]
+
+
+def on_every_core(work: Callable[[Chunk], Result], chunks: Iterable[Chunk]) -> Iterator[Result]:
+    """Yield the result of `work` for each chunk, in order."""
+    unread = iter(chunks)
+    yield from map(work, islice(unread, _CHUNKS_ALONE))
+
+    workers = min(usable_cpus(), _MAX_WORKERS)
+    # A fork has the tokenizer loaded already. It is safe on Linux only.
+    can_fork = sys.platform == "linux" and not multiprocessing.current_process().daemon
+    if workers == 1 or not can_fork:
+        yield from map(work, unread)
+        return
+    first = next(unread, None)
+    if first is not None:
+        with _pool(work, workers) as pool:
+            yield from _results_in_order(pool, chain([first], unread), 2 * workers)
+
+
+def _results_in_order(pool: ProcessPoolExecutor, chunks: Iterator[Chunk], most_waiting: int) -> Iterator[Any]:
+    """Yield each chunk's result, while reading no more than `most_waiting` chunks ahead."""
+    waiting: deque[Future[Any]] = deque()
+    while True:
+        try:
+            for chunk in islice(chunks, most_waiting - len(waiting)):
+                waiting.append(pool.submit(_run_work, chunk))
+        except Refusal:
+            for earlier in waiting:  # a fault further up in the file is the one to report
+                earlier.result()
+            raise
+        if not waiting:
+            return
+        yield waiting.popleft().result()
+
+
+@contextmanager
+def _pool(work: Callable[[Chunk], Any], workers: int) -> Iterator[ProcessPoolExecutor]:
+    """Yield a pool of forked workers that do `work`."""
+    earlier_setting = os.environ.get("TOKENIZERS_PARALLELISM")
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # its threads do not survive a fork
+    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (work,))
+    try:
+        yield pool
+    except BrokenProcessPool:
+        raise RunFailed("A process that was tokenizing the data was killed, perhaps for lack of memory.") from None
+    finally:
+        pool.shutdown(cancel_futures=True)
+        if earlier_setting is None:
+            del os.environ["TOKENIZERS_PARALLELISM"]
+        else:
+            os.environ["TOKENIZERS_PARALLELISM"] = earlier_setting
+
+
+def _start_worker(work: Callable[[Chunk], Any]) -> None:
+    """Set up a process that has just been forked."""
+    global _work
+    _work = work
+    # Rows make many short-lived objects and no cycles. Walking the parent's objects would also copy their pages.
+    gc.freeze()
+    gc.set_threshold(100_000)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+
+
+def _exit_with_parent() -> None:
+    """End this worker when its parent ends, because an orphan would keep the cache entry's lock."""
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    os._exit(1)
+
+
+def _run_work(chunk: Chunk) -> Any:
+    """Do this worker's work on one chunk."""
+    return _work(chunk)

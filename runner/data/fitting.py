@@ -1,0 +1,255 @@
+"""Gives one encoded row the shape that a method wants, within the length limits."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from runner.core.errors import Refusal, RowError
+from runner.core.group import Completion, Group, RowKind
+from runner.core.prompt import Prompt
+from runner.data.encode import Encoded
+from runner.data.overlong import LengthCount, describe_limit
+from runner.data.records import Tally
+from runner.data.sources import Source
+from runner.data.trees import trees, turns_apart
+from runner.specs.data import LengthSpec
+from runner.specs.rendering import HistoryPolicy
+
+# Each turn's branch holds its own copy of the history, so a chat's size grows with the square of its turns.
+MAX_TOKENS_IN_OWN_CONTEXTS = 2**24
+
+
+@dataclass(frozen=True)
+class Fitter:
+    """Makes groups of the kind `kind` from encoded rows, and drops or cuts those that are too long."""
+
+    kind: RowKind
+    limits: LengthSpec
+    history: HistoryPolicy
+    bos_id: int | None
+
+    @property
+    def settings(self) -> list[object]:
+        """Return the fitter's part of the cache's key and of a stream's fingerprint."""
+        limits = self.limits
+        overlong = limits.overlong
+        if overlong == "drop_few":  # it keeps the same rows
+            overlong = "drop"
+        return [
+            self.kind,
+            limits.reserved_tokens,
+            limits.max_length,
+            limits.max_prompt_length,
+            overlong,
+            limits.overlap,
+        ]
+
+    def fit(self, row: Encoded, source: Source, tally: Tally, lengths: LengthCount) -> list[Group]:
+        """Return the row's groups. For the kind "text" that is one for each window, still to be packed into bins.
+
+        The row is counted in `lengths`, if the length limit applies to it.
+        """
+        if row.group is None:
+            return []
+        if self.kind == "text":
+            parts = windows(row.group.completions[0].ids, self.limits.max_length, self.limits.overlap)
+            if len(parts) > 1:
+                tally.add("Split {rows} longer than data.max_length into windows", row.place)
+            return [Group(Prompt([]), [part]) for part in parts]
+        try:
+            return self._fit_answers(row, source, tally, lengths)
+        except RowError as error:
+            source.reject(row.place, error, tally)
+            return []
+
+    def _fit_answers(self, row: Encoded, source: Source, tally: Tally, lengths: LengthCount) -> list[Group]:
+        """Return the groups of a row that has a prompt. Raises RowError."""
+        has_turns_apart = bool(row.turns) and self.kind == "completions" and self.history != "final"
+        candidates: Iterable[Group]
+        if has_turns_apart:
+            candidates = turns_apart(row.turns)
+            unit = "{answers}"
+        else:
+            candidates = reshape(row, self.kind)
+            unit = "{rows}"
+
+        fitted: list[Group] = []
+        dropped_lengths: list[int] = []
+        tokens = 0
+        for candidate in candidates:
+            group = self._within_prompt_limit(candidate, row, tally, unit)
+            kept = self._within_length_limit(group, row, source, tally, unit)
+            if kept is None:
+                dropped_lengths.append(longest_sequence(group) + self.limits.reserved_tokens)
+            elif has_turns_apart:
+                tokens += kept.stored_tokens
+                _check_tokens_in_own_contexts(tokens)
+                fitted.append(replace(kept, prompt=Prompt(list(kept.prompt.ids))))  # `turns_apart` reuses its list
+            else:
+                fitted.append(kept)
+
+        if not fitted and not dropped_lengths:
+            tally.add("Dropped {rows} labelled undesirable, which this method would imitate", row.place)
+            return []
+        if fitted and not has_turns_apart:
+            self._check_no_reasoning_is_lost(row)
+        lengths.add(max(dropped_lengths, default=None))
+        if fitted and has_turns_apart:
+            return self._as_trees(fitted, row, tally)
+        return fitted
+
+    def _check_no_reasoning_is_lost(self, row: Encoded) -> None:
+        """Raise RowError if an answer that is scored as one sequence lacks the reasoning of a trained turn.
+
+        Only SFT's loss is a sum over turns, so no other method can give each turn its own context.
+        """
+        loses = row.loses
+        if self.kind == "completions":  # it uses only the first answer
+            loses = loses[:1]
+        if self.history == "keep_reasoning" and any(loses):
+            raise RowError(
+                "the chat template drops the reasoning of a trained turn once later turns follow. "
+                "This method scores an answer as one sequence. Make each turn a row of its own, "
+                "or train it without that reasoning with data.history=final"
+            )
+
+    def _as_trees(self, turns: list[Group], row: Encoded, tally: Tally) -> list[Group]:
+        """Join a chat's turns, each in its own context, into as few groups as the length limit allows."""
+        if self.history == "per_turn":
+            limit = 2 * self.limits.max_length - 1
+            bound = "twice data.max_length"
+        else:
+            # By default no row is larger than data.max_length, which memory and train.pack_tokens were planned for.
+            limit = self.limits.max_length
+            bound = "data.max_length"
+            tally.add(
+                "Each turn of {rows} is trained in its own context, as the chat template drops earlier reasoning",
+                row.place,
+            )
+        groups = trees(turns, limit)
+        if len(groups) > 1:
+            tally.add(f"Spread the turns of {{rows}} over several rows, each within {bound}", row.place)
+        return groups
+
+    def _within_prompt_limit(self, group: Group, row: Encoded, tally: Tally, unit: str) -> Group:
+        """Return the group with its prompt cut to `max_prompt_length`. `unit` is what the tally counts it as."""
+        limit = self.limits.max_prompt_length
+        if limit is None or len(group.prompt) <= limit:
+            return group
+        tally.add(f"Cut the prompt's start in {unit}, to data.max_prompt_length={limit}", row.place)
+        return cut_prompt(group, limit, self.bos_id)
+
+    def _within_length_limit(self, group: Group, row: Encoded, source: Source, tally: Tally, unit: str) -> Group | None:
+        """Return the group as the policy for overlong rows leaves it, or None if it is dropped."""
+        limits = self.limits
+        limit = limits.max_length - limits.reserved_tokens
+        length = longest_sequence(group)
+        if length <= limit:
+            return group
+
+        bound = describe_limit(limits)
+        if limits.overlong == "error" or limit < 1:
+            raise Refusal(
+                f"{source.describe(row.place)}: it has {length:,} tokens, more than {bound}. "
+                f"Set data.max_length={length + limits.reserved_tokens}, or data.overlong=drop or truncate."
+            )
+        if limits.overlong != "truncate":
+            tally.add(f"Dropped {unit} longer than {bound}; data.overlong=truncate would cut them", row.place)
+            return None
+        cut = truncate(group, limit, self.bos_id)
+        if cut is None:
+            tally.add(f"Dropped {unit} with nothing left to learn once cut to {bound}", row.place)
+        else:
+            tally.add(f"Cut {unit} to {bound}", row.place)
+        return cut
+
+
+def reshape(row: Encoded, kind: RowKind) -> list[Group]:
+    """Return what a method that trains on `kind` takes of a row, whatever its length."""
+    group = row.group
+    assert group is not None
+    if kind == "prompts":
+        return [replace(group, extras=json.loads(row.extras))]
+    if row.form == "pairs" and kind == "labels":
+        return [_answer_alone(group, 0, row.leads[0], label=True), _answer_alone(group, 1, row.leads[1], label=False)]
+    if row.form == "pairs" and kind != "pairs":
+        return [_answer_alone(group, 0, row.leads[0], label=None)]
+    if row.form == "labels" and kind == "completions":
+        (answer,) = group.completions
+        if not answer.label:
+            return []
+        return [Group(group.prompt, [replace(answer, label=None)])]
+    return [group]
+
+
+def _answer_alone(group: Group, index: int, lead: int, *, label: bool | None) -> Group:
+    """Return one of a group's answers as a group of its own, in which its first `lead` tokens are prompt again."""
+    answer = group.completions[index]
+    trained = None
+    if answer.trained is not None:
+        trained = answer.trained[lead:]
+    return Group(group.prompt.followed_by(answer.ids[:lead]), [Completion(answer.ids[lead:], label, trained)])
+
+
+def longest_sequence(group: Group) -> int:
+    """Return the length of the prompt together with the longest completion."""
+    return len(group.prompt) + max((len(completion.ids) for completion in group.completions), default=0)
+
+
+def cut_prompt(group: Group, length: int, bos_id: int | None) -> Group:
+    """Keep the prompt's end, and its BOS where there is room for more than that."""
+    ids = group.prompt.ids
+    if len(ids) <= length:
+        return group
+    kept = ids[-length:]
+    if ids[0] == bos_id and length > 1 and kept[1] != bos_id:
+        kept[0] = bos_id
+    return replace(group, prompt=Prompt(kept))
+
+
+def truncate(group: Group, max_length: int, bos_id: int | None) -> Group | None:
+    """Cut answers at their end, after taking from the prompt's start if they would get under a quarter of the room.
+
+    Return None if what is left teaches nothing.
+    """
+    longest_answer = longest_sequence(group) - len(group.prompt)
+    answer_room = min(longest_answer, max(max_length // 4, 1))
+    group = cut_prompt(group, max_length - answer_room, bos_id)
+    completions = [_cut_completion(each, max_length - len(group.prompt)) for each in group.completions]
+    is_tie = len(completions) == 2 and completions[0].ids == completions[1].ids
+    if is_tie or not all(each.ids for each in completions):
+        return None
+    return replace(group, completions=completions)
+
+
+def _cut_completion(completion: Completion, length: int) -> Completion:
+    """Return a completion's first `length` tokens, without those at their end that are not trained."""
+    ids = completion.ids[:length]
+    if not completion.trained:
+        return Completion(ids, completion.label)
+    trained = completion.trained[:length]
+    while trained and not trained[-1]:
+        del ids[-1], trained[-1]
+    if all(trained):
+        return Completion(ids, completion.label)
+    return Completion(ids, completion.label, trained)
+
+
+def windows(ids: list[int], length: int, overlap: int) -> list[Completion]:
+    """Split a document into overlapping windows. Each token after the first is trained in exactly one of them."""
+    # A window's first token cannot be trained, so even without overlap it repeats the one before.
+    overlap = max(overlap, 1)
+    parts = [Completion(ids[:length])]
+    for start in range(length - overlap, len(ids) - overlap, length - overlap):
+        part = ids[start : start + length]
+        parts.append(Completion(part, trained=[False] * overlap + [True] * (len(part) - overlap)))
+    return parts
+
+
+def _check_tokens_in_own_contexts(tokens: int) -> None:
+    """Raise RowError if the turns of one chat have too many tokens, each counted with its context."""
+    if tokens > MAX_TOKENS_IN_OWN_CONTEXTS:
+        raise RowError(
+            f"its turns, each with its own context, have over {MAX_TOKENS_IN_OWN_CONTEXTS:,} tokens together. "
+            "Split it into shorter chats, or render it once with data.history=final"
+        )

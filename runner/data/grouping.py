@@ -1,0 +1,118 @@
+"""Turns a sequence of encoded rows into a method's groups, for cached data and for streams alike.
+
+fitting.py looks at one row at a time. This adds what depends on a row's neighbours: the bins that windows of raw text
+are packed into, and the order of the sides of pairs that are taken apart.
+"""
+
+from bisect import bisect_left, bisect_right, insort
+from collections.abc import Iterable, Iterator
+
+from runner.core.group import Completion, Group
+from runner.core.prompt import Prompt
+from runner.data.encode import Encoded
+from runner.data.fitting import Fitter
+from runner.data.overlong import LengthCount
+from runner.data.records import Tally
+from runner.data.sources import Source
+
+# Where nothing is shuffled, pairs are unpaired in blocks of this many, chosen sides first, as TRL does.
+UNPAIR_BLOCK = 1000
+BUFFER_WINDOWS = 512
+
+
+class BinPacker:
+    """Opens each bin with the window that has waited longest, and fills it with the largest ones that fit."""
+
+    def __init__(self, capacity: int, buffer: int = BUFFER_WINDOWS) -> None:
+        self._capacity = capacity
+        self._buffer = buffer
+        self._waiting: dict[int, Completion] = {}  # by arrival
+        self._by_size: list[tuple[int, int]] = []  # (size, -arrival), so that the oldest of a size goes first
+        self._arrivals = 0
+        self._waiting_tokens = 0
+
+    @property
+    def waiting(self) -> list[Completion]:
+        """Return the windows that are in no bin yet, oldest first."""
+        return list(self._waiting.values())
+
+    def hold(self, window: Completion) -> None:
+        """Take a window without filling a bin."""
+        self._arrivals += 1
+        self._waiting_tokens += len(window.ids)
+        self._waiting[self._arrivals] = window
+        insort(self._by_size, (len(window.ids), -self._arrivals))
+
+    def add(self, window: Completion) -> Iterator[Group]:
+        """Take a window, and yield a bin if enough windows are waiting to fill it well."""
+        self.hold(window)
+        if len(self._waiting) >= self._buffer and self._waiting_tokens >= 4 * self._capacity:
+            oldest = next(iter(self._waiting))
+            yield self._fill_bin(bisect_left(self._by_size, (len(self._waiting[oldest].ids), -oldest)))
+
+    def flush(self) -> Iterator[Group]:
+        """Yield bins until no window is waiting."""
+        while self._waiting:
+            yield self._fill_bin(len(self._by_size) - 1)
+
+    def _fill_bin(self, index: int) -> Group:
+        """Return a bin that opens with the window at this index of `_by_size`."""
+        room = self._capacity
+        arrivals = []
+        while index >= 0:
+            size, negated_arrival = self._by_size.pop(index)
+            room -= size
+            arrivals.append(-negated_arrival)
+            index = bisect_right(self._by_size, (room, 0)) - 1
+        self._waiting_tokens -= self._capacity - room
+        return Group(Prompt([]), [self._waiting.pop(arrival) for arrival in sorted(arrivals)])
+
+
+class Grouper:
+    """Makes the groups of rows that are given to it one after another.
+
+    Each group comes with a rank. A stable sort by rank gives the order in which unshuffled data is trained on: the
+    chosen sides of a block of pairs, then their rejected sides, then the next block.
+    """
+
+    def __init__(self, fitter: Fitter, lengths: LengthCount) -> None:
+        """Every row to which the length limit applies is counted in `lengths`."""
+        self._fitter = fitter
+        self.lengths = lengths
+        self.packer = BinPacker(fitter.limits.max_length)
+        self.kept_rows = 0  # the rows that have given a group
+
+    @property
+    def next_rank(self) -> int:
+        """Return the lowest rank that a group can still get."""
+        return 2 * (self.kept_rows // UNPAIR_BLOCK)
+
+    def add(self, row: Encoded, source: Source, tally: Tally) -> list[tuple[int, Group]]:
+        """Return the groups that are complete once this row is added, each after its rank."""
+        ranked = []
+        groups = self._fitter.fit(row, source, tally, self.lengths)
+        for group in groups:
+            if self._fitter.kind == "text":
+                ranked += [(0, full_bin) for full_bin in self.packer.add(group.completions[0])]
+            elif _is_rejected_side(row, group):
+                ranked.append((self.next_rank + 1, group))
+            else:
+                ranked.append((self.next_rank, group))
+        if groups:
+            self.kept_rows += 1
+        return ranked
+
+    def flush(self) -> list[tuple[int, Group]]:
+        """Return the last bins, each after its rank."""
+        return [(0, last_bin) for last_bin in self.packer.flush()]
+
+    def add_all(self, rows: Iterable[tuple[Encoded, Source, Tally]]) -> Iterator[tuple[int, Group]]:
+        """Yield every group of these rows after its rank, the last bins included."""
+        for row, source, tally in rows:
+            yield from self.add(row, source, tally)
+        yield from self.flush()
+
+
+def _is_rejected_side(row: Encoded, group: Group) -> bool:
+    """True if the group is the rejected half of a pair that was taken apart."""
+    return row.form == "pairs" and bool(group.completions) and group.completions[0].label is False

@@ -1,0 +1,144 @@
+"""Assembles the stages that take a run's files to a method's rows. Cached data and streams run the same ones."""
+
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from runner.core.errors import Refusal
+from runner.core.group import RowKind
+from runner.data.encode import Encoded, Encoder
+from runner.data.fitting import Fitter
+from runner.data.layouts.examples import Example
+from runner.data.records import Place, Tally
+from runner.data.sources import Chunk, Source
+from runner.rendering.renderer import Renderer
+from runner.rendering.tokenizer import tokenizer_identity
+from runner.specs.data import DataSpec
+from runner.specs.frozen import thaw
+from runner.specs.rendering import RenderingSpec
+
+
+class Pipeline:
+    """A run's sources, with the encoder and the fitter that their rows pass through."""
+
+    def __init__(self, spec: DataSpec, tokenizer: Any, kind: RowKind | None) -> None:
+        """`kind` is what the rows must serve. None asks for the richest form that they have."""
+        self.spec = spec
+        self.kind = kind
+        self.rendering = _rendering_for(kind, spec.rendering)
+        self.renderer = Renderer(tokenizer, self.rendering)
+        self.tokenizer_identity = tokenizer_identity(tokenizer)
+        self.encoder = Encoder(self.renderer, refuses_fractional_weights=spec.refuses_fractional_weights)
+        self.fitter = Fitter(kind or "pairs", spec.lengths, self.rendering.history, self.renderer.bos_id)
+
+        # The evaluation source, if there is one, comes last.
+        self.sources = [Source(source, kind, self.rendering) for source in spec.all_sources]
+        self.train_sources = self.sources[: len(spec.sources)]
+        self.eval_source: Source | None = None
+        if spec.eval_source is not None:
+            self.eval_source = self.sources[-1]
+
+        self.weights: list[float] | None = None
+        if any(source.weight is not None for source in spec.sources):
+            self.weights = [source.weight or 1.0 for source in spec.sources]
+
+        self._refuse_unread_template_arguments()
+        self._refuse_unused_text_settings()
+
+    @property
+    def row_noun(self) -> str:
+        """Return what notes call one of the method's rows."""
+        if self.kind == "text":
+            return "bin"
+        return "row"
+
+    @property
+    def settings(self) -> list[object]:
+        """Return all that decides the rows, beside the sources' identities."""
+        split = [self.eval_source is not None, self.spec.split.eval_fraction, self.spec.split.max_eval_rows]
+        return [self.tokenizer_identity, self.fitter.settings, split]
+
+    def source_identities(self, *, is_lasting: bool = False) -> list[list[object]]:
+        """Return for each source all that decides its tokens, beside the tokenizer. See `Source.identity`."""
+        settings = encoding_settings(replace(self.spec, rendering=self.rendering))
+        return [source.identity(settings, is_lasting=is_lasting) for source in self.sources]
+
+    def examples(self, source: Source, tally: Tally) -> Iterator[tuple[Place, Example]]:
+        """Yield a source's examples in file order, each after its place."""
+        return source.examples(self.renderer.has_template, tally)
+
+    def chunks(
+        self, source: Source, tally: Tally, order: Sequence[int] | None = None, skip: int = 0
+    ) -> Iterator[Chunk]:
+        """Yield a source's records in chunks. See `Source.chunks`."""
+        return source.chunks(self.renderer.has_template, tally, order, skip)
+
+    def encode_chunk(
+        self, source: Source, chunk: Chunk, held_keys: Collection[int] = ()
+    ) -> tuple[list[Encoded], Tally]:
+        """Return a chunk's rows, other than those whose prompt is held out, and what there is to tell about them.
+
+        It changes nothing, so any process can do it.
+        """
+        tally = Tally()
+        examples = _without_held_out(source.parse_chunk(chunk, tally), held_keys, tally)
+        return list(self.encoder.encode(source, examples, tally)), tally
+
+    def _refuse_unread_template_arguments(self) -> None:
+        """Refuse a key of `data.chat_template_kwargs` that would change nothing."""
+        reason = "needs a chat template"
+        if self.renderer.has_template:
+            reason = "the chat template does not read"
+        for key in self.rendering.template_arguments:
+            if not self.renderer.template_mentions(key):
+                raise Refusal(
+                    f"data.chat_template_kwargs sets {key}, which {reason}. "
+                    "Remove it, or choose another model.chat_template."
+                )
+
+    def _refuse_unused_text_settings(self) -> None:
+        """Refuse `data.encoding` and `data.text_unit` if no file has a format that they apply to."""
+        first = self.sources[0]
+        formats = set().union(*(source.formats for source in self.sources))
+        if self.spec.has_shared_encoding and formats.isdisjoint({"json", "table", "text"}):
+            raise Refusal(f"data.encoding applies to none of the files of {first.name}. Remove it.")
+        if first.spec.text.unit != "line" and "text" not in formats:
+            raise Refusal(f"data.text_unit applies to none of the files of {first.name}. Remove it.")
+
+
+def encoding_settings(spec: DataSpec) -> list[tuple[str, object]]:
+    """Return the keys of `data` that change how an example is encoded, with their values as the user writes them.
+
+    Stored runs hold a digest of this, so a key is left out while it has the value that they ran with.
+    """
+    rendering = spec.rendering
+    values = {
+        "chat_template_kwargs": thaw(rendering.template_arguments),
+        "fold_system": rendering.fold_system,
+        "history": "auto" if rendering.history == "keep_reasoning" else rendering.history,
+        "train_on_prompts": rendering.train_on_prompts,
+        "fractional_weights": "error" if spec.refuses_fractional_weights else "ignore",
+        "mask_answer_prefix": rendering.mask_answer_prefix,
+    }
+    omitted = thaw(spec.identity_omits)
+    return [(key, value) for key, value in values.items() if key not in omitted or value != omitted[key]]
+
+
+def _rendering_for(kind: RowKind | None, rendering: RenderingSpec) -> RenderingSpec:
+    """Drop the settings that only SFT has, unless the rows are for it. Held-out rows are the same for every method."""
+    if kind == "completions":
+        return rendering
+    if rendering.history == "per_turn":
+        rendering = replace(rendering, history="final")
+    return replace(rendering, train_on_prompts=False)
+
+
+def _without_held_out(
+    examples: Iterable[tuple[Place, Example]], held_keys: Collection[int], tally: Tally
+) -> Iterator[tuple[Place, Example]]:
+    """Yield the examples whose prompt is not held out, and count the others."""
+    for place, example in examples:
+        if example.key in held_keys:
+            tally.add("Set aside {rows} whose prompt is held out", place)
+        else:
+            yield place, example
