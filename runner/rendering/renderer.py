@@ -39,15 +39,18 @@ class Renderer:
 
     @cached_property
     def _template(self) -> ChatTemplate:
+        """Return the probed template, with the spec's arguments."""
         keeps_last_thought = self.spec.history == "keep_reasoning"
         return ChatTemplate(self.tokenizer, thaw(self.spec.template_arguments), keeps_last_thought=keeps_last_thought)
 
     @cached_property
     def _sequences(self) -> SequenceTokenizer:
+        """Return what turns rendered text into tokens."""
         return SequenceTokenizer(self.tokenizer, self._template)
 
     @cached_property
     def _rows(self) -> RowRenderer:
+        """Return what turns messages into rendered text."""
         return RowRenderer(self._template, self._sequences, self.spec)
 
     # What the tokenizer has
@@ -199,6 +202,7 @@ class Renderer:
 
     @cached_property
     def _tag_opened_by_template(self) -> str:
+        """Return the tag that the template's generation prompt leaves open, if any."""
         return probes.tag_opened_by_template(self.tokenizer)
 
     def check_tool_calls(self, stop_ids: Collection[int]) -> None:

@@ -218,6 +218,7 @@ class RowRenderer:
 
     @cached_property
     def _answer_prefix(self) -> str:
+        """Return the tags that the template writes before an answer's words, if any."""
         return find_answer_prefix(self._template)
 
     def _mask_prefixes(self, texts: list[RenderedText]) -> list[RenderedText]:

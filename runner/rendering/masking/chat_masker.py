@@ -88,6 +88,7 @@ class ChatMasker:
         text = self.template.text(messages, arguments)
 
         def ended(text: str, context: str) -> str:
+            """Return the chat's text up to where the model stops."""
             text = self._end_at_terminator(text, context, messages[last])
             # Before a turn that is switched off, the answer ends with its stop token, as it does before any other.
             if count < len(answer):
@@ -255,6 +256,7 @@ def find_answer_prefix(template: ChatTemplate) -> str:
     """Return the tags that the template writes before an answer's words, such as Qwen3's empty <think> block."""
 
     def trained_text(question: Message, answer: Message) -> str:
+        """Return the rendering of a question and its answer, from where training starts."""
         (rendered,) = ChatMasker(template).render_answers([question], [[answer]], {})
         if rendered.spans:
             return rendered.text[rendered.spans[0][0] :]

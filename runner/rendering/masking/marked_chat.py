@@ -105,6 +105,7 @@ class MarkedChat:
 
     @cached_property
     def _excerpts(self) -> Excerpts:
+        """Return what picks the turns that stand in for the chat's start."""
         return Excerpts(self.messages)
 
     def _nearby_start(self, index: int) -> int:
@@ -159,6 +160,7 @@ class MarkedChat:
 
     @property
     def _mark_count(self) -> int:
+        """Return how many marks have been made, which is the number of the next."""
         return len(self.turn_of_mark)
 
     def _new_mark(self, index: int) -> str:

@@ -114,6 +114,7 @@ def unread_input_notes(template: ChatTemplate, messages: list[Message], argument
     text = template.text(messages, arguments)
 
     def renders_the_same(other_messages: list[Message], other_arguments: Arguments) -> bool:
+        """True if the template gives `text` for these too."""
         try:
             return template.text(other_messages, other_arguments) == text
         except RowError:

@@ -101,6 +101,7 @@ def tokenize_all(tokenizer: Any, texts: Iterable[TextWithSpans]) -> dict[TextWit
     plain_windows: dict[TextWithSpans, Tokenized] = {}  # A long prompt comes once alone and once with each answer.
 
     def tokenize_window(window: TextWithSpans) -> Tokenized:
+        """Return the tokens of one window of a long text."""
         if window in plain_windows:
             return plain_windows[window]
         (tokens,) = _tokenize_batch(tokenizer, [window])
@@ -148,6 +149,7 @@ def _tokenize_long(whole: TextWithSpans, tokenize_window: Callable[[TextWithSpan
     """Return the tokens of a text that is too long for one call of the tokenizer."""
 
     def between(start: int, end: int) -> Tokenized:
+        """Return the tokens of the characters between two offsets."""
         if whole.spans is None:
             return tokenize_window(TextWithSpans(whole.text[start:end]))
         spans = tuple((low - start, high - start) for low, high in whole.spans if low < end and high > start)

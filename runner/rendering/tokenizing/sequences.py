@@ -101,6 +101,7 @@ class SequenceTokenizer:
 
     @cached_property
     def _cut_points(self) -> CutPoints:
+        """Return what finds the start that a context and its text can share."""
         return CutPoints(self._tokenizer, self._template.frame_tokens)
 
     def plain_ids(self, text: str) -> list[int]:
