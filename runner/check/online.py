@@ -102,10 +102,11 @@ def check_online(config: RunConfig, data: PreparedData) -> None:
         from runner.engines.collector import RolloutCollector
 
         tokenizer = load_tokenizer(tokenizer_spec(config.model))
-        collector = RolloutCollector(method, tokenizer, config.data, Renderer(tokenizer).stop_ids(), RewardSet())
-        if method.learns_from_rewards and not method.rewards and not collector.toolbox.has_reward:
+        collector = RolloutCollector(method, tokenizer, data_spec(config), Renderer(tokenizer).stop_ids(), RewardSet())
+        assert collector.tools is not None
+        if method.learns_from_rewards and not method.rewards and not collector.tools.toolbox.has_reward:
             raise Refusal(f"{method.environment} has no get_reward, and rl_method.rewards is empty. Give one of them.")
         try:
-            collector.check(groups[0], data.longest_sequence)
+            collector.tools.check(groups[0], data.longest_sequence)
         except RunFailed as error:
             raise Refusal(str(error)) from None

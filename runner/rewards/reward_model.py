@@ -26,7 +26,7 @@ from runner.rendering.renderer import Renderer
 from runner.rewards.classifier import Classifier, ContextLimit, as_plain_text, rewarded_label
 from runner.runs.opening import SavedModel
 from runner.scoring.frozen import FrozenScorer
-from runner.specs.from_config import rendering_spec
+from runner.specs.frozen import thaw
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +47,7 @@ class PackedRewardModel:
 
     @cached_property
     def _renderer(self) -> Renderer:
-        return Renderer(self._trained.tokenizer, rendering_spec(self._trained.saved.settings.data))
+        return Renderer(self._trained.tokenizer, self._trained.saved.resolved.data.rendering)
 
     @cached_property
     def context(self) -> ContextLimit:
@@ -58,8 +58,8 @@ class PackedRewardModel:
 
     def load(self, device: torch.device, dtype: str) -> None:
         trained = self._trained
-        for entry in trained.saved.settings.plugins if self.saved.adapter else ():
-            if entry not in self._plugins.entries:
+        for entry in trained.saved.resolved.plugins:
+            if self.saved.adapter and thaw(entry) not in self._plugins.entries:
                 log.warning(
                     "The reward model %s was trained with the plugin %s. If that changed its base, list it in plugins.",
                     *(self.path, entry["path"]),

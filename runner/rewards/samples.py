@@ -64,13 +64,6 @@ class Rewarder:
             return ""
         return self._renderer.opened_tags(prompt, context_ids)
 
-    def __call__(
-        self, groups: Sequence[Group], completions: Sequence[Sequence[list[int]]], state: TrainerState
-    ) -> tuple[list[list[Sample]], dict[str, list[float]]]:
-        """Each group's samples, and what the rewards passed to `log_metric`."""
-        samples = [[self.sample(ids) for ids in own] for own in completions]
-        return samples, self.reward(groups, samples, state)
-
     def sample(self, ids: list[int]) -> Sample:
         return Sample(ids, self._renderer.completion_text(ids, self.stop_ids), [], ids[-1] not in self.stop_ids)
 

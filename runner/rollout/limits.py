@@ -4,7 +4,7 @@ import math
 import signal
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from typing import Any, TypeVar
 
@@ -33,7 +33,7 @@ class Overdue(BaseException):
 
 
 class StopRequested:
-    """Says whether the run was asked to stop more than the grace ago. Make it in the run's thread; ask it in any."""
+    """Tells whether the run was asked to stop more than the grace ago. Make it in the run's thread; ask it in any."""
 
     def __init__(self) -> None:
         self._received, self._deadline = stop.received, math.inf
@@ -56,6 +56,12 @@ def in_thread(function: Callable[[], T]) -> Future[T]:
     future: Future[T] = Future()
     threading.Thread(target=settle, args=(future, function), daemon=True).start()
     return future
+
+
+def call_all(functions: Sequence[Callable[[], T]]) -> list[T]:
+    """Run the functions at the same time, and return their results. Each must have a time limit of its own."""
+    futures = [in_thread(function) for function in functions]
+    return [future.result() for future in futures]
 
 
 def result_unless(future: Future[T], is_overdue: Callable[[], bool]) -> T:

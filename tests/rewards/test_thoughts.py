@@ -6,6 +6,7 @@ import pytest
 import torch
 from transformers import TrainerState
 
+from runner.config.schema import RunConfig
 from runner.config.sections.data import DataConfig
 from runner.core.group import Group
 from runner.engines.collector import RolloutCollector
@@ -14,6 +15,7 @@ from runner.rendering.renderer import Renderer
 from runner.rendering.thoughts import answer_of
 from runner.rewards.builtin import BUILT_IN
 from runner.rewards.registry import RewardRegistry
+from runner.specs.from_config import data_spec
 from runner.specs.rewards import RewardSpec
 from tests.rollout import episodes
 from tests.rollout.episodes import Script, call_text, tokenizer_for
@@ -76,7 +78,8 @@ def rewards_of(turns, verbatim=False, **keys):
     tokenizer, method = tokenizer_for("qwen3_thinking_2507"), GRPO(**keys)
     spec = RewardSpec(entries=("final_number", "regex:^<think>"), verbatim=verbatim)
     rewards = RewardRegistry().load(spec, torch.device("cpu"))
-    collector = RolloutCollector(method, tokenizer, DataConfig(max_length=4096), [tokenizer.eos_token_id], rewards)
+    data = data_spec(RunConfig(data=DataConfig(max_length=4096)))
+    collector = RolloutCollector(method, tokenizer, data, [tokenizer.eos_token_id], rewards)
     group = Group(Renderer(tokenizer).render_prompt(QUESTION), [], {"prompt": QUESTION, "answer": "9"})
     (samples,), _ = collector.collect(
         Script(tokenizer, turns), [group], [[0]], len(turns), collector.sampling, TrainerState()

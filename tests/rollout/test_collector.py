@@ -8,6 +8,7 @@ from transformers import AutoModelForCausalLM, TrainerState
 from trl import GRPOConfig, GRPOTrainer
 
 from runner.check.resolve import resolve
+from runner.config.schema import RunConfig
 from runner.config.sections.data import DataConfig
 from runner.core.errors import Refusal
 from runner.core.group import Group
@@ -18,6 +19,7 @@ from runner.rendering.renderer import Renderer
 from runner.rewards.registry import RewardSet
 from runner.rewards.samples import reward_metrics
 from runner.rollout.limits import RolloutFailed
+from runner.specs.from_config import data_spec
 from tests.engines.trl.support import script_the_generator
 from tests.rollout import episodes
 from tests.rollout.episodes import Script, call_text, tokenizer_for
@@ -38,7 +40,8 @@ def no_thread_is_left_waiting():
 def collect(turns, template="chatml", tools=("divide", "echo"), **keys):
     tokenizer = tokenizer_for(template)
     method = GRPO(tools=[f"{MODULE}.{name}" for name in tools], **keys)
-    collector = RolloutCollector(method, tokenizer, DataConfig(max_length=4096), [tokenizer.eos_token_id], RewardSet())
+    data = data_spec(RunConfig(data=DataConfig(max_length=4096)))
+    collector = RolloutCollector(method, tokenizer, data, [tokenizer.eos_token_id], RewardSet())
     script, groups = Script(tokenizer, turns), [Group(Prompt([]), [], ROWS[0])]
     (samples,), _ = collector.collect(script, groups, [[0] * 4], len(turns), collector.sampling, TrainerState())
     return samples, collector

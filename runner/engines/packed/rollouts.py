@@ -41,7 +41,7 @@ class PackedRolloutFeed(OnlineFeed[StepPlan]):
         rewards: RewardSet,
     ) -> None:
         stop_ids = Renderer(job.tokenizer).stop_ids(strategy.scorer.plain_model.generation_config)
-        self.collector = RolloutCollector(method, job.tokenizer, job.config.data, stop_ids, rewards)
+        self.collector = RolloutCollector(method, job.tokenizer, job.run.data, stop_ids, rewards)
         super().__init__(job, method, self.collector.reward_names)
         self.strategy, self.planner, self.reference = strategy, planner, reference
         self.generator = policy_generator(job, strategy, planner.pack_tokens)

@@ -15,7 +15,7 @@ from transformers import Trainer
 from trl.trainer.utils import pad
 
 from runner.core.group import Group
-from runner.engines.collector import Rollout, RolloutCollector, subgroup_seed
+from runner.engines.collector import Rollout, RolloutCollector
 from runner.engines.feed import EVALUATION, TRAINING, Metrics, OnlineFeed, logged_means, raise_on_any_rank
 from runner.engines.job import Job
 from runner.engines.trl.batch_formats import Batch
@@ -27,6 +27,7 @@ from runner.rendering.renderer import Renderer
 from runner.rewards.samples import Sample
 from runner.rollout.limits import StopRequested
 from runner.rollout.native.plain import PlainGenerator
+from runner.rollout.tool_episodes import subgroup_seed
 from runner.scoring.scorer import evaluating
 
 TOKEN_COUNT = "num_items_in_batch"
@@ -67,7 +68,7 @@ class Rewards:
         stop_ids = model.generation_config.eos_token_id = sorted(
             Renderer(job.tokenizer).stop_ids(model.generation_config)
         )
-        self.collector = RolloutCollector(self.method, job.tokenizer, job.config.data, stop_ids, self._checked)
+        self.collector = RolloutCollector(self.method, job.tokenizer, job.run.data, stop_ids, self._checked)
 
     def functions(self) -> list[Callable[..., list[float | None]]]:
         return [self._function(index) for index in range(len(self.collector.reward_names))]

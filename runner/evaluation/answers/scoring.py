@@ -121,7 +121,7 @@ class LoadedModel:
         spec = replace(reward_spec(config), entries=tuple(entry for entry, _ in own), verbatim=False)
         functions = rewards.load(spec, torch.device(config.hardware.device))
         collector = RolloutCollector(
-            (task and _with_tools(run)) or GRPO(), run.tokenizer, config.data, self.stop_ids, functions
+            (task and _with_tools(run)) or GRPO(), run.tokenizer, run.saved.resolved.data, self.stop_ids, functions
         )
         sampling = Sampling(self.stop_ids, exam.max_new_tokens, temperature=0.0)
         groups, before = [row.group for row in exam.asked], self.generator.tokens_computed

@@ -5,7 +5,7 @@ import threading
 import pytest
 
 from examples.tools import stock
-from runner.engines.collector import RolloutCollector
+from runner.rollout.tool_episodes import ToolSampler
 from runner.rollout.tools import Session
 from tests.engines.trl.support import ONLINE, assert_same, shared_metrics
 from tests.support.many import run_together
@@ -62,19 +62,19 @@ def test_both_engines_play_and_learn_the_same_episodes(tiny, with_tool):
 def test_an_episode_does_not_wait_for_the_tool_of_another(tiny, with_tool, monkeypatch):
     """The first call returns only when another episode has read its result and answered."""
     is_first, answered, waits = threading.Lock(), threading.Event(), []
-    call, on_stop = Session.call, RolloutCollector._on_stop
+    call, on_stop = Session.call, ToolSampler._on_stop
 
     def slow_call(*arguments):
         if is_first.acquire(blocking=False):
             waits.append(answered.wait(60))
         return call(*arguments)
 
-    def watched(collector, chat, episode):
+    def watched(sampler, chat, episode):
         if chat.turns:
             answered.set()
-        return on_stop(collector, chat, episode)
+        return on_stop(sampler, chat, episode)
 
     monkeypatch.setattr(Session, "call", slow_call)
-    monkeypatch.setattr(RolloutCollector, "_on_stop", watched)
+    monkeypatch.setattr(ToolSampler, "_on_stop", watched)
     tiny.train(*with_tool, "train.max_steps=1")
     assert waits == [True]
