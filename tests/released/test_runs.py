@@ -206,7 +206,7 @@ def test_repeating_a_race_keeps_its_jobs_and_its_choice(release):
     before = {file: stored.read_lines(file) for file in race.glob("rl_method-*/metrics.jsonl")}
 
     # The race was run before answers and forgetting were measured.
-    assert main(release.command("race", ["race.by=accuracy", "retain.limit=100"])) == 0
+    assert main(release.command("race", ["race.by=accuracy", "retain.limit=100", "race.allow_flagged=true"])) == 0
 
     for file, lines in before.items():
         assert stored.read_lines(file)[: len(lines)] == lines

@@ -22,10 +22,12 @@ from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, train
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 from transformers.utils import get_json_schema
 
+from tests.docs.reading import read_docs
 from tests.released import stored
 
 REPOSITORY = Path(__file__).parents[2]
 ROOT = Path(stored.WRITTEN_AT)
+EXAMPLE_PLUGIN = "examples/plugin/espalier_example/__init__.py"
 # What can be made again, or names the machine.
 LEFT_OUT = ("cache", "*.log", "report.html", "__pycache__", ".lock")
 
@@ -257,8 +259,10 @@ def use_release(commit, checkout):
 def write_fixtures(commit, checkout):
     folder = stored.FIXTURES / commit
     folder.mkdir()
+    write_json(folder / "docs.json", read_docs(checkout))
     ROOT.mkdir()
     try:
+        shutil.copy(checkout / EXAMPLE_PLUGIN, ROOT / "plugin.py")
         write_model(write_data(), next(checkout.glob("runner/**/chatml.jinja")).read_text(encoding="utf-8"))
         recorder = Recorder()
         commands = write_runs(recorder)

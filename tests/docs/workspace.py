@@ -1,0 +1,139 @@
+"""A folder with all that the docs assume a reader has: data files, earlier runs, and tiny models under hub ids."""
+
+import csv
+import gzip
+import re
+import shutil
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+from runner.cli.main import main
+from tests.docs.reading import REPOSITORY
+from tests.released import stored
+from tests.support.tiny import write_jsonl
+
+RELEASE = "43b4b5a"  # its fixtures have a model that spells any text and ends its turn, a sweep and a race
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SHORT = ["train.max_steps=1", "train.batch_size=2", "data.max_rows=12"]
+
+AXOLOTL = f"""\
+base_model: {DEFAULT_MODEL}
+rl: dpo
+adapter: lora
+lora_r: 4
+lora_alpha: 8
+lora_target_linear: true
+micro_batch_size: 1
+gradient_accumulation_steps: 1
+learning_rate: 0.0001
+datasets:
+  - path: pairs.jsonl
+    type: passthrough.default
+"""
+# The runs that a page uses without showing how they were trained.
+EARLIER_RUNS = {
+    "RUN": ["data.path=pairs.jsonl", "data.eval_fraction=0.3", "train.save_every=1"],
+    "runs/kto": ["rl_method=kto", "data.path=pairs.jsonl"],
+    "outputs/reward": ["rl_method=reward", "data.path=pairs.jsonl"],
+    "outputs/chat": ["rl_method=sft", "model=smollm2-135m-base", "model.chat_template=chatml"],
+    "outputs/RUN": ["rl_method=sft", "model=qwen3.5-4b", "data.path=words.jsonl"],
+}
+STORED_FOLDERS = {"SWEEP_FOLDER": "sweep", "FOLDER": "sweep", "races/first": "race", "races/dates": "race"}
+
+
+def write_models(folder, tiny):
+    """Return the folder of a tiny model for each hub id that the tests use, and of a "deep" and a "wide" one."""
+    chat = stored.FIXTURES / RELEASE / "root/model"
+    base = shutil.copytree(chat, folder / "base")
+    (base / "chat_template.jinja").unlink()
+    models = {"HuggingFaceTB/SmolLM2-135M": base, "Qwen/Qwen3.5-4B": tiny.family("qwen3_5")}
+    for name in (DEFAULT_MODEL, "Qwen/Qwen2.5-0.5B-Instruct", "Qwen/Qwen3-0.6B", "Qwen/Qwen3-8B"):
+        models[name] = chat
+
+    # The docs name layers from 20 on, and QAT's groups have 32 weights.
+    torch.manual_seed(0)
+    for name, sizes in {"deep": {"num_hidden_layers": 21}, "wide": {"hidden_size": 32, "head_dim": 16}}.items():
+        models[name] = folder / name
+        AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(chat, **sizes)).save_pretrained(models[name])
+        AutoTokenizer.from_pretrained(chat).save_pretrained(models[name])
+    return models
+
+
+def chat(role, text):
+    return [{"role": role, "content": text}]
+
+
+class Workspace:
+    def __init__(self, path, models):
+        self.path = path
+        self.models = models
+        shutil.copytree(REPOSITORY / "examples", path / "examples", ignore=shutil.ignore_patterns("__pycache__"))
+        (path / "axolotl.yml").write_text(AXOLOTL, encoding="utf-8")
+        self._write_data()
+
+    def _write_data(self):
+        questions = [f"Shelf {number}?" for number in range(12)]
+        pairs = [{"question": text, "chosen": "apple pear", "rejected": "nail bolt"} for text in questions]
+        for name in ("pairs.jsonl", "rows.jsonl"):
+            write_jsonl(self.path / name, pairs)
+        for name in ("feedback.csv", "ours.csv", "questions.csv"):
+            with (self.path / name).open("w", encoding="utf-8", newline="") as file:
+                writer = csv.DictWriter(file, list(pairs[0]))
+                writer.writeheader()
+                writer.writerows(pairs)
+
+        prompts = [{"prompt": chat("user", text), "answer": 5, "budget": 9, "city": "fig"} for text in questions]
+        for name in ("questions.jsonl", "shopping.jsonl"):
+            write_jsonl(self.path / name, prompts)
+        turns = [{"messages": 2 * (chat("user", text) + chat("assistant", "fig"))} for text in questions]
+        write_jsonl(self.path / "chats.jsonl", turns)
+        write_jsonl(self.path / "words.jsonl", [{"prompt": f"waa {n}", "completion": " wab"} for n in range(10)])
+        documents = "".join(f'{{"text": "fig {number}"}}\n' for number in range(40))
+        (self.path / "corpus").mkdir()
+        (self.path / "corpus/a.jsonl.gz").write_bytes(gzip.compress(documents.encode()))
+
+        # Every column that an example of data.columns names.
+        texts = {"ticket": "Shelf 1?", "good reply": "fig", "draft": "nail", "left": "fig", "right": "rust", "pick": 0}
+        write_jsonl(self.path / "columns.jsonl", [texts | {"prompt": text} for text in questions])
+
+    def write_files_of(self, page):
+        """Write the Python files that a page names in their first line, and its experiment file or judge."""
+        for code in page["python"]:
+            named = re.match(r"# (\w+\.py)\n", code)
+            if named:
+                (self.path / named[1]).write_text(code, encoding="utf-8")
+        for text in page["yaml"]:
+            name = "support-bot.yaml" if text.startswith("# @package") else "judge.yaml"
+            (self.path / name).write_text(text, encoding="utf-8")
+
+    @contextmanager
+    def with_models(self):
+        """Let each hub id be a folder here. Outside of this block, the hub is out of reach."""
+        links = [self.path / name for name in self.models]
+        for link, folder in zip(links, self.models.values(), strict=True):
+            link.parent.mkdir(exist_ok=True)
+            link.symlink_to(folder)
+        yield
+        for link in links:
+            link.unlink()
+
+    def provide(self, path):
+        """Make the earlier run, export or sweep that `path` is or lies in, unless a command has made it."""
+        for name in map(str, (Path(path), *Path(path).parents)):
+            if (self.path / name).exists():
+                continue
+            if name in EARLIER_RUNS:
+                self.train(*EARLIER_RUNS[name], f"output_dir={name}")
+            elif name in STORED_FOLDERS:
+                root = stored.copy_runs(RELEASE, self.path / f"stored-{Path(name).name}")
+                shutil.copytree(root / STORED_FOLDERS[name], self.path / name, symlinks=True)
+
+    def train(self, *overrides):
+        assert main([*SHORT, *overrides]) == 0, overrides
+
+
+def first_step(run):
+    return next(line for line in stored.read_lines(run / "metrics.jsonl") if "loss" in line)
