@@ -100,7 +100,7 @@ def _write(
     from runner.publishing.card.example import example_code
     from runner.publishing.export_weights import write_adapter, write_merged
 
-    config, code = replace(prompter.trained.saved.settings, data=prompter.data), ""
+    code = ""
     if format == "adapter":
         written = write_adapter(prompter, folder, check=check)
     else:
@@ -114,9 +114,13 @@ def _write(
             report.faults += served.faults
             report.findings += served.findings
     else:
-        name, is_chat = about.repo or ".", prompter.is_chat
         code = example_code(
-            written.loading, prompter.tokenizer, config, name=name, dtype=written.example_dtype, is_chat=is_chat
+            written.loading,
+            prompter.renderer,
+            name=about.repo or ".",
+            dtype=written.example_dtype,
+            is_chat=prompter.is_chat,
+            scores=prompter.trained.saved.scalar_head,
         )
     about = replace(about, findings=(*report.faults, *report.warnings, *report.findings))
     card = replace(

@@ -6,8 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from runner.config.credentials import without_secrets
-from runner.config.schema import RunConfig
-from runner.config.sections.data import DataConfig
 from runner.core.errors import RowError
 from runner.core.row import shared_length
 from runner.models.base.loading import plain_model
@@ -16,29 +14,34 @@ from runner.publishing.card.loading import LoadingCode, describe_loading
 from runner.rendering.messages import TextOrDicts
 from runner.rendering.renderer import Renderer
 from runner.runs.folder import RunFolder
-from runner.specs.from_config import policy_spec, rendering_spec
+from runner.specs.frozen import FrozenMap, thaw
+from runner.specs.model import PolicySpec
+from runner.specs.rendering import RenderingSpec
 
 QUESTION, ANSWER = {"role": "user", "content": "Hello!"}, {"role": "assistant", "content": "Hi."}
 TEXT = "Once upon a time"
 LONGEST_ENDING = 4  # tokens, such as a terminator or the header of a next turn
 
 
-def final_code(model: Any, folder: Path, tokenizer: Any, config: RunConfig, *, is_chat: bool) -> str:
-    """Return the example for a run's final/, which `model` has just been saved to."""
-    loading = describe_loading(model, folder, policy_spec(config))
-    start = plain_model(model).base_spec
-    if loading.is_adapter and not Path(start.path).is_dir():  # the run knows the commit of a base from the hub
-        loading.options["revision"] = repr(as_trained(start, RunFolder(Path(str(config.output_dir)))).revision)
-    dtype = config.hardware.compute_dtype if loading.is_adapter else "fp32"
-    return example_code(loading, tokenizer, config, name=".", dtype=dtype, is_chat=is_chat)
+def final_code(
+    model: Any, folder: Path, renderer: Renderer, policy: PolicySpec, run: RunFolder, *, is_chat: bool
+) -> str:
+    """Return the example for the final/ of `run`. `model` has just been saved to `folder`."""
+    loading = describe_loading(model, folder, policy)
+    dtype = "fp32"  # in which training saves a whole model
+    if loading.is_adapter:
+        dtype = policy.compute_dtype
+        start = plain_model(model).base_spec
+        if not Path(start.path).is_dir():  # the run knows the commit of a base from the hub
+            loading.options["revision"] = repr(as_trained(start, run).revision)
+    return example_code(loading, renderer, name=".", dtype=dtype, is_chat=is_chat, scores=policy.scalar_head)
 
 
 def example_code(
-    loading: LoadingCode, tokenizer: Any, config: RunConfig, *, name: str, dtype: str, is_chat: bool
+    loading: LoadingCode, renderer: Renderer, *, name: str, dtype: str, is_chat: bool, scores: bool
 ) -> str:
-    """Return a program that prints the model's answer to a prompt, or a reward model's score of one."""
-    scores = config.rl_method.scalar_head
-    lines = _prompt_lines(tokenizer, config.data, is_chat=is_chat, scores=scores)
+    """Return a program that prints the model's answer to a prompt, or with `scores` a reward model's score of one."""
+    lines = _prompt_lines(renderer.tokenizer, renderer.spec, is_chat=is_chat, scores=scores)
     lines.append("inputs = tokenizer.pad({'input_ids': [ids]}, padding=False, return_tensors='pt').to(model.device)")
     if scores:
         lines.append("print(model(**inputs).logits.item())")
@@ -53,11 +56,11 @@ def example_code(
     return "\n".join([loading.code(name, dtype), *lines]) + "\n"
 
 
-def _prompt_lines(tokenizer: Any, data: DataConfig, *, is_chat: bool, scores: bool) -> list[str]:
+def _prompt_lines(tokenizer: Any, rendering: RenderingSpec, *, is_chat: bool, scores: bool) -> list[str]:
     """Return the lines that set `ids`, with the tokenizer's own calls wherever those give training's ids."""
-    data = replace(data, chat_template_kwargs=without_secrets(data.chat_template_kwargs))
+    public_arguments = without_secrets(thaw(rendering.template_arguments))
     turns = [QUESTION, ANSWER] if scores else [QUESTION]
-    arguments = {"add_generation_prompt": not scores, **data.chat_template_kwargs}
+    arguments = {"add_generation_prompt": not scores, **public_arguments}
     if is_chat:
         # A key that is not a name cannot be written as a keyword, and no template could read it.
         keywords = ", ".join(f"{key}={value!r}" for key, value in arguments.items() if str(key).isidentifier())
@@ -65,12 +68,13 @@ def _prompt_lines(tokenizer: Any, data: DataConfig, *, is_chat: bool, scores: bo
     else:
         lines = [f"ids = tokenizer({TEXT!r})['input_ids']"]
 
-    renderer = Renderer(tokenizer, rendering_spec(data))
+    renderer = Renderer(tokenizer, replace(rendering, template_arguments=FrozenMap(public_arguments)))
     prompt: TextOrDicts = [QUESTION] if is_chat else TEXT
     try:
-        trained = (
-            renderer.answered_ids(prompt, [ANSWER] if is_chat else "") if scores else renderer.render_prompt(prompt).ids
-        )
+        if scores:
+            trained = renderer.answered_ids(prompt, [ANSWER] if is_chat else "")
+        else:
+            trained = renderer.render_prompt(prompt).ids
     except RowError:  # the template wants more than this example has, such as a system turn
         return lines
     plain: list[int] = []
