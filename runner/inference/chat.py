@@ -12,6 +12,7 @@ from typing import Any, TextIO
 
 from runner.core.console import logging_to, printable
 from runner.core.errors import Refusal, RowError
+from runner.core.prompt import Prompt
 from runner.inference.prompting import Decoding, Prompter, open_writer
 from runner.methods.grpo import GRPO
 from runner.rendering.messages import MessageDict
@@ -107,25 +108,25 @@ class Conversation:
                 self.exchanges[-1].append({"role": "tool", "name": function["name"], "content": result})
         log.warning("The model has called tools %d times in a row, and it is your turn.", MOST_TOOL_ROUNDS)
 
-    def _prompt(self) -> list[int]:
+    def _prompt(self) -> Prompt:
         """The oldest exchanges go until there is room to answer."""
         arguments = {"tools": self.tools.schemas} if self.tools else None
         room = min(self.how.max_new_tokens, self.context / 4)
         for first in range(len(self.exchanges)):
             turns = [turn for exchange in self.exchanges[first:] for turn in exchange]
-            ids = self.prompter.prompt_ids(turns, chat=True, system=self.system, arguments=arguments)
-            if len(ids) + room <= self.context:
+            prompt = self.prompter.render(turns, chat=True, system=self.system, arguments=arguments)
+            if len(prompt) + room <= self.context:
                 break
-        if len(ids) >= self.context:
-            raise RowError(f"it has {len(ids)} tokens, and the model reads {self.context} at most")
+        if len(prompt) >= self.context:
+            raise RowError(f"it has {len(prompt)} tokens, and the model reads {self.context} at most")
         if first:
             del self.exchanges[:first]
             log.warning(
                 "The model reads %d tokens at most, so the start of the conversation is forgotten.", self.context
             )
-        return ids
+        return prompt
 
-    def _stream(self, prompt: list[int]) -> Episode:
+    def _stream(self, prompt: Prompt) -> Episode:
         shown = ""
 
         def show(episode: Episode, *, is_whole: bool = False) -> None:
@@ -145,13 +146,13 @@ class Conversation:
             log.warning("The answer was cut off. --max-new-tokens is %d.", self.how.max_new_tokens)
         return answer
 
-    def _turn(self, prompt: list[int], answer: Episode) -> MessageDict:
+    def _turn(self, prompt: Prompt, answer: Episode) -> MessageDict:
         from runner.rendering.parsing import MalformedCall
 
         if self.tools and not answer.cut_off:
             try:
                 message = self.prompter.renderer.parse_message(
-                    prompt, answer.ids, self.tools.schemas, self.prompter.stop_ids
+                    prompt.ids, answer.ids, self.tools.schemas, self.prompter.stop_ids
                 )
                 return {**message, "role": "assistant"}
             except MalformedCall as error:

@@ -21,6 +21,7 @@ from runner.config.storage import convert
 from runner.core.console import CONTROL_CHARACTERS, console, logging_to
 from runner.core.errors import Refusal, RowError
 from runner.core.files import is_foreign
+from runner.core.prompt import Prompt
 from runner.core.wording import counted
 from runner.data.records import Place, Tally
 from runner.data.sources import Source
@@ -57,7 +58,7 @@ def generate(
         prompter = open_writer(path, trust_code=trust_code)
         chat = prompter.choose_chat(chat, system)
         try:
-            encoded = [prompter.prompt_ids(prompt, chat=chat, system=system) for prompt in prompts]
+            encoded = [prompter.render(prompt, chat=chat, system=system) for prompt in prompts]
         except RowError as error:
             fix = "For plain text, remove --system and add --no-chat."
             raise Refusal(f"A prompt cannot be used: {error}. {fix}") from error
@@ -97,7 +98,7 @@ def generate_file(
         cut_off = 0
         for start in _batches(len(rows), has_bar=console.is_terminal and not lines.isatty()):
             batch = rows[start : start + BATCH]
-            answers = prompter.answer([ids for _, _, ids in batch], how, first=start)
+            answers = prompter.answer([rendered for _, _, rendered in batch], how, first=start)
             for ((_, line), prompt, _), answer in zip(batch, answers, strict=True):
                 row = {"row": line, "prompt": prompt, "answer": prompter.text(answer.ids), "cut_off": answer.cut_off}
                 lines.write(_json_line(row))
@@ -126,20 +127,22 @@ def _source(reading: DataConfig, of_training: dict[str, str | None]) -> Source:
 
 def _read(
     prompter: Prompter, source: Source, system: str | None, max_rows: int | None
-) -> list[tuple[Place, TextOrDicts, list[int]]]:
+) -> list[tuple[Place, TextOrDicts, Prompt]]:
     """All rows, so that a bad one is found before the first answer."""
     rows, tally = [], Tally()
     for place, example in islice(source.examples(prompter.renderer.has_template, tally), max_rows):
         if not example.prompt:  # what is left of a row that was skipped
             continue
         try:
-            ids = prompter.prompt_ids(example.prompt, chat=False, system=system, arguments=example.template_arguments)
-            if len(ids) >= (context := prompter.generator.context):
-                raise RowError(f"its prompt has {len(ids)} tokens, and the model reads {context} at most. Shorten it")
+            rendered = prompter.render(example.prompt, chat=False, system=system, arguments=example.template_arguments)
+            if len(rendered) >= (context := prompter.generator.context):
+                raise RowError(
+                    f"its prompt has {len(rendered)} tokens, and the model reads {context} at most. Shorten it"
+                )
         except RowError as error:
             source.reject(place, error, tally)
         else:
-            rows.append((place, as_plain(example.prompt), ids))
+            rows.append((place, as_plain(example.prompt), rendered))
     for note in source.notes(tally):
         log.info("%s", note)
     if not rows:

@@ -127,22 +127,22 @@ class Prompter:
             raise Refusal("This model has no chat template. Remove --chat and --system.")
         return chat
 
-    def prompt_ids(
+    def render(
         self,
         prompt: TextOrMessages | TextOrDicts,
         *,
         chat: bool,
         system: str | None = None,
         arguments: dict[str, Any] | None = None,
-    ) -> list[int]:
-        """`system` opens a chat that has no system turn of its own. Raises RowError."""
+    ) -> Prompt:
+        """Return what the model is given. `system` opens a chat that has no system turn of its own. Raises RowError."""
         if isinstance(prompt, str) and not chat:
-            return self.renderer.render_prompt(prompt).ids
+            return self.renderer.render_prompt(prompt)
         if not self.renderer.has_template:
             raise Refusal("This model has no chat template, so it cannot read turns. Give each prompt as text.")
         turns = turns_of(prompt, "user", "the prompt")
         opening = [] if system is None or turns[0].role == "system" else [Message("system", system)]
-        return self.renderer.render_prompt(opening + turns, arguments).ids
+        return self.renderer.render_prompt(opening + turns, arguments)
 
     @cached_property
     def model(self) -> Any:
@@ -159,12 +159,11 @@ class Prompter:
         return self.renderer.stop_ids(self.model.generation_config)
 
     def answer(
-        self, prompts: Sequence[list[int]], decoding: Decoding, *, first: int = 0, callbacks: Callbacks | None = None
+        self, prompts: Sequence[Prompt], decoding: Decoding, *, first: int = 0, callbacks: Callbacks | None = None
     ) -> list[Episode]:
         """A sample depends on the seed and on its prompt's number, which counts from `first`."""
-        requests = [
-            Request(Prompt(ids), seed=(decoding.seed or 0, number)) for number, ids in enumerate(prompts, first)
-        ]
+        seed = decoding.seed or 0
+        requests = [Request(prompt, seed=(seed, number)) for number, prompt in enumerate(prompts, first)]
         sampling = Sampling(self.stop_ids, decoding.max_new_tokens, decoding.temperature, decoding.top_p)
         return [episode for (episode,) in self.generator.generate(requests, sampling, callbacks)]
 

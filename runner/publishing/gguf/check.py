@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from runner.core.errors import Refusal, RowError
+from runner.core.prompt import Prompt
 from runner.core.row import shared_length
 from runner.core.wording import counted
 from runner.inference.prompting import Decoding, Prompter
@@ -54,14 +55,14 @@ def check_gguf(prompter: Prompter, file: Path, tools: LlamaCpp) -> Report:
     cases, origin = _cases(prompter, report)
     limit = min(LONGEST_ANSWERED, prompter.generator.context - ANSWER_TOKENS)
     asked = [case.ids for case in cases if len(case.ids) < limit][:ANSWERS]
-    answers = prompter.answer(asked, Decoding(ANSWER_TOKENS))
+    answers = prompter.answer([Prompt(ids) for ids in asked], Decoding(ANSWER_TOKENS))
     stops = prompter.stop_ids
     prompter.unload()
     try:
         with tools.serving(file, max(map(len, asked), default=0) + 2 * ANSWER_TOKENS) as server:
             _compare_tokens(server, prompter, cases, origin, report)
             _compare_stops(server, prompter, stops, answers, report)
-            _compare_answers(server, asked, answers, prompter.prompt_ids("a", chat=False)[-1], report)
+            _compare_answers(server, asked, answers, prompter.render("a", chat=False).ids[-1], report)
     except ServerError as error:
         report.faults.append(str(error))
     return report
@@ -143,7 +144,7 @@ def _compare_stops(
     """Each stop is forced, and so is each other control token that the model writes."""
     tokenizer = prompter.tokenizer
     written = {token for answer in answers for token in answer.ids} & set(tokenizer.get_added_vocab().values())
-    opening, faults = prompter.prompt_ids("Hello", chat=False), []
+    opening, faults = prompter.render("Hello", chat=False).ids, []
     for token in dict.fromkeys([*stops, *sorted(written)]):
         forced = server.ask("completion", prompt=opening, n_predict=2, temperature=0, logit_bias=[[token, FORCE]])
         if (forced["stop_type"] == "eos") != (token in stops):

@@ -57,6 +57,6 @@ def metadata_corrections(prompter: Prompter, stops: list[int]) -> list[str]:
     others = [token for token in stops if token != prompter.tokenizer.eos_token_id]
     corrections = [f"{slot}_token_id=int:{token}" for slot, token in zip(("eot", "eom"), others, strict=False)]
     leading = prompter.renderer.leading_ids
-    if leading and prompter.is_chat and prompter.prompt_ids("Hello", chat=True)[: len(leading)] != leading:
+    if leading and prompter.is_chat and prompter.render("Hello", chat=True).ids[: len(leading)] != leading:
         corrections.append("add_bos_token=bool:false")
     return corrections

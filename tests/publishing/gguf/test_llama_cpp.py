@@ -106,7 +106,7 @@ def test_ollama_answers_from_the_modelfile_as_the_model_does(small, tmp_path):
             for chat in PROBES:
                 options = {"temperature": 0, "num_predict": 6, "num_thread": 1}
                 reply = ollama.ask("api/chat", model="mine", messages=chat, stream=False, options=options)
-                expected = open_writer(small.path, trust_code=False).prompt_ids(chat, chat=True)
+                expected = open_writer(small.path, trust_code=False).render(chat, chat=True).ids
                 assert reply["prompt_eval_count"] == len(expected)
                 assert (
                     reply["message"]["content"].strip()
