@@ -209,6 +209,7 @@ def check_fsdp(setting: Setting) -> Outcome:
     run = resolved_run(config)
     folder = RunFolder(run.output_dir)
     folder.path.mkdir()
+    folder.write_config(config)
     backend = "cuda:nccl,cpu:gloo" if setting.device.type == "cuda" else "gloo"
     dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
     try:
