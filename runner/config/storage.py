@@ -1,6 +1,7 @@
 """Turns a RunConfig into plain data or a config.yaml, and back. Nothing here interpolates, so text stays text."""
 
 import dataclasses
+import json
 import operator
 import types
 import typing
@@ -68,6 +69,25 @@ def changed_keys(section: Any, *names: str) -> list[str]:
     """Return those of `names` whose values are not the section's defaults."""
     defaults = type(section)()
     return [name for name in names if getattr(section, name) != getattr(defaults, name)]
+
+
+def training_keys(config: RunConfig) -> dict[str, Any]:
+    """Return the keys that decide what a run learns, with their values as config.yaml holds them."""
+    keys: dict[str, Any] = {}
+    incidental_prefixes: tuple[str, ...] = ()
+    for key, field, value in walk(config):
+        if field.metadata.get("incidental"):
+            incidental_prefixes += (f"{key}.",)
+            continue
+        holds_sections = isinstance(value, list) and any(map(dataclasses.is_dataclass, value))
+        if key.startswith(incidental_prefixes) or dataclasses.is_dataclass(value) or holds_sections:
+            continue
+        keys[key] = redacted(json.loads(json.dumps(value, default=str)), key)
+    if not config.retain.weight:  # the prompts then only measure
+        del keys["retain.path"], keys["retain.encoding"]
+    if keys["data.overlong"] == "auto":  # it keeps the same rows, so a stream that it stopped can go on with `drop`
+        keys["data.overlong"] = "drop"
+    return keys
 
 
 def changed_settings(section: Any) -> dict[str, Any]:

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from runner.config.plugins import Plugins
-from runner.config.schema import RunConfig
 from runner.core.console import quiet_libraries
 from runner.core.errors import Refusal, RunFailed
 from runner.core.redaction import redact_url
@@ -19,11 +18,15 @@ from runner.evaluation.answers.judging import add_verdicts
 from runner.evaluation.answers.scores import read_first_format, read_scores, write_scores
 from runner.evaluation.entries import Entry
 from runner.evaluation.options import Options, Task
+from runner.methods.base import Method
 from runner.methods.online import OnlineMethod
 from runner.rewards.registry import RewardRegistry
 from runner.runs.folder import RunFolder
 from runner.runs.opening import UNTRUSTED_PLUGINS, open_finished
 from runner.runs.plugin_trust import check_without_plugins
+from runner.specs.from_config import config_of
+from runner.specs.frozen import thaw
+from runner.specs.run import ResolvedRun
 
 if TYPE_CHECKING:
     from runner.evaluation.answers.scoring import Evaluator
@@ -38,19 +41,23 @@ def collect_scores(
 ) -> tuple[Task | None, list[str]]:
     """Sets each entry's `scores` or its `problem`. Returns the rewards that scored them, and notes for the reader."""
     ready, trust_code = [entry for entry in entries if not entry.problem], options.trust_code
-    task, owner, notes = choose_task([e.config for e in ready if e.config], rewards, trust_code=trust_code)
+    runs = [entry.run for entry in ready if entry.run]
+    task, notes = choose_task([run.method for run in runs], rewards, trust_code=trust_code)
+    owner = None
+    if task and trust_code:
+        owner = _run_with_the_rewards(runs, task, is_named=bool(rewards))
     data, retain = (path and absolute_data(path) for path in (options.data, options.retain))
     options, missing = replace(options, task=task, data=data, retain=retain), []
     for entry in ready:
-        if entry.config and entry.config.plugins and not trust_code:
+        if entry.run and entry.run.plugins and not trust_code:
             notes.append(f"{entry.name}: {UNTRUSTED_PLUGINS}")
         try:
             saved = open_finished(entry.path, trust_code=trust_code)
             if not trust_code:
                 check_without_plugins(saved)
-            if not (options.data or entry.config):
+            if not (options.data or entry.run):
                 raise Refusal("It is not a run, so it has no held-out rows. Name rows to score it on with --data.")
-            if not (options.data or (entry.config and entry.config.data.evaluates)):
+            if not (options.data or (entry.run and entry.run.data.evaluates)):
                 raise Refusal("It held out no rows (data.eval_fraction=0). Name rows to score it on with --data.")
         except Refusal as error:
             entry.problem = str(error)
@@ -59,7 +66,7 @@ def collect_scores(
         if entry.scores is None:
             missing.append(entry)
     if missing:
-        _score(missing, _evaluator(options, owner if trust_code else None))
+        _score(missing, _evaluator(options, owner))
     if options.data:
         _refuse_unreadable_data(entries, options.data)
         notes.append(f"Scored on {options.data}. A run that was trained on those rows looks better than it is.")
@@ -82,24 +89,24 @@ def score_job(folder: RunFolder, options: Options, pause: int | None, shared: Pa
     """Score a job in its own process, at a race's `pause` or at its end."""
     from runner.models.trained import TrainedModel
 
-    config = folder.read_config()
-    if not config.data.evaluates or read_scores(folder, options, pause):
+    run = folder.read_run()
+    if not run.data.evaluates or read_scores(folder, options, pause):
         return
     path = folder.checkpoint(pause) if pause and pause in folder.checkpoint_steps() else folder.path
-    evaluator = _evaluator(options, config if options.task else None, shared)
+    evaluator = _evaluator(options, run if options.task else None, shared)
     scores = evaluator.score(TrainedModel.open(path, trust_code=True))
     if pause or not scores.notes:
         write_scores(folder, options, scores, pause)
 
 
-def _evaluator(options: Options, owner: RunConfig | None, shared: Path | None = None) -> "Evaluator":
+def _evaluator(options: Options, owner: ResolvedRun | None, shared: Path | None = None) -> "Evaluator":
     """The plugins of `owner` may supply the task's rewards."""
     quiet_libraries()
     from runner.evaluation.answers.scoring import Evaluator
 
-    plugins = Plugins(owner.plugins if owner else ())
+    plugins = Plugins(thaw(owner.plugins) if owner else ())
     if owner:
-        plugins.setup(owner)
+        plugins.setup(config_of(owner))
     return Evaluator(options, RewardRegistry(plugins), shared)
 
 
@@ -136,23 +143,41 @@ def problem_of(error: Exception) -> str:
 
 
 def choose_task(
-    configs: Sequence[RunConfig], named: Sequence[str] | None, *, trust_code: bool
-) -> tuple[Task | None, RunConfig | None, list[str]]:
-    """The rewards named, or else those that most runs trained on; the run that they come from; and notes."""
-    online = [(config, config.rl_method) for config in configs if isinstance(config.rl_method, OnlineMethod)]
-    tokens = max((method.max_completion_length for _, method in online), default=DEFAULT_REWARD_TOKENS)
+    methods: Sequence[Method], named: Sequence[str] | None, *, trust_code: bool
+) -> tuple[Task | None, list[str]]:
+    """Return the rewards that are `named`, or else those that most of the methods trained on, and notes on that."""
+    online = [method for method in methods if isinstance(method, OnlineMethod)]
+    tokens = max((method.max_completion_length for method in online), default=DEFAULT_REWARD_TOKENS)
     if named:
         rewards = [RewardRegistry().absolute(entry) for entry in named]
-        return Task(rewards, [1.0] * len(rewards), tokens), next((c for c in configs if c.plugins), None), []
-    if not (online := [(config, method) for config, method in online if method.rewards or method.environment]):
-        return None, None, []
-    tasks = [Task(method.rewards, method.reward_weights or [1.0] * len(method.rewards), tokens) for _, method in online]
+        return Task(rewards, [1.0] * len(rewards), tokens), []
+
+    tasks = [_task_of(method, tokens) for method in online if method.rewards or method.environment]
+    if not tasks:
+        return None, []
     counts = Counter(map(repr, tasks))
-    index = max(range(len(tasks)), key=lambda index: counts[repr(tasks[index])])
-    task = tasks[index]
+    task = max(tasks, key=lambda each: counts[repr(each)])
     code = [entry for entry in task.rewards if RewardRegistry().is_code(entry)]
     if code and not trust_code:
-        return None, None, [f"No task reward: {code[0]} is code that a run names. Add --trust-code to run it."]
+        return None, [f"No task reward: {code[0]} is code that a run names. Add --trust-code to run it."]
+    if len(counts) == 1:
+        return task, []
     terms = " + ".join(f"{weight:g} x {entry}" for weight, entry in zip(task.weights, task.rewards, strict=True))
-    notes = [f"The runs trained on different rewards. All are judged by {terms}; --reward names others."]
-    return task, online[index][0], notes if len(counts) > 1 else []
+    return task, [f"The runs trained on different rewards. All are judged by {terms}; --reward names others."]
+
+
+def _task_of(method: OnlineMethod, max_new_tokens: int) -> Task:
+    """Return the rewards that a method trains on."""
+    weights = method.reward_weights or [1.0] * len(method.rewards)
+    return Task(method.rewards, weights, max_new_tokens)
+
+
+def _run_with_the_rewards(runs: Sequence[ResolvedRun], task: Task, *, is_named: bool) -> ResolvedRun | None:
+    """Return the run whose plugins may supply the task's rewards. For named ones, that is the first with plugins."""
+    for run in runs:
+        if is_named:
+            if run.plugins:
+                return run
+        elif isinstance(run.method, OnlineMethod) and _task_of(run.method, task.max_new_tokens) == task:
+            return run
+    return None

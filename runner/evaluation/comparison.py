@@ -9,7 +9,8 @@ from runner.core.console import console, logging_to, printable
 from runner.core.environment import environment
 from runner.core.errors import Refusal
 from runner.core.files import atomic_write_if_ours, is_foreign
-from runner.evaluation.options import DEFAULT_ANSWERS, DEFAULT_ROWS, RANKINGS, Options, Rules
+from runner.core.rankings import DEFAULT_ROWS, RANKINGS
+from runner.evaluation.options import DEFAULT_ANSWERS, Options, Rules
 
 if TYPE_CHECKING:
     from runner.evaluation.verdict.ranking import Ranking

@@ -10,8 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from runner.config.credentials import without_secrets
-from runner.config.schema import RunConfig
-from runner.config.storage import walk
+from runner.config.storage import training_keys, walk
 from runner.core.errors import Refusal
 from runner.evaluation.answers.scores import RunScores
 from runner.evaluation.provenance import stored_inputs
@@ -19,6 +18,8 @@ from runner.evaluation.report.data_notes import stored_data_notes
 from runner.runs.folder import RunFolder
 from runner.runs.opening import ADAPTER_FILE
 from runner.runs.race_record import RaceRecord, read_race
+from runner.specs.from_config import config_of
+from runner.specs.run import ResolvedRun
 
 SEARCH_DEPTH = 4
 NOT_SETTINGS = (
@@ -30,11 +31,11 @@ NOT_SETTINGS = (
 
 @dataclass
 class Entry:
-    """A run, one of its checkpoints, or a model from elsewhere, which has no config."""
+    """A run, one of its checkpoints, or a model from elsewhere, which has no `run`."""
 
     name: str
     folder: RunFolder
-    config: RunConfig | None = None
+    run: ResolvedRun | None = None
     result: dict[str, Any] = field(default_factory=dict)
     metrics: list[dict[str, Any]] = field(default_factory=list)
     status: str = "unreadable"
@@ -54,11 +55,21 @@ class Entry:
 
     @cached_property
     def settings(self) -> dict[str, str]:
-        return {
-            key: _text(without_secrets(value, key))
-            for key, _, value in (walk(self.config) if self.config else ())
-            if key not in NOT_SETTINGS and not dataclasses.is_dataclass(value)
-        }
+        """Return the run's keys with their values as a report shows them, which is without credentials."""
+        if self.run is None:
+            return {}
+        shown = {}
+        for key, _, value in walk(config_of(self.run)):
+            if key not in NOT_SETTINGS and not dataclasses.is_dataclass(value):
+                shown[key] = _text(without_secrets(value, key))
+        return shown
+
+    @cached_property
+    def training_keys(self) -> dict[str, Any]:
+        """Return the keys that decided what the run learned, with their values."""
+        if self.run is None:
+            return {}
+        return training_keys(config_of(self.run))
 
 
 def find_entries(folders: Sequence[Path]) -> list[Entry]:
@@ -110,7 +121,7 @@ def _read(name: str, path: Path) -> Entry:
     folder = RunFolder(path.parent.parent if step else path)
     entry = Entry(name, folder, step=step)
     try:
-        entry.config = folder.read_config()
+        entry.run = folder.read_run()
         entry.result = {} if step else folder.read_result() or {}
         entry.metrics = [line for line in folder.read_metrics() if not step or line["step"] <= step]
         entry.sources = stored_inputs(folder).get("sources")
@@ -142,7 +153,7 @@ def differing_settings(entries: Sequence[Entry]) -> dict[str, list[str]]:
     """Each key that is not the same for all, with every entry's value."""
     settings = [entry.settings for entry in entries]
     keys = dict.fromkeys(key for own in settings for key in own)
-    order = [field.name for field in dataclasses.fields(RunConfig)]
+    order = list(dict.fromkeys(section for entry in entries if entry.run for section in entry.run.settings))
     return {
         key: [own.get(key, "") for own in settings]
         for key in sorted(keys, key=lambda key: order.index(key.partition(".")[0]))

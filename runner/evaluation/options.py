@@ -3,9 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from runner.config.sections.race import DEFAULT_ROWS, RANKINGS
-
-__all__ = ["DEFAULT_ANSWERS", "DEFAULT_ROWS", "RANKINGS", "Options", "Rules", "Task"]
+from runner.core.rankings import DEFAULT_ROWS
 
 DEFAULT_ANSWERS = 3
 

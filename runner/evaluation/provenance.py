@@ -1,19 +1,14 @@
-"""What a run was made from: the settings that decide it, and its data, which may have been edited since."""
+"""Tells whether the data that a run was trained on has been edited since."""
 
-import dataclasses
-import json
 from collections.abc import Sequence
 from typing import Any
 
-from runner.config.credentials import redacted
-from runner.config.schema import RunConfig
-from runner.config.storage import walk
 from runner.core.errors import Refusal
 from runner.core.files import read_json
 from runner.core.hashing import digest
 from runner.runs.folder import RunFolder
-from runner.specs.data import SourceSpec
-from runner.specs.from_config import data_spec, tokenizer_spec
+from runner.specs.data import DataSpec, SourceSpec
+from runner.specs.rendering import TokenizerSpec
 
 
 def sources_digest(specs: Sequence[SourceSpec]) -> str:
@@ -33,17 +28,17 @@ def stored_inputs(folder: RunFolder) -> dict[str, Any]:
     return {key: value for key, value in read_inputs(folder).items() if key in kept}
 
 
-def check_data_is_unchanged(folder: RunFolder, config: RunConfig) -> None:
+def check_data_is_unchanged(folder: RunFolder, data: DataSpec, tokenizer: TokenizerSpec) -> None:
+    """Refuse if the data no longer gives the rows that the run in `folder` was trained on."""
     from runner.data.prepare import prepare
     from runner.rendering.tokenizer import load_tokenizer
 
     stored = read_inputs(folder)
     if "data" not in stored:
         return
-    data = data_spec(config)
     is_same = stored.get("sources") == sources_digest(data.all_sources)
     # Other bytes may give the same rows, and an earlier release stored only the fingerprint.
-    is_same = is_same or prepare(data, load_tokenizer(tokenizer_spec(config.model))).has_fingerprint(stored["data"])
+    is_same = is_same or prepare(data, load_tokenizer(tokenizer)).has_fingerprint(stored["data"])
     if not is_same or _stream_was_edited(data.all_sources, stored.get("files", {}).get("data", {})):
         raise Refusal(
             "Its data has changed since it was trained, so the rows that are held out now may be ones that it has "
@@ -59,20 +54,3 @@ def _stream_was_edited(specs: Sequence[SourceSpec], stored: dict[str, str]) -> b
     if not (before := {mark for mark in stored.values() if not mark.startswith((COMMIT, TIME))}):
         return False
     return not before <= set(content_marks([Source(spec, None) for spec in specs]).values())
-
-
-def training_keys(config: RunConfig) -> dict[str, Any]:
-    """The values that decide what is learned, as config.yaml holds them."""
-    keys: dict[str, Any] = {}
-    incidental: tuple[str, ...] = ()
-    for key, field, value in walk(config):
-        has_sections = isinstance(value, list) and any(map(dataclasses.is_dataclass, value))
-        if field.metadata.get("incidental"):
-            incidental += (f"{key}.",)
-        elif not (key.startswith(incidental) or dataclasses.is_dataclass(value) or has_sections):
-            keys[key] = redacted(json.loads(json.dumps(value, default=str)), key)
-    if not config.retain.weight:  # the prompts then only measure
-        del keys["retain.path"], keys["retain.encoding"]
-    if keys["data.overlong"] == "auto":  # it keeps the same rows, so a stream that it stopped can go on with `drop`
-        keys["data.overlong"] = "drop"
-    return keys

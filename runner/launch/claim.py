@@ -13,12 +13,13 @@ from runner.check.input_files import changed_files, files_digest
 from runner.check.resolution import Resolution
 from runner.config.plugins import Plugins
 from runner.config.schema import RunConfig
+from runner.config.storage import training_keys
 from runner.core.errors import Refusal
 from runner.core.files import atomic_write
 from runner.core.overrides import override
 from runner.core.redaction import without_credentials
 from runner.engines.steps import count_steps
-from runner.evaluation.provenance import read_inputs, sources_digest, training_keys
+from runner.evaluation.provenance import read_inputs, sources_digest
 from runner.runs.folder import FORMAT_VERSION, RunFolder
 from runner.specs.from_config import config_of
 

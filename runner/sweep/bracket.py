@@ -117,8 +117,8 @@ def late_riser(standings: Sequence[Standing], best: Standing) -> Standing | None
 
     A high rate keeps SFT's answers noisy until the schedule has decayed, and then often ends best.
     """
-    config = best.contestant.entries[0].config
-    if config is None or config.rl_method.row_kind != "completions":
+    run = best.contestant.entries[0].run
+    if run is None or run.method.row_kind != "completions":
         return None
 
     def is_sound(each: Standing) -> bool:

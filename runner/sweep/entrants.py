@@ -10,6 +10,7 @@ from runner.config.schema import RunConfig
 from runner.config.storage import changed_keys
 from runner.core.errors import Refusal
 from runner.core.group import RowKind
+from runner.data.layouts.detection import UnfitMethod
 from runner.evaluation.collect import choose_task
 from runner.methods.registry import METHODS
 from runner.specs.from_config import data_spec
@@ -65,8 +66,10 @@ def _why_it_cannot_run(overrides: Sequence[str]) -> str | None:
     try:
         config = valid_config(compose(overrides))
         _check_layouts(config, config.rl_method.row_kind)
+    except UnfitMethod as error:
+        return error.cause  # the race itself picks the methods that the advice would name
     except Refusal as error:
-        return " ".join(str(error).split()).partition(" It can serve")[0]  # the race itself has picked those
+        return " ".join(str(error).split())
     return None
 
 
@@ -81,7 +84,10 @@ def _check_layouts(config: RunConfig, kind: RowKind, *, held_out: bool = False) 
 def _check_measure(configs: Sequence[RunConfig]) -> None:
     """Refuse a `race.by` that the rows cannot have, before a round is trained for it."""
     first, by = configs[0], configs[0].race.by
-    if by == "reward" and choose_task(configs, first.race.rewards, trust_code=True)[0] is None:
+    if (
+        by == "reward"
+        and choose_task([config.rl_method for config in configs], first.race.rewards, trust_code=True)[0] is None
+    ):
         raise Refusal("race.by=reward needs a reward. Name one, as in race.rewards=[math].")
     if by not in (None, "accuracy") and first.rl_method.scalar_head:
         raise Refusal(f"Reward models are ranked by accuracy, and have no {by}. Remove race.by.")

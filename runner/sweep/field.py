@@ -15,6 +15,7 @@ from runner.evaluation.options import Rules
 from runner.evaluation.verdict.ranking import Ranking, rank
 from runner.launch.claim import is_finished
 from runner.runs.race_record import Lane, RaceRecord
+from runner.specs.from_config import resolved_run
 from runner.sweep import bracket
 from runner.sweep.bracket import CUTS, SHARES, Standing
 from runner.sweep.budget import Budget, seconds_to_finish
@@ -189,7 +190,9 @@ class Field:
         for setting in self.alive:
             if all(scores := [scores_of(job) for job in setting.jobs]):
                 for job, own in zip(setting.jobs, scores, strict=True):
-                    entries.append(Entry(str(job.folder.path), job.folder, job.config, status="finished", scores=own))
+                    entries.append(
+                        Entry(str(job.folder.path), job.folder, resolved_run(job.config), status="finished", scores=own)
+                    )
                     owners[entries[-1].name] = setting
         if not entries:
             return None

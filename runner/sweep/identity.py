@@ -8,10 +8,9 @@ from pathlib import Path
 from runner.config.credentials import redacted
 from runner.config.migrations import MIGRATED_KEYS, keep_former_values
 from runner.config.schema import RunConfig
-from runner.config.storage import walk
+from runner.config.storage import training_keys, walk
 from runner.core.errors import Refusal
 from runner.evaluation.entries import runs_below
-from runner.evaluation.provenance import training_keys
 from runner.runs.folder import RunFolder, unused_name
 
 

@@ -155,7 +155,7 @@ def set_up(grid: Grid, composed: Sequence[Composed], *, searching: bool = False,
         jobs = [replace(job, config=maker.fit(job.config)) for job in jobs]
         launcher = Local(slots, always_table=racing)
 
-    task, _, _ = choose_task([job.config for job in jobs], first.race.rewards, trust_code=True)
+    task, _ = choose_task([job.config.rl_method for job in jobs], first.race.rewards, trust_code=True)
     # A finished job's config keeps the values that it was trained with, so those that only measure are passed apart.
     retained = {job.config.retain.path for job in jobs}
     retain = retained.pop() if len(retained) == 1 else None

@@ -9,6 +9,7 @@ from runner.evaluation.entries import Entry
 from runner.evaluation.measures.grader import Grader
 from runner.methods.registry import METHODS
 from runner.runs.folder import RunFolder
+from runner.specs.from_config import resolved_run
 
 PROMPTS = 200
 LIMIT = 0.4
@@ -37,4 +38,4 @@ def entry(method, rate, wins, *, seed=0, steps=10, init_from=None, forgetting=0.
     trained = model_scores(wins, forgetting=forgetting, **more)
     scores = RunScores(trained, start, "base", "", questions, len(wins), [], Grader())
     name = f"{method}-{rate}+train.seed-{seed}"
-    return Entry(name, RunFolder(Path(name)), config, {"steps": steps}, status="finished", scores=scores)
+    return Entry(name, RunFolder(Path(name)), resolved_run(config), {"steps": steps}, status="finished", scores=scores)

@@ -47,8 +47,10 @@ def winners_named(trials, methods, rates, seeds, luck, lead=0.0, prompts=100):
         entries = [run(m, rate + 1, seed) for m in METHODS[:methods] for rate in range(rates) for seed in range(count)]
         verdict = ranked(*entries)[0].verdict
         if seeds == "race" and verdict.looks_clear:
-            configs = [each.contestant.entries[0].config for each in verdict.finalists[:2]]
-            entries += [run(each.rl_method.name, each.train.lr, seed) for each in configs for seed in (1, 2)]
+            configs = [each.contestant.entries[0].run for each in verdict.finalists[:2]]
+            entries += [
+                run(each.method.name, each.optimizer.learning_rate, seed) for each in configs for seed in (1, 2)
+            ]
             verdict = ranked(*entries)[0].verdict
         named += verdict.is_clear
     return named / trials
@@ -78,7 +80,7 @@ def test_one_seed_names_no_winner_however_large_its_lead():
     ranking, text = ranked(entry("dpo", 1, wins(0.95)), entry("ipo", 1, wins(0.6)))
     assert ranking.verdict.looks_clear and not ranking.verdict.is_clear
     assert "that may be luck" in text and "ahead of every other" not in text
-    assert ranking.choice.entry.config.rl_method.name == "dpo"
+    assert ranking.choice.entry.run.method.name == "dpo"
 
 
 def test_a_real_lead_gets_one():

@@ -21,7 +21,10 @@ def standings(*settings):
         wins = [number in right for number in range(PROMPTS)]
         entries.append(entry(method, rate, wins, **{"forgetting": rate / 100} | dict(*more)))
     (ranking,) = rank(entries, Rules())
-    found = [Standing(c, "score", c.method, c.entries[0].config.train.lr, bool(c.flag)) for c in ranking.contestants]
+    found = [
+        Standing(c, "score", c.method, c.entries[0].run.optimizer.learning_rate, bool(c.flag))
+        for c in ranking.contestants
+    ]
     return bracket.best_first(found)
 
 

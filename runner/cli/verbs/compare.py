@@ -5,8 +5,9 @@ from pathlib import Path
 
 from runner.cli.flags import add_trust_code
 from runner.core.errors import RunInterrupted
+from runner.core.rankings import DEFAULT_ROWS, RANKINGS
 from runner.core.signals import stop
-from runner.evaluation.options import DEFAULT_ANSWERS, DEFAULT_ROWS, RANKINGS
+from runner.evaluation.options import DEFAULT_ANSWERS
 
 USAGE = "compare FOLDER ..."
 EXAMPLES = ("compare RUN RUN",)

@@ -4,9 +4,8 @@ import re
 from dataclasses import dataclass
 
 from runner.core.options import option
+from runner.core.rankings import DEFAULT_ROWS, RANKINGS
 
-RANKINGS = ("reward", "score", "accuracy", "ratio_accuracy", "logp")
-DEFAULT_ROWS = 500
 UNIT_SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 TIME_PART = r"(\d+(?:\.\d+)?)([dhms])"
 

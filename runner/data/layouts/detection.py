@@ -104,6 +104,12 @@ class UnfitColumns(Refusal):
     """The file can be read, but its columns do not give the rows that were asked for."""
 
 
+class UnfitMethod(UnfitColumns):
+    """The file has a known layout, which only other methods can train on."""
+
+    cause = ""  # the message without its advice to choose such a method
+
+
 @dataclass
 class _Detector:
     file: str
@@ -112,8 +118,12 @@ class _Detector:
     kind: RowKind | None
     rows: Sequence[Mapping[str, Any]]  # the file's first
 
+    def describe(self, cause: str) -> str:
+        """Return the cause of a refusal as a sentence about the file, followed by the file's columns."""
+        return f"{self.file} {cause}. Its columns are {_listed(list(self.found.values()))}."
+
     def refuse(self, cause: str, fix: str) -> UnfitColumns:
-        return UnfitColumns(f"{self.file} {cause}. Its columns are {_listed(list(self.found.values()))}. {fix}")
+        return UnfitColumns(f"{self.describe(cause)} {fix}")
 
     def candidates(self, role: str) -> list[str]:
         if role in self.mapped:
@@ -284,10 +294,11 @@ def detect(file: str, rows: Sequence[Mapping[str, Any]], mapped: Mapped, kind: R
         # One that needs a second model is the last resort.
         known = sorted(METHODS.items(), key=lambda each: hasattr(each[1], "teacher"))
         methods = ", ".join(name for served in SERVES[layout.form] for name, m in known if m.row_kind == served)
-        raise detector.refuse(
-            f"holds {layout.title}, but this method needs {_FORMS[kind]}",
-            f"It can serve rl_method={methods}. If the columns go by other names, write {detector.suggestion()}.",
-        )
+        cause = detector.describe(f"holds {layout.title}, but this method needs {_FORMS[kind]}")
+        fix = f"It can serve rl_method={methods}. If the columns go by other names, write {detector.suggestion()}."
+        refusal = UnfitMethod(f"{cause} {fix}")
+        refusal.cause = cause
+        raise refusal
     for role, name in mapped.items():
         if name and plain_name(name) not in (*layout.columns.values(), *layout.media):
             raise detector.refuse(

@@ -5,20 +5,18 @@ from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import dropwhile, takewhile
-from pathlib import Path
 from typing import Any
 
 import xxhash
 
-from runner.config.schema import RunConfig
+from runner.core.cache import default_cache_dir
 from runner.core.errors import Refusal
 from runner.core.group import Completion, Group
 from runner.data.prepare import held_out, training_sample
 from runner.evaluation.measures.grader_fit import TextRow
 from runner.evaluation.provenance import check_data_is_unchanged
 from runner.models.trained import TrainedModel
-from runner.specs.data import DataSpec
-from runner.specs.from_config import data_spec
+from runner.specs.data import DataSpec, TextSpec
 
 
 @dataclass(frozen=True)
@@ -32,25 +30,18 @@ def short_hash(value: Any) -> str:
     return xxhash.xxh3_64_hexdigest(json.dumps(value, sort_keys=True, default=str).encode())
 
 
-def _reading(run: TrainedModel, path: str | None) -> RunConfig:
-    """Return the run's config, with the file `path` as all of its data if that is given."""
-    config = run.saved.settings
-    if path:
-        origin: dict[str, Any] = dict.fromkeys(("config", "split", "revision", "eval_split"))
-        origin |= {"encoding": None, "eval_encoding": None, "legacy_decoding": False}
-        config = replace(config, data=replace(config.data, path=path, eval_path=path, mix=[], **origin))
-    if config.cache_dir and not Path(config.cache_dir).is_dir():  # the run's was on another machine
-        config = replace(config, cache_dir=None)
-    return config
-
-
 def _data_to_read(run: TrainedModel, path: str | None) -> DataSpec:
-    """Return the run's data, or the file `path` if that is given. `compare` has no key for that file's encoding."""
-    spec = data_spec(_reading(run, path))
+    """Return the run's data, or the file `path` as all of its data if that is given."""
+    data = run.saved.resolved.data
+    if not data.cache_dir.is_dir():  # the run's was on another machine
+        data = replace(data, cache_dir=default_cache_dir())
     if not path:
-        return spec
-    source, eval_source = (replace(each, text=replace(each.text, encoding_key=None)) for each in spec.all_sources)
-    return replace(spec, sources=(source,), eval_source=eval_source)
+        return data
+    # The file's columns mean what the run's own do. `compare` has no key for its encoding.
+    own = data.sources[0]
+    text = TextSpec(encoding_key=None, unit=own.text.unit)
+    source = replace(own, path=path, hub_config=None, revision=None, split=None, weight=None, text=text)
+    return replace(data, sources=(source,), eval_source=replace(source, max_rows=None), has_shared_encoding=False)
 
 
 def held_rows(run: TrainedModel, other_data: str | None) -> list[HeldRow]:
@@ -62,7 +53,7 @@ def held_rows(run: TrainedModel, other_data: str | None) -> list[HeldRow]:
         key = short_hash([group.extras, texts, [completion.label for completion in group.completions]])
         rows[key] = HeldRow(key, short_hash(group.extras.get("prompt") or texts), group)
     if not other_data and run.saved.run:  # afterwards, so that an edit in between is seen too
-        check_data_is_unchanged(run.saved.run, _reading(run, None))
+        check_data_is_unchanged(run.saved.run, _data_to_read(run, None), run.policy.vocabulary.tokenizer)
     if not rows:
         raise Refusal("None of its held-out rows is within data.max_length. Name other rows with --data.")
     return sorted(rows.values(), key=lambda row: (row.prompt, row.key))
@@ -75,7 +66,7 @@ def rows_to_fit(run: TrainedModel, other_data: str | None) -> list[Group]:
 
 def rows_of_the_task(run: TrainedModel) -> list[Group]:
     """Return a sample of what the run trained on, or nothing if that is out of reach."""
-    if run.saved.config:
+    if run.saved.run:
         with suppress(Refusal):
             return training_sample(_data_to_read(run, None), run.tokenizer)
     return []

@@ -35,7 +35,7 @@ def add_verdicts(entries: Sequence[Entry], task: Task | None) -> list[str]:
     for entry, weight in zip(task.rewards, task.weights, strict=True):
         if not (file := RewardRegistry().judge_file(entry)):
             continue
-        cache_dir = next((each.config.cache_path for each in entries if each.config), default_cache_dir())
+        cache_dir = next((each.run.cache_dir for each in entries if each.run), default_cache_dir())
         judge = ModelJudge(file, cache_dir)
         rows = [questions[prompt].columns for prompt, _ in contests]
         wins = dict(zip(contests, judge.prefer(rows, [(text, baseline[p]) for p, text in contests]), strict=True))

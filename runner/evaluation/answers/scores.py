@@ -134,8 +134,10 @@ def _file(folder: RunFolder, options: Options, pause: int | None) -> Path:
 
 def _key(folder: RunFolder, options: Options, pause: int | None) -> str:
     """Scores are of the held-out rows as they were when first scored. Only files that options name are read again."""
-    config = folder.read_config()
-    retain = options.retain or config.retain.path
+    run = folder.read_run()
+    retain = options.retain
+    if not retain and run.retain.source:
+        retain = run.retain.source.path
     named = [options.data or "", retain or "", *(options.task.rewards if options.task else [])]
     # A judge's file is left out, because its verdicts are not part of the scores.
     paths = [name for name in named if name.startswith("/")]
@@ -152,7 +154,7 @@ def _key(folder: RunFolder, options: Options, pause: int | None) -> str:
     marks += [file_marks(folder.final), [xxhash.xxh3_64_hexdigest(folder.config_file.read_bytes())]]
     if options.task:
         asked["rewards_version"] = REWARDS_VERSION
-    return json.dumps([asked | {"trust_code": options.trust_code and bool(config.plugins)}, marks])
+    return json.dumps([asked | {"trust_code": options.trust_code and bool(run.plugins)}, marks])
 
 
 def _reward_modules(options: Options, known: list[str]) -> list[str]:

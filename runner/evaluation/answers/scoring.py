@@ -52,7 +52,6 @@ from runner.rollout.generator import Generator, Sampling
 from runner.rollout.retained import Retained, StartRecorder
 from runner.scoring.frozen import FrozenScorer
 from runner.specs.data import SourceSpec, TextSpec
-from runner.specs.from_config import retain_spec, reward_spec
 from runner.specs.rewards import RewardSpec
 
 T = TypeVar("T")
@@ -113,13 +112,17 @@ class LoadedModel:
     def _answer(self, exam: Exam, rewards: RewardRegistry, outputs: ModelOutputs) -> None:
         """Answer with the run's tools, if it has any and they count for a reward. A judge gives its verdicts later."""
         run, task = self.run, exam.task
-        here, config = run.hardware_here, run.saved.settings
-        config = replace(config, hardware=replace(config.hardware, device=here.device, dtype=here.compute_dtype))
+        here = run.hardware_here
         weighted = zip(task.rewards, task.weights, strict=True) if task else ()
         own = [(entry, weight) for entry, weight in weighted if not rewards.judge_file(entry)]
         # All runs' answers are read alike, whatever their own rewards did.
-        spec = replace(reward_spec(config), entries=tuple(entry for entry, _ in own), verbatim=False)
-        functions = rewards.load(spec, torch.device(config.hardware.device))
+        spec = replace(
+            run.saved.resolved.rewards,
+            entries=tuple(entry for entry, _ in own),
+            compute_dtype=here.compute_dtype,
+            verbatim=False,
+        )
+        functions = rewards.load(spec, torch.device(here.device))
         collector = RolloutCollector(
             (task and _with_tools(run)) or GRPO(), run.tokenizer, run.saved.resolved.data, self.stop_ids, functions
         )
@@ -166,7 +169,7 @@ class Evaluator:
         every = held_rows(run, self.options.data)
         rows = every[: self.options.rows]
         scores = RunScores(ModelScores({}), None, "", short_hash(run.tokenizer.get_vocab()), {}, len(every), [])
-        if run.saved.settings.rl_method.scalar_head:
+        if run.policy.scalar_head:
             rows = self._of_this_round(rows)
             own = _using(run, run.load, lambda model: model.sit(Exam(rows, []), self.rewards))
             scores.trained, scores.tokens = _model_scores(rows, own, own), {"trained": own.tokens}
@@ -213,7 +216,7 @@ class Evaluator:
         if _with_tools(run) and not self.options.trust_code:
             return None, ["No task reward: a run's tools are code. Add --trust-code to run them."]
         columns = [row.group.extras | ({"environments": None} if _with_tools(run) else {}) for row in prompted]
-        spec = RewardSpec(entries=tuple(task.rewards), trust_remote_code=run.saved.settings.model.trust_remote_code)
+        spec = RewardSpec(entries=tuple(task.rewards), trust_remote_code=run.policy.source.trust_remote_code)
         try:
             self.rewards.check(spec, columns, "--reward")
         except Refusal as error:
@@ -265,10 +268,10 @@ class Evaluator:
         return key, self._known[key]
 
     def _start(self, run: TrainedModel, scores: RunScores, exam: Exam) -> tuple[str, ModelOutputs]:
-        retain = retain_spec(run.saved.settings)
+        retain = run.saved.resolved.retain
         if self.options.retain:  # `compare` has no key for that file's encoding
             text = TextSpec(encoding_key=None)
-            skip_bad_rows = run.saved.settings.data.skip_bad_rows
+            skip_bad_rows = run.saved.resolved.data.sources[0].skip_bad_rows
             retain = replace(
                 retain, source=SourceSpec(path=self.options.retain, text=text, skip_bad_rows=skip_bad_rows)
             )
@@ -295,7 +298,7 @@ class Evaluator:
 
 
 def _with_tools(run: TrainedModel) -> OnlineMethod | None:
-    method = run.saved.settings.rl_method
+    method = run.saved.resolved.method
     if not (isinstance(method, OnlineMethod) and method.has_tools):
         return None
     return method

@@ -46,7 +46,7 @@ class Chart:
 
 
 def _method(entry: Entry) -> str:
-    return entry.config.rl_method.name if entry.config else entry.name
+    return entry.run.method.name if entry.run else entry.name
 
 
 def method_colours(entries: Sequence[Entry]) -> dict[str, str]:
@@ -68,10 +68,10 @@ def line_styles(entries: Sequence[Entry], colours: Mapping[str, str]) -> dict[st
 
 def charts(entries: Sequence[Entry], styles: dict[str, LineStyle]) -> list[Chart]:
     """The report's training curves. Losses get a chart for each method, because they are on different scales."""
-    methods = dict.fromkeys(entry.config.rl_method.name for entry in entries if entry.config)
+    methods = dict.fromkeys(entry.run.method.name for entry in entries if entry.run)
     wanted = [(title, key, list(entries)) for key, title in SHARED_CURVES.items()]
     for method in methods:
-        own = [entry for entry in entries if entry.config and entry.config.rl_method.name == method]
+        own = [entry for entry in entries if entry.run and entry.run.method.name == method]
         wanted.append((f"Loss: {method}", "loss", own))
     drawn = []
     for title, key, members in wanted:

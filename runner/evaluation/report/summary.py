@@ -38,7 +38,7 @@ def summary_csv(rankings: Sequence[Ranking], entries: Sequence[Entry], benchmark
         return {
             "run": entry.name,
             "status": entry.status,
-            "method": entry.config.rl_method.name if entry.config else None,
+            "method": entry.run.method.name if entry.run else None,
             "steps": entry.steps,
             **{key: entry.result.get(key) for key in ("train_seconds", "peak_memory_mib")},
             "folder": str(entry.path),

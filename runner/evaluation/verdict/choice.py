@@ -26,8 +26,8 @@ def is_tied(top: Contestant, other: Contestant, by: str, errors: float = 1.0) ->
 
 def change(line: Line) -> tuple[float, float, float]:
     """Return how far a model has moved, for sorting. A reward model has only its learning rate to go by."""
-    drift, config = line.measures.get("drift"), line.entry and line.entry.config
-    return line.forgetting or 0.0, drift.value if drift else 0.0, config.learning_rate if config else 0.0
+    drift, run = line.measures.get("drift"), line.entry and line.entry.run
+    return line.forgetting or 0.0, drift.value if drift else 0.0, run.optimizer.learning_rate if run else 0.0
 
 
 def least_changed_of_the_best(contestants: Sequence[Contestant], by: str, errors: float = 1.0) -> Contestant:

@@ -12,7 +12,6 @@ from runner.evaluation.entries import Entry
 from runner.evaluation.measures.answers import PerPrompt
 from runner.evaluation.measures.estimates import MEASURES, OF_ANSWERS, RESAMPLES, Bootstrap, Estimate
 from runner.evaluation.measures.flags import Flag, reasons
-from runner.evaluation.provenance import training_keys
 
 SEED = "train.seed"
 NET_GAIN = "net_gain"  # a line's gain in answers over its start, net of length
@@ -101,8 +100,8 @@ class Contestant:
 
     @property
     def method(self) -> str:
-        config = self.entries[0].config
-        return config.rl_method.name if config else self.name
+        run = self.entries[0].run
+        return run.method.name if run else self.name
 
     @property
     def start(self) -> Line | None:
@@ -144,7 +143,7 @@ def contestants_of(runs: Sequence[Line]) -> list[Contestant]:
     seen: Counter[object] = Counter()
     for line in runs:
         assert line.entry is not None
-        settings = training_keys(line.entry.config) if line.entry.config else {"name": line.name}
+        settings = dict(line.entry.training_keys) if line.entry.run else {"name": line.name}
         seed = settings.pop(SEED, None)
         key = (repr(settings), id(line.start), line.entry.step)
         seen[key, seed] += 1

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 
 from runner.evaluation.entries import Entry, differing_settings
 from runner.evaluation.measures.estimates import MEASURES, MIN_DIFFERING_PROMPTS, OF_ANSWERS, Estimate
-from runner.evaluation.provenance import training_keys
 from runner.evaluation.verdict.choice import beats_start
 from runner.evaluation.verdict.contestants import NET_GAIN, SEED, Contestant
 
@@ -69,15 +68,15 @@ def decide(
 
 
 def _of_method(method: str, tried: Sequence[Entry]) -> list[Entry]:
-    return [entry for entry in tried if entry.config and entry.config.rl_method.name == method]
+    return [entry for entry in tried if entry.run and entry.run.method.name == method]
 
 
 def _finalist(contestant: Contestant, kind: str, tried: Sequence[Entry]) -> Finalist:
     entry = contestant.entries[0]
     differing = differing_settings([entry, *_of_method(contestant.method, tried)])
-    learned = training_keys(entry.config).keys() - {SEED} if entry.config else set()
+    learned = entry.training_keys.keys() - {SEED}
     parts = [f"{key}={values[0]}" for key, values in differing.items() if key in learned and values[0]]
-    setting = " ".join(parts) or (f"{RATE}={entry.config.learning_rate}" if entry.config else "")
+    setting = " ".join(parts) or (f"{RATE}={entry.run.optimizer.learning_rate}" if entry.run else "")
     name = f"{contestant.method} ({setting})" if kind != "run" and 0 < len(parts) <= 2 else contestant.name
     return Finalist(contestant, setting, name)
 
@@ -159,9 +158,9 @@ def _what_to_try(contestants: Sequence[Contestant], by: str, tried: Sequence[Ent
     """Return the advice for a comparison whose best choice is the start."""
     gains = {each: each.overall(by).mean - each.start.measures[by] for each in contestants if each.start}
     prompts = max((len(gain.per_prompt) for gain in gains.values()), default=0)
-    configs = [entry.config for entry in tried if entry.config]
-    highest = max((config.learning_rate for config in configs), default=None)
-    rates = {entry.config.learning_rate for each in gains for entry in each.entries if entry.config}
+    runs = [entry.run for entry in tried if entry.run]
+    highest = max((run.optimizer.learning_rate for run in runs), default=None)
+    rates = {entry.run.optimizer.learning_rate for each in gains for entry in each.entries if entry.run}
     advice = []
     if any(each.only_forgot and beats_start(each, by) for each in gains):
         advice.append("a higher retain.weight, as a run gained and forgot too much")
@@ -169,7 +168,7 @@ def _what_to_try(contestants: Sequence[Contestant], by: str, tried: Sequence[Ent
         advice.append("a lower train.lr")
     elif highest in rates and all(gain.differing_prompts < BARELY_CHANGED * prompts for gain in gains.values()):
         advice.append("a higher train.lr or more train.epochs, as training changed few answers")
-    if all(config.rl_method.row_kind in ("pairs", "labels") for config in configs):
+    if all(run.method.row_kind in ("pairs", "labels") for run in runs):
         advice.append("rl_method=sft on the chosen answers")
     if prompts < FEW_PROMPTS:
         advice.append(f"a larger data.eval_fraction, as {prompts} prompts show only a large gain")
@@ -188,8 +187,10 @@ def _caveats(verdict: Verdict, tried: Sequence[Entry], gaining: set[str]) -> Ite
             f"{MIN_DIFFERING_PROMPTS}. A larger data.eval_fraction may settle it."
         )
     contestants = [finalist.contestant for finalist in verdict.finalists]
-    best = {each.method: config for each in reversed(contestants) if (config := each.entries[0].config)}
-    rates = {m: {entry.config.learning_rate for entry in _of_method(m, tried) if entry.config} for m in sorted(best)}
+    best = {each.method: run for each in reversed(contestants) if (run := each.entries[0].run)}
+    rates = {
+        m: {entry.run.optimizer.learning_rate for entry in _of_method(m, tried) if entry.run} for m in sorted(best)
+    }
     if len(best) > 1 and (untuned := [method for method in rates if len(rates[method]) == 1]):
         yield (
             f"{', '.join(untuned)}: tried at one untuned learning rate, which can matter more than the method does. "
@@ -197,15 +198,15 @@ def _caveats(verdict: Verdict, tried: Sequence[Entry], gaining: set[str]) -> Ite
         )
     tuned = {method: own for method, own in rates.items() if len(own) > 1 and method in gaining}
     for word, edge in (("highest", max), ("lowest", min)):
-        if at_edge := [method for method, own in tuned.items() if best[method].learning_rate == edge(own)]:
+        if at_edge := [method for method, own in tuned.items() if best[method].optimizer.learning_rate == edge(own)]:
             yield f"{', '.join(at_edge)}: the best rate is the {word} that was tried, so a better one may lie beyond."
-    stopped = {entry.config.rl_method.name for entry in tried if entry.config and entry.status == "stopped"}
+    stopped = {entry.run.method.name for entry in tried if entry.run and entry.status == "stopped"}
     if absent := sorted(stopped - best.keys()):
         yield f"{', '.join(absent)}: stopped during the race, and so not part of this verdict."
     steps = {each.method if len(best) > 1 else each.name: each.entries[0].steps for each in contestants}
     if len(set(steps.values()) - {None}) > 1:
         counts = ", ".join(f"{count} for {name}" for name, count in steps.items() if count is not None)
-        unpairs = {"labels", "pairs"} <= {config.rl_method.row_kind for config in best.values()}
+        unpairs = {"labels", "pairs"} <= {run.method.row_kind for run in best.values()}
         yield f"The steps are unequal: {counts}." + " A method for labels makes two rows of each pair." * unpairs
     if len(contestants) > 1 and all(len(each.lines) == 1 for each in contestants):
         yield "Each setting has one seed, so no winner can be named. train.seed=1,2,3 would measure a seed's luck."

@@ -3,20 +3,22 @@
 import math
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from runner.core.errors import Refusal
+from runner.core.rankings import RANKINGS
 from runner.evaluation.answers.scores import ModelScores, Question, RunScores
 from runner.evaluation.entries import Entry
 from runner.evaluation.measures.answers import AnswerReader, gain_net_of_length
 from runner.evaluation.measures.estimates import MEASURES, Bootstrap, compares_across_prompts
 from runner.evaluation.measures.flags import answer_flags, forgetting_flags
-from runner.evaluation.options import RANKINGS, Rules, Task
+from runner.evaluation.options import Rules, Task
 from runner.evaluation.verdict.choice import change, chosen_line, in_order
 from runner.evaluation.verdict.contestants import NET_GAIN, Contestant, Line, contestants_of, halves, measure_all
 from runner.evaluation.verdict.decision import Verdict, decide
 from runner.evaluation.verdict.evidence import describe_evidence
+from runner.specs.data import DataSpec, SourceSpec, TextSpec
 
 TUNED_NAME = re.compile(r"instruct|chat|[-_](it|sft|dpo)\b|^final$", re.IGNORECASE)
 
@@ -81,10 +83,17 @@ def _kind(scores: RunScores) -> tuple[bool, bool]:
 
 def _was_edited_between(one: Entry, other: Entry) -> bool:
     """They name the same data, and read different data."""
-    if not (one.config and other.config and one.sources and other.sources) or one.sources == other.sources:
+    if not (one.run and other.run and one.sources and other.sources) or one.sources == other.sources:
         return False
-    first, second = ((data.sources, data.eval_source, data.streaming) for data in (one.config.data, other.config.data))
-    return first == second
+    return _named_data(one.run.data) == _named_data(other.run.data)
+
+
+def _named_data(data: DataSpec) -> list[SourceSpec]:
+    """Return the run's sources without the settings that only choose which of their rows are kept."""
+    return [
+        replace(source, max_rows=None, skip_bad_rows=False, text=TextSpec(encoding=source.text.encoding))
+        for source in data.all_sources
+    ]
 
 
 def _ranking(keys: list[str], members: list[Scored], rules: Rules, task: Task | None, unscored: list[Entry]) -> Ranking:
@@ -156,8 +165,8 @@ def _read_answers(lines: Sequence[Line], keys: Sequence[str], members: Sequence[
 
 def _flag(line: Line, limit: float | None, prompts: int) -> None:
     if forgetting := line.scores.forgetting:
-        config = line.entry and line.entry.config
-        line.retain_limit = limit or (config and config.retain.limit) or forgetting.default_limit
+        run = line.entry and line.entry.run
+        line.retain_limit = limit or (run and run.retain.limit) or forgetting.default_limit
     line.flags = forgetting_flags(forgetting, line.retain_limit)
     if line.start:
         line.flags += answer_flags(line.measures, line.start.measures, prompts)
@@ -224,4 +233,4 @@ def _lines(members: list[Scored], keys: list[str]) -> tuple[list[Line], list[Lin
 
 def is_tuned(entry: Entry, start_name: str) -> bool:
     """Of a model from elsewhere, only its name says so."""
-    return bool((entry.config and entry.config.init_from) or TUNED_NAME.search(Path(start_name).name))
+    return bool((entry.run and entry.run.policy.source.init_from) or TUNED_NAME.search(Path(start_name).name))
