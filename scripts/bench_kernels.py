@@ -26,6 +26,7 @@ from runner_kernels.checks import SMALL, Sizes, make_case, saved_bytes
 SMOLLM2_135M = Sizes(2000, hidden=576, intermediate=1536, heads=9, key_heads=3, head_width=64, vocabulary=49152)
 SMOLLM2_LAYERS = 30
 CPU = torch.device("cpu")
+KERNELS_BY_LIBRARY = {"onednn": ("head", "lora"), "native": ("swiglu", "rms_norm", "attention")}
 
 
 class DPOStep:
@@ -56,10 +57,12 @@ class DPOStep:
         self.pack = pairs_pack(sizes)
 
     def margins(self) -> Tensor:
+        """Return each pair's log-prob of the chosen answer less that of the rejected one."""
         scores = scores_by_role(self.pack, self.scorer(self.pack)[0])
         return scores["chosen"].total - scores["rejected"].total
 
     def __call__(self) -> Tensor:
+        """Return the DPO loss."""
         use_libraries(self.applied.on)
         with torch.no_grad(), self.model.disable_adapter():
             reference = self.margins()
@@ -69,88 +72,108 @@ class DPOStep:
 def best_milliseconds(
     runs: Sequence[Callable[[], Tensor]], inputs: Sequence[Sequence[Tensor]], rounds: int
 ) -> list[float]:
-    """Forward and backward of each run. They take turns, so that a busy moment does not fall on one alone."""
+    """Return each run's best time for a forward and a backward pass, out of one pass more than `rounds`.
+
+    The runs take turns, so that a busy moment does not fall on one alone.
+    """
+    on_gpu = inputs[0][0].is_cuda
+
+    def clock() -> float:
+        if on_gpu:
+            torch.cuda.synchronize()
+        elif torch.get_num_threads() == 1:
+            # One thread's CPU time is its wall time on a quiet machine, and stays near that on a busy one.
+            return time.process_time()
+        return time.perf_counter()
+
     best = [float("inf")] * len(runs)
-    upstream: dict[int, Tensor] = {}
-    # One thread's CPU time is its wall time on a quiet machine, and stays near that on a busy one.
-    clock = time.process_time if inputs[0][0].is_cpu and torch.get_num_threads() == 1 else time.perf_counter
+    upstream_gradients: dict[int, Tensor] = {}
     for _ in range(rounds + 1):
         for index, (run, leaves) in enumerate(zip(runs, inputs, strict=True)):
-            wait = torch.cuda.synchronize if leaves[0].is_cuda else lambda: None
-            wait()
             start = clock()
             result = run()
-            if index not in upstream:
-                upstream[index] = torch.randn_like(result)
-            torch.autograd.grad(result, leaves, upstream[index])
-            wait()
+            if index not in upstream_gradients:
+                upstream_gradients[index] = torch.randn_like(result)
+            torch.autograd.grad(result, leaves, upstream_gradients[index])
             best[index] = min(best[index], 1000 * (clock() - start))
     return best
 
 
 def print_row(*cells: object) -> None:
+    """Print a row of a Markdown table."""
     print("| " + " | ".join(map(str, cells)) + " |", flush=True)
 
 
 def print_header(*cells: str) -> None:
+    """Start a Markdown table."""
     print()
     print_row(*cells)
     print_row(*["---"] * len(cells))
 
 
 def use_libraries(names: Sequence[str]) -> None:
+    """Switch oneDNN and the C kernels on if they are named, and off otherwise. Both hold for the whole process."""
     onednn.set_enabled("onednn" in names and onednn.is_available())
     native.set_enabled("native" in names)
 
 
-def on_libraries(run: Callable[[], Tensor], *names: str) -> Tensor:
+def run_with_libraries(run: Callable[[], Tensor], *names: str) -> Tensor:
+    """Call `run` with only the named libraries switched on."""
     use_libraries(names)
     return run()
 
 
-def kernel_table(sizes: Sizes, rounds: int) -> None:
+def print_kernel_table(sizes: Sizes, rounds: int) -> None:
+    """Print the time of each kernel alone, beside its reference's."""
     head_sizes = replace(sizes, tokens=round(sizes.tokens * TARGET_SHARE))
     cases = {
         "head, frozen": make_case("head", head_sizes, CPU, torch.float32, train_weights=False),
         "head, trained": make_case("head", head_sizes, CPU, torch.float32, train_weights=True),
-        **{name: make_case(name, sizes, CPU, torch.float32, False) for name in ("lora", "swiglu", "rms_norm", "rope")},
-        "attention": attention_case(sizes, CPU, torch.float32, "sdpa"),
     }
-    serves = {"onednn": ("head", "lora"), "native": ("swiglu", "rms_norm", "attention")}
+    for kernel in ("lora", "swiglu", "rms_norm", "rope"):
+        cases[kernel] = make_case(kernel, sizes, CPU, torch.float32, train_weights=False)
+    cases["attention"] = attention_case(sizes, CPU, torch.float32, "sdpa")
+
     print_header("kernel", "plain, ms", "kernel, ms", "with oneDNN, ms", "in C, ms")
     for name, case in cases.items():
-        runs = {"plain": partial(on_libraries, case.plain), "kernel": partial(on_libraries, case.fused)}
-        runs |= {one: partial(on_libraries, case.fused, one) for one, own in serves.items() if name.startswith(own)}
-        times = best_milliseconds([*runs.values()], [case.inputs] * len(runs), rounds * (1 if "head" in name else 5))
-        cells = {key: f"{time:.1f}" for key, time in zip(runs, times, strict=True)}
-        print_row(name, *(cells.get(key, "") for key in ("plain", "kernel", *serves)))
+        runs = {"plain": partial(run_with_libraries, case.plain), "kernel": partial(run_with_libraries, case.fused)}
+        for library, kernels in KERNELS_BY_LIBRARY.items():
+            if name.startswith(kernels):
+                runs[library] = partial(run_with_libraries, case.fused, library)
+        own_rounds = rounds if name.startswith("head") else 5 * rounds  # the others take only milliseconds
+        times = best_milliseconds(list(runs.values()), [case.inputs] * len(runs), own_rounds)
+        cells = {column: f"{milliseconds:.1f}" for column, milliseconds in zip(runs, times, strict=True)}
+        print_row(name, *(cells.get(column, "") for column in ("plain", "kernel", *KERNELS_BY_LIBRARY)))
 
 
-def step_table(sizes: Sizes, layers: int, rounds: int) -> None:
+def print_step_table(sizes: Sizes, layers: int, rounds: int) -> None:
+    """Print the time and memory of a DPO step with no kernel, with each alone, and with all."""
     configs = {"none": KernelsConfig(all="off")}
-    configs |= {
-        f"{kernel} alone": KernelsConfig(**{"all": "off", kernel: "on"}) for kernel in KERNELS if kernel != "onednn"
-    }
+    for kernel in KERNELS:
+        if kernel != "onednn":
+            configs[f"{kernel} alone"] = KernelsConfig(**{"all": "off", kernel: "on"})
     configs["all but onednn"] = KernelsConfig(onednn="off")
     if onednn.is_available():
-        configs |= {"onednn alone": KernelsConfig(all="off", onednn="on"), "all": KernelsConfig(all="on")}
+        configs["all"] = KernelsConfig(all="on")
+
     # The vocabulary shrinks with the depth, so that the head keeps its share of the work.
     sizes = replace(sizes, vocabulary=sizes.vocabulary * layers // SMOLLM2_LAYERS)
     steps = [DPOStep(sizes, layers, config, CPU, torch.float32, "sdpa") for config in configs.values()]
     times = best_milliseconds(steps, [step.trained for step in steps], rounds)
     print_header("kernels on", "step, ms", "gain", "kept for backward, MiB")
     for name, step, milliseconds in zip(configs, steps, times, strict=True):
-        kept = saved_bytes(step, step.model.parameters()) / 2**20
-        print_row(name, f"{milliseconds:.0f}", f"{times[0] / milliseconds:.2f}x", f"{kept:.0f}")
+        kept_mib = saved_bytes(step, step.model.parameters()) / 2**20
+        print_row(name, f"{milliseconds:.0f}", f"{times[0] / milliseconds:.2f}x", f"{kept_mib:.0f}")
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    """Print both tables."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--smoke", action="store_true", help="tiny sizes, to see that the script works")
     sizes = SMALL if parser.parse_args(arguments).smoke else SMOLLM2_135M
     print(f"{torch.cpu.get_capabilities().get('cpu_name')}, threads={torch.get_num_threads()}, fp32, {sizes}")
-    kernel_table(sizes, rounds=2)
-    step_table(sizes, layers=3, rounds=2)
+    print_kernel_table(sizes, rounds=2)
+    print_step_table(sizes, layers=3, rounds=2)
 
 
 if __name__ == "__main__":

@@ -90,7 +90,9 @@ def default_jobs(setting: Setting) -> int:
 
 def run_groups(options: argparse.Namespace, setting: Setting) -> Iterator[dict[str, Any]]:
     """Run the chosen groups in order, and yield the lines of the report."""
-    deadline = float("inf") if setting.is_small else time.time() + 60 * options.minutes
+    deadline = time.time() + 60 * options.minutes
+    if setting.is_small:  # the tests run every check, however slow their machine is
+        deadline = float("inf")
     jobs = options.jobs or default_jobs(setting)
     for group in options.only:
         chosen = []
@@ -111,12 +113,15 @@ def table_row(line: dict[str, Any]) -> str:
     """Format a line of the report as a row of a Markdown table."""
     figures = []
     for key, value in line.items():
-        if key not in ("name", "status"):
-            figures.append(f"{key} {value:.3g}" if isinstance(value, float) else f"{key} {value}")
+        if isinstance(value, float):
+            figures.append(f"{key} {value:.3g}")
+        elif key not in ("name", "status"):
+            figures.append(f"{key} {value}")
     return f"| {line['name']} | {line['status']} | {', '.join(figures)} |"
 
 
 def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
+    """Read the command line."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--small", action="store_true", help="tiny sizes, at which times and memory mean nothing")
     parser.add_argument("--smoke", action="store_true", help="the same on the CPU, without FlexAttention")
@@ -131,6 +136,7 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the checks, print their table, and return the exit status."""
     options = parse(arguments)
     if options.smoke:
         name, device, dtype = "CPU", torch.device("cpu"), torch.float32
@@ -154,10 +160,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
     failed = [line["name"] for line in lines if line["status"] == "FAILED"]
     skipped = [line["name"] for line in lines if line["status"] == "skipped"]
-    print(f"\nFailed: {'; '.join(failed)}" if failed else "\nAll that ran agree.")
+    if failed:
+        print(f"\nFailed: {'; '.join(failed)}")
+    else:
+        print("\nAll that ran agree.")
     if skipped:
         print(f"Skipped: {'; '.join(skipped)}")
-    return 1 if failed else 0
+    return int(bool(failed))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The kernels, both attention backends and a packed DPO step, beside plain PyTorch."""
+"""Checks that compare the kernels, both attention backends and a packed DPO step with plain PyTorch, and time them."""
 
 import importlib.util
 import warnings
@@ -21,23 +21,73 @@ STEP_LAYERS = 2
 STEP_TOLERANCE = 4  # times a single kernel's, since rounding adds up over a model
 ROUNDS = 5
 
+Forward = Callable[[], Tensor]
+
 
 def checks(setting: Setting) -> Iterator[Check]:
-    sizes, device, dtype = SMALL if setting.is_small else LLAMA_8B, setting.device, setting.dtype
-    backends = ["sdpa", "flex"] if device.type == "cuda" else ["sdpa"]
-    cases = {
-        name: partial(make_case, name, sizes, device, dtype, False)
-        for name in ("head", "lora", "swiglu", "rms_norm", "rope")
-    }
-    cases |= {f"{name}, trained": partial(make_case, name, sizes, device, dtype, True) for name in ("head", "rms_norm")}
-    cases |= {f"attention, {name}": partial(attention_case, sizes, device, dtype, name) for name in backends}
-    for name, build in cases.items():
-        yield Check(name, partial(check_case, name, build, setting))
+    """Yield this group's checks, at Llama 8B's sizes unless the setting is small."""
+    sizes = SMALL if setting.is_small else LLAMA_8B
+    device, dtype = setting.device, setting.dtype
+    backends = ["sdpa"]
+    if device.type == "cuda":
+        backends.append("flex")
+
+    for kernel in ("head", "lora", "swiglu", "rms_norm", "rope"):
+        build = partial(make_case, kernel, sizes, device, dtype, train_weights=False)
+        yield Check(kernel, partial(check_case, kernel, build, setting))
+    for kernel in ("head", "rms_norm"):
+        build = partial(make_case, kernel, sizes, device, dtype, train_weights=True)
+        yield Check(f"{kernel}, trained", partial(check_case, kernel, build, setting))
+    for backend in backends:
+        build = partial(attention_case, sizes, device, dtype, backend)
+        yield Check(f"attention, {backend}", partial(check_case, "attention", build, setting))
     yield Check("DPO step", partial(check_step, sizes, setting, backends[-1]), ("peft",))
 
 
-def liger_version(kernel: str, case: Any) -> Callable[[], Tensor] | None:
-    """For timing only. Liger overwrites some of its inputs, so it must run after the check."""
+def check_case(kernel: str, build: Callable[[], Case], setting: Setting) -> Outcome:
+    """Check that a kernel's result and gradients agree with its reference's."""
+    case = build()
+    error = case.error()
+    versions = {"plain": case.plain, "ours": case.fused}
+    liger = _liger_version(kernel, case)
+    if liger is not None:
+        versions["liger"] = liger
+    costs = _costs(versions, [case.inputs] * len(versions), setting)
+    return error <= rounding_tolerance("kernel", setting.device, setting.dtype), {"error": error, **costs}
+
+
+def check_step(sizes: Sizes, setting: Setting, backend: str) -> Outcome:
+    """Check that a model with all kernels has the gradient of one with none."""
+    device, dtype = setting.device, setting.dtype
+    plain = DPOStep(sizes, STEP_LAYERS, KernelsConfig(all="off"), device, dtype, "sdpa")
+    fused = DPOStep(sizes, STEP_LAYERS, KernelsConfig(all="on", onednn="off"), device, dtype, backend)
+    expected, actual = _margin_gradient(plain), _margin_gradient(fused)
+    error = float((actual - expected).norm() / expected.norm())
+    figures = {"error": error, **_costs({"plain": plain, "ours": fused}, [plain.trained, fused.trained], setting)}
+    if device.type == "cuda":
+        figures["host_waits"] = _host_waits(fused)
+    return error <= STEP_TOLERANCE * rounding_tolerance("kernel", device, dtype), figures
+
+
+def _margin_gradient(step: DPOStep) -> Tensor:
+    """Return the margins' gradient as one vector. The loss's has one more factor, which is too noisy in bf16."""
+    return torch.cat([grad.flatten() for grad in torch.autograd.grad(step.margins().sum(), step.trained)])
+
+
+def _host_waits(step: DPOStep) -> list[str]:
+    """Return the lines of code at which the host waits for the GPU in a forward and a backward pass."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            step().backward()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    return [f"{one.filename}:{one.lineno}" for one in caught if "synchronizing" in str(one.message)]
+
+
+def _liger_version(kernel: str, case: Any) -> Forward | None:
+    """Return Liger's kernel on the case's inputs, if there is one here. It overwrites them, so it is only for timing."""
     if not case.inputs[0].is_cuda or importlib.util.find_spec("liger_kernel") is None:
         return None
     from liger_kernel.transformers import functional as liger
@@ -48,59 +98,25 @@ def liger_version(kernel: str, case: Any) -> Callable[[], Tensor] | None:
         "swiglu": lambda gate, up, _: liger.liger_swiglu(gate, up),
         "rope": lambda q, cos, sin: liger.liger_rope(q, q[:, :1].detach().clone(), cos, sin)[0],
     }
-    return partial(versions[kernel], *case.fused.args) if kernel in versions else None
+    if kernel not in versions:
+        return None
+    return partial(versions[kernel], *case.fused.args)
 
 
-def peak_mib(run: Callable[[], Tensor], inputs: Sequence[Tensor]) -> int:
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    torch.autograd.grad(run().sum(), inputs)
-    return round((torch.cuda.max_memory_allocated() - before) / 2**20)
-
-
-def costs(runs: Sequence[Callable[[], Tensor]], inputs: Sequence[Sequence[Tensor]], setting: Setting) -> dict[str, Any]:
-    """`runs` are the plain version, ours and perhaps Liger's."""
-    times = best_milliseconds(runs, inputs, 0 if setting.is_small else ROUNDS)
-    figures: dict[str, Any] = {
-        f"{name}_ms": round(ms, 2) for name, ms in zip(("plain", "ours", "liger"), times, strict=False)
-    }
+def _costs(versions: dict[str, Forward], inputs: Sequence[Sequence[Tensor]], setting: Setting) -> dict[str, Any]:
+    """Return each version's time for a forward and a backward pass, and on a GPU its peak memory."""
+    rounds = 0 if setting.is_small else ROUNDS
+    times = best_milliseconds(list(versions.values()), inputs, rounds)
+    figures: dict[str, Any] = {f"{name}_ms": round(time, 2) for name, time in zip(versions, times, strict=True)}
     if setting.device.type == "cuda":
-        figures |= {"plain_mib": peak_mib(runs[0], inputs[0]), "ours_mib": peak_mib(runs[1], inputs[1])}
+        for (name, forward), leaves in zip(versions.items(), inputs, strict=True):
+            figures[f"{name}_mib"] = _peak_mib(forward, leaves)
     return figures
 
 
-def check_case(name: str, build: Callable[[], Case], setting: Setting) -> Outcome:
-    case = build()
-    runs, error = [case.plain, case.fused, *filter(None, [liger_version(name.split(",")[0], case)])], case.error()
-    return error <= rounding_tolerance("kernel", setting.device, setting.dtype), {
-        "error": error,
-        **costs(runs, [case.inputs] * len(runs), setting),
-    }
-
-
-def check_step(sizes: Sizes, setting: Setting, backend: str) -> Outcome:
-    device, dtype = setting.device, setting.dtype
-    rope = (
-        "on"
-        if importlib.util.find_spec("kernels") and hasattr(importlib.import_module("kernels"), "kernelize")
-        else "off"
-    )
-    plain = DPOStep(sizes, STEP_LAYERS, KernelsConfig(all="off"), device, dtype, "sdpa")
-    fused = DPOStep(sizes, STEP_LAYERS, KernelsConfig(all="on", onednn="off", rope=rope), device, dtype, backend)
-    # The margin's gradient is the loss's up to a factor, which in bf16 is too noisy to compare.
-    expected, actual = (
-        torch.cat([grad.flatten() for grad in torch.autograd.grad(step.margins().sum(), step.trained)])
-        for step in (plain, fused)
-    )
-    error = float((actual - expected).norm() / expected.norm())
-    figures = {"error": error, "rope_kernel": rope, **costs([plain, fused], [plain.trained, fused.trained], setting)}
-    if device.type == "cuda":
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            torch.cuda.set_sync_debug_mode("warn")
-            fused().backward()
-            torch.cuda.set_sync_debug_mode("default")
-        figures["host_waits"] = [
-            f"{one.filename}:{one.lineno}" for one in caught if "synchronizing" in str(one.message)
-        ]
-    return error <= STEP_TOLERANCE * rounding_tolerance("kernel", device, dtype), figures
+def _peak_mib(forward: Forward, inputs: Sequence[Tensor]) -> int:
+    """Return the most GPU memory that a forward and a backward pass allocate."""
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    torch.autograd.grad(forward().sum(), inputs)
+    return round((torch.cuda.max_memory_allocated() - before) / 2**20)

@@ -92,6 +92,7 @@ def tiny_models(scratch: Path) -> Any:
 
 
 def new_folder(setting: Setting) -> Path:
+    """Make an empty folder that no other check uses."""
     return Path(tempfile.mkdtemp(dir=setting.scratch))
 
 
@@ -111,14 +112,17 @@ def column(folder: RunFolder, key: str) -> list[float]:
 
 
 def _model(setting: Setting, family: str, **sizes: int) -> Path:
+    """Return the folder of a tiny model of this family."""
     return tiny_models(setting.scratch).family(family, **WIDE_HEADS_BY_FAMILY.get(family, WIDE_HEADS), **sizes)
 
 
 def _short_run(setting: Setting, family: str) -> list[str]:
+    """Return the overrides of a three-step run. Its rate is low, because Adam turns rounding into whole steps."""
     return [f"model.path={_model(setting, family)}", "train.max_steps=3", "train.lr=0.0005"]
 
 
 def _train(setting: Setting, family: str, *overrides: str) -> RunFolder:
+    """Train a short run in this process, on the CPU unless the overrides say otherwise."""
     return tiny_models(setting.scratch).train(*_short_run(setting, family), *overrides)
 
 
@@ -130,6 +134,7 @@ def _relative_error(run: RunFolder, expected: RunFolder) -> float:
 
 
 def _warnings(run: RunFolder) -> list[str]:
+    """Return the warnings that the runner logged."""
     return [line.partition(": ")[2] for line in run.log_file.read_text().splitlines() if " WARNING runner." in line]
 
 
@@ -255,6 +260,7 @@ def _command(*arguments: str) -> subprocess.CompletedProcess[str]:
 
 
 def check_doctor(setting: Setting) -> Outcome:
+    """Check that `doctor` finds no fault."""
     done = _command("doctor", "--json", *on_device(setting))
     findings = json.loads(done.stdout)
     return done.returncode == 0, {"not_ok": [finding for finding in findings if finding["status"] != "ok"]}

@@ -50,6 +50,7 @@ WORKLOADS = [
 
 
 def checks(setting: Setting) -> Iterator[Check]:
+    """Yield this group's checks."""
     yield Check("plan against the peak", partial(check_plan, setting), RUNNER)
     for workload in WORKLOADS:
         yield Check(f"{workload.name} beside TRL", partial(check_beside_trl, setting, workload), WITH_TRL)
@@ -93,6 +94,7 @@ def _data(setting: Setting, workload: Workload) -> Path:
 
 
 def _config(setting: Setting, workload: Workload, *overrides: str) -> Any:
+    """Compose the config of a workload's run."""
     return tiny_models(setting.scratch).config(
         f"model.path={_model(setting)}",
         f"data.path={_data(setting, workload)}",
@@ -113,6 +115,7 @@ def _release_memory() -> None:
 
 @cache
 def _train(setting: Setting, workload: Workload, *overrides: str) -> RunFolder:
+    """Train a workload in this process. Checks that need the same run share it."""
     import runner
 
     config = _config(setting, workload, *overrides)
@@ -144,8 +147,11 @@ def check_plan(setting: Setting) -> Outcome:
 
 def _trl_runs(setting: Setting, workload: Workload) -> dict[int, RunFolder]:
     """Run TRL with each micro-batch that fits in memory."""
+    micro_batches = workload.micro_batches
+    if setting.is_small:
+        micro_batches = micro_batches[:1]
     runs = {}
-    for micro_batch in workload.micro_batches[:1] if setting.is_small else workload.micro_batches:
+    for micro_batch in micro_batches:
         try:
             runs[micro_batch] = _train(setting, workload, "engine=trl", f"engine.micro_batch={micro_batch}")
         except (Refusal, RunFailed) as error:

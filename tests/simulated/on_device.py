@@ -144,6 +144,8 @@ def test_doctor(capsys):
 def test_the_gpu_check_at_small_sizes(tmp_path):
     from scripts import check_gpu
 
-    assert check_gpu.main(["--small", "--json", str(tmp_path / "found.json"), "--skip", "FSDP"]) == 0
+    # The simulation has no NCCL or paged memory, and does not reach into other processes.
+    skipped = ["sweep", "doctor", "paged_adamw", "paged_adamw_8bit", "FSDP on one rank"]
+    assert check_gpu.main(["--small", "--json", str(tmp_path / "found.json"), "--skip", *skipped]) == 0
     checks = json.loads((tmp_path / "found.json").read_text())["checks"]
-    assert [check["name"] for check in checks if check["status"] != "ok"] == ["FSDP on one rank"]
+    assert [check["name"] for check in checks if check["status"] != "ok"] == skipped
