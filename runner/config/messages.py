@@ -22,7 +22,7 @@ def key_hint(key: str, known: Collection[str]) -> str:
 
     It has a leading space, and is empty if there is nothing to suggest.
     """
-    known = [option for option in known if not option.startswith("compat")]  # only stored runs have these
+    known = [option for option in known if option.partition(".")[0] != "compat"]  # only stored runs have these
     section, _, name = key.rpartition(".")
     names = {option: option.rpartition(".")[2] for option in known}
     if same := [option for option in known if name in (names[option], option.replace(".", "_"))]:

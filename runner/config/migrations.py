@@ -65,7 +65,7 @@ FORMER_VALUES: dict[str, Any | Callable[[RunConfig], Any]] = {
     "rl_method.vllm_importance_sampling_mode": TRL_CORRECTION,
     "rl_method.cispo_cap": _cispo_cap,
     "compat.unchecked_start": _continues_another_run,
-    "data.legacy_decoding": True,
+    "compat.guess_encoding": True,
     "compat.verbatim_rewards": _samples_completions,
 }
 MIGRATED_KEYS = frozenset(FORMER_VALUES)
@@ -74,6 +74,7 @@ MIGRATED_KEYS = frozenset(FORMER_VALUES)
 RENAMED_KEYS = {
     # Written between release 43b4b5a and the next.
     "adapter.legacy_start": "compat.unchecked_start",
+    "data.legacy_decoding": "compat.guess_encoding",
     "rl_method.legacy_rewards": "compat.verbatim_rewards",
 }
 

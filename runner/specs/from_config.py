@@ -5,6 +5,7 @@ The launcher and every reader of a stored run come through here, so they cannot 
 
 import copy
 import dataclasses
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -289,10 +290,13 @@ def rendering_spec(data: DataConfig) -> RenderingSpec:
 def data_spec(config: RunConfig) -> DataSpec:
     """Return the description of the rows that the run's method trains on."""
     data = config.data
+    guess = None
+    if config.compat.guess_encoding:
+        guess = guess_encoding
     policies: dict[str, OverlongPolicy] = {"auto": "drop_few", "drop": "drop", "truncate": "truncate", "error": "error"}
     return DataSpec(
-        sources=tuple(source_spec(source, data) for source in data.sources),
-        eval_source=_eval_source_spec(data),
+        sources=tuple(source_spec(source, data, guess) for source in data.sources),
+        eval_source=_eval_source_spec(data, guess),
         has_shared_encoding=bool(data.encoding),
         row_kind=config.rl_method.row_kind,
         rendering=rendering_spec(data),
@@ -316,8 +320,11 @@ def data_spec(config: RunConfig) -> DataSpec:
     )
 
 
-def source_spec(source: SourceConfig, data: DataConfig) -> SourceSpec:
-    """Return the description of one of `data.sources`, together with the keys of `data` that apply to them all."""
+def source_spec(source: SourceConfig, data: DataConfig, guess: Callable[[bytes], str] | None = None) -> SourceSpec:
+    """Return the description of one of `data.sources`, together with the keys of `data` that apply to them all.
+
+    `guess` chooses the encoding of a file for which none is named. Without it, such a file has to be Unicode.
+    """
     return SourceSpec(
         path=source.path,
         hub_config=source.config,
@@ -328,7 +335,7 @@ def source_spec(source: SourceConfig, data: DataConfig) -> SourceSpec:
         streaming=data.streaming,
         text=TextSpec(
             encoding=source.encoding or data.encoding,
-            guess_encoding=guess_encoding if data.legacy_decoding else None,
+            guess_encoding=guess,
             unit=data.text_unit,
         ),
         skip_bad_rows=data.skip_bad_rows,
@@ -339,11 +346,11 @@ def source_spec(source: SourceConfig, data: DataConfig) -> SourceSpec:
     )
 
 
-def _eval_source_spec(data: DataConfig) -> SourceSpec | None:
+def _eval_source_spec(data: DataConfig, guess: Callable[[bytes], str] | None) -> SourceSpec | None:
     """Return the description of the evaluation source, to which `data.max_rows` does not apply."""
     if data.eval_source is None:
         return None
-    spec = source_spec(data.eval_source, data)
+    spec = source_spec(data.eval_source, data, guess)
     text = spec.text
     if data.eval_path not in (None, data.path):  # data.encoding would garble the training files
         text = dataclasses.replace(text, encoding_key="data.eval_encoding")

@@ -119,15 +119,15 @@ def test_the_retain_file_has_an_encoding_of_its_own(tmp_path):
 
 def test_a_stored_run_reads_its_files_as_it_did_and_a_new_run_does_not_get_its_tokens(tmp_path, mixed):
     stored = yaml.safe_load(to_yaml(RunConfig()))
-    del stored["data"]["legacy_decoding"]
-    data = load_config(saved(tmp_path / "config.yaml", yaml.safe_dump(stored))).data
+    del stored["compat"]
+    compat = load_config(saved(tmp_path / "config.yaml", yaml.safe_dump(stored))).compat
     folder = mixed[0].parent
-    assert texts(folder, legacy_decoding=data.legacy_decoding) == BOTH
+    assert texts(folder, guess_encoding=compat.guess_encoding) == BOTH
     with pytest.raises(Refusal, match=r"a\.txt, line 1"):
         load(folder, "completions")
     # The first rows are checked even when tokens are cached, so this damage lies below them.
     late = saved(tmp_path / "late.txt", "".join(f"row {number}\n" for number in range(40)) + "Un café\n", "cp1252")
-    assert texts(late, legacy_decoding=True)[-1] == BOTH[0]
+    assert texts(late, guess_encoding=True)[-1] == BOTH[0]
     with pytest.raises(Refusal, match="line 41"):
         load(late, "completions")
 

@@ -10,6 +10,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 from transformers import PreTrainedTokenizerFast
 
 from runner.config.schema import RunConfig
+from runner.config.sections.compat import CompatConfig
 from runner.config.sections.data import DataConfig
 from runner.config.sections.train import TrainConfig
 from runner.data.prepare import prepare
@@ -52,13 +53,14 @@ def method(kind, reserved=0):
     return dataclass(type("Probe", (Method,), {"row_kind": kind, "reserved_tokens": reserved}))()
 
 
-def config(path, kind, *, batch_size=4, seed=42, reserved=0, cache_dir=None, **data):
+def config(path, kind, *, batch_size=4, seed=42, reserved=0, cache_dir=None, guess_encoding=False, **data):
     """Without evaluation, unless asked. The cache goes beside the data."""
     return RunConfig(
         rl_method=method(kind, reserved),
         data=DataConfig(**{"path": str(path), "eval_fraction": 0, **data}),
         train=TrainConfig(batch_size=batch_size, seed=seed),
         cache_dir=str(cache_dir or Path(path).parent / ".cache"),
+        compat=CompatConfig(guess_encoding=guess_encoding),
     )
 
 

@@ -244,7 +244,11 @@ def _check_keys(parsed: Sequence[Override], presets: DictConfig, methods: Method
 
 
 def _forget_what_is_overruled(config: RunConfig, presets: DictConfig, given: set[str]) -> None:
-    """What a preset says of its own GPU does not hold for another, nor its batch in tokens beside one in rows."""
+    """Reset the keys of the presets that the command's own keys, which are `given`, have made pointless.
+
+    What a preset says of its own GPU does not hold for another, nor its batch in tokens beside one in rows. A stored
+    run's guess of the encoding does not apply to other data.
+    """
     hardware = config.hardware
     if hardware.gpu and presets.hardware.gpu not in (None, hardware.gpu):
         for name in ("name", "memory_gib", "dtypes"):
@@ -252,6 +256,8 @@ def _forget_what_is_overruled(config: RunConfig, presets: DictConfig, given: set
                 setattr(hardware, name, getattr(type(hardware)(), name))
     if "train.batch_size" in given and "train.batch_tokens" not in given:
         config.train.batch_tokens = None
+    if config.data.path != presets.data.path and "compat.guess_encoding" not in given:
+        config.compat.guess_encoding = False
 
 
 def _forget_replaced_sources(

@@ -75,6 +75,8 @@ def register_file(path: Path, replaced: Collection[str] = ()) -> str:
             is_machine = group == "hardware" and field.name not in HOW_TO_USE_HARDWARE
             if is_machine or field.name == "path" or field.metadata.get("source"):
                 node[group].pop(field.name, None)
+    if "data" in replaced and OmegaConf.is_dict(node.get("compat")):  # the guess was for the stored run's own files
+        node.compat.pop("guess_encoding", None)
     return register(node, path.stem)
 
 

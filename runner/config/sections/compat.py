@@ -9,5 +9,7 @@ class CompatConfig:
 
     # peft decides which tensors of the adapter in `init_from` load, and its base is not quantized as it was trained.
     unchecked_start: bool = False
+    # Data files that are not Unicode are read as Windows-1252, instead of being refused.
+    guess_encoding: bool = False
     # Rewards read thoughts as answers, and columns as they print.
     verbatim_rewards: bool = False

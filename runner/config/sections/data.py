@@ -70,8 +70,6 @@ class DataConfig:
     # How files are read.
     encoding: str | None = option(None, source=True)  # None: Unicode
     eval_encoding: str | None = option(None, source=True)  # of the evaluation source; None: `encoding`
-    # Text that is not Unicode is read as Windows-1252, as it was in the runs that were stored without this key.
-    legacy_decoding: bool = option(False, source=True)
     text_unit: str = option("line", choices=("line", "paragraph", "file"), source=True)  # a row of a .txt file
     skip_bad_rows: bool = False  # count the rows that cannot be used, instead of refusing the run
 

@@ -24,7 +24,7 @@ def choose_encoding(sample: bytes, spec: TextSpec, tally: Tally) -> str:
         return spec.encoding
     guessed = spec.guess_encoding(sample)
     if guessed == "cp1252":
-        tally.warn("text is taken for Windows-1252. For a new run, set data.legacy_decoding=false.")
+        tally.warn("text is taken for Windows-1252. For a new run, set compat.guess_encoding=false.")
     return guessed
 
 
