@@ -122,8 +122,9 @@ def test_each_rule_runs_once_where_the_model_is_out_of_reach(calls):
 
 
 def test_a_rule_waits_for_the_keys_that_are_resolved(tiny):
-    with pytest.raises(Refusal, match=r"(?s)2 problems.*sharding-one-process.*engine-attention"):
+    with pytest.raises(Refusal, match="2 problems") as refusal:
         resolve(tiny.config("hardware=auto", "hardware.strategy=fsdp", "model.attention=flex"), launching=True)
+    assert "[sharding-one-process]" in str(refusal.value) and "[engine-attention]" in str(refusal.value)
 
 
 def test_the_batch_size_is_judged_after_batch_tokens_has_set_it(tiny):
