@@ -12,7 +12,6 @@ import numpy as np
 import torch
 
 from runner.config.plugins import Plugins
-from runner.config.schema import RunConfig
 from runner.core.errors import Refusal, RunFailed, RunInterrupted
 from runner.core.files import atomic_folder, read_json, remove_folder
 from runner.core.signals import stop
@@ -54,7 +53,6 @@ class Job:
     """One process's part of a run: what it has opened, and the bookkeeping between steps that both engines share."""
 
     run: ResolvedRun
-    config: RunConfig
     world: World
     folder: RunFolder
     start: BaseModelSpec
@@ -227,7 +225,6 @@ class Job:
 
 def open_job(run: ResolvedRun, folder: RunFolder, world: World, write_card: CardWriter | None = None) -> Job:
     """Load the plugins, the tokenizer and the data. The engine loads the model."""
-    config = config_of(run)
     plugins = Plugins(thaw(run.plugins))
     tokenizer = load_tokenizer(run.policy.vocabulary.tokenizer)
     data = prepare(run.data, tokenizer)
@@ -242,7 +239,7 @@ def open_job(run: ResolvedRun, folder: RunFolder, world: World, write_card: Card
     if run.data.streaming and world.size > 1:
         data.share_reading(world.rank, world.size, world.for_another_thread().gather)
     policy = PolicyLoader(run.policy, start, tokenizer)
-    return Job(run, config, world, folder, start, tokenizer, data, total_steps, recorder, plugins, policy, write_card)
+    return Job(run, world, folder, start, tokenizer, data, total_steps, recorder, plugins, policy, write_card)
 
 
 @contextmanager
