@@ -4,13 +4,16 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from fractions import Fraction
+from typing import TYPE_CHECKING
 
 from runner.core.group import Group
-from runner.data.base import PreparedData
 from runner.specs.steps import CadenceSpec, StepsSpec
 
+if TYPE_CHECKING:
+    from runner.data.base import PreparedData
 
-def count_steps(steps: StepsSpec, data: PreparedData) -> int:
+
+def count_steps(steps: StepsSpec, data: "PreparedData") -> int:
     """Return the number of optimizer steps in the whole run."""
     if steps.max_steps is not None:
         return steps.max_steps
@@ -18,7 +21,7 @@ def count_steps(steps: StepsSpec, data: PreparedData) -> int:
     return math.ceil(round(steps.epochs * data.steps_per_epoch, 6)) * steps.updates_per_batch
 
 
-def eval_batches(data: PreparedData, size: int) -> Iterator[list[Group]]:
+def eval_batches(data: "PreparedData", size: int) -> Iterator[list[Group]]:
     """Yield the held-out rows in order, `size` at a time."""
     rows = data.eval
     for start in range(0, len(rows), size):
@@ -32,7 +35,7 @@ class Cadence:
     interval: Fraction  # in steps; 0: never
 
     @classmethod
-    def of(cls, cadence: CadenceSpec, steps: StepsSpec, data: PreparedData) -> "Cadence":
+    def of(cls, cadence: CadenceSpec, steps: StepsSpec, data: "PreparedData") -> "Cadence":
         """Return `cadence` in steps, which takes the length of an epoch or of the run."""
         if cadence.per_epoch:
             assert data.steps_per_epoch is not None, "a rule refuses it on a stream"
