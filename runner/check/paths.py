@@ -10,7 +10,6 @@ from runner.core.user_code import absolute_code
 from runner.data.readers.paths import absolute_data
 from runner.methods.distill import Distill
 from runner.methods.online import OnlineMethod
-from runner.rewards.registry import RewardRegistry
 from runner.runs.folder import unused_name
 
 
@@ -29,7 +28,10 @@ def resolve_paths(config: RunConfig) -> RunConfig:
     config.retain.path = config.retain.path and absolute_data(config.retain.path)
     for source in config.data.mix:
         source.path = absolute_data(source.path)
-    if isinstance(method := config.rl_method, OnlineMethod):
+    method = config.rl_method
+    if isinstance(method, OnlineMethod):
+        from runner.rewards.registry import RewardRegistry  # slow to import, and no rule has run yet
+
         method.rewards = [RewardRegistry().absolute(entry) for entry in method.rewards]
         method.tools = [absolute_code(entry) for entry in method.tools]
         method.environment = method.environment and absolute_code(method.environment)

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from runner.check.input_files import InputFiles, fingerprints, input_files
 from runner.config.rule import Facts
 from runner.config.schema import RunConfig
 from runner.core.errors import Refusal
@@ -12,6 +11,7 @@ from runner.specs.from_config import config_of
 from runner.specs.run import ResolvedRun
 
 if TYPE_CHECKING:
+    from runner.check.input_files import InputFiles
     from runner.check.memory.sizing import Memory
     from runner.data.base import PreparedData
 
@@ -31,20 +31,25 @@ class Resolution:
         """Return the run as a config, with the resolved values in its keys. Changing it does not change `run`."""
         return config_of(self.run)
 
-    # Starting a run asks for these several times, and each reads whole files.
+    # Starting a run asks for these several times, and each reads whole files. They import the data's readers,
+    # which a refusal should not wait for.
 
     @cached_property
     def fingerprints(self) -> dict[str, str]:
         """Return the hashes of the `data` and of the `model` that training starts from, or none without the data."""
         if self.data is None:  # a login node that cannot reach the hub
             return {}
+        from runner.check.input_files import fingerprints
+
         return fingerprints(self.config, self.data)
 
     @cached_property
-    def input_files(self) -> InputFiles:
+    def input_files(self) -> "InputFiles":
         """Return a mark of each other file that decides what the run learns, or none without the data."""
         if self.data is None:
             return {}
+        from runner.check.input_files import input_files
+
         return input_files(self.config, self.data)
 
 

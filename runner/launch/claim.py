@@ -9,7 +9,6 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from runner.check.input_files import changed_files, files_digest
 from runner.check.resolution import Resolution
 from runner.config.plugins import Plugins
 from runner.config.schema import RunConfig
@@ -116,6 +115,8 @@ def check_folder(folder: RunFolder, resolution: Resolution) -> list[str]:
 
 def _edited_files(folder: RunFolder, resolution: Resolution) -> list[str]:
     """A run of an earlier release has no record of its files, and so none of them has changed."""
+    from runner.check.input_files import changed_files
+
     stored = read_inputs(folder).get("files")
     lines = changed_files(stored, resolution.input_files) if stored and resolution.data is not None else []
     if len(lines) > MAX_NAMED_FILES:
@@ -204,6 +205,8 @@ def _shown(value: Any) -> str:
 
 def inputs_of(resolution: Resolution) -> dict[str, str]:
     """Return a hash of each thing that all the jobs of a sweep have to read as it was when they were checked."""
+    from runner.check.input_files import files_digest
+
     inputs = dict(resolution.fingerprints)
     if inputs and (files := files_digest(resolution.input_files)):
         inputs["files"] = files
