@@ -14,6 +14,8 @@ from runner.config.schema import RunConfig
 from runner.methods.grpo import DEFAULT_CISPO_CAP, GRPO, TRL_CORRECTION
 from runner.methods.online import OnlineMethod
 
+# These functions describe earlier releases, so they do not call the code that decides the same things today.
+
 
 def _recomputed_layers(config: RunConfig) -> str:
     """Return `all` for a run that could choose its layers, because checkpointing used to recompute every one."""

@@ -101,6 +101,22 @@ def test_a_paused_run_ends_as_it_did_in_the_release(release, name):
 
 
 @pytest.mark.full
+@pytest.mark.parametrize("commit", ["43b4b5a"])
+@pytest.mark.parametrize("name", ["windows-1252", "grpo", "after-qlora", "stream"])
+def test_a_run_keeps_its_former_behaviour_after_a_resume_has_rewritten_its_config(release, name):
+    config_file = release.root / name / "config.yaml"
+    start = yaml.safe_load(config_file.read_text(encoding="utf-8"))["init_from"]
+    if start:
+        release.restore_final(release.root / start)
+    main(release.command(name, [*ON_ONE_PROCESS, "train.pause_at=3"]))
+    assert len(stored.losses(release.root / name)) == 3
+    assert "compat" in yaml.safe_load(config_file.read_text(encoding="utf-8"))
+
+    assert main([str(config_file), "train.pause_at=null"]) == 0
+    release.assert_same_steps(name)
+
+
+@pytest.mark.full
 @every_release
 def test_a_sharded_run_goes_on_in_two_processes(release):
     release.assert_resumes("sharded")

@@ -285,7 +285,10 @@ class Evaluator:
             outputs.tokens += model.generator.tokens_computed - before + sum(a.tokens for a in retained.answers)
             return vars(replace(outputs, retained=retained.to_dict()))
 
-        identity = [scores.start_identity, scores.vocabulary, exam, _with_tools(run), recorder.identity]
+        tool_settings = None
+        if method := _with_tools(run):
+            tool_settings = asdict(method)  # its repr would depend on the order of the fields
+        identity = [scores.start_identity, scores.vocabulary, exam, tool_settings, recorder.identity]
         identity += [REWARDS_VERSION] if exam.task else []
         key, stored = self._once("start", identity, lambda: _using(run, run.load_start, examine))
         return key, ModelOutputs(**stored)
