@@ -72,10 +72,11 @@ def find_damage(line: int, text: str, encoding_key: str | None) -> tuple[int, Ro
 
 def _invalid_byte(byte: int, encoding_key: str | None) -> RowError:
     """Return the error for a byte that could not be decoded."""
-    fix = "Save the file as UTF-8"
-    if encoding_key:
-        fix += (
-            f", or name its encoding, as in {encoding_key}=cp1252 for Western European text, "
+    if encoding_key is None:
+        fix = "No other encoding can be named here, so save the file as UTF-8"
+    else:
+        fix = (
+            f"Save the file as UTF-8, or name its encoding, as in {encoding_key}=cp1252 for Western European text, "
             "cp1251 for Cyrillic or gbk for Chinese"
         )
     return RowError(
