@@ -109,7 +109,7 @@ def test_methods_meet_at_their_best_rates():
     shares = {("dpo", 1): 0.55, ("dpo", 2): 0.95, ("dpo", 3): 0.6, ("kto", 1): 0.7}
     runs = [run for key, share in shares.items() for run in seeds(*key, wins(share), steps=10 + 10 * ("kto" in key))]
     ranking, text = ranked(*runs)
-    assert ranking.verdict.is_clear and "dpo (train.lr=2) is ahead of every other method" in text
+    assert ranking.verdict.is_clear and "dpo (train.lr=2.0) is ahead of every other method" in text
     assert "kto: tried at one untuned learning rate" in text and "dpo: the best rate" not in text
     assert "The steps are unequal" in text and "two rows of each pair" in text
 
@@ -143,7 +143,7 @@ def test_endless_answers_and_lost_right_answers_are_flagged():
 def test_the_limit_is_the_comparisons_or_else_the_runs_own():
     run = entry("dpo", 1, wins(0.9), forgetting=0.2)
     assert ranked(run)[0].choice and not ranked(run, retain_limit=0.1)[0].choice
-    run.config.retain.limit = 0.15
+    run.run = replace(run.run, retain=replace(run.run.retain, limit=0.15))
     assert "a higher retain.weight" in ranked(run)[1] and ranked(run, retain_limit=0.3)[0].choice
 
 
