@@ -66,7 +66,7 @@ def test_a_tool_is_called_or_asked_about_and_the_model_reads_its_result(tmp_path
     script, prompts = [*(f"<tool_call>\n{call}\n</tool_call>" for call in calls), "Naïve 日本"], []
 
     def scripted(_, given, *rest, callbacks, **options):
-        prompts.append(tokenizer.decode(given[0]))
+        prompts.append(tokenizer.decode(given[0].ids))
         episode = Episode(0, 0, ending="stop")
         for token in tokenizer.encode(f"{script[len(prompts) - 1]}<|im_end|>", add_special_tokens=False):
             episode.ids.append(token)

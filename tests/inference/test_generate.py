@@ -20,9 +20,9 @@ def given(monkeypatch):
     """The prompts that reach the model, which answers each with `<system> waa` and its stop."""
     prompts = []
 
-    def answer(_, ids, *rest, **options):
-        prompts.extend(ids)
-        return [Episode(0, 0, [5, 6, 2], ending="stop") for _ in ids]
+    def answer(_, asked, *rest, **options):
+        prompts.extend(prompt.ids for prompt in asked)
+        return [Episode(0, 0, [5, 6, 2], ending="stop") for _ in asked]
 
     monkeypatch.setattr(Prompter, "answer", answer)
     return prompts
