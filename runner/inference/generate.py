@@ -16,8 +16,6 @@ from typing import Any, TextIO
 
 from rich.progress import MofNCompleteColumn, Progress
 
-from runner.config.sections.data import DataConfig
-from runner.config.storage import convert
 from runner.core.console import CONTROL_CHARACTERS, console, logging_to
 from runner.core.errors import Refusal, RowError
 from runner.core.files import is_foreign
@@ -27,7 +25,8 @@ from runner.data.records import Place, Tally
 from runner.data.sources import Source
 from runner.inference.prompting import PROMPT_KEYS, Decoding, Prompter, open_writer
 from runner.rendering.messages import TextOrDicts, as_plain
-from runner.specs.from_config import rendering_spec, source_spec
+from runner.specs.data import DataSpec
+from runner.specs.from_config import data_spec_of_keys
 from runner.specs.frozen import FrozenMap
 
 log = logging.getLogger(__name__)
@@ -87,14 +86,15 @@ def generate_file(
         raise Refusal("--output would overwrite --input. Name another file.")
     with _written(output) as lines, logging_to(), redirect_stdout(sys.stderr):
         prompter = open_writer(path, trust_code=trust_code)
-        if chat is None and data.get("as_chat") is not None:
-            chat = data["as_chat"]
-        is_chat = prompter.choose_chat(chat, system)
-        kept = {key: getattr(prompter.data, key) for key in PROMPT_KEYS}
-        reading = convert({**kept, **data, "path": source}, DataConfig, "data")
-        reading.as_chat = True if is_chat else prompter.data.sources[0].as_chat if chat is None else False
-        prompter.render_as(reading)
-        rows = _read(prompter, _source(reading, prompter.data.sources[0].columns), system, reading.max_rows)
+        reading = data_spec_of_keys({**prompter.prompt_keys, **data, "path": source})
+        if chat is None:
+            chat = reading.sources[0].as_chat
+        as_chat: bool | None = prompter.choose_chat(chat, system)
+        if chat is None and not as_chat:  # the run may have left it to each file's columns
+            as_chat = prompter.data.sources[0].as_chat
+        prompter.render_as(reading.rendering)
+        prompts = _source(reading, as_chat, prompter.data.sources[0].columns)
+        rows = _read(prompter, prompts, system, reading.sources[0].max_rows)
         cut_off = 0
         for start in _batches(len(rows), has_bar=console.is_terminal and not lines.isatty()):
             batch = rows[start : start + BATCH]
@@ -109,17 +109,21 @@ def generate_file(
         log.info("Wrote %s%s", counted(len(rows), "answer"), f" to {output}" if output else ".")
 
 
-def _source(reading: DataConfig, of_training: dict[str, str | None]) -> Source:
-    """Unless columns are named: as the run named its own, as they are found, or raw text to go on with."""
-    rendering = rendering_spec(reading)
-    spec = replace(source_spec(reading.sources[0], reading), max_rows=None)  # `_read` counts the rows
-    found = Source(spec, "prompts", rendering)
+def _source(reading: DataSpec, as_chat: bool | None, of_training: Mapping[str, str | None]) -> Source:
+    """Return the file of prompts.
+
+    Unless its columns are named, it is read as the run named its own, as they are found, or as raw text to go on with.
+    """
+    spec = replace(reading.sources[0], as_chat=as_chat, max_rows=None)  # `_read` counts the rows
+    found = Source(spec, "prompts", reading.rendering)
+    if spec.columns:
+        return found
     answers = ("chosen", "rejected", "completion", "label", "margin", "winner")
     for_prompts = {role: name for role, name in of_training.items() if role not in answers or name is None}
-    guesses: list[dict[str, str | None]] = [of_training, for_prompts, {}, {"prompt": "text"}]
-    for columns in [] if reading.columns else guesses:
+    guesses: list[Mapping[str, str | None]] = [of_training, for_prompts, {}, {"prompt": "text"}]
+    for columns in guesses:
         with suppress(Refusal):
-            source = Source(replace(spec, columns=FrozenMap(columns)), "prompts", rendering)
+            source = Source(replace(spec, columns=FrozenMap(columns)), "prompts", reading.rendering)
             source.check_layouts()
             return source
     return found

@@ -11,7 +11,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from runner.config.sections.data import DataConfig
 from runner.core.console import quiet_libraries
 from runner.core.errors import Refusal
 from runner.core.files import read_json
@@ -27,7 +26,9 @@ from runner.rollout.generator import Callbacks, Episode, Generator, Request, Sam
 from runner.runs.folder import trained_on_chats
 from runner.runs.opening import UNTRUSTED_PLUGINS, SavedModel, open_finished
 from runner.runs.plugin_trust import check_without_plugins
-from runner.specs.from_config import data_spec, rendering_spec
+from runner.specs.from_config import data_spec_of_keys
+from runner.specs.frozen import thaw
+from runner.specs.rendering import RenderingSpec
 
 if TYPE_CHECKING:
     from runner.models.trained import TrainedModel
@@ -76,18 +77,32 @@ def open_trained(saved: SavedModel, *, trust_code: bool) -> "TrainedModel":
 
 
 class Prompter:
-    """The weights load when the first answer is asked for."""
+    """Renders prompts for a saved model and takes its answers. The weights load when the first is asked for."""
 
     def __init__(self, trained: "TrainedModel") -> None:
-        self.trained, self.tokenizer = trained, trained.tokenizer
-        file, self._run = trained.saved.path / PROMPTS_FILE, trained.saved.config
+        self.trained = trained
+        self.tokenizer = trained.tokenizer
+        self._run = trained.saved.run
+        file = trained.saved.path / PROMPTS_FILE
         self._kept = read_json(file) if file.is_file() else {}
-        kept = {key: self._kept[key] for key in PROMPT_KEYS if key in self._kept}
-        self.data = self._run.data if self._run else DataConfig(**kept)
-        self.renderer = Renderer(self.tokenizer, rendering_spec(self.data))
+        if self._run:
+            self.data = trained.saved.resolved.data
+        else:
+            self.data = data_spec_of_keys({key: self._kept[key] for key in PROMPT_KEYS if key in self._kept})
+        self.renderer = Renderer(self.tokenizer, self.data.rendering)
 
-    def render_as(self, data: DataConfig) -> None:
-        self.renderer = Renderer(self.tokenizer, rendering_spec(data))
+    @property
+    def prompt_keys(self) -> dict[str, Any]:
+        """Return the values that `PROMPT_KEYS` had in training."""
+        return {
+            "chat_template_kwargs": thaw(self.data.rendering.template_arguments),
+            "fold_system": self.data.rendering.fold_system,
+            "input_separator": self.data.sources[0].input_separator,
+        }
+
+    def render_as(self, rendering: RenderingSpec) -> None:
+        """Render prompts in this way from now on, instead of as training did."""
+        self.renderer = Renderer(self.tokenizer, rendering)
 
     def unload(self) -> None:
         """Frees the weights' memory."""
@@ -95,7 +110,8 @@ class Prompter:
         gc.collect()
 
     def save(self, folder: Path) -> None:
-        kept = {"chat": self.is_chat, **{key: getattr(self.data, key) for key in PROMPT_KEYS}}
+        """Record in an export how its prompts are written."""
+        kept = {"chat": self.is_chat, **self.prompt_keys}
         (folder / PROMPTS_FILE).write_text(json.dumps(kept, indent=2) + "\n", encoding="utf-8")
 
     @cached_property
@@ -103,7 +119,7 @@ class Prompter:
         """Whether training put prompts in the chat template. A run that has not recorded it is asked for its data."""
         if not self.tokenizer.chat_template or self._run is None:
             return bool(self.tokenizer.chat_template and self._kept.get("chat", True))
-        known = trained_on_chats(data_spec(self._run), self.trained.saved.run)
+        known = trained_on_chats(self.data, self._run)
         if known is not None:
             return known
         try:
@@ -116,7 +132,7 @@ class Prompter:
         """Of the run's first source, unless that would take a download."""
         spec = self.data.sources[0]
         if self._run and (spec.path == DEMO or Path(spec.path).is_absolute()):
-            source = Source(data_spec(self._run).sources[0], self._run.rl_method.row_kind)
+            source = Source(spec, self.data.row_kind)
             yield from (example for _, example in source.examples(self.renderer.has_template, Tally()))
 
     def choose_chat(self, chat: bool | None, system: str | None) -> bool:

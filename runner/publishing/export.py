@@ -124,7 +124,7 @@ def _write(
         )
     about = replace(about, findings=(*report.faults, *report.warnings, *report.findings))
     card = replace(
-        prompter.trained.saved.resolved.card, template_arguments=FrozenMap(prompter.data.chat_template_kwargs)
+        prompter.trained.saved.resolved.card, template_arguments=FrozenMap(prompter.data.rendering.template_arguments)
     )
     write_model_card(folder, card, about, code=code)
     return about, report

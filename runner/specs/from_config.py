@@ -5,7 +5,7 @@ The launcher and every reader of a stored run come through here, so they cannot 
 
 import copy
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from runner.config.sections.data import DataConfig, SourceConfig
 from runner.config.sections.hardware import HardwareConfig
 from runner.config.sections.kernels import KERNELS, KernelsConfig
 from runner.config.sections.model import ModelConfig
-from runner.config.storage import changed_keys, changed_settings, from_dict, walk
+from runner.config.storage import changed_keys, changed_settings, convert, from_dict, walk
 from runner.core.machine import Machine
 from runner.methods.online import OnlineMethod
 from runner.specs.card import CardSpec
@@ -318,6 +318,11 @@ def data_spec(config: RunConfig) -> DataSpec:
         ),
         cache_dir=config.cache_path,
     )
+
+
+def data_spec_of_keys(keys: Mapping[str, Any]) -> DataSpec:
+    """Return the data that some keys of the `data` section describe outside a run, or refuse one of a wrong type."""
+    return data_spec(RunConfig(data=convert(dict(keys), DataConfig, "data")))
 
 
 def source_spec(source: SourceConfig, data: DataConfig, guess: Callable[[bytes], str] | None = None) -> SourceSpec:

@@ -88,7 +88,9 @@ def test_a_reward_model_is_changed_by_the_plugins_as_in_its_training(tiny):
         "completions": [[{"role": "assistant", "content": "wab"}]],
     }
     scores = [
-        Opened(tiny, *ONLINE, f"rl_method.rewards=['{reward.path}']", *listed).job.load_rewards()[0](**turns)[0]
+        Opened(tiny, *ONLINE, f"rl_method.rewards=['{reward.path}']", *listed)
+        .job.load_rewards()
+        .functions[0](**turns)[0]
         for listed in ([doubling], [])
     ]
     assert scores[0] == pytest.approx(2 * scores[1]) and abs(scores[1]) > 1e-3

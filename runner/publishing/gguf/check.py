@@ -19,7 +19,7 @@ from runner.rendering.renderer import Renderer
 from runner.rendering.tokenizer import load_tokenizer
 from runner.rendering.tool_schemas import tools_of
 from runner.rollout.generator import Episode
-from runner.specs.from_config import data_spec, rendering_spec, tokenizer_spec
+from runner.specs.frozen import thaw
 
 log = logging.getLogger(__name__)
 
@@ -72,8 +72,11 @@ def _rows(prompter: Prompter, tokenizer: Any) -> tuple[list[tuple[TextOrDicts, d
     """The run's prompts with their template arguments, and which rows they are from."""
     from runner.data.prepare import held_out
 
-    run, rows = prompter.trained.saved.config, []
-    for group in held_out(data_spec(run), tokenizer)[:ROWS] if run else ():
+    groups = []
+    if prompter.trained.saved.run:
+        groups = held_out(prompter.data, tokenizer)[:ROWS]
+    rows = []
+    for group in groups:
         prompt = group.extras["prompt"] or tokenizer.decode(group.completions[0].ids[1:64])  # raw text has none
         tools = tools_of(group.extras.get("tools"))
         rows.append((prompt, {"tools": tools} if tools else {}))
@@ -85,14 +88,17 @@ def _rows(prompter: Prompter, tokenizer: Any) -> tuple[list[tuple[TextOrDicts, d
 
 def _cases(prompter: Prompter, report: Report) -> tuple[list[Case], str]:
     """Rendered by the tokenizer that the run trained with, so that a change to the saved one shows too."""
-    run, tokenizer = prompter.trained.saved.config, prompter.tokenizer
+    trained = prompter.trained
+    tokenizer = prompter.tokenizer
     try:
-        tokenizer = load_tokenizer(tokenizer_spec(run.model)) if run else tokenizer
+        if trained.saved.run:
+            tokenizer = load_tokenizer(trained.policy.vocabulary.tokenizer)
         rows, origin = _rows(prompter, tokenizer)
     except (Refusal, RowError) as error:
         log.warning("The run's rows cannot be read, so only built-in prompts are checked. %s", error)
         rows, origin = [], ""
-    renderer, controls = Renderer(tokenizer, rendering_spec(prompter.data)), tokenizer.all_special_tokens
+    renderer = Renderer(tokenizer, prompter.data.rendering)
+    controls = tokenizer.all_special_tokens
     # Training reads a control token in a turn as text, and no server does.
     rows = [row for row in rows if isinstance(row[0], str) or not any(token in str(row[0]) for token in controls)]
     probes = PROBES if prompter.is_chat else [_QUESTION["content"]]
@@ -101,13 +107,11 @@ def _cases(prompter: Prompter, report: Report) -> tuple[list[Case], str]:
     cases = []
     for prompt, arguments in [*rows, *((probe, {}) for probe in probes)]:
         with suppress(RowError):
-            ids, arguments = (
-                renderer.render_prompt(prompt, arguments).ids,
-                prompter.data.chat_template_kwargs | arguments,
-            )
+            ids = renderer.render_prompt(prompt, arguments).ids
+            arguments = thaw(renderer.spec.template_arguments) | arguments
             if is_dated and isinstance(prompt, list):
                 ids = tokenizer.apply_chat_template(prompt, add_generation_prompt=True, **arguments)["input_ids"]
-            if not (prompter.data.fold_system and prompt is PROBES[1]):
+            if not (renderer.spec.fold_system and prompt is PROBES[1]):
                 cases.append(Case(prompt, arguments, ids))
     if not cases:
         report.faults.append("Tokens: the chat template accepts none of the prompts, so nothing could be compared.")

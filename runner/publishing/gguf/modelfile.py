@@ -63,8 +63,8 @@ def modelfile(prompter: Prompter, file_name: str, stop_ids: list[int]) -> str:
         else:
             log.warning("A Modelfile cannot spell the stop token %r. Ollama knows only the GGUF's first three.", text)
     lines.append("PARAMETER repeat_penalty 1")  # training knew none
-    if prompter.data.max_length > OLLAMA_CONTEXT:
-        lines.append(f"PARAMETER num_ctx {prompter.data.max_length}")
+    if prompter.data.lengths.max_length > OLLAMA_CONTEXT:
+        lines.append(f"PARAMETER num_ctx {prompter.data.lengths.max_length}")
     return "\n".join(lines) + "\n"
 
 
