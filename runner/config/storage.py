@@ -198,10 +198,7 @@ def to_yaml(config: RunConfig) -> str:
 
 def shown_yaml(config: RunConfig) -> str:
     """Return the config for a terminal, where text that only mentions a credential loses it too."""
-    shown = without_secrets(_as_stored(config))
-    if not changed_settings(config.compat):  # a new run has no use for these keys
-        del shown["compat"]
-    return yaml.safe_dump(shown, sort_keys=False, allow_unicode=True)
+    return yaml.safe_dump(without_secrets(_as_stored(config)), sort_keys=False, allow_unicode=True)
 
 
 def _as_stored(config: RunConfig) -> dict[str, Any]:

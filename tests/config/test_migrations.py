@@ -51,12 +51,11 @@ def test_a_released_config_is_the_same_after_a_resume_has_rewritten_it(release, 
             assert load_config(tmp_path / "config.yaml") == config
 
 
-def test_a_new_run_is_stored_and_shown_without_former_behaviour(tmp_path):
+@pytest.mark.parametrize("as_text", [to_yaml, shown_yaml])
+def test_a_new_config_is_not_taken_for_an_old_one(as_text, tmp_path):
     config = RunConfig(rl_method=GRPO(), init_from="/runs/earlier")
-    (tmp_path / "config.yaml").write_text(to_yaml(config))
+    (tmp_path / "config.yaml").write_text(as_text(config))
     assert load_config(tmp_path / "config.yaml") == config
-    assert "compat" not in shown_yaml(config)
-    assert "guess_encoding: true" in shown_yaml(RunConfig(compat=ALL_ON))
 
 
 @pytest.mark.parametrize("value", [True, False])
