@@ -16,7 +16,7 @@ from torch import Tensor
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from runner.check.cases import TARGET_SHARE, attention_case, pairs_pack
-from runner.config.sections.kernels import KERNELS, KernelsConfig
+from runner.config.sections.hardware import KERNELS, KernelsConfig
 from runner.models.fusion.applying import apply_kernels
 from runner.scoring.scorer import Scorer, scores_by_role
 from runner.specs.from_config import kernels_spec

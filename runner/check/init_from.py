@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from runner.config.schema import RunConfig
-from runner.config.sections.adapter import AdapterConfig
+from runner.config.sections.model import AdapterConfig
 from runner.config.storage import changed_keys
 from runner.core.errors import Refusal
 from runner.core.files import read_json

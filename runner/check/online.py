@@ -18,7 +18,7 @@ from runner.rendering.tokenizer import load_tokenizer
 from runner.rewards.builtin import BUILT_IN
 from runner.rewards.registry import RewardRegistry, RewardSet
 from runner.specs.from_config import data_spec, policy_spec, reward_spec, tokenizer_spec
-from runner.specs.rewards import RewardSpec
+from runner.specs.rollout import RewardSpec
 
 log = logging.getLogger(__name__)
 

@@ -4,19 +4,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from runner.config.sections.adapter import AdapterConfig
 from runner.config.sections.compat import CompatConfig
-from runner.config.sections.data import DataConfig
-from runner.config.sections.engine import EngineConfig
-from runner.config.sections.hardware import HardwareConfig
-from runner.config.sections.kernels import KernelsConfig
-from runner.config.sections.model import ModelConfig
-from runner.config.sections.qat import QatConfig
-from runner.config.sections.race import RaceConfig
-from runner.config.sections.retain import RetainConfig
-from runner.config.sections.rollout import RolloutConfig
-from runner.config.sections.train import TrainConfig
-from runner.config.sections.wandb import WandbConfig
+from runner.config.sections.data import DataConfig, RetainConfig
+from runner.config.sections.engine import EngineConfig, RolloutConfig
+from runner.config.sections.hardware import HardwareConfig, KernelsConfig
+from runner.config.sections.model import AdapterConfig, ModelConfig, QatConfig
+from runner.config.sections.train import RaceConfig, TrainConfig, WandbConfig
 from runner.core.cache import default_cache_dir
 from runner.core.options import option
 from runner.methods.base import Method

@@ -11,7 +11,7 @@ from torch import nn
 from transformers import get_scheduler
 from transformers.trainer_pt_utils import get_parameter_names
 
-from runner.specs.optimizer import OptimizerSpec, ScheduleSpec
+from runner.specs.training import OptimizerSpec, ScheduleSpec
 
 # Biases and norms get no weight decay, as in transformers' Trainer.
 UNDECAYED = ["bias", "layernorm", "rmsnorm", r"(?:^|\.)norm(?:$|\.)", r"_norm(?:$|\.)"]

@@ -7,7 +7,7 @@ from fractions import Fraction
 from typing import TYPE_CHECKING
 
 from runner.core.group import Group
-from runner.specs.steps import CadenceSpec, StepsSpec
+from runner.specs.training import CadenceSpec, StepsSpec
 
 if TYPE_CHECKING:
     from runner.data.base import PreparedData

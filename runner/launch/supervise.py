@@ -20,7 +20,7 @@ from runner.launch.nodes import Node
 from runner.launch.torchrun import worker_command, worker_environment
 from runner.launch.worker import LIFELINE
 from runner.runs.folder import RunFolder
-from runner.specs.hardware import HardwareSpec
+from runner.specs.training import HardwareSpec
 
 POLL_SECONDS = 0.2
 # How long the others have to leave once a worker has failed. One that waits in a GPU collective never would.

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from runner.core import machine
-from runner.specs.hardware import HardwareSpec
+from runner.specs.training import HardwareSpec
 
 
 def threads_per_process(hardware: HardwareSpec) -> int:

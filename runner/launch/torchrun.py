@@ -9,7 +9,7 @@ import runner
 from runner.launch.nodes import DEFAULT_PORT, Node
 from runner.launch.threads import threads_per_process
 from runner.runs.folder import RunFolder
-from runner.specs.hardware import HardwareSpec
+from runner.specs.training import HardwareSpec
 
 
 def worker_command(hardware: HardwareSpec, folder: RunFolder, node: Node | None = None) -> list[str]:

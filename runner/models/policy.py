@@ -15,8 +15,8 @@ from runner.models.base.files import state_of_weights
 from runner.models.base.loading import load_base, plain_model, training_options
 from runner.models.base.spec import BaseModelSpec
 from runner.models.vocabulary.token_rows import TokenRows, prepare_rows
+from runner.specs.engines import RecomputeSpec
 from runner.specs.model import PolicySpec
-from runner.specs.packed import RecomputeSpec
 
 log = logging.getLogger(__name__)
 

@@ -22,9 +22,9 @@ from runner.rendering.tokenizer import has_tokenizer, load_tokenizer
 from runner.runs.opening import SavedModel, open_finished
 from runner.specs.from_config import local_hardware_spec
 from runner.specs.frozen import thaw
-from runner.specs.hardware import HardwareSpec
 from runner.specs.model import PolicySpec, QuantizationSpec
 from runner.specs.rendering import TokenizerSpec
+from runner.specs.training import HardwareSpec
 
 log = logging.getLogger(__name__)
 

@@ -22,7 +22,7 @@ from runner.rewards.judge.grading import ModelJudge
 from runner.rewards.verbatim import VERBATIM
 from runner.rollout.limits import call_within
 from runner.runs.opening import SavedModel, open_classifier, open_model
-from runner.specs.rewards import RewardSpec
+from runner.specs.rollout import RewardSpec
 
 if TYPE_CHECKING:
     import torch

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from runner.specs.steps import StoppingSpec
+from runner.specs.training import StoppingSpec
 
 
 def headline(line: dict[str, Any]) -> float | None:

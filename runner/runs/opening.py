@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from runner.config.schema import RunConfig
-from runner.config.sections.adapter import AdapterConfig
-from runner.config.sections.model import ModelConfig
+from runner.config.sections.model import AdapterConfig, ModelConfig
 from runner.config.storage import convert
 from runner.core.errors import Refusal
 from runner.core.files import read_json

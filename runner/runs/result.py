@@ -5,7 +5,7 @@ from typing import Any
 
 from runner.runs.folder import RunFolder
 from runner.runs.history import History
-from runner.specs.steps import StoppingSpec
+from runner.specs.training import StoppingSpec
 
 LIBRARIES = ("espalier-runner", "torch", "transformers", "peft", "trl", "bitsandbytes", "accelerate", "datasets")
 

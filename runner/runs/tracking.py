@@ -12,7 +12,7 @@ from runner.config.credentials import without_secrets
 from runner.config.plugins import Plugins, Tracker
 from runner.runs.recorder import Recorder
 from runner.runs.wandb_tracker import Wandb, cause_of
-from runner.specs.tracking import TrackingSpec
+from runner.specs.outputs import TrackingSpec
 
 log = logging.getLogger(__name__)
 

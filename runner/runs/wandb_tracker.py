@@ -14,7 +14,7 @@ from runner.config.credentials import without_secrets
 from runner.config.plugins import Tracker
 from runner.core.files import atomic_write
 from runner.runs.folder import RunFolder
-from runner.specs.tracking import WandbSpec
+from runner.specs.outputs import WandbSpec
 
 log = logging.getLogger(__name__)
 

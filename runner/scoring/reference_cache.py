@@ -23,8 +23,8 @@ from runner.core.cache import note_use
 from runner.core.hashing import digest
 from runner.core.row import Branch, Row
 from runner.models.base.spec import BaseModelSpec
-from runner.specs.hardware import HardwareSpec
 from runner.specs.model import AdapterSpec
+from runner.specs.training import HardwareSpec
 
 log = logging.getLogger(__name__)
 

@@ -1,6 +1,7 @@
 """Reads a config back as the frozen descriptions that components take.
 
 The launcher and every reader of a stored run come through here, so they cannot understand a key differently.
+The functions stand in the order of the fields of `ResolvedRun`.
 """
 
 import copy
@@ -12,15 +13,12 @@ from typing import Any
 from runner.config.migrations import FORMER_RENDERING, guess_encoding
 from runner.config.plugins import as_entry
 from runner.config.schema import RunConfig
-from runner.config.sections.adapter import AdapterConfig
 from runner.config.sections.data import DataConfig, SourceConfig
-from runner.config.sections.hardware import HardwareConfig
-from runner.config.sections.kernels import KERNELS, KernelsConfig
-from runner.config.sections.model import ModelConfig
+from runner.config.sections.hardware import KERNELS, HardwareConfig, KernelsConfig
+from runner.config.sections.model import AdapterConfig, ModelConfig
 from runner.config.storage import changed_keys, changed_settings, convert, from_dict, walk
 from runner.core.machine import Machine
 from runner.methods.online import OnlineMethod
-from runner.specs.card import CardSpec
 from runner.specs.data import (
     DataSpec,
     LengthSpec,
@@ -31,20 +29,30 @@ from runner.specs.data import (
     SplitSpec,
     TextSpec,
 )
+from runner.specs.engines import (
+    FASTEST_ATTENTION,
+    KernelsSpec,
+    MicroBatchSpec,
+    PackedSpec,
+    RecomputeSpec,
+    TrlSpec,
+    TrlVllmSpec,
+)
 from runner.specs.frozen import FrozenMap, thaw
-from runner.specs.hardware import HardwareSpec
-from runner.specs.kernels import KernelsSpec
 from runner.specs.model import AdapterSpec, ModelSource, PolicySpec, QatSpec, QuantizationSpec, VocabularySpec
-from runner.specs.optimizer import OptimizerSpec, ScheduleSpec
-from runner.specs.packed import FASTEST_ATTENTION, PackedSpec, RecomputeSpec
+from runner.specs.outputs import CardSpec, TrackingSpec, WandbSpec
 from runner.specs.rendering import HistoryPolicy, RenderingSpec, TokenizerSpec
-from runner.specs.rewards import RewardSpec
-from runner.specs.rollout import NativeSamplingSpec, RolloutSpec, VllmServerSpec, VllmSpec
+from runner.specs.rollout import NativeSamplingSpec, RewardSpec, RolloutSpec, VllmServerSpec, VllmSpec
 from runner.specs.run import ResolvedRun
-from runner.specs.steps import CadenceSpec, StepsSpec, StoppingSpec
-from runner.specs.strategy import StrategySpec
-from runner.specs.tracking import TrackingSpec, WandbSpec
-from runner.specs.trl import MicroBatchSpec, TrlSpec, TrlVllmSpec
+from runner.specs.training import (
+    CadenceSpec,
+    HardwareSpec,
+    OptimizerSpec,
+    ScheduleSpec,
+    StepsSpec,
+    StoppingSpec,
+    StrategySpec,
+)
 
 # These shape every run, so a model card shows them at their defaults too.
 ALWAYS_IN_CARD = (
@@ -88,174 +96,70 @@ def config_of(run: ResolvedRun) -> RunConfig:
     return from_dict(thaw(run.settings), {run.method.name: type(run.method)})
 
 
-def _output_dir(config: RunConfig) -> Path:
-    """Return the run folder. The config of a model that no run saved has none."""
-    return Path(config.output_dir or ".")
+# --- The model ---
 
 
-def hardware_spec(config: RunConfig) -> HardwareSpec:
-    """Return the run's hardware. What an unresolved config leaves open is read as on a machine without GPUs."""
-    hardware = config.hardware.resolved_on(Machine())
-    return HardwareSpec(
-        device=hardware.device,
-        compute_dtype=config.hardware.compute_dtype,
-        tf32=config.train.tf32,
-        nodes=hardware.nodes,
-        processes=hardware.processes or 1,
-        strategy=hardware.strategy,
-        cpu_offload=hardware.cpu_offload,
-        context_parallel=hardware.context_parallel,
-        memory_gib=config.hardware.memory_gib,
-        cpus=hardware.cpus,
-    )
-
-
-def steps_spec(config: RunConfig) -> StepsSpec:
-    """Return the size and number of the run's steps, and when it evaluates, saves and stops."""
-    train = config.train
-    return StepsSpec(
-        batch_size=train.batch_size,
-        updates_per_batch=config.rl_method.updates_per_batch,
-        epochs=train.epochs,
-        max_steps=train.max_steps,
-        seed=train.seed,
-        evaluation=CadenceSpec(every=train.eval_every, per_epoch=train.evals_per_epoch),
-        saving=CadenceSpec(every=train.save_every, per_epoch=train.saves_per_epoch),
-        keep_checkpoints=train.keep_checkpoints,
-        pause_at=train.pause_at,
-        stopping=StoppingSpec(
-            keep_best=train.keep_best,
-            patience=train.patience,
-            max_loss=train.max_loss,
-            max_loss_patience=train.max_loss_patience,
+def policy_spec(config: RunConfig) -> PolicySpec:
+    """Return the model that the run trains."""
+    hardware = config.hardware
+    return PolicySpec(
+        source=ModelSource(
+            path=config.model.path,
+            revision=config.model.revision,
+            trust_remote_code=config.model.trust_remote_code,
+            init_from=config.init_from,
+            continues_exactly=not config.compat.unchecked_start,
         ),
-    )
-
-
-def optimizer_spec(config: RunConfig) -> OptimizerSpec:
-    """Return the run's optimizer, with its learning rate and schedule."""
-    train = config.train
-    return OptimizerSpec(
-        name=train.optimizer,
-        uses_torchao=config.uses_torchao_optimizer,
-        learning_rate=config.learning_rate,
-        lora_plus_ratio=train.lora_plus_ratio,
-        schedule=ScheduleSpec(shape=train.schedule, warmup=train.warmup, min_lr_ratio=train.min_lr_ratio),
-        betas=tuple(train.betas),
-        eps=train.eps,
-        weight_decay=train.weight_decay,
-        max_grad_norm=train.max_grad_norm,
-    )
-
-
-def strategy_spec(config: RunConfig) -> StrategySpec:
-    """Return what a strategy needs in order to spread the run's model and optimizer over its processes."""
-    return StrategySpec(
-        hardware=hardware_spec(config),
-        optimizer=optimizer_spec(config),
-        loads_whole_weights=config.adapter.base_quantization != "none" or config.init_from is not None,
-        reentrant=recompute_spec(config).is_reentrant,
+        quantization=quantization_spec(config.adapter),
+        adapter=adapter_spec(config.adapter),
+        vocabulary=VocabularySpec(
+            tokenizer=tokenizer_spec(config.model),
+            trains_unlearned_tokens=config.model.auto_tokens,
+            data_is_streamed=config.data.streaming,
+            vllm_loads_base=config.engine.vllm.mode != "none",
+            peft_gets_sharded_rows=config.engine.name == "trl" and hardware.strategy == "zero3",
+        ),
         scalar_head=config.rl_method.scalar_head,
-    )
-
-
-def recompute_spec(config: RunConfig) -> RecomputeSpec:
-    """Return the run's gradient checkpointing. Where no number of layers was chosen, all are recomputed."""
-    train = config.train
-    layers = None
-    if config.chooses_recomputed_layers:
-        layers = _number_or_none(train.recomputed_layers)
-    return RecomputeSpec(enabled=train.gradient_checkpointing, layers=layers, reentrant=train.use_reentrant)
-
-
-def packed_spec(config: RunConfig) -> PackedSpec:
-    """Return how the packed engine would run this config."""
-    train = config.train
-    held_tokens = 0
-    if config.holds_packs and isinstance(train.held_tokens, int):
-        held_tokens = train.held_tokens
-
-    attention = config.model.attention
-    if attention == "auto" and config.model.keep_dropout:  # FlexAttention has no dropout
-        attention = "sdpa"
-    elif attention == "auto":
-        attention = FASTEST_ATTENTION
-
-    return PackedSpec(
-        pack_tokens=_number_or_none(train.pack_tokens),
-        held_tokens=held_tokens,
-        shrinks_packs=bool(train.shrink_packs),
-        attention=attention,
-        router_aux_loss_coef=config.model.router_aux_loss_coef,
-        precompute_reference=config.precompute_reference,
-    )
-
-
-def trl_spec(config: RunConfig) -> TrlSpec:
-    """Return how the TRL engine would run this config."""
-    vllm = None
-    if config.engine.vllm.mode != "none":
-        vllm = TrlVllmSpec(**dataclasses.asdict(config.engine.vllm))
-    attention = config.model.attention
-    return TrlSpec(
-        trainer_class=config.engine.trainer_cls,
-        extra_arguments=FrozenMap(config.engine.args),
-        changed_train_keys=tuple(changed_keys(config.train, "betas", "eps", "min_lr_ratio")),
-        output_dir=_output_dir(config),
+        keep_dropout=config.model.keep_dropout,
         seed=config.train.seed,
-        hardware=hardware_spec(config),
-        optimizer=optimizer_spec(config),
-        micro_batches=micro_batch_spec(config),
-        recompute=recompute_spec(config),
-        vllm=vllm,
-        max_length=config.data.max_length,
-        attention={"auto": None, "flash": "flash_attention_2"}.get(attention, attention),
-        router_aux_loss_coef=config.model.router_aux_loss_coef,
-        trust_remote_code=config.model.trust_remote_code,
+        compute_dtype=hardware.compute_dtype,
+        quant_storage=_quant_storage(config),
+        copies_mapped_weights=hardware.device == "cpu" and hardware.strategy in ("ddp", "zero2"),
+        fast_token_rows=config.engine.name == "packed",
     )
 
 
-def micro_batch_spec(config: RunConfig) -> MicroBatchSpec:
-    """Return how the TRL engine divides a step into forward passes."""
-    method = config.rl_method
-    group_size = None
-    if isinstance(method, OnlineMethod):
-        group_size = method.num_generations
-    min_rows = 1
-    if method.has_statistic:  # TRL's KTO does not estimate its KL from one row
-        min_rows = 2
-    return MicroBatchSpec(
-        batch_size=config.train.batch_size,
-        processes=config.hardware.world_size,
-        group_size=group_size,
-        fixed_rows=config.engine.micro_batch,
-        max_tokens=_number_or_none(config.train.pack_tokens),
-        min_rows=min_rows,
+def quantization_spec(adapter: AdapterConfig) -> QuantizationSpec:
+    """Return how the `adapter` section asks for the base to be quantized."""
+    return QuantizationSpec(
+        format=adapter.base_quantization,
+        double_quant=adapter.double_quant,
+        int8_threshold=adapter.int8_threshold,
+        needs_gptq_base=adapter.needs_gptq_base,
+        skipped_modules=tuple(adapter.full_modules),
+        libraries_choose_layers=adapter.legacy_layers,
     )
 
 
-def tracking_spec(config: RunConfig) -> TrackingSpec:
-    """Return the built-in trackers that the config turns on."""
-    section = config.wandb
-    if section.mode == "disabled":
-        return TrackingSpec(tensorboard=config.tensorboard)
-    wandb = WandbSpec(
-        mode=section.mode,
-        project=section.project,
-        entity=section.entity,
-        name=section.name,
-        group=section.group,
-        tags=tuple(section.tags),
-        timeout=section.timeout,
+def adapter_spec(adapter: AdapterConfig) -> AdapterSpec:
+    """Return which weights the `adapter` section asks to train."""
+    targets = None
+    if adapter.target_list is not None:
+        targets = tuple(adapter.target_list)
+    return AdapterSpec(
+        name=adapter.name,
+        rank=adapter.r,
+        alpha=adapter.alpha,
+        dropout=adapter.dropout,
+        use_rslora=adapter.use_rslora,
+        targets=targets,
+        experts=adapter.experts,
+        full_modules=tuple(adapter.full_modules),
+        libraries_choose_layers=adapter.legacy_layers,
+        virtual_tokens=adapter.virtual_tokens,
+        freeze=tuple(adapter.freeze),
+        unfreeze=tuple(adapter.unfreeze),
     )
-    return TrackingSpec(wandb=wandb, tensorboard=config.tensorboard)
-
-
-def _number_or_none(value: int | str) -> int | None:
-    """Return the value of a key that holds a number or a word, or None for a word."""
-    if isinstance(value, int):
-        return value
-    return None
 
 
 def tokenizer_spec(model: ModelConfig) -> TokenizerSpec:
@@ -275,16 +179,16 @@ def tokenizer_spec(model: ModelConfig) -> TokenizerSpec:
     )
 
 
-def rendering_spec(data: DataConfig) -> RenderingSpec:
-    """Return how the `data` section asks for chats to be rendered."""
-    policies: dict[str, HistoryPolicy] = {"auto": "keep_reasoning", "final": "final", "per_turn": "per_turn"}
-    return RenderingSpec(
-        template_arguments=FrozenMap(data.chat_template_kwargs),
-        fold_system=data.fold_system,
-        history=policies[data.history],
-        train_on_prompts=data.train_on_prompts,
-        mask_answer_prefix=data.mask_answer_prefix,
-    )
+def _quant_storage(config: RunConfig) -> str:
+    """Return the dtype that holds a 4-bit weight's bytes."""
+    if config.adapter.quant_storage != "auto":
+        return config.adapter.quant_storage
+    if config.hardware.strategy == "zero3":  # it shards tensors of the compute dtype only
+        return config.hardware.compute_dtype
+    return "uint8"
+
+
+# --- The data ---
 
 
 def data_spec(config: RunConfig) -> DataSpec:
@@ -362,6 +266,18 @@ def _eval_source_spec(data: DataConfig, guess: Callable[[bytes], str] | None) ->
     return dataclasses.replace(spec, max_rows=None, text=text)
 
 
+def rendering_spec(data: DataConfig) -> RenderingSpec:
+    """Return how the `data` section asks for chats to be rendered."""
+    policies: dict[str, HistoryPolicy] = {"auto": "keep_reasoning", "final": "final", "per_turn": "per_turn"}
+    return RenderingSpec(
+        template_arguments=FrozenMap(data.chat_template_kwargs),
+        fold_system=data.fold_system,
+        history=policies[data.history],
+        train_on_prompts=data.train_on_prompts,
+        mask_answer_prefix=data.mask_answer_prefix,
+    )
+
+
 def retain_spec(config: RunConfig) -> RetainSpec:
     """Return the description of the prompts on which the run's forgetting is measured and prevented."""
     retain, data = config.retain, config.data
@@ -379,138 +295,7 @@ def retain_spec(config: RunConfig) -> RetainSpec:
     )
 
 
-def policy_spec(config: RunConfig) -> PolicySpec:
-    """Return the model that the run trains."""
-    hardware = config.hardware
-    return PolicySpec(
-        source=ModelSource(
-            path=config.model.path,
-            revision=config.model.revision,
-            trust_remote_code=config.model.trust_remote_code,
-            init_from=config.init_from,
-            continues_exactly=not config.compat.unchecked_start,
-        ),
-        quantization=quantization_spec(config.adapter),
-        adapter=adapter_spec(config.adapter),
-        vocabulary=VocabularySpec(
-            tokenizer=tokenizer_spec(config.model),
-            trains_unlearned_tokens=config.model.auto_tokens,
-            data_is_streamed=config.data.streaming,
-            vllm_loads_base=config.engine.vllm.mode != "none",
-            peft_gets_sharded_rows=config.engine.name == "trl" and hardware.strategy == "zero3",
-        ),
-        scalar_head=config.rl_method.scalar_head,
-        keep_dropout=config.model.keep_dropout,
-        seed=config.train.seed,
-        compute_dtype=hardware.compute_dtype,
-        quant_storage=_quant_storage(config),
-        copies_mapped_weights=hardware.device == "cpu" and hardware.strategy in ("ddp", "zero2"),
-        fast_token_rows=config.engine.name == "packed",
-    )
-
-
-def _quant_storage(config: RunConfig) -> str:
-    """Return the dtype that holds a 4-bit weight's bytes."""
-    if config.adapter.quant_storage != "auto":
-        return config.adapter.quant_storage
-    if config.hardware.strategy == "zero3":  # it shards tensors of the compute dtype only
-        return config.hardware.compute_dtype
-    return "uint8"
-
-
-def quantization_spec(adapter: AdapterConfig) -> QuantizationSpec:
-    """Return how the `adapter` section asks for the base to be quantized."""
-    return QuantizationSpec(
-        format=adapter.base_quantization,
-        double_quant=adapter.double_quant,
-        int8_threshold=adapter.int8_threshold,
-        needs_gptq_base=adapter.needs_gptq_base,
-        skipped_modules=tuple(adapter.full_modules),
-        libraries_choose_layers=adapter.legacy_layers,
-    )
-
-
-def adapter_spec(adapter: AdapterConfig) -> AdapterSpec:
-    """Return which weights the `adapter` section asks to train."""
-    targets = None
-    if adapter.target_list is not None:
-        targets = tuple(adapter.target_list)
-    return AdapterSpec(
-        name=adapter.name,
-        rank=adapter.r,
-        alpha=adapter.alpha,
-        dropout=adapter.dropout,
-        use_rslora=adapter.use_rslora,
-        targets=targets,
-        experts=adapter.experts,
-        full_modules=tuple(adapter.full_modules),
-        libraries_choose_layers=adapter.legacy_layers,
-        virtual_tokens=adapter.virtual_tokens,
-        freeze=tuple(adapter.freeze),
-        unfreeze=tuple(adapter.unfreeze),
-    )
-
-
-def qat_spec(config: RunConfig) -> QatSpec | None:
-    """Return the run's quantization-aware training, or None if it has none."""
-    qat = config.qat
-    if not qat.enabled:
-        return None
-    return QatSpec(
-        start_step=qat.start_step, weights=qat.weights, activations=qat.activations, group_size=qat.group_size
-    )
-
-
-def kernels_spec(kernels: KernelsConfig) -> KernelsSpec:
-    """Return the kernels that the `kernels` section requires and switches off."""
-    return KernelsSpec(
-        names=KERNELS,
-        required=frozenset(name for name in KERNELS if kernels.mode(name) == "on"),
-        switched_off=frozenset(name for name in KERNELS if kernels.mode(name) == "off"),
-    )
-
-
-def card_spec(config: RunConfig) -> CardSpec:
-    """Return what a model card says of the run."""
-    method = config.rl_method
-    return CardSpec(
-        policy=policy_spec(config),
-        method_name=method.name,
-        answers_prompts=method.row_kind != "text" and not method.scalar_head,
-        data_paths=tuple(source.path for source in config.data.sources),
-        template_arguments=FrozenMap(config.data.chat_template_kwargs),
-        stopping=steps_spec(config).stopping,
-        settings=FrozenMap(_card_settings(config)),
-    )
-
-
-def _card_settings(config: RunConfig) -> dict[str, Any]:
-    """Return what shaped the weights: the main keys, and whatever else is not at its default."""
-    always_shown = list(ALWAYS_IN_CARD)
-    if config.train.max_steps is None:
-        always_shown.append("train.epochs")
-    else:
-        always_shown.append("train.max_steps")
-    if config.adapter.is_lora:
-        always_shown += ["adapter.r", "adapter.alpha"]
-
-    changed = changed_settings(config)
-    incidental = tuple(f"{key}." for key, field, _ in walk(config) if field.metadata.get("incidental"))
-    settings: dict[str, Any] = {}
-    for key, _, value in walk(config):
-        section, _, name = key.rpartition(".")
-        if dataclasses.is_dataclass(value) or "." in section:
-            continue
-        if key in SAID_ELSEWHERE_IN_CARD or f"{key}.".startswith(incidental):
-            continue
-        if not section:
-            if name in changed:
-                settings[name] = changed[name]
-        elif name in changed.get(section, {}):
-            settings.setdefault(section, {})[name] = changed[section][name]
-        elif key in always_shown:
-            settings.setdefault(section, {})[name] = value
-    return settings
+# --- Rewards and sampling ---
 
 
 def reward_spec(config: RunConfig) -> RewardSpec:
@@ -561,9 +346,250 @@ def vllm_server_spec(config: RunConfig) -> VllmServerSpec:
     )
 
 
+# --- Training ---
+
+
+def steps_spec(config: RunConfig) -> StepsSpec:
+    """Return the size and number of the run's steps, and when it evaluates, saves and stops."""
+    train = config.train
+    return StepsSpec(
+        batch_size=train.batch_size,
+        updates_per_batch=config.rl_method.updates_per_batch,
+        epochs=train.epochs,
+        max_steps=train.max_steps,
+        seed=train.seed,
+        evaluation=CadenceSpec(every=train.eval_every, per_epoch=train.evals_per_epoch),
+        saving=CadenceSpec(every=train.save_every, per_epoch=train.saves_per_epoch),
+        keep_checkpoints=train.keep_checkpoints,
+        pause_at=train.pause_at,
+        stopping=StoppingSpec(
+            keep_best=train.keep_best,
+            patience=train.patience,
+            max_loss=train.max_loss,
+            max_loss_patience=train.max_loss_patience,
+        ),
+    )
+
+
+def optimizer_spec(config: RunConfig) -> OptimizerSpec:
+    """Return the run's optimizer, with its learning rate and schedule."""
+    train = config.train
+    return OptimizerSpec(
+        name=train.optimizer,
+        uses_torchao=config.uses_torchao_optimizer,
+        learning_rate=config.learning_rate,
+        lora_plus_ratio=train.lora_plus_ratio,
+        schedule=ScheduleSpec(shape=train.schedule, warmup=train.warmup, min_lr_ratio=train.min_lr_ratio),
+        betas=tuple(train.betas),
+        eps=train.eps,
+        weight_decay=train.weight_decay,
+        max_grad_norm=train.max_grad_norm,
+    )
+
+
+def hardware_spec(config: RunConfig) -> HardwareSpec:
+    """Return the run's hardware. What an unresolved config leaves open is read as on a machine without GPUs."""
+    hardware = config.hardware.resolved_on(Machine())
+    return HardwareSpec(
+        device=hardware.device,
+        compute_dtype=config.hardware.compute_dtype,
+        tf32=config.train.tf32,
+        nodes=hardware.nodes,
+        processes=hardware.processes or 1,
+        strategy=hardware.strategy,
+        cpu_offload=hardware.cpu_offload,
+        context_parallel=hardware.context_parallel,
+        memory_gib=config.hardware.memory_gib,
+        cpus=hardware.cpus,
+    )
+
+
 def local_hardware_spec(machine: Machine, preferred_dtype: str) -> HardwareSpec:
     """Return one device of this machine, in `preferred_dtype` if it runs that well and else in its best dtype."""
     here = HardwareConfig().resolved_on(machine)
     if preferred_dtype in (here.dtypes or []):
         return HardwareSpec(device=here.device, compute_dtype=preferred_dtype)
     return HardwareSpec(device=here.device, compute_dtype=here.compute_dtype)
+
+
+def strategy_spec(config: RunConfig) -> StrategySpec:
+    """Return what a strategy needs in order to spread the run's model and optimizer over its processes."""
+    return StrategySpec(
+        hardware=hardware_spec(config),
+        optimizer=optimizer_spec(config),
+        loads_whole_weights=config.adapter.base_quantization != "none" or config.init_from is not None,
+        reentrant=recompute_spec(config).is_reentrant,
+        scalar_head=config.rl_method.scalar_head,
+    )
+
+
+def recompute_spec(config: RunConfig) -> RecomputeSpec:
+    """Return the run's gradient checkpointing. Where no number of layers was chosen, all are recomputed."""
+    train = config.train
+    layers = None
+    if config.chooses_recomputed_layers:
+        layers = _number_or_none(train.recomputed_layers)
+    return RecomputeSpec(enabled=train.gradient_checkpointing, layers=layers, reentrant=train.use_reentrant)
+
+
+def kernels_spec(kernels: KernelsConfig) -> KernelsSpec:
+    """Return the kernels that the `kernels` section requires and switches off."""
+    return KernelsSpec(
+        names=KERNELS,
+        required=frozenset(name for name in KERNELS if kernels.mode(name) == "on"),
+        switched_off=frozenset(name for name in KERNELS if kernels.mode(name) == "off"),
+    )
+
+
+def qat_spec(config: RunConfig) -> QatSpec | None:
+    """Return the run's quantization-aware training, or None if it has none."""
+    qat = config.qat
+    if not qat.enabled:
+        return None
+    return QatSpec(
+        start_step=qat.start_step, weights=qat.weights, activations=qat.activations, group_size=qat.group_size
+    )
+
+
+# --- The engines ---
+
+
+def packed_spec(config: RunConfig) -> PackedSpec:
+    """Return how the packed engine would run this config."""
+    train = config.train
+    held_tokens = 0
+    if config.holds_packs and isinstance(train.held_tokens, int):
+        held_tokens = train.held_tokens
+
+    attention = config.model.attention
+    if attention == "auto" and config.model.keep_dropout:  # FlexAttention has no dropout
+        attention = "sdpa"
+    elif attention == "auto":
+        attention = FASTEST_ATTENTION
+
+    return PackedSpec(
+        pack_tokens=_number_or_none(train.pack_tokens),
+        held_tokens=held_tokens,
+        shrinks_packs=bool(train.shrink_packs),
+        attention=attention,
+        router_aux_loss_coef=config.model.router_aux_loss_coef,
+        precompute_reference=config.precompute_reference,
+    )
+
+
+def trl_spec(config: RunConfig) -> TrlSpec:
+    """Return how the TRL engine would run this config."""
+    vllm = None
+    if config.engine.vllm.mode != "none":
+        vllm = TrlVllmSpec(**dataclasses.asdict(config.engine.vllm))
+    attention = config.model.attention
+    return TrlSpec(
+        trainer_class=config.engine.trainer_cls,
+        extra_arguments=FrozenMap(config.engine.args),
+        changed_train_keys=tuple(changed_keys(config.train, "betas", "eps", "min_lr_ratio")),
+        output_dir=_output_dir(config),
+        seed=config.train.seed,
+        hardware=hardware_spec(config),
+        optimizer=optimizer_spec(config),
+        micro_batches=micro_batch_spec(config),
+        recompute=recompute_spec(config),
+        vllm=vllm,
+        max_length=config.data.max_length,
+        attention={"auto": None, "flash": "flash_attention_2"}.get(attention, attention),
+        router_aux_loss_coef=config.model.router_aux_loss_coef,
+        trust_remote_code=config.model.trust_remote_code,
+    )
+
+
+def micro_batch_spec(config: RunConfig) -> MicroBatchSpec:
+    """Return how the TRL engine divides a step into forward passes."""
+    method = config.rl_method
+    group_size = None
+    if isinstance(method, OnlineMethod):
+        group_size = method.num_generations
+    min_rows = 1
+    if method.has_statistic:  # TRL's KTO does not estimate its KL from one row
+        min_rows = 2
+    return MicroBatchSpec(
+        batch_size=config.train.batch_size,
+        processes=config.hardware.world_size,
+        group_size=group_size,
+        fixed_rows=config.engine.micro_batch,
+        max_tokens=_number_or_none(config.train.pack_tokens),
+        min_rows=min_rows,
+    )
+
+
+def _number_or_none(value: int | str) -> int | None:
+    """Return the value of a key that holds a number or a word, or None for a word."""
+    if isinstance(value, int):
+        return value
+    return None
+
+
+# --- Outputs ---
+
+
+def _output_dir(config: RunConfig) -> Path:
+    """Return the run folder. The config of a model that no run saved has none."""
+    return Path(config.output_dir or ".")
+
+
+def tracking_spec(config: RunConfig) -> TrackingSpec:
+    """Return the built-in trackers that the config turns on."""
+    section = config.wandb
+    if section.mode == "disabled":
+        return TrackingSpec(tensorboard=config.tensorboard)
+    wandb = WandbSpec(
+        mode=section.mode,
+        project=section.project,
+        entity=section.entity,
+        name=section.name,
+        group=section.group,
+        tags=tuple(section.tags),
+        timeout=section.timeout,
+    )
+    return TrackingSpec(wandb=wandb, tensorboard=config.tensorboard)
+
+
+def card_spec(config: RunConfig) -> CardSpec:
+    """Return what a model card says of the run."""
+    method = config.rl_method
+    return CardSpec(
+        policy=policy_spec(config),
+        method_name=method.name,
+        answers_prompts=method.row_kind != "text" and not method.scalar_head,
+        data_paths=tuple(source.path for source in config.data.sources),
+        template_arguments=FrozenMap(config.data.chat_template_kwargs),
+        stopping=steps_spec(config).stopping,
+        settings=FrozenMap(_card_settings(config)),
+    )
+
+
+def _card_settings(config: RunConfig) -> dict[str, Any]:
+    """Return what shaped the weights: the main keys, and whatever else is not at its default."""
+    always_shown = list(ALWAYS_IN_CARD)
+    if config.train.max_steps is None:
+        always_shown.append("train.epochs")
+    else:
+        always_shown.append("train.max_steps")
+    if config.adapter.is_lora:
+        always_shown += ["adapter.r", "adapter.alpha"]
+
+    changed = changed_settings(config)
+    incidental = tuple(f"{key}." for key, field, _ in walk(config) if field.metadata.get("incidental"))
+    settings: dict[str, Any] = {}
+    for key, _, value in walk(config):
+        section, _, name = key.rpartition(".")
+        if dataclasses.is_dataclass(value) or "." in section:
+            continue
+        if key in SAID_ELSEWHERE_IN_CARD or f"{key}.".startswith(incidental):
+            continue
+        if not section:
+            if name in changed:
+                settings[name] = changed[name]
+        elif name in changed.get(section, {}):
+            settings.setdefault(section, {})[name] = changed[section][name]
+        elif key in always_shown:
+            settings.setdefault(section, {})[name] = value
+    return settings

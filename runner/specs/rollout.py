@@ -1,6 +1,7 @@
-"""Where the packed engine samples an online method's completions."""
+"""Describes where an online method's completions are sampled, and the rewards that score them."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 
 VLLM_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the limits that a vLLM server can be started with
 
@@ -48,3 +49,20 @@ class RolloutSpec:
     native: NativeSamplingSpec  # also beside vLLM, to record the start's answers for `retain.weight`
     vllm: VllmSpec | None  # None: the training processes sample
     samples_ahead: bool  # the next batch is sampled during this update
+
+
+@dataclass(frozen=True, kw_only=True)
+class RewardSpec:
+    """Which rewards are called, how they read an answer, and what those that are models or judges run with."""
+
+    entries: tuple[str, ...]  # as the user wrote them, such as math:solution, judge:rubric.yaml or a folder
+    timeout: float | None = None  # seconds for one call of one reward; None: no limit
+    # The rewards read a completion just as it was sampled, thought included, and a column's cell as it is printed.
+    verbatim: bool = False
+
+    # For reward models.
+    compute_dtype: str = "fp32"
+    trust_remote_code: bool = False
+
+    # For judges.
+    cache_dir: Path | None = None  # where verdicts are kept; None: they are not

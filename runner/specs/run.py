@@ -4,20 +4,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from runner.methods.base import Method
-from runner.specs.card import CardSpec
 from runner.specs.data import DataSpec, RetainSpec
+from runner.specs.engines import KernelsSpec, PackedSpec, RecomputeSpec, TrlSpec
 from runner.specs.frozen import FrozenMap
-from runner.specs.hardware import HardwareSpec
-from runner.specs.kernels import KernelsSpec
 from runner.specs.model import PolicySpec, QatSpec
-from runner.specs.optimizer import OptimizerSpec
-from runner.specs.packed import PackedSpec, RecomputeSpec
-from runner.specs.rewards import RewardSpec
-from runner.specs.rollout import RolloutSpec
-from runner.specs.steps import StepsSpec
-from runner.specs.strategy import StrategySpec
-from runner.specs.tracking import TrackingSpec
-from runner.specs.trl import TrlSpec
+from runner.specs.outputs import CardSpec, TrackingSpec
+from runner.specs.rollout import RewardSpec, RolloutSpec
+from runner.specs.training import HardwareSpec, OptimizerSpec, StepsSpec, StrategySpec
 
 
 @dataclass(frozen=True, kw_only=True)

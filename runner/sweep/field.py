@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from runner.config.sections.race import RaceConfig
+from runner.config.sections.train import RaceConfig
 from runner.core.errors import Refusal, RunFailed
 from runner.evaluation.answers.judging import add_verdicts
 from runner.evaluation.answers.scores import RunScores

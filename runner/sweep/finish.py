@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Sequence
 
-from runner.config.sections.race import RaceConfig
+from runner.config.sections.train import RaceConfig
 from runner.core.errors import RunFailed
 from runner.evaluation.best import link_choice, remove_link
 from runner.evaluation.comparison import compare

@@ -19,7 +19,7 @@ from runner.check.validate import findings, problems, validate
 from runner.config.composition.compose import compose, parse, with_open_mappings
 from runner.config.rule import Facts
 from runner.config.schema import RunConfig
-from runner.config.sections.race import RaceConfig
+from runner.config.sections.train import RaceConfig
 from runner.core.errors import Refusal
 from runner.core.overrides import uninterpolated
 from runner.launch.nodes import MULTI_NODE_ADVICE

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import count
 
-from runner.config.sections.race import RaceConfig
+from runner.config.sections.train import RaceConfig
 from runner.core.console import logging_to
 from runner.core.errors import Refusal
 from runner.core.signals import stop

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Sequence
 
-from runner.config.sections.race import RaceConfig
+from runner.config.sections.train import RaceConfig
 from runner.core.console import logging_to
 from runner.core.errors import Refusal
 from runner.core.signals import stop

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from runner.check.cases import attention_case
-from runner.config.sections.kernels import KernelsConfig
+from runner.config.sections.hardware import KernelsConfig
 from runner_kernels.checks import SMALL, Case, Sizes, make_case
 from runner_kernels.tolerance import rounding_tolerance
 from scripts.bench_kernels import DPOStep, best_milliseconds

@@ -19,7 +19,7 @@ from runner.methods.base import Method
 from runner.runs.folder import RunFolder
 from runner.specs.from_config import config_of, resolved_run
 from runner.specs.frozen import FrozenMap
-from runner.specs.hardware import HardwareSpec
+from runner.specs.training import HardwareSpec
 from tests.support.tiny import final_weights
 
 GRPO = ("rl_method=grpo", "rl_method.rewards=[length:3]", "rl_method.max_completion_length=4")

@@ -4,7 +4,7 @@ import pytest
 
 from runner.core.user_code import code_marks
 from runner.rewards.registry import RewardRegistry
-from runner.specs.rewards import RewardSpec
+from runner.specs.rollout import RewardSpec
 
 
 @pytest.mark.parametrize("name", ["reward.py", "REWARD.PY"])

@@ -6,8 +6,7 @@ import pytest
 import yaml
 
 from runner.config.schema import RunConfig
-from runner.config.sections.data import DataConfig, SourceConfig
-from runner.config.sections.retain import RetainConfig
+from runner.config.sections.data import DataConfig, RetainConfig, SourceConfig
 from runner.config.storage import load_config, to_yaml
 from runner.core.decoding import read_whole
 from runner.core.errors import ReadError, Refusal

@@ -10,7 +10,7 @@ from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, BitsAndBytesConfig
 from transformers.models.llama.modeling_llama import LlamaMLP
 
-from runner.config.sections.kernels import KERNELS, KernelsConfig
+from runner.config.sections.hardware import KERNELS, KernelsConfig
 from runner.core.errors import Refusal
 from runner.models.fusion import applying, linear
 from runner.models.fusion.applying import apply_kernels

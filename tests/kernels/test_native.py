@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from runner.config.sections.kernels import KernelsConfig
+from runner.config.sections.hardware import KernelsConfig
 from runner.core.errors import Refusal
 from runner.models.fusion.applying import apply_kernels
 from runner.specs.from_config import kernels_spec

@@ -16,7 +16,7 @@ from runner.rendering.thoughts import answer_of
 from runner.rewards.builtin import BUILT_IN
 from runner.rewards.registry import RewardRegistry
 from runner.specs.from_config import data_spec
-from runner.specs.rewards import RewardSpec
+from runner.specs.rollout import RewardSpec
 from tests.rollout import episodes
 from tests.rollout.episodes import Script, call_text, tokenizer_for
 from tests.support.tiny import TEMPLATE, column, pair_rows, write_jsonl

@@ -11,7 +11,7 @@ from runner.check import online
 from runner.config.plugins import Plugins
 from runner.rewards.builtin import length
 from runner.rewards.registry import RewardRegistry
-from runner.specs.rewards import RewardSpec
+from runner.specs.rollout import RewardSpec
 
 
 @dataclass

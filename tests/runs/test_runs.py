@@ -13,7 +13,7 @@ from runner.methods.kto import KTO
 from runner.models.base.quantization import steady_quantized_layers
 from runner.rewards.registry import RewardRegistry
 from runner.specs.from_config import data_spec
-from runner.specs.rewards import RewardSpec
+from runner.specs.rollout import RewardSpec
 from tests.support.plain import plain_loss
 from tests.support.tiny import column, final_weights, pair_rows, write_jsonl
 

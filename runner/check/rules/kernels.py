@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from runner.check.rules.base import rule
 from runner.config.rule import Facts, Problem
 from runner.config.schema import RunConfig
-from runner.config.sections.kernels import KERNELS
+from runner.config.sections.hardware import KERNELS
 
 
 @rule("kernels-need-packed-engine")

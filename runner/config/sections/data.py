@@ -1,4 +1,4 @@
-"""The config's `data` section: where the rows come from, and how they are read, split and cut."""
+"""The `data` and `retain` sections: the rows that a run trains on, and the prompts that measure forgetting."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -133,3 +133,13 @@ class DataConfig:
             input_separator=self.input_separator,
             winner_values=self.winner_values,
         )
+
+
+@dataclass(kw_only=True)
+class RetainConfig:
+    """The prompts on which forgetting is measured, and how much the loss resists it."""
+
+    path: str | None = None  # a file of prompts; None: the built-in ones, or a base model's own samples
+    encoding: str | None = None  # of `path`; None: Unicode
+    weight: float = option(0.0, at_least=0)  # of the KL from the start on those prompts, in each step's loss
+    limit: float | None = option(None, above=0, incidental=True)  # the forgetting that flags a run; None: by the start

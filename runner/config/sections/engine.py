@@ -1,4 +1,4 @@
-"""The `engine` section. Every key but `name` is the TRL engine's."""
+"""The `engine` and `rollout` sections: which engine trains, and where an online method samples."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -30,7 +30,7 @@ class VLLMConfig:
 
 @dataclass(kw_only=True)
 class EngineConfig:
-    """Which engine trains, and what is handed on to TRL."""
+    """Which engine trains, and what is handed on to TRL. Every key but `name` is the TRL engine's."""
 
     name: str = option("packed", choices=("packed", "trl"))
     # Rows per forward pass, or completions for a method that samples. None: the process's whole share of the step.
@@ -38,3 +38,25 @@ class EngineConfig:
     trainer_cls: str | None = None  # package.module.Name or file.py:Name
     args: dict[str, Any] = option(dict)  # further arguments of TRL's config class
     vllm: VLLMConfig = option(VLLMConfig)
+
+
+@dataclass(kw_only=True)
+class RolloutConfig:
+    """The generator that samples completions: the run's own model, or a vLLM server."""
+
+    backend: str = option("native", choices=("native", "vllm"), incidental=True)
+
+    # For `native`: the size of the key-value cache on each process. None: what is free.
+    cache_gib: float | None = option(None, above=0, incidental=True)
+
+    # For `vllm`: either the `url` of a server that is running, or `gpus` for one that the run starts.
+    url: str | None = option(None, incidental=True)
+    gpus: int = option(0, at_least=0, incidental=True)  # of each machine, beside those that train
+    command: str = option("vllm", incidental=True)  # the program that starts it
+    server_args: list[Any] = option(list, incidental=True)  # further arguments of `vllm serve`
+    start_timeout: float = option(900.0, above=0, incidental=True)  # seconds to wait for it to come up
+
+    # The requests to either server.
+    timeout: float = option(600.0, above=0, incidental=True)  # seconds without an answer before a request is repeated
+    retries: int = option(3, at_least=0, incidental=True)
+    ahead: bool = False  # sample the next batch during this update

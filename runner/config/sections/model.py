@@ -1,8 +1,12 @@
-"""The `model` section."""
+"""The `model`, `adapter` and `qat` sections: the starting model, which of its weights train, and their rounding."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from runner.core.options import option
+
+# The quantization of the base that an adapter's name stands for.
+NAMED_QUANTIZATION = {"qlora": "nf4", "lora8bit": "int8"}
 
 
 @dataclass(kw_only=True)
@@ -37,3 +41,104 @@ class ModelConfig:
     @property
     def other_tokenizer(self) -> str | None:
         return None if self.tokenizer == "auto" else self.tokenizer
+
+
+@dataclass(kw_only=True)
+class AdapterConfig:
+    """Which weights are trained, and how the frozen ones are stored."""
+
+    name: str = option("lora", choices=("none", "lora", "dora", "qlora", "lora8bit", "gptq_lora", "prompt_tuning"))
+
+    # The shape of a LoRA adapter.
+    r: int = option(16, at_least=1)
+    alpha: float = option(32.0, above=0)
+    use_rslora: bool = False  # scale by alpha / sqrt(r) instead of alpha / r
+    dropout: float = option(0.0, at_least=0, below=1)
+
+    # The layers that it covers.
+    # `targets` is a name or a regular expression, or a list of them: a union that Hydra cannot declare.
+    targets: Any = None  # None: the linear layers and the experts
+    experts: bool | None = None  # whether a mixture's experts get an adapter. None: as `targets` says
+    full_modules: list[str] = option(list)  # trained whole beside the adapter
+    # Leaves it to peft and transformers which layers load, are adapted and are quantized.
+    legacy_layers: bool = False
+
+    # The frozen base. With `auto`, its quantization is the one that `name` stands for.
+    quantization: str = option("auto", choices=("auto", "none", "nf4", "fp4", "int8"))
+    double_quant: bool = False  # in 4 bits, quantize the scales too
+    quant_storage: str = option("auto", choices=("auto", "uint8", "fp32", "bf16", "fp16"), incidental=True)
+    int8_threshold: float = option(0.0, at_least=0)  # in 8 bits, larger activations stay unquantized; 0: none do
+
+    # Prompt tuning.
+    virtual_tokens: int = option(16, at_least=1)
+
+    # Full tuning. Both are regular expressions over the parameters' names.
+    freeze: list[str] = option(list)
+    unfreeze: list[str] = option(list)  # all else is frozen
+
+    @property
+    def target_list(self) -> list[str] | None:
+        if isinstance(self.targets, str):
+            return None if self.targets == "all-linear" else [self.targets]
+        return self.targets
+
+    @property
+    def fits_stacks(self) -> bool:
+        """Whether it can go on a stack of experts, where peft has neither DoRA nor dropout."""
+        return not (self.has_magnitudes or self.dropout)
+
+    @property
+    def base_quantization(self) -> str:
+        return NAMED_QUANTIZATION.get(self.name, "none") if self.quantization == "auto" else self.quantization
+
+    @property
+    def is_4bit(self) -> bool:
+        return self.base_quantization in ("nf4", "fp4")
+
+    @property
+    def contradicts_its_name(self) -> bool:
+        """Whether `quantization` has another width than the one that the name stands for."""
+        named = NAMED_QUANTIZATION.get(self.name, self.base_quantization)
+        return named != self.base_quantization and not (named == "nf4" and self.is_4bit)
+
+    @property
+    def is_lora(self) -> bool:
+        return not (self.trains_base or self.tunes_prompt)
+
+    @property
+    def trains_base(self) -> bool:
+        """Full tuning: there is no adapter, so the reference has to be a copy."""
+        return self.name == "none"
+
+    @property
+    def tunes_prompt(self) -> bool:
+        return self.name == "prompt_tuning"
+
+    @property
+    def has_magnitudes(self) -> bool:
+        """DoRA's, which rescale each output of an adapted layer."""
+        return self.name == "dora"
+
+    @property
+    def needs_gptq_base(self) -> bool:
+        return self.name == "gptq_lora"
+
+    @property
+    def has_quantized_base(self) -> bool:
+        return self.base_quantization != "none" or self.needs_gptq_base
+
+    @property
+    def is_plain_lora(self) -> bool:
+        """`Wx + BAx` on a dense or 4-bit base."""
+        return self.is_lora and not (self.has_magnitudes or self.needs_gptq_base) and self.base_quantization != "int8"
+
+
+@dataclass(kw_only=True)
+class QatConfig:
+    """The rounding that training simulates, and the step from which it does."""
+
+    enabled: bool = False
+    start_step: int = option(1, at_least=1)  # the first step with fake quantization
+    weights: str = option("int4", choices=("int4", "int8"))
+    activations: str = option("int8", choices=("int8", "none"))
+    group_size: int = option(32, at_least=1)  # weights that share a scale

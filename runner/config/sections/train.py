@@ -1,10 +1,15 @@
-"""The `train` section."""
+"""The `train`, `race` and `wandb` sections: a run's steps, the search for its learning rate, and its logging."""
 
+import re
 from dataclasses import dataclass
 
 from runner.core.options import option
+from runner.core.rankings import DEFAULT_ROWS, RANKINGS
 
 OPTIMIZERS = ("adamw", "adamw_8bit", "paged_adamw", "paged_adamw_8bit", "sgd", "adamw_4bit", "muon")
+
+UNIT_SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+TIME_PART = r"(\d+(?:\.\d+)?)([dhms])"
 
 
 @dataclass(kw_only=True)
@@ -58,3 +63,38 @@ class TrainConfig:
     recomputed_layers: int | str = option("auto", choices=("auto", "all"), at_least=0, incidental=True)
     use_reentrant: bool = option(False, incidental=True)  # PyTorch's older form of gradient checkpointing
     tf32: bool = option(False, incidental=True)  # TensorFloat-32 products in an fp32 run
+
+
+@dataclass(kw_only=True)
+class RaceConfig:
+    """How long a race may take, which learning rates it tries, and how it ranks its jobs."""
+
+    budget: str | None = None  # a time, such as 2h or 1h30m
+    rates: int = option(5, at_least=1, below=41)  # how many learning rates a method starts with, unless train.lr is set
+    extensions: int = option(3, at_least=0)  # how many more it may get, while its best lies at an edge
+
+    # These mean what the flags of `compare` mean.
+    by: str | None = option(None, choices=RANKINGS)
+    rewards: list[str] = option(list)
+    rows: int = option(DEFAULT_ROWS, at_least=2)
+    allow_flagged: bool = False
+
+    @property
+    def budget_seconds(self) -> float | None:
+        """None if there is no budget, or it is not a time."""
+        if not re.fullmatch(f"(?:{TIME_PART})+", self.budget or ""):
+            return None
+        return sum(float(number) * UNIT_SECONDS[unit] for number, unit in re.findall(TIME_PART, self.budget or ""))
+
+
+@dataclass(kw_only=True)
+class WandbConfig:
+    """Whether, and under which names, a run logs to Weights & Biases. No key holds a credential, so none is stored."""
+
+    mode: str = option("disabled", choices=("online", "offline", "disabled"))
+    project: str | None = None  # None: WANDB_PROJECT, or espalier
+    entity: str | None = None  # None: WANDB_ENTITY, or the account's default
+    name: str | None = None  # None: the run folder's; in a sweep, the folder's follows it
+    group: str | None = None  # None: the sweep's folder
+    tags: list[str] = option(list)
+    timeout: float = option(30.0, above=0)  # seconds to wait for the server, at the start and at the end

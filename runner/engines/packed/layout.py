@@ -7,8 +7,8 @@ import torch
 from runner.core.errors import Refusal
 from runner.scoring.mixers import missing_kernels
 from runner.scoring.scorer import Scorer
-from runner.specs.hardware import HardwareSpec
-from runner.specs.packed import FASTEST_ATTENTION, RecomputeSpec
+from runner.specs.engines import FASTEST_ATTENTION, RecomputeSpec
+from runner.specs.training import HardwareSpec
 from runner_kernels.attention.flex import prefers_flex
 
 log = logging.getLogger(__name__)

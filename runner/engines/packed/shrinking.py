@@ -8,7 +8,7 @@ import torch
 from runner.engines.packed.plan import Planner, StepPlan
 from runner.engines.packed.step import Stepper
 from runner.models.policy import recompute_layers
-from runner.specs.packed import RecomputeSpec
+from runner.specs.engines import RecomputeSpec
 
 log = logging.getLogger(__name__)
 

@@ -14,7 +14,7 @@ from runner.core.errors import RunFailed
 from runner.engines.parallel.state import optimizer_entries
 from runner.engines.parallel.world import World
 from runner.runs.checkpoints import Checkpoint
-from runner.specs.strategy import StrategySpec
+from runner.specs.training import StrategySpec
 
 ADAM_MOMENTS = ("exp_avg", "exp_avg_sq")
 

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from runner.core.errors import RunFailed
-from runner.specs.hardware import HardwareSpec
+from runner.specs.training import HardwareSpec
 
 T = TypeVar("T")
 

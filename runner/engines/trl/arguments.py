@@ -9,7 +9,7 @@ from runner.engines.trl.choice import Choice
 from runner.engines.trl.rounds import most_rounds, share_of_step
 from runner.methods.base import Method
 from runner.methods.grpo import GRPO
-from runner.specs.trl import MicroBatchSpec, TrlSpec
+from runner.specs.engines import MicroBatchSpec, TrlSpec
 
 # The engine records, evaluates and saves by itself.
 FIXED = {

@@ -15,7 +15,7 @@ from runner.core.errors import did_you_mean
 from runner.engines.trl.arguments import run_arguments
 from runner.engines.trl.choice import Choice, Unsupported
 from runner.methods.base import Method
-from runner.specs.trl import TrlSpec
+from runner.specs.engines import TrlSpec
 
 # Patterns of arguments that the engine sets or replaces, by the keys that do their work.
 TAKEN = {

@@ -6,7 +6,7 @@ In a round every process makes one pass, and all on equally many rows, because T
 import math
 from dataclasses import dataclass
 
-from runner.specs.trl import MicroBatchSpec
+from runner.specs.engines import MicroBatchSpec
 
 
 @dataclass(frozen=True)

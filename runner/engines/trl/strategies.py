@@ -14,7 +14,7 @@ from runner.engines.parallel.state import OptimizerState, TrainingState, gathere
 from runner.engines.parallel.world import World
 from runner.models.base.files import EXPERT_COUNT_KEYS
 from runner.models.base.loading import DTYPES
-from runner.specs.strategy import StrategySpec
+from runner.specs.training import StrategySpec
 
 
 class TrlDdpStrategy:

@@ -21,7 +21,7 @@ from runner.engines.parallel.state import TrainingState
 from runner.engines.trl.batch_formats import Batch
 from runner.engines.trl.feed import Means, MicroBatch, Step
 from runner.models.qat import FakeQuantization
-from runner.specs.optimizer import OptimizerSpec
+from runner.specs.training import OptimizerSpec
 
 log = logging.getLogger(__name__)
 

@@ -52,7 +52,7 @@ from runner.rollout.generator import Generator, Sampling
 from runner.rollout.retained import Retained, StartRecorder
 from runner.scoring.frozen import FrozenScorer
 from runner.specs.data import SourceSpec, TextSpec
-from runner.specs.rewards import RewardSpec
+from runner.specs.rollout import RewardSpec
 
 T = TypeVar("T")
 

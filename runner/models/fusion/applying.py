@@ -9,7 +9,7 @@ from torch import nn
 
 from runner.core.errors import Refusal
 from runner.models.fusion import linear, mlp, norm, rotary
-from runner.specs.kernels import KernelsSpec
+from runner.specs.engines import KernelsSpec
 from runner_kernels import native, onednn
 from runner_kernels.checks import self_check
 from runner_kernels.dispatch import has_triton

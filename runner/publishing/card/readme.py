@@ -19,8 +19,8 @@ from runner.models.base.files import TORCH_NAMES
 from runner.runs.evaluation import Evaluation, read_evaluation
 from runner.runs.folder import RunFolder
 from runner.runs.history import History
-from runner.specs.card import CardSpec
 from runner.specs.frozen import thaw
+from runner.specs.outputs import CardSpec
 
 CARD_NAME = "README.md"
 # Scoring comes after training, and rewrites what stands between these marks in the card of a run's final/.

@@ -11,7 +11,7 @@ from runner.engines.optimizers import make_optimizer, set_learning_rate, trained
 from runner.engines.parallel.state import OptimizerState, TrainingState
 from runner.engines.parallel.world import World
 from runner.scoring.scorer import Scorer
-from runner.specs.strategy import StrategySpec
+from runner.specs.training import StrategySpec
 
 
 class Strategy:

@@ -15,7 +15,7 @@ from runner.engines.parallel.state import gathered_weights
 from runner.engines.parallel.world import World
 from runner.scoring.probe import probe
 from runner.scoring.scorer import Scorer
-from runner.specs.strategy import StrategySpec
+from runner.specs.training import StrategySpec
 
 
 class ZeroStrategy(Strategy):

@@ -1,10 +1,31 @@
-"""Describes what a model card says of the run that trained the model."""
+"""Describes what a run reports: its metrics to trackers, and its settings on a model card."""
 
 from dataclasses import dataclass, field
 
 from runner.specs.frozen import FrozenMap
 from runner.specs.model import PolicySpec
-from runner.specs.steps import StoppingSpec
+from runner.specs.training import StoppingSpec
+
+
+@dataclass(frozen=True, kw_only=True)
+class WandbSpec:
+    """The run on Weights & Biases. A name that is None comes from the environment or from the run folder."""
+
+    mode: str  # online or offline
+    project: str | None
+    entity: str | None
+    name: str | None
+    group: str | None
+    tags: tuple[str, ...]
+    timeout: float  # seconds to wait for the server, at the start and at the end
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrackingSpec:
+    """The built-in trackers that are turned on."""
+
+    wandb: WandbSpec | None = None
+    tensorboard: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
