@@ -87,7 +87,7 @@ def _host_waits(step: DPOStep) -> list[str]:
 
 
 def _liger_version(kernel: str, case: Any) -> Forward | None:
-    """Return Liger's kernel on the case's inputs, if there is one here. It overwrites them, so it is only for timing."""
+    """Return Liger's kernel on the case's inputs, if there is one. It overwrites them, so it is only for timing."""
     if not case.inputs[0].is_cuda or importlib.util.find_spec("liger_kernel") is None:
         return None
     from liger_kernel.transformers import functional as liger

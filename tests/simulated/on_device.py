@@ -144,8 +144,9 @@ def test_doctor(capsys):
 def test_the_gpu_check_at_small_sizes(tmp_path):
     from scripts import check_gpu
 
-    # The simulation has no NCCL or paged memory, and does not reach into other processes.
-    skipped = ["sweep", "doctor", "paged_adamw", "paged_adamw_8bit", "FSDP on one rank"]
-    assert check_gpu.main(["--small", "--json", str(tmp_path / "found.json"), "--skip", *skipped]) == 0
-    checks = json.loads((tmp_path / "found.json").read_text())["checks"]
-    assert [check["name"] for check in checks if check["status"] != "ok"] == skipped
+    # The tests above cover the other runs. The simulation has no NCCL, and does not reach into other processes.
+    runs = ["DPO run", "KTO run", "hybrid", "model with sinks", "GRPO run with", "resume", "plan", "DPO on"]
+    for number, selection in enumerate([["--only", "kernels"], ["--only", "runs", "speed", "--match", *runs]]):
+        report = tmp_path / f"{number}.json"
+        assert check_gpu.main(["--small", "--json", str(report), *selection]) == 0
+        assert [check["status"] for check in json.loads(report.read_text())["checks"]] == ["ok"] * 10
