@@ -13,12 +13,11 @@ from runner.core.errors import Refusal
 from runner.core.machine import GIB
 from runner.rollout.frozen import frozen_generator
 from runner.rollout.generator import Callbacks, Request, Sampling
-from runner.rollout.native.attention import Place, Step
-from runner.rollout.native.cache import Call, KeyValues, Shapes
+from runner.rollout.native.attention import CacheSlot, DecodeAttention
+from runner.rollout.native.cache import AttentionCall, CacheShapes, KeyValues, plan_capacity
 from runner.rollout.native.check import verified_generator
 from runner.rollout.native.draw import draw
 from runner.rollout.native.generator import NativeGenerator
-from runner.rollout.native.memory import capacity
 from runner.rollout.native.plain import PlainGenerator
 from runner.scoring.attention import AttentionLayer
 from runner.scoring.scorer import Scorer
@@ -84,17 +83,17 @@ def test_new_sequences_are_admitted_while_others_run():
     generator.generate(requests, SAMPLING, Callbacks(on_token=lambda episode: order.append(episode.request)))
     spans = [(order.index(n), len(order) - order[::-1].index(n)) for n in range(12)]
     at_once = max(sum(first <= now < last for first, last in spans) for now in range(len(order)))
-    assert at_once == capacity(generator.shapes, 40_000, [1] * 12, 3, 20).sequences == 4
+    assert at_once == plan_capacity(generator.shapes, 40_000, [1] * 12, 3, 20).sequences == 4
     assert spans[4][0] < max(last for _, last in spans[:4])
 
 
 def test_the_cache_takes_what_is_free_and_no_more():
     """Qwen2.5-7B in bf16 keeps 56 KiB a token: 16 groups of 8 with 2,048 new tokens take 15 GiB."""
     key = torch.empty(1, 4, 1, 128, dtype=torch.bfloat16)
-    shapes = Shapes([Call(key, key, 28, None, layer) for layer in range(28)], None, 152_064)
+    shapes = CacheShapes([AttentionCall(key, key, 28, None, layer) for layer in range(28)], None, 152_064)
     assert shapes.token_bytes(1) == 56 * 1024
-    assert capacity(shapes, 0.8 * 60 * GIB, [8] * 16, 1024, 2048).sequences == 128
-    short = capacity(shapes, 4 * GIB, [8] * 16, 1024, 2048)
+    assert plan_capacity(shapes, 0.8 * 60 * GIB, [8] * 16, 1024, 2048).sequences == 128
+    short = plan_capacity(shapes, 4 * GIB, [8] * 16, 1024, 2048)
     assert 3 * GIB < (short.sequences * 2048 + short.prompts * 1024) * 56 * 1024 < 4 * GIB
 
 
@@ -154,12 +153,12 @@ def test_a_long_neighbour_does_not_change_dynamic_rope():
 def test_scores_are_not_rounded_to_16_bits(dtype):
     """The prompt's key scores 90,001 and the new token's 90,000: equal in bf16, and infinite in fp16."""
     query, key, value = (torch.tensor(row, dtype=dtype).view(1, 1, 1, 2) for row in ([300, 1], [300, 0], [0, 1]))
-    shapes = Shapes([Call(key, value, 1, None, 0)], None, 1)
+    shapes = CacheShapes([AttentionCall(key, value, 1, None, 0)], None, 1)
     prompts, own = KeyValues(shapes, 1, 1), KeyValues(shapes, 1, 1)
     prompts.reserve(1)
     prompts[0][0].copy_(query), prompts[0][1].copy_(value.flip(-1))
     with torch.autocast("cpu", dtype):
-        output = Step(prompts, own, [Place(0, 0, 0, 1)], CPU)(
+        output = DecodeAttention(prompts, own, [CacheSlot(0, 0, 0, 1)], CPU)(
             query, key, value, AttentionLayer(None, 1.0, None, None, 0.0)
         )
     assert output.flatten().tolist() == pytest.approx([1 / (1 + math.exp(-1)), 1 / (1 + math.e)], abs=4e-3)
@@ -168,7 +167,7 @@ def test_scores_are_not_rounded_to_16_bits(dtype):
 def test_a_model_that_decodes_wrongly_is_noticed_and_samples_with_its_own_cache(monkeypatch, caplog):
     generator = native()
     assert verified_generator(generator) is generator
-    monkeypatch.setattr("runner.rollout.native.attention._hidden", lambda keys, queries, layer: keys < 1)
+    monkeypatch.setattr("runner.rollout.native.attention._is_masked", lambda keys, queries, layer: keys < 1)
     instead = verified_generator(generator)
     assert "one prompt at a time" in caplog.text
     assert_same(flat(instead.generate(REQUESTS, SAMPLING, TOOLS)), with_tools())

@@ -12,8 +12,8 @@ from runner.core.pack import Indices, lay_out, split_into_packs
 from runner.core.prompt import Prompt
 from runner.core.row import Branch, Row
 from runner.rollout.generator import Episode
-from runner.rollout.native.attention import Extension, Place, Prefill, Step, Writer
-from runner.rollout.native.cache import KeyValues, MixerStates, Shapes, move_rows
+from runner.rollout.native.attention import CacheSlot, CacheWriter, DecodeAttention, ExtendAttention, PrefillAttention
+from runner.rollout.native.cache import CacheShapes, Capacity, KeyValues, MixerStates, move_rows
 from runner.scoring.mixers import Mix
 from runner.scoring.scorer import NextTokens, Scorer, to_device
 
@@ -27,7 +27,7 @@ class CachedPrompt:
 
 
 @dataclass(eq=False)
-class Live:
+class ActiveSequence:
     """An episode that has been admitted and has not ended."""
 
     episode: Episode
@@ -38,147 +38,202 @@ class Live:
     paused: bool = False
 
     @property
-    def place(self) -> Place:
+    def slot(self) -> CacheSlot:
+        """Return where the sequence and its prompt are in the cache."""
         assert self.row is not None and self.prompt.row is not None
-        return Place(self.row, self.cached, self.prompt.row, len(self.prompt.content))
+        return CacheSlot(self.row, self.cached, self.prompt.row, len(self.prompt.content))
+
+    @property
+    def needs_pass(self) -> bool:
+        """True unless the episode has ended, or the last token that it has room for has been drawn."""
+        return self.episode.ending is None and (self.row is None or self.cached + 1 < len(self.uniform))
 
 
-@dataclass(frozen=True)
-class Capacity:
-    sequences: int
-    new_tokens: int
-    prompts: int
-    prompt_tokens: int
-
-
-def _arrange(zones: Sequence[Sequence[Live] | Sequence[CachedPrompt]], tensors: Callable[[], list[Tensor]]) -> None:
-    """Gives each zone's members the next run of rows, and moves as few as it can."""
-    moves, first = [], 0
+def _assign_rows(
+    zones: Sequence[Sequence[ActiveSequence] | Sequence[CachedPrompt]], tensors: Callable[[], list[Tensor]]
+) -> None:
+    """Give the members of each zone the next consecutive rows, moving as few rows of `tensors()` as possible."""
+    moves = []
+    first = 0
     for zone in zones:
-        rows = range(first, first := first + len(zone))
+        rows = range(first, first + len(zone))
+        first = rows.stop
         outside = [member for member in zone if member.row is None or member.row not in rows]
-        for member, hole in zip(outside, sorted(set(rows) - {member.row for member in zone}), strict=True):
+        free_rows = sorted(set(rows) - {member.row for member in zone})
+        for member, free_row in zip(outside, free_rows, strict=True):
             if member.row is not None:
-                moves.append((member.row, hole))
-            member.row = hole
-    if moves and (moved := tensors()):
-        move_rows(moved, *to_device(moves, moved[0].device).T)
+                moves.append((member.row, free_row))
+            member.row = free_row
+
+    if not moves:
+        return
+    stored = tensors()
+    if stored:
+        sources, targets = to_device(moves, stored[0].device).T
+        move_rows(stored, sources, targets)
 
 
 class Batch:
-    """Those that are running have the first rows, so that a step reads one slice of each tensor."""
+    """Holds the admitted sequences with their cache, and runs the forward passes that advance them.
+
+    Running sequences have the first rows, so that a step reads one slice of each tensor. Paused ones follow.
+    """
 
     def __init__(
-        self, scorer: Scorer, shapes: Shapes, capacity: Capacity, pack_tokens: int, run: Callable[[NextTokens], Tensor]
+        self,
+        scorer: Scorer,
+        shapes: CacheShapes,
+        capacity: Capacity,
+        pack_tokens: int,
+        run: Callable[[NextTokens], Tensor],
     ) -> None:
-        self.scorer, self.capacity, self.run, self.device = scorer, capacity, run, scorer.device
-        # Under ZeRO-3 each call of a mixer is collective, so a pass must make just one.
-        self.pack_tokens = 0 if scorer.mixers and scorer.per_module_weights else pack_tokens
+        self.scorer = scorer
+        self.capacity = capacity
+        self.run = run
+        self.device = scorer.device
+        self.pack_tokens = pack_tokens
+        if scorer.mixers and scorer.per_module_weights:
+            self.pack_tokens = 0  # under ZeRO-3 each call of a mixer is collective, so a pass must make just one
         self._prompts = KeyValues(shapes, capacity.prompts, capacity.prompt_tokens)
-        self._own = KeyValues(shapes, capacity.sequences, capacity.new_tokens)
+        self._completions = KeyValues(shapes, capacity.sequences, capacity.new_tokens)
         self._states = MixerStates(shapes, capacity.sequences)
         self.last_tokens = torch.zeros(capacity.sequences, dtype=torch.long, device=self.device)
-        self.running: list[Live] = []  # by row
-        self.paused: list[Live] = []
+        self.running: list[ActiveSequence] = []  # by row
+        self.paused: list[ActiveSequence] = []
         self.prompts: list[CachedPrompt] = []
 
     def __len__(self) -> int:
+        """Return the number of rows in use."""
         return len(self.running) + len(self.paused)
 
-    def arrange(self, added: Sequence[Live] = ()) -> None:
-        """Frees the rows of those that need no further pass."""
-        kept = [
-            live
-            for live in chain(self.running, self.paused, added)
-            if live.episode.ending is None and (live.row is None or live.cached + 1 < len(live.uniform))
-        ]
-        self.running, self.paused = ([live for live in kept if live.paused is paused] for paused in (False, True))
-        self.prompts = list(dict.fromkeys(live.prompt for live in kept))
-        own, given = (
-            max((live.cached for live in kept), default=0),
-            max((len(p.content) for p in self.prompts), default=0),
-        )
-        _arrange(
-            [self.running, self.paused], lambda: [self.last_tokens, *self._states.tensors, *self._own.tensors(own)]
-        )
-        _arrange([self.prompts], lambda: self._prompts.tensors(given))
-        self.running.sort(key=lambda live: live.row or 0)
+    def compact(self, added: Sequence[ActiveSequence] = ()) -> None:
+        """Free the rows of the sequences that need no further pass, and give rows to those `added`."""
+        kept = [sequence for sequence in chain(self.running, self.paused, added) if sequence.needs_pass]
+        self.running = [sequence for sequence in kept if not sequence.paused]
+        self.paused = [sequence for sequence in kept if sequence.paused]
+        self.prompts = list(dict.fromkeys(sequence.prompt for sequence in kept))
 
-    def admit(self, groups: Sequence[list[Live]]) -> Iterator[tuple[list[Live], Tensor]]:
-        """Computes each group's prompt once. Yields sequences with the logits of their next tokens."""
-        self.arrange(list(chain(*groups)))
+        longest_completion = max((sequence.cached for sequence in kept), default=0)
+        longest_prompt = max((len(prompt.content) for prompt in self.prompts), default=0)
+        _assign_rows(
+            [self.running, self.paused],
+            lambda: [self.last_tokens, *self._states.tensors, *self._completions.tensors(longest_completion)],
+        )
+        _assign_rows([self.prompts], lambda: self._prompts.tensors(longest_prompt))
+        self.running.sort(key=lambda sequence: sequence.row or 0)
+
+    def admit(self, groups: Sequence[list[ActiveSequence]]) -> Iterator[tuple[list[ActiveSequence], Tensor]]:
+        """Compute each group's prompt once. For each pass, yield its sequences and the logits of their next tokens."""
+        self.compact(list(chain(*groups)))
         rows = [
-            Row(group[0].prompt.content, [Branch("prompt", [], values={"group": n})]) for n, group in enumerate(groups)
+            Row(group[0].prompt.content, [Branch("prompt", [], values={"group": index})])
+            for index, group in enumerate(groups)
         ]
-        for part in split_into_packs(rows, self.pack_tokens, self.scorer.rope):
-            for pack in [part] if self.pack_tokens else [[row] for row in part]:
-                yield self._prefill(pack, [groups[int(row.branches[0].values["group"])] for row in pack])
+        packs = split_into_packs(rows, self.pack_tokens, self.scorer.rope)
+        if not self.pack_tokens:
+            packs = [[row] for row in chain(*packs)]
+        for pack in packs:
+            yield self._prefill(pack, [groups[int(row.branches[0].values["group"])] for row in pack])
 
-    def _prefill(self, rows: list[Row], groups: list[list[Live]]) -> tuple[list[Live], Tensor]:
+    def _prefill(self, rows: list[Row], groups: list[list[ActiveSequence]]) -> tuple[list[ActiveSequence], Tensor]:
+        """Cache one pack of prompts, and return their sequences with the logits of the first tokens."""
         ids, positions, end, by_branch = lay_out(rows)
-        paths, places = [by_branch[row, 0] for row in range(len(rows))], [group[0].place for group in groups]
-        writer = Writer(self._prompts, [(at.prompt_row, 0, path) for at, path in zip(places, paths, strict=True)])
-        members = [(index, places[index].row, live.row) for index, group in enumerate(groups) for live in group]
-        group_of, firsts, all_rows = to_device(members, self.device).T
+        token_indices = [by_branch[row, 0] for row in range(len(rows))]
+        slots = [group[0].slot for group in groups]
+        runs = [(slot.prompt_row, 0, indices) for slot, indices in zip(slots, token_indices, strict=True)]
+        writer = CacheWriter(self._prompts, runs)
+
+        members = []
+        for index, group in enumerate(groups):
+            members += [(index, slots[index].row, sequence.row) for sequence in group]
+        group_indices, first_rows, member_rows = to_device(members, self.device).T
+
+        # A mixer's state is computed in the row of the group's first member, and then copied to the others.
         for state in self._states.tensors:
-            state.index_fill_(0, all_rows, 0)
-        logits = self._flat(ids, positions, Prefill(self.scorer.tree_attention(end, positions), writer), places, paths)
-        move_rows(self._states.tensors, firsts, all_rows)
-        return list(chain(*groups)), logits[group_of]
+            state.index_fill_(0, member_rows, 0)
+        attend = PrefillAttention(self.scorer.tree_attention(end, positions), writer)
+        logits = self._run_flat_row(ids, positions, attend, slots, token_indices)
+        move_rows(self._states.tensors, first_rows, member_rows)
+        return list(chain(*groups)), logits[group_indices]
 
-    def resume(self, resumed: Sequence[Live]) -> Iterator[tuple[list[Live], Tensor]]:
-        """Computes the tokens that they were given, and nothing that came before."""
-        part: list[Live] = []
-        for live in resumed:
-            if part and sum(len(one.episode.ids) - one.cached for one in [*part, live]) > self.pack_tokens:
-                yield part, self._extend(part)
-                part = []
-            part.append(live)
-        if part:
-            yield part, self._extend(part)
+    def resume(self, resumed: Sequence[ActiveSequence]) -> Iterator[tuple[list[ActiveSequence], Tensor]]:
+        """Compute only the tokens that paused sequences were given. Yield what `admit` does."""
+        pack: list[ActiveSequence] = []
+        pack_tokens = 0
+        for sequence in resumed:
+            new_tokens = len(sequence.episode.ids) - sequence.cached
+            if pack and pack_tokens + new_tokens > self.pack_tokens:
+                yield pack, self._extend(pack)
+                pack = []
+                pack_tokens = 0
+            pack.append(sequence)
+            pack_tokens += new_tokens
+        if pack:
+            yield pack, self._extend(pack)
 
-    def _extend(self, part: list[Live]) -> Tensor:
-        places, new = [live.place for live in part], [live.episode.ids[live.cached :] for live in part]
-        ids = np.concatenate(new)
-        paths = np.split(np.arange(len(ids)), np.cumsum([len(tokens) for tokens in new])[:-1])
-        positions = [path - path[0] + at.prompt_tokens + at.tokens for at, path in zip(places, paths, strict=True)]
-        attend = Extension(self._prompts, self._own, places, paths)
-        logits = self._flat(ids, np.concatenate(positions), attend, places, paths)
+    def _extend(self, sequences: list[ActiveSequence]) -> Tensor:
+        """Cache the new tokens of these sequences in one pass, and return the logits of their next tokens."""
+        slots = [sequence.slot for sequence in sequences]
+        new_ids = [sequence.episode.ids[sequence.cached :] for sequence in sequences]
+        ids = np.concatenate(new_ids)
+        token_indices = np.split(np.arange(len(ids)), np.cumsum([len(tokens) for tokens in new_ids])[:-1])
+        positions = [
+            indices - indices[0] + slot.prompt_tokens + slot.tokens
+            for slot, indices in zip(slots, token_indices, strict=True)
+        ]
+
+        attend = ExtendAttention(self._prompts, self._completions, slots, token_indices)
+        logits = self._run_flat_row(ids, np.concatenate(positions), attend, slots, token_indices)
         attend.store()
-        for live in part:
-            live.cached, live.paused = len(live.episode.ids), False
+
+        for sequence in sequences:
+            sequence.cached = len(sequence.episode.ids)
+            sequence.paused = False
         return logits
 
-    def _flat(
-        self, ids: Indices, positions: Indices, attend: Prefill | Extension, places: list[Place], paths: list[Indices]
+    def _run_flat_row(
+        self,
+        ids: Indices,
+        positions: Indices,
+        attend: PrefillAttention | ExtendAttention,
+        slots: list[CacheSlot],
+        token_indices: list[Indices],
     ) -> Tensor:
-        tokens, at, last = (to_device(part, self.device) for part in (ids, positions, [path[-1] for path in paths]))
-        mix = self._mixing(places, paths) if self.scorer.mixers else None
-        return self.run(NextTokens(tokens[None], at[None], attend, last, mix))
+        """Run sequences that are laid out in one row, and return the logits after the last token of each."""
+        row_ids = to_device(ids, self.device)[None]
+        row_positions = to_device(positions, self.device)[None]
+        last_indices = to_device([indices[-1] for indices in token_indices], self.device)
+        mix = None
+        if self.scorer.mixers:
+            mix = self._mix_by_sequence(slots, token_indices)
+        return self.run(NextTokens(row_ids, row_positions, attend, last_indices, mix))
 
-    def _mixing(self, places: list[Place], paths: list[Indices]) -> Mix:
-        """Each sequence goes through a mixer by itself, from its own state."""
+    def _mix_by_sequence(self, slots: list[CacheSlot], token_indices: list[Indices]) -> Mix:
+        """Return a function that takes each sequence of a flat row through a mixer by itself, from its own state."""
         sequences = [
-            (to_device(path, self.device), self._states.of(at.row)) for at, path in zip(places, paths, strict=True)
+            (to_device(indices, self.device), self._states.view(slot.row))
+            for slot, indices in zip(slots, token_indices, strict=True)
         ]
 
         def mix(mixer: object, hidden: Tensor, forward: Callable[..., Tensor]) -> Tensor:
-            parts = [forward(hidden[:, path], cache=states) for path, states in sequences]
+            """Return the mixer's output for the whole row."""
+            parts = [forward(hidden[:, indices], cache=states) for indices, states in sequences]
             mixed = parts[0].new_empty(*hidden.shape[:2], parts[0].shape[2])
-            for (path, _), part in zip(sequences, parts, strict=True):
-                mixed[:, path] = part
+            for (indices, _), part in zip(sequences, parts, strict=True):
+                mixed[:, indices] = part
             return mixed
 
         return mix
 
-    def step(self) -> tuple[list[Live], Tensor]:
-        """Computes the last token of each that is running."""
-        running, states = self.running, self._states.of(0, len(self.running))
-        attend = Step(self._prompts, self._own, [live.place for live in running], self.device)
+    def step(self) -> tuple[list[ActiveSequence], Tensor]:
+        """Compute the last token of each running sequence, and return the sequences with their next logits."""
+        running = self.running
+        states = self._states.view(0, len(running))
+        attend = DecodeAttention(self._prompts, self._completions, [sequence.slot for sequence in running], self.device)
         ids = self.last_tokens[: len(running), None]
         logits = self.run(
             NextTokens(ids, attend.positions, attend, mix=lambda mixer, hidden, forward: forward(hidden, cache=states))
         )
-        for live in running:
-            live.cached += 1
+        for sequence in running:
+            sequence.cached += 1
         return running, logits

@@ -13,11 +13,10 @@ from torch import Tensor
 from runner.core.machine import GIB
 from runner.rollout.episodes import Episodes
 from runner.rollout.generator import MAX_SEQUENCES, Callbacks, Episode, Generator, Request, Sampling
-from runner.rollout.native.batch import Batch, CachedPrompt, Capacity, Live
-from runner.rollout.native.cache import Shapes
+from runner.rollout.native.batch import ActiveSequence, Batch, CachedPrompt
+from runner.rollout.native.cache import CACHE_SHARE, COPIES_SHARE, CacheShapes, Capacity, free_bytes, plan_capacity
 from runner.rollout.native.draw import draw
-from runner.rollout.native.lockstep import Gather, Lockstep, alone
-from runner.rollout.native.memory import CACHE_SHARE, COPIES_SHARE, capacity, free_bytes
+from runner.rollout.native.lockstep import Gather, Lockstep, gather_locally
 from runner.rollout.native.weights import DecodingWeights
 from runner.scoring.scorer import NextTokens, Scorer, evaluating, to_device
 from runner_kernels.dispatch import decoding
@@ -30,6 +29,8 @@ ADMITTED_SHARE = 1 / 8
 
 @dataclass
 class NativeGenerator(Generator):
+    """Samples with the model itself, by continuous batching over a cache that holds each prompt once."""
+
     scorer: Scorer
     pack_tokens: int
     gather: Gather | None = None  # given if the weights are sharded
@@ -37,131 +38,177 @@ class NativeGenerator(Generator):
     memory_gib: float | None = None  # the most that this process may hold in all
 
     def __post_init__(self) -> None:
-        self.lockstep = Lockstep(self.gather or alone, lambda: Shapes.of(self.scorer))
+        self.lockstep = Lockstep(self.gather or gather_locally, lambda: CacheShapes.measure(self.scorer))
         # Whether a step is queued before the host has seen the last one's tokens. It costs a token for each stop.
         self.runs_ahead = self.scorer.device.type == "cuda"
 
     @cached_property
-    def shapes(self) -> Shapes:
-        return Shapes.of(self.scorer)
+    def shapes(self) -> CacheShapes:
+        """Return what the model caches. The first use runs a forward pass."""
+        return CacheShapes.measure(self.scorer)
 
     @decoding()
     def generate(
         self, requests: Sequence[Request], sampling: Sampling, callbacks: Callbacks | None = None
     ) -> list[list[Episode]]:
         episodes = Episodes(requests, sampling, callbacks, self.context)
-        scorer, rows = self.scorer, min(sum(request.count for request in requests), MAX_SEQUENCES)
-        prepares = self.gather is None and max(episodes.limits, default=0) >= FEWEST_TOKENS_TO_PREPARE
+        scorer = self.scorer
+        rows = min(sum(request.count for request in requests), MAX_SEQUENCES)
+        model_to_prepare = None
+        if self.gather is None and max(episodes.limits, default=0) >= FEWEST_TOKENS_TO_PREPARE:
+            model_to_prepare = scorer.model
+
         with evaluating(scorer):
-            shapes, copies = self.shapes, COPIES_SHARE * free_bytes(scorer.device, self.memory_gib)
-            with DecodingWeights(scorer.model if prepares else None, scorer.dtype, rows, copies) as weights:
-                for groups, size in self._batches(episodes):
+            shapes = self.shapes
+            bytes_for_copies = COPIES_SHARE * free_bytes(scorer.device, self.memory_gib)
+            with DecodingWeights(model_to_prepare, scorer.dtype, rows, bytes_for_copies) as weights:
+                for groups, size in self._plan_batches(episodes):
                     batch = Batch(scorer, shapes, size, self.pack_tokens, self._forward)
-                    _Decoding(self, episodes, batch, weights).run(groups)
+                    _DecodingLoop(self, episodes, batch, weights).run(groups)
                     del batch  # before the next is allocated
             self.lockstep.finish()
         return episodes.finish()
 
     def _forward(self, request: NextTokens) -> Tensor:
+        """Run one forward pass in step with the other processes, and return its logits."""
         self.lockstep.before_pass()
         self.tokens_computed += request.ids.numel()
         logits: Tensor = self.scorer(request)[0]
         return logits
 
-    def _batches(self, episodes: Episodes) -> Iterator[tuple[list[list[Episode]], Capacity]]:
-        """Mostly one. A cache has room for its longest sequence in every row, so if it is short, lengths are sorted."""
-        device, rope = self.scorer.device, self.scorer.rope
-        room = CACHE_SHARE[device.type] * free_bytes(device, self.memory_gib)
-        room = room if self.cache_gib is None else self.cache_gib * GIB
+    def _plan_batches(self, episodes: Episodes) -> Iterator[tuple[list[list[Episode]], Capacity]]:
+        """Yield the groups of each batch with the size of its cache. Usually there is one batch.
 
-        def size_for(groups: list[list[Episode]]) -> Capacity:
+        Every row of a cache has room for the longest sequence, so if memory is short, a batch has similar lengths.
+        """
+        device = self.scorer.device
+        rope = self.scorer.rope
+        budget_bytes = CACHE_SHARE[device.type] * free_bytes(device, self.memory_gib)
+        if self.cache_gib is not None:
+            budget_bytes = self.cache_gib * GIB
+
+        def capacity_for(groups: list[list[Episode]]) -> Capacity:
+            """Return the size of the cache for a batch of these groups."""
             longest = max(len(episodes.prompt(group[0])) for group in groups)
             limit = max(episodes.limits[group[0].request] for group in groups)
-            return capacity(self.shapes, room, [len(group) for group in groups], longest, limit)
-
-        def kind(group: list[Episode]) -> Hashable:
-            first = len(episodes.prompt(group[0]))
-            last = first + episodes.limits[group[0].request]
-            # Dynamic and long RoPE read the largest position of a whole pass.
-            regime = rope(first) if rope(first) == rope(last - 1) else group[0].request
-            return regime, None if all_fit else last.bit_length()
+            return plan_capacity(self.shapes, budget_bytes, [len(group) for group in groups], longest, limit)
 
         groups = sorted(filter(None, episodes.groups), key=lambda group: -len(episodes.prompt(group[0])))
-        all_fit = not groups or size_for(groups).sequences == sum(map(len, groups))
-        for _, members in groupby(groups, kind):
-            size = size_for(alike := list(members))
-            most = size.sequences
-            yield [group[first : first + most] for group in alike for first in range(0, len(group), most)], size
+        all_fit = not groups or capacity_for(groups).sequences == sum(map(len, groups))
+
+        def batch_key(group: list[Episode]) -> Hashable:
+            """Return a value that is equal for the groups that may share a batch."""
+            shortest = len(episodes.prompt(group[0]))
+            longest = shortest + episodes.limits[group[0].request]
+            # Dynamic and long RoPE read the largest position of a whole pass.
+            regime = rope(shortest)
+            if regime != rope(longest - 1):
+                regime = group[0].request
+            if all_fit:
+                return regime
+            return regime, longest.bit_length()
+
+        for _, members in groupby(groups, batch_key):
+            batch_groups = list(members)
+            capacity = capacity_for(batch_groups)
+            rows = capacity.sequences
+            parts = []  # a group that is larger than the cache is split
+            for group in batch_groups:
+                parts += [group[first : first + rows] for first in range(0, len(group), rows)]
+            yield parts, capacity
 
 
-class _Drawn:
+class _PendingTokens:
     """Tokens and their log-probs on their way to the host."""
 
-    def __init__(self, sequences: list[Live], tokens: Tensor, logps: Tensor) -> None:
-        self.places = [(live, live.cached) for live in sequences]
+    def __init__(self, sequences: list[ActiveSequence], tokens: Tensor, logps: Tensor) -> None:
+        self.places = [(sequence, sequence.cached) for sequence in sequences]
         self._values = torch.stack([tokens.double(), logps.double()], 1).to("cpu", non_blocking=True)
-        self._arrived = torch.cuda.current_stream(tokens.device).record_event() if tokens.is_cuda else None
+        self._arrived = None
+        if tokens.is_cuda:
+            self._arrived = torch.cuda.current_stream(tokens.device).record_event()
 
     def read(self) -> list[list[float]]:
+        """Wait for the copy, and return each sequence's token and log-prob."""
         if self._arrived:
             self._arrived.synchronize()
         return self._values.tolist()
 
 
-class _Decoding:
+class _DecodingLoop:
+    """Samples the groups of one batch to their end."""
+
     def __init__(self, generator: NativeGenerator, episodes: Episodes, batch: Batch, weights: DecodingWeights) -> None:
-        self.generator, self.episodes, self.batch, self.weights = generator, episodes, batch, weights
-        self.unread: deque[_Drawn] = deque()
+        self.generator = generator
+        self.episodes = episodes
+        self.batch = batch
+        self.weights = weights
+        self.unread: deque[_PendingTokens] = deque()
 
     def run(self, groups: list[list[Episode]]) -> None:
-        waiting, batch, episodes = deque(groups), self.batch, self.episodes
-        ahead = self.generator.runs_ahead
+        """Resume, admit and step sequences until every episode has ended or the call is aborted."""
+        waiting = deque(groups)
+        batch = self.batch
+        episodes = self.episodes
+        runs_ahead = self.generator.runs_ahead
+
         while (waiting or len(batch) or episodes.paused) and not episodes.given_up:
             resumed = set(episodes.resumed())
-            admitted = self._admitted(waiting)
+            admitted = self._take_admissible(waiting)
             if resumed or admitted:
                 self.weights.use(False)  # they are made for few rows
-                for passed in batch.resume([live for live in batch.paused if live.episode in resumed]):
-                    self._draw(*passed)
-                for passed in batch.admit(admitted):
-                    self._draw(*passed)
+                to_resume = [sequence for sequence in batch.paused if sequence.episode in resumed]
+                for sequences, logits in batch.resume(to_resume):
+                    self._draw(sequences, logits)
+                for sequences, logits in batch.admit(admitted):
+                    self._draw(sequences, logits)
                     if episodes.given_up:
                         return
-                self._read(but=len(self.unread) * ahead)
+                if not runs_ahead:
+                    self._read(leave_unread=0)
             elif batch.running:
                 self.weights.use(True)
                 self._draw(*batch.step())
-                self._read(but=int(ahead))
-            elif not self.generator.lockstep.keep_up():
+                self._read(leave_unread=int(runs_ahead))
+            elif not self.generator.lockstep.join_pass():
                 episodes.wait()
-            batch.arrange()
-            if not batch.running:
-                self._read(but=0)
-                batch.arrange()
 
-    def _admitted(self, waiting: deque[list[Episode]]) -> list[list[Live]]:
-        batch, episodes = self.batch, self.episodes
-        rows, prompts = batch.capacity.sequences - len(batch), batch.capacity.prompts - len(batch.prompts)
-        if not waiting or (batch.running and rows < ADMITTED_SHARE * batch.capacity.sequences):
+            batch.compact()
+            if not batch.running:
+                self._read(leave_unread=0)
+                batch.compact()
+
+    def _take_admissible(self, waiting: deque[list[Episode]]) -> list[list[ActiveSequence]]:
+        """Remove from `waiting` the first groups that the cache has room for, and return them as sequences."""
+        batch = self.batch
+        episodes = self.episodes
+        free_rows = batch.capacity.sequences - len(batch)
+        free_prompt_rows = batch.capacity.prompts - len(batch.prompts)
+        if not waiting or (batch.running and free_rows < ADMITTED_SHARE * batch.capacity.sequences):
             return []
-        admitted: list[list[Live]] = []
-        while waiting and len(waiting[0]) <= rows and len(admitted) < prompts:
+
+        admitted: list[list[ActiveSequence]] = []
+        while waiting and len(waiting[0]) <= free_rows and len(admitted) < free_prompt_rows:
             group = waiting.popleft()
-            prompt, rows = CachedPrompt(episodes.prompt(group[0])), rows - len(group)
-            admitted.append([Live(episode, prompt, episodes.random_numbers(episode)) for episode in group])
+            free_rows -= len(group)
+            prompt = CachedPrompt(episodes.prompt(group[0]))
+            admitted.append([ActiveSequence(episode, prompt, episodes.random_numbers(episode)) for episode in group])
         return admitted
 
-    def _draw(self, sequences: list[Live], logits: Tensor) -> None:
-        sampling, device = self.episodes.sampling, logits.device
-        uniform = to_device(np.array([live.uniform[live.cached] for live in sequences]), device)
+    def _draw(self, sequences: list[ActiveSequence], logits: Tensor) -> None:
+        """Draw each sequence's next token on the device, and start its copy to the host."""
+        sampling = self.episodes.sampling
+        device = logits.device
+        uniform = to_device(np.array([sequence.uniform[sequence.cached] for sequence in sequences]), device)
         tokens, logps = draw(logits, uniform, sampling.temperature, sampling.top_p)
-        self.batch.last_tokens.index_copy_(0, to_device([live.row for live in sequences], device), tokens)
-        self.unread.append(_Drawn(sequences, tokens, logps))
+        self.batch.last_tokens.index_copy_(0, to_device([sequence.row for sequence in sequences], device), tokens)
+        self.unread.append(_PendingTokens(sequences, tokens, logps))
 
-    def _read(self, *, but: int) -> None:
-        while len(self.unread) > but:
+    def _read(self, *, leave_unread: int) -> None:
+        """Add the drawn tokens to their episodes, except those of the latest `leave_unread` passes."""
+        while len(self.unread) > leave_unread:
             drawn = self.unread.popleft()
-            for (live, place), (token, logp) in zip(drawn.places, drawn.read(), strict=True):
+            for (sequence, place), (token, logp) in zip(drawn.places, drawn.read(), strict=True):
                 # A token that was drawn before the host saw a stop is dropped.
-                if live.episode.ending is None and not live.paused and place == len(live.episode.ids):
-                    live.paused = not self.episodes.add(live.episode, int(token), logp)
+                if sequence.episode.ending is None and not sequence.paused and place == len(sequence.episode.ids):
+                    sequence.paused = not self.episodes.add(sequence.episode, int(token), logp)

@@ -9,33 +9,41 @@ Gather = Callable[[Any], list[Any]]
 
 
 class State(IntEnum):
+    """What a process is about to do. The highest state among the processes decides for all."""
+
     DONE = 0
     WAITING = 1
     COMPUTING = 2
 
 
-def alone(value: Any) -> list[Any]:
+def gather_locally(value: Any) -> list[Any]:
+    """Return what a gather gives where there is only one process."""
     return [value]
 
 
 @dataclass(frozen=True)
 class Lockstep:
+    """Makes a process that has nothing to compute run a dummy pass whenever another runs a real one."""
+
     gather: Gather
-    filler: Callable[[], object]  # a forward pass whose result nobody reads
+    dummy_pass: Callable[[], object]  # a forward pass whose result nobody reads
 
     def before_pass(self) -> None:
+        """Tell the other processes that this one is about to run a forward pass."""
         self.gather(State.COMPUTING)
 
-    def keep_up(self) -> bool:
-        """For a process that waits: joins the pass that another is about to make. Returns whether there was one."""
-        return self._join(State.WAITING) is State.COMPUTING
+    def join_pass(self) -> bool:
+        """While waiting, join the pass that another process is about to run. Return whether there was one."""
+        return self._exchange(State.WAITING) is State.COMPUTING
 
-    def _join(self, own: State) -> State:
-        busiest: State = max(self.gather(own))
+    def _exchange(self, state: State) -> State:
+        """Share this process's state, run a dummy pass if any process computes, and return the highest state."""
+        busiest: State = max(self.gather(state))
         if busiest is State.COMPUTING:
-            self.filler()
+            self.dummy_pass()
         return busiest
 
     def finish(self) -> None:
-        while self._join(State.DONE) is not State.DONE:
+        """Join the other processes' passes until all of them are done."""
+        while self._exchange(State.DONE) is not State.DONE:
             pass

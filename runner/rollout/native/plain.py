@@ -14,15 +14,15 @@ from runner.models.base.loading import plain_model
 from runner.rollout.episodes import Episodes
 from runner.rollout.generator import Callbacks, Episode, Generator, Request, Sampling
 from runner.rollout.native.draw import draw
-from runner.rollout.native.lockstep import Gather, Lockstep, alone
+from runner.rollout.native.lockstep import Gather, Lockstep, gather_locally
 from runner.scoring.scorer import OwnForward, Scorer, evaluating, to_device
 
-MOST_ROWS = 16
+MAX_ROWS = 16
 
 
 @dataclass
 class PlainGenerator(Generator):
-    """One prompt at a time, so that nothing is ever padded. After a pause, an episode is computed from its start."""
+    """Samples one prompt at a time, so that nothing is padded. After a pause, an episode is computed from its start."""
 
     model: Any
     scorer: Scorer | None = None  # that wraps the model, if any does
@@ -36,9 +36,11 @@ class PlainGenerator(Generator):
     def generate(
         self, requests: Sequence[Request], sampling: Sampling, callbacks: Callbacks | None = None
     ) -> list[list[Episode]]:
-        episodes, model = Episodes(requests, sampling, callbacks, self.context), plain_model(self.model)
+        episodes = Episodes(requests, sampling, callbacks, self.context)
+        model = plain_model(self.model)
         # A model's own file may ask for a repetition penalty or the like, which training never saw.
-        own, model.generation_config = model.generation_config, GenerationConfig(do_sample=False)
+        original_config = model.generation_config
+        model.generation_config = GenerationConfig(do_sample=False)
         try:
             with evaluating(self.model):
                 if self.scorer is None:
@@ -46,35 +48,46 @@ class PlainGenerator(Generator):
                 else:
                     self.scorer(OwnForward({"episodes": episodes}, self._run))
         finally:
-            model.generation_config = own
+            model.generation_config = original_config
         return episodes.finish()
 
     def _run(self, episodes: Episodes) -> None:
-        first = torch.zeros(1, 1, dtype=torch.long, device=self.device)
+        """Sample turns until every episode has ended or the call is aborted."""
+        dummy_ids = torch.zeros(1, 1, dtype=torch.long, device=self.device)
         # ZeRO-3 wants the same modules called everywhere, and `generate` calls none of peft's wrappers.
-        lockstep = Lockstep(self.gather or alone, lambda: plain_model(self.model)(input_ids=first, use_cache=False))
-        waiting = deque(group[n : n + MOST_ROWS] for group in episodes.groups for n in range(0, len(group), MOST_ROWS))
+        lockstep = Lockstep(
+            self.gather or gather_locally, lambda: plain_model(self.model)(input_ids=dummy_ids, use_cache=False)
+        )
+        waiting: deque[list[Episode]] = deque()
+        for group in episodes.groups:
+            waiting += [group[first : first + MAX_ROWS] for first in range(0, len(group), MAX_ROWS)]
         while (waiting or episodes.paused) and not episodes.given_up:
             if waiting:
-                self._take_turn(episodes, waiting.popleft(), lockstep)
-            elif not lockstep.keep_up():
+                self._sample_turn(episodes, waiting.popleft(), lockstep)
+            elif not lockstep.join_pass():
                 episodes.wait()
             waiting += [[episode] for episode in episodes.resumed()]
         lockstep.finish()
 
-    def _take_turn(self, episodes: Episodes, group: list[Episode], lockstep: Lockstep) -> None:
-        sampling, device, running = episodes.sampling, self.device, [True] * len(group)
+    def _sample_turn(self, episodes: Episodes, group: list[Episode], lockstep: Lockstep) -> None:
+        """Sample episodes that have the same tokens so far, until each of them ends or pauses."""
+        sampling = episodes.sampling
+        device = self.device
+        running = [True] * len(group)
         numbers = np.stack([episodes.random_numbers(episode)[len(episode.ids) :] for episode in group], 1)
         uniform = iter(to_device(numbers, device))
 
-        def choose(_: Tensor, logits: Tensor) -> Tensor:
+        def force_drawn_token(_: Tensor, logits: Tensor) -> Tensor:
+            """Draw and record the next tokens, and return scores under which greedy decoding picks them."""
             tokens, logps = draw(logits, next(uniform), sampling.temperature, sampling.top_p)
             for row, (token, logp) in enumerate(zip(tokens.tolist(), logps.tolist(), strict=True)):
                 running[row] = running[row] and episodes.add(group[row], token, logp)
             return torch.zeros_like(logits).scatter_(-1, tokens[:, None], 1.0)
 
-        def stops(*_: Any, **__: Any) -> Tensor:
-            if goes_on := any(running) and not episodes.given_up:
+        def should_stop(*_: Any, **__: Any) -> Tensor:
+            """Return for every row whether the whole group is done. If it is not, announce the next pass."""
+            goes_on = any(running) and not episodes.given_up
+            if goes_on:
                 self.tokens_computed += len(group)
                 lockstep.before_pass()
             return torch.full([len(group)], not goes_on, device=device)
@@ -86,7 +99,7 @@ class PlainGenerator(Generator):
             input_ids=ids,
             attention_mask=torch.ones_like(ids),
             max_new_tokens=len(numbers),
-            logits_processor=LogitsProcessorList([choose]),
-            stopping_criteria=StoppingCriteriaList([stops]),
+            logits_processor=LogitsProcessorList([force_drawn_token]),
+            stopping_criteria=StoppingCriteriaList([should_stop]),
             synced_gpus=False,
         )

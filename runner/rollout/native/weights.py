@@ -12,19 +12,26 @@ from runner_kernels.decoding import Product, copied_bytes, prepare
 from runner_kernels.projection import Projection
 
 
-class _Prepared(nn.Module):
+class _PreparedLinear(nn.Module):
+    """A mixin that makes a linear layer compute with its prepared weights."""
+
     prepared: Product
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-        return super().forward(x, *args, **kwargs) if args or kwargs else self.prepared(x)
+        """Return the prepared product, or the layer's own result if the call has further arguments."""
+        if args or kwargs:
+            return super().forward(x, *args, **kwargs)
+        return self.prepared(x)
 
 
 @cache
-def _prepared_class(own: type) -> type:
-    return type(own.__name__, (_Prepared, own), {})
+def _prepared_class(original: type) -> type:
+    """Return the subclass of a layer's class that uses prepared weights."""
+    return type(original.__name__, (_PreparedLinear, original), {})
 
 
 def _linear_layers(module: nn.Module) -> Iterator[tuple[nn.Module, Projection]]:
+    """Yield each linear layer under `module` that can be prepared, with its description."""
     with torch.enable_grad():  # without gradients, `describe` turns down a few rows
         projection = describe(module, torch.empty(0))
     if projection is not None:
@@ -35,27 +42,36 @@ def _linear_layers(module: nn.Module) -> Iterator[tuple[nn.Module, Projection]]:
 
 
 class DecodingWeights:
-    """The model's own weights are never written to. Copies are made only if all of them fit in `room` bytes."""
+    """Holds a model's linear layers as prepared for decoding, and switches the model to them and back.
 
-    def __init__(self, model: nn.Module | None, dtype: torch.dtype, rows: int, room: float) -> None:
-        layers = dict(_linear_layers(model)) if model is not None else {}
-        may_copy = sum(copied_bytes(layer, dtype, rows) for layer in layers.values()) <= room
-        self._layers: list[tuple[nn.Module, type, Product]] = [
-            (module, type(module), product)
-            for module, layer in layers.items()
-            if (product := prepare(layer, dtype, rows, may_copy=may_copy))
-        ]
+    The model's own weights are never written to. Copies are made only if all of them fit in `budget_bytes`.
+    """
+
+    def __init__(self, model: nn.Module | None, dtype: torch.dtype, rows: int, budget_bytes: float) -> None:
+        """`rows` is the most sequences in a step. Without a model, nothing is prepared."""
+        layers = {}
+        if model is not None:
+            layers = dict(_linear_layers(model))
+        may_copy = sum(copied_bytes(layer, dtype, rows) for layer in layers.values()) <= budget_bytes
+
+        self._layers: list[tuple[nn.Module, type, Product]] = []
+        for module, layer in layers.items():
+            product = prepare(layer, dtype, rows, may_copy=may_copy)
+            if product:
+                self._layers.append((module, type(module), product))
         self._in_use = False
 
     def use(self, in_use: bool) -> None:
+        """Switch the layers to their prepared weights, or back to their own."""
         if in_use == self._in_use:
             return
         self._in_use = in_use
-        for module, own, prepared in self._layers:
-            module.__class__ = _prepared_class(own) if in_use else own
+        for module, original, prepared in self._layers:
             if in_use:
+                module.__class__ = _prepared_class(original)
                 vars(module)["prepared"] = prepared
             else:
+                module.__class__ = original
                 del module.prepared
 
     def __enter__(self) -> "DecodingWeights":
