@@ -13,14 +13,22 @@ POLL_SECONDS = 0.05
 
 
 class Episodes:
+    """Tracks the episodes of one call to `generate`. Every generator records its tokens here."""
+
     def __init__(
         self, requests: Sequence[Request], sampling: Sampling, callbacks: Callbacks | None, context: float
     ) -> None:
-        self.requests, self.sampling, self.callbacks = requests, sampling, callbacks or Callbacks()
+        """`context` is the most tokens that the model reads. A prompt that fills it is refused."""
+        self.requests = requests
+        self.sampling = sampling
+        self.callbacks = callbacks or Callbacks()
+
+        # For each request, the most tokens of an episode.
         self.limits = [int(min(sampling.max_new_tokens, context - len(request.prompt))) for request in requests]
         if min(self.limits, default=1) < 1:
             longest = max(len(request.prompt) for request in requests)
             raise Refusal(f"A prompt has {longest} tokens, and the model reads {context} at most. Shorten it.")
+
         self.groups = [
             [Episode(index, member) for member in range(request.count)] for index, request in enumerate(requests)
         ]
@@ -29,50 +37,65 @@ class Episodes:
 
     @property
     def given_up(self) -> bool:
+        """True if the call was cancelled, or a paused episode's future has failed."""
         return self._failure is not None or self.callbacks.cancelled()
 
     def prompt(self, episode: Episode) -> Prompt:
+        """Return the prompt that the episode follows."""
         return self.requests[episode.request].prompt
 
     def room(self, episode: Episode) -> int:
+        """Return how many more tokens the episode may have."""
         return self.limits[episode.request] - len(episode.ids)
 
     def random_numbers(self, episode: Episode) -> np.ndarray:
-        """One for each place in the episode: its row of a table that the request's seed fills."""
+        """Return a uniform number for each token that the episode may have.
+
+        They are its row of a table that the request's seed fills.
+        """
         bits = np.random.PCG64(list(self.requests[episode.request].seed))
         bits.advance(episode.member * self.sampling.max_new_tokens)
         return np.random.Generator(bits).random(self.limits[episode.request])
 
     def add(self, episode: Episode, token: int, logp: float) -> bool:
-        """Records a sampled token. Returns whether the next one is to be sampled right away."""
+        """Record a sampled token. Return whether the next one is to be sampled right away."""
         episode.ids.append(token)
         episode.mask.append(True)
         episode.logps.append(logp)
         self.callbacks.on_token(episode)
+
         if token not in self.sampling.stop_ids:
-            episode.ending = None if self.room(episode) else "length"
+            if not self.room(episode):
+                episode.ending = "length"
             return episode.ending is None
-        if (future := self.callbacks.on_stop(episode)) is None:
+
+        future = self.callbacks.on_stop(episode)
+        if future is None:
             episode.ending = "stop"
         else:
             self.paused[episode] = future
         return False
 
     def wait(self) -> None:
-        """For a moment, or until a paused episode can go on."""
+        """Sleep for a moment, or until a paused episode can go on."""
         wait(self.paused.values(), POLL_SECONDS, FIRST_COMPLETED)
 
     def resumed(self) -> list[Episode]:
-        """The paused episodes that have been given their tokens."""
+        """Append the tokens that paused episodes have been given, and return the episodes that can go on."""
         resumed = []
         for episode in [episode for episode, future in self.paused.items() if future.done()]:
             future = self.paused.pop(episode)
-            if failure := future.exception():  # raised at the end, when no other process needs this one any more
-                self._failure = failure
+            failure = future.exception()
+            if failure:
+                self._failure = failure  # raised at the end, when no other process needs this one any more
                 continue
+
             given = future.result()
-            if not given or len(given) >= self.room(episode):
-                episode.ending = "no_room" if given else "stop"
+            if not given:
+                episode.ending = "stop"
+                continue
+            if len(given) >= self.room(episode):
+                episode.ending = "no_room"
                 continue
             episode.ids += given
             episode.mask += [False] * len(given)
@@ -81,6 +104,7 @@ class Episodes:
         return resumed
 
     def finish(self) -> list[list[Episode]]:
+        """Return each request's episodes, with the unfinished ones marked as cancelled. Raises a future's failure."""
         if self._failure:
             raise self._failure
         for group in self.groups:

@@ -1,4 +1,4 @@
-"""The one way to generate: requests in, episodes out."""
+"""The interface of every generator: requests go in, and episodes come out."""
 
 import math
 from collections.abc import Callable, Collection, Sequence
@@ -22,6 +22,8 @@ class GeneratorFailed(RunFailed):
 
 @dataclass(frozen=True)
 class Sampling:
+    """Says how tokens are drawn, and when an episode stops."""
+
     stop_ids: Collection[int]
     max_new_tokens: int  # of a whole episode, sampled or given
     temperature: float = 1.0  # 0 takes the likeliest token
@@ -30,7 +32,10 @@ class Sampling:
 
 @dataclass(frozen=True, init=False)
 class Request:
-    """`count` episodes of one prompt. Each depends on the seed and its place in the group, and on no other request."""
+    """Asks for `count` episodes of one prompt.
+
+    Each depends on the seed and its place in the group, and on no other request.
+    """
 
     prompt: Prompt
     count: int
@@ -47,7 +52,7 @@ class Request:
 
 @dataclass(eq=False)
 class Episode:
-    """What follows a prompt. A stop token is one of its sampled tokens."""
+    """Holds the tokens that follow a prompt. A stop token is one of its sampled tokens."""
 
     request: int  # its request's index in the call
     member: int  # its place in that request's group
@@ -59,12 +64,13 @@ class Episode:
 
     @property
     def cut_off(self) -> bool:
+        """True if the episode ended in the middle of a turn."""
         return self.ending in ("length", "cancelled")
 
 
 @dataclass(frozen=True)
 class Callbacks:
-    """All are called in the thread that called `generate`."""
+    """Lets the caller watch, continue and cancel episodes. All are called in the thread that called `generate`."""
 
     # After each sampled token, which is `episode.ids[-1]`.
     on_token: Callable[[Episode], object] = lambda episode: None
@@ -76,6 +82,8 @@ class Callbacks:
 
 
 class Generator:
+    """Samples episodes from a model. It is implemented in `native/` and `vllm/`."""
+
     # Whether another program samples. `generate` then uses neither the model nor the other processes of the run,
     # so it may run in a thread during an update, and it samples from the weights of the last `update_weights`.
     is_remote = False
@@ -86,11 +94,14 @@ class Generator:
     def generate(
         self, requests: Sequence[Request], sampling: Sampling, callbacks: Callbacks | None = None
     ) -> list[list[Episode]]:
-        """Each request's episodes. Every process of a run calls it equally often, if need be with no requests."""
+        """Return each request's episodes.
+
+        Every process of a run must call it equally often, if need be with no requests.
+        """
         raise NotImplementedError
 
     def update_weights(self) -> None:
-        """Makes the next episodes come from the policy as it is now. Every process of a run calls it."""
+        """Make the next episodes come from the policy as it is now. Every process of a run calls it."""
 
     def close(self) -> None:
-        """Gives back whatever the generator started or loaded elsewhere."""
+        """Release whatever the generator started or loaded elsewhere."""

@@ -16,7 +16,7 @@ T = TypeVar("T")
 GRACE_SECONDS = 5.0  # for work that is nearly done when a signal comes
 POLL_SECONDS = 0.1
 # Not SIGALRM, which rewards use for limits of their own.
-WAKE = signal.SIGVTALRM
+WAKE_SIGNAL = signal.SIGVTALRM
 
 
 class RolloutFailed(RunFailed):
@@ -24,27 +24,38 @@ class RolloutFailed(RunFailed):
 
 
 class RolloutInterrupted(RolloutFailed, RunInterrupted):
+    """The rollout was given up because the run was asked to stop."""
+
     def __init__(self, message: str = "The run was stopped during a rollout.") -> None:
         super().__init__(message)
 
 
-class Overdue(BaseException):
-    """Not an Exception, so that the user's `except Exception` lets it through."""
+class CallAbandoned(BaseException):
+    """Ends a call that ran past its time limit, or past a request to stop.
+
+    It is not an Exception, so that the user's `except Exception` lets it through.
+    """
 
 
 class StopRequested:
-    """Tells whether the run was asked to stop more than the grace ago. Make it in the run's thread; ask it in any."""
+    """Tells whether the run was asked to stop more than `GRACE_SECONDS` ago.
+
+    Create it in the run's thread. It may be called in any.
+    """
 
     def __init__(self) -> None:
-        self._received, self._deadline = stop.received, math.inf
+        self._received = stop.received
+        self._deadline = math.inf
 
     def __call__(self) -> bool:
+        """True once the grace period is over. It starts at the first call that sees the request."""
         if self._received:
             self._deadline = min(self._deadline, time.monotonic() + GRACE_SECONDS)
         return time.monotonic() >= self._deadline
 
 
-def settle(future: Future[T], function: Callable[[], T]) -> None:
+def run_into_future(future: Future[T], function: Callable[[], T]) -> None:
+    """Call the function, and put its result or its exception into the future."""
     try:
         future.set_result(function())
     except BaseException as error:
@@ -52,9 +63,12 @@ def settle(future: Future[T], function: Callable[[], T]) -> None:
 
 
 def in_thread(function: Callable[[], T]) -> Future[T]:
-    """Unlike an executor's thread, one that never returns does not keep the process alive."""
+    """Start the function in a daemon thread, and return its future.
+
+    Unlike an executor's thread, one that never returns does not keep the process alive.
+    """
     future: Future[T] = Future()
-    threading.Thread(target=settle, args=(future, function), daemon=True).start()
+    threading.Thread(target=run_into_future, args=(future, function), daemon=True).start()
     return future
 
 
@@ -64,49 +78,61 @@ def call_all(functions: Sequence[Callable[[], T]]) -> list[T]:
     return [future.result() for future in futures]
 
 
-def result_unless(future: Future[T], is_overdue: Callable[[], bool]) -> T:
+def wait_for_result(future: Future[T], is_overdue: Callable[[], bool]) -> T:
+    """Return the future's result, or raise CallAbandoned once `is_overdue()` is true."""
     while not wait([future], POLL_SECONDS).done:
         if is_overdue():
-            raise Overdue
+            raise CallAbandoned
     return future.result()
 
 
 def call_within(seconds: float | None, function: Callable[[], T], what: str, key: str) -> T:
-    """Gives `function` up after `seconds`, or when the run is asked to stop. `key` is the limit's in the config."""
-    deadline, stopping = time.monotonic() + (seconds or math.inf), StopRequested()
+    """Return the function's result, or fail the rollout after `seconds` or when the run is asked to stop.
+
+    For the message, `what` names the function and `key` is the config key of its limit.
+    """
+    deadline = time.monotonic() + (seconds or math.inf)
+    stopping = StopRequested()
 
     def is_overdue() -> bool:
+        """True if the call is to be abandoned."""
         return stopping() or time.monotonic() > deadline
 
     try:
         if threading.current_thread() is threading.main_thread():
-            return _interruptible(function, is_overdue)
-        return result_unless(in_thread(function), is_overdue)
-    except Overdue:
+            return _call_interruptibly(function, is_overdue)
+        return wait_for_result(in_thread(function), is_overdue)
+    except CallAbandoned:
         if stopping():
             raise RolloutInterrupted(f"{what} had not returned when the run was stopped.") from None
         raise RolloutFailed(f"{what} did not return within {seconds:g} s. Mend it, or raise {key}.") from None
 
 
-def _interruptible(function: Callable[[], T], is_overdue: Callable[[], bool]) -> T:
-    """Runs `function` in the main thread, where it may use signals, and breaks into it with one.
+def _call_interruptibly(function: Callable[[], T], is_overdue: Callable[[], bool]) -> T:
+    """Run `function` in the main thread, where it may use signals, and interrupt it with one when it is overdue.
 
-    A thread sends that to code which waits. A timer of CPU time sends it to code which holds the interpreter's lock,
-    as a runaway regular expression does.
+    A thread sends that signal to code which waits. A timer of CPU time sends it to code which holds the interpreter's
+    lock, as a runaway regular expression does.
     """
-    done, fired, main = threading.Event(), [], threading.get_ident()
+    done = threading.Event()
+    main_thread = threading.get_ident()
+    was_interrupted = False
 
     def on_signal(*_: Any) -> None:
+        """Raise inside the function if it is overdue."""
+        nonlocal was_interrupted
         if not done.is_set() and is_overdue():
-            fired.append(True)
-            raise Overdue
+            was_interrupted = True
+            raise CallAbandoned
 
     def watch() -> None:
+        """Signal the main thread for as long as the function is overdue."""
         while not done.wait(POLL_SECONDS):
             if is_overdue():
-                signal.pthread_kill(main, WAKE)
+                signal.pthread_kill(main_thread, WAKE_SIGNAL)
 
-    watcher, before = threading.Thread(target=watch, daemon=True), signal.signal(WAKE, on_signal)
+    watcher = threading.Thread(target=watch, daemon=True)
+    previous_handler = signal.signal(WAKE_SIGNAL, on_signal)
     watcher.start()
     signal.setitimer(signal.ITIMER_VIRTUAL, 1, 1)
     try:
@@ -116,7 +142,7 @@ def _interruptible(function: Callable[[], T], is_overdue: Callable[[], bool]) ->
         signal.setitimer(signal.ITIMER_VIRTUAL, 0)
         watcher.join()
         # A late signal would end the process under the default handler.
-        signal.signal(WAKE, before or signal.SIG_IGN)
-    if fired:  # a bare `except` swallowed it, so the result is not the function's own
-        raise Overdue
+        signal.signal(WAKE_SIGNAL, previous_handler or signal.SIG_IGN)
+    if was_interrupted:  # a bare `except` swallowed it, so the result is not the function's own
+        raise CallAbandoned
     return result

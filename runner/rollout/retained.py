@@ -1,4 +1,7 @@
-"""Records what the start writes outside its task. Forgetting is measured on such a record, and prevented with one."""
+"""Records what the starting model writes outside the run's task.
+
+Forgetting is measured on such a record, and prevented by training on one.
+"""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -24,20 +27,22 @@ from runner.specs.frozen import thaw
 Origin = Literal["retain.path", "built-in", "samples"]
 TokenPair = tuple[Prompt, list[int]]  # a prompt and its answer
 
-MOST_PROMPTS: dict[Purpose, int] = {"measuring": 48, "training": 96}
+MAX_PROMPTS: dict[Purpose, int] = {"measuring": 48, "training": 96}
 SEEDS: dict[Purpose, int] = {"measuring": 0, "training": 1}
 ANSWER_TOKENS = 48
 # A base model's samples are drawn in rounds, until enough of them lie outside the task.
 SAMPLING_ROUNDS = 3
-FEWEST_SAMPLES = 8
+MIN_SAMPLES = 8
 TOP_P = 0.95  # after a freak token a model writes nonsense, on which any other model differs widely
 # Many base models come with a chat template. One that was tuned for chat ends its turn after a finished answer.
 PROBE_QUESTION, PROBE_ANSWER = "Say hello.", "Hello! How can I help you today?"
-LEAST_STOP_PROBABILITY = 0.1  # SmolLM2-135M has 0.01 at most, and its chat model 0.97
+MIN_STOP_PROBABILITY = 0.1  # SmolLM2-135M has 0.01 at most, and its chat model 0.97
 
 
 @dataclass(frozen=True)
 class Retained:
+    """Holds the starting model's answers outside the task, and says where their prompts came from."""
+
     origin: Origin
     answers: list[StartAnswer]
     prompts: list[TextOrDicts]  # one for each answer; none for the start's own samples
@@ -49,12 +54,16 @@ class Retained:
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "Retained":
+        """Return the record that `to_dict` stored."""
         return cls(stored["origin"], [StartAnswer.from_json(answer) for answer in stored["answers"]], stored["prompts"])
 
 
 @dataclass(frozen=True)
 class StartRecorder:
-    """Makes that record, on the user's prompts, on the built-in ones for a chat model, or else on its own samples."""
+    """Makes a `Retained` record.
+
+    It uses the user's prompts, or the built-in ones for a chat model, or else the model's unprompted samples.
+    """
 
     spec: RetainSpec
     tokenizer: Any
@@ -65,77 +74,85 @@ class StartRecorder:
     @property
     def identity(self) -> str:
         """Return a hash of all that decides the record, other than the model."""
-        task = [self._opening, sorted(self._task_tokens), self._stops_in_a_prompt]
+        task = [self._document_start, sorted(self._task_tokens), self._stops_in_a_prompt]
         return digest([self.purpose, bool(self.spec.source), self._prompts, sorted(self.stop_ids), task])
 
     def record(self, scorer: Scorer, generator: Generator) -> Retained:
         """Return the record. The scorer and the generator must hold the start."""
         if self.spec.source:
-            return self._on_prompts("retain.path", scorer, generator)
+            return self._record_on_prompts("retain.path", scorer, generator)
         if self._prompts and self._is_chat_model(scorer):
-            return self._on_prompts("built-in", scorer, generator)
-        return Retained("samples", record_start(scorer, self._own_samples(generator)), [])
+            return self._record_on_prompts("built-in", scorer, generator)
+        return Retained("samples", record_start(scorer, self._samples_outside_task(generator)), [])
 
     @cached_property
     def _prompts(self) -> list[RetainPrompt]:
+        """Return the user's prompts, or else the built-in ones."""
         if self.spec.source:
             prompts = user_prompts(self.spec, self.tokenizer, self.purpose)
         else:
             prompts = built_in_prompts(self.spec, self.tokenizer, self.purpose)
-        return prompts[: MOST_PROMPTS[self.purpose]]
+        return prompts[: MAX_PROMPTS[self.purpose]]
 
     @torch.no_grad()
     def _is_chat_model(self, scorer: Scorer) -> bool:
+        """True if the model is likely to end its turn after a finished answer."""
         rendering = self.spec.rendering
         stops = sorted(self.stop_ids)
         question = [{"role": "user", "content": PROBE_QUESTION}]
         prompt = Renderer(self.tokenizer, rendering).render_prompt(question, thaw(rendering.template_arguments)).ids
-        finished = Row(
-            Prompt(prompt + self.tokenizer.encode(PROBE_ANSWER, add_special_tokens=False)), [Branch("", stops[:1])]
-        )
+        answer = self.tokenizer.encode(PROBE_ANSWER, add_special_tokens=False)
+        finished = Row(Prompt(prompt + answer), [Branch("", stops[:1])])
         pack = build_pack([finished], shared=scorer.layout.takes_trees)
         with evaluating(scorer):
             probability = scorer(Distributions(pack, lambda logps, _: logps[:, stops].exp().sum(1)))[0]
-        return float(probability[0]) >= LEAST_STOP_PROBABILITY
+        return float(probability[0]) >= MIN_STOP_PROBABILITY
 
-    def _on_prompts(self, origin: Origin, scorer: Scorer, generator: Generator) -> Retained:
+    def _record_on_prompts(self, origin: Origin, scorer: Scorer, generator: Generator) -> Retained:
+        """Return the record of the model's greedy answers to the prompts that fit its context."""
         prompts = [prompt for prompt in self._prompts if len(prompt.ids) < generator.context]
         sampling = Sampling(self.stop_ids, ANSWER_TOKENS, temperature=0.0)
         episodes = generator.generate([Request(Prompt(prompt.ids)) for prompt in prompts], sampling)
         pairs = [(Prompt(prompt.ids), episode.ids) for prompt, (episode,) in zip(prompts, episodes, strict=True)]
         return Retained(origin, record_start(scorer, pairs), [prompt.text for prompt in prompts])
 
-    def _own_samples(self, generator: Generator) -> list[TokenPair]:
+    def _samples_outside_task(self, generator: Generator) -> list[TokenPair]:
         """Sample documents from their first token, and return what follows a token that the task never uses.
 
         Until such a token, a sample may be a case of the task, where the model is meant to change.
         """
-        wanted = MOST_PROMPTS[self.purpose]
+        wanted = MAX_PROMPTS[self.purpose]
         pairs: list[TokenPair] = []
-        for number in range(SAMPLING_ROUNDS):
-            for ids in self._sample(generator, Request(Prompt(self._opening), wanted, (SEEDS[self.purpose], number))):
+        for round_number in range(SAMPLING_ROUNDS):
+            request = Request(Prompt(self._document_start), wanted, (SEEDS[self.purpose], round_number))
+            for ids in self._sample(generator, request):
                 end = next((place + 1 for place, token in enumerate(ids) if token not in self._task_tokens), len(ids))
                 if end < len(ids):
-                    pairs.append((Prompt(self._opening + ids[:end]), ids[end:]))
+                    pairs.append((Prompt(self._document_start + ids[:end]), ids[end:]))
             if len(pairs) >= wanted:
                 break
-        return pairs[:wanted] if len(pairs) >= FEWEST_SAMPLES else []
+
+        if len(pairs) < MIN_SAMPLES:
+            return []
+        return pairs[:wanted]
 
     @cached_property
     def _task_tokens(self) -> set[int]:
-        tokens = {*self._opening, *self.stop_ids}
+        """Return every token that the task's rows use."""
+        tokens = {*self._document_start, *self.stop_ids}
         for group in self.task:
             tokens.update(group.prompt.ids, *(completion.ids for completion in group.completions))
         return tokens
 
     @cached_property
-    def _opening(self) -> list[int]:
+    def _document_start(self) -> list[int]:
         """Return the token that a document starts with: the task's own, if all its rows share one."""
         firsts = {(group.prompt.ids or group.completions[0].ids)[0] for group in self.task}
         if len(firsts) == 1 and firsts <= self.tokenizer.added_tokens_decoder.keys():
             return [*firsts]
-        bos = self.tokenizer.bos_token_id
-        return [min(self.stop_ids) if bos is None else bos]
+        if self.tokenizer.bos_token_id is None:
+            return [min(self.stop_ids)]
+        return [self.tokenizer.bos_token_id]
 
     @cached_property
     def _stops_in_a_prompt(self) -> int:
@@ -144,11 +161,17 @@ class StartRecorder:
 
     def _sample(self, generator: Generator, request: Request) -> list[list[int]]:
         """Return samples that end with their first answer."""
-        earlier = self._stops_in_a_prompt
-        sampling = Sampling(() if earlier else self.stop_ids, ANSWER_TOKENS, top_p=TOP_P)
-        (episodes,) = generator.generate([request], sampling)
+        earlier_stops = self._stops_in_a_prompt
+        stop_ids = self.stop_ids
+        if earlier_stops:
+            stop_ids = ()  # the first ones only end the prompt's turns
+        (episodes,) = generator.generate([request], Sampling(stop_ids, ANSWER_TOKENS, top_p=TOP_P))
+
         samples = []
         for episode in episodes:
             ends = [place + 1 for place, token in enumerate(episode.ids) if token in self.stop_ids]
-            samples.append(episode.ids[: ends[earlier]] if len(ends) > earlier else episode.ids)
+            if len(ends) > earlier_stops:
+                samples.append(episode.ids[: ends[earlier_stops]])
+            else:
+                samples.append(episode.ids)
         return samples

@@ -19,7 +19,7 @@ from runner.rendering.parsing import MalformedCall
 from runner.rendering.renderer import Renderer
 from runner.rollout.generator import Callbacks, Episode, Generator, Request, Sampling
 from runner.rollout.limits import RolloutInterrupted, call_all, in_thread
-from runner.rollout.tools import Session, Toolbox, failure
+from runner.rollout.tools import Session, Toolbox, error_result
 from runner.specs.data import DataSpec
 from runner.specs.frozen import FrozenMap
 
@@ -62,7 +62,7 @@ class ToolSampler:
 
     def check(self, group: Group, longest_prompt: int) -> None:
         """Fail unless the template can show results, and the data's longest prompt leaves room for the tools."""
-        chat = self._open(group, Session(self.toolbox, lambda: False), None)
+        chat = self._start_chat(group, Session(self.toolbox, lambda: False), None)
         self._check_room(longest_prompt + len(chat.prompt) - len(group.prompt))
         self._result_ids([{"role": "tool", "name": "probe", "content": "Seven"}], chat)
 
@@ -77,7 +77,7 @@ class ToolSampler:
     ) -> list[list[tuple[ToolChat, Episode]]]:
         """Return each group's episodes with their chats. The caller closes the chats' sessions."""
         try:
-            chats = self._open_all(groups, sizes, cancelled)
+            chats = self._start_chats(groups, sizes, cancelled)
         except RunFailed:
             generator.generate([], sampling)  # other processes may wait for this call
             raise
@@ -85,32 +85,33 @@ class ToolSampler:
         # The episodes of a group share their prompt, unless their environments start them differently.
         requests = []
         places = []  # for each request, its group and the members that it samples
-        for row, own in enumerate(chats):
+        for row, group_chats in enumerate(chats):
             members_by_prompt = defaultdict(list)
-            for member, chat in enumerate(own):
+            for member, chat in enumerate(group_chats):
                 members_by_prompt[chat.prompt].append(member)
             for prompt, members in members_by_prompt.items():
                 requests.append(Request(prompt, len(members), subgroup_seed(seeds[row], members[0])))
                 places.append((row, members))
 
-        def chat_of(episode: Episode) -> ToolChat:
+        def find_chat(episode: Episode) -> ToolChat:
+            """Return the chat that an episode belongs to."""
             row, members = places[episode.request]
             return chats[row][members[episode.member]]
 
-        callbacks = Callbacks(on_stop=lambda episode: self._on_stop(chat_of(episode), episode), cancelled=cancelled)
+        callbacks = Callbacks(on_stop=lambda episode: self._on_stop(find_chat(episode), episode), cancelled=cancelled)
         sampled = generator.generate(requests, sampling, callbacks)
         if cancelled():
             raise RolloutInterrupted
 
-        episode_of = {}
+        episodes_by_chat = {}
         for episodes in sampled:
             for episode in episodes:
-                chat = chat_of(episode)
+                chat = find_chat(episode)
                 self._finish(chat, episode)
-                episode_of[chat] = episode
-        return [[(chat, episode_of[chat]) for chat in own] for own in chats]
+                episodes_by_chat[chat] = episode
+        return [[(chat, episodes_by_chat[chat]) for chat in group_chats] for group_chats in chats]
 
-    def _open_all(
+    def _start_chats(
         self, groups: Sequence[Group], sizes: Sequence[int], cancelled: Callable[[], bool]
     ) -> list[list[ToolChat]]:
         """Return each group's new chats. Their environments are all reset at the same time."""
@@ -121,18 +122,19 @@ class ToolSampler:
         observations: list[str | None] = [None] * len(rows)
         if self._method.environment:
             cells = [copy.deepcopy(groups[row].extras) for row in rows]
-            observations = call_all([partial(session.reset, own) for session, own in zip(sessions, cells, strict=True)])
+            resets = [partial(session.reset, columns) for session, columns in zip(sessions, cells, strict=True)]
+            observations = call_all(resets)
 
         chats: list[list[ToolChat]] = [[] for _ in groups]
         longest_prompt = 0
         for row, session, observation in zip(rows, sessions, observations, strict=True):
-            chat = self._open(groups[row], session, observation)
+            chat = self._start_chat(groups[row], session, observation)
             chats[row].append(chat)
             longest_prompt = max(longest_prompt, len(chat.prompt))
         self._check_room(longest_prompt)
         return chats
 
-    def _open(self, group: Group, session: Session, observation: str | None) -> ToolChat:
+    def _start_chat(self, group: Group, session: Session, observation: str | None) -> ToolChat:
         """Return a chat whose prompt has the tools' descriptions, and the observation at its end, as in TRL."""
         turns = copy.deepcopy(group.extras["prompt"])
         if isinstance(turns, str):
@@ -177,13 +179,14 @@ class ToolSampler:
         return in_thread(partial(self._run_calls, chat, [call["function"] for call in calls(turn)]))
 
     def _run_calls(self, chat: ToolChat, functions: list[dict[str, Any]]) -> list[int] | None:
-        """Run a turn's calls in order, and return the tokens of their results. No call stands for a malformed one."""
+        """Run a turn's calls in order, and return the tokens of their results. No calls means a malformed one."""
         try:
-            outcomes = [(each["name"], *chat.session.call(each["name"], each["arguments"])) for each in functions]
+            # Each outcome is the tool's name, its result, and whether it failed.
+            outcomes = [(call["name"], *chat.session.call(call["name"], call["arguments"])) for call in functions]
         except RolloutInterrupted:
             return None  # the generator is about to learn of it too
         if not outcomes:
-            outcomes = [("unknown", failure(MALFORMED), True)]
+            outcomes = [("unknown", error_result(MALFORMED), True)]
         chat.calls += len(outcomes)
         chat.failures += sum(failed for _, _, failed in outcomes)
         results = [{"role": "tool", "name": name, "content": content} for name, content, _ in outcomes]

@@ -101,7 +101,7 @@ class NativeGenerator(Generator):
             shortest = len(episodes.prompt(group[0]))
             longest = shortest + episodes.limits[group[0].request]
             # Dynamic and long RoPE read the largest position of a whole pass.
-            regime = rope(shortest)
+            regime: Hashable = rope(shortest)
             if regime != rope(longest - 1):
                 regime = group[0].request
             if all_fit:

@@ -54,6 +54,7 @@ class Client:
         """Return the answer to a GET, or with a body to a POST. It may be called from several threads."""
 
         def stop_if_dead(failure: Failure) -> None:
+            """End the retries if the run's own server has exited."""
             if death := self.death():
                 raise GeneratorFailed(death)
             log.debug("%s%s failed: %s", self.address, path, failure)
@@ -82,7 +83,7 @@ class Client:
     def wait_until_up(self, seconds: float, cancelled: Callable[[], bool]) -> None:
         """Return once the server answers. Raises KeyboardInterrupt if `cancelled` becomes true first."""
         deadline = time.monotonic() + seconds
-        told = False
+        has_logged = False
         while not cancelled():
             try:
                 self.once().ask("/health")
@@ -97,9 +98,9 @@ class Client:
                         f"No vLLM server answered at {self.address} within {seconds:g} seconds. Check that it is "
                         "running there, or raise rollout.start_timeout."
                     ) from error
-            if not told:
+            if not has_logged:
                 log.info("Waiting up to %g seconds for the vLLM server at %s.", seconds, self.address)
-                told = True
+                has_logged = True
             time.sleep(HEALTH_POLL_SECONDS)
         raise KeyboardInterrupt
 

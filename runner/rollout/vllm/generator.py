@@ -28,8 +28,10 @@ AS_IN_TRAINING = {
 
 
 def complete(client: Client, model: str, prompt: list[int], **settings: Any) -> Turn:
-    wanted = {"logprobs": 0, "return_token_ids": True, "return_tokens_as_token_ids": True}
-    answer = client.ask("/v1/completions", {"model": model, "prompt": prompt} | AS_IN_TRAINING | wanted | settings)
+    """Ask the server for one turn, and return its tokens with their log-probs."""
+    output_options = {"logprobs": 0, "return_token_ids": True, "return_tokens_as_token_ids": True}
+    body = {"model": model, "prompt": prompt} | AS_IN_TRAINING | output_options | settings
+    answer = client.ask("/v1/completions", body)
     try:
         (choice,) = json.loads(answer)["choices"]
         turn = list(zip(choice["token_ids"], map(float, choice["logprobs"]["token_logprobs"]), strict=True))
@@ -42,6 +44,8 @@ def complete(client: Client, model: str, prompt: list[int], **settings: Any) -> 
 
 @dataclass
 class VLLMGenerator(Generator):
+    """Samples on a vLLM server, with many requests in flight at once."""
+
     client: Client
     send_weights: Callable[[], str]  # returns the name under which the server then has the policy
     resources: ExitStack
@@ -57,18 +61,22 @@ class VLLMGenerator(Generator):
     def generate(
         self, requests: Sequence[Request], sampling: Sampling, callbacks: Callbacks | None = None
     ) -> list[list[Episode]]:
-        episodes, client = Episodes(requests, sampling, callbacks, self.context), replace(self.client)
+        episodes = Episodes(requests, sampling, callbacks, self.context)
+        client = replace(self.client)  # a copy, since it is aborted at the end
         ready = [episode for group in episodes.groups for episode in group]
-        asked: dict[Future[Turn], Episode] = {}
+        in_flight: dict[Future[Turn], Episode] = {}
         pool = ThreadPoolExecutor(MAX_SEQUENCES)
         try:
-            while (ready or asked or episodes.paused) and not episodes.given_up:
-                asked |= {pool.submit(complete, client, **self._request(episodes, one)): one for one in ready}
-                pending: list[Future[Any]] = [*asked, *episodes.paused.values()]
+            while (ready or in_flight or episodes.paused) and not episodes.given_up:
+                for episode in ready:
+                    future = pool.submit(complete, client, **self._request(episodes, episode))
+                    in_flight[future] = episode
+                pending: list[Future[Any]] = [*in_flight, *episodes.paused.values()]
                 wait(pending, POLL_SECONDS, FIRST_COMPLETED)
+
                 ready = []
-                for future in [future for future in asked if future.done()]:
-                    episode = asked.pop(future)
+                for future in [future for future in in_flight if future.done()]:
+                    episode = in_flight.pop(future)
                     # A server with stop tokens or a limit of its own ends early, and is asked to go on.
                     if all(episodes.add(episode, token, logp) for token, logp in future.result()):
                         ready.append(episode)
@@ -76,13 +84,16 @@ class VLLMGenerator(Generator):
         finally:
             client.abort()
             pool.shutdown(wait=False, cancel_futures=True)
+
         groups = episodes.finish()
         for request, group in zip(requests, groups, strict=True):
-            self.tokens_computed += len(request.prompt) + sum(max(len(one.ids) - 1, 0) for one in group)
+            self.tokens_computed += len(request.prompt) + sum(max(len(episode.ids) - 1, 0) for episode in group)
         return groups
 
     def _request(self, episodes: Episodes, episode: Episode) -> dict[str, Any]:
-        sampling, key = episodes.sampling, (episode.member, len(episode.ids))
+        """Return the arguments of `complete` for the episode's next turn, which has a seed of its own."""
+        sampling = episodes.sampling
+        key = (episode.member, len(episode.ids))
         seed = np.random.SeedSequence(list(episodes.requests[episode.request].seed), spawn_key=key)
         return {
             "model": self.model,

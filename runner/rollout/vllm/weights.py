@@ -28,56 +28,73 @@ WEIGHTS_NEED = (
 
 
 class Adapters:
-    """Each version has a name of its own, because the server keeps the keys and values of prompts by that name."""
+    """Hands the server each new version of the adapter through a folder.
+
+    Each version has a name of its own, because the server keeps the keys and values of prompts by that name.
+    """
 
     def __init__(self, client: Client, folder: Path) -> None:
-        self.client, self.folder = client, folder.resolve()
+        self.client = client
+        self.folder = folder.resolve()
         # Other runs may use the same server, and an earlier attempt of this one may have left an adapter there.
-        self._of_this_run = f"espalier-{digest(str(self.folder))[:12]}-"
-        self._attempt, self._version = uuid.uuid4().hex[:8], 0
+        self._run_prefix = f"espalier-{digest(str(self.folder))[:12]}-"
+        self._attempt = uuid.uuid4().hex[:8]
+        self._version = 0
 
     def write(self, save: Callable[[Path], None]) -> str:
+        """Replace the folder's adapter with the one that `save` writes, and return its name."""
         self._version += 1
-        name = f"{self._of_this_run}{self._attempt}-{self._version}"
+        name = f"{self._run_prefix}{self._attempt}-{self._version}"
         remove_folder(self.folder)
         save(self.folder / name)
         return name
 
     def load(self, name: str) -> None:
+        """Have the server load the adapter of this name, and unload this run's earlier ones."""
         try:
             self.client.ask("/v1/load_lora_adapter", {"lora_name": name, "lora_path": str(self.folder / name)})
         except GeneratorFailed as error:
             # If it is there, only the answer to an earlier try was lost.
             if name not in [model["id"] for model in self.client.once().models()]:
                 raise GeneratorFailed(f"{error}\n{ADAPTER_NEEDS}") from error
-        self._unload(self.client, but=name)
+        self._unload_adapters(self.client, keep=name)
 
     def close(self) -> None:
+        """Unload this run's adapters, if the server still answers."""
         with suppress(GeneratorFailed):
-            self._unload(self.client.once(), but=None)
+            self._unload_adapters(self.client.once(), keep=None)
 
-    def _unload(self, client: Client, but: str | None) -> None:
+    def _unload_adapters(self, client: Client, keep: str | None) -> None:
+        """Unload all of this run's adapters except `keep`."""
         for name in [model["id"] for model in client.models()]:
+            if not name.startswith(self._run_prefix) or name == keep:
+                continue
             try:
-                if name.startswith(self._of_this_run) and name != but:
-                    client.ask("/v1/unload_lora_adapter", {"lora_name": name})
+                client.ask("/v1/unload_lora_adapter", {"lora_name": name})
             except Rejected as error:
                 if error.status != HTTPStatus.NOT_FOUND:
                     raise
 
 
 class FullWeights:
-    """Sent over NCCL by TRL's client."""
+    """Sends all of the model's weights to the server over NCCL, with TRL's client."""
 
     def __init__(self, client: Client, device: torch.device, dtype: torch.dtype, port: int) -> None:
-        self.client, self.device, self.dtype, self.port = client, device, dtype, port
+        self.client = client
+        self.device = device
+        self.dtype = dtype
+        self.port = port
         self._trl: Any = None
 
     def send(self, weights: Mapping[str, Tensor]) -> None:
-        """In a thread that can be left behind, because neither that client nor NCCL has a time limit."""
+        """Send the weights, or fail after the client's timeout.
+
+        They go in a thread that can be left behind, because neither TRL's client nor NCCL has a time limit.
+        """
         done: Future[None] = Future()
 
         def work() -> None:
+            """Send the weights, and put the outcome into `done`."""
             try:
                 self._send(weights)
                 done.set_result(None)
@@ -95,6 +112,7 @@ class FullWeights:
             raise GeneratorFailed(self.client.death() or message)
 
     def _send(self, weights: Mapping[str, Tensor]) -> None:
+        """Connect if need be, send the weights, and clear the server's cache of prompts."""
         from trl.generation.vllm_client import VLLMClient
 
         if self.device.type == "cuda":
@@ -102,12 +120,16 @@ class FullWeights:
         if self._trl is None:
             self._trl = VLLMClient(base_url=self.client.url, group_port=self.port)
             self._trl.init_communicator(self.device)
-        dtypes = {name: self.dtype if tensor.ndim > 1 else tensor.dtype for name, tensor in weights.items()}
+
+        # Matrices go in the server's dtype. Vectors, such as those of norms, keep their own.
+        dtypes = {name: tensor.dtype for name, tensor in weights.items()}
+        dtypes |= {name: self.dtype for name, tensor in weights.items() if tensor.ndim > 1}
         metadata = [(name, str(dtypes[name]).removeprefix("torch."), list(weights[name].shape)) for name in weights]
         sent = ((name, tensor.detach().to(self.device, dtypes[name])) for name, tensor in weights.items())
         self._trl.update_named_params(metadata, sent)
         self._trl.reset_prefix_cache()
 
     def close(self) -> None:
+        """Close the NCCL group, if one was opened."""
         if self._trl is not None:
             self._trl.close_communicator()
