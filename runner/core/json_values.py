@@ -14,8 +14,13 @@ def too_deep(value: Any) -> bool:
     """True if a list or dict is nested more than `MAX_DEPTH` levels deep."""
     level = [value]
     for _ in range(MAX_DEPTH):
-        nested = (item.values() if isinstance(item, dict) else item for item in level)
-        level = [child for children in nested for child in children if isinstance(child, dict | list)]
+        children: list[Any] = []
+        for container in level:
+            if isinstance(container, dict):
+                children += container.values()
+            else:
+                children += container
+        level = [child for child in children if isinstance(child, dict | list)]
         if not level:
             return False
     return True
@@ -34,3 +39,10 @@ def from_json(value: Any, what: str) -> Any:
     if too_deep([parsed]):
         raise RowError(TOO_DEEP)
     return parsed
+
+
+def as_list(value: Any) -> list[Any]:
+    """Return a list as it is, and any other value as a list of one."""
+    if isinstance(value, list):
+        return value
+    return [value]

@@ -11,7 +11,7 @@ from runner.data.encode import Encoded
 from runner.data.overlong import LengthCount, describe_limit
 from runner.data.records import Tally
 from runner.data.sources import Source
-from runner.data.trees import trees, turns_apart
+from runner.data.trees import build_trees, turns_apart
 from runner.specs.data import LengthSpec
 from runner.specs.rendering import HistoryPolicy
 
@@ -126,7 +126,7 @@ class Fitter:
                 "Each turn of {rows} is trained in its own context, as the chat template drops earlier reasoning",
                 row.place,
             )
-        groups = trees(turns, limit)
+        groups = build_trees(turns, limit)
         if len(groups) > 1:
             tally.add(f"Spread the turns of {{rows}} over several rows, each within {bound}", row.place)
         return groups

@@ -1,4 +1,8 @@
-"""The turns of a chat, each in its own context, as branches of one tree."""
+"""Joins the turns of a chat, each in its own context, into trees that share what those contexts have in common.
+
+A template may rewrite earlier turns, as by dropping their reasoning, so one turn's context need not continue the last
+one's. A tree is a `Group`: its prompt is the trunk that all turns share, and each completion is a branch.
+"""
 
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
@@ -20,7 +24,7 @@ class OwnTurn:
 
 
 def turns_apart(turns: Iterable[OwnTurn]) -> Iterator[Group]:
-    """Yield a row for each turn. An undesirable chat has none.
+    """Yield a row for each turn, but for those that are labelled undesirable.
 
     All rows share one list as their prompt, which changes with each. Copy it in a row that is to be kept.
     """
@@ -31,39 +35,60 @@ def turns_apart(turns: Iterable[OwnTurn]) -> Iterator[Group]:
             yield Group(Prompt(prompt), [replace(turn.answer, label=None)])
 
 
-def trees(turns: Sequence[Group], limit: int) -> list[Group]:
-    """The same targets in the same contexts, in as few rows of at most `limit` tokens as their order allows."""
-    grown: list[Group] = []
+def build_trees(turns: Sequence[Group], limit: int) -> list[Group]:
+    """Return the same targets in the same contexts, in as few rows of at most `limit` tokens as their order allows."""
+    trees: list[Group] = []
     # The last tree's sequences in sorted order, where a new one shares the most with one of its neighbours.
     sequences: list[list[int]] = []
-    tokens = 0
+    tokens = 0  # of the last tree, in which shared tokens count once
     for turn in turns:
         sequence = turn.prompt.followed_by(turn.completions[0].ids).key
-        place = bisect_left(sequences, sequence)
-        neighbours = sequences[max(place - 1, 0) : place + 1]
-        tokens += len(sequence) - max((shared_length(sequence, other) for other in neighbours), default=0)
-        larger = _grafted(grown[-1], turn) if grown else None
-        # Without a trunk, branches share nothing.
-        if larger and (tokens if larger.prompt else larger.tokens) <= limit:
-            grown[-1] = larger
-            sequences.insert(place, sequence)
-        else:
-            grown.append(turn)
-            sequences, tokens = [sequence], len(sequence)
-    return grown
+        if trees:
+            place = bisect_left(sequences, sequence)
+            neighbours = sequences[max(place - 1, 0) : place + 1]
+            tokens += len(sequence) - max(shared_length(sequence, other) for other in neighbours)
+            larger = _add_turn(trees[-1], turn)
+            # Without a trunk, branches share nothing.
+            size = tokens if larger.prompt else larger.tokens
+            if size <= limit:
+                trees[-1] = larger
+                sequences.insert(place, sequence)
+                continue
+
+        trees.append(turn)
+        sequences = [sequence]
+        tokens = len(sequence)
+    return trees
 
 
-def _grafted(tree: Group, turn: Group) -> Group:
-    trunk = shared_length(tree.prompt.key, turn.prompt.key)
-    rest_of_trunk = tree.prompt.ids[trunk:]
+def _add_turn(tree: Group, turn: Group) -> Group:
+    """Return the tree with one more turn. Its trunk shrinks to what it shares with the turn's prompt."""
+    trunk_length = shared_length(tree.prompt.key, turn.prompt.key)
+    trunk = Prompt(tree.prompt.ids[:trunk_length])
+    rest_of_trunk = tree.prompt.ids[trunk_length:]
     *others, last = (branch.after(rest_of_trunk) for branch in tree.completions)
-    new = turn.completions[0].after(turn.prompt.ids[trunk:])
-    # Where the template leaves the earlier turn as it was, one sequence serves both.
-    if new.ids[: len(last.ids)] == last.ids:
-        earlier, own = (branch.trained or [True] * len(branch.ids) for branch in (last, new))
-        first = own.index(True)
-        both = list(zip_longest(earlier[first:], own[first:], fillvalue=False))
-        if (True, True) not in both:
-            mask = earlier[:first] + [False] * (first - len(earlier)) + [a or b for a, b in both]
-            return Group(Prompt(tree.prompt.ids[:trunk]), [*others, Completion(new.ids, None, mask)])
-    return Group(Prompt(tree.prompt.ids[:trunk]), [*others, last, new])
+    new = turn.completions[0].after(turn.prompt.ids[trunk_length:])
+
+    merged = _merge_branches(last, new)
+    if merged is None:
+        return Group(trunk, [*others, last, new])
+    return Group(trunk, [*others, merged])
+
+
+def _merge_branches(earlier: Completion, later: Completion) -> Completion | None:
+    """Return one branch with the targets of both, or None if `later` does not continue `earlier` or shares a target.
+
+    It does continue it where the template leaves the earlier turn as it was.
+    """
+    if later.ids[: len(earlier.ids)] != earlier.ids:
+        return None
+    earlier_mask = earlier.trained or [True] * len(earlier.ids)
+    later_mask = later.trained or [True] * len(later.ids)
+
+    # Only `earlier` has targets before this point, so a long chat's masks are not compared over and over.
+    start = later_mask.index(True)
+    both = list(zip_longest(earlier_mask[start:], later_mask[start:], fillvalue=False))
+    if (True, True) in both:
+        return None
+    gap = [False] * (start - len(earlier_mask))
+    return Completion(later.ids, None, earlier_mask[:start] + gap + [a or b for a, b in both])

@@ -1,4 +1,7 @@
-"""A row of any layout, as a prompt with its answers."""
+"""Parses a row of any layout into an `Example`: a prompt with its answers, as text or as messages.
+
+A cell is what a row holds in one column. Below, `cells` always holds a row's cells by their role.
+"""
 
 import json
 import math
@@ -13,20 +16,21 @@ from runner.core.group import RowKind
 from runner.core.json_values import from_json, too_deep
 from runner.core.prompt import split_key
 from runner.core.wording import excerpt
-from runner.data.layouts.detection import NAMES, ColumnLayout
-from runner.data.layouts.judgement import label_of, margin_of, winner_of
+from runner.data.layouts.detection import ROLE_NAMES, ColumnLayout
+from runner.data.layouts.judgement import parse_label, parse_margin, parse_winner
 from runner.data.layouts.transcripts import (
+    parse_transcript,
     split_at_last_request,
+    split_first_answer,
     split_last_answer,
     split_shared_text,
     split_transcripts,
 )
-from runner.data.layouts.turns import ONLY_TEXT, check_turn_count, text_of, transcript_turns, turns_of
+from runner.data.layouts.turns import ONLY_TEXT, check_turn_count, parse_text, turns_of
 from runner.data.readers.delimited import cell_value
 from runner.data.records import plain_name
 from runner.rendering.messages import (
     Message,
-    Role,
     TextOrMessages,
     as_plain,
     is_continued,
@@ -41,7 +45,7 @@ _FILLED_JSON = re.compile(r"""\s*\[?\s*\{\s*["']""")
 
 @dataclass(frozen=True)
 class Example:
-    """The prompt and the answers are all strings or all turns. Raw text is the one answer to an empty prompt."""
+    """A prompt and its answers, which are all strings or all turns. Raw text is the one answer to an empty prompt."""
 
     form: RowKind
     prompt: TextOrMessages
@@ -58,15 +62,23 @@ class Example:
 
     @property
     def flaw(self) -> str | None:
-        """Why the row teaches nothing, if so."""
+        """Return why the row teaches nothing, or None if it does teach something."""
         if self.is_tie:
             return "neither answer is the better one"
         for answer in self.answers:
-            if isinstance(answer, str) and not answer.strip():
-                return "the text is empty" if self.form == "text" else "a completion is empty"
-            if isinstance(answer, list) and all(turn.says_nothing for turn in answer if turn.is_assistant):
-                return "a completion is empty" if answer else "there is no assistant turn to learn from"
-        return "chosen equals rejected" if len(self.answers) == 2 and self.answers[0] == self.answers[1] else None
+            if isinstance(answer, str):
+                if answer.strip():
+                    continue
+                if self.form == "text":
+                    return "the text is empty"
+                return "a completion is empty"
+            if not answer:
+                return "there is no assistant turn to learn from"
+            if all(turn.says_nothing for turn in answer if turn.is_assistant):
+                return "a completion is empty"
+        if len(self.answers) == 2 and self.answers[0] == self.answers[1]:
+            return "chosen equals rejected"
+        return None
 
     @property
     def fractions(self) -> dict[str, float]:
@@ -81,80 +93,113 @@ class Example:
 
 @dataclass(frozen=True)
 class Parser:
+    """Turns the rows of one file into examples."""
+
     layout: ColumnLayout
     spec: SourceSpec
-    has_template: bool
-    prompts_only: bool
+    has_template: bool  # the tokenizer has a chat template
+    prompts_only: bool  # the answers are not needed, so they may be missing
+
+    def for_prompts(self) -> "Parser":
+        """Return a parser of the same file that reads only its prompts."""
+        return replace(self, prompts_only=True)
 
     def parse(self, row: dict[str, Any]) -> Example:
+        """Return the example in a row, which is keyed by the file's column names. Raises RowError."""
         by_name = {plain_name(name): value for name, value in row.items()}
         if len(by_name) < len(row):
             raise RowError("two of its columns differ only in case or spaces. Rename one")
-        values = {role: by_name[name] for role, name in self.layout.columns.items() if name in by_name}
-        # An empty cell of a pandas table becomes NaN.
-        values = {role: None if role != "margin" and _is_nan(value) else value for role, value in values.items()}
+        cells = {role: by_name[name] for role, name in self.layout.columns.items() if name in by_name}
+        for role, value in cells.items():
+            if role != "margin" and _is_nan(value):  # An empty cell of a pandas table becomes NaN.
+                cells[role] = None
+
         if self.layout.form == "text":
-            text, fractions = _document(self._required(values, "text"))
-            return Example(
-                "text", "", [text], _key(text), extras=self._extras(row, "", "text"), text_fractions=fractions
-            )
-        if media := next((name for name in self.layout.media if _is_filled(by_name.get(name))), None):
-            raise RowError(f"it has {media}. {ONLY_TEXT}. To train on the text alone, set data.columns.images=null")
-        values, is_tie = self._ranked(unwrapped(values))
-        values = _with_spelled_turns(values)
-        prompt, answers = self._texts(values)
-        if not (prompt.strip() if isinstance(prompt, str) else any(not turn.says_nothing for turn in prompt)):
+            text, fractions = _parse_document(self._required(cells, "text"))
+            extras = self._extras(row, "", "text")
+            return Example("text", "", [text], _split_key(text), extras=extras, text_fractions=fractions)
+
+        for name in self.layout.media:
+            if _is_filled(by_name.get(name)):
+                raise RowError(f"it has {name}. {ONLY_TEXT}. To train on the text alone, set data.columns.images=null")
+        return self._parse_prompted_row(row, cells)
+
+    def _parse_prompted_row(self, row: dict[str, Any], cells: dict[str, Any]) -> Example:
+        """Return the example in a row of any form but raw text."""
+        cells, is_tie = self._rank_answers(_unwrap_request(cells))
+        cells = _parse_spelled_turns(cells)
+        prompt, answers = self._prompt_and_answers(cells)
+        if _is_empty(prompt):
             raise RowError("the prompt is empty. Fill it in")
-        key = _key(_up_to_request(prompt, answers[0]) if self._is_conversation and answers else prompt)
+
+        if self._is_conversation and answers:
+            key = _split_key(_up_to_first_request(prompt, answers[0]))
+        else:
+            key = _split_key(prompt)
         if self.prompts_only and self._is_conversation and isinstance(prompt, list) and isinstance(answers[0], list):
-            prompt = split_last_answer(prompt + answers[0])[0]
-        arguments = template_arguments(values) if isinstance(prompt, list) else {}
-        for role in ("tools", "chat_template_kwargs") if isinstance(prompt, str) else ():
-            if _FILLED_JSON.match(str(values.get(role))):
-                raise RowError(f"{role} needs a chat template. Set data.as_chat=true, or data.columns.{role}=null")
+            prompt, _ = split_last_answer(prompt + answers[0])
+
+        arguments = {}
+        if isinstance(prompt, list):
+            arguments = _template_arguments(cells)
+        else:
+            _check_no_template_arguments(cells)
         extras = self._extras(row, prompt, "prompt")
-        continues = self._continues(values, prompt)
+        continues = _prompt_opens_answer(cells, prompt)
         if self.prompts_only:
             return Example("prompts", prompt, [], key, template_arguments=arguments, extras=extras, continues=continues)
-        if self.layout.form == "completions" and values.get("label") is not None:
-            raise RowError("it has a label, but the file's first rows have none. Label every row or none")
-        label = label_of(self._required(values, "label")) if self.layout.form == "labels" else None
-        margin = margin_of(values.get("margin"))
-        return Example(self.layout.form, prompt, answers, key, label, margin, arguments, extras, continues, is_tie)
 
-    def _ranked(self, values: dict[str, Any]) -> tuple[dict[str, Any], bool]:
-        """With the better of two answers as the chosen one, and whether they tie."""
-        if "winner" not in self.layout.columns:
-            return values, False
-        sides, winner = ["first", "second"], None
-        answers = [values.get(side) if self.prompts_only else self._required(values, side) for side in sides]
-        if not self.prompts_only:
-            names = [self.layout.columns[side] for side in sides]
-            winner = winner_of(self._required(values, "winner"), names, self.spec.winner_values)
-        return {**values, "chosen": answers[winner or 0], "rejected": answers[not winner]}, winner is None
-
-    def _continues(self, values: dict[str, Any], prompt: TextOrMessages) -> bool:
-        """Only a `prompt` column can end in an answer's opening. In a transcript, that turn is finished."""
-        if (
-            isinstance(prompt, str)
-            or not is_continued(prompt)
-            or not isinstance(given := values.get("prompt"), list | dict)
-        ):
-            return False
-        return turns_of(given, "user", "the prompt")[-1:] == prompt[-1:] and prompt[-1].is_switched_on
+        return Example(
+            self.layout.form,
+            prompt,
+            answers,
+            key,
+            label=self._label(cells),
+            margin=parse_margin(cells.get("margin")),
+            template_arguments=arguments,
+            extras=extras,
+            continues=continues,
+            is_tie=is_tie,
+        )
 
     @property
     def _is_conversation(self) -> bool:
+        """True if the prompt and the answer are both in one column of messages."""
         return self.layout.form == "completions" and "completion" not in self.layout.columns
 
-    def _required(self, values: dict[str, Any], role: str) -> Any:
-        if values.get(role) is None:
+    def _required(self, cells: dict[str, Any], role: str) -> Any:
+        """Return the cell of a role, or raise RowError if it is missing."""
+        if cells.get(role) is None:
             name = excerpt(self.layout.found.get(self.layout.columns.get(role, role), role))
             raise RowError(f"the column {name} is missing or null. Fill it in")
-        return values[role]
+        return cells[role]
 
-    def _extras(self, row: dict[str, Any], prompt: TextOrMessages, own_role: str) -> bytes:
-        others = {name: value for name, value in row.items() if plain_name(name) != own_role}
+    def _label(self, cells: dict[str, Any]) -> bool | None:
+        """Return the row's label, or None in a file without labels."""
+        if self.layout.form == "labels":
+            return parse_label(self._required(cells, "label"))
+        if self.layout.form == "completions" and cells.get("label") is not None:
+            raise RowError("it has a label, but the file's first rows have none. Label every row or none")
+        return None
+
+    def _rank_answers(self, cells: dict[str, Any]) -> tuple[dict[str, Any], bool]:
+        """Return the cells with the better answer as `chosen` and the other as `rejected`, and whether they tie."""
+        if "winner" not in self.layout.columns:
+            return cells, False
+        if self.prompts_only:
+            return {**cells, "chosen": cells.get("first"), "rejected": cells.get("second")}, False
+
+        chosen = self._required(cells, "first")
+        rejected = self._required(cells, "second")
+        names = [self.layout.columns["first"], self.layout.columns["second"]]
+        winner = parse_winner(self._required(cells, "winner"), names, self.spec.winner_values)
+        if winner == 1:
+            chosen, rejected = rejected, chosen
+        return {**cells, "chosen": chosen, "rejected": rejected}, winner is None
+
+    def _extras(self, row: dict[str, Any], prompt: TextOrMessages, omitted_column: str) -> bytes:
+        """Return the row's columns and its parsed prompt as JSON, which is what reward functions are given."""
+        others = {name: value for name, value in row.items() if plain_name(name) != omitted_column}
         # A reward that takes `answer` also finds a column headed "Answer".
         others |= {plain_name(name): value for name, value in others.items()}
         try:
@@ -162,95 +207,181 @@ class Parser:
         except UnicodeEncodeError:
             raise RowError("it holds half of a surrogate pair, such as a cut emoji. Remove it") from None
 
-    def _texts(self, values: dict[str, Any]) -> tuple[TextOrMessages, list[TextOrMessages]]:
-        columns = self.layout.columns
-        source = next((role for role in ("messages", "prompt", "question") if role in columns), None)
-        roles = ["chosen", "rejected"] if self.layout.form == "pairs" else ["completion"] * ("completion" in columns)
-        if self.prompts_only and source and not any(_looks_like_turns(values.get(role)) for role in roles):
-            roles = []
-        answers: dict[str, Any] = {role: self._required(values, role) for role in roles}
-        prompt = self._required(values, source) if source else None
-        if source == "messages" and isinstance(prompt, str):
-            prompt = transcript_turns(prompt) or from_json(prompt, "messages") or []
-        system = "" if values.get("system") is None else text_of(values["system"], "the system prompt")
-        history = _history_turns(from_json(values.get("history"), "the history") or [])
-        extra_input = "" if values.get("input") is None else text_of(values["input"], "the input")
+    def _prompt_and_answers(self, cells: dict[str, Any]) -> tuple[TextOrMessages, list[TextOrMessages]]:
+        """Return the row's prompt and answers, with its system prompt, history and input worked into the prompt."""
+        prompt_role = next((role for role in ("messages", "prompt", "question") if role in self.layout.columns), None)
+        answers = self._answer_cells(cells, has_prompt_column=prompt_role is not None)
+        prompt = None
+        if prompt_role:
+            prompt = self._required(cells, prompt_role)
+        if prompt_role == "messages" and isinstance(prompt, str):
+            prompt = parse_transcript(prompt) or from_json(prompt, "messages") or []
+
+        system = _optional_text(cells.get("system"), "the system prompt")
+        history = _parse_history(from_json(cells.get("history"), "the history") or [])
+        extra_input = _optional_text(cells.get("input"), "the input")
         if extra_input.strip():
-            prompt = f"{text_of(prompt, 'the question')}{self.spec.input_separator}{extra_input}"
+            prompt = f"{parse_text(prompt, 'the question')}{self.spec.input_separator}{extra_input}"
+
         if any(isinstance(value, list | dict) for value in (prompt, *answers.values())):
-            return self._chat(prompt, answers, system, history)
+            return self._as_chat(prompt, answers, system, history)
+        return self._from_strings(prompt, answers, system, history)
 
-        texts = [text_of(answer, role) for role, answer in answers.items()]
-        transcripts = [transcript_turns(text) for text in texts] if len(texts) == 2 else [None]
-        if all(transcripts) and prompt is not None and not _is_within(text_of(prompt, "the prompt"), texts[0]):
-            transcripts = [None]  # The prompt asks for a dialogue.
-        has_turn_columns = any(columns.get(role) in self.layout.found for role in ("question", "system", "history"))
-        implies_chat = has_turn_columns or system or history or (all(transcripts) and self.has_template)
-        if implies_chat if self.spec.as_chat is None else self.spec.as_chat:
-            if all(transcripts):
-                return self._chat(prompt, dict(zip(roles, transcripts, strict=True)), system, history)
-            if prompt is None:
-                raise RowError("it has no prompt to make a user's turn of. Add one, or set data.as_chat=false")
-            return self._chat(prompt, answers, system, history)
-        if history:
-            raise RowError("a history needs chat turns. Remove data.as_chat=false")
-        if prompt is None or all(transcripts):
-            prompt, texts = split_shared_text(texts, all(transcripts))
-        prompt = text_of(prompt, "the prompt")
-        return (f"{system}\n\n{prompt}" if system.strip() else prompt), list(texts)
+    def _answer_cells(self, cells: dict[str, Any], *, has_prompt_column: bool) -> dict[str, Any]:
+        """Return the cells of the answers that have columns of their own, by role."""
+        roles = []
+        if self.layout.form == "pairs":
+            roles = ["chosen", "rejected"]
+        elif "completion" in self.layout.columns:
+            roles = ["completion"]
+        # Where only the prompt is needed, answers are read only if it may have to be found in them.
+        if self.prompts_only and has_prompt_column and not any(_looks_like_turns(cells.get(role)) for role in roles):
+            return {}
+        return {role: self._required(cells, role) for role in roles}
 
-    def _chat(
+    def _from_strings(
         self, prompt: Any, answers: dict[str, Any], system: str, history: list[Message]
     ) -> tuple[TextOrMessages, list[TextOrMessages]]:
-        in_messages = "messages" in self.layout.columns
-        turns = [] if prompt is None else turns_of(prompt, "user", "messages" if in_messages else "the prompt")
-        replies = [turns_of(answer, "assistant", role) for role, answer in answers.items()]
-        if replies and all(reply and not reply[0].is_assistant for reply in replies):
-            turns, replies = split_transcripts(turns, replies)
-        elif not turns and len(replies) == 2 and replies[0] and not replies[0][0].is_assistant:
-            turns, replies[0] = split_at_last_request(replies[0])
-        elif in_messages and not replies and self.layout.form == "labels":
-            turns, last = split_last_answer(turns)
-            replies = [last]
-        elif self._is_conversation:
-            first = next((i for i, turn in enumerate(turns) if i and turn.is_assistant and turn.is_switched_on), None)
-            turns, replies = (turns, [[]]) if first is None else (turns[:first], [turns[first:]])
+        """Return the prompt and answers of a row whose cells hold no turns, either as a chat or as plain text."""
+        texts = [parse_text(answer, role) for role, answer in answers.items()]
+        transcripts = _parse_transcript_pair(prompt, texts)
+
+        as_chat = self.spec.as_chat
+        if as_chat is None:
+            roles = ("question", "system", "history")
+            has_turn_columns = any(self.layout.columns.get(role) in self.layout.found for role in roles)
+            as_chat = bool(has_turn_columns or system or history or (transcripts and self.has_template))
+        if as_chat:
+            if transcripts:
+                answers = dict(zip(answers, transcripts, strict=True))
+            elif prompt is None:
+                raise RowError("it has no prompt to make a user's turn of. Add one, or set data.as_chat=false")
+            return self._as_chat(prompt, answers, system, history)
+
+        if history:
+            raise RowError("a history needs chat turns. Remove data.as_chat=false")
+        if prompt is None or transcripts:
+            prompt, texts = split_shared_text(texts, is_transcript=bool(transcripts))
+        prompt = parse_text(prompt, "the prompt")
+        if system.strip():
+            prompt = f"{system}\n\n{prompt}"
+        return prompt, list(texts)
+
+    def _as_chat(
+        self, prompt: Any, answers: dict[str, Any], system: str, history: list[Message]
+    ) -> tuple[TextOrMessages, list[TextOrMessages]]:
+        """Return the prompt and answers as turns. The system turn comes first, then the history, then the prompt."""
+        turns, replies = self._split_chat(prompt, answers)
         if any(reply and not reply[0].is_assistant for reply in replies):
             raise RowError("an answer starts with a turn that is not the assistant's. Move that turn to the prompt")
-        opening = turns[:1] if turns and turns[0].role == "system" else []
-        if system.strip() and opening and opening[0].text != system:
-            raise RowError("it has both a system column and another system turn. Keep one")
-        given = [Message("system", system)] if system.strip() else opening
-        context = [*given, *history, *turns[len(opening) :]]
+
+        opening = []
+        if turns and turns[0].role == "system":
+            opening = turns[:1]
+            turns = turns[1:]
+        if system.strip():
+            if opening and opening[0].text != system:
+                raise RowError("it has both a system column and another system turn. Keep one")
+            opening = [Message("system", system)]
+
+        context = [*opening, *history, *turns]
         check_turn_count(len(context) + max(map(len, replies), default=0))
         return context, list(replies)
 
-    def for_prompts(self) -> "Parser":
-        return replace(self, prompts_only=True)
+    def _split_chat(self, prompt: Any, answers: dict[str, Any]) -> tuple[list[Message], list[list[Message]]]:
+        """Return the turns of the prompt and of each answer, wherever in the row's cells the prompt ends."""
+        in_messages = "messages" in self.layout.columns
+        turns = []
+        if prompt is not None:
+            turns = turns_of(prompt, "user", "messages" if in_messages else "the prompt")
+        replies = [turns_of(answer, "assistant", role) for role, answer in answers.items()]
+
+        # Every answer is a whole conversation.
+        if replies and all(reply and not reply[0].is_assistant for reply in replies):
+            return split_transcripts(turns, replies)
+        # The chosen answer is a whole conversation, and the rejected one is a rival of its last answer.
+        if not turns and len(replies) == 2 and replies[0] and not replies[0][0].is_assistant:
+            turns, chosen = split_at_last_request(replies[0])
+            return turns, [chosen, replies[1]]
+        # A label judges the last answer of its conversation.
+        if in_messages and not replies and self.layout.form == "labels":
+            turns, answer = split_last_answer(turns)
+            return turns, [answer]
+        if self._is_conversation:
+            turns, answer = split_first_answer(turns)
+            return turns, [answer]
+        return turns, replies
+
+
+def _parse_transcript_pair(prompt: Any, texts: list[str]) -> list[list[Message]]:
+    """Return the turns of two answers that are both "Human: ... Assistant: ..." transcripts, or else no turns."""
+    if len(texts) != 2:
+        return []
+    chosen, rejected = map(parse_transcript, texts)
+    if not chosen or not rejected:
+        return []
+    if prompt is not None and not _is_within(parse_text(prompt, "the prompt"), texts[0]):
+        return []  # The prompt asks for a dialogue, so the transcripts are only its answers.
+    return [chosen, rejected]
+
+
+def _prompt_opens_answer(cells: dict[str, Any], prompt: TextOrMessages) -> bool:
+    """True if the prompt's last turn is the opening of the answer.
+
+    Only a `prompt` column can end that way. In a transcript, that turn is finished.
+    """
+    if isinstance(prompt, str) or not is_continued(prompt):
+        return False
+    cell = cells.get("prompt")
+    if not isinstance(cell, list | dict):
+        return False
+    return turns_of(cell, "user", "the prompt")[-1:] == prompt[-1:] and prompt[-1].is_switched_on
+
+
+def _optional_text(value: Any, what: str) -> str:
+    """Return a cell's text, which is empty for a null."""
+    if value is None:
+        return ""
+    return parse_text(value, what)
+
+
+def _is_empty(prompt: TextOrMessages) -> bool:
+    """True if a prompt says nothing."""
+    if isinstance(prompt, str):
+        return not prompt.strip()
+    return all(turn.says_nothing for turn in prompt)
 
 
 def _looks_like_turns(value: Any) -> bool:
-    first = value[0] if isinstance(value, list) and value else value
-    return isinstance(first, dict) and ("role" in first or "from" in first)
+    """True if a cell is an object with a speaker, or a list that starts with one."""
+    if isinstance(value, list) and value:
+        value = value[0]
+    return isinstance(value, dict) and ("role" in value or "from" in value)
 
 
-def _with_spelled_turns(values: dict[str, Any]) -> dict[str, Any]:
-    """Data that went through a CSV file has its lists of turns as strings, whatever its format is now."""
+def _parse_spelled_turns(cells: dict[str, Any]) -> dict[str, Any]:
+    """Return the cells with the lists of turns that strings spell out, if the row is a chat.
+
+    Data that went through a CSV file has its turns as strings, whatever its format is now.
+    """
     parsed = {}
     for role in ("messages", "prompt", "chosen", "rejected", "completion"):
-        if isinstance(text := values.get(role), str) and text.startswith("["):
+        text = cells.get(role)
+        if isinstance(text, str) and text.startswith("["):
             with suppress(RowError):
-                if isinstance(turns := cell_value(text), list) and not too_deep(turns):
+                turns = cell_value(text)
+                if isinstance(turns, list) and not too_deep(turns):
                     parsed[role] = turns
+
     # One such answer to a plain prompt may be what the prompt asks for.
-    is_transcript = len(parsed.get("chosen", ())) > 1 and not {"messages", "prompt", "question"} & values.keys()
-    is_chat = (
-        "messages" in parsed or "prompt" in parsed or ("chosen" in parsed and "rejected" in parsed) or is_transcript
-    )
-    return values | parsed if is_chat else values
+    is_transcript = len(parsed.get("chosen", ())) > 1 and not {"messages", "prompt", "question"} & cells.keys()
+    is_pair = "chosen" in parsed and "rejected" in parsed
+    if "messages" in parsed or "prompt" in parsed or is_pair or is_transcript:
+        return cells | parsed
+    return cells
 
 
-def _document(value: Any) -> tuple[str, dict[str, float]]:
+def _parse_document(value: Any) -> tuple[str, dict[str, float]]:
     """Return a row's raw text, with any weights on it that are neither 0 nor 1.
 
     ms-swift writes a document as a chat of one turn, which is the assistant's.
@@ -259,7 +390,7 @@ def _document(value: Any) -> tuple[str, dict[str, float]]:
     if isinstance(value, list):
         turns = turns_of(value, "assistant", "the text")
     if len(turns) != 1 or not turns[0].is_assistant:
-        return text_of(value, "the text"), {}
+        return parse_text(value, "the text"), {}
 
     (turn,) = turns
     if not turn.is_switched_on:
@@ -270,53 +401,77 @@ def _document(value: Any) -> tuple[str, dict[str, float]]:
 
 
 def _is_filled(value: Any) -> bool:
+    """True if a cell holds anything, however its format spells an empty one."""
     return value is not None and not _is_nan(value) and value not in ([], {}) and str(value).strip() not in ("", "[]")
 
 
 def _is_nan(value: Any) -> bool:
+    """True for the float NaN."""
     return isinstance(value, float) and math.isnan(value)
 
 
 def _is_within(part: str, text: str) -> bool:
+    """True if `text` contains `part`, apart from whitespace."""
     return "".join(part.split()) in "".join(text.split())
 
 
-def _up_to_request(prompt: TextOrMessages, answer: TextOrMessages) -> TextOrMessages:
-    """Chats that open with the same greeting differ only from the user's first turn on."""
+def _up_to_first_request(prompt: TextOrMessages, answer: TextOrMessages) -> TextOrMessages:
+    """Return a conversation's prompt, extended to the user's first turn if it ends before that.
+
+    Chats that open with the same greeting differ only from there on.
+    """
     if isinstance(prompt, str) or isinstance(answer, str) or any(turn.role == "user" for turn in prompt):
         return prompt
-    return prompt + answer[: next((i + 1 for i, turn in enumerate(answer) if turn.role == "user"), 0)]
+    for index, turn in enumerate(answer):
+        if turn.role == "user":
+            return prompt + answer[: index + 1]
+    return prompt
 
 
-def _key(prompt: TextOrMessages) -> int:
+def _split_key(prompt: TextOrMessages) -> int:
+    """Return the number that decides whether this prompt is held out."""
     if isinstance(prompt, str):
         return split_key([prompt])
     return split_key(turn.text for turn in prompt)
 
 
-def _history_turns(history: Any) -> list[Message]:
-    if isinstance(history, list) and all(isinstance(item, list) and len(item) == 2 for item in history):
-        check_turn_count(2 * len(history))
-        roles: tuple[Role, Role] = ("user", "assistant")
-        return [turns_of(said, roles[i], "the history")[0] for pair in history for i, said in enumerate(pair)]
-    return turns_of(history, "user", "the history")
+def _parse_history(history: Any) -> list[Message]:
+    """Return the turns of a history, which is a list of turns or of [request, answer] pairs."""
+    is_pairs = isinstance(history, list) and all(isinstance(item, list) and len(item) == 2 for item in history)
+    if not is_pairs:
+        return turns_of(history, "user", "the history")
+    check_turn_count(2 * len(history))
+    turns = []
+    for request, answer in history:
+        turns.append(turns_of(request, "user", "the history")[0])
+        turns.append(turns_of(answer, "assistant", "the history")[0])
+    return turns
 
 
-def template_arguments(values: dict[str, Any]) -> dict[str, Any]:
-    """From the cells of the roles `tools` and `chat_template_kwargs`."""
-    arguments = from_json(values.get("chat_template_kwargs"), "chat_template_kwargs") or {}
+def _template_arguments(cells: dict[str, Any]) -> dict[str, Any]:
+    """Return what the row passes to the chat template, from its `tools` and `chat_template_kwargs`."""
+    arguments = from_json(cells.get("chat_template_kwargs"), "chat_template_kwargs") or {}
     if not isinstance(arguments, dict):
         raise RowError(f"chat_template_kwargs is {excerpt(arguments)}. Write an object")
     if reserved := set(RESERVED_TEMPLATE_ARGUMENTS) & set(arguments):
         raise RowError(f"chat_template_kwargs sets {min(reserved)}, which a row cannot choose. Remove it")
-    return {"tools": tools, **arguments} if (tools := tools_of(values.get("tools"))) else arguments
+    if tools := tools_of(cells.get("tools")):
+        return {"tools": tools, **arguments}
+    return arguments
+
+
+def _check_no_template_arguments(cells: dict[str, Any]) -> None:
+    """Raise RowError if a row of plain text has cells that only a chat template would read."""
+    for role in ("tools", "chat_template_kwargs"):
+        if _FILLED_JSON.match(str(cells.get(role))):
+            raise RowError(f"{role} needs a chat template. Set data.as_chat=true, or data.columns.{role}=null")
 
 
 def row_template_arguments(extras: Mapping[str, Any], columns: Mapping[str, str | None]) -> dict[str, Any]:
     """Return the template arguments of the row whose cells a group holds. `columns` is the user's map of roles."""
-    values = {}
+    cells = {}
     for role in ("prompt", "question", "tools", "chat_template_kwargs"):
-        names: list[str | None] = list(NAMES[role])
+        names: list[str | None] = list(ROLE_NAMES[role])
         if role in columns:
             names = [columns[role]]
         elif role == "question":
@@ -324,19 +479,19 @@ def row_template_arguments(extras: Mapping[str, Any], columns: Mapping[str, str 
         keys = [plain_name(name) for name in names if name]
         cell = next((extras[key] for key in keys if key in extras), None)
         if isinstance(cell, str | list | dict):
-            values[role] = cell
-    return template_arguments(unwrapped(values))
+            cells[role] = cell
+    return _template_arguments(_unwrap_request(cells))
 
 
-def unwrapped(values: dict[str, Any]) -> dict[str, Any]:
-    """OpenAI's preference format has the messages and the tools together in one column."""
+def _unwrap_request(cells: dict[str, Any]) -> dict[str, Any]:
+    """Return the cells with the messages and the tools apart. OpenAI's preference format has both in one column."""
     for role in ("prompt", "question"):
-        request = values.get(role)
+        request = cells.get(role)
         if isinstance(request, str) and _SPELLED_REQUEST.match(request):
             with suppress(RowError):
                 request = from_json(request, role)
         if isinstance(request, dict) and "messages" in request:
             if unread := request.keys() - {"messages", "tools", "parallel_tool_calls"}:
                 raise RowError(f"the key {excerpt(min(unread))} beside its messages is not read. Remove it")
-            return {**values, role: request["messages"], "tools": request.get("tools") or values.get("tools")}
-    return values
+            return {**cells, role: request["messages"], "tools": request.get("tools") or cells.get("tools")}
+    return cells

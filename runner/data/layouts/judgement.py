@@ -1,9 +1,10 @@
-"""The columns that judge answers: a label, a margin, or the winner of two."""
+"""Parses the cells that judge answers: a label, a margin, or the winner of two."""
 
 import math
 import re
 import unicodedata
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from runner.core.errors import RowError
@@ -27,8 +28,10 @@ _MINUS_IN_TEXT = re.compile(r"[\s_][-\u2010-\u2015\u2212]\d")
 _NUMERAL = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
 
 
-def label_of(value: Any) -> bool:
-    if (label := _LABELS.get(str(value).strip().casefold())) is None:
+def parse_label(value: Any) -> bool:
+    """Return True if the cell calls its completion desirable, and False if it calls it undesirable."""
+    label = _LABELS.get(str(value).strip().casefold())
+    if label is None:
         raise RowError(
             f"the label {excerpt(value)} is neither true nor false. Write true/false, 1/0, yes/no or good/bad; "
             "if the column is no such label, set data.columns.label=null"
@@ -36,46 +39,60 @@ def label_of(value: Any) -> bool:
     return label
 
 
-def margin_of(value: Any) -> float | None:
+def parse_margin(value: Any) -> float | None:
+    """Return the finite number in a cell, or None if the cell is empty."""
     if value is None or not str(value).strip():
         return None
-    try:
-        if math.isfinite(margin := float(str(value))):
+    with suppress(ValueError):
+        margin = float(str(value))
+        if math.isfinite(margin):
             return margin
-    except ValueError:
-        pass
     raise RowError(f"the margin {excerpt(value)} is not a number. Write it as in 1.5, or set data.columns.margin=null")
 
 
 def stem_and_side(name: str) -> tuple[str, str]:
-    """("output", "1") for output_1. The side is empty if the name has none."""
+    """Split a name such as output_1 into ("output", "1"). The side is empty if the name has none."""
     found = _SIDE.fullmatch(name)
-    return (found["stem"], found["side"]) if found else (name, "")
+    if not found:
+        return name, ""
+    return found["stem"], found["side"]
 
 
-def winner_of(value: Any, columns: Sequence[str], values: Sequence[str]) -> int | None:
+def parse_winner(value: Any, columns: Sequence[str], values: Sequence[str]) -> int | None:
     """Return the index of the better of two columns, or None for a tie.
 
     `values` says what the cell holds for each, or that its sign decides. Without them, the cell must name a column
     or the end of its name, as a bare 0 or 1 could mean either side.
     """
-    if not (said := _spelled(value)):
+    said = _normalized(value)
+    if not said:
         raise RowError("its winner is empty. Fill it in")
-    number = _number(value)
-    named = [_spelled(each) for each in values] or list(columns)
-    if number is not None and set(named) == _SIGNS:
-        return None if number == 0 else named.index("negative" if number < 0 else "positive")
+    number = _parse_number(value)
+    named = list(columns)
     if values:
-        said, named = said.removeprefix("+"), [name.removeprefix("+") for name in named]
+        named = [_normalized(name) for name in values]
+
+    if number is not None and set(named) == _SIGNS:
+        if number == 0:
+            return None
+        if number < 0:
+            return named.index("negative")
+        return named.index("positive")
+
+    if values:
+        said = said.removeprefix("+")
+        named = [name.removeprefix("+") for name in named]
     if said in named:
         return named.index(said)
     if _TIE.fullmatch(said):
         return None
 
     sides = [stem_and_side(column)[1] for column in columns]
-    may_be_a_name = not values and not _MINUS_IN_TEXT.search(str(value))
-    if may_be_a_name and (side := _named_side(said, columns)) and sides.count(side) == 1:
-        return sides.index(side)
+    if not values and not _MINUS_IN_TEXT.search(str(value)):
+        side = _named_side(said, columns)
+        if side and sides.count(side) == 1:
+            return sides.index(side)
+
     is_signed = number is not None and said.startswith(("-", "+"))
     if is_signed or (number is not None and values and any(name.startswith("-") for name in named)):
         raise Misread(
@@ -85,11 +102,14 @@ def winner_of(value: Any, columns: Sequence[str], values: Sequence[str]) -> int 
         )
     if values:
         raise RowError(f"the winner {excerpt(value)} is neither of data.winner_values, nor a tie. Correct it")
-    # Another number suggests another way of counting, under which the rows that were understood are reversed.
-    raise (RowError if number is None else Misread)(
+    message = (
         f"the winner {excerpt(value)} names neither {columns[0]} nor {columns[1]}. Say what the column holds when "
         f"{columns[0]} is better and when {columns[1]} is, in that order, with 'data.winner_values=[FIRST,SECOND]'"
     )
+    if number is None:
+        raise RowError(message)
+    # Another number suggests another way of counting, under which the rows that were understood are reversed.
+    raise Misread(message)
 
 
 def _named_side(said: str, columns: Sequence[str]) -> str:
@@ -101,8 +121,9 @@ def _named_side(said: str, columns: Sequence[str]) -> str:
     if said == side or (stem and any(column.endswith(said) for column in columns)):
         return side
     words = stem.removesuffix("#").rstrip("_").split("_")
-    is_name = all(word.isalpha() and word not in _NOT_IN_A_NAME for word in words)
-    return side if is_name else ""
+    if all(word.isalpha() and word not in _NOT_IN_A_NAME for word in words):
+        return side
+    return ""
 
 
 def _as_numeral(value: Any) -> str:
@@ -111,13 +132,16 @@ def _as_numeral(value: Any) -> str:
     return re.sub(r"[\s\ufeff\u200b]", "", _DASH.sub("-", text)).replace(",", ".")
 
 
-def _number(value: Any) -> float | None:
+def _parse_number(value: Any) -> float | None:
+    """Return the number that a cell spells, or None if it is no number."""
     numeral = _as_numeral(value)
-    return float(numeral) if _NUMERAL.fullmatch(numeral) else None
+    if not _NUMERAL.fullmatch(numeral):
+        return None
+    return float(numeral)
 
 
-def _spelled(value: Any) -> str:
+def _normalized(value: Any) -> str:
     """Return a number with its sign and without a fraction of zero, and anything else as a plain name."""
-    if _number(value) is None:
+    if _parse_number(value) is None:
         return plain_name(re.sub(r"(?<=\d)[.,]0+$", "", str(value).strip()))
     return re.sub(r"(?<=\d)\.0+$", "", _as_numeral(value))

@@ -1,10 +1,10 @@
-"""Reads chat turns in their several dialects as messages."""
+"""Reads chat turns as messages, in the dialects of OpenAI, ShareGPT, ms-swift and LLaMA-Factory."""
 
 import re
 from typing import Any
 
 from runner.core.errors import RowError
-from runner.core.json_values import from_json
+from runner.core.json_values import as_list, from_json
 from runner.core.wording import excerpt
 from runner.data.records import Number, plain_name
 from runner.rendering.masking.omissions import unread_key_note
@@ -19,29 +19,31 @@ ONLY_TEXT = "Only text is trained, and a multimodal model's vision and audio tow
 MAX_TURNS = 5000
 MAX_PARTS = 1000  # of one turn's content
 
-_CALLERS = ("function_call", "tool_call")
+_CALL_SPEAKERS = ("function_call", "tool_call")
 _ROLES: dict[str, Role] = {
     **dict.fromkeys(("user", "human", "prompter"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model", *_CALLERS), "assistant"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model", *_CALL_SPEAKERS), "assistant"),
     **dict.fromkeys(("tool", "function", "observation", "ipython", "function_response", "tool_response"), "tool"),
     **dict.fromkeys(("system", "developer"), "system"),
 }
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 _ASSISTANT_PARTS = ("reasoning", "thinking", "tool_call", "tool_use")
-_SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant):[ ]?")
-_SPEAKER_BY_LINE = re.compile(r"(?:\A\s*|\n)(Human|Assistant):[ ]?")
+_ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
 _THOUGHT = re.compile(r"\s*{}.*?{}\s*".format(*THINK_TAGS), re.DOTALL)
 _TAGGED_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
 
 
-def text_of(value: Any, what: str) -> str:
+def parse_text(value: Any, what: str) -> str:
+    """Return a string as it is, and a number as it was spelled. `what` names any other value in a RowError."""
     if isinstance(value, str):
         return value
     if isinstance(value, Number):
         return value.spelling
     if isinstance(value, int) and not isinstance(value, bool):
         return str(value)
-    raise RowError(f"{what} is {'null' if value is None else excerpt(value)}. Write text there")
+    if value is None:
+        raise RowError(f"{what} is null. Write text there")
+    raise RowError(f"{what} is {excerpt(value)}. Write text there")
 
 
 def check_turn_count(count: int) -> None:
@@ -53,9 +55,10 @@ def check_turn_count(count: int) -> None:
 def turns_of(value: Any, role: Role, column: str) -> list[Message]:
     """Return the messages of a list of turns, of one turn, or of a string that `role` says."""
     if not isinstance(value, list | dict):
-        return [Message(role, text_of(value, column))]
-    listed = value if isinstance(value, list) else [value]
+        return [Message(role, parse_text(value, column))]
+    listed = as_list(value)
     check_turn_count(len(listed))
+
     turns: list[Message] = []
     for number, raw in enumerate(listed, start=1):
         if isinstance(raw, Message):
@@ -64,21 +67,23 @@ def turns_of(value: Any, role: Role, column: str) -> list[Message]:
         what = f"turn {number} of {column}"
         if not isinstance(raw, dict):
             raise RowError(f'{what} is {excerpt(raw)}. Write a turn as {{"role": ..., "content": ...}}')
-        keys = {plain_name(str(key)): item for key, item in raw.items() if item is not None}
+
+        keys = _normalize_keys(raw)
         if keys and keys.keys() <= _ROLES.keys():  # ms-swift's {"human": ..., "assistant": ...}
             in_order = sorted(keys, key=lambda who: ("system", "user", "tool", "assistant").index(_ROLES[who]))
-            turns += [_turn(who, {"content": keys[who]}, what) for who in in_order]
+            turns += [_parse_turn(who, {"content": keys[who]}, what) for who in in_order]
             continue
+
         speaker = plain_name(str(keys.pop("role", None) or keys.pop("from", "")))
-        turn = _turn(speaker, keys, what)
+        turn = _parse_turn(speaker, keys, what)
         # ms-swift writes each call of one answer as a turn of its own, after the answer's text.
         if speaker == "tool_call" and turns and turns[-1].is_assistant and bool(turns[-1].weight) == bool(turn.weight):
-            turn = _with_call(turns.pop(), turn)
+            turn = _join_call(turns.pop(), turn)
         turns.append(turn)
     return turns
 
 
-def _with_call(answer: Message, call: Message) -> Message:
+def _join_call(answer: Message, call: Message) -> Message:
     """Return an answer joined with the turn after it, which holds a tool call."""
     content = answer.content
     if call.text:
@@ -86,61 +91,77 @@ def _with_call(answer: Message, call: Message) -> Message:
     keys = call.as_dict() | answer.as_dict()
     keys |= answer.fractional_weights(in_tool_calls=False) | call.fractional_weights(in_tool_calls=False)
     keys["content"] = content
-    keys["tool_calls"] = [each.as_dict() for each in answer.tool_calls + call.tool_calls]
+    keys["tool_calls"] = [tool_call.as_dict() for tool_call in answer.tool_calls + call.tool_calls]
     return Message.from_dict(keys)
 
 
-def _turn(speaker: str, turn: dict[str, Any], what: str) -> Message:
+def _parse_turn(speaker: str, turn: dict[str, Any], what: str) -> Message:
     """Return the message that a turn's keys describe. `what` names the turn in a RowError."""
     if speaker not in _ROLES:
         raise RowError(f"{what} has the role {excerpt(speaker)}. Use system, user, assistant or tool")
     role = _ROLES[speaker]
-    content = next((turn.pop(key) for key in ("content", "value", "refusal") if key in turn), None)
+    content = _pop_first(turn, ("content", "value", "refusal"))
     if turn:
-        weights(turn)
-        if media := next((key for key in MEDIA if turn.get(key)), None):
-            raise RowError(f"{what} has {media}. {ONLY_TEXT}; remove the key")
-    called = turn.pop("tool_calls", None) or turn.pop("function_call", None)
-    if speaker in _CALLERS and not called:
-        content, called = _text_and_calls(content)
-    if called:
-        called = from_json(called, f"the tool call in {what}")
-        turn["tool_calls"] = [_call(call, what) for call in (called if isinstance(called, list) else [called])]
-    if role == "tool" and isinstance(content, dict | list | bool | float) and not _are_parts(content):
-        content = content.spelling if isinstance(content, Number) else JsonResult(content)
+        weights(turn)  # raises RowError for a malformed weight
+        for key in MEDIA:
+            if turn.get(key):
+                raise RowError(f"{what} has {key}. {ONLY_TEXT}; remove the key")
+
+    raw_calls = turn.pop("tool_calls", None) or turn.pop("function_call", None)
+    if speaker in _CALL_SPEAKERS and not raw_calls:
+        content, raw_calls = _split_thought_and_calls(content)
+    if raw_calls:
+        raw_calls = from_json(raw_calls, f"the tool call in {what}")
+        turn["tool_calls"] = [_parse_call(call, what) for call in as_list(raw_calls)]
+
+    if role == "tool" and isinstance(content, Number):
+        content = content.spelling
+    elif role == "tool" and isinstance(content, dict | list | bool | float) and not _are_parts(content):
+        content = JsonResult(content)
     elif isinstance(content, list) or _are_parts([content]):
-        content = _parts(content if isinstance(content, list) else [content], turn, role, what)
-    if content is None and (called or any(turn.get(key) for key in REASONING_KEYS)):
+        content = _parse_parts(as_list(content), turn, role, what)
+    if content is None and (raw_calls or any(turn.get(key) for key in REASONING_KEYS)):
         content = ""
     if not isinstance(content, Content):
-        content = text_of(content, f"the content of {what}")
+        content = parse_text(content, f"the content of {what}")
     return Message.from_dict({"role": role, "content": content, **turn})
 
 
-def _text_and_calls(said: Any) -> tuple[str, Any]:
-    """LLaMA-Factory lets a thought come before the calls, and tags around them."""
-    if not isinstance(said, str):
-        return "", said
-    thought = found[0] if (found := _THOUGHT.match(said)) else ""
-    rest = said[len(thought) :]
+def _split_thought_and_calls(content: Any) -> tuple[str, Any]:
+    """Return the thought and the unparsed calls of a turn whose content is its tool calls.
+
+    LLaMA-Factory lets a thought come before the calls, and puts tags around them.
+    """
+    if not isinstance(content, str):
+        return "", content
+    thought = ""
+    if found := _THOUGHT.match(content):
+        thought = found[0]
+    rest = content[len(thought) :]
+
     # Without a closing tag at the end, the search would read on to the end from every opening one.
     if rest.strip() and not rest.rstrip().endswith("</tool_call>"):
         return thought, rest
-    is_tagged = not _TAGGED_CALL.sub("", rest).strip()
-    return thought, _TAGGED_CALL.findall(rest) if is_tagged else rest
+    outside_tags = _TAGGED_CALL.sub("", rest)
+    if outside_tags.strip():
+        return thought, rest
+    return thought, _TAGGED_CALL.findall(rest)
 
 
 def _are_parts(content: Any) -> bool:
-    def is_part(part: Any) -> bool:
-        if not isinstance(part, dict):
-            return isinstance(part, str)
-        kind = str(part.get("type"))
-        return kind in _TEXT_PARTS or part.keys() == {"text"} or any(word in kind for word in MEDIA)
-
-    return isinstance(content, list) and bool(content) and all(map(is_part, content)) and isinstance(content[0], dict)
+    """True if the content is a list of text or media parts, and not just any JSON, such as a tool may return."""
+    return isinstance(content, list) and bool(content) and all(map(_is_part, content)) and isinstance(content[0], dict)
 
 
-def _parts(listed: list[Any], turn: dict[str, Any], role: str, what: str) -> Parts:
+def _is_part(part: Any) -> bool:
+    """True for a string, and for an object that is a text or media part."""
+    if not isinstance(part, dict):
+        return isinstance(part, str)
+    kind = str(part.get("type"))
+    return kind in _TEXT_PARTS or part.keys() == {"text"} or any(word in kind for word in MEDIA)
+
+
+def _parse_parts(listed: list[Any], turn: dict[str, Any], role: str, what: str) -> Parts:
     """Return a turn's content parts. Reasoning and calls among them go into `turn`."""
     if len(listed) > MAX_PARTS:
         raise RowError(f"{what} has {len(listed):,} content parts, and the limit is {MAX_PARTS:,}. Join them")
@@ -148,47 +169,74 @@ def _parts(listed: list[Any], turn: dict[str, Any], role: str, what: str) -> Par
     notes = []
     fractions: dict[str, float] = {}
     for raw in listed:
-        given = raw if isinstance(raw, dict) else {"text": raw}
-        part = {plain_name(str(key)): value for key, value in given.items() if value is not None}
+        if not isinstance(raw, dict):
+            raw = {"text": raw}
+        part = _normalize_keys(raw)
         kind = part.pop("type", "text")
-        if kind not in _TEXT_PARTS and not (kind in _ASSISTANT_PARTS and role == "assistant"):
-            raise RowError(f"{what} has a content part of type {excerpt(kind)}. {ONLY_TEXT}; remove the part")
-        if media := next((key for key in part if any(word in key for word in MEDIA)), None):
-            raise RowError(f"{what} has a content part with {media}. {ONLY_TEXT}; remove the part")
-        if kind not in _TEXT_PARTS and not is_on(part):
-            raise RowError(
-                f"{what} switches off a part of type {excerpt(kind)}. Switch off the turn, or remove the part"
-            )
+        _check_part(part, kind, role, what)
         fractions |= fractional_weights(part)
-        said = next((part.pop(key) for key in ("text", "value", "content", kind) if key in part), None)
+
+        value = _pop_first(part, ("text", "value", "content", kind))
         if kind in _TEXT_PARTS:
-            items.append(TextPart(text_of(said, f"a text part of {what}"), trained=is_on(part)))
+            items.append(TextPart(parse_text(value, f"a text part of {what}"), trained=is_on(part)))
         elif kind in ("reasoning", "thinking"):
-            turn["reasoning_content"] = turn.get("reasoning_content", "") + text_of(said, f"the reasoning of {what}")
+            reasoning = parse_text(value, f"the reasoning of {what}")
+            turn["reasoning_content"] = turn.get("reasoning_content", "") + reasoning
+        elif value is None:  # The part's own keys are the call, so none is left unread.
+            turn["tool_calls"] = [*calls(turn), _parse_call(part, what)]
+            part = {}
         else:
-            turn["tool_calls"] = [*calls(turn), _call(part if said is None else said, what)]
-            part = {} if said is None else part
+            turn["tool_calls"] = [*calls(turn), _parse_call(value, what)]
+
         notes += weight_notes(part)
         notes += [unread_key_note(key, "a part") for key in part if key not in WEIGHT_KEYS]
     return Parts(tuple(items), notes=tuple(notes), fractional_weights=fractions)
 
 
-def _call(call: Any, what: str) -> dict[str, Any]:
+def _check_part(part: dict[str, Any], kind: Any, role: str, what: str) -> None:
+    """Raise RowError for a content part that cannot be trained as it asks."""
+    if kind not in _TEXT_PARTS and not (kind in _ASSISTANT_PARTS and role == "assistant"):
+        raise RowError(f"{what} has a content part of type {excerpt(kind)}. {ONLY_TEXT}; remove the part")
+    for key in part:
+        if any(word in key for word in MEDIA):
+            raise RowError(f"{what} has a content part with {key}. {ONLY_TEXT}; remove the part")
+    if kind not in _TEXT_PARTS and not is_on(part):
+        raise RowError(f"{what} switches off a part of type {excerpt(kind)}. Switch off the turn, or remove the part")
+
+
+def _parse_call(call: Any, what: str) -> dict[str, Any]:
+    """Return a tool call in the form that chat templates take: {"type", "function": {"name", "arguments"}}."""
     call = from_json(call, f"the tool call in {what}")
-    function = call.get("function", call) if isinstance(call, dict) else None
+    function = None
+    if isinstance(call, dict):
+        function = call.get("function", call)
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise RowError(f'a tool call in {what} has no name. Write {{"function": {{"name": ..., "arguments": ...}}}}')
-    key = next((key for key in ("arguments", "parameters", "args", "input") if key in function), "arguments")
+
+    arguments_key = next((key for key in _ARGUMENT_KEYS if key in function), "arguments")
     # OpenAI spells arguments as a string, which a template would quote a second time.
-    arguments = from_json(function.get(key), f"the arguments of the tool call in {what}") or {}
-    function = {("arguments" if name == key else name): value for name, value in function.items()}
-    outer = call if "function" in call else {"id": function.pop("id")} if "id" in function else {}
-    return {"type": "function", **outer, "function": {**function, "arguments": arguments}}
+    arguments = from_json(function.get(arguments_key), f"the arguments of the tool call in {what}") or {}
+    # The keys keep their order, since a template may print them as JSON.
+    renamed = {arguments_key: "arguments"}
+    function = {renamed.get(key, key): value for key, value in function.items()}
+    function["arguments"] = arguments
+
+    outer = {}
+    if "function" in call:
+        outer = call
+    elif "id" in function:
+        outer = {"id": function.pop("id")}
+    return {"type": "function", **outer, "function": function}
 
 
-def transcript_turns(text: str) -> list[Message] | None:
-    """The turns of "Human: ... Assistant: ..." text, or None for other text."""
-    before, *parts = (_SPEAKER if "\n\nAssistant:" in text else _SPEAKER_BY_LINE).split(text)
-    if before or parts[:1] != ["Human"] or "Assistant" not in parts[::2]:
-        return None
-    return [Message(_ROLES[who.lower()], said) for who, said in zip(parts[::2], parts[1::2], strict=True)]
+def _normalize_keys(raw: dict[Any, Any]) -> dict[str, Any]:
+    """Return a turn or a part with plain names as its keys, and without its nulls."""
+    return {plain_name(str(key)): value for key, value in raw.items() if value is not None}
+
+
+def _pop_first(keys: dict[str, Any], names: tuple[str, ...]) -> Any:
+    """Remove the first of these keys that is present and return its value, or return None."""
+    for name in names:
+        if name in keys:
+            return keys.pop(name)
+    return None
