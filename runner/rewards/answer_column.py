@@ -21,19 +21,19 @@ Alternative = str | int | float
 ANSWER_KEYS = ("ground_truth", "final_answer", "final", "answer", "answers", "target", "gold", "result", "value")
 ALIAS_KEYS = ("aliases", "normalized_aliases", "normalized_value")
 # SQuAD's answers are a `text` with its place in the passage. Beside other keys, a `text` may be a list of choices.
-_PLACE_KEY = re.compile(r"(?:\w+_)?(?:start|end)(?:_\w+)?")
+_OFFSET_KEY = re.compile(r"(?:\w+_)?(?:start|end)(?:_\w+)?")
 # A list of several bare numbers is left as text, because [0, 1] is also an interval.
-_SPELLED_CELL = re.compile(r"""\s*(?:[\[{][\s{]*["']|\[\s*-?[\d.]+\s*\]\s*\Z)""")
-_LONGEST_SPELLED_CELL = 100_000  # characters
-_DEEPEST_SUGGESTION = 3
+_SERIALIZED_CELL = re.compile(r"""\s*(?:[\[{][\s{]*["']|\[\s*-?[\d.]+\s*\]\s*\Z)""")
+_MAX_SERIALIZED_LENGTH = 100_000  # characters
+_MAX_PATH_DEPTH = 3
 
 
 class UnreadableAnswer(ValueError):
     """A cell has a shape in which the answer cannot be told from the rest. The message completes "it holds"."""
 
 
-class Spelled(str):
-    """The text of a list or an object. It can be matched as it stands, but its last number is not an answer."""
+class SerializedCell(str):
+    """A list or an object written as text. It can be matched as it stands, but its last number is not an answer."""
 
     __slots__ = ()
 
@@ -49,38 +49,55 @@ def split_path(path: str, columns: Mapping[str, Any]) -> tuple[str | None, list[
     return None, []
 
 
-def follow(value: Any, keys: list[str]) -> Any:
+def follow_keys(value: Any, keys: list[str]) -> Any:
     """Return what the keys lead to, or None. A number indexes a list, and any other key is looked up in each item."""
     for depth, key in enumerate(keys):
         if isinstance(value, str):
-            value = _spelled(value)
+            value = _deserialize(value)
         if isinstance(value, dict):
             value = value.get(key)
         elif not isinstance(value, list):
             return None
         elif re.fullmatch(r"-?\d+", key):
-            value = value[int(key)] if -len(value) <= int(key) < len(value) else None
+            if not -len(value) <= int(key) < len(value):
+                return None
+            value = value[int(key)]
         else:
-            found = [follow(item, keys[depth:]) for item in value]
-            return [each for item in found for each in (item if isinstance(item, list) else [item])]
+            return _follow_in_items(value, keys[depth:])
     return value
 
 
-def alternatives(cell: Any) -> list[Alternative]:
+def _follow_in_items(items: list[Any], keys: list[str]) -> list[Any]:
+    """Return what the keys lead to in each item, as one flat list."""
+    results = []
+    for item in items:
+        found = follow_keys(item, keys)
+        if isinstance(found, list):
+            results += found
+        else:
+            results.append(found)
+    return results
+
+
+def accepted_answers(cell: Any) -> list[Alternative]:
     """Return every answer that the cell accepts, and none for an empty cell. Raises UnreadableAnswer."""
     # A CSV file holds a list or an object as text. That text stays an answer too, as a task may ask for JSON.
-    if isinstance(cell, str) and _SPELLED_CELL.match(cell) and not isinstance(value := _spelled(cell), str):
-        with suppress(UnreadableAnswer):
-            return [*_answers_in(value), Spelled(cell)]
-        return [Spelled(cell)]
+    if isinstance(cell, str) and _SERIALIZED_CELL.match(cell):
+        value = _deserialize(cell)
+        if not isinstance(value, str):
+            try:
+                return [*_answers_in(value), SerializedCell(cell)]
+            except UnreadableAnswer:
+                return [SerializedCell(cell)]
     return list(_answers_in(cell))
 
 
 def _answers_in(value: Any) -> Iterator[Alternative]:
+    """Yield the answers in a value of any type."""
     if isinstance(value, bool):
         yield from (str(value), str(value).lower())
     elif isinstance(value, float):
-        yield from _numbers_meant(value)
+        yield from _intended_numbers(value)
     elif isinstance(value, dict):
         yield from _answers_in_object(value)
     elif isinstance(value, list | tuple):
@@ -91,8 +108,11 @@ def _answers_in(value: Any) -> Iterator[Alternative]:
         yield str(value)
 
 
-def _numbers_meant(value: float) -> Iterator[float]:
-    """An empty cell of a table is NaN, and 0.1 in a column of 32-bit floats arrives as 0.10000000149011612."""
+def _intended_numbers(value: float) -> Iterator[float]:
+    """Yield a finite float, and the short decimal that it stands for if it was stored in 32 bits.
+
+    An empty cell of a table is NaN, and 0.1 in a column of 32-bit floats arrives as 0.10000000149011612.
+    """
     if not math.isfinite(value):
         return
     yield value
@@ -101,6 +121,7 @@ def _numbers_meant(value: float) -> Iterator[float]:
 
 
 def _answers_in_list(items: list[Any]) -> Iterator[Alternative]:
+    """Yield the answers in a chat's last turn, or else those in every item."""
     if items and all(isinstance(item, dict) and "content" in item for item in items):  # chat turns
         if "role" in items[-1] and not is_assistant(items[-1]):
             raise UnreadableAnswer("a chat that does not end with the assistant's turn")
@@ -116,31 +137,33 @@ def _answers_in_list(items: list[Any]) -> Iterator[Alternative]:
 
 
 def _answers_in_object(cell: dict[str, Any]) -> Iterator[Alternative]:
+    """Yield the answers under an object's answer key and its alias keys."""
     # Parquet gives every row the keys of all rows, with null for those that it lacks.
     fields = {plain_name(str(key)): value for key, value in cell.items() if value is not None}
     keys = [key for key in ANSWER_KEYS if key in fields][:1] + [key for key in ALIAS_KEYS if key in fields]
-    others = [key for key in fields if key not in ("text", "type") and not _PLACE_KEY.fullmatch(key)]
+    others = [key for key in fields if key not in ("text", "type") and not _OFFSET_KEY.fullmatch(key)]
     if not keys and "text" in fields and not others:
         keys = ["text"]
     if not keys and fields and not any(plain_name(str(key)) in ANSWER_KEYS for key in cell):
         raise UnreadableAnswer(f"an object with the keys {excerpt(list(cell), 100)}")
     for key in keys:
-        yield from alternatives(fields[key])
+        yield from accepted_answers(fields[key])
 
 
-def _spelled(text: str) -> Any:
+def _deserialize(text: str) -> Any:
     """Return the list or object that a text spells in JSON or in Python, as pandas writes it, or else the text."""
-    if len(text) > _LONGEST_SPELLED_CELL or not text.lstrip().startswith(("[", "{")):
+    if len(text) > _MAX_SERIALIZED_LENGTH or not text.lstrip().startswith(("[", "{")):
         return text
     for parse in (json.loads, _python_literal):
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            if isinstance(value := parse(text), list | dict):
+            value = parse(text)
+            if isinstance(value, list | dict):
                 return value
     return text
 
 
 def _python_literal(text: str) -> Any:
-    """NumPy prints an array without commas, where Python would join the texts."""
+    """Parse a Python literal, first adding the commas that NumPy leaves out when it prints an array of texts."""
     with warnings.catch_warnings(action="ignore"):  # of the backslashes in LaTeX
         return ast.literal_eval(re.sub(r"""(?<=[^\s\[{,:]['"])\s+(?=['"])""", ", ", text.strip()))
 
@@ -148,10 +171,12 @@ def _python_literal(text: str) -> Any:
 def paths_in(row: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Yield the dotted path of each value in a row or an object, with the value. An object itself has none."""
     for key, value in row.items():
-        inner = _spelled(value) if isinstance(value, str) else value
+        inner = value
+        if isinstance(value, str):
+            inner = _deserialize(value)
         if isinstance(inner, list) and inner and isinstance(inner[0], dict) and "content" not in inner[0]:
-            inner = {name: follow(inner, [name]) for name in inner[0]}
+            inner = {name: follow_keys(inner, [name]) for name in inner[0]}
         if not isinstance(inner, dict):
             yield f"{prefix}{key}", value
-        elif prefix.count(".") < _DEEPEST_SUGGESTION:
+        elif prefix.count(".") < _MAX_PATH_DEPTH:
             yield from paths_in(inner, f"{prefix}{key}.")

@@ -11,7 +11,7 @@ from typing import Any
 from runner.config.plugins import RewardFactory, RewardFunction
 from runner.core.errors import Refusal
 from runner.rendering.thoughts import answer_of
-from runner.rewards.answer_column import Alternative, Spelled, alternatives, follow, split_path
+from runner.rewards.answer_column import Alternative, SerializedCell, accepted_answers, follow_keys, split_path
 from runner.rewards.final_answer import final_answer, joins_formulas, last_box
 from runner.rewards.judge.grading import ModelJudge
 
@@ -29,11 +29,13 @@ _SCIENTIFIC = re.compile(r"-?\d+(?:\.\d+[eE][-+]?\d\d?|[eE]\d\d?|[eE][-+]\d\d)")
 _SMALL, _SMALL_TOLERANCE = 1e-3, 1e-3
 
 
-def text_of(completion: Any) -> str:
-    """A completion or an answer is text, or a list of chat turns."""
+def as_text(completion: Any) -> str:
+    """Return a completion or an answer as text. Of a chat that is its last turn, and a float has no exponent."""
     if isinstance(completion, list) and completion and isinstance(completion[-1], dict):
         return str(completion[-1].get("content") or "")
-    return format(Decimal(str(completion)), "f") if isinstance(completion, float) else str(completion)
+    if isinstance(completion, float):
+        return format(Decimal(str(completion)), "f")
+    return str(completion)
 
 
 class AnswerReward:
@@ -45,19 +47,20 @@ class AnswerReward:
         self.path = path or "answer"
 
     def __call__(self, /, completions: list[Any], **columns: Any) -> list[float | None]:
+        """Return each completion's reward. `columns` has the data's columns, with a cell for each completion."""
         column, keys = split_path(self.path, columns)
         if not column:
             return [None] * len(completions)
-        known: dict[str, list[Any]] = {}  # the completions of a group share their cell
+        targets_by_cell: dict[str, list[Any]] = {}  # the completions of a group share their cell
         rewards: list[float | None] = []
         for completion, cell in zip(completions, columns[column], strict=True):
-            if repr(cell) not in known:
-                known[repr(cell)] = self.targets(follow(cell, keys))
-            targets = known[repr(cell)]
+            if repr(cell) not in targets_by_cell:
+                targets_by_cell[repr(cell)] = self.targets(follow_keys(cell, keys))
+            targets = targets_by_cell[repr(cell)]
             if not targets:
                 rewards.append(None)
                 continue
-            answer = self.answer_in(text_of(completion))
+            answer = self.answer_in(as_text(completion))
             rewards.append(float(answer is not None and self.is_right(answer, targets)))
         return rewards
 
@@ -71,10 +74,12 @@ class AnswerReward:
     def targets(self, cell: Any) -> list[Any]:
         """Return what the cell's answers ask for, in the form that `is_right` takes. Raises UnreadableAnswer."""
         targets = []
-        for each in alternatives(cell):
-            if type(each) is not str:
-                targets += self.read(each)
-            elif (answer := self.answer_in(each)) is not None:  # a worked solution may hold a thought too
+        for accepted in accepted_answers(cell):
+            if type(accepted) is not str:
+                targets += self.read(accepted)
+                continue
+            answer = self.answer_in(accepted)  # a worked solution may hold a thought too
+            if answer is not None:
                 targets += self.read(answer)
         return targets
 
@@ -96,7 +101,7 @@ class ExactMatch(AnswerReward):
         text = answer.strip()
         if not text:
             return []
-        if isinstance(answer, Spelled):
+        if isinstance(answer, SerializedCell):
             return [text]
         targets: list[Any] = [text]
         if _WHOLE_NUMBER_AS_FLOAT.fullmatch(text):
@@ -120,7 +125,7 @@ class FinalNumber(AnswerReward):
     def read(self, answer: Alternative) -> list[Any]:
         if isinstance(answer, float):
             return [answer]
-        if isinstance(answer, Spelled):
+        if isinstance(answer, SerializedCell):
             return []
         text = str(answer)
         if joins_formulas(text):  # its last number is only a part of the answer
@@ -133,8 +138,12 @@ class FinalNumber(AnswerReward):
     def is_right(self, answer: str, targets: list[Any]) -> bool:
         given = final_answer(answer)
         # A column of floats holds 1/3 as the float that is nearest to it.
-        nearest = float(given) if isinstance(given, Fraction) else None
-        return any(target == (nearest if isinstance(target, float) else given) for target in targets)
+        nearest_float = None
+        if isinstance(given, Fraction):
+            nearest_float = float(given)
+        floats = [target for target in targets if isinstance(target, float)]
+        exact = [target for target in targets if not isinstance(target, float)]
+        return nearest_float in floats or given in exact
 
 
 class Math(AnswerReward):
@@ -148,11 +157,12 @@ class Math(AnswerReward):
             raise Refusal(
                 'The math reward needs math-verify: pip install ".[math]" in the Espalier checkout.'
             ) from error
-        self._parse, self._verify = parse, verify
+        self._parse = parse
+        self._verify = verify
 
     def read(self, answer: Alternative) -> list[Any]:
-        text = text_of(answer)
-        if not text.strip() or isinstance(answer, Spelled):
+        text = as_text(answer)
+        if not text.strip() or isinstance(answer, SerializedCell):
             return []
         parsed = self.parse(text, _marked_formula(text, may_be_bare=True))
         if not parsed:
@@ -162,8 +172,8 @@ class Math(AnswerReward):
     def is_right(self, answer: str, targets: list[Any]) -> bool:
         given = self.parse(answer, _marked_formula(answer, may_be_bare=len(answer.split()) == 1))
         return any(
-            self._verify(target, given, timeout_seconds=_math_seconds())
-            and not self.differ_though_verified(target[0], given[0])
+            self._verify(target, given, timeout_seconds=_math_timeout())
+            and not self.differ_below_rounding(target[0], given[0])
             for target in targets
         )
 
@@ -184,9 +194,9 @@ class Math(AnswerReward):
 
     def parse_latex(self, text: str) -> list[Any]:
         """Return what math-verify reads in the text as it stands."""
-        return list(self._parse(text, parsing_timeout=_math_seconds()))
+        return list(self._parse(text, parsing_timeout=_math_timeout()))
 
-    def differ_though_verified(self, target: Any, given: Any) -> bool:
+    def differ_below_rounding(self, target: Any, given: Any) -> bool:
         """True for two small numbers, such as constants of physics, that math-verify rounds to the same 6 decimals."""
         try:
             return 0 < abs(float(target)) < _SMALL and not math.isclose(target, given, rel_tol=_SMALL_TOLERANCE)
@@ -211,9 +221,11 @@ def _marked_formula(text: str, *, may_be_bare: bool) -> str | None:
     return None
 
 
-def _math_seconds() -> int | None:
-    """math-verify limits its time with a signal, which only the main thread can have."""
-    return MATH_SECONDS if threading.current_thread() is threading.main_thread() else None
+def _math_timeout() -> int | None:
+    """Return math-verify's time limit. It works by a signal, so only the main thread can have one."""
+    if threading.current_thread() is threading.main_thread():
+        return MATH_SECONDS
+    return None
 
 
 class Regex:
@@ -228,13 +240,15 @@ class Regex:
             raise Refusal(f"The reward regex:{pattern} is not a regular expression: {error}.") from error
 
     def __call__(self, /, completions: list[Any], **_: Any) -> list[float]:
-        return [float(bool(self._pattern.search(text_of(completion)))) for completion in completions]
+        return [float(bool(self._pattern.search(as_text(completion)))) for completion in completions]
 
 
 def length(target: str) -> RewardFunction:
+    """Return a reward that is 0 at `target` tokens, and falls with the relative distance from that length."""
     if not target.isdecimal() or int(target) < 1:
         raise Refusal("The length reward needs a number of tokens to aim for, as in rl_method.rewards=[length:32].")
-    return lambda completion_ids, **_: [-abs(len(ids) - int(target)) / int(target) for ids in completion_ids]
+    tokens = int(target)
+    return lambda completion_ids, **_: [-abs(len(ids) - tokens) / tokens for ids in completion_ids]
 
 
 BUILT_IN: Mapping[str, RewardFactory] = {

@@ -28,7 +28,8 @@ def rewarded_label(settings: Any, path: str, name: str | None) -> int:
     labels = {str(label).lower(): int(index) for index, label in settings.id2label.items()}
     if name is None and len(labels) == 1:
         return 0
-    if name is None and len(labels) == 2 and len(good := labels.keys() & GOOD_LABELS) == 1:
+    good = labels.keys() & GOOD_LABELS
+    if name is None and len(labels) == 2 and len(good) == 1:
         return labels[good.pop()]
     if name is not None and name.lower() in labels:
         return labels[name.lower()]
@@ -43,23 +44,27 @@ def as_plain_text(prompt: TextOrDicts, answer: TextOrDicts) -> tuple[str, str]:
     """Return the words of a chat and those of its last turn, for a model that has no chat template."""
     if isinstance(prompt, str) or isinstance(answer, str):
         return str(prompt), str(answer)
-    *earlier, last = _whole_chat(prompt, answer)
+    *earlier, last = _join_chat(prompt, answer)
     return "\n\n".join(turn["content"] for turn in earlier if turn.get("content")), last.get("content") or ""
 
 
-def _whole_chat(prompt: list[MessageDict], answer: list[MessageDict]) -> list[MessageDict]:
-    """A prompt that ends in the assistant's opening words shares that turn with the answer."""
+def _join_chat(prompt: list[MessageDict], answer: list[MessageDict]) -> list[MessageDict]:
+    """Return the prompt's turns and then the answer's. A turn that the prompt has begun is merged with its rest."""
     if not is_continued(prompt):
         return [*prompt, *answer]
-    return [*prompt[:-1], answer[0] | {"content": prompt[-1]["content"] + answer[0]["content"]}, *answer[1:]]
+    merged = answer[0] | {"content": prompt[-1]["content"] + answer[0]["content"]}
+    return [*prompt[:-1], merged, *answer[1:]]
 
 
 class ContextLimit:
     """Fits texts into a reward model's context by cutting their start, which keeps the answer, and says so."""
 
-    def __init__(self, path: str, tokens: int | None, *, can_read_on: bool = False) -> None:
-        """A model with rotary positions `can_read_on` past its context, which is better than not seeing the prompt."""
-        self.path, self.tokens, self._can_read_on, self._overlong = path, tokens, can_read_on, 0
+    def __init__(self, path: str, tokens: int | None, *, can_extrapolate: bool = False) -> None:
+        """A model that `can_extrapolate`, as rotary positions do, reads long texts whole, with their prompts."""
+        self.path = path
+        self.tokens = tokens
+        self._can_extrapolate = can_extrapolate
+        self._overlong = 0  # texts so far
 
     def needs_cut(self, ids: Sequence[int]) -> bool:
         """Return whether the text has to be cut, and count it if it is too long."""
@@ -67,19 +72,22 @@ class ContextLimit:
             return False
         self._overlong += 1
         if self._overlong.bit_count() == 1:  # each time that the count has doubled
+            treatment = "lose their start"
+            if self._can_extrapolate:
+                treatment = "it reads whole"
             log.warning(
                 "The reward model %s has a context of %d tokens. Longer texts, which %s: %d so far.",
-                *(
-                    self.path,
-                    self.tokens,
-                    "it reads whole" if self._can_read_on else "lose their start",
-                    self._overlong,
-                ),
+                self.path,
+                self.tokens,
+                treatment,
+                self._overlong,
             )
-        return not self._can_read_on
+        return not self._can_extrapolate
 
-    def cut(self, ids: list[int]) -> list[int]:
-        """The first token stays, because it is often the one that the model expects there."""
+    def fit(self, ids: list[int]) -> list[int]:
+        """Return the ids, cut if they need it. The first token stays, because the model often expects it there."""
+        if not self.needs_cut(ids):
+            return ids
         assert self.tokens is not None
         return [ids[0], *ids[len(ids) - self.tokens + 1 :]]
 
@@ -92,32 +100,39 @@ class Classifier:
 
     def __init__(self, path: str, settings: Any, skeleton: Any, label: int, trust_remote_code: bool) -> None:
         """`settings` is transformers' config, and `skeleton` the model without its weights, which `load` reads."""
-        self.path, self.settings, self.label = path, settings, label
-        self._skeleton, self._trust_remote_code = skeleton, trust_remote_code
+        self.path = path
+        self.settings = settings
+        self.label = label
+        self._skeleton = skeleton
+        self._trust_remote_code = trust_remote_code
         self.parameters = sum(parameter.numel() for parameter in skeleton.parameters())
 
     @cached_property
     def tokenizer(self) -> Any:
+        """Return the model's tokenizer, set to cut a text at its start."""
         tokenizer = stored_tokenizer(TokenizerSpec(model_path=self.path, trust_remote_code=self._trust_remote_code))
         tokenizer.truncation_side = "left"
         return tokenizer
 
     @cached_property
     def context(self) -> ContextLimit:
+        """Return the lower of the limits that the model's positions and its tokenizer set."""
         positions = getattr(self.settings.get_text_config(), "max_position_embeddings", None)
         for name, module in self._skeleton.named_modules():
             # RoBERTa and its kin number their positions from after the padding token's id.
             if positions and name.endswith("position_embeddings") and getattr(module, "padding_idx", None) is not None:
                 positions = module.num_embeddings - module.padding_idx - 1
         limits = [limit for limit in (positions, self.tokenizer.model_max_length) if limit and 0 < limit < _NO_LIMIT]
-        return ContextLimit(self.path, int(min(limits)) if limits else None)
+        return ContextLimit(self.path, min(map(int, limits), default=None))
 
     def load(self, device: torch.device, dtype: str) -> None:
         """Load the weights, and refuse a model that would score at random or fail in the first step."""
+        if dtype == "fp16":
+            dtype = "fp32"  # T5 and DeBERTa overflow in fp16
         try:
             self._model, report = AutoModelForSequenceClassification.from_pretrained(
                 self.path,
-                dtype=DTYPES["fp32" if dtype == "fp16" else dtype],  # T5 and DeBERTa overflow in fp16
+                dtype=DTYPES[dtype],
                 device_map={"": device},
                 trust_remote_code=self._trust_remote_code,
                 use_kernels=False,
@@ -126,9 +141,12 @@ class Classifier:
             self._model.eval()
             self.scores([[QUESTION.as_dict()]], [[ANSWER.as_dict()]])
         except Exception as error:  # any model's code can fail here
-            cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
+            first_line = str(error).partition("\n")[0]
+            cause = f"{type(error).__name__}: {first_line}"
             raise Refusal(f"The classifier {self.path} cannot score a text ({cause}). Name another reward.") from error
-        if missing := sorted(report["missing_keys"]):
+
+        missing = sorted(report["missing_keys"])
+        if missing:
             raise Refusal(
                 f"The classifier {self.path} lacks {len(missing)} of its weights, such as {missing[0]}, so its scores "
                 "would be random. Name a trained one."
@@ -138,20 +156,23 @@ class Classifier:
         """Return the model's inputs. Raises RowError if its chat template rejects the chat."""
         tokenizer = self.tokenizer
         if isinstance(prompt, str) or isinstance(answer, str):
-            return self._fitted(f"{prompt}{answer}")
+            return self._tokenize_to_fit(f"{prompt}{answer}")
         if not tokenizer.chat_template:
             question, answer = as_plain_text(prompt, answer)
-            return self._fitted(question, answer) if tokenizer.sep_token else self._fitted(f"{question}\n\n{answer}")
+            if tokenizer.sep_token:
+                return self._tokenize_to_fit(question, answer)
+            return self._tokenize_to_fit(f"{question}\n\n{answer}")
         try:
-            text = tokenizer.apply_chat_template(_whole_chat(prompt, answer), tokenize=False)
+            text = tokenizer.apply_chat_template(_join_chat(prompt, answer), tokenize=False)
         except Exception as error:  # a template is a program, and can raise anything
             raise RowError(str(error)) from error
         ids = tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
-        return {"input_ids": self.context.cut(ids) if self.context.needs_cut(ids) else ids}
+        return {"input_ids": self.context.fit(ids)}
 
-    def _fitted(self, text: str, answer: str | None = None) -> dict[str, list[int]]:
+    def _tokenize_to_fit(self, text: str, answer: str | None = None) -> dict[str, list[int]]:
         """Tokenize a text, or a question and its answer as the pair that encoders are trained on."""
-        tokenizer, limit = self.tokenizer, self.context.tokens
+        tokenizer = self.tokenizer
+        limit = self.context.tokens
         inputs = tokenizer(text, answer, verbose=False)
         if not self.context.needs_cut(inputs["input_ids"]):
             return dict(inputs)
@@ -162,6 +183,7 @@ class Classifier:
 
     @torch.no_grad()
     def scores(self, prompts: Sequence[TextOrDicts], answers: Sequence[TextOrDicts]) -> list[float]:
+        """Return the score of each prompt with its answer."""
         rows = []
         for prompt, answer in zip(prompts, answers, strict=True):
             inputs = self.encode(prompt, answer)
@@ -170,5 +192,7 @@ class Classifier:
         logits = torch.stack(rows)
         others = [index for index in range(logits.shape[1]) if index != self.label]
         are_exclusive = others and self.settings.problem_type not in ("multi_label_classification", "regression")
-        scores = logits[:, self.label] - (logits[:, others].logsumexp(1) if are_exclusive else 0)
+        scores = logits[:, self.label]
+        if are_exclusive:
+            scores = scores - logits[:, others].logsumexp(1)
         return scores.tolist()

@@ -13,7 +13,14 @@ from runner.core.errors import Refusal, did_you_mean, nearest
 from runner.core.overrides import override
 from runner.core.wording import escaped, excerpt
 from runner.data.records import plain_name
-from runner.rewards.answer_column import ANSWER_KEYS, UnreadableAnswer, alternatives, follow, paths_in, split_path
+from runner.rewards.answer_column import (
+    ANSWER_KEYS,
+    UnreadableAnswer,
+    accepted_answers,
+    follow_keys,
+    paths_in,
+    split_path,
+)
 from runner.rewards.builtin import AnswerReward, ExactMatch
 from runner.rewards.judge.grading import ModelJudge
 
@@ -38,12 +45,13 @@ class ColumnSurvey:
     _random: random.Random = field(default_factory=lambda: random.Random(0))
 
     def add(self, row: Row) -> None:
+        """Count the row's cell, and keep it if it is drawn for the sample or is the first that cannot be read."""
         column, keys = split_path(self.reward.path, row)
         if column is None or column == "prompt" or column in STANDARD_ARGUMENTS:
             return
-        cell = follow(row[column], keys)
+        cell = follow_keys(row[column], keys)
         try:
-            if not alternatives(cell):
+            if not accepted_answers(cell):
                 return
         except UnreadableAnswer as error:
             self.fault = self.fault or (error, row)
@@ -51,7 +59,9 @@ class ColumnSurvey:
         self.filled += 1
         if len(self.sample) < SAMPLED_CELLS:
             self.sample.append(cell)
-        elif (place := self._random.randrange(self.filled)) < SAMPLED_CELLS:  # each cell is as likely to be kept
+            return
+        place = self._random.randrange(self.filled)  # reservoir sampling: each cell is as likely to be kept
+        if place < SAMPLED_CELLS:
             self.sample[place] = cell
 
 
@@ -63,8 +73,10 @@ class ColumnCheck:
     key: str
 
     def __call__(self, functions: Mapping[str, RewardFunction], rows: Iterable[Row]) -> None:
-        """`functions` are by entry. The rows are read once, and none is kept."""
-        surveys = {entry: ColumnSurvey(each) for entry, each in functions.items() if isinstance(each, AnswerReward)}
+        """Refuse the first of `functions`, which are by entry, that cannot read the rows. These are read only once."""
+        surveys = {
+            entry: ColumnSurvey(function) for entry, function in functions.items() if isinstance(function, AnswerReward)
+        }
         example: dict[str, Any] = {}  # a filled cell of each column, since a mix's sources differ in theirs
         for row in rows:
             example |= {name: value for name, value in row.items() if example.get(name) is None}
@@ -77,57 +89,79 @@ class ColumnCheck:
                 _check_arguments(entry, function, example)
 
     def _check_answers(self, entry: str, survey: ColumnSurvey, example: Row) -> None:
-        reward, path = survey.reward, survey.reward.path
+        """Refuse a reward whose column is missing, empty, or of a shape that it cannot read."""
+        reward = survey.reward
+        path = reward.path
         column = split_path(path, example)[0]
         if column is None or column == "prompt":
             cause = f"needs a column {path}, and the data has {escaped(', '.join(example))}"
-        elif column in STANDARD_ARGUMENTS:
+            raise self._refusal(entry, reward, cause, example)
+        if column in STANDARD_ARGUMENTS:
             raise Refusal(f"The reward {entry} cannot read a column called {column}, as rewards get that. Rename it.")
-        elif not reward.parses_cells:
+        if not reward.parses_cells:
             return
-        elif survey.fault:
-            cause, example = f"cannot tell the answer in {path}, which holds {survey.fault[0]}", survey.fault[1]
-        elif not survey.filled:
-            cause = f"finds nothing under {path} in any row"
-        else:
-            unread = [cell for cell in survey.sample if not reward.targets(cell)]
-            if not unread:
-                return
-            share = len(unread) / len(survey.sample)
-            cause = f"cannot read {share:.1%} of the answers in {path}, such as {excerpt(unread[0])}"
-            # Beside other rewards, it may be meant for some of the rows only.
-            if share < 1 and (share <= 0.5 or len(self.entries) > 1):
-                log.warning("The reward %s %s. It does not apply to those rows.", entry, cause)
-                return
-            fix = self._with(entry, f"exact_match:{path}")
-            if not isinstance(reward, ExactMatch):
-                raise Refusal(f"The reward {entry} {cause}. Name another column, or compare them as text with {fix}")
-        raise Refusal(f"The reward {entry} {cause}. {self._path_fix(entry, reward, example)}")
 
-    def _path_fix(self, entry: str, reward: AnswerReward, row: Row) -> str:
-        """Name the path that is most likely meant, among those that the reward can read."""
+        if survey.fault:
+            error, row = survey.fault
+            raise self._refusal(entry, reward, f"cannot tell the answer in {path}, which holds {error}", row)
+        if not survey.filled:
+            raise self._refusal(entry, reward, f"finds nothing under {path} in any row", example)
+        self._check_sample(entry, survey, example)
+
+    def _check_sample(self, entry: str, survey: ColumnSurvey, example: Row) -> None:
+        """Warn if the reward cannot read some of the sampled answers, and refuse it if those are too many."""
+        reward = survey.reward
+        unread = [cell for cell in survey.sample if not reward.targets(cell)]
+        if not unread:
+            return
+
+        share = len(unread) / len(survey.sample)
+        cause = f"cannot read {share:.1%} of the answers in {reward.path}, such as {excerpt(unread[0])}"
+        # Beside other rewards, it may be meant for some of the rows only.
+        if share < 1 and (share <= 0.5 or len(self.entries) > 1):
+            log.warning("The reward %s %s. It does not apply to those rows.", entry, cause)
+            return
+        if isinstance(reward, ExactMatch):
+            raise self._refusal(entry, reward, cause, example)
+        fix = self._setting_with(entry, f"exact_match:{reward.path}")
+        raise Refusal(f"The reward {entry} {cause}. Name another column, or compare them as text with {fix}")
+
+    def _refusal(self, entry: str, reward: AnswerReward, cause: str, row: Row) -> Refusal:
+        """Return the refusal for this cause, which suggests another path in the row."""
+        return Refusal(f"The reward {entry} {cause}. {self._suggest_path(entry, reward, row)}")
+
+    def _suggest_path(self, entry: str, reward: AnswerReward, row: Row) -> str:
+        """Return advice that names the path most likely meant, among those that the reward can read."""
         name = entry.partition(":")[0]
         columns = {key: value for key, value in row.items() if key != "prompt" and key not in STANDARD_ARGUMENTS}
         readable = [path for path, value in paths_in(columns) if _can_read(reward, value)]
         inside = [path for path in readable if path.startswith(f"{reward.path.partition('.')[0]}.")]
         readable = inside or readable
-        likely = [path for key in _LIKELY_KEYS for path in readable if plain_name(path.rpartition(".")[2]) == key]
+
+        likely = []
+        for key in _LIKELY_KEYS:
+            likely += [path for path in readable if plain_name(path.rpartition(".")[2]) == key]
         best = nearest(reward.path, readable, cutoff=0.8) or next(iter(likely or readable), None)
         if best is None:
             return f"Give each row its answer as text, a number or a list of them, and name it as in {name}:COLUMN."
-        others = [path for path in readable if path != best][:8]
-        also = f"It can also read {escaped(', '.join(others))}. " if others else ""
-        return f"{also}If the answers are in {escaped(best)}, use {escaped(self._with(entry, f'{name}:{best}'))}"
 
-    def _with(self, entry: str, replacement: str) -> str:
+        setting = self._setting_with(entry, f"{name}:{best}")
+        advice = f"If the answers are in {escaped(best)}, use {escaped(setting)}"
+        others = [path for path in readable if path != best][:8]
+        if others:
+            return f"It can also read {escaped(', '.join(others))}. {advice}"
+        return advice
+
+    def _setting_with(self, entry: str, replacement: str) -> str:
         """Return the setting with one entry replaced, as it is typed in a shell."""
-        entries = [replacement if each == entry else each for each in self.entries]
+        entries = [replacement if given == entry else given for given in self.entries]
         if self.key.startswith("--"):
-            return shlex.join(word for each in entries for word in (self.key, each))
+            return " ".join(shlex.join([self.key, given]) for given in entries)
         return override(self.key, entries)
 
 
 def _can_read(reward: AnswerReward, cell: Any) -> bool:
+    """True if the reward finds an answer in the cell."""
     try:
         return bool(reward.targets(cell))
     except UnreadableAnswer:
@@ -135,11 +169,15 @@ def _can_read(reward: AnswerReward, cell: Any) -> bool:
 
 
 def _check_arguments(entry: str, function: RewardFunction, columns: Row) -> None:
+    """Refuse a function with a required argument, or a judge with a listed column, that the data lacks."""
     others = columns.keys() - {"prompt"}
-    for path in function.columns if isinstance(function, ModelJudge) else ():
-        if split_path(path, columns)[0] in (None, "prompt"):
-            known = escaped(", ".join(sorted(others))) or "no other"
-            raise Refusal(f"The reward {entry} lists the column {path}, and beside the prompt the data has {known}.")
+    if isinstance(function, ModelJudge):
+        for path in function.columns:
+            if split_path(path, columns)[0] in (None, "prompt"):
+                known = escaped(", ".join(sorted(others))) or "no other"
+                raise Refusal(
+                    f"The reward {entry} lists the column {path}, and beside the prompt the data has {known}."
+                )
     for name, parameter in inspect.signature(function).parameters.items():
         is_variadic = parameter.kind in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
         if parameter.default is parameter.empty and not is_variadic and name not in (*STANDARD_ARGUMENTS, *others):

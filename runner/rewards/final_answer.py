@@ -37,81 +37,122 @@ Answer = Fraction | str
 
 
 def final_answer(text: str, *, may_be_bare: bool = False) -> Answer | None:
-    """A number, or else the text of an expression. With `may_be_bare`, a line without words is one expression."""
-    text = _plain(text)
-    if (box := last_box(text)) is not None:
-        return _expression(box)
-    if marked := _after_marker(text):
-        return _in_prose(marked)
+    """Return the final answer as a number, or else as the text of an expression, or None if there is none.
+
+    A box counts first, then GSM8K's "####", then a text that is one expression, and then the last number. With
+    `may_be_bare`, a line without words is one expression even if it has spaces.
+    """
+    text = _normalize_latex(text)
+    box = last_box(text)
+    if box is not None:
+        return _read_expression(box)
+
+    marked = _number_after_marker(text)
+    if marked:
+        return _read_in_prose(marked)
+
     is_one_piece = len(text.split()) == 1 or (may_be_bare and "\n" not in text.strip())
     if is_one_piece and not re.search(r"(?<![\\{a-zA-Z])[a-zA-Z]{2,}|[a-zA-Z]:", text):
-        return _expression(text)
+        return _read_expression(text)
+
     numbers = list(NUMBER.finditer(text))
-    return _in_prose(numbers[-1]) if numbers else None
+    if not numbers:
+        return None
+    return _read_in_prose(numbers[-1])
 
 
 def joins_formulas(text: str) -> bool:
     """Return whether a line is nothing but formulas joined by "or" or "and", as in `x = 2 or x = 3`."""
-    words = set(re.findall(r"(?<![\\a-zA-Z])[a-zA-Z]{2,}", _plain(text)))
+    words = set(re.findall(r"(?<![\\a-zA-Z])[a-zA-Z]{2,}", _normalize_latex(text)))
     return bool(words) and words <= {"or", "and"} and "\n" not in text.strip() and last_box(text) is None
 
 
 def last_box(text: str) -> str | None:
-    """What the last \\boxed holds. Empty if it was cut off."""
+    """Return what the last \\boxed holds: an empty text if it was cut off, and None if there is no box."""
     boxes = list(re.finditer(r"\\(?:boxed|fbox)\s*(?:\{|([^\s${]+))", text))
-    if not boxes or boxes[-1][1]:
-        return boxes[-1][1] if boxes else None
-    start, depth = boxes[-1].end(), 1
+    if not boxes:
+        return None
+    without_braces = boxes[-1][1]  # as in "\boxed 5"
+    if without_braces:
+        return without_braces
+
+    start = boxes[-1].end()
+    depth = 1
     for brace in re.finditer(r"(?<!\\)[{}]", text[start:]):
-        depth += 1 if brace[0] == "{" else -1
+        if brace[0] == "{":
+            depth += 1
+        else:
+            depth -= 1
         if depth == 0:
             return text[start : start + brace.start()]
     return ""
 
 
-def _plain(text: str) -> str:
-    """A fraction of numbers becomes `1/2`, and a mixed number `3&1/2`."""
+def _normalize_latex(text: str) -> str:
+    """Return the text without LaTeX's decoration. A fraction of numbers becomes `1/2`, and a mixed number `3&1/2`."""
     for pattern, plain in _SPELLINGS:
         text = pattern.sub(plain, text)
 
     def fraction(found: re.Match[str]) -> str:
-        return f"{'' if found['mixed'] is None else '&'}{found[2] or found[3]}/{found[4] or found[5]}"
+        """Return the plain form of one matched fraction."""
+        numerator = found[2] or found[3]
+        denominator = found[4] or found[5]
+        if found["mixed"] is None:
+            return f"{numerator}/{denominator}"
+        return f"&{numerator}/{denominator}"
 
     return _FRACTION.sub(fraction, text).replace("--", "")
 
 
-def _after_marker(text: str) -> re.Match[str] | None:
-    """GSM8K's "####", unless it is a heading in Markdown."""
+def _number_after_marker(text: str) -> re.Match[str] | None:
+    """Return the first number after GSM8K's "####", unless that starts a heading in Markdown."""
     _, marker, tail = text.rpartition("####")
     line, _, rest = tail.strip().partition("\n")
     is_heading = rest and (not NUMBER.match(line) or re.match(r"\d+[.):] +\w", line))
-    return NUMBER.search(line) if marker and not is_heading else None
+    if not marker or is_heading:
+        return None
+    return NUMBER.search(line)
 
 
-def _in_prose(number: re.Match[str]) -> Answer | None:
-    before, after = number.string[: number.start()], number.string[number.end() :]
+def _read_in_prose(number: re.Match[str]) -> Answer | None:
+    """Return the number's value, or the whole expression if the number is a part of one, as in "2^10"."""
+    before = number.string[: number.start()]
+    after = number.string[number.end() :]
     if not (_OPENS.search(before[-8:]) or _CONTINUES.match(after)):
-        return _value(number)
-    opening, closing = (re.split(r"[\s$]", part) for part in (before[-MAX_DIGITS:], after[:MAX_DIGITS]))
-    return _spelled(opening[-1] + number[0] + closing[0])
+        return _number_value(number)
+
+    opening = re.split(r"[\s$]", before[-MAX_DIGITS:])[-1]
+    closing = re.split(r"[\s$]", after[:MAX_DIGITS])[0]
+    return _normalize_expression(opening + number[0] + closing)
 
 
-def _expression(text: str) -> Answer | None:
+def _read_expression(text: str) -> Answer | None:
+    """Return the value of a number with any unit, the text of any other formula, or None for mere words."""
     text = text.replace("$", "").strip()
     if "," not in text.rpartition("=")[0]:  # "x = 3", and not "x = 3, y = 4"
         text = text.rpartition("=")[2].strip()
     number = NUMBER.match(text.removeprefix("+"))
     if number and _UNIT.fullmatch(number.string, number.end()):
-        return _value(number)
-    return _spelled(text) if re.search(r"[\d\\+^]", text) else None
+        return _number_value(number)
+    if re.search(r"[\d\\+^]", text):
+        return _normalize_expression(text)
+    return None
 
 
-def _spelled(text: str) -> str:
+def _normalize_expression(text: str) -> str:
+    """Return the expression without spaces, braces around single characters, and closing punctuation."""
     return re.sub(r"\s|\{(\w)\}", r"\1", text).rstrip(".,")
 
 
-def _value(number: re.Match[str]) -> Fraction | None:
-    if len(number[0]) > MAX_DIGITS or not (denominator := Fraction(number["denominator"] or 1)):
+def _number_value(number: re.Match[str]) -> Fraction | None:
+    """Return the value of a match of `NUMBER`, or None if it is too long or divides by 0."""
+    if len(number[0]) > MAX_DIGITS:
         return None
-    size = int(number["whole"] or 0) + Fraction(number["digits"].replace(",", "")) / denominator
-    return -size if number["sign"] else size
+    denominator = Fraction(number["denominator"] or 1)
+    if not denominator:
+        return None
+
+    magnitude = int(number["whole"] or 0) + Fraction(number["digits"].replace(",", "")) / denominator
+    if number["sign"]:
+        return -magnitude
+    return magnitude

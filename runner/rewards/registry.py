@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from runner.rewards.classifier import Classifier
     from runner.rewards.reward_model import PackedRewardModel
 
-_MOST_PROMPT_SHAPES = 32  # sequences of roles that are tried on a reward model's chat template
+_MAX_PROMPT_SHAPES = 32  # sequences of roles that are tried on a reward model's chat template
 
 
 class CheckedReward:
@@ -46,9 +46,12 @@ class CheckedReward:
         self.reads_last_turn = reads_last_turn
 
     def _call(self, arguments: dict[str, Any]) -> Any:
+        """Call the function with the arguments that it accepts, and wait for it if it is async."""
         try:
             result = self.function(**accepted_arguments(self.function, arguments))
-            return asyncio.run(result) if inspect.iscoroutine(result) else result
+            if inspect.iscoroutine(result):
+                return asyncio.run(result)
+            return result
         except Exception as error:
             raise RunFailed(f"The reward {self.__name__} raised {type(error).__name__}: {error}") from error
 
@@ -95,12 +98,14 @@ class ModelEntry:
 
     def open(self) -> SavedModel:
         """Return the model's files, or refuse one that gives no scores."""
-        saved = open_model(self.path, "rl_method.rewards") if self.is_folder else None
-        if saved and (saved.run or saved.adapter):
-            if not saved.scalar_head:
-                raise Refusal(f"The reward {self.path} is not a reward model. Train one with rl_method=reward.")
-            return saved
-        path = str(saved.path) if saved else self.path
+        path = self.path
+        if self.is_folder:
+            saved = open_model(self.path, "rl_method.rewards")
+            if saved.run or saved.adapter:
+                if not saved.scalar_head:
+                    raise Refusal(f"The reward {self.path} is not a reward model. Train one with rl_method=reward.")
+                return saved
+            path = str(saved.path)
         try:
             stored = read_model_config(path, None)
         except HubUnreachable as error:
@@ -117,23 +122,28 @@ class ModelEntry:
 
 
 class RewardRegistry:
-    """What an entry can name: a built-in reward, one of these plugins', a function, or a reward model."""
+    """Resolves entries, each of which names a built-in reward, a plugin's, a function, or a reward model."""
 
     def __init__(self, plugins: Plugins | None = None) -> None:
         self.plugins = plugins or Plugins()
         self.factories = self.plugins.rewards_with(BUILT_IN)
 
-    def _is_named(self, entry: str) -> bool:
+    def _is_registered(self, entry: str) -> bool:
+        """True if the entry names a built-in reward or a plugin's."""
         return entry.partition(":")[0] in self.factories
 
     def model_entry(self, entry: str) -> ModelEntry | None:
         """Return the reward model that an entry names, if it names one. Nothing is opened or fetched."""
-        if self._is_named(entry):
+        if self._is_registered(entry):
             return None
         # Unlike pathlib, os.path takes a text of any length.
         if os.path.isdir(os.path.expanduser(entry)):  # noqa: PTH111, PTH112
             return ModelEntry(entry, None, is_folder=True)
-        path, _, label = entry.rpartition(":") if ":" in entry else (entry, "", "")
+
+        path = entry
+        label = ""
+        if ":" in entry:
+            path, _, label = entry.rpartition(":")
         # Without a config.json, the folder is the package in package:function.
         if os.path.isfile(os.path.expanduser(f"{path}/config.json")):  # noqa: PTH111, PTH113
             return ModelEntry(path, label or None, is_folder=True)
@@ -144,17 +154,20 @@ class RewardRegistry:
     def judge_file(self, entry: str) -> str:
         """Return the file of an entry that names the judge, and else an empty string."""
         name, _, file = entry.partition(":")
-        return file if self.factories.get(name) is ModelJudge else ""
+        if self.factories.get(name) is ModelJudge:
+            return file
+        return ""
 
     def is_code(self, entry: str) -> bool:
         """True if using the entry needs trust. A judge's file does: it can send any variable to any server."""
-        return bool(self.judge_file(entry)) or not (self._is_named(entry) or self.model_entry(entry))
+        return bool(self.judge_file(entry)) or not (self._is_registered(entry) or self.model_entry(entry))
 
     def absolute(self, entry: str) -> str:
         """Return the entry as it reads the same from any working folder."""
         if file := self.judge_file(entry):
             return f"judge:{Path(file).expanduser().resolve()}"
-        if (model := self.model_entry(entry)) and model.is_folder:
+        model = self.model_entry(entry)
+        if model and model.is_folder:
             return str(Path(model.path).expanduser().resolve()) + entry.removeprefix(model.path)
         return absolute_code(entry)
 
@@ -196,14 +209,18 @@ class RewardRegistry:
         functions = {entry: self._function(entry, spec) for entry in entries if not self.model_entry(entry)}
         prompts: dict[tuple[str, ...], TextOrDicts] = {}  # one for each sequence of roles
 
-        def noting_prompts() -> Iterator[Row]:
+        def rows_noting_prompts() -> Iterator[Row]:
+            """Yield the rows, and keep the first prompt of each sequence of roles."""
             for row in rows:
-                if len(prompts) < _MOST_PROMPT_SHAPES:
+                if len(prompts) < _MAX_PROMPT_SHAPES:
                     prompt = row["prompt"]
-                    prompts.setdefault(() if isinstance(prompt, str) else tuple(t["role"] for t in prompt), prompt)
+                    roles: tuple[str, ...] = ()
+                    if not isinstance(prompt, str):
+                        roles = tuple(turn["role"] for turn in prompt)
+                    prompts.setdefault(roles, prompt)
                 yield row
 
-        ColumnCheck(entries, key)(functions, noting_prompts())
+        ColumnCheck(entries, key)(functions, rows_noting_prompts())
         scorers = self.scorers(entries, spec.trust_remote_code)
         for scorer in scorers:
             from runner.rewards.reward_model import check_prompts
@@ -215,9 +232,15 @@ class RewardRegistry:
         """Return a short and distinct name for each entry, for the metrics."""
         names: list[str] = []
         for entry in entries:
-            if (name := entry.partition(":")[0]) not in self.factories:
-                name = "reward_model" if self.model_entry(entry) else re.split("[.:]", entry)[-1]
-            names.append(name if name not in names else f"{name}_{len(names) + 1}")
+            if self._is_registered(entry):
+                name = entry.partition(":")[0]
+            elif self.model_entry(entry):
+                name = "reward_model"
+            else:
+                name = re.split("[.:]", entry)[-1]
+            if name in names:
+                name = f"{name}_{len(names) + 1}"
+            names.append(name)
         return names
 
     def load(self, spec: RewardSpec, device: "torch.device") -> RewardSet:
@@ -233,6 +256,7 @@ class RewardRegistry:
         return RewardSet(tuple(rewards), sees_opened_tags=not spec.verbatim)
 
     def _load_model(self, model: ModelEntry, spec: RewardSpec, device: "torch.device") -> RewardFunction:
+        """Load a reward model's weights, and return it as a reward function."""
         import torch
 
         from runner.rewards.reward_model import RewardModel, open_scorer

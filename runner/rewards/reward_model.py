@@ -38,35 +38,44 @@ class PackedRewardModel:
     """
 
     def __init__(self, saved: SavedModel, plugins: Plugins, trust_remote_code: bool) -> None:
-        self.saved, self.path = saved, str(saved.path)
-        self._plugins, self._trust_remote_code = plugins, trust_remote_code
+        self.saved = saved
+        self.path = str(saved.path)
+        self._plugins = plugins
+        self._trust_remote_code = trust_remote_code
 
     @cached_property
     def _trained(self) -> TrainedModel:
+        """Return the saved model, without its weights."""
         return TrainedModel(self.saved, self._plugins, self._trust_remote_code)
 
     @cached_property
     def _renderer(self) -> Renderer:
+        """Return a renderer with the model's own tokenizer and the settings that it was trained with."""
         return Renderer(self._trained.tokenizer, self._trained.saved.resolved.data.rendering)
 
     @cached_property
     def context(self) -> ContextLimit:
+        """Return the limit that the base model's config states."""
         start = find_saved(self._trained.saved)
         stored = read_model_config(start.path, start.revision)
         tokens = stored.get("max_position_embeddings") or stored.get("n_positions")
-        return ContextLimit(self.path, tokens, can_read_on=any(key.startswith("rope_") for key in stored))
+        return ContextLimit(self.path, tokens, can_extrapolate=any(key.startswith("rope_") for key in stored))
 
     def load(self, device: torch.device, dtype: str) -> None:
+        """Load the weights, and refuse a model whose head is untrained."""
         trained = self._trained
         for entry in trained.saved.resolved.plugins:
             if self.saved.adapter and thaw(entry) not in self._plugins.entries:
                 log.warning(
                     "The reward model %s was trained with the plugin %s. If that changed its base, list it in plugins.",
-                    *(self.path, entry["path"]),
+                    self.path,
+                    entry["path"],
                 )
         model = trained.load(device, dtype)
         if trained.saved.adapter is None and model.has_new_head:
-            hint = "" if self._trust_remote_code else own_code_hint(self.path, None)
+            hint = ""
+            if not self._trust_remote_code:
+                hint = own_code_hint(self.path, None)
             raise Refusal(f"The reward model {self.path} has no weights for its head. Name a trained one.{hint}")
         self._scorer = FrozenScorer(model, DTYPES[dtype], f"The reward model {self.path}")
 
@@ -76,13 +85,15 @@ class PackedRewardModel:
             question, answer = as_plain_text(prompt, answer)
             prompt = f"{question}\n\n"
         ids = self._renderer.answered_ids(prompt, answer)
-        return self.context.cut(ids) if self.context.needs_cut(ids) else ids
+        return self.context.fit(ids)
 
     def scores(self, prompts: Sequence[TextOrDicts], answers: Sequence[TextOrDicts]) -> list[float]:
+        """Return the score of each prompt with its answer. The tokens that a prompt's texts share are computed once."""
         sequences = [self.encode(*pair) for pair in zip(prompts, answers, strict=True)]
         rows = []
         for prompt, ids in zip(prompts, sequences, strict=True):
-            shared = min(common_prefix(ids, other) for other, p in zip(sequences, prompts, strict=True) if p == prompt)
+            group = [other for other, other_prompt in zip(sequences, prompts, strict=True) if other_prompt == prompt]
+            shared = min(common_prefix(ids, other) for other in group)
             rows.append(Row(Prompt(ids[:shared]), [Branch("scored", ids[shared:])]))
         return [score.item() for (score,) in self._scorer(rows)]
 
@@ -91,20 +102,25 @@ def open_scorer(
     saved: SavedModel, label: str | None, plugins: Plugins, trust_remote_code: bool
 ) -> PackedRewardModel | Classifier:
     """Choose how a reward model is run, or refuse it. No weights are read."""
-    packed, path = PackedRewardModel(saved, plugins, trust_remote_code), str(saved.path)
+    packed = PackedRewardModel(saved, plugins, trust_remote_code)
+    path = str(saved.path)
     if label is not None and (saved.run or saved.adapter):
         raise Refusal(f"The reward model {path} gives one score, and has no label {label}. Remove :{label}.")
     if saved.run:
         find_saved(saved)  # refuses a base that is gone or has changed
         return packed
+
     start = find_saved(saved)
     try:
         settings = AutoConfig.from_pretrained(start.path, revision=start.revision, trust_remote_code=trust_remote_code)
         skeleton = empty_model(settings, scalar_head=True, own_code=trust_remote_code)
     except Exception as error:  # any model's code can fail here
-        hint = "" if trust_remote_code else own_code_hint(start.path, start.revision)
+        hint = ""
+        if not trust_remote_code:
+            hint = own_code_hint(start.path, start.revision)
         cause = str(error).partition("\n")[0]
         raise Refusal(f"The reward model {path} cannot be built: {cause}{hint or ' Name another reward.'}") from error
+
     # transformers gives every decoder the same head under this name, and encoders heads of their own.
     is_decoder = isinstance(getattr(skeleton, "score", None), torch.nn.Linear) and not settings.is_encoder_decoder
     if saved.adapter:
@@ -114,9 +130,12 @@ def open_scorer(
                 "Merge it with peft's merge_and_unload, save it with its tokenizer, and name that folder."
             )
         return packed
+
     classifier = Classifier(path, settings, skeleton, rewarded_label(settings, path, label), trust_remote_code)
-    ends_texts = classifier.tokenizer.eos_token_id is not None
-    return packed if is_decoder and settings.num_labels == 1 and ends_texts else classifier
+    has_eos = classifier.tokenizer.eos_token_id is not None
+    if is_decoder and settings.num_labels == 1 and has_eos:
+        return packed
+    return classifier
 
 
 def _head_sizes(adapter: SavedModel) -> set[int]:
@@ -132,8 +151,11 @@ def _head_sizes(adapter: SavedModel) -> set[int]:
 def check_prompts(scorer: PackedRewardModel | Classifier, prompts: Iterable[TextOrDicts]) -> None:
     """Refuse a reward model whose chat template rejects one of these prompts."""
     for prompt in prompts:
+        answer: TextOrDicts = [ANSWER.as_dict()]
+        if isinstance(prompt, str):
+            answer = "Answer"
         try:
-            scorer.encode(prompt, "Answer" if isinstance(prompt, str) else [ANSWER.as_dict()])
+            scorer.encode(prompt, answer)
         except RowError as error:
             roles = ", ".join(turn["role"] for turn in prompt if isinstance(turn, dict))
             raise Refusal(

@@ -26,6 +26,8 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class Sample:
+    """Holds one sampled completion with its rewards, of which each is None where its function does not apply."""
+
     ids: list[int]
     text: str
     rewards: list[float | None]
@@ -44,7 +46,10 @@ class Sample:
 
     @property
     def sampled_tokens(self) -> int:
-        return len(self.ids) if self.mask is None else sum(self.mask)
+        """Return how many of its tokens the model wrote, which leaves out the results of tools."""
+        if self.mask is None:
+            return len(self.ids)
+        return sum(self.mask)
 
 
 @dataclass
@@ -65,21 +70,30 @@ class Rewarder:
         return self._renderer.opened_tags(prompt, context_ids)
 
     def sample(self, ids: list[int]) -> Sample:
-        return Sample(ids, self._renderer.completion_text(ids, self.stop_ids), [], ids[-1] not in self.stop_ids)
+        """Return the sample of these tokens, without rewards yet."""
+        text = self._renderer.completion_text(ids, self.stop_ids)
+        return Sample(ids, text, rewards=[], cut_off=ids[-1] not in self.stop_ids)
 
     def reward(
         self, groups: Sequence[Group], samples: Sequence[Sequence[Sample]], state: TrainerState, **more: Any
     ) -> dict[str, list[float]]:
-        """Gives each sample its rewards, which are also passed `more`. Returns what they passed to `log_metric`."""
-        flat = [(group.extras, sample) for group, own in zip(groups, samples, strict=True) for sample in own]
-        for group, own in zip(groups, samples, strict=True):
-            for sample in own:
-                sample.opening = self.opening(
-                    sample.prompt_turns or group.extras["prompt"], (sample.prompt or group.prompt).ids
-                )
+        """Append each reward's value to each sample, and return what the rewards passed to `log_metric`.
+
+        `samples` are by group. `more` are further arguments for the rewards.
+        """
+        flat = []  # each sample with its row of the data
+        for group, group_samples in zip(groups, samples, strict=True):
+            for sample in group_samples:
+                prompt = sample.prompt or group.prompt
+                sample.opening = self.opening(sample.prompt_turns or group.extras["prompt"], prompt.ids)
+                flat.append((group.extras, sample))
+        if not flat:
+            return {}
+
         logged: dict[str, list[float]] = defaultdict(list)
 
         def log_extra(column: str, values: Sequence[Any]) -> None:
+            """Store a value with each sample, for the file of samples."""
             for (_, sample), value in zip(flat, values, strict=True):
                 sample.extras[column] = value
 
@@ -93,8 +107,7 @@ class Rewarder:
             "log_metric": lambda name, value: logged[name].append(float(value)),
             **more,
         }
-        if not flat:
-            return {}
+
         for reward in self.rewards.functions:
             given = arguments
             if reward.reads_last_turn and flat[0][1].turns:
@@ -107,17 +120,25 @@ class Rewarder:
 def _as_completion(sample: Sample, prompt: TextOrDicts) -> TextOrDicts:
     """Return the sample as TRL gives it to a reward: text after a text, and turns after a chat."""
     text = sample.opening + sample.text
-    return text if isinstance(prompt, str) else sample.turns or [{"role": "assistant", "content": text}]
+    if isinstance(prompt, str):
+        return text
+    return sample.turns or [{"role": "assistant", "content": text}]
 
 
 def reward_table(samples: Sequence[Sequence[Sample]]) -> Tensor:
-    """[prompts, samples, functions], with NaN where a function does not apply."""
-    return torch.tensor([[[math.nan if r is None else r for r in sample.rewards] for sample in own] for own in samples])
+    """Return the rewards as [prompts, samples, functions], with NaN where a function does not apply."""
+
+    def values(sample: Sample) -> list[float]:
+        """Return one sample's rewards, with NaN for None."""
+        return [math.nan if reward is None else reward for reward in sample.rewards]
+
+    return torch.tensor([[values(sample) for sample in group] for group in samples])
 
 
 def reward_metrics(method: OnlineMethod, names: Sequence[str], samples: Sequence[Sequence[Sample]]) -> dict[str, float]:
-    """A reward that applied to no sample has no entry."""
-    table, flat = reward_table(samples), [sample for own in samples for sample in own]
+    """Return the metrics of a rollout's samples. A reward that applied to no sample has no entry."""
+    table = reward_table(samples)
+    flat = [sample for group in samples for sample in group]
     metrics = {
         "reward": float(method.weighted_sum(table).nanmean()),
         **{f"rewards/{name}/mean": float(table[..., index].nanmean()) for index, name in enumerate(names)},
@@ -139,9 +160,11 @@ class SignalWatch:
     """Warns the first time, and then ever more rarely, that a step has nothing to learn from."""
 
     def __init__(self, method: OnlineMethod) -> None:
-        self.method, self.idle_steps = method, 0
+        self.method = method
+        self.idle_steps = 0
 
     def __call__(self, step: int, metrics: dict[str, float]) -> None:
+        """Count the step if its metrics show no signal, and warn each time that the count has doubled."""
         if self.method.mask_truncated_completions and metrics.get("completions/clipped_ratio") == 1:
             why = "every completion was cut off and masked. Raise rl_method.max_completion_length"
         elif metrics.get("frac_reward_zero_std") == 1:
@@ -157,14 +180,16 @@ class SignalWatch:
 
 
 def append_samples(path: Path, step: int, prompt: Any, names: Sequence[str], samples: Sequence[Sample]) -> None:
-    completions = [
-        {
+    """Append one prompt's samples, with their rewards by name, to a JSON Lines file."""
+    completions = []
+    for sample in samples:
+        completion = {
             **sample.extras,
             "text": sample.opening + sample.text,
             "rewards": dict(zip(names, sample.rewards, strict=True)),
         }
-        | ({"messages": [*sample.prompt_turns, *sample.turns]} if sample.prompt_turns and sample.turns else {})
-        for sample in samples
-    ]
+        if sample.prompt_turns and sample.turns:
+            completion["messages"] = [*sample.prompt_turns, *sample.turns]
+        completions.append(completion)
     with path.open("a", encoding="utf-8") as file:
         file.write(json.dumps({"step": step, "prompt": prompt, "completions": completions}, default=str) + "\n")

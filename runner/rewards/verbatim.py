@@ -9,7 +9,7 @@ from typing import Any
 
 from runner.config.plugins import RewardFactory
 from runner.rewards.answer_column import Alternative
-from runner.rewards.builtin import AnswerReward, ExactMatch, FinalNumber, Math, text_of
+from runner.rewards.builtin import AnswerReward, ExactMatch, FinalNumber, Math, as_text
 from runner.rewards.final_answer import final_answer
 
 
@@ -24,7 +24,7 @@ class VerbatimReward(AnswerReward):
     def targets(self, cell: Any) -> list[Any]:
         if cell is None:
             return []
-        return self.read(text_of(cell))
+        return self.read(as_text(cell))
 
 
 class VerbatimExactMatch(VerbatimReward, ExactMatch):
@@ -55,7 +55,7 @@ class VerbatimMath(VerbatimReward, Math):
             return self.parse_latex(text)
         return self.parse_latex(f"$\\boxed{{{answer}}}$")
 
-    def differ_though_verified(self, target: Any, given: Any) -> bool:
+    def differ_below_rounding(self, target: Any, given: Any) -> bool:
         return False
 
 

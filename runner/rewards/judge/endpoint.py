@@ -42,7 +42,7 @@ class Reply:
     has_thought: bool = field(default=False, compare=False)  # the model spent tokens on reasoning
 
     @property
-    def is_whole(self) -> bool:
+    def is_complete(self) -> bool:
         """True if the model finished its answer."""
         return self.fault is None
 
@@ -85,6 +85,7 @@ class ChatEndpoint:
         lock = threading.Lock()
 
         def work() -> None:
+            """Ask one waiting question after another, until none is left or any worker has failed."""
             try:
                 while True:
                     with lock:
