@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 @dataclass
 class Scores:
-    """The branches of one role in one pack, in row order."""
+    """Holds the model's scores of the branches of one role in one pack, in row order."""
 
     logps: Tensor  # per target token; for a scalar head, the one score of each branch
     owner: Tensor  # per target token, the index of its branch
@@ -30,26 +30,31 @@ class Scores:
     token_values: dict[str, Tensor]  # per target token
 
     def per_branch(self, per_token: Tensor) -> Tensor:
+        """Return the sum of a per-token tensor over each branch."""
         # Summed in fp64: the difference of two long sums is the signal, and must not depend on their order.
         return per_token.new_zeros(len(self.tokens)).double().index_add(0, self.owner, per_token.double()).float()
 
     @cached_property
     def total(self) -> Tensor:
+        """Return each branch's summed log-prob."""
         return self.per_branch(self.logps)
 
     @property
     def mean(self) -> Tensor:
+        """Return each branch's mean log-prob per target token."""
         return self.total / self.tokens.clamp(min=1)
 
     @property
     def log_ratio(self) -> Tensor:
-        """Per branch, the policy's log-prob less the reference's. The method must declare `uses_reference`."""
+        """Return each branch's log-prob less the reference's. The method must declare `uses_reference`."""
         return self.total - self.values["reference"]
 
 
 @dataclass
 class Loss:
-    """`terms` maps the name of a count over the whole step to the sum that it divides.
+    """One pack's part of a step's loss, with its metrics.
+
+    `terms` maps the name of a count over the whole step to the sum that it divides.
 
     `metrics` holds one value per item, and the engine averages each over the step. A (values, weights) pair gives a
     weighted mean.
@@ -77,32 +82,41 @@ class Method:
 
     @property
     def uses_reference(self) -> bool:
+        """True if the loss needs the reference model's log-probs."""
         return False
 
     @property
     def reserved_tokens(self) -> int:
-        """How much of `data.max_length` a prompt must leave free for sampling."""
+        """Return how much of `data.max_length` a prompt must leave free for sampling."""
         return 0
 
     @property
     def updates_per_batch(self) -> int:
+        """Return how many optimizer steps are taken on one batch."""
         return 1
 
     @property
     def scoring_temperature(self) -> float:
+        """Return the temperature that divides the logits before they are scored."""
         return 1.0
 
     def rows(self, groups: Sequence[Group], max_length: int) -> list[Row]:
-        """What to score for one step's groups."""
+        """Return the rows to score for one step's groups."""
         rows = []
         for group in groups:
-            roles = ["chosen", "rejected"] if self.row_kind == "pairs" else ["completion"] * len(group.completions)
-            branches = [Branch(role, c.ids, c.trained) for role, c in zip(roles, group.completions, strict=True)]
+            if self.row_kind == "pairs":
+                roles = ["chosen", "rejected"]
+            else:
+                roles = ["completion"] * len(group.completions)
+            branches = [
+                Branch(role, completion.ids, completion.trained)
+                for role, completion in zip(roles, group.completions, strict=True)
+            ]
             rows.append(Row(group.prompt, branches))
         return rows
 
     def counts(self, rows: Sequence[Row]) -> Mapping[str, float]:
-        """The denominators that `Loss.terms` may name: `rows`, and `ROLE_tokens` for each role."""
+        """Return the denominators that `Loss.terms` may name: `rows`, and `ROLE_tokens` for each role."""
         counts = Counter(rows=len(rows))
         for row in rows:
             for branch in row.branches:
@@ -110,20 +124,22 @@ class Method:
         return counts
 
     def statistic(self, scores: Mapping[str, Scores]) -> Tensor | None:
-        """One value for each detached branch in `scores`, or None if it has none."""
+        """Return one value for each detached branch in `scores`, or None if it has none."""
         return None
 
     def loss(self, scores: Mapping[str, Scores], statistic: Tensor | None) -> Loss:
+        """Return one pack's loss from its scores by role. `statistic` is the step's mean, if the method has one."""
         raise NotImplementedError
 
     def trl_arguments(self, keys: dict[str, Any]) -> dict[str, Any]:
-        """The arguments of TRL's config class, given the method's own keys with their values."""
+        """Return the arguments of TRL's config class, given the method's own keys with their values."""
         return keys
 
     def advice(self, desirable: int, undesirable: int) -> str | None:
-        """A warning about the training data's labels, if there is one."""
+        """Return a warning about the training data's counts of labels, if they call for one."""
         return None
 
 
 def log_sigmoid(x: Tensor) -> Tensor:
+    """Return log(sigmoid(x)), computed stably with tensor methods alone."""
     return -(-x).logaddexp(x.new_zeros(()))

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 @dataclass(kw_only=True)
 class CPO(Method):
+    """Raises the chosen answer's log-prob above the rejected answer's, and adds `cpo_alpha` times its NLL."""
+
     name: str = "cpo"
     lr_adapter: float = option(2e-5, above=0, below=1)
     beta: float = option(0.1, above=0)

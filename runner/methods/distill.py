@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 @dataclass(kw_only=True)
 class Distill(OnlineMethod):
+    """Lowers the divergence between the student's and the teacher's distributions on the student's own samples."""
+
     name: str = "distill"
     lr_adapter: float = option(1e-4, above=0, below=1)
     num_generations: int = 1
@@ -35,17 +37,21 @@ class Distill(OnlineMethod):
         return {key: keys[key] for key in ("beta", "temperature", "top_p", "max_completion_length")}
 
     def divergence(self, student: Tensor, teacher: Tensor) -> Tensor:
-        """The generalised Jensen-Shannon divergence of each row of two [tokens, vocabulary] logits."""
-        student, teacher = ((logits / self.temperature).log_softmax(-1) for logits in (student, teacher))
-        if self.beta in (0, 1):
-            return _kl(student, teacher) if self.beta else _kl(teacher, student)
+        """Return the generalised Jensen-Shannon divergence of each row of two [tokens, vocabulary] logits."""
+        student = (student / self.temperature).log_softmax(-1)
+        teacher = (teacher / self.temperature).log_softmax(-1)
+        if self.beta == 0:
+            return _kl(teacher, student)
+        if self.beta == 1:
+            return _kl(student, teacher)
         mixture = (student + math.log1p(-self.beta)).logaddexp(teacher + math.log(self.beta))
         return self.beta * _kl(teacher, mixture) + (1 - self.beta) * _kl(student, mixture)
 
     def loss(self, scores: Mapping[str, Scores], statistic: Tensor | None) -> Loss:
-        """The scorer gives each token's `divergence` in place of its log-prob."""
+        """Return the mean divergence per token. The scorer gives each token's `divergence` in place of its log-prob."""
         return Loss({"completion_tokens": scores["completion"].logps.sum()})
 
 
 def _kl(first: Tensor, second: Tensor) -> Tensor:
+    """Return KL(first || second) for each row of two log-probs."""
     return (first.exp() * (first - second)).sum(-1)

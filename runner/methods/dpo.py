@@ -40,7 +40,10 @@ class DPO(Method):
 
     @property
     def loss_types(self) -> list[str]:
-        return self.loss_type if isinstance(self.loss_type, list) else [self.loss_type]
+        """Return `loss_type` as a list."""
+        if isinstance(self.loss_type, list):
+            return self.loss_type
+        return [self.loss_type]
 
     def weights(self) -> dict[str, float]:
         """Return the weight of each loss type. `rpo_alpha` adds to that of `sft`."""
@@ -52,11 +55,16 @@ class DPO(Method):
         return weights
 
     def trl_arguments(self, keys: dict[str, Any]) -> dict[str, Any]:
-        """TRL's `sigmoid` ignores label smoothing, but a weighted sum of it and `robust` is conservative DPO."""
-        weights, smoothing = self.weights(), self.label_smoothing
+        """Translate the weights of the losses.
+
+        TRL's `sigmoid` ignores label smoothing, but a weighted sum of it and `robust` is conservative DPO.
+        """
+        weights = self.weights()
+        smoothing = self.label_smoothing
         if smoothing and "sigmoid" in weights:
             weights["robust"] += (2 * smoothing - 1) * weights["sigmoid"]
             weights["sigmoid"] *= 2 * (1 - smoothing)
+
         translated = ("rpo_alpha", "loss_type", "loss_weights", "discopop_tau")
         arguments = {key: value for key, value in keys.items() if key not in translated}
         if "discopop" in weights:
@@ -67,7 +75,8 @@ class DPO(Method):
 
     def loss(self, scores: Mapping[str, Scores], statistic: Tensor | None) -> Loss:
         chosen, rejected = scores["chosen"], scores["rejected"]
-        pairs, weights = Pairs(chosen, rejected, self.beta, self.label_smoothing, self.discopop_tau), self.weights()
+        pairs = Pairs(chosen, rejected, self.beta, self.label_smoothing, self.discopop_tau)
+        weights = self.weights()
         terms = {
             "chosen_tokens": -weights.pop("sft", 0.0) * chosen.total.sum(),
             "rows": weights.pop("sigmoid", 0.0) * logistic_loss(pairs.margin, self.label_smoothing).sum(),

@@ -15,7 +15,7 @@ from runner.methods.online import (
     centred,
     deviation,
     generator_metrics,
-    over_all_completions,
+    rescale_for_skipped,
     sampled_logps,
     standardised,
 )
@@ -24,13 +24,16 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 AGGREGATIONS = ("sum_then_normalize", "normalize_then_sum")
-GROUP, STEP = 1, (0, 1)
+# The dimensions of a [prompts, samples] tensor that make up a group, and the whole step.
+GROUP = 1
+STEP = (0, 1)
 BY_TOKENS = ("dapo", "bnpo", "cispo")  # the losses that divide by the step's tokens
 CORRECTIONS = ("sequence_mask", "sequence_truncate", "token_mask", "token_truncate")
 CORRECTION_KEYS = [f"vllm_importance_sampling_{name}" for name in ("correction", "mode", "clip_min", "clip_max")]
 SAPO_KEYS = ["sapo_temperature_pos", "sapo_temperature_neg"]
 # TRL's default multiplies the tokens' weights over a completion, so a small gap on each token leaves no gradient.
-TRL_CORRECTION, DEFAULT_CORRECTION = "sequence_mask", "token_truncate"
+TRL_CORRECTION = "sequence_mask"
+DEFAULT_CORRECTION = "token_truncate"
 MEAN_WEIGHT = "sampling/importance_sampling_ratio/mean"  # the metric, as TRL names it
 DEFAULT_CISPO_CAP = 5.0  # ScaleRL's (Khatri et al. 2025)
 
@@ -62,6 +65,7 @@ class GRPO(OnlineMethod):
 
     @property
     def normalises_first(self) -> bool:
+        """True if each reward is standardised within its group before the rewards are summed, as in GDPO."""
         return self.multi_objective_aggregation == "normalize_then_sum"
 
     @property
@@ -70,7 +74,7 @@ class GRPO(OnlineMethod):
 
     @property
     def ratio_cap(self) -> float:
-        """CISPO's upper bound on the probability ratio. TRL's configs give it as `epsilon_high`."""
+        """Return CISPO's upper bound on the probability ratio. TRL's configs give it as `epsilon_high`."""
         return self.epsilon_high or self.cispo_cap
 
     def chosen_correction_keys(self) -> list[str]:
@@ -99,8 +103,10 @@ class GRPO(OnlineMethod):
         if self.normalises_first:
             return standardised(combined, STEP).nan_to_num()
         advantages = centred(combined, GROUP)
-        if self.scale_rewards != "none":
-            advantages = advantages / (deviation(combined, GROUP if self.scale_rewards == "group" else STEP) + EPSILON)
+        if self.scale_rewards == "group":
+            advantages = advantages / (deviation(combined, GROUP) + EPSILON)
+        elif self.scale_rewards != "none":
+            advantages = advantages / (deviation(combined, STEP) + EPSILON)
         return advantages.nan_to_num()
 
     def loss(self, scores: Mapping[str, Scores], statistic: Tensor | None) -> Loss:
@@ -112,23 +118,32 @@ class GRPO(OnlineMethod):
             losses = losses * self._correction(sample, metrics)
         if self.beta:
             gap = sample.token_values["reference"] - sample.logps
-            metrics["kl"] = kl = (gap.exp() - gap - 1) * log_ratio.exp()
+            kl = (gap.exp() - gap - 1) * log_ratio.exp()
+            metrics["kl"] = kl
             losses = losses + self.beta * kl
+
         if self.loss_type in BY_TOKENS:
             return Loss({"completion_tokens": losses.sum()}, metrics)
-        lengths = self.max_completion_length if self.loss_type == "dr_grpo" else sample.tokens.clamp(min=1)
+        lengths: Tensor | int
+        if self.loss_type == "dr_grpo":
+            lengths = self.max_completion_length
+        else:
+            lengths = sample.tokens.clamp(min=1)
         return Loss({"rows": (sample.per_branch(losses) / lengths).sum()}, metrics)
 
     def _objective(self, sample: Scores, log_ratio: Tensor, metrics: dict[str, Any]) -> Tensor:
-        """Per token."""
+        """Return the objective to raise for each token, and add how often it was clipped to `metrics`."""
         advantage = sample.values["advantage"]
-        per_token: Tensor | slice
+        per_token: Tensor | slice  # the index that spreads a ratio's objective over its tokens
         if self.importance_sampling_level == "sequence":  # GSPO (Zheng et al. 2025)
             ratio = (sample.per_branch(log_ratio) / sample.tokens.clamp(min=1)).exp()
-            unit, per_token = "rows", sample.owner
+            unit = "rows"
+            per_token = sample.owner
         else:
-            ratio, advantage = log_ratio.exp(), advantage[sample.owner]
-            unit, per_token = "tokens", slice(None)
+            ratio = log_ratio.exp()
+            advantage = advantage[sample.owner]
+            unit = "tokens"
+            per_token = slice(None)
         if self.loss_type == "sapo":  # Gao et al. 2025
             temperature = advantage.new_full((), self.sapo_temperature_pos).where(
                 advantage > 0, self.sapo_temperature_neg
@@ -137,28 +152,37 @@ class GRPO(OnlineMethod):
         if self.loss_type == "cispo":  # MiniMax 2025
             cap = self.ratio_cap
             clipped = ((ratio > cap) & (advantage > 0)).float()
-            metrics["cispo_clip_ratio"] = over_all_completions(sample, clipped, unit)
+            metrics["cispo_clip_ratio"] = rescale_for_skipped(sample, clipped, unit)
             return (ratio.detach().clamp(max=cap) * advantage)[per_token] * sample.logps
         objective, clipped = self.clipped_objective(ratio, advantage)
-        metrics["clip_ratio"] = over_all_completions(sample, clipped, unit)
+        metrics["clip_ratio"] = rescale_for_skipped(sample, clipped, unit)
         return objective[per_token]
 
     def _correction(self, sample: Scores, metrics: dict[str, Any]) -> Tensor:
-        """Per token, the weight that makes another program's samples count as the policy's own."""
+        """Return each token's importance weight, which makes another program's samples count as the policy's own."""
         level, _, action = self.vllm_importance_sampling_mode.partition("_")
         gap = (sampled_logps(sample) - sample.token_values["generator"]).nan_to_num()
-        ratio = (sample.per_branch(gap) if level == "sequence" else gap).exp()
+        if level == "sequence":
+            gap = sample.per_branch(gap)
+        ratio = gap.exp()
         bounded = ratio.clamp(
             self.vllm_importance_sampling_clip_min or 0.0, self.vllm_importance_sampling_clip_max or math.inf
         )
-        weight = bounded if action == "truncate" else bounded * (bounded == ratio)
+        if action == "truncate":
+            weight = bounded
+        else:
+            weight = bounded * (bounded == ratio)
         metrics[MEAN_WEIGHT] = weight
         metrics["sampling/frac_modified_importance_sampling_ratio"] = (bounded != ratio).float()
-        return weight[sample.owner] if level == "sequence" else weight
+        if level == "sequence":
+            return weight[sample.owner]
+        return weight
 
 
 @dataclass(kw_only=True)
 class GDPO(GRPO):
+    """GRPO that standardises each reward within its group before it sums them."""
+
     name: str = "gdpo"
     multi_objective_aggregation: str = option("normalize_then_sum", choices=AGGREGATIONS)
 

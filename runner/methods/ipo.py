@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 @dataclass(kw_only=True)
 class IPO(Method):
+    """Pulls the gap between the chosen and the rejected answer's log-ratios per token towards 1 / (2 beta)."""
+
     name: str = "ipo"
     lr_adapter: float = option(2e-5, above=0, below=1)
     beta: float = option(0.1, above=0)

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 @dataclass(kw_only=True)
 class KTO(Method):
+    """Raises the log-ratio of desirable answers above an estimate of the KL, and lowers that of the others."""
+
     name: str = "kto"
     lr_adapter: float = option(5e-5, above=0, below=1)
     beta: float = option(0.1, above=0)
@@ -32,12 +34,17 @@ class KTO(Method):
         return True
 
     def rows(self, groups: Sequence[Group], max_length: int) -> list[Row]:
-        """Each prompt also gets the previous row's completion, cut to fit. A lone row has none, and a KL of 0."""
+        """Give each prompt its completion and, to estimate the KL, the previous row's, cut to fit.
+
+        A lone row has no second completion, and a KL of 0.
+        """
         rows = []
         for index, group in enumerate(groups):
-            own, other = group.completions[0], groups[index - 1].completions[0]
-            branches = [Branch("completion", own.ids, own.trained, values={"desirable": bool(own.label)})]
+            completion = group.completions[0]
+            values: dict[str, float] = {"desirable": bool(completion.label)}
+            branches = [Branch("completion", completion.ids, completion.trained, values=values)]
             if len(groups) > 1:
+                other = groups[index - 1].completions[0]
                 room = max_length - len(group.prompt)
                 trained = other.trained and other.trained[:room]
                 branches.append(Branch("mismatched", other.ids[:room], trained, detached=True))
@@ -45,11 +52,15 @@ class KTO(Method):
         return rows
 
     def statistic(self, scores: Mapping[str, Scores]) -> Tensor | None:
-        return scores["mismatched"].log_ratio if "mismatched" in scores else None
+        """Return the log-ratios of the mismatched completions, whose mean estimates the KL from the reference."""
+        if "mismatched" not in scores:
+            return None
+        return scores["mismatched"].log_ratio
 
     def loss(self, scores: Mapping[str, Scores], statistic: Tensor | None) -> Loss:
         assert statistic is not None
-        kl, completion = statistic.clamp(min=0), scores["completion"]
+        kl = statistic.clamp(min=0)
+        completion = scores["completion"]
         desirable = completion.values["desirable"]
         sign = 2 * desirable - 1
         weight = desirable * self.desirable_weight + (1 - desirable) * self.undesirable_weight
@@ -66,8 +77,10 @@ class KTO(Method):
         )
 
     def advice(self, desirable: int, undesirable: int) -> str | None:
-        if not desirable or not undesirable:
-            return f"Every training row is {'desirable' if desirable else 'undesirable'}; KTO works best with both."
+        if not desirable:
+            return "Every training row is undesirable; KTO works best with both."
+        if not undesirable:
+            return "Every training row is desirable; KTO works best with both."
         # The paper keeps the ratio of the weighted counts between 1 and 4/3. Chance may put an even split just below.
         if 0.9 <= self.desirable_weight * desirable / (self.undesirable_weight * undesirable) <= 4 / 3:
             return None

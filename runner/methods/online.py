@@ -66,6 +66,7 @@ class OnlineMethod(Method):
 
     @property
     def has_tools(self) -> bool:
+        """True if the model may call tools or an environment."""
         return bool(self.tools or self.environment)
 
     @property
@@ -88,70 +89,80 @@ class OnlineMethod(Method):
         return {key: value for key, value in keys.items() if key not in FEED_KEYS}
 
     def evaluation_size(self, prompts: int) -> tuple[int, int]:
-        """How many of the held-out prompts to sample, and how many completions of each."""
+        """Return how many of the held-out prompts to sample, and how many completions of each."""
         budget = self.max_eval_completions or math.inf
         # More prompts tell more than more completions of the same ones.
-        size = self.num_generations_eval or int(max(min(self.num_generations, budget / max(prompts, 1)), 1))
-        return int(max(min(prompts, budget / size), 1)), size
+        affordable = int(max(min(self.num_generations, budget / max(prompts, 1)), 1))
+        group_size = self.num_generations_eval or affordable
+        sampled_prompts = int(max(min(prompts, budget / group_size), 1))
+        return sampled_prompts, group_size
 
     @property
     def needs_advantage(self) -> bool:
-        """Whether a completion without advantage adds nothing to the loss, and so need not be computed."""
+        """True if a completion without advantage adds nothing to the loss, and so need not be computed."""
         return False
 
     def weights_of(self, rewards: int) -> list[float]:
-        """An environment's own reward comes last, and has weight 1."""
+        """Return a weight for each of this many rewards. An environment's own comes last, and has weight 1."""
         given = self.reward_weights or []
         return [*given, *[1.0] * (rewards - len(given))]
 
     def weighted_sum(self, rewards: Tensor) -> Tensor:
-        """[prompts, samples]; NaN only where no function applies."""
+        """Return the weighted sum of the rewards as [prompts, samples], with NaN only where no function applies."""
         weights = rewards.new_tensor(self.weights_of(rewards.shape[-1]))
         return (rewards * weights).nansum(-1).masked_fill(rewards.isnan().all(-1), math.nan)
 
     def combined(self, rewards: Tensor) -> Tensor:
-        """The one number that a sample is judged by, against the others of its group."""
+        """Return the one number that each sample is judged by, against the others of its group."""
         return self.weighted_sum(rewards)
 
     def advantages(self, rewards: Tensor, log_ratio: Tensor) -> Tensor:
-        """[prompts, samples]. `log_ratio` is each sample's log-prob less the reference's, if `penalises_reward`."""
+        """Return the advantages as [prompts, samples].
+
+        If `penalises_reward`, `log_ratio` is each sample's log-prob less the reference's.
+        """
         raise NotImplementedError
 
     def clipped_objective(self, ratio: Tensor, advantage: Tensor) -> tuple[Tensor, Tensor]:
-        """PPO's pessimistic objective, and whether the clip was active."""
+        """Return PPO's pessimistic objective, and 1 where the clip was active."""
         clipped = ratio.clamp(1 - self.epsilon, 1 + (self.epsilon_high or self.epsilon)) * advantage
         return (ratio * advantage).minimum(clipped), (clipped < ratio * advantage).float()
 
 
 def sampled_logps(sample: Scores) -> Tensor:
-    """Per token, under the policy as it was before the rollout's first update."""
+    """Return each token's log-prob under the policy as it was before the rollout's first update."""
     return sample.token_values.get("sampled", sample.logps.detach())
 
 
-def over_all_completions(sample: Scores, clipped: Tensor, unit: str) -> Tensor:
-    """Scales a metric so that its mean counts as 0 the `tokens` or `rows` that were not computed."""
+def rescale_for_skipped(sample: Scores, clipped: Tensor, unit: str) -> Tensor:
+    """Scale a metric so that its mean counts as 0 the `tokens` or `rows` that were not computed."""
     share = sample.values.get(f"computed_{unit}")
-    return clipped if share is None else clipped * share[0]
+    if share is None:
+        return clipped
+    return clipped * share[0]
 
 
 def generator_metrics(sample: Scores) -> dict[str, Tensor | tuple[Tensor, Tensor]]:
-    """How far another program's log-probs of its samples are from the trainer's."""
+    """Return how far another program's log-probs of its samples are from the trainer's, if one sampled them."""
     if "generator" not in sample.token_values:
         return {}
     gap = (sampled_logps(sample) - sample.token_values["generator"]).abs()
-    known, name = (~gap.isnan()).float(), "sampling/sampling_logp_difference"
+    known = (~gap.isnan()).float()
+    name = "sampling/sampling_logp_difference"
     return {f"{name}/mean": (gap.nan_to_num(), known), f"{name}/max": gap.nan_to_num()}
 
 
 def centred(values: Tensor, dim: int | tuple[int, ...]) -> Tensor:
+    """Return the values less their mean along `dim`, ignoring NaN."""
     return values - values.nanmean(dim, keepdim=True)
 
 
 def deviation(values: Tensor, dim: int | tuple[int, ...]) -> Tensor:
-    """The sample standard deviation of what is not NaN."""
+    """Return the sample standard deviation along `dim`, ignoring NaN."""
     count = (~values.isnan()).sum(dim, keepdim=True)
     return (centred(values, dim).square().nansum(dim, keepdim=True) / (count - 1)).sqrt()
 
 
 def standardised(values: Tensor, dim: int | tuple[int, ...]) -> Tensor:
+    """Return the values with a mean of 0 and a deviation of about 1 along `dim`, ignoring NaN."""
     return centred(values, dim) / (deviation(values, dim) + EPSILON)

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 @dataclass(kw_only=True)
 class ORPO(Method):
+    """Lowers the NLL of the prompt and the chosen answer, and raises that answer's odds above the rejected one's."""
+
     name: str = "orpo"
     lr_adapter: float = option(5e-5, above=0, below=1)
     lr_full: float = option(5e-6, above=0, below=1)
@@ -26,6 +28,7 @@ class ORPO(Method):
     trl_trainer: ClassVar[str | None] = "ORPO"
 
     def rows(self, groups: Sequence[Group], max_length: int) -> list[Row]:
+        """Add to each pair a branch that scores the prompt together with the chosen answer."""
         return [
             replace(row, branches=[*row.branches, Branch("transcript", row.branches[0].ids, scores_prompt=True)])
             for row in super().rows(groups, max_length)
@@ -40,6 +43,7 @@ class ORPO(Method):
 
 
 def log_odds(logp: Tensor) -> Tensor:
+    """Return log(p / (1 - p)) for a log-prob."""
     # A probability that rounds to 1 has infinite odds, and would make the gradient NaN.
     logp = logp.clamp(max=-1e-12)
     return logp - (-logp.expm1()).log()

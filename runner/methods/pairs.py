@@ -13,13 +13,14 @@ if TYPE_CHECKING:
 
 
 def logistic_loss(margin: Tensor, label_smoothing: float) -> Tensor:
-    """Cross-entropy of "chosen wins" when that label is wrong with probability `label_smoothing`."""
+    """Return the cross-entropy of "chosen wins" when that label is wrong with probability `label_smoothing`."""
     return -(1 - label_smoothing) * log_sigmoid(margin) - label_smoothing * log_sigmoid(-margin)
 
 
 def pair_metrics(
     chosen: Scores, rejected: Scores, chosen_reward: Tensor, rejected_reward: Tensor
 ) -> dict[str, Tensor | tuple[Tensor, Tensor]]:
+    """Return the metrics that every method on pairs logs, with one value for each pair."""
     return {
         "rewards/chosen": chosen_reward,
         "rewards/rejected": rejected_reward,

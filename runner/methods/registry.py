@@ -11,21 +11,24 @@ from runner.methods.online import OnlineMethod
 
 
 def _discover() -> dict[str, type[Method]]:
+    """Import every file of this package, and return the methods that they define by name."""
     found: dict[str, type[Method]] = {}
     for file in pkgutil.iter_modules([str(Path(__file__).parent)]):
         module = importlib.import_module(f"{__package__}.{file.name}")
-        for kind in list(vars(module).values()):
-            if isinstance(kind, type) and issubclass(kind, Method) and kind.name:
-                assert found.setdefault(kind.name, kind) is kind, f"two methods have the name {kind.name}"
+        for method_class in list(vars(module).values()):
+            if isinstance(method_class, type) and issubclass(method_class, Method) and method_class.name:
+                assert found.setdefault(method_class.name, method_class) is method_class, (
+                    f"two methods have the name {method_class.name}"
+                )
     return found
 
 
 METHODS = _discover()
 
 
-def has_trl_trainer(kind: type[Method]) -> bool:
-    """An inherited trainer does not count: it computes the parent's loss."""
-    return vars(kind).get("trl_trainer") is not None
+def has_trl_trainer(method_class: type[Method]) -> bool:
+    """True if the class itself declares a TRL trainer. An inherited one would compute the parent's loss."""
+    return vars(method_class).get("trl_trainer") is not None
 
 
 # What the readers of a run folder need to know of a plugin's method, whose code they must not import.
@@ -33,13 +36,16 @@ TRAITS = ("row_kind", "scalar_head", "uses_reference", "reserved_tokens", "updat
 
 
 def traits_of(method: Method) -> dict[str, Any]:
+    """Return the method's `TRAITS` by name."""
     return {name: getattr(method, name) for name in TRAITS}
 
 
 def stand_in(values: dict[str, Any], traits: dict[str, Any]) -> type[Method]:
-    """A class with the keys and traits of a plugin's method, and no loss."""
-    base = OnlineMethod if traits.get("row_kind") == "prompts" else Method
+    """Return a class with the keys and traits of a plugin's method, and no loss."""
+    base = Method
+    if traits.get("row_kind") == "prompts":
+        base = OnlineMethod
     # make_dataclass accepts identifiers only.
-    own = [(key, Any, field(default=None)) for key in values if key not in base.__dataclass_fields__]
+    extra_fields = [(key, Any, field(default=None)) for key in values if key not in base.__dataclass_fields__]
     namespace = {name: traits[name] for name in TRAITS if name in traits}
-    return make_dataclass("PluginMethod", own, bases=(base,), namespace=namespace)
+    return make_dataclass("PluginMethod", extra_fields, bases=(base,), namespace=namespace)

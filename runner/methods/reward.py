@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 @dataclass(kw_only=True)
 class Reward(Method):
+    """Trains a scalar head to score the chosen answer above the rejected one by at least a margin."""
+
     name: str = "reward"
     lr_adapter: float = option(1e-4, above=0, below=1)
     lr_full: float = option(1e-5, above=0, below=1)
@@ -27,6 +29,7 @@ class Reward(Method):
     trl_trainer: ClassVar[str | None] = "Reward"
 
     def margin_of(self, group: Group) -> float:
+        """Return the margin of one pair: the method's, plus any in its row."""
         return self.margin + (group.extras.get("margin") or 0.0)
 
     def rows(self, groups: Sequence[Group], max_length: int) -> list[Row]:

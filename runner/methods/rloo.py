@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, ClassVar
 
 from runner.core.options import option
 from runner.methods.base import Loss, Scores
-from runner.methods.online import OnlineMethod, generator_metrics, over_all_completions, sampled_logps, standardised
+from runner.methods.online import OnlineMethod, generator_metrics, rescale_for_skipped, sampled_logps, standardised
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 @dataclass(kw_only=True)
 class RLOO(OnlineMethod):
+    """Raises the probability of the completions whose reward is above the mean of the others in their group."""
+
     name: str = "rloo"
     num_generations: int = 2
     beta: float = option(0.05, at_least=0)
@@ -32,16 +34,17 @@ class RLOO(OnlineMethod):
         penalised = self.combined(rewards) - self.beta * log_ratio
         others = (~penalised.isnan()).sum(1, keepdim=True) - 1
         advantages = penalised - (penalised.nansum(1, keepdim=True) - penalised) / others
-        return (standardised(advantages, (0, 1)) if self.normalize_advantages else advantages).nan_to_num()
+        if self.normalize_advantages:
+            advantages = standardised(advantages, (0, 1))
+        return advantages.nan_to_num()
 
     def loss(self, scores: Mapping[str, Scores], statistic: Tensor | None) -> Loss:
         sample = scores["completion"]
         sampled = sampled_logps(sample)
-        objective, clipped = self.clipped_objective(
-            sample.per_branch(sample.logps - sampled).exp(), sample.values["advantage"]
-        )
+        ratio = sample.per_branch(sample.logps - sampled).exp()
+        objective, clipped = self.clipped_objective(ratio, sample.values["advantage"])
         metrics = generator_metrics(sample)
-        metrics["clip_ratio"] = over_all_completions(sample, clipped, "rows")
+        metrics["clip_ratio"] = rescale_for_skipped(sample, clipped, "rows")
         if self.beta:
             metrics["kl"] = sampled - sample.token_values["reference"]
         return Loss({"rows": -objective.sum()}, metrics)

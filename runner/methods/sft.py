@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 @dataclass(kw_only=True)
 class SFT(Method):
+    """Lowers the NLL of the completions' trained tokens."""
+
     name: str = "sft"
     lr_adapter: float = option(2e-4, above=0, below=1)
     lr_full: float = option(2e-5, above=0, below=1)
@@ -29,6 +31,8 @@ class SFT(Method):
 
 @dataclass(kw_only=True)
 class Pretrain(SFT):
+    """Lowers the NLL of plain documents, which have no prompt."""
+
     name: str = "pretrain"
 
     row_kind: ClassVar[RowKind] = "text"

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 @dataclass(kw_only=True)
 class SimPO(Method):
+    """Raises the chosen answer's mean log-prob above the rejected answer's, with no reference model."""
+
     name: str = "simpo"
     lr_adapter: float = option(2e-5, above=0, below=1)
     beta: float = option(2.0, above=0)

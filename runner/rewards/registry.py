@@ -16,10 +16,9 @@ from runner.core.urls import looks_like_hub_id
 from runner.core.user_code import absolute_code, accepted_arguments, load_object
 from runner.models.base.files import HubUnreachable, read_model_config
 from runner.rendering.messages import TextOrDicts
-from runner.rewards.builtin import BUILT_IN, Regex
+from runner.rewards.builtin import BUILT_IN, VERBATIM, Regex
 from runner.rewards.column_checks import ColumnCheck, Row
 from runner.rewards.judge.grading import ModelJudge
-from runner.rewards.verbatim import VERBATIM
 from runner.rollout.limits import call_within
 from runner.runs.opening import SavedModel, open_classifier, open_model
 from runner.specs.rollout import RewardSpec
