@@ -6,7 +6,7 @@ from typing import Any
 from runner.models.adapters.attaching import virtual_tokens
 from runner.models.fusion.linear import fuse_lora
 from runner.rollout.generator import Generator
-from runner.rollout.native.check import verified_generator
+from runner.rollout.native.fallback import verified_generator
 from runner.rollout.native.generator import NativeGenerator
 from runner.scoring.frozen import PACK_TOKENS, FrozenScorer
 

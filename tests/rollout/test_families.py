@@ -5,7 +5,7 @@ import torch
 
 from runner.core.machine import GIB
 from runner.rollout.generator import Request, Sampling
-from runner.rollout.native.check import verified_generator
+from runner.rollout.native.fallback import verified_generator
 from runner.rollout.native.generator import NativeGenerator
 from runner.scoring.scorer import Scorer
 from tests.rollout.support import PROMPTS, REQUESTS, SAMPLING, TOOLS, assert_same, by_hand, flat, tool_result

@@ -15,10 +15,9 @@ from runner.rollout.frozen import frozen_generator
 from runner.rollout.generator import Callbacks, Request, Sampling
 from runner.rollout.native.attention import CacheSlot, DecodeAttention
 from runner.rollout.native.cache import AttentionCall, CacheShapes, KeyValues, plan_capacity
-from runner.rollout.native.check import verified_generator
 from runner.rollout.native.draw import draw
+from runner.rollout.native.fallback import PlainGenerator, verified_generator
 from runner.rollout.native.generator import NativeGenerator
-from runner.rollout.native.plain import PlainGenerator
 from runner.scoring.attention import AttentionLayer
 from runner.scoring.scorer import Scorer
 from tests.rollout.support import PROMPTS, REQUESTS, SAMPLING, STOPS, TOOLS, assert_same, by_hand, flat, tool_result

@@ -5,7 +5,7 @@ from runner.engines.packed.remote_sampling import vllm_generator
 from runner.engines.packed.strategies.base import Strategy
 from runner.engines.packed.strategies.fsdp import FsdpStrategy
 from runner.rollout.generator import Generator
-from runner.rollout.native.check import verified_generator
+from runner.rollout.native.fallback import verified_generator
 from runner.rollout.native.generator import NativeGenerator
 
 

@@ -26,7 +26,7 @@ from runner.methods.online import OnlineMethod
 from runner.rendering.renderer import Renderer
 from runner.rewards.samples import Sample
 from runner.rollout.limits import StopRequested
-from runner.rollout.native.plain import PlainGenerator
+from runner.rollout.native.fallback import PlainGenerator
 from runner.rollout.tool_episodes import subgroup_seed
 from runner.scoring.scorer import evaluating
 

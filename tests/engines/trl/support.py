@@ -8,7 +8,7 @@ import pytest
 
 from runner.methods.registry import METHODS
 from runner.rollout.generator import Episode
-from runner.rollout.native import check
+from runner.rollout.native import fallback
 from runner.rollout.native.generator import NativeGenerator
 from tests.engines.trl.custom import END, scripted
 from tests.support.tiny import column
@@ -47,7 +47,7 @@ def replay_on_packed_engine(monkeypatch):
 
 def script_the_generator(monkeypatch, generate):
     monkeypatch.setattr(NativeGenerator, "generate", generate)
-    monkeypatch.setattr(check, "_problem", lambda native: None)  # a script would fail the check of decoding
+    monkeypatch.setattr(fallback, "_decoding_problem", lambda native: None)  # a script would fail that check
 
 
 def seen(folder):
