@@ -12,7 +12,7 @@ from runner.methods.online import OnlineMethod
 from runner.rewards.registry import RewardSet, checked_values
 from runner.rewards.samples import Rewarder, Sample
 from runner.rollout.generator import Callbacks, Episode, Generator, Request, Sampling
-from runner.rollout.limits import RolloutInterrupted, StopRequested, call_all
+from runner.rollout.limits import RolloutInterrupted, StopRequested, call_concurrently
 from runner.rollout.tool_episodes import ToolChat, ToolSampler
 from runner.rollout.tools import Session
 from runner.specs.data import DataSpec
@@ -91,7 +91,7 @@ class RolloutCollector:
         try:
             logged = self.rewarder.reward(rollout.groups, rollout.samples, state, **more)
             if self.tools is not None and self.tools.toolbox.has_reward:
-                results = call_all([session.reward for session in sessions])
+                results = call_concurrently([session.reward for session in sessions])
                 values = checked_values(self.reward_names[-1], results, len(sessions))
                 for sample, value in zip(chain.from_iterable(rollout.samples), values, strict=True):
                     sample.rewards.append(value)

@@ -102,14 +102,14 @@ class OnlineMethod(Method):
         """True if a completion without advantage adds nothing to the loss, and so need not be computed."""
         return False
 
-    def weights_of(self, rewards: int) -> list[float]:
+    def padded_reward_weights(self, rewards: int) -> list[float]:
         """Return a weight for each of this many rewards. An environment's own comes last, and has weight 1."""
         given = self.reward_weights or []
         return [*given, *[1.0] * (rewards - len(given))]
 
     def weighted_sum(self, rewards: Tensor) -> Tensor:
         """Return the weighted sum of the rewards as [prompts, samples], with NaN only where no function applies."""
-        weights = rewards.new_tensor(self.weights_of(rewards.shape[-1]))
+        weights = rewards.new_tensor(self.padded_reward_weights(rewards.shape[-1]))
         return (rewards * weights).nansum(-1).masked_fill(rewards.isnan().all(-1), math.nan)
 
     def combined(self, rewards: Tensor) -> Tensor:

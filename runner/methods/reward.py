@@ -28,14 +28,14 @@ class Reward(Method):
     scalar_head: ClassVar[bool] = True
     trl_trainer: ClassVar[str | None] = "Reward"
 
-    def margin_of(self, group: Group) -> float:
+    def row_margin(self, group: Group) -> float:
         """Return the margin of one pair: the method's, plus any in its row."""
         return self.margin + (group.extras.get("margin") or 0.0)
 
     def rows(self, groups: Sequence[Group], max_length: int) -> list[Row]:
         rows = super().rows(groups, max_length)
         for row, group in zip(rows, groups, strict=True):
-            row.branches[0].values["margin"] = self.margin_of(group)
+            row.branches[0].values["margin"] = self.row_margin(group)
         return rows
 
     def trl_arguments(self, keys: dict[str, Any]) -> dict[str, Any]:

@@ -19,7 +19,7 @@ from runner.rendering.messages import TextOrDicts
 from runner.rewards.builtin import BUILT_IN, VERBATIM, Regex
 from runner.rewards.column_checks import ColumnCheck, Row
 from runner.rewards.judge.grading import ModelJudge
-from runner.rollout.limits import call_within
+from runner.rollout.limits import call_with_timeout
 from runner.runs.opening import SavedModel, open_classifier, open_model
 from runner.specs.rollout import RewardSpec
 
@@ -57,7 +57,7 @@ class CheckedReward:
     def __call__(self, **arguments: Any) -> list[float | None]:
         """Return one number for each completion, or None where this reward does not apply."""
         what = f"The reward {self.__name__}"
-        result = call_within(self.timeout, lambda: self._call(arguments), what, "rl_method.reward_timeout")
+        result = call_with_timeout(self.timeout, lambda: self._call(arguments), what, "rl_method.reward_timeout")
         return checked_values(self.__name__, result, len(arguments["completions"]))
 
 

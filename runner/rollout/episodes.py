@@ -36,7 +36,7 @@ class Episodes:
         self._failure: BaseException | None = None
 
     @property
-    def given_up(self) -> bool:
+    def is_aborted(self) -> bool:
         """True if the call was cancelled, or a paused episode's future has failed."""
         return self._failure is not None or self.callbacks.cancelled()
 

@@ -62,7 +62,7 @@ def run_into_future(future: Future[T], function: Callable[[], T]) -> None:
         future.set_exception(error)
 
 
-def in_thread(function: Callable[[], T]) -> Future[T]:
+def start_in_thread(function: Callable[[], T]) -> Future[T]:
     """Start the function in a daemon thread, and return its future.
 
     Unlike an executor's thread, one that never returns does not keep the process alive.
@@ -72,9 +72,9 @@ def in_thread(function: Callable[[], T]) -> Future[T]:
     return future
 
 
-def call_all(functions: Sequence[Callable[[], T]]) -> list[T]:
+def call_concurrently(functions: Sequence[Callable[[], T]]) -> list[T]:
     """Run the functions at the same time, and return their results. Each must have a time limit of its own."""
-    futures = [in_thread(function) for function in functions]
+    futures = [start_in_thread(function) for function in functions]
     return [future.result() for future in futures]
 
 
@@ -86,7 +86,7 @@ def wait_for_result(future: Future[T], is_overdue: Callable[[], bool]) -> T:
     return future.result()
 
 
-def call_within(seconds: float | None, function: Callable[[], T], what: str, key: str) -> T:
+def call_with_timeout(seconds: float | None, function: Callable[[], T], what: str, key: str) -> T:
     """Return the function's result, or fail the rollout after `seconds` or when the run is asked to stop.
 
     For the message, `what` names the function and `key` is the config key of its limit.
@@ -101,7 +101,7 @@ def call_within(seconds: float | None, function: Callable[[], T], what: str, key
     try:
         if threading.current_thread() is threading.main_thread():
             return _call_interruptibly(function, is_overdue)
-        return wait_for_result(in_thread(function), is_overdue)
+        return wait_for_result(start_in_thread(function), is_overdue)
     except CallAbandoned:
         if stopping():
             raise RolloutInterrupted(f"{what} had not returned when the run was stopped.") from None

@@ -18,7 +18,7 @@ from runner.rendering.messages import MessageDict, calls, is_assistant
 from runner.rendering.parsing import MalformedCall
 from runner.rendering.renderer import Renderer
 from runner.rollout.generator import Callbacks, Episode, Generator, Request, Sampling
-from runner.rollout.limits import RolloutInterrupted, call_all, in_thread
+from runner.rollout.limits import RolloutInterrupted, call_concurrently, start_in_thread
 from runner.rollout.tools import Session, Toolbox, error_result
 from runner.specs.data import DataSpec
 from runner.specs.frozen import FrozenMap
@@ -123,7 +123,7 @@ class ToolSampler:
         if self._method.environment:
             cells = [copy.deepcopy(groups[row].extras) for row in rows]
             resets = [partial(session.reset, columns) for session, columns in zip(sessions, cells, strict=True)]
-            observations = call_all(resets)
+            observations = call_concurrently(resets)
 
         chats: list[list[ToolChat]] = [[] for _ in groups]
         longest_prompt = 0
@@ -176,7 +176,7 @@ class ToolSampler:
         is_last_turn = sum(map(is_assistant, chat.turns)) == self._method.max_turns
         if is_last_turn or not (calls(turn) or is_malformed):
             return None
-        return in_thread(partial(self._run_calls, chat, [call["function"] for call in calls(turn)]))
+        return start_in_thread(partial(self._run_calls, chat, [call["function"] for call in calls(turn)]))
 
     def _run_calls(self, chat: ToolChat, functions: list[dict[str, Any]]) -> list[int] | None:
         """Run a turn's calls in order, and return the tokens of their results. No calls means a malformed one."""

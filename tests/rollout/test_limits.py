@@ -13,7 +13,7 @@ from runner.core.errors import RunFailed, RunInterrupted
 from runner.launch.run import run
 from runner.methods.grpo import GRPO
 from runner.rollout import limits
-from runner.rollout.limits import RolloutFailed, call_within
+from runner.rollout.limits import RolloutFailed, call_with_timeout
 from tests.support.tiny import column, folder_of
 
 RUN = ("rl_method=grpo", "rl_method.num_generations=2", "rl_method.max_completion_length=4", "train.max_steps=3")
@@ -37,12 +37,12 @@ def swallows():
 @pytest.mark.parametrize("function", [sleeps, backtracks, swallows])
 def test_code_that_never_returns_is_broken_off(function):
     with pytest.raises(RolloutFailed, match=r"The reward did not return within 0.1 s.*raise its.key"):
-        call_within(0.1, function, "The reward", "its.key")
+        call_with_timeout(0.1, function, "The reward", "its.key")
 
 
 def test_the_limit_holds_outside_the_main_thread():
     with ThreadPoolExecutor(1) as pool, pytest.raises(RolloutFailed):
-        pool.submit(call_within, 0.1, sleeps, "The reward", "its.key").result()
+        pool.submit(call_with_timeout, 0.1, sleeps, "The reward", "its.key").result()
 
 
 def test_a_reward_may_use_an_alarm_of_its_own():
@@ -50,7 +50,7 @@ def test_a_reward_may_use_an_alarm_of_its_own():
         signal.signal(signal.SIGALRM, signal.signal(signal.SIGALRM, signal.SIG_IGN))
         return signal.alarm(0)
 
-    assert call_within(5, with_alarm, "The reward", "its.key") == 0
+    assert call_with_timeout(5, with_alarm, "The reward", "its.key") == 0
 
 
 def troubled(completion_ids, trainer_state):

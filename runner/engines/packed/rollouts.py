@@ -25,7 +25,7 @@ from runner.methods.online import OnlineMethod
 from runner.rendering.renderer import Renderer
 from runner.rewards.registry import RewardSet
 from runner.rewards.samples import Sample, reward_table
-from runner.rollout.limits import StopRequested, in_thread
+from runner.rollout.limits import StopRequested, start_in_thread
 from runner.scoring.scorer import evaluating
 from runner.scoring.teacher import Teacher
 
@@ -83,7 +83,7 @@ class PackedRolloutFeed(OnlineFeed[StepPlan]):
         self._update_generator()
         sampling = self._ahead.result if self._ahead else self._training_sampling(self.done + 1, groups)
         samples, metrics = self._rewarded(groups, sampling)
-        self._ahead = in_thread(self._training_sampling(*self.upcoming)) if self.upcoming else None
+        self._ahead = start_in_thread(self._training_sampling(*self.upcoming)) if self.upcoming else None
         self._rows = self._rows_of(groups, samples)
         if self.method.learns_from_rewards:
             metrics["reference_tokens"] = self._attach_advantages(samples)

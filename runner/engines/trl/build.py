@@ -87,7 +87,7 @@ class Builder:
             name_backbone(teacher)
             options = {"teacher_model": teacher}
         elif method.reward_weights:
-            arguments = arguments | {"reward_weights": method.weights_of(len(rewards.functions()))}
+            arguments = arguments | {"reward_weights": method.padded_reward_weights(len(rewards.functions()))}
         trainer = self._construct((JobTrainer, GivenPrompts), model, arguments, [{"prompt": "a"}], options)
         if reference is not None:
             trainer.beta = trainer.args.beta = method.beta

@@ -13,7 +13,7 @@ from runner.core.console import without_credentials
 from runner.core.http import Aborted, HttpClient, RateLimited, RequestFailed
 from runner.rendering.messages import REASONING_KEYS
 from runner.rendering.thoughts import answer_of
-from runner.rollout.limits import in_thread
+from runner.rollout.limits import start_in_thread
 
 # What can be wrong with a reply.
 REJECTED = "was rejected by the server"
@@ -103,7 +103,7 @@ class ChatEndpoint:
                 raise
 
         try:
-            workers = [in_thread(work) for _ in range(min(self.concurrency, len(questions)))]
+            workers = [start_in_thread(work) for _ in range(min(self.concurrency, len(questions)))]
             for worker in workers:
                 worker.result()
         finally:

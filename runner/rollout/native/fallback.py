@@ -136,7 +136,7 @@ class PlainGenerator(Generator):
         waiting: deque[list[Episode]] = deque()
         for group in episodes.groups:
             waiting += [group[first : first + MAX_ROWS] for first in range(0, len(group), MAX_ROWS)]
-        while (waiting or episodes.paused) and not episodes.given_up:
+        while (waiting or episodes.paused) and not episodes.is_aborted:
             if waiting:
                 self._sample_turn(episodes, waiting.popleft(), lockstep)
             elif not lockstep.join_pass():
@@ -161,7 +161,7 @@ class PlainGenerator(Generator):
 
         def should_stop(*_: Any, **__: Any) -> Tensor:
             """Return for every row whether the whole group is done. If it is not, announce the next pass."""
-            goes_on = any(running) and not episodes.given_up
+            goes_on = any(running) and not episodes.is_aborted
             if goes_on:
                 self.tokens_computed += len(group)
                 lockstep.before_pass()

@@ -152,7 +152,7 @@ class _DecodingLoop:
         episodes = self.episodes
         runs_ahead = self.generator.runs_ahead
 
-        while (waiting or len(batch) or episodes.paused) and not episodes.given_up:
+        while (waiting or len(batch) or episodes.paused) and not episodes.is_aborted:
             resumed = set(episodes.resumed())
             admitted = self._take_admissible(waiting)
             if resumed or admitted:
@@ -162,7 +162,7 @@ class _DecodingLoop:
                     self._draw(sequences, logits)
                 for sequences, logits in batch.admit(admitted):
                     self._draw(sequences, logits)
-                    if episodes.given_up:
+                    if episodes.is_aborted:
                         return
                 if not runs_ahead:
                     self._read(leave_unread=0)

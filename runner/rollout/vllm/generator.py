@@ -67,7 +67,7 @@ class VLLMGenerator(Generator):
         in_flight: dict[Future[Turn], Episode] = {}
         pool = ThreadPoolExecutor(MAX_SEQUENCES)
         try:
-            while (ready or in_flight or episodes.paused) and not episodes.given_up:
+            while (ready or in_flight or episodes.paused) and not episodes.is_aborted:
                 for episode in ready:
                     future = pool.submit(complete, client, **self._request(episodes, episode))
                     in_flight[future] = episode
