@@ -1,4 +1,4 @@
-"""What the readers hand on, and the count of all that is left out or changed on the way."""
+"""Defines the records that readers yield, the limits on a row, and the tally of what reading left out or changed."""
 
 import re
 from dataclasses import asdict, dataclass, field
@@ -19,6 +19,7 @@ class Misread(Exception):
     """A row shows that the whole file may be misunderstood, so skipping the row does not help."""
 
 
+# A row's line or number, and its cells by column name or the reason why it cannot be read.
 Record = tuple[int, dict[str, Any] | RowError]
 
 TOO_LARGE = f"the row is larger than {MAX_ROW_SIZE // 2**20} MiB. Split it into smaller rows"
@@ -26,6 +27,8 @@ TOO_MANY_VALUES = f"the row holds more than {MAX_VALUES:,} values. Split it, or 
 
 
 class Oversized(RowError):
+    """A row is over a limit on its size."""
+
     def __init__(self, message: str = TOO_LARGE) -> None:
         super().__init__(message)
 
@@ -38,6 +41,7 @@ class Number(float):
 
     @classmethod
     def parse(cls, spelling: str) -> "Number":
+        """Return the number that this JSON text spells."""
         number = cls(spelling)
         number.spelling = spelling
         return number
@@ -45,7 +49,7 @@ class Number(float):
 
 @lru_cache(maxsize=1024)
 def plain_name(column: str) -> str:
-    """A column's name without the case, spaces and invisible marks that differ between savings of a file."""
+    """Return a column's name without the case, spaces and invisible marks that differ between savings of a file."""
     return re.sub(r"[\s_-]+", "_", re.sub("[\ufeff\u200b]", "", column).strip().casefold())
 
 
@@ -59,21 +63,26 @@ class Tally:
     warnings: list[str] = field(default_factory=list)
 
     def add(self, sentence: str, place: Place, detail: str = "") -> None:
+        """Count one more row that `sentence` is true of. Only the first one's place and detail are kept."""
         self.events.setdefault(sentence, [0, place, detail])[0] += 1
 
     def update(self, later: "Tally") -> None:
+        """Add the tally of rows that come later in the same source."""
         for sentence, (count, place, detail) in later.events.items():
             self.events.setdefault(sentence, [0, place, detail])[0] += count
         self.remarks += [remark for remark in later.remarks if remark not in self.remarks]
         self.warnings += [warning for warning in later.warnings if warning not in self.warnings]
 
     def as_data(self) -> dict[str, Any]:
+        """Return the tally as JSON data, for a cache or a stream's position."""
         return asdict(self)
 
     def remark(self, sentence: str) -> None:
+        """Note something about the source as a whole, once."""
         if sentence not in self.remarks:
             self.remarks.append(sentence)
 
     def warn(self, sentence: str) -> None:
+        """Note a warning about the source as a whole, once."""
         if sentence not in self.warnings:
             self.warnings.append(sentence)

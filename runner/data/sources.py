@@ -58,14 +58,14 @@ class Source:
         self.parts: Sequence[File | HubSplit]
         self._notes_on_left_out_files: list[str] = []
         if not is_hub_id(spec.path):
-            split, self._selection = Selection.of(spec.split, spec.max_rows)
+            split, self._selection = Selection.parse(spec.split, spec.max_rows)
             self.parts, self._notes_on_left_out_files = find_files(
                 with_escaped_login(spec.path), split, is_sliced=self._selection.is_sliced
             )
             if spec.hub_config or spec.revision:
                 raise Refusal(f"{self.name} is not a hub data set, so it has no config or revision. Remove that key.")
         elif spec.streaming:
-            split, self._selection = Selection.of(spec.split, spec.max_rows)
+            split, self._selection = Selection.parse(spec.split, spec.max_rows)
             self.parts = [HubSplit(replace(spec, split=split))]
             if self._selection.needs_total:
                 raise Refusal(

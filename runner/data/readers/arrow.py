@@ -1,4 +1,7 @@
-"""Parquet and Arrow, whose columns have types."""
+"""Reads Parquet and Arrow files, whose columns have types.
+
+A small file can unpack to gigabytes, so sizes are checked before each step that would make the data larger.
+"""
 
 from collections.abc import Iterable, Iterator
 from itertools import count
@@ -18,13 +21,15 @@ MAX_PACKING_RATIO = 500
 
 
 def read_parquet(binary: IO[bytes]) -> Iterator[Record]:
+    """Yield each row of a Parquet file after its number."""
     import pyarrow.parquet
 
     file = pyarrow.parquet.ParquetFile(binary, buffer_size=2**20)
-    yield from read_batches(_parquet_batches(file))
+    yield from _read_batches(_parquet_batches(file))
 
 
 def _parquet_batches(file: Any) -> Iterator[Any]:
+    """Yield the file's record batches, checking each row group before it is unpacked."""
     first_row = 1
     for index in range(file.num_row_groups):
         group = file.metadata.row_group(index)
@@ -32,8 +37,11 @@ def _parquet_batches(file: Any) -> Iterator[Any]:
             continue
         columns = [group.column(column) for column in range(group.num_columns)]
         _check_row_group(columns, group.num_rows, first_row)
-        may_hold_huge_value = any(_unpacks_beyond(column, MAX_ROW_SIZE, ratio=15) for column in columns)
-        yield from file.iter_batches(1 if may_hold_huge_value else _PARQUET_BATCH_ROWS, [index], use_threads=False)
+
+        batch_rows = _PARQUET_BATCH_ROWS
+        if any(_unpacks_beyond(column, MAX_ROW_SIZE, ratio=15) for column in columns):
+            batch_rows = 1  # The column may hold one huge value that many rows repeat.
+        yield from file.iter_batches(batch_rows, [index], use_threads=False)
         first_row += group.num_rows
 
 
@@ -57,50 +65,55 @@ def _check_row_group(columns: list[Any], rows: int, first_row: int) -> None:
 
 
 def _unpacks_beyond(column: Any, size: int, *, ratio: int) -> bool:
+    """True if a column of a row group unpacks to more than `size` bytes and more than `ratio` times its stored size."""
     return bool(column.total_uncompressed_size > max(size, ratio * column.total_compressed_size))
 
 
 def read_arrow(binary: IO[bytes], sample: bytes) -> Iterator[Record]:
+    """Yield each row of an Arrow file or stream after its number. `sample`, its first bytes, tells which it is."""
     import pyarrow.ipc
 
     if sample.startswith(b"ARROW1"):
         reader = pyarrow.ipc.open_file(binary)
-        yield from read_batches(reader.get_batch(index) for index in range(reader.num_record_batches))
+        yield from _read_batches(reader.get_batch(index) for index in range(reader.num_record_batches))
     else:
-        yield from read_batches(pyarrow.ipc.open_stream(binary))
+        yield from _read_batches(pyarrow.ipc.open_stream(binary))
 
 
-def read_batches(batches: Iterable[Any]) -> Iterator[Record]:
+def _read_batches(batches: Iterable[Any]) -> Iterator[Record]:
+    """Yield each row of these record batches after its number, counted from 1."""
     numbers = count(1)
     for batch in batches:
         for offset in range(0, batch.num_rows, _BATCH_ROWS):
-            for row in _rows_of(batch.slice(offset, _BATCH_ROWS)):
+            for row in _batch_rows(batch.slice(offset, _BATCH_ROWS)):
                 yield next(numbers), row
 
 
-def _rows_of(batch: Any) -> Iterator[dict[str, Any] | RowError]:
+def _batch_rows(batch: Any) -> Iterator[dict[str, Any] | RowError]:
     """Yield a batch's rows. Python's objects are far larger than Arrow's, so the limits are checked first."""
     try:
         _check_size(batch)
         rows = batch.to_pylist()
     except (RowError, UnicodeDecodeError) as error:
+        # Halve the batch until each faulty row stands alone, so that the others are still read.
         if batch.num_rows > 1:
             half = batch.num_rows // 2
-            yield from _rows_of(batch.slice(0, half))
-            yield from _rows_of(batch.slice(half))
+            yield from _batch_rows(batch.slice(0, half))
+            yield from _batch_rows(batch.slice(half))
         elif isinstance(error, RowError):
             yield error
         else:
             yield RowError("its text is not valid UTF-8, as this format requires. Correct it")
     else:
-        yield from map(typed_row, rows)
+        yield from map(clean_arrow_row, rows)
 
 
 def _check_size(batch: Any) -> None:
     """Raise RowError if the batch as a whole is over the limits of one row."""
     import pyarrow as pa
 
-    size = values = 0
+    size = 0
+    values = 0
     pending = [(column, 1) for column in batch.columns]
     while pending:
         array, depth = pending.pop()
@@ -109,6 +122,7 @@ def _check_size(batch: Any) -> None:
             raise RowError(TOO_DEEP)
         if values > MAX_VALUES:
             raise RowError(TOO_MANY_VALUES)
+
         if pa.types.is_struct(array.type):
             pending += [(field, depth + 1) for field in array.flatten()]
         elif pa.types.is_nested(array.type) and hasattr(array, "flatten") and not pa.types.is_map(array.type):
@@ -121,14 +135,18 @@ def _check_size(batch: Any) -> None:
             raise RowError(TOO_LARGE)
 
 
-def typed_row(row: dict[str, Any]) -> dict[str, Any] | RowError:
+def clean_arrow_row(row: dict[str, Any]) -> dict[str, Any] | RowError:
+    """Return a row without the nulls that Arrow added to its structs, or the error of one that is nested too deeply."""
     if too_deep(row):
         return RowError(TOO_DEEP)
     return {name: _without_nulls(value) for name, value in row.items()}
 
 
 def _without_nulls(value: Any) -> Any:
-    """Arrow gives every struct of a column the same fields, and a template would print the ones it filled in."""
+    """Return a value without the null fields of its structs.
+
+    Arrow gives every struct of a column the same fields, and a template would print the ones that it filled in.
+    """
     if isinstance(value, list):
         return [_without_nulls(item) for item in value]
     if isinstance(value, dict):

@@ -1,4 +1,8 @@
-"""CSV and TSV. Every cell is text, but for one that spells out chat turns."""
+"""Reads CSV and TSV files. Every cell is text, except one that spells out chat turns.
+
+The delimiter, the header's row and the use of quotes are detected from a sample of the file's start. The Excel reader
+shares the functions that deal with a header and a row of cells.
+"""
 
 import ast
 import csv
@@ -6,14 +10,14 @@ import io
 import json
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from typing import IO, Any
 
 from runner.core.errors import ReadError, RowError
-from runner.core.json_values import TOO_DEEP, too_deep
+from runner.core.json_values import TOO_DEEP, as_list, too_deep
 from runner.core.wording import counted, excerpt
 from runner.data.readers.decoding import SAMPLE_BYTES, find_damage
 from runner.data.readers.text import FENCE, lines
@@ -29,8 +33,9 @@ from runner.data.records import (
 )
 
 _DELIMITERS = ",\t;|"
-_NO_DELIMITER = "\x1f"
-HEADER_WITHIN = 30
+_NO_DELIMITER = "\x1f"  # for a file of one column; no text has this character
+HEADER_WITHIN = 30  # rows from the top
+_BLANK = "\x1a \t\n\xa0"  # with the end-of-file mark of DOS
 _TURNS = re.compile(r"""\s*+\[?\s*+\{\s*["'](role|content|from|value)["']\s*:""")
 _SPEAKER_KEY = re.compile(r"""["'](role|from)["']\s*:""")
 _STRING_OR_SPACE = re.compile(r""""(?:[^"\\]++|\\.)*+"?|'(?:[^'\\]++|\\.)*+'?|\s+""", re.DOTALL)
@@ -38,28 +43,110 @@ _STRING_OR_SPACE = re.compile(r""""(?:[^"\\]++|\\.)*+"?|'(?:[^'\\]++|\\.)*+'?|\s
 
 @dataclass(frozen=True)
 class _Header:
+    """Where a table's header is, and how its cells are separated."""
+
     delimiter: str
-    index: int
+    index: int  # the number of rows above it
     spaced: bool  # a space follows every delimiter
 
 
-def header_score(names: set[str], known: Collection[str], widest_above: int) -> tuple[int, int]:
-    """Return how much a row with these plain names looks like the header. A higher score is likelier.
+class _MeasuredLines:
+    """A text's lines for `csv.reader`, with the line number and the size of the row that is being read."""
 
-    Known column names count first, and otherwise the width of the first row that has several cells.
+    def __init__(self, text: IO[str]) -> None:
+        self._lines = lines(text)
+        self._count = 0
+        self.row_line = 1
+        self.row_size = 0
+
+    def start_row(self) -> None:
+        """Note that the next line is the first of a row."""
+        self.row_line = self._count + 1
+        self.row_size = 0
+
+    @property
+    def row_spans_lines(self) -> bool:
+        """True if more than one line has been read for this row."""
+        return self._count > self.row_line
+
+    def __iter__(self) -> Iterator[str]:
+        """Yield the lines that no reader has taken yet."""
+        for line in self._lines:
+            # A row of one line can be skipped, whatever its size. Where a longer one ends is unknown.
+            if self.row_size and self.row_size + len(line) > MAX_ROW_SIZE:
+                raise ReadError(self.row_line, f"{TOO_LARGE}, or close its quotes")
+            self.row_size += len(line)
+            self._count += 1
+            yield line
+
+
+def read_table(
+    text: IO[str], sample: str, known: Collection[str], encoding_key: str | None, tally: Tally
+) -> Iterator[Record]:
+    """Yield each row below the header after its line.
+
+    `sample` is the start of the text, and `known` holds the column names by which a header is recognised.
     """
-    hits = len(names.intersection(known))
-    # A title is narrower than the header. Otherwise a lone known word is more likely data than a name.
-    if hits <= 1 and len(names) <= widest_above:
-        return 0, 0
-    if hits or widest_above > 1:
-        return hits, 0
-    return 0, len(names)
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_SIZE))
+    sample = sample.lstrip("\ufeff")
+    header = _find_header(sample, known)
+    source = _MeasuredLines(text)
+    reader = _reader_from_header(source, sample, header, tally)
+
+    names: list[str] = []  # empty until the header is read
+    while True:
+        source.start_row()
+        line = source.row_line
+        try:
+            cells = next(reader)
+        except StopIteration:
+            return
+        except csv.Error as error:
+            cause = f'its quotes do not pair up ({error}). Quote the whole cell, and write a quote inside it as ""'
+            if source.row_size > MAX_ROW_SIZE:
+                cause = TOO_LARGE
+            if not names or source.row_spans_lines:
+                # An open quote swallowed later lines, so where the next row starts is unknown.
+                raise ReadError(line, cause) from None
+            yield line, RowError(cause)
+            continue
+        if source.row_size > MAX_ROW_SIZE and names:  # `lines` has cut it short
+            yield line, RowError(TOO_LARGE)
+            continue
+
+        joined = "".join(cells)
+        is_code_fence = len(cells) == 1 and len(names) > 1 and FENCE.fullmatch(joined)
+        if is_code_fence or not joined.strip(_BLANK):
+            continue
+        if not names:
+            names = column_names(cells, line, encoding_key)
+        elif is_repeated_header(cells, names):
+            tally.remark("Skipped a repeat of the header.")
+        elif damage := find_damage(line, joined, encoding_key):
+            yield damage
+        else:
+            yield line, table_row(names, cells, header.delimiter)
 
 
-def is_repeated_header(cells: list[str], names: list[str]) -> bool:
-    """True if a row repeats the header, as it does in files that were joined end to end."""
-    return len(names) > 1 and [cell.strip() for cell in cells[: len(names)]] == names
+def _reader_from_header(source: Iterable[str], sample: str, header: _Header, tally: Tally) -> Iterator[list[str]]:
+    """Skip the rows above the header, and return a reader of the rest in the file's dialect."""
+    above = islice(csv.reader(source, delimiter=header.delimiter), header.index)
+    titles = sum(1 for cells in above if "".join(cells).strip())
+    if titles:
+        tally.remark(f"Skipped {counted(titles, 'line')} above the header.")
+    if header.spaced:
+        tally.remark("Spaces after a delimiter are ignored, as the header has them too; quotes would keep them.")
+
+    is_unquoted = _is_unquoted_tsv(sample, header)
+    if is_unquoted:
+        tally.remark("Quotes are read as text, as the file does not use them to enclose cells.")
+    return csv.reader(
+        source,
+        delimiter=header.delimiter,
+        skipinitialspace=header.spaced,
+        quoting=csv.QUOTE_NONE if is_unquoted else csv.QUOTE_MINIMAL,
+        strict=True,
+    )
 
 
 def _find_header(sample: str, known: Collection[str]) -> _Header:
@@ -84,22 +171,35 @@ def _find_header(sample: str, known: Collection[str]) -> _Header:
 
 
 def _is_spaced(header: list[str], rows: list[list[str]]) -> bool:
-    """A completion may well start with a space, so the header and most rows must agree."""
-    spaced = [all(cell.startswith(" ") for cell in cells[1:] if cell) for cells in rows]
-    by_header = header[0] == header[0].strip() and all(cell.startswith(" ") for cell in header[1:] if cell)
-    return by_header and 2 * sum(spaced) > len(spaced)
+    """True if a space follows each delimiter, in the header and in most rows.
+
+    The rows alone would not show it, since a completion may well start with a space.
+    """
+
+    def has_spaces(cells: list[str]) -> bool:
+        """True if every filled cell but the first starts with a space."""
+        return all(cell.startswith(" ") for cell in cells[1:] if cell)
+
+    if header[0] != header[0].strip() or not has_spaces(header):
+        return False
+    return 2 * sum(map(has_spaces, rows)) > len(rows)
 
 
-def _quotes_nothing(sample: str, header: _Header) -> bool:
-    """Many programs write TSV without quoting. That shows as quotes that cannot be quoting, in lines of one width."""
+def _is_unquoted_tsv(sample: str, header: _Header) -> bool:
+    """True if a TSV file's quotes are plain text, as many programs write them.
+
+    That shows as quotes which cannot be read as quoting, in lines that all have the same number of tabs.
+    """
     if header.delimiter != "\t":
         return False
-    whole = list(io.StringIO(sample, newline=None))[header.index :]
-    if len(whole) > 1 and len(sample) > SAMPLE_BYTES // 8:
-        del whole[-1]  # The sample may end inside it.
-    if len({line.count("\t") for line in whole if line.strip()}) > 1 or (whole and '"' in whole[0]):
+    table_lines = list(io.StringIO(sample, newline=None))[header.index :]
+    if len(table_lines) > 1 and len(sample) > SAMPLE_BYTES // 8:
+        del table_lines[-1]  # The sample may end inside it.
+    widths = {line.count("\t") for line in table_lines if line.strip()}
+    if len(widths) > 1 or (table_lines and '"' in table_lines[0]):
         return False
-    unread = iter([*whole, ""])
+
+    unread = iter([*table_lines, ""])
     try:
         list(csv.reader(unread, delimiter="\t", strict=True))
     except csv.Error:
@@ -108,102 +208,23 @@ def _quotes_nothing(sample: str, header: _Header) -> bool:
     return False
 
 
-def _is_turn(value: Any) -> bool:
-    """An answer may be JSON with a key such as "from", so a turn needs a speaker and something said."""
-    said = {"content", "value", "tool_calls", "function_call"}
-    return isinstance(value, dict) and ("role" in value or "from" in value) and not said.isdisjoint(value)
+def header_score(names: set[str], known: Collection[str], widest_above: int) -> tuple[int, int]:
+    """Return how much a row with these plain names looks like the header. A higher score is likelier.
+
+    Known column names count first, and otherwise the width of the first row that has several cells.
+    """
+    hits = len(names.intersection(known))
+    # A title is narrower than the header. Otherwise a lone known word is more likely data than a name.
+    if hits <= 1 and len(names) <= widest_above:
+        return 0, 0
+    if hits or widest_above > 1:
+        return hits, 0
+    return 0, len(names)
 
 
-def cell_value(text: str) -> Any:
-    """The chat turns that a text spells out, or else the text."""
-    if _TURNS.match(text) and _SPEAKER_KEY.search(text):
-        # Python's parser takes hundreds of bytes for each token, so they are counted first.
-        if len(text) > MAX_VALUES and len(_STRING_OR_SPACE.sub("_", text, MAX_VALUES)) > MAX_VALUES:
-            raise RowError(TOO_MANY_VALUES)
-        # The second reads the Python spelling that pandas writes.
-        for parse in (json.loads, ast.literal_eval):
-            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-                value = parse(text)
-                turns = value if isinstance(value, list) else [value]
-                if any(map(_is_turn, turns)):
-                    return value
-                return text
-        raise RowError(f"the cell {excerpt(text)} starts like chat turns but is not valid JSON. Correct it")
-    return text
-
-
-def table_row(names: list[str], cells: list[str], delimiter: str = ",") -> dict[str, Any] | RowError:
-    if any(cell.strip() for cell in cells[len(names) :]):
-        return RowError(
-            f"it has {len(cells)} cells but the header has {len(names)}. "
-            f"Put double quotes around text that contains {delimiter!r}"
-        )
-    try:
-        row = {name: cell_value(cells[i]) if i < len(cells) else None for i, name in enumerate(names) if name}
-    except RowError as error:
-        return error
-    return RowError(TOO_DEEP) if too_deep(row) else row
-
-
-def read_table(
-    text: IO[str], sample: str, known: Collection[str], encoding_key: str | None, tally: Tally
-) -> Iterator[Record]:
-    """Yield each row below the header after its line. `sample` is the start of the text."""
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_SIZE))
-    header = _find_header(sample.lstrip("\ufeff"), known)
-    line, row_size = 1, 0
-
-    def measured() -> Iterator[str]:
-        nonlocal row_size
-        for each in lines(text):
-            # A row of one line can be skipped, whatever its size. Where a longer one ends is unknown.
-            if row_size and row_size + len(each) > MAX_ROW_SIZE:
-                raise ReadError(line, f"{TOO_LARGE}, or close its quotes")
-            row_size += len(each)
-            yield each
-
-    source = measured()
-    above = csv.reader(source, delimiter=header.delimiter)
-    if titles := sum(bool("".join(cells).strip()) for cells in islice(above, header.index)):
-        tally.remark(f"Skipped {counted(titles, 'line')} above the header.")
-    if header.spaced:
-        tally.remark("Spaces after a delimiter are ignored, as the header has them too; quotes would keep them.")
-    if is_bare := _quotes_nothing(sample.lstrip("\ufeff"), header):
-        tally.remark("Quotes are read as text, as the file does not use them to enclose cells.")
-    reader = csv.reader(
-        source,
-        delimiter=header.delimiter,
-        skipinitialspace=header.spaced,
-        quoting=csv.QUOTE_NONE if is_bare else csv.QUOTE_MINIMAL,
-        strict=True,
-    )
-    names: list[str] = []
-    while True:
-        line, row_size = above.line_num + reader.line_num + 1, 0
-        try:
-            cells = next(reader)
-        except StopIteration:
-            return
-        except csv.Error as error:
-            cause = f'its quotes do not pair up ({error}). Quote the whole cell, and write a quote inside it as ""'
-            cause = TOO_LARGE if row_size > MAX_ROW_SIZE else cause
-            if not names or above.line_num + reader.line_num > line:
-                # An open quote swallowed later lines, so where the next row starts is unknown.
-                raise ReadError(line, cause) from None
-            yield line, RowError(cause)
-            continue
-        if row_size > MAX_ROW_SIZE and names:  # `lines` has cut it short
-            yield line, RowError(TOO_LARGE)
-            continue
-        joined = "".join(cells)
-        if not joined.strip("\x1a \t\n\xa0") or (len(cells) == 1 < len(names) and FENCE.fullmatch(joined)):
-            continue
-        if not names:
-            names = column_names(cells, line, encoding_key)
-        elif is_repeated_header(cells, names):
-            tally.remark("Skipped a repeat of the header.")
-        else:
-            yield find_damage(line, joined, encoding_key) or (line, table_row(names, cells, header.delimiter))
+def is_repeated_header(cells: list[str], names: list[str]) -> bool:
+    """True if a row repeats the header, as it does in files that were joined end to end."""
+    return len(names) > 1 and [cell.strip() for cell in cells[: len(names)]] == names
 
 
 def column_names(cells: list[str], line: int, encoding_key: str | None) -> list[str]:
@@ -219,3 +240,46 @@ def column_names(cells: list[str], line: int, encoding_key: str | None) -> list[
         if name and count > 1:
             raise ReadError(line, f"the header names the column {excerpt(name)} twice. Rename one")
     return names
+
+
+def table_row(names: list[str], cells: list[str], delimiter: str = ",") -> dict[str, Any] | RowError:
+    """Return a row's values by column name, or its error. Columns without a name go, and missing cells are None."""
+    if any(cell.strip() for cell in cells[len(names) :]):
+        return RowError(
+            f"it has {len(cells)} cells but the header has {len(names)}. "
+            f"Put double quotes around text that contains {delimiter!r}"
+        )
+
+    try:
+        row = {name: cell_value(cell) for name, cell in zip(names, cells, strict=False) if name}
+    except RowError as error:
+        return error
+    for name in filter(None, names[len(cells) :]):
+        row[name] = None
+    if too_deep(row):
+        return RowError(TOO_DEEP)
+    return row
+
+
+def cell_value(text: str) -> Any:
+    """Return the chat turns that a text spells out, or else the text. Raises RowError."""
+    if not _TURNS.match(text) or not _SPEAKER_KEY.search(text):
+        return text
+    # Python's parser takes hundreds of bytes for each token, so they are counted first.
+    if len(text) > MAX_VALUES and len(_STRING_OR_SPACE.sub("_", text, MAX_VALUES)) > MAX_VALUES:
+        raise RowError(TOO_MANY_VALUES)
+
+    # The second reads the Python spelling that pandas writes.
+    for parse in (json.loads, ast.literal_eval):
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            value = parse(text)
+            if any(map(_is_turn, as_list(value))):
+                return value
+            return text
+    raise RowError(f"the cell {excerpt(text)} starts like chat turns but is not valid JSON. Correct it")
+
+
+def _is_turn(value: Any) -> bool:
+    """True for an object with a speaker and content. A speaker is not enough: an answer may be JSON with "from"."""
+    said = {"content", "value", "tool_calls", "function_call"}
+    return isinstance(value, dict) and ("role" in value or "from" in value) and not said.isdisjoint(value)

@@ -1,4 +1,4 @@
-"""Excel workbooks. Every cell is text, as in a CSV file that was saved from the sheet."""
+"""Reads Excel workbooks. Every cell is text, as in a CSV file that was saved from the sheet."""
 
 import warnings
 import zipfile
@@ -24,6 +24,8 @@ _LONGEST_NAME = 200
 
 @dataclass(frozen=True)
 class _Sheet:
+    """An openpyxl worksheet, with the part of it that holds values."""
+
     worksheet: Any
     extent: Extent
 
@@ -43,10 +45,13 @@ class _Sheet:
 
 
 def read_sheet(binary: IO[bytes], wanted: str | None, known: Collection[str], tally: Tally) -> Iterator[Record]:
-    """`wanted` names the sheet. Without it, the workbook must have one table, or one that is called train."""
+    """Yield each row of a workbook's table after its number.
+
+    `wanted` names the sheet. Without it, the workbook must have one table, or one that is called train.
+    """
     try:
-        sheets = _open(binary)
-        sheet = _choose(sheets, wanted, known)
+        sheets = _open_sheets(binary)
+        sheet = _choose_sheet(sheets, wanted, known)
         if len(sheets) > 1:
             tally.remark(f"Of its {len(sheets)} sheets, {excerpt(sheet.title)} is read.")
         if sheet.extent.rows * sheet.extent.columns > MAX_AREA:
@@ -55,7 +60,7 @@ def read_sheet(binary: IO[bytes], wanted: str | None, known: Collection[str], ta
                 f"the sheet has values as far as this row and column {sheet.extent.columns:,}, which spans more "
                 f"than {MAX_AREA:,} cells. Empty the cells that lie outside of the table",
             )
-        yield from _rows(sheet, known, tally)
+        yield from _read_rows(sheet, known, tally)
     except WorkbookTooLarge as error:
         raise ReadError(error.row, f"{error}. Remove what is too large, or save the table as CSV") from None
     # SyntaxError is the base of the XML parsers' errors. openpyxl raises the others on XML that it does not expect.
@@ -63,7 +68,8 @@ def read_sheet(binary: IO[bytes], wanted: str | None, known: Collection[str], ta
         raise ValueError(f"it is no .xlsx workbook, or has a password ({error})") from None
 
 
-def _open(binary: IO[bytes]) -> list[_Sheet]:
+def _open_sheets(binary: IO[bytes]) -> list[_Sheet]:
+    """Return the workbook's sheets, once it is known to be within the limits."""
     extents = measure_workbook(binary)
     # It warns of styles and extensions that it would not write back.
     with warnings.catch_warnings(action="ignore", category=UserWarning):
@@ -73,19 +79,38 @@ def _open(binary: IO[bytes]) -> list[_Sheet]:
     return [_Sheet(worksheet, extents[parts[worksheet.title]]) for worksheet in reader.wb.worksheets]
 
 
-def _choose(sheets: list[_Sheet], wanted: str | None, known: Collection[str]) -> _Sheet:
-    if named := [sheet for sheet in sheets if plain_name(sheet.title) == plain_name(wanted or "train")]:
-        return named[0]
-    headers = [(sheet, _header(sheet, known)[1]) for sheet in sheets if sheet.worksheet.sheet_state == "visible"]
-    tables = [sheet for sheet, (hits, _) in headers if hits] or [sheet for sheet, (_, width) in headers if width]
-    if wanted is None and len(tables) <= 1:
-        return (tables or sheets)[0]
-    cause = "several of its sheets hold a table" if wanted is None else f"it has no sheet {excerpt(wanted)}"
-    titles = ", ".join(excerpt(sheet.title) for sheet in (tables if wanted is None else sheets))
+def _choose_sheet(sheets: list[_Sheet], wanted: str | None, known: Collection[str]) -> _Sheet:
+    """Return the sheet that `wanted` names. Without a name, return the one called train, or else the only table."""
+    for sheet in sheets:
+        if plain_name(sheet.title) == plain_name(wanted or "train"):
+            return sheet
+
+    with_known_columns = []
+    with_any_header = []
+    for sheet in sheets:
+        if sheet.worksheet.sheet_state == "visible":
+            _, (known_names, width) = _find_header(sheet, known)
+            if known_names:
+                with_known_columns.append(sheet)
+            if width:
+                with_any_header.append(sheet)
+    tables = with_known_columns or with_any_header
+
+    if wanted is not None:
+        cause = f"it has no sheet {excerpt(wanted)}"
+        choices = sheets
+    elif len(tables) > 1:
+        cause = "several of its sheets hold a table"
+        choices = tables
+    elif tables:
+        return tables[0]
+    else:
+        return sheets[0]
+    titles = ", ".join(excerpt(sheet.title) for sheet in choices)
     raise ReadError(1, f"{cause}. Name one of {titles} with data.split")
 
 
-def _header(sheet: _Sheet, known: Collection[str]) -> tuple[int, tuple[int, int]]:
+def _find_header(sheet: _Sheet, known: Collection[str]) -> tuple[int, tuple[int, int]]:
     """Return the row with the most known column names, or else the first of several cells, and its score."""
     best = 1
     best_score = (0, 0)
@@ -100,23 +125,27 @@ def _header(sheet: _Sheet, known: Collection[str]) -> tuple[int, tuple[int, int]
     return best, best_score
 
 
-def _rows(sheet: _Sheet, known: Collection[str], tally: Tally) -> Iterator[Record]:
-    header, titles, blanks = _header(sheet, known)[0], 0, BlankLimit()
-    names: list[str] = []
+def _read_rows(sheet: _Sheet, known: Collection[str], tally: Tally) -> Iterator[Record]:
+    """Yield each row below the sheet's header after its number."""
+    header, _ = _find_header(sheet, known)
+    titles = 0
+    blanks = BlankLimit()
+    names: list[str] = []  # empty until the header is read
     for number, row in sheet.rows():
         # Many cells can share one long text, so their size is added up before any is copied.
         size = sum(len(cell.value) for cell in row if isinstance(cell.value, str))
         if size > MAX_ROW_SIZE:
             yield number, Oversized()
             continue
+
         cells = [""] * max(row[-1].column, len(names))
         for cell in row:
-            cells[cell.column - 1] = _text(cell.value)
-        joined = "".join(cells)
-        if not joined.strip():
+            cells[cell.column - 1] = _cell_text(cell.value)
+        if not "".join(cells).strip():
             blanks.add_blank(number, size)
             continue
         blanks.add_row()
+
         if number < header:
             titles += 1
         elif not names:
@@ -125,12 +154,8 @@ def _rows(sheet: _Sheet, known: Collection[str], tally: Tally) -> Iterator[Recor
                 tally.remark(f"Skipped {counted(titles, 'row')} above the header.")
         elif is_repeated_header(cells, names):
             tally.remark("Skipped a repeat of the header.")
-        elif failed := next((cell for cell in row if cell.data_type == "e" and cell.column <= len(names)), None):
-            yield number, RowError(f"the cell {failed.coordinate} holds the error {failed.value}. Correct it")
-        elif "".join(cells[len(names) :]).strip():
-            yield number, RowError("it has a cell in a column without a header. Name the column, or empty it")
-        elif damage := find_damage(number, joined, encoding_key=None):
-            yield number, damage[1]
+        elif error := _find_error(number, row, cells, len(names)):
+            yield number, error
         else:
             if any(cell.data_type in "nd" and cell.number_format != "General" for cell in row):
                 tally.remark(
@@ -139,7 +164,23 @@ def _rows(sheet: _Sheet, known: Collection[str], tally: Tally) -> Iterator[Recor
             yield number, table_row(names, cells)
 
 
-def _text(value: Any) -> str:
+def _find_error(number: int, row: list[Any], cells: list[str], width: int) -> RowError | None:
+    """Return what is wrong with a row of a table that has `width` columns, or None.
+
+    `row` holds openpyxl's objects for the filled cells, and `cells` the text of every column.
+    """
+    for cell in row:
+        if cell.data_type == "e" and cell.column <= width:
+            return RowError(f"the cell {cell.coordinate} holds the error {cell.value}. Correct it")
+    if "".join(cells[width:]).strip():
+        return RowError("it has a cell in a column without a header. Name the column, or empty it")
+    if damage := find_damage(number, "".join(cells), encoding_key=None):
+        return damage[1]
+    return None
+
+
+def _cell_text(value: Any) -> str:
+    """Return a cell's value as Excel would write it to a CSV file."""
     if isinstance(value, str):
         return str(unescape(value)).replace("\r\n", "\n").replace("\r", "\n")
     if isinstance(value, bool):
@@ -148,4 +189,6 @@ def _text(value: Any) -> str:
         return f"{value:.15g}"  # as many digits as Excel shows
     if isinstance(value, datetime) and value.time() == time():
         return str(value.date())
-    return "" if value is None else str(value)
+    if value is None:
+        return ""
+    return str(value)

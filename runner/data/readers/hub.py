@@ -1,4 +1,4 @@
-"""Data sets on the Hugging Face hub."""
+"""Reads data sets from the Hugging Face hub."""
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ import xxhash
 
 from runner.core.errors import Refusal, RowError, RunFailed
 from runner.core.hashing import file_digest
-from runner.data.readers.arrow import typed_row
+from runner.data.readers.arrow import clean_arrow_row
 from runner.data.records import MAX_ROW_SIZE, TOO_LARGE, Record, Tally
 from runner.specs.data import SourceSpec, TextSpec
 
@@ -27,10 +27,12 @@ class HubSplit:
 
     @property
     def name(self) -> str:
+        """Return what messages call this split."""
         return f"{self.spec.path} ({self.spec.split or 'train'})"
 
     @cached_property
     def _dataset(self) -> Any:
+        """Return the `datasets` object, which is downloaded on first use unless it is streamed."""
         import datasets
 
         spec = self.spec
@@ -59,18 +61,25 @@ class HubSplit:
             return None
 
     def identity(self, *, quick: bool, with_revision: bool = True) -> str:
+        """Return a digest of the downloaded files, or of a streamed data set's name and first rows."""
         if self.spec.streaming:
-            revision = self.spec.revision if with_revision else None
+            revision = None
+            if with_revision:
+                revision = self.spec.revision
             content = [self.spec.path, self.spec.hub_config, revision, list(islice(self._dataset, 16))]
         else:
             content = [file_digest(Path(file["filename"])) for file in self._dataset.cache_files]
         return xxhash.xxh3_128_hexdigest(repr([self.spec.split or "train", content]).encode())
 
     def records(self, spec: TextSpec, known: Collection[str], tally: Tally, unneeded: int = 0) -> Iterator[Record]:
+        """Yield each row after its number. The arguments are those of `File.records`, and none is needed here."""
         number = 0
         try:
             for number, row in enumerate(self._dataset, start=1):
                 size = sum(len(value) for value in row.values() if isinstance(value, str))
-                yield number, RowError(TOO_LARGE) if size > MAX_ROW_SIZE else typed_row(row)
+                if size > MAX_ROW_SIZE:
+                    yield number, RowError(TOO_LARGE)
+                else:
+                    yield number, clean_arrow_row(row)
         except OSError as error:
             raise RunFailed(f"Reading {self.name} failed after row {number:,}: {error}") from None

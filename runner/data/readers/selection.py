@@ -22,7 +22,7 @@ class Selection:
     max_rows: int | None = None
 
     @classmethod
-    def of(cls, split: str | None, max_rows: int | None) -> "tuple[str | None, Selection]":
+    def parse(cls, split: str | None, max_rows: int | None) -> "tuple[str | None, Selection]":
         """Return the split's own name, and the rows to take of it."""
         if split is None or not set(split) & set("[]"):
             return split, cls(max_rows=max_rows)
@@ -61,7 +61,9 @@ class Selection:
         for index, read in enumerate(parts):
             ranges.append((start, stop))
             # The bounds are moved past this part, unless they no longer depend on its size.
-            furthest = start if stop is None else stop
+            furthest = stop
+            if furthest is None:
+                furthest = start
             if not furthest or index == len(parts) - 1:
                 continue
             if sizes:

@@ -63,7 +63,7 @@ def measure_workbook(binary: IO[bytes]) -> dict[str, Extent]:
 
 
 def _check_tag_count(archive: zipfile.ZipFile, parts: list[zipfile.ZipInfo]) -> None:
-    """Counting brackets is far quicker than parsing, so this limit is checked first."""
+    """Raise WorkbookTooLarge for too many XML tags. Counting brackets is far quicker than parsing, so it goes first."""
     tags = 0
     for part in parts:
         with archive.open(part) as xml:
@@ -77,21 +77,32 @@ class _Meter:
     """Follows the XML of a workbook's parts, and keeps only counts."""
 
     def __init__(self) -> None:
-        self._shared_strings = self._sheets = self._held = 0
+        self._shared_strings = 0
+        self._sheets = 0
+        self._held = 0  # the elements that openpyxl would have in memory at this point
         self._begin_part()
 
     def _begin_part(self) -> None:
+        """Reset the counts that are kept for each part."""
         self._extent = Extent()
-        self._depth = self._row = self._rows = self._column = self._text_size = 0
+        self._depth = 0
+        self._row = 0  # the current row's number, which may skip some
+        self._rows = 0
+        self._column = 0
+        self._text_size = 0  # of the current cell or shared string
         self._text_start = ""
         self._held_before_item: int | None = None  # set while inside a row or a shared string
 
     def measure(self, xml: IO[bytes]) -> Extent:
+        """Parse one part, and return how far its values reach. Raises WorkbookTooLarge."""
         self._begin_part()
         parser = expat.ParserCreate()
         parser.buffer_text = True
-        parser.StartElementHandler, parser.EndElementHandler = self._start, self._end
-        parser.CharacterDataHandler, parser.StartDoctypeDeclHandler = self._text, self._doctype
+        parser.StartElementHandler = self._on_start_tag
+        parser.EndElementHandler = self._on_end_tag
+        parser.CharacterDataHandler = self._on_text
+        parser.StartDoctypeDeclHandler = self._on_doctype
+
         fed = 0
         while chunk := xml.read(_CHUNK_BYTES):
             try:
@@ -103,18 +114,20 @@ class _Meter:
                 raise WorkbookTooLarge(f"an XML tag is longer than {MAX_CELL_SIZE:,} bytes", self._row)
         return self._extent
 
-    def _start(self, name: str, attributes: dict[str, str]) -> None:
+    def _on_start_tag(self, name: str, attributes: dict[str, str]) -> None:
+        """Count an element that opens, against the limits for its kind and for all elements."""
         tag = name.rpartition(":")[2]
         self._depth += 1
         if tag == "c":
             self._start_cell(attributes.get("r"))
-        elif tag in ("v", "is"):
+        elif tag in ("v", "is"):  # a cell's value, or its inline string
             self._extent.rows = max(self._extent.rows, self._row)
             self._extent.columns = max(self._extent.columns, self._column)
         elif tag == "row" and self._held_before_item is None:
             self._start_row(attributes.get("r"))
-        elif tag == "si" and self._held_before_item is None:
-            self._held_before_item, self._text_size = self._held, 0
+        elif tag == "si" and self._held_before_item is None:  # a shared string
+            self._held_before_item = self._held
+            self._text_size = 0
             self._shared_strings += 1
             if self._shared_strings > MAX_SHARED_STRINGS:
                 raise WorkbookTooLarge(f"the workbook has more than {MAX_SHARED_STRINGS:,} different texts")
@@ -122,6 +135,7 @@ class _Meter:
             self._sheets += 1
             if self._sheets > MAX_SHEETS:
                 raise WorkbookTooLarge(f"the workbook has more than {MAX_SHEETS:,} sheets")
+
         self._held += 1
         if self._held > MAX_HELD_ELEMENTS:
             cause = f"the workbook has more than {MAX_HELD_ELEMENTS:,} styles, links or other XML elements in one place"
@@ -130,25 +144,38 @@ class _Meter:
             raise WorkbookTooLarge(f"the workbook's XML is nested more than {MAX_DEPTH} levels deep", self._row)
 
     def _start_row(self, number: str | None) -> None:
-        self._held_before_item, self._column, self._text_size = self._held, 0, 0
-        self._row = int(min(float(number), 1e15)) if number else self._row + 1
+        """Move to the row with this number, or to the next row if the XML gives none."""
+        self._held_before_item = self._held
+        self._column = 0
+        self._text_size = 0
+        if number:
+            self._row = int(min(float(number), 1e15))
+        else:
+            self._row += 1
         self._rows += 1
         if max(self._row, self._rows) > MAX_ROWS:
             raise WorkbookTooLarge(f"a sheet goes on beyond Excel's last row, {MAX_ROWS:,}", self._row)
 
     def _start_cell(self, coordinate: str | None) -> None:
-        self._column = column_index_from_string(coordinate.rstrip("0123456789")) if coordinate else self._column + 1
+        """Move to the column of a coordinate such as B7, or to the next column if the XML gives none."""
+        if coordinate:
+            self._column = column_index_from_string(coordinate.rstrip("0123456789"))
+        else:
+            self._column += 1
         self._text_size = 0
         if self._column > MAX_COLUMNS:
             raise WorkbookTooLarge(f"a sheet goes on beyond Excel's last column, {MAX_COLUMNS:,}", self._row)
 
-    def _end(self, name: str) -> None:
+    def _on_end_tag(self, name: str) -> None:
+        """Count an element that closes."""
         self._depth -= 1
         # openpyxl lets go of a row or a shared string once it has read it.
         if self._held_before_item is not None and name.rpartition(":")[2] in ("row", "si"):
-            self._held, self._held_before_item = self._held_before_item, None
+            self._held = self._held_before_item
+            self._held_before_item = None
 
-    def _text(self, text: str) -> None:
+    def _on_text(self, text: str) -> None:
+        """Add a piece of text to the size of the current cell."""
         if not self._text_size:
             self._text_start = text
         self._text_size += len(text)
@@ -156,5 +183,6 @@ class _Meter:
             cause = f"the cell that starts {excerpt(self._text_start, 30)} has more than {MAX_CELL_SIZE:,} characters"
             raise WorkbookTooLarge(cause, self._row)
 
-    def _doctype(self, *_: object) -> None:
+    def _on_doctype(self, *_: object) -> None:
+        """Refuse a document type declaration."""
         raise WorkbookTooLarge("the workbook's XML has a DOCTYPE, whose entities could unpack to any size")

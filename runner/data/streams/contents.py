@@ -1,4 +1,4 @@
-"""Marks that tell whether the files of a source are still what they were, for the sources that are never cached."""
+"""Takes digests that tell whether the files of a source have changed, for the sources that are never cached."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -15,45 +15,59 @@ from runner.data.sources import Source
 # A source up to this size is read whole at each start. A larger one would hold the run up for minutes.
 MAX_LOCAL_BYTES = 8 * 2**30
 MAX_REMOTE_BYTES = 256 * 2**20
-# What a mark starts with if it is not of the content.
-COMMIT, TIME = "commit ", "time "
+# What a digest starts with if it is a hub's commit, or covers a large file's time instead of all its content.
+COMMIT = "commit "
+TIME = "time "
 
 _TIME_KEYS = ("mtime", "Last-Modified")
 
 
 def content_marks(sources: Sequence[Source]) -> dict[str, str]:
-    """Return a mark for each file or hub data set, by its name. A mark does not depend on a URL's credentials."""
-    marks: dict[str, str] = {}
+    """Return a digest of each file or hub data set, by its name. None depends on a URL's credentials."""
+    digests: dict[str, str] = {}
     for source in sources:
-        files = [part for part in source.parts if isinstance(part, File)]
-        own = _file_marks(files)
-        for part in source.parts:
-            if isinstance(part, HubSplit) and (commit := part.commit()):
-                own[part.name] = COMMIT + commit
-        for name, mark in own.items():
+        for name, value in _source_digests(source).items():
             # Two addresses may differ only in the query, which their names leave out.
-            is_taken = marks.get(name, mark) != mark
-            marks[f"{name} ({len(marks) + 1})" if is_taken else name] = mark
-    return marks
+            if digests.get(name, value) != value:
+                name = f"{name} ({len(digests) + 1})"
+            digests[name] = value
+    return digests
 
 
-def _file_marks(files: Sequence[File]) -> dict[str, str]:
+def _source_digests(source: Source) -> dict[str, str]:
+    """Return the digests of one source. A hub data set has none if the hub does not name its commit."""
+    digests = _file_digests([part for part in source.parts if isinstance(part, File)])
+    for part in source.parts:
+        if isinstance(part, HubSplit):
+            commit = part.commit()
+            if commit:
+                digests[part.name] = COMMIT + commit
+    return digests
+
+
+def _file_digests(files: Sequence[File]) -> dict[str, str]:
+    """Return a digest of each file: of all its content if together they are small, or else of its ends and its time."""
     if not files:
         return {}
-    limit = MAX_LOCAL_BYTES if isinstance(files[0].fs, LocalFileSystem) else MAX_REMOTE_BYTES
-    details = [_details(file) for file in files]
-    is_small = sum(info.get("size") or limit for info in details if info.get("size") != 0) < limit
-    marks = {}
-    for file, info in zip(files, details, strict=True):
+    limit = MAX_REMOTE_BYTES
+    if isinstance(files[0].fs, LocalFileSystem):
+        limit = MAX_LOCAL_BYTES
+    infos = [_file_info(file) for file in files]
+    sizes = [info["size"] for info in infos if info.get("size") is not None]
+    is_small = len(sizes) == len(files) and sum(sizes) < limit  # a file of unknown size counts as large
+
+    digests = {}
+    for file, info in zip(files, infos, strict=True):
         identity = without_credentials(file.identity(quick=not is_small))
         if is_small:
-            marks[file.name] = digest(identity)
+            digests[file.name] = digest(identity)
         else:
-            marks[file.name] = TIME + digest([identity, [str(info.get(key)) for key in _TIME_KEYS]])
-    return marks
+            digests[file.name] = TIME + digest([identity, [str(info.get(key)) for key in _TIME_KEYS]])
+    return digests
 
 
-def _details(file: File) -> dict[str, Any]:
+def _file_info(file: File) -> dict[str, Any]:
+    """Return what the file system says of a file, such as its size and time."""
     try:
         return dict(file.fs.info(file.path))
     except OSError:
