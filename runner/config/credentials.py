@@ -21,7 +21,7 @@ _ANY_KEY = ""
 
 def redacted(values: Any, key: str = "") -> Any:
     """Return plain data, such as a config or its value under `key`, as a file may hold it."""
-    return _each_credential(values, key, lambda key, value, stored: stored)
+    return _map_credentials(values, key, lambda key, value, stored: stored)
 
 
 def restored(values: Any) -> Any:
@@ -30,9 +30,9 @@ def restored(values: Any) -> Any:
     def look_up(key: str, value: Any, stored: str) -> Any:
         if value != stored:  # an earlier release stored it whole
             return value
-        return os.environ.get(_variable(_ANY_KEY, stored)) or os.environ.get(_variable(key, stored), stored)
+        return os.environ.get(_variable_name(_ANY_KEY, stored)) or os.environ.get(_variable_name(key, stored), stored)
 
-    return _each_credential(values, "", look_up)
+    return _map_credentials(values, "", look_up)
 
 
 def missing_credentials(values: Any) -> list[str]:
@@ -43,7 +43,7 @@ def missing_credentials(values: Any) -> list[str]:
         if value == stored:
             keys.append(key)
 
-    _each_credential(values, "", note)
+    _map_credentials(values, "", note)
     return keys
 
 
@@ -53,18 +53,19 @@ def credential_variables(values: Any) -> dict[str, str]:
 
     def note(key: str, value: Any, stored: str) -> None:
         if value != stored:
-            variables[_variable(key, stored)] = str(value)
+            variables[_variable_name(key, stored)] = str(value)
 
-    _each_credential(values, "", note)
+    _map_credentials(values, "", note)
     return variables
 
 
 def url_variables(urls: Iterable[str]) -> dict[str, str]:
     """Return the environment in which `restored` completes these URLs, under whichever key they are stored."""
-    return {_variable(_ANY_KEY, redacted(url)): url for url in urls}
+    return {_variable_name(_ANY_KEY, redacted(url)): url for url in urls}
 
 
 def is_redacted_url(value: str) -> bool:
+    """True if this is a URL whose login or query has been replaced by REDACTED."""
     return is_url(value) and REDACTED in value and value == redact_url(value, REDACTED)
 
 
@@ -73,15 +74,15 @@ def without_secrets(value: Any, key: str = "") -> Any:
 
     `key` is the value's dotted key in the config, or the last part of that.
     """
-    return _hidden(redacted(value, key), key)
+    return _hide_credentials(redacted(value, key), key)
 
 
-def _hidden(value: Any, key: str) -> Any:
+def _hide_credentials(value: Any, key: str) -> Any:
     """Return redacted data with `(hidden)` for each credential, also for one that a text only mentions."""
     if isinstance(value, dict):
-        return {name: _hidden(item, str(name)) for name, item in value.items()}
+        return {name: _hide_credentials(item, str(name)) for name, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_hidden(item, key) for item in value]
+        return [_hide_credentials(item, key) for item in value]
     if value == REDACTED or (value and type(value) in (str, int) and CREDENTIAL.search(key)):
         return "(hidden)"
     if isinstance(value, str):
@@ -89,37 +90,50 @@ def _hidden(value: Any, key: str) -> Any:
     return value
 
 
-def _variable(key: str, stored: str) -> str:
+def _variable_name(key: str, stored: str) -> str:
+    """Return the name of the environment variable that holds the whole value of this key and stored form."""
     return f"ESPALIER_SECRET_{digest([key, stored])}"
 
 
-def _each_credential(values: Any, key: str, change: Callable[[str, Any, str], Any]) -> Any:
+def _map_credentials(values: Any, key: str, change: Callable[[str, Any, str], Any]) -> Any:
     """Return a copy in which `change(key, value, stored form)` replaces each value that has, or had, a credential."""
     if key in TEXT_KEYS:
         return values
-    prefix = f"{key}." if key else ""
+    prefix = ""
+    if key:
+        prefix = f"{key}."
+
     if isinstance(values, dict):
-        return {name: _each_credential(item, f"{prefix}{name}", change) for name, item in values.items()}
+        return {name: _map_credentials(item, f"{prefix}{name}", change) for name, item in values.items()}
     if isinstance(values, list):
-        forms = _stored_arguments(values) if key.endswith("server_args") else [None] * len(values)
-        return [
-            change(f"{prefix}{index}", item, form) if form else _each_credential(item, f"{prefix}{index}", change)
-            for index, (item, form) in enumerate(zip(values, forms, strict=True))
-        ]
+        stored_words = {}
+        if key.endswith("server_args"):
+            stored_words = _stored_arguments(values)
+        items = []
+        for index, item in enumerate(values):
+            if index in stored_words:
+                items.append(change(f"{prefix}{index}", item, stored_words[index]))
+            else:
+                items.append(_map_credentials(item, f"{prefix}{index}", change))
+        return items
+
     if not isinstance(values, str) or not values:
         return values
-    if CREDENTIAL.search(key.rstrip(".0123456789").rpartition(".")[2]):
+    name = key.rstrip(".0123456789").rpartition(".")[2]  # an item of a list goes by the list's name
+    if CREDENTIAL.search(name):
         return change(key, values, REDACTED)
-    if is_url(values) and REDACTED in (stored := redact_url(values, REDACTED)):
-        return change(key, values, stored)
+    if is_url(values):
+        stored = redact_url(values, REDACTED)
+        if REDACTED in stored:
+            return change(key, values, stored)
     return values
 
 
-def _stored_arguments(words: list[Any]) -> list[str | None]:
-    """Return the stored form of each word of a command line that has a credential, and None for the others."""
-    forms: list[str | None] = []
+def _stored_arguments(words: list[Any]) -> dict[int, str]:
+    """Return the stored form of each word of a command line that has a credential, by the word's position."""
+    forms = {}
     follows_credential_flag = False
-    for word in map(str, words):
+    for index, word in enumerate(map(str, words)):
         flag, equals, value = word.partition("=")
         if word.startswith("--"):
             follows_credential_flag = CREDENTIAL.search(flag) is not None  # --api-key takes several values
@@ -131,5 +145,6 @@ def _stored_arguments(words: list[Any]) -> list[str | None]:
             stored = f"{flag}={redact_url(value, REDACTED)}"
         else:
             stored = without_keys(word, REDACTED)  # as in a JSON argument
-        forms.append(stored if REDACTED in stored else None)
+        if REDACTED in stored:
+            forms[index] = stored
     return forms

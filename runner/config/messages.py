@@ -14,6 +14,7 @@ _KINDS = {int: "a whole number", float: "a number", bool: "true or false", str: 
 
 
 def unknown_key(key: str, known: Collection[str]) -> str:
+    """Return the message for a key that is not among the `known` ones, with a suggestion if there is one."""
     return f"There is no key {key}.{key_hint(key, known)}"
 
 
@@ -29,35 +30,49 @@ def key_hint(key: str, known: Collection[str]) -> str:
         return f" Did you mean {' or '.join(same[:3])}?"
     if section in known and not any(option.startswith(f"{section}.") for option in known):
         return f" Did you mean {section}?"
-    if not key.startswith("plugins."):
+
+    may_be_a_peers_key = not key.startswith("plugins.")
+    if may_be_a_peers_key:
         if ours := OURS.get(name):
-            return f" Did you mean {ours}?{f' {REMARKS[ours]}' if ours in REMARKS else ''}"
+            if ours in REMARKS:
+                return f" Did you mean {ours}? {REMARKS[ours]}"
+            return f" Did you mean {ours}?"
         if why := why_not_needed(name):
             return f" Remove it: {why}."
+
     # Whole keys of one section all look alike, so only the part that differs is compared.
     siblings = {names[option]: option for option in known if option.rpartition(".")[0] == section}
     if near := nearest(name, siblings, cutoff=0.75):
         return f" Did you mean {siblings[near]}?"
-    anywhere = {name: option for option, name in names.items()} | ({} if key.startswith("plugins.") else OURS)
-    near = nearest(name, anywhere, cutoff=0.85)
-    return f" Did you mean {anywhere[near]}?" if near else ""
+    anywhere = {name: option for option, name in names.items()}
+    if may_be_a_peers_key:
+        anywhere |= OURS
+    if near := nearest(name, anywhere, cutoff=0.85):
+        return f" Did you mean {anywhere[near]}?"
+    return ""
 
 
 def wrong_type(key: str, kind: Any, value: Any = None) -> str:
-    """`kind` is the key's annotation."""
-    text = f"{key} takes {_described(kind)}{'' if value is None else f', not {value!r}'}."
+    """Return the message that says which values a key takes. `kind` is its annotation."""
+    text = f"{key} takes {_describe_type(kind)}"
+    if value is not None:
+        text += f", not {value!r}"
+    text += "."
     takes_list = list in (typing.get_origin(option) for option in (kind, *typing.get_args(kind)))
     if takes_list and isinstance(value, str | int | float):
         text += f" Write {override(key, [value])}."
     return text
 
 
-def _described(kind: Any) -> str:
+def _describe_type(kind: Any) -> str:
+    """Return an annotation in words, such as `a number or null`."""
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if origin in (types.UnionType, typing.Union):
-        return " or ".join(map(_described, arguments))
+        return " or ".join(map(_describe_type, arguments))
     if origin is list:
-        return "a list of mappings, as in [{path:A},{path:B}]" if dataclasses.is_dataclass(arguments[0]) else "a list"
+        if dataclasses.is_dataclass(arguments[0]):
+            return "a list of mappings, as in [{path:A},{path:B}]"
+        return "a list"
     if origin is dict:
         return "a mapping, as in {KEY:VALUE}"
     if dataclasses.is_dataclass(kind):

@@ -1,4 +1,4 @@
-"""The keys of Axolotl, TRL and LLaMA-Factory, and ours for them. `convert` and the messages both go by it."""
+"""Maps the keys of Axolotl, TRL and LLaMA-Factory to ours, for `convert` and for the hints on unknown keys."""
 
 from fnmatch import fnmatchcase
 
@@ -104,6 +104,7 @@ _RELATED = {
     "wandb.mode": "report_to use_wandb",
     "wandb.name": "run_name",
 }
+# Our key for each key of a peer.
 OURS = RENAMED | {key: ours for ours, keys in _RELATED.items() for key in keys.split()}
 
 # What differs beyond the name.
@@ -166,7 +167,10 @@ _SIGNIFICANT = ("s2_attention", "sage_attention")
 
 
 def why_not_needed(key: str) -> str | None:
+    """Return why a peer's key has no counterpart here, or None if it is not known to be needless."""
     if key in _SIGNIFICANT:
         return None
-    matching = (why for why, patterns in NOT_NEEDED.items() if any(fnmatchcase(key, p) for p in patterns.split()))
-    return next(matching, None)
+    for reason, patterns in NOT_NEEDED.items():
+        if any(fnmatchcase(key, pattern) for pattern in patterns.split()):
+            return reason
+    return None

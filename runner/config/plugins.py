@@ -1,4 +1,7 @@
-"""Users' classes that extend a run. Only a config that the user gave, and the workers it starts, import them."""
+"""Defines the classes with which users extend a run, and loads and calls them.
+
+Only a config that the user gave, and the workers that it starts, import a plugin.
+"""
 
 import dataclasses
 import hashlib
@@ -42,71 +45,173 @@ class Tracker:
 
 @dataclass
 class Plugin:
-    """Subclass it as a dataclass: the fields are the plugin's arguments. Override what you need."""
+    """The base class of plugins. Subclass it as a dataclass, whose fields are its arguments, and override any hook."""
 
     def rules(self) -> Iterable[Rule]:
-        """Checks that run with the built-in ones."""
+        """Return checks that run with the built-in ones."""
         return ()
 
     def methods(self) -> Iterable[type[Method]]:
-        """Objectives, each chosen with `rl_method=NAME`."""
+        """Return objectives, each of which is chosen with `rl_method=NAME`."""
         return ()
 
     def rewards(self) -> Mapping[str, RewardFactory]:
-        """By name, what makes a reward function from the text after the colon in `NAME:TEXT`."""
+        """Return, by name, what makes a reward function from the text after the colon in `NAME:TEXT`."""
         return {}
 
     def trackers(self) -> Iterable[Tracker]:
-        """On the first process, after `setup`: where the metrics go beside metrics.jsonl."""
+        """Return where the metrics go beside metrics.jsonl. Called on the first process, after `setup`."""
         return ()
 
     def setup(self, config: RunConfig) -> None:
-        """On every process, before the model loads."""
+        """Called on every process, before the model loads."""
 
     def model_loaded(self, model: Any) -> None:
-        """On every process, with each base model that the run loads, before its adapter."""
+        """Called on every process, with each base model that the run loads, before its adapter."""
 
     def step_finished(self, line: dict[str, Any]) -> None:
-        """On the first process, with each line of metrics.jsonl."""
+        """Called on the first process, with each line of metrics.jsonl."""
 
     def saved(self, path: Path) -> None:
-        """On the first process, once a checkpoint or final/ is whole."""
+        """Called on the first process, once a checkpoint or final/ is complete."""
 
     def training_finished(self, result: dict[str, Any]) -> None:
-        """On the first process, with what result.json is about to hold."""
+        """Called on the first process, with what result.json is about to hold."""
 
     def trainer_class(self) -> type | None:
-        """For `engine=trl`: a class in place of the method's trainer."""
+        """Return a class that `engine=trl` uses in place of the method's trainer."""
         return None
 
     def trainer_arguments(self) -> dict[str, Any]:
-        """For `engine=trl`: fields of the trainer's config."""
+        """Return fields of the trainer's config, for `engine=trl`."""
         return {}
 
     def trainer_callbacks(self) -> list[Any]:
-        """For `engine=trl`: instances of transformers' TrainerCallback."""
+        """Return instances of transformers' TrainerCallback, for `engine=trl`."""
         return []
 
 
 def overrides(plugin: Plugin, hook: str) -> bool:
+    """True if the plugin's class overrides the method named `hook`."""
     return getattr(type(plugin), hook) is not getattr(Plugin, hook)
 
 
 def as_entry(item: Any) -> dict[str, Any]:
-    """An item of `plugins` as config.yaml holds it: the class's `path`, and its arguments beside it."""
+    """Return an item of `plugins` as config.yaml holds it: the class's `path`, and its arguments beside it."""
     if isinstance(item, Plugin):
-        if (kind := type(item)).__module__ == "__main__" or "<locals>" in kind.__qualname__:
+        kind = type(item)
+        if kind.__module__ == "__main__" or "<locals>" in kind.__qualname__:
             raise Refusal(f"Workers cannot import the plugin {kind.__name__}. Define it at the top of another module.")
         arguments = json.loads(json.dumps(dataclasses.asdict(item), default=str))  # a Path becomes its text
         return {"path": f"{kind.__module__}:{kind.__qualname__}", **arguments}
-    entry = {"path": item} if isinstance(item, str) else item
-    if not isinstance(entry, dict) or not isinstance(entry.get("path"), str):
+    if isinstance(item, str):
+        return {"path": item}
+    if not isinstance(item, dict) or not isinstance(item.get("path"), str):
         forms = "'plugins=[module.Class]' or 'plugins=[{path:module.Class,KEY:1}]'"
         raise Refusal(f"plugins holds {item!r}. Write {forms}.")
-    return dict(entry)
+    return dict(item)
 
 
-def _load(entry: dict[str, Any], key: str) -> Plugin:
+class Plugins:
+    """A run's plugins: the methods and rewards that they add, and their hooks, called in the order listed."""
+
+    def __init__(self, items: Sequence[Any] = ()) -> None:
+        self.entries = [as_entry(item) for item in items]
+        self.instances = [_load_plugin(dict(entry), f"plugins.{index}") for index, entry in enumerate(self.entries)]
+
+    @cached_property
+    def methods(self) -> dict[str, type[Method]]:
+        """Return the built-in methods and the plugins', by name."""
+        methods = dict(METHODS)
+        for plugin in self.instances:
+            for method in _call_hook(plugin, "methods", failure=Refusal):
+                if not (isinstance(method, type) and issubclass(method, Method)):
+                    raise Refusal(
+                        f"{type(plugin).__name__}.methods must give subclasses of Method, and gave {method!r}."
+                    )
+                _check_is_dataclass(method)
+                if not method.name or methods.setdefault(method.name, method) is not method:
+                    raise Refusal(f"The method {method.__name__} needs a `name` of its own, and has {method.name!r}.")
+        return methods
+
+    def rewards_with(self, built_in: Mapping[str, RewardFactory]) -> dict[str, RewardFactory]:
+        """Return the `built_in` reward factories and the plugins', by name."""
+        rewards = dict(built_in)
+        for plugin in self.instances:
+            for name, factory in _call_hook(plugin, "rewards", failure=Refusal).items():
+                if name in rewards:
+                    raise Refusal(
+                        f"The plugin {type(plugin).__name__} adds a reward {name}, and that name is taken. Rename it "
+                        "there and in rl_method.rewards. To go on from a run that used it, give that run as init_from."
+                    )
+                rewards[name] = factory
+        return rewards
+
+    def bind(self, config: RunConfig) -> RunConfig:
+        """Return the config with a plugin's real method, where a stored one has a stand-in."""
+        method = convert(dataclasses.asdict(config.rl_method), Method, "rl_method", self.methods)
+        return dataclasses.replace(config, rl_method=method)
+
+    def _call_all(self, hook: str, *arguments: Any) -> list[Any]:
+        """Call a hook of every plugin, and return their results."""
+        return [_call_hook(plugin, hook, *arguments) for plugin in self.instances]
+
+    def setup(self, config: RunConfig) -> None:
+        """Tell the plugins that the model is about to load."""
+        self._call_all("setup", config)
+
+    def trackers(self) -> list[Tracker]:
+        """Return the trackers of all plugins."""
+        trackers = [tracker for given in self._call_all("trackers") for tracker in given]
+        if other := next((tracker for tracker in trackers if not isinstance(tracker, Tracker)), None):
+            raise Refusal(f"A plugin's trackers must give instances of runner.Tracker, and gave {other!r}.")
+        return trackers
+
+    @property
+    def change_models(self) -> bool:
+        """True if any plugin may change a base model when it loads."""
+        return any(overrides(plugin, "model_loaded") for plugin in self.instances)
+
+    def model_loaded(self, model: Any) -> None:
+        """Let each plugin change a base model in place."""
+        if any(result is not None and result is not model for result in self._call_all("model_loaded", model)):
+            raise RunFailed("A plugin's model_loaded returned a value, which is not used. Change the model in place.")
+
+    def step_finished(self, line: dict[str, Any]) -> None:
+        """Hand the plugins a copy of a line of metrics.jsonl."""
+        self._call_all("step_finished", dict(line))
+
+    def saved(self, path: Path) -> None:
+        """Tell the plugins that a checkpoint or final/ is complete."""
+        self._call_all("saved", path)
+
+    def training_finished(self, result: dict[str, Any]) -> None:
+        """Hand the plugins what result.json is about to hold."""
+        self._call_all("training_finished", result)
+
+    def trainer_class(self) -> type | None:
+        """Return a plugin's trainer class, or None. A rule allows one plugin at most to supply it."""
+        return next(filter(None, self._call_all("trainer_class")), None)
+
+    def trainer_arguments(self) -> dict[str, Any]:
+        """Return the plugins' trainer arguments. A later plugin's value wins."""
+        return {key: value for arguments in self._call_all("trainer_arguments") for key, value in arguments.items()}
+
+    def trainer_callbacks(self) -> list[Any]:
+        """Return the trainer callbacks of all plugins."""
+        return [callback for callbacks in self._call_all("trainer_callbacks") for callback in callbacks]
+
+    def identity(self) -> list[dict[str, Any]]:
+        """Return, as JSON data, the arguments and source digest of each plugin that changes the model."""
+        return [
+            {**json.loads(json.dumps(entry, default=str)), "path": [entry["path"], _source_digest(plugin)]}
+            for entry, plugin in zip(self.entries, self.instances, strict=True)
+            if overrides(plugin, "model_loaded")
+        ]
+
+
+def _load_plugin(entry: dict[str, Any], key: str) -> Plugin:
+    """Import the entry's class, and return an instance with its arguments. `key` names it in a refusal."""
     path = entry.pop("path")
     kind = load_object(path, "the plugin")
     if not (isinstance(kind, type) and issubclass(kind, Plugin)):
@@ -121,11 +226,13 @@ def _load(entry: dict[str, Any], key: str) -> Plugin:
 
 
 def _check_is_dataclass(kind: type) -> None:
+    """Refuse a class that declares fields and lacks the @dataclass decorator."""
     if inspect.get_annotations(kind) and "__dataclass_fields__" not in vars(kind):
         raise Refusal(f"{kind.__name__} declares fields, which cannot be set unless it is marked with @dataclass.")
 
 
-def _call(plugin: Plugin, hook: str, *arguments: Any, failure: type[Exception] = RunFailed) -> Any:
+def _call_hook(plugin: Plugin, hook: str, *arguments: Any, failure: type[Exception] = RunFailed) -> Any:
+    """Call a plugin's hook, and turn its error into a `failure` that names the plugin and the hook."""
     try:
         return getattr(plugin, hook)(*arguments)
     except (Refusal, RunFailed):
@@ -135,96 +242,8 @@ def _call(plugin: Plugin, hook: str, *arguments: Any, failure: type[Exception] =
         raise failure(f"The plugin {name} raised {type(error).__name__} in {hook}: {error}") from error
 
 
-class Plugins:
-    """A run's plugins: the methods and rewards that they add, and their hooks, called in the order listed."""
-
-    def __init__(self, items: Sequence[Any] = ()) -> None:
-        self.entries = [as_entry(item) for item in items]
-        self.instances = [_load(dict(entry), f"plugins.{index}") for index, entry in enumerate(self.entries)]
-
-    @cached_property
-    def methods(self) -> dict[str, type[Method]]:
-        """The built-in methods and the plugins', by name."""
-        methods = dict(METHODS)
-        for plugin in self.instances:
-            for method in _call(plugin, "methods", failure=Refusal):
-                if not (isinstance(method, type) and issubclass(method, Method)):
-                    raise Refusal(
-                        f"{type(plugin).__name__}.methods must give subclasses of Method, and gave {method!r}."
-                    )
-                _check_is_dataclass(method)
-                if not method.name or methods.setdefault(method.name, method) is not method:
-                    raise Refusal(f"The method {method.__name__} needs a `name` of its own, and has {method.name!r}.")
-        return methods
-
-    def rewards_with(self, built_in: Mapping[str, RewardFactory]) -> dict[str, RewardFactory]:
-        rewards = dict(built_in)
-        for plugin in self.instances:
-            for name, factory in _call(plugin, "rewards", failure=Refusal).items():
-                if name in rewards:
-                    raise Refusal(
-                        f"The plugin {type(plugin).__name__} adds a reward {name}, and that name is taken. Rename it "
-                        "there and in rl_method.rewards. To go on from a run that used it, give that run as init_from."
-                    )
-                rewards[name] = factory
-        return rewards
-
-    def bind(self, config: RunConfig) -> RunConfig:
-        """The config with a plugin's real method, where a stored one has a stand-in."""
-        method = convert(dataclasses.asdict(config.rl_method), Method, "rl_method", self.methods)
-        return dataclasses.replace(config, rl_method=method)
-
-    def _each(self, hook: str, *arguments: Any) -> list[Any]:
-        return [_call(plugin, hook, *arguments) for plugin in self.instances]
-
-    def setup(self, config: RunConfig) -> None:
-        self._each("setup", config)
-
-    def trackers(self) -> list[Tracker]:
-        trackers = [tracker for given in self._each("trackers") for tracker in given]
-        if other := next((tracker for tracker in trackers if not isinstance(tracker, Tracker)), None):
-            raise Refusal(f"A plugin's trackers must give instances of runner.Tracker, and gave {other!r}.")
-        return trackers
-
-    @property
-    def change_models(self) -> bool:
-        return any(overrides(plugin, "model_loaded") for plugin in self.instances)
-
-    def model_loaded(self, model: Any) -> None:
-        if any(result is not None and result is not model for result in self._each("model_loaded", model)):
-            raise RunFailed("A plugin's model_loaded returned a value, which is not used. Change the model in place.")
-
-    def step_finished(self, line: dict[str, Any]) -> None:
-        self._each("step_finished", dict(line))
-
-    def saved(self, path: Path) -> None:
-        self._each("saved", path)
-
-    def training_finished(self, result: dict[str, Any]) -> None:
-        self._each("training_finished", result)
-
-    def trainer_class(self) -> type | None:
-        """A rule allows one plugin at most to supply it."""
-        return next(filter(None, self._each("trainer_class")), None)
-
-    def trainer_arguments(self) -> dict[str, Any]:
-        """A later plugin's value wins."""
-        return {key: value for arguments in self._each("trainer_arguments") for key, value in arguments.items()}
-
-    def trainer_callbacks(self) -> list[Any]:
-        return [callback for callbacks in self._each("trainer_callbacks") for callback in callbacks]
-
-    def identity(self) -> list[dict[str, Any]]:
-        """What tells the plugins' changes to the model apart, as JSON."""
-        return [
-            {**json.loads(json.dumps(entry, default=str)), "path": [entry["path"], _source(plugin)]}
-            for entry, plugin in zip(self.entries, self.instances, strict=True)
-            if overrides(plugin, "model_loaded")
-        ]
-
-
-def _source(plugin: Plugin) -> str:
-    """A hash of the files that define the plugin's class and its bases."""
+def _source_digest(plugin: Plugin) -> str:
+    """Return a hash of the files that define the plugin's class and its bases."""
     digest = hashlib.sha256()
     for kind in type(plugin).__mro__:
         if issubclass(kind, Plugin) and kind is not Plugin:

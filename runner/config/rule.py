@@ -1,4 +1,4 @@
-"""What a rule is, for the built-in ones and for plugins'."""
+"""Defines the types that built-in rules and plugins' rules are written with."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -24,6 +24,8 @@ class Facts:
 
 @dataclass(frozen=True)
 class Problem:
+    """What a rule found wrong with a run, and how the user can put it right."""
+
     reason: str
     fix: str
     ignored_key: str | None = None  # where the only fault is that the run would not read it
@@ -34,10 +36,13 @@ Check = Callable[[RunConfig, Facts], Iterator[Problem]]
 
 @dataclass(frozen=True)
 class Rule:
+    """A named check of a run. Its problems refuse the run, or only warn if `warns` is set."""
+
     name: str
     check: Check
     warns: bool
 
     @property
     def summary(self) -> str:
+        """Return the check's docstring on one line, as users see it."""
         return " ".join((self.check.__doc__ or "").split())

@@ -1,4 +1,4 @@
-"""A run's settings as plain dataclasses."""
+"""Defines `RunConfig`, which holds all the sections of a run's settings."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -56,27 +56,32 @@ class RunConfig:
 
     @property
     def learning_rate(self) -> float:
+        """Return `train.lr`, or else the method's default for full tuning or for an adapter."""
         if self.train.lr is not None:
             return self.train.lr
-        return self.rl_method.lr_full if self.adapter.trains_base else self.rl_method.lr_adapter
+        if self.adapter.trains_base:
+            return self.rl_method.lr_full
+        return self.rl_method.lr_adapter
 
     @property
     def uses_torchao_optimizer(self) -> bool:
-        """bitsandbytes has no 4-bit state, and cannot shard its 8-bit one."""
+        """True if torchao supplies the optimizer. bitsandbytes has no 4-bit state, and cannot shard its 8-bit one."""
         optimizer = self.train.optimizer
         return optimizer == "adamw_4bit" or (optimizer == "adamw_8bit" and self.hardware.strategy == "fsdp")
 
     @property
     def chooses_recomputed_layers(self) -> bool:
+        """True if gradient checkpointing can apply to only some of the layers."""
         return self.train.gradient_checkpointing and self.engine.name == "packed"
 
     @property
     def holds_packs(self) -> bool:
-        """Whether several packs can wait for the step's statistic. A sharded model's passes must come in pairs."""
+        """True if several packs can wait for the step's statistic. A sharded model's passes must come in pairs."""
         return self.rl_method.has_statistic and self.engine.name == "packed" and self.hardware.strategy == "ddp"
 
     @property
     def cache_path(self) -> Path:
+        """Return `cache_dir`, or else the user's default cache folder."""
         if self.cache_dir is not None:
             return Path(self.cache_dir).expanduser()
         return default_cache_dir()

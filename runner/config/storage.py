@@ -65,6 +65,13 @@ def walk(section: Any, prefix: str = "") -> Iterator[tuple[str, dataclasses.Fiel
                     yield from walk(item, f"{prefix}{field.name}.{index}.")
 
 
+def as_list(value: Any) -> list[Any]:
+    """Return the items of a value that is either a list or a single item."""
+    if isinstance(value, list):
+        return value
+    return [value]
+
+
 def changed_keys(section: Any, *names: str) -> list[str]:
     """Return those of `names` whose values are not the section's defaults."""
     defaults = type(section)()

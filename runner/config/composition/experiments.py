@@ -1,4 +1,4 @@
-"""Experiment files outside a config folder: reading one, and writing one for a run's settings."""
+"""Reads an experiment file that lies outside the config folders, and writes a run's settings as one."""
 
 import dataclasses
 import io
@@ -13,7 +13,7 @@ from hydra.core.config_store import ConfigStore
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from runner.config.composition.hydra_errors import FILE_FORM, explain
+from runner.config.composition.hydra_errors import FILE_FORM, explain_error
 from runner.config.composition.limits import check_interpolation_depth
 from runner.config.messages import unknown_key
 from runner.config.schema import RunConfig
@@ -25,10 +25,12 @@ from runner.core.overrides import uninterpolated
 
 # The groups whose preset has the name of the section's `name`.
 NAMED_GROUPS = ("rl_method", "adapter", "engine")
-HOW_TO_USE_HARDWARE = ("dtype", "strategy", "cpu_offload", "context_parallel")
+# These say how a run uses its hardware. The section's other keys describe the machine.
+HARDWARE_USAGE_KEYS = ("dtype", "strategy", "cpu_offload", "context_parallel")
 
 
 def read_config_file(path: Path) -> dict[str, Any]:
+    """Return the mapping that a YAML file holds, or refuse a file that holds something else."""
     content = read_yaml(path)
     if not isinstance(content, dict):
         raise Refusal(f"{path} is not a config: it holds no mapping of keys.")
@@ -36,19 +38,21 @@ def read_config_file(path: Path) -> dict[str, Any]:
 
 
 def as_experiment(settings: dict[str, Any]) -> dict[str, Any]:
-    """Nested settings as an experiment: names become choices of presets, and text cannot interpolate."""
-    settings = _literal(settings)
-    chosen = {group: settings[group].pop("name") for group in NAMED_GROUPS if "name" in settings.get(group, {})}
-    defaults = [{f"override /{group}": name} for group, name in chosen.items()]
-    return {key: value for key, value in {"defaults": defaults, **settings}.items() if value not in ({}, [])}
-
-
-def experiment_of(config: RunConfig) -> dict[str, Any]:
-    return as_experiment(changed_settings(config))
+    """Return nested settings as an experiment, in which a section's `name` chooses a preset and text stays literal."""
+    settings = _escape_interpolations(settings)
+    defaults = []
+    for group in NAMED_GROUPS:
+        if "name" in settings.get(group, {}):
+            defaults.append({f"override /{group}": settings[group].pop("name")})
+    experiment = {"defaults": defaults, **settings}
+    return {key: value for key, value in experiment.items() if value not in ({}, [])}
 
 
 def experiment_text(experiment: dict[str, Any], comments: Collection[str] = ()) -> str:
-    lines = [f"# {part}".rstrip() for comment in comments for part in comment.splitlines() or [""]]
+    """Return the text of an experiment file, with `comments` at its end."""
+    lines = []
+    for comment in comments:
+        lines += [f"# {part}".rstrip() for part in comment.splitlines() or [""]]
     body = yaml.dump(experiment, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=120)
     # PyYAML escapes most control characters. Those that it leaves, such as U+202E, stand in double quotes too.
     body = CONTROL_CHARACTERS.sub(lambda match: f"\\u{ord(match[0]):04x}", body)
@@ -57,7 +61,7 @@ def experiment_text(experiment: dict[str, Any], comments: Collection[str] = ()) 
 
 
 def register_file(path: Path, replaced: Collection[str] = ()) -> str:
-    """Makes an experiment file or a run's config.yaml a preset of this process, and returns its name.
+    """Make an experiment file or a run's config.yaml a preset of this process, and return its name.
 
     `replaced` are the groups that the command chooses presets for, which the file's keys would otherwise override.
     """
@@ -66,21 +70,29 @@ def register_file(path: Path, replaced: Collection[str] = ()) -> str:
         raise Refusal(f"{path} is an Axolotl config. Translate it first: {command('convert', path)} > experiment.yaml")
     check_interpolation_depth(str(content), str(path))
     if "format_version" in content:
-        node = OmegaConf.create(experiment_of(load_config(path)))
+        node = OmegaConf.create(as_experiment(changed_settings(load_config(path))))
     else:
         _check_top_level_keys(content, path)
-        node = _load(path)
+        node = _load_experiment(path)
+    _drop_replaced_keys(node, replaced)
+    return register(node, path.stem)
+
+
+def _drop_replaced_keys(node: DictConfig, replaced: Collection[str]) -> None:
+    """Remove the keys that describe the file's own model, data or machine, for the groups that are `replaced`."""
     for group in {"model", "data", "hardware"} & set(replaced) & set(map(str, node)):
-        for field in dataclasses.fields(getattr(RunConfig(), group)) if OmegaConf.is_dict(node[group]) else ():
-            is_machine = group == "hardware" and field.name not in HOW_TO_USE_HARDWARE
+        if not OmegaConf.is_dict(node[group]):
+            continue
+        for field in dataclasses.fields(getattr(RunConfig(), group)):
+            is_machine = group == "hardware" and field.name not in HARDWARE_USAGE_KEYS
             if is_machine or field.name == "path" or field.metadata.get("source"):
                 node[group].pop(field.name, None)
     if "data" in replaced and OmegaConf.is_dict(node.get("compat")):  # the guess was for the stored run's own files
         node.compat.pop("guess_encoding", None)
-    return register(node, path.stem)
 
 
 def register(node: DictConfig, label: str) -> str:
+    """Put an experiment into Hydra's store, and return its name there, which is made of `label` and a hash."""
     label = re.sub(r"[^A-Za-z0-9]+", "-", label)
     name = f"file-{label}-{xxhash.xxh3_64_hexdigest(repr(node).encode())[:8]}"
     ConfigStore.instance().store(group="experiment", name=name, node=node, package="_global_")
@@ -88,7 +100,10 @@ def register(node: DictConfig, label: str) -> str:
 
 
 def _check_top_level_keys(content: dict[str, Any], path: Path) -> None:
-    """Hydra would find an unknown key too, but only after it has copied all that stands below it many times."""
+    """Refuse a file with an unknown top-level key.
+
+    Hydra would find it too, but only after it has copied all that stands below it many times.
+    """
     known = {*(field.name for field in dataclasses.fields(RunConfig)), "defaults", "hydra"}
     if not known & content.keys():
         raise Refusal(f"{path} has none of a run's keys. {FILE_FORM}")
@@ -97,21 +112,25 @@ def _check_top_level_keys(content: dict[str, Any], path: Path) -> None:
             raise Refusal(unknown_key(str(key), [name for name, _, _ in walk(RunConfig())]))
 
 
-def _load(path: Path) -> DictConfig:
+def _load_experiment(path: Path) -> DictConfig:
+    """Return an experiment file as OmegaConf reads it."""
     try:
         node = OmegaConf.load(io.BytesIO(read_checked_yaml(path)))  # as bytes, it may be UTF-16 too
     except (OmegaConfBaseException, yaml.YAMLError, ValueError, RecursionError) as error:
-        raise Refusal(f"{path}: {explain(error, {}) or error}") from error
+        raise Refusal(f"{path}: {explain_error(error, {}) or error}") from error
     assert isinstance(node, DictConfig)
     return node
 
 
-def _literal(value: Any) -> Any:
+def _escape_interpolations(value: Any) -> Any:
+    """Return a copy of plain data in which OmegaConf takes no text for an interpolation."""
     if isinstance(value, dict):
-        return {key: _literal(item) for key, item in value.items()}
+        return {key: _escape_interpolations(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [_literal(item) for item in value]
-    return uninterpolated(value) if isinstance(value, str) else value
+        return [_escape_interpolations(item) for item in value]
+    if isinstance(value, str):
+        return uninterpolated(value)
+    return value
 
 
 class _Dumper(yaml.SafeDumper):
@@ -119,8 +138,10 @@ class _Dumper(yaml.SafeDumper):
 
     def represent_str(self, data: str) -> yaml.ScalarNode:
         is_number = re.fullmatch(r"[-+]?[\d_.]+[eE][-+]?\d+", data)
-        needs_quotes = is_number or "\n" in data or CONTROL_CHARACTERS.search(data)
-        return self.represent_scalar("tag:yaml.org,2002:str", data, style='"' if needs_quotes else None)
+        style = None
+        if is_number or "\n" in data or CONTROL_CHARACTERS.search(data):
+            style = '"'
+        return self.represent_scalar("tag:yaml.org,2002:str", data, style=style)
 
 
 _Dumper.add_representer(str, _Dumper.represent_str)

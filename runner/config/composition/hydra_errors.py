@@ -1,4 +1,4 @@
-"""The errors of Hydra, OmegaConf and YAML, in the terms of a run's keys."""
+"""Rewords the errors of Hydra, OmegaConf and YAML in the terms of a run's keys."""
 
 import dataclasses
 import re
@@ -21,63 +21,91 @@ FILE_FORM = (
 )
 
 
-def explain(error: BaseException, methods: Methods) -> str | None:
-    """None for an error that comes from none of them."""
+def explain_error(error: BaseException, methods: Methods) -> str | None:
+    """Return the message for an error of Hydra, OmegaConf or YAML, or None for any other error."""
     causes = list(_causes(error))
-    if broken := next((cause for cause in causes if isinstance(cause, yaml.YAMLError)), None):
-        return f"A config file is not valid YAML: {' '.join(str(broken).split())}"
+    for cause in causes:
+        if isinstance(cause, yaml.YAMLError):
+            return f"A config file is not valid YAML: {' '.join(str(cause).split())}"
     if any(isinstance(cause, RecursionError) for cause in causes):
         return "A preset's `defaults` name the preset itself, or a ${...} is nested too deeply. Correct it."
-    cause = next((cause for cause in causes if isinstance(cause, errors.OmegaConfBaseException)), None)
-    if cause is None:
-        return str(error).splitlines()[0] if isinstance(error, HydraException) else None
+    for cause in causes:
+        if isinstance(cause, errors.OmegaConfBaseException):
+            return _explain_omegaconf_error(cause, methods)
+    if isinstance(error, HydraException):
+        return str(error).splitlines()[0]
+    return None
+
+
+def unknown_key_message(key: str, method: str, known: list[str], methods: Methods) -> str:
+    """Return the message for an unknown key of a run with `method`. It names the methods that do have the key."""
+    section, _, name = key.rpartition(".")
+    if section == "rl_method":
+        owners = [other.name for other in methods.values() if name in other.__dataclass_fields__]
+        if owners:
+            return f"rl_method={method} has no key {key}; it belongs to {', '.join(owners)}."
+    return unknown_key(key, known)
+
+
+def _explain_omegaconf_error(cause: errors.OmegaConfBaseException, methods: Methods) -> str:
+    """Return what is wrong with the key that OmegaConf complains of."""
     key = re.sub(r"\[(\d+)\]", r".\1", str(cause.full_key or ""))
     if isinstance(cause, errors.MissingMandatoryValue):
         return f"{key} has no value. Give it one."
     if isinstance(cause, errors.InterpolationResolutionError | errors.GrammarParseError):
         return f"{key or 'A value'} holds a ${{...}} that names no key or environment variable. {LITERAL}"
     if isinstance(cause, errors.ConfigKeyError | errors.ConfigAttributeError):
-        return _unknown(key, cause.object_type, methods)
+        return _explain_unknown_key(key, cause.object_type, methods)
     if isinstance(cause, errors.ConfigIndexError):
         return f"There is no entry {key}. Give the whole list, as in {key.rpartition('.')[0]}=[...]."
-    return _mistyped(key, cause.value, methods)
+    return _explain_wrong_type(key, cause.value, methods)
 
 
-def unknown_among_methods(key: str, method: str, known: list[str], methods: Methods) -> str:
-    section, _, name = key.rpartition(".")
-    owners = [other.name for other in methods.values() if section == "rl_method" and name in other.__dataclass_fields__]
-    if owners:
-        return f"rl_method={method} has no key {key}; it belongs to {', '.join(owners)}."
-    return unknown_key(key, known)
+def _explain_unknown_key(key: str, section: Any, methods: Methods) -> str:
+    """Return the message for a key that the class `section` does not have."""
+    method = RunConfig().rl_method
+    if section in methods.values():
+        method = section()
 
-
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    while error is not None:
-        yield error
-        error = error.__cause__ or error.__context__
-
-
-def _unknown(key: str, section: Any, methods: Methods) -> str:
-    method = section() if section in methods.values() else RunConfig().rl_method
-    known = [name for name, _, _ in walk(RunConfig(rl_method=method))]
-    if "." not in key and dataclasses.is_dataclass(section):  # an entry of a list does not know where it stands
+    if key.startswith("hydra."):
+        known = []
+    elif "." not in key and dataclasses.is_dataclass(section):  # an entry of a list does not know where it stands
         known = [field.name for field in dataclasses.fields(section)]
-    return unknown_among_methods(key, method.name, [] if key.startswith("hydra.") else known, methods)
+    else:
+        known = [name for name, _, _ in walk(RunConfig(rl_method=method))]
+    return unknown_key_message(key, method.name, known, methods)
 
 
-def _mistyped(key: str, value: Any, methods: Methods) -> str:
+def _explain_wrong_type(key: str, value: Any, methods: Methods) -> str:
+    """Return the message for a value that does not have its key's type."""
+    # Follow the key through the dataclasses for as long as they declare its parts.
     kinds: list[Any] = [RunConfig]
-    named: list[str] = []
+    declared_parts: list[str] = []
     for name in key.split("."):
         hints = [typing.get_type_hints(kind) for kind in kinds if dataclasses.is_dataclass(kind)]
         found = [hint[name] for hint in hints if name in hint]
         if not found:
             break
-        named.append(name)
-        kinds = [*found, *(methods.values() if named == ["rl_method"] else ())]
-    if not named:
+        declared_parts.append(name)
+        kinds = found
+        if declared_parts == ["rl_method"]:
+            kinds += methods.values()
+
+    if not declared_parts:
         return f"A section of a config file has the wrong form. {FILE_FORM}"
-    if ".".join(named) != key:
-        return f"{key} has a value of the wrong kind. {wrong_type('.'.join(named), kinds[0])}"
-    choices = {own: field.metadata.get("choices") for own, field, _ in walk(RunConfig())}.get(key)
-    return wrong_type(key, kinds[0], value) + (f" As text, it is {' or '.join(choices)}." if choices else "")
+    declared_key = ".".join(declared_parts)
+    if declared_key != key:
+        return f"{key} has a value of the wrong kind. {wrong_type(declared_key, kinds[0])}"
+
+    message = wrong_type(key, kinds[0], value)
+    choices_by_key = {name: field.metadata.get("choices") for name, field, _ in walk(RunConfig())}
+    if choices := choices_by_key.get(key):
+        message += f" As text, it is {' or '.join(choices)}."
+    return message
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    """Yield the error, and then each one that led to it."""
+    while error is not None:
+        yield error
+        error = error.__cause__ or error.__context__

@@ -1,4 +1,4 @@
-"""Checks the preset files that a command reaches, which Hydra reads without limits and without a word on clashes."""
+"""Checks the preset files that a command reaches. Hydra reads them without limits, and ignores clashes of names."""
 
 import glob
 import re
@@ -12,13 +12,17 @@ from hydra.errors import HydraException
 from omegaconf import OmegaConf
 
 from runner.config.composition.limits import check_interpolation_depth
+from runner.config.storage import as_list
 from runner.core.bounded_yaml import read_yaml
 from runner.core.errors import Refusal
 
 
-def check_preset_files(parsed: Sequence[Override], own_folder: Path) -> None:
-    """Follow the chosen presets through their `defaults`. Other files in the folders are left unread."""
-    folders = [own_folder, *_search_folders(parsed)]
+def check_preset_files(parsed: Sequence[Override], built_in_folder: Path) -> None:
+    """Refuse a chosen preset, or one that its `defaults` reach, if it is too large or too deeply nested.
+
+    Other files in the folders are left unread.
+    """
+    folders = [built_in_folder, *_search_folders(parsed)]
     chosen = [{override.key_or_group: override.value()} for override in parsed if "." not in override.key_or_group]
     waiting = list(_named_presets(chosen, ""))
     seen: set[Path | str] = set()
@@ -34,48 +38,59 @@ def check_preset_files(parsed: Sequence[Override], own_folder: Path) -> None:
                 waiting += _named_presets(_file_defaults(file), group)
 
 
-def check_none_is_hidden(choices: Mapping[str, Any], parsed: Sequence[Override], own_folder: Path) -> None:
+def check_no_preset_is_shadowed(choices: Mapping[str, Any], parsed: Sequence[Override], built_in_folder: Path) -> None:
     """Refuse a user's preset that has the name of a chosen built-in one, which Hydra would read in its place."""
     for folder in _search_folders(parsed):
         for group, option in choices.items():
-            own, theirs = (root / f"{group}/{option}.yaml" for root in (own_folder, folder))
-            if own.is_file() and theirs.is_file() and read_yaml(own) != read_yaml(theirs):
+            built_in = built_in_folder / f"{group}/{option}.yaml"
+            user_file = folder / f"{group}/{option}.yaml"
+            if built_in.is_file() and user_file.is_file() and read_yaml(built_in) != read_yaml(user_file):
                 raise Refusal(
-                    f"{theirs} would not be read, because a built-in preset has its name. "
+                    f"{user_file} would not be read, because a built-in preset has its name. "
                     f"Rename it to my-{option}.yaml, and choose it with {group}=my-{option}."
                 )
 
 
-def _search_folders(parsed: Sequence[Override]) -> list[Path]:
-    """Return the folders in `hydra.searchpath`, which `--config-dir` sets. Its Python packages are left out."""
-    folders = []
+def search_path_entries(parsed: Sequence[Override]) -> list[str]:
+    """Return the entries of `hydra.searchpath`, which `--config-dir` sets."""
+    entries = []
     for override in parsed:
         if override.key_or_group == "hydra.searchpath":
-            value = override.value()
-            entries = map(str, value if isinstance(value, list) else [value])
-            folders += [Path(entry.removeprefix("file://")) for entry in entries if not entry.startswith("pkg://")]
-    return folders
+            entries += [str(entry) for entry in as_list(override.value())]
+    return entries
+
+
+def _search_folders(parsed: Sequence[Override]) -> list[Path]:
+    """Return the folders in `hydra.searchpath`. Its Python packages are left out."""
+    entries = search_path_entries(parsed)
+    return [Path(entry.removeprefix("file://")) for entry in entries if not entry.startswith("pkg://")]
 
 
 def _named_presets(defaults: Any, group: str) -> Iterator[str]:
     """Yield the path of each preset in a defaults list, which stands in a preset of `group`."""
-    for entry in defaults if isinstance(defaults, list) else []:
+    if not isinstance(defaults, list):
+        return
+    for entry in defaults:
         if isinstance(entry, dict):
             for key, options in entry.items():
                 subgroup = re.sub(r"^((override|optional) +)+|@.*", "", str(key))
-                for option in options if isinstance(options, list) else [options]:
+                for option in as_list(options):
                     if option is not None:
-                        yield _joined(group, f"{subgroup}/{option}")
+                        yield _preset_path(group, f"{subgroup}/{option}")
         elif entry != "_self_":
-            yield _joined(group, str(entry).partition("@")[0])
+            yield _preset_path(group, str(entry).partition("@")[0])
 
 
-def _joined(group: str, name: str) -> str:
+def _preset_path(group: str, name: str) -> str:
+    """Return the path, from the config folder, of a preset that is named in a preset of `group`."""
     name = name.removesuffix(".yaml")
-    return name.lstrip("/") if name.startswith("/") or not group else f"{group}/{name}"
+    if name.startswith("/") or not group:
+        return name.lstrip("/")
+    return f"{group}/{name}"
 
 
 def _files_named(name: str, folders: Sequence[Path]) -> Iterator[Path]:
+    """Yield the files in `folders` that the preset's path may stand for."""
     # Only Hydra knows what an interpolated name stands for, so it matches every file that it could.
     pattern = re.sub(r"\$\{[^{}]*\}", "*", glob.escape(name)) + ".yaml"
     for folder in folders:
@@ -84,9 +99,12 @@ def _files_named(name: str, folders: Sequence[Path]) -> Iterator[Path]:
 
 
 def _file_defaults(file: Path) -> Any:
+    """Read a preset file within the limits, and return its `defaults`, or None."""
     values = read_yaml(file)
     check_interpolation_depth(str(values), str(file))
-    return values.get("defaults") if isinstance(values, dict) else None
+    if not isinstance(values, dict):
+        return None
+    return values.get("defaults")
 
 
 def _stored_defaults(name: str) -> Any:

@@ -103,23 +103,32 @@ class DataConfig:
 
     @property
     def evaluates(self) -> bool:
+        """True if the run has held-out rows."""
         return self.eval_source is not None or self.eval_fraction > 0
 
     @property
     def overlap(self) -> int:
-        return DEFAULT_STRIDE if self.stride is None else self.stride
+        """Return the number of tokens that consecutive windows of a long text share."""
+        if self.stride is None:
+            return DEFAULT_STRIDE
+        return self.stride
 
     @property
     def sources(self) -> list[SourceConfig]:
+        """Return the training sources: those of `mix`, or else the one at `path`."""
         return list(self.mix) or [self._source(self.path, self.config, self.split, self.revision)]
 
     @property
     def eval_source(self) -> SourceConfig | None:
+        """Return the source of the held-out rows, or None if they are split off the training rows."""
         if self.eval_path is None and self.eval_split is None:
             return None
         path = self.eval_path or self.path
-        config, revision = (self.config, self.revision) if path == self.path else (None, None)
-        return replace(self._source(path, config, self.eval_split, revision), encoding=self.eval_encoding)
+        if path == self.path:
+            source = self._source(path, self.config, self.eval_split, self.revision)
+        else:
+            source = self._source(path, None, self.eval_split, None)
+        return replace(source, encoding=self.eval_encoding)
 
     def _source(self, path: str, config: str | None, split: str | None, revision: str | None) -> SourceConfig:
         """Return the source at this location, read with the section's own keys."""

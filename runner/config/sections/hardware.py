@@ -37,32 +37,52 @@ class HardwareConfig:
 
     @property
     def world_size(self) -> int:
+        """Return the number of processes on all nodes."""
         return self.nodes * (self.processes or 1)
 
     @property
     def data_parallel_size(self) -> int:
+        """Return the number of groups of processes that each take their own rows."""
         return max(self.world_size // max(self.context_parallel, 1), 1)
 
     @property
     def is_resolved(self) -> bool:
+        """True if the device, the number of processes and the dtypes are all known."""
         return self.device != "auto" and self.processes is not None and self.dtypes is not None
 
     @property
     def compute_dtype(self) -> str:
-        return (self.dtypes or ["fp32"])[0] if self.dtype == "auto" else self.dtype
+        """Return `dtype`, or for `auto` the best one that the hardware runs well."""
+        if self.dtype != "auto":
+            return self.dtype
+        if self.dtypes:
+            return self.dtypes[0]
+        return "fp32"
 
     def resolved_on(self, machine: Machine) -> "HardwareConfig":
-        """Fills in what the config leaves open: from the machine, or from the named GPU if the machine lacks it."""
-        device = self.device if self.device != "auto" else "cuda" if machine.gpus or self.gpu else "cpu"
-        on_gpus = device == "cuda"
-        is_here = not self.gpu or any(is_named(name, self.gpu) for name in machine.gpus)
-        processes = self.processes or (max(len(machine.gpus), 1) if on_gpus and is_here else 1)
-        dtypes, memory_gib = machine.gpu_dtypes if on_gpus else ["fp32"], None
-        if on_gpus and not is_here and (gpu := find_gpu(self.gpu or "")):
-            dtypes, memory_gib = gpu.dtypes, float(gpu.memory_gib)
+        """Return a copy with its open keys filled in from the machine, or from the named GPU if that is not here."""
+        device = self.device
+        if device == "auto":
+            device = "cuda" if machine.gpus or self.gpu else "cpu"
+
+        processes = 1
+        dtypes = ["fp32"]
+        memory_gib = None
+        if device == "cuda":
+            dtypes = machine.gpu_dtypes
+            if not self.gpu or any(is_named(name, self.gpu) for name in machine.gpus):
+                processes = max(len(machine.gpus), 1)
+            elif gpu := find_gpu(self.gpu):
+                dtypes = gpu.dtypes
+                memory_gib = float(gpu.memory_gib)
+        processes = self.processes or processes
+
+        name = self.name
+        if self.gpu and name == "auto":
+            name = f"{processes}x{self.gpu}"
         return replace(
             self,
-            name=f"{processes}x{self.gpu}" if self.gpu and self.name == "auto" else self.name,
+            name=name,
             device=device,
             processes=processes,
             dtypes=self.dtypes or dtypes,
@@ -71,17 +91,20 @@ class HardwareConfig:
 
 
 def named_hardware(name: str) -> HardwareConfig | None:
-    """What a name such as `h200`, `4xh200` or `2x8xb200` (nodes, GPUs on each, their kind) stands for."""
+    """Return the hardware for a name such as `h200`, `4xh200` or `2x8xb200` (nodes, GPUs on each, kind), or None."""
     match = re.fullmatch(r"(?:(?:(\d+)x)?(\d+)x)?(.+)", name)
-    if match is None or (gpu := find_gpu(match[3])) is None:
+    if match is None:
         return None
-    nodes, processes = int(match[1] or 1), int(match[2] or 1)
+    nodes, processes, gpu_name = match.groups()
+    gpu = find_gpu(gpu_name)
+    if gpu is None:
+        return None
     return HardwareConfig(
         name=name,
         device="cuda",
-        nodes=nodes,
-        processes=processes,
-        gpu=match[3],
+        nodes=int(nodes or 1),
+        processes=int(processes or 1),
+        gpu=gpu_name,
         memory_gib=gpu.memory_gib,
         dtypes=gpu.dtypes,
     )
@@ -89,7 +112,10 @@ def named_hardware(name: str) -> HardwareConfig | None:
 
 @dataclass(kw_only=True)
 class KernelsConfig:
-    """`auto`: on where it applies and gains. `on`: refuse the run if it cannot apply. `off`: plain PyTorch."""
+    """Which fused kernels the run uses.
+
+    `auto`: on where it applies and gains. `on`: refuse the run if it cannot apply. `off`: plain PyTorch.
+    """
 
     all: str = option("auto", choices=MODES)  # stands in for each key below that is left at auto
     head: str = option("auto", choices=MODES)
@@ -101,7 +127,10 @@ class KernelsConfig:
     native: str = option("auto", choices=MODES)
 
     def mode(self, kernel: str) -> str:
-        own: str = getattr(self, kernel)
+        """Return the kernel's own mode, or `all` if that is left at auto."""
+        mode: str = getattr(self, kernel)
+        if mode != "auto":
+            return mode
         if kernel == "native" and self.all == "on":  # which must go on working where there is no C compiler
-            return own
-        return self.all if own == "auto" else own
+            return "auto"
+        return self.all

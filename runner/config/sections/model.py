@@ -40,7 +40,10 @@ class ModelConfig:
 
     @property
     def other_tokenizer(self) -> str | None:
-        return None if self.tokenizer == "auto" else self.tokenizer
+        """Return the path of the tokenizer, or None if none is named."""
+        if self.tokenizer == "auto":
+            return None
+        return self.tokenizer
 
 
 @dataclass(kw_only=True)
@@ -78,18 +81,24 @@ class AdapterConfig:
 
     @property
     def target_list(self) -> list[str] | None:
+        """Return `targets` as a list, or None for the default layers."""
+        if self.targets == "all-linear":
+            return None
         if isinstance(self.targets, str):
-            return None if self.targets == "all-linear" else [self.targets]
+            return [self.targets]
         return self.targets
 
     @property
     def fits_stacks(self) -> bool:
-        """Whether it can go on a stack of experts, where peft has neither DoRA nor dropout."""
+        """True if it can go on a stack of experts, where peft has neither DoRA nor dropout."""
         return not (self.has_magnitudes or self.dropout)
 
     @property
     def base_quantization(self) -> str:
-        return NAMED_QUANTIZATION.get(self.name, "none") if self.quantization == "auto" else self.quantization
+        """Return `quantization`, or for `auto` the one that the adapter's name stands for."""
+        if self.quantization == "auto":
+            return NAMED_QUANTIZATION.get(self.name, "none")
+        return self.quantization
 
     @property
     def is_4bit(self) -> bool:
@@ -97,17 +106,18 @@ class AdapterConfig:
 
     @property
     def contradicts_its_name(self) -> bool:
-        """Whether `quantization` has another width than the one that the name stands for."""
+        """True if `quantization` has another width than the one that the name stands for."""
         named = NAMED_QUANTIZATION.get(self.name, self.base_quantization)
         return named != self.base_quantization and not (named == "nf4" and self.is_4bit)
 
     @property
     def is_lora(self) -> bool:
+        """True for every form of LoRA, DoRA and QLoRA among them."""
         return not (self.trains_base or self.tunes_prompt)
 
     @property
     def trains_base(self) -> bool:
-        """Full tuning: there is no adapter, so the reference has to be a copy."""
+        """True for full tuning. There is then no adapter, so the reference has to be a copy."""
         return self.name == "none"
 
     @property
@@ -116,7 +126,7 @@ class AdapterConfig:
 
     @property
     def has_magnitudes(self) -> bool:
-        """DoRA's, which rescale each output of an adapted layer."""
+        """True for DoRA, whose magnitudes rescale each output of an adapted layer."""
         return self.name == "dora"
 
     @property
@@ -129,7 +139,7 @@ class AdapterConfig:
 
     @property
     def is_plain_lora(self) -> bool:
-        """`Wx + BAx` on a dense or 4-bit base."""
+        """True if a layer computes `Wx + BAx`, on a dense or 4-bit base."""
         return self.is_lora and not (self.has_magnitudes or self.needs_gptq_base) and self.base_quantization != "int8"
 
 

@@ -81,7 +81,7 @@ class RaceConfig:
 
     @property
     def budget_seconds(self) -> float | None:
-        """None if there is no budget, or it is not a time."""
+        """Return the budget in seconds, or None if there is none or it is not a time."""
         if not re.fullmatch(f"(?:{TIME_PART})+", self.budget or ""):
             return None
         return sum(float(number) * UNIT_SECONDS[unit] for number, unit in re.findall(TIME_PART, self.budget or ""))
