@@ -241,3 +241,19 @@ def load_config(path: Path) -> RunConfig:
         raise Refusal(f"{path} is not a valid config: {error}") from error
     fill_missing_keys(config, stored)
     return config
+
+
+def check_stored_choices(config: RunConfig, path: Path) -> None:
+    """Refuse the config of the file `path` if a key that has a fixed set of values holds another one.
+
+    A stored run is opened without checking the rules again, and its file may have been edited since.
+    """
+    for key, field, value in walk(config):
+        choices = field.metadata.get("choices")
+        if not choices:
+            continue
+        for word in as_list(value):
+            if isinstance(word, str) and word not in choices:
+                raise Refusal(
+                    f"{path} is not a valid config: {key} cannot be {word!r}. Set it to one of {', '.join(choices)}."
+                )

@@ -10,7 +10,7 @@ from typing import Any
 
 from runner.config.plugins import Plugins
 from runner.config.schema import RunConfig
-from runner.config.storage import load_config, to_yaml
+from runner.config.storage import check_stored_choices, load_config, to_yaml
 from runner.core.errors import Refusal
 from runner.core.files import atomic_write, read_json, sync
 from runner.specs.data import DataSpec
@@ -121,7 +121,10 @@ class RunFolder:
         atomic_write(self.config_file, to_yaml(config))
 
     def read_config(self) -> RunConfig:
-        return load_config(self.config_file)
+        """Return the stored config, or refuse one that no run could have written."""
+        config = load_config(self.config_file)
+        check_stored_choices(config, self.config_file)
+        return config
 
     def read_run(self, *, import_plugins: bool = False) -> ResolvedRun:
         """Return the stored run. Without `import_plugins` no code is run, and a plugin's method is a stand-in."""

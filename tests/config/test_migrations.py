@@ -13,6 +13,8 @@ from runner.config.sections.compat import CompatConfig
 from runner.config.storage import load_config, shown_yaml, to_yaml, walk
 from runner.core.errors import Refusal
 from runner.methods.grpo import GRPO
+from runner.runs.folder import RunFolder
+from runner.runs.opening import open_model
 from tests.released.stored import FIXTURES
 
 ALL_ON = CompatConfig(unchecked_start=True, guess_encoding=True, verbatim_rewards=True)
@@ -27,6 +29,18 @@ def write(folder, values):
 
 def opened(words):
     return single_run_config(with_config_file(words))
+
+
+@pytest.mark.parametrize(
+    ("section", "name", "value"),
+    [("data", "history", "x"), ("data", "overlong", "x"), ("hardware", "dtypes", ["fp32", "x"])],
+)
+def test_a_run_edited_to_hold_an_unknown_choice_is_refused_when_it_is_opened(tmp_path, section, name, value):
+    path = write(tmp_path, {section: {name: value}})
+    for open_run in (RunFolder(tmp_path).read_run, lambda: open_model(tmp_path)):
+        with pytest.raises(Refusal) as refusal:
+            open_run()
+        assert f"{path} is not a valid config: {section}.{name} cannot be 'x'." in str(refusal.value)
 
 
 def test_every_migrated_key_exists():
