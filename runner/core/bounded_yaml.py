@@ -48,6 +48,7 @@ def parse_yaml(content: str | bytes, name: str) -> Any:
 
 
 def _load(content: str | bytes, name: str) -> Any:
+    """Return the plain data in YAML text that is known to be within the limits."""
     try:
         return yaml.load(content, _Loader)
     # PyYAML's constructors fail with the built-in errors on a value that does not fit its tag, as in `!!bool 3`.
@@ -64,6 +65,7 @@ class _Extent:
     depth: int = 0
 
     def add(self, item: "_Extent") -> None:
+        """Count an item of this list or mapping."""
         self.values += item.values
         self.characters += item.characters
         self.depth = max(self.depth, item.depth + 1)
@@ -79,6 +81,7 @@ class _Meter:
         self._open: list[tuple[str | None, _Extent]] = []  # the enclosing lists and mappings, with their anchors
 
     def count(self, event: yaml.Event) -> None:
+        """Add one of the parser's events to the totals."""
         if isinstance(event, yaml.CollectionStartEvent):
             self._grow(_Extent(depth=1))
             self._open.append((event.anchor, _Extent(depth=1)))
@@ -99,6 +102,7 @@ class _Meter:
             self._close(None, extent)
 
     def _grow(self, extent: _Extent) -> None:
+        """Add a value to the document's size, and raise ValueError if that passes a limit."""
         self._total.add(extent)
         if len(self._open) + extent.depth > MAX_DEPTH:
             raise ValueError(f"lists and mappings are nested more than {MAX_DEPTH} deep. Flatten them.")
@@ -110,6 +114,7 @@ class _Meter:
             raise ValueError(f"its aliases stand for more than {MAX_BYTES >> 20} MiB of text. Use fewer aliases.")
 
     def _close(self, anchor: str | None, extent: _Extent) -> None:
+        """Add a finished value to the collection around it, and remember its size under its anchor."""
         if anchor is not None:
             self._anchors[anchor] = extent
         if self._open:
@@ -117,6 +122,7 @@ class _Meter:
 
 
 def _check_limits(content: str | bytes, name: str) -> None:
+    """Refuse YAML text that is invalid or past a limit, without building its values."""
     if len(content) > MAX_BYTES:
         raise Refusal(
             f"Cannot read {name}: a YAML file may have {MAX_BYTES >> 20} MiB at most. Keep data in files of its own."
@@ -127,19 +133,23 @@ def _check_limits(content: str | bytes, name: str) -> None:
             try:
                 meter.count(event)
             except ValueError as error:
-                line = event.start_mark.line + 1 if event.start_mark else 1
+                line = 1
+                if event.start_mark:
+                    line += event.start_mark.line
                 raise Refusal(f"Cannot read {name}, line {line}: {error}") from error
     except (yaml.YAMLError, ValueError) as error:
         raise _unreadable(name, error) from error
 
 
 def _is_number(event: yaml.ScalarEvent) -> bool:
+    """True if the loader would convert this scalar to an int or a float."""
     if event.tag not in (None, "!"):
         return event.tag in _NUMBER_TAGS
     return yaml.resolver.Resolver().resolve(yaml.ScalarNode, event.value, event.implicit) in _NUMBER_TAGS
 
 
 def _unreadable(name: str, error: Exception) -> Refusal:
+    """Return the refusal for an error of the file system or of PyYAML, on one line."""
     text = " ".join(str(error).split())
     for placeholder in ('in "<byte string>", ', 'in "<unicode string>", '):
         text = text.replace(placeholder, "at ")

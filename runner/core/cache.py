@@ -1,4 +1,4 @@
-"""What the cache folder holds, and making it smaller."""
+"""Lists what the cache folder holds, and prunes it."""
 
 import os
 import re
@@ -21,6 +21,8 @@ NEVER_PRUNED = "judge"
 
 @dataclass(frozen=True)
 class Entry:
+    """One folder of the cache, with its size in bytes and the time of its last use."""
+
     kind: str
     folder: Path
     size: int
@@ -33,25 +35,29 @@ def default_cache_dir() -> Path:
 
 
 def note_use(folder: Path) -> None:
+    """Set an entry's time of last use to now, so that pruning keeps it longer."""
     with suppress(OSError):  # not there yet, or a cache that others share with us to read
         os.utime(folder)
 
 
 def entries(root: Path) -> list[Entry]:
-    """The least recently used first."""
+    """Return the entries of the cache at `root`, the least recently used first."""
     found = []
     for folder in root.glob("*/*/"):
         name = folder.relative_to(root).as_posix()
-        if kind := next((kind for kind, pattern in KINDS.items() if pattern.fullmatch(name)), None):
-            stats = [path.stat() for path in (folder, *folder.rglob("*"))]
-            size = sum(stat.st_size for stat in stats[1:])
-            found.append(Entry(kind, folder, size, max(stat.st_mtime for stat in stats)))
+        for kind, pattern in KINDS.items():
+            if pattern.fullmatch(name):
+                contents = [path.stat() for path in folder.rglob("*")]
+                size = sum(stat.st_size for stat in contents)
+                last_used = max(stat.st_mtime for stat in (folder.stat(), *contents))
+                found.append(Entry(kind, folder, size, last_used))
     return sorted(found, key=lambda entry: entry.last_used)
 
 
 def prune(held: Sequence[Entry], *, unused_since: float, keep_bytes: float) -> list[Entry]:
-    """Removes what was last used before that time, then the oldest until the rest fits. Returns what went."""
-    size, removed = sum(entry.size for entry in held), []
+    """Remove the entries last used before `unused_since`, then the oldest until the rest fit. Return those removed."""
+    size = sum(entry.size for entry in held)
+    removed = []
     for entry in held:
         if entry.kind != NEVER_PRUNED and (entry.last_used < unused_since or size > keep_bytes):
             remove_folder(entry.folder)

@@ -1,4 +1,4 @@
-"""What reaches the terminal, and what goes to train.log only."""
+"""Sets up the terminal and the log: what users see, and what goes to train.log only."""
 
 import logging
 import re
@@ -40,6 +40,8 @@ def shown(text: str) -> str:
 
 
 class TerminalHandler(logging.Handler):
+    """Prints log records to the terminal, with warnings in yellow."""
+
     def emit(self, record: logging.LogRecord) -> None:
         text = shown(record.getMessage())
         if record.levelno >= logging.WARNING:
@@ -49,7 +51,7 @@ class TerminalHandler(logging.Handler):
 
 
 class LogFile(logging.FileHandler):
-    """On a full disk, its own errors must not bury the message that says so."""
+    """Writes log records to a file. It is silent about a full disk, so as not to bury the run's message about that."""
 
     def format(self, record: logging.LogRecord) -> str:
         return shown(super().format(record))
@@ -64,28 +66,36 @@ class LogFile(logging.FileHandler):
 
 
 @contextmanager
-def _routed(routes: dict[str, list[logging.Handler]]) -> Iterator[None]:
+def _with_handlers(routes: dict[str, list[logging.Handler]]) -> Iterator[None]:
+    """Send each named logger's records to its handlers alone, for the length of the block."""
     loggers = [logging.getLogger(name) for name in routes]
     before = [(logger.handlers, logger.propagate) for logger in loggers]
     for logger, handlers in zip(loggers, routes.values(), strict=True):
-        logger.handlers, logger.propagate = handlers, False
+        logger.handlers = handlers
+        logger.propagate = False
     try:
         yield
     finally:
         for logger, (handlers, propagate) in zip(loggers, before, strict=True):
-            logger.handlers, logger.propagate = handlers, propagate
+            logger.handlers = handlers
+            logger.propagate = propagate
 
 
 @contextmanager
 def logging_to(log_file: Path | None = None, rank: int = 0) -> Iterator[None]:
-    """Our messages go to the terminal from the first process. All messages go to `log_file`, libraries' too."""
-    file: logging.Handler = LogFile(log_file, encoding="utf-8") if log_file else logging.NullHandler()
+    """Log every message to `log_file`, libraries' too, and on rank 0 also show ours in the terminal."""
+    file: logging.Handler = logging.NullHandler()
+    if log_file:
+        file = LogFile(log_file, encoding="utf-8")
     file.setFormatter(logging.Formatter(f"%(asctime)s rank {rank} %(levelname)s %(name)s: %(message)s"))
     logging.getLogger("runner").setLevel(logging.DEBUG)
     logging.captureWarnings(True)
-    ours = [file, TerminalHandler(logging.INFO)] if rank == 0 else [file]
+
+    routes = {name: [file] for name in ("runner", *LIBRARY_LOGGERS, "py.warnings")}
+    if rank == 0:
+        routes["runner"].append(TerminalHandler(logging.INFO))
     try:
-        with _routed({"runner": ours, **{name: [file] for name in (*LIBRARY_LOGGERS, "py.warnings")}}):
+        with _with_handlers(routes):
             yield
     finally:
         logging.captureWarnings(False)
@@ -93,7 +103,7 @@ def logging_to(log_file: Path | None = None, rank: int = 0) -> Iterator[None]:
 
 
 def quiet_libraries() -> None:
-    """Call once transformers is needed: importing it installs a handler of its own."""
+    """Keep libraries' logs off the terminal. Call it once transformers is needed, whose import adds a handler."""
     from transformers.utils import logging as transformers_logging
 
     transformers_logging.disable_default_handler()
@@ -104,5 +114,5 @@ def quiet_libraries() -> None:
 
 
 def _is_not_about_the_accelerator(record: logging.LogRecord) -> bool:
-    """Saving a model imports DeepSpeed wherever it is installed, and it then reports on standard output."""
+    """False for DeepSpeed's report of its device, which it prints when saving a model happens to import it."""
     return record.module != "real_accelerator"

@@ -30,17 +30,22 @@ class ReadError(Exception):
 
 
 def nearest(word: str, known: Iterable[str], *, cutoff: float = 0.65) -> str | None:
+    """Return the known word that is spelled most like this one, whatever the case, or None if none is near."""
     by_lower_case = {option.lower(): option for option in known}
     matches = difflib.get_close_matches(word.lower(), by_lower_case, n=1, cutoff=cutoff)
-    return by_lower_case[matches[0]] if matches else None
+    if not matches:
+        return None
+    return by_lower_case[matches[0]]
 
 
 def did_you_mean(word: str, known: Iterable[str], *, prefix: str = "") -> str:
-    """A sentence with the nearest spelling and a leading space, or nothing when none is near."""
+    """Return a sentence with the nearest spelling and a leading space, or an empty string if none is near."""
     near = nearest(word, known)
-    return f" Did you mean {prefix}{near}?" if near else ""
+    if not near:
+        return ""
+    return f" Did you mean {prefix}{near}?"
 
 
 def command(*words: object) -> str:
-    """One of our commands, as a message suggests it."""
+    """Return one of our commands as a message suggests it, quoted for a shell."""
     return f"python -m runner {shlex.join(map(str, words))}"

@@ -8,13 +8,15 @@ BF16_SINCE = (8, 0)
 
 @dataclass(frozen=True)
 class Gpu:
+    """A model of GPU, with its usable memory and its CUDA compute capability."""
+
     name: str
     memory_gib: float  # of its commonest size
     capability: tuple[int, int]
 
     @property
     def dtypes(self) -> list[str]:
-        return dtypes_of(self.capability >= BF16_SINCE)
+        return supported_dtypes(self.capability >= BF16_SINCE)
 
 
 # Some data-centre cards are sold in decimal gigabytes, or keep part of their memory for error correction.
@@ -55,36 +57,53 @@ GPUS = (
 )
 
 
-def dtypes_of(has_bf16: bool) -> list[str]:
-    return ["bf16", "fp16", "fp32"] if has_bf16 else ["fp16", "fp32"]
+def supported_dtypes(has_bf16: bool) -> list[str]:
+    """Return the dtypes that a GPU can train in, the best first."""
+    if has_bf16:
+        return ["bf16", "fp16", "fp32"]
+    return ["fp16", "fp32"]
 
 
 def find_gpu(name: str) -> Gpu | None:
-    """By the name that people or the driver give it: `rtx5090`, `A100-40GB`, `NVIDIA H100 80GB HBM3`."""
-    words = _words(name)
-    named = [gpu for gpu in GPUS if _words(gpu.name) <= words]
+    """Return the GPU that people or the driver call by this name: `rtx5090`, `A100-40GB`, `NVIDIA H100 80GB HBM3`."""
+    words = _name_words(name)
+    named = [gpu for gpu in GPUS if _name_words(gpu.name) <= words]
     if not named:
         return None
-    gpu, size = max(named, key=lambda gpu: len(gpu.name)), _size(name)
+    gpu = max(named, key=lambda gpu: len(gpu.name))
+    size = _size_in_name(name)
     # A size that is only the advertised form of the known one, as in H200-141GB, changes nothing.
-    return replace(gpu, memory_gib=size) if size and abs(size / gpu.memory_gib - 1) > 0.1 else gpu
+    if size and not _has_size(gpu, size):
+        return replace(gpu, memory_gib=size)
+    return gpu
 
 
 def is_named(found: str, wanted: str) -> bool:
-    """Whether the GPU that the driver calls `found` is one that `wanted` names. An A10 is not an A100."""
-    if find_gpu(wanted) is None or (gpu := find_gpu(found)) is None:
+    """True if the GPU that the driver calls `found` is one that `wanted` names. An A10 is not an A100."""
+    gpu = find_gpu(found)
+    if gpu is None or find_gpu(wanted) is None:
         return wanted.lower() in found.lower()
-    size = _size(wanted)
-    return {word for word in _words(wanted) if not _size(word)} <= _words(found) and (
-        size is None or abs(size / gpu.memory_gib - 1) <= 0.1
-    )
+    size = _size_in_name(wanted)
+    if size is not None and not _has_size(gpu, size):
+        return False
+    model_words = {word for word in _name_words(wanted) if not _size_in_name(word)}
+    return model_words <= _name_words(found)
 
 
-def _words(name: str) -> set[str]:
+def _has_size(gpu: Gpu, gigabytes: int) -> bool:
+    """True if an advertised size is within a tenth of the GPU's usable memory."""
+    return abs(gigabytes / gpu.memory_gib - 1) <= 0.1
+
+
+def _name_words(name: str) -> set[str]:
+    """Return the words of a GPU's name in lower case, without those of its brand."""
     spaced = re.sub(r"nvidia|geforce|tesla|rtx|(?<=pro)(?=\d)|(?<=\d)(?=ada|nvl)", " ", name.lower())
     return set(re.findall(r"[a-z0-9]+", spaced))
 
 
-def _size(name: str) -> int | None:
+def _size_in_name(name: str) -> int | None:
+    """Return the gigabytes that a name states, as in `A100-40GB`, or None."""
     match = re.search(r"(?<![a-z0-9])(\d{1,3}) ?gi?b?\b", name.lower())
-    return int(match[1]) if match else None
+    if not match:
+        return None
+    return int(match[1])

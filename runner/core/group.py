@@ -17,7 +17,10 @@ RowKind = Literal["pairs", "labels", "completions", "text", "prompts"]
 
 @dataclass(frozen=True)
 class Completion:
-    """`trained` is None when every token is. A token at position zero has no context, so it is never trained."""
+    """The tokens of one answer, with its loss mask in `trained`, which is None if every token is trained.
+
+    A token at position zero has no context, so it is never trained.
+    """
 
     ids: list[int]
     label: bool | None = None
@@ -25,25 +28,25 @@ class Completion:
 
     @property
     def trained_tokens(self) -> int:
-        return len(self.ids) if self.trained is None else sum(self.trained)
+        """Return how many of its tokens are trained."""
+        if self.trained is None:
+            return len(self.ids)
+        return sum(self.trained)
 
     def after(self, context: list[int]) -> "Completion":
-        """With tokens before it that are not trained."""
+        """Return this completion with untrained tokens put before it."""
         if not context:
             return self
-        return Completion(
-            context + self.ids, self.label, [False] * len(context) + (self.trained or [True] * len(self.ids))
-        )
-
-    def beyond(self, count: int) -> "Completion":
-        """Without its first tokens."""
-        trained = self.trained and self.trained[count:]
-        return Completion(self.ids[count:], self.label, trained if trained and not all(trained) else None)
+        trained = self.trained or [True] * len(self.ids)
+        return Completion(context + self.ids, self.label, [False] * len(context) + trained)
 
 
 @dataclass(frozen=True)
 class Group:
-    """`extras` holds what is not tokens: a pair's `margin`, or a prompt row's `prompt` and other columns."""
+    """A prompt with its completions, as token ids.
+
+    `extras` holds what is not tokens: a pair's `margin`, or a prompt row's `prompt` and other columns.
+    """
 
     prompt: Prompt
     completions: list[Completion]
@@ -51,11 +54,12 @@ class Group:
 
     @property
     def tokens(self) -> int:
-        """Tokens in a pack, where the prompt and all else that its completions share stands once."""
+        """Return its size in a pack, where the prompt and all else that its completions share stands once."""
         if not self.prompt:
             return self.stored_tokens
         return len(self.prompt) + tree_tokens(completion.ids for completion in self.completions)
 
     @property
     def stored_tokens(self) -> int:
+        """Return its size with the prompt counted once and each completion in full."""
         return len(self.prompt) + sum(len(completion.ids) for completion in self.completions)

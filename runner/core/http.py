@@ -148,10 +148,12 @@ class HttpClient:
                 connection.shutdown(socket.SHUT_RDWR)
 
     def _raise_if_aborted(self) -> None:
+        """Raise Aborted if the client has been told to stop."""
         if self._aborted.is_set():
             raise Aborted
 
     def _try_once(self, url: str, body: Mapping[str, Any] | None, read: Callable[[bytes], T]) -> T | Failure:
+        """Send one request, and return what `read` makes of the answer's bytes, or else the failure."""
         try:
             response = self._send(url, body)
         except (httpx2.RequestError, httpx2.InvalidURL) as error:
@@ -165,6 +167,7 @@ class HttpClient:
             return Failure(self._excerpt(f"{error}: {response.text}"))
 
     def _send(self, url: str, body: Mapping[str, Any] | None) -> httpx2.Response:
+        """Send `body` as JSON with POST, or a GET without one, and return the response."""
         headers = {"Content-Type": "application/json", "User-Agent": "espalier"}
         if self.key:
             headers["Authorization"] = f"Bearer {self.key.strip()}"
@@ -205,6 +208,7 @@ def _tls_context() -> ssl.SSLContext:
 
 
 def _is_loopback(host: str) -> bool:
+    """True if the host is this machine's loopback interface."""
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:

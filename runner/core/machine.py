@@ -1,4 +1,4 @@
-"""What this machine has."""
+"""Detects this machine's GPUs, CPU cores and memory."""
 
 import os
 import re
@@ -7,13 +7,15 @@ from pathlib import Path
 
 import psutil
 
-from runner.core.gpus import BF16_SINCE, dtypes_of
+from runner.core.gpus import BF16_SINCE, supported_dtypes
 
 GIB = 2**30
 
 
 @dataclass(frozen=True)
 class Machine:
+    """The hardware that a run is planned for. Of several GPUs, `gpu_memory_gib` is the smallest one's."""
+
     gpus: tuple[str, ...] = ()
     gpu_memory_gib: float = 0.0
     gpu_has_bf16: bool = True
@@ -24,17 +26,19 @@ class Machine:
 
     @property
     def gpu_dtypes(self) -> list[str]:
-        return dtypes_of(self.gpu_has_bf16)
+        return supported_dtypes(self.gpu_has_bf16)
 
     def has_kernels_for(self, capability: tuple[int, int]) -> bool:
-        """Machine code serves the later GPUs of its generation, and PTX all later ones. ROCm's is not judged."""
-        built = [
-            (kind, divmod(int(number), 10))
-            for kind, number in re.findall(r"(sm|compute)_(\d+)", " ".join(self.torch_architectures))
-        ]
-        return not built or any(
-            version <= capability and (kind == "compute" or version[0] == capability[0]) for kind, version in built
-        )
+        """True if the installed torch can run on a GPU of this compute capability. A build for ROCm is not judged."""
+        builds = re.findall(r"(sm|compute)_(\d+)", " ".join(self.torch_architectures))
+        if not builds:
+            return True
+        for kind, number in builds:
+            major, minor = divmod(int(number), 10)
+            # Machine code (sm) serves the later GPUs of its generation, and PTX (compute) all later ones.
+            if (major, minor) <= capability and (kind == "compute" or major == capability[0]):
+                return True
+        return False
 
     def __str__(self) -> str:
         gpus = ", ".join(f"{self.gpus.count(name)} x {name}" for name in sorted(set(self.gpus))) or "no GPU"
@@ -42,20 +46,28 @@ class Machine:
 
 
 def usable_cpus() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """Return the number of cores that this process may run on."""
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
 
 def _host_memory_gib() -> float:
+    """Return the machine's memory, or the limit of the container or SLURM job if that is lower."""
     total = psutil.virtual_memory().total
     limit = Path("/sys/fs/cgroup/memory.max")  # a container's
-    if limit.is_file() and (text := limit.read_text().strip()).isdigit():
-        total = min(total, int(text))
-    if (mib := os.environ.get("SLURM_MEM_PER_NODE", "")).isdigit() and int(mib):  # 0: all of the node's
+    if limit.is_file():
+        text = limit.read_text().strip()
+        if text.isdigit():
+            total = min(total, int(text))
+    mib = os.environ.get("SLURM_MEM_PER_NODE", "")
+    if mib.isdigit() and int(mib):  # 0: all of the node's
         total = min(total, int(mib) * 2**20)
     return total / GIB
 
 
 def detect_machine() -> Machine:
+    """Return what this machine has. It imports torch."""
     import torch
 
     gpus = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]

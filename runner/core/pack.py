@@ -46,21 +46,25 @@ class Pack:
         return len(self.ids)
 
     def reaching(self, length: int) -> "Pack":
-        """With a lone token at the last position of a sequence of that length."""
-        ids, positions = np.append(self.ids, 0), np.append(self.positions, length - 1)
+        """Return the pack with one more lone token, at the last position of a sequence of that length."""
+        ids = np.append(self.ids, 0)
+        positions = np.append(self.positions, length - 1)
         return replace(self, ids=ids, positions=positions, end=np.append(self.end, len(ids)))
 
 
 def common_prefix(first: Sequence[int] | Indices, second: Sequence[int] | Indices) -> int:
+    """Return the length of the prefix that two arrays have in common."""
     length = min(len(first), len(second))
     differences = np.flatnonzero(np.asarray(first[:length]) != np.asarray(second[:length]))
-    return int(differences[0]) if len(differences) else length
+    if len(differences):
+        return int(differences[0])
+    return length
 
 
 def lay_out(
     rows: Sequence[Row], *, shared: bool = True
 ) -> tuple[Indices, Indices, Indices, dict[tuple[int, int], Indices]]:
-    """Ids, positions and subtree ends, and for each (row, branch) the indices of its tokens from the root.
+    """Return the ids, positions and subtree ends, and for each (row, branch) its tokens' indices from the root.
 
     Unless `shared`, each branch follows a copy of its prompt.
     """
@@ -74,35 +78,48 @@ def lay_out(
         row = rows[r]
         for nth, b in enumerate(sorted(range(len(row.branches)), key=lambda b: row.branches[b].ids)):
             sequence = row.prompt.followed_by(row.branches[b].ids)
-            common = shared_length(previous_key, sequence.key) if shared else 0
+            common = 0
+            if shared:
+                common = shared_length(previous_key, sequence.key)
             previous_key = sequence.key
             if nth == 0 and common < MIN_SHARED_PREFIX:
                 common = 0
+
+            # The previous sequence's subtrees beyond the common prefix end here, and this one's new tokens follow.
             end[path[common:]] = length
             fresh = np.arange(length, length + len(sequence) - common)
-            ids[fresh], positions[fresh] = sequence.ids[common:], np.arange(common, len(sequence))
-            path = paths[r, b] = np.concatenate([path[:common], fresh])
+            ids[fresh] = sequence.ids[common:]
+            positions[fresh] = np.arange(common, len(sequence))
+            path = np.concatenate([path[:common], fresh])
+            paths[r, b] = path
             length += len(fresh)
     end[path] = length
     return ids[:length], positions[:length], end[:length], paths
 
 
 def _tokens(row: Row, shared: bool) -> int:
-    return row.tokens if shared else sum(len(row.prompt) + len(branch.ids) for branch in row.branches)
+    """Return the row's size in a pack, with or without sharing between its branches."""
+    if shared:
+        return row.tokens
+    return sum(len(row.prompt) + len(branch.ids) for branch in row.branches)
 
 
 def leaf_paths(end: Indices) -> list[Indices]:
-    """For each leaf of a forest, the indices of its tokens from the root."""
+    """Return, for each leaf of a forest, the indices of its tokens from the root."""
     paths: list[Indices] = []
     path: Indices = np.empty(0, np.int64)
-    for start, stop in pairwise([0, *np.flatnonzero(end == np.arange(1, len(end) + 1)) + 1]):
+    leaves = np.flatnonzero(end == np.arange(1, len(end) + 1))
+    for start, stop in pairwise([0, *(leaves + 1)]):
         path = np.concatenate([path[end[path] > start], np.arange(start, stop)])
         paths.append(path)
     return paths
 
 
 def build_pack(rows: Sequence[Row], *, pool_before: int | None = None, shared: bool = True) -> Pack:
-    """With `pool_before`, a branch's one target is its last token other than that id, as a classifier reads it."""
+    """Return the rows as one pack, with the targets of their branches.
+
+    With `pool_before`, a branch's one target is its last token other than that id, as a classifier reads it.
+    """
     ids, positions, end, paths = lay_out(rows, shared=shared)
     branches, sources, targets = [], [], []
     for r, row in enumerate(rows):
@@ -117,12 +134,15 @@ def build_pack(rows: Sequence[Row], *, pool_before: int | None = None, shared: b
             targets.append(ids[path[scored]])
             branches.append(branch)
 
+    # Branches that share a prefix may share a (source, target) pair, which is scored once. Live pairs sort first.
     tokens = np.array([len(part) for part in sources], np.int64)
     detached = np.repeat([int(branch.detached) for branch in branches], tokens)
     shape = (2, len(ids), int(ids.max()) + 1)
     keys = np.ravel_multi_index((detached, np.concatenate(sources), np.concatenate(targets)), shape)
     # A pack whose every token is masked still needs a graph for the backward pass that other processes wait for.
-    unique, inverse = np.unique(keys if len(keys) else [0], return_inverse=True)
+    if not len(keys):
+        keys = np.zeros(1, np.int64)
+    unique, inverse = np.unique(keys, return_inverse=True)
     is_detached, unique_sources, unique_targets = np.unravel_index(unique, shape)
 
     per_branch = np.split(inverse, np.cumsum(tokens))
@@ -143,7 +163,7 @@ def build_pack(rows: Sequence[Row], *, pool_before: int | None = None, shared: b
 
 
 def filler_pack() -> Pack:
-    """For a process with nothing left to do, while a collective operation still needs it."""
+    """Return a pack of one token, for a process that has no rows left while a collective operation needs it."""
     zero = np.zeros(1, np.int64)
     return Pack(ids=zero, positions=zero, end=zero + 1, sources=zero, targets=zero, live=1, roles={}, rows=0)
 
@@ -151,7 +171,7 @@ def filler_pack() -> Pack:
 def split_into_packs(
     rows: Sequence[Row], budget: int, regime: Callable[[int], Hashable] = lambda length: 0, *, shared: bool = True
 ) -> list[list[Row]]:
-    """Runs of rows that fit in `budget` tokens, with like prompts together. A larger row stands alone.
+    """Return runs of rows that fit in `budget` tokens, with like prompts together. A larger row stands alone.
 
     Rows share a pack only if `regime` gives the same for their longest sequences.
     """
@@ -162,8 +182,11 @@ def split_into_packs(
     for alike in by_regime.values():
         used = 0
         for index, row in enumerate(alike):
-            common = shared_length(alike[index - 1].prompt.key, row.prompt.key) if index and shared else 0
-            added = _tokens(row, shared) - (common if common >= MIN_SHARED_PREFIX else 0)
+            added = _tokens(row, shared)
+            if index and shared:
+                common = shared_length(alike[index - 1].prompt.key, row.prompt.key)
+                if common >= MIN_SHARED_PREFIX:
+                    added -= common
             if index and used + added <= budget:
                 packs[-1].append(row)
                 used += added
@@ -174,7 +197,7 @@ def split_into_packs(
 
 
 def share_out(rows: Sequence[Row], processes: int) -> list[list[Row]]:
-    """Each process's rows, balanced by tokens. Rows with one prompt stay together unless a process would idle."""
+    """Return each process's rows, balanced by tokens. One prompt's rows stay together unless a process would idle."""
     by_prompt = defaultdict(list)
     for index, row in enumerate(rows):
         by_prompt[row.prompt or index].append(row)
@@ -185,6 +208,7 @@ def share_out(rows: Sequence[Row], processes: int) -> list[list[Row]]:
         clusters += [largest[::2], largest[1::2]]
 
     def cost(cluster: list[Row]) -> int:
+        """Return the tokens of rows that have the same prompt, counting it once."""
         return sum(row.tokens for row in cluster) - (len(cluster) - 1) * len(cluster[0].prompt)
 
     shares: list[list[Row]] = [[] for _ in range(processes)]

@@ -1,4 +1,4 @@
-"""What is scored: a prompt with its branches."""
+"""Defines what a method asks to have scored: a prompt with its branches."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from runner.core.prompt import Prompt
 
 
 def shared_length(a: Sequence[Any], b: Sequence[Any]) -> int:
-    """The length of the start that two texts or lists have in common."""
+    """Return the length of the prefix that two texts or lists have in common."""
     length = min(len(a), len(b))
     if not length or a[0] != b[0]:
         return 0
@@ -29,7 +29,7 @@ def shared_length(a: Sequence[Any], b: Sequence[Any]) -> int:
 
 
 def tree_tokens(branches: Iterable[list[int]]) -> int:
-    """The tokens of branches that leave one point, where a start that they have in common stands once."""
+    """Return the number of tokens in branches that leave one point, counting a prefix that they share once."""
     ordered = sorted(branches)
     return sum(map(len, ordered)) - sum(shared_length(*pair) for pair in pairwise(ordered))
 
@@ -54,23 +54,29 @@ class Row:
 
     prompt: Prompt
     branches: list[Branch]
-    longest_of_whole: int = 0  # if this is part of a row, whose longest sequence may choose RoPE's frequencies
+    # If this is part of a row, that row's longest sequence, which may choose RoPE's frequencies. Otherwise 0.
+    unsplit_longest: int = 0
 
     @property
     def tokens(self) -> int:
-        """Tokens in a pack, where the prompt and all else that branches share stands once."""
+        """Return its size in a pack, where the prompt and all else that branches share stands once."""
         return len(self.prompt) + tree_tokens(branch.ids for branch in self.branches)
 
     @property
     def longest(self) -> int:
-        return self.longest_of_whole or len(self.prompt) + max(len(branch.ids) for branch in self.branches)
+        """Return the length of the longest sequence, which is the prompt with one branch."""
+        return self.unsplit_longest or len(self.prompt) + max(len(branch.ids) for branch in self.branches)
 
     def keeping(self, keep: Callable[[Branch], bool]) -> Row:
+        """Return the row with only the branches that `keep` accepts. Its `longest` stays the same."""
         return Row(self.prompt, [branch for branch in self.branches if keep(branch)], self.longest)
 
     def targets(self, branch: Branch) -> list[int]:
-        """Positions, counted from the prompt's start, of the tokens that the branch is scored on."""
+        """Return the positions, counted from the prompt's start, of the tokens that the branch is scored on."""
         start = len(self.prompt)
-        prompt = range(1, start) if branch.scores_prompt else ()
-        own = (start + i for i in range(len(branch.ids)) if branch.trained is None or branch.trained[i])
-        return [*prompt, *(position for position in own if position > 0)]
+        positions: list[int] = []
+        if branch.scores_prompt:
+            positions += range(start)
+        positions += (start + i for i in range(len(branch.ids)) if branch.trained is None or branch.trained[i])
+        # The very first token has no context to be predicted from.
+        return [position for position in positions if position > 0]

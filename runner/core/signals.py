@@ -15,7 +15,10 @@ NOTICE = b"\nSaving after this step, then stopping. Press Ctrl-C again to stop w
 
 
 class Stop(threading.local):
-    """Python handles signals in the main thread, so a run in any other thread never sees one."""
+    """Keeps the signals that ask a run to stop, and decides whether they interrupt it.
+
+    Python handles signals in the main thread, so a run in any other thread never sees one.
+    """
 
     def __init__(self) -> None:
         self.received: list[signal.Signals] = []
@@ -25,23 +28,32 @@ class Stop(threading.local):
 
     @contextmanager
     def listening(self, afterwards: signal.Handlers | None = None) -> Iterator[None]:
-        """May be nested. The outermost block restores the earlier handlers and forgets what was received."""
+        """Handle the signals within the block, which may be nested.
+
+        The outermost block forgets what was received, and restores the earlier handlers or installs `afterwards`.
+        """
         if self._listening or threading.current_thread() is not threading.main_thread():
             with self._deferring(self.deferred):
                 yield
             return
-        self.received, self.deferred, self._first_interrupt, self._listening = [], False, None, True
+
+        self.received = []
+        self.deferred = False
+        self._first_interrupt = None
+        self._listening = True
         before = {number: signal.signal(number, self._handle) for number in SIGNALS}
         try:
             yield
         finally:
             for number, handler in before.items():
                 signal.signal(number, afterwards or handler or signal.SIG_DFL)
-            self.received, self.deferred, self._listening = [], False, False
+            self.received = []
+            self.deferred = False
+            self._listening = False
 
     @contextmanager
     def at_once(self) -> Iterator[None]:
-        """For long work that leaves nothing to save."""
+        """Let a signal interrupt the block, even one that came before it: for long work with nothing to save."""
         with self._deferring(False):
             if self.received:
                 raise KeyboardInterrupt
@@ -49,23 +61,27 @@ class Stop(threading.local):
 
     @contextmanager
     def later(self) -> Iterator[None]:
-        """For work that looks at `received` itself."""
+        """Only note signals within the block, for work that looks at `received` itself."""
         with self._deferring(True):
             yield
 
     @contextmanager
     def _deferring(self, deferred: bool) -> Iterator[None]:
-        before, self.deferred = self.deferred, deferred
+        """Set `deferred` for the length of the block."""
+        before = self.deferred
+        self.deferred = deferred
         try:
             yield
         finally:
             self.deferred = before
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
+        """Note a signal. Raise KeyboardInterrupt for the first unless it is deferred, and for a second Ctrl-C."""
         is_first = not self.received
         self.received.append(signal.Signals(number))
         if number == signal.SIGINT:
-            self._first_interrupt = self._first_interrupt or time.monotonic()
+            if self._first_interrupt is None:
+                self._first_interrupt = time.monotonic()
             if time.monotonic() - self._first_interrupt > ECHO_SECONDS:
                 raise KeyboardInterrupt
         if is_first and not self.deferred:

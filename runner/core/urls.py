@@ -52,17 +52,22 @@ def split_urls(text: str) -> list[Url]:
     urls: list[Url] = []
     start = 0
     while (separator := text.find("://", start)) >= 0:
-        scheme, start = text[start : separator + 3], separator + 3
-        following = text.find("://", start)
-        own = text[start : following if following >= 0 else len(text)]
-        login = own[: _login_length(own)]
-        rest = own[len(login) :]
+        scheme = text[start : separator + 3]
+        start = separator + 3
+        end = text.find("://", start)
+        if end < 0:
+            end = len(text)
+        after_scheme = text[start:end]
+        login = after_scheme[: _login_length(after_scheme)]
+        rest = after_scheme[len(login) :]
+
         is_web = text[max(separator - len("https"), 0) : separator].lower().endswith(("http", "https"))
-        if (mark := _query_start(rest, is_web)) is not None:
+        mark = _query_start(rest, is_web)
+        if mark is not None:
             # A query can hold a further URL, so it takes all the rest.
             return [*urls, Url(scheme, login.removesuffix("@"), rest[:mark], text[start + len(login) + mark + 1 :])]
         urls.append(Url(scheme, login.removesuffix("@"), rest, ""))
-        start += len(own)
+        start = end
     return urls
 
 
@@ -74,7 +79,9 @@ def _login_length(rest: str) -> int:
     if _CERTAIN_HOST.fullmatch(host) or ":" not in authority:
         return ordinary
     if later := [found.end() for found in _AT_BEFORE_HOST.finditer(rest)]:
-        return max(later[0] if later[0] > len(authority) else later[-1], ordinary)
+        if later[0] > len(authority):
+            return max(later[0], ordinary)
+        return max(later[-1], ordinary)
     if _POSSIBLE_HOST.fullmatch(host):
         return ordinary
     return rest.rfind("@") + 1
@@ -83,9 +90,11 @@ def _login_length(rest: str) -> int:
 def _query_start(rest: str, is_web: bool) -> int | None:
     """Return the index of the ? that starts the query. Outside HTTP, a ? may also be the wildcard of a glob."""
     if is_web:
-        return rest.index("?") if "?" in rest[:-1] else None
-    found = _FIRST_PARAMETER.search(rest)
-    return found.start() if found else None
+        if "?" in rest[:-1]:
+            return rest.index("?")
+    elif found := _FIRST_PARAMETER.search(rest):
+        return found.start()
+    return None
 
 
 def with_escaped_login(path: str) -> str:

@@ -52,7 +52,7 @@ class PreparedData(ABC):
 
     @property
     def stream_marks(self) -> dict[str, str]:
-        """Return a mark of each file of a stream, whose fingerprint sees only their sizes and their ends."""
+        """Return a digest of each file of a stream, whose fingerprint sees only their sizes and their ends."""
         return {}
 
     def share_reading(self, rank: int, size: int, gather: Callable[[Any], list[Any]]) -> None:  # noqa: B027

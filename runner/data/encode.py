@@ -74,7 +74,7 @@ class Encoder:
     def _render(self, example: Example, notes: set[str]) -> tuple[Example, RenderedRow]:
         """Return the example as it is trained, with its texts. Adds to `notes`, and raises RowError."""
         if self._refuses_fractional_weights and example.answers:
-            _check_whole_weights(example)
+            _check_binary_weights(example)
         typed = example.answers
         example = replace(example, answers=[*map(self.renderer.without_typed_terminators, typed)])
         if flaw := example.flaw:
@@ -104,10 +104,10 @@ class Encoder:
         if example.form == "prompts":
             return replace(unused, group=Group(Prompt(tokens.whole[0].ids), []), extras=example.extras)
 
-        turns = self._own_turns(example, tokens.turns)
+        turns = self._turns_in_context(example, tokens.turns)
         grouped: tuple[Group, list[int]] | None = None
         if tokens.whole:
-            grouped = self._group(example, tokens.whole)
+            grouped = self._as_group(example, tokens.whole)
         elif turns:
             grouped = Group(Prompt([]), []), []
         if grouped is None:
@@ -116,8 +116,8 @@ class Encoder:
         group, leads = grouped
         return replace(unused, group=group, leads=leads, extras=example.extras, turns=turns, loses=tokens.loses)
 
-    def _own_turns(self, example: Example, sequences: list[TokenSequence]) -> list[OwnTurn]:
-        """Put together the turns' contexts, of which each sequence holds only the end."""
+    def _turns_in_context(self, example: Example, sequences: list[TokenSequence]) -> list[OwnTurn]:
+        """Return each trained turn with its context, pieced together from sequences that hold only its end."""
         turns: list[OwnTurn] = []
         context: list[int] = []
         kept = 0  # how many tokens of the latest turn's prompt still open the context
@@ -127,16 +127,16 @@ class Encoder:
             seam = len(context) - len(sequence.previous_context_ids) + shared
             context[seam:] = sequence.context_ids[shared:]
             kept = min(kept, seam)
-            if grouped := self._group(example, [sequence]):
-                own, _ = grouped
-                length = seam + len(own.prompt) - shared
+            if grouped := self._as_group(example, [sequence]):
+                group, _ = grouped
+                length = seam + len(group.prompt) - shared
                 kept = min(kept, length)
-                added = context[kept : min(seam, length)] + own.prompt.ids[shared:]
-                turns.append(OwnTurn(kept, added, own.completions[0]))
+                added = context[kept : min(seam, length)] + group.prompt.ids[shared:]
+                turns.append(OwnTurn(kept, added, group.completions[0]))
                 kept = length
         return turns
 
-    def _group(self, example: Example, sequences: list[TokenSequence]) -> tuple[Group, list[int]] | None:
+    def _as_group(self, example: Example, sequences: list[TokenSequence]) -> tuple[Group, list[int]] | None:
         """Return the sequences as one prompt with completions, and its `Encoded.leads`. None if it teaches nothing."""
         first = sequences[0]
         last = sequences[-1]
@@ -185,7 +185,7 @@ class Encoder:
         return Completion(ids, example.label, mask)
 
 
-def _check_whole_weights(example: Example) -> None:
+def _check_binary_weights(example: Example) -> None:
     """Raise RowError if the example has a weight that is neither 0 nor 1."""
     if fractions := example.fractions:
         key = min(fractions)

@@ -64,9 +64,9 @@ class Fitter:
 
     def _fit_answers(self, row: Encoded, source: Source, tally: Tally, lengths: LengthCount) -> list[Group]:
         """Return the groups of a row that has a prompt. Raises RowError."""
-        has_turns_apart = bool(row.turns) and self.kind == "completions" and self.history != "final"
+        is_per_turn = bool(row.turns) and self.kind == "completions" and self.history != "final"
         candidates: Iterable[Group]
-        if has_turns_apart:
+        if is_per_turn:
             candidates = turns_apart(row.turns)
             unit = "{answers}"
         else:
@@ -81,7 +81,7 @@ class Fitter:
             kept = self._within_length_limit(group, row, source, tally, unit)
             if kept is None:
                 dropped_lengths.append(longest_sequence(group) + self.limits.reserved_tokens)
-            elif has_turns_apart:
+            elif is_per_turn:
                 tokens += kept.stored_tokens
                 _check_tokens_in_own_contexts(tokens)
                 fitted.append(replace(kept, prompt=Prompt(list(kept.prompt.ids))))  # `turns_apart` reuses its list
@@ -91,10 +91,10 @@ class Fitter:
         if not fitted and not dropped_lengths:
             tally.add("Dropped {rows} labelled undesirable, which this method would imitate", row.place)
             return []
-        if fitted and not has_turns_apart:
+        if fitted and not is_per_turn:
             self._check_no_reasoning_is_lost(row)
         lengths.add(max(dropped_lengths, default=None))
-        if fitted and has_turns_apart:
+        if fitted and is_per_turn:
             return self._as_trees(fitted, row, tally)
         return fitted
 
@@ -215,9 +215,9 @@ def truncate(group: Group, max_length: int, bos_id: int | None) -> Group | None:
     longest_answer = longest_sequence(group) - len(group.prompt)
     answer_room = min(longest_answer, max(max_length // 4, 1))
     group = cut_prompt(group, max_length - answer_room, bos_id)
-    completions = [_cut_completion(each, max_length - len(group.prompt)) for each in group.completions]
+    completions = [_cut_completion(completion, max_length - len(group.prompt)) for completion in group.completions]
     is_tie = len(completions) == 2 and completions[0].ids == completions[1].ids
-    if is_tie or not all(each.ids for each in completions):
+    if is_tie or not all(completion.ids for completion in completions):
         return None
     return replace(group, completions=completions)
 

@@ -45,7 +45,7 @@ class LengthCount:
 
     def as_data(self) -> list[Any]:
         """Return the counts as JSON can hold them."""
-        return [self.rows, [list(each) for each in self.needed.items()]]
+        return [self.rows, [list(pair) for pair in self.needed.items()]]
 
     @classmethod
     def from_data(cls, stored: Sequence[Any]) -> "LengthCount":
@@ -70,7 +70,9 @@ def refuse_if_many_are_overlong(limits: LengthSpec, sources: Sequence[Source], c
     causes = []
     for source, count in zip(sources, counts, strict=True):
         if count.dropped > count.allowed:
-            scope = "the first" if source.spec.streaming else "its"
+            scope = "its"
+            if source.spec.streaming:
+                scope = "the first"
             causes.append(
                 f"{source.name} would lose {count.dropped:,} of {scope} {counted(count.rows, 'row')} "
                 f"({count.dropped / count.rows:.1%})"

@@ -46,24 +46,26 @@ def encoded_from_bytes(key: int, blob: bytes) -> Encoded:
     """Return the row that `encoded_to_bytes` wrote."""
     group, details, extras = _read(blob)
     place, form, leads, kept_counts, loses = details
-    own_count = len(group.completions) - 2 * len(kept_counts)
-    of_turns = group.completions[own_count:]
-    del group.completions[own_count:]
+    answer_count = len(group.completions) - 2 * len(kept_counts)
+    turn_parts = group.completions[answer_count:]
+    del group.completions[answer_count:]
     turns = [
         OwnTurn(kept, added.ids, answer)
-        for kept, added, answer in zip(kept_counts, of_turns[::2], of_turns[1::2], strict=True)
+        for kept, added, answer in zip(kept_counts, turn_parts[::2], turn_parts[1::2], strict=True)
     ]
     return Encoded(tuple(place), key, form, group, leads, extras, turns, loses)
 
 
 def _write(group: Group, details: object, attachment: bytes) -> bytes:
     """Return a JSON header that holds `details`, followed by the token ids, the loss masks and the attachment."""
-    shapes = [[len(each.ids), each.label, each.trained is not None] for each in group.completions]
+    shapes = [
+        [len(completion.ids), completion.label, completion.trained is not None] for completion in group.completions
+    ]
     header = json.dumps([len(group.prompt), shapes, group.extras, details]).encode()
     ids = array("i", group.prompt.to_bytes())
     for completion in group.completions:
         ids.fromlist(completion.ids)
-    masks = b"".join(bytes(each.trained) for each in group.completions if each.trained)
+    masks = b"".join(bytes(completion.trained) for completion in group.completions if completion.trained)
     return _SIZES.pack(len(header), len(ids)) + header + ids.tobytes() + masks + attachment
 
 

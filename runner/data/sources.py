@@ -112,7 +112,7 @@ class Source:
         return [content, sorted(spec.columns.items()), spec.as_chat, reading, *settings]
 
     def _part_identity(self, part: File | HubSplit, is_lasting: bool) -> str:
-        """Return a mark of one part's content."""
+        """Return a string that identifies one part's content."""
         if isinstance(part, HubSplit):
             return part.identity(quick=self.spec.streaming, with_revision=not is_lasting)
         identity = part.identity(quick=self.spec.streaming)

@@ -38,7 +38,7 @@ def test_every_core_gives_the_rows_and_notes_of_one(tmp_path, monkeypatch):
         data = load(path, "pairs", cache_dir=tmp_path / str(cores), eval_fraction=0.1)
         results.append((data.fingerprint, data.notes))
     assert results[0] == results[1] and "Dropped 13 rows: a completion is empty" in "".join(results[0][1])
-    assert len(set(workers.on_every_core(lambda _: os.getpid(), range(9)))) > 1
+    assert len(set(workers.map_in_workers(lambda _: os.getpid(), range(9)))) > 1
 
 
 def test_the_first_fault_is_reported_whichever_process_meets_it(tmp_path, monkeypatch):

@@ -13,7 +13,6 @@ from runner.core.group import Group
 from runner.core.hashing import digest, file_digest
 from runner.core.wording import counted
 from runner.data.base import PreparedData, no_training_rows
-from runner.data.cache.order import epoch_order, rows_per_source
 from runner.data.cache.store import ROW_FILES, RowFile, RowWriter, cached
 from runner.data.cache.tokens import CachedSplit
 from runner.data.fitting import longest_sequence
@@ -98,8 +97,10 @@ class CachedData(PreparedData):
             leaked = counted(self._summary["leaked"], "evaluation row")
             notes.append(f"The prompt of {leaked} is also in the training data.")
         if pipeline.spec.evaluates and not self.eval:
-            cause = "the data has only one prompt" if self._summary["one_prompt"] else "no held-out row is usable"
-            notes.append(f"There is no evaluation: {cause}.")
+            if self._summary["one_prompt"]:
+                notes.append("There is no evaluation: the data has only one prompt.")
+            else:
+                notes.append("There is no evaluation: no held-out row is usable.")
         return notes
 
     def _source_notes(self, index: int) -> list[str]:
@@ -129,9 +130,8 @@ class CachedData(PreparedData):
             for index, row, is_held in split.rows():
                 if (index, is_held) not in groupers:
                     groupers[index, is_held] = Grouper(pipeline.fitter, lengths[index])
-                for rank, group in groupers[index, is_held].add(
-                    row, pipeline.sources[index], split.tokens[index].tally
-                ):
+                grouper = groupers[index, is_held]
+                for rank, group in grouper.add(row, pipeline.sources[index], split.tokens[index].tally):
                     self._write(writer, group, index, is_held, rank)
             for (index, is_held), grouper in groupers.items():
                 for rank, group in grouper.flush():
@@ -139,7 +139,7 @@ class CachedData(PreparedData):
 
         return {
             "tallies": [tokens.tally.as_data() for tokens in split.tokens],
-            "lengths": [each.as_data() for each in lengths],
+            "lengths": [counts.as_data() for counts in lengths],
             "leaked": split.count_leaked_rows(),
             "one_prompt": pipeline.eval_source is None and not split.held_keys,
             "content": [file_digest(folder / name) for name in ROW_FILES],
@@ -176,3 +176,44 @@ class StoredGroups(Sequence[Group]):
 
     def __iter__(self) -> Iterator[Group]:
         return (group_from_bytes(self._file.blob(index)) for index in self._indices)
+
+
+def rows_per_source(weights: Sequence[float], rows: int) -> list[int]:
+    """Share out `rows` by weight, with one at least for each source."""
+    edges = np.round(np.cumsum([0, *weights]) / sum(weights) * rows)
+    return [max(int(share), 1) for share in np.diff(edges)]
+
+
+def epoch_order(
+    sources: Sequence[np.ndarray], shares: Sequence[int] | None, epoch: int, seed: int | None
+) -> np.ndarray:
+    """Return the rows of one epoch in order, given the rows of each source. Without a seed, nothing is shuffled.
+
+    With `shares`, each source gives that many rows, going on from where the last epoch stopped and round again.
+    """
+    if shares is not None:
+        sources = [
+            _draw(rows, epoch * share, share, seed, index)
+            for index, (rows, share) in enumerate(zip(sources, shares, strict=True))
+        ]
+    rows = np.concatenate(sources)
+    if seed is not None:
+        return np.random.default_rng([seed, epoch]).permutation(rows)
+    if shares is None:
+        return rows
+    # Spread each source's rows evenly over the epoch.
+    progress = np.concatenate([(np.arange(share) + 0.5) / share for share in shares])
+    return rows[np.argsort(progress, kind="stable")]
+
+
+def _draw(rows: np.ndarray, start: int, count: int, seed: int | None, source_index: int) -> np.ndarray:
+    """Return `count` rows from position `start` of a source that repeats without end, shuffled anew in each round."""
+    first_round, offset = divmod(start, len(rows))
+    last_round = (start + count - 1) // len(rows)
+    rounds = []
+    for number in range(first_round, last_round + 1):
+        if seed is None:
+            rounds.append(rows)
+        else:
+            rounds.append(np.random.default_rng([seed, number, source_index + 1]).permutation(rows))
+    return np.concatenate(rounds)[offset : offset + count]

@@ -11,7 +11,7 @@ import numpy as np
 
 from runner.core.wording import counted
 from runner.data.cache.store import RowFile, RowWriter, cached
-from runner.data.cache.workers import on_every_core
+from runner.data.cache.workers import map_in_workers
 from runner.data.encode import Encoded
 from runner.data.pipeline import Pipeline
 from runner.data.records import Tally
@@ -52,7 +52,7 @@ class CachedTokens:
         done = 0
         last_report = time.monotonic()
         with RowWriter(folder, 1) as writer:
-            for rows, chunk_tally in on_every_core(self._encode_chunk, self._pipeline.chunks(self.source, tally)):
+            for rows, chunk_tally in map_in_workers(self._encode_chunk, self._pipeline.chunks(self.source, tally)):
                 tally.update(chunk_tally)
                 for key, blob in rows:
                     writer.add(blob, key)

@@ -14,6 +14,7 @@ from contextlib import contextmanager
 from itertools import chain, islice
 from typing import Any, TypeVar
 
+from runner.core.environment import environment
 from runner.core.errors import Refusal, RunFailed
 from runner.core.machine import usable_cpus
 from runner.data.sources import Chunk
@@ -29,7 +30,7 @@ _CHUNKS_ALONE = 4
 _work: Callable[[Chunk], Any]
 
 
-def on_every_core(work: Callable[[Chunk], Result], chunks: Iterable[Chunk]) -> Iterator[Result]:
+def map_in_workers(work: Callable[[Chunk], Result], chunks: Iterable[Chunk]) -> Iterator[Result]:
     """Yield the result of `work` for each chunk, in order."""
     unread = iter(chunks)
     yield from map(work, islice(unread, _CHUNKS_ALONE))
@@ -65,19 +66,14 @@ def _results_in_order(pool: ProcessPoolExecutor, chunks: Iterator[Chunk], most_w
 @contextmanager
 def _pool(work: Callable[[Chunk], Any], workers: int) -> Iterator[ProcessPoolExecutor]:
     """Yield a pool of forked workers that do `work`."""
-    earlier_setting = os.environ.get("TOKENIZERS_PARALLELISM")
-    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # its threads do not survive a fork
-    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (work,))
-    try:
-        yield pool
-    except BrokenProcessPool:
-        raise RunFailed("A process that was tokenizing the data was killed, perhaps for lack of memory.") from None
-    finally:
-        pool.shutdown(cancel_futures=True)
-        if earlier_setting is None:
-            del os.environ["TOKENIZERS_PARALLELISM"]
-        else:
-            os.environ["TOKENIZERS_PARALLELISM"] = earlier_setting
+    with environment({"TOKENIZERS_PARALLELISM": "false"}):  # the tokenizer's threads do not survive a fork
+        pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (work,))
+        try:
+            yield pool
+        except BrokenProcessPool:
+            raise RunFailed("A process that was tokenizing the data was killed, perhaps for lack of memory.") from None
+        finally:
+            pool.shutdown(cancel_futures=True)
 
 
 def _start_worker(work: Callable[[Chunk], Any]) -> None:

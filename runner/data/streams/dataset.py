@@ -26,8 +26,15 @@ from runner.data.serialization import group_from_bytes
 from runner.data.sources import Source
 from runner.data.split import Split, held_out_keys
 from runner.data.streams.contents import content_marks
-from runner.data.streams.passes import LENGTH_SAMPLE_ROWS, Epoch, ProcessGroup, SourcePass, State
-from runner.data.streams.position import read_position, write_position
+from runner.data.streams.passes import (
+    LENGTH_SAMPLE_ROWS,
+    Epoch,
+    ReaderGroup,
+    SourcePass,
+    State,
+    read_position,
+    write_position,
+)
 
 _MAX_HEAD_ROWS = 100_000
 # How many batches an engine may have drawn beyond the step that it saves.
@@ -98,7 +105,7 @@ class StreamedData(PreparedData):
     def __init__(self, pipeline: Pipeline) -> None:
         self._pipeline = pipeline
         self._lane_weights = pipeline.weights or [1.0]
-        self._processes = ProcessGroup()
+        self._processes = ReaderGroup()
         self._loaded_state: State | None = None
         self._recent_states: deque[State] = deque(maxlen=_LOOKAHEAD + 1)
         self._train_tallies = [Tally() for _ in pipeline.train_sources]
@@ -137,7 +144,7 @@ class StreamedData(PreparedData):
         """Return the method's groups of the held-out rows, in the order of their ranks."""
         rows = ((row, source, split.tallies[source]) for source, row in split.held_rows())
         ranked = Grouper(self._pipeline.fitter, LengthCount()).add_all(rows)
-        return [group for _, group in sorted(ranked, key=lambda each: each[0])]
+        return [group for _, group in sorted(ranked, key=lambda ranked_group: ranked_group[0])]
 
     def _refuse_empty_sources(self) -> None:
         """Refuse a training source that cannot give a row. Each is read up to its first one."""
@@ -171,14 +178,14 @@ class StreamedData(PreparedData):
 
     @cached_property
     def stream_marks(self) -> dict[str, str]:
-        """Return a mark of each file, as the fingerprint sees only their sizes and their ends."""
+        """Return a digest of each file, as the fingerprint sees only their sizes and their ends."""
         return content_marks(self._pipeline.sources)
 
     # Drawing batches.
 
     def share_reading(self, rank: int, size: int, gather: Callable[[Any], list[Any]]) -> None:
         """Divide the encoding between these processes, which from now on draw each batch at the same time."""
-        self._processes = ProcessGroup(rank, size, gather)
+        self._processes = ReaderGroup(rank, size, gather)
 
     def batches(self, start_step: int = 0) -> Iterator[list[Group]]:
         """Yield the rows of each step after the first `start_step`, epoch after epoch without end."""

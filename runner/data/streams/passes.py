@@ -1,19 +1,24 @@
 """Reads a stream's sources once through, in stages whose state can be stored and taken up again.
 
 A state is plain data and bytes, and checkpoints hold it. It shares nothing that its stage goes on to change, and is
-cheap enough to take at every step.
+cheap enough to take at every step. Saving it only saves time: without it, a resumed run reads the stream again.
 """
 
+import base64
+import json
+import logging
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from runner.core.errors import Refusal, RunFailed
 from runner.core.group import Group
+from runner.core.hashing import digest
 from runner.core.prompt import Prompt
 from runner.data.encode import Encoded
 from runner.data.grouping import Grouper
@@ -28,9 +33,15 @@ State = dict[str, Any]
 # A stream's lengths are judged on this many rows before training, and from then on by all that a pass has read.
 LENGTH_SAMPLE_ROWS = 1000
 
+_POSITION_FILE = "stream.json"
+# Raise it whenever a state would be read otherwise.
+_POSITION_VERSION = 1
+
+logger = logging.getLogger(__name__)
+
 
 @dataclass(frozen=True)
-class ProcessGroup:
+class ReaderGroup:
     """The processes that read a stream in step with each other. By default, this one alone."""
 
     rank: int = 0
@@ -42,7 +53,7 @@ class SourcePass:
     """One reading of one source. Each process of the group encodes a part of it, and all get every row."""
 
     def __init__(
-        self, pipeline: Pipeline, index: int, epoch: int, held_keys: Collection[int], processes: ProcessGroup
+        self, pipeline: Pipeline, index: int, epoch: int, held_keys: Collection[int], processes: ReaderGroup
     ) -> None:
         self._pipeline = pipeline
         self._source = pipeline.sources[index]
@@ -101,16 +112,16 @@ class SourcePass:
             self._chunks = self._pipeline.chunks(self._source, self.tally, unread_files, self._records_done)
 
         chunks: list[Chunk] = []
-        own: tuple[list[Encoded], Tally] | Exception | None = None
+        outcome: tuple[list[Encoded], Tally] | Exception | None = None
         try:
             chunks = list(islice(self._chunks, self._processes.size))
             if self._processes.rank < len(chunks):
-                own = self._pipeline.encode_chunk(self._source, chunks[self._processes.rank], self._held_keys)
+                outcome = self._pipeline.encode_chunk(self._source, chunks[self._processes.rank], self._held_keys)
         except (Refusal, RunFailed) as error:
-            own = error
+            outcome = error
 
         results = []
-        for result in self._processes.gather(own):
+        for result in self._processes.gather(outcome):
             if isinstance(result, Exception):
                 raise result
             if result is not None:
@@ -224,3 +235,35 @@ class Epoch:
         self._is_draining = state["is_draining"]
         if self._rng is not None:
             self._rng.bit_generator.state = state["rng"]
+
+
+def write_position(folder: Path, key: object, state: dict[str, Any]) -> None:
+    """Write a stream's state into a checkpoint's folder. `key` holds all that decides the stream's order."""
+    text = json.dumps(state, default=_encode_bytes)
+    try:
+        (folder / _POSITION_FILE).write_text(json.dumps([digest([_POSITION_VERSION, key, text]), text]))
+    except OSError as error:
+        logger.warning("The stream's position was not saved (%s), so a resume will read it from the start.", error)
+
+
+def read_position(folder: Path, key: object) -> dict[str, Any] | None:
+    """Return the state that was saved under this key, or None if the file is absent, damaged or of another stream."""
+    try:
+        checksum, text = json.loads((folder / _POSITION_FILE).read_text())
+    except (OSError, ValueError, TypeError):
+        return None
+    if checksum != digest([_POSITION_VERSION, key, text]):
+        return None
+    return dict(json.loads(text, object_hook=_decode_bytes))
+
+
+def _encode_bytes(blob: bytes) -> dict[str, str]:
+    """Return bytes as an object that JSON can hold."""
+    return {"bytes": base64.b64encode(blob).decode()}
+
+
+def _decode_bytes(value: dict[str, Any]) -> Any:
+    """Return the bytes of an object that `_encode_bytes` made, and any other object as it is."""
+    if "bytes" in value:
+        return base64.b64decode(value["bytes"])
+    return value
