@@ -1,4 +1,4 @@
-"""torchrun as a process that also tells its launcher which worker failed first, and how."""
+"""Runs torchrun, and tells the launcher which worker failed first, and how."""
 
 import json
 import os
@@ -7,6 +7,7 @@ FAILURE_PIPE = "ESPALIER_FAILURE_PIPE"  # the file descriptor that takes [pid, e
 
 
 def main() -> None:
+    """Run torchrun with this process's arguments, and write its first failure to the launcher's pipe."""
     from torch.distributed import run as torchrun
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 

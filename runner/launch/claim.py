@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
@@ -37,7 +38,7 @@ MAX_NAMED_FILES = 10
 
 @contextmanager
 def locked(folder: RunFolder) -> Iterator[None]:
-    """The system lets go of the lock when this process ends, however it ends."""
+    """Hold the folder's lock, or refuse if another run has it. The system frees it however this process ends."""
     lock = FileLock(folder.path / ".lock", timeout=1)  # `status` holds it for a moment
     try:
         lock.acquire()
@@ -52,6 +53,7 @@ def locked(folder: RunFolder) -> Iterator[None]:
 
 
 def is_locked(folder: RunFolder) -> bool:
+    """True if a process holds the folder's lock."""
     if not (folder.path / ".lock").exists():
         return False
     try:
@@ -64,25 +66,21 @@ def is_locked(folder: RunFolder) -> bool:
 
 
 def unwritable(folder: RunFolder, error: OSError) -> Refusal:
-    fix = "Free some space" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "Set another output_dir"
+    """Return the refusal for a run folder that cannot be written to."""
+    fix = "Set another output_dir"
+    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        fix = "Free some space"
     return Refusal(f"Cannot write to output_dir={folder.path}: {error.strerror}. {fix}.")
 
 
 def is_finished(folder: RunFolder) -> bool:
+    """True if the folder has a final model, and its result says that the run finished."""
     return folder.final.is_dir() and (folder.read_result() or {}).get("status") == "finished"
 
 
 def check_folder(folder: RunFolder, resolution: Resolution) -> list[str]:
-    """Refuses a folder that holds anything this run would overwrite and cannot continue. Returns warnings."""
-    owned = (folder.metrics_file, folder.samples_file, folder.result_file, folder.inputs_file)
-    models = [
-        folder.checkpoints,
-        folder.final,
-        folder.path / "start",
-        *([folder.quantized] if resolution.run.qat else []),
-        *([folder.path / "rollout"] if resolution.config.rollout.backend == "vllm" else []),
-    ]
-    present = [path.name for path in (*owned, *models) if path.exists()]
+    """Refuse a folder that holds anything which this run would overwrite and cannot continue, and return warnings."""
+    present = [path.name for path in _written_paths(folder, resolution) if path.exists()]
     if not folder.config_file.exists():  # asked last, as another node may be writing it, and writes it first
         if present:
             raise Refusal(
@@ -96,16 +94,21 @@ def check_folder(folder: RunFolder, resolution: Resolution) -> list[str]:
         raise Refusal(f"{error} A run there would overwrite it. Set another output_dir.") from error
     if not folder.has_trained:
         return []
-    found = _differences(folder, earlier, resolution)
+
+    differences = _differences(folder, earlier, resolution)
+    edited = []
     # Without a checkpoint the run starts again, and nothing is left of what the earlier files taught it.
-    edited = _edited_files(folder, resolution) if folder.checkpoint_steps() or folder.final.exists() else []
-    if found or (edited and not resolution.config.allow_changed_files):
-        lines = [f"{folder.path} holds a run that differs from this one:", *found, *edited]
-        raise Refusal("\n  ".join(lines) + "\n" + _way_on(folder, bool(found), bool(edited)))
+    if folder.checkpoint_steps() or folder.final.exists():
+        edited = _edited_files(folder, resolution)
+    if differences or (edited and not resolution.config.allow_changed_files):
+        lines = [f"{folder.path} holds a run that differs from this one:", *differences, *edited]
+        raise Refusal("\n  ".join(lines) + "\n" + _advice_for_conflict(folder, bool(differences), bool(edited)))
     if is_finished(folder):
         return []
+
     warnings = [f"The run goes on from its checkpoint, although {line}." for line in edited]
-    before, now = earlier.hardware.compute_dtype, resolution.run.hardware.compute_dtype
+    before = earlier.hardware.compute_dtype
+    now = resolution.run.hardware.compute_dtype
     if before != now and folder.checkpoint_steps():
         warnings.append(
             f"The run computed in {before} and continues in {now}, so it will differ from an uninterrupted one."
@@ -113,34 +116,14 @@ def check_folder(folder: RunFolder, resolution: Resolution) -> list[str]:
     return warnings
 
 
-def _edited_files(folder: RunFolder, resolution: Resolution) -> list[str]:
-    """A run of an earlier release has no record of its files, and so none of them has changed."""
-    from runner.check.input_files import changed_files
-
-    stored = read_inputs(folder).get("files")
-    lines = changed_files(stored, resolution.input_files) if stored and resolution.data is not None else []
-    if len(lines) > MAX_NAMED_FILES:
-        return [*lines[:MAX_NAMED_FILES], f"{len(lines) - MAX_NAMED_FILES:,} more files differ"]
-    return lines
-
-
-def _way_on(folder: RunFolder, has_other_settings: bool, has_edits: bool) -> str:
-    undo = "Undo the change" if has_edits else "Repeat that run's settings"
-    sentences = [f"{undo} to continue it, or set another output_dir."]
-    if folder.final.is_dir():
-        sentences.append(f"To train on from its result, add {override('init_from', folder.path)}.")
-    elif has_edits and not has_other_settings:
-        sentences.append("To go on from its checkpoint with the change, add allow_changed_files=true.")
-    elif has_edits:
-        newest = folder.checkpoint(folder.checkpoint_steps()[-1])
-        sentences.append(f"To start that new run from its weights, add {override('init_from', newest)}.")
-    return " ".join(sentences)
-
-
 def check_inputs(resolution: Resolution, expected: Mapping[str, str]) -> None:
-    """The jobs of a sweep are ranked together, so each has to read what all were checked with."""
-    found = inputs_of(resolution) if expected else {}
-    for name in (name for name in expected if found.get(name) != expected[name]):
+    """Refuse a sweep's job whose inputs are not the `expected` ones, with which all its jobs were checked."""
+    if not expected:
+        return
+    found = inputs_of(resolution)
+    for name in expected:
+        if found.get(name) == expected[name]:
+            continue
         if name == "data" and resolution.data and resolution.data.has_fingerprint(expected[name]):
             continue  # an earlier release queued the job
         raise Refusal(
@@ -149,8 +132,23 @@ def check_inputs(resolution: Resolution, expected: Mapping[str, str]) -> None:
         )
 
 
+def inputs_of(resolution: Resolution) -> dict[str, str]:
+    """Return a hash of each thing that all the jobs of a sweep have to read as it was when they were checked."""
+    from runner.check.input_files import files_digest
+
+    inputs = dict(resolution.fingerprints)
+    if not inputs:
+        return inputs
+    if files := files_digest(resolution.input_files):
+        inputs["files"] = files
+    return inputs
+
+
 def begin_attempt(folder: RunFolder, resolution: Resolution) -> None:
-    """After `check_folder`, by the holder of the lock."""
+    """Clear away the last attempt's leftovers, and write config.yaml and inputs.json.
+
+    The caller holds the lock, and has called `check_folder`.
+    """
     try:
         for unfinished in folder.path.glob(".*.*[0-9].partial"):
             if unfinished.name.startswith((".config.yaml.", ".inputs.json.", ".result.json.")):
@@ -176,38 +174,83 @@ def begin_attempt(folder: RunFolder, resolution: Resolution) -> None:
         raise unwritable(folder, error) from error
 
 
+def _written_paths(folder: RunFolder, resolution: Resolution) -> list[Path]:
+    """Return the files and folders that the run would overwrite, beside config.yaml."""
+    paths = [folder.metrics_file, folder.samples_file, folder.result_file, folder.inputs_file]
+    paths += [folder.checkpoints, folder.final, folder.start]
+    if resolution.run.qat:
+        paths.append(folder.quantized)
+    if resolution.config.rollout.backend == "vllm":
+        paths.append(folder.path / "rollout")
+    return paths
+
+
 def _differences(folder: RunFolder, earlier: RunConfig, resolution: Resolution) -> list[str]:
-    before, now = training_keys(earlier), training_keys(resolution.config)
+    """Return a line for each key or input in which this run differs from the `earlier` one in the folder."""
+    before = training_keys(earlier)
+    now = training_keys(resolution.config)
     if before["rl_method.name"] != now["rl_method.name"]:  # the other method's keys would only bury this
         return [f"rl_method was {before['rl_method.name']} and is {now['rl_method.name']}"]
-    changed = [key for key in before | now if before.get(key) != now.get(key)]
+    changed_keys = [key for key in before | now if before.get(key) != now.get(key)]
+
     stored = read_inputs(folder)
-    inputs = []
+    input_lines = []
     for name, fingerprint in resolution.fingerprints.items():
         is_same_data = name == "data" and resolution.data and resolution.data.has_fingerprint(stored.get(name))
         if is_same_data or stored.get(name) == fingerprint:
-            changed = [key for key in changed if not _is_location(key, name)]
+            changed_keys = [key for key in changed_keys if not _is_location_key(key, name)]
         elif name in stored:
-            commit = re.match(r"[0-9a-f]{40}", str(stored[name])) if name == "model" else None
-            inputs.append(CHANGED_INPUT[name] + (f"; they were those of model.revision={commit[0]}" if commit else ""))
-    return [f"{key} was {_shown(before.get(key))} and is {_shown(now.get(key))}" for key in changed] + inputs
+            line = CHANGED_INPUT[name]
+            commit = re.match(r"[0-9a-f]{40}", str(stored[name]))
+            if name == "model" and commit:
+                line += f"; they were those of model.revision={commit[0]}"
+            input_lines.append(line)
+
+    key_lines = [
+        f"{key} was {_format_value(before.get(key))} and is {_format_value(now.get(key))}" for key in changed_keys
+    ]
+    return key_lines + input_lines
 
 
-def _is_location(key: str, name: str) -> bool:
+def _edited_files(folder: RunFolder, resolution: Resolution) -> list[str]:
+    """Return a line for each input file that has changed since the folder's run read it.
+
+    A run of an earlier release has no record of its files, and so none of them has changed.
+    """
+    from runner.check.input_files import changed_files
+
+    stored = read_inputs(folder).get("files")
+    if not stored or resolution.data is None:
+        return []
+    lines = changed_files(stored, resolution.input_files)
+    if len(lines) > MAX_NAMED_FILES:
+        return [*lines[:MAX_NAMED_FILES], f"{len(lines) - MAX_NAMED_FILES:,} more files differ"]
+    return lines
+
+
+def _advice_for_conflict(folder: RunFolder, has_other_settings: bool, has_edits: bool) -> str:
+    """Return what the user can do about a folder that holds a different run."""
+    undo = "Repeat that run's settings"
+    if has_edits:
+        undo = "Undo the change"
+    sentences = [f"{undo} to continue it, or set another output_dir."]
+    if folder.final.is_dir():
+        sentences.append(f"To train on from its result, add {override('init_from', folder.path)}.")
+    elif has_edits and not has_other_settings:
+        sentences.append("To go on from its checkpoint with the change, add allow_changed_files=true.")
+    elif has_edits:
+        newest = folder.checkpoint(folder.checkpoint_steps()[-1])
+        sentences.append(f"To start that new run from its weights, add {override('init_from', newest)}.")
+    return " ".join(sentences)
+
+
+def _is_location_key(key: str, name: str) -> bool:
+    """True if the key only says where the input `name`, which is data or model, lies."""
     return key in LOCATIONS[name] or (
         name == "data" and key.startswith("data.mix.") and key.endswith((".path", ".revision"))
     )
 
 
-def _shown(value: Any) -> str:
+def _format_value(value: Any) -> str:
+    """Return a key's value as a message shows it."""
     return json.dumps(value, ensure_ascii=False, default=str)
-
-
-def inputs_of(resolution: Resolution) -> dict[str, str]:
-    """Return a hash of each thing that all the jobs of a sweep have to read as it was when they were checked."""
-    from runner.check.input_files import files_digest
-
-    inputs = dict(resolution.fingerprints)
-    if inputs and (files := files_digest(resolution.input_files)):
-        inputs["files"] = files
-    return inputs

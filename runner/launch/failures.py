@@ -29,7 +29,7 @@ FULL_DISK_TEXTS = tuple(map(os.strerror, FULL_DISK))
 
 
 def readable(error: BaseException, folder: RunFolder) -> Exception:
-    """The error as the user should see it."""
+    """Return the error as the user should see it: a Refusal or a RunFailed, with advice for the common causes."""
     # A library may turn the interrupt into an error of its own.
     was_interrupted = isinstance(error, KeyboardInterrupt) or (stop.received and not stop.deferred)
     if was_interrupted and not isinstance(error, RunInterrupted):
@@ -37,10 +37,14 @@ def readable(error: BaseException, folder: RunFolder) -> Exception:
     if isinstance(error, Refusal | RunFailed):
         return error
     torch = sys.modules.get("torch")  # the launcher does not import it
-    for cause in _chain(error):
+    for cause in _causes(error):
         text = str(cause).strip().partition("\n")[0] or type(cause).__name__
-        code = cause.errno if isinstance(cause, OSError) else None
-        untyped = text if code is None else ""
+        code = None
+        untyped = text  # searched only if there is no errno to go by
+        if isinstance(cause, OSError) and cause.errno is not None:
+            code = cause.errno
+            untyped = ""
+
         if (torch and isinstance(cause, torch.OutOfMemoryError)) or any(sign in untyped for sign in GPU_MEMORY_TEXTS):
             return RunFailed(f"The GPU ran out of memory: {text}\n{_memory_advice(folder)}")
         if isinstance(cause, MemoryError) or code == errno.ENOMEM or any(sign in untyped for sign in HOST_MEMORY_TEXTS):
@@ -54,7 +58,7 @@ def readable(error: BaseException, folder: RunFolder) -> Exception:
 
 
 def death(status: int, folder: RunFolder) -> RunFailed:
-    """For a worker that left no report. A negative status is the signal that ended it."""
+    """Return the error for a worker that ended without a report. A negative status is the signal that ended it."""
     if status == -signal.SIGKILL:
         return RunFailed(
             "A worker was killed (SIGKILL). Unless someone did that, the system ran out of memory: see `dmesg`, or "
@@ -65,69 +69,38 @@ def death(status: int, folder: RunFolder) -> RunFailed:
             "A worker died of SIGBUS. Usually /dev/shm is full (in Docker, raise --shm-size), or a file that it had "
             f"mapped has changed. See {folder.log_file}"
         )
-    how = f"signal {-status}, {signal.strsignal(-status)}" if status < 0 else f"exit status {status}"
+    how = f"exit status {status}"
+    if status < 0:
+        how = f"signal {-status}, {signal.strsignal(-status)}"
     return RunFailed(f"A worker died without a message ({how}). Its last output is at the end of {folder.log_file}")
 
 
-def _chain(error: BaseException | None) -> Iterator[BaseException]:
-    while error is not None:
-        yield error
-        error = error.__cause__
-
-
-def _memory_advice(folder: RunFolder) -> str:
-    config = folder.read_config()
-    last = "" if config.adapter.is_4bit else " adapter=qlora needs least, and starts a new run."
-    return f"Try {', or '.join(_memory_savers(config))}.{last}"
-
-
-def _memory_savers(config: RunConfig) -> Iterator[str]:
-    if config.holds_packs and config.train.held_tokens:
-        yield "train.held_tokens=0"
-    if config.chooses_recomputed_layers and config.train.recomputed_layers != "all":
-        yield "train.recomputed_layers=all"
-    if config.engine.name == "packed":
-        yield f"a train.pack_tokens below {config.train.pack_tokens}"
-    else:
-        yield "a smaller engine.micro_batch"
-    if not config.train.gradient_checkpointing:
-        # `auto` goes by the estimate, which has just proved too low.
-        yield "train.gradient_checkpointing=true" + " train.recomputed_layers=all" * (config.engine.name == "packed")
-    if config.hardware.world_size > 1 and config.hardware.strategy == "ddp":
-        yield "hardware.strategy=fsdp"
-
-
-def _disk_advice(folder: RunFolder) -> str:
-    return (
-        f"Free some space for {folder.path} and cache_dir, or move the run folder and set output_dir to its new place. "
-        "Saving needs room for train.keep_checkpoints checkpoints and one more."
-    )
-
-
-def _reports(folder: RunFolder) -> Path:
-    return folder.path / ".failures"
-
-
 def report_failure(folder: RunFolder, name: str, error: Exception, *, is_cause: bool = False) -> None:
-    """Leaves the error for the launcher. With `is_cause`, it comes before all others."""
+    """Write the error down for the launcher, under the process's `name`. With `is_cause`, it counts as the first."""
     kind = next(label for label, kind in KINDS.items() if isinstance(error, kind))
     with suppress(OSError):  # the launcher can tell a full disk by itself
-        _reports(folder).mkdir(exist_ok=True)
-        report = [0 if is_cause else time.time(), kind, without_credentials(str(error))]
-        atomic_write(_reports(folder) / f"{name}.json", json.dumps(report))
+        _reports_folder(folder).mkdir(exist_ok=True)
+        when = time.time()
+        if is_cause:
+            when = 0
+        report = [when, kind, without_credentials(str(error))]
+        atomic_write(_reports_folder(folder) / f"{name}.json", json.dumps(report))
 
 
 def first_failure(folder: RunFolder) -> Exception | None:
-    """The earliest is the cause: the other processes fail because that one left."""
+    """Return the earliest reported error, or None. The other processes fail because that one left."""
     reports = []
-    for path in _reports(folder).glob("*.json"):
+    for path in _reports_folder(folder).glob("*.json"):
         with suppress(OSError, ValueError):
             reports.append(json.loads(path.read_text(encoding="utf-8")))
-    return KINDS[min(reports)[1]](min(reports)[2]) if reports else None
+    if not reports:
+        return None
+    _, kind, message = min(reports)
+    return KINDS[kind](message)
 
 
 def unreportable_failure(folder: RunFolder) -> Exception | None:
-    """Why a worker could not write its report, if that is why there is none."""
+    """Return the error that keeps a worker from writing its report, such as a full disk, or None."""
     probe = folder.path / ".probe"
     try:
         atomic_write(probe, "?" * 8192)
@@ -138,4 +111,53 @@ def unreportable_failure(folder: RunFolder) -> Exception | None:
 
 
 def forget_failures(folder: RunFolder) -> None:
-    shutil.rmtree(_reports(folder), ignore_errors=True)
+    """Delete the workers' reports."""
+    shutil.rmtree(_reports_folder(folder), ignore_errors=True)
+
+
+def _reports_folder(folder: RunFolder) -> Path:
+    """Return the folder in which the workers leave their errors."""
+    return folder.path / ".failures"
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    """Yield the error, and then each one that it was raised from."""
+    while error is not None:
+        yield error
+        error = error.__cause__
+
+
+def _memory_advice(folder: RunFolder) -> str:
+    """Return the advice for a run that ran out of memory."""
+    config = folder.read_config()
+    advice = f"Try {', or '.join(_memory_savers(config))}."
+    if not config.adapter.is_4bit:
+        advice += " adapter=qlora needs least, and starts a new run."
+    return advice
+
+
+def _memory_savers(config: RunConfig) -> Iterator[str]:
+    """Yield the changes with which the run would need less memory, and could still resume."""
+    if config.holds_packs and config.train.held_tokens:
+        yield "train.held_tokens=0"
+    if config.chooses_recomputed_layers and config.train.recomputed_layers != "all":
+        yield "train.recomputed_layers=all"
+    if config.engine.name == "packed":
+        yield f"a train.pack_tokens below {config.train.pack_tokens}"
+    else:
+        yield "a smaller engine.micro_batch"
+    if not config.train.gradient_checkpointing:
+        if config.engine.name == "packed":  # `auto` goes by the estimate, which has just proved too low
+            yield "train.gradient_checkpointing=true train.recomputed_layers=all"
+        else:
+            yield "train.gradient_checkpointing=true"
+    if config.hardware.world_size > 1 and config.hardware.strategy == "ddp":
+        yield "hardware.strategy=fsdp"
+
+
+def _disk_advice(folder: RunFolder) -> str:
+    """Return the advice for a run that filled its disk."""
+    return (
+        f"Free some space for {folder.path} and cache_dir, or move the run folder and set output_dir to its new place. "
+        "Saving needs room for train.keep_checkpoints checkpoints and one more."
+    )

@@ -41,22 +41,26 @@ SERVER_ENVIRONMENT = {
 
 @cache
 def _server() -> tuple[subprocess.Popen[bytes], socket.socket]:
-    ours, theirs = socket.socketpair()
-    with theirs:
+    """Start the server, and return its process and the socket that takes its requests."""
+    parent_end, child_end = socket.socketpair()
+    with child_end:
         process = subprocess.Popen(
             [sys.executable, "-m", __name__],
             env=os.environ | search_paths() | SERVER_ENVIRONMENT,
-            stdin=theirs.fileno(),  # it closes when this process ends, and the server then leaves
+            stdin=child_end.fileno(),  # it closes when this process ends, and the server then leaves
             stderr=subprocess.DEVNULL,
             # A job inherits the mask, and lifts it once its handlers are in place.
             preexec_fn=lambda: signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS),
         )
     atexit.register(process.kill)
-    return process, ours
+    return process, parent_end
 
 
 def start_server() -> socket.socket:
-    """Returns at once. The server imports while the caller does other work."""
+    """Return the server's socket, and start the server if it is not running.
+
+    This does not wait: the server imports while the caller does other work.
+    """
     if _server()[0].poll() is not None:
         _server.cache_clear()
     return _server()[1]
@@ -66,26 +70,27 @@ class Forked:
     """A job's process. It ends with the caller's, however that ends."""
 
     def __init__(self, request: Path, environment: Mapping[str, str], cores: Collection[int], output: int) -> None:
-        """`request` is the folder that `runner.launch.job` reads, and `output` a descriptor for standard output."""
-        ours, theirs = socket.socketpair()
-        with theirs:
-            socket.send_fds(start_server(), [b"."], [theirs.fileno(), output])
-        self.line = Connection(ours.detach())
+        """Start a job. `request` is the folder that `runner.launch.job` reads, and `output` its standard output."""
+        parent_end, child_end = socket.socketpair()
+        with child_end:
+            socket.send_fds(start_server(), [b"."], [child_end.fileno(), output])
+        self.line = Connection(parent_end.detach())
         self.line.send((str(request), dict(environment), set(cores), str(Path.cwd()), sys.path))
         self.pid: int | None = None
         self.status: int | None = None
 
     def poll(self) -> int | None:
-        """The exit status, or None while it runs. A negative one is the signal that ended it."""
+        """Return the exit status, or None while the job runs. A negative one is the signal that ended it."""
         try:
             while self.status is None and self.line.poll():
-                setattr(self, *self.line.recv())
+                name, value = self.line.recv()  # first `pid`, and later `status`
+                setattr(self, name, value)
         except (EOFError, OSError):  # the server itself was killed
             self.status = -signal.SIGKILL
         return self.status
 
     def terminate(self) -> None:
-        """One that has started saves first."""
+        """Ask the job to stop. One that has started saves first."""
         if self.poll() is None and self.pid is not None:
             with suppress(ProcessLookupError):
                 os.kill(self.pid, signal.SIGTERM)
@@ -94,10 +99,12 @@ class Forked:
             self.close()
 
     def close(self) -> None:
+        """Close the connection, which ends the job if it still runs."""
         self.line.close()
 
 
 def _preload() -> None:
+    """Import what every job would otherwise have to import for itself."""
     for name in PRELOADED:
         importlib.import_module(name)
     import torch
@@ -109,6 +116,7 @@ def _preload() -> None:
 
 
 def _serve() -> None:
+    """Preload the libraries, and then fork for each request until the caller's process ends."""
     # rich has seen by now whether this is a terminal. From here on, only a library's banner would go there.
     importlib.import_module("runner.core.console")
     os.dup2(2, 1)
@@ -117,21 +125,22 @@ def _serve() -> None:
             _preload()
     sys.stdout.flush()
     gc.freeze()  # a collection in a job would copy every page
+
     control = socket.socket(fileno=os.dup(0))
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while descriptors := socket.recv_fds(control, 1, 2)[1]:
-        if not os.fork():
+        if os.fork() == 0:
             control.close()
             try:
-                _keep(*descriptors)
+                _fork_and_wait(*descriptors)
             finally:
                 os._exit(0)
         for descriptor in descriptors:
             os.close(descriptor)
 
 
-def _keep(descriptor: int, output: int) -> None:
-    """Stays behind as the job's parent, to report how it ended."""
+def _fork_and_wait(descriptor: int, output: int) -> None:
+    """Fork the job, and stay behind as its parent to report how it ended on the connection `descriptor`."""
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     os.dup2(descriptor, 0)
     os.dup2(output, 1)
@@ -140,6 +149,7 @@ def _keep(descriptor: int, output: int) -> None:
     if pid := os.fork():
         line.send(("status", os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])))
         return
+
     line.send(("pid", os.getpid()))
     line.close()
     try:
@@ -152,23 +162,28 @@ def _keep(descriptor: int, output: int) -> None:
 
 
 def _become_job(request: str, environment: dict[str, str], cores: set[int], folder: str, path: list[Any]) -> int:
+    """Take on the job's environment, folder, import path and cores, run it, and return its exit status.
+
+    If the server could not preload, or has started CUDA, a new interpreter replaces this process.
+    """
     os.environ.clear()
     os.environ.update(environment)
     os.chdir(folder)
     sys.path[:] = path
     if cores and hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, cores)
-    if JOB_MODULE not in sys.modules or not _torch_works():
+    if JOB_MODULE not in sys.modules or not _set_up_torch():
         os.execv(sys.executable, [sys.executable, "-m", JOB_MODULE, request])
     return sys.modules[JOB_MODULE].main(Path(request))
 
 
-def _torch_works() -> bool:
-    """Gives torch the job's threads and GPUs. False if a library has started CUDA in the server."""
+def _set_up_torch() -> bool:
+    """Give torch the job's threads and GPUs. Return False if a library has started CUDA in the server."""
     import torch
 
     torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"].partition(",")[0]))
-    if not (gpus := os.environ.get("CUDA_VISIBLE_DEVICES")):
+    gpus = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if not gpus:
         return True
     try:
         torch.cuda.init()

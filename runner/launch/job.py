@@ -1,4 +1,4 @@
-"""One job of a sweep, in its own process here or on a cluster's node: it trains, and then scores what it trained."""
+"""Runs one job of a sweep, in its own process here or on a cluster's node: it trains, and then scores the result."""
 
 import gc
 import json
@@ -56,16 +56,20 @@ def write_request(folder: Path, config: RunConfig, terms: JobSpec) -> None:
 
 
 def read_request(folder: Path) -> tuple[RunConfig, JobSpec]:
+    """Return what `write_request` wrote, with its credentials put back and its plugins imported."""
     config = load_config(folder / "config.yaml")
-    stored = restored(read_json(folder / "terms.json")) if (folder / "terms.json").exists() else {}
+    stored = {}
+    if (folder / "terms.json").exists():
+        stored = restored(read_json(folder / "terms.json"))
     if stored.get("scoring"):
         stored["scoring"] = Options.from_dict(stored["scoring"])
     return Plugins(config.plugins).bind(config), JobSpec(**stored)
 
 
 def do_job(config: RunConfig, terms: JobSpec, *, isolated: bool = False) -> None:
-    """A job with `train.pause_at` is done once that step is saved and scored."""
-    folder, pause = RunFolder(Path(str(config.output_dir))), config.train.pause_at
+    """Train and score a job. One with `train.pause_at` is done once that step is saved and scored."""
+    folder = RunFolder(Path(str(config.output_dir)))
+    pause = config.train.pause_at
 
     def has_paused() -> bool:
         return pause is not None and any(step >= pause for step in folder.checkpoint_steps())
@@ -76,20 +80,25 @@ def do_job(config: RunConfig, terms: JobSpec, *, isolated: bool = False) -> None
     except RunInterrupted:
         if stop.received or not has_paused():
             raise
+
     if terms.scoring is None or not find_node(config.hardware).is_first:
         return
+    shared_folder = None
+    if terms.shared:
+        shared_folder = Path(terms.shared)
     gc.collect()  # the model that was trained is tied into cycles, and scoring needs its memory
     try:
         with logging_to(folder.log_file), stop.at_once():
-            score_job(folder, terms.scoring, pause, Path(terms.shared) if terms.shared else None)
+            score_job(folder, terms.scoring, pause, shared_folder)
     except (Exception, KeyboardInterrupt) as error:
         if pause is not None or not is_finished(folder):  # otherwise the closing comparison tries again, and says why
             raise readable(error, folder) from error
 
 
 def _collect_warnings() -> list[str]:
-    """Beside other jobs, this one's output is not shown."""
-    warnings, make_record = list[str](), logging.getLogRecordFactory()
+    """Return a list that gathers our warnings from now on. Beside other jobs, this one's output is not shown."""
+    warnings: list[str] = []
+    make_record = logging.getLogRecordFactory()
 
     def collect(*arguments: Any, **options: Any) -> logging.LogRecord:
         record = make_record(*arguments, **options)
@@ -102,7 +111,7 @@ def _collect_warnings() -> list[str]:
 
 
 def main(request: Path) -> int:
-    """On this machine. The sweep reads the outcome from `request`."""
+    """Run the job in the folder `request` on this machine, and write its outcome there for the sweep."""
     hold_lifeline()
     outcome: dict[str, Any] = {"warnings": _collect_warnings(), "error": None, "stopped": False}
     folder = RunFolder(Path(str(load_config(request / "config.yaml").output_dir)))

@@ -1,4 +1,4 @@
-"""Which of a job's nodes this is, and where they all meet."""
+"""Finds out which of a job's nodes this is, and where they all meet."""
 
 import os
 import re
@@ -18,6 +18,8 @@ MULTI_NODE_ADVICE = (
 
 @dataclass(frozen=True)
 class Node:
+    """A machine's rank in its job, and the address and port at which the job's nodes meet."""
+
     rank: int = 0
     first_address: str = "127.0.0.1"
     port: int = DEFAULT_PORT
@@ -28,6 +30,7 @@ class Node:
 
 
 def scontrol(*arguments: str) -> str:
+    """Return the output of SLURM's `scontrol`, or refuse if it fails."""
     try:
         return subprocess.run(["scontrol", *arguments], capture_output=True, text=True, check=True).stdout
     except (OSError, subprocess.CalledProcessError) as error:
@@ -35,7 +38,7 @@ def scontrol(*arguments: str) -> str:
 
 
 def find_node(hardware: HardwareConfig) -> Node:
-    """From MASTER_ADDR, MASTER_PORT and NODE_RANK. A SLURM allocation supplies those that are not set."""
+    """Return this node, from MASTER_ADDR, MASTER_PORT and NODE_RANK. SLURM supplies those that are not set."""
     environment = os.environ
     if hardware.nodes == 1:
         return Node()
@@ -47,15 +50,22 @@ def find_node(hardware: HardwareConfig) -> Node:
             f"srun started {environment.get('SLURM_NTASKS')} tasks, and hardware={hardware.name} needs one on each of "
             f"{hardware.nodes} nodes. Use --nodes={hardware.nodes} --ntasks-per-node=1."
         )
-    rank = _number("NODE_RANK" if "NODE_RANK" in environment else "SLURM_NODEID", range(hardware.nodes))
+
+    if "NODE_RANK" in environment:
+        rank = _read_number("NODE_RANK", range(hardware.nodes))
+    else:
+        rank = _read_number("SLURM_NODEID", range(hardware.nodes))
     if "MASTER_PORT" in environment:
-        port = _number("MASTER_PORT", range(1, 2**16))
-    else:  # jobs that share a first node must not share a port
-        port = SLURM_PORTS[int(environment["SLURM_JOB_ID"]) % len(SLURM_PORTS)] if in_slurm else DEFAULT_PORT
+        port = _read_number("MASTER_PORT", range(1, 2**16))
+    elif in_slurm:  # jobs that share a first node must not share a port
+        port = SLURM_PORTS[int(environment["SLURM_JOB_ID"]) % len(SLURM_PORTS)]
+    else:
+        port = DEFAULT_PORT
     return Node(rank, environment.get("MASTER_ADDR") or _first_slurm_address(), port)
 
 
-def _number(variable: str, allowed: range) -> int:
+def _read_number(variable: str, allowed: range) -> int:
+    """Return the number in an environment variable, or refuse one outside `allowed`."""
     text = os.environ.get(variable, "")
     if not text.isdecimal() or int(text) not in allowed:
         raise Refusal(f"{variable}={text} must be a number from {allowed[0]} to {allowed[-1]}.")
@@ -63,8 +73,10 @@ def _number(variable: str, allowed: range) -> int:
 
 
 def _first_slurm_address() -> str:
-    """A node's name in SLURM need not be a host name."""
+    """Return the address of the SLURM job's first node, whose name there need not be a host name."""
     nodes = os.environ.get("SLURM_STEP_NODELIST") or os.environ.get("SLURM_JOB_NODELIST", "")
     name = scontrol("show", "hostnames", nodes).split()[0]
     address = re.search(r"\bNodeAddr=(\S+)", scontrol("show", "node", name))
-    return address[1] if address else name
+    if address is None:
+        return name
+    return address[1]

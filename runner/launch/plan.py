@@ -8,7 +8,7 @@ from runner.check.resolution import RefusedAfterEstimate, Resolution
 from runner.check.resolve import resolve
 from runner.config.credentials import without_secrets
 from runner.config.schema import RunConfig
-from runner.config.storage import shown_yaml, walk
+from runner.config.storage import as_list, shown_yaml, walk
 from runner.core.console import logging_to
 from runner.core.machine import GIB
 from runner.engines.steps import count_steps
@@ -40,31 +40,43 @@ def plan(config: RunConfig, *, brief: bool = False, every_key: bool = False) -> 
 
 
 def _show_findings(resolution: Resolution, brief: bool) -> None:
-    _show_peak(resolution)
-    _show_work(resolution)
+    """Show the peak memory, the amount of work and the warnings, and unless `brief` the details."""
+    _show_peak_memory(resolution)
+    _show_steps_and_time(resolution)
     for warning in resolution.warnings:
         log.warning("%s", warning)
     if not brief:
         _show_details(resolution)
 
 
-def _show_peak(resolution: Resolution) -> None:
-    hardware, memory = resolution.config.hardware, resolution.memory
+def _show_peak_memory(resolution: Resolution) -> None:
+    """Show the estimated peak memory, and whether it fits."""
+    hardware = resolution.config.hardware
+    memory = resolution.memory
     if memory is None:
         log.info("Memory: not estimated, because the model's sizes are not known here.")
         return
-    total, verdict = memory.estimate.total, "The memory of this hardware is not known; set hardware.memory_gib"
-    if memory.available:
-        fits = "It fits" if total <= memory.available else "It does not fit"
-        verdict = f"{fits} in the {memory.available / GIB:.1f} GiB of hardware={hardware.name}"
-    caveat = ", unmeasured: this estimate has never been compared with a GPU" if hardware.device == "cuda" else ""
+
+    total = memory.estimate.total
+    if not memory.available:
+        verdict = "The memory of this hardware is not known; set hardware.memory_gib"
+    elif total <= memory.available:
+        verdict = f"It fits in the {memory.available / GIB:.1f} GiB of hardware={hardware.name}"
+    else:
+        verdict = f"It does not fit in the {memory.available / GIB:.1f} GiB of hardware={hardware.name}"
+    caveat = ""
+    if hardware.device == "cuda":
+        caveat = ", unmeasured: this estimate has never been compared with a GPU"
     log.info("Peak memory: %.2f GiB (%.0f MiB)%s. %s.", total / GIB, total / 2**20, caveat, verdict)
 
 
-def _show_work(resolution: Resolution) -> None:
+def _show_steps_and_time(resolution: Resolution) -> None:
+    """Show the run's steps, epochs and tokens, and an estimate of its time."""
     from runner.check.duration import training_seconds
 
-    config, data, method = resolution.config, resolution.data, resolution.config.rl_method
+    config = resolution.config
+    data = resolution.data
+    method = config.rl_method
     if data is None:
         return
     steps = count_steps(resolution.run.steps, data)
@@ -75,40 +87,60 @@ def _show_work(resolution: Resolution) -> None:
             config.train.batch_size,
         )
         return
-    epochs, samples = steps / method.updates_per_batch / data.steps_per_epoch, isinstance(method, OnlineMethod)
-    tokens = f"about {epochs * data.train_tokens:,.0f}{', and the sampled ones' if samples else ''}"
+
+    epochs = steps / method.updates_per_batch / data.steps_per_epoch
+    tokens = f"about {epochs * data.train_tokens:,.0f}"
+    sampled_per_row = 0
+    time_caveat = ""
+    if isinstance(method, OnlineMethod):
+        tokens += ", and the sampled ones"
+        sampled_per_row = method.num_generations * method.max_completion_length
+        time_caveat = ", with completions at full length and without the time to sample them"
     log.info(
         "Steps: %s, of %d rows each. Epochs: %.3g. Tokens: %s.", f"{steps:,}", config.train.batch_size, epochs, tokens
     )
     if resolution.memory is None:
         return
-    row = data.train_tokens / data.train_rows
-    sampled = method.num_generations * method.max_completion_length if isinstance(method, OnlineMethod) else 0
+
+    tokens_per_row = data.train_tokens / data.train_rows
     rows = epochs * data.train_rows * method.updates_per_batch
-    seconds = training_seconds(config, resolution.memory.shape, rows * (row + sampled), row + method.reserved_tokens)
+    seconds = training_seconds(
+        config,
+        resolution.memory.shape,
+        rows * (tokens_per_row + sampled_per_row),
+        tokens_per_row + method.reserved_tokens,
+    )
     if seconds is None:
         log.info("Time: not estimated, because this GPU's speed is not known. Name one in hardware.gpu.")
     else:
-        rest = ", with completions at full length and without the time to sample them" if samples else ""
-        log.info("Time: roughly %s of training%s. This is an estimate.", _in_words(seconds), rest)
+        log.info("Time: roughly %s of training%s. This is an estimate.", _format_duration(seconds), time_caveat)
 
 
-def _in_words(seconds: float) -> str:
+def _format_duration(seconds: float) -> str:
+    """Return a time in seconds, minutes or hours, whichever suits it."""
     if seconds < 90:
         return f"{max(seconds, 1):.0f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
+    if seconds < 90 * 60:
+        return f"{seconds / 60:.0f} min"
+    return f"{seconds / 3600:.1f} h"
 
 
 def _show_details(resolution: Resolution) -> None:
+    """Show the notes on the data, the parameters, the layout and the parts of the memory estimate."""
     from runner.check.memory.estimate import trained_parameters
 
-    config, memory = resolution.config, resolution.memory
+    config = resolution.config
+    memory = resolution.memory
     log.info("")
-    for note in resolution.data.notes if resolution.data else []:
-        log.info("%s", note)
+    if resolution.data:
+        for note in resolution.data.notes:
+            log.info("%s", note)
     if memory is None:
         return
-    source = " (from the sizes kept for this preset)" if resolution.facts.model is None else ""
+
+    source = ""
+    if resolution.facts.model is None:
+        source = " (from the sizes kept for this preset)"
     trained = trained_parameters(config, memory.shape)
     log.info("Parameters: %s%s; %s are trained.", f"{memory.shape.parameters:,}", source, f"{trained:,}")
     if config.engine.name == "packed":
@@ -118,26 +150,31 @@ def _show_details(resolution: Resolution) -> None:
         log.info(
             "Layout: %s.", expected_layout(memory.shape.settings, **options) or "not known before the weights load"
         )
-    each = "GPU" if config.hardware.device == "cuda" else "process"
-    assumed = "" if resolution.data else ", if rows are as long as data.max_length"
-    log.info("Memory per %s, in GiB, at %s tokens a pass%s:", each, f"{memory.estimate.tokens:,}", assumed)
+
+    unit = "GPU" if config.hardware.device == "cuda" else "process"
+    assumed = ""
+    if not resolution.data:
+        assumed = ", if rows are as long as data.max_length"
+    log.info("Memory per %s, in GiB, at %s tokens a pass%s:", unit, f"{memory.estimate.tokens:,}", assumed)
     for name, size in memory.estimate.parts.items():
         log.info("  %-20s %7.2f", name, size / GIB)
 
 
 def _show_config(config: RunConfig, every_key: bool) -> None:
+    """Show the keys that are off their defaults, or with `every_key` the whole config."""
     if every_key:
         log.info("\n%s", shown_yaml(config))
         return
     defaults = {key: value for key, _, value in walk(RunConfig(rl_method=type(config.rl_method)()))}
     log.info("\n%s, with these keys off their defaults (--all prints every key):", config.rl_method.name)
     for key, _, value in walk(config):
-        has_keys_below = any(map(is_dataclass, value if isinstance(value, list) else [value]))
+        has_keys_below = any(map(is_dataclass, as_list(value)))
         if not has_keys_below and value != defaults.get(key):
             log.info("  %s: %s", key, without_secrets(value, key))
 
 
 def _show_launch(run: ResolvedRun) -> None:
+    """Show the torchrun command that would start the run's workers."""
     if run.hardware.world_size == 1:
         log.info("Launch: in one process, without torchrun.")
     else:

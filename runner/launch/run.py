@@ -1,7 +1,6 @@
-"""One run, from a config to a finished run folder."""
+"""Takes one run from a config to a finished run folder."""
 
 import logging
-import math
 import os
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
@@ -32,7 +31,7 @@ log = logging.getLogger(__name__)
 
 
 def run(config: RunConfig, *, isolated: bool = False, inputs: Mapping[str, str] | None = None) -> dict[str, Any]:
-    """Trains, or continues what is in `output_dir`. Returns the contents of result.json.
+    """Train, or continue what is in `output_dir`, and return the contents of result.json.
 
     With `isolated`, even one process trains outside the caller's. `inputs` are those that a sweep has checked.
     """
@@ -47,6 +46,7 @@ def run(config: RunConfig, *, isolated: bool = False, inputs: Mapping[str, str] 
 
 
 def _run(given: RunConfig, isolated: bool, inputs: Mapping[str, str]) -> dict[str, Any]:
+    """Resolve the run, train it unless its folder says that it has finished, and show and return its result."""
     resolution, node = _resolve_and_create_folder(given, inputs)
     folder = RunFolder(resolution.run.output_dir)
     os.environ.update(credential_variables(asdict(resolution.config)))  # the workers read config.yaml, which has none
@@ -116,55 +116,65 @@ def _attempt(folder: RunFolder, resolution: Resolution, warnings: list[str], nod
             if is_finished(folder):
                 log.debug("A process failed after the run had finished.", exc_info=True)
                 return
-            raise _record(folder, resolution.run, error, node) from error
+            raise _record_failure(folder, resolution.run, error, node) from error
         finally:
             if hardware.nodes == 1:  # other nodes may have yet to read them
                 forget_failures(folder)
 
 
 def record_death(config: RunConfig, status: int) -> Exception:
-    """For a run whose process ended without a word."""
+    """Record the failure of a run whose process ended without a message, and return the error to show."""
     folder = RunFolder(Path(str(config.output_dir)))
     if not folder.config_file.exists():
         return RunFailed(f"Its process ended before the run began (status {status}). See {folder.log_file}")
     if is_finished(folder):  # it died while its model was scored
         return death(status, folder)
-    return _record(folder, folder.read_run(), death(status, folder), Node())
+    return _record_failure(folder, folder.read_run(), death(status, folder), Node())
 
 
-def _record(folder: RunFolder, run: ResolvedRun, error: BaseException, node: Node) -> Exception:
-    """Writes result.json, and returns the error with how to go on."""
-    shown = error if isinstance(error, Refusal | RunFailed) else RunInterrupted("The run was stopped.")
-    if not isinstance(shown, Refusal) and (steps := folder.checkpoint_steps()):
-        unpause = "train.pause_at=null " if steps[-1] >= (run.steps.pause_at or math.inf) else ""
-        shown = type(shown)(
-            f"{shown}\nStep {steps[-1]} is saved. To continue, repeat the command with {unpause}"
-            + override("output_dir", folder.path)
-        )
+def _record_failure(folder: RunFolder, run: ResolvedRun, error: BaseException, node: Node) -> Exception:
+    """Write result.json for a run that stopped early, and return its error with advice on how to go on."""
+    shown: Exception = RunInterrupted("The run was stopped.")
+    if isinstance(error, Refusal | RunFailed):
+        shown = error
+
+    steps = folder.checkpoint_steps()
+    if steps and not isinstance(shown, Refusal):
+        overrides = override("output_dir", folder.path)
+        if run.steps.pause_at and steps[-1] >= run.steps.pause_at:
+            overrides = f"train.pause_at=null {overrides}"
+        shown = type(shown)(f"{shown}\nStep {steps[-1]} is saved. To continue, repeat the command with {overrides}")
+
     if node.is_first:
-        outcome = "interrupted" if isinstance(shown, RunInterrupted) else "failed"
+        status = "failed"
+        if isinstance(shown, RunInterrupted):
+            status = "interrupted"
         with suppress(OSError, Refusal):  # a full disk must not hide the message that says so
-            folder.write_result(
-                summarize(
-                    folder,
-                    outcome,
-                    stopping=run.steps.stopping,
-                    world_size=run.hardware.world_size,
-                    error=without_credentials(str(shown)),
-                )
-            )
+            message = without_credentials(str(shown))
+            world_size = run.hardware.world_size
+            result = summarize(folder, status, stopping=run.steps.stopping, world_size=world_size, error=message)
+            folder.write_result(result)
     return shown
 
 
 def _announce(resolution: Resolution, warnings: list[str], was_killed: bool) -> None:
-    config, hardware = resolution.config, resolution.config.hardware
+    """Log what is about to train, the notes on its data, and its warnings."""
+    config = resolution.config
+    hardware = config.hardware
     log.info(
         "%s on %s: adapter %s, %d x %s in %s, %s engine. Run folder: %s",
-        *(config.rl_method.name, config.model.path, config.adapter.name, hardware.world_size, hardware.device),
-        *(hardware.compute_dtype, config.engine.name, config.output_dir),
+        config.rl_method.name,
+        config.model.path,
+        config.adapter.name,
+        hardware.world_size,
+        hardware.device,
+        hardware.compute_dtype,
+        config.engine.name,
+        config.output_dir,
     )
-    for note in resolution.data.notes if resolution.data else []:
-        log.info("%s", note)
+    if resolution.data:
+        for note in resolution.data.notes:
+            log.info("%s", note)
     for warning in warnings:
         log.warning("%s", warning)
     if was_killed:

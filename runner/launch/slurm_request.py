@@ -1,4 +1,4 @@
-"""What a job asks SLURM for: the hardware group's resources, and `hydra.launcher` for the rest."""
+"""Works out what a job asks SLURM for: resources from the `hardware` section, and the rest from `hydra.launcher`."""
 
 import re
 from dataclasses import dataclass
@@ -16,6 +16,8 @@ UNQUOTABLE = re.compile(r"%(?![jAa])|[\\\n]")
 
 @dataclass(frozen=True)
 class Request:
+    """What submitit needs in order to submit a job."""
+
     log_folder: str  # %j stands for the job's id
     max_timeouts: int
     parameters: dict[str, Any]  # of submitit.SlurmExecutor
@@ -24,19 +26,24 @@ class Request:
 def make_request(
     hardware: HardwareConfig, launcher: dict[str, Any], sweep_folder: Path, server_gpus: int = 0
 ) -> Request:
-    """`launcher` holds the keys of hydra-submitit-launcher's `submitit_slurm`. `server_gpus` are for sampling."""
+    """Return the request for a job on this hardware, or refuse settings that SLURM could not honour.
+
+    `launcher` holds the keys of hydra-submitit-launcher's `submitit_slurm`. `server_gpus` are for sampling.
+    """
     if hardware.device == "auto" or (hardware.device == "cuda" and hardware.processes is None):
         raise Refusal(
             f"hardware={hardware.name} leaves open what to ask SLURM for. Name it, such as hardware=8xa100 or "
             "hardware=cpu, or set hardware.device and hardware.processes."
         )
     given = {RENAMED.get(key, key): value for key, value in launcher.items() if value is not None and key != "_target_"}
-    log_folder, max_timeouts = str(Path(given.pop("submitit_folder")).absolute()), given.pop("max_num_timeout")
+    log_folder = str(Path(given.pop("submitit_folder")).absolute())
+    max_timeouts = given.pop("max_num_timeout")
     if UNQUOTABLE.search(log_folder) or ("%" in str(sweep_folder) and log_folder.startswith(str(sweep_folder))):
         raise Refusal(
             f"SLURM cannot write its logs to {log_folder}, because of a %, a backslash or a line break. "
             "Set hydra.launcher.submitit_folder to a plainer path that ends in /%j."
         )
+
     extra = dict(given.pop("additional_parameters"))
     for key, value in (given | extra).items():
         if isinstance(value, str) and "\n" in value:
@@ -49,56 +56,67 @@ def make_request(
     for option in extra:
         if option.replace("_", "-") in ("nodes", "ntasks", "ntasks-per-node"):
             raise Refusal(f"Remove {option} from hydra.launcher.additional_parameters: hardware.nodes decides it.")
+
     # Not every cluster requeues by default, and no node should outstay one that has failed.
     extra.setdefault("requeue", "no-requeue" not in extra and "no_requeue" not in extra)
     extra = {option: value for option, value in extra.items() if value is not False}
     resources = _resources(hardware, given, server_gpus)
-    always = {"additional_parameters": extra, "srun_args": ["--kill-on-bad-exit"]}
+    srun_args = ["--kill-on-bad-exit"]
     if "cpus_per_task" in resources:  # srun does not inherit it from sbatch
-        always["srun_args"] = [*always["srun_args"], f"--cpus-per-task={resources['cpus_per_task']}"]
-    return Request(log_folder, max_timeouts, given | resources | always)
+        srun_args.append(f"--cpus-per-task={resources['cpus_per_task']}")
+    parameters = given | resources | {"additional_parameters": extra, "srun_args": srun_args}
+    return Request(log_folder, max_timeouts, parameters)
 
 
 def _resources(hardware: HardwareConfig, given: dict[str, Any], server_gpus: int) -> dict[str, Any]:
-    """Takes the launcher's own resource keys out of `given`. They may fill a gap, but not contradict."""
-    processes = hardware.processes or 1
-    gpus = processes + server_gpus if hardware.device == "cuda" else 0
+    """Return the nodes, GPUs, CPUs and memory to ask for, and take the launcher's keys for them out of `given`.
 
-    def agreed(key: str, own_key: str, own: int | None, unset: int | None = None) -> int | None:
-        theirs = given.pop(key, None)
-        if theirs in (None, unset):
-            return own
-        if own is not None and theirs != own:
+    Those keys may fill a gap in `hardware`, but not contradict it.
+    """
+    processes = hardware.processes or 1
+    gpus = 0
+    if hardware.device == "cuda":
+        gpus = processes + server_gpus
+
+    def reconcile(key: str, hardware_key: str, hardware_value: int | None, unset: int | None = None) -> int | None:
+        """Return the launcher's `key`, or the hardware's value if that is None or `unset`. Refuse a conflict."""
+        launcher_value = given.pop(key, None)
+        if launcher_value in (None, unset):
+            return hardware_value
+        if hardware_value is not None and launcher_value != hardware_value:
             raise Refusal(
-                f"hydra.launcher.{key}={theirs} contradicts hardware={hardware.name}, which asks for {own}. "
-                f"State it once: remove that key, and set {own_key}."
+                f"hydra.launcher.{key}={launcher_value} contradicts hardware={hardware.name}, "
+                f"which asks for {hardware_value}. State it once: remove that key, and set {hardware_key}."
             )
-        return theirs
+        return launcher_value
 
     if given.pop("tasks_per_node") != 1:
         raise Refusal("Each node runs one torchrun. Remove hydra.launcher.tasks_per_node, and set hardware.processes.")
-    resources: dict[str, Any] = {"nodes": agreed("nodes", "hardware.nodes", hardware.nodes, 1), "ntasks_per_node": 1}
+    resources: dict[str, Any] = {"nodes": reconcile("nodes", "hardware.nodes", hardware.nodes, 1), "ntasks_per_node": 1}
     for key in ("gpus_per_node", "gpus_per_task"):
-        agreed(key, "hardware.processes on GPU hardware", gpus)
+        reconcile(key, "hardware.processes on GPU hardware", gpus)
+
     # GPU types have other names on every cluster, so only `gres` or `constraint` can ask for one.
-    typed = re.findall(r"(?:^|,)(?:gres[:/])?gpu(?::[^,]*?)??(?::(\d+))?(?=,|$)", given.get("gres", ""))
-    if typed and sum(int(count or 1) for count in typed) != gpus:
+    gres_gpu_counts = re.findall(r"(?:^|,)(?:gres[:/])?gpu(?::[^,]*?)??(?::(\d+))?(?=,|$)", given.get("gres", ""))
+    if gres_gpu_counts and sum(int(count or 1) for count in gres_gpu_counts) != gpus:
         raise Refusal(
             f"hydra.launcher.gres={given['gres']} does not ask for the {gpus} GPUs a node of hardware={hardware.name}."
         )
-    if gpus and not typed:
+    if gpus and not gres_gpu_counts:
         resources["gpus_per_node"] = gpus
 
-    cpus = agreed("cpus_per_task", "hardware.cpus", hardware.cpus)
-    memory = agreed("mem_gb", "hardware.host_memory_gib", hardware.host_memory_gib)
+    cpus = reconcile("cpus_per_task", "hardware.cpus", hardware.cpus)
+    memory = reconcile("mem_gb", "hardware.host_memory_gib", hardware.host_memory_gib)
     stated = {"cpus": cpus, "host_memory_gib": memory}
-    for key, own_key in (
+    for key, hardware_key in (
         ("cpus_per_gpu", "cpus"),
         ("mem_per_gpu", "host_memory_gib"),
         ("mem_per_cpu", "host_memory_gib"),
     ):
-        if key in given and stated[own_key]:
-            raise Refusal(f"hydra.launcher.{key} and hardware.{own_key} both say how much. Set one of them to null.")
+        if key in given and stated[hardware_key]:
+            raise Refusal(
+                f"hydra.launcher.{key} and hardware.{hardware_key} both say how much. Set one of them to null."
+            )
     if "cpus_per_gpu" not in given:
         resources["cpus_per_task"] = cpus or processes
     if memory:

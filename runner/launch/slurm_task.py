@@ -1,4 +1,4 @@
-"""What runs on each node of a SLURM job."""
+"""Runs a job on one node of a SLURM allocation, and requeues it when its time is up."""
 
 import os
 import re
@@ -22,10 +22,13 @@ WARNING = signal.SIGUSR2  # what submitit has SLURM send before the time limit
 
 
 class Task(submitit.helpers.Checkpointable):
-    """Holds no state: a requeued job is the same call again, and finds its checkpoint in the run folder."""
+    """The callable that submitit pickles.
+
+    It holds no state: a requeued job is the same call again, and finds its checkpoint in the run folder.
+    """
 
     def __call__(self, job_folder: str) -> None:
-        """`job_folder` has the job's config, and takes each node's error."""
+        """Run the job whose request is in `job_folder`, and leave this node's error there if it fails."""
         node = submitit.JobEnvironment().node
         error_file = Path(job_folder) / f"error-{node}.txt"
         error_file.unlink(missing_ok=True)
@@ -35,10 +38,12 @@ class Task(submitit.helpers.Checkpointable):
                 return
             except (Refusal, RunFailed) as raised:
                 stop.deferred = True
-                error, was_warned = raised, WARNING in stop.received
+                error = raised
+                was_warned = WARNING in stop.received
                 print(shown(f"Error: {error}"), file=sys.stderr, flush=True)
                 with suppress(OSError):
                     atomic_write(error_file, shown(str(error)))
+
         if node > 0:
             # The first bad exit kills every node, and the first node has yet to write the result or to requeue.
             if isinstance(error, RunInterrupted):
@@ -50,7 +55,10 @@ class Task(submitit.helpers.Checkpointable):
 
 
 def _requeue(error_file: Path, was_warned: bool) -> None:
-    """A job that was cancelled stays cancelled, and one that SLURM has already requeued needs nothing."""
+    """Requeue a job that was preempted, or that `was_warned` of its time limit.
+
+    A job that was cancelled stays cancelled, and one that SLURM has already requeued needs nothing.
+    """
     job_id = os.environ["SLURM_JOB_ID"]
     with suppress(Refusal):
         state = scontrol("show", "job", job_id)

@@ -29,34 +29,42 @@ PR_SET_PDEATHSIG = 1
 
 
 def run_workers(hardware: HardwareSpec, folder: RunFolder, node: Node) -> None:
-    """Runs this node's workers to their end, and raises the error that ended the run, if one did."""
+    """Run this node's workers to their end, and raise the error that ended the run, if one did."""
     reading, writing = os.pipe()
     os.set_blocking(reading, False)
     with os.fdopen(reading, "rb") as failure_pipe, os.fdopen(writing, "wb"):
-        with stop.later(), _started(hardware, folder, node, writing) as child:
-            watch = Watch(child, folder, is_torchrun=hardware.world_size > 1)
+        with stop.later(), _start_workers(hardware, folder, node, writing) as child:
+            monitor = WorkerMonitor(child, folder, is_torchrun=hardware.world_size > 1)
             try:
-                status = watch.until_exit()
+                status = monitor.wait()
             finally:
-                watch.kill_all()
+                monitor.kill_all()
         failed_worker = failure_pipe.read()
     if status == 0:
         return
+
     if failed_worker:  # torchrun's own status says only that there is one
         pid, worker_status = json.loads(failed_worker)
-        status = status if pid in watch.killed else worker_status
-    if status < 0 and child.pid not in watch.killed:
+        if pid not in monitor.killed:
+            status = worker_status
+    if status < 0 and child.pid not in monitor.killed:
         # The others' complaints about a lost connection may be on file before this is.
         report_failure(folder, f"node{node.rank}", death(status, folder), is_cause=True)
-    stopped = RunInterrupted("The run was stopped.") if stop.received and child.pid in watch.killed else None
-    raise first_failure(folder) or stopped or unreportable_failure(folder) or death(status, folder)
+    if failure := first_failure(folder):
+        raise failure
+    if stop.received and child.pid in monitor.killed:
+        raise RunInterrupted("The run was stopped.")
+    raise unreportable_failure(folder) or death(status, folder)
 
 
 @contextmanager
-def _started(
+def _start_workers(
     hardware: HardwareSpec, folder: RunFolder, node: Node, failure_pipe: int
 ) -> Iterator[subprocess.Popen[bytes]]:
-    """Workers speak to the user on standard output. Standard error carries torchrun's and the libraries' noise."""
+    """Start torchrun, or the only worker, and yield its process.
+
+    Workers speak to the user on standard output. Standard error, with the libraries' noise, goes to the log.
+    """
     sys.stdout.flush()
     with (
         folder.log_file.open("ab") as log,
@@ -73,7 +81,10 @@ def _started(
 
 
 def _child_setup() -> Callable[[], None]:
-    prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
+    """Return what the child runs before it starts: it blocks the stop signals, and dies with its parent."""
+    prctl = None
+    if sys.platform == "linux":
+        prctl = ctypes.CDLL(None).prctl
 
     def setup() -> None:
         # A terminal or SLURM signals every process, and torchrun would end its workers before they have saved.
@@ -85,17 +96,22 @@ def _child_setup() -> Callable[[], None]:
     return setup
 
 
-class Watch:
+class WorkerMonitor:
     """Waits for the workers, passes a stop on to them, and kills those that outlast a failure."""
 
     def __init__(self, child: subprocess.Popen[bytes], folder: RunFolder, *, is_torchrun: bool) -> None:
-        self.child, self.folder, self.is_torchrun = child, folder, is_torchrun
+        self.child = child
+        self.folder = folder
+        self.is_torchrun = is_torchrun
         self.process = psutil.Process(child.pid)
-        self.workers: set[psutil.Process] = set() if is_torchrun else {self.process}
-        self.killed: set[int] = set()
+        self.workers: set[psutil.Process] = set()
+        if not is_torchrun:
+            self.workers.add(self.process)
+        self.killed: set[int] = set()  # the pids that this monitor has killed
 
-    def until_exit(self) -> int:
-        told: set[psutil.Process] = set()
+    def wait(self) -> int:
+        """Watch over the workers until the child has exited, and return its status."""
+        terminated: set[psutil.Process] = set()
         failed_at = None
         while True:
             with suppress(subprocess.TimeoutExpired):
@@ -103,12 +119,15 @@ class Watch:
             if self.is_torchrun and (stop.received or not self.workers):
                 with suppress(psutil.Error):
                     self.workers.update(filter(_is_worker, self.process.children()))
-            if stop.received and not self.workers:  # still waiting for the other nodes, so nothing is lost
-                self._kill([self.process])
-            for worker in self.workers - told if stop.received else ():
-                told.add(worker)
-                with suppress(psutil.Error):
-                    worker.terminate()
+
+            if stop.received:
+                if not self.workers:  # still waiting for the other nodes, so nothing is lost
+                    self._kill([self.process])
+                for worker in self.workers - terminated:
+                    terminated.add(worker)
+                    with suppress(psutil.Error):
+                        worker.terminate()
+
             # Until there are workers, the first node may not have cleared an earlier attempt's reports.
             if failed_at is None and self.workers and first_failure(self.folder):
                 failed_at = time.monotonic()
@@ -117,15 +136,20 @@ class Watch:
                 failed_at = time.monotonic()
 
     def kill_all(self) -> None:
-        running = [self.process] if self.child.poll() is None else []
+        """Kill the child and every process below it that is left."""
+        running = []
+        if self.child.poll() is None:
+            running.append(self.process)
         self._kill([*running, *self._descendants(), *(self.workers - {self.process})])
 
     def _descendants(self) -> list[psutil.Process]:
+        """Return all the processes below the child."""
         with suppress(psutil.Error):
             return self.process.children(recursive=True)
         return []
 
     def _kill(self, processes: list[psutil.Process]) -> None:
+        """Kill those of the processes that are still alive, and note their pids."""
         for process in processes:
             with suppress(psutil.Error):
                 if process.status() != psutil.STATUS_ZOMBIE:
@@ -134,7 +158,7 @@ class Watch:
 
 
 def _is_worker(process: psutil.Process) -> bool:
-    """torchrun gives each worker a session of its own, and none to what its imports may start."""
+    """True if a child of torchrun is a worker. Each has a session of its own, unlike what its imports may start."""
     with suppress(OSError):
         return os.getsid(process.pid) == process.pid
     return False

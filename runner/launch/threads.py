@@ -8,12 +8,13 @@ from runner.specs.training import HardwareSpec
 
 
 def threads_per_process(hardware: HardwareSpec) -> int:
+    """Return a process's share of the CPUs that the run may use, and at least 1."""
     return max(min(machine.usable_cpus(), hardware.cpus or machine.usable_cpus()) // hardware.processes, 1)
 
 
 @contextmanager
 def limited_threads(hardware: HardwareSpec) -> Iterator[None]:
-    """Applies hardware.cpus to a process that started without it."""
+    """Limit torch's threads to `hardware.cpus` within the block, in a process that started without the limit."""
     import torch
 
     before = torch.get_num_threads()

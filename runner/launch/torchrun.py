@@ -1,4 +1,4 @@
-"""The command and the environment that start a run's worker processes."""
+"""Builds the command and the environment that start a run's worker processes."""
 
 import os
 import sys
@@ -13,22 +13,27 @@ from runner.specs.training import HardwareSpec
 
 
 def worker_command(hardware: HardwareSpec, folder: RunFolder, node: Node | None = None) -> list[str]:
-    """Without `node`, a job of several nodes gets placeholders for what differs between them."""
+    """Return the command that starts this node's workers.
+
+    Without `node`, a job of several nodes gets placeholders for what differs between them.
+    """
     worker = ["-m", "runner.launch.worker", str(folder.path)]
     if hardware.world_size == 1:
         return [sys.executable, *worker]
     if hardware.nodes == 1:
         # torchrun's own store would listen on every interface, so it meets in a file and picks a free port.
         rendezvous = ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", "--local-addr=127.0.0.1"]
+    elif node is None:
+        rendezvous = ["--node-rank=NODE", "--master-addr=FIRST_NODE", f"--master-port={DEFAULT_PORT}"]
     else:
         # With fixed ranks the first process is on the first node, whose launcher owns the run folder.
-        rank, host, port = (node.rank, node.first_address, node.port) if node else ("NODE", "FIRST_NODE", DEFAULT_PORT)
-        rendezvous = [f"--node-rank={rank}", f"--master-addr={host}", f"--master-port={port}"]
+        rendezvous = [f"--node-rank={node.rank}", f"--master-addr={node.first_address}", f"--master-port={node.port}"]
     size = [f"--nnodes={hardware.nodes}", f"--nproc-per-node={hardware.processes}"]
     return [sys.executable, "-m", "runner.launch.agent", *size, *rendezvous, *worker]
 
 
 def worker_environment(hardware: HardwareSpec) -> dict[str, str]:
+    """Return this process's environment, with defaults for the workers' threads and network interface."""
     defaults = {"OMP_NUM_THREADS": str(threads_per_process(hardware)), "PYTHONFAULTHANDLER": "1"}
     if hardware.nodes == 1:
         loopback = "lo" if sys.platform == "linux" else "lo0"
@@ -38,6 +43,7 @@ def worker_environment(hardware: HardwareSpec) -> dict[str, str]:
 
 
 def search_paths() -> dict[str, str]:
+    """Return PYTHONPATH and PATH for a child process, with this package and this interpreter's programs first."""
     searched = {
         # The workers must run this very copy of the package, even if it is not the installed one, and find the
         # modules beside a script that calls `runner.run`.

@@ -1,4 +1,4 @@
-"""One training process. It reads the resolved config from the run folder, and never starts Hydra."""
+"""Runs one training process. It reads the resolved config from the run folder, and never starts Hydra."""
 
 import importlib
 import logging
@@ -26,7 +26,7 @@ LIFELINE = "ESPALIER_LIFELINE"  # set when standard input is a pipe from the lau
 
 
 def work(folder: RunFolder, rank: int = 0) -> None:
-    """Raises only Refusal and RunFailed."""
+    """Train this process's part of the run in `folder`. Every error becomes a Refusal or a RunFailed."""
     with logging_to(folder.log_file, rank), stop.listening():
         try:
             quiet_libraries()
@@ -39,12 +39,14 @@ def work(folder: RunFolder, rank: int = 0) -> None:
                 run_job(run, folder, world, partial(write_final_card, run, folder))
         except (Exception, KeyboardInterrupt) as error:
             log.debug("The run stopped.", exc_info=not isinstance(error, RunInterrupted))
-            if (shown := readable(error, folder)) is error:
+            shown = readable(error, folder)
+            if shown is error:
                 raise
             raise shown from error
 
 
 def _leave_with_launcher(lifeline: int) -> None:
+    """Wait until the launcher's end of the pipe `lifeline` closes, then kill this process's children and exit."""
     with suppress(ConnectionResetError):
         while os.read(lifeline, 1):
             pass
@@ -55,14 +57,17 @@ def _leave_with_launcher(lifeline: int) -> None:
 
 
 def hold_lifeline() -> None:
-    """Ends this process and its children when standard input closes."""
+    """Start a thread that ends this process and its children when standard input closes."""
     lifeline = os.dup(0)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # a library that prompts must not wait for an answer
     threading.Thread(target=_leave_with_launcher, args=(lifeline,), daemon=True).start()
 
 
 def _open_store_on_loopback() -> object:
-    """torch would listen on every interface. It uses a store that is already open on the same port instead."""
+    """Open and return the rendezvous store, listening on the master address alone.
+
+    torch would listen on every interface. It uses a store that is already open on the same port instead.
+    """
     address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
     listener = socket.create_server(address)
     from torch.distributed import TCPStore
@@ -73,7 +78,9 @@ def _open_store_on_loopback() -> object:
 
 
 def main() -> int:
-    folder, rank = RunFolder(Path(sys.argv[1])), int(os.environ.get("RANK", "0"))
+    """Run the worker for the run folder on the command line, and return its exit status."""
+    folder = RunFolder(Path(sys.argv[1]))
+    rank = int(os.environ.get("RANK", "0"))
     if os.environ.pop(LIFELINE, None):
         hold_lifeline()
     opens_store = rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "False"
@@ -81,7 +88,8 @@ def main() -> int:
         with stop.listening(afterwards=signal.SIG_IGN):  # a late signal must not turn an exit into a death
             importlib.import_module("runner.engines.job")  # an interrupt inside torch's import aborts the process
             signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
-            _store = _open_store_on_loopback() if opens_store and os.environ["MASTER_ADDR"] == "127.0.0.1" else None
+            if opens_store and os.environ["MASTER_ADDR"] == "127.0.0.1":
+                _store = _open_store_on_loopback()  # it stays open for as long as this name holds it
             work(folder, rank)
     except (Exception, KeyboardInterrupt) as error:
         report_failure(folder, str(rank), readable(error, folder))

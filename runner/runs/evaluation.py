@@ -1,4 +1,4 @@
-"""evaluation.json: how a run's answers compare with its start's. Scoring writes it, and model cards quote it."""
+"""Reads and writes evaluation.json, which compares a run's answers with its start's. Model cards quote it."""
 
 import json
 from dataclasses import asdict, dataclass
@@ -14,6 +14,8 @@ OPENING = r'\{\s*"format_version": \d+,\s*"measure"'
 
 @dataclass(frozen=True, kw_only=True)
 class Evaluation:
+    """The contents of evaluation.json."""
+
     measure: str  # score or reward
     prompts: int
     # That measure and the habits of the answers, by their names in summary.csv.
@@ -29,15 +31,18 @@ class Evaluation:
 
 
 def read_evaluation(folder: RunFolder) -> Evaluation | None:
-    """Return None where the file is absent, damaged or of another format, as `compare` writes it again."""
+    """Return the stored evaluation, or None if it is absent, damaged or of another format. `compare` rewrites it."""
     try:
         stored = read_json(folder.path / FILE_NAME)
-        return Evaluation(**stored) if stored.pop("format_version") == FORMAT_VERSION else None
+        if stored.pop("format_version") != FORMAT_VERSION:
+            return None
+        return Evaluation(**stored)
     except (Refusal, KeyError, TypeError, AttributeError):
         return None
 
 
 def write_evaluation(folder: RunFolder, evaluation: Evaluation) -> None:
+    """Write evaluation.json, unless it already says the same or is another program's file."""
     if evaluation != read_evaluation(folder):
         text = json.dumps({"format_version": FORMAT_VERSION, **asdict(evaluation)}, indent=1)
         atomic_write_if_ours(folder.path / FILE_NAME, text, OPENING)

@@ -1,4 +1,7 @@
-"""The run folder: a run's only state. Whatever is in it is whole, because it is written elsewhere and renamed."""
+"""Names, reads and writes the files of a run folder, which is a run's only state.
+
+Whatever is in it is complete, because it is written elsewhere and renamed.
+"""
 
 import json
 import re
@@ -30,20 +33,10 @@ def unused_name(stem: str) -> str:
     return str(path)
 
 
-def _cut_after(path: Path, step: int) -> None:
-    """Drops the lines of later steps, and whatever a kill or a power cut left unreadable at the end."""
-    length = 0
-    with path.open("r+b") as file:
-        with suppress(ValueError):
-            for line in file:
-                if not line.endswith(b"\n") or json.loads(line)["step"] > step:
-                    break
-                length += len(line)
-        file.truncate(length)
-
-
 @dataclass(frozen=True)
 class RunFolder:
+    """The folder of one run. It need not exist yet."""
+
     path: Path
 
     @property
@@ -94,30 +87,34 @@ class RunFolder:
 
     @property
     def has_trained(self) -> bool:
+        """True if the folder has a checkpoint, a final model or the metrics of a training step."""
         if self.checkpoint_steps() or self.final.exists():
             return True
         return self.metrics_file.is_file() and b'"loss"' in self.metrics_file.read_bytes()
 
     def checkpoint(self, step: int) -> Path:
+        """Return the folder of this step's checkpoint, whether or not it exists."""
         return self.checkpoints / f"step-{step}"
 
     def checkpoint_steps(self) -> list[int]:
-        """Oldest first."""
+        """Return the steps that have a checkpoint, oldest first."""
         matches = (re.fullmatch(r"step-([1-9][0-9]*)", path.name) for path in self.checkpoints.glob("step-*/"))
         return sorted(int(match[1]) for match in matches if match)
 
     def sync_records(self) -> None:
+        """Flush metrics.jsonl and samples.jsonl to the disk."""
         for path in filter(Path.exists, (self.metrics_file, self.samples_file)):
             sync(path)
 
     def rewind(self, done: int) -> None:
-        """Makes the folder what it was after `done` steps and their evaluation."""
+        """Make the folder what it was after `done` steps and their evaluation."""
         for path in filter(Path.exists, (self.metrics_file, self.samples_file)):
-            _cut_after(path, done)
+            _truncate_after_step(path, done)
         for unfinished in self.checkpoints.glob(".*step-*.partial"):
             shutil.rmtree(unfinished, ignore_errors=True)
 
     def write_config(self, config: RunConfig) -> None:
+        """Write config.yaml, without its credentials."""
         atomic_write(self.config_file, to_yaml(config))
 
     def read_config(self) -> RunConfig:
@@ -140,10 +137,12 @@ class RunFolder:
         return self.token_rows_file.read_bytes()
 
     def append_metrics(self, line: dict[str, Any]) -> None:
+        """Add a line to metrics.jsonl."""
         with self.metrics_file.open("a", encoding="utf-8") as file:
             file.write(json.dumps(line) + "\n")
 
     def read_metrics(self) -> list[dict[str, Any]]:
+        """Return the complete lines of metrics.jsonl."""
         if not self.metrics_file.exists():
             return []
         # What follows the last line end was cut short by a kill.
@@ -153,9 +152,11 @@ class RunFolder:
             raise Refusal(f"{self.metrics_file} is damaged: {error}. Remove the line that is not JSON.") from error
 
     def write_result(self, result: dict[str, Any]) -> None:
+        """Write result.json."""
         atomic_write(self.result_file, json.dumps({"format_version": FORMAT_VERSION, **result}, indent=2) + "\n")
 
     def read_result(self) -> dict[str, Any] | None:
+        """Return the contents of result.json, or None if there is none."""
         if not self.result_file.exists():
             return None
         try:
@@ -180,3 +181,15 @@ def trained_on_chats(data: DataSpec, folder: RunFolder | None) -> bool | None:
     if folder is None or not folder.inputs_file.exists():
         return None
     return read_json(folder.inputs_file).get("chat")
+
+
+def _truncate_after_step(path: Path, step: int) -> None:
+    """Drop the lines of later steps, and whatever a kill or a power cut left unreadable at the end."""
+    length = 0
+    with path.open("r+b") as file:
+        with suppress(ValueError):
+            for line in file:
+                if not line.endswith(b"\n") or json.loads(line)["step"] > step:
+                    break
+                length += len(line)
+        file.truncate(length)

@@ -1,4 +1,4 @@
-"""What a run's metrics so far say of it: its best evaluation, and whether it should go on."""
+"""Reads from a run's metrics which evaluation was its best, and whether it should go on."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -7,45 +7,59 @@ from runner.specs.training import StoppingSpec
 
 
 def headline(line: dict[str, Any]) -> float | None:
-    """The number by which evaluations are ranked, higher being better: the reward, or else the negated loss."""
+    """Return the number that ranks evaluations, higher being better: the reward, or else the negated loss."""
     if "eval/reward" in line:
         return line["eval/reward"]
-    return None if line.get("eval/loss") is None else -line["eval/loss"]
+    if line.get("eval/loss") is None:
+        return None
+    return -line["eval/loss"]
 
 
 class History:
-    """A function of metrics.jsonl alone, so a resumed run decides as an uninterrupted one."""
+    """The state of early stopping. It depends on metrics.jsonl alone, so a resumed run decides as any other."""
 
     def __init__(self, stopping: StoppingSpec, lines: Iterable[dict[str, Any]] = ()) -> None:
         self.stopping = stopping
         self.best_step: int | None = None  # the evaluation before training does not compete
         self.evaluated_step: int | None = None
-        self._best = 0.0
-        self._since_best = self._above_max_loss = 0
+        self._best_value = 0.0
+        self._evaluations_since_best = 0
+        self._steps_above_max_loss = 0  # in a row
         for line in lines:
             self.add(line)
 
     def add(self, line: dict[str, Any]) -> None:
+        """Take in the next line of metrics.jsonl, which is a training step's or an evaluation's."""
         if "loss" in line:
-            is_above = self.stopping.max_loss is not None and (line["loss"] or 0) > self.stopping.max_loss
-            self._above_max_loss = self._above_max_loss + 1 if is_above else 0
+            max_loss = self.stopping.max_loss
+            if max_loss is not None and (line["loss"] or 0) > max_loss:
+                self._steps_above_max_loss += 1
+            else:
+                self._steps_above_max_loss = 0
             return
+
         self.evaluated_step = line["step"]
         if line["step"] > 0:
             value = headline(line)
-            self._since_best += 1
-            if value is not None and (self.best_step is None or value > self._best):
-                self.best_step, self._best, self._since_best = line["step"], value, 0
+            self._evaluations_since_best += 1
+            if value is not None and (self.best_step is None or value > self._best_value):
+                self.best_step = line["step"]
+                self._best_value = value
+                self._evaluations_since_best = 0
 
     @property
     def kept_step(self) -> int | None:
-        """The step whose weights final/ gets, if that need not be the last."""
-        return self.best_step if self.stopping.keep_best else None
+        """Return the step whose weights final/ gets, or None if they are simply the last step's."""
+        if self.stopping.keep_best:
+            return self.best_step
+        return None
 
     @property
     def is_out_of_patience(self) -> bool:
-        return self.stopping.patience is not None and self._since_best >= self.stopping.patience
+        """True if `patience` evaluations in a row have brought no new best."""
+        return self.stopping.patience is not None and self._evaluations_since_best >= self.stopping.patience
 
     @property
     def loss_ran_away(self) -> bool:
-        return self._above_max_loss >= self.stopping.max_loss_patience
+        """True if the loss has been above `max_loss` for `max_loss_patience` steps in a row."""
+        return self._steps_above_max_loss >= self.stopping.max_loss_patience

@@ -51,6 +51,7 @@ class SavedModel:
 
     @property
     def scalar_head(self) -> bool:
+        """True if the model gives a score, as a reward model does, instead of the next token."""
         if self.config is not None:
             return self.config.rl_method.scalar_head
         if self.adapter is not None:
@@ -60,16 +61,14 @@ class SavedModel:
 
     @property
     def settings(self) -> RunConfig:
-        """The run's config. Without a run: the defaults, with the model, adapter and head that the files name."""
+        """Return the run's config, or else the defaults with the model, adapter and head that the files name."""
         if self.config is not None:
             return self.config
         stored = self.adapter or {}
-        kind = "prompt_tuning" if stored.get("num_virtual_tokens") else "dora" if stored.get("use_dora") else "lora"
+        base_path = stored.get("base_model_name_or_path") or str(self.path)
         config = RunConfig(
-            model=ModelConfig(
-                path=stored.get("base_model_name_or_path") or str(self.path), revision=stored.get("revision")
-            ),
-            adapter=AdapterConfig(name=kind if stored else "none"),
+            model=ModelConfig(path=base_path, revision=stored.get("revision")),
+            adapter=AdapterConfig(name=_adapter_name(stored)),
             rl_method=Reward() if self.scalar_head else SFT(),
         )
         if stored and (self.path / QUANTIZATION_FILE).is_file():
@@ -77,49 +76,37 @@ class SavedModel:
         return config
 
 
-def _read_quantization(file: Path, config: RunConfig) -> None:
-    """Set the keys of `config` that say how the adapter's base was quantized in training."""
-    stored = _read_settings(file)
-    fix = "Correct it, or delete it to use the base unquantized."
-    values = {key: stored[key] for key in QUANTIZATION_KEYS if key in stored}
-    try:
-        config.adapter = convert({"name": config.adapter.name} | values, AdapterConfig, "adapter")
-    except Refusal as error:
-        raise Refusal(f"{file} is not valid: {error} {fix}") from error
-    config.hardware.dtype = stored.get("dtype", "fp32")
-    if config.adapter.quantization not in ("none", "nf4", "fp4", "int8"):
-        raise Refusal(f"{file} is not valid: its quantization is none of nf4, fp4 and int8. {fix}")
-    if config.hardware.dtype not in ("fp32", "bf16", "fp16"):
-        raise Refusal(f"{file} is not valid: its dtype is none of fp32, bf16 and fp16. {fix}")
-
-
 def open_model(given: str | Path, key: str | None = None) -> SavedModel:
-    """`given` is a run folder, its final/, a checkpoint, or a folder that `export`, transformers or peft saved.
+    """Open a run folder, its final/, a checkpoint, or a folder that `export`, transformers or peft saved.
 
     `key` names it in a refusal.
     """
     path = Path(given).expanduser().resolve()
-    named = f"{key}={given}" if key else str(path)
+    named = str(path)
+    if key:
+        named = f"{key}={given}"
     if checkpoint := checkpoint_at(path):
         return _open_checkpoint(checkpoint, named)
-    run = RunFolder(path.parent if path.name == "final" and RunFolder(path.parent).config_file.is_file() else path)
+
+    run = RunFolder(path)
+    if path.name == "final" and RunFolder(path.parent).config_file.is_file():
+        run = RunFolder(path.parent)
     if run.config_file.is_file():
-        config = run.read_config()
-        if not run.final.is_dir():
-            newest = "".join(f" Or name its checkpoint {run.checkpoint(n)}." for n in run.checkpoint_steps()[-1:])
-            raise Refusal(f"{named} has no final/: that run did not finish. Repeat its command to finish it.{newest}")
-        if not any(run.final.glob("*.safetensors")):
-            raise Refusal(f"{run.final} has no weights. Copy the whole run folder.")
-        saved = SavedModel(run.final, _adapter_in(run.final), run, config)
+        saved = _open_final(run, named)
     else:
-        saved = SavedModel(path, _adapter_in(path), None, None)
+        saved = SavedModel(path, _read_adapter_config(path), None, None)
+
     if saved.adapter is None and not (saved.path / "config.json").is_file():
-        inside = sorted(file.parent for name in ("config.yaml", "checkpoint.json") for file in path.glob(f"*/{name}"))
-        hint = f"Name one of the runs in it, such as {inside[0]}." if inside else "Name a run's output_dir."
-        if (path / "checkpoint.json").is_file():
-            hint = "A checkpoint opens in its run folder only, as checkpoints/step-N. Put it back there."
         kind = "neither a run folder" if key else "not a run folder,"
-        raise Refusal(f"{named} is {kind} nor a model's or a PEFT adapter's. {hint}")
+        raise Refusal(f"{named} is {kind} nor a model's or a PEFT adapter's. {_hint_for_other_folder(path)}")
+    return saved
+
+
+def open_finished(path: Path, *, trust_code: bool) -> SavedModel:
+    """Open a model for a verb, or refuse one whose own code the user has not trusted."""
+    saved = open_model(path)
+    if saved.settings.model.trust_remote_code and not trust_code:
+        raise Refusal(f"{path} needs the model's own code (model.trust_remote_code). Add --trust-code to run it.")
     return saved
 
 
@@ -138,6 +125,19 @@ def checkpoint_at(path: Path) -> Path | None:
     return None
 
 
+def _open_final(run: RunFolder, named: str) -> SavedModel:
+    """Describe a run's final model, or refuse a run that has none. `named` is what a refusal calls the run."""
+    config = run.read_config()
+    if not run.final.is_dir():
+        message = f"{named} has no final/: that run did not finish. Repeat its command to finish it."
+        if steps := run.checkpoint_steps():
+            message += f" Or name its checkpoint {run.checkpoint(steps[-1])}."
+        raise Refusal(message)
+    if not any(run.final.glob("*.safetensors")):
+        raise Refusal(f"{run.final} has no weights. Copy the whole run folder.")
+    return SavedModel(run.final, _read_adapter_config(run.final), run, config)
+
+
 def _open_checkpoint(path: Path, named: str) -> SavedModel:
     """Describe a checkpoint without reading its weights."""
     run = RunFolder(path.parents[1])
@@ -149,8 +149,18 @@ def _open_checkpoint(path: Path, named: str) -> SavedModel:
     model = path / CHECKPOINT_MODEL
     config = run.read_config()
     if model.is_dir():
-        return SavedModel(model, _adapter_in(model), run, config, path)
+        return SavedModel(model, _read_adapter_config(model), run, config, path)
     return SavedModel(model, _adapter_trained_by(config), run, config, path, is_unconverted=True)
+
+
+def _hint_for_other_folder(path: Path) -> str:
+    """Return what to name instead of a folder that holds no model."""
+    if (path / "checkpoint.json").is_file():
+        return "A checkpoint opens in its run folder only, as checkpoints/step-N. Put it back there."
+    files_inside = [*path.glob("*/config.yaml"), *path.glob("*/checkpoint.json")]
+    if files_inside:
+        return f"Name one of the runs in it, such as {min(file.parent for file in files_inside)}."
+    return "Name a run's output_dir."
 
 
 def _adapter_trained_by(config: RunConfig) -> dict[str, Any] | None:
@@ -174,20 +184,44 @@ def _adapter_trained_by(config: RunConfig) -> dict[str, Any] | None:
     }
 
 
-def _adapter_in(folder: Path) -> dict[str, Any] | None:
-    return _read_settings(folder / ADAPTER_FILE) if (folder / ADAPTER_FILE).is_file() else None
+def _adapter_name(adapter_config: dict[str, Any]) -> str:
+    """Return the `adapter.name` for the contents of an adapter_config.json, which are empty for a whole model."""
+    if not adapter_config:
+        return "none"
+    if adapter_config.get("num_virtual_tokens"):
+        return "prompt_tuning"
+    if adapter_config.get("use_dora"):
+        return "dora"
+    return "lora"
 
 
-def _read_settings(file: Path) -> dict[str, Any]:
+def _read_quantization(file: Path, config: RunConfig) -> None:
+    """Set the keys of `config` that say how the adapter's base was quantized in training."""
+    stored = _read_json_object(file)
+    fix = "Correct it, or delete it to use the base unquantized."
+    values = {key: stored[key] for key in QUANTIZATION_KEYS if key in stored}
+    try:
+        config.adapter = convert({"name": config.adapter.name} | values, AdapterConfig, "adapter")
+    except Refusal as error:
+        raise Refusal(f"{file} is not valid: {error} {fix}") from error
+    config.hardware.dtype = stored.get("dtype", "fp32")
+    if config.adapter.quantization not in ("none", "nf4", "fp4", "int8"):
+        raise Refusal(f"{file} is not valid: its quantization is none of nf4, fp4 and int8. {fix}")
+    if config.hardware.dtype not in ("fp32", "bf16", "fp16"):
+        raise Refusal(f"{file} is not valid: its dtype is none of fp32, bf16 and fp16. {fix}")
+
+
+def _read_adapter_config(folder: Path) -> dict[str, Any] | None:
+    """Return the contents of the folder's adapter_config.json, or None if it has none."""
+    file = folder / ADAPTER_FILE
+    if not file.is_file():
+        return None
+    return _read_json_object(file)
+
+
+def _read_json_object(file: Path) -> dict[str, Any]:
+    """Return the JSON object in a file, or refuse a file that holds something else."""
     settings: Any = read_json(file)
     if not isinstance(settings, dict):
         raise Refusal(f"{file} does not hold a JSON object. Copy it again.")
     return settings
-
-
-def open_finished(path: Path, *, trust_code: bool) -> SavedModel:
-    """Open a model for a verb, or refuse one whose own code the user has not trusted."""
-    saved = open_model(path)
-    if saved.settings.model.trust_remote_code and not trust_code:
-        raise Refusal(f"{path} needs the model's own code (model.trust_remote_code). Add --trust-code to run it.")
-    return saved

@@ -1,4 +1,7 @@
-"""race.json: how a race has gone so far, for `status` and the report. The race itself goes by the jobs' scores."""
+"""Reads and writes race.json, which tells `status` and the report how a race has gone so far.
+
+The race itself goes by the jobs' scores.
+"""
 
 import json
 from dataclasses import asdict, dataclass, field, replace
@@ -14,7 +17,7 @@ OPENING = r'\{\s*"format_version": \d+,\s*"shares"'
 
 @dataclass
 class Lane:
-    """One setting, with a job for each seed."""
+    """One setting that takes part in a race, with a job for each seed."""
 
     method: str
     label: str
@@ -28,15 +31,22 @@ class Lane:
 
     @property
     def name(self) -> str:
-        return f"{self.method} ({self.label})" if self.label else self.method
+        """Return the method, with the label if there is one."""
+        if self.label:
+            return f"{self.method} ({self.label})"
+        return self.method
 
     def set_value(self, number: int, value: float | None) -> None:
-        """Of a round, counted from 1."""
-        self.values = [*[*self.values, *[None] * number][: number - 1], value]
+        """Set the value of round `number`, counted from 1. Later rounds are dropped, and missing ones become None."""
+        earlier = self.values[: number - 1]
+        missing = [None] * (number - 1 - len(earlier))
+        self.values = [*earlier, *missing, value]
 
 
 @dataclass
 class RaceRecord:
+    """The contents of race.json."""
+
     shares: list[float]  # of the data, at the end of each round
     lanes: list[Lane] = field(default_factory=list)
     round: int = 1
@@ -51,14 +61,18 @@ class RaceRecord:
     summary: list[str] = field(default_factory=list)  # once it has ended
 
     def write(self, folder: Path) -> None:
+        """Write race.json into the race's folder."""
         atomic_write(folder / FILE_NAME, json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}, indent=1))
 
     def why_stopped(self, job: str) -> str | None:
+        """Return why the race stopped the job with this folder name, or None if it did not."""
         return next((lane.stopped for lane in self.lanes if job in lane.jobs), None)
 
 
 def read_race(folder: Path) -> RaceRecord | None:
-    if not (file := folder / FILE_NAME).is_file() or is_foreign(file, OPENING):
+    """Return the record of the race in `folder`, or None if there is none or race.json is another program's."""
+    file = folder / FILE_NAME
+    if not file.is_file() or is_foreign(file, OPENING):
         return None
     try:
         stored = read_json(file)

@@ -16,20 +16,23 @@ from runner.runs.folder import RunFolder
 
 log = logging.getLogger(__name__)
 
-PLAIN_LINES = 100
+PLAIN_LINES = 100  # about how many steps are shown where there is no progress bar
 
 
 class Recorder:
-    """Every process may call it; only the first one writes."""
+    """Records a run's metrics. Every process may call it, and only the `active` one writes."""
 
     def __init__(self, folder: RunFolder, total_steps: int, *, active: bool) -> None:
-        self.folder, self.total_steps, self.active = folder, total_steps, active
+        self.folder = folder
+        self.total_steps = total_steps
+        self.active = active
         self.listeners: list[Callable[[dict[str, Any]], None]] = []
-        self._recent: deque[tuple[float, float]] = deque(maxlen=20)
+        self._recent: deque[tuple[float, float]] = deque(maxlen=20)  # the tokens and seconds of the last steps
         self._bar: Progress | None = None
 
     @contextmanager
     def progress(self) -> Iterator[None]:
+        """Show a progress bar for the duration of the block, if the output is a terminal."""
         if not (self.active and console.is_terminal):
             yield
             return
@@ -40,43 +43,58 @@ class Recorder:
         self._bar = None
 
     def step(self, step: int, values: Mapping[str, float]) -> None:
-        """`values` has at least `rows`, `loss`, `grad_norm`, `lr`, `seconds` and `tokens`."""
+        """Record a training step. `values` has at least `rows`, `loss`, `grad_norm`, `lr`, `seconds` and `tokens`."""
         if not self.active:
             return
         self._write(step, values)
+
         self._recent.append((values["tokens"], values["seconds"]))
         tokens, seconds = (sum(column) for column in zip(*self._recent, strict=True))
         left = timedelta(seconds=round(seconds / len(self._recent) * (self.total_steps - step)))
-        reward = f"  reward {values['reward']:.3f}" if "reward" in values else ""
-        status = f"loss {values['loss']:.4f}{reward}  {tokens / seconds:,.0f} tokens/s  {left} left"
+        status = f"loss {values['loss']:.4f}"
+        if "reward" in values:
+            status += f"  reward {values['reward']:.3f}"
+        status += f"  {tokens / seconds:,.0f} tokens/s  {left} left"
+
+        level = logging.DEBUG
         if self._bar:
             self._bar.update(self._bar.task_ids[0], completed=step, description=status)
-        shown = not self._bar and (
-            step in (1, self.total_steps) or step % math.ceil(self.total_steps / PLAIN_LINES) == 0
-        )
-        log.log(logging.INFO if shown else logging.DEBUG, "step %d/%d  %s", step, self.total_steps, status)
+        elif step in (1, self.total_steps) or step % math.ceil(self.total_steps / PLAIN_LINES) == 0:
+            level = logging.INFO
+        log.log(level, "step %d/%d  %s", step, self.total_steps, status)
 
     def evaluation(self, step: int, values: Mapping[str, float]) -> None:
+        """Record an evaluation, with `eval/` before each name."""
         if self.active:
             self._write(step, {f"eval/{name}": value for name, value in values.items()})
             headline = "reward" if "reward" in values else "loss"
             log.info("Held-out %s at step %d: %.4f", headline, step, values.get(headline, math.nan))
 
     def _write(self, step: int, values: Mapping[str, float]) -> None:
-        # JSON has no NaN.
-        line = {"step": step, **{name: value if math.isfinite(value) else None for name, value in values.items()}}
+        """Append a line to metrics.jsonl, and hand it to the listeners."""
+        line: dict[str, Any] = {"step": step}
+        for name, value in values.items():
+            line[name] = value if math.isfinite(value) else None  # JSON has no NaN
         self.folder.append_metrics(line)
         for listener in self.listeners:
             listener(line)
 
 
 def show_result(folder: RunFolder, result: dict[str, Any]) -> None:
+    """Print the held-out metrics before and after training, and where the model is."""
     if result["eval"]:
         table = Table("held-out", "before", "after", box=None)
         for column in table.columns[1:]:
             column.justify = "right"
         for name, after in result["eval"].items():
-            cells = ("" if value is None else f"{value:.4f}" for value in (result["eval_before"].get(name), after))
-            table.add_row(printable(name.removeprefix("eval/")), *cells)
+            before = result["eval_before"].get(name)
+            table.add_row(printable(name.removeprefix("eval/")), _format_cell(before), _format_cell(after))
         console.print(table)
     log.info("Trained %d steps in %.0f s. The model is in %s", result["steps"], result["train_seconds"], folder.final)
+
+
+def _format_cell(value: float | None) -> str:
+    """Return a metric with four decimals, or nothing for a missing one."""
+    if value is None:
+        return ""
+    return f"{value:.4f}"

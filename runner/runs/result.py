@@ -41,7 +41,7 @@ def summarize(
 
 
 def _version(name: str) -> str | None:
-    """None for a package that is not installed, as when Espalier runs from a bare checkout."""
+    """Return a package's version, or None if it is not installed, as when Espalier runs from a bare checkout."""
     try:
         return version(name)
     except PackageNotFoundError:

@@ -18,8 +18,11 @@ log = logging.getLogger(__name__)
 
 
 class TensorBoard(Tracker):
+    """The tracker that writes events to the run folder's tensorboard/."""
+
     def start(self, settings: dict[str, Any], folder: Path) -> None:
-        self._settings, self._folder = settings, folder / "tensorboard"
+        self._settings = settings
+        self._folder = folder / "tensorboard"
         self._writer: Any = None
 
     def log(self, line: dict[str, Any]) -> None:
@@ -32,7 +35,10 @@ class TensorBoard(Tracker):
             lines = yaml.safe_dump(self._settings, sort_keys=False, allow_unicode=True).splitlines()
             self._writer.add_text("config", "\n".join(f"    {text}" for text in lines), step)
         for name in line.keys() - {"step"}:
-            self._writer.add_scalar(name if name.startswith("eval/") else f"train/{name}", line[name], step)
+            tag = name
+            if not name.startswith("eval/"):
+                tag = f"train/{name}"
+            self._writer.add_scalar(tag, line[name], step)
 
     def finish(self, succeeded: bool) -> None:
         if self._writer is not None:
@@ -46,12 +52,13 @@ def tracking(spec: TrackingSpec, settings: dict[str, Any], recorder: Recorder, p
     trackers = []
     if recorder.active:
         trackers = [*_built_in_trackers(spec), *plugins.trackers()]
-    started = [tracker for tracker in trackers if _call(tracker, "start", settings, recorder.folder.path)]
+    started = [tracker for tracker in trackers if _try_hook(tracker, "start", settings, recorder.folder.path)]
     working = list(started)
 
     def send(line: dict[str, Any]) -> None:
+        """Log the line's finite values, and drop each tracker that fails at it."""
         finite = {name: value for name, value in line.items() if value is not None}
-        working[:] = [tracker for tracker in working if _call(tracker, "log", dict(finite))]
+        working[:] = [tracker for tracker in working if _try_hook(tracker, "log", dict(finite))]
 
     recorder.listeners.append(send)
     succeeded = False
@@ -61,10 +68,11 @@ def tracking(spec: TrackingSpec, settings: dict[str, Any], recorder: Recorder, p
     finally:
         recorder.listeners.remove(send)
         for tracker in started:
-            _call(tracker, "finish", succeeded)
+            _try_hook(tracker, "finish", succeeded)
 
 
 def _built_in_trackers(spec: TrackingSpec) -> list[Tracker]:
+    """Return the built-in trackers that the run turns on."""
     trackers: list[Tracker] = []
     if spec.wandb is not None:
         trackers.append(Wandb(spec.wandb))
@@ -73,7 +81,8 @@ def _built_in_trackers(spec: TrackingSpec) -> list[Tracker]:
     return trackers
 
 
-def _call(tracker: Tracker, hook: str, *arguments: Any) -> bool:
+def _try_hook(tracker: Tracker, hook: str, *arguments: Any) -> bool:
+    """Call a tracker's hook, and return whether it succeeded. A failure is only a warning."""
     try:
         getattr(tracker, hook)(*arguments)
     # A service's errors share no base class with those of its client and its transport.

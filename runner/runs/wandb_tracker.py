@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 
 
 def cause_of(error: Exception) -> str:
+    """Return an error's type and first line, without credentials."""
     text = str(error).strip().partition("\n")[0]
     if key := os.environ.get("WANDB_API_KEY"):
         text = text.replace(key, "(hidden)")
@@ -27,16 +28,20 @@ def cause_of(error: Exception) -> str:
 
 
 class Wandb(Tracker):
-    """wandb's errors share no base class with those of its service and its transport, so it catches all."""
+    """The tracker for Weights & Biases.
+
+    It catches every exception, because wandb's share no base class with those of its service and its transport.
+    """
 
     name = "wandb"
 
     def __init__(self, spec: WandbSpec) -> None:
         self.spec = spec
-        self._position = 0
+        self._position = 0  # wandb's own step, which counts the lines logged in all attempts
 
     def start(self, settings: dict[str, Any], folder: Path) -> None:
-        self.settings, self.folder = settings, RunFolder(folder)
+        self.settings = settings
+        self.folder = RunFolder(folder)
         try:
             self._run = self._open(self.spec.mode)
         except Exception as error:
@@ -44,9 +49,13 @@ class Wandb(Tracker):
                 raise
             log.warning("wandb did not start (%s). The run is recorded offline instead.", cause_of(error))
             self._run = self._open("offline")
-        log.info("wandb: %s", self._upload_hint() if self._run.offline else self._run.url)
+        if self._run.offline:
+            log.info("wandb: %s", self._upload_hint())
+        else:
+            log.info("wandb: %s", self._run.url)
 
     def _open(self, mode: Any) -> Any:
+        """Start the folder's wandb run in this mode, or resume it, and return it."""
         import wandb
 
         if mode == "online" and wandb.run is None:
@@ -55,11 +64,18 @@ class Wandb(Tracker):
                     raise PermissionError("not logged in; run `wandb login` or set WANDB_API_KEY")
         elif mode != self.spec.mode and wandb.run is None:
             wandb.teardown()  # its service holds on to the id of the run that failed to start
+
         spec = self.spec
         sweep = os.environ.get("ESPALIER_SWEEP")
         name = self.folder.path.name
-        if spec.name:
-            name = f"{spec.name}/{name}" if sweep else spec.name
+        if spec.name and sweep:
+            name = f"{spec.name}/{name}"
+        elif spec.name:
+            name = spec.name
+        group = spec.group or None
+        if sweep and not group:
+            group = "/".join(Path(sweep).parts[-2:]).lstrip("/")
+
         settings = wandb.Settings(
             silent=True,
             console="off",
@@ -73,13 +89,13 @@ class Wandb(Tracker):
         run = wandb.init(
             mode=mode,
             dir=self.folder.path,
-            id=self._identify(),
+            id=self._load_or_create_id(),
             resume="allow" if mode == "online" else None,
             reinit="create_new",  # a caller's own wandb run is left alone
             project=spec.project or os.environ.get("WANDB_PROJECT") or "espalier",
             entity=spec.entity,
             name=name,
-            group=spec.group or (sweep and "/".join(Path(sweep).parts[-2:]).lstrip("/")),
+            group=group,
             tags=list(spec.tags) or None,
             config=self.settings,
             allow_val_change=True,  # a run may resume on other hardware
@@ -89,12 +105,16 @@ class Wandb(Tracker):
         run.define_metric("*", step_metric="step")
         return run
 
-    def _identify(self) -> str:
-        """The folder's one id. wandb drops a line that goes back, so each attempt's come after the last one's."""
+    def _load_or_create_id(self) -> str:
+        """Return the id of the folder's wandb run, and set the position at which this attempt logs.
+
+        wandb drops a line whose position goes back, so each attempt's lines come after those of the last.
+        """
         file = self.folder.path / "wandb" / "run.json"
         try:
             stored = json.loads(file.read_text(encoding="utf-8"))
-            run_id, self._position = str(stored["id"]), stored["position"] + len(self.folder.read_metrics())
+            run_id = str(stored["id"])
+            self._position = stored["position"] + len(self.folder.read_metrics())
         except (OSError, ValueError, KeyError, TypeError):
             run_id = secrets.token_hex(6)
         file.parent.mkdir(exist_ok=True)
@@ -102,6 +122,7 @@ class Wandb(Tracker):
         return run_id
 
     def _upload_hint(self) -> str:
+        """Return the advice on how to upload what was recorded offline."""
         return f"upload it with: wandb sync {shlex.quote(str(Path(self._run.dir).parent))}"
 
     def log(self, line: dict[str, Any]) -> None:
