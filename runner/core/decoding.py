@@ -26,7 +26,7 @@ def _mark_byte(error: UnicodeError) -> tuple[str, int]:
 codecs.register_error(_ERROR_HANDLER, _mark_byte)
 
 
-def encoding_of(sample: bytes, named: str | None = None) -> str:
+def declared_encoding(sample: bytes, named: str | None = None) -> str:
     """Return the named encoding, or else the form of Unicode that a file's first bytes declare, by default UTF-8."""
     return named or json.detect_encoding(sample)
 
@@ -42,7 +42,7 @@ def as_text(binary: IO[bytes], encoding: str) -> IO[str]:
 def read_whole(path: Path) -> str:
     """Return the text of a small Unicode file, such as a chat template. Raises ReadError and OSError."""
     with path.open("rb") as binary:
-        text = as_text(binary, encoding_of(binary.peek(4))).read(_MAX_SMALL_FILE + 1)
+        text = as_text(binary, declared_encoding(binary.peek(4))).read(_MAX_SMALL_FILE + 1)
     if len(text) > _MAX_SMALL_FILE:
         raise ReadError(1, f"the file is larger than {_MAX_SMALL_FILE // 2**20} MiB. Check that it is the right one")
     damage = BYTE_MARK.search(text) or re.search("\0", text)

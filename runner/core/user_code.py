@@ -21,7 +21,7 @@ MAX_FILES = 200  # of one entry, the nearest imports first
 
 
 @cache
-def _module_in(file: Path, modified: int) -> ModuleType:
+def _run_file(file: Path, modified: int) -> ModuleType:
     """Run a Python file as a module. `modified` is part of the cache's key, so that an edited file runs again."""
     name = f"_user_{abs(hash(file))}_{file.stem}"
     # Left to itself, importlib finds no loader for a suffix in capitals.
@@ -62,7 +62,7 @@ def load_object(path: str, what: str) -> Any:
             raise Refusal(f"Cannot load {what} {path}: there is no file {file}.")
     try:
         if file:
-            module = _module_in(file, file.stat().st_mtime_ns)
+            module = _run_file(file, file.stat().st_mtime_ns)
         else:
             module = importlib.import_module(source)
     except Exception as error:
@@ -165,7 +165,7 @@ def _module_files(name: str, beside: Path) -> list[Path]:
         return []
     if spec is None:  # the code may add its own folder to sys.path when it runs
         return _files_below([str(beside)], [top, *rest])
-    return [*_file_of(spec), *_files_below(list(spec.submodule_search_locations or ()), rest)]
+    return [*_spec_files(spec), *_files_below(list(spec.submodule_search_locations or ()), rest)]
 
 
 def _files_below(folders: list[str], names: list[str]) -> list[Path]:
@@ -174,12 +174,12 @@ def _files_below(folders: list[str], names: list[str]) -> list[Path]:
     for name in names:
         if (spec := PathFinder.find_spec(name, folders)) is None:
             break
-        files += _file_of(spec)
+        files += _spec_files(spec)
         folders = [str(Path(folder) / name) for folder in folders]
     return files
 
 
-def _file_of(spec: ModuleSpec) -> list[Path]:
+def _spec_files(spec: ModuleSpec) -> list[Path]:
     """Return a list of the module's file, which is empty for a built-in module or a namespace package."""
     if spec.has_location and spec.origin is not None and Path(spec.origin).is_file():
         return [Path(spec.origin).resolve()]

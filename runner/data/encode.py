@@ -13,7 +13,7 @@ from runner.core.row import shared_length
 from runner.data.layouts.examples import Example
 from runner.data.records import Place, Tally
 from runner.data.sources import Source
-from runner.data.trees import OwnTurn
+from runner.data.trees import TurnInContext
 from runner.rendering.renderer import Renderer
 from runner.rendering.rows import RenderedRow, TokenizedRow
 from runner.rendering.tokenizing.batches import BATCH_CHARACTERS
@@ -34,11 +34,11 @@ class Encoded:
     form: RowKind
     group: Group | None = None
     # Per completion, its first tokens that would be prompt were it not for the group's other completions.
-    leads: list[int] = field(default_factory=list)
+    prompt_tails: list[int] = field(default_factory=list)
     extras: bytes = b"{}"
-    turns: list[OwnTurn] = field(default_factory=list)  # of the first completion, each in its own context
+    turns: list[TurnInContext] = field(default_factory=list)  # of the first completion, each in its own context
     # Per completion, whether the template left out reasoning of a trained turn because later turns follow.
-    loses: list[bool] = field(default_factory=list)
+    loses_reasoning: list[bool] = field(default_factory=list)
 
 
 class Encoder:
@@ -113,12 +113,19 @@ class Encoder:
         if grouped is None:
             tally.add("Dropped {rows} whose tokens leave nothing to learn", place)
             return unused
-        group, leads = grouped
-        return replace(unused, group=group, leads=leads, extras=example.extras, turns=turns, loses=tokens.loses)
+        group, prompt_tails = grouped
+        return replace(
+            unused,
+            group=group,
+            prompt_tails=prompt_tails,
+            extras=example.extras,
+            turns=turns,
+            loses_reasoning=tokens.loses_reasoning,
+        )
 
-    def _turns_in_context(self, example: Example, sequences: list[TokenSequence]) -> list[OwnTurn]:
+    def _turns_in_context(self, example: Example, sequences: list[TokenSequence]) -> list[TurnInContext]:
         """Return each trained turn with its context, pieced together from sequences that hold only its end."""
-        turns: list[OwnTurn] = []
+        turns: list[TurnInContext] = []
         context: list[int] = []
         kept = 0  # how many tokens of the latest turn's prompt still open the context
         for sequence in sequences:
@@ -132,12 +139,12 @@ class Encoder:
                 length = seam + len(group.prompt) - shared
                 kept = min(kept, length)
                 added = context[kept : min(seam, length)] + group.prompt.ids[shared:]
-                turns.append(OwnTurn(kept, added, group.completions[0]))
+                turns.append(TurnInContext(kept, added, group.completions[0]))
                 kept = length
         return turns
 
     def _as_group(self, example: Example, sequences: list[TokenSequence]) -> tuple[Group, list[int]] | None:
-        """Return the sequences as one prompt with completions, and its `Encoded.leads`. None if it teaches nothing."""
+        """Return the sequences as one group with its `Encoded.prompt_tails`, or None if it teaches nothing."""
         first = sequences[0]
         last = sequences[-1]
         if example.form == "text":

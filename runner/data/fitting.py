@@ -11,7 +11,7 @@ from runner.data.encode import Encoded
 from runner.data.overlong import LengthCount, describe_limit
 from runner.data.records import Tally
 from runner.data.sources import Source
-from runner.data.trees import build_trees, turns_apart
+from runner.data.trees import build_trees, rows_per_turn
 from runner.specs.data import LengthSpec
 from runner.specs.rendering import HistoryPolicy
 
@@ -67,7 +67,7 @@ class Fitter:
         is_per_turn = bool(row.turns) and self.kind == "completions" and self.history != "final"
         candidates: Iterable[Group]
         if is_per_turn:
-            candidates = turns_apart(row.turns)
+            candidates = rows_per_turn(row.turns)
             unit = "{answers}"
         else:
             candidates = reshape(row, self.kind)
@@ -84,7 +84,7 @@ class Fitter:
             elif is_per_turn:
                 tokens += kept.stored_tokens
                 _check_tokens_in_own_contexts(tokens)
-                fitted.append(replace(kept, prompt=Prompt(list(kept.prompt.ids))))  # `turns_apart` reuses its list
+                fitted.append(replace(kept, prompt=Prompt(list(kept.prompt.ids))))  # `rows_per_turn` reuses its list
             else:
                 fitted.append(kept)
 
@@ -103,10 +103,10 @@ class Fitter:
 
         Only SFT's loss is a sum over turns, so no other method can give each turn its own context.
         """
-        loses = row.loses
+        loses_reasoning = row.loses_reasoning
         if self.kind == "completions":  # it uses only the first answer
-            loses = loses[:1]
-        if self.history == "keep_reasoning" and any(loses):
+            loses_reasoning = loses_reasoning[:1]
+        if self.history == "keep_reasoning" and any(loses_reasoning):
             raise RowError(
                 "the chat template drops the reasoning of a trained turn once later turns follow. "
                 "This method scores an answer as one sequence. Make each turn a row of its own, "
@@ -171,9 +171,12 @@ def reshape(row: Encoded, kind: RowKind) -> list[Group]:
     if kind == "prompts":
         return [replace(group, extras=json.loads(row.extras))]
     if row.form == "pairs" and kind == "labels":
-        return [_answer_alone(group, 0, row.leads[0], label=True), _answer_alone(group, 1, row.leads[1], label=False)]
+        return [
+            _answer_alone(group, 0, row.prompt_tails[0], label=True),
+            _answer_alone(group, 1, row.prompt_tails[1], label=False),
+        ]
     if row.form == "pairs" and kind != "pairs":
-        return [_answer_alone(group, 0, row.leads[0], label=None)]
+        return [_answer_alone(group, 0, row.prompt_tails[0], label=None)]
     if row.form == "labels" and kind == "completions":
         (answer,) = group.completions
         if not answer.label:
@@ -182,13 +185,15 @@ def reshape(row: Encoded, kind: RowKind) -> list[Group]:
     return [group]
 
 
-def _answer_alone(group: Group, index: int, lead: int, *, label: bool | None) -> Group:
-    """Return one of a group's answers as a group of its own, in which its first `lead` tokens are prompt again."""
+def _answer_alone(group: Group, index: int, prompt_tail: int, *, label: bool | None) -> Group:
+    """Return one of a group's answers as a group of its own, with its first `prompt_tail` tokens as prompt again."""
     answer = group.completions[index]
     trained = None
     if answer.trained is not None:
-        trained = answer.trained[lead:]
-    return Group(group.prompt.followed_by(answer.ids[:lead]), [Completion(answer.ids[lead:], label, trained)])
+        trained = answer.trained[prompt_tail:]
+    return Group(
+        group.prompt.followed_by(answer.ids[:prompt_tail]), [Completion(answer.ids[prompt_tail:], label, trained)]
+    )
 
 
 def longest_sequence(group: Group) -> int:

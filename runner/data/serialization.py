@@ -12,7 +12,7 @@ from typing import Any
 from runner.core.group import Completion, Group
 from runner.core.prompt import Prompt
 from runner.data.encode import Encoded
-from runner.data.trees import OwnTurn
+from runner.data.trees import TurnInContext
 
 _SIZES = struct.Struct("<II")  # the header's length in bytes, and the number of token ids
 
@@ -38,22 +38,22 @@ def encoded_to_bytes(row: Encoded) -> bytes:
         for turn in row.turns:
             completions += [Completion(turn.added), turn.answer]
         group = replace(group, completions=completions)
-    details = [row.place, row.form, row.leads, [turn.kept for turn in row.turns], row.loses]
+    details = [row.place, row.form, row.prompt_tails, [turn.kept for turn in row.turns], row.loses_reasoning]
     return _write(group, details, row.extras)
 
 
 def encoded_from_bytes(key: int, blob: bytes) -> Encoded:
     """Return the row that `encoded_to_bytes` wrote."""
     group, details, extras = _read(blob)
-    place, form, leads, kept_counts, loses = details
+    place, form, prompt_tails, kept_counts, loses_reasoning = details
     answer_count = len(group.completions) - 2 * len(kept_counts)
     turn_parts = group.completions[answer_count:]
     del group.completions[answer_count:]
     turns = [
-        OwnTurn(kept, added.ids, answer)
+        TurnInContext(kept, added.ids, answer)
         for kept, added, answer in zip(kept_counts, turn_parts[::2], turn_parts[1::2], strict=True)
     ]
-    return Encoded(tuple(place), key, form, group, leads, extras, turns, loses)
+    return Encoded(tuple(place), key, form, group, prompt_tails, extras, turns, loses_reasoning)
 
 
 def _write(group: Group, details: object, attachment: bytes) -> bytes:

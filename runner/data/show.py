@@ -52,7 +52,10 @@ def show(spec: DataSpec, tokenizer_spec: TokenizerSpec, *, as_json: bool) -> Non
 def _print_json(data: PreparedData, output: TextIO) -> None:
     """Print a line of JSON for each row to `output`, and the notes to standard error."""
     for group in data.rows():
-        row = {"prompt_ids": group.prompt.ids, "completions": [_as_json(each) for each in group.completions]}
+        row = {
+            "prompt_ids": group.prompt.ids,
+            "completions": [_as_json(completion) for completion in group.completions],
+        }
         print(json.dumps(row), file=output)
     output.flush()
     print("\n".join(data.notes), file=sys.stderr)

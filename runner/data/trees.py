@@ -15,7 +15,7 @@ from runner.core.row import shared_length
 
 
 @dataclass(frozen=True)
-class OwnTurn:
+class TurnInContext:
     """A trained turn, whose prompt is the first `kept` tokens of the prompt before it and then the `added` ones."""
 
     kept: int
@@ -23,7 +23,7 @@ class OwnTurn:
     answer: Completion
 
 
-def turns_apart(turns: Iterable[OwnTurn]) -> Iterator[Group]:
+def rows_per_turn(turns: Iterable[TurnInContext]) -> Iterator[Group]:
     """Yield a row for each turn, but for those that are labelled undesirable.
 
     All rows share one list as their prompt, which changes with each. Copy it in a row that is to be kept.

@@ -41,7 +41,7 @@ class TemplateRejection(RowError):
         self.cause = cause
 
 
-def any_of(texts: Iterable[str]) -> re.Pattern[str]:
+def pattern_for_any(texts: Iterable[str]) -> re.Pattern[str]:
     """Return a pattern that matches any of the texts, the longest first."""
     longest_first = sorted(set(texts), key=lambda text: (-len(text), text))
     return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
@@ -65,7 +65,7 @@ class ChatTemplate:
         self.source = "".join(probes.template_sources(tokenizer))
         self.thought_format = thought_format(self.source)
         self.control_tokens = tuple(token for token in tokenizer.get_added_vocab() if token.strip())
-        self.control_pattern = any_of(self.control_tokens)
+        self.control_pattern = pattern_for_any(self.control_tokens)
 
         after_answer = self.control_pattern.findall(probes.text_after_answer(self._render_probe))
         # Whether a turn ends only with the token that opens the next, as in GLM.
@@ -86,7 +86,7 @@ class ChatTemplate:
         is_finished = bool(messages) and not to_answer
         if thoughts and is_finished and self._needs_thought_restored(thoughts, messages[-1], arguments):
             return self._text_with_thought(thoughts, messages, arguments)
-        return self._own_text(messages, arguments, to_answer)
+        return self._unmodified_text(messages, arguments, to_answer)
 
     def continued_text(self, messages: list[Message], arguments: Arguments) -> str:
         """Return the text of a chat whose last message the model is to go on with."""
@@ -130,13 +130,13 @@ class ChatTemplate:
     @cached_property
     def markup_pattern(self) -> re.Pattern[str]:
         """Return a pattern for the tags that the template may look for inside a message."""
-        return any_of({*_TAG.findall(self.source), *THINK_TAGS})
+        return pattern_for_any({*_TAG.findall(self.source), *THINK_TAGS})
 
     def _render_probe(self, messages: list[Message], to_answer: bool) -> str:
         """Render a dummy chat, which has no arguments of its own."""
         return self.text(messages, {}, to_answer=to_answer)
 
-    def _own_text(self, messages: list[Message], arguments: Arguments, to_answer: bool) -> str:
+    def _unmodified_text(self, messages: list[Message], arguments: Arguments, to_answer: bool) -> str:
         """Return exactly what the template makes of a chat."""
         return self._apply([*map(self._as_read, messages)], {**arguments, "add_generation_prompt": to_answer})
 
@@ -191,7 +191,7 @@ class ChatTemplate:
         if key not in self._restorable:
             self._restorable[key] = probes.can_restore_thought(
                 thoughts,
-                lambda chat, to_answer: self._own_text(chat, without_tools, to_answer),
+                lambda chat, to_answer: self._unmodified_text(chat, without_tools, to_answer),
                 lambda chat: self._text_with_thought(thoughts, chat, without_tools),
                 is_typed=is_typed,
             )
@@ -208,7 +208,7 @@ class ChatTemplate:
 
         hidden = content.replace(thoughts.opening, _HIDDEN_OPENING).replace(thoughts.closing, _HIDDEN_CLOSING)
         spelled = replace(last.without_keys(REASONING_KEYS), content=hidden)
-        text = self._own_text([*messages[:-1], spelled], arguments, False)
+        text = self._unmodified_text([*messages[:-1], spelled], arguments, False)
         return text.replace(_HIDDEN_OPENING, thoughts.opening).replace(_HIDDEN_CLOSING, thoughts.closing)
 
 

@@ -13,7 +13,7 @@ from typing import Any, Literal
 from runner.core.errors import RowError
 from runner.core.row import shared_length
 from runner.rendering.messages import REASONING_KEYS, Message, MessageDict, Role, TextPart, ToolCall
-from runner.rendering.thoughts import THINK_TAGS, ThoughtFormat, answer_of, left_open
+from runner.rendering.thoughts import THINK_TAGS, ThoughtFormat, answer_of, unclosed_thought
 
 _THOUGHT = "Thought7"
 _ARGUMENT = "Value7"
@@ -168,7 +168,7 @@ def call_end_ids(tokenizer: Any) -> list[int]:
 def tag_opened_by_template(tokenizer: Any) -> str:
     """Return the tag that the generation prompt opens for the model, such as <think>, or "" if it opens none."""
     header = probe_text(tokenizer, QUESTION, to_answer=True).rpartition(QUESTION.text)[2]
-    opened = left_open(header)
+    opened = unclosed_thought(header)
     # A tag that comes before every answer, such as <assistant>, names the speaker.
     if answer_of(opened) is not None and opened.strip() in probe_text(tokenizer, QUESTION, ANSWER):
         return ""
@@ -216,19 +216,19 @@ def content_forms(role: Role, question: MessageDict, apply: Callable[[list[Messa
 
 def text_after_answer(render: Render) -> str:
     """Return what the template writes after the words of a chat's last answer."""
-    return _after(_try(render, [QUESTION, ANSWER]), ANSWER.text)
+    return _after(_render_or_empty(render, [QUESTION, ANSWER]), ANSWER.text)
 
 
 def tokens_around_turns(render: Render, find_tokens: Callable[[str], list[str]]) -> set[str]:
     """Return the control tokens with which the template opens and closes turns. `find_tokens` lists a text's."""
-    opening, _, later_turns = _try(render, [QUESTION, ANSWER, NEXT_QUESTION]).partition(QUESTION.text)
-    before_system, _, after_system = _try(render, [SYSTEM, QUESTION]).partition(SYSTEM.text)
+    opening, _, later_turns = _render_or_empty(render, [QUESTION, ANSWER, NEXT_QUESTION]).partition(QUESTION.text)
+    before_system, _, after_system = _render_or_empty(render, [SYSTEM, QUESTION]).partition(SYSTEM.text)
     # A default system text may speak of other tags, so only the tokens at its edges count.
     found = {*find_tokens(later_turns), *find_tokens(opening)[:1], *find_tokens(before_system)[-1:]}
     found |= {token for token in find_tokens(after_system) if "system" in token.lower()}
 
-    call_ending = _after(_try(render, [QUESTION, CALL]), _ARGUMENT).rstrip()
-    after_call = _after(_try(render, [QUESTION, CALL, RESULT], to_answer=True), _ARGUMENT)
+    call_ending = _after(_render_or_empty(render, [QUESTION, CALL]), _ARGUMENT).rstrip()
+    after_call = _after(_render_or_empty(render, [QUESTION, CALL, RESULT], to_answer=True), _ARGUMENT)
     before_result, _, after_result = after_call.removeprefix(call_ending).partition(RESULT.text)
     if after_call.startswith(call_ending):
         found.update(find_tokens(before_result)[:1])
@@ -274,7 +274,7 @@ def answer_prefix(trained_text: Callable[[Message, Message], str]) -> str:
     return ""
 
 
-def _try(render: Render, messages: list[Message], *, to_answer: bool = False) -> str:
+def _render_or_empty(render: Render, messages: list[Message], *, to_answer: bool = False) -> str:
     """Return the chat's text, or "" if the template rejects it."""
     try:
         return render(messages, to_answer)

@@ -12,7 +12,7 @@ from runner.rendering.chat_template import Arguments, ChatTemplate
 from runner.rendering.messages import Message, MessageDict, TextOrDicts, TextOrMessages, as_messages, is_continued
 from runner.rendering.parsing import MessageParser
 from runner.rendering.rows import RenderedRow, RowRenderer, TokenizedRow
-from runner.rendering.thoughts import left_open, opening_at_the_end
+from runner.rendering.thoughts import opening_at_the_end, unclosed_thought
 from runner.rendering.tokenizer import STOP_TOKENS, as_id_list
 from runner.rendering.tokenizing.sequences import SequenceTokenizer
 from runner.rendering.tool_schemas import ToolSchema
@@ -194,7 +194,7 @@ class Renderer:
         if opening := opening_at_the_end(end):
             return opening
         if isinstance(prompt, list) and is_continued(prompt):
-            return left_open(prompt[-1]["content"])
+            return unclosed_thought(prompt[-1]["content"])
         # A row's template arguments can switch the template's opening off.
         if end.rstrip().endswith(self._tag_opened_by_template.rstrip()):
             return self._tag_opened_by_template

@@ -33,7 +33,7 @@ class TokenizedRow:
     whole: list[TokenSequence]  # one for each answer, or the prompt alone if there is none
     turns: list[TokenSequence]  # the first answer's turns, each in its own context
     # For each answer, whether `whole` lacks something of a trained turn that the turn's own context would have.
-    loses: list[bool]
+    loses_reasoning: list[bool]
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class RenderedRow:
 
     whole: list[RenderedText] = field(default_factory=list)
     turns: list[RenderedText] = field(default_factory=list)
-    loses: list[bool] = field(default_factory=list)
+    loses_reasoning: list[bool] = field(default_factory=list)
     is_chat: bool = True
     sequences: list[TokenSequence] | None = None  # of `texts`, for a row that cannot be tokenized in a batch
 
@@ -54,7 +54,7 @@ class RenderedRow:
     @property
     def characters(self) -> int:
         """Return how much text there is to tokenize."""
-        return sum(len(each.text) + len(each.context) for each in self.texts)
+        return sum(len(rendered.text) + len(rendered.context) for rendered in self.texts)
 
 
 class RowRenderer:
@@ -117,7 +117,7 @@ class RowRenderer:
         if self._spec.train_on_prompts:
             context = ""
         texts = [RenderedText(prompt + answer, context) for answer in answers]
-        if any(self._tokenizer.typed_tokens.occur_in(each.text) for each in texts):
+        if any(self._tokenizer.typed_tokens.occur_in(rendered.text) for rendered in texts):
             notes.add("Read the control tokens in the plain text of {rows} as tokens, as in text rendered beforehand")
         return RenderedRow(texts, is_chat=False)
 
@@ -178,13 +178,13 @@ class RowRenderer:
         texts = []
         for row in rows:
             if row.sequences is None:
-                texts += [(each, row.is_chat) for each in row.texts]
+                texts += [(rendered, row.is_chat) for rendered in row.texts]
         batched = self._tokenizer.tokenize_batch(texts)
         for row in rows:
             sequences = row.sequences
             if sequences is None:
                 sequences = list(islice(batched, len(row.texts)))
-            yield TokenizedRow(sequences[: len(row.whole)], sequences[len(row.whole) :], row.loses)
+            yield TokenizedRow(sequences[: len(row.whole)], sequences[len(row.whole) :], row.loses_reasoning)
 
     def _render_by_history_policy(self, chat: PreparedChat, continues: bool) -> RenderedRow:
         """Return the chat as a whole, turn by turn, or both, as `RenderingSpec.history` asks."""
@@ -194,14 +194,14 @@ class RowRenderer:
             return RenderedRow(turns=self._per_turn_masker(chat).render_by_turn())
 
         whole = self.masker.render_answers(chat.prompt, chat.answers, chat.arguments)
-        loses = [any(note.is_lost_to_later_turns for note in each.notes) for each in whole]
-        if self._spec.history == "final" or not any(loses):
+        loses_reasoning = [any(note.is_lost_to_later_turns for note in rendered.notes) for rendered in whole]
+        if self._spec.history == "final" or not any(loses_reasoning):
             return RenderedRow(whole)
         # All methods read one entry of the cache, so both forms are kept, and each takes the one that it can use.
         turns = []
-        if loses[0]:
+        if loses_reasoning[0]:
             turns = self._per_turn_masker(chat).render_by_request()
-        return RenderedRow(whole, turns, loses)
+        return RenderedRow(whole, turns, loses_reasoning)
 
     def _per_turn_masker(self, chat: PreparedChat) -> PerTurnMasker:
         """Return what renders the turns of the chat's first answer apart."""
@@ -224,8 +224,8 @@ class RowRenderer:
     def _mask_prefixes(self, texts: list[RenderedText]) -> list[RenderedText]:
         """Return the texts without the template's answer prefix in their trained spans."""
         return [
-            without_answer_prefix(each, self._answer_prefix, train_on_prompts=self._spec.train_on_prompts)
-            for each in texts
+            without_answer_prefix(rendered, self._answer_prefix, train_on_prompts=self._spec.train_on_prompts)
+            for rendered in texts
         ]
 
 
@@ -236,11 +236,11 @@ def _has_trained_message(messages: list[Message]) -> bool:
 
 def _notes_on_usable_texts(row: RenderedRow) -> set[str]:
     """Return the notes on the texts that can be trained, which an answer that loses something cannot."""
-    lossy = {index for index, loses in enumerate(row.loses) if loses}
-    usable = [each for index, each in enumerate(row.whole) if index not in lossy]
+    lossy = {index for index, loses_reasoning in enumerate(row.loses_reasoning) if loses_reasoning}
+    usable = [rendered for index, rendered in enumerate(row.whole) if index not in lossy]
     notes: set[str] = set()
-    for each in usable + row.turns:
-        notes.update(note.text for note in each.notes)
+    for rendered in usable + row.turns:
+        notes.update(note.text for note in rendered.notes)
     return notes
 
 

@@ -97,7 +97,7 @@ def opening_at_the_end(text: str) -> str:
     return found[0]
 
 
-def left_open(text: str) -> str:
+def unclosed_thought(text: str) -> str:
     """Return the end of the assistant's own text, from a thought or a last tag that it has not closed."""
     _, start = _find_last_thought(text)
     if start is not None:

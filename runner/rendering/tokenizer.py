@@ -187,7 +187,7 @@ def _set_template(tokenizer: Any, template: _ChosenTemplate, own_template: str, 
     tokenizer.chat_template = source
     chat = _render_or_refuse(tokenizer, template.name)
 
-    tags = _tags_of(tokenizer, template)
+    tags = _template_tags(tokenizer, template)
     lacking = [tag for tag in tags if tag not in vocabulary and tag not in own_template]
     if adds_tokens:
         for tag in lacking:
@@ -215,7 +215,7 @@ def _render_or_refuse(tokenizer: Any, name: str) -> str:
     return chat
 
 
-def _tags_of(tokenizer: Any, template: _ChosenTemplate) -> dict[str, bool]:
+def _template_tags(tokenizer: Any, template: _ChosenTemplate) -> dict[str, bool]:
     """Return each tag of the template that is to be one token, with whether that token is a special one."""
     if not template.tokens:
         return dict.fromkeys(control_tags(tokenizer), True)

@@ -10,7 +10,7 @@ from itertools import count
 import pytest
 
 from runner.core.errors import RowError
-from runner.data.trees import turns_apart
+from runner.data.trees import rows_per_turn
 from tests.data.chats import EVERY_TEMPLATE, TOOLS, call, encoded, family, result, shown, system
 from tests.data.tiny import assistant, trained_runs, user
 
@@ -103,7 +103,7 @@ def test_each_turn_is_trained_after_the_prompt_that_inference_gives(name):
         except RowError:
             continue
         trained = sorted({turn for _, turn, is_trained in words.values() if is_trained})
-        for index, own in zip(trained, turns_apart(only.turns), strict=True):
+        for index, own in zip(trained, rows_per_turn(only.turns), strict=True):
             served = tok.decode(
                 encoded({"prompt": row["messages"][:index], "tools": row.get("tools")}, name)[0].group.prompt.ids
             )

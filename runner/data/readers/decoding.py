@@ -6,7 +6,7 @@ Errors offer the key that names the encoding of this very file, which is a `Text
 import codecs
 import re
 
-from runner.core.decoding import BYTE_MARK, FIRST_BYTE_MARK, encoding_of
+from runner.core.decoding import BYTE_MARK, FIRST_BYTE_MARK, declared_encoding
 from runner.core.errors import ReadError, RowError
 from runner.data.records import MAX_ROW_SIZE, Oversized, Tally
 from runner.specs.data import TextSpec
@@ -19,7 +19,7 @@ def choose_encoding(sample: bytes, spec: TextSpec, tally: Tally) -> str:
     if spec.guess_encoding is None:
         if spec.encoding:
             _check_named_encoding(sample, spec.encoding, spec.encoding_key)
-        return encoding_of(sample, spec.encoding)
+        return declared_encoding(sample, spec.encoding)
     if spec.encoding:
         return spec.encoding
     guessed = spec.guess_encoding(sample)
@@ -33,7 +33,7 @@ def _check_named_encoding(sample: bytes, named: str, encoding_key: str | None) -
     if sample.isascii():
         return
     try:
-        as_unicode = codecs.getincrementaldecoder(encoding_of(sample))().decode(sample)
+        as_unicode = codecs.getincrementaldecoder(declared_encoding(sample))().decode(sample)
     except UnicodeError:
         return
     as_named = sample.decode(named, errors="replace").lstrip("\ufeff")
@@ -50,7 +50,9 @@ def _check_named_encoding(sample: bytes, named: str, encoding_key: str | None) -
             "with data.eval_encoding, or `encoding` in an entry of data.mix"
         )
     else:
-        fix = f"Set {encoding_key}={encoding_of(sample)}, and save any other files of this source in that encoding"
+        fix = (
+            f"Set {encoding_key}={declared_encoding(sample)}, and save any other files of this source in that encoding"
+        )
     raise ReadError(line, f"the file is valid Unicode, which {named} would garble. {fix}")
 
 

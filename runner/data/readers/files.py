@@ -20,7 +20,7 @@ from runner.data.readers.arrow import read_arrow, read_parquet
 from runner.data.readers.decoding import SAMPLE_BYTES, choose_encoding
 from runner.data.readers.delimited import read_table
 from runner.data.readers.json_rows import read_json
-from runner.data.readers.paths import compression_of, public
+from runner.data.readers.paths import compression_by_extension, public
 from runner.data.readers.text import read_text
 from runner.data.records import Record, Tally
 from runner.specs.data import TextSpec
@@ -79,10 +79,10 @@ class File:
                 binary.seek(size - SAMPLE_BYTES)
             return hashlib.file_digest(cast(BufferedIOBase, binary), lambda: digest).hexdigest()
 
-    def records(self, spec: TextSpec, known: Collection[str], tally: Tally, unneeded: int = 0) -> Iterator[Record]:
+    def records(self, spec: TextSpec, known: Collection[str], tally: Tally, skipped_rows: int = 0) -> Iterator[Record]:
         """Yield each row after its line. `known` holds the column names by which a header is recognised.
 
-        The first `unneeded` rows may come empty, where that is faster.
+        The first `skipped_rows` rows may come empty, where that is faster.
         """
         compression = self._compression()
         with self._open(compression) as binary:
@@ -105,7 +105,7 @@ class File:
                 start = sample.decode(encoding, errors="replace")
                 if self.format == "json":
                     reopen = partial(self._open_text, compression, encoding, spec.encoding_key)
-                    yield from read_json(text, start, known, spec.encoding_key, reopen, unneeded)
+                    yield from read_json(text, start, known, spec.encoding_key, reopen, skipped_rows)
                 elif self.format == "table":
                     yield from read_table(text, start, known, spec.encoding_key, tally)
                 else:
@@ -118,7 +118,7 @@ class File:
         with self._open() as binary:
             if binary.read(2) == b"\x1f\x8b":
                 return "gzip"
-        named = compression_of(self.path)
+        named = compression_by_extension(self.path)
         if named == "gzip":
             return None
         return named

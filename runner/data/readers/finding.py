@@ -12,7 +12,7 @@ from fsspec.implementations.local import LocalFileSystem
 from runner.core.errors import Refusal, did_you_mean
 from runner.core.wording import counted
 from runner.data.readers.files import File, read_errors
-from runner.data.readers.paths import DEMO, FORMATS, format_of, public
+from runner.data.readers.paths import DEMO, FORMATS, format_by_extension, public
 
 DEMO_FILE = Path(__file__).parents[1] / "demo.jsonl"
 
@@ -66,12 +66,12 @@ def _find_files(path: str, split: str | None, *, may_be_unsplit: bool) -> tuple[
     if may_be_unsplit and not any(_names_split(name, "train") for name in by_name):
         split = None
     kept, notes = _choose(path, list(by_name), split, is_folder)
-    return [File(fs, by_name[name], shown_base + name, format_of(name) or "") for name in kept], notes
+    return [File(fs, by_name[name], shown_base + name, format_by_extension(name) or "") for name in kept], notes
 
 
 def _single_file(fs: Any, root: str, path: str, split: str | None) -> File:
     """Return the one file that a path names. Only a workbook has splits, which are its sheets."""
-    file_format = format_of(root)
+    file_format = format_by_extension(root)
     if split is not None and file_format != "sheet":
         raise Refusal(f"{path} is one file, so it has no split {split}. Name the split's own file instead.")
     if file_format is None:
@@ -113,12 +113,12 @@ def _not_found(fs: Any, root: str, path: str) -> Refusal:
 def _choose(path: str, names: list[str], split: str | None, is_folder: bool) -> tuple[list[str], list[str]]:
     """Return the names of the data files of the split, and a note if others are left out."""
     visible = [name for name in names if not _HIDDEN.search(name) and not _NOT_DATA.fullmatch(PurePosixPath(name).name)]
-    kept = [name for name in visible if format_of(name)]
+    kept = [name for name in visible if format_by_extension(name)]
     if not kept:
         raise Refusal(f"{path} holds no data file. The known extensions are {', '.join(FORMATS)}.")
     # Beside other data files, a workbook is most often what they were saved from.
-    if any(format_of(name) != "sheet" for name in kept):
-        kept = [name for name in kept if format_of(name) != "sheet"]
+    if any(format_by_extension(name) != "sheet" for name in kept):
+        kept = [name for name in kept if format_by_extension(name) != "sheet"]
 
     if split is None and is_folder and _are_divided_into_splits(kept):
         split = "train"
@@ -132,7 +132,7 @@ def _choose(path: str, names: list[str], split: str | None, is_folder: bool) -> 
         return kept, []
     if split:
         reason = f"not data files of the split {split}"
-    elif format_of(others[0]) == "sheet":
+    elif format_by_extension(others[0]) == "sheet":
         reason = "a workbook is not read beside other data files"
     else:
         reason = "no known extension"
@@ -145,7 +145,7 @@ def _are_divided_into_splits(names: list[str]) -> bool:
     for name in names:
         splits |= _SPLITS.intersection(_words(name))
     # Among the titles of many documents, "train" and "test" are mere words.
-    titles = [name for name in names if format_of(name) == "text" and _SPLITS.isdisjoint(_words(name))]
+    titles = [name for name in names if format_by_extension(name) == "text" and _SPLITS.isdisjoint(_words(name))]
     return "train" in splits and len(splits) > 1 and 2 * len(titles) <= len(names)
 
 

@@ -71,7 +71,7 @@ class HubSplit:
             content = [file_digest(Path(file["filename"])) for file in self._dataset.cache_files]
         return xxhash.xxh3_128_hexdigest(repr([self.spec.split or "train", content]).encode())
 
-    def records(self, spec: TextSpec, known: Collection[str], tally: Tally, unneeded: int = 0) -> Iterator[Record]:
+    def records(self, spec: TextSpec, known: Collection[str], tally: Tally, skipped_rows: int = 0) -> Iterator[Record]:
         """Yield each row after its number. The arguments are those of `File.records`, and none is needed here."""
         number = 0
         try:

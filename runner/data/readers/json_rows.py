@@ -41,7 +41,12 @@ class TooLargeToHold(ReadError):
 
 
 def read_json(
-    text: IO[str], sample: str, known: Collection[str], encoding_key: str | None, reopen: Reopener, unneeded: int = 0
+    text: IO[str],
+    sample: str,
+    known: Collection[str],
+    encoding_key: str | None,
+    reopen: Reopener,
+    skipped_rows: int = 0,
 ) -> Iterator[Record]:
     """Yield each row after its line. `sample` is the start of the text, and `reopen` opens all of it once more."""
     start = re.sub(rf"\A(?:{FILLER.pattern})*+", "", sample)
@@ -51,7 +56,7 @@ def read_json(
     if _is_indented(start):
         records = _rows_in_sequence(JsonStream(text, encoding_key))
     else:
-        records = _rows_of_lines(text, encoding_key, unneeded)
+        records = _rows_of_lines(text, encoding_key, skipped_rows)
 
     # The first object may be no row, but hold all of them.
     endless = None
@@ -84,12 +89,12 @@ def _is_indented(start: str) -> bool:
     return is_open and not second_line.startswith("{")
 
 
-def _rows_of_lines(text: IO[str], encoding_key: str | None, unneeded: int) -> Iterator[Record]:
-    """Yield the rows of JSON Lines. The first `unneeded` come empty, so that they need not be parsed."""
+def _rows_of_lines(text: IO[str], encoding_key: str | None, skipped_rows: int) -> Iterator[Record]:
+    """Yield the rows of JSON Lines. The first `skipped_rows` come empty, so that they need not be parsed."""
     count = 0
     for number, line in enumerate(lines(text), start=1):
         row: dict[str, Any] | RowError | None
-        if 0 < count < unneeded and line.startswith("{"):  # the very first is read, as it may hold all the others
+        if 0 < count < skipped_rows and line.startswith("{"):  # the very first is read, as it may hold all the others
             row = {}
         elif line.isspace() and len(line) <= MAX_ROW_SIZE:
             continue

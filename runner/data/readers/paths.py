@@ -21,7 +21,7 @@ FORMATS = {
 COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz", ".zst": "zstd"}
 
 
-def format_of(path: str) -> str | None:
+def format_by_extension(path: str) -> str | None:
     """Return the format that a file's extension stands for, under any compression, or None if it is unknown."""
     name = _file_name(path)
     if name.suffix in COMPRESSIONS:
@@ -29,7 +29,7 @@ def format_of(path: str) -> str | None:
     return FORMATS.get(name.suffix)
 
 
-def compression_of(path: str) -> str | None:
+def compression_by_extension(path: str) -> str | None:
     """Return the compression that a file's extension stands for, if any."""
     return COMPRESSIONS.get(_file_name(path).suffix)
 
@@ -43,7 +43,7 @@ def _file_name(path: str) -> PurePosixPath:
 
 def is_hub_id(path: str) -> bool:
     """True if the path looks like the id of a hub data set, and nothing on this machine speaks against that."""
-    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", path) or format_of(path):
+    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", path) or format_by_extension(path):
         return False
     return not Path(path).exists() and not Path(path).parent.is_dir()
 

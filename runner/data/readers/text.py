@@ -93,9 +93,9 @@ def read_text(text: IO[str], spec: TextSpec) -> Iterator[Record]:
     yield from _document(start, pending, spec)
 
 
-def _document(start: int, own_lines: list[str], spec: TextSpec) -> Iterator[Record]:
+def _document(start: int, text_lines: list[str], spec: TextSpec) -> Iterator[Record]:
     """Yield these lines as one record, unless they are blank."""
-    joined = "".join(own_lines).rstrip("\n\x1a")
+    joined = "".join(text_lines).rstrip("\n\x1a")
     damage = find_damage(start, joined, spec.encoding_key)
     if damage:
         yield damage

@@ -12,9 +12,9 @@ from runner.rendering.masking.omissions import PER_TURN, TurnNote, omitted_piece
 from runner.rendering.masking.spans import (
     INSEPARABLE,
     Span,
-    as_served,
     check_only_assistant,
     moved_spans,
+    render_as_at_inference,
     subtract_spans,
     turn_span,
     untrained_part_spans,
@@ -116,7 +116,7 @@ class ChatMasker:
             return RenderedText(ended(text, context), context, None, notes)
 
         marks_change_nothing = whole.text == text and (first < last or chat.before(last).text == context)
-        whole = as_served(chat, last)
+        whole = render_as_at_inference(chat, last)
         notes = omitted_piece_notes(chat, whole, trained)
         if not marks_change_nothing:
             raise RowError(INSEPARABLE)
@@ -137,7 +137,7 @@ class ChatMasker:
             chat = MarkedChat(self.template, messages, arguments)
             last = len(messages) - 1
             if chat.through(last).text == text:
-                text = as_served(chat, last).text
+                text = render_as_at_inference(chat, last).text
         return RenderedText(self._end_at_terminator(text, context, messages[-1]), context)
 
     def text_after_call(self, results: list[Message], arguments: Arguments) -> str:
@@ -198,7 +198,7 @@ class ChatMasker:
                     "tag, so it is trained without that end, in {rows}"
                 )
             else:
-                served = as_served(chat, index)
+                served = render_as_at_inference(chat, index)
                 if not whole.text.startswith(served.text[: turn_span(chat, index, served)[0]]):
                     notes.append(
                         "The chat template lays out an earlier answer's context otherwise than at inference, "

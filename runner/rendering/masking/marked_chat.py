@@ -94,13 +94,13 @@ class MarkedChat:
         """Return `through`, without the turns that `before_nearby` leaves out."""
         return self._render(index + 1, to_answer=False, start=self._nearby_start(index))
 
-    def pieces_of(self, index: int) -> list[Piece]:
+    def turn_pieces(self, index: int) -> list[Piece]:
         """Return the pieces of one turn."""
         return self._pieces_by_turn[index]
 
     def is_left_out(self, index: int, output: TemplateOutput) -> bool:
         """True if a turn has pieces, and the output has none of them."""
-        pieces = self.pieces_of(index)
+        pieces = self.turn_pieces(index)
         return bool(pieces) and not any(map(output.has, pieces))
 
     @cached_property

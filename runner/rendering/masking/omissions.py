@@ -80,7 +80,7 @@ def _omitted_from_answer(chat: MarkedChat, whole: TemplateOutput, piece: Piece, 
     if not is_trained:
         return _LEFT_OUT.format(f"{name} in the history") + ", as it does at inference"
     if piece.kind == "call":
-        if any(whole.has(other) for other in chat.pieces_of(piece.turn) if other.kind == "call"):
+        if any(whole.has(other) for other in chat.turn_pieces(piece.turn) if other.kind == "call"):
             raise RowError(
                 "the chat template leaves out its tool calls beyond one a turn. "
                 "Give each call a turn of its own, followed by its result"

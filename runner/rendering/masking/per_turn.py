@@ -43,9 +43,11 @@ class PerTurnMasker:
         stretches = []
         for _, indices in groupby(sorted(self._trained), self._excerpts.request_before):
             steps = list(indices)
-            if self._stay_as_written(steps):
+            if self._can_share_rendering(steps):
                 together = steps
-            elif self._stay_as_written(steps[:-1]):  # gpt-oss drops the reasoning only once the final answer is there
+            elif self._can_share_rendering(
+                steps[:-1]
+            ):  # gpt-oss drops the reasoning only once the final answer is there
                 together = steps[:-1]
             else:
                 together = steps[:1]
@@ -53,7 +55,7 @@ class PerTurnMasker:
             stretches += [range(index, index + 1) for index in steps[len(together) :]]
         return self._render_all(stretches)
 
-    def _stay_as_written(self, steps: list[int]) -> bool:
+    def _can_share_rendering(self, steps: list[int]) -> bool:
         """True if one rendering trains each of these turns whole, and in its own context."""
         if len(steps) == 1:
             return True

@@ -6,7 +6,7 @@ from collections import defaultdict
 
 from runner.core.errors import RowError
 from runner.core.row import shared_length
-from runner.rendering.chat_template import ChatTemplate, any_of
+from runner.rendering.chat_template import ChatTemplate, pattern_for_any
 from runner.rendering.masking.marked_chat import MarkedChat, TemplateOutput
 from runner.rendering.messages import Parts
 
@@ -18,7 +18,7 @@ INSEPARABLE = f"its turns cannot be told apart in the chat template's output. {O
 _HALF_TAG = re.compile(r"<[^<>\s]*\Z")
 
 
-def as_served(chat: MarkedChat, index: int) -> TemplateOutput:
+def render_as_at_inference(chat: MarkedChat, index: int) -> TemplateOutput:
     """Return the chat up to and with a turn, in the context that the model has when it writes that turn.
 
     Some templates lay the history out otherwise once the answer is there: Mistral v0.3 then loses the system text.
@@ -111,7 +111,7 @@ def _closing_length(template: ChatTemplate, rest: str, closing: str, header: str
         end = len(closing)
     else:
         own_end = template.control_pattern.findall(closing)[-1:]
-        found = any_of(own_end).search(rest) or any_of(template.terminators).search(rest)
+        found = pattern_for_any(own_end).search(rest) or pattern_for_any(template.terminators).search(rest)
         if found:
             end = found.end()
         else:
@@ -141,11 +141,11 @@ def moved_spans(chat: MarkedChat, index: int, whole: TemplateOutput, span: Span)
     """
     start, end = span
     offsets = []
-    for piece in filter(whole.has, chat.pieces_of(index)):
+    for piece in filter(whole.has, chat.turn_pieces(index)):
         offsets += [whole.offset_of[mark] for mark in piece.marks if not start <= whole.offset_of[mark] <= end]
     if not offsets:
         return []
-    if terminator := any_of(chat.template.terminators).match(whole.text, max(offsets)):
+    if terminator := pattern_for_any(chat.template.terminators).match(whole.text, max(offsets)):
         return [(min(offsets), terminator.end())]
     return [(min(offsets), max(offsets))]
 
@@ -156,7 +156,7 @@ def untrained_part_spans(chat: MarkedChat, index: int, whole: TemplateOutput, sp
     if not isinstance(message.content, Parts) or not message.has_untrained_part:
         return []
     marks_by_part: dict[int | None, list[int]] = defaultdict(list)
-    for piece in chat.pieces_of(index):
+    for piece in chat.turn_pieces(index):
         marks_by_part[piece.part] += piece.marks
 
     found = []

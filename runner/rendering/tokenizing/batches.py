@@ -77,16 +77,16 @@ class GrowingPrefix:
             self.trained[kept:] = new.trained[skipped:]
 
 
-def prefix_of(text: str, ids_of: Callable[[str], list[int]]) -> GrowingPrefix:
-    """Return an empty prefix of the text, which `ids_of` tokenizes."""
-    return GrowingPrefix(lambda start, end: Tokenized(ids_of(text[start:end])))
+def empty_prefix(text: str, to_ids: Callable[[str], list[int]]) -> GrowingPrefix:
+    """Return an empty prefix of the text, which `to_ids` tokenizes."""
+    return GrowingPrefix(lambda start, end: Tokenized(to_ids(text[start:end])))
 
 
-def in_windows(text: str, ids_of: Callable[[str], list[int]]) -> list[int]:
-    """Return `ids_of(text)`, without giving it much text at once."""
+def tokenize_in_windows(text: str, to_ids: Callable[[str], list[int]]) -> list[int]:
+    """Return `to_ids(text)`, without giving it much text at once."""
     if len(text) <= BATCH_CHARACTERS:
-        return ids_of(text)
-    prefix = prefix_of(text, ids_of)
+        return to_ids(text)
+    prefix = empty_prefix(text, to_ids)
     prefix.grow_to(len(text))
     return prefix.ids
 

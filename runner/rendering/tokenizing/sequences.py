@@ -11,7 +11,7 @@ from runner.rendering.chat_template import ChatTemplate
 from runner.rendering.masking.chat_masker import RenderedText
 from runner.rendering.masking.spans import Span
 from runner.rendering.probes import leading_ids
-from runner.rendering.tokenizing.batches import TextWithSpans, in_windows, prefix_of, tokenize_all
+from runner.rendering.tokenizing.batches import TextWithSpans, empty_prefix, tokenize_all, tokenize_in_windows
 from runner.rendering.tokenizing.typed_tokens import TypedTokens
 
 # How many tokens at the end of a text may change when more text follows.
@@ -108,9 +108,10 @@ class SequenceTokenizer:
         """Return the tokens of plain text, after any that the tokenizer puts before a text."""
 
         def tokenize(window: str) -> list[int]:
+            """Return the tokens of one window of the text, with none added."""
             return self._tokenizer(window, add_special_tokens=False, verbose=False)["input_ids"]
 
-        return self._with_one_bos(self.leading_ids + in_windows(text, tokenize))
+        return self._with_one_bos(self.leading_ids + tokenize_in_windows(text, tokenize))
 
     def chat_ids(self, text: str) -> list[int]:
         """Return the tokens of a rendered chat, which may hold stand-ins. Raises RowError."""
@@ -155,7 +156,7 @@ class SequenceTokenizer:
 
     def _mask_without_offsets(self, text: str, ids: list[int], spans: list[Span]) -> list[bool]:
         """Return the loss mask of tokens that have no offsets. Each span's edge is found from the text before it."""
-        prefix = prefix_of(text, self.typed_tokens.tokenize)
+        prefix = empty_prefix(text, self.typed_tokens.tokenize)
         token_at = {}
         for edge in sorted(chain.from_iterable(spans)):
             prefix.grow_to(edge)

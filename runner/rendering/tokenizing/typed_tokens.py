@@ -10,9 +10,9 @@ from dataclasses import replace
 from typing import Any
 
 from runner.core.errors import RowError
-from runner.rendering.chat_template import any_of
+from runner.rendering.chat_template import pattern_for_any
 from runner.rendering.messages import Content, JsonResult, Message
-from runner.rendering.tokenizing.batches import in_windows
+from runner.rendering.tokenizing.batches import tokenize_in_windows
 
 _STAND_IN = re.compile(r"ESPALIERTYPED(\d+)X")
 
@@ -23,7 +23,7 @@ class TypedTokens:
     def __init__(self, tokenizer: Any, tokens: Collection[str]) -> None:
         self._tokenizer = tokenizer
         self._tokens = sorted(tokens)
-        self._pattern = any_of(tokens)
+        self._pattern = pattern_for_any(tokens)
 
     def occur_in(self, text: str) -> bool:
         """True if the text spells one of the control tokens."""
@@ -66,7 +66,7 @@ class TypedTokens:
 
     def tokenize(self, text: str) -> list[int]:
         """Return the tokens of a rendering that may hold stand-ins. Raises RowError."""
-        return in_windows(text, self._tokenize_window)
+        return tokenize_in_windows(text, self._tokenize_window)
 
     def _tokenize_window(self, text: str) -> list[int]:
         """Return the tokens of a text that is short enough for one call of the tokenizer."""
