@@ -28,6 +28,7 @@ def restored(values: Any) -> Any:
     """Return stored data with those credentials put back that this process has been given."""
 
     def look_up(key: str, value: Any, stored: str) -> Any:
+        """Return the whole value from the environment, or the stored form if it is not there."""
         if value != stored:  # an earlier release stored it whole
             return value
         return os.environ.get(_variable_name(_ANY_KEY, stored)) or os.environ.get(_variable_name(key, stored), stored)
@@ -40,6 +41,7 @@ def missing_credentials(values: Any) -> list[str]:
     keys: list[str] = []
 
     def note(key: str, value: Any, stored: str) -> None:
+        """Note the key if its value is still the stored form."""
         if value == stored:
             keys.append(key)
 
@@ -52,6 +54,7 @@ def credential_variables(values: Any) -> dict[str, str]:
     variables: dict[str, str] = {}
 
     def note(key: str, value: Any, stored: str) -> None:
+        """Note the variable for a value that still has its credential."""
         if value != stored:
             variables[_variable_name(key, stored)] = str(value)
 

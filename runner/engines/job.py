@@ -31,9 +31,8 @@ from runner.rewards.registry import RewardRegistry, RewardSet
 from runner.rollout.limits import RolloutFailed
 from runner.runs.checkpoints import newest_checkpoint, prune_checkpoints, read_checkpoint, write_checkpoint
 from runner.runs.folder import RunFolder
-from runner.runs.history import History
+from runner.runs.history import History, summarize
 from runner.runs.recorder import Recorder
-from runner.runs.result import summarize
 from runner.runs.tracking import tracking
 from runner.specs.from_config import config_of
 from runner.specs.frozen import thaw

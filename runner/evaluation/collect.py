@@ -22,8 +22,7 @@ from runner.methods.base import Method
 from runner.methods.online import OnlineMethod
 from runner.rewards.registry import RewardRegistry
 from runner.runs.folder import RunFolder
-from runner.runs.opening import UNTRUSTED_PLUGINS, open_finished
-from runner.runs.plugin_trust import check_without_plugins
+from runner.runs.opening import UNTRUSTED_PLUGINS, check_without_plugins, open_finished
 from runner.specs.from_config import config_of
 from runner.specs.frozen import thaw
 from runner.specs.run import ResolvedRun

@@ -24,8 +24,7 @@ from runner.rendering.messages import Message, TextOrDicts, TextOrMessages
 from runner.rendering.renderer import Renderer
 from runner.rollout.generator import Callbacks, Episode, Generator, Request, Sampling
 from runner.runs.folder import trained_on_chats
-from runner.runs.opening import UNTRUSTED_PLUGINS, SavedModel, open_finished
-from runner.runs.plugin_trust import check_without_plugins
+from runner.runs.opening import UNTRUSTED_PLUGINS, SavedModel, check_without_plugins, open_finished
 from runner.specs.from_config import data_spec_of_keys
 from runner.specs.frozen import thaw
 from runner.specs.rendering import RenderingSpec

@@ -72,6 +72,7 @@ def do_job(config: RunConfig, terms: JobSpec, *, isolated: bool = False) -> None
     pause = config.train.pause_at
 
     def has_paused() -> bool:
+        """True if the step to pause at, or a later one, has been saved."""
         return pause is not None and any(step >= pause for step in folder.checkpoint_steps())
 
     try:
@@ -101,6 +102,7 @@ def _collect_warnings() -> list[str]:
     make_record = logging.getLogRecordFactory()
 
     def collect(*arguments: Any, **options: Any) -> logging.LogRecord:
+        """Make a log record as before, and keep its message if it is one of our warnings."""
         record = make_record(*arguments, **options)
         if record.levelno >= logging.WARNING and record.name.startswith("runner."):
             warnings.append(without_credentials(record.getMessage()))

@@ -23,8 +23,8 @@ from runner.launch.nodes import Node, find_node
 from runner.launch.supervise import run_workers
 from runner.launch.worker import work
 from runner.runs.folder import RunFolder
+from runner.runs.history import summarize
 from runner.runs.recorder import show_result
-from runner.runs.result import summarize
 from runner.specs.run import ResolvedRun
 
 log = logging.getLogger(__name__)

@@ -1,13 +1,15 @@
-"""Builds the command and the environment that start a run's worker processes."""
+"""Builds the command and the environment that start a run's workers, and shares the CPU threads out among them."""
 
 import os
 import sys
 import sysconfig
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import runner
+from runner.core import machine
 from runner.launch.nodes import DEFAULT_PORT, Node
-from runner.launch.threads import threads_per_process
 from runner.runs.folder import RunFolder
 from runner.specs.training import HardwareSpec
 
@@ -52,3 +54,24 @@ def search_paths() -> dict[str, str]:
         "PATH": sysconfig.get_path("scripts"),
     }
     return {name: os.pathsep.join(filter(None, [first, os.environ.get(name)])) for name, first in searched.items()}
+
+
+def threads_per_process(hardware: HardwareSpec) -> int:
+    """Return a process's share of the CPUs that the run may use, and at least 1."""
+    return max(min(machine.usable_cpus(), hardware.cpus or machine.usable_cpus()) // hardware.processes, 1)
+
+
+@contextmanager
+def limited_threads(hardware: HardwareSpec) -> Iterator[None]:
+    """Limit torch's threads to `hardware.cpus` within the block, in a process that started without the limit."""
+    import torch
+
+    before = torch.get_num_threads()
+    if hardware.cpus is None or before <= threads_per_process(hardware):
+        yield
+        return
+    torch.set_num_threads(threads_per_process(hardware))
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)

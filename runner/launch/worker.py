@@ -17,7 +17,7 @@ from runner.core.console import logging_to, quiet_libraries
 from runner.core.errors import RunInterrupted
 from runner.core.signals import SIGNALS, stop
 from runner.launch.failures import readable, report_failure
-from runner.launch.threads import limited_threads
+from runner.launch.torchrun import limited_threads
 from runner.runs.folder import RunFolder
 
 log = logging.getLogger("runner.launch.worker")

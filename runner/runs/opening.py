@@ -110,6 +110,18 @@ def open_finished(path: Path, *, trust_code: bool) -> SavedModel:
     return saved
 
 
+def check_without_plugins(saved: SavedModel) -> None:
+    """Refuse an adapter whose base a plugin has changed. A whole model holds such changes in its weights."""
+    run = saved.run
+    if run is None or saved.policy.adapter.trains_base or not run.inputs_file.exists():
+        return
+    if read_json(run.inputs_file).get("plugins_change_model"):
+        raise Refusal(
+            f"A plugin of {run.path} changes the base model, and the adapter was trained on top of that change. "
+            "Add --trust-code to import it."
+        )
+
+
 def open_classifier(path: str) -> SavedModel:
     """Return a whole sequence classifier from elsewhere. `path` may be a hub id, whose files are not at hand."""
     settings = RunConfig(model=ModelConfig(path=path), adapter=AdapterConfig(name="none"), rl_method=Reward())
