@@ -26,8 +26,8 @@ from runner.evaluation.best import BEST
 from runner.evaluation.measures.grader_fit import TextRow, fit_grader
 from runner.launch.job import JobSpec
 from runner.runs.race_record import read_race
-from runner.sweep.cost import count_tokens
-from runner.sweep.race import prepare_race
+from runner.sweep.race.budget import count_trained_tokens
+from runner.sweep.race.run import prepare_race
 from scripts.study import tasks
 from scripts.study.model import answers_of, pretrain, quality_of
 from scripts.study.tasks import TASKS, Task
@@ -107,11 +107,11 @@ def run_trial(folder: Path, start: Path, task: Task, seed: int) -> Trial:
     places = [f"model.path={start}", f"data.path={data}", f"cache_dir={folder}/cache", f"hydra.sweep.dir={folder}/race"]
     settings = ["adapter=none", "hardware=cpu", "train.save_every=0", f"train.seed={seed}"]
     race = prepare_race([*places, *settings, f"data.eval_fraction={HELD_ROWS / len(rows)}", *GRID])
-    race.sweep.launcher = launcher = InProcess()
+    race.sweep.executor = executor = InProcess()
     if not ((record := read_race(race.sweep.folder)) and record.summary):
         race.run()
         record = race.record
-    launcher.start([replace(job, terms=JobSpec()) for job in race.sweep.jobs])
+    executor.start([replace(job, spec=JobSpec()) for job in race.sweep.jobs])
 
     paths = {"start": start} | {job.folder.path.name: job.folder.final for job in race.sweep.jobs}
     models = {name: AutoModelForCausalLM.from_pretrained(path) for name, path in paths.items()}
@@ -121,7 +121,7 @@ def run_trial(folder: Path, start: Path, task: Task, seed: int) -> Trial:
     if (link := race.sweep.folder / BEST).exists():
         choice = truth_of(link.resolve().name, AutoModelForCausalLM.from_pretrained(link / "final"), task)
     keeping = {truth: models[name] for name, truth in truths.items() if truth.skill >= before.skill - SKILL_TOLERANCE}
-    grid_tokens = count_tokens(race.sweep.jobs)[0]
+    grid_tokens = count_trained_tokens(race.sweep.jobs)
     return Trial(
         start=before,
         choice=choice,

@@ -1,1 +1,1 @@
-"""Many runs from one command: their grid, and running them here or on SLURM."""
+"""Many runs from one command: grids, searches and races, on this machine or on SLURM."""

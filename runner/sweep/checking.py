@@ -1,7 +1,8 @@
-"""Checks a sweep's jobs against the model, the data and their folders, and settles what each needs."""
+"""Checks a sweep's jobs against the model, the data and their folders, and works out what each needs."""
 
 import copy
 import logging
+import math
 import time
 from collections.abc import Sequence
 from dataclasses import replace
@@ -20,106 +21,131 @@ from runner.launch.claim import check_folder, inputs_of
 from runner.launch.conversion import check_and_convert
 from runner.launch.job import JobSpec
 from runner.specs.from_config import resolved_run
-from runner.sweep.identity import Folders
-from runner.sweep.jobs import for_all
-from runner.sweep.launcher import SweepJob
-from runner.sweep.slots import Needs
+from runner.sweep.executor import SweepJob
+from runner.sweep.folders import JobFolders
+from runner.sweep.jobs import check_all
+from runner.sweep.slots import Resources
 
 log = logging.getLogger(__name__)
 
 # Neither the rows nor the memory depend on these, so jobs that differ in them alone are resolved once.
-LIGHT_KEYS = {
+HYPERPARAMETERS = {
     "train": ("lr", "seed", "schedule", "warmup", "weight_decay", "max_grad_norm"),
     "rl_method": ("beta", "gamma", "label_smoothing", "lr_adapter", "lr_full"),
 }
-PROGRESS_SECONDS = 5
+PROGRESS_SECONDS = 5  # between two lines that say how many jobs have been checked
 
 
-def _with_light_keys(config: RunConfig, source: RunConfig | None) -> RunConfig:
-    """A copy that has those of `source`, or none."""
-    sections = {}
-    for section, names in LIGHT_KEYS.items():
-        own = getattr(config, section)
-        values = {name: source and getattr(getattr(source, section), name) for name in names if hasattr(own, name)}
-        sections[section] = replace(own, **values)
-    return replace(config, **sections, output_dir=source.output_dir if source else None)
+class JobChecker:
+    """Resolves jobs as a single run would be resolved, and shares that work among similar jobs."""
 
-
-class Checker:
-    def __init__(self, folders: Folders, terms: JobSpec, needs_evaluation: str | None) -> None:
-        """`needs_evaluation` names what cannot do without held-out rows."""
-        self.folders, self.terms, self.needs_evaluation = folders, terms, needs_evaluation
+    def __init__(self, folders: JobFolders, spec: JobSpec, held_out_rows_needed_by: str | None) -> None:
+        """`held_out_rows_needed_by` is how a refusal names what cannot do without such rows, if anything."""
+        self.folders = folders
+        self.spec = spec
+        self.held_out_rows_needed_by = held_out_rows_needed_by
         self.warnings: list[str] = []
-        self._checked: dict[str, tuple[Resolution, dict[str, str]]] = {}
-        self._sources: dict[str, str] = {}
+        self._resolutions: dict[str, tuple[Resolution, dict[str, str]]] = {}
+        self._source_digests: dict[str, str] = {}
         self._files = ModelFiles()
 
     def check(self, jobs: Sequence[SweepJob]) -> list[SweepJob]:
-        """The jobs, each in the folder that holds its run if one does. It fills the data cache too."""
-        shown_at, count = time.monotonic(), 0
+        """Return the jobs completed, each in the folder that holds its run if one does. It fills the data cache too."""
+        shown_at = time.monotonic()
+        checked = 0
 
-        def examine(job: SweepJob) -> RunConfig:
-            nonlocal shown_at, count
-            if (count := count + 1) > 1 and time.monotonic() - shown_at > PROGRESS_SECONDS:
-                log.info("Checked %d of %d.", count - 1, len(jobs))
+        def resolve_with_progress(job: SweepJob) -> RunConfig:
+            nonlocal shown_at, checked
+            if checked and time.monotonic() - shown_at > PROGRESS_SECONDS:
+                log.info("Checked %d of %d.", checked, len(jobs))
                 shown_at = time.monotonic()
-            return self._resolve(job, job.config)[0].config
+            checked += 1
+            resolution, _ = self._resolve(job, job.config)
+            return resolution.config
 
-        configs = for_all(len(jobs), ((job.label, job) for job in jobs), examine)
-        places = self.folders.assign({job.folder.path: config for job, config in zip(jobs, configs, strict=True)})
-        return for_all(len(jobs), ((job.label, job) for job in jobs), lambda job: self._settle(job, places))
+        labelled = [(job.label, job) for job in jobs]
+        configs = check_all(labelled, resolve_with_progress)
+        folders = self.folders.assign({job.folder.path: config for job, config in zip(jobs, configs, strict=True)})
+        return check_all(labelled, lambda job: self._complete(job, folders[job.folder.path]))
 
     def check_one(self, job: SweepJob) -> SweepJob:
-        """For a job that joins later."""
-        return self._settle(job, self.folders.assign({job.folder.path: self._resolve(job, job.config)[0].config}))
+        """Check and complete a job that joins later."""
+        resolution, _ = self._resolve(job, job.config)
+        folders = self.folders.assign({job.folder.path: resolution.config})
+        return self._complete(job, folders[job.folder.path])
 
     def _resolve(self, job: SweepJob, config: RunConfig) -> tuple[Resolution, dict[str, str]]:
-        key = repr([_with_light_keys(config, None), config.rl_method.uses_reference])
-        if key not in self._checked:
-            resolution = check_and_convert(
-                replace(config, output_dir=None), launching=job.request is None, files=self._files
-            )
+        """Return a job's resolution, and the fingerprints of its inputs."""
+        key = repr([_with_hyperparameters(config, None), config.rl_method.uses_reference])
+        if key not in self._resolutions:
+            runs_here = job.request is None
+            resolution = check_and_convert(replace(config, output_dir=None), launching=runs_here, files=self._files)
             self._check_data(resolution)
-            self._checked[key] = resolution, inputs_of(resolution)
-        resolution, inputs = self._checked[key]
-        resolved = _with_light_keys(resolution.config, config)
+            self._resolutions[key] = resolution, inputs_of(resolution)
+
+        resolution, inputs = self._resolutions[key]
+        resolved = _with_hyperparameters(resolution.config, config)
         resolved.train.lr = resolved.learning_rate
         return replace(resolution, run=resolved_run(resolved)), inputs
 
     def _check_data(self, resolution: Resolution) -> None:
+        """Refuse data that lacks the held-out rows that are needed, or that has changed since it was first read."""
         if resolution.data is None:
             return
-        if self.needs_evaluation and not len(resolution.data.eval):
+        if self.held_out_rows_needed_by and not len(resolution.data.eval):
             raise Refusal(
-                f"{self.needs_evaluation} needs held-out rows. Set data.eval_fraction above 0, or data.eval_path."
+                f"{self.held_out_rows_needed_by} needs held-out rows. "
+                "Set data.eval_fraction above 0, or data.eval_path."
             )
         data = resolution.config.data
-        found = sources_digest(resolution.run.data.all_sources)
-        if self._sources.setdefault(repr([data.sources, data.eval_source, data.streaming]), found) != found:
+        digest = sources_digest(resolution.run.data.all_sources)
+        first_digest = self._source_digests.setdefault(repr([data.sources, data.eval_source, data.streaming]), digest)
+        if digest != first_digest:
             raise Refusal("The data has changed since the sweep's other jobs were checked. Repeat the command.")
 
-    def _settle(self, job: SweepJob, places: dict[Path, Path]) -> SweepJob:
-        job = replace(job, config=replace(job.config, output_dir=str(places[job.folder.path])))
+    def _complete(self, job: SweepJob, folder: Path) -> SweepJob:
+        """Check a job against its folder, and return it with that folder, its inputs, resources and length."""
+        job = replace(job, config=replace(job.config, output_dir=str(folder)))
         config = job.config
-        if earlier := self.folders.earlier.get(job.folder.path):
-            keep_former_values(config := copy.deepcopy(config), earlier)
+        if stored := self.folders.stored_configs.get(job.folder.path):
+            config = copy.deepcopy(config)
+            keep_former_values(config, stored)
         resolution, inputs = self._resolve(job, config)
         self.warnings += (
             validate(resolution.config, resolution.facts) + resolution.warnings + check_folder(job.folder, resolution)
         )
-        job = replace(job, terms=replace(self.terms, inputs=inputs), needs=_needs(resolution))
-        if (data := resolution.data) is None:
+
+        job = replace(job, spec=replace(self.spec, inputs=inputs), resources=_required_resources(resolution))
+        data = resolution.data
+        if data is None:
             return job
-        epoch_steps = data.steps_per_epoch and data.steps_per_epoch * config.rl_method.updates_per_batch
-        return replace(
-            job, steps=count_steps(resolution.run.steps, data), epoch_steps=epoch_steps, data_notes=data.notes
-        )
+        epoch_steps = data.steps_per_epoch
+        if epoch_steps is not None:
+            epoch_steps *= config.rl_method.updates_per_batch
+        steps = count_steps(resolution.run.steps, data)
+        return replace(job, steps=steps, epoch_steps=epoch_steps, data_notes=data.notes)
 
 
-def _needs(resolution: Resolution) -> Needs:
+def _with_hyperparameters(config: RunConfig, source: RunConfig | None) -> RunConfig:
+    """Return a copy of `config` with the `HYPERPARAMETERS` and the folder of `source`. Without one, they are None."""
+    sections = {}
+    for section_name, names in HYPERPARAMETERS.items():
+        section = getattr(config, section_name)
+        values = dict.fromkeys(name for name in names if hasattr(section, name))
+        if source is not None:
+            values = {name: getattr(getattr(source, section_name), name) for name in values}
+        sections[section_name] = replace(section, **values)
+    output_dir = source.output_dir if source else None
+    return replace(config, **sections, output_dir=output_dir)
+
+
+def _required_resources(resolution: Resolution) -> Resources:
+    """Return what a job needs of this machine. On the CPU, one whose memory is unknown is taken to need all of it."""
     hardware = resolution.config.hardware
     processes = hardware.processes or 1
     if hardware.device == "cuda":
-        return Needs(processes + resolution.config.rollout.gpus, processes)
-    memory_gib = resolution.memory.estimate.total * processes / GIB if resolution.memory else float("inf")
-    return Needs(0, processes, hardware.cpus or processes, memory_gib)
+        return Resources(gpus=processes + resolution.config.rollout.gpus, processes=processes)
+    memory_gib = math.inf
+    if resolution.memory:
+        memory_gib = resolution.memory.estimate.total * processes / GIB
+    return Resources(processes=processes, cores=hardware.cpus or processes, memory_gib=memory_gib)

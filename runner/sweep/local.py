@@ -15,9 +15,9 @@ from runner.core.signals import stop
 from runner.launch.forkserver import Forked
 from runner.launch.job import OUTCOME, write_request
 from runner.launch.run import record_death
-from runner.sweep.launcher import Launcher, SweepJob
-from runner.sweep.progress import LiveTable, Progress, read_progress
-from runner.sweep.slots import Slot, Slots
+from runner.sweep.executor import Executor, SweepJob
+from runner.sweep.slots import Slot, SlotPool
+from runner.sweep.status import LiveTable, Progress, read_progress
 
 log = logging.getLogger(__name__)
 
@@ -25,96 +25,128 @@ POLL_SECONDS = 0.05
 
 
 @dataclass
-class Running:
+class RunningJob:
+    """A job whose process has started, with what has to be freed when it ends."""
+
     job: SweepJob
     slot: Slot
-    request: tempfile.TemporaryDirectory[str]
+    request_folder: tempfile.TemporaryDirectory[str]  # the process reads its job there, and writes its outcome
     process: Forked
-    is_shown: bool  # whether it writes to the terminal
+    shows_output: bool  # whether it writes to the terminal
 
 
-class Local(Launcher):
-    """Each job has a process of its own, so that one that crashes takes nothing else with it."""
+class LocalExecutor(Executor):
+    """Runs each job in a process of its own, so that one that crashes takes nothing else with it."""
 
-    def __init__(self, slots: Slots, *, always_table: bool = False) -> None:
+    def __init__(self, slots: SlotPool, *, always_table: bool = False) -> None:
+        """With `always_table`, even a job that runs alone shows the table of progress instead of its own output."""
         super().__init__()
-        self.slots, self.always_table = slots, always_table
+        self.slots = slots
+        self.always_table = always_table
         self._waiting: list[SweepJob] = []
-        self._running: list[Running] = []
+        self._running: list[RunningJob] = []
 
     def at_a_time(self, jobs: Sequence[SweepJob]) -> int:
-        return self.slots.at_a_time([job.needs for job in jobs])
+        return self.slots.at_a_time([job.resources for job in jobs])
 
     def start(self, jobs: Sequence[SweepJob]) -> None:
-        self._waiting += self.unfinished(jobs)
+        self._waiting += self.skip_done(jobs)
 
-    def wait(self, jobs: Sequence[SweepJob], go_on: Callable[[], bool] = lambda: True) -> None:
-        """For all that are queued, as nothing runs between two calls."""
-        if not (queued := list(self._waiting)):
+    def wait(self, jobs: Sequence[SweepJob], should_continue: Callable[[], bool] = lambda: True) -> None:
+        """Run all the queued jobs, whichever are given, because nothing runs between two calls."""
+        queued = list(self._waiting)
+        if not queued:
             return
-        is_alone = not self.always_table and self.at_a_time(queued) == 1
-        table, is_stopping = LiveTable(lambda: self._progress(queued), self.at_a_time(queued), hidden=is_alone), False
-        if not is_alone:
+        at_a_time = self.at_a_time(queued)
+        shows_output = at_a_time == 1 and not self.always_table
+        table = LiveTable(lambda: self._read_progress(queued), at_a_time, hidden=shows_output)
+        if not shows_output:
             self.show_data_notes(queued)
+
+        is_stopping = False
         try:
             with stop.later(), table:
                 while self._waiting or self._running:
-                    if not is_stopping and (stop.received or not go_on()):
+                    if not is_stopping and (stop.received or not should_continue()):
                         is_stopping = True
-                        self._waiting.clear()
-                        for running in self._running:
-                            running.process.terminate()
-                    while self._waiting and (slot := self.slots.take([job.needs for job in self._waiting])):
-                        self._launch(self._waiting.pop(0), slot, len(queued), is_alone)
+                        self._terminate_all()
+                    self._launch_waiting(len(queued), shows_output)
                     time.sleep(POLL_SECONDS)
-                    for running in [each for each in self._running if each.process.poll() is not None]:
-                        self._ended(running, was_told=is_stopping or bool(stop.received))
+                    ended = [running for running in self._running if running.process.poll() is not None]
+                    for running in ended:
+                        self._handle_exit(running, was_stopped=is_stopping or bool(stop.received))
                     table.refresh()
         finally:
             self._waiting.clear()
             for running in list(self._running):
                 self._release(running)
+
         if stop.received:
             raise RunInterrupted("The sweep was stopped.")
-        if not is_alone:
+        if not shows_output:
             self.show_stream_notes(queued)
 
-    def _launch(self, job: SweepJob, slot: Slot, count: int, is_alone: bool) -> None:
-        if is_alone:
-            log.info("\n%s%s", f"Job {count - len(self._waiting)} of {count}: " if count > 1 else "", job.label)
-        request = tempfile.TemporaryDirectory(prefix="espalier-job-")
-        write_request(Path(request.name), job.config, job.terms)
-        with Path(os.devnull).open("wb") as nowhere:  # train.log has all that it says
-            output = 1 if is_alone else nowhere.fileno()
-            process = Forked(Path(request.name), os.environ | slot.environment, slot.cores, output)
-        self._running.append(Running(job, slot, request, process, is_alone))
+    def _launch_waiting(self, job_count: int, shows_output: bool) -> None:
+        """Start waiting jobs, in order, for as long as there are slots. `job_count` is how many were queued."""
+        while self._waiting:
+            slot = self.slots.acquire([job.resources for job in self._waiting])
+            if slot is None:
+                return
+            job = self._waiting.pop(0)
+            if shows_output and job_count > 1:
+                log.info("\nJob %d of %d: %s", job_count - len(self._waiting), job_count, job.label)
+            elif shows_output:
+                log.info("\n%s", job.label)
 
-    def _ended(self, running: Running, *, was_told: bool) -> None:
-        job, status, file = running.job, running.process.status or 0, Path(running.request.name) / OUTCOME
-        outcome = read_json(file) if file.exists() else {}
+            request_folder = tempfile.TemporaryDirectory(prefix="espalier-job-")
+            write_request(Path(request_folder.name), job.config, job.spec)
+            with Path(os.devnull).open("wb") as devnull:  # train.log has all that it says
+                output_descriptor = 1 if shows_output else devnull.fileno()
+                environment = os.environ | slot.environment
+                process = Forked(Path(request_folder.name), environment, slot.cores, output_descriptor)
+            self._running.append(RunningJob(job, slot, request_folder, process, shows_output))
+
+    def _terminate_all(self) -> None:
+        """Drop the waiting jobs, and ask the running ones to save and stop."""
+        self._waiting.clear()
+        for running in self._running:
+            running.process.terminate()
+
+    def _handle_exit(self, running: RunningJob, *, was_stopped: bool) -> None:
+        """Report how a job's process ended. Ending early is no failure if the sweep asked for it."""
+        job = running.job
+        status = running.process.status or 0
+        outcome_file = Path(running.request_folder.name) / OUTCOME
+        outcome = {}
+        if outcome_file.exists():
+            outcome = read_json(outcome_file)
         self._release(running)
-        if not running.is_shown:
+        if not running.shows_output:
             self.warn_once(outcome.get("warnings", []))
+
         if job.is_done:
-            if not running.is_shown and job.config.train.pause_at is None:
+            if not running.shows_output and job.config.train.pause_at is None:
                 log.info("%s: finished", job.label)
-        elif outcome and not (was_told and outcome["stopped"]):
-            self.fail(job, outcome["error"] or f"It left no result. See {job.folder.log_file}")
-        elif not outcome and not (was_told and status == -signal.SIGTERM):
+        elif outcome:
+            if not (was_stopped and outcome["stopped"]):
+                self.fail(job, outcome["error"] or f"It left no result. See {job.folder.log_file}")
+        elif not (was_stopped and status == -signal.SIGTERM):
             self.fail(job, str(record_death(job.config, status)))
 
-    def _release(self, running: Running) -> None:
+    def _release(self, running: RunningJob) -> None:
+        """Free a job's process, temporary folder and slot."""
         running.process.close()
-        running.request.cleanup()
-        self.slots.give_back(running.slot)
+        running.request_folder.cleanup()
+        self.slots.release(running.slot)
         self._running.remove(running)
 
-    def _progress(self, jobs: Sequence[SweepJob]) -> list[Progress]:
-        states = {job.folder.path: "waiting" for job in self._waiting} | dict.fromkeys(self.failed, "failed")
-        states |= {each.job.folder.path: f"on {each.slot}" for each in self._running}
-        return [
-            read_progress(
-                job.folder, job.label, job.config.train.pause_at or job.steps, states.get(job.folder.path, "done")
-            )
-            for job in jobs
-        ]
+    def _read_progress(self, jobs: Sequence[SweepJob]) -> list[Progress]:
+        """Return each job's row in the table of progress."""
+        states = {job.folder.path: "waiting" for job in self._waiting}
+        states |= dict.fromkeys(self.failed, "failed")
+        states |= {running.job.folder.path: f"on {running.slot}" for running in self._running}
+        rows = []
+        for job in jobs:
+            steps = job.config.train.pause_at or job.steps
+            rows.append(read_progress(job.folder, job.label, steps, states.get(job.folder.path, "done")))
+        return rows

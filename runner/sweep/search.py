@@ -20,37 +20,40 @@ from runner.evaluation.collect import collect_scores
 from runner.evaluation.entries import find_entries
 from runner.evaluation.record import line_alone
 from runner.launch.claim import is_finished
-from runner.sweep.folder import SEARCH_RESULTS, hide_secrets_in_search_results
-from runner.sweep.jobs import OF_THE_RUN, for_hydra, valid_config
-from runner.sweep.launcher import SweepJob
-from runner.sweep.setup import Sweep, composing
+from runner.sweep.executor import SweepJob
+from runner.sweep.folders import SEARCH_RESULTS, hide_secrets_in_search_results
+from runner.sweep.jobs import as_hydra_overrides, validate_job
+from runner.sweep.setup import COST_METRICS, Sweep, hydra_initialized
 
 log = logging.getLogger(__name__)
 
 BATCH_LAUNCHER = "hydra_plugins.espalier_launcher.BatchLauncher"
-OF_THE_ANSWERS = ("score", "forgetting")
+ANSWER_METRICS = ("score", "forgetting")  # the metrics that come from what the model writes
 BETTER_WHEN_HIGH = re.compile(r"score|(eval/)?(reward|rewards/.+/mean|.*accurac(y|ies)|(rewards/)?margins?)")
 
 
-def metric_of(job: SweepJob, sweep: Sweep) -> float:
-    """NaN for a job that failed."""
+def read_metric(job: SweepJob, sweep: Sweep) -> float:
+    """Return a job's value of `sweep_metric`, or NaN if the job failed."""
     metric = str(sweep.metric)
     if not is_finished(job.folder):
         return math.nan
-    if metric in OF_THE_ANSWERS:
-        return _metric_of_answers(job, sweep)
+    if metric in ANSWER_METRICS:
+        return _read_answer_metric(job, sweep)
     result = job.folder.read_result() or {}
-    values = {key: result[key] for key in OF_THE_RUN} | result["eval"]
+    values = {key: result[key] for key in COST_METRICS} | result["eval"]
     for key in (metric, f"eval/{metric}"):
-        if key in values:
-            return math.nan if values[key] is None else float(values[key])
-    values |= dict.fromkeys(OF_THE_ANSWERS)
+        if key not in values:
+            continue
+        if values[key] is None:
+            return math.nan
+        return float(values[key])
+    values |= dict.fromkeys(ANSWER_METRICS)
     raise Refusal(
         f"{job.label} has no sweep_metric={metric}.{did_you_mean(metric, values)} It has {', '.join(values)}."
     )
 
 
-def _metric_of_answers(job: SweepJob, sweep: Sweep) -> float:
+def _read_answer_metric(job: SweepJob, sweep: Sweep) -> float:
     """Return the job's forgetting, or the score that a comparison ranks it by. A flagged job gains nothing."""
     (entry,) = find_entries([job.folder.path])
     entry.scores = job.stored_scores
@@ -64,9 +67,11 @@ def _metric_of_answers(job: SweepJob, sweep: Sweep) -> float:
     line = line_alone(entry, sweep.retain_limit)
     if sweep.metric == "forgetting" and line.forgetting is not None:
         return line.forgetting
-    if sweep.metric == "score" and line.start and (name := line.answer_measure):
-        value = line.measures[name].value
-        return min(value, line.start.measures[name].value) if line.flags else value
+    if sweep.metric == "score" and line.start and line.answer_measure:
+        value = line.measures[line.answer_measure].value
+        if line.flags:
+            return min(value, line.start.measures[line.answer_measure].value)
+        return value
     raise Refusal(f"{job.label} has no sweep_metric={sweep.metric}. Use a held-out metric, such as eval/loss.")
 
 
@@ -77,7 +82,7 @@ class Search:
         self.sweep = sweep
         self.jobs: dict[Path, SweepJob] = {}  # under the folder that their overrides name
         self._overrides = overrides
-        self._is_optuna = "optuna" in sweep.maker.settings.sweeper["_target_"]
+        self._is_optuna = "optuna" in sweep.factory.settings.sweeper["_target_"]
         self._maximizes = False
         self._trial_count = 0
         self._has_finite_metric = False
@@ -87,13 +92,13 @@ class Search:
     def run(self) -> None:
         """Run the sweeper to its end. It writes its choice into the sweep's folder."""
         try:
-            with composing(), self._silenced_sweeper():
+            with hydra_initialized(), self._silenced_sweeper():
                 self._run_sweeper()
         except (Refusal, RunInterrupted):
             raise
         except Exception as error:
             # With no trial to choose, the sweeper fails too, and the jobs' own errors say more.
-            if self._has_finite_metric or not self.sweep.launcher.failed:
+            if self._has_finite_metric or not self.sweep.executor.failed:
                 raise Refusal(f"The sweeper failed: {type(error).__name__}: {error}") from error
         finally:
             hide_secrets_in_search_results(self.sweep.folder)
@@ -103,7 +108,7 @@ class Search:
     def _run_sweeper(self) -> None:
         """Set up the configured sweeper with the launcher that calls `_run_batch`, and start it."""
         loader = GlobalHydra.instance().config_loader()
-        config = loader.load_configuration("config", for_hydra(self._overrides), RunMode.MULTIRUN)
+        config = loader.load_configuration("config", as_hydra_overrides(self._overrides), RunMode.MULTIRUN)
         with open_dict(config):
             # The user's own launcher settings are in the jobs already, as their SLURM requests.
             config.hydra.launcher = None  # or its schema would go on applying
@@ -129,41 +134,42 @@ class Search:
     def _run_batch(self, batch: Sequence[Sequence[str]]) -> list[float]:
         """Train the trials of a batch side by side, and return the metric of each."""
         trials = [self._start_trial(overrides) for overrides in batch]
-        self.sweep.launcher.wait([job for job in trials if job is not None])
+        self.sweep.executor.wait([job for job in trials if job is not None])
         return [self._metric_for_sweeper(job) for job in trials]
 
     def _start_trial(self, proposed: Sequence[str]) -> SweepJob | None:
         """Queue the job for these overrides, unless it was proposed before. Return None if it is refused."""
-        maker, launcher = self.sweep.maker, self.sweep.launcher
+        factory = self.sweep.factory
+        executor = self.sweep.executor
         # A sweeper leaves Hydra's own overrides out of its trials.
-        of_hydra = [text for text in self._overrides if text.lstrip("+~").startswith(("hydra.", "hydra/"))]
-        overrides = [*of_hydra, *proposed]
+        hydra_overrides = [text for text in self._overrides if text.lstrip("+~").startswith(("hydra.", "hydra/"))]
+        overrides = [*hydra_overrides, *proposed]
         number = self._trial_count
         self._trial_count += 1
         try:
-            job = maker.make(overrides, valid_config(compose(overrides)), number)
+            job = factory.make(overrides, validate_job(compose(overrides)), number)
             named_folder = job.folder.path
             if named_folder in self.jobs:
                 return self.jobs[named_folder]
             job = self.sweep.checker.check_one(job)
         except Refusal as error:
-            label = maker.grid.label(overrides)
-            launcher.failed[maker.folder / maker.grid.folder_name(overrides)] = label
+            label = factory.grid.label(overrides)
+            executor.failed[factory.folder / factory.grid.folder_name(overrides)] = label
             log.warning("%s was refused. %s", label, error)
             return None
         self.jobs[named_folder] = job
-        launcher.start([job])
+        executor.start([job])
         return job
 
     def _metric_for_sweeper(self, job: SweepJob | None) -> float:
         """Return an ended trial's metric, or what tells the sweeper that the trial has failed."""
         if job is not None:
-            value = metric_of(job, self.sweep)
+            value = read_metric(job, self.sweep)
             if math.isfinite(value):
                 self._has_finite_metric = True
                 return value
-            if job.folder.path not in self.sweep.launcher.failed:
-                self.sweep.launcher.fail(job, f"Its {self.sweep.metric} is {value}.")
+            if job.folder.path not in self.sweep.executor.failed:
+                self.sweep.executor.fail(job, f"Its {self.sweep.metric} is {value}.")
         if not self._is_optuna:
             return math.nan
         # A NaN would end Optuna's search. Given the worst value, its sampler avoids such trials instead.

@@ -1,4 +1,4 @@
-"""From a command's overrides to checked jobs and their launcher, for a sweep and for a race."""
+"""Gets from a command's overrides to checked jobs and their executor, for a sweep and for a race."""
 
 import logging
 import os
@@ -12,7 +12,7 @@ import hydra
 from omegaconf import OmegaConf
 
 from runner.config.composition.compose import CONF, compose, parse, register_schemas
-from runner.config.schema import RunConfig
+from runner.config.sections.train import RaceConfig
 from runner.core.environment import environment
 from runner.core.errors import Refusal, RunInterrupted
 from runner.core.machine import detect_machine
@@ -23,173 +23,204 @@ from runner.launch.claim import is_finished, unwritable
 from runner.launch.forkserver import start_server
 from runner.launch.job import JobSpec, job_credentials
 from runner.runs.folder import RunFolder
-from runner.sweep.checking import Checker
-from runner.sweep.folder import check_sweep_folder
+from runner.sweep.checking import JobChecker
+from runner.sweep.executor import Executor, SweepJob
+from runner.sweep.folders import JobFolders, check_sweep_folder
 from runner.sweep.grid import MAX_JOBS, Grid, check_job_count, expand, full_size
-from runner.sweep.identity import Folders
-from runner.sweep.jobs import (
-    OF_THE_RUN,
-    Composer,
-    JobMaker,
-    for_all,
-    hydra_settings,
-    sweep_folder,
-    uses_slurm,
-    valid_config,
-    without_other_jobs_keys,
-)
-from runner.sweep.launcher import Launcher, SweepJob
-from runner.sweep.local import Local
-from runner.sweep.slots import Slots
+from runner.sweep.jobs import ComposedJob, JobFactory, check_all, hydra_settings, sweep_folder, uses_slurm
+from runner.sweep.local import LocalExecutor
+from runner.sweep.slots import SlotPool
 
 log = logging.getLogger(__name__)
 
-Composed = tuple[list[str], RunConfig]  # a job's overrides, and what they give
+COST_METRICS = ("train_seconds", "peak_memory_mib")  # the values of sweep_metric that need no held-out rows
 
 
 @dataclass
 class Sweep:
-    maker: JobMaker
-    checker: Checker
-    launcher: Launcher
+    """A sweep that is ready to run: its checked jobs, and what makes, checks and runs further ones."""
+
+    factory: JobFactory
+    checker: JobChecker
+    executor: Executor
     jobs: list[SweepJob]
-    metric: str | None
-    scoring: Options
+    metric: str | None  # sweep_metric
+    scoring: Options  # how each job scores its model when it has trained
     retain_limit: float | None
 
     @property
     def task(self) -> Task | None:
+        """Return the rewards that the jobs' answers are scored by, if there are any."""
         return self.scoring.task
 
     @property
     def folder(self) -> Path:
-        return self.maker.folder
+        """Return the folder that holds the jobs' folders."""
+        return self.factory.folder
 
     def list_failures(self) -> None:
-        if failed := self.launcher.failed:
-            log.warning(
-                "These jobs failed:\n  %s\nTo try them again, %s", "\n  ".join(failed.values()), _again(self.folder)
-            )
-
-
-def _again(folder: Path) -> str:
-    return f"repeat the command with {as_override('hydra.sweep.dir', folder)}"
+        """Log the jobs that failed, and how to try them again."""
+        if self.executor.failed:
+            labels = "\n  ".join(self.executor.failed.values())
+            log.warning("These jobs failed:\n  %s\nTo try them again, %s", labels, _how_to_repeat(self.folder))
 
 
 @contextmanager
-def resumable(what: str, folder: Path | None = None) -> Iterator[None]:
-    """Turns a signal into a message that says how to go on. With `folder`, jobs see it in their environment."""
-    try:
-        with environment({"ESPALIER_SWEEP": str(folder)} if folder else {}):
-            yield
-    except (RunInterrupted, KeyboardInterrupt) as error:
-        if folder is None:
-            raise RunInterrupted(f"The {what} was stopped before its first job.") from error
-        raise RunInterrupted(f"{str(error) or f'The {what} was stopped.'} To continue, {_again(folder)}") from error
-
-
-@contextmanager
-def composing() -> Iterator[None]:
+def hydra_initialized() -> Iterator[None]:
+    """Keep Hydra initialized with our presets, for expanding grids and composing jobs."""
     register_schemas()
     with hydra.initialize_config_dir(str(CONF), version_base="1.3", job_name="espalier"):
         yield
 
 
+@contextmanager
+def resumable(activity: str, folder: Path | None = None) -> Iterator[None]:
+    """Turn a signal into a message that says how to go on. With `folder`, jobs see it in their environment."""
+    variables = {}
+    if folder:
+        variables["ESPALIER_SWEEP"] = str(folder)
+    try:
+        with environment(variables):
+            yield
+    except (RunInterrupted, KeyboardInterrupt) as error:
+        if folder is None:
+            raise RunInterrupted(f"The {activity} was stopped before its first job.") from error
+        message = str(error) or f"The {activity} was stopped."
+        raise RunInterrupted(f"{message} To continue, {_how_to_repeat(folder)}") from error
+
+
 def read_grid(overrides: Sequence[str]) -> tuple[Grid, bool]:
-    """With whether a sweeper plugin will search it. An experiment file can hold axes, in hydra.sweeper.params."""
-    of_hydra = [
-        text
-        for text, override in zip(overrides, parse(overrides), strict=True)
-        if override.key_or_group.startswith(("hydra.", "hydra/", "experiment", "plugins"))
-        and not override.is_sweep_override()
-    ]
-    if "hydra/sweeper=optuna" in of_hydra and find_spec("hydra_plugins.hydra_optuna_sweeper") is None:
+    """Return a command's grid, and whether a sweeper plugin will search it."""
+    hydra_overrides = []
+    for text, override in zip(overrides, parse(overrides), strict=True):
+        may_affect_hydra = override.key_or_group.startswith(("hydra.", "hydra/", "experiment", "plugins"))
+        if may_affect_hydra and not override.is_sweep_override():
+            hydra_overrides.append(text)
+    if "hydra/sweeper=optuna" in hydra_overrides and find_spec("hydra_plugins.hydra_optuna_sweeper") is None:
         raise Refusal("hydra/sweeper=optuna needs an extra: in the checkout, run pip install '.[optuna]'")
-    compose(of_hydra)
-    sweeper = hydra_settings(of_hydra).sweeper
+    compose(hydra_overrides)  # for its refusals
+
+    sweeper = hydra_settings(hydra_overrides).sweeper
     searching = not sweeper["_target_"].endswith(".BasicSweeper")
     if OmegaConf.is_list(sweeper.get("direction")):
         raise Refusal("A sweep optimises one sweep_metric. Set hydra.sweeper.direction to minimize or maximize.")
+    # An experiment file can hold axes too.
     from_file = [f"{key}={value}" for key, value in (sweeper.get("params") or {}).items()]
-    if (trials := sweeper.get("n_trials") or 0) > MAX_JOBS:
+    trials = sweeper.get("n_trials") or 0
+    if trials > MAX_JOBS:
         raise Refusal(f"hydra.sweeper.n_trials is {trials:,}, and the limit is {MAX_JOBS:,}. Lower it.")
     if str(OmegaConf.select(sweeper, "sampler._target_")).endswith("GridSampler"):  # it lists every combination
         check_job_count(full_size([*from_file, *overrides]), "The grid")
     return expand([*from_file, *overrides], searching=searching), searching
 
 
-def combinations(grid: Grid, searching: bool) -> list[list[str]]:
-    return grid.corners() if searching else without_other_jobs_keys(grid, grid.combinations())
-
-
-def valid_configs(grid: Grid, searching: bool) -> list[Composed]:
-    every = combinations(grid, searching)
-    labelled, composer = ((grid.label(each), each) for each in every), Composer(every)
-    return for_all(len(every), labelled, lambda each: (each, valid_config(composer(each))))
-
-
-def set_up(grid: Grid, composed: Sequence[Composed], *, searching: bool = False, racing: bool = False) -> Sweep:
-    """Refuses with every job that cannot run. Otherwise the sweep's folder exists afterwards."""
-    first, configs = composed[0][1], [config for _, config in composed]
-    if len({config.sweep_metric for config in configs}) > 1 or (searching and not first.sweep_metric):
+def set_up(grid: Grid, composed: Sequence[ComposedJob], *, searching: bool = False, racing: bool = False) -> Sweep:
+    """Make and check the jobs, choose their executor, and create the sweep's folder. Refuse with every bad job."""
+    first = composed[0].config
+    if len({job.config.sweep_metric for job in composed}) > 1 or (searching and not first.sweep_metric):
         raise Refusal(
             "The sweeper needs one number to optimise. Set sweep_metric, such as sweep_metric=score for the "
             "quality of the answers, or sweep_metric=eval/loss."
         )
-    settings = hydra_settings(composed[0][0])
-    maker = JobMaker(grid, sweep_folder(settings, first.output_dir), settings)
-    check_sweep_folder(maker.folder, searching=searching, racing=racing)
-    jobs = _make_jobs(maker, composed)
-    if uses_slurm(settings):
-        if first.sweep_parallel != "auto":
-            raise Refusal("sweep_parallel is for this machine. On SLURM, set hydra.launcher.array_parallelism.")
-        from runner.sweep.slurm import Slurm
+    settings = hydra_settings(composed[0].overrides)
+    folder = sweep_folder(settings, first.output_dir)
+    check_sweep_folder(folder, searching=searching, racing=racing)
+    factory = JobFactory(grid, folder, settings)
+    jobs = _make_jobs(factory, composed)
 
-        launcher: Launcher = Slurm()
+    if uses_slurm(settings):
+        executor = _cluster_executor(first.sweep_parallel)
     else:
         if not all(is_finished(job.folder) for job in jobs):
             start_server()
-        slots = Slots(detect_machine(), first.sweep_parallel)
-        together = settings.sweeper.get("n_jobs", 1) if searching else len(jobs)
-        maker = replace(maker, fit=lambda config: slots.with_its_gpus(config, together))
-        jobs = [replace(job, config=maker.fit(job.config)) for job in jobs]
-        launcher = Local(slots, always_table=racing)
+        slots = SlotPool(detect_machine(), first.sweep_parallel)
+        job_count = len(jobs)
+        if searching:
+            job_count = settings.sweeper.get("n_jobs", 1)
+        factory = replace(factory, share_machine=lambda config: slots.with_gpu_share(config, job_count))
+        jobs = [replace(job, config=factory.share_machine(job.config)) for job in jobs]
+        executor = LocalExecutor(slots, always_table=racing)
 
-    task, _ = choose_task([job.config.rl_method for job in jobs], first.race.rewards, trust_code=True)
-    # A finished job's config keeps the values that it was trained with, so those that only measure are passed apart.
-    retained = {job.config.retain.path for job in jobs}
-    retain = retained.pop() if len(retained) == 1 else None
-    scoring = Options(rows=first.race.rows, task=task, trust_code=True, retain=retain)
-    needs_evaluation = "A race" if racing else "sweep_metric" if first.sweep_metric not in (None, *OF_THE_RUN) else None
-    terms = JobSpec(scoring=scoring, shared=str(maker.folder / ".starts"))
-    checker = Checker(Folders(maker.folder, grid.swept), terms, needs_evaluation)
-    log.info("Checking %s against the model and the data.", f"{len(jobs)} jobs" if len(jobs) > 1 else "the job")
-    jobs = checker.check(jobs)
-    if first.race.rewards and jobs[0].steps is not None:  # without steps, its data is out of reach here
-        from runner.check.online import check_race_rewards  # imports torch
-
-        check_race_rewards(replace(jobs[0].config, race=first.race))
+    scoring = _scoring_options(jobs, first.race)
+    spec = JobSpec(scoring=scoring, shared=str(folder / ".starts"))
+    checker = JobChecker(JobFolders(folder, grid.swept), spec, _what_needs_held_out_rows(first.sweep_metric, racing))
+    jobs = _check_jobs(checker, jobs, first.race)
     for job in jobs:  # the closing comparison reads their configs, which hold no credentials
-        os.environ.update(job_credentials(job.config, terms))
-    if racing or not launcher.runs_here or launcher.at_a_time(jobs) > 1:  # a job that runs alone shows its own
-        launcher.warn_once(checker.warnings)
+        os.environ.update(job_credentials(job.config, spec))
+
+    at_a_time = executor.at_a_time(jobs)
+    if racing or not executor.runs_here or at_a_time > 1:  # a job that runs alone shows its own
+        executor.warn_once(checker.warnings)
     try:
-        maker.folder.mkdir(parents=True, exist_ok=True)
+        folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise unwritable(RunFolder(maker.folder), error) from error
-    together = launcher.at_a_time(jobs)
-    log.info(
-        "Sweep folder: %s%s",
-        maker.folder,
-        f" ({together} jobs at a time)" * (launcher.runs_here and together > 1),
-    )
-    return Sweep(maker, checker, launcher, jobs, first.sweep_metric, scoring, first.retain.limit)
+        raise unwritable(RunFolder(folder), error) from error
+    if executor.runs_here and at_a_time > 1:
+        log.info("Sweep folder: %s (%d jobs at a time)", folder, at_a_time)
+    else:
+        log.info("Sweep folder: %s", folder)
+    return Sweep(factory, checker, executor, jobs, first.sweep_metric, scoring, first.retain.limit)
 
 
-def _make_jobs(maker: JobMaker, composed: Sequence[Composed]) -> list[SweepJob]:
-    numbered = ((maker.grid.label(overrides), number) for number, (overrides, _) in enumerate(composed))
+def _make_jobs(factory: JobFactory, composed: Sequence[ComposedJob]) -> list[SweepJob]:
+    """Return the distinct jobs. Refuse two that differ and would share a folder."""
+
+    def make(number: int) -> SweepJob:
+        overrides, config = composed[number]
+        return factory.make(overrides, config, number)
+
+    labelled = [(factory.grid.label(job.overrides), number) for number, job in enumerate(composed)]
     by_folder: dict[Path, SweepJob] = {}
-    for job in for_all(len(composed), numbered, lambda number: maker.make(*composed[number], number)):
-        if (other := by_folder.setdefault(job.folder.path, job)).config != job.config:
+    for job in check_all(labelled, make):
+        other = by_folder.setdefault(job.folder.path, job)
+        if other.config != job.config:
             raise Refusal(f"{other.label} and {job.label} would share {job.folder.path}. Remove hydra.sweep.subdir.")
     return list(by_folder.values())
+
+
+def _cluster_executor(sweep_parallel: int | str) -> Executor:
+    """Return the executor for SLURM. Only then is submitit imported."""
+    if sweep_parallel != "auto":
+        raise Refusal("sweep_parallel is for this machine. On SLURM, set hydra.launcher.array_parallelism.")
+    from runner.sweep.slurm import ClusterExecutor
+
+    return ClusterExecutor()
+
+
+def _scoring_options(jobs: Sequence[SweepJob], race: RaceConfig) -> Options:
+    """Return how all the jobs are scored, so that their scores can be compared."""
+    task, _ = choose_task([job.config.rl_method for job in jobs], race.rewards, trust_code=True)
+    # A finished job's config keeps the values that it was trained with, so those that only measure are passed apart.
+    retain_paths = {job.config.retain.path for job in jobs}
+    retain = None
+    if len(retain_paths) == 1:
+        retain = retain_paths.pop()
+    return Options(rows=race.rows, task=task, trust_code=True, retain=retain)
+
+
+def _what_needs_held_out_rows(metric: str | None, racing: bool) -> str | None:
+    """Return how a refusal names what needs held-out rows, or None if nothing does."""
+    if racing:
+        return "A race"
+    if metric not in (None, *COST_METRICS):
+        return "sweep_metric"
+    return None
+
+
+def _check_jobs(checker: JobChecker, jobs: Sequence[SweepJob], race: RaceConfig) -> list[SweepJob]:
+    """Check the jobs and a race's rewards against the model and the data, and return the completed jobs."""
+    subject = "the job"
+    if len(jobs) > 1:
+        subject = f"{len(jobs)} jobs"
+    log.info("Checking %s against the model and the data.", subject)
+    checked = checker.check(jobs)
+    if race.rewards and checked[0].steps is not None:  # without steps, its data is out of reach here
+        from runner.check.online import check_race_rewards  # imports torch
+
+        check_race_rewards(replace(checked[0].config, race=race))
+    return checked
+
+
+def _how_to_repeat(folder: Path) -> str:
+    """Return the advice on going on with the sweep in this folder."""
+    return f"repeat the command with {as_override('hydra.sweep.dir', folder)}"

@@ -26,24 +26,21 @@ from runner.launch.claim import unwritable
 from runner.launch.job import job_credentials, write_request
 from runner.launch.slurm_request import Request
 from runner.launch.slurm_task import Task
-from runner.sweep.launcher import Launcher, SweepJob
+from runner.sweep.executor import Executor, SweepJob
 
 log = logging.getLogger(__name__)
 
 POLL_SECONDS = (1.0, 30.0)  # at first, and once nothing has changed for a while
 QUEUED = "in the queue"
 ORDINARY_WAITS = ("None", "Priority", "Resources", "BeginTime", "JobArrayTaskLimit")
-# Of an allocation that the sweep itself runs in, these would leak into its jobs.
-INHERITED = ("SLURM_", "SLURMD_", "SRUN_", "SUBMITIT_", "MASTER_ADDR", "MASTER_PORT", "NODE_RANK")
-SETTINGS = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
+# If the sweep itself runs in an allocation, variables with these prefixes would leak into its jobs.
+ALLOCATION_PREFIXES = ("SLURM_", "SLURMD_", "SRUN_", "SUBMITIT_", "MASTER_ADDR", "MASTER_PORT", "NODE_RANK")
+# These say how to reach the cluster, and so are kept.
+CLUSTER_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
 
 
-def _submission_folder(job: SweepJob) -> Path:
-    return job.folder.path / ".slurm"
-
-
-class Slurm(Launcher):
-    """Runs a sweep's jobs on a cluster, as one job array for each distinct request."""
+class ClusterExecutor(Executor):
+    """Runs a sweep's jobs on a SLURM cluster, as one job array for each distinct request."""
 
     runs_here = False
 
@@ -54,130 +51,170 @@ class Slurm(Launcher):
                 f"This machine has no {missing[0]}. Submit from a cluster's login node, or leave out "
                 "hydra/launcher=submitit_slurm to run the sweep here."
             )
-        self._live: dict[Path, dict[str, Any]] = {}  # each unfinished job's id and log folder
+        self._submissions: dict[Path, dict[str, Any]] = {}  # each unfinished job's id and log folder
 
     def start(self, jobs: Sequence[SweepJob]) -> None:
         self.show_data_notes(jobs)
-        queue, arrays = _queue(), dict[str, list[SweepJob]]()
-        for job in self.unfinished(jobs):
-            if not self._follows_earlier(job, queue):
+        queue = _read_queue()
+        arrays: dict[str, list[SweepJob]] = {}
+        for job in self.skip_done(jobs):
+            if not self._adopt_earlier_submission(job, queue):
                 # An array has one environment, and that carries the credentials.
-                arrays.setdefault(repr([job.request, job_credentials(job.config, job.terms)]), []).append(job)
+                key = repr([job.request, job_credentials(job.config, job.spec)])
+                arrays.setdefault(key, []).append(job)
+
         submitted: list[str] = []
         try:
             for array in arrays.values():
-                submitted += self._submit(array)
+                submitted += self._submit_array(array)
         except Refusal:
             if submitted:  # all of a sweep or none of it, as when a job is invalid
                 subprocess.run(["scancel", *submitted], check=False)
             raise
 
-    def wait(self, jobs: Sequence[SweepJob], go_on: Callable[[], bool] = lambda: True) -> None:
+    def wait(self, jobs: Sequence[SweepJob], should_continue: Callable[[], bool] = lambda: True) -> None:
+        shortest_pause, longest_pause = POLL_SECONDS
+        pause = shortest_pause
         is_stopping = False
-        states: dict[Path, str] = {}
-        pause = POLL_SECONDS[0]
-        while waiting := [job for job in jobs if job.folder.path in self._live]:
-            with self._leaving_jobs_running():
+        shown_states: dict[Path, str] = {}
+        while waiting := [job for job in jobs if job.folder.path in self._submissions]:
+            with self._leave_jobs_running_on_interrupt():
                 for _ in range(round(pause)):
-                    if not is_stopping and not go_on():  # a job that is cancelled saves first
-                        is_stopping, pause = True, POLL_SECONDS[0]
-                        subprocess.run(["scancel", *(record["id"] for record in self._live.values())], check=False)
+                    if not is_stopping and not should_continue():
+                        is_stopping = True
+                        pause = shortest_pause
+                        subprocess.run(["scancel", *self._job_ids()], check=False)  # a cancelled job saves first
                     time.sleep(1)
-                pause = min(pause * 1.1, POLL_SECONDS[1])
+                pause = min(pause * 1.1, longest_pause)
                 try:
-                    queue = _queue()
+                    queue = _read_queue()
                 except Refusal as error:  # a controller that restarts has not lost its jobs
                     log.warning("%s Trying again.", error)
-                    pause = POLL_SECONDS[1]
+                    pause = longest_pause
                     continue
+
             for job in waiting:
-                state = queue.get(self._live[job.folder.path]["id"])
+                path = job.folder.path
+                state = queue.get(self._submissions[path]["id"])
                 if state is None:
-                    self._ended(job, self._live.pop(job.folder.path), was_told=is_stopping)
-                elif state != states.get(job.folder.path, QUEUED) and state != "completing":
-                    states[job.folder.path], pause = state, POLL_SECONDS[0]
+                    self._handle_exit(job, self._submissions.pop(path), was_stopped=is_stopping)
+                elif state not in (shown_states.get(path, QUEUED), "completing"):
+                    shown_states[path] = state
+                    pause = shortest_pause
                     log.info("%s: %s", job.label, state)
         self.show_stream_notes(jobs)
 
+    def _job_ids(self) -> list[str]:
+        """Return SLURM's ids of the jobs that have not ended."""
+        return [submission["id"] for submission in self._submissions.values()]
+
     @contextmanager
-    def _leaving_jobs_running(self) -> Iterator[None]:
+    def _leave_jobs_running_on_interrupt(self) -> Iterator[None]:
+        """Turn Ctrl-C into a message that says how to cancel the jobs, which go on."""
         try:
             yield
         except KeyboardInterrupt as error:
-            ids = " ".join(record["id"] for record in self._live.values())
+            ids = " ".join(self._job_ids())
             raise RunInterrupted(f"Stopped waiting. The jobs go on; `scancel {ids}` ends them.") from error
 
-    def _follows_earlier(self, job: SweepJob, queue: dict[str, str]) -> bool:
-        record_file = _submission_folder(job) / "job.json"
-        record = read_json(record_file) if record_file.exists() else {}
-        if record.get("id") not in queue:
+    def _adopt_earlier_submission(self, job: SweepJob, queue: dict[str, str]) -> bool:
+        """Follow the job if an earlier command submitted it and it is still in the queue. Return whether it is."""
+        folder = _submission_folder(job)
+        if not (folder / "job.json").exists():
             return False
-        if _is_other_run(load_config(_submission_folder(job) / "config.yaml"), job.config):
+        submission = read_json(folder / "job.json")
+        if submission.get("id") not in queue:
+            return False
+        if _has_other_settings(load_config(folder / "config.yaml"), job.config):
             raise Refusal(
-                f"SLURM job {record['id']} is using {job.folder.path}, with other settings. "
-                f"Wait for it, or end it with `scancel {record['id']}`."
+                f"SLURM job {submission['id']} is using {job.folder.path}, with other settings. "
+                f"Wait for it, or end it with `scancel {submission['id']}`."
             )
-        self._live[job.folder.path] = record
-        log.info("%s: already submitted, as job %s", job.label, record["id"])
+        self._submissions[job.folder.path] = submission
+        log.info("%s: already submitted, as job %s", job.label, submission["id"])
         return True
 
-    def _submit(self, jobs: list[SweepJob]) -> list[str]:
+    def _submit_array(self, jobs: list[SweepJob]) -> list[str]:
+        """Submit jobs that have the same request as one array, and return their ids."""
         for job in jobs:
+            folder = _submission_folder(job)
             try:
-                shutil.rmtree(_submission_folder(job), ignore_errors=True)
-                _submission_folder(job).mkdir(parents=True)
-                write_request(_submission_folder(job), job.config, job.terms)
+                shutil.rmtree(folder, ignore_errors=True)
+                folder.mkdir(parents=True)
+                write_request(folder, job.config, job.spec)
             except OSError as error:
                 raise unwritable(job.folder, error) from error
+
         request = jobs[0].request
         assert isinstance(request, Request)
-        executor = submitit.SlurmExecutor(request.log_folder, max_num_timeout=request.max_timeouts)
-        executor.update_parameters(**request.parameters)
-        inherited = [name for name in os.environ if name.startswith(INHERITED) and name not in SETTINGS]
+        submitter = submitit.SlurmExecutor(request.log_folder, max_num_timeout=request.max_timeouts)
+        submitter.update_parameters(**request.parameters)
+        unset = [name for name in os.environ if name.startswith(ALLOCATION_PREFIXES) and name not in CLUSTER_VARIABLES]
         try:
-            with environment(dict.fromkeys(inherited)):
-                handles = executor.map_array(Task(), [str(_submission_folder(job)) for job in jobs])
+            with environment(dict.fromkeys(unset)):
+                handles = submitter.map_array(Task(), [str(_submission_folder(job)) for job in jobs])
         except (submitit.core.utils.FailedJobError, OSError) as error:
             raise Refusal(
                 f"SLURM did not accept {jobs[0].label}: {str(error).strip()}\nCheck hydra.launcher.partition, .account "
                 "and .timeout_min, and that its nodes have what hardware.processes, .cpus and .host_memory_gib ask for."
             ) from error
+
         for job, handle in zip(jobs, handles, strict=True):
-            self._live[job.folder.path] = record = {"id": handle.job_id, "logs": str(handle.paths.folder)}
-            atomic_write(_submission_folder(job) / "job.json", json.dumps(record))
+            submission = {"id": handle.job_id, "logs": str(handle.paths.folder)}
+            self._submissions[job.folder.path] = submission
+            atomic_write(_submission_folder(job) / "job.json", json.dumps(submission))
             log.info("%s: submitted as job %s", job.label, handle.job_id)
         return [handle.job_id for handle in handles]
 
-    def _ended(self, job: SweepJob, record: dict[str, Any], *, was_told: bool) -> None:
-        if job.is_done or was_told:
-            log.info("%s: %s", job.label, "paused" if job.config.train.pause_at or not job.is_done else "finished")
-            return
-        errors = [path.read_text(encoding="utf-8") for path in sorted(_submission_folder(job).glob("error-*.txt"))]
-        cause = next(iter(errors), "It ended without a result: it was cancelled, killed, or never started.")
-        self.fail(job, f"{cause}\nThe output of SLURM job {record['id']} is in {record['logs']}")
+    def _handle_exit(self, job: SweepJob, submission: dict[str, Any], *, was_stopped: bool) -> None:
+        """Report how a job that has left the queue ended. Ending early is no failure if the sweep cancelled it."""
+        is_done = job.is_done
+        if is_done and not job.config.train.pause_at:
+            log.info("%s: finished", job.label)
+        elif is_done or was_stopped:
+            log.info("%s: paused", job.label)
+        else:
+            cause = "It ended without a result: it was cancelled, killed, or never started."
+            if error_files := sorted(_submission_folder(job).glob("error-*.txt")):
+                cause = error_files[0].read_text(encoding="utf-8")
+            self.fail(job, f"{cause}\nThe output of SLURM job {submission['id']} is in {submission['logs']}")
 
 
-def _is_other_run(submitted: RunConfig, config: RunConfig) -> bool:
-    """An earlier release may have submitted it."""
-    keep_former_values(config := copy.deepcopy(config), submitted)
+def _submission_folder(job: SweepJob) -> Path:
+    """Return the folder through which a job is handed to its SLURM task."""
+    return job.folder.path / ".slurm"
+
+
+def _has_other_settings(submitted: RunConfig, config: RunConfig) -> bool:
+    """True if a submitted config differs from this one. An earlier release may have submitted it."""
+    config = copy.deepcopy(config)
+    keep_former_values(config, submitted)
     return redacted(dataclasses.asdict(config)) != redacted(dataclasses.asdict(submitted))
 
 
-def _queue() -> dict[str, str]:
-    """The state of each of this user's jobs that has not ended."""
+def _read_queue() -> dict[str, str]:
+    """Return the state of each of this user's jobs that has not ended, by its id."""
     # Not sacct, which needs an accounting database.
     command = ["squeue", "--noheader", "--all", "--array", f"--user={os.getuid()}", "--format=%i %T %r"]
     # SQUEUE_PARTITION and the like would hide jobs.
-    plain = {name: value for name, value in os.environ.items() if not name.startswith("SQUEUE_")}
-    done = subprocess.run(command, capture_output=True, text=True, env=plain, check=False)
-    if done.returncode:
-        raise Refusal(f"SLURM does not answer: {done.stderr.strip()}.")
-    rows = (line.split(maxsplit=2) for line in done.stdout.splitlines())
-    return {row[0]: _in_words(row[1], row[2]) for row in rows if len(row) == 3}
+    variables = {name: value for name, value in os.environ.items() if not name.startswith("SQUEUE_")}
+    result = subprocess.run(command, capture_output=True, text=True, env=variables, check=False)
+    if result.returncode:
+        raise Refusal(f"SLURM does not answer: {result.stderr.strip()}.")
+
+    states = {}
+    for line in result.stdout.splitlines():
+        fields = line.split(maxsplit=2)
+        if len(fields) == 3:
+            job_id, state, reason = fields
+            states[job_id] = _describe_state(state, reason)
+    return states
 
 
-def _in_words(state: str, reason: str) -> str:
-    """SLURM accepts some jobs that can never start, and says so only in the reason."""
+def _describe_state(state: str, reason: str) -> str:
+    """Return a job's state in words. SLURM accepts some jobs that can never start, and says so only in the reason."""
     if state != "PENDING":
         return state.lower()
-    return QUEUED if reason in ORDINARY_WAITS else f"{QUEUED}, because of {reason}"
+    if reason in ORDINARY_WAITS:
+        return QUEUED
+    return f"{QUEUED}, because of {reason}"

@@ -1,12 +1,19 @@
-"""`status`: the progress of a run, a sweep or a race, from its folder alone."""
+"""Reads from their folders how far jobs have come, for the `status` verb and for a running sweep's live table."""
 
 import json
+import logging
 import os
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from statistics import fmean
+from typing import Any, Self
+
+from rich.live import Live
+from rich.table import Table
+from rich.text import Text
 
 from runner.core.console import console, printable
 from runner.core.errors import Refusal
@@ -17,16 +24,141 @@ from runner.evaluation.report.tables import duration, print_table
 from runner.launch.claim import is_locked
 from runner.runs.folder import RunFolder
 from runner.runs.race_record import RaceRecord, read_race
-from runner.sweep.launcher import SweepJob
-from runner.sweep.progress import HEADER, OVER, Progress, read_progress, seconds_left
+from runner.sweep.executor import SweepJob
 
+log = logging.getLogger(__name__)
+
+# The file that lists a sweep's jobs, and the pattern by which its start is recognized as ours.
 FORMAT_VERSION = 1
 FILE_NAME = "sweep.json"
 OPENING = r'\{\s*"format_version": \d+,\s*"jobs"'
 
+TAIL_BYTES = 1 << 15  # how much of the end of a job's metrics is read
+HEADER = ("job", "state", "step", "loss", "left")
+ENDED_STATES = ("done", "finished", "failed", "stopped")
+# The time between two updates, on a terminal and in a log.
+TERMINAL_REFRESH_SECONDS = 1.0
+LOG_REFRESH_SECONDS = 60.0
+
+
+@dataclass(frozen=True)
+class Progress:
+    """How far one job has come. `status --json` prints these fields."""
+
+    name: str
+    state: str
+    step: int
+    steps: int | None
+    loss: float | None
+    step_seconds: float | None  # the mean of the latest steps
+
+    @property
+    def has_ended(self) -> bool:
+        """True if the job will take no more steps."""
+        return self.state in ENDED_STATES
+
+    @property
+    def steps_left(self) -> int:
+        """Return how many steps it still has to take, or 0 if that is unknown."""
+        if self.has_ended:
+            return 0
+        return max((self.steps or 0) - self.step, 0)
+
+    @property
+    def cells(self) -> list[str]:
+        """Return its row of the table, in the order of `HEADER`."""
+        loss = ""
+        if self.loss is not None:
+            loss = f"{self.loss:.4f}"
+        left = ""
+        if self.steps_left and self.step_seconds:
+            left = duration(self.steps_left * self.step_seconds)
+        return [self.name, self.state, f"{self.step}/{self.steps or '?'}", loss, left]
+
+
+def read_progress(folder: RunFolder, name: str, steps: int | None, state: str) -> Progress:
+    """Return a job's progress, with the step, loss and speed that the end of its metrics shows."""
+    lines: list[dict[str, Any]] = []
+    with suppress(OSError), folder.metrics_file.open("rb") as file:
+        size = file.seek(0, os.SEEK_END)
+        file.seek(max(size - TAIL_BYTES, 0))
+        for text in file:
+            with suppress(ValueError, TypeError):  # the first and the last may be cut
+                line = json.loads(text)
+                if "loss" in line:
+                    lines.append(line)
+    if not lines:
+        return Progress(name, state, 0, steps, None, None)
+    return Progress(name, state, lines[-1]["step"], steps, lines[-1]["loss"], fmean(line["seconds"] for line in lines))
+
+
+def seconds_left(jobs: Sequence[Progress], at_a_time: int, later_steps: int = 0) -> float | None:
+    """Estimate the time of the training that is left, with that of `later_steps` more. Return None before any step.
+
+    A job that has not begun is taken to be as fast as the others.
+    """
+    known_step_seconds = [job.step_seconds for job in jobs if job.step_seconds]
+    if not known_step_seconds:
+        return None
+    mean_step_seconds = fmean(known_step_seconds)
+    seconds_by_job = [job.steps_left * (job.step_seconds or mean_step_seconds) for job in jobs]
+    seconds = max(sum(seconds_by_job) / at_a_time, *seconds_by_job)
+    return seconds + later_steps * mean_step_seconds / at_a_time
+
+
+class LiveTable:
+    """Shows running jobs: on a terminal as one table that is redrawn, and in a log as a line every minute."""
+
+    def __init__(self, read: Callable[[], list[Progress]], at_a_time: int, *, hidden: bool = False) -> None:
+        self.read = read
+        self.at_a_time = at_a_time
+        self.hidden = hidden
+        self._live: Live | None = None
+        self._refresh_seconds = LOG_REFRESH_SECONDS
+        if console.is_terminal:
+            self._live = Live(console=console, auto_refresh=False, transient=True)
+            self._refresh_seconds = TERMINAL_REFRESH_SECONDS
+        self._shown_at = time.monotonic()
+
+    def __enter__(self) -> Self:
+        """Begin to draw on the terminal."""
+        if self._live and not self.hidden:
+            self._live.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        """Remove the table from the terminal."""
+        if self._live:
+            self._live.stop()
+
+    def refresh(self) -> None:
+        """Read and show the jobs' progress, if an update is due."""
+        if self.hidden or time.monotonic() - self._shown_at < self._refresh_seconds:
+            return
+        jobs = self.read()
+        self._shown_at = time.monotonic()
+
+        summary = f"{sum(job.has_ended for job in jobs)} of {len(jobs)} jobs are done"
+        if left := seconds_left(jobs, self.at_a_time):
+            summary += f", and about {duration(left)} of training is left"
+        summary += "."
+        if self._live is None:
+            log.info("%s", summary)
+            return
+
+        table = Table(*HEADER, box=None, caption=summary, caption_justify="left")
+        # Those that run come first, as the terminal may be too short for all.
+        running_first = sorted(jobs, key=lambda job: (job.has_ended, job.state == "waiting"))
+        for job in running_first[: console.height - 4]:
+            table.add_row(*(Text(printable(cell)) for cell in job.cells))
+        self._live.update(table, refresh=True)
+
 
 def record_jobs(folder: Path, jobs: Sequence[SweepJob], at_a_time: int, later_steps: int = 0) -> None:
-    """Jobs that wait have no folder yet. `later_steps` are those that a race expects after this round."""
+    """List the jobs in sweep.json, because those that wait have no folder yet for `status` to find.
+
+    `later_steps` are those that a race expects after this round.
+    """
     listed = {os.path.relpath(job.folder.path, folder): [job.steps, job.config.train.pause_at] for job in jobs}
     record = {"format_version": FORMAT_VERSION, "jobs": listed, "at_a_time": at_a_time, "later_steps": later_steps}
     with suppress(OSError):  # the jobs say what is wrong with the disk
@@ -34,54 +166,107 @@ def record_jobs(folder: Path, jobs: Sequence[SweepJob], at_a_time: int, later_st
 
 
 def status(folder: Path, *, as_json: bool = False) -> None:
+    """Print the progress of the run, sweep or race in a folder."""
     folder = folder.expanduser().resolve()
-    record, race = read_json(folder / FILE_NAME) if (folder / FILE_NAME).is_file() else {}, read_race(folder)
+    record = {}
+    if (folder / FILE_NAME).is_file():
+        record = read_json(folder / FILE_NAME)
+    race = read_race(folder)
     if record.get("format_version", 0) > FORMAT_VERSION:
         raise Refusal(f"{folder / FILE_NAME} was written by a later release. Upgrade Espalier to read it.")
-    listed = {folder / name: entry for name, entry in record.get("jobs", {}).items()}
-    entered = [folder / name for lane in (race.lanes if race else ()) for name in lane.jobs]
-    if not (paths := list(dict.fromkeys([*listed, *runs_below(folder), *entered]))):
-        raise Refusal(f"{folder} holds no run. Name a run's output_dir, or the folder of a sweep or a race.")
-    jobs = [_progress(RunFolder(path), folder, race, *listed.get(path, (None, None))) for path in paths]
-    ended = all(job.state in OVER for job in jobs) and (race is None or bool(race.summary))
-    left = 0.0 if ended else seconds_left(jobs, record.get("at_a_time", 1), record.get("later_steps", 0))
+    jobs = _read_jobs(folder, record, race)
+
+    race_is_open = race is not None and not race.summary
+    has_ended = all(job.has_ended for job in jobs) and not race_is_open
+    left: float | None = 0.0
+    if not has_ended:
+        left = seconds_left(jobs, record.get("at_a_time", 1), record.get("later_steps", 0))
     if left and race and race.budget_seconds:
         left = min(left, max(race.budget_seconds - race.seconds, 0))
+
     if as_json:
-        about_race: dict[str, Any] = {"race": asdict(race)} if race else {}
-        print(json.dumps({"jobs": list(map(asdict, jobs)), "seconds_left": left, **about_race}))
+        output: dict[str, Any] = {"jobs": [asdict(job) for job in jobs], "seconds_left": left}
+        if race:
+            output["race"] = asdict(race)
+        print(json.dumps(output))
         return
-    title = f"Race, in round {race.round} of {len(race.shares)}" if race and not race.summary else str(folder)
+
+    title = str(folder)
+    if race and race_is_open:
+        title = f"Race, in round {race.round} of {len(race.shares)}"
     print_table(title, [HEADER, *(job.cells for job in jobs)], left=(0, 1))
-    for sentence in [_outlook(jobs, left, ended, is_locked(RunFolder(folder))), *(race.summary if race else ())]:
+    sentences = [_summarize(jobs, left, has_ended, is_locked(RunFolder(folder)))]
+    if race:
+        sentences += race.summary
+    for sentence in sentences:
         console.print(printable(sentence))
 
 
-def _progress(run: RunFolder, root: Path, race: RaceRecord | None, steps: int | None, pause: int | None) -> Progress:
-    name = str(run.path.relative_to(root)) if root in run.path.parents else run.path.name
+def _read_jobs(folder: Path, record: dict[str, Any], race: RaceRecord | None) -> list[Progress]:
+    """Return the progress of each job that sweep.json lists, that has a folder, or that has entered the race."""
+    listed = {folder / name: entry for name, entry in record.get("jobs", {}).items()}
+    paths = [*listed, *runs_below(folder)]
+    if race:
+        for lane in race.lanes:
+            paths += [folder / name for name in lane.jobs]
+    if not paths:
+        raise Refusal(f"{folder} holds no run. Name a run's output_dir, or the folder of a sweep or a race.")
+
+    jobs = []
+    for path in dict.fromkeys(paths):
+        steps, pause = listed.get(path, (None, None))
+        jobs.append(_read_job(RunFolder(path), folder, race, steps, pause))
+    return jobs
+
+
+def _read_job(run: RunFolder, root: Path, race: RaceRecord | None, steps: int | None, pause: int | None) -> Progress:
+    """Return one job's state and progress. `steps` and `pause` are its length and `train.pause_at`, if listed."""
+    name = run.path.name
+    if root in run.path.parents:
+        name = str(run.path.relative_to(root))
     try:
         result = run.read_result() or {}
         steps = steps or stored_inputs(run).get("steps")
-        if not steps and run.config_file.exists():  # of an earlier release
-            steps = result["steps"] if result.get("status") == "finished" else run.read_config().train.max_steps
+        if not steps and run.config_file.exists():  # an earlier release stored no length
+            if result.get("status") == "finished":
+                steps = result["steps"]
+            else:
+                steps = run.read_config().train.max_steps
     except Refusal:
         return read_progress(run, name, steps, "unreadable")
-    state = str(result.get("status") or ("killed" if run.config_file.exists() else "waiting"))
+
     if is_locked(run):
         state = "running"
-    elif state in ("interrupted", "waiting") and race:
-        is_paused = state == "interrupted" and pause in run.checkpoint_steps()
-        state = "stopped" if race.why_stopped(name) else "paused" if is_paused else "waiting"
-    return read_progress(run, name, pause if pause and state not in OVER else steps, state)
+    elif result.get("status"):
+        state = str(result["status"])
+    elif run.config_file.exists():
+        state = "killed"
+    else:
+        state = "waiting"
+
+    if race and state in ("interrupted", "waiting"):
+        if race.why_stopped(name):
+            state = "stopped"
+        elif state == "interrupted" and pause in run.checkpoint_steps():
+            state = "paused"
+        else:
+            state = "waiting"
+
+    if pause and state not in ENDED_STATES:
+        steps = pause
+    return read_progress(run, name, steps, state)
 
 
-def _outlook(jobs: Sequence[Progress], left: float | None, ended: bool, is_led: bool) -> str:
-    finished = f"{sum(job.state == 'finished' for job in jobs)} of {len(jobs)} finished."
-    if ended:
-        return finished
-    if not all(job.steps for job in jobs if job.state not in OVER):
-        left = None
-    time = "The time left is not known yet." if left is None else f"About {duration(left)} of training is left."
-    if is_led or any(job.state == "running" for job in jobs):
-        return f"{finished} {time}"
-    return f"{finished} {time} Nothing is training now: unless the jobs wait in a queue, repeat the command to go on."
+def _summarize(jobs: Sequence[Progress], left: float | None, has_ended: bool, folder_is_locked: bool) -> str:
+    """Return the sentences under the table: how many jobs have finished, and how long the rest will take."""
+    summary = f"{sum(job.state == 'finished' for job in jobs)} of {len(jobs)} finished."
+    if has_ended:
+        return summary
+
+    if left is None or not all(job.steps for job in jobs if not job.has_ended):
+        summary += " The time left is not known yet."
+    else:
+        summary += f" About {duration(left)} of training is left."
+    if not folder_is_locked and not any(job.state == "running" for job in jobs):
+        summary += " Nothing is training now: unless the jobs wait in a queue, repeat the command to go on."
+    return summary

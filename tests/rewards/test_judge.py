@@ -24,7 +24,7 @@ from runner.rewards.judge.endpoint import EndpointFailed
 from runner.rewards.judge.grading import ModelJudge, read_verdict, read_winner
 from runner.rewards.registry import RewardRegistry
 from runner.runs.race_record import read_race
-from runner.sweep.race import race
+from runner.sweep.race.run import race
 from tests.support.commands import summary
 from tests.support.tiny import column
 

@@ -1,19 +1,19 @@
 from runner.core.errors import Refusal, RunFailed, RunInterrupted
 from runner.launch.job import do_job
-from runner.sweep.launcher import Launcher
+from runner.sweep.executor import Executor
 
 
-class InProcess(Launcher):
+class InProcess(Executor):
     """Runs each job as it is queued, in this process, which is quicker for tiny models."""
 
     def start(self, jobs):
-        for job in self.unfinished(jobs):
+        for job in self.skip_done(jobs):
             try:
-                do_job(job.config, job.terms)
+                do_job(job.config, job.spec)
             except RunInterrupted:
                 raise
             except (Refusal, RunFailed) as error:
                 self.fail(job, str(error))
 
-    def wait(self, jobs, go_on=None):
+    def wait(self, jobs, should_continue=None):
         pass

@@ -2,8 +2,8 @@
 
 from runner.evaluation.options import Rules
 from runner.evaluation.verdict.ranking import rank
-from runner.sweep import bracket
-from runner.sweep.bracket import Standing
+from runner.sweep.race import bracket
+from runner.sweep.race.bracket import Standing
 from tests.evaluation.made_up import LIMIT, LOOP, PROMPTS, entry
 
 FORGOT = {"forgetting": 2}
@@ -37,8 +37,8 @@ def stopped(own, room):
 
 
 def test_five_settings_cost_two_fifths_of_their_grid_at_most():
-    running = [5, *(bracket.places(5, cut) for cut in (1, 2, 3))]
-    assert running == [5, 3, 2, 1] and bracket.places(5, 2, place=3) == 1
+    running = [5, *(bracket.places_after(cut, 5) for cut in (1, 2, 3))]
+    assert running == [5, 3, 2, 1] and bracket.places_after(2, 5, method_rank=3) == 1
     lengths = [end - begin for begin, end in zip((0, *bracket.SHARES), bracket.SHARES, strict=False)]
     assert sum(count * length for count, length in zip(running, lengths, strict=True)) <= 0.4 * 5
 
@@ -81,7 +81,7 @@ def test_only_a_best_rate_that_nothing_but_forgetting_bars_is_retried():
 
 def test_a_ladder_grows_on_the_side_of_its_best_and_upwards_while_nothing_moves():
     def edge(*shares, **more):
-        return bracket.edge(ladder(*shares, **more), [1, 2, 3])
+        return bracket.extension_side(ladder(*shares, **more), [1, 2, 3])
 
     assert (edge(0.6, 0.7, 0.8), edge(0.6, 0.8, 0.7), edge(0.8, 0.7, 0.6)) == (1, 0, -1)
     assert (edge(0.5, 0.5, 0.5), edge(0.5, 0.4, 0.3), edge(0.6, 0.7, 0.8, **FORGOT)) == (1, 0, -1)

@@ -15,8 +15,9 @@ from runner.launch.claim import inputs_of
 from runner.rendering import tokenizer
 from runner.runs.folder import RunFolder
 from runner.sweep.grid import Grid
+from runner.sweep.jobs import compose_jobs
 from runner.sweep.run import sweep
-from runner.sweep.setup import composing, read_grid, set_up, valid_configs
+from runner.sweep.setup import hydra_initialized, read_grid, set_up
 from tests.launch.test_workers import command as started_command
 from tests.launch.test_workers import is_alive
 from tests.support.commands import command, summary
@@ -28,9 +29,9 @@ HELD = "data.eval_fraction=0.2"
 
 
 def checked(tiny, folder, *overrides):
-    with composing():
+    with hydra_initialized():
         grid, _ = read_grid(tiny.overrides(HELD, f"output_dir={folder}", *overrides))
-        return set_up(grid, valid_configs(grid, False)).jobs
+        return set_up(grid, compose_jobs(grid, False)).jobs
 
 
 @pytest.mark.full
@@ -70,14 +71,14 @@ def test_jobs_that_share_a_models_files_are_checked_as_they_are_alone(tiny, tmp_
     assert (len(jobs), len(loads)) == (16, 4)
     for job in jobs:
         alone = resolve(job.config, launching=True)
-        assert job.terms.inputs == inputs_of(alone)
-        assert job.needs.memory_gib == alone.memory.estimate.total / 2**30
+        assert job.spec.inputs == inputs_of(alone)
+        assert job.resources.memory_gib == alone.memory.estimate.total / 2**30
 
 
 def test_a_value_that_refers_to_the_seed_follows_it(tiny):
     for more, names in (([], [None] * 3), (["wandb.mode=offline", "wandb.name=s${train.seed}"], ["s1", "s2", "s3"])):
-        with composing():
-            configs = valid_configs(read_grid(tiny.overrides("train.seed=1,2,3", *more))[0], False)
+        with hydra_initialized():
+            configs = compose_jobs(read_grid(tiny.overrides("train.seed=1,2,3", *more))[0], False)
         assert [(config.train.seed, config.wandb.name) for _, config in configs] == list(enumerate(names, 1))
 
 
@@ -89,7 +90,7 @@ def test_data_that_is_edited_reaches_no_ranking(tiny, tmp_path, capsys):
     here.start([first])
     write_jsonl(data, pair_rows()[:-1])
     with pytest.raises(Refusal, match="Since the sweep began, the data has other rows"):
-        launcher.run(second.config, inputs=second.terms.inputs)
+        launcher.run(second.config, inputs=second.spec.inputs)
 
     launcher.run(second.config)  # as a run of its own
     assert "The data was edited between these runs" in command(capsys, "compare", root)[1]

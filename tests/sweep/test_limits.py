@@ -10,7 +10,7 @@ import yaml
 from runner.evaluation.report.data_notes import merge_data_notes
 from runner.runs.folder import RunFolder
 from runner.sweep import search, setup
-from runner.sweep.run import combinations_of, sweep
+from runner.sweep.run import list_jobs, sweep
 from tests.support.commands import command
 from tests.support.tiny import pair_rows, write_jsonl
 from tests.sweep.support import InProcess
@@ -44,7 +44,7 @@ def test_too_many_jobs_are_refused_before_they_are_listed(capsys, arguments, mes
 def test_a_search_may_have_a_space_of_any_size():
     pytest.importorskip("optuna")
     axes = [f"+engine.args.v{n}=interval(0,1)" for n in range(30)]
-    labels = [label.split() for label, _ in combinations_of([*OPTUNA, "train.seed=range(1000000000)", *axes])]
+    labels = [label.split() for label, _ in list_jobs([*OPTUNA, "train.seed=range(1000000000)", *axes])]
     assert [(label[0], label[-1]) for label in labels] == [
         ("train.seed=0", "engine.args.v29=0.0"),
         ("train.seed=999999999", "engine.args.v29=1.0"),
@@ -60,7 +60,7 @@ class Alone(InProcess):
 def searched(tiny, tmp_path, monkeypatch):
     """Search in this process, and return the exit status and the sweeper's choice."""
     pytest.importorskip("optuna")
-    monkeypatch.setattr(setup, "Local", Alone)
+    monkeypatch.setattr(setup, "LocalExecutor", Alone)
     monkeypatch.setattr(setup, "start_server", lambda: None)
 
     def run(*overrides):
@@ -87,7 +87,7 @@ def test_a_search_goes_on_after_trials_that_diverge(searched, tmp_path):
 def test_the_highest_finite_reward_wins(searched, monkeypatch):
     values = {1: math.nan, 2: -math.inf, 3: math.inf, 4: 0.25, 5: 0.75}
     monkeypatch.setattr(Alone, "start", lambda self, jobs: None)
-    monkeypatch.setattr(search, "metric_of", lambda job, _: values[job.config.train.seed])
+    monkeypatch.setattr(search, "read_metric", lambda job, _: values[job.config.train.seed])
     _, choice = searched("train.seed=1,2,3,4,5", "sweep_metric=eval/reward")
     assert choice["best_params"] == {"train.seed": 5}
 

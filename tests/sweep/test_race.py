@@ -12,10 +12,10 @@ from runner.core.console import logging_to
 from runner.core.errors import Refusal, RunInterrupted
 from runner.runs.folder import RunFolder
 from runner.runs.race_record import read_race
-from runner.sweep import budget
-from runner.sweep.entrants import with_every_method
-from runner.sweep.race import prepare_race, race
-from runner.sweep.setup import composing, read_grid
+from runner.sweep.race import budget
+from runner.sweep.race.entrants import with_every_method
+from runner.sweep.race.run import prepare_race, race
+from runner.sweep.setup import hydra_initialized, read_grid
 from scripts.study_race import stored_trial
 from tests.launch.support import assert_same_run, snapshot
 from tests.support.commands import command, summary
@@ -41,7 +41,7 @@ def alone(tiny, *overrides):
 
 def prepared(tiny, folder, *overrides):
     contest = prepare_race(settings(tiny, f"output_dir={folder}", *overrides))
-    contest.sweep.launcher = InProcess()
+    contest.sweep.executor = InProcess()
     return contest
 
 
@@ -78,8 +78,8 @@ def test_the_winner_is_the_run_that_it_would_be_alone_and_repeating_trains_nothi
 def test_a_round_is_the_same_pairs_for_a_method_that_takes_them_apart(tiny, tmp_path, length, pauses):
     contest = prepared(tiny, tmp_path, "rl_method=simpo,kto", "train.batch_size=1", length)
     simpo, kto = contest.sweep.jobs
-    assert tuple(contest.rounds.pause(simpo, cut) for cut in (1, 2, 3)) == pauses
-    assert tuple(contest.rounds.pause(kto, cut) for cut in (1, 2, 3)) == (6, 14, 28)
+    assert tuple(contest.schedule.last_step(simpo, cut) for cut in (1, 2, 3)) == pauses
+    assert tuple(contest.schedule.last_step(kto, cut) for cut in (1, 2, 3)) == (6, 14, 28)
 
 
 def test_rates_lie_around_the_default_and_grow_past_an_edge(tiny, tmp_path):
@@ -169,7 +169,7 @@ def test_a_race_outlives_a_signal_and_a_killed_job(tiny, tmp_path, capsys):
 def test_without_a_method_all_take_part_that_the_data_and_the_keys_allow(tiny, tmp_path, columns, more, expected):
     values = {"chosen": " waa", "rejected": " wab", "completion": " waa", "label": True}
     data = write_jsonl(tmp_path / "rows.jsonl", [{"prompt": "1"} | {name: values[name] for name in columns}])
-    with composing():
+    with hydra_initialized():
         grid = with_every_method(read_grid(tiny.overrides(f"data.path={data}", *more))[0])
     assert sorted(grid.axes["rl_method"]) == [f"rl_method={name}" for name in expected.split()]
 

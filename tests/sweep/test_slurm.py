@@ -13,8 +13,8 @@ import pytest
 from runner.core.errors import Refusal, RunInterrupted
 from runner.runs.folder import RunFolder
 from runner.runs.race_record import read_race
-from runner.sweep.budget import Budget
-from runner.sweep.race import race
+from runner.sweep.race.budget import TimeBudget
+from runner.sweep.race.run import race
 from runner.sweep.run import sweep
 from tests.launch.support import assert_same_run
 from tests.support.faults import FAULTS, plan_fault, wait_for_hold, wait_until
@@ -186,8 +186,8 @@ def test_a_race_cancels_its_jobs_when_the_budget_ends_and_still_answers(tiny, tm
     ]
     plan_fault(folder.path, 2, "hold")
     held = []  # the budget ends while the job is at its second step, however slow the machine is
-    monkeypatch.setattr(Budget, "leaves", lambda self, needed=None: not held)
-    monkeypatch.setattr(Budget, "forgives", lambda self, needed: False)
+    monkeypatch.setattr(TimeBudget, "has_time", lambda self, needed=None: not held)
+    monkeypatch.setattr(TimeBudget, "allows_overrun", lambda self, needed: False)
     with meanwhile(lambda: held.append(wait_for_hold(folder.path))):
         assert race(tiny.overrides(*run, FAULTS, SLURM, "race.budget=1h", f"output_dir={tmp_path}")) == 0
     assert "JobState=CANCELLED" in described(folder)

@@ -24,9 +24,9 @@ def run(options: Namespace) -> None:
         plan(single_run_config(options.overrides), every_key=options.all)
         return
     from runner.sweep.jobs import as_single_run
-    from runner.sweep.run import combinations_of
+    from runner.sweep.run import list_jobs
 
-    jobs, refused = combinations_of(options.overrides), []
+    jobs, refused = list_jobs(options.overrides), []
     for name, overrides in jobs:
         print(printable(f"\n{name}"), flush=True)
         try:

@@ -13,6 +13,6 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> int:
-    from runner.sweep.race import race
+    from runner.sweep.race.run import race
 
     return race(options.overrides)
