@@ -1,1 +1,1 @@
-"""Bringing a config over from Axolotl."""
+"""Converts configs of Axolotl into experiment files."""

@@ -1,4 +1,4 @@
-"""Axolotl's data sets as sources, with the same prompts and the same tokens trained."""
+"""Translates Axolotl's data sets into sources, with the same prompts and the same tokens trained."""
 
 import dataclasses
 import re
@@ -9,54 +9,73 @@ from runner.core.errors import Refusal, RowError
 from runner.data.layouts.turns import turns_of
 from runner.data.readers.paths import is_hub_id
 from runner.migrate.prompts import ALPACA_SEPARATOR, TEMPLATES, custom_instructions, custom_preferences, named_template
-from runner.migrate.translation import Keys
+from runner.migrate.translation import KeyReader
 
 OVERLONG = {"drop": "drop", "truncate": "truncate", "raise": "error"}
 # The column that holds the user's words, by the second part of a type such as chatml.intel. None: it is found.
 PROMPT_COLUMNS = {"default": None, "argilla": None, "icr": "input", "intel": "question"}
 PROMPT_COLUMNS |= {"prompt_pairs": "prompt", "ultra": "prompt", "argilla_chat": None}
+# The columns of the question and of the answer, by type.
 ALPACA_COLUMNS = {"alpaca": ("instruction", "output"), "gpteacher": ("instruction", "response")}
 ALPACA_COLUMNS |= {"oasst": ("INSTRUCTION", "RESPONSE")}
 ANY_TEMPLATE = "any"  # of a data set that is not rendered as a chat
-EVERY_ROW = 10**9
+EVERY_ROW = 10**9  # as data.max_eval_rows
 
 
-def is_raw_text(keys: Keys) -> bool:
+def is_raw_text(keys: KeyReader) -> bool:
+    """True if all the data is plain documents, as for pretraining."""
+    if keys.values.get("pretraining_dataset"):
+        return True
     entries = keys.values.get("datasets")
-    return bool(keys.values.get("pretraining_dataset")) or (
-        isinstance(entries, list) and all(isinstance(e, dict) and e.get("type") == "completion" for e in entries)
-    )
+    if not isinstance(entries, list):
+        return False
+    return all(isinstance(entry, dict) and entry.get("type") == "completion" for entry in entries)
 
 
-def translate_data(keys: Keys) -> None:
-    config = keys.translation.config
-    data, key = config.data, "pretraining_dataset" if keys.values.get("pretraining_dataset") else "datasets"
-    entries = _entries(keys, key)
+def translate_data(keys: KeyReader) -> None:
+    """Fill in the `data` section and the chat template."""
+    data = keys.translation.config.data
+    is_stream = bool(keys.values.get("pretraining_dataset"))
+    entries = _dataset_entries(keys, "pretraining_dataset" if is_stream else "datasets")
     if not entries:
         raise Refusal("The config has no datasets. Add them, or a pretraining_dataset.")
-    found = [_dataset(entry, keys, is_stream=key != "datasets") for entry in entries]
-    sources = [source for each, _ in found for source in each]
+
+    sources = []
+    templates = []
+    for entry in entries:
+        entry_sources, template = _translate_dataset(entry, keys, is_stream=is_stream)
+        sources += entry_sources
+        templates.append(template)
     if len(sources) > 1:
         data.mix = sources
     else:
         for field in dataclasses.fields(SourceConfig):
             if hasattr(data, field.name):
                 setattr(data, field.name, getattr(sources[0], field.name))
-    _template(keys, entries, [template for _, template in found])
-    _held_out(keys, sources)
 
-    data.streaming |= key != "datasets"
+    _set_chat_template(keys, entries, templates)
+    _translate_held_out(keys, sources)
+    data.streaming |= is_stream
+    _translate_row_handling(keys)
+
+
+def _translate_row_handling(keys: KeyReader) -> None:
+    """Translate the keys for the length and the order of rows."""
+    config = keys.translation.config
+    data = config.data
     if config.rl_method.row_kind == "text":
         data.stride = 0  # Axolotl cuts a long document into pieces that do not overlap
     # Axolotl does not count what is sampled.
     data.max_length += config.rl_method.reserved_tokens
     # Without the key, our default stays: it drops as Axolotl does, but refuses to lose much of the data.
-    if (strategy := keys.take("excess_length_strategy", None, str)) not in (None, *OVERLONG):
+    strategy = keys.take("excess_length_strategy", None, str)
+    if strategy not in (None, *OVERLONG):
         keys.lose("excess_length_strategy", "A longer row is dropped.")
     elif strategy and config.rl_method.row_kind == "text":
         keys.skip("excess_length_strategy", "a long document is cut into windows")
     elif strategy:
         data.overlong = OVERLONG[strategy]
+
     data.shuffle = not keys.take("curriculum_sampling")
     keys.lose_unless("min_sample_len", (0, 1, 2), "No row is dropped for being short.")
     for length in ("max_prompt_len", "max_prompt_length"):
@@ -67,74 +86,93 @@ def translate_data(keys: Keys) -> None:
         keys.lose("dataset_exact_deduplication", "Repeated rows are kept. Remove them from the data.")
 
 
-def _entries(keys: Keys, key: str) -> list[Keys]:
+def _dataset_entries(keys: KeyReader, key: str) -> list[KeyReader]:
+    """Return a reader for each data set that is listed under a key."""
     given = keys.take(key, [])
-    listed = given if isinstance(given, list) else [given]
-    listed = [{"path": entry} if isinstance(entry, str) else entry for entry in listed]
-    return [Keys(entry, keys.translation, f"{key}.{index}.") for index, entry in enumerate(listed)]
+    if not isinstance(given, list):
+        given = [given]
+    entries = []
+    for index, entry in enumerate(given):
+        if isinstance(entry, str):
+            entry = {"path": entry}
+        entries.append(KeyReader(entry, keys.translation, f"{key}.{index}."))
+    return entries
 
 
-def _dataset(entry: Keys, top: Keys, *, is_stream: bool = False) -> tuple[list[SourceConfig], str | None]:
-    """Its sources, and the model.chat_template that it needs."""
+def _translate_dataset(
+    entry: KeyReader, top_level: KeyReader, *, is_stream: bool = False
+) -> tuple[list[SourceConfig], str | None]:
+    """Return a data set's sources, one for each of its files, and the `model.chat_template` that it needs."""
     path = entry.take("path", None, str)
     if not path:
         raise Refusal(f"{entry.prefix}path is missing. Name the data set.")
     source = SourceConfig(path=path, split=entry.take("split", None, str))
-    template = _layout(entry, top, source, entry.take("type", "pretrain" if is_stream else None))
-    files, revision = entry.take("data_files", [], list[str]), entry.take("revision", None, str)
-    name, is_hub = entry.take("name", None, str), is_hub_id(path)
+    dataset_type = entry.take("type")
+    if dataset_type is None and is_stream:
+        dataset_type = "pretrain"
+    template = _translate_type(entry, top_level, source, dataset_type)
+
+    files = entry.take("data_files", [], list[str])
+    revision = entry.take("revision", None, str)
+    name = entry.take("name", None, str)
+    is_hub = is_hub_id(path)
     if is_hub and not files:
-        source.config, source.revision = name, revision
+        source.config = name
+        source.revision = revision
     if (not is_hub or files) and source.split == "train":
         source.split = None  # what datasets calls the rows of files
     if is_hub and "/" in path:
-        repository = f"hf://datasets/{path}@{revision}" if revision else f"hf://datasets/{path}"
-        files = [file if "://" in file else f"{repository}/{file}" for file in files]
+        files = [_hub_url(file, path, revision) for file in files]
     entry.skip("trust_remote_code", "datasets runs no loading scripts")
     entry.finish()
-    return [dataclasses.replace(source, path=file) for file in files] or [source], template
+    if not files:
+        return [source], template
+    return [dataclasses.replace(source, path=file) for file in files], template
 
 
-def _layout(entry: Keys, top: Keys, source: SourceConfig, kind: Any) -> str | None:
-    """Sets the source's columns, and returns its template."""
-    config = entry.translation.config
-    row_kind = config.rl_method.row_kind
-    imitates = row_kind in ("completions", "text")
-    family, _, variant = kind.partition(".") if isinstance(kind, str) else ("", "", "")
-    if isinstance(kind, dict) or family == "user_defined":
-        custom = entry.section("type") if isinstance(kind, dict) else entry
-        template = (custom_instructions if imitates else custom_preferences)(custom, source)
-        if custom is not entry:
-            custom.finish()
-        return template or ANY_TEMPLATE
-    if imitates and kind in ("completion", "pretrain"):
-        source.columns = {"text": entry.take("field", None, str) or entry.take("text_column", "text", str)}
-        if row_kind != "text":
-            entry.note("type", "Beside other types, a text longer than data.max_length is dropped, not split.")
-    elif imitates and kind in ALPACA_COLUMNS:
-        question, answer = ALPACA_COLUMNS[kind]
-        source.columns = {"question": question, "completion": answer, "system": None, "history": None, "label": None}
-        source.input_separator = ALPACA_SEPARATOR
-        return "alpaca"
-    elif imitates and kind == "chat_template":
-        source.columns = {"messages": entry.take("field_messages", "messages", str), "label": None}
-        source.columns |= {
-            role: name for role in ("tools", "system") if (name := entry.take(f"field_{role}", None, str))
-        }
-        # Axolotl trains a turn from where it differs from a placeholder's, so not the template's empty <think> block.
-        config.data.mask_answer_prefix = True
-        return _chats(entry, top)
-    elif not imitates and family in ("chat_template", "bradley_terry"):
-        source.as_chat = True
-        if config.rl_method.name in ("dpo", "ipo", "simpo"):  # their answers begin at their words in Axolotl
-            config.data.mask_answer_prefix = True
-        if row_kind == "pairs":
-            source.columns = {side: entry.take(f"field_{side}", side, str) for side in ("chosen", "rejected")}
-        if family == "bradley_terry":
-            source.columns["prompt"] = "input"
-        elif variant in ("", "default") and row_kind == "pairs":
-            source.columns["prompt"] = entry.take("field_messages", "messages", str)
-        return _chats(entry, top)
+def _hub_url(file: str, repository: str, revision: str | None) -> str:
+    """Return the URL of a file in a data set of the hub. A URL is returned as it is."""
+    if "://" in file:
+        return file
+    if revision:
+        repository += f"@{revision}"
+    return f"hf://datasets/{repository}/{file}"
+
+
+def _translate_type(entry: KeyReader, top_level: KeyReader, source: SourceConfig, dataset_type: Any) -> str | None:
+    """Set the source's columns from the data set's `type`, and return the template that it needs."""
+    row_kind = entry.translation.config.rl_method.row_kind
+    is_supervised = row_kind in ("completions", "text")
+    family = ""
+    variant = ""
+    if isinstance(dataset_type, str):
+        family, _, variant = dataset_type.partition(".")
+
+    if isinstance(dataset_type, dict):
+        section = entry.section("type")
+        template = _translate_custom_format(section, source, is_supervised)
+        section.finish()
+        return template
+    if family == "user_defined":
+        return _translate_custom_format(entry, source, is_supervised)
+
+    if is_supervised:
+        if dataset_type in ("completion", "pretrain"):
+            source.columns = {"text": entry.take("field", None, str) or entry.take("text_column", "text", str)}
+            if row_kind != "text":
+                entry.note("type", "Beside other types, a text longer than data.max_length is dropped, not split.")
+            return ANY_TEMPLATE
+        if dataset_type in ALPACA_COLUMNS:
+            _set_alpaca_columns(source, dataset_type)
+            return "alpaca"
+        if dataset_type == "chat_template":
+            _set_chat_columns(entry, source)
+            return _translate_chat_options(entry, top_level)
+    elif family in ("chat_template", "bradley_terry"):
+        _set_preference_chat_columns(entry, source, family, variant)
+        return _translate_chat_options(entry, top_level)
+    elif family in ("", "passthrough"):
+        return _translate_chat_options(entry, top_level)
     elif (
         row_kind in ("pairs", "labels") and family in ("chatml", "llama3") and (variant or "default") in PROMPT_COLUMNS
     ):
@@ -144,16 +182,55 @@ def _layout(entry: Keys, top: Keys, source: SourceConfig, kind: Any) -> str | No
         elif variant == "argilla_chat" and row_kind == "labels":
             source.columns = {"messages": "completion"}
         return named_template(family, entry, "type")
-    elif not imitates and family in ("", "passthrough"):
-        return _chats(entry, top)
-    elif kind is None:
+
+    if dataset_type is None:
         entry.lose("type", "Rows of token ids cannot be read. Give the text, in one of the layouts of docs/data.md.")
     else:
         entry.lose("type", "Its prompt format is not applied. Apply it to the data, or write it as a chat template.")
     return ANY_TEMPLATE
 
 
-def _chats(entry: Keys, top: Keys) -> str | None:
+def _translate_custom_format(keys: KeyReader, source: SourceConfig, is_supervised: bool) -> str:
+    """Set the source's columns for a type that gives its own format strings, and return its template."""
+    if is_supervised:
+        return custom_instructions(keys, source) or ANY_TEMPLATE
+    return custom_preferences(keys, source) or ANY_TEMPLATE
+
+
+def _set_alpaca_columns(source: SourceConfig, dataset_type: str) -> None:
+    """Set the columns of a type that has Alpaca's prompt."""
+    question, answer = ALPACA_COLUMNS[dataset_type]
+    source.columns = {"question": question, "completion": answer, "system": None, "history": None, "label": None}
+    source.input_separator = ALPACA_SEPARATOR
+
+
+def _set_chat_columns(entry: KeyReader, source: SourceConfig) -> None:
+    """Set the columns of conversations for SFT, and which of their tokens are trained."""
+    source.columns = {"messages": entry.take("field_messages", "messages", str), "label": None}
+    for role in ("tools", "system"):
+        if column := entry.take(f"field_{role}", None, str):
+            source.columns[role] = column
+    # Axolotl trains a turn from where it differs from a placeholder's, so not the template's empty <think> block.
+    entry.translation.config.data.mask_answer_prefix = True
+
+
+def _set_preference_chat_columns(entry: KeyReader, source: SourceConfig, family: str, variant: str) -> None:
+    """Set the columns of conversations for any other method, and which of their tokens are trained."""
+    config = entry.translation.config
+    is_pair = config.rl_method.row_kind == "pairs"
+    source.as_chat = True
+    if config.rl_method.name in ("dpo", "ipo", "simpo"):  # their answers begin at their words in Axolotl
+        config.data.mask_answer_prefix = True
+    if is_pair:
+        source.columns = {side: entry.take(f"field_{side}", side, str) for side in ("chosen", "rejected")}
+    if family == "bradley_terry":
+        source.columns["prompt"] = "input"
+    elif variant in ("", "default") and is_pair:
+        source.columns["prompt"] = entry.take("field_messages", "messages", str)
+
+
+def _translate_chat_options(entry: KeyReader, top_level: KeyReader) -> str | None:
+    """Account for the keys that say how conversations are read and masked, and return their template."""
     mappings = entry.section("message_property_mappings")
     for part, known in (("role", ("role", "from")), ("content", ("content", "value"))):
         fix = f"A turn's {part} is read from {' or '.join(known)}. Rename it in the data."
@@ -161,38 +238,51 @@ def _chats(entry: Keys, top: Keys) -> str | None:
         entry.lose_unless(f"message_field_{part}", known, fix)
     for name in list(mappings.values.keys() - {"role", "content"}):
         mappings.lose_unless(name, (name,), "A turn's keys reach the template under their own names.")
+
     roles = entry.take("roles", {}, dict[str, list[str]])
-    if any(_role_of(name) != role for role, names in roles.items() for name in names):
-        entry.lose("roles", "Roles are read by their usual names, such as human and gpt. Rename them in the data.")
+    for role, names in roles.items():
+        if any(_standard_role(name) != role for name in names):
+            entry.lose("roles", "Roles are read by their usual names, such as human and gpt. Rename them in the data.")
+            break
     trained = entry.take("roles_to_train", ["assistant"], list[str])
-    if set(map(_role_of, trained)) != {"assistant"} and not entry.translation.config.data.train_on_prompts:
+    if set(map(_standard_role, trained)) != {"assistant"} and not entry.translation.config.data.train_on_prompts:
         entry.lose("roles_to_train", "Assistant turns are trained, or with data.train_on_prompts=true all tokens.")
     for key in ("train_on_eos", "train_on_eot"):
         entry.lose_unless(key, ("turn",), "The token that ends each assistant turn is trained, and no other turn's.")
     entry.lose_unless("message_field_training", ("weight",), 'An assistant turn is left out by "weight": 0.')
     if entry.take("field_thinking", "reasoning_content") != entry.take("template_thinking_key", "reasoning_content"):
         entry.lose("field_thinking", "Reasoning reaches the template under the name that it has in the data.")
-    own = entry.values.get("chat_template") or entry.values.get("chat_template_jinja")
-    entry.take("chat_template")
-    return _chosen_template(entry if own else top)
+
+    if entry.take("chat_template") or entry.values.get("chat_template_jinja"):
+        return _configured_template(entry)
+    return _configured_template(top_level)
 
 
-def _chosen_template(keys: Keys) -> str | None:
+def _configured_template(keys: KeyReader) -> str | None:
+    """Return the template that `chat_template` or `chat_template_jinja` gives, or None for the model's own."""
     name = keys.take("chat_template", "jinja", str)
     text = keys.take("chat_template_jinja", None, str)
-    return text if name == "jinja" else named_template(name, keys, "chat_template")
+    if name == "jinja":
+        return text
+    return named_template(name, keys, "chat_template")
 
 
-def _role_of(name: str) -> str | None:
+def _standard_role(name: str) -> str | None:
+    """Return the role that a speaker's name, such as gpt, is read as here, or None if it is refused."""
     try:
         return turns_of({"role": name, "content": "a"}, "user", "roles")[0].role
     except RowError:
         return None
 
 
-def _template(keys: Keys, entries: list[Keys], templates: list[str | None]) -> None:
+def _set_chat_template(keys: KeyReader, entries: list[KeyReader], templates: list[str | None]) -> None:
+    """Set the run's one chat template, given the template that each data set needs."""
     needed = [(entry, template) for entry, template in zip(entries, templates, strict=True) if template != ANY_TEMPLATE]
-    chosen = needed[0][1] if needed else _chosen_template(keys)
+    if needed:
+        _, chosen = needed[0]
+    else:
+        chosen = _configured_template(keys)
+
     model = keys.translation.config.model
     model.chat_template = chosen
     if chosen is not None and chosen not in ("alpaca", *TEMPLATES.values()):
@@ -201,11 +291,12 @@ def _template(keys: Keys, entries: list[Keys], templates: list[str | None]) -> N
         model.markup_tokens = _paired_tags(model.new_tokens, chosen)
     elif chosen not in (None, "alpaca"):
         keys.note("chat_template", "Its control tokens are added and trained if the model lacks them.")
+
     for entry, template in needed:
         if template != chosen:
             entry.lose("type", "It needs another template than the first data set, and a run has one.")
     for key in ("chat_template", "chat_template_jinja"):
-        if keys.is_open(key):
+        if keys.is_unread(key):
             keys.skip(key, "the data's type has a prompt of its own, which is saved with the model instead")
 
 
@@ -216,18 +307,29 @@ def _paired_tags(tokens: list[str], template: str) -> list[str]:
     return [token for token in tokens if token in tags]
 
 
-def _held_out(keys: Keys, sources: list[SourceConfig]) -> None:
+def _translate_held_out(keys: KeyReader, sources: list[SourceConfig]) -> None:
+    """Translate `val_set_size` and `test_datasets`. `sources` are those of the training data."""
     data = keys.translation.config.data
     if data.eval_fraction >= 1:  # a count of rows
-        data.max_eval_rows, data.eval_fraction = int(data.eval_fraction), 0.9
+        data.max_eval_rows = int(data.eval_fraction)
+        data.eval_fraction = 0.9
     elif data.eval_fraction:
         data.max_eval_rows = EVERY_ROW
-    if not (entries := _entries(keys, "test_datasets")):
+
+    held_out = []
+    for entry in _dataset_entries(keys, "test_datasets"):
+        entry_sources, _ = _translate_dataset(entry, keys)
+        held_out += entry_sources
+    if not held_out:
         return
-    held = [source for entry in entries for source in _dataset(entry, keys)[0]]
+    first = held_out[0]
     keys.translation.reset("data.eval_fraction")
-    data.eval_path, data.eval_split, data.max_eval_rows = held[0].path, held[0].split, EVERY_ROW
+    data.eval_path = first.path
+    data.eval_split = first.split
+    data.max_eval_rows = EVERY_ROW
     if len(sources) > 1:  # the section's own keys then describe the evaluation source alone
-        data.columns, data.as_chat, data.input_separator = held[0].columns, held[0].as_chat, held[0].input_separator
-    if held != [data.eval_source]:
+        data.columns = first.columns
+        data.as_chat = first.as_chat
+        data.input_separator = first.input_separator
+    if held_out != [data.eval_source]:
         keys.lose("test_datasets", "There is one evaluation source, which is read as the training data is.")

@@ -1,11 +1,11 @@
-"""Axolotl's templates and prompt formats as values of `model.chat_template`."""
+"""Translates Axolotl's templates and prompt formats into values of `model.chat_template`."""
 
 import json
 import re
 from string import Formatter
 
 from runner.config.sections.data import SourceConfig
-from runner.migrate.translation import Keys
+from runner.migrate.translation import KeyReader
 
 ALPACA_SEPARATOR = "\n\n### Input:\n"
 # Axolotl's templates are those of these models.
@@ -28,96 +28,137 @@ TEMPLATES = {
     "qwen2_vl": "trl:qwen2_5_vl",
     "qwen3": "trl:qwen3",
 }
+MESSAGE = "message.content"  # in a template, the text of the current turn
 FALLBACK = "tokenizer_default_fallback_"
 AS_TEMPLATE = "Write the format as a chat template, and name it in model.chat_template."
 
 
-def named_template(name: str, keys: Keys, key: str) -> str | None:
-    """None stands for the model's own."""
+def named_template(name: str, keys: KeyReader, key: str) -> str | None:
+    """Return our template for the one that Axolotl's `key` names, or None for the model's own."""
     if name in TEMPLATES:
         return TEMPLATES[name]
     if name.startswith(FALLBACK):
         fallback = TEMPLATES.get(name.removeprefix(FALLBACK), "FILE.jinja")
         keys.note(key, f"The model's own template is used. If it has none, set model.chat_template={fallback}.")
-    elif _plain(re.sub("_(unified|vision)$", "", name)) in _plain(keys.translation.config.model.path):
+    elif _is_named_after(name, keys.translation.config.model.path):
         keys.note(key, f"The model's own template is used, of which Axolotl's {name} is a copy.")
     elif name != "tokenizer_default":
         keys.lose(key, "Set model.chat_template to a model that has this template, or to its .jinja file.")
     return None
 
 
-def custom_instructions(keys: Keys, source: SourceConfig) -> str | None:
-    """The template for an SFT type with `format` and `no_input_format`. Sets the source's columns."""
-    names = {"question": "instruction", "completion": "output"}
-    source.columns = {role: keys.take(f"field_{name}", name, str) for role, name in names.items()}
-    source.columns |= {role: name for role in ("input", "system") if (name := keys.take(f"field_{role}", None, str))}
+def custom_instructions(keys: KeyReader, source: SourceConfig) -> str | None:
+    """Set the source's columns for an SFT type with `format` and `no_input_format`, and return its template.
+
+    Return None if the format cannot be written as one.
+    """
+    source.columns = {
+        "question": keys.take("field_instruction", "instruction", str),
+        "completion": keys.take("field_output", "output", str),
+    }
+    for role in ("input", "system"):
+        if column := keys.take(f"field_{role}", None, str):
+            source.columns[role] = column
     source.columns |= {"history": None, "label": None}
-    with_input = keys.take("format", "{instruction} {input} ", str)
-    without = keys.take("no_input_format", "{instruction} ", str)
-    system_format, system = keys.take("system_format", "{system}", str), keys.take("system_prompt", "", str)
+
+    input_format = keys.take("format", "{instruction} {input} ", str)
+    no_input_format = keys.take("no_input_format", "{instruction} ", str)
+    system_format = keys.take("system_format", "{system}", str)
+    default_system = keys.take("system_prompt", "", str)
     # The two columns arrive as one turn, so the format's text between them becomes their separator.
-    parts = re.fullmatch(r"(.*)\{instruction\}([^{}]*)\{input\}(.*)", with_input, re.DOTALL)
+    parts = re.fullmatch(r"(.*)\{instruction\}([^{}]*)\{input\}(.*)", input_format, re.DOTALL)
     if parts:
-        source.input_separator, with_input = parts[2], f"{parts[1]}{{instruction}}{parts[3]}"
-    elif "{input}" not in with_input:
-        source.columns["input"], with_input = None, without
-    fields = {"instruction": "message.content"}
-    turn, bare = _expression(with_input, fields), _expression(without, fields)
-    opening = _expression(system_format, {"system": "system"})
-    if None in (turn, bare, opening) or (turn != bare and not source.input_separator.strip()):
+        source.input_separator = parts[2]
+        input_format = f"{parts[1]}{{instruction}}{parts[3]}"
+    elif "{input}" not in input_format:
+        source.columns["input"] = None
+        input_format = no_input_format
+
+    with_input = _jinja_expression(input_format, {"instruction": MESSAGE})
+    without_input = _jinja_expression(no_input_format, {"instruction": MESSAGE})
+    opening = _jinja_expression(system_format, {"system": "system"})
+    # The template can tell a turn with an input only by the separator in it.
+    is_ambiguous = with_input != without_input and not source.input_separator.strip()
+    if with_input is None or without_input is None or opening is None or is_ambiguous:
         keys.lose("format", AS_TEMPLATE)
         return None
-    if turn != bare:
-        turn = f"({turn}) if {_text(source.input_separator)} in message.content else ({bare})"
-    return _template(system, f"({opening}) if system else ''", str(turn), "message.content + eos_token")
+
+    user = with_input
+    if with_input != without_input:
+        user = f"({with_input}) if {_jinja_string(source.input_separator)} in {MESSAGE} else ({without_input})"
+    return _chat_template(default_system, f"({opening}) if system else ''", user, f"{MESSAGE} + eos_token")
 
 
-def custom_preferences(keys: Keys, source: SourceConfig) -> str | None:
-    """The template for a DPO or KTO type with `prompt_format`, or None if its strings are joined as they are."""
-    is_pair = keys.translation.config.rl_method.row_kind == "pairs"
-    sides = ("chosen", "rejected") if is_pair else ("completion",)
-    roles = ("prompt", *sides, *(() if is_pair else ("label",)))
+def custom_preferences(keys: KeyReader, source: SourceConfig) -> str | None:
+    """Set the source's columns for a DPO or KTO type with `prompt_format`, and return its template.
+
+    Return None if its strings are joined as they are, or if the format cannot be written as a template.
+    """
+    if keys.translation.config.rl_method.row_kind == "pairs":
+        answer_roles = ["chosen", "rejected"]
+        roles = ["prompt", "chosen", "rejected"]
+    else:
+        answer_roles = ["completion"]
+        roles = ["prompt", "completion", "label"]
     source.columns = {role: keys.take(f"field_{role}", role, str) for role in roles}
-    system = keys.take("field_system", "system", str)
+    system_column = keys.take("field_system", "system", str)
+
     expressions = {}
-    for role in ("prompt", *sides):
-        fields = {role: "message.content", str(source.columns[role]): "message.content"}
-        fields |= {"system": "system", system: "system"} if role == "prompt" else {}
-        expressions[role] = _expression(keys.take(f"{role}_format", f"{{{role}}}", str), fields)
-    source.columns["system"] = system if "system" in str(expressions["prompt"]).split(" + ") else None
-    source.as_chat = set(expressions.values()) != {"message.content"}
-    if None in expressions.values() or len({expressions[side] for side in sides}) > 1:
+    for role in ("prompt", *answer_roles):
+        fields = {role: MESSAGE, str(source.columns[role]): MESSAGE}
+        if role == "prompt":
+            fields |= {"system": "system", system_column: "system"}
+        expressions[role] = _jinja_expression(keys.take(f"{role}_format", f"{{{role}}}", str), fields)
+    source.columns["system"] = None
+    if "system" in str(expressions["prompt"]).split(" + "):
+        source.columns["system"] = system_column
+    source.as_chat = set(expressions.values()) != {MESSAGE}
+
+    if None in expressions.values() or len({expressions[role] for role in answer_roles}) > 1:
         keys.lose("prompt_format", AS_TEMPLATE)
-    elif source.as_chat:
-        answer = str(expressions[sides[0]])
-        ending = " + eos_token" if answer.endswith("message.content") else ""
-        return _template("", "''", str(expressions["prompt"]), answer + ending)
-    return None
+        return None
+    if not source.as_chat:
+        return None
+    answer = str(expressions[answer_roles[0]])
+    if answer.endswith(MESSAGE):
+        answer += " + eos_token"
+    return _chat_template("", "''", str(expressions["prompt"]), answer)
 
 
-def _template(default_system: str, opening: str, user: str, assistant: str) -> str:
-    """The last three are Jinja expressions."""
+def _chat_template(default_system: str, opening: str, user: str, assistant: str) -> str:
+    """Return a chat template. `opening`, `user` and `assistant` are Jinja expressions."""
     return (
-        f"{{% set system = messages[0].content if messages[0].role == 'system' else {_text(default_system)} %}}"
+        f"{{% set system = messages[0].content if messages[0].role == 'system' else {_jinja_string(default_system)} %}}"
         f"{{{{ {opening} }}}}{{% for message in messages %}}{{% if message.role == 'user' %}}{{{{ {user} }}}}"
         f"{{% elif message.role == 'assistant' %}}{{{{ {assistant} }}}}{{% endif %}}{{% endfor %}}"
     )
 
 
-def _expression(pattern: str, fields: dict[str, str]) -> str | None:
-    """A Python format string as a Jinja expression. None if it has a field that is not among `fields`."""
+def _jinja_expression(pattern: str, fields: dict[str, str]) -> str | None:
+    """Return a Python format string as a Jinja expression, or None if it has a field that is not among `fields`."""
     terms = []
     try:
         for literal, field, _, _ in Formatter().parse(pattern):
-            terms += ([_text(literal)] if literal else []) + ([] if field is None else [fields[field]])
+            if literal:
+                terms.append(_jinja_string(literal))
+            if field is not None:
+                terms.append(fields[field])
     except (KeyError, ValueError):
         return None
     return " + ".join(terms) or "''"
 
 
-def _text(text: str) -> str:
+def _jinja_string(text: str) -> str:
+    """Return text as a string literal of Jinja."""
     return json.dumps(text, ensure_ascii=False)
 
 
-def _plain(name: str) -> str:
+def _is_named_after(template: str, model_path: str) -> bool:
+    """True if the name of Axolotl's template occurs in the model's, as llama3 does in Llama-3-8B."""
+    family = re.sub("_(unified|vision)$", "", template)
+    return _alphanumeric(family) in _alphanumeric(model_path)
+
+
+def _alphanumeric(name: str) -> str:
+    """Return the letters and digits of a name, in lower case."""
     return re.sub(r"[^a-z0-9]", "", name.lower())

@@ -1,4 +1,4 @@
-"""Keeps account of a translation, so that each key ends as translated, not needed or lost."""
+"""Keeps account of a translation, so that each of Axolotl's keys ends as translated, not needed or lost."""
 
 import dataclasses
 import json
@@ -15,17 +15,21 @@ from runner.config.storage import convert
 from runner.core.errors import Refusal
 from runner.methods.registry import METHODS
 
+MAX_QUOTED_LENGTH = 60  # of a value in a message
+
 
 class Translation:
+    """Our config as it is being built, and what the user has to be told about it."""
+
     def __init__(self, config: RunConfig | None = None) -> None:
         self.config = config or RunConfig(rl_method=METHODS["sft"]())
-        self.origins: dict[str, str] = {}  # our key -> the peer's that set it
+        self.origins: dict[str, str] = {}  # for each of our keys, the Axolotl key that set it
         self.notes: list[str] = []
-        self.not_needed: dict[str, list[str]] = {}  # the keys, by why
+        self.not_needed: dict[str, list[str]] = {}  # the keys, by reason
         self.lost: list[str] = []
 
-    def owner(self, key: str) -> tuple[Any, str]:
-        """The section that holds one of our keys, and the key's name there."""
+    def locate(self, key: str) -> tuple[Any, str]:
+        """Return the section that holds one of our dotted keys, and the key's name there."""
         *path, name = key.split(".")
         section: Any = self.config
         for step in path:
@@ -33,65 +37,80 @@ class Translation:
         return section, name
 
     def reset(self, key: str) -> None:
-        section, name = self.owner(key)
+        """Set one of our keys back to its default."""
+        section, name = self.locate(key)
         setattr(section, name, getattr(type(section)(), name))
 
 
-class Keys:
-    """One mapping of the peer's config. A key counts as dealt with once it has been taken."""
+class KeyReader:
+    """Reads one mapping of Axolotl's config, and remembers which of its keys have been taken.
+
+    Every method that is given a key takes it, except `note` and `set`. Reading `values` takes nothing.
+    """
 
     def __init__(self, values: Any, translation: Translation, prefix: str = "") -> None:
         if not isinstance(values, Mapping):
-            raise Refusal(f"{prefix.rstrip('.')} must hold keys and values, and is {_shown(values, prefix)}.")
-        self.translation, self.prefix = translation, prefix
+            raise Refusal(f"{prefix.rstrip('.')} must hold keys and values, and is {_quote(values, prefix)}.")
+        self.translation = translation
+        self.prefix = prefix  # the path to this mapping, as in "datasets.0."
         self.values = {str(key): value for key, value in values.items()}
-        self._open = dict(self.values)
+        self._unread = dict(self.values)
 
     def take(self, key: str, default: Any = None, kind: Any = Any) -> Any:
-        """Axolotl reads an empty value as an absent key."""
-        self._open.pop(key, None)
+        """Return a key's value as the type `kind`. As in Axolotl, a key without a value counts as absent."""
+        self._unread.pop(key, None)
         value = self.values.get(key)
-        return default if value is None else _typed(value, kind, self.prefix + key)
+        if value is None:
+            return default
+        return _coerce(value, kind, self.prefix + key)
 
-    def is_open(self, key: str) -> bool:
-        return key in self._open
+    def is_unread(self, key: str) -> bool:
+        """True if the key is there and nothing has taken it."""
+        return key in self._unread
 
-    def section(self, key: str) -> "Keys":
-        return Keys(self.take(key) or {}, self.translation, f"{self.prefix}{key}.")
+    def section(self, key: str) -> "KeyReader":
+        """Return a reader for the mapping under a key, which is empty if there is none."""
+        return KeyReader(self.take(key) or {}, self.translation, f"{self.prefix}{key}.")
 
-    def carry(self, key: str, ours: str) -> None:
-        """Gives our key the value, if there is one."""
-        if (value := self.take(key)) is not None:
-            self.set(ours, value, key)
+    def copy_to(self, key: str, our_key: str) -> None:
+        """Give one of our keys the value of `key`, if that has one."""
+        value = self.take(key)
+        if value is not None:
+            self.set(our_key, value, key)
 
-    def set(self, ours: str, value: Any, key: str) -> None:
-        section, name = self.translation.owner(ours)
+    def set(self, our_key: str, value: Any, key: str) -> None:
+        """Set one of our keys, and record `key` as its origin. If the method lacks it, `key` is not needed."""
+        section, name = self.translation.locate(our_key)
         if name not in {field.name for field in dataclasses.fields(section)}:
             self.skip(key, f"rl_method={self.translation.config.rl_method.name} does not read it, here or in Axolotl")
             return
-        setattr(section, name, _typed(value, typing.get_type_hints(type(section))[name], self.prefix + key))
-        self.translation.origins[ours] = self.prefix + key
+        kind = typing.get_type_hints(type(section))[name]
+        setattr(section, name, _coerce(value, kind, self.prefix + key))
+        self.translation.origins[our_key] = self.prefix + key
 
     def note(self, key: str, text: str) -> None:
+        """Record a remark on how a key was translated."""
         self.translation.notes.append(f"{self.prefix}{key}: {text}")
 
     def skip(self, key: str, why: str) -> None:
+        """Record a key as not needed here, if it has a value."""
         if self.take(key) is not None:
             self.translation.not_needed.setdefault(why, []).append(self.prefix + key)
 
     def lose(self, key: str, why: str) -> None:
-        self.translation.lost.append(f"{self.prefix}{key}: {_shown(self.take(key), key)}. {why}")
+        """Record a key as lost: it affects training, and cannot be kept."""
+        self.translation.lost.append(f"{self.prefix}{key}: {_quote(self.take(key), key)}. {why}")
 
-    def lose_unless(self, key: str, same: tuple[Any, ...], why: str) -> None:
-        """`same` are the values that ask for what happens here anyway."""
-        if self.take(key) in (None, *same):
+    def lose_unless(self, key: str, harmless: tuple[Any, ...], why: str) -> None:
+        """Record a key as lost, unless its value is among `harmless`, which ask for what happens here anyway."""
+        if self.take(key) in (None, *harmless):
             self.skip(key, "the value is what happens here anyway")
         else:
             self.lose(key, why)
 
     def finish(self) -> None:
-        """Accounts for the keys that nothing has taken. One that is not known may matter, so it is lost."""
-        for key, value in list(self._open.items()):
+        """Account for the keys that nothing has taken. One that is not known may matter, so it is lost."""
+        for key, value in list(self._unread.items()):
             if why := why_not_needed(key):
                 self.skip(key, why)
             elif not value:
@@ -105,27 +124,35 @@ class Keys:
                 self.translation.lost.append(f"{self.prefix}{key}: Espalier has no such setting.")
 
 
-def _shown(value: Any, key: str) -> str:
+def _quote(value: Any, key: str) -> str:
     """Return a value for a message. Its credentials go first, because they cannot be found in a text that is cut."""
     if isinstance(value, Mapping):
         return "a mapping"
     if isinstance(value, list) and any(isinstance(item, Mapping | list) for item in value):
         return "a list"
     text = json.dumps(without_secrets(value, key), ensure_ascii=False, default=str)
-    return text if len(text) <= 60 else f"{text[:57]}..."
+    if len(text) > MAX_QUOTED_LENGTH:
+        return f"{text[: MAX_QUOTED_LENGTH - 3]}..."
+    return text
 
 
-def _typed(value: Any, kind: Any, key: str) -> Any:
-    """Forgives what Axolotl does: YAML reads 2e-5 as text, and a number may stand for text or for a whole one."""
+def _coerce(value: Any, kind: Any, key: str) -> Any:
+    """Return a value as the type `kind`, or refuse it.
+
+    It forgives what Axolotl does: YAML reads 2e-5 as text, and a number may stand for text or for an integer.
+    """
     candidates = [value]
     if isinstance(value, str | int | float) and not isinstance(value, bool):
         with suppress(ValueError):
             number = float(value)
-            candidates += [int(number), number] if number.is_integer() else [number]
+            if number.is_integer():
+                candidates.append(int(number))
+            candidates.append(number)
         candidates += [str(value), [value]]
     for candidate in candidates:
         with suppress(Refusal):
             return convert(candidate, kind, key)
+
     if isinstance(value, Mapping | list):
-        raise Refusal(f"{wrong_type(key, kind).removesuffix('.')}, not {_shown(value, key)}.")
+        raise Refusal(f"{wrong_type(key, kind).removesuffix('.')}, not {_quote(value, key)}.")
     raise Refusal(wrong_type(key, kind, without_secrets(value, key)).partition(" Write ")[0])
