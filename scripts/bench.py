@@ -151,7 +151,7 @@ class Arithmetic:
             products, scores = self._forward(everything)
             total += (products + scores) * (1 + min(line.get("reference_tokens", 0) / len(everything), 1))
             products, scores = self._forward(
-                live := build_pack([row.keeping(lambda b: not b.detached) for row in rows])
+                live := build_pack([row.filter_branches(lambda b: not b.detached) for row in rows])
             )
             total += self.backward * products - len(live) * self.without_gradient + 2 * scores
         return total

@@ -11,9 +11,9 @@ from runner.config.plugins import Plugins
 from runner.config.schema import RunConfig
 from runner.core.errors import Refusal
 from runner.core.hashing import digest, file_digest
-from runner.core.user_code import code_marks
+from runner.core.user_code import code_digests
 from runner.data.retain import retain_source
-from runner.data.streams.contents import COMMIT, TIME, content_marks
+from runner.data.streams.contents import COMMIT, TIME, content_digests
 from runner.methods.distill import Distill
 from runner.methods.online import OnlineMethod
 from runner.models.base.files import config_file, hash_weights
@@ -42,7 +42,7 @@ def fingerprints(config: RunConfig, data: "PreparedData") -> dict[str, str]:
 def input_files(config: RunConfig, data: "PreparedData") -> InputFiles:
     """Return a mark of each stream's file, piece of code, model and template that the config names."""
     method = config.rl_method
-    files: InputFiles = {"data": data.stream_marks}
+    files: InputFiles = {"data": data.stream_digests}
     code: dict[str, Sequence[str | None]] = {
         "plugins": [entry["path"] for entry in config.plugins],
         "engine.trainer_cls": [config.engine.trainer_cls],
@@ -51,13 +51,13 @@ def input_files(config: RunConfig, data: "PreparedData") -> InputFiles:
         code |= {"rl_method.tools": method.tools, "rl_method.environment": [method.environment]}
         files["rl_method.rewards"] = _reward_marks(config, method.rewards)
     for key, entries in code.items():
-        files[key] = {name: mark for entry in entries if entry for name, mark in code_marks(entry).items()}
+        files[key] = {name: mark for entry in entries if entry for name, mark in code_digests(entry).items()}
     if isinstance(method, Distill) and method.teacher:
         files["rl_method.teacher"] = _model_marks(method.teacher)
     files["model.chat_template"] = _file_marks(config.model.chat_template or "")
     retain = retain_spec(config)
     if retain.weight and retain.source:
-        files["retain.path"] = content_marks([retain_source(retain.source)])
+        files["retain.path"] = content_digests([retain_source(retain.source)])
     return {key: marks for key, marks in files.items() if marks}
 
 
@@ -74,7 +74,7 @@ def _reward_marks(config: RunConfig, entries: list[str]) -> dict[str, str]:
         elif model := registry.model_entry(entry):
             marks |= _model_marks(model.path)
         else:
-            marks |= code_marks(entry)
+            marks |= code_digests(entry)
     return marks
 
 

@@ -39,7 +39,7 @@ def as_text(binary: IO[bytes], encoding: str) -> IO[str]:
     return io.TextIOWrapper(binary, encoding=encoding, errors=errors)
 
 
-def read_whole(path: Path) -> str:
+def read_small_text(path: Path) -> str:
     """Return the text of a small Unicode file, such as a chat template. Raises ReadError and OSError."""
     with path.open("rb") as binary:
         text = as_text(binary, declared_encoding(binary.peek(4))).read(_MAX_SMALL_FILE + 1)

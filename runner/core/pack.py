@@ -45,7 +45,7 @@ class Pack:
     def __len__(self) -> int:
         return len(self.ids)
 
-    def reaching(self, length: int) -> "Pack":
+    def extended_to(self, length: int) -> "Pack":
         """Return the pack with one more lone token, at the last position of a sequence of that length."""
         ids = np.append(self.ids, 0)
         positions = np.append(self.positions, length - 1)

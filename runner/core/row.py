@@ -67,7 +67,7 @@ class Row:
         """Return the length of the longest sequence, which is the prompt with one branch."""
         return self.unsplit_longest or len(self.prompt) + max(len(branch.ids) for branch in self.branches)
 
-    def keeping(self, keep: Callable[[Branch], bool]) -> Row:
+    def filter_branches(self, keep: Callable[[Branch], bool]) -> Row:
         """Return the row with only the branches that `keep` accepts. Its `longest` stays the same."""
         return Row(self.prompt, [branch for branch in self.branches if keep(branch)], self.longest)
 

@@ -93,7 +93,7 @@ def absolute_code(path: str) -> str:
     return path
 
 
-def code_marks(entry: str) -> dict[str, str]:
+def code_digests(entry: str) -> dict[str, str]:
     """Return a hash for each file behind `package.module.name` or `file.py:name`, by its path."""
     source = _split_entry(entry)[0]
     if not source:

@@ -51,7 +51,7 @@ class PreparedData(ABC):
     # Only a stream has anything to do in the rest.
 
     @property
-    def stream_marks(self) -> dict[str, str]:
+    def stream_digests(self) -> dict[str, str]:
         """Return a digest of each file of a stream, whose fingerprint sees only their sizes and their ends."""
         return {}
 

@@ -29,7 +29,7 @@ class RetainPrompt(NamedTuple):
     ids: list[int]
 
 
-def purpose_of(prompt: TextOrDicts) -> Purpose:
+def prompt_purpose(prompt: TextOrDicts) -> Purpose:
     """Return what a prompt is used for. Its text alone decides, so no edit of a file moves it to the other side."""
     if int(digest(prompt), 16) % 2:
         return "measuring"
@@ -66,7 +66,7 @@ def user_prompts(spec: RetainSpec, tokenizer: Any, purpose: Purpose) -> list[Ret
         if example.form == "text":
             given = example.answers[0]
         text = as_plain(given)
-        if not text or purpose_of(text) != purpose:
+        if not text or prompt_purpose(text) != purpose:
             continue
         try:
             ids = renderer.render_prompt(given, example.template_arguments).ids

@@ -49,8 +49,8 @@ def check_data_is_unchanged(folder: RunFolder, data: DataSpec, tokenizer: Tokeni
 def _stream_was_edited(specs: Sequence[SourceSpec], stored: dict[str, str]) -> bool:
     """Only marks of the content count, as a new time or commit need not mean other rows."""
     from runner.data.sources import Source
-    from runner.data.streams.contents import COMMIT, TIME, content_marks
+    from runner.data.streams.contents import COMMIT, TIME, content_digests
 
     if not (before := {mark for mark in stored.values() if not mark.startswith((COMMIT, TIME))}):
         return False
-    return not before <= set(content_marks([Source(spec, None) for spec in specs]).values())
+    return not before <= set(content_digests([Source(spec, None) for spec in specs]).values())

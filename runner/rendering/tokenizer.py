@@ -11,7 +11,7 @@ from typing import Any
 
 import xxhash
 
-from runner.core.decoding import read_whole
+from runner.core.decoding import read_small_text
 from runner.core.errors import ReadError, Refusal, did_you_mean
 from runner.core.files import read_json
 from runner.rendering.probes import ANSWER, QUESTION, control_tags, leading_ids, probe_text, template_text
@@ -154,7 +154,7 @@ def _find_template(choice: str) -> _ChosenTemplate:
 def _read_template_file(file: Path, name: str) -> str:
     """Return the source in a user's file, or refuse."""
     try:
-        return read_whole(file)
+        return read_small_text(file)
     except ReadError as error:
         raise Refusal(f"{name}, line {error.line}: {error}.") from None
     except OSError as error:

@@ -8,7 +8,7 @@ import yaml
 from runner.config.schema import RunConfig
 from runner.config.sections.data import DataConfig, RetainConfig, SourceConfig
 from runner.config.storage import load_config, to_yaml
-from runner.core.decoding import read_whole
+from runner.core.decoding import read_small_text
 from runner.core.errors import ReadError, Refusal
 from runner.data.retain import user_prompts
 from runner.specs.from_config import retain_spec
@@ -133,9 +133,9 @@ def test_a_stored_run_reads_its_files_as_it_did_and_a_new_run_does_not_get_its_t
 
 def test_a_template_is_read_as_unicode(tmp_path):
     for encoding in ("utf-8", "utf-8-sig", "utf-16"):
-        assert read_whole(saved(tmp_path / "a.jinja", "{{ x }}\r\nÉté", encoding)) == "{{ x }}\nÉté"
+        assert read_small_text(saved(tmp_path / "a.jinja", "{{ x }}\r\nÉté", encoding)) == "{{ x }}\nÉté"
     with pytest.raises(ReadError, match="Save the file as UTF-8") as error:
-        read_whole(saved(tmp_path / "a.jinja", "{{ x }}\r\nÉté", "cp1252"))
+        read_small_text(saved(tmp_path / "a.jinja", "{{ x }}\r\nÉté", "cp1252"))
     assert error.value.line == 2
 
 

@@ -29,7 +29,7 @@ def test_paths_lead_from_each_root_to_each_leaf():
     pack = build_pack(
         [Row(Prompt([7, 8]), [Branch("a", [1, 2]), Branch("b", [3])]), Row(Prompt([9]), [Branch("a", [4])])]
     )
-    assert [path.tolist() for path in leaf_paths(pack.reaching(50).end)] == [[0, 1, 2, 3], [0, 1, 4], [5, 6], [7]]
+    assert [path.tolist() for path in leaf_paths(pack.extended_to(50).end)] == [[0, 1, 2, 3], [0, 1, 4], [5, 6], [7]]
 
 
 def test_padding_is_bounded_however_paths_differ():

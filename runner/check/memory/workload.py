@@ -89,7 +89,7 @@ class Workload:
         """TRL pads a micro-batch to its longest sequence, and repeats the prompt for each completion."""
         per_row = sequences_per_row(config)
         rows = micro_batch_for(micro_batch_spec(config), per_row * self.longest_sequence)
-        live = [row.keeping(lambda branch: not branch.detached) for step in self.steps for row in step]
+        live = [row.filter_branches(lambda branch: not branch.detached) for step in self.steps for row in step]
         lengths = [row.longest for row in live if row.branches]
         longest = max(lengths) if len(self.steps) == self.total_steps else self.longest_sequence
         certain_rows = min(rows, min(map(len, self.steps[:1]), default=0) // config.hardware.world_size)

@@ -22,7 +22,7 @@ TIME = "time "
 _TIME_KEYS = ("mtime", "Last-Modified")
 
 
-def content_marks(sources: Sequence[Source]) -> dict[str, str]:
+def content_digests(sources: Sequence[Source]) -> dict[str, str]:
     """Return a digest of each file or hub data set, by its name. None depends on a URL's credentials."""
     digests: dict[str, str] = {}
     for source in sources:

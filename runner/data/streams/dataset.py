@@ -25,7 +25,7 @@ from runner.data.records import Place, Tally
 from runner.data.serialization import group_from_bytes
 from runner.data.sources import Source
 from runner.data.split import Split, held_out_keys
-from runner.data.streams.contents import content_marks
+from runner.data.streams.contents import content_digests
 from runner.data.streams.passes import (
     LENGTH_SAMPLE_ROWS,
     Epoch,
@@ -177,9 +177,9 @@ class StreamedData(PreparedData):
         return stored == self.fingerprint or stored == self._fingerprint(is_lasting=False)
 
     @cached_property
-    def stream_marks(self) -> dict[str, str]:
+    def stream_digests(self) -> dict[str, str]:
         """Return a digest of each file, as the fingerprint sees only their sizes and their ends."""
-        return content_marks(self._pipeline.sources)
+        return content_digests(self._pipeline.sources)
 
     # Drawing batches.
 

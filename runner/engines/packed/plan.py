@@ -48,8 +48,8 @@ class Planner:
                 break
             held.append(pack)
         rest = [row for part in parts[len(held) :] for row in part]
-        live = [row.keeping(lambda branch: not branch.detached) for row in rest]
-        detached = [kept for row in rest if (kept := row.keeping(lambda branch: branch.detached)).branches]
+        live = [row.filter_branches(lambda branch: not branch.detached) for row in rest]
+        detached = [kept for row in rest if (kept := row.filter_branches(lambda branch: branch.detached)).branches]
         return StepPlan(counts, rows, [*held, *self.packs(live)], self.packs(detached), max(len(held), 1))
 
     def _split(self, rows: Sequence[Row]) -> list[list[Row]]:
@@ -61,4 +61,4 @@ class Planner:
             return pack
         longest = max(row.longest for row in rows)
         # Parts of rows must get the RoPE frequencies that the whole rows would.
-        return pack if self.regime(longest) == self.regime(int(pack.positions.max()) + 1) else pack.reaching(longest)
+        return pack if self.regime(longest) == self.regime(int(pack.positions.max()) + 1) else pack.extended_to(longest)

@@ -76,7 +76,7 @@ class Reference:
         per_process = world.gather({key for key in keys.values() if key not in known})
         first = world.share_rank * world.context_size
         unknown = set().union(*per_process[first : first + world.context_size])
-        missing = [kept for row in rows if (kept := row.keeping(lambda b: keys[id(b)] in unknown)).branches]
+        missing = [kept for row in rows if (kept := row.filter_branches(lambda b: keys[id(b)] in unknown)).branches]
         self._awaited, packs = {}, []
         if any(per_process) and self.equals_policy:
             self._awaited = {id(branch): keys[id(branch)] for row in missing for branch in row.branches}

@@ -12,7 +12,7 @@ from runner.config.credentials import redacted
 from runner.core.errors import Refusal
 from runner.core.files import atomic_write_if_ours
 from runner.core.urls import is_url
-from runner.core.user_code import code_marks
+from runner.core.user_code import code_digests
 from runner.evaluation.measures.grader import Grader
 from runner.evaluation.options import Options
 from runner.evaluation.provenance import sources_digest, stored_inputs
@@ -161,7 +161,7 @@ def _reward_modules(options: Options, known: list[str]) -> list[str]:
     """Return hashes of the task's code beyond the `known` files: rewards named by module, and what rewards import."""
     registry, entries = RewardRegistry(), options.task.rewards if options.task else []
     code = [entry for entry in entries if registry.is_code(entry) and not registry.judge_file(entry)]
-    return [mark for entry in code for file, mark in code_marks(entry).items() if file not in known]
+    return [mark for entry in code for file, mark in code_digests(entry).items() if file not in known]
 
 
 def _rows_from(stored: dict[str, Any]) -> dict[str, ScoredRow]:

@@ -8,7 +8,7 @@ import torch
 import runner
 from runner.core.errors import Refusal, RunInterrupted
 from runner.core.prompt import Prompt
-from runner.data.retain import BUILT_IN_FILE, purpose_of, user_prompts
+from runner.data.retain import BUILT_IN_FILE, prompt_purpose, user_prompts
 from runner.rollout.retained import Retained
 from runner.scoring.divergence import StartAnswer
 from runner.specs.from_config import retain_spec
@@ -119,7 +119,7 @@ def test_every_kind_of_method_retains_the_models_own_samples_and_resumes_exactly
 def test_several_processes_give_the_result_of_one(tiny, tmp_path, hardware):
     # Three prompts for two processes, in packs of one, leave a process with fewer passes.
     texts = [f"{word} 1" for word in WORDS]
-    kept = [[text for text in texts if purpose_of(text) == purpose][:3] for purpose in ("training", "measuring")]
+    kept = [[text for text in texts if prompt_purpose(text) == purpose][:3] for purpose in ("training", "measuring")]
     file = write_jsonl(tmp_path / "three.jsonl", [{"prompt": text} for text in kept[0] + kept[1]])
     settings = ("adapter=none", "rl_method=sft", "retain.weight=5", f"retain.path={file}", "train.max_steps=3")
     settings += ("train.pack_tokens=64", "train.warmup=0")
@@ -131,7 +131,7 @@ def test_several_processes_give_the_result_of_one(tiny, tmp_path, hardware):
 
 def test_the_built_in_prompts_cover_every_topic_on_both_sides():
     rows = [json.loads(line) for line in BUILT_IN_FILE.read_text(encoding="utf-8").splitlines()]
-    sides = {(row["topic"], purpose_of([{"role": "user", "content": row["question"]}])) for row in rows}
+    sides = {(row["topic"], prompt_purpose([{"role": "user", "content": row["question"]}])) for row in rows}
     assert len(sides) == 2 * len({row["topic"] for row in rows}) >= 12
 
 
