@@ -20,19 +20,25 @@ _EXPORTS = {
 }
 
 
-def _homes() -> dict[str, str]:
-    methods = importlib.import_module("runner.methods.registry").METHODS.values()
-    named = {name: module for module, names in _EXPORTS.items() for name in names}
-    return named | {method.__name__: method.__module__ for method in methods}
+def _modules_by_name() -> dict[str, str]:
+    """Return the module that defines each public name. The built-in methods' classes are among them."""
+    modules = {}
+    for module, names in _EXPORTS.items():
+        modules.update(dict.fromkeys(names, module))
+    for method in importlib.import_module("runner.methods.registry").METHODS.values():
+        modules[method.__name__] = method.__module__
+    return modules
 
 
 def __getattr__(name: str) -> Any:
+    """Import and return a public name."""
     if name == "__all__":
-        return list(_homes())
-    if name.startswith("_") or name not in _homes():
+        return list(_modules_by_name())
+    if name.startswith("_") or name not in _modules_by_name():
         raise AttributeError(f"module 'runner' has no attribute {name!r}")
-    return getattr(importlib.import_module(_homes()[name]), name)
+    return getattr(importlib.import_module(_modules_by_name()[name]), name)
 
 
 def __dir__() -> list[str]:
-    return sorted([*globals(), *_homes()])
+    """List the public names too, although they have not been imported."""
+    return sorted([*globals(), *_modules_by_name()])

@@ -1,3 +1,5 @@
+"""The entry point of `python -m runner`."""
+
 import os
 import sys
 import traceback
@@ -8,7 +10,7 @@ from runner.core.console import shown
 
 
 def _show_crash(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
-    """A library's error may quote a URL with its password, or a file name with control characters."""
+    """Print a traceback without credentials or control characters, which a library's error may quote."""
     print(shown("".join(traceback.format_exception(kind, error, trace))), end="", file=sys.stderr)
 
 

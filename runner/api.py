@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 def run(config: RunConfig) -> dict[str, Any]:
-    """Trains. Returns the contents of result.json, and the run folder as `output_dir`."""
+    """Train, and return the contents of result.json, and the run folder as `output_dir`."""
     from runner.check.paths import default_output_dir
     from runner.launch import run as launcher
 
@@ -26,21 +26,21 @@ def run(config: RunConfig) -> dict[str, Any]:
 
 
 def plan(config: RunConfig) -> "Resolution":
-    """Validates and describes a run. The result has the resolved `config`, `warnings` and `memory`."""
+    """Validate and describe a run. The result has the resolved `config`, `warnings` and `memory`."""
     from runner.launch import plan as planner
 
     return planner.plan(_type_checked(config))
 
 
 def convert(file: str | Path, *, gpus: int | None = None) -> "Converted":
-    """The experiment file for an Axolotl config, as `text`, with what was `lost`."""
+    """Return the experiment file for an Axolotl config, as `text`, with what was `lost`."""
     from runner.migrate import convert as converter
 
     return converter.convert(Path(file), gpus=gpus)
 
 
 def compare(folders: Sequence[str | Path], out: str | Path, **options: Any) -> None:
-    """Ranks runs, and writes report.html and summary.csv into `out`."""
+    """Rank runs, and write report.html and summary.csv into `out`."""
     from runner.evaluation import comparison
 
     if isinstance(folders, str | Path):
@@ -49,37 +49,38 @@ def compare(folders: Sequence[str | Path], out: str | Path, **options: Any) -> N
 
 
 def export(run: str | Path, out: str | Path, **options: Any) -> None:
-    """Writes a run's model for transformers, vLLM or llama.cpp. The options are the verb's flags."""
+    """Write a run's model for transformers, vLLM or llama.cpp. The options are the verb's flags."""
     from runner.publishing import export as exporter
 
     exporter.export(Path(run), Path(out), **options)
 
 
 def generate(run: str | Path, prompts: Sequence[Any], **options: Any) -> list[str]:
-    """A run's answer to each prompt, which is text or a list of turns."""
+    """Return a run's answer to each prompt, which is text or a list of turns."""
     from runner.inference import generate as generator
 
-    is_one = isinstance(prompts, str) or any(isinstance(turn, dict) for turn in prompts)
-    listed: Sequence[Any] = [prompts] if is_one else prompts
-    return generator.generate(Path(run), listed, **options)
+    is_single_prompt = isinstance(prompts, str) or any(isinstance(turn, dict) for turn in prompts)
+    if is_single_prompt:
+        prompts = [prompts]
+    return generator.generate(Path(run), prompts, **options)
 
 
 def generate_file(run: str | Path, input: str | Path, output: str | Path, **options: Any) -> None:
-    """Writes a run's answer to each prompt of a data file, as JSON Lines."""
+    """Write a run's answer to each prompt of a data file, as JSON Lines."""
     from runner.inference import generate as generator
 
     generator.generate_file(Path(run), str(input), Path(output), **options)
 
 
 def chat(run: str | Path, **options: Any) -> None:
-    """A conversation with a run's model, on standard input and output."""
+    """Hold a conversation with a run's model, on standard input and output."""
     from runner.inference import chat as conversation
 
     conversation.chat(Path(run), **options)
 
 
 def _type_checked(config: RunConfig) -> RunConfig:
-    """A copy that has passed the checks of a config from the command line."""
+    """Return a copy that has passed the checks of a config from the command line."""
     if not isinstance(config, RunConfig):
         raise Refusal(f"Pass a runner.RunConfig, not a {type(config).__name__}.")
     if not isinstance(config.plugins, list | tuple):

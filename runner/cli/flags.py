@@ -2,15 +2,18 @@
 
 from argparse import ArgumentParser
 
-ANSWERING = ("system", "max_new_tokens", "temperature", "top_p", "seed", "trust_code")
+# The options that `add_generation_flags` adds and that `chat` and `generate` take as keywords.
+GENERATION_OPTIONS = ("system", "max_new_tokens", "temperature", "top_p", "seed", "trust_code")
 
 
 def add_run(parser: ArgumentParser) -> None:
+    """Add the RUN whose model a verb loads."""
     parser.add_argument("run", metavar="RUN", help="a run folder, a checkpoint, an export or an adapter")
     add_trust_code(parser)
 
 
-def add_answering(parser: ArgumentParser, *, max_new_tokens: int) -> None:
+def add_generation_flags(parser: ArgumentParser, *, max_new_tokens: int) -> None:
+    """Add the RUN that answers, and the flags for sampling. `max_new_tokens` is that flag's default."""
     add_run(parser)
     add = parser.add_argument
     add("--system", metavar="TEXT", help="a system turn")
@@ -21,6 +24,7 @@ def add_answering(parser: ArgumentParser, *, max_new_tokens: int) -> None:
 
 
 def add_overrides(parser: ArgumentParser, *, sweeps: bool = False) -> None:
+    """Add the KEY=VALUE overrides and --config-dir, and with `sweeps` also -m."""
     add = parser.add_argument
     add("overrides", nargs="*", metavar="KEY=VALUE")
     add("--config-dir", "-cd", action="append", default=[], metavar="DIR", help="also look for presets in DIR")
@@ -29,6 +33,7 @@ def add_overrides(parser: ArgumentParser, *, sweeps: bool = False) -> None:
 
 
 def add_trust_code(parser: ArgumentParser) -> None:
+    """Add the flag that lets a stored run's own code be run."""
     parser.add_argument(
         "--trust-code", action="store_true", help="run the plugins, reward functions and model code that a run names"
     )

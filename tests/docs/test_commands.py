@@ -13,8 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from runner.cli.arguments import read_arguments
-from runner.cli.main import main
+from runner.cli.main import main, read_arguments
 from tests.docs.reading import TODAY, VERSIONS, ever_shown, shown
 from tests.docs.workspace import SHORT
 

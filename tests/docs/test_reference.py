@@ -8,9 +8,8 @@ import pytest
 from hydra_plugins.hydra_submitit_launcher.config import SlurmQueueConf
 
 import runner
-from runner.cli.arguments import NAMED_VERBS
 from runner.cli.compose import compose
-from runner.cli.main import main
+from runner.cli.main import NAMED_VERBS, main
 from runner.rewards.judge.grading import JudgeFile
 from tests.docs.reading import REPOSITORY, TODAY, VERSIONS, ever_shown, quoted, shown, user_pages
 

@@ -3,14 +3,15 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from runner.cli.flags import ANSWERING, add_answering
+from runner.cli.flags import GENERATION_OPTIONS, add_generation_flags
 
 USAGE = "chat RUN"
 EXAMPLES = ()
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    add_answering(parser, max_new_tokens=1024)
+    """Add the run, the flags for sampling, and the tools."""
+    add_generation_flags(parser, max_new_tokens=1024)
     parser.add_argument(
         "--tool",
         "--tools",
@@ -23,6 +24,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> None:
+    """Hold a conversation on standard input and output."""
     from runner.inference.chat import chat
 
-    chat(Path(options.run), tools=options.tools, **{key: getattr(options, key) for key in ANSWERING})
+    chat(Path(options.run), tools=options.tools, **{key: getattr(options, key) for key in GENERATION_OPTIONS})

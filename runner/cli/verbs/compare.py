@@ -14,6 +14,7 @@ EXAMPLES = ("compare RUN RUN",)
 
 
 def add_arguments(parser: ArgumentParser) -> None:
+    """Add the runs, and the flags that say how they are scored."""
     add = parser.add_argument
     add("folders", nargs="+", metavar="FOLDER", help="a run, a folder of runs, a checkpoint, an export or an adapter")
     add("--out", metavar="DIR", help="where to write (default: the one FOLDER, or else the working folder)")
@@ -32,24 +33,21 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> None:
+    """Score and rank the runs, and write the report."""
     from runner.evaluation.comparison import compare
 
     folders = [Path(folder).expanduser() for folder in options.folders]
-    out = Path(options.out).expanduser() if options.out else folders[0] if len(folders) == 1 else Path()
-    keys: tuple[str, ...] = (
-        "by",
-        "rows",
-        "answers",
-        "data",
-        "rewards",
-        "trust_code",
-        "tasks",
-        "task_limit",
-        "allow_flagged",
-    )
-    keys += ("retain", "retain_limit", "urls")
+    if options.out:
+        out = Path(options.out).expanduser()
+    elif len(folders) == 1:
+        out = folders[0]
+    else:
+        out = Path()
+
+    # The other flags have the names of `compare`'s keywords.
+    keywords = {key: value for key, value in vars(options).items() if key not in ("folders", "out")}
     try:
         with stop.listening():
-            compare(folders, out, **{key: getattr(options, key) for key in keys})
+            compare(folders, out, **keywords)
     except KeyboardInterrupt as error:
         raise RunInterrupted("The comparison was stopped. Repeat it to go on: the scores so far are kept.") from error

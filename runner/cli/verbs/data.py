@@ -12,11 +12,13 @@ EXAMPLES = ("data data.path=rows.jsonl",)
 
 
 def add_arguments(parser: ArgumentParser) -> None:
+    """Add the overrides and --json."""
     add_overrides(parser)
     parser.add_argument("--json", action="store_true", help="print one line of token ids for each kept row")
 
 
 def run(options: Namespace) -> None:
+    """Validate the config, and print its rows as they would be trained on."""
     config = single_run_config(options.overrides)
     validate(config)
     with logging_to():

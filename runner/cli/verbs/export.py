@@ -10,6 +10,7 @@ EXAMPLES = ("export RUN out/ --format gguf --quantize q4_k_m",)
 
 
 def add_arguments(parser: ArgumentParser) -> None:
+    """Add the run, the folder to write, and the flags for the format and the upload."""
     add_run(parser)
     add = parser.add_argument
     add("out", metavar="OUT", help="a new or empty folder")
@@ -29,6 +30,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> None:
+    """Export the run's model."""
     from runner.publishing.export import export
 
     keys = ("format", "dtype", "quantize", "llama_cpp", "check", "check_only", "push", "public", "trust_code")

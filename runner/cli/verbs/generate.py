@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from runner.cli.compose import compose, with_quoted_paths
-from runner.cli.flags import ANSWERING, add_answering
+from runner.cli.flags import GENERATION_OPTIONS, add_generation_flags
 from runner.core.console import printable
 from runner.core.errors import Refusal
 
@@ -14,7 +14,8 @@ EXAMPLES = ('generate RUN "What is an espalier?"',)
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    add_answering(parser, max_new_tokens=256)
+    """Add the run, the prompts or their file, and the flags for sampling."""
+    add_generation_flags(parser, max_new_tokens=256)
     add = parser.add_argument
     add("prompts", nargs="*", metavar="PROMPT", help="or, with --input, data.KEY=VALUE for how it is read")
     add("--input", metavar="FILE", help="answer the prompts of whatever data.path takes")
@@ -23,21 +24,32 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> None:
+    """Print the answers to the prompts that are given, or write those to the prompts of --input."""
     from runner.inference.generate import generate, generate_file
 
-    settings = {key: getattr(options, key) for key in ("chat", *ANSWERING)}
+    settings = {key: getattr(options, key) for key in ("chat", *GENERATION_OPTIONS)}
     if options.input:
-        generate_file(Path(options.run), options.input, options.output, data=_data(options.prompts), **settings)
+        generate_file(
+            Path(options.run), options.input, options.output, data=_data_settings(options.prompts), **settings
+        )
         return
     if not options.prompts or options.output:
         raise Refusal("Give a PROMPT, or --input FILE with an optional --output FILE.")
     answers = generate(Path(options.run), options.prompts, **settings)
     for prompt, answer in zip(options.prompts, answers, strict=True):
-        print(printable(answer if len(answers) == 1 else f"> {prompt}\n{answer}\n"))
+        if len(answers) == 1:
+            print(printable(answer))
+        else:
+            print(printable(f"> {prompt}\n{answer}\n"))
 
 
-def _data(words: list[str]) -> dict[str, Any]:
-    if other := next((word for word in words if not (word.startswith("data.") and "=" in word)), None):
-        raise Refusal(f"--input has the prompts, and {other!r} is no data.KEY=VALUE. Remove one of the two.")
-    section = compose(with_quoted_paths(words)).data if words else None
-    return {name: getattr(section, name) for name in (word.partition("=")[0].split(".")[1] for word in words)}
+def _data_settings(words: list[str]) -> dict[str, Any]:
+    """Return the fields of the `data` section that these data.KEY=VALUE words set. Refuse any other word."""
+    others = [word for word in words if not (word.startswith("data.") and "=" in word)]
+    if others:
+        raise Refusal(f"--input has the prompts, and {others[0]!r} is no data.KEY=VALUE. Remove one of the two.")
+    if not words:
+        return {}
+    section = compose(with_quoted_paths(words)).data
+    names = [word.partition("=")[0].split(".")[1] for word in words]
+    return {name: getattr(section, name) for name in names}

@@ -13,11 +13,13 @@ EXAMPLES = ("plan model=llama3.1-8b adapter=qlora hardware=8xa100",)
 
 
 def add_arguments(parser: ArgumentParser) -> None:
+    """Add the overrides, -m and --all."""
     add_overrides(parser, sweeps=True)
     parser.add_argument("--all", action="store_true", help="also print every key as it resolves")
 
 
 def run(options: Namespace) -> None:
+    """Print the plan of one run, or with -m that of each job of a sweep."""
     from runner.launch.plan import plan
 
     if not options.multirun:
@@ -26,7 +28,8 @@ def run(options: Namespace) -> None:
     from runner.sweep.jobs import as_single_run
     from runner.sweep.run import list_jobs
 
-    jobs, refused = list_jobs(options.overrides), []
+    jobs = list_jobs(options.overrides)
+    refused = []
     for name, overrides in jobs:
         print(printable(f"\n{name}"), flush=True)
         try:

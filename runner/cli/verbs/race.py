@@ -9,10 +9,12 @@ EXAMPLES = ("race rl_method=dpo,simpo,kto data.path=pairs.jsonl",)
 
 
 def add_arguments(parser: ArgumentParser) -> None:
+    """Add the overrides, which may list several values."""
     add_overrides(parser)
 
 
 def run(options: Namespace) -> int:
+    """Run the race, and return its exit status."""
     from runner.sweep.race.run import race
 
     return race(options.overrides)

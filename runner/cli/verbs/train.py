@@ -16,11 +16,13 @@ EXAMPLES = (
 
 
 def add_arguments(parser: ArgumentParser) -> None:
+    """Add the overrides, -m and --cfg."""
     add_overrides(parser, sweeps=True)
     parser.add_argument("--cfg", "-c", choices=("job",))
 
 
 def run(options: Namespace) -> int | None:
+    """Train one run, or with -m a sweep, whose exit status is returned. With --cfg, only print the config."""
     if options.cfg and options.multirun:
         raise Refusal("--cfg prints one run's config; use plan -m for a sweep. See python -m runner --help.")
     if options.cfg:
