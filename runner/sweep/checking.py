@@ -55,6 +55,7 @@ class JobChecker:
         checked = 0
 
         def resolve_with_progress(job: SweepJob) -> RunConfig:
+            """Return a job's resolved config, and now and then log how many have been checked."""
             nonlocal shown_at, checked
             if checked and time.monotonic() - shown_at > PROGRESS_SECONDS:
                 log.info("Checked %d of %d.", checked, len(jobs))

@@ -166,6 +166,7 @@ def _make_jobs(factory: JobFactory, composed: Sequence[ComposedJob]) -> list[Swe
     """Return the distinct jobs. Refuse two that differ and would share a folder."""
 
     def make(number: int) -> SweepJob:
+        """Make the job with this number."""
         overrides, config = composed[number]
         return factory.make(overrides, config, number)
 

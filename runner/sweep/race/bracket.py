@@ -77,6 +77,7 @@ def best_first(standings: Sequence[Standing]) -> list[Standing]:
     """Sort standings by score. Barred ones come last, from the lowest rate, which is the likeliest to recover."""
 
     def sort_key(standing: Standing) -> tuple[int, float, float]:
+        """Return a key that is lower for a better standing."""
         if standing.is_barred:
             return 1, standing.rate, 0
         return 0, -standing.value, -standing.rate

@@ -53,6 +53,7 @@ def run_last_round(state: RaceState) -> None:
     state.train_and_stop_failed(all_jobs(state.alive), state.time_budget.has_time)
 
     def leader_may_overrun() -> bool:
+        """True if the leader has not trained yet, or can finish within the budget's grace."""
         has_begun = any(job.folder.has_trained for job in state.alive[0].jobs)
         return not has_begun or state.time_budget.allows_overrun(state.seconds_to_finish_leader() or 0)
 

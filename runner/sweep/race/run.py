@@ -106,9 +106,11 @@ class Race:
         state.begin_round(cut)
 
         def has_time() -> bool:
+            """True if the budget has more left than finishing the leader needs."""
             return self.time_budget.has_time(state.seconds_to_finish_leader)
 
         def is_past_cut(setting: Setting) -> bool:
+            """True if one of the setting's jobs has already trained beyond this round."""
             return any(self.schedule.job_until(job, cut).is_past_pause for job in setting.jobs)
 
         while True:
