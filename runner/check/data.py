@@ -11,7 +11,7 @@ from runner.data.prepare import prepare
 from runner.data.readers.paths import is_hub_id
 from runner.data.retain import check_retain_file
 from runner.models.base.spec import BaseModelSpec
-from runner.models.vocabulary.tokens import check_ids
+from runner.models.vocabulary.tokens import check_token_ids
 from runner.rendering.tokenizer import stored_tokenizer
 from runner.specs.from_config import data_spec, policy_spec, retain_spec, tokenizer_spec
 
@@ -70,4 +70,4 @@ def check_data(config: RunConfig, start: BaseModelSpec, files: ModelFiles, data:
     tokenizer = files.tokenizer(config.model)
     if config.retain.path:
         check_retain_file(retain_spec(config), tokenizer)
-    check_ids(policy_spec(config), start, tokenizer, data, (facts.model or {}).get("vocab_size"))
+    check_token_ids(policy_spec(config), start, tokenizer, data, (facts.model or {}).get("vocab_size"))

@@ -16,7 +16,7 @@ from runner.config.rule import Facts
 from runner.config.schema import RunConfig
 from runner.core.machine import detect_machine
 from runner.models.base.loading import DTYPES
-from runner.models.shape import UnknownShape, preset_shape, shape_of
+from runner.models.shape import UnknownShape, preset_shape, read_shape
 from runner.models.start import find_start
 from runner.specs.from_config import policy_spec
 from runner_kernels.attention.flex import MAX_HEAD_WIDTH, prefers_flex
@@ -70,7 +70,7 @@ def examine_machine(config: RunConfig) -> Iterator[Finding]:
 def _sizes(config: RunConfig) -> Sizes:
     start, sizes = find_start(policy_spec(config)), replace(SMALL, tokens=ATTENTION_TOKENS)
     try:
-        shape = preset_shape(start.path) or shape_of(start, config.model.trust_remote_code)
+        shape = preset_shape(start.path) or read_shape(start, config.model.trust_remote_code)
     except UnknownShape:
         log.warning("The sizes of %s are not known here, so attention is checked with other heads.", start.path)
         return sizes

@@ -9,7 +9,7 @@ from runner.config.schema import RunConfig
 from runner.config.sections.hardware import HardwareConfig
 from runner.core.gpus import find_gpu
 from runner.core.machine import detect_machine
-from runner.models.shape import Shape
+from runner.models.shape import ModelShape
 
 # Dense 16-bit TFLOP/s of a typical GPU of each generation, and the share of that which training is taken to reach.
 PEAK_TFLOPS = {(7, 0): 125, (7, 5): 65, (8, 0): 312, (8, 6): 100, (8, 9): 160, (9, 0): 990, (10, 0): 2250, (12, 0): 210}
@@ -17,7 +17,7 @@ SHARE = {"cuda": 0.35, "cpu": 0.6}
 FP32_SLOWDOWN = 8  # without tensor cores
 
 
-def training_seconds(config: RunConfig, shape: Shape, tokens: float, sequence_length: float) -> float | None:
+def training_seconds(config: RunConfig, shape: ModelShape, tokens: float, sequence_length: float) -> float | None:
     """For `tokens` in all, without loading, evaluation and sampling. None if the device's rate is not known."""
     if (rate := _rate(config.hardware)) is None:
         return None

@@ -8,7 +8,7 @@ from runner.models.base.spec import BaseModelSpec
 from runner.specs.from_config import tokenizer_spec
 
 if TYPE_CHECKING:
-    from runner.models.shape import Shape
+    from runner.models.shape import ModelShape
 
 T = TypeVar("T")
 
@@ -25,10 +25,10 @@ class ModelFiles:
 
         return self._once(load_tokenizer, tokenizer_spec(model))
 
-    def shape(self, start: BaseModelSpec, trust_remote_code: bool) -> "Shape":
-        from runner.models.shape import shape_of
+    def shape(self, start: BaseModelSpec, trust_remote_code: bool) -> "ModelShape":
+        from runner.models.shape import read_shape
 
-        return self._once(shape_of, start, trust_remote_code)
+        return self._once(read_shape, start, trust_remote_code)
 
     def _once(self, read: Callable[..., T], *arguments: object) -> T:
         if (key := (read, repr(arguments))) not in self._read:

@@ -13,7 +13,7 @@ from typing import Any, TextIO
 from runner.core.console import logging_to, printable
 from runner.core.errors import Refusal, RowError
 from runner.core.prompt import Prompt
-from runner.inference.prompting import Decoding, Prompter, open_writer
+from runner.inference.prompting import Decoding, Prompter, open_prompter
 from runner.methods.grpo import GRPO
 from runner.rendering.messages import MessageDict
 from runner.rendering.tool_schemas import tools_of
@@ -34,7 +34,7 @@ def chat(
     """An entry of `tools` is a function, which is called, or a .json file of schemas, whose results the user types."""
     how, answers = Decoding(**{"max_new_tokens": 1024, **decoding}), sys.stdout
     with logging_to(), redirect_stdout(sys.stderr):
-        prompter = open_writer(path, trust_code=trust_code)
+        prompter = open_prompter(path, trust_code=trust_code)
         if not prompter.renderer.has_template:
             raise Refusal("This model has no chat template, so it cannot chat. `generate` lets it continue a text.")
         if not prompter.is_chat:

@@ -23,7 +23,7 @@ from runner.core.prompt import Prompt
 from runner.core.wording import counted
 from runner.data.records import Place, Tally
 from runner.data.sources import Source
-from runner.inference.prompting import PROMPT_KEYS, Decoding, Prompter, open_writer
+from runner.inference.prompting import PROMPT_KEYS, Decoding, Prompter, open_prompter
 from runner.rendering.messages import TextOrDicts, as_plain
 from runner.specs.data import DataSpec
 from runner.specs.from_config import data_spec_of_keys
@@ -54,7 +54,7 @@ def generate(
     if not all(prompt.strip() if isinstance(prompt, str) else prompt for prompt in prompts):
         raise Refusal("A prompt is empty. Give the model some text to answer.")
     with logging_to(), redirect_stdout(sys.stderr):  # standard output carries the answers only
-        prompter = open_writer(path, trust_code=trust_code)
+        prompter = open_prompter(path, trust_code=trust_code)
         chat = prompter.choose_chat(chat, system)
         try:
             encoded = [prompter.render(prompt, chat=chat, system=system) for prompt in prompts]
@@ -85,7 +85,7 @@ def generate_file(
     if output and output.expanduser().resolve() == Path(source).expanduser().resolve():
         raise Refusal("--output would overwrite --input. Name another file.")
     with _written(output) as lines, logging_to(), redirect_stdout(sys.stderr):
-        prompter = open_writer(path, trust_code=trust_code)
+        prompter = open_prompter(path, trust_code=trust_code)
         reading = data_spec_of_keys({**prompter.prompt_keys, **data, "path": source})
         if chat is None:
             chat = reading.sources[0].as_chat

@@ -56,7 +56,7 @@ class Decoding:
         self.seed = secrets.randbits(32) if self.seed is None else self.seed
 
 
-def open_writer(path: Path, *, trust_code: bool) -> "Prompter":
+def open_prompter(path: Path, *, trust_code: bool) -> "Prompter":
     """Refuses what is not a language model before anything slow is imported."""
     saved = open_finished(path, trust_code=trust_code)
     if saved.scalar_head:

@@ -11,7 +11,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from runner.core.errors import RunFailed
 from runner.models.adapters.attaching import with_adapter
-from runner.models.base.files import state_of_weights
+from runner.models.base.files import weight_file_stats
 from runner.models.base.loading import load_base, plain_model, training_options
 from runner.models.base.spec import BaseModelSpec
 from runner.models.vocabulary.token_rows import TokenRows, prepare_rows
@@ -29,7 +29,7 @@ class PolicyLoader:
         self.start = start
         self.tokenizer = tokenizer
         folders = (Path(path) for path in (start.path, start.adapter) if path and Path(path).is_dir())
-        self._states = {folder: state_of_weights(folder) for folder in folders}
+        self._states = {folder: weight_file_stats(folder) for folder in folders}
 
     def load(self, device: torch.device | None, attention: str | None, recompute: RecomputeSpec | None = None) -> Any:
         """Return a new policy, with its token rows, its adapter and the gradient checkpointing of `recompute`."""
@@ -58,7 +58,7 @@ class PolicyLoader:
     def check_unchanged(self) -> None:
         """Call after reading the files. The reference cache would file other weights' log-probs under these."""
         for folder, state in self._states.items():
-            if state_of_weights(folder) != state:
+            if weight_file_stats(folder) != state:
                 raise RunFailed(
                     f"The weights in {folder} were written to after this run began, and it has to read them again. "
                     "Put the earlier ones back if they have changed, and repeat the command."

@@ -22,7 +22,7 @@ from runner.specs.model import PolicySpec, QatSpec
 log = logging.getLogger(__name__)
 
 
-def scheme(qat: QatSpec) -> Any:
+def torchao_config(qat: QatSpec) -> Any:
     from torchao.quantization import Int8DynamicActivationIntxWeightConfig, IntxWeightOnlyConfig, PerGroup
 
     dtype, groups = getattr(torch, qat.weights), PerGroup(qat.group_size)
@@ -53,7 +53,7 @@ class FakeQuantization:
                     f"qat.group_size={qat.group_size} does not divide the {layer.in_features} inputs of {name}. "
                     "Set it to a number that does."
                 )
-        quantize_(model, QATConfig(scheme(qat), step="prepare"), filter_fn=lambda module, name: name in layers)
+        quantize_(model, QATConfig(torchao_config(qat), step="prepare"), filter_fn=lambda module, name: name in layers)
         self._adapter = next((module for module in model.modules() if isinstance(module, LoraLayer)), None)
         for module in model.modules():
             if isinstance(module, FakeQuantizedLinear):
@@ -93,6 +93,6 @@ def save_converted(qat: QatSpec, policy: PolicySpec, start: BaseModelSpec, final
         if source.plugins and source.plugins.change_models:  # rounding comes after their changes
             load_base(source, options, cpu).save_pretrained(scratch)
             unrounded = BaseModelSpec(path=scratch, trust_remote_code=start.trust_remote_code)
-        rounding = replace(options, other_quantization=TorchAoConfig(scheme(qat)))
+        rounding = replace(options, other_quantization=TorchAoConfig(torchao_config(qat)))
         load_base(unrounded, rounding, cpu).save_pretrained(out)
     copy_processor(source, out)

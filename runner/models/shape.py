@@ -47,7 +47,7 @@ class TrainedWeights:
 
 
 @dataclass(frozen=True)
-class Shape:
+class ModelShape:
     """Of the text model: a multimodal one's towers are not loaded."""
 
     parameters: int
@@ -114,7 +114,7 @@ def preset_config(path: str) -> dict[str, Any] | None:
     return json.loads(Path(__file__).with_name("presets.json").read_text(encoding="utf-8")).get(path)
 
 
-def shape_of(start: BaseModelSpec, trust_remote_code: bool) -> Shape:
+def read_shape(start: BaseModelSpec, trust_remote_code: bool) -> ModelShape:
     """Return the sizes of the model in these files. Raises UnknownShape."""
     try:
         settings = AutoConfig.from_pretrained(start.path, revision=start.revision, trust_remote_code=trust_remote_code)
@@ -126,7 +126,7 @@ def shape_of(start: BaseModelSpec, trust_remote_code: bool) -> Shape:
 
 
 @cache
-def preset_shape(path: str) -> Shape | None:
+def preset_shape(path: str) -> ModelShape | None:
     """Return the sizes of a preset's model without its files, or None for a model that has no preset."""
     settings = preset_config(path)
     if settings is None:
@@ -134,12 +134,12 @@ def preset_shape(path: str) -> Shape | None:
     return _shape(AutoConfig.for_model(**settings, dtype="bfloat16"), BaseModelSpec(path=path), False)
 
 
-def _shape(config: Any, start: BaseModelSpec, trust_remote_code: bool) -> Shape:
+def _shape(config: Any, start: BaseModelSpec, trust_remote_code: bool) -> ModelShape:
     stored_width = getattr(config.dtype, "itemsize", 4)
     quantization = getattr(config, "quantization_config", None) or {}
     model = empty_model(config, own_code=trust_remote_code)
     text, head, embeddings = config.get_text_config(), model.get_output_embeddings(), model.get_input_embeddings()
-    linears = tuple(sized(model, layer) for layer in quantized_layers(model, []))
+    linears = tuple(linear_shape(model, layer) for layer in quantized_layers(model, []))
     per_layer = list(text.per_layer_config) if text.is_heterogeneous else [text]
 
     def setting(*names: str, default: int = 0) -> int:
@@ -159,7 +159,7 @@ def _shape(config: Any, start: BaseModelSpec, trust_remote_code: bool) -> Shape:
     norms = [name.rpartition(".")[2] for name, module in model.named_modules() if "Norm" in type(module).__name__]
     mixers = [module for module in model.modules() if any(isinstance(one, nn.Conv1d) for one in module.children())]
     untied_head = 0 if head.weight is embeddings.weight else head.weight.numel()
-    return Shape(
+    return ModelShape(
         parameters=sum(parameter.numel() for parameter in model.parameters()),
         embeddings=embeddings.weight.numel() + untied_head,
         untied_head=untied_head,
@@ -189,7 +189,7 @@ def _shape(config: Any, start: BaseModelSpec, trust_remote_code: bool) -> Shape:
     )
 
 
-def sized(model: Any, layer: Layer) -> LinearShape:
+def linear_shape(model: Any, layer: Layer) -> LinearShape:
     if layer.parameter:
         owner, _, name = layer.parameter.rpartition(".")
         experts, inputs, outputs = stack_sizes(model.get_submodule(owner), name)
@@ -223,7 +223,7 @@ def count_trained(settings: Any, policy: PolicySpec, start: BaseModelSpec) -> Tr
     if any(layer.role not in ("linear", "expert") for layer in layers):
         return _by_adapting(model, policy, start)
     # The usual case is worked out, because peft takes seconds to adapt a large model.
-    adapted = tuple(sized(model, layer) for layer in layers)
+    adapted = tuple(linear_shape(model, layer) for layer in layers)
     count = sum(adapter.rank * (one.inputs + one.outputs) * max(one.experts, 1) for one in adapted)
     count += sum(one.outputs for one in adapted) * adapter.has_magnitudes
     for name in {*whole, *["score"] * scalar_head}:

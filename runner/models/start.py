@@ -56,7 +56,7 @@ def find_start(policy: PolicySpec, plugins: Plugins | None = None) -> BaseModelS
         strict_adapter=source.continues_exactly,
         adapter_gets_new_layers=_layers(policy.adapter) not in (DEFAULT_LAYERS, _layers(earlier.adapter)),
     )
-    return as_trained(start, saved.run)
+    return pin_to_run(start, saved.run)
 
 
 def _layers(adapter: AdapterSpec) -> tuple[object, ...]:
@@ -64,9 +64,9 @@ def _layers(adapter: AdapterSpec) -> tuple[object, ...]:
     return adapter.targets, adapter.experts, adapter.full_modules
 
 
-def find_start_of(saved: SavedModel, plugins: Plugins | None = None) -> BaseModelSpec:
+def find_run_start(saved: SavedModel, plugins: Plugins | None = None) -> BaseModelSpec:
     """Return the model that the run of `saved` started from, with the token rows that it had."""
-    start = as_trained(find_start(saved.policy, plugins), saved.run)
+    start = pin_to_run(find_start(saved.policy, plugins), saved.run)
     if saved.run is None or start.unconverted_checkpoint:
         return start
     return replace(start, token_rows=saved.run.read_token_rows())
@@ -75,7 +75,7 @@ def find_start_of(saved: SavedModel, plugins: Plugins | None = None) -> BaseMode
 def find_saved(saved: SavedModel) -> BaseModelSpec:
     """Return the files of a saved model: a whole model, or an adapter on its base as that was in training."""
     if saved.is_unconverted:
-        start = find_start_of(saved)
+        start = find_run_start(saved)
         return replace(start, adapter=None, rounded_as=None, unconverted_checkpoint=saved.checkpoint)
     if saved.adapter is None:
         return BaseModelSpec(path=str(saved.path))
@@ -92,10 +92,10 @@ def find_saved(saved: SavedModel) -> BaseModelSpec:
     found = BaseModelSpec(
         path=base, revision=saved.adapter.get("revision"), quantization=saved.policy.quantization, adapter=saved.path
     )
-    return as_trained(found, saved.run)
+    return pin_to_run(found, saved.run)
 
 
-def as_trained(base: BaseModelSpec, run: RunFolder | None) -> BaseModelSpec:
+def pin_to_run(base: BaseModelSpec, run: RunFolder | None) -> BaseModelSpec:
     """Hold a base to the weights that `run` was trained on: a hub model to its commit, and a folder to its hash.
 
     An adapter means nothing on other weights.

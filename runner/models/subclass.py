@@ -24,7 +24,7 @@ def original_class(module: nn.Module) -> type:
     return vars(type(module)).get("unfused_class", type(module))
 
 
-def has_own_forward(module: nn.Module) -> bool:
+def has_patched_forward(module: nn.Module) -> bool:
     """Whether something, such as accelerate's offloading, has replaced `forward` on the instance."""
     return "forward" in vars(module)
 
@@ -35,7 +35,7 @@ def computes_like(module: nn.Module, template: type) -> bool:
     transformers generates most models' blocks as copies of a few, so this recognizes them without a list of
     names, and refuses a look-alike that adds a clamp or a multiplier.
     """
-    return not has_own_forward(module) and _methods(original_class(module)) == _methods(template)
+    return not has_patched_forward(module) and _methods(original_class(module)) == _methods(template)
 
 
 @cache

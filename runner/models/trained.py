@@ -16,8 +16,8 @@ from runner.models.adapters.reference import as_frozen_start
 from runner.models.base.loading import DTYPES, LoadOptions, load_base
 from runner.models.base.spec import BaseModelSpec
 from runner.models.saving.checkpoint import checkpoint_tokenizer, convert_checkpoint, convert_init_from
-from runner.models.shape import UnknownShape, shape_of
-from runner.models.start import check_code_is_trusted, find_saved, find_start_of
+from runner.models.shape import UnknownShape, read_shape
+from runner.models.start import check_code_is_trusted, find_run_start, find_saved
 from runner.rendering.tokenizer import has_tokenizer, load_tokenizer
 from runner.runs.opening import SavedModel, open_finished
 from runner.specs.from_config import local_hardware_spec
@@ -106,7 +106,7 @@ class TrainedModel:
         if self.saved.run is None:
             return replace(self.files(), adapter=None)
         convert_init_from(self.policy)
-        return replace(find_start_of(self.saved, self.plugins), trust_remote_code=self.trust_remote_code)
+        return replace(find_run_start(self.saved, self.plugins), trust_remote_code=self.trust_remote_code)
 
     def load(self, device: torch.device | None = None, dtype: str | None = None) -> Any:
         """Return the trained model, frozen."""
@@ -138,7 +138,7 @@ class TrainedModel:
 def _check_room(base: BaseModelSpec, scalar_head: bool, device: torch.device, dtype: str) -> None:
     """Refuse a model that is too large. On a login node, the system would kill the process without a word."""
     try:
-        shape = shape_of(base, base.trust_remote_code)
+        shape = read_shape(base, base.trust_remote_code)
     except UnknownShape as error:
         log.warning("%s", error)
         return

@@ -24,10 +24,10 @@ from runner.core.wording import counted
 from runner.inference.prompting import Prompter
 from runner.models.adapters.attaching import virtual_tokens
 from runner.models.base.loading import CPU, plain_model
-from runner.models.base.precision import compute_in_fp32, own_dtype, restore_whole_modules, restore_wide_tensors
-from runner.models.base.quantization import steady_quantized_layers
+from runner.models.base.precision import compute_in_fp32, restore_full_modules, restore_wide_tensors, stored_dtype
+from runner.models.base.quantization import disable_eval_shortcuts
 from runner.models.base.spec import BaseModelSpec
-from runner.models.shape import UnknownShape, shape_of
+from runner.models.shape import UnknownShape, read_shape
 from runner.publishing.card.loading import LoadingCode
 from runner.rendering.messages import Message, TextOrMessages
 
@@ -95,7 +95,7 @@ class ExportCheck:
         if trained.policy.quantization.is_quantized:  # the rounding depends on the dtype that it starts from
             self._dtype = trained.policy.compute_dtype
         else:
-            self._dtype = "fp32" if self._fits_in_fp32 else own_dtype(self._base.path, self._base.revision)
+            self._dtype = "fp32" if self._fits_in_fp32 else stored_dtype(self._base.path, self._base.revision)
         log.info("Running the trained model and its start on a few rows, to check the export against them.")
 
         model = trained.load(CPU, self._dtype)
@@ -121,7 +121,7 @@ class ExportCheck:
         exec(loading.code(str(folder), loaded_in, device="cpu"), names)
         model = names.pop("model").eval()
         names.clear()
-        steady_quantized_layers(model)
+        disable_eval_shortcuts(model)
         files = BaseModelSpec(path=str(folder)) if dtype else replace(self._base, adapter=folder)
         distance = self._distance(self._run(model, files))
         del model
@@ -140,7 +140,7 @@ class ExportCheck:
         files = files or plain_model(model).base_spec
         restore_wide_tensors(model, files)
         if files.adapter:
-            restore_whole_modules(model, files.adapter)
+            restore_full_modules(model, files.adapter)
         compute_in_fp32(model)
         found = []
         for sample in self._samples:
@@ -165,7 +165,7 @@ class ExportCheck:
 def _size_in_fp32(base: BaseModelSpec, trust_remote_code: bool, scalar_head: bool) -> float:
     """Return the model's size in GiB. One that cannot be measured is taken to be large."""
     try:
-        return 4 * shape_of(base, trust_remote_code).base_parameters(scalar_head) / GIB
+        return 4 * read_shape(base, trust_remote_code).base_parameters(scalar_head) / GIB
     except UnknownShape:
         return math.inf
 

@@ -10,7 +10,7 @@ from peft import PeftConfig
 from runner.core.errors import Refusal
 from runner.inference.prompting import Prompter
 from runner.models.base.loading import CPU, META, load_base, training_options
-from runner.models.base.precision import own_dtype
+from runner.models.base.precision import stored_dtype
 from runner.models.saving.writing import save_model, save_quantization, save_tokenizer
 from runner.models.trained import TrainedModel
 from runner.models.vocabulary.token_rows import fit_to_adapter
@@ -61,7 +61,7 @@ def _default_dtypes(trained: TrainedModel) -> list[str]:
     """Return the dtypes to try, narrowest first. None is narrower than the base model's own."""
     model = trained.policy.source
     try:
-        own = own_dtype(model.path, model.revision)
+        own = stored_dtype(model.path, model.revision)
     except Refusal:  # a fully tuned run does not need its base any more
         return ["fp32"]
     if trained.knows_start and own != "fp32":
@@ -99,7 +99,7 @@ def write_adapter(prompter: Prompter, folder: Path, *, check: bool) -> Written:
     if checker:
         _report(checker.compare(folder, loading, None), None, report)
     knows_dtype = trained.saved.run is not None or policy.quantization.is_quantized
-    dtype = policy.compute_dtype if knows_dtype else own_dtype(base.path, base.revision)
+    dtype = policy.compute_dtype if knows_dtype else stored_dtype(base.path, base.revision)
     return Written(None, loading, dtype, report)
 
 

@@ -9,9 +9,9 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import nn
 
 from runner.core.errors import Refusal
-from runner.models.adapters.attaching import merging, with_mergeable_adapter
+from runner.models.adapters.attaching import refusing_merge_errors, with_mergeable_adapter
 from runner.models.base.loading import CPU, DTYPES
-from runner.models.base.precision import cast_model, kept_in_fp32, own_dtype, restore_wide_tensors
+from runner.models.base.precision import cast_model, kept_in_fp32, restore_wide_tensors, stored_dtype
 from runner.models.base.quantization import dense_weights, quantized_modules
 from runner.models.base.spec import NOT_QUANTIZED, BaseModelSpec
 from runner.models.saving.writing import with_towers
@@ -23,7 +23,7 @@ def merged_model(trained: TrainedModel, dtype: str) -> Any:
     """Return the whole trained model in `dtype`, but for the tensors that it keeps in fp32."""
     base = trained.files()
     # peft rounds the modules that were trained whole to the dtype of the base, so an exact export loads it in fp32.
-    loaded_in = "fp32" if dtype == "fp32" else own_dtype(base.path, base.revision)
+    loaded_in = "fp32" if dtype == "fp32" else stored_dtype(base.path, base.revision)
     model = trained.load_base(replace(base, quantization=NOT_QUANTIZED, dequantized=True), CPU, loaded_in)
     if getattr(model, "is_quantized", False):
         raise Refusal(
@@ -54,7 +54,7 @@ def _with_adapter_merged(trained: TrainedModel, model: Any, adapter: Path, targe
         (layers[0] if layers else inner).float()
         if inner in quantized:
             _round_as(quantized.pop(inner), inner)
-        with merging(adapter):
+        with refusing_merge_errors(adapter):
             for layer in layers:
                 layer.merge(safe_merge=True)
         for weight in map(inner.get_parameter, narrow):  # at once, so that only one layer is ever in fp32

@@ -15,7 +15,7 @@ from runner.core.pack import common_prefix
 from runner.core.prompt import Prompt
 from runner.core.row import Branch, Row
 from runner.models.base.architecture import empty_model
-from runner.models.base.files import own_code_hint, read_model_config
+from runner.models.base.files import read_model_config, remote_code_hint
 from runner.models.base.loading import DTYPES
 from runner.models.start import find_saved
 from runner.models.trained import TrainedModel
@@ -75,7 +75,7 @@ class PackedRewardModel:
         if trained.saved.adapter is None and model.has_new_head:
             hint = ""
             if not self._trust_remote_code:
-                hint = own_code_hint(self.path, None)
+                hint = remote_code_hint(self.path, None)
             raise Refusal(f"The reward model {self.path} has no weights for its head. Name a trained one.{hint}")
         self._scorer = FrozenScorer(model, DTYPES[dtype], f"The reward model {self.path}")
 
@@ -117,7 +117,7 @@ def open_scorer(
     except Exception as error:  # any model's code can fail here
         hint = ""
         if not trust_remote_code:
-            hint = own_code_hint(start.path, start.revision)
+            hint = remote_code_hint(start.path, start.revision)
         cause = str(error).partition("\n")[0]
         raise Refusal(f"The reward model {path} cannot be built: {cause}{hint or ' Name another reward.'}") from error
 

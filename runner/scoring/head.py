@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from runner.models.vocabulary.token_rows import slots, trained_rows
+from runner.models.vocabulary.token_rows import find_token_slots, trained_rows
 from runner_kernels import products
 from runner_kernels.logprob import linear_logprob
 
@@ -68,7 +68,7 @@ class LanguageHead:
         """
         index = torch.tensor(ids).to(hidden.device, non_blocking=True)
         bias = layer.weight.new_zeros(len(layer.weight)) if layer.bias is None else layer.bias
-        is_row, slot = slots(targets, ids)
+        is_row, slot = find_token_slots(targets, ids)
         frozen = targets.masked_fill(is_row, min(set(range(len(ids) + 1)) - set(ids)))
         among_frozen = self._linear(hidden, layer.weight, bias.index_fill(0, index, MASKED), frozen, temperature)
 

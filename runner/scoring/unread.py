@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from runner.models.fusion.linear import run_alone
+from runner.models.fusion.linear import detach_from_siblings
 from runner.scoring.attention import Attend, AttentionLayer
 
 
@@ -76,7 +76,7 @@ class UnreadSkipper:
             self.attention = attention
             self._following.append(_OnReadOnly(output))
         if isinstance(queries := getattr(self.attention, "q_proj", None), nn.Module):
-            run_alone(queries)
+            detach_from_siblings(queries)
             self._queries.append(_OnReadOnly(queries))
             self.attention.register_forward_pre_hook(self._announce_to_queries, with_kwargs=True)
 

@@ -9,7 +9,7 @@ import pytest
 import runner
 from runner.core.errors import Refusal
 from runner.evaluation.best import remove_link
-from runner.inference.prompting import Prompter, open_writer
+from runner.inference.prompting import Prompter, open_prompter
 from runner.rollout.generator import Episode
 from tests.support.commands import command, summary
 from tests.support.tiny import WORDS, write_jsonl
@@ -112,7 +112,7 @@ def test_a_run_on_plain_text_is_prompted_so_when_its_data_is_gone(tiny, tmp_path
     data = write_jsonl(tmp_path / "rows.jsonl", [{"prompt": word, "completion": f" {word}"} for word in WORDS[:8]])
     run = tiny.train("rl_method=sft", f"data.path={data}", "train.max_steps=1")
     data.unlink()
-    prompter = open_writer(run.path, trust_code=False)
+    prompter = open_prompter(run.path, trust_code=False)
     assert prompter.tokenizer.chat_template and not prompter.is_chat
 
 

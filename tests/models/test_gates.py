@@ -13,15 +13,15 @@ from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
 
 from runner.check.resolve import resolve
-from runner.models.experts.gates import gate_of
-from runner.models.experts.stacks import stacks_of
+from runner.models.experts.gates import find_gate
+from runner.models.experts.stacks import stack_names
 
 INNER = torch.randn(64, 12, generator=torch.Generator().manual_seed(0)) * torch.logspace(-2, 3, 64)[:, None]
 DECLARED = re.compile(r"^@use_experts_implementation.*\nclass (\w+)", re.MULTILINE)
 
 
 def assert_same_gate(experts):
-    form = gate_of(experts)
+    form = find_gate(experts)
     assert form is not None, type(experts).__name__
     torch.testing.assert_close(form(experts, INNER), experts._apply_gate(INNER), msg=type(experts).__name__)
 
@@ -31,7 +31,7 @@ def test_the_gate_is_found_without_weights_and_leaves_the_experts_as_they_were()
         experts = GptOssExperts(GptOssConfig())
         shapes = {name: weight.shape for name, weight in experts.named_parameters()}
         with torch.autocast("cpu", torch.bfloat16):
-            gate_of(experts)
+            find_gate(experts)
     assert_same_gate(experts)
     assert {name: getattr(experts, name).shape for name in shapes} == shapes
 
@@ -43,8 +43,8 @@ def test_a_clamp_that_only_large_values_reach_is_not_taken_for_none():
 
     with torch.device("meta"):
         experts = Clamped(GptOssConfig())
-    assert gate_of(experts) is None
-    assert stacks_of(experts) == ()
+    assert find_gate(experts) is None
+    assert stack_names(experts) == ()
 
 
 def test_experts_of_an_unknown_form_are_left_out_with_a_warning(tiny, monkeypatch):
@@ -57,7 +57,7 @@ def test_experts_of_an_unknown_form_are_left_out_with_a_warning(tiny, monkeypatc
     own = Qwen3MoeExperts.forward
     monkeypatch.setattr(Qwen3MoeExperts, "forward", lambda *given: inspect.unwrap(own)(*given).tanh())
     with torch.device("meta"):
-        assert stacks_of(Qwen3MoeExperts(Qwen3MoeConfig())) == ()
+        assert stack_names(Qwen3MoeExperts(Qwen3MoeConfig())) == ()
     assert re.search("get no adapter.*are not quantized", warnings(), re.DOTALL)
 
 

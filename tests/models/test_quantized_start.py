@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 import runner
 from runner.check.resolve import resolve
 from runner.core.errors import Refusal
-from runner.models.base.quantization import steady_quantized_layers
+from runner.models.base.quantization import disable_eval_shortcuts
 from runner.models.trained import TrainedModel
 from tests.models.test_outside_adapters import STANDING_STILL, assert_computes, full, logits
 from tests.support.tiny import column, final_weights
@@ -24,7 +24,7 @@ def quantized(base, settings):
     model = AutoModelForCausalLM.from_pretrained(
         base, device_map="cpu", quantization_config=BitsAndBytesConfig(**settings)
     )
-    steady_quantized_layers(model)
+    disable_eval_shortcuts(model)
     return model
 
 
@@ -121,7 +121,7 @@ def test_an_adapter_on_a_base_that_is_stored_quantized_is_merged_into_its_dequan
     AutoTokenizer.from_pretrained(source).save_pretrained(base)
     run = tiny.train(f"model.path={base}", "rl_method=sft", "train.lr=0.02")
     stored = AutoModelForCausalLM.from_pretrained(base, device_map="cpu", attn_implementation="eager")
-    steady_quantized_layers(stored)
+    disable_eval_shortcuts(stored)
     expected = logits(PeftModel.from_pretrained(stored, run.final))
 
     runner.export(run.path, tmp_path / "out", dtype="fp32")

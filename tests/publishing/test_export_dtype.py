@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 import runner
 from runner.core.errors import RunFailed
 from runner.core.machine import Machine
-from runner.models.base.precision import compute_in_fp32, own_dtype
+from runner.models.base.precision import compute_in_fp32, stored_dtype
 from tests.support.cards import kl, run_card
 from tests.support.commands import command, plain_model
 from tests.support.families import FAMILIES
@@ -106,7 +106,7 @@ def test_tensors_that_came_in_fp32_keep_every_bit(tiny, tmp_path, name, override
     assert wide and all(
         exported[key].dtype == torch.float32 and torch.equal(exported[key], trained[key]) for key in wide
     )
-    assert own_dtype(str(tmp_path), None) == "bf16"
+    assert stored_dtype(str(tmp_path), None) == "bf16"
     assert FAMILIES[name].auto_class.from_pretrained(tmp_path).dtype == torch.bfloat16
 
 

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 from runner.core.errors import Refusal
 from runner.data.prepare import prepare
 from runner.methods.kto import KTO
-from runner.models.base.quantization import steady_quantized_layers
+from runner.models.base.quantization import disable_eval_shortcuts
 from runner.rewards.registry import RewardRegistry
 from runner.specs.from_config import data_spec
 from runner.specs.rollout import RewardSpec
@@ -71,7 +71,7 @@ def test_a_reward_model_reloads_as_a_classifier_and_as_a_reward(tiny, tmp_path, 
     else:
         nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4") if adapter == "qlora" else None
         model = AutoModelForSequenceClassification.from_pretrained(base, num_labels=1, quantization_config=nf4)
-        steady_quantized_layers(model)
+        disable_eval_shortcuts(model)
         model = PeftModel.from_pretrained(model, folder.final)
     loss = plain_loss(folder.read_config().rl_method, model, None, held_out(folder)).item()
     assert loss == pytest.approx(column(folder, "eval/loss")[-1], rel=1e-4)

@@ -1,7 +1,7 @@
 """The bytes that one token leaves behind for the backward pass."""
 
 from runner.config.schema import RunConfig
-from runner.models.shape import Shape
+from runner.models.shape import ModelShape
 from runner.scoring.mixers import KEPT_PER_TOKEN
 from runner.specs.from_config import policy_spec
 from runner_kernels.attention.flex import bucket
@@ -24,7 +24,7 @@ def fuses_lora(config: RunConfig) -> bool:
     return is_covered and has_kernel(config, "lora")
 
 
-def layer_bytes(config: RunConfig, shape: Shape) -> float:
+def layer_bytes(config: RunConfig, shape: ModelShape) -> float:
     """For one layer, without checkpointing."""
     width, on_cpu = compute_width(config), config.hardware.device == "cpu"
     is_full = config.adapter.trains_base
@@ -73,19 +73,19 @@ def layer_bytes(config: RunConfig, shape: Shape) -> float:
     return projection_inputs + norms + mixing + mlp + adapters / shape.layers
 
 
-def recomputed_layers(config: RunConfig, shape: Shape) -> int:
+def recomputed_layers(config: RunConfig, shape: ModelShape) -> int:
     count = config.train.recomputed_layers
     if config.chooses_recomputed_layers and isinstance(count, int):
         return min(count, shape.layers)
     return shape.layers if config.train.gradient_checkpointing else 0
 
 
-def live_layers(config: RunConfig, shape: Shape) -> int:
+def live_layers(config: RunConfig, shape: ModelShape) -> int:
     """The most whose activations exist at once. Those that were kept are gone when the first is recomputed."""
     return max(shape.layers - recomputed_layers(config, shape), 1)
 
 
-def padding_bytes(config: RunConfig, shape: Shape, tokens: int) -> float:
+def padding_bytes(config: RunConfig, shape: ModelShape, tokens: int) -> float:
     """FlexAttention keeps its queries, keys, values and output at the next power of two of the pack's length."""
     attention, on_gpu = config.model.attention, config.hardware.device == "cuda"
     is_flex = attention == "flex" or (attention == "auto" and on_gpu and not config.model.keep_dropout)
@@ -97,7 +97,7 @@ def padding_bytes(config: RunConfig, shape: Shape, tokens: int) -> float:
     return (bucket(tokens) - tokens) * per_token * layers / config.hardware.context_parallel
 
 
-def token_bytes(config: RunConfig, shape: Shape) -> float:
+def token_bytes(config: RunConfig, shape: ModelShape) -> float:
     layer, width = layer_bytes(config, shape), compute_width(config)
     residual = shape.hidden * (4 if config.adapter.trains_base else width)
     # The gradients that flow through the layer at work.

@@ -16,7 +16,7 @@ from runner.config.schema import RunConfig
 from runner.core.machine import GIB
 from runner.engines.trl.recipes import nearest_recipe
 from runner.methods.online import OnlineMethod
-from runner.models.shape import Shape
+from runner.models.shape import ModelShape
 from runner.specs.from_config import policy_spec, quantization_spec
 from runner_kernels.logprob import CPU_TILE, GPU_TILE, REFERENCE_ROWS
 
@@ -52,11 +52,11 @@ class Estimate:
     tokens: int
 
 
-def trained_parameters(config: RunConfig, shape: Shape) -> int:
+def trained_parameters(config: RunConfig, shape: ModelShape) -> int:
     return shape.trained(policy_spec(config)).parameters
 
 
-def base_bytes(config: RunConfig, shape: Shape) -> float:
+def base_bytes(config: RunConfig, shape: ModelShape) -> float:
     # Trained weights stay in fp32, except that DeepSpeed keeps that copy with the optimizer.
     is_fp32 = config.adapter.trains_base and not config.hardware.strategy.startswith("zero")
     return shape.weight_bytes(
@@ -64,7 +64,7 @@ def base_bytes(config: RunConfig, shape: Shape) -> float:
     )
 
 
-def _resting(config: RunConfig, shape: Shape) -> dict[str, float]:
+def _resting(config: RunConfig, shape: ModelShape) -> dict[str, float]:
     """What stays between the passes: this process's part of it, less what is offloaded from its GPU."""
     hardware, adapter, width = config.hardware, config.adapter, compute_width(config)
     strategy, trained, is_zero = hardware.strategy, trained_parameters(config, shape), "zero" in hardware.strategy
@@ -83,7 +83,7 @@ def _resting(config: RunConfig, shape: Shape) -> dict[str, float]:
     }
 
 
-def _working_weights(config: RunConfig, shape: Shape) -> float:
+def _working_weights(config: RunConfig, shape: ModelShape) -> float:
     """Copies of weights that live during a pass: gathered, cast or dequantized."""
     hardware, width, is_full = config.hardware, compute_width(config), config.adapter.trains_base
     layer = (shape.parameters - shape.embeddings) / shape.layers
@@ -104,7 +104,7 @@ def _working_weights(config: RunConfig, shape: Shape) -> float:
     return copies
 
 
-def _head(config: RunConfig, shape: Shape, tokens: float) -> float:
+def _head(config: RunConfig, shape: ModelShape, tokens: float) -> float:
     if config.rl_method.scalar_head:
         return 0
     on_cpu = config.hardware.device == "cpu"
@@ -119,7 +119,7 @@ def _head(config: RunConfig, shape: Shape, tokens: float) -> float:
     return 4 * logits + (4 * shape.vocabulary * shape.hidden if config.adapter.trains_base else 0)
 
 
-def _rollout(config: RunConfig, shape: Shape, workload: Workload) -> float:
+def _rollout(config: RunConfig, shape: ModelShape, workload: Workload) -> float:
     method = config.rl_method
     if not isinstance(method, OnlineMethod) or config.engine.vllm.mode != "none" or config.rollout.backend == "vllm":
         return 0
@@ -133,7 +133,7 @@ def _rollout(config: RunConfig, shape: Shape, workload: Workload) -> float:
     return tokens * shape.layers * 2 * shape.key * compute_width(config) + sampling
 
 
-def _holes(config: RunConfig, shape: Shape, activations: float) -> float:
+def _holes(config: RunConfig, shape: ModelShape, activations: float) -> float:
     """Freed memory that stays resident between tensors that are still needed."""
     sizes = (one.size * compute_width(config) for one in shape.quantized(quantization_spec(config.adapter)))
     is_quantized = config.adapter.base_quantization != "none"
@@ -145,7 +145,9 @@ def _holes(config: RunConfig, shape: Shape, activations: float) -> float:
     return CPU_HOLES_WHEN_RECOMPUTING * (activations - kept) + max(CPU_HOLES * kept, dequantized - kept / 2)
 
 
-def estimate(config: RunConfig, shape: Shape, workload: Workload, largest: PassSize, beside: float = 0) -> Estimate:
+def estimate(
+    config: RunConfig, shape: ModelShape, workload: Workload, largest: PassSize, beside: float = 0
+) -> Estimate:
     """`beside` is what else stays on the device: reward models, a teacher, or vLLM."""
     hardware, on_cpu = config.hardware, config.hardware.device == "cpu"
     tokens, per_token = largest.tokens / hardware.context_parallel, token_bytes(config, shape)

@@ -12,7 +12,7 @@ from runner.check.validate import validate
 from runner.config.schema import RunConfig
 from runner.core.errors import Refusal
 from runner.engines.trl.rounds import share_of_step
-from runner.models.shape import Shape
+from runner.models.shape import ModelShape
 from runner.specs.from_config import micro_batch_spec
 
 # A CPU gains nothing from long packs; a GPU needs them to keep busy.
@@ -40,7 +40,7 @@ class Change:
 
 @dataclass(frozen=True)
 class Sizer:
-    shape: Shape
+    shape: ModelShape
     workload: Workload
     available: float  # bytes for one process; 0: not known
     beside: float = 0

@@ -13,7 +13,7 @@ from runner.methods.distill import Distill
 from runner.methods.online import OnlineMethod
 from runner.models.base.files import HubUnreachable
 from runner.models.base.spec import BaseModelSpec
-from runner.models.shape import Shape, UnknownShape, preset_shape
+from runner.models.shape import ModelShape, UnknownShape, preset_shape
 from runner.models.start import find_saved
 from runner.rewards.classifier import Classifier
 from runner.rewards.registry import RewardRegistry
@@ -27,7 +27,7 @@ class Memory:
     estimate: Estimate
     available: float  # bytes for one process; 0: not known
     fix: str | None  # where it does not fit: the cheapest overrides with which it would
-    shape: Shape
+    shape: ModelShape
 
 
 def available_gib(config: RunConfig, machine: Machine, *, launching: bool) -> float:
@@ -66,7 +66,7 @@ def size_run(
     return resolved, Memory(estimate, available, fix, shape)
 
 
-def _shape(start: BaseModelSpec, config: RunConfig, files: ModelFiles, warnings: list[str]) -> Shape | None:
+def _shape(start: BaseModelSpec, config: RunConfig, files: ModelFiles, warnings: list[str]) -> ModelShape | None:
     try:
         return files.shape(start, config.model.trust_remote_code)
     except UnknownShape as error:

@@ -18,10 +18,10 @@ from runner.models.adapters.stored import (
     SCALAR_HEADS,
     StoredAdapter,
     correct_tied_head,
-    has_data,
     import_gptqmodel_quietly,
+    is_materialized,
     peft_model,
-    reading,
+    refusing_load_errors,
 )
 from runner.models.adapters.targets import choose_layers, freeze, peft_targets
 from runner.models.base.layers import is_gptq_linear
@@ -137,7 +137,7 @@ def with_saved_adapter(model: Any, folder: Path | None, *, strict: bool = True) 
     """Return the model with the adapter in `folder`, if any, frozen and in eval mode."""
     if folder is None:
         return model.requires_grad_(False).eval()
-    with reading(folder), adapting_experts(model):
+    with refusing_load_errors(folder), adapting_experts(model):
         return StoredAdapter(folder, model, strict=strict).put_on(model)
 
 
@@ -154,12 +154,12 @@ def with_mergeable_adapter(model: Any, folder: Path, *, strict: bool = True) -> 
 def with_merged_adapter(model: Any, folder: Path, *, strict: bool = True) -> Any:
     """Return the model with the adapter folded into its weights. One without data gets the same parameters."""
     adapted = with_mergeable_adapter(model, folder, strict=strict)
-    with merging(folder):
-        return adapted.merge_and_unload() if has_data(model) else adapted.unload()
+    with refusing_merge_errors(folder):
+        return adapted.merge_and_unload() if is_materialized(model) else adapted.unload()
 
 
 @contextmanager
-def merging(folder: Path) -> Iterator[None]:
+def refusing_merge_errors(folder: Path) -> Iterator[None]:
     """Turn peft's errors about a kind of adapter that it cannot merge into a refusal."""
     try:
         yield

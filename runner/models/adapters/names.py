@@ -13,14 +13,14 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming, rename_source_key
 
 from runner.models.adapters.targets import peft_targets
-from runner.models.base.architecture import foreign_parts, renamed, text_only_names, text_parts
-from runner.models.base.layers import is_inside, layers_of
+from runner.models.base.architecture import replace_prefix, text_module_names, text_only_names, tower_names
+from runner.models.base.layers import is_inside, list_layers
 
 PREFIX = "base_model.model."  # which peft puts before the model's own names
 _INSIDE_MODULE = re.compile(r"\.(lora_|base_layer|token_adapter|modules_to_save|original_module|weight$|bias$)")
 
 
-def module_of(key: str) -> str:
+def owning_module(key: str) -> str:
     """Return the name of the model's module that a tensor of an adapter belongs to."""
     return _INSIDE_MODULE.split(key.removeprefix(PREFIX))[0]
 
@@ -30,8 +30,8 @@ class AdapterNames:
 
     def __init__(self, model: Any) -> None:
         self._model = model
-        self._towers = foreign_parts(model)
-        self._parts = [*text_parts(model), *self._towers]
+        self._towers = tower_names(model)
+        self._parts = [*text_module_names(model), *self._towers]
         self._from_text_only = {plain: own for own, plain in text_only_names(model).items()}
         conversions = get_model_conversion_mapping(model) if self._parts else []
         self._renamings = [each for each in conversions if isinstance(each, WeightRenaming)]
@@ -40,7 +40,7 @@ class AdapterNames:
         """Return the model's name for a module or a weight. A name that cannot be placed stays as it is."""
         # Some of transformers' patterns end in a dot.
         converted = rename_source_key(f"{name}.", self._renamings, [])[0].removesuffix(".")
-        candidates = (name, converted, renamed(name, self._from_text_only))
+        candidates = (name, converted, replace_prefix(name, self._from_text_only))
         return next((each for each in candidates if is_inside(each, self._parts)), name)
 
     def translate(self, settings: Any, weights: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -51,7 +51,7 @@ class AdapterNames:
         if all(old == new for old, new in keys.items()):
             return weights
         self._translate_settings(
-            settings, {module_of(old): module_of(new) for old, new in keys.items() if ".lora_" in old}
+            settings, {owning_module(old): owning_module(new) for old, new in keys.items() if ".lora_" in old}
         )
         translated = {keys.get(key, key): value for key, value in weights.items()}
         if len(translated) < len(weights):
@@ -76,7 +76,7 @@ class AdapterNames:
         # A regular expression cannot be translated, so the weights say which layers are meant.
         modules = set(adapted.values())
         if modules and not any(is_inside(name, self._towers) for name in modules):
-            layers = [layer for layer in layers_of(self._model) if layer.name in modules and not layer.parameter]
+            layers = [layer for layer in list_layers(self._model) if layer.name in modules and not layer.parameter]
             if len(layers) == len(modules) or getattr(settings, "target_parameters", None):
                 settings.target_modules = peft_targets(self._model, layers, [])["target_modules"]
                 settings.layers_to_transform = settings.layers_pattern = settings.exclude_modules = None

@@ -12,7 +12,7 @@ from peft.utils import AuxiliaryTrainingWrapper
 from torch import nn
 
 from runner.models.adapters.attaching import TRAINED, with_merged_adapter, with_saved_adapter
-from runner.models.adapters.stored import has_data
+from runner.models.adapters.stored import is_materialized
 from runner.models.base.spec import BaseModelSpec
 from runner.models.vocabulary.embeddings import adapter_tables
 from runner.models.vocabulary.token_rows import TokenRows
@@ -55,7 +55,7 @@ def add_reference_adapter(model: Any) -> None:
     for name, parameter in model.named_parameters():
         if f".{REFERENCE}." in name:  # a whole module's copy starts in the base's dtype
             parameter.data = parameter.data.float()
-    if has_data(model):
+    if is_materialized(model):
         weights = get_peft_model_state_dict(model, adapter_name=TRAINED, save_embedding_layers=False)
         set_peft_model_state_dict(model, weights, adapter_name=REFERENCE)
     model.set_adapter(TRAINED)

@@ -21,13 +21,13 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from runner.core.errors import Refusal
-from runner.models.adapters.names import AdapterNames, module_of
+from runner.models.adapters.names import AdapterNames, owning_module
 from runner.models.adapters.settings import PLAIN_INITS, lora_init
-from runner.models.adapters.targets import outside_text
-from runner.models.base.architecture import AbsentTower, foreign_parts
+from runner.models.adapters.targets import tower_pattern
+from runner.models.base.architecture import AbsentTower, tower_names
 from runner.models.base.layers import is_inside
-from runner.models.vocabulary.embeddings import HEAD, role_of
-from runner.models.vocabulary.token_rows import fit_to_adapter, with_own_token_rows
+from runner.models.vocabulary.embeddings import HEAD, table_role
+from runner.models.vocabulary.token_rows import fit_to_adapter, replace_token_rows
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ CHECK_THE_BASE = "Check that base_model_name_or_path in its adapter_config.json 
 
 
 @contextmanager
-def reading(folder: Path | None) -> Iterator[None]:
+def refusing_load_errors(folder: Path | None) -> Iterator[None]:
     """Turn peft's errors about the adapter in `folder` into refusals."""
     try:
         yield
@@ -68,7 +68,7 @@ def import_gptqmodel_quietly() -> None:
         del os.environ[name]
 
 
-def has_data(model: Any) -> bool:
+def is_materialized(model: Any) -> bool:
     """Under FSDP, all processes but the first build the model empty and are sent its weights later."""
     return not next(model.parameters()).is_meta
 
@@ -97,7 +97,7 @@ def _read_weights(folder: Path) -> Weights:
         f"Cannot load the adapter in {folder}: {WEIGHTS_NAME} is damaged, or holds more than named tensors. "
         "Save the adapter again with peft's save_pretrained."
     )
-    with reading(folder):
+    with refusing_load_errors(folder):
         try:
             weights = load_peft_weights(str(folder), device="cpu")  # with weights_only, so that it runs no code
         except (pickle.UnpicklingError, EOFError, LookupError) as error:
@@ -118,7 +118,9 @@ def _untie_factors(settings: Any, weights: Weights) -> None:
 
     peft ties them by sharing memory, which lasts in some dtypes only, so the two may have grown apart in training.
     """
-    layers = {name for name in (module_of(key) for key in weights if ".lora_" in key) if role_of(f"{name}.weight")}
+    layers = {
+        name for name in (owning_module(key) for key in weights if ".lora_" in key) if table_role(f"{name}.weight")
+    }
     if len(layers) < 2 or not getattr(settings, "ensure_weight_tying", False):
         return
     settings.ensure_weight_tying = False
@@ -137,7 +139,7 @@ class StoredAdapter:
     def __init__(self, folder: Path, model: Any, *, strict: bool = True) -> None:
         self.folder, self.strict = folder, strict
         stored = _read_weights(folder)
-        with reading(folder):
+        with refusing_load_errors(folder):
             self.settings: Any = PeftConfig.from_pretrained(str(folder))
             names = AdapterNames(model)
             weights = stored if self.settings.is_prompt_learning else names.translate(self.settings, stored)
@@ -145,19 +147,19 @@ class StoredAdapter:
             _untie_factors(self.settings, weights)
         elif hasattr(self.settings, "ensure_weight_tying"):
             self.settings.ensure_weight_tying = False
-        towers = self._towers = foreign_parts(model)
-        covers_towers = any(is_inside(module_of(key), towers) for key in weights)
+        towers = self._towers = tower_names(model)
+        covers_towers = any(is_inside(owning_module(key), towers) for key in weights)
         if towers and not covers_towers and not getattr(self.settings, "exclude_modules", True):
-            self.settings.exclude_modules = outside_text(model)
+            self.settings.exclude_modules = tower_pattern(model)
 
         absent = [name for name in towers if isinstance(model.get_submodule(name), AbsentTower)]
         # For the vision and audio towers where those are not loaded. Text does not pass through them.
-        self.tower_weights = {key: value for key, value in weights.items() if is_inside(module_of(key), absent)}
+        self.tower_weights = {key: value for key, value in weights.items() if is_inside(owning_module(key), absent)}
         self.weights = {key: value for key, value in weights.items() if key not in self.tower_weights}
         self._has_scalar_head = model.get_output_embeddings() is None
         if self._has_scalar_head:  # it takes the place of a language model's head
             self.weights = {
-                key: value for key, value in self.weights.items() if role_of(f"{module_of(key)}.weight") != HEAD
+                key: value for key, value in self.weights.items() if table_role(f"{owning_module(key)}.weight") != HEAD
             }
 
     @property
@@ -173,15 +175,15 @@ class StoredAdapter:
         settings = self.settings
         if self._has_scalar_head and settings.task_type != "SEQ_CLS":
             settings.task_type = None  # a language model's adapter under a new scalar head
-        if settings.peft_type == "LORA" and (lora_init(vars(settings)) in PLAIN_INITS or not has_data(model)):
+        if settings.peft_type == "LORA" and (lora_init(vars(settings)) in PLAIN_INITS or not is_materialized(model)):
             settings.init_lora_weights = True  # so that a targeted layer that the file lacks adds nothing
         settings.inference_mode, settings.base_model_name_or_path = True, None
-        with reading(self.folder):
+        with refusing_load_errors(self.folder):
             fit_to_adapter(model, settings, self.folder)
             adapted = peft_model(model, settings)
             stray, missing = self._load(adapted, self.weights)
         # peft builds Monte Carlo LoRA's own weights only on a model with data.
-        if self.strict and (has_data(model) or not getattr(settings, "monteclora_config", None)):
+        if self.strict and (is_materialized(model) or not getattr(settings, "monteclora_config", None)):
             self._check_all_landed(adapted, stray, missing)
         self._keep_tower_weights(model)
         return adapted.requires_grad_(False).eval()
@@ -192,13 +194,13 @@ class StoredAdapter:
         `has_own_layers` says that the run has chosen the new adapter's layers, instead of taking this one's.
         """
         own = get_peft_model_state_dict(model, save_embedding_layers=False)
-        new_head = {key: value for key, value in own.items() if module_of(key) in SCALAR_HEADS}
-        weights = new_head | with_own_token_rows(self.weights, own)
+        new_head = {key: value for key, value in own.items() if owning_module(key) in SCALAR_HEADS}
+        weights = new_head | replace_token_rows(self.weights, own)
         # peft also loads tensors that are the base's own, such as trained norms, but does not save them again.
         in_base = {name for name, _ in (*model.named_parameters(), *model.named_buffers())} - own.keys()
         model.get_base_model().replaced_weights = {key: value for key, value in weights.items() if key in in_base}
         if not has_own_layers:
-            with reading(self.folder):
+            with refusing_load_errors(self.folder):
                 stray, missing = self._load(model, weights)
             self._check_all_landed(model, stray, missing)
             self._keep_tower_weights(model.get_base_model())
@@ -223,7 +225,7 @@ class StoredAdapter:
 
         peft converts some of them first, such as one pair of factors for each expert into those of a stack.
         """
-        if not has_data(adapted):
+        if not is_materialized(adapted):
             weights = {key: value.to("meta") for key, value in weights.items()}
         result: Any = set_peft_model_state_dict(adapted, weights)
         own = get_peft_model_state_dict(adapted, save_embedding_layers=False)
@@ -252,8 +254,8 @@ class StoredAdapter:
                 f"The adapter in {folder} lacks {len(missing)} of its weights, such as {missing[0]}, which would be "
                 "random. Check that it is complete."
             )
-        in_text = sorted(name for name in map(module_of, bare) if not is_inside(name, self._towers))
-        if in_text and has_data(adapted):
+        in_text = sorted(name for name in map(owning_module, bare) if not is_inside(name, self._towers))
+        if in_text and is_materialized(adapted):
             log.warning(
                 "The adapter in %s has no weights for %d layers that it targets, such as %s. It adds nothing there.",
                 *(folder, len(in_text), in_text[0]),

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from runner.core.errors import Refusal, did_you_mean
-from runner.models.base.architecture import foreign_parts, renamed, text_only_names
-from runner.models.base.layers import Layer, is_inside, layers_of, matches, whole_modules
+from runner.models.base.architecture import replace_prefix, text_only_names, tower_names
+from runner.models.base.layers import Layer, find_full_modules, is_inside, list_layers, matches_target
 from runner.specs.model import AdapterSpec
 
 # The layers that a stack of experts stands for, by their names in the checkpoints: a list for each of its parts.
@@ -15,8 +15,8 @@ STACKED_AS = {"gate_up_proj": (("gate_proj", "w1"), ("up_proj", "w3")), "down_pr
 
 def choose_layers(model: Any, adapter: AdapterSpec) -> tuple[list[Layer], list[str]]:
     """The layers that get LoRA, and the names of the modules that are trained whole."""
-    whole = whole_modules(model, adapter.full_modules)
-    layers = [layer for layer in layers_of(model) if not is_inside(layer.name, whole)]
+    whole = find_full_modules(model, adapter.full_modules)
+    layers = [layer for layer in list_layers(model) if not is_inside(layer.name, whole)]
     experts = [layer for layer in layers if layer.role == "expert"]
     if adapter.experts and not experts:
         raise Refusal("adapter.experts=true, and the model has no experts that an adapter can go on. Remove that key.")
@@ -34,7 +34,7 @@ def peft_targets(model: Any, chosen: list[Layer], whole: list[str]) -> dict[str,
     modules = {layer.name for layer in chosen if layer.parameter is None}
     parameters = {layer.parameter for layer in chosen if layer.parameter}
     # peft takes a module's name to mean the stack that once had a layer of that name, too.
-    stacked = [name for layer in layers_of(model) if layer.parameter for name in _names_of(layer)]
+    stacked = [name for layer in list_layers(model) if layer.parameter for name in _names_of(layer)]
     other_modules = {name for name, _ in model.named_modules()}.union(stacked) - modules
     other_parameters = {name for name, _ in model.named_parameters()} - parameters
     whole_names = _shortest_suffixes(whole, other_modules - set(whole), 1)
@@ -42,13 +42,13 @@ def peft_targets(model: Any, chosen: list[Layer], whole: list[str]) -> dict[str,
         "modules_to_save": whole_names or None,
         "target_modules": _shortest_suffixes(modules, other_modules, 1),  # for None, peft would choose some
         "target_parameters": _shortest_suffixes(parameters, other_parameters, 2) or None,
-        "exclude_modules": outside_text(model),
+        "exclude_modules": tower_pattern(model),
     }
 
 
-def outside_text(model: Any) -> str | None:
+def tower_pattern(model: Any) -> str | None:
     """A pattern for the modules of the towers."""
-    parts = "|".join(map(re.escape, foreign_parts(model)))
+    parts = "|".join(map(re.escape, tower_names(model)))
     return rf"({parts})(\..*)?" if parts else None
 
 
@@ -82,7 +82,7 @@ def _named(plain: dict[str, str], layers: list[Layer], adapter: AdapterSpec) -> 
         matched = [
             layer
             for layer in layers
-            if any(matches(plain, target, name) for name in _names_of(layer))
+            if any(matches_target(plain, target, name) for name in _names_of(layer))
             and (layer.role in ("linear", "expert") or layer.name.rpartition(".")[2] in words)
         ]
         usable = [layer for layer in matched if _may_adapt(layer, adapter)]
@@ -119,7 +119,7 @@ def _refuse_target(
 
 def _refuse_half_a_stack(plain: dict[str, str], layer: Layer, targets: Sequence[str]) -> None:
     def is_named(name: str) -> bool:
-        return any(matches(plain, target, name) for target in targets)
+        return any(matches_target(plain, target, name) for target in targets)
 
     owner, _, leaf = layer.name.rpartition(".")
     if layer.parameter is None or is_named(layer.name):
@@ -139,7 +139,7 @@ def freeze(model: Any, adapter: AdapterSpec) -> None:
     def matching(key: str, patterns: Sequence[str]) -> set[int]:
         found: set[int] = set()
         for pattern in patterns:
-            names = [n for n in parameters if re.search(pattern, n) or re.search(pattern, renamed(n, plain))]
+            names = [n for n in parameters if re.search(pattern, n) or re.search(pattern, replace_prefix(n, plain))]
             if not names:
                 example = list(parameters)[len(parameters) // 2]
                 raise Refusal(f"adapter.{key} has {pattern}, which matches no weight. Their names are like {example}.")

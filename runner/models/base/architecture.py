@@ -84,7 +84,7 @@ def _classifier(config_class: Any) -> Any:
 def _text_model(cls: Any, towers: bool) -> Any:
     def __init__(self: Any, config: Any, *args: Any, **kwargs: Any) -> None:
         cls.__init__(self, config, *args, **kwargs)
-        for name in [] if towers else foreign_parts(self):
+        for name in [] if towers else tower_names(self):
             if not _embeds_tokens(self.get_submodule(name)):
                 self.set_submodule(name, AbsentTower())
 
@@ -113,15 +113,15 @@ def _decoder(model: Any) -> tuple[str, Any]:
     return found[-1] if found else ("", None)
 
 
-def text_parts(model: Any) -> list[str]:
+def text_module_names(model: Any) -> list[str]:
     """The names of a multimodal model's decoder and head. Empty for a text-only model."""
     decoder, head = _decoder(model)[0], model.get_output_embeddings() or getattr(model, "score", None)
     return [decoder, *(name for name, module in model.named_modules() if module is head)] if decoder else []
 
 
-def foreign_parts(model: Any) -> list[str]:
+def tower_names(model: Any) -> list[str]:
     """The names of the modules that are not the text model's: towers, projectors and their placeholders."""
-    text = text_parts(model)
+    text = text_module_names(model)
     holders = {name.rsplit(".", depth)[0] for name in text for depth in range(1, name.count(".") + 1)} | {""}
     return [
         name
@@ -137,12 +137,12 @@ def lacks_towers(model: nn.Module) -> bool:
 
 def text_only_names(model: Any) -> dict[str, str]:
     """For a multimodal model's decoder and head, the name that each has in a text-only model."""
-    decoder, *heads = text_parts(model) or [TEXT_ONLY_PREFIX]
+    decoder, *heads = text_module_names(model) or [TEXT_ONLY_PREFIX]
     names = {decoder: TEXT_ONLY_PREFIX} | {head: head.rpartition(".")[2] for head in heads}
     return {own: plain for own, plain in names.items() if own != plain}
 
 
-def renamed(name: str, prefixes: dict[str, str]) -> str:
+def replace_prefix(name: str, prefixes: dict[str, str]) -> str:
     return next((new + name[len(old) :] for old, new in prefixes.items() if f"{name}.".startswith(f"{old}.")), name)
 
 

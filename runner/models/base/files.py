@@ -92,17 +92,17 @@ def weight_files(folder: Path) -> list[Path]:
     ]
 
 
-def state_of_weights(folder: Path) -> tuple[object, ...]:
+def weight_file_stats(folder: Path) -> tuple[object, ...]:
     """Changes whenever the weights do, and sometimes when they do not. It reads none of them."""
     return tuple((file.name, (stat := file.stat()).st_size, stat.st_ctime_ns) for file in weight_files(folder))
 
 
 def hash_weights(folder: Path) -> str:
     """By content, because neither a path nor a modification time tells a changed model from the old one."""
-    return _hash_once(folder, state_of_weights(folder))
+    return _hash_once(folder, weight_file_stats(folder))
 
 
-def own_code_hint(path: str, revision: str | None) -> str:
+def remote_code_hint(path: str, revision: str | None) -> str:
     """A sentence with a leading space, if the model's config.json names code of its own."""
     with suppress(Refusal):
         if read_model_config(path, revision).get("auto_map"):

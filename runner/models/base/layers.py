@@ -10,8 +10,8 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from runner.core.errors import Refusal, did_you_mean
-from runner.models.base.architecture import foreign_parts, renamed, text_only_names
-from runner.models.experts.stacks import has_inputs_first, quantized_stacks, stacks_of
+from runner.models.base.architecture import replace_prefix, text_only_names, tower_names
+from runner.models.experts.stacks import has_inputs_first, quantized_stacks, stack_names
 from runner_kernels.grouped import StackQuantization
 
 ROUTER = re.compile(r"\.(gate|router|shared_expert_gate)(\.|$)")
@@ -58,16 +58,16 @@ def is_inside(name: str, modules: list[str]) -> bool:
     return any(f"{name}.".startswith(f"{module}.") for module in modules)
 
 
-def layers_of(model: Any) -> list[Layer]:
+def list_layers(model: Any) -> list[Layer]:
     """Of a model without an adapter. A stack of experts counts as a layer, by its weight's name."""
-    outside = foreign_parts(model)
+    outside = tower_names(model)
     modules = {name: module for name, module in model.named_modules() if not is_inside(name, outside)}
     head = model.get_output_embeddings() or getattr(model, "score", None)
     has_experts = any(name.endswith(".experts") or hasattr(module, "num_experts") for name, module in modules.items())
     layers = []
     for name, module in modules.items():
         parent, _, leaf = name.rpartition(".")
-        layers += [Layer(f"{name}.{stack}", "expert", f"{name}.{stack}") for stack in stacks_of(module)]
+        layers += [Layer(f"{name}.{stack}", "expert", f"{name}.{stack}") for stack in stack_names(module)]
         if module is head:
             layers.append(Layer(name, "head"))
         elif has_experts and ROUTER.search(name) and (is_linear(module) or _has_matrix(module)):
@@ -85,7 +85,7 @@ def layers_of(model: Any) -> list[Layer]:
 def has_unknown_experts(model: nn.Module) -> bool:
     """Whether it has experts that are neither linear layers nor stacks of a known form."""
     return any(
-        name.endswith(".experts") and not stacks_of(module) and not any(map(is_linear, module.modules()))
+        name.endswith(".experts") and not stack_names(module) and not any(map(is_linear, module.modules()))
         for name, module in model.named_modules()
     )
 
@@ -107,15 +107,15 @@ def stack_sizes(experts: nn.Module, name: str) -> tuple[int, int, int]:
     return (count, first, second) if has_inputs_first(experts) else (count, second, first)
 
 
-def matches(plain: dict[str, str], target: str, name: str) -> bool:
+def matches_target(plain: dict[str, str], target: str, name: str) -> bool:
     """`plain` is the model's `text_only_names`, so that a pattern may leave out the multimodal prefix."""
-    forms = (name, renamed(name, plain))
+    forms = (name, replace_prefix(name, plain))
     return any(f".{form}".endswith(f".{target}") or re.fullmatch(target, form) for form in forms)
 
 
-def whole_modules(model: Any, wanted: Sequence[str]) -> list[str]:
+def find_full_modules(model: Any, wanted: Sequence[str]) -> list[str]:
     """The modules that `adapter.full_modules` names."""
-    outside = foreign_parts(model)
+    outside = tower_names(model)
     names = [
         name
         for name, module in model.named_modules()
@@ -123,7 +123,7 @@ def whole_modules(model: Any, wanted: Sequence[str]) -> list[str]:
     ]
     plain, found = text_only_names(model), []
     for entry in wanted:
-        if not (named := [name for name in names if matches(plain, entry, name)]):
+        if not (named := [name for name in names if matches_target(plain, entry, name)]):
             leaves = sorted({leaf for name in names if not (leaf := name.rpartition(".")[2]).isdigit()} - {""})
             raise Refusal(
                 f"adapter.full_modules names {entry}, and the model has no such module."
@@ -135,7 +135,7 @@ def whole_modules(model: Any, wanted: Sequence[str]) -> list[str]:
 
 def quantized_layers(model: Any, full_modules: Sequence[str]) -> list[Layer]:
     """Those that are quantized as the model loads. The stacks among them go into 4 bits only."""
-    whole = whole_modules(model, full_modules)
+    whole = find_full_modules(model, full_modules)
 
     def can_be_packed(name: str) -> bool:
         owner, _, leaf = name.rpartition(".")
@@ -143,7 +143,7 @@ def quantized_layers(model: Any, full_modules: Sequence[str]) -> list[Layer]:
 
     return [
         layer
-        for layer in layers_of(model)
+        for layer in list_layers(model)
         if layer.role in ("linear", "expert") and not is_inside(layer.name, whole)
         if layer.parameter is None or can_be_packed(layer.parameter)
     ]

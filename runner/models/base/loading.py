@@ -13,15 +13,15 @@ from torch import nn
 from transformers import AutoConfig, FineGrainedFP8Config, Mxfp4Config
 
 from runner.core.errors import Refusal
-from runner.models.base.architecture import foreign_parts, lacks_towers, model_class
-from runner.models.base.files import DEQUANTIZED, PACKED_FORMATS, own_code_hint, stored_quantization
+from runner.models.base.architecture import lacks_towers, model_class, tower_names
+from runner.models.base.files import DEQUANTIZED, PACKED_FORMATS, remote_code_hint, stored_quantization
 from runner.models.base.quantization import (
     LoadQuantized,
     dequantized_state,
+    disable_eval_shortcuts,
     quantization_config,
     round_like,
     shape_empty_4bit_weights,
-    steady_quantized_layers,
 )
 from runner.models.base.spec import BaseModelSpec, Rounding
 from runner.specs.model import PolicySpec, QuantizationSpec
@@ -83,18 +83,18 @@ def load_base(base: BaseModelSpec, options: LoadOptions, device: torch.device | 
     model.load_options = options
     model.has_new_head = bool(missing)  # the files lack the scalar head, so it starts random
     if lacks_towers(model):
-        log.debug("Not loaded, and so reported as unexpected: %s.", ", ".join(foreign_parts(model)))
+        log.debug("Not loaded, and so reported as unexpected: %s.", ", ".join(tower_names(model)))
     if missing:
         _initialise_scalar_head(model, options.seed)
     if not options.keep_dropout:
         remove_dropout(model)
-    steady_quantized_layers(model)
+    disable_eval_shortcuts(model)
     if base.plugins:
         base.plugins.model_loaded(model)
     if base.rounded_as and device != META:
         round_like(model, _quantized_twin(base, base.rounded_as, options, device))
     if options.scalar_head and tokenizer is not None:
-        settle_padding(model, tokenizer)
+        align_padding_token(model, tokenizer)
     return model
 
 
@@ -185,7 +185,7 @@ def _refusing_bad_files(base: BaseModelSpec) -> Iterator[None]:
     except (OSError, ValueError, ImportError) as error:
         hint = ""
         if not base.trust_remote_code:
-            hint = own_code_hint(base.path, base.revision)
+            hint = remote_code_hint(base.path, base.revision)
         raise Refusal(f"Cannot load {base.path}: {error}{hint}") from error
 
 
@@ -227,7 +227,7 @@ def remove_dropout(model: nn.Module) -> None:
                 setattr(module, name, 0.0)
 
 
-def settle_padding(model: Any, tokenizer: Any) -> int:
+def align_padding_token(model: Any, tokenizer: Any) -> int:
     """Give a classifier and its tokenizer one padding token: the classifier scores the last token that is not it.
 
     An adapter reloads on the base's own config. So a padding token named there wins, and otherwise we take one that

@@ -93,7 +93,7 @@ def _commonest_dtype(tensors: list[StoredTensor]) -> str:
     return sizes.most_common(1)[0][0]
 
 
-def own_dtype(path: str, revision: str | None) -> str:
+def stored_dtype(path: str, revision: str | None) -> str:
     """Return the dtype of most of a model's weights. The files are asked first, because config.json can be wrong."""
     config = read_model_config(path, revision)
     quantization = stored_quantization(config)
@@ -106,7 +106,7 @@ def own_dtype(path: str, revision: str | None) -> str:
 def _wide_tensors(model: Any, start: BaseModelSpec) -> dict[str, StoredTensor]:
     """Return the tensors that a 16-bit checkpoint holds in another dtype, by the names that they have in `model`."""
     tensors = stored_tensors(start.path, start.revision)
-    if len({tensor.dtype for tensor in tensors}) < 2 or (own := own_dtype(start.path, start.revision)) == "fp32":
+    if len({tensor.dtype for tensor in tensors}) < 2 or (own := stored_dtype(start.path, start.revision)) == "fp32":
         return {}
     transforms = get_model_conversion_mapping(model)
     renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
@@ -137,7 +137,7 @@ def restore_wide_tensors(model: Any, start: BaseModelSpec, tensors: Mapping[str,
             tensor.data = stored.float()
 
 
-def restore_whole_modules(model: Any, adapter: Path) -> None:
+def restore_full_modules(model: Any, adapter: Path) -> None:
     """Give the modules that an adapter trains whole their stored values. peft rounds them to the base's dtype."""
     copies = {
         name.replace(".modules_to_save.default.", "."): weight

@@ -26,7 +26,7 @@ from runner.models.base.layers import (
     quantized_layers,
     stack_sizes,
 )
-from runner.models.experts.stacks import dense_stack, mark_quantized, quantized_stacks
+from runner.models.experts.stacks import dense_stack, quantized_stacks, register_quantized_stack
 from runner.specs.model import QuantizationSpec
 from runner_kernels.grouped import StackQuantization
 
@@ -117,7 +117,7 @@ class _QuantizeWeights(ConversionOps):
                 raise ValueError(f"{name} is stored as {tuple(stack.shape)}, not as {stack_sizes(experts, leaf)}")
             scales = torch.bfloat16 if self.settings.bnb_4bit_use_double_quant else torch.float32
             quantization = StackQuantization(tuple(stack.shape), stack.dtype, self.settings.bnb_4bit_quant_type, scales)
-            mark_quantized(experts, leaf, quantization)
+            register_quantized_stack(experts, leaf, quantization)
             converted[name] = nn.Parameter(quantization.quantize(stack, self.settings.bnb_4bit_quant_storage), False)
         return converted
 
@@ -133,7 +133,7 @@ def shape_empty_4bit_weights(model: nn.Module) -> None:
         layer.weight = Params4bit(packed, False, state, quant_storage=layer.quant_storage, bnb_quantized=True)
 
 
-def steady_quantized_layers(model: nn.Module) -> None:
+def disable_eval_shortcuts(model: nn.Module) -> None:
     """On a CPU, bitsandbytes' layers compute differently in eval mode, which the reference and evaluation run in.
 
     A 4-bit one may repack its weight into a form with no backward pass, and an 8-bit one rounds its input too.

@@ -59,7 +59,7 @@ def _of_both_halves(experts: Any, inner: Tensor) -> Tensor:
 _FORMS = (_plain, _clamped_before, _clamped_after, _clamped_and_shifted, _of_both_halves)
 
 
-def gate_of(experts: Any) -> Gate | None:
+def find_gate(experts: Any) -> Gate | None:
     """For experts that follow transformers' interface and have a gate. None if it has no known form."""
     if "gate_form" not in vars(experts):
         with torch.no_grad(), torch.device("cpu"), torch.autocast("cpu", enabled=False):

@@ -9,7 +9,7 @@ from peft.tuners.lora.layer import ParamWrapper
 from torch import Tensor, nn
 from transformers.models.llama4.modeling_llama4 import Llama4TextExperts
 
-from runner.models.experts.gates import gate_of
+from runner.models.experts.gates import find_gate
 from runner.models.subclass import computes_like, mix_in
 from runner_kernels.dispatch import matmul_dtype
 from runner_kernels.grouped import Stack, StackQuantization, grouped_project
@@ -17,7 +17,7 @@ from runner_kernels.grouped import Stack, StackQuantization, grouped_project
 Adapters = dict[str, list[tuple[Tensor, Tensor]]]
 
 
-def stacks_of(module: Any) -> tuple[str, ...]:
+def stack_names(module: Any) -> tuple[str, ...]:
     """The names of the module's stacked weights, if it holds experts of a known form."""
     if _is_routed(module):
         return ("gate_up_proj" if module.has_gate else "up_proj", "down_proj")
@@ -28,7 +28,7 @@ def _is_routed(module: nn.Module) -> bool:
     """Whether it follows transformers' interface for experts, with nothing but a known gate between its products."""
     if "has_gate" not in vars(module) or "is_transposed" not in vars(module) or module.has_post_expert_norm:
         return False
-    return not module.has_gate or gate_of(module) is not None
+    return not module.has_gate or find_gate(module) is not None
 
 
 def has_inputs_first(experts: Any) -> bool:
@@ -45,7 +45,7 @@ def dense_stack(experts: nn.Module, name: str) -> Tensor:
     return stack if quantization is None else quantization.dequantize(stack)
 
 
-def mark_quantized(experts: Any, name: str, quantization: StackQuantization) -> None:
+def register_quantized_stack(experts: Any, name: str, quantization: StackQuantization) -> None:
     experts.quantized_stacks = quantized_stacks(experts) | {name: quantization}
     _take_over(experts)
 
@@ -73,7 +73,7 @@ class RoutedExperts(nn.Module):
             out = _project(self, name, rows, ends, adapters)
             return out + getattr(self, f"{name}_bias")[owner].to(out.dtype) if self.has_bias else out
 
-        up, down = stacks_of(self)
+        up, down = stack_names(self)
         inner = project(up, hidden_states[order // top_k_index.shape[-1]])
         rows = project(down, self.gate_form(self, inner) if self.has_gate else self.act_fn(inner))
         by_token = torch.empty_like(rows).index_copy_(0, order, rows).view(*top_k_index.shape, -1)
@@ -122,8 +122,8 @@ def adapting_experts(model: nn.Module) -> Iterator[None]:
         for module, name, weight in packed:
             setattr(module, name, weight)
     for wrapper in model.modules():
-        if isinstance(wrapper, ParamWrapper) and stacks_of(experts := wrapper.get_base_layer()):
-            if wrapper.parameter_name not in stacks_of(experts):
+        if isinstance(wrapper, ParamWrapper) and stack_names(experts := wrapper.get_base_layer()):
+            if wrapper.parameter_name not in stack_names(experts):
                 raise ValueError(f"an adapter on the experts' {wrapper.parameter_name} is not supported")
             mix_in(wrapper, FactoredLora)
             _take_over(experts)

@@ -12,7 +12,7 @@ from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from runner.models.subclass import has_own_forward, mix_in, original_class
+from runner.models.subclass import has_patched_forward, mix_in, original_class
 from runner_kernels.projection import Projection, project
 
 # By name, because importing bitsandbytes takes seconds.
@@ -30,12 +30,12 @@ def _class_path(module: nn.Module) -> str:
 
 def is_known_base(module: nn.Module) -> bool:
     known = original_class(module) in (nn.Linear, Conv1D) or _class_path(module) == _BASE_4BIT
-    return known and not has_own_forward(module)
+    return known and not has_patched_forward(module)
 
 
 def lora_obstacle(layer: Any) -> str | None:
     """Why this LoRA layer's active adapters cannot be fused."""
-    if _class_path(layer) not in _PLAIN_LORA or has_own_forward(layer) or not is_known_base(layer.base_layer):
+    if _class_path(layer) not in _PLAIN_LORA or has_patched_forward(layer) or not is_known_base(layer.base_layer):
         return f"it does not cover {type(layer.base_layer).__name__} layers"
     active = [name for name in layer.active_adapters if name in layer.lora_A]
     if len(active) > 1:
@@ -48,7 +48,7 @@ def lora_obstacle(layer: Any) -> str | None:
     return None
 
 
-def describe(module: Any, x: Tensor) -> Projection | None:
+def as_projection(module: Any, x: Tensor) -> Projection | None:
     """What calling the module on x would compute now, if the kernel can stand in for that."""
     if not torch.is_grad_enabled() and x.shape[:-1].numel() < _DECODING_ROWS:
         return None
@@ -98,7 +98,7 @@ class Siblings:
     def output_of(self, layer: nn.Module, x: Tensor) -> Tensor | None:
         if self.is_first_call:
             self.is_first_call = False
-            described = {one: projection for one in self.layers if (projection := describe(one, x)) is not None}
+            described = {one: projection for one in self.layers if (projection := as_projection(one, x)) is not None}
             if described:
                 self.input, self.waiting = x, dict(zip(described, project(x, list(described.values())), strict=True))
         return self.waiting.pop(layer, None) if x is self.input else None
@@ -106,7 +106,7 @@ class Siblings:
 
 class FusedLinear(nn.Module):
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-        projection = None if args or kwargs else describe(self, x)
+        projection = None if args or kwargs else as_projection(self, x)
         return super().forward(x, *args, **kwargs) if projection is None else project(x, [projection])[0]
 
 
@@ -118,7 +118,7 @@ class FusedLora(FusedLinear):
         return super().forward(x, *args, **kwargs) if out is None else out
 
 
-def run_alone(layer: nn.Module) -> None:
+def detach_from_siblings(layer: nn.Module) -> None:
     """For a layer that will not get the input that its siblings do."""
     if isinstance(layer, FusedLora) and layer.siblings:
         layer.siblings.layers.remove(layer)

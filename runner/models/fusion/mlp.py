@@ -8,7 +8,7 @@ from transformers.models.llama.modeling_llama import LlamaMLP
 from transformers.models.llama4.modeling_llama4 import Llama4TextMLP
 from transformers.models.phi3.modeling_phi3 import Phi3MLP
 
-from runner.models.fusion.linear import describe
+from runner.models.fusion.linear import as_projection
 from runner.models.subclass import computes_like, mix_in
 from runner_kernels.gated import Activation, gated
 from runner_kernels.projection import gated_project
@@ -27,7 +27,7 @@ class FusedMLP(nn.Module):
         gate, up = (
             self.gate_up_proj(x).chunk(2, -1) if self.has_joint_projection else (self.gate_proj(x), self.up_proj(x))
         )
-        down = describe(self.down_proj, gate) if self.reads_down_weights else None
+        down = as_projection(self.down_proj, gate) if self.reads_down_weights else None
         if down is None:
             return self.down_proj(gated(gate, up, self.fused_activation))
         return gated_project(gate, up, self.fused_activation, down)

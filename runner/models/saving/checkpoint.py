@@ -17,7 +17,7 @@ from runner.core.files import atomic_folder
 from runner.models.base.spec import BaseModelSpec
 from runner.models.policy import PolicyLoader
 from runner.models.saving.writing import save_model
-from runner.models.start import check_code_is_trusted, find_start, find_start_of, kept_tokenizer
+from runner.models.start import check_code_is_trusted, find_run_start, find_start, kept_tokenizer
 from runner.rendering.tokenizer import load_tokenizer
 from runner.runs.checkpoints import read_checkpoint
 from runner.runs.opening import SavedModel, open_model
@@ -78,7 +78,7 @@ def _write_as_model(saved: SavedModel, plugins: Plugins, folder: Path) -> None:
     names = [key.removeprefix("weights/") for key in checkpoint if key.startswith("weights/")]
     policy = saved.policy
     convert_init_from(policy)
-    start = find_start_of(saved, plugins)
+    start = find_run_start(saved, plugins)
     tokenizer = checkpoint_tokenizer(saved)
 
     # An adapter needs the base's layers, and neither their values nor their quantization.

@@ -19,7 +19,7 @@ from runner.core.files import read_json
 from runner.core.hashing import digest
 from runner.models.adapters.attaching import TRAINED
 from runner.models.adapters.stored import StoredAdapter, add_inherited_weights
-from runner.models.base.architecture import foreign_parts, lacks_towers, text_parts
+from runner.models.base.architecture import lacks_towers, text_module_names, tower_names
 from runner.models.base.files import ORIGIN_FILE, PROCESSOR_FILES, config_file, read_model_config
 from runner.models.base.layers import is_inside
 from runner.models.base.loading import CPU, from_pretrained, plain_model
@@ -83,14 +83,14 @@ def with_towers(model: Any) -> Any:
     base = replace(model.base_spec, quantization=NOT_QUANTIZED)
     options = replace(model.load_options, dtype="auto", towers=True)  # in that dtype, the files are only mapped
     whole, missing = from_pretrained(base, options, CPU)
-    towers = foreign_parts(whole)
+    towers = tower_names(whole)
     if lacking := [name for name in missing if is_inside(name, towers)]:
         log.warning("%s lacks %d of its towers' weights, so those are saved random.", base.path, len(lacking))
     for name in towers:
         whole.get_submodule(name).to(model.dtype)
     if base.adapter and getattr(model, "tower_weights", None):
         StoredAdapter(base.adapter, whole, strict=base.strict_adapter).merge_into_towers(whole)
-    for name in text_parts(model):
+    for name in text_module_names(model):
         whole.set_submodule(name, model.get_submodule(name))
     whole.config = model.config
     whole.base_spec = model.base_spec

@@ -30,7 +30,7 @@ _MODEL_FILES = (
 Tables = dict[str, Tensor]  # by EMBEDDING and HEAD
 
 
-def role_of(key: str) -> str | None:
+def table_role(key: str) -> str | None:
     """EMBEDDING or HEAD, for the name of one of their weights. Those inside numbered layers are something else."""
     match = _LAYER.search(key)
     if match is None or re.search(r"\.\d+\.|vision|visual|audio|mtp", key):
@@ -49,7 +49,7 @@ def model_tables(path: str, revision: str | None) -> Tables:
         with suppress(OSError):  # loading the model says what is wrong with its files
             files = [fetch(name)]
             if name.endswith(".json"):
-                shards = {shard for key, shard in read_json(files[0])["weight_map"].items() if role_of(key)}
+                shards = {shard for key, shard in read_json(files[0])["weight_map"].items() if table_role(key)}
                 files = [fetch(shard) for shard in sorted(shards)]
             tables = _by_role(files, ".weight")
             return tables if EMBEDDING in tables else {}
@@ -65,7 +65,7 @@ def adapter_rows(folder: Path) -> dict[str, dict[int, Tensor]]:
     """The single rows that it has trained, by role and token."""
     settings = read_json(folder / ADAPTER_FILE)
     indices = settings.get("trainable_token_indices") or settings.get("token_indices") or {}  # with LoRA, or alone
-    ids = {role_of(f"{name}.weight"): each for name, each in indices.items()} if isinstance(indices, dict) else None
+    ids = {table_role(f"{name}.weight"): each for name, each in indices.items()} if isinstance(indices, dict) else None
     return {
         role: dict(zip(indices if ids is None else ids[role], rows, strict=True))
         for role, rows in _by_role(_adapter_files(folder), ".trainable_tokens_delta").items()
@@ -83,7 +83,7 @@ def _by_role(files: list[Path], suffix: str) -> Tables:
     for file in files:
         for key, tensor in _tensors(file):
             if key.endswith(suffix) and tensor.ndim == 2 and tensor.is_floating_point():
-                tables.setdefault(str(role_of(key)), tensor)
+                tables.setdefault(str(table_role(key)), tensor)
     return tables
 
 
@@ -93,7 +93,7 @@ def _tensors(file: Path) -> Iterator[tuple[str, Tensor]]:
         if file.suffix == ".bin":
             stored = torch.load(file, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
             entries = stored.items() if isinstance(stored, dict) else ()
-            yield from ((key, tensor) for key, tensor in entries if isinstance(tensor, Tensor) and role_of(str(key)))
+            yield from ((key, tensor) for key, tensor in entries if isinstance(tensor, Tensor) and table_role(str(key)))
             return
         with safe_open(file, "pt") as opened:
-            yield from ((key, opened.get_tensor(key)) for key in opened.keys() if role_of(key))  # noqa: SIM118
+            yield from ((key, opened.get_tensor(key)) for key in opened.keys() if table_role(key))  # noqa: SIM118

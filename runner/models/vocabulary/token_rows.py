@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from runner.core.errors import Refusal
 from runner.core.overrides import override
 from runner.models.subclass import mix_in
-from runner.models.vocabulary.embeddings import EMBEDDING, HEAD, Tables, adapter_rows, adapter_tables, role_of
+from runner.models.vocabulary.embeddings import EMBEDDING, HEAD, Tables, adapter_rows, adapter_tables, table_role
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,7 +89,7 @@ def resize(model: Any, size: int) -> None:
     with torch.random.fork_rng(devices=[]):
         model.resize_token_embeddings(size, mean_resizing=False)
     for name, parameter in model.named_parameters():
-        if parameter.shape != shapes.get(name, parameter.shape) and not role_of(name.replace(".bias", ".weight")):
+        if parameter.shape != shapes.get(name, parameter.shape) and not table_role(name.replace(".bias", ".weight")):
             raise Refusal(
                 f"This model's vocabulary cannot grow, because {name} has a row for each token too. "
                 "Use tokens that it has in reserve, such as <unused0>."
@@ -107,15 +107,15 @@ def fit_to_adapter(model: Any, settings: Any, folder: Path) -> None:
         resize(model, max(whole or [len(model.get_input_embeddings().weight), *needed]))
     indices = getattr(settings, "trainable_token_indices", None)
     if isinstance(indices, dict) and model.get_output_embeddings() is None:  # under a new scalar head
-        settings.trainable_token_indices = {k: ids for k, ids in indices.items() if role_of(f"{k}.weight") != HEAD}
+        settings.trainable_token_indices = {k: ids for k, ids in indices.items() if table_role(f"{k}.weight") != HEAD}
 
 
-def with_own_token_rows(stored: dict[str, Tensor], own: dict[str, Tensor]) -> dict[str, Tensor]:
+def replace_token_rows(stored: dict[str, Tensor], own: dict[str, Tensor]) -> dict[str, Tensor]:
     """A continued adapter's weights with the new one's token rows, which `TokenRows` has carried over."""
 
     def is_rows(key: str) -> bool:
         weight = re.sub(r"\.(original_module|modules_to_save)", "", key).replace(".bias", ".weight")
-        return ".token_adapter." in key or (not (key in stored and key in own) and role_of(weight) is not None)
+        return ".token_adapter." in key or (not (key in stored and key in own) and table_role(weight) is not None)
 
     kept = {key: value for key, value in stored.items() if not is_rows(key)}
     return kept | {key: value for key, value in own.items() if is_rows(key)}
@@ -135,7 +135,7 @@ def trained_rows(layer: Any) -> tuple[Any, list[int], Tensor] | None:
     return base, ids, rows.to(base.weight.dtype)
 
 
-def slots(tokens: Tensor, ids: list[int]) -> tuple[Tensor, Tensor]:
+def find_token_slots(tokens: Tensor, ids: list[int]) -> tuple[Tensor, Tensor]:
     """Whether each token is among `ids`, and where."""
     is_row, slot = (tokens[..., None] == torch.tensor(ids).to(tokens.device, non_blocking=True)).max(-1)
     return is_row, slot
@@ -150,7 +150,7 @@ class RowEmbedding(nn.Module):
         if layer.disable_adapters or not (found := trained_rows(layer)) or not found[1]:
             return plain
         base, ids, rows = found
-        is_row, slot = slots(tokens, ids)
+        is_row, slot = find_token_slots(tokens, ids)
         own = F.embedding(slot, rows, ids.index(base.padding_idx) if base.padding_idx in ids else None)
         scale = getattr(base, "embed_scale", None)
         return torch.where(is_row[..., None], own if scale is None else own * torch.as_tensor(scale).to(own), plain)

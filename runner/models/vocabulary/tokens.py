@@ -24,7 +24,7 @@ from runner.models.vocabulary.embeddings import (
     adapter_rows,
     adapter_tables,
     model_tables,
-    role_of,
+    table_role,
 )
 from runner.models.vocabulary.token_rows import TokenRows
 from runner.rendering.probes import control_ids, leading_ids, plain_chats, template_text, turn_end_ids
@@ -159,7 +159,9 @@ def _token_ids(group: Group) -> set[int]:
     return set(group.prompt.ids).union(*(completion.ids for completion in group.completions))
 
 
-def check_ids(policy: PolicySpec, start: BaseModelSpec, tokenizer: Any, data: PreparedData, size: int | None) -> None:
+def check_token_ids(
+    policy: PolicySpec, start: BaseModelSpec, tokenizer: Any, data: PreparedData, size: int | None
+) -> None:
     """Refuses data with a token that would have no row in an embedding of `size`. Needs none of the base's weights."""
     if size is None or len(tokenizer) <= size:
         return
@@ -194,7 +196,7 @@ def _after_adapter(tables: Tables, start: BaseModelSpec) -> tuple[Tables, dict[s
         return tables, {}
     inherited, tables = adapter_rows(start.adapter), dict(tables)
     settings = read_json(start.adapter / ADAPTER_FILE)
-    whole = {role_of(f"{name}.weight") for name in settings.get("modules_to_save") or []} - {None}
+    whole = {table_role(f"{name}.weight") for name in settings.get("modules_to_save") or []} - {None}
     if whole and settings.get("ensure_weight_tying") and HEAD not in tables:  # one copy serves as both
         whole = {EMBEDDING, HEAD}
     base = dict(tables)

@@ -9,7 +9,7 @@ from runner.config.credentials import without_secrets
 from runner.core.errors import RowError
 from runner.core.row import shared_length
 from runner.models.base.loading import plain_model
-from runner.models.start import as_trained
+from runner.models.start import pin_to_run
 from runner.publishing.card.loading import LoadingCode, describe_loading
 from runner.rendering.messages import TextOrDicts
 from runner.rendering.renderer import Renderer
@@ -33,7 +33,7 @@ def final_code(
         dtype = policy.compute_dtype
         start = plain_model(model).base_spec
         if not Path(start.path).is_dir():  # the run knows the commit of a base from the hub
-            loading.options["revision"] = repr(as_trained(start, run).revision)
+            loading.options["revision"] = repr(pin_to_run(start, run).revision)
     return example_code(loading, renderer, name=".", dtype=dtype, is_chat=is_chat, scores=policy.scalar_head)
 
 

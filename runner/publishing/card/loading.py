@@ -12,7 +12,7 @@ from typing import Any
 import transformers
 from peft import load_peft_weights
 
-from runner.models.base.architecture import foreign_parts, renamed, text_only_names, text_parts
+from runner.models.base.architecture import replace_prefix, text_module_names, text_only_names, tower_names
 from runner.models.base.files import DEQUANTIZED, TORCH_NAMES, stored_quantization
 from runner.models.base.layers import is_bitsandbytes_linear, is_linear
 from runner.models.base.loading import plain_model
@@ -92,9 +92,9 @@ def describe_loading(model: Any, folder: Path, policy: PolicySpec) -> LoadingCod
 
 def _has_text_only_names(model: Any, folder: Path) -> bool:
     """Return whether the adapter was trained on a multimodal checkpoint's text-only class, which has other names."""
-    if not text_parts(model) or type(model.config) not in AUTO_CLASSES["AutoModelForCausalLM"]:
+    if not text_module_names(model) or type(model.config) not in AUTO_CLASSES["AutoModelForCausalLM"]:
         return False
-    decoder = text_parts(model)[0]
+    decoder = text_module_names(model)[0]
     keys = [key for key in load_peft_weights(str(folder), device="cpu") if ".lora_" in key]
     return bool(keys) and not any(f".{decoder}." in key for key in keys)
 
@@ -157,7 +157,7 @@ def _describe_quantization(
         return
 
     modules = {
-        renamed(PEFT_WRAPPERS.sub("", name), renamings): module
+        replace_prefix(PEFT_WRAPPERS.sub("", name), renamings): module
         for name, module in model.named_modules()
         if not re.search(r"\.(lora_|modules_to_save)", name)
     }
@@ -168,7 +168,7 @@ def _describe_quantization(
         weights, others = ([f"{name}.weight" for name in names] for names in (quantized, dense))
         _round_in_place(loading, quantization, _patterns(weights, others), are_stacks=False)
     else:
-        skipped = _patterns(dense, quantized) + ([] if renamings else foreign_parts(model))
+        skipped = _patterns(dense, quantized) + ([] if renamings else tower_names(model))
         quantize_with("BitsAndBytesConfig", *_bitsandbytes_arguments(policy), f"llm_int8_skip_modules={skipped!r}")
         loading.is_quantized = True
     if stacks := [f"{name}.{stack}" for name, module in modules.items() for stack in quantized_stacks(module)]:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from runner.models.fusion.linear import describe
+from runner.models.fusion.linear import as_projection
 from runner_kernels.decoding import Product, copied_bytes, prepare
 from runner_kernels.projection import Projection
 
@@ -33,7 +33,7 @@ def _prepared_class(original: type) -> type:
 def _linear_layers(module: nn.Module) -> Iterator[tuple[nn.Module, Projection]]:
     """Yield each linear layer under `module` that can be prepared, with its description."""
     with torch.enable_grad():  # without gradients, `describe` turns down a few rows
-        projection = describe(module, torch.empty(0))
+        projection = as_projection(module, torch.empty(0))
     if projection is not None:
         yield module, projection
     elif not hasattr(module, "base_layer"):  # another kind of adapter may read its parts as it likes

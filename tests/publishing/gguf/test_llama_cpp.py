@@ -12,7 +12,7 @@ import pytest
 from transformers import AutoTokenizer
 
 import runner
-from runner.inference.prompting import open_writer
+from runner.inference.prompting import open_prompter
 from runner.publishing.gguf.check import PROBES
 from runner.publishing.gguf.tools import LlamaCpp, LlamaServer
 from tests.support.commands import command
@@ -106,7 +106,7 @@ def test_ollama_answers_from_the_modelfile_as_the_model_does(small, tmp_path):
             for chat in PROBES:
                 options = {"temperature": 0, "num_predict": 6, "num_thread": 1}
                 reply = ollama.ask("api/chat", model="mine", messages=chat, stream=False, options=options)
-                expected = open_writer(small.path, trust_code=False).render(chat, chat=True).ids
+                expected = open_prompter(small.path, trust_code=False).render(chat, chat=True).ids
                 assert reply["prompt_eval_count"] == len(expected)
                 assert (
                     reply["message"]["content"].strip()

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from runner.inference.prompting import open_writer
+from runner.inference.prompting import open_prompter
 from runner.publishing.gguf.modelfile import frame_of, modelfile
 from runner.publishing.gguf.write import metadata_corrections
 from runner.rendering.messages import as_messages
@@ -18,7 +18,7 @@ CHAT = [{"role": role, "content": f"Turn {n}"} for n, role in enumerate(["system
 def opened(folder, template, adds="$A"):
     make_model().save_pretrained(folder)
     tokenizer(template, adds).save_pretrained(folder)
-    return open_writer(folder, trust_code=False)
+    return open_prompter(folder, trust_code=False)
 
 
 @pytest.mark.parametrize("name", ["llama3", "qwen2_5", "qwen3", "gemma3", "phi3_5"])
