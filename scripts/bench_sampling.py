@@ -18,7 +18,7 @@ from runner.check.resolve import resolve
 from runner.config.composition.compose import compose
 from runner.engines.job import open_job
 from runner.engines.packed.setup import load_model, make_scorer
-from runner.engines.packed.strategies.replicated import DdpStrategy
+from runner.engines.packed.strategies import DdpStrategy
 from runner.engines.parallel.world import World
 from runner.rollout.generator import Request, Sampling
 from runner.rollout.native.generator import NativeGenerator

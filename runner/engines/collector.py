@@ -1,4 +1,4 @@
-"""From prompts to rewarded samples: one turn each, or episodes in which the model calls tools."""
+"""Turns prompts into rewarded samples: of one turn each, or episodes in which the model calls tools."""
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
@@ -73,23 +73,23 @@ class RolloutCollector:
             sampling = self.sampling
         if self.tools is not None:
             chats = self.tools.sample(generator, groups, seeds, sizes, cancelled, sampling)
-            samples = [[self._sample_with_tools(chat, episode) for chat, episode in own] for own in chats]
+            samples = [[self._to_tool_sample(chat, episode) for chat, episode in group] for group in chats]
             return Rollout(groups, samples, [chat.session for chat, _ in chain.from_iterable(chats)])
 
         requests = [Request(group.prompt, size, seed) for group, size, seed in zip(groups, sizes, seeds, strict=True)]
         episodes = generator.generate(requests, sampling, Callbacks(cancelled=cancelled))
         if cancelled():
             raise RolloutInterrupted
-        return Rollout(groups, [[self._sample_of(episode) for episode in own] for own in episodes])
+        return Rollout(groups, [[self._to_sample(episode) for episode in group] for group in episodes])
 
     def reward(self, rollout: Rollout, state: TrainerState) -> dict[str, list[float]]:
         """Give each sample its rewards, an environment's own last. Return what they passed to `log_metric`."""
         sessions = rollout.sessions
-        more = {}
+        extra_columns = {}
         if self.method.environment:
-            more["environments"] = [session.environment for session in sessions]
+            extra_columns["environments"] = [session.environment for session in sessions]
         try:
-            logged = self.rewarder.reward(rollout.groups, rollout.samples, state, **more)
+            logged = self.rewarder.reward(rollout.groups, rollout.samples, state, **extra_columns)
             if self.tools is not None and self.tools.toolbox.has_reward:
                 results = call_concurrently([session.reward for session in sessions])
                 values = checked_values(self.reward_names[-1], results, len(sessions))
@@ -100,15 +100,15 @@ class RolloutCollector:
                 session.close()
         return logged
 
-    def _sample_of(self, episode: Episode) -> Sample:
+    def _to_sample(self, episode: Episode) -> Sample:
         """Return the episode as a sample, with the generator's log-probs."""
         sample = self.rewarder.sample(episode.ids)
         sample.logps = episode.logps
         return sample
 
-    def _sample_with_tools(self, chat: ToolChat, episode: Episode) -> Sample:
+    def _to_tool_sample(self, chat: ToolChat, episode: Episode) -> Sample:
         """Return the episode as a sample, with its own prompt, its turns, and a mask that leaves out the results."""
-        sample = self._sample_of(episode)
+        sample = self._to_sample(episode)
         sample.mask = episode.mask
         sample.prompt_turns = chat.prompt_turns
         sample.prompt = chat.prompt

@@ -2,6 +2,7 @@
 
 import importlib
 import logging
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -40,7 +41,7 @@ from runner.specs.run import ResolvedRun
 
 log = logging.getLogger(__name__)
 
-# Each has `train(job)`.
+# The module of each engine, which has `train(job)`. Only the one that the run uses is imported.
 ENGINES = {"packed": "runner.engines.packed.loop", "trl": "runner.engines.trl.train"}
 
 # Takes the folder of a saved model, the model and its tokenizer, and writes the model card there.
@@ -65,7 +66,7 @@ class Job:
 
     def __post_init__(self) -> None:
         self.done = 0  # the steps taken so far
-        self._saved = 0  # the step of the newest checkpoint
+        self._saved_step = 0  # the step of the newest checkpoint
         self.history = History(self.run.steps.stopping)
         self.recorder.listeners.append(lambda line: self.history.add(line))
 
@@ -74,7 +75,7 @@ class Job:
         return RewardRegistry(self.plugins).load(self.run.rewards, self.world.device)
 
     def steps(self, done: int) -> Iterator[int]:
-        """The numbers of the steps that are left, until `train.patience` runs out."""
+        """Yield the numbers of the steps that are left, until `train.patience` runs out."""
         for step in range(done + 1, self.total_steps + 1):
             if self.history.is_out_of_patience:
                 log.info("Stopping after step %d: train.patience has run out without a better evaluation.", step - 1)
@@ -86,8 +87,8 @@ class Job:
         cadence = Cadence.of(self.run.steps.evaluation, self.run.steps, self.data)
         return len(self.data.eval) > 0 and (step in (0, self.total_steps) or step in cadence)
 
-    def catch_up(self, evaluate: Callable[[], object]) -> None:
-        """Evaluates the step that the run starts from, if that is due and no earlier attempt has recorded it."""
+    def evaluate_start_if_due(self, evaluate: Callable[[], object]) -> None:
+        """Evaluate the step that the run starts from, if that is due and no earlier attempt has recorded it."""
         if self.evaluates_at(self.done) and self.history.evaluated_step != self.done:
             evaluate()
             self.history = self.world.gather(self.history)[0]
@@ -97,13 +98,12 @@ class Job:
         return step in Cadence.of(self.run.steps.saving, self.run.steps, self.data)
 
     def seed_step(self, step: int) -> None:
-        """Dropout and TRL's sampling depend on seed and step alone, so a checkpoint needs no generator state."""
-        torch.manual_seed(
-            int(np.random.SeedSequence([self.run.steps.seed, step, self.world.rank]).generate_state(1)[0])
-        )
+        """Seed torch from the run's seed, the step and the rank, so that a checkpoint needs no generator state."""
+        seeds = np.random.SeedSequence([self.run.steps.seed, step, self.world.rank])
+        torch.manual_seed(int(seeds.generate_state(1)[0]))
 
     def resume(self, state: TrainingState) -> tuple[int, Any]:
-        """Loads the newest good checkpoint. Returns the steps done, which may be 0 or all, and their `extra`.
+        """Load the newest good checkpoint. Return the steps done, which may be 0 or all, and the stored `extra`.
 
         Every process calls it, before anything is recorded. From here on a signal waits for `finish_step`.
         """
@@ -119,15 +119,16 @@ class Job:
         if self.world.is_first:
             self.folder.rewind(self.done)
             lines = self.folder.read_metrics()
-            if (recorded := sum("loss" in line for line in lines)) != self.done:
+            recorded = sum("loss" in line for line in lines)
+            if recorded != self.done:
                 log.warning(
                     "metrics.jsonl has %d of the %d steps done, so result.json will be off.", recorded, self.done
                 )
             self.history = History(self.run.steps.stopping, lines)
         self.history = self.world.gather(self.history)[0]
-        self._saved = self.done
+        self._saved_step = self.done
         stop.deferred = True
-        if self._pauses:
+        if self._is_pausing:
             raise RunInterrupted(f"The run is paused after step {self.done} of {self.total_steps}, by train.pause_at.")
         return self.done, extra
 
@@ -137,14 +138,15 @@ class Job:
         return self.done == self.total_steps or self.history.is_out_of_patience
 
     @property
-    def _pauses(self) -> bool:
+    def _is_pausing(self) -> bool:
         """True if the run has reached `train.pause_at`, and has steps left."""
         return self.run.steps.pause_at is not None and self.done >= self.run.steps.pause_at and not self._is_over
 
     def finish_step(self, step: int, state: TrainingState, extra: Callable[[], Any] = lambda: None) -> None:
-        """Every process calls it once the step's metrics and evaluation are recorded. `extra` gives JSON.
+        """Save a checkpoint if one is due. If any process has had a signal, save and raise RunInterrupted.
 
-        Saves a checkpoint when one is due. If any process has had a signal, saves and raises RunInterrupted.
+        Every process calls it once the step's metrics and evaluation are recorded. `extra` returns JSON to be stored in
+        the checkpoint.
         """
         gathered = self.world.gather((bool(stop.received), self.history))
         self.done = step
@@ -155,42 +157,54 @@ class Job:
                 f"The loss was above train.max_loss={limits.max_loss} in the {limits.max_loss_patience} steps up to "
                 f"step {step}. Try a lower train.lr, or raise that limit."
             )
-        stops = (any(signalled for signalled, _ in gathered) and not self._is_over) or self._pauses
-        if stops or self.saves_at(step) or (step == self.history.kept_step and not self._is_over):
+
+        was_signalled = any(signalled for signalled, _ in gathered)
+        stops = (was_signalled and not self._is_over) or self._is_pausing
+        is_new_best = step == self.history.kept_step and not self._is_over
+        if stops or self.saves_at(step) or is_new_best:
             self._save_checkpoint(state, extra())
-        if self._pauses:
+        if self._is_pausing:
             raise RunInterrupted(f"The run is paused after step {step} of {self.total_steps}.")
         if stops:
             raise RunInterrupted(f"The run was stopped after step {step} of {self.total_steps}.")
 
     @contextmanager
     def saving_if_rollout_fails(self, done: int, state: TrainingState, extra: Callable[[], Any]) -> Iterator[None]:
-        """A rollout fails on every process at once, and leaves the weights as they were after `done` steps."""
+        """Save a checkpoint if the block raises RolloutFailed.
+
+        That is safe because a rollout fails on every process at once, and leaves the weights as they were after `done`
+        steps.
+        """
         try:
             yield
         except RolloutFailed:
             self.done = done
-            if done != self._saved:
+            if done != self._saved_step:
                 self._save_checkpoint(state, extra())
             raise
 
     def _save_checkpoint(self, state: TrainingState, extra: Any) -> None:
+        """Write the checkpoint of step `done`, and delete those that are no longer kept."""
         path = write_checkpoint(self.folder, self.done, state.export(), extra, processes=self.world)
-        self._saved = self.done
+        self._saved_step = self.done
         if self.world.is_first:
-            self.data.save_position(-(-self.done // self.run.steps.updates_per_batch), path)
+            self.data.save_position(math.ceil(self.done / self.run.steps.updates_per_batch), path)
             log.debug("Saved %s", path)
             prune_checkpoints(self.folder, self.run.steps.keep_checkpoints, self.history.kept_step)
             self.plugins.saved(path)
         self.world.barrier()
 
     def save_final(self, model: Any, state: TrainingState, weights: Callable[[], dict[str, Any] | None]) -> None:
-        """Every process calls it. `weights` gathers a sharded model's. If writing fails, the last step is saved."""
+        """Write final/, or if that fails, save the last step as a checkpoint and raise.
+
+        Every process calls it. `weights` gathers the state dict of a sharded model.
+        """
         best = self.history.kept_step
         goes_back = best is not None and best != self.done
         if best is not None and goes_back:
             log.info("final/ gets the weights of step %d, whose evaluation was the best.", best)
             state.restore(read_checkpoint(self.folder.checkpoint(best), self.world))
+
         state_dict = weights()
         failure = None
         try:
@@ -198,7 +212,9 @@ class Job:
                 self._write_final(model, state_dict)
         except Exception as error:
             failure = error
-        if self.world.gather(failure is not None)[0] and self._saved != self.done and not goes_back:
+
+        has_failed = self.world.gather(failure is not None)[0]
+        if has_failed and self._saved_step != self.done and not goes_back:
             try:
                 self._save_checkpoint(state, None)
             except OSError:

@@ -20,6 +20,7 @@ SCHEDULES = {"constant": "constant_with_warmup", "cosine": "cosine", "linear": "
 
 
 def trained_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
+    """Return the parameters that need a gradient, by name."""
     return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
 
 
@@ -36,28 +37,39 @@ def make_optimizer(spec: OptimizerSpec, model: nn.Module) -> torch.optim.Optimiz
     if spec.uses_torchao:
         from torchao.optim import AdamW4bit, AdamW8bit
 
-        return (AdamW4bit if spec.name == "adamw_4bit" else AdamW8bit)(groups, **adam)
+        if spec.name == "adamw_4bit":
+            return AdamW4bit(groups, **adam)
+        return AdamW8bit(groups, **adam)
     import bitsandbytes
 
     return getattr(bitsandbytes.optim, BITSANDBYTES[spec.name])(groups, **adam)
 
 
 def _parameter_groups(spec: OptimizerSpec, model: Any) -> list[dict[str, Any]]:
-    """The first group has the run's own learning rate, which is the one that TRL reports."""
+    """Group the trained parameters by learning rate (LoRA+), by weight decay, and by whether Muon updates them.
+
+    The first group has the run's own learning rate, which is the one that TRL reports.
+    """
     decayed = set(get_parameter_names(model, [nn.LayerNorm], UNDECAYED))
-    ends = (model.get_input_embeddings(), model.get_output_embeddings() or model.score)
-    outer = {parameter for module in ends for parameter in module.parameters()}
+    head = model.get_output_embeddings() or model.score
+    embeddings_and_head = {*model.get_input_embeddings().parameters(), *head.parameters()}
+
     members = defaultdict(list)
     for name, parameter in trained_parameters(model).items():
-        is_b = bool(spec.lora_plus_ratio and re.search(r"\.lora_(embedding_)?B\.|\.lora_magnitude", name))
-        is_hidden_matrix = spec.name == "muon" and parameter.ndim == 2 and parameter not in outer
-        members[is_b, name not in decayed, is_hidden_matrix].append(parameter)
+        is_boosted = bool(spec.lora_plus_ratio and re.search(r"\.lora_(embedding_)?B\.|\.lora_magnitude", name))
+        uses_muon = spec.name == "muon" and parameter.ndim == 2 and parameter not in embeddings_and_head
+        members[is_boosted, name not in decayed, uses_muon].append(parameter)
+
     groups = []
-    for (is_b, is_undecayed, is_hidden_matrix), parameters in sorted(members.items()):
-        scale = spec.lora_plus_ratio if is_b and spec.lora_plus_ratio else 1.0
-        decay = 0.0 if is_undecayed else spec.weight_decay
+    for (is_boosted, is_undecayed, uses_muon), parameters in sorted(members.items()):
+        scale = 1.0
+        if is_boosted and spec.lora_plus_ratio:
+            scale = spec.lora_plus_ratio
+        decay = spec.weight_decay
+        if is_undecayed:
+            decay = 0.0
         settings = {"lr": spec.learning_rate * scale, "lr_scale": scale, "weight_decay": decay}
-        groups.append({"params": parameters, "muon": is_hidden_matrix, **settings})
+        groups.append({"params": parameters, "muon": uses_muon, **settings})
     return groups
 
 
@@ -65,20 +77,26 @@ class MuonWithAdamW(torch.optim.Optimizer):
     """Muon for the hidden layers' matrices, scaled to take AdamW's learning rate, and AdamW for the other weights."""
 
     def __init__(self, groups: list[dict[str, Any]], adam: dict[str, Any]) -> None:
-        self._parts: dict[bool, torch.optim.Optimizer] = {}
-        if matrices := [group for group in groups if group["muon"]]:
-            self._parts[True] = torch.optim.Muon(matrices, lr=adam["lr"], adjust_lr_fn="match_rms_adamw")
-        if others := [group for group in groups if not group["muon"]]:
-            self._parts[False] = torch.optim.AdamW(others, fused=True, **adam)
+        matrices = [group for group in groups if group["muon"]]
+        others = [group for group in groups if not group["muon"]]
+        self._optimizers: dict[bool, torch.optim.Optimizer] = {}  # by whether it is Muon
+        if matrices:
+            self._optimizers[True] = torch.optim.Muon(matrices, lr=adam["lr"], adjust_lr_fn="match_rms_adamw")
+        if others:
+            self._optimizers[False] = torch.optim.AdamW(others, fused=True, **adam)
         super().__init__(groups, {})
 
     def step(self, closure: None = None) -> None:  # type: ignore[override]
-        for is_muon, part in self._parts.items():  # loading a state dict, as accelerate does, replaces both
-            part.state, part.param_groups = self.state, [g for g in self.param_groups if g["muon"] == is_muon]
-            part.step()
+        """Step both optimizers, on this one's state and groups."""
+        for is_muon, optimizer in self._optimizers.items():
+            # Assigned each time, because loading a state dict, as accelerate does, replaces both.
+            optimizer.state = self.state
+            optimizer.param_groups = [group for group in self.param_groups if group["muon"] == is_muon]
+            optimizer.step()
 
 
 def set_learning_rate(optimizer: Any, lr: float) -> None:
+    """Set each group's learning rate to `lr` times the group's own scale."""
     for group in optimizer.param_groups:
         if isinstance(group["lr"], torch.Tensor):  # torchao's compiled update would be compiled again for each float
             group["lr"].fill_(lr * group["lr_scale"])
@@ -102,6 +120,7 @@ def schedule_factor(schedule: ScheduleSpec, total_steps: int) -> Callable[[int],
     floor = schedule.min_lr_ratio
 
     def factor(done: int) -> float:
+        """Return the share of the peak learning rate after `done` steps."""
         if done < warmup:
             return down_to_zero(done)
         return floor + (1 - floor) * down_to_zero(done)

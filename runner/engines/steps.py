@@ -30,7 +30,7 @@ def eval_batches(data: "PreparedData", size: int) -> Iterator[list[Group]]:
 
 @dataclass(frozen=True)
 class Cadence:
-    """After which steps something recurs."""
+    """The steps after which an evaluation or a checkpoint is due. Ask with `step in cadence`."""
 
     interval: Fraction  # in steps; 0: never
 

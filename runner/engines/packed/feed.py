@@ -20,31 +20,39 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 
-def one_ahead(items: Iterator[T]) -> Iterator[T]:
-    """Prepares the next item in a thread while the caller works on this one."""
+def prefetch(items: Iterator[T]) -> Iterator[T]:
+    """Yield the items, preparing the next one in a thread while the caller works on this one."""
     end: Any = object()
     with ThreadPoolExecutor(1) as pool:
         coming = pool.submit(next, items, end)
-        while (item := coming.result()) is not end:
+        while True:
+            item = coming.result()
+            if item is end:
+                return
             coming = pool.submit(next, items, end)
             yield item
 
 
 class PackedDataFeed(Feed[StepPlan]):
+    """Plans each step's packs from the data, and gives the rows their reference log-probs."""
+
     def __init__(self, job: Job, planner: Planner, stepper: Stepper, reference: Reference | None) -> None:
         super().__init__(job)
-        self.planner, self.stepper, self.reference = planner, stepper, reference
+        self.planner = planner
+        self.stepper = stepper
+        self.reference = reference
 
     def steps(self, done: int, state: Any = None) -> Iterator[tuple[StepPlan, dict[str, float]]]:
         plans = (self.planner.plan(self._rows(groups), training=True) for groups in self.train_batches(done))
-        for plan in one_ahead(plans):
-            metrics: dict[str, float] = (
-                {"reference_tokens": self._attach_reference(plan.rows)} if self.reference else {}
-            )
+        for plan in prefetch(plans):
+            metrics: dict[str, float] = {}
+            if self.reference:
+                metrics["reference_tokens"] = self._attach_reference(plan.rows)
             yield plan, metrics
 
     def evaluate(self) -> dict[str, float]:
         def plans() -> Iterator[StepPlan]:
+            """Yield the plan of each held-out batch, with its reference log-probs."""
             for groups in self.eval_batches():
                 plan = self.planner.plan(self._rows(groups), training=False)
                 self._attach_reference(plan.rows)
@@ -56,7 +64,8 @@ class PackedDataFeed(Feed[StepPlan]):
         """Fill the cache for the rest of the run, then free the reference's weights."""
         assert self.reference is not None
         log.info("Scoring the reference for the whole run.")
-        started, tokens = time.perf_counter(), 0
+        started = time.perf_counter()
+        tokens = 0
         for groups in self.train_batches(done):
             tokens += self._attach_reference(self.planner.share(self._rows(groups)))
         seconds = time.perf_counter() - started
@@ -67,7 +76,12 @@ class PackedDataFeed(Feed[StepPlan]):
         return {"precompute_seconds": seconds, "precompute_tokens": tokens}
 
     def _rows(self, groups: Sequence[Group]) -> list[Row]:
+        """Return the rows that the method makes of the groups."""
         return self.job.run.method.rows(groups, self.job.run.data.lengths.max_length)
 
     def _attach_reference(self, rows: Sequence[Row]) -> int:
-        return sum(self.job.world.gather_shares(self.reference.attach_totals(rows))) if self.reference else 0
+        """Give the rows their reference log-probs. Return the tokens that all processes computed for that."""
+        if self.reference is None:
+            return 0
+        tokens = self.reference.attach_totals(rows)
+        return sum(self.job.world.gather_data_parallel(tokens))

@@ -1,4 +1,4 @@
-"""What a run makes of its GPU and of the layout that the probe found for its model."""
+"""Chooses the attention backend, and checks the layout that the probe found against the run's settings."""
 
 import logging
 
@@ -23,11 +23,13 @@ def attention_backend(attention: str, device: torch.device) -> str:
     return "sdpa"
 
 
-def settle_layout(scorer: Scorer, attention: str, hardware: HardwareSpec, recompute: RecomputeSpec) -> None:
+def check_layout(scorer: Scorer, attention: str, hardware: HardwareSpec, recompute: RecomputeSpec) -> None:
     """Log which layout the model got, and refuse the settings that cannot work with it."""
     layout = scorer.layout
     if hardware.context_parallel > 1 and (scorer.mixers or not layout.shared):
-        why = "has recurrent or convolution layers" if layout.shared else f"runs {layout}"
+        why = f"runs {layout}"
+        if layout.shared:
+            why = "has recurrent or convolution layers"
         raise Refusal(f"This model {why}, so its rows cannot be split. Set hardware.context_parallel=1.")
     if layout.shared:
         log.info("Layout: %s, with %s attention.", layout, scorer.backend)
@@ -40,7 +42,11 @@ def settle_layout(scorer: Scorer, attention: str, hardware: HardwareSpec, recomp
                 "With one sequence at a time, reentrant checkpointing would hand each gradient to the other processes "
                 "once for every sequence. Set train.use_reentrant=false."
             )
-    if scorer.device.type == "cuda" and (missing := missing_kernels(scorer.mixers)):
+
+    if scorer.device.type != "cuda":
+        return
+    missing = missing_kernels(scorer.mixers)
+    if missing:
         log.warning(
             "This model's recurrent or convolution layers run in plain PyTorch, which is much slower. "
             "For their GPU kernels: pip install --no-build-isolation %s (all are in the extra `hybrid`)",

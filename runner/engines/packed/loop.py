@@ -11,12 +11,13 @@ from runner.engines.job import Job
 from runner.engines.optimizers import schedule_factor
 from runner.engines.packed.feed import PackedDataFeed
 from runner.engines.packed.setup import Engine, build_engine
-from runner.engines.packed.shrinking import ShrinkingPacks
+from runner.engines.packed.step import ShrinkingPacks
 
 log = logging.getLogger(__name__)
 
 
 def train(job: Job) -> None:
+    """Build the engine, take the run's steps, and save the model."""
     engine = build_engine(job)
     with closing(engine.feed):
         _take_steps(job, engine)
@@ -24,6 +25,7 @@ def train(job: Job) -> None:
 
 
 def _take_steps(job: Job, engine: Engine) -> None:
+    """Resume from the newest checkpoint, and take the steps that are left."""
     feed = engine.feed
     state = engine.strategy.state
     optimizer = job.run.optimizer
@@ -31,15 +33,17 @@ def _take_steps(job: Job, engine: Engine) -> None:
     backward = ShrinkingPacks(
         engine.stepper, engine.planner, job.run.recompute, may_shrink=job.run.packed.shrinks_packs
     )
+
     done, feed_state = job.resume(state)
-    before_first_step = {}
+    precompute_metrics = {}
     with stop.at_once():
         if job.run.packed.precompute_reference and isinstance(feed, PackedDataFeed) and done < job.total_steps:
-            before_first_step = feed.precompute(done)
+            precompute_metrics = feed.precompute(done)
         if done:
             engine.before_step(done)
-        engine.policy_is_at_start(not any(map(factor, range(done))))
-        job.catch_up(lambda: job.recorder.evaluation(done, feed.evaluate()))
+        has_updated = any(factor(earlier) for earlier in range(done))
+        engine.policy_is_at_start(not has_updated)
+        job.evaluate_start_if_due(lambda: job.recorder.evaluation(done, feed.evaluate()))
 
     plans = feed.steps(done, feed_state)
     with job.recorder.progress():
@@ -48,7 +52,8 @@ def _take_steps(job: Job, engine: Engine) -> None:
             lr = optimizer.learning_rate * factor(step - 1)
             engine.before_step(step)
             with job.saving_if_rollout_fails(step - 1, state, feed.state):
-                plan, preparation = next(plans)
+                plan, feed_metrics = next(plans)
+
             job.seed_step(step)
             metrics = backward(plan)
             grad_norm = engine.strategy.clip()
@@ -56,11 +61,12 @@ def _take_steps(job: Job, engine: Engine) -> None:
             engine.strategy.update(lr)
             if lr:  # a warm-up begins at 0
                 engine.policy_is_at_start(False)
-            timing = {"grad_norm": grad_norm, "lr": lr, "seconds": time.perf_counter() - started}
+
+            update_metrics = {"grad_norm": grad_norm, "lr": lr, "seconds": time.perf_counter() - started}
             job.recorder.step(
-                step, {"rows": plan.counts["rows"], **metrics, **timing, **preparation, **before_first_step}
+                step, {"rows": plan.counts["rows"], **metrics, **update_metrics, **feed_metrics, **precompute_metrics}
             )
-            before_first_step = {}
+            precompute_metrics = {}
             with job.saving_if_rollout_fails(step, state, feed.state):
                 feed.check_step(step, metrics)
                 if job.evaluates_at(step):
@@ -69,6 +75,7 @@ def _take_steps(job: Job, engine: Engine) -> None:
 
 
 def _check_finite(engine: Engine, step: int, loss: float, grad_norm: float) -> None:
+    """Raise RunFailed if the loss or the gradient is not finite, unless fp16's loss scaling will skip the step."""
     if math.isfinite(loss) and math.isfinite(grad_norm):
         return
     if math.isfinite(loss) and engine.strategy.skips_overflows:

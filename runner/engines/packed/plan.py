@@ -1,4 +1,4 @@
-"""One process's packs for one step."""
+"""Decides which rows of a step each process gets, and how they are packed."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,6 +11,8 @@ from runner.scoring.layout import Layout
 
 @dataclass(frozen=True)
 class StepPlan:
+    """One process's rows and packs for one step."""
+
     counts: Mapping[str, float]  # over all processes
     rows: list[Row]  # this process's
     packs: list[Pack]
@@ -21,44 +23,58 @@ class StepPlan:
 
 @dataclass(frozen=True)
 class Planner:
+    """Shares a step's rows among the processes, and packs this process's share."""
+
     method: Method
     pack_tokens: int
     rank: int
     processes: int
-    regime: Callable[[int], tuple[int, ...]]
+    regime: Callable[[int], tuple[int, ...]]  # from a length to its RoPE scaling; only equal ones share a pack
     pool_before: int | None
     layout: Layout = Layout()
-    held_tokens: int = 0
+    held_tokens: int = 0  # the most tokens whose graphs may wait for the step's statistic
 
     def share(self, rows: Sequence[Row]) -> list[Row]:
+        """Return this process's share of a step's rows."""
         return share_out(rows, self.processes)[self.rank]
 
     def packs(self, rows: Sequence[Row]) -> list[Pack]:
+        """Return the rows in packs of at most `pack_tokens` tokens."""
         return [self._pack(part) for part in self._split(rows)]
 
     def plan(self, all_rows: Sequence[Row], *, training: bool) -> StepPlan:
-        counts, rows = self.method.counts(all_rows), self.share(all_rows)
+        """Return this process's plan for a step, given the rows of all processes."""
+        counts = self.method.counts(all_rows)
+        rows = self.share(all_rows)
         if not (training and self.method.has_statistic):
             return StepPlan(counts, rows, self.packs(rows), [])
-        # Only the prompts of packs whose graphs cannot wait for the statistic are computed twice.
+
+        # The loss needs a statistic of the whole step, such as KTO's KL. As many packs as fit wait for it.
         parts = sorted(self._split(rows), key=len, reverse=True)
         held: list[Pack] = []
         for pack in map(self._pack, parts):
             if held and sum(map(len, held)) + len(pack) > self.held_tokens:
                 break
             held.append(pack)
+
+        # The other rows are split into what the statistic needs and what is trained, so their prompts run twice.
         rest = [row for part in parts[len(held) :] for row in part]
-        live = [row.filter_branches(lambda branch: not branch.detached) for row in rest]
-        detached = [kept for row in rest if (kept := row.filter_branches(lambda branch: branch.detached)).branches]
-        return StepPlan(counts, rows, [*held, *self.packs(live)], self.packs(detached), max(len(held), 1))
+        trained = [row.filter_branches(lambda branch: not branch.detached) for row in rest]
+        detached = [row.filter_branches(lambda branch: branch.detached) for row in rest]
+        detached = [row for row in detached if row.branches]
+        return StepPlan(counts, rows, [*held, *self.packs(trained)], self.packs(detached), max(len(held), 1))
 
     def _split(self, rows: Sequence[Row]) -> list[list[Row]]:
+        """Return the rows that go into each pack."""
         return split_into_packs(rows, self.pack_tokens, self.regime, shared=self.layout.shared)
 
     def _pack(self, rows: Sequence[Row]) -> Pack:
+        """Return the rows as one pack."""
         pack = build_pack(rows, pool_before=self.pool_before, shared=self.layout.takes_trees)
         if not self.layout.shared:
             return pack
-        longest = max(row.longest for row in rows)
         # Parts of rows must get the RoPE frequencies that the whole rows would.
-        return pack if self.regime(longest) == self.regime(int(pack.positions.max()) + 1) else pack.extended_to(longest)
+        longest = max(row.longest for row in rows)
+        if self.regime(longest) == self.regime(int(pack.positions.max()) + 1):
+            return pack
+        return pack.extended_to(longest)

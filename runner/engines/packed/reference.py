@@ -12,7 +12,7 @@ from torch import nn
 from runner.core.pack import Pack, Role
 from runner.core.row import Row
 from runner.engines.packed.plan import Planner
-from runner.engines.packed.strategies.base import Strategy
+from runner.engines.packed.strategies import Strategy
 from runner.methods.base import Scores
 from runner.models.adapters.reference import ReferenceSwitch
 from runner.scoring.probe import probe_rows
@@ -24,17 +24,20 @@ from runner.scoring.scorer import scores_by_role
 def score_without_gradients(
     scorer: nn.Module, packs: list[Pack], read: Callable[[Scores], torch.Tensor]
 ) -> list[tuple[Role, list[float]]]:
-    """Each role of each pack, with what `read` takes from its scores. All come to the host in one transfer."""
-    queued = [
+    """Return each role of each pack, with what `read` takes from its scores. All reach the host in one transfer."""
+    on_device = [
         (pack.roles[name], read(scores))
         for pack in packs
         for name, scores in scores_by_role(pack, scorer(pack)[0]).items()
     ]
-    flat = iter(torch.cat([values for _, values in queued]).tolist() if queued else ())
-    return [(role, list(islice(flat, len(values)))) for role, values in queued]
+    if not on_device:
+        return []
+    flat = iter(torch.cat([values for _, values in on_device]).tolist())
+    return [(role, list(islice(flat, len(values)))) for role, values in on_device]
 
 
 def attach_token_logps(scorer: nn.Module, packs: list[Pack], name: str) -> None:
+    """Store each branch's per-token log-probs under `scorer` in its `token_values[name]`."""
     for role, values in score_without_gradients(scorer, packs, lambda scores: scores.logps):
         flat = iter(values)
         for branch, tokens in zip(role.branches, role.tokens.tolist(), strict=True):
@@ -42,7 +45,10 @@ def attach_token_logps(scorer: nn.Module, packs: list[Pack], name: str) -> None:
 
 
 class Reference:
-    """The policy with its adapter off, or for full tuning a frozen copy, which is loaded at the first cache miss."""
+    """Scores with the reference model: the policy with its adapter off, or for full tuning a frozen copy.
+
+    The copy is loaded at the first cache miss. Until the first update, the policy's own forward pass stands in for it.
+    """
 
     def __init__(
         self,
@@ -51,17 +57,20 @@ class Reference:
         cache: ReferenceCache | None,
         load_copy: Callable[[], nn.Module] | None,
     ) -> None:
-        self.strategy, self.planner, self.cache = strategy, planner, cache
+        self.strategy = strategy
+        self.planner = planner
+        self.cache = cache
         self._load_copy = load_copy
         self._copy: nn.Module | None = None
         self.may_equal_policy = False  # the loop knows whether there has been an update
+        # Totals from the policy that are yet to be cached, each with the cache's keys by index in the tensor.
         self._taken: list[tuple[dict[int, bytes], torch.Tensor]] = []
         self._awaited: dict[int, bytes] = {}  # the cache's keys, by the id of a branch that is left to the policy
 
     def attach_totals(self, rows: Sequence[Row]) -> int:
-        """Sets each branch's `values["reference"]`. Returns the number of tokens that had to be computed.
+        """Set each branch's `values["reference"]`, and return the number of tokens that had to be computed.
 
-        While the policy equals the reference, a value that is not cached is left to `take_from_policy`.
+        While the policy equals the reference, a value that is not cached is NaN, for `take_from_policy` to fill in.
         """
         assert self.cache is not None
         keys = {
@@ -71,82 +80,112 @@ class Reference:
         }
         self.cache.fetch(keys.values())
         known = self.cache.values
+
         # Processes that split a pack must build the same one, whatever each has read from the cache so far.
         world = self.strategy.world
-        per_process = world.gather({key for key in keys.values() if key not in known})
-        first = world.share_rank * world.context_size
-        unknown = set().union(*per_process[first : first + world.context_size])
-        missing = [kept for row in rows if (kept := row.filter_branches(lambda b: keys[id(b)] in unknown)).branches]
-        self._awaited, packs = {}, []
-        if any(per_process) and self.equals_policy:
+        unknown_by_rank = world.gather({key for key in keys.values() if key not in known})
+        first = world.data_parallel_rank * world.context_size
+        unknown = set().union(*unknown_by_rank[first : first + world.context_size])
+        missing = [row.filter_branches(lambda branch: keys[id(branch)] in unknown) for row in rows]
+        missing = [row for row in missing if row.branches]
+
+        self._awaited = {}
+        packs = []
+        if any(unknown_by_rank) and self.equals_policy:
             self._awaited = {id(branch): keys[id(branch)] for row in missing for branch in row.branches}
-        elif any(per_process):
-            packs, fresh = self.planner.packs(missing), dict[bytes, float]()
-            with self._scorer() as scorer:
-                padded = self.strategy.with_fillers(packs, training=False)
-                for role, totals in score_without_gradients(scorer, padded, lambda scores: scores.total):
-                    fresh.update((keys[id(branch)], total) for branch, total in zip(role.branches, totals, strict=True))
-            self.cache.add(fresh)
+        elif any(unknown_by_rank):
+            packs = self.planner.packs(missing)
+            self.cache.add(self._score_totals(packs, keys))
+
         for row in rows:
             for branch in row.branches:
-                branch.values["reference"] = math.nan if id(branch) in self._awaited else known[keys[id(branch)]]
+                if id(branch) in self._awaited:
+                    branch.values["reference"] = math.nan
+                else:
+                    branch.values["reference"] = known[keys[id(branch)]]
         return sum(map(len, packs))
 
+    def _score_totals(self, packs: list[Pack], keys: dict[int, bytes]) -> dict[bytes, float]:
+        """Return the reference's summed log-prob of each branch by its cache key. `keys` has those by branch id."""
+        scored = {}
+        with self._scorer() as scorer:
+            padded = self.strategy.with_fillers(packs, training=False)
+            for role, totals in score_without_gradients(scorer, padded, lambda scores: scores.total):
+                for branch, total in zip(role.branches, totals, strict=True):
+                    scored[keys[id(branch)]] = total
+        return scored
+
     def attach_per_token(self, packs: list[Pack]) -> int:
-        """Sets each branch's `token_values["reference"]`. Samples never recur, so these are not cached."""
+        """Set each branch's `token_values["reference"]`, and return the tokens computed.
+
+        Samples never recur, so these are not cached.
+        """
         with self._scorer() as scorer:
             attach_token_logps(scorer, self.strategy.with_fillers(packs, training=False), "reference")
         return sum(map(len, packs))
 
-    def take_from_policy(self, pack: Pack, scores: dict[str, Scores]) -> None:
-        """Completes the policy's scores with what was left to them."""
-        for name, own in scores.items():
-            if self.cache is None and "reference" not in own.token_values:
+    def take_from_policy(self, pack: Pack, by_role: dict[str, Scores]) -> None:
+        """Fill the reference values that were left open with the policy's own, which are still equal to them."""
+        for name, scores in by_role.items():
+            if self.cache is None and "reference" not in scores.token_values:
                 assert self.may_equal_policy, "each branch has its reference's log-probs once the policy has moved"
-                own.token_values["reference"] = own.logps.detach()
+                scores.token_values["reference"] = scores.logps.detach()
+
             branches = enumerate(pack.roles[name].branches)
-            if keys := {index: self._awaited[id(branch)] for index, branch in branches if id(branch) in self._awaited}:
-                stored, total = own.values["reference"], own.total.detach()
-                own.values["reference"] = torch.where(stored.isnan(), total, stored)
+            keys = {index: self._awaited[id(branch)] for index, branch in branches if id(branch) in self._awaited}
+            if keys:
+                stored = scores.values["reference"]
+                total = scores.total.detach()
+                scores.values["reference"] = torch.where(stored.isnan(), total, stored)
                 self._taken.append((keys, total))
 
     def store_taken(self) -> None:
-        """Apart from `take_from_policy`, so that the host waits for the device once in a step."""
+        """Cache what `take_from_policy` took. It is a call of its own, so that a step waits for the device once."""
         if self._taken and self.cache:
-            flat = torch.cat([total for _, total in self._taken]).cpu().split([len(total) for _, total in self._taken])
-            parts = zip(self._taken, flat, strict=True)
-            self.cache.add({key: float(totals[index]) for (keys, _), totals in parts for index, key in keys.items()})
-        self._taken, self._awaited = [], {}
+            on_device = [totals for _, totals in self._taken]
+            on_host = torch.cat(on_device).cpu().split([len(totals) for totals in on_device])
+            values = {}
+            for (keys, _), totals in zip(self._taken, on_host, strict=True):
+                for index, key in keys.items():
+                    values[key] = float(totals[index])
+            self.cache.add(values)
+        self._taken = []
+        self._awaited = {}
 
     @property
     def equals_policy(self) -> bool:
-        """Every process asks at the same time."""
+        """True if the policy still gives the reference's log-probs. Every process must ask at the same time."""
         return self.may_equal_policy and self._starts_equal
 
     @cached_property
     def _starts_equal(self) -> bool:
-        """To the last bit, on a few tokens. Dropout, a router's noise or DoRA's rounding set them apart."""
+        """True if both models agree to the last bit on a few tokens. Dropout, router noise or DoRA prevent that."""
         policy = self.strategy.scorer
         packs = self.planner.packs(probe_rows(policy))
-        own = score_without_gradients(policy, packs, lambda scores: scores.logps)
+        from_policy = score_without_gradients(policy, packs, lambda scores: scores.logps)
         with self._scorer() as scorer:
-            theirs = score_without_gradients(scorer, packs, lambda scores: scores.logps)
-        return all(self.strategy.world.gather([logps for _, logps in own] == [logps for _, logps in theirs]))
+            from_reference = score_without_gradients(scorer, packs, lambda scores: scores.logps)
+        is_equal = [logps for _, logps in from_policy] == [logps for _, logps in from_reference]
+        return all(self.strategy.world.gather(is_equal))
 
     @property
     def holds_copy(self) -> bool:
+        """True if the frozen copy is in memory."""
         return self._copy is not None
 
     def release(self) -> None:
+        """Free the frozen copy."""
         self._copy = None
 
     @cached_property
     def _switch(self) -> ReferenceSwitch:
+        """Return the switch that turns the policy into its reference."""
         scorer = self.strategy.scorer
         return ReferenceSwitch(scorer, scorer.model, under_fsdp=self.strategy.spec.hardware.strategy == "fsdp")
 
     @contextmanager
     def _scorer(self) -> Iterator[nn.Module]:
+        """Yield a scorer of the reference, loading the frozen copy if that is needed."""
         policy = self.strategy.scorer
         if self._load_copy is None:
             with self._switch():

@@ -13,7 +13,7 @@ from runner.data.cache.store import cached, find_cached
 from runner.data.prepare import training_sample
 from runner.engines.job import Job
 from runner.engines.packed.sampling import native_generator
-from runner.engines.packed.strategies.base import Strategy
+from runner.engines.packed.strategies import Strategy
 from runner.rendering.renderer import Renderer
 from runner.rollout.retained import Retained, StartRecorder
 from runner.scoring.divergence import PACK_TOKENS, StartAnswer, kl_per_token, pack_answers
@@ -36,11 +36,16 @@ class RetainedShare:
 
 
 class Retention:
-    """Holds the start's answers, and takes a step's gradient on them. They depend on the seed and the step alone."""
+    """Holds the starting model's answers, and adds each step's gradient of the KL on a few of them.
+
+    Which answers a step gets depends on the seed and the step alone.
+    """
 
     def __init__(self, job: Job, strategy: Strategy, pack_tokens: int) -> None:
         """The policy must still be at its start, so this is made before a run resumes."""
-        self.strategy, self.weight, self.seed = strategy, job.run.retain.weight, job.run.steps.seed
+        self.strategy = strategy
+        self.weight = job.run.retain.weight
+        self.seed = job.run.steps.seed
         self.pack_tokens = min(pack_tokens, PACK_TOKENS)
         self.answers = _start_answers(job, strategy, pack_tokens)
         self.prompts_per_step = max(FEWEST_PROMPTS, job.run.steps.batch_size // ROWS_PER_PROMPT)
@@ -55,7 +60,8 @@ class Retention:
 
     def backward(self) -> RetainedShare:
         """Add the gradient of the weighted KL. The step's own passes must follow, as they combine the gradients."""
-        strategy, world = self.strategy, self.strategy.world
+        strategy = self.strategy
+        world = strategy.world
         answers = self._answers_of_step()
         targets = sum(len(answer.ids) for answer in answers)
         packs = pack_answers(strategy.scorer, answers[world.rank :: world.size], self.pack_tokens)
@@ -63,6 +69,7 @@ class Retention:
         fillers = 0
         if strategy.lockstep:
             fillers = world.all_reduce_max(len(packs)) - len(packs)
+
         total = torch.zeros((), device=world.device)
         for packed in packs:
             with strategy.accumulating(last=False):
@@ -75,21 +82,26 @@ class Retention:
                 strategy.backward(values.sum() * 0)
         return RetainedShare(total, sum(len(packed.pack) for packed in packs))
 
-    def add_to(self, metrics: dict[str, float], own: RetainedShare) -> None:
-        shares = self.strategy.world.gather((float(own.kl), own.tokens))
-        metrics["retain/kl"] = kl = sum(kl for kl, _ in shares)
+    def add_to(self, metrics: dict[str, float], share: RetainedShare) -> None:
+        """Add the KL, its part of the loss and its tokens, each summed over the processes, to a step's metrics."""
+        shares = self.strategy.world.gather((float(share.kl), share.tokens))
+        kl = sum(part for part, _ in shares)
+        metrics["retain/kl"] = kl
         metrics["loss"] += self.weight * kl
         metrics["tokens"] += sum(tokens for _, tokens in shares)
 
 
 def _start_answers(job: Job, strategy: Strategy, pack_tokens: int) -> list[StartAnswer]:
-    """Return the record from the cache, or make it. Every process takes part, and all get the first one's."""
-    world, scorer = job.world, strategy.scorer
+    """Return the starting model's answers, from the cache or newly sampled. All processes get the first one's."""
+    world = job.world
+    scorer = strategy.scorer
     stop_ids = Renderer(job.tokenizer).stop_ids(scorer.plain_model.generation_config)
     recorder = StartRecorder(
         job.run.retain, job.tokenizer, stop_ids, training_sample(job.run.data, job.tokenizer), "training"
     )
-    key, stored = None, None
+
+    key = None
+    stored = None
     if world.is_first:
         key = [
             reference_identity(job.start, job.run.policy.adapter, job.run.hardware),
@@ -98,6 +110,7 @@ def _start_answers(job: Job, strategy: Strategy, pack_tokens: int) -> list[Start
         ]
         stored = find_cached(job.run.cache_dir, CACHE_NAME, key)
     stored = world.gather(stored)[0]
+
     if stored is None:
         log.info("Recording the start's answers to the prompts that retain.weight holds it to.")
         job.policy.check_unchanged()
@@ -106,7 +119,9 @@ def _start_answers(job: Job, strategy: Strategy, pack_tokens: int) -> list[Start
             stored = cached(job.run.cache_dir, CACHE_NAME, key, lambda _: record)[1]
         stored = world.gather(stored)[0]
     assert stored is not None
-    if not (answers := Retained.from_dict(stored).answers):
+
+    answers = Retained.from_dict(stored).answers
+    if not answers:
         raise Refusal(
             "retain.weight has nothing to retain: the model's own samples hold no token beyond those of its task. "
             "Give prompts in retain.path, or set retain.weight=0."

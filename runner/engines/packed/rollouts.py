@@ -19,7 +19,7 @@ from runner.engines.packed.plan import Planner, StepPlan
 from runner.engines.packed.reference import Reference, attach_token_logps
 from runner.engines.packed.sampling import policy_generator
 from runner.engines.packed.step import Stepper
-from runner.engines.packed.strategies.base import Strategy
+from runner.engines.packed.strategies import Strategy
 from runner.methods.distill import Distill
 from runner.methods.online import OnlineMethod
 from runner.rendering.renderer import Renderer
@@ -31,6 +31,8 @@ from runner.scoring.teacher import Teacher
 
 
 class PackedRolloutFeed(OnlineFeed[StepPlan]):
+    """Samples and rewards completions, and plans the packs that train on them."""
+
     def __init__(
         self,
         job: Job,
@@ -43,18 +45,20 @@ class PackedRolloutFeed(OnlineFeed[StepPlan]):
         stop_ids = Renderer(job.tokenizer).stop_ids(strategy.scorer.plain_model.generation_config)
         self.collector = RolloutCollector(method, job.tokenizer, job.run.data, stop_ids, rewards)
         super().__init__(job, method, self.collector.reward_names)
-        self.strategy, self.planner, self.reference = strategy, planner, reference
+        self.strategy = strategy
+        self.planner = planner
+        self.reference = reference
         self.generator = policy_generator(job, strategy, planner.pack_tokens)
         self.looks_ahead = job.run.rollout.samples_ahead and self.generator.is_remote
-        self._ahead: Future[tuple[Rollout, int]] | None = None
-        self._sent_after: int | None = None
+        self._ahead: Future[tuple[Rollout, int]] | None = None  # the next rollout, being sampled in a thread
+        self._sent_after: int | None = None  # the step whose weights the generator has
         self._is_closed = False
         if isinstance(method, Distill):
             teacher = Teacher(method, job.run.policy, job.plugins, strategy.scorer)
             strategy.scorer.read_out = teacher.divergence
             # Rows that either model rotates differently do not share a pack.
             self.planner = replace(planner, regime=lambda length: (*planner.regime(length), *teacher.regime(length)))
-        self._rows: list[Row] = []
+        self._rows: list[Row] = []  # of the last rollout, from all processes
 
     def close(self) -> None:
         self._is_closed = True
@@ -73,98 +77,131 @@ class PackedRolloutFeed(OnlineFeed[StepPlan]):
         rows: list[Row] = []
         for groups in self.eval_batches():
             seeds = self.seeds(EVALUATION, 0, range(len(samples), len(samples) + len(groups)))
-            more = self._rewarded(groups, self._sampling(groups, seeds, self.eval_size))[0]
-            samples, rows = samples + more, rows + self._rows_of(groups, more)
+            batch_samples, _ = self._sample_and_reward(groups, self._sampler(groups, seeds, self.eval_size))
+            samples += batch_samples
+            rows += self._to_rows(groups, batch_samples)
         if self.method.learns_from_rewards:
             return samples, {}
         return samples, Stepper(self.method, self.strategy).evaluate([self.planner.plan(rows, training=False)])
 
     def roll_out(self, groups: Sequence[Group]) -> tuple[StepPlan, list[list[Sample]], Metrics]:
         self._update_generator()
-        sampling = self._ahead.result if self._ahead else self._training_sampling(self.done + 1, groups)
-        samples, metrics = self._rewarded(groups, sampling)
-        self._ahead = start_in_thread(self._training_sampling(*self.upcoming)) if self.upcoming else None
-        self._rows = self._rows_of(groups, samples)
+        if self._ahead:
+            samples, metrics = self._sample_and_reward(groups, self._ahead.result)
+        else:
+            samples, metrics = self._sample_and_reward(groups, self._training_sampler(self.done + 1, groups))
+
+        self._ahead = None
+        if self.upcoming:
+            self._ahead = start_in_thread(self._training_sampler(*self.upcoming))
+
+        self._rows = self._to_rows(groups, samples)
         if self.method.learns_from_rewards:
             metrics["reference_tokens"] = self._attach_advantages(samples)
         return self._plan(), samples, metrics
 
-    def _rows_of(self, groups: Sequence[Group], samples: Sequence[Sequence[Sample]]) -> list[Row]:
-        """One for each completion, so that a large group can span packs. Packing shares their prompt again."""
+    def _to_rows(self, groups: Sequence[Group], samples: Sequence[Sequence[Sample]]) -> list[Row]:
+        """Return a row for each completion, so that a large group can span packs. Packing shares their prompt."""
         return [
-            Row(sample.prompt or group.prompt, [self._branch(sample)])
-            for group, own in zip(groups, samples, strict=True)
-            for sample in own
+            Row(sample.prompt or group.prompt, [self._to_branch(sample)])
+            for group, group_samples in zip(groups, samples, strict=True)
+            for sample in group_samples
         ]
 
-    def _branch(self, sample: Sample) -> Branch:
-        is_masked = sample.cut_off and self.method.mask_truncated_completions
-        branch = Branch("completion", []) if is_masked else Branch("completion", sample.ids, sample.mask)
+    def _to_branch(self, sample: Sample) -> Branch:
+        """Return the sample as a branch, which is empty if it was cut off and the method masks those."""
+        if sample.cut_off and self.method.mask_truncated_completions:
+            branch = Branch("completion", [])
+        else:
+            branch = Branch("completion", sample.ids, sample.mask)
         if self.generator.is_remote:
-            logps = zip(sample.logps or [], branch.trained or [True] * len(branch.ids), strict=False)
+            was_sampled = branch.trained or [True] * len(branch.ids)
+            logps = zip(sample.logps or [], was_sampled, strict=False)
             branch.token_values["generator"] = [logp for logp, is_sampled in logps if is_sampled]
         return branch
 
     def _update_generator(self) -> None:
+        """Give the generator the policy's current weights."""
         if self._ahead:  # its weights must not change under it
             wait([self._ahead])
         if not self.generator.is_remote or self._sent_after != self.done:  # an evaluation may just have sent them
             raise_on_any_rank(self.job.world, self.generator.update_weights)
             self._sent_after = self.done
 
-    def _mine(self, groups: Sequence[Group]) -> list[int]:
+    def _local_indices(self, groups: Sequence[Group]) -> list[int]:
+        """Return the indices of the groups that this process samples. Each process gets prompts of all lengths."""
         world = self.job.world
-        return sorted(range(len(groups)), key=lambda row: len(groups[row].prompt))[world.rank :: world.size]
+        by_length = sorted(range(len(groups)), key=lambda row: len(groups[row].prompt))
+        return by_length[world.rank :: world.size]
 
-    def _training_sampling(self, step: int, groups: Sequence[Group]) -> Callable[[], tuple[Rollout, int]]:
-        return self._sampling(groups, self.seeds(TRAINING, step, range(len(groups))), self.method.num_generations)
+    def _training_sampler(self, step: int, groups: Sequence[Group]) -> Callable[[], tuple[Rollout, int]]:
+        """Return the function that samples this process's share of a step's rollout."""
+        return self._sampler(groups, self.seeds(TRAINING, step, range(len(groups))), self.method.num_generations)
 
-    def _sampling(
-        self, groups: Sequence[Group], seeds: list[list[int]], size: int
-    ) -> Callable[[], tuple[Rollout, int]]:
-        """What samples this process's share, in any thread, and counts the tokens that it computed."""
-        mine, stopping = self._mine(groups), StopRequested()
+    def _sampler(self, groups: Sequence[Group], seeds: list[list[int]], size: int) -> Callable[[], tuple[Rollout, int]]:
+        """Return a function that samples this process's share of the groups, and that may run in any thread."""
+        indices = self._local_indices(groups)
+        stop_requested = StopRequested()
 
         def sample() -> tuple[Rollout, int]:
+            """Return the rollout, and the number of tokens that the generator computed for it."""
             before = self.generator.tokens_computed
-            own = [groups[row] for row in mine], [seeds[row] for row in mine], [size] * len(mine)
-            rollout = self.collector.sample(self.generator, *own, lambda: self._is_closed or stopping())
+            rollout = self.collector.sample(
+                self.generator,
+                [groups[row] for row in indices],
+                [seeds[row] for row in indices],
+                [size] * len(indices),
+                lambda: self._is_closed or stop_requested(),
+            )
             return rollout, self.generator.tokens_computed - before
 
         return sample
 
-    def _rewarded(
+    def _sample_and_reward(
         self, groups: Sequence[Group], sampling: Callable[[], tuple[Rollout, int]]
     ) -> tuple[list[list[Sample]], Metrics]:
-        """Every group's samples, on every process."""
-        world, state = self.job.world, TrainerState(global_step=self.done, max_steps=self.job.total_steps)
+        """Call `sampling` and reward the result. Return the samples of every group, from all processes, and metrics."""
+        world = self.job.world
+        state = TrainerState(global_step=self.done, max_steps=self.job.total_steps)
         rollout, tokens = raise_on_any_rank(world, sampling)
         logged = raise_on_any_rank(world, partial(self.collector.reward, rollout, state))
-        gathered = world.gather((dict(zip(self._mine(groups), rollout.samples, strict=True)), logged, tokens))
-        by_row = {row: own for theirs, _, _ in gathered for row, own in theirs.items()}
+
+        local_samples = dict(zip(self._local_indices(groups), rollout.samples, strict=True))
+        gathered = world.gather((local_samples, logged, tokens))
+        by_row: dict[int, list[Sample]] = {}
+        for rank_samples, _, _ in gathered:
+            by_row |= rank_samples
         metrics = logged_means(logged for _, logged, _ in gathered)
         metrics["sampling_tokens"] = sum(tokens for _, _, tokens in gathered)
         return [by_row[row] for row in range(len(groups))], metrics
 
     def _attach_advantages(self, samples: list[list[Sample]]) -> int:
-        """And the log-probs that they and the loss need. Returns the tokens that the reference computed."""
-        method, table, branches = self.method, reward_table(samples), [row.branches[0] for row in self._rows]
-
-        def attach() -> None:
-            log_ratio = torch.tensor([_log_ratio(branch) for branch in branches]).view(table.shape[:2])
-            for branch, advantage in zip(branches, method.advantages(table, log_ratio).flatten().tolist(), strict=True):
-                branch.values["advantage"] = advantage
-
-        attach()
-        if not self.reference and method.num_iterations == 1:
+        """Give each row its advantage and the log-probs that the loss needs. Return the reference's tokens."""
+        rewards = reward_table(samples)
+        self._set_advantages(rewards)
+        if not self.reference and self.method.num_iterations == 1:
             return 0
+        # The first advantages decide which rows are scored. A KL penalty in the reward then changes them.
         tokens = self._attach_logps(self._plan())
-        attach()
+        self._set_advantages(rewards)
         return tokens
 
+    def _set_advantages(self, rewards: torch.Tensor) -> None:
+        """Set each row's `values["advantage"]`. `rewards` has the shape (groups, completions, reward functions)."""
+        branches = [row.branches[0] for row in self._rows]
+        log_ratio = torch.tensor([_log_ratio(branch) for branch in branches]).view(rewards.shape[:2])
+        advantages = self.method.advantages(rewards, log_ratio).flatten().tolist()
+        for branch, advantage in zip(branches, advantages, strict=True):
+            branch.values["advantage"] = advantage
+
     def _plan(self) -> StepPlan:
-        """Leaves out the completions that add nothing to the loss. They still count in its denominators."""
-        method, rows, counts = self.method, self._rows, self.method.counts(self._rows)
+        """Return the plan for the last rollout.
+
+        Completions that add nothing to the loss are left out. They still count in its denominators.
+        """
+        method = self.method
+        rows = self._rows
+        counts = method.counts(rows)
         if method.needs_advantage and not self.job.run.packed.router_aux_loss_coef:
             rows = [row for row in rows if row.branches[0].values["advantage"]]
             computed = method.counts(rows)
@@ -174,23 +211,37 @@ class PackedRolloutFeed(OnlineFeed[StepPlan]):
         return replace(self.planner.plan(rows, training=True), counts=counts)
 
     def _attach_logps(self, plan: StepPlan) -> int:
-        """Gives every process's rows their log-probs under the reference and the sampling policy, where needed."""
-        method, scorer = self.method, self.strategy.scorer
-        is_one_model = self.reference is not None and self.reference.equals_policy
-        tokens = self.reference.attach_per_token(plan.packs) if self.reference and not is_one_model else 0
+        """Give all rows the log-probs that they need, under the reference and under the policy that sampled them.
+
+        Returns the tokens that the reference computed on all processes.
+        """
+        method = self.method
+        scorer = self.strategy.scorer
+        token_values = [row.branches[0].token_values for row in self._rows]
+        policy_is_reference = self.reference is not None and self.reference.equals_policy
+
+        tokens = 0
+        if self.reference and not policy_is_reference:
+            tokens = self.reference.attach_per_token(plan.packs)
         if method.num_iterations > 1 or (method.penalises_reward and self.reference):
             with evaluating(scorer):
                 attach_token_logps(scorer, self.strategy.with_fillers(plan.packs, training=False), "sampled")
-            for values in (row.branches[0].token_values for row in self._rows if is_one_model):
-                values |= {"reference": values["sampled"]} if "sampled" in values else {}
-        local = {index: row.branches[0].token_values for index, row in enumerate(self._rows)}
-        gathered = self.job.world.gather_shares((tokens, {index: values for index, values in local.items() if values}))
-        for _, theirs in gathered:
-            for index, values in theirs.items():
-                local[index].update(values)
+            for values in token_values:
+                if policy_is_reference and "sampled" in values:
+                    values["reference"] = values["sampled"]
+
+        # Each process has scored only its share of the rows.
+        scored = {index: values for index, values in enumerate(token_values) if values}
+        gathered = self.job.world.gather_data_parallel((tokens, scored))
+        for _, rank_scored in gathered:
+            for index, values in rank_scored.items():
+                token_values[index].update(values)
         return sum(tokens for tokens, _ in gathered)
 
 
 def _log_ratio(branch: Branch) -> float:
+    """Return the completion's log-prob under the sampling policy less the reference's, or 0 without both."""
     values = branch.token_values
-    return sum(values["sampled"]) - sum(values["reference"]) if {"sampled", "reference"} <= values.keys() else 0.0
+    if "sampled" not in values or "reference" not in values:
+        return 0.0
+    return sum(values["sampled"]) - sum(values["reference"])

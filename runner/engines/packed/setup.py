@@ -11,16 +11,13 @@ from torch import nn
 from runner.engines.feed import Feed
 from runner.engines.job import Job
 from runner.engines.packed.feed import PackedDataFeed
-from runner.engines.packed.layout import attention_backend, settle_layout
+from runner.engines.packed.layout import attention_backend, check_layout
 from runner.engines.packed.plan import Planner, StepPlan
 from runner.engines.packed.reference import Reference
 from runner.engines.packed.retention import Retention
 from runner.engines.packed.rollouts import PackedRolloutFeed
 from runner.engines.packed.step import Stepper
-from runner.engines.packed.strategies.base import Strategy
-from runner.engines.packed.strategies.fsdp import FsdpStrategy
-from runner.engines.packed.strategies.replicated import DdpStrategy
-from runner.engines.packed.strategies.zero import ZeroStrategy
+from runner.engines.packed.strategies import DdpStrategy, FsdpStrategy, Strategy, ZeroStrategy
 from runner.methods.online import OnlineMethod
 from runner.models.adapters.reference import ReferenceKind, add_reference_adapter, reference_kind
 from runner.models.base.loading import DTYPES
@@ -43,6 +40,8 @@ STRATEGIES: dict[str, type[Strategy]] = {
 
 @dataclass
 class Engine:
+    """The parts of the packed engine that the loop works with."""
+
     strategy: Strategy
     planner: Planner
     stepper: Stepper
@@ -50,50 +49,61 @@ class Engine:
     qat: FakeQuantization | None
 
     def before_step(self, step: int) -> None:
+        """Tell the parts that depend on the step which one comes next."""
         if self.qat:
             self.qat.before_step(step)
         if self.stepper.retention:
             self.stepper.retention.step = step
 
     def policy_is_at_start(self, is_at_start: bool) -> None:
-        """Call whenever that changes. Fake quantization may begin at any step, so under it the two are never one."""
+        """Tell the reference whether the policy still has its starting weights.
+
+        Fake quantization may begin at any step, so under it the policy never stands in for the reference.
+        """
         if self.stepper.reference:
             self.stepper.reference.may_equal_policy = is_at_start and not self.qat
 
 
 def build_engine(job: Job, layout: Layout | None = None) -> Engine:
-    """The probe chooses the layout, unless one that does not take packs is given."""
+    """Load the model and build the engine. The probe chooses the layout, unless one without packs is given."""
     run = job.run
     world = job.world
     method = run.method
     # First, because ZeRO-3 would shard a reward model too.
     rewards = job.load_rewards()
     strategy = STRATEGIES[run.hardware.strategy](run.strategy, world)
+
     model = load_model(job, strategy, trained=True)
     qat = None
     if run.qat:
         qat = FakeQuantization(model, run.qat, job.total_steps)
     scorer = make_scorer(job, strategy, model, trained=True)
     scorer.use(layout or Layout())
-    strategy.adopt(scorer)
-    settle_layout(scorer, run.packed.attention, run.hardware, run.recompute)
+    strategy.prepare(scorer)
+    check_layout(scorer, run.packed.attention, run.hardware, run.recompute)
     if world.context_size > 1:
         group = dist.new_subgroups(world.context_size)[0]
         scorer.context_parallel = ContextParallel(group, world.rank % world.context_size, world.context_size)
+
     assert run.packed.pack_tokens is not None, "resolving gives this engine a pack size"
     planner = Planner(
         method=method,
         pack_tokens=run.packed.pack_tokens,
-        rank=world.share_rank,
+        rank=world.data_parallel_rank,
         processes=run.hardware.data_parallel_size,
         regime=scorer.rope,
         pool_before=scorer.pool_before,
         layout=scorer.layout,
         held_tokens=run.packed.held_tokens,
     )
-    reference = _reference(job, strategy, planner) if method.uses_reference else None
-    retention = Retention(job, strategy, planner.pack_tokens) if run.retain.weight else None
+    reference = None
+    if method.uses_reference:
+        reference = _make_reference(job, strategy, planner)
+    retention = None
+    if run.retain.weight:
+        retention = Retention(job, strategy, planner.pack_tokens)
     stepper = Stepper(method, strategy, run.packed.router_aux_loss_coef, reference, retention)
+
     feed: Feed[StepPlan]
     if isinstance(method, OnlineMethod):
         feed = PackedRolloutFeed(job, method, strategy, planner, reference, rewards)
@@ -103,15 +113,21 @@ def build_engine(job: Job, layout: Layout | None = None) -> Engine:
 
 
 def load_model(job: Job, strategy: Strategy, *, trained: bool) -> Any:
-    """The policy, or a frozen copy of it as it starts."""
+    """Return the policy, or without `trained` a frozen copy of it as it starts."""
     run = job.run
-    model = job.policy.load(strategy.load_device, "eager", run.recompute if trained else None)
+    recompute = None
+    if trained:
+        recompute = run.recompute
+    model = job.policy.load(strategy.load_device, "eager", recompute)
     if run.method.uses_reference and reference_kind(run.policy.adapter, job.start) is ReferenceKind.FROZEN_ADAPTER:
         add_reference_adapter(model)
-    return model if trained else model.requires_grad_(False)
+    if not trained:
+        model.requires_grad_(False)
+    return model
 
 
 def make_scorer(job: Job, strategy: Strategy, model: Any, *, trained: bool) -> Scorer:
+    """Apply the kernels to the model, and return its scorer."""
     device = job.world.device
     dtype = DTYPES[job.run.hardware.compute_dtype]
     kernels = apply_kernels(
@@ -138,19 +154,23 @@ def make_scorer(job: Job, strategy: Strategy, model: Any, *, trained: bool) -> S
     return scorer.train(trained)
 
 
-def _reference(job: Job, strategy: Strategy, planner: Planner) -> Reference:
+def _make_reference(job: Job, strategy: Strategy, planner: Planner) -> Reference:
+    """Return the run's reference, with a cache unless the method samples its completions."""
     cache = None
     if job.run.method.row_kind != "prompts":
-        identity = job.world.gather(
-            reference_identity(job.start, job.run.policy.adapter, job.run.hardware) if job.world.is_first else ""
-        )[0]
+        identity = ""
+        if job.world.is_first:
+            identity = reference_identity(job.start, job.run.policy.adapter, job.run.hardware)
+        identity = job.world.gather(identity)[0]
         job.policy.check_unchanged()
         cache = ReferenceCache(job.run.cache_dir, identity)
 
     def load_copy() -> nn.Module:
+        """Load a frozen copy of the starting model that scores exactly as the policy does."""
         copy = make_scorer(job, strategy, load_model(job, strategy, trained=False), trained=False)
         copy.use(strategy.scorer.layout)
-        copy.backend, copy.flex = strategy.scorer.backend, strategy.scorer.flex  # the probe may have moved it
+        copy.backend = strategy.scorer.backend  # the probe may have changed it
+        copy.flex = strategy.scorer.flex
         copy.context_parallel = strategy.scorer.context_parallel
         return strategy.place_frozen(copy)
 

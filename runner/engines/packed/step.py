@@ -1,21 +1,28 @@
 """The forward and backward passes of one step, and of an evaluation."""
 
-from collections import deque
+import logging
+from collections import defaultdict, deque
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from runner.core.pack import Pack, filler_pack
-from runner.engines.packed.plan import StepPlan
+from runner.engines.packed.plan import Planner, StepPlan
 from runner.engines.packed.reference import Reference
 from runner.engines.packed.retention import Retention
-from runner.engines.packed.strategies.base import Strategy
-from runner.engines.packed.totals import Totals
-from runner.methods.base import Method, Scores
+from runner.engines.packed.strategies import Strategy
+from runner.engines.parallel.world import World
+from runner.methods.base import Loss, Method, Scores
+from runner.models.policy import recompute_layers
 from runner.scoring.scorer import evaluating, scores_by_role
+from runner.specs.engines import RecomputeSpec
+
+log = logging.getLogger(__name__)
+
+MAXIMUM = "/max"  # ends the name of a metric that is not averaged
 
 
 class ForwardPass(NamedTuple):
@@ -24,11 +31,81 @@ class ForwardPass(NamedTuple):
     rows: int
     logps: Tensor
     scores: dict[str, Scores]
-    balance: Tensor | None
+    balance: Tensor | None  # the experts' load-balancing loss
+
+
+class Totals:
+    """Sums losses and metrics over packs and processes.
+
+    Values stay on the device until `reduce`, so that no pack waits for the host.
+    """
+
+    def __init__(self) -> None:
+        self.counts: dict[str, float] = defaultdict(float)
+        self._sums: dict[tuple[str, str], list[Tensor]] = defaultdict(list)
+        self._maxima: dict[str, list[Tensor]] = defaultdict(list)
+        self._tallies: dict[tuple[str, str], float] = defaultdict(float)
+
+    def add_counts(self, counts: Mapping[str, float]) -> None:
+        """Add to the denominators of the loss's terms."""
+        for name, count in counts.items():
+            self.counts[name] += count
+
+    def tally(self, name: str, amount: int) -> None:
+        """Add to a count that is reported as a sum, such as the tokens."""
+        self._tallies["tally", name] += amount
+
+    def add(self, loss: Loss) -> None:
+        """Add one pack's loss terms and metrics."""
+        for count, term in loss.terms.items():
+            self._sums["term", count].append(term.detach())
+        for name, metric in loss.metrics.items():
+            if name.endswith(MAXIMUM) and isinstance(metric, Tensor):
+                self._maxima[name].append(metric.detach().flatten())
+                continue
+            if isinstance(metric, tuple):
+                values, weights = metric
+            else:
+                values = metric
+                weights = torch.ones_like(metric)
+            self._sums["metric", name].append((values.detach() * weights).sum())
+            self._sums["weight", name].append(weights.detach().sum())
+
+    def reduce(self, world: World) -> dict[str, float]:
+        """Return the loss, the metrics and the tallies over all processes. Every process calls it."""
+        by_kind: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
+        for rank_values in world.gather_data_parallel(self._to_host()):
+            for (kind, name), value in rank_values.items():
+                values = by_kind[kind]
+                if kind == "max":
+                    values[name] = max(values.get(name, value), value)
+                else:
+                    values[name] += value
+
+        loss = sum(term / max(self.counts[count], 1) for count, term in by_kind["term"].items())
+        weights = by_kind["weight"]
+        means = {name: value / weights[name] for name, value in by_kind["metric"].items() if weights[name]}
+        tallies = {name: int(value) for name, value in by_kind["tally"].items()}
+        return {"loss": loss, **means, **by_kind["max"], **tallies}
+
+    def _to_host(self) -> dict[tuple[str, str], float]:
+        """Return this process's sums, tallies and maxima as numbers, by kind and name."""
+        values: dict[tuple[str, str], float] = {}
+        if self._sums:
+            sums = [torch.stack(parts).double().sum() for parts in self._sums.values()]
+            values.update(zip(self._sums, torch.stack(sums).tolist(), strict=True))
+        values |= self._tallies
+        for name, parts in self._maxima.items():
+            joined = torch.cat(parts)
+            if len(joined):
+                values["max", name] = float(joined.max())
+        return values
 
 
 @dataclass
 class Stepper:
+    """Runs the forward and backward passes of a step's packs, and the forward passes of an evaluation."""
+
     method: Method
     strategy: Strategy
     balance_weight: float = 0.0
@@ -36,7 +113,7 @@ class Stepper:
     retention: Retention | None = None
 
     def backward(self, plan: StepPlan) -> dict[str, float]:
-        """Leaves the whole step's gradient on the parameters, and returns its loss and metrics."""
+        """Leave the whole step's gradient on the parameters, and return its loss and metrics."""
         if self.retention is None:
             return self._backward_rows(plan)
         retained = self.retention.backward()
@@ -45,32 +122,43 @@ class Stepper:
         return metrics
 
     def _backward_rows(self, plan: StepPlan) -> dict[str, float]:
-        totals, statistic = Totals(), None
+        """Run the forward and backward passes of the plan's packs, and return their loss and metrics."""
+        totals = Totals()
         totals.add_counts(plan.counts)
-        early = self._score_without_gradients(plan.statistic_packs) if self.method.has_statistic else []
-        packs, held = self.strategy.with_fillers(plan.packs, training=True), deque[ForwardPass]()
+        statistic = None
+        detached_scores = []
+        if self.method.has_statistic:
+            detached_scores = self._score_without_gradients(plan.statistic_packs)
+        packs = self.strategy.with_fillers(plan.packs, training=True)
+
         if plan.held > 1:
+            # These packs all go forward before any goes backward, because each adds to the statistic.
             with self.strategy.accumulating(last=False):
-                held += map(self._forward, packs[: plan.held])
-                statistic = self._statistic([*early, *(passed.scores for passed in held)])
+                held = deque(map(self._forward, packs[: plan.held]))
+                statistic = self._statistic([*detached_scores, *(passed.scores for passed in held)])
                 while held:
                     self._backward(held.popleft(), statistic, plan, totals)
+            packs = packs[plan.held :]
             # DDP combines gradients in the backward pass that directly follows a last forward pass.
-            packs = packs[plan.held :] or [filler_pack()] * (self.strategy.world.size > 1)
+            if not packs and self.strategy.world.size > 1:
+                packs = [filler_pack()]
+
         for index, pack in enumerate(packs):
             with self.strategy.accumulating(last=index == len(packs) - 1):
                 passed = self._forward(pack)
                 if index == 0 and plan.held == 1:
-                    statistic = self._statistic([*early, passed.scores])
+                    statistic = self._statistic([*detached_scores, passed.scores])
                 self._backward(passed, statistic, plan, totals)
         totals.tally("tokens", sum(map(len, [*plan.packs, *plan.statistic_packs])))
         return self._finish(totals)
 
     def _forward(self, pack: Pack) -> ForwardPass:
+        """Run a pack's forward pass, with gradients."""
         logps, balance = self.strategy.module(pack)
         return ForwardPass(pack.rows, logps, self._scores(pack, logps), balance)
 
     def _backward(self, passed: ForwardPass, statistic: Tensor | None, plan: StepPlan, totals: Totals) -> None:
+        """Run the backward pass of a pack's share of the step's loss, and add its metrics to `totals`."""
         rows, logps, scores, balance = passed
         share = logps.sum() * 0  # all that a filler contributes
         if rows:
@@ -83,17 +171,20 @@ class Stepper:
         self.strategy.backward(share)
 
     def _scores(self, pack: Pack, logps: Tensor) -> dict[str, Scores]:
+        """Return a pack's scores by role, with the reference's values filled in."""
         scores = scores_by_role(pack, logps)
         if self.reference:
             self.reference.take_from_policy(pack, scores)
         return scores
 
     def _finish(self, totals: Totals) -> dict[str, float]:
+        """Return the loss and metrics over all processes, and cache the reference's new values."""
         if self.reference:
             self.reference.store_taken()
         return totals.reduce(self.strategy.world)
 
     def evaluate(self, plans: Iterable[StepPlan]) -> dict[str, float]:
+        """Return the loss and metrics over all the plans, without gradients."""
         totals = Totals()
         with evaluating(self.strategy.scorer):
             for plan in plans:
@@ -106,16 +197,63 @@ class Stepper:
 
     @torch.no_grad()
     def _score_without_gradients(self, packs: list[Pack]) -> list[dict[str, Scores]]:
+        """Return the scores of each pack by role. A filler's are empty."""
         packs = self.strategy.with_fillers(packs, training=False)
         return [self._scores(pack, self.strategy.scorer(pack)[0]) for pack in packs]
 
     @torch.no_grad()
     def _statistic(self, per_pack: Sequence[Mapping[str, Scores]]) -> Tensor | None:
-        """The mean over all packs and processes, or 0 when there is nothing to average."""
+        """Return the mean of the method's statistic over all packs and processes: 0 if empty, None if it has none."""
         if not self.method.has_statistic:
             return None
         world = self.strategy.world
-        values = [found for scores in per_pack if (found := self.method.statistic(scores)) is not None]
+        found = [self.method.statistic(scores) for scores in per_pack]
+        values = [value for value in found if value is not None]
         joined = torch.cat([torch.zeros(0, device=world.device), *values])
         total, count = world.sum(torch.stack([joined.sum(), torch.ones_like(joined).sum()]))
         return total / count.clamp(min=1)
+
+
+@dataclass
+class ShrinkingPacks:
+    """Repeats a step with less memory when the GPU runs out, which changes nothing but its speed."""
+
+    stepper: Stepper
+    planner: Planner
+    recompute: RecomputeSpec
+    may_shrink: bool  # otherwise running out of memory ends the run
+
+    def __post_init__(self) -> None:
+        self._has_shrunk = False
+        self._recomputes_less = self.recompute.is_partial
+
+    def __call__(self, plan: StepPlan) -> dict[str, float]:
+        """Return `Stepper.backward(plan)`, with the pack size that has fitted so far."""
+        while True:
+            if self._has_shrunk:
+                plan = replace(self.planner.plan(plan.rows, training=True), counts=plan.counts)
+            try:
+                return self.stepper.backward(plan)
+            except torch.OutOfMemoryError:
+                can_shrink = plan.held > 1 or any(pack.rows > 1 for pack in plan.packs)
+                if not (self.may_shrink and (can_shrink or self._recomputes_less)):
+                    raise
+            # Outside the handler, whose traceback holds the failed pass's tensors.
+            self.stepper.strategy.scorer.zero_grad()
+            torch.cuda.empty_cache()
+            measure = self._shrink(plan)
+            log.warning("The GPU ran out of memory. The step is repeated, and the run goes on %s.", measure)
+
+    def _shrink(self, plan: StepPlan) -> str:
+        """Take the next measure that saves memory, and return its description for the log."""
+        if self._recomputes_less:
+            recompute_layers(self.stepper.strategy.scorer.model, None, reentrant=self.recompute.reentrant)
+            self._recomputes_less = False
+            return "recomputing every layer"
+        self._has_shrunk = True
+        if plan.held > 1:
+            self.planner = replace(self.planner, held_tokens=sum(map(len, plan.packs[: plan.held])) // 2)
+            return f"holding packs of {self.planner.held_tokens} tokens in all"
+        tokens = min(self.planner.pack_tokens, max(map(len, plan.packs))) // 2
+        self.planner = replace(self.planner, pack_tokens=tokens, held_tokens=0)
+        return f"in packs of {tokens} tokens"

@@ -17,6 +17,7 @@ from runner.runs.checkpoints import Checkpoint
 from runner.specs.training import StrategySpec
 
 ADAM_MOMENTS = ("exp_avg", "exp_avg_sq")
+BACKENDS = {"cuda": "nccl", "cpu": "gloo"}
 
 
 def deepspeed_config(spec: StrategySpec) -> dict[str, Any]:
@@ -45,14 +46,18 @@ def deepspeed_config(spec: StrategySpec) -> dict[str, Any]:
 
 
 def set_up_deepspeed(spec: StrategySpec, world: World) -> Any:
-    """Call before the model loads. While the result lives, transformers loads each weight straight into its shards."""
+    """Initialise DeepSpeed, before the model loads.
+
+    Under ZeRO-3, transformers loads each weight straight into its shards for as long as the returned object lives.
+    Returns None where weights are loaded in full.
+    """
     os.environ["DS_ACCELERATOR"] = world.device.type
     import deepspeed
     from transformers.integrations import HfDeepSpeedConfig
 
     # DeepSpeed logs to standard output. Its messages belong in train.log, where transformers' go.
     logging.getLogger("DeepSpeed").handlers = logging.getLogger("transformers").handlers
-    deepspeed.init_distributed("nccl" if world.device.type == "cuda" else "gloo")
+    deepspeed.init_distributed(BACKENDS[world.device.type])
     # A weight has to be whole to be quantized or merged. It is sharded once DeepSpeed's engine starts.
     if spec.hardware.strategy == "zero3" and not spec.loads_whole_weights:
         return HfDeepSpeedConfig(deepspeed_config(spec))
@@ -60,6 +65,7 @@ def set_up_deepspeed(spec: StrategySpec, world: World) -> Any:
 
 
 def start_engine(module: nn.Module, optimizer: torch.optim.Optimizer | None, settings: dict[str, Any]) -> Any:
+    """Return DeepSpeed's engine around `module`, after checking that it is sharded as `settings` ask."""
     import deepspeed
 
     # DeepSpeed casts buffers along with the weights, and rotary frequencies are too coarse in 16 bits.
@@ -67,26 +73,29 @@ def start_engine(module: nn.Module, optimizer: torch.optim.Optimizer | None, set
     engine = deepspeed.initialize(model=module, optimizer=optimizer, config=settings)[0]
     for name, buffer in buffers.items():
         module.get_buffer(name).data = buffer.to(engine.device)
+
     stage = settings["zero_optimization"]["stage"]
-    if engine.zero_optimization_stage() != stage or (
-        stage == 3 and not all(hasattr(parameter, "ds_id") for parameter in module.parameters())
-    ):
+    has_unsharded_weights = stage == 3 and not all(hasattr(parameter, "ds_id") for parameter in module.parameters())
+    if engine.zero_optimization_stage() != stage or has_unsharded_weights:
         raise RunFailed(f"hardware.strategy=zero{stage} was asked for, and DeepSpeed did not shard the model that way.")
     return engine
 
 
-def gathered(tensor: Tensor) -> Tensor:
-    """A whole copy on the CPU, from the fp32 master where there is one."""
+def gather_zero_tensor(tensor: Tensor) -> Tensor:
+    """Return a full copy of a ZeRO parameter on the CPU, from the fp32 master where there is one."""
     import deepspeed
 
-    master = deepspeed.utils.safe_get_full_fp32_param(tensor) if tensor.requires_grad else None
-    with deepspeed.zero.GatheredParameters([tensor], enabled=master is None):
-        return (tensor if master is None else master).detach().cpu().clone()
+    if tensor.requires_grad:
+        master = deepspeed.utils.safe_get_full_fp32_param(tensor)
+        if master is not None:
+            return master.detach().cpu().clone()
+    with deepspeed.zero.GatheredParameters([tensor]):
+        return tensor.detach().cpu().clone()
 
 
 @dataclass
 class DeepSpeedState:
-    """The same names as `OptimizerState`, so that a checkpoint moves between strategies."""
+    """The `TrainingState` under DeepSpeed. It has `OptimizerState`'s names, so checkpoints suit any strategy."""
 
     engine: Any
     parameters: Mapping[str, nn.Parameter]
@@ -99,27 +108,32 @@ class DeepSpeedState:
 
     @property
     def _optimizer(self) -> torch.optim.Optimizer:
+        """Return the torch optimizer inside DeepSpeed's."""
         return self.engine.basic_optimizer
 
     def export(self) -> Iterator[tuple[str, Tensor]]:
-        """DeepSpeed's slices cut across weights, so each tensor is gathered, and goes to whoever has written least."""
+        """Yield the tensors that this process is to write.
+
+        DeepSpeed's slices cut across weights, so each tensor is gathered, and goes to whoever has written least.
+        """
         written = [0] * self.world.size
-        for name, tensor in self._gathered():
+        for name, tensor in self._gather_tensors():
             writer = written.index(min(written))
             written[writer] += tensor.nbytes
             if writer == self.world.rank:
                 yield name, tensor
 
-    def _gathered(self) -> Iterator[tuple[str, Tensor]]:
+    def _gather_tensors(self) -> Iterator[tuple[str, Tensor]]:
+        """Yield every tensor of the state in full, on every process."""
         from deepspeed.utils import safe_get_full_optimizer_state
 
-        counts = [state["step"] for state in self._optimizer.state.values() if "step" in state]
+        step_counts = [state["step"] for state in self._optimizer.state.values() if "step" in state]
         for name, parameter in self.parameters.items():
-            yield f"weights/{name}", gathered(parameter)
-            if counts:
+            yield f"weights/{name}", gather_zero_tensor(parameter)
+            if step_counts:
                 for key in ADAM_MOMENTS:
                     yield f"optimizer/{name}/{key}", safe_get_full_optimizer_state(parameter, key).cpu().clone()
-                yield f"optimizer/{name}/step", torch.tensor(float(counts[0]))
+                yield f"optimizer/{name}/step", torch.tensor(float(step_counts[0]))
         if self.engine.fp16_enabled():
             yield "loss_scale/scale", torch.tensor(float(self.engine.optimizer.loss_scaler.cur_scale))
 
@@ -132,12 +146,14 @@ class DeepSpeedState:
             self.engine.optimizer.loss_scaler.cur_scale = float(tensors["loss_scale/scale"])
         entries = optimizer_entries(tensors)
         if entries:
-            self._create_moments(float(tensors[next(iter(entries.values()))["step"]]))
+            first_entry = next(iter(entries.values()))
+            self._create_moments(float(tensors[first_entry["step"]]))
         readers = itertools.cycle(range(self.world.size))
 
-        def shared(name: str, shape: torch.Size) -> Tensor:
-            """Read by one process, and sent to the others."""
-            reader, value = next(readers), torch.empty(shape, device=self.engine.device)
+        def read_and_broadcast(name: str, shape: torch.Size) -> Tensor:
+            """Return a tensor of the checkpoint, which the processes take turns to read and send to the others."""
+            reader = next(readers)
+            value = torch.empty(shape, device=self.engine.device)
             if reader == self.world.rank:
                 value.copy_(tensors[name])
             torch.distributed.broadcast(value, reader)
@@ -145,18 +161,23 @@ class DeepSpeedState:
 
         for name, parameter in self.parameters.items():
             shape = getattr(parameter, "ds_shape", parameter.shape)
-            value = shared(f"weights/{name}", shape)
+            value = read_and_broadcast(f"weights/{name}", shape)
             with deepspeed.zero.GatheredParameters([parameter], modifier_rank=0):
                 parameter.copy_(value)
             safe_set_full_fp32_param(parameter, value)
-            for key in ADAM_MOMENTS if name in entries else ():
-                safe_set_full_optimizer_state(parameter, shared(entries[name][key], shape), key)
+            if name in entries:
+                for key in ADAM_MOMENTS:
+                    safe_set_full_optimizer_state(parameter, read_and_broadcast(entries[name][key], shape), key)
 
     def _create_moments(self, step: float) -> None:
-        """Adam makes its state at its first step, and DeepSpeed can only fill state that exists."""
+        """Create Adam's state now. Adam would wait for its first step, and DeepSpeed only fills state that exists."""
         zero = self.engine.optimizer
         is_stage_3 = self.engine.zero_optimization_stage() == 3
-        for shard in zero.fp32_partitioned_groups_flat if is_stage_3 else zero.single_partition_of_fp32_groups:
+        if is_stage_3:
+            shards = zero.fp32_partitioned_groups_flat
+        else:
+            shards = zero.single_partition_of_fp32_groups
+        for shard in shards:
             state = self._optimizer.state[shard]
             state["step"] = torch.tensor(float(step), device=shard.device)
             state.update({key: torch.zeros_like(shard) for key in ADAM_MOMENTS if key not in state})

@@ -14,55 +14,67 @@ from runner.core.errors import RunFailed
 
 
 def load_device(rank: int) -> torch.device:
-    """Where to load a model that `shard` will be given."""
-    return torch.device("cpu" if rank == 0 else "meta")
+    """Return the device on which to load a model that `shard` will be given."""
+    if rank == 0:
+        return torch.device("cpu")
+    return torch.device("meta")
 
 
 def shard(root: nn.Module, device: torch.device, dtype: torch.dtype, *, cpu_offload: bool) -> None:
-    """Each decoder layer is gathered by itself, in `dtype`. Gradients are reduced in fp32."""
+    """Shard `root` in place, with the first process's weights.
+
+    Each decoder layer is gathered by itself, in `dtype`. Gradients are reduced in fp32.
+    """
     _share_quantization_states(root, device)
     loaded = {name: parameter.detach() for name, parameter in root.named_parameters()}
     buffers = {name: _broadcast(buffer, device) for name, buffer in root.named_buffers()}
-    _empty(root)
+    _move_parameters_to_meta(root)
 
+    offload_policy = OffloadPolicy()
+    shard_device = device
+    if cpu_offload:
+        offload_policy = CPUOffloadPolicy(pin_memory=device.type == "cuda")
+        shard_device = torch.device("cpu")
     mesh = init_device_mesh(device.type, (dist.get_world_size(),))
     options: dict[str, Any] = {
         "mesh": mesh,
         "reshard_after_forward": True,
         "mp_policy": MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False),
-        "offload_policy": CPUOffloadPolicy(pin_memory=device.type == "cuda") if cpu_offload else OffloadPolicy(),
+        "offload_policy": offload_policy,
     }
     for module in reversed(list(root.modules())):
         if isinstance(module, GradientCheckpointingLayer) or module is root:
             fully_shard(module, **options)
-    root.to_empty(device="cpu" if cpu_offload else device)
+    root.to_empty(device=shard_device)
 
     with torch.no_grad():
         for name, parameter in root.named_parameters():
             if not isinstance(parameter, DTensor) or parameter.device_mesh.size() != dist.get_world_size():
                 raise RunFailed(f"hardware.strategy=fsdp was asked for, and {name} is not sharded over all processes.")
-            whole = _on(loaded.pop(name), device)
-            parameter.to_local().copy_(distribute_tensor(whole, mesh, parameter.placements).to_local())
+            full = _materialize(loaded.pop(name), device)
+            parameter.to_local().copy_(distribute_tensor(full, mesh, parameter.placements).to_local())
     for name, buffer in buffers.items():
         owner, _, attribute = name.rpartition(".")
         setattr(root.get_submodule(owner), attribute, buffer)
 
 
-def _on(tensor: Tensor, device: torch.device) -> Tensor:
+def _materialize(tensor: Tensor, device: torch.device) -> Tensor:
+    """Return a plain, contiguous tensor on `device`. It is uninitialised if `tensor` has no data."""
     plain = tensor.as_subclass(Tensor)
-    return (
-        torch.empty(plain.shape, dtype=plain.dtype, device=device) if plain.is_meta else plain.to(device).contiguous()
-    )
+    if plain.is_meta:
+        return torch.empty(plain.shape, dtype=plain.dtype, device=device)
+    return plain.to(device).contiguous()
 
 
 def _broadcast(tensor: Tensor, device: torch.device) -> Tensor:
-    tensor = _on(tensor, device)
+    """Return the first process's tensor, on `device`."""
+    tensor = _materialize(tensor, device)
     dist.broadcast(tensor, 0)
     return tensor
 
 
-def _empty(root: nn.Module) -> None:
-    """Puts plain parameters without data in place of all, so that FSDP does not move a whole layer to the device."""
+def _move_parameters_to_meta(root: nn.Module) -> None:
+    """Replace every parameter by one without data, so that FSDP does not move a whole layer to the device."""
     replacements: dict[nn.Parameter, nn.Parameter] = {}
     for module in root.modules():
         for name, old in list(module.named_parameters(recurse=False)):
@@ -73,13 +85,15 @@ def _empty(root: nn.Module) -> None:
 
 
 def _share_quantization_states(root: nn.Module, device: torch.device) -> None:
-    """A 4-bit layer's scales are not a parameter. Every process keeps them whole, on the layer."""
+    """Give every process the full scales of each 4-bit layer, which are not parameters and so are not sharded."""
     layers: list[Any] = [module for module in root.modules() if hasattr(module, "quant_storage")]
     if not layers:
         return
     from bitsandbytes.functional import QuantState
 
     for layer in layers:
-        message = [layer.weight.quant_state.as_dict(packed=True) if dist.get_rank() == 0 else None]
+        message: list[Any] = [None]
+        if dist.get_rank() == 0:
+            message = [layer.weight.quant_state.as_dict(packed=True)]
         dist.broadcast_object_list(message, 0)
         layer.quant_state = QuantState.from_dict(message[0], device)

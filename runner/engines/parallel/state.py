@@ -13,39 +13,55 @@ from runner.core.errors import Refusal
 from runner.engines.parallel.world import World
 from runner.runs.checkpoints import Checkpoint
 
+LOW_BIT_PARTS = ("codes", "scale")  # the attributes of torchao's quantized tensors
+
 
 class TrainingState(Protocol):
-    """Names are `weights/PARAMETER`, `optimizer/PARAMETER/KEY` and `loss_scale/KEY`. Every process makes each call."""
+    """What a checkpoint holds of a model and its optimizer. Every process makes each call.
+
+    Names are `weights/PARAMETER`, `optimizer/PARAMETER/KEY` and `loss_scale/KEY`.
+    """
 
     def export(self) -> Iterator[tuple[str, Tensor]]:
-        """What this process is to write, one tensor at a time: on the CPU, or sharded as it is."""
+        """Yield what this process is to write, one tensor at a time: on the CPU, or sharded as it is."""
 
-    def restore(self, checkpoint: Checkpoint) -> None: ...
+    def restore(self, checkpoint: Checkpoint) -> None:
+        """Load the weights, the optimizer's state and the loss scale from the checkpoint."""
 
 
-def whole(tensor: Tensor, device: torch.device) -> Tensor:
+def gather_fsdp_tensor(tensor: Tensor, device: torch.device) -> Tensor:
+    """Return the tensor in full on the CPU. A sharded one is gathered on `device`."""
     tensor = tensor.detach()
-    return (tensor.to(device).full_tensor() if isinstance(tensor, DTensor) else tensor).cpu().contiguous()  # type: ignore[attr-defined]
+    if isinstance(tensor, DTensor):
+        tensor = tensor.to(device).full_tensor()  # type: ignore[attr-defined]
+    return tensor.cpu().contiguous()
 
 
-def gathered_weights(model: nn.Module, gather: Callable[[Tensor], Tensor], keep: bool) -> dict[str, Tensor]:
-    """What a sharded model saves: its trained weights, and its buffers if it is not an adapter. Empty unless `keep`."""
-    is_adapter = hasattr(model, "peft_config")
-    saved = model.state_dict(keep_vars=True) if not is_adapter else dict(model.named_parameters(remove_duplicate=False))
-    once: dict[int, Tensor] = {}  # tied weights stay tied
-    weights = {}
-    for name, tensor in saved.items():
-        if is_adapter and not tensor.requires_grad:
-            continue
-        if id(tensor) not in once:
-            value = gather(tensor)
-            once[id(tensor)] = value if keep else torch.empty(0)
-        weights[name] = once[id(tensor)]
-    return weights if keep else {}
+def gather_state_dict(model: nn.Module, gather: Callable[[Tensor], Tensor], keep: bool) -> dict[str, Tensor]:
+    """Return what a sharded model saves: an adapter's trained weights, or all weights and buffers.
+
+    Every process has to call `gather` on each tensor. Those without `keep` drop the results, and get an empty dict.
+    """
+    tensors: dict[str, Tensor]
+    if hasattr(model, "peft_config"):
+        parameters = model.named_parameters(remove_duplicate=False)
+        tensors = {name: parameter for name, parameter in parameters if parameter.requires_grad}
+    else:
+        tensors = model.state_dict(keep_vars=True)
+
+    gathered: dict[int, Tensor] = {}  # by id, so that tied weights stay tied
+    for tensor in tensors.values():
+        if id(tensor) not in gathered:
+            gathered[id(tensor)] = gather(tensor)
+            if not keep:
+                gathered[id(tensor)] = torch.empty(0)
+    if not keep:
+        return {}
+    return {name: gathered[id(tensor)] for name, tensor in tensors.items()}
 
 
 def optimizer_entries(tensors: Mapping[str, Tensor]) -> dict[str, dict[str, str]]:
-    """For each parameter, the names in `tensors` of its optimizer state, by key."""
+    """Return, for each parameter, the names in `tensors` of its optimizer state, by key."""
     entries: dict[str, dict[str, str]] = {}
     for name in tensors:
         if name.startswith("optimizer/"):
@@ -55,12 +71,15 @@ def optimizer_entries(tensors: Mapping[str, Tensor]) -> dict[str, dict[str, str]
 
 
 def _local(tensor: Tensor) -> Any:
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+    """Return this process's slice of a sharded tensor, or a plain tensor as it is."""
+    if isinstance(tensor, DTensor):
+        return tensor.to_local()
+    return tensor
 
 
 @dataclass
 class OptimizerState:
-    """For a torch, bitsandbytes or torchao optimizer over plain or FSDP2 parameters."""
+    """The `TrainingState` of a torch, bitsandbytes or torchao optimizer over plain or FSDP2 parameters."""
 
     parameters: Mapping[str, nn.Parameter]
     optimizer: torch.optim.Optimizer
@@ -69,46 +88,64 @@ class OptimizerState:
 
     @property
     def _has_low_bit_tensors(self) -> bool:
+        """True for torchao's optimizers, whose moments are stored as codes and scales."""
         return type(self.optimizer).__module__.startswith("torchao.")
 
-    def _raw_name(self, name: str, key: str, part: str) -> str:
-        """torchao's codes and scales depend on how a weight is cut, and make a resume exact where it is cut alike."""
-        is_sharded = isinstance(self.parameters[name], DTensor)
-        return f"low_bit/{f'{self.world.rank}of{self.world.size}' if is_sharded else 'whole'}/{name}/{key}/{part}"
+    def _low_bit_name(self, name: str, key: str, part: str) -> str:
+        """Return the name under which torchao's codes or scales are stored.
+
+        They depend on how a weight is sharded, and make a resume exact where it is sharded in the same way.
+        """
+        piece = "whole"
+        if isinstance(self.parameters[name], DTensor):
+            piece = f"{self.world.rank}of{self.world.size}"
+        return f"low_bit/{piece}/{name}/{key}/{part}"
 
     def export(self) -> Iterator[tuple[str, Tensor]]:
-        for name, tensor, is_own in self._tensors():
+        for name, tensor, is_only_here in self._tensors():
             if isinstance(tensor, DTensor):
                 yield name, tensor
-            elif is_own or self.world.is_first:  # a copy, as bitsandbytes' parameters share one quantization table
+            elif (
+                is_only_here or self.world.is_first
+            ):  # a copy, as bitsandbytes' parameters share one quantization table
                 yield name, tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
 
     def _tensors(self) -> Iterator[tuple[str, Tensor, bool]]:
-        """Each with whether this process alone has it."""
+        """Yield each name and tensor, and whether only this process has that tensor."""
         for name, parameter in self.parameters.items():
             yield f"weights/{name}", parameter.detach(), False
             for key, value in sorted(self.optimizer.state.get(parameter, {}).items()):
-                if value is not None and self._has_low_bit_tensors and hasattr(local := _local(value), "codes"):
-                    for part in ("codes", "scale"):
-                        yield self._raw_name(name, key, part), getattr(local, part), isinstance(value, DTensor)
+                if value is None:
+                    continue
+                if self._has_low_bit_tensors and hasattr(_local(value), "codes"):
+                    quantized = _local(value)
+                    for part in LOW_BIT_PARTS:
+                        yield self._low_bit_name(name, key, part), getattr(quantized, part), isinstance(value, DTensor)
+                    # Also in full precision, for a resume that shards differently.
                     value = torch.empty_like(parameter, requires_grad=False)
-                    _local(value).copy_(local.dequantize())
-                if value is not None:
-                    yield f"optimizer/{name}/{key}", torch.as_tensor(value), False
-        for key, value in self.loss_scaler.state_dict().items() if self.loss_scaler else ():
-            dtype = torch.float64 if isinstance(value, float) else None
-            yield f"loss_scale/{key}", torch.tensor(value, dtype=dtype), False
+                    _local(value).copy_(quantized.dequantize())
+                yield f"optimizer/{name}/{key}", torch.as_tensor(value), False
+
+        if self.loss_scaler:
+            for key, value in self.loss_scaler.state_dict().items():
+                dtype = None
+                if isinstance(value, float):
+                    dtype = torch.float64
+                yield f"loss_scale/{key}", torch.tensor(value, dtype=dtype), False
 
     @torch.no_grad()
     def restore(self, checkpoint: Checkpoint) -> None:
         entries = optimizer_entries(checkpoint)
-        if entries and ("state1" in next(iter(entries.values()))) != hasattr(self.optimizer, "get_state_buffer"):
-            raise Refusal(
-                f"The 8-bit optimizer state in {checkpoint.path} has one form under hardware.strategy=fsdp and another "
-                "under ddp. Continue under the strategy that saved it."
-            )
-        if entries and self._has_low_bit_tensors:
-            self._create_state()
+        if entries:
+            saved_by_bitsandbytes = "state1" in next(iter(entries.values()))
+            if saved_by_bitsandbytes != hasattr(self.optimizer, "get_state_buffer"):
+                raise Refusal(
+                    f"The 8-bit optimizer state in {checkpoint.path} has one form under hardware.strategy=fsdp and "
+                    "another under ddp. Continue under the strategy that saved it."
+                )
+            if self._has_low_bit_tensors:
+                self._create_state()
+
         tensors = ChainMap(self._read_sharded(checkpoint, entries), checkpoint)  # type: ignore[arg-type]
         for name, parameter in self.parameters.items():
             parameter.copy_(tensors[f"weights/{name}"])
@@ -117,17 +154,20 @@ class OptimizerState:
                 state.clear()
             for key, stored in entries.get(name, {}).items():
                 if not self._has_low_bit_tensors:
-                    state[key] = self._placed(key, tensors[stored], parameter)
+                    state[key] = self._as_state_value(key, tensors[stored], parameter)
                     continue
                 local = _local(state[key])
                 local.copy_(_local(tensors[stored]).to(local.device))
-                for part in ("codes", "scale") if self._raw_name(name, key, "codes") in checkpoint else ():
-                    getattr(local, part).copy_(checkpoint[self._raw_name(name, key, part)])
+                if self._low_bit_name(name, key, "codes") in checkpoint:
+                    for part in LOW_BIT_PARTS:
+                        getattr(local, part).copy_(checkpoint[self._low_bit_name(name, key, part)])
+
         scale = {name.partition("/")[2]: tensors[name].item() for name in checkpoint if name.startswith("loss_scale/")}
         if scale and self.loss_scaler:
             self.loss_scaler.load_state_dict(self.loss_scaler.state_dict() | scale)
 
     def _read_sharded(self, checkpoint: Checkpoint, entries: dict[str, dict[str, str]]) -> dict[str, Tensor]:
+        """Return this process's slices of the sharded parameters and of their moments, by name."""
         targets: dict[str, Tensor] = {}
         for name, parameter in self.parameters.items():
             if isinstance(parameter, DTensor):
@@ -139,14 +179,17 @@ class OptimizerState:
         return targets
 
     def _create_state(self) -> None:
-        """An optimizer makes its state in its first step. The weights that this moves are restored afterwards."""
+        """Take one step, in which an optimizer makes its state. The weights that it moves are restored afterwards."""
         for parameter in self.parameters.values():
             parameter.grad = torch.zeros_like(parameter)
         self.optimizer.step()
         self.optimizer.zero_grad()
 
-    def _placed(self, key: str, value: Tensor, parameter: Tensor) -> Tensor | int:
+    def _as_state_value(self, key: str, value: Tensor, parameter: Tensor) -> Tensor | int:
+        """Return a stored tensor in the form and on the device that the optimizer expects for this key."""
         allocate = getattr(self.optimizer, "get_state_buffer", None)  # bitsandbytes pages only what it allocates
         if allocate and key in ("state1", "state2"):
             return allocate(parameter, dtype=value.dtype).copy_(value)
-        return int(value) if allocate and key == "step" else value.to(parameter.device)
+        if allocate and key == "step":
+            return int(value)
+        return value.to(parameter.device)

@@ -1,0 +1,1 @@
+"""The TRL engine, which runs a job on TRL's own trainers. `train.py` is the place to start."""

@@ -1,4 +1,4 @@
-"""A run's settings as the arguments of TRL's config class."""
+"""Translates a run's settings into the arguments of TRL's config class."""
 
 import math
 from collections.abc import Mapping
@@ -103,8 +103,10 @@ def run_arguments(spec: TrlSpec, method: Method, choice: Choice, total_steps: in
 
 
 def make_arguments(choice: Choice, arguments: Mapping[str, Any]) -> Any:
+    """Return an instance of the chosen config class, which keeps each process on its own device."""
+
     class OnOneDevice(choice.config_class):  # type: ignore[name-defined]
-        """Trainer would otherwise spread one process over every GPU that it can see."""
+        """A config with at most one GPU, since Trainer would otherwise spread one process over all that it sees."""
 
         place_model_on_device = False
 

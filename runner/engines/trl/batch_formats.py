@@ -1,4 +1,4 @@
-"""Our token ids, in the form that each of TRL's collators and losses reads."""
+"""Puts our token ids into the form that each of TRL's collators and losses reads."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -15,40 +15,61 @@ Collator = Callable[[list[dict[str, Any]]], Batch]
 
 
 def _labels(row: Row, branch: Branch) -> list[int]:
-    targets = set(row.targets(branch))
-    return [token if position in targets else IGNORED for position, token in enumerate(row.prompt.ids + branch.ids)]
+    """Return the sequence's ids, with IGNORED in place of the tokens that are not trained."""
+    ids = row.prompt.ids + branch.ids
+    labels = [IGNORED] * len(ids)
+    for position in row.targets(branch):
+        labels[position] = ids[position]
+    return labels
 
 
 def _target_mask(like: torch.Tensor, sequences: Sequence[tuple[Row, Branch]]) -> torch.Tensor:
-    """TRL's collators would train every token of a completion, also a later user turn's."""
+    """Return a mask shaped as `like`, with 1 at each sequence's trained tokens.
+
+    TRL's collators would train every token of a completion, also those of a later user turn.
+    """
     mask = torch.zeros_like(like)
     for index, (row, branch) in enumerate(sequences):
         mask[index, row.targets(branch)] = 1
     return mask
 
 
-def _texts(rows: Sequence[Row], collate: Collator) -> Batch:
-    return collate([{"input_ids": r.prompt.ids + b.ids, "labels": _labels(r, b)} for r in rows for b in r.branches])
+def _sft_batch(rows: Sequence[Row], collate: Collator) -> Batch:
+    """Return SFTTrainer's batch, with a sequence for each branch."""
+    examples = []
+    for row in rows:
+        for branch in row.branches:
+            examples.append({"input_ids": row.prompt.ids + branch.ids, "labels": _labels(row, branch)})
+    return collate(examples)
 
 
-def _pairs(rows: Sequence[Row], collate: Collator) -> Batch:
-    batch = collate(
-        [{"prompt_ids": r.prompt.ids, "chosen_ids": r.branches[0].ids, "rejected_ids": r.branches[1].ids} for r in rows]
-    )
+def _dpo_batch(rows: Sequence[Row], collate: Collator) -> Batch:
+    """Return DPOTrainer's batch, which has all the chosen sequences and then all the rejected ones."""
+    examples = [
+        {"prompt_ids": row.prompt.ids, "chosen_ids": row.branches[0].ids, "rejected_ids": row.branches[1].ids}
+        for row in rows
+    ]
+    batch = collate(examples)
     sequences = [(row, row.branches[side]) for side in (0, 1) for row in rows]
     return batch | {"completion_mask": _target_mask(batch["completion_mask"], sequences)}
 
 
-def _labelled_pairs(rows: Sequence[Row], collate: Collator) -> Batch:
-    examples: list[dict[str, Any]] = [{} for _ in rows]
-    for example, row in zip(examples, rows, strict=True):
+def _orpo_batch(rows: Sequence[Row], collate: Collator) -> Batch:
+    """Return the batch of ORPOTrainer and CPOTrainer, which has ids, a mask and labels for each side."""
+    examples = []
+    for row in rows:
+        example = {}
         for side, branch in zip(("chosen", "rejected"), row.branches, strict=False):
-            ids = example[f"{side}_input_ids"] = row.prompt.ids + branch.ids
-            example[f"{side}_attention_mask"], example[f"{side}_labels"] = [1] * len(ids), _labels(row, branch)
+            ids = row.prompt.ids + branch.ids
+            example[f"{side}_input_ids"] = ids
+            example[f"{side}_attention_mask"] = [1] * len(ids)
+            example[f"{side}_labels"] = _labels(row, branch)
+        examples.append(example)
     return collate(examples)
 
 
-def _scored_pairs(rows: Sequence[Row], collate: Collator) -> Batch:
+def _reward_batch(rows: Sequence[Row], collate: Collator) -> Batch:
+    """Return RewardTrainer's batch."""
     return collate(
         [
             {
@@ -61,30 +82,40 @@ def _scored_pairs(rows: Sequence[Row], collate: Collator) -> Batch:
     )
 
 
-def _unpaired(rows: Sequence[Row], collate: Collator) -> Batch:
-    # A lone row has no other row's completion. An empty one makes its KL 0.
-    own = [(row, row.branches[0]) for row in rows]
-    others = [(row, row.branches[1] if len(row.branches) > 1 else Branch("mismatched", [])) for row in rows]
-    batch = collate(
-        [
+def _kto_batch(rows: Sequence[Row], collate: Collator) -> Batch:
+    """Return KTOTrainer's batch: each row's completion, and another row's from which the KL is estimated."""
+    examples = []
+    matched = []
+    mismatched = []
+    for row in rows:
+        branch = row.branches[0]
+        other = Branch("mismatched", [])  # a lone row has no other row's completion, and an empty one makes its KL 0
+        if len(row.branches) > 1:
+            other = row.branches[1]
+        matched.append((row, branch))
+        mismatched.append((row, other))
+        examples.append(
             {
                 "prompt_ids": row.prompt.ids,
                 "completion_ids": branch.ids,
                 "KL_completion_ids": other.ids,
                 "label": bool(branch.values["desirable"]),
             }
-            for (row, branch), (_, other) in zip(own, others, strict=True)
-        ]
-    )
-    masks = {"completion_mask": own, "KL_completion_mask": others}
-    return batch | {name: _target_mask(batch[name], sequences) for name, sequences in masks.items()}
+        )
+    batch = collate(examples)
+    return batch | {
+        "completion_mask": _target_mask(batch["completion_mask"], matched),
+        "KL_completion_mask": _target_mask(batch["KL_completion_mask"], mismatched),
+    }
 
 
 @dataclass(frozen=True)
 class BatchFormat:
+    """How one of TRL's trainers takes its rows."""
+
     batch: Callable[[Sequence[Row], Collator], Batch]
     # A trainer cannot be built without a data set, which it tokenizes. It never trains on this one.
-    stand_in: list[dict[str, Any]]
+    placeholder_rows: list[dict[str, Any]]
     sequences: Callable[[Row], int] = lambda row: 2  # in one forward pass
     weight: Callable[[Row], int] = lambda row: 1  # in the mean that is the loss
 
@@ -94,21 +125,21 @@ _LABELLED = [{"prompt": "a", "completion": " b", "label": label} for label in (T
 
 BATCH_FORMATS = {
     "SFT": BatchFormat(
-        _texts,
+        _sft_batch,
         [{"text": "a b"}],
         sequences=lambda row: len(row.branches),
         weight=lambda row: sum(len(row.targets(branch)) for branch in row.branches),
     ),
-    "DPO": BatchFormat(_pairs, _PAIR),
-    "ORPO": BatchFormat(_labelled_pairs, _PAIR),
-    "CPO": BatchFormat(_labelled_pairs, _PAIR),
-    "Reward": BatchFormat(_scored_pairs, _PAIR),
-    "KTO": BatchFormat(_unpaired, _LABELLED, sequences=lambda row: 1),
+    "DPO": BatchFormat(_dpo_batch, _PAIR),
+    "ORPO": BatchFormat(_orpo_batch, _PAIR),
+    "CPO": BatchFormat(_orpo_batch, _PAIR),
+    "Reward": BatchFormat(_reward_batch, _PAIR),
+    "KTO": BatchFormat(_kto_batch, _LABELLED, sequences=lambda row: 1),
 }
 
 
 def padded_tokens(batch: Batch) -> int:
-    """What the policy's forward passes compute."""
+    """Return the tokens that the policy computes for this batch, with the padding."""
     if "chosen_input_ids" in batch:  # the trainer pads the two sides to one length
         return 2 * max(batch["chosen_input_ids"].numel(), batch["rejected_input_ids"].numel())
     return sum(batch[key].numel() for key in ("input_ids", "KL_input_ids") if key in batch)

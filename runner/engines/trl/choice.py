@@ -1,4 +1,4 @@
-"""The trainer class and config class of a run, checked."""
+"""Chooses and checks the trainer class and the config class of a run."""
 
 import dataclasses
 import importlib
@@ -27,23 +27,30 @@ UNCALLED_METHODS = (
 
 
 class Unsupported(Refusal):
+    """A refusal whose reason and fix are kept apart, so that a rule can report it too."""
+
     def __init__(self, reason: str, fix: str) -> None:
         super().__init__(f"{reason}\n  Fix: {fix}")
-        self.reason, self.fix = reason, fix
+        self.reason = reason
+        self.fix = fix
 
 
 @dataclass(frozen=True)
 class Choice:
+    """The classes that train a run, and the recipe that gives their arguments."""
+
     recipe: Recipe
     trainer_class: Any
     config_class: Any
 
     @property
     def fields(self) -> dict[str, dataclasses.Field[Any]]:
+        """Return the arguments of the config class, by name."""
         return {field.name: field for field in dataclasses.fields(self.config_class) if field.init}
 
 
 def trl_class(family: Family, role: str) -> Any:
+    """Import and return a family's class. `role` is "Trainer" or "Config"."""
     with warnings.catch_warnings(action="ignore"):  # importing trl.experimental warns
         return getattr(importlib.import_module(family.module), family.name + role)
 
@@ -64,6 +71,7 @@ def choose(method: Method, path: str | None, from_plugin: type | None) -> Choice
 
 
 def _custom_class(path: str | None, from_plugin: type | None) -> Any:
+    """Return the trainer class that `engine.trainer_cls` or a plugin gives, or None."""
     if path is None:
         return from_plugin
     if from_plugin is not None:
@@ -81,12 +89,12 @@ def _custom_class(path: str | None, from_plugin: type | None) -> Any:
 
 
 def _recipe_of_class(method: Method, custom: type) -> Recipe:
-    """For a plugin's method: the trainer that its class extends, given those keys that the two have in common."""
+    """Return the recipe of a plugin's method: the trainer that `custom` extends, and the keys that both have."""
     families = [family for family in FAMILIES.values() if method.row_kind in family.row_kinds]
     for family in families:
         if issubclass(custom, trl_class(family, "Trainer")):
-            theirs = {field.name for field in dataclasses.fields(trl_class(family, "Config"))}
-            return Recipe(family, tuple(field.name for field in dataclasses.fields(method) if field.name in theirs))
+            trl_keys = {field.name for field in dataclasses.fields(trl_class(family, "Config"))}
+            return Recipe(family, tuple(field.name for field in dataclasses.fields(method) if field.name in trl_keys))
     raise Unsupported(
         f"{custom.__name__} extends none of TRL's trainers for the rows of rl_method={method.name}.",
         f"derive it from {' or '.join(f'{family.name}Trainer' for family in families)}",
@@ -94,6 +102,7 @@ def _recipe_of_class(method: Method, custom: type) -> Recipe:
 
 
 def _check_subclass(custom: type, stock: type, method: str) -> None:
+    """Refuse a custom trainer that does not extend `stock`, or that overrides a method that is never called."""
     if not issubclass(custom, stock):
         raise Unsupported(
             f"{custom.__name__} is not a {stock.__name__}, which rl_method={method} runs on.",

@@ -18,7 +18,7 @@ from runner.methods.base import Method
 from runner.specs.engines import TrlSpec
 
 # Patterns of arguments that the engine sets or replaces, by the keys that do their work.
-TAKEN = {
+SET_BY_ENGINE = {
     "output_dir": "output_dir resume_from_checkpoint ignore_data_skip restore_callback_states_from_checkpoint",
     "engine.micro_batch": "per_device_* auto_find_batch_size",
     "train.batch_size": "gradient_accumulation_steps generation_batch_size steps_per_generation",
@@ -54,8 +54,16 @@ TAKEN = {
     "the wandb section": "report_to run_name project trackio_*",
 }
 
+# Arguments that may be passed through unless this key of `train` is set too.
+TRAIN_KEYS = {
+    "adam_beta1": "betas",
+    "adam_beta2": "betas",
+    "adam_epsilon": "eps",
+    "lr_scheduler_kwargs": "min_lr_ratio",
+}
+
 # Patterns of arguments that would be dropped, by the reason.
-UNHONOURED = {
+DROPPED = {
     "the engine reads and batches the rows itself": "dataloader_* dataset_* remove_unused_columns label_names "
     "average_tokens_across_devices",
     "the engine writes the metrics and samples itself": "log_* logging_* disable_tqdm num_completions_to_print "
@@ -69,11 +77,16 @@ UNHONOURED = {
 }
 
 
-def _owner(table: Mapping[str, str], name: str) -> str | None:
-    return next((key for key, patterns in table.items() if any(fnmatch(name, p) for p in patterns.split())), None)
+def _find_key(table: Mapping[str, str], name: str) -> str | None:
+    """Return the first key of the table that has a pattern matching the argument's name, or None."""
+    for key, patterns in table.items():
+        if any(fnmatch(name, pattern) for pattern in patterns.split()):
+            return key
+    return None
 
 
 def _why_dropped(spec: TrlSpec, choice: Choice, name: str) -> str | None:
+    """Return why the argument would have no effect in this run, or None."""
     is_sft = choice.recipe.family.name == "SFT"
     if name in ("padding_free", "label_smoothing_factor") and not is_sft:
         return "this release of TRL applies it in SFTTrainer only"
@@ -81,14 +94,13 @@ def _why_dropped(spec: TrlSpec, choice: Choice, name: str) -> str | None:
         return "engine.vllm.mode is none"
     if name.startswith("adam_") and spec.optimizer.name == "sgd":
         return "train.optimizer is sgd"
-    own = {"adam_beta1": "betas", "adam_beta2": "betas", "adam_epsilon": "eps", "lr_scheduler_kwargs": "min_lr_ratio"}
-    if own.get(name) in spec.changed_train_keys:
-        return f"train.{own[name]} is set too"
-    return _owner(UNHONOURED, name)
+    if TRAIN_KEYS.get(name) in spec.changed_train_keys:
+        return f"train.{TRAIN_KEYS[name]} is set too"
+    return _find_key(DROPPED, name)
 
 
 def _has_type(value: Any, kind: Any) -> bool:
-    """Scalars only: TRL converts and checks the others itself."""
+    """True if a scalar has the annotated type. Other types pass, as TRL converts and checks those itself."""
     if typing.get_origin(kind) in (types.UnionType, typing.Union):
         return any(_has_type(value, option) for option in typing.get_args(kind))
     if kind in (bool, int, float, str, type(None)):
@@ -97,38 +109,50 @@ def _has_type(value: Any, kind: Any) -> bool:
 
 
 def _problem(spec: TrlSpec, method: Method, choice: Choice, name: str, value: Any) -> Unsupported | None:
+    """Return why this one argument cannot be passed to TRL, or None."""
     key = f"engine.args.{name}"
     fields = choice.fields
     if name in choice.recipe.arguments(method):
-        own = next((key for key in choice.recipe.keys if name in (key, f"{method.name}_{key}")), None)
-        fix = f"set rl_method.{own} instead" if own else "remove it, or start from rl_method=dpo or cpo at its defaults"
-        return Unsupported(f"{key} is set by rl_method={method.name}.", fix)
+        reason = f"{key} is set by rl_method={method.name}."
+        for method_key in choice.recipe.keys:
+            if name in (method_key, f"{method.name}_{method_key}"):
+                return Unsupported(reason, f"set rl_method.{method_key} instead")
+        return Unsupported(reason, "remove it, or start from rl_method=dpo or cpo at its defaults")
     if name not in fields:
         hint = did_you_mean(name, fields)
         return Unsupported(f"{choice.config_class.__name__} has no argument {name}.{hint}", f"correct or remove {key}")
-    if owner := _owner(TAKEN, name):
-        return Unsupported(f"{key} is the engine's to set.", f"use {owner} instead")
-    if reason := _why_dropped(spec, choice, name):
-        return Unsupported(f"{key} cannot be honoured: {reason}.", f"remove {key}")
+
+    replacement = _find_key(SET_BY_ENGINE, name)
+    if replacement:
+        return Unsupported(f"{key} is the engine's to set.", f"use {replacement} instead")
+    why_dropped = _why_dropped(spec, choice, name)
+    if why_dropped:
+        return Unsupported(f"{key} cannot be honoured: {why_dropped}.", f"remove {key}")
+
     kind = fields[name].type
     if not _has_type(value, kind):
         return Unsupported(f"{key} is {value!r}, and TRL expects {getattr(kind, '__name__', kind)}.", f"correct {key}")
     choices = _choices(fields[name])
-    for word in value if isinstance(value, list) else [value]:
+    words = value if isinstance(value, list) else [value]
+    for word in words:
         if choices and isinstance(word, str) and word not in choices:
-            hint = did_you_mean(str(word), choices)
+            hint = did_you_mean(word, choices)
             return Unsupported(f"{key} cannot be {word!r}.{hint}", f"set it to one of {', '.join(choices)}")
     return None
 
 
 def _choices(field: dataclasses.Field[Any]) -> list[str]:
-    """DPO's losses are listed only in their help text, and a wrong one would fail in the first step."""
-    listed = re.findall(r"`'(\w+)'`", field.metadata.get("help", "")) if field.name == "loss_type" else []
+    """Return the values that an argument may take, or nothing if they are not listed."""
+    listed = []
+    if field.name == "loss_type":  # DPO's are only in the help text, and a wrong one would fail in the first step
+        listed = re.findall(r"`'(\w+)'`", field.metadata.get("help", ""))
     return [str(choice) for choice in field.metadata.get("choices", listed)]
 
 
 def argument_problems(spec: TrlSpec, method: Method, choice: Choice, extra: Mapping[str, Any]) -> Iterator[Unsupported]:
-    problems = [problem for name, value in extra.items() if (problem := _problem(spec, method, choice, name, value))]
+    """Yield what is wrong with the extra arguments. If we find nothing, TRL's own checks are run."""
+    found = [_problem(spec, method, choice, name, value) for name, value in extra.items()]
+    problems = [problem for problem in found if problem]
     yield from problems
     if not problems and (extra or spec.vllm is not None):
         yield from _objections_of_trl(spec, method, choice, extra)
@@ -137,15 +161,17 @@ def argument_problems(spec: TrlSpec, method: Method, choice: Choice, extra: Mapp
 def _objections_of_trl(
     spec: TrlSpec, method: Method, choice: Choice, extra: Mapping[str, Any]
 ) -> Iterator[Unsupported]:
+    """Yield the error, if any, that TRL's config class raises for the run's arguments."""
+
     class WithoutHardware(choice.config_class):  # type: ignore[name-defined]
         """Runs TRL's own checks without joining a process group or touching a GPU."""
 
         device = torch.device("cpu")
         world_size = spec.hardware.world_size
 
-    anywhere = {"use_cpu": True, "bf16": False, "fp16": False, "tf32": None}
+    without_gpu = {"use_cpu": True, "bf16": False, "fp16": False, "tf32": None}
     try:
         with warnings.catch_warnings(action="ignore"):
-            WithoutHardware(**run_arguments(spec, method, choice, 1, 1) | dict(extra) | anywhere)
+            WithoutHardware(**run_arguments(spec, method, choice, 1, 1) | dict(extra) | without_gpu)
     except (ValueError, TypeError, NotImplementedError, ImportError) as error:
         yield Unsupported(f"{choice.config_class.__name__} refuses these settings: {error}", "change engine.args")

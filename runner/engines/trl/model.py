@@ -1,4 +1,4 @@
-"""The policy and its reference, loaded as on the packed engine and guarded against what TRL does to them."""
+"""Loads the policy and its reference as the packed engine does, and undoes what TRL changes in them."""
 
 import copy
 from collections.abc import Iterator
@@ -18,12 +18,13 @@ OVERWRITTEN_SETTINGS = ("use_cache", "pad_token_id", "bos_token_id", "eos_token_
 
 
 def load_model(job: Job, device: torch.device | None) -> Any:
+    """Return the policy, in the form that TRL's trainers expect."""
     model = job.policy.load(device, job.run.trl.attention)
-    name_backbone(model)
+    fix_base_model_prefix(model)
     return model
 
 
-def name_backbone(model: Any) -> None:
+def fix_base_model_prefix(model: Any) -> None:
     """Make `base_model` the model without its head, which TRL calls for the hidden states.
 
     Llama 4's text-only class names an attribute that it does not have, so its `base_model` is the whole model.
@@ -35,7 +36,7 @@ def name_backbone(model: Any) -> None:
 
 
 def load_reference(job: Job, device: torch.device | None) -> Any:
-    """A frozen copy for full tuning. With an adapter, the policy serves as its own reference."""
+    """Return a frozen copy for full tuning, or None. With an adapter, the policy is its own reference."""
     kind = reference_kind(job.run.policy.adapter, job.start)
     if job.run.method.uses_reference and kind is ReferenceKind.FROZEN_MODEL:
         return load_model(job, device).requires_grad_(False).eval()
@@ -43,7 +44,7 @@ def load_reference(job: Job, device: torch.device | None) -> Any:
 
 
 def padding_tokenizer(job: Job) -> Any:
-    """A copy, because TRL changes it."""
+    """Return a tokenizer that has a padding token. It is a copy, because TRL changes it."""
     tokenizer = copy.deepcopy(job.tokenizer)
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
@@ -51,8 +52,8 @@ def padding_tokenizer(job: Job) -> Any:
 
 
 @contextmanager
-def adapter_kept(job: Job, model: Any) -> Iterator[None]:
-    """Around a trainer's constructor, which casts a quantized model's adapter to bf16 and copies any as a reference."""
+def preserving_adapter(job: Job, model: Any) -> Iterator[None]:
+    """Undo what a trainer's constructor does to an adapter: its cast to bf16, and a needless reference copy."""
     trained = [(parameter, parameter.data) for parameter in trained_parameters(model).values()]
     yield
     for parameter, data in trained:
@@ -65,8 +66,8 @@ def adapter_kept(job: Job, model: Any) -> Iterator[None]:
 
 
 @contextmanager
-def settings_kept(model: Any) -> Iterator[None]:
-    """Around training, so that the saved model does not have its cache off or other special tokens."""
+def preserving_settings(model: Any) -> Iterator[None]:
+    """Restore the model's settings after training, so that it is not saved without a cache or with other tokens."""
     holders = [model.config, model.config.get_text_config(), getattr(model, "generation_config", None)]
     before = [
         (holder, name, getattr(holder, name, None)) for holder in filter(None, holders) for name in OVERWRITTEN_SETTINGS

@@ -40,16 +40,19 @@ FAMILIES = {
 
 @dataclass(frozen=True)
 class Recipe:
+    """How a method runs on TRL: its trainer, and how its keys become that trainer's arguments."""
+
     family: Family
     keys: tuple[str, ...]  # those of the method that the trainer is told
     translate: Callable[[Any, dict[str, Any]], dict[str, Any]] = Method.trl_arguments
 
     def arguments(self, method: Method) -> dict[str, Any]:
+        """Return the trainer's arguments for the method's values."""
         return self.translate(method, {key: getattr(method, key) for key in self.keys})
 
 
 def nearest_recipe(method: Method) -> Recipe | None:
-    """The method's own, or that of the method which it extends."""
+    """Return the recipe of the method, or of the nearest method that it extends, or None."""
     for kind in type(method).__mro__:
         if issubclass(kind, Method) and has_trl_trainer(kind):
             keys = tuple(field.name for field in fields(kind) if field.name not in Method.__dataclass_fields__)

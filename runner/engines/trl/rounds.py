@@ -1,4 +1,4 @@
-"""Deals a step's rows out to processes and forward passes.
+"""Splits a step's rows over processes and forward passes.
 
 In a round every process makes one pass, and all on equally many rows, because TRL gathers per-row values.
 """
@@ -10,32 +10,41 @@ from runner.specs.engines import MicroBatchSpec
 
 
 @dataclass(frozen=True)
-class Deal:
+class Round:
+    """One forward pass of every process, by the indices of the step's rows."""
+
     rows: range  # of all processes
-    mine: range
-    copies: int = 1  # how many processes compute `mine`, each for that fraction of its weight
+    local_rows: range
+    copies: int = 1  # how many processes compute `local_rows`, each for that fraction of its weight
 
 
-def deal(rows: int, processes: int, rank: int, micro_batch: int) -> list[Deal]:
-    deals, start = [], 0
-    while each := min((rows - start) // processes, micro_batch):
-        first = start + rank * each
-        deals.append(Deal(range(start, start + processes * each), range(first, first + each)))
-        start += processes * each
-    if left := rows - start:
+def split_into_rounds(rows: int, processes: int, rank: int, micro_batch: int) -> list[Round]:
+    """Return the rounds of a step that has this many rows, as process `rank` sees them."""
+    rounds = []
+    start = 0
+    while rows - start >= processes:
+        size = min((rows - start) // processes, micro_batch)
+        first = start + rank * size
+        rounds.append(Round(range(start, start + processes * size), range(first, first + size)))
+        start += processes * size
+
+    # Fewer rows are left than there are processes, so several processes compute the same one.
+    left = rows - start
+    if left:
         row = start + rank % left
-        deals.append(Deal(range(start, rows), range(row, row + 1), len(range(rank % left, processes, left))))
-    return deals
+        copies = len(range(rank % left, processes, left))
+        rounds.append(Round(range(start, rows), range(row, row + 1), copies))
+    return rounds
 
 
 def most_rounds(batch_size: int, processes: int, micro_batch: int) -> int:
-    """Of any step, short ones included."""
+    """Return the most rounds that any step can have, short steps included."""
     sizes = range(max(batch_size - processes, 1), batch_size + 1)
-    return max(len(deal(rows, processes, 0, micro_batch)) for rows in sizes)
+    return max(len(split_into_rounds(rows, processes, 0, micro_batch)) for rows in sizes)
 
 
 def with_filler_groups(prompts: int, group_size: int, processes: int) -> int:
-    """The fewest groups, from `prompts` up, whose completions divide evenly among the processes."""
+    """Return the fewest groups, from `prompts` up, whose completions divide evenly among the processes."""
     while prompts * group_size % processes:
         prompts += 1
     return prompts

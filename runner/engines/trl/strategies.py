@@ -8,9 +8,9 @@ from torch.distributed.fsdp import register_fsdp_forward_method
 
 from runner.core.errors import RunFailed
 from runner.engines.optimizers import trained_parameters
-from runner.engines.parallel.deepspeed import DeepSpeedState, deepspeed_config, gathered, set_up_deepspeed
+from runner.engines.parallel.deepspeed import DeepSpeedState, deepspeed_config, gather_zero_tensor, set_up_deepspeed
 from runner.engines.parallel.fsdp import load_device, shard
-from runner.engines.parallel.state import OptimizerState, TrainingState, gathered_weights, whole
+from runner.engines.parallel.state import OptimizerState, TrainingState, gather_fsdp_tensor, gather_state_dict
 from runner.engines.parallel.world import World
 from runner.models.base.files import EXPERT_COUNT_KEYS
 from runner.models.base.loading import DTYPES
@@ -18,7 +18,7 @@ from runner.specs.training import StrategySpec
 
 
 class TrlDdpStrategy:
-    """Trainer's own DDP, or one process."""
+    """Trainer's own DDP, or one process. The sharding strategies extend it."""
 
     def __init__(self, spec: StrategySpec, world: World) -> None:
         self.spec = spec
@@ -26,24 +26,27 @@ class TrlDdpStrategy:
         self.load_device: torch.device | None = world.device
 
     def arguments(self, model: Any) -> dict[str, Any]:
-        """Trainer would search every PEFT model for unused weights, which fails with reentrant checkpointing."""
+        """Return the trainer's arguments that this strategy needs."""
+        # Trainer would search every PEFT model for unused weights, which fails with reentrant checkpointing.
         text = model.config.get_text_config()
         may_skip_weights = text is not model.config or any(getattr(text, key, None) for key in EXPERT_COUNT_KEYS)
         finds_unused = may_skip_weights and not self.spec.reentrant
         return {"ddp_find_unused_parameters": finds_unused, "ddp_broadcast_buffers": False}
 
     def before_constructor(self, model: Any, reference: Any) -> None:
-        """`reference` is None unless it is a model of its own."""
+        """Prepare the models before the trainer is made. `reference` is None unless it is a separate model."""
 
     def after_constructor(self, trainer: Any) -> None:
-        """The trainer's loop has not begun."""
+        """Prepare the trainer before its loop begins."""
 
     def state(self, trainer: Any) -> TrainingState:
-        """Once the loop has prepared the model and the optimizer."""
-        optimizer, scaler = trainer.optimizer.optimizer, trainer.accelerator.scaler
+        """Return what checkpoints hold. Call it once the loop has prepared the model and the optimizer."""
+        optimizer = trainer.optimizer.optimizer
+        scaler = trainer.accelerator.scaler
         return OptimizerState(trained_parameters(trainer.model), optimizer, self.world, scaler)
 
     def final_weights(self, model: Any) -> dict[str, Tensor] | None:
+        """Return a sharded model's state dict for `save_pretrained`, or else None. Every process calls it."""
         return None
 
 
@@ -61,8 +64,10 @@ class TrlFsdpStrategy(TrlDdpStrategy):
     def before_constructor(self, model: Any, reference: Any) -> None:
         if reference is not None:  # never offloaded, because TRL moves it to the device
             shard(reference, self.world.device, DTYPES[self.spec.hardware.compute_dtype], cpu_offload=False)
+        if not hasattr(model, "peft_config"):
+            return
         # TRL copies an adapter's values, which processes other than the first do not have yet.
-        for name, parameter in trained_parameters(model).items() if hasattr(model, "peft_config") else ():
+        for name, parameter in trained_parameters(model).items():
             if parameter.is_meta:
                 owner, _, attribute = name.rpartition(".")
                 setattr(model.get_submodule(owner), attribute, nn.Parameter(torch.zeros_like(parameter, device="cpu")))
@@ -81,7 +86,7 @@ class TrlFsdpStrategy(TrlDdpStrategy):
 
     def final_weights(self, model: Any) -> dict[str, Tensor]:
         world = self.world
-        return gathered_weights(model, lambda tensor: whole(tensor, world.device), world.is_first)
+        return gather_state_dict(model, lambda tensor: gather_fsdp_tensor(tensor, world.device), world.is_first)
 
 
 class TrlZeroStrategy(TrlDdpStrategy):
@@ -90,7 +95,8 @@ class TrlZeroStrategy(TrlDdpStrategy):
     def __init__(self, spec: StrategySpec, world: World) -> None:
         super().__init__(spec, world)
         self._sharded_loading = set_up_deepspeed(spec, world)
-        self.load_device = None if self._sharded_loading else world.device
+        if self._sharded_loading:
+            self.load_device = None
         self._buffers: dict[str, Tensor] = {}
 
     def arguments(self, model: Any) -> dict[str, Any]:
@@ -99,22 +105,30 @@ class TrlZeroStrategy(TrlDdpStrategy):
 
     def after_constructor(self, trainer: Any) -> None:
         # DeepSpeed casts buffers along with the weights, and rotary frequencies are too coarse in 16 bits.
-        self._buffers = {name: b.clone() for name, b in trainer.model.named_buffers() if b.dtype == torch.float32}
+        self._buffers = {
+            name: buffer.clone() for name, buffer in trainer.model.named_buffers() if buffer.dtype == torch.float32
+        }
 
     def state(self, trainer: Any) -> TrainingState:
-        engine, strategy = trainer.model_wrapped, self.spec.hardware.strategy
-        stage = engine.zero_optimization_stage() if trainer.is_deepspeed_enabled else 0
+        engine = trainer.model_wrapped
+        strategy = self.spec.hardware.strategy
+        stage = 0
+        if trainer.is_deepspeed_enabled:
+            stage = engine.zero_optimization_stage()
         if f"zero{stage}" != strategy or (stage == 3 and not all(hasattr(p, "ds_id") for p in engine.parameters())):
             raise RunFailed(
                 f"hardware.strategy={strategy} was asked for, and Trainer did not shard the model that way."
             )
-        for model in filter(None, [trainer.model, getattr(getattr(trainer, "ref_model", None), "module", None)]):
+
+        reference_engine = getattr(trainer, "ref_model", None)
+        reference = getattr(reference_engine, "module", None)
+        for model in filter(None, [trainer.model, reference]):
             for name, buffer in self._buffers.items():
                 model.get_buffer(name).data = buffer.to(engine.device)
         return DeepSpeedState(engine, trained_parameters(trainer.model), self.world)
 
     def final_weights(self, model: Any) -> dict[str, Tensor]:
-        return gathered_weights(model, gathered, self.world.is_first)
+        return gather_state_dict(model, gather_zero_tensor, self.world.is_first)
 
 
 STRATEGIES: dict[str, type[TrlDdpStrategy]] = {

@@ -19,7 +19,7 @@ from runner.engines.job import Job
 from runner.engines.optimizers import make_optimizer, schedule_factor
 from runner.engines.parallel.state import TrainingState
 from runner.engines.trl.batch_formats import Batch
-from runner.engines.trl.feed import Means, MicroBatch, Step
+from runner.engines.trl.feed import MetricMeans, MicroBatch, Step
 from runner.models.qat import FakeQuantization
 from runner.specs.training import OptimizerSpec
 
@@ -38,20 +38,25 @@ class BaseTrainer(Trainer):
     is_taking_metrics = False
 
     def create_optimizer(self, model: Any = None) -> torch.optim.Optimizer:
+        """Make the packed engine's optimizer, with Adam's settings from the trainer's arguments."""
         if getattr(self, "optimizer", None) is None:
-            self.optimizer = make_optimizer(self.optimizer_spec, self.model if model is None else model)
+            if model is None:
+                model = self.model
+            self.optimizer = make_optimizer(self.optimizer_spec, model)
             for group in self.optimizer.param_groups:
                 if "betas" in group:
                     group.update(betas=(self.args.adam_beta1, self.args.adam_beta2), eps=self.args.adam_epsilon)
         return self.optimizer
 
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
+        """Make Trainer's schedule, or ours if it has a floor."""
         if getattr(self, "lr_scheduler", None) is None and self.optimizer_spec.schedule.min_lr_ratio:
             factor = schedule_factor(self.optimizer_spec.schedule, num_training_steps)
             self.lr_scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer or self.optimizer, factor)
         return super().create_scheduler(num_training_steps, optimizer)
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        """Pass the logs on to the callbacks, except while `take_metrics` reads them."""
         if not self.is_taking_metrics:
             super().log(logs, start_time)
 
@@ -65,7 +70,7 @@ class JobTrainer(Trainer):
     find_state: Callable[[], TrainingState]  # once Trainer has made the optimizer
 
     def get_train_dataloader(self) -> Iterator[Step]:
-        """Trainer first asks for a step when it has prepared the model and the optimizer."""
+        """Resume, and yield each step's work. Trainer first asks when it has prepared the model and the optimizer."""
         job = self.job
         self.saved_state = self.find_state()
         done, feed_state = job.resume(self.saved_state)
@@ -73,7 +78,8 @@ class JobTrainer(Trainer):
         if self.qat and done:
             self.qat.before_step(done)
         with stop.at_once():
-            job.catch_up(self.evaluate)
+            job.evaluate_start_if_due(self.evaluate)
+
         steps = self.feed.steps(done, feed_state)
         for step in job.steps(done):
             self.step_started = time.perf_counter()
@@ -90,17 +96,20 @@ class JobTrainer(Trainer):
     def get_batch_samples(
         self, epoch_iterator: Iterator[Step], num_batches: int, device: Any
     ) -> tuple[list[Any], None]:
-        """Trainer counts on equally many batches in every step, so a short step starts with empty ones."""
+        """Return a step's batches. Trainer counts on equally many in each, so a short step starts with empty ones."""
         step = next(epoch_iterator, None)
         if step is None:
             self.control.should_training_stop = True
             return [], None
         self.step_passes, self.step_metrics = step
         self.coming_passes = iter(self.step_passes)
-        self.step_means, self.step_loss = Means(), 0.0
-        return [*([{}] * (num_batches - len(self.step_passes))), *(one.batch for one in self.step_passes)], None
+        self.step_means = MetricMeans()
+        self.step_loss = 0.0
+        empty: list[Batch] = [{}] * (num_batches - len(self.step_passes))
+        return empty + [micro_batch.batch for micro_batch in self.step_passes], None
 
     def training_step(self, model: Any, inputs: Batch, num_items_in_batch: Any = None) -> torch.Tensor:
+        """Run one micro-batch and collect its loss and metrics, or skip an empty one."""
         if not inputs:
             return torch.zeros((), device=self.args.device)
         self.current_pass: MicroBatch = next(self.coming_passes)
@@ -110,10 +119,11 @@ class JobTrainer(Trainer):
         return loss
 
     def loss_factor(self, share: float) -> float:
-        """Undoes the plain means over passes and over processes that follow."""
+        """Return the factor that gives a pass this share, after Trainer's means over passes and processes."""
         return share * self.args.gradient_accumulation_steps * self.job.world.size
 
     def compute_loss(self, model: Any, inputs: Batch, *arguments: Any, **options: Any) -> Any:
+        """Return TRL's loss, which in training is checked and weighted by its micro-batch's share of the step."""
         loss = super().compute_loss(model, inputs, *arguments, **options)
         if not self.model.training:
             return loss
@@ -127,8 +137,10 @@ class JobTrainer(Trainer):
         return loss * self.loss_factor(self.current_pass.share)
 
     def take_metrics(self) -> dict[str, float]:
-        """What TRL has collected since the last call. Its `log` adds that to the dict it is given."""
-        logs: dict[str, Any] = {"loss": 0.0} if self.model.training else {}
+        """Return the metrics that TRL has collected since the last call. Its `log` adds them to the given dict."""
+        logs: dict[str, Any] = {}
+        if self.model.training:
+            logs["loss"] = 0.0
         self.is_taking_metrics = True
         super().log(logs)
         self.is_taking_metrics = False
@@ -136,12 +148,14 @@ class JobTrainer(Trainer):
         return {RENAMED.get(name, name): float(value) for name, value in named.items() if name not in UNRECORDED}
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        """At the end of a step, which Trainer logs, record the step, and evaluate and save if that is due."""
         if "learning_rate" not in logs:  # not the end of a step
             super().log(logs, start_time)
             return
-        job, step = self.job, self.state.global_step
+        job = self.job
+        step = self.state.global_step
         grad_norm = self._checked_norm(logs.get("grad_norm", math.nan))
-        totals = job.world.gather((self.step_loss, sum(one.tokens for one in self.step_passes)))
+        totals = job.world.gather((self.step_loss, sum(micro_batch.tokens for micro_batch in self.step_passes)))
         values = {
             "rows": self.step_metrics["rows"],
             "loss": sum(loss for loss, _ in totals) / job.world.size,
@@ -154,6 +168,7 @@ class JobTrainer(Trainer):
         }
         job.recorder.step(step, values)
         super().log(logs | values, start_time)
+
         with job.saving_if_rollout_fails(step, self.saved_state, self.feed.state):
             self.feed.check_step(step, values)
             if job.evaluates_at(step):
@@ -161,6 +176,7 @@ class JobTrainer(Trainer):
         job.finish_step(step, self.saved_state, self.feed.state)
 
     def evaluate(self, *_: Any, **__: Any) -> dict[str, float]:
+        """Evaluate the held-out rows, record the result, and tell the callbacks."""
         self.model_wrapped.eval()
         values = self.feed.evaluate()
         self.model_wrapped.train()
@@ -170,6 +186,7 @@ class JobTrainer(Trainer):
         return metrics
 
     def _checked_norm(self, grad_norm: float) -> float:
+        """Return the norm. Raise RunFailed if it is not finite, unless fp16's loss scaling skipped the step."""
         step = self.state.global_step
         if math.isfinite(grad_norm):
             return grad_norm

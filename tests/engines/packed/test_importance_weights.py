@@ -8,8 +8,8 @@ from transformers import AutoModelForCausalLM
 from runner.config.migrations import keep_former_values
 from runner.config.storage import load_config, to_yaml
 from runner.core.errors import RunFailed
+from runner.engines.feed import CollapseWatch
 from runner.engines.packed import rollouts
-from runner.engines.packed.collapse import CollapseWatch
 from runner.engines.trl.arguments import run_arguments
 from runner.engines.trl.choice import choose
 from runner.methods.grpo import GRPO, MEAN_WEIGHT

@@ -1,1 +1,0 @@
-"""How the model and its optimizer are spread over processes."""
