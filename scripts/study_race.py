@@ -22,8 +22,8 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 from transformers import AutoModelForCausalLM
 
 from runner.core.console import logging_to, quiet_libraries
-from runner.evaluation.best import BEST
 from runner.evaluation.measures.grader_fit import TextRow, fit_grader
+from runner.evaluation.record import BEST
 from runner.launch.job import JobSpec
 from runner.runs.race_record import read_race
 from runner.sweep.race.budget import count_trained_tokens

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -12,9 +13,8 @@ from typing import Any
 from runner.config.credentials import without_secrets
 from runner.config.storage import training_keys, walk
 from runner.core.errors import Refusal
-from runner.evaluation.answers.scores import RunScores
-from runner.evaluation.provenance import stored_inputs
-from runner.evaluation.report.data_notes import stored_data_notes
+from runner.evaluation.measures.scores import RunScores
+from runner.evaluation.provenance import stored_data_notes, stored_inputs
 from runner.runs.folder import RunFolder
 from runner.runs.opening import ADAPTER_FILE
 from runner.runs.race_record import RaceRecord, read_race
@@ -22,11 +22,13 @@ from runner.specs.from_config import config_of
 from runner.specs.run import ResolvedRun
 
 SEARCH_DEPTH = 4
-NOT_SETTINGS = (
+# Keys that a report does not list among the settings that differ.
+HIDDEN_KEYS = (
     *("output_dir", "cache_dir", "data.mix"),
     *("rl_method.lr_adapter", "rl_method.lr_full"),  # train.lr has the one used
     *("train.pause_at", "train.shrink_packs", "train.held_tokens"),  # a race and `resolve` set these
 )
+TUNED_NAME = re.compile(r"instruct|chat|[-_](it|sft|dpo)\b|^final$", re.IGNORECASE)
 
 
 @dataclass
@@ -38,7 +40,7 @@ class Entry:
     run: ResolvedRun | None = None
     result: dict[str, Any] = field(default_factory=dict)
     metrics: list[dict[str, Any]] = field(default_factory=list)
-    status: str = "unreadable"
+    status: str = "unreadable"  # that of its result.json, or else: unfinished, stopped, checkpoint or model
     problem: str | None = None  # why it has no scores
     scores: RunScores | None = None
     step: int | None = None  # of a checkpoint
@@ -47,11 +49,22 @@ class Entry:
 
     @property
     def path(self) -> Path:
-        return self.folder.path if self.step is None else self.folder.checkpoint(self.step)
+        """Return the folder of the run, or of the checkpoint if it is one."""
+        if self.step is None:
+            return self.folder.path
+        return self.folder.checkpoint(self.step)
 
     @property
     def steps(self) -> int | None:
+        """Return how many steps it was trained for, if that is known."""
         return self.step or self.result.get("steps")
+
+    @property
+    def method(self) -> str | None:
+        """Return the name of the method that trained it, if it is a run."""
+        if self.run is None:
+            return None
+        return self.run.method.name
 
     @cached_property
     def settings(self) -> dict[str, str]:
@@ -60,8 +73,8 @@ class Entry:
             return {}
         shown = {}
         for key, _, value in walk(config_of(self.run)):
-            if key not in NOT_SETTINGS and not dataclasses.is_dataclass(value):
-                shown[key] = _text(without_secrets(value, key))
+            if key not in HIDDEN_KEYS and not dataclasses.is_dataclass(value):
+                shown[key] = _format_value(without_secrets(value, key))
         return shown
 
     @cached_property
@@ -73,57 +86,143 @@ class Entry:
 
 
 def find_entries(folders: Sequence[Path]) -> list[Entry]:
+    """Return an entry for each run, checkpoint or model that these folders are or hold, named by its relative path."""
     paths: list[Path] = []
-    for folder in (folder.expanduser().resolve() for folder in folders):
+    for given in folders:
+        folder = given.expanduser().resolve()
         if folder.name == "final" and _is_run(folder.parent):
             folder = folder.parent
-        found = [folder] if _step_of(folder) or _is_model(folder) else runs_below(folder)
-        if not found and len(folders) == 1:
+
+        if _checkpoint_step(folder) or _is_model(folder):
+            paths.append(folder)
+        elif runs := find_runs(folder):
+            paths += runs
+        elif len(folders) == 1:
             raise Refusal(f"{folder} holds no run. Name a run's output_dir, or the folder of a sweep.")
-        if not found and not folder.is_dir():
+        elif not folder.is_dir():
             raise Refusal(f"There is no folder {folder}. Name a run's output_dir, or the folder of a sweep.")
-        paths += found or [folder]  # a sweep's job that was refused before it wrote anything
+        else:
+            paths.append(folder)  # a sweep's job that was refused before it wrote anything
+
     paths = list(dict.fromkeys(paths))
-    if not any(_is_run(path) or _step_of(path) or _is_model(path) for path in paths):
+    if not any(_is_run(path) or _checkpoint_step(path) or _is_model(path) for path in paths):
         raise Refusal("None of these folders holds a run. Name a run's output_dir, or the folder of a sweep.")
-    root = Path(os.path.commonpath([path.parents[2 if _step_of(path) else 0] for path in paths]))
-    return [_read(str(path.relative_to(root)), path) for path in paths]
+    root = Path(os.path.commonpath([_enclosing_folder(path) for path in paths]))
+    return [_read_entry(str(path.relative_to(root)), path) for path in paths]
 
 
-def runs_below(folder: Path, depth: int = SEARCH_DEPTH) -> list[Path]:
+def find_runs(folder: Path, depth: int = SEARCH_DEPTH) -> list[Path]:
+    """Return the run folders at or below `folder`, at most `depth` levels down."""
     if _is_run(folder):
         return [folder]
     if not depth or not folder.is_dir() or not os.access(folder, os.R_OK | os.X_OK):
         return []
-    children = sorted(child for child in folder.iterdir() if not child.name.startswith("."))
-    # A link to a neighbour, such as a race's `best`, is no further run.
-    own = [child for child in children if not (child.is_symlink() and child.resolve().is_relative_to(folder))]
-    return [run for child in own for run in runs_below(child, depth - 1)]
+
+    runs = []
+    for child in sorted(folder.iterdir()):
+        if child.name.startswith("."):
+            continue
+        # A link to a neighbour, such as a race's `best`, is no further run.
+        if child.is_symlink() and child.resolve().is_relative_to(folder):
+            continue
+        runs += find_runs(child, depth - 1)
+    return runs
+
+
+def find_race(entries: Sequence[Entry]) -> RaceRecord | None:
+    """Return the race whose jobs these are, unless a sweep has since finished those that it stopped."""
+    race_folder = entries[0].folder.path.parent
+    race = read_race(race_folder)
+    if race is None:
+        return None
+
+    statuses = {entry.folder.path: entry.status for entry in entries}
+    all_finished = set(statuses.values()) == {"finished"}
+    for lane in race.lanes:
+        for name in lane.jobs:
+            job = race_folder / name
+            if not _is_run(job):
+                continue
+            if job not in statuses or (lane.stopped and all_finished):
+                return None
+    return race
+
+
+def differing_settings(entries: Sequence[Entry]) -> dict[str, list[str]]:
+    """Return each key that is not the same for all the runs, with every entry's value, in the order of the config."""
+    sections: list[str] = []
+    keys: list[str] = []
+    for entry in entries:
+        if entry.run:
+            sections += entry.run.settings
+            keys += entry.settings
+
+    differing = {}
+    for key in sorted(dict.fromkeys(keys), key=lambda key: sections.index(key.partition(".")[0])):
+        values = {entry.settings.get(key) for entry in entries if entry.settings}
+        if len(values) > 1:
+            differing[key] = [entry.settings.get(key, "") for entry in entries]
+    return differing
+
+
+def has_tuned_start(entry: Entry, start_name: str) -> bool:
+    """True if the run started from another run, or from a model whose name says that it is tuned."""
+    if entry.run and entry.run.policy.source.init_from:
+        return True
+    return bool(TUNED_NAME.search(Path(start_name).name))
+
+
+def start_label(is_tuned: bool) -> str:
+    """Return what the tables call a model that runs started from."""
+    return "start" if is_tuned else "untrained"
 
 
 def _is_run(path: Path) -> bool:
+    """True if `path` is a run folder."""
     return RunFolder(path).config_file.is_file()
 
 
 def _is_model(path: Path) -> bool:
+    """True if `path` holds a saved model or adapter, and is not a run folder."""
     return not _is_run(path) and any((path / name).is_file() for name in ("config.json", ADAPTER_FILE))
 
 
-def _step_of(path: Path) -> int | None:
+def _checkpoint_step(path: Path) -> int | None:
+    """Return the step of the checkpoint at `path`, or None if it is not a checkpoint of a run."""
     run = RunFolder(path.parent.parent)
-    return next((s for s in run.checkpoint_steps() if run.checkpoint(s) == path), None) if _is_run(run.path) else None
+    if not _is_run(run.path):
+        return None
+    for step in run.checkpoint_steps():
+        if run.checkpoint(step) == path:
+            return step
+    return None
 
 
-def _read(name: str, path: Path) -> Entry:
-    step = _step_of(path)
-    if not step and _is_model(path):
+def _enclosing_folder(path: Path) -> Path:
+    """Return the folder that holds a run or model. For a checkpoint, that is the one that holds its run."""
+    if _checkpoint_step(path):
+        return path.parents[2]
+    return path.parents[0]
+
+
+def _read_entry(name: str, path: Path) -> Entry:
+    """Read what a run, checkpoint or model says about itself. What keeps it from being scored becomes its `problem`."""
+    step = _checkpoint_step(path)
+    if step:
+        folder = RunFolder(path.parent.parent)
+    elif _is_model(path):
         return Entry(name, RunFolder(path), status="model")
-    folder = RunFolder(path.parent.parent if step else path)
+    else:
+        folder = RunFolder(path)
+
     entry = Entry(name, folder, step=step)
     try:
         entry.run = folder.read_run()
-        entry.result = {} if step else folder.read_result() or {}
-        entry.metrics = [line for line in folder.read_metrics() if not step or line["step"] <= step]
+        if step:
+            entry.metrics = [line for line in folder.read_metrics() if line["step"] <= step]
+        else:
+            entry.result = folder.read_result() or {}
+            entry.metrics = list(folder.read_metrics())
         entry.sources = stored_inputs(folder).get("sources")
         entry.data_notes = stored_data_notes(folder)
     except Refusal as error:
@@ -131,35 +230,26 @@ def _read(name: str, path: Path) -> Entry:
     except (OSError, ValueError, AttributeError) as error:
         entry.problem = f"Its metrics.jsonl or result.json is damaged: {error}"
     else:
-        entry.status = "checkpoint" if step else str(entry.result.get("status", "unfinished"))
-        if entry.status == "interrupted" and (race := read_race(path.parent)) and (why := race.why_stopped(path.name)):
-            entry.status, entry.problem = "stopped", f"The race stopped it ({why})."
-        elif entry.status not in ("finished", "checkpoint"):
-            entry.problem = str(entry.result.get("error") or "It is still running, or it was stopped.")
+        entry.status, entry.problem = _status_and_problem(entry)
     return entry
 
 
-def race_of(entries: Sequence[Entry]) -> RaceRecord | None:
-    """The race whose jobs these are, unless a sweep has since finished those that it stopped."""
-    home, states = entries[0].folder.path.parent, {entry.folder.path: entry.status for entry in entries}
-    if (race := read_race(home)) is None:
-        return None
-    jobs = [(home / name, lane) for lane in race.lanes for name in lane.jobs if _is_run(home / name)]
-    has_gone_on = any(lane.stopped for _, lane in jobs) and set(states.values()) == {"finished"}
-    return race if all(path in states for path, _ in jobs) and not has_gone_on else None
+def _status_and_problem(entry: Entry) -> tuple[str, str | None]:
+    """Return how a readable run has ended, and why it cannot be scored if it has not finished."""
+    if entry.step:
+        return "checkpoint", None
+    status = str(entry.result.get("status", "unfinished"))
+    if status == "finished":
+        return status, None
+    if status == "interrupted":
+        race = read_race(entry.path.parent)
+        if race and (reason := race.why_stopped(entry.path.name)):
+            return "stopped", f"The race stopped it ({reason})."
+    return status, str(entry.result.get("error") or "It is still running, or it was stopped.")
 
 
-def differing_settings(entries: Sequence[Entry]) -> dict[str, list[str]]:
-    """Each key that is not the same for all, with every entry's value."""
-    settings = [entry.settings for entry in entries]
-    keys = dict.fromkeys(key for own in settings for key in own)
-    order = list(dict.fromkeys(section for entry in entries if entry.run for section in entry.run.settings))
-    return {
-        key: [own.get(key, "") for own in settings]
-        for key in sorted(keys, key=lambda key: order.index(key.partition(".")[0]))
-        if len({own.get(key) for own in settings if own}) > 1
-    }
-
-
-def _text(value: object) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+def _format_value(value: object) -> str:
+    """Return a setting's value as text: a string as it is, and anything else as JSON."""
+    if isinstance(value, str):
+        return value
+    return json.dumps(value, ensure_ascii=False, default=str)

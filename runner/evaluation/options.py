@@ -1,4 +1,4 @@
-"""What a comparison can be asked for."""
+"""The options of a comparison: those that decide the runs' scores, and those that only decide their ranking."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -18,11 +18,11 @@ class Task:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options:
-    """All that a run's scores depend on, beside the run."""
+class ScoringOptions:
+    """All that a run's scores depend on, other than the run. The fields are part of the key of stored scores."""
 
     rows: int = DEFAULT_ROWS
-    data: str | None = None
+    data: str | None = None  # None: each run's held-out rows
     task: Task | None = None
     trust_code: bool = False
     retain: str | None = None  # None: each run's own retain.path
@@ -31,13 +31,17 @@ class Options:
     log_probs: bool = True
 
     @classmethod
-    def from_dict(cls, stored: dict[str, Any]) -> "Options":
-        return replace(cls(**stored), task=Task(**stored["task"]) if stored["task"] else None)
+    def from_dict(cls, stored: dict[str, Any]) -> "ScoringOptions":
+        """Rebuild the options from the result of `asdict`."""
+        options = cls(**stored)
+        if not stored["task"]:
+            return options
+        return replace(options, task=Task(**stored["task"]))
 
 
 @dataclass(frozen=True, kw_only=True)
-class Rules:
-    """How scored runs are ranked. A change of these scores nothing again."""
+class RankingOptions:
+    """How scored runs are ranked. No model has to be scored again when these change."""
 
     by: str | None = None  # None: the first of `RANKINGS` that the rows have
     allow_flagged: bool = False

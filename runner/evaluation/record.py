@@ -1,42 +1,88 @@
-"""Keeps with each finished run how its answers compare with its start's, for its model card."""
+"""Records a ranking where the runs are: each run's evaluation for its model card, and a race's link to its choice."""
 
+import os
 from contextlib import suppress
+from pathlib import Path
 
 from runner.evaluation.entries import Entry
-from runner.evaluation.measures.estimates import HABITS, MEASURES
-from runner.evaluation.options import Rules
-from runner.evaluation.verdict.contestants import NET_GAIN, Line
+from runner.evaluation.measures.estimates import HABIT_MEASURES, MEASURES
+from runner.evaluation.options import RankingOptions
+from runner.evaluation.verdict.contestants import NET_GAIN, RankedModel
 from runner.evaluation.verdict.ranking import rank
 from runner.publishing.card.readme import update_model_card
 from runner.runs.evaluation import Evaluation, write_evaluation
+from runner.runs.folder import RunFolder
+
+BEST = "best"  # the name of the link in a race's folder
 
 
-def line_alone(entry: Entry, retain_limit: float | None) -> Line:
+def rank_against_start(entry: Entry, retain_limit: float | None) -> RankedModel:
     """Return a scored run as it stands against its start alone, whatever it was compared with."""
-    (ranking,) = rank([entry], Rules(retain_limit=retain_limit))
-    return ranking.contestants[0].lines[0]
+    (ranking,) = rank([entry], RankingOptions(retain_limit=retain_limit))
+    return ranking.contestants[0].models[0]
 
 
 def record_evaluation(entry: Entry, retain_limit: float | None) -> None:
+    """Store how a finished run's answers compare with its start's, and put that into its model card."""
     if not (entry.status == "finished" and entry.scores and entry.scores.questions):
         return
-    line = line_alone(entry, retain_limit)
-    if not (line.start and (name := line.answer_measure) and (gain := line.gain)):
+    model = rank_against_start(entry, retain_limit)
+    measure = model.answer_measure
+    gain = model.gain
+    if not (model.start and measure and gain):
         return
-    start = line.start.measures
+
+    names = (measure, *HABIT_MEASURES)
     evaluation = Evaluation(
-        measure=name,
-        prompts=len(line.per_prompt[name]),
-        before={key: start[key].value for key in (name, *HABITS)},
-        after={key: line.measures[key].value for key in (name, *HABITS)},
-        titles={key: MEASURES[key].title for key in (name, *HABITS)},
-        formats={key: MEASURES[key].format_spec for key in (name, *HABITS)},
+        measure=measure,
+        prompts=len(model.per_prompt[measure]),
+        before={name: model.start.measures[name].value for name in names},
+        after={name: model.measures[name].value for name in names},
+        titles={name: MEASURES[name].title for name in names},
+        formats={name: MEASURES[name].format_spec for name in names},
         gain=[gain.value, *gain.interval],
-        net_gain=line.measures[NET_GAIN].value,
-        forgetting=line.forgetting,
-        retain_limit=line.retain_limit,
-        flag=line.flag,
+        net_gain=model.measures[NET_GAIN].value,
+        forgetting=model.forgetting,
+        retain_limit=model.retain_limit,
+        flag=model.flag,
     )
     with suppress(OSError, UnicodeError):  # a folder or a card of someone else's can still be compared
         write_evaluation(entry.folder, evaluation)
         update_model_card(entry.folder)
+
+
+def link_choice(folder: Path, choice: RankedModel | None) -> str:
+    """Link `best` to the chosen run, and return a sentence that says so. If the start is chosen, there is no link."""
+    link = folder / BEST
+    if choice is None or choice.entry is None:
+        return f"The race chose none of its runs, so there is no {link}."
+    target = os.path.relpath(choice.entry.path, folder)
+    try:
+        link.symlink_to(target, target_is_directory=True)
+    except OSError as error:
+        return f"The race's choice is {choice.entry.path}. {link} cannot link to it: {error.strerror}."
+    return f"The race's choice: {link} -> {target}"
+
+
+def remove_link(folder: Path) -> None:
+    """Remove the `best` link that an earlier attempt made. Any other, such as to a model elsewhere, is the user's."""
+    link = folder / BEST
+    if not link.is_symlink():
+        return
+    target = link.readlink()
+    is_inside = not target.is_absolute() and ".." not in target.parts
+    # The link leads to a job, or to one of a job's checkpoints.
+    is_job = any(RunFolder(folder / path).config_file.is_file() for path in (target, target.parent.parent))
+    if is_inside and (is_job or not link.exists()):
+        link.unlink()
+
+
+def stale_link_notes(folder: Path, choice: RankedModel | None) -> list[str]:
+    """Return a note if a stored race links to another run than this ranking chooses. A comparison moves no link."""
+    link = folder / BEST
+    if not link.is_symlink():
+        return []
+    if choice and choice.entry and link.resolve() == choice.entry.path:
+        return []
+    chosen = choice.name if choice else "the start"
+    return [f"{link} links to {link.readlink()}, and this ranking chooses {chosen}. Repeat the race to move the link."]

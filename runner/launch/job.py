@@ -20,8 +20,8 @@ from runner.core.errors import Refusal, RunFailed, RunInterrupted
 from runner.core.files import atomic_write, read_json
 from runner.core.redaction import without_credentials
 from runner.core.signals import SIGNALS, stop
-from runner.evaluation.collect import score_job
-from runner.evaluation.options import Options
+from runner.evaluation.answers.collect import score_job
+from runner.evaluation.options import ScoringOptions
 from runner.launch.claim import is_finished
 from runner.launch.failures import readable
 from runner.launch.nodes import find_node
@@ -39,7 +39,7 @@ class JobSpec:
     """What a sweep asks of a job, beside its config."""
 
     inputs: dict[str, str] = field(default_factory=dict)  # the data and the weights that it was checked with
-    scoring: Options | None = None
+    scoring: ScoringOptions | None = None
     shared: str | None = None  # a folder for what all jobs have in common
 
 
@@ -62,7 +62,7 @@ def read_request(folder: Path) -> tuple[RunConfig, JobSpec]:
     if (folder / "terms.json").exists():
         stored = restored(read_json(folder / "terms.json"))
     if stored.get("scoring"):
-        stored["scoring"] = Options.from_dict(stored["scoring"])
+        stored["scoring"] = ScoringOptions.from_dict(stored["scoring"])
     return Plugins(config.plugins).bind(config), JobSpec(**stored)
 
 

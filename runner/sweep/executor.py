@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from runner.config.schema import RunConfig
-from runner.evaluation.answers.scores import RunScores, read_scores
-from runner.evaluation.report.data_notes import merge_data_notes, stored_data_notes
+from runner.evaluation.measures.scores import RunScores, read_scores
+from runner.evaluation.provenance import merge_data_notes, stored_data_notes
 from runner.launch.claim import is_finished
 from runner.launch.job import JobSpec
 from runner.launch.slurm_request import Request

@@ -15,7 +15,7 @@ from runner.core.bounded_yaml import read_yaml
 from runner.core.errors import Refusal
 from runner.core.files import atomic_write, is_foreign
 from runner.evaluation.comparison import OUTPUTS
-from runner.evaluation.entries import runs_below
+from runner.evaluation.entries import find_runs
 from runner.runs import race_record
 from runner.runs.folder import RunFolder, unused_name
 from runner.sweep import status
@@ -30,7 +30,7 @@ class JobFolders:
         self.swept = swept
         self.taken: set[Path] = set()
         self.stored_configs: dict[Path, RunConfig] = {}  # of the runs that earlier commands trained
-        for path in runs_below(root):
+        for path in find_runs(root):
             if path != root and RunFolder(path).has_trained:
                 with suppress(Refusal):
                     self.stored_configs[path] = RunFolder(path).read_config()

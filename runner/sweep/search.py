@@ -15,10 +15,10 @@ from omegaconf import DictConfig, open_dict
 from runner.config.composition.compose import compose
 from runner.core.errors import Refusal, RunInterrupted, did_you_mean
 from runner.core.overrides import uninterpolated
-from runner.evaluation.answers.judging import add_verdicts
-from runner.evaluation.collect import collect_scores
+from runner.evaluation.answers.collect import collect_scores
+from runner.evaluation.answers.judging import add_judge_rewards
 from runner.evaluation.entries import find_entries
-from runner.evaluation.record import line_alone
+from runner.evaluation.record import rank_against_start
 from runner.launch.claim import is_finished
 from runner.sweep.executor import SweepJob
 from runner.sweep.folders import SEARCH_RESULTS, hide_secrets_in_search_results
@@ -58,13 +58,13 @@ def _read_answer_metric(job: SweepJob, sweep: Sweep) -> float:
     (entry,) = find_entries([job.folder.path])
     entry.scores = job.stored_scores
     if entry.scores:
-        add_verdicts([entry], sweep.task)
+        add_judge_rewards([entry], sweep.task)
     else:  # an earlier sweep trained it
         collect_scores([entry], sweep.scoring, None)
     if entry.scores is None:
         log.warning("%s could not be scored. %s", job.label, entry.problem)
         return math.nan
-    line = line_alone(entry, sweep.retain_limit)
+    line = rank_against_start(entry, sweep.retain_limit)
     if sweep.metric == "forgetting" and line.forgetting is not None:
         return line.forgetting
     if sweep.metric == "score" and line.start and line.answer_measure:

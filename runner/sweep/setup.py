@@ -17,8 +17,8 @@ from runner.core.environment import environment
 from runner.core.errors import Refusal, RunInterrupted
 from runner.core.machine import detect_machine
 from runner.core.overrides import override as as_override
-from runner.evaluation.collect import choose_task
-from runner.evaluation.options import Options, Task
+from runner.evaluation.answers.collect import choose_task
+from runner.evaluation.options import ScoringOptions, Task
 from runner.launch.claim import is_finished, unwritable
 from runner.launch.forkserver import start_server
 from runner.launch.job import JobSpec, job_credentials
@@ -45,7 +45,7 @@ class Sweep:
     executor: Executor
     jobs: list[SweepJob]
     metric: str | None  # sweep_metric
-    scoring: Options  # how each job scores its model when it has trained
+    scoring: ScoringOptions  # how each job scores its model when it has trained
     retain_limit: float | None
 
     @property
@@ -188,7 +188,7 @@ def _cluster_executor(sweep_parallel: int | str) -> Executor:
     return ClusterExecutor()
 
 
-def _scoring_options(jobs: Sequence[SweepJob], race: RaceConfig) -> Options:
+def _scoring_options(jobs: Sequence[SweepJob], race: RaceConfig) -> ScoringOptions:
     """Return how all the jobs are scored, so that their scores can be compared."""
     task, _ = choose_task([job.config.rl_method for job in jobs], race.rewards, trust_code=True)
     # A finished job's config keeps the values that it was trained with, so those that only measure are passed apart.
@@ -196,7 +196,7 @@ def _scoring_options(jobs: Sequence[SweepJob], race: RaceConfig) -> Options:
     retain = None
     if len(retain_paths) == 1:
         retain = retain_paths.pop()
-    return Options(rows=race.rows, task=task, trust_code=True, retain=retain)
+    return ScoringOptions(rows=race.rows, task=task, trust_code=True, retain=retain)
 
 
 def _what_needs_held_out_rows(metric: str | None, racing: bool) -> str | None:

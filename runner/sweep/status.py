@@ -18,9 +18,9 @@ from rich.text import Text
 from runner.core.console import console, printable
 from runner.core.errors import Refusal
 from runner.core.files import atomic_write_if_ours, read_json
-from runner.evaluation.entries import runs_below
+from runner.evaluation.entries import find_runs
 from runner.evaluation.provenance import stored_inputs
-from runner.evaluation.report.tables import duration, print_table
+from runner.evaluation.report.tables import format_duration, print_table
 from runner.launch.claim import is_locked
 from runner.runs.folder import RunFolder
 from runner.runs.race_record import RaceRecord, read_race
@@ -72,7 +72,7 @@ class Progress:
             loss = f"{self.loss:.4f}"
         left = ""
         if self.steps_left and self.step_seconds:
-            left = duration(self.steps_left * self.step_seconds)
+            left = format_duration(self.steps_left * self.step_seconds)
         return [self.name, self.state, f"{self.step}/{self.steps or '?'}", loss, left]
 
 
@@ -140,7 +140,7 @@ class LiveTable:
 
         summary = f"{sum(job.has_ended for job in jobs)} of {len(jobs)} jobs are done"
         if left := seconds_left(jobs, self.at_a_time):
-            summary += f", and about {duration(left)} of training is left"
+            summary += f", and about {format_duration(left)} of training is left"
         summary += "."
         if self._live is None:
             log.info("%s", summary)
@@ -205,7 +205,7 @@ def status(folder: Path, *, as_json: bool = False) -> None:
 def _read_jobs(folder: Path, record: dict[str, Any], race: RaceRecord | None) -> list[Progress]:
     """Return the progress of each job that sweep.json lists, that has a folder, or that has entered the race."""
     listed = {folder / name: entry for name, entry in record.get("jobs", {}).items()}
-    paths = [*listed, *runs_below(folder)]
+    paths = [*listed, *find_runs(folder)]
     if race:
         for lane in race.lanes:
             paths += [folder / name for name in lane.jobs]
@@ -266,7 +266,7 @@ def _summarize(jobs: Sequence[Progress], left: float | None, has_ended: bool, fo
     if left is None or not all(job.steps for job in jobs if not job.has_ended):
         summary += " The time left is not known yet."
     else:
-        summary += f" About {duration(left)} of training is left."
+        summary += f" About {format_duration(left)} of training is left."
     if not folder_is_locked and not any(job.state == "running" for job in jobs):
         summary += " Nothing is training now: unless the jobs wait in a queue, repeat the command to go on."
     return summary

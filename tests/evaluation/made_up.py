@@ -4,9 +4,9 @@ from pathlib import Path
 
 from runner.config.schema import RunConfig
 from runner.config.sections.train import TrainConfig
-from runner.evaluation.answers.scores import Answer, Forgetting, ModelScores, Question, RunScores, ScoredRow, Side
 from runner.evaluation.entries import Entry
 from runner.evaluation.measures.grader import Grader
+from runner.evaluation.measures.scores import Answer, Forgetting, ModelScores, Question, RunScores, ScoredRow, Side
 from runner.methods.registry import METHODS
 from runner.runs.folder import RunFolder
 from runner.specs.from_config import resolved_run

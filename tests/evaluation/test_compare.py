@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from runner.data.prepare import held_out
-from runner.evaluation.answers.scores import ScoredRow, Side
 from runner.evaluation.measures.estimates import Bootstrap, Estimate
+from runner.evaluation.measures.scores import ScoredRow, Side
 from runner.specs.from_config import data_spec
 from tests.support.commands import command, plain_model, summary
 from tests.support.tiny import make_tokenizer, pair_rows, write_jsonl

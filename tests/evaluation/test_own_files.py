@@ -8,7 +8,7 @@ import pytest
 
 import runner
 from runner.core.errors import Refusal
-from runner.evaluation.best import remove_link
+from runner.evaluation.record import remove_link
 from runner.inference.prompting import Prompter, open_prompter
 from runner.rollout.generator import Episode
 from tests.support.commands import command, summary

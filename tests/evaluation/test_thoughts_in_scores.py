@@ -2,9 +2,9 @@
 
 import pytest
 
-from runner.evaluation.answers.scores import Answer, Question
 from runner.evaluation.measures.answers import AnswerReader
 from runner.evaluation.measures.grader import Grader
+from runner.evaluation.measures.scores import Answer, Question
 
 TAUGHT = "<think>It lies on the Seine.</think>It is Paris."
 

@@ -5,9 +5,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from runner.evaluation.answers.scores import Answer, is_choosing
 from runner.evaluation.measures.flags import is_degenerate
-from runner.evaluation.options import Rules
+from runner.evaluation.measures.scores import Answer, is_choosing
+from runner.evaluation.options import RankingOptions
 from runner.evaluation.report.tables import finalists_table
 from runner.evaluation.verdict.ranking import rank
 from tests.evaluation.made_up import ENDLESS, LIMIT, LOOP, PROMPTS, entry
@@ -26,7 +26,7 @@ def seeds(method, rate, right, **more):
 
 
 def ranked(*entries, **rules):
-    (ranking,) = rank(entries, Rules(**rules))
+    (ranking,) = rank(entries, RankingOptions(**rules))
     return ranking, " ".join(ranking.verdict.sentences + ranking.verdict.caveats)
 
 
@@ -178,7 +178,7 @@ def test_where_nothing_beats_the_start_there_is_no_choice_and_advice():
     ranking, text = ranked(entry("dpo", 1, lucky, init_from="sft"), entry("ipo", 1, AS_THE_START, init_from="sft"))
     assert ranking.choice is None and text.startswith("Nothing beat the start.")
     assert "a higher train.lr" in text and "rl_method=sft" in text
-    assert "untrained" not in " ".join([text, *(line.name for line in ranking.lines)])
+    assert "untrained" not in " ".join([text, *(line.name for line in ranking.models)])
 
 
 def test_a_flagged_run_is_not_called_better_than_the_start():

@@ -12,7 +12,7 @@ import yaml
 
 from runner.config.credentials import without_secrets
 from runner.config.storage import load_config, to_yaml
-from runner.evaluation.options import Options
+from runner.evaluation.options import ScoringOptions
 from runner.launch.job import JobSpec, read_request, write_request
 from runner.runs.folder import RunFolder
 from tests.support.commands import command, summary
@@ -123,7 +123,7 @@ def test_a_job_gets_from_the_environment_what_its_request_lacks(tiny, tmp_path):
     config.data.path, config.data.eval_path = (f"https://a.org/rows.jsonl?id={n}&sig=hush" for n in (1, 2))
     config.rollout.server_args = ["--api-key", "hush1", "hush2", "--hf-token=hush", "--seed", 3]
     config.rollout.server_args += ["--extra", '{"api_key": "hush"}']
-    terms = JobSpec(scoring=Options(retain="s3://key:hu/sh-hush@bucket/part-?.jsonl"))
+    terms = JobSpec(scoring=ScoringOptions(retain="s3://key:hu/sh-hush@bucket/part-?.jsonl"))
     write_request(tmp_path, config, terms)
     assert not leaks(tmp_path, without_secrets(dataclasses.asdict(config)))
     assert read_request(tmp_path) == (config, terms)

@@ -1,6 +1,6 @@
 """Who goes on in a race, on scores that are made up."""
 
-from runner.evaluation.options import Rules
+from runner.evaluation.options import RankingOptions
 from runner.evaluation.verdict.ranking import rank
 from runner.sweep.race import bracket
 from runner.sweep.race.bracket import Standing
@@ -20,7 +20,7 @@ def standings(*settings):
         right = set(order[: round(share * PROMPTS)])
         wins = [number in right for number in range(PROMPTS)]
         entries.append(entry(method, rate, wins, **{"forgetting": rate / 100} | dict(*more)))
-    (ranking,) = rank(entries, Rules())
+    (ranking,) = rank(entries, RankingOptions())
     found = [
         Standing(c, "score", c.method, c.entries[0].run.optimizer.learning_rate, bool(c.flag))
         for c in ranking.contestants

@@ -9,7 +9,7 @@ import pytest
 from runner.check.resolve import resolve
 from runner.core.errors import Refusal, RunInterrupted
 from runner.core.machine import usable_cpus
-from runner.evaluation import collect
+from runner.evaluation.answers import collect
 from runner.launch import run as launcher
 from runner.launch.claim import inputs_of
 from runner.rendering import tokenizer

@@ -7,7 +7,7 @@ import math
 import pytest
 import yaml
 
-from runner.evaluation.report.data_notes import merge_data_notes
+from runner.evaluation.provenance import merge_data_notes
 from runner.runs.folder import RunFolder
 from runner.sweep import search, setup
 from runner.sweep.run import list_jobs, sweep

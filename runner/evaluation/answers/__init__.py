@@ -1,1 +1,1 @@
-"""Has each model answer and score its held-out prompts."""
+"""Has each model answer its held-out prompts, and score the answers that the data gives."""

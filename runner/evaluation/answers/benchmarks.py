@@ -1,4 +1,4 @@
-"""`compare --tasks`: lm-eval's benchmarks, for each run and the model that it started from."""
+"""`compare --tasks`: runs lm-eval's benchmarks on each run and on the model that it started from."""
 
 import gc
 import json
@@ -16,10 +16,9 @@ from runner.core.bounded_yaml import read_checked_yaml
 from runner.core.console import quiet_libraries
 from runner.core.errors import Refusal, did_you_mean
 from runner.core.files import atomic_write_if_ours, read_json
-from runner.evaluation.answers.scores import file_marks, may_be_of_another_start
-from runner.evaluation.collect import problem_of
-from runner.evaluation.entries import Entry
-from runner.evaluation.verdict.ranking import is_tuned
+from runner.evaluation.answers.collect import describe_failure
+from runner.evaluation.entries import Entry, has_tuned_start, start_label
+from runner.evaluation.measures.scores import file_stamps, may_be_of_another_start
 
 if TYPE_CHECKING:
     from runner.models.trained import TrainedModel
@@ -27,6 +26,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 FILE_NAME = "benchmarks.json"
+FILE_OPENING = r'\{"key": '  # tells our file from a user's of the same name
 BATCH_SIZE = 8
 
 Results = dict[str, list[float | None]]  # for each TASK/METRIC, its value and its standard error
@@ -34,65 +34,68 @@ Results = dict[str, list[float | None]]  # for each TASK/METRIC, its value and i
 
 @dataclass
 class Benchmarks:
+    """The benchmark results of all the models of a comparison."""
+
     models: dict[str, Results] = field(default_factory=dict)  # by the model's name in the tables
     notes: list[str] = field(default_factory=list)
 
     @property
     def columns(self) -> list[str]:
+        """Return every TASK/METRIC that some model has."""
         return list(dict.fromkeys(column for results in self.models.values() for column in results))
 
     def cell(self, model: str, column: str) -> str:
+        """Return a result with its standard error as a table shows it, or an empty text if the model lacks it."""
         value, error = self.models[model].get(column, (None, None))
-        return "" if value is None else f"{value:.3f}" + ("" if error is None else f" ± {error:.3f}")
+        if value is None:
+            return ""
+        if error is None:
+            return f"{value:.3f}"
+        return f"{value:.3f} ± {error:.3f}"
 
 
 class Harness:
-    """The named tasks. A name is one of lm-eval's, or the path of a task's YAML file."""
+    """Runs the named tasks of lm-eval on a model."""
 
     def __init__(self, names: Sequence[str], limit: int | None) -> None:
+        """Each of `names` is a list, separated by commas, of lm-eval's tasks or of the paths of tasks' YAML files."""
         if find_spec("lm_eval") is None:
             raise Refusal("--tasks needs an extra: in the checkout, run pip install '.[eval]'")
         quiet_libraries()
         from lm_eval.tasks import TaskManager
 
-        self.limit, self.names = limit, [name.strip() for text in names for name in text.split(",") if name.strip()]
-        file_names = [name for name in self.names if name.lower().endswith((".yaml", ".yml"))]
-        files = {name: Path(name).expanduser().resolve() for name in file_names}
-        for name in (name for name, file in files.items() if not file.is_file()):
-            raise Refusal(f"--tasks {name}: there is no such file.")
-        for file in files.values():
-            read_checked_yaml(file)  # lm-eval reads it without limits
-        self.manager = TaskManager(include_defaults=len(files) < len(self.names))  # reading its own takes seconds
-        for name in (name for name in self.names if name not in files and name not in self.manager.all_tasks):
-            hint = did_you_mean(name, self.manager.all_tasks)
-            raise Refusal(f"lm-eval has no task {name}.{hint} `lm-eval ls tasks` lists them; a YAML file works too.")
-        self.names = [str(files.get(name, name)) for name in self.names]
-        self.identity = [self.names, limit, version("lm_eval"), [file_marks(file) for file in files.values()]]
+        names = [name.strip() for name in ",".join(names).split(",") if name.strip()]
+        files = _find_task_files(names)
+        self.manager = TaskManager(include_defaults=len(files) < len(names))  # reading its own takes seconds
+        for name in names:
+            if name not in files and name not in self.manager.all_tasks:
+                hint = did_you_mean(name, self.manager.all_tasks)
+                raise Refusal(
+                    f"lm-eval has no task {name}.{hint} `lm-eval ls tasks` lists them; a YAML file works too."
+                )
+
+        self.names = [str(files.get(name, name)) for name in names]
+        self.limit = limit  # on the examples of each task
+        # Stored results hold for as long as this stays the same.
+        self.identity = [self.names, limit, version("lm_eval"), [file_stamps(file) for file in files.values()]]
 
     def evaluate(self, load: Callable[[], Any], tokenizer: Any) -> Results:
+        """Load a model, run the tasks on it, and give its memory back."""
         from lm_eval import simple_evaluate
         from lm_eval.models.huggingface import HFLM
 
         with redirect_stderr(StringIO()):  # its progress bars
             model = HFLM(load().eval(), tokenizer=tokenizer, backend="causal", batch_size=BATCH_SIZE)
-            found = simple_evaluate(
+            output = simple_evaluate(
                 model, tasks=self.names, limit=self.limit, task_manager=self.manager, log_samples=False
             )
         del model
         gc.collect()
-        results: Results = {}
-        for task, values in found["results"].items():
-            for key, value in values.items():
-                metric, comma, kind = key.partition(",")
-                if comma and not metric.endswith("_stderr") and isinstance(value, int | float):
-                    error = values.get(f"{metric}_stderr,{kind}")
-                    column = f"{task}/{metric}" + ("" if kind == "none" else f"/{kind}")
-                    results[column] = [float(value), float(error) if isinstance(error, int | float) else None]
-        return results
+        return _parse_results(output["results"])
 
 
 @dataclass(frozen=True)
-class _Start:
+class _StartResults:
     """A model that some of the runs started from, with its results."""
 
     name: str
@@ -101,13 +104,51 @@ class _Start:
     results: Results
 
 
-def _results_of(
-    harness: Harness, entry: Entry, run: "TrainedModel", starts: dict[str, _Start], *, trust_code: bool
+def run_benchmarks(harness: Harness, entries: Sequence[Entry], *, trust_code: bool) -> Benchmarks:
+    """Return the results of each model that writes text, followed by those of the models that they started from."""
+    from runner.evaluation.answers.scoring import start_identity, start_name
+    from runner.models.trained import TrainedModel
+
+    benchmarks = Benchmarks()
+    starts: dict[str, _StartResults] = {}  # by identity
+    for entry in entries:
+        if entry.status not in ("finished", "checkpoint", "model"):
+            continue
+        try:
+            run = TrainedModel.open(entry.path, trust_code=trust_code)
+            if run.saved.scalar_head:
+                continue
+            results = _read_or_evaluate(harness, entry, run, starts, trust_code=trust_code)
+            benchmarks.models[entry.name] = results["trained"]
+            if run.knows_start:
+                identity = results.get("start_identity") or start_identity(run)  # an earlier release stored none
+                name = start_name(run)
+                label = start_label(has_tuned_start(entry, name))
+                starts.setdefault(identity, _StartResults(Path(name).name, label, entry.name, results["start"]))
+        except Exception as error:
+            benchmarks.notes.append(f"No benchmarks for {entry.name}. {describe_failure(error)}")
+
+    names = [start.name for start in starts.values()]
+    for start in starts.values():  # named as in the ranking, whose rows these results join
+        if len(starts) == 1:
+            benchmarks.models[start.label] = start.results
+        elif names.count(start.name) == 1:
+            benchmarks.models[f"{start.label} ({start.name})"] = start.results
+        else:
+            benchmarks.models[f"{start.label} (start of {start.first_run})"] = start.results
+    if harness.limit:
+        benchmarks.notes.append(f"The benchmarks are of the first {harness.limit} examples of each task.")
+    return benchmarks
+
+
+def _read_or_evaluate(
+    harness: Harness, entry: Entry, run: "TrainedModel", starts: dict[str, _StartResults], *, trust_code: bool
 ) -> dict[str, Any]:
-    """Return the results of a run and of its start, from its folder if they are there. `starts` is by identity."""
+    """Return the results of a run and of its start, from its folder if they are there. `starts` are those known."""
     from runner.evaluation.answers.scoring import start_identity
 
-    key = json.dumps([harness.identity, file_marks(run.saved.path), trust_code and bool(run.saved.resolved.plugins)])
+    uses_plugins = trust_code and bool(run.saved.resolved.plugins)
+    key = json.dumps([harness.identity, file_stamps(run.saved.path), uses_plugins])
     file = entry.folder.path / FILE_NAME
     with suppress(Refusal):
         stored = read_json(file)
@@ -125,42 +166,35 @@ def _results_of(
             results["start"] = harness.evaluate(run.load_start, run.tokenizer)
     if entry.status == "finished":
         with suppress(OSError):
-            atomic_write_if_ours(file, json.dumps(results), r'\{"key": ')
+            atomic_write_if_ours(file, json.dumps(results), FILE_OPENING)
     return results
 
 
-def run_benchmarks(harness: Harness, entries: Sequence[Entry], *, trust_code: bool) -> Benchmarks:
-    """Return the results of each model that writes text, followed by those of the models that they started from."""
-    from runner.evaluation.answers.scoring import start_identity, start_name
-    from runner.models.trained import TrainedModel
+def _find_task_files(names: Sequence[str]) -> dict[str, Path]:
+    """Return the path of each name that is a YAML file, and refuse one that is missing or cannot be read safely."""
+    files = {name: Path(name).expanduser().resolve() for name in names if name.lower().endswith((".yaml", ".yml"))}
+    for name, file in files.items():
+        if not file.is_file():
+            raise Refusal(f"--tasks {name}: there is no such file.")
+    for file in files.values():
+        read_checked_yaml(file)  # lm-eval reads it without limits
+    return files
 
-    found = Benchmarks()
-    starts: dict[str, _Start] = {}
-    for entry in entries:
-        if entry.status not in ("finished", "checkpoint", "model"):
-            continue
-        try:
-            run = TrainedModel.open(entry.path, trust_code=trust_code)
-            if run.saved.scalar_head:
+
+def _parse_results(by_task: dict[str, dict[str, Any]]) -> Results:
+    """Return the numbers in lm-eval's results, where a task's keys are `METRIC,FILTER` and `METRIC_stderr,FILTER`."""
+    results: Results = {}
+    for task, values in by_task.items():
+        for key, value in values.items():
+            metric, comma, filter_name = key.partition(",")
+            if not comma or metric.endswith("_stderr") or not isinstance(value, int | float):
                 continue
-            results = _results_of(harness, entry, run, starts, trust_code=trust_code)
-            found.models[entry.name] = results["trained"]
-            if run.knows_start:
-                identity = results.get("start_identity") or start_identity(run)  # an earlier release stored none
-                name = start_name(run)
-                label = "start" if is_tuned(entry, name) else "untrained"
-                starts.setdefault(identity, _Start(Path(name).name, label, entry.name, results["start"]))
-        except Exception as error:
-            found.notes.append(f"No benchmarks for {entry.name}. {problem_of(error)}")
-
-    names = [start.name for start in starts.values()]
-    for start in starts.values():  # named as in the ranking, whose rows these results join
-        if len(starts) == 1:
-            found.models[start.label] = start.results
-        elif names.count(start.name) == 1:
-            found.models[f"{start.label} ({start.name})"] = start.results
-        else:
-            found.models[f"{start.label} (start of {start.first_run})"] = start.results
-    if harness.limit:
-        found.notes.append(f"The benchmarks are of the first {harness.limit} examples of each task.")
-    return found
+            column = f"{task}/{metric}"
+            if filter_name != "none":
+                column += f"/{filter_name}"
+            error = values.get(f"{metric}_stderr,{filter_name}")
+            if isinstance(error, int | float):
+                results[column] = [float(value), float(error)]
+            else:
+                results[column] = [float(value), None]
+    return results

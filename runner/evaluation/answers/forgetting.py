@@ -7,70 +7,98 @@ from typing import Any
 import numpy as np
 
 from runner.evaluation.answers.held_rows import prompt_text
-from runner.evaluation.answers.scores import ChangedAnswer, Forgetting
+from runner.evaluation.measures.scores import ChangedAnswer, Forgetting
 from runner.rollout.generator import Generator, Request, Sampling
 from runner.rollout.retained import ANSWER_TOKENS, Retained
 from runner.scoring.divergence import measure_kl
 from runner.scoring.scorer import Scorer
 
 # docs/evaluation.md has the measurements behind these.
-WIDEST_LIMIT, NARROWEST_LIMIT = 0.4, 0.02
+MAX_LIMIT = 0.4
+MIN_LIMIT = 0.02
 LIMIT_PER_NAT_OF_ENTROPY = 0.4
-SURE, LIMIT_IF_ALWAYS_SURE = 0.9, 0.01
-MOST_CHANGED = 3
+SURE_PROBABILITY = 0.9
+LIMIT_IF_ALWAYS_SURE = 0.01
+
+SHOWN_ANSWERS = 3  # the report shows this many of those that changed most
 
 
 def default_limit(retained: Retained) -> float:
     """Return the forgetting that flags a run. The surer the start is, the smaller is the KL that costs it a skill."""
     if retained.origin == "built-in":
-        return WIDEST_LIMIT  # a chat model's answers also show an intended change of style
-    logps = np.array([row for answer in retained.answers for row in answer.likeliest_logps])
+        return MAX_LIMIT  # a chat model's answers also show an intended change of style
+
+    logps = np.array([row for answer in retained.answers for row in answer.likeliest_logps])  # [tokens, likeliest]
     probabilities = np.exp(logps)
     if retained.origin == "retain.path":
-        limit = LIMIT_PER_NAT_OF_ENTROPY * -(probabilities * logps).sum(1).mean()
+        entropy = -(probabilities * logps).sum(1).mean()
+        limit = LIMIT_PER_NAT_OF_ENTROPY * entropy
     else:
         # The entropy of a sample is mostly that of choosing its subject, so the tokens that are sure say more.
-        sure_share = (probabilities[:, 0] > SURE).mean()
-        limit = LIMIT_IF_ALWAYS_SURE / sure_share if sure_share else WIDEST_LIMIT
-    return round(float(np.clip(limit, NARROWEST_LIMIT, WIDEST_LIMIT)), 3)
+        sure_share = (probabilities[:, 0] > SURE_PROBABILITY).mean()
+        if not sure_share:
+            return MAX_LIMIT
+        limit = LIMIT_IF_ALWAYS_SURE / sure_share
+    return round(float(np.clip(limit, MIN_LIMIT, MAX_LIMIT)), 3)
 
 
 @dataclass(frozen=True)
 class ForgettingMeter:
-    """Holds the start's side. The models that it measures must have the start's tokenizer."""
+    """Measures models against the recorded answers of their start, whose tokenizer they must have."""
 
     retained: Retained
     tokenizer: Any
     stop_ids: Collection[int]
 
-    def measure(self, scorer: Scorer, generator: Generator, prompts: int | None) -> tuple[Forgetting, int]:
-        """Return the forgetting and the tokens computed. On all `prompts`, it also writes the most changed answers."""
-        answers = self.retained.answers[:prompts]
-        kls = measure_kl(scorer, answers)
-        mean, tokens, changed = float(np.concatenate(kls).mean()), sum(answer.tokens for answer in answers), []
-        if prompts is None:
-            before = generator.tokens_computed
-            changed = self._most_changed(kls, generator)
-            tokens += generator.tokens_computed - before
-        return Forgetting(mean, default_limit(self.retained), self.retained.origin, len(answers), changed), tokens
+    def measure(self, scorer: Scorer, generator: Generator, max_prompts: int | None) -> tuple[Forgetting, int]:
+        """Return the forgetting and the tokens computed. Without `max_prompts`, also write the most changed answers."""
+        answers = self.retained.answers[:max_prompts]
+        kls = measure_kl(scorer, answers)  # for each answer, that of each token
+        tokens = sum(answer.tokens for answer in answers)
 
-    def _most_changed(self, kls: list[np.ndarray], generator: Generator) -> list[ChangedAnswer]:
-        indices = sorted(range(len(kls)), key=lambda index: -kls[index].mean())[:MOST_CHANGED]
-        answers, has_prompts = self.retained.answers, bool(self.retained.prompts)
-        # A sample has no prompt, so the model continues it from the token at which the two disagree most.
-        given = {index: 0 if has_prompts else int(kls[index].argmax()) for index in indices}
-        requests = [Request(answers[index].prompt.followed_by(answers[index].ids[: given[index]])) for index in indices]
+        most_changed = []
+        if max_prompts is None:
+            tokens_before = generator.tokens_computed
+            most_changed = self._write_most_changed(kls, generator)
+            tokens += generator.tokens_computed - tokens_before
+
+        forgetting = Forgetting(
+            kl=float(np.concatenate(kls).mean()),
+            default_limit=default_limit(self.retained),
+            origin=self.retained.origin,
+            prompts=len(answers),
+            most_changed=most_changed,
+        )
+        return forgetting, tokens
+
+    def _write_most_changed(self, kls: list[np.ndarray], generator: Generator) -> list[ChangedAnswer]:
+        """Have the model answer the prompts with the highest mean KL, and return its answers with the start's."""
+        indices = sorted(range(len(kls)), key=lambda index: -kls[index].mean())[:SHOWN_ANSWERS]
+        requests = []
+        start_continuations = []
+        for index in indices:
+            answer = self.retained.answers[index]
+            given = 0
+            if not self.retained.prompts:
+                # A sample has no prompt, so the model continues it from the token at which the two disagree most.
+                given = int(kls[index].argmax())
+            requests.append(Request(answer.prompt.followed_by(answer.ids[:given])))
+            start_continuations.append(answer.ids[given:])
         episodes = generator.generate(requests, Sampling(self.stop_ids, ANSWER_TOKENS, temperature=0.0))
+
         changed = []
-        for index, request, (episode,) in zip(indices, requests, episodes, strict=True):
-            if has_prompts:
+        for index, request, before, (episode,) in zip(indices, requests, start_continuations, episodes, strict=True):
+            if self.retained.prompts:
                 prompt = prompt_text(self.retained.prompts[index])
             else:
                 prompt = self.tokenizer.decode(request.prompt.ids, skip_special_tokens=True)
-            before = self._shown(answers[index].ids[given[index] :])
-            changed.append(ChangedAnswer(prompt, before, self._shown(episode.ids), float(kls[index].mean())))
+            kl = float(kls[index].mean())
+            changed.append(ChangedAnswer(prompt, self._decode(before), self._decode(episode.ids), kl))
         return changed
 
-    def _shown(self, ids: list[int]) -> str:
+    def _decode(self, ids: list[int]) -> str:
+        """Return an answer's text, with an ellipsis if it was cut off."""
         text = str(self.tokenizer.decode(ids, skip_special_tokens=True))
-        return text if ids and ids[-1] in self.stop_ids else f"{text} […]"
+        if ids and ids[-1] in self.stop_ids:
+            return text
+        return f"{text} […]"

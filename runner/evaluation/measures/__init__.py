@@ -1,1 +1,1 @@
-"""Turns a model's answers into numbers and flags."""
+"""Holds the scores of a model, and turns them into measures and flags. Nothing here loads a model."""

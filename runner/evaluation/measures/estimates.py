@@ -1,23 +1,26 @@
-"""Measures that do not depend on the method, each under many resamplings of the held-out prompts."""
+"""Defines the measures that runs are compared by, and estimates each under many resamplings of the held-out prompts."""
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import product
 
 import numpy as np
 
-from runner.evaluation.answers.scores import ScoredRow, Side
+from runner.evaluation.measures.scores import ScoredRow, Side
 
 RESAMPLES = 2000
 # With fewer, even a clean sweep has a two-sided chance above 5%, which a bootstrap does not see.
 MIN_DIFFERING_PROMPTS = 6
-TIE = 1e-9
-ROUNDING = 1e-5  # of a prompt's score, as between an adapter and its merged export
+TIE_TOLERANCE = 1e-9
+ROUNDING_TOLERANCE = 1e-5  # relative to a prompt's score, as between an adapter and its merged export
 
 
 @dataclass(frozen=True)
 class Measure:
+    """How a measure is named, explained and formatted for the user."""
+
     title: str
     meaning: str
     is_share: bool = False
@@ -25,11 +28,17 @@ class Measure:
 
     @property
     def format_spec(self) -> str:
-        return ".1%" if self.is_share else f".{self.digits}f"
+        """Return the specification that `format` takes for a value of this measure."""
+        if self.is_share:
+            return ".1%"
+        return f".{self.digits}f"
 
     def show(self, value: float, sign: str = "") -> str:
-        """With a `sign`, the value is a difference, and that of two shares is shown in points."""
-        return format(value, f"{sign}z{self.format_spec}").removesuffix("%" if sign else "")
+        """Format a value. With `sign="+"` it is a difference, and that of two shares is shown in points."""
+        text = format(value, f"{sign}z{self.format_spec}")
+        if sign:
+            return text.removesuffix("%")
+        return text
 
 
 MEASURES = {
@@ -62,124 +71,164 @@ MEASURES = {
     "logp": Measure("log-likelihood", "Log-prob per token of the chosen answers. It falls when a model unlearns them."),
     "drift": Measure("drift", "Mean absolute change per token of the given answers' log-probs since the start."),
 }
-OF_ANSWERS = ("reward", "score")  # the rankings that say how good a model's own answers are
-HABITS = ("length", "repetition", "unfinished")
-OF_LOG_PROBS = ("accuracy", "ratio_accuracy", "logp", "drift")
+ANSWER_MEASURES = ("reward", "score")  # the rankings that say how good a model's own answers are
+HABIT_MEASURES = ("length", "repetition", "unfinished")
+LOG_PROB_MEASURES = ("accuracy", "ratio_accuracy", "logp", "drift")
 
 
 @dataclass(frozen=True)
 class Estimate:
+    """The value of a measure, or of a difference between two models, with its bootstrap distribution."""
+
     value: float
-    resampled: np.ndarray
-    per_prompt: np.ndarray
+    resampled: np.ndarray  # [RESAMPLES]: the value under each resampling
+    per_prompt: np.ndarray  # [prompts]: what each prompt adds to it
 
     @property
     def interval(self) -> tuple[float, float]:
+        """Return the bounds of the 95% interval."""
         low, high = np.nanpercentile(self.resampled, [2.5, 97.5])
         return float(low), float(high)
 
     def __sub__(self, other: "Estimate") -> "Estimate":
-        """Paired: both were measured under the same resamplings."""
-        is_rounding = np.isclose(self.per_prompt, other.per_prompt, rtol=ROUNDING, atol=0)
+        """Return the paired difference. Both must have been measured under the same resamplings."""
+        is_rounding = np.isclose(self.per_prompt, other.per_prompt, rtol=ROUNDING_TOLERANCE, atol=0)
         per_prompt = np.where(is_rounding, 0, self.per_prompt - other.per_prompt)
         return Estimate(self.value - other.value, self.resampled - other.resampled, per_prompt)
 
     @property
     def excludes_zero(self) -> bool:
+        """True if the 95% interval lies on one side of zero."""
         low, high = self.interval
         return low > 0 or high < 0
 
-    def exceeds(self, errors: float) -> bool:
+    def exceeds(self, standard_errors: float) -> bool:
         """True if it is more than this many standard errors above zero."""
-        return self.differing_prompts > 0 and self.value > errors * float(np.nanstd(self.resampled)) + TIE
+        if self.differing_prompts == 0:
+            return False
+        return self.value > standard_errors * float(np.nanstd(self.resampled)) + TIE_TOLERANCE
 
     @property
     def differing_prompts(self) -> int:
-        return int((np.abs(self.per_prompt) > TIE).sum())
+        """Return on how many prompts a difference is not zero."""
+        return int((np.abs(self.per_prompt) > TIE_TOLERANCE).sum())
 
     @property
     def differs_from_zero(self) -> bool:
+        """True if a difference is clear: its interval excludes zero, and it rests on enough prompts."""
         return self.excludes_zero and self.differing_prompts >= MIN_DIFFERING_PROMPTS
 
 
-@lru_cache(maxsize=4)
-def _resamplings(prompts: int) -> np.ndarray:
-    """Return how often each prompt is drawn in each resampling. The first is the sample itself."""
-    draws = np.random.default_rng(0).multinomial(prompts, np.full(prompts, 1 / prompts), RESAMPLES)
-    return np.vstack([np.ones(prompts), draws])
-
-
 class Bootstrap:
-    """Resamples prompts, because the rows of one prompt are not independent."""
+    """Estimates measures by resampling prompts, because the rows of one prompt are not independent."""
 
-    def __init__(self, rows: Sequence[ScoredRow], *, across: bool | None = None) -> None:
-        """`across` says how labelled answers meet, where these rows are part of more."""
-        self.across = compares_across_prompts(rows) if across is None else across
-        self.index = {prompt: index for index, prompt in enumerate(sorted({row.prompt for row in rows}))}
-        self.weights = _resamplings(len(self.index))
+    def __init__(self, rows: Sequence[ScoredRow], *, across_prompts: bool | None = None) -> None:
+        """Where `rows` are part of more, `across_prompts` is what `compares_across_prompts` says of them all."""
+        if across_prompts is None:
+            across_prompts = compares_across_prompts(rows)
+        self.across_prompts = across_prompts
+        prompts = sorted({row.prompt for row in rows})
+        self.prompt_index = {prompt: index for index, prompt in enumerate(prompts)}
+        self.draw_counts = _draw_counts(len(prompts))
 
     def measure(self, rows: Sequence[ScoredRow], *, is_reward_model: bool) -> dict[str, Estimate]:
-        sides = [(row.prompt, side) for row in rows for side in row.sides]
-        found = {"accuracy": self._accuracy(rows, lambda side: side.logp / max(side.tokens, 1))}
+        """Return those of the log-prob measures that one model's rows have."""
+        estimates = {"accuracy": self._accuracy(rows, lambda side: side.logp / max(side.tokens, 1))}
         if not is_reward_model:
-            found |= {
-                "ratio_accuracy": self._accuracy(rows, lambda side: side.logp - side.start_logp),
-                "logp": self._ratio([(prompt, side.logp, side.tokens) for prompt, side in sides if side.good]),
-                "drift": self._ratio([(prompt, side.drift, side.tokens) for prompt, side in sides]),
-            }
-        return {name: estimate for name in MEASURES if (estimate := found.get(name))}
+            sides = _sides_with_prompts(rows)
+            estimates["ratio_accuracy"] = self._accuracy(rows, lambda side: side.logp - side.start_logp)
+            estimates["logp"] = self._ratio([(prompt, side.logp, side.tokens) for prompt, side in sides if side.good])
+            estimates["drift"] = self._ratio([(prompt, side.drift, side.tokens) for prompt, side in sides])
+        return {name: estimate for name, estimate in estimates.items() if estimate}
 
     def mean(self, values: Mapping[str, float]) -> Estimate | None:
         """Return the mean of a value for each prompt, over those that are among these rows' prompts."""
-        return self._ratio([(prompt, value, 1) for prompt, value in values.items() if prompt in self.index])
+        return self._ratio([(prompt, value, 1) for prompt, value in values.items() if prompt in self.prompt_index])
 
     def longer_wins(self, rows: Sequence[ScoredRow]) -> Estimate | None:
         """Return the accuracy of always taking the longer answer for the better one."""
         return self._accuracy(rows, lambda side: side.tokens)
 
     def _ratio(self, terms: Sequence[tuple[str, float, float]]) -> Estimate | None:
-        """Of two sums over (prompt, numerator, denominator)."""
-        sums = np.zeros((len(self.index), 2))
-        for prompt, *values in terms:
-            sums[self.index[prompt]] += values
-        return _estimate(self.weights @ sums[:, 0], self.weights @ sums[:, 1], sums[:, 0])
+        """Estimate the ratio of two sums, given as terms of (prompt, numerator, denominator)."""
+        sums = np.zeros((len(self.prompt_index), 2))
+        for prompt, numerator, denominator in terms:
+            sums[self.prompt_index[prompt]] += (numerator, denominator)
+        return _divide(self.draw_counts @ sums[:, 0], self.draw_counts @ sums[:, 1], per_prompt=sums[:, 0])
 
     def _accuracy(self, rows: Sequence[ScoredRow], score: Callable[[Side], float]) -> Estimate | None:
-        """A tie counts half. Labelled answers meet those of their own prompt, or of all where few have both labels."""
-        if not self.across:
-            contests = _contests(rows)
-            return self._ratio([(prompt, float(_wins(score(a) - score(b))), 1) for prompt, a, b in contests])
-        good, bad = ([(r.prompt, s) for r in rows for s in r.sides if s.good == wanted] for wanted in (True, False))
+        """Estimate how often the better answer has the higher `score`. A tie counts half."""
+        if self.across_prompts:
+            return self._auc(rows, score)
+        terms = []
+        for prompt, better, worse in _answer_pairs(rows):
+            terms.append((prompt, float(_wins(score(better) - score(worse))), 1))
+        return self._ratio(terms)
+
+    def _auc(self, rows: Sequence[ScoredRow], score: Callable[[Side], float]) -> Estimate | None:
+        """Estimate how often a desirable answer has a higher `score` than an undesirable one, of whichever prompt."""
+        sides = _sides_with_prompts(rows)
+        good = [(prompt, side) for prompt, side in sides if side.good]
+        bad = [(prompt, side) for prompt, side in sides if not side.good]
         if not (good and bad):
             return None
-        wins = _wins(np.subtract.outer([score(side) for _, side in good], [score(side) for _, side in bad]))
-        first, second = ([self.index[prompt] for prompt, _ in sides] for sides in (good, bad))
-        left, right = self.weights[:, first], self.weights[:, second]
-        per_prompt = np.bincount(first + second, [*wins.sum(1), *wins.sum(0)], len(self.index))
-        return _estimate((left @ wins * right).sum(1), left.sum(1) * right.sum(1), per_prompt)
 
+        margins = np.subtract.outer([score(side) for _, side in good], [score(side) for _, side in bad])
+        wins = _wins(margins)  # [good, bad]
+        good_prompts = [self.prompt_index[prompt] for prompt, _ in good]
+        bad_prompts = [self.prompt_index[prompt] for prompt, _ in bad]
+        per_prompt = np.bincount(good_prompts + bad_prompts, [*wins.sum(1), *wins.sum(0)], len(self.prompt_index))
 
-def _wins(margin: float | np.ndarray) -> np.ndarray:
-    return np.where(np.abs(margin) <= TIE, 0.5, np.greater(margin, 0))
-
-
-def _contests(rows: Sequence[ScoredRow]) -> list[tuple[str, Side, Side]]:
-    """The better and the worse answer: of a pair, or among the labelled answers of one prompt."""
-    pairs = [(row.prompt, row.sides[0], row.sides[1]) for row in rows if len(row.sides) == 2]
-    singles: dict[str, list[Side]] = defaultdict(list)
-    for row in rows:
-        if len(row.sides) == 1:
-            singles[row.prompt] += row.sides
-    return pairs + [(p, a, b) for p, own in singles.items() for a in own for b in own if a.good and not b.good]
+        # In a resampling, a pair counts as often as the product of the draws of its two prompts.
+        good_counts = self.draw_counts[:, good_prompts]
+        bad_counts = self.draw_counts[:, bad_prompts]
+        pairs_won = (good_counts @ wins * bad_counts).sum(1)
+        return _divide(pairs_won, good_counts.sum(1) * bad_counts.sum(1), per_prompt)
 
 
 def compares_across_prompts(rows: Sequence[ScoredRow]) -> bool:
-    has_both_labels = len({side.good for row in rows for side in row.sides}) == 2
-    contested = {prompt for prompt, _, _ in _contests(rows)}
-    return has_both_labels and 2 * len(contested) < len({row.prompt for row in rows})
+    """True if fewer than half the prompts have both labels, so that answers to different prompts must be compared."""
+    has_both_labels = len({side.good for _, side in _sides_with_prompts(rows)}) == 2
+    paired_prompts = {prompt for prompt, _, _ in _answer_pairs(rows)}
+    return has_both_labels and 2 * len(paired_prompts) < len({row.prompt for row in rows})
 
 
-def _estimate(numerators: np.ndarray, denominators: np.ndarray, per_prompt: np.ndarray) -> Estimate | None:
+@lru_cache(maxsize=4)
+def _draw_counts(prompts: int) -> np.ndarray:
+    """Return how often each prompt is drawn, as [1 + RESAMPLES, prompts]. The first row is the sample itself."""
+    draws = np.random.default_rng(0).multinomial(prompts, np.full(prompts, 1 / prompts), RESAMPLES)
+    return np.vstack([np.ones(prompts), draws])
+
+
+def _sides_with_prompts(rows: Sequence[ScoredRow]) -> list[tuple[str, Side]]:
+    """Return every given answer of the rows, with its prompt."""
+    return [(row.prompt, side) for row in rows for side in row.sides]
+
+
+def _answer_pairs(rows: Sequence[ScoredRow]) -> list[tuple[str, Side, Side]]:
+    """Return (prompt, better answer, worse answer) for each pair, and for the labelled answers of each prompt."""
+    pairs = []
+    labelled: dict[str, list[Side]] = defaultdict(list)
+    for row in rows:
+        if len(row.sides) == 2:
+            pairs.append((row.prompt, row.sides[0], row.sides[1]))
+        elif len(row.sides) == 1:
+            labelled[row.prompt] += row.sides
+
+    for prompt, sides in labelled.items():
+        for better, worse in product(sides, sides):
+            if better.good and not worse.good:
+                pairs.append((prompt, better, worse))
+    return pairs
+
+
+def _wins(margin: float | np.ndarray) -> np.ndarray:
+    """Return 1 where the margin is positive, 0 where it is negative, and 0.5 for a tie."""
+    return np.where(np.abs(margin) <= TIE_TOLERANCE, 0.5, np.greater(margin, 0))
+
+
+def _divide(numerators: np.ndarray, denominators: np.ndarray, per_prompt: np.ndarray) -> Estimate | None:
+    """Return the estimate of a ratio from its sums in the sample and in each resampling, or None if it has no terms."""
     if not denominators[0]:
         return None
     values = numerators / np.where(denominators > 0, denominators, np.nan)

@@ -20,22 +20,112 @@ Words = list[str]
 # Scripts that are written without spaces count each character as a word.
 _UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"
 _WORD = re.compile(rf"[{_UNSPACED}]|[^\W{_UNSPACED}]+|\S")
-START, END = "<start>", "<end>"  # no text splits into such a word
-LONGEST_NGRAM = 4
+# No text splits into one of these three words.
+START = "<start>"
+END = "<end>"
 COPIED = "<copied>"  # the reward model's feature for the share of an answer's words that are in the prompt
+NGRAM_SIZES = (1, 2, 3, 4)  # that a match is counted in
 
 
-def words_of(text: str, *, by_character: bool = False) -> Words:
-    return list("".join(text.split())) if by_character else _WORD.findall(text)
+@dataclass(frozen=True)
+class Grade:
+    """An answer's score, and the part of it that is the match."""
+
+    score: float
+    match: float
+
+
+@dataclass
+class Grader:
+    """Grades answers by what the training rows say about good ones. `fit_grader` makes one."""
+
+    by_character: bool = False  # for data whose answers are single words, such as numbers
+    # The share of the chosen answers that hold each common n-gram, which is the chance of matching it by luck.
+    chance: dict[str, float] = field(default_factory=dict)
+    # Words that tell chosen answers from rejected ones whatever the prompt. Only the reward model counts them.
+    style_words: list[str] = field(default_factory=list)
+    has_reward_model: bool = False
+    preference_weight: float = 0.5  # the match has the rest
+    weights: dict[str, float] = field(default_factory=dict)  # of `answer_features`
+    # For a word of the prompt, the weight of each word of the answer.
+    prompt_weights: dict[str, dict[str, float]] = field(default_factory=dict)
+
+    def words(self, text: str) -> Words:
+        """Split a text into the units that this grader counts: words, or single characters."""
+        if self.by_character:
+            return list("".join(text.split()))
+        return split_words(text)
+
+    def grade(self, prompt: str, answer: str, chosen: Sequence[str], *, has_ended: bool = True) -> Grade:
+        """Grade an answer against the nearest of its prompt's chosen answers."""
+        words = self.words(answer)
+        if not words:
+            return Grade(0.0, 0.0)
+        references = [self.words(text) for text in chosen]
+        match = max(self.match(words, reference, has_ended) for reference in references)
+
+        if self.has_reward_model:
+            prompt_words = set(self.words(prompt))
+            chosen_reward = min(self.reward(prompt_words, reference) for reference in references)
+            margin = self.reward(prompt_words, words, has_ended=has_ended) - chosen_reward
+            # The cap leaves nothing to gain by piling up the words that the reward model likes.
+            preference = min(1 + math.tanh(margin / 2), 1.0)
+        else:
+            preference = max(_overlap(words, reference, has_ended) for reference in references)
+        return Grade(match + self.preference_weight * (preference - match), match)
+
+    def reward(self, prompt: Collection[str], words: Words, *, has_ended: bool = True) -> float:
+        """Return the reward model's score, whose differences are log-odds of being preferred at equal length."""
+        features = answer_features(prompt, words, has_ended=has_ended)
+        total = sum(self.weights.get(name, 0.0) * value for name, value in features.items())
+        distinct_words = sorted(set(words))
+        for prompt_word in sorted(prompt):
+            if weights := self.prompt_weights.get(prompt_word):
+                total += sum(weights.get(word, 0.0) for word in distinct_words)
+        return total
+
+    def content_ngrams(self, words: Words, *, has_ended: bool = True) -> Counter[str]:
+        """Return the n-grams that a match is counted in. Style words do not interrupt them or add to them."""
+        style_words = set(self.style_words)
+        content_words = [word for word in words if word not in style_words]
+        return Counter(ngrams(content_words, NGRAM_SIZES, has_ended=has_ended))
+
+    def match(self, words: Words, reference: Words, has_ended: bool = True) -> float:
+        """Return the overlap corrected for chance, like Cohen's kappa, with rare n-grams weighing more."""
+        written = self.content_ngrams(words, has_ended=has_ended)
+        wanted = self.content_ngrams(reference)
+        full_credit = self._credit(wanted, wanted)
+        if not full_credit:  # all chosen answers are this one, so chance explains all of it
+            return _overlap(words, reference, has_ended)
+        return self._credit(written, wanted) / max(self._credit(written, written), full_credit)
+
+    def _credit(self, written: Counter[str], wanted: Counter[str]) -> float:
+        """Return the weighted count of the written n-grams that are wanted, less what luck would give."""
+        total = 0.0
+        for ngram, count in written.items():
+            chance = self.chance.get(ngram, 0.0)
+            shared = min(count, wanted[ngram])
+            total += (1 - chance) * (shared - chance)
+        return total
+
+
+def split_words(text: str) -> Words:
+    """Split a text into words and single signs."""
+    return _WORD.findall(text)
 
 
 def ngrams(words: Words, sizes: Iterable[int], *, has_ended: bool = True) -> list[str]:
-    """Return the runs of words of these sizes. Those of several words also mark where the answer starts and ends."""
-    marked = [START, *words, *[END] * has_ended]
+    """Return the n-grams of these sizes. Those of several words also mark where the answer starts and ends."""
+    bounded = [START, *words]
+    if has_ended:
+        bounded.append(END)
+
     found = []
     for size in sizes:
-        source = words if size == 1 else marked
-        found += [" ".join(source[first : first + size]) for first in range(len(source) - size + 1)]
+        if size == 1:
+            found += words
+        else:
+            found += [" ".join(bounded[first : first + size]) for first in range(len(bounded) - size + 1)]
     return found
 
 
@@ -46,78 +136,8 @@ def answer_features(prompt: Collection[str], words: Words, *, has_ended: bool = 
     return features
 
 
-@dataclass(frozen=True)
-class Grade:
-    score: float
-    match: float
-
-
-@dataclass
-class Grader:
-    """What the training rows say about good answers. `fit_grader` makes one."""
-
-    by_character: bool = False  # for data whose answers are single words, such as numbers
-    # The share of the chosen answers that hold each common n-gram, which is the chance of matching it by luck.
-    chance: dict[str, float] = field(default_factory=dict)
-    # Words that tell chosen answers from rejected ones whatever the prompt. They are the reward model's business.
-    style_words: list[str] = field(default_factory=list)
-    has_reward_model: bool = False
-    preference_weight: float = 0.5  # the match has the rest
-    weights: dict[str, float] = field(default_factory=dict)  # of `answer_features`
-    # For a word of the prompt, the weight of each word of the answer.
-    prompt_weights: dict[str, dict[str, float]] = field(default_factory=dict)
-
-    def words(self, text: str) -> Words:
-        return words_of(text, by_character=self.by_character)
-
-    def grade(self, prompt: str, answer: str, chosen: Sequence[str], *, has_ended: bool = True) -> Grade:
-        """Grade an answer against the nearest of its prompt's chosen answers."""
-        words, references = self.words(answer), [self.words(text) for text in chosen]
-        if not words:
-            return Grade(0.0, 0.0)
-        match = max(self.match(words, reference, has_ended) for reference in references)
-        if self.has_reward_model:
-            asked = set(self.words(prompt))
-            bar = min(self.reward(asked, reference) for reference in references)
-            # The cap leaves nothing to gain by piling up the words that the reward model likes.
-            second = min(1 + math.tanh((self.reward(asked, words, has_ended=has_ended) - bar) / 2), 1.0)
-        else:
-            second = max(_overlap(words, reference, has_ended) for reference in references)
-        return Grade(match + self.preference_weight * (second - match), match)
-
-    def reward(self, prompt: Collection[str], words: Words, *, has_ended: bool = True) -> float:
-        """Return the reward model's score, whose differences are log-odds of being preferred at equal length."""
-        features = answer_features(prompt, words, has_ended=has_ended)
-        total = sum(self.weights.get(name, 0.0) * value for name, value in features.items())
-        distinct = sorted(set(words))
-        for weights in filter(None, map(self.prompt_weights.get, sorted(prompt))):
-            total += sum(weights.get(word, 0.0) for word in distinct)
-        return total
-
-    def content(self, words: Words, *, has_ended: bool = True) -> Counter[str]:
-        """Return the n-grams that a match is counted in. Style words do not interrupt them or add to them."""
-        style = set(self.style_words)
-        plain = [word for word in words if word not in style]
-        return Counter(ngrams(plain, range(1, LONGEST_NGRAM + 1), has_ended=has_ended))
-
-    def match(self, words: Words, reference: Words, has_ended: bool = True) -> float:
-        """Return the overlap corrected for chance, like Cohen's kappa, with rare n-grams weighing more."""
-        own, wanted = self.content(words, has_ended=has_ended), self.content(reference)
-
-        def credit(given: Counter[str], target: Counter[str]) -> float:
-            total = 0.0
-            for ngram, count in given.items():
-                chance = self.chance.get(ngram, 0.0)
-                shared = min(count, target[ngram])
-                total += (1 - chance) * (shared - chance)
-            return total
-
-        if not (whole := credit(wanted, wanted)):  # all chosen answers are this one, so chance explains all of it
-            return _overlap(words, reference, has_ended)
-        return credit(own, wanted) / max(credit(own, own), whole)
-
-
 def _overlap(words: Words, reference: Words, has_ended: bool) -> float:
-    sizes = range(1, LONGEST_NGRAM + 1)
-    own, wanted = Counter(ngrams(words, sizes, has_ended=has_ended)), Counter(ngrams(reference, sizes))
-    return (own & wanted).total() / max(own.total(), wanted.total())
+    """Return the share of the longer text's n-grams that both texts have."""
+    written = Counter(ngrams(words, NGRAM_SIZES, has_ended=has_ended))
+    wanted = Counter(ngrams(reference, NGRAM_SIZES))
+    return (written & wanted).total() / max(written.total(), wanted.total())

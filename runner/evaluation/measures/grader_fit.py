@@ -10,22 +10,35 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from runner.evaluation.measures.grader import Grader, Words, answer_features, words_of
+from runner.evaluation.measures.grader import Grader, Words, answer_features, split_words
 
 COMMON_SHARE = 0.01  # a rarer n-gram is taken to match by no luck at all
+MIN_PREFERENCE_WEIGHT = 0.1
+
 # A style word is in this much more of one side's answers, and by this many standard errors.
-STYLE_GAP, STYLE_ERRORS = 0.1, 5
-CONTENT_CORRELATION = 0.15
-MOST_FEATURES = 4000
-MOST_CROSSED_WORDS = 128  # of the prompts, and of the answers
+STYLE_GAP = 0.1
+STYLE_ERRORS = 5
+CONTENT_CORRELATION = 0.15  # a word that follows a word of the prompt this closely is content, and not style
+
+# The reward model.
+MAX_FEATURES = 4000
+MAX_CROSSED_WORDS = 128  # of the prompts, and of the answers
 PENALTIES = (1000.0, 100.0, 10.0, 1.0)  # on the squared weights, strongest first
-FOLDS = 4
-LEAST_SAVING = 0.01  # nats a pair
-LEAST_PREFERENCE_WEIGHT = 0.1
+VALIDATION_STRIDE = 4  # one pair in this many is held out to choose the penalties
+MIN_LOSS_SAVING = 0.01  # nats a pair
 
 
 @dataclass(frozen=True)
-class Comparison:
+class TextRow:
+    """A prompt with its chosen or desirable answers and its other answers, as text."""
+
+    prompt: str
+    good: list[str]
+    bad: list[str]
+
+
+@dataclass(frozen=True)
+class AnswerPair:
     """A better and a worse answer, as words. Labelled answers may be to different prompts."""
 
     better_prompt: Words
@@ -33,165 +46,236 @@ class Comparison:
     worse_prompt: Words
     worse: Words
 
-    @property
-    def is_of_one_prompt(self) -> bool:
-        return self.better_prompt == self.worse_prompt
-
-
-@dataclass(frozen=True)
-class TextRow:
-    prompt: str
-    good: list[str]
-    bad: list[str]
-
 
 def fit_grader(rows: Sequence[TextRow]) -> Grader:
-    lengths = [len(words_of(text)) for row in rows for text in row.good]
+    """Return a grader fitted to these rows. It has a reward model if they have both good and bad answers."""
+    chosen = [text for row in rows for text in row.good]
+    lengths = [len(split_words(text)) for text in chosen]
     grader = Grader(by_character=bool(lengths) and median(lengths) <= 1)
-    comparisons = _comparisons(rows, grader)
-    grader.style_words = _style_words(comparisons)
-    chosen = [grader.words(text) for row in rows for text in row.good]
-    counts = Counter(ngram for words in chosen for ngram in grader.content(words))
-    fewest = max(COMMON_SHARE * len(chosen), 2)
-    grader.chance = {ngram: count / len(chosen) for ngram, count in sorted(counts.items()) if count >= fewest}
-    if comparisons:
-        _fit_reward_model(grader, comparisons)
-        # Where two answers to one prompt agree, the prompt decides the answer, and style must not outweigh an error.
-        agreement = [grader.match(each.worse, each.better) for each in comparisons if each.is_of_one_prompt]
-        grader.preference_weight = round(max(0.5 - max(fmean(agreement or [0]), 0), LEAST_PREFERENCE_WEIGHT), 3)
+
+    pairs = _pair_answers(rows, grader)
+    grader.style_words = _find_style_words(pairs)
+    grader.chance = _ngram_chances(chosen, grader)
+    if pairs:
+        _fit_reward_model(grader, pairs)
+        grader.preference_weight = _preference_weight(pairs, grader)
     return grader
 
 
-def _comparisons(rows: Sequence[TextRow], grader: Grader) -> list[Comparison]:
+def _pair_answers(rows: Sequence[TextRow], grader: Grader) -> list[AnswerPair]:
     """Pair the answers of each prompt. Labelled answers that are left over are paired across prompts."""
     good: dict[str, list[str]] = {}
     bad: dict[str, list[str]] = {}
     for row in rows:
         good.setdefault(row.prompt, []).extend(row.good)
         bad.setdefault(row.prompt, []).extend(row.bad)
-    pairs = [(prompt, a, prompt, b) for prompt in good for a, b in zip(good[prompt], bad[prompt], strict=False)]
-    lone_good = [(prompt, text) for prompt in good for text in good[prompt][len(bad[prompt]) :]]
-    lone_bad = [(prompt, text) for prompt in bad for text in bad[prompt][len(good[prompt]) :]]
-    pairs += [(*better, *worse) for better, worse in zip(lone_good, lone_bad, strict=False)]
-    return [Comparison(*map(grader.words, pair)) for pair in pairs]
+
+    pairs = []
+    unpaired_good = []
+    unpaired_bad = []
+    for prompt in good:
+        for better, worse in zip(good[prompt], bad[prompt], strict=False):
+            pairs.append((prompt, better, prompt, worse))
+        paired = min(len(good[prompt]), len(bad[prompt]))
+        unpaired_good += [(prompt, text) for text in good[prompt][paired:]]
+        unpaired_bad += [(prompt, text) for text in bad[prompt][paired:]]
+
+    for (better_prompt, better), (worse_prompt, worse) in zip(unpaired_good, unpaired_bad, strict=False):
+        pairs.append((better_prompt, better, worse_prompt, worse))
+    return [AnswerPair(*map(grader.words, texts)) for texts in pairs]
 
 
-def _style_words(comparisons: Sequence[Comparison]) -> list[str]:
+def _ngram_chances(chosen: Sequence[str], grader: Grader) -> dict[str, float]:
+    """Return the share of the chosen answers that hold each common n-gram."""
+    counts: Counter[str] = Counter()
+    for text in chosen:
+        counts.update(grader.content_ngrams(grader.words(text)).keys())
+    min_count = max(COMMON_SHARE * len(chosen), 2)
+    return {ngram: count / len(chosen) for ngram, count in sorted(counts.items()) if count >= min_count}
+
+
+def _preference_weight(pairs: Sequence[AnswerPair], grader: Grader) -> float:
+    """Return the reward model's share of the score: one half, less how much the two answers to a prompt agree.
+
+    Where they agree, the prompt decides the answer, and style must not outweigh an error.
+    """
+    matches = [grader.match(pair.worse, pair.better) for pair in pairs if pair.better_prompt == pair.worse_prompt]
+    agreement = max(fmean(matches or [0]), 0)
+    return round(max(0.5 - agreement, MIN_PREFERENCE_WEIGHT), 3)
+
+
+def _find_style_words(pairs: Sequence[AnswerPair]) -> list[str]:
     """Return the words that one side uses far more than the other, by McNemar's test, whatever the prompt."""
-    more_in_better = Counter(word for each in comparisons for word in Counter(each.better) - Counter(each.worse))
-    more_in_worse = Counter(word for each in comparisons for word in Counter(each.worse) - Counter(each.better))
-    lopsided = []
-    for word, differing in sorted((more_in_better + more_in_worse).items()):
+    more_in_better: Counter[str] = Counter()
+    more_in_worse: Counter[str] = Counter()
+    for pair in pairs:
+        better = Counter(pair.better)
+        worse = Counter(pair.worse)
+        more_in_better.update((better - worse).keys())
+        more_in_worse.update((worse - better).keys())
+
+    one_sided = []
+    for word, differing_pairs in sorted((more_in_better + more_in_worse).items()):
         gap = abs(more_in_better[word] - more_in_worse[word])
-        if gap >= STYLE_GAP * len(comparisons) and gap >= STYLE_ERRORS * math.sqrt(differing):
-            lopsided.append(word)
-    # Where the rejected answers are refusals, the words of a right answer are lopsided too.
-    content = _set_by_the_prompt(lopsided, comparisons)
-    return [word for word in lopsided if word not in content and not word.isdigit()]
+        if gap >= STYLE_GAP * len(pairs) and gap >= STYLE_ERRORS * math.sqrt(differing_pairs):
+            one_sided.append(word)
+
+    # Where the rejected answers are refusals, the words of a right answer are one-sided too.
+    content_words = _words_that_follow_the_prompt(one_sided, pairs)
+    return [word for word in one_sided if word not in content_words and not word.isdigit()]
 
 
-def _set_by_the_prompt(words: Sequence[str], comparisons: Sequence[Comparison]) -> set[str]:
+def _words_that_follow_the_prompt(words: Sequence[str], pairs: Sequence[AnswerPair]) -> set[str]:
     """Return those words whose presence in the better answer is correlated with that of some word in its prompt."""
-    prompts = [each.better_prompt for each in comparisons]
-    prompt_words = _most_common(prompts, MOST_CROSSED_WORDS)
+    prompts = [pair.better_prompt for pair in pairs]
+    prompt_words = _most_common(prompts, MAX_CROSSED_WORDS)
     if not (words and prompt_words):
         return set()
-    in_prompt = _table([dict.fromkeys(prompt, 1.0) for prompt in prompts], prompt_words)
-    in_answer = _table([dict.fromkeys(each.better, 1.0) for each in comparisons], words)
-    in_prompt, in_answer = (F.normalize(table - table.mean(0), dim=0) for table in (in_prompt, in_answer))
+
+    in_prompt = _presence_matrix(prompts, prompt_words)
+    in_answer = _presence_matrix([pair.better for pair in pairs], words)
+    in_prompt = F.normalize(in_prompt - in_prompt.mean(0), dim=0)
+    in_answer = F.normalize(in_answer - in_answer.mean(0), dim=0)
     strongest = (in_prompt.T @ in_answer).abs().amax(0).tolist()
-    least = max(STYLE_ERRORS / math.sqrt(len(comparisons)), CONTENT_CORRELATION)
-    return {word for word, correlation in zip(words, strongest, strict=True) if correlation >= least}
-
-
-def _most_common(documents: Sequence[Sequence[str]], count: int) -> list[str]:
-    frequency = Counter(name for document in documents for name in dict.fromkeys(document))
-    return [name for name, seen in frequency.most_common(count) if seen > 2]
-
-
-def _table(rows: Sequence[dict[str, float]], names: Sequence[str]) -> torch.Tensor:
-    columns = {name: index for index, name in enumerate(names)}
-    table = np.zeros((len(rows), len(names)), np.float32)
-    for index, row in enumerate(rows):
-        for name in row.keys() & columns.keys():
-            table[index, columns[name]] = row[name]
-    return torch.from_numpy(table)
+    threshold = max(STYLE_ERRORS / math.sqrt(len(pairs)), CONTENT_CORRELATION)
+    return {word for word, correlation in zip(words, strongest, strict=True) if correlation >= threshold}
 
 
 class _BradleyTerry:
     """Logistic regression on the difference between the features of the better and the worse answer.
 
-    Being the longer one is a feature too, which costs no penalty and is left out of the reward. So it takes the credit
-    for whatever length explains, and the words of a filler get little.
+    Its weights have three parts: one for each feature of an answer, one for each crossing of a word of the prompt with
+    a word of the answer, and two for being the longer answer. The last cost next to no penalty and are left out of the
+    reward. So they take the credit for whatever length explains, and the words of a filler get little.
     """
 
-    def __init__(self, comparisons: Sequence[Comparison]) -> None:
-        prompts = [each.better_prompt for each in comparisons] + [each.worse_prompt for each in comparisons]
-        answers = [each.better for each in comparisons] + [each.worse for each in comparisons]
+    def __init__(self, pairs: Sequence[AnswerPair]) -> None:
+        # All the better answers come first, and then all the worse ones.
+        prompts = [pair.better_prompt for pair in pairs] + [pair.worse_prompt for pair in pairs]
+        answers = [pair.better for pair in pairs] + [pair.worse for pair in pairs]
         features = [answer_features(set(prompt), words) for prompt, words in zip(prompts, answers, strict=True)]
-        self.names = _most_common([list(own) for own in features], MOST_FEATURES)
-        self.prompt_words, self.answer_words = (_most_common(side, MOST_CROSSED_WORDS) for side in (prompts, answers))
-        better, worse = _table(features, self.names).chunk(2)
-        self.differences = better - worse
-        self.prompts = _table([dict.fromkeys(words, 1.0) for words in prompts], self.prompt_words)
-        self.answers = _table(features, self.answer_words)
-        extra = torch.tensor([float(len(each.better) - len(each.worse)) for each in comparisons])
-        self.lengths = torch.stack([extra.sign(), extra / extra.abs().mean().clamp(min=1)], 1)
-        if self.lengths[:, 0].sum() <= 0:  # a taste for brevity is no shortcut, as the match pays for what is left out
-            self.lengths.zero_()
 
-    def margins(self, weights: Sequence[torch.Tensor]) -> torch.Tensor:
-        plain, crossed, of_length = weights
-        better, worse = ((self.prompts @ crossed) * self.answers).sum(1).chunk(2)
-        return self.differences @ plain + better - worse + self.lengths @ of_length
+        self.feature_names = _most_common([list(names) for names in features], MAX_FEATURES)
+        better, worse = _feature_matrix(features, self.feature_names).chunk(2)
+        self.feature_differences = better - worse  # [pairs, features]
 
-    def fit(self, used: torch.Tensor, penalty: float, crossed_penalty: float) -> list[torch.Tensor]:
-        shapes = [(len(self.names),), (len(self.prompt_words), len(self.answer_words)), (2,)]
-        weights = [torch.zeros(shape, requires_grad=True) for shape in shapes]
+        self.prompt_words = _most_common(prompts, MAX_CROSSED_WORDS)
+        self.answer_words = _most_common(answers, MAX_CROSSED_WORDS)
+        self.in_prompt = _presence_matrix(prompts, self.prompt_words)  # [2 * pairs, prompt words]
+        self.in_answer = _feature_matrix(features, self.answer_words)  # [2 * pairs, answer words]
+
+        extra_words = torch.tensor([float(len(pair.better) - len(pair.worse)) for pair in pairs])
+        relative_extra = extra_words / extra_words.abs().mean().clamp(min=1)
+        self.length_differences = torch.stack([extra_words.sign(), relative_extra], 1)  # [pairs, 2]
+        if self.length_differences[:, 0].sum() <= 0:
+            # A taste for brevity is no shortcut, as the match pays for what is left out.
+            self.length_differences.zero_()
+
+    def losses(self, weights: Sequence[torch.Tensor]) -> torch.Tensor:
+        """Return each pair's negative log-likelihood of preferring its better answer."""
+        feature_weights, crossed_weights, length_weights = weights
+        better, worse = ((self.in_prompt @ crossed_weights) * self.in_answer).sum(1).chunk(2)
+        margins = self.feature_differences @ feature_weights + better - worse + self.length_differences @ length_weights
+        return F.softplus(-margins)
+
+    def fit(self, is_used: torch.Tensor, penalty: float, crossed_penalty: float) -> list[torch.Tensor]:
+        """Return the weights that fit the pairs where `is_used`. An infinite penalty keeps its part at zero."""
+        shapes = [(len(self.feature_names),), (len(self.prompt_words), len(self.answer_words)), (2,)]
+        parameters = [torch.zeros(shape, requires_grad=True) for shape in shapes]
         # Each part is scaled so that its penalty is the same, which keeps the optimizer quick.
         scales = [penalty**-0.5, crossed_penalty**-0.5, 3.0]
-        optimizer = torch.optim.LBFGS(weights, max_iter=40, tolerance_change=1e-3, line_search_fn="strong_wolfe")
+        optimizer = torch.optim.LBFGS(parameters, max_iter=40, tolerance_change=1e-3, line_search_fn="strong_wolfe")
 
-        def scaled() -> list[torch.Tensor]:
-            return [weight * scale for weight, scale in zip(weights, scales, strict=True)]
+        def weights() -> list[torch.Tensor]:
+            """Return the weights that the parameters stand for."""
+            return [parameter * scale for parameter, scale in zip(parameters, scales, strict=True)]
 
-        def loss() -> torch.Tensor:
+        def closure() -> torch.Tensor:
+            """Compute the penalized loss and its gradients, as L-BFGS asks."""
             optimizer.zero_grad()
-            total = F.softplus(-self.margins(scaled()))[used].sum() + sum(w.square().sum() for w in weights) / 2
-            total.backward()
-            return total.detach()
+            loss = self.losses(weights())[is_used].sum()
+            loss = loss + sum(parameter.square().sum() for parameter in parameters) / 2
+            loss.backward()
+            return loss.detach()
 
-        optimizer.step(loss)
-        return [weight.detach() for weight in scaled()]
+        optimizer.step(closure)
+        return [weight.detach() for weight in weights()]
 
 
 @torch.enable_grad()
-def _fit_reward_model(grader: Grader, comparisons: Sequence[Comparison]) -> None:
-    """Choose the penalties on a quarter of the rows. Where the rows hold no signal, the weights stay at zero."""
-    model = _BradleyTerry(comparisons)
-    # The quarter has its share of the rows where length misleads, or it would favour whatever stands in for length.
-    is_checked = torch.zeros(len(comparisons), dtype=torch.bool)
-    is_checked[model.lengths[:, 0].argsort(stable=True)[::FOLDS]] = True
+def _fit_reward_model(grader: Grader, pairs: Sequence[AnswerPair]) -> None:
+    """Give the grader the weights of a reward model. Where the pairs hold no signal, the weights stay at zero."""
+    model = _BradleyTerry(pairs)
+    penalty, crossed_penalty = _choose_penalties(model)
+    all_pairs = torch.ones(len(pairs), dtype=torch.bool)
+    feature_weights, crossed_weights, _ = model.fit(all_pairs, penalty, crossed_penalty)
 
-    def losses(penalties: tuple[float, float]) -> torch.Tensor:
-        return F.softplus(-model.margins(model.fit(~is_checked, *penalties)))[is_checked]
-
-    chosen, chosen_losses = (math.inf, math.inf), losses((math.inf, math.inf))
-    for crossed in (math.inf, *PENALTIES):
-        for penalty in PENALTIES if math.isinf(crossed) else [chosen[0]]:
-            own = losses((penalty, crossed))
-            saved = chosen_losses - own
-            # A looser fit has to be better by two standard errors, and by more than a trifle.
-            if len(saved) > 1 and saved.mean() > max(2 * float(saved.std()) / math.sqrt(len(saved)), LEAST_SAVING):
-                chosen, chosen_losses = (penalty, crossed), own
-    plain, crossed_weights, _ = model.fit(torch.ones_like(is_checked), *chosen)
     grader.has_reward_model = True
-    grader.weights = _rounded(model.names, plain)
-    by_prompt_word = zip(model.prompt_words, crossed_weights, strict=True)
-    grader.prompt_weights = {
-        word: weights for word, row in by_prompt_word if (weights := _rounded(model.answer_words, row))
-    }
+    grader.weights = _nonzero_weights(model.feature_names, feature_weights)
+    for prompt_word, row in zip(model.prompt_words, crossed_weights, strict=True):
+        if weights := _nonzero_weights(model.answer_words, row):
+            grader.prompt_weights[prompt_word] = weights
 
 
-def _rounded(names: Sequence[str], weights: torch.Tensor) -> dict[str, float]:
-    return {name: own for name, weight in zip(names, weights.tolist(), strict=True) if (own := round(weight, 3))}
+def _choose_penalties(model: _BradleyTerry) -> tuple[float, float]:
+    """Return the penalties for the features and for the crossed words, chosen in turn on a quarter of the pairs."""
+    # The quarter has its share of the pairs where length misleads, or it would favour whatever stands in for length.
+    by_length = model.length_differences[:, 0].argsort(stable=True)
+    is_held_out = torch.zeros(len(by_length), dtype=torch.bool)
+    is_held_out[by_length[::VALIDATION_STRIDE]] = True
+
+    def held_out_losses(penalty: float, crossed_penalty: float) -> torch.Tensor:
+        """Fit on the other pairs, and return the losses of the held-out ones."""
+        return model.losses(model.fit(~is_held_out, penalty, crossed_penalty))[is_held_out]
+
+    best_penalty = math.inf
+    best_crossed_penalty = math.inf
+    best_losses = held_out_losses(best_penalty, best_crossed_penalty)
+    for penalty in PENALTIES:
+        losses = held_out_losses(penalty, math.inf)
+        if _is_clear_saving(best_losses - losses):
+            best_penalty = penalty
+            best_losses = losses
+    for crossed_penalty in PENALTIES:
+        losses = held_out_losses(best_penalty, crossed_penalty)
+        if _is_clear_saving(best_losses - losses):
+            best_crossed_penalty = crossed_penalty
+            best_losses = losses
+    return best_penalty, best_crossed_penalty
+
+
+def _is_clear_saving(saved: torch.Tensor) -> bool:
+    """True if the loss that a looser fit saves on each pair is above two standard errors, and more than a trifle."""
+    if len(saved) <= 1:
+        return False
+    two_errors = 2 * float(saved.std()) / math.sqrt(len(saved))
+    return bool(saved.mean() > max(two_errors, MIN_LOSS_SAVING))
+
+
+def _most_common(documents: Sequence[Sequence[str]], count: int) -> list[str]:
+    """Return the `count` terms that are in most documents, leaving out those that are in fewer than three."""
+    frequency: Counter[str] = Counter()
+    for document in documents:
+        frequency.update(dict.fromkeys(document, 1))
+    return [term for term, seen in frequency.most_common(count) if seen > 2]
+
+
+def _feature_matrix(rows: Sequence[dict[str, float]], names: Sequence[str]) -> torch.Tensor:
+    """Return the named features of each row as [rows, names], with zero where a row lacks one."""
+    columns = {name: index for index, name in enumerate(names)}
+    matrix = np.zeros((len(rows), len(names)), np.float32)
+    for index, row in enumerate(rows):
+        for name in row.keys() & columns.keys():
+            matrix[index, columns[name]] = row[name]
+    return torch.from_numpy(matrix)
+
+
+def _presence_matrix(texts: Sequence[Words], words: Sequence[str]) -> torch.Tensor:
+    """Return [texts, words], with one where a text holds a word and zero elsewhere."""
+    return _feature_matrix([dict.fromkeys(text, 1.0) for text in texts], words)
+
+
+def _nonzero_weights(names: Sequence[str], weights: torch.Tensor) -> dict[str, float]:
+    """Return the weights by name, rounded to three places, without those that round to zero."""
+    rounded = {name: round(weight, 3) for name, weight in zip(names, weights.tolist(), strict=True)}
+    return {name: weight for name, weight in rounded.items() if weight}

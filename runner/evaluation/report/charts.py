@@ -1,4 +1,4 @@
-"""The geometry of the report's charts, which the template draws as SVG."""
+"""Lays out the report's training curves and its plot of gain against forgetting. The template draws them as SVG."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -7,14 +7,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from runner.evaluation.entries import Entry
+from runner.evaluation.measures.estimates import MEASURES
+from runner.evaluation.verdict.ranking import Ranking
+from runner.runs.race_record import RaceRecord
 
-WIDTH, HEIGHT = 340, 180
-LEFT, RIGHT, TOP, BOTTOM = 46, 12, 8, 22
-MAX_POINTS = 200
+MAX_POINTS = 200  # of a curve
+MIN_FORGETTING = 1e-4  # its axis is logarithmic
 # Colours that people with the common colour deficiencies tell apart. Further runs repeat them, dashed.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7a5195", "#8c8c3a")
 DASHES = ("none", "6 3", "2 3")
-# Those that mean the same for every method.
+# The metrics that mean the same for every method, with the titles of their charts.
 SHARED_CURVES = {
     "reward": "Training reward",
     "eval/reward": "Held-out reward",
@@ -23,93 +25,248 @@ SHARED_CURVES = {
     "grad_norm": "Gradient norm",
 }
 
+Tick = tuple[float, str]  # its position in pixels, and its label
+
+
+@dataclass(frozen=True, kw_only=True)
+class Frame:
+    """The size of a chart and the margins around its plot, in pixels."""
+
+    width: int
+    height: int
+    left: int
+    right: int
+    top: int
+    bottom: int
+
+    def x(self, value: float, low: float, high: float) -> float:
+        """Return the position of a value on a horizontal axis from `low` to `high`."""
+        share = (value - low) / (high - low)
+        return round(float(self.left + share * (self.width - self.left - self.right)), 1)
+
+    def y(self, value: float, low: float, high: float) -> float:
+        """Return the position of a value on a vertical axis from `low` to `high`. Pixels count from the top."""
+        share = (value - low) / (high - low)
+        return round(float(self.height - self.bottom - share * (self.height - self.top - self.bottom)), 1)
+
+
+TRAINING_FRAME = Frame(width=340, height=180, left=46, right=12, top=8, bottom=22)
+GAIN_FRAME = Frame(width=520, height=300, left=58, right=16, top=16, bottom=42)
+
 
 @dataclass(frozen=True)
 class LineStyle:
+    """How a run's curves are drawn."""
+
     colour: str
     dashes: str
 
 
 @dataclass(frozen=True)
 class Curve:
+    """One run's line in a training chart."""
+
     name: str
     style: LineStyle
-    points: list[tuple[float, float]]
+    points: list[tuple[float, float]]  # in pixels
 
 
 @dataclass(frozen=True)
-class Chart:
+class TrainingChart:
+    """One metric by step, with a curve for each run that has it."""
+
     title: str
     curves: list[Curve]
-    x_ticks: list[tuple[float, str]]
-    y_ticks: list[tuple[float, str]]
+    x_ticks: list[Tick]
+    y_ticks: list[Tick]
 
 
-def _method(entry: Entry) -> str:
-    return entry.run.method.name if entry.run else entry.name
+@dataclass(frozen=True)
+class GainPoint:
+    """What one setting has gained on the task, and what it has forgotten outside it."""
+
+    name: str
+    method: str
+    forgetting: float
+    gain: float
+    has_finished: bool
+    is_flagged: bool
+
+
+@dataclass(frozen=True)
+class Marker:
+    """A point of the gain chart as it is drawn."""
+
+    point: GainPoint
+    colour: str
+    x: float
+    y: float
+
+
+@dataclass(frozen=True)
+class GainChart:
+    """The plot of gain against forgetting, with a marker for each setting."""
+
+    markers: list[Marker]
+    x_ticks: list[Tick]
+    y_ticks: list[Tick]
+    zero: float  # the position of no gain on the vertical axis
+    limit: float  # the position of retain.limit on the horizontal axis
 
 
 def method_colours(entries: Sequence[Entry]) -> dict[str, str]:
-    return {name: COLOURS[i % len(COLOURS)] for i, name in enumerate(dict.fromkeys(map(_method, entries)))}
+    """Return a colour for each method, and for each model from elsewhere."""
+    methods = dict.fromkeys(entry.method or entry.name for entry in entries)
+    return {method: COLOURS[index % len(COLOURS)] for index, method in enumerate(methods)}
 
 
 def line_styles(entries: Sequence[Entry], colours: Mapping[str, str]) -> dict[str, LineStyle]:
-    """A run has its method's colour, where dashes are enough to tell that method's runs apart."""
-    methods, count = list(map(_method, entries)), len(COLOURS)
-    if 1 < len(colours) <= count and max(map(methods.count, methods), default=0) <= len(DASHES):
-        return {
-            entry.name: LineStyle(colours[method], DASHES[methods[:i].count(method)])
-            for i, (entry, method) in enumerate(zip(entries, methods, strict=True))
-        }
-    return {
-        entry.name: LineStyle(COLOURS[i % count], DASHES[i // count % len(DASHES)]) for i, entry in enumerate(entries)
-    }
+    """Return a style for each run. It has its method's colour where dashes can tell that method's runs apart."""
+    methods = [entry.method or entry.name for entry in entries]
+    most_runs_of_a_method = max(map(methods.count, methods), default=0)
+    is_coloured_by_method = 1 < len(colours) <= len(COLOURS) and most_runs_of_a_method <= len(DASHES)
+
+    styles = {}
+    for index, (entry, method) in enumerate(zip(entries, methods, strict=True)):
+        if is_coloured_by_method:
+            styles[entry.name] = LineStyle(colours[method], DASHES[methods[:index].count(method)])
+        else:
+            repeat, colour_index = divmod(index, len(COLOURS))
+            styles[entry.name] = LineStyle(COLOURS[colour_index], DASHES[repeat % len(DASHES)])
+    return styles
 
 
-def charts(entries: Sequence[Entry], styles: dict[str, LineStyle]) -> list[Chart]:
-    """The report's training curves. Losses get a chart for each method, because they are on different scales."""
-    methods = dict.fromkeys(entry.run.method.name for entry in entries if entry.run)
-    wanted = [(title, key, list(entries)) for key, title in SHARED_CURVES.items()]
-    for method in methods:
-        own = [entry for entry in entries if entry.run and entry.run.method.name == method]
-        wanted.append((f"Loss: {method}", "loss", own))
-    drawn = []
-    for title, key, members in wanted:
-        series = {entry.name: points for entry in members if len(points := _series(entry, key))}
+def training_charts(entries: Sequence[Entry], styles: dict[str, LineStyle]) -> list[TrainingChart]:
+    """Return a chart for each metric that a run has. Each method's loss gets its own, as their scales differ."""
+    wanted = [(title, metric, list(entries)) for metric, title in SHARED_CURVES.items()]
+    for method in dict.fromkeys(entry.method for entry in entries if entry.method):
+        wanted.append((f"Loss: {method}", "loss", [entry for entry in entries if entry.method == method]))
+
+    charts = []
+    for title, metric, runs in wanted:
+        series = {}
+        for entry in runs:
+            points = _read_series(entry, metric)
+            if len(points):
+                series[entry.name] = points
         if series:
-            drawn.append(_chart(title, series, styles))
-    return drawn
+            charts.append(_training_chart(title, series, styles))
+    return charts
 
 
-def _series(entry: Entry, key: str) -> np.ndarray:
-    """(step, value) rows; a long run's are the means of neighbouring steps."""
-    pairs = [(line.get("step"), line.get(key)) for line in entry.metrics if isinstance(line, dict)]
-    points = np.array([p for p in pairs if all(isinstance(v, int | float) and math.isfinite(v) for v in p)], float)
+def _read_series(entry: Entry, metric: str) -> np.ndarray:
+    """Return a metric's finite values as rows of (step, value). A long run's are the means of neighbouring steps."""
+    pairs = []
+    for line in entry.metrics:
+        if not isinstance(line, dict):
+            continue
+        pair = (line.get("step"), line.get(metric))
+        if all(isinstance(number, int | float) and math.isfinite(number) for number in pair):
+            pairs.append(pair)
+
+    points = np.array(pairs, float)
     if len(points) <= MAX_POINTS:
         return points
     return np.array([part.mean(0) for part in np.array_split(points, MAX_POINTS)])
 
 
-def ticks(low: float, high: float, smallest_step: float = 0.0) -> list[float]:
-    """Round numbers, from one at or below `low` to one at or above `high`."""
-    if high - low < 1e-6 * max(abs(high), 1e-6):
+def _training_chart(title: str, series: dict[str, np.ndarray], styles: dict[str, LineStyle]) -> TrainingChart:
+    """Lay out the series of several runs on common axes."""
+    steps, values = np.concatenate(list(series.values())).T
+    last_step = max(steps.max(), 1)
+    step_ticks = [tick for tick in _round_ticks(0, last_step, min_spacing=1) if tick <= last_step]
+    value_ticks = _round_ticks(values.min(), values.max())
+    x_range = (0, last_step)
+    y_range = (value_ticks[0], value_ticks[-1])
+
+    curves = []
+    for name, points in series.items():
+        pixels = [(TRAINING_FRAME.x(step, *x_range), TRAINING_FRAME.y(value, *y_range)) for step, value in points]
+        curves.append(Curve(name, styles[name], pixels))
+    x_ticks = [(TRAINING_FRAME.x(tick, *x_range), f"{tick:g}") for tick in step_ticks]
+    y_ticks = [(TRAINING_FRAME.y(tick, *y_range), f"{tick:.5g}") for tick in value_ticks]
+    return TrainingChart(title, curves, x_ticks, y_ticks)
+
+
+def gain_chart(ranking: Ranking, race: RaceRecord | None, colours: Mapping[str, str]) -> GainChart | None:
+    """Return the plot of gain against forgetting, or None where forgetting was not measured."""
+    limits = [model.retain_limit for model in ranking.models if model.retain_limit]
+    if ranking.by is None or not limits:
+        return None
+    points = _gain_points(ranking, ranking.by, race)
+    if not points:
+        return None
+
+    # The horizontal axis spans whole powers of ten.
+    log_kls = [math.log10(max(point.forgetting, MIN_FORGETTING)) for point in points]
+    log_limit = math.log10(max(min(limits), MIN_FORGETTING))
+    first_power = math.floor(min(*log_kls, log_limit))
+    last_power = math.floor(max(*log_kls, log_limit)) + 1
+    x_range = (first_power, last_power)
+    x_ticks = [(GAIN_FRAME.x(power, *x_range), f"{10.0**power:g}") for power in range(first_power, last_power + 1)]
+
+    # The vertical axis includes zero.
+    gains = [point.gain for point in points]
+    lowest = min(0, *gains)
+    highest = max(0, *gains)
+    if lowest >= -highest / 100:
+        lowest = 0  # a trifling loss gets no band of its own
+    gain_ticks = _round_ticks(lowest, highest)
+    y_range = (gain_ticks[0], gain_ticks[-1])
+    y_ticks = [(GAIN_FRAME.y(tick, *y_range), _gain_label(tick, ranking.by)) for tick in gain_ticks]
+
+    markers = []
+    for point, log_kl in zip(points, log_kls, strict=True):
+        colour = colours.get(point.method, "currentColor")
+        markers.append(Marker(point, colour, GAIN_FRAME.x(log_kl, *x_range), GAIN_FRAME.y(point.gain, *y_range)))
+    return GainChart(markers, x_ticks, y_ticks, zero=GAIN_FRAME.y(0, *y_range), limit=GAIN_FRAME.x(log_limit, *x_range))
+
+
+def _gain_points(ranking: Ranking, by: str, race: RaceRecord | None) -> list[GainPoint]:
+    """Return a point for each setting. Gains are on the choosing prompts, which a race's stopped settings have too."""
+    points = []
+    if race and race.by == by:
+        for lane in race.lanes:
+            if lane.stopped and lane.forgetting is not None and lane.gain is not None:
+                point = GainPoint(
+                    lane.name, lane.method, lane.forgetting, lane.gain, has_finished=False, is_flagged=bool(lane.flag)
+                )
+                points.append(point)
+
+    for contestant in ranking.contestants:
+        if contestant.start and contestant.forgetting is not None:
+            point = GainPoint(
+                name=contestant.name,
+                method=contestant.method,
+                forgetting=contestant.forgetting,
+                gain=contestant.choosing(by).value - contestant.start.choosing[by].value,
+                has_finished=True,
+                is_flagged=bool(contestant.flags),
+            )
+            points.append(point)
+    return points
+
+
+def _gain_label(gain: float, measure: str) -> str:
+    """Return the label of a tick on the axis of gains. A gain in a share is given in points."""
+    if not gain:
+        return "0"
+    if MEASURES[measure].is_share:
+        gain *= 100
+    return f"{gain:+.4g}"
+
+
+def _round_ticks(low: float, high: float, min_spacing: float = 0.0) -> list[float]:
+    """Return about five evenly spaced round numbers, from one at or below `low` to one at or above `high`."""
+    if high - low < 1e-6 * max(abs(high), 1e-6):  # a constant series
         margin = abs(high) * 0.05 or 1.0
-        low, high = low - margin, high + margin
-    unit = 10 ** math.floor(math.log10((high - low) / 4))
-    step = max(next(unit * factor for factor in (1, 2, 5, 10) if unit * factor >= (high - low) / 4), smallest_step)
-    return [index * step for index in range(math.floor(low / step + 1e-9), math.ceil(high / step - 1e-9) + 1)]
+        low -= margin
+        high += margin
 
-
-def _chart(title: str, series: dict[str, np.ndarray], styles: dict[str, LineStyle]) -> Chart:
-    every = np.concatenate(list(series.values()))
-    last = max(every[:, 0].max(), 1)
-    xs, ys = [tick for tick in ticks(0, last, 1) if tick <= last], ticks(every[:, 1].min(), every[:, 1].max())
-
-    def x(value: float) -> float:
-        return round(float(LEFT + value / last * (WIDTH - LEFT - RIGHT)), 1)
-
-    def y(value: float) -> float:
-        return round(float(HEIGHT - BOTTOM - (value - ys[0]) / (ys[-1] - ys[0]) * (HEIGHT - TOP - BOTTOM)), 1)
-
-    curves = [Curve(name, styles[name], [(x(a), y(b)) for a, b in points]) for name, points in series.items()]
-    return Chart(title, curves, [(x(tick), f"{tick:g}") for tick in xs], [(y(tick), f"{tick:.5g}") for tick in ys])
+    quarter = (high - low) / 4
+    unit = 10 ** math.floor(math.log10(quarter))
+    spacing = next(unit * factor for factor in (1, 2, 5, 10) if unit * factor >= quarter)
+    spacing = max(spacing, min_spacing)
+    first = math.floor(low / spacing + 1e-9)
+    last = math.ceil(high / spacing - 1e-9)
+    return [index * spacing for index in range(first, last + 1)]

@@ -1,4 +1,4 @@
-"""The comparison as one page, with no script and nothing to fetch."""
+"""Renders the comparison as one HTML page, with no script and nothing to fetch."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,15 +8,15 @@ import jinja2
 from runner.core.console import printable
 from runner.evaluation.answers.benchmarks import Benchmarks
 from runner.evaluation.entries import Entry, differing_settings
-from runner.evaluation.measures.estimates import HABITS, MEASURES, OF_ANSWERS, OF_LOG_PROBS, RESAMPLES
-from runner.evaluation.report import charts, gain_chart
-from runner.evaluation.report.data_notes import merge_data_notes
+from runner.evaluation.measures.estimates import ANSWER_MEASURES, HABIT_MEASURES, LOG_PROB_MEASURES, MEASURES, RESAMPLES
+from runner.evaluation.provenance import merge_data_notes
+from runner.evaluation.report import charts
 from runner.evaluation.report.tables import finalists_table, finalists_title, run_tables
 from runner.evaluation.verdict.ranking import Ranking
 from runner.runs.race_record import RaceRecord
 
-PROMPT_CHARACTERS = 700
-SHOWN = (*OF_ANSWERS, *HABITS, *OF_LOG_PROBS)
+MAX_SHOWN_CHARACTERS = 700  # of a prompt or an answer
+SHOWN_MEASURES = (*ANSWER_MEASURES, *HABIT_MEASURES, *LOG_PROB_MEASURES)
 
 
 def report_html(
@@ -27,11 +27,14 @@ def report_html(
     notes: Sequence[str],
     answers: int,
 ) -> str:
-    """`answers` is the number of held-out prompts whose answers the page shows."""
+    """Return the text of report.html. `answers` is the number of held-out prompts whose answers it shows."""
     data_notes = merge_data_notes({entry.name: entry.data_notes for entry in entries})
-    colours, count = charts.method_colours(entries), len(entries)
-    entries = [entry for entry in entries if not (race and entry.status == "stopped")]  # the race's table has those
-    styles = charts.line_styles(entries, colours)
+    colours = charts.method_colours(entries)
+    listed = entries
+    if race:  # its table has the runs that it stopped
+        listed = [entry for entry in entries if entry.status != "stopped"]
+    styles = charts.line_styles(listed, colours)
+
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
@@ -40,45 +43,57 @@ def report_html(
         lstrip_blocks=True,
     )
     page = environment.get_template("report.html.jinja").render(
+        # The results.
         rankings=rankings,
-        entries=entries,
-        notes=notes,
-        data_notes=list(data_notes.values()),
-        measures=MEASURES,
-        explained=[name for name in SHOWN if any(name in ranking.measures for ranking in rankings)],
-        resamples=RESAMPLES,
-        settings=differing_settings(entries),
-        count=count,
+        entries=listed,
+        count=len(entries),
         race=race,
         benchmarks=benchmarks,
-        charts=charts.charts(entries, styles),
-        line_styles=styles,
-        colours=colours,
-        gain_charts=[gain_chart.gain_chart(ranking, race, colours) for ranking in rankings],
-        gain_frame=gain_chart,
-        finalists_table=finalists_table,
-        finalists_title=finalists_title,
-        frame=charts,
-        run_tables=run_tables,
+        settings=differing_settings(listed),
+        notes=notes,
+        data_notes=list(data_notes.values()),
         shown_prompts=[_most_changed_prompts(ranking, answers) for ranking in rankings],
         shows_answers=answers > 0,
-        shortened=_shortened,
+        # The charts.
+        charts=charts.training_charts(listed, styles),
+        frame=charts.TRAINING_FRAME,
+        gain_charts=[charts.gain_chart(ranking, race, colours) for ranking in rankings],
+        gain_frame=charts.GAIN_FRAME,
+        line_styles=styles,
+        colours=colours,
+        # The glossary.
+        measures=MEASURES,
+        explained=[name for name in SHOWN_MEASURES if any(name in ranking.measures for ranking in rankings)],
+        resamples=RESAMPLES,
+        # Functions that the template calls.
+        finalists_table=finalists_table,
+        finalists_title=finalists_title,
+        run_tables=run_tables,
+        shortened=_shorten,
     )
     return printable(page)
 
 
 def _most_changed_prompts(ranking: Ranking, count: int) -> list[str]:
     """Return the prompts on which the first contestant gained most and lost most, in turn."""
-    line, prompts = ranking.contestants[0].lines[0], list(ranking.questions)
-    if not (line.start and (name := line.answer_measure)):
-        return prompts[:count]
-    own, start = line.per_prompt[name], line.start.per_prompt[name]
-    by_gain = sorted((prompt for prompt in prompts if prompt in own), key=lambda prompt: start[prompt] - own[prompt])
-    from_both_ends = [prompt for pair in zip(by_gain, reversed(by_gain), strict=True) for prompt in pair]
+    model = ranking.contestants[0].models[0]
+    measure = model.answer_measure
+    if not (model.start and measure):
+        return list(ranking.questions)[:count]
+
+    after = model.per_prompt[measure]
+    before = model.start.per_prompt[measure]
+    by_gain = [prompt for prompt in ranking.questions if prompt in after]
+    by_gain.sort(key=lambda prompt: before[prompt] - after[prompt])
+    from_both_ends = []
+    for gained, lost in zip(by_gain, reversed(by_gain), strict=True):
+        from_both_ends += [gained, lost]
     return list(dict.fromkeys(from_both_ends))[:count]
 
 
-def _shortened(text: str) -> str:
-    """The question of a long prompt is at one of its ends."""
-    half = PROMPT_CHARACTERS // 2
-    return text if len(text) <= PROMPT_CHARACTERS else f"{text[:half]} […] {text[-half:]}"
+def _shorten(text: str) -> str:
+    """Cut the middle out of a long text. The question of a long prompt is at one of its ends."""
+    if len(text) <= MAX_SHOWN_CHARACTERS:
+        return text
+    half = MAX_SHOWN_CHARACTERS // 2
+    return f"{text[:half]} […] {text[-half:]}"

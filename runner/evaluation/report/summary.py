@@ -1,4 +1,4 @@
-"""The comparison as summary.csv."""
+"""Renders the comparison as summary.csv, with a row for each run and each start."""
 
 import csv
 import io
@@ -7,19 +7,121 @@ from typing import Any
 
 from runner.core.console import printable
 from runner.evaluation.answers.benchmarks import Benchmarks
-from runner.evaluation.entries import Entry, differing_settings
+from runner.evaluation.entries import Entry, differing_settings, start_label
 from runner.evaluation.measures.estimates import MEASURES, Estimate
-from runner.evaluation.verdict.contestants import NET_GAIN, Line
+from runner.evaluation.verdict.contestants import NET_GAIN, RankedModel
 from runner.evaluation.verdict.ranking import Ranking
 
-VERDICT_COLUMNS = (
-    *("setting", "flag", "finalist", "winner", "choice"),
-    *("choosing", "reported", "reported_low", "reported_high"),
-)
+Cells = dict[str, Any]  # a row of the file or a part of one, by column
 
 
-def _as_text(value: Any) -> Any:
-    """A spreadsheet runs a cell that starts like a formula."""
+def summary_csv(rankings: Sequence[Ranking], entries: Sequence[Entry], benchmarks: Benchmarks) -> str:
+    """Return the text of summary.csv. docs/evaluation.md describes its columns."""
+    setting_keys = list(differing_settings(entries))
+    rows = []
+    for number, ranking in enumerate(rankings, 1):
+        for model in ranking.models:
+            if model.entry:
+                row = _entry_cells(model.entry, setting_keys)
+            else:
+                row = {"run": model.name, "status": start_label(model.is_tuned)}
+            row |= {"table": number, "rank": model.rank, "ranked_by": ranking.by, "rows": ranking.rows}
+            rows.append(row | _measure_cells(model) | _verdict_cells(ranking, model))
+    rows += [_entry_cells(entry, setting_keys) for entry in entries if entry.problem]
+
+    listed = {row["run"] for row in rows}
+    rows += [{"run": name} for name in benchmarks.models if name not in listed]
+    for row in rows:
+        for column, (value, error) in benchmarks.models.get(row["run"], {}).items():
+            row[column] = value
+            row[f"{column}_stderr"] = error
+
+    text = io.StringIO()
+    writer = csv.DictWriter(text, _columns(setting_keys, benchmarks), lineterminator="\n")
+    writer.writeheader()
+    for row in rows:
+        writer.writerow({column: _escape_formula(value) for column, value in row.items()})
+    return text.getvalue()
+
+
+def _columns(setting_keys: Sequence[str], benchmarks: Benchmarks) -> list[str]:
+    """Return the file's columns in order."""
+    columns = ["rank", "run", "status", "method", "table", "ranked_by", "rows"]
+    for name in (*MEASURES, "gap", "gain", NET_GAIN):
+        columns += [name, f"{name}_low", f"{name}_high"]
+    columns += ["told_apart", "forgetting", "retain_limit", "steps", "train_seconds", "peak_memory_mib"]
+    columns += [*setting_keys, "folder", "problem"]
+    columns += ["setting", "flag", "finalist", "winner", "choice"]
+    columns += ["choosing", "reported", "reported_low", "reported_high"]
+    for name in benchmarks.columns:
+        columns += [name, f"{name}_stderr"]
+    return columns
+
+
+def _entry_cells(entry: Entry, setting_keys: Sequence[str]) -> Cells:
+    """Return the cells that say what a run is, what it cost, and how it was set."""
+    cells = {
+        "run": entry.name,
+        "status": entry.status,
+        "method": entry.method,
+        "steps": entry.steps,
+        "train_seconds": entry.result.get("train_seconds"),
+        "peak_memory_mib": entry.result.get("peak_memory_mib"),
+        "folder": str(entry.path),
+        "problem": entry.problem,
+    }
+    return cells | {key: entry.settings.get(key, "") for key in setting_keys}
+
+
+def _measure_cells(model: RankedModel) -> Cells:
+    """Return the cells with a model's measures on all the prompts."""
+    cells: Cells = {"retain_limit": model.retain_limit}
+    for name, estimate in model.measures.items():
+        cells |= _estimate_cells(name, estimate)
+    if model.gap:
+        cells |= _estimate_cells("gap", model.gap)
+        cells["told_apart"] = model.gap.differs_from_zero
+    if gain := model.gain:
+        cells |= _estimate_cells("gain", gain)
+    if model.forgetting is not None:
+        cells["forgetting"] = round(model.forgetting, 6)
+    return cells
+
+
+def _verdict_cells(ranking: Ranking, model: RankedModel) -> Cells:
+    """Return the cells on a run's part in the verdict. A setting's seeds share them, but for the flag and choice."""
+    verdict = ranking.verdict
+    if verdict is None or ranking.by is None:
+        return {}
+    for contestant in ranking.contestants:
+        if any(model is seed for seed in contestant.models):
+            break
+    else:
+        return {}  # it is a start
+
+    finalists = [finalist.contestant for finalist in verdict.finalists]
+    cells: Cells = {
+        "setting": contestant.name,
+        "flag": model.flag,
+        "winner": verdict.is_clear and contestant is finalists[0],
+        "choice": model is ranking.choice,
+        "choosing": round(contestant.choosing(ranking.by).value, 6),
+    }
+    if contestant in finalists:
+        cells["finalist"] = finalists.index(contestant) + 1
+    if verdict.is_reported:
+        cells |= _estimate_cells("reported", contestant.reporting(ranking.by).mean)
+    return cells
+
+
+def _estimate_cells(name: str, estimate: Estimate) -> Cells:
+    """Return the three cells with an estimate's value and the bounds of its interval."""
+    low, high = estimate.interval
+    return {name: round(estimate.value, 6), f"{name}_low": round(low, 6), f"{name}_high": round(high, 6)}
+
+
+def _escape_formula(value: Any) -> Any:
+    """Return a cell's value, with a quote in front if a spreadsheet would run it as a formula."""
     if not isinstance(value, str):
         return value
     try:
@@ -28,81 +130,3 @@ def _as_text(value: Any) -> Any:
         if value.lstrip().startswith(("=", "+", "-", "@")) or value.startswith(("\t", "\r")):
             value = f"'{value}"
     return printable(value)
-
-
-def summary_csv(rankings: Sequence[Ranking], entries: Sequence[Entry], benchmarks: Benchmarks) -> str:
-    settings = differing_settings(entries)
-
-    def about(entry: Entry) -> dict[str, Any]:
-        place = next(index for index, other in enumerate(entries) if other is entry)
-        return {
-            "run": entry.name,
-            "status": entry.status,
-            "method": entry.run.method.name if entry.run else None,
-            "steps": entry.steps,
-            **{key: entry.result.get(key) for key in ("train_seconds", "peak_memory_mib")},
-            "folder": str(entry.path),
-            "problem": entry.problem,
-            **{key: values[place] for key, values in settings.items()},
-        }
-
-    records = []
-    for number, ranking in enumerate(rankings, 1):
-        for line in ranking.lines:
-            start = {"run": line.name, "status": "start" if line.is_tuned else "untrained"}
-            record = (about(line.entry) if line.entry else start) | _in_verdict(ranking, line)
-            record |= {"table": number, "rank": line.rank, "ranked_by": ranking.by, "rows": ranking.rows}
-            for name, estimate in (line.measures | ({"gap": line.gap} if line.gap else {})).items():
-                record |= _with_interval(name, estimate)
-            if gain := line.gain:
-                record |= _with_interval("gain", gain)
-            record |= {"forgetting": line.forgetting and round(line.forgetting, 6), "retain_limit": line.retain_limit}
-            record["told_apart"] = line.gap.differs_from_zero if line.gap else None
-            records.append(record)
-    records += [about(entry) for entry in entries if entry.problem]
-    records += [{"run": name} for name in benchmarks.models if all(record["run"] != name for record in records)]
-    for record in records:
-        for column, (value, error) in benchmarks.models.get(record["run"], {}).items():
-            record |= {column: value, f"{column}_stderr": error}
-
-    estimates = [name + end for name in (*MEASURES, "gap", "gain", NET_GAIN) for end in ("", "_low", "_high")]
-    columns = ["rank", "run", "status", "method", "table", "ranked_by", "rows", *estimates, "told_apart"]
-    columns += [
-        "forgetting",
-        "retain_limit",
-        "steps",
-        "train_seconds",
-        "peak_memory_mib",
-        *settings,
-        "folder",
-        "problem",
-        *VERDICT_COLUMNS,
-    ]
-    columns += [column + end for column in benchmarks.columns for end in ("", "_stderr")]
-    text = io.StringIO()
-    writer = csv.DictWriter(text, columns, lineterminator="\n")
-    writer.writeheader()
-    writer.writerows({key: _as_text(value) for key, value in record.items()} for record in records)
-    return text.getvalue()
-
-
-def _with_interval(name: str, estimate: Estimate) -> dict[str, float]:
-    numbers = (round(value, 6) for value in (estimate.value, *estimate.interval))
-    return dict(zip((name, f"{name}_low", f"{name}_high"), numbers, strict=True))
-
-
-def _in_verdict(ranking: Ranking, line: Line) -> dict[str, Any]:
-    """The seeds of one setting have the same values here, but for the flag and the choice."""
-    own = next((each for each in ranking.contestants if any(line is other for other in each.lines)), None)
-    if own is None or ranking.verdict is None or ranking.by is None:
-        return {}
-    finalists = [finalist.contestant for finalist in ranking.verdict.finalists]
-    return {
-        "setting": own.name,
-        "flag": line.flag,
-        "finalist": finalists.index(own) + 1 if own in finalists else None,
-        "winner": ranking.verdict.is_clear and own is finalists[0],
-        "choice": line is ranking.choice,
-        "choosing": round(own.choosing(ranking.by).value, 6),
-        **(_with_interval("reported", own.reporting(ranking.by).mean) if ranking.verdict.is_reported else {}),
-    }

@@ -1,4 +1,8 @@
-"""Runs that differ only in their seed as one contestant, measured on two separate halves of the held-out prompts."""
+"""Groups the runs that differ only in their seed into contestants, and puts those in order.
+
+The held-out prompts fall into two halves. Contestants are ordered on the choosing half, and claims about them are
+tested on the reporting half. The start competes too, and a tie goes to the model that has changed least.
+"""
 
 import re
 from collections import Counter, defaultdict
@@ -7,115 +11,145 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from runner.evaluation.answers.scores import ModelScores, is_choosing
 from runner.evaluation.entries import Entry
 from runner.evaluation.measures.answers import PerPrompt
-from runner.evaluation.measures.estimates import MEASURES, OF_ANSWERS, RESAMPLES, Bootstrap, Estimate
-from runner.evaluation.measures.flags import Flag, reasons
+from runner.evaluation.measures.estimates import ANSWER_MEASURES, RESAMPLES, Estimate
+from runner.evaluation.measures.flags import Flag, gets_answers_right, join_reasons
+from runner.evaluation.measures.scores import ModelScores
 
-SEED = "train.seed"
-NET_GAIN = "net_gain"  # a line's gain in answers over its start, net of length
+SEED_KEY = "train.seed"
+NET_GAIN = "net_gain"  # the name of a model's gain in answers over its start, net of length
 
 
 @dataclass
-class Line:
-    """A run, or a model that runs started from."""
+class RankedModel:
+    """One row of a ranking: a run, or a model that runs started from."""
 
     name: str
-    entry: Entry | None
+    entry: Entry | None  # None for a start
     scores: ModelScores
+    start: "RankedModel | None" = None
+    is_tuned: bool = False  # of a start
+
+    # Its measures, by name.
     per_prompt: PerPrompt = field(default_factory=dict)  # of its answers
     measures: dict[str, Estimate] = field(default_factory=dict)  # on all prompts
-    start: "Line | None" = None
-    rank: int | None = None
-    gap: Estimate | None = None  # to the first
-    flags: list[Flag] = field(default_factory=list)
-    retain_limit: float | None = None
-    is_tuned: bool = False  # of a start
     choosing: dict[str, Estimate] = field(default_factory=dict)
     reporting: dict[str, Estimate] = field(default_factory=dict)
 
+    # How it stands.
+    rank: int | None = None
+    gap: Estimate | None = None  # to the first run
+    flags: list[Flag] = field(default_factory=list)
+    retain_limit: float | None = None
+
     @property
     def flag(self) -> str | None:
-        return reasons(self.flags)
+        """Return why it is flagged, or None."""
+        return join_reasons(self.flags)
 
     @property
     def forgetting(self) -> float | None:
-        return self.scores.forgetting.kl if self.scores.forgetting else None
+        """Return its KL from the start outside the task, if that was measured."""
+        if self.scores.forgetting is None:
+            return None
+        return self.scores.forgetting.kl
 
     @property
     def answer_measure(self) -> str | None:
-        """Return the best measure of its answers that it has."""
-        return next((name for name in OF_ANSWERS if name in self.per_prompt), None)
+        """Return the name of the best measure of its answers that it has."""
+        return next((name for name in ANSWER_MEASURES if name in self.per_prompt), None)
 
     @property
     def gain(self) -> Estimate | None:
         """Return how much better its answers are than its start's, on all prompts."""
         name = self.answer_measure
-        return self.measures[name] - self.start.measures[name] if name and self.start else None
+        if name is None or self.start is None:
+            return None
+        return self.measures[name] - self.start.measures[name]
 
 
 @dataclass(frozen=True)
-class Seeds:
-    """One measure of each seed of a setting."""
+class SeedEstimates:
+    """The estimates of one measure for each seed of a setting."""
 
-    each: list[Estimate]
+    estimates: list[Estimate]
 
     @property
     def value(self) -> float:
-        return float(np.mean([estimate.value for estimate in self.each]))
+        """Return the mean of the seeds' values."""
+        return float(np.mean([estimate.value for estimate in self.estimates]))
 
     @property
     def range(self) -> tuple[float, float]:
-        return min(estimate.value for estimate in self.each), max(estimate.value for estimate in self.each)
+        """Return the lowest and the highest of the seeds' values."""
+        values = [estimate.value for estimate in self.estimates]
+        return min(values), max(values)
 
     @property
     def mean(self) -> Estimate:
-        """Its interval covers the prompts only."""
-        resampled, per_prompt = ([getattr(e, name) for e in self.each] for name in ("resampled", "per_prompt"))
-        return Estimate(self.value, np.mean(resampled, 0), np.mean(per_prompt, 0))
+        """Return the estimate of the mean over the seeds. Its interval covers the choice of prompts only."""
+        resampled = np.mean([estimate.resampled for estimate in self.estimates], 0)
+        per_prompt = np.mean([estimate.per_prompt for estimate in self.estimates], 0)
+        return Estimate(self.value, resampled, per_prompt)
 
-    def over(self, other: "Seeds | Estimate") -> Estimate:
-        """The paired difference. Its interval covers the prompts, and the seeds too where there are several."""
-        sides = [self, other] if isinstance(other, Seeds) else [self]
-        gap = self.mean - (other.mean if isinstance(other, Seeds) else other)
-        if not (freedom := sum(len(side.each) - 1 for side in sides)):
+    def minus(self, other: "SeedEstimates | Estimate") -> Estimate:
+        """Return the paired difference. Its interval covers the prompts, and the seeds too where there are several."""
+        if isinstance(other, SeedEstimates):
+            gap = self.mean - other.mean
+            settings = [self, other]
+        else:
+            gap = self.mean - other
+            settings = [self]
+
+        degrees_of_freedom = sum(len(setting.estimates) - 1 for setting in settings)
+        if not degrees_of_freedom:
             return gap
-        pooled = sum((estimate.value - side.value) ** 2 for side in sides for estimate in side.each) / freedom
-        error = (pooled * sum(1 / len(side.each) for side in sides)) ** 0.5
-        luck = error * np.random.default_rng(1).standard_t(freedom, RESAMPLES // 2)
-        return Estimate(gap.value, gap.resampled + np.concatenate([luck, -luck]), gap.per_prompt)
+
+        # Add the uncertainty of the means to each resampling, by Student's t with the seeds' pooled variance.
+        squares = []
+        for setting in settings:
+            squares += [(estimate.value - setting.value) ** 2 for estimate in setting.estimates]
+        pooled_variance = sum(squares) / degrees_of_freedom
+        standard_error = (pooled_variance * sum(1 / len(setting.estimates) for setting in settings)) ** 0.5
+        noise = standard_error * np.random.default_rng(1).standard_t(degrees_of_freedom, RESAMPLES // 2)
+        return Estimate(gap.value, gap.resampled + np.concatenate([noise, -noise]), gap.per_prompt)
 
 
 @dataclass(eq=False)
 class Contestant:
-    """One setting."""
+    """One setting, with a model for each of its seeds."""
 
     name: str
-    lines: list[Line]
+    models: list[RankedModel]
 
     @property
     def entries(self) -> list[Entry]:
-        return [line.entry for line in self.lines if line.entry]
+        """Return the entry of each seed."""
+        return [model.entry for model in self.models if model.entry]
 
     @property
     def method(self) -> str:
-        run = self.entries[0].run
-        return run.method.name if run else self.name
+        """Return the name of its method. A model from elsewhere has its own name in place of that."""
+        return self.entries[0].method or self.name
 
     @property
-    def start(self) -> Line | None:
-        return self.lines[0].start
+    def start(self) -> RankedModel | None:
+        """Return the model that all its seeds started from."""
+        return self.models[0].start
 
     @property
     def flags(self) -> list[Flag]:
         """Return the flags of one of its seeds, if at least half of them are flagged."""
-        flagged = [line for line in self.lines if line.flags]
-        return flagged[0].flags if 2 * len(flagged) >= len(self.lines) else []
+        flagged = [model for model in self.models if model.flags]
+        if 2 * len(flagged) < len(self.models):
+            return []
+        return flagged[0].flags
 
     @property
     def flag(self) -> str | None:
-        return reasons(self.flags)
+        """Return why it is flagged, or None."""
+        return join_reasons(self.flags)
 
     @property
     def only_forgot(self) -> bool:
@@ -124,59 +158,127 @@ class Contestant:
 
     @property
     def forgetting(self) -> float | None:
-        values = [line.forgetting for line in self.lines if line.forgetting is not None]
-        return float(np.mean(values)) if values else None
+        """Return the mean forgetting of its seeds, if that was measured."""
+        values = [model.forgetting for model in self.models if model.forgetting is not None]
+        if not values:
+            return None
+        return float(np.mean(values))
 
-    def choosing(self, measure: str) -> Seeds:
-        return Seeds([line.choosing[measure] for line in self.lines])
+    def is_barred(self, allow_flagged: bool) -> bool:
+        """True if a flag keeps it from winning."""
+        return bool(self.flags) and not allow_flagged
 
-    def reporting(self, measure: str) -> Seeds:
-        return Seeds([line.reporting[measure] for line in self.lines])
+    def choosing(self, measure: str) -> SeedEstimates:
+        """Return a measure on the choosing prompts."""
+        return SeedEstimates([model.choosing[measure] for model in self.models])
 
-    def overall(self, measure: str) -> Seeds:
-        return Seeds([line.measures[measure] for line in self.lines])
+    def reporting(self, measure: str) -> SeedEstimates:
+        """Return a measure on the reporting prompts."""
+        return SeedEstimates([model.reporting[measure] for model in self.models])
 
+    def overall(self, measure: str) -> SeedEstimates:
+        """Return a measure on all the prompts."""
+        return SeedEstimates([model.measures[measure] for model in self.models])
 
-def contestants_of(runs: Sequence[Line]) -> list[Contestant]:
-    """A second run with the same settings and the same seed is no further seed, and stands alone."""
-    groups: dict[object, list[Line]] = defaultdict(list)
-    seen: Counter[object] = Counter()
-    for line in runs:
-        assert line.entry is not None
-        settings = dict(line.entry.training_keys) if line.entry.run else {"name": line.name}
-        seed = settings.pop(SEED, None)
-        key = (repr(settings), id(line.start), line.entry.step)
-        seen[key, seed] += 1
-        groups[key, seen[key, seed]].append(line)
-    return [Contestant(_name(lines), lines) for lines in groups.values()]
-
-
-def _name(lines: Sequence[Line]) -> str:
-    if len(lines) == 1:
-        return lines[0].name
-    names = {re.sub(rf"\+?{re.escape(SEED)}-\d+", "", line.name).lstrip("+") for line in lines}
-    return f"{(len(names) == 1 and names.pop()) or lines[0].name} ({len(lines)} seeds)"
+    def has_net_gain(self, measure: str) -> bool:
+        """True if its gain in this measure is also known net of length, on the reporting prompts."""
+        first = self.models[0]
+        return measure == first.answer_measure and NET_GAIN in first.reporting
 
 
-def halves(line: Line, keys: Sequence[str]) -> tuple[list[str], list[str]]:
-    """The rows to choose on, and those to report on. The first are all if the second would be."""
-    choosing = [key for key in keys if is_choosing(line.scores.rows[key].prompt)]
-    reporting = sorted(set(keys) - set(choosing))
-    return (choosing, reporting) if choosing else (reporting, [])
+def group_seeds(runs: Sequence[RankedModel]) -> list[Contestant]:
+    """Return a contestant for each setting. A second run with the same seed is no further seed, and stands alone."""
+    groups: dict[object, list[RankedModel]] = defaultdict(list)
+    repeats: Counter[object] = Counter()
+    for model in runs:
+        assert model.entry is not None
+        if model.entry.run:
+            keys = dict(model.entry.training_keys)
+        else:
+            keys = {"name": model.name}
+        seed = keys.pop(SEED_KEY, None)
+        setting = (repr(keys), id(model.start), model.entry.step)
+        repeats[setting, seed] += 1
+        groups[setting, repeats[setting, seed]].append(model)
+    return [Contestant(_contestant_name(models), models) for models in groups.values()]
 
 
-def measure_all(
-    lines: Sequence[Line], keys: Sequence[str], *, is_reward_model: bool, across: bool
-) -> list[dict[str, Estimate]]:
-    """Each line's measures on these rows, under the same resamplings."""
-    if not keys:
-        return [{} for _ in lines]
-    bootstrap = Bootstrap([lines[0].scores.rows[key] for key in keys], across=across)
-    found = []
-    for line in lines:
-        measures = bootstrap.measure([line.scores.rows[key] for key in keys], is_reward_model=is_reward_model)
-        measures |= {name: mean for name, values in line.per_prompt.items() if (mean := bootstrap.mean(values))}
-        if line.entry and not line.start:  # these two are changes since a start
-            measures = {name: value for name, value in measures.items() if name not in ("ratio_accuracy", "drift")}
-        found.append({name: measures[name] for name in (*MEASURES, NET_GAIN) if name in measures})
-    return found
+def _contestant_name(models: Sequence[RankedModel]) -> str:
+    """Return the name that the seeds share once the seed is taken out of it, or else that of the first."""
+    name = models[0].name
+    if len(models) == 1:
+        return name
+    seedless = [re.sub(rf"\+?{re.escape(SEED_KEY)}-\d+", "", model.name).lstrip("+") for model in models]
+    if len(set(seedless)) == 1 and seedless[0]:
+        name = seedless[0]
+    return f"{name} ({len(models)} seeds)"
+
+
+def order_contestants(contestants: Sequence[Contestant], by: str, *, allow_flagged: bool) -> list[Contestant]:
+    """Return them best first: those that beat their start, then those that do not, and last the flagged ones."""
+    gaining = []
+    not_gaining = []
+    barred = []
+    for contestant in contestants:
+        if contestant.is_barred(allow_flagged):
+            barred.append(contestant)
+        elif beats_start(contestant, by):
+            gaining.append(contestant)
+        else:
+            not_gaining.append(contestant)
+
+    ordered = []
+    for remaining in (gaining, not_gaining, barred):
+        while remaining:
+            best = least_changed_of_the_best(remaining, by)
+            ordered.append(best)
+            remaining.remove(best)
+    return ordered
+
+
+def choose_run(leader: Contestant, by: str, *, allow_flagged: bool) -> RankedModel | None:
+    """Return the best seed of the first contestant, or None where the start is the better choice."""
+    if leader.is_barred(allow_flagged) or not beats_start(leader, by):
+        return None
+    allowed = [model for model in leader.models if allow_flagged or not model.flags]
+    return max(allowed, key=lambda model: model.choosing[by].value)
+
+
+def beats_start(contestant: Contestant, by: str) -> bool:
+    """True if it is ahead of its start on all the held-out prompts by more than a tie, or if it has no start.
+
+    Of many runs that have learned nothing, one is usually a standard error ahead. That does no harm where the measure
+    would also show damage. Where it would not, the gain has to be clear.
+    """
+    start = contestant.start
+    if start is None:
+        return True
+    gain = contestant.overall(by).mean - start.measures[by]
+    shows_damage = by == "reward" or (by == "score" and gets_answers_right(start.measures))
+    if shows_damage:
+        return gain.exceeds(standard_errors=1)
+    return gain.exceeds(standard_errors=2)
+
+
+def is_tied(top: Contestant, other: Contestant, by: str, errors: float = 1.0) -> bool:
+    """True if `other` is within this many standard errors of `top` on the choosing prompts."""
+    lead = top.choosing(by).mean - other.choosing(by).mean
+    return not lead.exceeds(errors)
+
+
+def least_changed_of_the_best(contestants: Sequence[Contestant], by: str, errors: float = 1.0) -> Contestant:
+    """Return the contestant that has changed least, of those within this many standard errors of the best."""
+    top = max(contestants, key=lambda contestant: contestant.choosing(by).value)
+    tied = [contestant for contestant in contestants if is_tied(top, contestant, by, errors)]
+    return min(tied, key=lambda contestant: max(map(distance_from_start, contestant.models)))
+
+
+def distance_from_start(model: RankedModel) -> tuple[float, float, float]:
+    """Return a model's forgetting, drift and learning rate, to sort by. A reward model has only the last."""
+    drift = 0.0
+    if "drift" in model.measures:
+        drift = model.measures["drift"].value
+    learning_rate = 0.0
+    if model.entry and model.entry.run:
+        learning_rate = model.entry.run.optimizer.learning_rate
+    return model.forgetting or 0.0, drift, learning_rate

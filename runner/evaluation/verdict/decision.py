@@ -1,14 +1,13 @@
 """Picks a winner on half of the held-out prompts, tests it on the other half, and says what limits the result."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from runner.evaluation.entries import Entry, differing_settings
-from runner.evaluation.measures.estimates import MEASURES, MIN_DIFFERING_PROMPTS, OF_ANSWERS, Estimate
-from runner.evaluation.verdict.choice import beats_start
-from runner.evaluation.verdict.contestants import NET_GAIN, SEED, Contestant
+from runner.evaluation.measures.estimates import ANSWER_MEASURES, MEASURES, MIN_DIFFERING_PROMPTS, Estimate
+from runner.evaluation.verdict.contestants import NET_GAIN, SEED_KEY, Contestant, beats_start
+from runner.specs.run import ResolvedRun
 
-RATE = "train.lr"
 FEW_PROMPTS = 100
 BARELY_CHANGED = 0.1  # the share of answers whose score differs from the start's
 
@@ -26,6 +25,8 @@ class Finalist:
 
 @dataclass
 class Verdict:
+    """Whether a comparison has a winner, with the sentences that tell the user."""
+
     kind: str  # what the finalists are: run, setting or method
     finalists: list[Finalist]  # in the order of the choosing prompts
     is_reported: bool  # False: there are no prompts left to report on
@@ -39,136 +40,235 @@ class Verdict:
 def decide(
     contestants: Sequence[Contestant], by: str, measures: Sequence[str], tried: Sequence[Entry], *, allow_flagged: bool
 ) -> Verdict:
-    """`contestants` come best first, by one of the `measures`. `tried` also has the runs that stopped or failed."""
-    methods = {contestant.method for contestant in contestants}
-    best = list({each.method: each for each in reversed(contestants)}.values()) if len(methods) > 1 else contestants
-    best = [each for each in contestants if each in best]
-    is_plain = len(best) == sum(len(each.lines) for each in contestants) == len(tried)
-    kind = "run" if is_plain else "method" if len(methods) > 1 else "setting"
-    finalists = [_finalist(each, kind, tried) for each in best]
-    verdict = Verdict(kind, finalists, all(by in line.reporting for each in best for line in each.lines))
-    if verdict.is_reported:
-        for finalist in finalists:
-            own, start = finalist.contestant.reporting(by), finalist.contestant.start
-            finalist.gain = own.over(start.reporting[by]) if start else None
-            finalist.gap = None if finalist is finalists[0] else own.over(best[0].reporting(by))
-        _judge(verdict, by, measures, allow_flagged, is_alone=len(tried) == 1)
+    """Return the verdict on contestants that come best first by the measure `by`, which is one of `measures`.
+
+    `tried` has all the runs, including those that stopped or failed.
+    """
+    kind, finalists = _pick_finalists(contestants, tried)
+    is_reported = all(by in model.reporting for finalist in finalists for model in finalist.contestant.models)
+    verdict = Verdict(kind, finalists, is_reported)
+    if is_reported:
+        _measure_finalists(finalists, by)
+        _test_leader(verdict, by, measures, allow_flagged=allow_flagged, is_only_run=len(tried) == 1)
     else:
         verdict.sentences = ["There is no winner: too few prompts are held out to choose on some and report on others."]
-    verdict.sentences += [f"{each.name} is flagged: {each.flag}." for each in contestants if each.flag]
-    top = max(contestants, key=lambda each: each.overall(by).value)
-    is_held_back = top.only_forgot and not allow_flagged
-    gaining = {each.method for each in contestants if beats_start(each, by) and (allow_flagged or not each.flags)}
-    verdict.caveats = list(_caveats(verdict, tried, gaining - {top.method} if is_held_back else gaining))
-    if not gaining:
+
+    gaining_methods = set()
+    for contestant in contestants:
+        if contestant.flag:
+            verdict.sentences.append(f"{contestant.name} is flagged: {contestant.flag}.")
+        if beats_start(contestant, by) and not contestant.is_barred(allow_flagged):
+            gaining_methods.add(contestant.method)
+
+    top = max(contestants, key=lambda contestant: contestant.overall(by).value)
+    if not gaining_methods:
         verdict.sentences.append(_what_to_try(contestants, by, tried))
-    elif is_held_back:
+    elif top.only_forgot and not allow_flagged:
         verdict.sentences.append(f"{top.name} scores highest, so it is worth training with a higher retain.weight.")
+        gaining_methods.discard(top.method)  # forgetting limits its best rate, and not the rates that were tried
+    verdict.caveats = _list_caveats(finalists, tried, gaining_methods)
     return verdict
 
 
-def _of_method(method: str, tried: Sequence[Entry]) -> list[Entry]:
-    return [entry for entry in tried if entry.run and entry.run.method.name == method]
+def _pick_finalists(contestants: Sequence[Contestant], tried: Sequence[Entry]) -> tuple[str, list[Finalist]]:
+    """Return what kind of thing the finalists are, and the finalists, best first."""
+    best_by_method = _best_by_method(contestants)
+    if len(best_by_method) > 1:
+        kind = "method"
+        best = list(best_by_method.values())
+    else:
+        kind = "setting"
+        best = list(contestants)
+
+    ranked_runs = sum(len(contestant.models) for contestant in contestants)
+    if len(best) == ranked_runs == len(tried):
+        kind = "run"
+    return kind, [_make_finalist(contestant, kind, tried) for contestant in best]
 
 
-def _finalist(contestant: Contestant, kind: str, tried: Sequence[Entry]) -> Finalist:
+def _best_by_method(contestants: Sequence[Contestant]) -> dict[str, Contestant]:
+    """Return the first contestant of each method."""
+    best: dict[str, Contestant] = {}
+    for contestant in contestants:
+        best.setdefault(contestant.method, contestant)
+    return best
+
+
+def _make_finalist(contestant: Contestant, kind: str, tried: Sequence[Entry]) -> Finalist:
+    """Describe a contestant by the training keys in which its method's runs differ."""
     entry = contestant.entries[0]
-    differing = differing_settings([entry, *_of_method(contestant.method, tried)])
-    learned = entry.training_keys.keys() - {SEED}
-    parts = [f"{key}={values[0]}" for key, values in differing.items() if key in learned and values[0]]
-    setting = " ".join(parts) or (f"{RATE}={entry.run.optimizer.learning_rate}" if entry.run else "")
-    name = f"{contestant.method} ({setting})" if kind != "run" and 0 < len(parts) <= 2 else contestant.name
+    same_method = [other for other in tried if other.method == contestant.method]
+    assignments = []
+    for key, values in differing_settings([entry, *same_method]).items():
+        if key in entry.training_keys and key != SEED_KEY and values[0]:
+            assignments.append(f"{key}={values[0]}")
+
+    setting = " ".join(assignments)
+    if not setting and entry.run:
+        setting = f"train.lr={entry.run.optimizer.learning_rate}"
+    name = contestant.name
+    if kind != "run" and 0 < len(assignments) <= 2:
+        name = f"{contestant.method} ({setting})"
     return Finalist(contestant, setting, name)
 
 
-def _is_above(estimate: Estimate | None, sign: int = 1) -> bool:
-    return estimate is not None and estimate.differs_from_zero and sign * estimate.value > 0
+def _measure_finalists(finalists: Sequence[Finalist], by: str) -> None:
+    """Set each finalist's gain over its start and its gap to the first, on the reporting prompts."""
+    first = finalists[0]
+    for finalist in finalists:
+        contestant = finalist.contestant
+        if contestant.start:
+            finalist.gain = contestant.reporting(by).minus(contestant.start.reporting[by])
+        if finalist is not first:
+            finalist.gap = contestant.reporting(by).minus(first.contestant.reporting(by))
 
 
-def _judge(verdict: Verdict, by: str, measures: Sequence[str], allow_flagged: bool, *, is_alone: bool) -> None:
-    """Write the verdict's sentences. A run that `is_alone` needs no further seeds, as it wins over no other."""
-    (first, *others), title, say = verdict.finalists, MEASURES[by].title, verdict.sentences.append
+def _is_clearly_positive(difference: Estimate | None) -> bool:
+    """True if the difference is known, clear and above zero."""
+    return difference is not None and difference.differs_from_zero and difference.value > 0
+
+
+def _is_clearly_negative(difference: Estimate | None) -> bool:
+    """True if the difference is known, clear and below zero."""
+    return difference is not None and difference.differs_from_zero and difference.value < 0
+
+
+def _test_leader(verdict: Verdict, by: str, measures: Sequence[str], *, allow_flagged: bool, is_only_run: bool) -> None:
+    """Decide whether the first finalist is the winner, and write the verdict's sentences."""
+    first, *others = verdict.finalists
     leader = first.contestant
-    rivals = [each for each in others if allow_flagged or leader.flags or not each.contestant.flags]
-    close = [each.name for each in rivals if each.gap and not each.gap.differs_from_zero]
-    ahead = [each.name for each in rivals if _is_above(each.gap)]
-    is_barred = bool(leader.flags) and not allow_flagged
-    has_gained = first.gain is None or (_is_above(first.gain) and beats_start(leader, by))
-    verdict.looks_clear = has_gained and not (close or ahead or is_barred)
-    has_seeds = is_alone or all(len(each.contestant.lines) > 1 for each in (first, *rivals[:1]))
+    is_barred = leader.is_barred(allow_flagged)
+    rivals = others
+    if not is_barred:
+        rivals = [other for other in others if not other.contestant.is_barred(allow_flagged)]
+    tied = [rival.name for rival in rivals if rival.gap and not rival.gap.differs_from_zero]
+    ahead = [rival.name for rival in rivals if _is_clearly_positive(rival.gap)]
+
+    leads_all = not (tied or ahead or is_barred)
+    has_gained = first.gain is None or (_is_clearly_positive(first.gain) and beats_start(leader, by))
+    # A single run needs no further seeds, as it wins over no other.
+    has_seeds = is_only_run or all(len(finalist.contestant.models) > 1 for finalist in (first, *rivals[:1]))
+    verdict.looks_clear = has_gained and leads_all
     verdict.is_clear = verdict.looks_clear and has_seeds
+
+    title = MEASURES[by].title
+    say = verdict.sentences.append
     if is_barred:
-        say(f"There is no winner, because every {'method' if verdict.kind == 'method' else 'run'} is flagged.")
+        subject = "method" if verdict.kind == "method" else "run"
+        say(f"There is no winner, because every {subject} is flagged.")
     elif not beats_start(leader, by):
-        say("Nothing beat the start." if by in OF_ANSWERS else f"Nothing raised the start's {title}.")
+        if by in ANSWER_MEASURES:
+            say("Nothing beat the start.")
+        else:
+            say(f"Nothing raised the start's {title}.")
     elif others and not verdict.is_clear:
         say("There is no clear winner.")
-    if close:
-        say(f"By {title}, {first.name} cannot be told apart from {', '.join(close)} on these rows.")
+
+    if tied:
+        say(f"By {title}, {first.name} cannot be told apart from {', '.join(tied)} on these rows.")
     if ahead:
         say(f"By {title}, {first.name} was chosen on some prompts, and is behind {', '.join(ahead)} on the others.")
-    if others and not close and not ahead and not is_barred:
-        unflagged = " that is not flagged" if len(rivals) < len(others) else ""
+    if others and leads_all:
+        the_rest = f"every other {verdict.kind}"
+        if len(rivals) < len(others):
+            the_rest += " that is not flagged"
         if has_seeds:
-            say(f"By {title}, {first.name} is ahead of every other {verdict.kind}{unflagged}.")
+            say(f"By {title}, {first.name} is ahead of {the_rest}.")
         else:
-            say(f"By {title}, {first.name} leads every other {verdict.kind}{unflagged}, but that may be luck.")
-    verdict.sentences += _against_the_start(first, by, is_barred=is_barred)
-    for name in measures:
-        # Where answers decide, a log-prob measure that disagrees is no second opinion on them.
-        is_peer = name != by and (name in OF_ANSWERS or by not in OF_ANSWERS)
-        if is_peer and rivals and all(name in line.reporting for line in leader.lines):
-            best = max(rivals, key=lambda each: each.contestant.choosing(name).value)
-            if _is_above(best.contestant.reporting(name).over(leader.reporting(name))):
-                say(f"By {MEASURES[name].title}, {best.name} is ahead of it.")
+            say(f"By {title}, {first.name} leads {the_rest}, but that may be luck.")
+
+    verdict.sentences += _compare_with_start(first, by, is_barred=is_barred)
+    verdict.sentences += _disagreeing_measures(leader, rivals, by, measures)
 
 
-def _against_the_start(first: Finalist, by: str, *, is_barred: bool) -> Iterator[str]:
-    """Yield what the first has gained. Only its answers can make it better than the start, and only without a flag."""
-    leader, start = first.contestant, first.contestant.start
+def _compare_with_start(first: Finalist, by: str, *, is_barred: bool) -> list[str]:
+    """Return sentences on what the first has gained. Only its answers can make it better, and only without a flag."""
+    leader = first.contestant
+    start = leader.start
     if start is None:
-        return
-    whose = "the model that it started from" if start.is_tuned else "the untrained model"
-    if by not in OF_ANSWERS:
+        return []
+    the_start = "the untrained model"
+    if start.is_tuned:
+        the_start = "the model that it started from"
+
+    sentences = []
+    measure: str | None = by
+    if by not in ANSWER_MEASURES:
         relation = _relation(first.gain, "is above that of", "is below that of", "cannot be told apart from that of")
-        yield f"The {MEASURES[by].title} of {first.name} {relation} {whose}, which says nothing of what it writes."
-    name = by if by in OF_ANSWERS else leader.lines[0].answer_measure
-    if name is None or name not in start.reporting:
-        return
-    gain = leader.reporting(name).over(start.reporting[name])
-    above = "scores above" if is_barred else "is better than"
-    relation = _relation(gain, above, "is worse than", "cannot be told apart from")
-    if not gain.differs_from_zero and beats_start(leader, name):
-        yield f"By its answers, {first.name} has probably gained, but the reporting prompts alone do not confirm it."
+        sentences.append(
+            f"The {MEASURES[by].title} of {first.name} {relation} {the_start}, which says nothing of what it writes."
+        )
+        measure = leader.models[0].answer_measure
+    if measure is None or measure not in start.reporting:
+        return sentences
+
+    gain = leader.reporting(measure).minus(start.reporting[measure])
+    if not gain.differs_from_zero and beats_start(leader, measure):
+        sentences.append(
+            f"By its answers, {first.name} has probably gained, but the reporting prompts alone do not confirm it."
+        )
     else:
-        yield f"By its answers, {first.name} {relation} {whose}."
-    has_net_gain = name == leader.lines[0].answer_measure and NET_GAIN in leader.lines[0].reporting
-    if _is_above(gain) and has_net_gain and not _is_above(net := leader.reporting(NET_GAIN).mean):
-        shown = MEASURES[name].show(net.value, "+")
-        yield f"Its answers have grown longer, and net of length its gain of {shown} is not clear."
+        above = "scores above" if is_barred else "is better than"
+        relation = _relation(gain, above, "is worse than", "cannot be told apart from")
+        sentences.append(f"By its answers, {first.name} {relation} {the_start}.")
+
+    if _is_clearly_positive(gain) and leader.has_net_gain(measure):
+        net_gain = leader.reporting(NET_GAIN).mean
+        if not _is_clearly_positive(net_gain):
+            shown = MEASURES[measure].show(net_gain.value, "+")
+            sentences.append(f"Its answers have grown longer, and net of length its gain of {shown} is not clear.")
+    return sentences
 
 
-def _relation(gap: Estimate | None, above: str, below: str, level: str) -> str:
-    if _is_above(gap):
+def _relation(difference: Estimate | None, above: str, below: str, unclear: str) -> str:
+    """Return the one of three phrases that fits the difference."""
+    if _is_clearly_positive(difference):
         return above
-    return below if _is_above(gap, -1) else level
+    if _is_clearly_negative(difference):
+        return below
+    return unclear
+
+
+def _disagreeing_measures(
+    leader: Contestant, rivals: Sequence[Finalist], by: str, measures: Sequence[str]
+) -> list[str]:
+    """Return a sentence for each other measure by which a rival is clearly ahead of the leader."""
+    if not rivals:
+        return []
+    sentences = []
+    for name in measures:
+        if name == by or not all(name in model.reporting for model in leader.models):
+            continue
+        if by in ANSWER_MEASURES and name not in ANSWER_MEASURES:
+            continue  # where answers decide, a log-prob measure that disagrees is no second opinion on them
+        best = max(rivals, key=lambda rival: rival.contestant.choosing(name).value)
+        if _is_clearly_positive(best.contestant.reporting(name).minus(leader.reporting(name))):
+            sentences.append(f"By {MEASURES[name].title}, {best.name} is ahead of it.")
+    return sentences
 
 
 def _what_to_try(contestants: Sequence[Contestant], by: str, tried: Sequence[Entry]) -> str:
     """Return the advice for a comparison whose best choice is the start."""
-    gains = {each: each.overall(by).mean - each.start.measures[by] for each in contestants if each.start}
-    prompts = max((len(gain.per_prompt) for gain in gains.values()), default=0)
-    runs = [entry.run for entry in tried if entry.run]
-    highest = max((run.optimizer.learning_rate for run in runs), default=None)
-    rates = {entry.run.optimizer.learning_rate for each in gains for entry in each.entries if entry.run}
+    with_start = []
+    gains = []
+    ranked_rates = set()
+    for contestant in contestants:
+        if contestant.start:
+            with_start.append(contestant)
+            gains.append(contestant.overall(by).mean - contestant.start.measures[by])
+            ranked_rates |= _learning_rates(contestant.entries)
+    prompts = max((len(gain.per_prompt) for gain in gains), default=0)
+    highest_rate_is_ranked = max(_learning_rates(tried), default=None) in ranked_rates
+    barely_changed = all(gain.differing_prompts < BARELY_CHANGED * prompts for gain in gains)
+
     advice = []
-    if any(each.only_forgot and beats_start(each, by) for each in gains):
+    if any(contestant.only_forgot and beats_start(contestant, by) for contestant in with_start):
         advice.append("a higher retain.weight, as a run gained and forgot too much")
-    if gains and all(each.flags for each in gains):
+    if with_start and all(contestant.flags for contestant in with_start):
         advice.append("a lower train.lr")
-    elif highest in rates and all(gain.differing_prompts < BARELY_CHANGED * prompts for gain in gains.values()):
+    elif highest_rate_is_ranked and barely_changed:
         advice.append("a higher train.lr or more train.epochs, as training changed few answers")
-    if all(run.method.row_kind in ("pairs", "labels") for run in runs):
+    if all(entry.run.method.row_kind in ("pairs", "labels") for entry in tried if entry.run):
         advice.append("rl_method=sft on the chosen answers")
     if prompts < FEW_PROMPTS:
         advice.append(f"a larger data.eval_fraction, as {prompts} prompts show only a large gain")
@@ -178,35 +278,90 @@ def _what_to_try(contestants: Sequence[Contestant], by: str, tried: Sequence[Ent
     return f"Keep the start, or try: {'; '.join(advice)}."
 
 
-def _caveats(verdict: Verdict, tried: Sequence[Entry], gaining: set[str]) -> Iterator[str]:
-    """A rate at an edge says something only of the `gaining` methods, whose best rate is sound and beats the start."""
-    gaps = [gap for finalist in verdict.finalists for gap in (finalist.gap, finalist.gain) if gap]
-    if thin := [gap.differing_prompts for gap in gaps if gap.excludes_zero and not gap.differs_from_zero]:
-        yield (
-            f"An interval above excludes zero on the strength of {max(thin)} prompts, and a clear gap needs "
-            f"{MIN_DIFFERING_PROMPTS}. A larger data.eval_fraction may settle it."
+def _learning_rates(entries: Sequence[Entry]) -> set[float]:
+    """Return the learning rates of those entries that are runs."""
+    return {entry.run.optimizer.learning_rate for entry in entries if entry.run}
+
+
+def _list_caveats(finalists: Sequence[Finalist], tried: Sequence[Entry], gaining_methods: set[str]) -> list[str]:
+    """Return sentences on what limits the verdict. `gaining_methods` have a best rate that beats the start."""
+    contestants = [finalist.contestant for finalist in finalists]
+    best_runs = {}  # by method
+    for method, contestant in _best_by_method(contestants).items():
+        if run := contestant.entries[0].run:
+            best_runs[method] = run
+
+    caveats = _thin_gap_caveats(finalists)
+    caveats += _learning_rate_caveats(best_runs, tried, gaining_methods)
+    stopped_methods = {entry.method for entry in tried if entry.method and entry.status == "stopped"}
+    if absent := sorted(stopped_methods - best_runs.keys()):
+        caveats.append(f"{', '.join(absent)}: stopped during the race, and so not part of this verdict.")
+    caveats += _unequal_steps_caveats(contestants, best_runs)
+    if len(contestants) > 1 and all(len(contestant.models) == 1 for contestant in contestants):
+        caveats.append(
+            "Each setting has one seed, so no winner can be named. train.seed=1,2,3 would measure a seed's luck."
         )
-    contestants = [finalist.contestant for finalist in verdict.finalists]
-    best = {each.method: run for each in reversed(contestants) if (run := each.entries[0].run)}
-    rates = {
-        m: {entry.run.optimizer.learning_rate for entry in _of_method(m, tried) if entry.run} for m in sorted(best)
-    }
-    if len(best) > 1 and (untuned := [method for method in rates if len(rates[method]) == 1]):
-        yield (
+    return caveats
+
+
+def _thin_gap_caveats(finalists: Sequence[Finalist]) -> list[str]:
+    """Return a caveat if an interval excludes zero, and yet rests on too few prompts to be clear."""
+    prompt_counts = []
+    for finalist in finalists:
+        for difference in (finalist.gap, finalist.gain):
+            if difference and difference.excludes_zero and not difference.differs_from_zero:
+                prompt_counts.append(difference.differing_prompts)
+    if not prompt_counts:
+        return []
+    return [
+        f"An interval above excludes zero on the strength of {max(prompt_counts)} prompts, and a clear gap needs "
+        f"{MIN_DIFFERING_PROMPTS}. A larger data.eval_fraction may settle it."
+    ]
+
+
+def _learning_rate_caveats(
+    best_runs: dict[str, ResolvedRun], tried: Sequence[Entry], gaining_methods: set[str]
+) -> list[str]:
+    """Return caveats for the methods that were tried at one rate, or whose best rate is at an edge of those tried."""
+    untuned = []
+    at_edge: dict[str, list[str]] = {"highest": [], "lowest": []}
+    for method in sorted(best_runs):
+        rates = _learning_rates([entry for entry in tried if entry.method == method])
+        best_rate = best_runs[method].optimizer.learning_rate
+        if len(rates) == 1:
+            untuned.append(method)
+        elif method in gaining_methods:  # of another method, a rate at an edge says nothing
+            if best_rate == max(rates):
+                at_edge["highest"].append(method)
+            elif best_rate == min(rates):
+                at_edge["lowest"].append(method)
+
+    caveats = []
+    if untuned and len(best_runs) > 1:
+        caveats.append(
             f"{', '.join(untuned)}: tried at one untuned learning rate, which can matter more than the method does. "
             "`python -m runner race` without train.lr tunes each method's rate."
         )
-    tuned = {method: own for method, own in rates.items() if len(own) > 1 and method in gaining}
-    for word, edge in (("highest", max), ("lowest", min)):
-        if at_edge := [method for method, own in tuned.items() if best[method].optimizer.learning_rate == edge(own)]:
-            yield f"{', '.join(at_edge)}: the best rate is the {word} that was tried, so a better one may lie beyond."
-    stopped = {entry.run.method.name for entry in tried if entry.run and entry.status == "stopped"}
-    if absent := sorted(stopped - best.keys()):
-        yield f"{', '.join(absent)}: stopped during the race, and so not part of this verdict."
-    steps = {each.method if len(best) > 1 else each.name: each.entries[0].steps for each in contestants}
-    if len(set(steps.values()) - {None}) > 1:
-        counts = ", ".join(f"{count} for {name}" for name, count in steps.items() if count is not None)
-        unpairs = {"labels", "pairs"} <= {run.method.row_kind for run in best.values()}
-        yield f"The steps are unequal: {counts}." + " A method for labels makes two rows of each pair." * unpairs
-    if len(contestants) > 1 and all(len(each.lines) == 1 for each in contestants):
-        yield "Each setting has one seed, so no winner can be named. train.seed=1,2,3 would measure a seed's luck."
+    for edge, methods in at_edge.items():
+        if methods:
+            caveats.append(
+                f"{', '.join(methods)}: the best rate is the {edge} that was tried, so a better one may lie beyond."
+            )
+    return caveats
+
+
+def _unequal_steps_caveats(contestants: Sequence[Contestant], best_runs: dict[str, ResolvedRun]) -> list[str]:
+    """Return a caveat if the finalists were trained for different numbers of steps."""
+    if len(best_runs) > 1:
+        steps = {contestant.method: contestant.entries[0].steps for contestant in contestants}
+    else:
+        steps = {contestant.name: contestant.entries[0].steps for contestant in contestants}
+    steps = {name: count for name, count in steps.items() if count is not None}
+    if len(set(steps.values())) <= 1:
+        return []
+
+    counts = ", ".join(f"{count} for {name}" for name, count in steps.items())
+    caveat = f"The steps are unequal: {counts}."
+    if {"labels", "pairs"} <= {run.method.row_kind for run in best_runs.values()}:
+        caveat += " A method for labels makes two rows of each pair."
+    return [caveat]

@@ -1,71 +1,88 @@
-"""Orders the runs that share held-out rows."""
+"""Divides the scored runs into groups that share held-out rows, and measures, orders and judges each group."""
 
 import math
-import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from itertools import combinations
 from pathlib import Path
 
 from runner.core.errors import Refusal
 from runner.core.rankings import RANKINGS
-from runner.evaluation.answers.scores import ModelScores, Question, RunScores
-from runner.evaluation.entries import Entry
+from runner.evaluation.entries import Entry, has_tuned_start, start_label
 from runner.evaluation.measures.answers import AnswerReader, gain_net_of_length
-from runner.evaluation.measures.estimates import MEASURES, Bootstrap, compares_across_prompts
+from runner.evaluation.measures.estimates import MEASURES, Bootstrap, Estimate, compares_across_prompts
 from runner.evaluation.measures.flags import answer_flags, forgetting_flags
-from runner.evaluation.options import Rules, Task
-from runner.evaluation.verdict.choice import change, chosen_line, in_order
-from runner.evaluation.verdict.contestants import NET_GAIN, Contestant, Line, contestants_of, halves, measure_all
+from runner.evaluation.measures.scores import ModelScores, Question, RunScores, is_choosing
+from runner.evaluation.options import RankingOptions, Task
+from runner.evaluation.verdict.contestants import (
+    NET_GAIN,
+    Contestant,
+    RankedModel,
+    choose_run,
+    distance_from_start,
+    group_seeds,
+    order_contestants,
+)
 from runner.evaluation.verdict.decision import Verdict, decide
 from runner.evaluation.verdict.evidence import describe_evidence
 from runner.specs.data import DataSpec, SourceSpec, TextSpec
 
-TUNED_NAME = re.compile(r"instruct|chat|[-_](it|sft|dpo)\b|^final$", re.IGNORECASE)
 
-
-@dataclass
+@dataclass(kw_only=True)
 class Ranking:
+    """The result for one group of runs that can be compared with each other."""
+
     title: str
-    by: str | None  # None: the rows have nothing to measure
-    lines: list[Line]
+    by: str | None  # the name of the ranking measure; None: the rows have nothing to measure
+    models: list[RankedModel]  # the runs and their starts, in the order of all the prompts
+    contestants: list[Contestant]  # in the order of the choosing prompts
     questions: dict[str, Question]  # the prompts that every model has answered
     rows: int
-    contestants: list[Contestant]  # in the order of the choosing prompts
-    halves: tuple[int, int]  # how many prompts there are to choose on, and to report on
-    verdict: Verdict | None
-    notes: list[str]
-    choice: Line | None = None  # the run to use. None: the start
+    choosing_prompts: int
+    reporting_prompts: int
+    verdict: Verdict | None = None
+    choice: RankedModel | None = None  # the run to use. None: the start
+    notes: list[str] = field(default_factory=list)
 
     @property
     def measures(self) -> list[str]:
-        return [name for name in MEASURES if any(name in line.measures for line in self.lines)]
+        """Return the names of the measures that some model has."""
+        return [name for name in MEASURES if any(name in model.measures for model in self.models)]
 
 
-Scored = tuple[Entry, RunScores]
+@dataclass
+class _RunGroup:
+    """Runs that can be compared with each other. `entries` and `scores` are in the same order."""
+
+    entries: list[Entry]
+    scores: list[RunScores]
+    row_keys: set[str]  # of the rows that all of them hold out
+
+    def accepts(self, entry: Entry, scores: RunScores) -> bool:
+        """True if a run is of the group's kind, read the same data, and shares at least half of the rows."""
+        if _kind(scores) != _kind(self.scores[0]):
+            return False
+        if any(_was_edited_between(entry, other) for other in self.entries):
+            return False
+        row_keys = set(scores.trained.rows)
+        return 2 * len(self.row_keys & row_keys) >= min(len(self.row_keys), len(row_keys))
 
 
-def rank(entries: Sequence[Entry], rules: Rules, task: Task | None = None) -> list[Ranking]:
-    """One ranking for each set of runs that can be compared. `task` has the rewards that scored them."""
-    groups: list[tuple[set[str], list[Scored]]] = []
-    for entry, scores in ((entry, entry.scores) for entry in entries if entry.scores):
-        own = set(scores.trained.rows)
-        for shared, members in groups:
-            is_same_kind = _kind(members[0][1]) == _kind(scores)
-            is_edited = any(_was_edited_between(entry, other) for other, _ in members)
-            if is_same_kind and not is_edited and 2 * len(shared & own) >= min(len(shared), len(own)):
-                shared &= own
-                members.append((entry, scores))
-                break
-        else:
-            groups.append((own, [(entry, scores)]))
-    unscored = [entry for entry in entries if not entry.scores]
-    rankings = [_ranking(sorted(shared), members, rules, task, unscored) for shared, members in groups]
-    if (by := rules.by) and rankings and all(ranking.by != by for ranking in rankings):
-        options = dict.fromkeys(name for ranking in rankings for name in ranking.measures if name in RANKINGS)
-        raise Refusal(f"{by} cannot be measured on these rows. They have: {', '.join(options) or 'nothing'}.")
-    kinds = [_kind(members[0][1]) for _, members in groups]
-    was_edited = any(_was_edited_between(a[0][0], b[0][0]) for _, a in groups for _, b in groups)
-    cause = "The data was edited between these runs" if was_edited else "The runs had different evaluation data"
+def rank(entries: Sequence[Entry], options: RankingOptions, task: Task | None = None) -> list[Ranking]:
+    """Return one ranking for each group of runs that can be compared. `task` has the rewards that scored them."""
+    groups = _group_comparable_runs(entries)
+    failed = [entry for entry in entries if not entry.scores and entry.status != "unfinished"]
+    rankings = [_rank_group(group, options, task, failed) for group in groups]
+
+    if options.by and rankings and all(ranking.by != options.by for ranking in rankings):
+        measured = dict.fromkeys(name for ranking in rankings for name in ranking.measures)
+        available = ", ".join(name for name in measured if name in RANKINGS)
+        raise Refusal(f"{options.by} cannot be measured on these rows. They have: {available or 'nothing'}.")
+
+    cause = "The runs had different evaluation data"
+    if any(_was_edited_between(one.entries[0], other.entries[0]) for one, other in combinations(groups, 2)):
+        cause = "The data was edited between these runs"
+    kinds = [_kind(group.scores[0]) for group in groups]
     for ranking, kind in zip(rankings, kinds, strict=True):
         if kinds.count(kind) > 1:
             ranking.notes.insert(
@@ -76,16 +93,34 @@ def rank(entries: Sequence[Entry], rules: Rules, task: Task | None = None) -> li
     return rankings
 
 
+def _group_comparable_runs(entries: Sequence[Entry]) -> list[_RunGroup]:
+    """Put each scored run into the first group that accepts it, or else into a new one."""
+    groups: list[_RunGroup] = []
+    for entry in entries:
+        scores = entry.scores
+        if scores is None:
+            continue
+        for group in groups:
+            if group.accepts(entry, scores):
+                group.entries.append(entry)
+                group.scores.append(scores)
+                group.row_keys &= set(scores.trained.rows)
+                break
+        else:
+            groups.append(_RunGroup([entry], [scores], set(scores.trained.rows)))
+    return groups
+
+
 def _kind(scores: RunScores) -> tuple[bool, bool]:
-    """Reward models are ranked apart, and so are runs whose answers could not be written."""
+    """Return whether a run is a reward model, and whether it has answers. Runs of each kind are ranked apart."""
     return scores.start is None, bool(scores.questions)
 
 
 def _was_edited_between(one: Entry, other: Entry) -> bool:
-    """They name the same data, and read different data."""
-    if not (one.run and other.run and one.sources and other.sources) or one.sources == other.sources:
+    """True if two runs name the same data, and yet read different data."""
+    if not (one.run and other.run and one.sources and other.sources):
         return False
-    return _named_data(one.run.data) == _named_data(other.run.data)
+    return one.sources != other.sources and _named_data(one.run.data) == _named_data(other.run.data)
 
 
 def _named_data(data: DataSpec) -> list[SourceSpec]:
@@ -96,141 +131,236 @@ def _named_data(data: DataSpec) -> list[SourceSpec]:
     ]
 
 
-def _ranking(keys: list[str], members: list[Scored], rules: Rules, task: Task | None, unscored: list[Entry]) -> Ranking:
-    first = members[0][1]
-    rows = [first.trained.rows[key] for key in keys]
-    runs, starts = _lines(members, keys)
-    reader = _read_answers(runs + starts, keys, members)
-    choosing, reporting = halves(runs[0], keys)
-    kind = {"is_reward_model": first.start is None, "across": compares_across_prompts(rows)}
-    measured = (measure_all(runs + starts, part, **kind) for part in (keys, choosing, reporting))
-    for line, whole, chosen, reported in zip(runs + starts, *measured, strict=True):
-        # A measure that few prompts have may lie all in one half. It then has nothing left to report on.
-        line.measures, line.choosing = whole, whole | chosen
-        line.reporting = {name: value for name, value in reported.items() if name in chosen}
-    for line in runs:
-        _flag(line, rules.retain_limit, len(reader.questions))
+def _rank_group(group: _RunGroup, options: RankingOptions, task: Task | None, failed: list[Entry]) -> Ranking:
+    """Measure, order and judge one group. The verdict also takes account of the `failed` and stopped runs."""
+    keys = sorted(group.row_keys)
+    rows = [group.scores[0].trained.rows[key] for key in keys]
+    is_reward_model = group.scores[0].start is None
+    across_prompts = compares_across_prompts(rows)
 
-    usable = [name for name in RANKINGS if all(name in line.measures for line in runs)]
-    by = rules.by if rules.by in usable else next(iter(usable), None)
+    # Measure and flag every model.
+    runs, starts = _build_models(group, keys)
+    models = starts + runs
+    reader = _measure_answers(models, keys, group)
+    choosing_keys, reporting_keys = _split_into_halves(runs[0].scores, keys)
+    _estimate_measures(
+        models, keys, choosing_keys, reporting_keys, is_reward_model=is_reward_model, across_prompts=across_prompts
+    )
+    for run in runs:
+        _set_flags(run, options.retain_limit, len(reader.questions))
 
-    def prompts_of(part: Sequence[str]) -> int:
-        """Count those that the ranking measure has. An answer score needs a chosen answer, for one."""
-        prompts = {first.trained.rows[key].prompt for key in part}
-        return len(prompts.intersection(runs[0].per_prompt.get(str(by), prompts)))
+    # Choose the measure to rank by.
+    usable = [name for name in RANKINGS if all(name in run.measures for run in runs)]
+    by = options.by
+    if by not in usable:
+        by = next(iter(usable), None)
 
-    title = "Reward models" if first.start is None else "Runs"
-    title += f"{f' by {MEASURES[by].title}' if by else ''}, on {prompts_of(keys)} held-out prompts"
-    sizes = prompts_of(choosing), prompts_of(reporting)
-    ranking = Ranking(title, by, starts + runs, reader.questions, len(keys), contestants_of(runs), sizes, None, [])
+    title = "Reward models" if is_reward_model else "Runs"
+    if by:
+        title += f" by {MEASURES[by].title}"
+    ranking = Ranking(
+        title=f"{title}, on {_count_prompts(runs[0], keys, by)} held-out prompts",
+        by=by,
+        models=models,
+        contestants=group_seeds(runs),
+        questions=reader.questions,
+        rows=len(keys),
+        choosing_prompts=_count_prompts(runs[0], choosing_keys, by),
+        reporting_prompts=_count_prompts(runs[0], reporting_keys, by),
+    )
     if by is None:
         ranking.notes = ["These rows have no answers to score. Name a reward with --reward."]
         return ranking
 
-    allow_flagged = rules.allow_flagged
-    _put_in_order(ranking.lines, by, allow_flagged)
-    ranking.contestants = in_order(ranking.contestants, by, allow_flagged=allow_flagged)
-    ranking.choice = chosen_line(ranking.contestants[0], by, allow_flagged=allow_flagged)
-    tried = [entry for entry, _ in members] + [entry for entry in unscored if entry.status != "unfinished"]
-    ranking.verdict = decide(ranking.contestants, by, usable, tried, allow_flagged=allow_flagged)
+    # Order and judge.
+    allow_flagged = options.allow_flagged
+    _sort_and_number(ranking.models, by, allow_flagged)
+    ranking.contestants = order_contestants(ranking.contestants, by, allow_flagged=allow_flagged)
+    ranking.choice = choose_run(ranking.contestants[0], by, allow_flagged=allow_flagged)
+    ranking.verdict = decide(ranking.contestants, by, usable, group.entries + failed, allow_flagged=allow_flagged)
     if ranking.choice and len(runs) > 1:
         ranking.verdict.sentences.append(f"The run to use is {ranking.choice.name}.")
-    longer_wins = Bootstrap(rows).longer_wins(rows)
-    ranking.verdict.evidence = describe_evidence(by, runs, reader, task, longer_wins.value if longer_wins else None)
-    ranking.notes = _notes(keys, members, ranking.lines)
+    ranking.verdict.evidence = describe_evidence(by, runs, reader, task, Bootstrap(rows).longer_wins(rows))
+    ranking.notes = _comparability_notes(group, across_prompts)
     return ranking
 
 
-def _read_answers(lines: Sequence[Line], keys: Sequence[str], members: Sequence[Scored]) -> AnswerReader:
-    """Give each line the values of its answers, on the prompts that all have answered."""
-    first = members[0][1]
-    prompts = {first.trained.rows[key].prompt for key in keys}.intersection(*(line.scores.answers for line in lines))
-    grader = next((scores.grader for _, scores in members if scores.grader), None)
-    reader = AnswerReader({key: question for key, question in first.questions.items() if key in prompts}, grader)
+@dataclass(frozen=True)
+class _KnownStart:
+    """A start that has a row in the ranking, with the first run that began from it."""
+
+    model: RankedModel
+    run_name: str
+    run_scores: RunScores
+
+
+def _build_models(group: _RunGroup, keys: list[str]) -> tuple[list[RankedModel], list[RankedModel]]:
+    """Return a model for each run, and one for each distinct model that they started from."""
+    runs = []
+    starts: list[_KnownStart] = []
+    for entry, scores in zip(group.entries, group.scores, strict=True):
+        run = RankedModel(entry.name, entry, scores.trained)
+        runs.append(run)
+        if scores.start is None or not scores.start_name:
+            continue
+        for known in starts:
+            # One model is two starts if a chat template or a plugin makes it read the rows differently.
+            if scores.has_same_start(known.run_scores) and _scores_alike(known.model.scores, scores.start, keys):
+                run.start = known.model
+                break
+        else:
+            is_tuned = has_tuned_start(entry, scores.start_name)
+            run.start = RankedModel(start_label(is_tuned), None, scores.start, is_tuned=is_tuned)
+            starts.append(_KnownStart(run.start, entry.name, scores))
+
+    if len(starts) > 1:
+        names = [Path(start.run_scores.start_name).name for start in starts]
+        for start, name in zip(starts, names, strict=True):
+            if names.count(name) == 1:
+                start.model.name += f" ({name})"
+            else:
+                start.model.name += f" (start of {start.run_name})"
+    return runs, [start.model for start in starts]
+
+
+def _scores_alike(one: ModelScores, other: ModelScores, keys: list[str]) -> bool:
+    """True if two models give these rows the same total log-prob, or the same answers where they have no log-probs."""
+    total = sum(side.logp for key in keys for side in one.rows[key].sides)
+    other_total = sum(side.logp for key in keys for side in other.rows[key].sides)
+    if total or other_total:
+        return math.isclose(total, other_total, rel_tol=1e-4)
+    return one.answers == other.answers
+
+
+def _measure_answers(models: Sequence[RankedModel], keys: Sequence[str], group: _RunGroup) -> AnswerReader:
+    """Set each model's `per_prompt` values on the prompts that all have answered, and return the reader used."""
+    first = group.scores[0]
+    prompts = {first.trained.rows[key].prompt for key in keys}
+    for model in models:
+        prompts.intersection_update(model.scores.answers)
+    questions = {prompt: question for prompt, question in first.questions.items() if prompt in prompts}
+    grader = next((scores.grader for scores in group.scores if scores.grader), None)
+    reader = AnswerReader(questions, grader)
+
     # A reward need not apply to every answer.
-    rewarded = [key for key in keys if all(line.scores.rows[key].reward is not None for line in lines)]
-    for line in lines:
-        line.per_prompt = reader.read(line.scores.answers)
-        if rewarded:
-            rows = [line.scores.rows[key] for key in rewarded]
-            line.per_prompt["reward"] = {row.prompt: row.reward or 0.0 for row in rows}
-    for line in lines:
-        if line.start and (name := line.answer_measure) and prompts >= line.per_prompt[name].keys():
-            before = line.start.per_prompt[name]
-            gains = {prompt: value - before[prompt] for prompt, value in line.per_prompt[name].items()}
-            growth = reader.growth(line.scores.answers, line.start.scores.answers)
-            line.per_prompt[NET_GAIN] = gain_net_of_length(gains, growth)
+    rewarded_keys = [key for key in keys if all(model.scores.rows[key].reward is not None for model in models)]
+    for model in models:
+        model.per_prompt = reader.read(model.scores.answers)
+        if rewarded_keys:
+            rows = [model.scores.rows[key] for key in rewarded_keys]
+            model.per_prompt["reward"] = {row.prompt: row.reward or 0.0 for row in rows}
+
+    for model in models:
+        name = model.answer_measure
+        if model.start and name and prompts >= model.per_prompt[name].keys():
+            before = model.start.per_prompt[name]
+            gains = {prompt: value - before[prompt] for prompt, value in model.per_prompt[name].items()}
+            growth = reader.length_growth(model.scores.answers, model.start.scores.answers)
+            model.per_prompt[NET_GAIN] = gain_net_of_length(gains, growth)
     return reader
 
 
-def _flag(line: Line, limit: float | None, prompts: int) -> None:
-    if forgetting := line.scores.forgetting:
-        run = line.entry and line.entry.run
-        line.retain_limit = limit or (run and run.retain.limit) or forgetting.default_limit
-    line.flags = forgetting_flags(forgetting, line.retain_limit)
-    if line.start:
-        line.flags += answer_flags(line.measures, line.start.measures, prompts)
+def _split_into_halves(scores: ModelScores, keys: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Return the keys of the rows to choose on, and of those to report on. If one half is empty, it is the second."""
+    choosing = [key for key in keys if is_choosing(scores.rows[key].prompt)]
+    reporting = sorted(set(keys) - set(choosing))
+    if not choosing:
+        return reporting, []
+    return choosing, reporting
 
 
-def _put_in_order(lines: list[Line], by: str, allow_flagged: bool) -> None:
-    """Sort the table of all runs and starts by their value on all prompts, and number the runs."""
+def _estimate_measures(
+    models: Sequence[RankedModel],
+    keys: Sequence[str],
+    choosing_keys: Sequence[str],
+    reporting_keys: Sequence[str],
+    *,
+    is_reward_model: bool,
+    across_prompts: bool,
+) -> None:
+    """Set each model's measures on all the rows and on each half of them."""
 
-    def standing(line: Line) -> tuple[object, ...]:
-        return bool(line.flags) and not allow_flagged, -round(line.measures[by].value, 9), change(line)
+    def estimate_all(part: Sequence[str]) -> list[dict[str, Estimate]]:
+        """Return each model's measures on these rows, under the same resamplings."""
+        if not part:
+            return [{} for _ in models]
+        bootstrap = Bootstrap([models[0].scores.rows[key] for key in part], across_prompts=across_prompts)
+        return [_estimate_model(model, part, bootstrap, is_reward_model=is_reward_model) for model in models]
 
-    lines.sort(key=standing)
-    runs = [line for line in lines if line.entry]
-    for place, line in enumerate(runs, 1):
-        line.rank = place
-    for line in lines:
-        line.gap = None if line is runs[0] else line.measures[by] - runs[0].measures[by]
+    estimates = zip(models, estimate_all(keys), estimate_all(choosing_keys), estimate_all(reporting_keys), strict=True)
+    for model, overall, choosing, reporting in estimates:
+        model.measures = overall
+        # A measure that few prompts have may lie all in one half. It then has nothing left to report on.
+        model.choosing = overall | choosing
+        model.reporting = {name: estimate for name, estimate in reporting.items() if name in choosing}
 
 
-def _notes(keys: list[str], members: list[Scored], lines: list[Line]) -> list[str]:
+def _estimate_model(
+    model: RankedModel, keys: Sequence[str], bootstrap: Bootstrap, *, is_reward_model: bool
+) -> dict[str, Estimate]:
+    """Return all the measures that a model has on these rows, in the order of `MEASURES`."""
+    measures = bootstrap.measure([model.scores.rows[key] for key in keys], is_reward_model=is_reward_model)
+    for name, values in model.per_prompt.items():
+        if mean := bootstrap.mean(values):
+            measures[name] = mean
+    if model.entry and not model.start:  # these two are changes since a start
+        measures.pop("ratio_accuracy", None)
+        measures.pop("drift", None)
+    return {name: measures[name] for name in (*MEASURES, NET_GAIN) if name in measures}
+
+
+def _set_flags(model: RankedModel, retain_limit: float | None, prompts: int) -> None:
+    """Set a run's limit on forgetting and its flags. `retain_limit` is the comparison's, and overrides the run's."""
+    forgetting = model.scores.forgetting
+    if forgetting:
+        if not retain_limit and model.entry and model.entry.run:
+            retain_limit = model.entry.run.retain.limit
+        model.retain_limit = retain_limit or forgetting.default_limit
+    model.flags = forgetting_flags(forgetting, model.retain_limit)
+    if model.start:
+        model.flags += answer_flags(model.measures, model.start.measures, prompts)
+
+
+def _count_prompts(model: RankedModel, keys: Sequence[str], by: str | None) -> int:
+    """Count the prompts of these rows that the measure `by` has. An answer score needs a chosen answer, for one."""
+    prompts = {model.scores.rows[key].prompt for key in keys}
+    if by and by in model.per_prompt:
+        prompts.intersection_update(model.per_prompt[by])
+    return len(prompts)
+
+
+def _sort_and_number(models: list[RankedModel], by: str, allow_flagged: bool) -> None:
+    """Sort the runs and starts by their value on all prompts, number the runs, and set each gap to the first run."""
+
+    def sort_key(model: RankedModel) -> tuple[object, ...]:
+        """Put flagged models last, and the least changed of equal ones first."""
+        is_barred = bool(model.flags) and not allow_flagged
+        return is_barred, -round(model.measures[by].value, 9), distance_from_start(model)
+
+    models.sort(key=sort_key)
+    runs = [model for model in models if model.entry]
+    for place, run in enumerate(runs, 1):
+        run.rank = place
+    for model in models:
+        if model is not runs[0]:
+            model.gap = model.measures[by] - runs[0].measures[by]
+
+
+def _comparability_notes(group: _RunGroup, across_prompts: bool) -> list[str]:
+    """Return notes on the rows that were used, and on how the runs differ in ways that bear on their measures."""
     notes = []
-    if any(len(scores.trained.rows) != len(keys) for _, scores in members):
-        notes.append(f"The runs had different evaluation data. Only the {len(keys)} rows held out by all are used.")
-    if (most := max(scores.held_out_rows for _, scores in members)) > max(len(s.trained.rows) for _, s in members):
-        notes.append(f"Only part of the {most} held-out rows is scored. --rows {most} scores all.")
-    if len({repr(scores.grader) for _, scores in members if scores.grader}) > 1:
-        notes.append(
-            f"The runs had different training rows. The answer score is fitted to those of {members[0][0].name}."
-        )
-    if len({scores.vocabulary for _, scores in members}) > 1:
+    shared_rows = len(group.row_keys)
+    scored_rows = [len(scores.trained.rows) for scores in group.scores]
+    held_out_rows = max(scores.held_out_rows for scores in group.scores)
+    if any(count != shared_rows for count in scored_rows):
+        notes.append(f"The runs had different evaluation data. Only the {shared_rows} rows held out by all are used.")
+    if held_out_rows > max(scored_rows):
+        notes.append(f"Only part of the {held_out_rows} held-out rows is scored. --rows {held_out_rows} scores all.")
+    if len({repr(scores.grader) for scores in group.scores if scores.grader}) > 1:
+        first = group.entries[0].name
+        notes.append(f"The runs had different training rows. The answer score is fitted to those of {first}.")
+    if len({scores.vocabulary for scores in group.scores}) > 1:
         notes.append("The models have different tokenizers: log-likelihood and drift per token are not comparable.")
-    if compares_across_prompts([members[0][1].trained.rows[key] for key in keys]):
+    if across_prompts:
         notes.append("Few prompts have both labels, so each desirable answer meets every undesirable one (an AUC).")
     return notes
-
-
-def _lines(members: list[Scored], keys: list[str]) -> tuple[list[Line], list[Line]]:
-    """The runs', and those of their distinct starting models."""
-
-    def is_same(one: ModelScores, other: ModelScores) -> bool:
-        totals = [sum(side.logp for key in keys for side in scores.rows[key].sides) for scores in (one, other)]
-        return math.isclose(*totals, rel_tol=1e-4) if any(totals) else one.answers == other.answers
-
-    runs: list[Line] = []
-    starts: list[tuple[RunScores, str, Line]] = []
-    for entry, scores in members:
-        runs.append(Line(entry.name, entry, scores.trained))
-        if scores.start is None or not scores.start_name:
-            continue
-        # One model is two starts if a chat template or a plugin makes it read the rows differently.
-        alike = [line for other, _, line in starts if scores.has_same_start(other)]
-        same = (line for line in alike if is_same(line.scores, scores.start))
-        tuned = is_tuned(entry, scores.start_name)
-        start = next(same, None) or Line("start" if tuned else "untrained", None, scores.start, is_tuned=tuned)
-        runs[-1].start = start
-        if not any(start is line for line in alike):
-            starts.append((scores, entry.name, start))
-    short = [Path(scores.start_name).name for scores, _, _ in starts]
-    for name, (_, run, line) in zip(short, starts, strict=True):
-        if len(starts) > 1:
-            line.name += f" ({name if short.count(name) == 1 else f'start of {run}'})"
-    return runs, [line for _, _, line in starts]
-
-
-def is_tuned(entry: Entry, start_name: str) -> bool:
-    """Of a model from elsewhere, only its name says so."""
-    return bool((entry.run and entry.run.policy.source.init_from) or TUNED_NAME.search(Path(start_name).name))

@@ -7,8 +7,7 @@ learning rate. A cut follows each round but the last, and stops the settings tha
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from runner.evaluation.verdict.choice import is_tied, least_changed_of_the_best
-from runner.evaluation.verdict.contestants import Contestant
+from runner.evaluation.verdict.contestants import Contestant, is_tied, least_changed_of_the_best
 
 # The share of the data at the end of each round. Of five settings of a method, 5, 3 and 2 run the first three.
 SHARES = (0.1, 0.25, 0.5, 1.0)
@@ -45,7 +44,7 @@ class Standing:
 
     def beats(self, other: "Standing") -> bool:
         """True if it is ahead of `other` by more than noise."""
-        gap = self.contestant.choosing(self.by).over(other.contestant.choosing(self.by))
+        gap = self.contestant.choosing(self.by).minus(other.contestant.choosing(self.by))
         return gap.value > 0 and gap.differs_from_zero
 
     def is_tied_with(self, top: "Standing") -> bool:
@@ -155,7 +154,7 @@ def late_riser(standings: Sequence[Standing], best: Standing) -> Standing | None
 def _may_end_unflagged(standing: Standing) -> bool:
     """True if it has no flag, or only so little forgetting that it may recede as the schedule decays."""
     contestant = standing.contestant
-    line = contestant.lines[0]
+    line = contestant.models[0]
     may_recede = (line.forgetting or 0) <= RECEDING_FORGETTING * (line.retain_limit or 0)
     return not contestant.flags or (contestant.only_forgot and may_recede)
 

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from statistics import fmean
 
-from runner.evaluation.answers.scores import RunScores, scoring_tokens
-from runner.evaluation.report.tables import duration
+from runner.evaluation.measures.scores import RunScores, scoring_tokens
+from runner.evaluation.report.tables import format_duration
 from runner.launch.claim import is_finished
 from runner.runs.race_record import RaceRecord, read_race
 from runner.sweep.executor import SweepJob
@@ -137,7 +137,7 @@ def report_cost(
     sentences = [
         f"The race trained on {record.tokens:,} tokens, and its answers and scores took {record.scoring_tokens:,}. "
         f"That is {share:.0%} of the {record.grid_tokens:,} that the full "
-        f"grid of {len(grid)} jobs would take to train. With loading, it took {duration(record.seconds)}."
+        f"grid of {len(grid)} jobs would take to train. With loading, it took {format_duration(record.seconds)}."
     ]
     if repeats:
         sentences.append(

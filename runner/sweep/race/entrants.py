@@ -11,7 +11,7 @@ from runner.config.storage import changed_keys
 from runner.core.errors import Refusal
 from runner.core.group import RowKind
 from runner.data.layouts.detection import UnfitMethod
-from runner.evaluation.collect import choose_task
+from runner.evaluation.answers.collect import choose_task
 from runner.methods.registry import METHODS
 from runner.specs.from_config import data_spec
 from runner.sweep.grid import Grid, check_job_count

@@ -14,10 +14,10 @@ from runner.config.sections.train import RaceConfig
 from runner.core.console import logging_to
 from runner.core.errors import Refusal, RunFailed
 from runner.core.signals import stop
-from runner.evaluation.best import link_choice, remove_link
 from runner.evaluation.comparison import compare
 from runner.evaluation.measures.estimates import MEASURES
-from runner.evaluation.report.tables import forgetting_text, print_table
+from runner.evaluation.record import link_choice, remove_link
+from runner.evaluation.report.tables import format_forgetting, print_table
 from runner.launch.claim import is_finished, locked
 from runner.runs.folder import RunFolder
 from runner.runs.race_record import Lane, RaceRecord
@@ -267,5 +267,5 @@ def _print_round(record: RaceRecord, lanes: Sequence[Lane]) -> None:
         outcome = "goes on"
         if lane.stopped:
             outcome = f"stops: {lane.stopped}"
-        table.append([lane.method, lane.label, value, gain, forgetting_text(lane.forgetting), outcome])
+        table.append([lane.method, lane.label, value, gain, format_forgetting(lane.forgetting), outcome])
     print_table(f"After round {record.round}, on the choosing prompts", table, left=(0, 1, 5))

@@ -8,11 +8,11 @@ from dataclasses import dataclass, replace
 
 from runner.config.sections.train import RaceConfig
 from runner.core.errors import Refusal, RunFailed
-from runner.evaluation.answers.judging import add_verdicts
-from runner.evaluation.answers.scores import RunScores
+from runner.evaluation.answers.judging import add_judge_rewards
 from runner.evaluation.entries import Entry
-from runner.evaluation.measures.estimates import OF_LOG_PROBS
-from runner.evaluation.options import Rules
+from runner.evaluation.measures.estimates import LOG_PROB_MEASURES
+from runner.evaluation.measures.scores import RunScores
+from runner.evaluation.options import RankingOptions
 from runner.evaluation.verdict.ranking import Ranking, rank
 from runner.launch.claim import is_finished
 from runner.runs.race_record import Lane, RaceRecord
@@ -44,7 +44,7 @@ class RoundSchedule:
     """
 
     def __init__(self, jobs: Sequence[SweepJob], by: str | None) -> None:
-        self._needs_log_probs = by in OF_LOG_PROBS
+        self._needs_log_probs = by in LOG_PROB_MEASURES
         self._has_epochs = all(job.epoch_steps for job in jobs)
         self._has_pairs = any(job.config.rl_method.row_kind == "pairs" for job in jobs)
         self._most_units = max((job.steps or 0) / self._steps_per_unit(job) for job in jobs)
@@ -121,7 +121,7 @@ class RaceState:
         self.token_budget = TokenBudget()
         self.schedule = RoundSchedule(sweep.jobs, config.by)
         self.record = RaceRecord(list(SHARES), budget_seconds=config.budget_seconds)
-        self.rules = Rules(by=config.by, allow_flagged=config.allow_flagged, retain_limit=sweep.retain_limit)
+        self.rules = RankingOptions(by=config.by, allow_flagged=config.allow_flagged, retain_limit=sweep.retain_limit)
         self._factory = sweep.factory
 
         self.settings: list[Setting] = []
@@ -194,7 +194,7 @@ class RaceState:
                 continue
 
             name = settings[barred].lane.name
-            limit = min(line.retain_limit for line in barred.contestant.lines if line.retain_limit)
+            limit = min(line.retain_limit for line in barred.contestant.models if line.retain_limit)
             weight = float(f"{RETRY_PENALTY / limit:.1g}")
             log.info("%s scores best and forgets too much, so it joins with %s=%g.", name, RETAIN_WEIGHT, weight)
             jobs = self.copy_jobs(settings[barred].jobs, RETAIN_WEIGHT, weight)
@@ -258,7 +258,7 @@ class RaceState:
         if not entries:
             return None
 
-        self.sweep.executor.warn_once(add_verdicts(entries, self.sweep.task))
+        self.sweep.executor.warn_once(add_judge_rewards(entries, self.sweep.task))
         ranking, *others = rank(entries, self.rules)
         if others:
             raise Refusal(
@@ -269,7 +269,7 @@ class RaceState:
 
         settings = {}
         for contestant in ranking.contestants:
-            setting = setting_by_name[contestant.lines[0].name]
+            setting = setting_by_name[contestant.models[0].name]
             is_barred = bool(contestant.flags) and not self.rules.allow_flagged
             settings[Standing(contestant, ranking.by, setting.ladder, setting.rate, is_barred)] = setting
         return ranking, {settings[standing]: standing for standing in bracket.best_first(list(settings))}

@@ -1,0 +1,313 @@
+"""What is known of a run on its held-out rows, and the file in the run folder that remembers it."""
+
+import json
+import logging
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from runner.config.credentials import redacted
+from runner.core.errors import Refusal
+from runner.core.files import atomic_write_if_ours
+from runner.core.urls import is_url
+from runner.core.user_code import code_digests
+from runner.evaluation.measures.grader import Grader
+from runner.evaluation.options import ScoringOptions
+from runner.evaluation.provenance import sources_digest, stored_inputs
+from runner.publishing.card.readme import CARD_NAME
+from runner.rewards.registry import RewardRegistry
+from runner.runs.folder import RunFolder
+from runner.specs.data import SourceSpec
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 2
+# Raise this when built-in rewards pay an answer differently, so that stored task rewards are computed again.
+REWARDS_VERSION = 2
+FILE_OPENING = r'\{\s*"format_version": \d+,\s*"key"'  # tells our file from a user's of the same name
+
+
+@dataclass(frozen=True)
+class Side:
+    """The scores of one answer that the data gives: either side of a pair, or a row's only answer."""
+
+    good: bool  # it is the chosen or a desirable answer
+    tokens: int
+    logp: float  # summed over its tokens; a reward model's score
+    start_logp: float
+    drift: float  # the sum over its tokens of |log-prob - the starting model's|
+
+
+@dataclass(frozen=True)
+class ScoredRow:
+    """One model's scores on one held-out row."""
+
+    prompt: str  # a hash of its text, as is the row's key: the same under every tokenizer
+    sides: list[Side]
+    reward: float | None = None  # of the model's own answer
+
+
+@dataclass(frozen=True)
+class Question:
+    """A held-out prompt that the models answer, with the answers that the data gives to it."""
+
+    text: str
+    chosen: list[str]
+    rejected: list[str]
+    columns: dict[str, Any] = field(default_factory=dict)  # the row's, where a judge will read them
+
+
+@dataclass(frozen=True)
+class Answer:
+    """A model's greedy answer."""
+
+    text: str
+    tokens: int
+    has_ended: bool  # False: it was cut off at the limit
+    opening: str = ""  # the start of it that the prompt holds, such as a chat template's <think>
+
+
+@dataclass(frozen=True)
+class ChangedAnswer:
+    """A prompt outside the task, with the start's answer and the trained model's."""
+
+    prompt: str
+    before: str
+    after: str
+    kl: float
+
+
+@dataclass(frozen=True)
+class Forgetting:
+    """How far a model has moved from its start on prompts outside the task."""
+
+    kl: float  # from the start, in nats for each token of the start's answers
+    default_limit: float
+    origin: str  # of the prompts, as in `Retained`
+    prompts: int
+    most_changed: list[ChangedAnswer] = field(default_factory=list)
+
+
+@dataclass
+class ModelScores:
+    """One model's scores and answers on the held-out rows."""
+
+    rows: dict[str, ScoredRow]  # by the row's key
+    answers: dict[str, Answer] = field(default_factory=dict)  # by prompt
+    forgetting: Forgetting | None = None
+
+
+@dataclass
+class RunScores:
+    """The scores of a run's model and of its start, with all else that ranking them needs."""
+
+    trained: ModelScores
+    start: ModelScores | None  # None for a reward model, whose head starts random
+    start_name: str  # empty for a whole model from elsewhere, which stands in for its own start
+    vocabulary: str  # a hash of the tokenizer's
+    questions: dict[str, Question]  # by prompt
+    held_out_rows: int  # including any that were not scored
+    notes: list[str]
+    grader: Grader | None = None
+    # The tokens that scoring computed, by a name for each piece of work. Runs that share a start share that name.
+    tokens: dict[str, int] = field(default_factory=dict)
+    start_identity: str = ""  # empty like `start_name`, and in scores that an earlier release stored
+
+    def has_same_start(self, other: "RunScores") -> bool:
+        """True if both runs started from one model. Where an identity was not stored, the names have to do."""
+        if self.start_identity and other.start_identity:
+            return self.start_identity == other.start_identity
+        return self.start_name == other.start_name
+
+
+def is_choosing(prompt: str) -> bool:
+    """True for the half of the prompts that winners are chosen on. They are reported on the other half.
+
+    It depends on the prompt's text alone.
+    """
+    return xxhash.xxh3_64_intdigest(prompt.encode()) % 2 == 0
+
+
+def write_scores(folder: RunFolder, options: ScoringOptions, scores: RunScores, pause: int | None = None) -> None:
+    """Store the scores of the finished run, or those at the step where a race has it `pause`."""
+    stored = {"format_version": FORMAT_VERSION, "key": _cache_key(folder, options, pause), **asdict(scores)}
+    try:
+        atomic_write_if_ours(_scores_file(folder, options, pause), json.dumps(stored, default=str), FILE_OPENING)
+    except OSError as error:
+        log.info("The scores of %s cannot be kept for next time: %s.", folder.path, error.strerror)
+
+
+def read_scores(folder: RunFolder, options: ScoringOptions, pause: int | None = None) -> RunScores | None:
+    """Return the stored scores, or None if they are absent, damaged, of another format or made with other options."""
+    try:
+        stored = json.loads(_scores_file(folder, options, pause).read_text(encoding="utf-8"))
+        key = json.dumps(redacted(json.loads(stored.pop("key"))))  # an earlier release stored a URL whole
+        if stored.pop("format_version") != FORMAT_VERSION or key != _cache_key(folder, options, pause):
+            return None
+        if stored["start"] and may_be_of_another_start(stored, folder):
+            return None
+        return _parse_run_scores(stored)
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, Refusal):
+        return None
+
+
+def read_first_format(folder: RunFolder) -> RunScores | None:
+    """Return the log-probs and rewards in a scores.json of format 1, if they are of the run's present final/."""
+    try:
+        stored = json.loads((folder.path / "scores.json").read_text(encoding="utf-8"))
+        stored_stamps = json.loads(stored["key"])[1][0]
+        stored_stamps = [stamp for stamp in stored_stamps if stamp[0] != CARD_NAME]
+        if stored["format_version"] != 1 or stored_stamps != file_stamps(folder.final):
+            return None
+        start = None
+        if stored["start"]:
+            start = ModelScores(_parse_rows(stored["start"]))
+        return RunScores(
+            trained=ModelScores(_parse_rows(stored["trained"])),
+            start=start,
+            start_name=stored["start_name"],
+            vocabulary=stored["vocabulary"],
+            questions={},
+            held_out_rows=stored["held_out_rows"],
+            notes=[],
+        )
+    except (OSError, ValueError, LookupError, TypeError):
+        return None
+
+
+def scoring_tokens(folder: RunFolder) -> dict[str, int]:
+    """Return the tokens that all the stored scores of a run took, by the name of each piece of work."""
+    tokens: dict[str, int] = {}
+    for file in sorted(folder.path.glob("scores*.json")):
+        try:
+            stored = json.loads(file.read_text(encoding="utf-8"))["tokens"]
+        except (OSError, ValueError, KeyError, TypeError):  # damaged, of the first format, or not ours
+            continue
+        for name, count in stored.items():
+            if name == "trained":  # unlike the work on a start, this is done anew for every file
+                tokens[str(file)] = count
+            else:
+                tokens[name] = count
+    return tokens
+
+
+def may_be_of_another_start(stored: dict[str, Any], folder: RunFolder) -> bool:
+    """True for stored results that an earlier release may have measured on the start of another run.
+
+    It stored no identity, and shared a start between runs that differed in their quantized layers or token rows.
+    """
+    if "start_identity" in stored:
+        return False
+    policy = folder.read_run().policy
+    lacks_rows_of_others = not policy.vocabulary.trains_unlearned_tokens
+    return policy.quantization.is_applied_on_load or folder.token_rows_file.exists() or lacks_rows_of_others
+
+
+def file_stamps(path: Path) -> list[Any]:
+    """Return the name, size and time of the file `path`, or of each file below it other than a model's card.
+
+    They change when a file does, and survive a copy that keeps times.
+    """
+    if path.is_file():
+        files = [path]
+    else:
+        files = sorted(file for file in path.rglob("*") if file.is_file())
+    return [[file.name, file.stat().st_size, int(file.stat().st_mtime)] for file in files if file.name != CARD_NAME]
+
+
+def _scores_file(folder: RunFolder, options: ScoringOptions, pause: int | None) -> Path:
+    """Return the file that holds the scores for these options."""
+    if pause is not None:  # two rounds of a short race can end at one step
+        return folder.path / f"scores-step-{pause}-prompts-{options.round_prompts}.json"
+    if options.data:
+        # After an edit of the data, the held-out rows cannot be scored again, so other rows must not take their place.
+        return folder.path / "scores-other-data.json"
+    return folder.path / "scores.json"
+
+
+def _cache_key(folder: RunFolder, options: ScoringOptions, pause: int | None) -> str:
+    """Return the text that changes whenever stored scores have to be computed again.
+
+    Scores are of the held-out rows as they were when first scored. Only files that options name are read again.
+    """
+    run = folder.read_run()
+    retain = options.retain
+    if not retain and run.retain.source:
+        retain = run.retain.source.path
+    rewards = options.task.rewards if options.task else []
+
+    files = _local_files([options.data or "", retain or "", *rewards])
+    stamps = [file_stamps(Path(file)) for file in files]
+    if options.data and is_url(options.data):  # its query, which may tell two files apart, is not stored
+        stamps.append([sources_digest([SourceSpec(path=options.data)])])
+    settings = redacted(asdict(options) | {"retain": retain})
+    if pause is not None:  # these scores outlive the checkpoint, and config.yaml changes with each round
+        return json.dumps([settings, stamps, stored_inputs(folder)])
+
+    if code_hashes := _reward_code_hashes(rewards, files):
+        stamps.append(code_hashes)
+    stamps.append(file_stamps(folder.final))
+    stamps.append([xxhash.xxh3_64_hexdigest(folder.config_file.read_bytes())])
+    if options.task:
+        settings["rewards_version"] = REWARDS_VERSION
+    settings["trust_code"] = options.trust_code and bool(run.plugins)
+    return json.dumps([settings, stamps])
+
+
+def _local_files(names: list[str]) -> list[str]:
+    """Return the local paths that these data sources and rewards name.
+
+    A judge's file is not among them, because its verdicts are not part of the scores.
+    """
+    files = []
+    for name in names:
+        if not name.startswith("/"):
+            continue
+        if ":" in name and not Path(name).exists():
+            files.append(name.rpartition(":")[0])  # a function's name, or a classifier's label, follows the colon
+        else:
+            files.append(name)
+    return files
+
+
+def _reward_code_hashes(rewards: list[str], known_files: list[str]) -> list[str]:
+    """Return hashes of the rewards' code beyond `known_files`: rewards named by module, and what rewards import."""
+    registry = RewardRegistry()
+    hashes = []
+    for reward in rewards:
+        if registry.is_code(reward) and not registry.judge_file(reward):
+            hashes += [digest for file, digest in code_digests(reward).items() if file not in known_files]
+    return hashes
+
+
+def _parse_run_scores(stored: dict[str, Any]) -> RunScores:
+    """Rebuild a run's scores from their JSON."""
+    scores = RunScores(**stored)
+    scores.trained = _parse_model_scores(stored["trained"])
+    scores.questions = {prompt: Question(**question) for prompt, question in stored["questions"].items()}
+    if stored["start"]:
+        scores.start = _parse_model_scores(stored["start"])
+    if stored["grader"]:
+        scores.grader = Grader(**stored["grader"])
+    return scores
+
+
+def _parse_model_scores(stored: dict[str, Any]) -> ModelScores:
+    """Rebuild one model's scores from their JSON."""
+    answers = {prompt: Answer(**answer) for prompt, answer in stored["answers"].items()}
+    scores = ModelScores(_parse_rows(stored), answers)
+    if forgetting := stored["forgetting"]:
+        changed = [ChangedAnswer(**answer) for answer in forgetting["most_changed"]]
+        scores.forgetting = Forgetting(**forgetting | {"most_changed": changed})
+    return scores
+
+
+def _parse_rows(stored: dict[str, Any]) -> dict[str, ScoredRow]:
+    """Rebuild the scored rows from the JSON of one model's scores."""
+    rows = {}
+    for key, row in stored["rows"].items():
+        sides = [Side(**side) for side in row["sides"]]
+        rows[key] = ScoredRow(row["prompt"], sides, row["reward"])
+    return rows
