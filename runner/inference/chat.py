@@ -25,43 +25,56 @@ HELP = (
     "/reset forgets the conversation, /undo its last exchange, /system TEXT sets the system turn, /exit or Ctrl-D "
     "leaves. Ctrl-C stops an answer. End a line with \\ to go on in the next."
 )
-MOST_TOOL_ROUNDS = 8
+MAX_TOOL_ROUNDS = 8
 
 
 def chat(
     path: Path, *, system: str | None = None, tools: Sequence[str] = (), trust_code: bool = False, **decoding: Any
 ) -> None:
-    """An entry of `tools` is a function, which is called, or a .json file of schemas, whose results the user types."""
-    how, answers = Decoding(**{"max_new_tokens": 1024, **decoding}), sys.stdout
+    """Talk to the saved model at `path` until the user leaves.
+
+    An entry of `tools` is a function, which is called, or a .json file of schemas, whose results the user types.
+    """
+    settings = Decoding(**{"max_new_tokens": 1024, **decoding})
+    out = sys.stdout  # it carries the answers only
     with logging_to(), redirect_stdout(sys.stderr):
         prompter = open_prompter(path, trust_code=trust_code)
         if not prompter.renderer.has_template:
             raise Refusal("This model has no chat template, so it cannot chat. `generate` lets it continue a text.")
         if not prompter.is_chat:
             log.warning("This model was trained on plain text, and a chat puts your words in its template.")
-        conversation = Conversation(prompter, how, answers, system, Tools(prompter, tools) if tools else None)
+        chat_tools = None
+        if tools:
+            chat_tools = Tools(prompter, tools)
+        conversation = Conversation(prompter, settings, out, system, chat_tools)
+
         log.info("%s", HELP)
-        while (said := _typed("> ", answers)) is not None and said.strip() not in ("/exit", "/quit"):
-            conversation.take(said)
+        while True:
+            text = _read_input("> ", out)
+            if text is None or text.strip() in ("/exit", "/quit"):
+                return
+            conversation.handle_input(text)
 
 
 class Tools:
+    """The tools that the model may call in a chat: Python functions, and schemas whose results the user types."""
+
     def __init__(self, prompter: Prompter, entries: Sequence[str]) -> None:
         from runner.rollout.tools import Toolbox
 
         schema_files = [entry for entry in entries if entry.lower().endswith(".json")]
         self.toolbox = Toolbox(GRPO(tools=[entry for entry in entries if entry not in schema_files]))
-        described = [schema for entry in schema_files for schema in _schemas(Path(entry))]
-        self.typed = {schema.get("function", {}).get("name") for schema in described}
+        described = [schema for entry in schema_files for schema in _read_schemas(Path(entry))]
+        self.answered_by_user = {schema.get("function", {}).get("name") for schema in described}
         self.schemas = [*self.toolbox.schemas, *described]
         prompter.renderer.check_tool_calls(prompter.stop_ids)
 
-    def result(self, name: str, arguments: dict[str, Any], out: TextIO) -> str | None:
-        """None when the user's input has ended."""
+    def call(self, name: str, arguments: dict[str, Any], out: TextIO) -> str | None:
+        """Return the result of one tool call, or None if the user was to type it and the input has ended."""
         from runner.rollout.tools import Session
 
-        if name in self.typed:
-            return _typed(printable(f"{name} returns> "), out)
+        if name in self.answered_by_user:
+            return _read_input(printable(f"{name} returns> "), out)
         session = Session(self.toolbox, lambda: False)
         try:
             result = session.call(name, arguments)[0]
@@ -72,13 +85,23 @@ class Tools:
 
 
 class Conversation:
-    def __init__(self, prompter: Prompter, how: Decoding, out: TextIO, system: str | None, tools: Tools | None) -> None:
-        self.prompter, self.how, self.out, self.system, self.tools = prompter, how, out, system, tools
-        self.exchanges: list[list[MessageDict]] = []  # each starts with a user's turn
-        self.context, self._answers = prompter.generator.context, 0
+    """The turns of a chat so far. It streams the model's answers to `out`."""
 
-    def take(self, said: str) -> None:
-        word, _, rest = said.strip().partition(" ")
+    def __init__(
+        self, prompter: Prompter, decoding: Decoding, out: TextIO, system: str | None, tools: Tools | None
+    ) -> None:
+        self.prompter = prompter
+        self.decoding = decoding
+        self.out = out
+        self.system = system
+        self.tools = tools
+        self.exchanges: list[list[MessageDict]] = []  # each starts with a user's turn
+        self.context = prompter.generator.context  # the most tokens that the model reads
+        self._answer_count = 0
+
+    def handle_input(self, text: str) -> None:
+        """Carry out a command, or add the user's turn and answer it."""
+        word, _, rest = text.strip().partition(" ")
         if word == "/reset":
             self.exchanges.clear()
         elif word == "/undo":
@@ -88,7 +111,7 @@ class Conversation:
         elif word.startswith("/") and word[1:].isalpha() and not rest:
             log.info("%s", HELP)
         elif word:
-            self.exchanges.append([{"role": "user", "content": said}])
+            self.exchanges.append([{"role": "user", "content": text}])
             try:
                 self._reply()
             except RowError as error:
@@ -96,22 +119,28 @@ class Conversation:
                 log.warning("That turn was not used: %s.", error)
 
     def _reply(self) -> None:
-        for _ in range(MOST_TOOL_ROUNDS):
-            prompt = self._prompt()
-            answer = self._stream(prompt)
-            self.exchanges[-1].append(turn := self._turn(prompt, answer))
+        """Add the model's answer to the last exchange, and go on for as long as it calls tools."""
+        for _ in range(MAX_TOOL_ROUNDS):
+            prompt = self._render_prompt()
+            answer = self._stream_answer(prompt)
+            turn = self._parse_answer(prompt, answer)
+            self.exchanges[-1].append(turn)
             if not (self.tools and turn.get("tool_calls")):
                 return
-            for function in (call["function"] for call in turn["tool_calls"]):
-                if (result := self.tools.result(function["name"], function["arguments"], self.out)) is None:
+            for call in turn["tool_calls"]:
+                function = call["function"]
+                result = self.tools.call(function["name"], function["arguments"], self.out)
+                if result is None:
                     raise RowError("a tool call got no result")
                 self.exchanges[-1].append({"role": "tool", "name": function["name"], "content": result})
-        log.warning("The model has called tools %d times in a row, and it is your turn.", MOST_TOOL_ROUNDS)
+        log.warning("The model has called tools %d times in a row, and it is your turn.", MAX_TOOL_ROUNDS)
 
-    def _prompt(self) -> Prompt:
-        """The oldest exchanges go until there is room to answer."""
-        arguments = {"tools": self.tools.schemas} if self.tools else None
-        room = min(self.how.max_new_tokens, self.context / 4)
+    def _render_prompt(self) -> Prompt:
+        """Return the conversation as a prompt. The oldest exchanges are forgotten until there is room to answer."""
+        arguments = None
+        if self.tools:
+            arguments = {"tools": self.tools.schemas}
+        room = min(self.decoding.max_new_tokens, self.context / 4)
         for first in range(len(self.exchanges)):
             turns = [turn for exchange in self.exchanges[first:] for turn in exchange]
             prompt = self.prompter.render(turns, chat=True, system=self.system, arguments=arguments)
@@ -126,27 +155,31 @@ class Conversation:
             )
         return prompt
 
-    def _stream(self, prompt: Prompt) -> Episode:
+    def _stream_answer(self, prompt: Prompt) -> Episode:
+        """Generate an answer and print it as it grows. Ctrl-C ends it early."""
         shown = ""
 
-        def show(episode: Episode, *, is_whole: bool = False) -> None:
+        def show(episode: Episode, *, is_finished: bool = False) -> None:
+            """Print the part of the answer that has not been shown yet."""
             nonlocal shown
             # A character may take several tokens, and a token's text may depend on the one before it.
             text = self.prompter.text(episode.ids)
-            text = text if is_whole else text.rstrip("\ufffd")
-            print(printable(text[len(shown) :]), end="\n" if is_whole else "", file=self.out, flush=True)
+            if not is_finished:
+                text = text.rstrip("\ufffd")
+            print(printable(text[len(shown) :]), end="\n" if is_finished else "", file=self.out, flush=True)
             shown = text
 
-        with _interruption() as interrupted:
+        with _catching_ctrl_c() as interrupted:
             callbacks = Callbacks(on_token=show, cancelled=interrupted.is_set)
-            (answer,) = self.prompter.answer([prompt], self.how, first=self._answers, callbacks=callbacks)
-        show(answer, is_whole=True)
-        self._answers += 1
+            (answer,) = self.prompter.answer([prompt], self.decoding, first=self._answer_count, callbacks=callbacks)
+        show(answer, is_finished=True)
+        self._answer_count += 1
         if answer.ending == "length":
-            log.warning("The answer was cut off. --max-new-tokens is %d.", self.how.max_new_tokens)
+            log.warning("The answer was cut off. --max-new-tokens is %d.", self.decoding.max_new_tokens)
         return answer
 
-    def _turn(self, prompt: Prompt, answer: Episode) -> MessageDict:
+    def _parse_answer(self, prompt: Prompt, answer: Episode) -> MessageDict:
+        """Return the answer as the assistant's turn, with its tool calls if the chat has tools."""
         from runner.rendering.parsing import MalformedCall
 
         if self.tools and not answer.cut_off:
@@ -160,31 +193,38 @@ class Conversation:
         return {"role": "assistant", "content": self.prompter.text(answer.ids)}
 
 
-def _schemas(file: Path) -> list[dict[str, Any]]:
+def _read_schemas(file: Path) -> list[dict[str, Any]]:
+    """Return the tool schemas in a JSON file."""
     try:
         return tools_of(json.loads(file.expanduser().read_bytes()))
     except (OSError, ValueError, RowError) as error:
         raise Refusal(f"--tool {file} is not a JSON list of tool schemas: {error}") from error
 
 
-def _typed(prompt: str, out: TextIO) -> str | None:
-    """One turn, or None at the end of the input. Only a terminal gets a prompt, and line editing."""
-    is_terminal, lines = sys.stdin.isatty(), list[str]()
+def _read_input(prompt: str, out: TextIO) -> str | None:
+    """Return what the user types, or None at the end of the input. A line that ends in a backslash is continued."""
+    is_terminal = sys.stdin.isatty()
     if is_terminal:
         with suppress(ImportError):
-            import readline  # noqa: F401
+            import readline  # noqa: F401  (importing it turns on line editing)
+    else:
+        prompt = ""
+
+    lines: list[str] = []
     try:
         with redirect_stdout(out if out.isatty() else sys.stderr):
-            while (line := input(("  " if lines else prompt) if is_terminal else "")).endswith("\\"):
+            line = input(prompt)
+            while line.endswith("\\"):
                 lines.append(line[:-1])
+                line = input("  " if is_terminal else "")
     except EOFError:
         return "\n".join(lines) or None
     return "\n".join([*lines, line])
 
 
 @contextmanager
-def _interruption() -> Iterator[threading.Event]:
-    """Ctrl-C sets the event instead of raising, so that the answer so far stays."""
+def _catching_ctrl_c() -> Iterator[threading.Event]:
+    """Yield an event that Ctrl-C sets instead of raising, so that the answer so far is kept."""
     event = threading.Event()
     if threading.current_thread() is not threading.main_thread():
         yield event

@@ -12,7 +12,7 @@ from dataclasses import replace
 from datetime import timedelta
 from itertools import islice
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, NamedTuple, TextIO
 
 from rich.progress import MofNCompleteColumn, Progress
 
@@ -21,7 +21,7 @@ from runner.core.errors import Refusal, RowError
 from runner.core.files import is_foreign
 from runner.core.prompt import Prompt
 from runner.core.wording import counted
-from runner.data.records import Place, Tally
+from runner.data.records import Tally
 from runner.data.sources import Source
 from runner.inference.prompting import PROMPT_KEYS, Decoding, Prompter, open_prompter
 from runner.rendering.messages import TextOrDicts, as_plain
@@ -31,13 +31,21 @@ from runner.specs.frozen import FrozenMap
 
 log = logging.getLogger(__name__)
 
-BATCH = 64  # prompts, whose answers are written together
-OPENING = r'\{"row": \d+, "prompt": '  # of a file of answers
+BATCH_SIZE = 64  # prompts, whose answers are written together
+ANSWERS_PATTERN = r'\{"row": \d+, "prompt": '  # how a file of answers begins
 # The keys of `data` that say how a file is read. The others are about training.
 READING_KEYS = (
     *("config", "split", "revision", "columns", "as_chat", "encoding", "text_unit", "skip_bad_rows", "max_rows"),
     *PROMPT_KEYS,
 )
+
+
+class PromptRow(NamedTuple):
+    """One row of the input file, ready to be answered."""
+
+    number: int
+    prompt: TextOrDicts  # as the output repeats it
+    rendered: Prompt
 
 
 def generate(
@@ -49,10 +57,14 @@ def generate(
     trust_code: bool = False,
     **decoding: Any,
 ) -> list[str]:
-    """A prompt is text or a list of turns. With `chat` left open, text becomes a user's turn if it did in training."""
-    how = Decoding(**decoding)
-    if not all(prompt.strip() if isinstance(prompt, str) else prompt for prompt in prompts):
-        raise Refusal("A prompt is empty. Give the model some text to answer.")
+    """Return the answer of the saved model at `path` to each prompt, which is text or a list of turns.
+
+    With `chat` left open, text becomes a user's turn if it did in training.
+    """
+    settings = Decoding(**decoding)
+    for prompt in prompts:
+        if not prompt or (isinstance(prompt, str) and not prompt.strip()):
+            raise Refusal("A prompt is empty. Give the model some text to answer.")
     with logging_to(), redirect_stdout(sys.stderr):  # standard output carries the answers only
         prompter = open_prompter(path, trust_code=trust_code)
         chat = prompter.choose_chat(chat, system)
@@ -61,9 +73,9 @@ def generate(
         except RowError as error:
             fix = "For plain text, remove --system and add --no-chat."
             raise Refusal(f"A prompt cannot be used: {error}. {fix}") from error
-        answers = prompter.answer(encoded, how)
+        answers = prompter.answer(encoded, settings)
         if any(answer.cut_off for answer in answers):
-            log.warning("An answer was cut off. --max-new-tokens is %d.", how.max_new_tokens)
+            log.warning("An answer was cut off. --max-new-tokens is %d.", settings.max_new_tokens)
     return [prompter.text(answer.ids) for answer in answers]
 
 
@@ -78,13 +90,19 @@ def generate_file(
     trust_code: bool = False,
     **decoding: Any,
 ) -> None:
-    """Writes a JSON line for each row of `source`, to `output` or standard output. `data` has that section's keys."""
-    how, data = Decoding(**decoding), dict(data or {})
-    if unread := [key for key in data if key not in READING_KEYS]:
-        raise Refusal(f"data.{unread[0]} has no effect on generate. It reads data.{', data.'.join(READING_KEYS)}.")
+    """Answer each row of `source`, and write a JSON line for it to `output` or to standard output.
+
+    `data` holds keys of the config's `data` section that say how `source` is read.
+    """
+    settings = Decoding(**decoding)
+    data = dict(data or {})
+    for key in data:
+        if key not in READING_KEYS:
+            raise Refusal(f"data.{key} has no effect on generate. It reads data.{', data.'.join(READING_KEYS)}.")
     if output and output.expanduser().resolve() == Path(source).expanduser().resolve():
         raise Refusal("--output would overwrite --input. Name another file.")
-    with _written(output) as lines, logging_to(), redirect_stdout(sys.stderr):
+
+    with _open_output(output) as out, logging_to(), redirect_stdout(sys.stderr):
         prompter = open_prompter(path, trust_code=trust_code)
         reading = data_spec_of_keys({**prompter.prompt_keys, **data, "path": source})
         if chat is None:
@@ -93,34 +111,43 @@ def generate_file(
         if chat is None and not as_chat:  # the run may have left it to each file's columns
             as_chat = prompter.data.sources[0].as_chat
         prompter.render_as(reading.rendering)
-        prompts = _source(reading, as_chat, prompter.data.sources[0].columns)
-        rows = _read(prompter, prompts, system, reading.sources[0].max_rows)
-        cut_off = 0
-        for start in _batches(len(rows), has_bar=console.is_terminal and not lines.isatty()):
-            batch = rows[start : start + BATCH]
-            answers = prompter.answer([rendered for _, _, rendered in batch], how, first=start)
-            for ((_, line), prompt, _), answer in zip(batch, answers, strict=True):
-                row = {"row": line, "prompt": prompt, "answer": prompter.text(answer.ids), "cut_off": answer.cut_off}
-                lines.write(_json_line(row))
-            lines.flush()
-            cut_off += sum(answer.cut_off for answer in answers)
-        if cut_off:
-            log.warning("%s cut off. --max-new-tokens is %d.", counted(cut_off, "answer"), how.max_new_tokens)
-        log.info("Wrote %s%s", counted(len(rows), "answer"), f" to {output}" if output else ".")
+
+        prompts = _open_source(reading, as_chat, prompter.data.sources[0].columns)
+        rows = _read_prompts(prompter, prompts, system, reading.sources[0].max_rows)
+        _write_answers(prompter, rows, settings, out)
+
+        ending = f" to {output}" if output else "."
+        log.info("Wrote %s%s", counted(len(rows), "answer"), ending)
 
 
-def _source(reading: DataSpec, as_chat: bool | None, of_training: Mapping[str, str | None]) -> Source:
-    """Return the file of prompts.
+def _write_answers(prompter: Prompter, rows: list[PromptRow], decoding: Decoding, out: TextIO) -> None:
+    """Answer the rows in batches, and write each batch as soon as it is done."""
+    cut_off = 0
+    for start in _batch_starts(len(rows), has_bar=console.is_terminal and not out.isatty()):
+        batch = rows[start : start + BATCH_SIZE]
+        answers = prompter.answer([row.rendered for row in batch], decoding, first=start)
+        for row, answer in zip(batch, answers, strict=True):
+            text = prompter.text(answer.ids)
+            out.write(_json_line({"row": row.number, "prompt": row.prompt, "answer": text, "cut_off": answer.cut_off}))
+        out.flush()
+        cut_off += sum(answer.cut_off for answer in answers)
+    if cut_off:
+        log.warning("%s cut off. --max-new-tokens is %d.", counted(cut_off, "answer"), decoding.max_new_tokens)
 
-    Unless its columns are named, it is read as the run named its own, as they are found, or as raw text to go on with.
+
+def _open_source(reading: DataSpec, as_chat: bool | None, training_columns: Mapping[str, str | None]) -> Source:
+    """Open the file of prompts with the columns that the user named, or else with the first guess that fits it.
+
+    The guesses are the run's own columns, those without its answers, the detected ones, and raw text to continue.
     """
-    spec = replace(reading.sources[0], as_chat=as_chat, max_rows=None)  # `_read` counts the rows
+    spec = replace(reading.sources[0], as_chat=as_chat, max_rows=None)  # `_read_prompts` counts the rows
     found = Source(spec, "prompts", reading.rendering)
     if spec.columns:
         return found
+
     answers = ("chosen", "rejected", "completion", "label", "margin", "winner")
-    for_prompts = {role: name for role, name in of_training.items() if role not in answers or name is None}
-    guesses: list[Mapping[str, str | None]] = [of_training, for_prompts, {}, {"prompt": "text"}]
+    for_prompts = {role: name for role, name in training_columns.items() if role not in answers or name is None}
+    guesses: list[Mapping[str, str | None]] = [training_columns, for_prompts, {}, {"prompt": "text"}]
     for columns in guesses:
         with suppress(Refusal):
             source = Source(replace(spec, columns=FrozenMap(columns)), "prompts", reading.rendering)
@@ -129,24 +156,25 @@ def _source(reading: DataSpec, as_chat: bool | None, of_training: Mapping[str, s
     return found
 
 
-def _read(
-    prompter: Prompter, source: Source, system: str | None, max_rows: int | None
-) -> list[tuple[Place, TextOrDicts, Prompt]]:
-    """All rows, so that a bad one is found before the first answer."""
-    rows, tally = [], Tally()
+def _read_prompts(prompter: Prompter, source: Source, system: str | None, max_rows: int | None) -> list[PromptRow]:
+    """Read and render all rows, so that a bad one is found before the first answer."""
+    rows = []
+    tally = Tally()
     for place, example in islice(source.examples(prompter.renderer.has_template, tally), max_rows):
         if not example.prompt:  # what is left of a row that was skipped
             continue
         try:
             rendered = prompter.render(example.prompt, chat=False, system=system, arguments=example.template_arguments)
-            if len(rendered) >= (context := prompter.generator.context):
+            context = prompter.generator.context
+            if len(rendered) >= context:
                 raise RowError(
                     f"its prompt has {len(rendered)} tokens, and the model reads {context} at most. Shorten it"
                 )
         except RowError as error:
             source.reject(place, error, tally)
         else:
-            rows.append((place, as_plain(example.prompt), rendered))
+            _, number = place
+            rows.append(PromptRow(number, as_plain(example.prompt), rendered))
     for note in source.notes(tally):
         log.info("%s", note)
     if not rows:
@@ -154,15 +182,16 @@ def _read(
     return rows
 
 
-def _batches(total: int, *, has_bar: bool) -> Iterator[int]:
-    """Where each starts. It shows the progress between them."""
+def _batch_starts(total: int, *, has_bar: bool) -> Iterator[int]:
+    """Yield the index at which each batch starts, and show the progress between batches."""
     began = time.monotonic()
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     with Progress(*columns, console=console, disable=not has_bar, redirect_stdout=False) as bar:
         task = bar.add_task("Answering", total=total)
-        for start in range(0, total, BATCH):
+        for start in range(0, total, BATCH_SIZE):
             yield start
-            bar.update(task, completed=(done := min(start + BATCH, total)))
+            done = min(start + BATCH_SIZE, total)
+            bar.update(task, completed=done)
             if not has_bar:
                 left = timedelta(seconds=round((time.monotonic() - began) / done * (total - done)))
                 log.info("Answered %d/%d, %s left", done, total, left)
@@ -174,8 +203,11 @@ def _json_line(row: dict[str, Any]) -> str:
 
 
 @contextmanager
-def _written(output: Path | None) -> Iterator[TextIO]:
-    """The file gets its name once it is whole. What was answered before a failure stays in NAME.partial."""
+def _open_output(output: Path | None) -> Iterator[TextIO]:
+    """Yield the stream for the answers: standard output, or NAME.partial, which is renamed once it is complete.
+
+    What was answered before a failure stays in NAME.partial.
+    """
     if output is None:
         yield sys.stdout
         return
@@ -204,12 +236,13 @@ def _written(output: Path | None) -> Iterator[TextIO]:
 
 
 def _refuse_foreign(path: Path, note: str = "") -> None:
-    if is_foreign(path, OPENING):
+    """Refuse to overwrite a file that `generate` did not write. `note` is added to the message."""
+    if is_foreign(path, ANSWERS_PATTERN):
         raise Refusal(f"{path} exists, and `generate` did not write it. Move it away, or name another --output.{note}")
 
 
 def _lock(file: TextIO, partial: Path, output: Path) -> None:
-    """Refuse if another command has the file. The system lets go of the lock when the file closes, or after a kill."""
+    """Lock the open `partial` file, or refuse if another command has it. Closing it or a kill frees the lock."""
     refusal = Refusal(f"Another command is writing to {output}. Wait for it, or name another --output.")
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -41,23 +41,27 @@ PROMPT_KEYS = ("chat_template_kwargs", "fold_system", "input_separator")
 
 @dataclass
 class Decoding:
+    """The user's settings for sampling answers. A temperature of 0 is greedy."""
+
     max_new_tokens: int = 256
     temperature: float = 0.0
     seed: int | None = None  # None: a new one
     top_p: float = 1.0
 
     def __post_init__(self) -> None:
+        """Refuse values that are out of range, and draw a seed if none was given."""
         if self.max_new_tokens < 1 or not 0 <= self.temperature < math.inf:
             raise Refusal("--max-new-tokens must be at least 1, and --temperature at least 0.")
         if self.seed is not None and not (self.temperature and 0 <= self.seed < 2**32):
             raise Refusal("--seed needs a --temperature above 0, and a value from 0 to 2^32 - 1.")
         if self.top_p != 1 and not (self.temperature and 0 < self.top_p < 1):
             raise Refusal("--top-p needs a --temperature above 0, and a value above 0 and at most 1.")
-        self.seed = secrets.randbits(32) if self.seed is None else self.seed
+        if self.seed is None:
+            self.seed = secrets.randbits(32)
 
 
 def open_prompter(path: Path, *, trust_code: bool) -> "Prompter":
-    """Refuses what is not a language model before anything slow is imported."""
+    """Return a `Prompter` for the saved model at `path`. A reward model is refused before anything slow is imported."""
     saved = open_finished(path, trust_code=trust_code)
     if saved.scalar_head:
         raise Refusal(f"{path} is a reward model, which scores text and writes none. Name a run of another method.")
@@ -82,12 +86,16 @@ class Prompter:
         self.trained = trained
         self.tokenizer = trained.tokenizer
         self._run = trained.saved.run
+
+        self._saved_settings: dict[str, Any] = {}
         file = trained.saved.path / PROMPTS_FILE
-        self._kept = read_json(file) if file.is_file() else {}
+        if file.is_file():
+            self._saved_settings = read_json(file)
         if self._run:
             self.data = trained.saved.resolved.data
         else:
-            self.data = data_spec_of_keys({key: self._kept[key] for key in PROMPT_KEYS if key in self._kept})
+            keys = {key: self._saved_settings[key] for key in PROMPT_KEYS if key in self._saved_settings}
+            self.data = data_spec_of_keys(keys)
         self.renderer = Renderer(self.tokenizer, self.data.rendering)
 
     @property
@@ -104,20 +112,20 @@ class Prompter:
         self.renderer = Renderer(self.tokenizer, rendering)
 
     def unload(self) -> None:
-        """Frees the weights' memory."""
+        """Free the weights' memory."""
         del self.generator, self.model
         gc.collect()
 
     def save(self, folder: Path) -> None:
         """Record in an export how its prompts are written."""
-        kept = {"chat": self.is_chat, **self.prompt_keys}
-        (folder / PROMPTS_FILE).write_text(json.dumps(kept, indent=2) + "\n", encoding="utf-8")
+        settings = {"chat": self.is_chat, **self.prompt_keys}
+        (folder / PROMPTS_FILE).write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
 
     @cached_property
     def is_chat(self) -> bool:
-        """Whether training put prompts in the chat template. A run that has not recorded it is asked for its data."""
+        """True if training put prompts in the chat template. If a run has not recorded that, its data is read."""
         if not self.tokenizer.chat_template or self._run is None:
-            return bool(self.tokenizer.chat_template and self._kept.get("chat", True))
+            return bool(self.tokenizer.chat_template and self._saved_settings.get("chat", True))
         known = trained_on_chats(self.data, self._run)
         if known is not None:
             return known
@@ -128,14 +136,16 @@ class Prompter:
             return True
 
     def local_examples(self) -> Iterator[Example]:
-        """Of the run's first source, unless that would take a download."""
+        """Yield the examples of the run's first source, or none if that would take a download."""
         spec = self.data.sources[0]
         if self._run and (spec.path == DEMO or Path(spec.path).is_absolute()):
             source = Source(spec, self.data.row_kind)
             yield from (example for _, example in source.examples(self.renderer.has_template, Tally()))
 
     def choose_chat(self, chat: bool | None, system: str | None) -> bool:
-        chat = (system is not None or self.is_chat) if chat is None else chat
+        """Return whether text prompts become chats. The user's `chat` decides, or else `system` or training does."""
+        if chat is None:
+            chat = system is not None or self.is_chat
         if system is not None and not chat:
             raise Refusal("--system is a turn of a chat. Remove it, or remove --no-chat.")
         if chat and not self.renderer.has_template:
@@ -156,32 +166,36 @@ class Prompter:
         if not self.renderer.has_template:
             raise Refusal("This model has no chat template, so it cannot read turns. Give each prompt as text.")
         turns = turns_of(prompt, "user", "the prompt")
-        opening = [] if system is None or turns[0].role == "system" else [Message("system", system)]
-        return self.renderer.render_prompt(opening + turns, arguments)
+        if system is not None and turns[0].role != "system":
+            turns = [Message("system", system), *turns]
+        return self.renderer.render_prompt(turns, arguments)
 
     @cached_property
     def model(self) -> Any:
+        """Return the model, which is loaded now if it has not been."""
         return self.trained.load()
 
     @cached_property
     def generator(self) -> Generator:
+        """Return the generator that runs the model."""
         from runner.rollout.frozen import frozen_generator
 
         return frozen_generator(self.model)
 
     @cached_property
     def stop_ids(self) -> list[int]:
+        """Return the tokens that end an answer."""
         return self.renderer.stop_ids(self.model.generation_config)
 
     def answer(
         self, prompts: Sequence[Prompt], decoding: Decoding, *, first: int = 0, callbacks: Callbacks | None = None
     ) -> list[Episode]:
-        """A sample depends on the seed and on its prompt's number, which counts from `first`."""
+        """Return one answer to each prompt. A sample depends on the seed and the prompt's number, from `first` on."""
         seed = decoding.seed or 0
         requests = [Request(prompt, seed=(seed, number)) for number, prompt in enumerate(prompts, first)]
         sampling = Sampling(self.stop_ids, decoding.max_new_tokens, decoding.temperature, decoding.top_p)
         return [episode for (episode,) in self.generator.generate(requests, sampling, callbacks)]
 
     def text(self, ids: Sequence[int]) -> str:
-
+        """Return the text of an answer's tokens."""
         return self.renderer.completion_text(ids, self.stop_ids)

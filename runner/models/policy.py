@@ -28,8 +28,8 @@ class PolicyLoader:
         self.spec = spec
         self.start = start
         self.tokenizer = tokenizer
-        folders = (Path(path) for path in (start.path, start.adapter) if path and Path(path).is_dir())
-        self._states = {folder: weight_file_stats(folder) for folder in folders}
+        folders = [Path(path) for path in (start.path, start.adapter) if path and Path(path).is_dir()]
+        self._file_stats = {folder: weight_file_stats(folder) for folder in folders}
 
     def load(self, device: torch.device | None, attention: str | None, recompute: RecomputeSpec | None = None) -> Any:
         """Return a new policy, with its token rows, its adapter and the gradient checkpointing of `recompute`."""
@@ -56,9 +56,12 @@ class PolicyLoader:
         return model
 
     def check_unchanged(self) -> None:
-        """Call after reading the files. The reference cache would file other weights' log-probs under these."""
-        for folder, state in self._states.items():
-            if weight_file_stats(folder) != state:
+        """Fail if the weight files have been written to since this loader was made. Call it after reading them.
+
+        Otherwise the reference cache would store other weights' log-probs under the identity of the first.
+        """
+        for folder, stats in self._file_stats.items():
+            if weight_file_stats(folder) != stats:
                 raise RunFailed(
                     f"The weights in {folder} were written to after this run began, and it has to read them again. "
                     "Put the earlier ones back if they have changed, and repeat the command."
@@ -66,7 +69,7 @@ class PolicyLoader:
 
 
 def _detach_from_files(model: nn.Module) -> None:
-    """On a CPU, transformers maps the files, so writing to those would change the model in the middle of the run."""
+    """Copy the tensors that transformers has mapped from files, or writing to those would change a running model."""
     for tensor in (*model.parameters(), *model.buffers()):
         # What torch allocated itself, as when it converted the dtype, is resizable.
         if type(tensor) in (nn.Parameter, torch.Tensor) and not tensor.untyped_storage().resizable():
@@ -82,25 +85,29 @@ def recompute_layers(model: Any, count: int | None, *, reentrant: bool) -> None:
         log.info("This model's own code recomputes all of its layers.")
         return
     plain.disable_input_require_grads()
-    trained = (index for index, layer in enumerate(layers) if _is_trained(layer))
-    lowest = 0 if _is_trained(plain.get_input_embeddings()) else next(trained, len(layers))
-    chosen = layers[lowest:][:count]
+    lowest = 0  # the backward pass stops at this layer
+    if not _is_trained(plain.get_input_embeddings()):
+        lowest = next((index for index, layer in enumerate(layers) if _is_trained(layer)), len(layers))
+    reached = layers[lowest:]
+    chosen = reached[:count]
     for layer in layers:
         layer.gradient_checkpointing = layer in chosen
     if reentrant and chosen:
-        chosen[0].register_forward_pre_hook(_start_the_graph)
-    why = (
-        "" if count is None or count >= len(layers) - lowest else " train.recomputed_layers=all would need less memory."
-    )
-    log.info("Checkpointing recomputes %d of %d layers.%s", len(chosen), len(layers), why)
+        chosen[0].register_forward_pre_hook(_require_input_grad)
+
+    advice = ""
+    if count is not None and count < len(reached):
+        advice = " train.recomputed_layers=all would need less memory."
+    log.info("Checkpointing recomputes %d of %d layers.%s", len(chosen), len(layers), advice)
 
 
 def _is_trained(module: nn.Module) -> bool:
+    """True if any of the module's parameters is trained."""
     return any(parameter.requires_grad for parameter in module.parameters())
 
 
-def _start_the_graph(layer: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...] | None:
-    """A reentrant checkpoint gives its weights no gradient unless an input wants one."""
+def _require_input_grad(layer: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    """Make the layer's input require a gradient. Without one, a reentrant checkpoint gives its weights none."""
     if not torch.is_grad_enabled() or inputs[0].requires_grad:
         return None
     return inputs[0].detach().requires_grad_(), *inputs[1:]

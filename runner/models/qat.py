@@ -23,9 +23,11 @@ log = logging.getLogger(__name__)
 
 
 def torchao_config(qat: QatSpec) -> Any:
+    """Return torchao's settings for the quantization that training prepares the model for."""
     from torchao.quantization import Int8DynamicActivationIntxWeightConfig, IntxWeightOnlyConfig, PerGroup
 
-    dtype, groups = getattr(torch, qat.weights), PerGroup(qat.group_size)
+    dtype = getattr(torch, qat.weights)
+    groups = PerGroup(qat.group_size)
     if qat.activations == "none":
         return IntxWeightOnlyConfig(weight_dtype=dtype, granularity=groups)
     return Int8DynamicActivationIntxWeightConfig(weight_dtype=dtype, weight_granularity=groups)
@@ -43,8 +45,9 @@ class FakeQuantization:
 
         if qat.start_step > total_steps:
             raise Refusal(f"qat.start_step={qat.start_step} is after the run's last step, {total_steps}. Lower it.")
-        self.start_step, self.active = qat.start_step, False
-        layers = _quantized_layers(model)
+        self.start_step = qat.start_step
+        self.active = False
+        layers = _layers_to_quantize(model)
         if not layers:
             raise Refusal("qat covers nn.Linear layers, and this model has none. Set qat.enabled=false.")
         for name, layer in layers.items():
@@ -53,25 +56,29 @@ class FakeQuantization:
                     f"qat.group_size={qat.group_size} does not divide the {layer.in_features} inputs of {name}. "
                     "Set it to a number that does."
                 )
+
         quantize_(model, QATConfig(torchao_config(qat), step="prepare"), filter_fn=lambda module, name: name in layers)
         self._adapter = next((module for module in model.modules() if isinstance(module, LoraLayer)), None)
         for module in model.modules():
             if isinstance(module, FakeQuantizedLinear):
-                module.register_forward_pre_hook(self._switch)
+                module.register_forward_pre_hook(self._switch_quantizers)
 
     def before_step(self, step: int) -> None:
+        """Switch fake quantization on if `step` has reached the start."""
         if step >= self.start_step and not self.active:
             log.info("Fake quantization is on from step %d.", step)
         self.active = step >= self.start_step
 
-    def _switch(self, layer: Any, inputs: Any) -> None:
+    def _switch_quantizers(self, layer: Any, inputs: Any) -> None:
+        """Enable the layer's fake quantizers only if this pass is the policy's. It runs before each forward pass."""
         adapter = self._adapter
         is_policy = adapter is None or (not adapter.disable_adapters and adapter.active_adapters == [TRAINED])
         for quantizer in filter(None, (layer.weight_fake_quantizer, layer.activation_fake_quantizer)):
             quantizer.enabled = self.active and is_policy
 
 
-def _quantized_layers(model: Any) -> dict[str, nn.Linear]:
+def _layers_to_quantize(model: Any) -> dict[str, nn.Linear]:
+    """Return the base's linear layers by name, without the head."""
     head = model.get_output_embeddings() or model.score
     return {
         name: module

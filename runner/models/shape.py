@@ -30,6 +30,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class LinearShape:
+    """The sizes of a linear layer, or of a stack of experts."""
+
     name: str
     inputs: int
     outputs: int
@@ -37,18 +39,21 @@ class LinearShape:
 
     @property
     def size(self) -> int:
+        """Return its number of weights."""
         return self.inputs * self.outputs * max(self.experts, 1)
 
 
 @dataclass(frozen=True)
 class TrainedWeights:
+    """How many parameters a run trains, and where its adapter sits."""
+
     parameters: int
     adapted: tuple[LinearShape, ...]  # the layers that have a LoRA adapter
 
 
 @dataclass(frozen=True)
 class ModelShape:
-    """Of the text model: a multimodal one's towers are not loaded."""
+    """The sizes of a text model, from which memory is estimated. A multimodal model's towers are not counted."""
 
     parameters: int
     embeddings: int  # parameters of the input embeddings and the head
@@ -77,25 +82,35 @@ class ModelShape:
     _trained: dict[object, TrainedWeights] = field(default_factory=dict, compare=False, repr=False)
 
     def base_parameters(self, scalar_head: bool) -> int:
-        return self.parameters - self.untied_head * scalar_head
+        """Return the number of parameters that are loaded. A scalar head takes the place of the language model's."""
+        if scalar_head:
+            return self.parameters - self.untied_head
+        return self.parameters
 
     def quantized(self, quantization: QuantizationSpec) -> list[LinearShape]:
+        """Return the layers that are held in fewer bits under these settings."""
+        if not (quantization.is_applied_on_load or self.stored_bits):
+            return []
         packs_stacks = quantization.is_4bit and not (quantization.libraries_choose_layers or self.is_prequantized)
-        is_quantized = quantization.is_applied_on_load or self.stored_bits
-        return [layer for layer in self.linears if is_quantized and (packs_stacks or not layer.experts)]
+        return [layer for layer in self.linears if packs_stacks or not layer.experts]
 
     def weight_bytes(self, quantization: QuantizationSpec, width: int, scalar_head: bool) -> float:
         """Return the size of the quantized base, with `width` bytes for each weight that is not quantized."""
-
-        def bytes_per_weight(layer: LinearShape) -> float:
-            if not quantization.is_4bit:
-                return (self.stored_bits or 8) / 8
-            return (
-                0.5 + ((2 if layer.experts else 1) if quantization.double_quant else 4) / BLOCK
-            )  # a scale for each block
-
-        saved = sum(layer.size * (width - bytes_per_weight(layer)) for layer in self.quantized(quantization))
+        layers = self.quantized(quantization)
+        saved = sum(layer.size * (width - self._bytes_per_weight(layer, quantization)) for layer in layers)
         return self.base_parameters(scalar_head) * width - saved
+
+    def _bytes_per_weight(self, layer: LinearShape, quantization: QuantizationSpec) -> float:
+        """Return what one quantized weight takes. In 4 bits, that includes its share of its block's scale."""
+        if not quantization.is_4bit:
+            return (self.stored_bits or 8) / 8
+        if not quantization.double_quant:
+            scale_bytes = 4
+        elif layer.experts:
+            scale_bytes = 2
+        else:
+            scale_bytes = 1
+        return 0.5 + scale_bytes / BLOCK
 
     def trained(self, policy: PolicySpec) -> TrainedWeights:
         """Return what the run trains, or refuse an adapter that training would refuse."""
@@ -110,7 +125,7 @@ class UnknownShape(Exception):
 
 
 def preset_config(path: str) -> dict[str, Any] | None:
-    """The sizes of a preset's model, for a machine that cannot fetch its config.json."""
+    """Return the bundled config of a preset's model, if any, for a machine that cannot fetch its config.json."""
     return json.loads(Path(__file__).with_name("presets.json").read_text(encoding="utf-8")).get(path)
 
 
@@ -118,7 +133,7 @@ def read_shape(start: BaseModelSpec, trust_remote_code: bool) -> ModelShape:
     """Return the sizes of the model in these files. Raises UnknownShape."""
     try:
         settings = AutoConfig.from_pretrained(start.path, revision=start.revision, trust_remote_code=trust_remote_code)
-        return _shape(settings, start, trust_remote_code)
+        return _measure_shape(settings, start, trust_remote_code)
     except Exception as error:  # any model's code can fail here
         log.debug("No sizes for %s", start.path, exc_info=True)
         cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
@@ -131,34 +146,66 @@ def preset_shape(path: str) -> ModelShape | None:
     settings = preset_config(path)
     if settings is None:
         return None
-    return _shape(AutoConfig.for_model(**settings, dtype="bfloat16"), BaseModelSpec(path=path), False)
+    return _measure_shape(AutoConfig.for_model(**settings, dtype="bfloat16"), BaseModelSpec(path=path), False)
 
 
-def _shape(config: Any, start: BaseModelSpec, trust_remote_code: bool) -> ModelShape:
+def _mean_setting(text_config: Any, *names: str, default: int = 0) -> int:
+    """Return the first of the named settings that every layer has. Where the layers differ, it is their mean."""
+    layer_configs = [text_config]
+    if text_config.is_heterogeneous:
+        layer_configs = list(text_config.per_layer_config)
+    for name in names:
+        values: list[Any] = [getattr(layer, name, None) for layer in layer_configs]
+        if all(isinstance(value, int) and value for value in values):
+            return sum(values) // len(values)
+    return default
+
+
+def _measure_shape(config: Any, start: BaseModelSpec, trust_remote_code: bool) -> ModelShape:
+    """Build the model of transformers' `config` without weights, and return its sizes."""
     stored_width = getattr(config.dtype, "itemsize", 4)
     quantization = getattr(config, "quantization_config", None) or {}
     model = empty_model(config, own_code=trust_remote_code)
-    text, head, embeddings = config.get_text_config(), model.get_output_embeddings(), model.get_input_embeddings()
+    text = config.get_text_config()
     linears = tuple(linear_shape(model, layer) for layer in quantized_layers(model, []))
-    per_layer = list(text.per_layer_config) if text.is_heterogeneous else [text]
 
-    def setting(*names: str, default: int = 0) -> int:
-        """The mean, where the layers differ."""
-        for name in names:
-            values = [getattr(layer, name, None) for layer in per_layer]
-            if all(isinstance(value, int) and value for value in values):
-                return sum(values) // len(values)  # type: ignore[arg-type]
-        return default
+    # Attention.
+    hidden = text.hidden_size
+    layers = text.num_hidden_layers
+    heads = _mean_setting(text, "num_attention_heads", default=1)
+    head_width = _mean_setting(text, "head_dim", default=hidden // heads)
+    query = heads * head_width
+    key = _mean_setting(text, "num_key_value_heads", default=heads) * head_width
 
-    hidden, layers, heads = text.hidden_size, text.num_hidden_layers, setting("num_attention_heads", default=1)
-    head_width = setting("head_dim", default=hidden // heads)
-    query, key = heads * head_width, setting("num_key_value_heads", default=heads) * head_width
-    routed = setting("num_experts_per_tok", "top_k_experts") * bool(setting(*EXPERT_COUNT_KEYS))
-    dense = setting("intermediate_size", "n_inner", "ffn_dim", default=4 * hidden)
-    intermediate = routed * setting("moe_intermediate_size", default=dense) or dense
+    # The MLP, or the experts that one token is routed to.
+    routed = 0
+    if _mean_setting(text, *EXPERT_COUNT_KEYS):
+        routed = _mean_setting(text, "num_experts_per_tok", "top_k_experts")
+    intermediate = _mean_setting(text, "intermediate_size", "n_inner", "ffn_dim", default=4 * hidden)
+    if routed:
+        intermediate = routed * _mean_setting(text, "moe_intermediate_size", default=intermediate)
+    intermediate += _mean_setting(text, "shared_expert_intermediate_size")
+
+    # Norms, without the last one, which is in no layer.
     norms = [name.rpartition(".")[2] for name, module in model.named_modules() if "Norm" in type(module).__name__]
-    mixers = [module for module in model.modules() if any(isinstance(one, nn.Conv1d) for one in module.children())]
-    untied_head = 0 if head.weight is embeddings.weight else head.weight.numel()
+    norm_widths = {"q_norm": query, "k_norm": key}
+    normed = (sum(norm_widths.get(name, hidden) for name in norms) - hidden) // layers
+
+    # Recurrent and convolution layers, which are known by their convolutions.
+    mixers = []
+    mixer_channels = 0
+    for module in model.modules():
+        convolutions = [child for child in module.children() if isinstance(child, nn.Conv1d)]
+        if convolutions:
+            mixers.append(module)
+            mixer_channels += sum(convolution.in_channels for convolution in convolutions)
+
+    head = model.get_output_embeddings()
+    embeddings = model.get_input_embeddings()
+    untied_head = 0
+    if head.weight is not embeddings.weight:
+        untied_head = head.weight.numel()
+
     return ModelShape(
         parameters=sum(parameter.numel() for parameter in model.parameters()),
         embeddings=embeddings.weight.numel() + untied_head,
@@ -170,17 +217,15 @@ def _shape(config: Any, start: BaseModelSpec, trust_remote_code: bool) -> ModelS
         heads=heads,
         query=query,
         key=key,
-        intermediate=intermediate + setting("shared_expert_intermediate_size"),
-        normed=(sum({"q_norm": query, "k_norm": key}.get(name, hidden) for name in norms) - hidden) // layers,
+        intermediate=intermediate,
+        normed=normed,
         is_gated=any("gate" in name for name, _ in model.named_parameters()),
         has_experts=routed > 0,
         has_unknown_experts=has_unknown_experts(model),
         stored_width=stored_width,
         stored_bits=quantization.get("bits"),
         attention_layers=max(layers - len(mixers), 0),
-        mixer_channels=sum(
-            one.in_channels for mixer in mixers for one in mixer.children() if isinstance(one, nn.Conv1d)
-        ),
+        mixer_channels=mixer_channels,
         has_scans=any(hasattr(mixer, "A_log") for mixer in mixers),
         routed=routed,
         is_prequantized=bool(kept_quantization({"quantization_config": quantization})),
@@ -190,48 +235,62 @@ def _shape(config: Any, start: BaseModelSpec, trust_remote_code: bool) -> ModelS
 
 
 def linear_shape(model: Any, layer: Layer) -> LinearShape:
+    """Return the sizes of one of the model's linear layers or stacks."""
     if layer.parameter:
         owner, _, name = layer.parameter.rpartition(".")
         experts, inputs, outputs = stack_sizes(model.get_submodule(owner), name)
         return LinearShape(layer.name, inputs, outputs, experts)
     module = model.get_submodule(layer.name)
-    return LinearShape(
-        layer.name, *(module.weight.shape if isinstance(module, Conv1D) else reversed(module.weight.shape))
-    )
+    if isinstance(module, Conv1D):
+        inputs, outputs = module.weight.shape
+    else:
+        outputs, inputs = module.weight.shape
+    return LinearShape(layer.name, inputs, outputs)
 
 
 def count_trained(settings: Any, policy: PolicySpec, start: BaseModelSpec) -> TrainedWeights:
-    """`settings` is transformers' config of the model."""
-    adapter, scalar_head = policy.adapter, policy.scalar_head
-    own_code = policy.source.trust_remote_code
+    """Return what the run trains in the model whose transformers config is `settings`."""
+    adapter = policy.adapter
     model = empty_model(
-        settings, scalar_head=scalar_head, own_code=own_code, libraries_choose=adapter.libraries_choose_layers
+        settings,
+        scalar_head=policy.scalar_head,
+        own_code=policy.source.trust_remote_code,
+        libraries_choose=adapter.libraries_choose_layers,
     )
-    if (
-        start.adapter
-        and start.strict_adapter
-        and lacks_towers(model)
-        and StoredAdapter(start.adapter, model).changes_towers
-    ):
-        # Its part for the towers is not needed until the model is saved, which is too late to refuse it.
-        whole_model = empty_model(settings, scalar_head=scalar_head, own_code=own_code, towers=True)
-        with torch.device("meta"), warnings.catch_warnings(action="ignore"):
-            StoredAdapter(start.adapter, whole_model).put_on(whole_model)
+    _check_adapter_fits_towers(model, settings, policy, start)
     if not adapter.is_lora or adapter.libraries_choose_layers or start.adapter:
-        return _by_adapting(model, policy, start)
-    layers, whole = choose_layers(model, adapter)
+        return _count_by_adapting(model, policy, start)
+    layers, full_modules = choose_layers(model, adapter)
     if any(layer.role not in ("linear", "expert") for layer in layers):
-        return _by_adapting(model, policy, start)
+        return _count_by_adapting(model, policy, start)
+
     # The usual case is worked out, because peft takes seconds to adapt a large model.
     adapted = tuple(linear_shape(model, layer) for layer in layers)
-    count = sum(adapter.rank * (one.inputs + one.outputs) * max(one.experts, 1) for one in adapted)
-    count += sum(one.outputs for one in adapted) * adapter.has_magnitudes
-    for name in {*whole, *["score"] * scalar_head}:
+    count = sum(adapter.rank * (layer.inputs + layer.outputs) * max(layer.experts, 1) for layer in adapted)
+    if adapter.has_magnitudes:
+        count += sum(layer.outputs for layer in adapted)
+    fully_trained = set(full_modules)
+    if policy.scalar_head:
+        fully_trained.add("score")
+    for name in fully_trained:
         count += sum(parameter.numel() for parameter in model.get_submodule(name).parameters())
     return TrainedWeights(count, adapted)
 
 
-def _by_adapting(model: Any, policy: PolicySpec, start: BaseModelSpec) -> TrainedWeights:
+def _check_adapter_fits_towers(model: Any, settings: Any, policy: PolicySpec, start: BaseModelSpec) -> None:
+    """Refuse a starting adapter whose weights for the towers do not fit. Otherwise only saving would find out."""
+    if not (start.adapter and start.strict_adapter and lacks_towers(model)):
+        return
+    if not StoredAdapter(start.adapter, model).changes_towers:
+        return
+    own_code = policy.source.trust_remote_code
+    multimodal = empty_model(settings, scalar_head=policy.scalar_head, own_code=own_code, towers=True)
+    with torch.device("meta"), warnings.catch_warnings(action="ignore"):
+        StoredAdapter(start.adapter, multimodal).put_on(multimodal)
+
+
+def _count_by_adapting(model: Any, policy: PolicySpec, start: BaseModelSpec) -> TrainedWeights:
+    """Put the run's adapter on the empty model as training would, and count what then needs a gradient."""
     if start.adapter:
         fit_to_adapter(model, None, start.adapter)
     with torch.device("meta"), warnings.catch_warnings(action="ignore"):

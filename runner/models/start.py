@@ -42,9 +42,9 @@ def find_start(policy: PolicySpec, plugins: Plugins | None = None) -> BaseModelS
 
     # An adapter trained on top of a fully tuned run has that run's weights as its base.
     earlier = saved.policy
-    their_base = saved.adapter.get("base_model_name_or_path")
-    if their_base and earlier.source.init_from is not None and not same_model(their_base, source.path):
-        start = replace(start, path=their_base, revision=saved.adapter.get("revision"))
+    adapter_base = saved.adapter.get("base_model_name_or_path")
+    if adapter_base and earlier.source.init_from is not None and not same_model(adapter_base, source.path):
+        start = replace(start, path=adapter_base, revision=saved.adapter.get("revision"))
 
     rounded_as = None
     if policy.adapter.trains_base and earlier.quantization.is_applied_on_load and source.continues_exactly:
@@ -54,12 +54,13 @@ def find_start(policy: PolicySpec, plugins: Plugins | None = None) -> BaseModelS
         rounded_as=rounded_as,
         adapter=saved.path,
         strict_adapter=source.continues_exactly,
-        adapter_gets_new_layers=_layers(policy.adapter) not in (DEFAULT_LAYERS, _layers(earlier.adapter)),
+        adapter_gets_new_layers=_layer_settings(policy.adapter)
+        not in (DEFAULT_LAYERS, _layer_settings(earlier.adapter)),
     )
     return pin_to_run(start, saved.run)
 
 
-def _layers(adapter: AdapterSpec) -> tuple[object, ...]:
+def _layer_settings(adapter: AdapterSpec) -> tuple[object, ...]:
     """Return the settings that choose an adapter's layers."""
     return adapter.targets, adapter.experts, adapter.full_modules
 
@@ -96,9 +97,9 @@ def find_saved(saved: SavedModel) -> BaseModelSpec:
 
 
 def pin_to_run(base: BaseModelSpec, run: RunFolder | None) -> BaseModelSpec:
-    """Hold a base to the weights that `run` was trained on: a hub model to its commit, and a folder to its hash.
+    """Return `base` pinned to the weights that `run` was trained on, since an adapter means nothing on others.
 
-    An adapter means nothing on other weights.
+    A hub model gets that commit, and a folder whose hash has changed is refused.
     """
     if run is None or not run.inputs_file.exists() or base.unconverted_checkpoint:
         return base

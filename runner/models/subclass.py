@@ -10,27 +10,30 @@ _NOT_PART_OF_THE_FUNCTION = ("__init__", "extra_repr")
 
 
 def mix_in(module: nn.Module, mixin: type) -> None:
+    """Put the methods of `mixin` in front of the module's own. It takes the place of any earlier mixin."""
     if not isinstance(module, mixin):
         module.__class__ = _subclass(original_class(module), mixin)
 
 
 @cache
 def _subclass(original: type, mixin: type) -> type:
+    """Return the class that combines `mixin` with `original`."""
     # The name stays, because transformers and accelerate find layers by it.
     return type(original.__name__, (mixin, original), {"unfused_class": original, "__module__": mixin.__module__})
 
 
 def original_class(module: nn.Module) -> type:
+    """Return the class that the module had before `mix_in`."""
     return vars(type(module)).get("unfused_class", type(module))
 
 
 def has_patched_forward(module: nn.Module) -> bool:
-    """Whether something, such as accelerate's offloading, has replaced `forward` on the instance."""
+    """True if something, such as accelerate's offloading, has replaced `forward` on the instance."""
     return "forward" in vars(module)
 
 
 def computes_like(module: nn.Module, template: type) -> bool:
-    """Whether the module's methods are the template's, instruction for instruction.
+    """True if the module's methods are the template's, instruction for instruction.
 
     transformers generates most models' blocks as copies of a few, so this recognizes them without a list of
     names, and refuses a look-alike that adds a clamp or a multiplier.
@@ -40,6 +43,7 @@ def computes_like(module: nn.Module, template: type) -> bool:
 
 @cache
 def _methods(cls: type) -> dict[str, tuple[object, ...]]:
+    """Return the instructions of each method that the class itself defines and that affects its output."""
     return {
         name: _instructions(method.__code__)
         for name, method in vars(cls).items()
@@ -48,4 +52,5 @@ def _methods(cls: type) -> dict[str, tuple[object, ...]]:
 
 
 def _instructions(code: CodeType) -> tuple[object, ...]:
+    """Return a function's bytecode, with the names and the constants that it uses."""
     return code.co_code, code.co_names, code.co_consts

@@ -48,7 +48,7 @@ class TrainedModel:
 
     @classmethod
     def from_saved(cls, saved: SavedModel, *, trust_code: bool) -> "TrainedModel":
-        """Do the same for what `open_finished` has returned. With `trust_code`, the run's plugins are set up."""
+        """Open what `open_finished` has returned, like `open`. With `trust_code`, the run's plugins are set up."""
         plugins = Plugins()
         if trust_code:
             plugins = Plugins(thaw(saved.resolved.plugins))
@@ -131,11 +131,11 @@ class TrainedModel:
         if dtype is None:
             dtype = here.compute_dtype
         options = LoadOptions(dtype=DTYPES[dtype], scalar_head=self.saved.scalar_head, seed=self.policy.seed)
-        _check_room(base, options.scalar_head, device, dtype)
+        _check_memory(base, options.scalar_head, device, dtype)
         return load_base(base, options, device, self.tokenizer)
 
 
-def _check_room(base: BaseModelSpec, scalar_head: bool, device: torch.device, dtype: str) -> None:
+def _check_memory(base: BaseModelSpec, scalar_head: bool, device: torch.device, dtype: str) -> None:
     """Refuse a model that is too large. On a login node, the system would kill the process without a word."""
     try:
         shape = read_shape(base, base.trust_remote_code)

@@ -67,8 +67,9 @@ def _layer_settings(
 ) -> dict[str, Any]:
     """Return the arguments of LoraConfig that say which layers are adapted, and which are trained whole."""
     if stored and not start.adapter_gets_new_layers:
-        whole = [name for name in stored.settings.modules_to_save or () if name not in SCALAR_HEADS]
-        return {key: getattr(stored.settings, key) for key in LAYER_SETTINGS} | {"modules_to_save": whole or None}
+        settings = {key: getattr(stored.settings, key) for key in LAYER_SETTINGS}
+        full_modules = [name for name in stored.settings.modules_to_save or () if name not in SCALAR_HEADS]
+        return settings | {"modules_to_save": full_modules or None}
     if not adapter.libraries_choose_layers:
         return peft_targets(model, *choose_layers(model, adapter))
     if adapter.targets:
@@ -86,6 +87,7 @@ def with_adapter(model: Any, policy: PolicySpec, start: BaseModelSpec) -> Any:
             model.requires_grad_(True)
         freeze(model, policy.adapter)
         return model
+
     stored = None
     if start.adapter:
         stored = StoredAdapter(start.adapter, model, strict=start.strict_adapter)
@@ -93,29 +95,30 @@ def with_adapter(model: Any, policy: PolicySpec, start: BaseModelSpec) -> Any:
     import_gptqmodel_quietly()  # before the seed is set, in case the import draws random numbers
     torch.manual_seed(policy.seed)
     try:
-        with adapting_experts(model), _targets_kept(settings):
+        with adapting_experts(model), _keeping_targets(settings):
             model = peft_model(model, settings)
     except ValueError as error:
         raise Refusal(f"adapter={policy.adapter.name} does not fit {policy.source.path}: {error}") from error
+
     for parameter in model.parameters():
         if parameter.requires_grad:  # peft leaves a scalar head in the base's dtype
             parameter.data = parameter.data.float()
-    mix_in(model, _AddsFaithfulCopies)
+    mix_in(model, _SameLayersForEveryAdapter)
     if stored:
-        stored.continue_in(model, has_own_layers=start.adapter_gets_new_layers)
+        stored.continue_in(model, has_new_layers=start.adapter_gets_new_layers)
     return model
 
 
 @contextmanager
-def _targets_kept(settings: Any) -> Iterator[None]:
-    """peft shortens a long list of targets, to names that it would take for the experts' too when it loads them."""
+def _keeping_targets(settings: Any) -> Iterator[None]:
+    """Undo peft's shortening of a long list of targets, to names that it would take for the experts' too on loading."""
     targets = getattr(settings, "target_modules", None)
     yield
     if isinstance(targets, set) and len(targets) >= SHORTENED_FROM:
         settings.target_modules = targets
 
 
-class _AddsFaithfulCopies(nn.Module):
+class _SameLayersForEveryAdapter(nn.Module):
     """A PEFT model whose second adapter covers the layers of the first, as a reference must.
 
     For some model types peft takes `gate_proj` to mean the experts' stack, unless it finds a bare linear layer of that
@@ -123,10 +126,12 @@ class _AddsFaithfulCopies(nn.Module):
     """
 
     def add_adapter(self: Any, adapter_name: str, peft_config: Any, **options: Any) -> None:
+        """Add an adapter with the model's type hidden from peft."""
         config = self.get_base_model().config
-        model_type, config.model_type = config.model_type, ""
+        model_type = config.model_type
+        config.model_type = ""
         try:
-            with _targets_kept(peft_config):
+            with _keeping_targets(peft_config):
                 super().add_adapter(adapter_name, peft_config, **options)  # type: ignore[misc]
         finally:
             config.model_type = model_type
@@ -142,7 +147,7 @@ def with_saved_adapter(model: Any, folder: Path | None, *, strict: bool = True) 
 
 
 def with_mergeable_adapter(model: Any, folder: Path, *, strict: bool = True) -> Any:
-    """Like `with_saved_adapter`, with peft's own layers throughout, which leave nothing behind when they are merged."""
+    """Return the model with a saved adapter in peft's own layers, which leave nothing behind when they are merged."""
     stored = StoredAdapter(folder, model, strict=strict)
     if strict:
         check_mergeable(vars(stored.settings), folder)
@@ -155,7 +160,9 @@ def with_merged_adapter(model: Any, folder: Path, *, strict: bool = True) -> Any
     """Return the model with the adapter folded into its weights. One without data gets the same parameters."""
     adapted = with_mergeable_adapter(model, folder, strict=strict)
     with refusing_merge_errors(folder):
-        return adapted.merge_and_unload() if is_materialized(model) else adapted.unload()
+        if is_materialized(model):
+            return adapted.merge_and_unload()
+        return adapted.unload()
 
 
 @contextmanager
@@ -173,11 +180,12 @@ def refusing_merge_errors(folder: Path) -> Iterator[None]:
 
 
 def _untie_adapted_embeddings(model: Any) -> None:
-    """Before a merge: an adapter on the head must not reach the embeddings tied to it, nor the reverse.
+    """Untie the head from the embeddings if either is adapted, so that merging into one does not change the other.
 
     It comes after the adapter is put on, because peft reads some adapters differently where the two are tied.
     """
-    head, embeddings = model.get_output_embeddings(), model.get_input_embeddings()
+    head = model.get_output_embeddings()
+    embeddings = model.get_input_embeddings()
     if head is None or _base_layer(head).weight is not _base_layer(embeddings).weight:
         return
     layers = (head, embeddings)
@@ -186,13 +194,18 @@ def _untie_adapted_embeddings(model: Any) -> None:
     if all(isinstance(layer, ModulesToSaveWrapper) for layer in layers) and head.weight is embeddings.weight:
         return  # one trained copy serves as both
     _base_layer(head).weight = nn.Parameter(_base_layer(head).weight.clone(), requires_grad=False)
-    model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+    model.config.tie_word_embeddings = False
+    model.config.get_text_config().tie_word_embeddings = False
 
 
 def _base_layer(layer: Any) -> Any:
     """Return the model's own layer inside any of peft's wrappers."""
-    return layer.get_base_layer() if isinstance(layer, BaseTunerLayer) else getattr(layer, "original_module", layer)
+    if isinstance(layer, BaseTunerLayer):
+        return layer.get_base_layer()
+    return getattr(layer, "original_module", layer)
 
 
 def virtual_tokens(model: Any) -> int:
-    return getattr(getattr(model, "active_peft_config", None), "num_virtual_tokens", None) or 0
+    """Return how many tokens prompt tuning puts before each sequence, which is 0 for any other model."""
+    settings = getattr(model, "active_peft_config", None)
+    return getattr(settings, "num_virtual_tokens", None) or 0

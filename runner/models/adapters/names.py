@@ -32,41 +32,52 @@ class AdapterNames:
         self._model = model
         self._towers = tower_names(model)
         self._parts = [*text_module_names(model), *self._towers]
-        self._from_text_only = {plain: own for own, plain in text_only_names(model).items()}
-        conversions = get_model_conversion_mapping(model) if self._parts else []
-        self._renamings = [each for each in conversions if isinstance(each, WeightRenaming)]
+        self._from_text_only = {text_only: name for name, text_only in text_only_names(model).items()}
+        self._renamings = []
+        if self._parts:
+            transforms = get_model_conversion_mapping(model)
+            self._renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
 
-    def own_name(self, name: str) -> str:
+    def _translate_name(self, name: str) -> str:
         """Return the model's name for a module or a weight. A name that cannot be placed stays as it is."""
         # Some of transformers' patterns end in a dot.
         converted = rename_source_key(f"{name}.", self._renamings, [])[0].removesuffix(".")
-        candidates = (name, converted, replace_prefix(name, self._from_text_only))
-        return next((each for each in candidates if is_inside(each, self._parts)), name)
+        for candidate in (name, converted, replace_prefix(name, self._from_text_only)):
+            if is_inside(candidate, self._parts):
+                return candidate
+        return name
 
     def translate(self, settings: Any, weights: dict[str, Tensor]) -> dict[str, Tensor]:
         """Return the weights under the model's names, and change the names in peft's `settings` to match."""
         if not self._parts:
             return weights
-        keys = {key: PREFIX + self.own_name(key.removeprefix(PREFIX)) for key in weights if key.startswith(PREFIX)}
+        keys = {
+            key: PREFIX + self._translate_name(key.removeprefix(PREFIX)) for key in weights if key.startswith(PREFIX)
+        }
         if all(old == new for old, new in keys.items()):
             return weights
-        self._translate_settings(
-            settings, {owning_module(old): owning_module(new) for old, new in keys.items() if ".lora_" in old}
-        )
+
+        adapted = {owning_module(old): owning_module(new) for old, new in keys.items() if ".lora_" in old}
+        self._translate_settings(settings, adapted)
         translated = {keys.get(key, key): value for key, value in weights.items()}
         if len(translated) < len(weights):
             raise ValueError("it holds a layer's weights twice, under two names")
         return translated
 
     def _translate_settings(self, settings: Any, adapted: dict[str, str]) -> None:
-        """`adapted` has the stored name and the model's name of each layer with LoRA."""
+        """Change the names in peft's `settings`. `adapted` maps each LoRA layer's stored name to the model's."""
         for key in ("target_modules", "target_parameters", "modules_to_save"):
             names = getattr(settings, key, None)
             if isinstance(names, list | set):
-                setattr(settings, key, type(names)(self._own_target(name) for name in names))
-        if isinstance(rows := getattr(settings, "trainable_token_indices", None), dict):
-            settings.trainable_token_indices = {self._own_target(name): ids for name, ids in rows.items()}
-        for patterns in filter(None, (getattr(settings, key, None) for key in ("rank_pattern", "alpha_pattern"))):
+                setattr(settings, key, type(names)(self._translate_target(name) for name in names))
+        rows = getattr(settings, "trainable_token_indices", None)
+        if isinstance(rows, dict):
+            settings.trainable_token_indices = {self._translate_target(name): ids for name, ids in rows.items()}
+
+        for key in ("rank_pattern", "alpha_pattern"):
+            patterns = getattr(settings, key, None)
+            if not patterns:
+                continue
             stored = dict(patterns)
             for old, new in adapted.items():
                 pattern = get_pattern_key(list(stored), old)
@@ -79,8 +90,12 @@ class AdapterNames:
             layers = [layer for layer in list_layers(self._model) if layer.name in modules and not layer.parameter]
             if len(layers) == len(modules) or getattr(settings, "target_parameters", None):
                 settings.target_modules = peft_targets(self._model, layers, [])["target_modules"]
-                settings.layers_to_transform = settings.layers_pattern = settings.exclude_modules = None
+                settings.layers_to_transform = None
+                settings.layers_pattern = None
+                settings.exclude_modules = None
 
-    def _own_target(self, name: str) -> str:
-        """peft takes a target as the end of a name. One without a dot, such as `q_proj`, fits either layout."""
-        return self.own_name(name) if "." in name else name
+    def _translate_target(self, name: str) -> str:
+        """Return the model's name for a target. One without a dot, such as `q_proj`, fits either layout as it is."""
+        if "." in name:
+            return self._translate_name(name)
+        return name

@@ -92,7 +92,9 @@ class ReferenceSwitch:
     @contextmanager
     def _frozen_adapter(self) -> Iterator[None]:
         """Put the frozen copy in the adapter's place."""
-        holders = [self._model] if self._under_fsdp else self._layers
+        holders = self._layers
+        if self._under_fsdp:
+            holders = [self._model]
         for holder in holders:
             holder.set_adapter(REFERENCE, inference_mode=True)
         try:

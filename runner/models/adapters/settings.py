@@ -16,7 +16,9 @@ OTHER_FORMS_OF_LORA = ("use_bdlora", "velora_config", "monteclora_config")
 def lora_init(settings: dict[str, Any]) -> Any:
     """Return `init_lora_weights`, which peft reads without regard to case."""
     init = settings.get("init_lora_weights") or False
-    return init.lower() if isinstance(init, str) else init
+    if isinstance(init, str):
+        return init.lower()
+    return init
 
 
 def check_usable(settings: dict[str, Any], folder: Path) -> None:

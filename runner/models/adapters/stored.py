@@ -1,4 +1,4 @@
-"""An adapter's files, read for the model that it is to go on. Every tensor lands somewhere, or it is refused."""
+"""An adapter's files, read for the model that it is to go on. One whose tensors do not all fit is refused."""
 
 import importlib
 import io
@@ -55,11 +55,16 @@ def refusing_load_errors(folder: Path | None) -> Iterator[None]:
 
 
 def import_gptqmodel_quietly() -> None:
-    """peft imports it for any LoRA layer if it is installed. It prints a banner and takes over the root logger."""
+    """Import gptqmodel, if it is installed, without its banner and its changes to logging and the environment.
+
+    Otherwise peft would import it for the first LoRA layer.
+    """
     if "gptqmodel" in sys.modules or not is_gptqmodel_available():
         return
-    root, environment = logging.getLogger(), set(os.environ)
-    level, handlers = root.level, list(root.handlers)
+    root = logging.getLogger()
+    level = root.level
+    handlers = list(root.handlers)
+    environment = set(os.environ)
     with redirect_stdout(io.StringIO()):
         importlib.import_module("gptqmodel")
     root.setLevel(level)
@@ -69,7 +74,7 @@ def import_gptqmodel_quietly() -> None:
 
 
 def is_materialized(model: Any) -> bool:
-    """Under FSDP, all processes but the first build the model empty and are sent its weights later."""
+    """True unless the model is on the meta device, as under FSDP on all processes but the first."""
     return not next(model.parameters()).is_meta
 
 
@@ -82,7 +87,7 @@ def peft_model(model: Any, settings: Any) -> Any:
 
 
 def correct_tied_head(model: Any) -> None:
-    """For a head that is tied to a trained copy of the embedding, peft swaps the sizes that the layer declares."""
+    """Correct the sizes that a head declares. peft swaps them where it is tied to a trained copy of the embedding."""
     head = model.get_output_embeddings()
     if isinstance(head, ModulesToSaveWrapper):
         for layer in head.modules_to_save.values():
@@ -91,6 +96,7 @@ def correct_tied_head(model: Any) -> None:
 
 
 def _read_weights(folder: Path) -> Weights:
+    """Return the tensors in an adapter's folder, or refuse a file that is missing or damaged."""
     if not any((folder / name).is_file() for name in (SAFETENSORS_WEIGHTS_NAME, WEIGHTS_NAME)):
         raise Refusal(f"{folder} has neither {SAFETENSORS_WEIGHTS_NAME} nor {WEIGHTS_NAME}. Copy the whole adapter.")
     damaged = (
@@ -118,9 +124,8 @@ def _untie_factors(settings: Any, weights: Weights) -> None:
 
     peft ties them by sharing memory, which lasts in some dtypes only, so the two may have grown apart in training.
     """
-    layers = {
-        name for name in (owning_module(key) for key in weights if ".lora_" in key) if table_role(f"{name}.weight")
-    }
+    adapted = {owning_module(key) for key in weights if ".lora_" in key}
+    layers = {name for name in adapted if table_role(f"{name}.weight")}
     if len(layers) < 2 or not getattr(settings, "ensure_weight_tying", False):
         return
     settings.ensure_weight_tying = False
@@ -137,17 +142,21 @@ class StoredAdapter:
     """
 
     def __init__(self, folder: Path, model: Any, *, strict: bool = True) -> None:
-        self.folder, self.strict = folder, strict
-        stored = _read_weights(folder)
+        self.folder = folder
+        self.strict = strict
+        weights = _read_weights(folder)
         with refusing_load_errors(folder):
             self.settings: Any = PeftConfig.from_pretrained(str(folder))
             names = AdapterNames(model)
-            weights = stored if self.settings.is_prompt_learning else names.translate(self.settings, stored)
+            if not self.settings.is_prompt_learning:
+                weights = names.translate(self.settings, weights)
         if strict:
             _untie_factors(self.settings, weights)
         elif hasattr(self.settings, "ensure_weight_tying"):
             self.settings.ensure_weight_tying = False
-        towers = self._towers = tower_names(model)
+
+        towers = tower_names(model)
+        self._towers = towers
         covers_towers = any(is_inside(owning_module(key), towers) for key in weights)
         if towers and not covers_towers and not getattr(self.settings, "exclude_modules", True):
             self.settings.exclude_modules = tower_pattern(model)
@@ -164,11 +173,15 @@ class StoredAdapter:
 
     @property
     def changes_towers(self) -> bool:
-        """False also for LoRA on a tower that no image ever passed through, whose second factor is still zero."""
-        idle_alone = (".lora_A.", ".lora_magnitude_vector")
-        return any(
-            bool(value.any()) for key, value in self.tower_weights.items() if not any(p in key for p in idle_alone)
-        )
+        """True if it changes a tower that is not loaded.
+
+        LoRA on a tower that no image ever passed through does not, since its second factor is still zero.
+        """
+        for key, value in self.tower_weights.items():
+            needs_second_factor = ".lora_A." in key or ".lora_magnitude_vector" in key
+            if not needs_second_factor and value.any():
+                return True
+        return False
 
     def put_on(self, model: Any) -> Any:
         """Return `model` with the adapter, frozen. For a model without data, only check that it would fit."""
@@ -177,97 +190,109 @@ class StoredAdapter:
             settings.task_type = None  # a language model's adapter under a new scalar head
         if settings.peft_type == "LORA" and (lora_init(vars(settings)) in PLAIN_INITS or not is_materialized(model)):
             settings.init_lora_weights = True  # so that a targeted layer that the file lacks adds nothing
-        settings.inference_mode, settings.base_model_name_or_path = True, None
+        settings.inference_mode = True
+        settings.base_model_name_or_path = None
         with refusing_load_errors(self.folder):
             fit_to_adapter(model, settings, self.folder)
             adapted = peft_model(model, settings)
-            stray, missing = self._load(adapted, self.weights)
+            unexpected, missing = self._load(adapted, self.weights)
         # peft builds Monte Carlo LoRA's own weights only on a model with data.
         if self.strict and (is_materialized(model) or not getattr(settings, "monteclora_config", None)):
-            self._check_all_landed(adapted, stray, missing)
+            self._check_all_loaded(adapted, unexpected, missing)
         self._keep_tower_weights(model)
         return adapted.requires_grad_(False).eval()
 
-    def continue_in(self, model: Any, *, has_own_layers: bool) -> None:
+    def continue_in(self, model: Any, *, has_new_layers: bool) -> None:
         """Load it into the new adapter of `model`. For a model without data, only check that it would fit.
 
-        `has_own_layers` says that the run has chosen the new adapter's layers, instead of taking this one's.
+        `has_new_layers` says that the run has chosen the new adapter's layers, instead of taking this one's.
         """
-        own = get_peft_model_state_dict(model, save_embedding_layers=False)
-        new_head = {key: value for key, value in own.items() if owning_module(key) in SCALAR_HEADS}
-        weights = new_head | replace_token_rows(self.weights, own)
+        initial = get_peft_model_state_dict(model, save_embedding_layers=False)
+        new_head = {key: value for key, value in initial.items() if owning_module(key) in SCALAR_HEADS}
+        weights = new_head | replace_token_rows(self.weights, initial)
         # peft also loads tensors that are the base's own, such as trained norms, but does not save them again.
-        in_base = {name for name, _ in (*model.named_parameters(), *model.named_buffers())} - own.keys()
+        in_base = {name for name, _ in (*model.named_parameters(), *model.named_buffers())} - initial.keys()
         model.get_base_model().replaced_weights = {key: value for key, value in weights.items() if key in in_base}
-        if not has_own_layers:
+
+        if not has_new_layers:
             with refusing_load_errors(self.folder):
-                stray, missing = self._load(model, weights)
-            self._check_all_landed(model, stray, missing)
+                unexpected, missing = self._load(model, weights)
+            self._check_all_loaded(model, unexpected, missing)
             self._keep_tower_weights(model.get_base_model())
             return
+
         other_layers = Refusal(
             f"The adapter in {self.folder} covers other layers or shapes than this run's. Leave adapter.targets, "
             "adapter.experts and adapter.full_modules unset to train its own, or set adapter=none to merge it."
         )
         try:
-            stray, missing = self._load(model, weights)
+            unexpected, missing = self._load(model, weights)
         except (KeyError, RuntimeError) as error:
             raise other_layers from error
-        if stray or missing or (self.strict and self.changes_towers):
+        if unexpected or missing or (self.strict and self.changes_towers):
             raise other_layers
 
     def _keep_tower_weights(self, model: Any) -> None:
-        """Leave them with the model, for when it is saved with its towers."""
-        model.tower_weights = self.tower_weights if self.changes_towers else {}
+        """Store the adapter's weights for the towers on the model, for when it is saved with its towers."""
+        model.tower_weights = {}
+        if self.changes_towers:
+            model.tower_weights = self.tower_weights
 
     def _load(self, adapted: Any, weights: Weights) -> tuple[list[str], list[str]]:
-        """Return the names of the tensors that landed nowhere, and of the adapter's weights that got no value.
+        """Return the names of the tensors that fit nowhere, and of the adapter's weights that got no value.
 
         peft converts some of them first, such as one pair of factors for each expert into those of a stack.
         """
         if not is_materialized(adapted):
             weights = {key: value.to("meta") for key, value in weights.items()}
         result: Any = set_peft_model_state_dict(adapted, weights)
-        own = get_peft_model_state_dict(adapted, save_embedding_layers=False)
-        stray = [key for key in result.unexpected_keys if key not in own]
+        expected = get_peft_model_state_dict(adapted, save_embedding_layers=False)
+        unexpected = [key for key in result.unexpected_keys if key not in expected]
         if self.settings.peft_type == "LORA":
-            return stray, [key for key in result.missing_keys if ".lora_" in key]
-        return stray, sorted(own.keys() - weights.keys())
+            return unexpected, [key for key in result.missing_keys if ".lora_" in key]
+        return unexpected, sorted(expected.keys() - weights.keys())
 
-    def _check_all_landed(self, adapted: Any, stray: list[str], missing: list[str]) -> None:
+    def _check_all_loaded(self, adapted: Any, unexpected: list[str], missing: list[str]) -> None:
+        """Refuse an adapter with `unexpected` tensors, or with `missing` ones that would be left random."""
         folder = self.folder
-        if stray:
+        if unexpected:
             example = next(iter(get_peft_model_state_dict(adapted, save_embedding_layers=False)), "")
             raise Refusal(
-                f"{len(stray)} tensors of the adapter in {folder} fit nowhere in the model, such as {stray[0]}. "
-                f"The model's names are like {example}. {CHECK_THE_BASE}, and save it again from that model."
+                f"{len(unexpected)} tensors of the adapter in {folder} fit nowhere in the model, such as "
+                f"{unexpected[0]}. The model's names are like {example}. {CHECK_THE_BASE}, and save it again from "
+                "that model."
             )
         if not self.weights and not self.tower_weights:
             raise Refusal(f"The adapter in {folder} holds no tensors. Save it again, with its weights gathered.")
         if not missing:
             return
+
         # A LoRA layer that has none of its weights is left as it starts, and adds nothing.
-        bare = {key.partition(".lora_")[0] for key in missing}
+        incomplete = {key.partition(".lora_")[0] for key in missing}
         given = {key.partition(".lora_")[0] for key in adapted.state_dict().keys() - set(missing) if ".lora_" in key}
-        if self.settings.peft_type != "LORA" or bare & given:
+        if self.settings.peft_type != "LORA" or incomplete & given:
             raise Refusal(
                 f"The adapter in {folder} lacks {len(missing)} of its weights, such as {missing[0]}, which would be "
                 "random. Check that it is complete."
             )
-        in_text = sorted(name for name in map(owning_module, bare) if not is_inside(name, self._towers))
+        in_text = sorted(name for name in map(owning_module, incomplete) if not is_inside(name, self._towers))
         if in_text and is_materialized(adapted):
             log.warning(
                 "The adapter in %s has no weights for %d layers that it targets, such as %s. It adds nothing there.",
-                *(folder, len(in_text), in_text[0]),
+                folder,
+                len(in_text),
+                in_text[0],
             )
 
-    def merge_into_towers(self, whole: Any) -> None:
-        """Merge its part for the towers into the multimodal model `whole`, whose text model is about to be replaced."""
-        adapted = self.put_on(whole)
-        for name, module in list(whole.named_modules()):
-            if isinstance(module, ModulesToSaveWrapper) and is_inside(name, self._towers):
+    def merge_into_towers(self, multimodal: Any) -> None:
+        """Merge its part for the towers into `multimodal`, whose text model is about to be replaced."""
+        adapted = self.put_on(multimodal)
+        for name, module in list(multimodal.named_modules()):
+            if not is_inside(name, self._towers):
+                continue
+            if isinstance(module, ModulesToSaveWrapper):
                 module.original_module = module.modules_to_save[adapted.active_adapter]
-            elif isinstance(module, BaseTunerLayer) and is_inside(name, self._towers):
+            elif isinstance(module, BaseTunerLayer):
                 module.merge(safe_merge=True)
         adapted.unload()
 
@@ -275,7 +300,8 @@ class StoredAdapter:
 def add_inherited_weights(model: Any, folder: Path) -> None:
     """Add to the adapter that was saved in `folder` what its starting adapter held for the towers and the base."""
     base = model.get_base_model()
-    if weights := getattr(base, "tower_weights", {}) | getattr(base, "replaced_weights", {}):
+    weights = getattr(base, "tower_weights", {}) | getattr(base, "replaced_weights", {})
+    if weights:
         file = folder / SAFETENSORS_WEIGHTS_NAME
         tensors = weights | load_file(file)
         save_file({key: value.contiguous().clone() for key, value in tensors.items()}, file, {"format": "pt"})

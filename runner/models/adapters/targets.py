@@ -14,32 +14,37 @@ STACKED_AS = {"gate_up_proj": (("gate_proj", "w1"), ("up_proj", "w3")), "down_pr
 
 
 def choose_layers(model: Any, adapter: AdapterSpec) -> tuple[list[Layer], list[str]]:
-    """The layers that get LoRA, and the names of the modules that are trained whole."""
-    whole = find_full_modules(model, adapter.full_modules)
-    layers = [layer for layer in list_layers(model) if not is_inside(layer.name, whole)]
+    """Return the layers that get LoRA, and the names of the modules that are trained whole."""
+    full_modules = find_full_modules(model, adapter.full_modules)
+    layers = [layer for layer in list_layers(model) if not is_inside(layer.name, full_modules)]
     experts = [layer for layer in layers if layer.role == "expert"]
     if adapter.experts and not experts:
         raise Refusal("adapter.experts=true, and the model has no experts that an adapter can go on. Remove that key.")
+
     if adapter.targets is None:
         chosen = [layer for layer in layers if layer.role in ("linear", "expert") and _may_adapt(layer, adapter)]
     else:
-        chosen = _named(text_only_names(model), layers, adapter) + (experts if adapter.experts else [])
+        chosen = _targeted_layers(text_only_names(model), layers, adapter)
+        if adapter.experts:
+            chosen += experts
     if not chosen:
         raise Refusal("adapter.full_modules leaves no layer for the adapter. Set adapter=none and adapter.unfreeze.")
-    return list(dict.fromkeys(chosen)), whole
+    return list(dict.fromkeys(chosen)), full_modules
 
 
-def peft_targets(model: Any, chosen: list[Layer], whole: list[str]) -> dict[str, Any]:
-    """LoraConfig's arguments for them, by the shortest names that mean the same to plain peft on the whole model."""
+def peft_targets(model: Any, chosen: list[Layer], full_modules: list[str]) -> dict[str, Any]:
+    """Return LoraConfig's arguments for the result of `choose_layers`.
+
+    They use the shortest names that mean the same to plain peft, on the model with its towers.
+    """
     modules = {layer.name for layer in chosen if layer.parameter is None}
     parameters = {layer.parameter for layer in chosen if layer.parameter}
     # peft takes a module's name to mean the stack that once had a layer of that name, too.
-    stacked = [name for layer in list_layers(model) if layer.parameter for name in _names_of(layer)]
+    stacked = [name for layer in list_layers(model) if layer.parameter for name in _aliases(layer)]
     other_modules = {name for name, _ in model.named_modules()}.union(stacked) - modules
     other_parameters = {name for name, _ in model.named_parameters()} - parameters
-    whole_names = _shortest_suffixes(whole, other_modules - set(whole), 1)
     return {
-        "modules_to_save": whole_names or None,
+        "modules_to_save": _shortest_suffixes(full_modules, other_modules - set(full_modules), 1) or None,
         "target_modules": _shortest_suffixes(modules, other_modules, 1),  # for None, peft would choose some
         "target_parameters": _shortest_suffixes(parameters, other_parameters, 2) or None,
         "exclude_modules": tower_pattern(model),
@@ -47,34 +52,49 @@ def peft_targets(model: Any, chosen: list[Layer], whole: list[str]) -> dict[str,
 
 
 def tower_pattern(model: Any) -> str | None:
-    """A pattern for the modules of the towers."""
-    parts = "|".join(map(re.escape, tower_names(model)))
-    return rf"({parts})(\..*)?" if parts else None
+    """Return a regular expression for all modules of the towers, or None if the model has none."""
+    towers = "|".join(map(re.escape, tower_names(model)))
+    if not towers:
+        return None
+    return rf"({towers})(\..*)?"
 
 
 def _suffixes(name: str) -> list[str]:
+    """Return the endings of a dotted name, shortest first: c, b.c and a.b.c for a.b.c."""
     parts = name.split(".")
     return [".".join(parts[-count:]) for count in range(1, len(parts) + 1)]
 
 
-def _shortest_suffixes(names: Iterable[str], others: Iterable[str], least: int) -> list[str]:
+def _shortest_suffixes(names: Iterable[str], others: Iterable[str], min_parts: int) -> list[str]:
+    """Return for each name its shortest ending, of at least `min_parts` parts, that none of the `others` has."""
     taken = {suffix for name in others for suffix in _suffixes(name)}
-    return sorted({next((s for s in _suffixes(name)[least - 1 :] if s not in taken), name) for name in names})
+    shortest = set()
+    for name in names:
+        candidates = _suffixes(name)[min_parts - 1 :]
+        shortest.add(next((suffix for suffix in candidates if suffix not in taken), name))
+    return sorted(shortest)
 
 
-def _names_of(layer: Layer) -> list[str]:
+def _aliases(layer: Layer) -> list[str]:
+    """Return the names that a target may use for the layer: also its weight's, and those that a stack stands for."""
+    if not layer.parameter:
+        return [layer.name]
     owner, _, leaf = layer.name.rpartition(".")
-    former = [name for part in STACKED_AS.get(leaf, ()) for name in part] if layer.parameter else []
-    return [layer.name, *filter(None, [layer.parameter]), *(f"{owner}.{name}" for name in former)]
+    names = [layer.name, layer.parameter]
+    for part in STACKED_AS.get(leaf, ()):
+        names += [f"{owner}.{name}" for name in part]
+    return names
 
 
 def _may_adapt(layer: Layer, adapter: AdapterSpec) -> bool:
+    """True unless the adapter leaves out the experts, or is of a kind that cannot go on this layer's bare weight."""
     if layer.role == "expert" and adapter.experts is False:
         return False
     return layer.parameter is None or adapter.fits_stacks
 
 
-def _named(plain: dict[str, str], layers: list[Layer], adapter: AdapterSpec) -> list[Layer]:
+def _targeted_layers(text_only: dict[str, str], layers: list[Layer], adapter: AdapterSpec) -> list[Layer]:
+    """Return those of the `layers` that `adapter.targets` names. `text_only` is the model's `text_only_names`."""
     chosen: list[Layer] = []
     for target in adapter.targets or ():
         # A broad pattern, such as a whole block's, is not meant to reach a router or the embeddings.
@@ -82,25 +102,27 @@ def _named(plain: dict[str, str], layers: list[Layer], adapter: AdapterSpec) -> 
         matched = [
             layer
             for layer in layers
-            if any(matches_target(plain, target, name) for name in _names_of(layer))
+            if any(matches_target(text_only, target, name) for name in _aliases(layer))
             and (layer.role in ("linear", "expert") or layer.name.rpartition(".")[2] in words)
         ]
         usable = [layer for layer in matched if _may_adapt(layer, adapter)]
-        _refuse_target(target, matched, usable, layers, adapter)
+        _check_target(target, matched, usable, layers, adapter)
         chosen += usable
-    for layer in chosen if not adapter.experts else []:
-        _refuse_half_a_stack(plain, layer, adapter.targets or ())
+    if not adapter.experts:
+        for layer in chosen:
+            _check_stack_is_fully_named(text_only, layer, adapter.targets or ())
     return chosen
 
 
-def _refuse_target(
+def _check_target(
     target: str, matched: list[Layer], usable: list[Layer], layers: list[Layer], adapter: AdapterSpec
 ) -> None:
+    """Refuse a target without effect. It `matched` some of the `layers`, of which the `usable` can be adapted."""
     if not matched:
-        leaves = sorted({_suffixes(layer.name)[bool(layer.parameter and layer.role == "expert")] for layer in layers})
-        whole = " outside adapter.full_modules" if adapter.full_modules else ""
+        leaves = sorted({_short_name(layer) for layer in layers})
+        where = " outside adapter.full_modules" if adapter.full_modules else ""
         raise Refusal(
-            f"adapter.targets names {target}, and the model has no such layer{whole}.{did_you_mean(target, leaves)} "
+            f"adapter.targets names {target}, and the model has no such layer{where}.{did_you_mean(target, leaves)} "
             f"Its layers are {', '.join(leaves)}."
         )
     if not usable and adapter.experts is False and matched[0].role == "expert":
@@ -110,16 +132,28 @@ def _refuse_target(
             f"adapter.targets names {target}, which takes plain LoRA only. "
             "Remove it, or set adapter=lora adapter.dropout=0."
         )
-    for layer in (layer for layer in usable if layer.role == "scanned"):
-        raise Refusal(
-            f"adapter.targets names {target}, and the model's scan reads the weight of {layer.name} directly, so an "
-            "adapter there would do nothing. Remove it, or name the other layers by a longer path."
-        )
+    for layer in usable:
+        if layer.role == "scanned":
+            raise Refusal(
+                f"adapter.targets names {target}, and the model's scan reads the weight of {layer.name} directly, so "
+                "an adapter there would do nothing. Remove it, or name the other layers by a longer path."
+            )
 
 
-def _refuse_half_a_stack(plain: dict[str, str], layer: Layer, targets: Sequence[str]) -> None:
+def _short_name(layer: Layer) -> str:
+    """Return the name by which a message lists the layer, such as `q_proj` or `experts.down_proj`."""
+    suffixes = _suffixes(layer.name)
+    if layer.parameter and layer.role == "expert":
+        return suffixes[1]
+    return suffixes[0]
+
+
+def _check_stack_is_fully_named(text_only: dict[str, str], layer: Layer, targets: Sequence[str]) -> None:
+    """Refuse targets that name only one of the two projections that a stack holds."""
+
     def is_named(name: str) -> bool:
-        return any(matches_target(plain, target, name) for target in targets)
+        """True if any target matches the name."""
+        return any(matches_target(text_only, target, name) for target in targets)
 
     owner, _, leaf = layer.name.rpartition(".")
     if layer.parameter is None or is_named(layer.name):
@@ -133,20 +167,27 @@ def _refuse_half_a_stack(plain: dict[str, str], layer: Layer, targets: Sequence[
 
 
 def freeze(model: Any, adapter: AdapterSpec) -> None:
-    """For full tuning. A new scalar head trains unless `adapter.freeze` names it."""
-    parameters, plain = dict(model.named_parameters(remove_duplicate=False)), text_only_names(model)
+    """Apply `adapter.freeze` and `adapter.unfreeze` for full tuning. A scalar head trains unless the first names it."""
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    text_only = text_only_names(model)
 
     def matching(key: str, patterns: Sequence[str]) -> set[int]:
+        """Return the ids of the parameters that the patterns of `adapter.<key>` match."""
         found: set[int] = set()
         for pattern in patterns:
-            names = [n for n in parameters if re.search(pattern, n) or re.search(pattern, replace_prefix(n, plain))]
+            names = [
+                name
+                for name in parameters
+                if re.search(pattern, name) or re.search(pattern, replace_prefix(name, text_only))
+            ]
             if not names:
                 example = list(parameters)[len(parameters) // 2]
                 raise Refusal(f"adapter.{key} has {pattern}, which matches no weight. Their names are like {example}.")
             found.update(id(parameters[name]) for name in names)
         return found
 
-    frozen, unfrozen = matching("freeze", adapter.freeze), matching("unfreeze", adapter.unfreeze)
+    frozen = matching("freeze", adapter.freeze)
+    unfrozen = matching("unfreeze", adapter.unfreeze)
     for name, parameter in parameters.items():
         is_left_out = adapter.unfreeze and id(parameter) not in unfrozen and not name.startswith("score.")
         if is_left_out or id(parameter) in frozen:

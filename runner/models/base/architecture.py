@@ -30,45 +30,57 @@ class AbsentTower(nn.Module):
     """Holds the place of a vision or audio tower, or of its projector."""
 
     def forward(self, *args: Any, **kwargs: Any) -> None:
+        """Refuse the model, because text should never pass through a tower."""
         raise Refusal("This model runs its vision or audio tower even on plain text, which is not supported.")
 
 
 def model_class(
     config: Any, *, scalar_head: bool, own_code: bool, towers: bool = False, libraries_choose: bool = False
 ) -> Any:
-    """Return the class to load it with. If `libraries_choose`, transformers takes a text-only class for some."""
-    auto = AutoModelForSequenceClassification if scalar_head else AutoModelForCausalLM
+    """Return the class that loads a model with this config, as a language model or with a scalar head.
+
+    `own_code` allows a class from the checkpoint's own code, and `towers` keeps a multimodal model's towers. If
+    `libraries_choose`, transformers decides, and takes a text-only class for some multimodal models.
+    """
+    auto: Any = AutoModelForCausalLM
+    mapping: Any = MODEL_FOR_CAUSAL_LM_MAPPING
+    if scalar_head:
+        auto = AutoModelForSequenceClassification
+        mapping = MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
     if own_code and auto.__name__ in getattr(config, "auto_map", {}):
         return auto
-    if libraries_choose and type(config) in _mapping(scalar_head):
+    if libraries_choose and type(config) in mapping:
         return auto
+
     if scalar_head:
         config_class: Any = type(config)
-        cls = _mapping(True).get(config_class, None) or _classifier(config_class)
+        cls = mapping.get(config_class, None) or _classifier_class(config_class)
     else:
         cls = _multimodal_class(config)
     if cls is None:
         return auto
-    return _text_model(cls, towers) if config.get_text_config() is not config else cls
-
-
-def _mapping(scalar_head: bool) -> Any:
-    return MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING if scalar_head else MODEL_FOR_CAUSAL_LM_MAPPING
+    if config.get_text_config() is config:
+        return cls
+    return _text_model_class(cls, towers)
 
 
 def _multimodal_class(config: Any) -> Any:
+    """Return transformers' multimodal class for this config, or None for a text-only checkpoint."""
     if "text_config" not in config.sub_configs or config.is_encoder_decoder:
         return None
     causal: Any = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
     if causal and causal.config_class is not type(config) and causal.__name__ in (config.architectures or ()):
         return None  # saved as text-only, under the outer config
     mappings: tuple[Any, ...] = (MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, MODEL_FOR_MULTIMODAL_LM_MAPPING)
-    return next((mapping[type(config)] for mapping in mappings if type(config) in mapping), None)
+    for mapping in mappings:
+        if type(config) in mapping:
+            return mapping[type(config)]
+    return None
 
 
 @cache
-def _classifier(config_class: Any) -> Any:
-    """For an architecture that transformers has none for: the same head that it gives the others."""
+def _classifier_class(config_class: Any) -> Any:
+    """Build a classifier for an architecture that has none, with the head that transformers gives the others."""
     backbone: Any = MODEL_MAPPING.get(config_class, None)
     if not hasattr(backbone, "can_generate"):  # none, or several to choose from
         return None
@@ -81,16 +93,23 @@ def _classifier(config_class: Any) -> Any:
 
 
 @cache
-def _text_model(cls: Any, towers: bool) -> Any:
+def _text_model_class(cls: Any, towers: bool) -> Any:
+    """Return a subclass of the multimodal `cls` that has placeholders for its towers, unless `towers` is set."""
+
     def __init__(self: Any, config: Any, *args: Any, **kwargs: Any) -> None:
         cls.__init__(self, config, *args, **kwargs)
-        for name in [] if towers else tower_names(self):
+        if towers:
+            return
+        for name in tower_names(self):
             if not _embeds_tokens(self.get_submodule(name)):
                 self.set_submodule(name, AbsentTower())
 
     def base_model(self: Any) -> Any:
-        """Llama 4 names none, and would be run with its head where only its hidden states are wanted."""
-        return getattr(self, self.base_model_prefix, None) or _decoder(self)[1] or self
+        """Return the model without its head.
+
+        Llama 4 names none, and would be run with its head where only its hidden states are wanted.
+        """
+        return getattr(self, self.base_model_prefix, None) or _find_decoder(self)[1] or self
 
     # The name and the module stay, because transformers finds the renamings of a checkpoint's weights by them.
     members = {"__init__": __init__, "base_model": property(base_model), "__module__": cls.__module__}
@@ -98,52 +117,68 @@ def _text_model(cls: Any, towers: bool) -> Any:
 
 
 def _embeds_tokens(part: nn.Module) -> bool:
-    """Gemma 3n looks every token up in its image and audio embedders too."""
+    """True for an image or audio embedder that text passes through too, as in Gemma 3n."""
     return not isinstance(part, PreTrainedModel) and any(isinstance(child, nn.Embedding) for child in part.children())
 
 
-def _decoder(model: Any) -> tuple[str, Any]:
-    """The innermost model that is built from the text config."""
-    text = model.config.get_text_config()
-    found = [
-        (name, module)
-        for name, module in (model.named_modules() if text is not model.config else ())
-        if isinstance(module, PreTrainedModel) and module.config is text
-    ]
-    return found[-1] if found else ("", None)
+def _find_decoder(model: Any) -> tuple[str, Any]:
+    """Return the name and the module of a multimodal model's decoder, or ("", None) for a text-only model."""
+    text_config = model.config.get_text_config()
+    if text_config is model.config:
+        return "", None
+    for name, module in reversed(list(model.named_modules())):  # the innermost one that has the text config
+        if isinstance(module, PreTrainedModel) and module.config is text_config:
+            return name, module
+    return "", None
 
 
 def text_module_names(model: Any) -> list[str]:
-    """The names of a multimodal model's decoder and head. Empty for a text-only model."""
-    decoder, head = _decoder(model)[0], model.get_output_embeddings() or getattr(model, "score", None)
-    return [decoder, *(name for name, module in model.named_modules() if module is head)] if decoder else []
+    """Return the names of a multimodal model's decoder and head. A text-only model gives an empty list."""
+    decoder_name, _ = _find_decoder(model)
+    if not decoder_name:
+        return []
+    head = model.get_output_embeddings() or getattr(model, "score", None)
+    head_names = [name for name, module in model.named_modules() if module is head]
+    return [decoder_name, *head_names]
 
 
 def tower_names(model: Any) -> list[str]:
-    """The names of the modules that are not the text model's: towers, projectors and their placeholders."""
-    text = text_module_names(model)
-    holders = {name.rsplit(".", depth)[0] for name in text for depth in range(1, name.count(".") + 1)} | {""}
-    return [
-        name
-        for name, module in (model.named_modules() if text else ())
-        if name.rpartition(".")[0] in holders and name not in (*holders, *text)
-        if isinstance(module, AbsentTower) or next(module.parameters(), None) is not None
-    ]
+    """Return the names of the modules outside the text model: towers, projectors and their placeholders."""
+    text_names = text_module_names(model)
+    if not text_names:
+        return []
+    ancestors = {""}
+    for name in text_names:
+        ancestors.update(name.rsplit(".", depth)[0] for depth in range(1, name.count(".") + 1))
+
+    towers = []
+    for name, module in model.named_modules():
+        parent = name.rpartition(".")[0]
+        if parent not in ancestors or name in ancestors or name in text_names:
+            continue
+        if isinstance(module, AbsentTower) or next(module.parameters(), None) is not None:
+            towers.append(name)
+    return towers
 
 
 def lacks_towers(model: nn.Module) -> bool:
+    """True for a multimodal model that was built without its towers."""
     return any(isinstance(module, AbsentTower) for module in model.modules())
 
 
 def text_only_names(model: Any) -> dict[str, str]:
-    """For a multimodal model's decoder and head, the name that each has in a text-only model."""
+    """Map the names of a multimodal model's decoder and head to those that they have in a text-only model."""
     decoder, *heads = text_module_names(model) or [TEXT_ONLY_PREFIX]
     names = {decoder: TEXT_ONLY_PREFIX} | {head: head.rpartition(".")[2] for head in heads}
-    return {own: plain for own, plain in names.items() if own != plain}
+    return {name: text_only for name, text_only in names.items() if name != text_only}
 
 
 def replace_prefix(name: str, prefixes: dict[str, str]) -> str:
-    return next((new + name[len(old) :] for old, new in prefixes.items() if f"{name}.".startswith(f"{old}.")), name)
+    """Return the dotted `name` with the first of the `prefixes` (old to new) that it starts with replaced."""
+    for old, new in prefixes.items():
+        if f"{name}.".startswith(f"{old}."):
+            return new + name.removeprefix(old)
+    return name
 
 
 def empty_model(
@@ -154,7 +189,7 @@ def empty_model(
     towers: bool = False,
     libraries_choose: bool = False,
 ) -> Any:
-    """As `load_base` builds it, without weights."""
+    """Return the model that `load_base` would build, on the meta device. The options are those of `model_class`."""
     cls = model_class(
         config, scalar_head=scalar_head, own_code=own_code, towers=towers, libraries_choose=libraries_choose
     )
@@ -162,4 +197,6 @@ def empty_model(
     if scalar_head:
         config.num_labels = 1
     with torch.device("meta"):
-        return cls(config) if issubclass(cls, nn.Module) else cls.from_config(config, trust_remote_code=own_code)
+        if issubclass(cls, nn.Module):
+            return cls(config)
+        return cls.from_config(config, trust_remote_code=own_code)

@@ -30,7 +30,7 @@ ORIGIN_FILE = "espalier.json"  # in a whole model that was saved here: a digest 
 
 
 class HubUnreachable(Refusal):
-    """The model may well exist: this machine cannot see it."""
+    """A refusal of a hub model that this machine cannot fetch, although it may well exist."""
 
 
 def same_model(first: str, second: str) -> bool:
@@ -39,6 +39,7 @@ def same_model(first: str, second: str) -> bool:
 
 
 def config_file(path: str, revision: str | None) -> Path:
+    """Return the path of a model's config.json, which is downloaded for a hub model."""
     folder = Path(path)
     if folder.is_dir():
         if (folder / "config.json").is_file():
@@ -63,8 +64,15 @@ def config_file(path: str, revision: str | None) -> Path:
         ) from error
 
 
+def fetch_file(path: str, name: str, revision: str | None) -> Path:
+    """Return the path of one of a model's files, which is downloaded for a hub model. Raises OSError without it."""
+    from transformers.utils import cached_file
+
+    return Path(cached_file(path, name, revision=revision) or name)
+
+
 def read_model_config(path: str, revision: str | None) -> dict[str, Any]:
-    """The model's config.json, with a multimodal model's text settings at the top level."""
+    """Return the model's config.json, with a multimodal model's text settings at the top level."""
     file = config_file(path, revision)
     try:
         config = json.loads(file.read_text(encoding="utf-8"))
@@ -74,18 +82,23 @@ def read_model_config(path: str, revision: str | None) -> dict[str, Any]:
 
 
 def stored_quantization(config: dict[str, Any] | None) -> str | None:
-    """The method that a config.json names."""
+    """Return the quantization method that a config.json names, or None if it has none."""
     stored = (config or {}).get("quantization_config")
-    return stored.get("quant_method", "bitsandbytes") if stored else None
+    if not stored:
+        return None
+    return stored.get("quant_method", "bitsandbytes")
 
 
 def kept_quantization(config: dict[str, Any] | None) -> str | None:
-    """The stored method, if the loaded model still has it."""
-    return None if (method := stored_quantization(config)) in DEQUANTIZED else method
+    """Return the stored quantization method, or None if the model is not quantized once it has loaded."""
+    method = stored_quantization(config)
+    if method in DEQUANTIZED:
+        return None
+    return method
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """The files that decide what a model or an adapter computes."""
+    """Return the files that decide what a model or an adapter computes."""
     files = sorted(path for path in folder.glob("*") if path.is_file())
     return [
         file for file in files if file.suffix in WEIGHT_SUFFIXES or file.name in ("config.json", "adapter_config.json")
@@ -93,17 +106,24 @@ def weight_files(folder: Path) -> list[Path]:
 
 
 def weight_file_stats(folder: Path) -> tuple[object, ...]:
-    """Changes whenever the weights do, and sometimes when they do not. It reads none of them."""
-    return tuple((file.name, (stat := file.stat()).st_size, stat.st_ctime_ns) for file in weight_files(folder))
+    """Return the name, size and change time of each weight file, without reading any.
+
+    The result changes whenever the weights do, and sometimes when they do not.
+    """
+    stats = []
+    for file in weight_files(folder):
+        stat = file.stat()
+        stats.append((file.name, stat.st_size, stat.st_ctime_ns))
+    return tuple(stats)
 
 
 def hash_weights(folder: Path) -> str:
-    """By content, because neither a path nor a modification time tells a changed model from the old one."""
-    return _hash_once(folder, weight_file_stats(folder))
+    """Return a hash of the weight files' content. Neither a path nor a time tells a changed model from the old one."""
+    return _cached_hash(folder, weight_file_stats(folder))
 
 
 def remote_code_hint(path: str, revision: str | None) -> str:
-    """A sentence with a leading space, if the model's config.json names code of its own."""
+    """Return advice to append to an error if the model's config.json names code of its own, and otherwise ""."""
     with suppress(Refusal):
         if read_model_config(path, revision).get("auto_map"):
             return " Set model.trust_remote_code=true if you trust it."
@@ -111,8 +131,8 @@ def remote_code_hint(path: str, revision: str | None) -> str:
 
 
 @functools.cache
-def _hash_once(folder: Path, state_of_files: tuple[object, ...]) -> str:
-    """A sweep asks many times, and a large model takes a while to read."""
+def _cached_hash(folder: Path, file_stats: tuple[object, ...]) -> str:
+    """Hash the weight files, once for each value of `file_stats`. A sweep asks often, and reading is slow."""
     digest = xxhash.xxh3_128()
     for file in weight_files(folder):
         digest.update(f"{file.name}:{file.stat().st_size}".encode())

@@ -1,6 +1,5 @@
 """The layers of a text model that an adapter can go on, and the part that each plays."""
 
-import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -24,13 +23,18 @@ Role = Literal["linear", "expert", "router", "scanned", "head", "other"]
 
 @dataclass(frozen=True)
 class Layer:
+    """One layer of a model, by its full name."""
+
     name: str
+    # "expert" is an expert's layer or a stack of them, "scanned" one of READ_BY_SCAN in a state-space mixer, and
+    # "other" an embedding or a convolution.
     role: Role
     # Where peft has to wrap a weight instead of the module: that weight's name in the model.
     parameter: str | None = None
 
 
 def is_linear(module: nn.Module) -> bool:
+    """True for any kind of linear layer, quantized or not."""
     return isinstance(module, nn.Linear | Conv1D) or is_gptq_linear(module)
 
 
@@ -55,15 +59,17 @@ def is_gptq_linear(module: nn.Module) -> bool:
 
 
 def is_inside(name: str, modules: list[str]) -> bool:
+    """True if `name` is one of the named `modules`, or lies below one."""
     return any(f"{name}.".startswith(f"{module}.") for module in modules)
 
 
 def list_layers(model: Any) -> list[Layer]:
-    """Of a model without an adapter. A stack of experts counts as a layer, by its weight's name."""
-    outside = tower_names(model)
-    modules = {name: module for name, module in model.named_modules() if not is_inside(name, outside)}
+    """Return the text layers of a model that has no adapter. A stack of experts goes by its weight's name."""
+    towers = tower_names(model)
+    modules = {name: module for name, module in model.named_modules() if not is_inside(name, towers)}
     head = model.get_output_embeddings() or getattr(model, "score", None)
     has_experts = any(name.endswith(".experts") or hasattr(module, "num_experts") for name, module in modules.items())
+
     layers = []
     for name, module in modules.items():
         parent, _, leaf = name.rpartition(".")
@@ -71,19 +77,23 @@ def list_layers(model: Any) -> list[Layer]:
         if module is head:
             layers.append(Layer(name, "head"))
         elif has_experts and ROUTER.search(name) and (is_linear(module) or _has_matrix(module)):
-            # One that also picks the experts returns more than a product, which peft's linear adapter cannot add to.
-            layers.append(Layer(name, "router", f"{name}.weight" if _picks_experts(module) else None))
+            if _picks_experts(module):  # it returns more than a product, which peft's linear adapter cannot add to
+                layers.append(Layer(name, "router", f"{name}.weight"))
+            else:
+                layers.append(Layer(name, "router"))
         elif leaf in READ_BY_SCAN and hasattr(modules[parent], "A_log") and hasattr(modules[parent], "D"):
             layers.append(Layer(name, "scanned"))
+        elif is_linear(module) and LISTED_EXPERT.search(name):
+            layers.append(Layer(name, "expert"))
         elif is_linear(module):
-            layers.append(Layer(name, "expert" if LISTED_EXPERT.search(name) else "linear"))
+            layers.append(Layer(name, "linear"))
         elif isinstance(module, nn.Embedding | nn.Conv1d):
             layers.append(Layer(name, "other"))
     return layers
 
 
 def has_unknown_experts(model: nn.Module) -> bool:
-    """Whether it has experts that are neither linear layers nor stacks of a known form."""
+    """True if the model has experts that are neither linear layers nor stacks of a known form."""
     return any(
         name.endswith(".experts") and not stack_names(module) and not any(map(is_linear, module.modules()))
         for name, module in model.named_modules()
@@ -91,59 +101,71 @@ def has_unknown_experts(model: nn.Module) -> bool:
 
 
 def _has_matrix(module: nn.Module) -> bool:
+    """True if the module has a two-dimensional weight."""
     weight = getattr(module, "weight", None)
     return len(getattr(weight, "ds_shape", getattr(weight, "shape", ()))) == 2  # ZeRO-3 leaves `shape` empty
 
 
 def _picks_experts(router: nn.Module) -> bool:
+    """True for a router that selects the experts too, instead of only scoring them."""
     return not is_linear(router) or hasattr(router, "top_k")
 
 
 def stack_sizes(experts: nn.Module, name: str) -> tuple[int, int, int]:
-    """Experts, inputs and outputs."""
-    count, first, second = (
-        quantized_stacks(experts)[name].shape if name in quantized_stacks(experts) else getattr(experts, name).shape
-    )
-    return (count, first, second) if has_inputs_first(experts) else (count, second, first)
+    """Return the numbers of experts, inputs and outputs of the stacked weight `name`."""
+    if name in quantized_stacks(experts):
+        count, first, second = quantized_stacks(experts)[name].shape
+    else:
+        count, first, second = getattr(experts, name).shape
+    if has_inputs_first(experts):
+        return count, first, second
+    return count, second, first
 
 
-def matches_target(plain: dict[str, str], target: str, name: str) -> bool:
-    """`plain` is the model's `text_only_names`, so that a pattern may leave out the multimodal prefix."""
-    forms = (name, replace_prefix(name, plain))
+def matches_target(text_only: dict[str, str], target: str, name: str) -> bool:
+    """True if `target` is the end of the module name `name`, or a regular expression for all of it.
+
+    `text_only` is the model's `text_only_names`, so that a target may leave out the multimodal prefix.
+    """
+    forms = (name, replace_prefix(name, text_only))
     return any(f".{form}".endswith(f".{target}") or re.fullmatch(target, form) for form in forms)
 
 
 def find_full_modules(model: Any, wanted: Sequence[str]) -> list[str]:
-    """The modules that `adapter.full_modules` names."""
-    outside = tower_names(model)
+    """Return the full names of the modules that `adapter.full_modules` means. Refuse an entry that matches none."""
+    towers = tower_names(model)
     names = [
         name
         for name, module in model.named_modules()
-        if not is_inside(name, outside) and next(module.parameters(), None) is not None
+        if not is_inside(name, towers) and next(module.parameters(), None) is not None
     ]
-    plain, found = text_only_names(model), []
+    text_only = text_only_names(model)
+
+    found = []
     for entry in wanted:
-        if not (named := [name for name in names if matches_target(plain, entry, name)]):
-            leaves = sorted({leaf for name in names if not (leaf := name.rpartition(".")[2]).isdigit()} - {""})
+        matched = [name for name in names if matches_target(text_only, entry, name)]
+        if not matched:
+            last_parts = {name.rpartition(".")[2] for name in names}
+            leaves = sorted(leaf for leaf in last_parts if leaf and not leaf.isdigit())
             raise Refusal(
                 f"adapter.full_modules names {entry}, and the model has no such module."
                 f"{did_you_mean(entry, leaves)} Its modules are {', '.join(leaves)}."
             )
-        found += named
+        found += matched
     return found
 
 
 def quantized_layers(model: Any, full_modules: Sequence[str]) -> list[Layer]:
-    """Those that are quantized as the model loads. The stacks among them go into 4 bits only."""
-    whole = find_full_modules(model, full_modules)
-
-    def can_be_packed(name: str) -> bool:
-        owner, _, leaf = name.rpartition(".")
-        return StackQuantization.fits(math.prod(stack_sizes(model.get_submodule(owner), leaf)[1:]))
-
-    return [
-        layer
-        for layer in list_layers(model)
-        if layer.role in ("linear", "expert") and not is_inside(layer.name, whole)
-        if layer.parameter is None or can_be_packed(layer.parameter)
-    ]
+    """Return the layers that are quantized as the model loads. The stacks among them go into 4 bits only."""
+    skipped = find_full_modules(model, full_modules)
+    layers = []
+    for layer in list_layers(model):
+        if layer.role not in ("linear", "expert") or is_inside(layer.name, skipped):
+            continue
+        if layer.parameter is not None:
+            owner, _, leaf = layer.parameter.rpartition(".")
+            _, inputs, outputs = stack_sizes(model.get_submodule(owner), leaf)
+            if not StackQuantization.fits(inputs * outputs):
+                continue
+        layers.append(layer)
+    return layers

@@ -31,7 +31,8 @@ log = logging.getLogger(__name__)
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 STORAGE_DTYPES = DTYPES | {"uint8": torch.uint8}
 NOISE_ATTRIBUTES = ("dropout", "jitter_noise", "layerdrop")
-CPU, META = torch.device("cpu"), torch.device("meta")
+CPU = torch.device("cpu")
+META = torch.device("meta")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,11 +80,13 @@ def load_base(base: BaseModelSpec, options: LoadOptions, device: torch.device | 
             f"{base.path} lacks {len(lacking)} of the model's weights, such as {lacking[0]}, which would start "
             "random. Set model.path to a complete causal language model."
         )
+
     model.base_spec = replace(base, plugins=None)  # a model may be copied, which a plugin need not allow
     model.load_options = options
     model.has_new_head = bool(missing)  # the files lack the scalar head, so it starts random
     if lacks_towers(model):
         log.debug("Not loaded, and so reported as unexpected: %s.", ", ".join(tower_names(model)))
+
     if missing:
         _initialise_scalar_head(model, options.seed)
     if not options.keep_dropout:
@@ -123,7 +126,8 @@ def from_pretrained(base: BaseModelSpec, options: LoadOptions, device: torch.dev
         arguments["attn_implementation"] = options.attention
     elif stored.get("attn_logit_softcapping"):  # transformers' SDPA ignores the cap
         arguments["attn_implementation"] = "eager"
-    if quantization := _first_quantization(method, wanted, dequantizes):
+    quantization = _first_quantization(method, wanted, dequantizes)
+    if quantization:
         arguments["quantization_config"] = quantization
 
     if method and method not in DEQUANTIZED and device == META:
@@ -135,14 +139,14 @@ def from_pretrained(base: BaseModelSpec, options: LoadOptions, device: torch.dev
     common = {"dtype": options.dtype, "use_kernels": False}  # the kernels would be code from the hub, in place of ours
     with _refusing_bad_files(base):
         config = AutoConfig.from_pretrained(base.path, revision=base.revision, trust_remote_code=base.trust_remote_code)
-        kind = model_class(
+        cls = model_class(
             config,
             scalar_head=options.scalar_head,
             own_code=base.trust_remote_code,
             towers=options.towers,
             libraries_choose=options.libraries_choose_class,
         )
-        model, report = kind.from_pretrained(
+        model, report = cls.from_pretrained(
             base.path,
             revision=base.revision,
             trust_remote_code=base.trust_remote_code,
@@ -201,24 +205,29 @@ def _rebuilt(
         device_map=device and {"": device},
         **options,
     )
-    model.name_or_path = model.config.name_or_path = first.name_or_path
+    model.name_or_path = first.name_or_path
+    model.config.name_or_path = first.name_or_path
     return model
 
 
 def plain_model(model: Any) -> Any:
-    """Without PEFT's wrapper. The adapter's layers are inside it all the same."""
-    return model.get_base_model() if hasattr(model, "get_base_model") else model
+    """Return the model inside peft's wrapper, if it has one. The adapter's layers stay in it."""
+    if hasattr(model, "get_base_model"):
+        return model.get_base_model()
+    return model
 
 
 def _initialise_scalar_head(model: Any, seed: int) -> None:
-    """From the seed alone, however the model was loaded."""
-    head, spread = model.score, getattr(model.config.get_text_config(), "initializer_range", 0.02)
-    weight = spread * torch.randn(1, head.in_features, generator=torch.Generator().manual_seed(seed))
+    """Give a new scalar head random weights that depend on the seed alone, however the model was loaded."""
+    head = model.score
+    std = getattr(model.config.get_text_config(), "initializer_range", 0.02)
+    weight = std * torch.randn(1, head.in_features, generator=torch.Generator().manual_seed(seed))
     with torch.no_grad(), gather_params_ctx(head.weight):
         head.weight.copy_(weight)
 
 
 def remove_dropout(model: nn.Module) -> None:
+    """Switch off dropout and all other training noise, such as a router's jitter."""
     for module in model.modules():
         if isinstance(module, nn.Dropout):
             module.p = 0.0
@@ -237,6 +246,9 @@ def align_padding_token(model: Any, tokenizer: Any) -> int:
     if text_config.pad_token_id is None:
         candidates = [tokenizer.pad_token_id, tokenizer.unk_token_id, tokenizer.bos_token_id]
         unused = [token for token in candidates if token not in (None, tokenizer.eos_token_id)]
-        text_config.pad_token_id = unused[0] if unused else tokenizer.eos_token_id
+        if unused:
+            text_config.pad_token_id = unused[0]
+        else:
+            text_config.pad_token_id = tokenizer.eos_token_id
     tokenizer.pad_token = tokenizer.convert_ids_to_tokens(text_config.pad_token_id)
     return text_config.pad_token_id

@@ -22,10 +22,10 @@ from torch import Tensor, nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 from transformers.integrations.bitsandbytes import dequantize_bnb_weight
-from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, WEIGHTS_INDEX_NAME, WEIGHTS_NAME, cached_file
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, WEIGHTS_INDEX_NAME, WEIGHTS_NAME
 
 from runner.core.files import read_json
-from runner.models.base.files import DEQUANTIZED, TORCH_NAMES, read_model_config, stored_quantization
+from runner.models.base.files import DEQUANTIZED, TORCH_NAMES, fetch_file, read_model_config, stored_quantization
 from runner.models.base.layers import is_4bit_linear, is_8bit_linear
 from runner.models.base.loading import DTYPES, META, plain_model
 from runner.models.base.spec import BaseModelSpec
@@ -38,55 +38,62 @@ PEFT_WRAPPERS = re.compile(r"\.(base_layer|original_module|token_adapter)\b")
 
 @dataclass(frozen=True)
 class StoredTensor:
+    """One tensor in a model's files, whose values have not been read."""
+
     file: Path
     key: str
-    dtype: str
-    size: int
+    dtype: str  # bf16, fp16 or fp32
+    size: int  # its number of elements
 
     def read(self) -> Tensor:
+        """Return its values."""
         if self.file.suffix == ".bin":
-            return _pickled(self.file)[self.key]
+            return _load_pickled(self.file)[self.key]
         with safe_open(self.file, "pt") as opened:
             return opened.get_tensor(self.key)
 
 
-def _pickled(file: Path) -> dict[str, Tensor]:
+def _load_pickled(file: Path) -> dict[str, Tensor]:
+    """Map a .bin file of weights into memory, without running any code in it."""
     return torch.load(file, map_location="cpu", weights_only=True, mmap=True)
 
 
-def _weight_files(path: str, revision: str | None) -> list[Path]:
-    def fetch(name: str) -> Path:
-        return Path(cached_file(path, name, revision=revision) or name)
-
+def _fetch_weight_files(path: str, revision: str | None) -> list[Path]:
+    """Return the files that hold a model's weights, or an empty list if they cannot be had."""
     for name in (SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME, WEIGHTS_NAME, WEIGHTS_INDEX_NAME):
         with suppress(OSError, ValueError):  # a model has one of the four, unless it is no longer there
+            file = fetch_file(path, name, revision)
             if not name.endswith(".json"):
-                return [fetch(name)]
-            return [fetch(shard) for shard in sorted(set(read_json(fetch(name))["weight_map"].values()))]
+                return [file]
+            shards = sorted(set(read_json(file)["weight_map"].values()))
+            return [fetch_file(path, shard, revision) for shard in shards]
     return []
 
 
-def _headers(file: Path) -> list[tuple[str, str | None, Sequence[int]]]:
+def _read_headers(file: Path) -> list[tuple[str, str | None, Sequence[int]]]:
     """Return each tensor's key, dtype and shape, without reading its values."""
     if file.suffix == ".bin":
         names = {dtype: name for name, dtype in DTYPES.items()}
-        return [(key, names.get(tensor.dtype), tensor.shape) for key, tensor in _pickled(file).items()]
+        return [(key, names.get(tensor.dtype), tensor.shape) for key, tensor in _load_pickled(file).items()]
     with safe_open(file, "pt") as opened:
         slices = {key: opened.get_slice(key) for key in opened.keys()}  # noqa: SIM118
-        return [(key, SAFETENSORS_DTYPES.get(each.get_dtype()), each.get_shape()) for key, each in slices.items()]
+        return [(key, SAFETENSORS_DTYPES.get(view.get_dtype()), view.get_shape()) for key, view in slices.items()]
 
 
 def stored_tensors(path: str, revision: str | None) -> list[StoredTensor]:
     """List a model's 16-bit and 32-bit tensors. The list is empty if its files cannot be had."""
     found = []
-    for file in _weight_files(path, revision):
+    for file in _fetch_weight_files(path, revision):
         # Loading the model says what is wrong with a damaged file.
         with suppress(SafetensorError, RuntimeError, pickle.UnpicklingError):
-            found += [StoredTensor(file, key, dtype, math.prod(shape)) for key, dtype, shape in _headers(file) if dtype]
+            for key, dtype, shape in _read_headers(file):
+                if dtype:
+                    found.append(StoredTensor(file, key, dtype, math.prod(shape)))
     return found
 
 
 def _commonest_dtype(tensors: list[StoredTensor]) -> str:
+    """Return the dtype that the most elements have."""
     sizes = Counter[str]()
     for tensor in tensors:
         sizes[tensor.dtype] += tensor.size
@@ -97,26 +104,40 @@ def stored_dtype(path: str, revision: str | None) -> str:
     """Return the dtype of most of a model's weights. The files are asked first, because config.json can be wrong."""
     config = read_model_config(path, revision)
     quantization = stored_quantization(config)
-    if not quantization and (tensors := stored_tensors(path, revision)):
-        return _commonest_dtype(tensors)
-    unnamed = "bf16" if quantization in DEQUANTIZED else "fp32"
-    return CONFIG_DTYPES.get(str(config.get("dtype") or config.get("torch_dtype")), unnamed)
+    if not quantization:
+        tensors = stored_tensors(path, revision)
+        if tensors:
+            return _commonest_dtype(tensors)
+
+    declared = str(config.get("dtype") or config.get("torch_dtype"))
+    if declared in CONFIG_DTYPES:
+        return CONFIG_DTYPES[declared]
+    if quantization in DEQUANTIZED:
+        return "bf16"
+    return "fp32"
 
 
 def _wide_tensors(model: Any, start: BaseModelSpec) -> dict[str, StoredTensor]:
     """Return the tensors that a 16-bit checkpoint holds in another dtype, by the names that they have in `model`."""
     tensors = stored_tensors(start.path, start.revision)
-    if len({tensor.dtype for tensor in tensors}) < 2 or (own := stored_dtype(start.path, start.revision)) == "fp32":
+    if len({tensor.dtype for tensor in tensors}) < 2:
         return {}
+    main_dtype = stored_dtype(start.path, start.revision)
+    if main_dtype == "fp32":
+        return {}
+
     transforms = get_model_conversion_mapping(model)
-    renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
-    converters = [each for each in transforms if isinstance(each, WeightConverter)]
+    renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
+    converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
     names = {PEFT_WRAPPERS.sub("", name): True for name in model.state_dict()}
     wide = {}
     for tensor in tensors:
-        if tensor.dtype != own:
-            name, _ = rename_source_key(tensor.key, renamings, converters, model.base_model_prefix, names)
-            wide[name if name in names else tensor.key] = tensor
+        if tensor.dtype == main_dtype:
+            continue
+        name, _ = rename_source_key(tensor.key, renamings, converters, model.base_model_prefix, names)
+        if name not in names:
+            name = tensor.key
+        wide[name] = tensor
     return wide
 
 
@@ -144,7 +165,9 @@ def restore_full_modules(model: Any, adapter: Path) -> None:
         for name, weight in model.named_parameters()
         if ".modules_to_save." in name and weight.dtype in SIXTEEN_BITS
     }
-    stored = load_peft_weights(str(adapter), device="cpu") if copies else {}
+    if not copies:
+        return
+    stored = load_peft_weights(str(adapter), device="cpu")
     for name in copies.keys() & stored.keys():
         copies[name].data = stored[name].float()
 
@@ -171,50 +194,72 @@ def kept_in_fp32(model: Any, dtype: str, origin: BaseModelSpec) -> set[str]:
 
 
 def cast_model(model: Any, dtype: str, kept: set[str]) -> None:
-    """Like `model.to(dtype)`, except that the tensors named in `kept` get fp32."""
+    """Cast the model like `model.to(dtype)`, except that the tensors named in `kept` get fp32."""
     tensors = model.state_dict(keep_vars=True)
     wide = {id(tensors[name]) for name in kept if name in tensors}  # a tied weight has two names
     for tensor in tensors.values():
-        if tensor.is_floating_point():
-            tensor.data = tensor.data.to(torch.float32 if id(tensor) in wide else DTYPES[dtype])
+        if not tensor.is_floating_point():
+            continue
+        if id(tensor) in wide:
+            tensor.data = tensor.data.float()
+        else:
+            tensor.data = tensor.data.to(DTYPES[dtype])
+
     for name in model.config.sub_configs:  # a server may take its dtype from the text model's config
-        if (part := getattr(model.config, name, None)) is not None:
-            part.dtype = DTYPES[dtype]
+        sub_config = getattr(model.config, name, None)
+        if sub_config is not None:
+            sub_config.dtype = DTYPES[dtype]
 
 
 def compute_in_fp32(model: nn.Module) -> None:
     """Make a model of any dtype compute in fp32, while only one of its blocks at a time takes the memory of fp32."""
-    lists = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
-    nested = {inner for outer in lists for block in outer for inner in block.modules()}
-    blocks = [block for outer in lists if outer not in nested for block in outer]
+    blocks = _outermost_blocks(model)
     in_blocks = {id(weight) for block in blocks for weight in block.parameters()}
     for weight in _narrow_weights(model):
         if id(weight) not in in_blocks:
             weight.data = weight.data.float()
     for block in blocks:
         _widen_while_running(block)
+
     linears: list[Any] = [module for module in model.modules() if isinstance(module, nn.Linear)]
     for layer in linears:
         is_4bit = is_4bit_linear(layer)
         if is_4bit:
             layer.compute_dtype = torch.float32
         if is_8bit_linear(layer) or (is_4bit and layer.weight.quant_state.dtype != torch.float32):
-            layer.register_forward_hook(_with_dequantized_weight)
+            layer.register_forward_hook(_multiply_dequantized)
+
+
+def _outermost_blocks(model: nn.Module) -> list[nn.Module]:
+    """Return the members of the module lists that lie in no other list, such as the decoder's layers."""
+    blocks: list[nn.Module] = []
+    lists = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
+    nested: set[nn.Module] = set()
+    for module_list in lists:
+        for block in module_list:
+            nested.update(block.modules())
+    for module_list in lists:
+        if module_list not in nested:
+            blocks.extend(module_list)
+    return blocks
 
 
 def _narrow_weights(module: nn.Module) -> list[Tensor]:
-    """bitsandbytes' weights are of a subclass, and may hold their codes in a float dtype."""
+    """Return the plain 16-bit weights. Those of bitsandbytes are a subclass, and may hold codes in a float dtype."""
     return [weight for weight in module.parameters() if type(weight) is nn.Parameter and weight.dtype in SIXTEEN_BITS]
 
 
 def _widen_while_running(block: nn.Module) -> None:
+    """Add hooks that give the block fp32 weights for the length of each forward pass."""
     weights = [(weight, weight.data) for weight in _narrow_weights(block)]
 
     def widen(*_: Any) -> None:
+        """Replace each weight by a copy in fp32."""
         for weight, narrow in weights:
             weight.data = narrow.float()
 
     def put_back(*_: Any) -> None:
+        """Return to the 16-bit weights."""
         for weight, narrow in weights:
             weight.data = narrow
 
@@ -222,11 +267,13 @@ def _widen_while_running(block: nn.Module) -> None:
     block.register_forward_hook(put_back)
 
 
-def _with_dequantized_weight(layer: Any, inputs: tuple[Tensor, ...], _: Tensor) -> Tensor:
+def _multiply_dequantized(layer: Any, inputs: tuple[Tensor, ...], _: Tensor) -> Tensor:
     """Multiply by the weight that training saw.
 
     An 8-bit layer would round its inputs too. A 4-bit one would not round its weight to the 16 bits of training.
     """
-    bias = None if layer.bias is None else layer.bias.float()
+    bias = layer.bias
+    if bias is not None:
+        bias = bias.float()
     weight = dequantize_bnb_weight(layer.weight, getattr(layer, "state", None))
     return nn.functional.linear(inputs[0].float(), weight.float(), bias)

@@ -57,44 +57,49 @@ def quantization_config(
 
 
 class LoadQuantized(BitsAndBytesConfig):
-    """`whole` names the modules that are trained whole, and so stay as they are."""
+    """Settings for bitsandbytes that select our quantizers. `full_modules` are trained whole, and stay unquantized."""
 
-    def __init__(self, whole: list[str] | None = None, **settings: Any) -> None:
+    def __init__(self, full_modules: list[str] | None = None, **settings: Any) -> None:
         super().__init__(**settings)
-        self.whole = list(whole or [])
+        self.full_modules = list(full_modules or [])
         self.quant_method = "espalier_4bit" if self.load_in_4bit else "espalier_8bit"
 
     def plain(self) -> BitsAndBytesConfig:
+        """Return the same settings as transformers' own class, which selects its own quantizers."""
         plain = copy.copy(self)
-        plain.__class__, plain.quant_method = BitsAndBytesConfig, QuantizationMethod.BITS_AND_BYTES
-        del plain.whole
+        plain.__class__ = BitsAndBytesConfig
+        plain.quant_method = QuantizationMethod.BITS_AND_BYTES
+        del plain.full_modules
         return plain
 
 
-class _ChosenLayers:
-    """To the libraries, the model is one that bitsandbytes has quantized."""
+class _LayerChoiceMixin:
+    """Makes a quantizer convert our `quantized_layers`. The libraries still see an ordinary bitsandbytes model."""
 
     def __init__(self, quantization_config: LoadQuantized, **kwargs: Any) -> None:
         super().__init__(quantization_config.plain(), **kwargs)  # type: ignore[call-arg]
-        self.whole = quantization_config.whole
+        self.full_modules = quantization_config.full_modules
         self.stacks: set[str] = set()
 
     def get_modules_to_not_convert(self: Any, model: Any, *args: Any) -> list[str]:
-        layers = quantized_layers(model, self.whole)
+        """Return patterns for the layers that stay unquantized, and record which stacks are to be quantized."""
+        layers = quantized_layers(model, self.full_modules)
         self.stacks = {layer.parameter for layer in layers if layer.parameter}
         names = {layer.name for layer in layers}
         # transformers takes these as patterns that begin at the root.
-        others = [f"{name}$" for name, m in model.named_modules() if is_linear(m) and name not in names]
+        others = [f"{name}$" for name, module in model.named_modules() if is_linear(module) and name not in names]
         return others + Bnb4BitHfQuantizer.get_modules_to_not_convert(model, *args)
 
 
 @register_quantizer("espalier_8bit")
-class Quantizer8bit(_ChosenLayers, Bnb8BitHfQuantizer):
-    pass
+class Quantizer8bit(_LayerChoiceMixin, Bnb8BitHfQuantizer):
+    """Quantizes the chosen linear layers to 8 bits."""
 
 
 @register_quantizer("espalier_4bit")
-class Quantizer4bit(_ChosenLayers, Bnb4BitHfQuantizer):
+class Quantizer4bit(_LayerChoiceMixin, Bnb4BitHfQuantizer):
+    """Quantizes the chosen linear layers and stacks of experts to 4 bits."""
+
     def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:
         return param_name in self.stacks or super().param_needs_quantization(model, param_name, **kwargs)
 
@@ -103,27 +108,39 @@ class Quantizer4bit(_ChosenLayers, Bnb4BitHfQuantizer):
 
 
 class _QuantizeWeights(ConversionOps):
-    def __init__(self, of_linears: ConversionOps, stacks: set[str], settings: BitsAndBytesConfig) -> None:
-        self.of_linears, self.stacks, self.settings = of_linears, stacks, settings
+    """The step of loading that quantizes weights: the named `stacks` here, and the others by `quantize_linears`."""
+
+    def __init__(self, quantize_linears: ConversionOps, stacks: set[str], settings: BitsAndBytesConfig) -> None:
+        self.quantize_linears = quantize_linears
+        self.stacks = stacks
+        self.settings = settings
 
     def convert(self, input_dict: dict[str, Any], *args: Any, model: Any = None, **kwargs: Any) -> dict[str, Any]:
         linears = {name: value for name, value in input_dict.items() if name not in self.stacks}
-        converted = self.of_linears.convert(linears, *args, model=model, **kwargs)
+        converted = self.quantize_linears.convert(linears, *args, model=model, **kwargs)
         for name in input_dict.keys() - linears.keys():
-            stack = input_dict[name][0] if isinstance(input_dict[name], list) else input_dict[name]
-            owner, _, leaf = name.rpartition(".")
-            experts = model.get_submodule(owner)
-            if stack.shape != getattr(experts, leaf).shape:
-                raise ValueError(f"{name} is stored as {tuple(stack.shape)}, not as {stack_sizes(experts, leaf)}")
-            scales = torch.bfloat16 if self.settings.bnb_4bit_use_double_quant else torch.float32
-            quantization = StackQuantization(tuple(stack.shape), stack.dtype, self.settings.bnb_4bit_quant_type, scales)
-            register_quantized_stack(experts, leaf, quantization)
-            converted[name] = nn.Parameter(quantization.quantize(stack, self.settings.bnb_4bit_quant_storage), False)
+            stack = input_dict[name]
+            if isinstance(stack, list):
+                stack = stack[0]
+            converted[name] = self._quantize_stack(model, name, stack)
         return converted
+
+    def _quantize_stack(self, model: Any, name: str, stack: Tensor) -> nn.Parameter:
+        """Return the stack in 4 bits, and tell the experts that own it how to read it."""
+        owner, _, leaf = name.rpartition(".")
+        experts = model.get_submodule(owner)
+        if stack.shape != getattr(experts, leaf).shape:
+            raise ValueError(f"{name} is stored as {tuple(stack.shape)}, not as {stack_sizes(experts, leaf)}")
+
+        settings = self.settings
+        scale_dtype = torch.bfloat16 if settings.bnb_4bit_use_double_quant else torch.float32
+        quantization = StackQuantization(tuple(stack.shape), stack.dtype, settings.bnb_4bit_quant_type, scale_dtype)
+        register_quantized_stack(experts, leaf, quantization)
+        return nn.Parameter(quantization.quantize(stack, settings.bnb_4bit_quant_storage), requires_grad=False)
 
 
 def shape_empty_4bit_weights(model: nn.Module) -> None:
-    """bitsandbytes leaves a weight without data unquantized. It needs the shape that it has where it is real."""
+    """Give the 4-bit weights on the meta device the packed shape of real ones. bitsandbytes leaves them unpacked."""
     layers: list[Any] = [module for module in model.modules() if hasattr(module, "quant_storage")]
     for layer in layers:
         from bitsandbytes.functional import quantize_4bit
@@ -134,9 +151,10 @@ def shape_empty_4bit_weights(model: nn.Module) -> None:
 
 
 def disable_eval_shortcuts(model: nn.Module) -> None:
-    """On a CPU, bitsandbytes' layers compute differently in eval mode, which the reference and evaluation run in.
+    """Make bitsandbytes' layers compute in eval mode, as for the reference and evaluation, what they do in training.
 
-    A 4-bit one may repack its weight into a form with no backward pass, and an 8-bit one rounds its input too.
+    On a CPU in eval mode, a 4-bit layer may repack its weight into a form with no backward pass, and an 8-bit one
+    rounds its input too.
     """
     for module in model.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):
@@ -146,6 +164,7 @@ def disable_eval_shortcuts(model: nn.Module) -> None:
 
 
 def _stay_in_training_mode(module: nn.Module, inputs: Any) -> None:
+    """Put the module in training mode, as a hook before its forward pass."""
     module.train()
 
 
@@ -166,7 +185,9 @@ def dense_weights(quantized: Any, plain: nn.Module) -> dict[str, Tensor]:
         weight = quantized.dequantize_weight().T
     else:
         weight = dequantize_bnb_weight(quantized.weight, getattr(quantized, "state", None))
-    return {"weight": (weight.T if isinstance(plain, Conv1D) else weight).float().contiguous()}
+    if isinstance(plain, Conv1D):
+        weight = weight.T
+    return {"weight": weight.float().contiguous()}
 
 
 @torch.no_grad()
@@ -186,6 +207,7 @@ def dequantized_state(model: Any) -> tuple[Any, dict[str, Tensor]]:
     del config.quantization_config
     with torch.device("meta"):
         plain = type(model)(config)
+
     quantized = quantized_modules(model)
     names = list(quantized)
     state = {key: value.cpu() for key, value in model.state_dict().items() if not is_inside(key, names)}

@@ -13,54 +13,70 @@ from torch import Tensor, nn
 
 from runner.models.subclass import original_class
 
+# Takes the experts and the first product's output [rows, 2 * width], and returns the second's input [rows, width].
 Gate = Callable[[Any, Tensor], Tensor]
 # From near zero to far past any clamp, so that two forms that differ anywhere differ here.
-_SIZES = (0.1, 0.7, 2.0, 5.0, 13.0, 110.0, 1e4)
+_MAGNITUDES = (0.1, 0.7, 2.0, 5.0, 13.0, 110.0, 1e4)
 _PAIRS = 2  # the fewest at which interleaved halves differ from concatenated ones
 
 
-def _halves(experts: Any, inner: Tensor) -> tuple[Tensor, ...]:
-    return inner.chunk(2, -1) if experts.is_concatenated else (inner[..., ::2], inner[..., 1::2])
+def _split_halves(experts: Any, inner: Tensor) -> tuple[Tensor, ...]:
+    """Return the gate's half and the up projection's half, which are concatenated or interleaved."""
+    if experts.is_concatenated:
+        return inner.chunk(2, -1)
+    return inner[..., ::2], inner[..., 1::2]
 
 
-def _setting(experts: Any, name: str) -> float:
-    return getattr(experts, name if hasattr(experts, name) else f"swiglu_{name}")
+def _gate_setting(experts: Any, name: str) -> float:
+    """Return a constant of the gate, which some models prefix with `swiglu_`."""
+    if hasattr(experts, name):
+        return getattr(experts, name)
+    return getattr(experts, f"swiglu_{name}")
 
 
-def _clamped(experts: Any, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
-    limit = _setting(experts, "limit")
+def _clamp_halves(experts: Any, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
+    """Clamp `gate` from above and `up` from both sides, at the experts' limit."""
+    limit = _gate_setting(experts, "limit")
     return gate.clamp(max=limit), up.clamp(-limit, limit)
 
 
 def _plain(experts: Any, inner: Tensor) -> Tensor:
-    gate, up = _halves(experts, inner)
+    """Return act(gate) * up."""
+    gate, up = _split_halves(experts, inner)
     return experts.act_fn(gate) * up
 
 
 def _clamped_before(experts: Any, inner: Tensor) -> Tensor:
-    gate, up = _clamped(experts, *_halves(experts, inner))
+    """Return act(gate) * up, with both halves clamped before the activation."""
+    gate, up = _clamp_halves(experts, *_split_halves(experts, inner))
     return getattr(experts, "act_fn", nn.functional.silu)(gate) * up
 
 
 def _clamped_after(experts: Any, inner: Tensor) -> Tensor:
-    gate, up = _halves(experts, inner)
-    return torch.mul(*_clamped(experts, experts.act_fn(gate), up))
+    """Return act(gate) * up, with both factors clamped after the activation."""
+    gate, up = _split_halves(experts, inner)
+    return torch.mul(*_clamp_halves(experts, experts.act_fn(gate), up))
 
 
 def _clamped_and_shifted(experts: Any, inner: Tensor) -> Tensor:
-    gate, up = _clamped(experts, *_halves(experts, inner))
-    return (up + 1) * (gate * torch.sigmoid(gate * _setting(experts, "alpha")))
+    """Return gpt-oss's form: (up + 1) * gate * sigmoid(alpha * gate), with both halves clamped."""
+    gate, up = _clamp_halves(experts, *_split_halves(experts, inner))
+    return (up + 1) * (gate * torch.sigmoid(gate * _gate_setting(experts, "alpha")))
 
 
-def _of_both_halves(experts: Any, inner: Tensor) -> Tensor:
-    return experts.act_fn(*_halves(experts, inner))
+def _two_input_activation(experts: Any, inner: Tensor) -> Tensor:
+    """Return act(gate, up)."""
+    return experts.act_fn(*_split_halves(experts, inner))
 
 
-_FORMS = (_plain, _clamped_before, _clamped_after, _clamped_and_shifted, _of_both_halves)
+_FORMS = (_plain, _clamped_before, _clamped_after, _clamped_and_shifted, _two_input_activation)
 
 
 def find_gate(experts: Any) -> Gate | None:
-    """For experts that follow transformers' interface and have a gate. None if it has no known form."""
+    """Return the gate of experts that follow transformers' interface, or None if it has no known form.
+
+    The result is cached on the module, as `gate_form`.
+    """
     if "gate_form" not in vars(experts):
         with torch.no_grad(), torch.device("cpu"), torch.autocast("cpu", enabled=False):
             experts.gate_form = _matching_form(experts)
@@ -68,11 +84,12 @@ def find_gate(experts: Any) -> Gate | None:
 
 
 def _matching_form(experts: Any) -> Gate | None:
-    values = torch.tensor([sign * size for size in _SIZES for sign in (1, -1)], dtype=torch.float32)
-    inner = torch.cartesian_prod(*[values] * 2)
+    """Return the first known form that agrees with the experts' own gate on a grid of inputs, if any does."""
+    values = torch.tensor([sign * size for size in _MAGNITUDES for sign in (1, -1)], dtype=torch.float32)
+    inner = torch.cartesian_prod(values, values)
     inner = torch.cat([inner, inner.roll(len(values) + 1, 0)], -1)
     try:
-        expected = _own_gate(experts, inner)
+        expected = _actual_gate(experts, inner)
     except RuntimeError:  # it needs its real widths, or has weights besides the stacks
         return None
     for form in _FORMS:
@@ -85,15 +102,18 @@ def _matching_form(experts: Any) -> Gate | None:
     return None
 
 
-def _own_gate(experts: Any, inner: Tensor) -> Tensor:
-    """`forward` of a copy whose first expert has identities for its products, which leaves only the gate."""
-    up, down = (torch.eye(2 * _PAIRS, width, dtype=inner.dtype)[None] for width in (2 * _PAIRS, _PAIRS))
+def _actual_gate(experts: Any, inner: Tensor) -> Tensor:
+    """Return the experts' own gate of `inner`, by running a copy whose first expert has identities for products."""
+    up = torch.eye(2 * _PAIRS, dtype=inner.dtype)[None]
+    down = torch.eye(2 * _PAIRS, _PAIRS, dtype=inner.dtype)[None]
+    if experts.is_transposed:
+        down = down.mT
     bias = inner.new_zeros(1, 2 * _PAIRS)
     stand_in = copy.copy(experts)
     # The copy shares its table of parameters with the original, and plain attributes are found before those.
     vars(stand_in).update(
         gate_up_proj=up,
-        down_proj=down.mT if experts.is_transposed else down,
+        down_proj=down,
         gate_up_proj_bias=bias,
         down_proj_bias=bias,
     )

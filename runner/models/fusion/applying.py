@@ -8,13 +8,13 @@ import torch
 from torch import nn
 
 from runner.core.errors import Refusal
-from runner.models.fusion import linear, mlp, norm, rotary
+from runner.models.fusion import blocks, linear
 from runner.specs.engines import KernelsSpec
 from runner_kernels import native, onednn
 from runner_kernels.checks import self_check
 from runner_kernels.dispatch import has_triton
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 # Without Triton these would be several CUDA launches each, like the code they replace.
 _ELEMENTWISE = ("swiglu", "rms_norm", "rope")
@@ -27,20 +27,27 @@ _LIBRARIES: dict[str, tuple[Any, tuple[str, ...]]] = {
 
 @dataclass(frozen=True)
 class AppliedKernels:
+    """Which kernels a model runs with, and why the others are off."""
+
     on: tuple[str, ...]
     off: dict[str, str]  # with the reason for each
 
     @property
     def fused_head(self) -> bool:
+        """True if the head's kernel is on."""
         return "head" in self.on
 
     @property
     def summary(self) -> str:
+        """Return a line for the log, with the kernels that are off grouped by their reason."""
         by_reason: dict[str, list[str]] = {}
         for kernel, reason in self.off.items():
             by_reason.setdefault(reason, []).append(kernel)
-        off = "; ".join(f"{', '.join(kernels)} ({reason})" for reason, kernels in by_reason.items())
-        return f"Kernels on: {', '.join(self.on) or 'none'}." + (f" Off: {off}." if off else "")
+        text = f"Kernels on: {', '.join(self.on) or 'none'}."
+        if by_reason:
+            off = "; ".join(f"{', '.join(kernels)} ({reason})" for reason, kernels in by_reason.items())
+            text += f" Off: {off}."
+        return text
 
 
 def apply_kernels(
@@ -51,9 +58,10 @@ def apply_kernels(
     dtype: torch.dtype,
     per_module_weights: bool = False,
 ) -> AppliedKernels:
-    """Call this before the model is wrapped or sharded. It reads no weights, and sets `_LIBRARIES` for the process.
+    """Put into `model` each kernel of `spec` that applies and passes its self-check, and return which those are.
 
-    `per_module_weights`: a module's weights exist only while that module is being called, as under ZeRO-3.
+    Call it before the model is wrapped or sharded. It reads no weights, and switches `_LIBRARIES` on or off for the
+    whole process. `per_module_weights` says that a module's weights exist only while it is called, as under ZeRO-3.
     """
     for library, _ in _LIBRARIES.values():
         library.set_enabled(False)  # so that its fault is not blamed on another kernel
@@ -63,21 +71,24 @@ def apply_kernels(
             off[kernel] = "switched off"
             continue
         is_required = kernel in spec.required
-        reason = _obstacle(kernel, is_required, model, device, dtype, per_module_weights)
-        if reason is None and (reason := _failed_check(kernel, device, dtype)) and not is_required:
-            logger.warning("The %s kernel is off: %s", kernel, reason)
-        if reason is not None and is_required:
+        reason = _why_not_applicable(kernel, is_required, model, device, dtype, per_module_weights)
+        if reason is None:
+            reason = _run_self_check(kernel, device, dtype)
+            if reason and not is_required:
+                log.warning("The %s kernel is off: %s", kernel, reason)
+        if reason is None:
+            continue
+        if is_required:
             raise Refusal(f"kernels.{kernel} is on but cannot apply: {reason}. Set kernels.{kernel}=off.")
-        if reason is not None:
-            off[kernel] = reason
+        off[kernel] = reason
 
     on = tuple(kernel for kernel in spec.names if kernel not in off)
     if "rope" in on:
-        rotary.fuse_rotary(model, device)
+        blocks.fuse_rotary(model, device)
     if "rms_norm" in on:
-        norm.fuse_norms(model)
+        blocks.fuse_norms(model)
     if "swiglu" in on:
-        mlp.fuse_mlps(model, per_module_weights=per_module_weights)
+        blocks.fuse_mlps(model, per_module_weights=per_module_weights)
     if "lora" in on:
         linear.fuse_lora(model)
     if "onednn" in on:
@@ -87,19 +98,20 @@ def apply_kernels(
     return AppliedKernels(on, off)
 
 
-def _obstacle(
+def _why_not_applicable(
     kernel: str, is_required: bool, model: nn.Module, device: torch.device, dtype: torch.dtype, per_module_weights: bool
 ) -> str | None:
+    """Return why the kernel cannot be used with this model on this machine, or None if it can."""
     if kernel in _ELEMENTWISE and device.type == "cuda" and not has_triton():
         return "Triton is not installed"
     match kernel:
         case "lora":
-            return _lora_obstacle(model, is_required, per_module_weights)
-        case "swiglu" if not mlp.gated_mlps(model):
+            return _why_not_lora(model, is_required, per_module_weights)
+        case "swiglu" if not blocks.gated_mlps(model):
             return "the model has no gated MLP of a known form"
-        case "rms_norm" if not norm.rms_norms(model):
+        case "rms_norm" if not blocks.rms_norms(model):
             return "the model has no RMSNorm of a known form"
-        case "rope" if not rotary.rotary_layers(model):
+        case "rope" if not blocks.rotary_layers(model):
             return "the model has no rotary embedding that transformers lets a kernel replace"
         case "onednn" | "native" if device.type != "cpu" or dtype != torch.float32:
             return "it is for fp32 on a CPU"
@@ -115,7 +127,8 @@ def _obstacle(
     return None
 
 
-def _lora_obstacle(model: nn.Module, is_required: bool, per_module_weights: bool) -> str | None:
+def _why_not_lora(model: nn.Module, is_required: bool, per_module_weights: bool) -> str | None:
+    """Return why the LoRA kernel cannot be used, or None. If it is required, it must cover every LoRA layer."""
     obstacles = [linear.lora_obstacle(layer) for layer in linear.lora_layers(model)]
     if not obstacles:
         return "the model has no LoRA layers"
@@ -126,7 +139,8 @@ def _lora_obstacle(model: nn.Module, is_required: bool, per_module_weights: bool
     return next(filter(None, obstacles), None)
 
 
-def _failed_check(kernel: str, device: torch.device, dtype: torch.dtype) -> str | None:
+def _run_self_check(kernel: str, device: torch.device, dtype: torch.dtype) -> str | None:
+    """Compare the kernel with its reference on this device. Return the first failure, or None if all agree."""
     if kernel not in _LIBRARIES:
         return self_check(kernel, device, dtype)
     library, cases = _LIBRARIES[kernel]

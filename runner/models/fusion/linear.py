@@ -24,17 +24,19 @@ _DECODING_ROWS = 16
 
 
 def _class_path(module: nn.Module) -> str:
+    """Return the full dotted name of the module's original class."""
     cls = original_class(module)
     return f"{cls.__module__}.{cls.__name__}"
 
 
 def is_known_base(module: nn.Module) -> bool:
+    """True for a linear layer without an adapter whose product the kernel can compute."""
     known = original_class(module) in (nn.Linear, Conv1D) or _class_path(module) == _BASE_4BIT
     return known and not has_patched_forward(module)
 
 
 def lora_obstacle(layer: Any) -> str | None:
-    """Why this LoRA layer's active adapters cannot be fused."""
+    """Return why this LoRA layer's active adapters cannot be fused, or None if they can."""
     if _class_path(layer) not in _PLAIN_LORA or has_patched_forward(layer) or not is_known_base(layer.base_layer):
         return f"it does not cover {type(layer.base_layer).__name__} layers"
     active = [name for name in layer.active_adapters if name in layer.lora_A]
@@ -49,13 +51,19 @@ def lora_obstacle(layer: Any) -> str | None:
 
 
 def as_projection(module: Any, x: Tensor) -> Projection | None:
-    """What calling the module on x would compute now, if the kernel can stand in for that."""
+    """Return the weights with which calling the module on `x` would compute now, or None if the kernel cannot."""
     if not torch.is_grad_enabled() and x.shape[:-1].numel() < _DECODING_ROWS:
         return None
     if not isinstance(module, FusedLora):
-        return _describe_base(module) if is_known_base(module) else None
+        if not is_known_base(module):
+            return None
+        return _base_as_projection(module)
+
     layer: Any = module
-    if layer.merged or lora_obstacle(layer) or (base := _describe_base(layer.base_layer)) is None:
+    if layer.merged or lora_obstacle(layer):
+        return None
+    base = _base_as_projection(layer.base_layer)
+    if base is None:
         return None
     name = next((name for name in layer.active_adapters if name in layer.lora_A), None)
     if layer.disable_adapters or name is None:
@@ -65,7 +73,8 @@ def as_projection(module: Any, x: Tensor) -> Projection | None:
     )
 
 
-def _describe_base(module: Any) -> Projection | None:
+def _base_as_projection(module: Any) -> Projection | None:
+    """Return the weights of a layer without an adapter, or None if they are in a form that the kernel cannot read."""
     weight = module.weight
     if _class_path(module) == _BASE_4BIT:
         # FSDP hands the layer a plain parameter, and only the module still knows how it was quantized.
@@ -75,7 +84,9 @@ def _describe_base(module: Any) -> Projection | None:
         return Projection(weight, module.bias, state)
     if type(weight) not in (nn.Parameter, Tensor):  # a tensor subclass has its own idea of a product
         return None
-    return Projection(weight.T if isinstance(module, Conv1D) else weight, module.bias)
+    if isinstance(module, Conv1D):
+        weight = weight.T
+    return Projection(weight, module.bias)
 
 
 class Siblings:
@@ -85,69 +96,97 @@ class Siblings:
         self.layers = layers
         self.is_first_call = False
         self.input: Tensor | None = None
-        self.waiting: dict[nn.Module, Tensor] = {}
+        self.waiting: dict[nn.Module, Tensor] = {}  # outputs for `input` that their layers have not yet taken
         parent.register_forward_pre_hook(self.enter)
         parent.register_forward_hook(self.leave, always_call=True)
 
     def enter(self, *_: object) -> None:
+        """Note that the parent's forward pass begins."""
         self.is_first_call = True
 
     def leave(self, *_: object) -> None:
-        self.is_first_call, self.input, self.waiting = False, None, {}
+        """Drop all tensors as the parent's forward pass ends."""
+        self.is_first_call = False
+        self.input = None
+        self.waiting = {}
 
-    def output_of(self, layer: nn.Module, x: Tensor) -> Tensor | None:
+    def take_output(self, layer: nn.Module, x: Tensor) -> Tensor | None:
+        """Return the layer's output for `x`, or None if it has to compute that by itself."""
         if self.is_first_call:
             self.is_first_call = False
-            described = {one: projection for one in self.layers if (projection := as_projection(one, x)) is not None}
-            if described:
-                self.input, self.waiting = x, dict(zip(described, project(x, list(described.values())), strict=True))
-        return self.waiting.pop(layer, None) if x is self.input else None
+            projections = {}
+            for sibling in self.layers:
+                projection = as_projection(sibling, x)
+                if projection is not None:
+                    projections[sibling] = projection
+            if projections:
+                outputs = project(x, list(projections.values()))
+                self.input = x
+                self.waiting = dict(zip(projections, outputs, strict=True))
+        if x is not self.input:
+            return None
+        return self.waiting.pop(layer, None)
 
 
 class FusedLinear(nn.Module):
+    """A linear layer that runs on the kernel whenever that covers the call."""
+
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-        projection = None if args or kwargs else as_projection(self, x)
-        return super().forward(x, *args, **kwargs) if projection is None else project(x, [projection])[0]
+        if not args and not kwargs:
+            projection = as_projection(self, x)
+            if projection is not None:
+                return project(x, [projection])[0]
+        return super().forward(x, *args, **kwargs)
 
 
 class FusedLora(FusedLinear):
+    """A LoRA layer that runs on the kernel, in one call with its siblings if it has any."""
+
     siblings: Siblings | None = None
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-        out = None if args or kwargs or self.siblings is None else self.siblings.output_of(self, x)
-        return super().forward(x, *args, **kwargs) if out is None else out
+        if not args and not kwargs and self.siblings is not None:
+            output = self.siblings.take_output(self, x)
+            if output is not None:
+                return output
+        return super().forward(x, *args, **kwargs)
 
 
 def detach_from_siblings(layer: nn.Module) -> None:
-    """For a layer that will not get the input that its siblings do."""
+    """Make a layer compute by itself, because it will not get the input that its siblings do."""
     if isinstance(layer, FusedLora) and layer.siblings:
         layer.siblings.layers.remove(layer)
         layer.siblings = None
 
 
-def _outside_head(model: Any) -> dict[str, nn.Module]:
-    """The scorer reads the head's weights itself, and tells kinds of head apart by their class."""
+def _modules_outside_head(model: Any) -> dict[str, nn.Module]:
+    """Return the modules by name, without the head. The scorer reads its weights, and tells its kind by its class."""
     head = model.get_output_embeddings()
-    in_head = set() if head is None else set(head.modules())
+    in_head = set()
+    if head is not None:
+        in_head = set(head.modules())
     return {name: module for name, module in model.named_modules() if module not in in_head}
 
 
 def fuse_base_layers(model: nn.Module) -> None:
-    for name, module in _outside_head(model).items():
+    """Run the base's linear layers on the kernel."""
+    for name, module in _modules_outside_head(model).items():
         if is_known_base(module) and ".lora_" not in name:
             mix_in(module, FusedLinear)
 
 
 def lora_layers(model: nn.Module) -> list[Any]:
-    """Those on linear layers; an embedding's adapter is a look-up, and stacks of experts have a kernel of their own."""
-    layers: list[Any] = [module for module in _outside_head(model).values() if isinstance(module, LoraLayer)]
+    """Return the LoRA layers on linear layers. An embedding's is a look-up, and stacks have a kernel of their own."""
+    layers: list[Any] = [module for module in _modules_outside_head(model).values() if isinstance(module, LoraLayer)]
     return [layer for layer in layers if len(layer.lora_A) and getattr(layer, "num_experts", 1) == 1]
 
 
 def fuse_lora(model: nn.Module) -> None:
+    """Run the LoRA layers on the kernel where it covers them, and group those that share an input as `Siblings`."""
     for layer in lora_layers(model):
         if lora_obstacle(layer) is None:
             mix_in(layer, FusedLora)
+
     for parent in model.modules():
         children = dict(parent.named_children())
         for names in _SHARING_AN_INPUT:

@@ -65,7 +65,8 @@ def find_loadable_start(policy: PolicySpec, plugins: Plugins | None = None) -> B
 
 def checkpoint_tokenizer(saved: SavedModel) -> Any:
     """Return the tokenizer of an unconverted checkpoint: one that its run has kept, or else the one it describes."""
-    if folder := kept_tokenizer(saved):
+    folder = kept_tokenizer(saved)
+    if folder:
         trust_remote_code = saved.policy.source.trust_remote_code
         return load_tokenizer(TokenizerSpec(model_path=str(folder), trust_remote_code=trust_remote_code))
     return load_tokenizer(saved.policy.vocabulary.tokenizer)
@@ -100,8 +101,8 @@ def _write_as_model(saved: SavedModel, plugins: Plugins, folder: Path) -> None:
     values = {parameters[name]: checkpoint[f"weights/{name}"].float() for name in names}
     weights = None
     if is_empty:  # a tied weight is in the checkpoint once, and in the adapter under each of its names
-        every = model.named_parameters(remove_duplicate=False)
-        weights = {name: values[parameter] for name, parameter in every if parameter in values}
+        named = model.named_parameters(remove_duplicate=False)
+        weights = {name: values[parameter] for name, parameter in named if parameter in values}
     else:
         for parameter, value in values.items():
             parameter.data = value

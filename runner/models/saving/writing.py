@@ -45,15 +45,22 @@ def save_model(
         add_inherited_weights(model, folder)
         save_quantization(folder, policy)
     else:
-        whole = with_towers(model)
-        weights = whole.state_dict(keep_vars=True) | (state_dict or {})
-        restore_wide_tensors(whole, start, weights)  # towers load in 16 bits, and DeepSpeed rounds frozen weights
-        whole.save_pretrained(folder, state_dict=state_dict and {name: each.detach() for name, each in weights.items()})
-        if model.get_output_embeddings() is not None:
-            copy_draft_layers(start, folder)
+        _save_full_model(folder, model, start, state_dict)
         (folder / ORIGIN_FILE).write_text(json.dumps({"origin": digest(policy.source.path)}) + "\n", encoding="utf-8")
     copy_processor(start, folder)
     save_tokenizer(folder, tokenizer, getattr(plain_model(model), "generation_config", None))
+
+
+def _save_full_model(folder: Path, model: Any, start: BaseModelSpec, state_dict: dict[str, Any] | None) -> None:
+    """Save a model that has no adapter, with the towers and the draft layers from the files of `start`."""
+    complete = with_towers(model)
+    weights = complete.state_dict(keep_vars=True) | (state_dict or {})
+    restore_wide_tensors(complete, start, weights)  # towers load in 16 bits, and DeepSpeed rounds frozen weights
+    if state_dict:
+        state_dict = {name: weight.detach() for name, weight in weights.items()}
+    complete.save_pretrained(folder, state_dict=state_dict)
+    if model.get_output_embeddings() is not None:
+        copy_draft_layers(start, folder)
 
 
 def save_quantization(folder: Path, policy: PolicySpec) -> None:
@@ -82,26 +89,29 @@ def with_towers(model: Any) -> Any:
     unset_hf_deepspeed_config()  # or ZeRO-3 would wait for the other processes to load it too
     base = replace(model.base_spec, quantization=NOT_QUANTIZED)
     options = replace(model.load_options, dtype="auto", towers=True)  # in that dtype, the files are only mapped
-    whole, missing = from_pretrained(base, options, CPU)
-    towers = tower_names(whole)
-    if lacking := [name for name in missing if is_inside(name, towers)]:
+    complete, missing = from_pretrained(base, options, CPU)
+
+    towers = tower_names(complete)
+    lacking = [name for name in missing if is_inside(name, towers)]
+    if lacking:
         log.warning("%s lacks %d of its towers' weights, so those are saved random.", base.path, len(lacking))
     for name in towers:
-        whole.get_submodule(name).to(model.dtype)
+        complete.get_submodule(name).to(model.dtype)
     if base.adapter and getattr(model, "tower_weights", None):
-        StoredAdapter(base.adapter, whole, strict=base.strict_adapter).merge_into_towers(whole)
+        StoredAdapter(base.adapter, complete, strict=base.strict_adapter).merge_into_towers(complete)
+
     for name in text_module_names(model):
-        whole.set_submodule(name, model.get_submodule(name))
-    whole.config = model.config
-    whole.base_spec = model.base_spec
-    whole.load_options = model.load_options
+        complete.set_submodule(name, model.get_submodule(name))
+    complete.config = model.config
+    complete.base_spec = model.base_spec
+    complete.load_options = model.load_options
     if model.can_generate():
-        whole.generation_config = model.generation_config
-    return whole
+        complete.generation_config = model.generation_config
+    return complete
 
 
 def save_tokenizer(folder: Path, tokenizer: Any, generation_config: Any) -> None:
-    """With the stops, unless the model writes no text and so has no `generation_config`."""
+    """Save the tokenizer, and a generation config with its stop tokens. A reward model has None for that config."""
     tokenizer.save_pretrained(folder)
     if generation_config is not None:
         settings = copy.deepcopy(generation_config)
@@ -113,7 +123,10 @@ def save_tokenizer(folder: Path, tokenizer: Any, generation_config: Any) -> None
 
 
 def copy_processor(start: BaseModelSpec, folder: Path) -> None:
-    """As files, because building a processor needs torchvision. Its chat template is the tokenizer's."""
+    """Copy a multimodal model's processor files to `folder`. Its chat template is the tokenizer's.
+
+    They are copied as files, because building a processor needs torchvision.
+    """
     if "text_config" not in read_model_config(start.path, start.revision):
         return
     sources = []
@@ -127,34 +140,45 @@ def copy_processor(start: BaseModelSpec, folder: Path) -> None:
 
 
 def _weight_map(folder: Path) -> dict[str, str]:
+    """Return the name of the safetensors file that holds each of a saved model's tensors."""
     if (folder / SAFE_WEIGHTS_NAME).is_file():
         with safe_open(folder / SAFE_WEIGHTS_NAME, "pt") as stored:
             return dict.fromkeys(stored.keys(), SAFE_WEIGHTS_NAME)
     index = folder / SAFE_WEIGHTS_INDEX_NAME
-    return read_json(index)["weight_map"] if index.is_file() else {}
+    if not index.is_file():
+        return {}
+    return read_json(index)["weight_map"]
+
+
+def _is_draft_weight(name: str, layer_count: int | None) -> bool:
+    """True for a weight of multi-token prediction: one named `mtp`, or in a layer past the model's last."""
+    if re.search(r"(^|\.)mtp", name):
+        return True
+    match = re.match(r"model\.(language_model\.)?layers\.(\d+)\.", name)
+    return bool(match and layer_count and int(match[2]) >= layer_count)
 
 
 def copy_draft_layers(start: BaseModelSpec, folder: Path) -> None:
-    """Layers for multi-token prediction, which servers use and transformers does not load."""
-    config, source = read_model_config(start.path, start.revision), config_file(start.path, start.revision).parent
+    """Add to a saved model its base's layers for multi-token prediction, which transformers does not load."""
+    config = read_model_config(start.path, start.revision)
+    source = config_file(start.path, start.revision).parent
     if config.get("quantization_config"):  # they would be the only quantized weights, and nothing would say so
         return
-    layers, saved = config.get("num_hidden_layers"), _weight_map(folder)
 
-    def is_draft(name: str) -> bool:
-        place = re.match(r"model\.(language_model\.)?layers\.(\d+)\.", name)
-        return bool(re.search(r"(^|\.)mtp", name) or (place and layers and int(place[2]) >= layers))
-
+    saved = _weight_map(folder)
     tensors = {}
     for name, file in _weight_map(source).items():
-        if is_draft(name) and name not in saved:
+        if _is_draft_weight(name, config.get("num_hidden_layers")) and name not in saved:
             with safe_open(source / file, "pt") as stored:
                 tensors[name] = stored.get_tensor(name)
     if not tensors:
         return
+
     save_file(tensors, folder / DRAFT_FILE, {"format": "pt"})
-    if (single := folder / SAFE_WEIGHTS_NAME).is_file():  # beside it, an index would not be read
-        saved = dict.fromkeys(saved, single.rename(folder / "model-00001-of-00001.safetensors").name)
+    single = folder / SAFE_WEIGHTS_NAME
+    if single.is_file():  # beside it, an index would not be read
+        shard = single.rename(folder / "model-00001-of-00001.safetensors")
+        saved = dict.fromkeys(saved, shard.name)
     size = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
     index = {"metadata": {"total_size": size}, "weight_map": saved | dict.fromkeys(tensors, DRAFT_FILE)}
     (folder / SAFE_WEIGHTS_INDEX_NAME).write_text(json.dumps(index, indent=2), encoding="utf-8")

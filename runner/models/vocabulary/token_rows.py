@@ -20,68 +20,87 @@ from runner.models.vocabulary.embeddings import EMBEDDING, HEAD, Tables, adapter
 
 @dataclass(frozen=True, eq=False)
 class TokenRows:
-    """The base is given these values, so the model with its adapter off is the policy as it starts."""
+    """The token rows that a run trains, with their starting values.
+
+    The base is given these values, so the model with its adapter off is the policy as it starts.
+    """
 
     size: int  # of the embedding
     ids: list[int]
     values: Tables  # a row for each id; the head's are the embedding's where the base ties them
 
     def to_bytes(self) -> bytes:
+        """Return the rows as the content of a safetensors file."""
         return save({"size": torch.tensor(self.size), "ids": torch.tensor(self.ids, dtype=torch.long), **self.values})
 
     @classmethod
     def from_bytes(cls, data: bytes) -> "TokenRows":
+        """Read what `to_bytes` has returned."""
         stored = load(data)
         return cls(int(stored.pop("size")), stored.pop("ids").tolist(), stored)
 
     @torch.no_grad()
     def put_into(self, model: Any) -> None:
+        """Resize the model's embedding and head, and write the rows into them."""
         resize(model, self.size)
-        for role, layer in _layers(model).items():
+        for role, layer in _table_layers(model).items():
             if self.ids and not layer.weight.is_meta:
                 layer.weight[self.ids] = self.values.get(role, self.values[EMBEDDING]).to(layer.weight)
 
     def train_in(self, settings: Any, model: Any) -> None:
-        """Gives a LoraConfig its `trainable_token_indices`. A layer that is trained whole needs none."""
+        """Set the LoraConfig's `trainable_token_indices` to these rows. A layer that is trained whole needs none."""
+        if not self.ids:
+            settings.trainable_token_indices = None
+            return
         names = {module: name for name, module in model.named_modules()}
-        layers = [names[layer] for layer in _layers(model).values()] if self.ids else []
+        untied = [names[layer] for layer in _table_layers(model).values()]
         head = model.get_output_embeddings()
-        every = list(dict.fromkeys([*layers, names[head]])) if layers and head is not None else layers
+        is_tied = head is not None and names[head] not in untied
+        layers = list(untied)
+        if is_tied:
+            layers.append(names[head])
+
         endings = tuple(f".{name}" for name in settings.modules_to_save or ())
-        whole = [name for name in every if f".{name}".endswith(endings)]
-        if whole and settings.ensure_weight_tying and len(every) > len(layers):  # one copy serves as both
-            whole = every
-        for name in (name for name in every if settings.target_modules and check_target_module_exists(settings, name)):
+        fully_trained = [name for name in layers if f".{name}".endswith(endings)]
+        if fully_trained and settings.ensure_weight_tying and is_tied:  # one copy serves as both
+            fully_trained = layers
+
+        for name in layers:
+            if settings.target_modules and check_target_module_exists(settings, name):
+                raise Refusal(
+                    f"Some tokens need their own rows of {name} trained, which peft cannot do under LoRA on that "
+                    "layer. Take it out of adapter.targets, or set adapter=none."
+                )
+        if is_tied and len(fully_trained) == 1:
+            fix = override("adapter.full_modules", [name.rpartition(".")[2] for name in layers])
             raise Refusal(
-                f"Some tokens need their own rows of {name} trained, which peft cannot do under LoRA on that layer. "
-                "Take it out of adapter.targets, or set adapter=none."
+                f"Some tokens need their own rows trained, and only {fully_trained[0]} of two tied layers is trained "
+                f"whole. Set {fix}, or leave it out."
             )
-        if len(every) > len(layers) and len(whole) == 1:
-            raise Refusal(
-                f"Some tokens need their own rows trained, and only {whole[0]} of two tied layers is trained whole. "
-                f"Set {override('adapter.full_modules', [n.rpartition('.')[2] for n in every])}, or leave it out."
-            )
-        rows = {name.rpartition(".")[2]: self.ids for name in layers if name not in whole}
+        rows = {name.rpartition(".")[2]: self.ids for name in untied if name not in fully_trained}
         settings.trainable_token_indices = rows or None
 
     def check_trained(self, model: Any) -> None:
-        """For full tuning."""
-        if self.ids and not all(layer.weight.requires_grad for layer in _layers(model).values()):
+        """Refuse full tuning that leaves the layers with these rows frozen."""
+        if self.ids and not all(layer.weight.requires_grad for layer in _table_layers(model).values()):
             raise Refusal(
                 "Some tokens are new to the model, and adapter.freeze or adapter.unfreeze leaves its embedding or "
                 "head frozen. Let those train, or set adapter=lora, which trains single rows."
             )
 
 
-def _layers(model: Any) -> dict[str, Any]:
-    """The embedding, and a language model's head unless it is tied."""
-    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-    return {EMBEDDING: embedding} | ({} if head is None or head.weight is embedding.weight else {HEAD: head})
+def _table_layers(model: Any) -> dict[str, Any]:
+    """Return the embedding, and a language model's head unless it is tied, by role."""
+    embedding = model.get_input_embeddings()
+    head = model.get_output_embeddings()
+    if head is None or head.weight is embedding.weight:
+        return {EMBEDDING: embedding}
+    return {EMBEDDING: embedding, HEAD: head}
 
 
 @torch.no_grad()
 def resize(model: Any, size: int) -> None:
-    """The caller gives the new rows their values."""
+    """Give the embedding and the head `size` rows. The caller gives the new rows their values."""
     before = len(model.get_input_embeddings().weight)
     if size == before:
         return
@@ -100,29 +119,45 @@ def resize(model: Any, size: int) -> None:
 
 
 def fit_to_adapter(model: Any, settings: Any, folder: Path) -> None:
-    """Before peft loads the adapter in `folder` with its `settings`: makes room for the tokens that it has added."""
-    whole = [len(table) for table in adapter_tables(folder).values()]
-    needed = [token + 1 for rows in adapter_rows(folder).values() for token in rows]
-    if whole or needed:
-        resize(model, max(whole or [len(model.get_input_embeddings().weight), *needed]))
+    """Make room in the model for the tokens that the adapter in `folder` has added, before peft loads it.
+
+    Under a scalar head, the rows of the language model's head are also taken out of peft's `settings`.
+    """
+    table_sizes = [len(table) for table in adapter_tables(folder).values()]
+    row_ends = [max(rows) + 1 for rows in adapter_rows(folder).values() if rows]
+    if table_sizes:
+        resize(model, max(table_sizes))
+    elif row_ends:
+        resize(model, max(len(model.get_input_embeddings().weight), *row_ends))
     indices = getattr(settings, "trainable_token_indices", None)
     if isinstance(indices, dict) and model.get_output_embeddings() is None:  # under a new scalar head
         settings.trainable_token_indices = {k: ids for k, ids in indices.items() if table_role(f"{k}.weight") != HEAD}
 
 
-def replace_token_rows(stored: dict[str, Tensor], own: dict[str, Tensor]) -> dict[str, Tensor]:
-    """A continued adapter's weights with the new one's token rows, which `TokenRows` has carried over."""
+def replace_token_rows(stored: dict[str, Tensor], initial: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Return a continued adapter's `stored` weights, with the token rows of the new adapter's `initial` ones.
 
-    def is_rows(key: str) -> bool:
+    `TokenRows` has already carried the stored rows over into those.
+    """
+
+    def holds_rows(key: str) -> bool:
+        """True for single rows, and for a whole table that only one of the two adapters has."""
+        if ".token_adapter." in key:
+            return True
+        if key in stored and key in initial:
+            return False
         weight = re.sub(r"\.(original_module|modules_to_save)", "", key).replace(".bias", ".weight")
-        return ".token_adapter." in key or (not (key in stored and key in own) and table_role(weight) is not None)
+        return table_role(weight) is not None
 
-    kept = {key: value for key, value in stored.items() if not is_rows(key)}
-    return kept | {key: value for key, value in own.items() if is_rows(key)}
+    kept = {key: value for key, value in stored.items() if not holds_rows(key)}
+    return kept | {key: value for key, value in initial.items() if holds_rows(key)}
 
 
 def trained_rows(layer: Any) -> tuple[Any, list[int], Tensor] | None:
-    """For a layer that peft has wrapped: the layer inside, the tokens, and their rows under the active adapter."""
+    """Return the layer inside peft's wrapper, the ids of the trained tokens, and their rows under the active adapter.
+
+    Return None for a layer that has no such wrapper.
+    """
     tokens: Any = getattr(layer, "token_adapter", layer)
     if not isinstance(tokens, TrainableTokensLayer):
         return None
@@ -131,43 +166,62 @@ def trained_rows(layer: Any) -> tuple[Any, list[int], Tensor] | None:
     if not active or tokens.merged:
         return base, [], base.weight[:0]
     ids = tokens.token_indices[active[0]]
-    rows = base.weight[ids] if tokens.disable_adapters else tokens.trainable_tokens_delta[active[0]]
+    if tokens.disable_adapters:
+        rows = base.weight[ids]
+    else:
+        rows = tokens.trainable_tokens_delta[active[0]]
     return base, ids, rows.to(base.weight.dtype)
 
 
 def find_token_slots(tokens: Tensor, ids: list[int]) -> tuple[Tensor, Tensor]:
-    """Whether each token is among `ids`, and where."""
+    """Return two tensors of the shape of `tokens`: whether each token is among `ids`, and its index there."""
     is_row, slot = (tokens[..., None] == torch.tensor(ids).to(tokens.device, non_blocking=True)).max(-1)
     return is_row, slot
 
 
 class RowEmbedding(nn.Module):
-    """peft copies the whole matrix for each pass, and forms a gradient of that size. This looks up rows twice."""
+    """An embedding with trained rows, which looks tokens up in the base and in the rows, and picks between the two.
+
+    peft's own layer copies the whole matrix for each pass, and forms a gradient of that size.
+    """
 
     def forward(self, tokens: Tensor) -> Tensor:
         layer: Any = self
         plain = layer.get_base_layer()(tokens)  # first, as a sharded weight is gathered by calling its layer
-        if layer.disable_adapters or not (found := trained_rows(layer)) or not found[1]:
+        if layer.disable_adapters:
+            return plain
+        found = trained_rows(layer)
+        if found is None:
             return plain
         base, ids, rows = found
+        if not ids:
+            return plain
+
         is_row, slot = find_token_slots(tokens, ids)
-        own = F.embedding(slot, rows, ids.index(base.padding_idx) if base.padding_idx in ids else None)
+        padding_slot = None
+        if base.padding_idx in ids:
+            padding_slot = ids.index(base.padding_idx)
+        trained = F.embedding(slot, rows, padding_slot)
         scale = getattr(base, "embed_scale", None)
-        return torch.where(is_row[..., None], own if scale is None else own * torch.as_tensor(scale).to(own), plain)
+        if scale is not None:
+            trained = trained * torch.as_tensor(scale).to(trained)
+        return torch.where(is_row[..., None], trained, plain)
 
 
 class WithBias(nn.Module):
-    """TRL reads a head's weight and bias without calling it, and peft's wrapper passes on the weight only."""
+    """Adds `bias` to peft's wrapper of a head. TRL reads it without calling the head, and peft passes on no bias."""
 
     @property
     def bias(self) -> Tensor | None:
+        """Return the bias of the wrapped head."""
         wrapper: Any = self
         return wrapper.original_module.bias
 
 
 def prepare_rows(model: Any, *, packed: bool) -> None:
-    """The TRL engine computes with peft's own layers, and so cross-checks ours."""
-    tokens, head = getattr(model.get_input_embeddings(), "token_adapter", None), model.get_output_embeddings()
+    """Fit peft's layers for token rows to the engine. TRL computes with peft's own, and so cross-checks ours."""
+    tokens = getattr(model.get_input_embeddings(), "token_adapter", None)
+    head = model.get_output_embeddings()
     if packed and tokens is not None and isinstance(tokens.get_base_layer(), nn.Embedding):
         mix_in(tokens, RowEmbedding)
     if not packed and hasattr(head, "token_adapter"):

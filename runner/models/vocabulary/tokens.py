@@ -37,11 +37,13 @@ from runner.specs.rendering import TokenizerSpec
 
 log = logging.getLogger(__name__)
 
-SAMPLED_ROWS = 1000
+SAMPLED_ROWS = 1000  # of the data, in which the tokens in use are looked for
+SHOWN_TOKENS = 12
 # A row's distance from the nearest other, over the typical distance from the mean. In SmolLM2-135M that is 0.001 for
 # unused tokens, under 0.03 for the base's ChatML tokens, 0.17 for those of the instruct model and over 0.6 for words.
-UNLEARNED, UNTOUCHED = 0.05, 0.005
-CHUNK = 4096
+UNLEARNED_DISTANCE = 0.05
+UNTOUCHED_DISTANCE = 0.005
+CHUNK_ROWS = 4096
 
 
 def with_token_rows(
@@ -53,7 +55,7 @@ def with_token_rows(
     """
     if folder.has_trained and folder.start.is_dir():
         return replace(start, token_rows=folder.read_token_rows())
-    rows = find_rows(policy, start, tokenizer, _sample(policy, data))
+    rows = find_rows(policy, start, tokenizer, _sample_groups(policy, data))
     if rows:
         start = replace(start, token_rows=rows.to_bytes())
     if writes and (rows or policy.vocabulary.tokenizer.chat_template):
@@ -68,12 +70,16 @@ def with_token_rows(
 
 def find_rows(policy: PolicySpec, start: BaseModelSpec, tokenizer: Any, sample: Iterable[Group]) -> TokenRows | None:
     """Return the rows that the run trains, with their starting values, or None if it needs none."""
-    model = policy.vocabulary.tokenizer
+    spec = policy.vocabulary.tokenizer
     trains_unlearned = policy.vocabulary.trains_unlearned_tokens
-    stored = stored_tokenizer(model) if _changes_tokenizer(model) else tokenizer
-    named = tokenizer.convert_tokens_to_ids(list(model.new_tokens))
+    stored = tokenizer  # as the model's files have it, before this run's changes
+    if _changes_tokenizer(spec):
+        stored = stored_tokenizer(spec)
+    named = tokenizer.convert_tokens_to_ids(list(spec.new_tokens))
     if not (trains_unlearned or named or len(stored) < len(tokenizer) or start.adapter):
         return None
+
+    # Read the embedding and the head, as the starting adapter leaves them.
     tables = model_tables(start.path, start.revision)
     if not tables:
         if named or len(stored) < len(tokenizer):
@@ -81,42 +87,69 @@ def find_rows(policy: PolicySpec, start: BaseModelSpec, tokenizer: Any, sample: 
         log.info("No embedding was found in the files of %s, so unlearned tokens are not looked for.", start.path)
         return None
     base_size = len(tables[EMBEDDING])
-    tables, inherited = _after_adapter(tables, start)
-    trained = {token for rows in inherited.values() for token in rows}
-    size = max([len(tables[EMBEDDING]), *(token + 1 for token in trained)])
+    tables, inherited = _tables_after_adapter(tables, start)
+    table_size = len(tables[EMBEDDING])
+    trained: set[int] = set()
+    for rows in inherited.values():
+        trained.update(rows)
+    size = max([table_size, *(token + 1 for token in trained)])
 
+    # Find the tokens that are new, and those that the model has but never learned.
     new = {*range(len(stored), len(tokenizer)), *(token for token in named if token >= size)}
     new |= set(range(size, max(new, default=0)))  # the embedding cannot have gaps
-    used = {token for group in sample for token in _token_ids(group)} if trains_unlearned else set()
-    candidates = (_in_use(tokenizer, used) if trains_unlearned else set()) | set(named)
-    unlearned = _unlearned({t for t in candidates - new - trained if t < len(tables[EMBEDDING])}, used, tables, stored)
-    # A policy that is continued has come to rely on its tokens' rows as they are.
+    used: set[int] = set()
+    candidates = set(named)
+    if trains_unlearned:
+        for group in sample:
+            used |= _token_ids(group)
+        candidates |= _control_tokens_in_use(tokenizer, used)
+    candidates = {token for token in candidates - new - trained if token < table_size}
+    unlearned = _find_unlearned(candidates, used, tables, stored)
+
+    # The fresh tokens get new starting values. A continued policy has come to rely on its rows as they are.
     fresh = set(new)
     if not _continues_under_same_template(policy):
         fresh |= unlearned
 
-    ids = sorted(fresh if policy.adapter.trains_base else new | unlearned | trained | set(named))
+    if policy.adapter.trains_base:  # every row is trained, so only those with new values are listed
+        ids = sorted(fresh)
+    else:
+        ids = sorted(new | unlearned | trained | set(named))
     size = max([size, *(token + 1 for token in new)])
     if policy.adapter.tunes_prompt and not (new or named):
         if ids:
             log.warning(
-                "The model never learned %s, and prompt tuning cannot. Set adapter=lora.", _shown(tokenizer, ids)
+                "The model never learned %s, and prompt tuning cannot. Set adapter=lora.",
+                _format_tokens(tokenizer, ids),
             )
         return None
     if not ids and size == base_size:
         return None
-    _check_trainable(policy, _shown(tokenizer, ids))
-    for some, what in ((new, "New tokens"), (unlearned, "Tokens that the model never learned")):
-        if some:
-            log.info("%s: %s. Their own rows of the embedding and the head are trained.", what, _shown(tokenizer, some))
+    _check_trainable(policy, _format_tokens(tokenizer, ids))
+    for tokens, label in ((new, "New tokens"), (unlearned, "Tokens that the model never learned")):
+        if tokens:
+            shown = _format_tokens(tokenizer, tokens)
+            log.info("%s: %s. Their own rows of the embedding and the head are trained.", label, shown)
 
-    like = {token: _like(token, tokenizer, stored, fresh, len(tables[EMBEDDING])) for token in fresh}
+    similar = {token: _similar_tokens(token, tokenizer, stored, fresh, table_size) for token in fresh}
     values = {}
     for role, table in tables.items():
-        own = inherited.get(role, {}) | _starting_rows(table, like, tokenizer)
-        rows = [(own[token] if token in own else table[token]).float() for token in ids]
-        values[role] = torch.stack(rows) if rows else torch.empty(0, table.shape[1])
+        replaced = inherited.get(role, {}) | _starting_rows(table, similar, tokenizer)
+        values[role] = _gather_rows(table, replaced, ids)
     return TokenRows(size, ids, values)
+
+
+def _gather_rows(table: Tensor, replaced: dict[int, Tensor], ids: list[int]) -> Tensor:
+    """Return [len(ids), hidden] in fp32: each token's row from `replaced`, or else from `table`."""
+    if not ids:
+        return torch.empty(0, table.shape[1])
+    rows = []
+    for token in ids:
+        if token in replaced:
+            rows.append(replaced[token].float())
+        else:
+            rows.append(table[token].float())
+    return torch.stack(rows)
 
 
 def _continues_under_same_template(policy: PolicySpec) -> bool:
@@ -127,12 +160,17 @@ def _continues_under_same_template(policy: PolicySpec) -> bool:
     return policy.vocabulary.tokenizer.chat_template in (None, earlier.vocabulary.tokenizer.chat_template)
 
 
-def _shown(tokenizer: Any, ids: Collection[int]) -> str:
-    """An embedding's spare rows have no token."""
-    return " ".join(filter(None, tokenizer.convert_ids_to_tokens(sorted(ids)[:12]))) + " ..." * (len(ids) > 12)
+def _format_tokens(tokenizer: Any, ids: Collection[int]) -> str:
+    """Return the first few of these tokens as text for a message."""
+    tokens = tokenizer.convert_ids_to_tokens(sorted(ids)[:SHOWN_TOKENS])
+    text = " ".join(token for token in tokens if token)  # an embedding's spare rows have no token
+    if len(ids) > SHOWN_TOKENS:
+        text += " ..."
+    return text
 
 
 def _check_trainable(policy: PolicySpec, tokens: str) -> None:
+    """Refuse a run that cannot train token rows. `tokens` lists them for the message."""
     if policy.adapter.tunes_prompt:
         raise Refusal(
             f"Prompt tuning cannot train the rows of {tokens}. Set adapter=lora, or do without new tokens "
@@ -150,35 +188,49 @@ def _check_trainable(policy: PolicySpec, tokens: str) -> None:
         )
 
 
-def _sample(policy: PolicySpec, data: PreparedData) -> Iterator[Group]:
-    """The first rows. A stream is not opened until they are asked for, and is slow to read."""
-    yield from islice(data.rows(), SAMPLED_ROWS // 20 if policy.vocabulary.data_is_streamed else SAMPLED_ROWS)
+def _sample_groups(policy: PolicySpec, data: PreparedData) -> Iterator[Group]:
+    """Yield the data's first rows, without opening it until they are asked for."""
+    count = SAMPLED_ROWS
+    if policy.vocabulary.data_is_streamed:  # a stream is slow to read
+        count //= 20
+    yield from islice(data.rows(), count)
 
 
 def _token_ids(group: Group) -> set[int]:
+    """Return the ids that occur in the group's prompt or completions."""
     return set(group.prompt.ids).union(*(completion.ids for completion in group.completions))
 
 
 def check_token_ids(
     policy: PolicySpec, start: BaseModelSpec, tokenizer: Any, data: PreparedData, size: int | None
 ) -> None:
-    """Refuses data with a token that would have no row in an embedding of `size`. Needs none of the base's weights."""
+    """Refuse data with a token that would have no row in a base embedding of `size`. It reads no base weights."""
     if size is None or len(tokenizer) <= size:
         return
-    model = policy.vocabulary.tokenizer
-    given = tokenizer.convert_tokens_to_ids(list(model.new_tokens))
-    if _changes_tokenizer(model):
-        given += range(len(stored_tokenizer(model)), len(tokenizer))
+
+    # The run itself gives some tokens rows beyond the base's.
+    spec = policy.vocabulary.tokenizer
+    given = tokenizer.convert_tokens_to_ids(list(spec.new_tokens))
+    if _changes_tokenizer(spec):
+        given += range(len(stored_tokenizer(spec)), len(tokenizer))
     if start.token_rows:
         given.append(TokenRows.from_bytes(start.token_rows).size - 1)
-    if adapter := start.adapter:
-        given += [token for rows in adapter_rows(adapter).values() for token in rows]
-        given += [len(table) - 1 for table in adapter_tables(adapter).values()]
+    if start.adapter:
+        for rows in adapter_rows(start.adapter).values():
+            given += list(rows)
+        given += [len(table) - 1 for table in adapter_tables(start.adapter).values()]
     size = max([size, *(token + 1 for token in given)])
     if len(tokenizer) <= size:
         return
-    for group in _sample(policy, data) if policy.vocabulary.data_is_streamed else data.rows():
-        if (token := max(_token_ids(group) | {tokenizer.eos_token_id})) >= size:
+
+    groups: Iterable[Group]
+    if policy.vocabulary.data_is_streamed:
+        groups = _sample_groups(policy, data)
+    else:
+        groups = data.rows()
+    for group in groups:
+        token = max(_token_ids(group) | {tokenizer.eos_token_id})
+        if token >= size:
             text = tokenizer.convert_ids_to_tokens(token)
             raise Refusal(
                 f"The data has the token {text}, with id {token}, and the model's embedding has {size} rows. "
@@ -186,100 +238,123 @@ def check_token_ids(
             )
 
 
-def _changes_tokenizer(model: TokenizerSpec) -> bool:
-    return any((model.chat_template, model.new_tokens, model.eos_token, model.pad_token))
+def _changes_tokenizer(spec: TokenizerSpec) -> bool:
+    """True if the run's tokenizer may differ from the stored one."""
+    return any((spec.chat_template, spec.new_tokens, spec.eos_token, spec.pad_token))
 
 
-def _after_adapter(tables: Tables, start: BaseModelSpec) -> tuple[Tables, dict[str, dict[int, Tensor]]]:
-    """The tables under the adapter that is continued, and the rows of them that it holds and has to go on holding."""
+def _tables_after_adapter(tables: Tables, start: BaseModelSpec) -> tuple[Tables, dict[str, dict[int, Tensor]]]:
+    """Return the tables as the starting adapter leaves them, and the rows that the new adapter inherits from it."""
     if start.adapter is None:
         return tables, {}
-    inherited, tables = adapter_rows(start.adapter), dict(tables)
+    inherited = adapter_rows(start.adapter)
+    tables = dict(tables)
     settings = read_json(start.adapter / ADAPTER_FILE)
-    whole = {table_role(f"{name}.weight") for name in settings.get("modules_to_save") or []} - {None}
-    if whole and settings.get("ensure_weight_tying") and HEAD not in tables:  # one copy serves as both
-        whole = {EMBEDDING, HEAD}
+    fully_trained = {table_role(f"{name}.weight") for name in settings.get("modules_to_save") or []} - {None}
+    if fully_trained and settings.get("ensure_weight_tying") and HEAD not in tables:  # one copy serves as both
+        fully_trained = {EMBEDDING, HEAD}
     base = dict(tables)
     for role, table in adapter_tables(start.adapter).items():
-        if role not in whole:  # frozen, and saved for the sake of its new rows
+        if role not in fully_trained:  # frozen, and saved for the sake of its new rows
             changed = _changed_rows(base.get(role, base[EMBEDDING]), table)
             inherited[role] = {token: table[token] for token in changed} | inherited.get(role, {})
-        if role in base or role in whole:
+        if role in base or role in fully_trained:
             tables[role] = table
     return tables, inherited
 
 
 def _changed_rows(base: Tensor, table: Tensor) -> list[int]:
-    """By more than saving in 16 bits would."""
+    """Return the rows of `table` that `base` lacks, or that differ from it by more than saving in 16 bits explains."""
     shared = min(len(base), len(table))
-    pairs = zip(base[:shared].split(CHUNK), table[:shared].split(CHUNK), strict=True)
+    pairs = zip(base[:shared].split(CHUNK_ROWS), table[:shared].split(CHUNK_ROWS), strict=True)
     differs = [(old.float() - new.float()).norm(dim=1) > 0.01 * old.float().norm(dim=1) + 1e-5 for old, new in pairs]
     return [*torch.cat(differs).nonzero()[:, 0].tolist(), *range(shared, len(table))]
 
 
-def _in_use(tokenizer: Any, used: set[int]) -> set[int]:
-    """The control tokens in the sample. If that holds chats, also the others that the template writes."""
+def _control_tokens_in_use(tokenizer: Any, used: set[int]) -> set[int]:
+    """Return the control tokens among the `used` ids. If the data holds chats, add all that the template writes."""
     found = (used | {tokenizer.eos_token_id}) & set(control_ids(tokenizer))
     framing = set(control_ids(tokenizer, plain_chats(tokenizer))) - {tokenizer.eos_token_id, *leading_ids(tokenizer)}
-    return found | set(control_ids(tokenizer, template_text(tokenizer)) if framing & used else ())
+    if framing & used:
+        found |= set(control_ids(tokenizer, template_text(tokenizer)))
+    return found
 
 
-def _unlearned(candidates: set[int], used: set[int], tables: Tables, stored: Any) -> set[int]:
-    """Tokens that pretraining never met get the same updates, so their rows end up nearly the same."""
-    end = [token for token in turn_end_ids(stored)[:1] if token < len(tables[EMBEDDING])]
-    ids = sorted({*candidates, *end})
+def _find_unlearned(candidates: set[int], used: set[int], tables: Tables, stored: Any) -> set[int]:
+    """Return the candidates that the model never learned.
+
+    Tokens that pretraining never met all get the same updates, so their rows end up nearly the same.
+    """
+    turn_end = [token for token in turn_end_ids(stored)[:1] if token < len(tables[EMBEDDING])]
+    ids = sorted({*candidates, *turn_end})
     if not ids:
         return set()
-    apart = {role: dict(zip(ids, _distances(table, ids), strict=True)) for role, table in tables.items()}
+    distances = {role: dict(zip(ids, _nearest_distances(table, ids), strict=True)) for role, table in tables.items()}
+
     # A model that can end a turn was tuned on its template, and relies on those tokens however little they moved.
-    is_tuned = bool(end) and apart.get(HEAD, apart[EMBEDDING])[end[0]] >= UNLEARNED
-    relied_on = set(control_ids(stored, template_text(stored))) if is_tuned else set()
+    relied_on = set()
+    head_distances = distances.get(HEAD, distances[EMBEDDING])
+    if turn_end and head_distances[turn_end[0]] >= UNLEARNED_DISTANCE:
+        relied_on = set(control_ids(stored, template_text(stored)))
     never_predicted = leading_ids(stored)
 
-    def is_unlearned(token: int) -> bool:
+    unlearned = set()
+    for token in candidates:
+        by_role = {role: distances[role][token] for role in distances}
         if token in relied_on:
-            return token in used and all(each[token] < UNTOUCHED for each in apart.values())
-        return any(
-            each[token] < UNLEARNED for role, each in apart.items() if role != HEAD or token not in never_predicted
-        )
-
-    return set(filter(is_unlearned, candidates))
-
-
-def _centre(table: Tensor) -> tuple[Tensor, float]:
-    """The mean row, and the typical distance from it."""
-    some = table[:: max(len(table) // CHUNK, 1)].double()
-    return some.mean(0), float((some - some.mean(0)).norm(dim=1).quantile(0.75))
+            is_unlearned = token in used and all(distance < UNTOUCHED_DISTANCE for distance in by_role.values())
+        else:
+            if token in never_predicted:  # its row of the head had nothing to learn
+                by_role.pop(HEAD, None)
+            is_unlearned = any(distance < UNLEARNED_DISTANCE for distance in by_role.values())
+        if is_unlearned:
+            unlearned.add(token)
+    return unlearned
 
 
-def _distances(table: Tensor, ids: list[int]) -> list[float]:
-    """From each of these rows to the nearest other."""
-    rows, nearest = table[ids].float(), torch.full((len(ids), 2), torch.inf)
-    for chunk in table.split(CHUNK):
+def _mean_and_spread(table: Tensor) -> tuple[Tensor, float]:
+    """Return the mean row and the typical distance from it, estimated on evenly spaced rows."""
+    sample = table[:: max(len(table) // CHUNK_ROWS, 1)].double()
+    return sample.mean(0), float((sample - sample.mean(0)).norm(dim=1).quantile(0.75))
+
+
+def _nearest_distances(table: Tensor, ids: list[int]) -> list[float]:
+    """Return the distance from each of these rows to the nearest other row, relative to the table's spread."""
+    rows = table[ids].float()
+    nearest = torch.full((len(ids), 2), torch.inf)  # the two smallest distances, of which the first is to itself
+    for chunk in table.split(CHUNK_ROWS):
         nearest = torch.cat([nearest, torch.cdist(rows, chunk.float())], 1).topk(2, largest=False).values
-    return (nearest[:, 1] / _centre(table)[1]).tolist()
+    return (nearest[:, 1] / _mean_and_spread(table)[1]).tolist()
 
 
-def _like(token: int, tokenizer: Any, stored: Any, fresh: set[int], size: int) -> list[int]:
-    """The known tokens that it starts near: the model's old EOS for a stop, and else the pieces of its spelling."""
+def _similar_tokens(token: int, tokenizer: Any, stored: Any, fresh: set[int], size: int) -> list[int]:
+    """Return the known tokens near which a fresh one starts: the old EOS for a stop, or the pieces of its spelling."""
     words = re.sub(r"[\W_]+", " ", tokenizer.convert_ids_to_tokens(token)).strip()
-    choices = [[stored.eos_token_id]] if token in Renderer(tokenizer).stop_ids() else []
+    choices = []
+    if token in Renderer(tokenizer).stop_ids():
+        choices.append([stored.eos_token_id])
     choices.append(stored(words, add_special_tokens=False)["input_ids"])
-    known = ([other for other in ids if other is not None and other < size and other not in fresh] for ids in choices)
-    return next(filter(None, known), [])
+    for ids in choices:
+        known = [other for other in ids if other is not None and other < size and other not in fresh]
+        if known:
+            return known
+    return []
 
 
-def _starting_rows(table: Tensor, like: dict[int, list[int]], tokenizer: Any) -> dict[int, Tensor]:
-    """As far from the mean as other rows, partly in a direction of their own.
+def _starting_rows(table: Tensor, similar: dict[int, list[int]], tokenizer: Any) -> dict[int, Tensor]:
+    """Return a row for each token in `similar`, at the typical distance from the mean.
 
-    A row that is an average of others could never have the largest logit, whatever the layers below it learn.
+    It points partly towards the similar tokens and partly in a random direction, because a row that is an average of
+    others could never have the largest logit, whatever the layers below it learn.
     """
-    mean, spread = _centre(table)
+    mean, spread = _mean_and_spread(table)
     rows = {}
-    for token, others in like.items():
+    for token, others in similar.items():
         seed = xxhash.xxh32_intdigest(tokenizer.convert_ids_to_tokens(token).encode())
-        own = torch.randn(len(mean), generator=torch.Generator().manual_seed(seed), dtype=torch.float64)
-        near = table[others].double().mean(0) - mean if others else torch.zeros_like(mean)
-        direction = 0.8 * F.normalize(near, dim=0) + 0.6 * F.normalize(own, dim=0)
+        noise = torch.randn(len(mean), generator=torch.Generator().manual_seed(seed), dtype=torch.float64)
+        towards_similar = torch.zeros_like(mean)
+        if others:
+            towards_similar = table[others].double().mean(0) - mean
+        direction = 0.8 * F.normalize(towards_similar, dim=0) + 0.6 * F.normalize(noise, dim=0)
         rows[token] = (mean + spread * F.normalize(direction, dim=0)).to(table.dtype)
     return rows
