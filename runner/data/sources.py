@@ -146,7 +146,10 @@ class Source:
     def reject(self, place: Place, error: RowError, tally: Tally) -> None:
         """Refuse the data for a malformed row, or count the row if such rows are skipped."""
         if not self.spec.skip_bad_rows:
-            raise Refusal(f"{self.describe(place)}: {error}, or skip such rows with data.skip_bad_rows=true.") from None
+            message = f"{self.describe(place)}: {error}"
+            if self.spec.has_config_keys:
+                message += ", or skip such rows with data.skip_bad_rows=true"
+            raise Refusal(f"{message}.") from None
         tally.add("Skipped {rows} as malformed", place, str(error).partition(". ")[0])
 
     @contextmanager

@@ -52,6 +52,11 @@ class SourceSpec:
     input_separator: str = "\n\n"  # between a question and its `input`
     winner_values: tuple[str, ...] = ()  # what `winner` holds when `first` or `second` is better
 
+    @property
+    def has_config_keys(self) -> bool:
+        """True if config keys say how it is read, so that an error may offer them. A file of `compare` has none."""
+        return self.text.encoding_key is not None
+
 
 @dataclass(frozen=True, kw_only=True)
 class SplitSpec:

@@ -141,5 +141,5 @@ def test_unreadable_data_does_not_empty_the_last_comparison(run, tmp_path, capsy
     (run / "summary.csv").write_text(RELEASED["summary.csv"])
     (tmp_path / "rows.csv").write_text("prompt,chosen,rejected\ncafé,oui,non\n", encoding="cp1252")
     status, _, error = command(capsys, "compare", run, "--data", tmp_path / name)
-    assert status == 2 and told in error and "encoding=" not in error
+    assert status == 2 and told in error and "encoding=" not in error and "skip_bad_rows" not in error
     assert (run / "summary.csv").read_text() == RELEASED["summary.csv"]

@@ -5,7 +5,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from runner.evaluation.measures.flags import is_degenerate
+from runner.evaluation.measures.estimates import Estimate
+from runner.evaluation.measures.flags import answer_flags, is_degenerate
 from runner.evaluation.measures.scores import Answer, is_choosing
 from runner.evaluation.options import RankingOptions
 from runner.evaluation.report.tables import finalists_table
@@ -138,6 +139,15 @@ def test_a_damaged_model_does_not_win_by_default(damage, reason):
 def test_endless_answers_and_lost_right_answers_are_flagged():
     text = ranked(entry("dpo", 1, wins(0.3), miss=ENDLESS))[1]
     assert "70% of its answers do not stop" in text and "match the chosen ones less: 30%, against 50%" in text
+
+
+def test_a_match_just_below_zero_is_flagged_without_a_sign():
+    def measures(match):
+        estimate = Estimate(match, np.full(10, match), np.full(10, match))
+        return {"match": estimate, "score": estimate}
+
+    (flag,) = answer_flags(measures(-0.001), measures(0.5), prompts=10)
+    assert flag.reason == "its answers match the chosen ones less: 0%, against 50% at the start"
 
 
 def test_the_limit_is_the_comparisons_or_else_the_runs_own():
