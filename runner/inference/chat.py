@@ -16,7 +16,7 @@ from runner.core.prompt import Prompt
 from runner.inference.prompting import Decoding, Prompter, open_prompter
 from runner.methods.grpo import GRPO
 from runner.rendering.messages import MessageDict
-from runner.rendering.tool_schemas import tools_of
+from runner.rendering.tool_schemas import parse_tools
 from runner.rollout.generator import Callbacks, Episode
 
 log = logging.getLogger(__name__)
@@ -196,7 +196,7 @@ class Conversation:
 def _read_schemas(file: Path) -> list[dict[str, Any]]:
     """Return the tool schemas in a JSON file."""
     try:
-        return tools_of(json.loads(file.expanduser().read_bytes()))
+        return parse_tools(json.loads(file.expanduser().read_bytes()))
     except (OSError, ValueError, RowError) as error:
         raise Refusal(f"--tool {file} is not a JSON list of tool schemas: {error}") from error
 

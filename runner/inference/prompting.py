@@ -16,7 +16,7 @@ from runner.core.errors import Refusal
 from runner.core.files import read_json
 from runner.core.prompt import Prompt
 from runner.data.layouts.examples import Example
-from runner.data.layouts.turns import turns_of
+from runner.data.layouts.turns import parse_turns
 from runner.data.readers.paths import DEMO
 from runner.data.records import Tally
 from runner.data.sources import Source
@@ -165,7 +165,7 @@ class Prompter:
             return self.renderer.render_prompt(prompt)
         if not self.renderer.has_template:
             raise Refusal("This model has no chat template, so it cannot read turns. Give each prompt as text.")
-        turns = turns_of(prompt, "user", "the prompt")
+        turns = parse_turns(prompt, "user", "the prompt")
         if system is not None and turns[0].role != "system":
             turns = [Message("system", system), *turns]
         return self.renderer.render_prompt(turns, arguments)

@@ -6,7 +6,7 @@ from typing import Any
 
 from runner.config.sections.data import SourceConfig
 from runner.core.errors import Refusal, RowError
-from runner.data.layouts.turns import turns_of
+from runner.data.layouts.turns import parse_turns
 from runner.data.readers.paths import is_hub_id
 from runner.migrate.prompts import ALPACA_SEPARATOR, TEMPLATES, custom_instructions, custom_preferences, named_template
 from runner.migrate.translation import KeyReader
@@ -270,7 +270,7 @@ def _configured_template(keys: KeyReader) -> str | None:
 def _standard_role(name: str) -> str | None:
     """Return the role that a speaker's name, such as gpt, is read as here, or None if it is refused."""
     try:
-        return turns_of({"role": name, "content": "a"}, "user", "roles")[0].role
+        return parse_turns({"role": name, "content": "a"}, "user", "roles")[0].role
     except RowError:
         return None
 

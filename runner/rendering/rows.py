@@ -12,7 +12,7 @@ from runner.rendering.masking.omissions import LOST_REASONING, unread_input_note
 from runner.rendering.masking.per_turn import PerTurnMasker
 from runner.rendering.messages import Message, Parts, TextPart
 from runner.rendering.tokenizing.sequences import SequenceTokenizer, TokenSequence
-from runner.rendering.tool_schemas import tools_of
+from runner.rendering.tool_schemas import parse_tools
 from runner.specs.rendering import RenderingSpec
 
 
@@ -80,7 +80,7 @@ class RowRenderer:
             answers = [_with_system_folded(answer) for answer in answers]
         arguments = dict(arguments)
         if arguments.get("tools"):
-            arguments["tools"] = tools_of(arguments["tools"])
+            arguments["tools"] = parse_tools(arguments["tools"])
 
         typed = self._tokenizer.typed_tokens
         hidden_prompt = [*map(typed.hide_in_message, prompt)]

@@ -9,7 +9,7 @@ from runner.core.wording import excerpt
 ToolSchema = dict[str, Any]
 
 
-def tools_of(value: Any) -> list[ToolSchema]:
+def parse_tools(value: Any) -> list[ToolSchema]:
     """Return tool schemas as {"type": "function", "function": ...}. Raises RowError."""
     listed = from_json(value, "tools") or []
     if isinstance(listed, list):

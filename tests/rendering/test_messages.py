@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from runner.data.layouts.turns import turns_of
+from runner.data.layouts.turns import parse_turns
 from runner.rendering.messages import JsonResult, Message, Parts, TextPart, as_plain
 from runner.rendering.renderer import Renderer
 from tests.data.tiny import tokenizer
@@ -40,7 +40,7 @@ def test_a_message_has_typed_fields():
 
 def test_parts_and_objects_are_plain_strings_outside():
     parts = [{"type": "text", "text": "One ", "weight": 0}, {"type": "text", "text": "two"}]
-    chat = turns_of([{"role": "assistant", "content": parts}, {"role": "tool", "content": {"é": 1}}], "user", "chat")
+    chat = parse_turns([{"role": "assistant", "content": parts}, {"role": "tool", "content": {"é": 1}}], "user", "chat")
     assert chat[0].content == Parts((TextPart("One ", trained=False), TextPart("two")))
     assert chat[1].content == JsonResult({"é": 1})
     assert as_plain(chat) == [{"role": "assistant", "content": "One two"}, {"role": "tool", "content": '{"é": 1}'}]

@@ -26,7 +26,7 @@ from runner.data.layouts.transcripts import (
     split_shared_text,
     split_transcripts,
 )
-from runner.data.layouts.turns import ONLY_TEXT, check_turn_count, parse_text, turns_of
+from runner.data.layouts.turns import ONLY_TEXT, check_turn_count, parse_text, parse_turns
 from runner.data.readers.delimited import cell_value
 from runner.data.records import plain_name
 from runner.rendering.messages import (
@@ -35,7 +35,7 @@ from runner.rendering.messages import (
     as_plain,
     is_continued,
 )
-from runner.rendering.tool_schemas import tools_of
+from runner.rendering.tool_schemas import parse_tools
 from runner.specs.data import SourceSpec
 from runner.specs.rendering import RESERVED_TEMPLATE_ARGUMENTS
 
@@ -293,8 +293,8 @@ class Parser:
         in_messages = "messages" in self.layout.columns
         turns = []
         if prompt is not None:
-            turns = turns_of(prompt, "user", "messages" if in_messages else "the prompt")
-        replies = [turns_of(answer, "assistant", role) for role, answer in answers.items()]
+            turns = parse_turns(prompt, "user", "messages" if in_messages else "the prompt")
+        replies = [parse_turns(answer, "assistant", role) for role, answer in answers.items()]
 
         # Every answer is a whole conversation.
         if replies and all(reply and not reply[0].is_assistant for reply in replies):
@@ -335,7 +335,7 @@ def _prompt_opens_answer(cells: dict[str, Any], prompt: TextOrMessages) -> bool:
     cell = cells.get("prompt")
     if not isinstance(cell, list | dict):
         return False
-    return turns_of(cell, "user", "the prompt")[-1:] == prompt[-1:] and prompt[-1].is_switched_on
+    return parse_turns(cell, "user", "the prompt")[-1:] == prompt[-1:] and prompt[-1].is_switched_on
 
 
 def _optional_text(value: Any, what: str) -> str:
@@ -388,7 +388,7 @@ def _parse_document(value: Any) -> tuple[str, dict[str, float]]:
     """
     turns = []
     if isinstance(value, list):
-        turns = turns_of(value, "assistant", "the text")
+        turns = parse_turns(value, "assistant", "the text")
     if len(turns) != 1 or not turns[0].is_assistant:
         return parse_text(value, "the text"), {}
 
@@ -439,12 +439,12 @@ def _parse_history(history: Any) -> list[Message]:
     """Return the turns of a history, which is a list of turns or of [request, answer] pairs."""
     is_pairs = isinstance(history, list) and all(isinstance(item, list) and len(item) == 2 for item in history)
     if not is_pairs:
-        return turns_of(history, "user", "the history")
+        return parse_turns(history, "user", "the history")
     check_turn_count(2 * len(history))
     turns = []
     for request, answer in history:
-        turns.append(turns_of(request, "user", "the history")[0])
-        turns.append(turns_of(answer, "assistant", "the history")[0])
+        turns.append(parse_turns(request, "user", "the history")[0])
+        turns.append(parse_turns(answer, "assistant", "the history")[0])
     return turns
 
 
@@ -455,7 +455,7 @@ def _template_arguments(cells: dict[str, Any]) -> dict[str, Any]:
         raise RowError(f"chat_template_kwargs is {excerpt(arguments)}. Write an object")
     if reserved := set(RESERVED_TEMPLATE_ARGUMENTS) & set(arguments):
         raise RowError(f"chat_template_kwargs sets {min(reserved)}, which a row cannot choose. Remove it")
-    if tools := tools_of(cells.get("tools")):
+    if tools := parse_tools(cells.get("tools")):
         return {"tools": tools, **arguments}
     return arguments
 

@@ -52,7 +52,7 @@ def check_turn_count(count: int) -> None:
         raise RowError(f"the chat has {count:,} turns, and the limit is {MAX_TURNS:,}. Split it into shorter chats")
 
 
-def turns_of(value: Any, role: Role, column: str) -> list[Message]:
+def parse_turns(value: Any, role: Role, column: str) -> list[Message]:
     """Return the messages of a list of turns, of one turn, or of a string that `role` says."""
     if not isinstance(value, list | dict):
         return [Message(role, parse_text(value, column))]

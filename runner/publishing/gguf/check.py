@@ -17,7 +17,7 @@ from runner.publishing.gguf.tools import LlamaCpp, LlamaServer, ServerError
 from runner.rendering.messages import TextOrDicts, as_plain
 from runner.rendering.renderer import Renderer
 from runner.rendering.tokenizer import load_tokenizer
-from runner.rendering.tool_schemas import tools_of
+from runner.rendering.tool_schemas import parse_tools
 from runner.rollout.generator import Episode
 from runner.specs.frozen import thaw
 
@@ -78,7 +78,7 @@ def _rows(prompter: Prompter, tokenizer: Any) -> tuple[list[tuple[TextOrDicts, d
     rows = []
     for group in groups:
         prompt = group.extras["prompt"] or tokenizer.decode(group.completions[0].ids[1:64])  # raw text has none
-        tools = tools_of(group.extras.get("tools"))
+        tools = parse_tools(group.extras.get("tools"))
         rows.append((prompt, {"tools": tools} if tools else {}))
     if rows:
         return rows, "held-out"
