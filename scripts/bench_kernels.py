@@ -15,7 +15,7 @@ from peft import LoraConfig, get_peft_model
 from torch import Tensor
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from runner.check.cases import TARGET_SHARE, attention_case, pairs_pack
+from runner.check.doctor import TARGET_SHARE, attention_case, pairs_pack
 from runner.config.sections.hardware import KERNELS, KernelsConfig
 from runner.models.fusion.applying import apply_kernels
 from runner.scoring.scorer import Scorer, scores_by_role

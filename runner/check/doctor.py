@@ -1,6 +1,7 @@
 """`doctor`: checks this machine's devices, kernels and attention against plain PyTorch."""
 
 import logging
+import random
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -8,18 +9,24 @@ from importlib.util import find_spec
 from typing import Literal
 
 import torch
+import torch.nn.functional as F
+from torch import Tensor
 
-from runner.check.cases import attention_case
 from runner.check.duration import matmul_rate
 from runner.check.validate import validate
 from runner.config.rule import Facts
 from runner.config.schema import RunConfig
 from runner.core.machine import detect_machine
+from runner.core.pack import Pack, build_pack
+from runner.core.prompt import Prompt
+from runner.core.row import Branch, Row
 from runner.models.base.loading import DTYPES
 from runner.models.shape import UnknownShape, preset_shape, read_shape
 from runner.models.start import find_start
 from runner.specs.from_config import policy_spec
+from runner_kernels.attention.backends import tree_attention
 from runner_kernels.attention.flex import MAX_HEAD_WIDTH, prefers_flex
+from runner_kernels.attention.tree import Tree
 from runner_kernels.checks import SMALL, Case, Sizes, make_case
 from runner_kernels.tolerance import rounding_tolerance
 
@@ -28,47 +35,59 @@ log = logging.getLogger(__name__)
 KERNELS = ("head", "lora", "swiglu", "rms_norm", "rope")
 ATTENTION_TOKENS = 500  # several of FlexAttention's blocks, within its shortest compiled length
 
+TARGET_SHARE = 0.2  # the completions' share of a test pack's tokens, as in question answering over a passage
+
 
 @dataclass(frozen=True)
 class Finding:
+    """The outcome of one check, which is one line of `doctor`'s output."""
+
     name: str
     status: Literal["ok", "failed", "skipped"]
     detail: str
 
 
 def examine_machine(config: RunConfig) -> Iterator[Finding]:
-    """In the run's dtype, and with its model's heads. Refuses hardware that the run cannot use at all."""
+    """Yield the outcome of each check, made in the run's dtype and with its model's heads.
+
+    Raises a Refusal for hardware that the run cannot use at all.
+    """
     machine = detect_machine()
     config = replace(config, hardware=config.hardware.resolved_on(machine))
     validate(config, Facts(machine=machine))
-    on_gpu, dtype, sizes = config.hardware.device == "cuda", DTYPES[config.hardware.compute_dtype], _sizes(config)
+    on_gpu = config.hardware.device == "cuda"
+    dtype = DTYPES[config.hardware.compute_dtype]
+    sizes = _attention_sizes(config)
     yield Finding("machine", "ok", f"{machine}; torch {torch.__version__}; {config.hardware.compute_dtype}")
-    devices = (
-        [torch.device("cuda", index) for index in range(config.hardware.processes or 1)]
-        if on_gpu
-        else [torch.device("cpu")]
-    )
+
+    devices = [torch.device("cpu")]
+    triton = []  # the packages that the kernels need
+    if on_gpu:
+        devices = [torch.device("cuda", index) for index in range(config.hardware.processes or 1)]
+        triton = ["triton"]
     for device in devices:
-        yield _attempt(f"products on {device}", partial(_products, device, dtype))
+        yield _run_check(f"products on {device}", partial(_check_matmul, device, dtype))
     device = devices[0]
 
-    def compared(name: str, build: Callable[[], Case], *needs: str) -> Finding:
-        return _attempt(name, lambda: _judged(build().error(), device, dtype), *needs)
+    def check_case(name: str, build: Callable[[], Case], *needs: str) -> Finding:
+        """Return whether the case that `build` makes agrees with plain PyTorch. `needs` names packages."""
+        return _run_check(name, lambda: _judge_error(build().error(), device, dtype), *needs)
 
-    triton = ["triton"] if on_gpu else []
     for kernel in KERNELS:
-        yield compared(f"kernel {kernel}", partial(make_case, kernel, SMALL, device, dtype, True), *triton)
+        yield check_case(f"kernel {kernel}", partial(make_case, kernel, SMALL, device, dtype, True), *triton)
     heads = f"{sizes.heads} heads of {sizes.head_width}"
-    yield compared(f"attention sdpa, {heads}", partial(attention_case, sizes, device, dtype, "sdpa"))
+    yield check_case(f"attention sdpa, {heads}", partial(attention_case, sizes, device, dtype, "sdpa"))
     if on_gpu and prefers_flex(torch.cuda.get_device_capability(device)) and sizes.head_width <= MAX_HEAD_WIDTH:
-        yield compared(f"attention flex, {heads}", partial(attention_case, sizes, device, dtype, "flex"), *triton)
+        yield check_case(f"attention flex, {heads}", partial(attention_case, sizes, device, dtype, "flex"), *triton)
     else:
         yield Finding("attention flex", "skipped", "runs use it on Ampere GPUs and later, for heads up to 256 wide")
-    yield _attempt("4-bit weights", partial(_four_bit, device, dtype), "bitsandbytes")
+    yield _run_check("4-bit weights", partial(_check_four_bit, device, dtype), "bitsandbytes")
 
 
-def _sizes(config: RunConfig) -> Sizes:
-    start, sizes = find_start(policy_spec(config)), replace(SMALL, tokens=ATTENTION_TOKENS)
+def _attention_sizes(config: RunConfig) -> Sizes:
+    """Return the sizes at which attention is checked, with the heads of the run's model if they are known."""
+    start = find_start(policy_spec(config))
+    sizes = replace(SMALL, tokens=ATTENTION_TOKENS)
     try:
         shape = preset_shape(start.path) or read_shape(start, config.model.trust_remote_code)
     except UnknownShape:
@@ -78,37 +97,81 @@ def _sizes(config: RunConfig) -> Sizes:
     return replace(sizes, heads=shape.heads, key_heads=max(shape.key // width, 1), head_width=width)
 
 
-def _attempt(name: str, check: Callable[[], tuple[bool, str]], *needs: str) -> Finding:
-    if missing := [package for package in needs if find_spec(package) is None]:
+def _run_check(name: str, check: Callable[[], tuple[bool, str]], *needs: str) -> Finding:
+    """Run a check, which returns whether it passed and a description. Skip it if a package in `needs` is missing."""
+    missing = [package for package in needs if find_spec(package) is None]
+    if missing:
         return Finding(name, "skipped", f"pip install {' '.join(missing)}")
     try:
         passed, detail = check()
     except Exception as error:  # compilers and drivers raise many kinds, and the other checks are still worth having
-        passed, detail = False, f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
-    return Finding(name, "ok" if passed else "failed", detail)
+        first_line = str(error).strip().partition("\n")[0]
+        return Finding(name, "failed", f"{type(error).__name__}: {first_line}")
+    if passed:
+        return Finding(name, "ok", detail)
+    return Finding(name, "failed", detail)
 
 
-def _judged(error: float, device: torch.device, dtype: torch.dtype) -> tuple[bool, str]:
+def _judge_error(error: float, device: torch.device, dtype: torch.dtype) -> tuple[bool, str]:
+    """Return whether the error is within rounding, and a description of it."""
     return error <= rounding_tolerance("kernel", device, dtype), f"off by {error:.1e}"
 
 
-def _error(actual: torch.Tensor, expected: torch.Tensor) -> float:
+def _relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
+    """Return the relative error, in the Euclidean norm."""
     return float((actual.detach().float().cpu() - expected).norm() / expected.norm())
 
 
-def _products(device: torch.device, dtype: torch.dtype) -> tuple[bool, str]:
+def _check_matmul(device: torch.device, dtype: torch.dtype) -> tuple[bool, str]:
+    """Return whether a matrix product is right on this device, and a description with its speed."""
     x = torch.randn(256, 256, generator=torch.Generator().manual_seed(0))
-    passed, detail = _judged(_error((own := x.to(device, dtype)) @ own, x @ x), device, dtype)
+    on_device = x.to(device, dtype)
+    passed, detail = _judge_error(_relative_error(on_device @ on_device, x @ x), device, dtype)
     rate = matmul_rate(device, dtype, 768)
     if rate > 1e12:  # so fast a device needs a larger product to show its rate
         rate = matmul_rate(device, dtype, 8192)
     return passed, f"{detail}, {rate / 1e9:,.0f} GFLOP/s"
 
 
-def _four_bit(device: torch.device, dtype: torch.dtype) -> tuple[bool, str]:
-    """NF4 itself rounds a normal weight by about 9%."""
+def _check_four_bit(device: torch.device, dtype: torch.dtype) -> tuple[bool, str]:
+    """Return whether a weight survives NF4 quantization, which itself rounds it by about 9%, and a description."""
     from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 
     weight = torch.randn(256, 256, generator=torch.Generator().manual_seed(0))
-    error = _error(dequantize_4bit(*quantize_4bit(weight.to(device, dtype), quant_type="nf4")), weight)
+    error = _relative_error(dequantize_4bit(*quantize_4bit(weight.to(device, dtype), quant_type="nf4")), weight)
     return error < 0.12, f"rounds by {error:.0%}"
+
+
+def pairs_pack(sizes: Sizes) -> Pack:
+    """Return a pack of two prompts with two completions each, and about `sizes.tokens` in all."""
+    rng = random.Random(0)
+
+    def ids(share: float) -> list[int]:
+        """Return random ids for this share of the pack's tokens."""
+        return [rng.randrange(sizes.vocabulary) for _ in range(round(sizes.tokens * share))]
+
+    def branches() -> list[Branch]:
+        """Return a random chosen and rejected completion."""
+        return [Branch("chosen", ids(TARGET_SHARE * 0.3)), Branch("rejected", ids(TARGET_SHARE * 0.2))]
+
+    return build_pack([Row(Prompt(ids((1 - TARGET_SHARE) * share)), branches()) for share in (0.4, 0.6)])
+
+
+def attention_case(sizes: Sizes, device: torch.device, dtype: torch.dtype, backend: str) -> Case:
+    """Return a case that compares tree attention with one SDPA call under the full T x T mask."""
+    pack = pairs_pack(sizes)
+    tree = Tree(torch.from_numpy(pack.end), torch.from_numpy(pack.positions))
+    tokens = torch.arange(len(pack))
+    q, k, v = (
+        torch.randn(1, len(tree), heads, sizes.head_width, device=device, dtype=dtype).transpose(1, 2).requires_grad_()
+        for heads in (sizes.heads, sizes.key_heads, sizes.key_heads)
+    )
+    mask = tree.visible(tokens, tokens, None).to(device)
+    scale = sizes.head_width**-0.5
+
+    def masked() -> Tensor:
+        """Return the expected output."""
+        keys, values = (x.repeat_interleave(sizes.heads // sizes.key_heads, 1) for x in (k, v))
+        return F.scaled_dot_product_attention(q, keys, values, mask).transpose(1, 2)
+
+    return Case(partial(tree_attention, q, k, v, tree, scale=scale, backend=backend), masked, (q, k, v))

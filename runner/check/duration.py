@@ -1,4 +1,4 @@
-"""How long a run will take: its arithmetic over a share of the device's rate. Good to a factor of about two."""
+"""Estimates how long a run will take, from its FLOPs and the device's rate. It is good to a factor of about two."""
 
 import time
 
@@ -13,38 +13,51 @@ from runner.models.shape import ModelShape
 
 # Dense 16-bit TFLOP/s of a typical GPU of each generation, and the share of that which training is taken to reach.
 PEAK_TFLOPS = {(7, 0): 125, (7, 5): 65, (8, 0): 312, (8, 6): 100, (8, 9): 160, (9, 0): 990, (10, 0): 2250, (12, 0): 210}
-SHARE = {"cuda": 0.35, "cpu": 0.6}
+UTILIZATION = {"cuda": 0.35, "cpu": 0.6}
 FP32_SLOWDOWN = 8  # without tensor cores
 
 
 def training_seconds(config: RunConfig, shape: ModelShape, tokens: float, sequence_length: float) -> float | None:
-    """For `tokens` in all, without loading, evaluation and sampling. None if the device's rate is not known."""
-    if (rate := _rate(config.hardware)) is None:
+    """Return the time to train on `tokens`, without loading, evaluation and sampling. None for an unknown GPU."""
+    rate = _peak_rate(config.hardware)
+    if rate is None:
         return None
+
+    # The multiplications for one token, in a layer and in the head.
     projections = shape.hidden * 2 * (shape.query + shape.key)
-    mlp = shape.hidden * shape.intermediate * (3 if shape.is_gated else 2)
+    mlp = 2 * shape.hidden * shape.intermediate
+    if shape.is_gated:
+        mlp += shape.hidden * shape.intermediate
     scores = shape.query * sequence_length  # two products, over half of the sequence on average
-    head = 0 if config.rl_method.scalar_head else shape.hidden * shape.vocabulary / 2  # prompts need none
+    head = 0.0
+    if not config.rl_method.scalar_head:
+        head = shape.hidden * shape.vocabulary / 2  # prompts need none
     forward = 2 * (shape.layers * (projections + mlp + scores) + head)
+
+    # In units of a forward pass: itself, the activations' gradients, the weights', recomputation and the reference.
     recomputed = recomputed_layers(config, shape) / shape.layers
     passes = 2 + config.adapter.trains_base + recomputed + config.rl_method.uses_reference
-    return tokens * forward * passes / (rate * SHARE[config.hardware.device])
+    return tokens * forward * passes / (rate * UTILIZATION[config.hardware.device])
 
 
-def _rate(hardware: HardwareConfig) -> float | None:
-    """FLOP/s of all the run's processes. A CPU's is measured here."""
+def _peak_rate(hardware: HardwareConfig) -> float | None:
+    """Return the FLOP/s of all the run's processes, or None for an unknown GPU. A CPU's is measured here."""
     if hardware.device == "cpu":
         return matmul_rate(torch.device("cpu"), torch.float32, 768) * hardware.nodes
     gpu = find_gpu(hardware.gpu or next(iter(detect_machine().gpus), ""))
     if gpu is None:
         return None
     peak = PEAK_TFLOPS[max(capability for capability in PEAK_TFLOPS if capability <= gpu.capability)] * 1e12
-    return peak * hardware.world_size / (FP32_SLOWDOWN if hardware.compute_dtype == "fp32" else 1)
+    rate = peak * hardware.world_size
+    if hardware.compute_dtype == "fp32":
+        return rate / FP32_SLOWDOWN
+    return rate
 
 
 def matmul_rate(device: torch.device, dtype: torch.dtype, size: int) -> float:
-    """FLOP/s of a square product, at the best of three tries."""
-    x, seconds = torch.ones(size, size, device=device, dtype=dtype), []
+    """Return the FLOP/s of a square matrix product, at the best of three tries."""
+    x = torch.ones(size, size, device=device, dtype=dtype)
+    seconds = []
     for _ in range(3):
         started = time.perf_counter()
         (x @ x)[0, 0].item()  # reading a value waits for a GPU

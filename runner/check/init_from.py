@@ -28,18 +28,32 @@ def _open_earlier(path: str, config: RunConfig) -> SavedModel:
 
 
 def inherit(config: RunConfig) -> None:
-    """Sets the keys that `init_from` decides, where they are at their defaults."""
+    """Set the keys that `init_from` decides, where they are at their defaults."""
     if config.init_from is None:
         return
     saved = _open_earlier(config.init_from, config)
-    model, adapter = config.model, config.adapter
-    theirs = saved.settings
-    if not changed_keys(model, "path") and not (saved.adapter and theirs.model.path == str(saved.path)):
-        local = Path(theirs.model.path)
-        model.path = str(local.resolve()) if local.is_dir() else theirs.model.path
-    if model.revision is None and same_model(model.path, theirs.model.path):
-        model.revision = theirs.model.revision
+    _inherit_base_model(config, saved)
+    _inherit_tokenizer(config, saved)
+    if config.adapter.is_lora and saved.adapter and saved.adapter.get("peft_type") == "LORA":
+        _inherit_lora(config, saved.settings.adapter, saved.adapter)
 
+
+def _inherit_base_model(config: RunConfig, saved: SavedModel) -> None:
+    """Take the earlier run's `model.path` and `model.revision`."""
+    model = config.model
+    earlier = saved.settings.model
+    names_no_base = saved.adapter and earlier.path == str(saved.path)
+    if not changed_keys(model, "path") and not names_no_base:
+        model.path = earlier.path
+        if Path(earlier.path).is_dir():
+            model.path = str(Path(earlier.path).resolve())
+    if model.revision is None and same_model(model.path, earlier.path):
+        model.revision = earlier.revision
+
+
+def _inherit_tokenizer(config: RunConfig, saved: SavedModel) -> None:
+    """Take the earlier run's tokenizer, or failing that its chat template."""
+    model = config.model
     if model.tokenizer == "auto" and saved.is_unconverted:
         _inherit_tokenizer_of_checkpoint(config, saved)
     elif model.tokenizer == "auto" and has_tokenizer(saved.path):
@@ -49,46 +63,55 @@ def inherit(config: RunConfig) -> None:
     elif model.chat_template is None and model.tokenizer and (saved.path / "chat_template.jinja").is_file():
         model.chat_template = str(saved.path / "chat_template.jinja")
 
-    if adapter.is_lora and saved.adapter and saved.adapter.get("peft_type") == "LORA":
-        shape = {
-            "name": "dora" if saved.adapter.get("use_dora") else adapter.name,
-            "r": saved.adapter.get("r", adapter.r),
-            "alpha": float(saved.adapter.get("lora_alpha", adapter.alpha)),
-            # Where these stay unset, the layers are read from the adapter's own files.
-            **{key: getattr(theirs.adapter, key) for key in ("targets", "experts", "full_modules")},
-        }
-        for key in shape.keys() - changed_keys(adapter, *shape):
-            setattr(adapter, key, shape[key])
-        if not config.compat.unchecked_start:
-            _inherit_quantization(adapter, theirs.adapter)
-        if adapter.has_quantized_base and theirs.adapter.has_quantized_base:  # the same layers must be quantized
-            adapter.legacy_layers |= theirs.adapter.legacy_layers
+
+def _inherit_lora(config: RunConfig, earlier: AdapterConfig, stored: dict[str, Any]) -> None:
+    """Take the shape and the quantization of the earlier adapter. `stored` is its adapter_config.json."""
+    adapter = config.adapter
+    shape = {
+        "name": adapter.name,
+        "r": stored.get("r", adapter.r),
+        "alpha": float(stored.get("lora_alpha", adapter.alpha)),
+        # Where these stay unset, the layers are read from the adapter's own files.
+        "targets": earlier.targets,
+        "experts": earlier.experts,
+        "full_modules": earlier.full_modules,
+    }
+    if stored.get("use_dora"):
+        shape["name"] = "dora"
+    for key in shape.keys() - changed_keys(adapter, *shape):
+        setattr(adapter, key, shape[key])
+
+    if not config.compat.unchecked_start:
+        _inherit_quantization(adapter, earlier)
+    if adapter.has_quantized_base and earlier.has_quantized_base:  # the same layers must be quantized
+        adapter.legacy_layers |= earlier.legacy_layers
 
 
 def _inherit_tokenizer_of_checkpoint(config: RunConfig, saved: SavedModel) -> None:
     """Describe the tokenizer that converting the checkpoint will save. A launch resolves again once it is saved."""
-    if folder := kept_tokenizer(saved):
+    folder = kept_tokenizer(saved)
+    if folder:
         config.model.tokenizer = str(folder)
         return
-    theirs = saved.settings.model
-    config.model.tokenizer = theirs.tokenizer
+    earlier = saved.settings.model
+    config.model.tokenizer = earlier.tokenizer
     for key in TOKENIZER_KEYS:
         if not changed_keys(config.model, key):
-            setattr(config.model, key, getattr(theirs, key))
+            setattr(config.model, key, getattr(earlier, key))
 
 
-def _inherit_quantization(adapter: AdapterConfig, theirs: AdapterConfig) -> None:
-    """An adapter has learned to fit the rounded weights that it was trained on, so it goes on with those."""
-    if theirs.base_quantization == "none":
+def _inherit_quantization(adapter: AdapterConfig, earlier: AdapterConfig) -> None:
+    """Take the earlier adapter's quantization, since it has learned to fit those rounded weights."""
+    if earlier.base_quantization == "none":
         return
-    candidate = replace(adapter, quantization=theirs.base_quantization)
+    candidate = replace(adapter, quantization=earlier.base_quantization)
     is_open = adapter.quantization == "auto" and not candidate.contradicts_its_name
-    if is_open and adapter.base_quantization != theirs.base_quantization:
-        adapter.quantization = theirs.base_quantization
-    if adapter.base_quantization == theirs.base_quantization:
+    if is_open and adapter.base_quantization != earlier.base_quantization:
+        adapter.quantization = earlier.base_quantization
+    if adapter.base_quantization == earlier.base_quantization:
         for key in ("double_quant", "int8_threshold"):
             if not changed_keys(adapter, key):
-                setattr(adapter, key, getattr(theirs, key))
+                setattr(adapter, key, getattr(earlier, key))
 
 
 def check_init_from(config: RunConfig) -> None:
@@ -115,12 +138,12 @@ def _check_whole_model(config: RunConfig, saved: SavedModel) -> None:
 
 def _check_adapter(config: RunConfig, saved: SavedModel, stored: dict[str, Any]) -> None:
     """Refuse an adapter of another base, shape or quantization. `stored` is its adapter_config.json."""
-    theirs = saved.settings
-    if theirs.adapter.tunes_prompt or config.adapter.tunes_prompt:
+    earlier = saved.settings
+    if earlier.adapter.tunes_prompt or config.adapter.tunes_prompt:
         raise Refusal("init_from continues from LoRA-family adapters and whole models only, not with prompt tuning.")
     if saved.config:
-        path = theirs.model.path
-        revision = theirs.model.revision
+        path = earlier.model.path
+        revision = earlier.model.revision
     else:
         path = stored.get("base_model_name_or_path") or config.model.path
         revision = stored.get("revision") or config.model.revision
@@ -132,16 +155,18 @@ def _check_adapter(config: RunConfig, saved: SavedModel, stored: dict[str, Any])
         check_mergeable(stored, saved.path)
     if config.adapter.is_lora:
         _check_shape(config, stored)
-        if continues_exactly and theirs.adapter.base_quantization != "none":
-            _check_quantization(config, theirs.adapter)
+        if continues_exactly and earlier.adapter.base_quantization != "none":
+            _check_quantization(config, earlier.adapter)
 
 
 def _comes_from(folder: Path, path: str) -> bool:
+    """True if the folder is the model at `path`, or records that it was trained from it."""
     marker = folder / ORIGIN_FILE
     return same_model(str(folder), path) or (marker.is_file() and read_json(marker).get("origin") == digest(path))
 
 
 def _check_origin(config: RunConfig, path: str, revision: str | None, has_scalar_head: bool) -> None:
+    """Refuse a start that was trained from another model or revision, or a reward model that is to write text."""
     if not same_model(path, config.model.path) or revision != config.model.revision:
         fix = override("model.path", path)
         if revision != config.model.revision:
@@ -154,32 +179,41 @@ def _check_origin(config: RunConfig, path: str, revision: str | None, has_scalar
         )
 
 
-def _check_quantization(config: RunConfig, theirs: AdapterConfig) -> None:
+def _check_quantization(config: RunConfig, earlier: AdapterConfig) -> None:
     """Refuse an adapter whose name stands for another width, as `lora8bit` does after `qlora`."""
     adapter = config.adapter
-    if adapter.quantization == "auto" and replace(adapter, quantization=theirs.base_quantization).contradicts_its_name:
+    if adapter.quantization == "auto" and replace(adapter, quantization=earlier.base_quantization).contradicts_its_name:
         raise Refusal(
-            f"init_from={config.init_from} was trained on a base in {theirs.base_quantization}, and with "
-            f"adapter={adapter.name} it would start as another model. Set adapter={theirs.name} to go on as it was "
+            f"init_from={config.init_from} was trained on a base in {earlier.base_quantization}, and with "
+            f"adapter={adapter.name} it would start as another model. Set adapter={earlier.name} to go on as it was "
             f"trained, or add adapter.quantization={adapter.base_quantization} to change its base all the same."
         )
 
 
 def _check_shape(config: RunConfig, stored: dict[str, Any]) -> None:
-    for key in changes_to_base(stored):
+    """Refuse a stored adapter that cannot be trained here, or whose kind, rank or scale is not this run's."""
+    base_changes = list(changes_to_base(stored))
+    if base_changes:
+        key = base_changes[0]
         raise Refusal(
             f"init_from={config.init_from} has {key}={stored[key]}, which changes the base model too. "
             "Set adapter=none to merge it and tune all weights, or export it and give that as model.path."
         )
-    other_forms = [stored.get("peft_type")] if stored.get("peft_type") != "LORA" else []
-    for form in [*other_forms, *filter(stored.get, OTHER_FORMS_OF_LORA)]:
+    other_forms: list[Any] = [key for key in OTHER_FORMS_OF_LORA if stored.get(key)]
+    if stored.get("peft_type") != "LORA":
+        other_forms = [stored.get("peft_type")]
+    if other_forms:
         raise Refusal(
-            f"init_from={config.init_from} is a kind of adapter that is not trained here ({form}). "
+            f"init_from={config.init_from} is a kind of adapter that is not trained here ({other_forms[0]}). "
             "Set adapter=none to merge it and tune all weights, or export it and give that as model.path."
         )
-    adapter, fixes = config.adapter, []
-    if bool(stored.get("use_dora")) != adapter.has_magnitudes:
-        fixes.append("adapter=dora" if stored.get("use_dora") else "adapter=lora")
+
+    adapter = config.adapter
+    fixes = []
+    if stored.get("use_dora") and not adapter.has_magnitudes:
+        fixes.append("adapter=dora")
+    elif adapter.has_magnitudes and not stored.get("use_dora"):
+        fixes.append("adapter=lora")
     if stored.get("r") != adapter.r:
         fixes.append(f"adapter.r={stored.get('r')}")
     if stored.get("lora_alpha") != adapter.alpha:

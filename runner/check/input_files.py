@@ -26,7 +26,7 @@ from runner.specs.from_config import policy_spec, retain_spec
 if TYPE_CHECKING:
     from runner.data.base import PreparedData
 
-# For each key of the config that names files, a mark of each file by its name.
+# For each key of the config that names files, the digest of each file by name. Some are a commit, or a size and time.
 InputFiles = dict[str, dict[str, str]]
 
 # The rest of a judge's file says how to reach the server, and may have to change for a run to go on.
@@ -40,7 +40,7 @@ def fingerprints(config: RunConfig, data: "PreparedData") -> dict[str, str]:
 
 
 def input_files(config: RunConfig, data: "PreparedData") -> InputFiles:
-    """Return a mark of each stream's file, piece of code, model and template that the config names."""
+    """Return a digest of each stream's file, piece of code, model and template that the config names."""
     method = config.rl_method
     files: InputFiles = {"data": data.stream_digests}
     code: dict[str, Sequence[str | None]] = {
@@ -49,76 +49,94 @@ def input_files(config: RunConfig, data: "PreparedData") -> InputFiles:
     }
     if isinstance(method, OnlineMethod):
         code |= {"rl_method.tools": method.tools, "rl_method.environment": [method.environment]}
-        files["rl_method.rewards"] = _reward_marks(config, method.rewards)
+        files["rl_method.rewards"] = _reward_digests(config, method.rewards)
     for key, entries in code.items():
-        files[key] = {name: mark for entry in entries if entry for name, mark in code_digests(entry).items()}
+        files[key] = {}
+        for entry in filter(None, entries):
+            files[key] |= code_digests(entry)
     if isinstance(method, Distill) and method.teacher:
-        files["rl_method.teacher"] = _model_marks(method.teacher)
-    files["model.chat_template"] = _file_marks(config.model.chat_template or "")
+        files["rl_method.teacher"] = _model_digests(method.teacher)
+    files["model.chat_template"] = _file_digests(config.model.chat_template or "")
     retain = retain_spec(config)
     if retain.weight and retain.source:
         files["retain.path"] = content_digests([retain_source(retain.source)])
-    return {key: marks for key, marks in files.items() if marks}
+    return {key: digests for key, digests in files.items() if digests}
 
 
-def _reward_marks(config: RunConfig, entries: list[str]) -> dict[str, str]:
+def _reward_digests(config: RunConfig, entries: list[str]) -> dict[str, str]:
+    """Return a digest of what each reward is made of: a judge's file, a plugin's file, a model or code."""
     registry = RewardRegistry(Plugins(config.plugins))
-    marks = {}
+    digests = {}
     for entry in entries:
         name, _, argument = entry.partition(":")
-        if file := registry.judge_file(entry):
+        file = registry.judge_file(entry)
+        if file:
             settings = dataclasses.asdict(read_judge_file(Path(file).expanduser()))
-            marks[file] = digest([repr(settings[key]) for key in JUDGE_KEYS])
-        elif name in registry.factories:
-            marks |= _file_marks(argument)  # a plugin's reward may take a file
-        elif model := registry.model_entry(entry):
-            marks |= _model_marks(model.path)
+            digests[file] = digest([repr(settings[key]) for key in JUDGE_KEYS])
+            continue
+        if name in registry.factories:
+            digests |= _file_digests(argument)  # a plugin's reward may take a file
+            continue
+        model = registry.model_entry(entry)
+        if model:
+            digests |= _model_digests(model.path)
         else:
-            marks |= code_digests(entry)
-    return marks
+            digests |= code_digests(entry)
+    return digests
 
 
-def _file_marks(text: str) -> dict[str, str]:
-    """Return nothing for text that names no file."""
+def _file_digests(text: str) -> dict[str, str]:
+    """Return the digest of the file that the text names, or nothing if it names none."""
     if not os.path.isfile(os.path.expanduser(text)):  # noqa: PTH111, PTH113 - these take any text, however long
         return {}
     file = Path(text).expanduser().resolve()
     return {str(file): file_digest(file)}
 
 
-def _model_marks(name: str) -> dict[str, str]:
+def _model_digests(name: str) -> dict[str, str]:
+    """Return the digest of a local model's weights, or a hub model's commit. Nothing if it cannot be reached."""
     with suppress(Refusal):  # a login node that cannot reach the hub
-        if Path(name).is_dir():
-            saved = open_model(name)
-            # A checkpoint's index holds the checksums of its weights.
-            index = saved.checkpoint and saved.checkpoint / "checkpoint.json"
-            return {name: file_digest(index) if index else hash_weights(saved.path)}
-        return {name: COMMIT + config_file(name, None).parent.name}
+        if not Path(name).is_dir():
+            return {name: COMMIT + config_file(name, None).parent.name}
+        saved = open_model(name)
+        if saved.checkpoint:  # its index holds the checksums of its weights
+            return {name: file_digest(saved.checkpoint / "checkpoint.json")}
+        return {name: hash_weights(saved.path)}
     return {}
 
 
 def files_digest(files: InputFiles) -> str | None:
     """Return one hash for all the files, or None without any. A commit is left out, as not every node sees the hub."""
-    marks = sorted(mark for own in files.values() for mark in own.values() if not mark.startswith(COMMIT))
-    return digest(marks) if marks else None
+    digests = sorted(value for by_name in files.values() for value in by_name.values() if not value.startswith(COMMIT))
+    if not digests:
+        return None
+    return digest(digests)
 
 
 def changed_files(before: InputFiles, now: InputFiles) -> list[str]:
     """Return a line for each file that differs. One that has only moved does not."""
     lines = []
-    for key in (key for key in before if key in now):
-        old, new = before[key], now[key]
-        old_marks, new_marks = set(old.values()), set(new.values())
-        for name, mark in new.items():
-            if name in old and old[name] != mark:
-                lines.append(f"{name} ({key}) has changed{_detail(key, old[name])}")
-            elif mark not in old_marks:
+    for key, old in before.items():
+        if key not in now:
+            continue
+        new = now[key]
+        old_digests = set(old.values())
+        new_digests = set(new.values())
+        for name, value in new.items():
+            if name in old and old[name] != value:
+                lines.append(f"{name} ({key}) has changed{_change_detail(key, old[name])}")
+            elif value not in old_digests:
                 lines.append(f"{name} ({key}) is new")
-        lines += [f"{name} ({key}) is gone" for name in old if name not in new and old[name] not in new_marks]
+        lines += [f"{name} ({key}) is gone" for name in old if name not in new and old[name] not in new_digests]
     return lines
 
 
-def _detail(key: str, mark: str) -> str:
-    if mark.startswith(COMMIT):
-        return f"; it was at {'data.revision=' if key == 'data' else 'commit '}{mark.removeprefix(COMMIT)}"
-    return ", by its size and time" if mark.startswith(TIME) else ""
+def _change_detail(key: str, value: str) -> str:
+    """Return the end of the line on a changed file, given its former digest."""
+    if value.startswith(COMMIT) and key == "data":
+        return f"; it was at data.revision={value.removeprefix(COMMIT)}"
+    if value.startswith(COMMIT):
+        return f"; it was at commit {value.removeprefix(COMMIT)}"
+    if value.startswith(TIME):
+        return ", by its size and time"
+    return ""

@@ -14,23 +14,30 @@ T = TypeVar("T")
 
 
 class ModelFiles:
+    """Reads a model's config, tokenizer and sizes, and remembers each."""
+
     def __init__(self) -> None:
-        self._read: dict[tuple[object, str], Any] = {}
+        self._results: dict[tuple[object, str], Any] = {}
 
     def config(self, start: BaseModelSpec) -> dict[str, Any]:
-        return self._once(BaseModelSpec.read_config, start)
+        """Return the model's config.json."""
+        return self._cached(BaseModelSpec.read_config, start)
 
     def tokenizer(self, model: ModelConfig) -> Any:
+        """Return the tokenizer that the `model` section describes."""
         from runner.rendering.tokenizer import load_tokenizer
 
-        return self._once(load_tokenizer, tokenizer_spec(model))
+        return self._cached(load_tokenizer, tokenizer_spec(model))
 
     def shape(self, start: BaseModelSpec, trust_remote_code: bool) -> "ModelShape":
+        """Return the model's sizes."""
         from runner.models.shape import read_shape
 
-        return self._once(read_shape, start, trust_remote_code)
+        return self._cached(read_shape, start, trust_remote_code)
 
-    def _once(self, read: Callable[..., T], *arguments: object) -> T:
-        if (key := (read, repr(arguments))) not in self._read:
-            self._read[key] = read(*arguments)
-        return self._read[key]
+    def _cached(self, read: Callable[..., T], *arguments: object) -> T:
+        """Return `read(*arguments)`, which is called only the first time."""
+        key = (read, repr(arguments))
+        if key not in self._results:
+            self._results[key] = read(*arguments)
+        return self._results[key]

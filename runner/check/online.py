@@ -71,11 +71,8 @@ def check_race_rewards(config: RunConfig) -> None:
     """Refuse `race.rewards` that cannot read the held-out rows, before any job trains to be ranked by them."""
     if not config.race.rewards or not config.data.evaluates or config.rl_method.scalar_head:
         return
-    rows = [
-        group.extras
-        for group in held_out(data_spec(config), load_tokenizer(tokenizer_spec(config.model)))
-        if group.prompt
-    ]
+    tokenizer = load_tokenizer(tokenizer_spec(config.model))
+    rows = [group.extras for group in held_out(data_spec(config), tokenizer) if group.prompt]
     if rows:
         registry = RewardRegistry(Plugins(config.plugins))
         spec = RewardSpec(entries=tuple(config.race.rewards), trust_remote_code=config.model.trust_remote_code)
@@ -91,7 +88,8 @@ def _rows_to_check(config: RunConfig, data: PreparedData) -> Iterator[Group]:
 
 def check_online(config: RunConfig, data: PreparedData) -> None:
     """Refuse a teacher or tools that cannot work."""
-    method, groups = config.rl_method, next(data.batches())
+    method = config.rl_method
+    groups = next(data.batches())
     assert isinstance(method, OnlineMethod)
     if isinstance(method, Distill):
         from runner.scoring.teacher import check_teacher

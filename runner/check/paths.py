@@ -16,29 +16,41 @@ from runner.runs.folder import unused_name
 def resolve_paths(config: RunConfig) -> RunConfig:
     """Return a copy of the config with its paths absolute."""
     config = copy.deepcopy(config)
-    if (local := Path(config.model.path).expanduser()).is_dir():
-        config.model.path = str(local.resolve())
-    if (tokenizer := config.model.other_tokenizer) and (local := Path(tokenizer).expanduser()).is_dir():
-        config.model.tokenizer = str(local.resolve())
+    if Path(config.model.path).expanduser().is_dir():
+        config.model.path = _absolute(config.model.path)
+    tokenizer = config.model.other_tokenizer
+    if tokenizer and Path(tokenizer).expanduser().is_dir():
+        config.model.tokenizer = _absolute(tokenizer)
     for key in ("init_from", "output_dir", "cache_dir"):
-        if (path := getattr(config, key)) is not None:
-            setattr(config, key, str(Path(path).expanduser().resolve()))
+        path = getattr(config, key)
+        if path is not None:
+            setattr(config, key, _absolute(path))
+
     config.data.path = absolute_data(config.data.path)
-    config.data.eval_path = config.data.eval_path and absolute_data(config.data.eval_path)
-    config.retain.path = config.retain.path and absolute_data(config.retain.path)
+    if config.data.eval_path:
+        config.data.eval_path = absolute_data(config.data.eval_path)
+    if config.retain.path:
+        config.retain.path = absolute_data(config.retain.path)
     for source in config.data.mix:
         source.path = absolute_data(source.path)
+
     method = config.rl_method
     if isinstance(method, OnlineMethod):
         from runner.rewards.registry import RewardRegistry  # slow to import, and no rule has run yet
 
         method.rewards = [RewardRegistry().absolute(entry) for entry in method.rewards]
         method.tools = [absolute_code(entry) for entry in method.tools]
-        method.environment = method.environment and absolute_code(method.environment)
-    if isinstance(method, Distill) and method.teacher and (local := Path(method.teacher).expanduser()).exists():
-        method.teacher = str(local.resolve())
+        if method.environment:
+            method.environment = absolute_code(method.environment)
+    if isinstance(method, Distill) and method.teacher and Path(method.teacher).expanduser().exists():
+        method.teacher = _absolute(method.teacher)
     config.plugins = [{**entry, "path": absolute_code(entry["path"])} for entry in map(as_entry, config.plugins)]
     return config
+
+
+def _absolute(path: str) -> str:
+    """Return the path without `~`, links or relative parts."""
+    return str(Path(path).expanduser().resolve())
 
 
 def default_output_dir(config: RunConfig) -> str:

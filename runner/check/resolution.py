@@ -45,7 +45,7 @@ class Resolution:
 
     @cached_property
     def input_files(self) -> "InputFiles":
-        """Return a mark of each other file that decides what the run learns, or none without the data."""
+        """Return a digest of each other file that decides what the run learns, or none without the data."""
         if self.data is None:
             return {}
         from runner.check.input_files import input_files

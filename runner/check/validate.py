@@ -14,6 +14,7 @@ from runner.config.schema import RunConfig
 from runner.core.errors import Refusal
 from runner.core.wording import counted
 
+# Importing a module of rules registers them.
 for _module in pkgutil.iter_modules(rules.__path__):
     importlib.import_module(f"{rules.__name__}.{_module.name}")
 
@@ -70,6 +71,7 @@ class Validator:
         return texts
 
     def _run(self, chosen: Iterable[Rule], config: RunConfig, facts: Facts) -> list[tuple[Rule, Problem]]:
+        """Run these rules, remember what each finds, and return it."""
         found = []
         for rule in chosen:
             self._found[id(rule)] = [(rule, problem) for problem in rule.check(config, facts)]
@@ -78,6 +80,7 @@ class Validator:
 
 
 def _as_text(rule: Rule, problem: Problem) -> str:
+    """Return the problem as the user is shown it."""
     return f"[{rule.name}] {problem.reason}\n  Fix: {problem.fix}"
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from runner.check.cases import attention_case
+from runner.check.doctor import attention_case
 from runner.config.sections.hardware import KernelsConfig
 from runner_kernels.checks import SMALL, Case, Sizes, make_case
 from runner_kernels.tolerance import rounding_tolerance

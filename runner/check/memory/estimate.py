@@ -1,4 +1,4 @@
-"""One process's peak memory, part by part, in bytes."""
+"""Estimates one process's peak memory, part by part, in bytes."""
 
 from dataclasses import dataclass
 
@@ -21,6 +21,7 @@ from runner.specs.from_config import policy_spec, quantization_spec
 from runner_kernels.logprob import CPU_TILE, GPU_TILE, REFERENCE_ROWS
 
 MIB = 2**20
+# The optimizer's state for one parameter.
 STATE_BYTES = {
     "adamw": 8,
     "paged_adamw": 8,
@@ -45,6 +46,8 @@ ZERO_BUCKET = 500_000_000  # DeepSpeed's default, in elements
 
 @dataclass(frozen=True)
 class Estimate:
+    """One process's peak memory in bytes, for a largest pass of `tokens` tokens."""
+
     parts: dict[str, float]
     total: float  # less than the sum where parts take turns
     least: float  # the run is certain to need this much
@@ -53,50 +56,78 @@ class Estimate:
 
 
 def trained_parameters(config: RunConfig, shape: ModelShape) -> int:
+    """Return the number of parameters that the run trains."""
     return shape.trained(policy_spec(config)).parameters
 
 
 def base_bytes(config: RunConfig, shape: ModelShape) -> float:
+    """Return the bytes of the base model's weights, before any sharding."""
+    width = compute_width(config)
     # Trained weights stay in fp32, except that DeepSpeed keeps that copy with the optimizer.
-    is_fp32 = config.adapter.trains_base and not config.hardware.strategy.startswith("zero")
-    return shape.weight_bytes(
-        quantization_spec(config.adapter), 4 if is_fp32 else compute_width(config), config.rl_method.scalar_head
-    )
+    if config.adapter.trains_base and not config.hardware.strategy.startswith("zero"):
+        width = 4
+    return shape.weight_bytes(quantization_spec(config.adapter), width, config.rl_method.scalar_head)
 
 
-def _resting(config: RunConfig, shape: ModelShape) -> dict[str, float]:
-    """What stays between the passes: this process's part of it, less what is offloaded from its GPU."""
-    hardware, adapter, width = config.hardware, config.adapter, compute_width(config)
-    strategy, trained, is_zero = hardware.strategy, trained_parameters(config, shape), "zero" in hardware.strategy
-    shard = 0.0 if hardware.cpu_offload and hardware.device == "cuda" else 1 / hardware.world_size
-    of_weights = shard if strategy in ("fsdp", "zero3") else 1
-    of_state = 1 if strategy == "ddp" else shard
-    base, own = base_bytes(config, shape), 0 if adapter.trains_base else 4 * trained
+def _persistent_parts(config: RunConfig, shape: ModelShape) -> dict[str, float]:
+    """Return what stays between the passes: this process's part of it, less what is offloaded from its GPU."""
+    hardware = config.hardware
+    trains_base = config.adapter.trains_base
+    trained = trained_parameters(config, shape)
+
+    shard = 1 / hardware.world_size
+    if hardware.cpu_offload and hardware.device == "cuda":
+        shard = 0.0
+    weight_share = 1.0
+    if hardware.strategy in ("fsdp", "zero3"):
+        weight_share = shard
+    state_share = 1.0
+    if hardware.strategy != "ddp":
+        state_share = shard
+
+    base = base_bytes(config, shape)
+    adapter = 0
+    if not trains_base:
+        adapter = 4 * trained
     reference = 0.0
     if config.rl_method.uses_reference and not config.precompute_reference:
-        reference = base if adapter.trains_base else own * bool(config.init_from)
+        if trains_base:
+            reference = base
+        elif config.init_from:
+            reference = adapter
+
+    gradient_width = 4
+    state_width = STATE_BYTES[config.train.optimizer]
+    if hardware.strategy.startswith("zero"):  # DeepSpeed keeps the fp32 weights and gradients with the optimizer
+        gradient_width = compute_width(config)
+        state_width += 8
     return {
-        "weights": (base + own) * of_weights,
-        "reference": reference * of_weights,
-        "gradients": trained * (width if is_zero else 4) * of_state,
-        "optimizer": trained * (STATE_BYTES[config.train.optimizer] + (8 if is_zero else 0)) * of_state,
+        "weights": (base + adapter) * weight_share,
+        "reference": reference * weight_share,
+        "gradients": trained * gradient_width * state_share,
+        "optimizer": trained * state_width * state_share,
     }
 
 
-def _working_weights(config: RunConfig, shape: ModelShape) -> float:
-    """Copies of weights that live during a pass: gathered, cast or dequantized."""
-    hardware, width, is_full = config.hardware, compute_width(config), config.adapter.trains_base
+def _weight_copy_bytes(config: RunConfig, shape: ModelShape) -> float:
+    """Return the bytes of the weights' copies that live during a pass: gathered, cast or dequantized."""
+    hardware = config.hardware
+    width = compute_width(config)
+    is_full = config.adapter.trains_base
     layer = (shape.parameters - shape.embeddings) / shape.layers
     copies = 0.0
     if hardware.strategy in ("fsdp", "zero3"):  # the embeddings and two layers, and their whole gradients
-        copies = (shape.embeddings + 2 * layer) * (width + 4 * is_full)
+        gathered_width = width
+        if is_full:
+            gathered_width += 4
+        copies = (shape.embeddings + 2 * layer) * gathered_width
     elif is_full and width == 2 and hardware.strategy == "ddp":  # autocast keeps each weight's cast
         copies = shape.base_parameters(config.rl_method.scalar_head) * width
     elif config.adapter.has_quantized_base or config.adapter.has_magnitudes:
         layers = [*shape.quantized(quantization_spec(config.adapter)), *shape.trained(policy_spec(config)).adapted]
-        copies = 2 * width * max((one.size for one in layers), default=0)
+        copies = 2 * width * max((linear.size for linear in layers), default=0)
     if config.adapter.has_magnitudes:  # peft forms each adapter's weight by passing it an identity matrix
-        copies += 4 * max((one.inputs * (one.inputs + one.outputs) for one in shape.linears), default=0)
+        copies += 4 * max((linear.inputs * (linear.inputs + linear.outputs) for linear in shape.linears), default=0)
     if config.qat.enabled:  # the fake-quantized weights that the backward pass reads
         copies += layer * live_layers(config, shape) * width
     if "zero" in hardware.strategy and hardware.device == "cuda":
@@ -104,41 +135,56 @@ def _working_weights(config: RunConfig, shape: ModelShape) -> float:
     return copies
 
 
-def _head(config: RunConfig, shape: ModelShape, tokens: float) -> float:
+def _head_bytes(config: RunConfig, shape: ModelShape, tokens: float) -> float:
+    """Return the bytes of the logits that exist at once, and of the head's gradient."""
     if config.rl_method.scalar_head:
         return 0
-    on_cpu = config.hardware.device == "cpu"
-    recipe = nearest_recipe(config.rl_method) if config.engine.name == "trl" else None
+    recipe = None
+    if config.engine.name == "trl":
+        recipe = nearest_recipe(config.rl_method)
+    tile = GPU_TILE
+    if config.hardware.device == "cpu":
+        tile = CPU_TILE
+
     if recipe and not recipe.family.has_fused_head:
         logits = 4 * tokens * shape.vocabulary  # these trainers keep all, with their log-softmax
     elif has_kernel(config, "head"):
-        logits = min(2 * (CPU_TILE if on_cpu else GPU_TILE), tokens * shape.vocabulary)
+        logits = min(2 * tile, tokens * shape.vocabulary)
     else:
         logits = 3 * min(tokens, REFERENCE_ROWS) * shape.vocabulary
-    # The head's and the embeddings' gradients are each formed whole before they are added up.
-    return 4 * logits + (4 * shape.vocabulary * shape.hidden if config.adapter.trains_base else 0)
+    total = 4 * logits
+    if config.adapter.trains_base:  # the head's and the embeddings' gradients are each formed whole, then added up
+        total += 4 * shape.vocabulary * shape.hidden
+    return total
 
 
-def _rollout(config: RunConfig, shape: ModelShape, workload: Workload) -> float:
+def _rollout_bytes(config: RunConfig, shape: ModelShape, workload: Workload) -> float:
+    """Return the bytes of the key-value cache and the logits while the policy samples on its own device."""
     method = config.rl_method
     if not isinstance(method, OnlineMethod) or config.engine.vllm.mode != "none" or config.rollout.backend == "vllm":
         return 0
-    # The packed engine's cache grows into whatever memory is free, and holds a prompt once for its group.
-    is_packed = config.engine.name == "packed"
-    sequences = method.num_generations * (1 if is_packed else rows_per_process(config))
-    prompt_copies = 1 if is_packed else sequences
+
+    if config.engine.name == "packed":  # its cache grows into whatever memory is free, and holds a group's prompt once
+        sequences = method.num_generations
+        prompt_copies = 1
+    else:
+        sequences = method.num_generations * rows_per_process(config)
+        prompt_copies = sequences
     prompt_length = workload.longest_sequence - method.max_completion_length
     tokens = prompt_copies * prompt_length + sequences * method.max_completion_length
-    sampling = sequences * shape.vocabulary * (40 if method.top_p < 1 else 20)
+    sampling = sequences * shape.vocabulary * 20
+    if method.top_p < 1:
+        sampling *= 2
     return tokens * shape.layers * 2 * shape.key * compute_width(config) + sampling
 
 
-def _holes(config: RunConfig, shape: ModelShape, activations: float) -> float:
-    """Freed memory that stays resident between tensors that are still needed."""
-    sizes = (one.size * compute_width(config) for one in shape.quantized(quantization_spec(config.adapter)))
-    is_quantized = config.adapter.base_quantization != "none"
-    # Each weight can leave one when it is quantized or dequantized, which only a long pack's activations fill.
-    dequantized = sum(size for size in sizes if size < MALLOC_MAPS_FROM) if is_quantized else 0
+def _fragmentation_bytes(config: RunConfig, shape: ModelShape, activations: float) -> float:
+    """Return the freed host memory that stays resident between tensors that are still needed."""
+    dequantized = 0
+    if config.adapter.base_quantization != "none":
+        # Each weight can leave a hole when it is quantized or dequantized, which only a long pack's activations fill.
+        sizes = (linear.size * compute_width(config) for linear in shape.quantized(quantization_spec(config.adapter)))
+        dequantized = sum(size for size in sizes if size < MALLOC_MAPS_FROM)
     kept = activations
     if recomputed_layers(config, shape):
         kept *= (live_layers(config, shape) - 1) * layer_bytes(config, shape) / token_bytes(config, shape)
@@ -146,32 +192,45 @@ def _holes(config: RunConfig, shape: ModelShape, activations: float) -> float:
 
 
 def estimate(
-    config: RunConfig, shape: ModelShape, workload: Workload, largest: PassSize, beside: float = 0
+    config: RunConfig, shape: ModelShape, workload: Workload, largest: PassSize, other_models: float = 0
 ) -> Estimate:
-    """`beside` is what else stays on the device: reward models, a teacher, or vLLM."""
-    hardware, on_cpu = config.hardware, config.hardware.device == "cpu"
-    tokens, per_token = largest.tokens / hardware.context_parallel, token_bytes(config, shape)
-    parts = _resting(config, shape)
-    resting = sum(parts.values()) + beside
+    """Return the estimate for a run whose largest forward pass is `largest`.
+
+    `other_models` is the bytes of what else stays on the device: reward models, a teacher, or vLLM.
+    """
+    hardware = config.hardware
+    tokens = largest.tokens / hardware.context_parallel
+    per_token = token_bytes(config, shape)
+    parts = _persistent_parts(config, shape)
+    persistent = sum(parts.values()) + other_models
     parts |= {
-        "weight copies": _working_weights(config, shape),
+        "weight copies": _weight_copy_bytes(config, shape),
         "activations": tokens * per_token + padding_bytes(config, shape, largest.tokens),
-        "head": _head(config, shape, tokens),
-        "rollout cache": _rollout(config, shape, workload),
-        "reward models, vLLM": beside,
+        "head": _head_bytes(config, shape, tokens),
+        "rollout cache": _rollout_bytes(config, shape, workload),
+        "reward models, vLLM": other_models,
     }
-    tensors = resting + parts["weight copies"] + max(parts["activations"] + parts["head"], parts["rollout cache"])
-    if on_cpu:
-        parts["runtime"] = CPU_RUNTIME + _holes(config, shape, parts["activations"])
+
+    # Training and sampling take turns.
+    tensors = persistent + parts["weight copies"] + max(parts["activations"] + parts["head"], parts["rollout cache"])
+    if hardware.device == "cpu":
+        parts["runtime"] = CPU_RUNTIME + _fragmentation_bytes(config, shape, parts["activations"])
         # The mapped file counts as resident while it is converted.
         loading = CPU_RUNTIME_WHILE_LOADING + parts["weights"] + shape.parameters * shape.stored_width
-        total = recorded = max(tensors + parts["runtime"], loading)
+        total = max(tensors + parts["runtime"], loading)
+        recorded = total
     else:
-        parts["runtime"] = CUDA_RUNTIME * (1 if hardware.world_size == 1 else 2) + CUDA_SLACK * tensors
-        total, recorded = tensors + parts["runtime"], tensors
+        runtime = CUDA_RUNTIME
+        if hardware.world_size > 1:
+            runtime *= 2
+        parts["runtime"] = runtime + CUDA_SLACK * tensors
+        total = tensors + parts["runtime"]
+        recorded = tensors
 
     # The reference may be cached, a paged optimizer can leave the GPU, and a first pass has no optimizer state yet.
-    state = 0 if config.train.optimizer.startswith("paged") else parts["optimizer"]
+    state = parts["optimizer"]
+    if config.train.optimizer.startswith("paged"):
+        state = 0
     kept = 0.7 * largest.certain_tokens / hardware.context_parallel * per_token
     least = parts["weights"] + max(parts["gradients"] + state, kept)
     return Estimate({name: size for name, size in parts.items() if size}, total, least, recorded, largest.tokens)

@@ -1,14 +1,21 @@
-"""Estimates a run's memory against what its hardware has."""
+"""Fits a run to its hardware's memory: chooses the sizes that are `auto`, and finds a fix if it does not fit."""
 
+import copy
+import itertools
+from bisect import bisect_right
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 from runner.check.memory.activations import compute_width
-from runner.check.memory.estimate import Estimate
-from runner.check.memory.fit import Sizer, default_pack_tokens
-from runner.check.memory.workload import Workload
+from runner.check.memory.estimate import Estimate, estimate
+from runner.check.memory.workload import PassSize, Workload
 from runner.check.model_files import ModelFiles
+from runner.check.validate import validate
 from runner.config.schema import RunConfig
+from runner.core.errors import Refusal
 from runner.core.machine import Machine
+from runner.engines.trl.rounds import share_of_step
 from runner.methods.distill import Distill
 from runner.methods.online import OnlineMethod
 from runner.models.base.files import HubUnreachable
@@ -19,11 +26,21 @@ from runner.rewards.classifier import Classifier
 from runner.rewards.registry import RewardRegistry
 from runner.rewards.reward_model import PackedRewardModel
 from runner.scoring.teacher import open_teacher
-from runner.specs.from_config import policy_spec
+from runner.specs.from_config import micro_batch_spec, policy_spec
+
+# A CPU gains nothing from long packs; a GPU needs them to keep busy.
+PREFERRED_PACK_TOKENS = {"cpu": 1024, "cuda": 16384}
+# How much of the memory `auto` may plan to fill. Other programs share a CPU's.
+AUTO_SHARE = {"cpu": 0.6, "cuda": 0.9}
+# And how much to fill with activations that could be computed again. A miss here would end a run that had room.
+SPARE_SHARE = {"cpu": 0.5, "cuda": 0.8}
+SHORTEST_MAX_LENGTH = 256
 
 
 @dataclass(frozen=True)
 class Memory:
+    """A run's memory estimate, beside what its hardware has."""
+
     estimate: Estimate
     available: float  # bytes for one process; 0: not known
     fix: str | None  # where it does not fit: the cheapest overrides with which it would
@@ -31,12 +48,21 @@ class Memory:
 
 
 def available_gib(config: RunConfig, machine: Machine, *, launching: bool) -> float:
+    """Return one process's memory. A plan believes the config, and a launch takes no more than the machine has."""
     hardware = config.hardware
-    host = machine.memory_gib if launching else hardware.host_memory_gib or machine.memory_gib
-    found = machine.gpu_memory_gib if hardware.device == "cuda" else host / (hardware.processes or 1)
+    host = machine.memory_gib
+    if not launching and hardware.host_memory_gib:
+        host = hardware.host_memory_gib
+    if hardware.device == "cuda":
+        found = machine.gpu_memory_gib
+    else:
+        found = host / (hardware.processes or 1)
+
     if hardware.memory_gib is None:
         return found
-    return min(hardware.memory_gib, found) if launching else hardware.memory_gib
+    if launching:
+        return min(hardware.memory_gib, found)
+    return hardware.memory_gib
 
 
 def size_run(
@@ -53,36 +79,48 @@ def size_run(
 
     There is no estimate where the model's sizes cannot be had, and `warnings` is then told why.
     """
-    shape = _shape(start, config, files, warnings) if is_reachable else preset_shape(start.path)
+    if is_reachable:
+        shape = _find_shape(start, config, files, warnings)
+    else:
+        shape = preset_shape(start.path)
     if shape is None:
         if config.train.pack_tokens == "auto" and config.engine.name == "packed":
             config = replace(config, train=replace(config.train, pack_tokens=default_pack_tokens(config, workload)))
         return config, None
-    sizer = Sizer(shape, workload, available, _beside(config, files, available, warnings))
+
+    sizer = Sizer(shape, workload, available, _other_model_bytes(config, files, available, warnings))
     resolved = sizer.resolved(config)
-    estimate, fix = sizer.estimate(resolved), None
-    if 0 < available < estimate.total and (changes := sizer.cheapest_fix(config)):
-        fix = " ".join(map(str, changes))
-    return resolved, Memory(estimate, available, fix, shape)
+    peak = sizer.estimate(resolved)
+    fix = None
+    if 0 < available < peak.total:
+        changes = sizer.cheapest_fix(config)
+        if changes:
+            fix = " ".join(map(str, changes))
+    return resolved, Memory(peak, available, fix, shape)
 
 
-def _shape(start: BaseModelSpec, config: RunConfig, files: ModelFiles, warnings: list[str]) -> ModelShape | None:
+def _find_shape(start: BaseModelSpec, config: RunConfig, files: ModelFiles, warnings: list[str]) -> ModelShape | None:
+    """Return a model's sizes, from its files or a preset. If neither has them, add to `warnings` and return None."""
     try:
         return files.shape(start, config.model.trust_remote_code)
     except UnknownShape as error:
-        if (shape := preset_shape(start.path)) is None:  # a teacher may be out of reach, as the policy may
+        shape = preset_shape(start.path)
+        if shape is None:  # a teacher may be out of reach, as the policy may
             warnings.append(str(error))
         return shape
 
 
-def _beside(config: RunConfig, files: ModelFiles, available: float, warnings: list[str]) -> float:
-    """What shares the device with the policy."""
-    if not isinstance(config.rl_method, OnlineMethod):
-        return 0
-    vllm = config.engine.vllm
-    total = vllm.gpu_memory_utilization * available if vllm.mode == "colocate" and not vllm.sleep_mode else 0.0
+def _other_model_bytes(config: RunConfig, files: ModelFiles, available: float, warnings: list[str]) -> float:
+    """Return the bytes of what shares the device with the policy: vLLM, reward models and a teacher."""
     method = config.rl_method
-    models = []
+    if not isinstance(method, OnlineMethod):
+        return 0
+    total = 0.0
+    vllm = config.engine.vllm
+    if vllm.mode == "colocate" and not vllm.sleep_mode:
+        total = vllm.gpu_memory_utilization * available
+
+    models = []  # each with whether it has a scalar head
     for scorer in _reward_models(config, method):
         if isinstance(scorer, Classifier):
             total += scorer.parameters * compute_width(config)
@@ -91,13 +129,228 @@ def _beside(config: RunConfig, files: ModelFiles, available: float, warnings: li
     if isinstance(method, Distill) and method.teacher:
         models.append((open_teacher(method, policy_spec(config)).files(), False))
     for model, scalar_head in models:
-        if shape := _shape(model, config, files, warnings):
+        shape = _find_shape(model, config, files, warnings)
+        if shape:
             total += shape.weight_bytes(model.quantization, compute_width(config), scalar_head)
     return total
 
 
 def _reward_models(config: RunConfig, method: OnlineMethod) -> list[PackedRewardModel | Classifier]:
+    """Return the reward models among the method's rewards, without loading their weights."""
     try:
         return RewardRegistry().scorers(method.rewards, config.model.trust_remote_code)
     except HubUnreachable:  # the check of the rewards reports it
         return []
+
+
+def default_pack_tokens(config: RunConfig, workload: Workload) -> int:
+    """Return the pack size for a run whose memory cannot be estimated."""
+    return max(workload.longest_row, PREFERRED_PACK_TOKENS[config.hardware.device])
+
+
+@dataclass(frozen=True)
+class Change:
+    """One override that saves memory, with a rank of how much it costs the user."""
+
+    key: str
+    value: Any
+    cost: int  # below 16 it costs time only; from there it changes what is learned
+
+    def __str__(self) -> str:
+        return f"{self.key.removesuffix('.name')}={str(self.value).lower()}"
+
+
+@dataclass(frozen=True)
+class Sizer:
+    """Chooses the sizes that are `auto`, and finds the cheapest overrides with which a run would fit."""
+
+    shape: ModelShape
+    workload: Workload
+    available: float  # bytes for one process; 0: not known
+    other_models: float = 0  # bytes of the reward models, the teacher and vLLM on the same device
+
+    def resolved(self, config: RunConfig) -> RunConfig:
+        """Return the config with a value for each `auto` that applies. Each gets the memory that those before leave."""
+        if config.train.pack_tokens == "auto" and config.engine.name == "packed":
+            config = _with_train(config, pack_tokens=self._auto_pack_tokens(config))
+        if config.train.held_tokens == "auto" and config.holds_packs:
+            config = _with_train(config, held_tokens=self._auto_held_tokens(config))
+        if config.train.recomputed_layers == "auto" and config.chooses_recomputed_layers:
+            config = _with_train(config, recomputed_layers=self._auto_recomputed_layers(config))
+        return config
+
+    def estimate(self, config: RunConfig) -> Estimate:
+        """Return the estimate for the config, once its sizes are chosen."""
+        config = self.resolved(config)
+        return estimate(config, self.shape, self.workload, self.workload.largest_pass(config), self.other_models)
+
+    def _auto_pack_tokens(self, config: RunConfig) -> int:
+        """Return the preferred pack size, or the largest that fits, and at least the longest row."""
+        device = config.hardware.device
+        workload = self.workload
+        preferred = PREFERRED_PACK_TOKENS[device] * config.hardware.context_parallel
+        if not self.available:
+            return default_pack_tokens(config, workload)
+
+        def total(tokens: int) -> float:
+            """Return the peak bytes with packs of this size."""
+            return estimate(config, self.shape, workload, PassSize(tokens, 0), self.other_models).total
+
+        # The estimate is linear in the tokens, but for the parts that take turns.
+        step_tokens = workload.step_tokens(config)
+        fitting = bisect_right(
+            range(1, max(preferred, step_tokens) + 1), AUTO_SHARE[device] * self.available, key=total
+        )
+        if config.rl_method.has_statistic:  # one pack a step spares KTO a second pass over its prompts
+            unlimited = replace(config, train=replace(config.train, pack_tokens=step_tokens))
+            if workload.largest_pass(unlimited).tokens <= fitting:
+                return max(workload.longest_row, min(max(step_tokens, preferred), fitting))
+        tokens = min(preferred, fitting)
+        if device == "cuda" and tokens:  # FlexAttention pads to a power of two
+            tokens = 1 << (tokens.bit_length() - 1)
+        return max(workload.longest_row, tokens)
+
+    def _has_room(self, config: RunConfig, tokens: int) -> bool:
+        """True if a pass of this many tokens leaves memory to spare."""
+        total = estimate(config, self.shape, self.workload, PassSize(tokens, 0), self.other_models).total
+        return total <= SPARE_SHARE[config.hardware.device] * self.available
+
+    def _auto_held_tokens(self, config: RunConfig) -> int:
+        """Return the most tokens whose graphs can wait for KTO's KL, or 0 if that is no more than one pack."""
+        sizes = range(1, self.workload.step_tokens(config) + 1)
+        fitting = bisect_right(sizes, False, key=lambda tokens: not self._has_room(config, tokens))
+        if fitting > int(config.train.pack_tokens):
+            return fitting
+        return 0
+
+    def _auto_recomputed_layers(self, config: RunConfig) -> int | str:
+        """Return the fewest recomputed layers that leave memory to spare, or "all"."""
+        held = 0
+        if config.holds_packs:
+            held = int(config.train.held_tokens)
+        tokens = min(max(int(config.train.pack_tokens), held), self.workload.step_tokens(config))
+        for count in range(self.shape.layers):
+            if self._has_room(_with_train(config, recomputed_layers=count), tokens):
+                return count
+        return "all"
+
+    def cheapest_fix(self, config: RunConfig) -> list[Change] | None:
+        """Return the cheapest changes with which the run fits, or None. `config` must still have its `auto`s."""
+        axes = [[None, *options] for options in self._options(config)]
+        candidates = ([change for change in choice if change] for choice in itertools.product(*axes))
+        for changes in sorted(filter(None, candidates), key=lambda changes: sum(change.cost for change in changes)):
+            changed = _with_changes(config, changes)
+            keys = {change.key for change in changes}
+            cuts_rows = "data.max_length" in keys
+            sizer = self
+            if cuts_rows or "train.batch_size" in keys:
+                sizer = replace(self, workload=self._bounded_workload(changed, cuts_rows=cuts_rows))
+
+            # The smallest pack is enough to tell, because `auto` goes down to it.
+            trial = changed
+            if changed.train.pack_tokens == "auto" and changed.engine.name == "packed":
+                trial = _with_changes(changed, [Change("train.pack_tokens", sizer.workload.longest_row, 0)])
+            if not sizer._works(trial, changed):
+                continue
+
+            # A shorter limit drops rows, which the default allows for only a few.
+            if cuts_rows and config.data.overlong == "auto" and config.rl_method.row_kind != "text":
+                changes.append(Change("data.overlong", "drop", 0))
+            return changes
+        return None
+
+    def _works(self, trial: RunConfig, changed: RunConfig) -> bool:
+        """True if `trial` fits in memory, and `changed` passes the rules."""
+        try:
+            fits = self.estimate(trial).total <= self.available
+            if fits:
+                validate(changed)
+        except Refusal:
+            return False
+        return fits
+
+    def _bounded_workload(self, config: RunConfig, *, cuts_rows: bool) -> Workload:
+        """Return the workload by its longest row alone, for a change after which the known steps no longer apply."""
+        workload = self.workload
+        if not cuts_rows:
+            return Workload(workload.longest_row, workload.longest_sequence)
+        longest_allowed = Workload.of(config, None).longest_row
+        return Workload(min(workload.longest_row, longest_allowed), config.data.max_length)
+
+    def _options(self, config: RunConfig) -> list[list[Change]]:
+        """Return the changes that could save memory. Those in one list are alternatives."""
+        options = [*self._slower_options(config), *self._lossy_options(config)]
+        return [alternatives for alternatives in options if alternatives]
+
+    def _slower_options(self, config: RunConfig) -> Iterator[list[Change]]:
+        """Yield the changes that cost only time."""
+        train = config.train
+        hardware = config.hardware
+        is_trl = config.engine.name == "trl"
+        if is_trl:
+            share = share_of_step(micro_batch_spec(config))
+            sizes = [share // 2, share // 4, share // 8, 2, 1]
+            yield [Change("engine.micro_batch", rows, cost) for cost, rows in enumerate(sizes, start=1) if rows]
+        elif train.pack_tokens != "auto":
+            yield [Change("train.pack_tokens", "auto", 1)]
+        if config.holds_packs and train.held_tokens not in ("auto", 0):
+            yield [Change("train.held_tokens", "auto", 1)]
+        if isinstance(train.recomputed_layers, int):
+            yield [Change("train.recomputed_layers", "auto", 2)]
+        if config.adapter.trains_base and config.rl_method.uses_reference:
+            yield [Change("precompute_reference", True, 1)]
+        if not train.gradient_checkpointing:
+            yield [Change("train.gradient_checkpointing", True, 4)]
+
+        if hardware.world_size == 1:
+            return
+        if hardware.strategy in ("ddp", "zero2"):
+            yield [Change("hardware.strategy", "fsdp", 3)]
+        if not is_trl:
+            yield [Change("hardware.context_parallel", hardware.context_parallel * 2, 6)]
+        if hardware.device == "cuda":
+            yield [Change("hardware.cpu_offload", True, 12)]
+
+    def _lossy_options(self, config: RunConfig) -> Iterator[list[Change]]:
+        """Yield the changes that alter what is learned."""
+        train = config.train
+        adapter = config.adapter
+        if adapter.is_lora and self.shape.has_experts:
+            yield [Change("adapter.experts", False, 24)]
+        if adapter.trains_base and train.optimizer == "adamw":
+            yield [Change("train.optimizer", "adamw_8bit", 16)]
+
+        adapters = []
+        if adapter.trains_base or adapter.has_magnitudes:
+            adapters.append(Change("adapter.name", "lora", 40))
+        if not (adapter.is_4bit or adapter.needs_gptq_base or adapter.tunes_prompt):
+            adapters.append(Change("adapter.name", "qlora", 60))
+        yield adapters
+
+        if config.rl_method.row_kind == "prompts" and train.batch_size >= 8:
+            yield [Change("train.batch_size", train.batch_size // 2**halvings, 30 + halvings) for halvings in (1, 2, 3)]
+
+        rounded_up = 2 ** (self.workload.longest_sequence - 1).bit_length()
+        lengths = []
+        for halvings in (1, 2, 3):
+            length = rounded_up // 2**halvings
+            if length >= SHORTEST_MAX_LENGTH:
+                lengths.append(Change("data.max_length", length, 100 + 70 * halvings))
+        yield lengths
+
+
+def _with_train(config: RunConfig, **values: Any) -> RunConfig:
+    """Return a copy of the config with these keys of `train` set."""
+    return replace(config, train=replace(config.train, **values))
+
+
+def _with_changes(config: RunConfig, changes: list[Change]) -> RunConfig:
+    """Return a copy of the config with the changes made."""
+    config = copy.copy(config)
+    for change in changes:
+        section, _, name = change.key.rpartition(".")
+        if section:
+            setattr(config, section, replace(getattr(config, section), **{name: change.value}))
+        else:
+            setattr(config, name, change.value)
+    return config

@@ -31,24 +31,32 @@ def rows_per_process(config: RunConfig) -> int:
 
 
 def sequences_per_row(config: RunConfig) -> int:
-    return 2 if config.rl_method.row_kind == "pairs" else 1
+    """Return the sequences that a row becomes when its prompt is not shared."""
+    if config.rl_method.row_kind == "pairs":
+        return 2
+    return 1
 
 
 @dataclass
 class Workload:
+    """The lengths of a run's rows, and the rows of its first steps where they are known."""
+
     longest_row: int
     longest_sequence: int
     total_steps: int | None = None
     steps: list[list[Row]] = field(default_factory=list)
-    _largest: dict[tuple[int, int], int] = field(default_factory=dict)
+    _largest: dict[tuple[int, int], int] = field(default_factory=dict)  # the results of `_largest_pack`
 
     @classmethod
     def of(cls, config: RunConfig, data: PreparedData | None) -> "Workload":
-        """Without `data`, every row is taken to be as long as allowed."""
-        method, limit = config.rl_method, config.data.max_length
+        """Return the run's workload. Without `data`, every row is taken to be as long as allowed."""
+        method = config.rl_method
+        limit = config.data.max_length
         if data is None:
             return cls(limit * sequences_per_row(config), limit, config.train.max_steps)
-        total, steps = count_steps(steps_spec(config), data), []
+
+        total = count_steps(steps_spec(config), data)
+        steps = []
         if not config.data.streaming and not isinstance(method, OnlineMethod):
             count = min(total, SAMPLED_STEPS, math.ceil(SAMPLED_ROWS / config.train.batch_size))
             steps = [method.rows(groups, limit) for groups in islice(data.batches(), count)]
@@ -57,41 +65,51 @@ class Workload:
         reserved = method.reserved_tokens
         return cls(data.longest_row + reserved, data.longest_sequence + reserved, total, steps)
 
-    def whole_step(self, config: RunConfig) -> int:
-        """A bound on a process's tokens in one step. KTO adds a second completion to each row."""
+    def step_tokens(self, config: RunConfig) -> int:
+        """Return an upper bound on a process's tokens in one step."""
         method = config.rl_method
+        per_row = self.longest_row
         if isinstance(method, OnlineMethod):
-            return rows_per_process(config) * (
-                self.longest_row + (method.num_generations - 1) * method.max_completion_length
-            )
-        return rows_per_process(config) * self.longest_row * (2 if method.has_statistic else 1)
+            per_row += (method.num_generations - 1) * method.max_completion_length
+        elif method.has_statistic:  # KTO adds a second completion to each row
+            per_row *= 2
+        return rows_per_process(config) * per_row
 
     def largest_pass(self, config: RunConfig) -> PassSize:
+        """Return the size of the run's largest forward pass with gradients."""
         budget = config.train.pack_tokens
         if config.engine.name == "trl":
-            return self._padded(config)
+            return self._largest_padded_pass(config)
         assert isinstance(budget, int)
         if config.holds_packs and isinstance(config.train.held_tokens, int):  # they take what one pack of them would
             budget = max(budget, config.train.held_tokens)
         if not self.steps:
-            return PassSize(min(budget, self.whole_step(config)), 0)
+            return PassSize(min(budget, self.step_tokens(config)), 0)
         seen = self._largest_pack(budget, config.hardware.data_parallel_size)
-        return PassSize(seen if len(self.steps) == self.total_steps else max(seen, self.longest_row), seen)
+        if len(self.steps) == self.total_steps:
+            return PassSize(seen, seen)
+        return PassSize(max(seen, self.longest_row), seen)
 
     def _largest_pack(self, budget: int, processes: int) -> int:
+        """Return the tokens of the largest pack in the known steps, when packs may hold `budget` tokens."""
         if (budget, processes) not in self._largest:
             shares = (share for rows in self.steps for share in share_out(rows, processes))
             packs = (pack for share in shares for pack in split_into_packs(share, budget))
             self._largest[budget, processes] = max(len(lay_out(pack)[0]) for pack in packs)
         return self._largest[budget, processes]
 
-    def _padded(self, config: RunConfig) -> PassSize:
-        """TRL pads a micro-batch to its longest sequence, and repeats the prompt for each completion."""
+    def _largest_padded_pass(self, config: RunConfig) -> PassSize:
+        """Return the largest pass on TRL, which pads a micro-batch and repeats the prompt for each completion."""
         per_row = sequences_per_row(config)
         rows = micro_batch_for(micro_batch_spec(config), per_row * self.longest_sequence)
-        live = [row.filter_branches(lambda branch: not branch.detached) for step in self.steps for row in step]
-        lengths = [row.longest for row in live if row.branches]
-        longest = max(lengths) if len(self.steps) == self.total_steps else self.longest_sequence
+        trained = [row.filter_branches(lambda branch: not branch.detached) for step in self.steps for row in step]
+        lengths = [row.longest for row in trained if row.branches]
+        longest = self.longest_sequence
+        if len(self.steps) == self.total_steps:
+            longest = max(lengths)
+
         certain_rows = min(rows, min(map(len, self.steps[:1]), default=0) // config.hardware.world_size)
-        most = max([per_row, *(len(row.branches) for row in live)])  # an SFT row may have one for each turn
-        return PassSize(rows * most * longest, certain_rows * per_row * min(lengths, default=0))
+        most_sequences = max(
+            [per_row, *(len(row.branches) for row in trained)]
+        )  # an SFT row may have one for each turn
+        return PassSize(rows * most_sequences * longest, certain_rows * per_row * min(lengths, default=0))

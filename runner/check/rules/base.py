@@ -40,6 +40,7 @@ def rule(name: str, *, needs: Fact = Fact.NONE, warns: bool = False) -> Callable
     """Register a check. The docstring of the first with this name becomes the rule's row in docs/rules.md."""
 
     def register(check: Check) -> Check:
+        """Add the check to RULES, and return it unchanged."""
         RULES.setdefault(name, []).append(BuiltInRule(name=name, check=check, warns=warns, needs=needs))
         return check
 

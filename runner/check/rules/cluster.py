@@ -37,7 +37,8 @@ def race_budget(config: RunConfig, facts: Facts) -> Iterator[Problem]:
 @rule("node-smaller", needs=Fact.MACHINE, warns=True)
 def node_smaller(config: RunConfig, facts: Facts) -> Iterator[Problem]:
     """At launch, the machine has fewer cores than `hardware.cpus` or less memory than `hardware.host_memory_gib`."""
-    hardware, machine = config.hardware, facts.machine
+    hardware = config.hardware
+    machine = facts.machine
     if machine is None:
         return
     if hardware.cpus and machine.cpus < hardware.cpus:

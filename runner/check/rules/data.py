@@ -54,7 +54,8 @@ def max_prompt_length(config: RunConfig, facts: Facts) -> Iterator[Problem]:
 @rule("data-key-without-effect")
 def data_key_without_effect(config: RunConfig, facts: Facts) -> Iterator[Problem]:
     """A `data` key is set that the method or the other keys leave unused, such as `data.stride` outside pretraining."""
-    data, is_text = config.data, config.rl_method.row_kind == "text"
+    data = config.data
+    is_text = config.rl_method.row_kind == "text"
     if data.stride is not None and not is_text:
         yield Problem("data.stride applies only to rl_method=pretrain, which splits documents.", "data.stride=null")
     if is_text and data.max_prompt_length is not None:
@@ -74,7 +75,8 @@ def data_key_without_effect(config: RunConfig, facts: Facts) -> Iterator[Problem
         "fold_system": "data.fold_system=false",
         "mask_answer_prefix": "data.mask_answer_prefix=false",
     }
-    if is_text and (chat_keys := changed_keys(data, *fixes)):
+    chat_keys = changed_keys(data, *fixes)
+    if is_text and chat_keys:
         yield Problem(
             f"Pretraining applies no chat template, so data.{chat_keys[0]} has no effect.", fixes[chat_keys[0]]
         )
@@ -89,7 +91,9 @@ def data_key_without_effect(config: RunConfig, facts: Facts) -> Iterator[Problem
             f"data.eval_fraction=0.1 or data.max_eval_rows={DEFAULT_MAX_EVAL_ROWS}",
         )
     if data.eval_source is not None and data.eval_fraction not in (0, type(data).eval_fraction):
-        key = "data.eval_path" if data.eval_path else "data.eval_split"
+        key = "data.eval_split"
+        if data.eval_path:
+            key = "data.eval_path"
         yield Problem(
             f"{key} gives the evaluation rows, so data.eval_fraction={data.eval_fraction} holds none out.",
             f"{key}=null or data.eval_fraction=0",
@@ -99,17 +103,20 @@ def data_key_without_effect(config: RunConfig, facts: Facts) -> Iterator[Problem
 @rule("column-roles")
 def column_roles(config: RunConfig, facts: Facts) -> Iterator[Problem]:
     """`data.columns` maps something that is not a role, or one column to two roles."""
-    for columns in (source.columns for source in config.data.sources):
-        for role, column in columns.items():
+    for source in config.data.sources:
+        for role, column in source.columns.items():
+            first = next(other for other, mapped in source.columns.items() if other == role or mapped == column)
             if role not in COLUMN_ROLES:
-                backwards = f"data.columns.{column}={role}" if column in COLUMN_ROLES else None
+                fix = f"data.columns.ROLE={column}"
+                if column in COLUMN_ROLES:  # written backwards
+                    fix = f"data.columns.{column}={role}"
                 yield Problem(
                     f"data.columns.{role} is not a role.{did_you_mean(role, COLUMN_ROLES)} "
                     f"The roles are {', '.join(COLUMN_ROLES)}.",
-                    backwards or f"data.columns.ROLE={column}",
+                    fix,
                 )
-            elif column and (twin := next(other for other in columns if columns[other] == column)) != role:
-                yield Problem(f"The column {column} is both the {twin} and the {role}.", f"data.columns.{role}=OTHER")
+            elif column and first != role:
+                yield Problem(f"The column {column} is both the {first} and the {role}.", f"data.columns.{role}=OTHER")
 
 
 @rule("data-mix")
@@ -126,20 +133,22 @@ def data_mix(config: RunConfig, facts: Facts) -> Iterator[Problem]:
         yield Problem("Either every entry of data.mix has a weight above 0, or none has one.", example)
     if data.path != DEMO:
         yield Problem("data.mix takes the place of data.path, which would not be read.", f"data.path={DEMO}")
-    # With an evaluation file, these describe that file.
-    reading = ("columns", "as_chat", "input_separator", "winner_values", "eval_split")
-    own = ("config", "split", "revision", *(() if data.eval_path else reading))
-    for key in changed_keys(data, *own):
-        yield Problem(
-            f"data.{key} describes data.path, which data.mix takes the place of.",
-            "data.eval_path=FILE" if key == "eval_split" else f"'data.mix=[{{path:...,{key}:...}}]'",
-        )
+
+    path_keys = ["config", "split", "revision"]
+    if not data.eval_path:  # with an evaluation file, these describe that file
+        path_keys += ["columns", "as_chat", "input_separator", "winner_values", "eval_split"]
+    for key in changed_keys(data, *path_keys):
+        fix = f"'data.mix=[{{path:...,{key}:...}}]'"
+        if key == "eval_split":
+            fix = "data.eval_path=FILE"
+        yield Problem(f"data.{key} describes data.path, which data.mix takes the place of.", fix)
 
 
 @rule("what-is-trained")
 def what_is_trained(config: RunConfig, facts: Facts) -> Iterator[Problem]:
     """`data.history=per_turn` or `data.train_on_prompts` is set for a method that imitates no answers, or both are."""
-    data, method = config.data, config.rl_method
+    data = config.data
+    method = config.rl_method
     if data.history == "per_turn" and method.row_kind != "completions":
         yield Problem(
             "data.history=per_turn makes a sequence of each answer in a chat, which only SFT can add up. "
@@ -172,7 +181,8 @@ def chat_template_kwargs(config: RunConfig, facts: Facts) -> Iterator[Problem]:
 @rule("winner-values")
 def winner_values(config: RunConfig, facts: Facts) -> Iterator[Problem]:
     """`data.winner_values` is not two different values."""
-    for values in (source.winner_values for source in config.data.sources):
+    for source in config.data.sources:
+        values = source.winner_values
         if values and not len(values) == len(set(values)) == 2:
             yield Problem(
                 "winner_values holds two values: the one for the first answer, then the one for the second.",

@@ -16,7 +16,8 @@ def dpo_loss(config: RunConfig, facts: Facts) -> Iterator[Problem]:
     method = config.rl_method
     if not isinstance(method, DPO):
         return
-    names, weights = method.loss_types, method.loss_weights
+    names = method.loss_types
+    weights = method.loss_weights
     if not names or not all(isinstance(name, str) for name in names):
         yield Problem(f"rl_method.loss_type={method.loss_type} names no loss.", "rl_method.loss_type=sigmoid")
         return
@@ -32,7 +33,9 @@ def dpo_loss(config: RunConfig, facts: Facts) -> Iterator[Problem]:
         yield from without_effect("rl_method.", method, ["label_smoothing"], why, "rl_method.loss_type=robust")
     if "discopop" not in names:
         yield from without_effect("rl_method.", method, ["discopop_tau"], why, "rl_method.loss_type=discopop")
-    for name in set(names) & set(BY_MICRO_BATCH) if config.engine.name != "trl" else ():
+    if config.engine.name == "trl":
+        return
+    for name in set(names) & set(BY_MICRO_BATCH):
         yield Problem(
             f"{name} sorts the pairs of a micro-batch, so its value would depend on how a step is packed.",
             "engine=trl, or another rl_method.loss_type",

@@ -36,6 +36,7 @@ def gptq_extra_missing(config: RunConfig, facts: Facts) -> Iterator[Problem]:
 
 
 def _missing_extra(extra: str, packages: list[str]) -> Iterator[Problem]:
+    """Yield a problem if any of the packages of this extra is not installed."""
     missing = [name for name in packages if find_spec(name) is None]
     if missing:
         yield Problem(
@@ -85,7 +86,8 @@ def qat_on_quantized_model(config: RunConfig, facts: Facts) -> Iterator[Problem]
 @rule("qat-settings")
 def qat_settings(config: RunConfig, facts: Facts) -> Iterator[Problem]:
     """A `qat` key is set while QAT is off, it starts after the last step, or the adapter is neither none nor LoRA."""
-    qat, last = config.qat, config.train.max_steps
+    qat = config.qat
+    last = config.train.max_steps
     if not qat.enabled:
         keys = ["start_step", "weights", "activations", "group_size"]
         yield from without_effect("qat.", qat, keys, "while QAT is off", "qat.enabled=true")

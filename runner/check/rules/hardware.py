@@ -1,4 +1,4 @@
-"""Rules on what the hardware can do, and on whether this machine has it."""
+"""Rules on the hardware: what it can do, whether this machine has it, its kernels, and whether the run fits."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -7,26 +7,30 @@ from importlib.metadata import version
 from runner.check.rules.base import Fact, rule
 from runner.config.rule import Facts, Problem
 from runner.config.schema import RunConfig
-from runner.config.sections.hardware import HardwareConfig
+from runner.config.sections.hardware import KERNELS, HardwareConfig
 from runner.core.errors import did_you_mean
 from runner.core.gpus import GPUS, find_gpu, is_named
 
 # The GPUs before Turing left torch's wheels after this CUDA, and the newest need a later one.
-OLD_WHEEL, NEW_WHEEL, OLD_UP_TO = "cu126", "cu130", (7, 0)
+OLD_WHEEL = "cu126"
+NEW_WHEEL = "cu130"
+OLD_UP_TO = (7, 0)  # the last compute capability that needs the old wheel
+
+FALLBACK_MEMORY_FIX = "a smaller model, or hardware with more memory"
 
 
 @rule("dtype-unsupported")
 def dtype_unsupported(config: RunConfig, facts: Facts) -> Iterator[Problem]:
     """`hardware.dtype` is not among those that the hardware runs, such as bf16 on `hardware=cpu`."""
     if _names_known_gpu(config.hardware):
-        yield from _unless_among(config.hardware, _dtypes_by_config(config.hardware))
+        yield from _check_dtype(config.hardware, _dtypes_by_config(config.hardware))
 
 
 @rule("dtype-unsupported", needs=Fact.DTYPES)
 def dtype_unlisted(config: RunConfig, facts: Facts) -> Iterator[Problem]:
     """No known GPU is named, and the dtype is not among `hardware.dtypes`."""
     if not _names_known_gpu(config.hardware):
-        yield from _unless_among(config.hardware, _dtypes_by_config(config.hardware))
+        yield from _check_dtype(config.hardware, _dtypes_by_config(config.hardware))
 
 
 @rule("dtype-unsupported", needs=Fact.MACHINE)
@@ -38,10 +42,11 @@ def dtype_unsupported_here(config: RunConfig, facts: Facts) -> Iterator[Problem]
     if machine is None or not machine.gpus or hardware.device != "cuda":
         return
     if _compute_dtype(hardware) in allowed:
-        yield from _unless_among(hardware, _common_dtypes(allowed, machine.gpu_dtypes))
+        yield from _check_dtype(hardware, _common_dtypes(allowed, machine.gpu_dtypes))
 
 
 def _names_known_gpu(hardware: HardwareConfig) -> bool:
+    """True if the run is for a GPU that `hardware.gpu` names and that we have figures for."""
     return hardware.device != "cpu" and find_gpu(hardware.gpu or "") is not None
 
 
@@ -69,7 +74,7 @@ def _compute_dtype(hardware: HardwareConfig) -> str:
     return hardware.compute_dtype
 
 
-def _unless_among(hardware: HardwareConfig, available: list[str]) -> Iterator[Problem]:
+def _check_dtype(hardware: HardwareConfig, available: list[str]) -> Iterator[Problem]:
     """Yield a problem if the available dtypes are known, and the run's is not one of them."""
     dtype = _compute_dtype(hardware)
     if not available or dtype in available:
@@ -120,7 +125,10 @@ def gpu_without_kernels(config: RunConfig, facts: Facts) -> Iterator[Problem]:
     used = list(zip(machine.gpus, machine.gpu_capabilities, strict=False))[: config.hardware.processes]
     for name, capability in dict.fromkeys(used):
         if not machine.has_kernels_for(capability):
-            release, wheel = version("torch").partition("+")[0], OLD_WHEEL if capability <= OLD_UP_TO else NEW_WHEEL
+            release = version("torch").partition("+")[0]
+            wheel = NEW_WHEEL
+            if capability <= OLD_UP_TO:
+                wheel = OLD_WHEEL
             yield Problem(
                 f"The installed torch has no kernels for {name} (sm_{capability[0]}{capability[1]}). "
                 f"It has {', '.join(machine.torch_architectures)}.",
@@ -132,7 +140,8 @@ def gpu_without_kernels(config: RunConfig, facts: Facts) -> Iterator[Problem]:
 @rule("hardware-missing", needs=Fact.MACHINE)
 def hardware_missing(config: RunConfig, facts: Facts) -> Iterator[Problem]:
     """At launch, the machine has fewer or other GPUs than the run asks for."""
-    hardware, machine = config.hardware, facts.machine
+    hardware = config.hardware
+    machine = facts.machine
     if machine is None or hardware.device != "cuda":
         return
     wanted = hardware.processes or 1
@@ -142,4 +151,64 @@ def hardware_missing(config: RunConfig, facts: Facts) -> Iterator[Problem]:
             f"hardware={hardware.name} needs {wanted} x {hardware.gpu or 'GPU'} on this machine, which has {machine}.",
             "hardware=auto to use what is here; `python -m runner plan ...` to check the run from here; "
             "or `-m hydra/launcher=submitit_slurm` to submit it to a cluster",
+        )
+
+
+@rule("kernels-need-packed-engine")
+def kernels_need_packed_engine(config: RunConfig, facts: Facts) -> Iterator[Problem]:
+    """A kernel is `on` with `engine=trl`, which runs the model as transformers wrote it."""
+    demanded = [key for key in ("all", *KERNELS) if getattr(config.kernels, key) == "on"]
+    if demanded and config.engine.name == "trl":
+        yield Problem(
+            f"kernels.{demanded[0]} is on, but only the packed engine runs the kernels.",
+            "engine=packed, or " + " ".join(f"kernels.{key}=auto" for key in demanded),
+        )
+
+
+@rule("fused-lora-needs-lora")
+def fused_lora_needs_lora(config: RunConfig, facts: Facts) -> Iterator[Problem]:
+    """`kernels.lora=on` with anything but plain LoRA without dropout on a dense or 4-bit base."""
+    adapter = config.adapter
+    if config.kernels.mode("lora") != "on":
+        return
+    if not adapter.is_plain_lora:
+        yield Problem(
+            "kernels.lora is on, but it covers only plain LoRA on a dense or 4-bit base.",
+            "kernels.lora=off, or adapter=lora",
+        )
+    elif adapter.dropout:
+        yield Problem(
+            "kernels.lora is on, but adapter dropout gives each projection its own input.",
+            "kernels.lora=off, or adapter.dropout=0",
+        )
+
+
+def _describe_available(config: RunConfig, available: float) -> str:
+    """Return the clause that says how many GiB the hardware has."""
+    holder = "process"
+    if config.hardware.device == "cuda":
+        holder = "GPU"
+    return f"hardware={config.hardware.name} has {available:.1f} GiB for each {holder}"
+
+
+@rule("out-of-memory", needs=Fact.MEMORY)
+def out_of_memory(config: RunConfig, facts: Facts) -> Iterator[Problem]:
+    """What the run is certain to need is more than its hardware has, and `skip_memory_check` is not set."""
+    least, estimate, available = facts.memory_gib or (0, 0, 0)
+    if 0 < available < least and not config.skip_memory_check:
+        yield Problem(
+            f"The run needs about {estimate:.1f} GiB, and {least:.1f} at the least; "
+            f"{_describe_available(config, available)}.",
+            f"{facts.memory_fix or FALLBACK_MEMORY_FIX}; or skip_memory_check=true to try anyway",
+        )
+
+
+@rule("tight-memory", needs=Fact.MEMORY, warns=True)
+def tight_memory(config: RunConfig, facts: Facts) -> Iterator[Problem]:
+    """The estimate of the run's memory is more than its hardware has."""
+    least, estimate, available = facts.memory_gib or (0, 0, 0)
+    if 0 < available < estimate and (least <= available or config.skip_memory_check):
+        yield Problem(
+            f"The run may not fit. It needs about {estimate:.1f} GiB, and {_describe_available(config, available)}.",
+            facts.memory_fix or FALLBACK_MEMORY_FIX,
         )

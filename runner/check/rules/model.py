@@ -8,6 +8,7 @@ from runner.check.rules.values import without_effect
 from runner.config.rule import Facts, Problem
 from runner.config.schema import RunConfig
 from runner.config.storage import changed_keys
+from runner.core.json_values import as_list
 from runner.models.base.files import EXPERT_COUNT_KEYS, kept_quantization, stored_quantization
 
 
@@ -58,8 +59,10 @@ def quantization_conflict_with_model(config: RunConfig, facts: Facts) -> Iterato
     kind = kept_quantization(facts.model)
     if facts.model and base != "none" and kind not in (None, "gptq"):  # gptq-mismatch speaks of those
         stored = facts.model["quantization_config"]
-        if kind == "bitsandbytes":
-            kind = stored.get("bnb_4bit_quant_type", "fp4") if stored.get("load_in_4bit") else "int8"
+        if kind == "bitsandbytes" and stored.get("load_in_4bit"):
+            kind = stored.get("bnb_4bit_quant_type", "fp4")
+        elif kind == "bitsandbytes":
+            kind = "int8"
         if kind != base or (adapter.double_quant and not stored.get("bnb_4bit_use_double_quant")):
             yield Problem(
                 f"{config.model.path} is already quantized ({kind}), and cannot be quantized again as {base}.",
@@ -80,11 +83,15 @@ def bad_pattern(config: RunConfig, facts: Facts) -> Iterator[Problem]:
     adapter = config.adapter
     for key in ("targets", "full_modules", "freeze", "unfreeze"):
         value = getattr(adapter, key)
-        for entry in [] if value is None else value if isinstance(value, list) else [value]:
+        if value is None:
+            continue
+        for entry in as_list(value):
             try:
                 re.compile(entry)
             except (re.error, TypeError) as error:
-                why = error if isinstance(entry, str) else "it is not text"
+                why = "it is not text"
+                if isinstance(entry, str):
+                    why = str(error)
                 yield Problem(
                     f"adapter.{key} has {entry!r}, which is neither a name nor a regular expression ({why}).",
                     f"correct it, and quote it as in \"adapter.{key}=['.*_proj']\"",
@@ -94,7 +101,8 @@ def bad_pattern(config: RunConfig, facts: Facts) -> Iterator[Problem]:
 @rule("adapter-keys")
 def adapter_keys(config: RunConfig, facts: Facts) -> Iterator[Problem]:
     """A key for LoRA, such as `adapter.experts`, is set without it, or `adapter.freeze` without full tuning."""
-    adapter, why = config.adapter, f"with adapter={config.adapter.name}"
+    adapter = config.adapter
+    why = f"with adapter={adapter.name}"
     if not adapter.is_lora:
         yield from without_effect("adapter.", adapter, ["use_rslora", "full_modules", "experts"], why, "adapter=lora")
     elif adapter.legacy_layers:
@@ -107,6 +115,7 @@ def adapter_keys(config: RunConfig, facts: Facts) -> Iterator[Problem]:
 
 
 def _has_experts(facts: Facts) -> bool:
+    """True if the model's config.json describes a mixture of experts."""
     return any((facts.model or {}).get(key) for key in EXPERT_COUNT_KEYS)
 
 
@@ -162,7 +171,8 @@ def packed_experts_with_vllm(config: RunConfig, facts: Facts) -> Iterator[Proble
 @rule("serving-format", needs=Fact.MODEL)
 def serving_format(config: RunConfig, facts: Facts) -> Iterator[Problem]:
     """The model is stored in an FP8 or FP4 format that has no backward pass and cannot be dequantized as it loads."""
-    method, stored = stored_quantization(facts.model), (facts.model or {}).get("quantization_config") or {}
+    method = stored_quantization(facts.model)
+    stored = (facts.model or {}).get("quantization_config") or {}
     groups = (stored.get("config_groups") or {}).values()
     has_floats = any((group.get("weights") or {}).get("type") == "float" for group in groups)
     if method in ("fbgemm_fp8", "modelopt") or (method == "compressed-tensors" and has_floats):
@@ -186,7 +196,7 @@ def beyond_context(config: RunConfig, facts: Facts) -> Iterator[Problem]:
     if limit and (facts.longest_sequence or 0) > limit and not has_position_table(facts):
         yield Problem(
             f"The longest sequence has {facts.longest_sequence} tokens, and the model was built for {limit}.",
-            _shorter_rows(config, limit),
+            _max_length_fix(config, limit),
         )
 
 
@@ -198,15 +208,18 @@ def beyond_position_table(config: RunConfig, facts: Facts) -> Iterator[Problem]:
     if limit and (facts.longest_sequence or 0) > limit and has_position_table(facts):
         yield Problem(
             f"The longest sequence has {facts.longest_sequence} tokens, and the model has {limit} positions.",
-            _shorter_rows(config, limit),
+            _max_length_fix(config, limit),
         )
 
 
-def _shorter_rows(config: RunConfig, limit: int) -> str:
+def _max_length_fix(config: RunConfig, limit: int) -> str:
     """Return the fix for rows that are too long. By default, dropping many of them would be refused in turn."""
-    return f"data.max_length={limit}" + (" data.overlong=drop" if config.data.overlong == "auto" else "")
+    if config.data.overlong == "auto":
+        return f"data.max_length={limit} data.overlong=drop"
+    return f"data.max_length={limit}"
 
 
 def has_position_table(facts: Facts) -> bool:
+    """True if the model has learned positions, as GPT-2 has, and no rotary ones."""
     model = facts.model or {}
     return "n_positions" in model or model.get("model_type") in ("opt", "gpt_neo", "biogpt")

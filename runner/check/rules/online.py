@@ -14,8 +14,11 @@ from runner.methods.online import OnlineMethod
 
 
 def if_online(check: Callable[[RunConfig, OnlineMethod], Iterator[Problem]]) -> Check:
+    """Make a check run only for a method that samples, and pass it that method in place of the facts."""
+
     @wraps(check)
     def guarded(config: RunConfig, facts: Facts) -> Iterator[Problem]:
+        """Yield the check's problems, if the method samples."""
         if isinstance(config.rl_method, OnlineMethod):
             yield from check(config, config.rl_method)
 
@@ -82,7 +85,9 @@ def completion_too_long(config: RunConfig, method: OnlineMethod) -> Iterator[Pro
     """`rl_method.max_completion_length` and the prompt together exceed `data.max_length`."""
     prompt = config.data.max_prompt_length or 1
     if prompt + method.max_completion_length > config.data.max_length:
-        given = f"data.max_prompt_length={prompt}" if config.data.max_prompt_length else "a prompt"
+        given = "a prompt"
+        if config.data.max_prompt_length:
+            given = f"data.max_prompt_length={prompt}"
         yield Problem(
             f"rl_method.max_completion_length={method.max_completion_length} and {given} do not fit in "
             f"data.max_length={config.data.max_length}.",
@@ -111,6 +116,7 @@ def clip_without_reuse(config: RunConfig, method: OnlineMethod) -> Iterator[Prob
 
 
 def _has_loss(method: OnlineMethod, *names: str) -> bool:
+    """True if the method is GRPO with one of these loss types."""
     return isinstance(method, GRPO) and method.loss_type in names
 
 
@@ -135,6 +141,7 @@ def online_no_effect(config: RunConfig, method: OnlineMethod) -> Iterator[Proble
     """A key is set that this online method's loss, or a run without tools or vLLM, would ignore."""
 
     def unused(keys: list[str], why: str, way_out: str) -> Iterator[Problem]:
+        """Yield a problem for each of these keys of the method that is set."""
         return without_effect("rl_method.", method, keys, why, way_out)
 
     if not method.has_tools:

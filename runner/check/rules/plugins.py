@@ -9,8 +9,9 @@ from runner.config.schema import RunConfig
 from runner.methods.registry import has_trl_trainer
 
 
-def _supplying(config: RunConfig, *hooks: str) -> list[str]:
-    return [type(plugin).__name__ for plugin in config.plugins if any(overrides(plugin, hook) for hook in hooks)]
+def _plugins_with_hook(config: RunConfig, hook: str) -> list[str]:
+    """Return the names of the plugins that define this hook."""
+    return [type(plugin).__name__ for plugin in config.plugins if overrides(plugin, hook)]
 
 
 @rule("plugin-trainer")
@@ -18,7 +19,7 @@ def plugin_trainer(config: RunConfig, facts: Facts) -> Iterator[Problem]:
     """Two plugins supply a trainer class, or a method that TRL lacks runs on `engine=trl` without one."""
     if config.engine.name != "trl":
         return
-    suppliers = _supplying(config, "trainer_class")
+    suppliers = _plugins_with_hook(config, "trainer_class")
     if len(suppliers) > 1:
         yield Problem(f"{' and '.join(suppliers)} each supply a trainer class.", "remove all but one from plugins")
     if not (suppliers or config.engine.trainer_cls or has_trl_trainer(type(config.rl_method))):

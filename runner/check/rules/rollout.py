@@ -13,12 +13,14 @@ from runner.config.schema import RunConfig
 from runner.methods.online import OnlineMethod
 from runner.specs.rollout import VLLM_LORA_RANKS
 
-OWN_SERVER = ["command", "server_args"]
-ANY_SERVER = ["url", "gpus", *OWN_SERVER, "start_timeout", "timeout", "retries", "ahead"]
+# The keys of `rollout` that apply only to a server that the run starts, and those that apply only to vLLM.
+STARTED_SERVER_KEYS = ["command", "server_args"]
+VLLM_KEYS = ["url", "gpus", *STARTED_SERVER_KEYS, "start_timeout", "timeout", "retries", "ahead"]
 NATIVE = "rollout.backend=native"
 
 
 def _uses_vllm(config: RunConfig) -> bool:
+    """True if the packed engine samples on vLLM in this run."""
     samples = isinstance(config.rl_method, OnlineMethod)
     return samples and config.engine.name == "packed" and config.rollout.backend == "vllm"
 
@@ -29,15 +31,17 @@ def rollout_no_effect(config: RunConfig, facts: Facts) -> Iterator[Problem]:
     rollout = config.rollout
     names = [field.name for field in fields(rollout)]
     if not isinstance(config.rl_method, OnlineMethod):
-        why, way_out = f"with rl_method={config.rl_method.name}, which samples nothing", "rl_method=grpo"
+        why = f"with rl_method={config.rl_method.name}, which samples nothing"
+        yield from without_effect("rollout.", rollout, names, why, "rl_method=grpo")
     elif config.engine.name == "trl":
-        why, way_out = "with engine=trl, which has engine.vllm", "engine=packed"
+        yield from without_effect("rollout.", rollout, names, "with engine=trl, which has engine.vllm", "engine=packed")
     elif rollout.backend == "native":
-        names, why, way_out = ANY_SERVER, f"with {NATIVE}", "rollout.backend=vllm"
+        yield from without_effect("rollout.", rollout, VLLM_KEYS, f"with {NATIVE}", "rollout.backend=vllm")
     else:
         yield from without_effect("rollout.", rollout, ["cache_gib"], "with rollout.backend=vllm", NATIVE)
-        names, why, way_out = OWN_SERVER if rollout.url else [], "on a server that is running", "rollout.url=null"
-    yield from without_effect("rollout.", rollout, names, why, way_out)
+        if rollout.url:
+            why = "on a server that is running"
+            yield from without_effect("rollout.", rollout, STARTED_SERVER_KEYS, why, "rollout.url=null")
 
 
 @rule("rollout-server")
@@ -59,6 +63,7 @@ def rollout_server(config: RunConfig, facts: Facts) -> Iterator[Problem]:
 
 
 def _starts_server(config: RunConfig) -> bool:
+    """True if the run starts a vLLM server of its own."""
     return _uses_vllm(config) and bool(config.rollout.gpus) and not config.rollout.url
 
 
@@ -79,10 +84,13 @@ def rollout_server_here(config: RunConfig, facts: Facts) -> Iterator[Problem]:
         return
     left = len(machine.gpus) - rollout.gpus
     if left < (hardware.processes or 1):
+        fix = f"fewer rollout.gpus, a rollout.url, or {NATIVE}"
+        if left > 0:
+            fix = f"hardware.processes={left}"
         yield Problem(
             f"Training takes {hardware.processes or 1} of this machine's {len(machine.gpus)} GPUs, and vLLM needs "
             f"{rollout.gpus} of its own.",
-            f"hardware.processes={left}" if left > 0 else f"fewer rollout.gpus, a rollout.url, or {NATIVE}",
+            fix,
         )
     elif shutil.which(rollout.command) is None:
         yield Problem(
@@ -129,6 +137,7 @@ def rollout_weights_without_vllm(config: RunConfig, facts: Facts) -> Iterator[Pr
 
 
 def _is_plain_address(url: str) -> bool:
+    """True for an http or https URL with a host, and without a login, a query, a fragment or a space."""
     try:
         parts = urlsplit(url)
         has_extras = "@" in parts.netloc or parts.query or parts.fragment or any(map(str.isspace, url))

@@ -59,6 +59,7 @@ def unshardable_stored_weights(config: RunConfig, facts: Facts) -> Iterator[Prob
 
 
 def _if_weights_are_sharded(config: RunConfig, kind: str) -> Iterator[Problem]:
+    """Yield a problem if the strategy shards weights, which layers of this `kind` do not allow."""
     strategy = config.hardware.strategy
     if strategy in ("fsdp", "zero3"):
         yield Problem(
@@ -71,7 +72,8 @@ def _if_weights_are_sharded(config: RunConfig, kind: str) -> Iterator[Problem]:
 @rule("unshardable-optimizer")
 def unshardable_optimizer(config: RunConfig, facts: Facts) -> Iterator[Problem]:
     """A paged optimizer is used with a sharded strategy, or a low-bit one or Muon with DeepSpeed."""
-    strategy, optimizer = config.hardware.strategy, config.train.optimizer
+    strategy = config.hardware.strategy
+    optimizer = config.train.optimizer
     if strategy != "ddp" and optimizer.startswith("paged_"):
         yield Problem(
             f"train.optimizer={optimizer} keeps its state in pages of whole weights, which cannot be sharded.",
@@ -87,7 +89,8 @@ def unshardable_optimizer(config: RunConfig, facts: Facts) -> Iterator[Problem]:
 @rule("context-parallel", needs=Fact.PROCESSES)
 def context_parallel(config: RunConfig, facts: Facts) -> Iterator[Problem]:
     """`hardware.context_parallel` does not divide the number of processes, or is used with the experts' loss."""
-    hardware, size = config.hardware, config.hardware.context_parallel
+    hardware = config.hardware
+    size = hardware.context_parallel
     if size > 1 and hardware.processes is not None and hardware.world_size % size:
         divisor = max(n for n in range(1, size + 1) if hardware.world_size % n == 0)
         yield Problem(

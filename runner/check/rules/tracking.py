@@ -21,8 +21,12 @@ CREDENTIAL = re.compile(r"(api_?key|access_key|secret|password|(^|(hub|hf|auth|a
 def wandb_unused(config: RunConfig, facts: Facts) -> Iterator[Problem]:
     """A `wandb` key is set while `wandb.mode` is `disabled`, or `wandb.timeout` while it is `offline`."""
     wandb = config.wandb
-    idle = {"disabled": [field.name for field in dataclasses.fields(wandb)], "offline": ["timeout"]}.get(wandb.mode, [])
-    yield from without_effect("wandb.", wandb, idle, f"with wandb.mode={wandb.mode}", "wandb.mode=online")
+    unused = []
+    if wandb.mode == "disabled":
+        unused = [field.name for field in dataclasses.fields(wandb)]
+    elif wandb.mode == "offline":
+        unused = ["timeout"]
+    yield from without_effect("wandb.", wandb, unused, f"with wandb.mode={wandb.mode}", "wandb.mode=online")
 
 
 @rule("wandb-name")
@@ -39,8 +43,12 @@ def wandb_name(config: RunConfig, facts: Facts) -> Iterator[Problem]:
 
 
 def _leaves(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield each value of the nested dicts with its dotted key."""
     for key, value in values.items():
-        yield from _leaves(value, f"{prefix}{key}.") if isinstance(value, dict) else [(f"{prefix}{key}", value)]
+        if isinstance(value, dict):
+            yield from _leaves(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
 
 
 @rule("credential")

@@ -73,6 +73,7 @@ def no_evaluation_rows(config: RunConfig, facts: Facts) -> Iterator[Problem]:
 
 
 def _evaluations_asked_for(config: RunConfig) -> Iterator[Problem]:
+    """Yield a problem for each key that asks for evaluations, in a run that has no rows for them."""
     for key, off in (("eval_every", "0"), ("evals_per_epoch", "null")):
         value = getattr(config.train, key)
         if value:
@@ -87,7 +88,8 @@ def cadence(config: RunConfig, facts: Facts) -> Iterator[Problem]:
     """Evaluations or saves are set in two ways, per epoch of a stream, or to neither whole steps nor a fraction."""
     train = config.train
     for every, per_epoch in (("eval_every", "evals_per_epoch"), ("save_every", "saves_per_epoch")):
-        if 1 < (value := getattr(train, every)) < math.inf and value != int(value):
+        value = getattr(train, every)
+        if 1 < value < math.inf and value != int(value):
             yield Problem(
                 f"train.{every}={value} is neither a fraction nor a count of steps.", f"train.{every}={int(value)}"
             )
@@ -165,6 +167,7 @@ def _why_packs_are_fixed(config: RunConfig) -> str | None:
 
 
 def _cannot_shrink(reason: str) -> Problem:
+    """Return the problem of a `train.shrink_packs` that cannot be honoured."""
     return Problem(f"Packs cannot shrink in this run: {reason}.", "train.shrink_packs=null", "train.shrink_packs")
 
 
@@ -197,7 +200,8 @@ def pack_too_small(config: RunConfig, facts: Facts) -> Iterator[Problem]:
 @rule("engine-attention")
 def engine_attention(config: RunConfig, facts: Facts) -> Iterator[Problem]:
     """`model.attention` belongs to the other engine, or is `flex` without a GPU."""
-    attention, engine = config.model.attention, config.engine.name
+    attention = config.model.attention
+    engine = config.engine.name
     if attention in ("flash", "eager") and engine == "packed":
         yield Problem(
             f"model.attention={attention} cannot express shared prompts.", "model.attention=auto or engine=trl"

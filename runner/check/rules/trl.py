@@ -22,8 +22,11 @@ VLLM_OFF = "engine.vllm.mode=none"
 
 
 def on_trl(check: Callable[[RunConfig, Facts], Iterator[Problem]]) -> Check:
+    """Make a check run only with `engine=trl`."""
+
     @wraps(check)
     def guarded(config: RunConfig, facts: Facts) -> Iterator[Problem]:
+        """Yield the check's problems, if the engine is TRL's."""
         if config.engine.name == "trl":
             yield from check(config, facts)
 
@@ -36,9 +39,11 @@ def needs_trl_engine(config: RunConfig, facts: Facts) -> Iterator[Problem]:
     if config.engine.name == "trl":
         return
     for name in changed_keys(config.engine, "micro_batch", "trainer_cls", "args", "vllm"):
-        instead = ", and size the passes with train.pack_tokens" if name == "micro_batch" else ""
         key = f"engine.{name}"
-        yield Problem(f"{key} is the TRL engine's.", f"engine=trl, or remove {key}{instead}", key)
+        fix = f"engine=trl, or remove {key}"
+        if name == "micro_batch":
+            fix += ", and size the passes with train.pack_tokens"
+        yield Problem(f"{key} is the TRL engine's.", fix, key)
     if config.adapter.tunes_prompt:
         yield Problem("A pack has no place for prompt tuning's virtual tokens.", "engine=trl or adapter=lora")
 
@@ -67,7 +72,8 @@ def needs_packed_engine(config: RunConfig, facts: Facts) -> Iterator[Problem]:
 @on_trl
 def trl_adapter(config: RunConfig, facts: Facts) -> Iterator[Problem]:
     """Prompt tuning is sharded or used with a method that cannot apply it, or TRL would miss an adapter on the head."""
-    method, recipe = config.rl_method, nearest_recipe(config.rl_method)
+    method = config.rl_method
+    recipe = nearest_recipe(method)
     if config.adapter.tunes_prompt and config.hardware.strategy in ("fsdp", "zero3"):
         yield Problem(
             "peft saves a tuned prompt by running its module on one process, which sharded weights do not allow.",
@@ -76,11 +82,8 @@ def trl_adapter(config: RunConfig, facts: Facts) -> Iterator[Problem]:
     if recipe is None:
         return
     if config.adapter.tunes_prompt and not recipe.family.takes_virtual_tokens:
-        able = [
-            name
-            for name, kind in METHODS.items()
-            if (own := nearest_recipe(kind())) and own.family.takes_virtual_tokens
-        ]
+        recipes = {name: nearest_recipe(kind()) for name, kind in METHODS.items()}
+        able = [name for name, other in recipes.items() if other and other.family.takes_virtual_tokens]
         yield Problem(
             f"TRL's {recipe.family.name}Trainer would score the wrong positions after prompt tuning's virtual tokens.",
             f"adapter=lora, or one of rl_method={', '.join(able)}",
@@ -177,7 +180,8 @@ def trl_left_padding(config: RunConfig, facts: Facts) -> Iterator[Problem]:
 @on_trl
 def trl_tools(config: RunConfig, facts: Facts) -> Iterator[Problem]:
     """Tools on the TRL engine with a trainer other than GRPO's, sharded weights, vLLM or TRL's own sampling keys."""
-    method, recipe = config.rl_method, nearest_recipe(config.rl_method)
+    method = config.rl_method
+    recipe = nearest_recipe(method)
     if not (isinstance(method, OnlineMethod) and method.has_tools):
         return
     if not (recipe and recipe.family.takes_episodes):
@@ -207,6 +211,7 @@ def vllm(config: RunConfig, facts: Facts) -> Iterator[Problem]:
 
 
 def _samples_on_vllm(config: RunConfig) -> bool:
+    """True if TRL samples on vLLM in this run."""
     return config.engine.vllm.mode != "none" and isinstance(config.rl_method, OnlineMethod)
 
 
@@ -253,7 +258,7 @@ def trl_trainer(config: RunConfig, facts: Facts) -> Iterator[Problem]:
     from runner.engines.trl.choice import Unsupported
 
     try:
-        _choice(config)
+        _choose_trainer(config)
     except Unsupported as error:
         yield Problem(error.reason, error.fix)
 
@@ -268,7 +273,7 @@ def trl_arguments(config: RunConfig, facts: Facts) -> Iterator[Problem]:
     from runner.engines.trl.extra_arguments import argument_problems
 
     try:
-        choice = _choice(config)
+        choice = _choose_trainer(config)
     except Unsupported:
         return
     from_plugins = {name: value for plugin in config.plugins for name, value in plugin.trainer_arguments().items()}
@@ -276,11 +281,10 @@ def trl_arguments(config: RunConfig, facts: Facts) -> Iterator[Problem]:
         yield Problem(problem.reason, problem.fix)
 
 
-def _choice(config: RunConfig) -> Any:
+def _choose_trainer(config: RunConfig) -> Any:
+    """Return the engine's `Choice` of classes for this run, or raise `Unsupported`. It imports TRL."""
     from runner.engines.trl.choice import choose
 
-    return choose(
-        config.rl_method,
-        config.engine.trainer_cls,
-        next(filter(None, (plugin.trainer_class() for plugin in config.plugins)), None),
-    )
+    supplied = (plugin.trainer_class() for plugin in config.plugins)
+    from_plugin = next(filter(None, supplied), None)
+    return choose(config.rl_method, config.engine.trainer_cls, from_plugin)

@@ -10,13 +10,10 @@ from runner.config.rule import Facts, Problem
 from runner.config.schema import RunConfig
 from runner.config.storage import changed_keys, walk
 from runner.core.errors import did_you_mean
+from runner.core.json_values import as_list
 from runner.methods.online import OnlineMethod
 
 COMPARISONS = {"above": operator.gt, "at least": operator.ge, "below": operator.lt, "at most": operator.le}
-
-
-def _items(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]
 
 
 @rule("out-of-range")
@@ -24,13 +21,16 @@ def out_of_range(config: RunConfig, facts: Facts) -> Iterator[Problem]:
     """A number, such as beta, rank, learning rate or label smoothing, is outside its range or not finite."""
     for key, field, value in walk(config):
         bounds = {word: bound for word, bound in field.metadata.get("bounds", {}).items() if bound is not None}
-        for number in _items(value):
-            if isinstance(number, int | float) and not (
-                math.isfinite(number) and all(COMPARISONS[word](number, bound) for word, bound in bounds.items())
-            ):
-                allowed = " and ".join(f"{word} {bound}" for word, bound in bounds.items()) or "finite"
-                example = f"{key}={field.default}" if isinstance(field.default, int | float) else None
-                yield Problem(f"{key} is {number}, and must be {allowed}.", example or f"set {key} within that range")
+        for number in as_list(value):
+            if not isinstance(number, int | float):
+                continue
+            if math.isfinite(number) and all(COMPARISONS[word](number, bound) for word, bound in bounds.items()):
+                continue
+            allowed = " and ".join(f"{word} {bound}" for word, bound in bounds.items()) or "finite"
+            fix = f"set {key} within that range"
+            if isinstance(field.default, int | float):
+                fix = f"{key}={field.default}"
+            yield Problem(f"{key} is {number}, and must be {allowed}.", fix)
 
 
 @rule("unknown-choice")
@@ -38,13 +38,12 @@ def unknown_choice(config: RunConfig, facts: Facts) -> Iterator[Problem]:
     """A key with a fixed set of values has another one."""
     for key, field, value in walk(config):
         choices = field.metadata.get("choices")
-        for word in _items(value):
+        for word in as_list(value):
             if choices and isinstance(word, str) and word not in choices:
-                numbers = ", or a number" if any(b is not None for b in field.metadata["bounds"].values()) else ""
-                yield Problem(
-                    f"{key} cannot be {word!r}.{did_you_mean(word, choices)}",
-                    f"set {key} to one of {', '.join(choices)}{numbers}",
-                )
+                fix = f"set {key} to one of {', '.join(choices)}"
+                if any(bound is not None for bound in field.metadata["bounds"].values()):
+                    fix += ", or a number"
+                yield Problem(f"{key} cannot be {word!r}.{did_you_mean(word, choices)}", fix)
 
 
 @rule("warmup")
@@ -56,6 +55,10 @@ def warmup(config: RunConfig, facts: Facts) -> Iterator[Problem]:
 
 
 def without_effect(prefix: str, section: Any, names: list[str], why: str, way_out: str) -> Iterator[Problem]:
+    """Yield a problem for each of these keys of the section that is not at its default.
+
+    `why` ends the sentence "KEY has no effect", and `way_out` is the override with which it would have one.
+    """
     for name in changed_keys(section, *names):
         yield Problem(f"{prefix}{name} has no effect {why}.", f"remove it, or set {way_out}", prefix + name)
 
@@ -63,14 +66,18 @@ def without_effect(prefix: str, section: Any, names: list[str], why: str, way_ou
 @rule("no-effect")
 def no_effect(config: RunConfig, facts: Facts) -> Iterator[Problem]:
     """A key is set that this run would ignore, such as `adapter.r` with `adapter=none`."""
-    adapter, method = config.adapter, config.rl_method
+    adapter = config.adapter
+    method = config.rl_method
     with_adapter = f"with adapter={adapter.name}"
     if not adapter.is_lora:
         lora_keys = ["r", "alpha", "dropout", "targets"]
         yield from without_effect("adapter.", adapter, lora_keys, with_adapter, "adapter=lora")
     if not adapter.tunes_prompt:
         yield from without_effect("adapter.", adapter, ["virtual_tokens"], with_adapter, "adapter=prompt_tuning")
-    used, unused = ("lr_full", "lr_adapter") if adapter.trains_base else ("lr_adapter", "lr_full")
+    if adapter.trains_base:
+        used, unused = "lr_full", "lr_adapter"
+    else:
+        used, unused = "lr_adapter", "lr_full"
     yield from without_effect("rl_method.", method, [unused], with_adapter, "train.lr")
     if config.train.lr not in (None, getattr(method, used)):
         yield from without_effect("rl_method.", method, [used], "because train.lr is set", "train.lr=null")
@@ -105,8 +112,10 @@ def overruled(config: RunConfig, facts: Facts) -> Iterator[Problem]:
         way_out = "train.gradient_checkpointing=true"
         yield from without_effect("train.", train, ["use_reentrant"], "without checkpointing", way_out)
     if not config.chooses_recomputed_layers:
-        why, way_out = "without the packed engine's checkpointing", "train.gradient_checkpointing=true engine=packed"
+        why = "without the packed engine's checkpointing"
+        way_out = "train.gradient_checkpointing=true engine=packed"
         yield from without_effect("train.", train, ["recomputed_layers"], why, way_out)
     if not config.holds_packs:
-        why, way_out = "where no pack waits for KTO's KL", "rl_method=kto engine=packed hardware.strategy=ddp"
+        why = "where no pack waits for KTO's KL"
+        way_out = "rl_method=kto engine=packed hardware.strategy=ddp"
         yield from without_effect("train.", train, ["held_tokens"], why, way_out)

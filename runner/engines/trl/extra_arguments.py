@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from runner.core.errors import did_you_mean
+from runner.core.json_values import as_list
 from runner.engines.trl.arguments import run_arguments
 from runner.engines.trl.choice import Choice, Unsupported
 from runner.methods.base import Method
@@ -133,8 +134,7 @@ def _problem(spec: TrlSpec, method: Method, choice: Choice, name: str, value: An
     if not _has_type(value, kind):
         return Unsupported(f"{key} is {value!r}, and TRL expects {getattr(kind, '__name__', kind)}.", f"correct {key}")
     choices = _choices(fields[name])
-    words = value if isinstance(value, list) else [value]
-    for word in words:
+    for word in as_list(value):
         if choices and isinstance(word, str) and word not in choices:
             hint = did_you_mean(word, choices)
             return Unsupported(f"{key} cannot be {word!r}.{hint}", f"set it to one of {', '.join(choices)}")
