@@ -138,7 +138,7 @@ def examine(folder: Path, config: RunConfig) -> tuple[str, str]:
     kernels = apply_kernels(model, kernels_spec(config.kernels), device=CPU, dtype=torch.float32)
     scorer = Scorer(model, CPU, fused_head=kernels.fused_head)
     probe(scorer)
-    scorer.least_saved = 30  # the longest prompt becomes a trunk, and the others do not
+    scorer.min_tokens_saved = 30  # the longest prompt becomes a trunk, and the others do not
     pack = build_pack(rows, shared=scorer.layout.takes_trees)
     scores = scores_by_role(pack, scorer(pack)[0])
     actual = with_gradient(torch.cat([scores["first"].logps, scores["second"].logps]))
@@ -148,7 +148,7 @@ def examine(folder: Path, config: RunConfig) -> tuple[str, str]:
     layout = scorer.layout
     if not layout.shared and not re.search(r"differ by 0\.", layout.reason or ""):  # that little is rounding
         scorer.dtype = torch.bfloat16
-        scorer.use(Layout())
+        scorer.set_layout(Layout())
         probe(scorer)
         if scorer.layout.shared or scorer.layout.takes_trees > layout.takes_trees:
             return "wrong", f"in bf16 the probe overlooks that {layout.reason}"

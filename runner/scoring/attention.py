@@ -1,7 +1,12 @@
-"""The packed engine's attention, entered through transformers' attention and mask registries."""
+"""Routes a model's attention through our kernels, by way of transformers' attention and mask registries.
+
+Under `IMPLEMENTATION`, a model that builds a mask gets a `_MaskSpec`, which holds only the window. Each attention
+layer then calls `_attention`, which hands the queries, keys and values to the `attend` that the pass was given:
+`PackAttention` in training, and attention over a KV cache in generation.
+"""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -26,7 +31,7 @@ class CannotPack(Exception):
 
 @dataclass(frozen=True)
 class AttentionLayer:
-    """What one layer's attention asks for."""
+    """The settings of one layer's attention."""
 
     module: nn.Module
     scale: float
@@ -37,74 +42,89 @@ class AttentionLayer:
     sinks: Tensor | None = None  # for each query head, one more score in the softmax, which has no value
 
     def first_visible(self, positions: Any) -> Any:
+        """Return the first position that a token at each of `positions` sees, given the window and the chunk."""
         return first_visible(positions, self.window, self.chunk)
 
     @property
     def settings(self) -> dict[str, Any]:
-        """As the kernels take them, dropout aside."""
+        """The settings as keyword arguments of the kernels, without dropout."""
         return {name: getattr(self, name) for name in ("scale", "window", "softcap", "chunk", "sinks")}
 
 
 class Attend(Protocol):
+    """Computes attention for every layer of one pass."""
+
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, layer: AttentionLayer) -> Tensor:
-        """Takes [batch, heads, tokens, dim] and returns [batch, tokens, heads, dim]."""
-
-
-class ChooseBackend(Protocol):
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, layer: AttentionLayer) -> str: ...
+        """Take [batch, heads, tokens, dim] and return [batch, tokens, heads, dim]. Keys may have fewer heads."""
 
 
 @dataclass(frozen=True)
 class PackAttention:
+    """The `Attend` of one pack, in which a token sees itself and its ancestors."""
+
     tree: Tree
-    choose: ChooseBackend
-    partly_read: Mapping[nn.Module, Tree] = field(default_factory=dict)  # the same tree, with what is read there
+    choose_backend: Callable[[Tensor, Tensor, Tensor, AttentionLayer], str]
+    # For an attention module whose output is read at some tokens only: the same tree, with those tokens.
+    partly_read: Mapping[nn.Module, Tree] = field(default_factory=dict)
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, layer: AttentionLayer) -> Tensor:
-        backend, tree = self.choose(query, key, value, layer), self.partly_read.get(layer.module, self.tree)
+        """Attend over the tree, with the kernel that is chosen for this call."""
+        backend = self.choose_backend(query, key, value, layer)
+        tree = self.partly_read.get(layer.module, self.tree)
         return tree_attention(query, key, value, tree, dropout=layer.dropout, backend=backend, **layer.settings)
 
 
 def with_temperature_by_position(attend: Attend, positions: Tensor) -> Attend:
-    """Llama 4 sharpens the queries of far tokens, and takes a token's index in the row for its position."""
+    """Return `attend`, corrected for Llama 4's scaling of queries. `positions` is [batch, tokens].
+
+    Llama 4 sharpens the queries of far tokens, and takes a token's index in the row for its position.
+    """
 
     def corrected(query: Tensor, key: Tensor, value: Tensor, layer: AttentionLayer) -> Tensor:
+        """Attend, with the queries scaled by position and not by index."""
         module: Any = layer.module
         if getattr(module, "attn_temperature_tuning", False) and not module.use_rope:
-            wanted, applied = (
-                1 + module.attn_scale * ((places + 1) // module.floor_scale).float().log1p()
-                for places in (positions, torch.arange(positions.shape[1], device=positions.device))
-            )
+            indices = torch.arange(positions.shape[1], device=positions.device)
+            wanted = _query_scale(module, positions)  # [batch, tokens]
+            applied = _query_scale(module, indices)  # [tokens]
             query = (query * (wanted / applied)[:, None, :, None]).to(query.dtype)
         return attend(query, key, value, layer)
 
     return corrected
 
 
+def _query_scale(module: Any, positions: Tensor) -> Tensor:
+    """Return the factor by which Llama 4 multiplies the queries at these positions."""
+    return 1 + module.attn_scale * ((positions + 1) // module.floor_scale).float().log1p()
+
+
 @dataclass(frozen=True)
-class Window:
+class _MaskSpec:
     """Stands in for a layer's mask. The model decides through its masks which layers slide, so we ask there."""
 
-    size: int | None
+    window: int | None
     chunk: int | None = None
 
-    def __getitem__(self, index: Any) -> "Window":
-        parts = index if isinstance(index, tuple) else (index,)
-        if not all(part in (slice(None), slice(0, None)) for part in parts):
+    def __getitem__(self, index: Any) -> "_MaskSpec":
+        """Allow the slicing that keeps a whole mask, and refuse any other."""
+        if not isinstance(index, tuple):
+            index = (index,)
+        if not all(part in (slice(None), slice(0, None)) for part in index):
             raise CannotPack("it edits its attention masks")
         return self
 
 
-def _mask(
+def _describe_mask(
     *, config: Any, mask_function: Any, local_size: int | None = None, use_vmap: bool = False, **_: Any
-) -> Window:
+) -> _MaskSpec:
+    """Return the window or chunk of the mask that the model asks for. Refuse a mask that is not causal."""
     if use_vmap or mask_function is bidirectional_mask_function or not getattr(config, "is_causal", True):
         raise CannotPack("its attention mask is not plainly causal")
     if local_size is None or local_size != getattr(config, "attention_chunk_size", None):
-        return Window(local_size)
+        return _MaskSpec(local_size)
     if local_size == getattr(config, "sliding_window", None):
         raise CannotPack("its windows and its chunks are of one size, and cannot be told apart")
-    return Window(None, local_size)
+    return _MaskSpec(None, local_size)
 
 
 def _attention(
@@ -123,20 +143,25 @@ def _attention(
     position_ids: Tensor | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
+    """Call the pass's `attend` for one layer. transformers calls this, and expects an output and attention weights."""
     if attend is None:
         raise CannotPack("its layers do not pass arguments on to their attention")
-    if not isinstance(attention_mask, Window):
+    if not isinstance(attention_mask, _MaskSpec):
         raise CannotPack("it builds its own attention masks")
     # A selection of keys, say, would pass the probe on its few tokens and be wrong on many.
     if unknown := [name for name, option in options.items() if isinstance(option, Tensor)]:
         raise CannotPack(f"its attention also depends on `{unknown[0]}`")
-    scale, sinks = scaling or query.shape[-1] ** -0.5, sinks if s_aux is None else s_aux
-    layer = AttentionLayer(module, scale, attention_mask.size, softcap, dropout, attention_mask.chunk, sinks)
+
+    scale = scaling or query.shape[-1] ** -0.5
+    if s_aux is not None:  # gpt-oss's name for its sinks
+        sinks = s_aux
+    layer = AttentionLayer(module, scale, attention_mask.window, softcap, dropout, attention_mask.chunk, sinks)
     # Under autocast, norms and rotary embeddings hand over queries and keys in fp32.
     return attend(query.to(value.dtype), key.to(value.dtype), value, layer), None
 
 
 def _eager_in_fp32(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *args: Any, **options: Any) -> Any:
+    """Run the model's eager attention in fp32, and return the output in the values' dtype."""
     # transformers keeps each model's eager attention under this name, beside the model.
     eager = getattr(sys.modules[original_class(module).__module__], "eager_attention_forward", sdpa_attention_forward)
     with torch.autocast(query.device.type, enabled=False):
@@ -145,19 +170,29 @@ def _eager_in_fp32(module: nn.Module, query: Tensor, key: Tensor, value: Tensor,
 
 
 def set_attention(model: Any, name: str | None) -> None:
-    """None: the fastest of the model's own that is right. A model that cannot switch keeps what it has."""
+    """Switch the model's attention implementation. A model that cannot switch keeps what it has.
+
+    A `name` of None chooses the fastest of transformers' that is right for the model.
+    """
     verbosity = logging.get_verbosity()
     logging.set_verbosity_error()  # it would say so at each switch, and the probe says it once
     try:
         is_capped = getattr(model.config.get_text_config(), "attn_logit_softcapping", None)  # SDPA ignores the cap
-        model.set_attn_implementation(name or ("eager" if is_capped else "sdpa"))
+        default = "eager" if is_capped else "sdpa"
+        model.set_attn_implementation(name or default)
     except ValueError:  # it lacks SDPA
         model.set_attn_implementation(name or "eager")
     finally:
         logging.set_verbosity(verbosity)
 
 
+def summarize_error(error: Exception) -> str:
+    """Return the error's type and first line, to say in a message why a layout or a kernel cannot be used."""
+    first_line, _, _ = str(error).strip().partition("\n")
+    return f"{type(error).__name__}: {first_line}"
+
+
 AttentionInterface.register(IMPLEMENTATION, _attention)
-AttentionMaskInterface.register(IMPLEMENTATION, _mask)
+AttentionMaskInterface.register(IMPLEMENTATION, _describe_mask)
 AttentionInterface.register(EAGER_IN_FP32, _eager_in_fp32)
 AttentionMaskInterface.register(EAGER_IN_FP32, eager_mask)

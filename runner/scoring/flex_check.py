@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
-from runner.scoring.attention import AttentionLayer
+from runner.scoring.attention import AttentionLayer, summarize_error
 from runner_kernels.attention.backends import tree_attention
 from runner_kernels.attention.flex import MAX_HEAD_WIDTH, bucket
 from runner_kernels.attention.tree import Tree, attention_reference
@@ -18,8 +18,11 @@ from runner_kernels.tolerance import rounding_tolerance
 
 log = logging.getLogger(__name__)
 
-# A prompt with two completions. It spans blocks that are wholly visible, partly visible and hidden.
-PROMPT, FIRST, SECOND = 150, 130, 120
+# The trial is a prompt with two completions. It spans blocks that are wholly visible, partly visible and hidden.
+PROMPT_TOKENS = 150
+FIRST_TOKENS = 130
+SECOND_TOKENS = 120
+TRIAL_TOKENS = PROMPT_TOKENS + FIRST_TOKENS + SECOND_TOKENS
 
 
 class FlexCheck:
@@ -30,74 +33,105 @@ class FlexCheck:
     """
 
     def __init__(self) -> None:
-        self._choices: dict[Hashable, str] = {}
-        self._given_up: set[Hashable] = set()
-
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, layer: AttentionLayer) -> str:
-        length, width = bucket(query.shape[2]), max(query.shape[3], value.shape[3])
-        heads = (query.shape[1], key.shape[1], query.shape[3], value.shape[3], matmul_dtype(value))
-        kind = (*heads, layer.scale, layer.softcap, layer.sinks is None)
-        gradients = [x.requires_grad for x in (query, key, value)] if torch.is_grad_enabled() else []
-        kernel = (kind, length, *gradients)
-        if kernel not in self._choices:
-            if kind in self._given_up:
-                pass
-            elif width > MAX_HEAD_WIDTH:
-                log.info("Heads of %d are too wide for FlexAttention, so their layers use per-segment SDPA.", width)
-                self._given_up.add(kind)
-            elif problem := _problem(query, key, value, layer, length):
-                log.warning(
-                    "FlexAttention failed its check here (%s). Using per-segment SDPA, which is slower.", problem
-                )
-                self._given_up.add(kind)
-            self._choices[kernel] = "sdpa" if kind in self._given_up else "flex"
-        return self._choices[kernel]
+        self._backend_by_kernel: dict[Hashable, str] = {}
+        self._failed_layer_kinds: set[Hashable] = set()
 
     @property
     def is_used(self) -> bool:
-        return "flex" in self._choices.values()
+        """True if FlexAttention has been chosen for any call."""
+        return "flex" in self._backend_by_kernel.values()
+
+    def choose_backend(self, query: Tensor, key: Tensor, value: Tensor, layer: AttentionLayer) -> str:
+        """Return "flex" or "sdpa" for this call, after a trial if it needs a kernel that is new."""
+        # A kernel is compiled for a kind of layer, a padded length, and the inputs that need gradients.
+        heads = (query.shape[1], key.shape[1], query.shape[3], value.shape[3], matmul_dtype(value))
+        layer_kind = (*heads, layer.scale, layer.softcap, layer.sinks is None)
+        length = bucket(query.shape[2])
+        needs_gradients = []
+        if torch.is_grad_enabled():
+            needs_gradients = [x.requires_grad for x in (query, key, value)]
+        kernel = (layer_kind, length, *needs_gradients)
+
+        if kernel not in self._backend_by_kernel:
+            if layer_kind not in self._failed_layer_kinds and _flex_works(query, key, value, layer, length):
+                self._backend_by_kernel[kernel] = "flex"
+            else:
+                self._failed_layer_kinds.add(layer_kind)
+                self._backend_by_kernel[kernel] = "sdpa"
+        return self._backend_by_kernel[kernel]
 
 
-def _problem(query: Tensor, key: Tensor, value: Tensor, layer: AttentionLayer, length: int) -> str | None:
+def _flex_works(query: Tensor, key: Tensor, value: Tensor, layer: AttentionLayer, length: int) -> bool:
+    """True if FlexAttention can serve such a call. If it cannot, the log says why."""
+    width = max(query.shape[3], value.shape[3])
+    if width > MAX_HEAD_WIDTH:
+        log.info("Heads of %d are too wide for FlexAttention, so their layers use per-segment SDPA.", width)
+        return False
+    if problem := _run_trial(query, key, value, layer, length):
+        log.warning("FlexAttention failed its check here (%s). Using per-segment SDPA, which is slower.", problem)
+        return False
+    return True
+
+
+def _run_trial(query: Tensor, key: Tensor, value: Tensor, layer: AttentionLayer, length: int) -> str | None:
+    """Compile and run the kernel for such a call. Return what is wrong with it, or None."""
     purpose = "with" if torch.is_grad_enabled() else "without"
     log.info("Compiling FlexAttention for packs of up to %d tokens, %s gradients.", length, purpose)
     dtype = matmul_dtype(value)
     try:
         # Checkpointing would count what the trial saves as the layer's.
         with saved_tensors_hooks(Tensor.detach, lambda x: x), torch.autocast(query.device.type, enabled=False):
-            error = _error((query, key, value), layer, length, dtype)
+            error = _relative_error(query, key, value, layer, length, dtype)
     except torch.OutOfMemoryError:
         raise
     except Exception as failure:  # the compiler's errors have no common class
-        return f"{type(failure).__name__}: {str(failure).strip().partition(chr(10))[0]}"
+        return summarize_error(failure)
     if error <= rounding_tolerance("kernel", query.device, dtype):
         return None
     return f"it is off by {error:.2%}"
 
 
-def _error(like: tuple[Tensor, ...], layer: AttentionLayer, length: int, dtype: torch.dtype) -> float:
-    """The largest relative error of the output and the gradients, against the definition in fp32. It may be NaN."""
-    tokens, device, generator = PROMPT + FIRST + SECOND, like[0].device, torch.Generator().manual_seed(0)
-    end = torch.tensor([tokens] * PROMPT + [PROMPT + FIRST] * FIRST + [tokens] * SECOND)
-    tree = Tree(end, torch.cat([torch.arange(PROMPT + FIRST), PROMPT + torch.arange(SECOND)]))
+def _relative_error(
+    query: Tensor, key: Tensor, value: Tensor, layer: AttentionLayer, length: int, dtype: torch.dtype
+) -> float:
+    """Return the largest relative error of the output and the gradients, against the definition in fp32, or NaN.
 
-    def random(*shape: int, spread: float = 1.0) -> Tensor:
-        return (spread * torch.randn(shape, generator=generator)).to(device, dtype).float()
+    The inputs are random, with the heads and widths of `query`, `key` and `value`, and are padded to `length`.
+    """
+    generator = torch.Generator().manual_seed(0)
 
-    spreads = (like[0].shape[3] ** -0.5 / layer.scale, 1.0, 1.0)  # scores of about 1, whatever the scale
-    inputs = [
-        random(1, x.shape[1], tokens, x.shape[3], spread=spread).requires_grad_(x.requires_grad)
-        for x, spread in zip(like, spreads, strict=True)
-    ]
-    sinks = None if layer.sinks is None else random(like[0].shape[1]) + 4
-    settings: dict[str, Any] = layer.settings | {"sinks": sinks}
-    q, k, v = (F.pad(x.to(dtype), (0, 0, 0, length - tokens)) for x in inputs)
-    actual = [tree_attention(q, k, v, tree.padded(length), backend="flex", **settings)[:, :tokens].float()]
-    q, k, v = inputs
-    expected = [attention_reference(q, k, v, tree, **settings)]
+    def random(*shape: int, std: float = 1.0) -> Tensor:
+        """Return normal values in fp32 that `dtype` holds exactly."""
+        return (std * torch.randn(shape, generator=generator)).to(query.device, dtype).float()
+
+    def random_like(x: Tensor, std: float = 1.0) -> Tensor:
+        """Return a random input of [1, heads, TRIAL_TOKENS, dim], which needs a gradient if `x` does."""
+        return random(1, x.shape[1], TRIAL_TOKENS, x.shape[3], std=std).requires_grad_(x.requires_grad)
+
+    query_std = query.shape[3] ** -0.5 / layer.scale  # for scores of about 1, whatever the scale
+    inputs = (random_like(query, query_std), random_like(key), random_like(value))
+    settings: dict[str, Any] = layer.settings
+    if layer.sinks is not None:
+        settings["sinks"] = random(query.shape[1]) + 4
+
+    # Each list holds the output, and then the inputs' gradients.
+    tree = _trial_tree()
+    q, k, v = (F.pad(x.to(dtype), (0, 0, 0, length - TRIAL_TOKENS)) for x in inputs)
+    actual = [tree_attention(q, k, v, tree.padded(length), backend="flex", **settings)[:, :TRIAL_TOKENS].float()]
+    expected = [attention_reference(*inputs, tree, **settings)]
     if expected[0].requires_grad:
-        upstream, wanted = random(*expected[0].shape), [x for x in inputs if x.requires_grad]
-        for results in (actual, expected):
-            results += torch.autograd.grad(results[0], wanted, upstream)
-    errors = [(ours - plain).norm() / plain.norm() for ours, plain in zip(actual, expected, strict=True)]
+        output_gradient = random(*expected[0].shape)
+        differentiable = [x for x in inputs if x.requires_grad]
+        actual += torch.autograd.grad(actual[0], differentiable, output_gradient)
+        expected += torch.autograd.grad(expected[0], differentiable, output_gradient)
+
+    errors = [(result - exact).norm() / exact.norm() for result, exact in zip(actual, expected, strict=True)]
     return float(torch.stack(errors).detach().max())
+
+
+def _trial_tree() -> Tree:
+    """Return the tree of the trial's prompt and its two completions."""
+    first_end = PROMPT_TOKENS + FIRST_TOKENS
+    end = torch.tensor([TRIAL_TOKENS] * PROMPT_TOKENS + [first_end] * FIRST_TOKENS + [TRIAL_TOKENS] * SECOND_TOKENS)
+    positions = torch.cat([torch.arange(first_end), PROMPT_TOKENS + torch.arange(SECOND_TOKENS)])
+    return Tree(end, positions)

@@ -18,23 +18,24 @@ PACK_TOKENS = 2048
 
 
 class FrozenScorer:
+    """Probes a model once, and then scores rows without gradients. `name` is what a warning calls the model."""
+
     def __init__(self, model: Any, dtype: torch.dtype, name: str) -> None:
         self.scorer = Scorer(model, model.device, dtype).eval()
         probe(self.scorer)
-        self.packs = self.scorer.layout.shared
-        if not self.packs:
+        if not self.scorer.layout.shared:
             log.warning("%s cannot be packed, so it scores %s.", name, self.scorer.layout)
 
     @torch.no_grad()
     def __call__(self, rows: Sequence[Row]) -> list[list[np.ndarray]]:
-        """For each branch of each row, its tokens' log-probs. A reward model gives one score in their place."""
-        values: dict[int, np.ndarray] = {}
-        for part in split_into_packs(
-            [row for row in rows if row.branches], PACK_TOKENS, self.scorer.rope, shared=self.packs
-        ):
-            pack = build_pack(part, pool_before=self.scorer.pool_before, shared=self.scorer.layout.takes_trees)
-            flat = self.scorer(pack)[0].double().cpu().numpy()
+        """Return the tokens' log-probs for each branch of each row. A reward model gives one score in their place."""
+        scorer = self.scorer
+        scored_rows = [row for row in rows if row.branches]
+        values: dict[int, np.ndarray] = {}  # by the branch's id
+        for pack_rows in split_into_packs(scored_rows, PACK_TOKENS, scorer.rope, shared=scorer.layout.shared):
+            pack = build_pack(pack_rows, pool_before=scorer.pool_before, shared=scorer.layout.takes_trees)
+            per_target = scorer(pack)[0].double().cpu().numpy()
             for role in pack.roles.values():
-                per_branch = np.split(flat[role.target], np.cumsum(role.tokens)[:-1])
+                per_branch = np.split(per_target[role.target], np.cumsum(role.tokens)[:-1])
                 values.update(zip(map(id, role.branches), per_branch, strict=True))
         return [[values[id(branch)] for branch in row.branches] for row in rows]

@@ -1,12 +1,14 @@
-"""How a model's rows are laid out."""
+"""Describes how packs are given to a model. It imports no torch, so that a plan can hold a layout."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class Layout:
+    """How much of a shared prompt's work a model can share. The default is the fastest; `probe` chooses."""
+
     shared: bool = True  # the whole model takes packs. Otherwise it is given plain sequences, for its own attention
-    reason: str | None = None  # why not
+    reason: str | None = None  # why the model takes no packs
     plain_head: bool = True  # `LanguageHead` gives the model's logits. Otherwise the model computes them itself
     shared_linears: bool = False  # given plain sequences, its linear layers still compute a shared token once
     trunks: bool = False  # its mixers can continue from the state at a shared prompt's end
@@ -14,9 +16,11 @@ class Layout:
 
     @property
     def takes_trees(self) -> bool:
+        """True if packs should be built with shared prompts, and not with a copy for each branch."""
         return self.shared or self.shared_linears
 
     def __str__(self) -> str:
+        """Describe the layout for the user."""
         if self.shared:
             return "shared prompts"
         if self.shared_linears:

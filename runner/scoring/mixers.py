@@ -1,15 +1,19 @@
-"""Recurrent and convolution layers in a pack.
+"""Runs mixers, the recurrent and convolution layers of hybrid models, on a pack.
 
-A mixer sees each path of the forest as a sequence of its own. Its linear layers, like the rest of the model, see a
-shared token once. So does the rest of it on a long prompt, if it can continue from a state (trunks.py).
+A mixer carries a state from token to token, and no mask can make it follow a forest. So it is given each path from a
+root to a leaf as a sequence (paths.py). Two things keep that from repeating the shared tokens:
+
+- The mixer's linear layers compute a shared token once, like the rest of the model.
+- A long shared stretch, a trunk, goes through the mixer once, and what follows it starts from the state at its end.
 """
 
 import inspect
 import sys
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
-from functools import cache, partial
+from dataclasses import dataclass, field
+from functools import cache
 from importlib.util import find_spec
 from typing import Any, Protocol
 
@@ -20,16 +24,16 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from runner.core.pack import Indices, leaf_paths
+from runner.core.pack import Indices, common_prefix, leaf_paths
 from runner.models.subclass import mix_in, original_class
 from runner.scoring.attention import CannotPack
-from runner.scoring.paths import SequenceGrid, Upload, batch_paths, fold_tokenwise_layers, outermost, padded
-from runner.scoring.trunks import States, Trunk, grow
+from runner.scoring.paths import SequenceGrid, Upload, batch_paths, fold_tokenwise_layers, outermost_modules, pad_paths
 
 # What transformers calls the layers that carry a state from token to token.
 STATEFUL_LAYER_TYPES = ("linear_attention", "conv")
 _CACHE_ARGUMENTS = ("cache", "cache_params", "past_key_values")
-# The packages whose kernels transformers uses where they are installed, by a word in the functions that they replace.
+# The kernels that transformers uses where they are installed: by a word in the names of the functions that they
+# replace, the package to import and the distribution to install.
 _KERNELS = {
     "causal_conv1d": ("causal_conv1d", "causal-conv1d"),
     "delta": ("fla", "flash-linear-attention"),
@@ -38,140 +42,278 @@ _KERNELS = {
 
 # Paths repeat their shared tokens. Beyond this many times the pack, activations are computed again, not kept.
 KEPT_PER_TOKEN = 3
-# What a trunk must save to be worth calls of its own. A GPU gains little from small ones, and pays for each launch.
-LEAST_SAVED = {"cpu": 128, "cuda": 2048}
+# What a trunk must save to be worth a separate call. A GPU gains little from small ones, and pays for each launch.
+MIN_TOKENS_SAVED = {"cpu": 128, "cuda": 2048}
+# Given one token and a state, mixers take their decoding path, which has no backward pass.
+MIN_CALL_LENGTH = 2
+
+# A mixer's states after a sequence, [1, ...] each, by "conv" or "recurrent" and their index in the layer.
+MixerStates = dict[tuple[str, int], Tensor]
 
 
 class Mix(Protocol):
+    """What a pass gives the model, as the argument `mix`, to run in place of each mixer."""
+
     def __call__(self, mixer: nn.Module, hidden: Tensor, forward: Callable[..., Tensor]) -> Tensor:
-        """Stands in for the mixer. `forward(hidden, cache=None, attention_mask=None)` runs the mixer's own code."""
+        """Return the mixer's output for `hidden`. Both are [batch, tokens, hidden].
+
+        `forward(hidden, cache=None, attention_mask=None)` runs the mixer's original code.
+        """
 
 
 def find_mixers(backbone: Any) -> list[nn.Module]:
-    """The parts of layers that own a convolution over tokens, or that the config declares to carry a state."""
-    kinds = getattr(backbone.config.get_text_config(), "layer_types", None) or ()
-    stateful = {index for index, kind in enumerate(kinds) if kind in STATEFUL_LAYER_TYPES}
+    """Return the parts of layers that hold a convolution over tokens, or that the config declares to carry a state."""
+    layer_types = getattr(backbone.config.get_text_config(), "layer_types", None) or ()
+    stateful = {index for index, layer_type in enumerate(layer_types) if layer_type in STATEFUL_LAYER_TYPES}
 
-    def is_mixer(name: str, module: nn.Module) -> bool:
+    def is_mixer(module: nn.Module) -> bool:
+        """True if the module is a mixer itself, and not a layer or a list that holds one."""
         if isinstance(module, GradientCheckpointingLayer | nn.ModuleList):
             return False
         if any(isinstance(getattr(child, "base_layer", child), nn.Conv1d) for child in module.children()):
             return True
         return getattr(module, "layer_idx", None) in stateful and _cache_argument(original_class(module)) is not None
 
-    # A model inside the backbone is an audio tower, say, which text never reaches.
-    found = outermost(backbone, lambda name, module: isinstance(module, PreTrainedModel) or is_mixer(name, module))
+    # The search stops at a model inside the backbone. That is an audio tower, say, which text never reaches.
+    found = outermost_modules(backbone, lambda _, module: isinstance(module, PreTrainedModel) or is_mixer(module))
     return [module for module in found if not isinstance(module, PreTrainedModel)]
 
 
 def missing_kernels(mixers: list[nn.Module]) -> list[str]:
-    """The distributions that would make these mixers fast on CUDA, and are not installed."""
+    """Return the distributions that would make these mixers fast on CUDA, and are not installed."""
     modules = {sys.modules[original_class(mixer).__module__] for mixer in mixers}
-    functions = " ".join(name for module in modules for name in vars(module) if name.islower())
-    return [name for word, (package, name) in _KERNELS.items() if word in functions and not find_spec(package)]
+    function_names = " ".join(name for module in modules for name in vars(module) if name.islower())
+    missing = []
+    for word, (package, distribution) in _KERNELS.items():
+        if word in function_names and not find_spec(package):
+            missing.append(distribution)
+    return missing
+
+
+def wrap_mixer(mixer: nn.Module) -> None:
+    """Change the mixer so that a `mix` that is passed to the model runs in its place."""
+    mix_in(mixer, _WrappedMixer)
+
+
+class _WrappedMixer(nn.Module):
+    """Added to a mixer's class, it hands the mixer's calls to the pass's `mix`."""
+
+    has_mixed = False  # whether a `mix` has ever reached it
+
+    def forward(self, *args: Any, mix: Mix | None = None, **kwargs: Any) -> Any:
+        """Run `mix` on the hidden states, or without one the original code. The result has the original's form."""
+        cls = original_class(self)
+        original_forward = super().forward
+
+        def run_original(*args: Any, **kwargs: Any) -> Any:
+            """Run the mixer's original code in eval mode."""
+            # In training mode, Mamba's fused kernel reads the output projection's weight, even a 4-bit one.
+            was_training = self.training
+            self.training = False
+            try:
+                return original_forward(*args, **kwargs)
+            finally:
+                self.training = was_training
+
+        if mix is None:
+            return run_original(*args, **kwargs)
+
+        self.has_mixed = True
+        parameter_names = list(_forward_signature(cls).parameters)[1:]  # without self
+        other_arguments = dict(zip(parameter_names, args, strict=False)) | kwargs
+        other_arguments.pop("attend", None)
+        hidden_states = other_arguments.pop(parameter_names[0])
+        extra_outputs = 0  # how many values the original returns after the hidden states
+
+        def forward(hidden: Tensor, cache: Any = None, attention_mask: Tensor | None = None) -> Tensor:
+            """Run the original code on other hidden states, with the rest of this call's arguments."""
+            nonlocal extra_outputs
+            arguments = dict(other_arguments)
+            if "attention_mask" in parameter_names:
+                arguments["attention_mask"] = attention_mask
+            if cache is not None:
+                arguments[_cache_argument(cls) or "cache"] = cache
+            output = run_original(hidden, **arguments)
+            if not isinstance(output, tuple):
+                output = (output,)
+            extra_outputs = len(output) - 1
+            return output[0]
+
+        mixed = mix(self, hidden_states, forward)
+        if extra_outputs:
+            return (mixed, *[None] * extra_outputs)
+        return mixed
 
 
 @cache
-def _signature(cls: Any) -> inspect.Signature:
+def _forward_signature(cls: Any) -> inspect.Signature:
+    """Return the signature of a class's `forward`."""
     return inspect.signature(cls.forward)
 
 
 def _cache_argument(cls: type) -> str | None:
-    return next((name for name in _CACHE_ARGUMENTS if name in _signature(cls).parameters), None)
-
-
-def take_over(mixer: nn.Module) -> None:
-    """From now on, a `mix` that is passed to the model stands in for this mixer."""
-    mix_in(mixer, _Mixer)
-
-
-class _Mixer(nn.Module):
-    has_mixed = False  # whether a `mix` has ever reached it
-
-    def forward(self, *args: Any, mix: Mix | None = None, **kwargs: Any) -> Any:
-        cls, original = original_class(self), super().forward
-
-        def own(*args: Any, **kwargs: Any) -> Any:
-            # In training mode, Mamba's fused kernel reads the output projection's weight, even a 4-bit one.
-            training, self.training = self.training, False
-            try:
-                return original(*args, **kwargs)
-            finally:
-                self.training = training
-
-        if mix is None:
-            return own(*args, **kwargs)
-        self.has_mixed = True
-        names = list(_signature(cls).parameters)[1:]
-        given = dict(zip(names, args, strict=False)) | kwargs
-        given.pop("attend", None)
-        rest: list[Any] = []
-
-        def forward(hidden: Tensor, cache: Any = None, attention_mask: Tensor | None = None) -> Tensor:
-            arguments = given | ({"attention_mask": attention_mask} if "attention_mask" in names else {})
-            if cache is not None:
-                arguments[_cache_argument(cls) or "cache"] = cache
-            output = own(hidden, **arguments)
-            rest[:] = [None] * (len(output) - 1) if isinstance(output, tuple) else []
-            return output[0] if isinstance(output, tuple) else output
-
-        mixed = mix(self, given.pop(names[0]), forward)
-        return (mixed, *rest) if rest else mixed
+    """Return the name under which a mixer's `forward` takes transformers' cache, if it takes one."""
+    return next((name for name in _CACHE_ARGUMENTS if name in _forward_signature(cls).parameters), None)
 
 
 @dataclass(frozen=True)
-class _Call:
+class _MixerCall:
+    """One call of a mixer's original code, on a trunk or on a batch of tails."""
+
     grid: SequenceGrid
-    follows: int | None  # the call whose state it starts from
+    parent: int | None  # the index of the trunk's call whose final state it starts from
     is_trunk: bool
 
 
 class TreeMixing:
-    """The `Mix` of one pack. A shared stretch becomes a trunk where that saves at least `least_saved` tokens.
+    """The `Mix` of one pack. It plans the calls once, and makes them for each mixer.
 
-    With `one_call`, which ZeRO-3 needs to keep processes in step, padding is not bounded.
+    A shared stretch becomes a trunk where that saves at least `min_tokens_saved` tokens. With `one_call`, which ZeRO-3
+    needs to keep processes in step, all paths form one batch, and its padding is not bounded.
     """
 
-    def __init__(self, end: Indices, upload: Upload, least_saved: float = np.inf, *, one_call: bool = False) -> None:
-        most, batches = KEPT_PER_TOKEN * len(end), []
-        self._calls: list[_Call] = []
+    def __init__(
+        self, end: Indices, upload: Upload, min_tokens_saved: float = np.inf, *, one_call: bool = False
+    ) -> None:
+        max_tokens = KEPT_PER_TOKEN * len(end)
+        self._calls: list[_MixerCall] = []
+        padded_paths: list[Indices] = []  # [paths, length] for each call
 
-        def add(paths: list[Indices], follows: int | None, *, is_trunk: bool = False) -> int:
-            batches.append(padded(paths))
-            self._calls.append(_Call(SequenceGrid.of(batches[-1], upload), follows, is_trunk))
-            return len(batches) - 1
+        def add_call(paths: list[Indices], parent: int | None, *, is_trunk: bool = False) -> int:
+            """Plan a call on these paths, and return its index."""
+            padded_paths.append(pad_paths(paths))
+            self._calls.append(_MixerCall(SequenceGrid.from_paths(padded_paths[-1], upload), parent, is_trunk))
+            return len(self._calls) - 1
 
-        def add_what_follows(trunk: Trunk, call: int | None) -> None:
-            for alike in batch_paths(trunk.tips, most):
-                add(alike, call)
-            for further in trunk.trunks:
-                add_what_follows(further, add([further.tokens], call, is_trunk=True))
+        def add_calls_after(trunk: _Trunk, trunk_call: int | None) -> None:
+            """Plan the calls for all that follows a trunk, each after the call whose state it needs."""
+            for tails in batch_paths(trunk.tails, max_tokens):
+                add_call(tails, trunk_call)
+            for child in trunk.children:
+                child_call = add_call([child.tokens], trunk_call, is_trunk=True)
+                add_calls_after(child, child_call)
 
         if one_call:
-            add(leaf_paths(end), None)
+            add_call(leaf_paths(end), None)
         else:
-            add_what_follows(grow(Trunk(end[:0]), leaf_paths(end), least_saved), None)
-        computed = np.concatenate([np.unique(batch) for batch in batches])
-        self._source = upload(np.unique(computed, return_index=True)[1])
-        self._recompute = not one_call and sum(batch.size for batch in batches) > most
+            root = _Trunk(np.empty(0, np.int64))
+            _attach_paths(root, leaf_paths(end), min_tokens_saved)
+            add_calls_after(root, None)
+
+        # Several calls may compute a token. For each of the pack's, this is its first row in the joined outputs.
+        computed_tokens = np.concatenate([np.unique(paths) for paths in padded_paths])
+        self._output_rows = upload(np.unique(computed_tokens, return_index=True)[1])
+        self._recompute = not one_call and sum(paths.size for paths in padded_paths) > max_tokens
 
     def __call__(self, mixer: nn.Module, hidden: Tensor, forward: Callable[..., Tensor]) -> Tensor:
-        if hidden.shape[:2] != (1, len(self._source)):
+        """Return the mixer's output, [1, tokens, hidden], as if each token had followed only its ancestors."""
+        if hidden.shape[:2] != (1, len(self._output_rows)):
             raise CannotPack(f"its {type(mixer).__name__} does not take a row of tokens")
 
-        def run(hidden: Tensor, call: _Call, before: dict[Any, Tensor]) -> tuple[Tensor, dict[Any, Tensor]]:
-            grid, states = call.grid, States(before, len(call.grid.cells))
-            cache = states if call.is_trunk or call.follows is not None else None
-            with ExitStack() as hooks:
-                for hook in fold_tokenwise_layers(mixer, lambda: grid) if len(grid.cells) > 1 else ():
-                    hooks.enter_context(hook)
-                return grid.fold(forward(grid.spread(hidden), cache)), states.after if call.is_trunk else {}
-
-        repeatable = partial(checkpoint, run, use_reentrant=False) if self._recompute else run
-        # One gather has one gradient buffer, where each call's own would have a zero-filled one.
+        # One gather has one gradient buffer, where a gather for each call would have a zero-filled one each.
         tokens = [call.grid.tokens for call in self._calls]
         inputs = hidden.index_select(1, torch.cat(tokens)).split(list(map(len, tokens)), 1)
-        results: list[Any] = []
-        for call, own in zip(self._calls, inputs, strict=True):
-            results.append(repeatable(own, call, {} if call.follows is None else results[call.follows][1]))
-        return torch.cat([output for output, _ in results], 1).index_select(1, self._source)
+
+        outputs: list[Tensor] = []
+        final_states: list[MixerStates] = []
+        for call, call_input in zip(self._calls, inputs, strict=True):
+            initial_states: MixerStates = {}
+            if call.parent is not None:
+                initial_states = final_states[call.parent]
+            arguments = (mixer, forward, call, call_input, initial_states)
+            if self._recompute:
+                output, states = checkpoint(_run_call, *arguments, use_reentrant=False)
+            else:
+                output, states = _run_call(*arguments)
+            outputs.append(output)
+            final_states.append(states)
+        return torch.cat(outputs, 1).index_select(1, self._output_rows)
+
+
+def _run_call(
+    mixer: nn.Module, forward: Callable[..., Tensor], call: _MixerCall, hidden: Tensor, initial_states: MixerStates
+) -> tuple[Tensor, MixerStates]:
+    """Return the output for a call's distinct tokens, [1, distinct, hidden], and a trunk's final states."""
+    grid = call.grid
+    path_count = len(grid.cells)
+    state_cache = None
+    if call.is_trunk or call.parent is not None:
+        state_cache = StateCache(initial_states, path_count)
+
+    with ExitStack() as hooks:
+        if path_count > 1:  # a single path repeats no token
+            for hook in fold_tokenwise_layers(mixer, lambda: grid):
+                hooks.enter_context(hook)
+        output = grid.fold(forward(grid.spread(hidden), state_cache))
+
+    if state_cache is not None and call.is_trunk:
+        return output, state_cache.final_states
+    return output, {}
+
+
+@dataclass
+class _Trunk:
+    """Tokens that several paths share, and what follows them. The root has no tokens."""
+
+    tokens: Indices
+    children: list["_Trunk"] = field(default_factory=list)
+    tails: list[Indices] = field(default_factory=list)  # the rest of each path that is on no further trunk
+
+
+def _attach_paths(trunk: _Trunk, paths: list[Indices], min_tokens_saved: float, shared: int = 0) -> None:
+    """Add the paths that follow `trunk` to it, as tails or under further trunks. Their first `shared` tokens agree.
+
+    A further trunk costs a call, so it is made only where it saves at least `min_tokens_saved` tokens.
+    """
+    by_next_token = defaultdict(list)
+    for path in paths:
+        by_next_token[int(path[shared])].append(path)
+
+    for group in by_next_token.values():
+        common = min(common_prefix(group[0], path) for path in group)
+        trunk_length = min(common, min(map(len, group)) - MIN_CALL_LENGTH)
+        tokens_saved = trunk_length * (len(group) - 1)
+        if trunk_length >= MIN_CALL_LENGTH and tokens_saved >= min_tokens_saved:
+            child = _Trunk(group[0][:trunk_length])
+            _attach_paths(child, [path[trunk_length:] for path in group], min_tokens_saved, common - trunk_length)
+            trunk.children.append(child)
+        elif len(group) > 1:  # some of them may share a longer stretch
+            _attach_paths(trunk, group, min_tokens_saved, common)
+        else:
+            trunk.tails += group
+
+
+class StateCache:
+    """Stands in for transformers' cache in one call of one mixer. It writes nothing in place, so gradients pass."""
+
+    def __init__(self, initial_states: MixerStates, sequences: int) -> None:
+        self._initial = {key: state.expand(sequences, *state.shape[1:]) for key, state in initial_states.items()}
+        self.final_states: MixerStates = {}
+
+    def get_conv_state(self, layer_idx: int, state_idx: int = 0) -> Tensor | None:
+        """Return the convolution's last inputs before this call, [sequences, channels, at most the kernel size]."""
+        return self._initial.get(("conv", state_idx))
+
+    def update_conv_state(self, inputs: Tensor, layer_idx: int, state_idx: int = 0, *, conv_kernel_size: int) -> Tensor:
+        """Return the convolution's inputs, preceded by the earlier ones that it still reaches, and keep the last."""
+        earlier = self.get_conv_state(layer_idx, state_idx)
+        if earlier is not None:
+            inputs = torch.cat([earlier, inputs], -1)
+        self.final_states["conv", state_idx] = inputs[..., -conv_kernel_size:]
+        return inputs
+
+    def get_recurrent_state(self, layer_idx: int, state_idx: int = 0) -> Tensor | None:
+        """Return the state that the call starts from, with a copy for each sequence."""
+        state = self._initial.get(("recurrent", state_idx))
+        if state is None:
+            return None
+        return state.contiguous()
+
+    def update_recurrent_state(self, state: Tensor, layer_idx: int, state_idx: int = 0) -> Tensor:
+        """Keep the state at the call's end, and return it."""
+        self.final_states["recurrent", state_idx] = state
+        return state
+
+    def get_recurrent_states_to_keep(self, layer_idx: int) -> int:
+        """Return 0, because no state but the final one is needed."""
+        return 0

@@ -1,4 +1,4 @@
-"""Reference log-probs on disk, shared by the jobs of a sweep.
+"""Keeps the reference's log-probs on disk, where the jobs of a sweep share them.
 
 Each process appends fixed-size, checksummed records to a file of its own and reads everyone's. That needs no lock,
 which a network filesystem could not be trusted with, and a torn or damaged record is simply a miss.
@@ -29,10 +29,12 @@ from runner.specs.training import HardwareSpec
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-ENTRY = struct.Struct("<16sf")
+ENTRY = struct.Struct("<16sf")  # a sequence's key and its log-prob
 CHECKSUM = struct.Struct("<I")
 RECORD_SIZE = ENTRY.size + CHECKSUM.size
-FEWEST_TO_INDEX, RECORDS_PER_READ, LOW_BITS = 4096, 65536, 2**32 - 1
+MIN_RECORDS_TO_INDEX = 4096  # fewer new records than this are simply read into memory
+RECORDS_PER_READ = 65536
+LOW_BITS = 2**32 - 1
 
 
 def reference_identity(start: BaseModelSpec, adapter: AdapterSpec, hardware: HardwareSpec) -> str:
@@ -49,6 +51,7 @@ def reference_identity(start: BaseModelSpec, adapter: AdapterSpec, hardware: Har
 
 
 def sequence_key(row: Row, branch: Branch, rope_regime: tuple[int, ...]) -> bytes:
+    """Return the 16-byte key of a branch's log-prob: a hash of its tokens, its targets and its RoPE regime."""
     key = row.prompt.followed_by(branch.ids).key
     return xxhash.xxh3_128_digest(np.array([*rope_regime, len(key), *key, *row.targets(branch)], "<i8").tobytes())
 
@@ -62,7 +65,7 @@ class _Span:
     count: int
 
     def read(self, start: int, count: int) -> bytes:
-        """Whole records only, and none of a file that was pruned meanwhile."""
+        """Return up to `count` whole records from the span's `start`, or none if the file was pruned meanwhile."""
         try:
             with self.path.open("rb") as file:
                 file.seek((self.first + start) * RECORD_SIZE)
@@ -76,28 +79,35 @@ class _Index:
     """Finds records on disk, for 8 bytes of memory each: a key's first 32 bits above its record's number, sorted."""
 
     def __init__(self, spans: list[_Span]) -> None:
-        self._spans, self._starts = spans, [0, *accumulate(span.count for span in spans)]
+        self._spans = spans
+        # Records are numbered through all spans. These are the numbers of each span's first, and then the total.
+        self._starts = [0, *accumulate(span.count for span in spans)]
         self._sorted = np.arange(self._starts[-1], dtype="<u8")
-        prefixes = self._sorted.view("<u4")[1::2]
+        high_halves = self._sorted.view("<u4")[1::2]  # a view, through which the keys' prefixes are written
         for span, first in zip(spans, self._starts, strict=False):
             for start in range(0, span.count, RECORDS_PER_READ):
-                read = np.frombuffer(span.read(start, RECORDS_PER_READ), "<u4")[:: RECORD_SIZE // 4]
-                prefixes[first + start : first + start + len(read)] = read
+                words = np.frombuffer(span.read(start, RECORDS_PER_READ), "<u4")
+                prefixes = words[:: RECORD_SIZE // 4]
+                high_halves[first + start : first + start + len(prefixes)] = prefixes
         self._sorted.sort()
 
     def candidates(self, key: bytes) -> Iterator[bytes]:
+        """Yield the records whose key has the same first 32 bits as `key`."""
         lowest = int.from_bytes(key[:4], "little") << 32
-        bounds = np.array([lowest, lowest | LOW_BITS], "<u8")
-        for found in self._sorted[slice(*self._sorted.searchsorted(bounds))].tolist():
-            span = bisect_right(self._starts, found & LOW_BITS) - 1
-            yield self._spans[span].read((found & LOW_BITS) - self._starts[span], 1)
+        begin, end = self._sorted.searchsorted(np.array([lowest, lowest | LOW_BITS], "<u8"))
+        for entry in self._sorted[begin:end].tolist():
+            number = entry & LOW_BITS
+            span_index = bisect_right(self._starts, number) - 1
+            yield self._spans[span_index].read(number - self._starts[span_index], 1)
 
 
 class ReferenceCache:
+    """The log-probs of one reference model by `sequence_key`. `values` holds those that are in memory."""
+
     def __init__(self, cache_dir: Path, identity: str) -> None:
         self.folder = cache_dir / f"reference-v{FORMAT_VERSION}" / identity
         self.values: dict[bytes, float] = {}
-        self._own: Path | None = self.folder / f"{uuid.uuid4().hex}.logps"
+        self._output_file: Path | None = self.folder / f"{uuid.uuid4().hex}.logps"
         self._records_seen: dict[Path, int] = {}
         self._indexes: list[_Index] = []
         # Seeding the checksum makes a file copied in from another model's folder all misses.
@@ -105,44 +115,58 @@ class ReferenceCache:
         note_use(self.folder)
 
     def fetch(self, keys: Iterable[bytes]) -> None:
-        """Puts into `values` each of these that any process has stored."""
-        if wanted := [key for key in keys if key not in self.values]:
+        """Load into `values` each of these keys that any process has stored."""
+        missing = [key for key in keys if key not in self.values]
+        if missing:
             self.refresh()
-        for key in wanted:
-            records = (record for index in self._indexes for record in index.candidates(key))
-            while key not in self.values and (record := next(records, None)) is not None:
-                self._take(record)
+        for key in missing:
+            self._load_from_indexes(key)
+
+    def _load_from_indexes(self, key: bytes) -> None:
+        """Read the indexed records that may have this key, until one has."""
+        if key in self.values:
+            return
+        for index in self._indexes:
+            for record in index.candidates(key):
+                self._load_records(record)
+                if key in self.values:
+                    return
 
     def refresh(self) -> None:
-        """Notes what other processes have added since the last call. A little is read, and much is only indexed."""
+        """Take in what other processes have added since the last call. A few records are read, and many indexed."""
         spans = []
-        for path in sorted(path for path in self.folder.glob("*.logps") if path != self._own):
+        for path in sorted(path for path in self.folder.glob("*.logps") if path != self._output_file):
             with suppress(OSError):
-                seen, count = self._records_seen.get(path, 0), path.stat().st_size // RECORD_SIZE
+                seen = self._records_seen.get(path, 0)
+                count = path.stat().st_size // RECORD_SIZE
                 if count > seen:
                     spans.append(_Span(path, seen, count - seen))
                     self._records_seen[path] = count
-        if sum(span.count for span in spans) >= FEWEST_TO_INDEX:
+        if sum(span.count for span in spans) >= MIN_RECORDS_TO_INDEX:
             self._indexes.append(_Index(spans))
         else:
             for span in spans:
-                self._take(span.read(0, span.count))
+                self._load_records(span.read(0, span.count))
 
-    def _take(self, records: bytes) -> None:
-        for at in range(0, len(records), RECORD_SIZE):
-            entry = records[at : at + ENTRY.size]
-            if CHECKSUM.unpack_from(records, at + ENTRY.size)[0] == zlib.crc32(entry, self._seed):
-                self.values.setdefault(*ENTRY.unpack(entry))
+    def _load_records(self, records: bytes) -> None:
+        """Put the records whose checksum is right into `values`."""
+        for offset in range(0, len(records), RECORD_SIZE):
+            entry = records[offset : offset + ENTRY.size]
+            (checksum,) = CHECKSUM.unpack_from(records, offset + ENTRY.size)
+            if checksum == zlib.crc32(entry, self._seed):
+                key, value = ENTRY.unpack(entry)
+                self.values.setdefault(key, value)
 
     def add(self, values: Mapping[bytes, float]) -> None:
+        """Add log-probs to `values`, and append the finite ones to this process's file while it can be written."""
         self.values.update(values)
-        if self._own is None or not values:
+        if self._output_file is None or not values:
             return
         entries = [ENTRY.pack(key, value) for key, value in values.items() if np.isfinite(value)]
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
-            with self._own.open("ab") as file:
+            with self._output_file.open("ab") as file:
                 file.write(b"".join(entry + CHECKSUM.pack(zlib.crc32(entry, self._seed)) for entry in entries))
         except OSError as error:
-            self._own = None
+            self._output_file = None
             log.warning("Reference log-probs are no longer saved for later runs: %s", error)

@@ -1,4 +1,7 @@
-"""Dynamic and long RoPE choose their frequencies from the largest position in the pack."""
+"""Handles dynamic and long RoPE, which choose their frequencies from the largest position in their input.
+
+In a pack that is the longest sequence's, so only sequences that get the same frequencies may share a pack.
+"""
 
 from typing import Any
 
@@ -7,26 +10,35 @@ from torch import nn
 
 
 class RopeRegimes:
+    """Tells which sequence lengths get the same rotary frequencies in a model."""
+
     def __init__(self, model: Any) -> None:
         config = model.config.get_text_config()
-        parameters = getattr(config, "rope_parameters", None) or {}
-        per_layer_type = {None: parameters} if "rope_type" in parameters else parameters
-        self._long: list[int] = []
-        self._dynamic: dict[str | None, int] = {}
-        for layer_type, rope in per_layer_type.items():
+        by_layer_type: dict[Any, Any] = getattr(config, "rope_parameters", None) or {}
+        if "rope_type" in by_layer_type:  # one setting for all layers
+            by_layer_type = {None: by_layer_type}
+
+        self._long_limits: list[int] = []  # beyond each, long RoPE switches to its second set of frequencies
+        self._dynamic_limits: dict[str | None, int] = {}  # beyond each, every length has other frequencies
+        for layer_type, rope in by_layer_type.items():
             if rope and rope["rope_type"] == "longrope":
-                self._long.append(rope["original_max_position_embeddings"])
+                self._long_limits.append(rope["original_max_position_embeddings"])
             elif rope and "dynamic" in rope["rope_type"]:
-                self._dynamic[layer_type] = config.max_position_embeddings
-        self._rotary: list[nn.Module] = [module for module in model.modules() if hasattr(module, "rope_type")]
+                self._dynamic_limits[layer_type] = config.max_position_embeddings
+        self._rotary_modules: list[nn.Module] = [module for module in model.modules() if hasattr(module, "rope_type")]
 
     def __call__(self, length: int) -> tuple[int, ...]:
-        """Equal for two sequence lengths exactly when they get the same frequencies."""
-        return (*(length > limit for limit in self._long), *(max(length, limit) for limit in self._dynamic.values()))
+        """Return a key that is equal for two sequence lengths exactly when they get the same frequencies."""
+        is_long = [length > limit for limit in self._long_limits]
+        scaled_to = [max(length, limit) for limit in self._dynamic_limits.values()]
+        return (*is_long, *scaled_to)
 
-    def forget(self, device: torch.device) -> None:
-        """Dynamic RoPE keeps the frequencies of the longest input so far, until it sees a short one."""
-        for layer_type in self._dynamic:
-            first = torch.zeros(1, 1, dtype=torch.long, device=device)
-            for module in self._rotary:
-                module(first.float(), first, *([layer_type] if layer_type else []))
+    def reset(self, device: torch.device) -> None:
+        """Restore dynamic RoPE's frequencies. It keeps those of the longest input so far, until it sees a short one."""
+        for layer_type in self._dynamic_limits:
+            position = torch.zeros(1, 1, dtype=torch.long, device=device)
+            for module in self._rotary_modules:
+                if layer_type:
+                    module(position.float(), position, layer_type)
+                else:
+                    module(position.float(), position)

@@ -1,4 +1,14 @@
-"""Pack in, log-probs out."""
+"""The `Scorer` runs a model on a pack, and returns the log-prob of each of the pack's targets.
+
+A pack is a forest of tokens in one row (see `Pack`). The scorer's `Layout` says how it reaches the model:
+
+- Shared layout: the whole model runs once on [1, tokens]. Our attention (attention.py) and our wrapper of recurrent
+  layers (mixers.py) let a token see only its ancestors.
+- Otherwise the model runs, with its own attention, on the forest's paths from root to leaf (paths.py).
+
+Either way the head runs only on the `sources`, the tokens that predict a target, so that no tensor of
+[tokens, vocabulary] is ever made.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -22,58 +32,52 @@ from runner.scoring.attention import (
     set_attention,
     with_temperature_by_position,
 )
-from runner.scoring.context_parallel import ContextParallel, Slice
+from runner.scoring.context_parallel import ContextParallel, PackShard
 from runner.scoring.flex_check import FlexCheck
 from runner.scoring.head import LanguageHead
+from runner.scoring.last_layer import LastLayerSkipper
 from runner.scoring.layout import Layout
-from runner.scoring.mixers import LEAST_SAVED, Mix, TreeMixing, find_mixers, take_over
-from runner.scoring.paths import SequenceGrid
+from runner.scoring.mixers import MIN_TOKENS_SAVED, Mix, TreeMixing, find_mixers, wrap_mixer
+from runner.scoring.paths import SequenceBatch, SequenceGrid, SharedLinears, split_into_sequences
 from runner.scoring.rope import RopeRegimes
-from runner.scoring.sequences import Sequences, SharedLinears, sequences_of
-from runner.scoring.unread import UnreadSkipper
 from runner_kernels.attention.tree import Tree
 from runner_kernels.tolerance import Quantity, rounding_tolerance
 
 
 @dataclass(frozen=True)
 class NextTokens:
-    """Asks for whole distributions instead of log-probs, to sample from. The layout must be the shared one."""
+    """A request for the next token's logits, [sequences, vocabulary], to sample from. It needs the shared layout."""
 
     ids: Tensor  # [batch, tokens]
-    positions: Tensor
+    positions: Tensor  # [batch, tokens]
     attend: Attend
     read: Tensor | None = None  # the indices to return from a batch of one; None: each sequence's last
     mix: Mix | None = None
 
 
 @dataclass(frozen=True)
-class OwnForward:
-    """Asks for `call(**inputs)`, by default the model's, with the model's own attention."""
+class ModelCall:
+    """A request for `call(**inputs)`, by default the model's forward pass, with transformers' attention."""
 
     inputs: dict[str, Any]
     call: Callable[..., Any] | None = None
-    attention: str | None = None  # None: the fastest that is right
+    attention: str | None = None  # the implementation's name; None: the fastest that is right
 
 
 @dataclass(frozen=True)
 class Distributions:
-    """Asks for what `read` makes of the log-probs of the whole vocabulary, at each target of a pack.
+    """A request for a function of the whole distribution at each target of a pack.
 
-    `read` is given a few targets at a time, with their place among the pack's, and returns a value or a row for each.
+    `read` is given the log-probs of a few targets, [chunk, vocabulary], and their slice of the pack's targets. It
+    returns a value or a row for each.
     """
 
     pack: Pack
     read: Callable[[Tensor, slice], Tensor]
 
 
-def to_device(values: Any, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
-    tensor = torch.as_tensor(values, dtype=dtype)
-    # A copy from pageable memory would wait for the kernels already queued.
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
-
-
 class Scorer(nn.Module):
-    """Wraps a transformers or PEFT model, and is itself what DDP and FSDP wrap."""
+    """Runs a transformers or PEFT model on packs. It is the module that DDP and FSDP wrap."""
 
     def __init__(
         self,
@@ -88,41 +92,70 @@ class Scorer(nn.Module):
         per_module_weights: bool = False,
         all_reduce_max: Callable[[int], int] = int,
     ) -> None:
-        """Where passes are collective, `all_reduce_max` gives the largest of the processes' numbers."""
+        """Wrap `model`, in the shared layout until `probe` chooses another.
+
+        `per_module_weights` says that each call of a module gathers its weights from all processes, as under ZeRO-3.
+        Where passes are collective, `all_reduce_max` returns the largest of the processes' numbers.
+        """
         super().__init__()
         self.model = model
-        self.device, self.dtype = device, dtype
-        self.backend, self.flex = backend, FlexCheck()
-        self.has_attended = False  # whether the model's attention has ever come to us
+        self.device = device
+        self.dtype = dtype
         self.temperature = temperature
         self.balances_experts = balances_experts
-        self.per_module_weights, self.all_reduce_max = per_module_weights, all_reduce_max
-        is_classifier = self.plain_model.get_output_embeddings() is None
-        self.head = None if is_classifier else LanguageHead(self.plain_model, fused=fused_head)
-        self.pool_before = self.plain_model.config.get_text_config().pad_token_id if is_classifier else None
+        self.per_module_weights = per_module_weights
+        self.all_reduce_max = all_reduce_max
+
+        self.backend = backend
+        self.flex = FlexCheck()
+        self.has_attended = False  # whether the model has ever called our attention
         self.context_parallel: ContextParallel | None = None
-        # In place of log-probs: from a pack and the head's inputs at its sources, one value or row for each target.
+
+        # A classifier has no language head. It gives one score for a sequence, at the last token before any padding.
+        self.head: LanguageHead | None = None
+        self.pool_before: int | None = None
+        if self.plain_model.get_output_embeddings() is None:
+            self.pool_before = self.plain_model.config.get_text_config().pad_token_id
+        else:
+            self.head = LanguageHead(self.plain_model, fused=fused_head)
+        # If set, it is called in place of the head with the pack and the hidden states at its sources, [targets,
+        # hidden], and returns a value or a row for each target.
         self.read_out: Callable[[Any, Tensor], Tensor] | None = None
         self._reads_logits = False  # whether `read_out` wants the logits of a model that has to compute them itself
+
         self.rope = RopeRegimes(self.plain_model)
         self.mixers = find_mixers(self.backbone)
-        self.skipper = UnreadSkipper(self.backbone, self.mixers)
-        self.least_saved = LEAST_SAVED[device.type]
+        self.skipper = LastLayerSkipper(self.backbone, self.mixers)
+        self.min_tokens_saved = MIN_TOKENS_SAVED[device.type]
         for mixer in self.mixers:
-            take_over(mixer)
-        self._linears: SharedLinears | None = None
-        self.use(Layout())
+            wrap_mixer(mixer)
+        self._shared_linears: SharedLinears | None = None
+        self.set_layout(Layout())
 
     @property
     def plain_model(self) -> Any:
+        """The transformers model, without PEFT's wrapper."""
         return plain_model(self.model)
 
     @property
     def backbone(self) -> Any:
         """The layers that turn text into hidden states."""
         inner = self.plain_model.base_model
-        inner = inner.get_decoder() if hasattr(inner, "get_decoder") else inner
+        if hasattr(inner, "get_decoder"):
+            inner = inner.get_decoder()
         return getattr(inner, "model", inner)  # Llama 4's classes name no base model, and lead to the one with the head
+
+    def set_layout(self, layout: Layout) -> None:
+        """Switch the model's attention and hooks to those that `layout` needs."""
+        self.layout = layout
+        set_attention(self.plain_model, self._attention_implementation())
+        if self._shared_linears:
+            self._shared_linears.remove()
+        self._shared_linears = None
+        if layout.shared_linears:
+            self._shared_linears = SharedLinears(self.backbone)
+        if not layout.shared and self.device.type == "cuda":
+            torch.backends.cuda.enable_cudnn_sdp(False)  # it would plan anew for each sequence's length
 
     def rounding_tolerance(self, quantity: Quantity) -> float:
         """Return the largest relative error in `quantity` that rounding explains for this model."""
@@ -130,181 +163,236 @@ class Scorer(nn.Module):
         # The GPU kernels of mixers use TF32 unasked.
         return rounding_tolerance(quantity, self.device, self.dtype, always_tf32=bool(self.mixers), int8=is_int8)
 
-    def use(self, layout: Layout) -> None:
-        self.layout = layout
-        set_attention(self.plain_model, IMPLEMENTATION if layout.shared else None)
-        if self._linears:
-            self._linears.remove()
-        self._linears = SharedLinears(self.backbone) if layout.shared_linears else None
-        if not layout.shared and self.device.type == "cuda":
-            torch.backends.cuda.enable_cudnn_sdp(False)  # it would plan anew for each sequence's length
-
     def autocast(self) -> AbstractContextManager[Any]:
+        """Return the context in which the model computes in the scorer's dtype."""
         return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32)
 
-    def forward(self, request: Pack | Distributions | NextTokens | OwnForward) -> tuple[Any, Tensor | None]:
-        """For a pack: one value for each target, and the experts' balancing loss where it is asked for.
+    def forward(self, request: Pack | Distributions | NextTokens | ModelCall) -> tuple[Any, Tensor | None]:
+        """Return the request's result, and the experts' balancing loss or None.
 
-        The other requests come through here too, because a sharded model gathers its weights around this call.
+        The result for a pack is [targets]: log-probs, or a classifier's scores. The other requests come through here
+        too, because a sharded model gathers its weights around this call.
         """
-        self.skipper.forget()
+        self.skipper.reset()
         with self.autocast():
             if isinstance(request, Pack):
-                return self._score(request) if self.layout.shared else self._score_sequences(request)
+                return self._score_pack(request)
             if isinstance(request, Distributions):
-                return self._distributions(request), None
+                return self._read_distributions(request), None
             if isinstance(request, NextTokens):
                 return self._next_logits(request), None
-            return self._own_forward(request), None
+            return self._call_model(request), None
 
     def tree_attention(self, end: Indices, positions: Indices, sources: Indices | None = None) -> Attend:
-        """With `sources`, the model's output is right at those tokens only."""
+        """Return the attention over a forest. With `sources`, the model's output is right at those tokens only."""
         tree = Tree(torch.from_numpy(end), torch.from_numpy(positions))
         if sources is None or self.layout.loops:
             return PackAttention(tree, self._choose_backend)
-        last = Tree(tree.end, tree.positions, torch.from_numpy(np.unique(sources)))
-        return PackAttention(tree, self._choose_backend, {self.skipper.attention: last})
+        last_layer_tree = Tree(tree.end, tree.positions, torch.from_numpy(np.unique(sources)))
+        return PackAttention(tree, self._choose_backend, {self.skipper.attention: last_layer_tree})
 
     def tree_mixing(self, end: Indices) -> Mix | None:
-        least_saved = self.least_saved if self.layout.trunks else np.inf
-        return TreeMixing(end, self._upload, least_saved, one_call=self.per_module_weights) if self.mixers else None
+        """Return what runs the model's recurrent layers over a forest, or None if it has none."""
+        if not self.mixers:
+            return None
+        min_tokens_saved = self.min_tokens_saved if self.layout.trunks else np.inf
+        return TreeMixing(end, self._upload, min_tokens_saved, one_call=self.per_module_weights)
 
-    def _choose_backend(self, query: Tensor, key: Tensor, value: Tensor, layer: AttentionLayer) -> str:
-        self.has_attended = True
-        return self.flex(query, key, value, layer) if self.backend == "flex" else self.backend
+    def _score_pack(self, pack: Pack) -> tuple[Tensor, Tensor | None]:
+        """Return a value for each target and the balancing loss, in the current layout."""
+        if self.layout.shared:
+            return self._score_forest(pack)
+        return self._score_sequences(pack)
 
-    def _own_forward(self, request: OwnForward) -> Any:
-        with ExitStack() as stack:
-            if self.layout.shared or request.attention:
-                stack.callback(set_attention, self.plain_model, IMPLEMENTATION if self.layout.shared else None)
-                set_attention(self.plain_model, request.attention)
-            self.rope.forget(self.device)
-            return (request.call or self.model)(**request.inputs)
+    # The shared layout: one pass over the whole forest.
 
-    def _inputs(self, request: NextTokens, read: Tensor | None) -> dict[str, Any]:
-        self.rope.forget(self.device)
-        read = None if self.layout.loops else read
-        return {
+    def _score_forest(self, pack: Pack) -> tuple[Tensor, Tensor | None]:
+        """Score the pack in one pass, which context parallelism splits over processes."""
+        if self._router_options():  # the balancing loss reads the last layer at every token
+            attend = self.tree_attention(pack.end, pack.positions)
+        else:
+            attend = self.tree_attention(pack.end, pack.positions, pack.sources)
+        if self.context_parallel is None:
+            return self._score_tokens(pack, attend, self.tree_mixing(pack.end))
+
+        shard = self.context_parallel.shard(pack)
+        values, _ = self._score_tokens(shard, self.context_parallel.wrap_attention(attend, len(pack)), None)
+        return self.context_parallel.gather(values, self._upload(shard.target_indices), len(pack.targets)), None
+
+    def _score_tokens(self, tokens: Pack | PackShard, attend: Attend, mix: Mix | None) -> tuple[Tensor, Tensor | None]:
+        """Run the model on this process's tokens. Return a value for each of their targets, and the balancing loss."""
+        ids = self._upload(tokens.ids)[None]  # [1, tokens]
+        positions = self._upload(tokens.positions)[None]  # [1, tokens]
+        sources = self._upload(tokens.sources)  # [targets]
+        targets = self._upload(tokens.targets)  # [targets]
+        router_options = self._router_options()
+        read = None
+        if not router_options:
+            read = self._upload(np.unique(tokens.sources))
+        inputs = self._packed_inputs(NextTokens(ids, positions, attend, read, mix)) | router_options
+
+        if self.layout.plain_head:
+            output = self.backbone(**inputs)
+            rows = output.last_hidden_state[0].index_select(0, sources)  # [targets, hidden]
+            if rows.shape[1] != getattr(self.plain_model.get_output_embeddings(), "in_features", rows.shape[1]):
+                raise CannotPack("it has further layers before its head")
+        else:
+            output, rows = self._run_with_model_head(self.plain_model, inputs, (0, sources))
+
+        if self.read_out:
+            values = self.read_out(tokens, rows)
+        elif self.layout.plain_head:
+            values = self._apply_head(rows, targets, tokens.live)
+        else:
+            values = self._logps_from_logits(rows, targets)
+
+        if not router_options:
+            return values, None
+        return values, self._balancing_loss(output.router_logits)
+
+    def _packed_inputs(self, request: NextTokens) -> dict[str, Any]:
+        """Return the model's arguments for a pass through our attention, and reset dynamic RoPE for that pass.
+
+        transformers hands the arguments that it does not know, `attend` and `mix`, on to every layer.
+        """
+        self.rope.reset(self.device)
+        read = request.read
+        if self.layout.loops:
+            read = None
+        inputs: dict[str, Any] = {
             "input_ids": request.ids,
             "position_ids": request.positions,
             # Given a mask, transformers does not look for packed sequences itself, which would wait for the device.
             "attention_mask": torch.ones_like(request.ids, dtype=torch.bool),
             "use_cache": False,
-            "attend": self.skipper.around(with_temperature_by_position(request.attend, request.positions), read),
-        } | ({"mix": request.mix} if request.mix else {})
+            "attend": self.skipper.wrap(with_temperature_by_position(request.attend, request.positions), read),
+        }
+        if request.mix:
+            inputs["mix"] = request.mix
+        return inputs
 
-    def _score(self, pack: Pack) -> tuple[Tensor, Tensor | None]:
-        attend = self.tree_attention(pack.end, pack.positions, None if self._router_options() else pack.sources)
-        if self.context_parallel is None:
-            return self._score_tokens(pack, attend, self.tree_mixing(pack.end))
-        own = self.context_parallel.slice(pack)
-        values, _ = self._score_tokens(own, self.context_parallel.around(attend, len(pack)), None)
-        return self.context_parallel.join(values, to_device(own.places, self.device), len(pack.targets)), None
+    def _choose_backend(self, query: Tensor, key: Tensor, value: Tensor, layer: AttentionLayer) -> str:
+        """Return the name of the attention kernel for one layer's call."""
+        self.has_attended = True
+        if self.backend == "flex":
+            return self.flex.choose_backend(query, key, value, layer)
+        return self.backend
 
-    def _distributions(self, request: Distributions) -> Tensor:
+    def _attention_implementation(self) -> str | None:
+        """Return the name of the attention that the layout needs, or None for the model's default."""
+        if self.layout.shared:
+            return IMPLEMENTATION
+        return None
+
+    # The other layouts: a pass for each path, or for each batch of paths.
+
+    def _score_sequences(self, pack: Pack) -> tuple[Tensor, Tensor | None]:
+        """Score the pack's paths as plain sequences, and return their values in the order of the pack's targets."""
+        batches = split_into_sequences(pack, self.all_reduce_max, batched=self.layout.shared_linears)
+        parts: list[Tensor] = []
+        router_logits: list[Tensor] = []
+        for batch in batches:
+            with torch.set_grad_enabled(torch.is_grad_enabled() and batch.needs_gradient):
+                router_options = {}
+                if len(batch.target_indices):
+                    router_options = self._router_options()
+                output, part = self._score_batch(pack, batch, router_options)
+            parts.append(part)  # a filler's is empty, and still leads the backward pass through the model
+            if router_options:
+                router_logits += output.router_logits
+
+        order = np.argsort(np.concatenate([batch.target_indices for batch in batches]))
+        values = torch.cat(parts).index_select(0, self._upload(order))
+        balancing_loss = None
+        if router_logits:
+            balancing_loss = self._balancing_loss(tuple(router_logits))
+        if self.read_out:
+            values = self.read_out(pack, values)
+        return values, balancing_loss
+
+    def _score_batch(self, pack: Pack, batch: SequenceBatch, router_options: dict[str, bool]) -> tuple[Any, Tensor]:
+        """Return the model's output on one batch, and for each of its targets a value or the row for `read_out`."""
+        self.rope.reset(self.device)
+        count = len(batch.target_indices)
+        ids = self._upload(pack.ids[batch.paths])  # [sequences, length]
+        inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "use_cache": False} | router_options
+        if self.head is None:
+            output = self.model(**inputs)
+            return output, output.logits[:, 0].float().expand(count)
+
+        where = (self._upload(batch.rows), self._upload(batch.columns))
+        if self._shared_linears is None:
+            output, rows = self._run_with_model_head(self.model, inputs, where)
+        else:
+            grid = SequenceGrid.from_paths(batch.paths, self._upload)
+            with self._shared_linears.folding(grid):
+                output, rows = self._run_with_model_head(self.model, inputs, where)
+            self._shared_linears.fold_in_backward(rows, grid)
+
+        if self.read_out:
+            return output, rows[:count]
+        return output, self._logps_from_logits(rows[:count], self._upload(pack.targets[batch.target_indices]))
+
+    # The requests other than a pack.
+
+    def _read_distributions(self, request: Distributions) -> Tensor:
         """Score the pack whole on this process, with the logits of one chunk of targets in memory at a time."""
-        head, is_given_hidden = self.head, self.layout.shared and self.layout.plain_head
+        head = self.head
         assert head is not None
+        rows_are_hidden_states = self.layout.shared and self.layout.plain_head
 
         def read_chunk(rows: Tensor, part: slice) -> Tensor:
-            logits = head.logits(rows) if is_given_hidden else rows.float()
+            """Return the request's values for one chunk of hidden states or logits."""
+            logits = head.logits(rows) if rows_are_hidden_states else rows.float()
             return request.read(logits.log_softmax(-1), part)
 
         def read_out(_: Pack, rows: Tensor) -> Tensor:
+            """Return the request's values for all targets."""
             size = max(head.chunk // 4, 1)  # `read` holds several copies of the logits, where the head holds one
             parts = [slice(start, start + size) for start in range(0, len(rows), size)]
             return torch.cat([checkpoint(read_chunk, rows[part], part, use_reentrant=False) for part in parts])
 
-        before = self.read_out, self.context_parallel
-        self.read_out, self.context_parallel, self._reads_logits = read_out, None, True
+        previous_read_out = self.read_out
+        previous_context_parallel = self.context_parallel
+        self.read_out = read_out
+        self.context_parallel = None
+        self._reads_logits = True
         try:
-            return (self._score if self.layout.shared else self._score_sequences)(request.pack)[0]
+            values, _ = self._score_pack(request.pack)
         finally:
-            (self.read_out, self.context_parallel), self._reads_logits = before, False
+            self.read_out = previous_read_out
+            self.context_parallel = previous_context_parallel
+            self._reads_logits = False
+        return values
 
-    def _score_tokens(self, tokens: Pack | Slice, attend: Attend, mix: Mix | None) -> tuple[Tensor, Tensor | None]:
-        ids, positions, sources, targets, read = (
-            to_device(array, self.device)
-            for array in (tokens.ids, tokens.positions, tokens.sources, tokens.targets, np.unique(tokens.sources))
-        )
-        options = self._router_options()
-        inputs = self._inputs(NextTokens(ids[None], positions[None], attend, mix=mix), None if options else read)
-        if not self.layout.plain_head:
-            output, rows = self._through_own_head(self.plain_model, inputs | options, (0, sources))
-            values = self.read_out(tokens, rows) if self.read_out else self._logps(rows, targets)
-        else:
-            output = self.backbone(**inputs, **options)
-            rows = output.last_hidden_state[0].index_select(0, sources)
-            if rows.shape[1] != getattr(self.plain_model.get_output_embeddings(), "in_features", rows.shape[1]):
-                raise CannotPack("it has further layers before its head")
-            values = self.read_out(tokens, rows) if self.read_out else self._read_out(rows, targets, tokens.live)
-        return values, self._balance(output.router_logits) if options else None
-
-    def _score_sequences(self, pack: Pack) -> tuple[Tensor, Tensor | None]:
-        calls = sequences_of(pack, self.all_reduce_max, batched=self.layout.shared_linears)
-        parts: list[Tensor] = []
-        router_logits: list[Tensor] = []
-        for call in calls:
-            with torch.set_grad_enabled(torch.is_grad_enabled() and call.is_live):
-                options = self._router_options() if len(call.places) else {}
-                output, part = self._score_call(pack, call, options)
-            parts.append(part)  # a filler's is empty, and still leads the backward pass through the model
-            router_logits += output.router_logits if options else []
-        order = np.argsort(np.concatenate([call.places for call in calls]))
-        values = torch.cat(parts).index_select(0, self._upload(order))
-        balance = self._balance(tuple(router_logits)) if router_logits else None
-        return self.read_out(pack, values) if self.read_out else values, balance
-
-    def _score_call(self, pack: Pack, call: Sequences, options: dict[str, bool]) -> tuple[Any, Tensor]:
-        self.rope.forget(self.device)
-        count, ids = len(call.places), self._upload(pack.ids[call.paths])
-        inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "use_cache": False} | options
-        if self.head is None:
-            output = self.model(**inputs)
-            return output, output.logits[:, 0].float().expand(count)
-        where = self._upload(call.rows), self._upload(call.columns)
-        if self._linears is None:
-            output, rows = self._through_own_head(self.model, inputs, where)
-        else:
-            with self._linears.on(grid := SequenceGrid.of(call.paths, self._upload)):
-                output, rows = self._through_own_head(self.model, inputs, where)
-            self._linears.again_behind(rows, grid)
-        targets = self._upload(pack.targets[call.places])
-        return output, rows[:count] if self.read_out else self._logps(rows[:count], targets)
-
-    def _upload(self, indices: Indices) -> Tensor:
-        return to_device(indices, self.device)
-
-    def _router_options(self) -> dict[str, bool]:
-        return {"output_router_logits": True} if self.balances_experts and torch.is_grad_enabled() else {}
-
-    def _through_own_head(
-        self, model: Any, inputs: dict[str, Any], where: tuple[Any, Any], *, logits: bool = False
-    ) -> tuple[Any, Tensor]:
-        """The whole model's output, and `where` its logits, or for `read_out` what its output layer was given."""
-        given: list[Tensor] = []
-
-        def select(layer: nn.Module, hidden: tuple[Tensor, ...]) -> Tensor | None:
-            if hidden[0].ndim != 3:
-                return None
-            given.append(hidden[0][where])
-            return given[0][None]
-
-        with self.plain_model.get_output_embeddings().register_forward_pre_hook(select):
-            output = model(**inputs)
-        if self.read_out and not (logits or self._reads_logits):
-            return output, given[0]
-        return output, output.logits[0] if given else output.logits[where]
-
-    def _logps(self, logits: Tensor, targets: Tensor) -> Tensor:
-        def logps(logits: Tensor, targets: Tensor) -> Tensor:
-            return (logits.float() / self.temperature).log_softmax(-1).gather(-1, targets[:, None])[:, 0]
-
+    def _next_logits(self, request: NextTokens) -> Tensor:
+        """Return the fp32 logits, [sequences, vocabulary], at the requested positions."""
         assert self.head is not None
-        chunks = zip(logits.split(self.head.chunk), targets.split(self.head.chunk), strict=True)
-        return torch.cat([checkpoint(logps, *chunk, use_reentrant=False) for chunk in chunks])
+        inputs = self._packed_inputs(request)
+        where: tuple[Any, Any] = (0, request.read)
+        if request.read is None:
+            where = (slice(None), -1)
 
-    def _read_out(self, hidden: Tensor, targets: Tensor, live: int) -> Tensor:
+        if self.layout.plain_head:
+            hidden = self.backbone(**inputs).last_hidden_state
+            return self.head.logits(hidden[where])
+        _, logits = self._run_with_model_head(self.plain_model, inputs, where, needs_logits=True)
+        return logits.float()
+
+    def _call_model(self, request: ModelCall) -> Any:
+        """Make the requested call with transformers' attention, and put the layout's back afterwards."""
+        call = request.call or self.model
+        with ExitStack() as stack:
+            if self.layout.shared or request.attention:
+                stack.callback(set_attention, self.plain_model, self._attention_implementation())
+                set_attention(self.plain_model, request.attention)
+            self.rope.reset(self.device)
+            return call(**request.inputs)
+
+    # From hidden states to values.
+
+    def _apply_head(self, hidden: Tensor, targets: Tensor, live: int) -> Tensor:
+        """Return the log-probs or scores, [targets], for `hidden`. Only the first `live` log-probs have a gradient."""
         if self.head is None:
             return self.plain_model.score(hidden)[:, 0].float()
         logps = self.head.logps(hidden[:live], targets[:live], self.temperature)
@@ -314,50 +402,100 @@ class Scorer(nn.Module):
             detached = self.head.logps(hidden[live:], targets[live:], self.temperature)
         return torch.cat([logps, detached])
 
-    def _next_logits(self, request: NextTokens) -> Tensor:
-        assert self.head is not None
-        inputs, read = self._inputs(request, request.read), request.read
-        if self.layout.plain_head:
-            hidden = self.backbone(**inputs).last_hidden_state
-            return self.head.logits(hidden[:, -1] if read is None else hidden[0, read])
-        where = (slice(None), -1) if read is None else (0, read)
-        return self._through_own_head(self.plain_model, inputs, where, logits=True)[1].float()
+    def _run_with_model_head(
+        self, model: Any, inputs: dict[str, Any], where: tuple[Any, Any], *, needs_logits: bool = False
+    ) -> tuple[Any, Tensor]:
+        """Run the whole model, with its output layer on the positions `where` of [batch, tokens] only.
 
-    def _balance(self, router_logits: tuple[Tensor, ...]) -> Tensor:
-        """The Switch Transformer's load-balancing loss over all layers, as transformers defines it."""
-        shares = torch.cat(router_logits).float().softmax(-1)
-        chosen = shares.topk(self.plain_model.config.get_text_config().num_experts_per_tok).indices
-        load = torch.zeros_like(shares).scatter(1, chosen, 1.0).mean(0)
-        return shares.shape[1] * (load * shares.mean(0)).sum()
+        Return its output and the logits there, [positions, vocabulary]. For a `read_out` that wants no logits, return
+        the output layer's inputs instead, [positions, hidden].
+        """
+        selected: list[Tensor] = []
+
+        def select_positions(layer: nn.Module, args: tuple[Tensor, ...]) -> Tensor | None:
+            """Cut the output layer's input down to [1, positions, hidden]."""
+            if args[0].ndim != 3:
+                return None
+            selected.append(args[0][where])
+            return selected[0][None]
+
+        with self.plain_model.get_output_embeddings().register_forward_pre_hook(select_positions):
+            output = model(**inputs)
+        if self.read_out and not (needs_logits or self._reads_logits):
+            return output, selected[0]
+        if selected:
+            return output, output.logits[0]
+        return output, output.logits[where]  # the hook could not select, so the model made all logits
+
+    def _logps_from_logits(self, logits: Tensor, targets: Tensor) -> Tensor:
+        """Return the targets' log-probs, with one chunk of `logits`, [targets, vocabulary], in fp32 at a time."""
+
+        def chunk_logps(logits: Tensor, targets: Tensor) -> Tensor:
+            """Return the log-probs of one chunk."""
+            return (logits.float() / self.temperature).log_softmax(-1).gather(-1, targets[:, None])[:, 0]
+
+        assert self.head is not None
+        chunks = zip(logits.split(self.head.chunk), targets.split(self.head.chunk), strict=True)
+        return torch.cat([checkpoint(chunk_logps, *chunk, use_reentrant=False) for chunk in chunks])
+
+    def _router_options(self) -> dict[str, bool]:
+        """Return the argument that asks the model for its routers' logits, if this pass balances the experts."""
+        if self.balances_experts and torch.is_grad_enabled():
+            return {"output_router_logits": True}
+        return {}
+
+    def _balancing_loss(self, router_logits: tuple[Tensor, ...]) -> Tensor:
+        """Return the Switch Transformer's load-balancing loss over all layers, as transformers defines it."""
+        probabilities = torch.cat(router_logits).float().softmax(-1)  # [layers * tokens, experts]
+        chosen = probabilities.topk(self.plain_model.config.get_text_config().num_experts_per_tok).indices
+        load = torch.zeros_like(probabilities).scatter(1, chosen, 1.0).mean(0)  # [experts], the share routed to each
+        return probabilities.shape[1] * (load * probabilities.mean(0)).sum()
+
+    def _upload(self, indices: Indices) -> Tensor:
+        """Copy indices to the scorer's device."""
+        return to_device(indices, self.device)
+
+
+def scores_by_role(pack: Pack, logps: Tensor) -> dict[str, Scores]:
+    """Split a pack's log-probs, [targets], into the `Scores` of each role, which is how a method reads them."""
+    device = logps.device
+    scores = {}
+    for name, role in pack.roles.items():
+        first = role.branches[0]
+        values = {}
+        for key in first.values:
+            if all(key in branch.values for branch in role.branches):
+                values[key] = to_device([branch.values[key] for branch in role.branches], device, torch.float32)
+        token_values = {}
+        for key in first.token_values:
+            per_token = [value for branch in role.branches for value in branch.token_values[key]]
+            token_values[key] = to_device(per_token, device, torch.float32)
+
+        scores[name] = Scores(
+            logps=logps.index_select(0, to_device(role.target, device)),
+            owner=to_device(role.owner, device),
+            tokens=to_device(role.tokens, device),
+            values=values,
+            token_values=token_values,
+        )
+    return scores
+
+
+def to_device(values: Any, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
+    """Return a list or an array as a tensor on `device`, without waiting for the GPU."""
+    tensor = torch.as_tensor(values, dtype=dtype)
+    if device.type != "cuda":
+        return tensor
+    # A copy from pageable memory would wait for the kernels already queued.
+    return tensor.pin_memory().to(device, non_blocking=True)
 
 
 @contextmanager
 def evaluating(module: nn.Module) -> Iterator[None]:
+    """Put the module in eval mode for the block, and restore its mode afterwards."""
     was_training = module.training
     module.eval()
     try:
         yield
     finally:
         module.train(was_training)
-
-
-def scores_by_role(pack: Pack, logps: Tensor) -> dict[str, Scores]:
-    """A pack's log-probs as a method reads them."""
-    device, scores = logps.device, {}
-    for name, role in pack.roles.items():
-        first = role.branches[0]
-        scores[name] = Scores(
-            logps=logps.index_select(0, to_device(role.target, device)),
-            owner=to_device(role.owner, device),
-            tokens=to_device(role.tokens, device),
-            values={
-                key: to_device([branch.values[key] for branch in role.branches], device, torch.float32)
-                for key in first.values
-                if all(key in branch.values for branch in role.branches)
-            },
-            token_values={
-                key: to_device([v for branch in role.branches for v in branch.token_values[key]], device, torch.float32)
-                for key in first.token_values
-            },
-        )
-    return scores

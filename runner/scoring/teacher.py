@@ -1,4 +1,4 @@
-"""The teacher of a distillation: opened, checked against the student, and compared with it token by token."""
+"""Opens the teacher of a distillation, checks it against the student, and compares the two token by token."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -41,25 +41,28 @@ def check_teacher(method: Distill, student: PolicySpec, tokenizer: Any, *, on_tr
     """Refuse a teacher that cannot be compared with the student, whose `tokenizer` this is. No weights are read."""
     teacher = open_teacher(method, student)
     try:
-        ours, theirs = tokenizer.get_vocab(), teacher.tokenizer.get_vocab()
+        student_vocab = tokenizer.get_vocab()
+        teacher_vocab = teacher.tokenizer.get_vocab()
     except Refusal as error:
         raise Refusal(
             f"rl_method.teacher={teacher.saved.path} is not a folder, run or hub model that can be opened here. {error}"
         ) from None
-    if differing := sorted(ours.items() ^ theirs.items()):
+    if differing := sorted(student_vocab.items() ^ teacher_vocab.items()):
         token = differing[0][0]
         raise Refusal(
-            f"The teacher's vocabulary is not the student's: the token {token!r} is {theirs.get(token, 'missing')} "
-            f"there and {ours.get(token, 'missing')} here. {SAME_VOCABULARY}"
+            f"The teacher's vocabulary is not the student's: the token {token!r} is "
+            f"{teacher_vocab.get(token, 'missing')} there and {student_vocab.get(token, 'missing')} here. "
+            f"{SAME_VOCABULARY}"
         )
     if on_trl:
         student_size = read_model_config(student.source.path, student.source.revision).get("vocab_size", 0)
         teacher_size = teacher.files().read_config().get("vocab_size", 0)
-        if teacher_size >= len(ours):  # otherwise new tokens may have yet to widen its head
+        if teacher_size >= len(student_vocab):  # otherwise new tokens may have yet to widen its head
             _check_trl_can_compare(student_size, teacher_size)
 
 
 def _check_trl_can_compare(student_size: int, teacher_size: int) -> None:
+    """Refuse a student whose head has more rows than the teacher's."""
     if student_size > teacher_size:
         raise Refusal(
             f"The student's head has {student_size} rows and the teacher's {teacher_size}, and TRL cannot leave the "
@@ -68,7 +71,7 @@ def _check_trl_can_compare(student_size: int, teacher_size: int) -> None:
 
 
 def _vocabulary_size(model: Any) -> int:
-    """Return the number of its logits, which is often padded beyond the tokenizer's tokens."""
+    """Return the number of a model's logits, which is often padded beyond the tokenizer's tokens."""
     return model.config.get_text_config().vocab_size
 
 
@@ -88,12 +91,17 @@ def fit_head_for_trl(teacher: Any, student: Any) -> None:
     size = _vocabulary_size(student)
     _check_trl_can_compare(size, _vocabulary_size(teacher))
     head = teacher.get_output_embeddings()
-    weight, bias = head.weight, getattr(head, "bias", None)
+    weight = head.weight
+    bias = getattr(head, "bias", None)
     if type(head) is not nn.Linear:
+        # The head is affine, so its outputs for zero and for the unit vectors give its bias and its matrix.
         width = weight.shape[1]
         offset = head(weight.new_zeros(1, width))
         weight = (head(torch.eye(width).to(weight)) - offset).T.contiguous()
-        bias = offset[0] if offset.any() else None
+        bias = None
+        if offset.any():
+            bias = offset[0]
+
     plain = nn.Linear(weight.shape[1], size, bias=False, device="meta")
     plain.weight = nn.Parameter(weight[:size], requires_grad=False)
     if bias is not None:
@@ -103,7 +111,7 @@ def fit_head_for_trl(teacher: Any, student: Any) -> None:
 
 
 class Teacher:
-    """Reads the student's own packs, so it too computes a shared prompt once.
+    """The frozen teacher. It reads the student's packs, so it too computes a shared prompt once.
 
     Where one head is padded further than the other, the two distributions are over the rows that both have.
     """
@@ -115,24 +123,31 @@ class Teacher:
         for name, scorer in (("student", student), ("teacher", frozen.scorer)):
             if not scorer.layout.plain_head:
                 raise Refusal(f"The {name} changes its logits after its head in an unknown way. Set engine=trl.")
-        self.scorer, self.regime = frozen.scorer, frozen.scorer.rope
+
+        self.scorer = frozen.scorer
+        self.regime = frozen.scorer.rope
         self.scorer.read_out = lambda pack, hidden: hidden
         assert student.head is not None and self.scorer.head is not None
-        self._method, self._student_head, self._head = method, student.head, self.scorer.head
+        self._method = method
+        self._student_head = student.head
+        self._teacher_head = self.scorer.head
 
     def divergence(self, pack: Pack, hidden: Tensor) -> Tensor:
-        """For each of the pack's targets, given the student's hidden states there.
+        """Return the divergence at each target, given the student's hidden states there, [targets, hidden].
 
         Logits exist for one chunk of tokens at a time, and are made again for the backward pass.
         """
         # A student may sample one of its padding rows, which stands for no text and which the teacher cannot embed.
         readable = replace(pack, ids=np.where(pack.ids < self._shared_size, pack.ids, 0))
         with torch.no_grad():
-            theirs = self.scorer(readable)[0]
-        chunks = zip(hidden.split(self._head.chunk), theirs.split(self._head.chunk), strict=True)
-        return torch.cat([checkpoint(self._of_chunk, *chunk, use_reentrant=False) for chunk in chunks])
+            teacher_hidden, _ = self.scorer(readable)
+        chunk_size = self._teacher_head.chunk
+        chunks = zip(hidden.split(chunk_size), teacher_hidden.split(chunk_size), strict=True)
+        return torch.cat([checkpoint(self._chunk_divergence, *chunk, use_reentrant=False) for chunk in chunks])
 
-    def _of_chunk(self, ours: Tensor, theirs: Tensor) -> Tensor:
+    def _chunk_divergence(self, student_hidden: Tensor, teacher_hidden: Tensor) -> Tensor:
+        """Return the divergence at each position of one chunk, given both models' hidden states there."""
         with torch.no_grad():
-            teacher = self._head.logits(theirs)[:, : self._shared_size]
-        return self._method.divergence(self._student_head.logits(ours)[:, : self._shared_size], teacher)
+            teacher_logits = self._teacher_head.logits(teacher_hidden)[:, : self._shared_size]
+        student_logits = self._student_head.logits(student_hidden)[:, : self._shared_size]
+        return self._method.divergence(student_logits, teacher_logits)

@@ -8,10 +8,10 @@ from runner.core.pack import build_pack, leaf_paths
 from runner.core.prompt import Prompt
 from runner.core.row import Branch, Row
 from runner.scoring import mixers
-from runner.scoring.paths import batch_paths, padded
+from runner.scoring.mixers import StateCache
+from runner.scoring.paths import batch_paths, pad_paths
 from runner.scoring.probe import probe
 from runner.scoring.scorer import Scorer, scores_by_role
-from runner.scoring.trunks import States
 from tests.support.families import FAMILIES, make_family
 from tests.support.harness import assert_same_gradients
 from tests.support.plain import answer_logps
@@ -36,8 +36,8 @@ def test_padding_is_bounded_however_paths_differ():
     lengths = [2000, *range(900, 0, -7)]
     batches = batch_paths([np.arange(length) for length in lengths], 6000)
     assert sorted(len(path) for batch in batches for path in batch) == sorted(lengths)
-    assert all(padded(batch).size <= 6000 for batch in batches)
-    assert sum(padded(batch).size for batch in batches) < 1.2 * sum(lengths)
+    assert all(pad_paths(batch).size <= 6000 for batch in batches)
+    assert sum(pad_paths(batch).size for batch in batches) < 1.2 * sum(lengths)
 
 
 @pytest.mark.parametrize("trunks", [False, True])
@@ -57,7 +57,7 @@ def test_many_long_and_short_paths(family, trunks):
     expected, pack = with_gradients(torch.cat(plain)), build_pack(rows)
     assert sum(map(len, leaf_paths(pack.end))) > mixers.KEPT_PER_TOKEN * len(pack)
     scorer = Scorer(model, CPU)
-    scorer.least_saved = 60
+    scorer.min_tokens_saved = 60
     if trunks:
         probe(scorer)
     assert scorer.layout.trunks == trunks
@@ -83,8 +83,8 @@ def test_a_long_prompt_passes_through_a_mixer_once():
 
 
 def test_a_state_that_drops_its_gradient_is_not_used(monkeypatch):
-    whole = States.update_recurrent_state
-    monkeypatch.setattr(States, "update_recurrent_state", lambda self, state, *at: whole(self, state.detach(), *at))
+    whole = StateCache.update_recurrent_state
+    monkeypatch.setattr(StateCache, "update_recurrent_state", lambda self, state, *at: whole(self, state.detach(), *at))
     scorer = Scorer(make_family("granite4_h", 64), CPU)
     probe(scorer)
     assert scorer.layout.shared and not scorer.layout.trunks

@@ -22,7 +22,7 @@ CPU = torch.device("cpu")
 
 
 def test_an_error_of_our_own_is_not_blamed_on_the_model(tiny, monkeypatch):
-    monkeypatch.setattr(Scorer, "_read_out", lambda self: None)
+    monkeypatch.setattr(Scorer, "_apply_head", lambda self: None)
     with pytest.raises(TypeError, match="positional argument"):
         Opened(tiny)
 
@@ -84,7 +84,7 @@ def test_a_model_that_can_share_nothing_is_scored_one_sequence_at_a_time(caplog)
 
 @pytest.mark.parametrize("method", ["dpo", "kto", "reward"])
 def test_training_one_sequence_at_a_time(tiny, monkeypatch, caplog, method):
-    monkeypatch.setattr("runner.scoring.probe._problem", lambda *_: "it was made to fail")
+    monkeypatch.setattr("runner.scoring.probe._find_problem", lambda *_: "it was made to fail")
     opened = Opened(tiny, f"rl_method={method}")
     assert "runs one sequence at a time: it was made to fail" in caplog.text
     metrics = assert_equals_plain(opened)

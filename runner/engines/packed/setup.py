@@ -78,7 +78,7 @@ def build_engine(job: Job, layout: Layout | None = None) -> Engine:
     if run.qat:
         qat = FakeQuantization(model, run.qat, job.total_steps)
     scorer = make_scorer(job, strategy, model, trained=True)
-    scorer.use(layout or Layout())
+    scorer.set_layout(layout or Layout())
     strategy.prepare(scorer)
     check_layout(scorer, run.packed.attention, run.hardware, run.recompute)
     if world.context_size > 1:
@@ -168,7 +168,7 @@ def _make_reference(job: Job, strategy: Strategy, planner: Planner) -> Reference
     def load_copy() -> nn.Module:
         """Load a frozen copy of the starting model that scores exactly as the policy does."""
         copy = make_scorer(job, strategy, load_model(job, strategy, trained=False), trained=False)
-        copy.use(strategy.scorer.layout)
+        copy.set_layout(strategy.scorer.layout)
         copy.backend = strategy.scorer.backend  # the probe may have changed it
         copy.flex = strategy.scorer.flex
         copy.context_parallel = strategy.scorer.context_parallel

@@ -21,8 +21,8 @@ from runner.rollout.generator import Callbacks, Episode, Generator, Request, Sam
 from runner.rollout.native.draw import draw
 from runner.rollout.native.generator import FEWEST_TOKENS_TO_PREPARE, NativeGenerator
 from runner.rollout.native.lockstep import Gather, Lockstep, gather_locally
-from runner.scoring.probe import MODEL_ERRORS, forget_broken_pass
-from runner.scoring.scorer import OwnForward, Scorer, evaluating, scores_by_role, to_device
+from runner.scoring.probe import MODEL_ERRORS, reset_after_failed_pass
+from runner.scoring.scorer import ModelCall, Scorer, evaluating, scores_by_role, to_device
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +43,7 @@ def verified_generator(native: NativeGenerator) -> Generator:
         except MODEL_ERRORS as error:
             log.debug("The check of decoding failed.", exc_info=True)
             problem = f"{type(error).__name__}: {error}"
-            forget_broken_pass(scorer)
+            reset_after_failed_pass(scorer)
         gather = native.gather or gather_locally
         problem = next(filter(None, gather(problem)), None)
         if problem is None:
@@ -121,7 +121,7 @@ class PlainGenerator(Generator):
                 if self.scorer is None:
                     self._run(episodes)
                 else:
-                    self.scorer(OwnForward({"episodes": episodes}, self._run))
+                    self.scorer(ModelCall({"episodes": episodes}, self._run))
         finally:
             model.generation_config = original_config
         return episodes.finish()
