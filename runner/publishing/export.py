@@ -1,4 +1,4 @@
-"""`export`: writes a saved model for transformers, vLLM or llama.cpp, and publishes it."""
+"""The `export` verb writes a saved model for transformers, vLLM or llama.cpp, and publishes it."""
 
 import logging
 import re
@@ -13,9 +13,9 @@ from runner.core.errors import Refusal, RunFailed, command
 from runner.core.files import atomic_new_folder
 from runner.inference.prompting import Prompter, open_trained
 from runner.publishing.card.readme import CardSubject, serving_advice, write_model_card
-from runner.publishing.gguf.check import Report, check_gguf
+from runner.publishing.gguf.check import CheckReport, check_gguf
 from runner.publishing.gguf.tools import LlamaCpp
-from runner.publishing.gguf.write import FLOAT_TYPES, gguf_in, write_gguf
+from runner.publishing.gguf.write import FLOAT_TYPES, find_gguf, write_gguf
 from runner.publishing.hub import Repository
 from runner.runs.opening import ADAPTER_FILE, SavedModel, open_finished
 from runner.specs.frozen import FrozenMap
@@ -40,25 +40,30 @@ def export(
     public: bool = False,
     trust_code: bool = False,
 ) -> None:
-    """The options are the verb's flags. A `dtype` of None takes the narrowest that keeps the training."""
-    format = "gguf" if check_only else format
+    """Write the model at `path` to the folder `out`, check it, and upload it if asked to.
+
+    The options are the verb's flags. A `dtype` of None takes the narrowest that keeps the training.
+    """
+    if check_only:
+        format = "gguf"
     _check_flags(format, dtype, quantize, bool(llama_cpp), check, push, public)
     if check_only and (dtype or quantize or push or check is False):
         raise Refusal("--check-only writes nothing. Beside it, only --llama-cpp and --trust-code apply.")
     saved = open_finished(path, trust_code=trust_code)
     _check_format(saved, format)
-    base = Path((saved.adapter or {}).get("base_model_name_or_path") or saved.policy.source.path)
-    if push and format == "adapter" and (base.is_absolute() or base.is_dir()):
-        raise Refusal("The adapter's base is a local folder, so nobody else could load it. Remove --format adapter.")
-    out, quantize = out.expanduser().resolve(), quantize and quantize.upper()
-    if quantize in FLOAT_TYPES:
-        if dtype not in (None, FLOAT_TYPES[quantize]):
-            raise Refusal(f"--quantize {quantize} and --dtype {dtype} contradict each other. Remove one.")
-        dtype, quantize = FLOAT_TYPES[quantize], None
-    tools = LlamaCpp(llama_cpp) if format == "gguf" else None
-    if tools:
-        tools.require(converts=not check_only, checks=check is not False, quantize=quantize)
-    repository = Repository(push, public=public) if push else None
+    if push and format == "adapter":
+        _refuse_local_base(saved)
+    out = out.expanduser().resolve()
+    dtype, quantize = _resolve_precision(dtype, quantize)
+    should_check = check is not False
+
+    tools = None
+    if format == "gguf":
+        tools = LlamaCpp(llama_cpp)
+        tools.require(converts=not check_only, checks=should_check, quantize=quantize)
+    repository = None
+    if push:
+        repository = Repository(push, public=public)
 
     with logging_to():
         quiet_libraries()
@@ -67,48 +72,68 @@ def export(
         refuse_outside_links(saved)
         if tools and check_only:
             prompter = Prompter(open_trained(saved, trust_code=trust_code))
-            _judge(check_gguf(prompter, gguf_in(out), tools), out)
+            _announce_report(check_gguf(prompter, find_gguf(out), tools), out)
             return
-        step = int(saved.checkpoint.name.removeprefix("step-")) if saved.checkpoint else None
-        about = CardSubject(saved.run, step, repo=repository.name if repository else None)
+
+        subject = _card_subject(saved, repository)
         try:
             with atomic_new_folder(out, last=FORMATS[format]) as folder:
                 prompter = Prompter(open_trained(saved, trust_code=trust_code))
-                about, report = _write(prompter, folder, about, format, dtype, quantize, tools, check is not False)
+                subject, report = _write_export(prompter, folder, subject, format, dtype, quantize, tools, should_check)
                 names = sorted(str(file.relative_to(folder)) for file in folder.rglob("*") if file.is_file())
         except (OSError, SafetensorError) as error:
             raise Refusal(f"Cannot write to {out}: {error}. Free some space there, or name another folder.") from error
-        log.info("Wrote the %s to %s", f"model in {about.dtype}" if about.dtype else "adapter", out)
-        _judge(report, out)
-        if about.dtype and format == "hf":
-            log.info("%s", serving_advice(about.dtype, str(out)))
+
+        if subject.dtype:
+            log.info("Wrote the model in %s to %s", subject.dtype, out)
+        else:
+            log.info("Wrote the adapter to %s", out)
+        _announce_report(report, out)
+        if subject.dtype and format == "hf":
+            log.info("%s", serving_advice(subject.dtype, str(out)))
         if repository:
-            log.info("Uploaded it, as %s, to %s", "public" if public else "private", repository.upload(out, names))
+            address = repository.upload(out, names)
+            visibility = "public" if public else "private"
+            log.info("Uploaded it, as %s, to %s", visibility, address)
 
 
-def _write(
+def _card_subject(saved: SavedModel, repository: Repository | None) -> CardSubject:
+    """Return what the card can say about the model before it is written."""
+    subject = CardSubject(saved.run)
+    if saved.checkpoint:
+        subject = replace(subject, step=int(saved.checkpoint.name.removeprefix("step-")))
+    if repository:
+        subject = replace(subject, repo=repository.name)
+    return subject
+
+
+def _write_export(
     prompter: Prompter,
     folder: Path,
-    about: CardSubject,
+    subject: CardSubject,
     format: str,
     dtype: str | None,
     quantize: str | None,
     tools: LlamaCpp | None,
     check: bool,
-) -> tuple[CardSubject, Report]:
+) -> tuple[CardSubject, CheckReport]:
     """Write the export with its card, and return what the card says of it and what the checks found."""
     from runner.publishing.card.example import example_code
     from runner.publishing.export_weights import write_adapter, write_merged
 
-    code = ""
     if format == "adapter":
         written = write_adapter(prompter, folder, check=check)
+    elif tools:  # the merged model is only the converter's input
+        written = write_merged(prompter, folder / "merged", dtype, check=check)
     else:
-        written = write_merged(prompter, folder / "merged" if tools else folder, dtype, check=check)
-    about, report = replace(about, dtype=written.dtype), written.report
+        written = write_merged(prompter, folder, dtype, check=check)
+    subject = replace(subject, dtype=written.dtype)
+    report = written.report
+
+    code = ""
     if tools and written.dtype:
         file = write_gguf(prompter, folder / "merged", written.dtype, quantize, tools)
-        about = replace(about, dtype=quantize or written.dtype, gguf=file.name)
+        subject = replace(subject, dtype=quantize or written.dtype, gguf=file.name)
         if check:
             served = check_gguf(prompter, file, tools)
             report.faults += served.faults
@@ -117,17 +142,18 @@ def _write(
         code = example_code(
             written.loading,
             prompter.renderer,
-            name=about.repo or ".",
+            name=subject.repo or ".",
             dtype=written.example_dtype,
             is_chat=prompter.is_chat,
-            scores=prompter.trained.saved.scalar_head,
+            scalar_head=prompter.trained.saved.scalar_head,
         )
-    about = replace(about, findings=(*report.faults, *report.warnings, *report.findings))
+
+    subject = replace(subject, findings=(*report.faults, *report.warnings, *report.findings))
     card = replace(
         prompter.trained.saved.resolved.card, template_arguments=FrozenMap(prompter.data.rendering.template_arguments)
     )
-    write_model_card(folder, card, about, code=code)
-    return about, report
+    write_model_card(folder, card, subject, code=code)
+    return subject, report
 
 
 def _check_flags(
@@ -139,6 +165,7 @@ def _check_flags(
     push: str | None,
     public: bool,
 ) -> None:
+    """Refuse flags that have a wrong value or do not go together."""
     if format not in FORMATS:
         raise Refusal(f"--format is one of {', '.join(FORMATS)}, not {format}.")
     if dtype not in (None, "fp32", "bf16", "fp16"):
@@ -157,6 +184,7 @@ def _check_flags(
 
 
 def _check_format(saved: SavedModel, format: str) -> None:
+    """Refuse a format that cannot hold this kind of model."""
     adapter = saved.policy.adapter
     if format == "adapter":
         if adapter.trains_base:
@@ -169,7 +197,26 @@ def _check_format(saved: SavedModel, format: str) -> None:
         raise Refusal(f"{saved.path} is a reward model, which llama.cpp does not serve. Remove --format gguf.")
 
 
-def _judge(report: Report, out: Path) -> None:
+def _refuse_local_base(saved: SavedModel) -> None:
+    """Refuse to publish an adapter whose base exists only on this machine."""
+    base = Path((saved.adapter or {}).get("base_model_name_or_path") or saved.policy.source.path)
+    if base.is_absolute() or base.is_dir():
+        raise Refusal("The adapter's base is a local folder, so nobody else could load it. Remove --format adapter.")
+
+
+def _resolve_precision(dtype: str | None, quantize: str | None) -> tuple[str | None, str | None]:
+    """Return the dtype, and the quantization in llama.cpp's spelling. A float type such as F16 is only a dtype."""
+    if quantize:
+        quantize = quantize.upper()
+    if quantize not in FLOAT_TYPES:
+        return dtype, quantize
+    if dtype not in (None, FLOAT_TYPES[quantize]):
+        raise Refusal(f"--quantize {quantize} and --dtype {dtype} contradict each other. Remove one.")
+    return FLOAT_TYPES[quantize], None
+
+
+def _announce_report(report: CheckReport, out: Path) -> None:
+    """Log what the checks found, and fail if they found a fault."""
     for finding in report.findings:
         log.info("%s", finding)
     for warning in report.warnings:

@@ -40,8 +40,12 @@ ROUNDING_NOISE = 1e-9  # what another order of the same fp32 operations can give
 BROKEN_DISTANCE = 1e-4  # more than any rounding explains in an export that should be exact
 
 SMALL_GIB = 0.1  # below this, collecting garbage takes longer than loading a model
-TEXTS, FEWEST_TEXTS = 12, 4
-OPENING_TOKENS, PROMPT_TOKENS, ANSWER_TOKENS, FEWEST_COMPARED = 16, 112, 48, 16
+MAX_TEXTS = 12  # of the run's rows
+MIN_TEXTS = 4  # with fewer, the built-in texts are added
+OPENING_TOKENS = 16  # kept from a prompt's start
+PROMPT_TOKENS = 112  # kept from its end
+ANSWER_TOKENS = 48
+MIN_COMPARED = 16  # positions, also where the answer is shorter
 BUILT_IN = (
     ("What is 17 + 25?", "It is 42, because 17 + 20 is 37, and 5 more make 42."),
     ("Why is the sky blue?", "Air scatters short wavelengths more than long ones, so blue light comes from all sides."),
@@ -52,9 +56,13 @@ BUILT_IN = (
     ),
 )
 
+PromptAndAnswer = tuple[TextOrMessages, TextOrMessages | None]
+
 
 @dataclass(frozen=True)
 class CheckedText:
+    """A text on which the models are compared."""
+
     ids: list[int]
     compared: int  # how many of its last positions are compared
 
@@ -70,13 +78,16 @@ class ExportDistance:
 
     @property
     def keeps_training(self) -> bool:
+        """True if the export is much nearer to the trained model than the start is, or equal to it."""
         return self.distance <= max(KEPT_SHARE * (self.start_distance or 0), ROUNDING_NOISE)
 
     @property
     def is_broken(self) -> bool:
+        """True if the export loses the training by more than rounding explains."""
         return not self.keeps_training and self.distance > BROKEN_DISTANCE
 
     def __str__(self) -> str:
+        """Describe the distances, to follow a subject such as "the adapter"."""
         text = f"is at a {self.measure} of {self.distance:.2g} from the trained model"
         if self.start_distance is not None:
             text += f", where the start is at {self.start_distance:.2g}"
@@ -84,50 +95,62 @@ class ExportDistance:
 
 
 class ExportCheck:
-    """The trained model's logits on a few rows, and the start's distance from them."""
+    """Holds the trained model's logits on a few rows and the start's distance from them, to compare exports with."""
 
     def __init__(self, prompter: Prompter) -> None:
         trained = prompter.trained
-        self._scores = trained.saved.scalar_head
+        self._scalar_head = trained.saved.scalar_head
         self._base = trained.files()
-        self._size_gib = _size_in_fp32(self._base, trained.trust_remote_code, self._scores)
+        self._size_gib = _size_in_fp32(self._base, trained.trust_remote_code, self._scalar_head)
         self._fits_in_fp32 = self._size_gib <= detect_machine().memory_gib / 2  # or it is widened a block at a time
         if trained.policy.quantization.is_quantized:  # the rounding depends on the dtype that it starts from
             self._dtype = trained.policy.compute_dtype
+        elif self._fits_in_fp32:
+            self._dtype = "fp32"
         else:
-            self._dtype = "fp32" if self._fits_in_fp32 else stored_dtype(self._base.path, self._base.revision)
+            self._dtype = stored_dtype(self._base.path, self._base.revision)
         log.info("Running the trained model and its start on a few rows, to check the export against them.")
 
         model = trained.load(CPU, self._dtype)
-        texts, self._origin = _texts(prompter)
-        self._samples = [_fitted(sample, model) for sample in texts]
-        self._logits = self._run(model)
+        texts, self._texts_description = _choose_texts(prompter)
+        self._texts = [_fit_to_model(text, model) for text in texts]
+        self._trained_logits = self._compute_logits(model)
         del model
         self._free_memory()
+
         self.start_distance: float | None = None
         if trained.knows_start:
             try:
-                self.start_distance = self._distance(self._run(trained.load_start(CPU, self._dtype)))
+                self.start_distance = self._distance(self._compute_logits(trained.load_start(CPU, self._dtype)))
             except Refusal as error:
                 log.warning("The start cannot be loaded, so only an exact export counts as right. %s", error)
         self._free_memory()
 
     def compare(self, folder: Path, loading: LoadingCode, dtype: str | None) -> ExportDistance:
-        """Load `folder` with the code of its card. `dtype` is that of its weights, or None for an adapter."""
+        """Load `folder` with the code of its card, and return its distance from the trained model.
+
+        `dtype` is that of its weights, or None for an adapter.
+        """
         self._free_memory()
         is_widened = self._fits_in_fp32 and self._dtype == "fp32"
-        loaded_in = self._dtype if dtype is None or is_widened else dtype
-        names: dict[str, Any] = {"__name__": __name__}
-        exec(loading.code(str(folder), loaded_in, device="cpu"), names)
-        model = names.pop("model").eval()
-        names.clear()
+        loaded_in = self._dtype
+        if dtype is not None and not is_widened:
+            loaded_in = dtype
+        namespace: dict[str, Any] = {"__name__": __name__}
+        exec(loading.code(str(folder), loaded_in, device="cpu"), namespace)
+        model = namespace.pop("model").eval()
+        namespace.clear()
         disable_eval_shortcuts(model)
-        files = BaseModelSpec(path=str(folder)) if dtype else replace(self._base, adapter=folder)
-        distance = self._distance(self._run(model, files))
+
+        if dtype:
+            files = BaseModelSpec(path=str(folder))
+        else:
+            files = replace(self._base, adapter=folder)
+        distance = self._distance(self._compute_logits(model, files))
         del model
         self._free_memory()
-        measure = "mean squared difference in scores" if self._scores else "KL"
-        return ExportDistance(measure, distance, self.start_distance, self._origin)
+        measure = "mean squared difference in scores" if self._scalar_head else "KL"
+        return ExportDistance(measure, distance, self.start_distance, self._texts_description)
 
     def _free_memory(self) -> None:
         """Free the last model before the next is loaded. Hooks and wrappers hold it in cycles of references."""
@@ -135,31 +158,36 @@ class ExportCheck:
             gc.collect()
 
     @torch.no_grad()
-    def _run(self, model: Any, files: BaseModelSpec | None = None) -> list[Tensor]:
-        """Return the logits on the samples, with the weights exactly as the model's files have them."""
+    def _compute_logits(self, model: Any, files: BaseModelSpec | None = None) -> list[Tensor]:
+        """Return the logits on the texts, with the weights exactly as the model's files have them."""
         files = files or plain_model(model).base_spec
         restore_wide_tensors(model, files)
         if files.adapter:
             restore_full_modules(model, files.adapter)
         compute_in_fp32(model)
-        found = []
-        for sample in self._samples:
-            logits = model(input_ids=torch.tensor([sample.ids]), use_cache=False).logits[0]
-            found.append((logits if self._scores else logits[-sample.compared :]).float().clone())
-        return found
+        per_text = []
+        for text in self._texts:
+            logits = model(input_ids=torch.tensor([text.ids]), use_cache=False).logits[0]
+            if not self._scalar_head:
+                logits = logits[-text.compared :]  # [compared, vocabulary]
+            per_text.append(logits.float().clone())
+        return per_text
 
     def _distance(self, others: list[Tensor]) -> float:
         """Return the mean KL of a token from the trained model's, or the mean squared difference of the scores."""
         distances = []
-        for ours, theirs in zip(self._logits, others, strict=True):
-            if self._scores:
-                distances.append((ours - theirs).double().square())
+        for trained_logits, other_logits in zip(self._trained_logits, others, strict=True):
+            if self._scalar_head:
+                distances.append((trained_logits - other_logits).double().square())
                 continue
-            shared = min(ours.shape[1], theirs.shape[1])  # a start may lack the adapter's new tokens
-            logps, other_logps = (logits[:, :shared].double().log_softmax(1) for logits in (ours, theirs))
+            shared = min(trained_logits.shape[1], other_logits.shape[1])  # a start may lack the adapter's new tokens
+            logps = trained_logits[:, :shared].double().log_softmax(1)
+            other_logps = other_logits[:, :shared].double().log_softmax(1)
             distances.append(torch.where(logps.isneginf(), 0, logps.exp() * (logps - other_logps)).sum(1))
         mean = float(torch.cat(distances).mean())
-        return math.inf if math.isnan(mean) else max(mean, 0.0)
+        if math.isnan(mean):
+            return math.inf
+        return max(mean, 0.0)
 
 
 def _size_in_fp32(base: BaseModelSpec, trust_remote_code: bool, scalar_head: bool) -> float:
@@ -170,48 +198,59 @@ def _size_in_fp32(base: BaseModelSpec, trust_remote_code: bool, scalar_head: boo
         return math.inf
 
 
-def _texts(prompter: Prompter) -> tuple[list[CheckedText], str]:
-    """Return the samples, and words for them. They are the run's first rows, where those are on this machine."""
-    own: list[tuple[TextOrMessages, TextOrMessages | None]] = []
+def _choose_texts(prompter: Prompter) -> tuple[list[CheckedText], str]:
+    """Return the texts to compare on, and words for them. They are the run's first rows, if those are local."""
+    pairs: list[PromptAndAnswer] = []
     with suppress(Refusal):
-        for example in islice(prompter.local_examples(), TEXTS):
-            own += [(example.prompt, answer) for answer in example.answers] or [(example.prompt, None)]
-    samples = _samples(prompter, own[:TEXTS])
-    if len(samples) >= FEWEST_TEXTS:
-        return samples, f"{counted(len(samples), 'text')} of the run"
+        for example in islice(prompter.local_examples(), MAX_TEXTS):
+            if example.answers:
+                pairs += [(example.prompt, answer) for answer in example.answers]
+            else:
+                pairs.append((example.prompt, None))
+    texts = _tokenize(prompter, pairs[:MAX_TEXTS])
+    if len(texts) >= MIN_TEXTS:
+        return texts, f"{counted(len(texts), 'text')} of the run"
 
-    chats: list[tuple[TextOrMessages, TextOrMessages | None]] = [
-        ([Message("user", question)], [Message("assistant", answer)]) for question, answer in BUILT_IN
-    ]
-    built_in = _samples(prompter, chats) if prompter.is_chat else []
-    built_in = built_in or _samples(prompter, [(question, f" {answer}") for question, answer in BUILT_IN])
-    of_run = f"{counted(len(samples), 'text')} of the run and " if samples else ""
-    return samples + built_in, of_run + counted(len(built_in), "built-in text")
+    built_in = []
+    if prompter.is_chat:
+        chats: list[PromptAndAnswer] = [
+            ([Message("user", question)], [Message("assistant", answer)]) for question, answer in BUILT_IN
+        ]
+        built_in = _tokenize(prompter, chats)
+    if not built_in:
+        built_in = _tokenize(prompter, [(question, f" {answer}") for question, answer in BUILT_IN])
+
+    description = counted(len(built_in), "built-in text")
+    if texts:
+        description = f"{counted(len(texts), 'text')} of the run and {description}"
+    return texts + built_in, description
 
 
-def _samples(prompter: Prompter, texts: list[tuple[TextOrMessages, TextOrMessages | None]]) -> list[CheckedText]:
+def _tokenize(prompter: Prompter, pairs: list[PromptAndAnswer]) -> list[CheckedText]:
     """Tokenize prompts with their answers, and cut the middle out of a long prompt and the end off a long answer."""
-    samples = []
-    for prompt, answer in texts:
+    texts = []
+    for prompt, answer in pairs:
         try:
             prompt_ids = prompter.renderer.render_prompt(prompt).ids
-            ids = prompt_ids if answer is None else prompter.renderer.answered_ids(prompt, answer)
+            ids = prompt_ids
+            if answer is not None:
+                ids = prompter.renderer.answered_ids(prompt, answer)
         except RowError:
             continue
-        start = shared_length(prompt_ids, ids)
-        opening, rest = ids[:start][:OPENING_TOKENS], ids[:start][OPENING_TOKENS:]
-        answer_ids = ids[start:][:ANSWER_TOKENS]
-        if ids:
-            samples.append(
-                CheckedText(opening + rest[-PROMPT_TOKENS:] + answer_ids, max(len(answer_ids), FEWEST_COMPARED))
-            )
-    return samples
+        if not ids:
+            continue
+        answer_start = shared_length(prompt_ids, ids)
+        opening = ids[:answer_start][:OPENING_TOKENS]
+        prompt_end = ids[OPENING_TOKENS:answer_start][-PROMPT_TOKENS:]
+        answer_ids = ids[answer_start:][:ANSWER_TOKENS]
+        texts.append(CheckedText(opening + prompt_end + answer_ids, max(len(answer_ids), MIN_COMPARED)))
+    return texts
 
 
-def _fitted(sample: CheckedText, model: Any) -> CheckedText:
-    """Keep to the model's context and vocabulary, which a tokenizer may exceed."""
+def _fit_to_model(text: CheckedText, model: Any) -> CheckedText:
+    """Return the text cut to the model's context and vocabulary, which a tokenizer may exceed."""
     config = plain_model(model).config.get_text_config()
-    ids = [token for token in sample.ids if token < config.vocab_size] or [0]
+    ids = [token for token in text.ids if token < config.vocab_size] or [0]
     if positions := getattr(config, "max_position_embeddings", None):
         ids = ids[-(positions - virtual_tokens(model)) :]
-    return CheckedText(ids, min(sample.compared, len(ids)))
+    return CheckedText(ids, min(text.compared, len(ids)))

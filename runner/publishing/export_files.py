@@ -1,4 +1,4 @@
-"""Which of a saved model's files reach an export. Whatever else lies in its folder stays behind."""
+"""Decides which of a saved model's files reach an export. Whatever else lies in its folder stays behind."""
 
 import logging
 import shlex
@@ -46,30 +46,37 @@ def refuse_outside_links(saved: SavedModel) -> None:
 def _check_base(saved: SavedModel) -> None:
     """Check those of a local base's files that are copied. Its weights may lie anywhere, unless it is a run's."""
     name = (saved.adapter or {}).get("base_model_name_or_path")
-    if not name or not (base := Path(name)).is_dir():
+    if not name or not Path(name).is_dir():
         return
+    base = Path(name)
     if RunFolder(base.parent).config_file.is_file():
         _check_folder(base, base.parent, MODEL_FILES)
-    copied = PROCESSOR_FILES if has_tokenizer(saved.path) else (*PROCESSOR_FILES, *TOKENIZER_FILES)
+
+    copied = list(PROCESSOR_FILES)
+    if not has_tokenizer(saved.path):
+        copied += TOKENIZER_FILES
     files = [file for pattern in copied for file in base.glob(pattern)]
     _check_links((file for file in files if _cached_repository(file.resolve()) is None), base)
 
 
 def _check_folder(folder: Path, root: Path, patterns: Iterable[str]) -> None:
+    """Refuse a file of `folder` that matches `patterns`, or a shard that one lists, if it leads out of `root`."""
     files = [file for pattern in patterns for file in folder.glob(pattern)]
     _check_links(files, root)
-    for index in files:
-        if index.name.endswith(".index.json"):
-            _check_links({folder / str(shard) for shard in read_json(index).get("weight_map", {}).values()}, root)
+    for file in files:
+        if file.name.endswith(".index.json"):
+            shards = read_json(file).get("weight_map", {}).values()
+            _check_links({folder / str(shard) for shard in shards}, root)
 
 
 def _check_links(files: Iterable[Path], root: Path) -> None:
+    """Refuse any of `files` that leads out of `root`."""
     root = root.resolve()
     repository = _cached_repository(root)  # in the hub's cache, every file of a snapshot is a link to a blob
     for file in files:
         target = file.resolve()
-        is_own_blob = repository is not None and target.parent == (repository / "blobs").resolve()
-        if not (target.is_relative_to(root) or is_own_blob):
+        is_repository_blob = repository is not None and target.parent == (repository / "blobs").resolve()
+        if not (target.is_relative_to(root) or is_repository_blob):
             fix = "Put a copy in its place"
             if file.is_symlink() and target.is_file():
                 fix = f"Run {shlex.join(['cp', '--remove-destination', str(target), str(file)])}"

@@ -1,78 +1,102 @@
-"""Writes an export's weights, as a whole model in the narrowest dtype that keeps the training or as an adapter."""
+"""Writes an export's weights, as a whole model in the narrowest dtype that keeps the training or as an adapter.
+
+An adapter is merged into its base on the CPU, so an export needs no GPU.
+"""
 
 import logging
 import shutil
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
+import torch
 from peft import PeftConfig
+from peft.tuners.tuners_utils import BaseTunerLayer
+from torch import nn
 
 from runner.core.errors import Refusal
 from runner.inference.prompting import Prompter
-from runner.models.base.loading import CPU, META, load_base, training_options
-from runner.models.base.precision import stored_dtype
-from runner.models.saving.writing import save_model, save_quantization, save_tokenizer
+from runner.models.adapters.attaching import refusing_merge_errors, with_mergeable_adapter
+from runner.models.base.loading import CPU, DTYPES, META, load_base, training_options
+from runner.models.base.precision import cast_model, kept_in_fp32, restore_wide_tensors, stored_dtype
+from runner.models.base.quantization import dense_weights, quantized_modules
+from runner.models.base.spec import NOT_QUANTIZED, BaseModelSpec
+from runner.models.saving.writing import save_model, save_quantization, save_tokenizer, with_towers
 from runner.models.trained import TrainedModel
 from runner.models.vocabulary.token_rows import fit_to_adapter
 from runner.publishing.card.loading import LoadingCode, describe_loading
 from runner.publishing.export_check import ExportCheck, ExportDistance
 from runner.publishing.export_files import copy_adapter
-from runner.publishing.gguf.check import Report
-from runner.publishing.merging import merged_model
+from runner.publishing.gguf.check import CheckReport
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Written:
+class WrittenWeights:
+    """What has been written, how to load it, and what the check found."""
+
     dtype: str | None  # None for an adapter
     loading: LoadingCode
     example_dtype: str  # in which the card's example computes as training did
-    report: Report
+    report: CheckReport
 
 
-def write_merged(prompter: Prompter, folder: Path, dtype: str | None, *, check: bool) -> Written:
+def write_merged(prompter: Prompter, folder: Path, dtype: str | None, *, check: bool) -> WrittenWeights:
     """Write a whole model. Without a `dtype`, the check chooses one, and so runs whatever `check` says."""
     trained = prompter.trained
-    candidates = [dtype] if dtype else _default_dtypes(trained)
-    checker = ExportCheck(prompter) if check or len(candidates) > 1 else None
-    report = Report()
+    candidates = _candidate_dtypes(trained, dtype)
+    checker = None
+    if check or len(candidates) > 1:
+        checker = ExportCheck(prompter)
+
+    report = CheckReport()
     for candidate in candidates:
         is_last = candidate == candidates[-1]
         loading = _save_merged(prompter, folder, candidate, must_be_finite=is_last)
         if checker is None:
             break
-        found = checker.compare(folder, loading, candidate)
-        if found.keeps_training or is_last:
-            _report(found, candidate, report)
+        distance = checker.compare(folder, loading, candidate)
+        if distance.keeps_training or is_last:
+            _add_to_report(distance, candidate, report)
             break
-        report.findings.append(f"{candidate} would lose part of the training: in it, the model {found}.")
+        report.findings.append(f"{candidate} would lose part of the training: in it, the model {distance}.")
         log.info("%s does not keep the training, so the model is written again in fp32.", candidate)
-        for file in folder.iterdir():
-            if file.is_dir():
-                shutil.rmtree(file)
-            else:
-                file.unlink()
-    ran_in_fp32 = trained.saved.run is not None and trained.policy.compute_dtype == "fp32"
-    return Written(candidate, loading, "fp32" if ran_in_fp32 else candidate, report)
+        _empty_folder(folder)
+
+    example_dtype = candidate
+    if trained.saved.run is not None and trained.policy.compute_dtype == "fp32":
+        example_dtype = "fp32"
+    return WrittenWeights(candidate, loading, example_dtype, report)
 
 
-def _default_dtypes(trained: TrainedModel) -> list[str]:
-    """Return the dtypes to try, narrowest first. None is narrower than the base model's own."""
-    model = trained.policy.source
+def _candidate_dtypes(trained: TrainedModel, requested: str | None) -> list[str]:
+    """Return the dtypes to try, narrowest first. Unless one is requested, none is narrower than the base model's."""
+    if requested:
+        return [requested]
+    source = trained.policy.source
     try:
-        own = stored_dtype(model.path, model.revision)
+        base_dtype = stored_dtype(source.path, source.revision)
     except Refusal:  # a fully tuned run does not need its base any more
         return ["fp32"]
-    if trained.knows_start and own != "fp32":
-        return [own, "fp32"]
-    return [own]
+    if trained.knows_start and base_dtype != "fp32":
+        return [base_dtype, "fp32"]
+    return [base_dtype]
+
+
+def _empty_folder(folder: Path) -> None:
+    """Delete all that is in the folder."""
+    for file in folder.iterdir():
+        if file.is_dir():
+            shutil.rmtree(file)
+        else:
+            file.unlink()
 
 
 def _save_merged(prompter: Prompter, folder: Path, dtype: str, *, must_be_finite: bool) -> LoadingCode:
-    """The merged model is freed when this returns, before the check loads the export."""
+    """Merge and save the model, and return how to load it. The model is freed before the check loads the export."""
     trained = prompter.trained
-    model = merged_model(trained, dtype)
+    model = _merged_model(trained, dtype)
     if must_be_finite and not all(parameter.isfinite().all() for parameter in model.parameters()):
         fix = "Export an earlier checkpoint" if dtype == "fp32" else "Try --dtype fp32"
         raise Refusal(f"Some weights are not finite in {dtype}. {fix}.")
@@ -81,11 +105,14 @@ def _save_merged(prompter: Prompter, folder: Path, dtype: str, *, must_be_finite
     return describe_loading(model, folder, trained.policy)
 
 
-def write_adapter(prompter: Prompter, folder: Path, *, check: bool) -> Written:
+def write_adapter(prompter: Prompter, folder: Path, *, check: bool) -> WrittenWeights:
     """Copy the adapter, and save the tokenizer and the stops beside it."""
     trained = prompter.trained
     policy = trained.policy
-    checker = ExportCheck(prompter) if check else None
+    checker = None
+    if check:
+        checker = ExportCheck(prompter)
+
     base = replace(trained.files(), plugins=None)
     # The card needs the base's layers and not their values, but bitsandbytes makes no 8-bit layer without them.
     device = CPU if policy.quantization.format == "int8" else META
@@ -95,21 +122,100 @@ def write_adapter(prompter: Prompter, folder: Path, *, check: bool) -> Written:
     save_quantization(folder, policy)
     prompter.save(folder)
     fit_to_adapter(empty, PeftConfig.from_pretrained(str(folder)), folder)
-    loading, report = describe_loading(empty, folder, policy), Report()
+    loading = describe_loading(empty, folder, policy)
+
+    report = CheckReport()
     if checker:
-        _report(checker.compare(folder, loading, None), None, report)
-    knows_dtype = trained.saved.run is not None or policy.quantization.is_quantized
-    dtype = policy.compute_dtype if knows_dtype else stored_dtype(base.path, base.revision)
-    return Written(None, loading, dtype, report)
+        _add_to_report(checker.compare(folder, loading, None), None, report)
+    if trained.saved.run is not None or policy.quantization.is_quantized:
+        example_dtype: str = policy.compute_dtype
+    else:  # nothing tells how it was trained
+        example_dtype = stored_dtype(base.path, base.revision)
+    return WrittenWeights(None, loading, example_dtype, report)
 
 
-def _report(found: ExportDistance, dtype: str | None, report: Report) -> None:
-    text = f"Loaded by plain transformers, the {f'model in {dtype}' if dtype else 'adapter'} {found}."
-    if dtype is None and found.is_broken:
+def _add_to_report(distance: ExportDistance, dtype: str | None, report: CheckReport) -> None:
+    """File the export's distance as a fault, a warning or a finding. A `dtype` of None means an adapter."""
+    subject = "adapter"
+    if dtype:
+        subject = f"model in {dtype}"
+    text = f"Loaded by plain transformers, the {subject} {distance}."
+    if dtype is None and distance.is_broken:
         report.faults.append(f"{text} Remove --format adapter to merge it instead.")
-    elif dtype == "fp32" and found.is_broken:
+    elif dtype == "fp32" and distance.is_broken:
         report.faults.append(f"{text} Something other than its weights, such as a plugin, changes its outputs.")
-    elif dtype in ("bf16", "fp16") and found.start_distance is not None and not found.keeps_training:
+    elif dtype in ("bf16", "fp16") and distance.start_distance is not None and not distance.keeps_training:
         report.warnings.append(f"{text} Rounding has lost part of the training, which --dtype fp32 keeps.")
     else:
         report.findings.append(text)
+
+
+@torch.no_grad()
+def _merged_model(trained: TrainedModel, dtype: str) -> Any:
+    """Return the whole trained model in `dtype`, but for the tensors that it keeps in fp32."""
+    base = trained.files()
+    # peft rounds the modules that were trained whole to the dtype of the base, so an exact export loads it in fp32.
+    loaded_in = "fp32"
+    if dtype != "fp32":
+        loaded_in = stored_dtype(base.path, base.revision)
+    model = trained.load_base(replace(base, quantization=NOT_QUANTIZED, dequantized=True), CPU, loaded_in)
+    if getattr(model, "is_quantized", False):
+        raise Refusal(
+            f"{base.path} is stored in a quantized format that cannot take in an adapter. Add --format adapter."
+        )
+    restore_wide_tensors(model, base)
+    if base.adapter:
+        model = _merge_adapter(trained, model, base.adapter, DTYPES[dtype])
+    model = with_towers(model)
+    restore_wide_tensors(model, base)  # now those of the towers
+
+    # A fully tuned run has everything in fp32, so its own base says which tensors have to be.
+    origin = trained.policy.source
+    stored_as = base
+    if origin.path != base.path:
+        stored_as = BaseModelSpec(path=origin.path, revision=origin.revision)
+    cast_model(model, dtype, kept_in_fp32(model, dtype, stored_as))
+    return model
+
+
+def _merge_adapter(trained: TrainedModel, model: Any, adapter: Path, target: torch.dtype) -> Any:
+    """Return `model` with the adapter folded in, one layer at a time in fp32, and then rounded to `target`.
+
+    A layer that training saw quantized first takes the weights that training computed with.
+    """
+    quantized = _quantized_layers(trained, model)
+    adapted = with_mergeable_adapter(model, adapter)
+    # For each base layer, peft's wrappers around it. A module of experts has one for each stack.
+    wrappers: dict[Any, list[Any]] = {inner: [] for inner in quantized}
+    for layer in adapted.modules():
+        if isinstance(layer, BaseTunerLayer):
+            wrappers.setdefault(layer.get_base_layer(), []).append(layer)
+
+    for inner, layers in wrappers.items():
+        narrow_weights = [name for name, weight in inner.named_parameters() if weight.dtype != torch.float32]
+        if layers:
+            layers[0].float()  # the outermost wrapper, with all that it holds
+        else:
+            inner.float()
+        if inner in quantized:
+            _copy_dequantized_weights(quantized.pop(inner), inner)
+        with refusing_merge_errors(adapter):
+            for layer in layers:
+                layer.merge(safe_merge=True)
+        for weight in map(inner.get_parameter, narrow_weights):  # at once, so that only one layer is ever in fp32
+            weight.data = weight.data.to(target)
+    return adapted.merge_and_unload()  # only the modules that were trained whole are left to put in place
+
+
+def _quantized_layers(trained: TrainedModel, model: nn.Module) -> dict[Any, Any]:
+    """Map each layer of `model` that training saw quantized to its quantized form."""
+    if not trained.policy.quantization.is_applied_on_load:
+        return {}
+    quantized_model = trained.load_base(trained.files(), CPU, trained.policy.compute_dtype)
+    return {model.get_submodule(name): layer for name, layer in quantized_modules(quantized_model).items()}
+
+
+def _copy_dequantized_weights(quantized: Any, plain: Any) -> None:
+    """Give `plain` the weights that `quantized` computes with, in fp32."""
+    for name, weight in dense_weights(quantized, plain).items():
+        getattr(plain, name).data = weight

@@ -1,4 +1,4 @@
-"""The example in a model card: it loads the model, and prompts it as training did."""
+"""Writes the example in a model card, which loads the model and prompts it as training did."""
 
 from contextlib import suppress
 from dataclasses import replace
@@ -18,7 +18,8 @@ from runner.specs.frozen import FrozenMap, thaw
 from runner.specs.model import PolicySpec
 from runner.specs.rendering import RenderingSpec
 
-QUESTION, ANSWER = {"role": "user", "content": "Hello!"}, {"role": "assistant", "content": "Hi."}
+QUESTION = {"role": "user", "content": "Hello!"}
+ANSWER = {"role": "assistant", "content": "Hi."}
 TEXT = "Once upon a time"
 LONGEST_ENDING = 4  # tokens, such as a terminator or the header of a next turn
 
@@ -34,16 +35,16 @@ def final_code(
         start = plain_model(model).base_spec
         if not Path(start.path).is_dir():  # the run knows the commit of a base from the hub
             loading.options["revision"] = repr(pin_to_run(start, run).revision)
-    return example_code(loading, renderer, name=".", dtype=dtype, is_chat=is_chat, scores=policy.scalar_head)
+    return example_code(loading, renderer, name=".", dtype=dtype, is_chat=is_chat, scalar_head=policy.scalar_head)
 
 
 def example_code(
-    loading: LoadingCode, renderer: Renderer, *, name: str, dtype: str, is_chat: bool, scores: bool
+    loading: LoadingCode, renderer: Renderer, *, name: str, dtype: str, is_chat: bool, scalar_head: bool
 ) -> str:
-    """Return a program that prints the model's answer to a prompt, or with `scores` a reward model's score of one."""
-    lines = _prompt_lines(renderer.tokenizer, renderer.spec, is_chat=is_chat, scores=scores)
+    """Return a program that prints the model's answer to a prompt, or a reward model's score of an answer."""
+    lines = _prompt_lines(renderer.tokenizer, renderer.spec, is_chat=is_chat, scalar_head=scalar_head)
     lines.append("inputs = tokenizer.pad({'input_ids': [ids]}, padding=False, return_tensors='pt').to(model.device)")
-    if scores:
+    if scalar_head:
         lines.append("print(model(**inputs).logits.item())")
     else:
         stops = ""
@@ -56,11 +57,13 @@ def example_code(
     return "\n".join([loading.code(name, dtype), *lines]) + "\n"
 
 
-def _prompt_lines(tokenizer: Any, rendering: RenderingSpec, *, is_chat: bool, scores: bool) -> list[str]:
+def _prompt_lines(tokenizer: Any, rendering: RenderingSpec, *, is_chat: bool, scalar_head: bool) -> list[str]:
     """Return the lines that set `ids`, with the tokenizer's own calls wherever those give training's ids."""
     public_arguments = without_secrets(thaw(rendering.template_arguments))
-    turns = [QUESTION, ANSWER] if scores else [QUESTION]
-    arguments = {"add_generation_prompt": not scores, **public_arguments}
+    turns = [QUESTION]
+    if scalar_head:
+        turns.append(ANSWER)
+    arguments = {"add_generation_prompt": not scalar_head, **public_arguments}
     if is_chat:
         # A key that is not a name cannot be written as a keyword, and no template could read it.
         keywords = ", ".join(f"{key}={value!r}" for key, value in arguments.items() if str(key).isidentifier())
@@ -69,25 +72,41 @@ def _prompt_lines(tokenizer: Any, rendering: RenderingSpec, *, is_chat: bool, sc
         lines = [f"ids = tokenizer({TEXT!r})['input_ids']"]
 
     renderer = Renderer(tokenizer, replace(rendering, template_arguments=FrozenMap(public_arguments)))
-    prompt: TextOrDicts = [QUESTION] if is_chat else TEXT
     try:
-        if scores:
-            trained = renderer.answered_ids(prompt, [ANSWER] if is_chat else "")
-        else:
-            trained = renderer.render_prompt(prompt).ids
+        training_ids = _training_ids(renderer, is_chat=is_chat, scalar_head=scalar_head)
     except RowError:  # the template wants more than this example has, such as a system turn
         return lines
-    plain: list[int] = []
+    tokenizer_ids: list[int] = []
     with suppress(Exception):  # a template is a program, and can raise anything
-        plain = (tokenizer.apply_chat_template(turns, **arguments) if is_chat else tokenizer(TEXT))["input_ids"]
-    if plain == trained:
+        if is_chat:
+            tokenizer_ids = tokenizer.apply_chat_template(turns, **arguments)["input_ids"]
+        else:
+            tokenizer_ids = tokenizer(TEXT)["input_ids"]
+    if tokenizer_ids == training_ids:
         return lines
 
     # A reward model's score is that of the last token, so the ending matters most.
-    shared = shared_length(plain, trained)
-    removed, added = len(plain) - shared, trained[shared:]
+    shared = shared_length(tokenizer_ids, training_ids)
+    removed = len(tokenizer_ids) - shared
+    added = training_ids[shared:]
     if shared and max(removed, len(added)) <= LONGEST_ENDING:
-        kept = f"ids[:-{removed}]" if removed else "ids"
-        return [*lines, f"ids = {kept}{f' + {added!r}' if added else ''}  # as training ended a text"]
-    text = tokenizer.decode(trained)
+        corrected = "ids"
+        if removed:
+            corrected += f"[:-{removed}]"
+        if added:
+            corrected += f" + {added!r}"
+        return [*lines, f"ids = {corrected}  # as training ended a text"]
+    text = tokenizer.decode(training_ids)
     return [f"text = {text!r}  # as training wrote it", "ids = tokenizer(text, add_special_tokens=False)['input_ids']"]
+
+
+def _training_ids(renderer: Renderer, *, is_chat: bool, scalar_head: bool) -> list[int]:
+    """Return the example's prompt as training would tokenize it, for a reward model with the answer."""
+    prompt: TextOrDicts = TEXT
+    answer: TextOrDicts = ""
+    if is_chat:
+        prompt = [QUESTION]
+        answer = [ANSWER]
+    if scalar_head:
+        return renderer.answered_ids(prompt, answer)
+    return renderer.render_prompt(prompt).ids

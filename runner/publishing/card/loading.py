@@ -1,4 +1,4 @@
-"""The lines of a model card that load a saved model as it was trained, with transformers and peft alone.
+"""Writes the lines of a model card that load a saved model as it was trained, with transformers and peft alone.
 
 `export` runs these same lines to check what it has written. Every value enters them through `repr`.
 """
@@ -44,22 +44,25 @@ class LoadingCode:
     def code(self, name: str, dtype: str, device: str = "auto") -> str:
         """Return code that sets `tokenizer` and `model`. Only a quantized base is placed on `device`."""
         lines = [f"from {module} import {', '.join(sorted(names))}" for module, names in sorted(self.imports.items())]
-        trust = ", trust_remote_code=True" if "trust_remote_code" in self.options else ""
-        lines += [
-            *self.definitions,
-            "",
-            f"name = {name!r}{'  # this folder' if name == '.' else ''}",
-            f"tokenizer = AutoTokenizer.from_pretrained(name{trust})",
-        ]
+        lines += [*self.definitions, ""]
+        if name == ".":
+            lines.append("name = '.'  # this folder")
+        else:
+            lines.append(f"name = {name!r}")
+        if "trust_remote_code" in self.options:
+            lines.append("tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=True)")
+        else:
+            lines.append("tokenizer = AutoTokenizer.from_pretrained(name)")
+
         options = [f"dtype={TORCH_NAMES[dtype]!r}", *(f"{key}={value}" for key, value in self.options.items())]
         if self.is_quantized:
             options.append(f"device_map={device!r}")
         load = f"{self.model_class}.from_pretrained"
         if not self.is_adapter:
-            return "\n".join([*lines, _call(f"model = {load}", ["name", *options])]) + "\n"
+            return "\n".join([*lines, _format_call(f"model = {load}", ["name", *options])]) + "\n"
         lines += [
             "base_name = PeftConfig.from_pretrained(name).base_model_name_or_path",
-            _call(f"base = {load}", ["base_name", *options]),
+            _format_call(f"base = {load}", ["base_name", *options]),
             *self.changes_to_base,
             "model = PeftModel.from_pretrained(base, name)",
         ]
@@ -86,7 +89,10 @@ def describe_loading(model: Any, folder: Path, policy: PolicySpec) -> LoadingCod
         loading.options["attn_implementation"] = "'eager'"
     if loading.is_adapter:
         _describe_base(loading, model, stored)
-        _describe_quantization(loading, model, policy, stored, text_only_names(model) if has_text_only_names else {})
+        renamings = {}
+        if has_text_only_names:
+            renamings = text_only_names(model)
+        _describe_quantization(loading, model, policy, stored, renamings)
     return loading
 
 
@@ -100,30 +106,32 @@ def _has_text_only_names(model: Any, folder: Path) -> bool:
 
 
 def _auto_class(model: Any, has_text_only_names: bool) -> str:
+    """Return the name of transformers' Auto class that loads the model with the names that training used."""
     if model.load_options.scalar_head:
         return "AutoModelForSequenceClassification"
-    own_names = {cls.__name__ for cls in type(model).__mro__}
+    class_names = {cls.__name__ for cls in type(model).__mro__}
     for name, mapping in AUTO_CLASSES.items():
         found = mapping.get(type(model.config), None)
-        if not has_text_only_names and getattr(found, "__name__", None) in own_names:
+        if not has_text_only_names and getattr(found, "__name__", None) in class_names:
             return name
     return "AutoModelForCausalLM"
 
 
 def _define_classifier(loading: LoadingCode, model: Any) -> None:
     """Spell out the class that `architecture.model_class` builds where transformers has no classifier."""
-    own: Any = next(cls for cls in reversed(type(model).__mro__) if "lacks_plain_class" in vars(cls))
-    for cls in (*own.__bases__, own.config_class):
+    classifier: Any = next(cls for cls in reversed(type(model).__mro__) if "lacks_plain_class" in vars(cls))
+    for cls in (*classifier.__bases__, classifier.config_class):
         loading.imports[cls.__module__].add(cls.__name__)
-    loading.model_class = own.__name__
+    loading.model_class = classifier.__name__
     loading.definitions = [
-        f"\n\nclass {own.__name__}({', '.join(cls.__name__ for cls in own.__bases__)}):",
-        f"    config_class = {own.config_class.__name__}",
-        f"    __module__ = {own.__module__!r}  # by which transformers renames the stored weights\n",
+        f"\n\nclass {classifier.__name__}({', '.join(cls.__name__ for cls in classifier.__bases__)}):",
+        f"    config_class = {classifier.config_class.__name__}",
+        f"    __module__ = {classifier.__module__!r}  # by which transformers renames the stored weights\n",
     ]
 
 
 def _describe_base(loading: LoadingCode, model: Any, stored: dict[str, Any]) -> None:
+    """Add what makes an adapter's base the one of training: its revision, its vocabulary and its scalar head."""
     text_config = model.config.get_text_config()
     loading.imports["peft"] |= {"PeftConfig", "PeftModel"}
     if model.base_spec.revision:
@@ -138,17 +146,22 @@ def _describe_base(loading: LoadingCode, model: Any, stored: dict[str, Any]) -> 
 def _describe_quantization(
     loading: LoadingCode, model: Any, policy: PolicySpec, stored: dict[str, Any], renamings: dict[str, str]
 ) -> None:
-    """An adapter fits the rounded weights that training saw, so the base has to be rounded in the same layers."""
+    """Add what quantizes the base in the same layers as training did, since the adapter fits those weights.
+
+    `stored` is the base's config.json. `renamings` maps prefixes of `model`'s names to those in the card's class.
+    """
 
     def quantize_with(config_class: str, *arguments: str) -> None:
+        """Pass a quantization config of transformers to `from_pretrained`."""
         loading.imports["transformers"].add(config_class)
-        loading.options["quantization_config"] = _call(config_class, list(arguments), indent="    ")
+        loading.options["quantization_config"] = _format_call(config_class, list(arguments), indent="    ")
 
     quantization = policy.quantization
-    method = stored_quantization(stored)
-    if method in DEQUANTIZED:
-        quantize_with("Mxfp4Config" if method == "mxfp4" else "FineGrainedFP8Config", "dequantize=True")
-    elif method:
+    stored_format = stored_quantization(stored)
+    if stored_format in DEQUANTIZED:
+        config_class = "Mxfp4Config" if stored_format == "mxfp4" else "FineGrainedFP8Config"
+        quantize_with(config_class, "dequantize=True")
+    elif stored_format:
         loading.is_quantized = True
         if quantization.needs_gptq_base:
             quantize_with("GPTQConfig", "bits=4", "backend='auto_trainable'")
@@ -164,21 +177,27 @@ def _describe_quantization(
     linears = [name for name, module in modules.items() if is_linear(module)]
     quantized = [name for name in linears if is_bitsandbytes_linear(modules[name])]
     dense = [name for name in linears if name not in quantized]
-    if method:  # transformers runs one quantizer at a time
-        weights, others = ([f"{name}.weight" for name in names] for names in (quantized, dense))
-        _round_in_place(loading, quantization, _patterns(weights, others), are_stacks=False)
+    if stored_format:  # transformers runs one quantizer at a time
+        patterns = _name_patterns([f"{name}.weight" for name in quantized], [f"{name}.weight" for name in dense])
+        _add_rounding_loop(loading, quantization, patterns, are_stacks=False)
     else:
-        skipped = _patterns(dense, quantized) + ([] if renamings else tower_names(model))
+        skipped = _name_patterns(dense, quantized)
+        if not renamings:  # the text-only class has no towers
+            skipped += tower_names(model)
         quantize_with("BitsAndBytesConfig", *_bitsandbytes_arguments(policy), f"llm_int8_skip_modules={skipped!r}")
         loading.is_quantized = True
-    if stacks := [f"{name}.{stack}" for name, module in modules.items() for stack in quantized_stacks(module)]:
-        unpacked = [
-            f"{name}.{own}" for name, module in modules.items() for own, _ in module.named_parameters("", False)
-        ]
-        _round_in_place(loading, quantization, _patterns(stacks, set(unpacked) - set(stacks)), are_stacks=True)
+
+    stacks = []
+    parameters = set()
+    for name, module in modules.items():
+        stacks += [f"{name}.{stack}" for stack in quantized_stacks(module)]
+        parameters |= {f"{name}.{key}" for key, _ in module.named_parameters(recurse=False)}
+    if stacks:
+        _add_rounding_loop(loading, quantization, _name_patterns(stacks, parameters - set(stacks)), are_stacks=True)
 
 
 def _bitsandbytes_arguments(policy: PolicySpec) -> list[str]:
+    """Return the arguments of the `BitsAndBytesConfig` that training used, as source code."""
     quantization = policy.quantization
     if not quantization.is_4bit:
         return ["load_in_8bit=True", f"llm_int8_threshold={quantization.int8_threshold!r}"]
@@ -190,7 +209,7 @@ def _bitsandbytes_arguments(policy: PolicySpec) -> list[str]:
     ]
 
 
-def _round_in_place(
+def _add_rounding_loop(
     loading: LoadingCode, quantization: QuantizationSpec, patterns: list[str], *, are_stacks: bool
 ) -> None:
     """Add a loop that rounds the weights that training held quantized and transformers does not."""
@@ -199,7 +218,9 @@ def _round_in_place(
         options = f"blocksize=64, quant_type={quantization.format!r}"
         if quantization.double_quant and not are_stacks:
             options += ", compress_statistics=True"
-        matrix = "weight.data.reshape(-1, 64)" if are_stacks else "weight.data"
+        matrix = "weight.data"
+        if are_stacks:
+            matrix += ".reshape(-1, 64)"
         body = [f"codes, state = quantize_4bit({matrix}, {options})"]
         if quantization.double_quant and are_stacks:
             body.append("state.absmax = state.absmax.bfloat16().float()")
@@ -219,17 +240,24 @@ def _round_in_place(
     ]
 
 
-def _patterns(names: list[str], others: list[str] | set[str]) -> list[str]:
+def _name_patterns(names: list[str], others: list[str] | set[str]) -> list[str]:
     """Return regular expressions for `names`, with one for all layers wherever that matches none of `others`."""
 
     def for_every_layer(name: str) -> str:
+        """Return the name with a wildcard in place of each layer's number."""
         return re.sub(r"(?<=\.)\d+(?=\.)", "[0-9]+", name)
 
     taken = {for_every_layer(name) for name in others}
-    return list(dict.fromkeys(name if for_every_layer(name) in taken else for_every_layer(name) for name in names))
+    patterns = []
+    for name in names:
+        pattern = for_every_layer(name)
+        if pattern in taken:
+            pattern = name
+        patterns.append(pattern)
+    return list(dict.fromkeys(patterns))
 
 
-def _call(start: str, arguments: list[str], indent: str = "") -> str:
+def _format_call(start: str, arguments: list[str], indent: str = "") -> str:
     """Format a call on one line, or with a line for each argument if it is long."""
     line = f"{start}({', '.join(arguments)})"
     if len(line) <= LINE_LENGTH:

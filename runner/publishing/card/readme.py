@@ -1,4 +1,4 @@
-"""The README.md that goes with a trained model. It is published, so it holds no local path and no credential."""
+"""Writes the README.md of a trained model. It is published, so it holds no local path and no credential."""
 
 import json
 import re
@@ -24,7 +24,8 @@ from runner.specs.outputs import CardSpec
 
 CARD_NAME = "README.md"
 # Scoring comes after training, and rewrites what stands between these marks in the card of a run's final/.
-ANSWERS_START, ANSWERS_END = "<!-- answers -->", "<!-- end of answers -->"
+ANSWERS_START = "<!-- answers -->"
+ANSWERS_END = "<!-- end of answers -->"
 LICENCE_KEYS = ("license", "license_name", "license_link")
 ADAPTER_ADVICE = (
     "Merging it into a 16-bit base can round the training away. `python -m runner export` merges it, and checks that."
@@ -44,25 +45,30 @@ class CardSubject:
 
 
 def write_model_card(
-    folder: Path, card: CardSpec, about: CardSubject, *, code: str = "", fetch_licence: bool = True
+    folder: Path, card: CardSpec, subject: CardSubject, *, code: str = "", fetch_licence: bool = True
 ) -> None:
     """Write the card of the model in `folder`. `code` is the example of its use.
 
     Without `fetch_licence` only a cached licence is taken, so that training does not wait for the hub.
     """
     is_adapter = (folder / "adapter_config.json").exists()
-    header = _header(card, about, is_adapter, _base_header(card, fetch=fetch_licence))
-    title = f"{'Adapter' if is_adapter else 'Model'} {'trained' if about.run else 'exported'} with Espalier"
+    metadata = _card_metadata(card, subject, is_adapter, _read_base_metadata(card, fetch=fetch_licence))
+    kind = "Adapter" if is_adapter else "Model"
+    origin = "trained" if subject.run else "exported"
     sections = {
-        "Answers": _answers(card, about),
-        "Results": _results(card, about),
-        "Use": _usage(card, about, is_adapter, code),
-        "Check against the trained model": "\n".join(f"- {_one_line(finding)}" for finding in about.findings),
+        "Answers": _answers_section(card, subject),
+        "Results": _results_section(card, subject),
+        "Use": _usage_section(card, subject, is_adapter, code),
+        "Check against the trained model": "\n".join(f"- {_one_line(finding)}" for finding in subject.findings),
     }
-    if about.run:
-        settings = _published(thaw(card.settings))
-        sections["Settings"] = _block(yaml.safe_dump(settings, sort_keys=False, allow_unicode=True), "yaml")
-    parts = [f"---\n{yaml.safe_dump(header)}---", f"# {title}", _facts(card, about, header)]
+    if subject.run:
+        settings = _redact(thaw(card.settings))
+        sections["Settings"] = _code_block(yaml.safe_dump(settings, sort_keys=False, allow_unicode=True), "yaml")
+    parts = [
+        f"---\n{yaml.safe_dump(metadata)}---",
+        f"# {kind} {origin} with Espalier",
+        _facts_list(card, subject, metadata),
+    ]
     parts += [f"## {name}\n\n{text}" for name, text in sections.items() if text]
     (folder / CARD_NAME).write_text(printable("\n\n".join(parts)) + "\n", encoding="utf-8")
 
@@ -73,130 +79,180 @@ def update_model_card(run: RunFolder) -> None:
     card = file.read_text(encoding="utf-8")
     before, _, rest = card.partition(ANSWERS_START)
     _, end, after = rest.partition(ANSWERS_END)
-    if end and (updated := before + printable(_evaluation(read_evaluation(run))) + after) != card:
+    if not end:
+        return
+    updated = before + printable(_format_evaluation(read_evaluation(run))) + after
+    if updated != card:
         atomic_write(file, updated)
 
 
-def _answers(card: CardSpec, about: CardSubject) -> str:
-    if about.run is None or about.step or not card.answers_prompts:
+def _answers_section(card: CardSpec, subject: CardSubject) -> str:
+    """Return the scores of the model's answers. Only a run's final model, and one that answers prompts, has any."""
+    if subject.run is None or subject.step or not card.answers_prompts:
         return ""
-    return _evaluation(read_evaluation(about.run))
+    return _format_evaluation(read_evaluation(subject.run))
 
 
-def _evaluation(found: Evaluation | None) -> str:
-    if found is None:
+def _format_evaluation(evaluation: Evaluation | None) -> str:
+    """Return the evaluation as Markdown between the two marks, or a note that there is none yet."""
+    if evaluation is None:
         text = "Its answers have not been scored. `python -m runner compare` on its run does that."
         return f"{ANSWERS_START}\n{text}\n{ANSWERS_END}"
-    gain, low, high, net = (
-        format(value, f"+z{found.formats[found.measure]}") for value in (*found.gain, found.net_gain)
-    )
-    rows = [
-        f"| {_one_line(title)} | {found.before[key]:{found.formats[key]}} | {found.after[key]:{found.formats[key]}} |"
-        for key, title in found.titles.items()
-    ]
+
+    signed = f"+z{evaluation.formats[evaluation.measure]}"
+    gain, low, high = (format(value, signed) for value in evaluation.gain)
+    net = format(evaluation.net_gain, signed)
+    rows = []
+    for key, title in evaluation.titles.items():
+        spec = evaluation.formats[key]
+        rows.append(f"| {_one_line(title)} | {evaluation.before[key]:{spec}} | {evaluation.after[key]:{spec}} |")
     lines = [
-        f"| greedy answers to {found.prompts} held-out prompts | start | this model |",
+        f"| greedy answers to {evaluation.prompts} held-out prompts | start | this model |",
         "| --- | ---: | ---: |",
         *rows,
         "",
-        f"The gain in {_one_line(found.titles[found.measure])} is {gain} (95% interval: {low} to {high}), and "
-        f"{net} net of length.",
+        f"The gain in {_one_line(evaluation.titles[evaluation.measure])} is {gain} "
+        f"(95% interval: {low} to {high}), and {net} net of length.",
     ]
-    if found.forgetting is not None:
+    if evaluation.forgetting is not None:
         lines.append(
-            f"Forgetting, the KL from the start outside the task, is {found.forgetting:.3f} nats a token, against a "
-            f"limit of {found.retain_limit:g}."
+            f"Forgetting, the KL from the start outside the task, is {evaluation.forgetting:.3f} nats a token, "
+            f"against a limit of {evaluation.retain_limit:g}."
         )
-    if found.flag:
-        lines.append(f"**This model is flagged:** {_one_line(found.flag)}.")
+    if evaluation.flag:
+        lines.append(f"**This model is flagged:** {_one_line(evaluation.flag)}.")
     return "\n".join([ANSWERS_START, "", *lines, "", ANSWERS_END])
 
 
-def _header(card: CardSpec, about: CardSubject, is_adapter: bool, base: dict[str, Any]) -> dict[str, Any]:
-    header: dict[str, Any] = {key: without_secrets(base[key]) for key in LICENCE_KEYS if key in base}
-    header["library_name"] = "gguf" if about.gguf else "peft" if is_adapter else "transformers"
-    header["pipeline_tag"] = "text-classification" if card.policy.scalar_head else "text-generation"
-    header["tags"] = ["espalier", *([card.method_name] if about.run else [])]
-    # The hub rejects a card whose base is not a hub id.
-    if name := base.get("base_model") if Path(card.policy.source.path).is_absolute() else card.policy.source.path:
-        header["base_model"] = without_secrets(name)
-    paths = card.data_paths if about.run else ()
-    if datasets := [path for path in paths if re.fullmatch(r"[\w.-]+/[\w.-]+", path)]:
-        header["datasets"] = datasets
-    return header
+def _card_metadata(card: CardSpec, subject: CardSubject, is_adapter: bool, base: dict[str, Any]) -> dict[str, Any]:
+    """Return the card's YAML front matter, which the hub reads. `base` is that of the base model's card."""
+    metadata: dict[str, Any] = {key: without_secrets(base[key]) for key in LICENCE_KEYS if key in base}
+    if subject.gguf:
+        metadata["library_name"] = "gguf"
+    elif is_adapter:
+        metadata["library_name"] = "peft"
+    else:
+        metadata["library_name"] = "transformers"
+    metadata["pipeline_tag"] = "text-classification" if card.policy.scalar_head else "text-generation"
+    metadata["tags"] = ["espalier"]
+
+    base_name: str | None = card.policy.source.path
+    if Path(card.policy.source.path).is_absolute():  # the hub rejects a card whose base is not a hub id
+        base_name = base.get("base_model")
+    if base_name:
+        metadata["base_model"] = without_secrets(base_name)
+
+    if subject.run:
+        metadata["tags"].append(card.method_name)
+        if hub_datasets := [path for path in card.data_paths if re.fullmatch(r"[\w.-]+/[\w.-]+", path)]:
+            metadata["datasets"] = hub_datasets
+    return metadata
 
 
-def _base_header(card: CardSpec, *, fetch: bool) -> dict[str, Any]:
+def _read_base_metadata(card: CardSpec, *, fetch: bool) -> dict[str, Any]:
+    """Return the front matter of the base model's card, or nothing if it cannot be read."""
     from huggingface_hub import hf_hub_download
 
-    path, revision = card.policy.source.path, card.policy.source.revision
+    path = card.policy.source.path
+    revision = card.policy.source.revision
     # The hub's client has no one class for a missing file, a bad name and a failed connection.
     with suppress(Exception):
         is_local = Path(path).is_absolute()
-        file = (
-            Path(path, "README.md")
-            if is_local
-            else hf_hub_download(path, "README.md", revision=revision, local_files_only=not fetch)
-        )
-        header = dict(parse_yaml(Path(file).read_text(encoding="utf-8").split("---\n")[1], str(file)))
-        if not is_local and "://" not in str(header.get("license_link", "://")):  # a file of the base's repository
-            header["license_link"] = f"https://huggingface.co/{path}/blob/main/{header['license_link']}"
-        return header
+        if is_local:
+            file = Path(path, "README.md")
+        else:
+            file = Path(hf_hub_download(path, "README.md", revision=revision, local_files_only=not fetch))
+        front_matter = file.read_text(encoding="utf-8").split("---\n")[1]
+        metadata = dict(parse_yaml(front_matter, str(file)))
+        if not is_local and "://" not in str(metadata.get("license_link", "://")):  # a file of the base's repository
+            metadata["license_link"] = f"https://huggingface.co/{path}/blob/main/{metadata['license_link']}"
+        return metadata
     return {}
 
 
-def _facts(card: CardSpec, about: CardSubject, header: dict[str, Any]) -> str:
-    licence = header.get("license_name") or header.get("license")
-    facts = [
-        f"Base model: {_code(card.policy.source.path)}",
-        f"Licence of the base model: {_code(str(licence)) if licence else 'not known here; see its own card'}",
-    ]
-    if card.policy.source.init_from:
-        facts.append(f"Continued from: {_code(card.policy.source.init_from)}")
-    if about.run:
-        tuning = (
-            "all weights trained" if card.policy.adapter.trains_base else f"adapter {_code(card.policy.adapter.name)}"
-        )
-        facts.append(f"Method: {_code(card.method_name)}, with {tuning}")
-        facts.append(f"Data: {', '.join(_code(path) for path in card.data_paths)}")
-    if about.dtype:
-        quantization = card.policy.quantization.format
-        into = "the base" if quantization == "none" else f"the dequantized {quantization} base that training saw"
-        facts.append(f"Weights: {about.dtype}{'' if card.policy.adapter.trains_base else f', merged into {into}'}")
+def _facts_list(card: CardSpec, subject: CardSubject, metadata: dict[str, Any]) -> str:
+    """Return the list that opens the card: the base model, its licence, the method, the data and the weights."""
+    policy = card.policy
+    facts = [f"Base model: {_code_span(policy.source.path)}"]
+    if licence := metadata.get("license_name") or metadata.get("license"):
+        facts.append(f"Licence of the base model: {_code_span(str(licence))}")
+    else:
+        facts.append("Licence of the base model: not known here; see its own card")
+    if policy.source.init_from:
+        facts.append(f"Continued from: {_code_span(policy.source.init_from)}")
+
+    if subject.run:
+        if policy.adapter.trains_base:
+            tuning = "all weights trained"
+        else:
+            tuning = f"adapter {_code_span(policy.adapter.name)}"
+        facts.append(f"Method: {_code_span(card.method_name)}, with {tuning}")
+        facts.append(f"Data: {', '.join(_code_span(path) for path in card.data_paths)}")
+
+    if subject.dtype:
+        if policy.adapter.trains_base:
+            merged = ""
+        elif policy.quantization.format == "none":
+            merged = ", merged into the base"
+        else:
+            merged = f", merged into the dequantized {policy.quantization.format} base that training saw"
+        facts.append(f"Weights: {subject.dtype}{merged}")
     return "\n".join(f"- {fact}" for fact in facts)
 
 
-def _results(card: CardSpec, about: CardSubject) -> str:
+def _results_section(card: CardSpec, subject: CardSubject) -> str:
     """Return the step that the weights are of, with its loss and its evaluation beside the one before training."""
-    if about.run is None:
+    if subject.run is None:
         return ""
-    lines = about.run.read_metrics()
+    lines = subject.run.read_metrics()
     last_step = max((line["step"] for line in lines if "loss" in line), default=0)
-    step = about.step or History(card.stopping, lines).kept_step or last_step
-    before = {name: value for line in lines if line["step"] == 0 for name, value in line.items()}
-    of_step = {name: value for line in lines if line["step"] == step for name, value in line.items()}
+    step = subject.step or History(card.stopping, lines).kept_step or last_step
+    before = _metrics_at(lines, 0)
+    after = _metrics_at(lines, step)
+
     text = f"The weights are those after step {step:,}."
-    if of_step.get("loss") is not None:
-        text += f" That step's training loss was {of_step['loss']:.4g}."
-    rows = [
-        f"| {_code(name.removeprefix('eval/'))} | {_number(before.get(name))} | {_number(value)} |"
-        for name, value in of_step.items()
-        if name.startswith("eval/")
-    ]
-    table = ["| held-out | before | after |", "| --- | ---: | ---: |", *rows]
-    return "\n".join([text, "", *table]) if rows else f"{text} They were not evaluated on held-out rows."
+    if after.get("loss") is not None:
+        text += f" That step's training loss was {after['loss']:.4g}."
+
+    rows = []
+    for name, value in after.items():
+        if name.startswith("eval/"):
+            title = _code_span(name.removeprefix("eval/"))
+            rows.append(f"| {title} | {_format_number(before.get(name))} | {_format_number(value)} |")
+    if not rows:
+        return f"{text} They were not evaluated on held-out rows."
+    return "\n".join([text, "", "| held-out | before | after |", "| --- | ---: | ---: |", *rows])
 
 
-def _usage(card: CardSpec, about: CardSubject, is_adapter: bool, code: str) -> str:
-    if about.gguf:
-        served = f"-hf {about.repo}" if about.repo else f"-m {about.gguf}"
+def _metrics_at(lines: list[dict[str, Any]], step: int) -> dict[str, Any]:
+    """Return all that a run logged at one step, which may be spread over several lines."""
+    metrics = {}
+    for line in lines:
+        if line["step"] == step:
+            metrics.update(line)
+    return metrics
+
+
+def _usage_section(card: CardSpec, subject: CardSubject, is_adapter: bool, code: str) -> str:
+    """Return how to run the model: commands for a GGUF file, and otherwise the example and advice on serving."""
+    if subject.gguf:
+        served = f"-m {subject.gguf}"
+        if subject.repo:
+            served = f"-hf {subject.repo}"
         if arguments := without_secrets(thaw(card.template_arguments)):
             served += f" --chat-template-kwargs {shlex.quote(json.dumps(arguments))}"
-        return _block(f"llama-server {served}\nollama create my-model -f Modelfile && ollama run my-model\n", "sh")
-    example = [_block(code, "python")] if code else []
-    # A whole model that training saved is in fp32.
-    advice = ADAPTER_ADVICE if is_adapter else serving_advice(about.dtype or "fp32", about.repo or ".")
-    return "\n\n".join([*example, "" if card.policy.adapter.tunes_prompt else advice]).strip()
+        return _code_block(f"llama-server {served}\nollama create my-model -f Modelfile && ollama run my-model\n", "sh")
+
+    if is_adapter:
+        advice = ADAPTER_ADVICE
+    else:  # a whole model that training saved is in fp32
+        advice = serving_advice(subject.dtype or "fp32", subject.repo or ".")
+    paragraphs = []
+    if code:
+        paragraphs.append(_code_block(code, "python"))
+    if not card.policy.adapter.tunes_prompt:
+        paragraphs.append(advice)
+    return "\n\n".join(paragraphs)
 
 
 def serving_advice(dtype: str, name: str) -> str:
@@ -210,11 +266,12 @@ def serving_advice(dtype: str, name: str) -> str:
     )
 
 
-def _published(value: Any) -> Any:
+def _redact(value: Any) -> Any:
+    """Return plain data without its secrets, and with each local path cut down to its last part."""
     if isinstance(value, dict):
-        return {_published(name): _published(without_secrets(item, str(name))) for name, item in value.items()}
+        return {_redact(name): _redact(without_secrets(item, str(name))) for name, item in value.items()}
     if isinstance(value, list):
-        return [_published(item) for item in value]
+        return [_redact(item) for item in value]
     if not isinstance(value, str):
         return value
     # Of a path, also after a reward's name as in judge:FILE, the last part stays.
@@ -222,20 +279,33 @@ def _published(value: Any) -> Any:
 
 
 def _one_line(text: str) -> str:
+    """Return the text on one line, without credentials."""
     return " ".join(without_credentials(text).splitlines())
 
 
-def _number(value: float | None) -> str:
-    return "" if value is None else f"{value:.4g}"
+def _format_number(value: float | None) -> str:
+    """Return a table's cell for a metric, which is empty if there is none."""
+    if value is None:
+        return ""
+    return f"{value:.4g}"
 
 
-def _code(text: str) -> str:
-    """A Markdown code span that its own text cannot close."""
-    text = " ".join(_published(text).splitlines())
-    fence = "`" * max([1, *(len(run) + 1 for run in re.findall("`+", text))])
-    return f"{fence} {text} {fence}" if "`" in text else f"`{text}`"
+def _code_span(text: str) -> str:
+    """Return the redacted text as a Markdown code span that the text cannot close."""
+    text = " ".join(_redact(text).splitlines())
+    if "`" not in text:
+        return f"`{text}`"
+    fence = _fence(text, min_length=1)
+    return f"{fence} {text} {fence}"
 
 
-def _block(text: str, language: str) -> str:
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+def _code_block(text: str, language: str) -> str:
+    """Return the text as a Markdown code block that the text cannot close."""
+    fence = _fence(text, min_length=3)
     return f"{fence}{language}\n{text}{fence}"
+
+
+def _fence(text: str, min_length: int) -> str:
+    """Return a run of backticks that is longer than any in the text."""
+    longest = max(map(len, re.findall("`+", text)), default=0)
+    return "`" * max(min_length, longest + 1)

@@ -23,7 +23,10 @@ from runner.specs.frozen import thaw
 
 log = logging.getLogger(__name__)
 
-ROWS, ANSWERS, ANSWER_TOKENS, LONGEST_ANSWERED = 64, 8, 48, 1024
+ROWS = 64  # how many of the run's prompts are tokenized
+ANSWERS = 8  # how many prompts are answered
+ANSWER_TOKENS = 48
+LONGEST_ANSWERED = 1024  # in tokens of a prompt
 CANDIDATES = 64  # of llama.cpp's next tokens, among which ours is sought
 FORCE = 1e4  # a bias that makes a token the next one
 # In nats a token, far beyond what the usual 4-bit types cost.
@@ -36,28 +39,34 @@ PROBES = ([_QUESTION], [{"role": "system", "content": "Be brief."}, _QUESTION], 
 
 
 @dataclass(frozen=True)
-class Case:
+class PromptCase:
+    """A prompt, and the ids that the server should make of it."""
+
     prompt: TextOrDicts
     arguments: dict[str, Any]  # of the chat template
     ids: list[int]  # as training has them
 
 
 @dataclass
-class Report:
-    faults: list[str] = field(default_factory=list)
+class CheckReport:
+    """What the checks of an export found, as sentences for the log and the model card."""
+
+    faults: list[str] = field(default_factory=list)  # any of these fails the export
     findings: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
 
-def check_gguf(prompter: Prompter, file: Path, tools: LlamaCpp) -> Report:
+def check_gguf(prompter: Prompter, file: Path, tools: LlamaCpp) -> CheckReport:
+    """Serve `file`, and report where it differs from the trained model, which this unloads."""
     log.info("Checking %s in llama-server.", file.name)
-    report = Report()
-    cases, origin = _cases(prompter, report)
+    report = CheckReport()
+    cases, origin = _build_cases(prompter, report)
     limit = min(LONGEST_ANSWERED, prompter.generator.context - ANSWER_TOKENS)
     asked = [case.ids for case in cases if len(case.ids) < limit][:ANSWERS]
     answers = prompter.answer([Prompt(ids) for ids in asked], Decoding(ANSWER_TOKENS))
     stops = prompter.stop_ids
-    prompter.unload()
+    prompter.unload()  # the server needs the memory
+
     try:
         with tools.serving(file, max(map(len, asked), default=0) + 2 * ANSWER_TOKENS) as server:
             _compare_tokens(server, prompter, cases, origin, report)
@@ -68,8 +77,8 @@ def check_gguf(prompter: Prompter, file: Path, tools: LlamaCpp) -> Report:
     return report
 
 
-def _rows(prompter: Prompter, tokenizer: Any) -> tuple[list[tuple[TextOrDicts, dict[str, Any]]], str]:
-    """The run's prompts with their template arguments, and which rows they are from."""
+def _run_prompts(prompter: Prompter, tokenizer: Any) -> tuple[list[tuple[TextOrDicts, dict[str, Any]]], str]:
+    """Return some of the run's prompts with their template arguments, and words for which rows they are from."""
     from runner.data.prepare import held_out
 
     groups = []
@@ -79,31 +88,43 @@ def _rows(prompter: Prompter, tokenizer: Any) -> tuple[list[tuple[TextOrDicts, d
     for group in groups:
         prompt = group.extras["prompt"] or tokenizer.decode(group.completions[0].ids[1:64])  # raw text has none
         tools = parse_tools(group.extras.get("tools"))
-        rows.append((prompt, {"tools": tools} if tools else {}))
+        arguments = {}
+        if tools:
+            arguments["tools"] = tools
+        rows.append((prompt, arguments))
     if rows:
         return rows, "held-out"
     first = islice(prompter.local_examples(), ROWS)
     return [(as_plain(row.prompt), row.template_arguments) for row in first if row.prompt], "from training"
 
 
-def _cases(prompter: Prompter, report: Report) -> tuple[list[Case], str]:
-    """Rendered by the tokenizer that the run trained with, so that a change to the saved one shows too."""
+def _build_cases(prompter: Prompter, report: CheckReport) -> tuple[list[PromptCase], str]:
+    """Return the run's prompts and the built-in ones with training's ids, and words for where they are from.
+
+    The ids come from the tokenizer that the run trained with, so that a change to the saved one shows too.
+    """
     trained = prompter.trained
     tokenizer = prompter.tokenizer
     try:
         if trained.saved.run:
             tokenizer = load_tokenizer(trained.policy.vocabulary.tokenizer)
-        rows, origin = _rows(prompter, tokenizer)
+        rows, origin = _run_prompts(prompter, tokenizer)
     except (Refusal, RowError) as error:
         log.warning("The run's rows cannot be read, so only built-in prompts are checked. %s", error)
-        rows, origin = [], ""
+        rows = []
+        origin = ""
+
     renderer = Renderer(tokenizer, prompter.data.rendering)
     controls = tokenizer.all_special_tokens
     # Training reads a control token in a turn as text, and no server does.
     rows = [row for row in rows if isinstance(row[0], str) or not any(token in str(row[0]) for token in controls)]
-    probes = PROBES if prompter.is_chat else [_QUESTION["content"]]
-    if is_dated := "strftime_now" in str(tokenizer.chat_template):
+    probes: Sequence[TextOrDicts] = [_QUESTION["content"]]
+    if prompter.is_chat:
+        probes = PROBES
+    is_dated = "strftime_now" in str(tokenizer.chat_template)
+    if is_dated:
         report.findings.append("The template prints a date: a server prints today's, and training a fixed one.")
+
     cases = []
     for prompt, arguments in [*rows, *((probe, {}) for probe in probes)]:
         with suppress(RowError):
@@ -112,83 +133,118 @@ def _cases(prompter: Prompter, report: Report) -> tuple[list[Case], str]:
             if is_dated and isinstance(prompt, list):
                 ids = tokenizer.apply_chat_template(prompt, add_generation_prompt=True, **arguments)["input_ids"]
             if not (renderer.spec.fold_system and prompt is PROBES[1]):
-                cases.append(Case(prompt, arguments, ids))
+                cases.append(PromptCase(prompt, arguments, ids))
     if not cases:
         report.faults.append("Tokens: the chat template accepts none of the prompts, so nothing could be compared.")
-    return cases, f"{len(rows)} {origin}" if rows else "none from the run"
+    if not rows:
+        return cases, "none from the run"
+    return cases, f"{len(rows)} {origin}"
 
 
 def _compare_tokens(
-    server: LlamaServer, prompter: Prompter, cases: Sequence[Case], origin: str, report: Report
+    server: LlamaServer, prompter: Prompter, cases: Sequence[PromptCase], origin: str, report: CheckReport
 ) -> None:
+    """Report whether the server makes the same ids of each prompt as training did."""
     differing = []
     for case in cases:
-        text = case.prompt
-        if isinstance(text, list):
-            arguments = dict(case.arguments)
-            tools = {"tools": arguments.pop("tools")} if "tools" in arguments else {}
-            text = server.ask("apply-template", messages=text, chat_template_kwargs=arguments, **tools)["prompt"]
-        if (theirs := server.ask("tokenize", content=text, add_special=True)["tokens"]) != case.ids:
-            differing.append((case.ids, theirs))
+        served_ids = _served_ids(server, case)
+        if served_ids != case.ids:
+            differing.append((case.ids, served_ids))
     if not differing:
         report.findings.append(f"Tokens: the same ids for all {counted(len(cases), 'prompt')} ({origin}).")
         return
-    start = shared_length(*differing[0])
+
+    training_ids, served_ids = differing[0]
+    start = shared_length(training_ids, served_ids)
     near = slice(max(start - 2, 0), start + 5)
-    ours, theirs = (prompter.tokenizer.convert_ids_to_tokens(ids[near]) for ids in differing[0])
+    training_tokens = prompter.tokenizer.convert_ids_to_tokens(training_ids[near])
+    served_tokens = prompter.tokenizer.convert_ids_to_tokens(served_ids[near])
     report.faults.append(
         f"Tokens: {len(differing)} of {counted(len(cases), 'prompt')} ({origin}) differ. Around token {start} of the "
-        f"first, training has {ours} and llama.cpp {theirs}. The chat template or the tokenizer is not training's."
+        f"first, training has {training_tokens} and llama.cpp {served_tokens}. The chat template or the tokenizer is "
+        "not training's."
     )
 
 
+def _served_ids(server: LlamaServer, case: PromptCase) -> list[int]:
+    """Return the prompt's ids by the server's chat template and tokenizer."""
+    text = case.prompt
+    if isinstance(text, list):
+        arguments = dict(case.arguments)
+        body = {"messages": text, "chat_template_kwargs": arguments}
+        if "tools" in arguments:  # the server takes them apart from the template's other arguments
+            body["tools"] = arguments.pop("tools")
+        text = server.ask("apply-template", **body)["prompt"]
+    return server.ask("tokenize", content=text, add_special=True)["tokens"]
+
+
 def _compare_stops(
-    server: LlamaServer, prompter: Prompter, stops: list[int], answers: Sequence[Episode], report: Report
+    server: LlamaServer, prompter: Prompter, stops: list[int], answers: Sequence[Episode], report: CheckReport
 ) -> None:
-    """Each stop is forced, and so is each other control token that the model writes."""
+    """Report whether the server stops where the model does.
+
+    It is forced to write each stop token, and each other control token that the model wrote in its answers.
+    """
     tokenizer = prompter.tokenizer
     written = {token for answer in answers for token in answer.ids} & set(tokenizer.get_added_vocab().values())
-    opening, faults = prompter.render("Hello", chat=False).ids, []
+    opening = prompter.render("Hello", chat=False).ids
+    faults = []
     for token in dict.fromkeys([*stops, *sorted(written)]):
         forced = server.ask("completion", prompt=opening, n_predict=2, temperature=0, logit_bias=[[token, FORCE]])
-        if (forced["stop_type"] == "eos") != (token in stops):
-            theirs, ours = ("goes on after", "ends") if token in stops else ("stops at", "goes on")
-            faults.append(
-                f"Stops: llama.cpp {theirs} {tokenizer.convert_ids_to_tokens(token)}, where the model {ours}."
-            )
+        server_stops = forced["stop_type"] == "eos"
+        name = tokenizer.convert_ids_to_tokens(token)
+        if token in stops and not server_stops:
+            faults.append(f"Stops: llama.cpp goes on after {name}, where the model ends.")
+        elif server_stops and token not in stops:
+            faults.append(f"Stops: llama.cpp stops at {name}, where the model goes on.")
     report.faults += faults
     if not faults:
         report.findings.append(f"Stops: the same, at {' '.join(tokenizer.convert_ids_to_tokens(stops))}.")
 
 
 def _compare_answers(
-    server: LlamaServer, prompts: Sequence[list[int]], answers: Sequence[Episode], filler: int, report: Report
+    server: LlamaServer, prompts: Sequence[list[int]], answers: Sequence[Episode], filler: int, report: CheckReport
 ) -> None:
-    """llama.cpp is led along our answer, so that every token is compared in the same context."""
-    gaps, agreed, whole = list[float](), 0, 0
+    """Report how far the server's next-token log-probs are from the model's, along the model's greedy answers.
+
+    llama.cpp is led along each answer, so that every token is compared in the same context.
+    """
+    gaps: list[float] = []  # between the two log-probs of each token
+    same_tokens = 0
+    same_answers = 0
     for prompt, answer in zip(prompts, answers, strict=True):
         same = 0
-        for place, (token, logp) in enumerate(zip(answer.ids, answer.logps, strict=True)):
-            theirs = _next_tokens(server, prompt + answer.ids[:place], filler)
-            gaps.append(abs(logp - theirs.get(token, min(theirs.values()))))
-            same += max(theirs, key=theirs.__getitem__) == token
-        agreed, whole = agreed + same, whole + (same == len(answer.ids))
+        for index, (token, logp) in enumerate(zip(answer.ids, answer.logps, strict=True)):
+            served = _next_token_logps(server, prompt + answer.ids[:index], filler)
+            # A token that is not among the candidates counts as the least likely of them.
+            gaps.append(abs(logp - served.get(token, min(served.values()))))
+            if max(served, key=served.__getitem__) == token:
+                same += 1
+        same_tokens += same
+        if same == len(answer.ids):
+            same_answers += 1
     if not gaps:
         report.findings.append("Answers: not compared, because no prompt leaves room for one.")
         return
-    gap, total = sum(gaps) / len(gaps), len(gaps)
-    (report.faults if gap > BROKEN_GAP else report.findings).append(
-        f"Answers: {whole} of {len(answers)} greedy answers of up to {ANSWER_TOKENS} tokens are the same. Along the "
-        f"trained model's {total} tokens, the GGUF prefers the same one in {agreed / total:.1%} of places, and "
-        f"its log-probability is off by {gap:.2g} on average."
+
+    total = len(gaps)
+    gap = sum(gaps) / total
+    text = (
+        f"Answers: {same_answers} of {len(answers)} greedy answers of up to {ANSWER_TOKENS} tokens are the same. Along "
+        f"the trained model's {total} tokens, the GGUF prefers the same one in {same_tokens / total:.1%} of places, "
+        f"and its log-probability is off by {gap:.2g} on average."
     )
+    if gap > BROKEN_GAP:
+        report.faults.append(text)
+    else:
+        report.findings.append(text)
 
 
-def _next_tokens(server: LlamaServer, prompt: list[int], filler: int) -> dict[int, float]:
-    """The likeliest ones with their log-probs, which the server reports from before any bias.
+def _next_token_logps(server: LlamaServer, prompt: list[int], filler: int) -> dict[int, float]:
+    """Return the likeliest next tokens with their log-probs, which the server reports from before any bias.
 
     It is made to write `filler`, because it fails on a token that holds part of a character.
     """
     settings = {"temperature": 0, "logit_bias": [[filler, FORCE]], "n_probs": CANDIDATES, "cache_prompt": True}
-    (place,) = server.ask("completion", prompt=prompt, n_predict=1, **settings)["completion_probabilities"]
-    return {each["id"]: each["logprob"] for each in place["top_logprobs"]}
+    (position,) = server.ask("completion", prompt=prompt, n_predict=1, **settings)["completion_probabilities"]
+    return {candidate["id"]: candidate["logprob"] for candidate in position["top_logprobs"]}

@@ -1,4 +1,4 @@
-"""Ollama's Modelfile. Ollama renders chats by a template in Go's language, which is derived from the model's own."""
+"""Writes Ollama's Modelfile. Its chat template is in Go's language, and is derived from the model's."""
 
 import json
 import logging
@@ -17,7 +17,7 @@ OLLAMA_CONTEXT = 4096  # its default, beyond which it drops a conversation's sta
 
 
 @dataclass(frozen=True)
-class Frame:
+class ChatFrame:
     """The text that a chat template puts around the turns."""
 
     opening: str  # without a system turn
@@ -27,37 +27,43 @@ class Frame:
     ending: str
 
     def render(self, turns: list[Message]) -> str:
+        """Return the prompt that Ollama makes of these turns with this frame."""
         text = self.opening
         if turns[0].role == "system" and self.around_system:
-            text, turns = turns[0].text.join(self.around_system), turns[1:]
+            before, after = self.around_system
+            text = before + turns[0].text + after
+            turns = turns[1:]
         for turn in turns:
-            is_answer = turn.role == "assistant"
-            text += f"{self.before_answer}{turn.text}{self.after_answer}" if is_answer else turn.text
+            if turn.role == "assistant":
+                text += self.before_answer + turn.text + self.after_answer
+            else:
+                text += turn.text
         return text + self.ending
 
     def as_go(self) -> str:
-        opening = _go(self.opening)
+        """Return the frame as a template in Go's language."""
+        opening = _go_constant(self.opening)
         if self.around_system:
-            system = "{{ .System }}".join(map(_go, self.around_system))
-            opening = f"{{{{ if .System }}}}{system}{{{{ else }}}}{opening}{{{{ end }}}}"
-        answer = f"{_go(self.before_answer)}{{{{ .Content }}}}{_go(self.after_answer)}"
-        turn = (
-            f'{{{{ if eq .Role "user" }}}}{{{{ .Content }}}}{{{{ else if eq .Role "assistant" }}}}{answer}{{{{ end }}}}'
-        )
-        return f"{opening}{{{{ range .Messages }}}}{turn}{{{{ end }}}}{_go(self.ending)}"
+            before, after = self.around_system
+            system = _go_constant(before) + "{{ .System }}" + _go_constant(after)
+            opening = "{{ if .System }}" + system + "{{ else }}" + opening + "{{ end }}"
+        answer = _go_constant(self.before_answer) + "{{ .Content }}" + _go_constant(self.after_answer)
+        turn = '{{ if eq .Role "user" }}{{ .Content }}{{ else if eq .Role "assistant" }}' + answer + "{{ end }}"
+        return opening + "{{ range .Messages }}" + turn + "{{ end }}" + _go_constant(self.ending)
 
 
 def modelfile(prompter: Prompter, file_name: str, stop_ids: list[int]) -> str:
+    """Return the text of the Modelfile for a GGUF file, with training's template, stops and context length."""
     lines = [f"FROM ./{file_name}"]
     if not prompter.is_chat:
         lines.append('TEMPLATE """{{ .Prompt }}"""')
-    elif frame := frame_of(prompter):
+    elif frame := derive_frame(prompter):
         lines.append(f'TEMPLATE """{frame.as_go()}"""')
     else:
         lines.append("# The chat template could not be put in Ollama's language. Add a TEMPLATE.")
         log.warning("The Modelfile has no TEMPLATE, because this one cannot be derived. Add one, or use llama-server.")
     for token in stop_ids:
-        text = _text_of(prompter.tokenizer, token)
+        text = _token_text(prompter.tokenizer, token)
         if value := _quoted(text):
             lines.append(f"PARAMETER stop {value}")
         else:
@@ -68,20 +74,32 @@ def modelfile(prompter: Prompter, file_name: str, stop_ids: list[int]) -> str:
     return "\n".join(lines) + "\n"
 
 
-def frame_of(prompter: Prompter) -> Frame | None:
-    """Read off chats of three turns. None unless it also gives chats of one and of five."""
-    plain, with_system = _rendered(prompter, "uau"), _rendered(prompter, "suau")
-    pieces, system_pieces = NUMBERED_TEXT.split(plain or ""), NUMBERED_TEXT.split(with_system or "")
+def derive_frame(prompter: Prompter) -> ChatFrame | None:
+    """Return the frame that chats of three turns show, or None if it does not also give chats of one and of five."""
+    # Splitting a rendered chat at its turns' texts leaves what the template put around them.
+    pieces = NUMBERED_TEXT.split(_render_numbered_chat(prompter, "uau") or "")
+    system_pieces = NUMBERED_TEXT.split(_render_numbered_chat(prompter, "suau") or "")
     if len(pieces) != 4:
         return None
-    around = (system_pieces[0], system_pieces[1]) if len(system_pieces) == 5 else None
-    frame = Frame(pieces[0], around, *pieces[1:])
-    chats = ("u", "uauau", *(("su", "suauau") if around else ()))
-    return frame if all(frame.render(numbered_chat(roles)) == _rendered(prompter, roles) for roles in chats) else None
+
+    around_system = None
+    test_chats = ["u", "uauau"]
+    if len(system_pieces) == 5:
+        around_system = (system_pieces[0], system_pieces[1])
+        test_chats += ["su", "suauau"]
+    opening, before_answer, after_answer, ending = pieces
+    frame = ChatFrame(opening, around_system, before_answer, after_answer, ending)
+    for roles in test_chats:
+        if frame.render(numbered_chat(roles)) != _render_numbered_chat(prompter, roles):
+            return None
+    return frame
 
 
-def _rendered(prompter: Prompter, roles: str) -> str | None:
-    """Without the BOS, which Ollama adds."""
+def _render_numbered_chat(prompter: Prompter, roles: str) -> str | None:
+    """Render a chat whose roles are spelled as in "suau", without the BOS, which Ollama adds.
+
+    Return None if the template refuses it.
+    """
     try:
         text = prompter.renderer.prompt_text(numbered_chat(roles))
     except RowError:
@@ -89,14 +107,16 @@ def _rendered(prompter: Prompter, roles: str) -> str | None:
     return text.removeprefix("".join(prompter.tokenizer.convert_ids_to_tokens(prompter.renderer.leading_ids)))
 
 
-def _text_of(tokenizer: Any, token: int) -> str:
+def _token_text(tokenizer: Any, token: int) -> str:
     """Return what a token writes. Ollama matches stops against text, and a vocabulary spells a newline as Ċ."""
     piece = tokenizer.convert_ids_to_tokens(token)
     if token in tokenizer.added_tokens_decoder:
         return piece
     text = tokenizer.decode([token], clean_up_tokenization_spaces=False)
     # SentencePiece drops the space at the start of a text.
-    return f" {text}" if piece.startswith("▁") and not text.startswith(" ") else text
+    if piece.startswith("▁") and not text.startswith(" "):
+        return f" {text}"
+    return text
 
 
 def _quoted(text: str) -> str | None:
@@ -116,8 +136,14 @@ def _quoted(text: str) -> str | None:
     return f'"""{text}"""'
 
 
-def _go(text: str) -> str:
+def _go_constant(text: str) -> str:
     """Return the text as a constant of Go's template language, on one line and with nothing that the parser drops."""
-    constant = json.dumps(text, ensure_ascii=False)
-    escaped = "".join(each if each.isprintable() else f"\\U{ord(each):08x}" for each in constant)
-    return f"{{{{ {escaped} }}}}" if text else ""
+    if not text:
+        return ""
+    escaped = ""
+    for character in json.dumps(text, ensure_ascii=False):
+        if character.isprintable():
+            escaped += character
+        else:
+            escaped += f"\\U{ord(character):08x}"
+    return "{{ " + escaped + " }}"

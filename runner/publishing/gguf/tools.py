@@ -18,26 +18,34 @@ from typing import Any
 from runner.core.errors import Refusal, RunFailed, did_you_mean
 from runner.core.http import HttpClient, RequestFailed
 
-CONVERTER, QUANTIZER, SERVER = "convert_hf_to_gguf.py", "llama-quantize", "llama-server"
+CONVERTER = "convert_hf_to_gguf.py"
+QUANTIZER = "llama-quantize"
+SERVER = "llama-server"
 INSTALL = (
     "git clone --depth 1 https://github.com/ggml-org/llama.cpp && cmake -S llama.cpp -B llama.cpp/build && "
     f"cmake --build llama.cpp/build -j 8 --target {QUANTIZER} {SERVER}"
 )
-PATIENCE = 1800  # seconds, for a large model to load from a slow disk or to answer on a CPU
+TIMEOUT = 1800  # seconds, for a large model to load from a slow disk or to answer on a CPU
 
 
 class LlamaCpp:
-    """Looks in the named folders, then in those of the variable LLAMA_CPP, then on PATH."""
+    """An installation of llama.cpp, sought in the named folders, then in those of LLAMA_CPP, then on PATH."""
 
     def __init__(self, folders: str | Path | Sequence[str | Path]) -> None:
-        named = [folders] if isinstance(folders, str | Path) else list(folders)
-        listed = [*named, *filter(None, os.environ.get("LLAMA_CPP", "").split(os.pathsep))]
+        if isinstance(folders, str | Path):
+            folders = [folders]
+        listed = [*folders, *filter(None, os.environ.get("LLAMA_CPP", "").split(os.pathsep))]
         self.folders = [Path(folder).expanduser().resolve() for folder in listed]
 
     def find(self, name: str) -> str:
-        places = (folder / inner / name for folder in self.folders for inner in ("", "bin", "build/bin"))
-        if found := next((str(file) for file in places if file.is_file()), None) or shutil.which(name):
-            return found
+        """Return the path of one of llama.cpp's programs, or refuse with how to install it."""
+        for folder in self.folders:
+            for subfolder in ("", "bin", "build/bin"):
+                file = folder / subfolder / name
+                if file.is_file():
+                    return str(file)
+        if on_path := shutil.which(name):
+            return on_path
         where = "".join(f"in {folder}, nor " for folder in self.folders)
         raise Refusal(
             f"llama.cpp's {name} is not {where}on PATH. Name its checkout or installation with --llama-cpp DIR. To "
@@ -45,14 +53,18 @@ class LlamaCpp:
         )
 
     def require(self, *, converts: bool, checks: bool, quantize: str | None) -> None:
-        for name in (*([CONVERTER, QUANTIZER] if converts else []), *([SERVER] if checks else [])):
-            self.find(name)
+        """Refuse, before any work, if a program, a package or a quantization type that the export needs is missing."""
+        if converts:
+            self.find(CONVERTER)
+            self.find(QUANTIZER)
+        if checks:
+            self.find(SERVER)
         if converts and find_spec("sentencepiece") is None:
             raise Refusal(
                 'llama.cpp\'s converter needs sentencepiece. Run pip install ".[gguf]" in the Espalier checkout.'
             )
         if quantize:
-            usage = _completed([self.find(QUANTIZER), "--help"]).stdout
+            usage = _run_captured([self.find(QUANTIZER), "--help"]).stdout
             types = re.findall(r"^\s*\d+\s+or\s+(\w+)", usage, re.MULTILINE)
             if types and quantize not in types:
                 raise Refusal(
@@ -61,7 +73,10 @@ class LlamaCpp:
 
     @contextmanager
     def serving(self, file: Path, context: int) -> Iterator["LlamaServer"]:
-        """On loopback, behind a key of its own, and without the user's settings for other models."""
+        """Run llama-server on `file` for the block, with a context of `context` tokens.
+
+        It listens on loopback, behind a new key, and without the user's settings for other models.
+        """
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
         server = LlamaServer(port, secrets.token_hex(16))
@@ -69,6 +84,7 @@ class LlamaCpp:
         arguments = ["-m", file, "--host", "127.0.0.1", "--port", port, "-c", context, "-np", 1, "--jinja"]
         if threads := os.environ.get("OMP_NUM_THREADS"):
             arguments += ["-t", threads]
+
         with tempfile.TemporaryFile("w+", errors="replace") as output:
             process = subprocess.Popen(
                 [self.find(SERVER), *map(str, arguments)],
@@ -78,7 +94,7 @@ class LlamaCpp:
                 env=environment | {"LLAMA_API_KEY": server.key},
             )
             try:
-                deadline = time.monotonic() + PATIENCE
+                deadline = time.monotonic() + TIMEOUT
                 while not server.is_ready():
                     if process.poll() is not None or time.monotonic() > deadline:
                         output.seek(0)
@@ -91,11 +107,11 @@ class LlamaCpp:
 
 
 class ServerError(RunFailed):
-    pass
+    """llama-server did not start, did not answer or refused a request."""
 
 
 class LlamaServer:
-    """A llama-server on loopback."""
+    """A client of a llama-server on loopback."""
 
     def __init__(self, port: int, key: str) -> None:
         self.address = f"http://127.0.0.1:{port}"
@@ -112,7 +128,7 @@ class LlamaServer:
     def ask(self, route: str, **body: Any) -> dict[str, Any]:
         """Return the server's answer to a POST of `body`."""
         try:
-            answer = HttpClient(timeout=PATIENCE, key=self.key).request(f"{self.address}/{route}", body, bytes)
+            answer = HttpClient(timeout=TIMEOUT, key=self.key).request(f"{self.address}/{route}", body, bytes)
         except RequestFailed as error:
             if error.failure.status is None:
                 raise ServerError(f"{SERVER} does not answer /{route}: {error}") from error
@@ -121,12 +137,14 @@ class LlamaServer:
 
 
 def run_tool(name: str, arguments: Sequence[object], advice: str) -> None:
-    done = _completed(arguments)
+    """Run one of llama.cpp's programs. If it fails, raise with `advice` and the end of its output."""
+    done = _run_captured(arguments)
     if done.returncode:
         raise RunFailed(f"llama.cpp's {name} failed. {advice} It ended with:\n{_tail(done.stdout)}")
 
 
-def _completed(arguments: Sequence[object]) -> subprocess.CompletedProcess[str]:
+def _run_captured(arguments: Sequence[object]) -> subprocess.CompletedProcess[str]:
+    """Run a program to its end, with its output and its errors together in `stdout`."""
     try:
         return subprocess.run(
             list(map(str, arguments)), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace"
@@ -136,4 +154,5 @@ def _completed(arguments: Sequence[object]) -> subprocess.CompletedProcess[str]:
 
 
 def _tail(output: str) -> str:
+    """Return the last lines of a program's output, shortened and indented."""
     return "\n".join(f"  {line[:200]}" for line in output.strip().splitlines()[-8:])

@@ -17,20 +17,24 @@ FLOAT_TYPES = {"F32": "fp32", "BF16": "bf16", "F16": "fp16"}
 
 
 def write_gguf(prompter: Prompter, merged: Path, dtype: str, quantize: str | None, tools: LlamaCpp) -> Path:
-    """The files go beside `merged`, which is removed."""
-    float_type = next(name for name, ours in FLOAT_TYPES.items() if ours == dtype)
-    file, converted = merged.parent / f"model-{quantize or float_type}.gguf", merged.parent / "converted.gguf"
-    listed = read_json(merged / "generation_config.json")["eos_token_id"]
-    stops = listed if isinstance(listed, list) else [listed]
+    """Convert the model in `merged`, and return the GGUF file. It goes beside `merged`, which is removed."""
+    float_type = next(name for name, value in FLOAT_TYPES.items() if value == dtype)
+    file = merged.parent / f"model-{quantize or float_type}.gguf"
+    converted = merged.parent / "converted.gguf"
+    stops = read_json(merged / "generation_config.json")["eos_token_id"]
+    if not isinstance(stops, list):
+        stops = [stops]
+
     log.info("Converting with %s", tools.find(CONVERTER))
-    arguments = [merged, "--outfile", converted, "--outtype", float_type.lower(), "--model-name", _name(prompter)]
+    arguments = [merged, "--outfile", converted, "--outtype", float_type.lower(), "--model-name", _model_name(prompter)]
     advice = "A newer llama.cpp may know this model and its tokenizer."
     run_tool(CONVERTER, [sys.executable, tools.find(CONVERTER), *arguments], advice)
     shutil.rmtree(merged)
 
-    corrections = [
-        word for text in metadata_corrections(prompter, stops) for word in ("--override-kv", f"tokenizer.ggml.{text}")
-    ]
+    # llama-quantize also rewrites metadata. With the type COPY it does nothing else.
+    corrections = []
+    for correction in metadata_corrections(prompter, stops):
+        corrections += ["--override-kv", f"tokenizer.ggml.{correction}"]
     if quantize or corrections:
         advice = "The IQ1 and IQ2 types need an importance matrix, which is not made here."
         run_tool(QUANTIZER, [tools.find(QUANTIZER), *corrections, converted, file, quantize or "COPY"], advice)
@@ -41,19 +45,24 @@ def write_gguf(prompter: Prompter, merged: Path, dtype: str, quantize: str | Non
     return file
 
 
-def gguf_in(path: Path) -> Path:
+def find_gguf(path: Path) -> Path:
+    """Return `path` if it is a file, and otherwise the one GGUF file in that folder."""
     files = [path] if path.is_file() else sorted(path.glob("*.gguf"))
     if len(files) != 1:
         raise Refusal(f"{path} holds {len(files)} GGUF files. Name the one to check.")
     return files[0]
 
 
-def _name(prompter: Prompter) -> str:
+def _model_name(prompter: Prompter) -> str:
+    """Return the name that the GGUF file gives the model."""
     return f"{Path(prompter.trained.policy.source.path).name}-tuned"
 
 
 def metadata_corrections(prompter: Prompter, stops: list[int]) -> list[str]:
-    """The converter reads one stop token, and asks for a BOS even where the chat template has none."""
+    """Return the tokenizer's metadata that the converter gets wrong, as KEY=TYPE:VALUE.
+
+    It reads one stop token, and asks for a BOS even where the chat template has none.
+    """
     others = [token for token in stops if token != prompter.tokenizer.eos_token_id]
     corrections = [f"{slot}_token_id=int:{token}" for slot, token in zip(("eot", "eom"), others, strict=False)]
     leading = prompter.renderer.leading_ids

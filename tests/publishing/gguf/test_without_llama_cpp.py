@@ -5,7 +5,7 @@ import re
 import pytest
 
 from runner.inference.prompting import open_prompter
-from runner.publishing.gguf.modelfile import frame_of, modelfile
+from runner.publishing.gguf.modelfile import derive_frame, modelfile
 from runner.publishing.gguf.write import metadata_corrections
 from runner.rendering.messages import as_messages
 from tests.data.tiny import tokenizer, trl_template
@@ -26,7 +26,7 @@ def test_ollamas_template_has_the_text_of_the_models_own(tmp_path, name):
     prompter = opened(tmp_path, trl_template(name), "<s> $A")
     for turns in (CHAT, CHAT[1:], CHAT[1:2]):
         own = prompter.tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)
-        assert frame_of(prompter).render(as_messages(turns)) == own.removeprefix("<s>")
+        assert derive_frame(prompter).render(as_messages(turns)) == own.removeprefix("<s>")
 
 
 @pytest.mark.parametrize(("name", "about_bos"), [("llama3", []), ("qwen2_5", ["add_bos_token=bool:false"])])
