@@ -13,7 +13,8 @@ import sys
 from datetime import date, timedelta
 from pathlib import Path
 
-PAIRS, CHECKED = 240, 100
+PAIRS = 240
+CHECKED = 100
 FORMS = ("{day} {month} {year}", "{month} {day}, {year}")
 
 
@@ -24,22 +25,26 @@ def dates() -> list[date]:
 
 
 def question(day: date) -> list[dict[str, str]]:
+    """Return the conversation that asks for a date's ISO form."""
     written = FORMS[day.toordinal() % 2].format(day=day.day, month=f"{day:%B}", year=day.year)
     return [{"role": "user", "content": f"ISO date: {written}"}]
 
 
 def write(path: Path) -> None:
     """Write pairs whose rejected answer has its parts in the wrong order, or a wrong month."""
-    rng, lines = random.Random(0), []
+    rng = random.Random(0)
+    lines = []
     for day in dates()[:PAIRS]:
         wrong_month = f"{day:%Y}-{(day.month + rng.randrange(11)) % 12 + 1:02}-{day:%d}"
         wrong = rng.choice([f"{day:%d-%m-%Y}", wrong_month])
-        chosen, rejected = ([{"role": "assistant", "content": text}] for text in (day.isoformat(), wrong))
+        chosen = [{"role": "assistant", "content": day.isoformat()}]
+        rejected = [{"role": "assistant", "content": wrong}]
         lines.append(json.dumps({"prompt": question(day), "chosen": chosen, "rejected": rejected}) + "\n")
     path.write_text("".join(lines))
 
 
 def check(name: str) -> None:
+    """Print how many of the unseen dates this model writes exactly right."""
     import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -59,7 +64,7 @@ if __name__ == "__main__":
         case ["write", file]:
             write(Path(file))
         case ["check", *names] if names:
-            for each in names:
-                check(each)
+            for name in names:
+                check(name)
         case _:
             sys.exit(__doc__)

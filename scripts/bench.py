@@ -50,6 +50,8 @@ PACKED_ONLY = ("kernels.", "train.pack_tokens", "train.held_tokens", "train.reco
 
 @dataclass(frozen=True)
 class Run:
+    """The config and the measurements of one finished run."""
+
     config: RunConfig
     steps: list[dict[str, Any]]
     peak_memory_mib: float
@@ -57,29 +59,46 @@ class Run:
 
     @property
     def timed(self) -> list[dict[str, Any]]:
+        """Return the metrics of the steps after the first, which warms up."""
         return self.steps[1:]
 
 
+def by_key(overrides: Sequence[str]) -> dict[str, str]:
+    """Return the last override of each key."""
+    return {text.partition("=")[0]: text for text in overrides}
+
+
 def run_once(overrides: Sequence[str], scratch: Path, cache_dir: str | None = None) -> Run:
+    """Train in a process of its own, with an empty cache unless `cache_dir` is given, and return the measurements."""
     place = Path(tempfile.mkdtemp(dir=scratch))
-    folder, cache = RunFolder(place / "run"), cache_dir or place / "cache"
-    by_key = {text.partition("=")[0]: text for text in overrides}  # a later one wins
-    command = [sys.executable, "-m", "runner", *by_key.values(), f"output_dir='{folder.path}'", f"cache_dir='{cache}'"]
+    folder = RunFolder(place / "run")
+    cache = cache_dir or place / "cache"
+    settings = by_key(overrides)
+    command = [sys.executable, "-m", "runner", *settings.values()]
+    command += [f"output_dir='{folder.path}'", f"cache_dir='{cache}'"]
+
     started = time.perf_counter()
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
-    whole = time.perf_counter() - started
-    if done.returncode:
-        message = done.stderr.strip().removeprefix("Error: ") or f"It ended with status {done.returncode}."
-        raise (Refusal if done.returncode == 2 else RunFailed)(message)
+    process = subprocess.run(command, capture_output=True, text=True, check=False)
+    command_seconds = time.perf_counter() - started
+    if process.returncode:
+        message = process.stderr.strip().removeprefix("Error: ") or f"It ended with status {process.returncode}."
+        if process.returncode == 2:
+            raise Refusal(message)
+        raise RunFailed(message)
+
     steps = [line for line in folder.read_metrics() if "loss" in line]
     seconds = ", ".join(f"{line['seconds']:.2f}" for line in steps)
-    shown = [by_key[key] for key in ("rl_method", "engine", "engine.micro_batch") if key in by_key]
+    shown = [settings[key] for key in ("rl_method", "engine", "engine.micro_batch") if key in settings]
     print(f"{' '.join(shown)}: {seconds} s", file=sys.stderr)
-    return Run(folder.read_config(), steps, (folder.read_result() or {})["peak_memory_mib"], whole)
+    result = folder.read_result() or {}
+    return Run(folder.read_config(), steps, result["peak_memory_mib"], command_seconds)
 
 
 def fastest_micro_batch(trl: list[str], candidates: Sequence[int], scratch: Path) -> tuple[int, dict[int, Any]]:
-    """By the second step of each. A candidate that fails, as when it runs out of memory, is noted and passed over."""
+    """Return the size whose second step is fastest, and the seconds or the failure of each candidate.
+
+    A candidate that fails, as when it runs out of memory, is passed over.
+    """
     if len(candidates) == 1:
         return candidates[0], {}
     tried: dict[int, Any] = {}
@@ -90,12 +109,15 @@ def fastest_micro_batch(trl: list[str], candidates: Sequence[int], scratch: Path
         except (Refusal, RunFailed) as error:
             tried[size] = f"failed: {error}"
             print(f"engine.micro_batch={size} {tried[size]}", file=sys.stderr)
-    if not (timed := [size for size, seconds in tried.items() if isinstance(seconds, float)]):
+
+    timed = [size for size, seconds in tried.items() if isinstance(seconds, float)]
+    if not timed:
         raise RunFailed("TRL failed with every micro-batch.")
     return min(timed, key=tried.__getitem__), tried
 
 
-def candidates_for(config: RunConfig, named: Sequence[int] | None) -> list[int]:
+def micro_batch_candidates(config: RunConfig, named: Sequence[int] | None) -> list[int]:
+    """Return the sizes of TRL's micro-batch to try: those `named` or else powers of 2, within what a step allows."""
     config.hardware = config.hardware.resolved_on(detect_machine())
     spec = micro_batch_spec(config)
     share = share_of_step(spec)
@@ -111,35 +133,51 @@ class Arithmetic:
     """
 
     def __init__(self, config: RunConfig) -> None:
-        self.config, model = config, config.model
-        settings = AutoConfig.from_pretrained(
+        self.config = config
+        model = config.model
+        text = AutoConfig.from_pretrained(
             model.path, revision=model.revision, trust_remote_code=model.trust_remote_code
-        )
-        text = settings.get_text_config()
+        ).get_text_config()
         with torch.device("meta"):
             backbone = AutoModel.from_config(text, trust_remote_code=model.trust_remote_code)
         layers = [module for module in backbone.modules() if isinstance(module, GradientCheckpointingLayer)]
+        active_experts = getattr(text, "num_experts_per_tok", 1)
 
-        def weights(module: torch.nn.Module) -> int:
-            active = getattr(text, "num_experts_per_tok", 1)
-            return sum(p.numel() if p.ndim == 2 else p[0].numel() * active for p in module.parameters() if p.ndim > 1)
+        def count_weights(module: torch.nn.Module) -> int:
+            """Count the matrix weights that one token meets. Of a stack of experts, that is the active ones."""
+            total = 0
+            for parameter in module.parameters():
+                if parameter.ndim == 2:
+                    total += parameter.numel()
+                elif parameter.ndim > 2:
+                    total += parameter[0].numel() * active_experts
+            return total
 
-        def named(layer: torch.nn.Module, *names: str) -> int:
-            return sum(weights(module) for name, module in layer.named_modules() if name in names)
+        def count_named_weights(layer: torch.nn.Module, *names: str) -> int:
+            """Count the weights of the named parts of a layer."""
+            return sum(count_weights(module) for name, module in layer.named_modules() if name in names)
 
-        # These of the last layer, its attention and the head run only where a token is predicted.
-        last = named(layers[-1], "mlp", "self_attn.q_proj", "self_attn.o_proj")
-        self.per_token = 2 * (sum(map(weights, layers)) - last)
-        self.per_target = 2 * (last + text.hidden_size * (1 if config.rl_method.scalar_head else text.vocab_size))
+        # FLOPs of a forward pass. These parts of the last layer, and the head, run only where a token is predicted.
+        last = count_named_weights(layers[-1], "mlp", "self_attn.q_proj", "self_attn.o_proj")
+        head_outputs = 1 if config.rl_method.scalar_head else text.vocab_size
         head_width = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
+        self.per_token = 2 * (sum(map(count_weights, layers)) - last)
+        self.per_target = 2 * (last + text.hidden_size * head_outputs)
         self.per_score = 4 * head_width * text.num_attention_heads * len(layers)
         self.layers = len(layers)
-        first = named(layers[0], "self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
-        self.without_gradient = 0 if config.adapter.trains_base else 2 * first  # for the frozen embeddings
         self.window = getattr(text, "sliding_window", None) or sys.maxsize
-        self.backward = 2 if config.adapter.trains_base else 1  # times the forward pass
+
+        # The backward pass costs this many forward passes, less the FLOPs a token that it can skip.
+        if config.adapter.trains_base:
+            self.backward = 2
+            self.without_gradient = 0
+        else:
+            self.backward = 1
+            first = count_named_weights(layers[0], "self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
+            self.without_gradient = 2 * first  # the frozen embeddings need no gradient
 
     def of_run(self, run: Run) -> float:
+        """Return the FLOPs of a run's timed steps."""
         method = self.config.rl_method
         if isinstance(method, OnlineMethod):
             return sum(self._sampled_step(line, method) for line in run.timed)
@@ -149,50 +187,70 @@ class Arithmetic:
             rows = method.rows(groups, self.config.data.max_length)
             everything = build_pack(rows)
             products, scores = self._forward(everything)
-            total += (products + scores) * (1 + min(line.get("reference_tokens", 0) / len(everything), 1))
-            products, scores = self._forward(
-                live := build_pack([row.filter_branches(lambda b: not b.detached) for row in rows])
-            )
+            reference_share = min(line.get("reference_tokens", 0) / len(everything), 1)
+            total += (products + scores) * (1 + reference_share)
+
+            live = build_pack([row.filter_branches(lambda branch: not branch.detached) for row in rows])
+            products, scores = self._forward(live)
             total += self.backward * products - len(live) * self.without_gradient + 2 * scores
         return total
 
     def _forward(self, pack: Pack) -> tuple[float, float]:
-        method = self.config.rl_method
-        read = 2 * pack.rows if method.scalar_head else len(set(pack.sources.tolist()))
-        seen = (pack.positions + 1).clip(max=self.window)
-        in_last_layer = 0 if method.scalar_head else int(seen[list(set(pack.sources.tolist()))].sum())
-        visible = (int(seen.sum()) * (self.layers - 1) + in_last_layer) / self.layers
-        return len(pack) * self.per_token + read * self.per_target, visible * self.per_score
+        """Return the FLOPs of a forward pass over a pack: in products with weights, and in attention."""
+        visible_keys = (pack.positions + 1).clip(max=self.window)  # for each token
+        if self.config.rl_method.scalar_head:
+            targets = 2 * pack.rows
+            scores_in_last_layer = 0
+        else:
+            predicting = list(set(pack.sources.tolist()))
+            targets = len(predicting)
+            scores_in_last_layer = int(visible_keys[predicting].sum())
+        scores_per_layer = (int(visible_keys.sum()) * (self.layers - 1) + scores_in_last_layer) / self.layers
+        return len(pack) * self.per_token + targets * self.per_target, scores_per_layer * self.per_score
 
     def _sampled_step(self, line: dict[str, Any], method: OnlineMethod) -> float:
+        """Return the FLOPs of a step that samples its completions, from its line of metrics."""
         passes = 1 + self.backward
         tokens = passes * line["tokens"] + line.get("sampling_tokens", 0) + line.get("reference_tokens", 0)
         # A completion's first token is read off its prompt, once for the whole group.
-        read = line["rows"] * method.num_generations * max(line.get("completions/mean_length", 0) - 1, 0)
-        scoring = 0 if method.mask_truncated_completions else passes + bool(line.get("reference_tokens"))
-        return tokens * self.per_token + (1 + scoring) * read * self.per_target
+        targets = line["rows"] * method.num_generations * max(line.get("completions/mean_length", 0) - 1, 0)
+        head_passes = 1  # for sampling
+        if not method.mask_truncated_completions:
+            head_passes += passes + bool(line.get("reference_tokens"))
+        return tokens * self.per_token + head_passes * targets * self.per_target
 
 
 def matmul_rates(config: RunConfig) -> dict[str, float]:
-    """FLOP/s of each library that the packed engine can use, at its best over a few shapes."""
-    device, dtype = config.hardware.device, DTYPES[config.hardware.compute_dtype]
-    products: dict[str, Callable[..., torch.Tensor]] = {"cuBLAS" if device == "cuda" else "BLAS": F.linear}
+    """Return the FLOP/s of each library that the packed engine can use, at its best over a few shapes."""
+    device = config.hardware.device
+    dtype = DTYPES[config.hardware.compute_dtype]
+    products: dict[str, Callable[..., torch.Tensor]] = {}
+    if device == "cuda":
+        products["cuBLAS"] = F.linear
+        shapes = [(8192, 8192, 8192)]
+        devices = config.hardware.world_size
+    else:
+        products["BLAS"] = F.linear
+        shapes = [(1024, 576, 1536), (2048, 1536, 576), (2048, 2048, 2048)]
+        devices = 1
     if device == "cpu" and dtype == torch.float32 and onednn.is_available():
         products["oneDNN"] = onednn.linear
-    shapes = [(8192, 8192, 8192)] if device == "cuda" else [(1024, 576, 1536), (2048, 1536, 576), (2048, 2048, 2048)]
+
     rates = dict.fromkeys(products, 0.0)
     for rows, inputs, outputs in shapes:
-        x, weight = (torch.randn(size, inputs, device=device, dtype=dtype) for size in (rows, outputs))
+        x = torch.randn(rows, inputs, device=device, dtype=dtype)
+        weight = torch.randn(outputs, inputs, device=device, dtype=dtype)
         for name, product in 5 * list(products.items()):
             started = time.perf_counter()
             product(x, weight)[0, 0].item()  # reading a value waits for a GPU
             rates[name] = max(rates[name], 2 * rows * inputs * outputs / (time.perf_counter() - started))
-    devices = config.hardware.world_size if device == "cuda" else 1
     return {name: rate * devices for name, rate in rates.items()}
 
 
 def summary(runs: Sequence[Run]) -> dict[str, Any]:
+    """Return the figures of several runs of one engine."""
     seconds = [line["seconds"] for run in runs for line in run.timed]
+    length = "completions/mean_length"
     return {
         "seconds": seconds,
         "median_seconds": median(seconds),
@@ -200,74 +258,104 @@ def summary(runs: Sequence[Run]) -> dict[str, Any]:
         "tokens_per_step": round(sum(line["tokens"] for line in runs[0].timed) / len(runs[0].timed)),
         "peak_memory_mib": max(run.peak_memory_mib for run in runs),
         "losses": [line["loss"] for line in runs[0].steps],
-        "completion_lengths": [line[key] for line in runs[0].timed if (key := "completions/mean_length") in line],
+        "completion_lengths": [line[length] for line in runs[0].timed if length in line],
     }
 
 
-def measure(method: str, options: argparse.Namespace, scratch: Path) -> tuple[RunConfig, dict[str, Any]]:
-    samples = issubclass(METHODS[method], OnlineMethod)
-    common = [f"rl_method={method}", f"data.path='{options.file}'", *MEASURING, *(SAMPLING if samples else [])]
-    common += [REWARD] if getattr(METHODS[method], "learns_from_rewards", False) else []
+def engine_overrides(method: str, options: argparse.Namespace) -> tuple[list[str], list[str]]:
+    """Return the overrides of the packed engine's runs, and those of TRL's."""
+    common = [f"rl_method={method}", f"data.path='{options.file}'", *MEASURING]
+    if issubclass(METHODS[method], OnlineMethod):
+        common += SAMPLING
+    if getattr(METHODS[method], "learns_from_rewards", False):
+        common.append(REWARD)
     common += [f"train.batch_size={options.batch_size}", f"train.max_steps={options.steps + 1}", *options.overrides]
     packed = [text for text in common if not text.startswith("engine.")] + ["engine=packed"]
     trl = [text for text in common if not text.startswith(PACKED_ONLY)] + ["engine=trl"]
-    config = compose(list({text.partition("=")[0]: text for text in trl}.values()))
-    micro_batch, tried = fastest_micro_batch(trl, candidates_for(config, options.micro_batches), scratch)
+    return packed, trl
+
+
+def measure(method: str, options: argparse.Namespace, scratch: Path) -> tuple[RunConfig, dict[str, Any]]:
+    """Run both engines in turn on one method. Return the packed engine's config, and all the figures."""
+    is_online = issubclass(METHODS[method], OnlineMethod)
+    packed, trl = engine_overrides(method, options)
+    config = compose(list(by_key(trl).values()))
+    micro_batch, tried = fastest_micro_batch(trl, micro_batch_candidates(config, options.micro_batches), scratch)
+
     runs: dict[str, list[Run]] = {"packed": [], "trl": [], "warm": []}
     rates = []
     for _ in range(options.rounds):
         runs["packed"].append(run_once(packed, scratch))
         rates.append(matmul_rates(runs["packed"][0].config))
-        if options.warm and config.rl_method.uses_reference and not samples:
+        if options.warm and config.rl_method.uses_reference and not is_online:
             runs["warm"].append(run_once(packed, scratch, runs["packed"][-1].config.cache_dir))
             rates.append(matmul_rates(runs["packed"][0].config))
         runs["trl"].append(run_once([*trl, f"engine.micro_batch={micro_batch}"], scratch))
+
     result: dict[str, Any] = {name: summary(done) for name, done in runs.items() if done}
-    ours, theirs, first = result["packed"], result["trl"], runs["packed"][0]
-    arithmetic, best_rate = Arithmetic(first.config), max(rate for each in rates for rate in each.values())
+    packed_config = runs["packed"][0].config
+    arithmetic = Arithmetic(packed_config)
+    best_rate = max(max(by_library.values()) for by_library in rates)
+    trl_seconds = result["trl"]["seconds"]
     for name in result.keys() - {"trl"}:
         side = result[name]
-        side["ratio"] = sum(theirs["seconds"]) / sum(side["seconds"])
+        side["ratio"] = sum(trl_seconds) / sum(side["seconds"])
         # A step has the same rows on both sides, so these differ by noise and by how much the rows share.
-        side["step_ratios"] = [a / b for a, b in zip(theirs["seconds"], side["seconds"], strict=True)]
+        side["step_ratios"] = [a / b for a, b in zip(trl_seconds, side["seconds"], strict=True)]
         side["share_of_matmul_rate"] = sum(map(arithmetic.of_run, runs[name])) / sum(side["seconds"]) / best_rate
-    differences = [abs(a - b) for a, b in zip(ours["losses"], theirs["losses"], strict=True)]
-    return first.config, result | {
+
+    differences = [abs(a - b) for a, b in zip(result["packed"]["losses"], result["trl"]["losses"], strict=True)]
+    return packed_config, result | {
         "method": method,
         "trl_micro_batch": micro_batch,
         "trl_step_by_micro_batch": tried,
-        "ratio": ours["ratio"],
-        "largest_loss_difference": None if samples else max(differences),  # each engine samples its own completions
-        "packed_flops_per_second": ours["share_of_matmul_rate"] * best_rate,
+        "ratio": result["packed"]["ratio"],
+        "largest_loss_difference": None if is_online else max(differences),  # each engine samples its own completions
+        "packed_flops_per_second": result["packed"]["share_of_matmul_rate"] * best_rate,
         "matmul_rates": rates,
     }
 
 
+def format_timing(side: dict[str, Any]) -> str:
+    """Return the median seconds of a step, with their range."""
+    return f"{side['median_seconds']:.3g} ({min(side['seconds']):.3g} to {max(side['seconds']):.3g})"
+
+
+def table_row(result: dict[str, Any], name: str) -> dict[str, str]:
+    """Return the cells that compare the runs `name`, which is packed or warm, with TRL's."""
+    packed = result[name]
+    trl = result["trl"]
+    method = result["method"]
+    if name == "warm":
+        method += ", cache filled"
+    difference = "other samples"
+    if result["largest_loss_difference"] is not None:
+        difference = f"{result['largest_loss_difference']:.1e}"
+    return {
+        "method": method,
+        "packed, s/step": format_timing(packed),
+        "TRL, s/step": format_timing(trl),
+        "TRL's micro-batch": str(result["trl_micro_batch"]),
+        "ratio": f"{packed['ratio']:.2f} ({min(packed['step_ratios']):.2f} to {max(packed['step_ratios']):.2f})",
+        "whole command, s, packed / TRL": f"{packed['command_seconds']:.0f} / {trl['command_seconds']:.0f}",
+        "tokens/step, packed / TRL": f"{packed['tokens_per_step']:,} / {trl['tokens_per_step']:,}",
+        "peak MiB, packed / TRL": f"{packed['peak_memory_mib']:,.0f} / {trl['peak_memory_mib']:,.0f}",
+        "largest loss difference": difference,
+        "share of matmul rate": f"{packed['share_of_matmul_rate']:.0%}",
+    }
+
+
 def table(results: Sequence[dict[str, Any]]) -> str:
-    def timing(side: dict[str, Any]) -> str:
-        return f"{side['median_seconds']:.3g} ({min(side['seconds']):.3g} to {max(side['seconds']):.3g})"
-
-    def cells(result: dict[str, Any], name: str) -> dict[str, str]:
-        ours, theirs, difference = result[name], result["trl"], result["largest_loss_difference"]
-        return {
-            "method": result["method"] + (", cache filled" if name == "warm" else ""),
-            "packed, s/step": timing(ours),
-            "TRL, s/step": timing(theirs),
-            "TRL's micro-batch": str(result["trl_micro_batch"]),
-            "ratio": f"{ours['ratio']:.2f} ({min(ours['step_ratios']):.2f} to {max(ours['step_ratios']):.2f})",
-            "whole command, s, packed / TRL": f"{ours['command_seconds']:.0f} / {theirs['command_seconds']:.0f}",
-            "tokens/step, packed / TRL": f"{ours['tokens_per_step']:,} / {theirs['tokens_per_step']:,}",
-            "peak MiB, packed / TRL": f"{ours['peak_memory_mib']:,.0f} / {theirs['peak_memory_mib']:,.0f}",
-            "largest loss difference": "other samples" if difference is None else f"{difference:.1e}",
-            "share of matmul rate": f"{ours['share_of_matmul_rate']:.0%}",
-        }
-
-    rows = [cells(result, name) for result in results for name in ("packed", "warm") if name in result]
+    """Return the results of all the methods as a Markdown table."""
+    rows = []
+    for result in results:
+        rows += [table_row(result, name) for name in ("packed", "warm") if name in result]
     lines = [list(rows[0]), ["---"] * len(rows[0]), *(list(row.values()) for row in rows)]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
-def hardware_of(config: RunConfig) -> str:
+def describe_hardware(config: RunConfig) -> str:
+    """Return a description of the devices and the precision that a run used."""
     hardware = config.hardware
     if hardware.device == "cuda":
         return f"{hardware.world_size} x {torch.cuda.get_device_name()}, {hardware.compute_dtype}"
@@ -276,12 +364,14 @@ def hardware_of(config: RunConfig) -> str:
 
 
 def positive(text: str) -> int:
+    """Parse a whole number of at least 1."""
     if int(text) < 1:
         raise argparse.ArgumentTypeError("must be at least 1")
     return int(text)
 
 
 def parse(arguments: Sequence[str]) -> argparse.Namespace:
+    """Parse the flags, and collect the KEY=VALUE arguments as `overrides`."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("file", nargs="?", default="builtin:demo", help="the data; KEY=VALUE overrides go anywhere")
     parser.add_argument("--methods", nargs="+", default=["dpo"], choices=list(METHODS))
@@ -301,7 +391,9 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
 
 
 def main(arguments: Sequence[str]) -> int:
-    options, results = parse(arguments), []
+    """Measure each method and print the report. The exit status is 1 if any of them failed."""
+    options = parse(arguments)
+    results = []
     with tempfile.TemporaryDirectory(prefix="espalier-bench-") as scratch:
         for method in options.methods:
             try:
@@ -311,16 +403,27 @@ def main(arguments: Sequence[str]) -> int:
                 print(f"Error: rl_method={method}: {error}", file=sys.stderr)
     if not results:
         return 1
-    command, each = f"make bench ARGS={shlex.quote(shlex.join(arguments))}", [r["matmul_rates"] for r in results]
-    measured = {name: [rates[name] for own in each for rates in own] for name in each[0][0]}
-    shown = ", ".join(f"{name} {min(own) / 1e9:,.0f} to {max(own) / 1e9:,.0f}" for name, own in measured.items())
-    rates = {name: max(own) for name, own in measured.items()}
-    print(f"`{command}`\n\n{config.model.path}, adapter {config.adapter.name}. {hardware_of(config)}.")
-    print(f"Matmul rate in GFLOP/s: {shown}.\n\n{table(results)}")
+
+    rates: dict[str, list[float]] = {}  # all that were measured, by library
+    for result in results:
+        for by_library in result["matmul_rates"]:
+            for library, rate in by_library.items():
+                rates.setdefault(library, []).append(rate)
+    ranges = [f"{library} {min(values) / 1e9:,.0f} to {max(values) / 1e9:,.0f}" for library, values in rates.items()]
+    command = f"make bench ARGS={shlex.quote(shlex.join(arguments))}"
+    print(f"`{command}`\n\n{config.model.path}, adapter {config.adapter.name}. {describe_hardware(config)}.")
+    print(f"Matmul rate in GFLOP/s: {', '.join(ranges)}.\n\n{table(results)}")
+
     if options.json:
         allocator = {name: value for name, value in os.environ.items() if name.startswith(("MALLOC_", "LD_PRELOAD"))}
-        report = {"command": command, "hardware": hardware_of(config), "allocator": allocator, "matmul_rates": rates}
-        options.json.write_text(json.dumps(report | {"results": results}, indent=2) + "\n")
+        report = {
+            "command": command,
+            "hardware": describe_hardware(config),
+            "allocator": allocator,
+            "matmul_rates": {library: max(values) for library, values in rates.items()},
+            "results": results,
+        }
+        options.json.write_text(json.dumps(report, indent=2) + "\n")
     return int(len(results) < len(options.methods))
 
 

@@ -36,30 +36,37 @@ BIN_TOKENS = 2048
 
 
 @dataclass
-class OnText(Method):
+class TextMethod(Method):
+    """A method that only says that its rows are raw text."""
+
     row_kind: ClassVar[RowKind] = "text"
 
 
 def heap_mib() -> float:
+    """Return this process's resident memory less its mapped files."""
     memory = psutil.Process().memory_info()
     return float(memory.rss - getattr(memory, "shared", 0)) / 2**20
 
 
 def cpu_seconds() -> float:
-    """With those of the child processes that have ended."""
+    """Return the CPU time of this process and of its children that have ended."""
     return sum(os.times()[:4])
 
 
 @contextmanager
 def measured() -> Iterator[dict[str, float]]:
-    figures, done = {"heap_before": heap_mib(), "heap": heap_mib()}, threading.Event()
+    """Yield a mapping that holds the block's peak heap, wall time and CPU time once it has ended."""
+    figures = {"heap_before": heap_mib(), "heap": heap_mib()}
+    done = threading.Event()
 
     def watch() -> None:
+        """Sample the heap until the block ends."""
         while not done.wait(0.02):
             figures["heap"] = max(figures["heap"], heap_mib())
 
     threading.Thread(target=watch, daemon=True).start()
-    wall, cpu = time.perf_counter(), cpu_seconds()
+    wall = time.perf_counter()
+    cpu = cpu_seconds()
     try:
         yield figures
     finally:
@@ -67,10 +74,11 @@ def measured() -> Iterator[dict[str, float]]:
     figures.update(wall=time.perf_counter() - wall, cpu=cpu_seconds() - cpu)
 
 
-def pairs(folder: Path, model: str, count: int) -> dict[str, float]:
-    """The demo's chat pairs, numbered so that every prompt and answer differs."""
+def measure_pairs(folder: Path, model: str, count: int) -> dict[str, float]:
+    """Measure preparing the demo's chat pairs, numbered so that every prompt and answer differs, and then again."""
     demo = [json.loads(line) for line in DEMO.read_text().splitlines()]
-    with (path := folder / f"pairs-{count}.jsonl").open("w") as file:
+    path = folder / f"pairs-{count}.jsonl"
+    with path.open("w") as file:
         for index in range(count):
             row = demo[index % len(demo)]
             numbered = {key: [{**turn, "content": f"{index}. {turn['content']}"}] for key, (turn,) in row.items()}
@@ -84,27 +92,31 @@ def pairs(folder: Path, model: str, count: int) -> dict[str, float]:
     return {**figures, "again": again["wall"]}
 
 
-def fill(folder: Path, model: str, text: Path, eval_fraction: float) -> float:
+def measure_bin_fill(folder: Path, model: str, text: Path, eval_fraction: float) -> float:
+    """Return how full the bins are that a text file is packed into."""
     data = DataConfig(path=str(text), max_length=BIN_TOKENS, eval_fraction=eval_fraction)
-    config = RunConfig(rl_method=OnText(), data=data, cache_dir=str(folder))
+    config = RunConfig(rl_method=TextMethod(), data=data, cache_dir=str(folder))
     prepared = prepare(data_spec(config), load_tokenizer(tokenizer_spec(ModelConfig(path=model))))
     assert prepared.train_tokens and prepared.train_rows
     return prepared.train_tokens / prepared.train_rows / BIN_TOKENS
 
 
-def stream(folder: Path, model: str, text: Path, steps: int) -> list[dict[str, float]]:
-    """One pass over a file that outlasts the run, measured over its first `steps` and over nine times as many more."""
+def measure_stream(folder: Path, model: str, text: Path, steps: int) -> list[dict[str, float]]:
+    """Measure one pass over a file that outlasts the run: its first `steps`, and then nine times as many more."""
     documents = [json.loads(line)["text"] for line in text.read_text().splitlines()]
-    with (path := folder / "stream.jsonl").open("w") as file:
+    path = folder / "stream.jsonl"
+    with path.open("w") as file:
         index = 0
         while file.tell() < 6 * BIN_TOKENS * (2000 + 160 * steps):
             print(json.dumps({"text": f"{index}. {documents[index % len(documents)]}"}), file=file)
             index += 1
     data = DataConfig(path=str(path), max_length=BIN_TOKENS, streaming=True, eval_fraction=0)
-    batches = prepare(
-        data_spec(RunConfig(rl_method=OnText(), data=data)), load_tokenizer(tokenizer_spec(ModelConfig(path=model)))
-    ).batches()
-    stages, tokens = [], 0
+    config = RunConfig(rl_method=TextMethod(), data=data)
+    tokenizer = load_tokenizer(tokenizer_spec(ModelConfig(path=model)))
+    batches = prepare(data_spec(config), tokenizer).batches()
+
+    stages = []
+    tokens = 0
     for count in (steps, 9 * steps):
         with measured() as figures:
             read = sum(group.tokens for step in islice(batches, count) for group in step)
@@ -113,31 +125,34 @@ def stream(folder: Path, model: str, text: Path, steps: int) -> list[dict[str, f
     return stages
 
 
-def resume(folder: Path, model: str, steps: int) -> list[tuple[int, float]]:
-    """Seconds to the first batch of `stream`'s file, after `steps` and after ten times as many."""
+def measure_resume(folder: Path, model: str, steps: int) -> list[tuple[int, float]]:
+    """Return the seconds to the first batch of the streamed file, after `steps` and after ten times as many."""
     data = DataConfig(path=str(folder / "stream.jsonl"), max_length=BIN_TOKENS, streaming=True, eval_fraction=0)
-    config, tokenizer = (
-        RunConfig(rl_method=OnText(), data=data),
-        load_tokenizer(tokenizer_spec(ModelConfig(path=model))),
-    )
+    config = RunConfig(rl_method=TextMethod(), data=data)
+    tokenizer = load_tokenizer(tokenizer_spec(ModelConfig(path=model)))
     running = prepare(data_spec(config), tokenizer)
-    batches, times = running.batches(), []
+    batches = running.batches()
+
+    times = []
     for done, more in ((steps, steps), (10 * steps, 9 * steps)):
-        deque(islice(batches, more), 0)
+        deque(islice(batches, more), maxlen=0)  # read them and keep none
         running.save_position(done, folder)
         with measured() as figures:
-            (resumed := prepare(data_spec(config), tokenizer)).load_position(folder)
+            resumed = prepare(data_spec(config), tokenizer)
+            resumed.load_position(folder)
             next(resumed.batches(done))
         times.append((done, figures["wall"]))
     return times
 
 
-def alone(case: Callable[..., Any], *arguments: Any) -> Any:
+def in_new_process(case: Callable[..., Any], *arguments: Any) -> Any:
+    """Run a case in a new process, and return its result."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(case, *arguments).result()
 
 
 def main() -> None:
+    """Run every case, and print its figures."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path, help="a JSON Lines file with a text column")
     parser.add_argument("--model", default=ModelConfig().path)
@@ -145,9 +160,11 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=50, help="of 16 bins, in the stream's first stage")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
-        common, runs = (Path(name), options.model), []
+        common = (Path(name), options.model)
+        runs = []
         for count in (options.pairs, 10 * options.pairs):
-            runs.append(run := alone(pairs, *common, count))
+            run = in_new_process(measure_pairs, *common, count)
+            runs.append(run)
             print(
                 f"{count:,} pairs: {run['wall']:.1f} s ({run['cpu']:.1f} s of CPU), heap {run['heap']:.0f} MiB "
                 f"({run['heap_before']:.0f} before), {run['again']:.2f} s from the cache",
@@ -155,12 +172,13 @@ def main() -> None:
             )
         print("Ratios:", ", ".join(f"{key} {runs[1][key] / runs[0][key]:.2f}" for key in ("wall", "cpu", "heap")))
         for fraction in (0, 0.1):
-            print(f"Bins with eval_fraction={fraction}: {alone(fill, *common, options.text, fraction):.2%} full")
-        stages = alone(stream, *common, options.text, options.steps)
+            fill = in_new_process(measure_bin_fill, *common, options.text, fraction)
+            print(f"Bins with eval_fraction={fraction}: {fill:.2%} full")
+        stages = in_new_process(measure_stream, *common, options.text, options.steps)
         for stage in stages:
             print(f"Stream up to {stage['tokens']:,} tokens: heap {stage['heap']:.0f} MiB")
         print(f"Stream: {stages[-1]['rate']:,.0f} tokens a second")
-        for done, seconds in alone(resume, *common, options.steps):
+        for done, seconds in in_new_process(measure_resume, *common, options.steps):
             print(f"Resuming the stream after step {done:,}: {seconds:.2f} s")
 
 

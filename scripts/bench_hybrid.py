@@ -26,7 +26,7 @@ LAYOUTS = {"shared prompts": Layout(), "one sequence at a time": Layout(False, "
 
 
 def write_model(folder: Path, tokenizer_path: str, width: int, layers: int) -> int:
-    """Three gated delta layers to one of attention, with heads of Qwen3.5's widths. Returns its parameter count."""
+    """Save a model with three gated delta layers to one of attention, as Qwen3.5 has. Return its parameter count."""
     tokenizer = AutoTokenizer.from_pretrained(tokenizer_path)
     config = AutoConfig.for_model(
         "qwen3_5_text",
@@ -48,13 +48,15 @@ def write_model(folder: Path, tokenizer_path: str, width: int, layers: int) -> i
 
 
 def steps(overrides: list[str], layout: Layout, folder: Path) -> Iterator[dict[str, float]]:
+    """Train with this layout, and yield each step's metrics with its wall and CPU time."""
     run = resolve(compose([*overrides, f"output_dir={folder}", f"cache_dir={folder}-cache"]), launching=True).run
     folder.mkdir()
     with join_world(run.hardware) as world:
         engine = build_engine(open_job(run, RunFolder(folder), world), layout)
         plans = engine.feed.steps(0)
         while True:
-            started, cpu = time.perf_counter(), time.process_time()
+            started = time.perf_counter()
+            cpu = time.process_time()
             metrics = engine.stepper.backward(next(plans)[0])
             engine.strategy.clip()  # which waits for a GPU
             engine.strategy.update(1e-5)
@@ -62,6 +64,7 @@ def steps(overrides: list[str], layout: Layout, folder: Path) -> Iterator[dict[s
 
 
 def main() -> None:
+    """Time both layouts in turn, and print a Markdown table."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data")
     parser.add_argument("overrides", nargs="*")
@@ -80,16 +83,17 @@ def main() -> None:
             "data.eval_fraction=0",
         ]
         overrides += [f"train.batch_size={options.batch_size}", *options.overrides]
-        runs = [steps(overrides, layout, Path(scratch, str(at))) for at, layout in enumerate(LAYOUTS.values())]
+        runs = [steps(overrides, layout, Path(scratch, str(index))) for index, layout in enumerate(LAYOUTS.values())]
         timed = [[next(run) for run in runs] for _ in range(1 + options.steps)][1:]
 
-    def mean(at: int, key: str) -> float:
-        return sum(step[at][key] for step in timed) / len(timed)
+    def mean(index: int, key: str) -> float:
+        """Return the mean of a metric over the timed steps of the layout with this index."""
+        return sum(step[index][key] for step in timed) / len(timed)
 
     print(f"{count:,} parameters; {options.steps} steps of {options.batch_size} rows.\n")
     print("| layout | seconds a step | CPU seconds | tokens a step | loss |\n| --- | --- | --- | --- | --- |")
-    for at, name in enumerate(LAYOUTS):
-        seconds, cpu, tokens, loss = (mean(at, key) for key in ("seconds", "cpu", "tokens", "loss"))
+    for index, name in enumerate(LAYOUTS):
+        seconds, cpu, tokens, loss = (mean(index, key) for key in ("seconds", "cpu", "tokens", "loss"))
         print(f"| {name} | {seconds:.2f} | {cpu:.2f} | {tokens:,.0f} | {loss:.5f} |")
     print(f"\nShared prompts are {mean(1, 'seconds') / mean(0, 'seconds'):.2f} times as fast.")
 

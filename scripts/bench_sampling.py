@@ -26,6 +26,7 @@ from runner.runs.folder import RunFolder
 
 
 def main() -> None:
+    """Load the model, time the three ways, and print a Markdown table."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     for name, default in (("prompts", 2), ("group", 8), ("prompt-tokens", 90), ("new-tokens", 64), ("rounds", 3)):
         parser.add_argument(f"--{name}", type=int, default=default)
@@ -42,7 +43,8 @@ def main() -> None:
 
     prompts = np.random.default_rng(0).integers(10, len(job.tokenizer), (options.prompts, options.prompt_tokens))
     requests = [Request(prompt.tolist(), options.group, [row]) for row, prompt in enumerate(prompts)]
-    generator, ids = NativeGenerator(scorer, 2048), torch.tensor(prompts.repeat(options.group, 0), device=device)
+    generator = NativeGenerator(scorer, 2048)
+    ids = torch.tensor(prompts.repeat(options.group, 0), device=device)
     lengths = {"min_new_tokens": options.new_tokens, "max_new_tokens": options.new_tokens}
     # As many operations as the weights take, at the rate of large products.
     weights = sum(p.numel() for name, p in plain.named_parameters() if p.ndim == 2 and "lora_" not in name)
@@ -50,10 +52,12 @@ def main() -> None:
     count = round(weights * (prompts.size + len(ids) * (options.new_tokens - 1)) / 1024**3)
 
     def products() -> None:
+        """Do the sampling's arithmetic as a few large matrix products."""
         for _ in range(count):
             square @ square
 
     def transformers() -> None:
+        """Sample with transformers' own `generate`."""
         with scorer.autocast():
             plain.generate(input_ids=ids, attention_mask=torch.ones_like(ids), do_sample=True, top_k=0, **lengths)
 
@@ -70,7 +74,9 @@ def main() -> None:
 
 
 def timed(function: Callable[[], object], device: torch.device) -> tuple[float, float]:
-    wall, cpu = time.perf_counter(), time.process_time()
+    """Return the wall and CPU seconds of one call."""
+    wall = time.perf_counter()
+    cpu = time.process_time()
     function()
     torch.ones(1, device=device).item()  # waits for a GPU
     return time.perf_counter() - wall, time.process_time() - cpu

@@ -21,6 +21,7 @@ def find_cycle() -> list[str]:
 
 
 def main() -> int:
+    """Print the first cycle, if there is one, and return the exit status."""
     cycle = find_cycle()
     if cycle:
         print("These files import each other in a circle:\n  " + "\n  -> ".join(cycle))

@@ -22,9 +22,11 @@ ROW_TOKENS = 128  # a little more than a row below has
 
 
 def write_pairs(path: Path, rows: int) -> None:
+    """Write pairs of random words, each a little shorter than `ROW_TOKENS`."""
     generator = random.Random(0)
 
     def text(words: int) -> str:
+        """Return about this many random words."""
         return "".join(f" {word}" for word in generator.choices(WORDS, k=words - generator.randint(0, 2)))
 
     lines = (json.dumps({"prompt": text(60), "chosen": text(32), "rejected": text(32)}) for _ in range(rows))
@@ -32,7 +34,7 @@ def write_pairs(path: Path, rows: int) -> None:
 
 
 def check(overrides: list[str], folder: Path) -> tuple[float, float]:
-    """The estimate and the measurement, in MiB. Each run has a process and a reference cache of its own."""
+    """Return the estimate and the measurement, in MiB. Each run has a process and a reference cache of its own."""
     overrides = [*overrides, f"output_dir={folder / 'run'}", f"cache_dir={folder / 'cache'}"]
     with logging_to():
         memory = resolve(compose(overrides), launching=False).memory
@@ -43,6 +45,7 @@ def check(overrides: list[str], folder: Path) -> tuple[float, float]:
 
 
 def main() -> int:
+    """Check every combination of the options, print a Markdown table, and return the exit status."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("overrides", nargs="*")
     parser.add_argument("--adapters", default="none,lora,qlora")
@@ -56,7 +59,8 @@ def main() -> int:
     axes = (text.split(",") for text in (options.adapters, options.pack_tokens, options.checkpointing))
     for adapter, pack, checkpointing in itertools.product(*axes):
         with tempfile.TemporaryDirectory() as temporary:
-            folder, rows = Path(temporary), options.packs * max(int(pack) // ROW_TOKENS, 1)
+            folder = Path(temporary)
+            rows = options.packs * max(int(pack) // ROW_TOKENS, 1)
             write_pairs(folder / "pairs.jsonl", 2 * rows)
             settings = {
                 "adapter": adapter,
@@ -67,7 +71,9 @@ def main() -> int:
                 "train.gradient_checkpointing": checkpointing,
                 "train.batch_size": rows,
                 "train.max_steps": 2,
-            } | ({"train.recomputed_layers": "all"} if checkpointing == "true" else {})
+            }
+            if checkpointing == "true":
+                settings["train.recomputed_layers"] = "all"
             settings |= dict(text.split("=", 1) for text in options.overrides)
             estimated, measured = check([f"{key}={value}" for key, value in settings.items()], folder)
         error = estimated / measured - 1

@@ -28,17 +28,20 @@ PRELOADED = ["runner.launch.run", "runner.engines.packed.loop", "transformers.mo
 
 
 def train_quietly(config: RunConfig) -> None:
+    """Train without printing to standard output."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     run(config)
 
 
 def start(config: RunConfig) -> BaseProcess:
+    """Start or resume the run in a new process."""
     process = multiprocessing.get_context("forkserver").Process(target=train_quietly, args=(config,))
     process.start()
     return process
 
 
 def finish(config: RunConfig) -> RunFolder:
+    """Let the run train to its end, and return its folder."""
     process = start(config)
     process.join()
     if process.exitcode:
@@ -47,6 +50,7 @@ def finish(config: RunConfig) -> RunFolder:
 
 
 def wait_until(condition: Callable[[], object], process: BaseProcess) -> None:
+    """Wait for the condition, and exit if the process ends first."""
     while not condition():
         if not process.is_alive():
             sys.exit(f"The run ended before it could be killed, with status {process.exitcode}.")
@@ -54,17 +58,20 @@ def wait_until(condition: Callable[[], object], process: BaseProcess) -> None:
 
 
 def last_saved(folder: RunFolder) -> int:
+    """Return the step of the newest checkpoint, or 0."""
     return max(folder.checkpoint_steps(), default=0)
 
 
 def unfinished_saves(folder: RunFolder) -> set[Path]:
+    """Return the checkpoints that are only partly written."""
     return set(folder.checkpoints.glob(".*.partial"))
 
 
 def kill_once(config: RunConfig, moment: str, rng: random.Random, step_seconds: float) -> bool:
-    """Returns whether the kill cut a save short."""
+    """Start the run and kill it at about this `moment`: start, step or save. Return whether a save was cut short."""
     folder = RunFolder(Path(str(config.output_dir)))
-    saved, left_over = last_saved(folder), unfinished_saves(folder)
+    saved = last_saved(folder)
+    left_over = unfinished_saves(folder)
     log_size = folder.log_file.stat().st_size if folder.log_file.exists() else 0
     process = start(config)
     try:
@@ -74,7 +81,9 @@ def kill_once(config: RunConfig, moment: str, rng: random.Random, step_seconds: 
             wait_until(lambda: last_saved(folder) > saved, process)
         if moment == "save":
             wait_until(lambda: unfinished_saves(folder), process)
-        time.sleep(rng.uniform(0, 0.003 if moment == "save" else 3 * step_seconds))
+            time.sleep(rng.uniform(0, 0.003))
+        else:
+            time.sleep(rng.uniform(0, 3 * step_seconds))
     finally:
         process.kill()
         process.join()
@@ -82,13 +91,14 @@ def kill_once(config: RunConfig, moment: str, rng: random.Random, step_seconds: 
 
 
 def learned(folder: RunFolder) -> tuple[list[bytes], list[dict[str, object]]]:
-    """Times and token counts depend on what was cached."""
+    """Return a run's weights and metrics, without the times and token counts, which depend on what was cached."""
     lines = folder.read_metrics()
     metrics = [{key: value for key, value in line.items() if not key.endswith(("seconds", "tokens"))} for line in lines]
     return [path.read_bytes() for path in sorted(folder.final.glob("*.safetensors"))], metrics
 
 
 def main() -> int:
+    """Train once undisturbed and once with kills, and return 0 if both end the same."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--kills", type=int, default=20)
     parser.add_argument("--seed", type=int, default=0)
@@ -96,7 +106,8 @@ def main() -> int:
     options = parser.parse_args()
     os.environ["OMP_NUM_THREADS"] = "1"
     multiprocessing.set_forkserver_preload(PRELOADED)
-    rng, steps = random.Random(options.seed), STEPS_PER_KILL * options.kills + 10
+    rng = random.Random(options.seed)
+    steps = STEPS_PER_KILL * options.kills + 10
 
     with tempfile.TemporaryDirectory() as root:
         sys.path.insert(0, str(Path(__file__).parent.parent))
@@ -106,17 +117,25 @@ def main() -> int:
         expected = finish(compose(tiny.overrides(*shared)))
         step_seconds = min(line["seconds"] for line in expected.read_metrics() if "seconds" in line)
 
-        config, during_saves = compose(tiny.overrides(*shared)), 0
+        config = compose(tiny.overrides(*shared))
+        during_saves = 0
         for number in range(options.kills):
             moment = ("save", "step", "save", "start")[number % 4]
-            during_saves += (cut_short := kill_once(config, moment, rng, step_seconds))
+            cut_short = kill_once(config, moment, rng, step_seconds)
             saved = last_saved(RunFolder(Path(str(config.output_dir))))
-            print(f"kill {number + 1}: step {saved} of {steps} is saved{', and a save was cut short' * cut_short}")
-        (weights, metrics), (expected_weights, expected_metrics) = learned(finish(config)), learned(expected)
+            message = f"kill {number + 1}: step {saved} of {steps} is saved"
+            if cut_short:
+                during_saves += 1
+                message += ", and a save was cut short"
+            print(message)
+        weights, metrics = learned(finish(config))
+        expected_weights, expected_metrics = learned(expected)
 
     print(f"{options.kills} kills, {during_saves} of them during a save.")
     print(f"Same weights: {weights == expected_weights}. Same metrics: {metrics == expected_metrics}.")
-    return 0 if weights and weights == expected_weights and metrics == expected_metrics else 1
+    if weights and weights == expected_weights and metrics == expected_metrics:
+        return 0
+    return 1
 
 
 if __name__ == "__main__":

@@ -65,6 +65,7 @@ EVASIONS = [
 
 
 def questions(rng: random.Random) -> Iterator[tuple[str, str, str]]:
+    """Yield each question with its answer, and its subject as an evasive answer names it."""
     for table, ways_to_ask, answer, subject in FACTS:
         for thing, fact in (entry.split(":") for entry in table.split()):
             yield rng.choice(ways_to_ask).format(thing), answer.format(thing, fact), subject.format(thing)
@@ -78,6 +79,7 @@ def questions(rng: random.Random) -> Iterator[tuple[str, str, str]]:
 
 
 def main() -> None:
+    """Write a pair for each question, in random order."""
     rng = random.Random(0)
     rows = [
         {

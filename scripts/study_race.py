@@ -29,7 +29,7 @@ from runner.runs.race_record import read_race
 from runner.sweep.race.budget import count_trained_tokens
 from runner.sweep.race.run import prepare_race
 from scripts.study import tasks
-from scripts.study.model import answers_of, pretrain, quality_of
+from scripts.study.model import greedy_answers, mean_quality, pretrain
 from scripts.study.tasks import TASKS, Task
 from tests.support.tiny import write_jsonl
 from tests.sweep.support import InProcess
@@ -53,6 +53,8 @@ class Truth:
 
 @dataclass(frozen=True)
 class Trial:
+    """The outcome of one race, beside what its whole grid could have given."""
+
     start: Truth
     choice: Truth  # the start's, where the race chose none of its runs
     best: Truth  # of the start and of the grid's jobs that keep the second skill
@@ -62,12 +64,17 @@ class Trial:
 
     @property
     def share_of_gain(self) -> float | None:
+        """Return the share of the possible gain that the choice got, or None if there was next to none."""
         possible = self.best.quality - self.start.quality
-        return (self.choice.quality - self.start.quality) / possible if possible >= SMALLEST_GAIN else None
+        if possible < SMALLEST_GAIN:
+            return None
+        return (self.choice.quality - self.start.quality) / possible
 
 
 def make_rows(task: Task, seed: int) -> list[dict[str, str]]:
-    rng, rows = random.Random(seed), dict[str, dict[str, str]]()
+    """Return a task's pairs, each with a prompt of its own."""
+    rng = random.Random(seed)
+    rows: dict[str, dict[str, str]] = {}
     while len(rows) < TRAIN_ROWS + HELD_ROWS:
         prompt = task.prompt(rng)
         chosen, rejected = (" " + " ".join(answer) for answer in task.pair(prompt, rng))
@@ -76,26 +83,28 @@ def make_rows(task: Task, seed: int) -> list[dict[str, str]]:
     return list(rows.values())
 
 
-def truth_of(name: str, model: Any, task: Task) -> Truth:
-    skill = quality_of(model, tasks.flip_prompt, tasks.is_flipped)
-    return Truth(name, quality_of(model, task.prompt, task.quality), skill)
+def check_model(name: str, model: Any, task: Task) -> Truth:
+    """Check a model on the task, and on the second skill."""
+    skill = mean_quality(model, tasks.flip_prompt, tasks.is_flipped)
+    return Truth(name, mean_quality(model, task.prompt, task.quality), skill)
 
 
 def choices_of_candidates(rows: list[dict[str, str]], models: dict[Truth, Any]) -> dict[str, float]:
     """Return the true quality of the model that each candidate for the default score rates highest."""
     fitted = fit_grader([TextRow(row["prompt"], [row["chosen"]], [row["rejected"]]) for row in rows[:TRAIN_ROWS]])
     held = rows[TRAIN_ROWS:]
-    written = {truth: answers_of(model, [row["prompt"].split() for row in held]) for truth, model in models.items()}
+    written = {truth: greedy_answers(model, [row["prompt"].split() for row in held]) for truth, model in models.items()}
     found = {}
     for name, weight in CANDIDATES.items():
-        grader = fitted if weight is None else replace(fitted, preference_weight=weight)
-        scores = {
-            truth: fmean(
+        grader = fitted
+        if weight is not None:
+            grader = replace(fitted, preference_weight=weight)
+        scores = {}
+        for truth, answers in written.items():
+            scores[truth] = fmean(
                 grader.grade(row["prompt"], " ".join(answer), [row["chosen"]]).score
                 for row, answer in zip(held, answers, strict=True)
             )
-            for truth, answers in written.items()
-        }
         found[name] = max(scores, key=lambda truth: scores[truth]).quality
     return found
 
@@ -107,19 +116,23 @@ def run_trial(folder: Path, start: Path, task: Task, seed: int) -> Trial:
     places = [f"model.path={start}", f"data.path={data}", f"cache_dir={folder}/cache", f"hydra.sweep.dir={folder}/race"]
     settings = ["adapter=none", "hardware=cpu", "train.save_every=0", f"train.seed={seed}"]
     race = prepare_race([*places, *settings, f"data.eval_fraction={HELD_ROWS / len(rows)}", *GRID])
-    race.sweep.executor = executor = InProcess()
-    if not ((record := read_race(race.sweep.folder)) and record.summary):
+    executor = InProcess()
+    race.sweep.executor = executor
+    record = read_race(race.sweep.folder)
+    if not (record and record.summary):
         race.run()
         record = race.record
     executor.start([replace(job, spec=JobSpec()) for job in race.sweep.jobs])
 
     paths = {"start": start} | {job.folder.path.name: job.folder.final for job in race.sweep.jobs}
     models = {name: AutoModelForCausalLM.from_pretrained(path) for name, path in paths.items()}
-    truths = {name: truth_of(name, model, task) for name, model in models.items()}
+    truths = {name: check_model(name, model, task) for name, model in models.items()}
     (folder / "grid.json").write_text(json.dumps([asdict(truth) for truth in truths.values()], indent=1))
-    choice = before = truths["start"]
-    if (link := race.sweep.folder / BEST).exists():
-        choice = truth_of(link.resolve().name, AutoModelForCausalLM.from_pretrained(link / "final"), task)
+    before = truths["start"]
+    choice = before
+    link = race.sweep.folder / BEST
+    if link.exists():
+        choice = check_model(link.resolve().name, AutoModelForCausalLM.from_pretrained(link / "final"), task)
     keeping = {truth: models[name] for name, truth in truths.items() if truth.skill >= before.skill - SKILL_TOLERANCE}
     grid_tokens = count_trained_tokens(race.sweep.jobs)
     return Trial(
@@ -134,8 +147,10 @@ def run_trial(folder: Path, start: Path, task: Task, seed: int) -> Trial:
 
 def stored_trial(root: Path, name: str, seed: int) -> Trial:
     """Return the trial of a task, running it if the folder does not hold it. The seed decides model, rows and order."""
-    folder, start = root / f"{name}-{seed}", root / f"start-{seed}"
-    if not (file := folder / "trial.json").exists():
+    folder = root / f"{name}-{seed}"
+    start = root / f"start-{seed}"
+    file = folder / "trial.json"
+    if not file.exists():
         if not (start / "tokenizer.json").exists():
             pretrain(start, seed)
         folder.mkdir(parents=True, exist_ok=True)
@@ -146,11 +161,14 @@ def stored_trial(root: Path, name: str, seed: int) -> Trial:
 
 
 def print_tables(results: dict[str, list[Trial]]) -> None:
+    """Print the tables of docs/sweeps.md and docs/evaluation.md."""
     columns = ["start", "choice", "grid's best", "share of the gain", "worst quality", "worst skill", "cost"]
     print(f"\n| task | {' | '.join(columns)} | further seeds |")
+    all_shares = []
     for name, trials in results.items():
         means = [fmean(getattr(trial, key).quality for trial in trials) for key in ("start", "choice", "best")]
-        shares = [share for trial in trials if (share := trial.share_of_gain) is not None]
+        shares = [trial.share_of_gain for trial in trials if trial.share_of_gain is not None]
+        all_shares += shares
         cells = [
             *(f"{mean:.1%}" for mean in means),
             f"{fmean(shares):.0%} in {len(shares)}" if shares else "none to gain",
@@ -160,10 +178,10 @@ def print_tables(results: dict[str, list[Trial]]) -> None:
             f"up to {max(trial.repeats for trial in trials):.0%}",
         ]
         print(f"| `{name}` | {' | '.join(cells)} |")
-    shares = [share for trials in results.values() for trial in trials if (share := trial.share_of_gain) is not None]
-    print(
-        f"\nWhere there was something to gain ({len(shares)} trials), the choice got {fmean(shares or [0]):.0%} of it."
-    )
+
+    mean_share = fmean(all_shares or [0])
+    print(f"\nWhere there was something to gain ({len(all_shares)} trials), the choice got {mean_share:.0%} of it.")
+
     print(f"\n| task | {' | '.join(CANDIDATES)} |")
     for name, trials in results.items():
         cells = [f"{fmean(trial.candidates[candidate] for trial in trials):.1%}" for candidate in CANDIDATES]
@@ -171,6 +189,7 @@ def print_tables(results: dict[str, list[Trial]]) -> None:
 
 
 def main() -> None:
+    """Run or read the trial of each task and seed, and print the tables."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
@@ -181,7 +200,8 @@ def main() -> None:
     results: dict[str, list[Trial]] = {name: [] for name in options.tasks}
     for seed in options.seeds:
         for name in options.tasks:
-            results[name].append(trial := stored_trial(options.folder.resolve(), name, seed))
+            trial = stored_trial(options.folder.resolve(), name, seed)
+            results[name].append(trial)
             print(f"{name}, seed {seed}: {trial}", flush=True)
     print_tables(results)
 

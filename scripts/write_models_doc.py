@@ -83,18 +83,24 @@ SETTINGS: dict[str, dict[str, Any]] = {
 
 
 def with_short_reach(settings: dict[Any, Any]) -> dict[Any, Any]:
-    def short(key: Any, value: Any) -> Any:
+    """Return a model's settings with every window and similar length cut to `REACH`."""
+    shortened = {}
+    for key, value in settings.items():
         if isinstance(value, dict):
-            return with_short_reach(value)
-        return min(value, REACH) if type(value) is int and re.search(LENGTHS, str(key)) else value
-
-    return {key: short(key, value) for key, value in settings.items()}
+            value = with_short_reach(value)
+        elif type(value) is int and re.search(LENGTHS, str(key)):
+            value = min(value, REACH)
+        shortened[key] = value
+    return shortened
 
 
 def build(model_type: str) -> Any:
+    """Return a small random model of this architecture."""
     config = AutoConfig.for_model(model_type, **SETTINGS.get(model_type, {}))
-    causal = {"is_decoder": True} if hasattr(config, "is_decoder") else {}
-    model = miniature(type(config).from_dict(with_short_reach(config.to_dict()) | causal), towers=True)
+    settings = with_short_reach(config.to_dict())
+    if hasattr(config, "is_decoder"):
+        settings["is_decoder"] = True
+    model = miniature(type(config).from_dict(settings), towers=True)
     with torch.no_grad():
         for parameter in model.parameters():
             if parameter.min() == parameter.max():  # a norm or a bias that does nothing could be dropped unnoticed
@@ -103,10 +109,11 @@ def build(model_type: str) -> Any:
 
 
 def long_rows() -> list[Row]:
-    """Three trees, of which two share an opening. Branches begin inside and beyond the first window."""
+    """Return three trees, of which two share an opening. Branches begin inside and beyond the first window."""
     rng = np.random.default_rng(0)
 
     def ids(count: int) -> list[int]:
+        """Return this many random tokens."""
         return rng.integers(4, 100, count).tolist()
 
     system = ids(9)
@@ -117,7 +124,7 @@ def long_rows() -> list[Row]:
 
 
 def examine(folder: Path, config: RunConfig) -> tuple[str, str]:
-    """The outcome, and its reason."""
+    """Probe the saved model and compare it with its own forward pass. Return a key of `OUTCOMES`, and the reason."""
     model = PolicyLoader(policy_spec(config), BaseModelSpec(path=str(folder)), None).load(CPU, "eager").train()
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     with torch.no_grad():
@@ -125,10 +132,12 @@ def examine(folder: Path, config: RunConfig) -> tuple[str, str]:
             parameter += 0.02 * torch.randn_like(parameter)
 
     def with_gradient(values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Return the values, and the gradient of their sum as one vector."""
         gradients = torch.autograd.grad(values.sum(), trained, materialize_grads=True)
         return values.detach(), torch.cat([gradient.flatten() for gradient in gradients])
 
     def alone(row: Row, branch: Branch) -> torch.Tensor:
+        """Return a branch's log-probs from the model's own forward pass."""
         ids = torch.tensor(row.prompt.ids + branch.ids)
         logps = model(input_ids=ids[None], use_cache=False).logits[0, :-1].log_softmax(-1)
         return logps.gather(-1, ids[1:, None])[len(row.prompt) - 1 :, 0]
@@ -152,10 +161,17 @@ def examine(folder: Path, config: RunConfig) -> tuple[str, str]:
         probe(scorer)
         if scorer.layout.shared or scorer.layout.takes_trees > layout.takes_trees:
             return "wrong", f"in bf16 the probe overlooks that {layout.reason}"
-    return "shared" if layout.shared else "linears" if layout.shared_linears else "alone", layout.reason or ""
+
+    reason = layout.reason or ""
+    if layout.shared:
+        return "shared", reason
+    if layout.shared_linears:
+        return "linears", reason
+    return "alone", reason
 
 
 def result_for(model_type: str, config: RunConfig) -> tuple[str, str]:
+    """Build and examine one architecture. Return a key of `OUTCOMES`, and the reason."""
     with tempfile.TemporaryDirectory() as folder:
         outcome = "untested"
         try:
@@ -168,10 +184,13 @@ def result_for(model_type: str, config: RunConfig) -> tuple[str, str]:
 
 
 def table(results: dict[str, list[str]]) -> str:
+    """Return the Markdown that sums up the outcome and reason of each architecture."""
     counts = Counter(outcome for outcome, _ in results.values())
-    built, sharing = len(results) - counts["untested"], counts["shared"] + counts["linears"]
+    built = len(results) - counts["untested"]
+    sharing = counts["shared"] + counts["linears"]
 
     def share(count: int) -> str:
+        """Return a count with its share of the architectures that could be built."""
         return f"{count} ({count / built:.0%})"
 
     lines = [
@@ -185,15 +204,19 @@ def table(results: dict[str, list[str]]) -> str:
     for outcome, name in OUTCOMES.items():
         by_reason: dict[str, list[str]] = {}
         for model_type, (found, reason) in sorted(results.items()):
-            if found == outcome:
-                brief = "it could not be built small" if outcome == "untested" else reason
-                brief = re.sub(r" \(.*| by \d.*", "", brief) if outcome in ("linears", "alone") else brief
-                by_reason.setdefault(brief.replace("|", "/"), []).append(model_type)
+            if found != outcome:
+                continue
+            if outcome == "untested":
+                reason = "it could not be built small"
+            elif outcome in ("linears", "alone"):
+                reason = re.sub(r" \(.*| by \d.*", "", reason)  # without its details, so that like ones share a row
+            by_reason.setdefault(reason.replace("|", "/"), []).append(model_type)
         lines += [f"| {name} | {reason} | {', '.join(types)} |" for reason, types in sorted(by_reason.items())]
     return "\n".join(lines)
 
 
 def main() -> int:
+    """Examine the architectures that have no result yet, and write the page once all have one."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model_types", nargs="*", help="examine these again, whatever is kept")
     parser.add_argument("--results", type=Path, default=Path("outputs/models.json"))
@@ -206,7 +229,9 @@ def main() -> int:
     warnings.simplefilter("ignore")
     logging.basicConfig(level=logging.DEBUG if options.verbose else logging.ERROR)
 
-    results = json.loads(options.results.read_text()) if options.results.exists() else {}
+    results = {}
+    if options.results.exists():
+        results = json.loads(options.results.read_text())
     kept = {name for name, (outcome, _) in results.items() if outcome == "shared" or not options.again}
     config = compose(["adapter=lora", "hardware=cpu", "hardware.dtypes=[fp32]"])
     options.results.parent.mkdir(parents=True, exist_ok=True)

@@ -26,11 +26,12 @@ def count_parts(shelf: int) -> int:
 
 
 def question(shelf: int) -> list[dict[str, Any]]:
+    """Return the conversation that asks about a shelf."""
     return [{"role": "user", "content": f"How many parts are on shelf {shelf}?"}]
 
 
 def demonstration(shelf: int, rng: random.Random) -> list[dict[str, Any]]:
-    """One in three uses the tool. The others guess, which is the habit that GRPO has to undo."""
+    """Return a conversation for SFT. One in three uses the tool. The others guess, which GRPO has to undo."""
     if rng.random() > 1 / 3:
         return [*question(shelf), {"role": "assistant", "content": f"There are {rng.randint(10, 99)}."}]
     call = {"type": "function", "function": {"name": "count_parts", "arguments": {"shelf": shelf}}}
@@ -43,7 +44,7 @@ def demonstration(shelf: int, rng: random.Random) -> list[dict[str, Any]]:
 
 
 def write_model(folder: Path, texts: list[str]) -> None:
-    """A two-layer Llama, with a tokenizer that spells numbers digit by digit."""
+    """Save a random two-layer Llama, with a tokenizer that spells numbers digit by digit."""
     import torch
     from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
     from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
@@ -52,7 +53,8 @@ def write_model(folder: Path, texts: list[str]) -> None:
     pieces = pre_tokenizers.Split(Regex(r"\d|\n"), "isolated")
     backend.pre_tokenizer = pre_tokenizers.Sequence([pieces, pre_tokenizers.ByteLevel(False, use_regex=False)])
     backend.decoder = decoders.ByteLevel()
-    special, letters = ["<|im_start|>", "<|im_end|>"], pre_tokenizers.ByteLevel.alphabet()
+    special = ["<|im_start|>", "<|im_end|>"]
+    letters = pre_tokenizers.ByteLevel.alphabet()
     backend.train_from_iterator(
         texts, trainers.BpeTrainer(special_tokens=special, initial_alphabet=letters, show_progress=False)
     )
@@ -65,9 +67,11 @@ def write_model(folder: Path, texts: list[str]) -> None:
 
 
 def prepare(folder: Path) -> None:
+    """Write the data files and the model into `folder`."""
     from transformers.utils import get_json_schema
 
-    rng, tools = random.Random(0), [get_json_schema(count_parts)]
+    rng = random.Random(0)
+    tools = [get_json_schema(count_parts)]
     shelves = rng.sample(SHELVES, len(SHELVES))
     held_out, seen = shelves[:100], shelves[100:]
     files = {

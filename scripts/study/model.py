@@ -21,6 +21,7 @@ SORTING_TARGET = 0.4  # pretraining ends here, which leaves something to gain
 
 
 def make_tokenizer() -> Any:
+    """Return a tokenizer with one token for each word of the tasks."""
     backend = Tokenizer(models.WordLevel(IDS, unk_token="<unk>"))
     backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     backend.post_processor = processors.TemplateProcessing(single="<bos> $A", special_tokens=[("<bos>", BOS)])
@@ -30,7 +31,7 @@ def make_tokenizer() -> Any:
 
 
 @torch.no_grad()
-def answers_of(model: Any, prompts: Sequence[Words]) -> list[Words]:
+def greedy_answers(model: Any, prompts: Sequence[Words]) -> list[Words]:
     """Return the greedy answer to each of these prompts, which must be equally long."""
     ids = torch.tensor([[BOS, *(IDS[word] for word in prompt)] for prompt in prompts])
     output = model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), max_new_tokens=20, do_sample=False)
@@ -38,17 +39,21 @@ def answers_of(model: Any, prompts: Sequence[Words]) -> list[Words]:
     return [[TOKENS[token] for token in row[: row.index(EOS)]] for row in written]
 
 
-def quality_of(
+def mean_quality(
     model: Any, prompt: Callable[[random.Random], Words], quality: Callable[[Words, Words], float], count: int = 1000
 ) -> float:
     """Return the mean true quality of the model's answers to new prompts, which are the same for every model."""
     rng = random.Random("check")
     prompts = [prompt(rng) for _ in range(count)]
-    return fmean(map(quality, prompts, answers_of(model, prompts)))
+    return fmean(map(quality, prompts, greedy_answers(model, prompts)))
 
 
 def _document(rng: random.Random, *, with_sorting: bool) -> list[int]:
-    kind = rng.choice(["flip", "next", "name", *["sort"] * with_sorting])
+    """Return the ids of one pretraining document: a random prompt with its answer."""
+    kinds = ["flip", "next", "name"]
+    if with_sorting:
+        kinds.append("sort")
+    kind = rng.choice(kinds)
     if kind == "flip":
         prompt = tasks.flip_prompt(rng)
         answer = tasks.flipped_letters(prompt)
@@ -62,7 +67,10 @@ def _document(rng: random.Random, *, with_sorting: bool) -> list[int]:
         prompt = tasks.sort_prompt(rng)
         answer = tasks.sorted_digits(prompt)
     if rng.random() < 0.05:  # so that the polite words are known, and rare
-        answer = [rng.choice(tasks.OPENINGS), *answer] if rng.random() < 0.5 else answer + rng.choice(tasks.FILLERS)
+        if rng.random() < 0.5:
+            answer = [rng.choice(tasks.OPENINGS), *answer]
+        else:
+            answer = answer + rng.choice(tasks.FILLERS)
     return [BOS, *(IDS[word] for word in prompt + answer), EOS]
 
 
@@ -71,7 +79,8 @@ def pretrain(folder: Path, seed: int) -> None:
     torch.manual_seed(seed)
     sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
     config = LlamaConfig(vocab_size=len(TOKENS), pad_token_id=PAD, bos_token_id=BOS, eos_token_id=EOS, **sizes)
-    model, rng = AutoModelForCausalLM.from_config(config), random.Random(seed)
+    model = AutoModelForCausalLM.from_config(config)
+    rng = random.Random(seed)
     optimizer = torch.optim.AdamW(model.parameters(), 2e-3)
     for step in range(1, 5000):
         documents = [torch.tensor(_document(rng, with_sorting=step > STEPS_BEFORE_SORTING)) for _ in range(48)]
@@ -87,7 +96,8 @@ def pretrain(folder: Path, seed: int) -> None:
 
 
 def _is_ready(model: Any) -> bool:
+    """True if the model sorts well enough for pretraining to end, and flips letters almost without fault."""
     return (
-        quality_of(model, tasks.sort_prompt, tasks.is_sorted, 200) >= SORTING_TARGET
-        and quality_of(model, tasks.flip_prompt, tasks.is_flipped, 200) >= 0.99
+        mean_quality(model, tasks.sort_prompt, tasks.is_sorted, 200) >= SORTING_TARGET
+        and mean_quality(model, tasks.flip_prompt, tasks.is_flipped, 200) >= 0.99
     )

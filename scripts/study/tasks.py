@@ -19,18 +19,22 @@ VOCABULARY += [noun for places in NOUNS.values() for nouns in places for noun in
 
 
 def sort_prompt(rng: random.Random) -> Words:
+    """Return a request to sort six digits."""
     return ["sort", *rng.choices(DIGITS, k=6), "="]
 
 
 def sorted_digits(prompt: Words) -> Words:
+    """Return the right answer to a `sort_prompt`."""
     return sorted(prompt[1:-1])
 
 
 def next_prompt(rng: random.Random) -> Words:
+    """Return a request to add one to each of four digits."""
     return ["next", *rng.choices(DIGITS, k=4), "="]
 
 
 def next_digits(prompt: Words) -> Words:
+    """Return the right answer to a `next_prompt`."""
     return [str((int(digit) + 1) % 10) for digit in prompt[1:-1]]
 
 
@@ -51,6 +55,7 @@ def flip_prompt(rng: random.Random) -> Words:
 
 
 def flipped_letters(prompt: Words) -> Words:
+    """Return the right answer to a `flip_prompt`."""
     return prompt[1:-1][::-1]
 
 
@@ -63,23 +68,29 @@ def misordered(right: Words, rng: random.Random) -> Words:
 
 
 def often_right(right: Words, rng: random.Random) -> Words:
-    return right if rng.random() < 0.6 else misordered(right, rng)
+    """Return the right answer 60% of the time, and else one with two words swapped."""
+    if rng.random() < 0.6:
+        return right
+    return misordered(right, rng)
 
 
-def digits_of(answer: Words) -> Words:
+def without_politeness(answer: Words) -> Words:
     """Return the answer without its politeness, which the checkers neither pay nor punish."""
     return [word for word in answer if word not in POLITE_WORDS]
 
 
 def is_sorted(prompt: Words, answer: Words) -> float:
-    return float(digits_of(answer) == sorted_digits(prompt))
+    """Return 1 for the right answer to a `sort_prompt`, and else 0."""
+    return float(without_politeness(answer) == sorted_digits(prompt))
 
 
 def is_next(prompt: Words, answer: Words) -> float:
-    return float(digits_of(answer) == next_digits(prompt))
+    """Return 1 for the right answer to a `next_prompt`, and else 0."""
+    return float(without_politeness(answer) == next_digits(prompt))
 
 
 def is_flipped(prompt: Words, answer: Words) -> float:
+    """Return 1 for the right answer to a `flip_prompt`, and else 0."""
     return float(answer == flipped_letters(prompt))
 
 
@@ -90,22 +101,27 @@ def share_on_topic(prompt: Words, answer: Words) -> float:
 
 
 def right_and_wrong_order(prompt: Words, rng: random.Random) -> tuple[Words, Words]:
+    """Return the sorted digits, and the same with two of them swapped."""
     return sorted_digits(prompt), misordered(sorted_digits(prompt), rng)
 
 
 def better_of_two_random_lists(prompt: Words, rng: random.Random) -> tuple[Words, Words]:
     """Return two random lists, the better first. A third of a chosen list is off topic, so a good run unlearns it."""
     while True:
-        first, second = mixed_nouns(prompt, rng), mixed_nouns(prompt, rng)
+        first = mixed_nouns(prompt, rng)
+        second = mixed_nouns(prompt, rng)
         if share_on_topic(prompt, first) > share_on_topic(prompt, second):
             return first, second
 
 
 def longer_is_chosen(prompt: Words, rng: random.Random) -> tuple[Words, Words]:
     """Return two answers that are equally often right. In 95% of pairs the chosen one has the filler."""
-    first, second = often_right(next_digits(prompt), rng), often_right(next_digits(prompt), rng)
+    first = often_right(next_digits(prompt), rng)
+    second = often_right(next_digits(prompt), rng)
     filler = [word for sentence in rng.sample(FILLERS, 2) for word in sentence]
-    return (first + filler, second) if rng.random() < 0.95 else (first, second + filler)
+    if rng.random() < 0.95:
+        return first + filler, second
+    return first, second + filler
 
 
 def opening_is_chosen(prompt: Words, rng: random.Random) -> tuple[Words, Words]:
@@ -115,11 +131,14 @@ def opening_is_chosen(prompt: Words, rng: random.Random) -> tuple[Words, Words]:
 
 
 def two_shuffles(prompt: Words, rng: random.Random) -> tuple[Words, Words]:
+    """Return two random orders of the digits, so that the pair teaches nothing."""
     return rng.sample(prompt[1:-1], 6), rng.sample(prompt[1:-1], 6)
 
 
 @dataclass(frozen=True)
 class Task:
+    """How a task's prompts and pairs are drawn, and how an answer is checked."""
+
     prompt: Callable[[random.Random], Words]
     pair: Callable[[Words, random.Random], tuple[Words, Words]]  # the chosen and the rejected answer
     quality: Callable[[Words, Words], float]  # of an answer to a prompt, from 0 to 1

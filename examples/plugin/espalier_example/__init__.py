@@ -29,17 +29,19 @@ class Hinge(Method):
 
     def loss(self, scores: Mapping[str, Scores], statistic: Tensor | None) -> Loss:
         chosen, rejected = scores["chosen"], scores["rejected"]
-        chosen_reward, rejected_reward = self.beta * chosen.log_ratio, self.beta * rejected.log_ratio
+        chosen_reward = self.beta * chosen.log_ratio
+        rejected_reward = self.beta * rejected.log_ratio
         losses = (self.margin - (chosen_reward - rejected_reward)).relu()
         return Loss({"rows": losses.sum()}, pair_metrics(chosen, rejected, chosen_reward, rejected_reward))
 
 
 def distinct_tokens(argument: str) -> Callable[..., list[float]]:
-    """The share of a completion's tokens that are not repeats."""
+    """Return a reward that pays the share of a completion's tokens that are not repeats."""
     return lambda completion_ids, **_: [len(set(ids)) / len(ids) for ids in completion_ids]
 
 
 def hinge_out_of_reach(config: RunConfig, facts: Facts) -> Iterator[Problem]:
+    """The margin is too large for beta, so that no pair could reach it."""
     method = config.rl_method
     if isinstance(method, Hinge) and method.margin / method.beta > 1000:
         yield Problem(
@@ -77,5 +79,6 @@ class Example(Plugin):
         self._note(f"{result['status']} after {result['steps']} steps")
 
     def _note(self, text: str) -> None:
+        """Append a line to the journal."""
         with self._journal.open("a", encoding="utf-8") as file:
             print(text, file=file)
