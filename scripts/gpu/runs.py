@@ -23,6 +23,7 @@ WITH_BITSANDBYTES = (*RUNNER, "bitsandbytes")
 WITH_TRL = (*RUNNER, "trl", "datasets")
 
 TOLERANCE = 0.05  # of the losses and the first gradient norm
+FALLBACK_WARNINGS = ("FlexAttention failed", "kernel is off", "cannot take packs")
 DTYPE_NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
 # A reward that differs within every group, whatever a random model writes.
 REWARD = f"rl_method.rewards=['{Path(__file__).resolve().parents[1] / 'bench_reward.py'}:alternating']"
@@ -141,7 +142,7 @@ def _warnings(run: RunFolder) -> list[str]:
 def _compare(run: RunFolder, expected: RunFolder, tolerance: float) -> Outcome:
     """Pass if two runs agree. A run that fell back on a slower path fails, since it skipped what is being checked."""
     error, warnings = _relative_error(run, expected), _warnings(run)
-    fell_back = any("FlexAttention failed" in text or "kernel is off" in text for text in warnings)
+    fell_back = any(phrase in "\n".join(warnings) for phrase in FALLBACK_WARNINGS)
     return error <= tolerance and not fell_back, {"error": error, "losses": column(run, "loss"), "warnings": warnings}
 
 

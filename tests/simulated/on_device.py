@@ -109,7 +109,7 @@ def test_the_host_waits_little_for_each_sampled_token(tiny):
         return waits_of_second_step(tiny, "rl_method=grpo", *sampling, "train.batch_size=2")
 
     short, long = total(4), total(24)
-    assert any("rollout/native.py" in line for line in long)  # and not the slow way, after a failed check
+    assert any("rollout/native/generator.py" in line for line in long)  # and not the slow way, after a failed check
     assert long.total() - short.total() <= 20 * WAITS_PER_SAMPLED_TOKEN, long - short
 
 
