@@ -38,7 +38,7 @@ def main() -> None:
         device = torch.device(run.hardware.device)
         job = open_job(run, RunFolder(Path(scratch)), World(device))
         strategy = DdpStrategy(job.run.strategy, job.world)
-        scorer = make_scorer(job, strategy, load_model(job, strategy, trained=True), trained=False)
+        scorer = make_scorer(job, strategy, load_model(job, strategy, trainable=True), trainable=False)
         plain = job.policy.load(device, "sdpa").eval()
 
     prompts = np.random.default_rng(0).integers(10, len(job.tokenizer), (options.prompts, options.prompt_tokens))

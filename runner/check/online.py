@@ -42,7 +42,7 @@ def check_rewards(config: RunConfig, data: PreparedData) -> None:
         _warn_of_renamed_rewards(registry, spec)
         return
     for scorer in scorers:
-        limit = scorer.context.tokens
+        limit = scorer.context_limit.tokens
         if not limit or method.max_completion_length < limit:
             continue
         # A reward model is not shown the thought, so the answer of a model that thinks may well fit.

@@ -17,21 +17,21 @@ from runner.methods.online import OnlineMethod
 # These functions describe earlier releases, so they do not call the code that decides the same things today.
 
 
-def _recomputed_layers(config: RunConfig) -> str:
+def _former_recomputed_layers(config: RunConfig) -> str:
     """Return `all` for a run that could choose its layers, because checkpointing used to recompute every one."""
     if config.train.gradient_checkpointing and config.engine.name == "packed":
         return "all"
     return "auto"
 
 
-def _held_tokens(config: RunConfig) -> int | str:
+def _former_held_tokens(config: RunConfig) -> int | str:
     """Return 0 for a run that could hold packs until KTO's KL is known, because none but the last used to be held."""
     if config.rl_method.has_statistic and config.engine.name == "packed" and config.hardware.strategy == "ddp":
         return 0
     return "auto"
 
 
-def _cispo_cap(config: RunConfig) -> float:
+def _former_cispo_cap(config: RunConfig) -> float:
     """Return the cap of a CISPO run from the time when `epsilon` stood in for it."""
     method = config.rl_method
     if isinstance(method, GRPO) and method.loss_type == "cispo" and method.epsilon_high is None:
@@ -58,14 +58,14 @@ FORMER_VALUES: dict[str, Any | Callable[[RunConfig], Any]] = {
     "adapter.legacy_layers": True,
     "rl_method.max_eval_completions": None,
     "rl_method.reward_timeout": None,
-    "train.recomputed_layers": _recomputed_layers,
-    "train.held_tokens": _held_tokens,
+    "train.recomputed_layers": _former_recomputed_layers,
+    "train.held_tokens": _former_held_tokens,
     # Changed after release 43b4b5a.
     "data.overlong": "drop",
     "data.history": "final",
     "data.fractional_weights": "ignore",
     "rl_method.vllm_importance_sampling_mode": TRL_CORRECTION,
-    "rl_method.cispo_cap": _cispo_cap,
+    "rl_method.cispo_cap": _former_cispo_cap,
     "compat.unchecked_start": _continues_another_run,
     "compat.guess_encoding": True,
     "compat.verbatim_rewards": _samples_completions,

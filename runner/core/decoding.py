@@ -18,7 +18,10 @@ _MAX_SMALL_FILE = 8 * 2**20  # characters
 
 
 def _mark_byte(error: UnicodeError) -> tuple[str, int]:
-    """Do what `surrogateescape` does, also for the bytes below 0x80 that a damaged UTF-16 character has."""
+    """Return a `BYTE_MARK` for the first undecodable byte, and the position at which decoding goes on.
+
+    Unlike `surrogateescape`, this also takes the bytes below 0x80 that a damaged UTF-16 character has.
+    """
     assert isinstance(error, UnicodeDecodeError)
     return chr(FIRST_BYTE_MARK + error.object[error.start]), error.end
 

@@ -46,13 +46,16 @@ class Pack:
         return len(self.ids)
 
     def extended_to(self, length: int) -> "Pack":
-        """Return the pack with one more lone token, at the last position of a sequence of that length."""
+        """Return the pack with a dummy token at position `length - 1`, which sees no other and is not scored.
+
+        The model then chooses the RoPE frequencies of a sequence of that length.
+        """
         ids = np.append(self.ids, 0)
         positions = np.append(self.positions, length - 1)
         return replace(self, ids=ids, positions=positions, end=np.append(self.end, len(ids)))
 
 
-def common_prefix(first: Sequence[int] | Indices, second: Sequence[int] | Indices) -> int:
+def common_prefix_length(first: Sequence[int] | Indices, second: Sequence[int] | Indices) -> int:
     """Return the length of the prefix that two arrays have in common."""
     length = min(len(first), len(second))
     differences = np.flatnonzero(np.asarray(first[:length]) != np.asarray(second[:length]))
@@ -64,11 +67,12 @@ def common_prefix(first: Sequence[int] | Indices, second: Sequence[int] | Indice
 def lay_out(
     rows: Sequence[Row], *, shared: bool = True
 ) -> tuple[Indices, Indices, Indices, dict[tuple[int, int], Indices]]:
-    """Return the ids, positions and subtree ends, and for each (row, branch) its tokens' indices from the root.
+    """Arrange the rows' tokens as prefix trees in depth-first order, and return `Pack`'s `ids`, `positions` and `end`.
 
+    The fourth result maps each (row index, branch index) to the indices of its prompt's and its own tokens.
     Unless `shared`, each branch follows a copy of its prompt.
     """
-    capacity = sum(_tokens(row, shared) for row in rows)
+    capacity = sum(_tokens_in_pack(row, shared) for row in rows)
     ids, positions, end = (np.empty(capacity, np.int64) for _ in range(3))
     paths: dict[tuple[int, int], Indices] = {}
     path: Indices = np.empty(0, np.int64)
@@ -97,7 +101,7 @@ def lay_out(
     return ids[:length], positions[:length], end[:length], paths
 
 
-def _tokens(row: Row, shared: bool) -> int:
+def _tokens_in_pack(row: Row, shared: bool) -> int:
     """Return the row's size in a pack, with or without sharing between its branches."""
     if shared:
         return row.tokens
@@ -118,7 +122,8 @@ def leaf_paths(end: Indices) -> list[Indices]:
 def build_pack(rows: Sequence[Row], *, pool_before: int | None = None, shared: bool = True) -> Pack:
     """Return the rows as one pack, with the targets of their branches.
 
-    With `pool_before`, a branch's one target is its last token other than that id, as a classifier reads it.
+    `pool_before` is a reward model's padding id. With it, a branch's only target is its last token that is not
+    padding, which is where a classifier reads its score.
     """
     ids, positions, end, paths = lay_out(rows, shared=shared)
     branches, sources, targets = [], [], []
@@ -171,9 +176,10 @@ def filler_pack() -> Pack:
 def split_into_packs(
     rows: Sequence[Row], budget: int, regime: Callable[[int], Hashable] = lambda length: 0, *, shared: bool = True
 ) -> list[list[Row]]:
-    """Return runs of rows that fit in `budget` tokens, with like prompts together. A larger row stands alone.
+    """Return the rows of each pack of at most `budget` tokens, sorted so that prompts with a common prefix meet.
 
-    Rows share a pack only if `regime` gives the same for their longest sequences.
+    A row over the budget gets a pack of its own. `regime` maps a sequence length to a key for its RoPE frequencies,
+    and rows share a pack only if their longest sequences have the same key.
     """
     by_regime = defaultdict(list)
     for row in sorted(rows, key=lambda row: row.prompt.key):
@@ -182,7 +188,7 @@ def split_into_packs(
     for alike in by_regime.values():
         used = 0
         for index, row in enumerate(alike):
-            added = _tokens(row, shared)
+            added = _tokens_in_pack(row, shared)
             if index and shared:
                 common = shared_length(alike[index - 1].prompt.key, row.prompt.key)
                 if common >= MIN_SHARED_PREFIX:
@@ -192,11 +198,11 @@ def split_into_packs(
                 used += added
             else:
                 packs.append([row])
-                used = _tokens(row, shared)
+                used = _tokens_in_pack(row, shared)
     return packs
 
 
-def share_out(rows: Sequence[Row], processes: int) -> list[list[Row]]:
+def split_over_processes(rows: Sequence[Row], processes: int) -> list[list[Row]]:
     """Return each process's rows, balanced by tokens. One prompt's rows stay together unless a process would idle."""
     by_prompt = defaultdict(list)
     for index, row in enumerate(rows):
@@ -207,14 +213,14 @@ def share_out(rows: Sequence[Row], processes: int) -> list[list[Row]]:
         largest = clusters.pop()
         clusters += [largest[::2], largest[1::2]]
 
-    def cost(cluster: list[Row]) -> int:
+    def cluster_tokens(cluster: list[Row]) -> int:
         """Return the tokens of rows that have the same prompt, counting it once."""
         return sum(row.tokens for row in cluster) - (len(cluster) - 1) * len(cluster[0].prompt)
 
     shares: list[list[Row]] = [[] for _ in range(processes)]
     loads = [0] * processes
-    for cluster in sorted(clusters, key=cost, reverse=True):
+    for cluster in sorted(clusters, key=cluster_tokens, reverse=True):
         lightest = loads.index(min(loads))
         shares[lightest] += cluster
-        loads[lightest] += cost(cluster)
+        loads[lightest] += cluster_tokens(cluster)
     return shares

@@ -194,7 +194,7 @@ class Encoder:
 
 def _check_binary_weights(example: Example) -> None:
     """Raise RowError if the example has a weight that is neither 0 nor 1."""
-    if fractions := example.fractions:
+    if fractions := example.fractional_weights:
         key = min(fractions)
         raise RowError(
             f"{key} is {fractions[key]:g}, but a turn is either trained at full weight or not at all. "

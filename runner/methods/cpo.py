@@ -27,6 +27,7 @@ class CPO(Method):
     trl_trainer: ClassVar[str | None] = "CPO"
 
     def loss(self, scores: Mapping[str, Scores], statistic: Tensor | None) -> Loss:
+        """Return the logistic loss on the gap between the answers' log-probs, plus the chosen one's weighted NLL."""
         chosen, rejected = scores["chosen"], scores["rejected"]
         chosen_reward, rejected_reward = self.beta * chosen.total, self.beta * rejected.total
         terms = {

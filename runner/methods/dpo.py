@@ -36,6 +36,7 @@ class DPO(Method):
 
     @property
     def uses_reference(self) -> bool:
+        """True, because the loss is on log-ratios to the reference."""
         return True
 
     @property
@@ -74,6 +75,7 @@ class DPO(Method):
         return arguments
 
     def loss(self, scores: Mapping[str, Scores], statistic: Tensor | None) -> Loss:
+        """Return the weighted sum of the losses that `loss_type` names."""
         chosen, rejected = scores["chosen"], scores["rejected"]
         pairs = Pairs(chosen, rejected, self.beta, self.label_smoothing, self.discopop_tau)
         weights = self.weights()

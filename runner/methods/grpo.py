@@ -70,6 +70,7 @@ class GRPO(OnlineMethod):
 
     @property
     def needs_advantage(self) -> bool:
+        """True if a completion with zero advantage can be skipped: there is no KL penalty, and no subclass's loss."""
         return not self.beta and type(self).loss is GRPO.loss
 
     @property
@@ -93,12 +94,14 @@ class GRPO(OnlineMethod):
         return arguments
 
     def combined(self, rewards: Tensor) -> Tensor:
+        """Return the weighted sum of each sample's rewards, which GDPO first standardises within the group."""
         if not self.normalises_first:
             return self.weighted_sum(rewards)
         # A function that applies to one sample alone has no deviation. It counts as 0, not as "does not apply".
         return self.weighted_sum(standardised(rewards, GROUP).nan_to_num().where(~rewards.isnan(), rewards))
 
     def advantages(self, rewards: Tensor, log_ratio: Tensor) -> Tensor:
+        """Return each reward less its group's mean, scaled as `scale_rewards` says. GDPO standardises over the step."""
         combined = self.combined(rewards)
         if self.normalises_first:
             return standardised(combined, STEP).nan_to_num()
@@ -110,6 +113,7 @@ class GRPO(OnlineMethod):
         return advantages.nan_to_num()
 
     def loss(self, scores: Mapping[str, Scores], statistic: Tensor | None) -> Loss:
+        """Return the policy-gradient loss of `loss_type`, plus `beta` times the KL from the reference."""
         sample = scores["completion"]
         log_ratio = sample.logps - sampled_logps(sample)
         metrics = generator_metrics(sample)

@@ -27,12 +27,15 @@ class IPO(Method):
 
     @property
     def uses_reference(self) -> bool:
+        """True, because the loss is on log-ratios to the reference."""
         return True
 
     def trl_arguments(self, keys: dict[str, Any]) -> dict[str, Any]:
+        """Select the IPO loss of TRL's DPO trainer."""
         return keys | {"loss_type": ["ipo"]}
 
     def loss(self, scores: Mapping[str, Scores], statistic: Tensor | None) -> Loss:
+        """Return each pair's squared distance from the target gap, summed."""
         chosen, rejected = scores["chosen"], scores["rejected"]
         pairs = Pairs(chosen, rejected, self.beta)
         return Loss({"rows": ipo(pairs).sum()}, pair_metrics(chosen, rejected, *pairs.rewards))

@@ -31,6 +31,7 @@ class KTO(Method):
 
     @property
     def uses_reference(self) -> bool:
+        """True, because the loss is on log-ratios to the reference."""
         return True
 
     def rows(self, groups: Sequence[Group], max_length: int) -> list[Row]:
@@ -58,6 +59,7 @@ class KTO(Method):
         return scores["mismatched"].log_ratio
 
     def loss(self, scores: Mapping[str, Scores], statistic: Tensor | None) -> Loss:
+        """Return the weighted sigmoid loss on each log-ratio less the step's KL estimate, which is `statistic`."""
         assert statistic is not None
         kl = statistic.clamp(min=0)
         completion = scores["completion"]
@@ -77,6 +79,7 @@ class KTO(Method):
         )
 
     def advice(self, desirable: int, undesirable: int) -> str | None:
+        """Return a warning if these counts of rows are out of balance under the weights, or else None."""
         if not desirable:
             return "Every training row is undesirable; KTO works best with both."
         if not undesirable:

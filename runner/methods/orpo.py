@@ -35,6 +35,7 @@ class ORPO(Method):
         ]
 
     def loss(self, scores: Mapping[str, Scores], statistic: Tensor | None) -> Loss:
+        """Return the NLL of the prompt and the chosen answer, plus `beta` times the loss on the log odds ratio."""
         chosen, rejected, transcript = scores["chosen"], scores["rejected"], scores["transcript"]
         log_odds_ratio = log_odds(chosen.mean) - log_odds(rejected.mean)
         terms = {"rows": -self.beta * log_sigmoid(log_odds_ratio).sum(), "transcript_tokens": -transcript.total.sum()}

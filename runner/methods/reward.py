@@ -33,16 +33,19 @@ class Reward(Method):
         return self.margin + (group.extras.get("margin") or 0.0)
 
     def rows(self, groups: Sequence[Group], max_length: int) -> list[Row]:
+        """Return the pairs' rows, with each pair's margin on its chosen branch."""
         rows = super().rows(groups, max_length)
         for row, group in zip(rows, groups, strict=True):
             row.branches[0].values["margin"] = self.row_margin(group)
         return rows
 
     def trl_arguments(self, keys: dict[str, Any]) -> dict[str, Any]:
+        """Return the keys without `margin`, which TRL's trainer does not take."""
         del keys["margin"]  # the rows carry it
         return keys
 
     def loss(self, scores: Mapping[str, Scores], statistic: Tensor | None) -> Loss:
+        """Return the Bradley-Terry loss with a margin, plus the penalty that centres the rewards on 0."""
         chosen, rejected = scores["chosen"].total, scores["rejected"].total
         losses = -log_sigmoid(chosen - rejected - scores["chosen"].values["margin"])
         centring = self.center_rewards_coefficient * (chosen + rejected).square()

@@ -28,9 +28,11 @@ class RLOO(OnlineMethod):
 
     @property
     def needs_advantage(self) -> bool:
+        """True if a completion with zero advantage can be skipped: there is no KL penalty, and no subclass's loss."""
         return not self.beta and type(self).loss is RLOO.loss
 
     def advantages(self, rewards: Tensor, log_ratio: Tensor) -> Tensor:
+        """Return each sample's KL-penalised reward less the mean of the others in its group, standardised if asked."""
         penalised = self.combined(rewards) - self.beta * log_ratio
         others = (~penalised.isnan()).sum(1, keepdim=True) - 1
         advantages = penalised - (penalised.nansum(1, keepdim=True) - penalised) / others
@@ -39,6 +41,7 @@ class RLOO(OnlineMethod):
         return advantages.nan_to_num()
 
     def loss(self, scores: Mapping[str, Scores], statistic: Tensor | None) -> Loss:
+        """Return PPO's clipped loss, with one probability ratio for each whole completion."""
         sample = scores["completion"]
         sampled = sampled_logps(sample)
         ratio = sample.per_branch(sample.logps - sampled).exp()

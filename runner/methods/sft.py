@@ -26,6 +26,7 @@ class SFT(Method):
     trl_trainer: ClassVar[str | None] = "SFT"
 
     def loss(self, scores: Mapping[str, Scores], statistic: Tensor | None) -> Loss:
+        """Return the NLL of the completions' trained tokens, to be averaged over the step's tokens."""
         return Loss({"completion_tokens": -scores["completion"].total.sum()})
 
 

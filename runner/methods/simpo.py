@@ -28,9 +28,11 @@ class SimPO(Method):
     trl_trainer: ClassVar[str | None] = "CPO"
 
     def trl_arguments(self, keys: dict[str, Any]) -> dict[str, Any]:
+        """Select the SimPO loss of TRL's CPO trainer, which calls `gamma` `simpo_gamma`."""
         return {"loss_type": "simpo", "simpo_gamma": keys.pop("gamma"), **keys}
 
     def loss(self, scores: Mapping[str, Scores], statistic: Tensor | None) -> Loss:
+        """Return the logistic loss on the gap in mean log-probs less `gamma`, plus the chosen one's weighted NLL."""
         chosen, rejected = scores["chosen"], scores["rejected"]
         chosen_reward, rejected_reward = self.beta * chosen.mean, self.beta * rejected.mean
         terms = {

@@ -24,7 +24,10 @@ _NO_LIMIT = 10**9  # a tokenizer without a limit states a far larger one
 
 
 def rewarded_label(settings: Any, path: str, name: str | None) -> int:
-    """Return the index of the label that is named, or of the one that is plainly the good one."""
+    """Return the index of the label `name`, or without a name that of the only or plainly good label, or refuse.
+
+    `settings` is transformers' config of the model.
+    """
     labels = {str(label).lower(): int(index) for index, label in settings.id2label.items()}
     if name is None and len(labels) == 1:
         return 0
@@ -60,7 +63,10 @@ class ContextLimit:
     """Fits texts into a reward model's context by cutting their start, which keeps the answer, and says so."""
 
     def __init__(self, path: str, tokens: int | None, *, can_extrapolate: bool = False) -> None:
-        """A model that `can_extrapolate`, as rotary positions do, reads long texts whole, with their prompts."""
+        """Set the limit to `tokens`, or to none.
+
+        A model that `can_extrapolate`, as one with rotary positions can, gets longer texts uncut, with a warning.
+        """
         self.path = path
         self.tokens = tokens
         self._can_extrapolate = can_extrapolate
@@ -99,7 +105,10 @@ class Classifier:
     """
 
     def __init__(self, path: str, settings: Any, skeleton: Any, label: int, trust_remote_code: bool) -> None:
-        """`settings` is transformers' config, and `skeleton` the model without its weights, which `load` reads."""
+        """Describe the classifier without loading its weights, which `load` does.
+
+        `settings` is transformers' config, `skeleton` the model without weights, and `label` the rewarded one's index.
+        """
         self.path = path
         self.settings = settings
         self.label = label
@@ -115,7 +124,7 @@ class Classifier:
         return tokenizer
 
     @cached_property
-    def context(self) -> ContextLimit:
+    def context_limit(self) -> ContextLimit:
         """Return the lower of the limits that the model's positions and its tokenizer set."""
         positions = getattr(self.settings.get_text_config(), "max_position_embeddings", None)
         for name, module in self._skeleton.named_modules():
@@ -167,14 +176,14 @@ class Classifier:
         except Exception as error:  # a template is a program, and can raise anything
             raise RowError(str(error)) from error
         ids = tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
-        return {"input_ids": self.context.fit(ids)}
+        return {"input_ids": self.context_limit.fit(ids)}
 
     def _tokenize_to_fit(self, text: str, answer: str | None = None) -> dict[str, list[int]]:
         """Tokenize a text, or a question and its answer as the pair that encoders are trained on."""
         tokenizer = self.tokenizer
-        limit = self.context.tokens
+        limit = self.context_limit.tokens
         inputs = tokenizer(text, answer, verbose=False)
-        if not self.context.needs_cut(inputs["input_ids"]):
+        if not self.context_limit.needs_cut(inputs["input_ids"]):
             return dict(inputs)
         question_tokens = len(tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
         answer_fits = len(inputs["input_ids"]) - question_tokens < (limit or 0)

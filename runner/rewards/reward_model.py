@@ -11,7 +11,7 @@ from transformers import AutoConfig
 
 from runner.config.plugins import Plugins
 from runner.core.errors import Refusal, RowError
-from runner.core.pack import common_prefix
+from runner.core.pack import common_prefix_length
 from runner.core.prompt import Prompt
 from runner.core.row import Branch, Row
 from runner.models.base.architecture import empty_model
@@ -54,7 +54,7 @@ class PackedRewardModel:
         return Renderer(self._trained.tokenizer, self._trained.saved.resolved.data.rendering)
 
     @cached_property
-    def context(self) -> ContextLimit:
+    def context_limit(self) -> ContextLimit:
         """Return the limit that the base model's config states."""
         start = find_saved(self._trained.saved)
         stored = read_model_config(start.path, start.revision)
@@ -85,7 +85,7 @@ class PackedRewardModel:
             question, answer = as_plain_text(prompt, answer)
             prompt = f"{question}\n\n"
         ids = self._renderer.answered_ids(prompt, answer)
-        return self.context.fit(ids)
+        return self.context_limit.fit(ids)
 
     def scores(self, prompts: Sequence[TextOrDicts], answers: Sequence[TextOrDicts]) -> list[float]:
         """Return the score of each prompt with its answer. The tokens that a prompt's texts share are computed once."""
@@ -93,7 +93,7 @@ class PackedRewardModel:
         rows = []
         for prompt, ids in zip(prompts, sequences, strict=True):
             group = [other for other, other_prompt in zip(sequences, prompts, strict=True) if other_prompt == prompt]
-            shared = min(common_prefix(ids, other) for other in group)
+            shared = min(common_prefix_length(ids, other) for other in group)
             rows.append(Row(Prompt(ids[:shared]), [Branch("scored", ids[shared:])]))
         return [score.item() for (score,) in self._scorer(rows)]
 

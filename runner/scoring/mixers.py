@@ -24,7 +24,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from runner.core.pack import Indices, common_prefix, leaf_paths
+from runner.core.pack import Indices, common_prefix_length, leaf_paths
 from runner.models.subclass import mix_in, original_class
 from runner.scoring.attention import CannotPack
 from runner.scoring.paths import SequenceGrid, Upload, batch_paths, fold_tokenwise_layers, outermost_modules, pad_paths
@@ -270,7 +270,7 @@ def _attach_paths(trunk: _Trunk, paths: list[Indices], min_tokens_saved: float, 
         by_next_token[int(path[shared])].append(path)
 
     for group in by_next_token.values():
-        common = min(common_prefix(group[0], path) for path in group)
+        common = min(common_prefix_length(group[0], path) for path in group)
         trunk_length = min(common, min(map(len, group)) - MIN_CALL_LENGTH)
         tokens_saved = trunk_length * (len(group) - 1)
         if trunk_length >= MIN_CALL_LENGTH and tokens_saved >= min_tokens_saved:

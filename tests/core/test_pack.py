@@ -6,7 +6,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from runner.core.pack import build_pack, share_out, split_into_packs
+from runner.core.pack import build_pack, split_into_packs, split_over_processes
 from runner.core.prompt import Prompt
 from runner.core.row import Branch, Row
 from runner.scoring.scorer import Scorer, scores_by_role
@@ -55,7 +55,7 @@ def test_each_target_is_scored_once_and_sees_exactly_its_own_sequence(rows):
 @seeded
 @given(rows, st.integers(2, 80), st.integers(1, 5))
 def test_every_row_lands_in_one_pack_within_the_budget(rows, budget, processes):
-    shares = share_out(rows, processes)
+    shares = split_over_processes(rows, processes)
     parts = [part for share in shares for part in split_into_packs(share, budget)]
     assert sorted(id(row) for part in parts for row in part) == sorted(map(id, rows))
     assert all(len(part) == 1 or len(build_pack(part)) <= budget for part in parts)
@@ -64,7 +64,7 @@ def test_every_row_lands_in_one_pack_within_the_budget(rows, budget, processes):
 
 def test_shares_are_balanced_by_tokens_not_rows():
     rows = [Row(Prompt([n] * length), [Branch("a", [1])]) for n, length in enumerate([99, 24, 24, 24, 24])]
-    assert [sum(row.tokens for row in share) for share in share_out(rows, 2)] == [100, 100]
+    assert [sum(row.tokens for row in share) for share in split_over_processes(rows, 2)] == [100, 100]
 
 
 def random_rows(seed):

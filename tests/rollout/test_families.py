@@ -48,7 +48,7 @@ def test_a_family_decodes_as_in_transformers_and_takes_a_step(tiny, name, monkey
 def test_shared_keys_and_values_are_stored_once():
     model = make_family("gemma4", 64, 0)
     shapes, config = NativeGenerator(Scorer(model, torch.device("cpu")), 100).shapes, model.config.get_text_config()
-    assert len(shapes.stored) == config.num_hidden_layers - config.num_kv_shared_layers < len(shapes.calls)
+    assert len(shapes.storing_calls) == config.num_hidden_layers - config.num_kv_shared_layers < len(shapes.calls)
 
 
 @pytest.mark.full

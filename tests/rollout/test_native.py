@@ -90,7 +90,7 @@ def test_the_cache_takes_what_is_free_and_no_more():
     """Qwen2.5-7B in bf16 keeps 56 KiB a token: 16 groups of 8 with 2,048 new tokens take 15 GiB."""
     key = torch.empty(1, 4, 1, 128, dtype=torch.bfloat16)
     shapes = CacheShapes([AttentionCall(key, key, 28, None, layer) for layer in range(28)], None, 152_064)
-    assert shapes.token_bytes(1) == 56 * 1024
+    assert shapes.key_value_bytes(1) == 56 * 1024
     assert plan_capacity(shapes, 0.8 * 60 * GIB, [8] * 16, 1024, 2048).sequences == 128
     short = plan_capacity(shapes, 4 * GIB, [8] * 16, 1024, 2048)
     assert 3 * GIB < (short.sequences * 2048 + short.prompts * 1024) * 56 * 1024 < 4 * GIB

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 
 from runner.config.schema import RunConfig
-from runner.core.pack import lay_out, share_out, split_into_packs
+from runner.core.pack import lay_out, split_into_packs, split_over_processes
 from runner.core.row import Row
 from runner.data.base import PreparedData
 from runner.engines.steps import count_steps
@@ -93,7 +93,7 @@ class Workload:
     def _largest_pack(self, budget: int, processes: int) -> int:
         """Return the tokens of the largest pack in the known steps, when packs may hold `budget` tokens."""
         if (budget, processes) not in self._largest:
-            shares = (share for rows in self.steps for share in share_out(rows, processes))
+            shares = (share for rows in self.steps for share in split_over_processes(rows, processes))
             packs = (pack for share in shares for pack in split_into_packs(share, budget))
             self._largest[budget, processes] = max(len(lay_out(pack)[0]) for pack in packs)
         return self._largest[budget, processes]

@@ -39,7 +39,7 @@ from runner.rendering.tool_schemas import parse_tools
 from runner.specs.data import SourceSpec
 from runner.specs.rendering import RESERVED_TEMPLATE_ARGUMENTS
 
-_SPELLED_REQUEST = re.compile(r'\s*\{\s*"messages"\s*:\s*\[\s*\{')
+_SERIALIZED_REQUEST = re.compile(r'\s*\{\s*"messages"\s*:\s*\[\s*\{')
 _FILLED_JSON = re.compile(r"""\s*\[?\s*\{\s*["']""")
 
 
@@ -81,7 +81,7 @@ class Example:
         return None
 
     @property
-    def fractions(self) -> dict[str, float]:
+    def fractional_weights(self) -> dict[str, float]:
         """Return the weights other than 0 and 1 anywhere in the row's turns, by key."""
         found = dict(self.text_fractions)
         for text in (self.prompt, *self.answers):
@@ -125,15 +125,15 @@ class Parser:
         return self._parse_prompted_row(row, cells)
 
     def _parse_prompted_row(self, row: dict[str, Any], cells: dict[str, Any]) -> Example:
-        """Return the example in a row of any form but raw text."""
-        cells, is_tie = self._rank_answers(_unwrap_request(cells))
-        cells = _parse_spelled_turns(cells)
+        """Return the example in a row that has a prompt, which is any row but one of raw text."""
+        cells, is_tie = self._rank_answers(_split_messages_and_tools(cells))
+        cells = _parse_serialized_turns(cells)
         prompt, answers = self._prompt_and_answers(cells)
         if _is_empty(prompt):
             raise RowError("the prompt is empty. Fill it in")
 
         if self._is_conversation and answers:
-            key = _split_key(_up_to_first_request(prompt, answers[0]))
+            key = _split_key(_up_to_first_user_turn(prompt, answers[0]))
         else:
             key = _split_key(prompt)
         if self.prompts_only and self._is_conversation and isinstance(prompt, list) and isinstance(answers[0], list):
@@ -198,7 +198,7 @@ class Parser:
         return {**cells, "chosen": chosen, "rejected": rejected}, winner is None
 
     def _extras(self, row: dict[str, Any], prompt: TextOrMessages, omitted_column: str) -> bytes:
-        """Return the row's columns and its parsed prompt as JSON, which is what reward functions are given."""
+        """Return the JSON that reward functions are given: the row without `omitted_column`, and its parsed prompt."""
         others = {name: value for name, value in row.items() if plain_name(name) != omitted_column}
         # A reward that takes `answer` also finds a column headed "Answer".
         others |= {plain_name(name): value for name, value in others.items()}
@@ -225,7 +225,7 @@ class Parser:
 
         if any(isinstance(value, list | dict) for value in (prompt, *answers.values())):
             return self._as_chat(prompt, answers, system, history)
-        return self._from_strings(prompt, answers, system, history)
+        return self._parse_string_cells(prompt, answers, system, history)
 
     def _answer_cells(self, cells: dict[str, Any], *, has_prompt_column: bool) -> dict[str, Any]:
         """Return the cells of the answers that have columns of their own, by role."""
@@ -239,7 +239,7 @@ class Parser:
             return {}
         return {role: self._required(cells, role) for role in roles}
 
-    def _from_strings(
+    def _parse_string_cells(
         self, prompt: Any, answers: dict[str, Any], system: str, history: list[Message]
     ) -> tuple[TextOrMessages, list[TextOrMessages]]:
         """Return the prompt and answers of a row whose cells hold no turns, either as a chat or as plain text."""
@@ -359,8 +359,8 @@ def _looks_like_turns(value: Any) -> bool:
     return isinstance(value, dict) and ("role" in value or "from" in value)
 
 
-def _parse_spelled_turns(cells: dict[str, Any]) -> dict[str, Any]:
-    """Return the cells with the lists of turns that strings spell out, if the row is a chat.
+def _parse_serialized_turns(cells: dict[str, Any]) -> dict[str, Any]:
+    """Return the cells with each string that holds a serialized list of turns parsed, if the row is a chat.
 
     Data that went through a CSV file has its turns as strings, whatever its format is now.
     """
@@ -415,7 +415,7 @@ def _is_within(part: str, text: str) -> bool:
     return "".join(part.split()) in "".join(text.split())
 
 
-def _up_to_first_request(prompt: TextOrMessages, answer: TextOrMessages) -> TextOrMessages:
+def _up_to_first_user_turn(prompt: TextOrMessages, answer: TextOrMessages) -> TextOrMessages:
     """Return a conversation's prompt, extended to the user's first turn if it ends before that.
 
     Chats that open with the same greeting differ only from there on.
@@ -468,7 +468,10 @@ def _check_no_template_arguments(cells: dict[str, Any]) -> None:
 
 
 def row_template_arguments(extras: Mapping[str, Any], columns: Mapping[str, str | None]) -> dict[str, Any]:
-    """Return the template arguments of the row whose cells a group holds. `columns` is the user's map of roles."""
+    """Return a row's arguments for the chat template, from the columns kept in its group's `extras`.
+
+    `columns` is `data.columns`, which maps a role to the name of its column.
+    """
     cells = {}
     for role in ("prompt", "question", "tools", "chat_template_kwargs"):
         names: list[str | None] = list(ROLE_NAMES[role])
@@ -480,14 +483,17 @@ def row_template_arguments(extras: Mapping[str, Any], columns: Mapping[str, str 
         cell = next((extras[key] for key in keys if key in extras), None)
         if isinstance(cell, str | list | dict):
             cells[role] = cell
-    return _template_arguments(_unwrap_request(cells))
+    return _template_arguments(_split_messages_and_tools(cells))
 
 
-def _unwrap_request(cells: dict[str, Any]) -> dict[str, Any]:
-    """Return the cells with the messages and the tools apart. OpenAI's preference format has both in one column."""
+def _split_messages_and_tools(cells: dict[str, Any]) -> dict[str, Any]:
+    """Return the cells with a prompt of the form {"messages": ..., "tools": ...} split into two cells.
+
+    OpenAI's preference format has both in one column.
+    """
     for role in ("prompt", "question"):
         request = cells.get(role)
-        if isinstance(request, str) and _SPELLED_REQUEST.match(request):
+        if isinstance(request, str) and _SERIALIZED_REQUEST.match(request):
             with suppress(RowError):
                 request = from_json(request, role)
         if isinstance(request, dict) and "messages" in request:

@@ -66,13 +66,14 @@ def find_damage(line: int, text: str, encoding_key: str | None) -> tuple[int, Ro
             return line, Oversized()
         mark = BYTE_MARK.search(text)
         if mark:
-            return line + text.count("\n", 0, mark.start()), _invalid_byte(ord(mark[0]) - FIRST_BYTE_MARK, encoding_key)
+            byte = ord(mark[0]) - FIRST_BYTE_MARK
+            return line + text.count("\n", 0, mark.start()), _invalid_byte_error(byte, encoding_key)
     if "\0" in text:
-        return line + text.count("\n", 0, text.index("\0")), _nul_bytes(encoding_key)
+        return line + text.count("\n", 0, text.index("\0")), _nul_bytes_error(encoding_key)
     return None
 
 
-def _invalid_byte(byte: int, encoding_key: str | None) -> RowError:
+def _invalid_byte_error(byte: int, encoding_key: str | None) -> RowError:
     """Return the error for a byte that could not be decoded."""
     if encoding_key is None:
         fix = "No other encoding can be named here, so save the file as UTF-8"
@@ -87,7 +88,7 @@ def _invalid_byte(byte: int, encoding_key: str | None) -> RowError:
     )
 
 
-def _nul_bytes(encoding_key: str | None) -> RowError:
+def _nul_bytes_error(encoding_key: str | None) -> RowError:
     """Return the error for text with NUL bytes, which is what UTF-16 looks like when it is read as UTF-8."""
     if encoding_key is None:
         return RowError("it holds NUL bytes. Remove them, or save the file as UTF-8")

@@ -20,7 +20,7 @@ from runner.core.errors import ReadError, RowError
 from runner.core.json_values import TOO_DEEP, as_list, too_deep
 from runner.core.wording import counted, excerpt
 from runner.data.readers.decoding import SAMPLE_BYTES, find_damage
-from runner.data.readers.text import FENCE, lines
+from runner.data.readers.text import FENCE, bounded_lines
 from runner.data.records import (
     MAX_COLUMNS,
     MAX_ROW_SIZE,
@@ -54,7 +54,7 @@ class _MeasuredLines:
     """A text's lines for `csv.reader`, with the line number and the size of the row that is being read."""
 
     def __init__(self, text: IO[str]) -> None:
-        self._lines = lines(text)
+        self._lines = bounded_lines(text)
         self._count = 0
         self.row_line = 1
         self.row_size = 0
@@ -110,7 +110,7 @@ def read_table(
                 raise ReadError(line, cause) from None
             yield line, RowError(cause)
             continue
-        if source.row_size > MAX_ROW_SIZE and names:  # `lines` has cut it short
+        if source.row_size > MAX_ROW_SIZE and names:  # `bounded_lines` has cut it short
             yield line, RowError(TOO_LARGE)
             continue
 

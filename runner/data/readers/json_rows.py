@@ -26,7 +26,7 @@ from runner.data.readers.json_decoding import (
     has_too_many_values,
     syntax_message,
 )
-from runner.data.readers.text import FENCE, lines
+from runner.data.readers.text import FENCE, bounded_lines
 from runner.data.records import MAX_COLUMNS, MAX_ROW_SIZE, TOO_MANY_VALUES, Oversized, Record, plain_name
 
 # A file that is saved by column has to be held in memory whole.
@@ -92,7 +92,7 @@ def _is_indented(start: str) -> bool:
 def _rows_of_lines(text: IO[str], encoding_key: str | None, skipped_rows: int) -> Iterator[Record]:
     """Yield the rows of JSON Lines. The first `skipped_rows` come empty, so that they need not be parsed."""
     count = 0
-    for number, line in enumerate(lines(text), start=1):
+    for number, line in enumerate(bounded_lines(text), start=1):
         row: dict[str, Any] | RowError | None
         if 0 < count < skipped_rows and line.startswith("{"):  # the very first is read, as it may hold all the others
             row = {}

@@ -42,8 +42,11 @@ class BlankLimit:
             )
 
 
-def lines(text: IO[str]) -> Iterator[str]:
-    """Yield the lines with their ends. One over the size of a row is cut just past it, and its rest is not held."""
+def bounded_lines(text: IO[str]) -> Iterator[str]:
+    """Yield the lines with their line ends, and raise ReadError if too many are blank.
+
+    A line over `MAX_ROW_SIZE` is cut to one character more, so that the caller can tell, and its rest is skipped.
+    """
     blanks = BlankLimit()
     number = 0
     while line := text.readline(MAX_ROW_SIZE + 1):
@@ -71,11 +74,11 @@ def _skip_rest_of_line(text: IO[str], number: int) -> None:
 
 
 def read_text(text: IO[str], spec: TextSpec) -> Iterator[Record]:
-    """Yield each line, each paragraph or the whole text as a row, after the line that it starts on."""
+    """Yield (number of its first line, row) for each line, each paragraph or the whole file, as `spec.unit` says."""
     pending: list[str] = []
     start = 0
     size = 0
-    for number, line in enumerate(lines(text), start=1):
+    for number, line in enumerate(bounded_lines(text), start=1):
         is_blank = not line.strip() and len(line) <= MAX_ROW_SIZE
         if not pending:
             if is_blank:
@@ -88,13 +91,13 @@ def read_text(text: IO[str], spec: TextSpec) -> Iterator[Record]:
                 raise ReadError(start, f"{TOO_LARGE}, as data.text_unit=line does")
             pending.append(line)
         if spec.unit == "line" or (spec.unit == "paragraph" and is_blank):
-            yield from _document(start, pending, spec)
+            yield from _record_from_lines(start, pending, spec)
             pending = []
-    yield from _document(start, pending, spec)
+    yield from _record_from_lines(start, pending, spec)
 
 
-def _document(start: int, text_lines: list[str], spec: TextSpec) -> Iterator[Record]:
-    """Yield these lines as one record, unless they are blank."""
+def _record_from_lines(start: int, text_lines: list[str], spec: TextSpec) -> Iterator[Record]:
+    """Yield these lines as one record, or the error if they are damaged, or nothing if they are blank."""
     joined = "".join(text_lines).rstrip("\n\x1a")
     damage = find_damage(start, joined, spec.encoding_key)
     if damage:

@@ -42,7 +42,7 @@ def _take_steps(job: Job, engine: Engine) -> None:
         if done:
             engine.before_step(done)
         has_updated = any(factor(earlier) for earlier in range(done))
-        engine.policy_is_at_start(not has_updated)
+        engine.set_policy_at_start(not has_updated)
         job.evaluate_start_if_due(lambda: job.recorder.evaluation(done, feed.evaluate()))
 
     plans = feed.steps(done, feed_state)
@@ -60,7 +60,7 @@ def _take_steps(job: Job, engine: Engine) -> None:
             _check_finite(engine, step, metrics["loss"], grad_norm)
             engine.strategy.update(lr)
             if lr:  # a warm-up begins at 0
-                engine.policy_is_at_start(False)
+                engine.set_policy_at_start(False)
 
             update_metrics = {"grad_norm": grad_norm, "lr": lr, "seconds": time.perf_counter() - started}
             job.recorder.step(

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from runner.core.pack import Pack, build_pack, share_out, split_into_packs
+from runner.core.pack import Pack, build_pack, split_into_packs, split_over_processes
 from runner.core.row import Row
 from runner.methods.base import Method
 from runner.scoring.layout import Layout
@@ -36,7 +36,7 @@ class Planner:
 
     def share(self, rows: Sequence[Row]) -> list[Row]:
         """Return this process's share of a step's rows."""
-        return share_out(rows, self.processes)[self.rank]
+        return split_over_processes(rows, self.processes)[self.rank]
 
     def packs(self, rows: Sequence[Row]) -> list[Pack]:
         """Return the rows in packs of at most `pack_tokens` tokens."""

@@ -42,7 +42,7 @@ class Retention:
     """
 
     def __init__(self, job: Job, strategy: Strategy, pack_tokens: int) -> None:
-        """The policy must still be at its start, so this is made before a run resumes."""
+        """Load or sample the start's answers. Call this before a run resumes, while the policy is still the start."""
         self.strategy = strategy
         self.weight = job.run.retain.weight
         self.seed = job.run.steps.seed
@@ -52,7 +52,7 @@ class Retention:
         self.step = 1
 
     def _answers_of_step(self) -> list[StartAnswer]:
-        """Return the next few of an order that is shuffled anew for each pass over the answers."""
+        """Return this step's answers, from an order that is shuffled anew each time that all have been used."""
         count = min(self.prompts_per_step, len(self.answers))
         epoch, place = divmod(self.step - 1, len(self.answers) // count)
         order = np.random.default_rng([self.seed, epoch]).permutation(len(self.answers))
@@ -82,7 +82,7 @@ class Retention:
                 strategy.backward(values.sum() * 0)
         return RetainedShare(total, sum(len(packed.pack) for packed in packs))
 
-    def add_to(self, metrics: dict[str, float], share: RetainedShare) -> None:
+    def add_metrics(self, metrics: dict[str, float], share: RetainedShare) -> None:
         """Add the KL, its part of the loss and its tokens, each summed over the processes, to a step's metrics."""
         shares = self.strategy.world.gather((float(share.kl), share.tokens))
         kl = sum(part for part, _ in shares)
@@ -92,7 +92,7 @@ class Retention:
 
 
 def _start_answers(job: Job, strategy: Strategy, pack_tokens: int) -> list[StartAnswer]:
-    """Return the starting model's answers, from the cache or newly sampled. All processes get the first one's."""
+    """Return the start's answers to the retained prompts, cached or newly sampled. Every process gets rank 0's."""
     world = job.world
     scorer = strategy.scorer
     stop_ids = Renderer(job.tokenizer).stop_ids(scorer.plain_model.generation_config)

@@ -55,7 +55,7 @@ class Engine:
         if self.stepper.retention:
             self.stepper.retention.step = step
 
-    def policy_is_at_start(self, is_at_start: bool) -> None:
+    def set_policy_at_start(self, is_at_start: bool) -> None:
         """Tell the reference whether the policy still has its starting weights.
 
         Fake quantization may begin at any step, so under it the policy never stands in for the reference.
@@ -65,7 +65,10 @@ class Engine:
 
 
 def build_engine(job: Job, layout: Layout | None = None) -> Engine:
-    """Load the model and build the engine. The probe chooses the layout, unless one without packs is given."""
+    """Load the model and build the engine.
+
+    The probe chooses the layout, unless `layout` already says that the model cannot take packs.
+    """
     run = job.run
     world = job.world
     method = run.method
@@ -73,11 +76,11 @@ def build_engine(job: Job, layout: Layout | None = None) -> Engine:
     rewards = job.load_rewards()
     strategy = STRATEGIES[run.hardware.strategy](run.strategy, world)
 
-    model = load_model(job, strategy, trained=True)
+    model = load_model(job, strategy, trainable=True)
     qat = None
     if run.qat:
         qat = FakeQuantization(model, run.qat, job.total_steps)
-    scorer = make_scorer(job, strategy, model, trained=True)
+    scorer = make_scorer(job, strategy, model, trainable=True)
     scorer.set_layout(layout or Layout())
     strategy.prepare(scorer)
     check_layout(scorer, run.packed.attention, run.hardware, run.recompute)
@@ -112,28 +115,28 @@ def build_engine(job: Job, layout: Layout | None = None) -> Engine:
     return Engine(strategy, planner, stepper, feed, qat)
 
 
-def load_model(job: Job, strategy: Strategy, *, trained: bool) -> Any:
-    """Return the policy, or without `trained` a frozen copy of it as it starts."""
+def load_model(job: Job, strategy: Strategy, *, trainable: bool) -> Any:
+    """Load the model with its starting weights: as the policy if `trainable`, and otherwise as a frozen copy."""
     run = job.run
     recompute = None
-    if trained:
+    if trainable:
         recompute = run.recompute
     model = job.policy.load(strategy.load_device, "eager", recompute)
     if run.method.uses_reference and reference_kind(run.policy.adapter, job.start) is ReferenceKind.FROZEN_ADAPTER:
         add_reference_adapter(model)
-    if not trained:
+    if not trainable:
         model.requires_grad_(False)
     return model
 
 
-def make_scorer(job: Job, strategy: Strategy, model: Any, *, trained: bool) -> Scorer:
-    """Apply the kernels to the model, and return its scorer."""
+def make_scorer(job: Job, strategy: Strategy, model: Any, *, trainable: bool) -> Scorer:
+    """Apply the kernels to the model, and return its scorer, which is in training mode if `trainable`."""
     device = job.world.device
     dtype = DTYPES[job.run.hardware.compute_dtype]
     kernels = apply_kernels(
         model, job.run.kernels, device=device, dtype=dtype, per_module_weights=strategy.per_module_weights
     )
-    if trained:
+    if trainable:
         log.info("%s", kernels.summary)
     # The world's method, and not the strategy's: a scorer that held its strategy would keep ZeRO-3's loading hook
     # alive, which would shard the next model that this process loads.
@@ -151,7 +154,7 @@ def make_scorer(job: Job, strategy: Strategy, model: Any, *, trained: bool) -> S
         per_module_weights=strategy.per_module_weights,
         all_reduce_max=all_reduce_max,
     )
-    return scorer.train(trained)
+    return scorer.train(trainable)
 
 
 def _make_reference(job: Job, strategy: Strategy, planner: Planner) -> Reference:
@@ -167,7 +170,7 @@ def _make_reference(job: Job, strategy: Strategy, planner: Planner) -> Reference
 
     def load_copy() -> nn.Module:
         """Load a frozen copy of the starting model that scores exactly as the policy does."""
-        copy = make_scorer(job, strategy, load_model(job, strategy, trained=False), trained=False)
+        copy = make_scorer(job, strategy, load_model(job, strategy, trainable=False), trainable=False)
         copy.set_layout(strategy.scorer.layout)
         copy.backend = strategy.scorer.backend  # the probe may have changed it
         copy.flex = strategy.scorer.flex

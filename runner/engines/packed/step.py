@@ -118,7 +118,7 @@ class Stepper:
             return self._backward_rows(plan)
         retained = self.retention.backward()
         metrics = self._backward_rows(plan)
-        self.retention.add_to(metrics, retained)
+        self.retention.add_metrics(metrics, retained)
         return metrics
 
     def _backward_rows(self, plan: StepPlan) -> dict[str, float]:

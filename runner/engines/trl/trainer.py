@@ -49,7 +49,7 @@ class BaseTrainer(Trainer):
         return self.optimizer
 
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
-        """Make Trainer's schedule, or ours if it has a floor."""
+        """Make Trainer's learning-rate schedule, or the packed engine's if `min_lr_ratio` is set."""
         if getattr(self, "lr_scheduler", None) is None and self.optimizer_spec.schedule.min_lr_ratio:
             factor = schedule_factor(self.optimizer_spec.schedule, num_training_steps)
             self.lr_scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer or self.optimizer, factor)
@@ -119,7 +119,10 @@ class JobTrainer(Trainer):
         return loss
 
     def loss_factor(self, share: float) -> float:
-        """Return the factor that gives a pass this share, after Trainer's means over passes and processes."""
+        """Return the factor on a micro-batch's loss that gives it the weight `share` in the step's loss.
+
+        It undoes Trainer's averaging over micro-batches and processes.
+        """
         return share * self.args.gradient_accumulation_steps * self.job.world.size
 
     def compute_loss(self, model: Any, inputs: Batch, *arguments: Any, **options: Any) -> Any:
@@ -154,7 +157,7 @@ class JobTrainer(Trainer):
             return
         job = self.job
         step = self.state.global_step
-        grad_norm = self._checked_norm(logs.get("grad_norm", math.nan))
+        grad_norm = self._checked_grad_norm(logs.get("grad_norm", math.nan))
         totals = job.world.gather((self.step_loss, sum(micro_batch.tokens for micro_batch in self.step_passes)))
         values = {
             "rows": self.step_metrics["rows"],
@@ -185,7 +188,7 @@ class JobTrainer(Trainer):
         self.control: Any = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
         return metrics
 
-    def _checked_norm(self, grad_norm: float) -> float:
+    def _checked_grad_norm(self, grad_norm: float) -> float:
         """Return the norm. Raise RunFailed if it is not finite, unless fp16's loss scaling skipped the step."""
         step = self.state.global_step
         if math.isfinite(grad_norm):

@@ -39,8 +39,9 @@ def model_class(
 ) -> Any:
     """Return the class that loads a model with this config, as a language model or with a scalar head.
 
-    `own_code` allows a class from the checkpoint's own code, and `towers` keeps a multimodal model's towers. If
-    `libraries_choose`, transformers decides, and takes a text-only class for some multimodal models.
+    `own_code` allows a class from the checkpoint's own code, and `towers` keeps a multimodal model's towers.
+    `libraries_choose` returns transformers' Auto class wherever that knows the config, although it loads some
+    multimodal models as a text-only class.
     """
     auto: Any = AutoModelForCausalLM
     mapping: Any = MODEL_FOR_CAUSAL_LM_MAPPING
@@ -54,14 +55,14 @@ def model_class(
 
     if scalar_head:
         config_class: Any = type(config)
-        cls = mapping.get(config_class, None) or _classifier_class(config_class)
+        cls = mapping.get(config_class, None) or _build_classifier_class(config_class)
     else:
         cls = _multimodal_class(config)
     if cls is None:
         return auto
     if config.get_text_config() is config:
         return cls
-    return _text_model_class(cls, towers)
+    return _class_with_optional_towers(cls, towers)
 
 
 def _multimodal_class(config: Any) -> Any:
@@ -79,8 +80,11 @@ def _multimodal_class(config: Any) -> Any:
 
 
 @cache
-def _classifier_class(config_class: Any) -> Any:
-    """Build a classifier for an architecture that has none, with the head that transformers gives the others."""
+def _build_classifier_class(config_class: Any) -> Any:
+    """Build a classifier class for an architecture that has none, with the head that transformers gives the others.
+
+    Return None if the architecture has no single backbone class, and refuse one whose backbone has a language head.
+    """
     backbone: Any = MODEL_MAPPING.get(config_class, None)
     if not hasattr(backbone, "can_generate"):  # none, or several to choose from
         return None
@@ -93,10 +97,11 @@ def _classifier_class(config_class: Any) -> Any:
 
 
 @cache
-def _text_model_class(cls: Any, towers: bool) -> Any:
+def _class_with_optional_towers(cls: Any, towers: bool) -> Any:
     """Return a subclass of the multimodal `cls` that has placeholders for its towers, unless `towers` is set."""
 
     def __init__(self: Any, config: Any, *args: Any, **kwargs: Any) -> None:
+        """Build the model, and replace the towers that text does not need with placeholders, unless they are kept."""
         cls.__init__(self, config, *args, **kwargs)
         if towers:
             return

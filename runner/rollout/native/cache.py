@@ -72,19 +72,21 @@ class CacheShapes:
         return cls(calls, states, logits.shape[-1])
 
     @property
-    def stored(self) -> dict[int, AttentionCall]:
+    def storing_calls(self) -> dict[int, AttentionCall]:
         """Return the calls that have keys and values of their own, by their index."""
         return {index: call for index, call in enumerate(self.calls) if call.owner == index}
 
-    def token_bytes(self, tokens: int) -> int:
+    def key_value_bytes(self, tokens: int) -> int:
         """Return the bytes of the keys and values of a row of this many tokens."""
-        return sum(call.ring_size(tokens) * (call.key.nbytes + call.value.nbytes) for call in self.stored.values())
+        return sum(
+            call.ring_size(tokens) * (call.key.nbytes + call.value.nbytes) for call in self.storing_calls.values()
+        )
 
     def sequence_bytes(self, prompt_tokens: int, new_tokens: int) -> int:
         """Return the bytes that one sequence holds and works with, other than its prompt's keys and values."""
         scores = 4 * 4 * max((call.query_heads for call in self.calls), default=0) * (prompt_tokens + new_tokens)
         states = sum(state.nbytes for state in _state_tensors(self.states))
-        return self.token_bytes(new_tokens) + scores + states + BYTES_PER_LOGIT * self.vocabulary
+        return self.key_value_bytes(new_tokens) + scores + states + BYTES_PER_LOGIT * self.vocabulary
 
 
 @dataclass(frozen=True)
@@ -118,7 +120,7 @@ def plan_capacity(
     sequences = sum(group_sizes)
     prompts = len(group_sizes)
     sequence_bytes = shapes.sequence_bytes(prompt_tokens, new_tokens)
-    prompt_bytes = shapes.token_bytes(prompt_tokens)
+    prompt_bytes = shapes.key_value_bytes(prompt_tokens)
 
     if sequences > MAX_SEQUENCES or sequences * sequence_bytes + prompts * prompt_bytes > budget_bytes:
         # A prompt stays until the last of its group has ended, by when about half of the group's rows are free.
@@ -141,7 +143,7 @@ class KeyValues:
         self.ring_sizes = [call.ring_size(tokens) for call in shapes.calls]
         self._pairs = {
             index: [part.new_zeros(rows, part.shape[1], 0, part.shape[3]) for part in (call.key, call.value)]
-            for index, call in shapes.stored.items()
+            for index, call in shapes.storing_calls.items()
         }
         self._reserved = 0
 

@@ -112,5 +112,5 @@ def test_there_is_no_reference_pass_while_the_policy_equals_it(tiny, tmp_path, m
 
 def test_a_policy_that_does_not_start_as_its_reference_gets_the_pass(tiny, tmp_path):
     opened = Opened(tiny, f"cache_dir={tmp_path}")
-    opened.engine.policy_is_at_start(True)
+    opened.engine.set_policy_at_start(True)
     assert_equals_plain(opened)
