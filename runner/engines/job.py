@@ -21,6 +21,7 @@ from runner.data.prepare import prepare
 from runner.engines.parallel.state import TrainingState
 from runner.engines.parallel.world import World
 from runner.engines.steps import Cadence, count_steps
+from runner.methods.online import OnlineMethod
 from runner.models.base.loading import plain_model
 from runner.models.base.spec import BaseModelSpec
 from runner.models.policy import PolicyLoader
@@ -72,6 +73,8 @@ class Job:
 
     def load_rewards(self) -> RewardSet:
         """Return the run's rewards, with any reward model on this process's device."""
+        if not isinstance(self.run.method, OnlineMethod):  # a plugin's rewards are then neither asked for nor checked
+            return RewardSet()
         return RewardRegistry(self.plugins).load(self.run.rewards, self.world.device)
 
     def steps(self, done: int) -> Iterator[int]:

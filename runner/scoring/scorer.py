@@ -7,7 +7,7 @@ A pack is a forest of tokens in one row (see `Pack`). The scorer's `Layout` says
 - Otherwise the model runs, with its own attention, on the forest's paths from root to leaf (paths.py).
 
 Either way the head runs only on the `sources`, the tokens that predict a target, so that no tensor of
-[tokens, vocabulary] is ever made.
+[tokens, vocabulary] is made, unless a model calls its output layer in a way that our hook cannot cut down.
 """
 
 from collections.abc import Callable, Iterator

@@ -9,6 +9,8 @@ import torch
 import runner
 from runner.check import online
 from runner.config.plugins import Plugins
+from runner.engines.job import Job
+from runner.engines.parallel.world import World
 from runner.rewards.builtin import length
 from runner.rewards.registry import RewardRegistry
 from runner.specs.rollout import RewardSpec
@@ -46,6 +48,12 @@ def test_verbatim_rewards_read_the_thought_and_the_printed_cell(entry, completio
 def test_a_plugin_cannot_take_a_built_in_rewards_name(name):
     with pytest.raises(runner.Refusal, match=f"adds a reward {name}, and that name is taken. Rename it"):
         RewardRegistry(Plugins([OneReward(name)]))
+
+
+def test_a_run_that_samples_nothing_ignores_a_plugins_rewards():
+    run = SimpleNamespace(method=runner.DPO(), rewards=RewardSpec(entries=()))
+    job = SimpleNamespace(run=run, plugins=Plugins([OneReward("math")]), world=World(torch.device("cpu")))
+    assert Job.load_rewards(job).functions == ()
 
 
 def test_a_stored_run_is_told_that_a_name_now_means_the_built_in_reward(tmp_path, monkeypatch, caplog):

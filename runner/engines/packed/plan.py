@@ -39,7 +39,7 @@ class Planner:
         return split_over_processes(rows, self.processes)[self.rank]
 
     def packs(self, rows: Sequence[Row]) -> list[Pack]:
-        """Return the rows in packs of at most `pack_tokens` tokens."""
+        """Return the rows in packs of at most `pack_tokens` tokens. A larger row has a pack to itself."""
         return [self._pack(part) for part in self._split(rows)]
 
     def plan(self, all_rows: Sequence[Row], *, training: bool) -> StepPlan:

@@ -105,9 +105,8 @@ class OptimizerState:
         for name, tensor, is_only_here in self._tensors():
             if isinstance(tensor, DTensor):
                 yield name, tensor
-            elif (
-                is_only_here or self.world.is_first
-            ):  # a copy, as bitsandbytes' parameters share one quantization table
+            elif is_only_here or self.world.is_first:
+                # A copy, as bitsandbytes' parameters share one quantization table.
                 yield name, tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
 
     def _tensors(self) -> Iterator[tuple[str, Tensor, bool]]:

@@ -75,10 +75,9 @@ class TrlDataFeed(Feed[list[MicroBatch]]):
             step_weight = sum(micro_batch.weight for micro_batch in passes)
             weight += step_weight
             for micro_batch in passes:
-                with torch.no_grad(), recording_preferences(trainer.model, micro_batch.batch) as preferred:
-                    loss = trainer.prediction_step(trainer.model_wrapped, micro_batch.batch, prediction_loss_only=True)[
-                        0
-                    ]
+                batch = micro_batch.batch
+                with torch.no_grad(), recording_preferences(trainer.model, batch) as preferred:
+                    loss = trainer.prediction_step(trainer.model_wrapped, batch, prediction_loss_only=True)[0]
                 sums["loss"] += float(loss) * micro_batch.share * step_weight
                 if preferred:
                     sums["preference_accuracy"] += fmean(preferred) * micro_batch.share * step_weight
