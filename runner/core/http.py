@@ -111,8 +111,8 @@ class HttpClient:
     ) -> T:
         """Send a POST, or without a body a GET, and return what `read` makes of the answer.
 
-        A ValueError from `read` counts as a failed try. `before_retry` is told of each such try, the last one too, and
-        may end the request by raising. Raises RequestFailed or Aborted.
+        A ValueError from `read` counts as a failed try. `before_retry` is told of each failure that uses up a try, the
+        last one too, and may end the request by raising. Raises RequestFailed or Aborted.
         """
         failures = 0
         while True:

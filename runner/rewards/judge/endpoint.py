@@ -9,8 +9,8 @@ from functools import partial
 from typing import Any
 from urllib.parse import urlsplit
 
-from runner.core.console import without_credentials
 from runner.core.http import Aborted, HttpClient, RateLimited, RequestFailed
+from runner.core.redaction import without_credentials
 from runner.rendering.messages import REASONING_KEYS
 from runner.rendering.thoughts import answer_of
 from runner.rollout.limits import start_in_thread

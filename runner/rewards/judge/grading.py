@@ -16,6 +16,7 @@ from runner.config.storage import convert
 from runner.core.bounded_yaml import read_yaml
 from runner.core.errors import Refusal
 from runner.core.hashing import digest
+from runner.core.urls import split_urls
 from runner.rendering.parsing import is_cut_off_in_thought, without_thoughts
 from runner.rendering.thoughts import answer_of
 from runner.rewards.answer_column import follow_keys, split_path
@@ -56,11 +57,13 @@ def read_judge_file(file: Path) -> JudgeFile:
         address = urlsplit(judge.url)
     except (Refusal, ValueError) as error:
         raise Refusal(f"{file}: {error}") from error
+    # urlsplit would take a password's /, ? or # for the end of the host, and the key would go to that "host".
+    has_login = "@" in address.netloc or any(url.login for url in split_urls(judge.url))
     needs = {
         "a rubric": judge.rubric.strip(),
         "a model, by the name that the server knows": judge.model,
         "a url such as http://localhost:8080/v1": address.scheme in ("http", "https") and address.hostname,
-        "a url without a login; api_key_env names the variable that holds the key": "@" not in address.netloc,
+        "a url without a login; api_key_env names the variable that holds the key": not has_login,
         "a scale of [lowest, highest]": len(judge.scale) == 2 and judge.scale[0] < judge.scale[1],
         "a concurrency of at least 1": judge.concurrency >= 1,
         "retries of at least 0": judge.retries >= 0,
@@ -119,7 +122,7 @@ class ModelJudge:
     """Grades answers, or compares two, by asking the model that a judge's file names."""
 
     def __init__(self, file: str, cache_dir: Path | None = None, *, show_thoughts: bool = False) -> None:
-        """Verdicts are kept in `cache_dir`. With `show_thoughts` the judge reads them, whatever its file says."""
+        """Verdicts are kept in `cache_dir`. With `show_thoughts` the judge reads thoughts, whatever its file says."""
         if not file:
             raise Refusal("The judge reward needs its file, as in rl_method.rewards=[judge:rubric.yaml].")
         settings = read_judge_file(Path(file).expanduser())

@@ -32,7 +32,7 @@ def _prepared_class(original: type) -> type:
 
 def _linear_layers(module: nn.Module) -> Iterator[tuple[nn.Module, Projection]]:
     """Yield each linear layer under `module` that can be prepared, with its description."""
-    with torch.enable_grad():  # without gradients, `describe` turns down a few rows
+    with torch.enable_grad():  # without gradients, `as_projection` turns down a few rows
         projection = as_projection(module, torch.empty(0))
     if projection is not None:
         yield module, projection

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from runner.core.console import without_credentials
 from runner.core.http import Failure, HttpClient, RequestFailed
+from runner.core.redaction import without_credentials
 from runner.rollout.generator import GeneratorFailed
 
 log = logging.getLogger(__name__)
