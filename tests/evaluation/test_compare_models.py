@@ -6,7 +6,7 @@ import yaml
 
 from runner.runs.folder import RunFolder
 from tests.support.commands import command, plain_model, summary
-from tests.support.tiny import WORDS, make_tokenizer, write_jsonl
+from tests.support.tiny import WORDS, make_tokenizer, pair_rows, write_jsonl
 
 
 @pytest.fixture(scope="module")
@@ -23,6 +23,16 @@ def test_a_checkpoint_and_an_export_score_as_their_run(tiny, run, tmp_path, caps
     final, first, last, merged = (float(by_folder[str(path)]["logp"]) for path in models)
     assert (last, merged) == pytest.approx((final, final), abs=1e-4) and abs(first - final) > 1e-3
     assert not by_folder[str(models[-1])]["drift"]
+
+
+@pytest.mark.full
+def test_other_data_is_not_read_with_the_columns_of_a_mix_entry(tiny, tmp_path, capsys):
+    rows = [{"ask": row["prompt"], "good": row["chosen"], "bad": row["rejected"]} for row in pair_rows()]
+    entry = f"path:{write_jsonl(tmp_path / 'own.jsonl', rows)},columns:{{prompt:ask,chosen:good,rejected:bad}}"
+    run = tiny.train("data.path=builtin:demo", f"data.mix=[{{{entry}}}]")
+    status, _, error = command(capsys, "compare", run.path, "--out", tmp_path, "--rows=4", "--data", tiny.pairs)
+    assert status == 0, error
+    assert summary(tmp_path)[run.path.name]["rows"] == "4"
 
 
 def test_no_credential_reaches_the_files(run, tmp_path, capsys):

@@ -16,6 +16,7 @@ from runner.evaluation.measures.grader_fit import TextRow
 from runner.evaluation.provenance import check_data_is_unchanged
 from runner.models.trained import TrainedModel
 from runner.specs.data import DataSpec, TextSpec
+from runner.specs.from_config import source_spec
 
 
 @dataclass(frozen=True)
@@ -120,8 +121,9 @@ def _data_to_read(run: TrainedModel, path: str | None) -> DataSpec:
     if not path:
         return data
 
-    # The file's columns mean what the run's own do. `compare` has no key for its encoding.
-    run_source = data.sources[0]
-    text = TextSpec(encoding_key=None, unit=run_source.text.unit)
-    source = replace(run_source, path=path, hub_config=None, revision=None, split=None, weight=None, text=text)
+    # The keys of the `data` section say what the file's columns mean. Those of an entry of `data.mix` describe only
+    # that entry. `compare` has no key for the file's encoding.
+    section = replace(run.saved.settings.data, path=path, config=None, revision=None, split=None, mix=[])
+    text = TextSpec(encoding_key=None, unit=section.text_unit)
+    source = replace(source_spec(section.sources[0], section), text=text)
     return replace(data, sources=(source,), eval_source=replace(source, max_rows=None), has_shared_encoding=False)
