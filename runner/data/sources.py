@@ -226,7 +226,8 @@ class Source:
         layout = detect(name, sound_rows, self.spec.columns, self.kind)
         if self.spec.winner_values and "winner" not in layout.columns:
             raise Refusal(f"{name} holds {layout.title} with no winner, so winner_values has no effect. Remove it.")
-        if self.spec.input_separator != SourceSpec.input_separator and "input" not in layout.columns:
+        names_separator = self.spec.input_separator != SourceSpec.input_separator
+        if names_separator and not self.spec.separator_is_inherited and "input" not in layout.columns:
             raise Refusal(f"{name} holds {layout.title} with no input, so input_separator has no effect. Remove it.")
         return Parser(layout, self.spec, has_template, self.kind == "prompts"), chain(first_records, records)
 

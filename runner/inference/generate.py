@@ -25,9 +25,10 @@ from runner.data.records import Tally
 from runner.data.sources import Source
 from runner.inference.prompting import PROMPT_KEYS, Decoding, Prompter, open_prompter
 from runner.rendering.messages import TextOrDicts, as_plain
-from runner.specs.data import DataSpec
+from runner.specs.data import SourceSpec
 from runner.specs.from_config import data_spec_of_keys
 from runner.specs.frozen import FrozenMap
+from runner.specs.rendering import RenderingSpec
 
 log = logging.getLogger(__name__)
 
@@ -112,7 +113,13 @@ def generate_file(
             as_chat = prompter.data.sources[0].as_chat
         prompter.render_as(reading.rendering)
 
-        prompts = _open_source(reading, as_chat, prompter.data.sources[0].columns)
+        spec = replace(
+            reading.sources[0],
+            as_chat=as_chat,
+            max_rows=None,  # `_read_prompts` counts the rows
+            separator_is_inherited="input_separator" not in data,
+        )
+        prompts = _open_source(spec, reading.rendering, prompter.data.sources[0].columns)
         rows = _read_prompts(prompter, prompts, system, reading.sources[0].max_rows)
         _write_answers(prompter, rows, settings, out)
 
@@ -135,13 +142,12 @@ def _write_answers(prompter: Prompter, rows: list[PromptRow], decoding: Decoding
         log.warning("%s cut off. --max-new-tokens is %d.", counted(cut_off, "answer"), decoding.max_new_tokens)
 
 
-def _open_source(reading: DataSpec, as_chat: bool | None, training_columns: Mapping[str, str | None]) -> Source:
+def _open_source(spec: SourceSpec, rendering: RenderingSpec, training_columns: Mapping[str, str | None]) -> Source:
     """Open the file of prompts with the columns that the user named, or else with the first guess that fits it.
 
     The guesses are the run's own columns, those without its answers, the detected ones, and raw text to continue.
     """
-    spec = replace(reading.sources[0], as_chat=as_chat, max_rows=None)  # `_read_prompts` counts the rows
-    found = Source(spec, "prompts", reading.rendering)
+    found = Source(spec, "prompts", rendering)
     if spec.columns:
         return found
 
@@ -150,7 +156,7 @@ def _open_source(reading: DataSpec, as_chat: bool | None, training_columns: Mapp
     guesses: list[Mapping[str, str | None]] = [training_columns, for_prompts, {}, {"prompt": "text"}]
     for columns in guesses:
         with suppress(Refusal):
-            source = Source(replace(spec, columns=FrozenMap(columns)), "prompts", reading.rendering)
+            source = Source(replace(spec, columns=FrozenMap(columns)), "prompts", rendering)
             source.check_layouts()
             return source
     return found

@@ -6,7 +6,7 @@ import logging
 import math
 import secrets
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -137,7 +137,7 @@ class Prompter:
 
     def local_examples(self) -> Iterator[Example]:
         """Yield the examples of the run's first source, or none if that would take a download."""
-        spec = self.data.sources[0]
+        spec = replace(self.data.sources[0], max_rows=None)  # the checks want more rows than a trial run may read
         if self._run and (spec.path == DEMO or Path(spec.path).is_absolute()):
             source = Source(spec, self.data.row_kind)
             yield from (example for _, example in source.examples(self.renderer.has_template, Tally()))

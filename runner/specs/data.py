@@ -50,6 +50,7 @@ class SourceSpec:
     columns: FrozenMap = field(default_factory=FrozenMap)  # role -> column, or None if the role has no column
     as_chat: bool | None = None  # whether strings become chat turns; None: by each file's columns
     input_separator: str = "\n\n"  # between a question and its `input`
+    separator_is_inherited: bool = False  # it is a trained model's, so rows without an `input` are no mistake
     winner_values: tuple[str, ...] = ()  # what `winner` holds when `first` or `second` is better
 
     @property

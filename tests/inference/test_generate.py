@@ -96,6 +96,22 @@ def test_a_file_gets_the_answers_of_single_prompts_from_a_run_its_checkpoint_and
     assert len(set(expected)) > 10
 
 
+@pytest.mark.full
+def test_the_separator_of_training_joins_an_input_and_does_not_require_one(tiny, tmp_path, capsys, given):
+    rows = [{"instruction": f"waa {number}", "input": "wab", "output": "wac"} for number in range(10)]
+    with_input = write_jsonl(tmp_path / "alpaca.jsonl", rows)
+    mix = f"data.mix=[{{path:{with_input},input_separator:' wfa '}}]"
+    run = tiny.train("rl_method=sft", "data.path=builtin:demo", mix, "data.eval_fraction=0", "train.max_steps=1")
+    assert command(capsys, "generate", run.path, "--input", with_input)[0] == 0
+    assert sorted(given) == sorted(trained_prompts(run))
+
+    arguments = ["generate", run.path, "--input", write_jsonl(tmp_path / "plain.jsonl", [{"prompt": "waa"}])]
+    status, _, error = command(capsys, *arguments)
+    assert status == 0, error
+    status, _, error = command(capsys, *arguments, "data.input_separator=wfa")
+    assert status == 2 and "input_separator has no effect" in error
+
+
 def test_a_bad_row_is_named_before_any_answer_and_can_be_skipped(run, tmp_path, capsys, given):
     source = write_jsonl(tmp_path / "in.jsonl", [{"prompt": "waa"}, {"prompt": "wab " * 300}, {"prompt": "wac"}])
     arguments = ["generate", run.path, "--input", source, "--output", tmp_path / "out.jsonl"]
