@@ -27,6 +27,7 @@ from runner.config.migrations import fill_missing_keys, move_renamed_keys
 from runner.config.schema import RunConfig
 from runner.core.bounded_yaml import read_yaml
 from runner.core.errors import Refusal, did_you_mean
+from runner.core.json_values import as_list
 from runner.methods.base import Method
 from runner.methods.registry import METHODS, stand_in, traits_of
 
@@ -63,13 +64,6 @@ def walk(section: Any, prefix: str = "") -> Iterator[tuple[str, dataclasses.Fiel
             for index, item in enumerate(value):
                 if dataclasses.is_dataclass(item):
                     yield from walk(item, f"{prefix}{field.name}.{index}.")
-
-
-def as_list(value: Any) -> list[Any]:
-    """Return the items of a value that is either a list or a single item."""
-    if isinstance(value, list):
-        return value
-    return [value]
 
 
 def changed_keys(section: Any, *names: str) -> list[str]:

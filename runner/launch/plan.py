@@ -8,8 +8,9 @@ from runner.check.resolution import RefusedAfterEstimate, Resolution
 from runner.check.resolve import resolve
 from runner.config.credentials import without_secrets
 from runner.config.schema import RunConfig
-from runner.config.storage import as_list, shown_yaml, walk
+from runner.config.storage import shown_yaml, walk
 from runner.core.console import logging_to
+from runner.core.json_values import as_list
 from runner.core.machine import GIB
 from runner.engines.steps import count_steps
 from runner.launch.torchrun import worker_command

@@ -12,9 +12,9 @@ from hydra.errors import HydraException
 from omegaconf import OmegaConf
 
 from runner.config.composition.limits import check_interpolation_depth
-from runner.config.storage import as_list
 from runner.core.bounded_yaml import read_yaml
 from runner.core.errors import Refusal
+from runner.core.json_values import as_list
 
 
 def check_preset_files(parsed: Sequence[Override], built_in_folder: Path) -> None:
