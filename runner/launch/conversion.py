@@ -29,7 +29,7 @@ def check_and_convert(config: RunConfig, *, launching: bool, files: ModelFiles |
     return resolve(config, launching=launching, files=files)
 
 
-def _named_checkpoints(config: RunConfig) -> list[str]:
+def _named_checkpoints(config: RunConfig) -> list[Path]:
     """Return the checkpoints that the run names as its start, its teacher or its reward models."""
     names = [config.init_from]
     method = config.rl_method
@@ -37,4 +37,7 @@ def _named_checkpoints(config: RunConfig) -> list[str]:
         names += method.rewards
     if isinstance(method, Distill):
         names.append(method.teacher)
-    return [name for name in names if name and checkpoint_at(Path(name)) and Path(name).is_dir()]
+
+    # A name may be that of a checkpoint's model/, which does not exist until it is converted.
+    checkpoints = [checkpoint_at(Path(name)) for name in names if name]
+    return [checkpoint for checkpoint in checkpoints if checkpoint and checkpoint.is_dir()]

@@ -107,6 +107,14 @@ def test_checking_a_run_that_loads_a_checkpoint_builds_no_model_and_writes_nothi
     assert next(described.data.batches()) == next(converted.data.batches())
 
 
+@pytest.mark.full
+def test_a_checkpoint_is_converted_when_its_model_folder_is_named(tiny):
+    model = tiny.train(*STEADY, "train.save_every=2").checkpoint(2) / "model"
+    assert not model.exists()
+    assert check_and_convert(tiny.config(f"init_from={model}"), launching=True).fingerprints
+    assert model.is_dir()
+
+
 def test_a_checkpoint_that_is_damaged_or_needs_untrusted_code_is_refused(tiny):
     checkpoint = tiny.train(*STEADY, "train.save_every=2", "model.trust_remote_code=true").checkpoint(2)
     with pytest.raises(Refusal, match="runs the model's own code"):
