@@ -22,14 +22,14 @@ FALLBACK_MEMORY_FIX = "a smaller model, or hardware with more memory"
 @rule("dtype-unsupported")
 def dtype_unsupported(config: RunConfig, facts: Facts) -> Iterator[Problem]:
     """`hardware.dtype` is not among those that the hardware runs, such as bf16 on `hardware=cpu`."""
-    if _names_known_gpu(config.hardware):
+    if not config.hardware.dtypes:  # only a named GPU can tell so far
         yield from _check_dtype(config.hardware, _dtypes_by_config(config.hardware))
 
 
 @rule("dtype-unsupported", needs=Fact.DTYPES)
 def dtype_unlisted(config: RunConfig, facts: Facts) -> Iterator[Problem]:
-    """No known GPU is named, and the dtype is not among `hardware.dtypes`."""
-    if not _names_known_gpu(config.hardware):
+    """The dtype is not among `hardware.dtypes`, or the named GPU does not run it."""
+    if config.hardware.dtypes:
         yield from _check_dtype(config.hardware, _dtypes_by_config(config.hardware))
 
 
@@ -43,11 +43,6 @@ def dtype_unsupported_here(config: RunConfig, facts: Facts) -> Iterator[Problem]
         return
     if _compute_dtype(hardware) in allowed:
         yield from _check_dtype(hardware, _common_dtypes(allowed, machine.gpu_dtypes))
-
-
-def _names_known_gpu(hardware: HardwareConfig) -> bool:
-    """True if the run is for a GPU that `hardware.gpu` names and that we have figures for."""
-    return hardware.device != "cpu" and find_gpu(hardware.gpu or "") is not None
 
 
 def _dtypes_by_config(hardware: HardwareConfig) -> list[str]:

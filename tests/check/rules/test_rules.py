@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from runner.check.rules.base import RULES, Fact
-from runner.check.validate import findings, validate
+from runner.check.validate import Validator, findings, validate
 from runner.config.composition.compose import compose
 from runner.config.rule import Facts
 from runner.core.errors import Refusal
@@ -101,6 +101,16 @@ def test_kto_without_reentrant_checkpointing_is_valid():
 def test_missing_hardware_is_refused_with_what_was_found():
     with pytest.raises(Refusal, match=r"(?s)8 x A100.*no GPU, 8 CPU cores.*hardware=auto.*plan.*submitit_slurm"):
         validate(compose(["hardware=8xa100"]), Facts(machine=LAPTOP))
+
+
+def test_a_dtype_that_the_named_gpu_runs_is_refused_if_the_machines_other_gpu_does_not():
+    machine = Machine(gpus=("NVIDIA A100", "Tesla T4"), gpu_has_bf16=False, cpus=8, memory_gib=64)
+    config = compose(["hardware.gpu=a100", "hardware.processes=1", "hardware.dtype=bf16"])
+    rules = Validator(config)
+    rules.check(config, Facts(), Fact.NONE)
+    config.hardware = config.hardware.resolved_on(machine)
+    with pytest.raises(Refusal, match=r"(?s)1 problem.*does not run bf16"):
+        rules.check(config, Facts(machine=machine), Fact.MACHINE | Fact.DEVICE | Fact.PROCESSES | Fact.DTYPES)
 
 
 def test_all_violations_are_reported_at_once_without_torch():
