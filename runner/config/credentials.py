@@ -20,15 +20,15 @@ _ANY_KEY = ""
 
 
 def redacted(values: Any, key: str = "") -> Any:
-    """Return plain data, such as a config or its value under `key`, as a file may hold it."""
+    """Return a copy of plain config data with REDACTED in place of each credential. `key` is the data's dotted key."""
     return _map_credentials(values, key, lambda key, value, stored: stored)
 
 
 def restored(values: Any) -> Any:
-    """Return stored data with those credentials put back that this process has been given."""
+    """Return a copy of redacted data with each credential restored that this process's environment holds."""
 
     def look_up(key: str, value: Any, stored: str) -> Any:
-        """Return the whole value from the environment, or the stored form if it is not there."""
+        """Return the unredacted value from the environment, or the redacted one if it is not there."""
         if value != stored:  # an earlier release stored it whole
             return value
         return os.environ.get(_variable_name(_ANY_KEY, stored)) or os.environ.get(_variable_name(key, stored), stored)
@@ -37,11 +37,11 @@ def restored(values: Any) -> Any:
 
 
 def missing_credentials(values: Any) -> list[str]:
-    """Return the keys whose values come from a file, and still have REDACTED in the place of their credential."""
+    """Return the dotted keys whose values still have REDACTED in place of a credential."""
     keys: list[str] = []
 
     def note(key: str, value: Any, stored: str) -> None:
-        """Note the key if its value is still the stored form."""
+        """Append `key` to the result if its value is still redacted."""
         if value == stored:
             keys.append(key)
 
@@ -50,11 +50,11 @@ def missing_credentials(values: Any) -> list[str]:
 
 
 def credential_variables(values: Any) -> dict[str, str]:
-    """Return the environment in which `restored` undoes `redacted` for this data."""
+    """Return the environment variables from which `restored` recovers the credentials in this data."""
     variables: dict[str, str] = {}
 
     def note(key: str, value: Any, stored: str) -> None:
-        """Note the variable for a value that still has its credential."""
+        """Add a variable to the result if the value holds an unredacted credential."""
         if value != stored:
             variables[_variable_name(key, stored)] = str(value)
 
@@ -63,7 +63,7 @@ def credential_variables(values: Any) -> dict[str, str]:
 
 
 def url_variables(urls: Iterable[str]) -> dict[str, str]:
-    """Return the environment in which `restored` completes these URLs, under whichever key they are stored."""
+    """Return the environment variables from which `restored` recovers these URLs' credentials, under any key."""
     return {_variable_name(_ANY_KEY, redacted(url)): url for url in urls}
 
 
@@ -94,12 +94,12 @@ def _hide_credentials(value: Any, key: str) -> Any:
 
 
 def _variable_name(key: str, stored: str) -> str:
-    """Return the name of the environment variable that holds the whole value of this key and stored form."""
+    """Return the name of the environment variable for the credential of `key`, whose redacted value is `stored`."""
     return f"ESPALIER_SECRET_{digest([key, stored])}"
 
 
 def _map_credentials(values: Any, key: str, change: Callable[[str, Any, str], Any]) -> Any:
-    """Return a copy in which `change(key, value, stored form)` replaces each value that has, or had, a credential."""
+    """Return a copy of `values` with each credential, redacted or not, replaced by `change(key, value, redacted)`."""
     if key in TEXT_KEYS:
         return values
     prefix = ""
@@ -133,7 +133,7 @@ def _map_credentials(values: Any, key: str, change: Callable[[str, Any, str], An
 
 
 def _stored_arguments(words: list[Any]) -> dict[int, str]:
-    """Return the stored form of each word of a command line that has a credential, by the word's position."""
+    """Return the redacted text of each command-line argument that holds a credential, by the argument's index."""
     forms = {}
     follows_credential_flag = False
     for index, word in enumerate(map(str, words)):

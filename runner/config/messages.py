@@ -19,9 +19,9 @@ def unknown_key(key: str, known: Collection[str]) -> str:
 
 
 def key_hint(key: str, known: Collection[str]) -> str:
-    """Return a sentence that suggests our key of that name, the one for a peer's key, or a near spelling.
+    """Return a sentence that suggests a fix for an unknown key, with a leading space, or "" if there is none.
 
-    It has a leading space, and is empty if there is nothing to suggest.
+    It offers our key of the same name, our equivalent of another trainer's key, or a close spelling.
     """
     known = [option for option in known if option.partition(".")[0] != "compat"]  # only stored runs have these
     section, _, name = key.rpartition(".")

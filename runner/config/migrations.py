@@ -18,21 +18,27 @@ from runner.methods.online import OnlineMethod
 
 
 def _former_recomputed_layers(config: RunConfig) -> str:
-    """Return `all` for a run that could choose its layers, because checkpointing used to recompute every one."""
+    """Return the former `train.recomputed_layers`: `all` if the packed engine checkpoints gradients, else `auto`.
+
+    Gradient checkpointing used to recompute every layer.
+    """
     if config.train.gradient_checkpointing and config.engine.name == "packed":
         return "all"
     return "auto"
 
 
 def _former_held_tokens(config: RunConfig) -> int | str:
-    """Return 0 for a run that could hold packs until KTO's KL is known, because none but the last used to be held."""
+    """Return the former `train.held_tokens`: 0 for KTO on the packed engine under DDP, else `auto`.
+
+    Only the last pack used to keep its activations until KTO's KL was known.
+    """
     if config.rl_method.has_statistic and config.engine.name == "packed" and config.hardware.strategy == "ddp":
         return 0
     return "auto"
 
 
 def _former_cispo_cap(config: RunConfig) -> float:
-    """Return the cap of a CISPO run from the time when `epsilon` stood in for it."""
+    """Return the former `cispo_cap`: `epsilon` for a CISPO run without `epsilon_high`, else today's default."""
     method = config.rl_method
     if isinstance(method, GRPO) and method.loss_type == "cispo" and method.epsilon_high is None:
         return method.epsilon
@@ -102,7 +108,7 @@ def fill_missing_keys(config: RunConfig, stored: Mapping[str, Any]) -> None:
 
 
 def keep_former_values(config: RunConfig, earlier: RunConfig) -> None:
-    """Give `config` the former values that the stored run `earlier` has, for the keys that it leaves at their default.
+    """Copy into `config` each `FORMER_VALUES` value that the stored run `earlier` has, where `config` has the default.
 
     A command that is repeated to continue a run does not name the keys that were added, or whose defaults changed,
     after that run began.
@@ -142,7 +148,7 @@ _UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", 
 
 
 def guess_encoding(sample: bytes) -> str:
-    """Return `cp1252` or a form of Unicode for a file that starts with these bytes, as releases up to 43b4b5a did.
+    """Guess a file's encoding, `cp1252` or a UTF, from its first bytes, as releases up to 43b4b5a did.
 
     Any change to this choice would change a stored run's data.
     """

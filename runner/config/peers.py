@@ -167,7 +167,7 @@ _SIGNIFICANT = ("s2_attention", "sage_attention")
 
 
 def why_not_needed(key: str) -> str | None:
-    """Return why a peer's key has no counterpart here, or None if it is not known to be needless."""
+    """Return why a key of Axolotl, TRL or LLaMA-Factory is unnecessary here, or None if it is not known to be."""
     if key in _SIGNIFICANT:
         return None
     for reason, patterns in NOT_NEEDED.items():

@@ -26,11 +26,11 @@ RewardFactory = Callable[[str], RewardFunction]  # takes the text after the colo
 
 
 class Tracker:
-    """Takes a run's metrics elsewhere, on its first process. One that raises is dropped, and training goes on."""
+    """The base class of metric loggers, which run on rank 0. One that raises is dropped, and training goes on."""
 
     @property
     def name(self) -> str:
-        """Return what a message calls this tracker."""
+        """Return the tracker's name for log messages, by default its class name."""
         return type(self).__name__
 
     def start(self, settings: dict[str, Any], folder: Path) -> None:
@@ -56,11 +56,11 @@ class Plugin:
         return ()
 
     def rewards(self) -> Mapping[str, RewardFactory]:
-        """Return, by name, what makes a reward function from the text after the colon in `NAME:TEXT`."""
+        """Return reward factories by name. Each builds a reward function from the TEXT of `NAME:TEXT`."""
         return {}
 
     def trackers(self) -> Iterable[Tracker]:
-        """Return where the metrics go beside metrics.jsonl. Called on the first process, after `setup`."""
+        """Return trackers that receive the run's metrics. Called on the first process, after `setup`."""
         return ()
 
     def setup(self, config: RunConfig) -> None:
@@ -97,7 +97,7 @@ def overrides(plugin: Plugin, hook: str) -> bool:
 
 
 def as_entry(item: Any) -> dict[str, Any]:
-    """Return an item of `plugins` as config.yaml holds it: the class's `path`, and its arguments beside it."""
+    """Serialize an item of `plugins` to a dict of the class's `path` and its arguments, or refuse an invalid item."""
     if isinstance(item, Plugin):
         kind = type(item)
         if kind.__module__ == "__main__" or "<locals>" in kind.__qualname__:
@@ -121,7 +121,7 @@ class Plugins:
 
     @cached_property
     def methods(self) -> dict[str, type[Method]]:
-        """Return the built-in methods and the plugins', by name."""
+        """Return the built-in methods and the plugins' by name, or refuse an invalid or duplicate one."""
         methods = dict(METHODS)
         for plugin in self.instances:
             for method in _call_hook(plugin, "methods", failure=Refusal):
@@ -135,7 +135,7 @@ class Plugins:
         return methods
 
     def rewards_with(self, built_in: Mapping[str, RewardFactory]) -> dict[str, RewardFactory]:
-        """Return the `built_in` reward factories and the plugins', by name."""
+        """Return the `built_in` reward factories merged with the plugins' by name, or refuse a duplicate name."""
         rewards = dict(built_in)
         for plugin in self.instances:
             for name, factory in _call_hook(plugin, "rewards", failure=Refusal).items():
@@ -148,7 +148,7 @@ class Plugins:
         return rewards
 
     def bind(self, config: RunConfig) -> RunConfig:
-        """Return the config with a plugin's real method, where a stored one has a stand-in."""
+        """Return a copy of the config whose `rl_method` is the plugin's real class instead of a stored placeholder."""
         method = convert(dataclasses.asdict(config.rl_method), Method, "rl_method", self.methods)
         return dataclasses.replace(config, rl_method=method)
 
@@ -157,7 +157,7 @@ class Plugins:
         return [_call_hook(plugin, hook, *arguments) for plugin in self.instances]
 
     def setup(self, config: RunConfig) -> None:
-        """Tell the plugins that the model is about to load."""
+        """Call each plugin's `setup` hook, before the model loads."""
         self._call_all("setup", config)
 
     def trackers(self) -> list[Tracker]:
@@ -173,20 +173,20 @@ class Plugins:
         return any(overrides(plugin, "model_loaded") for plugin in self.instances)
 
     def model_loaded(self, model: Any) -> None:
-        """Let each plugin change a base model in place."""
+        """Call each plugin's `model_loaded` hook, which changes the model in place. Fail if one returns another."""
         if any(result is not None and result is not model for result in self._call_all("model_loaded", model)):
             raise RunFailed("A plugin's model_loaded returned a value, which is not used. Change the model in place.")
 
     def step_finished(self, line: dict[str, Any]) -> None:
-        """Hand the plugins a copy of a line of metrics.jsonl."""
+        """Call each plugin's `step_finished` hook with a copy of a line of metrics.jsonl."""
         self._call_all("step_finished", dict(line))
 
     def saved(self, path: Path) -> None:
-        """Tell the plugins that a checkpoint or final/ is complete."""
+        """Call each plugin's `saved` hook with the path of a complete checkpoint or final/."""
         self._call_all("saved", path)
 
     def training_finished(self, result: dict[str, Any]) -> None:
-        """Hand the plugins what result.json is about to hold."""
+        """Call each plugin's `training_finished` hook with the content of result.json, before it is written."""
         self._call_all("training_finished", result)
 
     def trainer_class(self) -> type | None:

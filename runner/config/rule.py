@@ -10,7 +10,7 @@ from runner.core.machine import Machine
 
 @dataclass(frozen=True)
 class Facts:
-    """What is known beyond the config. Each is None until it has been looked up, and rules then skip it."""
+    """What rules know of the machine, model and data. A field is None until it is looked up, and rules then skip it."""
 
     machine: Machine | None = None
     model: dict[str, Any] | None = None  # the model's config.json

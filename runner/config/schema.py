@@ -76,7 +76,10 @@ class RunConfig:
 
     @property
     def holds_packs(self) -> bool:
-        """True if several packs can wait for the step's statistic. A sharded model's passes must come in pairs."""
+        """True if several packs can keep their activations until the step's statistic, such as KTO's KL, is known.
+
+        A sharded model cannot, because each of its forward passes must be followed by its backward pass.
+        """
         return self.rl_method.has_statistic and self.engine.name == "packed" and self.hardware.strategy == "ddp"
 
     @property

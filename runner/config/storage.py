@@ -118,7 +118,7 @@ def from_dict(values: Any, methods: Methods = METHODS) -> RunConfig:
 
 
 def convert(value: Any, kind: Any, key: str, methods: Methods = METHODS) -> Any:
-    """Return plain data as an instance of the annotation `kind`. `key` names it in a refusal."""
+    """Validate plain data and return it as the type `kind`, or refuse it. `key` names the value in the refusal."""
     if dataclasses.is_dataclass(kind):
         return _convert_section(value, kind, key, methods)
     try:
@@ -162,7 +162,7 @@ def _validator(kind: Any) -> TypeAdapter[Any]:
 
 
 def _with_strict_scalars(kind: Any) -> Any:
-    """Return the annotation in a form that takes no text for a number, and no number for a boolean.
+    """Return the annotation with strict scalar types, which reject text for a number and a number for a boolean.
 
     pydantic's own strict mode would also refuse text for a Path, a tuple for a list and a mapping for a dataclass.
     """
@@ -198,7 +198,7 @@ def to_yaml(config: RunConfig) -> str:
 
 
 def shown_yaml(config: RunConfig) -> str:
-    """Return the config for a terminal, where text that only mentions a credential loses it too."""
+    """Return the config as YAML for display, with credentials hidden even where a text only mentions them."""
     return yaml.safe_dump(without_secrets(_as_stored(config)), sort_keys=False, allow_unicode=True)
 
 

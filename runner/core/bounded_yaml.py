@@ -31,7 +31,7 @@ def read_yaml(path: Path) -> Any:
 
 
 def read_checked_yaml(path: Path) -> bytes:
-    """Return the bytes of a YAML file that is within the limits, for a library that has a loader of its own."""
+    """Return a YAML file's bytes for another library's loader, or refuse a file that is invalid or past a limit."""
     try:
         with path.open("rb") as file:
             content = file.read(MAX_BYTES + 1)
@@ -42,7 +42,7 @@ def read_checked_yaml(path: Path) -> bytes:
 
 
 def parse_yaml(content: str | bytes, name: str) -> Any:
-    """Return the plain data in YAML text, which a refusal calls `name`."""
+    """Parse YAML text into plain data, or refuse text that is invalid or past a limit. `name` is for the refusal."""
     _check_limits(content, name)
     return _load(content, name)
 
@@ -65,7 +65,7 @@ class _Extent:
     depth: int = 0
 
     def add(self, item: "_Extent") -> None:
-        """Count an item of this list or mapping."""
+        """Add a child's size to the size of this list or mapping."""
         self.values += item.values
         self.characters += item.characters
         self.depth = max(self.depth, item.depth + 1)

@@ -55,7 +55,10 @@ def entries(root: Path) -> list[Entry]:
 
 
 def prune(held: Sequence[Entry], *, unused_since: float, keep_bytes: float) -> list[Entry]:
-    """Remove the entries last used before `unused_since`, then the oldest until the rest fit. Return those removed."""
+    """Delete the entries last used before `unused_since`, then the oldest until the rest fit in `keep_bytes`.
+
+    Returns the deleted entries. `held` must be ordered oldest first. A judge's verdicts are never deleted.
+    """
     size = sum(entry.size for entry in held)
     removed = []
     for entry in held:

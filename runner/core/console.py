@@ -30,12 +30,12 @@ CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u206
 
 
 def printable(text: str) -> str:
-    """Return the text with its control characters spelled out, so that it cannot drive a terminal."""
+    """Return the text with its control characters escaped, so that it cannot drive a terminal."""
     return CONTROL_CHARACTERS.sub(lambda match: repr(match.group())[1:-1], text)
 
 
 def shown(text: str) -> str:
-    """Return the text as a terminal, a log or a record of an error may have it."""
+    """Return the text with credentials hidden and control characters escaped, for a terminal or a log."""
     return printable(without_credentials(text))
 
 
@@ -43,6 +43,7 @@ class TerminalHandler(logging.Handler):
     """Prints log records to the terminal, with warnings in yellow."""
 
     def emit(self, record: logging.LogRecord) -> None:
+        """Print the record's message, without credentials or control characters."""
         text = shown(record.getMessage())
         if record.levelno >= logging.WARNING:
             console.print(f"Warning: {text}", style="yellow")
@@ -54,13 +55,16 @@ class LogFile(logging.FileHandler):
     """Writes log records to a file. It is silent about a full disk, so as not to bury the run's message about that."""
 
     def format(self, record: logging.LogRecord) -> str:
+        """Return the formatted record, without credentials or control characters."""
         return shown(super().format(record))
 
     def handleError(self, record: logging.LogRecord) -> None:
+        """Report a logging error as usual, but ignore an OSError such as a full disk."""
         if not isinstance(sys.exception(), OSError):
             super().handleError(record)
 
     def close(self) -> None:
+        """Close the file, and ignore an OSError from flushing it."""
         with suppress(OSError):
             super().close()
 
@@ -103,7 +107,7 @@ def logging_to(log_file: Path | None = None, rank: int = 0) -> Iterator[None]:
 
 
 def quiet_libraries() -> None:
-    """Keep libraries' logs off the terminal. Call it once transformers is needed, whose import adds a handler."""
+    """Keep libraries' logs off the terminal. This imports transformers, so call it only once that is needed."""
     from transformers.utils import logging as transformers_logging
 
     transformers_logging.disable_default_handler()

@@ -35,7 +35,7 @@ def declared_encoding(sample: bytes, named: str | None = None) -> str:
 
 
 def as_text(binary: IO[bytes], encoding: str) -> IO[str]:
-    """Return the text with \\n for every kind of line end, and with a `BYTE_MARK` for each undecodable byte."""
+    """Wrap a binary stream as a text stream with universal newlines, and a `BYTE_MARK` for each undecodable byte."""
     errors = _ERROR_HANDLER
     if encoding.startswith("utf-8"):
         errors = "surrogateescape"  # the built-in handler is far faster

@@ -47,5 +47,5 @@ def did_you_mean(word: str, known: Iterable[str], *, prefix: str = "") -> str:
 
 
 def command(*words: object) -> str:
-    """Return one of our commands as a message suggests it, quoted for a shell."""
+    """Return `python -m runner` followed by these arguments, shell-quoted, for a message to suggest."""
     return f"python -m runner {shlex.join(map(str, words))}"

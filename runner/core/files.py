@@ -25,7 +25,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def sync(path: Path) -> None:
-    """Wait until a file's content, or a folder's list of names, would survive a power cut."""
+    """Flush a file, or a folder's entries, to the disk with fsync."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -37,7 +37,7 @@ def sync(path: Path) -> None:
 
 
 def atomic_write(path: Path, text: str) -> None:
-    """Write a text file so that a reader, or a kill, finds its old content or all of the new."""
+    """Write a text file atomically, by writing a temporary file and renaming it."""
     temporary = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         temporary.write_text(text, encoding="utf-8")
@@ -48,7 +48,7 @@ def atomic_write(path: Path, text: str) -> None:
 
 
 def is_foreign(path: Path, opening: str) -> bool:
-    """True if `path` holds something that we did not write. Our own file starts with the pattern `opening`."""
+    """True if `path` exists and is not our file, which is empty or starts with a match of the regex `opening`."""
     try:
         if not path.is_file():
             return os.path.lexists(path)
@@ -60,7 +60,7 @@ def is_foreign(path: Path, opening: str) -> bool:
 
 
 def atomic_write_if_ours(path: Path, text: str, opening: str) -> None:
-    """Do what `atomic_write` does, but raise FileExistsError instead of replacing a file that `is_foreign`."""
+    """Write a text file atomically, or raise FileExistsError if that would replace a file that `is_foreign`."""
     if is_foreign(path, opening):
         raise FileExistsError(errno.EEXIST, f"it holds a {path.name} that Espalier did not write")
     atomic_write(path, text)
@@ -88,7 +88,7 @@ def atomic_folder(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def atomic_new_folder(path: Path, *, last: str) -> Iterator[Path]:
-    """Do what `atomic_folder` does for a folder that the user names, which must be absent or empty.
+    """Yield a temporary folder whose content becomes `path` if the block succeeds. Refuse a non-empty `path`.
 
     Nothing is overwritten. An empty folder may be a mount point, which cannot be replaced, so the files are moved into
     it one by one. The file named `last` arrives last.
@@ -115,7 +115,10 @@ def atomic_new_folder(path: Path, *, last: str) -> Iterator[Path]:
 
 @contextmanager
 def _staging_folder(temporary: Path) -> Iterator[Path]:
-    """Yield this folder empty, and remove it afterwards. A lock tells one in use from one that a kill left behind."""
+    """Create, lock and empty the folder, yield it, and remove it afterwards. Refuse one that is already locked.
+
+    The lock tells a folder in use from one that a killed process left behind.
+    """
     temporary.mkdir(parents=True, exist_ok=True)
     descriptor = os.open(temporary, os.O_RDONLY)
     try:

@@ -16,6 +16,7 @@ class Gpu:
 
     @property
     def dtypes(self) -> list[str]:
+        """Return the dtypes that this GPU can train in, the best first."""
         return supported_dtypes(self.capability >= BF16_SINCE)
 
 
@@ -65,7 +66,7 @@ def supported_dtypes(has_bf16: bool) -> list[str]:
 
 
 def find_gpu(name: str) -> Gpu | None:
-    """Return the GPU that people or the driver call by this name: `rtx5090`, `A100-40GB`, `NVIDIA H100 80GB HBM3`."""
+    """Return the known GPU for a name such as `rtx5090`, `A100-40GB` or `NVIDIA H100 80GB HBM3`, or None."""
     words = _name_words(name)
     named = [gpu for gpu in GPUS if _name_words(gpu.name) <= words]
     if not named:
@@ -79,7 +80,7 @@ def find_gpu(name: str) -> Gpu | None:
 
 
 def is_named(found: str, wanted: str) -> bool:
-    """True if the GPU that the driver calls `found` is one that `wanted` names. An A10 is not an A100."""
+    """True if the driver's GPU name `found` matches the user's name `wanted`. An A10 does not match an A100."""
     gpu = find_gpu(found)
     if gpu is None or find_gpu(wanted) is None:
         return wanted.lower() in found.lower()

@@ -34,7 +34,7 @@ class Completion:
         return sum(self.trained)
 
     def after(self, context: list[int]) -> "Completion":
-        """Return this completion with untrained tokens put before it."""
+        """Return this completion with the tokens of `context` prepended and masked out of the loss."""
         if not context:
             return self
         trained = self.trained or [True] * len(self.ids)
@@ -54,12 +54,12 @@ class Group:
 
     @property
     def tokens(self) -> int:
-        """Return its size in a pack, where the prompt and all else that its completions share stands once."""
+        """Return the group's token count in a pack, where the prompt and any shared prefix count once."""
         if not self.prompt:
             return self.stored_tokens
         return len(self.prompt) + tree_tokens(completion.ids for completion in self.completions)
 
     @property
     def stored_tokens(self) -> int:
-        """Return its size with the prompt counted once and each completion in full."""
+        """Return the group's token count, with the prompt counted once and each completion in full."""
         return len(self.prompt) + sum(len(completion.ids) for completion in self.completions)

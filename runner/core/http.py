@@ -50,13 +50,14 @@ class Failure:
     timed_out: bool = False
 
     def __str__(self) -> str:
+        """Return the failure's text, after its HTTP status if it has one."""
         if self.status is None:
             return self.text
         return f"status {self.status}: {self.text}"
 
     @property
     def is_final(self) -> bool:
-        """True if no later try can succeed."""
+        """True if the error is permanent, so that retrying cannot help."""
         if self.status is None or self.status >= 500:
             return False
         if self.status == 429:
@@ -70,7 +71,7 @@ class Failure:
 
 
 class RequestFailed(Exception):
-    """A request was given up. `failure` is that of its last try."""
+    """A request failed permanently or ran out of retries. `failure` describes its last attempt."""
 
     def __init__(self, failure: Failure) -> None:
         super().__init__(str(failure))
@@ -87,7 +88,7 @@ class Aborted(Exception):
 
 @dataclass(kw_only=True)
 class HttpClient:
-    """Sends JSON requests, from any number of threads. Each has a connection of its own."""
+    """Sends JSON requests with retries. It is thread-safe, and opens a connection for each request."""
 
     timeout: float  # seconds without a byte from the server
     connect_timeout: float = math.inf  # a shorter limit for making the connection
@@ -109,7 +110,7 @@ class HttpClient:
         read: Callable[[bytes], T],
         before_retry: Callable[[Failure], object] | None = None,
     ) -> T:
-        """Send a POST, or without a body a GET, and return what `read` makes of the answer.
+        """Send a POST, or a GET if `body` is None, with retries, and return the response body as parsed by `read`.
 
         A ValueError from `read` counts as a failed try. `before_retry` is told of each failure that uses up a try, the
         last one too, and may end the request by raising. Raises RequestFailed or Aborted.
@@ -139,7 +140,7 @@ class HttpClient:
             failures += 1
 
     def abort(self, *, hang_up: bool) -> None:
-        """End every pause and refuse every later try. With `hang_up`, also break off the tries that are under way."""
+        """Make waiting and future requests raise Aborted. With `hang_up`, also close the connections in flight."""
         self._aborted.set()
         if not hang_up:
             return
@@ -153,7 +154,7 @@ class HttpClient:
             raise Aborted
 
     def _try_once(self, url: str, body: Mapping[str, Any] | None, read: Callable[[bytes], T]) -> T | Failure:
-        """Send one request, and return what `read` makes of the answer's bytes, or else the failure."""
+        """Send one request, and return its response body as parsed by `read`, or a `Failure`."""
         try:
             response = self._send(url, body)
         except (httpx2.RequestError, httpx2.InvalidURL) as error:
@@ -195,7 +196,7 @@ class HttpClient:
                 raise Aborted
 
     def _excerpt(self, text: str) -> str:
-        """Return the start of a text on one line, without the key."""
+        """Return the start of a text on one line, with the API key hidden."""
         for part in (self.key or "").split():  # an error would quote a line break in it as \n
             text = text.replace(part, "(hidden)")
         return " ".join(text.split())[:EXCERPT_CHARACTERS]
@@ -216,12 +217,12 @@ def _is_loopback(host: str) -> bool:
 
 
 def with_jitter(seconds: float) -> float:
-    """Return up to half as long again, so that clients which failed together do not return together."""
+    """Return `seconds` times a random factor from 1 to 1.5, so that clients do not all retry at once."""
     return seconds * _random.uniform(1, 1.5)
 
 
 def asked_pause(headers: Mapping[str, str]) -> float | None:
-    """Return the seconds asked for in `Retry-After`, which is a number or a date, or in `retry-after-ms`."""
+    """Return the seconds to wait from the header `retry-after-ms` or `Retry-After`, or None if neither is valid."""
     for name, unit in (("retry-after-ms", 0.001), ("Retry-After", 1.0)):
         with suppress(ValueError):
             seconds = float(headers.get(name, "")) * unit
@@ -246,19 +247,19 @@ class SharedBackoff:
         self._limited_since: float | None = None
 
     def wait(self, aborted: threading.Event) -> None:
-        """Return when the pause is over, at a slightly different time in each thread, or when `aborted` is set."""
+        """Block until the pause is over, with some jitter for each thread, or until `aborted` is set."""
         while (left := self._resume_at - time.monotonic()) > 0:
             spread = with_jitter(self._pause) - self._pause
             if aborted.wait(left + spread):
                 return
 
     def note_reply(self) -> None:
-        """Record that the server takes requests, so that the next rate limit starts from the first pause."""
+        """Record a successful request, so that the next rate limit starts again from the first pause."""
         with self._lock:
             self._limited_since = None
 
     def note_rate_limit(self, asked: float | None) -> bool:
-        """Start or extend the pause. Return False if the patience would be over before the server takes requests."""
+        """Start or extend the pause, for at least `asked` seconds. Return False if that would exceed `patience`."""
         with self._lock:
             now = time.monotonic()
             # Requests that were already under way are refused during the pause, and do not lengthen it.

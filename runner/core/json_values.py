@@ -1,4 +1,4 @@
-"""Parses JSON that a row spells out in a string, and limits how deeply a row's values are nested."""
+"""Parses JSON that a row holds in a string, and limits how deeply a row's values are nested."""
 
 import json
 from typing import Any
@@ -27,7 +27,10 @@ def too_deep(value: Any) -> bool:
 
 
 def from_json(value: Any, what: str) -> Any:
-    """Parse a string as JSON, and return any other value as it is. `what` names the value in a RowError."""
+    """Parse a string as JSON, or return None for a blank one. Any other value is returned as it is.
+
+    Raises RowError, in which `what` names the value, for JSON that is invalid or too deeply nested.
+    """
     if not isinstance(value, str):
         return value
     if not value.strip():

@@ -26,6 +26,7 @@ class Machine:
 
     @property
     def gpu_dtypes(self) -> list[str]:
+        """Return the dtypes that all of the GPUs can train in, the best first."""
         return supported_dtypes(self.gpu_has_bf16)
 
     def has_kernels_for(self, capability: tuple[int, int]) -> bool:
@@ -41,6 +42,7 @@ class Machine:
         return False
 
     def __str__(self) -> str:
+        """Return the GPUs, CPU cores and memory as a phrase for a message."""
         gpus = ", ".join(f"{self.gpus.count(name)} x {name}" for name in sorted(set(self.gpus))) or "no GPU"
         return f"{gpus}, {self.cpus} CPU cores and {self.memory_gib:.0f} GiB of memory"
 

@@ -11,7 +11,7 @@ _SPECIAL_IN_DOUBLE_QUOTES = frozenset('"$`\\!')  # to a shell
 
 
 def override(key: str, value: Any) -> str:
-    """Return KEY=VALUE as one word of a shell command."""
+    """Format a Hydra override as KEY=VALUE, quoted as one shell argument."""
     word = f"{key}={hydra_value(value)}"
     # Double quotes are easier to read around Hydra's single ones.
     if "'" in word and _SPECIAL_IN_DOUBLE_QUOTES.isdisjoint(word):

@@ -18,7 +18,7 @@ MIN_SHARED_PREFIX = 8
 
 @dataclass(frozen=True)
 class Role:
-    """Where the branches of one role find their log-probs among a pack's targets."""
+    """The branches of one role in a pack, with the indices of their scored tokens among the pack's targets."""
 
     branches: list[Branch]
     target: Indices  # per scored token, its index in `Pack.targets`
@@ -28,9 +28,10 @@ class Role:
 
 @dataclass(frozen=True)
 class Pack:
-    """Token `j` is visible to token `i` exactly when `j <= i < end[j]`.
+    """Rows flattened into one sequence without padding, with shared prefixes stored once.
 
-    The token at `sources[t]` predicts `targets[t]`. Each such pair stands once, and the first `live` need a gradient.
+    Token `j` is visible to token `i` exactly when `j <= i < end[j]`. The token at `sources[t]` predicts `targets[t]`.
+    Each such pair stands once, and the first `live` need a gradient.
     """
 
     ids: Indices
@@ -43,6 +44,7 @@ class Pack:
     rows: int
 
     def __len__(self) -> int:
+        """Return the number of tokens in the pack."""
         return len(self.ids)
 
     def extended_to(self, length: int) -> "Pack":
@@ -176,7 +178,7 @@ def filler_pack() -> Pack:
 def split_into_packs(
     rows: Sequence[Row], budget: int, regime: Callable[[int], Hashable] = lambda length: 0, *, shared: bool = True
 ) -> list[list[Row]]:
-    """Return the rows of each pack of at most `budget` tokens, sorted so that prompts with a common prefix meet.
+    """Split the rows into lists of at most `budget` packed tokens, keeping prompts with a common prefix together.
 
     A row over the budget gets a pack of its own. `regime` maps a sequence length to a key for its RoPE frequencies,
     and rows share a pack only if their longest sequences have the same key.

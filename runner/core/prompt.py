@@ -21,15 +21,18 @@ class Prompt:
     ids: list[int]
 
     def __len__(self) -> int:
+        """Return the number of tokens in the prompt."""
         return len(self.ids)
 
     def __hash__(self) -> int:
+        """Return the hash of `key`."""
         return hash(tuple(self.key))
 
     @property
     def key(self) -> list[int]:
-        """Return one number for each position. A model computes the same for two prompts as far as these agree.
+        """Return the prompt's key for prefix sharing, with one integer for each position: its token ids.
 
+        A model computes the same activations for two prompts as far as their keys agree.
         Packing sorts and shares prompts by it, and the reference cache stores hashes of it.
         """
         return self.ids
@@ -53,7 +56,7 @@ class Prompt:
 
 
 def split_key(texts: Iterable[str]) -> int:
-    """Return the number that decides whether a prompt is held out, given its text or that of each of its turns.
+    """Return the hash of a prompt's text, or of its turns' texts, that decides whether the prompt is held out.
 
     It is made before tokenizing, so that runs with different tokenizers and templates hold out the same prompts.
     """

@@ -41,7 +41,7 @@ def _has_private_parameter(query: str) -> bool:
 
 
 def redact_url(text: str, placeholder: str = "", is_secret: Callable[[str], bool] = _has_private_parameter) -> str:
-    """Return a URL without its login, and without its query if `is_secret` is true of that.
+    """Return a URL without its `user:password`, and without its query string if `is_secret(query)` is true.
 
     By default only a query of public parameters, such as `?download=true`, stays. A `placeholder` marks what was taken
     out, and a secret query then keeps its public parameters before the placeholder.
@@ -67,12 +67,12 @@ def without_login(value: str) -> str:
 
 
 def without_keys(text: str, placeholder: str = "(hidden)") -> str:
-    """Return the text without the value in `api_key=X`, `"api_key": "X"`, `--api-key X` and their like."""
+    """Return the text with `placeholder` for the secret in `api_key=X`, `"api_key": "X"`, `--api-key X` and so on."""
     return KEY.sub(lambda match: match[1] + placeholder, text)
 
 
 def without_credentials(text: str) -> str:
-    """Return the text without its keys, and without the login and the query of each URL in it."""
+    """Return the text with API keys and passwords hidden, and without each URL's login and private query."""
     text = _URL_AS_PATH.sub(r"\1/", text)
     return without_keys(_URL.sub(_redact_url_in_sentence, text))
 

@@ -29,7 +29,7 @@ def shared_length(a: Sequence[Any], b: Sequence[Any]) -> int:
 
 
 def tree_tokens(branches: Iterable[list[int]]) -> int:
-    """Return the number of tokens in branches that leave one point, counting a prefix that they share once."""
+    """Return the number of tokens in the prefix tree of these sequences, where a shared prefix counts once."""
     ordered = sorted(branches)
     return sum(map(len, ordered)) - sum(shared_length(*pair) for pair in pairwise(ordered))
 
@@ -59,7 +59,7 @@ class Row:
 
     @property
     def tokens(self) -> int:
-        """Return its size in a pack, where the prompt and all else that branches share stands once."""
+        """Return the row's token count in a pack, where the prompt and any prefix that branches share count once."""
         return len(self.prompt) + tree_tokens(branch.ids for branch in self.branches)
 
     @property

@@ -28,7 +28,7 @@ class Stop(threading.local):
 
     @contextmanager
     def listening(self, afterwards: signal.Handlers | None = None) -> Iterator[None]:
-        """Handle the signals within the block, which may be nested.
+        """Install the signal handlers for the block, which may be nested. Outside the main thread, do nothing.
 
         The outermost block forgets what was received, and restores the earlier handlers or installs `afterwards`.
         """
@@ -53,7 +53,10 @@ class Stop(threading.local):
 
     @contextmanager
     def at_once(self) -> Iterator[None]:
-        """Let a signal interrupt the block, even one that came before it: for long work with nothing to save."""
+        """Let a signal raise KeyboardInterrupt in the block, or on entry if one has already been received.
+
+        This is for long work that has nothing to save.
+        """
         with self._deferring(False):
             if self.received:
                 raise KeyboardInterrupt
@@ -61,7 +64,7 @@ class Stop(threading.local):
 
     @contextmanager
     def later(self) -> Iterator[None]:
-        """Only note signals within the block, for work that looks at `received` itself."""
+        """Record signals in `received` without interrupting the block, which must poll it. A second Ctrl-C does."""
         with self._deferring(True):
             yield
 

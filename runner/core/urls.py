@@ -28,6 +28,7 @@ class Url:
     query: str
 
     def __str__(self) -> str:
+        """Return the parts joined into a URL."""
         text = self.scheme
         if self.login:
             text += f"{self.login}@"
@@ -72,7 +73,7 @@ def split_urls(text: str) -> list[Url]:
 
 
 def _login_length(rest: str) -> int:
-    """Return the length of the login, with its @, in what follows the ://. In doubt, the longer reading wins."""
+    """Return the length of `user:password@` at the start of the text after `://`: the longer one if it is ambiguous."""
     authority = _AUTHORITY.findall(rest)[0]
     ordinary = authority.rfind("@") + 1
     host = authority[ordinary:]
@@ -88,7 +89,7 @@ def _login_length(rest: str) -> int:
 
 
 def _query_start(rest: str, is_web: bool) -> int | None:
-    """Return the index of the ? that starts the query. Outside HTTP, a ? may also be the wildcard of a glob."""
+    """Return the index of the ? that starts the query, or None. Outside HTTP, a ? may be a glob's wildcard."""
     if is_web:
         if "?" in rest[:-1]:
             return rest.index("?")
@@ -98,7 +99,10 @@ def _query_start(rest: str, is_web: bool) -> int | None:
 
 
 def with_escaped_login(path: str) -> str:
-    """Escape the /, ? and # in a web address's password, or a client would send the start of it to another host."""
+    """Return an HTTP URL with /, ? and # in its login percent-encoded, and any other path as it is.
+
+    A client would otherwise send the start of the password to another host.
+    """
     if not path.lower().startswith(("http://", "https://")):
         return path
     first, *others = split_urls(path)

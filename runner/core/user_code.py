@@ -48,9 +48,9 @@ def _split_entry(entry: str) -> tuple[str, str]:
 
 
 def load_object(path: str, what: str) -> Any:
-    """Return the object at `package.module.name`, `package.module:name` or `folder/file.py:name`.
+    """Import and return the object at `package.module.name`, `package.module:name` or `folder/file.py:name`.
 
-    `what` names it in a refusal.
+    Refuses one that cannot be loaded. `what` names it in the refusal.
     """
     source, name = _split_entry(path)
     if not source or is_python_file(path):
@@ -86,7 +86,7 @@ def accepted_arguments(function: Callable[..., Any], arguments: dict[str, Any]) 
 
 
 def absolute_code(path: str) -> str:
-    """Return `file.py:name` as it reads the same from any working folder. Any other text stays as it is."""
+    """Return `file.py:name` with the file's path made absolute, if it exists. Any other text is returned as it is."""
     file, _, name = path.rpartition(":")
     if is_python_file(file) and Path(file).expanduser().exists():
         return f"{Path(file).expanduser().resolve()}:{name}"
@@ -94,7 +94,10 @@ def absolute_code(path: str) -> str:
 
 
 def code_digests(entry: str) -> dict[str, str]:
-    """Return a hash for each file behind `package.module.name` or `file.py:name`, by its path."""
+    """Return, by path, the hash of the file that defines `entry` and of each of the user's modules that it imports.
+
+    `entry` is `package.module.name` or `file.py:name`.
+    """
     source = _split_entry(entry)[0]
     if not source:
         return {}
@@ -116,7 +119,7 @@ def code_digests(entry: str) -> dict[str, str]:
 
 
 def _defining_file(entry: str) -> list[Path]:
-    """Return the file that defines an object, which a package may only pass on."""
+    """Return a list of the file that defines an entry's object, which a package may re-export, or [] if unknown."""
     with suppress(Refusal, OSError, TypeError):
         file = Path(inspect.getfile(inspect.unwrap(load_object(entry, "the function")))).resolve()
         if file.is_file():
@@ -157,7 +160,7 @@ def _imported_by(file: Path) -> Iterator[Path]:
 
 
 def _module_files(name: str, beside: Path) -> list[Path]:
-    """Return the files of a module's packages and then its own, as far as they exist."""
+    """Return the existing source files of a module's parent packages, followed by the module's own."""
     top, *rest = name.split(".")
     try:
         spec = importlib.util.find_spec(top)
@@ -169,7 +172,7 @@ def _module_files(name: str, beside: Path) -> list[Path]:
 
 
 def _files_below(folders: list[str], names: list[str]) -> list[Path]:
-    """Return the file of each step of a dotted name that starts in one of these folders, as far as they exist."""
+    """Resolve the parts of a dotted name from `folders`, and return each one's source file until one is not found."""
     files = []
     for name in names:
         if (spec := PathFinder.find_spec(name, folders)) is None:

@@ -1,10 +1,10 @@
-"""Spells values and counts for the messages that users read."""
+"""Formats values and counts for the messages that users read."""
 
 from typing import Any
 
 
 def excerpt(value: Any, width: int = 60) -> str:
-    """Return a value as a message quotes it: short, on one line, and with control characters escaped."""
+    """Return a value's repr, truncated to `width` characters, for quoting in a message."""
     if isinstance(value, str):
         value = value[:width]
     text = repr(value)
@@ -14,7 +14,7 @@ def excerpt(value: Any, width: int = 60) -> str:
 
 
 def escaped(text: str) -> str:
-    """Return the text on one line, with line breaks and every invisible character spelled out."""
+    """Return the text on one line, with line breaks and all unprintable characters backslash-escaped."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 

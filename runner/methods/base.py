@@ -101,7 +101,7 @@ class Method:
         return 1.0
 
     def rows(self, groups: Sequence[Group], max_length: int) -> list[Row]:
-        """Return the rows to score for one step's groups."""
+        """Build one `Row` for each group, with a `chosen` and a `rejected` branch for a pair, or else `completion`s."""
         rows = []
         for group in groups:
             if self.row_kind == "pairs":
@@ -124,7 +124,10 @@ class Method:
         return counts
 
     def statistic(self, scores: Mapping[str, Scores]) -> Tensor | None:
-        """Return one value for each detached branch in `scores`, or None if it has none."""
+        """Return the values that the engine averages over the step and passes to `loss`, or None if there are none.
+
+        There is one value for each detached branch in `scores`, such as KTO's estimates of the KL.
+        """
         return None
 
     def loss(self, scores: Mapping[str, Scores], statistic: Tensor | None) -> Loss:
@@ -136,7 +139,7 @@ class Method:
         return keys
 
     def advice(self, desirable: int, undesirable: int) -> str | None:
-        """Return a warning about the training data's counts of labels, if they call for one."""
+        """Return a warning about imbalanced counts of desirable and undesirable rows, or None, as by default."""
         return None
 
 

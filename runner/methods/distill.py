@@ -31,9 +31,11 @@ class Distill(OnlineMethod):
 
     @property
     def uses_reference(self) -> bool:
+        """False, because the loss compares the student with the teacher, and `beta` is no KL penalty here."""
         return False
 
     def trl_arguments(self, keys: dict[str, Any]) -> dict[str, Any]:
+        """Return only the keys that TRL's distillation trainer takes."""
         return {key: keys[key] for key in ("beta", "temperature", "top_p", "max_completion_length")}
 
     def divergence(self, student: Tensor, teacher: Tensor) -> Tensor:

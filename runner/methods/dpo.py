@@ -56,7 +56,7 @@ class DPO(Method):
         return weights
 
     def trl_arguments(self, keys: dict[str, Any]) -> dict[str, Any]:
-        """Translate the weights of the losses.
+        """Return the arguments of TRL's DPOConfig, with `rpo_alpha` and label smoothing expressed as loss weights.
 
         TRL's `sigmoid` ignores label smoothing, but a weighted sum of it and `robust` is conservative DPO.
         """

@@ -79,12 +79,15 @@ class GRPO(OnlineMethod):
         return self.epsilon_high or self.cispo_cap
 
     def chosen_correction_keys(self) -> list[str]:
-        """Return the keys of the correction for vLLM that are at neither our default nor TRL's."""
+        """Return the `vllm_importance_sampling_*` keys whose values are neither our default nor TRL's."""
         chosen = [key for key in CORRECTION_KEYS if getattr(self, key) != getattr(GRPO, key)]
         return [key for key in chosen if getattr(self, key) != TRL_CORRECTION]
 
     def trl_arguments(self, keys: dict[str, Any]) -> dict[str, Any]:
-        """Leave out the optional keys that are at their defaults, so that `engine.args` may set them."""
+        """Return the arguments of TRL's GRPOConfig, without optional keys at their defaults.
+
+        `engine.args` may then set those keys.
+        """
         unset = {key for key in ("importance_sampling_level", *SAPO_KEYS) if getattr(self, key) == getattr(GRPO, key)}
         unset |= set(CORRECTION_KEYS) - set(self.chosen_correction_keys())
         arguments = {key: value for key, value in super().trl_arguments(keys).items() if key not in unset}
@@ -136,7 +139,7 @@ class GRPO(OnlineMethod):
         return Loss({"rows": (sample.per_branch(losses) / lengths).sum()}, metrics)
 
     def _objective(self, sample: Scores, log_ratio: Tensor, metrics: dict[str, Any]) -> Tensor:
-        """Return the objective to raise for each token, and add how often it was clipped to `metrics`."""
+        """Return each token's surrogate objective, to be maximized, and add how often it was clipped to `metrics`."""
         advantage = sample.values["advantage"]
         per_token: Tensor | slice  # the index that spreads a ratio's objective over its tokens
         if self.importance_sampling_level == "sequence":  # GSPO (Zheng et al. 2025)
@@ -163,7 +166,10 @@ class GRPO(OnlineMethod):
         return objective[per_token]
 
     def _correction(self, sample: Scores, metrics: dict[str, Any]) -> Tensor:
-        """Return each token's importance weight, which makes another program's samples count as the policy's own."""
+        """Return each token's importance weight for the gap between vLLM's log-probs and the trainer's.
+
+        The weights, and which of them were clipped, are added to `metrics`.
+        """
         level, _, action = self.vllm_importance_sampling_mode.partition("_")
         gap = (sampled_logps(sample) - sample.token_values["generator"]).nan_to_num()
         if level == "sequence":

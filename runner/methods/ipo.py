@@ -31,7 +31,7 @@ class IPO(Method):
         return True
 
     def trl_arguments(self, keys: dict[str, Any]) -> dict[str, Any]:
-        """Select the IPO loss of TRL's DPO trainer."""
+        """Return the arguments of TRL's DPOConfig, with its IPO loss selected."""
         return keys | {"loss_type": ["ipo"]}
 
     def loss(self, scores: Mapping[str, Scores], statistic: Tensor | None) -> Loss:

@@ -35,7 +35,7 @@ class KTO(Method):
         return True
 
     def rows(self, groups: Sequence[Group], max_length: int) -> list[Row]:
-        """Give each prompt its completion and, to estimate the KL, the previous row's, cut to fit.
+        """Return a row for each group, with its completion and the previous group's, cut to fit, to estimate the KL.
 
         A lone row has no second completion, and a KL of 0.
         """

@@ -71,21 +71,26 @@ class OnlineMethod(Method):
 
     @property
     def uses_reference(self) -> bool:
+        """True if there is a KL penalty."""
         return self.beta > 0
 
     @property
     def reserved_tokens(self) -> int:
+        """Return `max_completion_length`, which a prompt must leave free for sampling."""
         return self.max_completion_length
 
     @property
     def updates_per_batch(self) -> int:
+        """Return `num_iterations`, the number of optimizer steps on one batch of samples."""
         return self.num_iterations
 
     @property
     def scoring_temperature(self) -> float:
+        """Return the sampling temperature, so that tokens are scored under the distribution that sampled them."""
         return self.temperature
 
     def trl_arguments(self, keys: dict[str, Any]) -> dict[str, Any]:
+        """Return the keys without those for rewards, tools and evaluation (`FEED_KEYS`), which TRL is not given."""
         return {key: value for key, value in keys.items() if key not in FEED_KEYS}
 
     def evaluation_size(self, prompts: int) -> tuple[int, int]:
@@ -99,11 +104,11 @@ class OnlineMethod(Method):
 
     @property
     def needs_advantage(self) -> bool:
-        """True if a completion without advantage adds nothing to the loss, and so need not be computed."""
+        """True if a completion with zero advantage adds nothing to the loss, and so can be skipped."""
         return False
 
     def padded_reward_weights(self, rewards: int) -> list[float]:
-        """Return a weight for each of this many rewards. An environment's own comes last, and has weight 1."""
+        """Return `reward_weights` padded with 1 to the length `rewards`. An environment's reward comes last."""
         given = self.reward_weights or []
         return [*given, *[1.0] * (rewards - len(given))]
 
@@ -113,7 +118,7 @@ class OnlineMethod(Method):
         return (rewards * weights).nansum(-1).masked_fill(rewards.isnan().all(-1), math.nan)
 
     def combined(self, rewards: Tensor) -> Tensor:
-        """Return the one number that each sample is judged by, against the others of its group."""
+        """Return each sample's total reward as [prompts, samples], by default the weighted sum of its rewards."""
         return self.weighted_sum(rewards)
 
     def advantages(self, rewards: Tensor, log_ratio: Tensor) -> Tensor:
@@ -124,7 +129,7 @@ class OnlineMethod(Method):
         raise NotImplementedError
 
     def clipped_objective(self, ratio: Tensor, advantage: Tensor) -> tuple[Tensor, Tensor]:
-        """Return PPO's pessimistic objective, and 1 where the clip was active."""
+        """Return PPO's clipped surrogate objective, and a mask that is 1 where the clip was active."""
         clipped = ratio.clamp(1 - self.epsilon, 1 + (self.epsilon_high or self.epsilon)) * advantage
         return (ratio * advantage).minimum(clipped), (clipped < ratio * advantage).float()
 
@@ -135,7 +140,7 @@ def sampled_logps(sample: Scores) -> Tensor:
 
 
 def rescale_for_skipped(sample: Scores, clipped: Tensor, unit: str) -> Tensor:
-    """Scale a metric so that its mean counts as 0 the `tokens` or `rows` that were not computed."""
+    """Return the clipping metric scaled so that its mean counts skipped `tokens` or `rows`, per `unit`, as 0."""
     share = sample.values.get(f"computed_{unit}")
     if share is None:
         return clipped
@@ -143,7 +148,7 @@ def rescale_for_skipped(sample: Scores, clipped: Tensor, unit: str) -> Tensor:
 
 
 def generator_metrics(sample: Scores) -> dict[str, Tensor | tuple[Tensor, Tensor]]:
-    """Return how far another program's log-probs of its samples are from the trainer's, if one sampled them."""
+    """Return metrics of the gap between vLLM's log-probs and the trainer's, or {} if vLLM did not sample."""
     if "generator" not in sample.token_values:
         return {}
     gap = (sampled_logps(sample) - sample.token_values["generator"]).abs()

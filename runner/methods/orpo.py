@@ -28,7 +28,7 @@ class ORPO(Method):
     trl_trainer: ClassVar[str | None] = "ORPO"
 
     def rows(self, groups: Sequence[Group], max_length: int) -> list[Row]:
-        """Add to each pair a branch that scores the prompt together with the chosen answer."""
+        """Return the pairs' rows, each with a `transcript` branch that scores the prompt and the chosen answer."""
         return [
             replace(row, branches=[*row.branches, Branch("transcript", row.branches[0].ids, scores_prompt=True)])
             for row in super().rows(groups, max_length)

@@ -36,12 +36,12 @@ TRAITS = ("row_kind", "scalar_head", "uses_reference", "reserved_tokens", "updat
 
 
 def traits_of(method: Method) -> dict[str, Any]:
-    """Return the method's `TRAITS` by name."""
+    """Return the method's values of the attributes in `TRAITS`, by name, for storing in config.yaml."""
     return {name: getattr(method, name) for name in TRAITS}
 
 
 def stand_in(values: dict[str, Any], traits: dict[str, Any]) -> type[Method]:
-    """Return a class with the keys and traits of a plugin's method, and no loss."""
+    """Return a placeholder class for a plugin's method that is not imported: its stored keys and `TRAITS`, no loss."""
     base = Method
     if traits.get("row_kind") == "prompts":
         base = OnlineMethod

@@ -40,7 +40,7 @@ class Reward(Method):
         return rows
 
     def trl_arguments(self, keys: dict[str, Any]) -> dict[str, Any]:
-        """Return the keys without `margin`, which TRL's trainer does not take."""
+        """Remove `margin` from `keys`, because TRL's trainer does not take it, and return them."""
         del keys["margin"]  # the rows carry it
         return keys
 

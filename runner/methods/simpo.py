@@ -28,7 +28,7 @@ class SimPO(Method):
     trl_trainer: ClassVar[str | None] = "CPO"
 
     def trl_arguments(self, keys: dict[str, Any]) -> dict[str, Any]:
-        """Select the SimPO loss of TRL's CPO trainer, which calls `gamma` `simpo_gamma`."""
+        """Return the arguments of TRL's CPOConfig for the SimPO loss. `gamma` is popped and becomes `simpo_gamma`."""
         return {"loss_type": "simpo", "simpo_gamma": keys.pop("gamma"), **keys}
 
     def loss(self, scores: Mapping[str, Scores], statistic: Tensor | None) -> Loss:

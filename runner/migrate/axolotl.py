@@ -124,7 +124,7 @@ def _as_file_reference(entry: str, folder: Path) -> str:
 
 
 def _translate_online_options(trl: KeyReader, method: OnlineMethod) -> None:
-    """Account for the keys of `trl` that are no fields of our method."""
+    """Translate the keys under `trl` that are not fields of our method, or record them as lost or not needed."""
     trl.copy_to("chat_template_kwargs", "data.chat_template_kwargs")
     for key, off_values in SAMPLING_OFF_VALUES.items():
         trl.lose_unless(key, off_values, "Sampling has a temperature and top_p.")

@@ -63,7 +63,7 @@ def convert(path: Path, *, gpus: int | None = None) -> Converted:
 
 
 def _render(translation: Translation) -> Converted:
-    """Return the file and its remarks, none of which holds a credential or a control character."""
+    """Return the experiment file's text with its warnings and notes, free of credentials and control characters."""
     redaction = _redact_settings(changed_settings(translation.config))
     put_back = [
         f"{key}: A credential was left out. Put it back in the place of {REDACTED}, or give the whole value on the "
@@ -88,7 +88,7 @@ def _render(translation: Translation) -> Converted:
 
 
 def _printable_remarks(remarks: list[str]) -> list[str]:
-    """Return remarks that may quote the config as they can be printed."""
+    """Return the distinct remarks, each on one line and without credentials or control characters."""
     return _as_single_lines([without_credentials(remark) for remark in remarks])
 
 
@@ -98,7 +98,10 @@ def _as_single_lines(remarks: list[str]) -> list[str]:
 
 
 def _apply_rules(translation: Translation) -> None:
-    """Drop the keys that would have no effect, which Axolotl accepts. Record any other refusal as lost."""
+    """Run the rules on the translated config: reset the keys that it would ignore, and record refusals as lost.
+
+    Axolotl accepts keys that have no effect, and we do not.
+    """
     for _, problem in problems(translation.config, Facts()):
         if key := problem.ignored_key:
             translation.reset(key)

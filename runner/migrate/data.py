@@ -230,7 +230,7 @@ def _set_preference_chat_columns(entry: KeyReader, source: SourceConfig, family:
 
 
 def _translate_chat_options(entry: KeyReader, top_level: KeyReader) -> str | None:
-    """Account for the keys that say how conversations are read and masked, and return their template."""
+    """Record the unsupported options for reading and masking chats as lost, and return the chat template or None."""
     mappings = entry.section("message_property_mappings")
     for part, known in (("role", ("role", "from")), ("content", ("content", "value"))):
         fix = f"A turn's {part} is read from {' or '.join(known)}. Rename it in the data."
@@ -301,7 +301,7 @@ def _set_chat_template(keys: KeyReader, entries: list[KeyReader], templates: lis
 
 
 def _paired_tags(tokens: list[str], template: str) -> list[str]:
-    """Return the listed tokens that a prompt speaks of as a pair, such as <answer> and </answer>."""
+    """Return the `tokens` that open or close an XML-style tag which the template closes, such as <answer>."""
     closed = set(re.findall(r"</([\w:-]+)>", template))
     tags = {tag for name in closed for tag in (f"<{name}>", f"</{name}>")}
     return [token for token in tokens if token in tags]

@@ -34,7 +34,10 @@ AS_TEMPLATE = "Write the format as a chat template, and name it in model.chat_te
 
 
 def named_template(name: str, keys: KeyReader, key: str) -> str | None:
-    """Return our template for the one that Axolotl's `key` names, or None for the model's own."""
+    """Return our equivalent of Axolotl's chat template `name`, or None to use the model's own.
+
+    A template without an equivalent is noted, or recorded as lost, under `key`.
+    """
     if name in TEMPLATES:
         return TEMPLATES[name]
     if name.startswith(FALLBACK):
@@ -126,7 +129,7 @@ def custom_preferences(keys: KeyReader, source: SourceConfig) -> str | None:
 
 
 def _chat_template(default_system: str, opening: str, user: str, assistant: str) -> str:
-    """Return a chat template. `opening`, `user` and `assistant` are Jinja expressions."""
+    """Build a Jinja chat template from expressions for its opening, a user's turn and an assistant's turn."""
     return (
         f"{{% set system = messages[0].content if messages[0].role == 'system' else {_jinja_string(default_system)} %}}"
         f"{{{{ {opening} }}}}{{% for message in messages %}}{{% if message.role == 'user' %}}{{{{ {user} }}}}"

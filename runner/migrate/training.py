@@ -27,7 +27,10 @@ SAME_RESULT = "which does not change what is learned"
 
 
 def translate_training(keys: KeyReader, gpus: int | None, folder: Path) -> None:
-    """Fill in the `train` and `hardware` sections. `gpus` and `folder` are as for `translate`."""
+    """Fill in the `train` and `hardware` sections.
+
+    `gpus` is how many Axolotl would run on. `folder` holds its config, and perhaps a DeepSpeed file.
+    """
     train = keys.translation.config.train
     if train.max_steps is not None and train.max_steps < 1:  # transformers' way to leave it unset
         train.max_steps = None

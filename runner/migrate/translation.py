@@ -57,7 +57,7 @@ class KeyReader:
         self._unread = dict(self.values)
 
     def take(self, key: str, default: Any = None, kind: Any = Any) -> Any:
-        """Return a key's value as the type `kind`. As in Axolotl, a key without a value counts as absent."""
+        """Mark a key as read, and return its value as the type `kind`, or `default` if it is absent or null."""
         self._unread.pop(key, None)
         value = self.values.get(key)
         if value is None:
@@ -65,7 +65,7 @@ class KeyReader:
         return _coerce(value, kind, self.prefix + key)
 
     def is_unread(self, key: str) -> bool:
-        """True if the key is there and nothing has taken it."""
+        """True if the key is present and has not been marked as read."""
         return key in self._unread
 
     def section(self, key: str) -> "KeyReader":
@@ -73,13 +73,13 @@ class KeyReader:
         return KeyReader(self.take(key) or {}, self.translation, f"{self.prefix}{key}.")
 
     def copy_to(self, key: str, our_key: str) -> None:
-        """Give one of our keys the value of `key`, if that has one."""
+        """Set `our_key` to the value of Axolotl's `key`, unless that is absent or null."""
         value = self.take(key)
         if value is not None:
             self.set(our_key, value, key)
 
     def set(self, our_key: str, value: Any, key: str) -> None:
-        """Set one of our keys, and record `key` as its origin. If the method lacks it, `key` is not needed."""
+        """Set `our_key`, with Axolotl's `key` as its origin. If our method lacks it, record `key` as not needed."""
         section, name = self.translation.locate(our_key)
         if name not in {field.name for field in dataclasses.fields(section)}:
             self.skip(key, f"rl_method={self.translation.config.rl_method.name} does not read it, here or in Axolotl")
@@ -102,14 +102,14 @@ class KeyReader:
         self.translation.lost.append(f"{self.prefix}{key}: {_quote(self.take(key), key)}. {why}")
 
     def lose_unless(self, key: str, harmless: tuple[Any, ...], why: str) -> None:
-        """Record a key as lost, unless its value is among `harmless`, which ask for what happens here anyway."""
+        """Record a key as lost, or as not needed if its value is among `harmless`, which match our behaviour."""
         if self.take(key) in (None, *harmless):
             self.skip(key, "the value is what happens here anyway")
         else:
             self.lose(key, why)
 
     def finish(self) -> None:
-        """Account for the keys that nothing has taken. One that is not known may matter, so it is lost."""
+        """Record each unread key as not needed or as lost. An unknown key may matter, so it counts as lost."""
         for key, value in list(self._unread.items()):
             if why := why_not_needed(key):
                 self.skip(key, why)
@@ -125,7 +125,10 @@ class KeyReader:
 
 
 def _quote(value: Any, key: str) -> str:
-    """Return a value for a message. Its credentials go first, because they cannot be found in a text that is cut."""
+    """Format a value briefly for a message, without credentials.
+
+    They are hidden before the text is truncated, after which they could not be recognised.
+    """
     if isinstance(value, Mapping):
         return "a mapping"
     if isinstance(value, list) and any(isinstance(item, Mapping | list) for item in value):

@@ -38,13 +38,18 @@ class DamagedCheckpoint(Exception):
 
 
 class Processes(Protocol):
-    """The processes that write or read a checkpoint together. `gather` returns each one's value, by rank."""
+    """The group of processes that write or read a checkpoint together."""
 
     @property
-    def rank(self) -> int: ...
+    def rank(self) -> int:
+        """Return this process's index in the group."""
+
     @property
-    def size(self) -> int: ...
-    def gather(self, value: T) -> list[T]: ...
+    def size(self) -> int:
+        """Return the number of processes in the group."""
+
+    def gather(self, value: T) -> list[T]:
+        """Return every process's `value`, in rank order, on every process."""
 
 
 class SingleProcess:
@@ -54,6 +59,7 @@ class SingleProcess:
     size = 1
 
     def gather(self, value: T) -> list[T]:
+        """Return a list of this process's value alone."""
         return [value]
 
 
@@ -70,6 +76,7 @@ class Checkpoint(Mapping[str, Tensor]):
     files_by_tensor: dict[str, list[str]]  # in the order of the tensor's pieces
 
     def __getitem__(self, name: str) -> Tensor:
+        """Read the named tensor from disk, and concatenate its pieces if it was saved sharded."""
         pieces = []
         for file in self.files_by_tensor[name]:
             with safe_open(self.path / file, "pt") as shard:
@@ -79,16 +86,19 @@ class Checkpoint(Mapping[str, Tensor]):
         return pieces[0].clone()  # a view would keep the file mapped after it is pruned
 
     def __contains__(self, name: object) -> bool:
+        """True if the checkpoint has a tensor of this name. No file is read."""
         return name in self.files_by_tensor
 
     def __iter__(self) -> Iterator[str]:
+        """Iterate over the tensors' names."""
         return iter(self.files_by_tensor)
 
     def __len__(self) -> int:
+        """Return the number of tensors."""
         return len(self.files_by_tensor)
 
     def read_into(self, targets: dict[str, Tensor]) -> None:
-        """Fill sharded tensors, however they were cut when saved. Every process calls it, and reads its own rows."""
+        """Load into the sharded `targets` in place, however they were sharded when saved. Every process calls it."""
         with _distributed_checkpoint() as dcp:
             dcp.load(targets, storage_reader=dcp.HuggingFaceStorageReader(str(self.path)))
 
@@ -136,7 +146,7 @@ def read_checkpoint(path: Path, processes: Processes = SINGLE_PROCESS) -> Checkp
 
 
 def newest_checkpoint(folder: RunFolder, processes: Processes = SINGLE_PROCESS) -> Checkpoint | None:
-    """Return the newest sound checkpoint, or None if the run has none at all.
+    """Return the newest undamaged checkpoint, or None if the run has none. Refuse if all are damaged.
 
     Newer ones that are damaged are renamed, so that they neither count as kept nor get overwritten.
     """
@@ -167,7 +177,7 @@ def _write_local_shards(
     sharded: dict[str, Tensor] = {}
 
     def unsharded_tensors() -> Iterator[tuple[str, Tensor]]:
-        """Yield the plain tensors one at a time, and set the sharded ones aside."""
+        """Yield the plain tensors one at a time, and collect the DTensors in `sharded`."""
         for name, tensor in tensors:
             if isinstance(tensor, DTensor):
                 sharded[name] = tensor
@@ -281,7 +291,7 @@ def _set_aside(damaged: dict[Path, DamagedCheckpoint], step: int) -> None:
 
 
 def _checksum(index: dict[str, Any]) -> str:
-    """Return the hash with which an index vouches for its own content."""
+    """Return the checksum of an index's JSON content."""
     return xxhash.xxh3_128_hexdigest(json.dumps(index).encode())
 
 

@@ -41,34 +41,42 @@ class RunFolder:
 
     @property
     def config_file(self) -> Path:
+        """Return the path of config.yaml, the resolved config."""
         return self.path / "config.yaml"
 
     @property
     def metrics_file(self) -> Path:
+        """Return the path of metrics.jsonl, which has a line for each step and each evaluation."""
         return self.path / "metrics.jsonl"
 
     @property
     def samples_file(self) -> Path:
+        """Return the path of samples.jsonl, which logs sampled completions."""
         return self.path / "samples.jsonl"
 
     @property
     def result_file(self) -> Path:
+        """Return the path of result.json, the summary of how the run ended."""
         return self.path / "result.json"
 
     @property
     def inputs_file(self) -> Path:
+        """Return the path of inputs.json, which records what the run read, for checking a resume."""
         return self.path / "inputs.json"
 
     @property
     def log_file(self) -> Path:
+        """Return the path of train.log."""
         return self.path / "train.log"
 
     @property
     def checkpoints(self) -> Path:
+        """Return the folder that holds the checkpoints."""
         return self.path / "checkpoints"
 
     @property
     def final(self) -> Path:
+        """Return the folder of the trained model or adapter."""
         return self.path / "final"
 
     @property
@@ -83,6 +91,7 @@ class RunFolder:
 
     @property
     def quantized(self) -> Path:
+        """Return the folder of the quantized model that quantization-aware training saves."""
         return self.path / "quantized"
 
     @property
@@ -107,7 +116,7 @@ class RunFolder:
             sync(path)
 
     def rewind(self, done: int) -> None:
-        """Make the folder what it was after `done` steps and their evaluation."""
+        """Truncate the metrics and samples after step `done`, and delete partly written checkpoints."""
         for path in filter(Path.exists, (self.metrics_file, self.samples_file)):
             _truncate_after_step(path, done)
         for unfinished in self.checkpoints.glob(".*step-*.partial"):
@@ -131,7 +140,7 @@ class RunFolder:
         return resolved_run(config)
 
     def read_token_rows(self) -> bytes | None:
-        """Return the token rows that training began with, as they are stored, or None if it had none."""
+        """Return the bytes of the safetensors file of the initial token rows, or None if the run has none."""
         if not self.token_rows_file.is_file():
             return None
         return self.token_rows_file.read_bytes()

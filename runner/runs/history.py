@@ -11,7 +11,7 @@ LIBRARIES = ("espalier-runner", "torch", "transformers", "peft", "trl", "bitsand
 
 
 def headline(line: dict[str, Any]) -> float | None:
-    """Return the number that ranks evaluations, higher being better: the reward, or else the negated loss."""
+    """Return an evaluation's score, higher being better: its reward, or else its negated loss, or else None."""
     if "eval/reward" in line:
         return line["eval/reward"]
     if line.get("eval/loss") is None:
@@ -20,7 +20,10 @@ def headline(line: dict[str, Any]) -> float | None:
 
 
 class History:
-    """The state of early stopping. It depends on metrics.jsonl alone, so a resumed run decides as any other."""
+    """Tracks the best evaluation and the conditions for stopping early.
+
+    It depends on metrics.jsonl alone, so a resumed run decides as an uninterrupted one does.
+    """
 
     def __init__(self, stopping: StoppingSpec, lines: Iterable[dict[str, Any]] = ()) -> None:
         self.stopping = stopping
@@ -33,7 +36,7 @@ class History:
             self.add(line)
 
     def add(self, line: dict[str, Any]) -> None:
-        """Take in the next line of metrics.jsonl, which is a training step's or an evaluation's."""
+        """Update the state with the next line of metrics.jsonl, which is a training step's or an evaluation's."""
         if "loss" in line:
             max_loss = self.stopping.max_loss
             if max_loss is not None and (line["loss"] or 0) > max_loss:

@@ -41,12 +41,12 @@ class SavedModel:
 
     @cached_property
     def resolved(self) -> ResolvedRun:
-        """Return the descriptions of the run that trained it, or of the defaults for a model from elsewhere."""
+        """Return the `ResolvedRun` that trained the model, or one of defaults for a model from elsewhere."""
         return resolved_run(self.settings)
 
     @property
     def policy(self) -> PolicySpec:
-        """Return the description of the model as it was trained."""
+        """Return the `PolicySpec` of the model as it was trained."""
         return self.resolved.policy
 
     @property
@@ -103,7 +103,7 @@ def open_model(given: str | Path, key: str | None = None) -> SavedModel:
 
 
 def open_finished(path: Path, *, trust_code: bool) -> SavedModel:
-    """Open a model for a verb, or refuse one whose own code the user has not trusted."""
+    """Open a model as `open_model` does, but refuse one that needs remote code unless `trust_code` is set."""
     saved = open_model(path)
     if saved.settings.model.trust_remote_code and not trust_code:
         raise Refusal(f"{path} needs the model's own code (model.trust_remote_code). Add --trust-code to run it.")
@@ -111,7 +111,10 @@ def open_finished(path: Path, *, trust_code: bool) -> SavedModel:
 
 
 def check_without_plugins(saved: SavedModel) -> None:
-    """Refuse an adapter whose base a plugin has changed. A whole model holds such changes in its weights."""
+    """Refuse an adapter that cannot load without its run's plugins, because one of them changed its base.
+
+    A fully tuned model holds such changes in its weights.
+    """
     run = saved.run
     if run is None or saved.policy.adapter.trains_base or not run.inputs_file.exists():
         return
@@ -123,13 +126,13 @@ def check_without_plugins(saved: SavedModel) -> None:
 
 
 def open_classifier(path: str) -> SavedModel:
-    """Return a whole sequence classifier from elsewhere. `path` may be a hub id, whose files are not at hand."""
+    """Return a `SavedModel` for a sequence classifier that no run trained. `path` may be a hub id; no file is read."""
     settings = RunConfig(model=ModelConfig(path=path), adapter=AdapterConfig(name="none"), rl_method=Reward())
     return SavedModel(Path(path), None, None, settings)
 
 
 def checkpoint_at(path: Path) -> Path | None:
-    """Return the checkpoint that `path` names by its form, or None if it names something else."""
+    """Return the `checkpoints/step-N` folder if `path` is one or its model/, or else None. It need not exist."""
     if path.name == CHECKPOINT_MODEL:
         path = path.parent
     if path.parent.name == "checkpoints" and re.fullmatch(r"step-\d+", path.name):
@@ -138,7 +141,7 @@ def checkpoint_at(path: Path) -> Path | None:
 
 
 def _open_final(run: RunFolder, named: str) -> SavedModel:
-    """Describe a run's final model, or refuse a run that has none. `named` is what a refusal calls the run."""
+    """Return the `SavedModel` for a run's final/, or refuse a run without one. `named` names the run in a refusal."""
     config = run.read_config()
     if not run.final.is_dir():
         message = f"{named} has no final/: that run did not finish. Repeat its command to finish it."
@@ -151,7 +154,7 @@ def _open_final(run: RunFolder, named: str) -> SavedModel:
 
 
 def _open_checkpoint(path: Path, named: str) -> SavedModel:
-    """Describe a checkpoint without reading its weights."""
+    """Return the `SavedModel` for a checkpoint without reading weights, or refuse if it or its config is missing."""
     run = RunFolder(path.parents[1])
     if not run.config_file.is_file():
         raise Refusal(f"{named} is a checkpoint without its run's config.yaml. Copy the whole run folder.")
@@ -176,7 +179,7 @@ def _hint_for_other_folder(path: Path) -> str:
 
 
 def _adapter_trained_by(config: RunConfig) -> dict[str, Any] | None:
-    """Return the kind and shape of a run's adapter, under the keys that its adapter_config.json will have."""
+    """Return the type and shape of a run's adapter under the keys of adapter_config.json, or None for full tuning."""
     adapter = config.adapter
     if adapter.trains_base:
         return None
@@ -208,7 +211,7 @@ def _adapter_name(adapter_config: dict[str, Any]) -> str:
 
 
 def _read_quantization(file: Path, config: RunConfig) -> None:
-    """Set the keys of `config` that say how the adapter's base was quantized in training."""
+    """Set `config.adapter` and the dtype from the file that records the base's quantization, or refuse the file."""
     stored = _read_json_object(file)
     fix = "Correct it, or delete it to use the base unquantized."
     values = {key: stored[key] for key in QUANTIZATION_KEYS if key in stored}

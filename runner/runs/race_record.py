@@ -17,7 +17,7 @@ OPENING = r'\{\s*"format_version": \d+,\s*"shares"'
 
 @dataclass
 class Lane:
-    """One setting that takes part in a race, with a job for each seed."""
+    """One hyperparameter setting in a race, with its job for each seed and its score after each round."""
 
     method: str
     label: str

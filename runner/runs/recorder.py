@@ -20,7 +20,7 @@ PLAIN_LINES = 100  # about how many steps are shown where there is no progress b
 
 
 class Recorder:
-    """Records a run's metrics. Every process may call it, and only the `active` one writes."""
+    """Writes metrics to metrics.jsonl and the terminal. Every process may call it; only the `active` one writes."""
 
     def __init__(self, folder: RunFolder, total_steps: int, *, active: bool) -> None:
         self.folder = folder

@@ -25,7 +25,10 @@ log = logging.getLogger(__name__)
 
 @contextmanager
 def tracking(spec: TrackingSpec, settings: dict[str, Any], recorder: Recorder, plugins: Plugins) -> Iterator[None]:
-    """Send each line that `recorder` writes to the trackers. `settings` is the run's config as plain data."""
+    """Start the trackers, send them each line that `recorder` writes in the block, and then finish them.
+
+    `settings` is the run's config as plain data.
+    """
     settings = without_secrets(settings)
     trackers = []
     if recorder.active:
@@ -78,11 +81,13 @@ class TensorBoard(Tracker):
     """The tracker that writes events to the run folder's tensorboard/."""
 
     def start(self, settings: dict[str, Any], folder: Path) -> None:
+        """Remember the settings and the folder. The writer is created when the first line gives its step."""
         self._settings = settings
         self._folder = folder / "tensorboard"
         self._writer: Any = None
 
     def log(self, line: dict[str, Any]) -> None:
+        """Write each value of the line as a scalar. The first call creates the writer and logs the config."""
         step = line["step"]
         if self._writer is None:
             from torch.utils.tensorboard import SummaryWriter
@@ -98,6 +103,7 @@ class TensorBoard(Tracker):
             self._writer.add_scalar(tag, line[name], step)
 
     def finish(self, succeeded: bool) -> None:
+        """Close the writer, if one was created."""
         if self._writer is not None:
             self._writer.close()
 
@@ -115,6 +121,7 @@ class Wandb(Tracker):
         self._position = 0  # wandb's own step, which counts the lines logged in all attempts
 
     def start(self, settings: dict[str, Any], folder: Path) -> None:
+        """Start or resume the wandb run, and fall back to offline mode if an online one cannot start."""
         self.settings = settings
         self.folder = RunFolder(folder)
         try:
@@ -201,10 +208,12 @@ class Wandb(Tracker):
         return f"upload it with: wandb sync {shlex.quote(str(Path(self._run.dir).parent))}"
 
     def log(self, line: dict[str, Any]) -> None:
+        """Send the line to wandb, and advance wandb's own step counter."""
         self._run.log(line, self._position, commit=True)
         self._position += 1
 
     def finish(self, succeeded: bool) -> None:
+        """Finish the wandb run, and warn how to upload the rest if that fails."""
         hint = self._upload_hint()
         try:
             self._run.finish(0 if succeeded else 1)

@@ -12,7 +12,7 @@ FASTEST_ATTENTION = "fastest"
 
 @dataclass(frozen=True, kw_only=True)
 class KernelsSpec:
-    """The kernels by name. One that is neither required nor switched off is used where it applies and gains."""
+    """Which fused kernels are required or switched off. Any other is used where it applies and is faster."""
 
     names: tuple[str, ...]  # all of them, in the order in which they are checked and reported
     required: frozenset[str]  # the run is refused if one of these cannot apply

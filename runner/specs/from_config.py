@@ -64,7 +64,7 @@ SAID_ELSEWHERE_IN_CARD = ("model.path", "data.path", "init_from", "rl_method.lr_
 
 
 def resolved_run(config: RunConfig) -> ResolvedRun:
-    """Return the descriptions of a config that has been resolved, or that a run stored. They share nothing with it."""
+    """Build the `ResolvedRun` of a resolved or stored config. The result shares no mutable state with the config."""
     return ResolvedRun(
         policy=policy_spec(config),
         method=copy.deepcopy(config.rl_method),
@@ -100,7 +100,7 @@ def config_of(run: ResolvedRun) -> RunConfig:
 
 
 def policy_spec(config: RunConfig) -> PolicySpec:
-    """Return the model that the run trains."""
+    """Return the spec of the model that the run trains."""
     hardware = config.hardware
     return PolicySpec(
         source=ModelSource(
@@ -225,7 +225,7 @@ def data_spec(config: RunConfig) -> DataSpec:
 
 
 def data_spec_of_keys(keys: Mapping[str, Any]) -> DataSpec:
-    """Return the data that some keys of the `data` section describe outside a run, or refuse one of a wrong type."""
+    """Return the `DataSpec` for a mapping of `data` keys, with defaults for the rest, or refuse an invalid key."""
     return data_spec(RunConfig(data=convert(dict(keys), DataConfig, "data")))
 
 
@@ -256,7 +256,7 @@ def source_spec(source: SourceConfig, data: DataConfig, guess: Callable[[bytes],
 
 
 def _eval_source_spec(data: DataConfig, guess: Callable[[bytes], str] | None) -> SourceSpec | None:
-    """Return the description of the evaluation source, to which `data.max_rows` does not apply."""
+    """Return the spec of the evaluation source, or None if there is none. `data.max_rows` does not apply to it."""
     if data.eval_source is None:
         return None
     spec = source_spec(data.eval_source, data, guess)
@@ -314,7 +314,7 @@ def reward_spec(config: RunConfig) -> RewardSpec:
 
 
 def rollout_spec(config: RunConfig) -> RolloutSpec:
-    """Return where the packed engine would sample this config's completions."""
+    """Return the spec of the packed engine's generator: native sampling, and vLLM if that is the backend."""
     rollout = config.rollout
     vllm = None
     if rollout.backend == "vllm":
@@ -405,7 +405,7 @@ def hardware_spec(config: RunConfig) -> HardwareSpec:
 
 
 def local_hardware_spec(machine: Machine, preferred_dtype: str) -> HardwareSpec:
-    """Return one device of this machine, in `preferred_dtype` if it runs that well and else in its best dtype."""
+    """Return the spec of one device of this machine, in `preferred_dtype` if it supports that, else its best dtype."""
     here = HardwareConfig().resolved_on(machine)
     if preferred_dtype in (here.dtypes or []):
         return HardwareSpec(device=here.device, compute_dtype=preferred_dtype)
@@ -521,7 +521,7 @@ def micro_batch_spec(config: RunConfig) -> MicroBatchSpec:
 
 
 def _number_or_none(value: int | str) -> int | None:
-    """Return the value of a key that holds a number or a word, or None for a word."""
+    """Return the value if it is an integer, or None for a keyword such as `auto`."""
     if isinstance(value, int):
         return value
     return None
@@ -531,7 +531,7 @@ def _number_or_none(value: int | str) -> int | None:
 
 
 def _output_dir(config: RunConfig) -> Path:
-    """Return the run folder. The config of a model that no run saved has none."""
+    """Return the run folder, or the working folder for a config without one, as of a model that no run saved."""
     return Path(config.output_dir or ".")
 
 
@@ -567,7 +567,7 @@ def card_spec(config: RunConfig) -> CardSpec:
 
 
 def _card_settings(config: RunConfig) -> dict[str, Any]:
-    """Return what shaped the weights: the main keys, and whatever else is not at its default."""
+    """Return the settings for a model card by section: the main keys, and other training keys not at their default."""
     always_shown = list(ALWAYS_IN_CARD)
     if config.train.max_steps is None:
         always_shown.append("train.epochs")

@@ -11,18 +11,23 @@ class FrozenMap(Mapping[str, Any]):
         self._values = {key: freeze(value) for key, value in (values or {}).items()}
 
     def __getitem__(self, key: str) -> Any:
+        """Return the frozen value of a key."""
         return self._values[key]
 
     def __iter__(self) -> Iterator[str]:
+        """Iterate over the keys."""
         return iter(self._values)
 
     def __len__(self) -> int:
+        """Return the number of keys."""
         return len(self._values)
 
     def __hash__(self) -> int:
+        """Return a hash of the items that does not depend on their order."""
         return hash(frozenset(self._values.items()))
 
     def __repr__(self) -> str:
+        """Return the class name with the items."""
         return f"FrozenMap({self._values!r})"
 
 

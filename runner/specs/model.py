@@ -92,7 +92,7 @@ class AdapterSpec:
 
     @property
     def fits_stacks(self) -> bool:
-        """True if it can go on a stack of experts, where peft has neither DoRA nor dropout."""
+        """True if the adapter can be applied to stacked expert weights, where peft has neither DoRA nor dropout."""
         return not (self.has_magnitudes or self.dropout)
 
 
@@ -129,7 +129,7 @@ class PolicySpec:
 
 @dataclass(frozen=True, kw_only=True)
 class QatSpec:
-    """Quantization-aware training: the rounding that the policy's passes imitate."""
+    """Quantization-aware training: the formats that the forward pass simulates, and the step at which it starts."""
 
     start_step: int  # the first step with fake quantization
     weights: str  # int4 or int8

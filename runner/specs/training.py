@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, kw_only=True)
 class CadenceSpec:
-    """How often something recurs during a run."""
+    """How often a run evaluates or saves."""
 
     every: float = 0  # a number of steps, or below 1 a fraction of the run; 0: never
     per_epoch: int | None = None  # takes the place of `every`

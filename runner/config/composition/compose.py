@@ -88,7 +88,10 @@ def to_run_config(composed: DictConfig, methods: Methods = METHODS) -> RunConfig
 
 
 def with_open_mappings(overrides: Sequence[str]) -> list[str]:
-    """Return the overrides with Hydra's `++` before those of a mapping, so that `data.columns.prompt=x` adds a key."""
+    """Return the overrides with Hydra's `++` prefixed to each that sets a dict-valued key or one of its entries.
+
+    That lets `data.columns.prompt=x` add an entry.
+    """
     mapping_keys = [key for key, _, value in walk(RunConfig()) if isinstance(value, dict)]
     prefixes = tuple(f"{key}{separator}" for key in mapping_keys for separator in ".=")
     result = []
@@ -224,9 +227,9 @@ def _check_keys(parsed: Sequence[Override], presets: DictConfig, methods: Method
 
 
 def _apply_values(presets: DictConfig, parsed: Sequence[Override]) -> DictConfig | None:
-    """Return a copy of the presets with the plain KEY=VALUE overrides applied.
+    """Return a copy of the presets with the plain KEY=VALUE overrides applied, or None to fall back to Hydra.
 
-    Returns None if Hydra has to apply them, or if they fail, so that Hydra words the error.
+    The fallback is for overrides that only Hydra can apply, and for invalid ones, so that Hydra reports the error.
     """
     values = [override for override in parsed if not _is_selection(override)]
     for override in values:
@@ -274,7 +277,7 @@ def _compose_with_hydra(overrides: Sequence[str], methods: Methods = METHODS) ->
 
 @contextmanager
 def _initialized_hydra() -> Iterator[None]:
-    """Initialize Hydra on the built-in presets, unless it is already running."""
+    """Register the schemas, and keep Hydra initialized on the built-in presets for the block, unless it already is."""
     register_schemas()
     if GlobalHydra.instance().is_initialized():  # inside a sweep
         yield
@@ -332,7 +335,10 @@ def _reset_keys_of_replaced_paths(
 
 
 def _reset_inherited_keys(name: str, section: Any, preset: Any, parsed: Sequence[Override]) -> None:
-    """Reset the `source` keys of the section `name` that have their value from `preset`, and from no override."""
+    """Reset in `section` the `source=True` keys whose value came from `preset` and not from an override.
+
+    `name` is the section's key in the config.
+    """
     for field in dataclasses.fields(section):
         if not field.metadata.get("source"):
             continue
@@ -352,7 +358,7 @@ def _reset_inherited_keys(name: str, section: Any, preset: Any, parsed: Sequence
 
 
 def _named_entries(key: str, overrides: Sequence[Override]) -> set[Any]:
-    """Return the entries of the mapping `key` that its overrides set, as `key.entry=x` or as `key={entry:x}`."""
+    """Return the entry names that the overrides set in the mapping `key`, as `key.entry=x` or `key={entry:x}`."""
     entries: set[Any] = set()
     for override in overrides:
         entries.add(override.key_or_group.removeprefix(f"{key}."))
@@ -363,10 +369,10 @@ def _named_entries(key: str, overrides: Sequence[Override]) -> set[Any]:
 
 
 def _reset_overruled_keys(config: RunConfig, presets: DictConfig, given: set[str]) -> None:
-    """Reset the keys of the presets that the command's own keys, which are `given`, have made pointless.
+    """Reset in `config` the preset values that conflict with the keys `given` on the command line.
 
-    What a preset says of its own GPU does not hold for another, nor its batch in tokens beside one in rows. A stored
-    run's guess of the encoding does not apply to other data.
+    A preset's GPU name, memory and dtypes do not hold for another GPU. Its `train.batch_tokens` yields to a given
+    `train.batch_size`. A stored run's guess of the encoding does not apply to other data.
     """
     hardware = config.hardware
     if hardware.gpu and presets.hardware.gpu not in (None, hardware.gpu):

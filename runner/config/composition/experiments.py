@@ -38,7 +38,7 @@ def read_config_file(path: Path) -> dict[str, Any]:
 
 
 def as_experiment(settings: dict[str, Any]) -> dict[str, Any]:
-    """Return nested settings as an experiment, in which a section's `name` chooses a preset and text stays literal."""
+    """Convert nested settings to an experiment's content, with section names moved to `defaults` and `${` escaped."""
     settings = _escape_interpolations(settings)
     defaults = []
     for group in NAMED_GROUPS:
@@ -79,7 +79,7 @@ def register_file(path: Path, replaced: Collection[str] = ()) -> str:
 
 
 def _drop_replaced_keys(node: DictConfig, replaced: Collection[str]) -> None:
-    """Remove the keys that describe the file's own model, data or machine, for the groups that are `replaced`."""
+    """Remove from `node` the keys that describe its model, data or machine, for each group in `replaced`."""
     for group in {"model", "data", "hardware"} & set(replaced) & set(map(str, node)):
         if not OmegaConf.is_dict(node[group]):
             continue
@@ -137,6 +137,7 @@ class _Dumper(yaml.SafeDumper):
     """Keeps text with line breaks on one line, and quotes text such as 1e5, which OmegaConf reads as a number."""
 
     def represent_str(self, data: str) -> yaml.ScalarNode:
+        """Return the YAML node of a string, double-quoted if it has control characters or looks like a number."""
         is_number = re.fullmatch(r"[-+]?[\d_.]+[eE][-+]?\d+", data)
         style = None
         if is_number or "\n" in data or CONTROL_CHARACTERS.search(data):

@@ -105,7 +105,7 @@ def _explain_wrong_type(key: str, value: Any, methods: Methods) -> str:
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    """Yield the error, and then each one that led to it."""
+    """Yield the error, and then each exception in its chain of causes."""
     while error is not None:
         yield error
         error = error.__cause__ or error.__context__

@@ -56,7 +56,7 @@ def check_interpolation_depth(text: str, name: str) -> None:
 
 
 def check_interpolations(config: Any) -> None:
-    """Refuse interpolations that multiply, as `${a}${a}` does when `a` is written the same way.
+    """Refuse interpolations that expand without bound, as `${a}${a}` does when `a` is written the same way.
 
     This follows the references in unresolved plain data as OmegaConf would, and stops at a limit.
     """

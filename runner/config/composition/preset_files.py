@@ -67,7 +67,7 @@ def _search_folders(parsed: Sequence[Override]) -> list[Path]:
 
 
 def _named_presets(defaults: Any, group: str) -> Iterator[str]:
-    """Yield the path of each preset in a defaults list, which stands in a preset of `group`."""
+    """Yield the path of each preset in a Hydra defaults list. Relative names are resolved against `group`."""
     if not isinstance(defaults, list):
         return
     for entry in defaults:
@@ -82,7 +82,7 @@ def _named_presets(defaults: Any, group: str) -> Iterator[str]:
 
 
 def _preset_path(group: str, name: str) -> str:
-    """Return the path, from the config folder, of a preset that is named in a preset of `group`."""
+    """Return a preset's path from the config folder, resolving a relative `name` against `group`."""
     name = name.removesuffix(".yaml")
     if name.startswith("/") or not group:
         return name.lstrip("/")
@@ -90,7 +90,7 @@ def _preset_path(group: str, name: str) -> str:
 
 
 def _files_named(name: str, folders: Sequence[Path]) -> Iterator[Path]:
-    """Yield the files in `folders` that the preset's path may stand for."""
+    """Yield the YAML files in `folders` that match a preset's path, with each `${...}` in it as a wildcard."""
     # Only Hydra knows what an interpolated name stands for, so it matches every file that it could.
     pattern = re.sub(r"\$\{[^{}]*\}", "*", glob.escape(name)) + ".yaml"
     for folder in folders:
@@ -108,7 +108,7 @@ def _file_defaults(file: Path) -> Any:
 
 
 def _stored_defaults(name: str) -> Any:
-    """Return the defaults of an experiment file that was named as an argument, which is in Hydra's store by now."""
+    """Return the `defaults` list of an experiment in Hydra's ConfigStore, or None if `name` is not one."""
     if not name.startswith("experiment/"):
         return None
     try:

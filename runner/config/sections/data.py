@@ -131,7 +131,7 @@ class DataConfig:
         return replace(source, encoding=self.eval_encoding)
 
     def _source(self, path: str, config: str | None, split: str | None, revision: str | None) -> SourceConfig:
-        """Return the source at this location, read with the section's own keys."""
+        """Return a `SourceConfig` for this location, with the `data` section's column settings."""
         return SourceConfig(
             path=path,
             config=config,

@@ -60,7 +60,7 @@ class HardwareConfig:
         return "fp32"
 
     def resolved_on(self, machine: Machine) -> "HardwareConfig":
-        """Return a copy with its open keys filled in from the machine, or from the named GPU if that is not here."""
+        """Return a copy with unset and `auto` keys filled in from the machine, or from a named GPU that it lacks."""
         device = self.device
         if device == "auto":
             device = "cuda" if machine.gpus or self.gpu else "cpu"
@@ -127,7 +127,7 @@ class KernelsConfig:
     native: str = option("auto", choices=MODES)
 
     def mode(self, kernel: str) -> str:
-        """Return the kernel's own mode, or `all` if that is left at auto."""
+        """Return a kernel's mode (auto, on or off): its own key's value, or else that of the key `all`."""
         mode: str = getattr(self, kernel)
         if mode != "auto":
             return mode

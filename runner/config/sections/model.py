@@ -40,7 +40,7 @@ class ModelConfig:
 
     @property
     def other_tokenizer(self) -> str | None:
-        """Return the path of the tokenizer, or None if none is named."""
+        """Return the path of a tokenizer to use instead of the model's, or None if none is named."""
         if self.tokenizer == "auto":
             return None
         return self.tokenizer
@@ -90,7 +90,7 @@ class AdapterConfig:
 
     @property
     def fits_stacks(self) -> bool:
-        """True if it can go on a stack of experts, where peft has neither DoRA nor dropout."""
+        """True if the adapter can be applied to stacked expert weights, where peft has neither DoRA nor dropout."""
         return not (self.has_magnitudes or self.dropout)
 
     @property
@@ -102,11 +102,12 @@ class AdapterConfig:
 
     @property
     def is_4bit(self) -> bool:
+        """True if bitsandbytes quantizes the base to 4 bits."""
         return self.base_quantization in ("nf4", "fp4")
 
     @property
     def contradicts_its_name(self) -> bool:
-        """True if `quantization` has another width than the one that the name stands for."""
+        """True if `quantization` has another bit width than `name` implies, as for qlora with int8."""
         named = NAMED_QUANTIZATION.get(self.name, self.base_quantization)
         return named != self.base_quantization and not (named == "nf4" and self.is_4bit)
 
@@ -122,6 +123,7 @@ class AdapterConfig:
 
     @property
     def tunes_prompt(self) -> bool:
+        """True for prompt tuning."""
         return self.name == "prompt_tuning"
 
     @property
@@ -131,10 +133,12 @@ class AdapterConfig:
 
     @property
     def needs_gptq_base(self) -> bool:
+        """True if the base model must already be quantized with GPTQ."""
         return self.name == "gptq_lora"
 
     @property
     def has_quantized_base(self) -> bool:
+        """True if the base is quantized, by bitsandbytes or by GPTQ."""
         return self.base_quantization != "none" or self.needs_gptq_base
 
     @property
@@ -145,7 +149,7 @@ class AdapterConfig:
 
 @dataclass(kw_only=True)
 class QatConfig:
-    """The rounding that training simulates, and the step from which it does."""
+    """Quantization-aware training: the formats that it simulates, and the step at which it starts."""
 
     enabled: bool = False
     start_step: int = option(1, at_least=1)  # the first step with fake quantization
