@@ -105,7 +105,7 @@ def _inherit_quantization(adapter: AdapterConfig, earlier: AdapterConfig) -> Non
     if earlier.base_quantization == "none":
         return
     candidate = replace(adapter, quantization=earlier.base_quantization)
-    is_open = adapter.quantization == "auto" and not candidate.contradicts_its_name
+    is_open = adapter.quantization == "auto" and not candidate.has_conflicting_quantization
     if is_open and adapter.base_quantization != earlier.base_quantization:
         adapter.quantization = earlier.base_quantization
     if adapter.base_quantization == earlier.base_quantization:
@@ -182,7 +182,10 @@ def _check_origin(config: RunConfig, path: str, revision: str | None, has_scalar
 def _check_quantization(config: RunConfig, earlier: AdapterConfig) -> None:
     """Refuse an adapter whose name stands for another width, as `lora8bit` does after `qlora`."""
     adapter = config.adapter
-    if adapter.quantization == "auto" and replace(adapter, quantization=earlier.base_quantization).contradicts_its_name:
+    if (
+        adapter.quantization == "auto"
+        and replace(adapter, quantization=earlier.base_quantization).has_conflicting_quantization
+    ):
         raise Refusal(
             f"init_from={config.init_from} was trained on a base in {earlier.base_quantization}, and with "
             f"adapter={adapter.name} it would start as another model. Set adapter={earlier.name} to go on as it was "

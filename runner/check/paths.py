@@ -4,9 +4,9 @@ import copy
 from datetime import datetime
 from pathlib import Path
 
-from runner.config.plugins import as_entry
+from runner.config.plugins import serialize_plugin
 from runner.config.schema import RunConfig
-from runner.core.user_code import absolute_code
+from runner.core.user_code import absolute_code_path
 from runner.data.readers.paths import absolute_data
 from runner.methods.distill import Distill
 from runner.methods.online import OnlineMethod
@@ -18,7 +18,7 @@ def resolve_paths(config: RunConfig) -> RunConfig:
     config = copy.deepcopy(config)
     if Path(config.model.path).expanduser().is_dir():
         config.model.path = _absolute(config.model.path)
-    tokenizer = config.model.other_tokenizer
+    tokenizer = config.model.separate_tokenizer
     if tokenizer and Path(tokenizer).expanduser().is_dir():
         config.model.tokenizer = _absolute(tokenizer)
     for key in ("init_from", "output_dir", "cache_dir"):
@@ -39,12 +39,14 @@ def resolve_paths(config: RunConfig) -> RunConfig:
         from runner.rewards.registry import RewardRegistry  # slow to import, and no rule has run yet
 
         method.rewards = [RewardRegistry().absolute(entry) for entry in method.rewards]
-        method.tools = [absolute_code(entry) for entry in method.tools]
+        method.tools = [absolute_code_path(entry) for entry in method.tools]
         if method.environment:
-            method.environment = absolute_code(method.environment)
+            method.environment = absolute_code_path(method.environment)
     if isinstance(method, Distill) and method.teacher and Path(method.teacher).expanduser().exists():
         method.teacher = _absolute(method.teacher)
-    config.plugins = [{**entry, "path": absolute_code(entry["path"])} for entry in map(as_entry, config.plugins)]
+    config.plugins = [
+        {**entry, "path": absolute_code_path(entry["path"])} for entry in map(serialize_plugin, config.plugins)
+    ]
     return config
 
 

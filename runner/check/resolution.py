@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from runner.config.rule import Facts
 from runner.config.schema import RunConfig
 from runner.core.errors import Refusal
-from runner.specs.from_config import config_of
+from runner.specs.from_config import config_from_run
 from runner.specs.run import ResolvedRun
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ class Resolution:
     @cached_property
     def config(self) -> RunConfig:
         """Return the run as a config, with the resolved values in its keys. Changing it does not change `run`."""
-        return config_of(self.run)
+        return config_from_run(self.run)
 
     # Starting a run asks for these several times, and each reads whole files. They import the data's readers,
     # which a refusal should not wait for.

@@ -16,7 +16,7 @@ from runner.config.schema import RunConfig
 from runner.config.storage import walk
 from runner.core.console import printable
 from runner.core.errors import Refusal, RunFailed, did_you_mean
-from runner.core.overrides import quoted, uninterpolated
+from runner.core.overrides import escape_interpolation, quoted
 from runner.core.redaction import without_credentials
 
 HELP = """\
@@ -150,7 +150,7 @@ def _search_path_overrides(folders: list[str], overrides: list[str]) -> list[str
         path = Path(folder).expanduser().resolve()
         if not path.is_dir():
             raise Refusal(f"--config-dir {folder} is not a folder. Name the one that holds experiment/ or model/.")
-        entries.append(quoted(uninterpolated(f"file://{path}")))
+        entries.append(quoted(escape_interpolation(f"file://{path}")))
     return [f"hydra.searchpath=[{','.join(entries)}]"]
 
 

@@ -111,7 +111,7 @@ def _map_credentials(values: Any, key: str, change: Callable[[str, Any, str], An
     if isinstance(values, list):
         stored_words = {}
         if key.endswith("server_args"):
-            stored_words = _stored_arguments(values)
+            stored_words = _redacted_arguments(values)
         items = []
         for index, item in enumerate(values):
             if index in stored_words:
@@ -132,7 +132,7 @@ def _map_credentials(values: Any, key: str, change: Callable[[str, Any, str], An
     return values
 
 
-def _stored_arguments(words: list[Any]) -> dict[int, str]:
+def _redacted_arguments(words: list[Any]) -> dict[int, str]:
     """Return the redacted text of each command-line argument that holds a credential, by the argument's index."""
     forms = {}
     follows_credential_flag = False

@@ -52,7 +52,7 @@ def key_hint(key: str, known: Collection[str]) -> str:
     return ""
 
 
-def wrong_type(key: str, kind: Any, value: Any = None) -> str:
+def wrong_type_message(key: str, kind: Any, value: Any = None) -> str:
     """Return the message that says which values a key takes. `kind` is its annotation."""
     text = f"{key} takes {_describe_type(kind)}"
     if value is not None:

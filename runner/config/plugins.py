@@ -96,7 +96,7 @@ def overrides(plugin: Plugin, hook: str) -> bool:
     return getattr(type(plugin), hook) is not getattr(Plugin, hook)
 
 
-def as_entry(item: Any) -> dict[str, Any]:
+def serialize_plugin(item: Any) -> dict[str, Any]:
     """Serialize an item of `plugins` to a dict of the class's `path` and its arguments, or refuse an invalid item."""
     if isinstance(item, Plugin):
         kind = type(item)
@@ -116,7 +116,7 @@ class Plugins:
     """A run's plugins: the methods and rewards that they add, and their hooks, called in the order listed."""
 
     def __init__(self, items: Sequence[Any] = ()) -> None:
-        self.entries = [as_entry(item) for item in items]
+        self.entries = [serialize_plugin(item) for item in items]
         self.instances = [_load_plugin(dict(entry), f"plugins.{index}") for index, entry in enumerate(self.entries)]
 
     @cached_property
@@ -134,7 +134,7 @@ class Plugins:
                     raise Refusal(f"The method {method.__name__} needs a `name` of its own, and has {method.name!r}.")
         return methods
 
-    def rewards_with(self, built_in: Mapping[str, RewardFactory]) -> dict[str, RewardFactory]:
+    def reward_factories(self, built_in: Mapping[str, RewardFactory]) -> dict[str, RewardFactory]:
         """Return the `built_in` reward factories merged with the plugins' by name, or refuse a duplicate name."""
         rewards = dict(built_in)
         for plugin in self.instances:
@@ -168,7 +168,7 @@ class Plugins:
         return trackers
 
     @property
-    def change_models(self) -> bool:
+    def modifies_model(self) -> bool:
         """True if any plugin may change a base model when it loads."""
         return any(overrides(plugin, "model_loaded") for plugin in self.instances)
 

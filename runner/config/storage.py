@@ -29,7 +29,7 @@ from runner.core.bounded_yaml import read_yaml
 from runner.core.errors import Refusal, did_you_mean
 from runner.core.json_values import as_list
 from runner.methods.base import Method
-from runner.methods.registry import METHODS, stand_in, traits_of
+from runner.methods.registry import METHODS, method_traits, placeholder_method_class
 
 FORMAT_VERSION = 1
 
@@ -124,7 +124,7 @@ def convert(value: Any, kind: Any, key: str, methods: Methods = METHODS) -> Any:
     try:
         return _validator(kind).validate_python(value, context=key)
     except ValidationError as error:
-        raise Refusal(_type_problem(error, key, value)) from None
+        raise Refusal(_validation_message(error, key, value)) from None
     except PydanticUserError as error:  # a plugin may declare any type
         raise Refusal(f"{key} is declared as {kind}, which a config cannot hold. Declare a plain type.") from error
 
@@ -178,7 +178,7 @@ def _with_strict_scalars(kind: Any) -> Any:
     return _STRICT_SCALARS.get(kind, kind)
 
 
-def _type_problem(error: ValidationError, key: str, value: Any) -> str:
+def _validation_message(error: ValidationError, key: str, value: Any) -> str:
     """Return the sentence that says what pydantic found wrong with a key's value."""
     # A union has an error for each of its types. The one that got furthest is that of the type that was meant.
     found = max(error.errors(), key=lambda details: len(details["loc"]))
@@ -194,19 +194,19 @@ def _type_problem(error: ValidationError, key: str, value: Any) -> str:
 
 def to_yaml(config: RunConfig) -> str:
     """Return the text of config.yaml. It holds no credential; see `runner.config.credentials`."""
-    return yaml.safe_dump(redacted(_as_stored(config)), sort_keys=False, allow_unicode=True)
+    return yaml.safe_dump(redacted(_serialize_config(config)), sort_keys=False, allow_unicode=True)
 
 
-def shown_yaml(config: RunConfig) -> str:
+def to_display_yaml(config: RunConfig) -> str:
     """Return the config as YAML for display, with credentials hidden even where a text only mentions them."""
-    return yaml.safe_dump(without_secrets(_as_stored(config)), sort_keys=False, allow_unicode=True)
+    return yaml.safe_dump(without_secrets(_serialize_config(config)), sort_keys=False, allow_unicode=True)
 
 
-def _as_stored(config: RunConfig) -> dict[str, Any]:
+def _serialize_config(config: RunConfig) -> dict[str, Any]:
     """Return the content of config.yaml, with its credentials still in it."""
     stored = {"format_version": FORMAT_VERSION, **dataclasses.asdict(config)}
     if config.rl_method.name not in METHODS:
-        stored["plugin_method"] = traits_of(config.rl_method)
+        stored["plugin_method"] = method_traits(config.rl_method)
     return stored
 
 
@@ -229,7 +229,7 @@ def load_config(path: Path) -> RunConfig:
     try:
         methods: Methods = METHODS
         if isinstance(traits, dict) and isinstance(method, dict):
-            methods = {str(method.get("name")): stand_in(method, traits)}
+            methods = {str(method.get("name")): placeholder_method_class(method, traits)}
         config = from_dict(stored, methods)
     except (Refusal, TypeError) as error:
         raise Refusal(f"{path} is not a valid config: {error}") from error

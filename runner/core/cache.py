@@ -34,7 +34,7 @@ def default_cache_dir() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "espalier"
 
 
-def note_use(folder: Path) -> None:
+def touch_entry(folder: Path) -> None:
     """Set an entry's time of last use to now, so that pruning keeps it longer."""
     with suppress(OSError):  # not there yet, or a cache that others share with us to read
         os.utime(folder)

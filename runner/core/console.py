@@ -34,7 +34,7 @@ def printable(text: str) -> str:
     return CONTROL_CHARACTERS.sub(lambda match: repr(match.group())[1:-1], text)
 
 
-def shown(text: str) -> str:
+def sanitize_for_display(text: str) -> str:
     """Return the text with credentials hidden and control characters escaped, for a terminal or a log."""
     return printable(without_credentials(text))
 
@@ -44,7 +44,7 @@ class TerminalHandler(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         """Print the record's message, without credentials or control characters."""
-        text = shown(record.getMessage())
+        text = sanitize_for_display(record.getMessage())
         if record.levelno >= logging.WARNING:
             console.print(f"Warning: {text}", style="yellow")
         else:
@@ -56,7 +56,7 @@ class LogFile(logging.FileHandler):
 
     def format(self, record: logging.LogRecord) -> str:
         """Return the formatted record, without credentials or control characters."""
-        return shown(super().format(record))
+        return sanitize_for_display(super().format(record))
 
     def handleError(self, record: logging.LogRecord) -> None:
         """Report a logging error as usual, but ignore an OSError such as a full disk."""

@@ -17,7 +17,7 @@ _ERROR_HANDLER = "espalier.mark"
 _MAX_SMALL_FILE = 8 * 2**20  # characters
 
 
-def _mark_byte(error: UnicodeError) -> tuple[str, int]:
+def _escape_undecodable_byte(error: UnicodeError) -> tuple[str, int]:
     """Return a `BYTE_MARK` for the first undecodable byte, and the position at which decoding goes on.
 
     Unlike `surrogateescape`, this also takes the bytes below 0x80 that a damaged UTF-16 character has.
@@ -26,7 +26,7 @@ def _mark_byte(error: UnicodeError) -> tuple[str, int]:
     return chr(FIRST_BYTE_MARK + error.object[error.start]), error.end
 
 
-codecs.register_error(_ERROR_HANDLER, _mark_byte)
+codecs.register_error(_ERROR_HANDLER, _escape_undecodable_byte)
 
 
 def declared_encoding(sample: bytes, named: str | None = None) -> str:

@@ -79,7 +79,7 @@ def find_gpu(name: str) -> Gpu | None:
     return gpu
 
 
-def is_named(found: str, wanted: str) -> bool:
+def gpu_name_matches(found: str, wanted: str) -> bool:
     """True if the driver's GPU name `found` matches the user's name `wanted`. An A10 does not match an A100."""
     gpu = find_gpu(found)
     if gpu is None or find_gpu(wanted) is None:

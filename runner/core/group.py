@@ -33,7 +33,7 @@ class Completion:
             return len(self.ids)
         return sum(self.trained)
 
-    def after(self, context: list[int]) -> "Completion":
+    def with_masked_prefix(self, context: list[int]) -> "Completion":
         """Return this completion with the tokens of `context` prepended and masked out of the loss."""
         if not context:
             return self

@@ -121,14 +121,14 @@ class HttpClient:
             self._raise_if_aborted()
             outcome = self._try_once(url, body, read)
             if not isinstance(outcome, Failure):
-                self._backoff.note_reply()
+                self._backoff.record_success()
                 return outcome
             self._raise_if_aborted()
 
             if outcome.is_final:
                 raise RequestFailed(outcome)
             if outcome.is_rate_limit and self.rate_limit_wait is not None:
-                if not self._backoff.note_rate_limit(outcome.retry_after):
+                if not self._backoff.record_rate_limit(outcome.retry_after):
                     raise RateLimited(outcome)
                 continue
             if before_retry is not None:
@@ -161,7 +161,7 @@ class HttpClient:
             text = self._excerpt(f"{type(error).__name__}: {error}")
             return Failure(text, timed_out=isinstance(error, httpx2.TimeoutException))
         if not response.is_success:
-            return Failure(self._excerpt(response.text), response.status_code, asked_pause(response.headers))
+            return Failure(self._excerpt(response.text), response.status_code, parse_retry_after(response.headers))
         try:
             return read(response.content)
         except ValueError as error:
@@ -182,11 +182,11 @@ class HttpClient:
         uses_proxy = self.uses_proxy and not _is_loopback(httpx2.URL(url).host)
         try:
             with httpx2.Client(headers=headers, timeout=timeout, verify=_tls_context(), trust_env=uses_proxy) as client:
-                return client.request(method, url, content=content, extensions={"trace": self._note_socket})
+                return client.request(method, url, content=content, extensions={"trace": self._track_socket})
         finally:
             self._sockets.pop(threading.get_ident(), None)
 
-    def _note_socket(self, event: str, details: dict[str, Any]) -> None:
+    def _track_socket(self, event: str, details: dict[str, Any]) -> None:
         """Keep a new connection's socket for `abort`. Closing a client would not wake a thread that is reading."""
         if event.endswith(("connect_tcp.complete", "start_tls.complete")):
             connection = details["return_value"].get_extra_info("socket")
@@ -221,7 +221,7 @@ def with_jitter(seconds: float) -> float:
     return seconds * _random.uniform(1, 1.5)
 
 
-def asked_pause(headers: Mapping[str, str]) -> float | None:
+def parse_retry_after(headers: Mapping[str, str]) -> float | None:
     """Return the seconds to wait from the header `retry-after-ms` or `Retry-After`, or None if neither is valid."""
     for name, unit in (("retry-after-ms", 0.001), ("Retry-After", 1.0)):
         with suppress(ValueError):
@@ -253,12 +253,12 @@ class SharedBackoff:
             if aborted.wait(left + spread):
                 return
 
-    def note_reply(self) -> None:
+    def record_success(self) -> None:
         """Record a successful request, so that the next rate limit starts again from the first pause."""
         with self._lock:
             self._limited_since = None
 
-    def note_rate_limit(self, asked: float | None) -> bool:
+    def record_rate_limit(self, asked: float | None) -> bool:
         """Start or extend the pause, for at least `asked` seconds. Return False if that would exceed `patience`."""
         with self._lock:
             now = time.monotonic()

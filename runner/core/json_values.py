@@ -10,7 +10,7 @@ MAX_DEPTH = 64
 TOO_DEEP = f"the row is nested more than {MAX_DEPTH} levels deep. Flatten it"
 
 
-def too_deep(value: Any) -> bool:
+def is_too_deep(value: Any) -> bool:
     """True if a list or dict is nested more than `MAX_DEPTH` levels deep."""
     level = [value]
     for _ in range(MAX_DEPTH):
@@ -39,7 +39,7 @@ def from_json(value: Any, what: str) -> Any:
         parsed = json.loads(value)
     except (ValueError, RecursionError):
         raise RowError(f"{what} is {excerpt(value)}, which is not valid JSON. Correct it") from None
-    if too_deep([parsed]):
+    if is_too_deep([parsed]):
         raise RowError(TOO_DEEP)
     return parsed
 

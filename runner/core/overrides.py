@@ -30,7 +30,7 @@ def hydra_value(value: Any) -> str:
     text = str(value)
     if _BARE.fullmatch(text):
         return text
-    return quoted(uninterpolated(text))
+    return quoted(escape_interpolation(text))
 
 
 def quoted(text: str) -> str:
@@ -39,6 +39,6 @@ def quoted(text: str) -> str:
     return "'" + doubled.replace("'", "\\'") + "'"
 
 
-def uninterpolated(text: str) -> str:
+def escape_interpolation(text: str) -> str:
     """Return the text with each `${` escaped, so that OmegaConf does not interpolate it."""
     return re.sub(r"(\\*)\$\{", lambda match: match[1] * 2 + "\\${", text)

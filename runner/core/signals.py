@@ -52,7 +52,7 @@ class Stop(threading.local):
             self._listening = False
 
     @contextmanager
-    def at_once(self) -> Iterator[None]:
+    def interruptible(self) -> Iterator[None]:
         """Let a signal raise KeyboardInterrupt in the block, or on entry if one has already been received.
 
         This is for long work that has nothing to save.
@@ -63,7 +63,7 @@ class Stop(threading.local):
             yield
 
     @contextmanager
-    def later(self) -> Iterator[None]:
+    def uninterruptible(self) -> Iterator[None]:
         """Record signals in `received` without interrupting the block, which must poll it. A second Ctrl-C does."""
         with self._deferring(True):
             yield

@@ -85,7 +85,7 @@ def accepted_arguments(function: Callable[..., Any], arguments: dict[str, Any]) 
     return {name: value for name, value in arguments.items() if name in parameters}
 
 
-def absolute_code(path: str) -> str:
+def absolute_code_path(path: str) -> str:
     """Return `file.py:name` with the file's path made absolute, if it exists. Any other text is returned as it is."""
     file, _, name = path.rpartition(":")
     if is_python_file(file) and Path(file).expanduser().exists():
@@ -110,7 +110,7 @@ def code_digests(entry: str) -> dict[str, str]:
         files = [Path(source).expanduser().resolve()]
     else:
         files = _module_files(source, Path.cwd())
-    files = [file for file in files if file.is_file() and not _is_ours(file)]
+    files = [file for file in files if file.is_file() and not _is_espalier_file(file)]
     if files and _is_installed(files[-1]):
         files = [files[-1], *_defining_file(entry)]
     elif files:
@@ -135,7 +135,11 @@ def _with_imports(first: list[Path]) -> list[Path]:
     files = list(first)
     for file in files:
         for imported in _imported_by(file):
-            if len(files) < MAX_FILES and imported not in files and not (_is_installed(imported) or _is_ours(imported)):
+            if (
+                len(files) < MAX_FILES
+                and imported not in files
+                and not (_is_installed(imported) or _is_espalier_file(imported))
+            ):
                 files.append(imported)
     return files
 
@@ -156,7 +160,7 @@ def _imported_by(file: Path) -> Iterator[Path]:
                 if not node.level:
                     yield from _module_files(name, file.parent)
                 elif node.level <= len(file.parents):
-                    yield from _files_below([str(file.parents[node.level - 1])], name.split("."))
+                    yield from _resolve_module_files([str(file.parents[node.level - 1])], name.split("."))
 
 
 def _module_files(name: str, beside: Path) -> list[Path]:
@@ -167,11 +171,11 @@ def _module_files(name: str, beside: Path) -> list[Path]:
     except (ImportError, ValueError):
         return []
     if spec is None:  # the code may add its own folder to sys.path when it runs
-        return _files_below([str(beside)], [top, *rest])
-    return [*_spec_files(spec), *_files_below(list(spec.submodule_search_locations or ()), rest)]
+        return _resolve_module_files([str(beside)], [top, *rest])
+    return [*_spec_files(spec), *_resolve_module_files(list(spec.submodule_search_locations or ()), rest)]
 
 
-def _files_below(folders: list[str], names: list[str]) -> list[Path]:
+def _resolve_module_files(folders: list[str], names: list[str]) -> list[Path]:
     """Resolve the parts of a dotted name from `folders`, and return each one's source file until one is not found."""
     files = []
     for name in names:
@@ -195,6 +199,6 @@ def _is_installed(file: Path) -> bool:
     return in_library or not {"site-packages", "dist-packages"}.isdisjoint(file.parts)
 
 
-def _is_ours(file: Path) -> bool:
+def _is_espalier_file(file: Path) -> bool:
     """True if the file is Espalier's own. An upgrade must not stop its runs from resuming."""
     return file.is_relative_to(Path(__file__).resolve().parents[1]) or "runner_kernels" in file.parts

@@ -66,8 +66,8 @@ def _add_turn(tree: Group, turn: Group) -> Group:
     trunk_length = shared_length(tree.prompt.key, turn.prompt.key)
     trunk = Prompt(tree.prompt.ids[:trunk_length])
     rest_of_trunk = tree.prompt.ids[trunk_length:]
-    *others, last = (branch.after(rest_of_trunk) for branch in tree.completions)
-    new = turn.completions[0].after(turn.prompt.ids[trunk_length:])
+    *others, last = (branch.with_masked_prefix(rest_of_trunk) for branch in tree.completions)
+    new = turn.completions[0].with_masked_prefix(turn.prompt.ids[trunk_length:])
 
     merged = _merge_branches(last, new)
     if merged is None:

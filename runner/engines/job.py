@@ -36,7 +36,7 @@ from runner.runs.folder import RunFolder
 from runner.runs.history import History, summarize
 from runner.runs.recorder import Recorder
 from runner.runs.tracking import tracking
-from runner.specs.from_config import config_of
+from runner.specs.from_config import config_from_run
 from runner.specs.frozen import thaw
 from runner.specs.run import ResolvedRun
 
@@ -154,7 +154,7 @@ class Job:
         gathered = self.world.gather((bool(stop.received), self.history))
         self.done = step
         self.history = gathered[0][1]
-        if self.history.loss_ran_away:
+        if self.history.loss_diverged:
             limits = self.run.steps.stopping
             raise RunFailed(
                 f"The loss was above train.max_loss={limits.max_loss} in the {limits.max_loss_patience} steps up to "
@@ -250,7 +250,7 @@ def open_job(run: ResolvedRun, folder: RunFolder, world: World, write_card: Card
         raise Refusal("The data changed while the run was starting. Repeat the command.")
     total_steps = count_steps(run.steps, data)
     recorder = Recorder(folder, total_steps, active=world.is_first)
-    plugins.setup(config_of(run))
+    plugins.setup(config_from_run(run))
     recorder.listeners.append(plugins.step_finished)
     start = find_loadable_start(run.policy, plugins)
     start = with_token_rows(start, run.policy, tokenizer, data, folder, writes=world.is_first)

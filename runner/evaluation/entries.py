@@ -18,7 +18,7 @@ from runner.evaluation.provenance import stored_data_notes, stored_inputs
 from runner.runs.folder import RunFolder
 from runner.runs.opening import ADAPTER_FILE
 from runner.runs.race_record import RaceRecord, read_race
-from runner.specs.from_config import config_of
+from runner.specs.from_config import config_from_run
 from runner.specs.run import ResolvedRun
 
 SEARCH_DEPTH = 4
@@ -72,7 +72,7 @@ class Entry:
         if self.run is None:
             return {}
         shown = {}
-        for key, _, value in walk(config_of(self.run)):
+        for key, _, value in walk(config_from_run(self.run)):
             if key not in HIDDEN_KEYS and not dataclasses.is_dataclass(value):
                 shown[key] = _format_value(without_secrets(value, key))
         return shown
@@ -82,7 +82,7 @@ class Entry:
         """Return the keys that decided what the run learned, with their values."""
         if self.run is None:
             return {}
-        return training_keys(config_of(self.run))
+        return training_keys(config_from_run(self.run))
 
 
 def find_entries(folders: Sequence[Path]) -> list[Entry]:

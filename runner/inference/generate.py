@@ -26,7 +26,7 @@ from runner.data.sources import Source
 from runner.inference.prompting import PROMPT_KEYS, Decoding, Prompter, open_prompter
 from runner.rendering.messages import TextOrDicts, as_plain
 from runner.specs.data import SourceSpec
-from runner.specs.from_config import data_spec_of_keys
+from runner.specs.from_config import data_spec_from_keys
 from runner.specs.frozen import FrozenMap
 from runner.specs.rendering import RenderingSpec
 
@@ -105,7 +105,7 @@ def generate_file(
 
     with _open_output(output) as out, logging_to(), redirect_stdout(sys.stderr):
         prompter = open_prompter(path, trust_code=trust_code)
-        reading = data_spec_of_keys({**prompter.prompt_keys, **data, "path": source})
+        reading = data_spec_from_keys({**prompter.prompt_keys, **data, "path": source})
         if chat is None:
             chat = reading.sources[0].as_chat
         as_chat: bool | None = prompter.choose_chat(chat, system)

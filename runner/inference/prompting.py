@@ -24,8 +24,8 @@ from runner.rendering.messages import Message, TextOrDicts, TextOrMessages
 from runner.rendering.renderer import Renderer
 from runner.rollout.generator import Callbacks, Episode, Generator, Request, Sampling
 from runner.runs.folder import trained_on_chats
-from runner.runs.opening import UNTRUSTED_PLUGINS, SavedModel, check_without_plugins, open_finished
-from runner.specs.from_config import data_spec_of_keys
+from runner.runs.opening import UNTRUSTED_PLUGINS, SavedModel, check_loads_without_plugins, open_trusted_model
+from runner.specs.from_config import data_spec_from_keys
 from runner.specs.frozen import thaw
 from runner.specs.rendering import RenderingSpec
 
@@ -62,7 +62,7 @@ class Decoding:
 
 def open_prompter(path: Path, *, trust_code: bool) -> "Prompter":
     """Return a `Prompter` for the saved model at `path`. A reward model is refused before anything slow is imported."""
-    saved = open_finished(path, trust_code=trust_code)
+    saved = open_trusted_model(path, trust_code=trust_code)
     if saved.scalar_head:
         raise Refusal(f"{path} is a reward model, which scores text and writes none. Name a run of another method.")
     return Prompter(open_trained(saved, trust_code=trust_code))
@@ -71,7 +71,7 @@ def open_prompter(path: Path, *, trust_code: bool) -> "Prompter":
 def open_trained(saved: SavedModel, *, trust_code: bool) -> "TrainedModel":
     """Return the model, ready to load. One that needs plugins which are not trusted is refused before torch loads."""
     if saved.resolved.plugins and not trust_code:
-        check_without_plugins(saved)
+        check_loads_without_plugins(saved)
         log.warning("%s", UNTRUSTED_PLUGINS)
     quiet_libraries()
     from runner.models.trained import TrainedModel
@@ -95,7 +95,7 @@ class Prompter:
             self.data = trained.saved.resolved.data
         else:
             keys = {key: self._saved_settings[key] for key in PROMPT_KEYS if key in self._saved_settings}
-            self.data = data_spec_of_keys(keys)
+            self.data = data_spec_from_keys(keys)
         self.renderer = Renderer(self.tokenizer, self.data.rendering)
 
     @property

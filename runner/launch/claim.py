@@ -21,7 +21,7 @@ from runner.core.redaction import without_credentials
 from runner.engines.steps import count_steps
 from runner.evaluation.provenance import read_inputs, sources_digest
 from runner.runs.folder import FORMAT_VERSION, RunFolder
-from runner.specs.from_config import config_of
+from runner.specs.from_config import config_from_run
 
 # Each input is compared by its content, so the keys that only say where it lies may change.
 LOCATIONS = {
@@ -157,7 +157,7 @@ def begin_attempt(folder: RunFolder, resolution: Resolution) -> None:
             is_other = not folder.has_trained and _differences(folder, folder.read_config(), resolution)
             if is_other or _edited_files(folder, resolution):
                 folder.metrics_file.unlink(missing_ok=True)  # its first evaluation was of another run
-        folder.write_config(config_of(resolution.run))
+        folder.write_config(config_from_run(resolution.run))
         record: dict[str, Any] = {"format_version": FORMAT_VERSION, **resolution.fingerprints}
         if resolution.data is not None:
             record |= {
@@ -165,7 +165,7 @@ def begin_attempt(folder: RunFolder, resolution: Resolution) -> None:
                 "steps": count_steps(resolution.run.steps, resolution.data),
                 "files": resolution.input_files,
                 "data_notes": [without_credentials(note) for note in resolution.data.notes],
-                "plugins_change_model": Plugins(resolution.config.plugins).change_models,
+                "plugins_change_model": Plugins(resolution.config.plugins).modifies_model,
                 "chat": resolution.data.starts_with_chat(),
             }
         atomic_write(folder.inputs_file, json.dumps(record) + "\n")

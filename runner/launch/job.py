@@ -89,7 +89,7 @@ def do_job(config: RunConfig, terms: JobSpec, *, isolated: bool = False) -> None
         shared_folder = Path(terms.shared)
     gc.collect()  # the model that was trained is tied into cycles, and scoring needs its memory
     try:
-        with logging_to(folder.log_file), stop.at_once():
+        with logging_to(folder.log_file), stop.interruptible():
             score_job(folder, terms.scoring, pause, shared_folder)
     except (Exception, KeyboardInterrupt) as error:
         if pause is not None or not is_finished(folder):  # otherwise the closing comparison tries again, and says why

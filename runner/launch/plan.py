@@ -8,7 +8,7 @@ from runner.check.resolution import RefusedAfterEstimate, Resolution
 from runner.check.resolve import resolve
 from runner.config.credentials import without_secrets
 from runner.config.schema import RunConfig
-from runner.config.storage import shown_yaml, walk
+from runner.config.storage import to_display_yaml, walk
 from runner.core.console import logging_to
 from runner.core.json_values import as_list
 from runner.core.machine import GIB
@@ -164,7 +164,7 @@ def _show_details(resolution: Resolution) -> None:
 def _show_config(config: RunConfig, every_key: bool) -> None:
     """Show the keys that are off their defaults, or with `every_key` the whole config."""
     if every_key:
-        log.info("\n%s", shown_yaml(config))
+        log.info("\n%s", to_display_yaml(config))
         return
     defaults = {key: value for key, _, value in walk(RunConfig(rl_method=type(config.rl_method)()))}
     log.info("\n%s, with these keys off their defaults (--all prints every key):", config.rl_method.name)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import submitit
 
-from runner.core.console import shown
+from runner.core.console import sanitize_for_display
 from runner.core.errors import Refusal, RunFailed, RunInterrupted
 from runner.core.files import atomic_write
 from runner.core.signals import stop
@@ -40,9 +40,9 @@ class Task(submitit.helpers.Checkpointable):
                 stop.deferred = True
                 error = raised
                 was_warned = WARNING in stop.received
-                print(shown(f"Error: {error}"), file=sys.stderr, flush=True)
+                print(sanitize_for_display(f"Error: {error}"), file=sys.stderr, flush=True)
                 with suppress(OSError):
-                    atomic_write(error_file, shown(str(error)))
+                    atomic_write(error_file, sanitize_for_display(str(error)))
 
         if node > 0:
             # The first bad exit kills every node, and the first node has yet to write the result or to requeue.

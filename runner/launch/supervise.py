@@ -33,7 +33,7 @@ def run_workers(hardware: HardwareSpec, folder: RunFolder, node: Node) -> None:
     reading, writing = os.pipe()
     os.set_blocking(reading, False)
     with os.fdopen(reading, "rb") as failure_pipe, os.fdopen(writing, "wb"):
-        with stop.later(), _start_workers(hardware, folder, node, writing) as child:
+        with stop.uninterruptible(), _start_workers(hardware, folder, node, writing) as child:
             monitor = WorkerMonitor(child, folder, is_torchrun=hardware.world_size > 1)
             try:
                 status = monitor.wait()

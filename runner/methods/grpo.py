@@ -78,7 +78,7 @@ class GRPO(OnlineMethod):
         """Return CISPO's upper bound on the probability ratio. TRL's configs give it as `epsilon_high`."""
         return self.epsilon_high or self.cispo_cap
 
-    def chosen_correction_keys(self) -> list[str]:
+    def changed_correction_keys(self) -> list[str]:
         """Return the `vllm_importance_sampling_*` keys whose values are neither our default nor TRL's."""
         chosen = [key for key in CORRECTION_KEYS if getattr(self, key) != getattr(GRPO, key)]
         return [key for key in chosen if getattr(self, key) != TRL_CORRECTION]
@@ -89,7 +89,7 @@ class GRPO(OnlineMethod):
         `engine.args` may then set those keys.
         """
         unset = {key for key in ("importance_sampling_level", *SAPO_KEYS) if getattr(self, key) == getattr(GRPO, key)}
-        unset |= set(CORRECTION_KEYS) - set(self.chosen_correction_keys())
+        unset |= set(CORRECTION_KEYS) - set(self.changed_correction_keys())
         arguments = {key: value for key, value in super().trl_arguments(keys).items() if key not in unset}
         del arguments["cispo_cap"]
         if self.loss_type == "cispo":
@@ -122,7 +122,7 @@ class GRPO(OnlineMethod):
         metrics = generator_metrics(sample)
         losses = -self._objective(sample, log_ratio, metrics)
         if "generator" in sample.token_values and self.vllm_importance_sampling_correction:
-            losses = losses * self._correction(sample, metrics)
+            losses = losses * self._importance_weights(sample, metrics)
         if self.beta:
             gap = sample.token_values["reference"] - sample.logps
             kl = (gap.exp() - gap - 1) * log_ratio.exp()
@@ -165,7 +165,7 @@ class GRPO(OnlineMethod):
         metrics["clip_ratio"] = rescale_for_skipped(sample, clipped, unit)
         return objective[per_token]
 
-    def _correction(self, sample: Scores, metrics: dict[str, Any]) -> Tensor:
+    def _importance_weights(self, sample: Scores, metrics: dict[str, Any]) -> Tensor:
         """Return each token's importance weight for the gap between vLLM's log-probs and the trainer's.
 
         The weights, and which of them were clipped, are added to `metrics`.

@@ -35,12 +35,12 @@ def has_trl_trainer(method_class: type[Method]) -> bool:
 TRAITS = ("row_kind", "scalar_head", "uses_reference", "reserved_tokens", "updates_per_batch")
 
 
-def traits_of(method: Method) -> dict[str, Any]:
+def method_traits(method: Method) -> dict[str, Any]:
     """Return the method's values of the attributes in `TRAITS`, by name, for storing in config.yaml."""
     return {name: getattr(method, name) for name in TRAITS}
 
 
-def stand_in(values: dict[str, Any], traits: dict[str, Any]) -> type[Method]:
+def placeholder_method_class(values: dict[str, Any], traits: dict[str, Any]) -> type[Method]:
     """Return a placeholder class for a plugin's method that is not imported: its stored keys and `TRAITS`, no loss."""
     base = Method
     if traits.get("row_kind") == "prompts":

@@ -52,7 +52,7 @@ def translate(values: dict[str, Any], gpus: int | None, folder: Path) -> Transla
     _translate_plugins(keys)
     if config.wandb.project and "wandb.mode" not in translation.origins:
         config.wandb.mode = "online"
-    keys.skip("use_wandb", "wandb.project turns it on")
+    keys.record_not_needed("use_wandb", "wandb.project turns it on")
     keys.finish()
     return translation
 
@@ -63,14 +63,14 @@ def _translate_method(keys: KeyReader, folder: Path) -> None:
     method = METHODS[name](**AXOLOTL_DEFAULTS.get(name, {}))
     keys.translation.config.rl_method = method
     if name == "reward":
-        keys.lose_unless("num_labels", (1,), "A reward model has one output.")
+        keys.record_lost_unless("num_labels", (1,), "A reward model has one output.")
     keys.copy_to("beta", "rl_method.beta")
 
     trl = keys.section("trl")
     if isinstance(method, OnlineMethod):
         _translate_rewards(trl, method, folder)
         _translate_online_options(trl, method)
-        keys.skip("vllm", NO_SERVER)
+        keys.record_not_needed("vllm", NO_SERVER)
     for field in dataclasses.fields(method):
         if field.name not in ("name", "scale_rewards") and not field.name.startswith("vllm_"):
             trl.copy_to(field.name, f"rl_method.{field.name}")
@@ -85,9 +85,9 @@ def _choose_method(keys: KeyReader) -> str:
     if name in RL_METHODS:
         return name
     if name:
-        keys.lose("rl", f"Its methods here are {', '.join(RL_METHODS)}. SFT stands in for it.")
+        keys.record_lost("rl", f"Its methods here are {', '.join(RL_METHODS)}. SFT stands in for it.")
         for key in (str(name), "trl", "vllm"):
-            keys.skip(key, "they belong to a method that is lost")
+            keys.record_not_needed(key, "they belong to a method that is lost")
             keys.values.pop(key, None)
         return "sft"
     if keys.take("reward_model"):
@@ -101,7 +101,9 @@ def _translate_rewards(trl: KeyReader, method: OnlineMethod, folder: Path) -> No
     """Set an online method's rewards, and how they are scaled."""
     for entry in trl.take("reward_funcs", [], list[str]):
         if "/" in entry and not Path(entry).is_dir():
-            trl.lose("reward_funcs", f"Download the reward model {entry}, and list its folder in rl_method.rewards.")
+            trl.record_lost(
+                "reward_funcs", f"Download the reward model {entry}, and list its folder in rl_method.rewards."
+            )
         else:
             method.rewards.append(_as_file_reference(entry, folder))
 
@@ -127,16 +129,16 @@ def _translate_online_options(trl: KeyReader, method: OnlineMethod) -> None:
     """Translate the keys under `trl` that are not fields of our method, or record them as lost or not needed."""
     trl.copy_to("chat_template_kwargs", "data.chat_template_kwargs")
     for key, off_values in SAMPLING_OFF_VALUES.items():
-        trl.lose_unless(key, off_values, "Sampling has a temperature and top_p.")
+        trl.record_lost_unless(key, off_values, "Sampling has a temperature and top_p.")
     if method.beta or trl.values.get("beta"):
-        trl.lose_unless("use_bias_correction_kl", (True,), "The KL term is always weighted by the ratio.")
+        trl.record_lost_unless("use_bias_correction_kl", (True,), "The KL term is always weighted by the ratio.")
     if not trl.values.get("sync_ref_model"):
         for key in ("ref_model_mixup_alpha", "ref_model_sync_steps"):
-            trl.skip(key, "switched off")
+            trl.record_not_needed(key, "switched off")
     if trl.take("async_prefetch"):
-        trl.lose("async_prefetch", "With rollout.backend=vllm, rollout.ahead=true samples one step ahead.")
+        trl.record_lost("async_prefetch", "With rollout.backend=vllm, rollout.ahead=true samples one step ahead.")
     for key in SERVING_KEYS.split():
-        trl.skip(key, NO_SERVER)
+        trl.record_not_needed(key, NO_SERVER)
 
 
 def _translate_plugins(keys: KeyReader) -> None:

@@ -8,7 +8,13 @@ from runner.config.sections.data import SourceConfig
 from runner.core.errors import Refusal, RowError
 from runner.data.layouts.turns import parse_turns
 from runner.data.readers.paths import is_hub_id
-from runner.migrate.prompts import ALPACA_SEPARATOR, TEMPLATES, custom_instructions, custom_preferences, named_template
+from runner.migrate.prompts import (
+    ALPACA_SEPARATOR,
+    TEMPLATES,
+    translate_instruction_format,
+    translate_preference_format,
+    translate_template_name,
+)
 from runner.migrate.translation import KeyReader
 
 OVERLONG = {"drop": "drop", "truncate": "truncate", "raise": "error"}
@@ -70,20 +76,20 @@ def _translate_row_handling(keys: KeyReader) -> None:
     # Without the key, our default stays: it drops as Axolotl does, but refuses to lose much of the data.
     strategy = keys.take("excess_length_strategy", None, str)
     if strategy not in (None, *OVERLONG):
-        keys.lose("excess_length_strategy", "A longer row is dropped.")
+        keys.record_lost("excess_length_strategy", "A longer row is dropped.")
     elif strategy and config.rl_method.row_kind == "text":
-        keys.skip("excess_length_strategy", "a long document is cut into windows")
+        keys.record_not_needed("excess_length_strategy", "a long document is cut into windows")
     elif strategy:
         data.overlong = OVERLONG[strategy]
 
     data.shuffle = not keys.take("curriculum_sampling")
-    keys.lose_unless("min_sample_len", (0, 1, 2), "No row is dropped for being short.")
+    keys.record_lost_unless("min_sample_len", (0, 1, 2), "No row is dropped for being short.")
     for length in ("max_prompt_len", "max_prompt_length"):
-        keys.skip(length, "Axolotl no longer gives it to TRL")
+        keys.record_not_needed(length, "Axolotl no longer gives it to TRL")
     for shuffling in ("shuffle_merged_datasets", "shuffle_before_merging_datasets"):
-        keys.skip(shuffling, "rows come in a new order each epoch, as from Axolotl's sampler")
+        keys.record_not_needed(shuffling, "rows come in a new order each epoch, as from Axolotl's sampler")
     if keys.take("dataset_exact_deduplication"):
-        keys.lose("dataset_exact_deduplication", "Repeated rows are kept. Remove them from the data.")
+        keys.record_lost("dataset_exact_deduplication", "Repeated rows are kept. Remove them from the data.")
 
 
 def _dataset_entries(keys: KeyReader, key: str) -> list[KeyReader]:
@@ -123,7 +129,7 @@ def _translate_dataset(
         source.split = None  # what datasets calls the rows of files
     if is_hub and "/" in path:
         files = [_hub_url(file, path, revision) for file in files]
-    entry.skip("trust_remote_code", "datasets runs no loading scripts")
+    entry.record_not_needed("trust_remote_code", "datasets runs no loading scripts")
     entry.finish()
     if not files:
         return [source], template
@@ -181,20 +187,24 @@ def _translate_type(entry: KeyReader, top_level: KeyReader, source: SourceConfig
             source.columns = {"prompt": column}
         elif variant == "argilla_chat" and row_kind == "labels":
             source.columns = {"messages": "completion"}
-        return named_template(family, entry, "type")
+        return translate_template_name(family, entry, "type")
 
     if dataset_type is None:
-        entry.lose("type", "Rows of token ids cannot be read. Give the text, in one of the layouts of docs/data.md.")
+        entry.record_lost(
+            "type", "Rows of token ids cannot be read. Give the text, in one of the layouts of docs/data.md."
+        )
     else:
-        entry.lose("type", "Its prompt format is not applied. Apply it to the data, or write it as a chat template.")
+        entry.record_lost(
+            "type", "Its prompt format is not applied. Apply it to the data, or write it as a chat template."
+        )
     return ANY_TEMPLATE
 
 
 def _translate_custom_format(keys: KeyReader, source: SourceConfig, is_supervised: bool) -> str:
     """Set the source's columns for a type that gives its own format strings, and return its template."""
     if is_supervised:
-        return custom_instructions(keys, source) or ANY_TEMPLATE
-    return custom_preferences(keys, source) or ANY_TEMPLATE
+        return translate_instruction_format(keys, source) or ANY_TEMPLATE
+    return translate_preference_format(keys, source) or ANY_TEMPLATE
 
 
 def _set_alpaca_columns(source: SourceConfig, dataset_type: str) -> None:
@@ -234,24 +244,30 @@ def _translate_chat_options(entry: KeyReader, top_level: KeyReader) -> str | Non
     mappings = entry.section("message_property_mappings")
     for part, known in (("role", ("role", "from")), ("content", ("content", "value"))):
         fix = f"A turn's {part} is read from {' or '.join(known)}. Rename it in the data."
-        mappings.lose_unless(part, known, fix)
-        entry.lose_unless(f"message_field_{part}", known, fix)
+        mappings.record_lost_unless(part, known, fix)
+        entry.record_lost_unless(f"message_field_{part}", known, fix)
     for name in list(mappings.values.keys() - {"role", "content"}):
-        mappings.lose_unless(name, (name,), "A turn's keys reach the template under their own names.")
+        mappings.record_lost_unless(name, (name,), "A turn's keys reach the template under their own names.")
 
     roles = entry.take("roles", {}, dict[str, list[str]])
     for role, names in roles.items():
         if any(_standard_role(name) != role for name in names):
-            entry.lose("roles", "Roles are read by their usual names, such as human and gpt. Rename them in the data.")
+            entry.record_lost(
+                "roles", "Roles are read by their usual names, such as human and gpt. Rename them in the data."
+            )
             break
     trained = entry.take("roles_to_train", ["assistant"], list[str])
     if set(map(_standard_role, trained)) != {"assistant"} and not entry.translation.config.data.train_on_prompts:
-        entry.lose("roles_to_train", "Assistant turns are trained, or with data.train_on_prompts=true all tokens.")
+        entry.record_lost(
+            "roles_to_train", "Assistant turns are trained, or with data.train_on_prompts=true all tokens."
+        )
     for key in ("train_on_eos", "train_on_eot"):
-        entry.lose_unless(key, ("turn",), "The token that ends each assistant turn is trained, and no other turn's.")
-    entry.lose_unless("message_field_training", ("weight",), 'An assistant turn is left out by "weight": 0.')
+        entry.record_lost_unless(
+            key, ("turn",), "The token that ends each assistant turn is trained, and no other turn's."
+        )
+    entry.record_lost_unless("message_field_training", ("weight",), 'An assistant turn is left out by "weight": 0.')
     if entry.take("field_thinking", "reasoning_content") != entry.take("template_thinking_key", "reasoning_content"):
-        entry.lose("field_thinking", "Reasoning reaches the template under the name that it has in the data.")
+        entry.record_lost("field_thinking", "Reasoning reaches the template under the name that it has in the data.")
 
     if entry.take("chat_template") or entry.values.get("chat_template_jinja"):
         return _configured_template(entry)
@@ -264,7 +280,7 @@ def _configured_template(keys: KeyReader) -> str | None:
     text = keys.take("chat_template_jinja", None, str)
     if name == "jinja":
         return text
-    return named_template(name, keys, "chat_template")
+    return translate_template_name(name, keys, "chat_template")
 
 
 def _standard_role(name: str) -> str | None:
@@ -294,10 +310,12 @@ def _set_chat_template(keys: KeyReader, entries: list[KeyReader], templates: lis
 
     for entry, template in needed:
         if template != chosen:
-            entry.lose("type", "It needs another template than the first data set, and a run has one.")
+            entry.record_lost("type", "It needs another template than the first data set, and a run has one.")
     for key in ("chat_template", "chat_template_jinja"):
         if keys.is_unread(key):
-            keys.skip(key, "the data's type has a prompt of its own, which is saved with the model instead")
+            keys.record_not_needed(
+                key, "the data's type has a prompt of its own, which is saved with the model instead"
+            )
 
 
 def _paired_tags(tokens: list[str], template: str) -> list[str]:
@@ -332,4 +350,4 @@ def _translate_held_out(keys: KeyReader, sources: list[SourceConfig]) -> None:
         data.as_chat = first.as_chat
         data.input_separator = first.input_separator
     if held_out != [data.eval_source]:
-        keys.lose("test_datasets", "There is one evaluation source, which is read as the training data is.")
+        keys.record_lost("test_datasets", "There is one evaluation source, which is read as the training data is.")

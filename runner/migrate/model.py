@@ -34,22 +34,24 @@ def _translate_loading(keys: KeyReader) -> None:
     config = keys.translation.config
     model_config = _local_model_config(config.model)
     for key in ("base_model_config", "tokenizer_config"):
-        keys.lose_unless(key, (config.model.path,), "The config and the tokenizer come from model.path.")
+        keys.record_lost_unless(key, (config.model.path,), "The config and the tokenizer come from model.path.")
     if keys.take("tokenizer_use_mistral_common"):
-        keys.lose("tokenizer_use_mistral_common", "Chats are rendered by a chat template; see model.chat_template.")
+        keys.record_lost(
+            "tokenizer_use_mistral_common", "Chats are rendered by a chat template; see model.chat_template."
+        )
     for key in ("processor_type", "is_multimodal"):
         if keys.take(key):
-            keys.lose(key, "Only text is trained on, and a row with an image or audio is refused.")
+            keys.record_lost(key, "Only text is trained on, and a row with an image or audio is refused.")
             break
 
     if keys.take("model_quantization_config") == "Mxfp4Config":
         arguments = keys.section("model_quantization_config_kwargs")
         if not arguments.take("dequantize"):
-            keys.lose("model_quantization_config", "MXFP4 weights are dequantized for training.")
-        keys.skip("model_quantization_config", "MXFP4 weights are dequantized as they load")
+            keys.record_lost("model_quantization_config", "MXFP4 weights are dequantized for training.")
+        keys.record_not_needed("model_quantization_config", "MXFP4 weights are dequantized as they load")
         arguments.finish()
     elif keys.take("model_quantization_config"):
-        keys.lose("model_quantization_config", "A base is quantized by adapter=qlora or adapter=lora8bit only.")
+        keys.record_lost("model_quantization_config", "A base is quantized by adapter=qlora or adapter=lora8bit only.")
 
     for key in ("model_config", "overrides_of_model_config"):
         overrides = keys.section(key)
@@ -57,15 +59,17 @@ def _translate_loading(keys: KeyReader) -> None:
             config.model.router_aux_loss_coef = float(model_config.get("router_aux_loss_coef") or 0)
             if overrides.take("router_aux_loss_coef") is None and not config.model.router_aux_loss_coef:
                 fix = "Set model.router_aux_loss_coef to the value in the model's config.json."
-                overrides.lose("output_router_logits", fix)
+                overrides.record_lost("output_router_logits", fix)
             overrides.copy_to("router_aux_loss_coef", "model.router_aux_loss_coef")
-        overrides.skip("use_cache", "training uses no cache")
+        overrides.record_not_needed("use_cache", "training uses no cache")
         overrides.finish()
 
     if keys.values.get("attn_implementation") in ("s2", "sage", "fp8"):
-        keys.lose("attn_implementation", "Attention is exact here.")
+        keys.record_lost("attn_implementation", "Attention is exact here.")
     if keys.take("resume_from_checkpoint"):
-        keys.lose("resume_from_checkpoint", "Its optimizer state cannot be read. init_from starts from its weights.")
+        keys.record_lost(
+            "resume_from_checkpoint", "Its optimizer state cannot be read. init_from starts from its weights."
+        )
 
 
 def _translate_dropout(keys: KeyReader) -> None:
@@ -106,7 +110,9 @@ def _translate_special_tokens(keys: KeyReader) -> None:
     special.copy_to("pad_token", "model.pad_token")
     model.new_tokens += special.take("additional_special_tokens", [], list[str])
     for key, usual in USUAL_TOKENS.items():
-        special.lose_unless(key, usual, "The tokenizer's own is kept, which is the same if this only restates it.")
+        special.record_lost_unless(
+            key, usual, "The tokenizer's own is kept, which is the same if this only restates it."
+        )
     special.finish()
 
 
@@ -119,14 +125,14 @@ def _translate_adapter(keys: KeyReader) -> None:
     if not name:
         adapter.name = "none"
         for key in ("load_in_4bit", "load_in_8bit", "gptq"):
-            keys.lose_unless(key, (False,), "A quantized base needs an adapter.")
+            keys.record_lost_unless(key, (False,), "A quantized base needs an adapter.")
         for key in ("lora_target_modules", "lora_target_linear", "peft_use_dora"):
-            keys.skip(key, "there is no adapter")
+            keys.record_not_needed(key, "there is no adapter")
         _translate_unfrozen(keys)
         return
 
     if name not in ("lora", "qlora"):
-        keys.lose("adapter", "LoRA stands in for it.")
+        keys.record_lost("adapter", "LoRA stands in for it.")
     if is_4bit:
         adapter.name = "qlora"
         quantization = "nf4"
@@ -141,16 +147,18 @@ def _translate_adapter(keys: KeyReader) -> None:
     if keys.take("peft_use_dora"):
         adapter.name = "dora"
         adapter.quantization = quantization
-        keys.lose_unless("gptq", (False,), "DoRA does not train on a GPTQ base.")
+        keys.record_lost_unless("gptq", (False,), "DoRA does not train on a GPTQ base.")
 
     if is_4bit:
         _translate_4bit_options(keys)
     elif is_8bit:
         adapter.int8_threshold = 6.0
-        keys.lose_unless("quantize_moe_experts", (False,), "Experts are quantized to 4 bits only, by adapter=qlora.")
-    keys.lose_unless("peft_init_lora_weights", (True,), "LoRA starts from its usual random A and zero B.")
+        keys.record_lost_unless(
+            "quantize_moe_experts", (False,), "Experts are quantized to 4 bits only, by adapter=qlora."
+        )
+    keys.record_lost_unless("peft_init_lora_weights", (True,), "LoRA starts from its usual random A and zero B.")
     if keys.take("unfrozen_parameters"):
-        keys.lose("unfrozen_parameters", "Beside an adapter, adapter.full_modules names what is trained whole.")
+        keys.record_lost("unfrozen_parameters", "Beside an adapter, adapter.full_modules names what is trained whole.")
     _translate_lora_targets(keys)
 
 
@@ -161,9 +169,9 @@ def _translate_4bit_options(keys: KeyReader) -> None:
     if arguments.take("bnb_4bit_quant_type", "nf4") != "nf4":
         arguments.copy_to("bnb_4bit_quant_type", "adapter.quantization")
     for key in ("bnb_4bit_quant_storage", "bnb_4bit_compute_dtype"):
-        arguments.skip(key, "they follow hardware.dtype")
+        arguments.record_not_needed(key, "they follow hardware.dtype")
     arguments.finish()
-    keys.skip("quantize_moe_experts", "a 4-bit base has 4-bit experts")
+    keys.record_not_needed("quantize_moe_experts", "a 4-bit base has 4-bit experts")
 
 
 def _translate_lora_targets(keys: KeyReader) -> None:
@@ -172,7 +180,7 @@ def _translate_lora_targets(keys: KeyReader) -> None:
     modules = keys.take("lora_target_modules", [], list[str])
     if keys.take("lora_target_linear") or modules == ["all-linear"]:
         if {"embed_tokens", "lm_head"} & set(modules):
-            keys.lose("lora_target_modules", "List the linear layers beside these in adapter.targets.")
+            keys.record_lost("lora_target_modules", "List the linear layers beside these in adapter.targets.")
     elif modules:
         adapter.targets = modules
     else:
@@ -184,14 +192,16 @@ def _translate_lora_targets(keys: KeyReader) -> None:
         if stacks == {"gate_up_proj", "down_proj"} and len(parameters) == 2 and not re.search(r"\d", str(parameters)):
             adapter.experts = True
         else:
-            keys.lose("lora_target_parameters", "adapter.experts=true adapts both stacks of every layer's experts.")
+            keys.record_lost(
+                "lora_target_parameters", "adapter.experts=true adapts both stacks of every layer's experts."
+            )
 
 
 def _translate_unfrozen(keys: KeyReader) -> None:
     """Translate the patterns of `unfrozen_parameters` into those of `adapter.unfreeze`."""
     patterns = keys.take("unfrozen_parameters", [], list[str])
     if any(re.search(ROW_SLICE, pattern) for pattern in patterns):
-        keys.lose("unfrozen_parameters", "A weight is frozen whole, not by rows.")
+        keys.record_lost("unfrozen_parameters", "A weight is frozen whole, not by rows.")
     for pattern in patterns:
         pattern = re.sub(ROW_SLICE, "", pattern.lstrip("^"))
         # Axolotl matches from the start of a name, and a checkpoint with towers is loaded here without their wrapper.
@@ -212,7 +222,7 @@ def _translate_qat(keys: KeyReader) -> None:
         if section.take(key) in (None, *supported):
             section.copy_to(key, our_key)
         else:
-            section.lose(key, "QAT has int4 or int8 weights, and int8 activations.")
+            section.record_lost(key, "QAT has int4 or int8 weights, and int8 activations.")
     section.copy_to("group_size", "qat.group_size")
     qat.start_step = section.take("fake_quant_after_n_steps", 0, int) + 1
     section.finish()

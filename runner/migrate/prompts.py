@@ -33,7 +33,7 @@ FALLBACK = "tokenizer_default_fallback_"
 AS_TEMPLATE = "Write the format as a chat template, and name it in model.chat_template."
 
 
-def named_template(name: str, keys: KeyReader, key: str) -> str | None:
+def translate_template_name(name: str, keys: KeyReader, key: str) -> str | None:
     """Return our equivalent of Axolotl's chat template `name`, or None to use the model's own.
 
     A template without an equivalent is noted, or recorded as lost, under `key`.
@@ -46,11 +46,11 @@ def named_template(name: str, keys: KeyReader, key: str) -> str | None:
     elif _is_named_after(name, keys.translation.config.model.path):
         keys.note(key, f"The model's own template is used, of which Axolotl's {name} is a copy.")
     elif name != "tokenizer_default":
-        keys.lose(key, "Set model.chat_template to a model that has this template, or to its .jinja file.")
+        keys.record_lost(key, "Set model.chat_template to a model that has this template, or to its .jinja file.")
     return None
 
 
-def custom_instructions(keys: KeyReader, source: SourceConfig) -> str | None:
+def translate_instruction_format(keys: KeyReader, source: SourceConfig) -> str | None:
     """Set the source's columns for an SFT type with `format` and `no_input_format`, and return its template.
 
     Return None if the format cannot be written as one.
@@ -83,7 +83,7 @@ def custom_instructions(keys: KeyReader, source: SourceConfig) -> str | None:
     # The template can tell a turn with an input only by the separator in it.
     is_ambiguous = with_input != without_input and not source.input_separator.strip()
     if with_input is None or without_input is None or opening is None or is_ambiguous:
-        keys.lose("format", AS_TEMPLATE)
+        keys.record_lost("format", AS_TEMPLATE)
         return None
 
     user = with_input
@@ -92,7 +92,7 @@ def custom_instructions(keys: KeyReader, source: SourceConfig) -> str | None:
     return _chat_template(default_system, f"({opening}) if system else ''", user, f"{MESSAGE} + eos_token")
 
 
-def custom_preferences(keys: KeyReader, source: SourceConfig) -> str | None:
+def translate_preference_format(keys: KeyReader, source: SourceConfig) -> str | None:
     """Set the source's columns for a DPO or KTO type with `prompt_format`, and return its template.
 
     Return None if its strings are joined as they are, or if the format cannot be written as a template.
@@ -118,7 +118,7 @@ def custom_preferences(keys: KeyReader, source: SourceConfig) -> str | None:
     source.as_chat = set(expressions.values()) != {MESSAGE}
 
     if None in expressions.values() or len({expressions[role] for role in answer_roles}) > 1:
-        keys.lose("prompt_format", AS_TEMPLATE)
+        keys.record_lost("prompt_format", AS_TEMPLATE)
         return None
     if not source.as_chat:
         return None

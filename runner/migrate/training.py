@@ -69,7 +69,7 @@ def _translate_batch_size(keys: KeyReader, gpus: int | None) -> None:
         text += f" completions, so train.batch_size is {config.train.batch_size} prompts of {method.num_generations}."
         if remainder:
             config.train.batch_size = max(config.train.batch_size, 1)
-            keys.lose("micro_batch_size", f"{rows} completions are no whole groups of {method.num_generations}.")
+            keys.record_lost("micro_batch_size", f"{rows} completions are no whole groups of {method.num_generations}.")
     elif keys.values.get("sample_packing") and config.rl_method.row_kind in ("completions", "text"):
         config.train.batch_tokens = rows * config.data.max_length
         text += (
@@ -93,7 +93,7 @@ def _translate_optimizer(keys: KeyReader) -> None:
     train = keys.translation.config.train
     name = keys.take("optimizer", "adamw_torch", str)
     if name not in OPTIMIZERS:
-        keys.lose("optimizer", f"AdamW stands in for it. There are {', '.join(OPTIMIZER_NAMES)}.")
+        keys.record_lost("optimizer", f"AdamW stands in for it. There are {', '.join(OPTIMIZER_NAMES)}.")
     train.optimizer = OPTIMIZERS.get(name, "adamw")
     train.betas = [keys.take("adam_beta1", 0.9, float), keys.take("adam_beta2", 0.999, float)]
     if train.lr is None:
@@ -111,7 +111,9 @@ def _translate_activation_memory(keys: KeyReader) -> None:
             keys.note(key, "Layers are checkpointed, but their inputs stay on the GPU, which takes more of its memory.")
     if keys.take("layer_offloading"):
         keys.note("layer_offloading", "The layers stay on the GPU, unless FSDP has hardware.cpu_offload=true.")
-    keys.skip("gradient_checkpointing_kwargs", "checkpointing is not reentrant, and the gradients are the same")
+    keys.record_not_needed(
+        "gradient_checkpointing_kwargs", "checkpointing is not reentrant, and the gradients are the same"
+    )
 
 
 def _translate_schedule(keys: KeyReader) -> None:
@@ -119,11 +121,11 @@ def _translate_schedule(keys: KeyReader) -> None:
     train = keys.translation.config.train
     name = keys.take("lr_scheduler", "cosine", str)
     if name not in SCHEDULES:
-        keys.lose("lr_scheduler", "Cosine stands in for it. There are also linear and constant.")
+        keys.record_lost("lr_scheduler", "Cosine stands in for it. There are also linear and constant.")
     train.schedule = SCHEDULES.get(name, "cosine")
     if name != "cosine" and train.min_lr_ratio:
         train.min_lr_ratio = 0.0
-        keys.skip("cosine_min_lr_ratio", "Axolotl reads it for the cosine schedule only")
+        keys.record_not_needed("cosine_min_lr_ratio", "Axolotl reads it for the cosine schedule only")
     arguments = keys.section("lr_scheduler_kwargs")
     if name == "cosine_with_min_lr":
         floor = arguments.take("min_lr", 0.0, float) / keys.translation.config.learning_rate
@@ -142,14 +144,14 @@ def _translate_warmup(keys: KeyReader, scheduler: str) -> None:
     ratio = keys.take("warmup_ratio", None, float)
     if scheduler == "constant":
         for key in ("warmup_steps", "warmup_ratio"):
-            keys.skip(key, "Axolotl's constant schedule has no warm-up")
+            keys.record_not_needed(key, "Axolotl's constant schedule has no warm-up")
     elif steps is None and ratio is None:
         train.warmup = 0.03
         if train.max_steps:
             train.warmup = min(int(0.03 * train.max_steps), 100)
         keys.note("warmup_ratio", "There is none, and Axolotl then warms up for 3% of the steps, 100 at most.")
     elif not steps and ratio and ratio >= 1:
-        keys.lose("warmup_ratio", "train.warmup is a fraction below 1, or a number of steps.")
+        keys.record_lost("warmup_ratio", "train.warmup is a fraction below 1, or a number of steps.")
     elif steps == 1:
         train.warmup = 2.0  # Axolotl makes two steps of one
     else:
@@ -168,7 +170,7 @@ def _translate_evaluation_and_saving(keys: KeyReader) -> None:
         train.evals_per_epoch = None
         train.eval_every = 0
         for key in ("evals_per_epoch", "eval_steps"):
-            keys.skip(key, "no rows are held out")
+            keys.record_not_needed(key, "no rows are held out")
 
     saving = keys.take("save_strategy")
     if saving == "epoch":
@@ -177,7 +179,7 @@ def _translate_evaluation_and_saving(keys: KeyReader) -> None:
         train.saves_per_epoch = None
         train.save_every = 0
     elif saving not in (None, "steps"):
-        keys.lose("save_strategy", "train.keep_best=true keeps the weights of the best evaluation.")
+        keys.record_lost("save_strategy", "train.keep_best=true keeps the weights of the best evaluation.")
 
     has_no_epochs = config.data.streaming or train.max_steps
     for per_epoch, every in (("evals_per_epoch", "eval_every"), ("saves_per_epoch", "save_every")):
@@ -191,11 +193,11 @@ def _translate_evaluation_and_saving(keys: KeyReader) -> None:
             setattr(train, per_epoch, None)
     if train.max_steps:
         train.epochs = 1.0
-        keys.skip("num_epochs", "max_steps wins")
+        keys.record_not_needed("num_epochs", "max_steps wins")
 
     train.keep_best = train.keep_best or train.patience is not None
-    keys.lose_unless("metric_for_best_model", ("loss", "eval_loss"), "The best evaluation has the lowest loss.")
-    keys.lose_unless("greater_is_better", (False,), "The best evaluation has the lowest loss.")
+    keys.record_lost_unless("metric_for_best_model", ("loss", "eval_loss"), "The best evaluation has the lowest loss.")
+    keys.record_lost_unless("greater_is_better", (False,), "The best evaluation has the lowest loss.")
 
 
 def _translate_precision(keys: KeyReader) -> None:
@@ -217,7 +219,7 @@ def _translate_precision(keys: KeyReader) -> None:
     if config.hardware.dtype == "fp32":
         config.train.tf32 = keys.take("tf32") is True
     else:
-        keys.skip("tf32", "it matters in fp32 only")
+        keys.record_not_needed("tf32", "it matters in fp32 only")
 
 
 def _translate_sharding(keys: KeyReader, folder: Path) -> None:
@@ -246,7 +248,7 @@ def _translate_sharding(keys: KeyReader, folder: Path) -> None:
             if hardware.strategy == "ddp":
                 hardware.strategy = "fsdp"
             keys.note(key, f"The weights are sharded by hardware.strategy={hardware.strategy}, {SAME_RESULT}.")
-    keys.skip("dp_replicate_size", "weights are sharded over all GPUs")
+    keys.record_not_needed("dp_replicate_size", "weights are sharded over all GPUs")
 
     if hardware.strategy != "ddp" and train.optimizer.startswith("paged_"):
         train.optimizer = train.optimizer.removeprefix("paged_")
@@ -267,7 +269,7 @@ def _translate_deepspeed(keys: KeyReader, folder: Path) -> None:
     if settings is None:  # Axolotl's own files are known by their names
         named = re.match(r"zero(\d)", Path(str(given)).name)
         if not named:
-            keys.lose("deepspeed", "The file is not here. Set hardware.strategy to zero2 or zero3.")
+            keys.record_lost("deepspeed", "The file is not here. Set hardware.strategy to zero2 or zero3.")
             return
         stage = int(named[1])
         offloads = "offload" in str(given)
@@ -279,7 +281,7 @@ def _translate_deepspeed(keys: KeyReader, folder: Path) -> None:
             zero.section(key).take("device", "none") != "none" for key in ("offload_optimizer", "offload_param")
         )
         for key in ("optimizer", "scheduler", "gradient_clipping"):
-            inner.lose_unless(key, ("auto",), "Set it under `train` instead.")
+            inner.record_lost_unless(key, ("auto",), "Set it under `train` instead.")
 
     if stage:
         hardware.strategy = f"zero{max(stage, 2)}"

@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from runner.config.credentials import without_secrets
-from runner.config.messages import wrong_type
+from runner.config.messages import wrong_type_message
 from runner.config.peers import OURS, why_not_needed
 from runner.config.schema import RunConfig
 from runner.config.storage import convert
@@ -50,7 +50,7 @@ class KeyReader:
 
     def __init__(self, values: Any, translation: Translation, prefix: str = "") -> None:
         if not isinstance(values, Mapping):
-            raise Refusal(f"{prefix.rstrip('.')} must hold keys and values, and is {_quote(values, prefix)}.")
+            raise Refusal(f"{prefix.rstrip('.')} must hold keys and values, and is {_format_value(values, prefix)}.")
         self.translation = translation
         self.prefix = prefix  # the path to this mapping, as in "datasets.0."
         self.values = {str(key): value for key, value in values.items()}
@@ -82,7 +82,9 @@ class KeyReader:
         """Set `our_key`, with Axolotl's `key` as its origin. If our method lacks it, record `key` as not needed."""
         section, name = self.translation.locate(our_key)
         if name not in {field.name for field in dataclasses.fields(section)}:
-            self.skip(key, f"rl_method={self.translation.config.rl_method.name} does not read it, here or in Axolotl")
+            self.record_not_needed(
+                key, f"rl_method={self.translation.config.rl_method.name} does not read it, here or in Axolotl"
+            )
             return
         kind = typing.get_type_hints(type(section))[name]
         setattr(section, name, _coerce(value, kind, self.prefix + key))
@@ -92,39 +94,39 @@ class KeyReader:
         """Record a remark on how a key was translated."""
         self.translation.notes.append(f"{self.prefix}{key}: {text}")
 
-    def skip(self, key: str, why: str) -> None:
+    def record_not_needed(self, key: str, why: str) -> None:
         """Record a key as not needed here, if it has a value."""
         if self.take(key) is not None:
             self.translation.not_needed.setdefault(why, []).append(self.prefix + key)
 
-    def lose(self, key: str, why: str) -> None:
+    def record_lost(self, key: str, why: str) -> None:
         """Record a key as lost: it affects training, and cannot be kept."""
-        self.translation.lost.append(f"{self.prefix}{key}: {_quote(self.take(key), key)}. {why}")
+        self.translation.lost.append(f"{self.prefix}{key}: {_format_value(self.take(key), key)}. {why}")
 
-    def lose_unless(self, key: str, harmless: tuple[Any, ...], why: str) -> None:
+    def record_lost_unless(self, key: str, harmless: tuple[Any, ...], why: str) -> None:
         """Record a key as lost, or as not needed if its value is among `harmless`, which match our behaviour."""
         if self.take(key) in (None, *harmless):
-            self.skip(key, "the value is what happens here anyway")
+            self.record_not_needed(key, "the value is what happens here anyway")
         else:
-            self.lose(key, why)
+            self.record_lost(key, why)
 
     def finish(self) -> None:
         """Record each unread key as not needed or as lost. An unknown key may matter, so it counts as lost."""
         for key, value in list(self._unread.items()):
             if why := why_not_needed(key):
-                self.skip(key, why)
+                self.record_not_needed(key, why)
             elif not value:
-                self.skip(key, "switched off")
+                self.record_not_needed(key, "switched off")
             elif key in OURS and not self.prefix:
-                self.lose(key, f"It was not translated; the nearest setting is {OURS[key]}.")
+                self.record_lost(key, f"It was not translated; the nearest setting is {OURS[key]}.")
             elif isinstance(value, bool | int | float):
-                self.lose(key, "Espalier has no such setting.")
+                self.record_lost(key, "Espalier has no such setting.")
             else:  # nothing tells whether the text under an unknown key is a credential, so it is not quoted
                 self.take(key)
                 self.translation.lost.append(f"{self.prefix}{key}: Espalier has no such setting.")
 
 
-def _quote(value: Any, key: str) -> str:
+def _format_value(value: Any, key: str) -> str:
     """Format a value briefly for a message, without credentials.
 
     They are hidden before the text is truncated, after which they could not be recognised.
@@ -157,5 +159,5 @@ def _coerce(value: Any, kind: Any, key: str) -> Any:
             return convert(candidate, kind, key)
 
     if isinstance(value, Mapping | list):
-        raise Refusal(f"{wrong_type(key, kind).removesuffix('.')}, not {_quote(value, key)}.")
-    raise Refusal(wrong_type(key, kind, without_secrets(value, key)).partition(" Write ")[0])
+        raise Refusal(f"{wrong_type_message(key, kind).removesuffix('.')}, not {_format_value(value, key)}.")
+    raise Refusal(wrong_type_message(key, kind, without_secrets(value, key)).partition(" Write ")[0])

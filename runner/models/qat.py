@@ -97,7 +97,7 @@ def save_converted(qat: QatSpec, policy: PolicySpec, start: BaseModelSpec, final
         source = BaseModelSpec(path=str(final), trust_remote_code=start.trust_remote_code)
     with tempfile.TemporaryDirectory(dir=out) as scratch:
         unrounded = source
-        if source.plugins and source.plugins.change_models:  # rounding comes after their changes
+        if source.plugins and source.plugins.modifies_model:  # rounding comes after their changes
             load_base(source, options, cpu).save_pretrained(scratch)
             unrounded = BaseModelSpec(path=scratch, trust_remote_code=start.trust_remote_code)
         rounding = replace(options, other_quantization=TorchAoConfig(torchao_config(qat)))

@@ -19,7 +19,7 @@ from runner.models.saving.checkpoint import checkpoint_tokenizer, convert_checkp
 from runner.models.shape import UnknownShape, read_shape
 from runner.models.start import check_code_is_trusted, find_run_start, find_saved
 from runner.rendering.tokenizer import has_tokenizer, load_tokenizer
-from runner.runs.opening import SavedModel, open_finished
+from runner.runs.opening import SavedModel, open_trusted_model
 from runner.specs.from_config import local_hardware_spec
 from runner.specs.frozen import thaw
 from runner.specs.model import PolicySpec, QuantizationSpec
@@ -44,11 +44,11 @@ class TrainedModel:
     @classmethod
     def open(cls, path: Path, *, trust_code: bool) -> "TrainedModel":
         """Open a run, an export, an adapter or a checkpoint for a verb that will load it. A checkpoint is converted."""
-        return cls.from_saved(open_finished(path, trust_code=trust_code), trust_code=trust_code)
+        return cls.from_saved(open_trusted_model(path, trust_code=trust_code), trust_code=trust_code)
 
     @classmethod
     def from_saved(cls, saved: SavedModel, *, trust_code: bool) -> "TrainedModel":
-        """Open what `open_finished` has returned, like `open`. With `trust_code`, the run's plugins are set up."""
+        """Open what `open_trusted_model` has returned, like `open`. With `trust_code`, the run's plugins are set up."""
         plugins = Plugins()
         if trust_code:
             plugins = Plugins(thaw(saved.resolved.plugins))

@@ -17,7 +17,7 @@ from runner.publishing.gguf.check import CheckReport, check_gguf
 from runner.publishing.gguf.tools import LlamaCpp
 from runner.publishing.gguf.write import FLOAT_TYPES, find_gguf, write_gguf
 from runner.publishing.hub import Repository
-from runner.runs.opening import ADAPTER_FILE, SavedModel, open_finished
+from runner.runs.opening import ADAPTER_FILE, SavedModel, open_trusted_model
 from runner.specs.frozen import FrozenMap
 
 log = logging.getLogger(__name__)
@@ -49,7 +49,7 @@ def export(
     _check_flags(format, dtype, quantize, bool(llama_cpp), check, push, public)
     if check_only and (dtype or quantize or push or check is False):
         raise Refusal("--check-only writes nothing. Beside it, only --llama-cpp and --trust-code apply.")
-    saved = open_finished(path, trust_code=trust_code)
+    saved = open_trusted_model(path, trust_code=trust_code)
     _check_format(saved, format)
     if push and format == "adapter":
         _refuse_local_base(saved)

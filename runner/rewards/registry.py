@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from runner.config.plugins import Plugins, RewardFunction
 from runner.core.errors import Refusal, RunFailed, did_you_mean
 from runner.core.urls import looks_like_hub_id
-from runner.core.user_code import absolute_code, accepted_arguments, load_object
+from runner.core.user_code import absolute_code_path, accepted_arguments, load_object
 from runner.models.base.files import HubUnreachable, read_model_config
 from runner.rendering.messages import TextOrDicts
 from runner.rewards.builtin import BUILT_IN, VERBATIM, Regex
@@ -125,7 +125,7 @@ class RewardRegistry:
 
     def __init__(self, plugins: Plugins | None = None) -> None:
         self.plugins = plugins or Plugins()
-        self.factories = self.plugins.rewards_with(BUILT_IN)
+        self.factories = self.plugins.reward_factories(BUILT_IN)
 
     def _is_registered(self, entry: str) -> bool:
         """True if the entry names a built-in reward or a plugin's."""
@@ -168,7 +168,7 @@ class RewardRegistry:
         model = self.model_entry(entry)
         if model and model.is_folder:
             return str(Path(model.path).expanduser().resolve()) + entry.removeprefix(model.path)
-        return absolute_code(entry)
+        return absolute_code_path(entry)
 
     def scorers(self, entries: Sequence[str], trust_remote_code: bool) -> list["PackedRewardModel | Classifier"]:
         """Return the reward models among the entries, without their weights."""

@@ -158,7 +158,7 @@ def newest_checkpoint(folder: RunFolder, processes: Processes = SINGLE_PROCESS) 
             damaged[folder.checkpoint(step)] = error
             continue
         if processes.rank == 0:
-            _set_aside(damaged, step)
+            _rename_damaged(damaged, step)
         return checkpoint
 
     if damaged:
@@ -281,7 +281,7 @@ def _read_index(path: Path) -> dict[str, Any]:
     return index
 
 
-def _set_aside(damaged: dict[Path, DamagedCheckpoint], step: int) -> None:
+def _rename_damaged(damaged: dict[Path, DamagedCheckpoint], step: int) -> None:
     """Rename the damaged checkpoints, and warn that the run goes back to `step`."""
     for path, cause in damaged.items():
         aside = path.with_name(f"damaged-{path.name}")

@@ -10,7 +10,7 @@ from runner.specs.training import StoppingSpec
 LIBRARIES = ("espalier-runner", "torch", "transformers", "peft", "trl", "bitsandbytes", "accelerate", "datasets")
 
 
-def headline(line: dict[str, Any]) -> float | None:
+def evaluation_score(line: dict[str, Any]) -> float | None:
     """Return an evaluation's score, higher being better: its reward, or else its negated loss, or else None."""
     if "eval/reward" in line:
         return line["eval/reward"]
@@ -47,7 +47,7 @@ class History:
 
         self.evaluated_step = line["step"]
         if line["step"] > 0:
-            value = headline(line)
+            value = evaluation_score(line)
             self._evaluations_since_best += 1
             if value is not None and (self.best_step is None or value > self._best_value):
                 self.best_step = line["step"]
@@ -67,7 +67,7 @@ class History:
         return self.stopping.patience is not None and self._evaluations_since_best >= self.stopping.patience
 
     @property
-    def loss_ran_away(self) -> bool:
+    def loss_diverged(self) -> bool:
         """True if the loss has been above `max_loss` for `max_loss_patience` steps in a row."""
         return self._steps_above_max_loss >= self.stopping.max_loss_patience
 

@@ -72,7 +72,7 @@ class SavedModel:
             rl_method=Reward() if self.scalar_head else SFT(),
         )
         if stored and (self.path / QUANTIZATION_FILE).is_file():
-            _read_quantization(self.path / QUANTIZATION_FILE, config)
+            _apply_stored_quantization(self.path / QUANTIZATION_FILE, config)
         return config
 
 
@@ -102,7 +102,7 @@ def open_model(given: str | Path, key: str | None = None) -> SavedModel:
     return saved
 
 
-def open_finished(path: Path, *, trust_code: bool) -> SavedModel:
+def open_trusted_model(path: Path, *, trust_code: bool) -> SavedModel:
     """Open a model as `open_model` does, but refuse one that needs remote code unless `trust_code` is set."""
     saved = open_model(path)
     if saved.settings.model.trust_remote_code and not trust_code:
@@ -110,7 +110,7 @@ def open_finished(path: Path, *, trust_code: bool) -> SavedModel:
     return saved
 
 
-def check_without_plugins(saved: SavedModel) -> None:
+def check_loads_without_plugins(saved: SavedModel) -> None:
     """Refuse an adapter that cannot load without its run's plugins, because one of them changed its base.
 
     A fully tuned model holds such changes in its weights.
@@ -165,7 +165,7 @@ def _open_checkpoint(path: Path, named: str) -> SavedModel:
     config = run.read_config()
     if model.is_dir():
         return SavedModel(model, _read_adapter_config(model), run, config, path)
-    return SavedModel(model, _adapter_trained_by(config), run, config, path, is_unconverted=True)
+    return SavedModel(model, _expected_adapter_config(config), run, config, path, is_unconverted=True)
 
 
 def _hint_for_other_folder(path: Path) -> str:
@@ -178,7 +178,7 @@ def _hint_for_other_folder(path: Path) -> str:
     return "Name a run's output_dir."
 
 
-def _adapter_trained_by(config: RunConfig) -> dict[str, Any] | None:
+def _expected_adapter_config(config: RunConfig) -> dict[str, Any] | None:
     """Return the type and shape of a run's adapter under the keys of adapter_config.json, or None for full tuning."""
     adapter = config.adapter
     if adapter.trains_base:
@@ -210,7 +210,7 @@ def _adapter_name(adapter_config: dict[str, Any]) -> str:
     return "lora"
 
 
-def _read_quantization(file: Path, config: RunConfig) -> None:
+def _apply_stored_quantization(file: Path, config: RunConfig) -> None:
     """Set `config.adapter` and the dtype from the file that records the base's quantization, or refuse the file."""
     stored = _read_json_object(file)
     fix = "Correct it, or delete it to use the base unquantized."

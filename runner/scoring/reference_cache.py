@@ -19,7 +19,7 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
-from runner.core.cache import note_use
+from runner.core.cache import touch_entry
 from runner.core.hashing import digest
 from runner.core.row import Branch, Row
 from runner.models.base.spec import BaseModelSpec
@@ -112,7 +112,7 @@ class ReferenceCache:
         self._indexes: list[_Index] = []
         # Seeding the checksum makes a file copied in from another model's folder all misses.
         self._seed = zlib.crc32(identity.encode())
-        note_use(self.folder)
+        touch_entry(self.folder)
 
     def fetch(self, keys: Iterable[bytes]) -> None:
         """Load into `values` each of these keys that any process has stored."""

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from runner.config.migrations import FORMER_RENDERING, guess_encoding
-from runner.config.plugins import as_entry
+from runner.config.plugins import serialize_plugin
 from runner.config.schema import RunConfig
 from runner.config.sections.data import DataConfig, SourceConfig
 from runner.config.sections.hardware import KERNELS, HardwareConfig, KernelsConfig
@@ -82,7 +82,7 @@ def resolved_run(config: RunConfig) -> ResolvedRun:
         engine=config.engine.name,
         packed=packed_spec(config),
         trl=trl_spec(config),
-        plugins=tuple(FrozenMap(as_entry(item)) for item in config.plugins),
+        plugins=tuple(FrozenMap(serialize_plugin(item)) for item in config.plugins),
         output_dir=_output_dir(config),
         cache_dir=config.cache_path,
         tracking=tracking_spec(config),
@@ -91,7 +91,7 @@ def resolved_run(config: RunConfig) -> ResolvedRun:
     )
 
 
-def config_of(run: ResolvedRun) -> RunConfig:
+def config_from_run(run: ResolvedRun) -> RunConfig:
     """Return a new `RunConfig` with the run's settings. Changing it changes nothing in the run."""
     return from_dict(thaw(run.settings), {run.method.name: type(run.method)})
 
@@ -167,7 +167,7 @@ def tokenizer_spec(model: ModelConfig) -> TokenizerSpec:
     return TokenizerSpec(
         model_path=model.path,
         revision=model.revision,
-        separate_path=model.other_tokenizer,
+        separate_path=model.separate_tokenizer,
         trust_remote_code=model.trust_remote_code,
         chat_template=model.chat_template,
         adds_template_tokens=model.auto_tokens,
@@ -224,7 +224,7 @@ def data_spec(config: RunConfig) -> DataSpec:
     )
 
 
-def data_spec_of_keys(keys: Mapping[str, Any]) -> DataSpec:
+def data_spec_from_keys(keys: Mapping[str, Any]) -> DataSpec:
     """Return the `DataSpec` for a mapping of `data` keys, with defaults for the rest, or refuse an invalid key."""
     return data_spec(RunConfig(data=convert(dict(keys), DataConfig, "data")))
 

@@ -16,12 +16,12 @@ from omegaconf.errors import OmegaConfBaseException
 
 from runner.check.paths import resolve_paths
 from runner.check.validate import findings, problems, validate
-from runner.config.composition.compose import compose, parse, with_open_mappings
+from runner.config.composition.compose import compose, force_add_mapping_keys, parse
 from runner.config.rule import Facts
 from runner.config.schema import RunConfig
 from runner.config.sections.train import RaceConfig
 from runner.core.errors import Refusal
-from runner.core.overrides import uninterpolated
+from runner.core.overrides import escape_interpolation
 from runner.launch.nodes import MULTI_NODE_ADVICE
 from runner.launch.slurm_request import make_request
 from runner.runs.folder import unused_name
@@ -191,7 +191,7 @@ class JobFactory:
             with _hydra_errors_as_refusals(), flag_override(settings, "struct", False):
                 settings.job.num = number
                 settings.job.id = number
-                settings.sweep.dir = uninterpolated(str(self.folder))
+                settings.sweep.dir = escape_interpolation(str(self.folder))
                 if self._has_custom_subdir:
                     name = str(settings.sweep.subdir)
                 launcher: Any = OmegaConf.to_container(settings.launcher, resolve=True, throw_on_missing=True)
@@ -236,7 +236,7 @@ def hydra_settings(overrides: Sequence[str]) -> DictConfig:
 
 def as_hydra_overrides(overrides: Sequence[str]) -> list[str]:
     """Return our overrides in the stricter form that Hydra itself takes."""
-    return [re.sub(r"^\+(?=experiment=)", "", text) for text in with_open_mappings(overrides)]
+    return [re.sub(r"^\+(?=experiment=)", "", text) for text in force_add_mapping_keys(overrides)]
 
 
 def uses_slurm(settings: DictConfig) -> bool:

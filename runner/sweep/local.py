@@ -65,7 +65,7 @@ class LocalExecutor(Executor):
 
         is_stopping = False
         try:
-            with stop.later(), table:
+            with stop.uninterruptible(), table:
                 while self._waiting or self._running:
                     if not is_stopping and (stop.received or not should_continue()):
                         is_stopping = True

@@ -14,7 +14,7 @@ from omegaconf import DictConfig, open_dict
 
 from runner.config.composition.compose import compose
 from runner.core.errors import Refusal, RunInterrupted, did_you_mean
-from runner.core.overrides import uninterpolated
+from runner.core.overrides import escape_interpolation
 from runner.evaluation.answers.collect import collect_scores
 from runner.evaluation.answers.judging import add_judge_rewards
 from runner.evaluation.entries import find_entries
@@ -113,7 +113,7 @@ class Search:
             # The user's own launcher settings are in the jobs already, as their SLURM requests.
             config.hydra.launcher = None  # or its schema would go on applying
             config.hydra.launcher = {"_target_": BATCH_LAUNCHER}
-            config.hydra.sweep.dir = uninterpolated(str(self.sweep.folder))
+            config.hydra.sweep.dir = escape_interpolation(str(self.sweep.folder))
         if self._is_optuna:
             self._choose_direction(config.hydra.sweeper)
         # Only Hydra's own launchers call callbacks, and a sweep that configures any is refused.

@@ -17,7 +17,7 @@ from runner.core.errors import Refusal, RunInterrupted
 from runner.launch.run import run
 from runner.methods.base import Method
 from runner.runs.folder import RunFolder
-from runner.specs.from_config import config_of, resolved_run
+from runner.specs.from_config import config_from_run, resolved_run
 from runner.specs.frozen import FrozenMap
 from runner.specs.training import HardwareSpec
 from tests.support.tiny import final_weights
@@ -71,7 +71,7 @@ def test_a_resolved_run_is_frozen_and_decided_and_reads_back_as_it_was(tiny, nam
 
     folder = RunFolder(resolved.output_dir)
     folder.path.mkdir()
-    folder.write_config(config_of(resolved))
+    folder.write_config(config_from_run(resolved))
     assert folder.read_run() == resolved
 
 
@@ -79,7 +79,7 @@ def test_changing_either_config_leaves_the_run_as_it_is(tiny):
     config = tiny.config(*GRPO)
     found = resolve(config, launching=True)
     before = copy.deepcopy(found.run)
-    for other in (config, found.config, config_of(found.run)):
+    for other in (config, found.config, config_from_run(found.run)):
         other.rl_method.rewards.append("length:9")
         other.train.betas[0] = 0.5
     assert found.run == before

@@ -10,7 +10,7 @@ from runner.config.composition.compose import compose
 from runner.config.migrations import FORMER_VALUES, keep_former_values
 from runner.config.schema import RunConfig
 from runner.config.sections.compat import CompatConfig
-from runner.config.storage import load_config, shown_yaml, to_yaml, walk
+from runner.config.storage import load_config, to_display_yaml, to_yaml, walk
 from runner.core.errors import Refusal
 from runner.methods.grpo import GRPO
 from runner.runs.folder import RunFolder
@@ -65,7 +65,7 @@ def test_a_released_config_is_the_same_after_a_resume_has_rewritten_it(release, 
             assert load_config(tmp_path / "config.yaml") == config
 
 
-@pytest.mark.parametrize("as_text", [to_yaml, shown_yaml])
+@pytest.mark.parametrize("as_text", [to_yaml, to_display_yaml])
 def test_a_new_config_is_not_taken_for_an_old_one(as_text, tmp_path):
     config = RunConfig(rl_method=GRPO(), init_from="/runs/earlier")
     (tmp_path / "config.yaml").write_text(as_text(config))

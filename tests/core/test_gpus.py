@@ -4,7 +4,7 @@ from runner.check.validate import validate
 from runner.config.composition.compose import compose
 from runner.config.rule import Facts
 from runner.core.errors import Refusal
-from runner.core.gpus import GPUS, find_gpu, is_named
+from runner.core.gpus import GPUS, find_gpu, gpu_name_matches
 from runner.core.machine import Machine
 from tests.support.commands import command
 
@@ -27,8 +27,8 @@ def test_a_gpu_is_found_by_any_of_its_names(name, known, memory):
 
 def test_no_gpu_passes_for_another():
     assert all(find_gpu(gpu.name) == gpu for gpu in GPUS)
-    assert is_named("NVIDIA A100-SXM4-40GB", "a100") and is_named("NVIDIA A100-SXM4-40GB", "A100-40GB")
-    assert not any(is_named("NVIDIA A100-SXM4-40GB", name) for name in ("A10", "A100-80GB", "A100 PCIe"))
+    assert gpu_name_matches("NVIDIA A100-SXM4-40GB", "a100") and gpu_name_matches("NVIDIA A100-SXM4-40GB", "A100-40GB")
+    assert not any(gpu_name_matches("NVIDIA A100-SXM4-40GB", name) for name in ("A10", "A100-80GB", "A100 PCIe"))
 
 
 @pytest.mark.parametrize(

@@ -214,7 +214,7 @@ def test_a_run_restores_signal_handlers_and_works_off_the_main_thread(tiny):
 
 def test_only_ctrl_c_pressed_again_cuts_a_save_short(monkeypatch):
     monkeypatch.setattr("runner.core.signals.ECHO_SECONDS", 3600)
-    with stop.listening(), stop.later():
+    with stop.listening(), stop.uninterruptible():
         for number in (signal.SIGUSR2, signal.SIGTERM, signal.SIGTERM, signal.SIGINT, signal.SIGINT):
             signal.raise_signal(number)
         monkeypatch.setattr("runner.core.signals.ECHO_SECONDS", -1)

@@ -216,15 +216,15 @@ def test_the_pause_is_shared_doubles_with_jitter_and_is_bounded(monkeypatch):
     monkeypatch.setattr(http, "time", clock := Clock())
     shared, pauses = http.SharedBackoff(1, 8, patience=100), []
     # Eight threads are refused at once, and then one that was not refused asks whether it may go on.
-    while all(shared.note_rate_limit(None) for _ in range(8)):
+    while all(shared.record_rate_limit(None) for _ in range(8)):
         before = clock.now
         shared.wait(clock)
         pauses.append(clock.now - before)
     assert all(least < pause <= 1.5 * least for least, pause in zip([1, 2, 4, 8, 8], pauses, strict=False))
     assert len(set(pauses)) == len(pauses) and 100 <= clock.now <= 104
-    shared.note_reply()
+    shared.record_success()
     before = clock.now
-    assert shared.note_rate_limit(70)
+    assert shared.record_rate_limit(70)
     shared.wait(clock)
     assert 70 <= clock.now - before <= 70.5
 
@@ -232,7 +232,7 @@ def test_the_pause_is_shared_doubles_with_jitter_and_is_bounded(monkeypatch):
 def test_retry_after_may_be_a_date():
     headers = {}
     headers["Retry-After"] = formatdate(time.time() + 3600, usegmt=True)
-    assert http.asked_pause(headers) == pytest.approx(3600, abs=60) and http.asked_pause({}) is None
+    assert http.parse_retry_after(headers) == pytest.approx(3600, abs=60) and http.parse_retry_after({}) is None
 
 
 def test_a_reasoning_model_is_sent_only_what_it_takes(server, tmp_path):

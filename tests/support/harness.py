@@ -9,7 +9,7 @@ from runner.engines.packed.setup import build_engine
 from runner.engines.parallel.world import World
 from runner.models.adapters.attaching import with_adapter
 from runner.models.base.loading import load_base, training_options
-from runner.specs.from_config import config_of
+from runner.specs.from_config import config_from_run
 from tests.support.plain import plain_loss
 from tests.support.tiny import folder_of
 
@@ -17,7 +17,7 @@ from tests.support.tiny import folder_of
 class Opened:
     def __init__(self, tiny, *overrides, seed=1):
         run = tiny.resolved(*overrides)
-        self.config = config_of(run)
+        self.config = config_from_run(run)
         folder_of(self.config).path.mkdir()
         self.job = open_job(run, folder_of(self.config), World(torch.device("cpu")))
         self.engine = build_engine(self.job)

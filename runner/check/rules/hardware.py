@@ -9,7 +9,7 @@ from runner.config.rule import Facts, Problem
 from runner.config.schema import RunConfig
 from runner.config.sections.hardware import KERNELS, HardwareConfig
 from runner.core.errors import did_you_mean
-from runner.core.gpus import GPUS, find_gpu, is_named
+from runner.core.gpus import GPUS, find_gpu, gpu_name_matches
 
 # The GPUs before Turing left torch's wheels after this CUDA, and the newest need a later one.
 OLD_WHEEL = "cu126"
@@ -140,7 +140,7 @@ def hardware_missing(config: RunConfig, facts: Facts) -> Iterator[Problem]:
     if machine is None or hardware.device != "cuda":
         return
     wanted = hardware.processes or 1
-    matching = [name for name in machine.gpus[:wanted] if is_named(name, hardware.gpu or "")]
+    matching = [name for name in machine.gpus[:wanted] if gpu_name_matches(name, hardware.gpu or "")]
     if len(matching) < wanted:
         yield Problem(
             f"hardware={hardware.name} needs {wanted} x {hardware.gpu or 'GPU'} on this machine, which has {machine}.",

@@ -41,7 +41,7 @@ def quantization_conflict(config: RunConfig, facts: Facts) -> Iterator[Problem]:
     """Quantization settings contradict the adapter's name, each other, or the way the model is stored."""
     adapter = config.adapter
     base = adapter.base_quantization
-    if adapter.contradicts_its_name:
+    if adapter.has_conflicting_quantization:
         yield Problem(f"adapter={adapter.name} contradicts adapter.quantization={base}.", "adapter.quantization=auto")
     if adapter.double_quant and not adapter.is_4bit:
         yield Problem(

@@ -161,7 +161,7 @@ def online_no_effect(config: RunConfig, method: OnlineMethod) -> Iterator[Proble
     elif method.epsilon_high:
         yield from unused(["epsilon"], why, "rl_method.loss_type=dapo")
         yield from unused(["cispo_cap"], "beside epsilon_high, TRL's name for it", "rl_method.epsilon_high=null")
-    chosen = method.chosen_correction_keys()
+    chosen = method.changed_correction_keys()
     if config.rollout.backend != "vllm" and config.engine.vllm.mode == "none":
         yield from unused(chosen, "when the policy samples by itself", "rollout.backend=vllm")
     elif not method.vllm_importance_sampling_correction:

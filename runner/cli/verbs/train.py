@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 
 from runner.cli.compose import compose, single_run_config
 from runner.cli.flags import add_overrides
-from runner.config.storage import shown_yaml
+from runner.config.storage import to_display_yaml
 from runner.core.console import printable
 from runner.core.errors import Refusal
 
@@ -26,7 +26,7 @@ def run(options: Namespace) -> int | None:
     if options.cfg and options.multirun:
         raise Refusal("--cfg prints one run's config; use plan -m for a sweep. See python -m runner --help.")
     if options.cfg:
-        print(printable(shown_yaml(compose(options.overrides))), end="")
+        print(printable(to_display_yaml(compose(options.overrides))), end="")
         return None
     if options.multirun:
         from runner.sweep.run import sweep

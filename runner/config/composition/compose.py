@@ -46,7 +46,7 @@ GROUPS = (*SECTIONS, "rl_method", "experiment")
 
 def compose(overrides: Sequence[str]) -> RunConfig:
     """Return the config of the one run that these overrides describe. Its rules have not been checked yet."""
-    overrides = with_open_mappings(overrides)
+    overrides = force_add_mapping_keys(overrides)
     parsed = parse(overrides)
     for override in parsed:
         if override.is_sweep_override():
@@ -87,7 +87,7 @@ def to_run_config(composed: DictConfig, methods: Methods = METHODS) -> RunConfig
     return config
 
 
-def with_open_mappings(overrides: Sequence[str]) -> list[str]:
+def force_add_mapping_keys(overrides: Sequence[str]) -> list[str]:
     """Return the overrides with Hydra's `++` prefixed to each that sets a dict-valued key or one of its entries.
 
     That lets `data.columns.prompt=x` add an entry.
@@ -348,7 +348,7 @@ def _reset_inherited_keys(name: str, section: Any, preset: Any, parsed: Sequence
         given = [override for override in parsed if f"{override.key_or_group}.".startswith(f"{key}.")]
 
         if isinstance(value, dict):  # a mapping loses only the entries that it inherited
-            named = _named_entries(key, given)
+            named = _overridden_entries(key, given)
             kept = {
                 entry: item for entry, item in value.items() if entry in named or (entry, item) not in inherited.items()
             }
@@ -357,7 +357,7 @@ def _reset_inherited_keys(name: str, section: Any, preset: Any, parsed: Sequence
             setattr(section, field.name, getattr(type(section)(), field.name))
 
 
-def _named_entries(key: str, overrides: Sequence[Override]) -> set[Any]:
+def _overridden_entries(key: str, overrides: Sequence[Override]) -> set[Any]:
     """Return the entry names that the overrides set in the mapping `key`, as `key.entry=x` or `key={entry:x}`."""
     entries: set[Any] = set()
     for override in overrides:

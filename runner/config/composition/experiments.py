@@ -21,7 +21,7 @@ from runner.config.storage import changed_settings, load_config, walk
 from runner.core.bounded_yaml import read_checked_yaml, read_yaml
 from runner.core.console import CONTROL_CHARACTERS
 from runner.core.errors import Refusal, command
-from runner.core.overrides import uninterpolated
+from runner.core.overrides import escape_interpolation
 
 # The groups whose preset has the name of the section's `name`.
 NAMED_GROUPS = ("rl_method", "adapter", "engine")
@@ -129,7 +129,7 @@ def _escape_interpolations(value: Any) -> Any:
     if isinstance(value, list):
         return [_escape_interpolations(item) for item in value]
     if isinstance(value, str):
-        return uninterpolated(value)
+        return escape_interpolation(value)
     return value
 
 

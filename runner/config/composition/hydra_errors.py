@@ -10,7 +10,7 @@ import yaml
 from hydra.errors import HydraException
 from omegaconf import errors
 
-from runner.config.messages import unknown_key, wrong_type
+from runner.config.messages import unknown_key, wrong_type_message
 from runner.config.schema import RunConfig
 from runner.config.storage import Methods, walk
 
@@ -95,9 +95,9 @@ def _explain_wrong_type(key: str, value: Any, methods: Methods) -> str:
         return f"A section of a config file has the wrong form. {FILE_FORM}"
     declared_key = ".".join(declared_parts)
     if declared_key != key:
-        return f"{key} has a value of the wrong kind. {wrong_type(declared_key, kinds[0])}"
+        return f"{key} has a value of the wrong kind. {wrong_type_message(declared_key, kinds[0])}"
 
-    message = wrong_type(key, kinds[0], value)
+    message = wrong_type_message(key, kinds[0], value)
     choices_by_key = {name: field.metadata.get("choices") for name, field, _ in walk(RunConfig())}
     if choices := choices_by_key.get(key):
         message += f" As text, it is {' or '.join(choices)}."

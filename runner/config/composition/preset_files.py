@@ -24,18 +24,18 @@ def check_preset_files(parsed: Sequence[Override], built_in_folder: Path) -> Non
     """
     folders = [built_in_folder, *_search_folders(parsed)]
     chosen = [{override.key_or_group: override.value()} for override in parsed if "." not in override.key_or_group]
-    waiting = list(_named_presets(chosen, ""))
+    waiting = list(_presets_in_defaults(chosen, ""))
     seen: set[Path | str] = set()
     while waiting:
         name = waiting.pop()
         group = name.rpartition("/")[0]
         if name not in seen:
             seen.add(name)
-            waiting += _named_presets(_stored_defaults(name), group)
-        for file in _files_named(name, folders):
+            waiting += _presets_in_defaults(_stored_defaults(name), group)
+        for file in _matching_preset_files(name, folders):
             if file not in seen:
                 seen.add(file)
-                waiting += _named_presets(_file_defaults(file), group)
+                waiting += _presets_in_defaults(_file_defaults(file), group)
 
 
 def check_no_preset_is_shadowed(choices: Mapping[str, Any], parsed: Sequence[Override], built_in_folder: Path) -> None:
@@ -66,7 +66,7 @@ def _search_folders(parsed: Sequence[Override]) -> list[Path]:
     return [Path(entry.removeprefix("file://")) for entry in entries if not entry.startswith("pkg://")]
 
 
-def _named_presets(defaults: Any, group: str) -> Iterator[str]:
+def _presets_in_defaults(defaults: Any, group: str) -> Iterator[str]:
     """Yield the path of each preset in a Hydra defaults list. Relative names are resolved against `group`."""
     if not isinstance(defaults, list):
         return
@@ -89,7 +89,7 @@ def _preset_path(group: str, name: str) -> str:
     return f"{group}/{name}"
 
 
-def _files_named(name: str, folders: Sequence[Path]) -> Iterator[Path]:
+def _matching_preset_files(name: str, folders: Sequence[Path]) -> Iterator[Path]:
     """Yield the YAML files in `folders` that match a preset's path, with each `${...}` in it as a wildcard."""
     # Only Hydra knows what an interpolated name stands for, so it matches every file that it could.
     pattern = re.sub(r"\$\{[^{}]*\}", "*", glob.escape(name)) + ".yaml"

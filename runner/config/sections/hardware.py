@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass, replace
 
-from runner.core.gpus import find_gpu, is_named
+from runner.core.gpus import find_gpu, gpu_name_matches
 from runner.core.machine import Machine
 from runner.core.options import option
 
@@ -70,7 +70,7 @@ class HardwareConfig:
         memory_gib = None
         if device == "cuda":
             dtypes = machine.gpu_dtypes
-            if not self.gpu or any(is_named(name, self.gpu) for name in machine.gpus):
+            if not self.gpu or any(gpu_name_matches(name, self.gpu) for name in machine.gpus):
                 processes = max(len(machine.gpus), 1)
             elif gpu := find_gpu(self.gpu):
                 dtypes = gpu.dtypes

@@ -39,7 +39,7 @@ class ModelConfig:
     router_aux_loss_coef: float = option(0.0, at_least=0)
 
     @property
-    def other_tokenizer(self) -> str | None:
+    def separate_tokenizer(self) -> str | None:
         """Return the path of a tokenizer to use instead of the model's, or None if none is named."""
         if self.tokenizer == "auto":
             return None
@@ -106,7 +106,7 @@ class AdapterConfig:
         return self.base_quantization in ("nf4", "fp4")
 
     @property
-    def contradicts_its_name(self) -> bool:
+    def has_conflicting_quantization(self) -> bool:
         """True if `quantization` has another bit width than `name` implies, as for qlora with int8."""
         named = NAMED_QUANTIZATION.get(self.name, self.base_quantization)
         return named != self.base_quantization and not (named == "nf4" and self.is_4bit)

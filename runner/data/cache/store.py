@@ -12,7 +12,7 @@ from typing import Any, Self
 import numpy as np
 from filelock import FileLock
 
-from runner.core.cache import note_use
+from runner.core.cache import touch_entry
 from runner.core.errors import Refusal
 from runner.core.hashing import digest, file_digest
 
@@ -34,7 +34,7 @@ def cached(root: Path, name: str, key: object, build: Builder) -> tuple[Path, di
     folder = _entry_folder(root, name, key)
     summary = _read_summary(folder)
     if summary is not None:
-        note_use(folder)
+        touch_entry(folder)
         return folder, summary
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
@@ -50,7 +50,7 @@ def cached(root: Path, name: str, key: object, build: Builder) -> tuple[Path, di
 def find_cached(root: Path, name: str, key: object) -> dict[str, Any] | None:
     """Return the summary of the entry for `key`, if `cached` has built it."""
     folder = _entry_folder(root, name, key)
-    note_use(folder)
+    touch_entry(folder)
     return _read_summary(folder)
 
 

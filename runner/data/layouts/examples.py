@@ -13,7 +13,7 @@ from typing import Any
 
 from runner.core.errors import RowError
 from runner.core.group import RowKind
-from runner.core.json_values import from_json, too_deep
+from runner.core.json_values import from_json, is_too_deep
 from runner.core.prompt import split_key
 from runner.core.wording import excerpt
 from runner.data.layouts.detection import ROLE_NAMES, ColumnLayout
@@ -370,7 +370,7 @@ def _parse_serialized_turns(cells: dict[str, Any]) -> dict[str, Any]:
         if isinstance(text, str) and text.startswith("["):
             with suppress(RowError):
                 turns = cell_value(text)
-                if isinstance(turns, list) and not too_deep(turns):
+                if isinstance(turns, list) and not is_too_deep(turns):
                     parsed[role] = turns
 
     # One such answer to a plain prompt may be what the prompt asks for.

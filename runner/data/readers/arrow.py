@@ -8,7 +8,7 @@ from itertools import count
 from typing import IO, Any
 
 from runner.core.errors import ReadError, RowError
-from runner.core.json_values import MAX_DEPTH, TOO_DEEP, too_deep
+from runner.core.json_values import MAX_DEPTH, TOO_DEEP, is_too_deep
 from runner.core.wording import excerpt
 from runner.data.records import MAX_ROW_SIZE, MAX_VALUES, TOO_LARGE, TOO_MANY_VALUES, Record
 
@@ -137,7 +137,7 @@ def _check_size(batch: Any) -> None:
 
 def clean_arrow_row(row: dict[str, Any]) -> dict[str, Any] | RowError:
     """Return a row without the nulls that Arrow added to its structs, or the error of one that is nested too deeply."""
-    if too_deep(row):
+    if is_too_deep(row):
         return RowError(TOO_DEEP)
     return {name: _without_nulls(value) for name, value in row.items()}
 

@@ -17,7 +17,7 @@ from itertools import islice
 from typing import IO, Any
 
 from runner.core.errors import ReadError, RowError
-from runner.core.json_values import TOO_DEEP, as_list, too_deep
+from runner.core.json_values import TOO_DEEP, as_list, is_too_deep
 from runner.core.wording import counted, excerpt
 from runner.data.readers.decoding import SAMPLE_BYTES, find_damage
 from runner.data.readers.text import FENCE, bounded_lines
@@ -256,7 +256,7 @@ def table_row(names: list[str], cells: list[str], delimiter: str = ",") -> dict[
         return error
     for name in filter(None, names[len(cells) :]):
         row[name] = None
-    if too_deep(row):
+    if is_too_deep(row):
         return RowError(TOO_DEEP)
     return row
 

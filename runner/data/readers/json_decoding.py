@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import IO, Any
 
 from runner.core.errors import ReadError, RowError
-from runner.core.json_values import MAX_DEPTH, TOO_DEEP, too_deep
+from runner.core.json_values import MAX_DEPTH, TOO_DEEP, is_too_deep
 from runner.core.wording import excerpt
 from runner.data.readers.decoding import find_damage
 from runner.data.readers.text import FENCE, BlankLimit
@@ -59,7 +59,7 @@ def as_row(value: Any, source: str) -> dict[str, Any] | RowError:
     """Return a value that was decoded from `source` as a row, or the reason that it is none."""
     if not isinstance(value, dict):
         return RowError(f'expected a JSON object such as {{"prompt": ...}}, found {excerpt(source.strip())}')
-    if source.count("[") + source.count("{") > MAX_DEPTH and too_deep(value):
+    if source.count("[") + source.count("{") > MAX_DEPTH and is_too_deep(value):
         return RowError(TOO_DEEP)
     return value
 

@@ -36,7 +36,7 @@ def _take_steps(job: Job, engine: Engine) -> None:
 
     done, feed_state = job.resume(state)
     precompute_metrics = {}
-    with stop.at_once():
+    with stop.interruptible():
         if job.run.packed.precompute_reference and isinstance(feed, PackedDataFeed) and done < job.total_steps:
             precompute_metrics = feed.precompute(done)
         if done:

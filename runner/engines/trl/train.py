@@ -36,7 +36,7 @@ from runner.methods.distill import Distill
 from runner.methods.online import OnlineMethod
 from runner.models.qat import FakeQuantization
 from runner.scoring.teacher import fit_head_for_trl, load_teacher
-from runner.specs.from_config import config_of
+from runner.specs.from_config import config_from_run
 from runner.specs.frozen import thaw
 
 # Through these, `accelerate launch` or an earlier job of this process would overrule the config.
@@ -185,7 +185,7 @@ class TrainerBuilder:
         """Return an instance of the chosen trainer class, with `mixins` before it and `BaseTrainer` after it."""
         job = self.job
         trainer_class = self.choice.trainer_class
-        attributes = {"optimizer_spec": job.run.optimizer, "run_config": config_of(job.run)}
+        attributes = {"optimizer_spec": job.run.optimizer, "run_config": config_from_run(job.run)}
         subclass: type[Trainer] = type(trainer_class.__name__, (*mixins, trainer_class, BaseTrainer), attributes)
         try:
             with preserving_adapter(job, model):

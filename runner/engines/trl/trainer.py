@@ -77,7 +77,7 @@ class JobTrainer(Trainer):
         self.state.global_step = done
         if self.qat and done:
             self.qat.before_step(done)
-        with stop.at_once():
+        with stop.interruptible():
             job.evaluate_start_if_due(self.evaluate)
 
         steps = self.feed.steps(done, feed_state)

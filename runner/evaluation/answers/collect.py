@@ -25,8 +25,8 @@ from runner.methods.base import Method
 from runner.methods.online import OnlineMethod
 from runner.rewards.registry import RewardRegistry
 from runner.runs.folder import RunFolder
-from runner.runs.opening import UNTRUSTED_PLUGINS, check_without_plugins, open_finished
-from runner.specs.from_config import config_of
+from runner.runs.opening import UNTRUSTED_PLUGINS, check_loads_without_plugins, open_trusted_model
+from runner.specs.from_config import config_from_run
 from runner.specs.frozen import thaw
 from runner.specs.run import ResolvedRun
 
@@ -160,9 +160,9 @@ def _run_with_the_rewards(runs: Sequence[ResolvedRun], task: Task, *, is_named: 
 
 def _check_can_be_scored(entry: Entry, options: ScoringOptions) -> None:
     """Refuse an entry whose model cannot be opened, or that has no rows to be scored on."""
-    saved = open_finished(entry.path, trust_code=options.trust_code)
+    saved = open_trusted_model(entry.path, trust_code=options.trust_code)
     if not options.trust_code:
-        check_without_plugins(saved)
+        check_loads_without_plugins(saved)
     if options.data:
         return
     if not entry.run:
@@ -178,7 +178,7 @@ def _make_evaluator(options: ScoringOptions, plugin_run: ResolvedRun | None, sha
 
     if plugin_run:
         plugins = Plugins(thaw(plugin_run.plugins))
-        plugins.setup(config_of(plugin_run))
+        plugins.setup(config_from_run(plugin_run))
     else:
         plugins = Plugins(())
     return Evaluator(options, RewardRegistry(plugins), shared)

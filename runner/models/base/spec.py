@@ -98,7 +98,7 @@ class BaseModelSpec:
             changes["own_code"] = True
         if self.dequantized and kept_quantization(config):
             changes["dequantized"] = True
-        if self.plugins and self.plugins.change_models:
+        if self.plugins and self.plugins.modifies_model:
             changes["plugins"] = self.plugins.identity()
         if self.rounded_as:
             changes["rounded_as"] = [_quantization_identity(self.rounded_as.quantization), self.rounded_as.dtype]

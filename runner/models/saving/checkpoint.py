@@ -84,7 +84,7 @@ def _write_as_model(saved: SavedModel, plugins: Plugins, folder: Path) -> None:
 
     # An adapter needs the base's layers, and neither their values nor their quantization.
     start = replace(start, quantization=replace(start.quantization, format="none"))
-    is_empty = policy.adapter.is_lora and not plugins.change_models
+    is_empty = policy.adapter.is_lora and not plugins.modifies_model
     loader = PolicyLoader(replace(policy, copies_mapped_weights=False), start, tokenizer)
     model = loader.load(torch.device("meta" if is_empty else "cpu"), None)
 
