@@ -67,18 +67,19 @@ class _RandomInputs:
         self.with_gradient: list[Tensor] = []
 
     def normal(self, *shape: int, std: float = 1.0, grad: bool = True) -> Tensor:
-        """Return a tensor of normally distributed values."""
+        """Return a tensor of normally distributed values. With `grad`, also add it to `with_gradient`."""
         tensor = (torch.randn(shape, generator=self.generator, device=self.device) * std).to(self.dtype)
         if grad:
             self.with_gradient.append(tensor.requires_grad_())
         return tensor
 
     def weight(self, outputs: int, inputs: int, *, is_adapter: bool = False) -> Tensor:
-        """Return a linear layer's weight, scaled so that its outputs are as large as its inputs."""
+        """Return a random weight for a linear layer, scaled so that its outputs are as large as its inputs."""
         return self.normal(outputs, inputs, std=inputs**-0.5, grad=self.train_weights or is_adapter)
 
 
 def _head_case(sizes: Sizes, random: _RandomInputs) -> Case:
+    """Return the test case for the output head's log-probs at random targets."""
     targets = torch.randint(sizes.vocabulary, (sizes.tokens,), generator=random.generator, device=random.device)
     hidden, weight = random.normal(sizes.tokens, sizes.hidden), random.weight(sizes.vocabulary, sizes.hidden)
     head = partial(linear_logprob, hidden, weight, None, targets)
@@ -86,23 +87,26 @@ def _head_case(sizes: Sizes, random: _RandomInputs) -> Case:
 
 
 def _rms_norm_case(sizes: Sizes, random: _RandomInputs) -> Case:
+    """Return the test case for RMSNorm."""
     x, weight = random.normal(1, sizes.tokens, sizes.hidden), random.normal(sizes.hidden, grad=random.train_weights)
     return Case(partial(rms_norm, x, weight, 1e-5), partial(rms_norm_reference, x, weight, 1e-5), random.with_gradient)
 
 
 def _rope_case(sizes: Sizes, random: _RandomInputs) -> Case:
+    """Return the test case for the rotary embedding of queries."""
     q = random.normal(1, sizes.tokens, sizes.heads, sizes.head_width).transpose(1, 2)
     cos, sin = random.normal(2, 1, sizes.tokens, sizes.head_width, grad=False)
     return Case(partial(rope, q, cos, sin), partial(rope_reference, q, cos, sin), random.with_gradient)
 
 
 def _swiglu_case(sizes: Sizes, random: _RandomInputs) -> Case:
+    """Return the test case for `silu(gate) * up`."""
     gate, up = random.normal(1, sizes.tokens, sizes.intermediate), random.normal(1, sizes.tokens, sizes.intermediate)
     return Case(partial(gated, gate, up, "silu"), partial(gated_reference, gate, up, "silu"), random.with_gradient)
 
 
 def _attention_case(sizes: Sizes, random: _RandomInputs) -> Case:
-    """Return attention over a prompt of half the tokens, with two completions."""
+    """Return the test case for tree attention over a prompt of half the tokens, with two completions."""
     tokens = sizes.tokens
     head_counts = (sizes.heads, sizes.key_heads, sizes.key_heads)
     q, k, v = (random.normal(1, tokens, heads, sizes.head_width).transpose(1, 2) for heads in head_counts)
@@ -117,7 +121,7 @@ def _attention_case(sizes: Sizes, random: _RandomInputs) -> Case:
 
 
 def _lora_case(sizes: Sizes, random: _RandomInputs) -> Case:
-    """Return the query, key and value projections, each with an adapter."""
+    """Return the test case for the query, key and value projections, each with a LoRA adapter."""
     x = random.normal(1, sizes.tokens, sizes.hidden)
     layers = []
     for heads in (sizes.heads, sizes.key_heads, sizes.key_heads):
@@ -164,10 +168,14 @@ def self_check(kernel: str, device: torch.device, dtype: torch.dtype) -> str | N
 
 
 def saved_bytes(run: Callable[[], object], ignore: Iterable[Tensor] = ()) -> int:
-    """Return the bytes that `run` keeps for its backward pass, with each storage counted once."""
+    """Call `run`, and return the bytes that autograd saves for its backward pass.
+
+    Each storage counts once, and those of the tensors in `ignore` do not count.
+    """
     storages = {}
 
     def record(tensor: Tensor) -> Tensor:
+        """Note the storage of a tensor that autograd saves, and return the tensor detached."""
         storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
         return tensor.detach()
 

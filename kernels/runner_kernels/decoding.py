@@ -21,7 +21,7 @@ PANEL_ROWS = range(4, 33)
 
 
 def copied_bytes(layer: Projection, dtype: torch.dtype, rows: int) -> int:
-    """Return the size of the weight that `prepare` makes if it may copy, which is 0 if it needs none."""
+    """Return the bytes of the weight copy that `prepare` makes with `may_copy`, or 0 if it needs no copy."""
     if _needs_conversion(layer, dtype) or _can_merge(layer, dtype) or _suits_panels(layer, dtype, rows):
         return _weight_shape(layer).numel() * dtype.itemsize
     return 0
@@ -49,16 +49,17 @@ def prepare(layer: Projection, dtype: torch.dtype, rows: int, *, may_copy: bool)
 
 
 def _on_any_shape(product: Product, dtype: torch.dtype) -> Product:
-    """Extend a product of matrices to inputs with several leading dimensions."""
+    """Wrap a function of matrices so that it takes any leading dimensions, and casts its input to `dtype`."""
     return lambda x: product(x.flatten(0, -2).to(dtype)).view(*x.shape[:-1], -1)
 
 
 def _panel_product(weight: Tensor, bias: Tensor | None) -> Product:
-    """Return the layer as one batched product over narrow panels of its weight."""
+    """Return a function that computes the layer as one batched matmul over slices of `PANEL_WIDTH` outputs."""
     panels = weight.unflatten(0, (-1, PANEL_WIDTH)).mT.contiguous()
     count, inputs = panels.shape[:2]
 
     def product(x: Tensor) -> Tensor:
+        """Return `x @ weight.T + bias`, by multiplying x with every panel."""
         repeated = x.contiguous().as_strided((count, x.numel() // inputs, inputs), (0, inputs, 1))
         out = torch.bmm(repeated, panels).transpose(0, 1).reshape(*x.shape[:-1], count * PANEL_WIDTH)
         if bias is not None:

@@ -23,7 +23,10 @@ def has_triton() -> bool:
 
 
 def runs_triton(tensor: Tensor) -> bool:
-    """True on CUDA, and on a CPU under Triton's interpreter, which is how the tests reach the Triton kernels."""
+    """True if this tensor goes to the Triton kernels: Triton is installed, and the tensor is on CUDA.
+
+    A CPU tensor does so too under Triton's interpreter, which is how the tests reach those kernels.
+    """
     return (tensor.is_cuda or os.environ.get("TRITON_INTERPRET") == "1") and has_triton()
 
 
@@ -56,7 +59,7 @@ def matmul_dtype(tensor: Tensor) -> torch.dtype:
 
 
 def cast(tensor: Tensor | None, dtype: torch.dtype) -> Tensor | None:
-    """Convert a tensor that may be absent, such as a bias."""
+    """Return the tensor in `dtype`, or None if it is None, as a bias may be."""
     if tensor is None:
         return None
     return tensor.to(dtype)

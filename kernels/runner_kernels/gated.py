@@ -76,6 +76,7 @@ def gated_backward(
 
 
 def _activate(gate: Tensor, activation: Activation) -> Tensor:
+    """Return SiLU, or GELU in its tanh approximation, of `gate`."""
     if activation == "silu":
         return F.silu(gate)
     return F.gelu(gate, approximate="tanh")
@@ -86,6 +87,7 @@ class _Gated(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
+        """Return `activation(gate) * up`, and save gate and up for the backward pass."""
         ctx.activation = activation
         ctx.save_for_backward(gate, up)
         return gated_forward(gate, up, activation)
@@ -93,6 +95,7 @@ class _Gated(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        """Return the gradients of gate and up, recomputing the activation."""
         gate, up = ctx.saved_tensors
         grad_gate, grad_up, _ = gated_backward(grad, gate, up, ctx.activation, overwrite_grad=False, wants_result=False)
         return grad_gate, grad_up, None

@@ -31,19 +31,21 @@ class StackQuantization:
 
     @staticmethod
     def fits(weights_per_expert: int) -> bool:
-        """True if experts of this size can be stored so, which takes an even number of whole blocks."""
+        """True if an expert with this many weights can be stored in 4 bits, which needs an even number of blocks."""
         return weights_per_expert % (2 * BLOCK) == 0
 
     @property
     def _weights_per_expert(self) -> int:
+        """The number of elements in one expert's matrix."""
         return self.shape[1] * self.shape[2]
 
     @property
     def _experts_per_call(self) -> int:
+        """How many experts one bitsandbytes call can quantize or dequantize, which is at least one."""
         return max(MAX_WEIGHTS_PER_CALL // self._weights_per_expert, 1)
 
     def quantize(self, stack: Tensor, storage: torch.dtype) -> Tensor:
-        """Return the stored form of a dense stack, with its bytes viewed as the dtype `storage`."""
+        """Quantize a dense stack to 4 bits. Return its codes and scales as one tensor, viewed as dtype `storage`."""
         from bitsandbytes.functional import quantize_4bit
 
         code_bytes = self._weights_per_expert // 2
@@ -58,7 +60,7 @@ class StackQuantization:
         return stored.view(storage)
 
     def dequantize(self, stored: Tensor) -> Tensor:
-        """Return the dense stack of a stored one."""
+        """Return the dense stack for a tensor that `quantize` produced."""
         from bitsandbytes.functional import QuantState, dequantize_4bit
 
         code_bytes = self._weights_per_expert // 2
@@ -82,7 +84,7 @@ class Stack:
     quantization: StackQuantization | None = None  # how `weight` is stored, if it is in 4 bits
 
     def dense(self, dtype: torch.dtype) -> Tensor:
-        """Return the weights as [experts, inputs, outputs]."""
+        """Return the weights in `dtype` as [experts, inputs, outputs], dequantized if need be."""
         weight = self.weight
         if self.quantization is not None:
             weight = self.quantization.dequantize(weight)
@@ -132,6 +134,7 @@ class _FrozenProduct(torch.autograd.Function):
     def forward(
         ctx: Any, rows: Tensor, weight: Tensor, ends: Tensor, inputs_first: bool, quantization: StackQuantization | None
     ) -> Tensor:
+        """Multiply each expert's rows by its weight, dequantized if need be."""
         ctx.inputs_first = inputs_first
         ctx.quantization = quantization
         ctx.save_for_backward(weight, ends)
@@ -140,6 +143,7 @@ class _FrozenProduct(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        """Return the gradient of the rows, dequantizing the weights again."""
         weight, ends = ctx.saved_tensors
         dense = Stack(weight, ctx.inputs_first, ctx.quantization).dense(grad.dtype)
         return grouped_matmul(grad, dense.mT, ends), None, None, None, None

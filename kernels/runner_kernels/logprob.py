@@ -74,6 +74,7 @@ def _reference(hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Ten
     """Compute the log-probs in plain PyTorch, in checkpointed chunks of rows."""
 
     def logprobs(rows: Tensor, wanted: Tensor) -> Tensor:
+        """Return the log-probs of the tokens `wanted` for one chunk of hidden states."""
         return transform.scores(F.linear(rows, weight, bias)).log_softmax(-1).gather(1, wanted[:, None])[:, 0]
 
     chunks = zip(hidden.split(REFERENCE_ROWS), targets.split(REFERENCE_ROWS), strict=True)
@@ -97,7 +98,7 @@ class _Tile:
 def _tiles(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, transform: _Transform
 ) -> Iterator[_Tile]:
-    """Compute the vocabulary's tiles one after another."""
+    """Yield the softmax statistics of each tile, a slice of the vocabulary, computing one tile at a time."""
     width = _tile_width(hidden)
     for start in range(0, len(weight), width):
         columns = slice(start, start + width)
@@ -116,7 +117,7 @@ def _tiles(
 
 
 def _tile_width(hidden: Tensor) -> int:
-    """Return the columns of a tile for this many rows, which is a power of two."""
+    """Return how many vocabulary columns a tile has for this many rows, as a power of two."""
     logits_per_tile = GPU_TILE if hidden.is_cuda else CPU_TILE
     width = max(logits_per_tile // len(hidden), MIN_TILE_WIDTH)
     return min(1 << (width.bit_length() - 1), MAX_TILE_WIDTH)
@@ -125,7 +126,10 @@ def _tile_width(hidden: Tensor) -> int:
 def _exponentiate(
     logits: Tensor, targets: Tensor, inner: float, cap: float | None
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Return a tile's `top`, `total`, `target_score` and `others`. It may overwrite `logits`."""
+    """Return the softmax statistics of a tile of logits: `_Tile`'s `top`, `total`, `target_score` and `others`.
+
+    It may overwrite `logits`.
+    """
     scores = logits.float()
     slope = None
     if inner != 1:
@@ -169,6 +173,7 @@ class _LinearLogprob(torch.autograd.Function):
         transform: _Transform,
         grad_enabled: bool,
     ) -> Tensor:
+        """Return the targets' log-probs, by an online softmax over the vocabulary's tiles."""
         wants_hidden, wants_weight, wants_bias = ctx.needs_input_grad[:3]
         ctx.is_frozen = not (wants_weight or wants_bias)
         top = torch.full_like(targets, -torch.inf, dtype=torch.float32)
@@ -201,6 +206,7 @@ class _LinearLogprob(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        """Return the gradient of `hidden`, and for a trained head those of its weight and bias."""
         if ctx.is_frozen:
             (jacobian,) = ctx.saved_tensors
             return jacobian * grad[:, None], None, None, None, None, None

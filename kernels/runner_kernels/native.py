@@ -27,7 +27,7 @@ _enabled = False
 
 
 class BuildFailed(Exception):
-    """There is no C compiler with OpenMP."""
+    """The C kernels could not be compiled or loaded, as when there is no C compiler with OpenMP."""
 
 
 def set_enabled(enabled: bool) -> None:
@@ -62,7 +62,7 @@ def _to_c(value: Argument) -> object:
 
 @cache
 def library() -> ctypes.CDLL:
-    """Return the kernels for this CPU, and build them if need be."""
+    """Return the shared library of kernels for this CPU, compiling it if need be. Raise `BuildFailed` on failure."""
     return build(LANES)
 
 
@@ -87,7 +87,10 @@ def build(lanes: int) -> ctypes.CDLL:
 
 
 def _compile(command: list[str], target: Path) -> None:
-    """Run the compiler. The target appears whole or not at all, since another process may be about to load it."""
+    """Run the compiler and move its output to `target`, or raise `BuildFailed`.
+
+    The move is atomic, since another process may be about to load the file.
+    """
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
         output = Path(scratch, "new")

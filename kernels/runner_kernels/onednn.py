@@ -31,7 +31,10 @@ def beats_blas() -> bool:
 
 
 def set_enabled(enabled: bool) -> None:
-    """Switch these products on or off for the whole process, as the switches of `torch.backends` do."""
+    """Switch oneDNN matrix products on or off for the whole process, as the switches of `torch.backends` do.
+
+    Switching on also limits oneDNN's caches, through environment variables that are not set yet.
+    """
     global _enabled
     _enabled = enabled
     if enabled:
@@ -76,5 +79,5 @@ def _as_filters(weight: Tensor) -> Tensor:
 
 
 def _as_matrix(image: Tensor) -> Tensor:
-    """Undo `_as_image`."""
+    """Convert a channels-last image of [1, columns, 1, rows] back to a contiguous [rows, columns]."""
     return image.permute(0, 2, 3, 1).reshape(image.shape[3], image.shape[1]).contiguous()

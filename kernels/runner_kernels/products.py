@@ -85,4 +85,5 @@ def _low_rank_in_c(x: Tensor, factor: Tensor | None, low: Tensor | None, rank: i
 
 
 def _suits_onednn(x: Tensor) -> bool:
+    """True if oneDNN can take x, and x has enough rows to pay for copying the weight."""
     return len(x) >= MIN_ROWS and onednn.supports(x)

@@ -49,7 +49,7 @@ def project_reference(x: Tensor, layer: Projection) -> Tensor:
 
 
 def project(x: Tensor, layers: Sequence[Projection]) -> tuple[Tensor, ...]:
-    """Apply each layer to x. Their adapters' first halves run as one product, and x gets one gradient."""
+    """Return each layer's output for x. All `lora_a` matrices run as one product, and x gets one gradient."""
     return _apply(x, None, None, layers)
 
 
@@ -77,7 +77,7 @@ class _NeedsGrad(NamedTuple):
 def _apply(
     x: Tensor, up: Tensor | None, activation: Activation | None, layers: Sequence[Projection]
 ) -> tuple[Tensor, ...]:
-    """Take the layers apart, and call the autograd node."""
+    """Flatten the layers into settings and tensors, and return the outputs of `_Project` on them."""
     dtype = matmul_dtype(x)
     settings = [(layer.quant_state, layer.scaling) for layer in layers]
     tensors: list[Tensor | None] = []
@@ -88,12 +88,12 @@ def _apply(
 
 
 def _by_layer(values: Sequence[Any]) -> list[Sequence[Any]]:
-    """Group a flat sequence that has a value for each tensor of each layer."""
+    """Split a flat sequence into one group of `_TENSORS_PER_LAYER` values for each layer."""
     return [values[start : start + _TENSORS_PER_LAYER] for start in range(0, len(values), _TENSORS_PER_LAYER)]
 
 
 def _rebuild_layers(settings: Sequence[_Settings], tensors: Sequence[Tensor | None]) -> list[Projection]:
-    """Put together again the layers that `_apply` took apart."""
+    """Return the `Projection`s that `_apply` flattened into these settings and tensors."""
     return [
         Projection(weight, bias, quant_state, lora_a, lora_b, scaling)
         for (quant_state, scaling), (weight, bias, lora_a, lora_b) in zip(settings, _by_layer(tensors), strict=True)
@@ -116,6 +116,7 @@ def _stack_lora_a(layers: Sequence[Projection], dtype: torch.dtype) -> tuple[Ten
 
 
 def _as_rows(tensor: Tensor) -> Tensor:
+    """Flatten all leading dimensions, giving [rows, width]."""
     return tensor.reshape(-1, tensor.shape[-1])
 
 
@@ -140,6 +141,7 @@ class _Project(torch.autograd.Function):
         up: Any,
         *tensors: Tensor | None,
     ) -> tuple[Tensor, ...]:
+        """Return each layer's output for x, or with an activation for `activation(x) * up`."""
         layers = _rebuild_layers(settings, tensors)
         rows = _as_rows(x)
         if activation is not None:
@@ -170,6 +172,7 @@ class _Project(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *output_grads: Tensor) -> tuple[Tensor | None, ...]:
+        """Return the gradients of x and up, and of each layer's trained weight, bias and LoRA matrices."""
         x, up, low, *tensors = ctx.saved_tensors
         layers = _rebuild_layers(ctx.settings, tensors)
         grads = [_as_rows(grad).contiguous() for grad in output_grads]

@@ -36,7 +36,7 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float, *, unit_offset: bool = False
 def _forward_without_triton(
     x: Tensor, gain: Tensor, eps: float, dtype: torch.dtype, in_c: bool
 ) -> tuple[Tensor, Tensor]:
-    """Return the result in `dtype`, and each row's 1 / RMS."""
+    """Compute RMSNorm, in C if `in_c` and else in PyTorch. Return it in `dtype`, and each row's 1 / RMS."""
     if in_c:
         out, inverse_rms = x.new_empty(x.shape), x.new_empty(*x.shape[:-1], 1)
         rows, width = inverse_rms.numel(), len(gain)
@@ -52,6 +52,7 @@ class _RMSNorm(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float, unit_offset: bool) -> Tensor:
+        """Return the RMSNorm of x, and save either x or the result for the backward pass."""
         dtype = x.dtype
         if not unit_offset:
             dtype = torch.promote_types(x.dtype, weight.dtype)
@@ -73,6 +74,7 @@ class _RMSNorm(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        """Return the gradient of x, and that of the weight if it is trained."""
         kept, weight, inverse_rms = ctx.saved_tensors
         wants_weight = ctx.needs_input_grad[1]
         if runs_triton(kept):

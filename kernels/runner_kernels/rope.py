@@ -22,7 +22,7 @@ def rope_reference(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Compute what `rope_reference` does, without its temporaries."""
+    """Return x with the rotary embedding applied, as `rope_reference` does but without its temporaries."""
     width = x.shape[-1]
     if is_overhead_bound(x) and width == cos.shape[-1]:
         return (x * cos.unsqueeze(1)).addcmul_(x.roll(width // 2, -1), sin.unsqueeze(1) * _signs(width, sin.dtype))
@@ -71,11 +71,13 @@ class _Rope(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        """Return x with the rotary embedding applied."""
         ctx.save_for_backward(cos, sin)
         return _rotate(x, cos, sin, transposed=False)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        """Return the gradient of x, by applying the transposed rotation."""
         cos, sin = ctx.saved_tensors
         return _rotate(grad, cos, sin, transposed=True), None, None

@@ -83,7 +83,10 @@ class RolloutCollector:
         return Rollout(groups, [[self._to_sample(episode) for episode in group] for group in episodes])
 
     def reward(self, rollout: Rollout, state: TrainerState) -> dict[str, list[float]]:
-        """Give each sample its rewards, an environment's own last. Return what they passed to `log_metric`."""
+        """Add the rewards to the rollout's samples in place, and close its tool sessions.
+
+        An environment's reward comes last. Return the values that the rewards passed to `log_metric`.
+        """
         sessions = rollout.sessions
         extra_columns = {}
         if self.method.environment:
@@ -107,7 +110,7 @@ class RolloutCollector:
         return sample
 
     def _to_tool_sample(self, chat: ToolChat, episode: Episode) -> Sample:
-        """Return the episode as a sample, with its own prompt, its turns, and a mask that leaves out the results."""
+        """Return a tool episode as a sample, with its prompt, its turns, and a mask that excludes tool results."""
         sample = self._to_sample(episode)
         sample.mask = episode.mask
         sample.prompt_turns = chat.prompt_turns

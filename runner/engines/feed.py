@@ -47,10 +47,10 @@ class Feed(ABC, Generic[Work]):
 
     @abstractmethod
     def evaluate(self) -> Metrics:
-        """Return the metrics of the held-out rows."""
+        """Evaluate the policy on the held-out rows, and return the metrics."""
 
     def state(self) -> Any:
-        """Return what `steps` needs to continue after the last step taken: JSON, equal on every process."""
+        """Return the JSON state that `steps` needs to resume, equal on every process. By default there is none."""
         return None
 
     def check_step(self, step: int, metrics: Metrics) -> None:
@@ -105,13 +105,17 @@ class OnlineFeed(Feed[Work]):
 
     @abstractmethod
     def stored_rollout(self) -> list[Any]:
-        """Return the last rollout as JSON, with one item for each completion."""
+        """Serialize the last rollout to JSON values, with one item for each completion."""
 
     @abstractmethod
     def restored_rollout(self, stored: list[Any]) -> Work:
-        """Return this process's work for a rollout that `stored_rollout` gave."""
+        """Restore the output of `stored_rollout` as the last rollout, and return this process's work for it."""
 
     def steps(self, done: int, state: Any = None) -> Iterator[tuple[Work, Metrics]]:
+        """Yield each step's work and metrics without end, sampling a new rollout every `num_iterations` steps.
+
+        A `state` from a checkpoint restores a rollout that has updates left.
+        """
         self.done = done
         updates = self.method.num_iterations
         batches = self.job.data.batches(math.ceil(done / updates))
@@ -147,15 +151,20 @@ class OnlineFeed(Feed[Work]):
         return groups
 
     def check_step(self, step: int, metrics: Metrics) -> None:
+        """Raise `RolloutFailed` if the importance weights of vLLM's samples have collapsed."""
         self._collapse_watch.check(step, metrics)
 
     def state(self) -> Any:
-        """Return the rollout while it has updates left. It cannot be sampled again, as its policy is gone."""
+        """Return the serialized rollout if it has updates left, and otherwise None.
+
+        It cannot be sampled again, as the policy that sampled it is gone.
+        """
         if self.done % self.method.num_iterations == 0:
             return None
         return self.stored_rollout()
 
     def evaluate(self) -> Metrics:
+        """Sample and reward completions for the held-out prompts, and return their metrics."""
         self.done = max(self.done, self.job.done)  # a resumed run may evaluate before its first step
         samples, metrics = self.sample_held_out()
         return metrics | reward_metrics(self.method, self.reward_names, samples)
@@ -194,7 +203,7 @@ def raise_on_any_rank(world: World, work: Callable[[], T]) -> T:
 
 
 def logged_means(per_process: Iterable[Mapping[str, list[float]]]) -> Metrics:
-    """Return the mean, over all processes, of each value that the rewards passed to `log_metric`."""
+    """Return the mean over all processes of each value that the rewards passed to `log_metric`, as `logged/NAME`."""
     values: dict[str, list[float]] = defaultdict(list)
     for logged in per_process:
         for name, numbers in logged.items():
@@ -213,7 +222,10 @@ class CollapseWatch:
         self.collapsed_steps = 0
 
     def check(self, step: int, metrics: Mapping[str, float]) -> None:
-        """Raise `RolloutFailed` if the weights have been collapsed for several steps, or since the first one."""
+        """Count this step if its mean importance weight has collapsed, and raise `RolloutFailed` if that persists.
+
+        It persists after `COLLAPSE_PATIENCE_STEPS` such steps in a row, or if all steps so far were such.
+        """
         weight = metrics.get(MEAN_WEIGHT)
         if weight is None or not isinstance(self.method, GRPO):
             return

@@ -66,13 +66,14 @@ class Job:
     write_card: CardWriter | None
 
     def __post_init__(self) -> None:
+        """Start the step counters and the history, and subscribe the history to the recorded metrics."""
         self.done = 0  # the steps taken so far
         self._saved_step = 0  # the step of the newest checkpoint
         self.history = History(self.run.steps.stopping)
         self.recorder.listeners.append(lambda line: self.history.add(line))
 
     def load_rewards(self) -> RewardSet:
-        """Return the run's rewards, with any reward model on this process's device."""
+        """Load the run's rewards, with any reward model on this process's device. An offline method has none."""
         if not isinstance(self.run.method, OnlineMethod):  # a plugin's rewards are then neither asked for nor checked
             return RewardSet()
         return RewardRegistry(self.plugins).load(self.run.rewards, self.world.device)
@@ -106,9 +107,10 @@ class Job:
         torch.manual_seed(int(seeds.generate_state(1)[0]))
 
     def resume(self, state: TrainingState) -> tuple[int, Any]:
-        """Load the newest good checkpoint. Return the steps done, which may be 0 or all, and the stored `extra`.
+        """Restore the newest good checkpoint, if any. Return the steps done, which may be 0 or all, and its `extra`.
 
-        Every process calls it, before anything is recorded. From here on a signal waits for `finish_step`.
+        The run folder is rewound to that step. Raise RunInterrupted if the run is already at `train.pause_at`. Every
+        process calls this, before anything is recorded. From here on a signal waits for `finish_step`.
         """
         checkpoint = newest_checkpoint(self.folder, self.world)
         self.done = 0
@@ -137,7 +139,7 @@ class Job:
 
     @property
     def _is_over(self) -> bool:
-        """True if the run has no step left to take."""
+        """True if the run has taken its last step, or early stopping has ended it."""
         return self.done == self.total_steps or self.history.is_out_of_patience
 
     @property
@@ -146,10 +148,11 @@ class Job:
         return self.run.steps.pause_at is not None and self.done >= self.run.steps.pause_at and not self._is_over
 
     def finish_step(self, step: int, state: TrainingState, extra: Callable[[], Any] = lambda: None) -> None:
-        """Save a checkpoint if one is due. If any process has had a signal, save and raise RunInterrupted.
+        """Mark the step as done, and save a checkpoint if one is due.
 
-        Every process calls it once the step's metrics and evaluation are recorded. `extra` returns JSON to be stored in
-        the checkpoint.
+        After a signal on any process, or at `train.pause_at`, save and raise RunInterrupted. Raise RunFailed if the
+        loss has stayed above `train.max_loss`. Every process calls this once the step's metrics and evaluation are
+        recorded. `extra` returns JSON to be stored in the checkpoint.
         """
         gathered = self.world.gather((bool(stop.received), self.history))
         self.done = step
@@ -200,7 +203,8 @@ class Job:
     def save_final(self, model: Any, state: TrainingState, weights: Callable[[], dict[str, Any] | None]) -> None:
         """Write final/, or if that fails, save the last step as a checkpoint and raise.
 
-        Every process calls it. `weights` gathers the state dict of a sharded model.
+        If an earlier step was kept as the best, its weights are restored first. Every process calls this. `weights`
+        gathers the state dict of a sharded model.
         """
         best = self.history.kept_step
         goes_back = best is not None and best != self.done
@@ -242,7 +246,10 @@ class Job:
 
 
 def open_job(run: ResolvedRun, folder: RunFolder, world: World, write_card: CardWriter | None = None) -> Job:
-    """Load the plugins, the tokenizer and the data. The engine loads the model."""
+    """Load the plugins, the tokenizer and the data, and return the `Job`. The engine loads the model.
+
+    Refuse data that changed since the run's inputs were recorded.
+    """
     plugins = Plugins(thaw(run.plugins))
     tokenizer = load_tokenizer(run.policy.vocabulary.tokenizer)
     data = prepare(run.data, tokenizer)

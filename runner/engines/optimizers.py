@@ -87,7 +87,7 @@ class MuonWithAdamW(torch.optim.Optimizer):
         super().__init__(groups, {})
 
     def step(self, closure: None = None) -> None:  # type: ignore[override]
-        """Step both optimizers, on this one's state and groups."""
+        """Step Muon and AdamW, each on its share of this optimizer's parameter groups and state."""
         for is_muon, optimizer in self._optimizers.items():
             # Assigned each time, because loading a state dict, as accelerate does, replaces both.
             optimizer.state = self.state

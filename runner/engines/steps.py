@@ -36,7 +36,7 @@ class Cadence:
 
     @classmethod
     def of(cls, cadence: CadenceSpec, steps: StepsSpec, data: "PreparedData") -> "Cadence":
-        """Return `cadence` in steps, which takes the length of an epoch or of the run."""
+        """Convert a `CadenceSpec`, given per epoch, in steps or as a fraction of the run, to an interval in steps."""
         if cadence.per_epoch:
             assert data.steps_per_epoch is not None, "a rule refuses it on a stream"
             return cls(Fraction(data.steps_per_epoch * steps.updates_per_batch, cadence.per_epoch))
@@ -46,4 +46,5 @@ class Cadence:
         return cls(interval)
 
     def __contains__(self, step: int) -> bool:
+        """True if a multiple of the interval falls within this step."""
         return self.interval > 0 and step // self.interval > (step - 1) // self.interval

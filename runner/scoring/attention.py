@@ -55,7 +55,10 @@ class Attend(Protocol):
     """Computes attention for every layer of one pass."""
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, layer: AttentionLayer) -> Tensor:
-        """Take [batch, heads, tokens, dim] and return [batch, tokens, heads, dim]. Keys may have fewer heads."""
+        """Return one layer's attention output, [batch, tokens, heads, dim], for inputs of [batch, heads, tokens, dim].
+
+        Keys and values may have fewer heads than queries.
+        """
 
 
 @dataclass(frozen=True)
@@ -100,13 +103,16 @@ def _query_scale(module: Any, positions: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class _MaskSpec:
-    """Stands in for a layer's mask. The model decides through its masks which layers slide, so we ask there."""
+    """Stands in for a layer's attention mask, and holds only its sliding window or chunk size.
+
+    A model reveals which layers slide only through the masks that it builds.
+    """
 
     window: int | None
     chunk: int | None = None
 
     def __getitem__(self, index: Any) -> "_MaskSpec":
-        """Allow the slicing that keeps a whole mask, and refuse any other."""
+        """Return self for an index that selects the whole mask, and raise `CannotPack` for any other."""
         if not isinstance(index, tuple):
             index = (index,)
         if not all(part in (slice(None), slice(0, None)) for part in index):
@@ -117,7 +123,10 @@ class _MaskSpec:
 def _describe_mask(
     *, config: Any, mask_function: Any, local_size: int | None = None, use_vmap: bool = False, **_: Any
 ) -> _MaskSpec:
-    """Return the window or chunk of the mask that the model asks for. Refuse a mask that is not causal."""
+    """Return the window or chunk of the mask that the model asks for.
+
+    Raise `CannotPack` if the mask is not causal, or if a window cannot be told from a chunk.
+    """
     if use_vmap or mask_function is bidirectional_mask_function or not getattr(config, "is_causal", True):
         raise CannotPack("its attention mask is not plainly causal")
     if local_size is None or local_size != getattr(config, "attention_chunk_size", None):
@@ -143,7 +152,10 @@ def _attention(
     position_ids: Tensor | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    """Call the pass's `attend` for one layer. transformers calls this, and expects an output and attention weights."""
+    """Call the pass's `attend` for one layer, and return (output, None) as transformers' interface expects.
+
+    Raise `CannotPack` if the layer's arguments show that it cannot run on a pack.
+    """
     if attend is None:
         raise CannotPack("its layers do not pass arguments on to their attention")
     if not isinstance(attention_mask, _MaskSpec):

@@ -44,7 +44,7 @@ class ContextParallel:
     size: int
 
     def shard(self, pack: Pack) -> PackShard:
-        """Return this process's tokens. All shards are padded to one length."""
+        """Return this process's slice of the pack's tokens and targets. All shards are padded to one length."""
         length = math.ceil(len(pack) / self.size)
         start = self.rank * length
 
@@ -64,7 +64,10 @@ class ContextParallel:
         )
 
     def gather(self, values: Tensor, target_indices: Tensor, count: int) -> Tensor:
-        """Return the values of all `count` targets, given a shard's. Only this process's have a gradient."""
+        """Combine all processes' `values` into one tensor for the pack's `count` targets.
+
+        Only this process's entries have a gradient.
+        """
         local = values.new_zeros(count).index_copy(0, target_indices, values[1:])
         total = local.detach().clone()
         dist.all_reduce(total, group=self.group)
@@ -74,7 +77,10 @@ class ContextParallel:
         """Return the attention for a shard, given `inner`, the attention over the whole pack of `tokens` tokens."""
 
         def attend(query: Tensor, key: Tensor, value: Tensor, layer: AttentionLayer) -> Tensor:
-            """Take [1, heads, length + 1, dim] and return [1, length + 1, heads, dim]."""
+            """Attend over the whole pack, with an all-to-all before and after `inner`.
+
+            The inputs are [1, heads, length + 1, dim], and the result is [1, length + 1, heads, dim].
+            """
             heads = query.shape[1]
             length = query.shape[2] - 1  # without the spare token
             if key.shape[1] % self.size:  # a process's query heads would not share whole key heads
@@ -98,7 +104,7 @@ class ContextParallel:
         return attend
 
     def _trade_for_all_tokens(self, x: Tensor, tokens: int) -> Tensor:
-        """Turn [1, heads, length + 1, dim] into [1, local heads, tokens, dim]."""
+        """Exchange heads for tokens by all-to-all: [1, heads, length + 1, dim] to [1, local heads, tokens, dim]."""
         x = x[0, :, :-1]  # without the spare token
         x = F.pad(x, (0, 0, 0, 0, 0, -len(x) % self.size))  # heads of zeros, so that the processes divide them
         x = _AllToAll.apply(x.unflatten(0, (self.size, -1)), self.group)  # [processes, local heads, length, dim]

@@ -37,13 +37,13 @@ class StartAnswer:
         return len(self.prompt) + len(self.ids)
 
     def to_json(self) -> dict[str, Any]:
-        """Return the answer as it is cached."""
+        """Serialize the answer to a JSON dict for the cache."""
         likeliest = {"likeliest_ids": self.likeliest_ids, "likeliest_logps": self.likeliest_logps}
         return {**self.prompt.to_json(), "ids": self.ids, **likeliest}
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "StartAnswer":
-        """Return the answer that `to_json` described."""
+        """Deserialize an answer from the output of `to_json`."""
         return cls(Prompt.from_json(stored), stored["ids"], stored["likeliest_ids"], stored["likeliest_logps"])
 
 

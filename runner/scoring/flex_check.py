@@ -62,7 +62,7 @@ class FlexCheck:
 
 
 def _flex_works(query: Tensor, key: Tensor, value: Tensor, layer: AttentionLayer, length: int) -> bool:
-    """True if FlexAttention can serve such a call. If it cannot, the log says why."""
+    """Test FlexAttention on random inputs of these shapes, and return whether it works. If not, log why."""
     width = max(query.shape[3], value.shape[3])
     if width > MAX_HEAD_WIDTH:
         log.info("Heads of %d are too wide for FlexAttention, so their layers use per-segment SDPA.", width)
@@ -74,7 +74,7 @@ def _flex_works(query: Tensor, key: Tensor, value: Tensor, layer: AttentionLayer
 
 
 def _run_trial(query: Tensor, key: Tensor, value: Tensor, layer: AttentionLayer, length: int) -> str | None:
-    """Compile and run the kernel for such a call. Return what is wrong with it, or None."""
+    """Compile FlexAttention for these shapes, and compare it with the reference. Return what is wrong, or None."""
     purpose = "with" if torch.is_grad_enabled() else "without"
     log.info("Compiling FlexAttention for packs of up to %d tokens, %s gradients.", length, purpose)
     dtype = matmul_dtype(value)

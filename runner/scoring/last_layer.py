@@ -15,7 +15,10 @@ from runner.scoring.attention import Attend, AttentionLayer
 
 
 class LastLayerSkipper:
-    """Hooks the last layer's query projection, output projection and MLP, as far as a model has them by name."""
+    """Makes the last layer compute only the positions that are read.
+
+    It hooks that layer's `q_proj`, `o_proj` and `mlp`, as far as the model has modules of those names.
+    """
 
     def __init__(self, backbone: nn.Module, mixers: Collection[nn.Module] = ()) -> None:
         self.attention: Any = None  # the last one, if only the read positions of its result are used
@@ -57,14 +60,14 @@ class LastLayerSkipper:
         return _SkippingAttention(attend, read, self._last_layer, self._filters_after_attention)
 
     def reset(self) -> None:
-        """Clear the positions before a pass. The last one may have broken off between the attention and the MLP."""
+        """Clear the selected positions, which a pass that failed between attention and the MLP may have left set."""
         if self._query_filter:
             self._query_filter.next_positions = None
         for position_filter in self._filters_after_attention:
             position_filter.next_positions = None
 
     def _set_query_positions(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
-        """Give the pass's positions to the query projection, which runs before `attend` is called."""
+        """Tell the query projection's filter which positions this pass reads. It runs before `attend` is called."""
         assert self._query_filter is not None
         attend = kwargs.get("attend")
         self._query_filter.next_positions = None
@@ -74,7 +77,7 @@ class LastLayerSkipper:
 
 
 class _PositionFilter:
-    """Runs a module that treats each position alone on some positions, and gives zeros for the others."""
+    """Hooks a position-wise module so that it computes only `next_positions`, and gives zeros elsewhere."""
 
     def __init__(self, module: nn.Module) -> None:
         self.next_positions: Tensor | None = None  # for the next call only; None: all
@@ -85,7 +88,7 @@ class _PositionFilter:
         module.register_forward_hook(self._restore)
 
     def _select(self, module: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...] | None:
-        """Cut the input down from [1, tokens, width] to [1, positions, width]."""
+        """Cut the input from [1, tokens, width] down to `next_positions`, and clear those. Return None to keep all."""
         self.calls += 1
         self._positions = None
         if len(inputs) == 1 and inputs[0].ndim == 3:
@@ -121,7 +124,7 @@ class _SkippingAttention:
     filters: list[_PositionFilter]
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, layer: AttentionLayer) -> Tensor:
-        """Return the wrapped attention's result."""
+        """Run the wrapped attention, and in the last layer pass `read` to the filters of the modules that follow."""
         attended = self.attend(query, key, value, layer)
         if layer.module in self.last_layer:
             for position_filter in self.filters:

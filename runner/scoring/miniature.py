@@ -122,7 +122,7 @@ def _hidden_sizes(settings: dict[str, Any]) -> tuple[int, int] | None:
 
 
 def _shrink_value(key: Any, value: Any, shallow: bool, widths: tuple[int, int] | None) -> Any:
-    """Return the miniature's value for one setting, which is told by its name."""
+    """Return the miniature's value for one config setting. The setting's name decides how it shrinks."""
     if isinstance(value, dict):
         return _shrink(value, shallow, widths)
     if isinstance(value, list):
@@ -142,7 +142,7 @@ def _shrink_value(key: Any, value: Any, shallow: bool, widths: tuple[int, int] |
 
 
 def _first_size(settings: dict[str, Any], *keys: str) -> int | None:
-    """Return the value of the first of `keys` that is set to an integer other than 0."""
+    """Return the value of the first of `keys` that is set to an integer other than 0, or None."""
     return next((settings[key] for key in keys if type(settings.get(key)) is int and settings[key]), None)
 
 

@@ -52,7 +52,7 @@ MixerStates = dict[tuple[str, int], Tensor]
 
 
 class Mix(Protocol):
-    """What a pass gives the model, as the argument `mix`, to run in place of each mixer."""
+    """A callable that runs in place of each mixer during one pass. The model is given it as the argument `mix`."""
 
     def __call__(self, mixer: nn.Module, hidden: Tensor, forward: Callable[..., Tensor]) -> Tensor:
         """Return the mixer's output for `hidden`. Both are [batch, tokens, hidden].
@@ -62,7 +62,7 @@ class Mix(Protocol):
 
 
 def find_mixers(backbone: Any) -> list[nn.Module]:
-    """Return the parts of layers that hold a convolution over tokens, or that the config declares to carry a state."""
+    """Return the backbone's mixers: modules that hold a `Conv1d`, or that the config declares to carry a state."""
     layer_types = getattr(backbone.config.get_text_config(), "layer_types", None) or ()
     stateful = {index for index, layer_type in enumerate(layer_types) if layer_type in STATEFUL_LAYER_TYPES}
 
@@ -80,7 +80,7 @@ def find_mixers(backbone: Any) -> list[nn.Module]:
 
 
 def missing_kernels(mixers: list[nn.Module]) -> list[str]:
-    """Return the distributions that would make these mixers fast on CUDA, and are not installed."""
+    """Return the pip packages that would make these mixers fast on CUDA, and are not installed."""
     modules = {sys.modules[original_class(mixer).__module__] for mixer in mixers}
     function_names = " ".join(name for module in modules for name in vars(module) if name.islower())
     missing = []
@@ -101,7 +101,10 @@ class _WrappedMixer(nn.Module):
     has_mixed = False  # whether a `mix` has ever reached it
 
     def forward(self, *args: Any, mix: Mix | None = None, **kwargs: Any) -> Any:
-        """Run `mix` on the hidden states, or without one the original code. The result has the original's form."""
+        """Run `mix` on the hidden states, or the original `forward` if there is no `mix`.
+
+        If the original returns a tuple, so does this, with None for all but the hidden states.
+        """
         cls = original_class(self)
         original_forward = super().forward
 
@@ -233,7 +236,10 @@ class TreeMixing:
 def _run_call(
     mixer: nn.Module, forward: Callable[..., Tensor], call: _MixerCall, hidden: Tensor, initial_states: MixerStates
 ) -> tuple[Tensor, MixerStates]:
-    """Return the output for a call's distinct tokens, [1, distinct, hidden], and a trunk's final states."""
+    """Run the mixer for one planned call. Return its output, [1, distinct tokens, hidden], and its final states.
+
+    The states are empty unless the call is on a trunk.
+    """
     grid = call.grid
     path_count = len(grid.cells)
     state_cache = None
@@ -291,11 +297,14 @@ class StateCache:
         self.final_states: MixerStates = {}
 
     def get_conv_state(self, layer_idx: int, state_idx: int = 0) -> Tensor | None:
-        """Return the convolution's last inputs before this call, [sequences, channels, at most the kernel size]."""
+        """Return the convolution's last inputs before this call, or None at the start of a sequence.
+
+        They are [sequences, channels, at most the kernel size].
+        """
         return self._initial.get(("conv", state_idx))
 
     def update_conv_state(self, inputs: Tensor, layer_idx: int, state_idx: int = 0, *, conv_kernel_size: int) -> Tensor:
-        """Return the convolution's inputs, preceded by the earlier ones that it still reaches, and keep the last."""
+        """Return `inputs` with the previous call's last inputs prepended, and save the new last ones as final state."""
         earlier = self.get_conv_state(layer_idx, state_idx)
         if earlier is not None:
             inputs = torch.cat([earlier, inputs], -1)
@@ -303,7 +312,7 @@ class StateCache:
         return inputs
 
     def get_recurrent_state(self, layer_idx: int, state_idx: int = 0) -> Tensor | None:
-        """Return the state that the call starts from, with a copy for each sequence."""
+        """Return the recurrent state that the call starts from, with a copy for each sequence, or None."""
         state = self._initial.get(("recurrent", state_idx))
         if state is None:
             return None

@@ -73,7 +73,7 @@ def split_into_sequences(pack: Pack, all_reduce_max: Callable[[int], int], *, ba
 
 
 def _filler_batch(needs_gradient: bool) -> SequenceBatch:
-    """Return a call on the pack's first token that scores no target."""
+    """Return a dummy batch that holds only the pack's first token, and scores no target."""
     return SequenceBatch(
         paths=np.zeros((1, 1), np.int64),
         rows=np.array([0], np.int64),
@@ -151,7 +151,7 @@ class SharedLinears:
 
     @contextmanager
     def folding(self, grid: SequenceGrid) -> Iterator[None]:
-        """Fold by `grid` in the forward passes of the block."""
+        """Make the linear layers compute only the distinct tokens of `grid`, in the forward passes of the block."""
         self._forward_grid = grid
         try:
             yield
@@ -172,7 +172,7 @@ class SharedLinears:
             hook.remove()
 
     def _current_grid(self) -> SequenceGrid | None:
-        """Return the grid of the pass that is running."""
+        """Return the grid of the forward or backward pass that is running, or None."""
         if self._tracker.is_bw:
             return self._backward_grid
         return self._forward_grid
@@ -183,7 +183,7 @@ def fold_tokenwise_layers(module: nn.Module, current_grid: Callable[[], Sequence
     folded_by: dict[nn.Module, SequenceGrid] = {}  # the layers that are running on folded inputs
 
     def fold_inputs(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Fold the arguments of a layer that is given [paths, length, hidden]."""
+        """Reduce a layer's [paths, length, ...] arguments to the distinct tokens, or return None to leave them."""
         folded_by.pop(layer, None)  # checkpointing stops a repeated pass in the middle of a layer
         grid = current_grid()
         if grid is None or not (args and grid.matches(args[0]) and args[0].ndim == 3):
@@ -192,7 +192,7 @@ def fold_tokenwise_layers(module: nn.Module, current_grid: Callable[[], Sequence
         return tuple(map(grid.fold_if_matching, args)), {name: grid.fold_if_matching(x) for name, x in kwargs.items()}
 
     def spread_output(layer: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
-        """Spread the (first) output of a layer whose inputs were folded."""
+        """Expand the (first) output back to [paths, length, ...] if `fold_inputs` reduced the layer's inputs."""
         grid = folded_by.pop(layer, None)
         if grid is None:
             return None

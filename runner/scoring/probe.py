@@ -35,7 +35,7 @@ MODEL_ERRORS = (TypeError, AttributeError, RuntimeError, ValueError, LookupError
 
 
 class Unusable(Refusal):
-    """The model gives no result even for one sequence, by its own code."""
+    """A refusal of a model whose unmodified code fails, or gives non-finite values, even on a single sequence."""
 
     def __init__(self, model_type: str, reason: str, fix: str) -> None:
         super().__init__(f"This {model_type} model cannot score text: {reason}. {fix}")
@@ -78,7 +78,10 @@ def probe(scorer: Scorer, *, with_gradients: bool = True) -> bool:
 
 
 def probe_rows(scorer: Scorer) -> list[Row]:
-    """Return two small trees. The pack's last branch comes after a sibling and another tree, and must see neither."""
+    """Return the two small rows that the probe scores.
+
+    Once packed, the last branch comes after a sibling and another tree, and must see neither.
+    """
     vocab_size = scorer.plain_model.config.get_text_config().vocab_size
 
     def ids(first: int, count: int) -> list[int]:
@@ -155,7 +158,7 @@ def _candidate_layouts(scorer: Scorer, loops: bool) -> list[Layout]:
 
 
 def _use_trunks_if_right(scorer: Scorer, pack: Pack, expected: Tensor, without_trunks: _PackResult) -> None:
-    """Let the mixers continue from a shared prompt's state, if that changes neither values nor gradients.
+    """Set the layout's `trunks` if mixers can continue from a shared prompt's state with equal values and gradients.
 
     A kernel may give the right values from a state and still drop the gradient that passes through it.
     """
@@ -210,7 +213,10 @@ def _is_our_fault(error: Exception) -> bool:
 
 @torch.no_grad()
 def _expected_values(scorer: Scorer, rows: list[Row]) -> Tensor:
-    """Return the rows' log-probs or scores, [targets], from one plain call of the model for each branch."""
+    """Return the rows' log-probs or scores, [targets], from one plain call of the model for each branch.
+
+    Raise `Unusable` if they are not finite.
+    """
     values = []
     for row in rows:
         prompt_length = len(row.prompt)
@@ -233,7 +239,10 @@ def _expected_values(scorer: Scorer, rows: list[Row]) -> Tensor:
 
 
 def _plain_logits(scorer: Scorer, ids: Tensor) -> Tensor:
-    """Return one sequence's logits through the model's eager attention and head: [tokens, vocabulary], or a score."""
+    """Return one sequence's logits through the model's eager attention and head: [tokens, vocabulary], or a score.
+
+    Raise `Unusable` if the model's code fails.
+    """
     attention = "eager" if scorer.dtype == torch.float32 else EAGER_IN_FP32
     try:
         output, _ = scorer(ModelCall({"input_ids": ids, "use_cache": False}, attention=attention))
@@ -320,7 +329,10 @@ def _leaks(scorer: Scorer, pack: Pack, gradient: Tensor) -> bool:
 
 
 def _find_structural_problem(scorer: Scorer) -> str | None:
-    """Return a fault of the shared layout whose effect on a few tokens the rounding of 16 bits could hide."""
+    """Inspect the model for a reason why it cannot take the shared layout, and return that reason or None.
+
+    These are faults whose effect on a few tokens could be hidden by 16-bit rounding.
+    """
     head = scorer.plain_model.get_output_embeddings()
     if (
         scorer.layout.plain_head

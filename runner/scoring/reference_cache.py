@@ -76,7 +76,10 @@ class _Span:
 
 
 class _Index:
-    """Finds records on disk, for 8 bytes of memory each: a key's first 32 bits above its record's number, sorted."""
+    """An index from keys to records on disk, at 8 bytes of memory each.
+
+    It is a sorted array of 64-bit numbers: a key's first 32 bits, followed by its record's number.
+    """
 
     def __init__(self, spans: list[_Span]) -> None:
         self._spans = spans
@@ -123,7 +126,7 @@ class ReferenceCache:
             self._load_from_indexes(key)
 
     def _load_from_indexes(self, key: bytes) -> None:
-        """Read the indexed records that may have this key, until one has."""
+        """Load the key's log-prob into `values`, if an indexed record has it."""
         if key in self.values:
             return
         for index in self._indexes:
@@ -133,7 +136,7 @@ class ReferenceCache:
                     return
 
     def refresh(self) -> None:
-        """Take in what other processes have added since the last call. A few records are read, and many indexed."""
+        """Load the records that other processes have added since the last call, or index them if they are many."""
         spans = []
         for path in sorted(path for path in self.folder.glob("*.logps") if path != self._output_file):
             with suppress(OSError):

@@ -34,7 +34,10 @@ class RopeRegimes:
         return (*is_long, *scaled_to)
 
     def reset(self, device: torch.device) -> None:
-        """Restore dynamic RoPE's frequencies. It keeps those of the longest input so far, until it sees a short one."""
+        """Reset dynamic RoPE to its original frequencies, by running each rotary module on one position.
+
+        It otherwise keeps the frequencies of the longest input so far.
+        """
         for layer_type in self._dynamic_limits:
             position = torch.zeros(1, 1, dtype=torch.long, device=device)
             for module in self._rotary_modules:

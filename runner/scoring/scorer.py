@@ -139,7 +139,7 @@ class Scorer(nn.Module):
 
     @property
     def backbone(self) -> Any:
-        """The layers that turn text into hidden states."""
+        """The text decoder, which turns token ids into hidden states, without the output head."""
         inner = self.plain_model.base_model
         if hasattr(inner, "get_decoder"):
             inner = inner.get_decoder()
@@ -192,7 +192,7 @@ class Scorer(nn.Module):
         return PackAttention(tree, self._choose_backend, {self.skipper.attention: last_layer_tree})
 
     def tree_mixing(self, end: Indices) -> Mix | None:
-        """Return what runs the model's recurrent layers over a forest, or None if it has none."""
+        """Return the `Mix` that runs the model's mixers over a forest, or None if it has no mixers."""
         if not self.mixers:
             return None
         min_tokens_saved = self.min_tokens_saved if self.layout.trunks else np.inf
@@ -272,7 +272,7 @@ class Scorer(nn.Module):
         return inputs
 
     def _choose_backend(self, query: Tensor, key: Tensor, value: Tensor, layer: AttentionLayer) -> str:
-        """Return the name of the attention kernel for one layer's call."""
+        """Return "flex" or "sdpa" for one layer's call, and note in `has_attended` that our attention was reached."""
         self.has_attended = True
         if self.backend == "flex":
             return self.flex.choose_backend(query, key, value, layer)
@@ -336,7 +336,10 @@ class Scorer(nn.Module):
     # The requests other than a pack.
 
     def _read_distributions(self, request: Distributions) -> Tensor:
-        """Score the pack whole on this process, with the logits of one chunk of targets in memory at a time."""
+        """Return `request.read` of the full log-softmax at each target, computed a chunk of targets at a time.
+
+        The whole pack runs on this process, without context parallelism.
+        """
         head = self.head
         assert head is not None
         rows_are_hidden_states = self.layout.shared and self.layout.plain_head
@@ -380,7 +383,7 @@ class Scorer(nn.Module):
         return logits.float()
 
     def _call_model(self, request: ModelCall) -> Any:
-        """Make the requested call with transformers' attention, and put the layout's back afterwards."""
+        """Make the requested call with transformers' attention, and then restore the layout's attention."""
         call = request.call or self.model
         with ExitStack() as stack:
             if self.layout.shared or request.attention:

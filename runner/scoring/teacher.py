@@ -24,7 +24,7 @@ SAME_VOCABULARY = "Distillation compares the two at every token. Choose a teache
 
 
 def open_teacher(method: Distill, student: PolicySpec, plugins: Plugins | None = None) -> TrainedModel:
-    """Return the teacher that the method names, without reading its weights."""
+    """Return the teacher that the method names, without reading its weights. Refuse a reward model."""
     assert method.teacher
     saved = SavedModel(Path(method.teacher), None, None, None)  # a hub id
     if Path(method.teacher).expanduser().exists() or method.teacher.startswith(("/", "~", ".")):
@@ -38,7 +38,10 @@ def open_teacher(method: Distill, student: PolicySpec, plugins: Plugins | None =
 
 
 def check_teacher(method: Distill, student: PolicySpec, tokenizer: Any, *, on_trl: bool) -> None:
-    """Refuse a teacher that cannot be compared with the student, whose `tokenizer` this is. No weights are read."""
+    """Refuse a teacher that cannot be opened, or whose vocabulary differs from the student's `tokenizer`.
+
+    With `on_trl`, also refuse one whose head is smaller than the student's. No weights are read.
+    """
     teacher = open_teacher(method, student)
     try:
         student_vocab = tokenizer.get_vocab()
@@ -84,7 +87,7 @@ def load_teacher(method: Distill, student: PolicySpec, plugins: Plugins, device:
 
 @torch.no_grad()
 def fit_head_for_trl(teacher: Any, student: Any) -> None:
-    """Give the teacher a plain head with the student's number of rows.
+    """Replace the teacher's head by an `nn.Linear` with the student's number of rows. Refuse a smaller head.
 
     TRL multiplies by the head's weight without calling the layer, and so would miss an adapter on it.
     """
@@ -133,7 +136,7 @@ class Teacher:
         self._teacher_head = self.scorer.head
 
     def divergence(self, pack: Pack, hidden: Tensor) -> Tensor:
-        """Return the divergence at each target, given the student's hidden states there, [targets, hidden].
+        """Run the teacher on the pack, and return the divergence from the student's `hidden` states at each target.
 
         Logits exist for one chunk of tokens at a time, and are made again for the backward pass.
         """

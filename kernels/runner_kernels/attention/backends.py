@@ -24,7 +24,7 @@ def tree_attention(
     chunk: int | None = None,
     sinks: Tensor | None = None,
 ) -> Tensor:
-    """Let each token attend to itself and its ancestors in `tree`.
+    """Compute attention in which each token sees itself and its ancestors in `tree`.
 
     q is [1, heads, tokens, width], and k and v may have fewer heads. The result is [1, tokens, heads, width].
 

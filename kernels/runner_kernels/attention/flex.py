@@ -96,6 +96,7 @@ def block_mask(tree: Tree, window: int | None, device: torch.device, chunk: int 
     end, positions, horizon = (_upload(x, device) for x in (tree.end, tree.positions, lowest))
 
     def visible(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        """True if the key is the query or one of its ancestors, and lies within its window or chunk."""
         return (key <= query) & (query < end[key]) & (positions[key] >= horizon[query])
 
     partial_blocks, full_blocks = _counts_and_indices(needs_mask, device), _counts_and_indices(sees_all, device)
@@ -133,17 +134,22 @@ def kernel_options(capability: Capability | None, width: int, dtype: torch.dtype
 
 
 def _capability(device: torch.device) -> Capability | None:
+    """Return the compute capability of a CUDA device, or None for any other device."""
     if device.type != "cuda":
         return None
     return torch.cuda.get_device_capability(device)
 
 
 def _next_power_of_two(number: int) -> int:
+    """Return the smallest power of two that is at least `number`."""
     return 1 << (number - 1).bit_length()
 
 
 def _padded(x: Tensor, length: int) -> Tensor:
-    """Pad the tokens with zeros. The result's strides do not depend on x's, since other strides would compile again."""
+    """Return a copy of x, zero-padded to `length` tokens.
+
+    Its strides do not depend on x's, since other strides would compile again.
+    """
     padded = x.new_zeros(*x.shape[:2], length, x.shape[3])
     padded[:, :, : x.shape[2]] = x
     return padded
@@ -162,6 +168,7 @@ def _attend(
     """Call FlexAttention. This is the function that is compiled."""
 
     def capped(score: Tensor, batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        """Return the soft-capped attention score. This is FlexAttention's `score_mod`."""
         assert softcap is not None
         return softcap * torch.tanh(score / softcap)
 

@@ -34,7 +34,7 @@ class _Span:
 
 @dataclass(frozen=True)
 class _Segment:
-    """One SDPA call."""
+    """The queries, keys and mask of one SDPA call."""
 
     rows: int
     pieces: list[int]  # the indices of its keys' pieces; empty if nothing reads it
@@ -87,7 +87,10 @@ def segment_attention(
 
 
 def _without_cudnn(device: torch.device) -> AbstractContextManager[object]:
-    """Keep SDPA off cuDNN, which an H100 prefers and which would plan anew for each segment's shape."""
+    """Return a context in which SDPA does not use cuDNN.
+
+    An H100 prefers cuDNN, which would plan anew for each segment's shape.
+    """
     if device.type != "cuda":
         return nullcontext()
     return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
@@ -137,7 +140,7 @@ def _sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, dr
 def _softcapped_attention(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float, dropout: float, softcap: float, sinks: Tensor | None
 ) -> Tensor:
-    """Attend with explicit scores, since SDPA cannot cap them."""
+    """Compute attention with soft-capped scores in plain PyTorch, since SDPA cannot cap them."""
     key_heads = k.shape[1]
     scores = q.unflatten(1, (key_heads, -1)) @ k[:, :, None].mT
     scores = torch.tanh(scores.float() * (scale / softcap)) * softcap + mask
@@ -218,7 +221,10 @@ def _spans(tree: Tree, window: int | None, chunk: int | None, always_mask: bool)
 def _band_mask(
     rows: int, keys: int, window: int | None, sink_keys: int, device: torch.device, dtype: torch.dtype
 ) -> Tensor:
-    """Return the additive mask of the last `rows` of `keys` consecutive positions, after `sink_keys` that all see."""
+    """Return the additive causal mask, with any sliding window, for the last `rows` of `keys` positions.
+
+    It begins with `sink_keys` further columns, which every row sees.
+    """
     keys += sink_keys
     visible = torch.ones(rows, keys, dtype=torch.bool, device=device).tril(keys - rows)
     if window is not None:

@@ -35,7 +35,7 @@ class _Problem(ctypes.Structure):
 def tile_attention(
     q: Tensor, k: Tensor, v: Tensor, tree: Tree, scale: float, window: int | None, chunk: int | None = None
 ) -> Tensor:
-    """Compute `tree_attention` with the C kernel, for the tokens that are read. The others' results are zero."""
+    """Compute `tree_attention` with the C kernel. Tokens outside `tree.read`, if that is set, get zeros."""
     indices = tree.plan(_plan, window, chunk)
     value_width = v.shape[-1]
     q, k, v = (_padded_to_whole_vectors(x) for x in (q, k, v))
@@ -59,7 +59,7 @@ def _padded_to_whole_vectors(x: Tensor) -> Tensor:
 
 
 def _plan(tree: Tree, window: int | None, chunk: int | None) -> list[Tensor]:
-    """Return the tensors that `_INDICES` names."""
+    """Return the kernel's int32 index tensors: query tokens, their first visible positions, `end` and `positions`."""
     tokens = tree.read
     if tokens is None:
         tokens = torch.arange(len(tree))
@@ -83,6 +83,7 @@ class _Attention(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, indices: list[Tensor], scale: float) -> Tensor:
+        """Run the C kernel's forward pass, and return [1, queries, heads, value width]."""
         out = q.new_empty(*q.shape[:3], v.shape[-1])
         log_total = q.new_empty(q.shape[:3])
         _call_kernel("attention_forward", scale, 1, indices, q, k, v, out, log_total)
@@ -94,6 +95,7 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        """Run the C kernel's backward pass, and return the gradients of q, k and v."""
         # Hooks on saved tensors may hand them back laid out differently.
         q, k, v, out, log_total, grad = (tensor.contiguous() for tensor in (*ctx.saved_tensors, grad))
         # There is a task for each part of each key-value head. This many parts give every thread equally many tasks.

@@ -37,10 +37,11 @@ class Tree:
         self._plans: dict[Hashable, Any] = {}
 
     def __len__(self) -> int:
+        """Return the number of tokens."""
         return len(self.end)
 
     def plan(self, build: Callable[..., Plan], *settings: Hashable) -> Plan:
-        """Return `build(self, *settings)`, which is computed once for all layers and passes."""
+        """Return `build(self, *settings)`, cached on this tree so that all layers and passes share the result."""
         key = (build, *settings)
         if key not in self._plans:
             with torch.inference_mode(False):  # a later pass may save it for backward
@@ -54,7 +55,7 @@ class Tree:
         return Tree(torch.cat([self.end, extra + 1]), torch.cat([self.positions, torch.zeros_like(extra)]), self.read)
 
     def visible(self, queries: Tensor, keys: Tensor, window: int | None, chunk: int | None = None) -> Tensor:
-        """Return the boolean [queries, keys] mask for the tokens with these indices."""
+        """Return a boolean [queries, keys] mask that is True where the query token may attend to the key token."""
         is_on_path = (keys <= queries[:, None]) & (queries[:, None] < self.end[keys])
         if window is None and chunk is None:
             return is_on_path

@@ -34,7 +34,7 @@ def forward_kernel(
     gelu: tl.constexpr,
     block: tl.constexpr,
 ) -> None:
-    """Compute one block of one row of the result."""
+    """Compute `activation(gate) * up` for one block of one row."""
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * block + tl.arange(0, block)
     inside = columns < width
@@ -59,7 +59,7 @@ def backward_kernel(
     gelu: tl.constexpr,
     block: tl.constexpr,
 ) -> None:
-    """Compute one block of one row of both gradients, and with `wants_result` of the result."""
+    """Compute the gradients of gate and up for one block of one row, and with `wants_result` the output too."""
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * block + tl.arange(0, block)
     inside = columns < width

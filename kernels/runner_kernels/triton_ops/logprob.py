@@ -21,7 +21,7 @@ def exponentiate_kernel(
     capped: tl.constexpr,
     block: tl.constexpr,
 ) -> None:
-    """Store the statistics of one row, and overwrite its logits with `others`."""
+    """Store the softmax statistics of one row, and overwrite its logits with `_Tile.others`."""
     row = tl.program_id(0).to(tl.int64)
     columns = tl.arange(0, block)
     inside = columns < width
@@ -43,7 +43,10 @@ def exponentiate_kernel(
 def exponentiate(
     logits: Tensor, targets: Tensor, inner: float, cap: float | None
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Return a tile's `top`, `total`, `target_score` and `others`. The last takes the memory of `logits`."""
+    """Return the softmax statistics of a tile of logits: `_Tile`'s `top`, `total`, `target_score` and `others`.
+
+    `others` overwrites `logits`.
+    """
     logits = logits.contiguous()
     rows, width = logits.shape
     top, total, target_score = (logits.new_empty(rows, dtype=torch.float32) for _ in range(3))

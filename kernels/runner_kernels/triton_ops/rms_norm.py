@@ -68,7 +68,7 @@ def backward_kernel(
 
 
 def forward(x: Tensor, weight: Tensor, eps: float, unit_offset: bool, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """Return the result in `dtype`, and each row's 1 / RMS."""
+    """Return the RMSNorm of x in `dtype`, and each row's 1 / RMS."""
     x = x.contiguous()
     width = x.shape[-1]
     out = torch.empty_like(x, dtype=dtype)

@@ -50,7 +50,10 @@ def rotate_kernel(
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, out: Tensor, transposed: bool) -> None:
-    """Write the rotated columns of `out`. Its last dimension is dense, and so is that of x."""
+    """Apply the rotary embedding, or its transpose, to x, and write the rotated columns into `out`.
+
+    Both tensors must have a stride of 1 in their last dimension.
+    """
     batch, heads, tokens, _ = x.shape
     half = cos.shape[-1] // 2
     cos, sin = (table.expand(-1, tokens, -1).contiguous() for table in (cos, sin))

@@ -43,6 +43,7 @@ class PackedDataFeed(Feed[StepPlan]):
         self.reference = reference
 
     def steps(self, done: int, state: Any = None) -> Iterator[tuple[StepPlan, dict[str, float]]]:
+        """Yield the plan of each step after `done`, with reference log-probs. The next is planned in a thread."""
         plans = (self.planner.plan(self._rows(groups), training=True) for groups in self.train_batches(done))
         for plan in prefetch(plans):
             metrics: dict[str, float] = {}
@@ -51,6 +52,8 @@ class PackedDataFeed(Feed[StepPlan]):
             yield plan, metrics
 
     def evaluate(self) -> dict[str, float]:
+        """Return the method's loss and metrics on the held-out rows."""
+
         def plans() -> Iterator[StepPlan]:
             """Yield the plan of each held-out batch, with its reference log-probs."""
             for groups in self.eval_batches():
@@ -61,7 +64,10 @@ class PackedDataFeed(Feed[StepPlan]):
         return self.stepper.evaluate(plans())
 
     def precompute(self, done: int) -> dict[str, float]:
-        """Fill the cache for the rest of the run, then free the reference's weights."""
+        """Cache the reference log-probs of all remaining and held-out rows, and free the reference's weights.
+
+        Return the seconds and tokens that the training rows took, as metrics.
+        """
         assert self.reference is not None
         log.info("Scoring the reference for the whole run.")
         started = time.perf_counter()

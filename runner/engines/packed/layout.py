@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 
 
 def attention_backend(attention: str, device: torch.device) -> str:
-    """Return sdpa or flex for this device. `attention` is that of the `PackedSpec`."""
+    """Resolve the `PackedSpec`'s `attention` setting to "sdpa" or "flex" for this device."""
     if attention != FASTEST_ATTENTION:
         return attention
     if device.type == "cuda" and prefers_flex(torch.cuda.get_device_capability(device)):

@@ -65,7 +65,7 @@ class Planner:
         return StepPlan(counts, rows, [*held, *self.packs(trained)], self.packs(detached), max(len(held), 1))
 
     def _split(self, rows: Sequence[Row]) -> list[list[Row]]:
-        """Return the rows that go into each pack."""
+        """Partition the rows into lists, each of which becomes one pack."""
         return split_into_packs(rows, self.pack_tokens, self.regime, shared=self.layout.shared)
 
     def _pack(self, rows: Sequence[Row]) -> Pack:

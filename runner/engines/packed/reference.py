@@ -24,7 +24,10 @@ from runner.scoring.scorer import scores_by_role
 def score_without_gradients(
     scorer: nn.Module, packs: list[Pack], read: Callable[[Scores], torch.Tensor]
 ) -> list[tuple[Role, list[float]]]:
-    """Return each role of each pack, with what `read` takes from its scores. All reach the host in one transfer."""
+    """Score the packs, and return a (role, values) pair for each role of each pack.
+
+    `read` selects the values from a role's `Scores`. All reach the host in one transfer.
+    """
     on_device = [
         (pack.roles[name], read(scores))
         for pack in packs
@@ -106,7 +109,7 @@ class Reference:
         return sum(map(len, packs))
 
     def _score_totals(self, packs: list[Pack], keys: dict[int, bytes]) -> dict[bytes, float]:
-        """Return the reference's summed log-prob of each branch by its cache key. `keys` has those by branch id."""
+        """Return the reference's summed log-prob of each branch, by cache key. `keys` maps branch ids to keys."""
         scored = {}
         with self._scorer() as scorer:
             padded = self.strategy.with_fillers(packs, training=False)
@@ -116,7 +119,7 @@ class Reference:
         return scored
 
     def attach_per_token(self, packs: list[Pack]) -> int:
-        """Set each branch's `token_values["reference"]`, and return the tokens computed.
+        """Set each branch's `token_values["reference"]` to the reference's log-probs. Return the tokens computed.
 
         Samples never recur, so these are not cached.
         """
@@ -125,7 +128,10 @@ class Reference:
         return sum(map(len, packs))
 
     def take_from_policy(self, pack: Pack, by_role: dict[str, Scores]) -> None:
-        """Fill the reference values that were left open with the policy's own, which are still equal to them."""
+        """Fill the missing reference log-probs in `by_role`, in place, with the policy's log-probs.
+
+        They are left missing only while the policy still equals the reference.
+        """
         for name, scores in by_role.items():
             if self.cache is None and "reference" not in scores.token_values:
                 assert self.may_equal_policy, "each branch has its reference's log-probs once the policy has moved"
@@ -140,7 +146,10 @@ class Reference:
                 self._taken.append((keys, total))
 
     def store_taken(self) -> None:
-        """Cache what `take_from_policy` took. It is a call of its own, so that a step waits for the device once."""
+        """Write the reference log-probs that `take_from_policy` filled in to the cache.
+
+        This is a separate call, so that a step waits for the device only once.
+        """
         if self._taken and self.cache:
             on_device = [totals for _, totals in self._taken]
             on_host = torch.cat(on_device).cpu().split([len(totals) for totals in on_device])
@@ -159,7 +168,10 @@ class Reference:
 
     @cached_property
     def _starts_equal(self) -> bool:
-        """True if both models agree to the last bit on a few tokens. Dropout, router noise or DoRA prevent that."""
+        """True if the policy and the reference give bit-identical log-probs on a few tokens, on every process.
+
+        Dropout, router noise or DoRA prevent that.
+        """
         policy = self.strategy.scorer
         packs = self.planner.packs(probe_rows(policy))
         from_policy = score_without_gradients(policy, packs, lambda scores: scores.logps)

@@ -29,7 +29,7 @@ CACHE_NAME = "retained"
 
 @dataclass(frozen=True)
 class RetainedShare:
-    """This process's part of a step's mean KL, still on the device, and the tokens that it took."""
+    """This process's part of a step's mean KL, still on the device, and the number of tokens computed for it."""
 
     kl: Tensor
     tokens: int
@@ -59,7 +59,10 @@ class Retention:
         return [self.answers[index] for index in order[place * count : (place + 1) * count]]
 
     def backward(self) -> RetainedShare:
-        """Add the gradient of the weighted KL. The step's own passes must follow, as they combine the gradients."""
+        """Accumulate the gradient of the weighted KL from the start, and return this process's part of the KL.
+
+        The step's other backward passes must follow, as they synchronize the gradients across processes.
+        """
         strategy = self.strategy
         world = strategy.world
         answers = self._answers_of_step()
@@ -92,7 +95,10 @@ class Retention:
 
 
 def _start_answers(job: Job, strategy: Strategy, pack_tokens: int) -> list[StartAnswer]:
-    """Return the start's answers to the retained prompts, cached or newly sampled. Every process gets rank 0's."""
+    """Load the start's answers to the retained prompts from the cache, or sample and cache them.
+
+    Every process gets rank 0's answers. Refuse the run if there are none.
+    """
     world = job.world
     scorer = strategy.scorer
     stop_ids = Renderer(job.tokenizer).stop_ids(scorer.plain_model.generation_config)

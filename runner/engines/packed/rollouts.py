@@ -61,17 +61,21 @@ class PackedRolloutFeed(OnlineFeed[StepPlan]):
         self._rows: list[Row] = []  # of the last rollout, from all processes
 
     def close(self) -> None:
+        """Cancel any sampling that is under way, and close the generator."""
         self._is_closed = True
         self.generator.close()
 
     def stored_rollout(self) -> list[Any]:
+        """Serialize the last rollout's rows, each as its prompt and its one branch."""
         return [row.prompt.to_json() | {"branches": [asdict(row.branches[0])]} for row in self._rows]
 
     def restored_rollout(self, stored: list[Any]) -> StepPlan:
+        """Rebuild the last rollout's rows from `stored`, and return this process's plan for them."""
         self._rows = [Row(Prompt.from_json(row), [Branch(**row["branches"][0])]) for row in stored]
         return self._plan()
 
     def sample_held_out(self) -> tuple[list[list[Sample]], Metrics]:
+        """Sample and reward the held-out prompts. Return the samples, and for distillation the loss's metrics."""
         self._update_generator()
         samples: list[list[Sample]] = []
         rows: list[Row] = []
@@ -85,6 +89,10 @@ class PackedRolloutFeed(OnlineFeed[StepPlan]):
         return samples, Stepper(self.method, self.strategy).evaluate([self.planner.plan(rows, training=False)])
 
     def roll_out(self, groups: Sequence[Group]) -> tuple[StepPlan, list[list[Sample]], Metrics]:
+        """Sample and reward the groups, and return this process's plan, all samples, and metrics.
+
+        When sampling ahead, take the rollout that a thread has sampled, and start the next one.
+        """
         self._update_generator()
         if self._ahead:
             samples, metrics = self._sample_and_reward(groups, self._ahead.result)
@@ -176,7 +184,10 @@ class PackedRolloutFeed(OnlineFeed[StepPlan]):
         return [by_row[row] for row in range(len(groups))], metrics
 
     def _attach_advantages(self, samples: list[list[Sample]]) -> int:
-        """Give each row its advantage and the log-probs that the loss needs. Return the reference's tokens."""
+        """Give each row its advantage and the log-probs that the loss needs.
+
+        Return the number of tokens that the reference computed.
+        """
         rewards = reward_table(samples)
         self._set_advantages(rewards)
         if not self.reference and self.method.num_iterations == 1:
@@ -240,7 +251,7 @@ class PackedRolloutFeed(OnlineFeed[StepPlan]):
 
 
 def _log_ratio(branch: Branch) -> float:
-    """Return the completion's log-prob under the sampling policy less the reference's, or 0 without both."""
+    """Return the completion's log-prob under the sampling policy minus the reference's, or 0 if either is missing."""
     values = branch.token_values
     if "sampled" not in values or "reference" not in values:
         return 0.0

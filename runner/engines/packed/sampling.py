@@ -48,7 +48,7 @@ REFUSED_GAP = 1.5
 
 
 def policy_generator(job: Job, strategy: Strategy, pack_tokens: int) -> Generator:
-    """Return the generator that the run's rollouts come from."""
+    """Create the generator for the run's rollouts: on vLLM if that is configured, and otherwise the native one."""
     if job.run.rollout.vllm is not None:
         return vllm_generator(job, strategy, job.run.rollout.vllm)
     return native_generator(job, strategy, pack_tokens)
@@ -65,7 +65,10 @@ def native_generator(job: Job, strategy: Strategy, pack_tokens: int) -> Generato
 
 
 def vllm_generator(job: Job, strategy: Strategy, spec: VllmSpec) -> Generator:
-    """Return a generator that samples on vLLM: at `rollout.url`, or on a server started on each machine."""
+    """Return a generator that samples on vLLM: at `rollout.url`, or on a server started on each machine.
+
+    Refuse a run that trains token rows, and a server that has another model.
+    """
     if job.start.token_rows is not None:
         raise Refusal(
             "This run changes the embeddings of single tokens, which vLLM cannot load. Export a run that has trained "
@@ -136,7 +139,10 @@ class _VllmConnection:
         return outcomes[leader][0]  # type: ignore[return-value]
 
     def _connect(self) -> tuple[str, str, int]:
-        """Start the server if need be, and check it. Return its URL, its model's name and its context length."""
+        """Start the server if need be, and return its URL, its model's name and its context length.
+
+        Refuse a server whose context is too short, or whose log-probs ignore the run's temperature.
+        """
         spec = self.spec
         client = self.client
         if not spec.url:
@@ -206,7 +212,10 @@ class _VllmConnection:
         return weights
 
     def check_same_model(self, model: str) -> None:
-        """Refuse a server whose log-probs are far from the policy's, as one of another model answers as readily."""
+        """Compare the server's log-probs on a short sample with the policy's. Refuse a large gap; warn of a small one.
+
+        A server that has another model would otherwise answer without any error.
+        """
         scorer = self.strategy.scorer
         prompt = list(range(10, 18))
         settings = {"temperature": scorer.temperature, "top_p": 1.0, "seed": 0}

@@ -49,7 +49,7 @@ class Engine:
     qat: FakeQuantization | None
 
     def before_step(self, step: int) -> None:
-        """Tell the parts that depend on the step which one comes next."""
+        """Pass the number of the next step to fake quantization and to retention, where the run has them."""
         if self.qat:
             self.qat.before_step(step)
         if self.stepper.retention:

@@ -26,7 +26,7 @@ MAXIMUM = "/max"  # ends the name of a metric that is not averaged
 
 
 class ForwardPass(NamedTuple):
-    """A pack between its forward and its backward pass."""
+    """The results of a pack's forward pass, kept until its backward pass."""
 
     rows: int
     logps: Tensor
@@ -113,7 +113,7 @@ class Stepper:
     retention: Retention | None = None
 
     def backward(self, plan: StepPlan) -> dict[str, float]:
-        """Leave the whole step's gradient on the parameters, and return its loss and metrics."""
+        """Run the step's forward and backward passes, which accumulate its gradient. Return its loss and metrics."""
         if self.retention is None:
             return self._backward_rows(plan)
         retained = self.retention.backward()
@@ -203,7 +203,10 @@ class Stepper:
 
     @torch.no_grad()
     def _statistic(self, per_pack: Sequence[Mapping[str, Scores]]) -> Tensor | None:
-        """Return the mean of the method's statistic over all packs and processes: 0 if empty, None if it has none."""
+        """Return the mean over all packs and processes of the method's step-wide statistic, such as KTO's KL.
+
+        It is 0 if no pack has a value, and None if the method has no statistic.
+        """
         if not self.method.has_statistic:
             return None
         world = self.strategy.world
@@ -224,11 +227,12 @@ class ShrinkingPacks:
     may_shrink: bool  # otherwise running out of memory ends the run
 
     def __post_init__(self) -> None:
+        """Start with the planned pack size and the configured activation checkpointing."""
         self._has_shrunk = False
         self._recomputes_less = self.recompute.is_partial
 
     def __call__(self, plan: StepPlan) -> dict[str, float]:
-        """Return `Stepper.backward(plan)`, with the pack size that has fitted so far."""
+        """Return `Stepper.backward(plan)`. After running out of GPU memory, use less and retry, if that is allowed."""
         while True:
             if self._has_shrunk:
                 plan = replace(self.planner.plan(plan.rows, training=True), counts=plan.counts)
@@ -245,7 +249,10 @@ class ShrinkingPacks:
             log.warning("The GPU ran out of memory. The step is repeated, and the run goes on %s.", measure)
 
     def _shrink(self, plan: StepPlan) -> str:
-        """Take the next measure that saves memory, and return its description for the log."""
+        """Reduce memory use by one notch, and return a description for the log.
+
+        In order: recompute every layer, halve the tokens that wait for the statistic, and halve the pack size.
+        """
         if self._recomputes_less:
             recompute_layers(self.stepper.strategy.scorer.model, None, reentrant=self.recompute.reentrant)
             self._recomputes_less = False

@@ -27,9 +27,9 @@ from runner.specs.training import StrategySpec
 
 
 class Strategy:
-    """What the loop asks of a strategy. It is made before the model loads.
+    """The base class for distributing a model and its optimizer over processes. It is made before the model loads.
 
-    This class steps a torch optimizer, and each subclass places the model.
+    This class steps a torch optimizer, and each subclass wraps or shards the model.
     """
 
     # Whether every forward pass is a collective operation, so that all processes must make equally many.
@@ -51,11 +51,11 @@ class Strategy:
         return self.world.device
 
     def prepare(self, scorer: Scorer) -> None:
-        """Place the policy, check that it can be packed, and make its optimizer."""
+        """Wrap or shard the policy, probe for its layout, and make its optimizer."""
         raise NotImplementedError
 
     def place_frozen(self, scorer: Scorer) -> nn.Module:
-        """Place a model that is not trained, and return the module to call."""
+        """Return the module to call for a model that is not trained. By default that is the scorer, unchanged."""
         return scorer
 
     def _set_up_optimizer(self) -> None:
@@ -75,7 +75,7 @@ class Strategy:
         return packs + [filler_pack() for _ in range(needed - len(packs))]
 
     def accumulating(self, *, last: bool) -> AbstractContextManager[Any]:
-        """Return the context for one pack's forward and backward pass. Gradients are combined in the `last`."""
+        """Return the context for one pack's forward and backward pass. The `last` one synchronizes gradients."""
         return nullcontext()
 
     def backward(self, loss: Tensor) -> None:
@@ -105,7 +105,10 @@ class Strategy:
         self.optimizer.zero_grad()
 
     def final_weights(self) -> dict[str, Tensor] | None:
-        """Return a sharded model's state dict for `save_pretrained`, or else None. Every process calls it."""
+        """Gather and return a sharded model's current state dict, or return None if it is not sharded.
+
+        The result is for `save_pretrained`. Every process calls this.
+        """
         return None
 
 
@@ -113,6 +116,7 @@ class DdpStrategy(Strategy):
     """Every process holds the whole model, and DDP combines the gradients."""
 
     def prepare(self, scorer: Scorer) -> None:
+        """Probe for the layout, wrap the scorer in DDP if there are several processes, and make the optimizer."""
         self.scorer = scorer
         self.module = scorer
         has_unused = probe(scorer)
@@ -128,6 +132,7 @@ class DdpStrategy(Strategy):
         self._set_up_optimizer()
 
     def accumulating(self, *, last: bool) -> AbstractContextManager[Any]:
+        """Return DDP's `no_sync` context for every pack but the last."""
         if isinstance(self.module, DistributedDataParallel) and not last:
             return self.module.no_sync()
         return nullcontext()
@@ -140,9 +145,11 @@ class FsdpStrategy(Strategy):
 
     @property
     def load_device(self) -> torch.device:
+        """Return the CPU on rank 0, which alone reads the weights, and the meta device elsewhere."""
         return load_device(self.world.rank)
 
     def prepare(self, scorer: Scorer) -> None:
+        """Shard the policy with FSDP2, probe for its layout, and make its optimizer."""
         self.scorer = scorer
         self.module = scorer
         self.place_frozen(scorer)
@@ -150,10 +157,12 @@ class FsdpStrategy(Strategy):
         self._set_up_optimizer()
 
     def place_frozen(self, scorer: Scorer) -> nn.Module:
+        """Shard the scorer in place with FSDP2, and return it."""
         shard(scorer, self.world.device, scorer.dtype, cpu_offload=self.spec.hardware.cpu_offload)
         return scorer
 
     def final_weights(self) -> dict[str, Tensor]:
+        """Gather the state dict from FSDP's shards. Ranks other than 0 get an empty dict."""
         return gather_state_dict(
             self.scorer.model, lambda tensor: gather_fsdp_tensor(tensor, self.world.device), self.world.is_first
         )
@@ -172,11 +181,13 @@ class ZeroStrategy(Strategy):
 
     @property
     def load_device(self) -> torch.device | None:
+        """Return this process's device, or None if ZeRO-3 loads the weights straight into their shards."""
         if self._sharded_loading:
             return None
         return self.world.device
 
     def prepare(self, scorer: Scorer) -> None:
+        """Start DeepSpeed's engine on the policy and a new optimizer, and probe for the layout."""
         self.scorer = scorer
         self.parameters = trained_parameters(scorer.model)
         if not self.per_module_weights:
@@ -188,6 +199,7 @@ class ZeroStrategy(Strategy):
         self.state = DeepSpeedState(self.engine, self.parameters, self.world)
 
     def place_frozen(self, scorer: Scorer) -> nn.Module:
+        """Return a frozen model in a DeepSpeed engine under ZeRO-3, or cast in place to its dtype under ZeRO-2."""
         if self.per_module_weights:
             return self._start_engine(scorer, None)
         for parameter in scorer.parameters():  # as DeepSpeed holds the policy's
@@ -207,14 +219,19 @@ class ZeroStrategy(Strategy):
 
     @contextmanager
     def accumulating(self, *, last: bool) -> Iterator[None]:
+        """Tell DeepSpeed whether the block's backward pass is the last of the step."""
         self.engine.set_gradient_accumulation_boundary(last)
         yield
 
     def backward(self, loss: Tensor) -> None:
+        """Run DeepSpeed's backward pass, with the loss scaled to undo the averaging over processes."""
         self.engine.backward(loss * self.world.size)
 
     def clip(self) -> float:
-        """Return the gradient's norm. DeepSpeed clips in its update, and tells the norm too late to stop the step."""
+        """Return the gradient's norm without clipping, which DeepSpeed does in `update`.
+
+        The norm is computed here because DeepSpeed reports it too late to stop the step.
+        """
         from deepspeed.utils import safe_get_local_grad
 
         zero = self.engine.optimizer
@@ -229,11 +246,14 @@ class ZeroStrategy(Strategy):
 
     @property
     def skips_overflows(self) -> bool:
+        """True if DeepSpeed's fp16 loss scaling will skip a step whose gradient is not finite."""
         return self.engine.fp16_enabled() and self.engine.optimizer.loss_scale > 1
 
     def update(self, lr: float) -> None:
+        """Take DeepSpeed's step at this learning rate, which also clips and clears the gradients."""
         set_learning_rate(self.engine.optimizer, lr)
         self.engine.step()
 
     def final_weights(self) -> dict[str, Tensor]:
+        """Gather the state dict from ZeRO's shards. Ranks other than 0 get an empty dict."""
         return gather_state_dict(self.scorer.model, gather_zero_tensor, self.world.is_first)

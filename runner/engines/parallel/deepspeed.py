@@ -102,6 +102,7 @@ class DeepSpeedState:
     world: World
 
     def __post_init__(self) -> None:
+        """Create AdamW's moments ahead of the first step under ZeRO-2."""
         # ZeRO-2 looks for the moments once, after its first parameter group's update, when the second has none yet.
         if isinstance(self._optimizer, torch.optim.AdamW) and self.engine.zero_optimization_stage() == 2:
             self._create_moments(0)
@@ -139,6 +140,7 @@ class DeepSpeedState:
 
     @torch.no_grad()
     def restore(self, tensors: Checkpoint) -> None:
+        """Load the weights, Adam's state and the loss scale from the checkpoint into DeepSpeed's shards."""
         import deepspeed
         from deepspeed.utils import safe_set_full_fp32_param, safe_set_full_optimizer_state
 

@@ -14,7 +14,7 @@ from runner.core.errors import RunFailed
 
 
 def load_device(rank: int) -> torch.device:
-    """Return the device on which to load a model that `shard` will be given."""
+    """Return the device on which to load a model for `shard`: the CPU on rank 0, and the meta device elsewhere."""
     if rank == 0:
         return torch.device("cpu")
     return torch.device("meta")

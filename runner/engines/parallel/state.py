@@ -61,7 +61,7 @@ def gather_state_dict(model: nn.Module, gather: Callable[[Tensor], Tensor], keep
 
 
 def optimizer_entries(tensors: Mapping[str, Tensor]) -> dict[str, dict[str, str]]:
-    """Return, for each parameter, the names in `tensors` of its optimizer state, by key."""
+    """Index a checkpoint's optimizer tensors, as {parameter name: {state key: tensor name}}."""
     entries: dict[str, dict[str, str]] = {}
     for name in tensors:
         if name.startswith("optimizer/"):
@@ -102,6 +102,7 @@ class OptimizerState:
         return f"low_bit/{piece}/{name}/{key}/{part}"
 
     def export(self) -> Iterator[tuple[str, Tensor]]:
+        """Yield the named tensors that this process writes: its shards, and on rank 0 the replicated tensors too."""
         for name, tensor, is_only_here in self._tensors():
             if isinstance(tensor, DTensor):
                 yield name, tensor
@@ -110,7 +111,7 @@ class OptimizerState:
                 yield name, tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
 
     def _tensors(self) -> Iterator[tuple[str, Tensor, bool]]:
-        """Yield each name and tensor, and whether only this process has that tensor."""
+        """Yield the weights, optimizer state and loss scale as (name, tensor, whether only this process has it)."""
         for name, parameter in self.parameters.items():
             yield f"weights/{name}", parameter.detach(), False
             for key, value in sorted(self.optimizer.state.get(parameter, {}).items()):
@@ -134,6 +135,10 @@ class OptimizerState:
 
     @torch.no_grad()
     def restore(self, checkpoint: Checkpoint) -> None:
+        """Load the weights, the optimizer's state and the loss scale from the checkpoint.
+
+        Refuse state that bitsandbytes saved if the optimizer is not from bitsandbytes, and the reverse.
+        """
         entries = optimizer_entries(checkpoint)
         if entries:
             saved_by_bitsandbytes = "state1" in next(iter(entries.values()))
@@ -166,7 +171,10 @@ class OptimizerState:
             self.loss_scaler.load_state_dict(self.loss_scaler.state_dict() | scale)
 
     def _read_sharded(self, checkpoint: Checkpoint, entries: dict[str, dict[str, str]]) -> dict[str, Tensor]:
-        """Return this process's slices of the sharded parameters and of their moments, by name."""
+        """Read this process's slices of the sharded parameters and their moments, and return them by name.
+
+        The parameters are overwritten in place.
+        """
         targets: dict[str, Tensor] = {}
         for name, parameter in self.parameters.items():
             if isinstance(parameter, DTensor):
@@ -178,7 +186,7 @@ class OptimizerState:
         return targets
 
     def _create_state(self) -> None:
-        """Take one step, in which an optimizer makes its state. The weights that it moves are restored afterwards."""
+        """Make the optimizer allocate its state, by a step on zero gradients. The caller must restore the weights."""
         for parameter in self.parameters.values():
             parameter.grad = torch.zeros_like(parameter)
         self.optimizer.step()

@@ -52,7 +52,7 @@ class World:
         return values
 
     def gather_data_parallel(self, value: T) -> list[T]:
-        """Like `gather`, with one value for each data-parallel rank."""
+        """Return one value for each data-parallel rank, from its first process, on every process."""
         return self.gather(value)[:: self.context_size]
 
     def all_reduce_max(self, count: int) -> int:
@@ -70,7 +70,7 @@ class World:
         return replace(self, host_group=dist.new_group(backend="gloo", timeout=TIMEOUT))
 
     def barrier(self) -> None:
-        """Wait until every process is here."""
+        """Block until every process has called this."""
         self.gather(None)
 
     def reset_peak_memory(self) -> None:

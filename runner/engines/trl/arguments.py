@@ -50,7 +50,7 @@ def vllm_arguments(spec: TrlSpec, method: Method) -> dict[str, Any]:
 
 
 def batch_arguments(spec: MicroBatchSpec, micro_batch: int) -> dict[str, int]:
-    """Return the size and the number of a step's passes.
+    """Return TRL's arguments for the per-device batch size and the gradient accumulation steps.
 
     `micro_batch` is the smallest that a step may use. A step with fewer passes skips the others.
     """
@@ -112,6 +112,7 @@ def make_arguments(choice: Choice, arguments: Mapping[str, Any]) -> Any:
 
         @property
         def n_gpu(self) -> int:
+            """The number of GPUs that this process uses, which is at most 1."""
             return min(super().n_gpu, 1)
 
     return OnOneDevice(**arguments)

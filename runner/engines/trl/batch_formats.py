@@ -111,7 +111,7 @@ def _kto_batch(rows: Sequence[Row], collate: Collator) -> Batch:
 
 @dataclass(frozen=True)
 class BatchFormat:
-    """How one of TRL's trainers takes its rows."""
+    """How rows are collated, counted and weighted for one of TRL's trainers."""
 
     batch: Callable[[Sequence[Row], Collator], Batch]
     # A trainer cannot be built without a data set, which it tokenizes. It never trains on this one.

@@ -37,7 +37,7 @@ class Unsupported(Refusal):
 
 @dataclass(frozen=True)
 class Choice:
-    """The classes that train a run, and the recipe that gives their arguments."""
+    """The trainer class and config class chosen for a run, and the recipe that gives their arguments."""
 
     recipe: Recipe
     trainer_class: Any
@@ -56,7 +56,10 @@ def trl_class(family: Family, role: str) -> Any:
 
 
 def choose(method: Method, path: str | None, from_plugin: type | None) -> Choice:
-    """Return the classes that train `method`: with the trainer class at `path`, a plugin's, or else TRL's own."""
+    """Return the trainer class, config class and recipe for `method`, or raise `Unsupported`.
+
+    The trainer is the class at `path`, or a plugin's, or else TRL's.
+    """
     custom = _custom_class(path, from_plugin)
     if custom is None and not has_trl_trainer(type(method)):
         raise Unsupported(
@@ -71,7 +74,10 @@ def choose(method: Method, path: str | None, from_plugin: type | None) -> Choice
 
 
 def _custom_class(path: str | None, from_plugin: type | None) -> Any:
-    """Return the trainer class that `engine.trainer_cls` or a plugin gives, or None."""
+    """Return the trainer class that `engine.trainer_cls` or a plugin gives, or None.
+
+    Raise `Unsupported` if both give one, or if `path` does not lead to a class.
+    """
     if path is None:
         return from_plugin
     if from_plugin is not None:
@@ -89,7 +95,10 @@ def _custom_class(path: str | None, from_plugin: type | None) -> Any:
 
 
 def _recipe_of_class(method: Method, custom: type) -> Recipe:
-    """Return the recipe of a plugin's method: the trainer that `custom` extends, and the keys that both have."""
+    """Infer the recipe for a plugin's method from the TRL trainer that `custom` extends, or raise `Unsupported`.
+
+    The recipe passes on the method's keys that the trainer's config class also has.
+    """
     families = [family for family in FAMILIES.values() if method.row_kind in family.row_kinds]
     for family in families:
         if issubclass(custom, trl_class(family, "Trainer")):

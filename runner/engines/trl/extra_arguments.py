@@ -142,7 +142,7 @@ def _problem(spec: TrlSpec, method: Method, choice: Choice, name: str, value: An
 
 
 def _choices(field: dataclasses.Field[Any]) -> list[str]:
-    """Return the values that an argument may take, or nothing if they are not listed."""
+    """Return the values that a config field allows, or an empty list if TRL does not list them."""
     listed = []
     if field.name == "loss_type":  # DPO's are only in the help text, and a wrong one would fail in the first step
         listed = re.findall(r"`'(\w+)'`", field.metadata.get("help", ""))
@@ -150,7 +150,7 @@ def _choices(field: dataclasses.Field[Any]) -> list[str]:
 
 
 def argument_problems(spec: TrlSpec, method: Method, choice: Choice, extra: Mapping[str, Any]) -> Iterator[Unsupported]:
-    """Yield what is wrong with the extra arguments. If we find nothing, TRL's own checks are run."""
+    """Yield an `Unsupported` for each extra argument that cannot be used, or else any error from TRL's checks."""
     found = [_problem(spec, method, choice, name, value) for name, value in extra.items()]
     problems = [problem for problem in found if problem]
     yield from problems

@@ -62,10 +62,12 @@ class TrlDataFeed(Feed[list[MicroBatch]]):
         self.batch_format = batch_format
 
     def steps(self, done: int, state: Any = None) -> Iterator[Step]:
+        """Yield the micro-batches of each step after `done`, with the step's number of rows as a metric."""
         for groups in self.train_batches(done):
             yield self._micro_batches(groups), {"rows": len(groups)}
 
     def evaluate(self) -> dict[str, float]:
+        """Return the loss and TRL's metrics on the held-out rows, and for pairs the preference accuracy."""
         trainer = self.trainer
         means = MetricMeans()
         sums: dict[str, float] = defaultdict(float)  # this process's part of each weighted sum
@@ -106,7 +108,7 @@ class TrlDataFeed(Feed[list[MicroBatch]]):
 
 
 def _label_counts(rows: Sequence[Row]) -> dict[str, float]:
-    """Return the weights of KTO's metrics, each of which is a mean over the rows of one label."""
+    """Return, for each of KTO's per-label metrics, the number of rows with that label. Other methods get {}."""
     if "desirable" not in rows[0].branches[0].values:
         return {}
     desirable = sum(row.branches[0].values["desirable"] for row in rows)
@@ -123,7 +125,10 @@ def recording_preferences(model: nn.Module, batch: Batch) -> Iterator[list[float
     preferred: list[float] = []
 
     def record(module: nn.Module, inputs: Any, output: Any) -> None:
-        """Read the policy's output. The reference's pass comes second, and is ignored."""
+        """Add to `preferred` whether each pair's chosen answer is likelier under the policy.
+
+        The reference's pass comes second, and is ignored.
+        """
         if not preferred:
             chosen, rejected = _mean_logps(output, batch).chunk(2)
             preferred.extend((chosen > rejected).float().tolist())

@@ -18,7 +18,7 @@ OVERWRITTEN_SETTINGS = ("use_cache", "pad_token_id", "bos_token_id", "eos_token_
 
 
 def load_model(job: Job, device: torch.device | None) -> Any:
-    """Return the policy, in the form that TRL's trainers expect."""
+    """Load the policy with its starting weights, and fix its `base_model` for TRL's trainers."""
     model = job.policy.load(device, job.run.trl.attention)
     fix_base_model_prefix(model)
     return model
@@ -36,7 +36,7 @@ def fix_base_model_prefix(model: Any) -> None:
 
 
 def load_reference(job: Job, device: torch.device | None) -> Any:
-    """Return a frozen copy for full tuning, or None. With an adapter, the policy is its own reference."""
+    """Load a frozen copy of the start, or return None if the method needs none or the policy can serve as one."""
     kind = reference_kind(job.run.policy.adapter, job.start)
     if job.run.method.uses_reference and kind is ReferenceKind.FROZEN_MODEL:
         return load_model(job, device).requires_grad_(False).eval()
@@ -67,7 +67,7 @@ def preserving_adapter(job: Job, model: Any) -> Iterator[None]:
 
 @contextmanager
 def preserving_settings(model: Any) -> Iterator[None]:
-    """Restore the model's settings after training, so that it is not saved without a cache or with other tokens."""
+    """Restore the model's `use_cache` and special token ids after the block, since TRL overwrites them."""
     holders = [model.config, model.config.get_text_config(), getattr(model, "generation_config", None)]
     before = [
         (holder, name, getattr(holder, name, None)) for holder in filter(None, holders) for name in OVERWRITTEN_SETTINGS

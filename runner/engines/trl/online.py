@@ -68,14 +68,17 @@ class Rewards:
         self.logged: dict[str, list[float]] = {}
 
     def share_stop_tokens(self, model: Any) -> None:
-        """Give the model and a new collector the same stop tokens, so that they agree on what was cut off."""
+        """Set the model's `eos_token_id` to the chat's stop tokens, and create `collector` with the same ones.
+
+        Both then agree on which completions were cut off.
+        """
         job = self.job
         stop_ids = sorted(Renderer(job.tokenizer).stop_ids(model.generation_config))
         model.generation_config.eos_token_id = stop_ids
         self.collector = RolloutCollector(self.method, job.tokenizer, job.run.data, stop_ids, self._reward_set)
 
     def functions(self) -> list[Callable[..., list[float | None]]]:
-        """Return a function in TRL's form for each reward."""
+        """Return a function for each reward, with the signature of TRL's `reward_funcs`."""
         return [self._make_function(index) for index in range(len(self.collector.reward_names))]
 
     def reward(self, rollout: Rollout, state: Any) -> list[Sample]:
@@ -104,7 +107,10 @@ class Rewards:
 
 
 class TrlRolloutFeed(OnlineFeed[list[MicroBatch]]):
-    """Has TRL's trainer sample. Filler groups without reward or weight make the completions divide among processes."""
+    """Samples rollouts through TRL's trainer, and splits them into micro-batches.
+
+    Filler groups, which have no reward or weight, make the completions divide evenly among the processes.
+    """
 
     def __init__(self, job: Job, trainer: Any, method: OnlineMethod, rewards: Rewards) -> None:
         super().__init__(job, method, rewards.collector.reward_names)
@@ -114,14 +120,17 @@ class TrlRolloutFeed(OnlineFeed[list[MicroBatch]]):
         trainer.num_generations_eval = self.eval_size
 
     def stored_rollout(self) -> list[Any]:
+        """Return the last rollout's tensors as lists, with one dict for each completion."""
         return self._stored
 
     def restored_rollout(self, stored: list[Any]) -> list[MicroBatch]:
+        """Keep `stored` as the last rollout, and return this process's micro-batches for it."""
         self._stored = stored
         prompts = len(stored) // self.method.num_generations
         return self._micro_batches(self._restore_batch(prompts), prompts, self.method.num_generations)
 
     def sample_held_out(self) -> tuple[list[list[Sample]], Metrics]:
+        """Sample and reward the held-out prompts. Return the samples, and for distillation the mean loss."""
         trainer = self.trainer
         self.job.seed_step(0)
         samples: list[list[Sample]] = []
@@ -152,7 +161,10 @@ class TrlRolloutFeed(OnlineFeed[list[MicroBatch]]):
     def _sample(
         self, groups: Sequence[Group], seeds: list[list[int]], size: int
     ) -> tuple[Batch, list[list[Sample]], Metrics]:
-        """Return this process's part of the rollout, every group's rewarded samples, and the rewards' metrics."""
+        """Sample and reward `size` completions for each group, through the trainer.
+
+        Return this process's part of TRL's batch, every group's samples, and the metrics that the rewards logged.
+        """
         rewards = self.rewards
         indices = self._local_indices(len(groups), size)
         real = range(indices.start, min(indices.stop, len(groups) * size))  # without the fillers
@@ -177,9 +189,9 @@ class TrlRolloutFeed(OnlineFeed[list[MicroBatch]]):
     def _sample_episodes(
         self, groups: Sequence[Group], seeds: list[list[int]], size: int, real: range, count: int
     ) -> dict[str, Any]:
-        """Collect the completions `real` with tools, as the packed engine does, and add fillers up to `count`.
+        """Sample and reward tool episodes for the completion indices `real`, and pad with fillers up to `count`.
 
-        Returns them in the form of TRL's `rollout_func`.
+        They are sampled as on the packed engine, and returned as the dict that TRL expects from `rollout_func`.
         """
         # A group's completions may be split between processes, so this one may have only part of a group.
         parts = [list(indices) for _, indices in groupby(real, lambda index: index // size)]
@@ -203,6 +215,7 @@ class TrlRolloutFeed(OnlineFeed[list[MicroBatch]]):
         }
 
     def roll_out(self, groups: Sequence[Group]) -> tuple[list[MicroBatch], list[list[Sample]], Metrics]:
+        """Sample and reward the groups through the trainer. Return local micro-batches, all samples, and metrics."""
         method = self.method
         seeds = self.seeds(TRAINING, self.done + 1, range(len(groups)))
         self.trainer.model_wrapped.train()  # TRL tells a training rollout from an evaluation by this
@@ -233,7 +246,10 @@ class TrlRolloutFeed(OnlineFeed[list[MicroBatch]]):
         return rollout
 
     def _micro_batches(self, rollout: Batch, prompts: int, size: int) -> list[MicroBatch]:
-        """Split this process's rollout into micro-batches. As in TRL, completions of like length share one."""
+        """Split this process's rollout into micro-batches of completions of similar length, as TRL does.
+
+        The fillers' masks and advantages are zeroed in `rollout`, in place.
+        """
         world = self.job.world
         args = self.trainer.args
         completions = prompts * size

@@ -11,7 +11,7 @@ from runner.specs.engines import MicroBatchSpec
 
 @dataclass(frozen=True)
 class Round:
-    """One forward pass of every process, by the indices of the step's rows."""
+    """The indices of the step's rows that are computed when every process makes one forward pass."""
 
     rows: range  # of all processes
     local_rows: range
@@ -51,7 +51,7 @@ def with_filler_groups(prompts: int, group_size: int, processes: int) -> int:
 
 
 def share_of_step(spec: MicroBatchSpec) -> int:
-    """Return a process's rows in a full step, or its completions for a method that samples."""
+    """Return how many rows each process has in a full step, or how many completions for a method that samples."""
     rows = spec.batch_size
     if spec.group_size is not None:
         rows = with_filler_groups(rows, spec.group_size, spec.processes) * spec.group_size
@@ -59,7 +59,7 @@ def share_of_step(spec: MicroBatchSpec) -> int:
 
 
 def micro_batch_for(spec: MicroBatchSpec, padded_row: int) -> int:
-    """Return the rows of a forward pass, in which each row takes `padded_row` tokens."""
+    """Return how many rows one forward pass takes, if each is padded to `padded_row` tokens."""
     share = share_of_step(spec)
     if spec.fixed_rows is not None:
         return min(spec.fixed_rows, share)

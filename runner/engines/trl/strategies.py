@@ -18,7 +18,7 @@ from runner.specs.training import StrategySpec
 
 
 class TrlDdpStrategy:
-    """Trainer's own DDP, or one process. The sharding strategies extend it."""
+    """Leaves the model to Trainer's DDP, or to one process. The sharding strategies extend this class."""
 
     def __init__(self, spec: StrategySpec, world: World) -> None:
         self.spec = spec
@@ -26,7 +26,7 @@ class TrlDdpStrategy:
         self.load_device: torch.device | None = world.device
 
     def arguments(self, model: Any) -> dict[str, Any]:
-        """Return the trainer's arguments that this strategy needs."""
+        """Return the trainer's arguments for DDP: whether to look for unused parameters, and no buffer broadcast."""
         # Trainer would search every PEFT model for unused weights, which fails with reentrant checkpointing.
         text = model.config.get_text_config()
         may_skip_weights = text is not model.config or any(getattr(text, key, None) for key in EXPERT_COUNT_KEYS)
@@ -40,28 +40,33 @@ class TrlDdpStrategy:
         """Prepare the trainer before its loop begins."""
 
     def state(self, trainer: Any) -> TrainingState:
-        """Return what checkpoints hold. Call it once the loop has prepared the model and the optimizer."""
+        """Return the `TrainingState` for checkpoints. Call this once Trainer has prepared the model and optimizer."""
         optimizer = trainer.optimizer.optimizer
         scaler = trainer.accelerator.scaler
         return OptimizerState(trained_parameters(trainer.model), optimizer, self.world, scaler)
 
     def final_weights(self, model: Any) -> dict[str, Tensor] | None:
-        """Return a sharded model's state dict for `save_pretrained`, or else None. Every process calls it."""
+        """Return None, as the model is not sharded. Subclasses gather its state dict, so every process calls this."""
         return None
 
 
 class TrlFsdpStrategy(TrlDdpStrategy):
-    """FSDP2, applied as on the packed engine. Trainer's own loads the whole model everywhere, and needs a GPU."""
+    """Shards the model with FSDP2 as the packed engine does.
+
+    Trainer's FSDP would load the whole model on every process, and needs a GPU.
+    """
 
     def __init__(self, spec: StrategySpec, world: World) -> None:
         super().__init__(spec, world)
         self.load_device = load_device(world.rank)
 
     def arguments(self, model: Any) -> dict[str, Any]:
+        """Return the trainer's argument that reduces gradients after every micro-batch."""
         # Deferring the reduction would keep a whole gradient on every process.
         return {"accelerator_config": {"gradient_accumulation_kwargs": {"sync_each_batch": True}}}
 
     def before_constructor(self, model: Any, reference: Any) -> None:
+        """Shard any separate reference, and replace an adapter's meta parameters by zeros that TRL can copy."""
         if reference is not None:  # never offloaded, because TRL moves it to the device
             shard(reference, self.world.device, DTYPES[self.spec.hardware.compute_dtype], cpu_offload=False)
         if not hasattr(model, "peft_config"):
@@ -73,6 +78,7 @@ class TrlFsdpStrategy(TrlDdpStrategy):
                 setattr(model.get_submodule(owner), attribute, nn.Parameter(torch.zeros_like(parameter, device="cpu")))
 
     def after_constructor(self, trainer: Any) -> None:
+        """Shard the trainer's model, and tell Trainer that it is already sharded."""
         model = trainer.model
         shard(
             model,
@@ -85,12 +91,13 @@ class TrlFsdpStrategy(TrlDdpStrategy):
         trainer.is_distributed_loading_by_transformers = True  # so Trainer takes the model as already sharded
 
     def final_weights(self, model: Any) -> dict[str, Tensor]:
+        """Gather the state dict from FSDP's shards. Ranks other than 0 get an empty dict."""
         world = self.world
         return gather_state_dict(model, lambda tensor: gather_fsdp_tensor(tensor, world.device), world.is_first)
 
 
 class TrlZeroStrategy(TrlDdpStrategy):
-    """Trainer's own DeepSpeed."""
+    """Shards with ZeRO-2 or ZeRO-3, through Trainer's DeepSpeed integration."""
 
     def __init__(self, spec: StrategySpec, world: World) -> None:
         super().__init__(spec, world)
@@ -100,16 +107,22 @@ class TrlZeroStrategy(TrlDdpStrategy):
         self._buffers: dict[str, Tensor] = {}
 
     def arguments(self, model: Any) -> dict[str, Any]:
+        """Return the trainer's `deepspeed` argument, with the batch sizes left to Trainer."""
         from_trainer = dict.fromkeys(("train_micro_batch_size_per_gpu", "gradient_accumulation_steps"), "auto")
         return {"deepspeed": deepspeed_config(self.spec) | from_trainer}
 
     def after_constructor(self, trainer: Any) -> None:
+        """Copy the model's fp32 buffers before DeepSpeed casts them, so that `state` can restore them."""
         # DeepSpeed casts buffers along with the weights, and rotary frequencies are too coarse in 16 bits.
         self._buffers = {
             name: buffer.clone() for name, buffer in trainer.model.named_buffers() if buffer.dtype == torch.float32
         }
 
     def state(self, trainer: Any) -> TrainingState:
+        """Restore the models' fp32 buffers, and return the `DeepSpeedState` for checkpoints.
+
+        Raise RunFailed if Trainer did not shard the model at the ZeRO stage that was asked for.
+        """
         engine = trainer.model_wrapped
         strategy = self.spec.hardware.strategy
         stage = 0
@@ -128,6 +141,7 @@ class TrlZeroStrategy(TrlDdpStrategy):
         return DeepSpeedState(engine, trained_parameters(trainer.model), self.world)
 
     def final_weights(self, model: Any) -> dict[str, Tensor]:
+        """Gather the state dict from ZeRO's shards. Ranks other than 0 get an empty dict."""
         return gather_state_dict(model, gather_zero_tensor, self.world.is_first)
 
 

@@ -182,7 +182,10 @@ class TrainerBuilder:
         placeholder_rows: list[dict[str, Any]],
         options: dict[str, Any],
     ) -> Any:
-        """Return an instance of the chosen trainer class, with `mixins` before it and `BaseTrainer` after it."""
+        """Return an instance of the chosen trainer class, with `mixins` before it and `BaseTrainer` after it.
+
+        Refuse the run if TRL rejects its arguments.
+        """
         job = self.job
         trainer_class = self.choice.trainer_class
         attributes = {"optimizer_spec": job.run.optimizer, "run_config": config_from_run(job.run)}

@@ -70,7 +70,10 @@ class JobTrainer(Trainer):
     find_state: Callable[[], TrainingState]  # once Trainer has made the optimizer
 
     def get_train_dataloader(self) -> Iterator[Step]:
-        """Resume, and yield each step's work. Trainer first asks when it has prepared the model and the optimizer."""
+        """Resume from any checkpoint, and yield each remaining step's micro-batches and metrics.
+
+        Trainer starts this generator only after it has prepared the model and the optimizer.
+        """
         job = self.job
         self.saved_state = self.find_state()
         done, feed_state = job.resume(self.saved_state)
@@ -96,7 +99,10 @@ class JobTrainer(Trainer):
     def get_batch_samples(
         self, epoch_iterator: Iterator[Step], num_batches: int, device: Any
     ) -> tuple[list[Any], None]:
-        """Return a step's batches. Trainer counts on equally many in each, so a short step starts with empty ones."""
+        """Return the next step's batches, or stop training if no step is left.
+
+        Trainer expects `num_batches` in every step, so a short step starts with empty ones.
+        """
         step = next(epoch_iterator, None)
         if step is None:
             self.control.should_training_stop = True
@@ -126,7 +132,7 @@ class JobTrainer(Trainer):
         return share * self.args.gradient_accumulation_steps * self.job.world.size
 
     def compute_loss(self, model: Any, inputs: Batch, *arguments: Any, **options: Any) -> Any:
-        """Return TRL's loss, which in training is checked and weighted by its micro-batch's share of the step."""
+        """Return TRL's loss. In training, weight it by its share of the step, and raise RunFailed if not finite."""
         loss = super().compute_loss(model, inputs, *arguments, **options)
         if not self.model.training:
             return loss
@@ -140,7 +146,10 @@ class JobTrainer(Trainer):
         return loss * self.loss_factor(self.current_pass.share)
 
     def take_metrics(self) -> dict[str, float]:
-        """Return the metrics that TRL has collected since the last call. Its `log` adds them to the given dict."""
+        """Return and clear the metrics that TRL has collected since the last call.
+
+        They are read through TRL's `log`, which adds them to the dict that it is given.
+        """
         logs: dict[str, Any] = {}
         if self.model.training:
             logs["loss"] = 0.0
