@@ -40,7 +40,7 @@ def convert(file: str | Path, *, gpus: int | None = None) -> "Converted":
 
 
 def compare(folders: Sequence[str | Path], out: str | Path, **options: Any) -> None:
-    """Rank runs, and write report.html and summary.csv into `out`."""
+    """Score and rank runs, and write report.html and summary.csv into `out`. The options are the verb's flags."""
     from runner.evaluation import comparison
 
     if isinstance(folders, str | Path):
@@ -80,7 +80,7 @@ def chat(run: str | Path, **options: Any) -> None:
 
 
 def _type_checked(config: RunConfig) -> RunConfig:
-    """Return a copy that has passed the checks of a config from the command line."""
+    """Return a copy of the config, validated against the schema as on the command line. Refuse a wrong type."""
     if not isinstance(config, RunConfig):
         raise Refusal(f"Pass a runner.RunConfig, not a {type(config).__name__}.")
     if not isinstance(config.plugins, list | tuple):

@@ -25,7 +25,10 @@ def is_config_file(word: str) -> bool:
 
 
 def with_config_file(overrides: Sequence[str]) -> list[str]:
-    """Return the overrides, with an experiment file or a run's config.yaml among them as their `experiment`."""
+    """Return the overrides with a YAML file among them replaced by an `experiment=` override that selects it.
+
+    The file is registered with Hydra. Refuse more than one experiment.
+    """
     files = []
     rest = []
     for text in overrides:
@@ -68,7 +71,7 @@ def _is_misread(text: str) -> bool:
 
 
 def single_run_config(overrides: Sequence[str]) -> RunConfig:
-    """Return the config of one run. Refuse the keys of Hydra's that only a sweep reads."""
+    """Compose and return the config of one run. Refuse Hydra keys that only a sweep reads."""
     for text in overrides:
         key = text.lstrip("+~").partition("=")[0]
         if key.startswith(("hydra.", "hydra/")) and key not in READ_BY_A_SINGLE_RUN:

@@ -6,15 +6,15 @@ from argparse import ArgumentParser
 GENERATION_OPTIONS = ("system", "max_new_tokens", "temperature", "top_p", "seed", "trust_code")
 
 
-def add_run(parser: ArgumentParser) -> None:
-    """Add the RUN whose model a verb loads."""
+def add_run_argument(parser: ArgumentParser) -> None:
+    """Add the positional RUN argument, which names the model to load, and --trust-code."""
     parser.add_argument("run", metavar="RUN", help="a run folder, a checkpoint, an export or an adapter")
     add_trust_code(parser)
 
 
 def add_generation_flags(parser: ArgumentParser, *, max_new_tokens: int) -> None:
-    """Add the RUN that answers, and the flags for sampling. `max_new_tokens` is that flag's default."""
-    add_run(parser)
+    """Add RUN, --trust-code and the sampling flags. `max_new_tokens` is the default of --max-new-tokens."""
+    add_run_argument(parser)
     add = parser.add_argument
     add("--system", metavar="TEXT", help="a system turn")
     add("--max-new-tokens", type=int, default=max_new_tokens, metavar="N", help="default: %(default)s")
@@ -33,7 +33,7 @@ def add_overrides(parser: ArgumentParser, *, sweeps: bool = False) -> None:
 
 
 def add_trust_code(parser: ArgumentParser) -> None:
-    """Add the flag that lets a stored run's own code be run."""
+    """Add --trust-code, which allows running the plugins and other code that a stored run names."""
     parser.add_argument(
         "--trust-code", action="store_true", help="run the plugins, reward functions and model code that a run names"
     )

@@ -107,14 +107,14 @@ def _advice_on_flag(flag: str, *, takes_overrides: bool) -> str:
 
 
 def _key_for_flag(flag: str) -> str | None:
-    """Return our key for a flag such as --learning-rate, which is how other trainers take their settings."""
+    """Return the config key that a flag such as --learning-rate probably means, or None if there is none."""
     name = flag.lstrip("-").replace("-", "_")
     same_name = (key for key, _, _ in walk(RunConfig()) if name in (key, key.rpartition(".")[2]))
     return OURS.get(name) or next(same_name, None)
 
 
 def _split_verb(arguments: list[str]) -> tuple[str, list[str]]:
-    """Return the verb and the other arguments. It is the first word that is neither a flag nor a flag's value."""
+    """Return the verb and the remaining arguments. If the first positional word is no verb, the verb is `train`."""
     for index, word in enumerate(arguments):
         is_flag_value = index > 0 and arguments[index - 1] in ("--config-dir", "-cd")
         if word.startswith("-") or is_flag_value:

@@ -139,7 +139,7 @@ def _refusing_write_errors(out: Path) -> Iterator[None]:
 
 
 def _as_list(values: Sequence[str] | str | None) -> list[str]:
-    """Return an option that takes several strings as a list, where a caller may have given just one."""
+    """Return an option's value, which may be one string, several or None, as a list of strings."""
     if isinstance(values, str):
         return [values]
     return list(values or [])

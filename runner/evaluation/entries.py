@@ -14,7 +14,7 @@ from runner.config.credentials import without_secrets
 from runner.config.storage import training_keys, walk
 from runner.core.errors import Refusal
 from runner.evaluation.measures.scores import RunScores
-from runner.evaluation.provenance import stored_data_notes, stored_inputs
+from runner.evaluation.provenance import read_identifying_inputs, stored_data_notes
 from runner.runs.folder import RunFolder
 from runner.runs.opening import ADAPTER_FILE
 from runner.runs.race_record import RaceRecord, read_race
@@ -33,7 +33,7 @@ TUNED_NAME = re.compile(r"instruct|chat|[-_](it|sft|dpo)\b|^final$", re.IGNORECA
 
 @dataclass
 class Entry:
-    """A run, one of its checkpoints, or a model from elsewhere, which has no `run`."""
+    """One model in a comparison: a run, one of its checkpoints, or an external model, whose `run` is None."""
 
     name: str
     folder: RunFolder
@@ -49,19 +49,19 @@ class Entry:
 
     @property
     def path(self) -> Path:
-        """Return the folder of the run, or of the checkpoint if it is one."""
+        """Return the checkpoint's folder if the entry is a checkpoint, and otherwise the run's or model's folder."""
         if self.step is None:
             return self.folder.path
         return self.folder.checkpoint(self.step)
 
     @property
     def steps(self) -> int | None:
-        """Return how many steps it was trained for, if that is known."""
+        """Return the number of steps that the model was trained for, or None if that is unknown."""
         return self.step or self.result.get("steps")
 
     @property
     def method(self) -> str | None:
-        """Return the name of the method that trained it, if it is a run."""
+        """Return the name of the training method, or None if the entry is not a run."""
         if self.run is None:
             return None
         return self.run.method.name
@@ -79,14 +79,17 @@ class Entry:
 
     @cached_property
     def training_keys(self) -> dict[str, Any]:
-        """Return the keys that decided what the run learned, with their values."""
+        """Return the config keys that affect training, with their values. An external model has none."""
         if self.run is None:
             return {}
         return training_keys(config_from_run(self.run))
 
 
 def find_entries(folders: Sequence[Path]) -> list[Entry]:
-    """Return an entry for each run, checkpoint or model that these folders are or hold, named by its relative path."""
+    """Return an entry for each run, checkpoint or model in these folders, named by its relative path.
+
+    Refuse if a folder does not exist, or if none of the folders holds anything to compare.
+    """
     paths: list[Path] = []
     for given in folders:
         folder = given.expanduser().resolve()
@@ -130,7 +133,11 @@ def find_runs(folder: Path, depth: int = SEARCH_DEPTH) -> list[Path]:
 
 
 def find_race(entries: Sequence[Entry]) -> RaceRecord | None:
-    """Return the race whose jobs these are, unless a sweep has since finished those that it stopped."""
+    """Return the record of the race that these entries belong to, or None.
+
+    It is also None if one of the race's runs is missing from `entries`, or a sweep has since finished the jobs that the
+    race stopped.
+    """
     race_folder = entries[0].folder.path.parent
     race = read_race(race_folder)
     if race is None:
@@ -206,7 +213,7 @@ def _enclosing_folder(path: Path) -> Path:
 
 
 def _read_entry(name: str, path: Path) -> Entry:
-    """Read what a run, checkpoint or model says about itself. What keeps it from being scored becomes its `problem`."""
+    """Build the entry for the run, checkpoint or model at `path`. A read error is stored as its `problem`."""
     step = _checkpoint_step(path)
     if step:
         folder = RunFolder(path.parent.parent)
@@ -223,7 +230,7 @@ def _read_entry(name: str, path: Path) -> Entry:
         else:
             entry.result = folder.read_result() or {}
             entry.metrics = list(folder.read_metrics())
-        entry.sources = stored_inputs(folder).get("sources")
+        entry.sources = read_identifying_inputs(folder).get("sources")
         entry.data_notes = stored_data_notes(folder)
     except Refusal as error:
         entry.problem = str(error)
@@ -235,7 +242,7 @@ def _read_entry(name: str, path: Path) -> Entry:
 
 
 def _status_and_problem(entry: Entry) -> tuple[str, str | None]:
-    """Return how a readable run has ended, and why it cannot be scored if it has not finished."""
+    """Return a readable run's status, and the reason why it cannot be scored, or None if it can."""
     if entry.step:
         return "checkpoint", None
     status = str(entry.result.get("status", "unfinished"))

@@ -10,7 +10,7 @@ DEFAULT_ANSWERS = 3
 
 @dataclass(frozen=True)
 class Task:
-    """The rewards that every run's answers are judged by."""
+    """The weighted rewards that score every run's answers, and the maximum length of an answer."""
 
     rewards: list[str]
     weights: list[float]
@@ -19,7 +19,7 @@ class Task:
 
 @dataclass(frozen=True, kw_only=True)
 class ScoringOptions:
-    """All that a run's scores depend on, other than the run. The fields are part of the key of stored scores."""
+    """The options that a run's scores depend on. The fields are part of the cache key of stored scores."""
 
     rows: int = DEFAULT_ROWS
     data: str | None = None  # None: each run's held-out rows

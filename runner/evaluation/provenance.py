@@ -18,20 +18,23 @@ def read_inputs(folder: RunFolder) -> dict[str, Any]:
     return read_json(folder.inputs_file)
 
 
-def stored_inputs(folder: RunFolder) -> dict[str, Any]:
-    """Return the part of inputs.json that a race's scores are kept under. A resume may add the other keys."""
+def read_identifying_inputs(folder: RunFolder) -> dict[str, Any]:
+    """Return the entries of inputs.json that identify the run's data, model and length.
+
+    A race's scores are cached under these. The other entries are left out, because a resume may add them.
+    """
     kept = ("format_version", "data", "model", "sources", "steps")
     return {key: value for key, value in read_inputs(folder).items() if key in kept}
 
 
 def stored_data_notes(folder: RunFolder) -> list[str]:
-    """Return a run's notes on its data. A stream's final counts are in its result."""
+    """Return a run's notes on its data: from result.json, which has a stream's final counts, or inputs.json."""
     result = folder.read_result() or {}
     return list(result.get("data_notes") or read_inputs(folder).get("data_notes", []))
 
 
 def merge_data_notes(notes_by_run: Mapping[str, Sequence[str]]) -> dict[str, str]:
-    """Return the line to show for each distinct note. One that holds for some runs only says for which."""
+    """Map each distinct note to the line to print. A note that only some runs have gets a suffix naming them."""
     runs_by_note: dict[str, list[str]] = {}
     for name, notes in notes_by_run.items():
         for note in dict.fromkeys(notes):
@@ -82,7 +85,7 @@ def check_data_is_unchanged(folder: RunFolder, data: DataSpec, tokenizer: Tokeni
 
 
 def _stream_was_edited(specs: Sequence[SourceSpec], stored_digests: dict[str, str]) -> bool:
-    """True if the content of a streamed file has changed. A new time or commit alone need not mean other rows."""
+    """True if a streamed file's content hash has changed. Modification times and commit ids are ignored."""
     from runner.data.sources import Source
     from runner.data.streams.contents import COMMIT, TIME, content_digests
 

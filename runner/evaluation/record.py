@@ -17,13 +17,16 @@ BEST = "best"  # the name of the link in a race's folder
 
 
 def rank_against_start(entry: Entry, retain_limit: float | None) -> RankedModel:
-    """Return a scored run as it stands against its start alone, whatever it was compared with."""
+    """Rank a scored run alone, and return its `RankedModel`, with its measures and flags against its start."""
     (ranking,) = rank([entry], RankingOptions(retain_limit=retain_limit))
     return ranking.contestants[0].models[0]
 
 
 def record_evaluation(entry: Entry, retain_limit: float | None) -> None:
-    """Store how a finished run's answers compare with its start's, and put that into its model card."""
+    """Write how a run's answers compare with its start's into the run folder and the model card.
+
+    Do nothing if the run is unfinished or has no scored answers, or if its folder cannot be written.
+    """
     if not (entry.status == "finished" and entry.scores and entry.scores.questions):
         return
     model = rank_against_start(entry, retain_limit)
@@ -51,8 +54,8 @@ def record_evaluation(entry: Entry, retain_limit: float | None) -> None:
         update_model_card(entry.folder)
 
 
-def link_choice(folder: Path, choice: RankedModel | None) -> str:
-    """Link `best` to the chosen run, and return a sentence that says so. If the start is chosen, there is no link."""
+def create_best_link(folder: Path, choice: RankedModel | None) -> str:
+    """Symlink `best` to the chosen run, if any, and return a sentence that reports the link or why there is none."""
     link = folder / BEST
     if choice is None or choice.entry is None:
         return f"The race chose none of its runs, so there is no {link}."
@@ -64,8 +67,8 @@ def link_choice(folder: Path, choice: RankedModel | None) -> str:
     return f"The race's choice: {link} -> {target}"
 
 
-def remove_link(folder: Path) -> None:
-    """Remove the `best` link that an earlier attempt made. Any other, such as to a model elsewhere, is the user's."""
+def remove_best_link(folder: Path) -> None:
+    """Remove the `best` symlink if an earlier race made it. Keep a link that the user pointed elsewhere."""
     link = folder / BEST
     if not link.is_symlink():
         return
@@ -78,7 +81,7 @@ def remove_link(folder: Path) -> None:
 
 
 def stale_link_notes(folder: Path, choice: RankedModel | None) -> list[str]:
-    """Return a note if a stored race links to another run than this ranking chooses. A comparison moves no link."""
+    """Return a list with one note if the `best` symlink does not point to `choice`, and otherwise an empty list."""
     link = folder / BEST
     if not link.is_symlink():
         return []

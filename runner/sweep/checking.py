@@ -40,7 +40,10 @@ class JobChecker:
     """Resolves jobs as a single run would be resolved, and shares that work among similar jobs."""
 
     def __init__(self, folders: JobFolders, spec: JobSpec, held_out_rows_needed_by: str | None) -> None:
-        """`held_out_rows_needed_by` is how a refusal names what cannot do without such rows, if anything."""
+        """Start with empty caches.
+
+        `held_out_rows_needed_by` names what needs held-out rows, such as "A race", or is None if nothing does.
+        """
         self.folders = folders
         self.spec = spec
         self.held_out_rows_needed_by = held_out_rows_needed_by
@@ -50,7 +53,10 @@ class JobChecker:
         self._files = ModelFiles()
 
     def check(self, jobs: Sequence[SweepJob]) -> list[SweepJob]:
-        """Return the jobs completed, each in the folder that holds its run if one does. It fills the data cache too."""
+        """Check every job, and return copies with their folder, inputs, resources and step counts filled in.
+
+        Refuse with a list of all the invalid jobs. Checking also fills the data cache.
+        """
         shown_at = time.monotonic()
         checked = 0
 
@@ -67,16 +73,19 @@ class JobChecker:
         labelled = [(job.label, job) for job in jobs]
         configs = check_all(labelled, resolve_with_progress)
         folders = self.folders.assign({job.folder.path: config for job, config in zip(jobs, configs, strict=True)})
-        return check_all(labelled, lambda job: self._complete(job, folders[job.folder.path]))
+        return check_all(labelled, lambda job: self._check_and_fill_in(job, folders[job.folder.path]))
 
     def check_one(self, job: SweepJob) -> SweepJob:
-        """Check and complete a job that joins later."""
+        """Check a job that is added after the sweep has started, and return it filled in as `check` would."""
         resolution, _ = self._resolve(job, job.config)
         folders = self.folders.assign({job.folder.path: resolution.config})
-        return self._complete(job, folders[job.folder.path])
+        return self._check_and_fill_in(job, folders[job.folder.path])
 
     def _resolve(self, job: SweepJob, config: RunConfig) -> tuple[Resolution, dict[str, str]]:
-        """Return a job's resolution, and the fingerprints of its inputs."""
+        """Resolve `config`, and return the resolution and the fingerprints of its inputs.
+
+        Jobs that differ only in `HYPERPARAMETERS` share one cached resolution.
+        """
         key = repr([_with_hyperparameters(config, None), config.rl_method.uses_reference])
         if key not in self._resolutions:
             runs_here = job.request is None
@@ -104,7 +113,7 @@ class JobChecker:
         if digest != first_digest:
             raise Refusal("The data has changed since the sweep's other jobs were checked. Repeat the command.")
 
-    def _complete(self, job: SweepJob, folder: Path) -> SweepJob:
+    def _check_and_fill_in(self, job: SweepJob, folder: Path) -> SweepJob:
         """Check a job against its folder, and return it with that folder, its inputs, resources and length."""
         job = replace(job, config=replace(job.config, output_dir=str(folder)))
         config = job.config
@@ -128,7 +137,7 @@ class JobChecker:
 
 
 def _with_hyperparameters(config: RunConfig, source: RunConfig | None) -> RunConfig:
-    """Return a copy of `config` with the `HYPERPARAMETERS` and the folder of `source`. Without one, they are None."""
+    """Return a copy of `config` with the `HYPERPARAMETERS` and `output_dir` of `source`, or with those set to None."""
     sections = {}
     for section_name, names in HYPERPARAMETERS.items():
         section = getattr(config, section_name)
@@ -141,7 +150,7 @@ def _with_hyperparameters(config: RunConfig, source: RunConfig | None) -> RunCon
 
 
 def _required_resources(resolution: Resolution) -> Resources:
-    """Return what a job needs of this machine. On the CPU, one whose memory is unknown is taken to need all of it."""
+    """Return the GPUs, cores and memory that a job needs. A CPU job without a memory estimate needs all memory."""
     hardware = resolution.config.hardware
     processes = hardware.processes or 1
     if hardware.device == "cuda":

@@ -35,19 +35,19 @@ class SweepJob:
 
     @property
     def folder(self) -> RunFolder:
-        """Return its run folder, which need not exist yet."""
+        """Return the job's run folder, which need not exist yet."""
         return RunFolder(Path(str(self.config.output_dir)))
 
     @property
     def stored_scores(self) -> RunScores | None:
-        """Return its scores at `train.pause_at`, or without that at its end."""
+        """Return the job's stored scores at `train.pause_at`, or at its end if that is unset, or None."""
         if not self.spec.scoring:
             return None
         return read_scores(self.folder, self.spec.scoring, self.config.train.pause_at)
 
     @property
     def is_past_pause(self) -> bool:
-        """True if it trained beyond `train.pause_at`, as in a plain sweep, and left neither score nor weights there."""
+        """True if the job has trained beyond `train.pause_at`, and has neither scores nor a checkpoint there."""
         pause = self.config.train.pause_at
         saved_steps = self.folder.checkpoint_steps()
         if pause is None or pause in saved_steps or self.stored_scores is not None:
@@ -60,7 +60,7 @@ class SweepJob:
 
     @property
     def is_done(self) -> bool:
-        """True if it has finished, or with `train.pause_at` has been scored there."""
+        """True if the job has been scored at `train.pause_at`, or has finished training if that is unset."""
         if self.config.train.pause_at is None:
             return is_finished(self.folder)
         return self.stored_scores is not None
@@ -111,11 +111,11 @@ class Executor(ABC):
                 log.warning("%s", warning)
 
     def show_data_notes(self, jobs: Sequence[SweepJob]) -> None:
-        """Show what the jobs' own output would say of their data, for jobs whose output is hidden."""
+        """Log each new note on the jobs' data. Use it for jobs whose own output is hidden."""
         self._show_new_notes({job.label: job.data_notes for job in jobs})
 
     def show_stream_notes(self, jobs: Sequence[SweepJob]) -> None:
-        """Show what the finished jobs dropped from a stream, which nobody knew when they were checked."""
+        """Log the new data notes of finished streaming jobs, whose dropped rows are counted only during training."""
         streamed = [job for job in jobs if job.config.data.streaming and is_finished(job.folder)]
         self._show_new_notes({job.label: stored_data_notes(job.folder) for job in streamed})
 

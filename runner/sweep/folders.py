@@ -24,7 +24,7 @@ SEARCH_RESULTS = "optimization_results.yaml"  # a sweeper plugin writes it
 
 
 class JobFolders:
-    """Gives each job a folder of its own: the one that holds a run with its settings, whatever that is called."""
+    """Assigns each job a folder, reusing any that already holds a run with the same settings."""
 
     def __init__(self, root: Path, swept: Collection[str]) -> None:
         self.swept = swept
@@ -37,7 +37,7 @@ class JobFolders:
         self._stored_keys = {path: self._identifying_keys(config) for path, config in self.stored_configs.items()}
 
     def assign(self, configs: dict[Path, RunConfig]) -> dict[Path, Path]:
-        """Return the folder for each resolved config. Both are keyed by the folder that its overrides name."""
+        """Map each job's default folder, its key in `configs`, to the folder to use, and mark that one as taken."""
         keys = {named: self._identifying_keys(config) for named, config in configs.items()}
         assigned = {}
 
@@ -69,7 +69,7 @@ class JobFolders:
         return assigned
 
     def _identifying_keys(self, config: RunConfig) -> dict[str, object]:
-        """Return the values that decide what is learned, and what else the sweep varies, such as the hardware."""
+        """Return the keys and values that identify a job: its training keys, and any others that are swept."""
         swept = {key: repr(redacted(value, key)) for key, _, value in walk(config) if key in self.swept}
         training = training_keys(config)
         covered = {key.partition(".")[0] for key in training}

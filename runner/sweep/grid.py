@@ -38,12 +38,12 @@ class Grid:
         return math.prod(map(len, self.axes.values()))
 
     def combinations(self) -> list[list[str]]:
-        """Return the overrides of each job."""
+        """Return the overrides of each job in the grid. Refuse if there are more than `MAX_JOBS`."""
         check_job_count(self.size, "The grid")
         return [list(combination) for combination in itertools.product(*self.axes.values())]
 
     def corners(self) -> list[list[str]]:
-        """Return the combinations to check before a search. Of a large space, they are enough to hold each value."""
+        """Return the combinations to check before a search: all, or of a large space enough to cover each value."""
         if self.size <= MAX_CORNERS:
             return self.combinations()
         axes = list(self.axes.values())
@@ -52,7 +52,7 @@ class Grid:
 
     def label(self, overrides: Sequence[str]) -> str:
         """Return how messages name a job: by its swept overrides, without credentials."""
-        words = [without_secrets(str(override.input_line)).lstrip("+") for override in self._swept_among(overrides)]
+        words = [without_secrets(str(override.input_line)).lstrip("+") for override in self._parse_swept(overrides)]
         return " ".join(words) or "The run"
 
     def folder_name(self, overrides: Sequence[str]) -> str:
@@ -60,9 +60,9 @@ class Grid:
 
         It depends on the job's own values alone, so a sweep with more values finds the earlier jobs again.
         """
-        swept = sorted(self._swept_among(overrides), key=lambda override: override.key_or_group)
+        swept = sorted(self._parse_swept(overrides), key=lambda override: override.key_or_group)
         pairs = [(override.key_or_group, _value_text(override)) for override in swept]
-        parts = [(_safe_for_names(key), _safe_for_names(without_secrets(value, key))) for key, value in pairs]
+        parts = [(_sanitize_name_part(key), _sanitize_name_part(without_secrets(value, key))) for key, value in pairs]
         # Neither = nor a comma, so that the folder can be another command's init_from without quotes.
         name = "+".join("-".join(part) for part in parts) or "run"
         if parts == pairs and name == name.lower() and len(name) <= MAX_NAME_LENGTH:
@@ -70,7 +70,7 @@ class Grid:
         exact = ascii([(override.key_or_group, _without_password(override.value())) for override in swept])
         return f"{name[:MAX_NAME_LENGTH]}+{hashlib.sha256(exact.encode()).hexdigest()[:10]}"
 
-    def _swept_among(self, overrides: Sequence[str]) -> list[Override]:
+    def _parse_swept(self, overrides: Sequence[str]) -> list[Override]:
         """Parse a job's overrides, and return those of swept keys."""
         return [override for override in parse(overrides) if override.key_or_group in self.swept]
 
@@ -95,7 +95,7 @@ def expand(overrides: Sequence[str], *, searching: bool = False) -> Grid:
     return Grid(axes, frozenset(swept))
 
 
-def full_size(overrides: Sequence[str]) -> int:
+def count_combinations(overrides: Sequence[str]) -> int:
     """Return how many combinations a sweeper would list, with every value of each range and integer interval."""
     sizes = {}
     for text, override in zip(overrides, parse(overrides), strict=True):
@@ -113,7 +113,7 @@ def full_size(overrides: Sequence[str]) -> int:
 
 
 def check_job_count(count: int, subject: str) -> None:
-    """Refuse too many jobs, before anything is built for them. `subject` starts the sentence."""
+    """Refuse if `count` exceeds `MAX_JOBS`. `subject`, such as "The grid", starts the message."""
     if count <= MAX_JOBS:
         return
     shown = f"{count:,}" if count < 10**15 else "countless"
@@ -156,7 +156,7 @@ def _axis_values(text: str, searching: bool) -> list[str]:
 
 
 def _range_length(sweep: RangeSweep, text: str) -> int:
-    """Return how many values a range has, without listing them."""
+    """Return how many values a range has, without listing them. Refuse an infinite range."""
     assert sweep.start is not None and sweep.stop is not None
     try:
         return math.ceil((sweep.stop - sweep.start) / sweep.step)
@@ -177,8 +177,8 @@ def _value_text(override: Override) -> str:
     return override.get_value_element_as_str()
 
 
-def _safe_for_names(text: str) -> str:
-    """Return text that can be part of a folder's name. Of a long path it keeps the end, which says more."""
+def _sanitize_name_part(text: str) -> str:
+    """Replace characters that are unsafe in a folder name, and keep only the last `MAX_VALUE_LENGTH` characters."""
     return re.sub(r"[^A-Za-z0-9._-]+", "_", text)[-MAX_VALUE_LENGTH:]
 
 

@@ -64,7 +64,7 @@ def job_overrides(grid: Grid, searching: bool) -> list[list[str]]:
 
 
 def validate_job(config: RunConfig) -> RunConfig:
-    """Check what needs neither the data nor the model, and return the config."""
+    """Return the config, or refuse if it breaks a rule that needs neither the data nor the model."""
     errors = [text for rule, text in findings(config, Facts()) if not rule.warns and rule.name not in SINGLE_RUN_RULES]
     if errors:
         validate(as_single_run(config))  # which words the refusal, unless the fault is in the sweep's own keys
@@ -73,12 +73,15 @@ def validate_job(config: RunConfig) -> RunConfig:
 
 
 def as_single_run(config: RunConfig) -> RunConfig:
-    """Return a config without the keys that the sweep itself reads."""
+    """Return a copy of the config with `sweep_metric`, `sweep_parallel` and `race` reset to their defaults."""
     return replace(config, sweep_metric=None, sweep_parallel="auto", race=RaceConfig())
 
 
 def check_all(jobs: Sequence[tuple[str, Item]], check: Callable[[Item], Result]) -> list[Result]:
-    """Return what `check` gives for each labelled job. If it refuses any, refuse with them all, each cause once."""
+    """Call `check` on each (label, job) pair's job, and return the results.
+
+    If any call refuses, raise one refusal that lists the refused jobs, grouped by cause.
+    """
     results = []
     labels_by_cause: dict[str, list[str]] = {}
     for label, job in jobs:
@@ -97,7 +100,7 @@ def check_all(jobs: Sequence[tuple[str, Item]], check: Callable[[Item], Result])
 
 
 class CachingComposer:
-    """Composes once for jobs that differ only in rate or seed, as composing takes most of a large sweep's check."""
+    """Composes job configs, reusing one for jobs that differ only in learning rate or seed, as Hydra is slow."""
 
     def __init__(self, combinations: Sequence[Sequence[str]]) -> None:
         groups: dict[tuple[str, ...], list[Sequence[str]]] = {}
@@ -125,7 +128,7 @@ class CachingComposer:
 
 
 def _split_rate_and_seed(overrides: Sequence[str]) -> tuple[tuple[str, ...], dict[str, Any]]:
-    """Return a key that jobs share if they differ only in a plain rate or seed, and those two as fields of `train`."""
+    """Return a grouping key that ignores literal values of `train.lr` and `train.seed`, and those values by field."""
     others = []
     values: dict[str, Any] = {}
     for text, override in zip(overrides, parse(overrides), strict=True):
@@ -143,7 +146,10 @@ def _with_train_values(config: RunConfig, values: dict[str, Any]) -> RunConfig:
 
 
 def _drop_keys_of_other_jobs(grid: Grid, combinations: list[list[str]]) -> list[list[str]]:
-    """Leave a key that some jobs read out of the others, as adapter.r for the first of adapter=none,lora."""
+    """Return each job's overrides without the keys that affect only other jobs, and log what was dropped.
+
+    For example, `adapter.r` is dropped from the first job of `adapter=none,lora`.
+    """
     # Neither the rate nor the seed makes a key ignored, so one job stands for those that differ in them alone.
     groups = [_split_rate_and_seed(overrides)[0] for overrides in combinations]
     representatives = dict(zip(groups, combinations, strict=True))
@@ -181,7 +187,7 @@ class JobFactory:
     share_machine: Callable[[RunConfig], RunConfig] = lambda config: config  # gives a job its share of the GPUs
 
     def make(self, overrides: Sequence[str], config: RunConfig, number: int) -> SweepJob:
-        """Return the job, not yet checked against the model and the data. `number` is its `hydra.job.num`."""
+        """Build a `SweepJob`, not yet checked against the model and the data. `number` is its `hydra.job.num`."""
         name = self.grid.folder_name(overrides)
         request = None
         if uses_slurm(self.settings) or self._has_custom_subdir:
@@ -219,7 +225,10 @@ class JobFactory:
 
 
 def hydra_settings(overrides: Sequence[str]) -> DictConfig:
-    """Return the `hydra` section, for overrides that `compose` has accepted. Refuse what a sweep would ignore."""
+    """Compose and return the `hydra` config section. Refuse an unsupported launcher, and keys that have no effect.
+
+    The overrides must already have passed `compose`.
+    """
     with _hydra_errors_as_refusals():
         settings = hydra.compose("config", as_hydra_overrides(overrides), return_hydra_config=True).hydra
     OmegaConf.set_readonly(settings, False)
@@ -235,7 +244,7 @@ def hydra_settings(overrides: Sequence[str]) -> DictConfig:
 
 
 def as_hydra_overrides(overrides: Sequence[str]) -> list[str]:
-    """Return our overrides in the stricter form that Hydra itself takes."""
+    """Return the overrides rewritten in the stricter syntax that Hydra itself accepts."""
     return [re.sub(r"^\+(?=experiment=)", "", text) for text in force_add_mapping_keys(overrides)]
 
 

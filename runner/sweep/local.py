@@ -39,7 +39,7 @@ class LocalExecutor(Executor):
     """Runs each job in a process of its own, so that one that crashes takes nothing else with it."""
 
     def __init__(self, slots: SlotPool, *, always_table: bool = False) -> None:
-        """With `always_table`, even a job that runs alone shows the table of progress instead of its own output."""
+        """Start with no jobs. With `always_table`, even a lone job shows the progress table and not its own output."""
         super().__init__()
         self.slots = slots
         self.always_table = always_table
@@ -47,13 +47,18 @@ class LocalExecutor(Executor):
         self._running: list[RunningJob] = []
 
     def at_a_time(self, jobs: Sequence[SweepJob]) -> int:
+        """Return how many of these jobs, taken in order, fit on this machine together."""
         return self.slots.at_a_time([job.resources for job in jobs])
 
     def start(self, jobs: Sequence[SweepJob]) -> None:
+        """Queue the jobs that are not done. Their processes start only in `wait`."""
         self._waiting += self.skip_done(jobs)
 
     def wait(self, jobs: Sequence[SweepJob], should_continue: Callable[[], bool] = lambda: True) -> None:
-        """Run all the queued jobs, whichever are given, because nothing runs between two calls."""
+        """Run every queued job until it ends, ignoring `jobs`. Raise `RunInterrupted` after a stop signal.
+
+        Once `should_continue` is false, the running jobs save and stop, and the waiting ones are dropped.
+        """
         queued = list(self._waiting)
         if not queued:
             return
@@ -113,7 +118,7 @@ class LocalExecutor(Executor):
             running.process.terminate()
 
     def _handle_exit(self, running: RunningJob, *, was_stopped: bool) -> None:
-        """Report how a job's process ended. Ending early is no failure if the sweep asked for it."""
+        """Release an exited job's resources, and record a failure unless it is done or the sweep stopped it."""
         job = running.job
         status = running.process.status or 0
         outcome_file = Path(running.request_folder.name) / OUTCOME

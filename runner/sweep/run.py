@@ -12,7 +12,7 @@ from runner.sweep.executor import SweepJob
 from runner.sweep.folders import SEARCH_RESULTS
 from runner.sweep.jobs import compose_jobs, job_overrides
 from runner.sweep.search import Search, read_metric
-from runner.sweep.setup import Sweep, hydra_initialized, read_grid, resumable, set_up
+from runner.sweep.setup import Sweep, hydra_initialized, prepare_sweep, read_grid, resumable
 from runner.sweep.status import record_jobs
 
 log = logging.getLogger(__name__)
@@ -26,7 +26,7 @@ def sweep(overrides: Sequence[str]) -> int:
             composed = compose_jobs(grid, searching)
             if any(job.config.race != RaceConfig() for job in composed):
                 raise Refusal("The race.* keys are read by races only. Write `race` in place of -m, or remove them.")
-            prepared = set_up(grid, composed, searching=searching)
+            prepared = prepare_sweep(grid, composed, searching=searching)
 
         executor = prepared.executor
         with resumable("sweep", prepared.folder):
@@ -42,7 +42,7 @@ def sweep(overrides: Sequence[str]) -> int:
 
         with resumable("comparison of the sweep's jobs", prepared.folder):
             _compare_jobs(prepared, jobs)
-        prepared.list_failures()
+        prepared.log_failures()
     return 1 if executor.failed else 0
 
 

@@ -33,7 +33,7 @@ BETTER_WHEN_HIGH = re.compile(r"score|(eval/)?(reward|rewards/.+/mean|.*accurac(
 
 
 def read_metric(job: SweepJob, sweep: Sweep) -> float:
-    """Return a job's value of `sweep_metric`, or NaN if the job failed."""
+    """Return a job's value of `sweep_metric`, or NaN if the job failed. Refuse a metric that the job lacks."""
     metric = str(sweep.metric)
     if not is_finished(job.folder):
         return math.nan
@@ -54,7 +54,10 @@ def read_metric(job: SweepJob, sweep: Sweep) -> float:
 
 
 def _read_answer_metric(job: SweepJob, sweep: Sweep) -> float:
-    """Return the job's forgetting, or the score that a comparison ranks it by. A flagged job gains nothing."""
+    """Return the job's forgetting or answer score, or NaN if it cannot be scored.
+
+    A flagged job's score is capped at that of its start.
+    """
     (entry,) = find_entries([job.folder.path])
     entry.scores = job.stored_scores
     if entry.scores:
@@ -124,7 +127,7 @@ class Search:
         sweeper.sweep(list(config.hydra.overrides.task))
 
     def _choose_direction(self, sweeper: DictConfig) -> None:
-        """Have Optuna maximize a score or an accuracy. Its own default would seek the worst model."""
+        """Set Optuna to maximize a metric for which higher is better, unless the user has given a direction."""
         is_given = any(text.lstrip("+").startswith("hydra.sweeper.direction=") for text in self._overrides)
         if not is_given and BETTER_WHEN_HIGH.fullmatch(str(self.sweep.metric)):
             sweeper.direction = "maximize"
@@ -138,7 +141,7 @@ class Search:
         return [self._metric_for_sweeper(job) for job in trials]
 
     def _start_trial(self, proposed: Sequence[str]) -> SweepJob | None:
-        """Queue the job for these overrides, unless it was proposed before. Return None if it is refused."""
+        """Queue and return the job for these overrides, or return the earlier identical one. None if it is refused."""
         factory = self.sweep.factory
         executor = self.sweep.executor
         # A sweeper leaves Hydra's own overrides out of its trials.
@@ -162,7 +165,7 @@ class Search:
         return job
 
     def _metric_for_sweeper(self, job: SweepJob | None) -> float:
-        """Return an ended trial's metric, or what tells the sweeper that the trial has failed."""
+        """Return an ended trial's metric. For a failed trial, return NaN, or the worst possible value for Optuna."""
         if job is not None:
             value = read_metric(job, self.sweep)
             if math.isfinite(value):

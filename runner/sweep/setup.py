@@ -26,7 +26,7 @@ from runner.runs.folder import RunFolder
 from runner.sweep.checking import JobChecker
 from runner.sweep.executor import Executor, SweepJob
 from runner.sweep.folders import JobFolders, check_sweep_folder
-from runner.sweep.grid import MAX_JOBS, Grid, check_job_count, expand, full_size
+from runner.sweep.grid import MAX_JOBS, Grid, check_job_count, count_combinations, expand
 from runner.sweep.jobs import ComposedJob, JobFactory, check_all, hydra_settings, sweep_folder, uses_slurm
 from runner.sweep.local import LocalExecutor
 from runner.sweep.slots import SlotPool
@@ -38,7 +38,7 @@ COST_METRICS = ("train_seconds", "peak_memory_mib")  # the values of sweep_metri
 
 @dataclass
 class Sweep:
-    """A sweep that is ready to run: its checked jobs, and what makes, checks and runs further ones."""
+    """A sweep that is ready to run: its checked jobs, with the factory, checker and executor for further ones."""
 
     factory: JobFactory
     checker: JobChecker
@@ -58,11 +58,11 @@ class Sweep:
         """Return the folder that holds the jobs' folders."""
         return self.factory.folder
 
-    def list_failures(self) -> None:
+    def log_failures(self) -> None:
         """Log the jobs that failed, and how to try them again."""
         if self.executor.failed:
             labels = "\n  ".join(self.executor.failed.values())
-            log.warning("These jobs failed:\n  %s\nTo try them again, %s", labels, _how_to_repeat(self.folder))
+            log.warning("These jobs failed:\n  %s\nTo try them again, %s", labels, _resume_advice(self.folder))
 
 
 @contextmanager
@@ -75,7 +75,10 @@ def hydra_initialized() -> Iterator[None]:
 
 @contextmanager
 def resumable(activity: str, folder: Path | None = None) -> Iterator[None]:
-    """Turn a signal into a message that says how to go on. With `folder`, jobs see it in their environment."""
+    """Re-raise an interrupt as `RunInterrupted`, with a message that says how to resume the sweep in `folder`.
+
+    If `folder` is given, also set ESPALIER_SWEEP to it inside the block.
+    """
     variables = {}
     if folder:
         variables["ESPALIER_SWEEP"] = str(folder)
@@ -86,11 +89,11 @@ def resumable(activity: str, folder: Path | None = None) -> Iterator[None]:
         if folder is None:
             raise RunInterrupted(f"The {activity} was stopped before its first job.") from error
         message = str(error) or f"The {activity} was stopped."
-        raise RunInterrupted(f"{message} To continue, {_how_to_repeat(folder)}") from error
+        raise RunInterrupted(f"{message} To continue, {_resume_advice(folder)}") from error
 
 
 def read_grid(overrides: Sequence[str]) -> tuple[Grid, bool]:
-    """Return a command's grid, and whether a sweeper plugin will search it."""
+    """Parse the overrides into a grid, and return it and whether a sweeper plugin will search it."""
     hydra_overrides = []
     for text, override in zip(overrides, parse(overrides), strict=True):
         may_affect_hydra = override.key_or_group.startswith(("hydra.", "hydra/", "experiment", "plugins"))
@@ -110,12 +113,17 @@ def read_grid(overrides: Sequence[str]) -> tuple[Grid, bool]:
     if trials > MAX_JOBS:
         raise Refusal(f"hydra.sweeper.n_trials is {trials:,}, and the limit is {MAX_JOBS:,}. Lower it.")
     if str(OmegaConf.select(sweeper, "sampler._target_")).endswith("GridSampler"):  # it lists every combination
-        check_job_count(full_size([*from_file, *overrides]), "The grid")
+        check_job_count(count_combinations([*from_file, *overrides]), "The grid")
     return expand([*from_file, *overrides], searching=searching), searching
 
 
-def set_up(grid: Grid, composed: Sequence[ComposedJob], *, searching: bool = False, racing: bool = False) -> Sweep:
-    """Make and check the jobs, choose their executor, and create the sweep's folder. Refuse with every bad job."""
+def prepare_sweep(
+    grid: Grid, composed: Sequence[ComposedJob], *, searching: bool = False, racing: bool = False
+) -> Sweep:
+    """Build and check the jobs, choose their executor, create the sweep's folder, and return the `Sweep`.
+
+    Refuse with a list of all the invalid jobs. The jobs' credentials are added to `os.environ`.
+    """
     first = composed[0].config
     if len({job.config.sweep_metric for job in composed}) > 1 or (searching and not first.sweep_metric):
         raise Refusal(
@@ -180,7 +188,7 @@ def _make_jobs(factory: JobFactory, composed: Sequence[ComposedJob]) -> list[Swe
 
 
 def _cluster_executor(sweep_parallel: int | str) -> Executor:
-    """Return the executor for SLURM. Only then is submitit imported."""
+    """Import submitit and return the SLURM executor. Refuse if `sweep_parallel` is set."""
     if sweep_parallel != "auto":
         raise Refusal("sweep_parallel is for this machine. On SLURM, set hydra.launcher.array_parallelism.")
     from runner.sweep.slurm import ClusterExecutor
@@ -200,7 +208,7 @@ def _scoring_options(jobs: Sequence[SweepJob], race: RaceConfig) -> ScoringOptio
 
 
 def _what_needs_held_out_rows(metric: str | None, racing: bool) -> str | None:
-    """Return how a refusal names what needs held-out rows, or None if nothing does."""
+    """Return "A race" or "sweep_metric" if that needs held-out rows, for use in a refusal, and otherwise None."""
     if racing:
         return "A race"
     if metric not in (None, *COST_METRICS):
@@ -222,6 +230,6 @@ def _check_jobs(checker: JobChecker, jobs: Sequence[SweepJob], race: RaceConfig)
     return checked
 
 
-def _how_to_repeat(folder: Path) -> str:
-    """Return the advice on going on with the sweep in this folder."""
+def _resume_advice(folder: Path) -> str:
+    """Return the phrase that tells the user how to resume the sweep in this folder."""
     return f"repeat the command with {as_override('hydra.sweep.dir', folder)}"

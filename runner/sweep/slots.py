@@ -51,7 +51,10 @@ class SlotPool:
     """Hands out slots for as long as the machine has room. Jobs never share a GPU."""
 
     def __init__(self, machine: Machine, limit: int | str, cores: Sequence[int] | None = None) -> None:
-        """`limit` is `sweep_parallel`. If it is a number, it overrules the estimates for cores and memory."""
+        """Record the machine's GPUs, cores and memory.
+
+        `limit` is `sweep_parallel`. If it is a number, it overrules the estimates for cores and memory.
+        """
         visible = [name.strip() for name in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if name.strip()]
         self.gpus = visible[: len(machine.gpus)] or [str(index) for index in range(len(machine.gpus))]
         self.cores = list(cores or _allowed_cores(machine))
@@ -60,7 +63,10 @@ class SlotPool:
         self.taken: list[Slot] = []
 
     def with_gpu_share(self, config: RunConfig, job_count: int) -> RunConfig:
-        """Return the config with its share of the GPUs, if it leaves that open. A step is the same on any number."""
+        """Return the config with `hardware.processes` set to an even share of the GPUs, if it is unset in a DDP job.
+
+        The number of processes does not change what a step computes.
+        """
         hardware = config.hardware
         is_replicated = hardware.strategy == "ddp" and hardware.context_parallel == 1 and not config.rollout.gpus
         if hardware.processes is not None or hardware.device == "cpu" or not self.gpus or not is_replicated:
@@ -77,7 +83,7 @@ class SlotPool:
         return count
 
     def acquire(self, waiting: Sequence[Resources]) -> Slot | None:
-        """Return a slot for the first of the waiting jobs, or None if it has to wait on."""
+        """Reserve and return a slot for the first of the waiting jobs, or return None if there is no room yet."""
         resources = waiting[0]
         running = [slot.resources for slot in self.taken]
         if running and not self._has_room_for([*running, resources]):

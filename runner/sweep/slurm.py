@@ -54,6 +54,7 @@ class ClusterExecutor(Executor):
         self._submissions: dict[Path, dict[str, Any]] = {}  # each unfinished job's id and log folder
 
     def start(self, jobs: Sequence[SweepJob]) -> None:
+        """Submit the jobs that are neither done nor already queued. If SLURM rejects an array, cancel the others."""
         self.show_data_notes(jobs)
         queue = _read_queue()
         arrays: dict[str, list[SweepJob]] = {}
@@ -73,6 +74,10 @@ class ClusterExecutor(Executor):
             raise
 
     def wait(self, jobs: Sequence[SweepJob], should_continue: Callable[[], bool] = lambda: True) -> None:
+        """Poll SLURM until these jobs have left the queue, logging changes of state and recording failures.
+
+        Once `should_continue` is false, cancel all the submitted jobs, which save before they exit.
+        """
         shortest_pause, longest_pause = POLL_SECONDS
         pause = shortest_pause
         is_stopping = False
@@ -118,7 +123,10 @@ class ClusterExecutor(Executor):
             raise RunInterrupted(f"Stopped waiting. The jobs go on; `scancel {ids}` ends them.") from error
 
     def _adopt_earlier_submission(self, job: SweepJob, queue: dict[str, str]) -> bool:
-        """Follow the job if an earlier command submitted it and it is still in the queue. Return whether it is."""
+        """Track the job's earlier submission if that is still in the queue, and return whether it is.
+
+        Refuse if that submission has other settings.
+        """
         folder = _submission_folder(job)
         if not (folder / "job.json").exists():
             return False
@@ -186,14 +194,14 @@ def _submission_folder(job: SweepJob) -> Path:
 
 
 def _has_other_settings(submitted: RunConfig, config: RunConfig) -> bool:
-    """True if a submitted config differs from this one. An earlier release may have submitted it."""
+    """True if `submitted` differs from `config`, ignoring credentials and defaults that changed between releases."""
     config = copy.deepcopy(config)
     keep_former_values(config, submitted)
     return redacted(dataclasses.asdict(config)) != redacted(dataclasses.asdict(submitted))
 
 
 def _read_queue() -> dict[str, str]:
-    """Return the state of each of this user's jobs that has not ended, by its id."""
+    """Return the state of each of this user's queued or running jobs by id. Refuse if `squeue` fails."""
     # Not sacct, which needs an accounting database.
     command = ["squeue", "--noheader", "--all", "--array", f"--user={os.getuid()}", "--format=%i %T %r"]
     # SQUEUE_PARTITION and the like would hide jobs.
@@ -212,7 +220,7 @@ def _read_queue() -> dict[str, str]:
 
 
 def _describe_state(state: str, reason: str) -> str:
-    """Return a job's state in words. SLURM accepts some jobs that can never start, and says so only in the reason."""
+    """Return a SLURM state in words, with the reason if it is an unusual one, as such a job may never start."""
     if state != "PENDING":
         return state.lower()
     if reason in ORDINARY_WAITS:

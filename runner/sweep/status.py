@@ -19,7 +19,7 @@ from runner.core.console import console, printable
 from runner.core.errors import Refusal
 from runner.core.files import atomic_write_if_ours, read_json
 from runner.evaluation.entries import find_runs
-from runner.evaluation.provenance import stored_inputs
+from runner.evaluation.provenance import read_identifying_inputs
 from runner.evaluation.report.tables import format_duration, print_table
 from runner.launch.claim import is_locked
 from runner.runs.folder import RunFolder
@@ -59,14 +59,14 @@ class Progress:
 
     @property
     def steps_left(self) -> int:
-        """Return how many steps it still has to take, or 0 if that is unknown."""
+        """Return how many steps the job has yet to take, or 0 if it has ended or its length is unknown."""
         if self.has_ended:
             return 0
         return max((self.steps or 0) - self.step, 0)
 
     @property
     def cells(self) -> list[str]:
-        """Return its row of the table, in the order of `HEADER`."""
+        """Return the job's cells in the progress table, in the order of `HEADER`."""
         loss = ""
         if self.loss is not None:
             loss = f"{self.loss:.4f}"
@@ -93,7 +93,7 @@ def read_progress(folder: RunFolder, name: str, steps: int | None, state: str) -
 
 
 def seconds_left(jobs: Sequence[Progress], at_a_time: int, later_steps: int = 0) -> float | None:
-    """Estimate the time of the training that is left, with that of `later_steps` more. Return None before any step.
+    """Estimate the seconds that the jobs' remaining steps and `later_steps` more will take. None before any step.
 
     A job that has not begun is taken to be as fast as the others.
     """
@@ -203,7 +203,7 @@ def status(folder: Path, *, as_json: bool = False) -> None:
 
 
 def _read_jobs(folder: Path, record: dict[str, Any], race: RaceRecord | None) -> list[Progress]:
-    """Return the progress of each job that sweep.json lists, that has a folder, or that has entered the race."""
+    """Return the progress of each job in sweep.json, in a subfolder or in the race. Refuse if there is none."""
     listed = {folder / name: entry for name, entry in record.get("jobs", {}).items()}
     paths = [*listed, *find_runs(folder)]
     if race:
@@ -226,7 +226,7 @@ def _read_job(run: RunFolder, root: Path, race: RaceRecord | None, steps: int | 
         name = str(run.path.relative_to(root))
     try:
         result = run.read_result() or {}
-        steps = steps or stored_inputs(run).get("steps")
+        steps = steps or read_identifying_inputs(run).get("steps")
         if not steps and run.config_file.exists():  # an earlier release stored no length
             if result.get("status") == "finished":
                 steps = result["steps"]

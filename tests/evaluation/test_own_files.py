@@ -8,7 +8,7 @@ import pytest
 
 import runner
 from runner.core.errors import Refusal
-from runner.evaluation.record import remove_link
+from runner.evaluation.record import remove_best_link
 from runner.inference.prompting import Prompter, open_prompter
 from runner.rollout.generator import Episode
 from tests.support.commands import command, summary
@@ -63,7 +63,7 @@ def test_a_sweep_refuses_before_it_trains(tiny, tmp_path, capsys, verb, name):
 def test_a_race_removes_only_a_link_to_a_job(run, target, stays):
     (run.parent / "notes").mkdir()
     (run.parent / "best").symlink_to(target)
-    remove_link(run.parent)
+    remove_best_link(run.parent)
     assert (run.parent / "best").is_symlink() == stays
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from runner.evaluation.measures.answers import AnswerReader
+from runner.evaluation.measures.answers import AnswerMeasurer
 from runner.evaluation.measures.grader import Grader
 from runner.evaluation.measures.scores import Answer, Question
 
@@ -19,5 +19,5 @@ TAUGHT = "<think>It lies on the Seine.</think>It is Paris."
     ],
 )
 def test_a_thought_counts_only_where_the_data_has_one(chosen, written, score):
-    reader = AnswerReader({"prompt": Question("The capital of France?", [chosen], [], {})}, Grader())
-    assert reader.read({"prompt": Answer(written, 9, True)})["score"] == {"prompt": score}
+    measurer = AnswerMeasurer({"prompt": Question("The capital of France?", [chosen], [], {})}, Grader())
+    assert measurer.measure({"prompt": Answer(written, 9, True)})["score"] == {"prompt": score}

@@ -25,7 +25,7 @@ def standings(*settings):
         Standing(c, "score", c.method, c.entries[0].run.optimizer.learning_rate, bool(c.flag))
         for c in ranking.contestants
     ]
-    return bracket.best_first(found)
+    return bracket.sort_best_first(found)
 
 
 def ladder(*shares, **more):
@@ -33,12 +33,12 @@ def ladder(*shares, **more):
 
 
 def stopped(own, room):
-    return {each.rate: reason for each, reason in bracket.losers(own, room).items()}
+    return {each.rate: reason for each, reason in bracket.choose_losers(own, room).items()}
 
 
 def test_five_settings_cost_two_fifths_of_their_grid_at_most():
-    running = [5, *(bracket.places_after(cut, 5) for cut in (1, 2, 3))]
-    assert running == [5, 3, 2, 1] and bracket.places_after(2, 5, method_rank=3) == 1
+    running = [5, *(bracket.survivor_count(cut, 5) for cut in (1, 2, 3))]
+    assert running == [5, 3, 2, 1] and bracket.survivor_count(2, 5, method_rank=3) == 1
     lengths = [end - begin for begin, end in zip((0, *bracket.SHARES), bracket.SHARES, strict=False)]
     assert sum(count * length for count, length in zip(running, lengths, strict=True)) <= 0.4 * 5
 
@@ -59,7 +59,7 @@ def test_a_tie_favours_the_highest_rate_early_and_the_least_changed_model_at_the
 def test_a_high_rate_of_sft_may_come_back_unless_it_is_far_beyond_the_limit():
     def riser(method, forgetting):
         own = standings((method, 1, 0.9), (method, 2, 0.6), (method, 3, 0.6, {"forgetting": forgetting}))
-        found = bracket.late_riser(own, own[0])
+        found = bracket.find_higher_sft_rate(own, own[0])
         return found and found.rate
 
     assert (riser("sft", 1.2 * LIMIT), riser("sft", 2 * LIMIT), riser("dpo", 0.1)) == (3, 2, None)
@@ -72,7 +72,7 @@ def test_a_flagged_setting_does_not_lead():
 
 def test_only_a_best_rate_that_nothing_but_forgetting_bars_is_retried():
     def retried(share, **damage):
-        found = bracket.held_back_by_forgetting(standings(("dpo", 1, 0.6), ("dpo", 2, share, damage)))
+        found = bracket.best_barred_for_forgetting(standings(("dpo", 1, 0.6), ("dpo", 2, share, damage)))
         return found and found.rate
 
     assert retried(0.7, **FORGOT) == 2
@@ -81,7 +81,7 @@ def test_only_a_best_rate_that_nothing_but_forgetting_bars_is_retried():
 
 def test_a_ladder_grows_on_the_side_of_its_best_and_upwards_while_nothing_moves():
     def edge(*shares, **more):
-        return bracket.extension_side(ladder(*shares, **more), [1, 2, 3])
+        return bracket.extension_direction(ladder(*shares, **more), [1, 2, 3])
 
     assert (edge(0.6, 0.7, 0.8), edge(0.6, 0.8, 0.7), edge(0.8, 0.7, 0.6)) == (1, 0, -1)
     assert (edge(0.5, 0.5, 0.5), edge(0.5, 0.4, 0.3), edge(0.6, 0.7, 0.8, **FORGOT)) == (1, 0, -1)

@@ -17,7 +17,7 @@ from runner.runs.folder import RunFolder
 from runner.sweep.grid import Grid
 from runner.sweep.jobs import compose_jobs
 from runner.sweep.run import sweep
-from runner.sweep.setup import hydra_initialized, read_grid, set_up
+from runner.sweep.setup import hydra_initialized, prepare_sweep, read_grid
 from tests.launch.test_workers import command as started_command
 from tests.launch.test_workers import is_alive
 from tests.support.commands import command, summary
@@ -31,7 +31,7 @@ HELD = "data.eval_fraction=0.2"
 def checked(tiny, folder, *overrides):
     with hydra_initialized():
         grid, _ = read_grid(tiny.overrides(HELD, f"output_dir={folder}", *overrides))
-        return set_up(grid, compose_jobs(grid, False)).jobs
+        return prepare_sweep(grid, compose_jobs(grid, False)).jobs
 
 
 @pytest.mark.full

@@ -32,8 +32,8 @@ def run(options: Namespace) -> None:
     root = RunConfig(cache_dir=cache_dir).cache_path
     if options.folder and not root.is_dir():
         raise Refusal(f"{root} is not a folder. Give the cache_dir of a run, or nothing for the default.")
-    days = _limit("--older-than", options.older_than)
-    gib = _limit("--keep-gib", options.keep_gib)
+    days = _checked_limit("--older-than", options.older_than)
+    gib = _checked_limit("--keep-gib", options.keep_gib)
 
     try:
         found = entries(root)
@@ -51,8 +51,8 @@ def run(options: Namespace) -> None:
             print("A judge's verdicts are kept. To be rid of them, delete the judge-* folder.")
 
 
-def _limit(flag: str, value: float | None) -> float:
-    """Return a flag's limit, which is infinite if none is given. Refuse a negative one, and NaN."""
+def _checked_limit(flag: str, value: float | None) -> float:
+    """Return the value of a limit flag, or infinity if it was not given. Refuse a negative value or NaN."""
     if value is None:
         return math.inf
     if not value >= 0:

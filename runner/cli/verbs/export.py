@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 from pathlib import Path
 
-from runner.cli.flags import add_run
+from runner.cli.flags import add_run_argument
 
 USAGE = "export RUN OUT"
 EXAMPLES = ("export RUN out/ --format gguf --quantize q4_k_m",)
@@ -11,7 +11,7 @@ EXAMPLES = ("export RUN out/ --format gguf --quantize q4_k_m",)
 
 def add_arguments(parser: ArgumentParser) -> None:
     """Add the run, the folder to write, and the flags for the format and the upload."""
-    add_run(parser)
+    add_run_argument(parser)
     add = parser.add_argument
     add("out", metavar="OUT", help="a new or empty folder")
     add(

@@ -18,7 +18,7 @@ from runner.core.errors import Refusal, did_you_mean
 from runner.core.files import atomic_write_if_ours, read_json
 from runner.evaluation.answers.collect import describe_failure
 from runner.evaluation.entries import Entry, has_tuned_start, start_label
-from runner.evaluation.measures.scores import file_stamps, may_be_of_another_start
+from runner.evaluation.measures.scores import file_stamps, may_have_wrong_start
 
 if TYPE_CHECKING:
     from runner.models.trained import TrainedModel
@@ -45,7 +45,7 @@ class Benchmarks:
         return list(dict.fromkeys(column for results in self.models.values() for column in results))
 
     def cell(self, model: str, column: str) -> str:
-        """Return a result with its standard error as a table shows it, or an empty text if the model lacks it."""
+        """Format a model's result as `value ± error`, or return an empty string if the model has none."""
         value, error = self.models[model].get(column, (None, None))
         if value is None:
             return ""
@@ -58,7 +58,10 @@ class Harness:
     """Runs the named tasks of lm-eval on a model."""
 
     def __init__(self, names: Sequence[str], limit: int | None) -> None:
-        """Each of `names` is a list, separated by commas, of lm-eval's tasks or of the paths of tasks' YAML files."""
+        """Look up the tasks, and refuse if lm-eval is not installed or a task does not exist.
+
+        Each of `names` is a comma-separated list of lm-eval task names or paths of task YAML files.
+        """
         if find_spec("lm_eval") is None:
             raise Refusal("--tasks needs an extra: in the checkout, run pip install '.[eval]'")
         quiet_libraries()
@@ -80,7 +83,7 @@ class Harness:
         self.identity = [self.names, limit, version("lm_eval"), [file_stamps(file) for file in files.values()]]
 
     def evaluate(self, load: Callable[[], Any], tokenizer: Any) -> Results:
-        """Load a model, run the tasks on it, and give its memory back."""
+        """Load a model with `load`, run the tasks on it, free its memory, and return the results."""
         from lm_eval import simple_evaluate
         from lm_eval.models.huggingface import HFLM
 
@@ -105,7 +108,7 @@ class _StartResults:
 
 
 def run_benchmarks(harness: Harness, entries: Sequence[Entry], *, trust_code: bool) -> Benchmarks:
-    """Return the results of each model that writes text, followed by those of the models that they started from."""
+    """Benchmark each language model and each distinct start, and return the results. A failure becomes a note."""
     from runner.evaluation.answers.scoring import start_identity, start_name
     from runner.models.trained import TrainedModel
 
@@ -144,7 +147,10 @@ def run_benchmarks(harness: Harness, entries: Sequence[Entry], *, trust_code: bo
 def _read_or_evaluate(
     harness: Harness, entry: Entry, run: "TrainedModel", starts: dict[str, _StartResults], *, trust_code: bool
 ) -> dict[str, Any]:
-    """Return the results of a run and of its start, from its folder if they are there. `starts` are those known."""
+    """Return the benchmark results of a run and its start, from benchmarks.json or else by running lm-eval.
+
+    A start that is already in `starts` is not evaluated again. A finished run's new results are stored.
+    """
     from runner.evaluation.answers.scoring import start_identity
 
     uses_plugins = trust_code and bool(run.saved.resolved.plugins)
@@ -152,7 +158,7 @@ def _read_or_evaluate(
     file = entry.folder.path / FILE_NAME
     with suppress(Refusal):
         stored = read_json(file)
-        if stored.get("key") == key and not may_be_of_another_start(stored, entry.folder):
+        if stored.get("key") == key and not may_have_wrong_start(stored, entry.folder):
             return stored
 
     log.info("Running lm-eval on %s", entry.name)

@@ -19,7 +19,7 @@ from runner.core.urls import is_url
 from runner.data.readers.paths import absolute_data
 from runner.evaluation.answers.judging import add_judge_rewards
 from runner.evaluation.entries import Entry
-from runner.evaluation.measures.scores import read_first_format, read_scores, write_scores
+from runner.evaluation.measures.scores import read_format_1_scores, read_scores, write_scores
 from runner.evaluation.options import ScoringOptions, Task
 from runner.methods.base import Method
 from runner.methods.online import OnlineMethod
@@ -68,7 +68,7 @@ def collect_scores(
     if unscored:
         plugin_run = None
         if task and options.trust_code:
-            plugin_run = _run_with_the_rewards(runs, task, is_named=bool(rewards))
+            plugin_run = _find_reward_plugin_run(runs, task, is_named=bool(rewards))
         _score_entries(unscored, _make_evaluator(options, plugin_run))
 
     if options.data:
@@ -87,7 +87,9 @@ def collect_scores(
 
 
 def score_job(folder: RunFolder, options: ScoringOptions, pause: int | None, shared: Path | None) -> None:
-    """Score a job in its own process, at a race's `pause` or at its end, and store the scores in its folder.
+    """Score a sweep job at step `pause`, or at its end if that is None, and store the scores in its folder.
+
+    Do nothing if the job has no held-out rows or is already scored.
 
     The jobs of a sweep keep the work that they have in common in the folder `shared`.
     """
@@ -110,7 +112,10 @@ def score_job(folder: RunFolder, options: ScoringOptions, pause: int | None, sha
 def choose_task(
     methods: Sequence[Method], named: Sequence[str] | None, *, trust_code: bool
 ) -> tuple[Task | None, list[str]]:
-    """Return the rewards that are `named`, or else those that most of the methods trained on, and notes on that."""
+    """Return the task to score all runs by, or None, and notes for the user.
+
+    The task has the rewards in `named`, or else those that most of the methods trained on.
+    """
     online = [method for method in methods if isinstance(method, OnlineMethod)]
     max_new_tokens = max((method.max_completion_length for method in online), default=DEFAULT_REWARD_TOKENS)
     if named:
@@ -133,7 +138,7 @@ def choose_task(
 
 
 def describe_failure(error: Exception) -> str:
-    """Return why a model could not be scored. An interrupt that a library has made into an error is raised again."""
+    """Return the message for an error in scoring a model. Raise KeyboardInterrupt if a stop signal caused it."""
     if stop.received:
         raise KeyboardInterrupt from error
     if isinstance(error, Refusal | RunFailed):
@@ -142,13 +147,16 @@ def describe_failure(error: Exception) -> str:
 
 
 def _training_task(method: OnlineMethod, max_new_tokens: int) -> Task:
-    """Return the rewards that a method trains on."""
+    """Return a `Task` with the rewards and weights that an online method trains on."""
     weights = method.reward_weights or [1.0] * len(method.rewards)
     return Task(method.rewards, weights, max_new_tokens)
 
 
-def _run_with_the_rewards(runs: Sequence[ResolvedRun], task: Task, *, is_named: bool) -> ResolvedRun | None:
-    """Return the run whose plugins may supply the task's rewards. For named ones, that is the first with plugins."""
+def _find_reward_plugin_run(runs: Sequence[ResolvedRun], task: Task, *, is_named: bool) -> ResolvedRun | None:
+    """Return the run whose plugins may define the task's rewards, or None.
+
+    If the user named the rewards, it is the first run with plugins. Otherwise it is the first that trained on them.
+    """
     for run in runs:
         if is_named:
             if run.plugins:
@@ -203,18 +211,18 @@ def _score_entries(entries: Sequence[Entry], evaluator: "Evaluator") -> None:
 
 
 def _fall_back_on_stored_log_probs(entry: Entry) -> None:
-    """Give a run that could not be scored its stored scores of the first format, if it has any.
+    """Set a failed entry's `scores` from a scores.json of format 1, if it has one, and clear its `problem`.
 
     They hold no answers, and are all that is left of a run whose data has since changed.
     """
-    if scores := read_first_format(entry.folder):
+    if scores := read_format_1_scores(entry.folder):
         scores.notes.append(f"{entry.name} is ranked by its stored scores, which hold no answers. {entry.problem}")
         entry.scores = scores
         entry.problem = None
 
 
 def _refuse_unreadable_data(entries: Sequence[Entry], path: str) -> None:
-    """Refuse the file of `--data` if it lets no model be scored, so that no empty report replaces an earlier one."""
+    """Refuse if an error in the `--data` file left every model unscored, so that an earlier report is kept."""
     if any(entry.scores for entry in entries):
         return
     name = redact_url(path) if is_url(path) else path

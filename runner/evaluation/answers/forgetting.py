@@ -24,7 +24,10 @@ SHOWN_ANSWERS = 3  # the report shows this many of those that changed most
 
 
 def default_limit(retained: Retained) -> float:
-    """Return the forgetting that flags a run. The surer the start is, the smaller is the KL that costs it a skill."""
+    """Return the default `retain.limit`: the KL from the start above which a run is flagged.
+
+    The more confident the start is, the lower the limit, because a smaller KL then costs it a skill.
+    """
     if retained.origin == "built-in":
         return MAX_LIMIT  # a chat model's answers also show an intended change of style
 
@@ -44,14 +47,17 @@ def default_limit(retained: Retained) -> float:
 
 @dataclass(frozen=True)
 class ForgettingMeter:
-    """Measures models against the recorded answers of their start, whose tokenizer they must have."""
+    """Measures a model's KL divergence from its start on the start's recorded answers. They must share a tokenizer."""
 
     retained: Retained
     tokenizer: Any
     stop_ids: Collection[int]
 
     def measure(self, scorer: Scorer, generator: Generator, max_prompts: int | None) -> tuple[Forgetting, int]:
-        """Return the forgetting and the tokens computed. Without `max_prompts`, also write the most changed answers."""
+        """Return the forgetting on the first `max_prompts` prompts, and the number of tokens computed.
+
+        If `max_prompts` is None, use all the prompts, and also generate answers to those with the highest KL.
+        """
         answers = self.retained.answers[:max_prompts]
         kls = measure_kl(scorer, answers)  # for each answer, that of each token
         tokens = sum(answer.tokens for answer in answers)
@@ -59,7 +65,7 @@ class ForgettingMeter:
         most_changed = []
         if max_prompts is None:
             tokens_before = generator.tokens_computed
-            most_changed = self._write_most_changed(kls, generator)
+            most_changed = self._generate_most_changed(kls, generator)
             tokens += generator.tokens_computed - tokens_before
 
         forgetting = Forgetting(
@@ -71,7 +77,7 @@ class ForgettingMeter:
         )
         return forgetting, tokens
 
-    def _write_most_changed(self, kls: list[np.ndarray], generator: Generator) -> list[ChangedAnswer]:
+    def _generate_most_changed(self, kls: list[np.ndarray], generator: Generator) -> list[ChangedAnswer]:
         """Have the model answer the prompts with the highest mean KL, and return its answers with the start's."""
         indices = sorted(range(len(kls)), key=lambda index: -kls[index].mean())[:SHOWN_ANSWERS]
         requests = []

@@ -29,18 +29,20 @@ class HeldRow:
 
 
 def short_hash(value: Any) -> str:
-    """Return a 64-bit hash of a value's JSON, in which anything that JSON lacks stands as its `str`."""
+    """Return a 64-bit hex hash of a value serialized as JSON. Types that JSON lacks are serialized with `str`."""
     return xxhash.xxh3_64_hexdigest(json.dumps(value, sort_keys=True, default=str).encode())
 
 
-def read_held_rows(run: TrainedModel, other_data: str | None) -> list[HeldRow]:
-    """Return the run's held-out rows, or those of the file `other_data`.
+def read_held_out_rows(run: TrainedModel, other_data: str | None) -> list[HeldRow]:
+    """Return the run's held-out rows, or the rows of the file `other_data`.
+
+    Refuse if none fits data.max_length, or if the run's data has changed since it was trained.
 
     Their order depends on their text alone, and a prompt's rows are together.
     """
     tokenizer = run.tokenizer
     rows = {}
-    for group in held_out(_data_to_read(run, other_data), tokenizer):
+    for group in held_out(_data_spec_for(run, other_data), tokenizer):
         texts = []
         for completion in group.completions:
             text = tokenizer.decode(completion.ids, skip_special_tokens=True)
@@ -50,26 +52,26 @@ def read_held_rows(run: TrainedModel, other_data: str | None) -> list[HeldRow]:
         rows[key] = HeldRow(key, short_hash(group.extras.get("prompt") or texts), group)
 
     if not other_data and run.saved.run:  # afterwards, so that an edit in between is seen too
-        check_data_is_unchanged(run.saved.run, _data_to_read(run, None), run.policy.vocabulary.tokenizer)
+        check_data_is_unchanged(run.saved.run, _data_spec_for(run, None), run.policy.vocabulary.tokenizer)
     if not rows:
         raise Refusal("None of its held-out rows is within data.max_length. Name other rows with --data.")
     return sorted(rows.values(), key=lambda row: (row.prompt, row.key))
 
 
 def read_grader_rows(run: TrainedModel, other_data: str | None) -> list[Group]:
-    """Return the rows that the grader is fitted to. Other data may be of another task, so it supplies its own."""
-    return training_sample(_data_to_read(run, other_data), run.tokenizer)
+    """Return a sample of rows to fit the grader on: from `other_data` if given, and else from the run's data."""
+    return training_sample(_data_spec_for(run, other_data), run.tokenizer)
 
 
 def read_training_sample(run: TrainedModel) -> list[Group]:
-    """Return a sample of what the run trained on, or nothing if that is out of reach."""
+    """Return a sample of the run's training rows, or an empty list if they cannot be read."""
     if run.saved.run:
         with suppress(Refusal):
-            return training_sample(_data_to_read(run, None), run.tokenizer)
+            return training_sample(_data_spec_for(run, None), run.tokenizer)
     return []
 
 
-def good_labels(group: Group) -> list[bool]:
+def desirability_labels(group: Group) -> list[bool]:
     """Return whether each completion is a chosen or desirable one."""
     if len(group.completions) == 2:
         return [True, False]
@@ -77,7 +79,7 @@ def good_labels(group: Group) -> list[bool]:
 
 
 def answer_ids(completion: Completion, stop_ids: Collection[int]) -> list[int]:
-    """Return the first turn that the completion trains, without its stop token."""
+    """Return the token ids of the completion's first trained turn, without the stop token."""
     trained = completion.trained or [True] * len(completion.ids)
     ids: list[int] = []
     for token, is_trained in zip(completion.ids, trained, strict=True):
@@ -90,12 +92,12 @@ def answer_ids(completion: Completion, stop_ids: Collection[int]) -> list[int]:
 
 
 def to_text_row(groups: Sequence[Group], tokenizer: Any, stop_ids: Collection[int]) -> TextRow:
-    """Return the rows of one prompt as text, decoded as the models' own answers are."""
+    """Decode the groups of one prompt into a `TextRow`, in the same way as the models' answers are decoded."""
     first = groups[0]
     prompt = first.extras.get("prompt") or tokenizer.decode(first.prompt.ids, skip_special_tokens=True)
     row = TextRow(prompt_text(prompt), good=[], bad=[])
     for group in groups:
-        for completion, is_good in zip(group.completions, good_labels(group), strict=True):
+        for completion, is_good in zip(group.completions, desirability_labels(group), strict=True):
             text = tokenizer.decode(answer_ids(completion, stop_ids))
             if is_good:
                 row.good.append(text)
@@ -113,8 +115,8 @@ def prompt_text(prompt: str | list[dict[str, Any]]) -> str:
     return "\n".join(f"{turn.get('role')}: {turn.get('content')}" for turn in prompt)
 
 
-def _data_to_read(run: TrainedModel, path: str | None) -> DataSpec:
-    """Return the run's data, or the file `path` as all of its data if that is given."""
+def _data_spec_for(run: TrainedModel, path: str | None) -> DataSpec:
+    """Return the run's `DataSpec`, with its training and evaluation sources replaced by `path` if that is given."""
     data = run.saved.resolved.data
     if not data.cache_dir.is_dir():  # the run's was on another machine
         data = replace(data, cache_dir=default_cache_dir())

@@ -53,7 +53,7 @@ def add_judge_rewards(entries: Sequence[Entry], task: Task | None) -> list[str]:
 
 
 def _gather_answers(entries: Sequence[Entry]) -> tuple[list[ModelScores], dict[str, Question], dict[str, str]]:
-    """Return the models that a judge is to rate, their questions, and the answer to each that they are compared with.
+    """Return the scores of the models to judge, the question for each prompt, and its baseline answer.
 
     Runs with different starts all meet the first one's answers, so that their win rates can be compared.
     """
@@ -72,12 +72,18 @@ def _gather_answers(entries: Sequence[Entry]) -> tuple[list[ModelScores], dict[s
 
 
 def _full_text(answer: Answer) -> str:
-    """Return the answer with the tag that its prompt opened, by which the judge recognizes an unfinished thought."""
+    """Return the answer's text with the prefix that the prompt supplied, such as `<think>`.
+
+    The judge needs that tag to recognize an unfinished thought.
+    """
     return answer.opening + answer.text
 
 
 def _add_to_rewards(model: ModelScores, totals: dict[PromptAndText, float]) -> None:
-    """Add the judges' total to the first row of each prompt, which carries its reward. Without one, it has none."""
+    """Add the judges' total for each of the model's answers to the reward of that prompt's first row, in place.
+
+    The reward becomes None if `totals` has no entry for the answer.
+    """
     seen = set()
     for key, row in model.rows.items():
         if row.prompt in seen or row.prompt not in model.answers:

@@ -35,7 +35,7 @@ UNSCORED_ANSWER_TOKENS = 64  # the limit on an answer that nothing can score
 
 @dataclass(frozen=True)
 class ModelInputs:
-    """What each model is given. Its `repr` is part of the key under which the jobs of a sweep share a start."""
+    """The rows that a model is to score and answer. Its `repr` is part of the cache key of a start's outputs."""
 
     to_score: list[HeldRow]  # the rows whose given answers it scores
     to_answer: list[HeldRow]  # one row for each prompt that it answers
@@ -45,7 +45,7 @@ class ModelInputs:
 
 @dataclass
 class ModelOutputs:
-    """What one model makes of its inputs, as data that JSON can hold."""
+    """One model's log-probs, answers and rewards for its `ModelInputs`, in JSON-serializable form."""
 
     logps: dict[str, list[list[float]]] = field(default_factory=dict)  # by row, for each token of each given answer
     answers: dict[str, dict[str, Any]] = field(default_factory=dict)  # by prompt, the fields of an `Answer`
@@ -77,7 +77,7 @@ class LoadedModel:
         return outputs
 
     def _add_answers(self, inputs: ModelInputs, registry: RewardRegistry, outputs: ModelOutputs) -> None:
-        """Write a greedy answer to each prompt, and put it into `outputs` with its weighted reward."""
+        """Generate a greedy answer to each prompt, and add it to `outputs` with its weighted reward."""
         rewards = []
         weights = []
         if inputs.task:
@@ -103,7 +103,7 @@ class LoadedModel:
             outputs.rewards[row.key] = sum(weighted) if weighted else None
 
     def _make_collector(self, rewards: list[str], registry: RewardRegistry, *, use_tools: bool) -> RolloutCollector:
-        """Return a collector that pays these rewards. With `use_tools`, a run that has tools answers with them."""
+        """Return a rollout collector that computes these rewards. With `use_tools`, it uses the run's tools, if any."""
         resolved = self.run.saved.resolved
         hardware = self.run.hardware_here
         # All runs' answers are read alike, whatever their own rewards did.
@@ -132,7 +132,7 @@ class LoadedModel:
 
 
 def with_loaded_model(run: TrainedModel, load: Callable[[], Any], work: Callable[[LoadedModel], T]) -> T:
-    """Load a model, return what `work` makes of it, and give its memory back."""
+    """Load a model with `load`, call `work` on it, free the model's memory, and return the result."""
     model = LoadedModel(run, load())
     result = work(model)
     size_in_bytes = model.size_in_bytes

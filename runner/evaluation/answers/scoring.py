@@ -14,9 +14,9 @@ from runner.evaluation.answers.forgetting import ForgettingMeter
 from runner.evaluation.answers.held_rows import (
     HeldRow,
     answer_ids,
-    good_labels,
+    desirability_labels,
     read_grader_rows,
-    read_held_rows,
+    read_held_out_rows,
     read_training_sample,
     short_hash,
     to_text_row,
@@ -40,7 +40,7 @@ from runner.evaluation.measures.scores import (
     RunScores,
     ScoredRow,
     Side,
-    is_choosing,
+    is_choosing_prompt,
 )
 from runner.evaluation.options import ScoringOptions, Task
 from runner.models.trained import TrainedModel
@@ -60,7 +60,7 @@ class Evaluator:
     """Scores runs one after another. Each start is scored, and each grader fitted, once for all that share it."""
 
     def __init__(self, options: ScoringOptions, rewards: RewardRegistry, shared: Path | None = None) -> None:
-        """Through the folder `shared`, the jobs of a sweep share that work across their processes."""
+        """Store the options. `shared` is a cache folder through which a sweep's processes share starts and graders."""
         self.options = options
         self.rewards = rewards
         self.shared = shared
@@ -68,7 +68,7 @@ class Evaluator:
 
     def score(self, run: TrainedModel) -> RunScores:
         """Return the scores of a run's model, and of its start if it has one to compare with."""
-        all_rows = read_held_rows(run, self.options.data)
+        all_rows = read_held_out_rows(run, self.options.data)
         rows = all_rows[: self.options.rows]
         scores = RunScores(
             trained=ModelScores({}),
@@ -124,7 +124,7 @@ class Evaluator:
             scores.grader = self._fit_grader(run)
 
     def _usable_task(self, run: TrainedModel, rows: Sequence[HeldRow]) -> tuple[Task | None, list[str]]:
-        """Return the task's rewards, or a note on why they cannot score this run."""
+        """Return the task if its rewards can score these rows, or else None, and any notes on why they cannot."""
         task = self.options.task
         columns = [row.group.extras for row in rows if row.group.prompt]
         if not (task and columns):
@@ -145,7 +145,7 @@ class Evaluator:
     def _build_inputs(
         self, run: TrainedModel, rows: list[HeldRow], task: Task | None
     ) -> tuple[ModelInputs, dict[str, Question]]:
-        """Return the models' inputs, and the question of each prompt. They answer every prompt that can be scored."""
+        """Choose the rows to score and the prompts to answer. Return those inputs, and each prompt's `Question`."""
         stop_ids = Renderer(run.tokenizer).stop_ids()
         has_judge = task is not None and any(map(self.rewards.judge_file, task.rewards))
 
@@ -174,18 +174,18 @@ class Evaluator:
         return ModelInputs(rows, gradable, None, max_new_tokens), questions
 
     def _rows_of_this_round(self, rows: list[HeldRow]) -> list[HeldRow]:
-        """Return the rows of the first few choosing prompts in a round of a race, and else all."""
+        """Return the rows of the first `round_prompts` choosing prompts, or all the rows outside a race."""
         if self.options.round_prompts is None:
             return rows
         prompts = list(dict.fromkeys(row.prompt for row in rows))
-        choosing = [prompt for prompt in prompts if is_choosing(prompt)]
+        choosing = [prompt for prompt in prompts if is_choosing_prompt(prompt)]
         if not choosing:
             choosing = prompts
         kept = set(choosing[: self.options.round_prompts])
         return [row for row in rows if row.prompt in kept]
 
     def _inputs_of_this_round(self, inputs: ModelInputs) -> tuple[ModelInputs, list[HeldRow]]:
-        """Return the part of the inputs that the trained model gets, and the rows that its scores are of."""
+        """Return the inputs cut down to this race round's prompts, and the rows to store scores for."""
         if self.options.round_prompts is None:
             return inputs, inputs.to_score
 
@@ -217,11 +217,11 @@ class Evaluator:
         return outputs, forgetting
 
     def _evaluate_start(self, run: TrainedModel, scores: RunScores, inputs: ModelInputs) -> tuple[str, ModelOutputs]:
-        """Return the key under which runs share the start's outputs, and those outputs, with its retained answers."""
+        """Evaluate the run's start, or read its outputs from the cache. Return the cache key and the outputs."""
         recorder = self._start_recorder(run)
 
         def evaluate(model: LoadedModel) -> dict[str, Any]:
-            """Return the fields of the start's outputs."""
+            """Evaluate the loaded start, record its retained answers, and return its `ModelOutputs` as a dict."""
             outputs = model.evaluate(inputs, self.rewards)
             tokens_before = model.generator.tokens_computed
             retained = replace(recorder, stop_ids=model.stop_ids).record(model.frozen.scorer, model.generator)
@@ -254,7 +254,7 @@ class Evaluator:
         return StartRecorder(retain, run.tokenizer, stop_ids, read_training_sample(run), "measuring")
 
     def _fit_grader(self, run: TrainedModel) -> Grader:
-        """Return the grader of the run's training rows, or of the rows of `--data`."""
+        """Return a grader fitted to the run's training rows or to those of `--data`, from the cache if possible."""
         stop_ids = Renderer(run.tokenizer).stop_ids()
         groups = [group for group in read_grader_rows(run, self.options.data) if group.prompt]
         texts = [to_text_row([group], run.tokenizer, stop_ids) for group in groups]
@@ -262,7 +262,10 @@ class Evaluator:
         return Grader(**stored)
 
     def _cached(self, name: str, identity: object, compute: Callable[[], dict[str, Any]]) -> tuple[str, dict[str, Any]]:
-        """Return a key for the result, and the result. One job of a sweep computes it while the others wait."""
+        """Return the cache key for `identity` and the cached result, calling `compute` if there is none.
+
+        With a shared folder, one job of a sweep computes the result while the others wait.
+        """
         key = f"{name}-{short_hash(identity)}"
         if key not in self._cache:
             if self.shared:
@@ -273,7 +276,7 @@ class Evaluator:
 
 
 def start_name(run: TrainedModel) -> str:
-    """Return what the tables call the run's start. Two different starts may have one name."""
+    """Return the display name of the run's start: its path, revision and quantization. It need not be unique."""
     source = run.policy.source
     quantization = run.policy.quantization
     name = source.init_from or source.path
@@ -306,7 +309,9 @@ def _to_model_scores(rows: Sequence[HeldRow], outputs: ModelOutputs, start: Mode
     for row in rows:
         sides = []
         if row.key in outputs.logps:
-            given_answers = zip(good_labels(row.group), outputs.logps[row.key], start.logps[row.key], strict=True)
+            given_answers = zip(
+                desirability_labels(row.group), outputs.logps[row.key], start.logps[row.key], strict=True
+            )
             for is_good, logps, start_logps in given_answers:
                 drift = float(np.abs(np.subtract(logps, start_logps)).sum())
                 sides.append(Side(is_good, len(logps), sum(logps), sum(start_logps), drift))

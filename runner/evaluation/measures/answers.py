@@ -12,7 +12,7 @@ from runner.rendering.thoughts import answer_of
 PerPrompt = dict[str, dict[str, float]]  # for each measure, its value on each prompt
 
 
-class AnswerReader:
+class AnswerMeasurer:
     """Measures the answers of all the models of one table, with one grader."""
 
     def __init__(self, questions: dict[str, Question], grader: Grader | None) -> None:
@@ -20,18 +20,18 @@ class AnswerReader:
         self.grader = grader
         self._cache: dict[tuple[str, Answer], dict[str, float]] = {}  # models that are alike write the same
 
-    def read(self, answers: Mapping[str, Answer]) -> PerPrompt:
+    def measure(self, answers: Mapping[str, Answer]) -> PerPrompt:
         """Return the value of each measure on each prompt, for one model's answers."""
         per_prompt: PerPrompt = {}
         for prompt, question in self.questions.items():
             key = prompt, answers[prompt]
             if key not in self._cache:
-                self._cache[key] = self._measure(question, answers[prompt])
+                self._cache[key] = self._measure_one(question, answers[prompt])
             for name, value in self._cache[key].items():
                 per_prompt.setdefault(name, {})[prompt] = value
         return per_prompt
 
-    def _measure(self, question: Question, answer: Answer) -> dict[str, float]:
+    def _measure_one(self, question: Question, answer: Answer) -> dict[str, float]:
         """Return the measures of one answer. It has a score and a match only if the data gives a chosen answer."""
         # Where the chosen answer repeats itself, that is the task.
         degenerate = is_degenerate(answer.text) and not any(map(is_degenerate, question.chosen))
@@ -49,7 +49,7 @@ class AnswerReader:
         return values
 
     def length_growth(self, answers: Mapping[str, Answer], start_answers: Mapping[str, Answer]) -> dict[str, float]:
-        """Return how many characters longer each answer is than the start's.
+        """Return, for each prompt, how many characters longer the answer is than the start's.
 
         Growing as long as the shortest answer that the data gives to the prompt is no shortcut, and does not count.
         """
@@ -62,7 +62,10 @@ class AnswerReader:
         return growth
 
     def reward_model_accuracy(self) -> float | None:
-        """Return how often the grader's reward model prefers the chosen answer of a held-out prompt. A tie is half."""
+        """Return how often the grader's reward model prefers a held-out chosen answer, counting a tie as half.
+
+        Return None if there is no reward model, or no held-out pair.
+        """
         grader = self.grader
         if grader is None or not grader.has_reward_model:
             return None
@@ -78,7 +81,7 @@ class AnswerReader:
 
 
 def gain_net_of_length(gains: Mapping[str, float], growth: Mapping[str, float]) -> dict[str, float]:
-    """Return each prompt's gain over the start, less what a regression on its growth in length puts down to that.
+    """Return each prompt's gain over the start, minus the part that a linear fit attributes to a longer answer.
 
     Only growing longer is a shortcut, so a model that has grown shorter keeps its whole gain.
     """
@@ -97,7 +100,7 @@ def gain_net_of_length(gains: Mapping[str, float], growth: Mapping[str, float]) 
 
 
 def _text_to_grade(question: Question, answer: Answer) -> str:
-    """Return the text after the model's thought, or all of it where the data teaches the thought too."""
+    """Return the answer without its reasoning, or the full text if the chosen answers contain reasoning too."""
     if any(answer_of(chosen) != chosen for chosen in question.chosen):
         return answer.text
     return answer_of(answer.text) or ""

@@ -33,7 +33,7 @@ class Measure:
             return ".1%"
         return f".{self.digits}f"
 
-    def show(self, value: float, sign: str = "") -> str:
+    def format_value(self, value: float, sign: str = "") -> str:
         """Format a value. With `sign="+"` it is a difference, and that of two shares is shown in points."""
         text = format(value, f"{sign}z{self.format_spec}")
         if sign:
@@ -103,19 +103,19 @@ class Estimate:
         return low > 0 or high < 0
 
     def exceeds(self, standard_errors: float) -> bool:
-        """True if it is more than this many standard errors above zero."""
+        """True if the value is more than this many bootstrap standard errors above zero."""
         if self.differing_prompts == 0:
             return False
         return self.value > standard_errors * float(np.nanstd(self.resampled)) + TIE_TOLERANCE
 
     @property
     def differing_prompts(self) -> int:
-        """Return on how many prompts a difference is not zero."""
+        """Return the number of prompts on which the two compared models differ."""
         return int((np.abs(self.per_prompt) > TIE_TOLERANCE).sum())
 
     @property
     def differs_from_zero(self) -> bool:
-        """True if a difference is clear: its interval excludes zero, and it rests on enough prompts."""
+        """True if the 95% interval excludes zero and at least `MIN_DIFFERING_PROMPTS` prompts differ."""
         return self.excludes_zero and self.differing_prompts >= MIN_DIFFERING_PROMPTS
 
 
@@ -123,7 +123,10 @@ class Bootstrap:
     """Estimates measures by resampling prompts, because the rows of one prompt are not independent."""
 
     def __init__(self, rows: Sequence[ScoredRow], *, across_prompts: bool | None = None) -> None:
-        """Where `rows` are part of more, `across_prompts` is what `compares_across_prompts` says of them all."""
+        """Draw the resamplings of these rows' prompts.
+
+        `across_prompts` computes accuracy as an AUC. Pass it when `rows` are a subset, so that all subsets agree.
+        """
         if across_prompts is None:
             across_prompts = compares_across_prompts(rows)
         self.across_prompts = across_prompts
@@ -132,7 +135,7 @@ class Bootstrap:
         self.draw_counts = _draw_counts(len(prompts))
 
     def measure(self, rows: Sequence[ScoredRow], *, is_reward_model: bool) -> dict[str, Estimate]:
-        """Return those of the log-prob measures that one model's rows have."""
+        """Estimate each log-prob measure that applies to one model's rows, and return the estimates by name."""
         estimates = {"accuracy": self._accuracy(rows, lambda side: side.logp / max(side.tokens, 1))}
         if not is_reward_model:
             sides = _sides_with_prompts(rows)
@@ -142,11 +145,11 @@ class Bootstrap:
         return {name: estimate for name, estimate in estimates.items() if estimate}
 
     def mean(self, values: Mapping[str, float]) -> Estimate | None:
-        """Return the mean of a value for each prompt, over those that are among these rows' prompts."""
+        """Estimate the mean of per-prompt values over this bootstrap's prompts, or return None if none has one."""
         return self._ratio([(prompt, value, 1) for prompt, value in values.items() if prompt in self.prompt_index])
 
-    def longer_wins(self, rows: Sequence[ScoredRow]) -> Estimate | None:
-        """Return the accuracy of always taking the longer answer for the better one."""
+    def length_baseline_accuracy(self, rows: Sequence[ScoredRow]) -> Estimate | None:
+        """Estimate the accuracy of a baseline that always prefers the longer answer, or return None without pairs."""
         return self._accuracy(rows, lambda side: side.tokens)
 
     def _ratio(self, terms: Sequence[tuple[str, float, float]]) -> Estimate | None:
@@ -154,7 +157,7 @@ class Bootstrap:
         sums = np.zeros((len(self.prompt_index), 2))
         for prompt, numerator, denominator in terms:
             sums[self.prompt_index[prompt]] += (numerator, denominator)
-        return _divide(self.draw_counts @ sums[:, 0], self.draw_counts @ sums[:, 1], per_prompt=sums[:, 0])
+        return _ratio_estimate(self.draw_counts @ sums[:, 0], self.draw_counts @ sums[:, 1], per_prompt=sums[:, 0])
 
     def _accuracy(self, rows: Sequence[ScoredRow], score: Callable[[Side], float]) -> Estimate | None:
         """Estimate how often the better answer has the higher `score`. A tie counts half."""
@@ -162,11 +165,11 @@ class Bootstrap:
             return self._auc(rows, score)
         terms = []
         for prompt, better, worse in _answer_pairs(rows):
-            terms.append((prompt, float(_wins(score(better) - score(worse))), 1))
+            terms.append((prompt, float(_win_credit(score(better) - score(worse))), 1))
         return self._ratio(terms)
 
     def _auc(self, rows: Sequence[ScoredRow], score: Callable[[Side], float]) -> Estimate | None:
-        """Estimate how often a desirable answer has a higher `score` than an undesirable one, of whichever prompt."""
+        """Estimate the AUC: how often a desirable answer outscores an undesirable one, pairing across prompts."""
         sides = _sides_with_prompts(rows)
         good = [(prompt, side) for prompt, side in sides if side.good]
         bad = [(prompt, side) for prompt, side in sides if not side.good]
@@ -174,7 +177,7 @@ class Bootstrap:
             return None
 
         margins = np.subtract.outer([score(side) for _, side in good], [score(side) for _, side in bad])
-        wins = _wins(margins)  # [good, bad]
+        wins = _win_credit(margins)  # [good, bad]
         good_prompts = [self.prompt_index[prompt] for prompt, _ in good]
         bad_prompts = [self.prompt_index[prompt] for prompt, _ in bad]
         per_prompt = np.bincount(good_prompts + bad_prompts, [*wins.sum(1), *wins.sum(0)], len(self.prompt_index))
@@ -183,11 +186,11 @@ class Bootstrap:
         good_counts = self.draw_counts[:, good_prompts]
         bad_counts = self.draw_counts[:, bad_prompts]
         pairs_won = (good_counts @ wins * bad_counts).sum(1)
-        return _divide(pairs_won, good_counts.sum(1) * bad_counts.sum(1), per_prompt)
+        return _ratio_estimate(pairs_won, good_counts.sum(1) * bad_counts.sum(1), per_prompt)
 
 
 def compares_across_prompts(rows: Sequence[ScoredRow]) -> bool:
-    """True if fewer than half the prompts have both labels, so that answers to different prompts must be compared."""
+    """True if accuracy has to be an AUC: both labels occur, but fewer than half the prompts have both."""
     has_both_labels = len({side.good for _, side in _sides_with_prompts(rows)}) == 2
     paired_prompts = {prompt for prompt, _, _ in _answer_pairs(rows)}
     return has_both_labels and 2 * len(paired_prompts) < len({row.prompt for row in rows})
@@ -201,7 +204,7 @@ def _draw_counts(prompts: int) -> np.ndarray:
 
 
 def _sides_with_prompts(rows: Sequence[ScoredRow]) -> list[tuple[str, Side]]:
-    """Return every given answer of the rows, with its prompt."""
+    """Return a (prompt, scores) pair for every answer that the data gives in these rows."""
     return [(row.prompt, side) for row in rows for side in row.sides]
 
 
@@ -222,12 +225,12 @@ def _answer_pairs(rows: Sequence[ScoredRow]) -> list[tuple[str, Side, Side]]:
     return pairs
 
 
-def _wins(margin: float | np.ndarray) -> np.ndarray:
+def _win_credit(margin: float | np.ndarray) -> np.ndarray:
     """Return 1 where the margin is positive, 0 where it is negative, and 0.5 for a tie."""
     return np.where(np.abs(margin) <= TIE_TOLERANCE, 0.5, np.greater(margin, 0))
 
 
-def _divide(numerators: np.ndarray, denominators: np.ndarray, per_prompt: np.ndarray) -> Estimate | None:
+def _ratio_estimate(numerators: np.ndarray, denominators: np.ndarray, per_prompt: np.ndarray) -> Estimate | None:
     """Return the estimate of a ratio from its sums in the sample and in each resampling, or None if it has no terms."""
     if not denominators[0]:
         return None

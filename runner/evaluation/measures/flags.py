@@ -21,7 +21,7 @@ MIN_MATCH_FALL = 0.02
 
 @dataclass(frozen=True)
 class Flag:
-    """One sign of damage, with the words that tell the user of it."""
+    """A sign that training has damaged a model, with the reason that is shown to the user."""
 
     reason: str
     is_forgetting: bool = False
@@ -37,7 +37,7 @@ def repeated_share(text: str, size: int = 3) -> float:
 
 
 def is_degenerate(text: str) -> bool:
-    """True if an answer is empty, stutters on a word, or is mostly a loop."""
+    """True if an answer is empty, repeats one word several times in a row, or consists mostly of repeated n-grams."""
     words = split_words(text.lower())
     if not words:
         return True
@@ -47,13 +47,13 @@ def is_degenerate(text: str) -> bool:
     return len(words) >= MIN_LOOP_WORDS and repeated_share(text, 4) > 0.5
 
 
-def gets_answers_right(start: Mapping[str, Estimate]) -> bool:
-    """True if the start matches so many chosen answers that losing them would show in the match."""
+def has_substantial_match(start: Mapping[str, Estimate]) -> bool:
+    """True if the start's match with the chosen answers is at least `MIN_START_MATCH`, so that a drop would show."""
     return "match" in start and start["match"].value >= MIN_START_MATCH
 
 
 def answer_flags(trained: Mapping[str, Estimate], start: Mapping[str, Estimate], prompts: int) -> list[Flag]:
-    """Return what is wrong with a model's answers to this many `prompts`, from its measures and its start's."""
+    """Return a flag for each way in which a model's answers are worse than its start's. `prompts` is their count."""
     flags = []
     for name, (limit, fault) in FAULT_LIMITS.items():
         if name not in trained:
@@ -73,7 +73,7 @@ def answer_flags(trained: Mapping[str, Estimate], start: Mapping[str, Estimate],
 def _lost_right_answers(trained: Mapping[str, Estimate], start: Mapping[str, Estimate]) -> bool:
     """True if the model's answers match the chosen ones clearly less than its start's did."""
     # The user's own reward knows better what is right, and a run that learns from it may well leave the data's wording.
-    if "reward" in trained or not gets_answers_right(start):
+    if "reward" in trained or not has_substantial_match(start):
         return False
     fall = start["match"] - trained["match"]
     if fall.value < MIN_MATCH_FALL:
@@ -84,7 +84,7 @@ def _lost_right_answers(trained: Mapping[str, Estimate], start: Mapping[str, Est
 
 
 def forgetting_flags(forgetting: Forgetting | None, limit: float | None) -> list[Flag]:
-    """Return a flag if the model has forgotten more than the limit."""
+    """Return a list with one flag if the forgetting exceeds `limit`, and otherwise an empty list."""
     if forgetting is None or limit is None or forgetting.kl <= limit:
         return []
     return [Flag(f"its forgetting is {forgetting.kl:.3f}, beyond retain.limit={limit:g}", is_forgetting=True)]

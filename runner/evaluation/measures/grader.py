@@ -37,7 +37,7 @@ class Grade:
 
 @dataclass
 class Grader:
-    """Grades answers by what the training rows say about good ones. `fit_grader` makes one."""
+    """Scores an answer by n-gram overlap and a linear reward model. `fit_grader` fits one to the training rows."""
 
     by_character: bool = False  # for data whose answers are single words, such as numbers
     # The share of the chosen answers that hold each common n-gram, which is the chance of matching it by luck.
@@ -85,7 +85,7 @@ class Grader:
         return total
 
     def content_ngrams(self, words: Words, *, has_ended: bool = True) -> Counter[str]:
-        """Return the n-grams that a match is counted in. Style words do not interrupt them or add to them."""
+        """Count the n-grams of `words`, after removing the style words."""
         style_words = set(self.style_words)
         content_words = [word for word in words if word not in style_words]
         return Counter(ngrams(content_words, NGRAM_SIZES, has_ended=has_ended))
@@ -100,7 +100,7 @@ class Grader:
         return self._credit(written, wanted) / max(self._credit(written, written), full_credit)
 
     def _credit(self, written: Counter[str], wanted: Counter[str]) -> float:
-        """Return the weighted count of the written n-grams that are wanted, less what luck would give."""
+        """Return the weighted number of n-grams in both `written` and `wanted`, minus that expected by chance."""
         total = 0.0
         for ngram, count in written.items():
             chance = self.chance.get(ngram, 0.0)
@@ -110,12 +110,12 @@ class Grader:
 
 
 def split_words(text: str) -> Words:
-    """Split a text into words and single signs."""
+    """Split a text into words and single punctuation marks."""
     return _WORD.findall(text)
 
 
 def ngrams(words: Words, sizes: Iterable[int], *, has_ended: bool = True) -> list[str]:
-    """Return the n-grams of these sizes. Those of several words also mark where the answer starts and ends."""
+    """Return the n-grams of these sizes. Sizes above 1 include a start marker, and an end marker if `has_ended`."""
     bounded = [START, *words]
     if has_ended:
         bounded.append(END)

@@ -95,7 +95,7 @@ def _ngram_chances(chosen: Sequence[str], grader: Grader) -> dict[str, float]:
 
 
 def _preference_weight(pairs: Sequence[AnswerPair], grader: Grader) -> float:
-    """Return the reward model's share of the score: one half, less how much the two answers to a prompt agree.
+    """Return the reward model's weight in the score: 0.5 minus the mean match of rejected with chosen answers.
 
     Where they agree, the prompt decides the answer, and style must not outweigh an error.
     """
@@ -105,7 +105,10 @@ def _preference_weight(pairs: Sequence[AnswerPair], grader: Grader) -> float:
 
 
 def _find_style_words(pairs: Sequence[AnswerPair]) -> list[str]:
-    """Return the words that one side uses far more than the other, by McNemar's test, whatever the prompt."""
+    """Return the words that are far more frequent in either better or worse answers, whatever the prompt.
+
+    Significance is decided by McNemar's test.
+    """
     more_in_better: Counter[str] = Counter()
     more_in_worse: Counter[str] = Counter()
     for pair in pairs:
@@ -121,11 +124,11 @@ def _find_style_words(pairs: Sequence[AnswerPair]) -> list[str]:
             one_sided.append(word)
 
     # Where the rejected answers are refusals, the words of a right answer are one-sided too.
-    content_words = _words_that_follow_the_prompt(one_sided, pairs)
+    content_words = _words_correlated_with_prompt(one_sided, pairs)
     return [word for word in one_sided if word not in content_words and not word.isdigit()]
 
 
-def _words_that_follow_the_prompt(words: Sequence[str], pairs: Sequence[AnswerPair]) -> set[str]:
+def _words_correlated_with_prompt(words: Sequence[str], pairs: Sequence[AnswerPair]) -> set[str]:
     """Return those words whose presence in the better answer is correlated with that of some word in its prompt."""
     prompts = [pair.better_prompt for pair in pairs]
     prompt_words = _most_common(prompts, MAX_CROSSED_WORDS)
@@ -179,7 +182,7 @@ class _BradleyTerry:
         return F.softplus(-margins)
 
     def fit(self, is_used: torch.Tensor, penalty: float, crossed_penalty: float) -> list[torch.Tensor]:
-        """Return the weights that fit the pairs where `is_used`. An infinite penalty keeps its part at zero."""
+        """Fit and return the weights on the pairs in the mask `is_used`. An infinite penalty keeps weights at zero."""
         shapes = [(len(self.feature_names),), (len(self.prompt_words), len(self.answer_words)), (2,)]
         parameters = [torch.zeros(shape, requires_grad=True) for shape in shapes]
         # Each part is scaled so that its penalty is the same, which keeps the optimizer quick.
@@ -187,7 +190,7 @@ class _BradleyTerry:
         optimizer = torch.optim.LBFGS(parameters, max_iter=40, tolerance_change=1e-3, line_search_fn="strong_wolfe")
 
         def weights() -> list[torch.Tensor]:
-            """Return the weights that the parameters stand for."""
+            """Return the model's weights: each optimized parameter times its scale."""
             return [parameter * scale for parameter, scale in zip(parameters, scales, strict=True)]
 
         def closure() -> torch.Tensor:
@@ -204,7 +207,7 @@ class _BradleyTerry:
 
 @torch.enable_grad()
 def _fit_reward_model(grader: Grader, pairs: Sequence[AnswerPair]) -> None:
-    """Give the grader the weights of a reward model. Where the pairs hold no signal, the weights stay at zero."""
+    """Fit a Bradley-Terry reward model to the pairs, and store its nonzero weights in `grader`."""
     model = _BradleyTerry(pairs)
     penalty, crossed_penalty = _choose_penalties(model)
     all_pairs = torch.ones(len(pairs), dtype=torch.bool)
@@ -218,7 +221,7 @@ def _fit_reward_model(grader: Grader, pairs: Sequence[AnswerPair]) -> None:
 
 
 def _choose_penalties(model: _BradleyTerry) -> tuple[float, float]:
-    """Return the penalties for the features and for the crossed words, chosen in turn on a quarter of the pairs."""
+    """Return the L2 penalties for the features and for the word crosses, tuned on a held-out quarter of the pairs."""
     # The quarter has its share of the pairs where length misleads, or it would favour whatever stands in for length.
     by_length = model.length_differences[:, 0].argsort(stable=True)
     is_held_out = torch.zeros(len(by_length), dtype=torch.bool)
@@ -233,19 +236,19 @@ def _choose_penalties(model: _BradleyTerry) -> tuple[float, float]:
     best_losses = held_out_losses(best_penalty, best_crossed_penalty)
     for penalty in PENALTIES:
         losses = held_out_losses(penalty, math.inf)
-        if _is_clear_saving(best_losses - losses):
+        if _is_significant_reduction(best_losses - losses):
             best_penalty = penalty
             best_losses = losses
     for crossed_penalty in PENALTIES:
         losses = held_out_losses(best_penalty, crossed_penalty)
-        if _is_clear_saving(best_losses - losses):
+        if _is_significant_reduction(best_losses - losses):
             best_crossed_penalty = crossed_penalty
             best_losses = losses
     return best_penalty, best_crossed_penalty
 
 
-def _is_clear_saving(saved: torch.Tensor) -> bool:
-    """True if the loss that a looser fit saves on each pair is above two standard errors, and more than a trifle."""
+def _is_significant_reduction(saved: torch.Tensor) -> bool:
+    """True if the mean of the per-pair loss reductions exceeds both two standard errors and `MIN_LOSS_SAVING`."""
     if len(saved) <= 1:
         return False
     two_errors = 2 * float(saved.std()) / math.sqrt(len(saved))

@@ -15,7 +15,7 @@ from runner.core.urls import is_url
 from runner.core.user_code import code_digests
 from runner.evaluation.measures.grader import Grader
 from runner.evaluation.options import ScoringOptions
-from runner.evaluation.provenance import sources_digest, stored_inputs
+from runner.evaluation.provenance import read_identifying_inputs, sources_digest
 from runner.publishing.card.readme import CARD_NAME
 from runner.rewards.registry import RewardRegistry
 from runner.runs.folder import RunFolder
@@ -31,7 +31,7 @@ FILE_OPENING = r'\{\s*"format_version": \d+,\s*"key"'  # tells our file from a u
 
 @dataclass(frozen=True)
 class Side:
-    """The scores of one answer that the data gives: either side of a pair, or a row's only answer."""
+    """A model's scores for one answer that the data gives: either answer of a pair, or a row's only answer."""
 
     good: bool  # it is the chosen or a desirable answer
     tokens: int
@@ -122,8 +122,8 @@ class RunScores:
         return self.start_name == other.start_name
 
 
-def is_choosing(prompt: str) -> bool:
-    """True for the half of the prompts that winners are chosen on. They are reported on the other half.
+def is_choosing_prompt(prompt: str) -> bool:
+    """True if the prompt is in the half that winners are chosen on. Results are reported on the other half.
 
     It depends on the prompt's text alone.
     """
@@ -131,7 +131,7 @@ def is_choosing(prompt: str) -> bool:
 
 
 def write_scores(folder: RunFolder, options: ScoringOptions, scores: RunScores, pause: int | None = None) -> None:
-    """Store the scores of the finished run, or those at the step where a race has it `pause`."""
+    """Store a run's final scores, or those at step `pause` of a race. A write error is logged and not raised."""
     stored = {"format_version": FORMAT_VERSION, "key": _cache_key(folder, options, pause), **asdict(scores)}
     try:
         atomic_write_if_ours(_scores_file(folder, options, pause), json.dumps(stored, default=str), FILE_OPENING)
@@ -146,15 +146,15 @@ def read_scores(folder: RunFolder, options: ScoringOptions, pause: int | None = 
         key = json.dumps(redacted(json.loads(stored.pop("key"))))  # an earlier release stored a URL whole
         if stored.pop("format_version") != FORMAT_VERSION or key != _cache_key(folder, options, pause):
             return None
-        if stored["start"] and may_be_of_another_start(stored, folder):
+        if stored["start"] and may_have_wrong_start(stored, folder):
             return None
         return _parse_run_scores(stored)
     except (OSError, ValueError, KeyError, TypeError, AttributeError, Refusal):
         return None
 
 
-def read_first_format(folder: RunFolder) -> RunScores | None:
-    """Return the log-probs and rewards in a scores.json of format 1, if they are of the run's present final/."""
+def read_format_1_scores(folder: RunFolder) -> RunScores | None:
+    """Return the scores in a scores.json of format 1, or None if there is none or final/ has changed since."""
     try:
         stored = json.loads((folder.path / "scores.json").read_text(encoding="utf-8"))
         stored_stamps = json.loads(stored["key"])[1][0]
@@ -178,7 +178,7 @@ def read_first_format(folder: RunFolder) -> RunScores | None:
 
 
 def scoring_tokens(folder: RunFolder) -> dict[str, int]:
-    """Return the tokens that all the stored scores of a run took, by the name of each piece of work."""
+    """Return how many tokens were computed for the run's stored scores, keyed so that shared work has one key."""
     tokens: dict[str, int] = {}
     for file in sorted(folder.path.glob("scores*.json")):
         try:
@@ -193,7 +193,7 @@ def scoring_tokens(folder: RunFolder) -> dict[str, int]:
     return tokens
 
 
-def may_be_of_another_start(stored: dict[str, Any], folder: RunFolder) -> bool:
+def may_have_wrong_start(stored: dict[str, Any], folder: RunFolder) -> bool:
     """True for stored results that an earlier release may have measured on the start of another run.
 
     It stored no identity, and shared a start between runs that differed in their quantized layers or token rows.
@@ -206,7 +206,7 @@ def may_be_of_another_start(stored: dict[str, Any], folder: RunFolder) -> bool:
 
 
 def file_stamps(path: Path) -> list[Any]:
-    """Return the name, size and time of the file `path`, or of each file below it other than a model's card.
+    """Return the name, size and mtime of the file `path`, or of each file below it except the model card.
 
     They change when a file does, and survive a copy that keeps times.
     """
@@ -228,7 +228,7 @@ def _scores_file(folder: RunFolder, options: ScoringOptions, pause: int | None) 
 
 
 def _cache_key(folder: RunFolder, options: ScoringOptions, pause: int | None) -> str:
-    """Return the text that changes whenever stored scores have to be computed again.
+    """Return the cache key of a run's scores, which changes whenever they have to be computed again.
 
     Scores are of the held-out rows as they were when first scored. Only files that options name are read again.
     """
@@ -244,7 +244,7 @@ def _cache_key(folder: RunFolder, options: ScoringOptions, pause: int | None) ->
         stamps.append([sources_digest([SourceSpec(path=options.data)])])
     settings = redacted(asdict(options) | {"retain": retain})
     if pause is not None:  # these scores outlive the checkpoint, and config.yaml changes with each round
-        return json.dumps([settings, stamps, stored_inputs(folder)])
+        return json.dumps([settings, stamps, read_identifying_inputs(folder)])
 
     if code_hashes := _reward_code_hashes(rewards, files):
         stamps.append(code_hashes)

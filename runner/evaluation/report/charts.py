@@ -39,12 +39,12 @@ class Frame:
     top: int
     bottom: int
 
-    def x(self, value: float, low: float, high: float) -> float:
+    def x_pixel(self, value: float, low: float, high: float) -> float:
         """Return the position of a value on a horizontal axis from `low` to `high`."""
         share = (value - low) / (high - low)
         return round(float(self.left + share * (self.width - self.left - self.right)), 1)
 
-    def y(self, value: float, low: float, high: float) -> float:
+    def y_pixel(self, value: float, low: float, high: float) -> float:
         """Return the position of a value on a vertical axis from `low` to `high`. Pixels count from the top."""
         share = (value - low) / (high - low)
         return round(float(self.height - self.bottom - share * (self.height - self.top - self.bottom)), 1)
@@ -174,17 +174,19 @@ def _training_chart(title: str, series: dict[str, np.ndarray], styles: dict[str,
     """Lay out the series of several runs on common axes."""
     steps, values = np.concatenate(list(series.values())).T
     last_step = max(steps.max(), 1)
-    step_ticks = [tick for tick in _round_ticks(0, last_step, min_spacing=1) if tick <= last_step]
-    value_ticks = _round_ticks(values.min(), values.max())
+    step_ticks = [tick for tick in _axis_ticks(0, last_step, min_spacing=1) if tick <= last_step]
+    value_ticks = _axis_ticks(values.min(), values.max())
     x_range = (0, last_step)
     y_range = (value_ticks[0], value_ticks[-1])
 
     curves = []
     for name, points in series.items():
-        pixels = [(TRAINING_FRAME.x(step, *x_range), TRAINING_FRAME.y(value, *y_range)) for step, value in points]
+        pixels = [
+            (TRAINING_FRAME.x_pixel(step, *x_range), TRAINING_FRAME.y_pixel(value, *y_range)) for step, value in points
+        ]
         curves.append(Curve(name, styles[name], pixels))
-    x_ticks = [(TRAINING_FRAME.x(tick, *x_range), f"{tick:g}") for tick in step_ticks]
-    y_ticks = [(TRAINING_FRAME.y(tick, *y_range), f"{tick:.5g}") for tick in value_ticks]
+    x_ticks = [(TRAINING_FRAME.x_pixel(tick, *x_range), f"{tick:g}") for tick in step_ticks]
+    y_ticks = [(TRAINING_FRAME.y_pixel(tick, *y_range), f"{tick:.5g}") for tick in value_ticks]
     return TrainingChart(title, curves, x_ticks, y_ticks)
 
 
@@ -203,7 +205,9 @@ def gain_chart(ranking: Ranking, race: RaceRecord | None, colours: Mapping[str, 
     first_power = math.floor(min(*log_kls, log_limit))
     last_power = math.floor(max(*log_kls, log_limit)) + 1
     x_range = (first_power, last_power)
-    x_ticks = [(GAIN_FRAME.x(power, *x_range), f"{10.0**power:g}") for power in range(first_power, last_power + 1)]
+    x_ticks = [
+        (GAIN_FRAME.x_pixel(power, *x_range), f"{10.0**power:g}") for power in range(first_power, last_power + 1)
+    ]
 
     # The vertical axis includes zero.
     gains = [point.gain for point in points]
@@ -211,15 +215,19 @@ def gain_chart(ranking: Ranking, race: RaceRecord | None, colours: Mapping[str, 
     highest = max(0, *gains)
     if lowest >= -highest / 100:
         lowest = 0  # a trifling loss gets no band of its own
-    gain_ticks = _round_ticks(lowest, highest)
+    gain_ticks = _axis_ticks(lowest, highest)
     y_range = (gain_ticks[0], gain_ticks[-1])
-    y_ticks = [(GAIN_FRAME.y(tick, *y_range), _gain_label(tick, ranking.by)) for tick in gain_ticks]
+    y_ticks = [(GAIN_FRAME.y_pixel(tick, *y_range), _gain_label(tick, ranking.by)) for tick in gain_ticks]
 
     markers = []
     for point, log_kl in zip(points, log_kls, strict=True):
         colour = colours.get(point.method, "currentColor")
-        markers.append(Marker(point, colour, GAIN_FRAME.x(log_kl, *x_range), GAIN_FRAME.y(point.gain, *y_range)))
-    return GainChart(markers, x_ticks, y_ticks, zero=GAIN_FRAME.y(0, *y_range), limit=GAIN_FRAME.x(log_limit, *x_range))
+        markers.append(
+            Marker(point, colour, GAIN_FRAME.x_pixel(log_kl, *x_range), GAIN_FRAME.y_pixel(point.gain, *y_range))
+        )
+    return GainChart(
+        markers, x_ticks, y_ticks, zero=GAIN_FRAME.y_pixel(0, *y_range), limit=GAIN_FRAME.x_pixel(log_limit, *x_range)
+    )
 
 
 def _gain_points(ranking: Ranking, by: str, race: RaceRecord | None) -> list[GainPoint]:
@@ -256,8 +264,8 @@ def _gain_label(gain: float, measure: str) -> str:
     return f"{gain:+.4g}"
 
 
-def _round_ticks(low: float, high: float, min_spacing: float = 0.0) -> list[float]:
-    """Return about five evenly spaced round numbers, from one at or below `low` to one at or above `high`."""
+def _axis_ticks(low: float, high: float, min_spacing: float = 0.0) -> list[float]:
+    """Return about five evenly spaced axis ticks at round numbers, which cover the range from `low` to `high`."""
     if high - low < 1e-6 * max(abs(high), 1e-6):  # a constant series
         margin = abs(high) * 0.05 or 1.0
         low -= margin

@@ -75,7 +75,7 @@ def report_html(
 
 
 def _most_changed_prompts(ranking: Ranking, count: int) -> list[str]:
-    """Return the prompts on which the first contestant gained most and lost most, in turn."""
+    """Return `count` prompts, alternating between the leading model's largest gains and its largest losses."""
     model = ranking.contestants[0].models[0]
     measure = model.answer_measure
     if not (model.start and measure):
@@ -92,7 +92,7 @@ def _most_changed_prompts(ranking: Ranking, count: int) -> list[str]:
 
 
 def _shorten(text: str) -> str:
-    """Cut the middle out of a long text. The question of a long prompt is at one of its ends."""
+    """Return the text with its middle cut out if it is too long. A prompt's question is at one of its ends."""
     if len(text) <= MAX_SHOWN_CHARACTERS:
         return text
     half = MAX_SHOWN_CHARACTERS // 2

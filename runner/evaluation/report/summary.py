@@ -59,7 +59,7 @@ def _columns(setting_keys: Sequence[str], benchmarks: Benchmarks) -> list[str]:
 
 
 def _entry_cells(entry: Entry, setting_keys: Sequence[str]) -> Cells:
-    """Return the cells that say what a run is, what it cost, and how it was set."""
+    """Return the cells with a run's name, status, training cost and values of `setting_keys`."""
     cells = {
         "run": entry.name,
         "status": entry.status,
@@ -89,7 +89,7 @@ def _measure_cells(model: RankedModel) -> Cells:
 
 
 def _verdict_cells(ranking: Ranking, model: RankedModel) -> Cells:
-    """Return the cells on a run's part in the verdict. A setting's seeds share them, but for the flag and choice."""
+    """Return a run's cells for the verdict, such as `finalist`, `winner` and `choice`. A start has none."""
     verdict = ranking.verdict
     if verdict is None or ranking.by is None:
         return {}

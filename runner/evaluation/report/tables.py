@@ -95,7 +95,10 @@ def finalists_title(ranking: Ranking) -> str:
 
 
 def finalists_table(ranking: Ranking) -> Table:
-    """Return the finalists' results on the reporting prompts, unless there is nothing to report or choose between."""
+    """Return the table of the finalists' results on the reporting prompts.
+
+    It is empty if there are no reporting prompts, or only one run.
+    """
     verdict = ranking.verdict
     if not (verdict and ranking.by and verdict.is_reported):
         return []
@@ -116,15 +119,15 @@ def _finalist_cells(finalist: Finalist, by: str, kind: str) -> dict[str, str]:
     seeds = ""
     if len(contestant.models) > 1:
         low, high = reported.range
-        seeds = f"{len(contestant.models)}: {measure.show(low)} to {measure.show(high)}"
+        seeds = f"{len(contestant.models)}: {measure.format_value(low)} to {measure.format_value(high)}"
     net_gain = ""
     if contestant.has_net_gain(by):
-        net_gain = measure.show(contestant.reporting(NET_GAIN).value, "+")
+        net_gain = measure.format_value(contestant.reporting(NET_GAIN).value, "+")
 
     return {
         "method": contestant.method,
         "setting": setting,
-        measure.title: measure.show(reported.value),
+        measure.title: measure.format_value(reported.value),
         "seeds": seeds,
         "gain over start [95%]": _format_difference(finalist.gain, by),
         "net of length": net_gain,
@@ -136,7 +139,10 @@ def _finalist_cells(finalist: Finalist, by: str, kind: str) -> dict[str, str]:
 
 
 def run_tables(ranking: Ranking) -> list[tuple[str, Table]]:
-    """Return both tables of all the models with their titles, and first the one that ranks them."""
+    """Return (title, table) for the answer measures and for the log-prob measures, with the ranking one first.
+
+    An empty table is left out.
+    """
     answers_title = "Their own answers" if ranking.questions else "Outside the task"
     tables = [
         (answers_title, _to_table([_answer_cells(model) for model in ranking.models])),
@@ -153,11 +159,11 @@ def run_tables(ranking: Ranking) -> list[tuple[str, Table]]:
 
 
 def _answer_cells(model: RankedModel) -> dict[str, str]:
-    """Return a model's row in the table of what its own answers are like, and of what it has forgotten."""
+    """Return a model's cells in the table of answer measures and forgetting, by column title."""
     measure = model.answer_measure or "score"
     net_gain = ""
     if NET_GAIN in model.measures:
-        net_gain = MEASURES[measure].show(model.measures[NET_GAIN].value, "+")
+        net_gain = MEASURES[measure].format_value(model.measures[NET_GAIN].value, "+")
     return {
         **_measure_cells(model, ANSWER_MEASURES),
         "gain [95%]": _format_difference(model.gain, measure),
@@ -168,7 +174,7 @@ def _answer_cells(model: RankedModel) -> dict[str, str]:
 
 
 def _log_prob_cells(model: RankedModel, by: str | None) -> dict[str, str]:
-    """Return a model's row in the table of its measures on the given answers, and of what training it cost."""
+    """Return a model's cells in the table of log-prob measures and training cost, by column title."""
     gap = ""
     if by and by not in ANSWER_MEASURES:
         gap = _format_difference(model.gap, by)
@@ -187,14 +193,14 @@ def _measure_cells(model: RankedModel, names: Sequence[str]) -> dict[str, str]:
     for name in names:
         measure = MEASURES[name]
         if name in model.measures:
-            cells[measure.title] = measure.show(model.measures[name].value)
+            cells[measure.title] = measure.format_value(model.measures[name].value)
         else:
             cells[measure.title] = ""
     return cells
 
 
 def _to_table(rows: Sequence[dict[str, str]]) -> Table:
-    """Return rows that are given by column as a table, without the columns that are empty throughout."""
+    """Convert rows that map column titles to cells into a `Table`, dropping the columns that are all empty."""
     header = [title for title in rows[0] if any(row[title] for row in rows)]
     if not header:
         return []
@@ -235,11 +241,11 @@ def _format_difference(difference: Estimate | None, measure: str) -> str:
     """Return a difference in the named measure with its interval, or an empty text if there is none."""
     if difference is None:
         return ""
-    show = MEASURES[measure].show
+    formatted = MEASURES[measure].format_value
     low, high = difference.interval
-    return f"{show(difference.value, '+')} [{show(low, '+')}, {show(high, '+')}]"
+    return f"{formatted(difference.value, '+')} [{formatted(low, '+')}, {formatted(high, '+')}]"
 
 
 def _one_line(text: str) -> str:
-    """Return a text with its line breaks, tabs and control characters made visible."""
+    """Return the text with its line breaks, tabs and control characters escaped."""
     return printable(text).replace("\n", "\\n").replace("\t", "\\t")

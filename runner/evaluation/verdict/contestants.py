@@ -14,7 +14,7 @@ import numpy as np
 from runner.evaluation.entries import Entry
 from runner.evaluation.measures.answers import PerPrompt
 from runner.evaluation.measures.estimates import ANSWER_MEASURES, RESAMPLES, Estimate
-from runner.evaluation.measures.flags import Flag, gets_answers_right, join_reasons
+from runner.evaluation.measures.flags import Flag, has_substantial_match, join_reasons
 from runner.evaluation.measures.scores import ModelScores
 
 SEED_KEY = "train.seed"
@@ -45,24 +45,24 @@ class RankedModel:
 
     @property
     def flag(self) -> str | None:
-        """Return why it is flagged, or None."""
+        """Return the reasons for the model's flags as one string, or None if it has no flags."""
         return join_reasons(self.flags)
 
     @property
     def forgetting(self) -> float | None:
-        """Return its KL from the start outside the task, if that was measured."""
+        """Return the model's KL from the start on the retained prompts, or None if that was not measured."""
         if self.scores.forgetting is None:
             return None
         return self.scores.forgetting.kl
 
     @property
     def answer_measure(self) -> str | None:
-        """Return the name of the best measure of its answers that it has."""
+        """Return the measure that rates the model's answers: "reward" if it has one, else "score", else None."""
         return next((name for name in ANSWER_MEASURES if name in self.per_prompt), None)
 
     @property
     def gain(self) -> Estimate | None:
-        """Return how much better its answers are than its start's, on all prompts."""
+        """Return the model's `answer_measure` minus its start's on all prompts, or None if it lacks either."""
         name = self.answer_measure
         if name is None or self.start is None:
             return None
@@ -118,7 +118,7 @@ class SeedEstimates:
 
 @dataclass(eq=False)
 class Contestant:
-    """One setting, with a model for each of its seeds."""
+    """A group of runs that differ only in their seed, and are ranked as one."""
 
     name: str
     models: list[RankedModel]
@@ -130,7 +130,7 @@ class Contestant:
 
     @property
     def method(self) -> str:
-        """Return the name of its method. A model from elsewhere has its own name in place of that."""
+        """Return the name of the training method, or the contestant's own name for an external model."""
         return self.entries[0].method or self.name
 
     @property
@@ -140,7 +140,7 @@ class Contestant:
 
     @property
     def flags(self) -> list[Flag]:
-        """Return the flags of one of its seeds, if at least half of them are flagged."""
+        """Return the first flagged seed's flags if at least half of the seeds are flagged, and else an empty list."""
         flagged = [model for model in self.models if model.flags]
         if 2 * len(flagged) < len(self.models):
             return []
@@ -148,12 +148,12 @@ class Contestant:
 
     @property
     def flag(self) -> str | None:
-        """Return why it is flagged, or None."""
+        """Return the reasons for the contestant's flags as one string, or None if it has no flags."""
         return join_reasons(self.flags)
 
     @property
     def only_forgot(self) -> bool:
-        """True if it is flagged, and for nothing but its forgetting."""
+        """True if the contestant is flagged for forgetting and for nothing else."""
         return bool(self.flags) and all(flag.is_forgetting for flag in self.flags)
 
     @property
@@ -165,29 +165,29 @@ class Contestant:
         return float(np.mean(values))
 
     def is_barred(self, allow_flagged: bool) -> bool:
-        """True if a flag keeps it from winning."""
+        """True if the contestant cannot win, because it is flagged and flagged runs are not allowed."""
         return bool(self.flags) and not allow_flagged
 
     def choosing(self, measure: str) -> SeedEstimates:
-        """Return a measure on the choosing prompts."""
+        """Return each seed's estimate of a measure on the half of the prompts that winners are chosen on."""
         return SeedEstimates([model.choosing[measure] for model in self.models])
 
     def reporting(self, measure: str) -> SeedEstimates:
-        """Return a measure on the reporting prompts."""
+        """Return each seed's estimate of a measure on the half of the prompts that results are reported on."""
         return SeedEstimates([model.reporting[measure] for model in self.models])
 
     def overall(self, measure: str) -> SeedEstimates:
-        """Return a measure on all the prompts."""
+        """Return each seed's estimate of a measure on all the prompts."""
         return SeedEstimates([model.measures[measure] for model in self.models])
 
     def has_net_gain(self, measure: str) -> bool:
-        """True if its gain in this measure is also known net of length, on the reporting prompts."""
+        """True if a length-adjusted gain in this measure is available on the reporting prompts."""
         first = self.models[0]
         return measure == first.answer_measure and NET_GAIN in first.reporting
 
 
 def group_seeds(runs: Sequence[RankedModel]) -> list[Contestant]:
-    """Return a contestant for each setting. A second run with the same seed is no further seed, and stands alone."""
+    """Group the runs that differ only in their seed into contestants. A duplicate seed starts a new contestant."""
     groups: dict[object, list[RankedModel]] = defaultdict(list)
     repeats: Counter[object] = Counter()
     for model in runs:
@@ -215,7 +215,7 @@ def _contestant_name(models: Sequence[RankedModel]) -> str:
 
 
 def order_contestants(contestants: Sequence[Contestant], by: str, *, allow_flagged: bool) -> list[Contestant]:
-    """Return them best first: those that beat their start, then those that do not, and last the flagged ones."""
+    """Return the contestants best first: those that beat their start, those that do not, and the barred ones."""
     gaining = []
     not_gaining = []
     barred = []
@@ -237,7 +237,7 @@ def order_contestants(contestants: Sequence[Contestant], by: str, *, allow_flagg
 
 
 def choose_run(leader: Contestant, by: str, *, allow_flagged: bool) -> RankedModel | None:
-    """Return the best seed of the first contestant, or None where the start is the better choice."""
+    """Return the leader's best seed, or None if the leader is barred or does not beat its start."""
     if leader.is_barred(allow_flagged) or not beats_start(leader, by):
         return None
     allowed = [model for model in leader.models if allow_flagged or not model.flags]
@@ -245,7 +245,7 @@ def choose_run(leader: Contestant, by: str, *, allow_flagged: bool) -> RankedMod
 
 
 def beats_start(contestant: Contestant, by: str) -> bool:
-    """True if it is ahead of its start on all the held-out prompts by more than a tie, or if it has no start.
+    """True if the contestant is significantly ahead of its start on all held-out prompts, or has no start.
 
     Of many runs that have learned nothing, one is usually a standard error ahead. That does no harm where the measure
     would also show damage. Where it would not, the gain has to be clear.
@@ -254,7 +254,7 @@ def beats_start(contestant: Contestant, by: str) -> bool:
     if start is None:
         return True
     gain = contestant.overall(by).mean - start.measures[by]
-    shows_damage = by == "reward" or (by == "score" and gets_answers_right(start.measures))
+    shows_damage = by == "reward" or (by == "score" and has_substantial_match(start.measures))
     if shows_damage:
         return gain.exceeds(standard_errors=1)
     return gain.exceeds(standard_errors=2)

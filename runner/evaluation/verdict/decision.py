@@ -14,7 +14,7 @@ BARELY_CHANGED = 0.1  # the share of answers whose score differs from the start'
 
 @dataclass
 class Finalist:
-    """A method's best setting. Where there is one method, each of its settings is one."""
+    """A contestant that the verdict compares: each method's best, or every contestant if there is one method."""
 
     contestant: Contestant
     setting: str  # what sets it apart from the method's others
@@ -40,7 +40,7 @@ class Verdict:
 def decide(
     contestants: Sequence[Contestant], by: str, measures: Sequence[str], tried: Sequence[Entry], *, allow_flagged: bool
 ) -> Verdict:
-    """Return the verdict on contestants that come best first by the measure `by`, which is one of `measures`.
+    """Return the verdict on `contestants`, which are sorted best first by the measure `by`, one of `measures`.
 
     `tried` has all the runs, including those that stopped or failed.
     """
@@ -49,7 +49,7 @@ def decide(
     verdict = Verdict(kind, finalists, is_reported)
     if is_reported:
         _measure_finalists(finalists, by)
-        _test_leader(verdict, by, measures, allow_flagged=allow_flagged, is_only_run=len(tried) == 1)
+        _judge_leader(verdict, by, measures, allow_flagged=allow_flagged, is_only_run=len(tried) == 1)
     else:
         verdict.sentences = ["There is no winner: too few prompts are held out to choose on some and report on others."]
 
@@ -62,7 +62,7 @@ def decide(
 
     top = max(contestants, key=lambda contestant: contestant.overall(by).value)
     if not gaining_methods:
-        verdict.sentences.append(_what_to_try(contestants, by, tried))
+        verdict.sentences.append(_advice_when_nothing_gained(contestants, by, tried))
     elif top.only_forgot and not allow_flagged:
         verdict.sentences.append(f"{top.name} scores highest, so it is worth training with a higher retain.weight.")
         gaining_methods.discard(top.method)  # forgetting limits its best rate, and not the rates that were tried
@@ -71,7 +71,7 @@ def decide(
 
 
 def _pick_finalists(contestants: Sequence[Contestant], tried: Sequence[Entry]) -> tuple[str, list[Finalist]]:
-    """Return what kind of thing the finalists are, and the finalists, best first."""
+    """Return what the finalists represent ("run", "setting" or "method"), and the finalists, best first."""
     best_by_method = _best_by_method(contestants)
     if len(best_by_method) > 1:
         kind = "method"
@@ -87,7 +87,7 @@ def _pick_finalists(contestants: Sequence[Contestant], tried: Sequence[Entry]) -
 
 
 def _best_by_method(contestants: Sequence[Contestant]) -> dict[str, Contestant]:
-    """Return the first contestant of each method."""
+    """Return each method's best contestant, given contestants that are sorted best first."""
     best: dict[str, Contestant] = {}
     for contestant in contestants:
         best.setdefault(contestant.method, contestant)
@@ -95,7 +95,7 @@ def _best_by_method(contestants: Sequence[Contestant]) -> dict[str, Contestant]:
 
 
 def _make_finalist(contestant: Contestant, kind: str, tried: Sequence[Entry]) -> Finalist:
-    """Describe a contestant by the training keys in which its method's runs differ."""
+    """Return a `Finalist` for the contestant, labelled by the training keys in which its method's runs differ."""
     entry = contestant.entries[0]
     same_method = [other for other in tried if other.method == contestant.method]
     assignments = []
@@ -124,17 +124,19 @@ def _measure_finalists(finalists: Sequence[Finalist], by: str) -> None:
 
 
 def _is_clearly_positive(difference: Estimate | None) -> bool:
-    """True if the difference is known, clear and above zero."""
+    """True if the difference is not None and is significantly above zero."""
     return difference is not None and difference.differs_from_zero and difference.value > 0
 
 
 def _is_clearly_negative(difference: Estimate | None) -> bool:
-    """True if the difference is known, clear and below zero."""
+    """True if the difference is not None and is significantly below zero."""
     return difference is not None and difference.differs_from_zero and difference.value < 0
 
 
-def _test_leader(verdict: Verdict, by: str, measures: Sequence[str], *, allow_flagged: bool, is_only_run: bool) -> None:
-    """Decide whether the first finalist is the winner, and write the verdict's sentences."""
+def _judge_leader(
+    verdict: Verdict, by: str, measures: Sequence[str], *, allow_flagged: bool, is_only_run: bool
+) -> None:
+    """Decide whether the first finalist wins, and set the verdict's `looks_clear`, `is_clear` and `sentences`."""
     first, *others = verdict.finalists
     leader = first.contestant
     is_barred = leader.is_barred(allow_flagged)
@@ -182,7 +184,10 @@ def _test_leader(verdict: Verdict, by: str, measures: Sequence[str], *, allow_fl
 
 
 def _compare_with_start(first: Finalist, by: str, *, is_barred: bool) -> list[str]:
-    """Return sentences on what the first has gained. Only its answers can make it better, and only without a flag."""
+    """Return sentences that compare the first finalist with its start.
+
+    They call it better only if its answers are, and it is not barred.
+    """
     leader = first.contestant
     start = leader.start
     if start is None:
@@ -194,7 +199,9 @@ def _compare_with_start(first: Finalist, by: str, *, is_barred: bool) -> list[st
     sentences = []
     measure: str | None = by
     if by not in ANSWER_MEASURES:
-        relation = _relation(first.gain, "is above that of", "is below that of", "cannot be told apart from that of")
+        relation = _choose_phrase(
+            first.gain, "is above that of", "is below that of", "cannot be told apart from that of"
+        )
         sentences.append(
             f"The {MEASURES[by].title} of {first.name} {relation} {the_start}, which says nothing of what it writes."
         )
@@ -209,19 +216,19 @@ def _compare_with_start(first: Finalist, by: str, *, is_barred: bool) -> list[st
         )
     else:
         above = "scores above" if is_barred else "is better than"
-        relation = _relation(gain, above, "is worse than", "cannot be told apart from")
+        relation = _choose_phrase(gain, above, "is worse than", "cannot be told apart from")
         sentences.append(f"By its answers, {first.name} {relation} {the_start}.")
 
     if _is_clearly_positive(gain) and leader.has_net_gain(measure):
         net_gain = leader.reporting(NET_GAIN).mean
         if not _is_clearly_positive(net_gain):
-            shown = MEASURES[measure].show(net_gain.value, "+")
+            shown = MEASURES[measure].format_value(net_gain.value, "+")
             sentences.append(f"Its answers have grown longer, and net of length its gain of {shown} is not clear.")
     return sentences
 
 
-def _relation(difference: Estimate | None, above: str, below: str, unclear: str) -> str:
-    """Return the one of three phrases that fits the difference."""
+def _choose_phrase(difference: Estimate | None, above: str, below: str, unclear: str) -> str:
+    """Return `above` or `below` if the difference is significantly positive or negative, and else `unclear`."""
     if _is_clearly_positive(difference):
         return above
     if _is_clearly_negative(difference):
@@ -247,8 +254,8 @@ def _disagreeing_measures(
     return sentences
 
 
-def _what_to_try(contestants: Sequence[Contestant], by: str, tried: Sequence[Entry]) -> str:
-    """Return the advice for a comparison whose best choice is the start."""
+def _advice_when_nothing_gained(contestants: Sequence[Contestant], by: str, tried: Sequence[Entry]) -> str:
+    """Return a sentence that suggests what to change when no eligible run has beaten its start."""
     with_start = []
     gains = []
     ranked_rates = set()
@@ -291,7 +298,7 @@ def _list_caveats(finalists: Sequence[Finalist], tried: Sequence[Entry], gaining
         if run := contestant.entries[0].run:
             best_runs[method] = run
 
-    caveats = _thin_gap_caveats(finalists)
+    caveats = _few_prompts_caveats(finalists)
     caveats += _learning_rate_caveats(best_runs, tried, gaining_methods)
     stopped_methods = {entry.method for entry in tried if entry.method and entry.status == "stopped"}
     if absent := sorted(stopped_methods - best_runs.keys()):
@@ -304,8 +311,8 @@ def _list_caveats(finalists: Sequence[Finalist], tried: Sequence[Entry], gaining
     return caveats
 
 
-def _thin_gap_caveats(finalists: Sequence[Finalist]) -> list[str]:
-    """Return a caveat if an interval excludes zero, and yet rests on too few prompts to be clear."""
+def _few_prompts_caveats(finalists: Sequence[Finalist]) -> list[str]:
+    """Return a caveat if an interval excludes zero but too few prompts differ for that to be significant."""
     prompt_counts = []
     for finalist in finalists:
         for difference in (finalist.gap, finalist.gain):

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from runner.config.credentials import without_secrets
-from runner.evaluation.measures.answers import AnswerReader
+from runner.evaluation.measures.answers import AnswerMeasurer
 from runner.evaluation.measures.estimates import MEASURES, Estimate
 from runner.evaluation.options import Task
 from runner.evaluation.verdict.contestants import RankedModel
@@ -19,13 +19,13 @@ MIN_LENGTH_BIAS = 0.2  # how far from a coin's 50% the longer answer has to win 
 
 
 def describe_evidence(
-    by: str, runs: Sequence[RankedModel], reader: AnswerReader, task: Task | None, longer_wins: Estimate | None
+    by: str, runs: Sequence[RankedModel], measurer: AnswerMeasurer, task: Task | None, longer_wins: Estimate | None
 ) -> list[str]:
-    """Return sentences on the ranking measure, on length and on forgetting.
+    """Return sentences that explain the ranking measure, the data's length bias and how forgetting was measured.
 
     `longer_wins` is the accuracy of always taking the longer answer for the better one.
     """
-    sentences = [_describe_measure(by, runs[0], reader, task)]
+    sentences = [_describe_measure(by, runs[0], measurer, task)]
     if longer_wins is not None:
         sentence = f'"The longer answer wins" would score {longer_wins.value:.0%} accuracy on the held-out rows.'
         if abs(longer_wins.value - 0.5) >= MIN_LENGTH_BIAS:
@@ -34,7 +34,7 @@ def describe_evidence(
     return sentences + _describe_forgetting(runs)
 
 
-def _describe_measure(by: str, model: RankedModel, reader: AnswerReader, task: Task | None) -> str:
+def _describe_measure(by: str, model: RankedModel, measurer: AnswerMeasurer, task: Task | None) -> str:
     """Return a sentence on what the measure `by` was computed from."""
     if by not in model.per_prompt:
         return f"The evidence is the {MEASURES[by].title} on the data's own text, and not anything that a model wrote."
@@ -42,15 +42,15 @@ def _describe_measure(by: str, model: RankedModel, reader: AnswerReader, task: T
     opening = f"The evidence is each model's greedy answers to {len(model.per_prompt[by])} held-out prompts"
     if by == "reward":
         return without_secrets(f"{opening}, scored by {_describe_rewards(task)}.")
-    if not (reader.grader and reader.grader.has_reward_model):
+    if not (measurer.grader and measurer.grader.has_reward_model):
         return f"{opening}, scored by their overlap with the data's answers. Nothing checks their facts."
 
-    weight = reader.grader.preference_weight
+    weight = measurer.grader.preference_weight
     sentence = (
         f"{opening}, scored {1 - weight:.0%} by their match with the chosen answer, and {weight:.0%} by a word-level "
         "reward model of the data that leaves length out"
     )
-    accuracy = reader.reward_model_accuracy()
+    accuracy = measurer.reward_model_accuracy()
     if accuracy is not None:
         sentence += f", which picks the chosen answer in {accuracy:.0%} of held-out pairs"
     return f"{sentence}. Nothing else checks their facts."

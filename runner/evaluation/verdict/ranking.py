@@ -9,10 +9,10 @@ from pathlib import Path
 from runner.core.errors import Refusal
 from runner.core.rankings import RANKINGS
 from runner.evaluation.entries import Entry, has_tuned_start, start_label
-from runner.evaluation.measures.answers import AnswerReader, gain_net_of_length
+from runner.evaluation.measures.answers import AnswerMeasurer, gain_net_of_length
 from runner.evaluation.measures.estimates import MEASURES, Bootstrap, Estimate, compares_across_prompts
 from runner.evaluation.measures.flags import answer_flags, forgetting_flags
-from runner.evaluation.measures.scores import ModelScores, Question, RunScores, is_choosing
+from runner.evaluation.measures.scores import ModelScores, Question, RunScores, is_choosing_prompt
 from runner.evaluation.options import RankingOptions, Task
 from runner.evaluation.verdict.contestants import (
     NET_GAIN,
@@ -59,17 +59,20 @@ class _RunGroup:
     row_keys: set[str]  # of the rows that all of them hold out
 
     def accepts(self, entry: Entry, scores: RunScores) -> bool:
-        """True if a run is of the group's kind, read the same data, and shares at least half of the rows."""
-        if _kind(scores) != _kind(self.scores[0]):
+        """True if a run can join the group: it has the same category, unedited data, and half of the rows in common."""
+        if _ranking_category(scores) != _ranking_category(self.scores[0]):
             return False
-        if any(_was_edited_between(entry, other) for other in self.entries):
+        if any(_data_was_edited_between(entry, other) for other in self.entries):
             return False
         row_keys = set(scores.trained.rows)
         return 2 * len(self.row_keys & row_keys) >= min(len(self.row_keys), len(row_keys))
 
 
 def rank(entries: Sequence[Entry], options: RankingOptions, task: Task | None = None) -> list[Ranking]:
-    """Return one ranking for each group of runs that can be compared. `task` has the rewards that scored them."""
+    """Return one ranking for each group of runs that can be compared. `task` has the rewards that scored them.
+
+    Refuse if `options.by` cannot be measured for any group.
+    """
     groups = _group_comparable_runs(entries)
     failed = [entry for entry in entries if not entry.scores and entry.status != "unfinished"]
     rankings = [_rank_group(group, options, task, failed) for group in groups]
@@ -80,9 +83,9 @@ def rank(entries: Sequence[Entry], options: RankingOptions, task: Task | None = 
         raise Refusal(f"{options.by} cannot be measured on these rows. They have: {available or 'nothing'}.")
 
     cause = "The runs had different evaluation data"
-    if any(_was_edited_between(one.entries[0], other.entries[0]) for one, other in combinations(groups, 2)):
+    if any(_data_was_edited_between(one.entries[0], other.entries[0]) for one, other in combinations(groups, 2)):
         cause = "The data was edited between these runs"
-    kinds = [_kind(group.scores[0]) for group in groups]
+    kinds = [_ranking_category(group.scores[0]) for group in groups]
     for ranking, kind in zip(rankings, kinds, strict=True):
         if kinds.count(kind) > 1:
             ranking.notes.insert(
@@ -111,19 +114,21 @@ def _group_comparable_runs(entries: Sequence[Entry]) -> list[_RunGroup]:
     return groups
 
 
-def _kind(scores: RunScores) -> tuple[bool, bool]:
+def _ranking_category(scores: RunScores) -> tuple[bool, bool]:
     """Return whether a run is a reward model, and whether it has answers. Runs of each kind are ranked apart."""
     return scores.start is None, bool(scores.questions)
 
 
-def _was_edited_between(one: Entry, other: Entry) -> bool:
-    """True if two runs name the same data, and yet read different data."""
+def _data_was_edited_between(one: Entry, other: Entry) -> bool:
+    """True if two runs name the same data sources, but the content of those sources differed."""
     if not (one.run and other.run and one.sources and other.sources):
         return False
-    return one.sources != other.sources and _named_data(one.run.data) == _named_data(other.run.data)
+    return one.sources != other.sources and _sources_without_row_filters(one.run.data) == _sources_without_row_filters(
+        other.run.data
+    )
 
 
-def _named_data(data: DataSpec) -> list[SourceSpec]:
+def _sources_without_row_filters(data: DataSpec) -> list[SourceSpec]:
     """Return the run's sources without the settings that only choose which of their rows are kept."""
     return [
         replace(source, max_rows=None, skip_bad_rows=False, text=TextSpec(encoding=source.text.encoding))
@@ -132,7 +137,7 @@ def _named_data(data: DataSpec) -> list[SourceSpec]:
 
 
 def _rank_group(group: _RunGroup, options: RankingOptions, task: Task | None, failed: list[Entry]) -> Ranking:
-    """Measure, order and judge one group. The verdict also takes account of the `failed` and stopped runs."""
+    """Return one group's ranking with its verdict, which also takes the `failed` and stopped runs into account."""
     keys = sorted(group.row_keys)
     rows = [group.scores[0].trained.rows[key] for key in keys]
     is_reward_model = group.scores[0].start is None
@@ -141,13 +146,13 @@ def _rank_group(group: _RunGroup, options: RankingOptions, task: Task | None, fa
     # Measure and flag every model.
     runs, starts = _build_models(group, keys)
     models = starts + runs
-    reader = _measure_answers(models, keys, group)
+    measurer = _measure_answers(models, keys, group)
     choosing_keys, reporting_keys = _split_into_halves(runs[0].scores, keys)
     _estimate_measures(
         models, keys, choosing_keys, reporting_keys, is_reward_model=is_reward_model, across_prompts=across_prompts
     )
     for run in runs:
-        _set_flags(run, options.retain_limit, len(reader.questions))
+        _set_flags(run, options.retain_limit, len(measurer.questions))
 
     # Choose the measure to rank by.
     usable = [name for name in RANKINGS if all(name in run.measures for run in runs)]
@@ -163,7 +168,7 @@ def _rank_group(group: _RunGroup, options: RankingOptions, task: Task | None, fa
         by=by,
         models=models,
         contestants=group_seeds(runs),
-        questions=reader.questions,
+        questions=measurer.questions,
         rows=len(keys),
         choosing_prompts=_count_prompts(runs[0], choosing_keys, by),
         reporting_prompts=_count_prompts(runs[0], reporting_keys, by),
@@ -174,13 +179,15 @@ def _rank_group(group: _RunGroup, options: RankingOptions, task: Task | None, fa
 
     # Order and judge.
     allow_flagged = options.allow_flagged
-    _sort_and_number(ranking.models, by, allow_flagged)
+    _sort_and_assign_ranks(ranking.models, by, allow_flagged)
     ranking.contestants = order_contestants(ranking.contestants, by, allow_flagged=allow_flagged)
     ranking.choice = choose_run(ranking.contestants[0], by, allow_flagged=allow_flagged)
     ranking.verdict = decide(ranking.contestants, by, usable, group.entries + failed, allow_flagged=allow_flagged)
     if ranking.choice and len(runs) > 1:
         ranking.verdict.sentences.append(f"The run to use is {ranking.choice.name}.")
-    ranking.verdict.evidence = describe_evidence(by, runs, reader, task, Bootstrap(rows).longer_wins(rows))
+    ranking.verdict.evidence = describe_evidence(
+        by, runs, measurer, task, Bootstrap(rows).length_baseline_accuracy(rows)
+    )
     ranking.notes = _comparability_notes(group, across_prompts)
     return ranking
 
@@ -195,7 +202,7 @@ class _KnownStart:
 
 
 def _build_models(group: _RunGroup, keys: list[str]) -> tuple[list[RankedModel], list[RankedModel]]:
-    """Return a model for each run, and one for each distinct model that they started from."""
+    """Return a `RankedModel` for each run, and a second list with one for each distinct start."""
     runs = []
     starts: list[_KnownStart] = []
     for entry, scores in zip(group.entries, group.scores, strict=True):
@@ -205,7 +212,7 @@ def _build_models(group: _RunGroup, keys: list[str]) -> tuple[list[RankedModel],
             continue
         for known in starts:
             # One model is two starts if a chat template or a plugin makes it read the rows differently.
-            if scores.has_same_start(known.run_scores) and _scores_alike(known.model.scores, scores.start, keys):
+            if scores.has_same_start(known.run_scores) and _have_same_outputs(known.model.scores, scores.start, keys):
                 run.start = known.model
                 break
         else:
@@ -223,7 +230,7 @@ def _build_models(group: _RunGroup, keys: list[str]) -> tuple[list[RankedModel],
     return runs, [start.model for start in starts]
 
 
-def _scores_alike(one: ModelScores, other: ModelScores, keys: list[str]) -> bool:
+def _have_same_outputs(one: ModelScores, other: ModelScores, keys: list[str]) -> bool:
     """True if two models give these rows the same total log-prob, or the same answers where they have no log-probs."""
     total = sum(side.logp for key in keys for side in one.rows[key].sides)
     other_total = sum(side.logp for key in keys for side in other.rows[key].sides)
@@ -232,20 +239,20 @@ def _scores_alike(one: ModelScores, other: ModelScores, keys: list[str]) -> bool
     return one.answers == other.answers
 
 
-def _measure_answers(models: Sequence[RankedModel], keys: Sequence[str], group: _RunGroup) -> AnswerReader:
-    """Set each model's `per_prompt` values on the prompts that all have answered, and return the reader used."""
+def _measure_answers(models: Sequence[RankedModel], keys: Sequence[str], group: _RunGroup) -> AnswerMeasurer:
+    """Set each model's `per_prompt` values on the prompts that all have answered, and return the measurer used."""
     first = group.scores[0]
     prompts = {first.trained.rows[key].prompt for key in keys}
     for model in models:
         prompts.intersection_update(model.scores.answers)
     questions = {prompt: question for prompt, question in first.questions.items() if prompt in prompts}
     grader = next((scores.grader for scores in group.scores if scores.grader), None)
-    reader = AnswerReader(questions, grader)
+    measurer = AnswerMeasurer(questions, grader)
 
     # A reward need not apply to every answer.
     rewarded_keys = [key for key in keys if all(model.scores.rows[key].reward is not None for model in models)]
     for model in models:
-        model.per_prompt = reader.read(model.scores.answers)
+        model.per_prompt = measurer.measure(model.scores.answers)
         if rewarded_keys:
             rows = [model.scores.rows[key] for key in rewarded_keys]
             model.per_prompt["reward"] = {row.prompt: row.reward or 0.0 for row in rows}
@@ -255,14 +262,14 @@ def _measure_answers(models: Sequence[RankedModel], keys: Sequence[str], group: 
         if model.start and name and prompts >= model.per_prompt[name].keys():
             before = model.start.per_prompt[name]
             gains = {prompt: value - before[prompt] for prompt, value in model.per_prompt[name].items()}
-            growth = reader.length_growth(model.scores.answers, model.start.scores.answers)
+            growth = measurer.length_growth(model.scores.answers, model.start.scores.answers)
             model.per_prompt[NET_GAIN] = gain_net_of_length(gains, growth)
-    return reader
+    return measurer
 
 
 def _split_into_halves(scores: ModelScores, keys: Sequence[str]) -> tuple[list[str], list[str]]:
-    """Return the keys of the rows to choose on, and of those to report on. If one half is empty, it is the second."""
-    choosing = [key for key in keys if is_choosing(scores.rows[key].prompt)]
+    """Split row keys into the choosing half and the reporting half. If either is empty, all are for choosing."""
+    choosing = [key for key in keys if is_choosing_prompt(scores.rows[key].prompt)]
     reporting = sorted(set(keys) - set(choosing))
     if not choosing:
         return reporting, []
@@ -322,18 +329,18 @@ def _set_flags(model: RankedModel, retain_limit: float | None, prompts: int) -> 
 
 
 def _count_prompts(model: RankedModel, keys: Sequence[str], by: str | None) -> int:
-    """Count the prompts of these rows that the measure `by` has. An answer score needs a chosen answer, for one."""
+    """Count the prompts of these rows that have a value for the measure `by`."""
     prompts = {model.scores.rows[key].prompt for key in keys}
     if by and by in model.per_prompt:
         prompts.intersection_update(model.per_prompt[by])
     return len(prompts)
 
 
-def _sort_and_number(models: list[RankedModel], by: str, allow_flagged: bool) -> None:
-    """Sort the runs and starts by their value on all prompts, number the runs, and set each gap to the first run."""
+def _sort_and_assign_ranks(models: list[RankedModel], by: str, allow_flagged: bool) -> None:
+    """Sort `models` in place by the measure `by`, and set each run's `rank` and each model's `gap` to the first run."""
 
     def sort_key(model: RankedModel) -> tuple[object, ...]:
-        """Put flagged models last, and the least changed of equal ones first."""
+        """Return a key that sorts by score, with barred models last and ties going to the least changed."""
         is_barred = bool(model.flags) and not allow_flagged
         return is_barred, -round(model.measures[by].value, 9), distance_from_start(model)
 

@@ -30,12 +30,12 @@ class Standing:
 
     @property
     def value(self) -> float:
-        """Return its score on the choosing prompts."""
+        """Return the setting's mean score on the choosing prompts."""
         return self.contestant.choosing(self.by).value
 
     @property
     def has_gained(self) -> bool:
-        """True if it is more than a standard error above its starting model, or if that has no score."""
+        """True if the setting is more than one standard error above its start, or has no start."""
         start = self.contestant.start
         if start is None:
             return True
@@ -43,16 +43,16 @@ class Standing:
         return gain.exceeds(1)
 
     def beats(self, other: "Standing") -> bool:
-        """True if it is ahead of `other` by more than noise."""
+        """True if the setting is significantly ahead of `other` on the choosing prompts."""
         gap = self.contestant.choosing(self.by).minus(other.contestant.choosing(self.by))
         return gap.value > 0 and gap.differs_from_zero
 
     def is_tied_with(self, top: "Standing") -> bool:
-        """True if it counts as level with `top`, which scores at least as high."""
+        """True if the setting is at most one standard error behind `top` on the choosing prompts."""
         return is_tied(top.contestant, self.contestant, self.by)
 
 
-def rate_at(default: float, rung: int) -> float:
+def rate_at_rung(default: float, rung: int) -> float:
     """Return the learning rate on a rung of the ladder. Rungs -1 to 2 are 0.3, 1, 3 and 10 times the default."""
     decades, half_decade = divmod(rung, 2)
     rate = default * 10.0**decades * 3**half_decade
@@ -60,20 +60,26 @@ def rate_at(default: float, rung: int) -> float:
 
 
 def first_rungs(count: int) -> range:
-    """Return the rungs that a ladder starts with. More lie above the default, which is made for long runs."""
+    """Return the `count` rungs that a ladder starts with, where rung 0 is the default learning rate.
+
+    More lie above the default than below, because the default is meant for long runs.
+    """
     lowest = min(1 - count // 2, 0)
     return range(lowest, lowest + count)
 
 
-def places_after(cut: int, settings: int, method_rank: int = 1) -> int:
-    """Return how many of a method's first `settings` may go on after a cut. The cut and the rank count from 1."""
+def survivor_count(cut: int, settings: int, method_rank: int = 1) -> int:
+    """Return how many of a method's settings continue after round `cut`, given that it began with `settings`.
+
+    `cut` and `method_rank` count from 1.
+    """
     if cut == CUTS or (cut > 1 and method_rank > METHODS_AT_FULL_WIDTH):
         return 1
     return max(round(settings ** (1 - cut / CUTS)), 2)
 
 
-def best_first(standings: Sequence[Standing]) -> list[Standing]:
-    """Sort standings by score. Barred ones come last, from the lowest rate, which is the likeliest to recover."""
+def sort_best_first(standings: Sequence[Standing]) -> list[Standing]:
+    """Return the standings by descending score. Barred ones come last, lowest rate first, as that may recover."""
 
     def sort_key(standing: Standing) -> tuple[int, float, float]:
         """Return a key that is lower for a better standing."""
@@ -84,8 +90,8 @@ def best_first(standings: Sequence[Standing]) -> list[Standing]:
     return sorted(standings, key=sort_key)
 
 
-def favourite(standings: Sequence[Standing], *, is_last_place: bool) -> Standing:
-    """Return the setting that is sure to go on, given one method's standings, best first.
+def choose_favourite(standings: Sequence[Standing], *, is_last_place: bool) -> Standing:
+    """Return the setting that always continues, given one method's standings sorted best first.
 
     In an early round a tie mostly means that little has been learned yet, so the highest rate gets the benefit of the
     doubt. For the last place that a method has, a tie goes to the least changed model.
@@ -103,13 +109,15 @@ def favourite(standings: Sequence[Standing], *, is_last_place: bool) -> Standing
     return next(standing for standing in candidates if standing.contestant is chosen)
 
 
-def losers(standings: Sequence[Standing], places: int) -> dict[Standing, str]:
-    """Return the settings that stop, each with its reason, given one method's standings, best first.
+def choose_losers(standings: Sequence[Standing], places: int) -> dict[Standing, str]:
+    """Return the settings to stop so that at most `places` continue, each with the reason.
+
+    `standings` are one method's, sorted best first.
 
     A high rate is ahead early whatever it will come to, so the rate below the favourite goes on however far behind.
     """
     top = standings[0]
-    best = favourite(standings, is_last_place=places == 1)
+    best = choose_favourite(standings, is_last_place=places == 1)
     allowed = [standing for standing in standings if standing.ladder == best.ladder and not standing.is_barred]
     below = [standing for standing in allowed if standing.rate < best.rate]
     next_lower = max(below, key=lambda standing: standing.rate, default=None)
@@ -133,14 +141,16 @@ def losers(standings: Sequence[Standing], places: int) -> dict[Standing, str]:
     return stopped
 
 
-def close_behind(standings: Sequence[Standing], leader: Standing) -> list[Standing]:
-    """Return the settings at the last cut that may still overtake the leader, best first."""
+def find_contenders(standings: Sequence[Standing], leader: Standing) -> list[Standing]:
+    """Return the unbarred settings that have gained on their start and are not significantly behind `leader`."""
     gaining = [standing for standing in standings if standing.has_gained and not standing.is_barred]
     return [standing for standing in gaining if not leader.beats(standing)]
 
 
-def late_riser(standings: Sequence[Standing], best: Standing) -> Standing | None:
-    """Return the highest sound rate above `best` on its ladder, if that is SFT's. The standings are of any round.
+def find_higher_sft_rate(standings: Sequence[Standing], best: Standing) -> Standing | None:
+    """For SFT, return the highest rate above `best` on its ladder that may end unflagged. Otherwise return None.
+
+    The standings may be from any round.
 
     A high rate keeps SFT's answers noisy until the schedule has decayed, and then often ends best.
     """
@@ -152,15 +162,15 @@ def late_riser(standings: Sequence[Standing], best: Standing) -> Standing | None
 
 
 def _may_end_unflagged(standing: Standing) -> bool:
-    """True if it has no flag, or only so little forgetting that it may recede as the schedule decays."""
+    """True if the setting has no flag, or only so little forgetting that it may recede as the schedule decays."""
     contestant = standing.contestant
     line = contestant.models[0]
     may_recede = (line.forgetting or 0) <= RECEDING_FORGETTING * (line.retain_limit or 0)
     return not contestant.flags or (contestant.only_forgot and may_recede)
 
 
-def why_no_finalist(standing: Standing, leader: Standing) -> str:
-    """Return why a method's favourite does not go to the last round."""
+def elimination_reason(standing: Standing, leader: Standing) -> str:
+    """Return the reason to show for stopping a method's best setting before the last round."""
     if standing.is_barred:
         return f"flagged: {standing.contestant.flag}"
     if standing.value == leader.value:
@@ -170,9 +180,9 @@ def why_no_finalist(standing: Standing, leader: Standing) -> str:
     return f"behind {leader.contestant.method}"
 
 
-def extension_side(standings: Sequence[Standing], tried: Sequence[float]) -> int:
-    """Return where a method's best ladder needs another rate: 1 above those `tried`, -1 below, or 0 nowhere."""
-    best = favourite(standings, is_last_place=False)
+def extension_direction(standings: Sequence[Standing], tried: Sequence[float]) -> int:
+    """Return 1 if a method should also try a rate above those `tried`, -1 for one below, and 0 for neither."""
+    best = choose_favourite(standings, is_last_place=False)
     if not best.is_barred and best.rate == max(tried):
         return 1
     # Below a rate that has gained nothing, there is only the start.
@@ -181,8 +191,8 @@ def extension_side(standings: Sequence[Standing], tried: Sequence[float]) -> int
     return 0
 
 
-def held_back_by_forgetting(standings: Sequence[Standing]) -> Standing | None:
-    """Return a method's highest scoring setting, if it has gained and nothing but its forgetting bars it."""
+def best_barred_for_forgetting(standings: Sequence[Standing]) -> Standing | None:
+    """Return a method's top-scoring setting if it has gained and is barred only for forgetting, and else None."""
     only_forgot = [standing for standing in standings if standing.is_barred and standing.contestant.only_forgot]
     top = max(only_forgot, key=lambda standing: (standing.value, -standing.rate), default=None)
     if top is None or not top.has_gained:

@@ -33,7 +33,7 @@ class TimeBudget:
         self._estimated_at = -math.inf
 
     def begin(self, folder: Path, record: RaceRecord) -> None:
-        """Take the limit from `record`, and add the time of the earlier attempts in `folder`."""
+        """Take the time limit from `record`, add the time of earlier attempts in `folder`, and save the record."""
         self.folder = folder
         self.record = record
         self.seconds = record.budget_seconds or math.inf
@@ -48,7 +48,10 @@ class TimeBudget:
         self.record.write(self.folder)
 
     def has_time(self, seconds_to_reserve: Callable[[], float | None] | None = None) -> bool:
-        """True if time is left, beyond a reserve of half the budget at most. It also saves the count now and then."""
+        """True if the time left exceeds `seconds_to_reserve()`, which is capped at half the budget.
+
+        It also saves the race's record every `SAVE_SECONDS`.
+        """
         now = time.monotonic()
         if now - self._saved_at > SAVE_SECONDS:
             self.save()
@@ -62,12 +65,15 @@ class TimeBudget:
         return spent + self._reserve < self.seconds
 
     def allows_overrun(self, seconds: float) -> bool:
-        """True if time is left, or if `seconds` more are within the grace."""
+        """True if time is left, or if `seconds` more fit in the grace period that a race may exceed its budget by."""
         return self.has_time() or seconds <= max(GRACE_SHARE * self.seconds, GRACE_SECONDS)
 
 
 def seconds_to_finish(jobs: Sequence[SweepJob], all_jobs: Sequence[SweepJob], at_a_time: int) -> float | None:
-    """Estimate how long `jobs` need to their end. If they have taken no step yet, `all_jobs` give the speed."""
+    """Estimate the seconds needed to finish `jobs`, or return None if no job has taken a step.
+
+    If `jobs` have not started, the speed is taken from `all_jobs`.
+    """
     progress = [read_progress(job.folder, job.label, job.steps, "waiting") for job in jobs]
     if not any(job.step for job in progress):
         progress += [read_progress(job.folder, "", None, "done") for job in all_jobs]
@@ -90,7 +96,7 @@ class TokenBudget:
         self._final_scoring = 0  # the estimate for a finished job, which is about that of the start
 
     def add_round(self, job: SweepJob, scores: RunScores) -> None:
-        """Count a job's training up to its `train.pause_at`, and its scoring there."""
+        """Record the tokens that a job used to train up to its `train.pause_at` and to be scored there."""
         path = job.folder.path
         pause = job.config.train.pause_at
         self._trained[path] = _tokens_by_step(job)[:pause]
@@ -102,11 +108,11 @@ class TokenBudget:
             self._final_scoring = max(self._final_scoring, tokens)
 
     def reserve(self, jobs: Sequence[SweepJob]) -> None:
-        """Count in advance what these jobs will take to their end."""
+        """Count the estimated tokens needed to finish these jobs as already spent."""
         self._reserved += sum(map(self._tokens_to_finish, jobs))
 
     def has_room_for(self, jobs: Sequence[SweepJob], grid: Sequence[SweepJob]) -> bool:
-        """True if finishing `jobs` keeps the race within its share of what all of `grid` would train on."""
+        """True if finishing `jobs` keeps the race's tokens within `GRID_SHARE` of those of training all of `grid`."""
         spent = sum(map(sum, self._trained.values())) + sum(self._scoring.values()) + self._reserved
         needed = sum(map(self._tokens_to_finish, jobs))
         return spent + needed <= GRID_SHARE * sum(map(self._full_length_tokens, grid))
@@ -124,7 +130,7 @@ class TokenBudget:
 def report_cost(
     record: RaceRecord, grid: Sequence[SweepJob], retries: Sequence[SweepJob], repeats: Sequence[SweepJob]
 ) -> list[str]:
-    """Put what the race has spent into its record, and return that as sentences."""
+    """Set the token counts in `record`, and return sentences that compare the race's cost with the full grid's."""
     choosing = [*grid, *retries]
     record.tokens = count_trained_tokens(choosing)
     record.grid_tokens = _estimate_grid_tokens(grid)

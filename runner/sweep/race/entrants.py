@@ -37,7 +37,7 @@ def without_keys(overrides: Sequence[str], *keys: str) -> tuple[str, ...]:
 
 
 def ladder_key(overrides: Sequence[str]) -> Ladder:
-    """Return what identifies the ladder that a job is on."""
+    """Return a job's overrides without its learning rate and seed, which identify its ladder."""
     return without_keys(overrides, RATE, SEED)
 
 
@@ -49,7 +49,10 @@ def with_value(overrides: Sequence[str], config: RunConfig, key: str, value: flo
 
 
 def with_every_method(grid: Grid) -> Grid:
-    """Give a grid that names no method all the offline ones that its data and its other keys allow."""
+    """Return the grid with an `rl_method` axis of every offline method that its data and other keys allow.
+
+    Return it unchanged if it already names a method, or if its default method is not a built-in offline one.
+    """
     if METHOD in grid.axes:
         return grid
     overrides = grid.combinations()[0]
@@ -63,7 +66,7 @@ def with_every_method(grid: Grid) -> Grid:
     for name, method in METHODS.items():
         if method.row_kind not in OFFLINE_KINDS or method.scalar_head:
             continue
-        cause = _why_it_cannot_run([*overrides, f"{METHOD}={name}"])
+        cause = _refusal_reason([*overrides, f"{METHOD}={name}"])
         if cause is None:
             entering.append(name)
         elif cause:
@@ -77,8 +80,11 @@ def with_every_method(grid: Grid) -> Grid:
     return Grid({METHOD: [f"{METHOD}={name}" for name in entering], **grid.axes}, grid.swept | {METHOD})
 
 
-def with_first_rates(given: Sequence[ComposedJob]) -> tuple[list[ComposedJob], dict[Ladder, float]]:
-    """Return the jobs, with several rates for each that has none, and the default rate of each such ladder."""
+def with_initial_rates(given: Sequence[ComposedJob]) -> tuple[list[ComposedJob], dict[Ladder, float]]:
+    """Expand each job without a `train.lr` into one job for each initial learning rate.
+
+    Return all the jobs, and the default rate of each ladder that was expanded.
+    """
     jobs = [job for job in given if job.config.train.lr is not None]
     without_rate = [job for job in given if job.config.train.lr is None]
     check_job_count(len(jobs) + sum(job.config.race.rates for job in without_rate), "The race")
@@ -87,7 +93,7 @@ def with_first_rates(given: Sequence[ComposedJob]) -> tuple[list[ComposedJob], d
     for overrides, config in without_rate:
         default_rates[ladder_key(overrides)] = config.learning_rate
         for rung in bracket.first_rungs(config.race.rates):
-            rate = bracket.rate_at(config.learning_rate, rung)
+            rate = bracket.rate_at_rung(config.learning_rate, rung)
             if rate < 1:
                 jobs.append(with_value(overrides, config, RATE, rate))
     return jobs, default_rates
@@ -140,8 +146,8 @@ def _check_measure(configs: Sequence[RunConfig]) -> None:
             raise Refusal(f"race.by={by} needs pairs or labels, and the data has neither. Remove race.by.") from None
 
 
-def _why_it_cannot_run(overrides: Sequence[str]) -> str | None:
-    """Return on one line why the rules or the data's layout refuse a job, or None if they do not."""
+def _refusal_reason(overrides: Sequence[str]) -> str | None:
+    """Return on one line why the rules or the data's layout refuse a job, or None if they accept it."""
     try:
         config = validate_job(compose(overrides))
         _check_layouts(config, config.rl_method.row_kind)

@@ -15,7 +15,10 @@ SEEDS = 3  # of a leader that looks clearly ahead, and of its nearest rival
 
 
 def choose_finalists(state: RaceState, standings: Standings, losers: dict[Setting, str]) -> dict[Setting, str]:
-    """Choose the finalists, and return why each other setting stops. `losers` has all but each method's favourite.
+    """Choose the settings for the last round, and return the reason for stopping each of the others.
+
+    `losers` has all but each method's favourite. The finalists' tokens are reserved in `state`, and a setting that
+    stopped earlier may be reinstated.
 
     The best two methods go to the end. Others join them while the race costs less than half of its grid.
     """
@@ -27,8 +30,8 @@ def choose_finalists(state: RaceState, standings: Standings, losers: dict[Settin
     state.token_budget.reserve(all_jobs(finalists))
 
     settings = {setting.standing: setting for setting in state.settings if setting.standing}
-    risers = [bracket.late_riser(list(settings), standings[finalist]) for finalist in finalists]
-    close = bracket.close_behind(list(standings.values()), standings[leader])
+    risers = [bracket.find_higher_sft_rate(list(settings), standings[finalist]) for finalist in finalists]
+    close = bracket.find_contenders(list(standings.values()), standings[leader])
     for standing in [*filter(None, risers), *close]:
         setting = settings[standing]
         if setting in finalists or len(finalists) >= MAX_FINALISTS or setting.lane.stopped == FAILED:
@@ -39,16 +42,19 @@ def choose_finalists(state: RaceState, standings: Standings, losers: dict[Settin
         finalists.append(setting)
         if setting not in state.alive:
             log.info("%s comes back, as a high rate of its method may end best.", setting.lane.name)
-            state.bring_back(setting)
+            state.reinstate(setting)
 
     reasons = dict(losers)
     for setting in favourites:
-        reasons[setting] = bracket.why_no_finalist(standings[setting], standings[leader])
+        reasons[setting] = bracket.elimination_reason(standings[setting], standings[leader])
     return {setting: reason for setting, reason in reasons.items() if setting not in finalists}
 
 
 def run_last_round(state: RaceState) -> None:
-    """Train the finalists to their end. Where the budget lets none finish, the leader may go a little over it."""
+    """Train the finalists to their end, and stop those that run out of time.
+
+    If the budget lets none finish, the leader may exceed it a little.
+    """
     state.begin_round(len(SHARES))
     state.train_and_stop_failed(all_jobs(state.alive), state.time_budget.has_time)
 
@@ -66,7 +72,7 @@ def run_last_round(state: RaceState) -> None:
 
 
 def replace_flagged_finalists(state: RaceState) -> None:
-    """Retry a finalist that was flagged only in its second half, or finish the rate below it."""
+    """Train a replacement for a finalist that ended flagged: a retry with `retain.weight`, or the next lower rate."""
     ranked = state.rank(lambda job: job.stored_scores)
     if ranked is None:
         return
@@ -80,18 +86,18 @@ def replace_flagged_finalists(state: RaceState) -> None:
         for setting, standing in standings.items():
             if not standing.is_barred:
                 continue
-            if lower := _sound_rate_below(state, setting):
+            if lower := _find_lower_rate_fallback(state, setting):
                 log.info("%s ended flagged, so %s comes back.", setting.lane.name, lower.lane.name)
                 added.append(lower)
 
     for setting in added:
-        state.bring_back(setting)
+        state.reinstate(setting)
     state.train_and_stop_failed(all_jobs(added), state.time_budget.has_time)
     _stop_unfinished(state)
 
 
 def repeat_with_other_seeds(state: RaceState) -> None:
-    """Give a method that looks clearly ahead, and its nearest rival, the seeds that naming a winner needs."""
+    """Train more seeds of a leader that looks clearly ahead and of its nearest rival, to rule out a lucky seed."""
     if len(state.first_settings_per_method) == 1:  # which rate of one method is best is not worth four more jobs
         return
     while ranked := state.rank(lambda job: job.stored_scores):
@@ -110,7 +116,10 @@ def repeat_with_other_seeds(state: RaceState) -> None:
 
 
 def retention_advice(state: RaceState) -> list[str]:
-    """Return a sentence on the finalists' other rates that stopped for forgetting alone, and were not retried."""
+    """Return a sentence that suggests `retain.weight` for the settings stopped only for forgetting, if any.
+
+    It covers the finalists' methods that were not already retried.
+    """
     retried = {job.config.rl_method.name for job in state.retries}
     methods = {setting.lane.method for setting in state.alive} - retried
     stopped = [setting for setting in state.settings if setting.lane.stopped and setting.lane.method in methods]
@@ -127,9 +136,12 @@ def _stop_unfinished(state: RaceState) -> None:
     state.stop({setting: OUT_OF_TIME for setting in state.alive if setting not in kept})
 
 
-def _sound_rate_below(state: RaceState, setting: Setting) -> Setting | None:
-    """Return the next lower rate, if it was sound and ahead of the start when the last cut stopped it."""
-    below = [other for other in state.settings_on(setting.ladder) if other.rate < setting.rate]
+def _find_lower_rate_fallback(state: RaceState, setting: Setting) -> Setting | None:
+    """Return the setting with the next lower rate if the last cut stopped it unbarred and ahead of its start.
+
+    Otherwise return None.
+    """
+    below = [other for other in state.settings_on_ladder(setting.ladder) if other.rate < setting.rate]
     lower = max(below, key=lambda other: other.rate, default=None)
     if lower is None or lower in state.alive or len(lower.lane.values) < CUTS or lower.standing is None:
         return None

@@ -16,7 +16,7 @@ from runner.core.errors import Refusal, RunFailed
 from runner.core.signals import stop
 from runner.evaluation.comparison import compare
 from runner.evaluation.measures.estimates import MEASURES
-from runner.evaluation.record import link_choice, remove_link
+from runner.evaluation.record import create_best_link, remove_best_link
 from runner.evaluation.report.tables import format_forgetting, print_table
 from runner.launch.claim import is_finished, locked
 from runner.runs.folder import RunFolder
@@ -27,7 +27,7 @@ from runner.sweep.race.bracket import CUTS, Standing
 from runner.sweep.race.budget import TimeBudget, report_cost
 from runner.sweep.race.entrants import RATE, Ladder
 from runner.sweep.race.state import OUT_OF_TIME, RaceState, Setting, Standings, all_jobs
-from runner.sweep.setup import Sweep, hydra_initialized, read_grid, resumable, set_up
+from runner.sweep.setup import Sweep, hydra_initialized, prepare_sweep, read_grid, resumable
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ def race(overrides: Sequence[str]) -> int:
         folder = prepared.sweep.folder
         with resumable("race", folder), locked(RunFolder(folder)):
             prepared.run()
-        prepared.sweep.list_failures()
+        prepared.sweep.log_failures()
     return 0
 
 
@@ -53,10 +53,10 @@ def prepare_race(overrides: Sequence[str]) -> "Race":
         entrants.check_race_size(grid)
         given = compose_jobs(grid, searching)
         entrants.check_entrants([job.config for job in given], searching)
-        composed, default_rates = entrants.with_first_rates(given)
+        composed, default_rates = entrants.with_initial_rates(given)
         if default_rates:
             grid = replace(grid, swept=grid.swept | {RATE})
-        sweep = set_up(grid, composed, racing=True)
+        sweep = prepare_sweep(grid, composed, racing=True)
     if unknown := [job.label for job in sweep.jobs if job.steps is None]:
         raise Refusal(f"A race counts its jobs' steps, and the model or the data of {unknown[0]} is out of reach here.")
     return Race(sweep, given[0].config.race, default_rates, time_budget)
@@ -101,7 +101,10 @@ class Race:
         self.time_budget.save()
 
     def _run_round(self, cut: int) -> bool:
-        """Train up to a cut, with the settings that join on the way, and stop the losers. False if the budget ends."""
+        """Run round number `cut`: train, add further rates or retries, and stop the losers.
+
+        Return False if the time budget ran out before the round was complete.
+        """
         state = self.state
         state.begin_round(cut)
 
@@ -111,13 +114,13 @@ class Race:
 
         def is_past_cut(setting: Setting) -> bool:
             """True if one of the setting's jobs has already trained beyond this round."""
-            return any(self.schedule.job_until(job, cut).is_past_pause for job in setting.jobs)
+            return any(self.schedule.job_paused_at(job, cut).is_past_pause for job in setting.jobs)
 
         while True:
             # These are not ranked: their later weights would beat the others by having seen more data.
             past_cut = [setting for setting in state.alive if is_past_cut(setting)]
             jobs = all_jobs(setting for setting in state.alive if setting not in past_cut)
-            state.train_and_stop_failed([self.schedule.job_until(job, cut) for job in jobs], has_time)
+            state.train_and_stop_failed([self.schedule.job_paused_at(job, cut) for job in jobs], has_time)
 
             standings = self._rank_and_record(cut)
             if any(setting not in standings and setting not in past_cut for setting in state.alive):
@@ -143,8 +146,8 @@ class Race:
         return True
 
     def _rank_and_record(self, cut: int) -> Standings:
-        """Rank the settings that have ended this round, and put their scores on record."""
-        ranked = self.state.rank(lambda job: self.schedule.job_until(job, cut).stored_scores)
+        """Rank the settings scored in this round, record their scores and tokens, and return the standings."""
+        ranked = self.state.rank(lambda job: self.schedule.job_paused_at(job, cut).stored_scores)
         if ranked is None:
             return {}
         ranking, standings = ranked
@@ -162,12 +165,12 @@ class Race:
             lane.flag = contestant.flag
             for job, entry in zip(setting.jobs, contestant.entries, strict=False):
                 assert entry.scores is not None
-                self.state.token_budget.add_round(self.schedule.job_until(job, cut), entry.scores)
+                self.state.token_budget.add_round(self.schedule.job_paused_at(job, cut), entry.scores)
         return standings
 
     def _extend_ladder(self, standings: Sequence[Standing]) -> list[Setting]:
-        """Enter one more rate for a method whose best lies at an end of its ladder, and return what has entered."""
-        settings = self.state.settings_on(bracket.favourite(standings, is_last_place=False).ladder)
+        """Add one more learning rate if a method's best is the highest or lowest tried, and return the new settings."""
+        settings = self.state.settings_on_ladder(bracket.choose_favourite(standings, is_last_place=False).ladder)
         first = settings[0]
         method = first.lane.method
         default_rate = self.default_rates.get(first.ladder)
@@ -175,10 +178,10 @@ class Race:
             return []
 
         tried = [setting.rate for setting in settings]
-        side = bracket.extension_side(standings, tried)
+        side = bracket.extension_direction(standings, tried)
         if side == 0:
             return []
-        rates = (bracket.rate_at(default_rate, rung) for rung in itertools.count(0, side))
+        rates = (bracket.rate_at_rung(default_rate, rung) for rung in itertools.count(0, side))
         rate = next(rate for rate in rates if not min(tried) <= rate <= max(tried))
         if rate >= 1:
             return []
@@ -186,14 +189,14 @@ class Race:
         self.extensions[method] += 1
         direction = "higher" if side > 0 else "lower"
         log.info("%s may do better at a %s rate, so %s=%s joins.", method, direction, RATE, rate)
-        return self.state.enter(self.state.copy_jobs(first.jobs, RATE, rate))
+        return self.state.add_settings(self.state.copy_jobs(first.jobs, RATE, rate))
 
     def _stop_losers(self, cut: int, standings: Standings) -> None:
-        """Stop the settings that have no place in the next round, and print the round's table."""
+        """Stop the settings that do not continue to the next round, and print the round's table."""
         losers: dict[Standing, str] = {}
         for method_rank, (method, method_standings) in enumerate(_by_method(standings).items(), start=1):
-            places = bracket.places_after(cut, self.state.first_settings_per_method[method], method_rank)
-            losers |= bracket.losers(method_standings, places)
+            places = bracket.survivor_count(cut, self.state.first_settings_per_method[method], method_rank)
+            losers |= bracket.choose_losers(method_standings, places)
 
         reasons = {setting: losers[standing] for setting, standing in standings.items() if standing in losers}
         if cut == CUTS:
@@ -211,7 +214,10 @@ class Race:
         self.state.stop({setting: OUT_OF_TIME for setting in self.state.alive if setting not in leaders.values()})
 
     def _compare_jobs(self) -> None:
-        """Compare the jobs, and link to the choice. An unfinished leader takes part with its last checkpoint."""
+        """Write the comparison report, and link `best` to its choice. Raise `RunFailed` if no job can be scored.
+
+        An unfinished leader takes part with its last checkpoint.
+        """
         folder = self.sweep.folder
         summary = self.record.summary
         started = [job for job in all_jobs(self.state.settings) if job.folder.config_file.exists()]
@@ -227,7 +233,7 @@ class Race:
             summary.append(f"Never started, and so not part of the verdict: {', '.join(idle)}.")
         if self.record.ran_out:
             summary.append(f"race.budget={self.config.budget} cut it short. Repeat it with a larger one to go on.")
-        remove_link(folder)
+        remove_best_link(folder)
         self.record.write(folder)  # the report reads it
 
         rankings = compare(
@@ -244,7 +250,7 @@ class Race:
         if not rankings or rankings[0].by is None:
             raise RunFailed("No job of the race could be scored, so there is no winner.")
         log.info("\n%s", "\n".join(summary))
-        log.info("%s", link_choice(folder, rankings[0].choice))
+        log.info("%s", create_best_link(folder, rankings[0].choice))
 
 
 def _by_method(standings: Standings) -> dict[str, list[Standing]]:
@@ -260,10 +266,10 @@ def _print_round(record: RaceRecord, lanes: Sequence[Lane]) -> None:
     measure = MEASURES[str(record.by)]
     table = [["method", "setting", measure.title, "gain", "forgetting", ""]]
     for lane in lanes:
-        value = measure.show(lane.values[-1] or 0)
+        value = measure.format_value(lane.values[-1] or 0)
         gain = ""
         if lane.gain is not None:
-            gain = measure.show(lane.gain, "+")
+            gain = measure.format_value(lane.gain, "+")
         outcome = "goes on"
         if lane.stopped:
             outcome = f"stops: {lane.stopped}"

@@ -38,7 +38,7 @@ OUT_OF_TIME = "the budget ran out"
 
 
 class RoundSchedule:
-    """Says where each job pauses, so that all have seen the same amount of the source data.
+    """Computes the step at which each job pauses in each round, so that all have seen the same amount of data.
 
     Shares are of the job that reads most. One that reads less ends in an earlier round, and waits there.
     """
@@ -55,8 +55,8 @@ class RoundSchedule:
         step = round(SHARES[number - 1] * self._most_units * self._steps_per_unit(job))
         return min(max(step, 1), job.steps or 1)
 
-    def job_until(self, job: SweepJob, cut: int) -> SweepJob:
-        """Return a copy of the job that pauses at a cut, and is scored there."""
+    def job_paused_at(self, job: SweepJob, cut: int) -> SweepJob:
+        """Return a copy of the job that pauses at the end of round `cut`, and is scored there."""
         assert job.spec.scoring is not None
         prompts = max(round(SHARES[cut - 1] * self._most_rows / ROWS_PER_PROMPT), FEWEST_PROMPTS)
         if job.config.rl_method.scalar_head:  # a forward pass is cheap beside an answer
@@ -74,7 +74,7 @@ class RoundSchedule:
         return job.config.train.batch_size / (method.updates_per_batch * rows_per_source_row)
 
     def _steps_per_unit(self, job: SweepJob) -> float:
-        """Return a job's steps for one unit of data. The unit is an epoch, or of a stream one of its rows."""
+        """Return a job's steps per epoch, or its steps per source row if any job streams its data."""
         if self._has_epochs:
             return job.epoch_steps or 1
         return 1 / self._source_rows_per_step(job)
@@ -90,17 +90,17 @@ class Setting:
 
     @property
     def is_finished(self) -> bool:
-        """True if all its jobs have trained to their end."""
+        """True if all of the setting's jobs have trained to their end."""
         return all(is_finished(job.folder) for job in self.jobs)
 
     @property
     def ladder(self) -> Ladder:
-        """Return what it shares with the settings that differ in their rate alone."""
+        """Return the key that the setting shares with those that differ only in learning rate."""
         return ladder_key(self.jobs[0].overrides)
 
     @property
     def rate(self) -> float:
-        """Return its learning rate."""
+        """Return the setting's learning rate."""
         return self.jobs[0].config.learning_rate
 
 
@@ -127,7 +127,7 @@ class RaceState:
         self.settings: list[Setting] = []
         self.retries: list[SweepJob] = []  # with retain.weight
         self.repeats: list[SweepJob] = []  # with further seeds
-        self.enter(sweep.jobs)
+        self.add_settings(sweep.jobs)
         self.first_settings_per_method = Counter(setting.lane.method for setting in self.settings)
         # Best first. To begin with that is the middle rate of each method, in case the budget ends in this round.
         self.alive = sorted(self.settings, key=self._distance_from_middle_rate)
@@ -138,12 +138,15 @@ class RaceState:
         added = {job.folder.path for job in self.retries + self.repeats}
         return [job for job in all_jobs(self.settings) if job.folder.path not in added]
 
-    def settings_on(self, ladder: object) -> list[Setting]:
+    def settings_on_ladder(self, ladder: object) -> list[Setting]:
         """Return the settings on a ladder, stopped ones included."""
         return [setting for setting in self.settings if setting.ladder == ladder]
 
-    def enter(self, jobs: Sequence[SweepJob]) -> list[Setting]:
-        """Group jobs into new settings, put those on record, and return them. The caller adds them to `alive`."""
+    def add_settings(self, jobs: Sequence[SweepJob]) -> list[Setting]:
+        """Group jobs into new settings, add those to `settings` and the record, and return them.
+
+        The caller adds them to `alive`.
+        """
         groups: dict[tuple[str, ...], list[SweepJob]] = {}
         for job in jobs:
             groups.setdefault(without_keys(job.overrides, SEED), []).append(job)
@@ -178,7 +181,9 @@ class RaceState:
         return job
 
     def retry_with_retention(self, standings: Standings) -> list[Setting]:
-        """Enter with retain.weight each method's best rate that only forgetting bars, once for a method.
+        """Add a copy with `retain.weight` of each method's best setting, if only forgetting bars that setting.
+
+        Return the new settings. Each method is retried at most once.
 
         Catching up costs more in each round, so after the second only a rate that could lead the race is retried.
         """
@@ -189,7 +194,7 @@ class RaceState:
             if any(config.retain.weight or config.engine.name != "packed" for config in configs):
                 continue
             settings = {standing: setting for setting, standing in standings.items() if setting.lane.method == method}
-            barred = bracket.held_back_by_forgetting(list(settings))
+            barred = bracket.best_barred_for_forgetting(list(settings))
             if barred is None or (self.record.round > 2 and leader and barred.value <= leader.value):
                 continue
 
@@ -199,7 +204,7 @@ class RaceState:
             log.info("%s scores best and forgets too much, so it joins with %s=%g.", name, RETAIN_WEIGHT, weight)
             jobs = self.copy_jobs(settings[barred].jobs, RETAIN_WEIGHT, weight)
             self.retries += jobs
-            added += self.enter(jobs)
+            added += self.add_settings(jobs)
         return added
 
     def stop(self, reasons: Mapping[Setting, str]) -> None:
@@ -208,8 +213,8 @@ class RaceState:
             setting.lane.stopped = reason
             self.alive.remove(setting)
 
-    def bring_back(self, setting: Setting) -> None:
-        """Put a setting into the race again, in last place."""
+    def reinstate(self, setting: Setting) -> None:
+        """Put a stopped or new setting at the end of `alive`, and clear its reason for stopping."""
         setting.lane.stopped = None
         self.alive.append(setting)
 
@@ -220,7 +225,7 @@ class RaceState:
         log.info("\nRound %d of %d, to %.0f%% of the data: %s", number, len(SHARES), 100 * SHARES[number - 1], left)
 
     def train(self, jobs: Sequence[SweepJob], should_continue: Callable[[], bool]) -> None:
-        """Train those of these jobs that are not done, for as long as `should_continue` allows."""
+        """Train the jobs that are not done, until they end or `should_continue` returns False."""
         executor = self.sweep.executor
         pending = [job for job in jobs if not job.is_done]
         self.time_budget.save()
@@ -230,7 +235,7 @@ class RaceState:
             executor.wait(pending, should_continue)
 
     def train_and_stop_failed(self, jobs: Sequence[SweepJob], should_continue: Callable[[], bool]) -> None:
-        """Train these jobs, and take the settings out of the race whose jobs have failed."""
+        """Train these jobs, and stop each setting that has a failed job. Raise `RunFailed` if no setting is left."""
         self.train(jobs, should_continue)
         for setting in list(self.alive):
             if any(job.folder.path in self.sweep.executor.failed for job in setting.jobs):
@@ -239,12 +244,15 @@ class RaceState:
             raise RunFailed("Every job that was left in the race has failed, so there is no winner.")
 
     def seconds_to_finish_leader(self) -> float | None:
-        """Estimate how long the leading setting needs to its end. Return None before any step."""
+        """Estimate the seconds needed to finish the leading setting, or return None before any step."""
         jobs = self.alive[0].jobs
         return seconds_to_finish(jobs, all_jobs(self.alive), self.sweep.executor.at_a_time(jobs))
 
     def rank(self, read_scores: Callable[[SweepJob], RunScores | None]) -> tuple[Ranking, Standings] | None:
-        """Rank the settings still in the race whose jobs all have scores. Return None if there is none."""
+        """Return the ranking and standings of the active settings whose jobs all have scores, or None if none has.
+
+        Refuse if the jobs share too few held-out rows, or the rows have nothing to score.
+        """
         entries = []
         setting_by_name = {}
         for setting in self.alive:
@@ -272,7 +280,7 @@ class RaceState:
             setting = setting_by_name[contestant.models[0].name]
             is_barred = bool(contestant.flags) and not self.rules.allow_flagged
             settings[Standing(contestant, ranking.by, setting.ladder, setting.rate, is_barred)] = setting
-        return ranking, {settings[standing]: standing for standing in bracket.best_first(list(settings))}
+        return ranking, {settings[standing]: standing for standing in bracket.sort_best_first(list(settings))}
 
     def _steps_of_later_rounds(self) -> int:
         """Return about how many steps the rounds after this one will take."""
@@ -280,13 +288,13 @@ class RaceState:
         for method, first_settings in self.first_settings_per_method.items():
             alive = [setting for setting in self.alive if setting.lane.method == method]
             for cut in range(self.record.round, CUTS + 1):
-                for job in all_jobs(alive[: bracket.places_after(cut, first_settings)]):
+                for job in all_jobs(alive[: bracket.survivor_count(cut, first_settings)]):
                     total += self.schedule.last_step(job, cut + 1) - self.schedule.last_step(job, cut)
         return total
 
     def _distance_from_middle_rate(self, setting: Setting) -> float:
         """Return how many rungs a setting is from the middle of its ladder."""
-        rates = sorted(other.rate for other in self.settings_on(setting.ladder))
+        rates = sorted(other.rate for other in self.settings_on_ladder(setting.ladder))
         return abs(rates.index(setting.rate) - len(rates) // 2)
 
     def _relative_folder(self, job: SweepJob) -> str:
