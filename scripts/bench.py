@@ -32,7 +32,7 @@ from runner.core.errors import Refusal, RunFailed
 from runner.core.machine import detect_machine
 from runner.core.pack import Pack, build_pack
 from runner.data.prepare import prepare
-from runner.engines.trl.rounds import share_of_step
+from runner.engines.trl.rounds import local_batch_size
 from runner.methods.online import OnlineMethod
 from runner.methods.registry import METHODS
 from runner.models.base.loading import DTYPES
@@ -120,7 +120,7 @@ def micro_batch_candidates(config: RunConfig, named: Sequence[int] | None) -> li
     """Return the sizes of TRL's micro-batch to try: those `named` or else powers of 2, within what a step allows."""
     config.hardware = config.hardware.resolved_on(detect_machine())
     spec = micro_batch_spec(config)
-    share = share_of_step(spec)
+    share = local_batch_size(spec)
     sizes = named or [2**power for power in range(share.bit_length() + 1)]
     return sorted({max(min(size, share), spec.min_rows) for size in sizes})
 

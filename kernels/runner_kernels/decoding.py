@@ -41,19 +41,19 @@ def prepare(layer: Projection, dtype: torch.dtype, rows: int, *, may_copy: bool)
         down, up = (layer.lora_a * layer.scaling).to(dtype), layer.lora_b.to(dtype)
         if not (may_copy and _can_merge(layer, dtype)):
             down, up = down.T.contiguous(), up.T.contiguous()
-            return _on_any_shape(lambda x: products.linear(x, weight, bias).addmm_(x @ down, up), dtype)
+            return _accept_leading_dims(lambda x: products.linear(x, weight, bias).addmm_(x @ down, up), dtype)
         weight = weight.addmm(up, down)
     if _suits_panels(layer, dtype, rows):
-        return _panel_product(weight, bias)
-    return _on_any_shape(lambda x: products.linear(x, weight, bias), dtype)
+        return _make_panel_product(weight, bias)
+    return _accept_leading_dims(lambda x: products.linear(x, weight, bias), dtype)
 
 
-def _on_any_shape(product: Product, dtype: torch.dtype) -> Product:
+def _accept_leading_dims(product: Product, dtype: torch.dtype) -> Product:
     """Wrap a function of matrices so that it takes any leading dimensions, and casts its input to `dtype`."""
     return lambda x: product(x.flatten(0, -2).to(dtype)).view(*x.shape[:-1], -1)
 
 
-def _panel_product(weight: Tensor, bias: Tensor | None) -> Product:
+def _make_panel_product(weight: Tensor, bias: Tensor | None) -> Product:
     """Return a function that computes the layer as one batched matmul over slices of `PANEL_WIDTH` outputs."""
     panels = weight.unflatten(0, (-1, PANEL_WIDTH)).mT.contiguous()
     count, inputs = panels.shape[:2]
@@ -87,6 +87,6 @@ def _can_merge(layer: Projection, dtype: torch.dtype) -> bool:
 
 
 def _suits_panels(layer: Projection, dtype: torch.dtype, rows: int) -> bool:
-    """True if `_panel_product` is faster than a plain product."""
+    """True if `_make_panel_product` is faster than a plain product."""
     is_on_blas = layer.weight.is_cpu and dtype == torch.float32 and not onednn.is_enabled()
     return is_on_blas and rows in PANEL_ROWS and _weight_shape(layer)[0] % PANEL_WIDTH == 0

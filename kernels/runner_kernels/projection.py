@@ -87,7 +87,7 @@ def _apply(
     return outputs
 
 
-def _by_layer(values: Sequence[Any]) -> list[Sequence[Any]]:
+def _group_by_layer(values: Sequence[Any]) -> list[Sequence[Any]]:
     """Split a flat sequence into one group of `_TENSORS_PER_LAYER` values for each layer."""
     return [values[start : start + _TENSORS_PER_LAYER] for start in range(0, len(values), _TENSORS_PER_LAYER)]
 
@@ -96,7 +96,9 @@ def _rebuild_layers(settings: Sequence[_Settings], tensors: Sequence[Tensor | No
     """Return the `Projection`s that `_apply` flattened into these settings and tensors."""
     return [
         Projection(weight, bias, quant_state, lora_a, lora_b, scaling)
-        for (quant_state, scaling), (weight, bias, lora_a, lora_b) in zip(settings, _by_layer(tensors), strict=True)
+        for (quant_state, scaling), (weight, bias, lora_a, lora_b) in zip(
+            settings, _group_by_layer(tensors), strict=True
+        )
     ]
 
 
@@ -159,7 +161,7 @@ class _Project(torch.autograd.Function):
             # Autograd forbids editing a view that a custom node returns, and some models edit these in place.
             outputs.append(out.view(*x.shape[:-1], out.shape[1]).detach())
 
-        ctx.needs = [_NeedsGrad(*flags) for flags in _by_layer(ctx.needs_input_grad[_FIRST_LAYER_ARGUMENT:])]
+        ctx.needs = [_NeedsGrad(*flags) for flags in _group_by_layer(ctx.needs_input_grad[_FIRST_LAYER_ARGUMENT:])]
         # Only the gradients of a weight and of a lora_a depend on the layers' input.
         ctx.reads_input = any(needs.weight or needs.lora_a for needs in ctx.needs)
         ctx.activation = activation

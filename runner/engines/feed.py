@@ -104,12 +104,12 @@ class OnlineFeed(Feed[Work]):
         """Return `eval_size` samples for each held-out prompt, and metrics. The seeds are the same every time."""
 
     @abstractmethod
-    def stored_rollout(self) -> list[Any]:
+    def serialize_rollout(self) -> list[Any]:
         """Serialize the last rollout to JSON values, with one item for each completion."""
 
     @abstractmethod
-    def restored_rollout(self, stored: list[Any]) -> Work:
-        """Restore the output of `stored_rollout` as the last rollout, and return this process's work for it."""
+    def restore_rollout(self, stored: list[Any]) -> Work:
+        """Restore the output of `serialize_rollout` as the last rollout, and return this process's work for it."""
 
     def steps(self, done: int, state: Any = None) -> Iterator[tuple[Work, Metrics]]:
         """Yield each step's work and metrics without end, sampling a new rollout every `num_iterations` steps.
@@ -120,7 +120,7 @@ class OnlineFeed(Feed[Work]):
         updates = self.method.num_iterations
         batches = self.job.data.batches(math.ceil(done / updates))
         if state:
-            work = self.restored_rollout(state)
+            work = self.restore_rollout(state)
             prompts = len(state) // self.method.num_generations
 
         while True:
@@ -161,7 +161,7 @@ class OnlineFeed(Feed[Work]):
         """
         if self.done % self.method.num_iterations == 0:
             return None
-        return self.stored_rollout()
+        return self.serialize_rollout()
 
     def evaluate(self) -> Metrics:
         """Sample and reward completions for the held-out prompts, and return their metrics."""

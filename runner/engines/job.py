@@ -86,20 +86,20 @@ class Job:
                 return
             yield step
 
-    def evaluates_at(self, step: int) -> bool:
+    def should_evaluate(self, step: int) -> bool:
         """True if the held-out rows are evaluated after this step, where 0 stands for the start."""
-        cadence = Cadence.of(self.run.steps.evaluation, self.run.steps, self.data)
+        cadence = Cadence.from_spec(self.run.steps.evaluation, self.run.steps, self.data)
         return len(self.data.eval) > 0 and (step in (0, self.total_steps) or step in cadence)
 
     def evaluate_start_if_due(self, evaluate: Callable[[], object]) -> None:
         """Evaluate the step that the run starts from, if that is due and no earlier attempt has recorded it."""
-        if self.evaluates_at(self.done) and self.history.evaluated_step != self.done:
+        if self.should_evaluate(self.done) and self.history.evaluated_step != self.done:
             evaluate()
             self.history = self.world.gather(self.history)[0]
 
-    def saves_at(self, step: int) -> bool:
+    def should_save(self, step: int) -> bool:
         """True if a regular checkpoint is due after this step."""
-        return step in Cadence.of(self.run.steps.saving, self.run.steps, self.data)
+        return step in Cadence.from_spec(self.run.steps.saving, self.run.steps, self.data)
 
     def seed_step(self, step: int) -> None:
         """Seed torch from the run's seed, the step and the rank, so that a checkpoint needs no generator state."""
@@ -167,7 +167,7 @@ class Job:
         was_signalled = any(signalled for signalled, _ in gathered)
         stops = (was_signalled and not self._is_over) or self._is_pausing
         is_new_best = step == self.history.kept_step and not self._is_over
-        if stops or self.saves_at(step) or is_new_best:
+        if stops or self.should_save(step) or is_new_best:
             self._save_checkpoint(state, extra())
         if self._is_pausing:
             raise RunInterrupted(f"The run is paused after step {step} of {self.total_steps}.")
@@ -268,7 +268,7 @@ def open_job(run: ResolvedRun, folder: RunFolder, world: World, write_card: Card
 
 
 @contextmanager
-def _tf32(is_wanted: bool) -> Iterator[None]:
+def _allow_tf32(is_wanted: bool) -> Iterator[None]:
     """Let fp32 products on a GPU use TF32 inside the block, if that is wanted."""
     if not is_wanted:
         yield
@@ -286,7 +286,7 @@ def run_job(run: ResolvedRun, folder: RunFolder, world: World, write_card: CardW
     world.reset_peak_memory()
     job = open_job(run, folder, world, write_card)
     shown = set(job.data.notes)
-    with tracking(run.tracking, thaw(run.settings), job.recorder, job.plugins), _tf32(run.hardware.tf32):
+    with tracking(run.tracking, thaw(run.settings), job.recorder, job.plugins), _allow_tf32(run.hardware.tf32):
         importlib.import_module(ENGINES[run.engine]).train(job)
     for note in job.data.notes:  # a stream's counts are known only now
         if note not in shown:
@@ -304,5 +304,5 @@ def run_job(run: ResolvedRun, folder: RunFolder, world: World, write_card: CardW
         if run.data.streaming:  # its counts are known only now, and a sweep reads them from here
             result = result | {"data_notes": job.data.notes}
         folder.write_result(result)
-        if not job.saves_at(job.done):  # one that an earlier attempt saved when it could not write final/
+        if not job.should_save(job.done):  # one that an earlier attempt saved when it could not write final/
             remove_folder(folder.checkpoint(job.done))

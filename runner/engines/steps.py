@@ -35,7 +35,7 @@ class Cadence:
     interval: Fraction  # in steps; 0: never
 
     @classmethod
-    def of(cls, cadence: CadenceSpec, steps: StepsSpec, data: "PreparedData") -> "Cadence":
+    def from_spec(cls, cadence: CadenceSpec, steps: StepsSpec, data: "PreparedData") -> "Cadence":
         """Convert a `CadenceSpec`, given per epoch, in steps or as a fraction of the run, to an interval in steps."""
         if cadence.per_epoch:
             assert data.steps_per_epoch is not None, "a rule refuses it on a stream"

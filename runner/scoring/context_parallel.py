@@ -86,9 +86,9 @@ class ContextParallel:
             if key.shape[1] % self.size:  # a process's query heads would not share whole key heads
                 key = key.repeat_interleave(heads // key.shape[1], 1)
                 value = value.repeat_interleave(heads // value.shape[1], 1)
-            query = self._trade_for_all_tokens(query, tokens)
-            key = self._trade_for_all_tokens(key, tokens)
-            value = self._trade_for_all_tokens(value, tokens)
+            query = self._scatter_heads_gather_tokens(query, tokens)
+            key = self._scatter_heads_gather_tokens(key, tokens)
+            value = self._scatter_heads_gather_tokens(value, tokens)
             if layer.sinks is not None:
                 local_sinks = F.pad(layer.sinks, (0, -heads % self.size)).view(self.size, -1)[self.rank]
                 layer = replace(layer, sinks=local_sinks)
@@ -103,7 +103,7 @@ class ContextParallel:
 
         return attend
 
-    def _trade_for_all_tokens(self, x: Tensor, tokens: int) -> Tensor:
+    def _scatter_heads_gather_tokens(self, x: Tensor, tokens: int) -> Tensor:
         """Exchange heads for tokens by all-to-all: [1, heads, length + 1, dim] to [1, local heads, tokens, dim]."""
         x = x[0, :, :-1]  # without the spare token
         x = F.pad(x, (0, 0, 0, 0, 0, -len(x) % self.size))  # heads of zeros, so that the processes divide them

@@ -11,7 +11,7 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from runner.scoring.attention import AttentionLayer, summarize_error
 from runner_kernels.attention.backends import tree_attention
-from runner_kernels.attention.flex import MAX_HEAD_WIDTH, bucket
+from runner_kernels.attention.flex import MAX_HEAD_WIDTH, bucket_length
 from runner_kernels.attention.tree import Tree, attention_reference
 from runner_kernels.dispatch import matmul_dtype
 from runner_kernels.tolerance import rounding_tolerance
@@ -46,7 +46,7 @@ class FlexCheck:
         # A kernel is compiled for a kind of layer, a padded length, and the inputs that need gradients.
         heads = (query.shape[1], key.shape[1], query.shape[3], value.shape[3], matmul_dtype(value))
         layer_kind = (*heads, layer.scale, layer.softcap, layer.sinks is None)
-        length = bucket(query.shape[2])
+        length = bucket_length(query.shape[2])
         needs_gradients = []
         if torch.is_grad_enabled():
             needs_gradients = [x.requires_grad for x in (query, key, value)]

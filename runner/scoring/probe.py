@@ -137,7 +137,7 @@ def _choose_layout(scorer: Scorer, rows: list[Row]) -> _PackResult | None:
         failed_anywhere = scorer.all_reduce_max(problem is not None)
         if not failed_anywhere:
             if result and layout.shared and scorer.mixers and not scorer.per_module_weights and _can_reset(scorer):
-                _use_trunks_if_right(scorer, pack, expected, result)
+                _enable_trunks_if_correct(scorer, pack, expected, result)
             return result
         if layout.shared:
             reason = problem or "it failed its check on another process"
@@ -157,7 +157,7 @@ def _candidate_layouts(scorer: Scorer, loops: bool) -> list[Layout]:
     return layouts
 
 
-def _use_trunks_if_right(scorer: Scorer, pack: Pack, expected: Tensor, without_trunks: _PackResult) -> None:
+def _enable_trunks_if_correct(scorer: Scorer, pack: Pack, expected: Tensor, without_trunks: _PackResult) -> None:
     """Set the layout's `trunks` if mixers can continue from a shared prompt's state with equal values and gradients.
 
     A kernel may give the right values from a state and still drop the gradient that passes through it.
@@ -195,7 +195,7 @@ def _try_layout(
     except CannotPack as error:
         problem = str(error)
     except MODEL_ERRORS as error:
-        if not blame_model and _is_our_fault(error):
+        if not blame_model and _is_raised_by_runner(error):
             raise
         log.debug("The probe failed.", exc_info=True)
         problem = f"its code does not run on a pack ({summarize_error(error)})"
@@ -203,7 +203,7 @@ def _try_layout(
     return None, problem
 
 
-def _is_our_fault(error: Exception) -> bool:
+def _is_raised_by_runner(error: Exception) -> bool:
     """True if our code raised the error, and not the model's. torch raises on behalf of whoever called it."""
     frames = traceback.walk_tb(error.__traceback__)
     packages = [frame.f_globals.get("__name__", "").partition(".")[0] for frame, _ in frames]
@@ -249,7 +249,7 @@ def _plain_logits(scorer: Scorer, ids: Tensor) -> Tensor:
     except torch.OutOfMemoryError:
         raise
     except MODEL_ERRORS as error:
-        if _is_our_fault(error):
+        if _is_raised_by_runner(error):
             raise
         model_type = scorer.plain_model.config.model_type
         raise Unusable(model_type, summarize_error(error), "Set model.path to a causal language model.") from error
@@ -304,7 +304,7 @@ def _find_problem(scorer: Scorer, pack: Pack, result: _PackResult, expected: Ten
         problem = _find_structural_problem(scorer)
         if problem:
             return problem
-    if result.gradient is not None and _leaks(scorer, pack, result.gradient):
+    if result.gradient is not None and _leaks_across_branches(scorer, pack, result.gradient):
         return "one row leaks into the next"
 
     error = float((result.values - expected).abs().mean() / expected.abs().mean().clamp(min=1))
@@ -313,7 +313,7 @@ def _find_problem(scorer: Scorer, pack: Pack, result: _PackResult, expected: Ten
     return f"packed and unpacked results differ by {error:.2%}"
 
 
-def _leaks(scorer: Scorer, pack: Pack, gradient: Tensor) -> bool:
+def _leaks_across_branches(scorer: Scorer, pack: Pack, gradient: Tensor) -> bool:
     """True if the last branch depends on a token that it must not see.
 
     The test is exact, whatever the dtype: a token that is not visible has no gradient at all.

@@ -15,7 +15,7 @@ from triton.compiler import ASTSource  # noqa: E402
 
 from runner_kernels.logprob import MAX_TILE_WIDTH  # noqa: E402
 from runner_kernels.triton_ops import gated, logprob, rms_norm, rope  # noqa: E402
-from runner_kernels.triton_ops.common import row_launch  # noqa: E402
+from runner_kernels.triton_ops.common import row_launch_options  # noqa: E402
 
 HIDDEN, HEAD_WIDTH = 4096, 128  # Llama 8B's
 FP32_POINTERS = ("top_ptr", "total_ptr", "target_score_ptr", "inverse_rms_ptr", "partial_sums_ptr")
@@ -27,10 +27,10 @@ LAUNCHES = [
         for gelu in BOTH
         for wants in BOTH
     ),
-    *((logprob.exponentiate_kernel, {"capped": capped, **row_launch(MAX_TILE_WIDTH)}) for capped in BOTH),
-    (rms_norm.forward_kernel, row_launch(HIDDEN)),
+    *((logprob.exponentiate_kernel, {"capped": capped, **row_launch_options(MAX_TILE_WIDTH)}) for capped in BOTH),
+    (rms_norm.forward_kernel, row_launch_options(HIDDEN)),
     *(
-        (rms_norm.backward_kernel, {"wants_weight": wants, "rows_per_program": rows, **row_launch(HIDDEN)})
+        (rms_norm.backward_kernel, {"wants_weight": wants, "rows_per_program": rows, **row_launch_options(HIDDEN)})
         for wants, rows in ((False, 1), (True, rms_norm.ROWS_PER_PROGRAM))
     ),
     *(

@@ -30,7 +30,7 @@ def prefers_flex(capability: Capability) -> bool:
     return capability >= (8, 0)
 
 
-def bucket(length: int) -> int:
+def bucket_length(length: int) -> int:
     """Return the length that a pack is padded to: a power of two, so that few lengths have to compile.
 
     Padding is cheap, since each block of it attends only to itself.
@@ -53,7 +53,7 @@ def flex_tree_attention(
     tokens = len(tree)
     mask = tree.plan(block_mask, window, q.device, chunk)
     options = kernel_options(_capability(q.device), max(q.shape[-1], v.shape[-1]), q.dtype)
-    q, k, v = (_padded(x, bucket(tokens)) for x in (q, k, v))
+    q, k, v = (_pad_tokens(x, bucket_length(tokens)) for x in (q, k, v))
     compiler_config: Any = torch.compiler.config  # torch 2.11's `compile` takes no such limit
     with compiler_config.patch(recompile_limit=_RECOMPILE_LIMIT), torch.autocast(q.device.type, enabled=False):
         out, aux = _compiled()(q, k, v, mask, scale, softcap, sinks is not None, options)
@@ -71,7 +71,7 @@ def block_mask(tree: Tree, window: int | None, device: torch.device, chunk: int 
 
     The extremes of `end` and `positions` within two blocks tell whether one sees none, some or all of the other.
     """
-    tree = tree.padded(bucket(len(tree)))
+    tree = tree.padded(bucket_length(len(tree)))
     lowest = first_visible(tree.positions, window, chunk)
     block_ends = tree.end.view(-1, BLOCK)
     block_positions = tree.positions.view(-1, BLOCK)
@@ -145,7 +145,7 @@ def _next_power_of_two(number: int) -> int:
     return 1 << (number - 1).bit_length()
 
 
-def _padded(x: Tensor, length: int) -> Tensor:
+def _pad_tokens(x: Tensor, length: int) -> Tensor:
     """Return a copy of x, zero-padded to `length` tokens.
 
     Its strides do not depend on x's, since other strides would compile again.

@@ -58,11 +58,11 @@ def segment_attention(
     sink_keys = []  # one key that every token sees, or none
     if softcap is None:
         if sinks is not None:
-            q, sink_key = _sinks_as_a_key(q, k, sinks.float() / scale)
+            q, sink_key = _encode_sinks_as_key(q, k, sinks.float() / scale)
             sink_keys.append(sink_key)
         # With unequal widths, SDPA falls back on the kernel that keeps every score.
         width = max(q.shape[-1], value_width)
-        q, k, v, *sink_keys = (_widened(x, width) for x in (q, k, v, *sink_keys))
+        q, k, v, *sink_keys = (_pad_width(x, width) for x in (q, k, v, *sink_keys))
     sink_values = [torch.zeros_like(key) for key in sink_keys]
 
     piece_sizes, segments = tree.plan(_plan, window, chunk, softcap is not None, len(sink_keys), q.device, q.dtype)
@@ -75,8 +75,8 @@ def segment_attention(
             if not segment.pieces:
                 outputs.append(rows.new_zeros(*rows.shape[:3], value_width))
                 continue
-            keys = _join(sink_keys + [key_pieces[index] for index in segment.pieces])
-            values = _join(sink_values + [value_pieces[index] for index in segment.pieces])
+            keys = _concat_tokens(sink_keys + [key_pieces[index] for index in segment.pieces])
+            values = _concat_tokens(sink_values + [value_pieces[index] for index in segment.pieces])
             inputs = (rows.transpose(1, 2), keys, values, segment.mask, scale, dropout)
             if softcap is None:
                 out = _sdpa(*inputs)
@@ -96,7 +96,7 @@ def _without_cudnn(device: torch.device) -> AbstractContextManager[object]:
     return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
 
 
-def _sinks_as_a_key(q: Tensor, k: Tensor, sinks: Tensor) -> tuple[Tensor, Tensor]:
+def _encode_sinks_as_key(q: Tensor, k: Tensor, sinks: Tensor) -> tuple[Tensor, Tensor]:
     """Return queries that carry their head's sink in further columns, and the one key that reads those columns.
 
     SDPA's fused kernels then take sinks, and give their gradient. A second column holds what 16 bits round away.
@@ -110,14 +110,14 @@ def _sinks_as_a_key(q: Tensor, k: Tensor, sinks: Tensor) -> tuple[Tensor, Tensor
     return q, key
 
 
-def _widened(x: Tensor, width: int) -> Tensor:
+def _pad_width(x: Tensor, width: int) -> Tensor:
     """Pad the last dimension with zeros, without a copy if it has that width already."""
     if x.shape[-1] == width:
         return x
     return F.pad(x, (0, width - x.shape[-1]))
 
 
-def _join(pieces: list[Tensor]) -> Tensor:
+def _concat_tokens(pieces: list[Tensor]) -> Tensor:
     """Concatenate along the tokens, without a copy if there is only one piece."""
     if len(pieces) == 1:
         return pieces[0]
@@ -161,7 +161,7 @@ def _plan(
 ) -> tuple[list[int], list[_Segment]]:
     """Return the sizes of the pieces that keys are cut into, and the segments that queries are cut into."""
     end, positions = tree.end.tolist(), tree.positions.tolist()
-    spans = _spans(tree, window, chunk, always_mask)
+    spans = _split_into_spans(tree, window, chunk, always_mask)
     # The tokens of a piece share their `end`, so a later segment sees all of them or none.
     forks = [token for token in range(1, len(end)) if end[token] != end[token - 1]]
     bounds = sorted({0, *forks, *(span.stop for span in spans)})
@@ -189,7 +189,7 @@ def _plan(
     return piece_sizes, segments
 
 
-def _spans(tree: Tree, window: int | None, chunk: int | None, always_mask: bool) -> list[_Span]:
+def _split_into_spans(tree: Tree, window: int | None, chunk: int | None, always_mask: bool) -> list[_Span]:
     """Cut the tokens into spans: at each root and after each leaf, and further where a span needs a mask."""
     after_leaves = [token + 1 for token, end in enumerate(tree.end.tolist()) if end == token + 1]
     # A chunk's first token sees nothing before it, and so is a root.

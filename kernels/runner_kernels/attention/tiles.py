@@ -38,7 +38,7 @@ def tile_attention(
     """Compute `tree_attention` with the C kernel. Tokens outside `tree.read`, if that is set, get zeros."""
     indices = tree.plan(_plan, window, chunk)
     value_width = v.shape[-1]
-    q, k, v = (_padded_to_whole_vectors(x) for x in (q, k, v))
+    q, k, v = (_pad_to_vector_width(x) for x in (q, k, v))
     queries = q.transpose(1, 2)
     if tree.read is not None:
         queries = queries.index_select(1, tree.read)
@@ -50,7 +50,7 @@ def tile_attention(
     return out
 
 
-def _padded_to_whole_vectors(x: Tensor) -> Tensor:
+def _pad_to_vector_width(x: Tensor) -> Tensor:
     """Pad the last dimension with zeros to a multiple of the CPU's vector width."""
     padding = -x.shape[-1] % native.LANES
     if not padding:

@@ -14,13 +14,13 @@ def tanh(x: tl.tensor) -> tl.tensor:
     return tl.where(square < 0.04, series, 2.0 * tl.sigmoid(2.0 * x) - 1.0)
 
 
-def row_launch(width: int) -> dict[str, int]:
+def row_launch_options(width: int) -> dict[str, int]:
     """Return the launch settings for a program that holds one whole row, at 16 elements a thread."""
     block = triton.next_power_of_2(width)
     return {"block": block, "num_warps": min(max(block // 512, 1), 16)}
 
 
-def dense_rows(x: Tensor) -> Tensor:
+def with_contiguous_rows(x: Tensor) -> Tensor:
     """Return x with adjacent elements along its last dimension, copied only if need be."""
     if x.stride(-1) == 1:
         return x

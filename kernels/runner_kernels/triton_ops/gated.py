@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from runner_kernels.triton_ops.common import dense_rows
+from runner_kernels.triton_ops.common import with_contiguous_rows
 
 BLOCK = 1024
 
@@ -76,7 +76,7 @@ def backward_kernel(
 
 def forward(gate: Tensor, up: Tensor, gelu: bool) -> Tensor:
     """Return `activation(gate) * up`."""
-    gate, up = dense_rows(gate), dense_rows(up)
+    gate, up = with_contiguous_rows(gate), with_contiguous_rows(up)
     rows, width = gate.shape
     out = gate.new_empty(rows, width)
     grid = (rows, triton.cdiv(width, BLOCK))
@@ -91,7 +91,7 @@ def backward(
 
     `grad` and `grad_gate` are contiguous, and may be the same tensor.
     """
-    gate, up = dense_rows(gate), dense_rows(up)
+    gate, up = with_contiguous_rows(gate), with_contiguous_rows(up)
     rows, width = gate.shape
     grad_up = torch.empty_like(grad)
     result = None

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from runner_kernels.triton_ops.common import row_launch, tanh
+from runner_kernels.triton_ops.common import row_launch_options, tanh
 
 
 @triton.jit
@@ -52,6 +52,6 @@ def exponentiate(
     top, total, target_score = (logits.new_empty(rows, dtype=torch.float32) for _ in range(3))
     tensors = (logits, targets.contiguous(), top, total, target_score)
     exponentiate_kernel[(rows,)](
-        *tensors, width, float(inner), float(cap or 1), capped=cap is not None, **row_launch(width)
+        *tensors, width, float(inner), float(cap or 1), capped=cap is not None, **row_launch_options(width)
     )
     return top, total, target_score, logits

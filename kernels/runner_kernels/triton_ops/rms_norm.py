@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from runner_kernels.triton_ops.common import row_launch
+from runner_kernels.triton_ops.common import row_launch_options
 
 # A backward program sums the weight's gradient over this many rows, so that no atomics are needed.
 ROWS_PER_PROGRAM = 16
@@ -74,7 +74,7 @@ def forward(x: Tensor, weight: Tensor, eps: float, unit_offset: bool, dtype: tor
     out = torch.empty_like(x, dtype=dtype)
     inverse_rms = x.new_empty(x.shape[:-1], dtype=torch.float32)
     forward_kernel[(inverse_rms.numel(),)](
-        x, weight.contiguous(), out, inverse_rms, width, float(eps), float(unit_offset), **row_launch(width)
+        x, weight.contiguous(), out, inverse_rms, width, float(eps), float(unit_offset), **row_launch_options(width)
     )
     return out, inverse_rms
 
@@ -100,7 +100,7 @@ def backward(
         float(unit_offset),
         wants_weight=wants_weight,
         rows_per_program=rows_per_program,
-        **row_launch(width),
+        **row_launch_options(width),
     )
     if not wants_weight:
         return grad_x, None

@@ -4,7 +4,7 @@ from runner.config.schema import RunConfig
 from runner.models.shape import ModelShape
 from runner.scoring.mixers import KEPT_PER_TOKEN
 from runner.specs.from_config import policy_spec
-from runner_kernels.attention.flex import bucket
+from runner_kernels.attention.flex import bucket_length
 
 # What a token leaves in a mixer, for each channel of its convolution. Delta rules keep 10 to 14, and Mamba 2 more.
 SCAN_VALUES = 14
@@ -141,7 +141,7 @@ def padding_bytes(config: RunConfig, shape: ModelShape, tokens: int) -> float:
     per_token = (2 * shape.query + 2 * shape.key) * compute_width(config) + 4 * shape.heads
     layers = min(live_layers(config, shape), shape.attention_layers)
     # Under context parallelism, a process has all tokens for its share of the heads.
-    return (bucket(tokens) - tokens) * per_token * layers / config.hardware.context_parallel
+    return (bucket_length(tokens) - tokens) * per_token * layers / config.hardware.context_parallel
 
 
 def token_bytes(config: RunConfig, shape: ModelShape) -> float:

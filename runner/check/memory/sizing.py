@@ -15,7 +15,7 @@ from runner.check.validate import validate
 from runner.config.schema import RunConfig
 from runner.core.errors import Refusal
 from runner.core.machine import Machine
-from runner.engines.trl.rounds import share_of_step
+from runner.engines.trl.rounds import local_batch_size
 from runner.methods.distill import Distill
 from runner.methods.online import OnlineMethod
 from runner.models.base.files import HubUnreachable
@@ -288,7 +288,7 @@ class Sizer:
         hardware = config.hardware
         is_trl = config.engine.name == "trl"
         if is_trl:
-            share = share_of_step(micro_batch_spec(config))
+            share = local_batch_size(micro_batch_spec(config))
             sizes = [share // 2, share // 4, share // 8, 2, 1]
             yield [Change("engine.micro_batch", rows, cost) for cost, rows in enumerate(sizes, start=1) if rows]
         elif train.pack_tokens != "auto":

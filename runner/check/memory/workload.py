@@ -9,7 +9,7 @@ from runner.core.pack import lay_out, split_into_packs, split_over_processes
 from runner.core.row import Row
 from runner.data.base import PreparedData
 from runner.engines.steps import count_steps
-from runner.engines.trl.rounds import micro_batch_for
+from runner.engines.trl.rounds import micro_batch_size
 from runner.methods.online import OnlineMethod
 from runner.specs.from_config import micro_batch_spec, steps_spec
 
@@ -101,7 +101,7 @@ class Workload:
     def _largest_padded_pass(self, config: RunConfig) -> PassSize:
         """Return the largest pass on TRL, which pads a micro-batch and repeats the prompt for each completion."""
         per_row = sequences_per_row(config)
-        rows = micro_batch_for(micro_batch_spec(config), per_row * self.longest_sequence)
+        rows = micro_batch_size(micro_batch_spec(config), per_row * self.longest_sequence)
         trained = [row.filter_branches(lambda branch: not branch.detached) for step in self.steps for row in step]
         lengths = [row.longest for row in trained if row.branches]
         longest = self.longest_sequence

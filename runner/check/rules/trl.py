@@ -283,8 +283,8 @@ def trl_arguments(config: RunConfig, facts: Facts) -> Iterator[Problem]:
 
 def _choose_trainer(config: RunConfig) -> Any:
     """Return the engine's `Choice` of classes for this run, or raise `Unsupported`. It imports TRL."""
-    from runner.engines.trl.choice import choose
+    from runner.engines.trl.choice import choose_trainer
 
     supplied = (plugin.trainer_class() for plugin in config.plugins)
     from_plugin = next(filter(None, supplied), None)
-    return choose(config.rl_method, config.engine.trainer_cls, from_plugin)
+    return choose_trainer(config.rl_method, config.engine.trainer_cls, from_plugin)

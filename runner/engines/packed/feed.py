@@ -73,10 +73,10 @@ class PackedDataFeed(Feed[StepPlan]):
         started = time.perf_counter()
         tokens = 0
         for groups in self.train_batches(done):
-            tokens += self._attach_reference(self.planner.share(self._rows(groups)))
+            tokens += self._attach_reference(self.planner.local_rows(self._rows(groups)))
         seconds = time.perf_counter() - started
         for groups in self.eval_batches():
-            self._attach_reference(self.planner.share(self._rows(groups)))
+            self._attach_reference(self.planner.local_rows(self._rows(groups)))
         self.reference.release()
         gc.collect()
         return {"precompute_seconds": seconds, "precompute_tokens": tokens}

@@ -21,7 +21,7 @@ def train(job: Job) -> None:
     engine = build_engine(job)
     with closing(engine.feed):
         _take_steps(job, engine)
-    job.save_final(engine.strategy.scorer.model, engine.strategy.state, engine.strategy.final_weights)
+    job.save_final(engine.strategy.scorer.model, engine.strategy.state, engine.strategy.gather_weights)
 
 
 def _take_steps(job: Job, engine: Engine) -> None:
@@ -69,7 +69,7 @@ def _take_steps(job: Job, engine: Engine) -> None:
             precompute_metrics = {}
             with job.saving_if_rollout_fails(step, state, feed.state):
                 feed.check_step(step, metrics)
-                if job.evaluates_at(step):
+                if job.should_evaluate(step):
                     job.recorder.evaluation(step, feed.evaluate())
             job.finish_step(step, state, feed.state)
 

@@ -34,7 +34,7 @@ class Planner:
     layout: Layout = Layout()
     held_tokens: int = 0  # the most tokens whose graphs may wait for the step's statistic
 
-    def share(self, rows: Sequence[Row]) -> list[Row]:
+    def local_rows(self, rows: Sequence[Row]) -> list[Row]:
         """Return this process's share of a step's rows."""
         return split_over_processes(rows, self.processes)[self.rank]
 
@@ -45,7 +45,7 @@ class Planner:
     def plan(self, all_rows: Sequence[Row], *, training: bool) -> StepPlan:
         """Return this process's plan for a step, given the rows of all processes."""
         counts = self.method.counts(all_rows)
-        rows = self.share(all_rows)
+        rows = self.local_rows(all_rows)
         if not (training and self.method.has_statistic):
             return StepPlan(counts, rows, self.packs(rows), [])
 

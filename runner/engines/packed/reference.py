@@ -67,13 +67,13 @@ class Reference:
         self._copy: nn.Module | None = None
         self.may_equal_policy = False  # the loop knows whether there has been an update
         # Totals from the policy that are yet to be cached, each with the cache's keys by index in the tensor.
-        self._taken: list[tuple[dict[int, bytes], torch.Tensor]] = []
+        self._filled: list[tuple[dict[int, bytes], torch.Tensor]] = []
         self._awaited: dict[int, bytes] = {}  # the cache's keys, by the id of a branch that is left to the policy
 
     def attach_totals(self, rows: Sequence[Row]) -> int:
         """Set each branch's `values["reference"]`, and return the number of tokens that had to be computed.
 
-        While the policy equals the reference, a value that is not cached is NaN, for `take_from_policy` to fill in.
+        While the policy equals the reference, a value that is not cached is NaN, for `fill_from_policy` to fill in.
         """
         assert self.cache is not None
         keys = {
@@ -111,23 +111,23 @@ class Reference:
     def _score_totals(self, packs: list[Pack], keys: dict[int, bytes]) -> dict[bytes, float]:
         """Return the reference's summed log-prob of each branch, by cache key. `keys` maps branch ids to keys."""
         scored = {}
-        with self._scorer() as scorer:
+        with self._reference_scorer() as scorer:
             padded = self.strategy.with_fillers(packs, training=False)
             for role, totals in score_without_gradients(scorer, padded, lambda scores: scores.total):
                 for branch, total in zip(role.branches, totals, strict=True):
                     scored[keys[id(branch)]] = total
         return scored
 
-    def attach_per_token(self, packs: list[Pack]) -> int:
+    def attach_per_token_logps(self, packs: list[Pack]) -> int:
         """Set each branch's `token_values["reference"]` to the reference's log-probs. Return the tokens computed.
 
         Samples never recur, so these are not cached.
         """
-        with self._scorer() as scorer:
+        with self._reference_scorer() as scorer:
             attach_token_logps(scorer, self.strategy.with_fillers(packs, training=False), "reference")
         return sum(map(len, packs))
 
-    def take_from_policy(self, pack: Pack, by_role: dict[str, Scores]) -> None:
+    def fill_from_policy(self, pack: Pack, by_role: dict[str, Scores]) -> None:
         """Fill the missing reference log-probs in `by_role`, in place, with the policy's log-probs.
 
         They are left missing only while the policy still equals the reference.
@@ -143,31 +143,31 @@ class Reference:
                 stored = scores.values["reference"]
                 total = scores.total.detach()
                 scores.values["reference"] = torch.where(stored.isnan(), total, stored)
-                self._taken.append((keys, total))
+                self._filled.append((keys, total))
 
-    def store_taken(self) -> None:
-        """Write the reference log-probs that `take_from_policy` filled in to the cache.
+    def cache_filled_values(self) -> None:
+        """Write the reference log-probs that `fill_from_policy` filled in to the cache.
 
         This is a separate call, so that a step waits for the device only once.
         """
-        if self._taken and self.cache:
-            on_device = [totals for _, totals in self._taken]
+        if self._filled and self.cache:
+            on_device = [totals for _, totals in self._filled]
             on_host = torch.cat(on_device).cpu().split([len(totals) for totals in on_device])
             values = {}
-            for (keys, _), totals in zip(self._taken, on_host, strict=True):
+            for (keys, _), totals in zip(self._filled, on_host, strict=True):
                 for index, key in keys.items():
                     values[key] = float(totals[index])
             self.cache.add(values)
-        self._taken = []
+        self._filled = []
         self._awaited = {}
 
     @property
     def equals_policy(self) -> bool:
         """True if the policy still gives the reference's log-probs. Every process must ask at the same time."""
-        return self.may_equal_policy and self._starts_equal
+        return self.may_equal_policy and self._matches_policy_at_start
 
     @cached_property
-    def _starts_equal(self) -> bool:
+    def _matches_policy_at_start(self) -> bool:
         """True if the policy and the reference give bit-identical log-probs on a few tokens, on every process.
 
         Dropout, router noise or DoRA prevent that.
@@ -175,7 +175,7 @@ class Reference:
         policy = self.strategy.scorer
         packs = self.planner.packs(probe_rows(policy))
         from_policy = score_without_gradients(policy, packs, lambda scores: scores.logps)
-        with self._scorer() as scorer:
+        with self._reference_scorer() as scorer:
             from_reference = score_without_gradients(scorer, packs, lambda scores: scores.logps)
         is_equal = [logps for _, logps in from_policy] == [logps for _, logps in from_reference]
         return all(self.strategy.world.gather(is_equal))
@@ -196,7 +196,7 @@ class Reference:
         return ReferenceSwitch(scorer, scorer.model, under_fsdp=self.strategy.spec.hardware.strategy == "fsdp")
 
     @contextmanager
-    def _scorer(self) -> Iterator[nn.Module]:
+    def _reference_scorer(self) -> Iterator[nn.Module]:
         """Yield a scorer of the reference, loading the frozen copy if that is needed."""
         policy = self.strategy.scorer
         if self._load_copy is None:

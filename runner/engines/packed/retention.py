@@ -12,7 +12,7 @@ from runner.core.pack import filler_pack
 from runner.data.cache.store import cached, find_cached
 from runner.data.prepare import training_sample
 from runner.engines.job import Job
-from runner.engines.packed.sampling import native_generator
+from runner.engines.packed.sampling import make_native_generator
 from runner.engines.packed.strategies import Strategy
 from runner.rendering.renderer import Renderer
 from runner.rollout.retained import Retained, StartRecorder
@@ -47,11 +47,11 @@ class Retention:
         self.weight = job.run.retain.weight
         self.seed = job.run.steps.seed
         self.pack_tokens = min(pack_tokens, PACK_TOKENS)
-        self.answers = _start_answers(job, strategy, pack_tokens)
+        self.answers = _load_or_sample_answers(job, strategy, pack_tokens)
         self.prompts_per_step = max(FEWEST_PROMPTS, job.run.steps.batch_size // ROWS_PER_PROMPT)
         self.step = 1
 
-    def _answers_of_step(self) -> list[StartAnswer]:
+    def _select_answers(self) -> list[StartAnswer]:
         """Return this step's answers, from an order that is shuffled anew each time that all have been used."""
         count = min(self.prompts_per_step, len(self.answers))
         epoch, place = divmod(self.step - 1, len(self.answers) // count)
@@ -65,7 +65,7 @@ class Retention:
         """
         strategy = self.strategy
         world = strategy.world
-        answers = self._answers_of_step()
+        answers = self._select_answers()
         targets = sum(len(answer.ids) for answer in answers)
         packs = pack_answers(strategy.scorer, answers[world.rank :: world.size], self.pack_tokens)
         # Asked before the first pass, which on a sharded model waits for every process.
@@ -94,7 +94,7 @@ class Retention:
         metrics["tokens"] += sum(tokens for _, tokens in shares)
 
 
-def _start_answers(job: Job, strategy: Strategy, pack_tokens: int) -> list[StartAnswer]:
+def _load_or_sample_answers(job: Job, strategy: Strategy, pack_tokens: int) -> list[StartAnswer]:
     """Load the start's answers to the retained prompts from the cache, or sample and cache them.
 
     Every process gets rank 0's answers. Refuse the run if there are none.
@@ -120,7 +120,7 @@ def _start_answers(job: Job, strategy: Strategy, pack_tokens: int) -> list[Start
     if stored is None:
         log.info("Recording the start's answers to the prompts that retain.weight holds it to.")
         job.policy.check_unchanged()
-        record = recorder.record(scorer, native_generator(job, strategy, pack_tokens)).to_dict()
+        record = recorder.record(scorer, make_native_generator(job, strategy, pack_tokens)).to_dict()
         if world.is_first:
             stored = cached(job.run.cache_dir, CACHE_NAME, key, lambda _: record)[1]
         stored = world.gather(stored)[0]

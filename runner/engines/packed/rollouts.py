@@ -17,7 +17,7 @@ from runner.engines.feed import EVALUATION, TRAINING, Metrics, OnlineFeed, logge
 from runner.engines.job import Job
 from runner.engines.packed.plan import Planner, StepPlan
 from runner.engines.packed.reference import Reference, attach_token_logps
-from runner.engines.packed.sampling import policy_generator
+from runner.engines.packed.sampling import make_policy_generator
 from runner.engines.packed.step import Stepper
 from runner.engines.packed.strategies import Strategy
 from runner.methods.distill import Distill
@@ -48,7 +48,7 @@ class PackedRolloutFeed(OnlineFeed[StepPlan]):
         self.strategy = strategy
         self.planner = planner
         self.reference = reference
-        self.generator = policy_generator(job, strategy, planner.pack_tokens)
+        self.generator = make_policy_generator(job, strategy, planner.pack_tokens)
         self.looks_ahead = job.run.rollout.samples_ahead and self.generator.is_remote
         self._ahead: Future[tuple[Rollout, int]] | None = None  # the next rollout, being sampled in a thread
         self._sent_after: int | None = None  # the step whose weights the generator has
@@ -65,11 +65,11 @@ class PackedRolloutFeed(OnlineFeed[StepPlan]):
         self._is_closed = True
         self.generator.close()
 
-    def stored_rollout(self) -> list[Any]:
+    def serialize_rollout(self) -> list[Any]:
         """Serialize the last rollout's rows, each as its prompt and its one branch."""
         return [row.prompt.to_json() | {"branches": [asdict(row.branches[0])]} for row in self._rows]
 
-    def restored_rollout(self, stored: list[Any]) -> StepPlan:
+    def restore_rollout(self, stored: list[Any]) -> StepPlan:
         """Rebuild the last rollout's rows from `stored`, and return this process's plan for them."""
         self._rows = [Row(Prompt.from_json(row), [Branch(**row["branches"][0])]) for row in stored]
         return self._plan()
@@ -81,7 +81,7 @@ class PackedRolloutFeed(OnlineFeed[StepPlan]):
         rows: list[Row] = []
         for groups in self.eval_batches():
             seeds = self.seeds(EVALUATION, 0, range(len(samples), len(samples) + len(groups)))
-            batch_samples, _ = self._sample_and_reward(groups, self._sampler(groups, seeds, self.eval_size))
+            batch_samples, _ = self._sample_and_reward(groups, self._make_sampler(groups, seeds, self.eval_size))
             samples += batch_samples
             rows += self._to_rows(groups, batch_samples)
         if self.method.learns_from_rewards:
@@ -97,11 +97,11 @@ class PackedRolloutFeed(OnlineFeed[StepPlan]):
         if self._ahead:
             samples, metrics = self._sample_and_reward(groups, self._ahead.result)
         else:
-            samples, metrics = self._sample_and_reward(groups, self._training_sampler(self.done + 1, groups))
+            samples, metrics = self._sample_and_reward(groups, self._make_training_sampler(self.done + 1, groups))
 
         self._ahead = None
         if self.upcoming:
-            self._ahead = start_in_thread(self._training_sampler(*self.upcoming))
+            self._ahead = start_in_thread(self._make_training_sampler(*self.upcoming))
 
         self._rows = self._to_rows(groups, samples)
         if self.method.learns_from_rewards:
@@ -142,11 +142,13 @@ class PackedRolloutFeed(OnlineFeed[StepPlan]):
         by_length = sorted(range(len(groups)), key=lambda row: len(groups[row].prompt))
         return by_length[world.rank :: world.size]
 
-    def _training_sampler(self, step: int, groups: Sequence[Group]) -> Callable[[], tuple[Rollout, int]]:
+    def _make_training_sampler(self, step: int, groups: Sequence[Group]) -> Callable[[], tuple[Rollout, int]]:
         """Return the function that samples this process's share of a step's rollout."""
-        return self._sampler(groups, self.seeds(TRAINING, step, range(len(groups))), self.method.num_generations)
+        return self._make_sampler(groups, self.seeds(TRAINING, step, range(len(groups))), self.method.num_generations)
 
-    def _sampler(self, groups: Sequence[Group], seeds: list[list[int]], size: int) -> Callable[[], tuple[Rollout, int]]:
+    def _make_sampler(
+        self, groups: Sequence[Group], seeds: list[list[int]], size: int
+    ) -> Callable[[], tuple[Rollout, int]]:
         """Return a function that samples this process's share of the groups, and that may run in any thread."""
         indices = self._local_indices(groups)
         stop_requested = StopRequested()
@@ -233,7 +235,7 @@ class PackedRolloutFeed(OnlineFeed[StepPlan]):
 
         tokens = 0
         if self.reference and not policy_is_reference:
-            tokens = self.reference.attach_per_token(plan.packs)
+            tokens = self.reference.attach_per_token_logps(plan.packs)
         if method.num_iterations > 1 or (method.penalises_reward and self.reference):
             with evaluating(scorer):
                 attach_token_logps(scorer, self.strategy.with_fillers(plan.packs, training=False), "sampled")

@@ -47,14 +47,14 @@ WARNING_GAP = 0.1
 REFUSED_GAP = 1.5
 
 
-def policy_generator(job: Job, strategy: Strategy, pack_tokens: int) -> Generator:
+def make_policy_generator(job: Job, strategy: Strategy, pack_tokens: int) -> Generator:
     """Create the generator for the run's rollouts: on vLLM if that is configured, and otherwise the native one."""
     if job.run.rollout.vllm is not None:
-        return vllm_generator(job, strategy, job.run.rollout.vllm)
-    return native_generator(job, strategy, pack_tokens)
+        return make_vllm_generator(job, strategy, job.run.rollout.vllm)
+    return make_native_generator(job, strategy, pack_tokens)
 
 
-def native_generator(job: Job, strategy: Strategy, pack_tokens: int) -> Generator:
+def make_native_generator(job: Job, strategy: Strategy, pack_tokens: int) -> Generator:
     """Return a generator that samples in the training processes."""
     # With sharded weights, the processes must make their forward passes together. ZeRO-2 does not shard weights.
     gather = None
@@ -64,7 +64,7 @@ def native_generator(job: Job, strategy: Strategy, pack_tokens: int) -> Generato
     return verified_generator(NativeGenerator(strategy.scorer, pack_tokens, gather, spec.cache_gib, spec.memory_gib))
 
 
-def vllm_generator(job: Job, strategy: Strategy, spec: VllmSpec) -> Generator:
+def make_vllm_generator(job: Job, strategy: Strategy, spec: VllmSpec) -> Generator:
     """Return a generator that samples on vLLM: at `rollout.url`, or on a server started on each machine.
 
     Refuse a run that trains token rows, and a server that has another model.
@@ -105,7 +105,7 @@ class _VllmConnection:
         _, credentials = split_credentials(spec.server)
         key = credentials.get("VLLM_API_KEY")
         self.client = Client(spec.url or "", spec.timeout, spec.retries, key=key)
-        self.client.url, self.base, self.context = self._on_leader(self._connect)
+        self.client.url, self.base, self.context = self._run_on_leader(self._connect)
         self.full_weights = FullWeights(self.client, job.world.device, strategy.scorer.dtype, free_port())
         self.adapters = Adapters(self.client, job.folder.path / "rollout")
         if job.world.is_first:
@@ -115,7 +115,7 @@ class _VllmConnection:
         elif rank == self.leader:
             resources.callback(self.adapters.close)
 
-    def _on_leader(self, work: Callable[[], T], leader: int | None = None) -> T:
+    def _run_on_leader(self, work: Callable[[], T], leader: int | None = None) -> T:
         """Run `work` on the leader alone, and return its result or raise its error on every process."""
         world = self.job.world
         if leader is None:
@@ -180,9 +180,9 @@ class _VllmConnection:
         model = self.strategy.scorer.model
         if self.sends_all_weights:
             weights = self._gather_parameters()
-            self._on_leader(lambda: self.full_weights.send(weights))
+            self._run_on_leader(lambda: self.full_weights.send(weights))
             return self.base
-        state_dict = self.strategy.final_weights()
+        state_dict = self.strategy.gather_weights()
 
         def save(folder: Path) -> None:
             """Write the trained adapter to `folder`."""
@@ -190,8 +190,8 @@ class _VllmConnection:
                 folder, state_dict=state_dict, selected_adapters=[TRAINED], save_embedding_layers=False
             )
 
-        name = self._on_leader(lambda: self.adapters.write(save), leader=0)
-        self._on_leader(lambda: self.adapters.load(name))
+        name = self._run_on_leader(lambda: self.adapters.write(save), leader=0)
+        self._run_on_leader(lambda: self.adapters.load(name))
         return name
 
     def _gather_parameters(self) -> dict[str, torch.Tensor]:
@@ -220,7 +220,7 @@ class _VllmConnection:
         prompt = list(range(10, 18))
         settings = {"temperature": scorer.temperature, "top_p": 1.0, "seed": 0}
         settings["max_tokens"] = max(min(32, self.context - len(prompt)), 1)
-        turn = self._on_leader(lambda: complete(self.client, model, prompt, **settings), leader=0)
+        turn = self._run_on_leader(lambda: complete(self.client, model, prompt, **settings), leader=0)
         ids, server_logps = (list(part) for part in zip(*turn, strict=True))
 
         gap = torch.inf

@@ -135,7 +135,7 @@ class Stepper:
             # These packs all go forward before any goes backward, because each adds to the statistic.
             with self.strategy.accumulating(last=False):
                 held = deque(map(self._forward, packs[: plan.held]))
-                statistic = self._statistic([*detached_scores, *(passed.scores for passed in held)])
+                statistic = self._reduce_statistic([*detached_scores, *(passed.scores for passed in held)])
                 while held:
                     self._backward(held.popleft(), statistic, plan, totals)
             packs = packs[plan.held :]
@@ -147,10 +147,10 @@ class Stepper:
             with self.strategy.accumulating(last=index == len(packs) - 1):
                 passed = self._forward(pack)
                 if index == 0 and plan.held == 1:
-                    statistic = self._statistic([*detached_scores, passed.scores])
+                    statistic = self._reduce_statistic([*detached_scores, passed.scores])
                 self._backward(passed, statistic, plan, totals)
         totals.tally("tokens", sum(map(len, [*plan.packs, *plan.statistic_packs])))
-        return self._finish(totals)
+        return self._finalize_metrics(totals)
 
     def _forward(self, pack: Pack) -> ForwardPass:
         """Run a pack's forward pass, with gradients."""
@@ -174,13 +174,13 @@ class Stepper:
         """Return a pack's scores by role, with the reference's values filled in."""
         scores = scores_by_role(pack, logps)
         if self.reference:
-            self.reference.take_from_policy(pack, scores)
+            self.reference.fill_from_policy(pack, scores)
         return scores
 
-    def _finish(self, totals: Totals) -> dict[str, float]:
+    def _finalize_metrics(self, totals: Totals) -> dict[str, float]:
         """Return the loss and metrics over all processes, and cache the reference's new values."""
         if self.reference:
-            self.reference.store_taken()
+            self.reference.cache_filled_values()
         return totals.reduce(self.strategy.world)
 
     def evaluate(self, plans: Iterable[StepPlan]) -> dict[str, float]:
@@ -190,10 +190,10 @@ class Stepper:
             for plan in plans:
                 totals.add_counts(plan.counts)
                 per_pack = self._score_without_gradients(plan.packs)
-                statistic = self._statistic(per_pack)
+                statistic = self._reduce_statistic(per_pack)
                 for scores in filter(None, per_pack):
                     totals.add(self.method.loss(scores, statistic))
-        return self._finish(totals)
+        return self._finalize_metrics(totals)
 
     @torch.no_grad()
     def _score_without_gradients(self, packs: list[Pack]) -> list[dict[str, Scores]]:
@@ -202,7 +202,7 @@ class Stepper:
         return [self._scores(pack, self.strategy.scorer(pack)[0]) for pack in packs]
 
     @torch.no_grad()
-    def _statistic(self, per_pack: Sequence[Mapping[str, Scores]]) -> Tensor | None:
+    def _reduce_statistic(self, per_pack: Sequence[Mapping[str, Scores]]) -> Tensor | None:
         """Return the mean over all packs and processes of the method's step-wide statistic, such as KTO's KL.
 
         It is 0 if no pack has a value, and None if the method has no statistic.

@@ -104,7 +104,7 @@ class Strategy:
         self.loss_scaler.update()
         self.optimizer.zero_grad()
 
-    def final_weights(self) -> dict[str, Tensor] | None:
+    def gather_weights(self) -> dict[str, Tensor] | None:
         """Gather and return a sharded model's current state dict, or return None if it is not sharded.
 
         The result is for `save_pretrained`. Every process calls this.
@@ -161,7 +161,7 @@ class FsdpStrategy(Strategy):
         shard(scorer, self.world.device, scorer.dtype, cpu_offload=self.spec.hardware.cpu_offload)
         return scorer
 
-    def final_weights(self) -> dict[str, Tensor]:
+    def gather_weights(self) -> dict[str, Tensor]:
         """Gather the state dict from FSDP's shards. Ranks other than 0 get an empty dict."""
         return gather_state_dict(
             self.scorer.model, lambda tensor: gather_fsdp_tensor(tensor, self.world.device), self.world.is_first
@@ -254,6 +254,6 @@ class ZeroStrategy(Strategy):
         set_learning_rate(self.engine.optimizer, lr)
         self.engine.step()
 
-    def final_weights(self) -> dict[str, Tensor]:
+    def gather_weights(self) -> dict[str, Tensor]:
         """Gather the state dict from ZeRO's shards. Ranks other than 0 get an empty dict."""
         return gather_state_dict(self.scorer.model, gather_zero_tensor, self.world.is_first)

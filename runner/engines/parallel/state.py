@@ -70,7 +70,7 @@ def optimizer_entries(tensors: Mapping[str, Tensor]) -> dict[str, dict[str, str]
     return entries
 
 
-def _local(tensor: Tensor) -> Any:
+def _local_shard(tensor: Tensor) -> Any:
     """Return this process's slice of a sharded tensor, or a plain tensor as it is."""
     if isinstance(tensor, DTensor):
         return tensor.to_local()
@@ -103,27 +103,27 @@ class OptimizerState:
 
     def export(self) -> Iterator[tuple[str, Tensor]]:
         """Yield the named tensors that this process writes: its shards, and on rank 0 the replicated tensors too."""
-        for name, tensor, is_only_here in self._tensors():
+        for name, tensor, is_only_here in self._named_tensors():
             if isinstance(tensor, DTensor):
                 yield name, tensor
             elif is_only_here or self.world.is_first:
                 # A copy, as bitsandbytes' parameters share one quantization table.
                 yield name, tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
 
-    def _tensors(self) -> Iterator[tuple[str, Tensor, bool]]:
+    def _named_tensors(self) -> Iterator[tuple[str, Tensor, bool]]:
         """Yield the weights, optimizer state and loss scale as (name, tensor, whether only this process has it)."""
         for name, parameter in self.parameters.items():
             yield f"weights/{name}", parameter.detach(), False
             for key, value in sorted(self.optimizer.state.get(parameter, {}).items()):
                 if value is None:
                     continue
-                if self._has_low_bit_tensors and hasattr(_local(value), "codes"):
-                    quantized = _local(value)
+                if self._has_low_bit_tensors and hasattr(_local_shard(value), "codes"):
+                    quantized = _local_shard(value)
                     for part in LOW_BIT_PARTS:
                         yield self._low_bit_name(name, key, part), getattr(quantized, part), isinstance(value, DTensor)
                     # Also in full precision, for a resume that shards differently.
                     value = torch.empty_like(parameter, requires_grad=False)
-                    _local(value).copy_(quantized.dequantize())
+                    _local_shard(value).copy_(quantized.dequantize())
                 yield f"optimizer/{name}/{key}", torch.as_tensor(value), False
 
         if self.loss_scaler:
@@ -160,8 +160,8 @@ class OptimizerState:
                 if not self._has_low_bit_tensors:
                     state[key] = self._as_state_value(key, tensors[stored], parameter)
                     continue
-                local = _local(state[key])
-                local.copy_(_local(tensors[stored]).to(local.device))
+                local = _local_shard(state[key])
+                local.copy_(_local_shard(tensors[stored]).to(local.device))
                 if self._low_bit_name(name, key, "codes") in checkpoint:
                     for part in LOW_BIT_PARTS:
                         getattr(local, part).copy_(checkpoint[self._low_bit_name(name, key, part)])

@@ -6,7 +6,7 @@ from typing import Any
 
 from runner.engines.optimizers import SCHEDULES, warmup_steps
 from runner.engines.trl.choice import Choice
-from runner.engines.trl.rounds import most_rounds, share_of_step
+from runner.engines.trl.rounds import local_batch_size, max_rounds_per_step
 from runner.methods.base import Method
 from runner.methods.grpo import GRPO
 from runner.specs.engines import MicroBatchSpec, TrlSpec
@@ -55,10 +55,10 @@ def batch_arguments(spec: MicroBatchSpec, micro_batch: int) -> dict[str, int]:
     `micro_batch` is the smallest that a step may use. A step with fewer passes skips the others.
     """
     if spec.group_size is None:
-        passes = most_rounds(spec.batch_size, spec.processes, micro_batch)
+        passes = max_rounds_per_step(spec.batch_size, spec.processes, micro_batch)
         return {"per_device_train_batch_size": max(micro_batch, 2), "gradient_accumulation_steps": passes}
     # TRL insists that micro-batches, if all were full, would hold whole groups.
-    passes = math.ceil(share_of_step(spec) / micro_batch)
+    passes = math.ceil(local_batch_size(spec) / micro_batch)
     while passes * micro_batch * spec.processes % spec.group_size:
         passes += 1
     return {

@@ -55,7 +55,7 @@ def trl_class(family: Family, role: str) -> Any:
         return getattr(importlib.import_module(family.module), family.name + role)
 
 
-def choose(method: Method, path: str | None, from_plugin: type | None) -> Choice:
+def choose_trainer(method: Method, path: str | None, from_plugin: type | None) -> Choice:
     """Return the trainer class, config class and recipe for `method`, or raise `Unsupported`.
 
     The trainer is the class at `path`, or a plugin's, or else TRL's.
@@ -66,7 +66,7 @@ def choose(method: Method, path: str | None, from_plugin: type | None) -> Choice
             f"TRL has no trainer for rl_method={method.name}.",
             "engine=packed, or engine.trainer_cls=FILE.py:CLASS with a subclass of one of TRL's trainers",
         )
-    recipe = nearest_recipe(method) or _recipe_of_class(method, custom)
+    recipe = nearest_recipe(method) or _infer_recipe(method, custom)
     stock = trl_class(recipe.family, "Trainer")
     if custom is not None:
         _check_subclass(custom, stock, method.name)
@@ -94,7 +94,7 @@ def _custom_class(path: str | None, from_plugin: type | None) -> Any:
     return found
 
 
-def _recipe_of_class(method: Method, custom: type) -> Recipe:
+def _infer_recipe(method: Method, custom: type) -> Recipe:
     """Infer the recipe for a plugin's method from the TRL trainer that `custom` extends, or raise `Unsupported`.
 
     The recipe passes on the method's keys that the trainer's config class also has.

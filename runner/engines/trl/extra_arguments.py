@@ -109,7 +109,7 @@ def _has_type(value: Any, kind: Any) -> bool:
     return True
 
 
-def _problem(spec: TrlSpec, method: Method, choice: Choice, name: str, value: Any) -> Unsupported | None:
+def _find_argument_problem(spec: TrlSpec, method: Method, choice: Choice, name: str, value: Any) -> Unsupported | None:
     """Return why this one argument cannot be passed to TRL, or None."""
     key = f"engine.args.{name}"
     fields = choice.fields
@@ -133,7 +133,7 @@ def _problem(spec: TrlSpec, method: Method, choice: Choice, name: str, value: An
     kind = fields[name].type
     if not _has_type(value, kind):
         return Unsupported(f"{key} is {value!r}, and TRL expects {getattr(kind, '__name__', kind)}.", f"correct {key}")
-    choices = _choices(fields[name])
+    choices = _allowed_values(fields[name])
     for word in as_list(value):
         if choices and isinstance(word, str) and word not in choices:
             hint = did_you_mean(word, choices)
@@ -141,7 +141,7 @@ def _problem(spec: TrlSpec, method: Method, choice: Choice, name: str, value: An
     return None
 
 
-def _choices(field: dataclasses.Field[Any]) -> list[str]:
+def _allowed_values(field: dataclasses.Field[Any]) -> list[str]:
     """Return the values that a config field allows, or an empty list if TRL does not list them."""
     listed = []
     if field.name == "loss_type":  # DPO's are only in the help text, and a wrong one would fail in the first step
@@ -151,14 +151,14 @@ def _choices(field: dataclasses.Field[Any]) -> list[str]:
 
 def argument_problems(spec: TrlSpec, method: Method, choice: Choice, extra: Mapping[str, Any]) -> Iterator[Unsupported]:
     """Yield an `Unsupported` for each extra argument that cannot be used, or else any error from TRL's checks."""
-    found = [_problem(spec, method, choice, name, value) for name, value in extra.items()]
+    found = [_find_argument_problem(spec, method, choice, name, value) for name, value in extra.items()]
     problems = [problem for problem in found if problem]
     yield from problems
     if not problems and (extra or spec.vllm is not None):
-        yield from _objections_of_trl(spec, method, choice, extra)
+        yield from _trl_config_errors(spec, method, choice, extra)
 
 
-def _objections_of_trl(
+def _trl_config_errors(
     spec: TrlSpec, method: Method, choice: Choice, extra: Mapping[str, Any]
 ) -> Iterator[Unsupported]:
     """Yield the error, if any, that TRL's config class raises for the run's arguments."""

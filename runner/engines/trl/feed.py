@@ -17,7 +17,7 @@ from runner.core.row import Row
 from runner.engines.feed import Feed, Metrics
 from runner.engines.job import Job
 from runner.engines.trl.batch_formats import IGNORED, Batch, BatchFormat, padded_tokens
-from runner.engines.trl.rounds import micro_batch_for, split_into_rounds
+from runner.engines.trl.rounds import micro_batch_size, split_into_rounds
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,7 @@ class TrlDataFeed(Feed[list[MicroBatch]]):
         rows = self.job.run.method.rows(groups, self.job.run.data.lengths.max_length)
         padded_row = max(map(batch_format.sequences, rows)) * max(row.longest for row in rows)
         weights = [batch_format.weight(row) for row in rows]
-        rows_per_pass = micro_batch_for(self.job.run.trl.micro_batches, padded_row)
+        rows_per_pass = micro_batch_size(self.job.run.trl.micro_batches, padded_row)
 
         passes = []
         for round_ in split_into_rounds(len(rows), world.size, world.rank, rows_per_pass):

@@ -21,7 +21,7 @@ from runner.engines.feed import EVALUATION, TRAINING, Metrics, OnlineFeed, logge
 from runner.engines.job import Job
 from runner.engines.trl.batch_formats import Batch
 from runner.engines.trl.feed import MicroBatch
-from runner.engines.trl.rounds import with_filler_groups
+from runner.engines.trl.rounds import padded_group_count
 from runner.methods.grpo import BY_TOKENS
 from runner.methods.online import OnlineMethod
 from runner.rendering.renderer import Renderer
@@ -119,11 +119,11 @@ class TrlRolloutFeed(OnlineFeed[list[MicroBatch]]):
         self._stored: list[dict[str, Any]] = []
         trainer.num_generations_eval = self.eval_size
 
-    def stored_rollout(self) -> list[Any]:
+    def serialize_rollout(self) -> list[Any]:
         """Return the last rollout's tensors as lists, with one dict for each completion."""
         return self._stored
 
-    def restored_rollout(self, stored: list[Any]) -> list[MicroBatch]:
+    def restore_rollout(self, stored: list[Any]) -> list[MicroBatch]:
         """Keep `stored` as the last rollout, and return this process's micro-batches for it."""
         self._stored = stored
         prompts = len(stored) // self.method.num_generations
@@ -155,7 +155,7 @@ class TrlRolloutFeed(OnlineFeed[list[MicroBatch]]):
     def _local_indices(self, prompts: int, size: int) -> range:
         """Return the indices of this process's completions. Those from `prompts * size` on are fillers."""
         world = self.job.world
-        per_process = with_filler_groups(prompts, size, world.size) * size // world.size
+        per_process = padded_group_count(prompts, size, world.size) * size // world.size
         return range(world.rank * per_process, (world.rank + 1) * per_process)
 
     def _sample(

@@ -37,30 +37,30 @@ def split_into_rounds(rows: int, processes: int, rank: int, micro_batch: int) ->
     return rounds
 
 
-def most_rounds(batch_size: int, processes: int, micro_batch: int) -> int:
+def max_rounds_per_step(batch_size: int, processes: int, micro_batch: int) -> int:
     """Return the most rounds that any step can have, short steps included."""
     sizes = range(max(batch_size - processes, 1), batch_size + 1)
     return max(len(split_into_rounds(rows, processes, 0, micro_batch)) for rows in sizes)
 
 
-def with_filler_groups(prompts: int, group_size: int, processes: int) -> int:
+def padded_group_count(prompts: int, group_size: int, processes: int) -> int:
     """Return the fewest groups, from `prompts` up, whose completions divide evenly among the processes."""
     while prompts * group_size % processes:
         prompts += 1
     return prompts
 
 
-def share_of_step(spec: MicroBatchSpec) -> int:
+def local_batch_size(spec: MicroBatchSpec) -> int:
     """Return how many rows each process has in a full step, or how many completions for a method that samples."""
     rows = spec.batch_size
     if spec.group_size is not None:
-        rows = with_filler_groups(rows, spec.group_size, spec.processes) * spec.group_size
+        rows = padded_group_count(rows, spec.group_size, spec.processes) * spec.group_size
     return math.ceil(rows / spec.processes)
 
 
-def micro_batch_for(spec: MicroBatchSpec, padded_row: int) -> int:
+def micro_batch_size(spec: MicroBatchSpec, padded_row: int) -> int:
     """Return how many rows one forward pass takes, if each is padded to `padded_row` tokens."""
-    share = share_of_step(spec)
+    share = local_batch_size(spec)
     if spec.fixed_rows is not None:
         return min(spec.fixed_rows, share)
     if spec.max_tokens is not None:

@@ -45,7 +45,7 @@ class TrlDdpStrategy:
         scaler = trainer.accelerator.scaler
         return OptimizerState(trained_parameters(trainer.model), optimizer, self.world, scaler)
 
-    def final_weights(self, model: Any) -> dict[str, Tensor] | None:
+    def gather_weights(self, model: Any) -> dict[str, Tensor] | None:
         """Return None, as the model is not sharded. Subclasses gather its state dict, so every process calls this."""
         return None
 
@@ -90,7 +90,7 @@ class TrlFsdpStrategy(TrlDdpStrategy):
             register_fsdp_forward_method(model, "generate")
         trainer.is_distributed_loading_by_transformers = True  # so Trainer takes the model as already sharded
 
-    def final_weights(self, model: Any) -> dict[str, Tensor]:
+    def gather_weights(self, model: Any) -> dict[str, Tensor]:
         """Gather the state dict from FSDP's shards. Ranks other than 0 get an empty dict."""
         world = self.world
         return gather_state_dict(model, lambda tensor: gather_fsdp_tensor(tensor, world.device), world.is_first)
@@ -140,7 +140,7 @@ class TrlZeroStrategy(TrlDdpStrategy):
                 model.get_buffer(name).data = buffer.to(engine.device)
         return DeepSpeedState(engine, trained_parameters(trainer.model), self.world)
 
-    def final_weights(self, model: Any) -> dict[str, Tensor]:
+    def gather_weights(self, model: Any) -> dict[str, Tensor]:
         """Gather the state dict from ZeRO's shards. Ranks other than 0 get an empty dict."""
         return gather_state_dict(model, gather_zero_tensor, self.world.is_first)
 

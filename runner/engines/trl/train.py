@@ -17,7 +17,7 @@ from runner.core.errors import Refusal, RunFailed
 from runner.engines.job import Job
 from runner.engines.trl.arguments import make_arguments, run_arguments
 from runner.engines.trl.batch_formats import BATCH_FORMATS
-from runner.engines.trl.choice import choose
+from runner.engines.trl.choice import choose_trainer
 from runner.engines.trl.extra_arguments import argument_problems
 from runner.engines.trl.feed import TrlDataFeed
 from runner.engines.trl.model import (
@@ -29,7 +29,7 @@ from runner.engines.trl.model import (
     preserving_settings,
 )
 from runner.engines.trl.online import GivenPrompts, Rewards, TrlRolloutFeed
-from runner.engines.trl.rounds import micro_batch_for
+from runner.engines.trl.rounds import micro_batch_size
 from runner.engines.trl.strategies import STRATEGIES, TrlDdpStrategy
 from runner.engines.trl.trainer import BaseTrainer, JobTrainer
 from runner.methods.distill import Distill
@@ -53,7 +53,7 @@ def train(job: Job) -> None:
             trainer = builder.build(strategy, model, load_reference(job, strategy.load_device))
             with job.recorder.progress(), closing(trainer.feed):
                 trainer.train()
-    job.save_final(model, trainer.saved_state, lambda: strategy.final_weights(model))
+    job.save_final(model, trainer.saved_state, lambda: strategy.gather_weights(model))
 
 
 @contextmanager
@@ -89,7 +89,7 @@ class TrainerBuilder:
         self.job = job
         spec = job.run.trl
         method = job.run.method
-        self.choice = choose(method, spec.trainer_class, job.plugins.trainer_class())
+        self.choice = choose_trainer(method, spec.trainer_class, job.plugins.trainer_class())
         self.extra_arguments = job.plugins.trainer_arguments() | thaw(spec.extra_arguments)
         for problem in argument_problems(spec, method, self.choice, self.extra_arguments):
             raise problem
@@ -111,7 +111,7 @@ class TrainerBuilder:
         padded_row = 2**62
         if self.rewards:
             padded_row = job.data.longest_sequence + method.reserved_tokens
-        micro_batch = micro_batch_for(spec.micro_batches, padded_row)
+        micro_batch = micro_batch_size(spec.micro_batches, padded_row)
         arguments = run_arguments(spec, method, self.choice, job.total_steps, micro_batch)
         arguments |= strategy.arguments(model) | self.extra_arguments
         if self.rewards:

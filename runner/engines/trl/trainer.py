@@ -183,7 +183,7 @@ class JobTrainer(Trainer):
 
         with job.saving_if_rollout_fails(step, self.saved_state, self.feed.state):
             self.feed.check_step(step, values)
-            if job.evaluates_at(step):
+            if job.should_evaluate(step):
                 self.evaluate()
         job.finish_step(step, self.saved_state, self.feed.state)
 

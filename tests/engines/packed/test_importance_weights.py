@@ -11,7 +11,7 @@ from runner.core.errors import RunFailed
 from runner.engines.feed import CollapseWatch
 from runner.engines.packed import rollouts
 from runner.engines.trl.arguments import run_arguments
-from runner.engines.trl.choice import choose
+from runner.engines.trl.choice import choose_trainer
 from runner.methods.grpo import GRPO, MEAN_WEIGHT
 from runner.rollout.generator import Episode, Generator
 from runner.specs.from_config import trl_spec
@@ -58,7 +58,7 @@ class PlainServer(Generator):
 
 
 def use_plain_server(tiny, monkeypatch):
-    monkeypatch.setattr(rollouts, "policy_generator", lambda *_: PlainServer(tiny.model(**WIDE_VOCABULARY)))
+    monkeypatch.setattr(rollouts, "make_policy_generator", lambda *_: PlainServer(tiny.model(**WIDE_VOCABULARY)))
 
 
 @pytest.mark.parametrize("setting", ["rl_method.top_p=0.9", pytest.param("adapter=qlora", marks=pytest.mark.full)])
@@ -100,7 +100,7 @@ def test_cispo_has_the_plain_policy_gradient_on_fresh_samples(tiny):
 
 def test_trl_is_given_our_defaults(tiny):
     config = tiny.config(*SHORT, "engine=trl", "engine.vllm.mode=server", "rl_method.loss_type=cispo")
-    arguments = run_arguments(trl_spec(config), config.rl_method, choose(config.rl_method, None, None), 1, 1)
+    arguments = run_arguments(trl_spec(config), config.rl_method, choose_trainer(config.rl_method, None, None), 1, 1)
     assert (arguments["vllm_importance_sampling_mode"], arguments["epsilon_high"]) == ("token_truncate", 5)
 
 

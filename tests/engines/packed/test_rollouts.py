@@ -79,7 +79,7 @@ class Elsewhere(Generator):
 @pytest.fixture
 def elsewhere(monkeypatch):
     generator = Elsewhere()
-    monkeypatch.setattr(rollouts, "policy_generator", lambda *_: generator)
+    monkeypatch.setattr(rollouts, "make_policy_generator", lambda *_: generator)
     return generator
 
 

@@ -5,7 +5,7 @@ import pytest
 from runner.check.resolve import resolve
 from runner.core.errors import Refusal
 from runner.engines.trl.arguments import run_arguments
-from runner.engines.trl.choice import choose
+from runner.engines.trl.choice import choose_trainer
 from runner.specs.from_config import trl_spec
 from tests.engines.trl.support import CUSTOM, ONLINE
 
@@ -79,7 +79,7 @@ def test_sdpa_is_refused_where_it_would_drop_soft_capping(tiny):
 )
 def test_vllm_settings_reach_trl(tiny, method, settings, expected):
     config = planned(tiny, f"{VLLM}{settings} rl_method={method}")
-    choice = choose(config.rl_method, config.engine.trainer_cls, None)
+    choice = choose_trainer(config.rl_method, config.engine.trainer_cls, None)
     arguments = run_arguments(trl_spec(config), config.rl_method, choice, total_steps=1, micro_batch=1)
     assert arguments["use_vllm"] and arguments.keys() <= choice.fields.keys()
     if method == "grpo":

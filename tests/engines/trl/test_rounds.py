@@ -2,7 +2,7 @@ from collections import Counter
 from fractions import Fraction
 from itertools import product
 
-from runner.engines.trl.rounds import most_rounds, split_into_rounds
+from runner.engines.trl.rounds import max_rounds_per_step, split_into_rounds
 
 
 def test_every_row_counts_once_and_processes_keep_step():
@@ -15,4 +15,4 @@ def test_every_row_counts_once_and_processes_keep_step():
         assert weights == dict.fromkeys(range(rows), 1)
         sizes = {tuple(len(one.local_rows) for one in own) for own in dealt}
         assert len(sizes) == 1 and max(*sizes) <= micro_batch
-        assert all(len(dealt[0]) <= most_rounds(full, processes, micro_batch) for full in range(rows, 30))
+        assert all(len(dealt[0]) <= max_rounds_per_step(full, processes, micro_batch) for full in range(rows, 30))
