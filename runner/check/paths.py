@@ -7,7 +7,7 @@ from pathlib import Path
 from runner.config.plugins import serialize_plugin
 from runner.config.schema import RunConfig
 from runner.core.user_code import absolute_code_path
-from runner.data.readers.paths import absolute_data
+from runner.data.readers.paths import absolute_data_path
 from runner.methods.distill import Distill
 from runner.methods.online import OnlineMethod
 from runner.runs.folder import unused_name
@@ -26,13 +26,13 @@ def resolve_paths(config: RunConfig) -> RunConfig:
         if path is not None:
             setattr(config, key, _absolute(path))
 
-    config.data.path = absolute_data(config.data.path)
+    config.data.path = absolute_data_path(config.data.path)
     if config.data.eval_path:
-        config.data.eval_path = absolute_data(config.data.eval_path)
+        config.data.eval_path = absolute_data_path(config.data.eval_path)
     if config.retain.path:
-        config.retain.path = absolute_data(config.retain.path)
+        config.retain.path = absolute_data_path(config.retain.path)
     for source in config.data.mix:
-        source.path = absolute_data(source.path)
+        source.path = absolute_data_path(source.path)
 
     method = config.rl_method
     if isinstance(method, OnlineMethod):

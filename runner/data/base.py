@@ -12,7 +12,7 @@ from runner.data.records import Tally
 
 
 class PreparedData(ABC):
-    """A run's rows. The counts that are None are not known on a stream."""
+    """The training and evaluation rows of a run, cached or streamed. A count that a stream cannot know is None."""
 
     _pipeline: Pipeline
     eval: Sequence[Group]
@@ -52,21 +52,24 @@ class PreparedData(ABC):
 
     @property
     def stream_digests(self) -> dict[str, str]:
-        """Return a digest of each file of a stream, whose fingerprint sees only their sizes and their ends."""
+        """Return a digest of each streamed file, by name. It is empty for cached data.
+
+        A stream's fingerprint covers only the size and the two ends of each file.
+        """
         return {}
 
     def share_reading(self, rank: int, size: int, gather: Callable[[Any], list[Any]]) -> None:  # noqa: B027
-        """Let a stream divide its work between these processes, which from now on draw each batch at the same time."""
+        """Split a stream's tokenizing among `size` processes, which must then draw each batch at the same time."""
 
     def save_position(self, batches: int, folder: Path) -> None:  # noqa: B027
-        """Save where a stream stood after that many batches, which must be among the last few drawn."""
+        """Save into `folder` a stream's position after that many batches, which must be among the last few drawn."""
 
     def load_position(self, folder: Path) -> None:  # noqa: B027
-        """Let a stream start at a saved position, instead of reading up to it."""
+        """Load a stream's position from `folder`, so that resuming need not reread the stream up to it."""
 
 
-def no_training_rows(source_name: str, notes: Sequence[str]) -> Refusal:
-    """Return the refusal of a source that has no row to train on. The notes on it say why."""
+def no_training_rows_refusal(source_name: str, notes: Sequence[str]) -> Refusal:
+    """Return the refusal for a source that has no row to train on. `notes` are its reading notes, which say why."""
     if not notes:
         notes = ["It has no rows."]
     return Refusal("\n  ".join([f"No training row is left of {source_name}.", *notes]))

@@ -24,7 +24,7 @@ _BATCH_ROWS = 1024
 
 @dataclass(frozen=True)
 class Encoded:
-    """A row in its richest form. Without a `group` it is not used, but its key still counts in the split.
+    """A tokenized row, with all that any method may need. One without a `group` is unused, but counts in the split.
 
     With `data.history=per_turn` a chat's group is empty, and it has only `turns`.
     """
@@ -49,7 +49,10 @@ class Encoder:
         self._refuses_fractional_weights = refuses_fractional_weights
 
     def encode(self, source: Source, examples: Iterable[tuple[Place, Example]], tally: Tally) -> Iterator[Encoded]:
-        """Yield a row for each example, also for one that is dropped or skipped. `tally` counts what happened."""
+        """Yield an `Encoded` for each example, without a group if it is dropped or skipped, and add to `tally`.
+
+        A malformed example is refused, unless the source skips bad rows.
+        """
         batch: list[tuple[Place, Example, RenderedRow]] = []
         characters = 0
         for place, example in examples:
@@ -72,12 +75,12 @@ class Encoder:
         yield from self._encode_batch(batch, tally)
 
     def _render(self, example: Example, notes: set[str]) -> tuple[Example, RenderedRow]:
-        """Return the example as it is trained, with its texts. Adds to `notes`, and raises RowError."""
+        """Return the example without typed stop tokens, and its rendering. Adds to `notes`, and raises RowError."""
         if self._refuses_fractional_weights and example.answers:
             _check_binary_weights(example)
         typed = example.answers
         example = replace(example, answers=[*map(self.renderer.without_typed_terminators, typed)])
-        if flaw := example.flaw:
+        if flaw := example.drop_reason:
             notes.add(f"Dropped {{rows}}: {flaw}")
             return example, RenderedRow()
 
@@ -97,7 +100,7 @@ class Encoder:
             yield self._encode_row(place, example, tokens, tally)
 
     def _encode_row(self, place: Place, example: Example, tokens: TokenizedRow, tally: Tally) -> Encoded:
-        """Return an example's row, which has no group if there is nothing to learn from it."""
+        """Build an example's `Encoded` from its tokens. The result has no group if there is nothing to learn from."""
         unused = Encoded(place, example.key, example.form)
         if not tokens.whole and not tokens.turns:
             return unused
@@ -107,7 +110,7 @@ class Encoder:
         turns = self._turns_in_context(example, tokens.turns)
         grouped: tuple[Group, list[int]] | None = None
         if tokens.whole:
-            grouped = self._as_group(example, tokens.whole)
+            grouped = self._build_group(example, tokens.whole)
         elif turns:
             grouped = Group(Prompt([]), []), []
         if grouped is None:
@@ -124,7 +127,7 @@ class Encoder:
         )
 
     def _turns_in_context(self, example: Example, sequences: list[TokenSequence]) -> list[TurnInContext]:
-        """Return each trained turn with its context, pieced together from sequences that hold only its end."""
+        """Return each trained turn with its prompt's tokens, rebuilt from sequences that hold only the prompt's end."""
         turns: list[TurnInContext] = []
         context: list[int] = []
         kept = 0  # how many tokens of the latest turn's prompt still open the context
@@ -134,7 +137,7 @@ class Encoder:
             seam = len(context) - len(sequence.previous_context_ids) + shared
             context[seam:] = sequence.context_ids[shared:]
             kept = min(kept, seam)
-            if grouped := self._as_group(example, [sequence]):
+            if grouped := self._build_group(example, [sequence]):
                 group, _ = grouped
                 length = seam + len(group.prompt) - shared
                 kept = min(kept, length)
@@ -143,8 +146,11 @@ class Encoder:
                 kept = length
         return turns
 
-    def _as_group(self, example: Example, sequences: list[TokenSequence]) -> tuple[Group, list[int]] | None:
-        """Return the sequences as one group with its `Encoded.prompt_tails`, or None if it teaches nothing."""
+    def _build_group(self, example: Example, sequences: list[TokenSequence]) -> tuple[Group, list[int]] | None:
+        """Split token sequences into a shared prompt and completions. Return that group and its `prompt_tails`.
+
+        Return None if there is nothing to learn from, as for a pair of equal answers.
+        """
         first = sequences[0]
         last = sequences[-1]
         if example.form == "text":
@@ -165,7 +171,7 @@ class Encoder:
             if not any(answer_mask):
                 return None
             mask = [is_one_prompt] * (start - boundary) + answer_mask
-            completions.append(self._completion(example, sequence.ids[boundary:], mask))
+            completions.append(self._terminated_completion(example, sequence.ids[boundary:], mask))
 
         has_no_prompt = not boundary and example.form != "text"
         is_equal_pair = len(sequences) == 2 and first.ids == last.ids
@@ -176,8 +182,11 @@ class Encoder:
             extras["margin"] = example.margin
         return Group(Prompt(first.ids[:boundary]), completions, extras), [start - boundary for start in starts]
 
-    def _completion(self, example: Example, ids: list[int], mask: list[bool]) -> Completion:
-        """Return a completion that ends with its last trained answer's terminator, or else with a new EOS."""
+    def _terminated_completion(self, example: Example, ids: list[int], mask: list[bool]) -> Completion:
+        """Return a completion that ends with its last trained answer's terminator, or else with an appended EOS.
+
+        `ids` and `mask` are changed in place.
+        """
         end = len(mask) - mask[::-1].index(True)
         start = 0
         if False in mask[:end]:

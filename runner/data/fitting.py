@@ -45,14 +45,15 @@ class Fitter:
         ]
 
     def fit(self, row: Encoded, source: Source, tally: Tally, lengths: LengthCount) -> list[Group]:
-        """Return the row's groups. For the kind "text" that is one for each window, still to be packed into bins.
+        """Return the row's groups within the length limits, or none if it is dropped. Raw text gives one per window.
 
-        The row is counted in `lengths`, if the length limit applies to it.
+        The row is counted in `lengths` if the limit applies to it, and drops and cuts in `tally`. An overlong or
+        malformed row is refused, if the settings ask for that.
         """
         if row.group is None:
             return []
         if self.kind == "text":
-            parts = windows(row.group.completions[0].ids, self.limits.max_length, self.limits.overlap)
+            parts = split_into_windows(row.group.completions[0].ids, self.limits.max_length, self.limits.overlap)
             if len(parts) > 1:
                 tally.add("Split {rows} longer than data.max_length into windows", row.place)
             return [Group(Prompt([]), [part]) for part in parts]
@@ -63,27 +64,27 @@ class Fitter:
             return []
 
     def _fit_answers(self, row: Encoded, source: Source, tally: Tally, lengths: LengthCount) -> list[Group]:
-        """Return the groups of a row that has a prompt. Raises RowError."""
+        """Return the groups of a row that has a prompt, each cut or dropped to fit the limits. Raises RowError."""
         is_per_turn = bool(row.turns) and self.kind == "completions" and self.history != "final"
         candidates: Iterable[Group]
         if is_per_turn:
             candidates = rows_per_turn(row.turns)
             unit = "{answers}"
         else:
-            candidates = reshape(row, self.kind)
+            candidates = groups_for_kind(row, self.kind)
             unit = "{rows}"
 
         fitted: list[Group] = []
         dropped_lengths: list[int] = []
         tokens = 0
         for candidate in candidates:
-            group = self._within_prompt_limit(candidate, row, tally, unit)
-            kept = self._within_length_limit(group, row, source, tally, unit)
+            group = self._apply_prompt_limit(candidate, row, tally, unit)
+            kept = self._apply_length_limit(group, row, source, tally, unit)
             if kept is None:
                 dropped_lengths.append(longest_sequence(group) + self.limits.reserved_tokens)
             elif is_per_turn:
                 tokens += kept.stored_tokens
-                _check_tokens_in_own_contexts(tokens)
+                _check_per_turn_token_count(tokens)
                 fitted.append(replace(kept, prompt=Prompt(list(kept.prompt.ids))))  # `rows_per_turn` reuses its list
             else:
                 fitted.append(kept)
@@ -95,7 +96,7 @@ class Fitter:
             self._check_no_reasoning_is_lost(row)
         lengths.add(max(dropped_lengths, default=None))
         if fitted and is_per_turn:
-            return self._as_trees(fitted, row, tally)
+            return self._join_into_trees(fitted, row, tally)
         return fitted
 
     def _check_no_reasoning_is_lost(self, row: Encoded) -> None:
@@ -113,8 +114,8 @@ class Fitter:
                 "or train it without that reasoning with data.history=final"
             )
 
-    def _as_trees(self, turns: list[Group], row: Encoded, tally: Tally) -> list[Group]:
-        """Join a chat's turns, each in its own context, into as few groups as the length limit allows."""
+    def _join_into_trees(self, turns: list[Group], row: Encoded, tally: Tally) -> list[Group]:
+        """Join a chat's per-turn groups into as few prefix trees as the length limit allows, and note it in `tally`."""
         if self.history == "per_turn":
             limit = 2 * self.limits.max_length - 1
             bound = "twice data.max_length"
@@ -131,7 +132,7 @@ class Fitter:
             tally.add(f"Spread the turns of {{rows}} over several rows, each within {bound}", row.place)
         return groups
 
-    def _within_prompt_limit(self, group: Group, row: Encoded, tally: Tally, unit: str) -> Group:
+    def _apply_prompt_limit(self, group: Group, row: Encoded, tally: Tally, unit: str) -> Group:
         """Return the group with its prompt cut to `max_prompt_length`. `unit` is what the tally counts it as."""
         limit = self.limits.max_prompt_length
         if limit is None or len(group.prompt) <= limit:
@@ -139,8 +140,8 @@ class Fitter:
         tally.add(f"Cut the prompt's start in {unit}, to data.max_prompt_length={limit}", row.place)
         return cut_prompt(group, limit, self.bos_id)
 
-    def _within_length_limit(self, group: Group, row: Encoded, source: Source, tally: Tally, unit: str) -> Group | None:
-        """Return the group as the policy for overlong rows leaves it, or None if it is dropped."""
+    def _apply_length_limit(self, group: Group, row: Encoded, source: Source, tally: Tally, unit: str) -> Group | None:
+        """Return the group if it fits. Otherwise truncate it, drop it (None) or refuse, as `data.overlong` says."""
         limits = self.limits
         limit = limits.max_length - limits.reserved_tokens
         length = longest_sequence(group)
@@ -164,19 +165,22 @@ class Fitter:
         return cut
 
 
-def reshape(row: Encoded, kind: RowKind) -> list[Group]:
-    """Return what a method that trains on `kind` takes of a row, whatever its length."""
+def groups_for_kind(row: Encoded, kind: RowKind) -> list[Group]:
+    """Convert a row into the groups that a method of this `kind` trains on, with no length limit.
+
+    A pair may become two labelled groups, or its chosen answer alone. An undesirable row gives SFT no group.
+    """
     group = row.group
     assert group is not None
     if kind == "prompts":
         return [replace(group, extras=json.loads(row.extras))]
     if row.form == "pairs" and kind == "labels":
         return [
-            _answer_alone(group, 0, row.prompt_tails[0], label=True),
-            _answer_alone(group, 1, row.prompt_tails[1], label=False),
+            _single_answer_group(group, 0, row.prompt_tails[0], label=True),
+            _single_answer_group(group, 1, row.prompt_tails[1], label=False),
         ]
     if row.form == "pairs" and kind != "pairs":
-        return [_answer_alone(group, 0, row.prompt_tails[0], label=None)]
+        return [_single_answer_group(group, 0, row.prompt_tails[0], label=None)]
     if row.form == "labels" and kind == "completions":
         (answer,) = group.completions
         if not answer.label:
@@ -185,8 +189,8 @@ def reshape(row: Encoded, kind: RowKind) -> list[Group]:
     return [group]
 
 
-def _answer_alone(group: Group, index: int, prompt_tail: int, *, label: bool | None) -> Group:
-    """Return one of a group's answers as a group of its own, with its first `prompt_tail` tokens as prompt again."""
+def _single_answer_group(group: Group, index: int, prompt_tail: int, *, label: bool | None) -> Group:
+    """Return a group of only the answer at `index`, with its first `prompt_tail` tokens moved to the prompt."""
     answer = group.completions[index]
     trained = None
     if answer.trained is not None:
@@ -202,7 +206,7 @@ def longest_sequence(group: Group) -> int:
 
 
 def cut_prompt(group: Group, length: int, bos_id: int | None) -> Group:
-    """Keep the prompt's end, and its BOS where there is room for more than that."""
+    """Return the group with its prompt cut to the last `length` tokens. A leading BOS is kept if there is room."""
     ids = group.prompt.ids
     if len(ids) <= length:
         return group
@@ -213,9 +217,9 @@ def cut_prompt(group: Group, length: int, bos_id: int | None) -> Group:
 
 
 def truncate(group: Group, max_length: int, bos_id: int | None) -> Group | None:
-    """Cut answers at their end, after taking from the prompt's start if they would get under a quarter of the room.
+    """Return the group cut to `max_length`, or None if an answer becomes empty or a pair becomes equal.
 
-    Return None if what is left teaches nothing.
+    Answers are cut at their end. The prompt loses its start first, if they would get under a quarter of the length.
     """
     longest_answer = longest_sequence(group) - len(group.prompt)
     answer_room = min(longest_answer, max(max_length // 4, 1))
@@ -240,7 +244,7 @@ def _cut_completion(completion: Completion, length: int) -> Completion:
     return Completion(ids, completion.label, trained)
 
 
-def windows(ids: list[int], length: int, overlap: int) -> list[Completion]:
+def split_into_windows(ids: list[int], length: int, overlap: int) -> list[Completion]:
     """Split a document into overlapping windows. Each token after the first is trained in exactly one of them."""
     # A window's first token cannot be trained, so even without overlap it repeats the one before.
     overlap = max(overlap, 1)
@@ -251,7 +255,7 @@ def windows(ids: list[int], length: int, overlap: int) -> list[Completion]:
     return parts
 
 
-def _check_tokens_in_own_contexts(tokens: int) -> None:
+def _check_per_turn_token_count(tokens: int) -> None:
     """Raise RowError if the turns of one chat have too many tokens, each counted with its context."""
     if tokens > MAX_TOKENS_IN_OWN_CONTEXTS:
         raise RowError(

@@ -21,7 +21,7 @@ BUFFER_WINDOWS = 512
 
 
 class BinPacker:
-    """Opens each bin with the window that has waited longest, and fills it with the largest ones that fit."""
+    """Packs windows of text into bins. A bin opens with the oldest window, and is filled with the largest that fit."""
 
     def __init__(self, capacity: int, buffer: int = BUFFER_WINDOWS) -> None:
         self._capacity = capacity
@@ -37,14 +37,14 @@ class BinPacker:
         return list(self._waiting.values())
 
     def hold(self, window: Completion) -> None:
-        """Take a window without filling a bin."""
+        """Add a window to the buffer, without emitting a bin."""
         self._arrivals += 1
         self._waiting_tokens += len(window.ids)
         self._waiting[self._arrivals] = window
         insort(self._by_size, (len(window.ids), -self._arrivals))
 
     def add(self, window: Completion) -> Iterator[Group]:
-        """Take a window, and yield a bin if enough windows are waiting to fill it well."""
+        """Add a window to the buffer, and yield a bin if enough windows are waiting to fill it well."""
         self.hold(window)
         if len(self._waiting) >= self._buffer and self._waiting_tokens >= 4 * self._capacity:
             oldest = next(iter(self._waiting))
@@ -56,7 +56,7 @@ class BinPacker:
             yield self._fill_bin(len(self._by_size) - 1)
 
     def _fill_bin(self, index: int) -> Group:
-        """Return a bin that opens with the window at this index of `_by_size`."""
+        """Remove the window at `index` of `_by_size` and the largest that fit with it, and return them as a bin."""
         room = self._capacity
         arrivals = []
         while index >= 0:
@@ -69,7 +69,7 @@ class BinPacker:
 
 
 class Grouper:
-    """Makes the groups of rows that are given to it one after another.
+    """Turns a sequence of encoded rows into a method's groups, and packs raw text into bins.
 
     Each group comes with a rank. A stable sort by rank gives the order in which unshuffled data is trained on: the
     chosen sides of a block of pairs, then their rejected sides, then the next block.
@@ -88,7 +88,7 @@ class Grouper:
         return 2 * (self.kept_rows // UNPAIR_BLOCK)
 
     def add(self, row: Encoded, source: Source, tally: Tally) -> list[tuple[int, Group]]:
-        """Return the groups that are complete once this row is added, each after its rank."""
+        """Add a row, and return (sort rank, group) for each group that is now complete."""
         ranked = []
         groups = self._fitter.fit(row, source, tally, self.lengths)
         for group in groups:
@@ -103,11 +103,11 @@ class Grouper:
         return ranked
 
     def flush(self) -> list[tuple[int, Group]]:
-        """Return the last bins, each after its rank."""
+        """Pack the text that is still buffered, and return (sort rank, group) for each of those last bins."""
         return [(0, last_bin) for last_bin in self.packer.flush()]
 
     def add_all(self, rows: Iterable[tuple[Encoded, Source, Tally]]) -> Iterator[tuple[int, Group]]:
-        """Yield every group of these rows after its rank, the last bins included."""
+        """Add all the rows and then flush, yielding (sort rank, group) for every group."""
         for row, source, tally in rows:
             yield from self.add(row, source, tally)
         yield from self.flush()

@@ -15,46 +15,46 @@ MAX_OVERLONG_SHARE = 0.02
 
 @dataclass
 class LengthCount:
-    """How many rows of one source met the length limit, and how many lost an answer to it."""
+    """Counts the rows of one source that were checked against the length limit, and those that were too long."""
 
     rows: int = 0
     # The rows that did, by the `data.max_length` that would keep them whole.
     needed: Counter[int] = field(default_factory=Counter)
 
     def add(self, needed: int | None) -> None:
-        """Count a row, with the length that it would need if it lost an answer."""
+        """Count a row. `needed` is the `max_length` that would have kept a dropped answer, or None if none was."""
         self.rows += 1
         if needed is not None:
             self.needed[needed] += 1
 
     @property
     def dropped(self) -> int:
-        """Return how many rows lost an answer."""
+        """Return how many rows had an answer dropped for its length."""
         return self.needed.total()
 
     @property
     def allowed(self) -> int:
-        """Return how many rows may be dropped without being asked to."""
+        """Return how many rows the policy `drop_few` may drop before the data is refused."""
         return int(self.rows * MAX_OVERLONG_SHARE)
 
     def sufficient_length(self) -> int:
-        """Return the least length at which only the allowed number is dropped, or 0 if that is so already."""
+        """Return the smallest `max_length` that drops at most `allowed` rows, or 0 if the current one does."""
         if self.dropped <= self.allowed:
             return 0
         return sorted(self.needed.elements(), reverse=True)[self.allowed]
 
     def as_data(self) -> list[Any]:
-        """Return the counts as JSON can hold them."""
+        """Return the counts as JSON-serializable lists."""
         return [self.rows, [list(pair) for pair in self.needed.items()]]
 
     @classmethod
     def from_data(cls, stored: Sequence[Any]) -> "LengthCount":
-        """Return the counts that `as_data` gave."""
+        """Rebuild the counts from the result of `as_data`."""
         return cls(stored[0], Counter(dict(stored[1])))
 
 
 def describe_limit(limits: LengthSpec) -> str:
-    """Return the length limit as a message names it."""
+    """Return the length limit as text for a message, with any tokens that are reserved for sampling."""
     if limits.reserved_tokens:
         return f"data.max_length={limits.max_length} less the {limits.reserved_tokens} tokens kept for sampling"
     return f"data.max_length={limits.max_length}"

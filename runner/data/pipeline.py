@@ -22,7 +22,10 @@ class Pipeline:
     """A run's sources, with the encoder and the fitter that their rows pass through."""
 
     def __init__(self, spec: DataSpec, tokenizer: Any, kind: RowKind | None) -> None:
-        """`kind` is what the rows must serve. None asks for the richest form that they have."""
+        """Find the sources' files and build the stages. Refuse data settings that would have no effect.
+
+        `kind` is the kind of row that the method needs. None keeps each row in the form that its file has.
+        """
         self.spec = spec
         self.kind = kind
         self.rendering = _rendering_for(kind, spec.rendering)
@@ -47,24 +50,24 @@ class Pipeline:
 
     @property
     def row_noun(self) -> str:
-        """Return what notes call one of the method's rows."""
+        """Return the word for a row in messages: "bin" for packed raw text, and otherwise "row"."""
         if self.kind == "text":
             return "bin"
         return "row"
 
     @property
     def settings(self) -> list[object]:
-        """Return all that decides the rows, beside the sources' identities."""
+        """Return the tokenizer, length and split settings that go into the cache key, beside `source_identities`."""
         split = [self.eval_source is not None, self.spec.split.eval_fraction, self.spec.split.max_eval_rows]
         return [self.tokenizer_identity, self.fitter.settings, split]
 
     def source_identities(self, *, is_lasting: bool = False) -> list[list[object]]:
-        """Return for each source all that decides its tokens, beside the tokenizer. See `Source.identity`."""
+        """Return each source's part of the cache key: its content hashes and its settings. See `Source.identity`."""
         settings = encoding_settings(replace(self.spec, rendering=self.rendering))
         return [source.identity(settings, is_lasting=is_lasting) for source in self.sources]
 
     def examples(self, source: Source, tally: Tally) -> Iterator[tuple[Place, Example]]:
-        """Yield a source's examples in file order, each after its place."""
+        """Yield (place, example) for each row of a source, in file order."""
         return source.examples(self.renderer.has_template, tally)
 
     def chunks(
@@ -76,7 +79,7 @@ class Pipeline:
     def encode_chunk(
         self, source: Source, chunk: Chunk, held_keys: Collection[int] = ()
     ) -> tuple[list[Encoded], Tally]:
-        """Return a chunk's rows, other than those whose prompt is held out, and what there is to tell about them.
+        """Parse and tokenize a chunk. Return its rows, other than those of `held_keys`, and a new tally of them.
 
         It changes nothing, so any process can do it.
         """
@@ -125,7 +128,10 @@ def encoding_settings(spec: DataSpec) -> list[tuple[str, object]]:
 
 
 def _rendering_for(kind: RowKind | None, rendering: RenderingSpec) -> RenderingSpec:
-    """Drop the settings that only SFT has, unless the rows are for it. Held-out rows are the same for every method."""
+    """Return the rendering spec without the settings that only SFT has, unless `kind` is "completions".
+
+    That makes the held-out rows the same for every method.
+    """
     if kind == "completions":
         return rendering
     if rendering.history == "per_turn":

@@ -38,11 +38,11 @@ def prepare(spec: DataSpec, tokenizer: Any) -> PreparedData:
 
 
 def held_out(spec: DataSpec, tokenizer: Any) -> list[Group]:
-    """Return the held-out rows in the richest form that the data has, the same for every method.
+    """Return the held-out rows with every answer that the data gives them, the same for every method.
 
     Each has its `prompt` and other columns in `extras`. Raw text is cut to `data.max_length`.
     """
-    groups, lengths = _in_richest_form(spec, tokenizer, lambda split: split.held_rows())
+    groups, lengths = _groups_with_all_answers(spec, tokenizer, lambda split: split.held_rows())
     # Training refuses such a share, but `compare` can be given other rows and no other length.
     if spec.lengths.overlong == "drop_few" and lengths.dropped > lengths.allowed:
         logger.warning(
@@ -57,12 +57,15 @@ def held_out(spec: DataSpec, tokenizer: Any) -> list[Group]:
 def training_sample(spec: DataSpec, tokenizer: Any) -> list[Group]:
     """Return up to `SAMPLE_ROWS` training rows, in the form of `held_out`. No seed or method changes which they are."""
     rows_per_source = max(SAMPLE_ROWS // len(spec.sources), 1)
-    groups, _ = _in_richest_form(spec, tokenizer, lambda split: split.training_sample(rows_per_source))
+    groups, _ = _groups_with_all_answers(spec, tokenizer, lambda split: split.training_sample(rows_per_source))
     return groups
 
 
-def _in_richest_form(spec: DataSpec, tokenizer: Any, choose: RowChooser) -> tuple[list[Group], LengthCount]:
-    """Return the chosen rows with all the answers that they have, and the count of those that were too long."""
+def _groups_with_all_answers(spec: DataSpec, tokenizer: Any, choose: RowChooser) -> tuple[list[Group], LengthCount]:
+    """Return the groups of the rows that `choose` picks, with all their answers, and a count of overlong rows.
+
+    If the answers cannot be read and the method needs only prompts, return the prompts alone.
+    """
     try:
         return _chosen_groups(Pipeline(spec, tokenizer, None), choose)
     except Refusal:
@@ -73,7 +76,7 @@ def _in_richest_form(spec: DataSpec, tokenizer: Any, choose: RowChooser) -> tupl
 
 
 def _chosen_groups(pipeline: Pipeline, choose: RowChooser) -> tuple[list[Group], LengthCount]:
-    """Return the chosen rows, each fitted as the kind that it is, and the count of those that were too long."""
+    """Split the data, and return the groups of the rows that `choose` picks, and a count of overlong rows."""
     split: Split
     if pipeline.spec.streaming:
         split = StreamSplit(pipeline)

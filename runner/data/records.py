@@ -15,8 +15,8 @@ MAX_COLUMNS = 16_384  # as in Excel
 Place = tuple[int, int]
 
 
-class Misread(Exception):
-    """A row shows that the whole file may be misunderstood, so skipping the row does not help."""
+class AmbiguousValue(Exception):
+    """A value suggests that the whole file is being misinterpreted, so its row is refused and never skipped."""
 
 
 # A row's line or number, and its cells by column name or the reason why it cannot be read.
@@ -34,28 +34,28 @@ class Oversized(RowError):
 
 
 class Number(float):
-    """A JSON number that remembers its spelling, so that 1.50 in a text column stays 1.50."""
+    """A JSON float that keeps its source text, so that 1.50 in a text column stays 1.50."""
 
     __slots__ = ("spelling",)
     spelling: str
 
     @classmethod
     def parse(cls, spelling: str) -> "Number":
-        """Return the number that this JSON text spells."""
+        """Parse a JSON number, and keep its source text in `spelling`."""
         number = cls(spelling)
         number.spelling = spelling
         return number
 
 
 @lru_cache(maxsize=1024)
-def plain_name(column: str) -> str:
-    """Return a column's name without the case, spaces and invisible marks that differ between savings of a file."""
+def normalize_name(column: str) -> str:
+    """Return a column name in lower case, without invisible characters, and with "_" for spaces and hyphens."""
     return re.sub(r"[\s_-]+", "_", re.sub("[\ufeff\u200b]", "", column).strip().casefold())
 
 
 @dataclass
 class Tally:
-    """What the user is told about the reading of one source."""
+    """Collects counts of dropped or changed rows, remarks and warnings while a source is read, to show the user."""
 
     # A sentence with {rows} or {answers} in it, with its count, first place and first detail.
     events: dict[str, list[Any]] = field(default_factory=dict)
@@ -78,11 +78,11 @@ class Tally:
         return asdict(self)
 
     def remark(self, sentence: str) -> None:
-        """Note something about the source as a whole, once."""
+        """Record an informational sentence about the whole source, unless it is recorded already."""
         if sentence not in self.remarks:
             self.remarks.append(sentence)
 
     def warn(self, sentence: str) -> None:
-        """Note a warning about the source as a whole, once."""
+        """Record a warning about the whole source, unless it is recorded already."""
         if sentence not in self.warnings:
             self.warnings.append(sentence)

@@ -23,21 +23,21 @@ TEXT_OPENING_TOKENS = 32  # of a row of raw text, which the model then continues
 
 
 class RetainPrompt(NamedTuple):
-    """A prompt as a report shows it, and as the model is given it."""
+    """A prompt on which forgetting is measured or prevented, as text for reports and as token ids."""
 
     text: TextOrDicts
     ids: list[int]
 
 
 def prompt_purpose(prompt: TextOrDicts) -> Purpose:
-    """Return what a prompt is used for. Its text alone decides, so no edit of a file moves it to the other side."""
+    """Assign a prompt to "measuring" or "training" by its hash, so that no edit of its file changes its use."""
     if int(digest(prompt), 16) % 2:
         return "measuring"
     return "training"
 
 
 def retain_source(spec: SourceSpec) -> Source:
-    """Return the file as a source of prompts, whatever else its rows hold, or else as one of raw text."""
+    """Return the retain file as a source of prompts, or failing that of raw text. Refuse if it is neither."""
     source = Source(spec, "prompts")
     try:
         source.check_layouts()
@@ -53,7 +53,7 @@ def retain_source(spec: SourceSpec) -> Source:
 
 
 def user_prompts(spec: RetainSpec, tokenizer: Any, purpose: Purpose) -> list[RetainPrompt]:
-    """Return the prompts in `retain.path` that serve this purpose, in an order set by their text."""
+    """Return the prompts of `retain.path` for this purpose that fit, sorted by hash. Refuse if there are none."""
     assert spec.source is not None
     renderer = Renderer(tokenizer, spec.rendering)
     source = retain_source(spec.source)
@@ -96,7 +96,10 @@ def check_retain_file(spec: RetainSpec, tokenizer: Any) -> None:
 
 
 def built_in_prompts(spec: RetainSpec, tokenizer: Any, purpose: Purpose) -> list[RetainPrompt]:
-    """Return the built-in chat prompts for this purpose. A model gets none without a template that can spell them."""
+    """Return the built-in chat prompts for this purpose, without those that have unknown tokens.
+
+    Return [] if the model has no chat template that accepts them, or if half or more have unknown tokens.
+    """
     if not tokenizer.chat_template:
         return []
     built_in = replace(spec, source=SourceSpec(path=str(BUILT_IN_FILE)), max_length=BUILT_IN_MAX_LENGTH)

@@ -18,17 +18,17 @@ _SIZES = struct.Struct("<II")  # the header's length in bytes, and the number of
 
 
 def group_to_bytes(group: Group) -> bytes:
-    """Return the bytes of a method's row."""
-    return _write(group, None, b"")
+    """Serialize a group."""
+    return _serialize(group, None, b"")
 
 
 def group_from_bytes(blob: bytes) -> Group:
-    """Return the row that `group_to_bytes` wrote."""
-    return _read(blob)[0]
+    """Deserialize a group that `group_to_bytes` wrote."""
+    return _deserialize(blob)[0]
 
 
 def encoded_to_bytes(row: Encoded) -> bytes:
-    """Return the bytes of an encoded row, without its key. A row that is not used has none."""
+    """Serialize an encoded row, without its key. An unused row gives b""."""
     if row.group is None:
         return b""
     group = row.group
@@ -39,12 +39,12 @@ def encoded_to_bytes(row: Encoded) -> bytes:
             completions += [Completion(turn.added), turn.answer]
         group = replace(group, completions=completions)
     details = [row.place, row.form, row.prompt_tails, [turn.kept for turn in row.turns], row.loses_reasoning]
-    return _write(group, details, row.extras)
+    return _serialize(group, details, row.extras)
 
 
 def encoded_from_bytes(key: int, blob: bytes) -> Encoded:
-    """Return the row that `encoded_to_bytes` wrote."""
-    group, details, extras = _read(blob)
+    """Deserialize a row that `encoded_to_bytes` wrote, and give it `key`."""
+    group, details, extras = _deserialize(blob)
     place, form, prompt_tails, kept_counts, loses_reasoning = details
     answer_count = len(group.completions) - 2 * len(kept_counts)
     turn_parts = group.completions[answer_count:]
@@ -56,7 +56,7 @@ def encoded_from_bytes(key: int, blob: bytes) -> Encoded:
     return Encoded(tuple(place), key, form, group, prompt_tails, extras, turns, loses_reasoning)
 
 
-def _write(group: Group, details: object, attachment: bytes) -> bytes:
+def _serialize(group: Group, details: object, attachment: bytes) -> bytes:
     """Return a JSON header that holds `details`, followed by the token ids, the loss masks and the attachment."""
     shapes = [
         [len(completion.ids), completion.label, completion.trained is not None] for completion in group.completions
@@ -69,8 +69,8 @@ def _write(group: Group, details: object, attachment: bytes) -> bytes:
     return _SIZES.pack(len(header), len(ids)) + header + ids.tobytes() + masks + attachment
 
 
-def _read(blob: bytes) -> tuple[Group, Any, bytes]:
-    """Return the group, the details and the attachment that `_write` was given."""
+def _deserialize(blob: bytes) -> tuple[Group, Any, bytes]:
+    """Return the group, the details and the attachment that `_serialize` was given."""
     header_size, id_count = _SIZES.unpack_from(blob)
     ids_start = _SIZES.size + header_size
     prompt_length, shapes, extras, details = json.loads(blob[_SIZES.size : ids_start])

@@ -42,7 +42,7 @@ def show(spec: DataSpec, tokenizer_spec: TokenizerSpec, *, as_json: bool) -> Non
         tokenizer = load_tokenizer(tokenizer_spec)
         data = prepare(spec, tokenizer)
         console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
-        for line in _report(spec, tokenizer, data):
+        for line in _report_lines(spec, tokenizer, data):
             console.print(line)
     except BrokenPipeError:
         # A reader such as `head` has seen enough. Python would complain when it flushes at exit.
@@ -73,7 +73,7 @@ def _as_json(completion: Completion) -> dict[str, Any]:
 
 @dataclass
 class _Totals:
-    """What the report says about the rows that have been added."""
+    """Running counts of tokens, lengths and labels for the report, with the first few rows."""
 
     kind: RowKind
     first_rows: list[Group] = field(default_factory=list)
@@ -84,7 +84,7 @@ class _Totals:
     saved_tokens: int = 0  # by computing what completions share only once
 
     def add(self, group: Group) -> None:
-        """Count one row."""
+        """Add one row's length, labels and token counts to the totals."""
         if len(self.first_rows) < _SHOWN_ROWS:
             self.first_rows.append(group)
         if group.prompt:
@@ -102,8 +102,8 @@ class _Totals:
         self.saved_tokens += prompt_copies * len(group.prompt) + group.stored_tokens - group.tokens
 
 
-def _report(spec: DataSpec, tokenizer: Any, data: PreparedData) -> Iterator[str | Text]:
-    """Yield the lines of the report."""
+def _report_lines(spec: DataSpec, tokenizer: Any, data: PreparedData) -> Iterator[str | Text]:
+    """Yield the lines of the report: notes, token totals, a histogram of lengths, and the first rows."""
     rows = data.rows()
     scope = "In all,"
     if spec.streaming:
@@ -119,7 +119,7 @@ def _report(spec: DataSpec, tokenizer: Any, data: PreparedData) -> Iterator[str 
     yield f"{scope} {row_count}: {totals.tokens:,} tokens, of which {totals.trained_tokens:,} are trained."
     if data.steps_per_epoch is not None:
         yield f"An epoch is {counted(data.steps_per_epoch, 'step')} of {counted(spec.order.batch_size, 'row')}."
-    yield from _labels_and_savings(totals)
+    yield from _label_and_saving_lines(totals)
 
     yield ""
     title = "Length in tokens"
@@ -135,7 +135,7 @@ def _report(spec: DataSpec, tokenizer: Any, data: PreparedData) -> Iterator[str 
         yield from _row_lines(group, tokenizer, spec.row_kind)
 
 
-def _labels_and_savings(totals: _Totals) -> Iterator[str]:
+def _label_and_saving_lines(totals: _Totals) -> Iterator[str]:
     """Yield a line on the balance of labels and one on what sharing saves, where they apply."""
     desirable = totals.labels[True]
     undesirable = totals.labels[False]
@@ -174,7 +174,7 @@ def _loss_mask(group: Group, completion: Completion) -> list[bool]:
 def _row_lines(group: Group, tokenizer: Any, kind: RowKind) -> Iterator[Text]:
     """Yield a line for a row's prompt and for each of its first completions."""
     if group.prompt:
-        yield _marked_text("prompt", ((token, False) for token in group.prompt.ids), tokenizer)
+        yield _highlighted_line("prompt", ((token, False) for token in group.prompt.ids), tokenizer)
     for index, completion in enumerate(group.completions[:_SHOWN_COMPLETIONS]):
         if kind == "pairs":
             name = ("chosen", "rejected")[index]
@@ -182,13 +182,13 @@ def _row_lines(group: Group, tokenizer: Any, kind: RowKind) -> Iterator[Text]:
             name = {True: "desirable", False: "undesirable", None: "completion"}[completion.label]
         else:
             name = "text"
-        yield _marked_text(name, zip(completion.ids, _loss_mask(group, completion), strict=True), tokenizer)
+        yield _highlighted_line(name, zip(completion.ids, _loss_mask(group, completion), strict=True), tokenizer)
     if len(group.completions) > _SHOWN_COMPLETIONS:
         yield Text(f"  and {len(group.completions) - _SHOWN_COMPLETIONS} more", "dim")
 
 
-def _marked_text(name: str, tokens: Iterable[tuple[int, bool]], tokenizer: Any) -> Text:
-    """Return tokens, each given with whether it is trained, as a line on which the trained ones are marked."""
+def _highlighted_line(name: str, tokens: Iterable[tuple[int, bool]], tokenizer: Any) -> Text:
+    """Decode (token id, is trained) pairs into a line labelled `name`, with the trained tokens highlighted."""
     line = Text.assemble((f"  {name:<12}", "bold"))
     for is_trained, run in groupby(tokens, lambda pair: pair[1]):
         text = _shortened_text([token for token, _ in run], tokenizer)

@@ -11,14 +11,14 @@ from runner.core.errors import ReadError, Refusal, RowError
 from runner.core.group import RowKind
 from runner.core.urls import with_escaped_login
 from runner.core.wording import counted, escaped
-from runner.data.layouts.detection import detect, known_names
+from runner.data.layouts.detection import detect, known_column_names
 from runner.data.layouts.examples import Example, Parser
 from runner.data.readers.files import File
 from runner.data.readers.finding import find_files
 from runner.data.readers.hub import HubSplit
-from runner.data.readers.paths import is_hub_id, public
+from runner.data.readers.paths import is_hub_id, strip_url_secrets
 from runner.data.readers.selection import RowRange, Selection
-from runner.data.records import Misread, Place, Record, Tally
+from runner.data.records import AmbiguousValue, Place, Record, Tally
 from runner.specs.data import SourceSpec
 from runner.specs.rendering import RenderingSpec
 
@@ -42,16 +42,17 @@ class Source:
     """The files or the hub split that one path names, read as examples. Each file, or the split, is a part."""
 
     def __init__(self, spec: SourceSpec, kind: RowKind | None, rendering: RenderingSpec | None = None) -> None:
-        """`kind` is what the rows must serve; None asks for the richest form that they have.
+        """Find the source's files, and refuse a path or setting that cannot work.
 
-        With `rendering`, rows of plain text draw a warning for each of its settings that only chats have.
+        `kind` is the kind of row that the method needs. None keeps each row in the form that its file has. With
+        `rendering`, rows of plain text draw a warning for each of its settings that only chats have.
         """
         self.spec = spec
         self.kind = kind
-        self._chat_keys = _chat_keys(rendering or RenderingSpec())
+        self._chat_keys = _chat_only_keys(rendering or RenderingSpec())
         if is_redacted_url(spec.path):
             raise Refusal(
-                f"{public(spec.path)} needs its login or signature, which a run folder does not keep. "
+                f"{strip_url_secrets(spec.path)} needs its login or signature, which a run folder does not keep. "
                 "Give `compare` the whole address again, as --url 'URL'."
             )
 
@@ -79,10 +80,10 @@ class Source:
 
     @property
     def name(self) -> str:
-        """Return what messages call the source."""
+        """Return the name for messages: that of the only file, or else the path without credentials."""
         if len(self.parts) == 1:
             return self.parts[0].name
-        return public(self.spec.path)
+        return strip_url_secrets(self.spec.path)
 
     @property
     def formats(self) -> set[str]:
@@ -90,9 +91,10 @@ class Source:
         return {part.format for part in self.parts if isinstance(part, File)}
 
     def identity(self, encoding_settings: Sequence[tuple[str, object]], *, is_lasting: bool = False) -> list[object]:
-        """Return all that decides which examples come out, with `encoding_settings`, but not where the files lie.
+        """Return the source's part of a cache key: its files' content hashes, its settings and `encoding_settings`.
 
-        With `is_lasting`, it stays the same when a URL's signature is renewed, or a hub stream's commit is named.
+        Moving local files does not change it. With `is_lasting`, neither does renewing a URL's signature or naming a
+        hub stream's commit.
         """
         spec = self.spec
         content = [self._part_identity(part, is_lasting) for part in self.parts]
@@ -117,19 +119,19 @@ class Source:
             return part.identity(quick=self.spec.streaming, with_revision=not is_lasting)
         identity = part.identity(quick=self.spec.streaming)
         if is_lasting:
-            return public(identity)
+            return strip_url_secrets(identity)
         return identity
 
     # Telling the user about rows.
 
     def describe(self, place: Place) -> str:
-        """Return a place as messages name it, as in "pairs.jsonl, line 3"."""
+        """Format a row's place for a message, as in "pairs.jsonl, line 3"."""
         index, number = place
         part = self.parts[index]
         return f"{part.name}, {part.unit} {number}"
 
     def notes(self, tally: Tally) -> list[str]:
-        """Return a tally of this source as sentences."""
+        """Format a tally of this source as sentences for the user, after any notes on files that were left out."""
         notes = list(self._notes_on_left_out_files)
         notes += [f"{self.name}: {remark}" for remark in tally.remarks]
         notes += [f"Warning: in {self.name}, {warning}" for warning in tally.warnings]
@@ -163,32 +165,35 @@ class Source:
     # From parts to records.
 
     def check_layouts(self) -> None:
-        """Refuse a file that cannot serve the method, also when another method has already cached its tokens."""
+        """Detect each file's column layout, and refuse one that cannot give the method's rows.
+
+        This is needed even when another method has already cached the file's tokens.
+        """
         for index in range(len(self.parts)):
             with self._refusing_read_errors(index):
-                self._open(index, True, Tally())
+                self._open_part(index, True, Tally())
 
     def chunks(
         self, has_template: bool, tally: Tally, order: Sequence[int] | None = None, skip: int = 0
     ) -> Iterator[Chunk]:
-        """Yield the records, in file order or with the files in `order`, after the first `skip` of the first file."""
+        """Yield the records in chunks, file by file in `order` if given, skipping `skip` records of the first file."""
         if order is None:
             order = range(len(self.parts))
         for index in order:
             with self._refusing_read_errors(index):
-                yield from self._chunks_of_part(index, has_template, tally, skip)
+                yield from self._read_part_in_chunks(index, has_template, tally, skip)
             skip = 0
 
-    def _chunks_of_part(self, index: int, has_template: bool, tally: Tally, skip: int) -> Iterator[Chunk]:
-        """Yield one part's records after the first `skip`."""
-        parser, records = self._open(index, has_template, tally)
+    def _read_part_in_chunks(self, index: int, has_template: bool, tally: Tally, skip: int) -> Iterator[Chunk]:
+        """Yield the records of the file at `index` in chunks, after the first `skip`."""
+        parser, records = self._open_part(index, has_template, tally)
         if parser is None:
             for line, error in records:
                 self.reject((index, line), RowError(str(error)), tally)
             if not self._selection.is_sliced and self._selection.max_rows is None:
                 tally.remark("A file has no rows.")
             return
-        self._remark_on_reading(parser, tally)
+        self._note_layout_and_selection(parser, tally)
         if skip:
             records = self._selected_records(index, tally, skip)
 
@@ -196,7 +201,7 @@ class Source:
         size = 0
         for end, record in enumerate(records, start=skip + 1):
             pending.append(record)
-            size += _size(record[1])
+            size += _approximate_size(record[1])
             # A malformed row ends its chunk, so that it is reported before any fault further on.
             is_fatal = isinstance(record[1], RowError) and not self.spec.skip_bad_rows
             if len(pending) == _CHUNK_ROWS or size >= _CHUNK_CHARACTERS or is_fatal:
@@ -206,8 +211,11 @@ class Source:
         if pending:
             yield Chunk(index, parser, pending, end)
 
-    def _open(self, index: int, has_template: bool, tally: Tally) -> tuple[Parser | None, Iterator[Record]]:
-        """Return a parser for a part's layout, and all its records. A part without a sound row has no parser."""
+    def _open_part(self, index: int, has_template: bool, tally: Tally) -> tuple[Parser | None, Iterator[Record]]:
+        """Detect a file's column layout, and return a parser for it and an iterator over the selected records.
+
+        The parser is None if no row is readable. Refuse a layout that does not fit the method or the settings.
+        """
         records = self._selected_records(index, tally)
         first_records: list[Record] = []
         sound_rows = []
@@ -231,8 +239,8 @@ class Source:
             raise Refusal(f"{name} holds {layout.title} with no input, so input_separator has no effect. Remove it.")
         return Parser(layout, self.spec, has_template, self.kind == "prompts"), chain(first_records, records)
 
-    def _remark_on_reading(self, parser: Parser, tally: Tally) -> None:
-        """Tell the user how a part's columns are understood, and which of its rows are read."""
+    def _note_layout_and_selection(self, parser: Parser, tally: Tally) -> None:
+        """Record in `tally` how a file's columns are understood, and which of its rows are read."""
         tally.remark(f"Layout: {parser.layout}.")
         if parser.layout.warning:
             tally.warn(parser.layout.warning)
@@ -244,28 +252,31 @@ class Source:
     def _selected_records(self, index: int, tally: Tally, skip: int = 0) -> Iterator[Record]:
         """Return the records of a part that the slice and `max_rows` select, after the first `skip` of those."""
         start, stop = self._row_ranges[index]
-        records = self.parts[index].records(self.spec.text, known_names(self.spec.columns), tally, start + skip)
+        records = self.parts[index].records(self.spec.text, known_column_names(self.spec.columns), tally, start + skip)
         return islice(records, start + skip, stop)
 
     @cached_property
     def _row_ranges(self) -> list[RowRange]:
-        """Return the rows to take of each part."""
+        """Return the (start, stop) rows that the slice and `max_rows` select in each file."""
         return self._selection.row_ranges([partial(self._all_records, index) for index in range(len(self.parts))])
 
     def _all_records(self, index: int) -> Iterator[Record]:
         """Yield every record of a part, for counting them."""
         with self._refusing_read_errors(index):
-            yield from self.parts[index].records(self.spec.text, known_names(self.spec.columns), Tally())
+            yield from self.parts[index].records(self.spec.text, known_column_names(self.spec.columns), Tally())
 
     # From records to examples.
 
     def examples(self, has_template: bool, tally: Tally) -> Iterator[tuple[Place, Example]]:
-        """Yield the examples in file order, each after its place."""
+        """Yield (place, example) for each row, in file order."""
         for chunk in self.chunks(has_template, tally):
             yield from self.parse_chunk(chunk, tally)
 
     def parse_chunk(self, chunk: Chunk, tally: Tally) -> Iterator[tuple[Place, Example]]:
-        """Yield a chunk's examples, each after its place."""
+        """Parse a chunk's records, and yield (place, example) for each. A malformed row is refused or skipped.
+
+        A skipped row whose prompt is readable yields an empty example, so that it still counts in the split.
+        """
         for line, row in chunk.records:
             place = (chunk.part, line)
             if isinstance(row, RowError):
@@ -273,11 +284,11 @@ class Source:
                 continue
             try:
                 example = chunk.parser.parse(row)
-            except Misread as error:
+            except AmbiguousValue as error:
                 raise Refusal(f"{self.describe(place)}: {error}.") from None
             except RowError as error:
                 self.reject(place, error, tally)
-                key_only = _key_only(chunk.parser, row)
+                key_only = _key_only_example(chunk.parser, row)
                 if key_only is not None:
                     yield place, key_only
                 continue
@@ -307,7 +318,7 @@ class Source:
             tally.remark("Strings are joined as they are; data.as_chat=true would apply the model's chat template.")
 
 
-def _chat_keys(rendering: RenderingSpec) -> list[str]:
+def _chat_only_keys(rendering: RenderingSpec) -> list[str]:
     """Return the keys of `data` that are set and that apply to chats alone."""
     is_set = {
         "chat_template_kwargs": bool(rendering.template_arguments),
@@ -318,19 +329,19 @@ def _chat_keys(rendering: RenderingSpec) -> list[str]:
     return [key for key in is_set if is_set[key]]
 
 
-def _size(value: object) -> int:
+def _approximate_size(value: object) -> int:
     """Return about how many characters a cell or a row holds."""
     if isinstance(value, str):
         return len(value)
     if isinstance(value, dict):
-        return sum(map(_size, value.values()))
+        return sum(map(_approximate_size, value.values()))
     if isinstance(value, list):
-        return sum(map(_size, value))
+        return sum(map(_approximate_size, value))
     return 1
 
 
-def _key_only(parser: Parser, row: dict[str, object]) -> Example | None:
-    """Return an empty example with the key of a skipped row, if its prompt is sound.
+def _key_only_example(parser: Parser, row: dict[str, object]) -> Example | None:
+    """Return an empty example with a skipped row's split key, or None if its prompt cannot be parsed either.
 
     Such a row then counts in the split, as it does for the methods that read only prompts.
     """

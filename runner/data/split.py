@@ -17,15 +17,15 @@ class Split(ABC):
 
     @abstractmethod
     def held_rows(self) -> Iterator[tuple[Source, Encoded]]:
-        """Yield each usable held-out row after its source, up to `max_eval_rows`."""
+        """Yield (source, row) for each usable held-out row, up to `max_eval_rows`."""
 
     @abstractmethod
     def training_sample(self, rows_per_source: int) -> Iterator[tuple[Source, Encoded]]:
-        """Yield some usable training rows, each after its source. No seed or method changes which they are."""
+        """Yield (source, row) for up to `rows_per_source` training rows of each source, whatever the seed or method."""
 
 
 def held_out_keys(keys: np.ndarray, spec: SplitSpec) -> set[int]:
-    """Return the smallest of the prompts' keys, which no seed, method, tokenizer or order of rows changes.
+    """Return the keys of the prompts to hold out: the smallest, so no seed, method, tokenizer or row order matters.
 
     `keys` has one entry for each row. One prompt at least is held out, and one at least is not.
     """

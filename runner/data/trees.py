@@ -36,7 +36,7 @@ def rows_per_turn(turns: Iterable[TurnInContext]) -> Iterator[Group]:
 
 
 def build_trees(turns: Sequence[Group], limit: int) -> list[Group]:
-    """Return the same targets in the same contexts, in as few rows of at most `limit` tokens as their order allows."""
+    """Merge consecutive per-turn groups into prefix trees of at most `limit` tokens, which train the same targets."""
     trees: list[Group] = []
     # The last tree's sequences in sorted order, where a new one shares the most with one of its neighbours.
     sequences: list[list[int]] = []
@@ -78,7 +78,7 @@ def _add_turn(tree: Group, turn: Group) -> Group:
 def _merge_branches(earlier: Completion, later: Completion) -> Completion | None:
     """Return one branch with the targets of both, or None if `later` does not continue `earlier` or shares a target.
 
-    It does continue it where the template leaves the earlier turn as it was.
+    `later` continues `earlier` if the template leaves the earlier turn unchanged.
     """
     if later.ids[: len(earlier.ids)] != earlier.ids:
         return None

@@ -109,14 +109,14 @@ def compare(
 
 def _check_retain_options(path: str | None, limit: float | None) -> None:
     """Refuse a `--retain-limit` that is not positive, and a `--retain` file that holds no prompts."""
-    from runner.data.readers.paths import absolute_data
+    from runner.data.readers.paths import absolute_data_path
     from runner.data.retain import retain_source
     from runner.specs.data import SourceSpec, TextSpec
 
     if limit is not None and not limit > 0:
         raise Refusal("--retain-limit must be above 0.")
     if path:
-        retain_source(SourceSpec(path=absolute_data(path), text=TextSpec(encoding_key=None)))
+        retain_source(SourceSpec(path=absolute_data_path(path), text=TextSpec(encoding_key=None)))
 
 
 def _check_outputs_are_ours(out: Path) -> None:

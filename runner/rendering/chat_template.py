@@ -10,7 +10,16 @@ from typing import Any
 
 from runner.core.errors import RowError
 from runner.rendering import probes
-from runner.rendering.messages import REASONING_KEYS, JsonResult, Message, MessageDict, Parts, Role, TextPart, calls
+from runner.rendering.messages import (
+    REASONING_KEYS,
+    JsonResult,
+    Message,
+    MessageDict,
+    Parts,
+    Role,
+    TextPart,
+    get_tool_calls,
+)
 from runner.rendering.thoughts import THINK_TAGS, ThoughtFormat, is_about_thinking, thought_format
 from runner.rendering.tokenizer import MARKUP_TOKENS
 
@@ -51,10 +60,11 @@ class ChatTemplate:
     """A tokenizer's chat template, with the arguments that a run gives it for every chat."""
 
     def __init__(self, tokenizer: Any, arguments: Arguments, *, keeps_last_thought: bool = False) -> None:
-        """With `keeps_last_thought`, a finished chat has its last message's reasoning even if the template drops it.
+        """Probe the tokenizer's template for its control tokens, its terminators and its format of thoughts.
 
-        Such a template, like DeepSeek-R1's, was written for inference, where every finished turn is history. Training
-        on its output would teach the model to answer without thinking.
+        With `keeps_last_thought`, a finished chat has its last message's reasoning even if the template drops it. Such
+        a template, like DeepSeek-R1's, was written for inference, where every finished turn is history. Training on its
+        output would teach the model to answer without thinking.
         """
         self._tokenizer = tokenizer
         self._arguments = arguments
@@ -81,16 +91,16 @@ class ChatTemplate:
         self.terminators: tuple[str, ...] = tuple(tokenizer.convert_ids_to_tokens(self.terminator_ids))
 
     def text(self, messages: list[Message], arguments: Arguments, *, to_answer: bool = False) -> str:
-        """Return a chat's text, and with `to_answer` the generation prompt after it. Raises TemplateRejection."""
+        """Render a chat as text, and with `to_answer` add the generation prompt. Raises TemplateRejection."""
         thoughts = self.thought_format
         is_finished = bool(messages) and not to_answer
         if thoughts and is_finished and self._needs_thought_restored(thoughts, messages[-1], arguments):
-            return self._text_with_thought(thoughts, messages, arguments)
-        return self._unmodified_text(messages, arguments, to_answer)
+            return self._render_with_thought(thoughts, messages, arguments)
+        return self._render_unmodified(messages, arguments, to_answer)
 
     def continued_text(self, messages: list[Message], arguments: Arguments) -> str:
-        """Return the text of a chat whose last message the model is to go on with."""
-        return self._apply([*map(self._as_read, messages)], {**arguments, "continue_final_message": True})
+        """Render a chat with its last message left open, for the model to continue."""
+        return self._apply([*map(self._to_template_dict, messages)], {**arguments, "continue_final_message": True})
 
     def accepts(self, messages: list[Message], arguments: Arguments) -> bool:
         """True if the template renders this chat without an error."""
@@ -100,7 +110,7 @@ class ChatTemplate:
             return False
 
     def mentions(self, name: str) -> bool:
-        """True if the template's source has this name in it, so that it may read a key or an argument so called."""
+        """True if `name` occurs as a word in the template's source, so the template may read that key or argument."""
         return re.search(rf"\b{re.escape(name)}\b", self.source) is not None
 
     def without_terminators(self, text: str) -> str:
@@ -136,12 +146,12 @@ class ChatTemplate:
         """Render a dummy chat, which has no arguments of its own."""
         return self.text(messages, {}, to_answer=to_answer)
 
-    def _unmodified_text(self, messages: list[Message], arguments: Arguments, to_answer: bool) -> str:
-        """Return exactly what the template makes of a chat."""
-        return self._apply([*map(self._as_read, messages)], {**arguments, "add_generation_prompt": to_answer})
+    def _render_unmodified(self, messages: list[Message], arguments: Arguments, to_answer: bool) -> str:
+        """Render a chat exactly as the template does, without restoring a thought that it drops."""
+        return self._apply([*map(self._to_template_dict, messages)], {**arguments, "add_generation_prompt": to_answer})
 
     def _apply(self, chat: list[MessageDict], arguments: Arguments) -> str:
-        """Run the template on plain dicts, with a fixed date."""
+        """Run the template on plain dicts, with a fixed date. Raise TemplateRejection if it fails."""
         given = {**self._arguments, **arguments}
         try:
             source = self._tokenizer.get_chat_template(tools=given.get("tools"))
@@ -156,11 +166,11 @@ class ChatTemplate:
                     return self._apply(spelled, arguments)
             raise TemplateRejection(" ".join(str(error).split()).rstrip(".")[:300]) from None
 
-    def _as_read(self, message: Message) -> MessageDict:
-        """Return a message as a dict, with its content in the row's own form or else in one that the template reads."""
+    def _to_template_dict(self, message: Message) -> MessageDict:
+        """Convert a message to a dict, with its content as a string, parts or an object, as the template supports."""
         plain = message.as_dict()
         content = message.content
-        forms = self._content_forms(message.role)
+        forms = self._supported_content_formats(message.role)
         if isinstance(content, JsonResult) and "object" in forms:
             plain["content"] = content.value
         elif isinstance(content, Parts) and not content.continues_prompt and content.items and "parts" in forms:
@@ -169,13 +179,15 @@ class ChatTemplate:
             plain["content"] = [TextPart(message.text).as_dict()]
         return plain
 
-    def _content_forms(self, role: Role) -> set[probes.ContentForm]:
-        """Return the forms of content that the template reads for this role."""
+    def _supported_content_formats(self, role: Role) -> set[probes.ContentForm]:
+        """Return the formats of content, such as a string or a list of parts, that the template prints for a role."""
         if role not in self._forms_by_role:
             question = probes.QUESTION.as_dict()
             if role != "user":
-                question = self._as_read(probes.QUESTION)
-            self._forms_by_role[role] = probes.content_forms(role, question, lambda chat: self._apply(chat, {}))
+                question = self._to_template_dict(probes.QUESTION)
+            self._forms_by_role[role] = probes.supported_content_formats(
+                role, question, lambda chat: self._apply(chat, {})
+            )
         return self._forms_by_role[role]
 
     def _needs_thought_restored(self, thoughts: ThoughtFormat, last: Message, arguments: Arguments) -> bool:
@@ -191,14 +203,14 @@ class ChatTemplate:
         if key not in self._restorable:
             self._restorable[key] = probes.can_restore_thought(
                 thoughts,
-                lambda chat, to_answer: self._unmodified_text(chat, without_tools, to_answer),
-                lambda chat: self._text_with_thought(thoughts, chat, without_tools),
+                lambda chat, to_answer: self._render_unmodified(chat, without_tools, to_answer),
+                lambda chat: self._render_with_thought(thoughts, chat, without_tools),
                 is_typed=is_typed,
             )
         return self._restorable[key]
 
-    def _text_with_thought(self, thoughts: ThoughtFormat, messages: list[Message], arguments: Arguments) -> str:
-        """Return a finished chat's text, with its last thought spelled out where the template cannot see it."""
+    def _render_with_thought(self, thoughts: ThoughtFormat, messages: list[Message], arguments: Arguments) -> str:
+        """Render a finished chat with its last thought inline, disguising the tags so that the template keeps it."""
         last = messages[-1]
         content = last.text
         if thoughts.closing not in content:
@@ -208,7 +220,7 @@ class ChatTemplate:
 
         hidden = content.replace(thoughts.opening, _HIDDEN_OPENING).replace(thoughts.closing, _HIDDEN_CLOSING)
         spelled = replace(last.without_keys(REASONING_KEYS), content=hidden)
-        text = self._unmodified_text([*messages[:-1], spelled], arguments, False)
+        text = self._render_unmodified([*messages[:-1], spelled], arguments, False)
         return text.replace(_HIDDEN_OPENING, thoughts.opening).replace(_HIDDEN_CLOSING, thoughts.closing)
 
 
@@ -221,11 +233,11 @@ def _reasoning_text(message: Message) -> str:
 
 
 def _with_arguments_as_json(message: MessageDict) -> MessageDict:
-    """Return the message with the arguments of its tool calls spelled as strings."""
-    if not calls(message):
+    """Return the message with the arguments of its tool calls serialized as JSON strings."""
+    if not get_tool_calls(message):
         return message
     spelled = []
-    for call in calls(message):
+    for call in get_tool_calls(message):
         arguments = call["function"]["arguments"]
         if not isinstance(arguments, str):
             arguments = json.dumps(arguments, ensure_ascii=False)

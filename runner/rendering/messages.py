@@ -11,7 +11,7 @@ from functools import cached_property
 from typing import Any, Literal, Self, TypeAlias
 
 from runner.rendering.thoughts import is_blank
-from runner.rendering.weights import fractional_weights, is_on, weights
+from runner.rendering.weights import fractional_weights, is_training_enabled, parse_weights
 
 Role = Literal["system", "user", "assistant", "tool"]
 
@@ -37,7 +37,7 @@ ContentPart: TypeAlias = TextPart
 
 @dataclass(frozen=True)
 class Parts:
-    """Content that came as a list of parts."""
+    """A message's content that was given as a list of parts instead of as one string."""
 
     items: tuple[ContentPart, ...]
     # Whether the first part ended the prompt, and the answer goes on from it. The template then gets one text.
@@ -69,7 +69,7 @@ class JsonResult:
 
     @cached_property
     def text(self) -> str:
-        """Return the object spelled as JSON."""
+        """Return the object serialized as JSON."""
         return json.dumps(self.value, ensure_ascii=False, default=str)
 
 
@@ -86,7 +86,7 @@ class ToolCall:
 
     @classmethod
     def from_dict(cls, call: Mapping[str, Any]) -> Self:
-        """Read a call of the form {"function": {"name": ..., "arguments": ...}}."""
+        """Build a call from a dict of the form {"function": {"name": ..., "arguments": ...}}."""
         return cls(call["function"]["name"], call["function"]["arguments"], call)
 
     def as_dict(self) -> dict[str, Any]:
@@ -113,7 +113,7 @@ class Message:
 
     @classmethod
     def from_dict(cls, message: Mapping[str, Any]) -> Self:
-        """Read a message in the dialect of chat templates. data/layouts/ translates the other dialects."""
+        """Build a message from a dict in the format of chat templates. data/layouts/ converts other formats."""
         other_keys = dict(message)
         role = other_keys.pop("role")
         content = other_keys.pop("content", None)
@@ -169,27 +169,27 @@ class Message:
         return isinstance(self.content, Parts) and self.content.continues_prompt
 
     @property
-    def says_nothing(self) -> bool:
-        """True if the message has neither text nor a tool call."""
+    def is_empty(self) -> bool:
+        """True if the message has no tool call, and no text but whitespace or an empty thought."""
         return is_blank(self.text) and not self.tool_calls
 
     @property
     def weight(self) -> float:
-        """Return the weight that the message's own keys give it in the loss. Training takes any but 0 as 1."""
+        """Return the loss weight from keys such as `weight` or `train`, or 1 without any. Any but 0 trains as 1."""
         if not self.other_keys:
             return 1.0
-        if not is_on(self.other_keys):
+        if not is_training_enabled(self.other_keys):
             return 0.0
-        return min(weights(self.other_keys).values(), default=1.0)
+        return min(parse_weights(self.other_keys).values(), default=1.0)
 
     @property
     def has_untrained_part(self) -> bool:
-        """True if a part of the content is switched off."""
+        """True if a part of the content is excluded from the loss."""
         return isinstance(self.content, Parts) and not all(part.trained for part in self.content.items)
 
     @property
     def is_switched_on(self) -> bool:
-        """True if the row asks for the message to be trained, at least in part."""
+        """True unless the row excludes the message from the loss, by a weight of 0 on it or on all of its text."""
         if self.weight == 0:
             return False
         if isinstance(self.content, Parts) and self.has_untrained_part and not self.tool_calls:
@@ -198,8 +198,8 @@ class Message:
 
     @property
     def is_trained(self) -> bool:
-        """True if the message is the assistant's, is switched on, and has something to learn from."""
-        return self.is_assistant and self.is_switched_on and not self.says_nothing
+        """True if the message is the assistant's, is not excluded from the loss, and is not empty."""
+        return self.is_assistant and self.is_switched_on and not self.is_empty
 
     def fractional_weights(self, *, in_tool_calls: bool = True) -> dict[str, float]:
         """Return the weights other than 0 and 1 on the message, its parts and its tool calls, by key."""
@@ -241,14 +241,14 @@ def as_messages(chat: Sequence[Message | MessageDict]) -> list[Message]:
 
 
 def as_plain(text: TextOrMessages) -> TextOrDicts:
-    """Return a prompt or an answer as reward functions and files get it."""
+    """Convert a chat's messages to plain dicts, for reward functions and files. A string is returned unchanged."""
     if isinstance(text, str):
         return text
     return [message.as_dict() for message in text]
 
 
 def is_continued(prompt: TextOrMessages | TextOrDicts) -> bool:
-    """True if the prompt is a chat that ends in the opening words of the answer."""
+    """True if the prompt is a chat that ends in an assistant's message without tool calls, to be continued."""
     if isinstance(prompt, str) or not prompt:
         return False
     (last,) = as_messages(prompt[-1:])
@@ -260,6 +260,6 @@ def is_assistant(message: MessageDict) -> bool:
     return bool(message["role"] == "assistant")
 
 
-def calls(message: MessageDict) -> list[dict[str, Any]]:
-    """Return the tool calls of a message that is given as a plain dict."""
+def get_tool_calls(message: MessageDict) -> list[dict[str, Any]]:
+    """Return the tool calls of a message that is given as a plain dict, or [] if it has none."""
     return message.get("tool_calls") or []

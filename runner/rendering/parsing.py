@@ -7,21 +7,21 @@ from typing import Any
 
 from runner.core.errors import Refusal, RowError
 from runner.rendering.chat_template import ChatTemplate
-from runner.rendering.messages import REASONING_KEYS, MessageDict, TextOrDicts, calls, is_assistant
+from runner.rendering.messages import REASONING_KEYS, MessageDict, TextOrDicts, get_tool_calls, is_assistant
 from runner.rendering.probes import QUESTION, TOOL_SCHEMA, dummy_call
-from runner.rendering.thoughts import answer_of
+from runner.rendering.thoughts import extract_answer
 from runner.rendering.tool_schemas import ToolSchema
 
 
 def without_thoughts(completion: TextOrDicts) -> TextOrDicts:
-    """Return a completion as its reader would see it. A message whose thought never ends is left empty."""
+    """Return a completion without its reasoning. A message whose thought never ends is left empty."""
     if isinstance(completion, str):
-        return answer_of(completion) or ""
+        return extract_answer(completion) or ""
     messages = []
     for message in completion:
         shown = {key: value for key, value in message.items() if key not in REASONING_KEYS}
         if is_assistant(message):
-            shown["content"] = answer_of(str(message.get("content") or "")) or ""
+            shown["content"] = extract_answer(str(message.get("content") or "")) or ""
         messages.append(shown)
     return messages
 
@@ -29,8 +29,8 @@ def without_thoughts(completion: TextOrDicts) -> TextOrDicts:
 def is_cut_off_in_thought(completion: TextOrDicts) -> bool:
     """True if a completion ends inside a thought, and so has no answer."""
     if isinstance(completion, str):
-        return answer_of(completion) is None
-    return answer_of(str(completion[-1].get("content") or "")) is None
+        return extract_answer(completion) is None
+    return extract_answer(str(completion[-1].get("content") or "")) is None
 
 
 class MalformedCall(ValueError):
@@ -41,13 +41,13 @@ class MessageParser:
     """Parses sampled tokens with the first of transformers' response templates that fits the chat template."""
 
     def __init__(self, tokenizer: Any, stop_ids: Collection[int]) -> None:
-        """Refuse a tokenizer whose tool calls none of them can read back."""
+        """Choose the first response template that parses a dummy tool call correctly, or refuse if none does."""
         self._tokenizer = tokenizer
         self._stop_ids = list(stop_ids)
         for response_template in _response_templates(tokenizer):
             self._response_template = response_template
             with suppress(MalformedCall, RowError):
-                if self._reads_back_a_call():
+                if self._round_trips_tool_call():
                     return
         raise Refusal(
             "The chat template writes no tool calls, or none that can be read back. Train with "
@@ -55,7 +55,7 @@ class MessageParser:
         )
 
     def parse(self, context: list[int], ids: list[int], schemas: list[ToolSchema]) -> MessageDict:
-        """Return the message that `ids` spell. They follow `context`, and end with a stop. Raises MalformedCall."""
+        """Parse the tokens `ids`, which follow `context` and end with a stop, into a message. Raises MalformedCall."""
         # A template expects one stop after a call, and a model may use another, as Llama 3.1 does.
         for stop in dict.fromkeys([ids[-1], *self._stop_ids]):
             try:
@@ -65,10 +65,10 @@ class MessageParser:
         raise MalformedCall(str(cause))
 
     def _parse_exactly(self, context: list[int], ids: list[int], schemas: list[ToolSchema]) -> MessageDict:
-        """Parse the tokens as they are, and raise ValueError for a call that cannot be made."""
+        """Parse the tokens without trying other stop tokens. Raise ValueError for a malformed tool call."""
         message = self._tokenizer.parse_response(ids, self._response_template, prefix=context, tools=schemas)
         message["content"] = str(message.get("content") or "").removesuffix(self._tokenizer.decode(ids[-1:]))
-        for call in calls(message):
+        for call in get_tool_calls(message):
             function = None
             if isinstance(call, dict):
                 function = call.get("function")
@@ -79,7 +79,7 @@ class MessageParser:
                 raise ValueError("its arguments are not an object")
         return dict(message)
 
-    def _reads_back_a_call(self) -> bool:
+    def _round_trips_tool_call(self) -> bool:
         """True if the response template gives back a dummy call that the chat template has written."""
         written = dummy_call(call_id=None)
         text = ChatTemplate(self._tokenizer, {}).text([QUESTION, written], {"tools": [TOOL_SCHEMA]}).rstrip()
@@ -88,7 +88,9 @@ class MessageParser:
             ids += self._stop_ids[:1]
         # The parser finds the message's start in the context by itself.
         read = self.parse(ids[:-1], ids[-1:], [TOOL_SCHEMA])
-        return [call["function"] for call in calls(read)] == [call["function"] for call in calls(written.as_dict())]
+        return [call["function"] for call in get_tool_calls(read)] == [
+            call["function"] for call in get_tool_calls(written.as_dict())
+        ]
 
 
 def _response_templates(tokenizer: Any) -> Iterator[dict[str, Any]]:

@@ -13,7 +13,7 @@ from typing import Any, Literal
 from runner.core.errors import RowError
 from runner.core.row import shared_length
 from runner.rendering.messages import REASONING_KEYS, Message, MessageDict, Role, TextPart, ToolCall
-from runner.rendering.thoughts import THINK_TAGS, ThoughtFormat, answer_of, unclosed_thought
+from runner.rendering.thoughts import THINK_TAGS, ThoughtFormat, extract_answer, unclosed_thought
 
 _THOUGHT = "Thought7"
 _ARGUMENT = "Value7"
@@ -49,7 +49,7 @@ NUMBERED_TEXT = re.compile(r"Spoken\d7")
 
 
 def numbered_chat(roles: str) -> list[Message]:
-    """Return a chat with a message for each letter, as in "suau". Each says a `NUMBERED_TEXT` of its own."""
+    """Return a dummy chat with a role for each letter, as in "suau", and a distinct `NUMBERED_TEXT` in each turn."""
     names: dict[str, Role] = {"s": "system", "u": "user", "a": "assistant"}
     return [Message(names[letter], f"Spoken{index}7") for index, letter in enumerate(roles)]
 
@@ -61,9 +61,9 @@ _FRAMING_TAG = re.compile(r"<</?\w+>>|</?[\w:]+>|\[/?[A-Za-z_]*[A-Z]{3}[A-Z_]*\]
 
 
 def probe_text(tokenizer: Any, *messages: Message, to_answer: bool = False) -> str:
-    """Return what the tokenizer's template makes of dummy messages.
+    """Render dummy messages with the tokenizer's chat template.
 
-    It is empty where there is no template or it rejects the chat. Rendering the data reports that, with the row.
+    Return "" if there is no template or it rejects the chat. Rendering the data reports that, with the row.
     """
     as_strings = [message.as_dict() for message in messages]
     as_parts = [message.as_dict() | {"content": [TextPart(message.text).as_dict()]} for message in messages]
@@ -75,8 +75,8 @@ def probe_text(tokenizer: Any, *messages: Message, to_answer: bool = False) -> s
     return ""
 
 
-def plain_chats(tokenizer: Any) -> str:
-    """Return what the template makes of a few chats without tools."""
+def render_plain_chats(tokenizer: Any) -> str:
+    """Render a few dummy chats without tools, and return them joined into one string."""
     texts = [
         probe_text(tokenizer, SYSTEM, QUESTION, ANSWER),
         probe_text(tokenizer, QUESTION, ANSWER, NEXT_QUESTION, ANSWER),
@@ -94,15 +94,15 @@ def template_sources(tokenizer: Any) -> list[str]:
 
 
 def template_text(tokenizer: Any) -> str:
-    """Return all that the template is known to write: its source, and the tags that it puts together as it runs."""
+    """Return the template's source joined with renderings of dummy chats, to be searched for the tags it writes."""
     with_tools = probe_text(tokenizer, QUESTION, CALL, RESULT, ANSWER)
-    return " ".join([*template_sources(tokenizer), plain_chats(tokenizer), with_tools])
+    return " ".join([*template_sources(tokenizer), render_plain_chats(tokenizer), with_tools])
 
 
 def control_tags(tokenizer: Any) -> Iterator[str]:
     """Yield the template's tags that are meant to be one token each, whether or not the vocabulary has them."""
     yield from _BARRED_TAG.findall(template_text(tokenizer))
-    for tag in _FRAMING_TAG.findall(_BARRED_TAG.sub(" ", plain_chats(tokenizer))):
+    for tag in _FRAMING_TAG.findall(_BARRED_TAG.sub(" ", render_plain_chats(tokenizer))):
         if tag not in THINK_TAGS:  # the assistant writes those as part of its text
             yield tag
 
@@ -116,7 +116,7 @@ def leading_ids(tokenizer: Any) -> list[int]:
 
 
 def control_ids(tokenizer: Any, text: str | None = None) -> list[int]:
-    """Return the added tokens that are not white space: those in `text` in its order, or else all."""
+    """Return the ids of the non-blank added and special tokens in `text`, in order, or all of them without `text`."""
     added = {token for content, token in tokenizer.get_added_vocab().items() if content.strip()}
     added = (added | set(tokenizer.all_special_ids)) - ({tokenizer.unk_token_id} - {tokenizer.eos_token_id})
     if text is None:
@@ -170,7 +170,7 @@ def tag_opened_by_template(tokenizer: Any) -> str:
     header = probe_text(tokenizer, QUESTION, to_answer=True).rpartition(QUESTION.text)[2]
     opened = unclosed_thought(header)
     # A tag that comes before every answer, such as <assistant>, names the speaker.
-    if answer_of(opened) is not None and opened.strip() in probe_text(tokenizer, QUESTION, ANSWER):
+    if extract_answer(opened) is not None and opened.strip() in probe_text(tokenizer, QUESTION, ANSWER):
         return ""
     return opened
 
@@ -182,10 +182,12 @@ Render = Callable[[list[Message], bool], str]
 ContentForm = Literal["string", "one part", "parts", "object"]
 
 
-def content_forms(role: Role, question: MessageDict, apply: Callable[[list[MessageDict]], str]) -> set[ContentForm]:
-    """Return the forms of content that the template prints properly for this role.
+def supported_content_formats(
+    role: Role, question: MessageDict, apply: Callable[[list[MessageDict]], str]
+) -> set[ContentForm]:
+    """Return the formats of content, such as a string or a list of parts, that the template prints for this role.
 
-    `question` is a user's message in a form that it reads, and `apply` gives it dicts as they are.
+    `question` is a user's message in a format that the template reads, and `apply` renders dicts unchanged.
     """
     contents: dict[ContentForm, Any] = {
         "string": "One7 Two7",
@@ -220,7 +222,7 @@ def text_after_answer(render: Render) -> str:
 
 
 def tokens_around_turns(render: Render, find_tokens: Callable[[str], list[str]]) -> set[str]:
-    """Return the control tokens with which the template opens and closes turns. `find_tokens` lists a text's."""
+    """Return the control tokens that open and close turns. `find_tokens` returns the control tokens in a text."""
     opening, _, later_turns = _render_or_empty(render, [QUESTION, ANSWER, NEXT_QUESTION]).partition(QUESTION.text)
     before_system, _, after_system = _render_or_empty(render, [SYSTEM, QUESTION]).partition(SYSTEM.text)
     # A default system text may speak of other tags, so only the tokens at its edges count.
@@ -261,7 +263,7 @@ def can_restore_thought(
 
 
 def answer_prefix(trained_text: Callable[[Message, Message], str]) -> str:
-    """Return what the template writes between its generation prompt and a plain answer, if that holds a tag.
+    """Return what the template writes between its generation prompt and a plain answer, or "" if that has no tag.
 
     `trained_text` renders a question with its answer, from where training starts.
     """
@@ -283,10 +285,10 @@ def _render_or_empty(render: Render, messages: list[Message], *, to_answer: bool
 
 
 def _before(text: str, word: str) -> str:
-    """Return the text before the word's first occurrence, or all of it."""
+    """Return the text before the first occurrence of `word`, or all the text if it does not occur."""
     return text.partition(word)[0]
 
 
 def _after(text: str, word: str) -> str:
-    """Return the text after the word's first occurrence, or none of it."""
+    """Return the text after the first occurrence of `word`, or "" if it does not occur."""
     return text.partition(word)[2]

@@ -12,7 +12,7 @@ from runner.rendering.chat_template import Arguments, ChatTemplate
 from runner.rendering.messages import Message, MessageDict, TextOrDicts, TextOrMessages, as_messages, is_continued
 from runner.rendering.parsing import MessageParser
 from runner.rendering.rows import RenderedRow, RowRenderer, TokenizedRow
-from runner.rendering.thoughts import opening_at_the_end, unclosed_thought
+from runner.rendering.thoughts import trailing_thought_tag, unclosed_thought
 from runner.rendering.tokenizer import STOP_TOKENS, as_id_list
 from runner.rendering.tokenizing.sequences import SequenceTokenizer
 from runner.rendering.tool_schemas import ToolSchema
@@ -45,12 +45,12 @@ class Renderer:
 
     @cached_property
     def _sequences(self) -> SequenceTokenizer:
-        """Return what turns rendered text into tokens."""
+        """Return the `SequenceTokenizer`, which turns rendered text into tokens."""
         return SequenceTokenizer(self.tokenizer, self._template)
 
     @cached_property
     def _rows(self) -> RowRenderer:
-        """Return what turns messages into rendered text."""
+        """Return the `RowRenderer`, which turns messages into rendered text."""
         return RowRenderer(self._template, self._sequences, self.spec)
 
     # What the tokenizer has
@@ -66,7 +66,7 @@ class Renderer:
 
     @property
     def bos_id(self) -> int | None:
-        """Return the token that starts a text, if the tokenizer has one."""
+        """Return the id of the token that starts a text, or None if the tokenizer has none."""
         return self._sequences.bos_id
 
     @property
@@ -85,7 +85,7 @@ class Renderer:
     # Prompts for generation, and texts to be scored
 
     def render_prompt(self, prompt: TextOrMessages | TextOrDicts, arguments: Arguments | None = None) -> Prompt:
-        """Return what the model is given before it answers, exactly as in training."""
+        """Render and tokenize a prompt as training does. A chat ends with the generation prompt, unless continued."""
         if isinstance(prompt, str):
             return Prompt(self._sequences.plain_ids(prompt))
         return Prompt(self._sequences.chat_ids(self._prompt_with_stand_ins(as_messages(prompt), arguments or {})))
@@ -95,12 +95,12 @@ class Renderer:
         return self._sequences.typed_tokens.restore(self._prompt_with_stand_ins(messages, {}))
 
     def _prompt_with_stand_ins(self, messages: list[Message], arguments: Arguments) -> str:
-        """Return a prompt's text, with stand-ins for the control tokens that are typed in it."""
+        """Render a prompt as text, with placeholders for the control tokens that are typed in its messages."""
         chat = self._rows.prepare(messages, [], arguments)
         return self._rows.masker.render_prompt(chat.prompt, chat.arguments, continues=is_continued(messages)).text
 
     def tool_result_ids(self, results: list[MessageDict], arguments: Arguments | None = None) -> list[int]:
-        """Return what the model is given between the token that ends its tool call and its next answer."""
+        """Return the tokens between a tool call's stop token and the next answer: the results and the next header."""
         chat = self._rows.prepare(as_messages(results), [], arguments or {})
         text = self._rows.masker.text_after_call(chat.prompt, chat.arguments)
         # Alone, the text would be tokenized as the start of a document.
@@ -108,7 +108,7 @@ class Renderer:
         return self._sequences.typed_tokens.tokenize(stop + text)[1:]
 
     def answered_ids(self, prompt: TextOrMessages | TextOrDicts, answer: TextOrMessages | TextOrDicts) -> list[int]:
-        """Return a prompt with its answer and one terminator, as a reward model was trained to read them."""
+        """Tokenize a prompt with its answer and one terminator, as a reward model was trained to read them."""
         if isinstance(prompt, str) or isinstance(answer, str):
             ids = self._sequences.plain_ids(f"{prompt}{answer}")
             answer_ids = ids
@@ -180,18 +180,18 @@ class Renderer:
     # What a model wrote
 
     def completion_text(self, ids: Sequence[int], stop_ids: Collection[int]) -> str:
-        """Return an answer without its stop token. Other special tokens stay, since <think> can be among them."""
+        """Decode an answer without its stop token. Other special tokens stay, since <think> can be among them."""
         if ids and ids[-1] in stop_ids:
             ids = ids[:-1]
         return str(self.tokenizer.decode(ids, skip_special_tokens=False))
 
     def opened_tags(self, prompt: TextOrDicts, context_ids: Sequence[int]) -> str:
-        """Return the start of a completion that its prompt holds, such as the <think> that a template ends with.
+        """Return the unclosed tag or thought that ends the prompt, such as <think>, or "" if there is none.
 
         Only the prompt's very end counts, because an instruction may mention a tag without closing it.
         """
         end = str(self.tokenizer.decode(context_ids[-_PROMPT_END_TOKENS:], skip_special_tokens=False))
-        if opening := opening_at_the_end(end):
+        if opening := trailing_thought_tag(end):
             return opening
         if isinstance(prompt, list) and is_continued(prompt):
             return unclosed_thought(prompt[-1]["content"])
@@ -202,19 +202,19 @@ class Renderer:
 
     @cached_property
     def _tag_opened_by_template(self) -> str:
-        """Return the tag that the template's generation prompt leaves open, if any."""
+        """Return the tag that the template's generation prompt leaves open, or "" if there is none."""
         return probes.tag_opened_by_template(self.tokenizer)
 
     def check_tool_calls(self, stop_ids: Collection[int]) -> None:
-        """Refuse a tokenizer whose tool calls cannot be read back."""
+        """Refuse a tokenizer whose chat template writes no tool calls that can be parsed."""
         self._parser(stop_ids)
 
     def parse_message(
         self, context_ids: list[int], ids: list[int], schemas: list[ToolSchema], stop_ids: Collection[int]
     ) -> MessageDict:
-        """Return the assistant's message that `ids` spell, with its thought, its answer and its tool calls apart.
+        """Parse sampled tokens into an assistant's message, with its thought, its answer and its tool calls apart.
 
-        They follow `context_ids`, and end with a stop token. Raises MalformedCall.
+        `ids` follow `context_ids`, and end with a stop token. Raises MalformedCall.
         """
         return self._parser(stop_ids).parse(context_ids, ids, schemas)
 

@@ -48,17 +48,17 @@ class RenderedRow:
 
     @property
     def texts(self) -> list[RenderedText]:
-        """Return every text of the row."""
+        """Return the renderings of the whole answers, followed by those of single turns."""
         return self.whole + self.turns
 
     @property
     def characters(self) -> int:
-        """Return how much text there is to tokenize."""
+        """Return the number of characters to tokenize, over all texts and their contexts."""
         return sum(len(rendered.text) + len(rendered.context) for rendered in self.texts)
 
 
 class RowRenderer:
-    """Takes rows from messages to token sequences. `Renderer` documents the methods that it passes on."""
+    """Renders training rows as text with trained spans, and tokenizes them, on behalf of `Renderer`."""
 
     def __init__(self, template: ChatTemplate, tokenizer: SequenceTokenizer, spec: RenderingSpec) -> None:
         self.masker = ChatMasker(template, train_on_prompts=spec.train_on_prompts)
@@ -69,11 +69,14 @@ class RowRenderer:
     def prepare(
         self, prompt: list[Message], answers: list[list[Message]], arguments: Arguments, *, continues: bool = False
     ) -> PreparedChat:
-        """Return a chat without the terminators typed after its answers, and with stand-ins for other typed tokens."""
+        """Return a chat ready for the template, without typed terminators and with placeholders for control tokens.
+
+        It also joins a continued answer to its opening, folds system text if the spec asks, and parses the tools.
+        """
         prompt = self.without_terminators(prompt)
         answers = [self.without_terminators(answer) for answer in answers]
         if continues and answers:
-            answers = [_continued_from(prompt[-1], answer) for answer in answers]
+            answers = [_prepend_opening(prompt[-1], answer) for answer in answers]
             prompt = prompt[:-1]
         if self._spec.fold_system:
             prompt = _with_system_folded(prompt)
@@ -83,9 +86,9 @@ class RowRenderer:
             arguments["tools"] = parse_tools(arguments["tools"])
 
         typed = self._tokenizer.typed_tokens
-        hidden_prompt = [*map(typed.hide_in_message, prompt)]
-        hidden_answers = [[*map(typed.hide_in_message, answer)] for answer in answers]
-        hidden_arguments = typed.hide_in_value(arguments)
+        hidden_prompt = [*map(typed.escape_message, prompt)]
+        hidden_answers = [[*map(typed.escape_message, answer)] for answer in answers]
+        hidden_arguments = typed.escape_value(arguments)
         has_stand_ins = (hidden_prompt, hidden_answers, hidden_arguments) != (prompt, answers, arguments)
         return PreparedChat(hidden_prompt, hidden_answers, hidden_arguments, has_stand_ins)
 
@@ -94,7 +97,7 @@ class RowRenderer:
         return [self._without_terminator(message) for message in messages]
 
     def _without_terminator(self, message: Message) -> Message:
-        """Return one message without them, or the same object if it has none."""
+        """Return a message without the terminators typed at its end, if it is the assistant's."""
         if not message.is_assistant:
             return message
         content = message.content
@@ -107,7 +110,7 @@ class RowRenderer:
         return replace(message, content=bare)
 
     def render_text(self, prompt: str, answers: list[str], notes: set[str]) -> RenderedRow:
-        """Return the texts of a row that is not a chat."""
+        """Render a row of plain text, by joining the prompt to each answer. Adds to `notes`."""
         if not answers:
             if not prompt:
                 return RenderedRow(is_chat=False)
@@ -130,7 +133,10 @@ class RowRenderer:
         *,
         continues: bool,
     ) -> RenderedRow:
-        """Return the texts of a row that is a chat."""
+        """Render a chat row with its trained spans, or an empty row if an answer has no trained turn.
+
+        Adds to `notes`, and raises RowError.
+        """
         answers = [_up_to_last_answer(answer, notes) for answer in answers]
         chat = self.prepare(prompt, answers, arguments, continues=continues)
         if chat.has_stand_ins:
@@ -204,7 +210,7 @@ class RowRenderer:
         return RenderedRow(whole, turns, loses_reasoning)
 
     def _per_turn_masker(self, chat: PreparedChat) -> PerTurnMasker:
-        """Return what renders the turns of the chat's first answer apart."""
+        """Return a `PerTurnMasker` for the chat's first answer."""
         return PerTurnMasker(self.masker, chat.prompt, chat.answers[0], chat.arguments)
 
     def _needs_system_folded(self, chat: PreparedChat) -> bool:
@@ -235,7 +241,7 @@ def _has_trained_message(messages: list[Message]) -> bool:
 
 
 def _notes_on_usable_texts(row: RenderedRow) -> set[str]:
-    """Return the notes on the texts that can be trained, which an answer that loses something cannot."""
+    """Return the notes of the row's renderings, other than those of whole answers that lose reasoning."""
     lossy = {index for index, loses_reasoning in enumerate(row.loses_reasoning) if loses_reasoning}
     usable = [rendered for index, rendered in enumerate(row.whole) if index not in lossy]
     notes: set[str] = set()
@@ -249,19 +255,19 @@ def _up_to_last_answer(answer: list[Message], notes: set[str]) -> list[Message]:
     end = max(index for index, message in enumerate(answer) if message.is_assistant) + 1
     if end < len(answer):
         notes.add("Cut the turns after the last assistant turn from {rows}")
-    if any(message.is_assistant and message.says_nothing for message in answer):
+    if any(message.is_assistant and message.is_empty for message in answer):
         notes.add("An assistant's turn with no text and no tool call is not trained, in {rows}")
     return answer[:end]
 
 
-def _continued_from(opening: Message, answer: list[Message]) -> list[Message]:
-    """Return an answer whose first message starts with the untrained words that ended the prompt."""
+def _prepend_opening(opening: Message, answer: list[Message]) -> list[Message]:
+    """Return the answer with the text of `opening`, the prompt's last message, as an untrained first part."""
     content = Parts((TextPart(opening.text, trained=False), TextPart(answer[0].text)), continues_prompt=True)
     return [Message.from_dict(opening.as_dict() | answer[0].as_dict() | {"content": content}), *answer[1:]]
 
 
 def _with_system_folded(messages: list[Message]) -> list[Message]:
-    """Return a chat in which each system text opens the user's message after it, or else is one of its own."""
+    """Return a chat with each system text prepended to the next turn if that is the user's, or else as a user turn."""
     folded: list[Message] = []
     waiting: list[str] = []
     for message in messages:

@@ -38,7 +38,7 @@ _BLANK = re.compile(rf"(?:[\s\u200b\ufeff]|{'|'.join(THINK_TAGS)})*+")
 
 
 class ThoughtFormat(NamedTuple):
-    """The tags around a thought, and how a model spells one out before its answer."""
+    """The tags around a thought, and the format string with which a model writes one before its answer."""
 
     opening: str
     closing: str
@@ -53,7 +53,7 @@ _FORMATS = (
 
 
 def thought_format(template_source: str) -> ThoughtFormat | None:
-    """Return the format whose tags the template mentions, or None for a template that knows of no thoughts."""
+    """Return the known format whose closing tag occurs in the template's source, or None if there is none."""
     return next((each for each in _FORMATS if each.closing in template_source), None)
 
 
@@ -72,7 +72,7 @@ def is_blank(text: str) -> bool:
     return _BLANK.fullmatch(text) is not None
 
 
-def answer_of(text: str) -> str | None:
+def extract_answer(text: str) -> str | None:
     """Return the text after the last thought, or None if a thought never ends. Text without thoughts is all answer."""
     if _CHANNEL in text:
         header, _, message = text.rpartition(_CHANNEL)[2].partition(_MESSAGE)
@@ -89,7 +89,7 @@ def answer_of(text: str) -> str | None:
     return answer
 
 
-def opening_at_the_end(text: str) -> str:
+def trailing_thought_tag(text: str) -> str:
     """Return the tag that opens a thought at the very end of the text, or "" if there is none."""
     found = _OPENING_AT_THE_END.search(text)
     if found is None:
@@ -98,7 +98,7 @@ def opening_at_the_end(text: str) -> str:
 
 
 def unclosed_thought(text: str) -> str:
-    """Return the end of the assistant's own text, from a thought or a last tag that it has not closed."""
+    """Return the text from an unclosed thought's opening tag on, or else a trailing tag such as <answer>, or ""."""
     _, start = _find_last_thought(text)
     if start is not None:
         return text[start:]
@@ -109,7 +109,7 @@ def unclosed_thought(text: str) -> str:
 
 
 def _find_last_thought(text: str) -> tuple[int, int | None]:
-    """Return where the last finished thought ends, and where an unfinished one starts.
+    """Return where the last finished thought ends (0 if none), and where an unfinished one starts (None if none).
 
     A closing tag counts without its opening one, which may have been in the prompt. Inside a thought, only its own
     closing tag counts.

@@ -27,7 +27,7 @@ MARKUP_TOKENS = "markup_tokens"
 
 
 def load_tokenizer(spec: TokenizerSpec) -> Any:
-    """Return the tokenizer with the template and the tokens that the spec asks for."""
+    """Load the tokenizer, and give it the template and tokens that the spec asks for. Refuse one without an EOS."""
     tokenizer = stored_tokenizer(spec)
     own_template = ""
     if spec.chat_template is not None:
@@ -52,7 +52,7 @@ def load_tokenizer(spec: TokenizerSpec) -> Any:
 
 
 def stored_tokenizer(spec: TokenizerSpec) -> Any:
-    """Return the tokenizer as its files have it, without the run's template and tokens."""
+    """Load the tokenizer as its files have it, without the run's template and tokens."""
     if spec.separate_path is None:
         return _from_pretrained(spec.model_path, "model.path", spec.revision, spec.trust_remote_code)
     tokenizer = _from_pretrained(spec.separate_path, "model.tokenizer", None, spec.trust_remote_code)
@@ -162,7 +162,7 @@ def _read_template_file(file: Path, name: str) -> str:
 
 
 def _read_trl_template(name: str) -> str:
-    """Return the source of one of TRL's templates, without the slow import of TRL."""
+    """Return the source of one of TRL's templates, without the slow import of TRL. Refuse an unknown name."""
     files: dict[str, Path] = {}
     package = find_spec("trl")
     if package and package.submodule_search_locations:
@@ -250,7 +250,7 @@ def _add_token(tokenizer: Any, token: str, key: str, *, special: bool) -> None:
 
 
 def _stop_token_id(tokenizer: Any, text: str) -> int:
-    """Return the one token that an entry of `model.stop_tokens` spells, or refuse."""
+    """Return the token id of an entry of `model.stop_tokens`. Refuse text that is not exactly one known token."""
     ids = tokenizer(text, add_special_tokens=False)["input_ids"]
     if len(ids) != 1 or (ids[0] == tokenizer.unk_token_id and text != tokenizer.unk_token):
         raise Refusal(

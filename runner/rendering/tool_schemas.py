@@ -18,10 +18,10 @@ def parse_tools(value: Any) -> list[ToolSchema]:
         tools = [from_json(listed, "a tool")]
     if not all(isinstance(tool, dict) and tool.keys() & {"function", "name", "type"} for tool in tools):
         raise RowError(f"tools is {excerpt(listed)}. Write a list of JSON schemas, or set data.columns.tools=null")
-    return [_normalized(tool) for tool in tools]
+    return [_normalize_schema(tool) for tool in tools]
 
 
-def _normalized(tool: dict[str, Any]) -> ToolSchema:
+def _normalize_schema(tool: dict[str, Any]) -> ToolSchema:
     """Return one schema with its function wrapped, and with Anthropic's `input_schema` under its usual name."""
     if "function" not in tool:
         if "name" not in tool or tool.get("type", "function") != "function":

@@ -22,10 +22,10 @@ _WORDS = {
 _EMPTY_CELLS = ("", "nan", "none", "null")
 
 
-def weights(keys: Mapping[str, Any]) -> dict[str, float]:
-    """Return the weight that each weight key among `keys` gives. Raises RowError for a value that is no weight."""
+def parse_weights(keys: Mapping[str, Any]) -> dict[str, float]:
+    """Return the loss weight under each weight key among `keys`. Raise RowError for a value that is no weight."""
     found = {}
-    for key, value in _numbers(keys).items():
+    for key, value in _parse_weight_values(keys).items():
         if value < 0:
             raise RowError(f"{key} is {excerpt(keys[key])}, which is neither on nor off. Write 1 or 0")
         is_inverted = WEIGHT_KEYS[key]
@@ -35,27 +35,27 @@ def weights(keys: Mapping[str, Any]) -> dict[str, float]:
     return found
 
 
-def is_on(keys: Mapping[str, Any]) -> bool:
-    """True if none of the keys switches training off."""
-    return all(weights(keys).values())
+def is_training_enabled(keys: Mapping[str, Any]) -> bool:
+    """True if no weight key of a message or part excludes it from the loss. Raises RowError for a bad weight."""
+    return all(parse_weights(keys).values())
 
 
 def fractional_weights(keys: Mapping[str, Any]) -> dict[str, float]:
-    """Return the weight keys that are set to a number other than 0 or 1, which asks for more than on or off."""
-    return {key: value for key, value in _numbers(keys).items() if value > 0 and value != 1}
+    """Return the weight keys that are set to a positive number other than 1, with their values."""
+    return {key: value for key, value in _parse_weight_values(keys).items() if value > 0 and value != 1}
 
 
 def weight_notes(keys: Mapping[str, Any]) -> list[str]:
     """Return a note for each weight that is neither 0 nor 1."""
     return [
         f"The key {key!r} only switches training on or off, so its value counts as 1 in {{rows}}"
-        for key, weight in weights(keys).items()
+        for key, weight in parse_weights(keys).items()
         if weight not in (0, 1)
     ]
 
 
-def _numbers(keys: Mapping[str, Any]) -> dict[str, float]:
-    """Return the number that each weight key is set to, however it is typed. It is -1 for what is no number."""
+def _parse_weight_values(keys: Mapping[str, Any]) -> dict[str, float]:
+    """Parse each non-empty weight key's value, such as "yes" or "0,5", as a float. An unparsable one gives -1."""
     found = {}
     for key in sorted(keys.keys() & WEIGHT_KEYS.keys()):
         spelling = str(keys[key]).strip().casefold()

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from runner.core.wording import excerpt
-from runner.data.records import plain_name
+from runner.data.records import normalize_name
 from runner.rendering.messages import is_assistant
 
 Alternative = str | int | float
@@ -43,7 +43,7 @@ def split_path(path: str, columns: Mapping[str, Any]) -> tuple[str | None, list[
     parts = path.split(".")
     for count in range(len(parts), 0, -1):
         name = ".".join(parts[:count])
-        for spelling in (name, plain_name(name)):
+        for spelling in (name, normalize_name(name)):
             if spelling in columns:
                 return spelling, parts[count:]
     return None, []
@@ -139,12 +139,12 @@ def _answers_in_list(items: list[Any]) -> Iterator[Alternative]:
 def _answers_in_object(cell: dict[str, Any]) -> Iterator[Alternative]:
     """Yield the answers under an object's answer key and its alias keys."""
     # Parquet gives every row the keys of all rows, with null for those that it lacks.
-    fields = {plain_name(str(key)): value for key, value in cell.items() if value is not None}
+    fields = {normalize_name(str(key)): value for key, value in cell.items() if value is not None}
     keys = [key for key in ANSWER_KEYS if key in fields][:1] + [key for key in ALIAS_KEYS if key in fields]
     others = [key for key in fields if key not in ("text", "type") and not _OFFSET_KEY.fullmatch(key)]
     if not keys and "text" in fields and not others:
         keys = ["text"]
-    if not keys and fields and not any(plain_name(str(key)) in ANSWER_KEYS for key in cell):
+    if not keys and fields and not any(normalize_name(str(key)) in ANSWER_KEYS for key in cell):
         raise UnreadableAnswer(f"an object with the keys {excerpt(list(cell), 100)}")
     for key in keys:
         yield from accepted_answers(fields[key])

@@ -10,7 +10,7 @@ from typing import Any
 
 from runner.config.plugins import RewardFactory, RewardFunction
 from runner.core.errors import Refusal
-from runner.rendering.thoughts import answer_of
+from runner.rendering.thoughts import extract_answer
 from runner.rewards.answer_column import Alternative, SerializedCell, accepted_answers, follow_keys, split_path
 from runner.rewards.final_answer import final_answer, joins_formulas, last_box
 from runner.rewards.judge.grading import ModelJudge
@@ -66,7 +66,7 @@ class AnswerReward:
 
     def answer_in(self, text: str) -> str | None:
         """Return the text after the thought, or only what its last <answer> tag holds, as in DeepSeek-R1's format."""
-        answer = answer_of(text)
+        answer = extract_answer(text)
         if answer is None or "<answer>" not in answer:
             return answer
         return answer.rpartition("<answer>")[2].partition("</answer>")[0]

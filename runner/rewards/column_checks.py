@@ -12,7 +12,7 @@ from runner.config.plugins import RewardFunction
 from runner.core.errors import Refusal, did_you_mean, nearest
 from runner.core.overrides import override
 from runner.core.wording import escaped, excerpt
-from runner.data.records import plain_name
+from runner.data.records import normalize_name
 from runner.rewards.answer_column import (
     ANSWER_KEYS,
     UnreadableAnswer,
@@ -140,7 +140,7 @@ class ColumnCheck:
 
         likely = []
         for key in _LIKELY_KEYS:
-            likely += [path for path in readable if plain_name(path.rpartition(".")[2]) == key]
+            likely += [path for path in readable if normalize_name(path.rpartition(".")[2]) == key]
         best = nearest(reward.path, readable, cutoff=0.8) or next(iter(likely or readable), None)
         if best is None:
             return f"Give each row its answer as text, a number or a list of them, and name it as in {name}:COLUMN."

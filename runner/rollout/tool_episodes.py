@@ -14,7 +14,7 @@ from runner.core.group import Group
 from runner.core.prompt import Prompt
 from runner.data.layouts.examples import row_template_arguments
 from runner.methods.online import OnlineMethod
-from runner.rendering.messages import MessageDict, calls, is_assistant
+from runner.rendering.messages import MessageDict, get_tool_calls, is_assistant
 from runner.rendering.parsing import MalformedCall
 from runner.rendering.renderer import Renderer
 from runner.rollout.generator import Callbacks, Episode, Generator, Request, Sampling
@@ -174,9 +174,9 @@ class ToolSampler:
         chat.turns.append(turn)
 
         is_last_turn = sum(map(is_assistant, chat.turns)) == self._method.max_turns
-        if is_last_turn or not (calls(turn) or is_malformed):
+        if is_last_turn or not (get_tool_calls(turn) or is_malformed):
             return None
-        return start_in_thread(partial(self._run_calls, chat, [call["function"] for call in calls(turn)]))
+        return start_in_thread(partial(self._run_calls, chat, [call["function"] for call in get_tool_calls(turn)]))
 
     def _run_calls(self, chat: ToolChat, functions: list[dict[str, Any]]) -> list[int] | None:
         """Run a turn's calls in order, and return the tokens of their results. No calls means a malformed one."""

@@ -104,8 +104,8 @@ def test_one_of_many_callers_builds_and_a_failed_build_leaves_nothing(tmp_path):
         return {"rows": 1}
 
     with pytest.raises(Refusal, match=r"No space left.*cache_dir"):
-        store.cached(tmp_path, "rows", "key", build)
+        store.load_or_build_entry(tmp_path, "rows", "key", build)
     assert not [entry for entry in (tmp_path / "data").iterdir() if entry.is_dir()]
     with ThreadPoolExecutor(4) as pool:
-        summaries = list(pool.map(lambda _: store.cached(tmp_path, "rows", "key", build)[1], range(4)))
+        summaries = list(pool.map(lambda _: store.load_or_build_entry(tmp_path, "rows", "key", build)[1], range(4)))
     assert (summaries, len(builds)) == ([{"rows": 1}] * 4, 2)

@@ -8,7 +8,7 @@ import pytest
 from runner.core.errors import Refusal
 from runner.core.group import Completion, Group
 from runner.core.prompt import Prompt
-from runner.data.fitting import truncate, windows
+from runner.data.fitting import split_into_windows, truncate
 from runner.data.grouping import BinPacker
 from tests.data.tiny import jsonl, load, rows, tokenizer
 
@@ -91,7 +91,7 @@ def test_packing_trains_each_target_once_within_the_budget(seed):
     sizes = [rng.choice([2, length, length + 1, rng.randint(2, 5 * length)]) for _ in range(rng.randint(1, 80))]
     documents = [[(index, position) for position in range(size)] for index, size in enumerate(sizes)]
     packer = BinPacker(length, buffer=rng.randint(1, 30))
-    parts = [part for document in documents for part in windows(document, length, overlap)]
+    parts = [part for document in documents for part in split_into_windows(document, length, overlap)]
     bins = [full for part in parts for full in packer.add(part)] + list(packer.flush())
 
     targets = Counter()

@@ -12,7 +12,7 @@ from runner.core.group import Group
 from runner.engines.collector import RolloutCollector
 from runner.methods.grpo import GRPO
 from runner.rendering.renderer import Renderer
-from runner.rendering.thoughts import answer_of
+from runner.rendering.thoughts import extract_answer
 from runner.rewards.builtin import BUILT_IN
 from runner.rewards.registry import RewardRegistry
 from runner.specs.from_config import data_spec
@@ -51,8 +51,8 @@ def test_the_answer_is_found_in_what_a_real_template_writes(template):
     turn = {"role": "assistant", "content": "Nine", "reasoning_content": "Seven?", "thinking": "Seven?"}
     written = tokenizer.apply_chat_template([{"role": "user", "content": "Sum?"}, turn], tokenize=False)
     written = written.partition("Sum?")[2]
-    assert answer_of(written[: written.index("Nine") + 4]) == "Nine"
-    assert answer_of(written[: written.index("Seven?") + 6]) is None
+    assert extract_answer(written[: written.index("Nine") + 4]) == "Nine"
+    assert extract_answer(written[: written.index("Seven?") + 6]) is None
 
 
 def opening_of(tokenizer, prompt, **arguments):

@@ -12,8 +12,8 @@ import numpy as np
 from runner.core.group import Group
 from runner.core.hashing import digest, file_digest
 from runner.core.wording import counted
-from runner.data.base import PreparedData, no_training_rows
-from runner.data.cache.store import ROW_FILES, RowFile, RowWriter, cached
+from runner.data.base import PreparedData, no_training_rows_refusal
+from runner.data.cache.store import ROW_FILES, RowFile, RowWriter, load_or_build_entry
 from runner.data.cache.tokens import CachedSplit
 from runner.data.fitting import longest_sequence
 from runner.data.grouping import Grouper
@@ -34,7 +34,9 @@ class CachedData(PreparedData):
         self._pipeline = pipeline
         spec = pipeline.spec
         self._identities = pipeline.source_identities()
-        folder, self._summary = cached(spec.cache_dir, "rows", [pipeline.settings, self._identities], self._build)
+        folder, self._summary = load_or_build_entry(
+            spec.cache_dir, "rows", [pipeline.settings, self._identities], self._build
+        )
         lengths = [LengthCount.from_data(stored) for stored in self._summary["lengths"]]
         refuse_if_many_are_overlong(spec.lengths, pipeline.sources, lengths)
 
@@ -104,7 +106,7 @@ class CachedData(PreparedData):
         return notes
 
     def _source_notes(self, index: int) -> list[str]:
-        """Return the sentences on one source."""
+        """Return the notes on what was read, dropped and cut in the source at `index`."""
         return self._pipeline.sources[index].notes(Tally(**self._summary["tallies"][index]))
 
     def _refuse_empty_sources(self) -> None:
@@ -114,10 +116,10 @@ class CachedData(PreparedData):
                 notes = self._source_notes(index)
                 if self.eval:
                     notes.append("Its other rows are held out; data.eval_fraction=0 trains on them.")
-                raise no_training_rows(self._pipeline.sources[index].name, notes)
+                raise no_training_rows_refusal(self._pipeline.sources[index].name, notes)
 
     def _build(self, folder: Path) -> dict[str, Any]:
-        """Write the method's rows into this folder in file order, and return what there is to know about them."""
+        """Write the method's rows into `folder` in file order, and return the summary for the cache entry."""
         pipeline = self._pipeline
         for source in pipeline.sources:
             source.check_layouts()
@@ -132,10 +134,10 @@ class CachedData(PreparedData):
                     groupers[index, is_held] = Grouper(pipeline.fitter, lengths[index])
                 grouper = groupers[index, is_held]
                 for rank, group in grouper.add(row, pipeline.sources[index], split.tokens[index].tally):
-                    self._write(writer, group, index, is_held, rank)
+                    self._write_group(writer, group, index, is_held, rank)
             for (index, is_held), grouper in groupers.items():
                 for rank, group in grouper.flush():
-                    self._write(writer, group, index, is_held, rank)
+                    self._write_group(writer, group, index, is_held, rank)
 
         return {
             "tallies": [tokens.tally.as_data() for tokens in split.tokens],
@@ -145,8 +147,8 @@ class CachedData(PreparedData):
             "content": [file_digest(folder / name) for name in ROW_FILES],
         }
 
-    def _write(self, writer: RowWriter, group: Group, source_index: int, is_held: bool, rank: int) -> None:
-        """Append a group with its numbers."""
+    def _write_group(self, writer: RowWriter, group: Group, source_index: int, is_held: bool, rank: int) -> None:
+        """Append a serialized group to `writer`, with its source, split, sort rank, lengths and label."""
         is_desirable = bool(group.completions and group.completions[0].label)
         if self._pipeline.kind == "pairs":  # a pair's count is a bound, as the fingerprints of stored runs hold it
             tokens = group.stored_tokens
@@ -179,7 +181,7 @@ class StoredGroups(Sequence[Group]):
 
 
 def rows_per_source(weights: Sequence[float], rows: int) -> list[int]:
-    """Share out `rows` by weight, with one at least for each source."""
+    """Return how many of an epoch's `rows` each source gives, in proportion to its weight and at least one."""
     edges = np.round(np.cumsum([0, *weights]) / sum(weights) * rows)
     return [max(int(share), 1) for share in np.diff(edges)]
 

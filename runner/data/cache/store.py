@@ -29,8 +29,11 @@ Builder = Callable[[Path], dict[str, Any]]
 logger = logging.getLogger(__name__)
 
 
-def cached(root: Path, name: str, key: object, build: Builder) -> tuple[Path, dict[str, Any]]:
-    """Return the folder and the summary of the entry for `key`. One process builds it, while the others wait."""
+def load_or_build_entry(root: Path, name: str, key: object, build: Builder) -> tuple[Path, dict[str, Any]]:
+    """Return the folder and summary of the cache entry for `key`, building it first if it is absent or damaged.
+
+    One process builds it while the others wait. Refuse if the cache cannot be written.
+    """
     folder = _entry_folder(root, name, key)
     summary = _read_summary(folder)
     if summary is not None:
@@ -48,19 +51,19 @@ def cached(root: Path, name: str, key: object, build: Builder) -> tuple[Path, di
 
 
 def find_cached(root: Path, name: str, key: object) -> dict[str, Any] | None:
-    """Return the summary of the entry for `key`, if `cached` has built it."""
+    """Return the summary of the cache entry for `key`, or None if the entry is absent or damaged."""
     folder = _entry_folder(root, name, key)
     touch_entry(folder)
     return _read_summary(folder)
 
 
 def _entry_folder(root: Path, name: str, key: object) -> Path:
-    """Return where the entry for `key` lies."""
+    """Return the folder of the cache entry for `key`, whether or not it exists."""
     return root / "data" / f"{name}-v{FORMAT_VERSION}-{digest(key)}"
 
 
 def _build_entry(folder: Path, build: Builder) -> dict[str, Any]:
-    """Build an entry beside its folder and then move it there. Return its summary, as later readers will get it."""
+    """Build a cache entry in a temporary folder and rename that to `folder`. Return its summary, as JSON reads it."""
     if folder.exists():
         logger.warning("The cached data in %s is damaged, and is built again.", folder)
         shutil.rmtree(folder)
@@ -131,7 +134,7 @@ class RowFile:
         return len(self._index)
 
     def blob(self, index: int) -> bytes:
-        """Return the bytes of one row."""
+        """Return the serialized row at `index`."""
         offset, size = self._index[index, :2].tolist()
         return self._blobs[offset : offset + size]
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from runner.core.wording import counted
-from runner.data.cache.store import RowFile, RowWriter, cached
+from runner.data.cache.store import RowFile, RowWriter, load_or_build_entry
 from runner.data.cache.workers import map_in_workers
 from runner.data.encode import Encoded
 from runner.data.pipeline import Pipeline
@@ -25,13 +25,13 @@ logger = logging.getLogger(__name__)
 
 
 class CachedTokens:
-    """A source's rows in their richest form, which every method but those that sample reads from one entry."""
+    """One source's tokenized rows, in a cache entry that is shared by all methods that do not sample."""
 
     def __init__(self, pipeline: Pipeline, source: Source, identity: list[object]) -> None:
         self._pipeline = pipeline
         self.source = source
         key = [pipeline.tokenizer_identity, identity]
-        folder, summary = cached(pipeline.spec.cache_dir, "tokens", key, self._build)
+        folder, summary = load_or_build_entry(pipeline.spec.cache_dir, "tokens", key, self._build)
         self.tally = Tally(**summary)
         self._file = RowFile(folder, 1)
         self.keys = self._file.numbers[:, 0]  # one for each row, also for those that are not used
@@ -63,7 +63,10 @@ class CachedTokens:
         return tally.as_data()
 
     def _encode_chunk(self, chunk: Chunk) -> tuple[list[tuple[int, bytes]], Tally]:
-        """Return the key and the bytes of each row, so that the process that collects them only has to write."""
+        """Tokenize and serialize a chunk. Return each row's split key and bytes, and the chunk's tally.
+
+        Serializing here leaves the parent process only the writing.
+        """
         rows, tally = self._pipeline.encode_chunk(self.source, chunk)
         return [(row.key, encoded_to_bytes(row)) for row in rows], tally
 
@@ -72,7 +75,10 @@ class CachedSplit(Split):
     """Holds out prompts from among all the rows of the training sources."""
 
     def __init__(self, pipeline: Pipeline, identities: list[list[object]]) -> None:
-        """`identities` are the pipeline's `source_identities`, which cost a reading of every file."""
+        """Tokenize each source that is not cached yet, and choose the prompts to hold out.
+
+        `identities` are the pipeline's `source_identities`, passed in because they cost a reading of every file.
+        """
         self._pipeline = pipeline
         self.tokens = [
             CachedTokens(pipeline, source, identity)
@@ -85,7 +91,7 @@ class CachedSplit(Split):
             self.held_keys = held_out_keys(self._train_keys, pipeline.spec.split)
 
     def rows(self, *, only_held: bool = False) -> Iterator[tuple[int, Encoded, bool]]:
-        """Yield each usable row after its source's index, with whether it is held out."""
+        """Yield (source index, row, is held out) for each usable row, without held-out rows over `max_eval_rows`."""
         held_count = 0
         for index, tokens in enumerate(self.tokens):
             is_eval_source = tokens.source is self._pipeline.eval_source
@@ -101,12 +107,12 @@ class CachedSplit(Split):
                     yield index, row, is_held
 
     def held_rows(self) -> Iterator[tuple[Source, Encoded]]:
-        """Yield each usable held-out row after its source, up to `max_eval_rows`."""
+        """Yield (source, row) for each usable held-out row, up to `max_eval_rows`."""
         for index, row, _ in self.rows(only_held=True):
             yield self.tokens[index].source, row
 
     def training_sample(self, rows_per_source: int) -> Iterator[tuple[Source, Encoded]]:
-        """Yield the training rows whose prompts have the smallest keys, each after its source."""
+        """Yield (source, row) for up to `rows_per_source` training rows of each source, chosen by smallest key."""
         for tokens in self._train_tokens:
             trained_keys = np.setdiff1d(tokens.keys, np.array(list(self.held_keys), tokens.keys.dtype))
             smallest = set(trained_keys[:rows_per_source].tolist())

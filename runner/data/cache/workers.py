@@ -31,7 +31,7 @@ _work: Callable[[Chunk], Any]
 
 
 def map_in_workers(work: Callable[[Chunk], Result], chunks: Iterable[Chunk]) -> Iterator[Result]:
-    """Yield the result of `work` for each chunk, in order."""
+    """Yield `work(chunk)` for each chunk in order. After the first few chunks, use forked workers if possible."""
     unread = iter(chunks)
     yield from map(work, islice(unread, _CHUNKS_ALONE))
 
@@ -43,7 +43,7 @@ def map_in_workers(work: Callable[[Chunk], Result], chunks: Iterable[Chunk]) -> 
         return
     first = next(unread, None)
     if first is not None:
-        with _pool(work, workers) as pool:
+        with _forked_pool(work, workers) as pool:
             yield from _results_in_order(pool, chain([first], unread), 2 * workers)
 
 
@@ -64,10 +64,10 @@ def _results_in_order(pool: ProcessPoolExecutor, chunks: Iterator[Chunk], most_w
 
 
 @contextmanager
-def _pool(work: Callable[[Chunk], Any], workers: int) -> Iterator[ProcessPoolExecutor]:
-    """Yield a pool of forked workers that do `work`."""
+def _forked_pool(work: Callable[[Chunk], Any], workers: int) -> Iterator[ProcessPoolExecutor]:
+    """Yield a pool of forked workers that run `work`. Raise RunFailed if one of them is killed."""
     with environment({"TOKENIZERS_PARALLELISM": "false"}):  # the tokenizer's threads do not survive a fork
-        pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (work,))
+        pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _init_worker, (work,))
         try:
             yield pool
         except BrokenProcessPool:
@@ -76,8 +76,8 @@ def _pool(work: Callable[[Chunk], Any], workers: int) -> Iterator[ProcessPoolExe
             pool.shutdown(cancel_futures=True)
 
 
-def _start_worker(work: Callable[[Chunk], Any]) -> None:
-    """Set up a process that has just been forked."""
+def _init_worker(work: Callable[[Chunk], Any]) -> None:
+    """Initialize a forked worker: store `work`, tune the garbage collector and signals, and watch the parent."""
     global _work
     _work = work
     # Rows make many short-lived objects and no cycles. Walking the parent's objects would also copy their pages.
@@ -97,5 +97,5 @@ def _exit_with_parent() -> None:
 
 
 def _run_work(chunk: Chunk) -> Any:
-    """Do this worker's work on one chunk."""
+    """Call the function that this worker was initialized with on one chunk."""
     return _work(chunk)

@@ -27,8 +27,8 @@ from runner.data.layouts.transcripts import (
     split_transcripts,
 )
 from runner.data.layouts.turns import ONLY_TEXT, check_turn_count, parse_text, parse_turns
-from runner.data.readers.delimited import cell_value
-from runner.data.records import plain_name
+from runner.data.readers.delimited import parse_cell
+from runner.data.records import normalize_name
 from runner.rendering.messages import (
     Message,
     TextOrMessages,
@@ -61,8 +61,8 @@ class Example:
     text_fractions: dict[str, float] = field(default_factory=dict)
 
     @property
-    def flaw(self) -> str | None:
-        """Return why the row teaches nothing, or None if it does teach something."""
+    def drop_reason(self) -> str | None:
+        """Return why the example has nothing to learn from, such as an empty answer, or None if it is usable."""
         if self.is_tie:
             return "neither answer is the better one"
         for answer in self.answers:
@@ -74,7 +74,7 @@ class Example:
                 return "a completion is empty"
             if not answer:
                 return "there is no assistant turn to learn from"
-            if all(turn.says_nothing for turn in answer if turn.is_assistant):
+            if all(turn.is_empty for turn in answer if turn.is_assistant):
                 return "a completion is empty"
         if len(self.answers) == 2 and self.answers[0] == self.answers[1]:
             return "chosen equals rejected"
@@ -106,7 +106,7 @@ class Parser:
 
     def parse(self, row: dict[str, Any]) -> Example:
         """Return the example in a row, which is keyed by the file's column names. Raises RowError."""
-        by_name = {plain_name(name): value for name, value in row.items()}
+        by_name = {normalize_name(name): value for name, value in row.items()}
         if len(by_name) < len(row):
             raise RowError("two of its columns differ only in case or spaces. Rename one")
         cells = {role: by_name[name] for role, name in self.layout.columns.items() if name in by_name}
@@ -115,8 +115,8 @@ class Parser:
                 cells[role] = None
 
         if self.layout.form == "text":
-            text, fractions = _parse_document(self._required(cells, "text"))
-            extras = self._extras(row, "", "text")
+            text, fractions = _parse_document(self._required_cell(cells, "text"))
+            extras = self._serialize_extras(row, "", "text")
             return Example("text", "", [text], _split_key(text), extras=extras, text_fractions=fractions)
 
         for name in self.layout.media:
@@ -144,7 +144,7 @@ class Parser:
             arguments = _template_arguments(cells)
         else:
             _check_no_template_arguments(cells)
-        extras = self._extras(row, prompt, "prompt")
+        extras = self._serialize_extras(row, prompt, "prompt")
         continues = _prompt_opens_answer(cells, prompt)
         if self.prompts_only:
             return Example("prompts", prompt, [], key, template_arguments=arguments, extras=extras, continues=continues)
@@ -154,7 +154,7 @@ class Parser:
             prompt,
             answers,
             key,
-            label=self._label(cells),
+            label=self._parse_row_label(cells),
             margin=parse_margin(cells.get("margin")),
             template_arguments=arguments,
             extras=extras,
@@ -167,17 +167,17 @@ class Parser:
         """True if the prompt and the answer are both in one column of messages."""
         return self.layout.form == "completions" and "completion" not in self.layout.columns
 
-    def _required(self, cells: dict[str, Any], role: str) -> Any:
+    def _required_cell(self, cells: dict[str, Any], role: str) -> Any:
         """Return the cell of a role, or raise RowError if it is missing."""
         if cells.get(role) is None:
             name = excerpt(self.layout.found.get(self.layout.columns.get(role, role), role))
             raise RowError(f"the column {name} is missing or null. Fill it in")
         return cells[role]
 
-    def _label(self, cells: dict[str, Any]) -> bool | None:
-        """Return the row's label, or None in a file without labels."""
+    def _parse_row_label(self, cells: dict[str, Any]) -> bool | None:
+        """Return the row's label, or None in a file without labels. Raise RowError for a missing or stray one."""
         if self.layout.form == "labels":
-            return parse_label(self._required(cells, "label"))
+            return parse_label(self._required_cell(cells, "label"))
         if self.layout.form == "completions" and cells.get("label") is not None:
             raise RowError("it has a label, but the file's first rows have none. Label every row or none")
         return None
@@ -189,19 +189,19 @@ class Parser:
         if self.prompts_only:
             return {**cells, "chosen": cells.get("first"), "rejected": cells.get("second")}, False
 
-        chosen = self._required(cells, "first")
-        rejected = self._required(cells, "second")
+        chosen = self._required_cell(cells, "first")
+        rejected = self._required_cell(cells, "second")
         names = [self.layout.columns["first"], self.layout.columns["second"]]
-        winner = parse_winner(self._required(cells, "winner"), names, self.spec.winner_values)
+        winner = parse_winner(self._required_cell(cells, "winner"), names, self.spec.winner_values)
         if winner == 1:
             chosen, rejected = rejected, chosen
         return {**cells, "chosen": chosen, "rejected": rejected}, winner is None
 
-    def _extras(self, row: dict[str, Any], prompt: TextOrMessages, omitted_column: str) -> bytes:
+    def _serialize_extras(self, row: dict[str, Any], prompt: TextOrMessages, omitted_column: str) -> bytes:
         """Return the JSON that reward functions are given: the row without `omitted_column`, and its parsed prompt."""
-        others = {name: value for name, value in row.items() if plain_name(name) != omitted_column}
+        others = {name: value for name, value in row.items() if normalize_name(name) != omitted_column}
         # A reward that takes `answer` also finds a column headed "Answer".
-        others |= {plain_name(name): value for name, value in others.items()}
+        others |= {normalize_name(name): value for name, value in others.items()}
         try:
             return json.dumps({**others, "prompt": as_plain(prompt)}, ensure_ascii=False, default=str).encode()
         except UnicodeEncodeError:
@@ -213,7 +213,7 @@ class Parser:
         answers = self._answer_cells(cells, has_prompt_column=prompt_role is not None)
         prompt = None
         if prompt_role:
-            prompt = self._required(cells, prompt_role)
+            prompt = self._required_cell(cells, prompt_role)
         if prompt_role == "messages" and isinstance(prompt, str):
             prompt = parse_transcript(prompt) or from_json(prompt, "messages") or []
 
@@ -224,7 +224,7 @@ class Parser:
             prompt = f"{parse_text(prompt, 'the question')}{self.spec.input_separator}{extra_input}"
 
         if any(isinstance(value, list | dict) for value in (prompt, *answers.values())):
-            return self._as_chat(prompt, answers, system, history)
+            return self._build_chat(prompt, answers, system, history)
         return self._parse_string_cells(prompt, answers, system, history)
 
     def _answer_cells(self, cells: dict[str, Any], *, has_prompt_column: bool) -> dict[str, Any]:
@@ -237,7 +237,7 @@ class Parser:
         # Where only the prompt is needed, answers are read only if it may have to be found in them.
         if self.prompts_only and has_prompt_column and not any(_looks_like_turns(cells.get(role)) for role in roles):
             return {}
-        return {role: self._required(cells, role) for role in roles}
+        return {role: self._required_cell(cells, role) for role in roles}
 
     def _parse_string_cells(
         self, prompt: Any, answers: dict[str, Any], system: str, history: list[Message]
@@ -256,7 +256,7 @@ class Parser:
                 answers = dict(zip(answers, transcripts, strict=True))
             elif prompt is None:
                 raise RowError("it has no prompt to make a user's turn of. Add one, or set data.as_chat=false")
-            return self._as_chat(prompt, answers, system, history)
+            return self._build_chat(prompt, answers, system, history)
 
         if history:
             raise RowError("a history needs chat turns. Remove data.as_chat=false")
@@ -267,7 +267,7 @@ class Parser:
             prompt = f"{system}\n\n{prompt}"
         return prompt, list(texts)
 
-    def _as_chat(
+    def _build_chat(
         self, prompt: Any, answers: dict[str, Any], system: str, history: list[Message]
     ) -> tuple[TextOrMessages, list[TextOrMessages]]:
         """Return the prompt and answers as turns. The system turn comes first, then the history, then the prompt."""
@@ -289,7 +289,7 @@ class Parser:
         return context, list(replies)
 
     def _split_chat(self, prompt: Any, answers: dict[str, Any]) -> tuple[list[Message], list[list[Message]]]:
-        """Return the turns of the prompt and of each answer, wherever in the row's cells the prompt ends."""
+        """Parse the prompt and answer cells into turns, and split them into a shared prompt and each answer's turns."""
         in_messages = "messages" in self.layout.columns
         turns = []
         if prompt is not None:
@@ -314,13 +314,13 @@ class Parser:
 
 
 def _parse_transcript_pair(prompt: Any, texts: list[str]) -> list[list[Message]]:
-    """Return the turns of two answers that are both "Human: ... Assistant: ..." transcripts, or else no turns."""
+    """Return the turns of two answers that are both "Human: ... Assistant: ..." transcripts, or else []."""
     if len(texts) != 2:
         return []
     chosen, rejected = map(parse_transcript, texts)
     if not chosen or not rejected:
         return []
-    if prompt is not None and not _is_within(parse_text(prompt, "the prompt"), texts[0]):
+    if prompt is not None and not _occurs_ignoring_whitespace(parse_text(prompt, "the prompt"), texts[0]):
         return []  # The prompt asks for a dialogue, so the transcripts are only its answers.
     return [chosen, rejected]
 
@@ -339,17 +339,17 @@ def _prompt_opens_answer(cells: dict[str, Any], prompt: TextOrMessages) -> bool:
 
 
 def _optional_text(value: Any, what: str) -> str:
-    """Return a cell's text, which is empty for a null."""
+    """Return a cell's text, or "" for a null. `what` names the cell in the RowError for any other value."""
     if value is None:
         return ""
     return parse_text(value, what)
 
 
 def _is_empty(prompt: TextOrMessages) -> bool:
-    """True if a prompt says nothing."""
+    """True if a prompt is blank text, or has only turns without text or tool calls."""
     if isinstance(prompt, str):
         return not prompt.strip()
-    return all(turn.says_nothing for turn in prompt)
+    return all(turn.is_empty for turn in prompt)
 
 
 def _looks_like_turns(value: Any) -> bool:
@@ -369,7 +369,7 @@ def _parse_serialized_turns(cells: dict[str, Any]) -> dict[str, Any]:
         text = cells.get(role)
         if isinstance(text, str) and text.startswith("["):
             with suppress(RowError):
-                turns = cell_value(text)
+                turns = parse_cell(text)
                 if isinstance(turns, list) and not is_too_deep(turns):
                     parsed[role] = turns
 
@@ -401,7 +401,7 @@ def _parse_document(value: Any) -> tuple[str, dict[str, float]]:
 
 
 def _is_filled(value: Any) -> bool:
-    """True if a cell holds anything, however its format spells an empty one."""
+    """True if a cell is not empty: not None, NaN, blank text, "[]", or an empty list or dict."""
     return value is not None and not _is_nan(value) and value not in ([], {}) and str(value).strip() not in ("", "[]")
 
 
@@ -410,8 +410,8 @@ def _is_nan(value: Any) -> bool:
     return isinstance(value, float) and math.isnan(value)
 
 
-def _is_within(part: str, text: str) -> bool:
-    """True if `text` contains `part`, apart from whitespace."""
+def _occurs_ignoring_whitespace(part: str, text: str) -> bool:
+    """True if `text` contains `part` once all whitespace is removed from both."""
     return "".join(part.split()) in "".join(text.split())
 
 
@@ -429,7 +429,7 @@ def _up_to_first_user_turn(prompt: TextOrMessages, answer: TextOrMessages) -> Te
 
 
 def _split_key(prompt: TextOrMessages) -> int:
-    """Return the number that decides whether this prompt is held out."""
+    """Return the hash of a prompt's text, which decides whether the prompt is held out."""
     if isinstance(prompt, str):
         return split_key([prompt])
     return split_key(turn.text for turn in prompt)
@@ -449,7 +449,7 @@ def _parse_history(history: Any) -> list[Message]:
 
 
 def _template_arguments(cells: dict[str, Any]) -> dict[str, Any]:
-    """Return what the row passes to the chat template, from its `tools` and `chat_template_kwargs`."""
+    """Return the chat template's arguments from the `tools` and `chat_template_kwargs` cells. Raises RowError."""
     arguments = from_json(cells.get("chat_template_kwargs"), "chat_template_kwargs") or {}
     if not isinstance(arguments, dict):
         raise RowError(f"chat_template_kwargs is {excerpt(arguments)}. Write an object")
@@ -479,7 +479,7 @@ def row_template_arguments(extras: Mapping[str, Any], columns: Mapping[str, str 
             names = [columns[role]]
         elif role == "question":
             names.append("input")
-        keys = [plain_name(name) for name in names if name]
+        keys = [normalize_name(name) for name in names if name]
         cell = next((extras[key] for key in keys if key in extras), None)
         if isinstance(cell, str | list | dict):
             cells[role] = cell

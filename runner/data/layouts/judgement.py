@@ -9,7 +9,7 @@ from typing import Any
 
 from runner.core.errors import RowError
 from runner.core.wording import excerpt
-from runner.data.records import Misread, plain_name
+from runner.data.records import AmbiguousValue, normalize_name
 
 _LABELS = {
     **dict.fromkeys(("true", "t", "1", "1.0", "1,0", "+1", "yes", "y", "good", "desirable", "chosen"), True),
@@ -29,7 +29,7 @@ _NUMERAL = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
 
 
 def parse_label(value: Any) -> bool:
-    """Return True if the cell calls its completion desirable, and False if it calls it undesirable."""
+    """Return True for a label that means desirable and False for undesirable. Raise RowError for any other."""
     label = _LABELS.get(str(value).strip().casefold())
     if label is None:
         raise RowError(
@@ -40,7 +40,7 @@ def parse_label(value: Any) -> bool:
 
 
 def parse_margin(value: Any) -> float | None:
-    """Return the finite number in a cell, or None if the cell is empty."""
+    """Return the finite number in a cell, or None if the cell is empty. Raise RowError for anything else."""
     if value is None or not str(value).strip():
         return None
     with suppress(ValueError):
@@ -50,8 +50,8 @@ def parse_margin(value: Any) -> float | None:
     raise RowError(f"the margin {excerpt(value)} is not a number. Write it as in 1.5, or set data.columns.margin=null")
 
 
-def stem_and_side(name: str) -> tuple[str, str]:
-    """Split a name such as output_1 into ("output", "1"). The side is empty if the name has none."""
+def split_side_suffix(name: str) -> tuple[str, str]:
+    """Split a name such as output_1 or response_b into its stem and its side: 0, 1, 2, a, b, or "" for none."""
     found = _SIDE.fullmatch(name)
     if not found:
         return name, ""
@@ -64,13 +64,13 @@ def parse_winner(value: Any, columns: Sequence[str], values: Sequence[str]) -> i
     `values` says what the cell holds for each, or that its sign decides. Without them, the cell must name a column
     or the end of its name, as a bare 0 or 1 could mean either side.
     """
-    said = _normalized(value)
+    said = _normalize_winner(value)
     if not said:
         raise RowError("its winner is empty. Fill it in")
     number = _parse_number(value)
     named = list(columns)
     if values:
-        named = [_normalized(name) for name in values]
+        named = [_normalize_winner(name) for name in values]
 
     if number is not None and set(named) == _SIGNS:
         if number == 0:
@@ -87,7 +87,7 @@ def parse_winner(value: Any, columns: Sequence[str], values: Sequence[str]) -> i
     if _TIE.fullmatch(said):
         return None
 
-    sides = [stem_and_side(column)[1] for column in columns]
+    sides = [split_side_suffix(column)[1] for column in columns]
     if not values and not _MINUS_IN_TEXT.search(str(value)):
         side = _named_side(said, columns)
         if side and sides.count(side) == 1:
@@ -95,7 +95,7 @@ def parse_winner(value: Any, columns: Sequence[str], values: Sequence[str]) -> i
 
     is_signed = number is not None and said.startswith(("-", "+"))
     if is_signed or (number is not None and values and any(name.startswith("-") for name in named)):
-        raise Misread(
+        raise AmbiguousValue(
             f"the winner {excerpt(value)} is on a scale with signs, and names neither {columns[0]} nor {columns[1]}. "
             f"Set 'data.winner_values=[negative,positive]' if a number below 0 means that {columns[0]} is better, "
             f"and 'data.winner_values=[positive,negative]' if it means that {columns[1]} is"
@@ -109,15 +109,15 @@ def parse_winner(value: Any, columns: Sequence[str], values: Sequence[str]) -> i
     if number is None:
         raise RowError(message)
     # Another number suggests another way of counting, under which the rows that were understood are reversed.
-    raise Misread(message)
+    raise AmbiguousValue(message)
 
 
 def _named_side(said: str, columns: Sequence[str]) -> str:
-    """Return the side that a name such as `2`, `b` or `model_b` stands for, or an empty string.
+    """Return the side suffix that a winner such as `2`, `b` or `model_b` names, or "" if it names none.
 
     A last character is not enough, because `-2`, `0.2` and `a>b` also end in that of a side.
     """
-    stem, side = stem_and_side(said)
+    stem, side = split_side_suffix(said)
     if said == side or (stem and any(column.endswith(said) for column in columns)):
         return side
     words = stem.removesuffix("#").rstrip("_").split("_")
@@ -126,22 +126,22 @@ def _named_side(said: str, columns: Sequence[str]) -> str:
     return ""
 
 
-def _as_numeral(value: Any) -> str:
-    """Return the cell with a plain minus and a decimal point, however a spreadsheet or a word processor wrote them."""
+def _normalize_number_text(value: Any) -> str:
+    """Return a cell's text without spaces, with "-" for any dash and "." for a decimal comma."""
     text = unicodedata.normalize("NFKC", str(value))
     return re.sub(r"[\s\ufeff\u200b]", "", _DASH.sub("-", text)).replace(",", ".")
 
 
 def _parse_number(value: Any) -> float | None:
-    """Return the number that a cell spells, or None if it is no number."""
-    numeral = _as_numeral(value)
+    """Parse a cell as a float, or return None if it is not a number."""
+    numeral = _normalize_number_text(value)
     if not _NUMERAL.fullmatch(numeral):
         return None
     return float(numeral)
 
 
-def _normalized(value: Any) -> str:
-    """Return a number with its sign and without a fraction of zero, and anything else as a plain name."""
+def _normalize_winner(value: Any) -> str:
+    """Return a winner as text that can be compared: a number without a trailing ".0", or else a normalized name."""
     if _parse_number(value) is None:
-        return plain_name(re.sub(r"(?<=\d)[.,]0+$", "", str(value).strip()))
-    return re.sub(r"(?<=\d)\.0+$", "", _as_numeral(value))
+        return normalize_name(re.sub(r"(?<=\d)[.,]0+$", "", str(value).strip()))
+    return re.sub(r"(?<=\d)\.0+$", "", _normalize_number_text(value))

@@ -73,7 +73,10 @@ def split_transcripts(
 
 
 def split_shared_text(texts: list[str], is_transcript: bool) -> tuple[str, list[str]]:
-    """Return the start that the texts share, and the rest of each. A transcript's prompt ends with "Assistant:"."""
+    """Return the texts' common prefix as the prompt, and the rest of each. Raise RowError if it is blank.
+
+    A transcript's prompt ends with its last shared "Assistant:".
+    """
     shared = texts[0][: shared_length(texts[0], texts[-1])]
     if is_transcript and "Assistant:" in shared:
         shared = shared[: shared.rindex("Assistant:") + len("Assistant:")]

@@ -6,11 +6,20 @@ from typing import Any
 from runner.core.errors import RowError
 from runner.core.json_values import as_list, from_json
 from runner.core.wording import excerpt
-from runner.data.records import Number, plain_name
+from runner.data.records import Number, normalize_name
 from runner.rendering.masking.omissions import unread_key_note
-from runner.rendering.messages import REASONING_KEYS, Content, JsonResult, Message, Parts, Role, TextPart, calls
+from runner.rendering.messages import (
+    REASONING_KEYS,
+    Content,
+    JsonResult,
+    Message,
+    Parts,
+    Role,
+    TextPart,
+    get_tool_calls,
+)
 from runner.rendering.thoughts import THINK_TAGS
-from runner.rendering.weights import WEIGHT_KEYS, fractional_weights, is_on, weight_notes, weights
+from runner.rendering.weights import WEIGHT_KEYS, fractional_weights, is_training_enabled, parse_weights, weight_notes
 
 MEDIA = ("images", "image", "videos", "video", "audios", "audio")
 ONLY_TEXT = "Only text is trained, and a multimodal model's vision and audio towers stay frozen"
@@ -34,7 +43,7 @@ _TAGGED_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
 
 
 def parse_text(value: Any, what: str) -> str:
-    """Return a string as it is, and a number as it was spelled. `what` names any other value in a RowError."""
+    """Return a string unchanged, or a number as the file wrote it. Otherwise raise a RowError that names `what`."""
     if isinstance(value, str):
         return value
     if isinstance(value, Number):
@@ -53,7 +62,7 @@ def check_turn_count(count: int) -> None:
 
 
 def parse_turns(value: Any, role: Role, column: str) -> list[Message]:
-    """Return the messages of a list of turns, of one turn, or of a string that `role` says."""
+    """Parse a list of turns, one turn, or a string that becomes a turn of `role`, into messages. Raises RowError."""
     if not isinstance(value, list | dict):
         return [Message(role, parse_text(value, column))]
     listed = as_list(value)
@@ -74,7 +83,7 @@ def parse_turns(value: Any, role: Role, column: str) -> list[Message]:
             turns += [_parse_turn(who, {"content": keys[who]}, what) for who in in_order]
             continue
 
-        speaker = plain_name(str(keys.pop("role", None) or keys.pop("from", "")))
+        speaker = normalize_name(str(keys.pop("role", None) or keys.pop("from", "")))
         turn = _parse_turn(speaker, keys, what)
         # ms-swift writes each call of one answer as a turn of its own, after the answer's text.
         if speaker == "tool_call" and turns and turns[-1].is_assistant and bool(turns[-1].weight) == bool(turn.weight):
@@ -84,7 +93,7 @@ def parse_turns(value: Any, role: Role, column: str) -> list[Message]:
 
 
 def _join_call(answer: Message, call: Message) -> Message:
-    """Return an answer joined with the turn after it, which holds a tool call."""
+    """Merge an assistant's message and the tool-call message after it into one message."""
     content = answer.content
     if call.text:
         content = answer.text + call.text
@@ -96,13 +105,13 @@ def _join_call(answer: Message, call: Message) -> Message:
 
 
 def _parse_turn(speaker: str, turn: dict[str, Any], what: str) -> Message:
-    """Return the message that a turn's keys describe. `what` names the turn in a RowError."""
+    """Parse a turn's dict into a message, changing the dict. Raises a RowError that calls the turn `what`."""
     if speaker not in _ROLES:
         raise RowError(f"{what} has the role {excerpt(speaker)}. Use system, user, assistant or tool")
     role = _ROLES[speaker]
     content = _pop_first(turn, ("content", "value", "refusal"))
     if turn:
-        weights(turn)  # raises RowError for a malformed weight
+        parse_weights(turn)  # raises RowError for a malformed weight
         for key in MEDIA:
             if turn.get(key):
                 raise RowError(f"{what} has {key}. {ONLY_TEXT}; remove the key")
@@ -162,7 +171,7 @@ def _is_part(part: Any) -> bool:
 
 
 def _parse_parts(listed: list[Any], turn: dict[str, Any], role: str, what: str) -> Parts:
-    """Return a turn's content parts. Reasoning and calls among them go into `turn`."""
+    """Parse a turn's content list into text parts, and add any reasoning and tool calls in it to `turn`."""
     if len(listed) > MAX_PARTS:
         raise RowError(f"{what} has {len(listed):,} content parts, and the limit is {MAX_PARTS:,}. Join them")
     items = []
@@ -178,15 +187,15 @@ def _parse_parts(listed: list[Any], turn: dict[str, Any], role: str, what: str) 
 
         value = _pop_first(part, ("text", "value", "content", kind))
         if kind in _TEXT_PARTS:
-            items.append(TextPart(parse_text(value, f"a text part of {what}"), trained=is_on(part)))
+            items.append(TextPart(parse_text(value, f"a text part of {what}"), trained=is_training_enabled(part)))
         elif kind in ("reasoning", "thinking"):
             reasoning = parse_text(value, f"the reasoning of {what}")
             turn["reasoning_content"] = turn.get("reasoning_content", "") + reasoning
         elif value is None:  # The part's own keys are the call, so none is left unread.
-            turn["tool_calls"] = [*calls(turn), _parse_call(part, what)]
+            turn["tool_calls"] = [*get_tool_calls(turn), _parse_call(part, what)]
             part = {}
         else:
-            turn["tool_calls"] = [*calls(turn), _parse_call(value, what)]
+            turn["tool_calls"] = [*get_tool_calls(turn), _parse_call(value, what)]
 
         notes += weight_notes(part)
         notes += [unread_key_note(key, "a part") for key in part if key not in WEIGHT_KEYS]
@@ -200,7 +209,7 @@ def _check_part(part: dict[str, Any], kind: Any, role: str, what: str) -> None:
     for key in part:
         if any(word in key for word in MEDIA):
             raise RowError(f"{what} has a content part with {key}. {ONLY_TEXT}; remove the part")
-    if kind not in _TEXT_PARTS and not is_on(part):
+    if kind not in _TEXT_PARTS and not is_training_enabled(part):
         raise RowError(f"{what} switches off a part of type {excerpt(kind)}. Switch off the turn, or remove the part")
 
 
@@ -230,8 +239,8 @@ def _parse_call(call: Any, what: str) -> dict[str, Any]:
 
 
 def _normalize_keys(raw: dict[Any, Any]) -> dict[str, Any]:
-    """Return a turn or a part with plain names as its keys, and without its nulls."""
-    return {plain_name(str(key)): value for key, value in raw.items() if value is not None}
+    """Return a turn or a part with normalized names as its keys, and without its nulls."""
+    return {normalize_name(str(key)): value for key, value in raw.items() if value is not None}
 
 
 def _pop_first(keys: dict[str, Any], names: tuple[str, ...]) -> Any:

@@ -21,7 +21,7 @@ MAX_PACKING_RATIO = 500
 
 
 def read_parquet(binary: IO[bytes]) -> Iterator[Record]:
-    """Yield each row of a Parquet file after its number."""
+    """Yield (row number, row or RowError) for each row of a Parquet file."""
     import pyarrow.parquet
 
     file = pyarrow.parquet.ParquetFile(binary, buffer_size=2**20)
@@ -46,7 +46,7 @@ def _parquet_batches(file: Any) -> Iterator[Any]:
 
 
 def _check_row_group(columns: list[Any], rows: int, first_row: int) -> None:
-    """Refuse rows that are far over the limits by their metadata, as pyarrow would unpack them whole.
+    """Raise ReadError if a row group's metadata is far over the size limits, before pyarrow decompresses it.
 
     A row that is just over a limit is left to be found singly, so that it can be skipped.
     """
@@ -70,7 +70,7 @@ def _unpacks_beyond(column: Any, size: int, *, ratio: int) -> bool:
 
 
 def read_arrow(binary: IO[bytes], sample: bytes) -> Iterator[Record]:
-    """Yield each row of an Arrow file or stream after its number. `sample`, its first bytes, tells which it is."""
+    """Yield (row number, row or RowError) for an Arrow file or stream. `sample`, its first bytes, tells which."""
     import pyarrow.ipc
 
     if sample.startswith(b"ARROW1"):
@@ -81,7 +81,7 @@ def read_arrow(binary: IO[bytes], sample: bytes) -> Iterator[Record]:
 
 
 def _read_batches(batches: Iterable[Any]) -> Iterator[Record]:
-    """Yield each row of these record batches after its number, counted from 1."""
+    """Yield (row number, row or RowError) for each row of these record batches, counting from 1."""
     numbers = count(1)
     for batch in batches:
         for offset in range(0, batch.num_rows, _BATCH_ROWS):
@@ -90,7 +90,10 @@ def _read_batches(batches: Iterable[Any]) -> Iterator[Record]:
 
 
 def _batch_rows(batch: Any) -> Iterator[dict[str, Any] | RowError]:
-    """Yield a batch's rows. Python's objects are far larger than Arrow's, so the limits are checked first."""
+    """Yield each row of a batch as a dict, or a RowError for one that is too large or is not UTF-8.
+
+    Python's objects are far larger than Arrow's, so the limits are checked before converting.
+    """
     try:
         _check_size(batch)
         rows = batch.to_pylist()

@@ -29,7 +29,7 @@ def choose_encoding(sample: bytes, spec: TextSpec, tally: Tally) -> str:
 
 
 def _check_named_encoding(sample: bytes, named: str, encoding_key: str | None) -> None:
-    """Refuse a Unicode file that would be garbled by an encoding that was named for the run's other files."""
+    """Raise ReadError if the sample is valid Unicode that the configured encoding, `named`, would garble."""
     if sample.isascii():
         return
     try:
@@ -57,7 +57,10 @@ def _check_named_encoding(sample: bytes, named: str, encoding_key: str | None) -
 
 
 def find_damage(line: int, text: str, encoding_key: str | None) -> tuple[int, RowError] | None:
-    """Return what makes this text unusable, with the line of the fault. `line` is where the text starts."""
+    """Return (line, RowError) if the text is too large or has undecodable or NUL bytes, and otherwise None.
+
+    `line` is the line on which the text starts.
+    """
     if len(text) > MAX_ROW_SIZE:
         return line, Oversized()
     if not text.isascii():

@@ -29,7 +29,7 @@ from runner.data.records import (
     TOO_MANY_VALUES,
     Record,
     Tally,
-    plain_name,
+    normalize_name,
 )
 
 _DELIMITERS = ",\t;|"
@@ -60,7 +60,7 @@ class _MeasuredLines:
         self.row_size = 0
 
     def start_row(self) -> None:
-        """Note that the next line is the first of a row."""
+        """Reset the row's line number and size, as the next line starts a new row."""
         self.row_line = self._count + 1
         self.row_size = 0
 
@@ -83,7 +83,7 @@ class _MeasuredLines:
 def read_table(
     text: IO[str], sample: str, known: Collection[str], encoding_key: str | None, tally: Tally
 ) -> Iterator[Record]:
-    """Yield each row below the header after its line.
+    """Yield (line number, row or RowError) for each row below the header of a CSV or TSV file.
 
     `sample` is the start of the text, and `known` holds the column names by which a header is recognised.
     """
@@ -119,13 +119,13 @@ def read_table(
         if is_code_fence or not joined.strip(_BLANK):
             continue
         if not names:
-            names = column_names(cells, line, encoding_key)
+            names = parse_header(cells, line, encoding_key)
         elif is_repeated_header(cells, names):
             tally.remark("Skipped a repeat of the header.")
         elif damage := find_damage(line, joined, encoding_key):
             yield damage
         else:
-            yield line, table_row(names, cells, header.delimiter)
+            yield line, parse_table_row(names, cells, header.delimiter)
 
 
 def _reader_from_header(source: Iterable[str], sample: str, header: _Header, tally: Tally) -> Iterator[list[str]]:
@@ -157,20 +157,20 @@ def _find_header(sample: str, known: Collection[str]) -> _Header:
         rows = list(islice(csv.reader(io.StringIO(sample, newline=None), delimiter=delimiter), HEADER_WITHIN))
         widest_above = 0
         for index, row in enumerate(rows):
-            names = {plain_name(cell.strip(' "')) for cell in row if len(cell) < 200} - {""}
+            names = {normalize_name(cell.strip(' "')) for cell in row if len(cell) < 200} - {""}
             score = header_score(names, known, widest_above)
             if score > best_score:
                 best_score = score
                 if len(row) > 1:
                     below = [cells for cells in rows[index:-1] or [row] if "".join(cells).strip()]
-                    best = _Header(delimiter, index, _is_spaced(row, below))
+                    best = _Header(delimiter, index, _has_space_after_delimiters(row, below))
                 else:
                     best = _Header(_NO_DELIMITER, index, False)
             widest_above = max(widest_above, sum(bool(cell.strip()) for cell in row))
     return best
 
 
-def _is_spaced(header: list[str], rows: list[list[str]]) -> bool:
+def _has_space_after_delimiters(header: list[str], rows: list[list[str]]) -> bool:
     """True if a space follows each delimiter, in the header and in most rows.
 
     The rows alone would not show it, since a completion may well start with a space.
@@ -209,7 +209,7 @@ def _is_unquoted_tsv(sample: str, header: _Header) -> bool:
 
 
 def header_score(names: set[str], known: Collection[str], widest_above: int) -> tuple[int, int]:
-    """Return how much a row with these plain names looks like the header. A higher score is likelier.
+    """Return how much a row with these normalized names looks like the header. A higher score is likelier.
 
     Known column names count first, and otherwise the width of the first row that has several cells.
     """
@@ -227,8 +227,8 @@ def is_repeated_header(cells: list[str], names: list[str]) -> bool:
     return len(names) > 1 and [cell.strip() for cell in cells[: len(names)]] == names
 
 
-def column_names(cells: list[str], line: int, encoding_key: str | None) -> list[str]:
-    """Return the names in a header's cells. Raises ReadError."""
+def parse_header(cells: list[str], line: int, encoding_key: str | None) -> list[str]:
+    """Return the column names in a header row. Raise ReadError if they are damaged, repeated or too many."""
     if damage := find_damage(line, "".join(cells), encoding_key):
         raise ReadError(line, str(damage[1]))
     names = [cell.strip() for cell in cells]
@@ -242,8 +242,8 @@ def column_names(cells: list[str], line: int, encoding_key: str | None) -> list[
     return names
 
 
-def table_row(names: list[str], cells: list[str], delimiter: str = ",") -> dict[str, Any] | RowError:
-    """Return a row's values by column name, or its error. Columns without a name go, and missing cells are None."""
+def parse_table_row(names: list[str], cells: list[str], delimiter: str = ",") -> dict[str, Any] | RowError:
+    """Return a row's values by column name, or a RowError. Unnamed columns are dropped; missing cells are None."""
     if any(cell.strip() for cell in cells[len(names) :]):
         return RowError(
             f"it has {len(cells)} cells but the header has {len(names)}. "
@@ -251,7 +251,7 @@ def table_row(names: list[str], cells: list[str], delimiter: str = ",") -> dict[
         )
 
     try:
-        row = {name: cell_value(cell) for name, cell in zip(names, cells, strict=False) if name}
+        row = {name: parse_cell(cell) for name, cell in zip(names, cells, strict=False) if name}
     except RowError as error:
         return error
     for name in filter(None, names[len(cells) :]):
@@ -261,8 +261,8 @@ def table_row(names: list[str], cells: list[str], delimiter: str = ",") -> dict[
     return row
 
 
-def cell_value(text: str) -> Any:
-    """Return the chat turns that a text spells out, or else the text. Raises RowError."""
+def parse_cell(text: str) -> Any:
+    """Parse a cell that holds serialized chat turns, and return any other text unchanged. Raises RowError."""
     if not _TURNS.match(text) or not _SPEAKER_KEY.search(text):
         return text
     # Python's parser takes hundreds of bytes for each token, so they are counted first.

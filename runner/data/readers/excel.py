@@ -13,10 +13,10 @@ from openpyxl.utils.escape import unescape
 from runner.core.errors import ReadError, RowError
 from runner.core.wording import counted, excerpt
 from runner.data.readers.decoding import find_damage
-from runner.data.readers.delimited import HEADER_WITHIN, column_names, header_score, is_repeated_header, table_row
+from runner.data.readers.delimited import HEADER_WITHIN, header_score, is_repeated_header, parse_header, parse_table_row
 from runner.data.readers.text import BlankLimit
 from runner.data.readers.workbook_limits import Extent, WorkbookTooLarge, measure_workbook
-from runner.data.records import MAX_ROW_SIZE, Oversized, Record, Tally, plain_name
+from runner.data.records import MAX_ROW_SIZE, Oversized, Record, Tally, normalize_name
 
 MAX_AREA = 50_000_000  # cells, from A1 to the last row and the last column that hold a value
 _LONGEST_NAME = 200
@@ -31,6 +31,7 @@ class _Sheet:
 
     @property
     def title(self) -> str:
+        """Return the name on the worksheet's tab."""
         return str(self.worksheet.title)
 
     def rows(self, last: int | None = None) -> Iterator[tuple[int, list[Any]]]:
@@ -45,7 +46,7 @@ class _Sheet:
 
 
 def read_sheet(binary: IO[bytes], wanted: str | None, known: Collection[str], tally: Tally) -> Iterator[Record]:
-    """Yield each row of a workbook's table after its number.
+    """Yield (row number, row or RowError) for each row of the table in one sheet of a workbook.
 
     `wanted` names the sheet. Without it, the workbook must have one table, or one that is called train.
     """
@@ -69,7 +70,7 @@ def read_sheet(binary: IO[bytes], wanted: str | None, known: Collection[str], ta
 
 
 def _open_sheets(binary: IO[bytes]) -> list[_Sheet]:
-    """Return the workbook's sheets, once it is known to be within the limits."""
+    """Open the workbook and return its sheets. Raise WorkbookTooLarge first if it is over a size limit."""
     extents = measure_workbook(binary)
     # It warns of styles and extensions that it would not write back.
     with warnings.catch_warnings(action="ignore", category=UserWarning):
@@ -80,9 +81,12 @@ def _open_sheets(binary: IO[bytes]) -> list[_Sheet]:
 
 
 def _choose_sheet(sheets: list[_Sheet], wanted: str | None, known: Collection[str]) -> _Sheet:
-    """Return the sheet that `wanted` names. Without a name, return the one called train, or else the only table."""
+    """Return the sheet that `wanted` names. Without a name, return the one called train, or else the only table.
+
+    Raise ReadError if there is no such sheet or there are several tables. With no table, return the first sheet.
+    """
     for sheet in sheets:
-        if plain_name(sheet.title) == plain_name(wanted or "train"):
+        if normalize_name(sheet.title) == normalize_name(wanted or "train"):
             return sheet
 
     with_known_columns = []
@@ -111,12 +115,12 @@ def _choose_sheet(sheets: list[_Sheet], wanted: str | None, known: Collection[st
 
 
 def _find_header(sheet: _Sheet, known: Collection[str]) -> tuple[int, tuple[int, int]]:
-    """Return the row with the most known column names, or else the first of several cells, and its score."""
+    """Return the number and the `header_score` of the row that looks most like the sheet's header."""
     best = 1
     best_score = (0, 0)
     widest_above = 0
     for number, row in sheet.rows(HEADER_WITHIN):
-        names = {plain_name(str(cell.value)[:_LONGEST_NAME]) for cell in row} - {""}
+        names = {normalize_name(str(cell.value)[:_LONGEST_NAME]) for cell in row} - {""}
         score = header_score(names, known, widest_above)
         if score > best_score:
             best = number
@@ -126,7 +130,7 @@ def _find_header(sheet: _Sheet, known: Collection[str]) -> tuple[int, tuple[int,
 
 
 def _read_rows(sheet: _Sheet, known: Collection[str], tally: Tally) -> Iterator[Record]:
-    """Yield each row below the sheet's header after its number."""
+    """Yield (row number, row or RowError) for each row below the sheet's header."""
     header, _ = _find_header(sheet, known)
     titles = 0
     blanks = BlankLimit()
@@ -149,7 +153,7 @@ def _read_rows(sheet: _Sheet, known: Collection[str], tally: Tally) -> Iterator[
         if number < header:
             titles += 1
         elif not names:
-            names = column_names(cells, number, encoding_key=None)
+            names = parse_header(cells, number, encoding_key=None)
             if titles:
                 tally.remark(f"Skipped {counted(titles, 'row')} above the header.")
         elif is_repeated_header(cells, names):
@@ -161,7 +165,7 @@ def _read_rows(sheet: _Sheet, known: Collection[str], tally: Tally) -> Iterator[
                 tally.remark(
                     "Numbers and dates are read by value, as 0.5 for 50%. Store them as text to keep their look."
                 )
-            yield number, table_row(names, cells)
+            yield number, parse_table_row(names, cells)
 
 
 def _find_error(number: int, row: list[Any], cells: list[str], width: int) -> RowError | None:

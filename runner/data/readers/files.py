@@ -20,7 +20,7 @@ from runner.data.readers.arrow import read_arrow, read_parquet
 from runner.data.readers.decoding import SAMPLE_BYTES, choose_encoding
 from runner.data.readers.delimited import read_table
 from runner.data.readers.json_rows import read_json
-from runner.data.readers.paths import compression_by_extension, public
+from runner.data.readers.paths import compression_by_extension, strip_url_secrets
 from runner.data.readers.text import read_text
 from runner.data.records import Record, Tally
 from runner.specs.data import TextSpec
@@ -36,8 +36,8 @@ _BINARY_FORMATS = ("parquet", "arrow", "sheet")
 _VERSION_KEYS = ("ETag", "etag", "md5Hash", "blob_id", "Content-MD5", "Digest")
 
 
-def read_errors(*others: type[Exception]) -> tuple[type[Exception], ...]:
-    """Return the errors that a file system raises, together with `others`."""
+def file_system_errors(*others: type[Exception]) -> tuple[type[Exception], ...]:
+    """Return the exception types that an fsspec file system may raise, and `others`, for an `except` clause."""
     errors: tuple[type[Exception], ...] = (OSError, ValueError, *others)
     # A web server's refusal is no OSError, and its traceback would show the whole URL.
     if "aiohttp" in sys.modules:
@@ -57,13 +57,16 @@ class File:
 
     @property
     def unit(self) -> str:
-        """Return what the numbers of its records count."""
+        """Return the word for a position in this file in messages: "row" for binary formats, and otherwise "line"."""
         if self.format in _BINARY_FORMATS:
             return "row"
         return "line"
 
     def identity(self, *, quick: bool) -> str:
-        """Return a hash of the content. With `quick`, for streams, it covers only the size and the two ends."""
+        """Return a hash of the file's content, or a string with its ETag or the like if the file system gives one.
+
+        With `quick`, for streams, a large file's hash covers only its size, its start and, if it is local, its end.
+        """
         digest = xxhash.xxh3_128((self.format + (self.sheet or "")).encode())
         with self._open() as binary:
             info = self.fs.info(self.path)
@@ -80,11 +83,11 @@ class File:
             return hashlib.file_digest(cast(BufferedIOBase, binary), lambda: digest).hexdigest()
 
     def records(self, spec: TextSpec, known: Collection[str], tally: Tally, skipped_rows: int = 0) -> Iterator[Record]:
-        """Yield each row after its line. `known` holds the column names by which a header is recognised.
+        """Yield (line or row number, row or RowError) for each row. A header is recognised by the `known` names.
 
         The first `skipped_rows` rows may come empty, where that is faster.
         """
-        compression = self._compression()
+        compression = self._detect_compression()
         with self._open(compression) as binary:
             sample = binary.read(SAMPLE_BYTES)
         if sample.startswith(b"version https://git-lfs"):
@@ -112,8 +115,8 @@ class File:
                     tally.remark(f"Each {spec.unit} of text is one row (data.text_unit).")
                     yield from read_text(text, spec)
 
-    def _compression(self) -> str | None:
-        """Return the file's compression, if any."""
+    def _detect_compression(self) -> str | None:
+        """Return fsspec's name for the file's compression, or None if it is not compressed."""
         # Browsers unpack a .gz file and keep its name, so for gzip the content decides.
         with self._open() as binary:
             if binary.read(2) == b"\x1f\x8b":
@@ -138,9 +141,9 @@ class File:
             if encoding_key:
                 fix += f", or set {encoding_key}"
             raise Refusal(f"{self.name} cannot be decoded ({error}). {fix}.") from None
-        except read_errors(EOFError, zlib.error, lzma.LZMAError, ZstdError) as error:
+        except file_system_errors(EOFError, zlib.error, lzma.LZMAError, ZstdError) as error:
             raise Refusal(
-                f"{self.name} cannot be read: {public(str(error), self.path)}. "
+                f"{self.name} cannot be read: {strip_url_secrets(str(error), self.path)}. "
                 "Check that it is complete, and is what its extension says."
             ) from None
 

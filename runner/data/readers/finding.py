@@ -11,8 +11,8 @@ from fsspec.implementations.local import LocalFileSystem
 
 from runner.core.errors import Refusal, did_you_mean
 from runner.core.wording import counted
-from runner.data.readers.files import File, read_errors
-from runner.data.readers.paths import DEMO, FORMATS, format_by_extension, public
+from runner.data.readers.files import File, file_system_errors
+from runner.data.readers.paths import DEMO, FORMATS, format_by_extension, strip_url_secrets
 
 DEMO_FILE = Path(__file__).parents[1] / "demo.jsonl"
 
@@ -24,13 +24,15 @@ _SPLITS = {"train", "test", "validation", "valid", "val", "dev", "eval"}
 def find_files(path: str, split: str | None, *, is_sliced: bool = False) -> tuple[list[File], list[str]]:
     """Return the data files of a file, folder, glob or URL, sorted by name, and notes on any that are left out.
 
-    With a slice, files that name no split count as the split `train`, as they do in `datasets`.
+    Refuse if there are none. With a slice, files that name no split count as the split `train`, as in `datasets`.
     """
     try:
         files, notes = _find_files(path, split, may_be_unsplit=is_sliced and split == "train")
     except Refusal as error:
-        raise Refusal(public(str(error), path)) from None
-    return [replace(file, name=public(file.name, path)) for file in files], [public(note, path) for note in notes]
+        raise Refusal(strip_url_secrets(str(error), path)) from None
+    return [replace(file, name=strip_url_secrets(file.name, path)) for file in files], [
+        strip_url_secrets(note, path) for note in notes
+    ]
 
 
 def _find_files(path: str, split: str | None, *, may_be_unsplit: bool) -> tuple[list[File], list[str]]:
@@ -49,28 +51,28 @@ def _find_files(path: str, split: str | None, *, may_be_unsplit: bool) -> tuple[
             return [_single_file(fs, root, path, split)], []
         is_folder = fs.isdir(root)
         found = _list_files(fs, root, is_folder)
-    except read_errors(ImportError) as error:
+    except file_system_errors(ImportError) as error:
         raise Refusal(f"{path} cannot be opened: {error}") from None
     if found is None:
-        raise _not_found(fs, root, path)
+        raise _not_found_refusal(fs, root, path)
 
     if is_folder:
         base = root
         shown_base = path.rstrip("/")
     else:
-        base = _folder_of_glob(root)
-        shown_base = _folder_of_glob(path)
+        base = _glob_base_folder(root)
+        shown_base = _glob_base_folder(path)
     if shown_base:
         shown_base += "/"
     by_name = {file.removeprefix(base).lstrip("/"): file for file in sorted(set(found))}
-    if may_be_unsplit and not any(_names_split(name, "train") for name in by_name):
+    if may_be_unsplit and not any(_has_split_in_name(name, "train") for name in by_name):
         split = None
-    kept, notes = _choose(path, list(by_name), split, is_folder)
+    kept, notes = _select_data_files(path, list(by_name), split, is_folder)
     return [File(fs, by_name[name], shown_base + name, format_by_extension(name) or "") for name in kept], notes
 
 
 def _single_file(fs: Any, root: str, path: str, split: str | None) -> File:
-    """Return the one file that a path names. Only a workbook has splits, which are its sheets."""
+    """Return the `File` for a path that names one. Refuse an unknown extension, or a split outside a workbook."""
     file_format = format_by_extension(root)
     if split is not None and file_format != "sheet":
         raise Refusal(f"{path} is one file, so it has no split {split}. Name the split's own file instead.")
@@ -94,13 +96,13 @@ def _list_files(fs: Any, root: str, is_folder: bool) -> list[str] | None:
     return found
 
 
-def _folder_of_glob(pattern: str) -> str:
+def _glob_base_folder(pattern: str) -> str:
     """Return the folders of a glob that come before its first wildcard."""
     return re.split(r"[*?\[]", pattern)[0].rpartition("/")[0]
 
 
-def _not_found(fs: Any, root: str, path: str) -> Refusal:
-    """Return the refusal of a path that names nothing."""
+def _not_found_refusal(fs: Any, root: str, path: str) -> Refusal:
+    """Return the refusal for a path that does not exist, with a similar local name if there is one."""
     problem = "does not exist or cannot be reached."
     if isinstance(fs, LocalFileSystem):
         problem = f"does not exist (looked for {root})."
@@ -110,8 +112,8 @@ def _not_found(fs: Any, root: str, path: str) -> Refusal:
     return Refusal(f"{path} {problem} Name a file, folder, glob, URL or hub id such as openai/gsm8k.")
 
 
-def _choose(path: str, names: list[str], split: str | None, is_folder: bool) -> tuple[list[str], list[str]]:
-    """Return the names of the data files of the split, and a note if others are left out."""
+def _select_data_files(path: str, names: list[str], split: str | None, is_folder: bool) -> tuple[list[str], list[str]]:
+    """Return the names of the split's data files, and a note if others are left out. Refuse if there are none."""
     visible = [name for name in names if not _HIDDEN.search(name) and not _NOT_DATA.fullmatch(PurePosixPath(name).name)]
     kept = [name for name in visible if format_by_extension(name)]
     if not kept:
@@ -123,7 +125,7 @@ def _choose(path: str, names: list[str], split: str | None, is_folder: bool) -> 
     if split is None and is_folder and _are_divided_into_splits(kept):
         split = "train"
     if split is not None:
-        kept = [name for name in kept if _names_split(name, split)]
+        kept = [name for name in kept if _has_split_in_name(name, split)]
         if not kept:
             raise Refusal(f"No file in {path} has the split {split} in its name. Found: {', '.join(visible[:10])}.")
 
@@ -140,7 +142,7 @@ def _choose(path: str, names: list[str], split: str | None, is_folder: bool) -> 
 
 
 def _are_divided_into_splits(names: list[str]) -> bool:
-    """True if the files' names speak of `train` and of another split."""
+    """True if the file names contain `train` and the name of another split, such as `test`."""
     splits = set()
     for name in names:
         splits |= _SPLITS.intersection(_words(name))
@@ -149,7 +151,7 @@ def _are_divided_into_splits(names: list[str]) -> bool:
     return "train" in splits and len(splits) > 1 and 2 * len(titles) <= len(names)
 
 
-def _names_split(name: str, split: str) -> bool:
+def _has_split_in_name(name: str, split: str) -> bool:
     """True if the words of the split follow each other in a file's name."""
     return "/".join(["", *_words(split), ""]) in "/".join(["", *_words(name), ""])
 

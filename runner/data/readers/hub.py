@@ -27,12 +27,12 @@ class HubSplit:
 
     @property
     def name(self) -> str:
-        """Return what messages call this split."""
+        """Return the data set's id and split, for messages."""
         return f"{self.spec.path} ({self.spec.split or 'train'})"
 
     @cached_property
     def _dataset(self) -> Any:
-        """Return the `datasets` object, which is downloaded on first use unless it is streamed."""
+        """Return the `datasets` object, downloading it unless it is streamed. Refuse if it does not load."""
         import datasets
 
         spec = self.spec
@@ -52,7 +52,7 @@ class HubSplit:
             ) from None
 
     def commit(self) -> str | None:
-        """Return the commit that the hub serves for this revision, or None if it does not say."""
+        """Ask the hub for the commit hash of this revision. Return None if the request fails."""
         from huggingface_hub import dataset_info
 
         try:
@@ -72,7 +72,7 @@ class HubSplit:
         return xxhash.xxh3_128_hexdigest(repr([self.spec.split or "train", content]).encode())
 
     def records(self, spec: TextSpec, known: Collection[str], tally: Tally, skipped_rows: int = 0) -> Iterator[Record]:
-        """Yield each row after its number. The arguments are those of `File.records`, and none is needed here."""
+        """Yield (row number, row or RowError) for each row. The arguments match `File.records`, and are unused."""
         number = 0
         try:
             for number, row in enumerate(self._dataset, start=1):

@@ -56,7 +56,7 @@ def has_too_many_values(source: str) -> bool:
 
 
 def as_row(value: Any, source: str) -> dict[str, Any] | RowError:
-    """Return a value that was decoded from `source` as a row, or the reason that it is none."""
+    """Return a decoded value if it can be a row, or a RowError if it is not an object or is nested too deeply."""
     if not isinstance(value, dict):
         return RowError(f'expected a JSON object such as {{"prompt": ...}}, found {excerpt(source.strip())}')
     if source.count("[") + source.count("{") > MAX_DEPTH and is_too_deep(value):
@@ -64,8 +64,8 @@ def as_row(value: Any, source: str) -> dict[str, Any] | RowError:
     return value
 
 
-def syntax_message(error: ValueError, columns_before: int = 0) -> str:
-    """Return the decoder's error as cause and fix. The decoder was not given the first `columns_before` characters."""
+def format_syntax_error(error: ValueError, columns_before: int = 0) -> str:
+    """Return a JSON error as a message for the user. `columns_before` is added to a column on the first line."""
     cause = str(error)
     if isinstance(error, json.JSONDecodeError):
         column = error.colno
@@ -76,12 +76,12 @@ def syntax_message(error: ValueError, columns_before: int = 0) -> str:
 
 
 class EndlessValue(ReadError):
-    """A value goes on beyond the limits of a row."""
+    """A JSON value exceeded the size limits of a row before its end was found."""
 
 
 @dataclass(slots=True)
 class Decoded:
-    """A JSON value, with the line that it starts on and the text that spells it."""
+    """A decoded JSON value, with the line that it starts on and its source text."""
 
     value: Any
     line: int
@@ -102,7 +102,7 @@ class JsonStream:
         self._blanks = BlankLimit()
 
     def peek(self) -> str:
-        """Skip any filler, and return the next character, or "" at the end of the text."""
+        """Skip whitespace, commas and code fences, and return the next character, or "" at the end of the text."""
         while True:
             if len(self._buffer) - self._position < _LOOKAHEAD:
                 self._read_more()
@@ -118,7 +118,7 @@ class JsonStream:
             self._blanks.add_blank(self.line, len(filler[0]), max(line_ends, 1))
 
     def decode(self) -> Decoded:
-        """Return the next value. Raises ReadError."""
+        """Decode and consume the next value. Raises ReadError."""
         self.peek()
         self._blanks.add_row()
         while True:
@@ -138,7 +138,7 @@ class JsonStream:
                 return decoded
 
     def take(self, character: str) -> bool:
-        """Step over this character if it is next, and return whether it was."""
+        """Consume `character` if it comes next, and return whether it did."""
         if self.peek() != character:
             return False
         self._position += 1
@@ -173,7 +173,7 @@ class JsonStream:
         return error.msg.startswith("Unterminated string") or error.pos >= len(self._buffer) - _LONGEST_TOKEN
 
     def _read_more_of_value(self) -> bool:
-        """Read on in a value that fills the rest of the buffer, unless it is over the limits of a row already."""
+        """Read more of an unfinished value. Return False at the end, and raise EndlessValue if it is too large."""
         so_far = self._buffer[self._position :]
         if len(so_far) > MAX_ROW_SIZE:
             raise EndlessValue(self.line, TOO_LARGE)
@@ -182,7 +182,7 @@ class JsonStream:
         return self._read_more()
 
     def _read_more(self) -> bool:
-        """Drop what has been decoded and at least double the rest. Return False at the end of the text."""
+        """Drop the decoded text from the buffer, and at least double what is left. Return False at the text's end."""
         if self._is_read:
             return False
         more = self._text.read(max(_READ_SIZE, len(self._buffer) - self._position))
@@ -207,4 +207,4 @@ class JsonStream:
         if damage:
             return ReadError(damage[0], str(damage[1]))
         line = self.line + self._buffer.count("\n", self._position, fault)
-        return ReadError(line, syntax_message(error, self._columns_before))
+        return ReadError(line, format_syntax_error(error, self._columns_before))

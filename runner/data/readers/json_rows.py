@@ -23,11 +23,11 @@ from runner.data.readers.json_decoding import (
     JsonStream,
     as_row,
     count_values,
+    format_syntax_error,
     has_too_many_values,
-    syntax_message,
 )
 from runner.data.readers.text import FENCE, bounded_lines
-from runner.data.records import MAX_COLUMNS, MAX_ROW_SIZE, TOO_MANY_VALUES, Oversized, Record, plain_name
+from runner.data.records import MAX_COLUMNS, MAX_ROW_SIZE, TOO_MANY_VALUES, Oversized, Record, normalize_name
 
 # A file that is saved by column has to be held in memory whole.
 MAX_HELD_VALUES = 1_500_000
@@ -37,7 +37,7 @@ Reopener = Callable[[], AbstractContextManager[IO[str]]]
 
 
 class TooLargeToHold(ReadError):
-    """An object holds more than the limits allow outside of its list of rows."""
+    """A JSON object has more data outside its list of rows than may be held in memory."""
 
 
 def read_json(
@@ -48,15 +48,18 @@ def read_json(
     reopen: Reopener,
     skipped_rows: int = 0,
 ) -> Iterator[Record]:
-    """Yield each row after its line. `sample` is the start of the text, and `reopen` opens all of it once more."""
+    """Yield (line number, row or RowError) for each row of a JSON file.
+
+    `sample` is the start of the text, and `reopen` opens the file again from its start.
+    """
     start = re.sub(rf"\A(?:{FILLER.pattern})*+", "", sample)
     if re.match(r"\[\s*(\{|\]\s*$)", start):
-        yield from _rows_of_arrays(JsonStream(text, encoding_key))
+        yield from _read_arrays(JsonStream(text, encoding_key))
         return
     if _is_indented(start):
-        records = _rows_in_sequence(JsonStream(text, encoding_key))
+        records = _read_remaining_values(JsonStream(text, encoding_key))
     else:
-        records = _rows_of_lines(text, encoding_key, skipped_rows)
+        records = _read_json_lines(text, encoding_key, skipped_rows)
 
     # The first object may be no row, but hold all of them.
     endless = None
@@ -76,7 +79,7 @@ def read_json(
                 return
     if endless is not None:
         raise endless
-    for row in _rows_within(first, known):
+    for row in _unwrap_rows(first, known):
         yield line, row
     yield from records
 
@@ -89,8 +92,8 @@ def _is_indented(start: str) -> bool:
     return is_open and not second_line.startswith("{")
 
 
-def _rows_of_lines(text: IO[str], encoding_key: str | None, skipped_rows: int) -> Iterator[Record]:
-    """Yield the rows of JSON Lines. The first `skipped_rows` come empty, so that they need not be parsed."""
+def _read_json_lines(text: IO[str], encoding_key: str | None, skipped_rows: int) -> Iterator[Record]:
+    """Yield the records of a JSON Lines file. The first `skipped_rows` may be yielded as {}, without parsing."""
     count = 0
     for number, line in enumerate(bounded_lines(text), start=1):
         row: dict[str, Any] | RowError | None
@@ -99,14 +102,14 @@ def _rows_of_lines(text: IO[str], encoding_key: str | None, skipped_rows: int) -
         elif line.isspace() and len(line) <= MAX_ROW_SIZE:
             continue
         else:
-            row = _row_of_line(line, encoding_key)
+            row = _parse_json_line(line, encoding_key)
         if row is not None:
             count += 1
             yield number, row
 
 
-def _row_of_line(line: str, encoding_key: str | None) -> dict[str, Any] | RowError | None:
-    """Return the row that a line holds, its fault, or None if the line is only filler."""
+def _parse_json_line(line: str, encoding_key: str | None) -> dict[str, Any] | RowError | None:
+    """Parse one line into a row. Return a RowError if it is malformed, and None if it is blank or a code fence."""
     damage = find_damage(1, line, encoding_key)
     if damage:
         return damage[1]
@@ -122,27 +125,27 @@ def _row_of_line(line: str, encoding_key: str | None) -> dict[str, Any] | RowErr
     except RecursionError:
         return RowError(TOO_DEEP)
     except ValueError as error:
-        return RowError(syntax_message(error))
+        return RowError(format_syntax_error(error))
 
 
-def _rows_of_arrays(stream: JsonStream) -> Iterator[Record]:
+def _read_arrays(stream: JsonStream) -> Iterator[Record]:
     """Yield the rows of an array, and of any further arrays or rows that were appended to the file."""
     while stream.peek():
         if stream.take("["):
             for item in stream.items():
-                yield _record(item, stream.encoding_key)
+                yield _to_record(item, stream.encoding_key)
         else:
-            yield _record(stream.decode(), stream.encoding_key)
+            yield _to_record(stream.decode(), stream.encoding_key)
 
 
-def _rows_in_sequence(stream: JsonStream) -> Iterator[Record]:
-    """Yield each of the remaining values as a row."""
+def _read_remaining_values(stream: JsonStream) -> Iterator[Record]:
+    """Yield a record for each top-level value that is left in the stream."""
     while stream.peek():
-        yield _record(stream.decode(), stream.encoding_key)
+        yield _to_record(stream.decode(), stream.encoding_key)
 
 
-def _record(decoded: Decoded, encoding_key: str | None) -> Record:
-    """Return a decoded value as a row after its line, or else its fault after the line of that."""
+def _to_record(decoded: Decoded, encoding_key: str | None) -> Record:
+    """Return (line number, row) for a decoded value, or (line number, RowError) if it cannot be a row."""
     if has_too_many_values(decoded.source):
         return decoded.line, Oversized(TOO_MANY_VALUES)
     damage = find_damage(decoded.line, decoded.source, encoding_key)
@@ -151,20 +154,20 @@ def _record(decoded: Decoded, encoding_key: str | None) -> Record:
     return decoded.line, as_row(decoded.value, decoded.source)
 
 
-def _rows_within(first: dict[str, Any] | RowError, known: Collection[str]) -> Iterable[dict[str, Any] | RowError]:
+def _unwrap_rows(first: dict[str, Any] | RowError, known: Collection[str]) -> Iterable[dict[str, Any] | RowError]:
     """Return the rows that a file's first object holds, in a list or by column, or else the object itself."""
     if isinstance(first, RowError):
         return [first]
-    return _wrapped_rows(first, known) or _rows_by_column(first) or [first]
+    return _wrapped_rows(first, known) or _columns_to_rows(first) or [first]
 
 
 def _has_known_name(names: Iterable[str], known: Collection[str]) -> bool:
-    """True if one of these is the name of a column that a layout uses."""
-    return any(plain_name(name) in known for name in names)
+    """True if any of `names`, once normalized, is among the `known` column names."""
+    return any(normalize_name(name) in known for name in names)
 
 
 def _wrapped_rows(outer: dict[str, Any], known: Collection[str]) -> list[dict[str, Any]]:
-    """Return the rows of an object such as {"data": [...]}, or nothing for any other object."""
+    """Return the rows of an object such as {"data": [...]}, or [] for any other object."""
     if _has_known_name(outer, known):
         return []
     lists = [value for value in outer.values() if _is_list_of_objects(value)]
@@ -178,8 +181,8 @@ def _is_list_of_objects(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and all(isinstance(item, dict) for item in value)
 
 
-def _rows_by_column(outer: dict[str, Any]) -> list[dict[str, Any]]:
-    """Return the rows of an object that is saved by column, or nothing for any other object.
+def _columns_to_rows(outer: dict[str, Any]) -> list[dict[str, Any]]:
+    """Return the rows of an object that is saved by column, or [] for any other object.
 
     It looks like {"prompt": ["a", "b"]}, or like {"prompt": {"0": "a", "1": "b"}} if pandas wrote it.
     """
@@ -199,14 +202,14 @@ def _rows_by_column(outer: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 class _DamagedCell(NamedTuple):
-    """Stands in a column for a cell that cannot be used, until its row is put together."""
+    """A placeholder for a cell that could not be decoded, which is reported when its row is assembled."""
 
     line: int
     error: RowError
 
 
 class _LargeObject:
-    """Reads an object that is too large to be a row, as one around a list of rows or one that is saved by column."""
+    """Reads a JSON object too large to be one row: either a wrapper around a list of rows, or a table by column."""
 
     def __init__(self, stream: JsonStream, known: Collection[str]) -> None:
         self._stream = stream
@@ -233,26 +236,26 @@ class _LargeObject:
         columns: dict[str, Any] = {}
         rows_key = None  # the key of the list of rows, once that has been met
         for key in stream.keys():  # noqa: SIM118 - the stream is no dict
-            self._count(MAX_HELD_VALUES // MAX_COLUMNS, len(key))  # which bounds the number of columns too
-            is_known = plain_name(key) in self._known
+            self._count_held(MAX_HELD_VALUES // MAX_COLUMNS, len(key))  # which bounds the number of columns too
+            is_known = normalize_name(key) in self._known
             if stream.take("{"):
-                columns[key] = {index: self._hold(stream.decode()) for index in stream.keys()}  # noqa: SIM118
+                columns[key] = {index: self._load_value(stream.decode()) for index in stream.keys()}  # noqa: SIM118
                 continue
             is_list = stream.take("[")
             if is_list and stream.peek() != "{":
-                columns[key] = [self._hold(item) for item in stream.items()]
+                columns[key] = [self._load_value(item) for item in stream.items()]
                 continue
             if is_known and rows_key is None:
                 return  # this is the cell of one row, such as its text or the turns of its chat
             if not is_list:
-                columns[key] = self._hold(stream.decode())
+                columns[key] = self._load_value(stream.decode())
                 continue
 
             items = stream.items()
             first = next(items)
             if is_known or not _has_known_name(first.value, self._known):
                 for item in items:
-                    self._hold(item)
+                    self._load_value(item)
                 columns[key] = None  # a list of objects is no column
                 continue
             if rows_key is not None:
@@ -260,29 +263,29 @@ class _LargeObject:
                 raise ReadError(first.line, cause)
             rows_key = key
             for item in chain([first], items):
-                yield _record(item, stream.encoding_key)
+                yield _to_record(item, stream.encoding_key)
 
         if rows_key is None:
-            rows = _rows_by_column(columns)
+            rows = _columns_to_rows(columns)
             if not rows:
                 return
-            yield from map(self._record_of_cells, rows)
-        yield from _rows_in_sequence(stream)
+            yield from map(self._cells_to_record, rows)
+        yield from _read_remaining_values(stream)
 
-    def _hold(self, decoded: Decoded) -> Any:
-        """Count a value that is not a row against the limits on what is held, and return it or a `_DamagedCell`."""
+    def _load_value(self, decoded: Decoded) -> Any:
+        """Count a value against the limits on memory, and return it, or a `_DamagedCell` if its text is damaged."""
         values = 1
         if isinstance(decoded.value, list | dict):
             values += count_values(decoded.source)
-        self._count(values, len(decoded.source))
+        self._count_held(values, len(decoded.source))
         if not decoded.source.isascii():
             damage = find_damage(decoded.line, decoded.source, self._stream.encoding_key)
             if damage:
                 return _DamagedCell(*damage)
         return decoded.value
 
-    def _count(self, values: int, size: int) -> None:
-        """Add to what is held in memory. Raises TooLargeToHold."""
+    def _count_held(self, values: int, size: int) -> None:
+        """Add to the number of values and characters held in memory. Raise TooLargeToHold if either is too high."""
         self._held_values += values
         self._held_size += size
         if self._held_values > MAX_HELD_VALUES or self._held_size > MAX_HELD_SIZE:
@@ -292,8 +295,8 @@ class _LargeObject:
                 "in a list of rows. Save the data as JSON Lines, with a row on each line",
             )
 
-    def _record_of_cells(self, row: dict[str, Any]) -> Record:
-        """Return a row that was put together from columns, or the first damage among its cells."""
+    def _cells_to_record(self, row: dict[str, Any]) -> Record:
+        """Return the record for a row assembled from columns: the row, or the error of its first damaged cell."""
         for cell in row.values():
             if isinstance(cell, _DamagedCell):
                 return cell.line, cell.error

@@ -42,14 +42,14 @@ def _file_name(path: str) -> PurePosixPath:
 
 
 def is_hub_id(path: str) -> bool:
-    """True if the path looks like the id of a hub data set, and nothing on this machine speaks against that."""
+    """True if the path looks like `owner/name`, has no data extension, and neither it nor `owner` exists locally."""
     if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", path) or format_by_extension(path):
         return False
     return not Path(path).exists() and not Path(path).parent.is_dir()
 
 
-def absolute_data(path: str) -> str:
-    """Return a data path as it reads the same from any working folder."""
+def absolute_data_path(path: str) -> str:
+    """Return an existing local path or a relative glob as an absolute one, and any other path or URL unchanged."""
     if os.path.exists(os.path.expanduser(path)):  # noqa: PTH110, PTH111 - these take any text, however long
         return os.path.abspath(Path(path).expanduser())  # noqa: PTH100 - a link's own name gives the format
     is_relative_glob = any(mark in path for mark in "*?[") and ":" not in path and not path.startswith(("/", "~"))
@@ -58,10 +58,10 @@ def absolute_data(path: str) -> str:
     return path
 
 
-def public(text: str, url: str = "") -> str:
+def strip_url_secrets(text: str, url: str = "") -> str:
     """Return the text without the login and the query of any URL.
 
-    A library's message may quote those of `url` out of their place, so they are removed wherever they stand.
+    A library's message may quote the login or query of `url` on its own, so they are removed wherever they occur.
     """
     for found in re.finditer(r"://([^/?]+@)|(\?.*=.*)", url):
         secret = found[1] or found[2]

@@ -23,7 +23,7 @@ class Selection:
 
     @classmethod
     def parse(cls, split: str | None, max_rows: int | None) -> "tuple[str | None, Selection]":
-        """Return the split's own name, and the rows to take of it."""
+        """Parse a split such as "train[:2%]" into its name and a `Selection`. Refuse a malformed slice."""
         if split is None or not set(split) & set("[]"):
             return split, cls(max_rows=max_rows)
         found = _SLICED.fullmatch(split.strip())
@@ -51,7 +51,10 @@ class Selection:
         return [(name, value) for name, value in fields if value not in ("", None)]
 
     def row_ranges(self, parts: Sequence[Callable[[], Iterator[object]]]) -> list[RowRange]:
-        """Return the rows to take of each part, given as a way to read it. No more rows are counted than needed."""
+        """Return the (start, stop) rows to take of each file. `parts` has a function for each that yields its rows.
+
+        Files are read to count their rows, but no further than needed.
+        """
         sizes = []
         if self.needs_total:
             sizes = [sum(1 for _ in read()) for read in parts]
@@ -76,7 +79,7 @@ class Selection:
         return ranges
 
     def _bounds(self, total: int) -> RowRange:
-        """Return the rows to take of the whole source. `total` matters only with `needs_total`."""
+        """Return the (start, stop) rows over all files together. `total` matters only with `needs_total`."""
         start = _row_number(self.start or "0", total)
         stops = []
         if self.stop:
@@ -87,7 +90,7 @@ class Selection:
 
 
 def _row_number(bound: str, total: int) -> int:
-    """Return the row that a bound stands for, rounded as `datasets` does."""
+    """Convert a slice bound such as "100", "-5" or "2%" to a row index, rounding as `datasets` does."""
     if bound.endswith("%"):
         row = round(int(bound[:-1]) * total / 100)
     else:

@@ -19,7 +19,7 @@ MAX_SKIPPED_LINE_SIZE = 256 * 2**20
 
 
 class BlankLimit:
-    """Counts the blank text of one file. Each row allows a little more, so that a large file may be double-spaced."""
+    """Limits the blank text in one file. Each row allows a little more, so that a large file may be double-spaced."""
 
     def __init__(self) -> None:
         self._rows = 0
@@ -65,7 +65,7 @@ def bounded_lines(text: IO[str]) -> Iterator[str]:
 
 
 def _skip_rest_of_line(text: IO[str], number: int) -> None:
-    """Read on to the end of line `number`. Raises ReadError if it seems to have none."""
+    """Discard the rest of line `number`. Raise ReadError if it is longer than `MAX_SKIPPED_LINE_SIZE`."""
     for _ in range(MAX_SKIPPED_LINE_SIZE // MAX_ROW_SIZE - 1):
         piece = text.readline(MAX_ROW_SIZE)
         if not piece or piece.endswith("\n"):

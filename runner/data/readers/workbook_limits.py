@@ -31,7 +31,7 @@ _UNREAD_PART = re.compile(
 
 
 class WorkbookTooLarge(Exception):
-    """The message says which limit the workbook is over, and `row` where, if that is known."""
+    """A workbook is over a size limit. The message says which, and `row` says where, if that is known."""
 
     def __init__(self, message: str, row: int = 1) -> None:
         super().__init__(message)
@@ -47,14 +47,14 @@ class Extent:
 
 
 def measure_workbook(binary: IO[bytes]) -> dict[str, Extent]:
-    """Return the extent of each part by its name in the archive. Raises WorkbookTooLarge."""
+    """Check a workbook's size limits, and return the `Extent` of each XML file in it. Raises WorkbookTooLarge."""
     with zipfile.ZipFile(binary) as archive:
         parts = [part for part in archive.infolist() if not _UNREAD_PART.match(part.filename)]
         # zipfile unpacks no more than the size that the archive states.
         if sum(part.file_size for part in parts) > MAX_UNPACKED_BYTES:
             raise WorkbookTooLarge(f"the workbook unpacks to more than {MAX_UNPACKED_BYTES // 2**20} MiB")
         _check_tag_count(archive, parts)
-        meter = _Meter()
+        meter = _XmlSizeChecker()
         extents = {}
         for part in parts:
             with archive.open(part) as xml:
@@ -73,8 +73,8 @@ def _check_tag_count(archive: zipfile.ZipFile, parts: list[zipfile.ZipInfo]) -> 
                     raise WorkbookTooLarge(f"the workbook has more than {MAX_TAGS:,} XML tags, or a few million cells")
 
 
-class _Meter:
-    """Follows the XML of a workbook's parts, and keeps only counts."""
+class _XmlSizeChecker:
+    """Parses a workbook's XML files without keeping their content, and checks their counts against the limits."""
 
     def __init__(self) -> None:
         self._shared_strings = 0
@@ -167,7 +167,7 @@ class _Meter:
             raise WorkbookTooLarge(f"a sheet goes on beyond Excel's last column, {MAX_COLUMNS:,}", self._row)
 
     def _on_end_tag(self, name: str) -> None:
-        """Count an element that closes."""
+        """Leave an element. At the end of a row or a shared string, stop counting its elements as held in memory."""
         self._depth -= 1
         # openpyxl lets go of a row or a shared string once it has read it.
         if self._held_before_item is not None and name.rpartition(":")[2] in ("row", "si"):
@@ -175,7 +175,7 @@ class _Meter:
             self._held_before_item = None
 
     def _on_text(self, text: str) -> None:
-        """Add a piece of text to the size of the current cell."""
+        """Add a piece of text to the size of the current cell, and raise WorkbookTooLarge if that is over the limit."""
         if not self._text_size:
             self._text_start = text
         self._text_size += len(text)

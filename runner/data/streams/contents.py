@@ -67,7 +67,7 @@ def _file_digests(files: Sequence[File]) -> dict[str, str]:
 
 
 def _file_info(file: File) -> dict[str, Any]:
-    """Return what the file system says of a file, such as its size and time."""
+    """Return a file's fsspec metadata, such as its size and time. Refuse if the file cannot be reached."""
     try:
         return dict(file.fs.info(file.path))
     except OSError:

@@ -14,7 +14,7 @@ import numpy as np
 from runner.core.group import Group
 from runner.core.hashing import digest
 from runner.core.wording import counted
-from runner.data.base import PreparedData, no_training_rows
+from runner.data.base import PreparedData, no_training_rows_refusal
 from runner.data.encode import Encoded
 from runner.data.fitting import longest_sequence
 from runner.data.grouping import Grouper
@@ -46,7 +46,7 @@ logger = logging.getLogger(__name__)
 
 
 class StreamSplit(Split):
-    """Holds out prompts from the head of each source. They are kept from training wherever they come again."""
+    """Holds out prompts from the first rows of each source. Later rows with those prompts are not trained on."""
 
     def __init__(self, pipeline: Pipeline) -> None:
         self._pipeline = pipeline
@@ -59,37 +59,42 @@ class StreamSplit(Split):
             self._head_rows = min(math.ceil(spec.max_eval_rows / spec.eval_fraction), _MAX_HEAD_ROWS)
             keys: list[int] = []
             for source in pipeline.sources:
-                keys += [example.key for _, example in self._head(source)]
+                keys += [example.key for _, example in self._first_examples(source)]
             self.held_keys = held_out_keys(np.array(keys, dtype=np.int64), spec)
 
     def held_rows(self) -> Iterator[tuple[Source, Encoded]]:
-        """Yield each usable held-out row after its source, up to `max_eval_rows`."""
+        """Yield (source, row) for each usable held-out row, up to `max_eval_rows`."""
         return islice(self._all_held_rows(), self._pipeline.spec.split.max_eval_rows)
 
     def training_sample(self, rows_per_source: int) -> Iterator[tuple[Source, Encoded]]:
-        """Yield the first training rows of each source, each after its source."""
+        """Yield (source, row) for the usable ones among each source's first `rows_per_source` training rows."""
         for source in self._pipeline.train_sources:
             examples = self._pipeline.examples(source, Tally())
             trained = ((place, example) for place, example in examples if example.key not in self.held_keys)
             yield from self._usable_rows(source, islice(trained, rows_per_source), Tally())
 
-    def _head(self, source: Source) -> Iterator[tuple[Place, Example]]:
-        """Yield the examples that may be held out. Training reads the same rows, and counts the malformed ones."""
+    def _first_examples(self, source: Source) -> Iterator[tuple[Place, Example]]:
+        """Return a source's first examples, from which the held-out prompts are chosen.
+
+        Nothing is tallied, because training reads the same rows and counts the malformed ones.
+        """
         return islice(self._pipeline.examples(source, Tally()), self._head_rows)
 
     def _all_held_rows(self) -> Iterator[tuple[Source, Encoded]]:
-        """Yield each usable held-out row after its source, however many there are."""
+        """Yield (source, row) for each usable held-out row, however many there are."""
         for source, tally in self.tallies.items():
             if source is self._pipeline.eval_source:
                 examples = self._pipeline.examples(source, tally)
             else:
-                examples = ((place, example) for place, example in self._head(source) if example.key in self.held_keys)
+                examples = (
+                    (place, example) for place, example in self._first_examples(source) if example.key in self.held_keys
+                )
             yield from self._usable_rows(source, examples, tally)
 
     def _usable_rows(
         self, source: Source, examples: Iterable[tuple[Place, Example]], tally: Tally
     ) -> Iterator[tuple[Source, Encoded]]:
-        """Encode the examples, and yield each that is used after its source."""
+        """Tokenize the examples, and yield (source, row) for each that is not dropped."""
         for row in self._pipeline.encoder.encode(source, examples, tally):
             if row.group is not None:
                 yield source, row
@@ -123,7 +128,7 @@ class StreamedData(PreparedData):
         self.longest_row = self.longest_sequence
         if pipeline.kind == "pairs" or pipeline.rendering.history == "per_turn":  # such a row is a tree
             self.longest_row = 2 * limits.max_length - 1
-        self.fingerprint = self._fingerprint(is_lasting=True)
+        self.fingerprint = self._compute_fingerprint(is_lasting=True)
 
     def _refuse_if_first_rows_are_overlong(self) -> None:
         """Refuse a source whose first rows are too often over the length limit."""
@@ -152,7 +157,7 @@ class StreamedData(PreparedData):
         for source, tally in zip(self._pipeline.train_sources, self._train_tallies, strict=True):
             rows = self._encoded_rows(source, tally, self._held_keys)
             if not any(fitter.fit(row, source, tally, LengthCount()) for row in rows):
-                raise no_training_rows(source.name, source.notes(tally))
+                raise no_training_rows_refusal(source.name, source.notes(tally))
 
     def _encoded_rows(self, source: Source, tally: Tally, held_keys: Collection[int]) -> Iterator[Encoded]:
         """Yield a source's rows in file order, encoded by this process alone, other than those of `held_keys`."""
@@ -163,8 +168,8 @@ class StreamedData(PreparedData):
 
     # Telling whether the data is what a stored run read.
 
-    def _fingerprint(self, *, is_lasting: bool) -> str:
-        """Return a digest of all that decides the rows. See `Source.identity` for `is_lasting`."""
+    def _compute_fingerprint(self, *, is_lasting: bool) -> str:
+        """Hash the settings, sources and weights that determine the rows. See `Source.identity` for `is_lasting`."""
         pipeline = self._pipeline
         identities = pipeline.source_identities(is_lasting=is_lasting)
         return digest([_FINGERPRINT_VERSION, pipeline.settings, identities, pipeline.weights])
@@ -174,11 +179,11 @@ class StreamedData(PreparedData):
 
         Earlier releases stored one that depends on a URL's credentials and on the revision's name.
         """
-        return stored == self.fingerprint or stored == self._fingerprint(is_lasting=False)
+        return stored == self.fingerprint or stored == self._compute_fingerprint(is_lasting=False)
 
     @cached_property
     def stream_digests(self) -> dict[str, str]:
-        """Return a digest of each file, as the fingerprint sees only their sizes and their ends."""
+        """Return a digest of each file by name, as the fingerprint covers only their sizes and their ends."""
         return content_digests(self._pipeline.sources)
 
     # Drawing batches.
@@ -210,7 +215,7 @@ class StreamedData(PreparedData):
                 yield [group_from_bytes(row) for row in rows]
 
     def _draw_batch(self, epochs: list[Epoch], drawn: list[float]) -> list[bytes]:
-        """Return one step's rows, and update each lane's epoch and count of rows.
+        """Return one step's serialized rows. Updates `epochs`, and each lane's count of rows in `drawn`, in place.
 
         With weights, the source furthest behind its share is next. Without, an epoch's last step may be short.
         """
@@ -229,7 +234,7 @@ class StreamedData(PreparedData):
         return rows
 
     def _new_epoch(self, lane: int, number: int) -> Epoch:
-        """Return a lane's epoch of this number, at its start."""
+        """Create epoch `number` of a lane, which is one weighted source or else all the training sources."""
         pipeline = self._pipeline
         source_indices: Iterable[int] = range(len(pipeline.train_sources))
         if pipeline.weights:
@@ -251,7 +256,7 @@ class StreamedData(PreparedData):
     # Saving the position.
 
     def save_position(self, batches: int, folder: Path) -> None:
-        """Save where the stream stood after that many batches, which must be among the last few drawn."""
+        """Save into `folder` the position after that many batches. Do nothing unless it is among the last few."""
         states = list(self._recent_states.copy())  # a copy, as another thread may be drawing the next batch
         if self._loaded_state is not None:
             states.append(self._loaded_state)
@@ -261,14 +266,14 @@ class StreamedData(PreparedData):
                 return
 
     def load_position(self, folder: Path) -> None:
-        """Let the stream start at a saved position, instead of reading up to it."""
+        """Load the position saved in `folder`. Without a valid one, resuming rereads the stream up to its step."""
         self._loaded_state = read_position(folder, self._order_key)
         if self._loaded_state is None:
             logger.info("The checkpoint has no position in the stream, which is read again up to its step.")
 
     @property
     def _order_key(self) -> list[object]:
-        """Return all that decides which rows each step gets."""
+        """Return the fingerprint and ordering settings that a saved position is valid for."""
         order = self._pipeline.spec.order
         return [self.fingerprint, order.seed, order.batch_size, order.shuffle, order.shuffle_buffer]
 

@@ -85,13 +85,13 @@ class SourcePass:
         return self._ready.popleft()
 
     def _read_chunks(self) -> None:
-        """Read one chunk for each process, and make their groups ready."""
+        """Read and tokenize one chunk for each process, and queue their groups. At the source's end, flush the rest."""
         self._state_at_chunk = None
-        chunks, results = self._encode_together()
+        chunks, results = self._encode_and_gather()
         for rows, tally in results:
             self.tally.update(tally)
             for row in rows:
-                self._add(row)
+                self._queue_groups(row)
 
         # Fewer rows would give a noisy share, and those were judged before training.
         if self._grouper.lengths.rows > LENGTH_SAMPLE_ROWS:
@@ -105,8 +105,11 @@ class SourcePass:
             self._release_rejected_sides()
             self._ready.extend(group_to_bytes(group) for _, group in self._grouper.flush())
 
-    def _encode_together(self) -> tuple[list[Chunk], list[tuple[list[Encoded], Tally]]]:
-        """Return the next chunks, and what each process made of its own. All raise the first error that any meets."""
+    def _encode_and_gather(self) -> tuple[list[Chunk], list[tuple[list[Encoded], Tally]]]:
+        """Read one chunk per process, tokenize this rank's, and return the chunks and the gathered results.
+
+        If any process meets an error, all raise the first one.
+        """
         if self._chunks is None:
             unread_files = self._file_order[self._files_done :]
             self._chunks = self._pipeline.chunks(self._source, self.tally, unread_files, self._records_done)
@@ -128,8 +131,8 @@ class SourcePass:
                 results.append(result)
         return chunks, results
 
-    def _add(self, row: Encoded) -> None:
-        """Make a row's groups ready: at once if they will be shuffled, and otherwise in the order of their ranks."""
+    def _queue_groups(self, row: Encoded) -> None:
+        """Queue a row's groups: at once if they will be shuffled, and otherwise in the order of their sort ranks."""
         block_rank = self._grouper.next_rank
         for rank, group in self._grouper.add(row, self._source, self.tally):
             if rank > block_rank and not self._pipeline.spec.order.shuffle:
@@ -140,12 +143,12 @@ class SourcePass:
             self._release_rejected_sides()
 
     def _release_rejected_sides(self) -> None:
-        """Make the rejected sides of the block that has ended ready."""
+        """Queue the rejected answers that were held back until the end of their block of pairs."""
         self._ready.extend(self._rejected_sides)
         self._rejected_sides = []
 
     def state(self) -> State:
-        """Return all that `restore` needs to go on from here."""
+        """Return a snapshot of the read position, the buffered groups and the tally, for `restore`."""
         if self._state_at_chunk is None:
             self._state_at_chunk = {
                 "position": [self._files_done, self._records_done, self._is_over],
@@ -160,7 +163,7 @@ class SourcePass:
         return {**self._state_at_chunk, "ready": list(self._ready)}
 
     def restore(self, state: State) -> None:
-        """Put a pass that has read nothing yet into a stored state."""
+        """Load a snapshot from `state` into a pass that has read nothing yet."""
         self._files_done, self._records_done, self._is_over = state["position"]
         grouper = state["grouper"]
         for window in group_from_bytes(grouper["windows"]).completions:
@@ -174,7 +177,7 @@ class SourcePass:
 
 
 class Epoch:
-    """Passes one after another, shuffled within a buffer of `buffer_size` rows if there is an `rng`."""
+    """Chains one pass over each source, shuffling within a buffer of `buffer_size` rows if there is an `rng`."""
 
     def __init__(
         self, number: int, passes: Sequence[SourcePass], buffer_size: int, rng: np.random.Generator | None
@@ -207,7 +210,7 @@ class Epoch:
         return self._buffer.pop()
 
     def _take_unshuffled(self) -> bytes | None:
-        """Return the next group of the first pass that is not over."""
+        """Return the next group's bytes from the first unfinished pass, or None if all have ended."""
         for source_pass in self._passes:
             row = source_pass.take()
             if row is not None:
@@ -215,7 +218,7 @@ class Epoch:
         return None
 
     def state(self) -> State:
-        """Return all that `restore` needs to go on from here."""
+        """Return a snapshot of the passes, the shuffle buffer and the random generator, for `restore`."""
         rng_state = None
         if self._rng is not None:
             rng_state = self._rng.bit_generator.state
@@ -228,7 +231,7 @@ class Epoch:
         }
 
     def restore(self, state: State) -> None:
-        """Put an epoch that has read nothing yet into a stored state."""
+        """Load a snapshot from `state` into an epoch that has read nothing yet."""
         for source_pass, pass_state in zip(self._passes, state["passes"], strict=True):
             source_pass.restore(pass_state)
         self._buffer = list(state["buffer"])
@@ -238,7 +241,10 @@ class Epoch:
 
 
 def write_position(folder: Path, key: object, state: dict[str, Any]) -> None:
-    """Write a stream's state into a checkpoint's folder. `key` holds all that decides the stream's order."""
+    """Write a stream's state into a checkpoint's folder, or only warn if that fails.
+
+    `key` holds the settings that determine the stream's order, and `read_position` must be given the same.
+    """
     text = json.dumps(state, default=_encode_bytes)
     try:
         (folder / _POSITION_FILE).write_text(json.dumps([digest([_POSITION_VERSION, key, text]), text]))

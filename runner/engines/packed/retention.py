@@ -9,7 +9,7 @@ from torch import Tensor
 
 from runner.core.errors import Refusal
 from runner.core.pack import filler_pack
-from runner.data.cache.store import cached, find_cached
+from runner.data.cache.store import find_cached, load_or_build_entry
 from runner.data.prepare import training_sample
 from runner.engines.job import Job
 from runner.engines.packed.sampling import make_native_generator
@@ -122,7 +122,7 @@ def _load_or_sample_answers(job: Job, strategy: Strategy, pack_tokens: int) -> l
         job.policy.check_unchanged()
         record = recorder.record(scorer, make_native_generator(job, strategy, pack_tokens)).to_dict()
         if world.is_first:
-            stored = cached(job.run.cache_dir, CACHE_NAME, key, lambda _: record)[1]
+            stored = load_or_build_entry(job.run.cache_dir, CACHE_NAME, key, lambda _: record)[1]
         stored = world.gather(stored)[0]
     assert stored is not None
 

@@ -16,7 +16,7 @@ from runner.core.errors import Refusal, RunFailed
 from runner.core.redaction import redact_url
 from runner.core.signals import stop
 from runner.core.urls import is_url
-from runner.data.readers.paths import absolute_data
+from runner.data.readers.paths import absolute_data_path
 from runner.evaluation.answers.judging import add_judge_rewards
 from runner.evaluation.entries import Entry
 from runner.evaluation.measures.scores import read_format_1_scores, read_scores, write_scores
@@ -47,9 +47,9 @@ def collect_scores(
     task, notes = choose_task([run.method for run in runs], rewards, trust_code=options.trust_code)
     options = replace(options, task=task)
     if options.data:
-        options = replace(options, data=absolute_data(options.data))
+        options = replace(options, data=absolute_data_path(options.data))
     if options.retain:
-        options = replace(options, retain=absolute_data(options.retain))
+        options = replace(options, retain=absolute_data_path(options.retain))
 
     unscored = []
     for entry in candidates:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from runner.core.errors import Refusal
-from runner.data.cache.store import cached
+from runner.data.cache.store import load_or_build_entry
 from runner.evaluation.answers.forgetting import ForgettingMeter
 from runner.evaluation.answers.held_rows import (
     HeldRow,
@@ -269,7 +269,7 @@ class Evaluator:
         key = f"{name}-{short_hash(identity)}"
         if key not in self._cache:
             if self.shared:
-                _, self._cache[key] = cached(self.shared, name, key, lambda _: compute())
+                _, self._cache[key] = load_or_build_entry(self.shared, name, key, lambda _: compute())
             else:
                 self._cache[key] = compute()
         return key, self._cache[key]

@@ -7,7 +7,7 @@ import numpy as np
 from runner.evaluation.measures.flags import is_degenerate, repeated_share
 from runner.evaluation.measures.grader import Grader
 from runner.evaluation.measures.scores import Answer, Question
-from runner.rendering.thoughts import answer_of
+from runner.rendering.thoughts import extract_answer
 
 PerPrompt = dict[str, dict[str, float]]  # for each measure, its value on each prompt
 
@@ -101,6 +101,6 @@ def gain_net_of_length(gains: Mapping[str, float], growth: Mapping[str, float]) 
 
 def _text_to_grade(question: Question, answer: Answer) -> str:
     """Return the answer without its reasoning, or the full text if the chosen answers contain reasoning too."""
-    if any(answer_of(chosen) != chosen for chosen in question.chosen):
+    if any(extract_answer(chosen) != chosen for chosen in question.chosen):
         return answer.text
-    return answer_of(answer.text) or ""
+    return extract_answer(answer.text) or ""

@@ -27,7 +27,7 @@ from runner.models.vocabulary.embeddings import (
     table_role,
 )
 from runner.models.vocabulary.token_rows import TokenRows
-from runner.rendering.probes import control_ids, leading_ids, plain_chats, template_text, turn_end_ids
+from runner.rendering.probes import control_ids, leading_ids, render_plain_chats, template_text, turn_end_ids
 from runner.rendering.renderer import Renderer
 from runner.rendering.tokenizer import stored_tokenizer
 from runner.runs.folder import RunFolder
@@ -274,7 +274,10 @@ def _changed_rows(base: Tensor, table: Tensor) -> list[int]:
 def _control_tokens_in_use(tokenizer: Any, used: set[int]) -> set[int]:
     """Return the control tokens among the `used` ids. If the data holds chats, add all that the template writes."""
     found = (used | {tokenizer.eos_token_id}) & set(control_ids(tokenizer))
-    framing = set(control_ids(tokenizer, plain_chats(tokenizer))) - {tokenizer.eos_token_id, *leading_ids(tokenizer)}
+    framing = set(control_ids(tokenizer, render_plain_chats(tokenizer))) - {
+        tokenizer.eos_token_id,
+        *leading_ids(tokenizer),
+    }
     if framing & used:
         found |= set(control_ids(tokenizer, template_text(tokenizer)))
     return found

@@ -18,7 +18,7 @@ from runner.rendering.masking.spans import (
     subtract_spans,
     turn_span,
     untrained_part_spans,
-    without_header,
+    without_trailing_header,
 )
 from runner.rendering.messages import Message
 
@@ -45,7 +45,7 @@ class ChatMasker:
         self._lossless_roles: set[tuple[str, ...]] = set()
 
     def render_prompt(self, messages: list[Message], arguments: Arguments, *, continues: bool) -> RenderedText:
-        """Return a prompt without an answer. With `continues`, the model goes on with the last message."""
+        """Render a prompt, with notes on what the template omits. With `continues`, its last message is left open."""
         if continues:
             text = self.template.continued_text(messages, arguments)
         else:
@@ -55,9 +55,9 @@ class ChatMasker:
 
         chat = MarkedChat(self.template, messages, arguments)
         if continues:
-            whole = chat.through(len(messages) - 1)
+            whole = chat.render_through(len(messages) - 1)
         else:
-            whole = chat.before(len(messages))
+            whole = chat.render_before(len(messages))
         notes = omitted_piece_notes(chat, whole, [len(messages)])
         self._remember_if_lossless(messages, arguments, notes)
         return RenderedText(text, text, None, notes)
@@ -77,9 +77,9 @@ class ChatMasker:
         context: str,
         trained_to: int | None = None,
     ) -> RenderedText:
-        """Return the rendering of one answer, whose `context` is the prompt's text with the generation prompt.
+        """Render a prompt with one answer, and find the trained spans. `context` is the rendered generation prompt.
 
-        Other renderings train the prompt's turns up to and with `trained_to`.
+        With `train_on_prompts`, the turns up to and including `trained_to` are not trained, as other renderings do so.
         """
         count = max(index for index, message in enumerate(answer) if message.is_trained) + 1
         messages = prompt + answer[:count]
@@ -87,7 +87,7 @@ class ChatMasker:
         last = len(messages) - 1
         text = self.template.text(messages, arguments)
 
-        def ended(text: str, context: str) -> str:
+        def cut_at_stop(text: str, context: str) -> str:
             """Return the chat's text up to where the model stops."""
             text = self._end_at_terminator(text, context, messages[last])
             # Before a turn that is switched off, the answer ends with its stop token, as it does before any other.
@@ -103,24 +103,24 @@ class ChatMasker:
             and not self._train_on_prompts
         )
         if is_simple and self._is_known_lossless(messages, arguments, text):
-            return RenderedText(ended(text, context), context)
+            return RenderedText(cut_at_stop(text, context), context)
 
         chat = MarkedChat(self.template, messages, arguments)
         trained = [index for index in range(first, last + 1) if messages[index].is_trained]
-        whole = chat.through(last)
+        whole = chat.render_through(last)
         if is_simple and not _prints_prompt_after(chat, whole, len(context)):
             notes = omitted_piece_notes(chat, whole, trained)
             self._remember_if_lossless(messages, arguments, notes)
             if chat.is_left_out(last, whole):
-                return RenderedText(ended(text, context), context, [], notes)
-            return RenderedText(ended(text, context), context, None, notes)
+                return RenderedText(cut_at_stop(text, context), context, [], notes)
+            return RenderedText(cut_at_stop(text, context), context, None, notes)
 
-        marks_change_nothing = whole.text == text and (first < last or chat.before(last).text == context)
+        marks_change_nothing = whole.text == text and (first < last or chat.render_before(last).text == context)
         whole = render_as_at_inference(chat, last)
         notes = omitted_piece_notes(chat, whole, trained)
         if not marks_change_nothing:
             raise RowError(INSEPARABLE)
-        whole = replace(whole, text=ended(whole.text, chat.before(last).text))
+        whole = replace(whole, text=cut_at_stop(whole.text, chat.render_before(last).text))
         start, spans = self._find_trained_spans(chat, whole, first, trained, notes)
         if self._train_on_prompts and trained_to is not None:
             start = turn_span(chat, trained_to, whole)[1]
@@ -130,13 +130,13 @@ class ChatMasker:
         return RenderedText(whole.text, whole.text[:start], spans, notes)
 
     def render_finished(self, messages: list[Message], arguments: Arguments) -> RenderedText:
-        """Return the text that training would make of a chat, with its last turn's context. Nothing is checked."""
+        """Render a complete chat as training would, with its last turn's context, but find no spans or omissions."""
         context = self.template.text(messages[:-1], arguments, to_answer=True)
         text = self.template.text(messages, arguments)
         if not text.startswith(context):
             chat = MarkedChat(self.template, messages, arguments)
             last = len(messages) - 1
-            if chat.through(last).text == text:
+            if chat.render_through(last).text == text:
                 text = render_as_at_inference(chat, last).text
         return RenderedText(self._end_at_terminator(text, context, messages[-1]), context)
 
@@ -146,7 +146,7 @@ class ChatMasker:
         call = probes.dummy_call(keys.get("name", probes.TOOL_NAME), keys.get("tool_call_id", probes.CALL_ID))
         messages = [probes.QUESTION, call, *results]
         chat = MarkedChat(self.template, messages, arguments)
-        whole = chat.before(len(messages))
+        whole = chat.render_before(len(messages))
         omitted_piece_notes(chat, whole, [1, len(messages)])  # raises for a call or a result that is left out
         if whole.text != self.template.text(messages, arguments, to_answer=True):
             raise RowError(INSEPARABLE)
@@ -191,7 +191,7 @@ class ChatMasker:
         is_last = index == len(chat.messages) - 1
         # The comparison takes a rendering from the chat's start, and the first turns show the template's habit.
         is_compared = is_last or index <= SHORT_CHAT
-        if is_compared and not whole.text.startswith(chat.before(index).text):
+        if is_compared and not whole.text.startswith(chat.render_before(index).text):
             if is_last:
                 notes.append(
                     "The answer does not go on from the end of the template's generation prompt, such as an opening "
@@ -215,13 +215,16 @@ class ChatMasker:
     def _end_at_terminator(self, text: str, context: str, last: Message) -> str:
         """Return a finished chat's text so that it ends where the model stops, if the template shows where that is."""
         if not self.template.closes_by_opening:
-            return without_header(text, context, self.template.terminators)
+            return without_trailing_header(text, context, self.template.terminators)
         if last.tool_calls:
             return text + self.template.call_end
         return text
 
     def _roles_if_plain(self, messages: list[Message], arguments: Arguments) -> tuple[str, ...] | None:
-        """Return the roles of a chat of nothing but plain text, which a template treats like any with those roles."""
+        """Return the roles of a short chat of plain text without template arguments, or None for any other chat.
+
+        A template treats all such chats with the same roles alike.
+        """
         if arguments or len(messages) > SHORT_CHAT:
             return None
         for message in messages:
@@ -233,13 +236,16 @@ class ChatMasker:
         return tuple(message.role for message in messages)
 
     def _is_known_lossless(self, messages: list[Message], arguments: Arguments, text: str) -> bool:
-        """True if `text` is sure to hold the whole chat. That spares most rows a second rendering, with marks."""
+        """True if `text` has every message, and the template omitted nothing from an earlier plain chat of these roles.
+
+        That spares most rows a second rendering, with markers.
+        """
         if self._roles_if_plain(messages, arguments) not in self._lossless_roles:
             return False
         return all(message.text.strip() in text for message in messages)
 
     def _remember_if_lossless(self, messages: list[Message], arguments: Arguments, notes: list[TurnNote]) -> None:
-        """Record the roles of a plain chat that has no notes."""
+        """Remember the roles of a plain chat from which the template omitted nothing, for `_is_known_lossless`."""
         if notes:
             return
         if roles := self._roles_if_plain(messages, arguments):
@@ -247,7 +253,7 @@ class ChatMasker:
 
 
 def _prints_prompt_after(chat: MarkedChat, whole: TemplateOutput, offset: int) -> bool:
-    """True if the output has a piece of any turn but the last after this offset."""
+    """True if the template printed content of any turn but the last after this character offset."""
     last = len(chat.messages) - 1
     return any(at > offset for mark, at in whole.offset_of.items() if chat.turn_of_mark[mark] != last)
 

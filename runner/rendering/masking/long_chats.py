@@ -18,7 +18,10 @@ _NEIGHBOURS = 3
 
 
 class Excerpts:
-    """An excerpt holds the opening system turn, the latest request before `start`, and the turns from `start` on."""
+    """Picks the turns of a shortened chat that renders like the end of the full one.
+
+    An excerpt holds the opening system turn, the latest user turn before `start`, and the turns from `start` on.
+    """
 
     def __init__(self, messages: list[Message]) -> None:
         self._opens_with_system = messages[0].role == "system"
@@ -26,7 +29,7 @@ class Excerpts:
         self._answers = [index for index, message in enumerate(messages) if message.is_assistant]
 
     def start_near(self, index: int) -> int:
-        """Return the start of an excerpt that has a few turns before this one, or 0 for the whole chat.
+        """Return the turn at which an excerpt starts so as to have a few turns before `index`, or 0 for the full chat.
 
         It is an assistant's turn, so that the roles alternate and each tool result follows its call.
         """
@@ -35,7 +38,7 @@ class Excerpts:
             return 0
         return self._answers[earlier - 1]
 
-    def request_before(self, index: int) -> int:
+    def last_user_turn_before(self, index: int) -> int:
         """Return the index of the latest user's turn before this turn, or 0 if there is none."""
         earlier = bisect_left(self._requests, index)
         if not earlier:
@@ -43,12 +46,12 @@ class Excerpts:
         return self._requests[earlier - 1]
 
     def indices(self, start: int, stop: int) -> list[int]:
-        """Return the turns of the excerpt that goes from `start` to just before `stop`."""
+        """Return the indices of the turns in the excerpt that goes from `start` to just before `stop`."""
         indices = []
         if start and self._opens_with_system:
             indices.append(0)
         if self._requests and self._requests[0] < start:
-            indices.append(self.request_before(start))
+            indices.append(self.last_user_turn_before(start))
         return [*indices, *range(start, stop)]
 
 

@@ -1,7 +1,7 @@
 """Finds where a chat template prints each piece of a chat: its texts, its reasoning and its tool calls.
 
 Templates drop, move and rewrite text, and turns repeat each other, so a search for the text proves nothing. The chat
-is rendered with a numbered mark at the edges of every piece instead.
+is rendered with a numbered marker at the edges of every piece instead.
 """
 
 import re
@@ -37,36 +37,36 @@ class Piece:
 
 @dataclass(frozen=True)
 class TemplateOutput:
-    """A rendering without its marks, and where they were."""
+    """A rendered chat with its position markers removed, and the character offset that each marker had."""
 
     text: str
     offset_of: dict[int, int]  # for each mark that was printed, in the order of the text
 
     def has(self, piece: Piece) -> bool:
-        """True if the template printed the whole piece."""
+        """True if the template printed all the markers of the piece."""
         return all(mark in self.offset_of for mark in piece.marks)
 
     def last_shared_mark(self, other: "TemplateOutput") -> int | None:
-        """Return the last mark of this output that the other has too."""
+        """Return the last marker of this output that `other` has too, or None if they share none."""
         return next((mark for mark in reversed(self.offset_of) if mark in other.offset_of), None)
 
     @cached_property
     def offsets(self) -> list[int]:
-        """Return the marks' offsets, which ascend."""
+        """Return the markers' character offsets, in ascending order."""
         return list(self.offset_of.values())
 
     @cached_property
     def marks(self) -> list[int]:
-        """Return the marks in the order of `offsets`."""
+        """Return the markers' numbers, in the order of `offsets`."""
         return list(self.offset_of)
 
-    def ending(self) -> str:
-        """Return the text after the last mark."""
+    def text_after_last_mark(self) -> str:
+        """Return the text after the last marker, or all of it if there is none."""
         return self.text[next(reversed(self.offset_of.values()), 0) :]
 
 
 class MarkedChat:
-    """A chat with marks around its pieces, which can be rendered up to any of its turns."""
+    """A chat with numbered markers around each text, thought and tool call, to find them in a template's output."""
 
     def __init__(self, template: ChatTemplate, messages: list[Message], arguments: Arguments) -> None:
         self.template = template
@@ -75,45 +75,45 @@ class MarkedChat:
         self.turn_of_mark: list[int] = []
         self._arguments = arguments
         self._pieces_by_turn: list[list[Piece]] = [[] for _ in messages]
-        self._marked = [self._mark_message(message, index) for index, message in enumerate(messages)]
+        self._marked = [self._message_with_markers(message, index) for index, message in enumerate(messages)]
         self._outputs: dict[tuple[int, int, bool], TemplateOutput] = {}
 
-    def before(self, index: int) -> TemplateOutput:
-        """Return what the model is given when it is to write this turn."""
+    def render_before(self, index: int) -> TemplateOutput:
+        """Render the turns before `index`, followed by the generation prompt."""
         return self._render(index, to_answer=True)
 
-    def through(self, index: int) -> TemplateOutput:
-        """Return the chat with this turn as its last."""
+    def render_through(self, index: int) -> TemplateOutput:
+        """Render the turns up to and including `index`, without a generation prompt."""
         return self._render(index + 1, to_answer=False)
 
-    def before_nearby(self, index: int) -> TemplateOutput:
-        """Return `before` for a caller that reads only its end. Far into a chat, the older turns are left out."""
-        return self._render(index, to_answer=True, start=self._nearby_start(index))
+    def render_excerpt_before(self, index: int) -> TemplateOutput:
+        """Render as `render_before` does, but leave out the older turns of a long chat. Only the end is reliable."""
+        return self._render(index, to_answer=True, start=self._excerpt_start(index))
 
-    def through_nearby(self, index: int) -> TemplateOutput:
-        """Return `through`, without the turns that `before_nearby` leaves out."""
-        return self._render(index + 1, to_answer=False, start=self._nearby_start(index))
+    def render_excerpt_through(self, index: int) -> TemplateOutput:
+        """Render as `render_through` does, without the turns that `render_excerpt_before` leaves out."""
+        return self._render(index + 1, to_answer=False, start=self._excerpt_start(index))
 
     def turn_pieces(self, index: int) -> list[Piece]:
-        """Return the pieces of one turn."""
+        """Return the texts, thoughts and tool calls of the turn at `index`."""
         return self._pieces_by_turn[index]
 
     def is_left_out(self, index: int, output: TemplateOutput) -> bool:
-        """True if a turn has pieces, and the output has none of them."""
+        """True if the turn at `index` has content, and the template printed none of its pieces in `output`."""
         pieces = self.turn_pieces(index)
         return bool(pieces) and not any(map(output.has, pieces))
 
     @cached_property
     def _excerpts(self) -> Excerpts:
-        """Return what picks the turns that stand in for the chat's start."""
+        """Return the `Excerpts` that shorten this chat."""
         return Excerpts(self.messages)
 
-    def _nearby_start(self, index: int) -> int:
+    def _excerpt_start(self, index: int) -> int:
         """Return the start of an excerpt that is enough to find this turn, or 0 for the whole chat."""
         if index <= SHORT_CHAT or index >= len(self.messages) - 1:
             return 0
         start = self._excerpts.start_near(index)
-        # A turn is found from the last mark before it, so the excerpt has to hold one.
+        # A turn is found from the last marker before it, so the excerpt has to hold one.
         if self._excerpts_agree and any(self._pieces_by_turn[start:index]):
             return start
         check_length_without_excerpts(self.messages)
@@ -130,12 +130,12 @@ class MarkedChat:
                     excerpt = self._render(count, to_answer=to_answer, start=start)
                 except RowError:
                     return False
-                if excerpt.ending() != self._render(count, to_answer=to_answer).ending():
+                if excerpt.text_after_last_mark() != self._render(count, to_answer=to_answer).text_after_last_mark():
                     return False
         return True
 
     def _render(self, count: int, *, to_answer: bool, start: int = 0) -> TemplateOutput:
-        """Render the first `count` turns, or their excerpt from `start` on."""
+        """Render the first `count` turns, or their excerpt from `start` on, and locate the markers."""
         key = (start, count, to_answer)
         if key in self._outputs:
             return self._outputs[key]
@@ -160,16 +160,16 @@ class MarkedChat:
 
     @property
     def _mark_count(self) -> int:
-        """Return how many marks have been made, which is the number of the next."""
+        """Return how many markers have been made, which is the number of the next."""
         return len(self.turn_of_mark)
 
-    def _new_mark(self, index: int) -> str:
-        """Return the text of a new mark, which belongs to this turn."""
+    def _new_marker(self, index: int) -> str:
+        """Register a new marker for the turn at `index`, and return its text."""
         self.turn_of_mark.append(index)
         return f"!ESPALIER{len(self.turn_of_mark) - 1}!"
 
     def _add_piece(self, first_mark: int, index: int, kind: PieceKind, part: int | None = None) -> None:
-        """Record that the marks from `first_mark` on make up one piece."""
+        """Record the markers from `first_mark` on as one piece of turn `index`. Raise RowError for too many pieces."""
         if len(self.pieces) >= MAX_PIECES:
             raise RowError(
                 f"the chat has over {MAX_PIECES:,} tags, text parts and tool calls. Split it into shorter chats"
@@ -178,40 +178,43 @@ class MarkedChat:
         self.pieces.append(piece)
         self._pieces_by_turn[index].append(piece)
 
-    def _mark_message(self, message: Message, index: int) -> Message:
-        """Return the message with marks in its content, its reasoning and its tool calls."""
+    def _message_with_markers(self, message: Message, index: int) -> Message:
+        """Return the message with markers in its content, reasoning and tool calls, and record their pieces."""
         first_mark = self._mark_count
-        content = self._mark_content(message.content, index)
+        content = self._content_with_markers(message.content, index)
         if self._mark_count == first_mark and message.role in ("user", "tool"):
             # Even without text, the turn tells where the answers around it start and end.
-            content = message.text + self._new_mark(index)
+            content = message.text + self._new_marker(index)
             self._add_piece(first_mark, index, "text")
 
         # The same reasoning under several keys is one piece, of which the template prints one copy.
         distinct = dict.fromkeys(message.reasoning.values())
-        marked_texts = {text: self._mark_text(text, index, "reasoning") for text in distinct}
+        marked_texts = {text: self._text_with_markers(text, index, "reasoning") for text in distinct}
         reasoning = {key: marked_texts[text] for key, text in message.reasoning.items()}
-        tool_calls = tuple(self._mark_call(call, index) for call in message.tool_calls)
+        tool_calls = tuple(self._call_with_markers(call, index) for call in message.tool_calls)
         return replace(message, content=content, reasoning=reasoning, tool_calls=tool_calls)
 
-    def _mark_content(self, content: Content, index: int) -> Content:
-        """Return a message's content with marks, in the same form wherever that can hold them."""
+    def _content_with_markers(self, content: Content, index: int) -> Content:
+        """Return a message's content with markers. It keeps its type, but a JSON result without keys becomes text."""
         if isinstance(content, str):
-            return self._mark_text(content, index, "text", 0)
+            return self._text_with_markers(content, index, "text", 0)
         if isinstance(content, Parts):
             return content.with_texts(
-                [self._mark_text(text, index, "text", part) for part, text in enumerate(content.texts)]
+                [self._text_with_markers(text, index, "text", part) for part, text in enumerate(content.texts)]
             )
 
         first_mark = self._mark_count
-        marked: Content = JsonResult(self._mark_keys(content.value, index))
+        marked: Content = JsonResult(self._keys_with_markers(content.value, index))
         if self._mark_count == first_mark:  # It has no keys.
-            marked = self._mark_text(content.text, index, "text")
+            marked = self._text_with_markers(content.text, index, "text")
         self._add_piece(first_mark, index, "text")
         return marked
 
-    def _mark_text(self, text: str, index: int, kind: PieceKind, part: int | None = None) -> str:
-        """Return the text with marks. They go inside white space, which templates trim, and between their tags."""
+    def _text_with_markers(self, text: str, index: int, kind: PieceKind, part: int | None = None) -> str:
+        """Return the text with markers around each stretch between tags, and record each stretch as a piece.
+
+        The markers go inside any whitespace at the edges, which templates trim.
+        """
         markup = self.template.markup_pattern
         tags = [*markup.findall(text), ""]
         # All of an assistant's text before its last thinking tag is reasoning.
@@ -227,27 +230,27 @@ class MarkedChat:
                 continue
             first_mark = self._mark_count
             space_before, _, space_after = stretch.partition(words)
-            marked += [space_before, self._new_mark(index), words, self._new_mark(index), space_after, tag]
+            marked += [space_before, self._new_marker(index), words, self._new_marker(index), space_after, tag]
             if number <= last_thought:
                 self._add_piece(first_mark, index, "reasoning", part)
             else:
                 self._add_piece(first_mark, index, kind, part)
         return "".join(marked)
 
-    def _mark_keys(self, value: Any, index: int) -> Any:
-        """Return a JSON value with a mark after each outer key, which leaves the types of its values alone."""
+    def _keys_with_markers(self, value: Any, index: int) -> Any:
+        """Return a JSON value with a marker after each outer key, which leaves the types of its values alone."""
         if isinstance(value, dict):
-            return {f"{key}{self._new_mark(index)}": item for key, item in value.items()}
+            return {f"{key}{self._new_marker(index)}": item for key, item in value.items()}
         if isinstance(value, list):
-            return [self._mark_keys(item, index) for item in value]
+            return [self._keys_with_markers(item, index) for item in value]
         return value
 
-    def _mark_call(self, call: ToolCall, index: int) -> ToolCall:
-        """Return a tool call with marks in its arguments, or in its name if it has none."""
+    def _call_with_markers(self, call: ToolCall, index: int) -> ToolCall:
+        """Return a tool call with markers in its arguments, or in its name if it has none, and record it as a piece."""
         first_mark = self._mark_count
-        arguments = self._mark_keys(call.arguments, index)
+        arguments = self._keys_with_markers(call.arguments, index)
         name = call.name
         if self._mark_count == first_mark:
-            name += self._new_mark(index)
+            name += self._new_marker(index)
         self._add_piece(first_mark, index, "call")
         return replace(call, name=name, arguments=arguments)

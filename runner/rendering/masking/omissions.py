@@ -12,7 +12,7 @@ from runner.rendering.chat_template import Arguments, ChatTemplate
 from runner.rendering.masking.marked_chat import MarkedChat, Piece, TemplateOutput
 from runner.rendering.masking.spans import OTHER_TEMPLATE
 from runner.rendering.messages import Message, Parts
-from runner.rendering.weights import WEIGHT_KEYS, weight_notes, weights
+from runner.rendering.weights import WEIGHT_KEYS, parse_weights, weight_notes
 
 PER_TURN = "with rl_method=sft, data.history=per_turn trains"
 _LEFT_OUT = "The chat template leaves out part of a turn, {}, in {{rows}}"
@@ -32,14 +32,15 @@ class TurnNote(NamedTuple):
 
     @property
     def is_lost_to_later_turns(self) -> bool:
-        """True if it is about a trained piece that the template would print if the chat ended with its turn."""
+        """True if the note reports trained content that the template drops only because later turns follow."""
         return _ONCE_TURNS_FOLLOW in self.text
 
 
 def omitted_piece_notes(chat: MarkedChat, whole: TemplateOutput, trained: Collection[int]) -> list[TurnNote]:
-    """Return a note for each piece that is not in `whole`. `trained` may hold a turn that is yet to be written.
+    """Return a note for each text, thought or tool call that the template left out of the rendering `whole`.
 
-    Raises RowError where an answer makes no sense without the piece.
+    Raise RowError where a trained answer makes no sense without it. `trained` holds the indices of the trained turns,
+    and may include one that is yet to be written.
     """
     trained = set(trained)
     notes = []
@@ -48,10 +49,10 @@ def omitted_piece_notes(chat: MarkedChat, whole: TemplateOutput, trained: Collec
             continue
         role = chat.messages[piece.turn].role
         if role == "assistant":
-            note = _omitted_from_answer(chat, whole, piece, piece.turn in trained)
+            note = _assistant_omission_note(chat, whole, piece, piece.turn in trained)
         elif role == "system":
             note = _LEFT_OUT.format("its system text") + "; data.fold_system=true moves it into a user turn"
-        elif _next_answer(chat.messages, piece.turn) in trained:
+        elif _next_assistant_index(chat.messages, piece.turn) in trained:
             raise RowError(f"the chat template leaves out its {role} turn. {OTHER_TEMPLATE}")
         elif role == "tool":
             note = _LEFT_OUT.format("a tool's result")
@@ -61,12 +62,12 @@ def omitted_piece_notes(chat: MarkedChat, whole: TemplateOutput, trained: Collec
     return notes
 
 
-def _next_answer(messages: list[Message], index: int) -> int:
+def _next_assistant_index(messages: list[Message], index: int) -> int:
     """Return the index of the assistant's next turn, which may be one after the last."""
     return next((i for i in range(index, len(messages)) if messages[i].is_assistant), len(messages))
 
 
-def _omitted_from_answer(chat: MarkedChat, whole: TemplateOutput, piece: Piece, is_trained: bool) -> str:
+def _assistant_omission_note(chat: MarkedChat, whole: TemplateOutput, piece: Piece, is_trained: bool) -> str:
     """Return the note on a piece that is missing from an assistant's turn, or raise RowError."""
     if piece.kind == "call":
         name = "a tool call"
@@ -86,7 +87,7 @@ def _omitted_from_answer(chat: MarkedChat, whole: TemplateOutput, piece: Piece, 
                 "Give each call a turn of its own, followed by its result"
             )
         raise RowError(f"the chat template leaves out its tool calls. {OTHER_TEMPLATE}")
-    if chat.through_nearby(piece.turn).has(piece):
+    if chat.render_excerpt_through(piece.turn).has(piece):
         return _LEFT_OUT.format(name + _ONCE_TURNS_FOLLOW) + f"; {PER_TURN} it"
     if piece.kind == "text" and chat.is_left_out(piece.turn, whole):
         raise RowError(f"the chat template leaves out its assistant turn. {OTHER_TEMPLATE}")
@@ -133,10 +134,10 @@ def unread_input_notes(template: ChatTemplate, messages: list[Message], argument
 
 
 def _notes_on_weights_and_calls(template: ChatTemplate, message: Message) -> list[str]:
-    """Return notes on a message's weights that cannot be honoured, and on unread keys of its tool calls."""
+    """Return notes on a message's loss weights that are ignored, and on unread keys of its tool calls."""
     notes = weight_notes(message.other_keys)
     if not message.is_assistant:
-        for key, weight in weights(message.other_keys).items():
+        for key, weight in parse_weights(message.other_keys).items():
             if weight:
                 notes.append(unread_key_note(key, "a turn that is not the assistant's"))
     for call in message.tool_calls:
@@ -147,7 +148,7 @@ def _notes_on_weights_and_calls(template: ChatTemplate, message: Message) -> lis
 
 
 def _unknown_keys(message: Message) -> list[str]:
-    """Return the keys of a message that hold something, and that only a template could make use of."""
+    """Return the message's non-empty keys that training does not read, though a template might."""
     known = {"tool_calls", *WEIGHT_KEYS}
     if message.role == "tool":
         known |= _KEYS_OF_A_RESULT

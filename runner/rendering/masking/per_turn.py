@@ -36,12 +36,12 @@ class PerTurnMasker:
         return self._render_all([range(index, index + 1) for index in sorted(self._trained)])
 
     def render_by_request(self) -> list[RenderedText]:
-        """Return one rendering for the turns that answer one request, unless the template rewrites them meanwhile.
+        """Return a rendering for the turns that answer each user turn, or several if the template rewrites them.
 
         Most templates keep the reasoning since the latest request, so an agent's many steps need only one.
         """
         stretches = []
-        for _, indices in groupby(sorted(self._trained), self._excerpts.request_before):
+        for _, indices in groupby(sorted(self._trained), self._excerpts.last_user_turn_before):
             steps = list(indices)
             if self._can_share_rendering(steps):
                 together = steps
@@ -56,7 +56,7 @@ class PerTurnMasker:
         return self._render_all(stretches)
 
     def _can_share_rendering(self, steps: list[int]) -> bool:
-        """True if one rendering trains each of these turns whole, and in its own context."""
+        """True if one rendering trains all of each turn in `steps`, with the context that it has at inference."""
         if len(steps) == 1:
             return True
         start = 0
@@ -78,14 +78,17 @@ class PerTurnMasker:
         return rendered
 
     def _render_chain(self, stretches: list[range], *, uses_excerpts: bool) -> list[RenderedText] | None:
-        """Return a rendering for each stretch of turns, or None if excerpts do not add up to the whole chat."""
+        """Render each range of turns, and drop the start that it shares with the previous one's context.
+
+        Return None if the excerpts do not add up to the rendering of the full chat.
+        """
         chain: list[RenderedText] = []
         context = ""  # of the latest stretch, in full
         was_plain = False  # whether that is the generation prompt, which costs a fifth of a whole rendering
         for number, stretch in enumerate(stretches):
             start = 0
             if uses_excerpts and number:
-                start = self._start_between(stretches[number - 1], stretch)
+                start = self._excerpt_start(stretches[number - 1], stretch)
 
             # The previous stretch's context, as the same excerpt has it.
             if not start:
@@ -115,13 +118,13 @@ class PerTurnMasker:
             chain.append(_without_start(replace(own, previous_context=previous), cut))
         return chain
 
-    def _start_between(self, previous: range, stretch: range) -> int:
-        """Return the start of an excerpt that holds all that differs between the contexts of two stretches."""
+    def _excerpt_start(self, previous: range, stretch: range) -> int:
+        """Return the first turn of an excerpt that covers all that differs between two ranges' contexts, or 0."""
         if stretch.start <= SHORT_CHAT:
             return 0
-        request = self._excerpts.request_before(previous.start)
+        request = self._excerpts.last_user_turn_before(previous.start)
         # A new request is what makes a template lay out the turns of the one before it anew.
-        if self._excerpts.request_before(stretch.start) != request:
+        if self._excerpts.last_user_turn_before(stretch.start) != request:
             return self._excerpts.start_near(request)
         return self._excerpts.start_near(previous.start)
 
@@ -131,7 +134,7 @@ class PerTurnMasker:
         return self._masker.template.text(prompt, self._arguments, to_answer=True)
 
     def _render(self, stretch: range, start: int, prompt_text: str | None = None) -> RenderedText:
-        """Render a stretch as the answer to all before it, in the excerpt from `start` on."""
+        """Render a range of turns as the answer to the turns before it, in the excerpt from `start` on."""
         if prompt_text is None:
             prompt_text = self._prompt_text(stretch, start)
         indices = self._excerpts.indices(start, stretch.stop)

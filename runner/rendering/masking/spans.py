@@ -19,12 +19,12 @@ _HALF_TAG = re.compile(r"<[^<>\s]*\Z")
 
 
 def render_as_at_inference(chat: MarkedChat, index: int) -> TemplateOutput:
-    """Return the chat up to and with a turn, in the context that the model has when it writes that turn.
+    """Render the chat through turn `index`, with the history as the model sees it when it generates that turn.
 
     Some templates lay the history out otherwise once the answer is there: Mistral v0.3 then loses the system text.
     """
-    prompt = chat.before(index)
-    answered = chat.through(index)
+    prompt = chat.render_before(index)
+    answered = chat.render_through(index)
     anchor = prompt.last_shared_mark(answered)
     if anchor is None:
         return answered
@@ -33,7 +33,7 @@ def render_as_at_inference(chat: MarkedChat, index: int) -> TemplateOutput:
     cut = prompt.offset_of[anchor]
     resume = answered.offset_of[anchor]
     last_mark = next(reversed(prompt.offset_of))
-    header = prompt.ending()
+    header = prompt.text_after_last_mark()
     if last_mark != anchor and header and header in answered.text[resume:]:
         cut = prompt.offset_of[last_mark]
         resume = answered.text.index(header, resume)
@@ -51,9 +51,9 @@ def turn_span(chat: MarkedChat, index: int, whole: TemplateOutput) -> Span:
     """Return the span from where the model starts to write a turn, to the end of the token that it stops at."""
     prompt = TemplateOutput("", {})
     if index:
-        prompt = chat.before_nearby(index)
+        prompt = chat.render_excerpt_before(index)
 
-    # The header is what the generation prompt has after the last mark that the whole chat has too.
+    # The header is what the generation prompt has after the last marker that the whole chat has too.
     anchor = prompt.last_shared_mark(whole)
     gap_start = 0
     header = prompt.text
@@ -61,7 +61,7 @@ def turn_span(chat: MarkedChat, index: int, whole: TemplateOutput) -> Span:
         gap_start = whole.offset_of[anchor]
         header = prompt.text[prompt.offset_of[anchor] :]
 
-    # The turn lies in the gap between that mark and the first mark of a later turn.
+    # The turn lies in the gap between that marker and the first marker of a later turn.
     following = range(bisect_left(whole.offsets, gap_start), len(whole.offsets))
     gap_end = next((whole.offsets[i] for i in following if chat.turn_of_mark[whole.marks[i]] > index), None)
     gap = whole.text[gap_start:gap_end]
@@ -72,7 +72,7 @@ def turn_span(chat: MarkedChat, index: int, whole: TemplateOutput) -> Span:
         return gap_start + start, len(whole.text)
 
     # A chat that ends with this turn shows how the template closes it.
-    as_last = chat.through_nearby(index)
+    as_last = chat.render_excerpt_through(index)
     last_mark = next((mark for mark in reversed(own_offsets) if mark in as_last.offset_of), None)
     if last_mark is None:  # An empty turn has no mark of its own.
         words_end = start
@@ -102,11 +102,11 @@ def _answer_start(gap: str, header: str, answer: str) -> int:
 
 
 def _closing_length(template: ChatTemplate, rest: str, closing: str, header: str) -> int:
-    """Return how much of `rest`, which follows a turn's words, belongs to that turn.
+    """Return how many characters of `rest`, the text after a turn's words, close that turn.
 
     `closing` is what follows the words at the end of a chat.
     """
-    closing = without_header(closing, header.rstrip(), template.terminators)
+    closing = without_trailing_header(closing, header.rstrip(), template.terminators)
     if rest.startswith(closing):
         end = len(closing)
     else:
@@ -126,8 +126,11 @@ def _closing_length(template: ChatTemplate, rest: str, closing: str, header: str
     return end
 
 
-def without_header(text: str, context: str, terminators: tuple[str, ...]) -> str:
-    """Return a finished chat without the header of a next answer, which some templates add as they do in `context`."""
+def without_trailing_header(text: str, context: str, terminators: tuple[str, ...]) -> str:
+    """Return a finished chat without the opening of another assistant turn, which some templates always append.
+
+    That opening is recognised as text after the last terminator with which `context` ends too.
+    """
     end = max((text.rfind(each) + len(each) for each in terminators if each in text), default=len(text))
     if text[end:].strip() and context.endswith(text[end:]):
         return text[:end]
@@ -176,9 +179,9 @@ def untrained_part_spans(chat: MarkedChat, index: int, whole: TemplateOutput, sp
 
 
 def _part_edges(text: str, part: str, offsets: list[int], within: Span) -> list[int]:
-    """Return the two edges of a part in the text, or the `offsets` of its marks if the template has rewritten it.
+    """Return [start, end] of a content part in `text`, or its markers' `offsets` if the template rewrote it.
 
-    The marks lie inside any tags and white space at the part's edges, and a part of nothing but tags has none.
+    The markers lie inside any tags and white space at the part's edges, and a part of nothing but tags has none.
     """
     words = part.strip()
     low, high = within

@@ -34,27 +34,30 @@ class Tokenized:
     trained: list[bool] | None = None
 
 
-class GrowingPrefix:
-    """The tokens of ever more of a text, in time that is linear in the text.
+class IncrementalTokenizer:
+    """Tokenizes a growing prefix of a text, in time that is linear in the text's length.
 
     Each step tokenizes the end of the prefix once alone and once with what follows. The tokens in which the two
     differ are those that the new text changes, and are replaced.
     """
 
     def __init__(self, tokenize: Callable[[int, int], Tokenized]) -> None:
-        """`tokenize` gives the tokens of the characters between two offsets."""
+        """Start with an empty prefix. `tokenize` returns the tokens of the characters between two offsets."""
         self.ids: list[int] = []
         self.trained: list[bool] = []
         self._tokenize = tokenize
         self._end = 0
 
     def grow_to(self, end: int) -> None:
-        """Extend the prefix to this offset."""
+        """Tokenize the text up to the character offset `end`, updating `ids` and `trained`."""
         while self._end < end:
             self._add_window(min(end, self._end + BATCH_CHARACTERS))
 
     def _add_window(self, end: int) -> None:
-        """Extend the prefix by one window, from an overlap whose tokens agree with those that it has."""
+        """Extend the prefix to `end`, by tokenizing from a point before its current end at which the tokens agree.
+
+        If there is no such point, tokenize from the text's start.
+        """
         first_start = self._end - _OVERLAP
         for start in range(first_start, max(first_start - _LONGEST_TOKEN, 0), -1):
             old = self._tokenize(start, self._end).ids
@@ -77,16 +80,16 @@ class GrowingPrefix:
             self.trained[kept:] = new.trained[skipped:]
 
 
-def empty_prefix(text: str, to_ids: Callable[[str], list[int]]) -> GrowingPrefix:
-    """Return an empty prefix of the text, which `to_ids` tokenizes."""
-    return GrowingPrefix(lambda start, end: Tokenized(to_ids(text[start:end])))
+def incremental_tokenizer_for(text: str, to_ids: Callable[[str], list[int]]) -> IncrementalTokenizer:
+    """Return an `IncrementalTokenizer` at the start of `text`, which tokenizes with `to_ids`."""
+    return IncrementalTokenizer(lambda start, end: Tokenized(to_ids(text[start:end])))
 
 
 def tokenize_in_windows(text: str, to_ids: Callable[[str], list[int]]) -> list[int]:
-    """Return `to_ids(text)`, without giving it much text at once."""
+    """Return `to_ids(text)`, tokenizing a long text in overlapping windows to bound the memory."""
     if len(text) <= BATCH_CHARACTERS:
         return to_ids(text)
-    prefix = empty_prefix(text, to_ids)
+    prefix = incremental_tokenizer_for(text, to_ids)
     prefix.grow_to(len(text))
     return prefix.ids
 
@@ -148,14 +151,14 @@ def _tokenize_batch(tokenizer: Any, batch: list[TextWithSpans]) -> list[Tokenize
 def _tokenize_long(whole: TextWithSpans, tokenize_window: Callable[[TextWithSpans], Tokenized]) -> Tokenized:
     """Return the tokens of a text that is too long for one call of the tokenizer."""
 
-    def between(start: int, end: int) -> Tokenized:
+    def tokenize_range(start: int, end: int) -> Tokenized:
         """Return the tokens of the characters between two offsets."""
         if whole.spans is None:
             return tokenize_window(TextWithSpans(whole.text[start:end]))
         spans = tuple((low - start, high - start) for low, high in whole.spans if low < end and high > start)
         return tokenize_window(TextWithSpans(whole.text[start:end], spans))
 
-    prefix = GrowingPrefix(between)
+    prefix = IncrementalTokenizer(tokenize_range)
     prefix.grow_to(len(whole.text))
     if whole.spans is None:
         return Tokenized(prefix.ids)

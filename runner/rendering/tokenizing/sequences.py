@@ -11,7 +11,12 @@ from runner.rendering.chat_template import ChatTemplate
 from runner.rendering.masking.chat_masker import RenderedText
 from runner.rendering.masking.spans import Span
 from runner.rendering.probes import leading_ids
-from runner.rendering.tokenizing.batches import TextWithSpans, empty_prefix, tokenize_all, tokenize_in_windows
+from runner.rendering.tokenizing.batches import (
+    TextWithSpans,
+    incremental_tokenizer_for,
+    tokenize_all,
+    tokenize_in_windows,
+)
 from runner.rendering.tokenizing.typed_tokens import TypedTokens
 
 # How many tokens at the end of a text may change when more text follows.
@@ -37,7 +42,7 @@ class CutPoints:
     """
 
     def __init__(self, tokenizer: Any, candidates: Collection[str]) -> None:
-        """`candidates` are the tokens before which a cut is wanted. Only those at which it is safe are used."""
+        """Keep the tokens among `candidates` before which a text can be cut without changing its tokenization."""
         self._tokens: list[str] = []
         if not hasattr(tokenizer, "backend_tokenizer") or tokenizer.split_special_tokens:
             return
@@ -48,20 +53,20 @@ class CutPoints:
         for text in candidates:
             if text not in added or added[text].lstrip or added[text].normalized:
                 continue
-            if any(_can_cover(other, text) for other in added):
+            if any(_can_overlap(other, text) for other in added):
                 continue
             if _tokens_add_up(tokenizer, f"One.\n{text}", f"{text}Two {text} three"):
                 self._tokens.append(text)
 
     def last_shared(self, context: str, text: str) -> int:
-        """Return the last cut point in the context if the text has it too, or else 0."""
+        """Return the offset of the context's last cut point if `text` is the same up to there, or else 0."""
         place, token = max(((context.rfind(token), token) for token in self._tokens), default=(0, ""))
         if place > 0 and text.startswith(context[: place + len(token)]):
             return place
         return 0
 
 
-def _can_cover(other: str, token: str) -> bool:
+def _can_overlap(other: str, token: str) -> bool:
     """True if a match of another token, or an earlier match of this one, could take the token's first character."""
     first_start = int(other == token)
     endings = (other[start:] for start in range(first_start, len(other)))
@@ -75,7 +80,7 @@ def _tokens_add_up(tokenizer: Any, head: str, tail: str) -> bool:
 
 
 class _CutText(NamedTuple):
-    """The texts that one rendering is tokenized as."""
+    """A rendering split into the strings to tokenize, so that the start of its context is tokenized once."""
 
     shared_start: TextWithSpans  # of the context and the text
     rest_of_context: TextWithSpans
@@ -96,12 +101,12 @@ class SequenceTokenizer:
 
     @cached_property
     def typed_tokens(self) -> TypedTokens:
-        """Return what keeps the template's control tokens as text where a message spells them."""
+        """Return the `TypedTokens` that keeps control tokens typed inside a message as ordinary text."""
         return TypedTokens(self._tokenizer, self._template.frame_tokens)
 
     @cached_property
     def _cut_points(self) -> CutPoints:
-        """Return what finds the start that a context and its text can share."""
+        """Return the `CutPoints` that finds the prefix which a context and its full text can share."""
         return CutPoints(self._tokenizer, self._template.frame_tokens)
 
     def plain_ids(self, text: str) -> list[int]:
@@ -114,12 +119,12 @@ class SequenceTokenizer:
         return self._with_one_bos(self.leading_ids + tokenize_in_windows(text, tokenize))
 
     def chat_ids(self, text: str) -> list[int]:
-        """Return the tokens of a rendered chat, which may hold stand-ins. Raises RowError."""
+        """Return the tokens of a rendered chat, which may hold placeholders. Raises RowError."""
         return self._with_one_bos(self.typed_tokens.tokenize(text))
 
     def tokenize_batch(self, texts: Sequence[tuple[RenderedText, bool]]) -> Iterator[TokenSequence]:
-        """Yield a sequence for each text, none of which holds stand-ins. Each comes with whether it is a chat."""
-        cut_texts = [self._cut(rendered) for rendered, _ in texts]
+        """Yield a token sequence for each (rendering, is a chat) pair. None may hold placeholders for typed tokens."""
+        cut_texts = [self._split_shared_prefix(rendered) for rendered, _ in texts]
         tokens = tokenize_all(self._tokenizer, chain.from_iterable(cut_texts))
         for (rendered, is_chat), cut in zip(texts, cut_texts, strict=True):
             head: list[int] = []
@@ -142,7 +147,7 @@ class SequenceTokenizer:
             yield TokenSequence(ids, answer_start, trained, rendered.context, context_ids, previous_ids)
 
     def tokenize_with_stand_ins(self, rendered: RenderedText) -> TokenSequence:
-        """Return the sequence of a chat that holds stand-ins for typed control tokens. Raises RowError."""
+        """Return the sequence of a chat that holds placeholders for typed control tokens. Raises RowError."""
         all_ids = self.typed_tokens.tokenize(rendered.text)
         ids = self._with_one_bos(all_ids)
         context_ids = self.chat_ids(rendered.context)
@@ -156,7 +161,7 @@ class SequenceTokenizer:
 
     def _mask_without_offsets(self, text: str, ids: list[int], spans: list[Span]) -> list[bool]:
         """Return the loss mask of tokens that have no offsets. Each span's edge is found from the text before it."""
-        prefix = empty_prefix(text, self.typed_tokens.tokenize)
+        prefix = incremental_tokenizer_for(text, self.typed_tokens.tokenize)
         token_at = {}
         for edge in sorted(chain.from_iterable(spans)):
             prefix.grow_to(edge)
@@ -168,7 +173,7 @@ class SequenceTokenizer:
             trained[token_at[start] : token_at[end]] = [True] * (token_at[end] - token_at[start])
         return trained
 
-    def _cut(self, rendered: RenderedText) -> _CutText:
+    def _split_shared_prefix(self, rendered: RenderedText) -> _CutText:
         """Split a rendering so that the start which its context and its text share is tokenized once."""
         cut = 0
         spans = None

@@ -18,7 +18,7 @@ _STAND_IN = re.compile(r"ESPALIERTYPED(\d+)X")
 
 
 class TypedTokens:
-    """Swaps typed control tokens for stand-ins, and tokenizes the text that holds those."""
+    """Replaces control tokens typed inside messages with placeholders, and tokenizes those as ordinary text."""
 
     def __init__(self, tokenizer: Any, tokens: Collection[str]) -> None:
         self._tokenizer = tokenizer
@@ -26,46 +26,49 @@ class TypedTokens:
         self._pattern = pattern_for_any(tokens)
 
     def occur_in(self, text: str) -> bool:
-        """True if the text spells one of the control tokens."""
+        """True if the text contains one of the control tokens."""
         return self._pattern.search(text) is not None
 
-    def hide_in_message(self, message: Message) -> Message:
-        """Return the message with stand-ins. It equals the given one if nothing was typed."""
-        content = self._hide_in_content(message.content)
+    def escape_message(self, message: Message) -> Message:
+        """Return the message with a placeholder for each control token typed in it. Raises RowError."""
+        content = self._escape_content(message.content)
         if message.has_only_content and content is message.content:
             return message
-        others = self.hide_in_value(message.as_dict() | {"content": ""})
+        others = self.escape_value(message.as_dict() | {"content": ""})
         return Message.from_dict(others | {"content": content})
 
-    def hide_in_value(self, value: Any) -> Any:
-        """Return a JSON value with stand-ins in its strings and keys. It equals the given one if nothing was typed."""
+    def escape_value(self, value: Any) -> Any:
+        """Return a JSON value with a placeholder for each control token typed in its strings and keys."""
         if isinstance(value, dict):
-            return {self.hide_in_value(key): self.hide_in_value(item) for key, item in value.items()}
+            return {self.escape_value(key): self.escape_value(item) for key, item in value.items()}
         if isinstance(value, list):
-            return [self.hide_in_value(item) for item in value]
+            return [self.escape_value(item) for item in value]
         if isinstance(value, str) and self.occur_in(value):
             return self._pattern.sub(lambda found: f"ESPALIERTYPED{self._tokens.index(found[0])}X", value)
         return value
 
-    def _hide_in_content(self, content: Content) -> Content:
-        """Return a message's content with stand-ins, or the same object if nothing was typed."""
+    def _escape_content(self, content: Content) -> Content:
+        """Return a message's content with placeholders, or the same object if it has no control token.
+
+        Raise RowError for a control token that is split between two parts.
+        """
         if isinstance(content, str):
-            return self.hide_in_value(content)
+            return self.escape_value(content)
         if not self.occur_in(content.text):
             return content
         if isinstance(content, JsonResult):
-            return replace(content, value=self.hide_in_value(content.value))
-        parts = content.with_texts(self.hide_in_value(content.texts))
+            return replace(content, value=self.escape_value(content.value))
+        parts = content.with_texts(self.escape_value(content.texts))
         if split_token := self._pattern.search(parts.text):
             raise RowError(f"two of its text parts together spell the control token {split_token[0]}. Join them")
         return parts
 
     def restore(self, text: str) -> str:
-        """Return the text with the tokens themselves in place of their stand-ins."""
+        """Return the text with each placeholder replaced by the control token that it stands for."""
         return _replace_stand_ins(text, self._tokens)
 
     def tokenize(self, text: str) -> list[int]:
-        """Return the tokens of a rendering that may hold stand-ins. Raises RowError."""
+        """Tokenize a rendering, with each placeholder as its control token's plain text. Raises RowError."""
         return tokenize_in_windows(text, self._tokenize_window)
 
     def _tokenize_window(self, text: str) -> list[int]:
@@ -83,6 +86,6 @@ class TypedTokens:
 
 
 def _replace_stand_ins(text: str, spellings: list[str]) -> str:
-    """Return the text with each stand-in replaced by the spelling that its number picks."""
+    """Return the text with each placeholder replaced by the entry of `spellings` that its number indexes."""
     by_number = {str(number): spelling for number, spelling in enumerate(spellings)}
     return _STAND_IN.sub(lambda found: by_number.get(found[1], found[0]), text)

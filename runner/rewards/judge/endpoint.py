@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 from runner.core.http import Aborted, HttpClient, RateLimited, RequestFailed
 from runner.core.redaction import without_credentials
 from runner.rendering.messages import REASONING_KEYS
-from runner.rendering.thoughts import answer_of
+from runner.rendering.thoughts import extract_answer
 from runner.rollout.limits import start_in_thread
 
 # What can be wrong with a reply.
@@ -157,7 +157,7 @@ def _read_completion(data: bytes) -> Reply:
     except (ValueError, LookupError, TypeError, AttributeError):
         raise ValueError("this is not a chat completion") from None
     # A server puts the thought in a field of its own, leaves it in the text, or hides it.
-    has_thought = any(map(message.get, REASONING_KEYS)) or answer_of(text) != text or not text
+    has_thought = any(map(message.get, REASONING_KEYS)) or extract_answer(text) != text or not text
     if choice.get("finish_reason") == "length":
         return Reply(text, CUT_OFF, has_thought)
     return Reply(text, None, has_thought)

@@ -18,7 +18,7 @@ from runner.core.errors import Refusal
 from runner.core.hashing import digest
 from runner.core.urls import split_urls
 from runner.rendering.parsing import is_cut_off_in_thought, without_thoughts
-from runner.rendering.thoughts import answer_of
+from runner.rendering.thoughts import extract_answer
 from runner.rewards.answer_column import follow_keys, split_path
 from runner.rewards.judge.endpoint import ChatEndpoint, EndpointFailed, JudgeRequest, Reply
 
@@ -115,7 +115,7 @@ def read_winner(reply: str) -> float | None:
 
 def _plain_answer(reply: str) -> str:
     """Return the reply after any thought, without Markdown's emphasis, quotes and brackets."""
-    return re.sub(r"[*`\"'\[\]]", "", answer_of(reply) or "").strip()
+    return re.sub(r"[*`\"'\[\]]", "", extract_answer(reply) or "").strip()
 
 
 class ModelJudge:
