@@ -13,7 +13,7 @@ from runner.core.hashing import digest
 from runner.core.overrides import override
 from runner.models.adapters.settings import OTHER_FORMS_OF_LORA, changes_to_base, check_mergeable, check_usable
 from runner.models.base.files import ORIGIN_FILE, same_model
-from runner.models.start import check_code_is_trusted, kept_tokenizer
+from runner.models.start import check_code_is_trusted, find_tokenizer_folder
 from runner.rendering.tokenizer import has_tokenizer
 from runner.runs.opening import SavedModel, open_model
 
@@ -89,7 +89,7 @@ def _inherit_lora(config: RunConfig, earlier: AdapterConfig, stored: dict[str, A
 
 def _inherit_tokenizer_of_checkpoint(config: RunConfig, saved: SavedModel) -> None:
     """Describe the tokenizer that converting the checkpoint will save. A launch resolves again once it is saved."""
-    folder = kept_tokenizer(saved)
+    folder = find_tokenizer_folder(saved)
     if folder:
         config.model.tokenizer = str(folder)
         return

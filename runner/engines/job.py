@@ -238,10 +238,10 @@ class Job:
                 self.write_card(folder, model, self.tokenizer)
         self.plugins.saved(self.folder.final)
         if self.run.qat:
-            from runner.models.qat import save_converted
+            from runner.models.qat import save_quantized_model
 
             with atomic_folder(self.folder.quantized) as folder:
-                save_converted(self.run.qat, self.run.policy, self.start, self.folder.final, folder)
+                save_quantized_model(self.run.qat, self.run.policy, self.start, self.folder.final, folder)
                 save_tokenizer(folder, self.tokenizer, getattr(plain_model(model), "generation_config", None))
 
 

@@ -31,7 +31,7 @@ MAX_TOOL_ROUNDS = 8
 def chat(
     path: Path, *, system: str | None = None, tools: Sequence[str] = (), trust_code: bool = False, **decoding: Any
 ) -> None:
-    """Talk to the saved model at `path` until the user leaves.
+    """Run an interactive chat with the saved model at `path`, until the user leaves.
 
     An entry of `tools` is a function, which is called, or a .json file of schemas, whose results the user types.
     """
@@ -70,7 +70,10 @@ class Tools:
         prompter.renderer.check_tool_calls(prompter.stop_ids)
 
     def call(self, name: str, arguments: dict[str, Any], out: TextIO) -> str | None:
-        """Return the result of one tool call, or None if the user was to type it and the input has ended."""
+        """Run one tool call, or ask the user to type its result, and return the result.
+
+        Return None if the input ends first.
+        """
         from runner.rollout.tools import Session
 
         if name in self.answered_by_user:
@@ -85,7 +88,7 @@ class Tools:
 
 
 class Conversation:
-    """The turns of a chat so far. It streams the model's answers to `out`."""
+    """The turns of a chat so far, with the methods that add to them and stream the model's answers to `out`."""
 
     def __init__(
         self, prompter: Prompter, decoding: Decoding, out: TextIO, system: str | None, tools: Tools | None
@@ -100,7 +103,7 @@ class Conversation:
         self._answer_count = 0
 
     def handle_input(self, text: str) -> None:
-        """Carry out a command, or add the user's turn and answer it."""
+        """Run `text` if it is a slash command. Otherwise add it as the user's turn, and print the model's reply."""
         word, _, rest = text.strip().partition(" ")
         if word == "/reset":
             self.exchanges.clear()
@@ -119,7 +122,7 @@ class Conversation:
                 log.warning("That turn was not used: %s.", error)
 
     def _reply(self) -> None:
-        """Add the model's answer to the last exchange, and go on for as long as it calls tools."""
+        """Add the model's answer to the last exchange, repeating after tool calls up to `MAX_TOOL_ROUNDS` times."""
         for _ in range(MAX_TOOL_ROUNDS):
             prompt = self._render_prompt()
             answer = self._stream_answer(prompt)
@@ -136,7 +139,10 @@ class Conversation:
         log.warning("The model has called tools %d times in a row, and it is your turn.", MAX_TOOL_ROUNDS)
 
     def _render_prompt(self) -> Prompt:
-        """Return the conversation as a prompt. The oldest exchanges are forgotten until there is room to answer."""
+        """Return the conversation as a prompt, after deleting the oldest exchanges until there is room to answer.
+
+        Raise RowError if the last exchange alone fills the context.
+        """
         arguments = None
         if self.tools:
             arguments = {"tools": self.tools.schemas}
@@ -156,14 +162,14 @@ class Conversation:
         return prompt
 
     def _stream_answer(self, prompt: Prompt) -> Episode:
-        """Generate an answer and print it as it grows. Ctrl-C ends it early."""
+        """Generate and return an answer, printing it as it grows. Ctrl-C ends it early."""
         shown = ""
 
         def show(episode: Episode, *, is_finished: bool = False) -> None:
             """Print the part of the answer that has not been shown yet."""
             nonlocal shown
             # A character may take several tokens, and a token's text may depend on the one before it.
-            text = self.prompter.text(episode.ids)
+            text = self.prompter.decode(episode.ids)
             if not is_finished:
                 text = text.rstrip("\ufffd")
             print(printable(text[len(shown) :]), end="\n" if is_finished else "", file=self.out, flush=True)
@@ -190,11 +196,11 @@ class Conversation:
                 return {**message, "role": "assistant"}
             except MalformedCall as error:
                 log.warning("Its tool call cannot be read: %s", error)
-        return {"role": "assistant", "content": self.prompter.text(answer.ids)}
+        return {"role": "assistant", "content": self.prompter.decode(answer.ids)}
 
 
 def _read_schemas(file: Path) -> list[dict[str, Any]]:
-    """Return the tool schemas in a JSON file."""
+    """Return the tool schemas in a JSON file. Refuse a file that is unreadable or holds anything else."""
     try:
         return parse_tools(json.loads(file.expanduser().read_bytes()))
     except (OSError, ValueError, RowError) as error:

@@ -68,7 +68,7 @@ def generate(
             raise Refusal("A prompt is empty. Give the model some text to answer.")
     with logging_to(), redirect_stdout(sys.stderr):  # standard output carries the answers only
         prompter = open_prompter(path, trust_code=trust_code)
-        chat = prompter.choose_chat(chat, system)
+        chat = prompter.should_use_chat(chat, system)
         try:
             encoded = [prompter.render(prompt, chat=chat, system=system) for prompt in prompts]
         except RowError as error:
@@ -77,7 +77,7 @@ def generate(
         answers = prompter.answer(encoded, settings)
         if any(answer.cut_off for answer in answers):
             log.warning("An answer was cut off. --max-new-tokens is %d.", settings.max_new_tokens)
-    return [prompter.text(answer.ids) for answer in answers]
+    return [prompter.decode(answer.ids) for answer in answers]
 
 
 def generate_file(
@@ -108,10 +108,10 @@ def generate_file(
         reading = data_spec_from_keys({**prompter.prompt_keys, **data, "path": source})
         if chat is None:
             chat = reading.sources[0].as_chat
-        as_chat: bool | None = prompter.choose_chat(chat, system)
+        as_chat: bool | None = prompter.should_use_chat(chat, system)
         if chat is None and not as_chat:  # the run may have left it to each file's columns
             as_chat = prompter.data.sources[0].as_chat
-        prompter.render_as(reading.rendering)
+        prompter.set_rendering(reading.rendering)
 
         spec = replace(
             reading.sources[0],
@@ -134,7 +134,7 @@ def _write_answers(prompter: Prompter, rows: list[PromptRow], decoding: Decoding
         batch = rows[start : start + BATCH_SIZE]
         answers = prompter.answer([row.rendered for row in batch], decoding, first=start)
         for row, answer in zip(batch, answers, strict=True):
-            text = prompter.text(answer.ids)
+            text = prompter.decode(answer.ids)
             out.write(_json_line({"row": row.number, "prompt": row.prompt, "answer": text, "cut_off": answer.cut_off}))
         out.flush()
         cut_off += sum(answer.cut_off for answer in answers)
@@ -143,7 +143,7 @@ def _write_answers(prompter: Prompter, rows: list[PromptRow], decoding: Decoding
 
 
 def _open_source(spec: SourceSpec, rendering: RenderingSpec, training_columns: Mapping[str, str | None]) -> Source:
-    """Open the file of prompts with the columns that the user named, or else with the first guess that fits it.
+    """Return the `Source` of the prompts, with the columns that the user named or else the first guess that fits.
 
     The guesses are the run's own columns, those without its answers, the detected ones, and raw text to continue.
     """
@@ -163,7 +163,10 @@ def _open_source(spec: SourceSpec, rendering: RenderingSpec, training_columns: M
 
 
 def _read_prompts(prompter: Prompter, source: Source, system: str | None, max_rows: int | None) -> list[PromptRow]:
-    """Read and render all rows, so that a bad one is found before the first answer."""
+    """Read, render and return up to `max_rows` rows, so that a bad one is found before the first answer.
+
+    Refuse a source without a usable prompt.
+    """
     rows = []
     tally = Tally()
     for place, example in islice(source.examples(prompter.renderer.has_template, tally), max_rows):
@@ -204,7 +207,10 @@ def _batch_starts(total: int, *, has_bar: bool) -> Iterator[int]:
 
 
 def _json_line(row: dict[str, Any]) -> str:
-    """Return the row as a line that is safe on a terminal. JSON itself escapes only the first 32 control characters."""
+    """Serialize the row as a JSON line that is safe to print.
+
+    JSON itself escapes only the first 32 control characters, so the others are escaped here.
+    """
     return CONTROL_CHARACTERS.sub(lambda match: f"\\u{ord(match[0]):04x}", json.dumps(row, ensure_ascii=False)) + "\n"
 
 

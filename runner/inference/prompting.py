@@ -69,7 +69,10 @@ def open_prompter(path: Path, *, trust_code: bool) -> "Prompter":
 
 
 def open_trained(saved: SavedModel, *, trust_code: bool) -> "TrainedModel":
-    """Return the model, ready to load. One that needs plugins which are not trusted is refused before torch loads."""
+    """Return a `TrainedModel` for `saved`, without loading its weights.
+
+    A model that needs untrusted plugins is refused before torch is imported.
+    """
     if saved.resolved.plugins and not trust_code:
         check_loads_without_plugins(saved)
         log.warning("%s", UNTRUSTED_PLUGINS)
@@ -80,7 +83,7 @@ def open_trained(saved: SavedModel, *, trust_code: bool) -> "TrainedModel":
 
 
 class Prompter:
-    """Renders prompts for a saved model and takes its answers. The weights load when the first is asked for."""
+    """Renders prompts for a saved model as training did, and generates its answers. The weights load on first use."""
 
     def __init__(self, trained: "TrainedModel") -> None:
         self.trained = trained
@@ -107,17 +110,17 @@ class Prompter:
             "input_separator": self.data.sources[0].input_separator,
         }
 
-    def render_as(self, rendering: RenderingSpec) -> None:
-        """Render prompts in this way from now on, instead of as training did."""
+    def set_rendering(self, rendering: RenderingSpec) -> None:
+        """Replace the renderer with one for `rendering`, instead of the settings of training."""
         self.renderer = Renderer(self.tokenizer, rendering)
 
     def unload(self) -> None:
-        """Free the weights' memory."""
+        """Drop the loaded model and its generator, to free their memory."""
         del self.generator, self.model
         gc.collect()
 
-    def save(self, folder: Path) -> None:
-        """Record in an export how its prompts are written."""
+    def save_prompt_settings(self, folder: Path) -> None:
+        """Write `PROMPTS_FILE` to an export's `folder`: whether prompts are chats, and how they are rendered."""
         settings = {"chat": self.is_chat, **self.prompt_keys}
         (folder / PROMPTS_FILE).write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
 
@@ -142,8 +145,11 @@ class Prompter:
             source = Source(spec, self.data.row_kind)
             yield from (example for _, example in source.examples(self.renderer.has_template, Tally()))
 
-    def choose_chat(self, chat: bool | None, system: str | None) -> bool:
-        """Return whether text prompts become chats. The user's `chat` decides, or else `system` or training does."""
+    def should_use_chat(self, chat: bool | None, system: str | None) -> bool:
+        """Return whether text prompts become chats: `chat` if given, or else whether `system` or `is_chat` is set.
+
+        Refuse a system turn without a chat, and a chat without a template.
+        """
         if chat is None:
             chat = system is not None or self.is_chat
         if system is not None and not chat:
@@ -160,7 +166,11 @@ class Prompter:
         system: str | None = None,
         arguments: dict[str, Any] | None = None,
     ) -> Prompt:
-        """Return what the model is given. `system` opens a chat that has no system turn of its own. Raises RowError."""
+        """Tokenize `prompt`, in the chat template if it is a list of turns or `chat` is set.
+
+        `system` is put first in a chat that has no system turn, and `arguments` go to the template. Raise RowError for
+        a prompt that cannot be rendered, and refuse turns if the model has no template.
+        """
         if isinstance(prompt, str) and not chat:
             return self.renderer.render_prompt(prompt)
         if not self.renderer.has_template:
@@ -184,18 +194,21 @@ class Prompter:
 
     @cached_property
     def stop_ids(self) -> list[int]:
-        """Return the tokens that end an answer."""
+        """Return the ids of the tokens that end an answer. This loads the model, for its generation config."""
         return self.renderer.stop_ids(self.model.generation_config)
 
     def answer(
         self, prompts: Sequence[Prompt], decoding: Decoding, *, first: int = 0, callbacks: Callbacks | None = None
     ) -> list[Episode]:
-        """Return one answer to each prompt. A sample depends on the seed and the prompt's number, from `first` on."""
+        """Generate one answer to each prompt.
+
+        The prompts are numbered from `first`, and each is sampled with a seed made of its number and `decoding.seed`.
+        """
         seed = decoding.seed or 0
         requests = [Request(prompt, seed=(seed, number)) for number, prompt in enumerate(prompts, first)]
         sampling = Sampling(self.stop_ids, decoding.max_new_tokens, decoding.temperature, decoding.top_p)
         return [episode for (episode,) in self.generator.generate(requests, sampling, callbacks)]
 
-    def text(self, ids: Sequence[int]) -> str:
-        """Return the text of an answer's tokens."""
+    def decode(self, ids: Sequence[int]) -> str:
+        """Decode an answer's token ids to text."""
         return self.renderer.completion_text(ids, self.stop_ids)

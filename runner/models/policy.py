@@ -14,7 +14,7 @@ from runner.models.adapters.attaching import with_adapter
 from runner.models.base.files import weight_file_stats
 from runner.models.base.loading import load_base, plain_model, training_options
 from runner.models.base.spec import BaseModelSpec
-from runner.models.vocabulary.token_rows import TokenRows, prepare_rows
+from runner.models.vocabulary.token_rows import TokenRows, patch_token_row_layers
 from runner.specs.engines import RecomputeSpec
 from runner.specs.model import PolicySpec
 
@@ -41,22 +41,22 @@ class PolicyLoader:
 
         model = load_base(self.start, training_options(spec, attention), device, self.tokenizer)
         if spec.copies_mapped_weights:
-            _detach_from_files(model)
+            _copy_mapped_tensors(model)
         if rows and not spec.adapter.trains_base:
-            rows.put_into(model)
+            rows.write_into(model)
         model = with_adapter(model, spec, self.start)
         if rows and spec.adapter.trains_base:  # after an earlier adapter has been merged
-            rows.put_into(model)
+            rows.write_into(model)
             rows.check_trained(model)
         if rows:
-            prepare_rows(model, packed=spec.fast_token_rows)
+            patch_token_row_layers(model, packed=spec.fast_token_rows)
         if recompute and recompute.enabled:
             recompute_layers(model, recompute.layers, reentrant=recompute.reentrant)
         self.check_unchanged()
         return model
 
     def check_unchanged(self) -> None:
-        """Fail if the weight files have been written to since this loader was made. Call it after reading them.
+        """Raise RunFailed if the weight files have changed since this loader was made. Call it after reading them.
 
         Otherwise the reference cache would store other weights' log-probs under the identity of the first.
         """
@@ -68,8 +68,8 @@ class PolicyLoader:
                 )
 
 
-def _detach_from_files(model: nn.Module) -> None:
-    """Copy the tensors that transformers has mapped from files, or writing to those would change a running model."""
+def _copy_mapped_tensors(model: nn.Module) -> None:
+    """Replace the model's memory-mapped tensors with copies, so that writing to their files cannot change it."""
     for tensor in (*model.parameters(), *model.buffers()):
         # What torch allocated itself, as when it converted the dtype, is resizable.
         if type(tensor) in (nn.Parameter, torch.Tensor) and not tensor.untyped_storage().resizable():
@@ -77,7 +77,10 @@ def _detach_from_files(model: nn.Module) -> None:
 
 
 def recompute_layers(model: Any, count: int | None, *, reentrant: bool) -> None:
-    """Recompute the lowest `count` layers that the backward pass reaches, or all of them. The adapter must be on."""
+    """Enable gradient checkpointing on the lowest `count` layers that the backward pass reaches, or on all for None.
+
+    The adapter must already be attached.
+    """
     plain = plain_model(model)
     plain.activation_checkpointing_enable({"use_reentrant": reentrant})
     layers = [module for module in plain.modules() if isinstance(module, GradientCheckpointingLayer)]
@@ -107,7 +110,11 @@ def _is_trained(module: nn.Module) -> bool:
 
 
 def _require_input_grad(layer: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...] | None:
-    """Make the layer's input require a gradient. Without one, a reentrant checkpoint gives its weights none."""
+    """Return the layer's inputs with the first requiring a gradient, or None to leave them.
+
+    It is a forward pre-hook. Without such an input, a reentrant checkpoint computes no gradients for the layer's
+    weights.
+    """
     if not torch.is_grad_enabled() or inputs[0].requires_grad:
         return None
     return inputs[0].detach().requires_grad_(), *inputs[1:]

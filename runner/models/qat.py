@@ -34,7 +34,7 @@ def torchao_config(qat: QatSpec) -> Any:
 
 
 class FakeQuantization:
-    """Rounds the base's linear layers in the policy's passes from `qat.start_step` on, and never in the reference's.
+    """Fake-quantizes the base's linear layers from `qat.start_step` on, for the policy and never for the reference.
 
     The head and an adapter's own weights stay as they are.
     """
@@ -64,7 +64,7 @@ class FakeQuantization:
                 module.register_forward_pre_hook(self._switch_quantizers)
 
     def before_step(self, step: int) -> None:
-        """Switch fake quantization on if `step` has reached the start."""
+        """Turn fake quantization on if `step` has reached `start_step`, and off otherwise."""
         if step >= self.start_step and not self.active:
             log.info("Fake quantization is on from step %d.", step)
         self.active = step >= self.start_step
@@ -87,8 +87,12 @@ def _layers_to_quantize(model: Any) -> dict[str, nn.Linear]:
     }
 
 
-def save_converted(qat: QatSpec, policy: PolicySpec, start: BaseModelSpec, final: Path, out: Path) -> None:
-    """Save the really quantized model. After adapter training that is the base, and the adapter in `final` goes on."""
+def save_quantized_model(qat: QatSpec, policy: PolicySpec, start: BaseModelSpec, final: Path, out: Path) -> None:
+    """Quantize the result of quantization-aware training with torchao, and save it to `out`.
+
+    After full tuning that is the model in `final`. After adapter training it is the base, on which the adapter in
+    `final` is to be loaded.
+    """
     unset_hf_deepspeed_config()  # training is over, and this copy must load whole
     cpu = torch.device("cpu")
     options = replace(training_options(policy), towers=True)

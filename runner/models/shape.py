@@ -21,7 +21,7 @@ from runner.models.base.architecture import empty_model, lacks_towers
 from runner.models.base.files import EXPERT_COUNT_KEYS, kept_quantization
 from runner.models.base.layers import Layer, has_unknown_experts, quantized_layers, stack_sizes
 from runner.models.base.spec import BaseModelSpec
-from runner.models.vocabulary.token_rows import fit_to_adapter
+from runner.models.vocabulary.token_rows import resize_for_adapter
 from runner.specs.model import PolicySpec, QuantizationSpec
 from runner_kernels.grouped import BLOCK
 
@@ -39,7 +39,7 @@ class LinearShape:
 
     @property
     def size(self) -> int:
-        """Return its number of weights."""
+        """Return the number of weights in the layer, over all experts for a stack."""
         return self.inputs * self.outputs * max(self.experts, 1)
 
 
@@ -87,21 +87,21 @@ class ModelShape:
             return self.parameters - self.untied_head
         return self.parameters
 
-    def quantized(self, quantization: QuantizationSpec) -> list[LinearShape]:
-        """Return the layers that are held in fewer bits under these settings."""
+    def quantized_linears(self, quantization: QuantizationSpec) -> list[LinearShape]:
+        """Return the linear layers and stacks that are quantized under `quantization`, or are stored quantized."""
         if not (quantization.is_applied_on_load or self.stored_bits):
             return []
         packs_stacks = quantization.is_4bit and not (quantization.libraries_choose_layers or self.is_prequantized)
         return [layer for layer in self.linears if packs_stacks or not layer.experts]
 
     def weight_bytes(self, quantization: QuantizationSpec, width: int, scalar_head: bool) -> float:
-        """Return the size of the quantized base, with `width` bytes for each weight that is not quantized."""
-        layers = self.quantized(quantization)
+        """Return the bytes of the base's weights under `quantization`, at `width` bytes for each unquantized one."""
+        layers = self.quantized_linears(quantization)
         saved = sum(layer.size * (width - self._bytes_per_weight(layer, quantization)) for layer in layers)
         return self.base_parameters(scalar_head) * width - saved
 
     def _bytes_per_weight(self, layer: LinearShape, quantization: QuantizationSpec) -> float:
-        """Return what one quantized weight takes. In 4 bits, that includes its share of its block's scale."""
+        """Return the bytes that one quantized weight takes. In 4 bits, that includes its share of its block's scale."""
         if not quantization.is_4bit:
             return (self.stored_bits or 8) / 8
         if not quantization.double_quant:
@@ -112,8 +112,11 @@ class ModelShape:
             scale_bytes = 1
         return 0.5 + scale_bytes / BLOCK
 
-    def trained(self, policy: PolicySpec) -> TrainedWeights:
-        """Return what the run trains, or refuse an adapter that training would refuse."""
+    def trained_weights(self, policy: PolicySpec) -> TrainedWeights:
+        """Return the number of parameters that `policy` trains and its adapted layers, cached.
+
+        Refuse an adapter that training would refuse.
+        """
         key = (policy.adapter, policy.scalar_head)
         if key not in self._trained:
             self._trained[key] = count_trained(self.settings, policy, self.start)
@@ -125,12 +128,15 @@ class UnknownShape(Exception):
 
 
 def preset_config(path: str) -> dict[str, Any] | None:
-    """Return the bundled config of a preset's model, if any, for a machine that cannot fetch its config.json."""
+    """Return the bundled config.json of a preset's model, for offline use, or None if `path` is no preset's model."""
     return json.loads(Path(__file__).with_name("presets.json").read_text(encoding="utf-8")).get(path)
 
 
 def read_shape(start: BaseModelSpec, trust_remote_code: bool) -> ModelShape:
-    """Return the sizes of the model in these files. Raises UnknownShape."""
+    """Return the sizes of the model that `start` describes, from its config alone.
+
+    Raise UnknownShape on any failure.
+    """
     try:
         settings = AutoConfig.from_pretrained(start.path, revision=start.revision, trust_remote_code=trust_remote_code)
         return _measure_shape(settings, start, trust_remote_code)
@@ -150,7 +156,7 @@ def preset_shape(path: str) -> ModelShape | None:
 
 
 def _mean_setting(text_config: Any, *names: str, default: int = 0) -> int:
-    """Return the first of the named settings that every layer has. Where the layers differ, it is their mean."""
+    """Return the mean over the layers of the first setting in `names` that every layer has, or else `default`."""
     layer_configs = [text_config]
     if text_config.is_heterogeneous:
         layer_configs = list(text_config.per_layer_config)
@@ -249,7 +255,10 @@ def linear_shape(model: Any, layer: Layer) -> LinearShape:
 
 
 def count_trained(settings: Any, policy: PolicySpec, start: BaseModelSpec) -> TrainedWeights:
-    """Return what the run trains in the model whose transformers config is `settings`."""
+    """Count the parameters and list the adapted layers that `policy` trains, without loading weights.
+
+    `settings` is the model's transformers config.
+    """
     adapter = policy.adapter
     model = empty_model(
         settings,
@@ -286,13 +295,13 @@ def _check_adapter_fits_towers(model: Any, settings: Any, policy: PolicySpec, st
     own_code = policy.source.trust_remote_code
     multimodal = empty_model(settings, scalar_head=policy.scalar_head, own_code=own_code, towers=True)
     with torch.device("meta"), warnings.catch_warnings(action="ignore"):
-        StoredAdapter(start.adapter, multimodal).put_on(multimodal)
+        StoredAdapter(start.adapter, multimodal).attach_to(multimodal)
 
 
 def _count_by_adapting(model: Any, policy: PolicySpec, start: BaseModelSpec) -> TrainedWeights:
     """Put the run's adapter on the empty model as training would, and count what then needs a gradient."""
     if start.adapter:
-        fit_to_adapter(model, None, start.adapter)
+        resize_for_adapter(model, None, start.adapter)
     with torch.device("meta"), warnings.catch_warnings(action="ignore"):
         model = with_adapter(model, policy, start)
     adapted = (

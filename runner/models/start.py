@@ -9,7 +9,7 @@ from runner.core.errors import Refusal
 from runner.core.files import read_json
 from runner.models.adapters.settings import check_usable
 from runner.models.base.files import hash_weights, same_model
-from runner.models.base.spec import BaseModelSpec, Rounding, base_identity_in
+from runner.models.base.spec import BaseModelSpec, Rounding, parse_base_identity
 from runner.rendering.tokenizer import has_tokenizer
 from runner.runs.folder import RunFolder
 from runner.runs.opening import ADAPTER_FILE, SavedModel, open_model
@@ -19,7 +19,7 @@ DEFAULT_LAYERS = (None, None, ())  # an adapter's targets, experts and full_modu
 
 
 def find_start(policy: PolicySpec, plugins: Plugins | None = None) -> BaseModelSpec:
-    """Return the model that a run starts from, but for its token rows, which depend on the data.
+    """Return the spec of the model that a run starts from, without its token rows, which depend on the data.
 
     `runner.check.init_from` refuses a start that does not fit the run.
     """
@@ -36,7 +36,9 @@ def find_start(policy: PolicySpec, plugins: Plugins | None = None) -> BaseModelS
         return start
     saved = open_model(source.init_from, "init_from")
     if saved.is_unconverted:
-        return replace(find_saved(saved), trust_remote_code=source.trust_remote_code, quantization=policy.quantization)
+        return replace(
+            saved_model_spec(saved), trust_remote_code=source.trust_remote_code, quantization=policy.quantization
+        )
     if saved.adapter is None:
         return replace(start, path=str(saved.path), revision=None)
 
@@ -66,15 +68,18 @@ def _layer_settings(adapter: AdapterSpec) -> tuple[object, ...]:
 
 
 def find_run_start(saved: SavedModel, plugins: Plugins | None = None) -> BaseModelSpec:
-    """Return the model that the run of `saved` started from, with the token rows that it had."""
+    """Return the spec of the model that the run of `saved` started from, with that run's token rows."""
     start = pin_to_run(find_start(saved.policy, plugins), saved.run)
     if saved.run is None or start.unconverted_checkpoint:
         return start
     return replace(start, token_rows=saved.run.read_token_rows())
 
 
-def find_saved(saved: SavedModel) -> BaseModelSpec:
-    """Return the files of a saved model: a whole model, or an adapter on its base as that was in training."""
+def saved_model_spec(saved: SavedModel) -> BaseModelSpec:
+    """Return the spec of a saved model: a full model, or an adapter on the base that it was trained on.
+
+    Refuse an adapter that cannot be used, or whose base is missing or has changed.
+    """
     if saved.is_unconverted:
         start = find_run_start(saved)
         return replace(start, adapter=None, rounded_as=None, unconverted_checkpoint=saved.checkpoint)
@@ -103,7 +108,7 @@ def pin_to_run(base: BaseModelSpec, run: RunFolder | None) -> BaseModelSpec:
     """
     if run is None or not run.inputs_file.exists() or base.unconverted_checkpoint:
         return base
-    stored = base_identity_in(read_json(run.inputs_file).get("model", ""))
+    stored = parse_base_identity(read_json(run.inputs_file).get("model", ""))
     if not Path(base.path).is_dir():
         if re.fullmatch("[0-9a-f]{40}", stored):
             return replace(base, revision=stored)
@@ -125,8 +130,8 @@ def check_code_is_trusted(saved: SavedModel, trust_remote_code: bool) -> None:
         )
 
 
-def kept_tokenizer(saved: SavedModel) -> Path | None:
-    """Return the folder in which the run of a checkpoint has kept its tokenizer, if it has."""
+def find_tokenizer_folder(saved: SavedModel) -> Path | None:
+    """Return the folder in which the checkpoint's run has saved its tokenizer, or None if it has saved none."""
     assert saved.run is not None
     for folder in (saved.run.final, saved.run.start):
         if has_tokenizer(folder):

@@ -17,7 +17,7 @@ from runner.models.base.loading import DTYPES, LoadOptions, load_base
 from runner.models.base.spec import BaseModelSpec
 from runner.models.saving.checkpoint import checkpoint_tokenizer, convert_checkpoint, convert_init_from
 from runner.models.shape import UnknownShape, read_shape
-from runner.models.start import check_code_is_trusted, find_run_start, find_saved
+from runner.models.start import check_code_is_trusted, find_run_start, saved_model_spec
 from runner.rendering.tokenizer import has_tokenizer, load_tokenizer
 from runner.runs.opening import SavedModel, open_trusted_model
 from runner.specs.from_config import local_hardware_spec
@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class TrainedModel:
-    """A saved model that can be loaded. Making one reads no weights, and so is safe while a run is only checked."""
+    """A saved model, with methods that load it or its start. Making one reads no weights, so checks may do so."""
 
     saved: SavedModel
     plugins: Plugins = field(default_factory=Plugins)  # those that the user has let run
@@ -48,7 +48,10 @@ class TrainedModel:
 
     @classmethod
     def from_saved(cls, saved: SavedModel, *, trust_code: bool) -> "TrainedModel":
-        """Open what `open_trusted_model` has returned, like `open`. With `trust_code`, the run's plugins are set up."""
+        """Return a `TrainedModel` for `saved`, converting it first if it is a checkpoint.
+
+        With `trust_code`, the run's plugins are set up.
+        """
         plugins = Plugins()
         if trust_code:
             plugins = Plugins(thaw(saved.resolved.plugins))
@@ -60,17 +63,20 @@ class TrainedModel:
 
     @property
     def policy(self) -> PolicySpec:
-        """Return the model as it was trained. One from elsewhere has the defaults."""
+        """Return the `PolicySpec` that the model was trained with, or the defaults for a model from elsewhere."""
         return self.saved.policy
 
     @property
-    def hardware_here(self) -> HardwareSpec:
-        """Return one device of this machine, in the dtype of training if it runs that well."""
+    def local_hardware(self) -> HardwareSpec:
+        """Return a `HardwareSpec` for one device of this machine, in the dtype of training if that runs well here."""
         return local_hardware_spec(detect_machine(), self.policy.compute_dtype)
 
     @cached_property
     def tokenizer(self) -> Any:
-        """Return its tokenizer. An adapter without one has its base's, under the template beside it if there is one."""
+        """Load the model's tokenizer.
+
+        An adapter without one gets its base's, with any chat template in the adapter's folder.
+        """
         if self.saved.is_unconverted:
             return checkpoint_tokenizer(self.saved)
         path = self.saved.path
@@ -85,8 +91,8 @@ class TrainedModel:
         return load_tokenizer(replace(spec, adds_template_tokens=False, trust_remote_code=self.trust_remote_code))
 
     def files(self) -> BaseModelSpec:
-        """Return the description of the trained model: its base, quantized as in training, and its adapter."""
-        files = replace(find_saved(self.saved), trust_remote_code=self.trust_remote_code)
+        """Return the `BaseModelSpec` of the trained model: its base, quantized as in training, and its adapter."""
+        files = replace(saved_model_spec(self.saved), trust_remote_code=self.trust_remote_code)
         if self.quantization is not None:
             files = replace(files, quantization=self.quantization)
         holds_plugins_changes = self.saved.adapter is None and self.saved.resolved.plugins
@@ -96,11 +102,14 @@ class TrainedModel:
 
     @property
     def knows_start(self) -> bool:
-        """True unless it is a whole model from elsewhere."""
+        """True if the model's start is known, from its run folder or as the base that its adapter names."""
         return self.saved.run is not None or self.saved.adapter is not None
 
     def start(self) -> BaseModelSpec:
-        """Return the loadable description of its run's start, or of the base of an adapter from elsewhere."""
+        """Return the `BaseModelSpec` of the run's start, or of the base of an adapter that has no run.
+
+        A checkpoint that the run started from is converted first. Refuse if the start is not known.
+        """
         if not self.knows_start:
             raise Refusal(f"{self.saved.path} does not say which model it started from. Name its run folder instead.")
         if self.saved.run is None:
@@ -109,13 +118,13 @@ class TrainedModel:
         return replace(find_run_start(self.saved, self.plugins), trust_remote_code=self.trust_remote_code)
 
     def load(self, device: torch.device | None = None, dtype: str | None = None) -> Any:
-        """Return the trained model, frozen."""
+        """Load and return the trained model, frozen, converting a checkpoint first if necessary."""
         self.saved = convert_checkpoint(self.saved, self.plugins, trust_remote_code=self.trust_remote_code)
         files = self.files()
         return with_saved_adapter(self.load_base(files, device, dtype), files.adapter)
 
     def load_start(self, device: torch.device | None = None, dtype: str | None = None) -> Any:
-        """Return the model that `start` describes, frozen."""
+        """Load and return the model that training started from, frozen."""
         start = self.start()
         model = self.load_base(start, device, dtype)
         # An adapter from elsewhere may have added tokens, and does not say what their rows began with.
@@ -124,8 +133,11 @@ class TrainedModel:
         return as_frozen_start(model, start)
 
     def load_base(self, base: BaseModelSpec, device: torch.device | None = None, dtype: str | None = None) -> Any:
-        """Return `base` with this model's kind of head. The device and the dtype default to `hardware_here`."""
-        here = self.hardware_here
+        """Load `base` with the same kind of head as the trained model, and refuse it if it does not fit in memory.
+
+        The device and the dtype default to `local_hardware`.
+        """
+        here = self.local_hardware
         if device is None:
             device = torch.device(here.device)
         if dtype is None:
@@ -136,7 +148,10 @@ class TrainedModel:
 
 
 def _check_memory(base: BaseModelSpec, scalar_head: bool, device: torch.device, dtype: str) -> None:
-    """Refuse a model that is too large. On a login node, the system would kill the process without a word."""
+    """Refuse a model whose weights exceed the device's memory.
+
+    On a login node, loading it would get the process killed without a message.
+    """
     try:
         shape = read_shape(base, base.trust_remote_code)
     except UnknownShape as error:

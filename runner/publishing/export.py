@@ -72,7 +72,7 @@ def export(
         refuse_outside_links(saved)
         if tools and check_only:
             prompter = Prompter(open_trained(saved, trust_code=trust_code))
-            _announce_report(check_gguf(prompter, find_gguf(out), tools), out)
+            _log_report_or_fail(check_gguf(prompter, find_gguf(out), tools), out)
             return
 
         subject = _card_subject(saved, repository)
@@ -88,7 +88,7 @@ def export(
             log.info("Wrote the model in %s to %s", subject.dtype, out)
         else:
             log.info("Wrote the adapter to %s", out)
-        _announce_report(report, out)
+        _log_report_or_fail(report, out)
         if subject.dtype and format == "hf":
             log.info("%s", serving_advice(subject.dtype, str(out)))
         if repository:
@@ -98,7 +98,7 @@ def export(
 
 
 def _card_subject(saved: SavedModel, repository: Repository | None) -> CardSubject:
-    """Return what the card can say about the model before it is written."""
+    """Return the `CardSubject` with what is known before the export: the run, the step and the repository."""
     subject = CardSubject(saved.run)
     if saved.checkpoint:
         subject = replace(subject, step=int(saved.checkpoint.name.removeprefix("step-")))
@@ -117,7 +117,7 @@ def _write_export(
     tools: LlamaCpp | None,
     check: bool,
 ) -> tuple[CardSubject, CheckReport]:
-    """Write the export with its card, and return what the card says of it and what the checks found."""
+    """Write the export and its card to `folder`, and return the completed `subject` and the report of the checks."""
     from runner.publishing.card.example import example_code
     from runner.publishing.export_weights import write_adapter, write_merged
 
@@ -205,7 +205,10 @@ def _refuse_local_base(saved: SavedModel) -> None:
 
 
 def _resolve_precision(dtype: str | None, quantize: str | None) -> tuple[str | None, str | None]:
-    """Return the dtype, and the quantization in llama.cpp's spelling. A float type such as F16 is only a dtype."""
+    """Return `dtype` and the uppercased `quantize`.
+
+    A float type such as F16 in `quantize` is returned as the dtype instead, and refused if it contradicts `dtype`.
+    """
     if quantize:
         quantize = quantize.upper()
     if quantize not in FLOAT_TYPES:
@@ -215,8 +218,8 @@ def _resolve_precision(dtype: str | None, quantize: str | None) -> tuple[str | N
     return FLOAT_TYPES[quantize], None
 
 
-def _announce_report(report: CheckReport, out: Path) -> None:
-    """Log what the checks found, and fail if they found a fault."""
+def _log_report_or_fail(report: CheckReport, out: Path) -> None:
+    """Log the report's findings and warnings, and raise RunFailed if it has a fault."""
     for finding in report.findings:
         log.info("%s", finding)
     for warning in report.warnings:

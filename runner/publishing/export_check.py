@@ -61,7 +61,7 @@ PromptAndAnswer = tuple[TextOrMessages, TextOrMessages | None]
 
 @dataclass(frozen=True)
 class CheckedText:
-    """A text on which the models are compared."""
+    """The token ids of one text on which the models are compared."""
 
     ids: list[int]
     compared: int  # how many of its last positions are compared
@@ -101,7 +101,7 @@ class ExportCheck:
         trained = prompter.trained
         self._scalar_head = trained.saved.scalar_head
         self._base = trained.files()
-        self._size_gib = _size_in_fp32(self._base, trained.trust_remote_code, self._scalar_head)
+        self._size_gib = _fp32_size_gib(self._base, trained.trust_remote_code, self._scalar_head)
         self._fits_in_fp32 = self._size_gib <= detect_machine().memory_gib / 2  # or it is widened a block at a time
         if trained.policy.quantization.is_quantized:  # the rounding depends on the dtype that it starts from
             self._dtype = trained.policy.compute_dtype
@@ -113,7 +113,7 @@ class ExportCheck:
 
         model = trained.load(CPU, self._dtype)
         texts, self._texts_description = _choose_texts(prompter)
-        self._texts = [_fit_to_model(text, model) for text in texts]
+        self._texts = [_truncate_to_model(text, model) for text in texts]
         self._trained_logits = self._compute_logits(model)
         del model
         self._free_memory()
@@ -127,7 +127,7 @@ class ExportCheck:
         self._free_memory()
 
     def compare(self, folder: Path, loading: LoadingCode, dtype: str | None) -> ExportDistance:
-        """Load `folder` with the code of its card, and return its distance from the trained model.
+        """Load `folder` by running its card's `loading` code, and return its distance from the trained model.
 
         `dtype` is that of its weights, or None for an adapter.
         """
@@ -153,13 +153,16 @@ class ExportCheck:
         return ExportDistance(measure, distance, self.start_distance, self._texts_description)
 
     def _free_memory(self) -> None:
-        """Free the last model before the next is loaded. Hooks and wrappers hold it in cycles of references."""
+        """Collect garbage unless the model is small, so that one model is freed before the next is loaded.
+
+        Hooks and wrappers keep a model in reference cycles.
+        """
         if self._size_gib > SMALL_GIB:
             gc.collect()
 
     @torch.no_grad()
     def _compute_logits(self, model: Any, files: BaseModelSpec | None = None) -> list[Tensor]:
-        """Return the logits on the texts, with the weights exactly as the model's files have them."""
+        """Restore the model's exact weights, switch it in place to fp32, and return its logits on each text."""
         files = files or plain_model(model).base_spec
         restore_wide_tensors(model, files)
         if files.adapter:
@@ -174,7 +177,10 @@ class ExportCheck:
         return per_text
 
     def _distance(self, others: list[Tensor]) -> float:
-        """Return the mean KL of a token from the trained model's, or the mean squared difference of the scores."""
+        """Return the mean per-token KL between the trained model's logits and `others`, or inf if it is NaN.
+
+        For a reward model it is the mean squared difference of the scores.
+        """
         distances = []
         for trained_logits, other_logits in zip(self._trained_logits, others, strict=True):
             if self._scalar_head:
@@ -190,8 +196,8 @@ class ExportCheck:
         return max(mean, 0.0)
 
 
-def _size_in_fp32(base: BaseModelSpec, trust_remote_code: bool, scalar_head: bool) -> float:
-    """Return the model's size in GiB. One that cannot be measured is taken to be large."""
+def _fp32_size_gib(base: BaseModelSpec, trust_remote_code: bool, scalar_head: bool) -> float:
+    """Return the size of the model's weights in fp32, in GiB, or inf if it cannot be measured."""
     try:
         return 4 * read_shape(base, trust_remote_code).base_parameters(scalar_head) / GIB
     except UnknownShape:
@@ -199,7 +205,10 @@ def _size_in_fp32(base: BaseModelSpec, trust_remote_code: bool, scalar_head: boo
 
 
 def _choose_texts(prompter: Prompter) -> tuple[list[CheckedText], str]:
-    """Return the texts to compare on, and words for them. They are the run's first rows, if those are local."""
+    """Return the tokenized texts to compare on, and a description of them for the report.
+
+    They are the run's first rows if its data is local, with built-in texts added if those are too few.
+    """
     pairs: list[PromptAndAnswer] = []
     with suppress(Refusal):
         for example in islice(prompter.local_examples(), MAX_TEXTS):
@@ -247,8 +256,8 @@ def _tokenize(prompter: Prompter, pairs: list[PromptAndAnswer]) -> list[CheckedT
     return texts
 
 
-def _fit_to_model(text: CheckedText, model: Any) -> CheckedText:
-    """Return the text cut to the model's context and vocabulary, which a tokenizer may exceed."""
+def _truncate_to_model(text: CheckedText, model: Any) -> CheckedText:
+    """Return the text cut to the model's context length, without the tokens that are beyond its vocabulary."""
     config = plain_model(model).config.get_text_config()
     ids = [token for token in text.ids if token < config.vocab_size] or [0]
     if positions := getattr(config, "max_position_embeddings", None):

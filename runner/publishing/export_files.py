@@ -31,26 +31,29 @@ MODEL_FILES = (
 
 
 def refuse_outside_links(saved: SavedModel) -> None:
-    """Refuse a model whose files lead out of its folder, because their content would be published as the model's."""
+    """Refuse a model with a file that links outside its folder, since the link's target would be published."""
     if saved.run is None:
-        _check_folder(saved.path, saved.path, MODEL_FILES)
+        _check_folder_links(saved.path, saved.path, MODEL_FILES)
     else:
         run = saved.run
         _check_links([run.config_file], run.path)
         # A checkpoint takes its tokenizer from final/ or from the start.
         for folder in (saved.path, run.final, run.start):
-            _check_folder(folder, run.path, MODEL_FILES)
-    _check_base(saved)
+            _check_folder_links(folder, run.path, MODEL_FILES)
+    _check_base_links(saved)
 
 
-def _check_base(saved: SavedModel) -> None:
-    """Check those of a local base's files that are copied. Its weights may lie anywhere, unless it is a run's."""
+def _check_base_links(saved: SavedModel) -> None:
+    """Refuse a local base model if a file that the export copies from it links outside its folder.
+
+    Its weights may link anywhere, unless the base is a run's.
+    """
     name = (saved.adapter or {}).get("base_model_name_or_path")
     if not name or not Path(name).is_dir():
         return
     base = Path(name)
     if RunFolder(base.parent).config_file.is_file():
-        _check_folder(base, base.parent, MODEL_FILES)
+        _check_folder_links(base, base.parent, MODEL_FILES)
 
     copied = list(PROCESSOR_FILES)
     if not has_tokenizer(saved.path):
@@ -59,8 +62,8 @@ def _check_base(saved: SavedModel) -> None:
     _check_links((file for file in files if _cached_repository(file.resolve()) is None), base)
 
 
-def _check_folder(folder: Path, root: Path, patterns: Iterable[str]) -> None:
-    """Refuse a file of `folder` that matches `patterns`, or a shard that one lists, if it leads out of `root`."""
+def _check_folder_links(folder: Path, root: Path, patterns: Iterable[str]) -> None:
+    """Refuse a file of `folder` that matches `patterns`, or a shard that one lists, if it resolves outside `root`."""
     files = [file for pattern in patterns for file in folder.glob(pattern)]
     _check_links(files, root)
     for file in files:
@@ -70,7 +73,7 @@ def _check_folder(folder: Path, root: Path, patterns: Iterable[str]) -> None:
 
 
 def _check_links(files: Iterable[Path], root: Path) -> None:
-    """Refuse any of `files` that leads out of `root`."""
+    """Refuse any of `files` that resolves to a path outside `root`, other than a blob of the same hub repository."""
     root = root.resolve()
     repository = _cached_repository(root)  # in the hub's cache, every file of a snapshot is a link to a blob
     for file in files:
@@ -87,7 +90,7 @@ def _check_links(files: Iterable[Path], root: Path) -> None:
 
 
 def _cached_repository(path: Path) -> Path | None:
-    """Return the folder of a repository in the Hugging Face hub's cache, if `path` lies in one."""
+    """Return the folder of the repository in the Hugging Face hub's cache that contains `path`, or None."""
     for folder in path.parents:
         if folder.name in ("snapshots", "blobs") and folder.parent.name.startswith("models--"):
             return folder.parent
@@ -95,7 +98,7 @@ def _cached_repository(path: Path) -> Path | None:
 
 
 def copy_adapter(source: Path, folder: Path) -> None:
-    """Copy an adapter's own files over those in `folder`, and say what stays behind."""
+    """Copy an adapter's configs, weights and processor files to `folder`, and log the unknown files left out."""
     weights = next(name for name in ADAPTER_WEIGHTS if (source / name).is_file())
     for name in (ADAPTER_FILE, weights, "generation_config.json", *PROCESSOR_FILES):
         if (source / name).is_file():

@@ -19,11 +19,11 @@ from runner.inference.prompting import Prompter
 from runner.models.adapters.attaching import refusing_merge_errors, with_mergeable_adapter
 from runner.models.base.loading import CPU, DTYPES, META, load_base, training_options
 from runner.models.base.precision import cast_model, kept_in_fp32, restore_wide_tensors, stored_dtype
-from runner.models.base.quantization import dense_weights, quantized_modules
+from runner.models.base.quantization import dequantized_weights, quantized_modules
 from runner.models.base.spec import NOT_QUANTIZED, BaseModelSpec
 from runner.models.saving.writing import save_model, save_quantization, save_tokenizer, with_towers
 from runner.models.trained import TrainedModel
-from runner.models.vocabulary.token_rows import fit_to_adapter
+from runner.models.vocabulary.token_rows import resize_for_adapter
 from runner.publishing.card.loading import LoadingCode, describe_loading
 from runner.publishing.export_check import ExportCheck, ExportDistance
 from runner.publishing.export_files import copy_adapter
@@ -34,7 +34,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class WrittenWeights:
-    """What has been written, how to load it, and what the check found."""
+    """The result of writing an export's weights: their dtype, the code that loads them, and the check's report."""
 
     dtype: str | None  # None for an adapter
     loading: LoadingCode
@@ -43,7 +43,10 @@ class WrittenWeights:
 
 
 def write_merged(prompter: Prompter, folder: Path, dtype: str | None, *, check: bool) -> WrittenWeights:
-    """Write a whole model. Without a `dtype`, the check chooses one, and so runs whatever `check` says."""
+    """Write the full model to `folder`, with any adapter merged in, and return what was written.
+
+    Without a `dtype`, the narrowest that keeps the training is chosen, which runs the check even if `check` is False.
+    """
     trained = prompter.trained
     candidates = _candidate_dtypes(trained, dtype)
     checker = None
@@ -94,19 +97,22 @@ def _empty_folder(folder: Path) -> None:
 
 
 def _save_merged(prompter: Prompter, folder: Path, dtype: str, *, must_be_finite: bool) -> LoadingCode:
-    """Merge and save the model, and return how to load it. The model is freed before the check loads the export."""
+    """Merge the model, save it to `folder` in `dtype`, and return its `LoadingCode`.
+
+    With `must_be_finite`, refuse weights that are not finite. The model is freed before the check loads the export.
+    """
     trained = prompter.trained
-    model = _merged_model(trained, dtype)
+    model = _load_merged_model(trained, dtype)
     if must_be_finite and not all(parameter.isfinite().all() for parameter in model.parameters()):
         fix = "Export an earlier checkpoint" if dtype == "fp32" else "Try --dtype fp32"
         raise Refusal(f"Some weights are not finite in {dtype}. {fix}.")
     save_model(folder, model, trained.tokenizer, trained.policy)
-    prompter.save(folder)
+    prompter.save_prompt_settings(folder)
     return describe_loading(model, folder, trained.policy)
 
 
 def write_adapter(prompter: Prompter, folder: Path, *, check: bool) -> WrittenWeights:
-    """Copy the adapter, and save the tokenizer and the stops beside it."""
+    """Copy the adapter to `folder` with its tokenizer and stop tokens, check it if asked, and return the result."""
     trained = prompter.trained
     policy = trained.policy
     checker = None
@@ -120,8 +126,8 @@ def write_adapter(prompter: Prompter, folder: Path, *, check: bool) -> WrittenWe
     save_tokenizer(folder, trained.tokenizer, getattr(empty, "generation_config", None))
     copy_adapter(trained.saved.path, folder)
     save_quantization(folder, policy)
-    prompter.save(folder)
-    fit_to_adapter(empty, PeftConfig.from_pretrained(str(folder)), folder)
+    prompter.save_prompt_settings(folder)
+    resize_for_adapter(empty, PeftConfig.from_pretrained(str(folder)), folder)
     loading = describe_loading(empty, folder, policy)
 
     report = CheckReport()
@@ -135,7 +141,7 @@ def write_adapter(prompter: Prompter, folder: Path, *, check: bool) -> WrittenWe
 
 
 def _add_to_report(distance: ExportDistance, dtype: str | None, report: CheckReport) -> None:
-    """File the export's distance as a fault, a warning or a finding. A `dtype` of None means an adapter."""
+    """Add the export's distance to `report` as a fault, a warning or a finding. A `dtype` of None means an adapter."""
     subject = "adapter"
     if dtype:
         subject = f"model in {dtype}"
@@ -151,8 +157,8 @@ def _add_to_report(distance: ExportDistance, dtype: str | None, report: CheckRep
 
 
 @torch.no_grad()
-def _merged_model(trained: TrainedModel, dtype: str) -> Any:
-    """Return the whole trained model in `dtype`, but for the tensors that it keeps in fp32."""
+def _load_merged_model(trained: TrainedModel, dtype: str) -> Any:
+    """Load the full trained model with its adapter merged, cast to `dtype` except for tensors that need fp32."""
     base = trained.files()
     # peft rounds the modules that were trained whole to the dtype of the base, so an exact export loads it in fp32.
     loaded_in = "fp32"
@@ -183,7 +189,7 @@ def _merge_adapter(trained: TrainedModel, model: Any, adapter: Path, target: tor
 
     A layer that training saw quantized first takes the weights that training computed with.
     """
-    quantized = _quantized_layers(trained, model)
+    quantized = _load_quantized_layers(trained, model)
     adapted = with_mergeable_adapter(model, adapter)
     # For each base layer, peft's wrappers around it. A module of experts has one for each stack.
     wrappers: dict[Any, list[Any]] = {inner: [] for inner in quantized}
@@ -207,8 +213,8 @@ def _merge_adapter(trained: TrainedModel, model: Any, adapter: Path, target: tor
     return adapted.merge_and_unload()  # only the modules that were trained whole are left to put in place
 
 
-def _quantized_layers(trained: TrainedModel, model: nn.Module) -> dict[Any, Any]:
-    """Map each layer of `model` that training saw quantized to its quantized form."""
+def _load_quantized_layers(trained: TrainedModel, model: nn.Module) -> dict[Any, Any]:
+    """Load the base quantized as in training, and map each layer of `model` to its quantized counterpart, if any."""
     if not trained.policy.quantization.is_applied_on_load:
         return {}
     quantized_model = trained.load_base(trained.files(), CPU, trained.policy.compute_dtype)
@@ -216,6 +222,6 @@ def _quantized_layers(trained: TrainedModel, model: nn.Module) -> dict[Any, Any]
 
 
 def _copy_dequantized_weights(quantized: Any, plain: Any) -> None:
-    """Give `plain` the weights that `quantized` computes with, in fp32."""
-    for name, weight in dense_weights(quantized, plain).items():
+    """Overwrite the weights of the layer `plain` with the dequantized fp32 weights of the layer `quantized`."""
+    for name, weight in dequantized_weights(quantized, plain).items():
         getattr(plain, name).data = weight

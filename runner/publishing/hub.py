@@ -55,7 +55,10 @@ class Repository:
         self._files = [file.rfilename for file in info.siblings or []]
 
     def upload(self, folder: Path, names: list[str]) -> str:
-        """List and upload these files of the folder, and return the repository's address."""
+        """Upload the files `names` of `folder`, creating the repository if needed, and return its URL.
+
+        Refuse if the repository holds another model's files, which would be loaded instead.
+        """
         stale = [name for name in self._files if name in (*WEIGHTS, *COMPANIONS) and name not in names]
         if stale and set(names) & set(WEIGHTS):
             raise Refusal(

@@ -17,7 +17,7 @@ from runner.core.row import Branch, Row
 from runner.models.base.architecture import empty_model
 from runner.models.base.files import read_model_config, remote_code_hint
 from runner.models.base.loading import DTYPES
-from runner.models.start import find_saved
+from runner.models.start import saved_model_spec
 from runner.models.trained import TrainedModel
 from runner.rendering.messages import TextOrDicts
 from runner.rendering.parsing import without_thoughts
@@ -56,7 +56,7 @@ class PackedRewardModel:
     @cached_property
     def context_limit(self) -> ContextLimit:
         """Return the limit that the base model's config states."""
-        start = find_saved(self._trained.saved)
+        start = saved_model_spec(self._trained.saved)
         stored = read_model_config(start.path, start.revision)
         tokens = stored.get("max_position_embeddings") or stored.get("n_positions")
         return ContextLimit(self.path, tokens, can_extrapolate=any(key.startswith("rope_") for key in stored))
@@ -107,10 +107,10 @@ def open_scorer(
     if label is not None and (saved.run or saved.adapter):
         raise Refusal(f"The reward model {path} gives one score, and has no label {label}. Remove :{label}.")
     if saved.run:
-        find_saved(saved)  # refuses a base that is gone or has changed
+        saved_model_spec(saved)  # refuses a base that is gone or has changed
         return packed
 
-    start = find_saved(saved)
+    start = saved_model_spec(saved)
     try:
         settings = AutoConfig.from_pretrained(start.path, revision=start.revision, trust_remote_code=trust_remote_code)
         skeleton = empty_model(settings, scalar_head=True, own_code=trust_remote_code)

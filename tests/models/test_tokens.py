@@ -18,7 +18,7 @@ from runner.models.base.loading import load_base, training_options
 from runner.models.start import find_start
 from runner.models.trained import TrainedModel
 from runner.models.vocabulary.token_rows import TokenRows
-from runner.models.vocabulary.tokens import find_rows
+from runner.models.vocabulary.tokens import choose_token_rows
 from runner.rendering.tokenizer import load_tokenizer
 from runner.specs.from_config import policy_spec, tokenizer_spec
 from tests.support.commands import summary
@@ -76,7 +76,7 @@ class WithRows(Opened):
         start, spec = replace(self.job.start, plugins=None), self.job.run.policy
         policy, reference = (load_base(start, training_options(spec, "eager"), torch.device("cpu")) for _ in "pr")
         rows = TokenRows.from_bytes(start.token_rows)
-        rows.put_into(policy), rows.put_into(reference)
+        rows.write_into(policy), rows.write_into(reference)
         policy = get_peft_model(policy, peft_config(spec, start, policy, None))
         assert not policy.load_state_dict(self.parameters, strict=False).unexpected_keys
         return policy, reference
@@ -293,7 +293,7 @@ def test_what_cannot_train_the_rows_is_refused(tiny, tagged):
     for override, message in (("hardware.strategy=zero3", "ZeRO-3 has"), ("engine.vllm.mode=server", "vLLM loads")):
         config = tiny.config(tagged, "engine=trl", override)
         with pytest.raises(Refusal, match=message):
-            find_rows(
+            choose_token_rows(
                 policy_spec(config), find_start(policy_spec(config)), load_tokenizer(tokenizer_spec(config.model)), []
             )
     with pytest.raises(Refusal, match=r"Set 'adapter.full_modules=\[embed_tokens,lm_head\]'"):

@@ -102,7 +102,7 @@ def _adapter_bytes(config: RunConfig, shape: ModelShape) -> int:
         mask_width = width
 
     total = 0
-    for layer in shape.trained(policy_spec(config)).adapted:
+    for layer in shape.trained_weights(policy_spec(config)).adapted:
         if layer.experts:
             total += shape.routed * adapter.r * width
             continue

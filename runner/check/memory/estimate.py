@@ -57,7 +57,7 @@ class Estimate:
 
 def trained_parameters(config: RunConfig, shape: ModelShape) -> int:
     """Return the number of parameters that the run trains."""
-    return shape.trained(policy_spec(config)).parameters
+    return shape.trained_weights(policy_spec(config)).parameters
 
 
 def base_bytes(config: RunConfig, shape: ModelShape) -> float:
@@ -124,7 +124,10 @@ def _weight_copy_bytes(config: RunConfig, shape: ModelShape) -> float:
     elif is_full and width == 2 and hardware.strategy == "ddp":  # autocast keeps each weight's cast
         copies = shape.base_parameters(config.rl_method.scalar_head) * width
     elif config.adapter.has_quantized_base or config.adapter.has_magnitudes:
-        layers = [*shape.quantized(quantization_spec(config.adapter)), *shape.trained(policy_spec(config)).adapted]
+        layers = [
+            *shape.quantized_linears(quantization_spec(config.adapter)),
+            *shape.trained_weights(policy_spec(config)).adapted,
+        ]
         copies = 2 * width * max((linear.size for linear in layers), default=0)
     if config.adapter.has_magnitudes:  # peft forms each adapter's weight by passing it an identity matrix
         copies += 4 * max((linear.inputs * (linear.inputs + linear.outputs) for linear in shape.linears), default=0)
@@ -183,7 +186,9 @@ def _fragmentation_bytes(config: RunConfig, shape: ModelShape, activations: floa
     dequantized = 0
     if config.adapter.base_quantization != "none":
         # Each weight can leave a hole when it is quantized or dequantized, which only a long pack's activations fill.
-        sizes = (linear.size * compute_width(config) for linear in shape.quantized(quantization_spec(config.adapter)))
+        sizes = (
+            linear.size * compute_width(config) for linear in shape.quantized_linears(quantization_spec(config.adapter))
+        )
         dequantized = sum(size for size in sizes if size < MALLOC_MAPS_FROM)
     kept = activations
     if recomputed_layers(config, shape):

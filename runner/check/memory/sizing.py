@@ -21,7 +21,7 @@ from runner.methods.online import OnlineMethod
 from runner.models.base.files import HubUnreachable
 from runner.models.base.spec import BaseModelSpec
 from runner.models.shape import ModelShape, UnknownShape, preset_shape
-from runner.models.start import find_saved
+from runner.models.start import saved_model_spec
 from runner.rewards.classifier import Classifier
 from runner.rewards.registry import RewardRegistry
 from runner.rewards.reward_model import PackedRewardModel
@@ -125,7 +125,7 @@ def _other_model_bytes(config: RunConfig, files: ModelFiles, available: float, w
         if isinstance(scorer, Classifier):
             total += scorer.parameters * compute_width(config)
         else:
-            models.append((find_saved(scorer.saved), True))
+            models.append((saved_model_spec(scorer.saved), True))
     if isinstance(method, Distill) and method.teacher:
         models.append((open_teacher(method, policy_spec(config)).files(), False))
     for model, scalar_head in models:

@@ -60,7 +60,7 @@ class LoadedModel:
     def __init__(self, run: TrainedModel, model: Any) -> None:
         self.run = run
         self.size_in_bytes = model.get_memory_footprint()
-        self.frozen = FrozenScorer(model, DTYPES[run.hardware_here.compute_dtype], str(run.saved.path))
+        self.frozen = FrozenScorer(model, DTYPES[run.local_hardware.compute_dtype], str(run.saved.path))
         self.stop_ids = Renderer(run.tokenizer).stop_ids(getattr(model, "generation_config", None))
 
     @cached_property
@@ -105,7 +105,7 @@ class LoadedModel:
     def _make_collector(self, rewards: list[str], registry: RewardRegistry, *, use_tools: bool) -> RolloutCollector:
         """Return a rollout collector that computes these rewards. With `use_tools`, it uses the run's tools, if any."""
         resolved = self.run.saved.resolved
-        hardware = self.run.hardware_here
+        hardware = self.run.local_hardware
         # All runs' answers are read alike, whatever their own rewards did.
         spec = replace(resolved.rewards, entries=tuple(rewards), compute_dtype=hardware.compute_dtype, verbatim=False)
         functions = registry.load(spec, torch.device(hardware.device))

@@ -291,7 +291,7 @@ def start_name(run: TrainedModel) -> str:
 
 def start_identity(run: TrainedModel) -> str:
     """Return a hash that runs share if their starts give the same outputs here."""
-    return short_hash([run.start().identity().digest(), run.hardware_here.compute_dtype])
+    return short_hash([run.start().identity().digest(), run.local_hardware.compute_dtype])
 
 
 def _matching_outputs(start: ModelOutputs, trained: ModelOutputs) -> ModelOutputs:

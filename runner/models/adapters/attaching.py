@@ -20,8 +20,8 @@ from runner.models.adapters.stored import (
     correct_tied_head,
     import_gptqmodel_quietly,
     is_materialized,
-    peft_model,
     refusing_load_errors,
+    wrap_with_peft,
 )
 from runner.models.adapters.targets import choose_layers, freeze, peft_targets
 from runner.models.base.layers import is_gptq_linear
@@ -39,7 +39,10 @@ LAYER_SETTINGS = ("target_modules", "target_parameters", "exclude_modules", "lay
 
 
 def peft_config(policy: PolicySpec, start: BaseModelSpec, model: Any, stored: StoredAdapter | None) -> Any:
-    """Return peft's settings for the run's adapter on `model`. `stored` is the adapter that it continues."""
+    """Build the `LoraConfig` or `PromptTuningConfig` of the run's adapter.
+
+    `stored` is the adapter that the run continues, if any.
+    """
     adapter = policy.adapter
     task = "SEQ_CLS" if policy.scalar_head else "CAUSAL_LM"
     if adapter.tunes_prompt:
@@ -58,14 +61,14 @@ def peft_config(policy: PolicySpec, start: BaseModelSpec, model: Any, stored: St
         **carried,
     )
     if start.token_rows:
-        TokenRows.from_bytes(start.token_rows).train_in(settings, model)
+        TokenRows.from_bytes(start.token_rows).set_trainable_indices(settings, model)
     return settings
 
 
 def _layer_settings(
     adapter: AdapterSpec, start: BaseModelSpec, model: Any, stored: StoredAdapter | None
 ) -> dict[str, Any]:
-    """Return the arguments of LoraConfig that say which layers are adapted, and which are trained whole."""
+    """Return the arguments of LoraConfig that say which layers are adapted, and which are fully trained."""
     if stored and not start.adapter_gets_new_layers:
         settings = {key: getattr(stored.settings, key) for key in LAYER_SETTINGS}
         full_modules = [name for name in stored.settings.modules_to_save or () if name not in SCALAR_HEADS]
@@ -80,7 +83,11 @@ def _layer_settings(
 
 
 def with_adapter(model: Any, policy: PolicySpec, start: BaseModelSpec) -> Any:
-    """Return the model to train. Equal seeds give equal adapters on every process and engine."""
+    """Attach the run's trainable adapter to `model`, and return the model to train.
+
+    Full tuning instead merges the starting adapter, if any, and freezes the parameters that the run names. Equal seeds
+    give equal adapters on every process and engine. An adapter that does not fit is refused.
+    """
     if policy.adapter.trains_base:
         if start.adapter:
             model = with_merged_adapter(model, start.adapter, strict=start.strict_adapter)
@@ -95,8 +102,8 @@ def with_adapter(model: Any, policy: PolicySpec, start: BaseModelSpec) -> Any:
     import_gptqmodel_quietly()  # before the seed is set, in case the import draws random numbers
     torch.manual_seed(policy.seed)
     try:
-        with adapting_experts(model), _keeping_targets(settings):
-            model = peft_model(model, settings)
+        with adapting_experts(model), _preserving_target_modules(settings):
+            model = wrap_with_peft(model, settings)
     except ValueError as error:
         raise Refusal(f"adapter={policy.adapter.name} does not fit {policy.source.path}: {error}") from error
 
@@ -105,13 +112,16 @@ def with_adapter(model: Any, policy: PolicySpec, start: BaseModelSpec) -> Any:
             parameter.data = parameter.data.float()
     mix_in(model, _SameLayersForEveryAdapter)
     if stored:
-        stored.continue_in(model, has_new_layers=start.adapter_gets_new_layers)
+        stored.load_for_training(model, has_new_layers=start.adapter_gets_new_layers)
     return model
 
 
 @contextmanager
-def _keeping_targets(settings: Any) -> Iterator[None]:
-    """Undo peft's shortening of a long list of targets, to names that it would take for the experts' too on loading."""
+def _preserving_target_modules(settings: Any) -> Iterator[None]:
+    """Restore `settings.target_modules` after the block, in which peft shortens a long list of targets.
+
+    When the adapter is loaded again, peft would match the shortened names to the experts too.
+    """
     targets = getattr(settings, "target_modules", None)
     yield
     if isinstance(targets, set) and len(targets) >= SHORTENED_FROM:
@@ -119,7 +129,7 @@ def _keeping_targets(settings: Any) -> Iterator[None]:
 
 
 class _SameLayersForEveryAdapter(nn.Module):
-    """A PEFT model whose second adapter covers the layers of the first, as a reference must.
+    """A mixin that makes a PEFT model's second adapter cover the same layers as its first, as a reference must.
 
     For some model types peft takes `gate_proj` to mean the experts' stack, unless it finds a bare linear layer of that
     name. Once the first adapter is on there is none, and the dense and shared MLPs would be left out.
@@ -131,7 +141,7 @@ class _SameLayersForEveryAdapter(nn.Module):
         model_type = config.model_type
         config.model_type = ""
         try:
-            with _keeping_targets(peft_config):
+            with _preserving_target_modules(peft_config):
                 super().add_adapter(adapter_name, peft_config, **options)  # type: ignore[misc]
         finally:
             config.model_type = model_type
@@ -139,25 +149,31 @@ class _SameLayersForEveryAdapter(nn.Module):
 
 
 def with_saved_adapter(model: Any, folder: Path | None, *, strict: bool = True) -> Any:
-    """Return the model with the adapter in `folder`, if any, frozen and in eval mode."""
+    """Attach the adapter in `folder`, if any, to `model`, and return the result frozen and in eval mode."""
     if folder is None:
         return model.requires_grad_(False).eval()
     with refusing_load_errors(folder), adapting_experts(model):
-        return StoredAdapter(folder, model, strict=strict).put_on(model)
+        return StoredAdapter(folder, model, strict=strict).attach_to(model)
 
 
 def with_mergeable_adapter(model: Any, folder: Path, *, strict: bool = True) -> Any:
-    """Return the model with a saved adapter in peft's own layers, which leave nothing behind when they are merged."""
+    """Attach the adapter in `folder` with peft's unmodified layers, and return the model, ready to be merged.
+
+    Merging those layers leaves nothing behind. If `strict`, an adapter that peft would merge wrongly is refused.
+    """
     stored = StoredAdapter(folder, model, strict=strict)
     if strict:
         check_mergeable(vars(stored.settings), folder)
-    adapted = stored.put_on(model)
+    adapted = stored.attach_to(model)
     _untie_adapted_embeddings(model)
     return adapted
 
 
 def with_merged_adapter(model: Any, folder: Path, *, strict: bool = True) -> Any:
-    """Return the model with the adapter folded into its weights. One without data gets the same parameters."""
+    """Merge the adapter in `folder` into the weights of `model`, and return the model.
+
+    A model on the meta device has no values to merge into, and only ends up with the same set of parameters.
+    """
     adapted = with_mergeable_adapter(model, folder, strict=strict)
     with refusing_merge_errors(folder):
         if is_materialized(model):
@@ -206,6 +222,6 @@ def _base_layer(layer: Any) -> Any:
 
 
 def virtual_tokens(model: Any) -> int:
-    """Return how many tokens prompt tuning puts before each sequence, which is 0 for any other model."""
+    """Return how many tokens prompt tuning puts before each sequence, or 0 for a model without prompt tuning."""
     settings = getattr(model, "active_peft_config", None)
     return getattr(settings, "num_virtual_tokens", None) or 0

@@ -25,8 +25,11 @@ def owning_module(key: str) -> str:
     return _INSIDE_MODULE.split(key.removeprefix(PREFIX))[0]
 
 
-class AdapterNames:
-    """The translation for one model, which has no adapter yet. For a text-only model it changes nothing."""
+class AdapterNameTranslator:
+    """Translates an adapter's module names to those of one multimodal model, which has no adapter yet.
+
+    For a text-only model it changes nothing.
+    """
 
     def __init__(self, model: Any) -> None:
         self._model = model
@@ -39,7 +42,7 @@ class AdapterNames:
             self._renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
 
     def _translate_name(self, name: str) -> str:
-        """Return the model's name for a module or a weight. A name that cannot be placed stays as it is."""
+        """Return the model's name for a stored module or weight, or `name` itself if nothing in the model matches."""
         # Some of transformers' patterns end in a dot.
         converted = rename_source_key(f"{name}.", self._renamings, [])[0].removesuffix(".")
         for candidate in (name, converted, replace_prefix(name, self._from_text_only)):
@@ -65,7 +68,10 @@ class AdapterNames:
         return translated
 
     def _translate_settings(self, settings: Any, adapted: dict[str, str]) -> None:
-        """Change the names in peft's `settings`. `adapted` maps each LoRA layer's stored name to the model's."""
+        """Rename the modules in peft's `settings` in place.
+
+        `adapted` maps each LoRA layer's stored name to the model's.
+        """
         for key in ("target_modules", "target_parameters", "modules_to_save"):
             names = getattr(settings, key, None)
             if isinstance(names, list | set):

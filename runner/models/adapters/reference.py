@@ -22,7 +22,7 @@ REFERENCE = "reference"  # peft's name for the frozen copy of the adapter
 
 
 class ReferenceKind(Enum):
-    """Where a run finds its reference once the policy has moved."""
+    """How a run keeps its reference model while the policy is trained."""
 
     ADAPTER_OFF = auto()  # a new adapter adds nothing at first, so the base alone is the start
     FROZEN_ADAPTER = auto()  # a continued adapter is kept a second time, on the same base
@@ -39,18 +39,18 @@ def reference_kind(adapter: AdapterSpec, start: BaseModelSpec) -> ReferenceKind:
 
 
 def as_frozen_start(model: Any, start: BaseModelSpec) -> Any:
-    """Give a base from `load_base` the token rows and the adapter of `start`, for use outside training."""
+    """Apply the token rows and the adapter of `start` to a model from `load_base`, and return it frozen."""
     adapter = start.adapter
     if start.token_rows:
         if adapter and adapter_tables(adapter):  # these have the earlier size, and would hide the rows
             model = with_merged_adapter(model, adapter, strict=start.strict_adapter)
             adapter = None
-        TokenRows.from_bytes(start.token_rows).put_into(model)
+        TokenRows.from_bytes(start.token_rows).write_into(model)
     return with_saved_adapter(model, adapter, strict=start.strict_adapter)
 
 
 def add_reference_adapter(model: Any) -> None:
-    """Keep a frozen copy of the adapter as it is now."""
+    """Add to the PEFT `model` a frozen copy of its trained adapter, under the name `REFERENCE`."""
     model.add_adapter(REFERENCE, copy.deepcopy(model.peft_config[TRAINED]))
     for name, parameter in model.named_parameters():
         if f".{REFERENCE}." in name:  # a whole module's copy starts in the base's dtype
@@ -68,7 +68,7 @@ class ReferenceSwitch:
     """
 
     def __init__(self, root: nn.Module, model: Any, *, under_fsdp: bool) -> None:
-        """`root` is the module that is called, and `model` the PEFT model inside it."""
+        """Find the adapter layers. `root` is the module that is called, and `model` the PEFT model inside it."""
         self._model = model
         self._modules = list(root.modules())
         self._layers: list[Any] = [
@@ -80,18 +80,18 @@ class ReferenceSwitch:
     @contextmanager
     def __call__(self) -> Iterator[None]:
         """Make the model the reference inside the block, and the policy again after it."""
-        switch = self._frozen_adapter if self._has_frozen_adapter else self._adapter_off
+        switch = self._using_frozen_adapter if self._has_frozen_adapter else self._disabling_adapter
         modes = [module.training for module in self._modules]
-        self._set_modes([False] * len(modes))
+        self._set_training_flags([False] * len(modes))
         try:
             with switch():
                 yield
         finally:
-            self._set_modes(modes)
+            self._set_training_flags(modes)
 
     @contextmanager
-    def _frozen_adapter(self) -> Iterator[None]:
-        """Put the frozen copy in the adapter's place."""
+    def _using_frozen_adapter(self) -> Iterator[None]:
+        """Activate the frozen `REFERENCE` adapter inside the block, and the trained one after it."""
         holders = self._layers
         if self._under_fsdp:
             holders = [self._model]
@@ -104,8 +104,8 @@ class ReferenceSwitch:
                 holder.set_adapter(TRAINED)
 
     @contextmanager
-    def _adapter_off(self) -> Iterator[None]:
-        """Leave the adapter out."""
+    def _disabling_adapter(self) -> Iterator[None]:
+        """Disable the adapter inside the block."""
         if self._under_fsdp:
             with self._model.disable_adapter():
                 yield
@@ -118,7 +118,7 @@ class ReferenceSwitch:
             for layer in self._layers:
                 layer.enable_adapters(True)
 
-    def _set_modes(self, modes: list[bool]) -> None:
-        """Set each module's training flag."""
+    def _set_training_flags(self, modes: list[bool]) -> None:
+        """Set each module's `training` flag to its entry in `modes`."""
         for module, mode in zip(self._modules, modes, strict=True):
             vars(module)["training"] = mode  # nn.Module's __setattr__ would take most of the time

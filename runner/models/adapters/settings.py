@@ -13,8 +13,8 @@ REPEATABLE_INITS = ("pissa", "olora", "loftq")
 OTHER_FORMS_OF_LORA = ("use_bdlora", "velora_config", "monteclora_config")
 
 
-def lora_init(settings: dict[str, Any]) -> Any:
-    """Return `init_lora_weights`, which peft reads without regard to case."""
+def lora_init_method(settings: dict[str, Any]) -> Any:
+    """Return the `init_lora_weights` setting, lowercased because peft ignores its case, or False if it is unset."""
     init = settings.get("init_lora_weights") or False
     if isinstance(init, str):
         return init.lower()
@@ -22,8 +22,8 @@ def lora_init(settings: dict[str, Any]) -> Any:
 
 
 def check_usable(settings: dict[str, Any], folder: Path) -> None:
-    """Refuse an adapter that would not compute here what it did in its training."""
-    if lora_init(settings) not in (*PLAIN_INITS, *REPEATABLE_INITS):
+    """Refuse an adapter that cannot compute here as in training: activated LoRA, or an unrepeatable initialization."""
+    if lora_init_method(settings) not in (*PLAIN_INITS, *REPEATABLE_INITS):
         raise Refusal(
             f"The adapter in {folder} has init_lora_weights={settings['init_lora_weights']}. That changed its base "
             "by random numbers or by data, and cannot be repeated. Save it as plain LoRA where it was trained, with "
@@ -38,7 +38,7 @@ def check_usable(settings: dict[str, Any], folder: Path) -> None:
 
 
 def check_mergeable(settings: dict[str, Any], folder: Path) -> None:
-    """Refuse an adapter that peft would merge wrongly and without an error."""
+    """Refuse an adapter with `layer_replication`, which peft would merge wrongly without an error."""
     if settings.get("layer_replication"):
         raise Refusal(
             f"The adapter in {folder} has layer_replication. The repeated layers share their weights, so it can be "
@@ -47,9 +47,12 @@ def check_mergeable(settings: dict[str, Any], folder: Path) -> None:
 
 
 def changes_to_base(settings: dict[str, Any]) -> list[str]:
-    """Return the keys by which the adapter changes its base too, so that it can be continued only once merged."""
+    """Return the names of the adapter's settings that modify its base model too.
+
+    An adapter with any of them has to be merged before training goes on.
+    """
     changes = {
-        "init_lora_weights": lora_init(settings) not in PLAIN_INITS,
+        "init_lora_weights": lora_init_method(settings) not in PLAIN_INITS,
         "bias": settings.get("bias", "none") != "none",
         "kasa_config": settings.get("kasa_config") is not None,
     }

@@ -21,13 +21,13 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from runner.core.errors import Refusal
-from runner.models.adapters.names import AdapterNames, owning_module
-from runner.models.adapters.settings import PLAIN_INITS, lora_init
+from runner.models.adapters.names import AdapterNameTranslator, owning_module
+from runner.models.adapters.settings import PLAIN_INITS, lora_init_method
 from runner.models.adapters.targets import tower_pattern
 from runner.models.base.architecture import AbsentTower, tower_names
 from runner.models.base.layers import is_inside
 from runner.models.vocabulary.embeddings import HEAD, table_role
-from runner.models.vocabulary.token_rows import fit_to_adapter, replace_token_rows
+from runner.models.vocabulary.token_rows import replace_token_rows, resize_for_adapter
 
 log = logging.getLogger(__name__)
 
@@ -74,12 +74,12 @@ def import_gptqmodel_quietly() -> None:
 
 
 def is_materialized(model: Any) -> bool:
-    """True unless the model is on the meta device, as under FSDP on all processes but the first."""
+    """True if the model's weights have data. Under FSDP, all processes but the first have them on the meta device."""
     return not next(model.parameters()).is_meta
 
 
-def peft_model(model: Any, settings: Any) -> Any:
-    """Return `model` with a new adapter of these settings."""
+def wrap_with_peft(model: Any, settings: Any) -> Any:
+    """Wrap `model` in a PEFT model with a new adapter of the peft config `settings`, and return that."""
     import_gptqmodel_quietly()
     adapted = get_peft_model(model, settings)
     correct_tied_head(model)
@@ -87,7 +87,10 @@ def peft_model(model: Any, settings: Any) -> Any:
 
 
 def correct_tied_head(model: Any) -> None:
-    """Correct the sizes that a head declares. peft swaps them where it is tied to a trained copy of the embedding."""
+    """Set `in_features` and `out_features` of a fully trained output head from its weight's shape.
+
+    peft swaps the two where the head is tied to a trained copy of the embedding.
+    """
     head = model.get_output_embeddings()
     if isinstance(head, ModulesToSaveWrapper):
         for layer in head.modules_to_save.values():
@@ -120,7 +123,7 @@ def _read_weights(folder: Path) -> Weights:
 
 
 def _untie_factors(settings: Any, weights: Weights) -> None:
-    """Where LoRA on the embedding and on the head were tied, give each its own factors from the file.
+    """Change `settings` so that tied LoRA layers on the embedding and the head each load their own factors.
 
     peft ties them by sharing memory, which lasts in some dtypes only, so the two may have grown apart in training.
     """
@@ -136,7 +139,7 @@ def _untie_factors(settings: Any, weights: Weights) -> None:
 
 
 class StoredAdapter:
-    """An adapter's settings and weights, under the names that `model` has. `model` has no adapter yet.
+    """A saved adapter's settings and weights, renamed to match `model`, which has no adapter yet.
 
     Unless `strict`, tensors that fit nowhere are passed over as in peft, and so is `ensure_weight_tying`.
     """
@@ -147,7 +150,7 @@ class StoredAdapter:
         weights = _read_weights(folder)
         with refusing_load_errors(folder):
             self.settings: Any = PeftConfig.from_pretrained(str(folder))
-            names = AdapterNames(model)
+            names = AdapterNameTranslator(model)
             if not self.settings.is_prompt_learning:
                 weights = names.translate(self.settings, weights)
         if strict:
@@ -173,7 +176,7 @@ class StoredAdapter:
 
     @property
     def changes_towers(self) -> bool:
-        """True if it changes a tower that is not loaded.
+        """True if the adapter changes a tower that the model was loaded without.
 
         LoRA on a tower that no image ever passed through does not, since its second factor is still zero.
         """
@@ -183,18 +186,24 @@ class StoredAdapter:
                 return True
         return False
 
-    def put_on(self, model: Any) -> Any:
-        """Return `model` with the adapter, frozen. For a model without data, only check that it would fit."""
+    def attach_to(self, model: Any) -> Any:
+        """Attach this adapter to `model`, and return the frozen PEFT model.
+
+        Refuse an adapter that does not fit. The model's embedding is resized for any added tokens. On the meta device
+        no values are loaded, and the fit is only checked.
+        """
         settings = self.settings
         if self._has_scalar_head and settings.task_type != "SEQ_CLS":
             settings.task_type = None  # a language model's adapter under a new scalar head
-        if settings.peft_type == "LORA" and (lora_init(vars(settings)) in PLAIN_INITS or not is_materialized(model)):
+        if settings.peft_type == "LORA" and (
+            lora_init_method(vars(settings)) in PLAIN_INITS or not is_materialized(model)
+        ):
             settings.init_lora_weights = True  # so that a targeted layer that the file lacks adds nothing
         settings.inference_mode = True
         settings.base_model_name_or_path = None
         with refusing_load_errors(self.folder):
-            fit_to_adapter(model, settings, self.folder)
-            adapted = peft_model(model, settings)
+            resize_for_adapter(model, settings, self.folder)
+            adapted = wrap_with_peft(model, settings)
             unexpected, missing = self._load(adapted, self.weights)
         # peft builds Monte Carlo LoRA's own weights only on a model with data.
         if self.strict and (is_materialized(model) or not getattr(settings, "monteclora_config", None)):
@@ -202,10 +211,11 @@ class StoredAdapter:
         self._keep_tower_weights(model)
         return adapted.requires_grad_(False).eval()
 
-    def continue_in(self, model: Any, *, has_new_layers: bool) -> None:
-        """Load it into the new adapter of `model`. For a model without data, only check that it would fit.
+    def load_for_training(self, model: Any, *, has_new_layers: bool) -> None:
+        """Load this adapter's weights into the new trainable adapter of `model`, and refuse them if they do not fit.
 
-        `has_new_layers` says that the run has chosen the new adapter's layers, instead of taking this one's.
+        On the meta device the fit is only checked. `has_new_layers` says that the run has chosen the new adapter's
+        layers, instead of taking this one's.
         """
         initial = get_peft_model_state_dict(model, save_embedding_layers=False)
         new_head = {key: value for key, value in initial.items() if owning_module(key) in SCALAR_HEADS}
@@ -233,13 +243,13 @@ class StoredAdapter:
             raise other_layers
 
     def _keep_tower_weights(self, model: Any) -> None:
-        """Store the adapter's weights for the towers on the model, for when it is saved with its towers."""
+        """Set `model.tower_weights`, for saving, to this adapter's tower weights, or to {} if they change nothing."""
         model.tower_weights = {}
         if self.changes_towers:
             model.tower_weights = self.tower_weights
 
     def _load(self, adapted: Any, weights: Weights) -> tuple[list[str], list[str]]:
-        """Return the names of the tensors that fit nowhere, and of the adapter's weights that got no value.
+        """Load `weights` into the PEFT model `adapted`, and return the unexpected keys and the missing keys.
 
         peft converts some of them first, such as one pair of factors for each expert into those of a stack.
         """
@@ -253,7 +263,10 @@ class StoredAdapter:
         return unexpected, sorted(expected.keys() - weights.keys())
 
     def _check_all_loaded(self, adapted: Any, unexpected: list[str], missing: list[str]) -> None:
-        """Refuse an adapter with `unexpected` tensors, or with `missing` ones that would be left random."""
+        """Refuse an adapter that is empty, has `unexpected` tensors, or has `missing` ones that would stay random.
+
+        A targeted LoRA layer that has no weights at all is only warned about.
+        """
         folder = self.folder
         if unexpected:
             example = next(iter(get_peft_model_state_dict(adapted, save_embedding_layers=False)), "")
@@ -285,8 +298,8 @@ class StoredAdapter:
             )
 
     def merge_into_towers(self, multimodal: Any) -> None:
-        """Merge its part for the towers into `multimodal`, whose text model is about to be replaced."""
-        adapted = self.put_on(multimodal)
+        """Merge this adapter's tower weights into the model `multimodal`, whose text model is about to be replaced."""
+        adapted = self.attach_to(multimodal)
         for name, module in list(multimodal.named_modules()):
             if not is_inside(name, self._towers):
                 continue
@@ -298,7 +311,7 @@ class StoredAdapter:
 
 
 def add_inherited_weights(model: Any, folder: Path) -> None:
-    """Add to the adapter that was saved in `folder` what its starting adapter held for the towers and the base."""
+    """Add to the adapter file in `folder` the tower and base weights that the run's starting adapter held."""
     base = model.get_base_model()
     weights = getattr(base, "tower_weights", {}) | getattr(base, "replaced_weights", {})
     if weights:

@@ -14,7 +14,10 @@ STACKED_AS = {"gate_up_proj": (("gate_proj", "w1"), ("up_proj", "w3")), "down_pr
 
 
 def choose_layers(model: Any, adapter: AdapterSpec) -> tuple[list[Layer], list[str]]:
-    """Return the layers that get LoRA, and the names of the modules that are trained whole."""
+    """Return the layers that get LoRA, and the names of the modules that are fully trained.
+
+    Refuse settings that match no layer.
+    """
     full_modules = find_full_modules(model, adapter.full_modules)
     layers = [layer for layer in list_layers(model) if not is_inside(layer.name, full_modules)]
     experts = [layer for layer in layers if layer.role == "expert"]
@@ -76,7 +79,10 @@ def _shortest_suffixes(names: Iterable[str], others: Iterable[str], min_parts: i
 
 
 def _aliases(layer: Layer) -> list[str]:
-    """Return the names that a target may use for the layer: also its weight's, and those that a stack stands for."""
+    """Return every name by which a target may match the layer.
+
+    A stack of experts also goes by the names of the projections that it holds.
+    """
     if not layer.parameter:
         return [layer.name]
     owner, _, leaf = layer.name.rpartition(".")
@@ -87,14 +93,20 @@ def _aliases(layer: Layer) -> list[str]:
 
 
 def _may_adapt(layer: Layer, adapter: AdapterSpec) -> bool:
-    """True unless the adapter leaves out the experts, or is of a kind that cannot go on this layer's bare weight."""
+    """True if the adapter may go on this layer.
+
+    It may not go on experts that it excludes, or on a bare parameter such as a stack unless `adapter.fits_stacks`.
+    """
     if layer.role == "expert" and adapter.experts is False:
         return False
     return layer.parameter is None or adapter.fits_stacks
 
 
 def _targeted_layers(text_only: dict[str, str], layers: list[Layer], adapter: AdapterSpec) -> list[Layer]:
-    """Return those of the `layers` that `adapter.targets` names. `text_only` is the model's `text_only_names`."""
+    """Return the `layers` that `adapter.targets` names, and refuse a target that would have no effect.
+
+    `text_only` is the model's `text_only_names`.
+    """
     chosen: list[Layer] = []
     for target in adapter.targets or ():
         # A broad pattern, such as a whole block's, is not meant to reach a router or the embeddings.
@@ -117,7 +129,10 @@ def _targeted_layers(text_only: dict[str, str], layers: list[Layer], adapter: Ad
 def _check_target(
     target: str, matched: list[Layer], usable: list[Layer], layers: list[Layer], adapter: AdapterSpec
 ) -> None:
-    """Refuse a target without effect. It `matched` some of the `layers`, of which the `usable` can be adapted."""
+    """Refuse a target that matches no layer, or whose layers an adapter cannot change.
+
+    `matched` is the part of `layers` that the target matches, and `usable` the part of that which can be adapted.
+    """
     if not matched:
         leaves = sorted({_short_name(layer) for layer in layers})
         where = " outside adapter.full_modules" if adapter.full_modules else ""
@@ -167,12 +182,18 @@ def _check_stack_is_fully_named(text_only: dict[str, str], layer: Layer, targets
 
 
 def freeze(model: Any, adapter: AdapterSpec) -> None:
-    """Apply `adapter.freeze` and `adapter.unfreeze` for full tuning. A scalar head trains unless the first names it."""
+    """Freeze the parameters that `adapter.freeze` matches, and those that a nonempty `adapter.unfreeze` does not.
+
+    A scalar head stays trainable unless `adapter.freeze` matches it. Refuse patterns that leave nothing to train.
+    """
     parameters = dict(model.named_parameters(remove_duplicate=False))
     text_only = text_only_names(model)
 
-    def matching(key: str, patterns: Sequence[str]) -> set[int]:
-        """Return the ids of the parameters that the patterns of `adapter.<key>` match."""
+    def matching_parameter_ids(key: str, patterns: Sequence[str]) -> set[int]:
+        """Return the `id` of each parameter that the patterns of `adapter.<key>` match.
+
+        Refuse a pattern without a match.
+        """
         found: set[int] = set()
         for pattern in patterns:
             names = [
@@ -186,8 +207,8 @@ def freeze(model: Any, adapter: AdapterSpec) -> None:
             found.update(id(parameters[name]) for name in names)
         return found
 
-    frozen = matching("freeze", adapter.freeze)
-    unfrozen = matching("unfreeze", adapter.unfreeze)
+    frozen = matching_parameter_ids("freeze", adapter.freeze)
+    unfrozen = matching_parameter_ids("unfreeze", adapter.unfreeze)
     for name, parameter in parameters.items():
         is_left_out = adapter.unfreeze and id(parameter) not in unfrozen and not name.startswith("score.")
         if is_left_out or id(parameter) in frozen:

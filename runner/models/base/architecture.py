@@ -27,7 +27,7 @@ TEXT_ONLY_PREFIX = "model"  # where a text-only class keeps its decoder
 
 
 class AbsentTower(nn.Module):
-    """Holds the place of a vision or audio tower, or of its projector."""
+    """A placeholder for a vision or audio tower, or its projector, that was not loaded."""
 
     def forward(self, *args: Any, **kwargs: Any) -> None:
         """Refuse the model, because text should never pass through a tower."""
@@ -66,7 +66,7 @@ def model_class(
 
 
 def _multimodal_class(config: Any) -> Any:
-    """Return transformers' multimodal class for this config, or None for a text-only checkpoint."""
+    """Return transformers' multimodal class for this config, or None if it has none or the checkpoint is text-only."""
     if "text_config" not in config.sub_configs or config.is_encoder_decoder:
         return None
     causal: Any = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)

@@ -34,12 +34,12 @@ class HubUnreachable(Refusal):
 
 
 def same_model(first: str, second: str) -> bool:
-    """True if the two are one hub id, or paths of one folder."""
+    """True if `first` and `second` are the same hub id, or paths of the same folder."""
     return first == second or (Path(first).is_dir() and Path(first).resolve() == Path(second).resolve())
 
 
 def config_file(path: str, revision: str | None) -> Path:
-    """Return the path of a model's config.json, which is downloaded for a hub model."""
+    """Return the path of a model's config.json, downloading it for a hub model. Refuse if it cannot be had."""
     folder = Path(path)
     if folder.is_dir():
         if (folder / "config.json").is_file():
@@ -90,7 +90,7 @@ def stored_quantization(config: dict[str, Any] | None) -> str | None:
 
 
 def kept_quantization(config: dict[str, Any] | None) -> str | None:
-    """Return the stored quantization method, or None if the model is not quantized once it has loaded."""
+    """Return the quantization method that a config.json names, or None if it names none or loading dequantizes it."""
     method = stored_quantization(config)
     if method in DEQUANTIZED:
         return None
@@ -98,7 +98,7 @@ def kept_quantization(config: dict[str, Any] | None) -> str | None:
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """Return the files that decide what a model or an adapter computes."""
+    """Return the weight, code and config files in the folder of a model or an adapter, sorted."""
     files = sorted(path for path in folder.glob("*") if path.is_file())
     return [
         file for file in files if file.suffix in WEIGHT_SUFFIXES or file.name in ("config.json", "adapter_config.json")
@@ -118,7 +118,7 @@ def weight_file_stats(folder: Path) -> tuple[object, ...]:
 
 
 def hash_weights(folder: Path) -> str:
-    """Return a hash of the weight files' content. Neither a path nor a time tells a changed model from the old one."""
+    """Return a hash of the content of `weight_files(folder)`. Unlike a path or a time, it identifies the model."""
     return _cached_hash(folder, weight_file_stats(folder))
 
 

@@ -23,7 +23,7 @@ Role = Literal["linear", "expert", "router", "scanned", "head", "other"]
 
 @dataclass(frozen=True)
 class Layer:
-    """One layer of a model, by its full name."""
+    """The full name and the role of one layer that an adapter could go on."""
 
     name: str
     # "expert" is an expert's layer or a stack of them, "scanned" one of READ_BY_SCAN in a state-space mixer, and
@@ -64,7 +64,10 @@ def is_inside(name: str, modules: list[str]) -> bool:
 
 
 def list_layers(model: Any) -> list[Layer]:
-    """Return the text layers of a model that has no adapter. A stack of experts goes by its weight's name."""
+    """Return the layers outside the towers of a model that has no adapter, each with its role.
+
+    A stack of experts is listed under its weight's name.
+    """
     towers = tower_names(model)
     modules = {name: module for name, module in model.named_modules() if not is_inside(name, towers)}
     head = model.get_output_embeddings() or getattr(model, "score", None)
@@ -93,7 +96,7 @@ def list_layers(model: Any) -> list[Layer]:
 
 
 def has_unknown_experts(model: nn.Module) -> bool:
-    """True if the model has experts that are neither linear layers nor stacks of a known form."""
+    """True if the model has experts that are neither linear layers nor stacks that `stack_names` recognizes."""
     return any(
         name.endswith(".experts") and not stack_names(module) and not any(map(is_linear, module.modules()))
         for name, module in model.named_modules()
@@ -156,7 +159,10 @@ def find_full_modules(model: Any, wanted: Sequence[str]) -> list[str]:
 
 
 def quantized_layers(model: Any, full_modules: Sequence[str]) -> list[Layer]:
-    """Return the layers that are quantized as the model loads. The stacks among them go into 4 bits only."""
+    """Return the layers that quantization on load converts: linear layers and experts, outside `full_modules`.
+
+    The stacks among them are converted only by 4-bit quantization.
+    """
     skipped = find_full_modules(model, full_modules)
     layers = []
     for layer in list_layers(model):

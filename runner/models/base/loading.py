@@ -16,12 +16,12 @@ from runner.core.errors import Refusal
 from runner.models.base.architecture import lacks_towers, model_class, tower_names
 from runner.models.base.files import DEQUANTIZED, PACKED_FORMATS, remote_code_hint, stored_quantization
 from runner.models.base.quantization import (
-    LoadQuantized,
+    SelectiveBnbConfig,
+    copy_dequantized_weights,
     dequantized_state,
     disable_eval_shortcuts,
+    pack_meta_4bit_weights,
     quantization_config,
-    round_like,
-    shape_empty_4bit_weights,
 )
 from runner.models.base.spec import BaseModelSpec, Rounding
 from runner.specs.model import PolicySpec, QuantizationSpec
@@ -37,7 +37,7 @@ META = torch.device("meta")
 
 @dataclass(frozen=True, kw_only=True)
 class LoadOptions:
-    """The form in which a `BaseModelSpec` is wanted."""
+    """How to load a `BaseModelSpec`: its dtype, attention, head and towers."""
 
     dtype: torch.dtype | Literal["auto"]  # of the weights that are not quantized; auto: as the files have them
     quant_storage: torch.dtype = torch.uint8  # holds a 4-bit weight's bytes
@@ -53,7 +53,7 @@ class LoadOptions:
 
 
 def training_options(policy: PolicySpec, attention: str | None = None) -> LoadOptions:
-    """Return the form in which a run loads its base."""
+    """Return the `LoadOptions` with which a run loads its base for training."""
     dtype = DTYPES[policy.compute_dtype]
     if policy.adapter.trains_base:  # trained weights stay in fp32, where a small update does not round away
         dtype = torch.float32
@@ -69,9 +69,10 @@ def training_options(policy: PolicySpec, attention: str | None = None) -> LoadOp
 
 
 def load_base(base: BaseModelSpec, options: LoadOptions, device: torch.device | None, tokenizer: Any = None) -> Any:
-    """Return the language model or the sequence classifier as the plugins leave it, without token rows or adapter.
+    """Load and return the language model or sequence classifier, with plugins applied but no token rows or adapter.
 
-    A classifier that will score text needs the `tokenizer`, to agree with it on padding.
+    Refuse files that lack any weight other than a scalar head's. A classifier that will score text needs the
+    `tokenizer`, to agree with it on padding.
     """
     model, missing = from_pretrained(base, options, device)
     lacking = sorted(key for key in missing if not (options.scalar_head and key.startswith("score.")))
@@ -95,20 +96,22 @@ def load_base(base: BaseModelSpec, options: LoadOptions, device: torch.device | 
     if base.plugins:
         base.plugins.model_loaded(model)
     if base.rounded_as and device != META:
-        round_like(model, _quantized_twin(base, base.rounded_as, options, device))
+        copy_dequantized_weights(model, _load_quantized_copy(base, base.rounded_as, options, device))
     if options.scalar_head and tokenizer is not None:
         align_padding_token(model, tokenizer)
     return model
 
 
-def _quantized_twin(base: BaseModelSpec, rounding: Rounding, options: LoadOptions, device: torch.device | None) -> Any:
-    """Return the same base, quantized as `rounding` says."""
+def _load_quantized_copy(
+    base: BaseModelSpec, rounding: Rounding, options: LoadOptions, device: torch.device | None
+) -> Any:
+    """Load and return a second copy of `base`, quantized as `rounding` says."""
     twin = replace(base, quantization=rounding.quantization, dequantized=False, rounded_as=None)
     return load_base(twin, replace(options, dtype=DTYPES[rounding.dtype], quant_storage=torch.uint8), device)
 
 
 def from_pretrained(base: BaseModelSpec, options: LoadOptions, device: torch.device | None) -> tuple[Any, list[str]]:
-    """Return the model as transformers loads it, and the names of the weights that the files lack."""
+    """Load `base` through transformers, and return the model and the names of the weights that its files lack."""
     assert base.unconverted_checkpoint is None, "a checkpoint is converted before it is loaded"
     stored = base.read_config()
     method = stored_quantization(stored)
@@ -126,7 +129,7 @@ def from_pretrained(base: BaseModelSpec, options: LoadOptions, device: torch.dev
         arguments["attn_implementation"] = options.attention
     elif stored.get("attn_logit_softcapping"):  # transformers' SDPA ignores the cap
         arguments["attn_implementation"] = "eager"
-    quantization = _first_quantization(method, wanted, dequantizes)
+    quantization = _initial_quantization_config(method, wanted, dequantizes)
     if quantization:
         arguments["quantization_config"] = quantization
 
@@ -156,24 +159,29 @@ def from_pretrained(base: BaseModelSpec, options: LoadOptions, device: torch.dev
             **arguments,
         )
         if quantizes_again:
-            model = _rebuilt(model, model.config, model.state_dict(), device, common | {"quantization_config": wanted})
+            model = _rebuild_from_state(
+                model, model.config, model.state_dict(), device, common | {"quantization_config": wanted}
+            )
         elif dequantizes:
-            model = _rebuilt(model, *dequantized_state(model), device, common)
+            model = _rebuild_from_state(model, *dequantized_state(model), device, common)
     if device == META:
-        shape_empty_4bit_weights(model)
+        pack_meta_4bit_weights(model)
     return model, list(report["missing_keys"])
 
 
-def _first_quantization(method: str | None, wanted: Any, dequantizes: bool) -> Any:
-    """Return the quantization config with which to read files that are stored by `method`."""
+def _initial_quantization_config(method: str | None, wanted: Any, dequantizes: bool) -> Any:
+    """Return the quantization config for the first `from_pretrained` call, or None if it needs none.
+
+    `method` is how the files are quantized, and `wanted` the config that the loaded model should have.
+    """
     if method == "mxfp4":
         return Mxfp4Config(dequantize=True)
     if method in DEQUANTIZED:
         return FineGrainedFP8Config(dequantize=True)
     if method == "gptq" and dequantizes:  # only the trainable layers can unpack their weights
         return quantization_config(QuantizationSpec(needs_gptq_base=True), torch.float32)
-    if method and isinstance(wanted, LoadQuantized):
-        return wanted.plain()
+    if method and isinstance(wanted, SelectiveBnbConfig):
+        return wanted.to_bnb_config()
     return wanted
 
 
@@ -193,10 +201,10 @@ def _refusing_bad_files(base: BaseModelSpec) -> Iterator[None]:
         raise Refusal(f"Cannot load {base.path}: {error}{hint}") from error
 
 
-def _rebuilt(
+def _rebuild_from_state(
     first: Any, config: Any, state: dict[str, Any], device: torch.device | None, options: dict[str, Any]
 ) -> Any:
-    """Return a model of the same class and origin as `first`, loaded from `state`."""
+    """Build a model of the same class and `name_or_path` as `first`, from `config` and the state dict `state`."""
     model = type(first).from_pretrained(
         None,
         config=config,
@@ -237,10 +245,10 @@ def remove_dropout(model: nn.Module) -> None:
 
 
 def align_padding_token(model: Any, tokenizer: Any) -> int:
-    """Give a classifier and its tokenizer one padding token: the classifier scores the last token that is not it.
+    """Set the same padding token on a classifier and its tokenizer, and return its id.
 
-    An adapter reloads on the base's own config. So a padding token named there wins, and otherwise we take one that
-    ends no text, which scores the same token as having none.
+    The classifier scores the last token that is not padding. An adapter reloads on the base's own config. So a padding
+    token named there wins, and otherwise we take one that ends no text, which scores the same token as having none.
     """
     text_config = model.config.get_text_config()
     if text_config.pad_token_id is None:

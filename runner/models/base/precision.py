@@ -46,7 +46,7 @@ class StoredTensor:
     size: int  # its number of elements
 
     def read(self) -> Tensor:
-        """Return its values."""
+        """Read the tensor's values from its file."""
         if self.file.suffix == ".bin":
             return _load_pickled(self.file)[self.key]
         with safe_open(self.file, "pt") as opened:
@@ -54,7 +54,7 @@ class StoredTensor:
 
 
 def _load_pickled(file: Path) -> dict[str, Tensor]:
-    """Map a .bin file of weights into memory, without running any code in it."""
+    """Return the memory-mapped tensors of a .bin file, without running any code in it."""
     return torch.load(file, map_location="cpu", weights_only=True, mmap=True)
 
 
@@ -101,7 +101,10 @@ def _commonest_dtype(tensors: list[StoredTensor]) -> str:
 
 
 def stored_dtype(path: str, revision: str | None) -> str:
-    """Return the dtype of most of a model's weights. The files are asked first, because config.json can be wrong."""
+    """Return the dtype of most of a model's weights: bf16, fp16 or fp32.
+
+    The weight files are read first, because config.json can be wrong.
+    """
     config = read_model_config(path, revision)
     quantization = stored_quantization(config)
     if not quantization:
@@ -143,7 +146,7 @@ def _wide_tensors(model: Any, start: BaseModelSpec) -> dict[str, StoredTensor]:
 
 @torch.no_grad()
 def restore_wide_tensors(model: Any, start: BaseModelSpec, tensors: Mapping[str, Tensor] | None = None) -> None:
-    """Give back its stored value, in fp32, to each tensor that was rounded when `model` was loaded from `start`.
+    """Reload in fp32, in place, each tensor that `start` stores in higher precision than `model` was loaded in.
 
     A tensor that training or a plugin has changed is left alone. `tensors` stands in for a sharded model's own.
     """
@@ -159,7 +162,7 @@ def restore_wide_tensors(model: Any, start: BaseModelSpec, tensors: Mapping[str,
 
 
 def restore_full_modules(model: Any, adapter: Path) -> None:
-    """Give the modules that an adapter trains whole their stored values. peft rounds them to the base's dtype."""
+    """Reload in fp32, in place, the fully trained modules of `adapter`, which peft rounds to the base's dtype."""
     copies = {
         name.replace(".modules_to_save.default.", "."): weight
         for name, weight in model.named_parameters()
@@ -173,7 +176,7 @@ def restore_full_modules(model: Any, adapter: Path) -> None:
 
 
 def kept_in_fp32(model: Any, dtype: str, origin: BaseModelSpec) -> set[str]:
-    """Name the tensors of `model` that stay in fp32 when the others get `dtype`.
+    """Return the names of the tensors of `model` that stay in fp32 when the others are cast to `dtype`.
 
     They are those that the checkpoint `origin` stores wider than its others, and those that transformers itself keeps
     in fp32. `model` has no adapter.
@@ -212,14 +215,14 @@ def cast_model(model: Any, dtype: str, kept: set[str]) -> None:
 
 
 def compute_in_fp32(model: nn.Module) -> None:
-    """Make a model of any dtype compute in fp32, while only one of its blocks at a time takes the memory of fp32."""
+    """Change the model in place to compute in fp32. To save memory, each block is upcast only while it runs."""
     blocks = _outermost_blocks(model)
     in_blocks = {id(weight) for block in blocks for weight in block.parameters()}
-    for weight in _narrow_weights(model):
+    for weight in _half_precision_parameters(model):
         if id(weight) not in in_blocks:
             weight.data = weight.data.float()
     for block in blocks:
-        _widen_while_running(block)
+        _upcast_during_forward(block)
 
     linears: list[Any] = [module for module in model.modules() if isinstance(module, nn.Linear)]
     for layer in linears:
@@ -231,7 +234,7 @@ def compute_in_fp32(model: nn.Module) -> None:
 
 
 def _outermost_blocks(model: nn.Module) -> list[nn.Module]:
-    """Return the members of the module lists that lie in no other list, such as the decoder's layers."""
+    """Return the members of each `ModuleList` that is not nested in another, such as the decoder's layers."""
     blocks: list[nn.Module] = []
     lists = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
     nested: set[nn.Module] = set()
@@ -244,31 +247,34 @@ def _outermost_blocks(model: nn.Module) -> list[nn.Module]:
     return blocks
 
 
-def _narrow_weights(module: nn.Module) -> list[Tensor]:
-    """Return the plain 16-bit weights. Those of bitsandbytes are a subclass, and may hold codes in a float dtype."""
+def _half_precision_parameters(module: nn.Module) -> list[Tensor]:
+    """Return the module's unquantized 16-bit parameters.
+
+    Those of bitsandbytes are a subclass, and may hold quantized codes in a float dtype.
+    """
     return [weight for weight in module.parameters() if type(weight) is nn.Parameter and weight.dtype in SIXTEEN_BITS]
 
 
-def _widen_while_running(block: nn.Module) -> None:
-    """Add hooks that give the block fp32 weights for the length of each forward pass."""
-    weights = [(weight, weight.data) for weight in _narrow_weights(block)]
+def _upcast_during_forward(block: nn.Module) -> None:
+    """Register hooks that upcast the block's weights to fp32 before each forward pass, and restore them after it."""
+    weights = [(weight, weight.data) for weight in _half_precision_parameters(block)]
 
-    def widen(*_: Any) -> None:
+    def upcast(*_: Any) -> None:
         """Replace each weight by a copy in fp32."""
         for weight, narrow in weights:
             weight.data = narrow.float()
 
-    def put_back(*_: Any) -> None:
-        """Return to the 16-bit weights."""
+    def restore(*_: Any) -> None:
+        """Restore the original 16-bit weights."""
         for weight, narrow in weights:
             weight.data = narrow
 
-    block.register_forward_pre_hook(widen)
-    block.register_forward_hook(put_back)
+    block.register_forward_pre_hook(upcast)
+    block.register_forward_hook(restore)
 
 
 def _multiply_dequantized(layer: Any, inputs: tuple[Tensor, ...], _: Tensor) -> Tensor:
-    """Multiply by the weight that training saw.
+    """Recompute a quantized layer's output in fp32 from its dequantized weight. It is a forward hook.
 
     An 8-bit layer would round its inputs too. A 4-bit one would not round its weight to the 16 bits of training.
     """

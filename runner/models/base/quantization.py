@@ -34,14 +34,17 @@ from runner_kernels.grouped import StackQuantization
 def quantization_config(
     quantization: QuantizationSpec, dtype: torch.dtype, storage: torch.dtype = torch.uint8
 ) -> BitsAndBytesConfig | GPTQConfig | None:
-    """Return transformers' settings for it. `dtype` is that of the products, and `storage` holds 4-bit weights."""
+    """Return transformers' quantization config for `quantization`, or None if it needs none.
+
+    `dtype` is the compute dtype of 4-bit layers, and `storage` the dtype that holds their packed weights.
+    """
     if quantization.needs_gptq_base:
         return GPTQConfig(bits=4, backend="auto_trainable")  # all but the backend comes from the checkpoint
     if not quantization.is_applied_on_load:
         return None
     skipped = list(quantization.skipped_modules)
     if quantization.is_4bit:
-        settings = LoadQuantized(
+        settings = SelectiveBnbConfig(
             skipped,
             load_in_4bit=True,
             bnb_4bit_quant_type=quantization.format,
@@ -50,22 +53,22 @@ def quantization_config(
             bnb_4bit_quant_storage=storage,
         )
     else:
-        settings = LoadQuantized(skipped, load_in_8bit=True, llm_int8_threshold=quantization.int8_threshold)
+        settings = SelectiveBnbConfig(skipped, load_in_8bit=True, llm_int8_threshold=quantization.int8_threshold)
     if quantization.libraries_choose_layers:
-        return settings.plain()
+        return settings.to_bnb_config()
     return settings
 
 
-class LoadQuantized(BitsAndBytesConfig):
-    """Settings for bitsandbytes that select our quantizers. `full_modules` are trained whole, and stay unquantized."""
+class SelectiveBnbConfig(BitsAndBytesConfig):
+    """A `BitsAndBytesConfig` that selects this module's quantizers. `full_modules` stay unquantized, to be trained."""
 
     def __init__(self, full_modules: list[str] | None = None, **settings: Any) -> None:
         super().__init__(**settings)
         self.full_modules = list(full_modules or [])
         self.quant_method = "espalier_4bit" if self.load_in_4bit else "espalier_8bit"
 
-    def plain(self) -> BitsAndBytesConfig:
-        """Return the same settings as transformers' own class, which selects its own quantizers."""
+    def to_bnb_config(self) -> BitsAndBytesConfig:
+        """Return a copy as a plain `BitsAndBytesConfig`, which selects transformers' own quantizers."""
         plain = copy.copy(self)
         plain.__class__ = BitsAndBytesConfig
         plain.quant_method = QuantizationMethod.BITS_AND_BYTES
@@ -74,10 +77,10 @@ class LoadQuantized(BitsAndBytesConfig):
 
 
 class _LayerChoiceMixin:
-    """Makes a quantizer convert our `quantized_layers`. The libraries still see an ordinary bitsandbytes model."""
+    """Makes a quantizer convert exactly `quantized_layers`. To the libraries it is an ordinary bitsandbytes model."""
 
-    def __init__(self, quantization_config: LoadQuantized, **kwargs: Any) -> None:
-        super().__init__(quantization_config.plain(), **kwargs)  # type: ignore[call-arg]
+    def __init__(self, quantization_config: SelectiveBnbConfig, **kwargs: Any) -> None:
+        super().__init__(quantization_config.to_bnb_config(), **kwargs)  # type: ignore[call-arg]
         self.full_modules = quantization_config.full_modules
         self.stacks: set[str] = set()
 
@@ -101,9 +104,11 @@ class Quantizer4bit(_LayerChoiceMixin, Bnb4BitHfQuantizer):
     """Quantizes the chosen linear layers and stacks of experts to 4 bits."""
 
     def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:
+        """True for a chosen stack of experts, and for any weight that transformers itself would quantize."""
         return param_name in self.stacks or super().param_needs_quantization(model, param_name, **kwargs)
 
     def get_quantize_ops(self) -> ConversionOps:
+        """Return the loading step that quantizes the stacks of experts as well as the linear layers."""
         return _QuantizeWeights(super().get_quantize_ops(), self.stacks, self.quantization_config)
 
 
@@ -116,6 +121,7 @@ class _QuantizeWeights(ConversionOps):
         self.settings = settings
 
     def convert(self, input_dict: dict[str, Any], *args: Any, model: Any = None, **kwargs: Any) -> dict[str, Any]:
+        """Quantize the loaded tensors in `input_dict`, and return the results by name."""
         linears = {name: value for name, value in input_dict.items() if name not in self.stacks}
         converted = self.quantize_linears.convert(linears, *args, model=model, **kwargs)
         for name in input_dict.keys() - linears.keys():
@@ -126,7 +132,7 @@ class _QuantizeWeights(ConversionOps):
         return converted
 
     def _quantize_stack(self, model: Any, name: str, stack: Tensor) -> nn.Parameter:
-        """Return the stack in 4 bits, and tell the experts that own it how to read it."""
+        """Return the stack quantized to 4 bits, and register its quantization on the module that owns it."""
         owner, _, leaf = name.rpartition(".")
         experts = model.get_submodule(owner)
         if stack.shape != getattr(experts, leaf).shape:
@@ -139,7 +145,7 @@ class _QuantizeWeights(ConversionOps):
         return nn.Parameter(quantization.quantize(stack, settings.bnb_4bit_quant_storage), requires_grad=False)
 
 
-def shape_empty_4bit_weights(model: nn.Module) -> None:
+def pack_meta_4bit_weights(model: nn.Module) -> None:
     """Give the 4-bit weights on the meta device the packed shape of real ones. bitsandbytes leaves them unpacked."""
     layers: list[Any] = [module for module in model.modules() if hasattr(module, "quant_storage")]
     for layer in layers:
@@ -151,7 +157,7 @@ def shape_empty_4bit_weights(model: nn.Module) -> None:
 
 
 def disable_eval_shortcuts(model: nn.Module) -> None:
-    """Make bitsandbytes' layers compute in eval mode, as for the reference and evaluation, what they do in training.
+    """Make bitsandbytes' layers compute the same in eval mode as in training, as the reference and evaluation need.
 
     On a CPU in eval mode, a 4-bit layer may repack its weight into a form with no backward pass, and an 8-bit one
     rounds its input too.
@@ -177,8 +183,8 @@ def quantized_modules(model: nn.Module) -> dict[str, Any]:
     }
 
 
-def dense_weights(quantized: Any, plain: nn.Module) -> dict[str, Tensor]:
-    """Return the quantized module's weights in fp32, named and laid out as its unquantized form `plain` has them."""
+def dequantized_weights(quantized: Any, plain: nn.Module) -> dict[str, Tensor]:
+    """Return the dequantized fp32 weights of the module `quantized`, named and laid out as in the module `plain`."""
     if quantized_stacks(quantized):
         return {name: dense_stack(quantized, name).float() for name in quantized_stacks(quantized)}
     if is_gptq_linear(quantized):
@@ -191,18 +197,18 @@ def dense_weights(quantized: Any, plain: nn.Module) -> dict[str, Tensor]:
 
 
 @torch.no_grad()
-def round_like(model: nn.Module, quantized: nn.Module) -> None:
-    """Give `model` the weights of every layer that is quantized in its twin `quantized`."""
+def copy_dequantized_weights(model: nn.Module, quantized: nn.Module) -> None:
+    """Overwrite weights of `model` with the dequantized ones of `quantized`, a quantized copy of the same model."""
     for name, module in quantized_modules(quantized).items():
         plain = model.get_submodule(name)
-        for leaf, weight in dense_weights(module, plain).items():
+        for leaf, weight in dequantized_weights(module, plain).items():
             parameter = getattr(plain, leaf)
             parameter.data = weight.to(parameter)
 
 
 @torch.no_grad()
 def dequantized_state(model: Any) -> tuple[Any, dict[str, Tensor]]:
-    """Return the config and the weights, on the CPU, of a quantized model's unquantized form."""
+    """Return the config and the state dict, on the CPU, that a quantized model has once it is dequantized."""
     config = copy.deepcopy(model.config)
     del config.quantization_config
     with torch.device("meta"):
@@ -212,7 +218,7 @@ def dequantized_state(model: Any) -> tuple[Any, dict[str, Tensor]]:
     names = list(quantized)
     state = {key: value.cpu() for key, value in model.state_dict().items() if not is_inside(key, names)}
     for name, module in quantized.items():
-        weights = dense_weights(module, plain.get_submodule(name))
+        weights = dequantized_weights(module, plain.get_submodule(name))
         if getattr(module, "bias", None) is not None:
             weights["bias"] = module.bias
         state |= {f"{name}.{leaf}": weight.to("cpu", model.dtype) for leaf, weight in weights.items()}

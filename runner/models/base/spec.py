@@ -24,10 +24,10 @@ class Rounding:
 
 @dataclass(frozen=True, kw_only=True)
 class ModelIdentity:
-    """Tells starting models apart by what they compute, wherever their files lie.
+    """Hashes that identify a starting model by what it computes, wherever its files lie.
 
-    The reference cache and `compare` go by all of it. A run stores `files` in inputs.json and resumes only on the
-    same. The `changes` follow from its keys and its plugins' files, which a resume compares to name what differs.
+    The reference cache and `compare` go by all of it. A run stores `files` in inputs.json and resumes only on the same.
+    The `changes` follow from its keys and its plugins' files, which a resume compares to name what differs.
     """
 
     # A hash of the base's weights, or a hub model's commit. With an adapter, "+" and a hash of that follow.
@@ -77,10 +77,13 @@ class BaseModelSpec:
     def identity(self) -> ModelIdentity:
         """Return a value that is equal for two specs only if their models give the same outputs on one machine."""
         assert self.unconverted_checkpoint is None, "the identity is that of the converted files"
-        return ModelIdentity(files=self._files_identity(), changes=digest(self._changes()))
+        return ModelIdentity(files=self._files_identity(), changes=digest(self._load_time_changes()))
 
     def _files_identity(self) -> str:
-        """Return `ModelIdentity.files`. Run folders hold it, so its form must not change."""
+        """Return a hash of the base's weights or its hub commit, followed by a hash of the adapter if there is one.
+
+        Run folders store this as `ModelIdentity.files`, so its format must not change.
+        """
         folder = config_file(self.path, self.revision).parent
         if Path(self.path).is_dir():
             base = hash_weights(folder)
@@ -90,8 +93,8 @@ class BaseModelSpec:
             return base
         return f"{base}+{hash_weights(self.adapter)}"
 
-    def _changes(self) -> dict[str, Any]:
-        """Return all that loading does to the files. A setting that has no effect on this model is left out."""
+    def _load_time_changes(self) -> dict[str, Any]:
+        """Return the settings that modify the model as it loads. One that has no effect on this model is left out."""
         config = self.read_config()
         changes = _quantization_identity(self.quantization)
         if self.trust_remote_code and config.get("auto_map"):
@@ -109,13 +112,13 @@ class BaseModelSpec:
         return changes
 
 
-def base_identity_in(files: str) -> str:
-    """Return the part of a stored `ModelIdentity.files` that stands for the base."""
+def parse_base_identity(files: str) -> str:
+    """Return the base's hash or commit from a stored `ModelIdentity.files`, without the adapter's hash."""
     return files.partition("+")[0]
 
 
 def _quantization_identity(quantization: QuantizationSpec) -> dict[str, Any]:
-    """Return those of the settings that decide the quantized weights and their products."""
+    """Return the settings of `quantization` that affect the model's outputs, or {} if it is not applied on load."""
     if not quantization.is_applied_on_load:
         return {}
     settings: dict[str, Any] = {"format": quantization.format}

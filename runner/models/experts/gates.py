@@ -28,68 +28,68 @@ def _split_halves(experts: Any, inner: Tensor) -> tuple[Tensor, ...]:
 
 
 def _gate_setting(experts: Any, name: str) -> float:
-    """Return a constant of the gate, which some models prefix with `swiglu_`."""
+    """Return the experts' attribute `name`, or else `swiglu_<name>`, as some models call it."""
     if hasattr(experts, name):
         return getattr(experts, name)
     return getattr(experts, f"swiglu_{name}")
 
 
 def _clamp_halves(experts: Any, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
-    """Clamp `gate` from above and `up` from both sides, at the experts' limit."""
+    """Return `gate` clamped from above and `up` clamped from both sides, at the experts' `limit`."""
     limit = _gate_setting(experts, "limit")
     return gate.clamp(max=limit), up.clamp(-limit, limit)
 
 
-def _plain(experts: Any, inner: Tensor) -> Tensor:
+def _plain_gate(experts: Any, inner: Tensor) -> Tensor:
     """Return act(gate) * up."""
     gate, up = _split_halves(experts, inner)
     return experts.act_fn(gate) * up
 
 
-def _clamped_before(experts: Any, inner: Tensor) -> Tensor:
+def _gate_clamped_before_activation(experts: Any, inner: Tensor) -> Tensor:
     """Return act(gate) * up, with both halves clamped before the activation."""
     gate, up = _clamp_halves(experts, *_split_halves(experts, inner))
     return getattr(experts, "act_fn", nn.functional.silu)(gate) * up
 
 
-def _clamped_after(experts: Any, inner: Tensor) -> Tensor:
+def _gate_clamped_after_activation(experts: Any, inner: Tensor) -> Tensor:
     """Return act(gate) * up, with both factors clamped after the activation."""
     gate, up = _split_halves(experts, inner)
     return torch.mul(*_clamp_halves(experts, experts.act_fn(gate), up))
 
 
-def _clamped_and_shifted(experts: Any, inner: Tensor) -> Tensor:
-    """Return gpt-oss's form: (up + 1) * gate * sigmoid(alpha * gate), with both halves clamped."""
+def _gpt_oss_gate(experts: Any, inner: Tensor) -> Tensor:
+    """Return gpt-oss's gate: (up + 1) * gate * sigmoid(alpha * gate), with both halves clamped."""
     gate, up = _clamp_halves(experts, *_split_halves(experts, inner))
     return (up + 1) * (gate * torch.sigmoid(gate * _gate_setting(experts, "alpha")))
 
 
-def _two_input_activation(experts: Any, inner: Tensor) -> Tensor:
+def _two_input_gate(experts: Any, inner: Tensor) -> Tensor:
     """Return act(gate, up)."""
     return experts.act_fn(*_split_halves(experts, inner))
 
 
-_FORMS = (_plain, _clamped_before, _clamped_after, _clamped_and_shifted, _two_input_activation)
+_FORMS = (_plain_gate, _gate_clamped_before_activation, _gate_clamped_after_activation, _gpt_oss_gate, _two_input_gate)
 
 
 def find_gate(experts: Any) -> Gate | None:
-    """Return the gate of experts that follow transformers' interface, or None if it has no known form.
+    """Return the gating function of experts that follow transformers' interface, or None if it is no known one.
 
     The result is cached on the module, as `gate_form`.
     """
     if "gate_form" not in vars(experts):
         with torch.no_grad(), torch.device("cpu"), torch.autocast("cpu", enabled=False):
-            experts.gate_form = _matching_form(experts)
+            experts.gate_form = _find_matching_gate(experts)
     return experts.gate_form
 
 
-def _matching_form(experts: Any) -> Gate | None:
-    """Return the first known form that agrees with the experts' own gate on a grid of inputs, if any does."""
+def _find_matching_gate(experts: Any) -> Gate | None:
+    """Return the first known gating function that agrees with the experts' own on a grid of inputs, or None."""
     values = torch.tensor([sign * size for size in _MAGNITUDES for sign in (1, -1)], dtype=torch.float32)
     inner = torch.cartesian_prod(values, values)
     inner = torch.cat([inner, inner.roll(len(values) + 1, 0)], -1)
     try:
-        expected = _actual_gate(experts, inner)
+        expected = _run_original_gate(experts, inner)
     except RuntimeError:  # it needs its real widths, or has weights besides the stacks
         return None
     for form in _FORMS:
@@ -102,8 +102,8 @@ def _matching_form(experts: Any) -> Gate | None:
     return None
 
 
-def _actual_gate(experts: Any, inner: Tensor) -> Tensor:
-    """Return the experts' own gate of `inner`, by running a copy whose first expert has identities for products."""
+def _run_original_gate(experts: Any, inner: Tensor) -> Tensor:
+    """Return what the experts' own gate computes from `inner`, by running a copy with identity matrices as weights."""
     up = torch.eye(2 * _PAIRS, dtype=inner.dtype)[None]
     down = torch.eye(2 * _PAIRS, _PAIRS, dtype=inner.dtype)[None]
     if experts.is_transposed:

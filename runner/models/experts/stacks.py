@@ -19,8 +19,8 @@ Adapters = dict[str, list[tuple[Tensor, Tensor]]]
 
 
 def stack_names(module: Any) -> tuple[str, ...]:
-    """Return the names of the module's stacked weights, or nothing unless it holds experts of a known form."""
-    if _is_routed(module):
+    """Return the names of the module's stacked weights, or () if it does not hold a known kind of experts."""
+    if _is_routed_experts(module):
         if module.has_gate:
             return "gate_up_proj", "down_proj"
         return "up_proj", "down_proj"
@@ -29,8 +29,8 @@ def stack_names(module: Any) -> tuple[str, ...]:
     return ()
 
 
-def _is_routed(module: nn.Module) -> bool:
-    """True if it follows transformers' interface for experts, with nothing but a known gate between its products."""
+def _is_routed_experts(module: nn.Module) -> bool:
+    """True if the module follows transformers' interface for experts, with a known gate or none, and no output norm."""
     if "has_gate" not in vars(module) or "is_transposed" not in vars(module) or module.has_post_expert_norm:
         return False
     return not module.has_gate or find_gate(module) is not None
@@ -62,8 +62,8 @@ def register_quantized_stack(experts: Any, name: str, quantization: StackQuantiz
 
 
 def _use_grouped_kernel(experts: nn.Module) -> None:
-    """Give the experts our forward pass, which takes adapters and 4-bit stacks."""
-    if _is_routed(experts):
+    """Replace the experts' `forward` with one on the grouped kernel, which takes adapters and 4-bit stacks."""
+    if _is_routed_experts(experts):
         mix_in(experts, RoutedExperts)
     else:
         mix_in(experts, DenseExperts)
@@ -91,7 +91,7 @@ class RoutedExperts(nn.Module):
         ends = torch.searchsorted(row_experts, experts, right=True, out_int32=True)
 
         def project(name: str, rows: Tensor) -> Tensor:
-            """Apply the stack `name` and its bias."""
+            """Return `rows` multiplied by their experts' weights in the stack `name`, plus any bias."""
             out = _project(self, name, rows, ends, adapters)
             if self.has_bias:
                 return out + getattr(self, f"{name}_bias")[row_experts].to(out.dtype)
@@ -117,22 +117,25 @@ class DenseExperts(nn.Module):
 
 
 class FactoredLora(nn.Module):
-    """peft's wrapper of a stack. It hands the adapter to the experts as two factors, where peft would add it in."""
+    """A mixin for peft's wrapper of a stack, which passes the LoRA factors to the experts.
+
+    peft itself would add their product to the whole stack.
+    """
 
     def forward(self: Any, *args: Any, adapters: Adapters | None = None, **kwargs: Any) -> Tensor:
         """Call the wrapped experts, with this stack's factors added to `adapters`."""
         factors = []
         if not (self.disable_adapters or self.merged):
-            factors = [_factors(self, name) for name in self.active_adapters if name in self.lora_A]
+            factors = [_lora_factors(self, name) for name in self.active_adapters if name in self.lora_A]
         adapters = (adapters or {}) | {self.parameter_name: factors}
         return self.base_layer(*args, adapters=adapters, **kwargs)
 
 
-def _factors(wrapper: Any, name: str) -> tuple[Tensor, Tensor]:
+def _lora_factors(wrapper: Any, name: str) -> tuple[Tensor, Tensor]:
     """Return the scaled factors of the adapter `name` as [experts, inputs, r] and [experts, r, outputs]."""
     a = wrapper.lora_A[name].weight.unflatten(0, (wrapper.num_experts, -1)) * wrapper.scaling[name]
     b = wrapper.lora_B[name].weight.unflatten(1, (-1, wrapper.num_experts)).permute(2, 0, 1)
-    if _is_routed(wrapper.get_base_layer()):
+    if _is_routed_experts(wrapper.get_base_layer()):
         return a.mT, b.mT
     # peft takes a stack that does not declare its layout to have the outputs first, and Llama 4's does not.
     return b, a

@@ -58,10 +58,11 @@ def apply_kernels(
     dtype: torch.dtype,
     per_module_weights: bool = False,
 ) -> AppliedKernels:
-    """Put into `model` each kernel of `spec` that applies and passes its self-check, and return which those are.
+    """Switch `model` to each kernel of `spec` that applies and passes its self-check, and return which are on and off.
 
-    Call it before the model is wrapped or sharded. It reads no weights, and switches `_LIBRARIES` on or off for the
-    whole process. `per_module_weights` says that a module's weights exist only while it is called, as under ZeRO-3.
+    Refuse a required kernel that cannot be used. Call it before the model is wrapped or sharded. It reads no weights,
+    and switches `_LIBRARIES` on or off for the whole process. `per_module_weights` says that a module's weights exist
+    only while it is called, as under ZeRO-3.
     """
     for library, _ in _LIBRARIES.values():
         library.set_enabled(False)  # so that its fault is not blamed on another kernel
@@ -128,8 +129,8 @@ def _why_not_applicable(
 
 
 def _why_not_lora(model: nn.Module, is_required: bool, per_module_weights: bool) -> str | None:
-    """Return why the LoRA kernel cannot be used, or None. If it is required, it must cover every LoRA layer."""
-    obstacles = [linear.lora_obstacle(layer) for layer in linear.lora_layers(model)]
+    """Return why the LoRA kernel cannot be used, or None if it can. A required kernel must cover every LoRA layer."""
+    obstacles = [linear.why_lora_cannot_fuse(layer) for layer in linear.lora_layers(model)]
     if not obstacles:
         return "the model has no LoRA layers"
     if per_module_weights:

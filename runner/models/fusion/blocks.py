@@ -40,6 +40,7 @@ class FusedMLP(nn.Module):
     reads_down_weights: bool  # the kernel may use down_proj's weights without calling it
 
     def forward(self: Any, x: Tensor) -> Any:
+        """Return down_proj(activation(gate_proj(x)) * up_proj(x)), computed with the fused kernel."""
         if self.has_joint_projection:
             gate, up = self.gate_up_proj(x).chunk(2, -1)
         else:
@@ -66,7 +67,10 @@ def gated_mlps(model: nn.Module) -> dict[nn.Module, Activation]:
 
 
 def fuse_mlps(model: nn.Module, *, per_module_weights: bool) -> None:
-    """Run the gated MLPs on the kernel. `per_module_weights` is as in `apply_kernels`."""
+    """Switch the model's gated MLPs to the fused kernel, in place.
+
+    With `per_module_weights`, as under ZeRO-3, the down projection is still called as a module.
+    """
     block: Any
     for block, activation in gated_mlps(model).items():
         block.fused_activation = activation
@@ -79,6 +83,7 @@ class FusedLlamaNorm(nn.Module):
     """Llama's RMSNorm, which scales by its weight."""
 
     def forward(self: Any, hidden_states: Tensor) -> Tensor:
+        """Normalize the last dimension with the fused kernel, and scale by `weight`."""
         return rms_norm(hidden_states, self.weight, self.variance_epsilon)
 
 
@@ -86,6 +91,7 @@ class FusedGemmaNorm(nn.Module):
     """Gemma's RMSNorm, which scales by one plus its weight."""
 
     def forward(self: Any, x: Tensor) -> Tensor:
+        """Normalize the last dimension with the fused kernel, and scale by 1 + `weight`."""
         return rms_norm(x, self.weight, self.eps, unit_offset=True)
 
 
@@ -93,6 +99,7 @@ class FusedNormOfInputDtype(nn.Module):
     """Llama's RMSNorm, except that the result has the input's dtype whatever the weight's is."""
 
     def forward(self: Any, hidden_states: Tensor) -> Tensor:
+        """Normalize and scale with the fused kernel, and cast the result to the input's dtype."""
         return rms_norm(hidden_states, self.weight, self.variance_epsilon).to(hidden_states.dtype)
 
 
@@ -117,7 +124,7 @@ def rms_norms(model: nn.Module) -> dict[nn.Module, type]:
 
 
 def fuse_norms(model: nn.Module) -> None:
-    """Run the RMSNorm layers on the kernel."""
+    """Switch the model's RMSNorm layers to the fused kernel, in place."""
     for module, mixin in rms_norms(model).items():
         mix_in(module, mixin)
 
@@ -127,9 +134,10 @@ _ROTARY_KERNEL_NAME = "rotary_pos_emb"
 
 
 class FusedRotary(nn.Module):
-    """Takes the place of transformers' `apply_rotary_pos_emb`."""
+    """Replaces transformers' `apply_rotary_pos_emb` with the fused kernel."""
 
     def forward(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int = 1) -> tuple[Tensor, Tensor]:
+        """Return `q` and `k` rotated by `cos` and `sin`. `unsqueeze_dim` is their dimension of heads."""
         if unsqueeze_dim == 2:  # tokens come before heads
             q, k = self.forward(q.transpose(1, 2), k.transpose(1, 2), cos, sin)
             return q.transpose(1, 2), k.transpose(1, 2)
@@ -142,7 +150,7 @@ class _RotaryRepository:
     layer_name = FusedRotary.__name__
 
     def load(self) -> type[nn.Module]:
-        """Return the layer's class."""
+        """Return `FusedRotary`, the layer class that this repository provides."""
         return FusedRotary
 
 
@@ -172,7 +180,7 @@ def rotary_layers(model: nn.Module) -> list[nn.Module]:
 
 
 def fuse_rotary(model: nn.Module, device: torch.device) -> None:
-    """Run the rotary embeddings on the kernel, through transformers' kernel registration."""
+    """Switch the model's rotary embeddings to the fused kernel, in place, through transformers' kernel registration."""
     kernels = importlib.import_module("kernels")  # transformers' dependency, which the folder kernels/ hides from mypy
     # It warns of every layer that has no entry in the mapping, such as an attention layer's norms.
     logger = logging.getLogger(kernels.__name__)

@@ -29,15 +29,15 @@ def _class_path(module: nn.Module) -> str:
     return f"{cls.__module__}.{cls.__name__}"
 
 
-def is_known_base(module: nn.Module) -> bool:
-    """True for a linear layer without an adapter whose product the kernel can compute."""
+def is_fusable_linear(module: nn.Module) -> bool:
+    """True if the module is an unpatched `nn.Linear`, `Conv1D` or 4-bit linear layer, which the kernel can compute."""
     known = original_class(module) in (nn.Linear, Conv1D) or _class_path(module) == _BASE_4BIT
     return known and not has_patched_forward(module)
 
 
-def lora_obstacle(layer: Any) -> str | None:
+def why_lora_cannot_fuse(layer: Any) -> str | None:
     """Return why this LoRA layer's active adapters cannot be fused, or None if they can."""
-    if _class_path(layer) not in _PLAIN_LORA or has_patched_forward(layer) or not is_known_base(layer.base_layer):
+    if _class_path(layer) not in _PLAIN_LORA or has_patched_forward(layer) or not is_fusable_linear(layer.base_layer):
         return f"it does not cover {type(layer.base_layer).__name__} layers"
     active = [name for name in layer.active_adapters if name in layer.lora_A]
     if len(active) > 1:
@@ -51,16 +51,16 @@ def lora_obstacle(layer: Any) -> str | None:
 
 
 def as_projection(module: Any, x: Tensor) -> Projection | None:
-    """Return the weights with which calling the module on `x` would compute now, or None if the kernel cannot."""
+    """Return a linear or LoRA layer's current weights as a `Projection`, or None if the kernel is not to run on `x`."""
     if not torch.is_grad_enabled() and x.shape[:-1].numel() < _DECODING_ROWS:
         return None
     if not isinstance(module, FusedLora):
-        if not is_known_base(module):
+        if not is_fusable_linear(module):
             return None
         return _base_as_projection(module)
 
     layer: Any = module
-    if layer.merged or lora_obstacle(layer):
+    if layer.merged or why_lora_cannot_fuse(layer):
         return None
     base = _base_as_projection(layer.base_layer)
     if base is None:
@@ -74,7 +74,7 @@ def as_projection(module: Any, x: Tensor) -> Projection | None:
 
 
 def _base_as_projection(module: Any) -> Projection | None:
-    """Return the weights of a layer without an adapter, or None if they are in a form that the kernel cannot read."""
+    """Return the weights of a layer without an adapter as a `Projection`, or None if the kernel cannot read them."""
     weight = module.weight
     if _class_path(module) == _BASE_4BIT:
         # FSDP hands the layer a plain parameter, and only the module still knows how it was quantized.
@@ -90,28 +90,31 @@ def _base_as_projection(module: Any) -> Projection | None:
 
 
 class Siblings:
-    """Layers that their parent calls one after another on one input. The first call computes them all."""
+    """A group of layers that share one input, such as q_proj, k_proj and v_proj. The first call computes them all."""
 
     def __init__(self, parent: nn.Module, layers: list[nn.Module]) -> None:
         self.layers = layers
         self.is_first_call = False
         self.input: Tensor | None = None
         self.waiting: dict[nn.Module, Tensor] = {}  # outputs for `input` that their layers have not yet taken
-        parent.register_forward_pre_hook(self.enter)
-        parent.register_forward_hook(self.leave, always_call=True)
+        parent.register_forward_pre_hook(self.on_parent_start)
+        parent.register_forward_hook(self.on_parent_end, always_call=True)
 
-    def enter(self, *_: object) -> None:
-        """Note that the parent's forward pass begins."""
+    def on_parent_start(self, *_: object) -> None:
+        """Reset the group as the parent's forward pass begins, so that the next call computes every layer."""
         self.is_first_call = True
 
-    def leave(self, *_: object) -> None:
-        """Drop all tensors as the parent's forward pass ends."""
+    def on_parent_end(self, *_: object) -> None:
+        """Drop the cached input and outputs as the parent's forward pass ends."""
         self.is_first_call = False
         self.input = None
         self.waiting = {}
 
     def take_output(self, layer: nn.Module, x: Tensor) -> Tensor | None:
-        """Return the layer's output for `x`, or None if it has to compute that by itself."""
+        """Pop and return the layer's cached output for `x`, or None if the layer has to compute it by itself.
+
+        The first call in each of the parent's forward passes computes and caches the outputs of all the layers.
+        """
         if self.is_first_call:
             self.is_first_call = False
             projections = {}
@@ -132,6 +135,7 @@ class FusedLinear(nn.Module):
     """A linear layer that runs on the kernel whenever that covers the call."""
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        """Project `x` with the fused kernel, or with the original `forward` if the kernel does not cover the call."""
         if not args and not kwargs:
             projection = as_projection(self, x)
             if projection is not None:
@@ -145,6 +149,7 @@ class FusedLora(FusedLinear):
     siblings: Siblings | None = None
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        """Return the output that was computed together with the siblings, or else project `x` alone."""
         if not args and not kwargs and self.siblings is not None:
             output = self.siblings.take_output(self, x)
             if output is not None:
@@ -153,14 +158,17 @@ class FusedLora(FusedLinear):
 
 
 def detach_from_siblings(layer: nn.Module) -> None:
-    """Make a layer compute by itself, because it will not get the input that its siblings do."""
+    """Remove the layer from its `Siblings` group, if any. Use it for a layer that gets another input than they do."""
     if isinstance(layer, FusedLora) and layer.siblings:
         layer.siblings.layers.remove(layer)
         layer.siblings = None
 
 
 def _modules_outside_head(model: Any) -> dict[str, nn.Module]:
-    """Return the modules by name, without the head. The scorer reads its weights, and tells its kind by its class."""
+    """Return the modules by name, without the output head.
+
+    The head must not be fused, because the scorer reads its weights and tells its kind by its class.
+    """
     head = model.get_output_embeddings()
     in_head = set()
     if head is not None:
@@ -169,22 +177,25 @@ def _modules_outside_head(model: Any) -> dict[str, nn.Module]:
 
 
 def fuse_base_layers(model: nn.Module) -> None:
-    """Run the base's linear layers on the kernel."""
+    """Switch the base model's linear layers, except the head, to the fused kernel, in place."""
     for name, module in _modules_outside_head(model).items():
-        if is_known_base(module) and ".lora_" not in name:
+        if is_fusable_linear(module) and ".lora_" not in name:
             mix_in(module, FusedLinear)
 
 
 def lora_layers(model: nn.Module) -> list[Any]:
-    """Return the LoRA layers on linear layers. An embedding's is a look-up, and stacks have a kernel of their own."""
+    """Return the LoRA layers that wrap linear layers other than the head.
+
+    LoRA on an embedding is a look-up, and stacks of experts have a kernel of their own.
+    """
     layers: list[Any] = [module for module in _modules_outside_head(model).values() if isinstance(module, LoraLayer)]
     return [layer for layer in layers if len(layer.lora_A) and getattr(layer, "num_experts", 1) == 1]
 
 
 def fuse_lora(model: nn.Module) -> None:
-    """Run the LoRA layers on the kernel where it covers them, and group those that share an input as `Siblings`."""
+    """Switch the LoRA layers that the fused kernel covers to it, and group those that share an input as `Siblings`."""
     for layer in lora_layers(model):
-        if lora_obstacle(layer) is None:
+        if why_lora_cannot_fuse(layer) is None:
             mix_in(layer, FusedLora)
 
     for parent in model.modules():

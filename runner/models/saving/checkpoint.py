@@ -17,7 +17,7 @@ from runner.core.files import atomic_folder
 from runner.models.base.spec import BaseModelSpec
 from runner.models.policy import PolicyLoader
 from runner.models.saving.writing import save_model
-from runner.models.start import check_code_is_trusted, find_run_start, find_start, kept_tokenizer
+from runner.models.start import check_code_is_trusted, find_run_start, find_start, find_tokenizer_folder
 from runner.rendering.tokenizer import load_tokenizer
 from runner.runs.checkpoints import read_checkpoint
 from runner.runs.opening import SavedModel, open_model
@@ -28,9 +28,9 @@ log = logging.getLogger(__name__)
 
 
 def convert_checkpoint(saved: SavedModel, plugins: Plugins | None, *, trust_remote_code: bool) -> SavedModel:
-    """Return `saved` with files that transformers and peft load. Only an unconverted checkpoint has none.
+    """Write an unconverted checkpoint as files that transformers and peft load, and return it reopened.
 
-    They are written inside the checkpoint, so that they are pruned with it.
+    Any other `saved` is returned as it is. They are written inside the checkpoint, so that they are pruned with it.
     """
     if not saved.is_unconverted:
         return saved
@@ -64,8 +64,8 @@ def find_loadable_start(policy: PolicySpec, plugins: Plugins | None = None) -> B
 
 
 def checkpoint_tokenizer(saved: SavedModel) -> Any:
-    """Return the tokenizer of an unconverted checkpoint: one that its run has kept, or else the one it describes."""
-    folder = kept_tokenizer(saved)
+    """Load an unconverted checkpoint's tokenizer: the copy in its run folder, or else the one in its run's spec."""
+    folder = find_tokenizer_folder(saved)
     if folder:
         trust_remote_code = saved.policy.source.trust_remote_code
         return load_tokenizer(TokenizerSpec(model_path=str(folder), trust_remote_code=trust_remote_code))
@@ -73,7 +73,10 @@ def checkpoint_tokenizer(saved: SavedModel) -> Any:
 
 
 def _write_as_model(saved: SavedModel, plugins: Plugins, folder: Path) -> None:
-    """Build the run's policy, give it the checkpoint's weights, and save it to `folder`."""
+    """Build the run's policy, load the checkpoint's weights into it, and save it to `folder`.
+
+    Refuse a checkpoint whose weights are not those that the policy trains.
+    """
     assert saved.checkpoint is not None
     checkpoint = read_checkpoint(saved.checkpoint)
     names = [key.removeprefix("weights/") for key in checkpoint if key.startswith("weights/")]

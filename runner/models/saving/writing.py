@@ -37,7 +37,10 @@ DRAFT_FILE = "model-draft.safetensors"
 def save_model(
     folder: Path, model: Any, tokenizer: Any, policy: PolicySpec, state_dict: dict[str, Any] | None = None
 ) -> None:
-    """Save an adapter, or a whole model with its towers. `state_dict` has a sharded model's gathered weights."""
+    """Save the adapter, or the full model with its towers, to `folder`, along with the tokenizer and processor files.
+
+    `state_dict` holds a sharded model's gathered weights.
+    """
     start = plain_model(model).base_spec
     if hasattr(model, "peft_config"):
         # peft would save a grown embedding whole, although the adapter has every row that the base lacks.
@@ -64,7 +67,10 @@ def _save_full_model(folder: Path, model: Any, start: BaseModelSpec, state_dict:
 
 
 def save_quantization(folder: Path, policy: PolicySpec) -> None:
-    """Record beside an adapter how its base was quantized, so that it fits that base away from its run too."""
+    """Write `QUANTIZATION_FILE` beside an adapter whose base was quantized on load, and otherwise do nothing.
+
+    With it, the base is quantized in the same way when the adapter is used away from its run.
+    """
     quantization = policy.quantization
     if not quantization.is_applied_on_load:
         return
@@ -80,9 +86,10 @@ def save_quantization(folder: Path, policy: PolicySpec) -> None:
 
 
 def with_towers(model: Any) -> Any:
-    """Return a model without an adapter as the whole checkpoint: its own text modules, and the towers from the files.
+    """Return the full multimodal model, made of the text modules of `model` and the towers from its base's files.
 
-    An adapter that the model was loaded with has been merged into it, and its part for the towers is merged here.
+    `model` has no adapter, and is returned as it is if it lacks no towers. An adapter that the model was loaded with
+    has been merged into it, and its part for the towers is merged here.
     """
     if not lacks_towers(model):
         return model
@@ -140,7 +147,10 @@ def copy_processor(start: BaseModelSpec, folder: Path) -> None:
 
 
 def _weight_map(folder: Path) -> dict[str, str]:
-    """Return the name of the safetensors file that holds each of a saved model's tensors."""
+    """Map each tensor name of the model in `folder` to its safetensors file.
+
+    The result is empty if it has no such files.
+    """
     if (folder / SAFE_WEIGHTS_NAME).is_file():
         with safe_open(folder / SAFE_WEIGHTS_NAME, "pt") as stored:
             return dict.fromkeys(stored.keys(), SAFE_WEIGHTS_NAME)

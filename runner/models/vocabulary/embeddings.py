@@ -35,7 +35,7 @@ Tables = dict[str, Tensor]  # by EMBEDDING and HEAD
 
 
 def table_role(key: str) -> str | None:
-    """Return EMBEDDING or HEAD for the name of one of their weights, and None for any other name."""
+    """Return EMBEDDING or HEAD if the tensor name `key` is a weight of that layer, and None for any other name."""
     match = _LAYER.search(key)
     if match is None or re.search(r"\.\d+\.|vision|visual|audio|mtp", key):  # a namesake in a layer or a tower
         return None
@@ -45,7 +45,7 @@ def table_role(key: str) -> str | None:
 
 
 def model_tables(path: str, revision: str | None) -> Tables:
-    """Return a model's embedding and head, mapped from its files.
+    """Return a model's embedding and head matrices by role, memory-mapped from its files.
 
     A tied head is left out. The result is empty if the files cannot be had or understood.
     """
@@ -63,12 +63,15 @@ def model_tables(path: str, revision: str | None) -> Tables:
 
 
 def adapter_tables(folder: Path) -> Tables:
-    """Return the tables that an adapter stores whole, because it trains them or because their size changed."""
+    """Return, by role, the full embedding and head matrices in an adapter's file.
+
+    It holds them only if it trains them or has resized them.
+    """
     return _read_tables(_adapter_files(folder), ".weight")
 
 
 def adapter_rows(folder: Path) -> dict[str, dict[int, Tensor]]:
-    """Return the single rows that an adapter has trained, by role and then by token id."""
+    """Return the token rows that an adapter has trained, by role (EMBEDDING or HEAD) and then by token id."""
     settings = read_json(folder / ADAPTER_FILE)
     indices = settings.get("trainable_token_indices") or settings.get("token_indices") or {}  # with LoRA, or alone
     ids_by_role: dict[str | None, Any] = {EMBEDDING: indices, HEAD: indices}
@@ -87,7 +90,7 @@ def _adapter_files(folder: Path) -> list[Path]:
 
 
 def _read_tables(files: list[Path], suffix: str) -> Tables:
-    """Return, for each role, the first matrix in the files whose name ends in `suffix`."""
+    """Return, for the embedding and for the head, the first matrix in `files` whose name ends in `suffix`."""
     tables: Tables = {}
     for file in files:
         for key, tensor in _table_tensors(file):

@@ -30,25 +30,28 @@ class TokenRows:
     values: Tables  # a row for each id; the head's are the embedding's where the base ties them
 
     def to_bytes(self) -> bytes:
-        """Return the rows as the content of a safetensors file."""
+        """Serialize the rows in the safetensors format."""
         return save({"size": torch.tensor(self.size), "ids": torch.tensor(self.ids, dtype=torch.long), **self.values})
 
     @classmethod
     def from_bytes(cls, data: bytes) -> "TokenRows":
-        """Read what `to_bytes` has returned."""
+        """Deserialize rows that `to_bytes` has serialized."""
         stored = load(data)
         return cls(int(stored.pop("size")), stored.pop("ids").tolist(), stored)
 
     @torch.no_grad()
-    def put_into(self, model: Any) -> None:
+    def write_into(self, model: Any) -> None:
         """Resize the model's embedding and head, and write the rows into them."""
         resize(model, self.size)
         for role, layer in _table_layers(model).items():
             if self.ids and not layer.weight.is_meta:
                 layer.weight[self.ids] = self.values.get(role, self.values[EMBEDDING]).to(layer.weight)
 
-    def train_in(self, settings: Any, model: Any) -> None:
-        """Set the LoraConfig's `trainable_token_indices` to these rows. A layer that is trained whole needs none."""
+    def set_trainable_indices(self, settings: Any, model: Any) -> None:
+        """Set `trainable_token_indices` in the LoraConfig `settings` to these rows, except for fully trained layers.
+
+        Refuse LoRA on the embedding or the head, and full training of only one of the two where they are tied.
+        """
         if not self.ids:
             settings.trainable_token_indices = None
             return
@@ -100,7 +103,11 @@ def _table_layers(model: Any) -> dict[str, Any]:
 
 @torch.no_grad()
 def resize(model: Any, size: int) -> None:
-    """Give the embedding and the head `size` rows. The caller gives the new rows their values."""
+    """Resize the embedding and the head to `size` rows, in place.
+
+    The caller sets the new rows' values. Refuse a model in which another parameter depends on the vocabulary's size
+    too.
+    """
     before = len(model.get_input_embeddings().weight)
     if size == before:
         return
@@ -118,8 +125,8 @@ def resize(model: Any, size: int) -> None:
         bias[before:] = bias[:before].float().mean()
 
 
-def fit_to_adapter(model: Any, settings: Any, folder: Path) -> None:
-    """Make room in the model for the tokens that the adapter in `folder` has added, before peft loads it.
+def resize_for_adapter(model: Any, settings: Any, folder: Path) -> None:
+    """Resize the model's embedding and head for the tokens that the adapter in `folder` adds, before peft loads it.
 
     Under a scalar head, the rows of the language model's head are also taken out of peft's `settings`.
     """
@@ -174,7 +181,7 @@ def trained_rows(layer: Any) -> tuple[Any, list[int], Tensor] | None:
 
 
 def find_token_slots(tokens: Tensor, ids: list[int]) -> tuple[Tensor, Tensor]:
-    """Return two tensors of the shape of `tokens`: whether each token is among `ids`, and its index there."""
+    """Return two tensors shaped like `tokens`: whether each token is in `ids`, and its index in `ids` if so."""
     is_row, slot = (tokens[..., None] == torch.tensor(ids).to(tokens.device, non_blocking=True)).max(-1)
     return is_row, slot
 
@@ -186,6 +193,7 @@ class RowEmbedding(nn.Module):
     """
 
     def forward(self, tokens: Tensor) -> Tensor:
+        """Embed `tokens`, using the trained row of each token that has one, and otherwise the base's."""
         layer: Any = self
         plain = layer.get_base_layer()(tokens)  # first, as a sharded weight is gathered by calling its layer
         if layer.disable_adapters:
@@ -209,7 +217,10 @@ class RowEmbedding(nn.Module):
 
 
 class WithBias(nn.Module):
-    """Adds `bias` to peft's wrapper of a head. TRL reads it without calling the head, and peft passes on no bias."""
+    """A mixin that exposes `bias` on peft's wrapper of a head, which hides it.
+
+    TRL reads it without calling the head.
+    """
 
     @property
     def bias(self) -> Tensor | None:
@@ -218,8 +229,11 @@ class WithBias(nn.Module):
         return wrapper.original_module.bias
 
 
-def prepare_rows(model: Any, *, packed: bool) -> None:
-    """Fit peft's layers for token rows to the engine. TRL computes with peft's own, and so cross-checks ours."""
+def patch_token_row_layers(model: Any, *, packed: bool) -> None:
+    """Patch peft's token-row layers in place: a faster embedding if `packed`, and otherwise the head's `bias` for TRL.
+
+    TRL computes with peft's own layers, and so cross-checks ours.
+    """
     tokens = getattr(model.get_input_embeddings(), "token_adapter", None)
     head = model.get_output_embeddings()
     if packed and tokens is not None and isinstance(tokens.get_base_layer(), nn.Embedding):

@@ -49,13 +49,14 @@ CHUNK_ROWS = 4096
 def with_token_rows(
     start: BaseModelSpec, policy: PolicySpec, tokenizer: Any, data: PreparedData, folder: RunFolder, *, writes: bool
 ) -> BaseModelSpec:
-    """Return `start` with the token rows of a run that begins or resumes.
+    """Return `start` with the run's token rows, which are computed for a new run and read back for a resumed one.
 
-    The run's folder keeps its tokenizer and its rows where they are not the base's.
+    With `writes`, a new run's `folder.start` is rewritten or removed. The run's folder keeps its tokenizer and its rows
+    where they are not the base's.
     """
     if folder.has_trained and folder.start.is_dir():
         return replace(start, token_rows=folder.read_token_rows())
-    rows = find_rows(policy, start, tokenizer, _sample_groups(policy, data))
+    rows = choose_token_rows(policy, start, tokenizer, _sample_groups(policy, data))
     if rows:
         start = replace(start, token_rows=rows.to_bytes())
     if writes and (rows or policy.vocabulary.tokenizer.chat_template):
@@ -68,7 +69,9 @@ def with_token_rows(
     return start
 
 
-def find_rows(policy: PolicySpec, start: BaseModelSpec, tokenizer: Any, sample: Iterable[Group]) -> TokenRows | None:
+def choose_token_rows(
+    policy: PolicySpec, start: BaseModelSpec, tokenizer: Any, sample: Iterable[Group]
+) -> TokenRows | None:
     """Return the rows that the run trains, with their starting values, or None if it needs none."""
     spec = policy.vocabulary.tokenizer
     trains_unlearned = policy.vocabulary.trains_unlearned_tokens
@@ -189,7 +192,7 @@ def _check_trainable(policy: PolicySpec, tokens: str) -> None:
 
 
 def _sample_groups(policy: PolicySpec, data: PreparedData) -> Iterator[Group]:
-    """Yield the data's first rows, without opening it until they are asked for."""
+    """Yield the data's first groups, at most `SAMPLED_ROWS`. The data is not opened until the first is asked for."""
     count = SAMPLED_ROWS
     if policy.vocabulary.data_is_streamed:  # a stream is slow to read
         count //= 20
@@ -204,7 +207,10 @@ def _token_ids(group: Group) -> set[int]:
 def check_token_ids(
     policy: PolicySpec, start: BaseModelSpec, tokenizer: Any, data: PreparedData, size: int | None
 ) -> None:
-    """Refuse data with a token that would have no row in a base embedding of `size`. It reads no base weights."""
+    """Refuse data with a token id beyond the base embedding's `size` rows and those that the run adds.
+
+    No base weights are read.
+    """
     if size is None or len(tokenizer) <= size:
         return
 
@@ -264,7 +270,7 @@ def _tables_after_adapter(tables: Tables, start: BaseModelSpec) -> tuple[Tables,
 
 
 def _changed_rows(base: Tensor, table: Tensor) -> list[int]:
-    """Return the rows of `table` that `base` lacks, or that differ from it by more than saving in 16 bits explains."""
+    """Return the indices of the rows of `table` that `base` lacks, or that differ by more than 16-bit rounding."""
     shared = min(len(base), len(table))
     pairs = zip(base[:shared].split(CHUNK_ROWS), table[:shared].split(CHUNK_ROWS), strict=True)
     differs = [(old.float() - new.float()).norm(dim=1) > 0.01 * old.float().norm(dim=1) + 1e-5 for old, new in pairs]
@@ -272,7 +278,7 @@ def _changed_rows(base: Tensor, table: Tensor) -> list[int]:
 
 
 def _control_tokens_in_use(tokenizer: Any, used: set[int]) -> set[int]:
-    """Return the control tokens among the `used` ids. If the data holds chats, add all that the template writes."""
+    """Return the ids of EOS and the control tokens in `used`, and for chat data of all that the template writes."""
     found = (used | {tokenizer.eos_token_id}) & set(control_ids(tokenizer))
     framing = set(control_ids(tokenizer, render_plain_chats(tokenizer))) - {
         tokenizer.eos_token_id,
@@ -284,7 +290,7 @@ def _control_tokens_in_use(tokenizer: Any, used: set[int]) -> set[int]:
 
 
 def _find_unlearned(candidates: set[int], used: set[int], tables: Tables, stored: Any) -> set[int]:
-    """Return the candidates that the model never learned.
+    """Return the `candidates` that the model never learned, which are those whose row nearly equals another row.
 
     Tokens that pretraining never met all get the same updates, so their rows end up nearly the same.
     """
@@ -331,7 +337,10 @@ def _nearest_distances(table: Tensor, ids: list[int]) -> list[float]:
 
 
 def _similar_tokens(token: int, tokenizer: Any, stored: Any, fresh: set[int], size: int) -> list[int]:
-    """Return the known tokens near which a fresh one starts: the old EOS for a stop, or the pieces of its spelling."""
+    """Return the ids of known tokens to initialize `token` from, or [] if there are none.
+
+    A stop token gets the old EOS, and any other the tokens of the words in its name.
+    """
     words = re.sub(r"[\W_]+", " ", tokenizer.convert_ids_to_tokens(token)).strip()
     choices = []
     if token in Renderer(tokenizer).stop_ids():
@@ -345,7 +354,7 @@ def _similar_tokens(token: int, tokenizer: Any, stored: Any, fresh: set[int], si
 
 
 def _starting_rows(table: Tensor, similar: dict[int, list[int]], tokenizer: Any) -> dict[int, Tensor]:
-    """Return a row for each token in `similar`, at the typical distance from the mean.
+    """Return an initial row for each token in `similar`, at the typical distance from the table's mean row.
 
     It points partly towards the similar tokens and partly in a random direction, because a row that is an average of
     others could never have the largest logit, whatever the layers below it learn.

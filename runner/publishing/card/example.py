@@ -24,10 +24,10 @@ TEXT = "Once upon a time"
 LONGEST_ENDING = 4  # tokens, such as a terminator or the header of a next turn
 
 
-def final_code(
+def final_example_code(
     model: Any, folder: Path, renderer: Renderer, policy: PolicySpec, run: RunFolder, *, is_chat: bool
 ) -> str:
-    """Return the example for the final/ of `run`. `model` has just been saved to `folder`."""
+    """Return the example code for the model card in the final/ of `run`. `model` has just been saved to `folder`."""
     loading = describe_loading(model, folder, policy)
     dtype = "fp32"  # in which training saves a whole model
     if loading.is_adapter:
@@ -58,7 +58,10 @@ def example_code(
 
 
 def _prompt_lines(tokenizer: Any, rendering: RenderingSpec, *, is_chat: bool, scalar_head: bool) -> list[str]:
-    """Return the lines that set `ids`, with the tokenizer's own calls wherever those give training's ids."""
+    """Return the lines of example code that tokenize a prompt into `ids`, exactly as training would.
+
+    They use the tokenizer's own calls wherever those give the same ids.
+    """
     public_arguments = without_secrets(thaw(rendering.template_arguments))
     turns = [QUESTION]
     if scalar_head:
@@ -101,7 +104,7 @@ def _prompt_lines(tokenizer: Any, rendering: RenderingSpec, *, is_chat: bool, sc
 
 
 def _training_ids(renderer: Renderer, *, is_chat: bool, scalar_head: bool) -> list[int]:
-    """Return the example's prompt as training would tokenize it, for a reward model with the answer."""
+    """Return the token ids that training would give the example's prompt, followed by the answer for a reward model."""
     prompt: TextOrDicts = TEXT
     answer: TextOrDicts = ""
     if is_chat:

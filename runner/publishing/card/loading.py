@@ -31,7 +31,7 @@ LINE_LENGTH = 100
 
 @dataclass
 class LoadingCode:
-    """How to load one saved model. The values in `options` are source code."""
+    """The parts of the Python code that loads one saved model. The values in `options` are source code."""
 
     is_adapter: bool
     model_class: str = ""
@@ -70,7 +70,7 @@ class LoadingCode:
 
 
 def describe_loading(model: Any, folder: Path, policy: PolicySpec) -> LoadingCode:
-    """Describe how to load `folder`, which holds the weights or the adapter of `model`."""
+    """Return the `LoadingCode` for `folder`, which holds the weights or the adapter of `model`."""
     model = plain_model(model)
     stored = model.base_spec.read_config()
     loading = LoadingCode(is_adapter=(folder / ADAPTER_FILE).is_file())
@@ -88,11 +88,11 @@ def describe_loading(model: Any, folder: Path, policy: PolicySpec) -> LoadingCod
     if stored.get("attn_logit_softcapping"):  # transformers' SDPA ignores the cap
         loading.options["attn_implementation"] = "'eager'"
     if loading.is_adapter:
-        _describe_base(loading, model, stored)
+        _add_base_code(loading, model, stored)
         renamings = {}
         if has_text_only_names:
             renamings = text_only_names(model)
-        _describe_quantization(loading, model, policy, stored, renamings)
+        _add_quantization_code(loading, model, policy, stored, renamings)
     return loading
 
 
@@ -118,7 +118,7 @@ def _auto_class(model: Any, has_text_only_names: bool) -> str:
 
 
 def _define_classifier(loading: LoadingCode, model: Any) -> None:
-    """Spell out the class that `architecture.model_class` builds where transformers has no classifier."""
+    """Add to `loading` the definition of the classifier that `model_class` builds where transformers has none."""
     classifier: Any = next(cls for cls in reversed(type(model).__mro__) if "lacks_plain_class" in vars(cls))
     for cls in (*classifier.__bases__, classifier.config_class):
         loading.imports[cls.__module__].add(cls.__name__)
@@ -130,8 +130,8 @@ def _define_classifier(loading: LoadingCode, model: Any) -> None:
     ]
 
 
-def _describe_base(loading: LoadingCode, model: Any, stored: dict[str, Any]) -> None:
-    """Add what makes an adapter's base the one of training: its revision, its vocabulary and its scalar head."""
+def _add_base_code(loading: LoadingCode, model: Any, stored: dict[str, Any]) -> None:
+    """Add to `loading` the code that gives an adapter's base the revision, vocabulary and scalar head of training."""
     text_config = model.config.get_text_config()
     loading.imports["peft"] |= {"PeftConfig", "PeftModel"}
     if model.base_spec.revision:
@@ -143,16 +143,16 @@ def _describe_base(loading: LoadingCode, model: Any, stored: dict[str, Any]) -> 
         loading.changes_to_base.append(f"base.config.get_text_config().pad_token_id = {text_config.pad_token_id!r}")
 
 
-def _describe_quantization(
+def _add_quantization_code(
     loading: LoadingCode, model: Any, policy: PolicySpec, stored: dict[str, Any], renamings: dict[str, str]
 ) -> None:
-    """Add what quantizes the base in the same layers as training did, since the adapter fits those weights.
+    """Add to `loading` the code that quantizes the same layers of the base as training did, which the adapter expects.
 
     `stored` is the base's config.json. `renamings` maps prefixes of `model`'s names to those in the card's class.
     """
 
     def quantize_with(config_class: str, *arguments: str) -> None:
-        """Pass a quantization config of transformers to `from_pretrained`."""
+        """Make the generated `from_pretrained` call pass `config_class(*arguments)` as its quantization config."""
         loading.imports["transformers"].add(config_class)
         loading.options["quantization_config"] = _format_call(config_class, list(arguments), indent="    ")
 
@@ -212,7 +212,10 @@ def _bitsandbytes_arguments(policy: PolicySpec) -> list[str]:
 def _add_rounding_loop(
     loading: LoadingCode, quantization: QuantizationSpec, patterns: list[str], *, are_stacks: bool
 ) -> None:
-    """Add a loop that rounds the weights that training held quantized and transformers does not."""
+    """Add to `loading` a loop that quantizes and dequantizes the weights whose names match `patterns`.
+
+    Training held these weights quantized, and transformers would not.
+    """
     if quantization.is_4bit:
         loading.imports["bitsandbytes.functional"] |= {"quantize_4bit", "dequantize_4bit"}
         options = f"blocksize=64, quant_type={quantization.format!r}"
@@ -241,16 +244,16 @@ def _add_rounding_loop(
 
 
 def _name_patterns(names: list[str], others: list[str] | set[str]) -> list[str]:
-    """Return regular expressions for `names`, with one for all layers wherever that matches none of `others`."""
+    """Return regular expressions for `names`, with a wildcard for the layer number unless that matches `others`."""
 
-    def for_every_layer(name: str) -> str:
+    def with_layer_wildcard(name: str) -> str:
         """Return the name with a wildcard in place of each layer's number."""
         return re.sub(r"(?<=\.)\d+(?=\.)", "[0-9]+", name)
 
-    taken = {for_every_layer(name) for name in others}
+    taken = {with_layer_wildcard(name) for name in others}
     patterns = []
     for name in names:
-        pattern = for_every_layer(name)
+        pattern = with_layer_wildcard(name)
         if pattern in taken:
             pattern = name
         patterns.append(pattern)

@@ -34,7 +34,7 @@ ADAPTER_ADVICE = (
 
 @dataclass(frozen=True)
 class CardSubject:
-    """Which of a run's models a card is about, and in which form. For final/, the run says it all."""
+    """Which of a run's models a card is about, and how it was exported. For final/, only `run` is needed."""
 
     run: RunFolder | None  # None for a model that came without its run
     step: int | None = None  # of a checkpoint
@@ -74,7 +74,10 @@ def write_model_card(
 
 
 def update_model_card(run: RunFolder) -> None:
-    """Put the run's evaluation into the card of its final/. A card without the marks is left as it is."""
+    """Rewrite the evaluation in the model card of the run's final/, between `ANSWERS_START` and `ANSWERS_END`.
+
+    A card without those markers is left as it is.
+    """
     file = run.final / CARD_NAME
     card = file.read_text(encoding="utf-8")
     before, _, rest = card.partition(ANSWERS_START)
@@ -87,14 +90,17 @@ def update_model_card(run: RunFolder) -> None:
 
 
 def _answers_section(card: CardSpec, subject: CardSubject) -> str:
-    """Return the scores of the model's answers. Only a run's final model, and one that answers prompts, has any."""
+    """Return the card's Markdown on the scores of the model's answers.
+
+    It is empty except for a run's final model that answers prompts.
+    """
     if subject.run is None or subject.step or not card.answers_prompts:
         return ""
     return _format_evaluation(read_evaluation(subject.run))
 
 
 def _format_evaluation(evaluation: Evaluation | None) -> str:
-    """Return the evaluation as Markdown between the two marks, or a note that there is none yet."""
+    """Format the evaluation, or a note that there is none, as Markdown between `ANSWERS_START` and `ANSWERS_END`."""
     if evaluation is None:
         text = "Its answers have not been scored. `python -m runner compare` on its run does that."
         return f"{ANSWERS_START}\n{text}\n{ANSWERS_END}"
@@ -150,7 +156,7 @@ def _card_metadata(card: CardSpec, subject: CardSubject, is_adapter: bool, base:
 
 
 def _read_base_metadata(card: CardSpec, *, fetch: bool) -> dict[str, Any]:
-    """Return the front matter of the base model's card, or nothing if it cannot be read."""
+    """Return the front matter of the base model's card, or {} if it cannot be read. Only `fetch` allows a download."""
     from huggingface_hub import hf_hub_download
 
     path = card.policy.source.path
@@ -201,7 +207,10 @@ def _facts_list(card: CardSpec, subject: CardSubject, metadata: dict[str, Any]) 
 
 
 def _results_section(card: CardSpec, subject: CardSubject) -> str:
-    """Return the step that the weights are of, with its loss and its evaluation beside the one before training."""
+    """Return the card's Markdown on the saved step: its training loss, and held-out metrics before and after training.
+
+    It is empty for a model without a run.
+    """
     if subject.run is None:
         return ""
     lines = subject.run.read_metrics()
@@ -225,7 +234,7 @@ def _results_section(card: CardSpec, subject: CardSubject) -> str:
 
 
 def _metrics_at(lines: list[dict[str, Any]], step: int) -> dict[str, Any]:
-    """Return all that a run logged at one step, which may be spread over several lines."""
+    """Return the metrics that were logged at `step`, merged from all of its `lines`."""
     metrics = {}
     for line in lines:
         if line["step"] == step:
@@ -234,7 +243,7 @@ def _metrics_at(lines: list[dict[str, Any]], step: int) -> dict[str, Any]:
 
 
 def _usage_section(card: CardSpec, subject: CardSubject, is_adapter: bool, code: str) -> str:
-    """Return how to run the model: commands for a GGUF file, and otherwise the example and advice on serving."""
+    """Return the card's Markdown on running the model: commands for a GGUF file, or `code` and advice on serving."""
     if subject.gguf:
         served = f"-m {subject.gguf}"
         if subject.repo:
@@ -256,7 +265,7 @@ def _usage_section(card: CardSpec, subject: CardSubject, is_adapter: bool, code:
 
 
 def serving_advice(dtype: str, name: str) -> str:
-    """Return how to serve a whole model whose weights are in `dtype`."""
+    """Return a sentence or two on serving the full model `name` with vLLM, in the `dtype` of its weights."""
     command = shlex.join(["vllm", "serve", name, "--dtype", TORCH_NAMES[dtype]])
     if dtype != "fp32":
         return f"Serve it in {dtype}, as with `{command}`."
@@ -267,7 +276,7 @@ def serving_advice(dtype: str, name: str) -> str:
 
 
 def _redact(value: Any) -> Any:
-    """Return plain data without its secrets, and with each local path cut down to its last part."""
+    """Return a copy of JSON-like data without secrets, and with each local path cut down to its last part."""
     if isinstance(value, dict):
         return {_redact(name): _redact(without_secrets(item, str(name))) for name, item in value.items()}
     if isinstance(value, list):
@@ -284,7 +293,7 @@ def _one_line(text: str) -> str:
 
 
 def _format_number(value: float | None) -> str:
-    """Return a table's cell for a metric, which is empty if there is none."""
+    """Format a metric to four significant digits, or as "" for None."""
     if value is None:
         return ""
     return f"{value:.4g}"

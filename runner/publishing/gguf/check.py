@@ -40,7 +40,7 @@ PROBES = ([_QUESTION], [{"role": "system", "content": "Be brief."}, _QUESTION], 
 
 @dataclass(frozen=True)
 class PromptCase:
-    """A prompt, and the ids that the server should make of it."""
+    """A prompt, and the token ids that the server should produce for it."""
 
     prompt: TextOrDicts
     arguments: dict[str, Any]  # of the chat template
@@ -57,7 +57,10 @@ class CheckReport:
 
 
 def check_gguf(prompter: Prompter, file: Path, tools: LlamaCpp) -> CheckReport:
-    """Serve `file`, and report where it differs from the trained model, which this unloads."""
+    """Serve the GGUF `file`, and return a report of where it differs from the trained model.
+
+    The prompter's model is unloaded before the server starts.
+    """
     log.info("Checking %s in llama-server.", file.name)
     report = CheckReport()
     cases, origin = _build_cases(prompter, report)
@@ -77,8 +80,8 @@ def check_gguf(prompter: Prompter, file: Path, tools: LlamaCpp) -> CheckReport:
     return report
 
 
-def _run_prompts(prompter: Prompter, tokenizer: Any) -> tuple[list[tuple[TextOrDicts, dict[str, Any]]], str]:
-    """Return some of the run's prompts with their template arguments, and words for which rows they are from."""
+def _collect_run_prompts(prompter: Prompter, tokenizer: Any) -> tuple[list[tuple[TextOrDicts, dict[str, Any]]], str]:
+    """Return up to `ROWS` of the run's prompts with their template arguments, and "held-out" or "from training"."""
     from runner.data.prepare import held_out
 
     groups = []
@@ -99,16 +102,17 @@ def _run_prompts(prompter: Prompter, tokenizer: Any) -> tuple[list[tuple[TextOrD
 
 
 def _build_cases(prompter: Prompter, report: CheckReport) -> tuple[list[PromptCase], str]:
-    """Return the run's prompts and the built-in ones with training's ids, and words for where they are from.
+    """Return the run's prompts and the built-in ones with training's token ids, and a description of their origin.
 
-    The ids come from the tokenizer that the run trained with, so that a change to the saved one shows too.
+    A template that prints the date, or accepts no prompt, is noted in `report`. The ids come from the tokenizer that
+    the run trained with, so that a change to the saved one shows too.
     """
     trained = prompter.trained
     tokenizer = prompter.tokenizer
     try:
         if trained.saved.run:
             tokenizer = load_tokenizer(trained.policy.vocabulary.tokenizer)
-        rows, origin = _run_prompts(prompter, tokenizer)
+        rows, origin = _collect_run_prompts(prompter, tokenizer)
     except (Refusal, RowError) as error:
         log.warning("The run's rows cannot be read, so only built-in prompts are checked. %s", error)
         rows = []
@@ -144,7 +148,7 @@ def _build_cases(prompter: Prompter, report: CheckReport) -> tuple[list[PromptCa
 def _compare_tokens(
     server: LlamaServer, prompter: Prompter, cases: Sequence[PromptCase], origin: str, report: CheckReport
 ) -> None:
-    """Report whether the server makes the same ids of each prompt as training did."""
+    """Add to `report` whether the server tokenizes each prompt to the same ids as training did."""
     differing = []
     for case in cases:
         served_ids = _served_ids(server, case)
@@ -167,7 +171,7 @@ def _compare_tokens(
 
 
 def _served_ids(server: LlamaServer, case: PromptCase) -> list[int]:
-    """Return the prompt's ids by the server's chat template and tokenizer."""
+    """Return the prompt's token ids under the server's chat template and tokenizer."""
     text = case.prompt
     if isinstance(text, list):
         arguments = dict(case.arguments)
@@ -181,7 +185,7 @@ def _served_ids(server: LlamaServer, case: PromptCase) -> list[int]:
 def _compare_stops(
     server: LlamaServer, prompter: Prompter, stops: list[int], answers: Sequence[Episode], report: CheckReport
 ) -> None:
-    """Report whether the server stops where the model does.
+    """Add to `report` whether the server stops at the same tokens as the model.
 
     It is forced to write each stop token, and each other control token that the model wrote in its answers.
     """
@@ -205,7 +209,7 @@ def _compare_stops(
 def _compare_answers(
     server: LlamaServer, prompts: Sequence[list[int]], answers: Sequence[Episode], filler: int, report: CheckReport
 ) -> None:
-    """Report how far the server's next-token log-probs are from the model's, along the model's greedy answers.
+    """Add to `report` how far the server's next-token log-probs are from the model's, along the model's greedy answers.
 
     llama.cpp is led along each answer, so that every token is compared in the same context.
     """

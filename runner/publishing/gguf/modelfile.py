@@ -40,7 +40,7 @@ class ChatFrame:
                 text += turn.text
         return text + self.ending
 
-    def as_go(self) -> str:
+    def to_go_template(self) -> str:
         """Return the frame as a template in Go's language."""
         opening = _go_constant(self.opening)
         if self.around_system:
@@ -58,13 +58,13 @@ def modelfile(prompter: Prompter, file_name: str, stop_ids: list[int]) -> str:
     if not prompter.is_chat:
         lines.append('TEMPLATE """{{ .Prompt }}"""')
     elif frame := derive_frame(prompter):
-        lines.append(f'TEMPLATE """{frame.as_go()}"""')
+        lines.append(f'TEMPLATE """{frame.to_go_template()}"""')
     else:
         lines.append("# The chat template could not be put in Ollama's language. Add a TEMPLATE.")
         log.warning("The Modelfile has no TEMPLATE, because this one cannot be derived. Add one, or use llama-server.")
     for token in stop_ids:
         text = _token_text(prompter.tokenizer, token)
-        if value := _quoted(text):
+        if value := _quote_for_modelfile(text):
             lines.append(f"PARAMETER stop {value}")
         else:
             log.warning("A Modelfile cannot spell the stop token %r. Ollama knows only the GGUF's first three.", text)
@@ -75,7 +75,10 @@ def modelfile(prompter: Prompter, file_name: str, stop_ids: list[int]) -> str:
 
 
 def derive_frame(prompter: Prompter) -> ChatFrame | None:
-    """Return the frame that chats of three turns show, or None if it does not also give chats of one and of five."""
+    """Infer the chat template's `ChatFrame` from a chat of three turns.
+
+    Return None if that fails, or if the frame does not also reproduce chats of one and of five turns.
+    """
     # Splitting a rendered chat at its turns' texts leaves what the template put around them.
     pieces = NUMBERED_TEXT.split(_render_numbered_chat(prompter, "uau") or "")
     system_pieces = NUMBERED_TEXT.split(_render_numbered_chat(prompter, "suau") or "")
@@ -96,9 +99,10 @@ def derive_frame(prompter: Prompter) -> ChatFrame | None:
 
 
 def _render_numbered_chat(prompter: Prompter, roles: str) -> str | None:
-    """Render a chat whose roles are spelled as in "suau", without the BOS, which Ollama adds.
+    """Render a chat of numbered turns, without the BOS, which Ollama adds.
 
-    Return None if the template refuses it.
+    `roles` has an initial for each turn, such as "suau" for system, user, assistant and user. Return None if the
+    template refuses it.
     """
     try:
         text = prompter.renderer.prompt_text(numbered_chat(roles))
@@ -108,7 +112,10 @@ def _render_numbered_chat(prompter: Prompter, roles: str) -> str | None:
 
 
 def _token_text(tokenizer: Any, token: int) -> str:
-    """Return what a token writes. Ollama matches stops against text, and a vocabulary spells a newline as Ċ."""
+    """Return the text that a token decodes to.
+
+    Ollama matches stops against text, whereas a vocabulary may store a newline as Ċ.
+    """
     piece = tokenizer.convert_ids_to_tokens(token)
     if token in tokenizer.added_tokens_decoder:
         return piece
@@ -119,8 +126,8 @@ def _token_text(tokenizer: Any, token: int) -> str:
     return text
 
 
-def _quoted(text: str) -> str | None:
-    """Return the text as a value that Ollama's parser reads back unchanged, or None if there is none.
+def _quote_for_modelfile(text: str) -> str | None:
+    """Quote the text so that Ollama's Modelfile parser reads it back unchanged. Return None if that is impossible.
 
     The parser knows no escapes: a line break is written as it is, between the quotes. A value ends at the first line
     break that follows its closing quotes, and all other characters that do not print are dropped.
@@ -137,7 +144,7 @@ def _quoted(text: str) -> str | None:
 
 
 def _go_constant(text: str) -> str:
-    """Return the text as a constant of Go's template language, on one line and with nothing that the parser drops."""
+    """Return the text as a string constant of a Go template, with line breaks and unprintable characters escaped."""
     if not text:
         return ""
     escaped = ""

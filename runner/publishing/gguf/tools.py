@@ -126,7 +126,7 @@ class LlamaServer:
         return True
 
     def ask(self, route: str, **body: Any) -> dict[str, Any]:
-        """Return the server's answer to a POST of `body`."""
+        """POST `body` as JSON to `route`, and return the parsed response. Raise ServerError if the request fails."""
         try:
             answer = HttpClient(timeout=TIMEOUT, key=self.key).request(f"{self.address}/{route}", body, bytes)
         except RequestFailed as error:
@@ -137,7 +137,7 @@ class LlamaServer:
 
 
 def run_tool(name: str, arguments: Sequence[object], advice: str) -> None:
-    """Run one of llama.cpp's programs. If it fails, raise with `advice` and the end of its output."""
+    """Run the llama.cpp command `arguments`. If it fails, raise RunFailed with `advice` and the end of its output."""
     done = _run_captured(arguments)
     if done.returncode:
         raise RunFailed(f"llama.cpp's {name} failed. {advice} It ended with:\n{_tail(done.stdout)}")

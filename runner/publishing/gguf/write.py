@@ -17,7 +17,10 @@ FLOAT_TYPES = {"F32": "fp32", "BF16": "bf16", "F16": "fp16"}
 
 
 def write_gguf(prompter: Prompter, merged: Path, dtype: str, quantize: str | None, tools: LlamaCpp) -> Path:
-    """Convert the model in `merged`, and return the GGUF file. It goes beside `merged`, which is removed."""
+    """Convert the model in `merged` to a GGUF file, write a Modelfile, and return the GGUF file's path.
+
+    Both go beside the folder `merged`, which is deleted.
+    """
     float_type = next(name for name, value in FLOAT_TYPES.items() if value == dtype)
     file = merged.parent / f"model-{quantize or float_type}.gguf"
     converted = merged.parent / "converted.gguf"
@@ -46,7 +49,10 @@ def write_gguf(prompter: Prompter, merged: Path, dtype: str, quantize: str | Non
 
 
 def find_gguf(path: Path) -> Path:
-    """Return `path` if it is a file, and otherwise the one GGUF file in that folder."""
+    """Return `path` if it is a file, and otherwise the GGUF file in that folder.
+
+    Refuse a folder with none or several.
+    """
     files = [path] if path.is_file() else sorted(path.glob("*.gguf"))
     if len(files) != 1:
         raise Refusal(f"{path} holds {len(files)} GGUF files. Name the one to check.")
@@ -59,7 +65,7 @@ def _model_name(prompter: Prompter) -> str:
 
 
 def metadata_corrections(prompter: Prompter, stops: list[int]) -> list[str]:
-    """Return the tokenizer's metadata that the converter gets wrong, as KEY=TYPE:VALUE.
+    """Return KEY=TYPE:VALUE overrides for the tokenizer metadata that llama.cpp's converter gets wrong.
 
     It reads one stop token, and asks for a BOS even where the chat template has none.
     """
