@@ -37,7 +37,7 @@ def read_data(config: RunConfig, files: ModelFiles, warnings: list[str], *, laun
 
 
 def _can_load_stored_tokenizer(config: RunConfig) -> bool:
-    """True if the tokenizer's own files load, so that a refusal is about the run's keys and not about access."""
+    """True if the tokenizer loads without the run's changes, so that a refusal is about those and not access."""
     try:
         stored_tokenizer(tokenizer_spec(config.model))
     except Refusal:
@@ -46,7 +46,7 @@ def _can_load_stored_tokenizer(config: RunConfig) -> bool:
 
 
 def _is_out_of_reach(config: RunConfig, error: Refusal) -> bool:
-    """True if a hub data set could not be reached or found. That is an OSError, and a wrong split or config is not."""
+    """True if the error is an OSError in a run with hub data, so the data was unreachable and not misconfigured."""
     sources = config.data.sources
     if config.data.eval_source is not None:
         sources = [*sources, config.data.eval_source]
@@ -55,7 +55,7 @@ def _is_out_of_reach(config: RunConfig, error: Refusal) -> bool:
 
 
 def batch_size_for(tokens: int, data: PreparedData) -> int:
-    """Return the rows that hold this many tokens on average. Trainers that pack to a fixed length size a step so."""
+    """Return the batch size, in rows, that holds `tokens` tokens on average, and at least 1."""
     if data.train_tokens and data.train_rows:
         mean = data.train_tokens / data.train_rows
     else:

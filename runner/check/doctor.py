@@ -48,7 +48,7 @@ class Finding:
 
 
 def examine_machine(config: RunConfig) -> Iterator[Finding]:
-    """Yield the outcome of each check, made in the run's dtype and with its model's heads.
+    """Check the devices, kernels and attention in the run's dtype and head sizes, and yield each `Finding`.
 
     Raises a Refusal for hardware that the run cannot use at all.
     """
@@ -70,8 +70,8 @@ def examine_machine(config: RunConfig) -> Iterator[Finding]:
     device = devices[0]
 
     def check_case(name: str, build: Callable[[], Case], *needs: str) -> Finding:
-        """Return whether the case that `build` makes agrees with plain PyTorch. `needs` names packages."""
-        return _run_check(name, lambda: _judge_error(build().error(), device, dtype), *needs)
+        """Compare the case that `build` makes with plain PyTorch. Skip it if a package in `needs` is missing."""
+        return _run_check(name, lambda: _check_tolerance(build().error(), device, dtype), *needs)
 
     for kernel in KERNELS:
         yield check_case(f"kernel {kernel}", partial(make_case, kernel, SMALL, device, dtype, True), *triton)
@@ -112,8 +112,8 @@ def _run_check(name: str, check: Callable[[], tuple[bool, str]], *needs: str) ->
     return Finding(name, "failed", detail)
 
 
-def _judge_error(error: float, device: torch.device, dtype: torch.dtype) -> tuple[bool, str]:
-    """Return whether the error is within rounding, and a description of it."""
+def _check_tolerance(error: float, device: torch.device, dtype: torch.dtype) -> tuple[bool, str]:
+    """Return whether a numerical error is within the rounding tolerance, and a description of its size."""
     return error <= rounding_tolerance("kernel", device, dtype), f"off by {error:.1e}"
 
 
@@ -126,7 +126,7 @@ def _check_matmul(device: torch.device, dtype: torch.dtype) -> tuple[bool, str]:
     """Return whether a matrix product is right on this device, and a description with its speed."""
     x = torch.randn(256, 256, generator=torch.Generator().manual_seed(0))
     on_device = x.to(device, dtype)
-    passed, detail = _judge_error(_relative_error(on_device @ on_device, x @ x), device, dtype)
+    passed, detail = _check_tolerance(_relative_error(on_device @ on_device, x @ x), device, dtype)
     rate = matmul_rate(device, dtype, 768)
     if rate > 1e12:  # so fast a device needs a larger product to show its rate
         rate = matmul_rate(device, dtype, 8192)
@@ -134,7 +134,7 @@ def _check_matmul(device: torch.device, dtype: torch.dtype) -> tuple[bool, str]:
 
 
 def _check_four_bit(device: torch.device, dtype: torch.dtype) -> tuple[bool, str]:
-    """Return whether a weight survives NF4 quantization, which itself rounds it by about 9%, and a description."""
+    """Return whether an NF4 round trip stays near its expected error of 9%, and a description of the error."""
     from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 
     weight = torch.randn(256, 256, generator=torch.Generator().manual_seed(0))
@@ -170,7 +170,7 @@ def attention_case(sizes: Sizes, device: torch.device, dtype: torch.dtype, backe
     scale = sizes.head_width**-0.5
 
     def masked() -> Tensor:
-        """Return the expected output."""
+        """Return the reference output, from SDPA with the full mask."""
         keys, values = (x.repeat_interleave(sizes.heads // sizes.key_heads, 1) for x in (k, v))
         return F.scaled_dot_product_attention(q, keys, values, mask).transpose(1, 2)
 

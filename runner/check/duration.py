@@ -18,7 +18,7 @@ FP32_SLOWDOWN = 8  # without tensor cores
 
 
 def training_seconds(config: RunConfig, shape: ModelShape, tokens: float, sequence_length: float) -> float | None:
-    """Return the time to train on `tokens`, without loading, evaluation and sampling. None for an unknown GPU."""
+    """Estimate the seconds to train on `tokens`, without loading, evaluation or sampling. None for an unknown GPU."""
     rate = _peak_rate(config.hardware)
     if rate is None:
         return None
@@ -55,7 +55,7 @@ def _peak_rate(hardware: HardwareConfig) -> float | None:
 
 
 def matmul_rate(device: torch.device, dtype: torch.dtype, size: int) -> float:
-    """Return the FLOP/s of a square matrix product, at the best of three tries."""
+    """Measure the FLOP/s of a square matrix product, and return the best of three tries."""
     x = torch.ones(size, size, device=device, dtype=dtype)
     seconds = []
     for _ in range(3):

@@ -20,18 +20,18 @@ from runner.runs.opening import SavedModel, open_model
 TOKENIZER_KEYS = ("chat_template", "eos_token", "pad_token", "new_tokens", "markup_tokens", "stop_tokens")
 
 
-def _open_earlier(path: str, config: RunConfig) -> SavedModel:
-    """Open what `init_from` names."""
+def _open_init_from(path: str, config: RunConfig) -> SavedModel:
+    """Return the saved model at `path`, or refuse it if it needs code that the user has not trusted."""
     saved = open_model(path, "init_from")
     check_code_is_trusted(saved, config.model.trust_remote_code)
     return saved
 
 
-def inherit(config: RunConfig) -> None:
-    """Set the keys that `init_from` decides, where they are at their defaults."""
+def inherit_settings(config: RunConfig) -> None:
+    """Fill in, in place, the model, tokenizer and adapter keys left at their defaults, from the `init_from` model."""
     if config.init_from is None:
         return
-    saved = _open_earlier(config.init_from, config)
+    saved = _open_init_from(config.init_from, config)
     _inherit_base_model(config, saved)
     _inherit_tokenizer(config, saved)
     if config.adapter.is_lora and saved.adapter and saved.adapter.get("peft_type") == "LORA":
@@ -39,7 +39,7 @@ def inherit(config: RunConfig) -> None:
 
 
 def _inherit_base_model(config: RunConfig, saved: SavedModel) -> None:
-    """Take the earlier run's `model.path` and `model.revision`."""
+    """Copy the earlier run's `model.path` and `model.revision` into the config, unless the user set them."""
     model = config.model
     earlier = saved.settings.model
     names_no_base = saved.adapter and earlier.path == str(saved.path)
@@ -52,7 +52,7 @@ def _inherit_base_model(config: RunConfig, saved: SavedModel) -> None:
 
 
 def _inherit_tokenizer(config: RunConfig, saved: SavedModel) -> None:
-    """Take the earlier run's tokenizer, or failing that its chat template."""
+    """Point the config at the earlier run's tokenizer, or failing that at its chat template."""
     model = config.model
     if model.tokenizer == "auto" and saved.is_unconverted:
         _inherit_tokenizer_of_checkpoint(config, saved)
@@ -65,7 +65,7 @@ def _inherit_tokenizer(config: RunConfig, saved: SavedModel) -> None:
 
 
 def _inherit_lora(config: RunConfig, earlier: AdapterConfig, stored: dict[str, Any]) -> None:
-    """Take the shape and the quantization of the earlier adapter. `stored` is its adapter_config.json."""
+    """Copy the earlier adapter's shape and quantization into unset keys. `stored` is its adapter_config.json."""
     adapter = config.adapter
     shape = {
         "name": adapter.name,
@@ -88,7 +88,10 @@ def _inherit_lora(config: RunConfig, earlier: AdapterConfig, stored: dict[str, A
 
 
 def _inherit_tokenizer_of_checkpoint(config: RunConfig, saved: SavedModel) -> None:
-    """Describe the tokenizer that converting the checkpoint will save. A launch resolves again once it is saved."""
+    """Set the config's tokenizer keys to give the tokenizer that converting the checkpoint will save.
+
+    A launch resolves the run again once that tokenizer is saved.
+    """
     folder = find_tokenizer_folder(saved)
     if folder:
         config.model.tokenizer = str(folder)
@@ -101,7 +104,7 @@ def _inherit_tokenizer_of_checkpoint(config: RunConfig, saved: SavedModel) -> No
 
 
 def _inherit_quantization(adapter: AdapterConfig, earlier: AdapterConfig) -> None:
-    """Take the earlier adapter's quantization, since it has learned to fit those rounded weights."""
+    """Copy the earlier quantization into `adapter`'s unset keys, since it was trained on those rounded weights."""
     if earlier.base_quantization == "none":
         return
     candidate = replace(adapter, quantization=earlier.base_quantization)
@@ -115,10 +118,10 @@ def _inherit_quantization(adapter: AdapterConfig, earlier: AdapterConfig) -> Non
 
 
 def check_init_from(config: RunConfig) -> None:
-    """Refuse an `init_from` that the run cannot continue from. Call it after `inherit`."""
+    """Refuse an `init_from` that the run cannot continue from. Call it after `inherit_settings`."""
     if config.init_from is None:
         return
-    saved = _open_earlier(config.init_from, config)
+    saved = _open_init_from(config.init_from, config)
     if saved.adapter is None:
         _check_whole_model(config, saved)
     else:
@@ -180,7 +183,7 @@ def _check_origin(config: RunConfig, path: str, revision: str | None, has_scalar
 
 
 def _check_quantization(config: RunConfig, earlier: AdapterConfig) -> None:
-    """Refuse an adapter whose name stands for another width, as `lora8bit` does after `qlora`."""
+    """Refuse an adapter whose name implies another bit width than the earlier one's, as `lora8bit` after `qlora`."""
     adapter = config.adapter
     if (
         adapter.quantization == "auto"

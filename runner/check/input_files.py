@@ -64,7 +64,7 @@ def input_files(config: RunConfig, data: "PreparedData") -> InputFiles:
 
 
 def _reward_digests(config: RunConfig, entries: list[str]) -> dict[str, str]:
-    """Return a digest of what each reward is made of: a judge's file, a plugin's file, a model or code."""
+    """Return the digests, by name, of what defines each reward: a judge's file, a plugin's file, a model or code."""
     registry = RewardRegistry(Plugins(config.plugins))
     digests = {}
     for entry in entries:
@@ -86,7 +86,7 @@ def _reward_digests(config: RunConfig, entries: list[str]) -> dict[str, str]:
 
 
 def _file_digests(text: str) -> dict[str, str]:
-    """Return the digest of the file that the text names, or nothing if it names none."""
+    """Return `{path: digest}` for the file that `text` names, or an empty dict if it names none."""
     if not os.path.isfile(os.path.expanduser(text)):  # noqa: PTH111, PTH113 - these take any text, however long
         return {}
     file = Path(text).expanduser().resolve()
@@ -94,7 +94,7 @@ def _file_digests(text: str) -> dict[str, str]:
 
 
 def _model_digests(name: str) -> dict[str, str]:
-    """Return the digest of a local model's weights, or a hub model's commit. Nothing if it cannot be reached."""
+    """Return `{name: digest}` of a local model's weights or a hub model's commit, or an empty dict if unreachable."""
     with suppress(Refusal):  # a login node that cannot reach the hub
         if not Path(name).is_dir():
             return {name: COMMIT + config_file(name, None).parent.name}
@@ -114,7 +114,7 @@ def files_digest(files: InputFiles) -> str | None:
 
 
 def changed_files(before: InputFiles, now: InputFiles) -> list[str]:
-    """Return a line for each file that differs. One that has only moved does not."""
+    """Return a message line for each file that is changed, new or gone. A file that only moved is not reported."""
     lines = []
     for key, old in before.items():
         if key not in now:
@@ -132,7 +132,7 @@ def changed_files(before: InputFiles, now: InputFiles) -> list[str]:
 
 
 def _change_detail(key: str, value: str) -> str:
-    """Return the end of the line on a changed file, given its former digest."""
+    """Return a suffix for "has changed" that says how, given the file's former digest. It may be empty."""
     if value.startswith(COMMIT) and key == "data":
         return f"; it was at data.revision={value.removeprefix(COMMIT)}"
     if value.startswith(COMMIT):

@@ -55,7 +55,7 @@ def check_rewards(config: RunConfig, data: PreparedData) -> None:
 
 
 def _warn_of_renamed_rewards(registry: RewardRegistry, spec: RewardSpec) -> None:
-    """Say so if an entry may once have meant a plugin's reward. Such a run stored nothing that could tell."""
+    """Warn if `math` or `judge` may have named a plugin's reward when the run started, which it did not record."""
     if registry.factories.keys() == BUILT_IN.keys():
         return
     for entry in spec.entries:
@@ -86,7 +86,7 @@ def _rows_to_check(config: RunConfig, data: PreparedData) -> Iterator[Group]:
     return chain(data.eval, islice(chain.from_iterable(data.batches()), CHECKED_STREAM_ROWS))
 
 
-def check_online(config: RunConfig, data: PreparedData) -> None:
+def check_teacher_and_tools(config: RunConfig, data: PreparedData) -> None:
     """Refuse a teacher or tools that cannot work."""
     method = config.rl_method
     groups = next(data.batches())

@@ -38,7 +38,7 @@ def resolve_paths(config: RunConfig) -> RunConfig:
     if isinstance(method, OnlineMethod):
         from runner.rewards.registry import RewardRegistry  # slow to import, and no rule has run yet
 
-        method.rewards = [RewardRegistry().absolute(entry) for entry in method.rewards]
+        method.rewards = [RewardRegistry().absolute_entry(entry) for entry in method.rewards]
         method.tools = [absolute_code_path(entry) for entry in method.tools]
         if method.environment:
             method.environment = absolute_code_path(method.environment)

@@ -36,7 +36,7 @@ class Resolution:
 
     @cached_property
     def fingerprints(self) -> dict[str, str]:
-        """Return the hashes of the `data` and of the `model` that training starts from, or none without the data."""
+        """Return the hashes of the `data` and of the starting `model`, or an empty dict if the data was not read."""
         if self.data is None:  # a login node that cannot reach the hub
             return {}
         from runner.check.input_files import fingerprints
@@ -45,7 +45,7 @@ class Resolution:
 
     @cached_property
     def input_files(self) -> "InputFiles":
-        """Return a digest of each other file that decides what the run learns, or none without the data."""
+        """Return the digests of the run's code, templates and other input files. Empty if the data was not read."""
         if self.data is None:
             return {}
         from runner.check.input_files import input_files
@@ -54,7 +54,7 @@ class Resolution:
 
 
 class RefusedAfterEstimate(Refusal):
-    """A refusal by the last rules. It carries the estimate that they went by, which `plan` shows beside it."""
+    """A refusal raised after memory was estimated. It carries the `Resolution`, so that `plan` can show that."""
 
     def __init__(self, message: str, resolution: Resolution) -> None:
         super().__init__(message)

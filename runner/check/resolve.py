@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from runner.check.init_from import check_init_from, inherit
+from runner.check.init_from import check_init_from, inherit_settings
 from runner.check.model_files import ModelFiles
 from runner.check.paths import default_output_dir, resolve_paths
 from runner.check.resolution import RefusedAfterEstimate, Resolution
@@ -45,16 +45,16 @@ def resolve(given: RunConfig, *, launching: bool, files: ModelFiles | None = Non
     # Paths, the keys that a stored run keeps, those that init_from decides, and the learning rate. No torch so far.
     config = resolve_paths(given)
     _keep_stored_values(config)
-    inherit(config)
+    inherit_settings(config)
     rules = Validator(config)
-    rules.check(config, Facts(), _set_by_user(config))
+    rules.check(config, Facts(), _facts_set_by_user(config))
     check_init_from(config)
     start = find_start(policy_spec(config))
     config.train.lr = config.learning_rate
 
     # The hardware.
-    machine = _look_at_machine(config, launching=launching)
-    config.hardware = _hardware_on(machine, config)
+    machine = _inspect_machine(config, launching=launching)
+    config.hardware = _resolve_hardware(machine, config)
     if config.train.shrink_packs is None:
         config.train.shrink_packs = config.train.pack_tokens == "auto" and can_shrink_packs(config)
     facts = Facts()
@@ -93,7 +93,7 @@ def resolve(given: RunConfig, *, launching: bool, files: ModelFiles | None = Non
     from runner.check.memory.workload import Workload
 
     available = available_gib(config, machine, launching=launching) * GIB
-    workload = Workload.of(config, data)
+    workload = Workload.from_config(config, data)
     config, memory = size_run(config, start, files, workload, available, warnings, is_reachable=facts.model is not None)
     if memory is not None:
         facts = _with_memory(facts, memory)
@@ -112,7 +112,7 @@ def resolve(given: RunConfig, *, launching: bool, files: ModelFiles | None = Non
 
 
 def _keep_stored_values(config: RunConfig) -> None:
-    """Give a run that continues in its folder the former defaults that it was started with."""
+    """If the config resumes a run, set in place the former defaults that the run was started with."""
     if not config.output_dir:
         return
     folder = RunFolder(Path(config.output_dir))
@@ -121,8 +121,8 @@ def _keep_stored_values(config: RunConfig) -> None:
             keep_former_values(config, folder.read_config())
 
 
-def _set_by_user(config: RunConfig) -> Fact:
-    """Return the facts that need no resolving, so that the rules on them can refuse before torch is imported."""
+def _facts_set_by_user(config: RunConfig) -> Fact:
+    """Return the `Fact` flags that the config already fixes, so that their rules can run before torch is imported."""
     known = Fact.NONE
     if config.hardware.device != "auto":
         known |= Fact.DEVICE
@@ -135,23 +135,29 @@ def _set_by_user(config: RunConfig) -> Fact:
     return known
 
 
-def _look_at_machine(config: RunConfig, *, launching: bool) -> Machine:
-    """Return this machine, or an empty one for a plan whose hardware is named in full."""
+def _inspect_machine(config: RunConfig, *, launching: bool) -> Machine:
+    """Detect this machine, or return an empty `Machine` for a plan whose hardware is fully specified.
+
+    For a launch, this first configures CUDA's allocator.
+    """
     if launching:
-        _guard_against_fragmentation(config)
+        _enable_expandable_segments(config)
     elif config.hardware.is_resolved and config.hardware.memory_gib is not None:
         return Machine()
     return detect_machine()
 
 
-def _guard_against_fragmentation(config: RunConfig) -> None:
-    """Keep packs of ever new lengths from splintering CUDA's allocator, which reads this once, as CUDA starts."""
+def _enable_expandable_segments(config: RunConfig) -> None:
+    """Turn on CUDA's expandable segments in the environment, so that varying pack lengths do not fragment memory.
+
+    The allocator reads the setting once, when CUDA starts.
+    """
     shares_memory = config.engine.vllm.mode == "colocate"  # vLLM's own pool refuses the setting
     if config.hardware.device != "cpu" and not shares_memory and "PYTORCH_ALLOC_CONF" not in os.environ:
         os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
 
 
-def _hardware_on(machine: Machine, config: RunConfig) -> HardwareConfig:
+def _resolve_hardware(machine: Machine, config: RunConfig) -> HardwareConfig:
     """Return the `hardware` section with its device, processes and dtypes filled in."""
     hardware = config.hardware
     if hardware.processes is None and config.rollout.gpus:  # vLLM takes the last GPUs
@@ -160,7 +166,7 @@ def _hardware_on(machine: Machine, config: RunConfig) -> HardwareConfig:
 
 
 def _with_data(facts: Facts, data: "PreparedData", reserved_tokens: int) -> Facts:
-    """Return the facts with those of the data. `reserved_tokens` is what sampling may add to a row."""
+    """Return a copy of `facts` with the data's lengths added. `reserved_tokens` is what sampling may add to a row."""
     return replace(
         facts,
         longest_row=data.longest_row + reserved_tokens,
@@ -177,7 +183,7 @@ def _check_method(config: RunConfig, data: "PreparedData", warnings: list[str], 
             warnings.append(advice)
     if not isinstance(config.rl_method, OnlineMethod):
         return
-    from runner.check.online import check_online, check_rewards
+    from runner.check.online import check_rewards, check_teacher_and_tools
 
     try:
         check_rewards(config, data)
@@ -185,11 +191,11 @@ def _check_method(config: RunConfig, data: "PreparedData", warnings: list[str], 
         if launching:
             raise
         warnings.append(f"{error} The reward model was not checked.")
-    check_online(config, data)
+    check_teacher_and_tools(config, data)
 
 
 def _with_memory(facts: Facts, memory: "Memory") -> Facts:
-    """Return the facts with the memory estimate, and with what the model's sizes show."""
+    """Return a copy of `facts` with the memory estimate, its fix, and whether the model has unknown experts."""
     return replace(
         facts,
         memory_gib=(memory.estimate.least / GIB, memory.estimate.total / GIB, memory.available / GIB),

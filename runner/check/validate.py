@@ -42,16 +42,16 @@ class Validator:
         }
 
     def check(self, config: RunConfig, facts: Facts, learned: Fact) -> None:
-        """Run the rules that were waiting for `learned`, and raise one Refusal with all that they find."""
+        """Run the rules that the `learned` facts make ready, and raise one Refusal that lists any violations."""
         violations = []
         for rule, problem in self.find_problems(config, facts, learned):
             if not rule.warns:
-                violations.append(_as_text(rule, problem))
+                violations.append(_format_problem(rule, problem))
         if violations:
             raise Refusal("\n".join([f"This run cannot work ({counted(len(violations), 'problem')}).", *violations]))
 
     def find_problems(self, config: RunConfig, facts: Facts, learned: Fact) -> list[tuple[Rule, Problem]]:
-        """Run the rules that were waiting for `learned`, and return what they find."""
+        """Mark the `learned` facts as known, run the rules that are now ready, and return their problems."""
         self._known |= learned
         ready = [rule for rule in self._waiting if rule.needs in self._known]
         self._waiting = [rule for rule in self._waiting if rule.needs not in self._known]
@@ -67,7 +67,7 @@ class Validator:
         """Return the warnings of all stages so far."""
         texts = []
         for found in self._found.values():
-            texts += [_as_text(rule, problem) for rule, problem in found if rule.warns]
+            texts += [_format_problem(rule, problem) for rule, problem in found if rule.warns]
         return texts
 
     def _run(self, chosen: Iterable[Rule], config: RunConfig, facts: Facts) -> list[tuple[Rule, Problem]]:
@@ -79,19 +79,19 @@ class Validator:
         return found
 
 
-def _as_text(rule: Rule, problem: Problem) -> str:
-    """Return the problem as the user is shown it."""
+def _format_problem(rule: Rule, problem: Problem) -> str:
+    """Format a problem for the user, with its rule's name and its fix."""
     return f"[{rule.name}] {problem.reason}\n  Fix: {problem.fix}"
 
 
 def problems(config: RunConfig, facts: Facts) -> list[tuple[Rule, Problem]]:
-    """Return what every rule finds in the config as it stands. A rule skips what is None or still open."""
+    """Run every rule on the config, and return each problem with its rule. Rules skip what is unresolved."""
     return Validator(config).find_problems(config, facts, ALL_FACTS)
 
 
 def findings(config: RunConfig, facts: Facts) -> list[tuple[Rule, str]]:
-    """Return `problems`, each as the text that the user is shown."""
-    return [(rule, _as_text(rule, problem)) for rule, problem in problems(config, facts)]
+    """Run every rule on the config, and return each problem's formatted message with its rule."""
+    return [(rule, _format_problem(rule, problem)) for rule, problem in problems(config, facts)]
 
 
 def validate(config: RunConfig, facts: Facts | None = None) -> list[str]:

@@ -9,7 +9,7 @@ from transformers import TrainerState
 
 from runner.core.group import Group
 from runner.methods.online import OnlineMethod
-from runner.rewards.registry import RewardSet, checked_values
+from runner.rewards.registry import RewardSet, validate_reward_values
 from runner.rewards.samples import Rewarder, Sample
 from runner.rollout.generator import Callbacks, Episode, Generator, Request, Sampling
 from runner.rollout.limits import RolloutInterrupted, StopRequested, call_concurrently
@@ -95,7 +95,7 @@ class RolloutCollector:
             logged = self.rewarder.reward(rollout.groups, rollout.samples, state, **extra_columns)
             if self.tools is not None and self.tools.toolbox.has_reward:
                 results = call_concurrently([session.reward for session in sessions])
-                values = checked_values(self.reward_names[-1], results, len(sessions))
+                values = validate_reward_values(self.reward_names[-1], results, len(sessions))
                 for sample, value in zip(chain.from_iterable(rollout.samples), values, strict=True):
                     sample.rewards.append(value)
         finally:
@@ -105,7 +105,7 @@ class RolloutCollector:
 
     def _to_sample(self, episode: Episode) -> Sample:
         """Return the episode as a sample, with the generator's log-probs."""
-        sample = self.rewarder.sample(episode.ids)
+        sample = self.rewarder.decode_sample(episode.ids)
         sample.logps = episode.logps
         return sample
 

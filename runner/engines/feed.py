@@ -16,7 +16,7 @@ from runner.engines.parallel.world import World
 from runner.engines.steps import eval_batches
 from runner.methods.grpo import DEFAULT_CORRECTION, GRPO, MEAN_WEIGHT
 from runner.methods.online import OnlineMethod
-from runner.rewards.samples import Sample, SignalWatch, append_samples, reward_metrics
+from runner.rewards.samples import NoSignalWarner, Sample, append_samples, reward_metrics
 from runner.rollout.limits import RolloutFailed, RolloutInterrupted
 
 log = logging.getLogger(__name__)
@@ -76,7 +76,7 @@ class OnlineFeed(Feed[Work]):
         self.method = method
         self.reward_names = reward_names
         self.done = 0  # the steps handed out so far
-        self._signal_watch = SignalWatch(method)
+        self._signal_watch = NoSignalWarner(method)
         self._collapse_watch = CollapseWatch(method)
 
         # The first step and the groups of the rollout after this one, for a feed that sets `looks_ahead`.

@@ -45,7 +45,7 @@ def locked(folder: RunFolder) -> Iterator[None]:
     except Timeout as error:
         raise Refusal(f"Another run is using {folder.path}. Wait for it, stop it or set another output_dir.") from error
     except OSError as error:
-        raise unwritable(folder, error) from error
+        raise unwritable_refusal(folder, error) from error
     try:
         yield
     finally:
@@ -65,7 +65,7 @@ def is_locked(folder: RunFolder) -> bool:
         return False
 
 
-def unwritable(folder: RunFolder, error: OSError) -> Refusal:
+def unwritable_refusal(folder: RunFolder, error: OSError) -> Refusal:
     """Return the refusal for a run folder that cannot be written to."""
     fix = "Set another output_dir"
     if error.errno in (errno.ENOSPC, errno.EDQUOT):
@@ -79,7 +79,7 @@ def is_finished(folder: RunFolder) -> bool:
 
 
 def check_folder(folder: RunFolder, resolution: Resolution) -> list[str]:
-    """Refuse a folder that holds anything which this run would overwrite and cannot continue, and return warnings."""
+    """Refuse a folder whose contents this run would overwrite and cannot resume. Otherwise return any warnings."""
     present = [path.name for path in _written_paths(folder, resolution) if path.exists()]
     if not folder.config_file.exists():  # asked last, as another node may be writing it, and writes it first
         if present:
@@ -120,7 +120,7 @@ def check_inputs(resolution: Resolution, expected: Mapping[str, str]) -> None:
     """Refuse a sweep's job whose inputs are not the `expected` ones, with which all its jobs were checked."""
     if not expected:
         return
-    found = inputs_of(resolution)
+    found = input_hashes(resolution)
     for name in expected:
         if found.get(name) == expected[name]:
             continue
@@ -132,8 +132,8 @@ def check_inputs(resolution: Resolution, expected: Mapping[str, str]) -> None:
         )
 
 
-def inputs_of(resolution: Resolution) -> dict[str, str]:
-    """Return a hash of each thing that all the jobs of a sweep have to read as it was when they were checked."""
+def input_hashes(resolution: Resolution) -> dict[str, str]:
+    """Return the hashes of the run's data, model and other input files, which must not change during a sweep."""
     from runner.check.input_files import files_digest
 
     inputs = dict(resolution.fingerprints)
@@ -171,7 +171,7 @@ def begin_attempt(folder: RunFolder, resolution: Resolution) -> None:
         atomic_write(folder.inputs_file, json.dumps(record) + "\n")
         folder.result_file.unlink(missing_ok=True)
     except OSError as error:
-        raise unwritable(folder, error) from error
+        raise unwritable_refusal(folder, error) from error
 
 
 def _written_paths(folder: RunFolder, resolution: Resolution) -> list[Path]:
@@ -245,12 +245,12 @@ def _advice_for_conflict(folder: RunFolder, has_other_settings: bool, has_edits:
 
 
 def _is_location_key(key: str, name: str) -> bool:
-    """True if the key only says where the input `name`, which is data or model, lies."""
+    """True if the config key only gives the location of the input `name`, which is "data" or "model"."""
     return key in LOCATIONS[name] or (
         name == "data" and key.startswith("data.mix.") and key.endswith((".path", ".revision"))
     )
 
 
 def _format_value(value: Any) -> str:
-    """Return a key's value as a message shows it."""
+    """Format a config value as JSON, for a message."""
     return json.dumps(value, ensure_ascii=False, default=str)

@@ -12,9 +12,10 @@ from runner.runs.opening import checkpoint_at, open_model
 
 
 def check_and_convert(config: RunConfig, *, launching: bool, files: ModelFiles | None = None) -> Resolution:
-    """Check a run that is going to train, and convert the checkpoints that it loads as models.
+    """Resolve a run, convert the checkpoints that it loads as models, and return its `Resolution`.
 
-    Most refusals thus come before the slow conversion. The run is then checked against the files that it will read.
+    Resolving first puts most refusals before the slow conversion. After a conversion the run is resolved again, against
+    the files that it will read.
     """
     resolution = resolve(config, launching=launching, files=files)
     opened = [open_model(path) for path in _named_checkpoints(resolution.config)]

@@ -28,8 +28,8 @@ HOST_MEMORY_TEXTS = ("DefaultCPUAllocator", "std::bad_alloc", os.strerror(errno.
 FULL_DISK_TEXTS = tuple(map(os.strerror, FULL_DISK))
 
 
-def readable(error: BaseException, folder: RunFolder) -> Exception:
-    """Return the error as the user should see it: a Refusal or a RunFailed, with advice for the common causes."""
+def user_facing_error(error: BaseException, folder: RunFolder) -> Exception:
+    """Convert any exception to a Refusal or a RunFailed, with advice for common causes such as lack of memory."""
     # A library may turn the interrupt into an error of its own.
     was_interrupted = isinstance(error, KeyboardInterrupt) or (stop.received and not stop.deferred)
     if was_interrupted and not isinstance(error, RunInterrupted):
@@ -57,7 +57,7 @@ def readable(error: BaseException, folder: RunFolder) -> Exception:
     )
 
 
-def death(status: int, folder: RunFolder) -> RunFailed:
+def worker_exit_error(status: int, folder: RunFolder) -> RunFailed:
     """Return the error for a worker that ended without a report. A negative status is the signal that ended it."""
     if status == -signal.SIGKILL:
         return RunFailed(
@@ -76,7 +76,7 @@ def death(status: int, folder: RunFolder) -> RunFailed:
 
 
 def report_failure(folder: RunFolder, name: str, error: Exception, *, is_cause: bool = False) -> None:
-    """Write the error down for the launcher, under the process's `name`. With `is_cause`, it counts as the first."""
+    """Write the error to a file named after the process, for the launcher. With `is_cause`, it sorts first."""
     kind = next(label for label, kind in KINDS.items() if isinstance(error, kind))
     with suppress(OSError):  # the launcher can tell a full disk by itself
         _reports_folder(folder).mkdir(exist_ok=True)
@@ -88,7 +88,7 @@ def report_failure(folder: RunFolder, name: str, error: Exception, *, is_cause: 
 
 
 def first_failure(folder: RunFolder) -> Exception | None:
-    """Return the earliest reported error, or None. The other processes fail because that one left."""
+    """Return the earliest error that a worker reported, or None. Later ones only follow from that worker's exit."""
     reports = []
     for path in _reports_folder(folder).glob("*.json"):
         with suppress(OSError, ValueError):
@@ -99,19 +99,22 @@ def first_failure(folder: RunFolder) -> Exception | None:
     return KINDS[kind](message)
 
 
-def unreportable_failure(folder: RunFolder) -> Exception | None:
-    """Return the error that keeps a worker from writing its report, such as a full disk, or None."""
+def probe_write_failure(folder: RunFolder) -> Exception | None:
+    """Try writing to the run folder, and return the error, such as a full disk, or None if that works.
+
+    Such an error explains why a worker left no report.
+    """
     probe = folder.path / ".probe"
     try:
         atomic_write(probe, "?" * 8192)
         probe.unlink()
     except OSError as error:
-        return readable(error, folder)
+        return user_facing_error(error, folder)
     return None
 
 
-def forget_failures(folder: RunFolder) -> None:
-    """Delete the workers' reports."""
+def clear_failure_reports(folder: RunFolder) -> None:
+    """Delete the workers' failure reports."""
     shutil.rmtree(_reports_folder(folder), ignore_errors=True)
 
 
@@ -130,13 +133,13 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
 def _memory_advice(folder: RunFolder) -> str:
     """Return the advice for a run that ran out of memory."""
     config = folder.read_config()
-    advice = f"Try {', or '.join(_memory_savers(config))}."
+    advice = f"Try {', or '.join(_memory_saving_overrides(config))}."
     if not config.adapter.is_4bit:
         advice += " adapter=qlora needs least, and starts a new run."
     return advice
 
 
-def _memory_savers(config: RunConfig) -> Iterator[str]:
+def _memory_saving_overrides(config: RunConfig) -> Iterator[str]:
     """Yield the changes with which the run would need less memory, and could still resume."""
     if config.holds_packs and config.train.held_tokens:
         yield "train.held_tokens=0"

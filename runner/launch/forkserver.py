@@ -41,7 +41,7 @@ SERVER_ENVIRONMENT = {
 
 @cache
 def _server() -> tuple[subprocess.Popen[bytes], socket.socket]:
-    """Start the server, and return its process and the socket that takes its requests."""
+    """Start the fork server on the first call, and return its process and the socket that takes its requests."""
     parent_end, child_end = socket.socketpair()
     with child_end:
         process = subprocess.Popen(
@@ -66,8 +66,8 @@ def start_server() -> socket.socket:
     return _server()[1]
 
 
-class Forked:
-    """A job's process. It ends with the caller's, however that ends."""
+class ForkedJob:
+    """A handle on a job's process, forked by the server. The job ends whenever the calling process does."""
 
     def __init__(self, request: Path, environment: Mapping[str, str], cores: Collection[int], output: int) -> None:
         """Start a job. `request` is the folder that `runner.launch.job` reads, and `output` its standard output."""
@@ -140,7 +140,7 @@ def _serve() -> None:
 
 
 def _fork_and_wait(descriptor: int, output: int) -> None:
-    """Fork the job, and stay behind as its parent to report how it ended on the connection `descriptor`."""
+    """Fork and run the job that is requested on the connection `descriptor`, and send back its exit status."""
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     os.dup2(descriptor, 0)
     os.dup2(output, 1)
@@ -162,7 +162,7 @@ def _fork_and_wait(descriptor: int, output: int) -> None:
 
 
 def _become_job(request: str, environment: dict[str, str], cores: set[int], folder: str, path: list[Any]) -> int:
-    """Take on the job's environment, folder, import path and cores, run it, and return its exit status.
+    """Set this process's environment, folder, import path and cores, run the job, and return its exit status.
 
     If the server could not preload, or has started CUDA, a new interpreter replaces this process.
     """
@@ -178,7 +178,7 @@ def _become_job(request: str, environment: dict[str, str], cores: set[int], fold
 
 
 def _set_up_torch() -> bool:
-    """Give torch the job's threads and GPUs. Return False if a library has started CUDA in the server."""
+    """Set torch's thread count and initialize CUDA. Return False if the job's GPUs cannot be used after the fork."""
     import torch
 
     torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"].partition(",")[0]))

@@ -23,10 +23,10 @@ from runner.core.signals import SIGNALS, stop
 from runner.evaluation.answers.collect import score_job
 from runner.evaluation.options import ScoringOptions
 from runner.launch.claim import is_finished
-from runner.launch.failures import readable
+from runner.launch.failures import user_facing_error
 from runner.launch.nodes import find_node
 from runner.launch.run import run
-from runner.launch.worker import hold_lifeline
+from runner.launch.worker import exit_when_stdin_closes
 from runner.runs.folder import RunFolder
 
 log = logging.getLogger("runner.launch.job")
@@ -36,7 +36,7 @@ OUTCOME = "outcome.json"
 
 @dataclass(frozen=True)
 class JobSpec:
-    """What a sweep asks of a job, beside its config."""
+    """A sweep's settings for one job, beside its config: the expected inputs, and how to score the result."""
 
     inputs: dict[str, str] = field(default_factory=dict)  # the data and the weights that it was checked with
     scoring: ScoringOptions | None = None
@@ -44,19 +44,19 @@ class JobSpec:
 
 
 def job_credentials(config: RunConfig, terms: JobSpec) -> dict[str, str]:
-    """Return the environment variables that hold what a job's request leaves out."""
+    """Return, as environment variables, the credentials that are redacted from a job's request files."""
     return credential_variables(asdict(config)) | credential_variables(asdict(terms))
 
 
 def write_request(folder: Path, config: RunConfig, terms: JobSpec) -> None:
-    """Write what a job is to do. Its credentials go into this process's environment, for the job to inherit."""
+    """Write a job's config and spec into `folder`, and put its credentials in `os.environ` for it to inherit."""
     os.environ.update(job_credentials(config, terms))
     atomic_write(folder / "config.yaml", to_yaml(config))
     atomic_write(folder / "terms.json", json.dumps(redacted(asdict(terms))))
 
 
 def read_request(folder: Path) -> tuple[RunConfig, JobSpec]:
-    """Return what `write_request` wrote, with its credentials put back and its plugins imported."""
+    """Read a job's config and spec from `folder`, restore their credentials, and import the plugins."""
     config = load_config(folder / "config.yaml")
     stored = {}
     if (folder / "terms.json").exists():
@@ -66,7 +66,7 @@ def read_request(folder: Path) -> tuple[RunConfig, JobSpec]:
     return Plugins(config.plugins).bind(config), JobSpec(**stored)
 
 
-def do_job(config: RunConfig, terms: JobSpec, *, isolated: bool = False) -> None:
+def train_and_score(config: RunConfig, terms: JobSpec, *, isolated: bool = False) -> None:
     """Train and score a job. One with `train.pause_at` is done once that step is saved and scored."""
     folder = RunFolder(Path(str(config.output_dir)))
     pause = config.train.pause_at
@@ -93,11 +93,14 @@ def do_job(config: RunConfig, terms: JobSpec, *, isolated: bool = False) -> None
             score_job(folder, terms.scoring, pause, shared_folder)
     except (Exception, KeyboardInterrupt) as error:
         if pause is not None or not is_finished(folder):  # otherwise the closing comparison tries again, and says why
-            raise readable(error, folder) from error
+            raise user_facing_error(error, folder) from error
 
 
 def _collect_warnings() -> list[str]:
-    """Return a list that gathers our warnings from now on. Beside other jobs, this one's output is not shown."""
+    """Install a logging hook, and return the list to which it appends this package's warnings from now on.
+
+    The sweep needs them because a job's output is not shown while other jobs run.
+    """
     warnings: list[str] = []
     make_record = logging.getLogRecordFactory()
 
@@ -114,7 +117,7 @@ def _collect_warnings() -> list[str]:
 
 def main(request: Path) -> int:
     """Run the job in the folder `request` on this machine, and write its outcome there for the sweep."""
-    hold_lifeline()
+    exit_when_stdin_closes()
     outcome: dict[str, Any] = {"warnings": _collect_warnings(), "error": None, "stopped": False}
     folder = RunFolder(Path(str(load_config(request / "config.yaml").output_dir)))
     try:
@@ -123,9 +126,9 @@ def main(request: Path) -> int:
             with suppress(OSError):  # the run says why it cannot write there
                 folder.path.mkdir(parents=True, exist_ok=True)
                 os.dup2(os.open(folder.log_file, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666), 2)
-            do_job(*read_request(request))
+            train_and_score(*read_request(request))
     except (Refusal, RunFailed, KeyboardInterrupt) as error:
-        shown = readable(error, folder)
+        shown = user_facing_error(error, folder)
         outcome |= {"error": without_credentials(str(shown)), "stopped": isinstance(shown, RunInterrupted)}
     atomic_write(request / OUTCOME, json.dumps(outcome))
     return 0

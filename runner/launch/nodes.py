@@ -26,6 +26,7 @@ class Node:
 
     @property
     def is_first(self) -> bool:
+        """True for the node of rank 0, which writes the run's config and result."""
         return self.rank == 0
 
 
@@ -38,7 +39,10 @@ def scontrol(*arguments: str) -> str:
 
 
 def find_node(hardware: HardwareConfig) -> Node:
-    """Return this node, from MASTER_ADDR, MASTER_PORT and NODE_RANK. SLURM supplies those that are not set."""
+    """Return this node's rank and rendezvous address, from NODE_RANK, MASTER_ADDR and MASTER_PORT, or from SLURM.
+
+    A run on several nodes is refused if neither gives them.
+    """
     environment = os.environ
     if hardware.nodes == 1:
         return Node()
@@ -73,7 +77,7 @@ def _read_number(variable: str, allowed: range) -> int:
 
 
 def _first_slurm_address() -> str:
-    """Return the address of the SLURM job's first node, whose name there need not be a host name."""
+    """Return the network address of the SLURM job's first node, whose SLURM name need not be a host name."""
     nodes = os.environ.get("SLURM_STEP_NODELIST") or os.environ.get("SLURM_JOB_NODELIST", "")
     name = scontrol("show", "hostnames", nodes).split()[0]
     address = re.search(r"\bNodeAddr=(\S+)", scontrol("show", "node", name))

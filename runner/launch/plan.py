@@ -22,7 +22,10 @@ log = logging.getLogger(__name__)
 
 
 def plan(config: RunConfig, *, brief: bool = False, every_key: bool = False) -> Resolution:
-    """Resolve a run and describe it. With `brief`, show only the answer; with `every_key`, the whole config too."""
+    """Resolve a run, print its plan, and return the `Resolution`.
+
+    With `brief`, print only the memory, steps, time and warnings. With `every_key`, print the whole config too.
+    """
     with logging_to():
         try:
             resolution = resolve(config, launching=False)
@@ -118,7 +121,7 @@ def _show_steps_and_time(resolution: Resolution) -> None:
 
 
 def _format_duration(seconds: float) -> str:
-    """Return a time in seconds, minutes or hours, whichever suits it."""
+    """Format a duration in seconds, minutes or hours, depending on its length."""
     if seconds < 90:
         return f"{max(seconds, 1):.0f} s"
     if seconds < 90 * 60:
@@ -162,7 +165,7 @@ def _show_details(resolution: Resolution) -> None:
 
 
 def _show_config(config: RunConfig, every_key: bool) -> None:
-    """Show the keys that are off their defaults, or with `every_key` the whole config."""
+    """Show the keys that differ from their defaults, or with `every_key` the whole config."""
     if every_key:
         log.info("\n%s", to_display_yaml(config))
         return

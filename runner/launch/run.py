@@ -16,12 +16,12 @@ from runner.core.errors import Refusal, RunFailed, RunInterrupted
 from runner.core.overrides import override
 from runner.core.redaction import without_credentials
 from runner.core.signals import stop
-from runner.launch.claim import begin_attempt, check_folder, check_inputs, is_finished, locked, unwritable
+from runner.launch.claim import begin_attempt, check_folder, check_inputs, is_finished, locked, unwritable_refusal
 from runner.launch.conversion import check_and_convert
-from runner.launch.failures import death, forget_failures
+from runner.launch.failures import clear_failure_reports, worker_exit_error
 from runner.launch.nodes import Node, find_node
 from runner.launch.supervise import run_workers
-from runner.launch.worker import work
+from runner.launch.worker import run_worker
 from runner.runs.folder import RunFolder
 from runner.runs.history import summarize
 from runner.runs.recorder import show_result
@@ -31,9 +31,10 @@ log = logging.getLogger(__name__)
 
 
 def run(config: RunConfig, *, isolated: bool = False, inputs: Mapping[str, str] | None = None) -> dict[str, Any]:
-    """Train, or continue what is in `output_dir`, and return the contents of result.json.
+    """Train, or resume the run in `output_dir`, and return the contents of result.json.
 
-    With `isolated`, even one process trains outside the caller's. `inputs` are those that a sweep has checked.
+    With `isolated`, even a single-process run trains in a child process. `inputs` are the hashes that a sweep recorded
+    of the run's inputs; the run is refused if they have changed.
     """
     with stop.listening():
         try:
@@ -52,14 +53,14 @@ def _run(given: RunConfig, isolated: bool, inputs: Mapping[str, str]) -> dict[st
     os.environ.update(credential_variables(asdict(resolution.config)))  # the workers read config.yaml, which has none
 
     check_folder(folder, resolution)
-    if not _has_finished(folder):
+    if not _report_if_finished(folder):
         # The first node alone writes the config and the result. The others' workers start only after its torchrun.
         with ExitStack() as held:
             if node.is_first:
                 held.enter_context(locked(folder))
             # The lock's last holder may just have changed the folder, or finished the run.
             warnings = [*resolution.warnings, *check_folder(folder, resolution)]
-            if not _has_finished(folder):
+            if not _report_if_finished(folder):
                 _attempt(folder, resolution, warnings, node, isolated)
 
     result = folder.read_result() or {}
@@ -70,7 +71,7 @@ def _run(given: RunConfig, isolated: bool, inputs: Mapping[str, str]) -> dict[st
 
 
 def _resolve_and_create_folder(given: RunConfig, inputs: Mapping[str, str]) -> tuple[Resolution, Node]:
-    """Return the resolved run and this machine's place in it. A run that is refused here leaves no folder behind."""
+    """Resolve the run and create its folder, unless it is refused. Return the resolution and this `Node`."""
     while True:
         with logging_to():
             resolution = check_and_convert(given, launching=True)
@@ -85,12 +86,12 @@ def _resolve_and_create_folder(given: RunConfig, inputs: Mapping[str, str]) -> t
         except OSError as error:
             if isinstance(error, FileExistsError) and path.is_dir():
                 continue  # a command of the same second has taken the name, and resolving again gives the next one
-            raise unwritable(RunFolder(path), error) from error
+            raise unwritable_refusal(RunFolder(path), error) from error
         return resolution, node
 
 
-def _has_finished(folder: RunFolder) -> bool:
-    """True if the folder holds a finished run, which the user is then told."""
+def _report_if_finished(folder: RunFolder) -> bool:
+    """Return whether the folder holds a finished run, and tell the user if it does."""
     if not is_finished(folder):
         return False
     with logging_to():
@@ -99,17 +100,17 @@ def _has_finished(folder: RunFolder) -> bool:
 
 
 def _attempt(folder: RunFolder, resolution: Resolution, warnings: list[str], node: Node, isolated: bool) -> None:
-    """Train until the run ends or stops. If it stops, record why and raise that."""
+    """Train once, in this process or in workers. If that fails or is interrupted, record the error and raise it."""
     hardware = resolution.run.hardware
     was_killed = folder.metrics_file.exists() and not folder.result_file.exists()
     if node.is_first:
-        forget_failures(folder)
+        clear_failure_reports(folder)
         begin_attempt(folder, resolution)
     with logging_to(folder.log_file, node.rank * hardware.processes):
         _announce(resolution, warnings, was_killed)
         try:
             if hardware.world_size == 1 and not isolated:
-                work(folder)
+                run_worker(folder)
             else:
                 run_workers(hardware, folder, node)
         except (Refusal, RunFailed, KeyboardInterrupt) as error:
@@ -119,7 +120,7 @@ def _attempt(folder: RunFolder, resolution: Resolution, warnings: list[str], nod
             raise _record_failure(folder, resolution.run, error, node) from error
         finally:
             if hardware.nodes == 1:  # other nodes may have yet to read them
-                forget_failures(folder)
+                clear_failure_reports(folder)
 
 
 def record_death(config: RunConfig, status: int) -> Exception:
@@ -128,8 +129,8 @@ def record_death(config: RunConfig, status: int) -> Exception:
     if not folder.config_file.exists():
         return RunFailed(f"Its process ended before the run began (status {status}). See {folder.log_file}")
     if is_finished(folder):  # it died while its model was scored
-        return death(status, folder)
-    return _record_failure(folder, folder.read_run(), death(status, folder), Node())
+        return worker_exit_error(status, folder)
+    return _record_failure(folder, folder.read_run(), worker_exit_error(status, folder), Node())
 
 
 def _record_failure(folder: RunFolder, run: ResolvedRun, error: BaseException, node: Node) -> Exception:

@@ -69,9 +69,9 @@ def make_request(
 
 
 def _resources(hardware: HardwareConfig, given: dict[str, Any], server_gpus: int) -> dict[str, Any]:
-    """Return the nodes, GPUs, CPUs and memory to ask for, and take the launcher's keys for them out of `given`.
+    """Return the nodes, GPUs, CPUs and memory to ask for, and remove the launcher's keys for them from `given`.
 
-    Those keys may fill a gap in `hardware`, but not contradict it.
+    Those keys may fill a gap in `hardware`, and are refused if they contradict it.
     """
     processes = hardware.processes or 1
     gpus = 0
@@ -79,7 +79,7 @@ def _resources(hardware: HardwareConfig, given: dict[str, Any], server_gpus: int
         gpus = processes + server_gpus
 
     def reconcile(key: str, hardware_key: str, hardware_value: int | None, unset: int | None = None) -> int | None:
-        """Return the launcher's `key`, or the hardware's value if that is None or `unset`. Refuse a conflict."""
+        """Pop and return the launcher's `key`, or the hardware's value if it is None or `unset`. Refuse a conflict."""
         launcher_value = given.pop(key, None)
         if launcher_value in (None, unset):
             return hardware_value

@@ -14,7 +14,7 @@ from runner.core.console import sanitize_for_display
 from runner.core.errors import Refusal, RunFailed, RunInterrupted
 from runner.core.files import atomic_write
 from runner.core.signals import stop
-from runner.launch.job import do_job, read_request
+from runner.launch.job import read_request, train_and_score
 from runner.launch.nodes import scontrol
 from runner.launch.supervise import GRACE_SECONDS
 
@@ -22,19 +22,19 @@ WARNING = signal.SIGUSR2  # what submitit has SLURM send before the time limit
 
 
 class Task(submitit.helpers.Checkpointable):
-    """The callable that submitit pickles.
+    """The callable that submitit pickles, and runs on each node of a SLURM job.
 
     It holds no state: a requeued job is the same call again, and finds its checkpoint in the run folder.
     """
 
     def __call__(self, job_folder: str) -> None:
-        """Run the job whose request is in `job_folder`, and leave this node's error there if it fails."""
+        """Run the job whose request is in `job_folder`. On failure, write the error there, and requeue or exit."""
         node = submitit.JobEnvironment().node
         error_file = Path(job_folder) / f"error-{node}.txt"
         error_file.unlink(missing_ok=True)
         with stop.listening():
             try:
-                do_job(*read_request(Path(job_folder)), isolated=True)
+                train_and_score(*read_request(Path(job_folder)), isolated=True)
                 return
             except (Refusal, RunFailed) as raised:
                 stop.deferred = True

@@ -15,7 +15,7 @@ import psutil
 from runner.core.errors import RunInterrupted
 from runner.core.signals import SIGNALS, stop
 from runner.launch.agent import FAILURE_PIPE
-from runner.launch.failures import death, first_failure, report_failure, unreportable_failure
+from runner.launch.failures import first_failure, probe_write_failure, report_failure, worker_exit_error
 from runner.launch.nodes import Node
 from runner.launch.torchrun import worker_command, worker_environment
 from runner.launch.worker import LIFELINE
@@ -49,12 +49,12 @@ def run_workers(hardware: HardwareSpec, folder: RunFolder, node: Node) -> None:
             status = worker_status
     if status < 0 and child.pid not in monitor.killed:
         # The others' complaints about a lost connection may be on file before this is.
-        report_failure(folder, f"node{node.rank}", death(status, folder), is_cause=True)
+        report_failure(folder, f"node{node.rank}", worker_exit_error(status, folder), is_cause=True)
     if failure := first_failure(folder):
         raise failure
     if stop.received and child.pid in monitor.killed:
         raise RunInterrupted("The run was stopped.")
-    raise unreportable_failure(folder) or death(status, folder)
+    raise probe_write_failure(folder) or worker_exit_error(status, folder)
 
 
 @contextmanager
@@ -74,19 +74,20 @@ def _start_workers(
             pass_fds=[failure_pipe],
             stdin=subprocess.PIPE,  # it closes when this process ends, and the workers then leave
             stderr=log,
-            preexec_fn=_child_setup(),
+            preexec_fn=_make_preexec_fn(),
         ) as child,
     ):
         yield child
 
 
-def _child_setup() -> Callable[[], None]:
-    """Return what the child runs before it starts: it blocks the stop signals, and dies with its parent."""
+def _make_preexec_fn() -> Callable[[], None]:
+    """Return a `preexec_fn` that blocks the stop signals in the child, and makes it die with its parent."""
     prctl = None
     if sys.platform == "linux":
         prctl = ctypes.CDLL(None).prctl
 
     def setup() -> None:
+        """Block the stop signals, and on Linux ask for SIGKILL when the parent exits."""
         # A terminal or SLURM signals every process, and torchrun would end its workers before they have saved.
         # They inherit the mask, and lift it once their handlers are in place.
         signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
@@ -97,7 +98,7 @@ def _child_setup() -> Callable[[], None]:
 
 
 class WorkerMonitor:
-    """Waits for the workers, passes a stop on to them, and kills those that outlast a failure."""
+    """Waits for the workers, forwards stop signals to them, and kills any that keep running after a failure."""
 
     def __init__(self, child: subprocess.Popen[bytes], folder: RunFolder, *, is_torchrun: bool) -> None:
         self.child = child
@@ -110,7 +111,7 @@ class WorkerMonitor:
         self.killed: set[int] = set()  # the pids that this monitor has killed
 
     def wait(self) -> int:
-        """Watch over the workers until the child has exited, and return its status."""
+        """Wait for the child and return its exit status, meanwhile forwarding stops and killing stuck workers."""
         terminated: set[psutil.Process] = set()
         failed_at = None
         while True:
@@ -158,7 +159,7 @@ class WorkerMonitor:
 
 
 def _is_worker(process: psutil.Process) -> bool:
-    """True if a child of torchrun is a worker. Each has a session of its own, unlike what its imports may start."""
+    """True if a child of torchrun is a worker: it leads a session, unlike processes that imports may start."""
     with suppress(OSError):
         return os.getsid(process.pid) == process.pid
     return False

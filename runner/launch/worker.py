@@ -16,7 +16,7 @@ import psutil
 from runner.core.console import logging_to, quiet_libraries
 from runner.core.errors import RunInterrupted
 from runner.core.signals import SIGNALS, stop
-from runner.launch.failures import readable, report_failure
+from runner.launch.failures import report_failure, user_facing_error
 from runner.launch.torchrun import limited_threads
 from runner.runs.folder import RunFolder
 
@@ -25,7 +25,7 @@ log = logging.getLogger("runner.launch.worker")
 LIFELINE = "ESPALIER_LIFELINE"  # set when standard input is a pipe from the launcher
 
 
-def work(folder: RunFolder, rank: int = 0) -> None:
+def run_worker(folder: RunFolder, rank: int = 0) -> None:
     """Train this process's part of the run in `folder`. Every error becomes a Refusal or a RunFailed."""
     with logging_to(folder.log_file, rank), stop.listening():
         try:
@@ -39,13 +39,13 @@ def work(folder: RunFolder, rank: int = 0) -> None:
                 run_job(run, folder, world, partial(write_final_card, run, folder))
         except (Exception, KeyboardInterrupt) as error:
             log.debug("The run stopped.", exc_info=not isinstance(error, RunInterrupted))
-            shown = readable(error, folder)
+            shown = user_facing_error(error, folder)
             if shown is error:
                 raise
             raise shown from error
 
 
-def _leave_with_launcher(lifeline: int) -> None:
+def _exit_when_pipe_closes(lifeline: int) -> None:
     """Wait until the launcher's end of the pipe `lifeline` closes, then kill this process's children and exit."""
     with suppress(ConnectionResetError):
         while os.read(lifeline, 1):
@@ -56,17 +56,17 @@ def _leave_with_launcher(lifeline: int) -> None:
     os._exit(1)
 
 
-def hold_lifeline() -> None:
+def exit_when_stdin_closes() -> None:
     """Start a thread that ends this process and its children when standard input closes."""
     lifeline = os.dup(0)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # a library that prompts must not wait for an answer
-    threading.Thread(target=_leave_with_launcher, args=(lifeline,), daemon=True).start()
+    threading.Thread(target=_exit_when_pipe_closes, args=(lifeline,), daemon=True).start()
 
 
 def _open_store_on_loopback() -> object:
-    """Open and return the rendezvous store, listening on the master address alone.
+    """Open and return the rendezvous `TCPStore`, listening on the master address alone.
 
-    torch would listen on every interface. It uses a store that is already open on the same port instead.
+    Left to itself, torch would listen on every interface. It reuses a store that is already open on the same port.
     """
     address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
     listener = socket.create_server(address)
@@ -82,7 +82,7 @@ def main() -> int:
     folder = RunFolder(Path(sys.argv[1]))
     rank = int(os.environ.get("RANK", "0"))
     if os.environ.pop(LIFELINE, None):
-        hold_lifeline()
+        exit_when_stdin_closes()
     opens_store = rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "False"
     try:
         with stop.listening(afterwards=signal.SIG_IGN):  # a late signal must not turn an exit into a death
@@ -90,9 +90,9 @@ def main() -> int:
             signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
             if opens_store and os.environ["MASTER_ADDR"] == "127.0.0.1":
                 _store = _open_store_on_loopback()  # it stays open for as long as this name holds it
-            work(folder, rank)
+            run_worker(folder, rank)
     except (Exception, KeyboardInterrupt) as error:
-        report_failure(folder, str(rank), readable(error, folder))
+        report_failure(folder, str(rank), user_facing_error(error, folder))
         return 1
     return 0
 

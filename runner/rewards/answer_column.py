@@ -29,17 +29,20 @@ _MAX_PATH_DEPTH = 3
 
 
 class UnreadableAnswer(ValueError):
-    """A cell has a shape in which the answer cannot be told from the rest. The message completes "it holds"."""
+    """The answer cannot be identified in a cell. The message describes the cell, as in "a list of ..."."""
 
 
 class SerializedCell(str):
-    """A list or an object written as text. It can be matched as it stands, but its last number is not an answer."""
+    """A list or an object serialized as a string. It can be matched as text, but is not searched for a number."""
 
     __slots__ = ()
 
 
 def split_path(path: str, columns: Mapping[str, Any]) -> tuple[str | None, list[str]]:
-    """Return the column that a dotted path starts in, and the keys below it. A column's own name may have dots."""
+    """Split a dotted path into a column's name and the keys below it, or return (None, []) if no column matches.
+
+    A column's name may itself contain dots.
+    """
     parts = path.split(".")
     for count in range(len(parts), 0, -1):
         name = ".".join(parts[:count])
@@ -50,7 +53,7 @@ def split_path(path: str, columns: Mapping[str, Any]) -> tuple[str | None, list[
 
 
 def follow_keys(value: Any, keys: list[str]) -> Any:
-    """Return what the keys lead to, or None. A number indexes a list, and any other key is looked up in each item."""
+    """Return the nested value at `keys`, or None. On a list, a number indexes and other keys apply to each item."""
     for depth, key in enumerate(keys):
         if isinstance(value, str):
             value = _deserialize(value)
@@ -68,7 +71,7 @@ def follow_keys(value: Any, keys: list[str]) -> Any:
 
 
 def _follow_in_items(items: list[Any], keys: list[str]) -> list[Any]:
-    """Return what the keys lead to in each item, as one flat list."""
+    """Look up `keys` in each item, and return the values as one flat list."""
     results = []
     for item in items:
         found = follow_keys(item, keys)
@@ -151,7 +154,7 @@ def _answers_in_object(cell: dict[str, Any]) -> Iterator[Alternative]:
 
 
 def _deserialize(text: str) -> Any:
-    """Return the list or object that a text spells in JSON or in Python, as pandas writes it, or else the text."""
+    """Parse a list or an object from JSON or from a Python literal. Return any other text unchanged."""
     if len(text) > _MAX_SERIALIZED_LENGTH or not text.lstrip().startswith(("[", "{")):
         return text
     for parse in (json.loads, _python_literal):
@@ -168,8 +171,8 @@ def _python_literal(text: str) -> Any:
         return ast.literal_eval(re.sub(r"""(?<=[^\s\[{,:]['"])\s+(?=['"])""", ", ", text.strip()))
 
 
-def paths_in(row: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Yield the dotted path of each value in a row or an object, with the value. An object itself has none."""
+def dotted_paths(row: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield the dotted path and the value of each leaf in a row, descending into nested and serialized objects."""
     for key, value in row.items():
         inner = value
         if isinstance(value, str):
@@ -179,4 +182,4 @@ def paths_in(row: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, An
         if not isinstance(inner, dict):
             yield f"{prefix}{key}", value
         elif prefix.count(".") < _MAX_PATH_DEPTH:
-            yield from paths_in(inner, f"{prefix}{key}.")
+            yield from dotted_paths(inner, f"{prefix}{key}.")

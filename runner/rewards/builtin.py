@@ -30,7 +30,7 @@ _SMALL, _SMALL_TOLERANCE = 1e-3, 1e-3
 
 
 def as_text(completion: Any) -> str:
-    """Return a completion or an answer as text. Of a chat that is its last turn, and a float has no exponent."""
+    """Convert a completion or an answer to text: a chat to its last turn, and a float without an exponent."""
     if isinstance(completion, list) and completion and isinstance(completion[-1], dict):
         return str(completion[-1].get("content") or "")
     if isinstance(completion, float):
@@ -39,7 +39,7 @@ def as_text(completion: Any) -> str:
 
 
 class AnswerReward:
-    """Pays 1 for a completion whose answer is one of those in a column, and None where the column has none."""
+    """The base of rewards that give 1 if the answer matches a column's, 0 if not, and None for an empty cell."""
 
     parses_cells = True  # a cell may hold several answers, or a shape that cannot be read
 
@@ -55,36 +55,39 @@ class AnswerReward:
         rewards: list[float | None] = []
         for completion, cell in zip(completions, columns[column], strict=True):
             if repr(cell) not in targets_by_cell:
-                targets_by_cell[repr(cell)] = self.targets(follow_keys(cell, keys))
+                targets_by_cell[repr(cell)] = self.parse_cell(follow_keys(cell, keys))
             targets = targets_by_cell[repr(cell)]
             if not targets:
                 rewards.append(None)
                 continue
-            answer = self.answer_in(as_text(completion))
+            answer = self.extract_answer(as_text(completion))
             rewards.append(float(answer is not None and self.is_right(answer, targets)))
         return rewards
 
-    def answer_in(self, text: str) -> str | None:
-        """Return the text after the thought, or only what its last <answer> tag holds, as in DeepSeek-R1's format."""
+    def extract_answer(self, text: str) -> str | None:
+        """Return the text after the thought, or None if the thought never ends.
+
+        If that text has <answer> tags, as in DeepSeek-R1's format, return only what the last one holds.
+        """
         answer = extract_answer(text)
         if answer is None or "<answer>" not in answer:
             return answer
         return answer.rpartition("<answer>")[2].partition("</answer>")[0]
 
-    def targets(self, cell: Any) -> list[Any]:
-        """Return what the cell's answers ask for, in the form that `is_right` takes. Raises UnreadableAnswer."""
+    def parse_cell(self, cell: Any) -> list[Any]:
+        """Parse a cell's accepted answers into the targets that `is_right` takes. Raises UnreadableAnswer."""
         targets = []
         for accepted in accepted_answers(cell):
             if type(accepted) is not str:
-                targets += self.read(accepted)
+                targets += self.parse_answer(accepted)
                 continue
-            answer = self.answer_in(accepted)  # a worked solution may hold a thought too
+            answer = self.extract_answer(accepted)  # a worked solution may hold a thought too
             if answer is not None:
-                targets += self.read(answer)
+                targets += self.parse_answer(answer)
         return targets
 
-    def read(self, answer: Alternative) -> list[Any]:
-        """Return what one answer of the column asks for, and nothing if this reward cannot check it."""
+    def parse_answer(self, answer: Alternative) -> list[Any]:
+        """Parse one accepted answer into targets, or return an empty list if this reward cannot check it."""
         raise NotImplementedError
 
     def is_right(self, answer: str, targets: list[Any]) -> bool:
@@ -95,7 +98,8 @@ class AnswerReward:
 class ExactMatch(AnswerReward):
     """Compares the answer with the column as text, or as a number where the column holds one."""
 
-    def read(self, answer: Alternative) -> list[Any]:
+    def parse_answer(self, answer: Alternative) -> list[Any]:
+        """Return the answer as a number or as stripped text, plus any final answer that the text boxes or marks."""
         if not isinstance(answer, str):
             return [Decimal(str(answer))]
         text = answer.strip()
@@ -115,6 +119,7 @@ class ExactMatch(AnswerReward):
         return targets
 
     def is_right(self, answer: str, targets: list[Any]) -> bool:
+        """True if the stripped answer equals a target, as text or as a plain number."""
         answer = answer.strip()
         return answer in targets or (bool(_PLAIN_NUMBER.fullmatch(answer)) and Decimal(answer) in targets)
 
@@ -122,7 +127,8 @@ class ExactMatch(AnswerReward):
 class FinalNumber(AnswerReward):
     """Compares the final number or expression of the answer with that of the column."""
 
-    def read(self, answer: Alternative) -> list[Any]:
+    def parse_answer(self, answer: Alternative) -> list[Any]:
+        """Return the answer's final number or expression as the only target, or no target if it has none."""
         if isinstance(answer, float):
             return [answer]
         if isinstance(answer, SerializedCell):
@@ -136,6 +142,7 @@ class FinalNumber(AnswerReward):
         return [target]
 
     def is_right(self, answer: str, targets: list[Any]) -> bool:
+        """True if the answer's final number or expression equals a target."""
         given = final_answer(answer)
         # A column of floats holds 1/3 as the float that is nearest to it.
         nearest_float = None
@@ -147,7 +154,7 @@ class FinalNumber(AnswerReward):
 
 
 class Math(AnswerReward):
-    """Has math-verify decide whether the answer and the column are the same mathematical object."""
+    """Uses math-verify to decide whether the answer is mathematically equivalent to the column's."""
 
     def __init__(self, path: str) -> None:
         super().__init__(path)
@@ -160,7 +167,8 @@ class Math(AnswerReward):
         self._parse = parse
         self._verify = verify
 
-    def read(self, answer: Alternative) -> list[Any]:
+    def parse_answer(self, answer: Alternative) -> list[Any]:
+        """Return math-verify's parse of the answer as the only target, or no target if it cannot be parsed."""
         text = as_text(answer)
         if not text.strip() or isinstance(answer, SerializedCell):
             return []
@@ -170,6 +178,7 @@ class Math(AnswerReward):
         return [parsed]
 
     def is_right(self, answer: str, targets: list[Any]) -> bool:
+        """True if math-verify finds the answer equivalent to a target, and not merely through its rounding."""
         given = self.parse(answer, _marked_formula(answer, may_be_bare=len(answer.split()) == 1))
         return any(
             self._verify(target, given, timeout_seconds=_math_timeout())
@@ -178,7 +187,7 @@ class Math(AnswerReward):
         )
 
     def parse(self, text: str, answer: str | None) -> list[Any]:
-        """Return what math-verify reads in `answer`, which the text marks as its final one, or else in the text."""
+        """Parse `answer`, the final answer that `text` marks, with math-verify. If it is None, parse `text`."""
         if answer is None:
             text = text.replace("\\$", "")  # math-verify finds no number after a dollar sign in LaTeX
             formula = _UNDELIMITED_FORMULA.search(text.rstrip()[-250:])
@@ -193,11 +202,11 @@ class Math(AnswerReward):
         return self.parse_latex(f"$\\boxed{{{answer}}}$")
 
     def parse_latex(self, text: str) -> list[Any]:
-        """Return what math-verify reads in the text as it stands."""
+        """Parse the text with math-verify, without any cleanup."""
         return list(self._parse(text, parsing_timeout=_math_timeout()))
 
     def differ_below_rounding(self, target: Any, given: Any) -> bool:
-        """True for two small numbers, such as constants of physics, that math-verify rounds to the same 6 decimals."""
+        """True if the target is tiny and `given` differs from it, which math-verify's 6 decimals could hide."""
         try:
             return 0 < abs(float(target)) < _SMALL and not math.isclose(target, given, rel_tol=_SMALL_TOLERANCE)
         except (TypeError, ValueError, OverflowError):  # one of them is not a real number
@@ -205,7 +214,7 @@ class Math(AnswerReward):
 
 
 def _marked_formula(text: str, *, may_be_bare: bool) -> str | None:
-    """Return the text's last box, its number after ####, or with `may_be_bare` all of a text without words.
+    """Return the text's last box, its number after ####, with `may_be_bare` a text without words, or else None.
 
     Left to itself, math-verify joins several boxes into a set, and reads LaTeX only between delimiters.
     """
@@ -229,7 +238,7 @@ def _math_timeout() -> int | None:
 
 
 class Regex:
-    """Pays 1 if the pattern occurs in the completion. It checks a format, so it reads the thought too."""
+    """Gives 1 if the pattern occurs in the completion, else 0. It checks a format, so it reads the thought too."""
 
     def __init__(self, pattern: str) -> None:
         if not pattern:
@@ -240,6 +249,7 @@ class Regex:
             raise Refusal(f"The reward regex:{pattern} is not a regular expression: {error}.") from error
 
     def __call__(self, /, completions: list[Any], **_: Any) -> list[float]:
+        """Return 1 for each completion that contains the pattern, and 0 for the others."""
         return [float(bool(self._pattern.search(as_text(completion)))) for completion in completions]
 
 
@@ -267,23 +277,26 @@ BUILT_IN: Mapping[str, RewardFactory] = {
 
 
 class VerbatimReward(AnswerReward):
-    """Reads the completion and the cell as they stand."""
+    """An `AnswerReward` that takes the whole completion as the answer, and the cell's text as the only right one."""
 
     parses_cells = False
 
-    def answer_in(self, text: str) -> str | None:
+    def extract_answer(self, text: str) -> str | None:
+        """Return the whole text, including any thought."""
         return text
 
-    def targets(self, cell: Any) -> list[Any]:
+    def parse_cell(self, cell: Any) -> list[Any]:
+        """Parse the cell's text as one answer. A cell that is None has no targets."""
         if cell is None:
             return []
-        return self.read(as_text(cell))
+        return self.parse_answer(as_text(cell))
 
 
 class VerbatimExactMatch(VerbatimReward, ExactMatch):
-    """Accepts the cell's text and no other spelling of it."""
+    """Accepts only the cell's exact text, apart from surrounding whitespace."""
 
-    def read(self, answer: Alternative) -> list[Any]:
+    def parse_answer(self, answer: Alternative) -> list[Any]:
+        """Return the stripped text as the only target, or no target if it is empty."""
         text = str(answer).strip()
         if not text:
             return []
@@ -291,9 +304,10 @@ class VerbatimExactMatch(VerbatimReward, ExactMatch):
 
 
 class VerbatimFinalNumber(VerbatimReward, FinalNumber):
-    """Asks for the cell's last number, also where the cell joins several formulas."""
+    """Compares with the cell's last number, even where the cell joins several formulas."""
 
-    def read(self, answer: Alternative) -> list[Any]:
+    def parse_answer(self, answer: Alternative) -> list[Any]:
+        """Return the text's final number or expression as the only target, or no target if it has none."""
         target = final_answer(str(answer), may_be_bare=True)
         if target is None:
             return []
@@ -304,11 +318,13 @@ class VerbatimMath(VerbatimReward, Math):
     """Leaves the text as it is for math-verify, and accepts its rounding."""
 
     def parse(self, text: str, answer: str | None) -> list[Any]:
+        """Parse `answer` as a boxed formula, or `text` if it is None, without any cleanup."""
         if answer is None:
             return self.parse_latex(text)
         return self.parse_latex(f"$\\boxed{{{answer}}}$")
 
     def differ_below_rounding(self, target: Any, given: Any) -> bool:
+        """Return False, so that math-verify's rounding always stands."""
         return False
 
 

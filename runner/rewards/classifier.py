@@ -44,7 +44,7 @@ def rewarded_label(settings: Any, path: str, name: str | None) -> int:
 
 
 def as_plain_text(prompt: TextOrDicts, answer: TextOrDicts) -> tuple[str, str]:
-    """Return the words of a chat and those of its last turn, for a model that has no chat template."""
+    """Return the prompt and the answer's last turn as plain strings, for a model that has no chat template."""
     if isinstance(prompt, str) or isinstance(answer, str):
         return str(prompt), str(answer)
     *earlier, last = _join_chat(prompt, answer)
@@ -52,7 +52,7 @@ def as_plain_text(prompt: TextOrDicts, answer: TextOrDicts) -> tuple[str, str]:
 
 
 def _join_chat(prompt: list[MessageDict], answer: list[MessageDict]) -> list[MessageDict]:
-    """Return the prompt's turns and then the answer's. A turn that the prompt has begun is merged with its rest."""
+    """Concatenate the prompt's and the answer's turns, merging a last prompt turn that the answer continues."""
     if not is_continued(prompt):
         return [*prompt, *answer]
     merged = answer[0] | {"content": prompt[-1]["content"] + answer[0]["content"]}
@@ -60,7 +60,7 @@ def _join_chat(prompt: list[MessageDict], answer: list[MessageDict]) -> list[Mes
 
 
 class ContextLimit:
-    """Fits texts into a reward model's context by cutting their start, which keeps the answer, and says so."""
+    """Truncates texts from the left to fit a reward model's context, and warns about those that are too long."""
 
     def __init__(self, path: str, tokens: int | None, *, can_extrapolate: bool = False) -> None:
         """Set the limit to `tokens`, or to none.
@@ -73,7 +73,7 @@ class ContextLimit:
         self._overlong = 0  # texts so far
 
     def needs_cut(self, ids: Sequence[int]) -> bool:
-        """Return whether the text has to be cut, and count it if it is too long."""
+        """Return whether the ids must be truncated. Overlong texts are counted, and logged at each power of two."""
         if self.tokens is None or len(ids) <= self.tokens:
             return False
         self._overlong += 1
@@ -91,7 +91,7 @@ class ContextLimit:
         return not self._can_extrapolate
 
     def fit(self, ids: list[int]) -> list[int]:
-        """Return the ids, cut if they need it. The first token stays, because the model often expects it there."""
+        """Return the ids, truncated from the left if need be. The first token stays, as models often expect it."""
         if not self.needs_cut(ids):
             return ids
         assert self.tokens is not None
@@ -125,7 +125,7 @@ class Classifier:
 
     @cached_property
     def context_limit(self) -> ContextLimit:
-        """Return the lower of the limits that the model's positions and its tokenizer set."""
+        """Return the context limit: the lower of the model's number of positions and its tokenizer's maximum."""
         positions = getattr(self.settings.get_text_config(), "max_position_embeddings", None)
         for name, module in self._skeleton.named_modules():
             # RoBERTa and its kin number their positions from after the padding token's id.
@@ -162,7 +162,7 @@ class Classifier:
             )
 
     def encode(self, prompt: TextOrDicts, answer: TextOrDicts) -> dict[str, list[int]]:
-        """Return the model's inputs. Raises RowError if its chat template rejects the chat."""
+        """Tokenize a prompt and its answer into the model's inputs. Raises RowError if the template rejects them."""
         tokenizer = self.tokenizer
         if isinstance(prompt, str) or isinstance(answer, str):
             return self._tokenize_to_fit(f"{prompt}{answer}")
@@ -179,7 +179,7 @@ class Classifier:
         return {"input_ids": self.context_limit.fit(ids)}
 
     def _tokenize_to_fit(self, text: str, answer: str | None = None) -> dict[str, list[int]]:
-        """Tokenize a text, or a question and its answer as the pair that encoders are trained on."""
+        """Tokenize a text, or a question and its answer as a sentence pair, truncated to the context limit."""
         tokenizer = self.tokenizer
         limit = self.context_limit.tokens
         inputs = tokenizer(text, answer, verbose=False)

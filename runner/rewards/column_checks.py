@@ -17,8 +17,8 @@ from runner.rewards.answer_column import (
     ANSWER_KEYS,
     UnreadableAnswer,
     accepted_answers,
+    dotted_paths,
     follow_keys,
-    paths_in,
     split_path,
 )
 from runner.rewards.builtin import AnswerReward, ExactMatch
@@ -36,7 +36,7 @@ _LIKELY_KEYS = (*ANSWER_KEYS, "solution", "completion")
 
 @dataclass
 class ColumnSurvey:
-    """What the rows hold under the path that one reward reads."""
+    """Collects a count, a random sample and the first unreadable one of the cells that a reward reads."""
 
     reward: AnswerReward
     filled: int = 0
@@ -67,13 +67,13 @@ class ColumnSurvey:
 
 @dataclass(frozen=True)
 class ColumnCheck:
-    """Checks the rewards `entries`, which the user gave under `key`."""
+    """Checks that rewards can read the data. `entries` are the rewards as the user gave them under `key`."""
 
     entries: Sequence[str]
     key: str
 
     def __call__(self, functions: Mapping[str, RewardFunction], rows: Iterable[Row]) -> None:
-        """Refuse the first of `functions`, which are by entry, that cannot read the rows. These are read only once."""
+        """Refuse the first reward that cannot read the rows, iterating once. `functions` is keyed by entry."""
         surveys = {
             entry: ColumnSurvey(function) for entry, function in functions.items() if isinstance(function, AnswerReward)
         }
@@ -109,9 +109,9 @@ class ColumnCheck:
         self._check_sample(entry, survey, example)
 
     def _check_sample(self, entry: str, survey: ColumnSurvey, example: Row) -> None:
-        """Warn if the reward cannot read some of the sampled answers, and refuse it if those are too many."""
+        """Warn if the reward cannot read some of the sampled answers, and refuse it if it misses too many."""
         reward = survey.reward
-        unread = [cell for cell in survey.sample if not reward.targets(cell)]
+        unread = [cell for cell in survey.sample if not reward.parse_cell(cell)]
         if not unread:
             return
 
@@ -123,7 +123,7 @@ class ColumnCheck:
             return
         if isinstance(reward, ExactMatch):
             raise self._refusal(entry, reward, cause, example)
-        fix = self._setting_with(entry, f"exact_match:{reward.path}")
+        fix = self._format_setting(entry, f"exact_match:{reward.path}")
         raise Refusal(f"The reward {entry} {cause}. Name another column, or compare them as text with {fix}")
 
     def _refusal(self, entry: str, reward: AnswerReward, cause: str, row: Row) -> Refusal:
@@ -134,7 +134,7 @@ class ColumnCheck:
         """Return advice that names the path most likely meant, among those that the reward can read."""
         name = entry.partition(":")[0]
         columns = {key: value for key, value in row.items() if key != "prompt" and key not in STANDARD_ARGUMENTS}
-        readable = [path for path, value in paths_in(columns) if _can_read(reward, value)]
+        readable = [path for path, value in dotted_paths(columns) if _can_read(reward, value)]
         inside = [path for path in readable if path.startswith(f"{reward.path.partition('.')[0]}.")]
         readable = inside or readable
 
@@ -145,15 +145,15 @@ class ColumnCheck:
         if best is None:
             return f"Give each row its answer as text, a number or a list of them, and name it as in {name}:COLUMN."
 
-        setting = self._setting_with(entry, f"{name}:{best}")
+        setting = self._format_setting(entry, f"{name}:{best}")
         advice = f"If the answers are in {escaped(best)}, use {escaped(setting)}"
         others = [path for path in readable if path != best][:8]
         if others:
             return f"It can also read {escaped(', '.join(others))}. {advice}"
         return advice
 
-    def _setting_with(self, entry: str, replacement: str) -> str:
-        """Return the setting with one entry replaced, as it is typed in a shell."""
+    def _format_setting(self, entry: str, replacement: str) -> str:
+        """Format the rewards' override or flags for a shell, with `entry` replaced by `replacement`."""
         entries = [replacement if given == entry else given for given in self.entries]
         if self.key.startswith("--"):
             return " ".join(shlex.join([self.key, given]) for given in entries)
@@ -163,7 +163,7 @@ class ColumnCheck:
 def _can_read(reward: AnswerReward, cell: Any) -> bool:
     """True if the reward finds an answer in the cell."""
     try:
-        return bool(reward.targets(cell))
+        return bool(reward.parse_cell(cell))
     except UnreadableAnswer:
         return False
 

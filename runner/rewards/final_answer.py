@@ -94,7 +94,7 @@ def _normalize_latex(text: str) -> str:
         text = pattern.sub(plain, text)
 
     def fraction(found: re.Match[str]) -> str:
-        """Return the plain form of one matched fraction."""
+        """Format a matched LaTeX fraction as `1/2`, or as `&1/2` after a whole number."""
         numerator = found[2] or found[3]
         denominator = found[4] or found[5]
         if found["mixed"] is None:
@@ -105,7 +105,7 @@ def _normalize_latex(text: str) -> str:
 
 
 def _number_after_marker(text: str) -> re.Match[str] | None:
-    """Return the first number after GSM8K's "####", unless that starts a heading in Markdown."""
+    """Return the match of the first number after the last "####", or None if there is none or it is a heading."""
     _, marker, tail = text.rpartition("####")
     line, _, rest = tail.strip().partition("\n")
     is_heading = rest and (not NUMBER.match(line) or re.match(r"\d+[.):] +\w", line))
@@ -127,7 +127,7 @@ def _read_in_prose(number: re.Match[str]) -> Answer | None:
 
 
 def _read_expression(text: str) -> Answer | None:
-    """Return the value of a number with any unit, the text of any other formula, or None for mere words."""
+    """Parse a number, ignoring its unit, or return a formula as normalized text. Return None for plain words."""
     text = text.replace("$", "").strip()
     if "," not in text.rpartition("=")[0]:  # "x = 3", and not "x = 3, y = 4"
         text = text.rpartition("=")[2].strip()

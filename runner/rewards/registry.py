@@ -38,7 +38,7 @@ class CheckedReward:
     def __init__(
         self, name: str, function: RewardFunction, timeout: float | None = None, *, reads_last_turn: bool = False
     ) -> None:
-        """One that `reads_last_turn` is given that turn of an episode with tools, as the model wrote it."""
+        """Wrap `function`. With `reads_last_turn`, it gets only the raw last turn of an episode with tools."""
         self.__name__ = name
         self.function = function
         self.timeout = timeout
@@ -58,7 +58,7 @@ class CheckedReward:
         """Return one number for each completion, or None where this reward does not apply."""
         what = f"The reward {self.__name__}"
         result = call_with_timeout(self.timeout, lambda: self._call(arguments), what, "rl_method.reward_timeout")
-        return checked_values(self.__name__, result, len(arguments["completions"]))
+        return validate_reward_values(self.__name__, result, len(arguments["completions"]))
 
 
 @dataclass(frozen=True)
@@ -70,8 +70,8 @@ class RewardSet:
     sees_opened_tags: bool = True
 
 
-def checked_values(name: str, result: Any, count: int) -> list[float | None]:
-    """Return a reward's result as `count` finite numbers or None, or fail the run."""
+def validate_reward_values(name: str, result: Any, count: int) -> list[float | None]:
+    """Convert a reward's result to a list of `count` values, each finite or None, or raise RunFailed."""
     try:
         if isinstance(result, str | Mapping):
             raise TypeError
@@ -96,7 +96,7 @@ class ModelEntry:
     is_folder: bool
 
     def open(self) -> SavedModel:
-        """Return the model's files, or refuse one that gives no scores."""
+        """Return the `SavedModel` that the entry names, without weights. Refuse one that is not a reward model."""
         path = self.path
         if self.is_folder:
             saved = open_model(self.path, "rl_method.rewards")
@@ -132,7 +132,7 @@ class RewardRegistry:
         return entry.partition(":")[0] in self.factories
 
     def model_entry(self, entry: str) -> ModelEntry | None:
-        """Return the reward model that an entry names, if it names one. Nothing is opened or fetched."""
+        """Parse an entry that names a reward model, or return None for any other. Nothing is opened or fetched."""
         if self._is_registered(entry):
             return None
         # Unlike pathlib, os.path takes a text of any length.
@@ -158,11 +158,11 @@ class RewardRegistry:
         return ""
 
     def is_code(self, entry: str) -> bool:
-        """True if using the entry needs trust. A judge's file does: it can send any variable to any server."""
+        """True if the entry needs the user's trust: it is code, or a judge's file, which can send secrets anywhere."""
         return bool(self.judge_file(entry)) or not (self._is_registered(entry) or self.model_entry(entry))
 
-    def absolute(self, entry: str) -> str:
-        """Return the entry as it reads the same from any working folder."""
+    def absolute_entry(self, entry: str) -> str:
+        """Return the entry with any local path in it made absolute."""
         if file := self.judge_file(entry):
             return f"judge:{Path(file).expanduser().resolve()}"
         model = self.model_entry(entry)
@@ -170,8 +170,8 @@ class RewardRegistry:
             return str(Path(model.path).expanduser().resolve()) + entry.removeprefix(model.path)
         return absolute_code_path(entry)
 
-    def scorers(self, entries: Sequence[str], trust_remote_code: bool) -> list["PackedRewardModel | Classifier"]:
-        """Return the reward models among the entries, without their weights."""
+    def open_scorers(self, entries: Sequence[str], trust_remote_code: bool) -> list["PackedRewardModel | Classifier"]:
+        """Open and return the reward models among the entries, without loading their weights."""
         scorers = []
         for model in filter(None, map(self.model_entry, entries)):
             from runner.rewards.reward_model import open_scorer
@@ -179,8 +179,8 @@ class RewardRegistry:
             scorers.append(open_scorer(model.open(), model.label, self.plugins, trust_remote_code))
         return scorers
 
-    def _function(self, entry: str, spec: RewardSpec) -> RewardFunction:
-        """Return the reward of an entry that names no reward model, or refuse the entry."""
+    def _build_function(self, entry: str, spec: RewardSpec) -> RewardFunction:
+        """Build or import the reward function of an entry that is not a reward model, or refuse the entry."""
         name, _, argument = entry.partition(":")
         if self.factories.get(name) is ModelJudge:
             return ModelJudge(argument, spec.cache_dir, show_thoughts=spec.verbatim)
@@ -205,7 +205,7 @@ class RewardRegistry:
         `key` is the setting or flag that gave the entries. Return the reward models among them.
         """
         entries = spec.entries
-        functions = {entry: self._function(entry, spec) for entry in entries if not self.model_entry(entry)}
+        functions = {entry: self._build_function(entry, spec) for entry in entries if not self.model_entry(entry)}
         prompts: dict[tuple[str, ...], TextOrDicts] = {}  # one for each sequence of roles
 
         def rows_noting_prompts() -> Iterator[Row]:
@@ -220,7 +220,7 @@ class RewardRegistry:
                 yield row
 
         ColumnCheck(entries, key)(functions, rows_noting_prompts())
-        scorers = self.scorers(entries, spec.trust_remote_code)
+        scorers = self.open_scorers(entries, spec.trust_remote_code)
         for scorer in scorers:
             from runner.rewards.reward_model import check_prompts
 
@@ -249,7 +249,7 @@ class RewardRegistry:
             if model := self.model_entry(entry):
                 function = self._load_model(model, spec, device)
             else:
-                function = self._function(entry, spec)
+                function = self._build_function(entry, spec)
             reads_last_turn = isinstance(function, Regex) and not spec.verbatim
             rewards.append(CheckedReward(name, function, spec.timeout, reads_last_turn=reads_last_turn))
         return RewardSet(tuple(rewards), sees_opened_tags=not spec.verbatim)

@@ -80,7 +80,7 @@ class PackedRewardModel:
         self._scorer = FrozenScorer(model, DTYPES[dtype], f"The reward model {self.path}")
 
     def encode(self, prompt: TextOrDicts, answer: TextOrDicts) -> list[int]:
-        """Return the token ids. Raises RowError if the model's chat template rejects the chat."""
+        """Tokenize a prompt and its answer to fit the context. Raises RowError if the chat template rejects them."""
         if isinstance(prompt, list) and not self._renderer.has_template:
             question, answer = as_plain_text(prompt, answer)
             prompt = f"{question}\n\n"
@@ -101,7 +101,7 @@ class PackedRewardModel:
 def open_scorer(
     saved: SavedModel, label: str | None, plugins: Plugins, trust_remote_code: bool
 ) -> PackedRewardModel | Classifier:
-    """Choose how a reward model is run, or refuse it. No weights are read."""
+    """Return the `PackedRewardModel` or `Classifier` that can run a saved model, or refuse it. No weights load."""
     packed = PackedRewardModel(saved, plugins, trust_remote_code)
     path = str(saved.path)
     if label is not None and (saved.run or saved.adapter):
@@ -168,11 +168,12 @@ class RewardModel:
     """Scores each prompt with its completion's answer. A thought that never ends is scored as an empty answer."""
 
     def __init__(self, scorer: PackedRewardModel | Classifier, *, show_thoughts: bool = False) -> None:
-        """`scorer` has been loaded. With `show_thoughts` it is given whole completions."""
+        """Wrap a loaded scorer. With `show_thoughts` it scores whole completions, including their thoughts."""
         self._scorer = scorer
         self._show_thoughts = show_thoughts
 
     def __call__(self, /, prompts: Sequence[TextOrDicts], completions: Sequence[Any], **_: Any) -> list[float]:
+        """Return the reward model's score for each completion."""
         if not self._show_thoughts:
             completions = [without_thoughts(completion) for completion in completions]
         return self._scorer.scores(prompts, completions)

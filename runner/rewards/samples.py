@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class Sample:
-    """Holds one sampled completion with its rewards, of which each is None where its function does not apply."""
+    """One sampled completion with its rewards. A reward is None where its function does not apply."""
 
     ids: list[int]
     text: str
@@ -64,20 +64,23 @@ class Rewarder:
         self._renderer = Renderer(self.tokenizer)
 
     def opening(self, prompt: TextOrDicts, context_ids: Sequence[int]) -> str:
-        """Return the start of a turn that was given to the model, where `context_ids` are all before the turn."""
+        """Return the tags that the prompt has already opened for the next turn, such as <think>, or an empty string.
+
+        `context_ids` are all the tokens before that turn.
+        """
         if not self.rewards.sees_opened_tags:
             return ""
         return self._renderer.opened_tags(prompt, context_ids)
 
-    def sample(self, ids: list[int]) -> Sample:
-        """Return the sample of these tokens, without rewards yet."""
+    def decode_sample(self, ids: list[int]) -> Sample:
+        """Decode a completion's token ids into a `Sample` that has no rewards yet."""
         text = self._renderer.completion_text(ids, self.stop_ids)
         return Sample(ids, text, rewards=[], cut_off=ids[-1] not in self.stop_ids)
 
     def reward(
         self, groups: Sequence[Group], samples: Sequence[Sequence[Sample]], state: TrainerState, **more: Any
     ) -> dict[str, list[float]]:
-        """Append each reward's value to each sample, and return what the rewards passed to `log_metric`.
+        """Call every reward, append its values to the samples, and return what the rewards passed to `log_metric`.
 
         `samples` are by group. `more` are further arguments for the rewards.
         """
@@ -118,7 +121,7 @@ class Rewarder:
 
 
 def _as_completion(sample: Sample, prompt: TextOrDicts) -> TextOrDicts:
-    """Return the sample as TRL gives it to a reward: text after a text, and turns after a chat."""
+    """Format the sample as TRL passes it to a reward: a string for a text prompt, and turns for a chat."""
     text = sample.opening + sample.text
     if isinstance(prompt, str):
         return text
@@ -156,8 +159,8 @@ def reward_metrics(method: OnlineMethod, names: Sequence[str], samples: Sequence
     return {name: value for name, value in metrics.items() if not math.isnan(value)}
 
 
-class SignalWatch:
-    """Warns the first time, and then ever more rarely, that a step has nothing to learn from."""
+class NoSignalWarner:
+    """Warns, at doubling intervals, about steps whose rewards give nothing to learn from."""
 
     def __init__(self, method: OnlineMethod) -> None:
         self.method = method

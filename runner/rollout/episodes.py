@@ -18,7 +18,10 @@ class Episodes:
     def __init__(
         self, requests: Sequence[Request], sampling: Sampling, callbacks: Callbacks | None, context: float
     ) -> None:
-        """`context` is the most tokens that the model reads. A prompt that fills it is refused."""
+        """Create an empty episode for each requested completion.
+
+        `context` is the model's context length. A prompt that fills it is refused.
+        """
         self.requests = requests
         self.sampling = sampling
         self.callbacks = callbacks or Callbacks()
@@ -44,28 +47,31 @@ class Episodes:
         """Return the prompt that the episode follows."""
         return self.requests[episode.request].prompt
 
-    def room(self, episode: Episode) -> int:
+    def remaining_tokens(self, episode: Episode) -> int:
         """Return how many more tokens the episode may have."""
         return self.limits[episode.request] - len(episode.ids)
 
     def random_numbers(self, episode: Episode) -> np.ndarray:
-        """Return a uniform number for each token that the episode may have.
+        """Return a uniform random number for each token that the episode may have.
 
-        They are its row of a table that the request's seed fills.
+        They depend only on the request's seed and the episode's index in its group.
         """
         bits = np.random.PCG64(list(self.requests[episode.request].seed))
         bits.advance(episode.member * self.sampling.max_new_tokens)
         return np.random.Generator(bits).random(self.limits[episode.request])
 
     def add(self, episode: Episode, token: int, logp: float) -> bool:
-        """Record a sampled token. Return whether the next one is to be sampled right away."""
+        """Append a sampled token to the episode, and end or pause the episode if the token calls for that.
+
+        Return True if the next token is to be sampled right away.
+        """
         episode.ids.append(token)
         episode.mask.append(True)
         episode.logps.append(logp)
         self.callbacks.on_token(episode)
 
         if token not in self.sampling.stop_ids:
-            if not self.room(episode):
+            if not self.remaining_tokens(episode):
                 episode.ending = "length"
             return episode.ending is None
 
@@ -80,8 +86,8 @@ class Episodes:
         """Sleep for a moment, or until a paused episode can go on."""
         wait(self.paused.values(), POLL_SECONDS, FIRST_COMPLETED)
 
-    def resumed(self) -> list[Episode]:
-        """Append the tokens that paused episodes have been given, and return the episodes that can go on."""
+    def resume_ready(self) -> list[Episode]:
+        """Unpause the episodes whose futures are done, append their given tokens, and return those that continue."""
         resumed = []
         for episode in [episode for episode, future in self.paused.items() if future.done()]:
             future = self.paused.pop(episode)
@@ -94,7 +100,7 @@ class Episodes:
             if not given:
                 episode.ending = "stop"
                 continue
-            if len(given) >= self.room(episode):
+            if len(given) >= self.remaining_tokens(episode):
                 episode.ending = "no_room"
                 continue
             episode.ids += given

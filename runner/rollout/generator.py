@@ -22,7 +22,7 @@ class GeneratorFailed(RunFailed):
 
 @dataclass(frozen=True)
 class Sampling:
-    """Says how tokens are drawn, and when an episode stops."""
+    """The sampling parameters: temperature, top-p, stop tokens and the length limit."""
 
     stop_ids: Collection[int]
     max_new_tokens: int  # of a whole episode, sampled or given
@@ -32,9 +32,9 @@ class Sampling:
 
 @dataclass(frozen=True, init=False)
 class Request:
-    """Asks for `count` episodes of one prompt.
+    """A request for `count` episodes of one prompt.
 
-    Each depends on the seed and its place in the group, and on no other request.
+    Each episode depends on the seed and its index in the group, and on no other request.
     """
 
     prompt: Prompt
@@ -42,7 +42,7 @@ class Request:
     seed: Sequence[int]
 
     def __init__(self, prompt: Prompt | Sequence[int], count: int = 1, seed: Sequence[int] = (0,)) -> None:
-        """The prompt may be given as its token ids alone."""
+        """Create a request from a `Prompt`, or from the prompt's token ids."""
         if not isinstance(prompt, Prompt):
             prompt = Prompt(list(prompt))
         object.__setattr__(self, "prompt", prompt)

@@ -20,7 +20,7 @@ WAKE_SIGNAL = signal.SIGVTALRM
 
 
 class RolloutFailed(RunFailed):
-    """Every process has given up a rollout. The weights are those of the last finished step, and can be saved."""
+    """A rollout failed on every process. The weights are those of the last finished step, and can be saved."""
 
 
 class RolloutInterrupted(RolloutFailed, RunInterrupted):
@@ -31,7 +31,7 @@ class RolloutInterrupted(RolloutFailed, RunInterrupted):
 
 
 class CallAbandoned(BaseException):
-    """Ends a call that ran past its time limit, or past a request to stop.
+    """Raised to end a call that ran past its time limit, or past a request to stop.
 
     It is not an Exception, so that the user's `except Exception` lets it through.
     """
@@ -109,10 +109,10 @@ def call_with_timeout(seconds: float | None, function: Callable[[], T], what: st
 
 
 def _call_interruptibly(function: Callable[[], T], is_overdue: Callable[[], bool]) -> T:
-    """Run `function` in the main thread, where it may use signals, and interrupt it with one when it is overdue.
+    """Call `function` in the main thread, where it may use signals, and raise CallAbandoned in it when overdue.
 
-    A thread sends that signal to code which waits. A timer of CPU time sends it to code which holds the interpreter's
-    lock, as a runaway regular expression does.
+    The interruption is a signal. A watcher thread sends it to code that is blocked, and a CPU timer sends it to code
+    that holds the GIL, as a runaway regular expression does.
     """
     done = threading.Event()
     main_thread = threading.get_ident()

@@ -48,7 +48,7 @@ class Retained:
     prompts: list[TextOrDicts]  # one for each answer; none for the start's own samples
 
     def to_dict(self) -> dict[str, Any]:
-        """Return the record as it is cached."""
+        """Serialize the record for the cache."""
         answers = [answer.to_json() for answer in self.answers]
         return {"origin": self.origin, "answers": answers, "prompts": self.prompts}
 
@@ -60,7 +60,7 @@ class Retained:
 
 @dataclass(frozen=True)
 class StartRecorder:
-    """Makes a `Retained` record.
+    """Records the starting model's answers to prompts outside the task, as a `Retained`.
 
     It uses the user's prompts, or the built-in ones for a chat model, or else the model's unprompted samples.
     """
@@ -73,12 +73,12 @@ class StartRecorder:
 
     @property
     def identity(self) -> str:
-        """Return a hash of all that decides the record, other than the model."""
-        task = [self._document_start, sorted(self._task_tokens), self._stops_in_a_prompt]
+        """Return a hash of every input that the record depends on, other than the model."""
+        task = [self._document_start, sorted(self._task_tokens), self._stop_tokens_per_prompt]
         return digest([self.purpose, bool(self.spec.source), self._prompts, sorted(self.stop_ids), task])
 
     def record(self, scorer: Scorer, generator: Generator) -> Retained:
-        """Return the record. The scorer and the generator must hold the start."""
+        """Generate and score the answers, and return them. `scorer` and `generator` must run the starting model."""
         if self.spec.source:
             return self._record_on_prompts("retain.path", scorer, generator)
         if self._prompts and self._is_chat_model(scorer):
@@ -117,9 +117,10 @@ class StartRecorder:
         return Retained(origin, record_start(scorer, pairs), [prompt.text for prompt in prompts])
 
     def _samples_outside_task(self, generator: Generator) -> list[TokenPair]:
-        """Sample documents from their first token, and return what follows a token that the task never uses.
+        """Sample unprompted documents, and split each into a prompt and an answer at its first token outside the task.
 
-        Until such a token, a sample may be a case of the task, where the model is meant to change.
+        Until such a token, a sample may be a case of the task, where the model is meant to change. The result is empty
+        if fewer than `MIN_SAMPLES` documents have one.
         """
         wanted = MAX_PROMPTS[self.purpose]
         pairs: list[TokenPair] = []
@@ -146,7 +147,7 @@ class StartRecorder:
 
     @cached_property
     def _document_start(self) -> list[int]:
-        """Return the token that a document starts with: the task's own, if all its rows share one."""
+        """Return the ids that start a document: the special token that starts all task rows, or BOS, or a stop."""
         firsts = {(group.prompt.ids or group.completions[0].ids)[0] for group in self.task}
         if len(firsts) == 1 and firsts <= self.tokenizer.added_tokens_decoder.keys():
             return [*firsts]
@@ -155,13 +156,13 @@ class StartRecorder:
         return [self.tokenizer.bos_token_id]
 
     @cached_property
-    def _stops_in_a_prompt(self) -> int:
-        """Return how many stop tokens come before an answer. A chat template may end every turn with one."""
+    def _stop_tokens_per_prompt(self) -> int:
+        """Return the fewest stop tokens in any of the task's prompts. A chat template may end every turn with one."""
         return min((sum(token in self.stop_ids for token in group.prompt.ids[1:]) for group in self.task), default=0)
 
     def _sample(self, generator: Generator, request: Request) -> list[list[int]]:
-        """Return samples that end with their first answer."""
-        earlier_stops = self._stops_in_a_prompt
+        """Sample the request, and return each episode's token ids up to the end of its first answer."""
+        earlier_stops = self._stop_tokens_per_prompt
         stop_ids = self.stop_ids
         if earlier_stops:
             stop_ids = ()  # the first ones only end the prompt's turns

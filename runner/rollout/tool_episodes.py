@@ -31,7 +31,7 @@ Opening = Callable[[list[MessageDict], Sequence[int]], str]
 
 @dataclass(eq=False)
 class ToolChat:
-    """One episode with tools, as turns."""
+    """The chat messages, tool session and call counts of one episode with tools."""
 
     session: Session
     prompt_turns: list[MessageDict]  # with the environment's observation
@@ -75,7 +75,10 @@ class ToolSampler:
         cancelled: Callable[[], bool],
         sampling: Sampling,
     ) -> list[list[tuple[ToolChat, Episode]]]:
-        """Return each group's episodes with their chats. The caller closes the chats' sessions."""
+        """Sample each group's episodes, running their tool calls, and return them with their chats.
+
+        The caller closes the chats' sessions.
+        """
         try:
             chats = self._start_chats(groups, sizes, cancelled)
         except RunFailed:
@@ -148,7 +151,7 @@ class ToolSampler:
             raise RunFailed(f"A prompt cannot be given its tools: {error}.") from None
 
     def _check_room(self, prompt_tokens: int) -> None:
-        """Fail if a prompt of this length leaves no room for a whole episode."""
+        """Raise RunFailed if a prompt of this length plus the longest completion exceeds `data.max_length`."""
         needed = prompt_tokens + self._method.max_completion_length
         if needed > self._max_length:
             raise RunFailed(
@@ -158,7 +161,10 @@ class ToolSampler:
             )
 
     def _on_stop(self, chat: ToolChat, episode: Episode) -> Future[list[int] | None] | None:
-        """Record the turn that has just ended. Return the future tokens of its results, or None to end the episode."""
+        """Append the finished turn to the chat, and start its tool calls.
+
+        Return a future of the results' token ids, or None to end the episode.
+        """
         start = _turn_start(episode)
         context_ids = chat.prompt.ids + episode.ids[:start]
         is_malformed = False
@@ -179,7 +185,10 @@ class ToolSampler:
         return start_in_thread(partial(self._run_calls, chat, [call["function"] for call in get_tool_calls(turn)]))
 
     def _run_calls(self, chat: ToolChat, functions: list[dict[str, Any]]) -> list[int] | None:
-        """Run a turn's calls in order, and return the tokens of their results. No calls means a malformed one."""
+        """Run a turn's tool calls in order, append their results to the chat, and return the results' token ids.
+
+        Empty `functions` stand for a malformed call. Return None if the run was stopped meanwhile.
+        """
         try:
             # Each outcome is the tool's name, its result, and whether it failed.
             outcomes = [(call["name"], *chat.session.call(call["name"], call["arguments"])) for call in functions]
@@ -194,7 +203,7 @@ class ToolSampler:
         return self._result_ids(results, chat)
 
     def _result_ids(self, results: list[MessageDict], chat: ToolChat) -> list[int]:
-        """Return the tokens that the model is given between a call and its next turn."""
+        """Tokenize tool results as the chat template shows them between a call and the model's next turn."""
         try:
             with self._tokenizing:
                 return self._renderer.tool_result_ids(results, chat.arguments)

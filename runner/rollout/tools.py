@@ -48,7 +48,10 @@ class Toolbox:
                 raise Refusal(f"Two tools have the name {name}. Rename one.")
 
     def _inspect_environment(self) -> dict[str, Any]:
-        """Find the environment's class, and return its public methods other than `reset`."""
+        """Set `kind` to the environment's class, and return its public methods other than `reset`.
+
+        An environment that cannot be created, or has no `reset`, is refused.
+        """
         what = f"The environment {self.method.environment}"
         if not callable(self.factory):
             raise Refusal(f"{what} is not a class, nor a function that makes an instance. Name one of these.")
@@ -67,7 +70,10 @@ class Toolbox:
         return found
 
     def warn_once(self, name: str, error: BaseException, what: str) -> None:
-        """Log a tool's first failure of each kind. The model sees them all, and may have caused them."""
+        """Log a warning the first time that the tool `name` fails with this type of error.
+
+        The model sees every failure, and may have caused it.
+        """
         key = (name, type(error).__name__)
         if key not in self._reported:
             self._reported.add(key)
@@ -146,7 +152,10 @@ class Session:
         self._queue = None
 
     def _run_or_fail(self, name: str, function: Callable[[], Any], limit: str) -> Any:
-        """Run a part of the environment whose failure ends the rollout. `limit` is the method's key for its timeout."""
+        """Return the result of an environment's function, or raise RolloutFailed if it raises or times out.
+
+        `name` names the function in messages, and `limit` is the `rl_method` key that holds its timeout.
+        """
         what = f"The {name} of {self.toolbox.kind.__name__}"
         seconds = getattr(self.toolbox.method, limit)
         try:
@@ -202,5 +211,5 @@ def _run_queue(queue: "SimpleQueue[Callable[[], None] | None]") -> None:
 
 
 def error_result(message: str) -> str:
-    """Return a failed call's result as the model reads it, in TRL's form."""
+    """Format an error message as the tool result that the model reads, as TRL does."""
     return str({"error": message})

@@ -17,7 +17,7 @@ from runner.core.errors import Refusal
 from runner.core.machine import GIB
 from runner.engines.steps import count_steps
 from runner.evaluation.provenance import sources_digest
-from runner.launch.claim import check_folder, inputs_of
+from runner.launch.claim import check_folder, input_hashes
 from runner.launch.conversion import check_and_convert
 from runner.launch.job import JobSpec
 from runner.specs.from_config import resolved_run
@@ -91,7 +91,7 @@ class JobChecker:
             runs_here = job.request is None
             resolution = check_and_convert(replace(config, output_dir=None), launching=runs_here, files=self._files)
             self._check_data(resolution)
-            self._resolutions[key] = resolution, inputs_of(resolution)
+            self._resolutions[key] = resolution, input_hashes(resolution)
 
         resolution, inputs = self._resolutions[key]
         resolved = _with_hyperparameters(resolution.config, config)

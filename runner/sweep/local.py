@@ -12,7 +12,7 @@ from pathlib import Path
 from runner.core.errors import RunInterrupted
 from runner.core.files import read_json
 from runner.core.signals import stop
-from runner.launch.forkserver import Forked
+from runner.launch.forkserver import ForkedJob
 from runner.launch.job import OUTCOME, write_request
 from runner.launch.run import record_death
 from runner.sweep.executor import Executor, SweepJob
@@ -31,7 +31,7 @@ class RunningJob:
     job: SweepJob
     slot: Slot
     request_folder: tempfile.TemporaryDirectory[str]  # the process reads its job there, and writes its outcome
-    process: Forked
+    process: ForkedJob
     shows_output: bool  # whether it writes to the terminal
 
 
@@ -108,7 +108,7 @@ class LocalExecutor(Executor):
             with Path(os.devnull).open("wb") as devnull:  # train.log has all that it says
                 output_descriptor = 1 if shows_output else devnull.fileno()
                 environment = os.environ | slot.environment
-                process = Forked(Path(request_folder.name), environment, slot.cores, output_descriptor)
+                process = ForkedJob(Path(request_folder.name), environment, slot.cores, output_descriptor)
             self._running.append(RunningJob(job, slot, request_folder, process, shows_output))
 
     def _terminate_all(self) -> None:

@@ -19,7 +19,7 @@ from runner.core.machine import detect_machine
 from runner.core.overrides import override as as_override
 from runner.evaluation.answers.collect import choose_task
 from runner.evaluation.options import ScoringOptions, Task
-from runner.launch.claim import is_finished, unwritable
+from runner.launch.claim import is_finished, unwritable_refusal
 from runner.launch.forkserver import start_server
 from runner.launch.job import JobSpec, job_credentials
 from runner.runs.folder import RunFolder
@@ -162,7 +162,7 @@ def prepare_sweep(
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise unwritable(RunFolder(folder), error) from error
+        raise unwritable_refusal(RunFolder(folder), error) from error
     if executor.runs_here and at_a_time > 1:
         log.info("Sweep folder: %s (%d jobs at a time)", folder, at_a_time)
     else:

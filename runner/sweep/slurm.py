@@ -22,7 +22,7 @@ from runner.config.storage import load_config
 from runner.core.environment import environment
 from runner.core.errors import Refusal, RunInterrupted
 from runner.core.files import atomic_write, read_json
-from runner.launch.claim import unwritable
+from runner.launch.claim import unwritable_refusal
 from runner.launch.job import job_credentials, write_request
 from runner.launch.slurm_request import Request
 from runner.launch.slurm_task import Task
@@ -151,7 +151,7 @@ class ClusterExecutor(Executor):
                 folder.mkdir(parents=True)
                 write_request(folder, job.config, job.spec)
             except OSError as error:
-                raise unwritable(job.folder, error) from error
+                raise unwritable_refusal(job.folder, error) from error
 
         request = jobs[0].request
         assert isinstance(request, Request)

@@ -11,7 +11,7 @@ from runner.config.composition.compose import compose
 from runner.core.errors import Refusal
 from runner.data.readers.hub import HubSplit
 from runner.data.streams import contents
-from runner.launch.claim import begin_attempt, check_folder, check_inputs, inputs_of
+from runner.launch.claim import begin_attempt, check_folder, check_inputs, input_hashes
 from tests.support.commands import command
 from tests.support.tiny import TEMPLATE, folder_of, pair_rows, write_jsonl
 
@@ -67,10 +67,11 @@ def test_an_edited_reward_is_refused_until_the_change_is_allowed(tiny, tmp_path,
 )
 def test_each_kind_of_file_is_named(tiny, tmp_path, monkeypatch, name, text, edit, overrides):
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr("runner.check.online.check_online", lambda *_: None)  # the tiny template calls no tools
+    # The tiny template calls no tools.
+    monkeypatch.setattr("runner.check.online.check_teacher_and_tools", lambda *_: None)
     (file := tmp_path / name).write_text(text)
     overrides = tiny.overrides(*(word.replace("FILE", str(file)) for word in overrides))
-    folder, at_the_sweeps_start = stopped_run(overrides), inputs_of(checked(overrides))
+    folder, at_the_sweeps_start = stopped_run(overrides), input_hashes(checked(overrides))
     append(file, edit)
     with pytest.raises(Refusal, match=f"{file} .* has changed"):
         check_folder(folder, checked(overrides))

@@ -12,7 +12,7 @@ import torch
 
 from runner.core.errors import Refusal, RunFailed, RunInterrupted
 from runner.core.signals import SIGNALS, stop
-from runner.launch.failures import readable
+from runner.launch.failures import user_facing_error
 from runner.launch.run import run
 from runner.runs.checkpoints import newest_checkpoint, write_checkpoint
 from runner.runs.folder import RunFolder
@@ -198,7 +198,7 @@ def test_out_of_memory_gives_advice_that_the_same_folder_accepts(tiny, five_step
     for advice in ("ran out of memory", "train.pack_tokens", "train.gradient_checkpointing=true", "Step 2 is saved"):
         assert advice in folder.read_result()["error"]
     on_gpu = torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB.")
-    assert "The GPU ran out of memory" in str(readable(on_gpu, folder))
+    assert "The GPU ran out of memory" in str(user_facing_error(on_gpu, folder))
     assert_same_run(repeat("train.pack_tokens=64", "train.gradient_checkpointing=true"), five_steps, 1e-4)
 
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from runner import Plugin
-from runner.check.init_from import inherit
+from runner.check.init_from import inherit_settings
 from runner.config.plugins import Plugins
 from runner.models.adapters.reference import as_frozen_start
 from runner.models.base.files import hash_weights
@@ -52,7 +52,7 @@ class Watching(Plugin):
 def start_of(tiny, overrides, **changes):
     """Return the identity and the logits of the model that a run would start from."""
     config = tiny.config(*overrides.split())
-    inherit(config)
+    inherit_settings(config)
     policy = policy_spec(config)
     start = replace(find_start(policy, Plugins(config.plugins)), **changes)
     return start.identity(), logits(as_frozen_start(load_base(start, training_options(policy), CPU), start))

@@ -267,7 +267,7 @@ def test_it_grades_the_answer_and_not_the_thought(server, tmp_path):
     texts = ("<think>one two three</think> four", "<think>one two")
     judge = judge_of(tmp_path, server.server_port)
     assert scores(judge, *texts) == [0.1, 0] and len(server.requests) == 1
-    assert judge.prefer([{"prompt": "Say it."}] * 2, [texts, (texts[1], texts[1])]) == [1, 0.5]
+    assert judge.compare_pairs([{"prompt": "Say it."}] * 2, [texts, (texts[1], texts[1])]) == [1, 0.5]
     assert scores(judge_of(tmp_path, server.server_port, show_thoughts=True), *texts) == [0.4, 0.2]
 
 

@@ -38,7 +38,7 @@ def test_prepared_layers_equal_pefts(architecture, rows, room):
         if name.endswith("lora_A.default"):
             module.register_forward_hook(lambda *_: called.append(1))
     with DecodingWeights(model, torch.float32, rows, room) as weights:
-        weights.use(True)
+        weights.set_enabled(True)
         torch.testing.assert_close(model(input_ids=ids).logits, expected, atol=1e-4, rtol=0)
     assert not called
     assert [type(module) for module in model.modules()] == classes
@@ -54,7 +54,7 @@ def test_in_16_bits_a_small_adapter_is_not_lost_in_the_weight():
     layer.base_layer.weight.copy_(torch.tensor([1.0, -1.0]).repeat(32, 16))
     layer.lora_A["default"].weight.fill_(2**-7), layer.lora_B["default"].weight.fill_(2**-7)
     with DecodingWeights(model, torch.bfloat16, 8, 1e9) as weights:
-        weights.use(True)
+        weights.set_enabled(True)
         assert layer(torch.ones(8, 32, dtype=torch.bfloat16)).unique().tolist() == [32 * 2**-12]
 
 

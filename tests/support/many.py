@@ -6,7 +6,7 @@ from pathlib import Path
 
 from runner.check.resolve import resolve
 from runner.launch.torchrun import worker_command, worker_environment
-from runner.launch.worker import work
+from runner.launch.worker import run_worker
 from runner.runs.folder import RunFolder
 from runner.specs.from_config import hardware_spec
 
@@ -33,5 +33,5 @@ if __name__ == "__main__":
 
     dist.init_process_group("gloo")
     for path in sys.argv[1:]:
-        work(RunFolder(Path(path)), dist.get_rank())
+        run_worker(RunFolder(Path(path)), dist.get_rank())
     dist.destroy_process_group()

@@ -1,5 +1,5 @@
 from runner.core.errors import Refusal, RunFailed, RunInterrupted
-from runner.launch.job import do_job
+from runner.launch.job import train_and_score
 from runner.sweep.executor import Executor
 
 
@@ -9,7 +9,7 @@ class InProcess(Executor):
     def start(self, jobs):
         for job in self.skip_done(jobs):
             try:
-                do_job(job.config, job.spec)
+                train_and_score(job.config, job.spec)
             except RunInterrupted:
                 raise
             except (Refusal, RunFailed) as error:

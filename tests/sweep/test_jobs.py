@@ -11,7 +11,7 @@ from runner.core.errors import Refusal, RunInterrupted
 from runner.core.machine import usable_cpus
 from runner.evaluation.answers import collect
 from runner.launch import run as launcher
-from runner.launch.claim import inputs_of
+from runner.launch.claim import input_hashes
 from runner.rendering import tokenizer
 from runner.runs.folder import RunFolder
 from runner.sweep.grid import Grid
@@ -71,7 +71,7 @@ def test_jobs_that_share_a_models_files_are_checked_as_they_are_alone(tiny, tmp_
     assert (len(jobs), len(loads)) == (16, 4)
     for job in jobs:
         alone = resolve(job.config, launching=True)
-        assert job.spec.inputs == inputs_of(alone)
+        assert job.spec.inputs == input_hashes(alone)
         assert job.resources.memory_gib == alone.memory.estimate.total / 2**30
 
 

@@ -11,7 +11,7 @@ SCAN_VALUES = 14
 CONVOLUTION_VALUES = 5
 
 
-def compute_width(config: RunConfig) -> int:
+def bytes_per_value(config: RunConfig) -> int:
     """Return the bytes of one value in the dtype that the run computes in."""
     if config.hardware.compute_dtype == "fp32":
         return 4
@@ -32,7 +32,7 @@ def fuses_lora(config: RunConfig) -> bool:
 
 def layer_bytes(config: RunConfig, shape: ModelShape) -> float:
     """Return a token's bytes in an average layer that is not recomputed."""
-    projection_inputs = 2 * shape.hidden * compute_width(config)
+    projection_inputs = 2 * shape.hidden * bytes_per_value(config)
     attention = _attention_bytes(config, shape) * shape.attention_layers
     mixers = _mixer_channel_bytes(config, shape) * shape.mixer_channels
     mixing = (attention + mixers) / shape.layers
@@ -42,7 +42,7 @@ def layer_bytes(config: RunConfig, shape: ModelShape) -> float:
 
 def _norm_bytes(config: RunConfig, shape: ModelShape) -> int:
     """Return a token's bytes in the norms of one layer."""
-    width = compute_width(config)
+    width = bytes_per_value(config)
     is_full = config.adapter.trains_base
     if not has_kernel(config, "rms_norm"):
         if is_full:
@@ -57,7 +57,7 @@ def _norm_bytes(config: RunConfig, shape: ModelShape) -> int:
 
 def _attention_bytes(config: RunConfig, shape: ModelShape) -> int:
     """Return a token's bytes in one attention layer."""
-    width = compute_width(config)
+    width = bytes_per_value(config)
     total = (2 * shape.query + 2 * shape.key) * width + 4 * shape.heads
     if config.engine.name == "trl":  # given a mask, SDPA needs the keys and values once for each query head
         total += 2 * (shape.query - shape.key) * width
@@ -71,7 +71,7 @@ def _attention_bytes(config: RunConfig, shape: ModelShape) -> int:
 def _mixer_channel_bytes(config: RunConfig, shape: ModelShape) -> float:
     """Return a token's bytes for one channel of a recurrent or convolution layer."""
     # transformers' own scans work in fp32. The figure for a GPU's fused kernels is an allowance.
-    total = CONVOLUTION_VALUES * compute_width(config)
+    total = CONVOLUTION_VALUES * bytes_per_value(config)
     if shape.has_scans and config.hardware.device == "cpu":
         total = SCAN_VALUES * 4
     if config.engine.name == "packed":  # a mixer runs each of a prompt's paths from its start
@@ -90,13 +90,13 @@ def _mlp_bytes(config: RunConfig, shape: ModelShape) -> int:
     else:
         tensors = 2
     expert_copies = 2 * shape.routed * shape.hidden  # each chosen expert has its own copy of the input and the output
-    return (tensors * shape.intermediate + expert_copies) * compute_width(config)
+    return (tensors * shape.intermediate + expert_copies) * bytes_per_value(config)
 
 
 def _adapter_bytes(config: RunConfig, shape: ModelShape) -> int:
     """Return a token's bytes in the adapters of all layers."""
     adapter = config.adapter
-    width = compute_width(config)
+    width = bytes_per_value(config)
     mask_width = 1
     if config.hardware.device == "cpu":
         mask_width = width
@@ -127,18 +127,18 @@ def recomputed_layers(config: RunConfig, shape: ModelShape) -> int:
 
 
 def live_layers(config: RunConfig, shape: ModelShape) -> int:
-    """Return the most layers whose activations exist at once. The kept ones are gone when recomputing starts."""
+    """Return the most layers whose activations are held at once: those not recomputed, and at least one."""
     return max(shape.layers - recomputed_layers(config, shape), 1)
 
 
 def padding_bytes(config: RunConfig, shape: ModelShape, tokens: int) -> float:
-    """Return what FlexAttention adds by padding its inputs and output to a power of two of the pack's length."""
+    """Return the bytes that FlexAttention adds by padding the pack's length to a power of two."""
     attention = config.model.attention
     on_gpu = config.hardware.device == "cuda"
     is_flex = attention == "flex" or (attention == "auto" and on_gpu and not config.model.keep_dropout)
     if config.engine.name != "packed" or not is_flex:
         return 0
-    per_token = (2 * shape.query + 2 * shape.key) * compute_width(config) + 4 * shape.heads
+    per_token = (2 * shape.query + 2 * shape.key) * bytes_per_value(config) + 4 * shape.heads
     layers = min(live_layers(config, shape), shape.attention_layers)
     # Under context parallelism, a process has all tokens for its share of the heads.
     return (bucket_length(tokens) - tokens) * per_token * layers / config.hardware.context_parallel
@@ -147,7 +147,7 @@ def padding_bytes(config: RunConfig, shape: ModelShape, tokens: int) -> float:
 def token_bytes(config: RunConfig, shape: ModelShape) -> float:
     """Return a token's bytes in the whole model, at the peak of the backward pass."""
     layer = layer_bytes(config, shape)
-    width = compute_width(config)
+    width = bytes_per_value(config)
     # A recomputed layer keeps only its input.
     residual = shape.hidden * width
     if config.adapter.trains_base:

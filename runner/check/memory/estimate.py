@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from runner.check.memory.activations import (
-    compute_width,
+    bytes_per_value,
     has_kernel,
     layer_bytes,
     live_layers,
@@ -62,7 +62,7 @@ def trained_parameters(config: RunConfig, shape: ModelShape) -> int:
 
 def base_bytes(config: RunConfig, shape: ModelShape) -> float:
     """Return the bytes of the base model's weights, before any sharding."""
-    width = compute_width(config)
+    width = bytes_per_value(config)
     # Trained weights stay in fp32, except that DeepSpeed keeps that copy with the optimizer.
     if config.adapter.trains_base and not config.hardware.strategy.startswith("zero"):
         width = 4
@@ -70,7 +70,7 @@ def base_bytes(config: RunConfig, shape: ModelShape) -> float:
 
 
 def _persistent_parts(config: RunConfig, shape: ModelShape) -> dict[str, float]:
-    """Return what stays between the passes: this process's part of it, less what is offloaded from its GPU."""
+    """Return this process's bytes of weights, reference, gradients and optimizer state, less what is offloaded."""
     hardware = config.hardware
     trains_base = config.adapter.trains_base
     trained = trained_parameters(config, shape)
@@ -99,7 +99,7 @@ def _persistent_parts(config: RunConfig, shape: ModelShape) -> dict[str, float]:
     gradient_width = 4
     state_width = STATE_BYTES[config.train.optimizer]
     if hardware.strategy.startswith("zero"):  # DeepSpeed keeps the fp32 weights and gradients with the optimizer
-        gradient_width = compute_width(config)
+        gradient_width = bytes_per_value(config)
         state_width += 8
     return {
         "weights": (base + adapter) * weight_share,
@@ -112,7 +112,7 @@ def _persistent_parts(config: RunConfig, shape: ModelShape) -> dict[str, float]:
 def _weight_copy_bytes(config: RunConfig, shape: ModelShape) -> float:
     """Return the bytes of the weights' copies that live during a pass: gathered, cast or dequantized."""
     hardware = config.hardware
-    width = compute_width(config)
+    width = bytes_per_value(config)
     is_full = config.adapter.trains_base
     layer = (shape.parameters - shape.embeddings) / shape.layers
     copies = 0.0
@@ -178,16 +178,17 @@ def _rollout_bytes(config: RunConfig, shape: ModelShape, workload: Workload) -> 
     sampling = sequences * shape.vocabulary * 20
     if method.top_p < 1:
         sampling *= 2
-    return tokens * shape.layers * 2 * shape.key * compute_width(config) + sampling
+    return tokens * shape.layers * 2 * shape.key * bytes_per_value(config) + sampling
 
 
 def _fragmentation_bytes(config: RunConfig, shape: ModelShape, activations: float) -> float:
-    """Return the freed host memory that stays resident between tensors that are still needed."""
+    """Return the bytes of freed host memory that stay resident because of heap fragmentation."""
     dequantized = 0
     if config.adapter.base_quantization != "none":
         # Each weight can leave a hole when it is quantized or dequantized, which only a long pack's activations fill.
         sizes = (
-            linear.size * compute_width(config) for linear in shape.quantized_linears(quantization_spec(config.adapter))
+            linear.size * bytes_per_value(config)
+            for linear in shape.quantized_linears(quantization_spec(config.adapter))
         )
         dequantized = sum(size for size in sizes if size < MALLOC_MAPS_FROM)
     kept = activations
@@ -199,7 +200,7 @@ def _fragmentation_bytes(config: RunConfig, shape: ModelShape, activations: floa
 def estimate(
     config: RunConfig, shape: ModelShape, workload: Workload, largest: PassSize, other_models: float = 0
 ) -> Estimate:
-    """Return the estimate for a run whose largest forward pass is `largest`.
+    """Estimate one process's peak memory, for a run whose largest forward pass is `largest`.
 
     `other_models` is the bytes of what else stays on the device: reward models, a teacher, or vLLM.
     """

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from runner.check.memory.activations import compute_width
+from runner.check.memory.activations import bytes_per_value
 from runner.check.memory.estimate import Estimate, estimate
 from runner.check.memory.workload import PassSize, Workload
 from runner.check.model_files import ModelFiles
@@ -48,7 +48,7 @@ class Memory:
 
 
 def available_gib(config: RunConfig, machine: Machine, *, launching: bool) -> float:
-    """Return one process's memory. A plan believes the config, and a launch takes no more than the machine has."""
+    """Return the GiB available to one process. A plan trusts the config; a launch is capped by the machine."""
     hardware = config.hardware
     host = machine.memory_gib
     if not launching and hardware.host_memory_gib:
@@ -75,9 +75,9 @@ def size_run(
     *,
     is_reachable: bool,
 ) -> tuple[RunConfig, Memory | None]:
-    """Return the config with its pack size, held tokens and recomputed layers chosen, and the estimate for it.
+    """Return the config with its pack size, held tokens and recomputed layers chosen, and its memory estimate.
 
-    There is no estimate where the model's sizes cannot be had, and `warnings` is then told why.
+    The estimate is None if the model's sizes are not known. Reasons for that are appended to `warnings`.
     """
     if is_reachable:
         shape = _find_shape(start, config, files, warnings)
@@ -89,7 +89,7 @@ def size_run(
         return config, None
 
     sizer = Sizer(shape, workload, available, _other_model_bytes(config, files, available, warnings))
-    resolved = sizer.resolved(config)
+    resolved = sizer.resolve_sizes(config)
     peak = sizer.estimate(resolved)
     fix = None
     if 0 < available < peak.total:
@@ -123,7 +123,7 @@ def _other_model_bytes(config: RunConfig, files: ModelFiles, available: float, w
     models = []  # each with whether it has a scalar head
     for scorer in _reward_models(config, method):
         if isinstance(scorer, Classifier):
-            total += scorer.parameters * compute_width(config)
+            total += scorer.parameters * bytes_per_value(config)
         else:
             models.append((saved_model_spec(scorer.saved), True))
     if isinstance(method, Distill) and method.teacher:
@@ -131,14 +131,14 @@ def _other_model_bytes(config: RunConfig, files: ModelFiles, available: float, w
     for model, scalar_head in models:
         shape = _find_shape(model, config, files, warnings)
         if shape:
-            total += shape.weight_bytes(model.quantization, compute_width(config), scalar_head)
+            total += shape.weight_bytes(model.quantization, bytes_per_value(config), scalar_head)
     return total
 
 
 def _reward_models(config: RunConfig, method: OnlineMethod) -> list[PackedRewardModel | Classifier]:
     """Return the reward models among the method's rewards, without loading their weights."""
     try:
-        return RewardRegistry().scorers(method.rewards, config.model.trust_remote_code)
+        return RewardRegistry().open_scorers(method.rewards, config.model.trust_remote_code)
     except HubUnreachable:  # the check of the rewards reports it
         return []
 
@@ -157,6 +157,7 @@ class Change:
     cost: int  # below 16 it costs time only; from there it changes what is learned
 
     def __str__(self) -> str:
+        """Format the change as a command-line override."""
         return f"{self.key.removesuffix('.name')}={str(self.value).lower()}"
 
 
@@ -169,8 +170,11 @@ class Sizer:
     available: float  # bytes for one process; 0: not known
     other_models: float = 0  # bytes of the reward models, the teacher and vLLM on the same device
 
-    def resolved(self, config: RunConfig) -> RunConfig:
-        """Return the config with a value for each `auto` that applies. Each gets the memory that those before leave."""
+    def resolve_sizes(self, config: RunConfig) -> RunConfig:
+        """Return the config with its `auto` pack size, held tokens and recomputed layers chosen, in that order.
+
+        Each gets the memory that the earlier ones leave.
+        """
         if config.train.pack_tokens == "auto" and config.engine.name == "packed":
             config = _with_train(config, pack_tokens=self._auto_pack_tokens(config))
         if config.train.held_tokens == "auto" and config.holds_packs:
@@ -180,8 +184,8 @@ class Sizer:
         return config
 
     def estimate(self, config: RunConfig) -> Estimate:
-        """Return the estimate for the config, once its sizes are chosen."""
-        config = self.resolved(config)
+        """Resolve the config's `auto` sizes, and return its memory estimate."""
+        config = self.resolve_sizes(config)
         return estimate(config, self.shape, self.workload, self.workload.largest_pass(config), self.other_models)
 
     def _auto_pack_tokens(self, config: RunConfig) -> int:
@@ -211,12 +215,12 @@ class Sizer:
         return max(workload.longest_row, tokens)
 
     def _has_room(self, config: RunConfig, tokens: int) -> bool:
-        """True if a pass of this many tokens leaves memory to spare."""
+        """True if a pass of this many tokens stays within `SPARE_SHARE` of the available memory."""
         total = estimate(config, self.shape, self.workload, PassSize(tokens, 0), self.other_models).total
         return total <= SPARE_SHARE[config.hardware.device] * self.available
 
     def _auto_held_tokens(self, config: RunConfig) -> int:
-        """Return the most tokens whose graphs can wait for KTO's KL, or 0 if that is no more than one pack."""
+        """Return the most tokens whose autograd graphs fit while KTO's KL is computed, or 0 if one pack or fewer."""
         sizes = range(1, self.workload.step_tokens(config) + 1)
         fitting = bisect_right(sizes, False, key=lambda tokens: not self._has_room(config, tokens))
         if fitting > int(config.train.pack_tokens):
@@ -236,7 +240,7 @@ class Sizer:
 
     def cheapest_fix(self, config: RunConfig) -> list[Change] | None:
         """Return the cheapest changes with which the run fits, or None. `config` must still have its `auto`s."""
-        axes = [[None, *options] for options in self._options(config)]
+        axes = [[None, *options] for options in self._candidate_changes(config)]
         candidates = ([change for change in choice if change] for choice in itertools.product(*axes))
         for changes in sorted(filter(None, candidates), key=lambda changes: sum(change.cost for change in changes)):
             changed = _with_changes(config, changes)
@@ -250,7 +254,7 @@ class Sizer:
             trial = changed
             if changed.train.pack_tokens == "auto" and changed.engine.name == "packed":
                 trial = _with_changes(changed, [Change("train.pack_tokens", sizer.workload.longest_row, 0)])
-            if not sizer._works(trial, changed):
+            if not sizer._fits_and_validates(trial, changed):
                 continue
 
             # A shorter limit drops rows, which the default allows for only a few.
@@ -259,7 +263,7 @@ class Sizer:
             return changes
         return None
 
-    def _works(self, trial: RunConfig, changed: RunConfig) -> bool:
+    def _fits_and_validates(self, trial: RunConfig, changed: RunConfig) -> bool:
         """True if `trial` fits in memory, and `changed` passes the rules."""
         try:
             fits = self.estimate(trial).total <= self.available
@@ -270,20 +274,23 @@ class Sizer:
         return fits
 
     def _bounded_workload(self, config: RunConfig, *, cuts_rows: bool) -> Workload:
-        """Return the workload by its longest row alone, for a change after which the known steps no longer apply."""
+        """Return a workload without the sampled steps, which a new batch size or length limit makes invalid.
+
+        With `cuts_rows`, its lengths are capped by the config's `data.max_length`.
+        """
         workload = self.workload
         if not cuts_rows:
             return Workload(workload.longest_row, workload.longest_sequence)
-        longest_allowed = Workload.of(config, None).longest_row
+        longest_allowed = Workload.from_config(config, None).longest_row
         return Workload(min(workload.longest_row, longest_allowed), config.data.max_length)
 
-    def _options(self, config: RunConfig) -> list[list[Change]]:
+    def _candidate_changes(self, config: RunConfig) -> list[list[Change]]:
         """Return the changes that could save memory. Those in one list are alternatives."""
         options = [*self._slower_options(config), *self._lossy_options(config)]
         return [alternatives for alternatives in options if alternatives]
 
     def _slower_options(self, config: RunConfig) -> Iterator[list[Change]]:
-        """Yield the changes that cost only time."""
+        """Yield lists of alternative changes that save memory and cost only time."""
         train = config.train
         hardware = config.hardware
         is_trl = config.engine.name == "trl"
@@ -312,7 +319,7 @@ class Sizer:
             yield [Change("hardware.cpu_offload", True, 12)]
 
     def _lossy_options(self, config: RunConfig) -> Iterator[list[Change]]:
-        """Yield the changes that alter what is learned."""
+        """Yield lists of alternative changes that save memory and alter what is learned."""
         train = config.train
         adapter = config.adapter
         if adapter.is_lora and self.shape.has_experts:

@@ -19,7 +19,7 @@ SAMPLED_STEPS = 50
 
 @dataclass(frozen=True)
 class PassSize:
-    """The largest forward pass with gradients."""
+    """The tokens in a run's largest forward pass with gradients: an estimate, and a lower bound."""
 
     tokens: int
     certain_tokens: int  # 0 where the rows are not known in advance
@@ -31,7 +31,7 @@ def rows_per_process(config: RunConfig) -> int:
 
 
 def sequences_per_row(config: RunConfig) -> int:
-    """Return the sequences that a row becomes when its prompt is not shared."""
+    """Return the number of sequences in a row whose prompt is not shared: 2 for a pair, and otherwise 1."""
     if config.rl_method.row_kind == "pairs":
         return 2
     return 1
@@ -48,7 +48,7 @@ class Workload:
     _largest: dict[tuple[int, int], int] = field(default_factory=dict)  # the results of `_largest_pack`
 
     @classmethod
-    def of(cls, config: RunConfig, data: PreparedData | None) -> "Workload":
+    def from_config(cls, config: RunConfig, data: PreparedData | None) -> "Workload":
         """Return the run's workload. Without `data`, every row is taken to be as long as allowed."""
         method = config.rl_method
         limit = config.data.max_length

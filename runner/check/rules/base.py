@@ -8,7 +8,7 @@ from runner.config.rule import Check, Rule
 
 
 class Fact(Flag):
-    """What a rule may have to wait for. Every other key of the config is final before any rule runs."""
+    """Flags for what a rule needs to know before it can run. Every other config key is final before any rule runs."""
 
     NONE = 0
 
@@ -37,7 +37,7 @@ RULES: dict[str, list[BuiltInRule]] = {}
 
 
 def rule(name: str, *, needs: Fact = Fact.NONE, warns: bool = False) -> Callable[[Check], Check]:
-    """Register a check. The docstring of the first with this name becomes the rule's row in docs/rules.md."""
+    """Return a decorator that registers a check. The first docstring under `name` is its row in docs/rules.md."""
 
     def register(check: Check) -> Check:
         """Add the check to RULES, and return it unchanged."""

@@ -55,7 +55,7 @@ def _dtypes_by_config(hardware: HardwareConfig) -> list[str]:
 
 
 def _common_dtypes(wanted: list[str], supported: list[str]) -> list[str]:
-    """Return those of `wanted` that are supported, or if none is, all the supported ones."""
+    """Return the `wanted` dtypes that are `supported`, or all the supported ones if there is no overlap."""
     common = [dtype for dtype in wanted if dtype in supported]
     if common:
         return common
@@ -63,7 +63,7 @@ def _common_dtypes(wanted: list[str], supported: list[str]) -> list[str]:
 
 
 def _compute_dtype(hardware: HardwareConfig) -> str:
-    """Return the dtype that the run would compute in, also before a named GPU has filled in `hardware.dtypes`."""
+    """Return the run's compute dtype, taking the named GPU's dtypes if `hardware.dtypes` is not yet resolved."""
     if not hardware.dtypes:
         hardware = replace(hardware, dtypes=_dtypes_by_config(hardware))
     return hardware.compute_dtype

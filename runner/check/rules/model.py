@@ -24,15 +24,15 @@ def stored_quantized_without_adapter(config: RunConfig, facts: Facts) -> Iterato
     """The model is stored quantized, and there is no adapter to train."""
     if not config.adapter.trains_base or config.adapter.base_quantization != "none":
         return
-    if kept_quantization(facts.model) not in (None, "gptq") and not _is_merged_into(config, facts):
+    if kept_quantization(facts.model) not in (None, "gptq") and not _dequantizes_base(config, facts):
         yield Problem(
             f"{config.model.path} is stored quantized, and quantized weights cannot be trained directly.",
             "adapter=lora, or a model.path that is not quantized",
         )
 
 
-def _is_merged_into(config: RunConfig, facts: Facts) -> bool:
-    """Return whether the run continues from an earlier one, for which its base is dequantized."""
+def _dequantizes_base(config: RunConfig, facts: Facts) -> bool:
+    """True if the run has `init_from` and a base stored by bitsandbytes, which is then dequantized."""
     return config.init_from is not None and kept_quantization(facts.model) == "bitsandbytes"
 
 
@@ -213,7 +213,7 @@ def beyond_position_table(config: RunConfig, facts: Facts) -> Iterator[Problem]:
 
 
 def _max_length_fix(config: RunConfig, limit: int) -> str:
-    """Return the fix for rows that are too long. By default, dropping many of them would be refused in turn."""
+    """Return the overrides that limit rows to `limit` tokens, and allow dropping the longer ones if need be."""
     if config.data.overlong == "auto":
         return f"data.max_length={limit} data.overlong=drop"
     return f"data.max_length={limit}"

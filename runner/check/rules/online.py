@@ -14,7 +14,7 @@ from runner.methods.online import OnlineMethod
 
 
 def if_online(check: Callable[[RunConfig, OnlineMethod], Iterator[Problem]]) -> Check:
-    """Make a check run only for a method that samples, and pass it that method in place of the facts."""
+    """Decorate a check so that it runs only for an online method, and gets that method in place of the facts."""
 
     @wraps(check)
     def guarded(config: RunConfig, facts: Facts) -> Iterator[Problem]:

@@ -43,9 +43,9 @@ def quantization_storage_is_cast(config: RunConfig, facts: Facts) -> Iterator[Pr
 def unshardable_weights(config: RunConfig, facts: Facts) -> Iterator[Problem]:
     """FSDP or ZeRO-3 is asked to shard 8-bit or GPTQ weights."""
     if config.adapter.base_quantization == "int8":
-        yield from _if_weights_are_sharded(config, "8-bit")
+        yield from _check_weights_unsharded(config, "8-bit")
     elif config.adapter.needs_gptq_base:
-        yield from _if_weights_are_sharded(config, "GPTQ")
+        yield from _check_weights_unsharded(config, "GPTQ")
 
 
 @rule("unshardable-weights", needs=Fact.MODEL)
@@ -55,10 +55,10 @@ def unshardable_stored_weights(config: RunConfig, facts: Facts) -> Iterator[Prob
         return
     stored = (facts.model or {}).get("quantization_config") or {}
     if stored.get("load_in_8bit"):
-        yield from _if_weights_are_sharded(config, "8-bit")
+        yield from _check_weights_unsharded(config, "8-bit")
 
 
-def _if_weights_are_sharded(config: RunConfig, kind: str) -> Iterator[Problem]:
+def _check_weights_unsharded(config: RunConfig, kind: str) -> Iterator[Problem]:
     """Yield a problem if the strategy shards weights, which layers of this `kind` do not allow."""
     strategy = config.hardware.strategy
     if strategy in ("fsdp", "zero3"):

@@ -62,17 +62,17 @@ def one_row_statistic(config: RunConfig, facts: Facts) -> Iterator[Problem]:
 def no_evaluation_data(config: RunConfig, facts: Facts) -> Iterator[Problem]:
     """`train.eval_every` or `.evals_per_epoch` is set, and no rows are held out."""
     if not config.data.evaluates:
-        yield from _evaluations_asked_for(config)
+        yield from _check_no_evaluations(config)
 
 
 @rule("no-evaluation-data", needs=Fact.DATA)
 def no_evaluation_rows(config: RunConfig, facts: Facts) -> Iterator[Problem]:
     """Rows were to be held out, and the data has none to spare."""
     if config.data.evaluates and facts.eval_rows == 0:
-        yield from _evaluations_asked_for(config)
+        yield from _check_no_evaluations(config)
 
 
-def _evaluations_asked_for(config: RunConfig) -> Iterator[Problem]:
+def _check_no_evaluations(config: RunConfig) -> Iterator[Problem]:
     """Yield a problem for each key that asks for evaluations, in a run that has no rows for them."""
     for key, off in (("eval_every", "0"), ("evals_per_epoch", "null")):
         value = getattr(config.train, key)
@@ -156,7 +156,7 @@ def can_shrink_packs(config: RunConfig) -> bool:
 
 
 def _why_packs_are_fixed(config: RunConfig) -> str | None:
-    """Return why the packs cannot shrink even on one process, or None."""
+    """Return why `train.shrink_packs` cannot work even on one process, or None if it can."""
     adapter = config.adapter
     model = config.model
     if config.engine.name != "packed":

@@ -22,7 +22,7 @@ VLLM_OFF = "engine.vllm.mode=none"
 
 
 def on_trl(check: Callable[[RunConfig, Facts], Iterator[Problem]]) -> Check:
-    """Make a check run only with `engine=trl`."""
+    """Decorate a check so that it runs only with `engine=trl`."""
 
     @wraps(check)
     def guarded(config: RunConfig, facts: Facts) -> Iterator[Problem]:

@@ -23,9 +23,9 @@ def run(options: Namespace) -> None:
     validate(config)
     with logging_to():
         quiet_libraries()
-        from runner.check.init_from import inherit
+        from runner.check.init_from import inherit_settings
         from runner.data.show import show
         from runner.specs.from_config import data_spec, tokenizer_spec
 
-        inherit(config)
+        inherit_settings(config)
         show(data_spec(config), tokenizer_spec(config.model), as_json=options.json)

@@ -34,7 +34,7 @@ from runner.rollout.vllm.server import (
     server_environment,
     split_credentials,
 )
-from runner.rollout.vllm.weights import Adapters, FullWeights
+from runner.rollout.vllm.weights import AdapterSender, FullWeightSender
 from runner.scoring.scorer import evaluating, scores_by_role
 from runner.specs.rollout import VllmSpec
 
@@ -106,8 +106,8 @@ class _VllmConnection:
         key = credentials.get("VLLM_API_KEY")
         self.client = Client(spec.url or "", spec.timeout, spec.retries, key=key)
         self.client.url, self.base, self.context = self._run_on_leader(self._connect)
-        self.full_weights = FullWeights(self.client, job.world.device, strategy.scorer.dtype, free_port())
-        self.adapters = Adapters(self.client, job.folder.path / "rollout")
+        self.full_weights = FullWeightSender(self.client, job.world.device, strategy.scorer.dtype, free_port())
+        self.adapters = AdapterSender(self.client, job.folder.path / "rollout")
         if job.world.is_first:
             resources.callback(remove_folder, self.adapters.folder)
         if rank == self.leader and self.sends_all_weights:
@@ -154,7 +154,7 @@ class _VllmConnection:
             server = Server(spec.server.command, arguments, server_environment(spec.server), log_file)
             self.resources.callback(server.stop)
             client.url = server.url
-            client.death = server.death
+            client.exit_message = server.exit_message
             os.environ.setdefault("VLLM_HOST_IP", LOOPBACK)  # where TRL's client waits for the server's workers
         client.wait_until_up(spec.start_timeout, lambda: bool(stop.received))
 

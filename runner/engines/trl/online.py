@@ -91,7 +91,7 @@ class Rewards:
         """Return the rewarded samples of TRL's completions. Only the first call for a rollout runs the rewards."""
         if self.samples is not None:
             return self.samples
-        samples = [[self.collector.rewarder.sample(ids)] for ids in completion_ids[: len(self.groups)]]
+        samples = [[self.collector.rewarder.decode_sample(ids)] for ids in completion_ids[: len(self.groups)]]
         return self.reward(Rollout(self.groups, samples), state)
 
     def _make_function(self, index: int) -> Callable[..., list[float | None]]:

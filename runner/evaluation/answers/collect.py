@@ -119,7 +119,7 @@ def choose_task(
     online = [method for method in methods if isinstance(method, OnlineMethod)]
     max_new_tokens = max((method.max_completion_length for method in online), default=DEFAULT_REWARD_TOKENS)
     if named:
-        rewards = [RewardRegistry().absolute(reward) for reward in named]
+        rewards = [RewardRegistry().absolute_entry(reward) for reward in named]
         return Task(rewards, [1.0] * len(rewards), max_new_tokens), []
 
     tasks = [_training_task(method, max_new_tokens) for method in online if method.rewards or method.environment]

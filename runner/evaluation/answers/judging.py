@@ -36,7 +36,7 @@ def add_judge_rewards(entries: Sequence[Entry], task: Task | None) -> list[str]:
         cache_dir = next((entry.run.cache_dir for entry in entries if entry.run), default_cache_dir())
         rows = [questions[prompt].columns for prompt, _ in to_judge]
         pairs = [(text, baseline[prompt]) for prompt, text in to_judge]
-        wins = dict(zip(to_judge, ModelJudge(file, cache_dir).prefer(rows, pairs), strict=True))
+        wins = dict(zip(to_judge, ModelJudge(file, cache_dir).compare_pairs(rows, pairs), strict=True))
 
         for key in list(totals):
             win = wins.get(key, DRAW)

@@ -30,7 +30,7 @@ _ABOUT_A_FIELD = re.compile(r"unsupported|not supported|parameter", re.IGNORECAS
 
 
 class EndpointFailed(Exception):
-    """The server cannot be used, so that no later question would be answered either."""
+    """The judge's server cannot be used, so further requests would fail too."""
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ Post = Callable[[dict[str, Any]], Reply]
 
 @dataclass(frozen=True)
 class ChatEndpoint:
-    """A server's chat completions, with the limits on asking it."""
+    """A client for an OpenAI-compatible chat completions endpoint, with its concurrency, retries and timeouts."""
 
     url: str  # as OpenAI's clients take it, with or without /chat/completions
     key: str = field(repr=False)
@@ -69,9 +69,10 @@ class ChatEndpoint:
     def ask(
         self, questions: Sequence[str], send: Callable[[str, Post], Reply], on_reply: Callable[[str, Reply], None]
     ) -> list[Reply]:
-        """Return each question's reply. `send` makes the requests for one question with the function that it is given.
+        """Send the questions concurrently, and return their replies in order. Raises EndpointFailed.
 
-        `on_reply` is called as each arrives, one at a time, so that a failure loses none that was paid for.
+        `send(question, post)` gets one reply, by calling `post` with each request's body. `on_reply` is called as each
+        reply arrives, one at a time, so that a failure loses none that was paid for.
         """
         client = HttpClient(
             timeout=self.timeout,
@@ -111,7 +112,7 @@ class ChatEndpoint:
         return [replies[index] for index in range(len(questions))]
 
     def _post(self, client: HttpClient, body: dict[str, Any]) -> Reply:
-        """Return the reply to one request, which may be a rejection of it."""
+        """Post one request and return its reply, which may be a rejection. Raises EndpointFailed on other errors."""
         address = urlsplit(self.url)
         path = address.path.rstrip("/").removesuffix("/chat/completions") + "/chat/completions"
         try:
@@ -122,7 +123,7 @@ class ChatEndpoint:
             raise EndpointFailed(self._explain(error)) from None
 
     def _explain(self, error: RequestFailed) -> str:
-        """Return the message for a request that was given up, with what to do about it."""
+        """Return the error message for a failed request, with advice on what to check."""
         address = without_credentials(self.url)
         failure = error.failure
         cause = str(failure)[:200]
@@ -149,7 +150,7 @@ class ChatEndpoint:
 
 
 def _read_completion(data: bytes) -> Reply:
-    """Return the reply that a server's answer holds. Raises ValueError if it is something else."""
+    """Parse a response's body into a `Reply`. Raises ValueError if it is not a chat completion."""
     try:
         choice = json.loads(data)["choices"][0]
         message = choice["message"]
@@ -164,14 +165,14 @@ def _read_completion(data: bytes) -> Reply:
 
 
 class JudgeRequest:
-    """Asks for a short, deterministic reply, and gives up only the fields that the server rejects.
+    """Builds and sends requests for short, deterministic replies, dropping the fields that the server rejects.
 
     OpenAI's reasoning models take neither `max_tokens` nor a `temperature`. No list of model names could keep up with
     them, and a gateway renames them anyway.
     """
 
     def __init__(self, model: str, given: dict[str, Any]) -> None:
-        """`given` are the user's fields, where None removes one."""
+        """Merge the user's request fields, `given`, over the defaults. A value of None removes a field."""
         self._given = given
         self._has_own_limit = any(name in given for name in _LIMIT_FIELDS)
         defaults = {"model": model, "temperature": 0}
@@ -181,7 +182,7 @@ class JudgeRequest:
         self._rejected: frozenset[str] = frozenset()  # the fields that the server is known not to take
 
     def send(self, question: str, post: Post) -> Reply:
-        """Return the reply to one question, asking again as often as a rejected field or a long thought needs."""
+        """Return one question's reply. Retry without rejected fields, and with more tokens if a thought was cut off."""
         messages = {"messages": [{"role": "user", "content": question}]}
         left_out = self._rejected
         while True:

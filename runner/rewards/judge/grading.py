@@ -100,7 +100,7 @@ def read_verdict(reply: str, low: float, high: float) -> float | None:
 
 
 def read_winner(reply: str) -> float | None:
-    """Return 1 for the last "Winner: A" after any reasoning, 0 for B and 0.5 for a tie."""
+    """Parse the last "Winner: X" after any reasoning: 1 for A, 0 for B, 0.5 for a tie, or None if unreadable."""
     text = _plain_answer(reply)
     named = r"(?:response\s+)?(?-i:(A|B))\b(?!\s*(?:or|and|/)\s*B\b)|tie\b"
     labels = list(re.finditer(r"\bwinner\s*(?::|=|is\b:?)\s*", text, re.IGNORECASE))
@@ -122,7 +122,11 @@ class ModelJudge:
     """Grades answers, or compares two, by asking the model that a judge's file names."""
 
     def __init__(self, file: str, cache_dir: Path | None = None, *, show_thoughts: bool = False) -> None:
-        """Verdicts are kept in `cache_dir`. With `show_thoughts` the judge reads thoughts, whatever its file says."""
+        """Read the judge's YAML file, or refuse it.
+
+        Verdicts are cached in `cache_dir`. With `show_thoughts` the judge sees the completions' thoughts, whatever the
+        file says.
+        """
         if not file:
             raise Refusal("The judge reward needs its file, as in rl_method.rewards=[judge:rubric.yaml].")
         settings = read_judge_file(Path(file).expanduser())
@@ -142,7 +146,10 @@ class ModelJudge:
     def __call__(
         self, /, prompts: Sequence[Any], completions: Sequence[Any], log_metric: Any = None, **columns: Any
     ) -> list[float | None]:
-        """Grade each completion from 0 to 1. One that ends inside its thought gets 0, and the judge is not asked."""
+        """Grade each completion from 0 to 1, or as None if the verdict cannot be read.
+
+        A completion that ends inside a thought which the judge is not shown gets 0, without a request.
+        """
         shown = list(filter(None, (split_path(path, columns)[0] for path in self.columns)))
         questions = {}
         for index, (prompt, completion) in enumerate(zip(prompts, completions, strict=True)):
@@ -153,7 +160,7 @@ class ModelJudge:
         return [grades.get(index, 0.0) for index in range(len(completions))]
 
     def _grade(self, questions: list[str], log_metric: Any) -> list[float | None]:
-        """Return the score for each question, and warn of the verdicts that cannot be read."""
+        """Ask the judge each question, and return its score. An unreadable verdict is logged and gives None."""
         scores = []
         unread = []
         for reply in self._ask(questions):
@@ -179,10 +186,12 @@ class ModelJudge:
             )
         return scores
 
-    def prefer(self, rows: Sequence[Mapping[str, Any]], contests: Sequence[tuple[str, str]]) -> list[float | None]:
-        """Return how far each first answer beats the second, from 0 to 1, or None where a verdict cannot be read.
+    def compare_pairs(
+        self, rows: Sequence[Mapping[str, Any]], contests: Sequence[tuple[str, str]]
+    ) -> list[float | None]:
+        """Judge pairs of answers: 1 if the first wins, 0 if the second does, or None if a verdict cannot be read.
 
-        Each contest is judged in both orders, so that a taste for one position cancels out. `rows` hold the prompts.
+        Each pair is judged in both orders and averaged, so that position bias cancels out. `rows` hold the prompts.
         """
         questions: list[str] = []
         for row, (one, other) in zip(rows, contests, strict=True):
@@ -223,7 +232,7 @@ class ModelJudge:
         low, high = self.settings.scale
         columns = self._shown_columns(row)
         ending = f'End with the line "Score: N", where N is a number from {low:g} to {high:g}.'
-        return self._write_question(
+        return self._format_question(
             "Grade the response to the prompt", prompt, columns, {"response": self._visible_part(completion)}, ending
         )
 
@@ -235,14 +244,14 @@ class ModelJudge:
             'End with the line "Winner: A", "Winner: B" or "Winner: tie".'
         )
         responses = {"response-A": self._visible_part(first), "response-B": self._visible_part(second)}
-        return self._write_question(
+        return self._format_question(
             "Decide which response to the prompt is better", row["prompt"], columns, responses, ending
         )
 
-    def _write_question(
+    def _format_question(
         self, task: str, prompt: Any, columns: dict[str, Any], responses: dict[str, Any], ending: str
     ) -> str:
-        """Return the task and the rubric, a tagged section for each text, and the closing instruction."""
+        """Format the judge's prompt: the task, the rubric, a tagged section per text, and the closing instruction."""
         parts = [("prompt", prompt)]
         parts += [(f"column-{name}", value) for name, value in columns.items()]
         parts += responses.items()
@@ -307,11 +316,11 @@ class ReplyCache:
                     self.replies.setdefault(key, Reply(*reply))
 
     def get(self, question: str) -> Reply | None:
-        """Return the reply to this question, if one is kept."""
+        """Return the cached reply to this question, or None."""
         return self.replies.get(digest(question))
 
     def add(self, question: str, reply: Reply) -> None:
-        """Keep a reply, unless it is a rejection."""
+        """Cache a reply in memory and append it to this process's file, unless it is a rejection."""
         if reply.is_rejection:
             return
         self.replies[digest(question)] = reply

@@ -35,7 +35,7 @@ def _attention_scores(queries: Tensor, keys: Tensor) -> Tensor:
 
 
 def _attention_weights(scores: Tensor, masked: Tensor, layer: AttentionLayer) -> Tensor:
-    """Return the softmax of scores [rows, query heads, queries, keys], which are overwritten on the way."""
+    """Return the masked softmax of `scores` [rows, query heads, queries, keys], which is modified in place."""
     scores = scores.mul_(layer.scale)
     if layer.softcap:
         scores = scores.div_(layer.softcap).tanh_().mul_(layer.softcap)
@@ -56,22 +56,25 @@ def _ring_positions(first: Tensor | int, tokens: Tensor | int, columns: Tensor, 
 
 
 def _is_masked(keys: Tensor, queries: Tensor, layer: AttentionLayer) -> Tensor:
-    """Return where a query may not see a key, given their positions: it is empty, later, or outside the window."""
+    """Return the mask, from positions, of the keys that are empty, after their query, or outside its window."""
     return (keys < 0) | (keys > queries) | (keys < layer.first_visible(queries))
 
 
 class CacheWriter:
-    """Copies runs of a flat row of tokens into the cache."""
+    """Copies the keys and values of a packed row of tokens into each sequence's row of the cache."""
 
     def __init__(self, store: KeyValues, runs: Sequence[tuple[int, int, Indices]]) -> None:
-        """A run is its row of the cache, the number of tokens there already, and the indices of the new ones."""
+        """Reserve room in `store` for the new tokens.
+
+        Each of `runs` is a sequence's cache row, its number of cached tokens, and the indices of its new tokens.
+        """
         self.store = store
         self.runs = runs
         self._indices: dict[int, Tensor] = {}  # by ring size: each token's row, column, and index in the flat row
         store.reserve(max(held + len(indices) for _, held, indices in runs))
 
     def write(self, call: int, key: Tensor, value: Tensor) -> None:
-        """Store one call's keys and values [1, heads, tokens, width], unless it shares those of another call."""
+        """Store an attention call's keys and values [1, heads, tokens, width], unless it shares another call's."""
         if self.store.shapes.calls[call].owner != call:
             return
 
@@ -90,7 +93,7 @@ class CacheWriter:
 
 
 class PrefillAttention:
-    """Attends as `inner` does, and keeps the prompts' keys and values."""
+    """Computes attention with `inner`, and writes the prompts' keys and values to the cache."""
 
     def __init__(self, inner: Attend, writer: CacheWriter) -> None:
         self.inner = inner
@@ -114,12 +117,12 @@ class CacheSlot:
 
 
 class ExtendAttention:
-    """Attends for several new tokens of each of some sequences, which follow one another in a flat row."""
+    """Computes attention for several new tokens per cached sequence, all packed into one row."""
 
     def __init__(
         self, prompts: KeyValues, completions: KeyValues, slots: Sequence[CacheSlot], token_indices: Sequence[Indices]
     ) -> None:
-        """`token_indices` gives each sequence's tokens in the flat row."""
+        """Prepare one forward pass. `token_indices` gives the indices of each sequence's tokens in the packed row."""
         self.prompts = prompts
         self.completions = completions
         self.slots = slots
@@ -179,7 +182,7 @@ class ExtendAttention:
 
 
 class DecodeAttention:
-    """Attends for one new token of each running sequence. These have the first rows of the cache."""
+    """Computes attention for one new token per running sequence. Those sequences fill the cache's first rows."""
 
     def __init__(
         self, prompts: KeyValues, completions: KeyValues, slots: Sequence[CacheSlot], device: torch.device
@@ -207,7 +210,10 @@ class DecodeAttention:
         self._grids: dict[int, tuple[Tensor, Tensor]] = {}
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, layer: AttentionLayer) -> Tensor:
-        """Return the output [sequences, 1, query heads, width], from inputs [sequences, heads, 1, width]."""
+        """Cache the new keys and values [sequences, heads, 1, width], and return the attention output.
+
+        The output is [sequences, 1, query heads, width].
+        """
         call = next(self._calls)
         sequences, heads = key.shape[:2]
         query_heads = query.shape[1]
@@ -224,7 +230,7 @@ class DecodeAttention:
             part[: self._prompt_rows, :, : self._longest_prompt].flatten(0, 1) for part in self.prompts[call]
         )
         grid_rows, prompt_columns = prompt_keys.shape[:2]
-        to_grid, from_grid = self._grid(heads)
+        to_grid, from_grid = self._grid_indices(heads)
 
         # Score the prompts in the grid and the completions by row, and take one softmax over both.
         query = query.reshape(sequences * heads, queries_per_head, -1)
@@ -241,7 +247,7 @@ class DecodeAttention:
         return output.baddbmm_(weights[..., prompt_columns:], values).view(sequences, 1, query_heads, -1)
 
     def _mask(self, call: int, layer: AttentionLayer) -> tuple[Tensor, Tensor]:
-        """Return the column of each new token, and its mask over its prompt's columns and then its completion's."""
+        """Return each new token's cache column, and its attention mask over its prompt and then its completion."""
         kind = (layer.window, layer.chunk)
         if kind not in self._masks:
             device = self._tokens.device
@@ -258,8 +264,8 @@ class DecodeAttention:
             self._masks[kind] = (new_column[:, None, None], masked[:, None, None])
         return self._masks[kind]
 
-    def _grid(self, heads: int) -> tuple[Tensor, Tensor]:
-        """Return the indices that reorder [sequences, heads] to [prompts, heads, group], and those that lead back.
+    def _grid_indices(self, heads: int) -> tuple[Tensor, Tensor]:
+        """Return the indices that reorder [sequences, heads] to [prompts, heads, group], and their inverse.
 
         A place in the grid that no sequence has repeats the first entry.
         """

@@ -28,7 +28,7 @@ class CachedPrompt:
 
 @dataclass(eq=False)
 class ActiveSequence:
-    """An episode that has been admitted and has not ended."""
+    """The decoding state of an episode that has joined the batch and has not ended."""
 
     episode: Episode
     prompt: CachedPrompt
@@ -45,14 +45,14 @@ class ActiveSequence:
 
     @property
     def needs_pass(self) -> bool:
-        """True unless the episode has ended, or the last token that it has room for has been drawn."""
+        """True if the episode needs another forward pass: it has not ended, and its last token is not yet drawn."""
         return self.episode.ending is None and (self.row is None or self.cached + 1 < len(self.uniform))
 
 
 def _assign_rows(
     zones: Sequence[Sequence[ActiveSequence] | Sequence[CachedPrompt]], tensors: Callable[[], list[Tensor]]
 ) -> None:
-    """Give the members of each zone the next consecutive rows, moving as few rows of `tensors()` as possible."""
+    """Assign consecutive cache rows to each list in `zones` in turn, moving as few rows of `tensors()` as possible."""
     moves = []
     first = 0
     for zone in zones:
@@ -123,7 +123,7 @@ class Batch:
         self.running.sort(key=lambda sequence: sequence.row or 0)
 
     def admit(self, groups: Sequence[list[ActiveSequence]]) -> Iterator[tuple[list[ActiveSequence], Tensor]]:
-        """Compute each group's prompt once. For each pass, yield its sequences and the logits of their next tokens."""
+        """Add the groups to the batch and prefill each prompt once. Yield each pass's sequences and next logits."""
         self.compact(list(chain(*groups)))
         rows = [
             Row(group[0].prompt.content, [Branch("prompt", [], values={"group": index})])
@@ -157,7 +157,7 @@ class Batch:
         return list(chain(*groups)), logits[group_indices]
 
     def resume(self, resumed: Sequence[ActiveSequence]) -> Iterator[tuple[list[ActiveSequence], Tensor]]:
-        """Compute only the tokens that paused sequences were given. Yield what `admit` does."""
+        """Run the tokens that paused sequences were given. Yield each pass's sequences and next logits."""
         pack: list[ActiveSequence] = []
         pack_tokens = 0
         for sequence in resumed:
@@ -172,7 +172,7 @@ class Batch:
             yield pack, self._extend(pack)
 
     def _extend(self, sequences: list[ActiveSequence]) -> Tensor:
-        """Cache the new tokens of these sequences in one pass, and return the logits of their next tokens."""
+        """Cache the sequences' new tokens in one pass, unpause them, and return the logits of their next tokens."""
         slots = [sequence.slot for sequence in sequences]
         new_ids = [sequence.episode.ids[sequence.cached :] for sequence in sequences]
         ids = np.concatenate(new_ids)
@@ -209,7 +209,7 @@ class Batch:
         return self.run(NextTokens(row_ids, row_positions, attend, last_indices, mix))
 
     def _mix_by_sequence(self, slots: list[CacheSlot], token_indices: list[Indices]) -> Mix:
-        """Return a function that takes each sequence of a flat row through a mixer by itself, from its own state."""
+        """Return a function that runs a mixer on each sequence of a packed row separately, with its own state."""
         sequences = [
             (to_device(indices, self.device), self._states.view(slot.row))
             for slot, indices in zip(slots, token_indices, strict=True)
@@ -226,7 +226,7 @@ class Batch:
         return mix
 
     def step(self) -> tuple[list[ActiveSequence], Tensor]:
-        """Compute the last token of each running sequence, and return the sequences with their next logits."""
+        """Run one decoding step, and return the running sequences with the logits of their next tokens."""
         running = self.running
         states = self._states.view(0, len(running))
         attend = DecodeAttention(self._prompts, self._completions, [sequence.slot for sequence in running], self.device)

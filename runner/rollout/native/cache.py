@@ -73,7 +73,7 @@ class CacheShapes:
 
     @property
     def storing_calls(self) -> dict[int, AttentionCall]:
-        """Return the calls that have keys and values of their own, by their index."""
+        """Return, by index, the attention calls that store keys and values instead of sharing another call's."""
         return {index: call for index, call in enumerate(self.calls) if call.owner == index}
 
     def key_value_bytes(self, tokens: int) -> int:
@@ -83,7 +83,7 @@ class CacheShapes:
         )
 
     def sequence_bytes(self, prompt_tokens: int, new_tokens: int) -> int:
-        """Return the bytes that one sequence holds and works with, other than its prompt's keys and values."""
+        """Return the bytes of one sequence's cache and temporary tensors, excluding its prompt's keys and values."""
         scores = 4 * 4 * max((call.query_heads for call in self.calls), default=0) * (prompt_tokens + new_tokens)
         states = sum(state.nbytes for state in _state_tensors(self.states))
         return self.key_value_bytes(new_tokens) + scores + states + BYTES_PER_LOGIT * self.vocabulary
@@ -100,7 +100,7 @@ class Capacity:
 
 
 def free_bytes(device: torch.device, limit_gib: float | None) -> float:
-    """Return how much more memory this process can take now, if it may hold `limit_gib` in all."""
+    """Return how many more bytes this process can allocate on the device, within a total of `limit_gib`."""
     free: float
     if device.type == "cuda":
         used = torch.cuda.memory_allocated(device)
@@ -167,7 +167,7 @@ class KeyValues:
 
 
 class MixerStates:
-    """Holds transformers' own cache with a row for each sequence, which a mixer updates in place."""
+    """Holds the mixers' convolution and recurrent states in a transformers cache, with one row per sequence."""
 
     def __init__(self, shapes: CacheShapes, rows: int) -> None:
         self._all = _map_states(shapes.states, lambda state: state.new_zeros(rows, *state.shape[1:]))

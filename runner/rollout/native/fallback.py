@@ -30,9 +30,10 @@ MAX_ROWS = 16  # of one call to `generate`
 
 
 def verified_generator(native: NativeGenerator) -> Generator:
-    """Return `native` if it passes the check of decoding, and else a `PlainGenerator` for the same model.
+    """Return `native` if its log-probs match the scorer's, and otherwise a `PlainGenerator` for the same model.
 
-    Every process of a sharded model must call it, and all get the same kind.
+    A model whose layout shares no prompts always gets the `PlainGenerator`. Every process of a sharded model must call
+    this, and all get the same kind.
     """
     scorer = native.scorer
     if scorer.layout.shared:
@@ -54,9 +55,9 @@ def verified_generator(native: NativeGenerator) -> Generator:
 
 
 def _decoding_problem(native: NativeGenerator) -> str | None:
-    """Return how the generator's log-probs differ from the scorer's, or None if they agree.
+    """Sample a few test episodes, and describe how their log-probs differ from the scorer's. None if they agree.
 
-    Two groups are admitted, step, pause for given tokens, and step again.
+    The test covers prefill, decoding, a pause for given tokens, and decoding after it.
     """
     scorer = native.scorer
     stops: set[int] = set()
@@ -105,12 +106,14 @@ class PlainGenerator(Generator):
 
     @property
     def device(self) -> torch.device:
+        """Return the device that the model runs on."""
         return (self.scorer or self.model).device
 
     @torch.no_grad()
     def generate(
         self, requests: Sequence[Request], sampling: Sampling, callbacks: Callbacks | None = None
     ) -> list[list[Episode]]:
+        """Return each request's episodes, sampled one prompt at a time through the model's `generate`."""
         episodes = Episodes(requests, sampling, callbacks, self.context)
         model = plain_model(self.model)
         # A model's own file may ask for a repetition penalty or the like, which training never saw.
@@ -141,7 +144,7 @@ class PlainGenerator(Generator):
                 self._sample_turn(episodes, waiting.popleft(), lockstep)
             elif not lockstep.join_pass():
                 episodes.wait()
-            waiting += [[episode] for episode in episodes.resumed()]
+            waiting += [[episode] for episode in episodes.resume_ready()]
         lockstep.finish()
 
     def _sample_turn(self, episodes: Episodes, group: list[Episode], lockstep: Lockstep) -> None:
@@ -160,7 +163,10 @@ class PlainGenerator(Generator):
             return torch.zeros_like(logits).scatter_(-1, tokens[:, None], 1.0)
 
         def should_stop(*_: Any, **__: Any) -> Tensor:
-            """Return for every row whether the whole group is done. If it is not, announce the next pass."""
+            """Return, for every row, whether the whole group is done.
+
+            If it is not, tell the other processes of the next pass.
+            """
             goes_on = any(running) and not episodes.is_aborted
             if goes_on:
                 self.tokens_computed += len(group)

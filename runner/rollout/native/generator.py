@@ -51,6 +51,7 @@ class NativeGenerator(Generator):
     def generate(
         self, requests: Sequence[Request], sampling: Sampling, callbacks: Callbacks | None = None
     ) -> list[list[Episode]]:
+        """Return each request's episodes, sampled in as few batches as memory and the RoPE regimes allow."""
         episodes = Episodes(requests, sampling, callbacks, self.context)
         scorer = self.scorer
         rows = min(sum(request.count for request in requests), MAX_SEQUENCES)
@@ -119,7 +120,7 @@ class NativeGenerator(Generator):
 
 
 class _PendingTokens:
-    """Tokens and their log-probs on their way to the host."""
+    """Sampled tokens and their log-probs, which are being copied asynchronously to the host."""
 
     def __init__(self, sequences: list[ActiveSequence], tokens: Tensor, logps: Tensor) -> None:
         self.places = [(sequence, sequence.cached) for sequence in sequences]
@@ -136,7 +137,7 @@ class _PendingTokens:
 
 
 class _DecodingLoop:
-    """Samples the groups of one batch to their end."""
+    """Runs continuous batching on one `Batch` until all of its episodes have ended."""
 
     def __init__(self, generator: NativeGenerator, episodes: Episodes, batch: Batch, weights: DecodingWeights) -> None:
         self.generator = generator
@@ -153,10 +154,10 @@ class _DecodingLoop:
         runs_ahead = self.generator.runs_ahead
 
         while (waiting or len(batch) or episodes.paused) and not episodes.is_aborted:
-            resumed = set(episodes.resumed())
+            resumed = set(episodes.resume_ready())
             admitted = self._take_admissible(waiting)
             if resumed or admitted:
-                self.weights.use(False)  # they are made for few rows
+                self.weights.set_enabled(False)  # they are made for few rows
                 to_resume = [sequence for sequence in batch.paused if sequence.episode in resumed]
                 for sequences, logits in batch.resume(to_resume):
                     self._draw(sequences, logits)
@@ -165,17 +166,17 @@ class _DecodingLoop:
                     if episodes.is_aborted:
                         return
                 if not runs_ahead:
-                    self._read(leave_unread=0)
+                    self._record_drawn_tokens(leave_unread=0)
             elif batch.running:
-                self.weights.use(True)
+                self.weights.set_enabled(True)
                 self._draw(*batch.step())
-                self._read(leave_unread=int(runs_ahead))
+                self._record_drawn_tokens(leave_unread=int(runs_ahead))
             elif not self.generator.lockstep.join_pass():
                 episodes.wait()
 
             batch.compact()
             if not batch.running:
-                self._read(leave_unread=0)
+                self._record_drawn_tokens(leave_unread=0)
                 batch.compact()
 
     def _take_admissible(self, waiting: deque[list[Episode]]) -> list[list[ActiveSequence]]:
@@ -204,7 +205,7 @@ class _DecodingLoop:
         self.batch.last_tokens.index_copy_(0, to_device([sequence.row for sequence in sequences], device), tokens)
         self.unread.append(_PendingTokens(sequences, tokens, logps))
 
-    def _read(self, *, leave_unread: int) -> None:
+    def _record_drawn_tokens(self, *, leave_unread: int) -> None:
         """Add the drawn tokens to their episodes, except those of the latest `leave_unread` passes."""
         while len(self.unread) > leave_unread:
             drawn = self.unread.popleft()

@@ -17,7 +17,7 @@ class State(IntEnum):
 
 
 def gather_locally(value: Any) -> list[Any]:
-    """Return what a gather gives where there is only one process."""
+    """Return `[value]`, which is the result of an all-gather over a single process."""
     return [value]
 
 
@@ -33,7 +33,7 @@ class Lockstep:
         self.gather(State.COMPUTING)
 
     def join_pass(self) -> bool:
-        """While waiting, join the pass that another process is about to run. Return whether there was one."""
+        """Run a dummy pass if another process is about to run a real one, and return whether it did."""
         return self._exchange(State.WAITING) is State.COMPUTING
 
     def _exchange(self, state: State) -> State:
@@ -44,6 +44,6 @@ class Lockstep:
         return busiest
 
     def finish(self) -> None:
-        """Join the other processes' passes until all of them are done."""
+        """Run dummy passes alongside the other processes until all of them are done."""
         while self._exchange(State.DONE) is not State.DONE:
             pass

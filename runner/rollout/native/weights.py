@@ -18,7 +18,7 @@ class _PreparedLinear(nn.Module):
     prepared: Product
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-        """Return the prepared product, or the layer's own result if the call has further arguments."""
+        """Apply the prepared weights to `x`, or call the original `forward` if there are further arguments."""
         if args or kwargs:
             return super().forward(x, *args, **kwargs)
         return self.prepared(x)
@@ -48,7 +48,7 @@ class DecodingWeights:
     """
 
     def __init__(self, model: nn.Module | None, dtype: torch.dtype, rows: int, budget_bytes: float) -> None:
-        """`rows` is the most sequences in a step. Without a model, nothing is prepared."""
+        """Prepare the linear layers of `model`, if one is given, for steps of up to `rows` sequences."""
         layers = {}
         if model is not None:
             layers = dict(_linear_layers(model))
@@ -61,8 +61,8 @@ class DecodingWeights:
                 self._layers.append((module, type(module), product))
         self._in_use = False
 
-    def use(self, in_use: bool) -> None:
-        """Switch the layers to their prepared weights, or back to their own."""
+    def set_enabled(self, in_use: bool) -> None:
+        """Switch the layers to their prepared weights if `in_use`, and otherwise back to their original ones."""
         if in_use == self._in_use:
             return
         self._in_use = in_use
@@ -75,7 +75,9 @@ class DecodingWeights:
                 del module.prepared
 
     def __enter__(self) -> "DecodingWeights":
+        """Return this object. The layers are not switched yet."""
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.use(False)
+        """Switch the layers back to their original weights."""
+        self.set_enabled(False)

@@ -18,8 +18,8 @@ CONNECT_SECONDS = 10.0
 HEALTH_POLL_SECONDS = 1.0
 
 
-class Rejected(GeneratorFailed):
-    """The server is there, and will not do what was asked."""
+class RequestRejected(GeneratorFailed):
+    """The vLLM server answered with an error status that a retry would not change."""
 
     def __init__(self, url: str, failure: Failure) -> None:
         super().__init__(f"The vLLM server answered {url} with {failure}")
@@ -33,7 +33,7 @@ class Client:
     url: str
     timeout: float
     retries: int
-    death: Callable[[], str | None] = lambda: None  # why a server that the run started has ended, if it has
+    exit_message: Callable[[], str | None] = lambda: None  # why a server that the run started has ended, if it has
     key: str | None = field(default=None, repr=False)  # None: the environment's VLLM_API_KEY
 
     def __post_init__(self) -> None:
@@ -46,17 +46,20 @@ class Client:
         """Return the server's URL as a message may show it."""
         return without_credentials(self.url)
 
-    def once(self) -> "Client":
-        """Return a client that tries each request once, and briefly."""
+    def without_retries(self) -> "Client":
+        """Return a copy of this client with no retries and a short timeout."""
         return replace(self, timeout=min(CONNECT_SECONDS, self.timeout), retries=0)
 
-    def ask(self, path: str, body: dict[str, Any] | None = None) -> bytes:
-        """Return the answer to a GET, or with a body to a POST. It may be called from several threads."""
+    def request(self, path: str, body: dict[str, Any] | None = None) -> bytes:
+        """Send a GET, or with `body` a POST, and return the response's body. This is thread-safe.
+
+        Raises RequestRejected if the server rejects the request, and GeneratorFailed once the retries are used up.
+        """
 
         def stop_if_dead(failure: Failure) -> None:
             """End the retries if the run's own server has exited."""
-            if death := self.death():
-                raise GeneratorFailed(death)
+            if exit_message := self.exit_message():
+                raise GeneratorFailed(exit_message)
             log.debug("%s%s failed: %s", self.address, path, failure)
 
         try:
@@ -64,7 +67,7 @@ class Client:
         except RequestFailed as error:
             failure = error.failure
         if failure.is_final:
-            raise Rejected(self.address + path, failure)
+            raise RequestRejected(self.address + path, failure)
         problem = str(failure)
         if failure.timed_out:
             problem = f"no answer in {self.timeout:g} seconds (rollout.timeout)"
@@ -74,25 +77,28 @@ class Client:
         )
 
     def models(self) -> list[dict[str, Any]]:
-        """Return the base model, and then the adapters."""
+        """Return the server's entries from `/v1/models`: the base model, and then the adapters."""
         try:
-            return list(json.loads(self.ask("/v1/models"))["data"])
+            return list(json.loads(self.request("/v1/models"))["data"])
         except (ValueError, LookupError, TypeError) as error:
             raise GeneratorFailed(f"{self.address} is not a vLLM server. Correct rollout.url.") from error
 
     def wait_until_up(self, seconds: float, cancelled: Callable[[], bool]) -> None:
-        """Return once the server answers. Raises KeyboardInterrupt if `cancelled` becomes true first."""
+        """Wait until the server answers, or raise GeneratorFailed if it exits or `seconds` pass.
+
+        Raises KeyboardInterrupt if `cancelled` becomes true first.
+        """
         deadline = time.monotonic() + seconds
         has_logged = False
         while not cancelled():
             try:
-                self.once().ask("/health")
+                self.without_retries().request("/health")
                 return
-            except Rejected:
+            except RequestRejected:
                 raise
             except GeneratorFailed as error:
-                if death := self.death():  # it may have ended just after the request failed
-                    raise GeneratorFailed(death) from error
+                if exit_message := self.exit_message():  # it may have ended just after the request failed
+                    raise GeneratorFailed(exit_message) from error
                 if time.monotonic() > deadline:
                     raise GeneratorFailed(
                         f"No vLLM server answered at {self.address} within {seconds:g} seconds. Check that it is "
@@ -105,5 +111,5 @@ class Client:
         raise KeyboardInterrupt
 
     def abort(self) -> None:
-        """End every request, now and later. vLLM stops working on one whose connection has closed."""
+        """Abort this client's current and future requests. vLLM stops working on one whose connection has closed."""
         self._http.abort(hang_up=True)

@@ -31,7 +31,7 @@ def complete(client: Client, model: str, prompt: list[int], **settings: Any) -> 
     """Ask the server for one turn, and return its tokens with their log-probs."""
     output_options = {"logprobs": 0, "return_token_ids": True, "return_tokens_as_token_ids": True}
     body = {"model": model, "prompt": prompt} | AS_IN_TRAINING | output_options | settings
-    answer = client.ask("/v1/completions", body)
+    answer = client.request("/v1/completions", body)
     try:
         (choice,) = json.loads(answer)["choices"]
         turn = list(zip(choice["token_ids"], map(float, choice["logprobs"]["token_logprobs"]), strict=True))
@@ -53,14 +53,17 @@ class VLLMGenerator(Generator):
     is_remote = True
 
     def update_weights(self) -> None:
+        """Send the policy's current weights to the server, and sample from them from now on."""
         self.model = self.send_weights()
 
     def close(self) -> None:
+        """Release what the run loaded on the server, and stop the server if the run started it."""
         self.resources.close()
 
     def generate(
         self, requests: Sequence[Request], sampling: Sampling, callbacks: Callbacks | None = None
     ) -> list[list[Episode]]:
+        """Return each request's episodes, with one HTTP request for each turn of each episode."""
         episodes = Episodes(requests, sampling, callbacks, self.context)
         client = replace(self.client)  # a copy, since it is aborted at the end
         ready = [episode for group in episodes.groups for episode in group]
@@ -69,7 +72,7 @@ class VLLMGenerator(Generator):
         try:
             while (ready or in_flight or episodes.paused) and not episodes.is_aborted:
                 for episode in ready:
-                    future = pool.submit(complete, client, **self._request(episodes, episode))
+                    future = pool.submit(complete, client, **self._turn_arguments(episodes, episode))
                     in_flight[future] = episode
                 pending: list[Future[Any]] = [*in_flight, *episodes.paused.values()]
                 wait(pending, POLL_SECONDS, FIRST_COMPLETED)
@@ -80,7 +83,7 @@ class VLLMGenerator(Generator):
                     # A server with stop tokens or a limit of its own ends early, and is asked to go on.
                     if all(episodes.add(episode, token, logp) for token, logp in future.result()):
                         ready.append(episode)
-                ready += episodes.resumed()
+                ready += episodes.resume_ready()
         finally:
             client.abort()
             pool.shutdown(wait=False, cancel_futures=True)
@@ -90,7 +93,7 @@ class VLLMGenerator(Generator):
             self.tokens_computed += len(request.prompt) + sum(max(len(episode.ids) - 1, 0) for episode in group)
         return groups
 
-    def _request(self, episodes: Episodes, episode: Episode) -> dict[str, Any]:
+    def _turn_arguments(self, episodes: Episodes, episode: Episode) -> dict[str, Any]:
         """Return the arguments of `complete` for the episode's next turn, which has a seed of its own."""
         sampling = episodes.sampling
         key = (episode.member, len(episode.ids))
@@ -98,7 +101,7 @@ class VLLMGenerator(Generator):
         return {
             "model": self.model,
             "prompt": episodes.prompt(episode).ids + episode.ids,
-            "max_tokens": episodes.room(episode),
+            "max_tokens": episodes.remaining_tokens(episode),
             "temperature": sampling.temperature,
             "top_p": sampling.top_p,
             "stop_token_ids": sorted(sampling.stop_ids),

@@ -30,7 +30,7 @@ def free_port() -> int:
 
 
 def split_credentials(spec: VllmServerSpec) -> tuple[list[str], dict[str, str]]:
-    """Return `rollout.server_args` without the keys in it, and those keys as environment variables.
+    """Return `rollout.server_args` without its API key and hub token, and those two as environment variables.
 
     vLLM writes its arguments to its log, and other users of the machine can list them.
     """
@@ -47,7 +47,7 @@ def split_credentials(spec: VllmServerSpec) -> tuple[list[str], dict[str, str]]:
 
 
 def server_arguments(spec: VllmServerSpec, model_path: str, revision: str | None) -> list[str]:
-    """Return the arguments of `vllm serve` for this base model, but for the host and the port."""
+    """Return the arguments of `vllm serve` for this base model, except the host and the port."""
     arguments = [
         model_path,
         f"--dtype={DTYPES[spec.compute_dtype]}",
@@ -70,7 +70,7 @@ def server_arguments(spec: VllmServerSpec, model_path: str, revision: str | None
 
 
 def server_environment(spec: VllmServerSpec) -> dict[str, str]:
-    """Return the server's environment variables. Its GPUs are those after the training processes'."""
+    """Return the server's environment variables, which give it the GPUs after those used for training."""
     end_gpu = spec.first_gpu + spec.gpus
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(end_gpu)))).split(",")
     _, credentials = split_credentials(spec)
@@ -115,8 +115,8 @@ class Server:
         except OSError as error:
             raise Refusal(f"{program} cannot be started: {error}. Install vLLM, or set rollout.command.") from error
 
-    def death(self) -> str | None:
-        """Return how the server has ended, with the end of its log, or None while it runs."""
+    def exit_message(self) -> str | None:
+        """Return a message with the server's exit status and last log lines, or None while it runs."""
         status = self.process.poll()
         if status is None:
             return None

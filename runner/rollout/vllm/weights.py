@@ -15,7 +15,7 @@ from torch import Tensor
 from runner.core.files import remove_folder
 from runner.core.hashing import digest
 from runner.rollout.generator import GeneratorFailed
-from runner.rollout.vllm.client import Client, Rejected
+from runner.rollout.vllm.client import Client, RequestRejected
 
 ADAPTER_NEEDS = (
     "The server needs --enable-lora, a --max-lora-rank of at least adapter.r, VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 "
@@ -27,8 +27,8 @@ WEIGHTS_NEED = (
 )
 
 
-class Adapters:
-    """Hands the server each new version of the adapter through a folder.
+class AdapterSender:
+    """Sends each new version of the LoRA adapter to a vLLM server, through a shared folder.
 
     Each version has a name of its own, because the server keeps the keys and values of prompts by that name.
     """
@@ -52,17 +52,17 @@ class Adapters:
     def load(self, name: str) -> None:
         """Have the server load the adapter of this name, and unload this run's earlier ones."""
         try:
-            self.client.ask("/v1/load_lora_adapter", {"lora_name": name, "lora_path": str(self.folder / name)})
+            self.client.request("/v1/load_lora_adapter", {"lora_name": name, "lora_path": str(self.folder / name)})
         except GeneratorFailed as error:
             # If it is there, only the answer to an earlier try was lost.
-            if name not in [model["id"] for model in self.client.once().models()]:
+            if name not in [model["id"] for model in self.client.without_retries().models()]:
                 raise GeneratorFailed(f"{error}\n{ADAPTER_NEEDS}") from error
         self._unload_adapters(self.client, keep=name)
 
     def close(self) -> None:
         """Unload this run's adapters, if the server still answers."""
         with suppress(GeneratorFailed):
-            self._unload_adapters(self.client.once(), keep=None)
+            self._unload_adapters(self.client.without_retries(), keep=None)
 
     def _unload_adapters(self, client: Client, keep: str | None) -> None:
         """Unload all of this run's adapters except `keep`."""
@@ -70,13 +70,13 @@ class Adapters:
             if not name.startswith(self._run_prefix) or name == keep:
                 continue
             try:
-                client.ask("/v1/unload_lora_adapter", {"lora_name": name})
-            except Rejected as error:
+                client.request("/v1/unload_lora_adapter", {"lora_name": name})
+            except RequestRejected as error:
                 if error.status != HTTPStatus.NOT_FOUND:
                     raise
 
 
-class FullWeights:
+class FullWeightSender:
     """Sends all of the model's weights to the server over NCCL, with TRL's client."""
 
     def __init__(self, client: Client, device: torch.device, dtype: torch.dtype, port: int) -> None:
@@ -101,7 +101,7 @@ class FullWeights:
             except Exception as error:  # the client raises plain ones
                 done.set_exception(error)
 
-        self.client.ask("/health")
+        self.client.request("/health")
         threading.Thread(target=work, daemon=True).start()
         try:
             failure: object = done.exception(self.client.timeout)
@@ -109,7 +109,7 @@ class FullWeights:
             failure = f"no end after {self.client.timeout:g} seconds (rollout.timeout)"
         if failure is not None:
             message = f"The weights did not reach the vLLM server at {self.client.url}: {failure}\n{WEIGHTS_NEED}"
-            raise GeneratorFailed(self.client.death() or message)
+            raise GeneratorFailed(self.client.exit_message() or message)
 
     def _send(self, weights: Mapping[str, Tensor]) -> None:
         """Connect if need be, send the weights, and clear the server's cache of prompts."""

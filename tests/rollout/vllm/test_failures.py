@@ -16,7 +16,7 @@ from runner.rollout.generator import Callbacks, GeneratorFailed, Request, Sampli
 from runner.rollout.vllm.client import Client
 from runner.rollout.vllm.generator import VLLMGenerator
 from runner.rollout.vllm.server import Server, free_port, server_arguments, server_environment
-from runner.rollout.vllm.weights import Adapters, FullWeights
+from runner.rollout.vllm.weights import AdapterSender, FullWeightSender
 from runner.specs.from_config import vllm_server_spec
 from tests.rollout.support import done, flat
 
@@ -107,7 +107,7 @@ def test_cancelling_hangs_up(server):
 
 
 def test_only_this_runs_older_adapters_are_unloaded(server, tmp_path):
-    earlier, other, adapters = (Adapters(Client(server.url, 60, 1), tmp_path / name) for name in "aba")
+    earlier, other, adapters = (AdapterSender(Client(server.url, 60, 1), tmp_path / name) for name in "aba")
     stale, foreign, name = (one.write(lambda folder: folder.mkdir(parents=True)) for one in (earlier, other, adapters))
     there = models("base", stale, foreign, name)
     server.answers += [DROP, (400, "already loaded"), there, there, (200, "")]
@@ -127,7 +127,7 @@ def test_full_weights_go_to_trls_client_and_cannot_hang(server, monkeypatch):
     trl.return_value.update_named_params.side_effect = lambda metadata, named: received.update(named, metadata=metadata)
     monkeypatch.setattr("trl.generation.vllm_client.VLLMClient", trl)
     server.answers += [(200, "")] * 2
-    weights = FullWeights(Client(server.url, 60, 0), torch.device("cpu"), torch.bfloat16, 1)
+    weights = FullWeightSender(Client(server.url, 60, 0), torch.device("cpu"), torch.bfloat16, 1)
     weights.send({"weight": torch.ones(2, 3), "decay": torch.ones(2)})
     assert received["metadata"] == [("weight", "bfloat16", [2, 3]), ("decay", "float32", [2])]
     assert received["weight"].dtype == torch.bfloat16
@@ -167,7 +167,7 @@ def test_keys_reach_the_server_by_its_environment_and_not_its_arguments(tiny, se
     assert (environment["VLLM_API_KEY"], environment["HF_TOKEN"]) == ("made-up", "also-made-up")
     assert arguments[-3:] == ["--enforce-eager", "--seed", "3"] and "made-up" not in " ".join(arguments)
     server.answers.append(models("base"))
-    Client(server.url, 60, 0, key="made-up").once().models()
+    Client(server.url, 60, 0, key="made-up").without_retries().models()
     assert server.key == "Bearer made-up"
 
 
@@ -177,7 +177,7 @@ def test_a_server_that_dies_is_quoted_and_leaves_no_process(tmp_path):
     program.chmod(0o755)
     server = Server(str(program), [], {}, tmp_path / "vllm.log")
     with pytest.raises(GeneratorFailed, match=r"(?s)ended with status 3.*out of memory"):
-        Client(server.url, 60, 3, server.death).wait_until_up(60, lambda: False)
+        Client(server.url, 60, 3, server.exit_message).wait_until_up(60, lambda: False)
     worker = psutil.Process(int(server.log_file.read_text().split()[0]))
     server.stop()
     assert all(left.status() == psutil.STATUS_ZOMBIE for left in psutil.wait_procs([worker], timeout=2)[1])

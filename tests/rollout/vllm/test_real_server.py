@@ -48,7 +48,7 @@ def client(tiny):
     arguments = server_arguments(spec, config.model.path, None)
     server = Server(PROGRAM, arguments, server_environment(spec) | ON_A_CPU, tiny.root / "vllm.log")
     try:
-        client = Client(server.url, 600, 0, server.death)
+        client = Client(server.url, 600, 0, server.exit_message)
         client.wait_until_up(1800, lambda: False)
         yield client
     finally:
@@ -160,7 +160,7 @@ def long_run(tiny):
     arguments = server_arguments(spec, config.model.path, None)
     server = Server(PROGRAM, arguments, server_environment(spec) | ON_A_CPU, tiny.root / "vllm-long.log")
     try:
-        Client(server.url, 600, 0, server.death).wait_until_up(1800, lambda: False)
+        Client(server.url, 600, 0, server.exit_message).wait_until_up(1800, lambda: False)
         yield overrides, ["rollout.backend=vllm", f"rollout.url={server.url}"]
     finally:
         server.stop()
