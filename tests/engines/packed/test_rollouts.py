@@ -48,7 +48,7 @@ def test_leaving_out_completions_without_advantage_changes_nothing_but_the_cost(
 
 def test_rewards_see_special_tokens_but_not_the_stop():
     tokenizer = make_tokenizer()
-    sample = Rewarder(RewardSet(), tokenizer, [2]).sample(tokenizer.encode("<system> waa <user> <eos>"))
+    sample = Rewarder(RewardSet(), tokenizer, [2]).decode_sample(tokenizer.encode("<system> waa <user> <eos>"))
     assert (sample.text, sample.cut_off) == ("<system> waa <user>", False)
 
 
