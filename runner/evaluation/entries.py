@@ -234,7 +234,7 @@ def _read_entry(name: str, path: Path) -> Entry:
         entry.data_notes = stored_data_notes(folder)
     except Refusal as error:
         entry.problem = str(error)
-    except (OSError, ValueError, AttributeError) as error:
+    except (OSError, ValueError, AttributeError, KeyError) as error:
         entry.problem = f"Its metrics.jsonl or result.json is damaged: {error}"
     else:
         entry.status, entry.problem = _status_and_problem(entry)

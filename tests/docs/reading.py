@@ -159,7 +159,7 @@ def presets(text):
     found = []
     for table in tables(text):
         for first, second, *_ in table.rows:
-            if table.header[0] == "group":
+            if table.header[0] == "group" and table.header[1].startswith("options"):
                 found += [f"{quoted(first)[0]}/{name}" for name in quoted(second)]
             elif table.header[0] == "`data=`":
                 found += [f"data/{name}" for name in quoted(first)]

@@ -114,7 +114,7 @@ def test_a_signal_during_the_comparison_says_how_to_go_on(tiny, tmp_path, monkey
     def interrupted(*_):
         signal.raise_signal(signal.SIGTERM)
 
-    monkeypatch.setattr(collect, "_evaluator", interrupted)
+    monkeypatch.setattr(collect, "_make_evaluator", interrupted)
     with pytest.raises(RunInterrupted, match=f"comparison.*was stopped.*hydra.sweep.dir={tmp_path}"):
         sweep(tiny.overrides(HELD, f"output_dir={tmp_path}"))
 
