@@ -33,13 +33,13 @@ InputFiles = dict[str, dict[str, str]]
 JUDGE_KEYS = ("model", "rubric", "scale", "columns", "request", "show_thoughts")
 
 
-def fingerprints(config: RunConfig, data: "PreparedData") -> dict[str, str]:
+def data_and_model_hashes(config: RunConfig, data: "PreparedData") -> dict[str, str]:
     """Return the hashes of the rows and of the starting weights, as inputs.json holds them."""
     start = find_start(policy_spec(config))
     return {"data": data.fingerprint, "model": start.identity().files}
 
 
-def input_files(config: RunConfig, data: "PreparedData") -> InputFiles:
+def input_file_digests(config: RunConfig, data: "PreparedData") -> InputFiles:
     """Return a digest of each stream's file, piece of code, model and template that the config names."""
     method = config.rl_method
     files: InputFiles = {"data": data.stream_digests}
@@ -106,7 +106,10 @@ def _model_digests(name: str) -> dict[str, str]:
 
 
 def files_digest(files: InputFiles) -> str | None:
-    """Return one hash for all the files, or None without any. A commit is left out, as not every node sees the hub."""
+    """Return one hash of all the files' digests, or None if there are none.
+
+    Digests that are hub commits are left out, because not every node can reach the hub to look them up.
+    """
     digests = sorted(value for by_name in files.values() for value in by_name.values() if not value.startswith(COMMIT))
     if not digests:
         return None

@@ -105,6 +105,6 @@ def check_teacher_and_tools(config: RunConfig, data: PreparedData) -> None:
         if method.learns_from_rewards and not method.rewards and not collector.tools.toolbox.has_reward:
             raise Refusal(f"{method.environment} has no get_reward, and rl_method.rewards is empty. Give one of them.")
         try:
-            collector.tools.check(groups[0], data.longest_sequence)
+            collector.tools.check_template_and_length(groups[0], data.longest_sequence)
         except RunFailed as error:
             raise Refusal(str(error)) from None

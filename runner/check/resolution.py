@@ -39,18 +39,18 @@ class Resolution:
         """Return the hashes of the `data` and of the starting `model`, or an empty dict if the data was not read."""
         if self.data is None:  # a login node that cannot reach the hub
             return {}
-        from runner.check.input_files import fingerprints
+        from runner.check.input_files import data_and_model_hashes
 
-        return fingerprints(self.config, self.data)
+        return data_and_model_hashes(self.config, self.data)
 
     @cached_property
     def input_files(self) -> "InputFiles":
         """Return the digests of the run's code, templates and other input files. Empty if the data was not read."""
         if self.data is None:
             return {}
-        from runner.check.input_files import input_files
+        from runner.check.input_files import input_file_digests
 
-        return input_files(self.config, self.data)
+        return input_file_digests(self.config, self.data)
 
 
 class RefusedAfterEstimate(Refusal):

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 
 @contextmanager
-def environment(changes: Mapping[str, str | None]) -> Iterator[None]:
+def temporary_environment(changes: Mapping[str, str | None]) -> Iterator[None]:
     """Set these variables within the block, and restore them after it. None removes a variable."""
     before = {name: os.environ.get(name) for name in changes}
     _set_variables(changes)

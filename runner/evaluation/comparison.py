@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from runner.config.credentials import url_variables, without_secrets
 from runner.core.console import console, logging_to, printable
-from runner.core.environment import environment
+from runner.core.environment import temporary_environment
 from runner.core.errors import Refusal
 from runner.core.files import atomic_write_if_ours, is_foreign
 from runner.core.rankings import DEFAULT_ROWS, RANKINGS
@@ -42,8 +42,9 @@ def compare(
 ) -> list["Ranking"]:
     """Score and rank the runs, print the tables, write the report into `out`, and return the rankings.
 
-    Each folder is a run, holds runs, or is a saved model. Only with `trust_code` is code that runs name imported.
-    `urls` are addresses that the runs read their data from, with the login or signature that their folders lack.
+    Each folder is a run, holds runs, or is a saved model. Code that a run's config names is imported only with
+    `trust_code`. `urls` are the runs' data URLs in full, since run folders store them without login or signature.
+    Unless `data` is given, each finished run's evaluation is also written into its folder and its model card.
     docs/evaluation.md describes the other options, as flags of the command.
     """
     # The command line reads this package's options, and must start quickly.
@@ -66,13 +67,13 @@ def compare(
     _check_retain_options(retain, retain_limit)
     _check_outputs_are_ours(out)
     credentials = url_variables(_as_list(urls))
-    with environment(credentials):
+    with temporary_environment(credentials):
         entries = find_entries(folders)
     with _refusing_write_errors(out):
         out.mkdir(parents=True, exist_ok=True)
 
     # Score the models.
-    with logging_to(), environment(credentials):
+    with logging_to(), temporary_environment(credentials):
         harness = None
         if tasks:
             harness = Harness(_as_list(tasks), task_limit)

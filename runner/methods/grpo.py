@@ -13,8 +13,8 @@ from runner.methods.online import (
     EPSILON,
     OnlineMethod,
     centred,
-    deviation,
     generator_metrics,
+    nan_std,
     rescale_for_skipped,
     sampled_logps,
     standardised,
@@ -69,7 +69,7 @@ class GRPO(OnlineMethod):
         return self.multi_objective_aggregation == "normalize_then_sum"
 
     @property
-    def needs_advantage(self) -> bool:
+    def can_skip_zero_advantage(self) -> bool:
         """True if a completion with zero advantage can be skipped: there is no KL penalty, and no subclass's loss."""
         return not self.beta and type(self).loss is GRPO.loss
 
@@ -96,7 +96,7 @@ class GRPO(OnlineMethod):
             arguments["epsilon_high"] = self.ratio_cap
         return arguments
 
-    def combined(self, rewards: Tensor) -> Tensor:
+    def total_reward(self, rewards: Tensor) -> Tensor:
         """Return the weighted sum of each sample's rewards, which GDPO first standardises within the group."""
         if not self.normalises_first:
             return self.weighted_sum(rewards)
@@ -105,14 +105,14 @@ class GRPO(OnlineMethod):
 
     def advantages(self, rewards: Tensor, log_ratio: Tensor) -> Tensor:
         """Return each reward less its group's mean, scaled as `scale_rewards` says. GDPO standardises over the step."""
-        combined = self.combined(rewards)
+        combined = self.total_reward(rewards)
         if self.normalises_first:
             return standardised(combined, STEP).nan_to_num()
         advantages = centred(combined, GROUP)
         if self.scale_rewards == "group":
-            advantages = advantages / (deviation(combined, GROUP) + EPSILON)
+            advantages = advantages / (nan_std(combined, GROUP) + EPSILON)
         elif self.scale_rewards != "none":
-            advantages = advantages / (deviation(combined, STEP) + EPSILON)
+            advantages = advantages / (nan_std(combined, STEP) + EPSILON)
         return advantages.nan_to_num()
 
     def loss(self, scores: Mapping[str, Scores], statistic: Tensor | None) -> Loss:

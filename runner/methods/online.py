@@ -103,7 +103,7 @@ class OnlineMethod(Method):
         return sampled_prompts, group_size
 
     @property
-    def needs_advantage(self) -> bool:
+    def can_skip_zero_advantage(self) -> bool:
         """True if a completion with zero advantage adds nothing to the loss, and so can be skipped."""
         return False
 
@@ -117,7 +117,7 @@ class OnlineMethod(Method):
         weights = rewards.new_tensor(self.padded_reward_weights(rewards.shape[-1]))
         return (rewards * weights).nansum(-1).masked_fill(rewards.isnan().all(-1), math.nan)
 
-    def combined(self, rewards: Tensor) -> Tensor:
+    def total_reward(self, rewards: Tensor) -> Tensor:
         """Return each sample's total reward as [prompts, samples], by default the weighted sum of its rewards."""
         return self.weighted_sum(rewards)
 
@@ -140,7 +140,10 @@ def sampled_logps(sample: Scores) -> Tensor:
 
 
 def rescale_for_skipped(sample: Scores, clipped: Tensor, unit: str) -> Tensor:
-    """Return the clipping metric scaled so that its mean counts skipped `tokens` or `rows`, per `unit`, as 0."""
+    """Scale the clipping metric so that completions skipped for their zero advantage count as unclipped in its mean.
+
+    `unit` is what the mean is taken over: "tokens" or "rows".
+    """
     share = sample.values.get(f"computed_{unit}")
     if share is None:
         return clipped
@@ -162,7 +165,7 @@ def centred(values: Tensor, dim: int | tuple[int, ...]) -> Tensor:
     return values - values.nanmean(dim, keepdim=True)
 
 
-def deviation(values: Tensor, dim: int | tuple[int, ...]) -> Tensor:
+def nan_std(values: Tensor, dim: int | tuple[int, ...]) -> Tensor:
     """Return the sample standard deviation along `dim`, ignoring NaN."""
     count = (~values.isnan()).sum(dim, keepdim=True)
     return (centred(values, dim).square().nansum(dim, keepdim=True) / (count - 1)).sqrt()
@@ -170,4 +173,4 @@ def deviation(values: Tensor, dim: int | tuple[int, ...]) -> Tensor:
 
 def standardised(values: Tensor, dim: int | tuple[int, ...]) -> Tensor:
     """Return the values with a mean of 0 and a deviation of about 1 along `dim`, ignoring NaN."""
-    return centred(values, dim) / (deviation(values, dim) + EPSILON)
+    return centred(values, dim) / (nan_std(values, dim) + EPSILON)

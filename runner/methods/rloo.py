@@ -27,13 +27,13 @@ class RLOO(OnlineMethod):
     trl_trainer: ClassVar[str | None] = "RLOO"
 
     @property
-    def needs_advantage(self) -> bool:
+    def can_skip_zero_advantage(self) -> bool:
         """True if a completion with zero advantage can be skipped: there is no KL penalty, and no subclass's loss."""
         return not self.beta and type(self).loss is RLOO.loss
 
     def advantages(self, rewards: Tensor, log_ratio: Tensor) -> Tensor:
         """Return each sample's KL-penalised reward less the mean of the others in its group, standardised if asked."""
-        penalised = self.combined(rewards) - self.beta * log_ratio
+        penalised = self.total_reward(rewards) - self.beta * log_ratio
         others = (~penalised.isnan()).sum(1, keepdim=True) - 1
         advantages = penalised - (penalised.nansum(1, keepdim=True) - penalised) / others
         if self.normalize_advantages:

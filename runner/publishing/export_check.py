@@ -1,6 +1,6 @@
 """Loads an export with plain transformers, and compares its outputs with the trained model's.
 
-The yardstick is the model that training started from: an export keeps the training if it is much nearer to the
+The yardstick is the model that training started from: an export preserves the training if it is much nearer to the
 trained model than the start is. All three compute in fp32, so that only their weights differ. They are loaded one
 after another on the CPU, and only their logits on a few rows are kept.
 """
@@ -33,7 +33,7 @@ from runner.rendering.messages import Message, TextOrMessages
 
 log = logging.getLogger(__name__)
 
-# An export keeps the training if its distance from the trained model is at most this share of the start's.
+# An export preserves the training if its distance from the trained model is at most this share of the start's.
 # Both measures are quadratic, so that is a tenth of the change in the logits.
 KEPT_SHARE = 0.01
 ROUNDING_NOISE = 1e-9  # what another order of the same fp32 operations can give
@@ -77,14 +77,14 @@ class ExportDistance:
     compared_on: str
 
     @property
-    def keeps_training(self) -> bool:
+    def preserves_training(self) -> bool:
         """True if the export is much nearer to the trained model than the start is, or equal to it."""
         return self.distance <= max(KEPT_SHARE * (self.start_distance or 0), ROUNDING_NOISE)
 
     @property
     def is_broken(self) -> bool:
-        """True if the export loses the training by more than rounding explains."""
-        return not self.keeps_training and self.distance > BROKEN_DISTANCE
+        """True if the export does not preserve the training, and differs by more than rounding explains."""
+        return not self.preserves_training and self.distance > BROKEN_DISTANCE
 
     def __str__(self) -> str:
         """Describe the distances, to follow a subject such as "the adapter"."""
@@ -98,6 +98,7 @@ class ExportCheck:
     """Holds the trained model's logits on a few rows and the start's distance from them, to compare exports with."""
 
     def __init__(self, prompter: Prompter) -> None:
+        """Load the trained model and then its start on the CPU, run each on the texts, and free it."""
         trained = prompter.trained
         self._scalar_head = trained.saved.scalar_head
         self._base = trained.files()

@@ -60,7 +60,7 @@ def write_merged(prompter: Prompter, folder: Path, dtype: str | None, *, check: 
         if checker is None:
             break
         distance = checker.compare(folder, loading, candidate)
-        if distance.keeps_training or is_last:
+        if distance.preserves_training or is_last:
             _add_to_report(distance, candidate, report)
             break
         report.findings.append(f"{candidate} would lose part of the training: in it, the model {distance}.")
@@ -150,7 +150,7 @@ def _add_to_report(distance: ExportDistance, dtype: str | None, report: CheckRep
         report.faults.append(f"{text} Remove --format adapter to merge it instead.")
     elif dtype == "fp32" and distance.is_broken:
         report.faults.append(f"{text} Something other than its weights, such as a plugin, changes its outputs.")
-    elif dtype in ("bf16", "fp16") and distance.start_distance is not None and not distance.keeps_training:
+    elif dtype in ("bf16", "fp16") and distance.start_distance is not None and not distance.preserves_training:
         report.warnings.append(f"{text} Rounding has lost part of the training, which --dtype fp32 keeps.")
     else:
         report.findings.append(text)

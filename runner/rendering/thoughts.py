@@ -68,7 +68,7 @@ def is_about_thinking(tag: str) -> bool:
 
 
 def is_blank(text: str) -> bool:
-    """True if the text holds nothing but white space and the tags of an empty thought."""
+    """True if the text holds nothing but white space, `<think>` and `</think>`. Other thought tags count as text."""
     return _BLANK.fullmatch(text) is not None
 
 

@@ -149,7 +149,7 @@ def reward_metrics(method: OnlineMethod, names: Sequence[str], samples: Sequence
         "completions/clipped_ratio": fmean(sample.cut_off for sample in flat),
     }
     if method.learns_from_rewards and table.shape[1] > 1:
-        spread = centred(method.combined(table), 1).abs().nan_to_num().amax(1)
+        spread = centred(method.total_reward(table), 1).abs().nan_to_num().amax(1)
         metrics["frac_reward_zero_std"] = float((spread < 1e-6).float().mean())
     if method.has_tools:
         calls = sum(sample.tool_calls for sample in flat)

@@ -60,8 +60,8 @@ class ToolSampler:
         self._renderer.check_tool_calls(stop_ids)
         self._tokenizing = threading.Lock()  # results are tokenized in the threads that wait for the tools
 
-    def check(self, group: Group, longest_prompt: int) -> None:
-        """Fail unless the template can show results, and the data's longest prompt leaves room for the tools."""
+    def check_template_and_length(self, group: Group, longest_prompt: int) -> None:
+        """Raise RunFailed if the template cannot render tool results, or the longest prompt with tools is too long."""
         chat = self._start_chat(group, Session(self.toolbox, lambda: False), None)
         self._check_room(longest_prompt + len(chat.prompt) - len(group.prompt))
         self._result_ids([{"role": "tool", "name": "probe", "content": "Seven"}], chat)
@@ -110,7 +110,7 @@ class ToolSampler:
         for episodes in sampled:
             for episode in episodes:
                 chat = find_chat(episode)
-                self._finish(chat, episode)
+                self._end_on_assistant_turn(chat, episode)
                 episodes_by_chat[chat] = episode
         return [[(chat, episodes_by_chat[chat]) for chat in group_chats] for group_chats in chats]
 
@@ -216,7 +216,7 @@ class ToolSampler:
         opening = self._opening(chat.prompt_turns + chat.turns, chat.prompt.ids + episode.ids[:start])
         return opening + self._renderer.completion_text(episode.ids[start:], self._stop_ids)
 
-    def _finish(self, chat: ToolChat, episode: Episode) -> None:
+    def _end_on_assistant_turn(self, chat: ToolChat, episode: Episode) -> None:
         """Make the chat end with the last turn that the model wrote, even if that was cut off."""
         if episode.cut_off:
             chat.last_turn = self._turn_text(chat, episode)
@@ -233,7 +233,7 @@ def subgroup_seed(seed: Sequence[int], first: int) -> list[int]:
 
 
 def _turn_start(episode: Episode) -> int:
-    """Return the index after the last token that the episode was given, where its latest turn starts."""
+    """Return the index in `episode.ids` where the latest turn starts: after the last token that was not sampled."""
     start = len(episode.mask)
     while start > 0 and episode.mask[start - 1]:
         start -= 1

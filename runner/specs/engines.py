@@ -34,7 +34,7 @@ class RecomputeSpec:
 
     @property
     def is_partial(self) -> bool:
-        """True if checkpointing is on for a number of layers, so that recomputing all could save more memory."""
+        """True if gradient checkpointing is on, and limited to `layers` layers instead of applying to all."""
         return self.enabled and self.layers is not None
 
 

@@ -84,7 +84,7 @@ class Executor(ABC):
     def wait(self, jobs: Sequence[SweepJob], should_continue: Callable[[], bool] = lambda: True) -> None:
         """Block until each job is done or has failed. Once `should_continue` is false, all jobs save and stop."""
 
-    def at_a_time(self, jobs: Sequence[SweepJob]) -> int:
+    def concurrent_job_count(self, jobs: Sequence[SweepJob]) -> int:
         """Return how many of these jobs would run side by side."""
         return max(len(jobs), 1)
 

@@ -46,9 +46,9 @@ class LocalExecutor(Executor):
         self._waiting: list[SweepJob] = []
         self._running: list[RunningJob] = []
 
-    def at_a_time(self, jobs: Sequence[SweepJob]) -> int:
+    def concurrent_job_count(self, jobs: Sequence[SweepJob]) -> int:
         """Return how many of these jobs, taken in order, fit on this machine together."""
-        return self.slots.at_a_time([job.resources for job in jobs])
+        return self.slots.concurrent_job_count([job.resources for job in jobs])
 
     def start(self, jobs: Sequence[SweepJob]) -> None:
         """Queue the jobs that are not done. Their processes start only in `wait`."""
@@ -62,7 +62,7 @@ class LocalExecutor(Executor):
         queued = list(self._waiting)
         if not queued:
             return
-        at_a_time = self.at_a_time(queued)
+        at_a_time = self.concurrent_job_count(queued)
         shows_output = at_a_time == 1 and not self.always_table
         table = LiveTable(lambda: self._read_progress(queued), at_a_time, hidden=shows_output)
         if not shows_output:

@@ -36,7 +36,7 @@ def sweep(overrides: Sequence[str]) -> int:
                 jobs = list(search.jobs.values())
             else:
                 jobs = prepared.jobs
-                record_jobs(prepared.folder, jobs, executor.at_a_time(jobs))
+                record_jobs(prepared.folder, jobs, executor.concurrent_job_count(jobs))
                 executor.start(jobs)
                 executor.wait(jobs)
 

@@ -13,7 +13,7 @@ from omegaconf import OmegaConf
 
 from runner.config.composition.compose import CONF, compose, parse, register_schemas
 from runner.config.sections.train import RaceConfig
-from runner.core.environment import environment
+from runner.core.environment import temporary_environment
 from runner.core.errors import Refusal, RunInterrupted
 from runner.core.machine import detect_machine
 from runner.core.overrides import override as as_override
@@ -83,7 +83,7 @@ def resumable(activity: str, folder: Path | None = None) -> Iterator[None]:
     if folder:
         variables["ESPALIER_SWEEP"] = str(folder)
     try:
-        with environment(variables):
+        with temporary_environment(variables):
             yield
     except (RunInterrupted, KeyboardInterrupt) as error:
         if folder is None:
@@ -156,7 +156,7 @@ def prepare_sweep(
     for job in jobs:  # the closing comparison reads their configs, which hold no credentials
         os.environ.update(job_credentials(job.config, spec))
 
-    at_a_time = executor.at_a_time(jobs)
+    at_a_time = executor.concurrent_job_count(jobs)
     if racing or not executor.runs_here or at_a_time > 1:  # a job that runs alone shows its own
         executor.warn_once(checker.warnings)
     try:

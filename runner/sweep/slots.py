@@ -75,7 +75,7 @@ class SlotPool:
         processes = max(len(self.gpus) // side_by_side, 1)
         return replace(config, hardware=replace(hardware, processes=processes))
 
-    def at_a_time(self, jobs: Sequence[Resources]) -> int:
+    def concurrent_job_count(self, jobs: Sequence[Resources]) -> int:
         """Return how many of these jobs, in order, would start together."""
         count = 1
         while count < len(jobs) and self._has_room_for(jobs[: count + 1]):
@@ -89,7 +89,7 @@ class SlotPool:
         if running and not self._has_room_for([*running, resources]):
             return None
 
-        core_count = max(len(self.cores) // self.at_a_time([*running, *waiting]), resources.cores)
+        core_count = max(len(self.cores) // self.concurrent_job_count([*running, *waiting]), resources.cores)
         users = {core: sum(core in slot.cores for slot in self.taken) for core in self.cores}
         cores = [core for core in self.cores if users[core] == 0][:core_count]
         if not cores:  # `limit` allows more jobs than there are cores, so the least used one is shared

@@ -19,7 +19,7 @@ from runner.config.credentials import redacted
 from runner.config.migrations import keep_former_values
 from runner.config.schema import RunConfig
 from runner.config.storage import load_config
-from runner.core.environment import environment
+from runner.core.environment import temporary_environment
 from runner.core.errors import Refusal, RunInterrupted
 from runner.core.files import atomic_write, read_json
 from runner.launch.claim import unwritable_refusal
@@ -159,7 +159,7 @@ class ClusterExecutor(Executor):
         submitter.update_parameters(**request.parameters)
         unset = [name for name in os.environ if name.startswith(ALLOCATION_PREFIXES) and name not in CLUSTER_VARIABLES]
         try:
-            with environment(dict.fromkeys(unset)):
+            with temporary_environment(dict.fromkeys(unset)):
                 handles = submitter.map_array(Task(), [str(_submission_folder(job)) for job in jobs])
         except (submitit.core.utils.FailedJobError, OSError) as error:
             raise Refusal(

@@ -163,8 +163,8 @@ def test_a_start_hashes_its_input_files_once(tiny, monkeypatch):
     config = tiny.config("model.chat_template=chatml", "train.pause_at=1")
     with pytest.raises(RunInterrupted, match="paused"):
         run(config)
-    reads, read = [], input_files.input_files
-    monkeypatch.setattr(input_files, "input_files", lambda *arguments: reads.append(1) or read(*arguments))
+    reads, read = [], input_files.input_file_digests
+    monkeypatch.setattr(input_files, "input_file_digests", lambda *arguments: reads.append(1) or read(*arguments))
     config.train.pause_at = None
     run(config)
     assert len(reads) == 1

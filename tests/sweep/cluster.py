@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from runner.core.environment import environment
+from runner.core.environment import temporary_environment
 from tests.support.faults import wait_until
 
 PROGRAMS = ("munged", "slurmctld", "slurmd", "sbatch")
@@ -93,7 +93,7 @@ def running_cluster():
         (root / "munge.key").write_bytes(os.urandom(128))
         (root / "munge.key").chmod(0o600)
 
-        stack.enter_context(environment({"SLURM_CONF": str(root / "slurm.conf"), "GLOO_SOCKET_IFNAME": "lo"}))
+        stack.enter_context(temporary_environment({"SLURM_CONF": str(root / "slurm.conf"), "GLOO_SOCKET_IFNAME": "lo"}))
         files = [f"--{kind}-file={root}/munge.{kind}" for kind in ("key", "pid", "seed")]
         stack.enter_context(_daemon(root, "munged", "--foreground", f"--socket={root}/munge.sock", *files))
         wait_until((root / "munge.sock").exists, "munged")

@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from itertools import chain, islice
 from typing import Any, TypeVar
 
-from runner.core.environment import environment
+from runner.core.environment import temporary_environment
 from runner.core.errors import Refusal, RunFailed
 from runner.core.machine import usable_cpus
 from runner.data.sources import Chunk
@@ -66,7 +66,7 @@ def _results_in_order(pool: ProcessPoolExecutor, chunks: Iterator[Chunk], most_w
 @contextmanager
 def _forked_pool(work: Callable[[Chunk], Any], workers: int) -> Iterator[ProcessPoolExecutor]:
     """Yield a pool of forked workers that run `work`. Raise RunFailed if one of them is killed."""
-    with environment({"TOKENIZERS_PARALLELISM": "false"}):  # the tokenizer's threads do not survive a fork
+    with temporary_environment({"TOKENIZERS_PARALLELISM": "false"}):  # the tokenizer's threads do not survive a fork
         pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _init_worker, (work,))
         try:
             yield pool

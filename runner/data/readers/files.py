@@ -83,9 +83,10 @@ class File:
             return hashlib.file_digest(cast(BufferedIOBase, binary), lambda: digest).hexdigest()
 
     def records(self, spec: TextSpec, known: Collection[str], tally: Tally, skipped_rows: int = 0) -> Iterator[Record]:
-        """Yield (line or row number, row or RowError) for each row. A header is recognised by the `known` names.
+        """Yield (line or row number, row or RowError) for each row, and leave remarks for the user in `tally`.
 
-        The first `skipped_rows` rows may come empty, where that is faster.
+        `known` holds the column names by which a header is recognised. The caller discards the first `skipped_rows`
+        rows, so they may be yielded as {} without being parsed.
         """
         compression = self._detect_compression()
         with self._open(compression) as binary:

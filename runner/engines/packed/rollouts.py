@@ -215,7 +215,7 @@ class PackedRolloutFeed(OnlineFeed[StepPlan]):
         method = self.method
         rows = self._rows
         counts = method.counts(rows)
-        if method.needs_advantage and not self.job.run.packed.router_aux_loss_coef:
+        if method.can_skip_zero_advantage and not self.job.run.packed.router_aux_loss_coef:
             rows = [row for row in rows if row.branches[0].values["advantage"]]
             computed = method.counts(rows)
             for row in rows:

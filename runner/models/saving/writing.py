@@ -55,7 +55,7 @@ def save_model(
 
 
 def _save_full_model(folder: Path, model: Any, start: BaseModelSpec, state_dict: dict[str, Any] | None) -> None:
-    """Save a model that has no adapter, with the towers and the draft layers from the files of `start`."""
+    """Save a model that has no adapter, with the towers and multi-token prediction layers from `start`'s files."""
     complete = with_towers(model)
     weights = complete.state_dict(keep_vars=True) | (state_dict or {})
     restore_wide_tensors(complete, start, weights)  # towers load in 16 bits, and DeepSpeed rounds frozen weights
@@ -88,8 +88,8 @@ def save_quantization(folder: Path, policy: PolicySpec) -> None:
 def with_towers(model: Any) -> Any:
     """Return the full multimodal model, made of the text modules of `model` and the towers from its base's files.
 
-    `model` has no adapter, and is returned as it is if it lacks no towers. An adapter that the model was loaded with
-    has been merged into it, and its part for the towers is merged here.
+    `model` must not be a PEFT model. It is returned as it is if no towers are missing. If an adapter was merged into
+    its text modules on load, that adapter's tower weights are merged into the towers here.
     """
     if not lacks_towers(model):
         return model
@@ -130,9 +130,9 @@ def save_tokenizer(folder: Path, tokenizer: Any, generation_config: Any) -> None
 
 
 def copy_processor(start: BaseModelSpec, folder: Path) -> None:
-    """Copy a multimodal model's processor files to `folder`. Its chat template is the tokenizer's.
+    """Copy a multimodal model's processor files to `folder`, and do nothing for a text model.
 
-    They are copied as files, because building a processor needs torchvision.
+    The chat template is saved with the tokenizer. These are copied as files, as building a processor needs torchvision.
     """
     if "text_config" not in read_model_config(start.path, start.revision):
         return
@@ -169,7 +169,11 @@ def _is_draft_weight(name: str, layer_count: int | None) -> bool:
 
 
 def copy_draft_layers(start: BaseModelSpec, folder: Path) -> None:
-    """Add to a saved model its base's layers for multi-token prediction, which transformers does not load."""
+    """Add to a saved model its base's layers for multi-token prediction, which transformers does not load.
+
+    They go into `DRAFT_FILE` and the weights' index, for which a single weights file is renamed as a shard. Nothing is
+    copied from a base that is stored quantized.
+    """
     config = read_model_config(start.path, start.revision)
     source = config_file(start.path, start.revision).parent
     if config.get("quantization_config"):  # they would be the only quantized weights, and nothing would say so

@@ -178,8 +178,8 @@ def _served_ids(server: LlamaServer, case: PromptCase) -> list[int]:
         body = {"messages": text, "chat_template_kwargs": arguments}
         if "tools" in arguments:  # the server takes them apart from the template's other arguments
             body["tools"] = arguments.pop("tools")
-        text = server.ask("apply-template", **body)["prompt"]
-    return server.ask("tokenize", content=text, add_special=True)["tokens"]
+        text = server.post("apply-template", **body)["prompt"]
+    return server.post("tokenize", content=text, add_special=True)["tokens"]
 
 
 def _compare_stops(
@@ -194,7 +194,7 @@ def _compare_stops(
     opening = prompter.render("Hello", chat=False).ids
     faults = []
     for token in dict.fromkeys([*stops, *sorted(written)]):
-        forced = server.ask("completion", prompt=opening, n_predict=2, temperature=0, logit_bias=[[token, FORCE]])
+        forced = server.post("completion", prompt=opening, n_predict=2, temperature=0, logit_bias=[[token, FORCE]])
         server_stops = forced["stop_type"] == "eos"
         name = tokenizer.convert_ids_to_tokens(token)
         if token in stops and not server_stops:
@@ -250,5 +250,5 @@ def _next_token_logps(server: LlamaServer, prompt: list[int], filler: int) -> di
     It is made to write `filler`, because it fails on a token that holds part of a character.
     """
     settings = {"temperature": 0, "logit_bias": [[filler, FORCE]], "n_probs": CANDIDATES, "cache_prompt": True}
-    (position,) = server.ask("completion", prompt=prompt, n_predict=1, **settings)["completion_probabilities"]
+    (position,) = server.post("completion", prompt=prompt, n_predict=1, **settings)["completion_probabilities"]
     return {candidate["id"]: candidate["logprob"] for candidate in position["top_logprobs"]}

@@ -125,7 +125,7 @@ class LlamaServer:
             return False
         return True
 
-    def ask(self, route: str, **body: Any) -> dict[str, Any]:
+    def post(self, route: str, **body: Any) -> dict[str, Any]:
         """POST `body` as JSON to `route`, and return the parsed response. Raise ServerError if the request fails."""
         try:
             answer = HttpClient(timeout=TIMEOUT, key=self.key).request(f"{self.address}/{route}", body, bytes)

@@ -230,7 +230,7 @@ class RaceState:
         pending = [job for job in jobs if not job.is_done]
         self.time_budget.save()
         if pending and should_continue():
-            record_jobs(self.sweep.folder, jobs, executor.at_a_time(pending), self._steps_of_later_rounds())
+            record_jobs(self.sweep.folder, jobs, executor.concurrent_job_count(pending), self._steps_of_later_rounds())
             executor.start(pending)
             executor.wait(pending, should_continue)
 
@@ -246,7 +246,7 @@ class RaceState:
     def seconds_to_finish_leader(self) -> float | None:
         """Estimate the seconds needed to finish the leading setting, or return None before any step."""
         jobs = self.alive[0].jobs
-        return seconds_to_finish(jobs, all_jobs(self.alive), self.sweep.executor.at_a_time(jobs))
+        return seconds_to_finish(jobs, all_jobs(self.alive), self.sweep.executor.concurrent_job_count(jobs))
 
     def rank(self, read_scores: Callable[[SweepJob], RunScores | None]) -> tuple[Ranking, Standings] | None:
         """Return the ranking and standings of the active settings whose jobs all have scores, or None if none has.

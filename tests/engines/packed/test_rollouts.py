@@ -39,7 +39,7 @@ def test_leaving_out_completions_without_advantage_changes_nothing_but_the_cost(
         "train.max_steps=4",
     )
     lean = tiny.train(*run)
-    monkeypatch.setattr(kind, "needs_advantage", False)
+    monkeypatch.setattr(kind, "can_skip_zero_advantage", False)
     whole = tiny.train(*run)
     assert_same(whole, lean, shared_metrics(whole, lean), rel=1e-4)
     assert max(column(lean, "clip_ratio")) > 0

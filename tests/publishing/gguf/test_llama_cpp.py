@@ -53,7 +53,7 @@ def test_smollm2_answers_in_llama_server_as_it_does_here(tiny, smollm2, tmp_path
     assert status == 0 and "The check passed" in out, error
     with LlamaCpp(()).serving(tmp_path / "model-F32.gguf", 512) as server:
         replies = [
-            server.ask(
+            server.post(
                 "v1/chat/completions", messages=[{"role": "user", "content": text}], temperature=0, max_tokens=32
             )
             for text in QUESTIONS
@@ -105,7 +105,7 @@ def test_ollama_answers_from_the_modelfile_as_the_model_does(small, tmp_path):
             subprocess.run(["ollama", "create", "mine", "-f", tmp_path / "out/Modelfile"], env=environment, check=True)
             for chat in PROBES:
                 options = {"temperature": 0, "num_predict": 6, "num_thread": 1}
-                reply = ollama.ask("api/chat", model="mine", messages=chat, stream=False, options=options)
+                reply = ollama.post("api/chat", model="mine", messages=chat, stream=False, options=options)
                 expected = open_prompter(small.path, trust_code=False).render(chat, chat=True).ids
                 assert reply["prompt_eval_count"] == len(expected)
                 assert (
