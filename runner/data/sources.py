@@ -128,7 +128,7 @@ class Source:
         """Format a row's place for a message, as in "pairs.jsonl, line 3"."""
         index, number = place
         part = self.parts[index]
-        return f"{part.name}, {part.unit} {number}"
+        return f"{part.name}, {part.position_word} {number}"
 
     def notes(self, tally: Tally) -> list[str]:
         """Format a tally of this source as sentences for the user, after any notes on files that were left out."""

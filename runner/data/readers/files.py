@@ -56,7 +56,7 @@ class File:
     sheet: str | None = None  # of a workbook
 
     @property
-    def unit(self) -> str:
+    def position_word(self) -> str:
         """Return the word for a position in this file in messages: "row" for binary formats, and otherwise "line"."""
         if self.format in _BINARY_FORMATS:
             return "row"

@@ -23,7 +23,7 @@ class HubSplit:
     """One split of a hub data set, read like a file."""
 
     spec: SourceSpec
-    unit = "row"
+    position_word = "row"
 
     @property
     def name(self) -> str:
