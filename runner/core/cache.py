@@ -20,7 +20,7 @@ NEVER_PRUNED = "judge"
 
 
 @dataclass(frozen=True)
-class Entry:
+class CacheEntry:
     """One folder of the cache, with its size in bytes and the time of its last use."""
 
     kind: str
@@ -40,7 +40,7 @@ def touch_entry(folder: Path) -> None:
         os.utime(folder)
 
 
-def entries(root: Path) -> list[Entry]:
+def entries(root: Path) -> list[CacheEntry]:
     """Return the entries of the cache at `root`, the least recently used first."""
     found = []
     for folder in root.glob("*/*/"):
@@ -50,11 +50,11 @@ def entries(root: Path) -> list[Entry]:
                 contents = [path.stat() for path in folder.rglob("*")]
                 size = sum(stat.st_size for stat in contents)
                 last_used = max(stat.st_mtime for stat in (folder.stat(), *contents))
-                found.append(Entry(kind, folder, size, last_used))
+                found.append(CacheEntry(kind, folder, size, last_used))
     return sorted(found, key=lambda entry: entry.last_used)
 
 
-def prune(held: Sequence[Entry], *, unused_since: float, keep_bytes: float) -> list[Entry]:
+def prune(held: Sequence[CacheEntry], *, unused_since: float, keep_bytes: float) -> list[CacheEntry]:
     """Delete the entries last used before `unused_since`, then the oldest until the rest fit in `keep_bytes`.
 
     Returns the deleted entries. `held` must be ordered oldest first. A judge's verdicts are never deleted.

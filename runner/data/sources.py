@@ -12,7 +12,7 @@ from runner.core.group import RowKind
 from runner.core.urls import with_escaped_login
 from runner.core.wording import counted, escaped
 from runner.data.layouts.detection import detect, known_column_names
-from runner.data.layouts.examples import Example, Parser
+from runner.data.layouts.examples import Example, ExampleParser
 from runner.data.readers.files import File
 from runner.data.readers.finding import find_files
 from runner.data.readers.hub import HubSplit
@@ -33,7 +33,7 @@ class Chunk:
     """Records of one file that follow each other. It is the unit of work that is handed to another process."""
 
     part: int  # the file's index in its source
-    parser: Parser
+    parser: ExampleParser
     records: list[Record]
     end: int  # how many of the file's records have been read with these
 
@@ -211,7 +211,7 @@ class Source:
         if pending:
             yield Chunk(index, parser, pending, end)
 
-    def _open_part(self, index: int, has_template: bool, tally: Tally) -> tuple[Parser | None, Iterator[Record]]:
+    def _open_part(self, index: int, has_template: bool, tally: Tally) -> tuple[ExampleParser | None, Iterator[Record]]:
         """Detect a file's column layout, and return a parser for it and an iterator over the selected records.
 
         The parser is None if no row is readable. Refuse a layout that does not fit the method or the settings.
@@ -237,9 +237,9 @@ class Source:
         names_separator = self.spec.input_separator != SourceSpec.input_separator
         if names_separator and not self.spec.separator_is_inherited and "input" not in layout.columns:
             raise Refusal(f"{name} holds {layout.title} with no input, so input_separator has no effect. Remove it.")
-        return Parser(layout, self.spec, has_template, self.kind == "prompts"), chain(first_records, records)
+        return ExampleParser(layout, self.spec, has_template, self.kind == "prompts"), chain(first_records, records)
 
-    def _note_layout_and_selection(self, parser: Parser, tally: Tally) -> None:
+    def _note_layout_and_selection(self, parser: ExampleParser, tally: Tally) -> None:
         """Record in `tally` how a file's columns are understood, and which of its rows are read."""
         tally.remark(f"Layout: {parser.layout}.")
         if parser.layout.warning:
@@ -340,7 +340,7 @@ def _approximate_size(value: object) -> int:
     return 1
 
 
-def _key_only_example(parser: Parser, row: dict[str, object]) -> Example | None:
+def _key_only_example(parser: ExampleParser, row: dict[str, object]) -> Example | None:
     """Return an empty example with a skipped row's split key, or None if its prompt cannot be parsed either.
 
     Such a row then counts in the split, as it does for the methods that read only prompts.

@@ -15,7 +15,7 @@ UNQUOTABLE = re.compile(r"%(?![jAa])|[\\\n]")
 
 
 @dataclass(frozen=True)
-class Request:
+class SlurmRequest:
     """What submitit needs in order to submit a job."""
 
     log_folder: str  # %j stands for the job's id
@@ -25,7 +25,7 @@ class Request:
 
 def make_request(
     hardware: HardwareConfig, launcher: dict[str, Any], sweep_folder: Path, server_gpus: int = 0
-) -> Request:
+) -> SlurmRequest:
     """Return the request for a job on this hardware, or refuse settings that SLURM could not honour.
 
     `launcher` holds the keys of hydra-submitit-launcher's `submitit_slurm`. `server_gpus` are for sampling.
@@ -65,7 +65,7 @@ def make_request(
     if "cpus_per_task" in resources:  # srun does not inherit it from sbatch
         srun_args.append(f"--cpus-per-task={resources['cpus_per_task']}")
     parameters = given | resources | {"additional_parameters": extra, "srun_args": srun_args}
-    return Request(log_folder, max_timeouts, parameters)
+    return SlurmRequest(log_folder, max_timeouts, parameters)
 
 
 def _resources(hardware: HardwareConfig, given: dict[str, Any], server_gpus: int) -> dict[str, Any]:

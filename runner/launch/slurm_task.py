@@ -21,7 +21,7 @@ from runner.launch.supervise import GRACE_SECONDS
 WARNING = signal.SIGUSR2  # what submitit has SLURM send before the time limit
 
 
-class Task(submitit.helpers.Checkpointable):
+class SlurmTask(submitit.helpers.Checkpointable):
     """The callable that submitit pickles, and runs on each node of a SLURM job.
 
     It holds no state: a requeued job is the same call again, and finds its checkpoint in the run folder.

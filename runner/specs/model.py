@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from runner.core.adapter_traits import AdapterTraits
 from runner.specs.rendering import TokenizerSpec
 
 
@@ -48,7 +49,7 @@ class QuantizationSpec:
 
 
 @dataclass(frozen=True, kw_only=True)
-class AdapterSpec:
+class AdapterSpec(AdapterTraits):
     """Which weights a run trains: those of an adapter, or for the name `none` the model's own."""
 
     name: str
@@ -69,31 +70,6 @@ class AdapterSpec:
     # Full tuning: regular expressions over the parameters' names.
     freeze: tuple[str, ...]
     unfreeze: tuple[str, ...]  # if there are any, all else is frozen
-
-    @property
-    def trains_base(self) -> bool:
-        """True for full tuning. There is no adapter then, so the reference has to be a copy."""
-        return self.name == "none"
-
-    @property
-    def tunes_prompt(self) -> bool:
-        """True for prompt tuning."""
-        return self.name == "prompt_tuning"
-
-    @property
-    def is_lora(self) -> bool:
-        """True for LoRA and each of its variants."""
-        return not (self.trains_base or self.tunes_prompt)
-
-    @property
-    def has_magnitudes(self) -> bool:
-        """True for DoRA, whose magnitudes rescale each output of an adapted layer."""
-        return self.name == "dora"
-
-    @property
-    def fits_stacks(self) -> bool:
-        """True if the adapter can be applied to stacked expert weights, where peft has neither DoRA nor dropout."""
-        return not (self.has_magnitudes or self.dropout)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,7 +11,7 @@ from runner.evaluation.measures.scores import RunScores, read_scores
 from runner.evaluation.provenance import merge_data_notes, stored_data_notes
 from runner.launch.claim import is_finished
 from runner.launch.job import JobSpec
-from runner.launch.slurm_request import Request
+from runner.launch.slurm_request import SlurmRequest
 from runner.runs.folder import RunFolder
 from runner.sweep.slots import Resources
 
@@ -24,7 +24,7 @@ class SweepJob:
 
     label: str  # the overrides that set it apart
     config: RunConfig
-    request: Request | None = None  # what it asks of SLURM; None on this machine
+    request: SlurmRequest | None = None  # what it asks of SLURM; None on this machine
     overrides: Sequence[str] = ()
     # `JobChecker` fills in the rest.
     spec: JobSpec = field(default_factory=JobSpec)

@@ -24,8 +24,8 @@ from runner.core.errors import Refusal, RunInterrupted
 from runner.core.files import atomic_write, read_json
 from runner.launch.claim import unwritable_refusal
 from runner.launch.job import job_credentials, write_request
-from runner.launch.slurm_request import Request
-from runner.launch.slurm_task import Task
+from runner.launch.slurm_request import SlurmRequest
+from runner.launch.slurm_task import SlurmTask
 from runner.sweep.executor import Executor, SweepJob
 
 log = logging.getLogger(__name__)
@@ -154,13 +154,13 @@ class ClusterExecutor(Executor):
                 raise unwritable_refusal(job.folder, error) from error
 
         request = jobs[0].request
-        assert isinstance(request, Request)
+        assert isinstance(request, SlurmRequest)
         submitter = submitit.SlurmExecutor(request.log_folder, max_num_timeout=request.max_timeouts)
         submitter.update_parameters(**request.parameters)
         unset = [name for name in os.environ if name.startswith(ALLOCATION_PREFIXES) and name not in CLUSTER_VARIABLES]
         try:
             with temporary_environment(dict.fromkeys(unset)):
-                handles = submitter.map_array(Task(), [str(_submission_folder(job)) for job in jobs])
+                handles = submitter.map_array(SlurmTask(), [str(_submission_folder(job)) for job in jobs])
         except (submitit.core.utils.FailedJobError, OSError) as error:
             raise Refusal(
                 f"SLURM did not accept {jobs[0].label}: {str(error).strip()}\nCheck hydra.launcher.partition, .account "

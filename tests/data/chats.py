@@ -8,7 +8,7 @@ from pathlib import Path
 from runner.config.sections.data import DataConfig
 from runner.data.encode import Encoder
 from runner.data.layouts.detection import detect
-from runner.data.layouts.examples import Parser
+from runner.data.layouts.examples import ExampleParser
 from runner.data.records import Tally
 from runner.rendering.renderer import Renderer
 from runner.specs.data import SourceSpec
@@ -73,7 +73,7 @@ def _encoder(name, history):
 
 def encoded(row, name, history="final"):
     """Like `prepared`, without files or a cache. Raises RowError."""
-    example, tally = Parser(detect("", [row], {}, None), SourceSpec(path=""), True, False).parse(row), Tally()
+    example, tally = ExampleParser(detect("", [row], {}, None), SourceSpec(path=""), True, False).parse(row), Tally()
     (only,) = _encoder(name, history).encode(Unskipped(), [((0, 1), example)], tally)
     return only, "\n".join(tally.events)
 

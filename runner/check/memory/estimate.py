@@ -45,7 +45,7 @@ ZERO_BUCKET = 500_000_000  # DeepSpeed's default, in elements
 
 
 @dataclass(frozen=True)
-class Estimate:
+class MemoryEstimate:
     """One process's peak memory in bytes, for a largest pass of `tokens` tokens."""
 
     parts: dict[str, float]
@@ -199,7 +199,7 @@ def _fragmentation_bytes(config: RunConfig, shape: ModelShape, activations: floa
 
 def estimate(
     config: RunConfig, shape: ModelShape, workload: Workload, largest: PassSize, other_models: float = 0
-) -> Estimate:
+) -> MemoryEstimate:
     """Estimate one process's peak memory, for a run whose largest forward pass is `largest`.
 
     `other_models` is the bytes of what else stays on the device: reward models, a teacher, or vLLM.
@@ -239,4 +239,4 @@ def estimate(
         state = 0
     kept = 0.7 * largest.certain_tokens / hardware.context_parallel * per_token
     least = parts["weights"] + max(parts["gradients"] + state, kept)
-    return Estimate({name: size for name, size in parts.items() if size}, total, least, recorded, largest.tokens)
+    return MemoryEstimate({name: size for name, size in parts.items() if size}, total, least, recorded, largest.tokens)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from runner.check.memory.activations import bytes_per_value
-from runner.check.memory.estimate import Estimate, estimate
+from runner.check.memory.estimate import MemoryEstimate, estimate
 from runner.check.memory.workload import PassSize, Workload
 from runner.check.model_files import ModelFiles
 from runner.check.validate import validate
@@ -41,7 +41,7 @@ SHORTEST_MAX_LENGTH = 256
 class Memory:
     """A run's memory estimate, beside what its hardware has."""
 
-    estimate: Estimate
+    estimate: MemoryEstimate
     available: float  # bytes for one process; 0: not known
     fix: str | None  # where it does not fit: the cheapest overrides with which it would
     shape: ModelShape
@@ -183,7 +183,7 @@ class Sizer:
             config = _with_train(config, recomputed_layers=self._auto_recomputed_layers(config))
         return config
 
-    def estimate(self, config: RunConfig) -> Estimate:
+    def estimate(self, config: RunConfig) -> MemoryEstimate:
         """Resolve the config's `auto` sizes, and return its memory estimate."""
         config = self.resolve_sizes(config)
         return estimate(config, self.shape, self.workload, self.workload.largest_pass(config), self.other_models)

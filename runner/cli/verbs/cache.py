@@ -6,7 +6,7 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 
 from runner.config.schema import RunConfig
-from runner.core.cache import KINDS, NEVER_PRUNED, Entry, entries, prune
+from runner.core.cache import KINDS, NEVER_PRUNED, CacheEntry, entries, prune
 from runner.core.console import printable
 from runner.core.errors import Refusal
 
@@ -60,7 +60,7 @@ def _checked_limit(flag: str, value: float | None) -> float:
     return value
 
 
-def _describe_size(kept: Sequence[Entry]) -> str:
+def _describe_size(kept: Sequence[CacheEntry]) -> str:
     """Return the size and the number of these entries, in words."""
     noun = "entry" if len(kept) == 1 else "entries"
     return f"{sum(entry.size for entry in kept) / MIB:,.1f} MiB in {len(kept)} {noun}"

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from runner.core.adapter_traits import AdapterTraits
 from runner.core.options import option
 
 # The quantization of the base that an adapter's name stands for.
@@ -47,7 +48,7 @@ class ModelConfig:
 
 
 @dataclass(kw_only=True)
-class AdapterConfig:
+class AdapterConfig(AdapterTraits):
     """Which weights are trained, and how the frozen ones are stored."""
 
     name: str = option("lora", choices=("none", "lora", "dora", "qlora", "lora8bit", "gptq_lora", "prompt_tuning"))
@@ -89,11 +90,6 @@ class AdapterConfig:
         return self.targets
 
     @property
-    def fits_stacks(self) -> bool:
-        """True if the adapter can be applied to stacked expert weights, where peft has neither DoRA nor dropout."""
-        return not (self.has_magnitudes or self.dropout)
-
-    @property
     def base_quantization(self) -> str:
         """Return `quantization`, or for `auto` the one that the adapter's name stands for."""
         if self.quantization == "auto":
@@ -110,26 +106,6 @@ class AdapterConfig:
         """True if `quantization` has another bit width than `name` implies, as for qlora with int8."""
         named = NAMED_QUANTIZATION.get(self.name, self.base_quantization)
         return named != self.base_quantization and not (named == "nf4" and self.is_4bit)
-
-    @property
-    def is_lora(self) -> bool:
-        """True for every form of LoRA, DoRA and QLoRA among them."""
-        return not (self.trains_base or self.tunes_prompt)
-
-    @property
-    def trains_base(self) -> bool:
-        """True for full tuning. There is then no adapter, so the reference has to be a copy."""
-        return self.name == "none"
-
-    @property
-    def tunes_prompt(self) -> bool:
-        """True for prompt tuning."""
-        return self.name == "prompt_tuning"
-
-    @property
-    def has_magnitudes(self) -> bool:
-        """True for DoRA, whose magnitudes rescale each output of an adapted layer."""
-        return self.name == "dora"
 
     @property
     def needs_gptq_base(self) -> bool:

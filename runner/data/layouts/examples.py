@@ -92,7 +92,7 @@ class Example:
 
 
 @dataclass(frozen=True)
-class Parser:
+class ExampleParser:
     """Turns the rows of one file into examples."""
 
     layout: ColumnLayout
@@ -100,7 +100,7 @@ class Parser:
     has_template: bool  # the tokenizer has a chat template
     prompts_only: bool  # the answers are not needed, so they may be missing
 
-    def for_prompts(self) -> "Parser":
+    def for_prompts(self) -> "ExampleParser":
         """Return a parser of the same file that reads only its prompts."""
         return replace(self, prompts_only=True)
 
