@@ -7,8 +7,7 @@ import torch
 from runner.check.memory.activations import recomputed_layers
 from runner.config.schema import RunConfig
 from runner.config.sections.hardware import HardwareConfig
-from runner.core.gpus import find_gpu
-from runner.core.machine import detect_machine
+from runner.core.machine import detect_machine, find_gpu
 from runner.models.shape import ModelShape
 
 # Dense 16-bit TFLOP/s of a typical GPU of each generation, and the share of that which training is taken to reach.

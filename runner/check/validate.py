@@ -11,8 +11,7 @@ from runner.check.rules.base import RULES, BuiltInRule, Fact
 from runner.config.plugins import Plugins
 from runner.config.rule import Facts, Problem, Rule
 from runner.config.schema import RunConfig
-from runner.core.errors import Refusal
-from runner.core.wording import counted
+from runner.core.errors import Refusal, counted
 
 # Importing a module of rules registers them.
 for _module in pkgutil.iter_modules(rules.__path__):

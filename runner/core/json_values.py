@@ -3,8 +3,7 @@
 import json
 from typing import Any
 
-from runner.core.errors import RowError
-from runner.core.wording import excerpt
+from runner.core.errors import RowError, excerpt
 
 MAX_DEPTH = 64
 TOO_DEEP = f"the row is nested more than {MAX_DEPTH} levels deep. Flatten it"

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from runner.core.errors import Refusal
-from runner.core.wording import counted
+from runner.core.errors import Refusal, counted
 from runner.data.sources import Source
 from runner.specs.data import LengthSpec
 

@@ -6,9 +6,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
-from runner.core.errors import Refusal
+from runner.core.errors import Refusal, counted
 from runner.core.group import Group
-from runner.core.wording import counted
 from runner.data.base import PreparedData
 from runner.data.cache.dataset import CachedData
 from runner.data.cache.tokens import CachedSplit

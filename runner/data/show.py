@@ -14,8 +14,8 @@ from typing import Any, TextIO
 from rich.console import Console
 from rich.text import Text
 
+from runner.core.errors import counted, escaped
 from runner.core.group import Completion, Group, RowKind
-from runner.core.wording import counted, escaped
 from runner.data.base import PreparedData
 from runner.data.fitting import longest_sequence
 from runner.data.prepare import prepare

@@ -7,10 +7,9 @@ from functools import cached_property, partial
 from itertools import chain, islice
 
 from runner.config.credentials import is_redacted_url
-from runner.core.errors import ReadError, Refusal, RowError
+from runner.core.errors import ReadError, Refusal, RowError, counted, escaped
 from runner.core.group import RowKind
 from runner.core.urls import with_escaped_login
-from runner.core.wording import counted, escaped
 from runner.data.layouts.detection import detect, known_column_names
 from runner.data.layouts.examples import Example, ExampleParser
 from runner.data.readers.files import File

@@ -17,10 +17,9 @@ from typing import Any, NamedTuple, TextIO
 from rich.progress import MofNCompleteColumn, Progress
 
 from runner.core.console import CONTROL_CHARACTERS, console, logging_to
-from runner.core.errors import Refusal, RowError
+from runner.core.errors import Refusal, RowError, counted
 from runner.core.files import is_foreign
 from runner.core.prompt import Prompt
-from runner.core.wording import counted
 from runner.data.records import Tally
 from runner.data.sources import Source
 from runner.inference.prompting import PROMPT_KEYS, Decoding, Prompter, open_prompter

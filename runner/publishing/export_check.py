@@ -17,10 +17,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from runner.core.errors import Refusal, RowError
+from runner.core.errors import Refusal, RowError, counted
 from runner.core.machine import GIB, detect_machine
 from runner.core.row import shared_length
-from runner.core.wording import counted
 from runner.inference.prompting import Prompter
 from runner.models.adapters.attaching import virtual_tokens
 from runner.models.base.loading import CPU, plain_model

@@ -2,9 +2,8 @@
 
 from typing import Any
 
-from runner.core.errors import RowError
+from runner.core.errors import RowError, excerpt
 from runner.core.json_values import from_json
-from runner.core.wording import excerpt
 
 ToolSchema = dict[str, Any]
 

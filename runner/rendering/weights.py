@@ -6,8 +6,7 @@ Every tool has its own name for that key, and tables spell its value in many way
 from collections.abc import Mapping
 from typing import Any
 
-from runner.core.errors import RowError
-from runner.core.wording import excerpt
+from runner.core.errors import RowError, excerpt
 
 # Each key that acts as a weight, with whether a true value switches training off.
 WEIGHT_KEYS = {

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from runner.core.wording import excerpt
+from runner.core.errors import excerpt
 from runner.data.records import normalize_name
 from runner.rendering.messages import is_assistant
 

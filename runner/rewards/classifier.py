@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from transformers import AutoModelForSequenceClassification
 
-from runner.core.errors import Refusal, RowError
-from runner.core.wording import escaped
+from runner.core.errors import Refusal, RowError, escaped
 from runner.models.base.loading import DTYPES
 from runner.rendering.messages import MessageDict, TextOrDicts, is_continued
 from runner.rendering.probes import ANSWER, QUESTION

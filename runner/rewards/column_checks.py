@@ -9,9 +9,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from runner.config.plugins import RewardFunction
-from runner.core.errors import Refusal, did_you_mean, nearest
+from runner.core.errors import Refusal, did_you_mean, escaped, excerpt, nearest
 from runner.core.overrides import override
-from runner.core.wording import escaped, excerpt
 from runner.data.records import normalize_name
 from runner.rewards.answer_column import (
     ANSWER_KEYS,

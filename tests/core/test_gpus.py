@@ -4,8 +4,7 @@ from runner.check.validate import validate
 from runner.config.composition.compose import compose
 from runner.config.rule import Facts
 from runner.core.errors import Refusal
-from runner.core.gpus import GPUS, find_gpu, gpu_name_matches
-from runner.core.machine import Machine
+from runner.core.machine import GPUS, Machine, find_gpu, gpu_name_matches
 from tests.support.commands import command
 
 

@@ -1,4 +1,4 @@
-"""Rules on the model, its adapter and its quantization."""
+"""Rules on the model, its attention, its tokens, its adapter and its quantization."""
 
 import re
 from collections.abc import Iterator
@@ -10,6 +10,8 @@ from runner.config.schema import RunConfig
 from runner.config.storage import changed_keys
 from runner.core.json_values import as_list
 from runner.models.base.files import EXPERT_COUNT_KEYS, kept_quantization, stored_quantization
+
+_CONVOLUTION_KEY = r"conv_kernel|d_conv|conv_L_cache|conv1d_width"
 
 
 @rule("quantized-without-adapter")
@@ -223,3 +225,50 @@ def has_position_table(facts: Facts) -> bool:
     """True if the model has learned positions, as GPT-2 has, and no rotary ones."""
     model = facts.model or {}
     return "n_positions" in model or model.get("model_type") in ("opt", "gpt_neo", "biogpt")
+
+
+@rule("context-parallel-recurrent", needs=Fact.MODEL)
+def context_parallel_recurrent(config: RunConfig, facts: Facts) -> Iterator[Problem]:
+    """`hardware.context_parallel` is set for a model with recurrent or convolution layers."""
+    model = facts.model or {}
+    kinds = model.get("layer_types") or model.get("layers_block_type")
+    if isinstance(kinds, list):
+        has_state = bool({"linear_attention", "conv", "mamba", "hybrid"} & set(map(str, kinds)))
+    else:
+        has_state = any(re.search(_CONVOLUTION_KEY, key) for key in model)
+    if config.hardware.context_parallel > 1 and has_state:
+        yield Problem(
+            f"{config.model.path} has recurrent or convolution layers, which need a whole sequence on one process.",
+            "hardware.context_parallel=1",
+        )
+
+
+@rule("reentrant-shared-key-values", needs=Fact.MODEL)
+def reentrant_shared_key_values(config: RunConfig, facts: Facts) -> Iterator[Problem]:
+    """Reentrant checkpointing is used with a model whose layers share keys and values, as Gemma 4's do."""
+    is_reentrant = config.train.gradient_checkpointing and config.train.use_reentrant
+    if is_reentrant and (facts.model or {}).get("num_kv_shared_layers"):
+        yield Problem(
+            f"Layers of {config.model.path} share keys and values, whose gradient reentrant checkpointing would lose.",
+            "train.use_reentrant=false",
+        )
+
+
+@rule("tokens-of-a-reward-model")
+def tokens_of_a_reward_model(config: RunConfig, facts: Facts) -> Iterator[Problem]:
+    """A reward model is given stop tokens, or a padding token although its base's config names one."""
+    if config.rl_method.scalar_head and config.model.stop_tokens:
+        yield Problem("A reward model writes no text, so it has no stops.", "model.stop_tokens=[]", "model.stop_tokens")
+
+
+@rule("tokens-of-a-reward-model", needs=Fact.MODEL)
+def pad_token_of_a_reward_model(config: RunConfig, facts: Facts) -> Iterator[Problem]:
+    """A reward model is given a padding token, and its base's config names one."""
+    if not config.rl_method.scalar_head:
+        return
+    if config.model.pad_token is not None and (facts.model or {}).get("pad_token_id") is not None:
+        yield Problem(
+            "A reward model finds the end of a text by the padding token in its base's config.",
+            "model.pad_token=null",
+            "model.pad_token",
+        )

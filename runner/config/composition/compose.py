@@ -31,7 +31,7 @@ from runner.config.sections.hardware import named_hardware
 from runner.config.storage import Methods, convert, from_dict, walk
 from runner.core.bounded_yaml import MAX_BYTES
 from runner.core.errors import Refusal, did_you_mean
-from runner.core.gpus import GPUS
+from runner.core.machine import GPUS
 from runner.core.overrides import override as suggested
 from runner.methods.base import Method
 from runner.methods.registry import METHODS

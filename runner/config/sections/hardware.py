@@ -3,8 +3,7 @@
 import re
 from dataclasses import dataclass, replace
 
-from runner.core.gpus import find_gpu, gpu_name_matches
-from runner.core.machine import Machine
+from runner.core.machine import Machine, find_gpu, gpu_name_matches
 from runner.core.options import option
 
 MODES = ("auto", "on", "off")

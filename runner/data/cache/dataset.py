@@ -9,9 +9,9 @@ from typing import Any, overload
 
 import numpy as np
 
+from runner.core.errors import counted
 from runner.core.group import Group
 from runner.core.hashing import digest, file_digest
-from runner.core.wording import counted
 from runner.data.base import PreparedData, no_training_rows_refusal
 from runner.data.cache.store import ROW_FILES, RowFile, RowWriter, load_or_build_entry
 from runner.data.cache.tokens import CachedSplit

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from runner.core.wording import counted
+from runner.core.errors import counted
 from runner.data.cache.store import RowFile, RowWriter, load_or_build_entry
 from runner.data.cache.workers import map_in_workers
 from runner.data.encode import Encoded

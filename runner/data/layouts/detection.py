@@ -10,10 +10,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from runner.core.errors import Refusal, did_you_mean
+from runner.core.errors import Refusal, did_you_mean, excerpt
 from runner.core.group import RowKind
 from runner.core.overrides import override
-from runner.core.wording import excerpt
 from runner.data.layouts.judgement import split_side_suffix
 from runner.data.layouts.suggestion import PLACEHOLDER, guess_columns, hints_at, is_prose
 from runner.data.layouts.turns import MEDIA

@@ -11,11 +11,10 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from runner.core.errors import RowError
+from runner.core.errors import RowError, excerpt
 from runner.core.group import RowKind
 from runner.core.json_values import from_json, is_too_deep
 from runner.core.prompt import split_key
-from runner.core.wording import excerpt
 from runner.data.layouts.detection import ROLE_NAMES, ColumnLayout
 from runner.data.layouts.judgement import parse_label, parse_margin, parse_winner
 from runner.data.layouts.transcripts import (

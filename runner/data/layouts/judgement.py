@@ -7,8 +7,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from runner.core.errors import RowError
-from runner.core.wording import excerpt
+from runner.core.errors import RowError, excerpt
 from runner.data.records import AmbiguousValue, normalize_name
 
 _LABELS = {

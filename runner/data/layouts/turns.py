@@ -3,9 +3,8 @@
 import re
 from typing import Any
 
-from runner.core.errors import RowError
+from runner.core.errors import RowError, excerpt
 from runner.core.json_values import as_list, from_json
-from runner.core.wording import excerpt
 from runner.data.records import Number, normalize_name
 from runner.rendering.masking.omissions import unread_key_note
 from runner.rendering.messages import (

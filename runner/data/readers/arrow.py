@@ -7,9 +7,8 @@ from collections.abc import Iterable, Iterator
 from itertools import count
 from typing import IO, Any
 
-from runner.core.errors import ReadError, RowError
+from runner.core.errors import ReadError, RowError, excerpt
 from runner.core.json_values import MAX_DEPTH, TOO_DEEP, is_too_deep
-from runner.core.wording import excerpt
 from runner.data.records import MAX_ROW_SIZE, MAX_VALUES, TOO_LARGE, TOO_MANY_VALUES, Record
 
 _BATCH_ROWS = 256

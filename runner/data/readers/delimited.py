@@ -16,9 +16,8 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import IO, Any
 
-from runner.core.errors import ReadError, RowError
+from runner.core.errors import ReadError, RowError, counted, excerpt
 from runner.core.json_values import TOO_DEEP, as_list, is_too_deep
-from runner.core.wording import counted, excerpt
 from runner.data.readers.decoding import SAMPLE_BYTES, find_damage
 from runner.data.readers.text import FENCE, bounded_lines
 from runner.data.records import (

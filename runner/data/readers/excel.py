@@ -10,8 +10,7 @@ from typing import IO, Any
 from openpyxl.reader.excel import ExcelReader
 from openpyxl.utils.escape import unescape
 
-from runner.core.errors import ReadError, RowError
-from runner.core.wording import counted, excerpt
+from runner.core.errors import ReadError, RowError, counted, excerpt
 from runner.data.readers.decoding import find_damage
 from runner.data.readers.delimited import HEADER_WITHIN, header_score, is_repeated_header, parse_header, parse_table_row
 from runner.data.readers.text import BlankLimit

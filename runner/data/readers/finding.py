@@ -9,8 +9,7 @@ from typing import Any
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
-from runner.core.errors import Refusal, did_you_mean
-from runner.core.wording import counted
+from runner.core.errors import Refusal, counted, did_you_mean
 from runner.data.readers.files import File, file_system_errors
 from runner.data.readers.paths import DEMO, FORMATS, format_by_extension, strip_url_secrets
 

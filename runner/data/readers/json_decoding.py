@@ -11,9 +11,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import IO, Any
 
-from runner.core.errors import ReadError, RowError
+from runner.core.errors import ReadError, RowError, excerpt
 from runner.core.json_values import MAX_DEPTH, TOO_DEEP, is_too_deep
-from runner.core.wording import excerpt
 from runner.data.readers.decoding import find_damage
 from runner.data.readers.text import FENCE, BlankLimit
 from runner.data.records import MAX_ROW_SIZE, MAX_VALUES, TOO_LARGE, TOO_MANY_VALUES, Number

@@ -11,9 +11,8 @@ from contextlib import AbstractContextManager
 from itertools import chain
 from typing import IO, Any, NamedTuple
 
-from runner.core.errors import ReadError, RowError
+from runner.core.errors import ReadError, RowError, excerpt
 from runner.core.json_values import TOO_DEEP
-from runner.core.wording import excerpt
 from runner.data.readers.decoding import find_damage
 from runner.data.readers.json_decoding import (
     DECODER,

@@ -12,8 +12,8 @@ from xml.parsers import expat
 
 from openpyxl.utils import column_index_from_string
 
+from runner.core.errors import excerpt
 from runner.core.json_values import MAX_DEPTH
-from runner.core.wording import excerpt
 from runner.data.records import MAX_COLUMNS
 
 MAX_UNPACKED_BYTES = 512 * 2**20

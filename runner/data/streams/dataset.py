@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
+from runner.core.errors import counted
 from runner.core.group import Group
 from runner.core.hashing import digest
-from runner.core.wording import counted
 from runner.data.base import PreparedData, no_training_rows_refusal
 from runner.data.encode import Encoded
 from runner.data.fitting import longest_sequence

@@ -1,39 +1,36 @@
-"""The TRL engine: builds one of TRL's own trainers for a job, and runs it."""
+"""The TRL engine: loads a job's models as the packed engine does, and has one of TRL's own trainers run the job."""
 
+import copy
 import os
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from typing import Any
 
 import datasets
+import torch
 from datasets import Dataset
 from huggingface_hub import constants as hub_constants
-from transformers import PrinterCallback, Trainer
+from transformers import PreTrainedModel, PrinterCallback, Trainer
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 from trl.models import prepare_deepspeed
 from trl.trainer.utils import add_fused_lm_head
 
 from runner.core.errors import Refusal, RunFailed
 from runner.engines.job import Job
+from runner.engines.optimizers import trained_parameters
 from runner.engines.trl.arguments import make_arguments, run_arguments
 from runner.engines.trl.batch_formats import BATCH_FORMATS
 from runner.engines.trl.choice import choose_trainer
 from runner.engines.trl.extra_arguments import argument_problems
 from runner.engines.trl.feed import TrlDataFeed
-from runner.engines.trl.model import (
-    fix_base_model_prefix,
-    load_model,
-    load_reference,
-    padding_tokenizer,
-    preserving_adapter,
-    preserving_settings,
-)
 from runner.engines.trl.online import GivenPrompts, Rewards, TrlRolloutFeed
 from runner.engines.trl.rounds import micro_batch_size
 from runner.engines.trl.strategies import STRATEGIES, TrlDdpStrategy
 from runner.engines.trl.trainer import BaseTrainer, JobTrainer
 from runner.methods.distill import Distill
 from runner.methods.online import OnlineMethod
+from runner.models.adapters.reference import ReferenceKind, reference_kind
+from runner.models.base.loading import plain_model
 from runner.models.qat import FakeQuantization
 from runner.scoring.teacher import fit_head_for_trl, load_teacher
 from runner.specs.from_config import config_from_run
@@ -41,6 +38,9 @@ from runner.specs.frozen import thaw
 
 # Through these, `accelerate launch` or an earlier job of this process would overrule the config.
 ACCELERATE_SWITCHES = ("ACCELERATE_USE_DEEPSPEED", "ACCELERATE_USE_FSDP", "ACCELERATE_MIXED_PRECISION")
+
+TRL_REFERENCE = "ref"
+OVERWRITTEN_SETTINGS = ("use_cache", "pad_token_id", "bos_token_id", "eos_token_id")
 
 
 def train(job: Job) -> None:
@@ -202,3 +202,64 @@ class TrainerBuilder:
                 )
         except (ValueError, NotImplementedError, ImportError) as error:
             raise Refusal(f"{trainer_class.__name__} refuses this run: {error}") from error
+
+
+def load_model(job: Job, device: torch.device | None) -> Any:
+    """Load the policy with its starting weights, and fix its `base_model` for TRL's trainers."""
+    model = job.policy.load(device, job.run.trl.attention)
+    fix_base_model_prefix(model)
+    return model
+
+
+def fix_base_model_prefix(model: Any) -> None:
+    """Make `base_model` the model without its head, which TRL calls for the hidden states.
+
+    Llama 4's text-only class names an attribute that it does not have, so its `base_model` is the whole model.
+    """
+    plain = plain_model(model)
+    inner = [name for name, child in plain.named_children() if isinstance(child, PreTrainedModel)]
+    if plain.base_model is plain and len(inner) == 1:
+        plain.base_model_prefix = inner[0]
+
+
+def load_reference(job: Job, device: torch.device | None) -> Any:
+    """Load a frozen copy of the start, or return None if the method needs none or the policy can serve as one."""
+    kind = reference_kind(job.run.policy.adapter, job.start)
+    if job.run.method.uses_reference and kind is ReferenceKind.FROZEN_MODEL:
+        return load_model(job, device).requires_grad_(False).eval()
+    return None
+
+
+def padding_tokenizer(job: Job) -> Any:
+    """Return a tokenizer that has a padding token. It is a copy, because TRL changes it."""
+    tokenizer = copy.deepcopy(job.tokenizer)
+    if tokenizer.pad_token is None:
+        tokenizer.pad_token = tokenizer.eos_token
+    return tokenizer
+
+
+@contextmanager
+def preserving_adapter(job: Job, model: Any) -> Iterator[None]:
+    """Undo what a trainer's constructor does to an adapter: its cast to bf16, and a needless reference copy."""
+    trained = [(parameter, parameter.data) for parameter in trained_parameters(model).values()]
+    yield
+    for parameter, data in trained:
+        if parameter.dtype != data.dtype:
+            parameter.data = data
+    # A new adapter's reference is the bare base, which is cheaper to run than a copy that adds nothing.
+    kind = reference_kind(job.run.policy.adapter, job.start)
+    if kind is ReferenceKind.ADAPTER_OFF and TRL_REFERENCE in model.peft_config:
+        model.delete_adapter(TRL_REFERENCE)
+
+
+@contextmanager
+def preserving_settings(model: Any) -> Iterator[None]:
+    """Restore the model's `use_cache` and special token ids after the block, since TRL overwrites them."""
+    holders = [model.config, model.config.get_text_config(), getattr(model, "generation_config", None)]
+    before = [
+        (holder, name, getattr(holder, name, None)) for holder in filter(None, holders) for name in OVERWRITTEN_SETTINGS
+    ]
+    yield
+    for holder, name, value in before:
+        if getattr(holder, name, None) != value:
+            setattr(holder, name, value)

@@ -8,10 +8,9 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from runner.core.errors import Refusal, RowError
+from runner.core.errors import Refusal, RowError, counted
 from runner.core.prompt import Prompt
 from runner.core.row import shared_length
-from runner.core.wording import counted
 from runner.inference.prompting import Decoding, Prompter
 from runner.publishing.gguf.tools import LlamaCpp, LlamaServer, ServerError
 from runner.rendering.messages import TextOrDicts, as_plain

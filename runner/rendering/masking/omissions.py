@@ -6,8 +6,7 @@ A note is a sentence with {rows} in it, which the data pipeline fills with the c
 from collections.abc import Collection
 from typing import NamedTuple
 
-from runner.core.errors import RowError
-from runner.core.wording import excerpt
+from runner.core.errors import RowError, excerpt
 from runner.rendering.chat_template import Arguments, ChatTemplate
 from runner.rendering.masking.marked_chat import MarkedChat, Piece, TemplateOutput
 from runner.rendering.masking.spans import OTHER_TEMPLATE

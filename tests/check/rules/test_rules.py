@@ -1,6 +1,6 @@
 """Every rule trips and passes where it should.
 
-cases_MODULE.py maps each rule of that module to overrides that trip it, overrides that just pass, and optionally facts.
+Each cases_*.py maps rules to overrides that trip it, overrides that just pass, and optionally facts.
 """
 
 import importlib
