@@ -1,5 +1,6 @@
 """Runs that exist only as their scores."""
 
+from functools import cache
 from pathlib import Path
 
 from runner.config.schema import RunConfig
@@ -30,12 +31,18 @@ def model_scores(wins, likelier=None, forgetting=None, miss=WRONG):
     )
 
 
+@cache
+def _run(method, rate, seed, init_from):
+    config = RunConfig(rl_method=METHODS[method](), train=TrainConfig(lr=rate, seed=seed), init_from=init_from)
+    return resolved_run(config)
+
+
 def entry(method, rate, wins, *, seed=0, steps=10, init_from=None, forgetting=0.1, **more):
     """Its start gets every other prompt right."""
-    config = RunConfig(rl_method=METHODS[method](), train=TrainConfig(lr=rate, seed=seed), init_from=init_from)
+    run = _run(method, rate, seed, init_from)
     start = model_scores([n % 2 for n in range(len(wins))])
     questions = {str(n): Question(str(n), [RIGHT.text], [WRONG.text]) for n in range(len(wins))}
     trained = model_scores(wins, forgetting=forgetting, **more)
     scores = RunScores(trained, start, "base", "", questions, len(wins), [], Grader())
     name = f"{method}-{rate}+train.seed-{seed}"
-    return Entry(name, RunFolder(Path(name)), resolved_run(config), {"steps": steps}, status="finished", scores=scores)
+    return Entry(name, RunFolder(Path(name)), run, {"steps": steps}, status="finished", scores=scores)
