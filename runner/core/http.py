@@ -14,6 +14,7 @@ import socket
 import ssl
 import threading
 import time
+import urllib.request
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -179,9 +180,13 @@ class HttpClient:
             content = json.dumps(body)  # httpx2's own encoding fails on a lone surrogate
 
         timeout = httpx2.Timeout(self.timeout, connect=min(self.connect_timeout, self.timeout))
-        uses_proxy = self.uses_proxy and not _is_loopback(httpx2.URL(url).host)
+        proxy = None
+        if self.uses_proxy:
+            proxy = _proxy_for(httpx2.URL(url))
         try:
-            with httpx2.Client(headers=headers, timeout=timeout, verify=_tls_context(), trust_env=uses_proxy) as client:
+            with httpx2.Client(
+                headers=headers, timeout=timeout, verify=_tls_context(), proxy=proxy, trust_env=False
+            ) as client:
                 return client.request(method, url, content=content, extensions={"trace": self._track_socket})
         finally:
             self._sockets.pop(threading.get_ident(), None)
@@ -206,6 +211,19 @@ class HttpClient:
 def _tls_context() -> ssl.SSLContext:
     """Return the system's TLS settings. Reading its certificates takes longer than a request on loopback."""
     return ssl.create_default_context()
+
+
+def _proxy_for(url: httpx2.URL) -> str | None:
+    """Return the proxy that the environment names for this URL's scheme, or None to connect directly.
+
+    httpx2 would read ALL_PROXY too, and fail on the socks:// address that Linux desktops put there.
+    """
+    if _is_loopback(url.host) or urllib.request.proxy_bypass(url.netloc.decode()):
+        return None
+    proxy = urllib.request.getproxies().get(url.scheme)
+    if proxy and "://" not in proxy:
+        return f"http://{proxy}"
+    return proxy
 
 
 def _is_loopback(host: str) -> bool:

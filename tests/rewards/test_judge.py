@@ -173,6 +173,7 @@ def test_a_proxy_is_used_but_not_for_loopback(server, tmp_path, monkeypatch):
     """The server is its own proxy here. A request to a proxy has the whole address as its path."""
     monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{server.server_port}")
     monkeypatch.setenv("no_proxy", "")
+    monkeypatch.setenv("all_proxy", f"socks://127.0.0.1:{server.server_port}")  # as desktops set it; it is not read
     scores(judge_of(tmp_path, server.server_port), "a")
     monkeypatch.setattr(http, "_is_loopback", lambda host: False)
     scores(judge_of(tmp_path, server.server_port), "b")
