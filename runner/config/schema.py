@@ -1,6 +1,6 @@
 """Defines `RunConfig`, which holds all the sections of a run's settings."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -53,6 +53,10 @@ class RunConfig:
 
     # Set only for the runs of earlier releases.
     compat: CompatConfig = field(default_factory=CompatConfig)
+
+    def with_train(self, **values: Any) -> "RunConfig":
+        """Return a copy with these keys of `train` set. It shares its other sections with this config."""
+        return replace(self, train=replace(self.train, **values))
 
     @property
     def learning_rate(self) -> float:

@@ -116,14 +116,14 @@ class CachingComposer:
                 # The first and the last differ in both, which shows whether another value refers to either.
                 first = compose(group[0])
                 _, last_values = _split_rate_and_seed(group[-1])
-                if _with_train_values(first, last_values) == compose(group[-1]):
+                if first.with_train(**last_values) == compose(group[-1]):
                     self._shared[key] = first
 
     def compose(self, overrides: Sequence[str]) -> RunConfig:
         """Return the config that these overrides give."""
         key, values = _split_rate_and_seed(overrides)
         if key in self._shared:
-            return _with_train_values(self._shared[key], values)
+            return self._shared[key].with_train(**values)
         return compose(overrides)
 
 
@@ -138,11 +138,6 @@ def _split_rate_and_seed(overrides: Sequence[str]) -> tuple[tuple[str, ...], dic
         else:
             others.append(text)
     return (*others, *values), values
-
-
-def _with_train_values(config: RunConfig, values: dict[str, Any]) -> RunConfig:
-    """Return a copy of the config with these fields of `train`."""
-    return replace(config, train=replace(config.train, **values))
 
 
 def _drop_keys_of_other_jobs(grid: Grid, combinations: list[list[str]]) -> list[list[str]]:

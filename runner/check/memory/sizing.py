@@ -85,7 +85,7 @@ def size_run(
         shape = preset_shape(start.path)
     if shape is None:
         if config.train.pack_tokens == "auto" and config.engine.name == "packed":
-            config = replace(config, train=replace(config.train, pack_tokens=default_pack_tokens(config, workload)))
+            config = config.with_train(pack_tokens=default_pack_tokens(config, workload))
         return config, None
 
     sizer = Sizer(shape, workload, available, _other_model_bytes(config, files, available, warnings))
@@ -176,11 +176,11 @@ class Sizer:
         Each gets the memory that the earlier ones leave.
         """
         if config.train.pack_tokens == "auto" and config.engine.name == "packed":
-            config = _with_train(config, pack_tokens=self._auto_pack_tokens(config))
+            config = config.with_train(pack_tokens=self._auto_pack_tokens(config))
         if config.train.held_tokens == "auto" and config.holds_packs:
-            config = _with_train(config, held_tokens=self._auto_held_tokens(config))
+            config = config.with_train(held_tokens=self._auto_held_tokens(config))
         if config.train.recomputed_layers == "auto" and config.chooses_recomputed_layers:
-            config = _with_train(config, recomputed_layers=self._auto_recomputed_layers(config))
+            config = config.with_train(recomputed_layers=self._auto_recomputed_layers(config))
         return config
 
     def estimate(self, config: RunConfig) -> MemoryEstimate:
@@ -206,7 +206,7 @@ class Sizer:
             range(1, max(preferred, step_tokens) + 1), AUTO_SHARE[device] * self.available, key=total
         )
         if config.rl_method.has_statistic:  # one pack a step spares KTO a second pass over its prompts
-            unlimited = replace(config, train=replace(config.train, pack_tokens=step_tokens))
+            unlimited = config.with_train(pack_tokens=step_tokens)
             if workload.largest_pass(unlimited).tokens <= fitting:
                 return max(workload.longest_row, min(max(step_tokens, preferred), fitting))
         tokens = min(preferred, fitting)
@@ -234,7 +234,7 @@ class Sizer:
             held = int(config.train.held_tokens)
         tokens = min(max(int(config.train.pack_tokens), held), self.workload.step_tokens(config))
         for count in range(self.shape.layers):
-            if self._has_room(_with_train(config, recomputed_layers=count), tokens):
+            if self._has_room(config.with_train(recomputed_layers=count), tokens):
                 return count
         return "all"
 
@@ -344,11 +344,6 @@ class Sizer:
             if length >= SHORTEST_MAX_LENGTH:
                 lengths.append(Change("data.max_length", length, 100 + 70 * halvings))
         yield lengths
-
-
-def _with_train(config: RunConfig, **values: Any) -> RunConfig:
-    """Return a copy of the config with these keys of `train` set."""
-    return replace(config, train=replace(config.train, **values))
 
 
 def _with_changes(config: RunConfig, changes: list[Change]) -> RunConfig:

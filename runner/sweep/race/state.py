@@ -62,7 +62,7 @@ class RoundSchedule:
         if job.config.rl_method.scalar_head:  # a forward pass is cheap beside an answer
             prompts = job.spec.scoring.rows
         scoring = replace(job.spec.scoring, round_prompts=prompts, log_probs=self._needs_log_probs)
-        config = replace(job.config, train=replace(job.config.train, pause_at=self.last_step(job, cut)))
+        config = job.config.with_train(pause_at=self.last_step(job, cut))
         return replace(job, config=config, spec=replace(job.spec, scoring=scoring))
 
     def _source_rows_per_step(self, job: SweepJob) -> float:
