@@ -32,6 +32,7 @@ _OPENS = re.compile(r"(?:[\^_√/{]|\\sqrt|\\times|\\cdot) ?\Z")
 _CONTINUES = re.compile(r" ?(?:[\^√π/]|\\(?:pi|sqrt|frac|times|cdot)(?![a-z]))(?![a-z]{2})|\}")
 # What may follow a number. A lone letter that is no common unit is a variable, as in "2 n".
 _UNIT = re.compile(r"\s*%?(?:(?! [a-fijknp-ru-z](?: [a-z])*\.?\Z)\s+[a-zA-Z][a-zA-Z /.]*)?\.?")
+_JOINS_EQUATIONS = re.compile(r";|(?<![a-z])(?:or|and)(?![a-z])|\\(?:lor|land|vee|wedge)(?![a-z])")
 
 Answer = Fraction | str
 
@@ -129,7 +130,7 @@ def _read_in_prose(number: re.Match[str]) -> Answer | None:
 def _read_expression(text: str) -> Answer | None:
     """Parse a number, ignoring its unit, or return a formula as normalized text. Return None for plain words."""
     text = text.replace("$", "").strip()
-    if "," not in text.rpartition("=")[0]:  # "x = 3", and not "x = 3, y = 4"
+    if not _has_several_equations(text):
         text = text.rpartition("=")[2].strip()
     number = NUMBER.match(text.removeprefix("+"))
     if number and _UNIT.fullmatch(number.string, number.end()):
@@ -137,6 +138,13 @@ def _read_expression(text: str) -> Answer | None:
     if re.search(r"[\d\\+^]", text):
         return _normalize_expression(text)
     return None
+
+
+def _has_several_equations(text: str) -> bool:
+    """True for `x = 3, y = 4` or `x = 2 or x = 3`, whose last value is not the answer as that of `x = 1 + 2 = 3` is."""
+    before_last_sign = text.rpartition("=")[0]
+    between_signs = before_last_sign.partition("=")[2]
+    return "," in before_last_sign or bool(_JOINS_EQUATIONS.search(between_signs))
 
 
 def _normalize_expression(text: str) -> str:

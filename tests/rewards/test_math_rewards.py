@@ -93,6 +93,13 @@ def test_math_names_its_extra(monkeypatch):
         ("math", r"\boxed{3.2 \times 10^{-19}}", [r"$1.6 \times 10^{-19}$"], 0),
         ("math", r"\boxed{-1 + 2e}", "2e-1", 1),
         ("final_number", r"\boxed{3}", r"2 \text{ or } 3", 0),
+        ("final_number", r"\boxed{3}", "x = 2 or x = 3", 0),
+        ("final_number", r"\boxed{4}", r"\boxed{x = 3; y = 4}", 0),
+        ("final_number", r"\boxed{x = 2 \text{ or } x = 3}", "3", 0),
+        ("final_number", r"\boxed{x=2 \lor x=3}", "3", 0),
+        ("final_number", r"\boxed{x=2 \text{ or } x=3}", "$x = 2$ or $x = 3$", 1),
+        ("final_number", r"\boxed{x = 1 + 2 = 3}", "3", 1),
+        ("final_number", r"\boxed{\text{cats and dogs} = 3}", "3", 1),
         ("final_number", r"\boxed{2 \text{ or } 3}", "$2$ or $3$", 1),
     ],
 )
