@@ -14,6 +14,7 @@ from runner.rendering.renderer import Renderer
 from runner.rendering.tokenizer import load_tokenizer
 from runner.specs.from_config import data_spec, tokenizer_spec
 from tests.support.cards import run_card
+from tests.support.commands import plain_model
 from tests.support.tiny import TEMPLATE, make_tokenizer, write_jsonl
 
 IDS = torch.tensor([[3, 10, 25, 40, 2, 4, 12, 31, 7, 18, 22, 9, 51, 2]])
@@ -63,6 +64,21 @@ def test_it_gives_the_trained_models_logits(tiny, tmp_path, kind):
         tolerance = 0.3 if (kind, folder.name) == ("8bit", "hf") else 1e-4  # an 8-bit layer rounds its inputs too
         torch.testing.assert_close(logits(card["model"], ids), expected, atol=tolerance, rtol=0, msg=folder.name)
         assert str(tiny.root) not in (folder / "README.md").read_text()
+
+
+@pytest.mark.parametrize("is_stored_in_4_bits", [False, True])
+def test_a_cpu_that_repacks_4_bit_weights_gives_the_same_logits(tiny, tmp_path, monkeypatch, is_stored_in_4_bits):
+    monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: True)
+    overrides = ["adapter=qlora"]
+    if is_stored_in_4_bits:
+        plain_model(tiny.model(), quantization="nf4").save_pretrained(tmp_path / "base")
+        make_tokenizer().save_pretrained(tmp_path / "base")
+        overrides = ["adapter=lora", f"model.path={tmp_path / 'base'}"]
+    run = tiny.train(SFT, "train.max_steps=1", *overrides)
+    runner.export(run.path, tmp_path / "out", format="adapter", check=False)
+    expected = logits(TrainedModel.open(run.path, trust_code=False).load())
+    for folder in (run.final, tmp_path / "out"):
+        torch.testing.assert_close(logits(run_card(folder)["model"]), expected, atol=1e-4, rtol=0)
 
 
 def test_an_exported_qlora_adapter_still_opens_on_the_quantized_base(tiny, tmp_path):

@@ -14,7 +14,7 @@ from peft import load_peft_weights
 
 from runner.models.base.architecture import replace_prefix, text_module_names, text_only_names, tower_names
 from runner.models.base.files import DEQUANTIZED, TORCH_NAMES, stored_quantization
-from runner.models.base.layers import is_bitsandbytes_linear, is_linear
+from runner.models.base.layers import is_4bit_linear, is_bitsandbytes_linear, is_linear
 from runner.models.base.loading import plain_model
 from runner.models.base.precision import PEFT_WRAPPERS
 from runner.models.experts.stacks import quantized_stacks
@@ -27,6 +27,13 @@ AUTO_CLASSES = {
     "AutoModelForMultimodalLM": transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING,
 }
 LINE_LENGTH = 100
+# On a CPU with AVX512-BF16, bitsandbytes repacks 4-bit weights to compute in bf16, which training never did.
+_KEEP_4BIT_LAYOUT = [
+    "# Some CPUs would repack the 4-bit weights, which changes the outputs or fails.",
+    "for layer in base.modules():",
+    "    if hasattr(layer, 'support_avx512bf16_for_cpu'):",
+    "        layer.support_avx512bf16_for_cpu = False",
+]
 
 
 @dataclass
@@ -93,6 +100,8 @@ def describe_loading(model: Any, folder: Path, policy: PolicySpec) -> LoadingCod
         if has_text_only_names:
             renamings = text_only_names(model)
         _add_quantization_code(loading, model, policy, stored, renamings)
+        if loading.is_quantized and any(is_4bit_linear(module) for module in model.modules()):
+            loading.changes_to_base += _KEEP_4BIT_LAYOUT
     return loading
 
 
