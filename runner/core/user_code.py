@@ -96,7 +96,8 @@ def absolute_code_path(path: str) -> str:
 def code_digests(entry: str) -> dict[str, str]:
     """Return, by path, the hash of the file that defines `entry` and of each of the user's modules that it imports.
 
-    `entry` is `package.module.name` or `file.py:name`.
+    `entry` is `package.module.name` or `file.py:name`. An installed package's imports are not followed, and
+    Espalier's own files are left out. For an object in `__main__`, only its source is hashed, under the key `entry`.
     """
     source = _split_entry(entry)[0]
     if not source:

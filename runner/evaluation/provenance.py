@@ -34,7 +34,11 @@ def stored_data_notes(folder: RunFolder) -> list[str]:
 
 
 def merge_data_notes(notes_by_run: Mapping[str, Sequence[str]]) -> dict[str, str]:
-    """Map each distinct note to the line to print. A note that only some runs have gets a suffix naming them."""
+    """Map each distinct note to the line to print.
+
+    Runs without notes are ignored. A note that only some of the other runs have gets a suffix, which names the first
+    of them and, if there are several, counts them.
+    """
     runs_by_note: dict[str, list[str]] = {}
     for name, notes in notes_by_run.items():
         for note in dict.fromkeys(notes):

@@ -46,7 +46,8 @@ def refuse_outside_links(saved: SavedModel) -> None:
 def _check_base_links(saved: SavedModel) -> None:
     """Refuse a local base model if a file that the export copies from it links outside its folder.
 
-    Its weights may link anywhere, unless the base is a run's.
+    Those files may link into the Hugging Face hub's cache, and the weights may link anywhere. If the base is in a run
+    folder, however, none of its model files may link outside that run folder.
     """
     name = (saved.adapter or {}).get("base_model_name_or_path")
     if not name or not Path(name).is_dir():

@@ -153,7 +153,10 @@ class Renderer:
         return self._rows.tokenize(rows)
 
     def without_typed_terminators(self, answer: TextOrMessages) -> TextOrMessages:
-        """Return an answer without the terminators that are typed at its end, so that it is trained with one."""
+        """Remove end-of-turn tokens that are written out at an answer's end, so that it is trained with only one.
+
+        A chat loses all of them. A string keeps the first, unless it holds nothing else.
+        """
         if isinstance(answer, list):
             return self._rows.without_terminators(answer)
         bare = self._template.without_terminators(answer)

@@ -43,7 +43,7 @@ def rewarded_label(settings: Any, path: str, name: str | None) -> int:
 
 
 def as_plain_text(prompt: TextOrDicts, answer: TextOrDicts) -> tuple[str, str]:
-    """Return the prompt and the answer's last turn as plain strings, for a model that has no chat template."""
+    """Return all turns but the last as one string, and the last turn as another, for a model with no chat template."""
     if isinstance(prompt, str) or isinstance(answer, str):
         return str(prompt), str(answer)
     *earlier, last = _join_chat(prompt, answer)

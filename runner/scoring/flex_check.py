@@ -94,9 +94,10 @@ def _run_trial(query: Tensor, key: Tensor, value: Tensor, layer: AttentionLayer,
 def _relative_error(
     query: Tensor, key: Tensor, value: Tensor, layer: AttentionLayer, length: int, dtype: torch.dtype
 ) -> float:
-    """Return the largest relative error of the output and the gradients, against the definition in fp32, or NaN.
+    """Return the largest relative error of FlexAttention's output and gradients, against `attention_reference`.
 
     The inputs are random, with the heads and widths of `query`, `key` and `value`, and are padded to `length`.
+    The reference computes in fp32. The result is NaN if the output or a gradient contains NaN.
     """
     generator = torch.Generator().manual_seed(0)
 

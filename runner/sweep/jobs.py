@@ -49,7 +49,10 @@ class ComposedJob(NamedTuple):
 
 
 def compose_jobs(grid: Grid, searching: bool) -> list[ComposedJob]:
-    """Compose and validate every job of a grid, or the corners of a search. Refuse with all that are invalid."""
+    """Compose and validate every job of a grid. If any are invalid, raise one refusal that lists them all.
+
+    A search's trials are not known yet, so with `searching` the jobs are combinations that cover each swept value.
+    """
     combinations = job_overrides(grid, searching)
     composer = CachingComposer(combinations)
     labelled = [(grid.label(overrides), overrides) for overrides in combinations]
@@ -57,7 +60,7 @@ def compose_jobs(grid: Grid, searching: bool) -> list[ComposedJob]:
 
 
 def job_overrides(grid: Grid, searching: bool) -> list[list[str]]:
-    """Return the overrides of every job of a grid, or of the corners of a search."""
+    """Return the overrides of every job of a grid, or with `searching` of the combinations to check beforehand."""
     if searching:
         return grid.corners()
     return _drop_keys_of_other_jobs(grid, grid.combinations())

@@ -81,7 +81,7 @@ class Example:
 
     @property
     def fractional_weights(self) -> dict[str, float]:
-        """Return the weights other than 0 and 1 anywhere in the row's turns, by key."""
+        """Return the loss weights other than 0 and 1 in the row's turns, by the name of the field that sets each."""
         found = dict(self.text_fractions)
         for text in (self.prompt, *self.answers):
             if isinstance(text, list):

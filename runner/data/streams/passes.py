@@ -132,7 +132,11 @@ class SourcePass:
         return chunks, results
 
     def _queue_groups(self, row: Encoded) -> None:
-        """Queue a row's groups: at once if they will be shuffled, and otherwise in the order of their sort ranks."""
+        """Turn a row into groups, and queue them.
+
+        If pairs are split into separate groups and not shuffled, the rejected answers are held back until a block of
+        consecutive pairs has been read. They then follow that block's chosen answers.
+        """
         block_rank = self._grouper.next_rank
         for rank, group in self._grouper.add(row, self._source, self.tally):
             if rank > block_rank and not self._pipeline.spec.order.shuffle:

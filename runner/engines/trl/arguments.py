@@ -52,7 +52,8 @@ def vllm_arguments(spec: TrlSpec, method: Method) -> dict[str, Any]:
 def batch_arguments(spec: MicroBatchSpec, micro_batch: int) -> dict[str, int]:
     """Return TRL's arguments for the per-device batch size and the gradient accumulation steps.
 
-    `micro_batch` is the smallest that a step may use. A step with fewer passes skips the others.
+    `micro_batch` is the smallest micro-batch size that a step may use, so the accumulation steps are an upper bound.
+    A step that needs fewer forward and backward passes skips the remaining ones.
     """
     if spec.group_size is None:
         passes = max_rounds_per_step(spec.batch_size, spec.processes, micro_batch)

@@ -55,7 +55,8 @@ def add_judge_rewards(entries: Sequence[Entry], task: Task | None) -> list[str]:
 def _gather_answers(entries: Sequence[Entry]) -> tuple[list[ModelScores], dict[str, Question], dict[str, str]]:
     """Return the scores of the models to judge, the question for each prompt, and its baseline answer.
 
-    Runs with different starts all meet the first one's answers, so that their win rates can be compared.
+    A prompt's baseline is the answer of the starting model of the first run that has that prompt. Every model is
+    judged against it, so that runs with different starting models have comparable win rates.
     """
     models: list[ModelScores] = []
     questions: dict[str, Question] = {}

@@ -146,9 +146,10 @@ def _wide_tensors(model: Any, start: BaseModelSpec) -> dict[str, StoredTensor]:
 
 @torch.no_grad()
 def restore_wide_tensors(model: Any, start: BaseModelSpec, tensors: Mapping[str, Tensor] | None = None) -> None:
-    """Reload in fp32, in place, each tensor that `start` stores in higher precision than `model` was loaded in.
+    """Reload in fp32, in place, the tensors that the 16-bit checkpoint of `start` stores in another dtype.
 
-    A tensor that training or a plugin has changed is left alone. `tensors` stands in for a sharded model's own.
+    Nothing is reloaded from a checkpoint that is mostly fp32. A tensor that training or a plugin has changed is left
+    alone. For a sharded model, pass `tensors`, which are then updated instead of the model's own.
     """
     model = plain_model(model)
     wide = _wide_tensors(model, start)
@@ -276,7 +277,8 @@ def _upcast_during_forward(block: nn.Module) -> None:
 def _multiply_dequantized(layer: Any, inputs: tuple[Tensor, ...], _: Tensor) -> Tensor:
     """Recompute a quantized layer's output in fp32 from its dequantized weight. It is a forward hook.
 
-    An 8-bit layer would round its inputs too. A 4-bit one would not round its weight to the 16 bits of training.
+    Without it, an 8-bit layer quantizes its inputs as well. A 4-bit layer that computes in fp32 skips rounding its
+    dequantized weight to 16 bits, and so uses another weight than training did.
     """
     bias = layer.bias
     if bias is not None:
