@@ -14,7 +14,14 @@ from runner.core.urls import is_url
 
 REDACTED = "REDACTED"
 # These are rendered into prompts or compared with the data, so they must be stored as they are.
-TEXT_KEYS = ("data.chat_template_kwargs", "data.winner_values", "model.new_tokens", "model.stop_tokens")
+TEXT_KEYS = (
+    "data.chat_template_kwargs",
+    "data.winner_values",
+    "data.label_values",
+    "data.system",
+    "model.new_tokens",
+    "model.stop_tokens",
+)
 
 _ANY_KEY = ""
 

@@ -75,6 +75,8 @@ FORMER_VALUES: dict[str, Any | Callable[[RunConfig], Any]] = {
     "compat.unchecked_start": _continues_another_run,
     "compat.guess_encoding": True,
     "compat.verbatim_rewards": _samples_completions,
+    "compat.unread_feedback": True,
+    "compat.exact_split": True,
 }
 MIGRATED_KEYS = frozenset(FORMER_VALUES)
 

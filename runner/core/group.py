@@ -1,18 +1,20 @@
 """A row after tokenization: one prompt with its completions."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from runner.core.prompt import Prompt
 from runner.core.row import tree_tokens
 
 # What one row holds for a method:
-#   pairs        two completions, the chosen one first
+#   pairs        two completions, the chosen one first; or more, with `Group.pairs` to say which beats which
 #   labels       one completion with a label
 #   completions  one completion to imitate; with data.history=per_turn, a branch for each turn of a chat
 #   text         no prompt; the completions are windows of unrelated documents
 #   prompts      no completions; the policy writes them
-RowKind = Literal["pairs", "labels", "completions", "text", "prompts"]
+# No method asks for this last kind, which is what a file may hold:
+#   scored       one or more completions, each with a score
+RowKind = Literal["scored", "pairs", "labels", "completions", "text", "prompts"]
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,7 @@ class Completion:
     ids: list[int]
     label: bool | None = None
     trained: list[bool] | None = None
+    score: float | None = None  # from the data; higher is better, so a rank is negated
 
     @property
     def trained_tokens(self) -> int:
@@ -38,7 +41,7 @@ class Completion:
         if not context:
             return self
         trained = self.trained or [True] * len(self.ids)
-        return Completion(context + self.ids, self.label, [False] * len(context) + trained)
+        return replace(self, ids=context + self.ids, trained=[False] * len(context) + trained)
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,15 @@ class Group:
     prompt: Prompt
     completions: list[Completion]
     extras: dict[str, Any] = field(default_factory=dict)
+    # The indices of the better and the worse completion in each pair of a list. None in a row that is no list.
+    pairs: tuple[tuple[int, int], ...] | None = None
+
+    @property
+    def preference_pairs(self) -> tuple[tuple[int, int], ...]:
+        """Return (better, worse) for each pair of completions in a row of pairs. Together they weigh as one row."""
+        if self.pairs is None:
+            return ((0, 1),)
+        return self.pairs
 
     @property
     def tokens(self) -> int:

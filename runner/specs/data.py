@@ -16,6 +16,11 @@ from runner.specs.rendering import RenderingSpec
 #   error:    the run is refused.
 OverlongPolicy = Literal["drop_few", "drop", "truncate", "error"]
 
+# Which pairs a list of answers gives: all that do not tie, or only the best answer against the worst.
+PairPolicy = Literal["all", "best_worst"]
+# Which repeated rows are left out: none, identical ones, or also those that are nearly the same.
+DedupePolicy = Literal["none", "exact", "near"]
+
 
 @dataclass(frozen=True, kw_only=True)
 class TextSpec:
@@ -45,6 +50,7 @@ class SourceSpec:
     streaming: bool = False
     text: TextSpec = TextSpec()
     skip_bad_rows: bool = False
+    transform: str | None = None  # the user's function, from a row as read to any number of rows
 
     # What their cells mean.
     columns: FrozenMap = field(default_factory=FrozenMap)  # role -> column, or None if the role has no column
@@ -52,6 +58,10 @@ class SourceSpec:
     input_separator: str = "\n\n"  # between a question and its `input`
     separator_is_inherited: bool = False  # it is a trained model's, so rows without an `input` are no mistake
     winner_values: tuple[str, ...] = ()  # what `winner` holds when `first` or `second` is better
+    label_values: tuple[str, ...] = ()  # what `label` holds for a good answer and for a bad one
+    threshold: float | None = None  # the lowest score that is desirable; None: answers are judged within their prompt
+    system: str | None = None  # the system text of the rows that have none
+    reads_feedback: bool = True  # False only in stored runs: see `CompatConfig.unread_feedback`
 
     @property
     def has_config_keys(self) -> bool:
@@ -65,6 +75,7 @@ class SplitSpec:
 
     eval_fraction: float  # of the training sources' prompts, unless there is an evaluation source
     max_eval_rows: int
+    by_exact_prompt: bool = False  # True only in stored runs: see `CompatConfig.exact_split`
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,6 +108,8 @@ class DataSpec:
     has_shared_encoding: bool  # `data.encoding` is set, so some source must hold text
 
     row_kind: RowKind  # what the method trains on
+    pairs: PairPolicy
+    dedupe: DedupePolicy
     rendering: RenderingSpec
     refuses_fractional_weights: bool  # otherwise a turn's weight that is neither 0 nor 1 counts as 1
     identity_omits: FrozenMap  # keys of `data`, each with the value at which a source's identity leaves it out

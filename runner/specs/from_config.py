@@ -6,13 +6,14 @@ The functions stand in the order of the fields of `ResolvedRun`.
 
 import copy
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from runner.config.migrations import FORMER_RENDERING, guess_encoding
 from runner.config.plugins import serialize_plugin
 from runner.config.schema import RunConfig
+from runner.config.sections.compat import CompatConfig
 from runner.config.sections.data import DataConfig, SourceConfig
 from runner.config.sections.hardware import KERNELS, HardwareConfig, KernelsConfig
 from runner.config.sections.model import AdapterConfig, ModelConfig
@@ -21,9 +22,11 @@ from runner.core.machine import Machine
 from runner.methods.online import OnlineMethod
 from runner.specs.data import (
     DataSpec,
+    DedupePolicy,
     LengthSpec,
     OrderSpec,
     OverlongPolicy,
+    PairPolicy,
     RetainSpec,
     SourceSpec,
     SplitSpec,
@@ -194,19 +197,22 @@ def _quant_storage(config: RunConfig) -> str:
 def data_spec(config: RunConfig) -> DataSpec:
     """Return the description of the rows that the run's method trains on."""
     data = config.data
-    guess = None
-    if config.compat.guess_encoding:
-        guess = guess_encoding
     policies: dict[str, OverlongPolicy] = {"auto": "drop_few", "drop": "drop", "truncate": "truncate", "error": "error"}
     return DataSpec(
-        sources=tuple(source_spec(source, data, guess) for source in data.sources),
-        eval_source=_eval_source_spec(data, guess),
+        sources=tuple(source_spec(source, data, config.compat) for source in data.sources),
+        eval_source=_eval_source_spec(data, config.compat),
         has_shared_encoding=bool(data.encoding),
         row_kind=config.rl_method.row_kind,
+        pairs=cast(PairPolicy, data.pairs),
+        dedupe=cast(DedupePolicy, data.dedupe),
         rendering=rendering_spec(data),
         refuses_fractional_weights=data.fractional_weights == "error",
         identity_omits=FrozenMap(FORMER_RENDERING),
-        split=SplitSpec(eval_fraction=data.eval_fraction, max_eval_rows=data.max_eval_rows),
+        split=SplitSpec(
+            eval_fraction=data.eval_fraction,
+            max_eval_rows=data.max_eval_rows,
+            by_exact_prompt=config.compat.exact_split,
+        ),
         lengths=LengthSpec(
             max_length=data.max_length,
             max_prompt_length=data.max_prompt_length,
@@ -229,11 +235,18 @@ def data_spec_from_keys(keys: Mapping[str, Any]) -> DataSpec:
     return data_spec(RunConfig(data=convert(dict(keys), DataConfig, "data")))
 
 
-def source_spec(source: SourceConfig, data: DataConfig, guess: Callable[[bytes], str] | None = None) -> SourceSpec:
+def source_spec(source: SourceConfig, data: DataConfig, compat: CompatConfig | None = None) -> SourceSpec:
     """Return the description of one of `data.sources`, together with the keys of `data` that apply to them all.
 
-    `guess` chooses the encoding of a file for which none is named. Without it, such a file has to be Unicode.
+    With the `compat` of a stored run, the source is read as that run read it.
     """
+    compat = compat or CompatConfig()
+    guess = None
+    if compat.guess_encoding:
+        guess = guess_encoding
+    system = source.system
+    if system is None:
+        system = data.system
     return SourceSpec(
         path=source.path,
         hub_config=source.config,
@@ -248,18 +261,23 @@ def source_spec(source: SourceConfig, data: DataConfig, guess: Callable[[bytes],
             unit=data.text_unit,
         ),
         skip_bad_rows=data.skip_bad_rows,
+        transform=source.transform,
         columns=FrozenMap(source.columns),
         as_chat=source.as_chat,
         input_separator=source.input_separator,
         winner_values=tuple(source.winner_values),
+        label_values=tuple(source.label_values),
+        threshold=source.threshold,
+        system=system,
+        reads_feedback=not compat.unread_feedback,
     )
 
 
-def _eval_source_spec(data: DataConfig, guess: Callable[[bytes], str] | None) -> SourceSpec | None:
+def _eval_source_spec(data: DataConfig, compat: CompatConfig) -> SourceSpec | None:
     """Return the spec of the evaluation source, or None if there is none. `data.max_rows` does not apply to it."""
     if data.eval_source is None:
         return None
-    spec = source_spec(data.eval_source, data, guess)
+    spec = source_spec(data.eval_source, data, compat)
     text = spec.text
     if data.eval_path not in (None, data.path):  # data.encoding would garble the training files
         text = dataclasses.replace(text, encoding_key="data.eval_encoding")

@@ -13,3 +13,7 @@ class CompatConfig:
     guess_encoding: bool = False
     # Rewards read thoughts as answers, and columns as they print.
     verbatim_rewards: bool = False
+    # Scores, ranks and thumbs in a file are not read, and a label judges only the last answer of its chat.
+    unread_feedback: bool = False
+    # Only rows with exactly the same prompt stay on one side of the split, and an evaluation source is taken whole.
+    exact_split: bool = False

@@ -28,6 +28,10 @@ COLUMN_ROLES = (
     "first",
     "second",
     "winner",
+    "answers",
+    "score",
+    "rank",
+    "group",
     "images",
 )
 
@@ -47,6 +51,10 @@ class SourceConfig:
     as_chat: bool | None = None
     input_separator: str = "\n\n"
     winner_values: list[str] = option(list)
+    label_values: list[str] = option(list)
+    threshold: float | None = None
+    transform: str | None = None
+    system: str | None = None  # None: `data.system`
 
 
 @dataclass(kw_only=True)
@@ -72,12 +80,20 @@ class DataConfig:
     eval_encoding: str | None = option(None, source=True)  # of the evaluation source; None: `encoding`
     text_unit: str = option("line", choices=("line", "paragraph", "file"), source=True)  # a row of a .txt file
     skip_bad_rows: bool = False  # count the rows that cannot be used, instead of refusing the run
+    transform: str | None = option(None, source=True)  # file.py:function, from a row as read to any number of rows
 
     # What the columns mean.
-    columns: dict[str, str | None] = option(dict, source=True)  # role -> column; None: the role has no column
+    columns: dict[str, str | None] = option(dict, source=True)  # role -> column or dotted path; None: no column
     as_chat: bool | None = option(None, source=True)  # whether strings become chat turns; None: by layout
     input_separator: str = option("\n\n", source=True)  # between a question and its `input`
     winner_values: list[str] = option(list, source=True)  # what `winner` holds when `first` or `second` is better
+    label_values: list[str] = option(list, source=True)  # what `label` holds for a good answer and for a bad one
+    system: str | None = None  # the system text of the rows that have none
+
+    # Which answers are trained on.
+    threshold: float | None = option(None, source=True)  # the lowest score that is desirable, for KTO and SFT
+    pairs: str = option("all", choices=("all", "best_worst"))  # which pairs a list of answers gives
+    dedupe: str = option("none", choices=("none", "exact", "near"))
 
     # How a chat is rendered, and which of its tokens are trained.
     chat_template_kwargs: dict[str, Any] = option(dict)  # a row's own column wins
@@ -141,6 +157,9 @@ class DataConfig:
             as_chat=self.as_chat,
             input_separator=self.input_separator,
             winner_values=self.winner_values,
+            label_values=self.label_values,
+            threshold=self.threshold,
+            transform=self.transform,
         )
 
 

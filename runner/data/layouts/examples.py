@@ -56,6 +56,10 @@ class Example:
     extras: bytes = b"{}"  # JSON
     continues: bool = False  # the answers go on with the prompt's last turn
     is_tie: bool = False
+    # In the form "scored", one for each answer. Higher is better, so a rank is negated and a label counts as 1 or 0.
+    scores: tuple[float, ...] = ()
+    score_role: str = "score"  # where the scores come from: "score", "rank" or "label"
+    group: str | None = None  # the cell of the `group` role. Rows that share it stay on one side of the split
     # Of raw text that came as a message: that message's weights other than 0 and 1, by key.
     text_fractions: dict[str, float] = field(default_factory=dict)
 
