@@ -18,7 +18,8 @@ from runner.data.pipeline import Pipeline
 from runner.data.records import Tally
 from runner.data.sources import Source
 from runner.data.split import Split
-from runner.data.streams.dataset import StreamedData, StreamSplit
+from runner.data.streams.dataset import StreamedData
+from runner.data.streams.split import StreamSplit
 from runner.specs.data import DataSpec
 
 SAMPLE_ROWS = 2000

@@ -1,7 +1,6 @@
 """Serves rows that are read and tokenized as they are needed, in memory that does not grow with the data."""
 
 import logging
-import math
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import cached_property
@@ -18,13 +17,11 @@ from runner.data.base import PreparedData, no_training_rows_refusal
 from runner.data.encode import Encoded
 from runner.data.fitting import longest_sequence
 from runner.data.grouping import Grouper
-from runner.data.layouts.examples import Example
 from runner.data.overlong import LengthCount, refuse_if_many_are_overlong
 from runner.data.pipeline import Pipeline
-from runner.data.records import Place, Tally
+from runner.data.records import Tally
 from runner.data.serialization import group_from_bytes
 from runner.data.sources import Source
-from runner.data.split import Split, held_out_keys
 from runner.data.streams.contents import content_digests
 from runner.data.streams.passes import (
     LENGTH_SAMPLE_ROWS,
@@ -35,69 +32,14 @@ from runner.data.streams.passes import (
     read_position,
     write_position,
 )
+from runner.data.streams.split import StreamSplit
 
-_MAX_HEAD_ROWS = 100_000
 # How many batches an engine may have drawn beyond the step that it saves.
 _LOOKAHEAD = 3
 # Run folders store the fingerprint, so raising this stops every streamed run from resuming.
 _FINGERPRINT_VERSION = 2
 
 logger = logging.getLogger(__name__)
-
-
-class StreamSplit(Split):
-    """Holds out prompts from the first rows of each source. Later rows with those prompts are not trained on."""
-
-    def __init__(self, pipeline: Pipeline) -> None:
-        self._pipeline = pipeline
-        self.tallies = {source: Tally() for source in pipeline.sources}  # of the held-out rows that have been read
-        self.held_keys = set()
-        self._head_rows = 0
-
-        spec = pipeline.spec.split
-        if pipeline.eval_source is None and spec.eval_fraction:
-            self._head_rows = min(math.ceil(spec.max_eval_rows / spec.eval_fraction), _MAX_HEAD_ROWS)
-            keys: list[int] = []
-            for source in pipeline.sources:
-                keys += [example.key for _, example in self._first_examples(source)]
-            self.held_keys = held_out_keys(np.array(keys, dtype=np.int64), spec)
-
-    def held_rows(self) -> Iterator[tuple[Source, Encoded]]:
-        """Yield (source, row) for each usable held-out row, up to `max_eval_rows`."""
-        return islice(self._all_held_rows(), self._pipeline.spec.split.max_eval_rows)
-
-    def training_sample(self, rows_per_source: int) -> Iterator[tuple[Source, Encoded]]:
-        """Yield (source, row) for the usable ones among each source's first `rows_per_source` training rows."""
-        for source in self._pipeline.train_sources:
-            examples = self._pipeline.examples(source, Tally())
-            trained = ((place, example) for place, example in examples if example.key not in self.held_keys)
-            yield from self._usable_rows(source, islice(trained, rows_per_source), Tally())
-
-    def _first_examples(self, source: Source) -> Iterator[tuple[Place, Example]]:
-        """Return a source's first examples, from which the held-out prompts are chosen.
-
-        Nothing is tallied, because training reads the same rows and counts the malformed ones.
-        """
-        return islice(self._pipeline.examples(source, Tally()), self._head_rows)
-
-    def _all_held_rows(self) -> Iterator[tuple[Source, Encoded]]:
-        """Yield (source, row) for each usable held-out row, however many there are."""
-        for source, tally in self.tallies.items():
-            if source is self._pipeline.eval_source:
-                examples = self._pipeline.examples(source, tally)
-            else:
-                examples = (
-                    (place, example) for place, example in self._first_examples(source) if example.key in self.held_keys
-                )
-            yield from self._usable_rows(source, examples, tally)
-
-    def _usable_rows(
-        self, source: Source, examples: Iterable[tuple[Place, Example]], tally: Tally
-    ) -> Iterator[tuple[Source, Encoded]]:
-        """Tokenize the examples, and yield (source, row) for each that is not dropped."""
-        for row in self._pipeline.encoder.encode(source, examples, tally):
-            if row.group is not None:
-                yield source, row
 
 
 class StreamedData(PreparedData):
