@@ -119,6 +119,11 @@ def code_digests(entry: str) -> dict[str, str]:
     return {str(file): file_digest(file) for file in files}
 
 
+def code_identity(entry: str) -> list[str]:
+    """Return the name of an entry's object and the hashes of its code, which stay the same if its files move."""
+    return [_split_entry(entry)[1], *code_digests(entry).values()]
+
+
 def _defining_file(entry: str) -> list[Path]:
     """Return a list of the file that defines an entry's object, which a package may re-export, or [] if unknown."""
     with suppress(Refusal, OSError, TypeError):

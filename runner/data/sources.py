@@ -10,6 +10,7 @@ from runner.config.credentials import is_redacted_url
 from runner.core.errors import ReadError, Refusal, RowError, counted, escaped
 from runner.core.group import RowKind
 from runner.core.urls import with_escaped_login
+from runner.core.user_code import code_identity
 from runner.data.layouts.detection import detect, known_column_names
 from runner.data.layouts.examples import Example, ExampleParser
 from runner.data.readers.files import File
@@ -105,9 +106,19 @@ class Source:
             settings.append(("input_separator", spec.input_separator))
         if spec.winner_values:
             settings.append(("winner_values", spec.winner_values))
+        if spec.label_values:
+            settings.append(("label_values", spec.label_values))
+        if spec.threshold is not None:
+            settings.append(("threshold", spec.threshold))
+        if spec.system:
+            settings.append(("system", spec.system))
+        if spec.transform:
+            settings.append(("transform", code_identity(spec.transform)))
         settings += encoding_settings
         settings += self._selection.settings
-        # This keeps the cache's entries apart. A stored stream's identity does not hold it.
+        # These keep the cache's entries apart. A stored stream's identity does not hold them.
+        if not spec.reads_feedback and not spec.streaming:
+            settings.append(("unread_feedback", True))
         if spec.text.guess_encoding and not spec.streaming:
             settings.append(("guess_encoding", True))
         return [content, sorted(spec.columns.items()), spec.as_chat, reading, *settings]
