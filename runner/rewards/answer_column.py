@@ -1,17 +1,14 @@
 """Reads the right answers out of a data column, whatever shape its cells have."""
 
-import ast
-import json
 import math
 import re
-import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from runner.core.errors import excerpt
+from runner.data.readers.nested import deserialize, follow_keys
 from runner.data.records import normalize_name
 from runner.rendering.messages import is_assistant
 
@@ -24,7 +21,6 @@ ALIAS_KEYS = ("aliases", "normalized_aliases", "normalized_value")
 _OFFSET_KEY = re.compile(r"(?:\w+_)?(?:start|end)(?:_\w+)?")
 # A list of several bare numbers is left as text, because [0, 1] is also an interval.
 _SERIALIZED_CELL = re.compile(r"""\s*(?:[\[{][\s{]*["']|\[\s*-?[\d.]+\s*\]\s*\Z)""")
-_MAX_SERIALIZED_LENGTH = 100_000  # characters
 _MAX_PATH_DEPTH = 3
 
 
@@ -38,55 +34,11 @@ class SerializedCell(str):
     __slots__ = ()
 
 
-def split_path(path: str, columns: Mapping[str, Any]) -> tuple[str | None, list[str]]:
-    """Split a dotted path into a column's name and the keys below it, or return (None, []) if no column matches.
-
-    A column's name may itself contain dots.
-    """
-    parts = path.split(".")
-    for count in range(len(parts), 0, -1):
-        name = ".".join(parts[:count])
-        for spelling in (name, normalize_name(name)):
-            if spelling in columns:
-                return spelling, parts[count:]
-    return None, []
-
-
-def follow_keys(value: Any, keys: list[str]) -> Any:
-    """Return the nested value at `keys`, or None. On a list, a number indexes and other keys apply to each item."""
-    for depth, key in enumerate(keys):
-        if isinstance(value, str):
-            value = _deserialize(value)
-        if isinstance(value, dict):
-            value = value.get(key)
-        elif not isinstance(value, list):
-            return None
-        elif re.fullmatch(r"-?\d+", key):
-            if not -len(value) <= int(key) < len(value):
-                return None
-            value = value[int(key)]
-        else:
-            return _follow_in_items(value, keys[depth:])
-    return value
-
-
-def _follow_in_items(items: list[Any], keys: list[str]) -> list[Any]:
-    """Look up `keys` in each item, and return the values as one flat list."""
-    results = []
-    for item in items:
-        found = follow_keys(item, keys)
-        if isinstance(found, list):
-            results += found
-        else:
-            results.append(found)
-    return results
-
-
 def accepted_answers(cell: Any) -> list[Alternative]:
     """Return every answer that the cell accepts, and none for an empty cell. Raises UnreadableAnswer."""
     # A CSV file holds a list or an object as text. That text stays an answer too, as a task may ask for JSON.
     if isinstance(cell, str) and _SERIALIZED_CELL.match(cell):
-        value = _deserialize(cell)
+        value = deserialize(cell)
         if not isinstance(value, str):
             try:
                 return [*_answers_in(value), SerializedCell(cell)]
@@ -153,30 +105,12 @@ def _answers_in_object(cell: dict[str, Any]) -> Iterator[Alternative]:
         yield from accepted_answers(fields[key])
 
 
-def _deserialize(text: str) -> Any:
-    """Parse a list or an object from JSON or from a Python literal. Return any other text unchanged."""
-    if len(text) > _MAX_SERIALIZED_LENGTH or not text.lstrip().startswith(("[", "{")):
-        return text
-    for parse in (json.loads, _python_literal):
-        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            value = parse(text)
-            if isinstance(value, list | dict):
-                return value
-    return text
-
-
-def _python_literal(text: str) -> Any:
-    """Parse a Python literal, first adding the commas that NumPy leaves out when it prints an array of texts."""
-    with warnings.catch_warnings(action="ignore"):  # of the backslashes in LaTeX
-        return ast.literal_eval(re.sub(r"""(?<=[^\s\[{,:]['"])\s+(?=['"])""", ", ", text.strip()))
-
-
 def dotted_paths(row: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Yield the dotted path and the value of each leaf in a row, descending into nested and serialized objects."""
     for key, value in row.items():
         inner = value
         if isinstance(value, str):
-            inner = _deserialize(value)
+            inner = deserialize(value)
         if isinstance(inner, list) and inner and isinstance(inner[0], dict) and "content" not in inner[0]:
             inner = {name: follow_keys(inner, [name]) for name in inner[0]}
         if not isinstance(inner, dict):

@@ -10,8 +10,9 @@ from typing import Any
 
 from runner.config.plugins import RewardFactory, RewardFunction
 from runner.core.errors import Refusal
+from runner.data.readers.nested import follow_keys, split_path
 from runner.rendering.thoughts import extract_answer
-from runner.rewards.answer_column import Alternative, SerializedCell, accepted_answers, follow_keys, split_path
+from runner.rewards.answer_column import Alternative, SerializedCell, accepted_answers
 from runner.rewards.final_answer import final_answer, joins_formulas, last_box
 from runner.rewards.judge.grading import ModelJudge
 

@@ -11,15 +11,9 @@ from typing import Any
 from runner.config.plugins import RewardFunction
 from runner.core.errors import Refusal, did_you_mean, escaped, excerpt, nearest
 from runner.core.overrides import override
+from runner.data.readers.nested import follow_keys, split_path
 from runner.data.records import normalize_name
-from runner.rewards.answer_column import (
-    ANSWER_KEYS,
-    UnreadableAnswer,
-    accepted_answers,
-    dotted_paths,
-    follow_keys,
-    split_path,
-)
+from runner.rewards.answer_column import ANSWER_KEYS, UnreadableAnswer, accepted_answers, dotted_paths
 from runner.rewards.builtin import AnswerReward, ExactMatch
 from runner.rewards.judge.grading import ModelJudge
 

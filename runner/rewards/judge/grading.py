@@ -17,9 +17,9 @@ from runner.core.bounded_yaml import read_yaml
 from runner.core.errors import Refusal
 from runner.core.hashing import digest
 from runner.core.urls import split_urls
+from runner.data.readers.nested import follow_keys, split_path
 from runner.rendering.parsing import is_cut_off_in_thought, without_thoughts
 from runner.rendering.thoughts import extract_answer
-from runner.rewards.answer_column import follow_keys, split_path
 from runner.rewards.judge.endpoint import ChatEndpoint, EndpointFailed, JudgeRequest, Reply
 
 log = logging.getLogger(__name__)
