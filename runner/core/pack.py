@@ -1,8 +1,8 @@
 """Rows laid out as one flat forest of tokens, and the division of a step's rows over processes and packs."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
 import numpy as np
@@ -42,6 +42,9 @@ class Pack:
     live: int
     roles: dict[str, Role]
     rows: int
+    # Empty unless a row is a list. By the number of pairs in their row, and then by role, the pairs' branches, as
+    # indices into that role's. A row that is no list counts as one pair.
+    pairs: dict[int, dict[str, Indices]] = field(default_factory=dict)
 
     def __len__(self) -> int:
         """Return the number of tokens in the pack."""
@@ -72,7 +75,7 @@ def lay_out(
     """Arrange the rows' tokens as prefix trees in depth-first order, and return `Pack`'s `ids`, `positions` and `end`.
 
     The fourth result maps each (row index, branch index) to the indices of its prompt's and its own tokens.
-    Unless `shared`, each branch follows a copy of its prompt.
+    Unless `shared`, each branch follows a copy of its prompt, but a list's answer stands once whatever its roles.
     """
     capacity = sum(_tokens_in_pack(row, shared) for row in rows)
     ids, positions, end = (np.empty(capacity, np.int64) for _ in range(3))
@@ -85,7 +88,8 @@ def lay_out(
         for nth, b in enumerate(sorted(range(len(row.branches)), key=lambda b: row.branches[b].ids)):
             sequence = row.prompt.followed_by(row.branches[b].ids)
             common = 0
-            if shared:
+            is_repeated_answer = row.pairs is not None and nth > 0 and sequence.key == previous_key
+            if shared or is_repeated_answer:
                 common = shared_length(previous_key, sequence.key)
             previous_key = sequence.key
             if nth == 0 and common < MIN_SHARED_PREFIX:
@@ -107,6 +111,8 @@ def _tokens_in_pack(row: Row, shared: bool) -> int:
     """Return the row's size in a pack, with or without sharing between its branches."""
     if shared:
         return row.tokens
+    if row.pairs is not None:
+        return sum(len(row.prompt) + len(ids) for ids in {tuple(branch.ids) for branch in row.branches})
     return sum(len(row.prompt) + len(branch.ids) for branch in row.branches)
 
 
@@ -166,7 +172,28 @@ def build_pack(rows: Sequence[Row], *, pool_before: int | None = None, shared: b
         for role, indices in members.items()
     }
     live = int((is_detached == 0).sum())
-    return Pack(ids, positions, end, unique_sources.copy(), unique_targets.copy(), live, roles, len(rows))
+    pairs = _index_pairs(rows)
+    return Pack(ids, positions, end, unique_sources.copy(), unique_targets.copy(), live, roles, len(rows), pairs)
+
+
+def _index_pairs(rows: Sequence[Row]) -> dict[int, dict[str, Indices]]:
+    """Return `Pack.pairs` for these rows."""
+    if all(row.pairs is None for row in rows):
+        return {}
+    role_sizes: Counter[str] = Counter()
+    members: dict[int, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
+    for row in rows:
+        index_in_role = []
+        for branch in row.branches:
+            index_in_role.append(role_sizes[branch.role])
+            role_sizes[branch.role] += 1
+        for pair in row.pairs or [range(len(row.branches))]:
+            for b in pair:
+                members[row.pair_count][row.branches[b].role].append(index_in_role[b])
+    return {
+        size: {role: np.array(indices, np.int64) for role, indices in by_role.items()}
+        for size, by_role in members.items()
+    }
 
 
 def filler_pack() -> Pack:

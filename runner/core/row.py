@@ -56,6 +56,21 @@ class Row:
     branches: list[Branch]
     # If this is part of a row, that row's longest sequence, which may choose RoPE's frequencies. Otherwise 0.
     unsplit_longest: int = 0
+    # In the row of a list, the indices of each pair's branches. Together the pairs weigh as one row.
+    pairs: tuple[tuple[int, ...], ...] | None = None
+
+    @property
+    def pair_count(self) -> int:
+        """Return the number of pairs that share the row's weight, which is 1 unless it is a list."""
+        if self.pairs is None:
+            return 1
+        return len(self.pairs)
+
+    def split_pairs(self) -> list[Row]:
+        """Return a row for each pair of a list. Any other row is returned alone."""
+        if self.pairs is None:
+            return [self]
+        return [Row(self.prompt, [self.branches[index] for index in pair]) for pair in self.pairs]
 
     @property
     def tokens(self) -> int:
@@ -69,7 +84,12 @@ class Row:
 
     def filter_branches(self, keep: Callable[[Branch], bool]) -> Row:
         """Return the row with only the branches that `keep` accepts. Its `longest` stays the same."""
-        return Row(self.prompt, [branch for branch in self.branches if keep(branch)], self.longest)
+        kept = [index for index, branch in enumerate(self.branches) if keep(branch)]
+        pairs = None
+        if self.pairs is not None:
+            new_index = {old: new for new, old in enumerate(kept)}
+            pairs = tuple(tuple(new_index[old] for old in pair if old in new_index) for pair in self.pairs)
+        return Row(self.prompt, [self.branches[index] for index in kept], self.longest, pairs)
 
     def targets(self, branch: Branch) -> list[int]:
         """Return the positions, counted from the prompt's start, of the tokens that the branch is scored on."""
@@ -80,3 +100,11 @@ class Row:
         positions += (start + i for i in range(len(branch.ids)) if branch.trained is None or branch.trained[i])
         # The very first token has no context to be predicted from.
         return [position for position in positions if position > 0]
+
+    def target_count(self, branch: Branch) -> int:
+        """Return the number of the branch's `targets`, without listing them where all its tokens are trained."""
+        if branch.trained is not None or not self.prompt:
+            return len(self.targets(branch))
+        if branch.scores_prompt:
+            return len(self.prompt) - 1 + len(branch.ids)
+        return len(branch.ids)

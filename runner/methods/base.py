@@ -101,7 +101,10 @@ class Method:
         return 1.0
 
     def rows(self, groups: Sequence[Group], max_length: int) -> list[Row]:
-        """Build one `Row` for each group, with a `chosen` and a `rejected` branch for a pair, or else `completion`s."""
+        """Build one `Row` for each group, with a `chosen` and a `rejected` branch for a pair, or else `completion`s.
+
+        A list of answers arrives as a group for each of its pairs: see lists.py.
+        """
         rows = []
         for group in groups:
             if self.row_kind == "pairs":
@@ -120,7 +123,7 @@ class Method:
         counts = Counter(rows=len(rows))
         for row in rows:
             for branch in row.branches:
-                counts[f"{branch.role}_tokens"] += len(row.targets(branch))
+                counts[f"{branch.role}_tokens"] += row.target_count(branch)
         return counts
 
     def statistic(self, scores: Mapping[str, Scores]) -> Tensor | None:

@@ -14,6 +14,7 @@ from runner.engines.job import Job
 from runner.engines.packed.plan import Planner, StepPlan
 from runner.engines.packed.reference import Reference
 from runner.engines.packed.step import Stepper
+from runner.methods.lists import build_rows
 
 log = logging.getLogger(__name__)
 
@@ -83,7 +84,7 @@ class PackedDataFeed(Feed[StepPlan]):
 
     def _rows(self, groups: Sequence[Group]) -> list[Row]:
         """Return the rows that the method makes of the groups."""
-        return self.job.run.method.rows(groups, self.job.run.data.lengths.max_length)
+        return build_rows(self.job.run.method, groups, self.job.run.data.lengths.max_length)
 
     def _attach_reference(self, rows: Sequence[Row]) -> int:
         """Give the rows their reference log-probs. Return the tokens that all processes computed for that."""

@@ -63,9 +63,8 @@ def _take_steps(job: Job, engine: Engine) -> None:
                 engine.set_policy_at_start(False)
 
             update_metrics = {"grad_norm": grad_norm, "lr": lr, "seconds": time.perf_counter() - started}
-            job.recorder.step(
-                step, {"rows": plan.counts["rows"], **metrics, **update_metrics, **feed_metrics, **precompute_metrics}
-            )
+            rows = round(plan.counts["rows"])  # the fractions of a list's pairs add up to one row
+            job.recorder.step(step, {"rows": rows, **metrics, **update_metrics, **feed_metrics, **precompute_metrics})
             precompute_metrics = {}
             with job.saving_if_rollout_fails(step, state, feed.state):
                 feed.check_step(step, metrics)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from runner.core.pack import Pack, build_pack, split_into_packs, split_over_processes
 from runner.core.row import Row
 from runner.methods.base import Method
+from runner.methods.lists import step_counts
 from runner.scoring.layout import Layout
 
 
@@ -44,7 +45,7 @@ class Planner:
 
     def plan(self, all_rows: Sequence[Row], *, training: bool) -> StepPlan:
         """Return this process's plan for a step, given the rows of all processes."""
-        counts = self.method.counts(all_rows)
+        counts = step_counts(self.method, all_rows)
         rows = self.local_rows(all_rows)
         if not (training and self.method.has_statistic):
             return StepPlan(counts, rows, self.packs(rows), [])

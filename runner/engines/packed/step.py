@@ -4,6 +4,7 @@ import logging
 from collections import defaultdict, deque
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import NamedTuple
 
 import torch
@@ -15,8 +16,9 @@ from runner.engines.packed.reference import Reference
 from runner.engines.packed.retention import Retention
 from runner.engines.packed.strategies import Strategy
 from runner.engines.parallel.world import World
-from runner.methods.base import Loss, Method, Scores
+from runner.methods.base import Loss, Method
 from runner.models.policy import recompute_layers
+from runner.scoring.lists import WeightedScores, scores_by_weight
 from runner.scoring.scorer import evaluating, scores_by_role
 from runner.specs.engines import RecomputeSpec
 
@@ -30,7 +32,7 @@ class ForwardPass(NamedTuple):
 
     rows: int
     logps: Tensor
-    scores: dict[str, Scores]
+    scores: list[WeightedScores]
     balance: Tensor | None  # the experts' load-balancing loss
 
 
@@ -55,10 +57,10 @@ class Totals:
         """Add to a count that is reported as a sum, such as the tokens."""
         self._tallies["tally", name] += amount
 
-    def add(self, loss: Loss) -> None:
-        """Add one pack's loss terms and metrics."""
+    def add(self, loss: Loss, weight: float = 1.0) -> None:
+        """Add the loss terms and metrics of rows or pairs that each have this weight."""
         for count, term in loss.terms.items():
-            self._sums["term", count].append(term.detach())
+            self._sums["term", count].append(weight * term.detach())
         for name, metric in loss.metrics.items():
             if name.endswith(MAXIMUM) and isinstance(metric, Tensor):
                 self._maxima[name].append(metric.detach().flatten())
@@ -68,8 +70,8 @@ class Totals:
             else:
                 values = metric
                 weights = torch.ones_like(metric)
-            self._sums["metric", name].append((values.detach() * weights).sum())
-            self._sums["weight", name].append(weights.detach().sum())
+            self._sums["metric", name].append(weight * (values.detach() * weights).sum())
+            self._sums["weight", name].append(weight * weights.detach().sum())
 
     def reduce(self, world: World) -> dict[str, float]:
         """Return the loss, the metrics and the tallies over all processes. Every process calls it."""
@@ -159,23 +161,27 @@ class Stepper:
 
     def _backward(self, passed: ForwardPass, statistic: Tensor | None, plan: StepPlan, totals: Totals) -> None:
         """Run the backward pass of a pack's share of the step's loss, and add its metrics to `totals`."""
-        rows, logps, scores, balance = passed
-        share = logps.sum() * 0  # all that a filler contributes
-        if rows:
-            loss = self.method.loss(scores, statistic)
-            if balance is not None:
-                loss.terms["rows"] = loss.terms.get("rows", 0) + self.balance_weight * balance * rows
-                loss.metrics["aux_loss"] = balance.expand(rows)
-            totals.add(loss)
-            share = torch.stack([term / max(plan.counts[name], 1) for name, term in loss.terms.items()]).sum()
-        self.strategy.backward(share)
+        rows, logps, parts, balance = passed
+        if not rows:
+            self.strategy.backward(logps.sum() * 0)  # all that a filler contributes
+            return
 
-    def _scores(self, pack: Pack, logps: Tensor) -> dict[str, Scores]:
-        """Return a pack's scores by role, with the reference's values filled in."""
+        losses = [(self.method.loss(scores, statistic), weight) for scores, weight in parts]
+        if balance is not None:
+            router_loss = Loss({"rows": self.balance_weight * balance * rows}, {"aux_loss": balance.expand(rows)})
+            losses.append((router_loss, 1.0))
+        shares = []
+        for loss, weight in losses:
+            totals.add(loss, weight)
+            shares += [weight * term / max(plan.counts[name], 1) for name, term in loss.terms.items()]
+        self.strategy.backward(torch.stack(shares).sum())
+
+    def _scores(self, pack: Pack, logps: Tensor) -> list[WeightedScores]:
+        """Return a pack's scores as the method reads them, with the reference's values filled in."""
         scores = scores_by_role(pack, logps)
         if self.reference:
             self.reference.fill_from_policy(pack, scores)
-        return scores
+        return scores_by_weight(pack, scores)
 
     def _finalize_metrics(self, totals: Totals) -> dict[str, float]:
         """Return the loss and metrics over all processes, and cache the reference's new values."""
@@ -191,18 +197,18 @@ class Stepper:
                 totals.add_counts(plan.counts)
                 per_pack = self._score_without_gradients(plan.packs)
                 statistic = self._reduce_statistic(per_pack)
-                for scores in filter(None, per_pack):
-                    totals.add(self.method.loss(scores, statistic))
+                for scores, weight in chain.from_iterable(per_pack):
+                    totals.add(self.method.loss(scores, statistic), weight)
         return self._finalize_metrics(totals)
 
     @torch.no_grad()
-    def _score_without_gradients(self, packs: list[Pack]) -> list[dict[str, Scores]]:
-        """Return the scores of each pack by role. A filler's are empty."""
+    def _score_without_gradients(self, packs: list[Pack]) -> list[list[WeightedScores]]:
+        """Return the scores of each pack. A filler's are empty."""
         packs = self.strategy.with_fillers(packs, training=False)
         return [self._scores(pack, self.strategy.scorer(pack)[0]) for pack in packs]
 
     @torch.no_grad()
-    def _reduce_statistic(self, per_pack: Sequence[Mapping[str, Scores]]) -> Tensor | None:
+    def _reduce_statistic(self, per_pack: Sequence[list[WeightedScores]]) -> Tensor | None:
         """Return the mean over all packs and processes of the method's step-wide statistic, such as KTO's KL.
 
         It is 0 if no pack has a value, and None if the method has no statistic.
@@ -210,11 +216,15 @@ class Stepper:
         if not self.method.has_statistic:
             return None
         world = self.strategy.world
-        found = [self.method.statistic(scores) for scores in per_pack]
-        values = [value for value in found if value is not None]
-        joined = torch.cat([torch.zeros(0, device=world.device), *values])
-        total, count = world.sum(torch.stack([joined.sum(), torch.ones_like(joined).sum()]))
-        return total / count.clamp(min=1)
+        values = [torch.zeros(0, device=world.device)]
+        weights = [torch.zeros(0, device=world.device)]
+        for scores, weight in chain.from_iterable(per_pack):
+            found = self.method.statistic(scores)
+            if found is not None:
+                values.append(weight * found)
+                weights.append(weight * torch.ones_like(found))
+        total, count = world.sum(torch.stack([torch.cat(values).sum(), torch.cat(weights).sum()]))
+        return total / torch.where(count > 0, count, 1.0)
 
 
 @dataclass

@@ -53,7 +53,8 @@ def batch_arguments(spec: MicroBatchSpec, micro_batch: int) -> dict[str, int]:
     """Return TRL's arguments for the per-device batch size and the gradient accumulation steps.
 
     `micro_batch` is the smallest micro-batch size that a step may use, so the accumulation steps are an upper bound.
-    A step that needs fewer forward and backward passes skips the remaining ones.
+    A step that needs fewer forward and backward passes skips the remaining ones. Only lists of answers can need
+    more, which `JobTrainer` then runs itself.
     """
     if spec.group_size is None:
         passes = max_rounds_per_step(spec.batch_size, spec.processes, micro_batch)

@@ -109,6 +109,16 @@ def _kto_batch(rows: Sequence[Row], collate: Collator) -> Batch:
     }
 
 
+def _chosen_tokens(row: Row) -> int:
+    """Return the number of trained tokens in a pair's chosen answer."""
+    return row.target_count(row.branches[0])
+
+
+def _transcript_tokens(row: Row) -> int:
+    """Return the number of predicted tokens in a pair's prompt and chosen answer."""
+    return len(row.prompt) + len(row.branches[0].ids) - 1
+
+
 @dataclass(frozen=True)
 class BatchFormat:
     """How rows are collated, counted and weighted for one of TRL's trainers."""
@@ -118,6 +128,7 @@ class BatchFormat:
     placeholder_rows: list[dict[str, Any]]
     sequences: Callable[[Row], int] = lambda row: 2  # in one forward pass
     weight: Callable[[Row], int] = lambda row: 1  # in the mean that is the loss
+    nll_tokens: Callable[[Row], int] = lambda row: 1  # a pair's weight in the mean that is the NLL term, if any
 
 
 _PAIR = [{"prompt": "a", "chosen": " b", "rejected": " c"}]
@@ -128,11 +139,11 @@ BATCH_FORMATS = {
         _sft_batch,
         [{"text": "a b"}],
         sequences=lambda row: len(row.branches),
-        weight=lambda row: sum(len(row.targets(branch)) for branch in row.branches),
+        weight=lambda row: sum(row.target_count(branch) for branch in row.branches),
     ),
-    "DPO": BatchFormat(_dpo_batch, _PAIR),
-    "ORPO": BatchFormat(_orpo_batch, _PAIR),
-    "CPO": BatchFormat(_orpo_batch, _PAIR),
+    "DPO": BatchFormat(_dpo_batch, _PAIR, nll_tokens=_chosen_tokens),
+    "ORPO": BatchFormat(_orpo_batch, _PAIR, nll_tokens=_transcript_tokens),
+    "CPO": BatchFormat(_orpo_batch, _PAIR, nll_tokens=_chosen_tokens),
     "Reward": BatchFormat(_reward_batch, _PAIR),
     "KTO": BatchFormat(_kto_batch, _LABELLED, sequences=lambda row: 1),
 }

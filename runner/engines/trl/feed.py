@@ -18,6 +18,7 @@ from runner.engines.feed import Feed, Metrics
 from runner.engines.job import Job
 from runner.engines.trl.batch_formats import IGNORED, Batch, BatchFormat, padded_tokens
 from runner.engines.trl.rounds import micro_batch_size, split_into_rounds
+from runner.methods.lists import build_rows, pairs_by_list_size
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class MicroBatch:
     tokens: int
     weight: float  # of the whole round, in the mean of a metric
     metric_weights: Mapping[str, float] = field(default_factory=dict)  # for metrics of only some of its rows
+    nll_factor: float = 1.0  # on the NLL term of its loss: see nll_weight.py
 
 
 Step = tuple[list[MicroBatch], Metrics]
@@ -78,6 +80,7 @@ class TrlDataFeed(Feed[list[MicroBatch]]):
             weight += step_weight
             for micro_batch in passes:
                 batch = micro_batch.batch
+                trainer.current_pass = micro_batch
                 with torch.no_grad(), recording_preferences(trainer.model, batch) as preferred:
                     loss = trainer.prediction_step(trainer.model_wrapped, batch, prediction_loss_only=True)[0]
                 sums["loss"] += float(loss) * micro_batch.share * step_weight
@@ -89,21 +92,37 @@ class TrlDataFeed(Feed[list[MicroBatch]]):
         return {name: sum(part[name] for part in parts) / max(weight, 1) for name in sums} | means.result()
 
     def _micro_batches(self, groups: Sequence[Group]) -> list[MicroBatch]:
-        """Return this process's micro-batches for one step's groups."""
+        """Return this process's micro-batches for one step's groups.
+
+        TRL takes a plain mean over a micro-batch, so only pairs from lists of the same size share one.
+        """
+        run = self.job.run
         world = self.job.world
         batch_format = self.batch_format
-        rows = self.job.run.method.rows(groups, self.job.run.data.lengths.max_length)
+        rows = build_rows(run.method, groups, run.data.lengths.max_length)
         padded_row = max(map(batch_format.sequences, rows)) * max(row.longest for row in rows)
-        weights = [batch_format.weight(row) for row in rows]
-        rows_per_pass = micro_batch_size(self.job.run.trl.micro_batches, padded_row)
+        rows_per_pass = micro_batch_size(run.trl.micro_batches, padded_row, sum(row.pair_count for row in rows))
+
+        by_list_size = pairs_by_list_size(rows)
+        step_weight = sum(sum(map(batch_format.weight, alike)) / size for size, alike in by_list_size.items())
+        step_nll = sum(sum(map(batch_format.nll_tokens, alike)) / size for size, alike in by_list_size.items())
+        has_lists = any(row.pairs is not None for row in rows)
 
         passes = []
-        for round_ in split_into_rounds(len(rows), world.size, world.rank, rows_per_pass):
-            batch = batch_format.batch([rows[index] for index in round_.local_rows], self.trainer.data_collator)
-            share = sum(weights[index] for index in round_.local_rows) / round_.copies / max(sum(weights), 1)
-            weight = sum(weights[index] for index in round_.rows)
-            labelled = _label_counts([rows[index] for index in round_.rows])
-            passes.append(MicroBatch(batch, share, padded_tokens(batch), weight, labelled))
+        for size, alike in by_list_size.items():
+            for round_ in split_into_rounds(len(alike), world.size, world.rank, rows_per_pass):
+                local_rows = [alike[index] for index in round_.local_rows]
+                round_rows = [alike[index] for index in round_.rows]
+                batch = batch_format.batch(local_rows, self.trainer.data_collator)
+                share = sum(map(batch_format.weight, local_rows)) / size / round_.copies / max(step_weight, 1)
+                weight = sum(map(batch_format.weight, round_rows)) / size
+                nll_factor = 1.0
+                if has_lists:
+                    nll_share = sum(map(batch_format.nll_tokens, local_rows)) / size / round_.copies / max(step_nll, 1)
+                    nll_factor = nll_share / share
+                passes.append(
+                    MicroBatch(batch, share, padded_tokens(batch), weight, _label_counts(round_rows), nll_factor)
+                )
         return passes
 
 

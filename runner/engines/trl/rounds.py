@@ -58,11 +58,15 @@ def local_batch_size(spec: MicroBatchSpec) -> int:
     return math.ceil(rows / spec.processes)
 
 
-def micro_batch_size(spec: MicroBatchSpec, padded_row: int) -> int:
-    """Return how many rows one forward pass takes, if each is padded to `padded_row` tokens."""
+def micro_batch_size(spec: MicroBatchSpec, padded_row: int, pairs: int = 0) -> int:
+    """Return how many rows one forward pass takes, if each is padded to `padded_row` tokens.
+
+    A step of lists has more `pairs` than rows, and each is a row to TRL. Unless a size is set, they take more passes.
+    """
     share = local_batch_size(spec)
+    most = max(share, math.ceil(pairs / spec.processes))
     if spec.fixed_rows is not None:
-        return min(spec.fixed_rows, share)
+        return min(spec.fixed_rows, most)
     if spec.max_tokens is not None:
-        return min(max(spec.max_tokens // padded_row, spec.min_rows), share)
+        return min(max(spec.max_tokens // padded_row, spec.min_rows), most)
     return share

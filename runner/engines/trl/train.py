@@ -23,6 +23,7 @@ from runner.engines.trl.batch_formats import BATCH_FORMATS
 from runner.engines.trl.choice import choose_trainer
 from runner.engines.trl.extra_arguments import argument_problems
 from runner.engines.trl.feed import TrlDataFeed
+from runner.engines.trl.nll_weight import NLL_WEIGHTING
 from runner.engines.trl.online import GivenPrompts, Rewards, TrlRolloutFeed
 from runner.engines.trl.rounds import micro_batch_size
 from runner.engines.trl.strategies import STRATEGIES, TrlDdpStrategy
@@ -135,11 +136,15 @@ class TrainerBuilder:
 
     def _offline_trainer(self, model: Any, reference: Any, arguments: dict[str, Any]) -> Any:
         """Return the trainer of a method whose completions are in the data, with its feed."""
-        batch_format = BATCH_FORMATS[self.choice.recipe.family.name]
+        family = self.choice.recipe.family.name
+        batch_format = BATCH_FORMATS[family]
+        mixins: tuple[type, ...] = (JobTrainer,)
+        if family in NLL_WEIGHTING:
+            mixins += (NLL_WEIGHTING[family],)
         options = {}
         if reference is not None:
             options["ref_model"] = reference
-        trainer = self._construct((JobTrainer,), model, arguments, batch_format.placeholder_rows, options)
+        trainer = self._construct(mixins, model, arguments, batch_format.placeholder_rows, options)
         trainer.loss_is_scaled_for_ga = False  # for SFT too: each pass gives its own mean
         trainer.feed = TrlDataFeed(self.job, trainer, batch_format)
         return trainer

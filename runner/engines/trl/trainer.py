@@ -101,7 +101,8 @@ class JobTrainer(Trainer):
     ) -> tuple[list[Any], None]:
         """Return the next step's batches, or stop training if no step is left.
 
-        Trainer expects `num_batches` in every step, so a short step starts with empty ones.
+        Trainer expects `num_batches` in every step, so a short step starts with empty ones. Lists of answers can make
+        a step longer than that. Its surplus batches are held back, and `training_step` runs them first.
         """
         step = next(epoch_iterator, None)
         if step is None:
@@ -111,13 +112,28 @@ class JobTrainer(Trainer):
         self.coming_passes = iter(self.step_passes)
         self.step_means = MetricMeans()
         self.step_loss = 0.0
-        empty: list[Batch] = [{}] * (num_batches - len(self.step_passes))
-        return empty + [micro_batch.batch for micro_batch in self.step_passes], None
+        batches = [micro_batch.batch for micro_batch in self.step_passes]
+        self.surplus_batches = batches[:-num_batches]
+        empty: list[Batch] = [{}] * (num_batches - len(batches))
+        return empty + batches[-num_batches:], None
 
     def training_step(self, model: Any, inputs: Batch, num_items_in_batch: Any = None) -> torch.Tensor:
-        """Run one micro-batch and collect its loss and metrics, or skip an empty one."""
+        """Run one micro-batch after any surplus ones, and return their loss. An empty one is skipped."""
+        loss = torch.zeros((), device=self.args.device)
         if not inputs:
-            return torch.zeros((), device=self.args.device)
+            return loss
+        if self.surplus_batches:
+            ends_step = self.accelerator.sync_gradients
+            self.accelerator.sync_gradients = False  # or DeepSpeed would update after each backward pass
+            with self.accelerator.no_sync(model):
+                for batch in self.surplus_batches:
+                    loss = loss + self._run_pass(model, batch, num_items_in_batch)
+            self.accelerator.sync_gradients = ends_step
+            self.surplus_batches = []
+        return loss + self._run_pass(model, inputs, num_items_in_batch)
+
+    def _run_pass(self, model: Any, inputs: Batch, num_items_in_batch: Any) -> torch.Tensor:
+        """Run the forward and backward pass of the step's next micro-batch, and collect its loss and metrics."""
         self.current_pass: MicroBatch = next(self.coming_passes)
         loss = super().training_step(model, inputs, num_items_in_batch)
         self.step_loss += float(loss)
