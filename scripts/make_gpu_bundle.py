@@ -19,7 +19,7 @@ SOURCE_PACKAGES = ["antlr4-python3-runtime"]  # published without a wheel
 WHEEL_PACKAGES = """
     accelerate annotated-types backports.zstd bitsandbytes chardet datasets dill et-xmlfile httpcore2 httpx2
     huggingface-hub hydra-core hydra-submitit-launcher kernels multiprocess omegaconf openpyxl peft pydantic
-    pydantic-core submitit tomlkit transformers trl truststore typing-extensions typing-inspection
+    pydantic-core rapidfuzz submitit tomlkit transformers trl truststore typing-extensions typing-inspection
 """.split()  # noqa: SIM905
 PLATFORMS = ["manylinux_2_28_x86_64", "manylinux_2_24_x86_64", "manylinux_2_17_x86_64", "manylinux2014_x86_64"]
 

@@ -17,7 +17,7 @@ from runner.core.errors import Refusal
 from runner.core.hashing import digest, file_digest
 
 # Raise it whenever the same input would give other bytes.
-FORMAT_VERSION = 5
+FORMAT_VERSION = 6
 _MANIFEST = "manifest.json"
 _BLOBS = "rows.bin"
 _INDEX = "index.bin"  # for each row: the offset and size of its bytes, and then its numbers
@@ -92,15 +92,16 @@ def _read_summary(folder: Path) -> dict[str, Any] | None:
 
 
 def _checksum(folder: Path, summary: object) -> str:
-    """Return a digest of the summary, and of the rows where the entry has any."""
-    files = [folder / name for name in ROW_FILES]
-    return digest([FORMAT_VERSION, summary, [file_digest(file) for file in files if file.exists()]])
+    """Return a digest of the summary, and of the files of rows in the entry and in its subfolders."""
+    files = sorted(file for name in ROW_FILES for file in folder.rglob(name))
+    return digest([FORMAT_VERSION, summary, [file_digest(file) for file in files]])
 
 
 class RowWriter:
     """Appends rows to a folder, each with `width` integers that can be read without touching the rows."""
 
     def __init__(self, folder: Path, width: int) -> None:
+        folder.mkdir(exist_ok=True)
         self._blobs = (folder / _BLOBS).open("wb")
         self._index = (folder / _INDEX).open("wb")
         self._index_line = struct.Struct(f"<{width + 2}q")

@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -13,13 +14,21 @@ from runner.core.errors import counted
 from runner.data.cache.store import RowFile, RowWriter, load_or_build_entry
 from runner.data.cache.workers import map_in_workers
 from runner.data.encode import Encoded
+from runner.data.evidence import Evidence, EvidenceKind
+from runner.data.layouts.examples import Example
 from runner.data.pipeline import Pipeline
-from runner.data.records import Tally
+from runner.data.records import Place, Tally
 from runner.data.serialization import encoded_from_bytes, encoded_to_bytes
 from runner.data.sources import Chunk, Source
 from runner.data.split import Split, held_out_keys
 
 _PROGRESS_SECONDS = 15
+
+# What is taken from each example while it is tokenized, so that no file has to be read again.
+_EVIDENCE_KINDS: list[EvidenceKind] = []
+
+# A row's key, its place, its serialized tokens, and its evidence of each kind.
+_StoredRow = tuple[int, Place, bytes, list[Evidence]]
 
 logger = logging.getLogger(__name__)
 
@@ -30,11 +39,18 @@ class CachedTokens:
     def __init__(self, pipeline: Pipeline, source: Source, identity: list[object]) -> None:
         self._pipeline = pipeline
         self.source = source
-        key = [pipeline.tokenizer_identity, identity]
+        key = [pipeline.tokenizer_identity, identity, [kind.folder_name for kind in _EVIDENCE_KINDS]]
         folder, summary = load_or_build_entry(pipeline.spec.cache_dir, "tokens", key, self._build)
         self.tally = Tally(**summary)
-        self._file = RowFile(folder, 1)
-        self.keys = self._file.numbers[:, 0]  # one for each row, also for those that are not used
+        self._file = RowFile(folder, 3)
+        self._evidence = {kind: RowFile(folder / kind.folder_name, kind.width) for kind in _EVIDENCE_KINDS}
+        # These have an entry for each row, also for those that are not used.
+        self.keys = self._file.numbers[:, 0]
+        self.places = self._file.numbers[:, 1:]
+
+    def evidence(self, kind: EvidenceKind) -> RowFile:
+        """Return what `kind.describe` gave for each row, in the order of `keys`."""
+        return self._evidence[kind]
 
     def rows(self, only_keys: set[int] | None = None) -> Iterator[Encoded]:
         """Yield the usable rows, or those among them that have one of `only_keys`."""
@@ -51,24 +67,40 @@ class CachedTokens:
         tally = Tally()
         done = 0
         last_report = time.monotonic()
-        with RowWriter(folder, 1) as writer:
+        with ExitStack() as files:
+            writer = files.enter_context(RowWriter(folder, 3))
+            evidence_writers = [
+                files.enter_context(RowWriter(folder / kind.folder_name, kind.width)) for kind in _EVIDENCE_KINDS
+            ]
             for rows, chunk_tally in map_in_workers(self._encode_chunk, self._pipeline.chunks(self.source, tally)):
                 tally.update(chunk_tally)
-                for key, blob in rows:
-                    writer.add(blob, key)
+                for key, place, blob, evidence in rows:
+                    writer.add(blob, key, *place)
+                    for evidence_writer, (text, numbers) in zip(evidence_writers, evidence, strict=True):
+                        evidence_writer.add(text, *numbers)
                 done += len(rows)
                 if time.monotonic() > last_report + _PROGRESS_SECONDS:
                     logger.info("Tokenized %s of %s", counted(done, "row"), self.source.name)
                     last_report = time.monotonic()
         return tally.as_data()
 
-    def _encode_chunk(self, chunk: Chunk) -> tuple[list[tuple[int, bytes]], Tally]:
-        """Tokenize and serialize a chunk. Return each row's split key and bytes, and the chunk's tally.
+    def _encode_chunk(self, chunk: Chunk) -> tuple[list[_StoredRow], Tally]:
+        """Tokenize, describe and serialize a chunk. Return what is stored of each row, and the chunk's tally.
 
         Serializing here leaves the parent process only the writing.
         """
-        rows, tally = self._pipeline.encode_chunk(self.source, chunk)
-        return [(row.key, encoded_to_bytes(row)) for row in rows], tally
+        tally = Tally()
+        evidence = []
+
+        def described_examples() -> Iterator[tuple[Place, Example]]:
+            """Yield the chunk's examples, and collect their evidence on the way."""
+            for place, example in self.source.parse_chunk(chunk, tally):
+                evidence.append([kind.describe(example) for kind in _EVIDENCE_KINDS])
+                yield place, example
+
+        rows = list(self._pipeline.encoder.encode(self.source, described_examples(), tally))
+        stored = [(row.key, row.place, encoded_to_bytes(row), found) for row, found in zip(rows, evidence, strict=True)]
+        return stored, tally
 
 
 class CachedSplit(Split):
