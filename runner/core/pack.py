@@ -77,7 +77,7 @@ def lay_out(
     The fourth result maps each (row index, branch index) to the indices of its prompt's and its own tokens.
     Unless `shared`, each branch follows a copy of its prompt, but a list's answer stands once whatever its roles.
     """
-    capacity = sum(_tokens_in_pack(row, shared) for row in rows)
+    capacity = sum(tokens_in_pack(row, shared) for row in rows)
     ids, positions, end = (np.empty(capacity, np.int64) for _ in range(3))
     paths: dict[tuple[int, int], Indices] = {}
     path: Indices = np.empty(0, np.int64)
@@ -107,7 +107,7 @@ def lay_out(
     return ids[:length], positions[:length], end[:length], paths
 
 
-def _tokens_in_pack(row: Row, shared: bool) -> int:
+def tokens_in_pack(row: Row, shared: bool) -> int:
     """Return the row's size in a pack, with or without sharing between its branches."""
     if shared:
         return row.tokens
@@ -172,13 +172,13 @@ def build_pack(rows: Sequence[Row], *, pool_before: int | None = None, shared: b
         for role, indices in members.items()
     }
     live = int((is_detached == 0).sum())
-    pairs = _index_pairs(rows)
+    pairs = index_pairs(rows)
     return Pack(ids, positions, end, unique_sources.copy(), unique_targets.copy(), live, roles, len(rows), pairs)
 
 
-def _index_pairs(rows: Sequence[Row]) -> dict[int, dict[str, Indices]]:
+def index_pairs(rows: Sequence[Row]) -> dict[int, dict[str, Indices]]:
     """Return `Pack.pairs` for these rows."""
-    if all(row.pairs is None for row in rows):
+    if not any(row.pairs for row in rows):
         return {}
     role_sizes: Counter[str] = Counter()
     members: dict[int, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
@@ -217,7 +217,7 @@ def split_into_packs(
     for alike in by_regime.values():
         used = 0
         for index, row in enumerate(alike):
-            added = _tokens_in_pack(row, shared)
+            added = tokens_in_pack(row, shared)
             if index and shared:
                 common = shared_length(alike[index - 1].prompt.key, row.prompt.key)
                 if common >= MIN_SHARED_PREFIX:
@@ -227,7 +227,7 @@ def split_into_packs(
                 used += added
             else:
                 packs.append([row])
-                used = _tokens_in_pack(row, shared)
+                used = tokens_in_pack(row, shared)
     return packs
 
 

@@ -84,7 +84,10 @@ class Row:
 
     def filter_branches(self, keep: Callable[[Branch], bool]) -> Row:
         """Return the row with only the branches that `keep` accepts. Its `longest` stays the same."""
-        kept = [index for index, branch in enumerate(self.branches) if keep(branch)]
+        return self.with_branches([index for index, branch in enumerate(self.branches) if keep(branch)])
+
+    def with_branches(self, kept: Sequence[int]) -> Row:
+        """Return the row with the branches at these indices, in this order. Its `longest` stays the same."""
         pairs = None
         if self.pairs is not None:
             new_index = {old: new for new, old in enumerate(kept)}

@@ -58,6 +58,18 @@ def step_counts(method: Method, rows: Sequence[Row]) -> Mapping[str, float]:
     return counts
 
 
+def can_split_lists(method: Method) -> bool:
+    """True if a list that is too long for a pack can be trained in parts. Not where a loss waits for a statistic."""
+    return method.row_kind == "pairs" and not method.has_statistic
+
+
+def smallest_pack(method: Method, longest_row: int, longest_sequence: int) -> int:
+    """Return the fewest tokens that a pack must hold: the longest row, or where lists can be split, any one pair."""
+    if can_split_lists(method):
+        return min(longest_row, 2 * longest_sequence)
+    return longest_row
+
+
 def _merge(pair_rows: Sequence[Row]) -> Row:
     """Return one row for the pairs of a prompt, in which a branch that several pairs have stands once."""
     if len(pair_rows) == 1:

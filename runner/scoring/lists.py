@@ -28,13 +28,15 @@ def scores_by_weight(pack: Pack, by_role: Mapping[str, Scores]) -> list[Weighted
         return [WeightedScores(by_role, 1.0)]
     parts = []
     for list_size, members in pack.pairs.items():
-        scores = {name: _select(by_role[name], pack.roles[name].tokens, indices) for name, indices in members.items()}
+        scores = {}
+        for name, branches in members.items():
+            scores[name] = spread_over_pairs(by_role[name], pack.roles[name].tokens, branches)
         parts.append(WeightedScores(scores, 1 / list_size))
     return parts
 
 
-def _select(scores: Scores, tokens: Indices, branches: Indices) -> Scores:
-    """Return the scores of these branches, which may repeat.
+def spread_over_pairs(scores: Scores, tokens: Indices, branches: Indices) -> Scores:
+    """Return one role's scores with an entry for each pair, given the index of each pair's branch.
 
     `tokens` is `scores.tokens` on the host, so that the indices are found without waiting for the device.
     """

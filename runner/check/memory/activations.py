@@ -79,6 +79,14 @@ def _mixer_channel_bytes(config: RunConfig, shape: ModelShape) -> float:
     return total
 
 
+def list_mixer_bytes(config: RunConfig, shape: ModelShape) -> float:
+    """Return the bytes that a token adds in the mixers if its row is a list, whose paths repeat more than a pair's."""
+    if config.engine.name != "packed":
+        return 0
+    of_pair = _mixer_channel_bytes(config, shape) * shape.mixer_channels * live_layers(config, shape) / shape.layers
+    return of_pair * (KEPT_PER_TOKEN / 2 - 1)
+
+
 def _mlp_bytes(config: RunConfig, shape: ModelShape) -> int:
     """Return a token's bytes in the MLP or the experts of one layer."""
     if not shape.is_gated:

@@ -6,6 +6,7 @@ from runner.check.memory.activations import (
     bytes_per_value,
     has_kernel,
     layer_bytes,
+    list_mixer_bytes,
     live_layers,
     padding_bytes,
     recomputed_layers,
@@ -207,6 +208,8 @@ def estimate(
     hardware = config.hardware
     tokens = largest.tokens / hardware.context_parallel
     per_token = token_bytes(config, shape)
+    if workload.has_lists:
+        per_token += list_mixer_bytes(config, shape)
     parts = _persistent_parts(config, shape)
     persistent = sum(parts.values()) + other_models
     parts |= {

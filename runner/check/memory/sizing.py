@@ -145,7 +145,7 @@ def _reward_models(config: RunConfig, method: OnlineMethod) -> list[PackedReward
 
 def default_pack_tokens(config: RunConfig, workload: Workload) -> int:
     """Return the pack size for a run whose memory cannot be estimated."""
-    return max(workload.longest_row, PREFERRED_PACK_TOKENS[config.hardware.device])
+    return max(workload.smallest_pack(config), PREFERRED_PACK_TOKENS[config.hardware.device])
 
 
 @dataclass(frozen=True)
@@ -189,7 +189,10 @@ class Sizer:
         return estimate(config, self.shape, self.workload, self.workload.largest_pass(config), self.other_models)
 
     def _auto_pack_tokens(self, config: RunConfig) -> int:
-        """Return the preferred pack size, or the largest that fits, and at least the longest row."""
+        """Return the preferred pack size, or the largest that fits, and at least the longest row.
+
+        Only a list of answers may be longer than the pack, and only if it does not fit, since its parts run twice.
+        """
         device = config.hardware.device
         workload = self.workload
         preferred = PREFERRED_PACK_TOKENS[device] * config.hardware.context_parallel
@@ -212,7 +215,7 @@ class Sizer:
         tokens = min(preferred, fitting)
         if device == "cuda" and tokens:  # FlexAttention pads to a power of two
             tokens = 1 << (tokens.bit_length() - 1)
-        return max(workload.longest_row, tokens)
+        return max(workload.smallest_pack(config), min(workload.longest_row, fitting), tokens)
 
     def _has_room(self, config: RunConfig, tokens: int) -> bool:
         """True if a pass of this many tokens stays within `SPARE_SHARE` of the available memory."""
@@ -253,7 +256,8 @@ class Sizer:
             # The smallest pack is enough to tell, because `auto` goes down to it.
             trial = changed
             if changed.train.pack_tokens == "auto" and changed.engine.name == "packed":
-                trial = _with_changes(changed, [Change("train.pack_tokens", sizer.workload.longest_row, 0)])
+                smallest = sizer.workload.smallest_pack(changed)
+                trial = _with_changes(changed, [Change("train.pack_tokens", smallest, 0)])
             if not sizer._fits_and_validates(trial, changed):
                 continue
 

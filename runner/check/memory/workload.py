@@ -2,14 +2,17 @@
 
 import math
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import islice
 
 from runner.config.schema import RunConfig
+from runner.core.long_list import is_long_list, split_list
 from runner.core.pack import lay_out, split_into_packs, split_over_processes
 from runner.core.row import Row
 from runner.data.base import PreparedData
 from runner.engines.steps import count_steps
 from runner.engines.trl.rounds import micro_batch_size
+from runner.methods.lists import build_rows, can_split_lists, smallest_pack
 from runner.methods.online import OnlineMethod
 from runner.specs.from_config import micro_batch_spec, steps_spec
 
@@ -59,11 +62,20 @@ class Workload:
         steps = []
         if not config.data.streaming and not isinstance(method, OnlineMethod):
             count = min(total, SAMPLED_STEPS, math.ceil(SAMPLED_ROWS / config.train.batch_size))
-            steps = [method.rows(groups, limit) for groups in islice(data.batches(), count)]
+            steps = [build_rows(method, groups, limit) for groups in islice(data.batches(), count)]
         if isinstance(method, OnlineMethod) and method.has_tools:  # their descriptions lengthen the prompts
             return cls(limit, limit, total)
         reserved = method.reserved_tokens
         return cls(data.longest_row + reserved, data.longest_sequence + reserved, total, steps)
+
+    @cached_property
+    def has_lists(self) -> bool:
+        """True if a row of the known steps is a list of answers."""
+        return any(row.pairs is not None for step in self.steps for row in step)
+
+    def smallest_pack(self, config: RunConfig) -> int:
+        """Return the fewest tokens that a pack must hold."""
+        return smallest_pack(config.rl_method, self.longest_row, self.longest_sequence)
 
     def step_tokens(self, config: RunConfig) -> int:
         """Return an upper bound on a process's tokens in one step."""
@@ -85,23 +97,25 @@ class Workload:
             budget = max(budget, config.train.held_tokens)
         if not self.steps:
             return PassSize(min(budget, self.step_tokens(config)), 0)
-        seen = self._largest_pack(budget, config.hardware.data_parallel_size)
+        seen = self._largest_pack(budget, config.hardware.data_parallel_size, can_split_lists(config.rl_method))
         if len(self.steps) == self.total_steps:
             return PassSize(seen, seen)
-        return PassSize(max(seen, self.longest_row), seen)
+        longest_unsplit = max(min(self.longest_row, budget), self.smallest_pack(config))
+        return PassSize(max(seen, longest_unsplit), seen)
 
-    def _largest_pack(self, budget: int, processes: int) -> int:
+    def _largest_pack(self, budget: int, processes: int, splits_lists: bool) -> int:
         """Return the tokens of the largest pack in the known steps, when packs may hold `budget` tokens."""
         if (budget, processes) not in self._largest:
             shares = (share for rows in self.steps for share in split_over_processes(rows, processes))
-            packs = (pack for share in shares for pack in split_into_packs(share, budget))
+            packs = (pack for share in shares for pack in _pack_rows(share, budget, splits_lists))
             self._largest[budget, processes] = max(len(lay_out(pack)[0]) for pack in packs)
         return self._largest[budget, processes]
 
     def _largest_padded_pass(self, config: RunConfig) -> PassSize:
         """Return the largest pass on TRL, which pads a micro-batch and repeats the prompt for each completion."""
         per_row = sequences_per_row(config)
-        rows = micro_batch_size(micro_batch_spec(config), per_row * self.longest_sequence)
+        pairs = max((sum(row.pair_count for row in step) for step in self.steps), default=0)
+        rows = micro_batch_size(micro_batch_spec(config), per_row * self.longest_sequence, pairs)
         trained = [row.filter_branches(lambda branch: not branch.detached) for step in self.steps for row in step]
         lengths = [row.longest for row in trained if row.branches]
         longest = self.longest_sequence
@@ -109,7 +123,20 @@ class Workload:
             longest = max(lengths)
 
         certain_rows = min(rows, min(map(len, self.steps[:1]), default=0) // config.hardware.world_size)
-        most_sequences = max(
-            [per_row, *(len(row.branches) for row in trained)]
-        )  # an SFT row may have one for each turn
+        # An SFT row may have a sequence for each turn or answer. A list reaches TRL as pairs.
+        most_sequences = max([per_row, *(len(row.branches) for row in trained if row.pairs is None)])
+        if self.has_lists:  # a pass may hold a single pair, as lists of different sizes share none
+            certain_rows = min(certain_rows, 1)
         return PassSize(rows * most_sequences * longest, certain_rows * per_row * min(lengths, default=0))
+
+
+def _pack_rows(rows: list[Row], budget: int, splits_lists: bool) -> list[list[Row]]:
+    """Return the rows of each pack that a process would make of these."""
+    whole = []
+    parts = []
+    for row in rows:
+        if splits_lists and is_long_list(row, budget):
+            parts += [[part] for part in split_list(row, budget)]
+        else:
+            whole.append(row)
+    return split_into_packs(whole, budget) + parts

@@ -2,7 +2,7 @@
 
 import logging
 from collections import defaultdict, deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 from typing import NamedTuple
@@ -11,12 +11,14 @@ import torch
 from torch import Tensor
 
 from runner.core.pack import Pack, filler_pack
+from runner.engines.packed.long_lists import ScoredPart, pair_scores, score_parts
 from runner.engines.packed.plan import Planner, StepPlan
 from runner.engines.packed.reference import Reference
 from runner.engines.packed.retention import Retention
 from runner.engines.packed.strategies import Strategy
 from runner.engines.parallel.world import World
 from runner.methods.base import Loss, Method
+from runner.methods.lists import can_split_lists
 from runner.models.policy import recompute_layers
 from runner.scoring.lists import WeightedScores, scores_by_weight
 from runner.scoring.scorer import evaluating, scores_by_role
@@ -104,6 +106,12 @@ class Totals:
         return values
 
 
+def _add_loss(loss: Loss, weight: float, plan: StepPlan, totals: Totals) -> Tensor:
+    """Add the loss of rows or pairs that each have this weight to `totals`, and return its share of the step's loss."""
+    totals.add(loss, weight)
+    return torch.stack([weight * term / max(plan.counts[name], 1) for name, term in loss.terms.items()]).sum()
+
+
 @dataclass
 class Stepper:
     """Runs the forward and backward passes of a step's packs, and the forward passes of an evaluation."""
@@ -131,7 +139,8 @@ class Stepper:
         detached_scores = []
         if self.method.has_statistic:
             detached_scores = self._score_without_gradients(plan.statistic_packs)
-        packs = self.strategy.with_fillers(plan.packs, training=True)
+        parts = self._differentiate_long_lists(plan, totals)
+        packs = self.strategy.with_fillers([*plan.packs, *plan.part_packs], training=True)
 
         if plan.held > 1:
             # These packs all go forward before any goes backward, because each adds to the statistic.
@@ -147,11 +156,14 @@ class Stepper:
 
         for index, pack in enumerate(packs):
             with self.strategy.accumulating(last=index == len(packs) - 1):
+                if id(pack) in parts:
+                    self._backward_part(parts[id(pack)], plan, totals)
+                    continue
                 passed = self._forward(pack)
                 if index == 0 and plan.held == 1:
                     statistic = self._reduce_statistic([*detached_scores, passed.scores])
                 self._backward(passed, statistic, plan, totals)
-        totals.tally("tokens", sum(map(len, [*plan.packs, *plan.statistic_packs])))
+        totals.tally("tokens", sum(map(len, [*plan.packs, *plan.statistic_packs])) + 2 * sum(map(len, plan.part_packs)))
         return self._finalize_metrics(totals)
 
     def _forward(self, pack: Pack) -> ForwardPass:
@@ -166,15 +178,44 @@ class Stepper:
             self.strategy.backward(logps.sum() * 0)  # all that a filler contributes
             return
 
-        losses = [(self.method.loss(scores, statistic), weight) for scores, weight in parts]
+        shares = [_add_loss(self.method.loss(scores, statistic), weight, plan, totals) for scores, weight in parts]
         if balance is not None:
-            router_loss = Loss({"rows": self.balance_weight * balance * rows}, {"aux_loss": balance.expand(rows)})
-            losses.append((router_loss, 1.0))
-        shares = []
-        for loss, weight in losses:
-            totals.add(loss, weight)
-            shares += [weight * term / max(plan.counts[name], 1) for name, term in loss.terms.items()]
+            shares.append(_add_loss(self._router_loss(balance), rows, plan, totals))
         self.strategy.backward(torch.stack(shares).sum())
+
+    def _router_loss(self, balance: Tensor) -> Loss:
+        """Return the loss that the balance of a pack's experts adds for each of its rows."""
+        return Loss({"rows": self.balance_weight * balance}, {"aux_loss": balance})
+
+    def _differentiate_long_lists(self, plan: StepPlan, totals: Totals) -> dict[int, ScoredPart]:
+        """Add the loss of each long list to `totals`, and find its gradient with respect to the parts' log-probs.
+
+        Return the parts by the id of their pack.
+        """
+        by_pack = {}
+        for parts, (scores, weight) in self._score_long_lists(plan):
+            _add_loss(self.method.loss(scores, None), weight, plan, totals).backward()
+            by_pack |= {id(part.pack): part for part in parts}
+        return by_pack
+
+    def _score_long_lists(self, plan: StepPlan) -> Iterator[tuple[list[ScoredPart], WeightedScores]]:
+        """Yield the parts of each of this process's long lists, with the scores of its pairs."""
+        if not plan.has_long_lists:
+            return
+        for long_list, parts in zip(plan.long_lists, score_parts(self.strategy, plan.long_lists), strict=True):
+            yield parts, pair_scores(long_list, parts, self.reference)
+
+    def _backward_part(self, part: ScoredPart, plan: StepPlan, totals: Totals) -> None:
+        """Run a long list's part again, and send the gradient of its log-probs back through the model."""
+        torch.manual_seed(part.seed)
+        logps, balance = self.strategy.module(part.pack)
+        gradient = part.logps.grad
+        if gradient is None:  # the loss read none of its answers
+            gradient = torch.zeros_like(logps)
+        share = (logps * gradient).sum()
+        if balance is not None:
+            share = share + _add_loss(self._router_loss(balance), part.rows, plan, totals)
+        self.strategy.backward(share)
 
     def _scores(self, pack: Pack, logps: Tensor) -> list[WeightedScores]:
         """Return a pack's scores as the method reads them, with the reference's values filled in."""
@@ -199,6 +240,9 @@ class Stepper:
                 statistic = self._reduce_statistic(per_pack)
                 for scores, weight in chain.from_iterable(per_pack):
                     totals.add(self.method.loss(scores, statistic), weight)
+                with torch.no_grad():
+                    for _, (scores, weight) in self._score_long_lists(plan):
+                        totals.add(self.method.loss(scores, None), weight)
         return self._finalize_metrics(totals)
 
     @torch.no_grad()
@@ -249,14 +293,21 @@ class ShrinkingPacks:
             try:
                 return self.stepper.backward(plan)
             except torch.OutOfMemoryError:
-                can_shrink = plan.held > 1 or any(pack.rows > 1 for pack in plan.packs)
-                if not (self.may_shrink and (can_shrink or self._recomputes_less)):
+                if not (self.may_shrink and (self._can_shrink(plan) or self._recomputes_less)):
                     raise
             # Outside the handler, whose traceback holds the failed pass's tensors.
             self.stepper.strategy.scorer.zero_grad()
             torch.cuda.empty_cache()
             measure = self._shrink(plan)
             log.warning("The GPU ran out of memory. The step is repeated, and the run goes on %s.", measure)
+
+    def _can_shrink(self, plan: StepPlan) -> bool:
+        """True if smaller packs, or fewer held ones, would lower the step's peak of memory."""
+        if plan.held > 1 or any(pack.rows > 1 for pack in plan.packs):
+            return True
+        if can_split_lists(self.planner.method) and any(pack.pairs for pack in plan.packs):
+            return True
+        return any(len(long_list.packs) < long_list.answers for long_list in plan.long_lists)
 
     def _shrink(self, plan: StepPlan) -> str:
         """Reduce memory use by one notch, and return a description for the log.
@@ -271,6 +322,6 @@ class ShrinkingPacks:
         if plan.held > 1:
             self.planner = replace(self.planner, held_tokens=sum(map(len, plan.packs[: plan.held])) // 2)
             return f"holding packs of {self.planner.held_tokens} tokens in all"
-        tokens = min(self.planner.pack_tokens, max(map(len, plan.packs))) // 2
+        tokens = min(self.planner.pack_tokens, max(map(len, [*plan.packs, *plan.part_packs]))) // 2
         self.planner = replace(self.planner, pack_tokens=tokens, held_tokens=0)
         return f"in packs of {tokens} tokens"
