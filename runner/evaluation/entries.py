@@ -45,7 +45,7 @@ class Entry:
     scores: RunScores | None = None
     step: int | None = None  # of a checkpoint
     sources: str | None = None  # a digest of the data that it trained on
-    data_notes: list[str] = field(default_factory=list)  # on what was read, dropped and cut
+    data_notes: list[str] | None = None  # on what was read, dropped and cut; None: unknown
 
     @property
     def path(self) -> Path:

@@ -1,9 +1,11 @@
 """The options of a comparison: those that decide the runs' scores, and those that only decide their ranking."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from runner.core.rankings import DEFAULT_ROWS
+from runner.specs.data import DataSpec
 
 DEFAULT_ANSWERS = 3
 
@@ -26,6 +28,7 @@ class ScoringOptions:
     task: Task | None = None
     trust_code: bool = False
     retain: str | None = None  # None: each run's own retain.path
+    threshold: float | None = None  # in place of each run's own data.threshold
     # A round of a race answers only this many of the choosing prompts, and skips the log-probs unless it ranks by them.
     round_prompts: int | None = None
     log_probs: bool = True
@@ -37,6 +40,19 @@ class ScoringOptions:
         if not stored["task"]:
             return options
         return replace(options, task=Task(**stored["task"]))
+
+
+def shared_threshold(specs: Sequence[DataSpec]) -> float | None:
+    """Return the `data.threshold` by which to score all these runs, or None if each keeps its own.
+
+    Runs on the same data need the same references, though only some of their methods read a threshold. Of several, the
+    highest is taken, so that no reference is a bad answer for any run.
+    """
+    paths = {tuple(source.path for source in spec.all_sources) for spec in specs}
+    if len(paths) != 1 or len(specs[0].sources) > 1:  # the entries of a mix have thresholds of their own
+        return None
+    thresholds = [spec.sources[0].threshold for spec in specs]
+    return max((threshold for threshold in thresholds if threshold is not None), default=None)
 
 
 @dataclass(frozen=True, kw_only=True)

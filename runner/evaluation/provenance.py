@@ -1,8 +1,10 @@
 """Reads what a run recorded about its data, and tells whether that data has been edited since."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
+from runner.core.cache import default_cache_dir
 from runner.core.errors import Refusal
 from runner.core.files import read_json
 from runner.core.hashing import digest
@@ -27,24 +29,27 @@ def read_identifying_inputs(folder: RunFolder) -> dict[str, Any]:
     return {key: value for key, value in read_inputs(folder).items() if key in kept}
 
 
-def stored_data_notes(folder: RunFolder) -> list[str]:
-    """Return a run's notes on its data: from result.json, which has a stream's final counts, or inputs.json."""
+def stored_data_notes(folder: RunFolder) -> list[str] | None:
+    """Return a run's notes on its data: from result.json, which has a stream's final counts, or inputs.json.
+
+    Return None if they are unknown, because the run failed before it read its data or an earlier release trained it.
+    """
     result = folder.read_result() or {}
-    return list(result.get("data_notes") or read_inputs(folder).get("data_notes", []))
+    return result.get("data_notes") or read_inputs(folder).get("data_notes")
 
 
-def merge_data_notes(notes_by_run: Mapping[str, Sequence[str]]) -> dict[str, str]:
+def merge_data_notes(notes_by_run: Mapping[str, Sequence[str] | None]) -> dict[str, str]:
     """Map each distinct note to the line to print.
 
-    Runs without notes are ignored. A note that only some of the other runs have gets a suffix, which names the first
-    of them and, if there are several, counts them.
+    A note that only some of the runs have gets a suffix, which names the first of them and, if there are several,
+    counts them. A run whose notes are None, and so unknown, is not counted.
     """
     runs_by_note: dict[str, list[str]] = {}
     for name, notes in notes_by_run.items():
-        for note in dict.fromkeys(notes):
+        for note in dict.fromkeys(notes or ()):
             runs_by_note.setdefault(note, []).append(name)
 
-    total = sum(1 for notes in notes_by_run.values() if notes)
+    total = sum(notes is not None for notes in notes_by_run.values())
     lines = {}
     for note, names in runs_by_note.items():
         if len(names) == total:
@@ -54,6 +59,17 @@ def merge_data_notes(notes_by_run: Mapping[str, Sequence[str]]) -> dict[str, str
         else:
             lines[note] = f"{note} That is for {len(names)} of {total} runs, such as {names[0]}."
     return lines
+
+
+def readable_data(data: DataSpec, *, trust_code: bool) -> DataSpec:
+    """Return a run's data with a cache folder of this machine. Refuse if reading it would run untrusted code."""
+    if not trust_code and any(source.transform for source in data.all_sources):
+        raise Refusal(
+            "Its rows come from data.transform, which is code that the run names. Add --trust-code to run it."
+        )
+    if not data.cache_dir.is_dir():  # the run's was on another machine
+        return replace(data, cache_dir=default_cache_dir())
+    return data
 
 
 def sources_digest(specs: Sequence[SourceSpec]) -> str:
@@ -75,7 +91,9 @@ def check_data_is_unchanged(folder: RunFolder, data: DataSpec, tokenizer: Tokeni
     if "data" not in stored:
         return
 
-    is_same = stored.get("sources") == sources_digest(data.all_sources)
+    # The same bytes give other rows once the code of a transform has been edited.
+    is_transformed = any(source.transform for source in data.all_sources)
+    is_same = not is_transformed and stored.get("sources") == sources_digest(data.all_sources)
     if not is_same:
         # Other bytes may give the same rows, and an earlier release stored only the fingerprint.
         is_same = prepare(data, load_tokenizer(tokenizer)).has_fingerprint(stored["data"])

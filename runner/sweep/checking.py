@@ -14,6 +14,7 @@ from runner.check.validate import validate
 from runner.config.migrations import keep_former_values
 from runner.config.schema import RunConfig
 from runner.core.errors import Refusal
+from runner.core.group import Group
 from runner.core.machine import GIB
 from runner.engines.steps import count_steps
 from runner.evaluation.provenance import sources_digest
@@ -49,6 +50,7 @@ class JobChecker:
         self.held_out_rows_needed_by = held_out_rows_needed_by
         self.warnings: list[str] = []
         self._resolutions: dict[str, tuple[Resolution, dict[str, str]]] = {}
+        self._held_out: dict[int, list[Group]] = {}
         self._source_digests: dict[str, str] = {}
         self._files = ModelFiles()
 
@@ -102,7 +104,7 @@ class JobChecker:
         """Refuse data that lacks the held-out rows that are needed, or that has changed since it was first read."""
         if resolution.data is None:
             return
-        if self.held_out_rows_needed_by and not len(resolution.data.eval):
+        if self.held_out_rows_needed_by and not (len(resolution.data.eval) or self._held_out_rows(resolution)):
             raise Refusal(
                 f"{self.held_out_rows_needed_by} needs held-out rows. "
                 "Set data.eval_fraction above 0, or data.eval_path."
@@ -112,6 +114,26 @@ class JobChecker:
         first_digest = self._source_digests.setdefault(repr([data.sources, data.eval_source, data.streaming]), digest)
         if digest != first_digest:
             raise Refusal("The data has changed since the sweep's other jobs were checked. Repeat the command.")
+
+    def _held_out_rows(self, resolution: Resolution) -> list[Group]:
+        """Return the rows that a job is scored on. Its method may have no use for some, such as a lone thumb."""
+        assert resolution.data is not None
+        from runner.data.prepare import held_out
+        from runner.rendering.tokenizer import load_tokenizer
+
+        key = id(resolution.data)  # `_resolutions` keeps it alive
+        if key not in self._held_out:
+            tokenizer = load_tokenizer(resolution.run.policy.vocabulary.tokenizer)
+            self._held_out[key] = held_out(resolution.run.data, tokenizer)
+        return self._held_out[key]
+
+    def _rows_per_prompt(self, resolution: Resolution) -> float | None:
+        """Estimate how many of the method's rows a prompt gives, or return None if the data has no lists of answers."""
+        assert resolution.data is not None
+        groups = self._held_out_rows(resolution)
+        if not any(group.pairs is not None for group in groups):
+            return None
+        return max(len(resolution.data.eval), 1) / len(groups)
 
     def _check_and_fill_in(self, job: SweepJob, folder: Path) -> SweepJob:
         """Check a job against its folder, and return it with that folder, its inputs, resources and length."""
@@ -133,6 +155,8 @@ class JobChecker:
         if epoch_steps is not None:
             epoch_steps *= config.rl_method.updates_per_batch
         steps = count_steps(resolution.run.steps, data)
+        if self.held_out_rows_needed_by:
+            job = replace(job, rows_per_prompt=self._rows_per_prompt(resolution))
         return replace(job, steps=steps, epoch_steps=epoch_steps, data_notes=data.notes)
 
 

@@ -31,7 +31,9 @@ class SweepJob:
     resources: Resources = field(default_factory=Resources)
     steps: int | None = None  # None if its model or data is out of reach here
     epoch_steps: int | None = None  # None on a stream
-    data_notes: Sequence[str] = ()
+    # How many of its method's rows a prompt gives on average, where the data has lists of answers and a race needs it.
+    rows_per_prompt: float | None = None
+    data_notes: Sequence[str] | None = None  # None if its data is out of reach here
 
     @property
     def folder(self) -> RunFolder:
@@ -119,7 +121,7 @@ class Executor(ABC):
         streamed = [job for job in jobs if job.config.data.streaming and is_finished(job.folder)]
         self._show_new_notes({job.label: stored_data_notes(job.folder) for job in streamed})
 
-    def _show_new_notes(self, notes_by_job: Mapping[str, Sequence[str]]) -> None:
+    def _show_new_notes(self, notes_by_job: Mapping[str, Sequence[str] | None]) -> None:
         """Log the notes that have not been logged yet, each once for all the jobs that have it."""
         for note, line in merge_data_notes(notes_by_job).items():
             if note not in self._shown_notes:

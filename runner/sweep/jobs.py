@@ -151,7 +151,7 @@ def _drop_keys_of_other_jobs(grid: Grid, combinations: list[list[str]]) -> list[
     # Neither the rate nor the seed makes a key ignored, so one job stands for those that differ in them alone.
     groups = [_split_rate_and_seed(overrides)[0] for overrides in combinations]
     representatives = dict(zip(groups, combinations, strict=True))
-    ignored = {group: _ignored_keys(overrides) for group, overrides in representatives.items()}
+    ignored = {group: ignored_keys(overrides) for group, overrides in representatives.items()}
     ignored_by_some = set.union(*ignored.values()) - set.intersection(*ignored.values()) - grid.swept
 
     kept = []
@@ -166,7 +166,7 @@ def _drop_keys_of_other_jobs(grid: Grid, combinations: list[list[str]]) -> list[
     return kept
 
 
-def _ignored_keys(overrides: Sequence[str]) -> set[str]:
+def ignored_keys(overrides: Sequence[str]) -> set[str]:
     """Return the keys that a job would be refused for, because they have no effect on it."""
     try:
         found = problems(compose(overrides), Facts())
@@ -253,13 +253,22 @@ def uses_slurm(settings: DictConfig) -> bool:
 
 def sweep_folder(settings: DictConfig, output_dir: str | None) -> Path:
     """Return the sweep's folder: `hydra.sweep.dir`, or else `output_dir`, or else a new one under outputs/."""
+    folder = named_sweep_folder(settings, output_dir)
+    if folder is None:
+        return Path(unused_name(f"outputs/{datetime.now():%Y-%m-%d/%H-%M-%S}-sweep")).resolve()
+    if output_dir and Path(output_dir).expanduser().resolve() != folder:
+        log.warning("%s is a single run's folder. The sweep's jobs go under hydra.sweep.dir.", output_dir)
+    return folder
+
+
+def named_sweep_folder(settings: DictConfig, output_dir: str | None) -> Path | None:
+    """Return the folder that the user named for the sweep, as `hydra.sweep.dir` or else `output_dir`, or None."""
     with _hydra_errors_as_refusals():
         folder = settings.sweep.dir
-    if folder == AUTO:
-        folder = None
-    if folder is not None and output_dir not in (None, folder):
-        log.warning("%s is a single run's folder. The sweep's jobs go under hydra.sweep.dir.", output_dir)
-    folder = folder or output_dir or unused_name(f"outputs/{datetime.now():%Y-%m-%d/%H-%M-%S}-sweep")
+    if not folder or folder == AUTO:
+        folder = output_dir
+    if not folder:
+        return None
     return Path(str(folder)).expanduser().resolve()
 
 

@@ -24,6 +24,7 @@ from runner.sweep.executor import SweepJob
 from runner.sweep.folders import SEARCH_RESULTS, hide_secrets_in_search_results
 from runner.sweep.jobs import as_hydra_overrides, validate_job
 from runner.sweep.setup import COST_METRICS, Sweep, hydra_initialized
+from runner.sweep.stored_reading import READING_KEYS
 
 log = logging.getLogger(__name__)
 
@@ -146,7 +147,10 @@ class Search:
         executor = self.sweep.executor
         # A sweeper leaves Hydra's own overrides out of its trials.
         hydra_overrides = [text for text in self._overrides if text.lstrip("+~").startswith(("hydra.", "hydra/"))]
-        overrides = [*hydra_overrides, *proposed]
+        # Nor does it know those that make new trials read the data as an earlier release's did.
+        grid = factory.grid
+        reading = [grid.axes[key][0] for key in READING_KEYS if key in grid.axes and key not in grid.swept]
+        overrides = list(dict.fromkeys([*hydra_overrides, *reading, *proposed]))
         number = self._trial_count
         self._trial_count += 1
         try:

@@ -18,11 +18,12 @@ from runner.core.errors import Refusal, RunInterrupted
 from runner.core.machine import detect_machine
 from runner.core.overrides import override as as_override
 from runner.evaluation.answers.collect import choose_task
-from runner.evaluation.options import ScoringOptions, Task
+from runner.evaluation.options import ScoringOptions, Task, shared_threshold
 from runner.launch.claim import is_finished, unwritable_refusal
 from runner.launch.forkserver import start_server
 from runner.launch.job import JobSpec, job_credentials
 from runner.runs.folder import RunFolder
+from runner.specs.from_config import data_spec
 from runner.sweep.checking import JobChecker
 from runner.sweep.executor import Executor, SweepJob
 from runner.sweep.folders import JobFolders, check_sweep_folder
@@ -30,6 +31,7 @@ from runner.sweep.grid import MAX_JOBS, Grid, check_job_count, count_combination
 from runner.sweep.jobs import ComposedJob, JobFactory, check_all, hydra_settings, sweep_folder, uses_slurm
 from runner.sweep.local import LocalExecutor
 from runner.sweep.slots import SlotPool
+from runner.sweep.stored_reading import stored_reading_overrides
 
 log = logging.getLogger(__name__)
 
@@ -114,7 +116,10 @@ def read_grid(overrides: Sequence[str]) -> tuple[Grid, bool]:
         raise Refusal(f"hydra.sweeper.n_trials is {trials:,}, and the limit is {MAX_JOBS:,}. Lower it.")
     if str(OmegaConf.select(sweeper, "sampler._target_")).endswith("GridSampler"):  # it lists every combination
         check_job_count(count_combinations([*from_file, *overrides]), "The grid")
-    return expand([*from_file, *overrides], searching=searching), searching
+    grid = expand([*from_file, *overrides], searching=searching)
+    if stored_reading := stored_reading_overrides(grid):
+        grid = expand([*from_file, *overrides, *stored_reading], searching=searching)
+    return grid, searching
 
 
 def prepare_sweep(
@@ -204,7 +209,8 @@ def _scoring_options(jobs: Sequence[SweepJob], race: RaceConfig) -> ScoringOptio
     retain = None
     if len(retain_paths) == 1:
         retain = retain_paths.pop()
-    return ScoringOptions(rows=race.rows, task=task, trust_code=True, retain=retain)
+    threshold = shared_threshold([data_spec(job.config) for job in jobs])
+    return ScoringOptions(rows=race.rows, task=task, trust_code=True, retain=retain, threshold=threshold)
 
 
 def _what_needs_held_out_rows(metric: str | None, racing: bool) -> str | None:

@@ -7,13 +7,13 @@ import pytest
 
 from runner.evaluation.measures.estimates import Estimate
 from runner.evaluation.measures.flags import answer_flags, is_degenerate
-from runner.evaluation.measures.scores import Answer, is_choosing_prompt
+from runner.evaluation.measures.scores import Answer, is_in_choosing_half
 from runner.evaluation.options import RankingOptions
 from runner.evaluation.report.tables import finalists_table
 from runner.evaluation.verdict.ranking import rank
 from tests.evaluation.made_up import ENDLESS, LIMIT, LOOP, PROMPTS, entry
 
-CHOOSING = np.array([is_choosing_prompt(str(n)) for n in range(PROMPTS)])
+CHOOSING = np.array([is_in_choosing_half(str(n)) for n in range(PROMPTS)])
 AS_THE_START = np.arange(PROMPTS) % 2 == 1
 METHODS = ("dpo", "ipo", "orpo", "simpo", "kto")
 

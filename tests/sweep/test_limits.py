@@ -100,12 +100,13 @@ def test_a_search_without_a_finite_trial_chooses_nothing(searched, monkeypatch):
 
 
 def test_a_note_of_some_runs_says_which():
-    notes = {"a": ["All.", "Two."], "b": ["All.", "Two."], "c": ["All.", "One."], "failed": []}
+    notes = {"a": ["All.", "Two."], "b": ["All.", "Two."], "c": ["All.", "One."], "failed": None}
     assert list(merge_data_notes(notes).values()) == [
         "All.",
         "Two. That is for 2 of 3 runs, such as a.",
         "One. That is for c.",
     ]
+    assert merge_data_notes({"a": ["One."], "nothing to note": []}) == {"One.": "One. That is for a."}
 
 
 @pytest.mark.full

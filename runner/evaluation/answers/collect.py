@@ -20,7 +20,7 @@ from runner.data.readers.paths import absolute_data_path
 from runner.evaluation.answers.judging import add_judge_rewards
 from runner.evaluation.entries import Entry
 from runner.evaluation.measures.scores import read_format_1_scores, read_scores, write_scores
-from runner.evaluation.options import ScoringOptions, Task
+from runner.evaluation.options import ScoringOptions, Task, shared_threshold
 from runner.methods.base import Method
 from runner.methods.online import OnlineMethod
 from runner.rewards.registry import RewardRegistry
@@ -46,6 +46,8 @@ def collect_scores(
     runs = [entry.run for entry in candidates if entry.run]
     task, notes = choose_task([run.method for run in runs], rewards, trust_code=options.trust_code)
     options = replace(options, task=task)
+    if options.threshold is None:
+        options = replace(options, threshold=shared_threshold([entry.run.data for entry in entries if entry.run]))
     if options.data:
         options = replace(options, data=absolute_data_path(options.data))
     if options.retain:
@@ -80,7 +82,7 @@ def collect_scores(
     scoring_notes = []
     for entry in entries:
         if entry.scores:
-            scoring_notes += entry.scores.notes
+            scoring_notes += entry.scores.row_notes + entry.scores.notes
     notes += dict.fromkeys(scoring_notes)
     notes += add_judge_rewards(entries, task)
     return task, notes

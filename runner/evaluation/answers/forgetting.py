@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from runner.evaluation.answers.held_rows import prompt_text
+from runner.evaluation.answers.references import prompt_text
 from runner.evaluation.measures.scores import ChangedAnswer, Forgetting
 from runner.rollout.generator import Generator, Request, Sampling
 from runner.rollout.retained import ANSWER_TOKENS, Retained

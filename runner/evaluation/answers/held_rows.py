@@ -1,22 +1,21 @@
-"""Reads a run's held-out rows and a sample of its training rows, as tokens and as text."""
+"""Reads the rows that a run is scored on, and samples of the rows that it was trained on."""
 
 import json
-from collections.abc import Collection, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 import xxhash
 
-from runner.core.cache import default_cache_dir
 from runner.core.errors import Refusal
-from runner.core.group import Completion, Group
+from runner.core.group import Group
 from runner.data.prepare import held_out, training_sample
-from runner.evaluation.measures.grader_fit import TextRow
-from runner.evaluation.provenance import check_data_is_unchanged
+from runner.evaluation.answers.other_data import other_data_source, refusing_without_offers
+from runner.evaluation.answers.references import is_list
+from runner.evaluation.options import ScoringOptions
+from runner.evaluation.provenance import check_data_is_unchanged, readable_data
 from runner.models.trained import TrainedModel
-from runner.specs.data import DataSpec, TextSpec
-from runner.specs.from_config import source_spec
+from runner.specs.data import DataSpec
 
 
 @dataclass(frozen=True)
@@ -26,6 +25,95 @@ class HeldRow:
     key: str  # a hash of the row's text
     prompt: str  # a hash of its prompt's text
     group: Group
+    # The same for related rows of several prompts, such as the turns of one chat. Empty if the prompt stands alone.
+    cluster: str = ""
+
+    @property
+    def sampling_unit(self) -> str:
+        """Return what the row shares with the rows that are not independent of it: its cluster, or else its prompt."""
+        return self.cluster or self.prompt
+
+
+class ScoringData:
+    """The data that one run is scored on: its own, or the file of `--data`."""
+
+    def __init__(self, run: TrainedModel, options: ScoringOptions) -> None:
+        """Decide how the data is read. Refuse a file that cannot be, and a transform that is not trusted."""
+        self.run = run
+        self.options = options
+        self.notes: list[str] = []  # on how the rows were read
+        if options.data:
+            self.spec = self._other_data(options.data)
+        else:
+            self.spec = _with_threshold(self._own_data(), options.threshold)
+
+    def held_out_rows(self) -> list[HeldRow]:
+        """Return the rows to score. Their order depends on their text alone, and a prompt's rows are together.
+
+        Refuse if none fits data.max_length, or if the run's data has changed since it was trained.
+        """
+        run = self.run
+        with self._reading():
+            groups = held_out(self.spec, run.tokenizer)
+        rows = {row.key: row for row in map(self._to_held_row, groups)}
+
+        if not self.options.data and run.saved.run:  # afterwards, so that an edit in between is seen too
+            check_data_is_unchanged(run.saved.run, self._own_data(), run.policy.vocabulary.tokenizer)
+        if not rows:
+            raise Refusal("None of its held-out rows is within data.max_length. Name other rows with --data.")
+        return sorted(rows.values(), key=lambda row: (row.prompt, row.key))
+
+    def grader_rows(self) -> list[Group]:
+        """Return a sample of rows to fit the grader on: of the file of `--data`, or else of the run's training rows."""
+        spec = self.spec
+        if self.options.data:
+            spec = replace(spec, eval_source=None, split=replace(spec.split, eval_fraction=0))
+        with self._reading():
+            return training_sample(spec, self.run.tokenizer)
+
+    def training_sample(self) -> list[Group]:
+        """Return a sample of the run's training rows, or an empty list if they cannot be read."""
+        if self.run.saved.run:
+            with suppress(Refusal):
+                return training_sample(self._own_data(), self.run.tokenizer)
+        return []
+
+    def _own_data(self) -> DataSpec:
+        """Return the description of the data that the run was trained on."""
+        return readable_data(self.run.saved.resolved.data, trust_code=self.options.trust_code)
+
+    def _other_data(self, path: str) -> DataSpec:
+        """Return the run's `DataSpec` with the whole of the file `path` in place of its sources, and add to `notes`."""
+        options = self.options
+        source, self.notes = other_data_source(self.run, path, options.threshold, trust_code=options.trust_code)
+        data = self.run.saved.resolved.data
+        data = replace(
+            data,
+            sources=(source,),
+            eval_source=replace(source, max_rows=None),
+            has_shared_encoding=False,
+            dedupe="none",
+            split=replace(data.split, by_exact_prompt=True),  # or every row would be left out for overlapping itself
+        )
+        return readable_data(data, trust_code=options.trust_code)
+
+    def _reading(self) -> AbstractContextManager[None]:
+        """Return the context in which to read the rows, so that a refusal offers only what the user can do."""
+        if self.options.data:
+            return refusing_without_offers()
+        return nullcontext()
+
+    def _to_held_row(self, group: Group) -> HeldRow:
+        """Return a group with the hashes of its text."""
+        texts = []
+        for completion in group.completions:
+            text = self.run.tokenizer.decode(completion.ids, skip_special_tokens=True)
+            texts.append("".join(text.split()))  # tokenizers differ in the spaces that they decode
+        judgements: list[float | None] = [completion.label for completion in group.completions]
+        if is_list(group):  # its labels depend on data.threshold
+            judgements = [completion.score for completion in group.completions]
+        columns = _without_added_system(group.extras, self.spec)
+        return HeldRow(short_hash([columns, texts, judgements]), short_hash(columns.get("prompt") or texts), group)
 
 
 def short_hash(value: Any) -> str:
@@ -33,99 +121,21 @@ def short_hash(value: Any) -> str:
     return xxhash.xxh3_64_hexdigest(json.dumps(value, sort_keys=True, default=str).encode())
 
 
-def read_held_out_rows(run: TrainedModel, other_data: str | None) -> list[HeldRow]:
-    """Return the run's held-out rows, or the rows of the file `other_data`.
-
-    Refuse if none fits data.max_length, or if the run's data has changed since it was trained.
-
-    Their order depends on their text alone, and a prompt's rows are together.
-    """
-    tokenizer = run.tokenizer
-    rows = {}
-    for group in held_out(_data_spec_for(run, other_data), tokenizer):
-        texts = []
-        for completion in group.completions:
-            text = tokenizer.decode(completion.ids, skip_special_tokens=True)
-            texts.append("".join(text.split()))  # tokenizers differ in the spaces that they decode
-        labels = [completion.label for completion in group.completions]
-        key = short_hash([group.extras, texts, labels])
-        rows[key] = HeldRow(key, short_hash(group.extras.get("prompt") or texts), group)
-
-    if not other_data and run.saved.run:  # afterwards, so that an edit in between is seen too
-        check_data_is_unchanged(run.saved.run, _data_spec_for(run, None), run.policy.vocabulary.tokenizer)
-    if not rows:
-        raise Refusal("None of its held-out rows is within data.max_length. Name other rows with --data.")
-    return sorted(rows.values(), key=lambda row: (row.prompt, row.key))
-
-
-def read_grader_rows(run: TrainedModel, other_data: str | None) -> list[Group]:
-    """Return a sample of rows to fit the grader on: from `other_data` if given, and else from the run's data."""
-    return training_sample(_data_spec_for(run, other_data), run.tokenizer)
-
-
-def read_training_sample(run: TrainedModel) -> list[Group]:
-    """Return a sample of the run's training rows, or an empty list if they cannot be read."""
-    if run.saved.run:
-        with suppress(Refusal):
-            return training_sample(_data_spec_for(run, None), run.tokenizer)
-    return []
-
-
-def desirability_labels(group: Group) -> list[bool]:
-    """Return whether each completion is a chosen or desirable one."""
-    if len(group.completions) == 2:
-        return [True, False]
-    return [completion.label is not False for completion in group.completions]
-
-
-def answer_ids(completion: Completion, stop_ids: Collection[int]) -> list[int]:
-    """Return the token ids of the completion's first trained turn, without the stop token."""
-    trained = completion.trained or [True] * len(completion.ids)
-    ids: list[int] = []
-    for token, is_trained in zip(completion.ids, trained, strict=True):
-        if not is_trained and not ids:
-            continue  # the turn has not begun
-        if not is_trained or token in stop_ids:
-            break
-        ids.append(token)
-    return ids
-
-
-def to_text_row(groups: Sequence[Group], tokenizer: Any, stop_ids: Collection[int]) -> TextRow:
-    """Decode the groups of one prompt into a `TextRow`, in the same way as the models' answers are decoded."""
-    first = groups[0]
-    prompt = first.extras.get("prompt") or tokenizer.decode(first.prompt.ids, skip_special_tokens=True)
-    row = TextRow(prompt_text(prompt), good=[], bad=[])
-    for group in groups:
-        for completion, is_good in zip(group.completions, desirability_labels(group), strict=True):
-            text = tokenizer.decode(answer_ids(completion, stop_ids))
-            if is_good:
-                row.good.append(text)
-            else:
-                row.bad.append(text)
-    return row
-
-
-def prompt_text(prompt: str | list[dict[str, Any]]) -> str:
-    """Return a prompt as plain text. A conversation of several turns gets a line for each, with its role."""
-    if isinstance(prompt, str):
-        return prompt
-    if len(prompt) == 1:
-        return str(prompt[0].get("content"))
-    return "\n".join(f"{turn.get('role')}: {turn.get('content')}" for turn in prompt)
-
-
-def _data_spec_for(run: TrainedModel, path: str | None) -> DataSpec:
-    """Return the run's `DataSpec`, with its training and evaluation sources replaced by `path` if that is given."""
-    data = run.saved.resolved.data
-    if not data.cache_dir.is_dir():  # the run's was on another machine
-        data = replace(data, cache_dir=default_cache_dir())
-    if not path:
+def _with_threshold(data: DataSpec, threshold: float | None) -> DataSpec:
+    """Return the data with this threshold in every source, unless it is None or the run reads no scores."""
+    if threshold is None or not data.sources[0].reads_feedback:
         return data
+    eval_source = data.eval_source
+    if eval_source:
+        eval_source = replace(eval_source, threshold=threshold)
+    sources = tuple(replace(source, threshold=threshold) for source in data.sources)
+    return replace(data, sources=sources, eval_source=eval_source)
 
-    # The keys of the `data` section say what the file's columns mean. Those of an entry of `data.mix` describe only
-    # that entry. `compare` has no key for the file's encoding.
-    section = replace(run.saved.settings.data, path=path, config=None, revision=None, split=None, mix=[])
-    text = TextSpec(encoding_key=None, unit=section.text_unit)
-    source = replace(source_spec(section.sources[0], section), text=text)
-    return replace(data, sources=(source,), eval_source=replace(source, max_rows=None), has_shared_encoding=False)
+
+def _without_added_system(columns: dict[str, Any], data: DataSpec) -> dict[str, Any]:
+    """Return a row's columns without the turn of `data.system`, so that runs that differ in it share their rows."""
+    prompt = columns.get("prompt")
+    added = [{"role": "system", "content": source.system} for source in data.all_sources if source.system]
+    if isinstance(prompt, list) and prompt and prompt[0] in added:
+        return columns | {"prompt": prompt[1:]}
+    return columns

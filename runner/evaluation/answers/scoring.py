@@ -9,18 +9,10 @@ from typing import Any
 import numpy as np
 
 from runner.core.errors import Refusal
+from runner.core.group import Group
 from runner.data.cache.store import load_or_build_entry
 from runner.evaluation.answers.forgetting import ForgettingMeter
-from runner.evaluation.answers.held_rows import (
-    HeldRow,
-    answer_ids,
-    desirability_labels,
-    read_grader_rows,
-    read_held_out_rows,
-    read_training_sample,
-    short_hash,
-    to_text_row,
-)
+from runner.evaluation.answers.held_rows import HeldRow, ScoringData, short_hash
 from runner.evaluation.answers.loaded_model import (
     LoadedModel,
     ModelInputs,
@@ -28,6 +20,13 @@ from runner.evaluation.answers.loaded_model import (
     check_finite,
     method_with_tools,
     with_loaded_model,
+)
+from runner.evaluation.answers.references import (
+    answer_ids,
+    reference_flags,
+    to_grader_row,
+    to_text_row,
+    without_bad_reference,
 )
 from runner.evaluation.measures.grader import Grader
 from runner.evaluation.measures.grader_fit import fit_grader
@@ -40,7 +39,7 @@ from runner.evaluation.measures.scores import (
     RunScores,
     ScoredRow,
     Side,
-    is_choosing_prompt,
+    is_in_choosing_half,
 )
 from runner.evaluation.options import ScoringOptions, Task
 from runner.models.trained import TrainedModel
@@ -68,7 +67,8 @@ class Evaluator:
 
     def score(self, run: TrainedModel) -> RunScores:
         """Return the scores of a run's model, and of its start if it has one to compare with."""
-        all_rows = read_held_out_rows(run, self.options.data)
+        data = ScoringData(run, self.options)
+        all_rows = data.held_out_rows()
         rows = all_rows[: self.options.rows]
         scores = RunScores(
             trained=ModelScores({}),
@@ -78,11 +78,12 @@ class Evaluator:
             questions={},
             held_out_rows=len(all_rows),
             notes=[],
+            row_notes=data.notes,
         )
         if run.policy.scalar_head:
             self._score_reward_model(run, rows, scores)
         else:
-            self._score_language_model(run, rows, scores)
+            self._score_language_model(data, rows, scores)
         return scores
 
     def _score_reward_model(self, run: TrainedModel, rows: list[HeldRow], scores: RunScores) -> None:
@@ -92,8 +93,9 @@ class Evaluator:
         scores.trained = _to_model_scores(inputs.to_score, outputs, outputs)
         scores.tokens["trained"] = outputs.tokens
 
-    def _score_language_model(self, run: TrainedModel, rows: list[HeldRow], scores: RunScores) -> None:
+    def _score_language_model(self, data: ScoringData, rows: list[HeldRow], scores: RunScores) -> None:
         """Fill in `scores` for a model that writes text, and for its start."""
+        run = data.run
         task, scores.notes = self._usable_task(run, rows)
         all_inputs, questions = self._build_inputs(run, rows, task)
 
@@ -103,7 +105,7 @@ class Evaluator:
         if run.knows_start:
             scores.start_name = start_name(run)
             scores.start_identity = start_identity(run)
-            key, start = self._evaluate_start(run, scores, all_inputs)
+            key, start = self._evaluate_start(data, scores, all_inputs)
             scores.tokens[key] = start.tokens
             if start.retained:
                 retained = Retained.from_dict(start.retained)
@@ -121,7 +123,7 @@ class Evaluator:
         scores.start = _to_model_scores(rows, _matching_outputs(start, trained), start)
         scores.tokens["trained"] = trained.tokens
         if any(question.chosen for question in questions.values()):
-            scores.grader = self._fit_grader(run)
+            scores.grader = self._fit_grader(data)
 
     def _usable_task(self, run: TrainedModel, rows: Sequence[HeldRow]) -> tuple[Task | None, list[str]]:
         """Return the task if its rewards can score these rows, or else None, and any notes on why they cannot."""
@@ -155,9 +157,12 @@ class Evaluator:
         for prompt, same_prompt in groupby(with_prompts, lambda row: row.prompt):
             prompt_rows = list(same_prompt)
             text = to_text_row([row.group for row in prompt_rows], run.tokenizer, stop_ids)
-            columns = prompt_rows[0].group.extras if has_judge else {}
+            first = prompt_rows[0]
+            if run.saved.resolved.data.sources[0].reads_feedback:
+                first = replace(first, group=without_bad_reference(first.group, run.tokenizer, stop_ids))
+            columns = first.group.extras if has_judge else {}
             questions[prompt] = Question(text.prompt, text.good, text.bad, columns)
-            first_rows.append(prompt_rows[0])
+            first_rows.append(first)
 
         if task:
             if has_judge:
@@ -178,7 +183,7 @@ class Evaluator:
         if self.options.round_prompts is None:
             return rows
         prompts = list(dict.fromkeys(row.prompt for row in rows))
-        choosing = [prompt for prompt in prompts if is_choosing_prompt(prompt)]
+        choosing = list(dict.fromkeys(row.prompt for row in rows if is_in_choosing_half(row.sampling_unit)))
         if not choosing:
             choosing = prompts
         kept = set(choosing[: self.options.round_prompts])
@@ -216,9 +221,10 @@ class Evaluator:
         outputs.tokens += tokens
         return outputs, forgetting
 
-    def _evaluate_start(self, run: TrainedModel, scores: RunScores, inputs: ModelInputs) -> tuple[str, ModelOutputs]:
+    def _evaluate_start(self, data: ScoringData, scores: RunScores, inputs: ModelInputs) -> tuple[str, ModelOutputs]:
         """Evaluate the run's start, or read its outputs from the cache. Return the cache key and the outputs."""
-        recorder = self._start_recorder(run)
+        run = data.run
+        recorder = self._start_recorder(data)
 
         def evaluate(model: LoadedModel) -> dict[str, Any]:
             """Evaluate the loaded start, record its retained answers, and return its `ModelOutputs` as a dict."""
@@ -239,8 +245,9 @@ class Evaluator:
         key, stored = self._cached("start", identity, lambda: with_loaded_model(run, run.load_start, evaluate))
         return key, ModelOutputs(**stored)
 
-    def _start_recorder(self, run: TrainedModel) -> StartRecorder:
+    def _start_recorder(self, data: ScoringData) -> StartRecorder:
         """Return the recorder of the start's answers outside the task, on which forgetting is measured."""
+        run = data.run
         resolved = run.saved.resolved
         retain = resolved.retain
         if self.options.retain:
@@ -251,13 +258,13 @@ class Evaluator:
             )
             retain = replace(retain, source=source)
         stop_ids = Renderer(run.tokenizer).stop_ids()
-        return StartRecorder(retain, run.tokenizer, stop_ids, read_training_sample(run), "measuring")
+        return StartRecorder(retain, run.tokenizer, stop_ids, data.training_sample(), "measuring")
 
-    def _fit_grader(self, run: TrainedModel) -> Grader:
+    def _fit_grader(self, data: ScoringData) -> Grader:
         """Return a grader fitted to the run's training rows or to those of `--data`, from the cache if possible."""
-        stop_ids = Renderer(run.tokenizer).stop_ids()
-        groups = [group for group in read_grader_rows(run, self.options.data) if group.prompt]
-        texts = [to_text_row([group], run.tokenizer, stop_ids) for group in groups]
+        tokenizer = data.run.tokenizer
+        stop_ids = Renderer(tokenizer).stop_ids()
+        texts = [to_grader_row(group, tokenizer, stop_ids) for group in data.grader_rows() if group.prompt]
         _, stored = self._cached("grader", texts, lambda: asdict(fit_grader(texts)))
         return Grader(**stored)
 
@@ -309,13 +316,20 @@ def _to_model_scores(rows: Sequence[HeldRow], outputs: ModelOutputs, start: Mode
     for row in rows:
         sides = []
         if row.key in outputs.logps:
-            given_answers = zip(
-                desirability_labels(row.group), outputs.logps[row.key], start.logps[row.key], strict=True
-            )
-            for is_good, logps, start_logps in given_answers:
-                drift = float(np.abs(np.subtract(logps, start_logps)).sum())
-                sides.append(Side(is_good, len(logps), sum(logps), sum(start_logps), drift))
-        scored_rows[row.key] = ScoredRow(row.prompt, sides, outputs.rewards.get(row.key))
+            sides = _to_sides(row.group, outputs.logps[row.key], start.logps[row.key])
+        scored_rows[row.key] = ScoredRow(row.prompt, sides, outputs.rewards.get(row.key), row.cluster)
 
     answers = {prompt: Answer(**answer) for prompt, answer in outputs.answers.items()}
     return ModelScores(scored_rows, answers)
+
+
+def _to_sides(group: Group, logps: Sequence[list[float]], start_logps: Sequence[list[float]]) -> list[Side]:
+    """Return the `Side` of each of a group's answers, given a model's and its start's log-probs of their tokens."""
+    sides = []
+    for answer, is_good, now, before in zip(group.completions, reference_flags(group), logps, start_logps, strict=True):
+        drift = float(np.abs(np.subtract(now, before)).sum())
+        side = Side(is_good, len(now), sum(now), sum(before), drift)
+        if answer.score is not None:
+            side = replace(side, score=answer.score, label=answer.label)
+        sides.append(side)
+    return sides

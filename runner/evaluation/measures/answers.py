@@ -64,20 +64,23 @@ class AnswerMeasurer:
     def reward_model_accuracy(self) -> float | None:
         """Return how often the grader's reward model prefers a held-out chosen answer, counting a tie as half.
 
-        Return None if there is no reward model, or no held-out pair.
+        Each prompt weighs the same. Return None if there is no reward model, or no held-out pair.
         """
         grader = self.grader
         if grader is None or not grader.has_reward_model:
             return None
 
-        margins = []
+        accuracies = []
         for question in self.questions.values():
             prompt = set(grader.words(question.text))
+            margins = []
             for good, bad in zip(question.chosen, question.rejected, strict=False):
                 margins.append(grader.reward(prompt, grader.words(good)) - grader.reward(prompt, grader.words(bad)))
-        if not margins:
+            if margins:
+                accuracies.append(np.mean(np.sign(margins) + 1) / 2)
+        if not accuracies:
             return None
-        return float(np.mean(np.sign(margins) + 1) / 2)
+        return float(np.mean(accuracies))
 
 
 def gain_net_of_length(gains: Mapping[str, float], growth: Mapping[str, float]) -> dict[str, float]:

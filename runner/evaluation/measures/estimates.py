@@ -4,7 +4,8 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import product
+from itertools import permutations, product
+from typing import NamedTuple
 
 import numpy as np
 
@@ -82,7 +83,7 @@ class Estimate:
 
     value: float
     resampled: np.ndarray  # [RESAMPLES]: the value under each resampling
-    per_prompt: np.ndarray  # [prompts]: what each prompt adds to it
+    per_prompt: np.ndarray  # [prompts]: what each prompt, or cluster of related prompts, adds to it
 
     @property
     def interval(self) -> tuple[float, float]:
@@ -119,8 +120,20 @@ class Estimate:
         return self.excludes_zero and self.differing_prompts >= MIN_DIFFERING_PROMPTS
 
 
+class WeightedSide(NamedTuple):
+    """A model's scores for one given answer, with the answer's prompt and its weight in a mean."""
+
+    prompt: str
+    side: Side
+    weight: float
+
+
 class Bootstrap:
-    """Estimates measures by resampling prompts, because the rows of one prompt are not independent."""
+    """Estimates measures by resampling prompts, because the rows and the pairs of one prompt are not independent.
+
+    Related prompts, such as the turns of one chat, are drawn together. A list weighs as much as one pair, however many
+    answers it has.
+    """
 
     def __init__(self, rows: Sequence[ScoredRow], *, across_prompts: bool | None = None) -> None:
         """Draw the resamplings of these rows' prompts.
@@ -130,18 +143,20 @@ class Bootstrap:
         if across_prompts is None:
             across_prompts = compares_across_prompts(rows)
         self.across_prompts = across_prompts
-        prompts = sorted({row.prompt for row in rows})
-        self.prompt_index = {prompt: index for index, prompt in enumerate(prompts)}
-        self.draw_counts = _draw_counts(len(prompts))
+        unit_index = {unit: index for index, unit in enumerate(sorted({row.sampling_unit for row in rows}))}
+        self.prompt_index = {row.prompt: unit_index[row.sampling_unit] for row in rows}
+        self.units = len(unit_index)
+        self.draw_counts = _draw_counts(self.units)
 
     def measure(self, rows: Sequence[ScoredRow], *, is_reward_model: bool) -> dict[str, Estimate]:
         """Estimate each log-prob measure that applies to one model's rows, and return the estimates by name."""
         estimates = {"accuracy": self._accuracy(rows, lambda side: side.logp / max(side.tokens, 1))}
         if not is_reward_model:
-            sides = _sides_with_prompts(rows)
+            references = _weighted_sides(rows, lambda side: side.good)
+            sides = _weighted_sides(rows, lambda side: True)
             estimates["ratio_accuracy"] = self._accuracy(rows, lambda side: side.logp - side.start_logp)
-            estimates["logp"] = self._ratio([(prompt, side.logp, side.tokens) for prompt, side in sides if side.good])
-            estimates["drift"] = self._ratio([(prompt, side.drift, side.tokens) for prompt, side in sides])
+            estimates["logp"] = self._per_token(references, lambda side: side.logp)
+            estimates["drift"] = self._per_token(sides, lambda side: side.drift)
         return {name: estimate for name, estimate in estimates.items() if estimate}
 
     def mean(self, values: Mapping[str, float]) -> Estimate | None:
@@ -152,9 +167,13 @@ class Bootstrap:
         """Estimate the accuracy of a baseline that always prefers the longer answer, or return None without pairs."""
         return self._accuracy(rows, lambda side: side.tokens)
 
+    def _per_token(self, sides: Sequence[WeightedSide], total: Callable[[Side], float]) -> Estimate | None:
+        """Estimate the mean for each token of a quantity, of which `total` gives an answer's sum."""
+        return self._ratio([(prompt, weight * total(side), weight * side.tokens) for prompt, side, weight in sides])
+
     def _ratio(self, terms: Sequence[tuple[str, float, float]]) -> Estimate | None:
         """Estimate the ratio of two sums, given as terms of (prompt, numerator, denominator)."""
-        sums = np.zeros((len(self.prompt_index), 2))
+        sums = np.zeros((self.units, 2))
         for prompt, numerator, denominator in terms:
             sums[self.prompt_index[prompt]] += (numerator, denominator)
         return _ratio_estimate(self.draw_counts @ sums[:, 0], self.draw_counts @ sums[:, 1], per_prompt=sums[:, 0])
@@ -164,35 +183,38 @@ class Bootstrap:
         if self.across_prompts:
             return self._auc(rows, score)
         terms = []
-        for prompt, better, worse in _answer_pairs(rows):
-            terms.append((prompt, float(_win_credit(score(better) - score(worse))), 1))
+        for prompt, pairs in _comparisons(rows):
+            margins = np.array([score(better) - score(worse) for better, worse in pairs])
+            terms.append((prompt, float(_win_credit(margins).mean()), 1))
         return self._ratio(terms)
 
     def _auc(self, rows: Sequence[ScoredRow], score: Callable[[Side], float]) -> Estimate | None:
         """Estimate the AUC: how often a desirable answer outscores an undesirable one, pairing across prompts."""
-        sides = _sides_with_prompts(rows)
-        good = [(prompt, side) for prompt, side in sides if side.good]
-        bad = [(prompt, side) for prompt, side in sides if not side.good]
+        sides = _weighted_sides(rows, lambda side: side.is_desirable is not None)
+        good = [each for each in sides if each.side.is_desirable]
+        bad = [each for each in sides if not each.side.is_desirable]
         if not (good and bad):
             return None
 
-        margins = np.subtract.outer([score(side) for _, side in good], [score(side) for _, side in bad])
-        wins = _win_credit(margins)  # [good, bad]
-        good_prompts = [self.prompt_index[prompt] for prompt, _ in good]
-        bad_prompts = [self.prompt_index[prompt] for prompt, _ in bad]
-        per_prompt = np.bincount(good_prompts + bad_prompts, [*wins.sum(1), *wins.sum(0)], len(self.prompt_index))
+        margins = np.subtract.outer([score(each.side) for each in good], [score(each.side) for each in bad])
+        good_weights = np.array([each.weight for each in good])
+        bad_weights = np.array([each.weight for each in bad])
+        wins = _win_credit(margins) * np.outer(good_weights, bad_weights)  # [good, bad]
+        good_prompts = [self.prompt_index[each.prompt] for each in good]
+        bad_prompts = [self.prompt_index[each.prompt] for each in bad]
+        per_prompt = np.bincount(good_prompts + bad_prompts, [*wins.sum(1), *wins.sum(0)], self.units)
 
         # In a resampling, a pair counts as often as the product of the draws of its two prompts.
         good_counts = self.draw_counts[:, good_prompts]
         bad_counts = self.draw_counts[:, bad_prompts]
         pairs_won = (good_counts @ wins * bad_counts).sum(1)
-        return _ratio_estimate(pairs_won, good_counts.sum(1) * bad_counts.sum(1), per_prompt)
+        return _ratio_estimate(pairs_won, (good_counts @ good_weights) * (bad_counts @ bad_weights), per_prompt)
 
 
 def compares_across_prompts(rows: Sequence[ScoredRow]) -> bool:
-    """True if accuracy has to be an AUC: both labels occur, but fewer than half the prompts have both."""
-    has_both_labels = len({side.good for _, side in _sides_with_prompts(rows)}) == 2
-    paired_prompts = {prompt for prompt, _, _ in _answer_pairs(rows)}
+    """True if accuracy has to be an AUC: both labels occur, but fewer than half the prompts have a pair."""
+    has_both_labels = {side.is_desirable for row in rows for side in row.sides} >= {True, False}
+    paired_prompts = {prompt for prompt, _ in _comparisons(rows)}
     return has_both_labels and 2 * len(paired_prompts) < len({row.prompt for row in rows})
 
 
@@ -203,29 +225,43 @@ def _draw_counts(prompts: int) -> np.ndarray:
     return np.vstack([np.ones(prompts), draws])
 
 
-def _sides_with_prompts(rows: Sequence[ScoredRow]) -> list[tuple[str, Side]]:
-    """Return a (prompt, scores) pair for every answer that the data gives in these rows."""
-    return [(row.prompt, side) for row in rows for side in row.sides]
+def _weighted_sides(rows: Sequence[ScoredRow], is_wanted: Callable[[Side], bool]) -> list[WeightedSide]:
+    """Return the wanted answers of these rows. Each weighs one, except that those of a list share that weight."""
+    weighted = []
+    for row in rows:
+        sides = [side for side in row.sides if is_wanted(side)]
+        weight = 1.0
+        if sides and row.is_list:
+            weight /= len(sides)
+        weighted += [WeightedSide(row.prompt, side, weight) for side in sides]
+    return weighted
 
 
-def _answer_pairs(rows: Sequence[ScoredRow]) -> list[tuple[str, Side, Side]]:
-    """Return (prompt, better answer, worse answer) for each pair, and for the labelled answers of each prompt."""
-    pairs = []
+def _comparisons(rows: Sequence[ScoredRow]) -> list[tuple[str, list[tuple[Side, Side]]]]:
+    """Return what weighs one in an accuracy: a prompt, with one or more pairs of a better and a worse answer.
+
+    That is a row that is a pair, all the untied pairs of a list, or two labelled rows of one prompt that differ.
+    """
+    comparisons = []
     labelled: dict[str, list[Side]] = defaultdict(list)
     for row in rows:
-        if len(row.sides) == 2:
-            pairs.append((row.prompt, row.sides[0], row.sides[1]))
-        elif len(row.sides) == 1:
+        if row.is_list:
+            pairs = [(one, other) for one, other in permutations(row.sides, 2) if (one.score or 0) > (other.score or 0)]
+            if pairs:
+                comparisons.append((row.prompt, pairs))
+        elif len(row.sides) == 2:
+            comparisons.append((row.prompt, [(row.sides[0], row.sides[1])]))
+        else:
             labelled[row.prompt] += row.sides
 
     for prompt, sides in labelled.items():
         for better, worse in product(sides, sides):
             if better.good and not worse.good:
-                pairs.append((prompt, better, worse))
-    return pairs
+                comparisons.append((prompt, [(better, worse)]))
+    return comparisons
 
 
-def _win_credit(margin: float | np.ndarray) -> np.ndarray:
+def _win_credit(margin: np.ndarray) -> np.ndarray:
     """Return 1 where the margin is positive, 0 where it is negative, and 0.5 for a tie."""
     return np.where(np.abs(margin) <= TIE_TOLERANCE, 0.5, np.greater(margin, 0))
 

@@ -26,18 +26,30 @@ log = logging.getLogger(__name__)
 FORMAT_VERSION = 2
 # Raise this when built-in rewards pay an answer differently, so that stored task rewards are computed again.
 REWARDS_VERSION = 2
+# Raise this when the file of `--data` gives other rows, so that the scores on it are computed again.
+OTHER_DATA_VERSION = 2
 FILE_OPENING = r'\{\s*"format_version": \d+,\s*"key"'  # tells our file from a user's of the same name
 
 
 @dataclass(frozen=True)
 class Side:
-    """A model's scores for one answer that the data gives: either answer of a pair, or a row's only answer."""
+    """A model's scores for one answer that the data gives: one of a pair or a list, or a row's only answer."""
 
-    good: bool  # it is the chosen or a desirable answer
+    good: bool  # it is a reference: the chosen or a desirable answer, or the best of a list
     tokens: int
     logp: float  # summed over its tokens; a reward model's score
     start_logp: float
     drift: float  # the sum over its tokens of |log-prob - the starting model's|
+    # What the data says of an answer in a list. Both are None in any other row.
+    score: float | None = None
+    label: bool | None = None
+
+    @property
+    def is_desirable(self) -> bool | None:
+        """Return whether the answer is desirable in itself, or None if the data only rates it against others."""
+        if self.score is None:
+            return self.good
+        return self.label
 
 
 @dataclass(frozen=True)
@@ -47,6 +59,17 @@ class ScoredRow:
     prompt: str  # a hash of its text, as is the row's key: the same under every tokenizer
     sides: list[Side]
     reward: float | None = None  # of the model's own answer
+    cluster: str = ""  # see `HeldRow.cluster`
+
+    @property
+    def is_list(self) -> bool:
+        """True if the row holds all of its prompt's answers, each with a score."""
+        return any(side.score is not None for side in self.sides)
+
+    @property
+    def sampling_unit(self) -> str:
+        """Return what the row shares with the rows that are not independent of it: its cluster, or else its prompt."""
+        return self.cluster or self.prompt
 
 
 @dataclass(frozen=True)
@@ -114,6 +137,8 @@ class RunScores:
     # The tokens that scoring computed, by a name for each piece of work. Runs that share a start share that name.
     tokens: dict[str, int] = field(default_factory=dict)
     start_identity: str = ""  # empty like `start_name`, and in scores that an earlier release stored
+    trained_on: list[str] = field(default_factory=list)  # the keys of the rows that are related to its training rows
+    row_notes: list[str] = field(default_factory=list)  # on how the rows were read; unlike `notes`, no complaint
 
     def has_same_start(self, other: "RunScores") -> bool:
         """True if both runs started from one model. Where an identity was not stored, the names have to do."""
@@ -122,12 +147,12 @@ class RunScores:
         return self.start_name == other.start_name
 
 
-def is_choosing_prompt(prompt: str) -> bool:
-    """True if the prompt is in the half that winners are chosen on. Results are reported on the other half.
+def is_in_choosing_half(sampling_unit: str) -> bool:
+    """True if a prompt, or a cluster of related ones, is in the half that winners are chosen on.
 
-    It depends on the prompt's text alone.
+    Results are reported on the other half. It depends on the prompts' text alone.
     """
-    return xxhash.xxh3_64_intdigest(prompt.encode()) % 2 == 0
+    return xxhash.xxh3_64_intdigest(sampling_unit.encode()) % 2 == 0
 
 
 def write_scores(folder: RunFolder, options: ScoringOptions, scores: RunScores, pause: int | None = None) -> None:
@@ -238,11 +263,19 @@ def _cache_key(folder: RunFolder, options: ScoringOptions, pause: int | None) ->
         retain = run.retain.source.path
     rewards = options.task.rewards if options.task else []
 
-    files = _local_files([options.data or "", retain or "", *rewards])
+    transform = None
+    if options.data:
+        transform = run.data.all_sources[-1].transform
+
+    files = _local_files([options.data or "", transform or "", retain or "", *rewards])
     stamps = [file_stamps(Path(file)) for file in files]
     if options.data and is_url(options.data):  # its query, which may tell two files apart, is not stored
         stamps.append([sources_digest([SourceSpec(path=options.data)])])
     settings = redacted(asdict(options) | {"retain": retain})
+    if options.threshold in (None, run.data.sources[0].threshold):  # it changes nothing
+        del settings["threshold"]
+    if options.data:
+        settings["other_data_version"] = OTHER_DATA_VERSION
     if pause is not None:  # these scores outlive the checkpoint, and config.yaml changes with each round
         return json.dumps([settings, stamps, read_identifying_inputs(folder)])
 
@@ -252,7 +285,7 @@ def _cache_key(folder: RunFolder, options: ScoringOptions, pause: int | None) ->
     stamps.append([xxhash.xxh3_64_hexdigest(folder.config_file.read_bytes())])
     if options.task:
         settings["rewards_version"] = REWARDS_VERSION
-    settings["trust_code"] = options.trust_code and bool(run.plugins)
+    settings["trust_code"] = options.trust_code and bool(run.plugins or transform)
     return json.dumps([settings, stamps])
 
 
@@ -309,5 +342,5 @@ def _parse_rows(stored: dict[str, Any]) -> dict[str, ScoredRow]:
     rows = {}
     for key, row in stored["rows"].items():
         sides = [Side(**side) for side in row["sides"]]
-        rows[key] = ScoredRow(row["prompt"], sides, row["reward"])
+        rows[key] = ScoredRow(**row | {"sides": sides})
     return rows

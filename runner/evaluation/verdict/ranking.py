@@ -12,7 +12,7 @@ from runner.evaluation.entries import Entry, has_tuned_start, start_label
 from runner.evaluation.measures.answers import AnswerMeasurer, gain_net_of_length
 from runner.evaluation.measures.estimates import MEASURES, Bootstrap, Estimate, compares_across_prompts
 from runner.evaluation.measures.flags import answer_flags, forgetting_flags
-from runner.evaluation.measures.scores import ModelScores, Question, RunScores, is_choosing_prompt
+from runner.evaluation.measures.scores import ModelScores, Question, RunScores, is_in_choosing_half
 from runner.evaluation.options import RankingOptions, Task
 from runner.evaluation.verdict.contestants import (
     NET_GAIN,
@@ -131,7 +131,14 @@ def _data_was_edited_between(one: Entry, other: Entry) -> bool:
 def _sources_without_row_filters(data: DataSpec) -> list[SourceSpec]:
     """Return the run's sources without the settings that only choose which of their rows are kept."""
     return [
-        replace(source, max_rows=None, skip_bad_rows=False, text=TextSpec(encoding=source.text.encoding))
+        replace(
+            source,
+            max_rows=None,
+            skip_bad_rows=False,
+            threshold=None,
+            reads_feedback=True,
+            text=TextSpec(encoding=source.text.encoding),
+        )
         for source in data.all_sources
     ]
 
@@ -174,7 +181,9 @@ def _rank_group(group: _RunGroup, options: RankingOptions, task: Task | None, fa
         reporting_prompts=_count_prompts(runs[0], reporting_keys, by),
     )
     if by is None:
-        ranking.notes = ["These rows have no answers to score. Name a reward with --reward."]
+        ranking.notes = [
+            "These rows have no answer that is known to be good, and no pair. Name a reward with --reward."
+        ]
         return ranking
 
     # Order and judge.
@@ -269,7 +278,7 @@ def _measure_answers(models: Sequence[RankedModel], keys: Sequence[str], group: 
 
 def _split_into_halves(scores: ModelScores, keys: Sequence[str]) -> tuple[list[str], list[str]]:
     """Split row keys into the choosing half and the reporting half. If either is empty, all are for choosing."""
-    choosing = [key for key in keys if is_choosing_prompt(scores.rows[key].prompt)]
+    choosing = [key for key in keys if is_in_choosing_half(scores.rows[key].sampling_unit)]
     reporting = sorted(set(keys) - set(choosing))
     if not choosing:
         return reporting, []
@@ -369,5 +378,5 @@ def _comparability_notes(group: _RunGroup, across_prompts: bool) -> list[str]:
     if len({scores.vocabulary for scores in group.scores}) > 1:
         notes.append("The models have different tokenizers: log-likelihood and drift per token are not comparable.")
     if across_prompts:
-        notes.append("Few prompts have both labels, so each desirable answer meets every undesirable one (an AUC).")
+        notes.append("Few prompts have a pair, so each desirable answer meets every undesirable one (an AUC).")
     return notes

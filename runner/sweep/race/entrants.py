@@ -3,7 +3,10 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import islice
 
+from runner.check.init_from import inherit_settings
+from runner.check.model_files import ModelFiles
 from runner.check.paths import resolve_paths
 from runner.config.composition.compose import compose
 from runner.config.schema import RunConfig
@@ -15,7 +18,7 @@ from runner.evaluation.answers.collect import choose_task
 from runner.methods.registry import METHODS
 from runner.specs.from_config import data_spec
 from runner.sweep.grid import Grid, check_job_count
-from runner.sweep.jobs import ComposedJob, validate_job
+from runner.sweep.jobs import ComposedJob, ignored_keys, validate_job
 from runner.sweep.race import bracket
 
 log = logging.getLogger(__name__)
@@ -27,6 +30,8 @@ SEED = "train.seed"
 RETAIN_WEIGHT = "retain.weight"
 # The rows of the methods that teach a language model from given answers.
 OFFLINE_KINDS: tuple[RowKind, ...] = ("completions", "pairs", "labels")
+# These choose among a prompt's answers for some methods, and are no reason to leave the others out.
+SELECTION_KEYS = ("data.threshold", "data.pairs")
 
 Ladder = tuple[str, ...]  # the overrides that settings share if they differ in their rate alone
 
@@ -63,10 +68,11 @@ def with_every_method(grid: Grid) -> Grid:
 
     entering = []
     left_out: dict[str, list[str]] = {}  # the methods, by cause
+    data_refusals: dict[RowKind, Refusal | None] = {}
     for name, method in METHODS.items():
         if method.row_kind not in OFFLINE_KINDS or method.scalar_head:
             continue
-        cause = _refusal_reason([*overrides, f"{METHOD}={name}"])
+        cause = _refusal_reason([*overrides, f"{METHOD}={name}"], data_refusals)
         if cause is None:
             entering.append(name)
         elif cause:
@@ -119,7 +125,8 @@ def check_entrants(configs: Sequence[RunConfig], searching: bool) -> None:
         raise Refusal("A race sets train.pause_at itself. Remove it.")
     if len({config.rl_method.scalar_head for config in configs}) > 1:
         raise Refusal("Reward models and language models cannot be ranked together. Race rl_method=reward on its own.")
-    if len({repr(config.data.eval_source or config.data.sources) for config in configs}) > 1:
+    sections = [replace(config.data, threshold=None) for config in configs]  # all jobs are scored by one threshold
+    if len({repr(section.eval_source or section.sources) for section in sections}) > 1:
         raise Refusal("The jobs would be scored on different rows. Give them all one data.eval_path.")
     if all(config.train.lr is not None for config in configs):
         ignored = list(changed_keys(configs[0].race, "rates", "extensions"))
@@ -143,18 +150,54 @@ def _check_measure(configs: Sequence[RunConfig]) -> None:
         try:
             _check_layouts(first, "labels", held_out=True)
         except Refusal:
-            raise Refusal(f"race.by={by} needs pairs or labels, and the data has neither. Remove race.by.") from None
+            raise Refusal(
+                f"race.by={by} needs pairs, scores or labels, and the data has none. Remove race.by."
+            ) from None
 
 
-def _refusal_reason(overrides: Sequence[str]) -> str | None:
-    """Return on one line why the rules or the data's layout refuse a job, or None if they accept it."""
+def _refusal_reason(overrides: Sequence[str], data_refusals: dict[RowKind, Refusal | None]) -> str | None:
+    """Return on one line why the rules or the data refuse a job, or None if they accept it.
+
+    `data_refusals` remembers the outcome of reading the data, which is the same for all methods of one kind of row.
+    """
+    if without_keys(overrides, *SELECTION_KEYS) != tuple(overrides):
+        overrides = without_keys(overrides, *ignored_keys(overrides).intersection(SELECTION_KEYS))
     try:
         config = validate_job(compose(overrides))
-        _check_layouts(config, config.rl_method.row_kind)
+        kind = config.rl_method.row_kind
+        _check_layouts(config, kind)
+        if kind not in data_refusals:
+            data_refusals[kind] = _refusal_of_judged_rows(config)
+        if refusal := data_refusals[kind]:
+            raise refusal
     except UnfitMethod as error:
         return error.cause  # the race itself picks the methods that the advice would name
     except Refusal as error:
         return " ".join(str(error).split())
+    return None
+
+
+def _refusal_of_judged_rows(config: RunConfig) -> Refusal | None:
+    """Prepare data that has scores or labels for the job's method, and return the refusal if that fails.
+
+    Its columns do not show whether any two rows share a prompt, or whether its scores need a threshold.
+    """
+    from runner.check.data import read_data
+    from runner.data.records import Tally
+    from runner.data.sources import Source
+
+    config = resolve_paths(config)
+    forms = set()
+    for spec in data_spec(config).sources:
+        for chunk in islice(Source(spec, config.rl_method.row_kind).chunks(True, Tally()), 1):
+            forms.add(chunk.parser.layout.form)
+    if forms.isdisjoint({"scored", "labels"}):
+        return None
+    try:
+        inherit_settings(config)
+        read_data(config, ModelFiles(), [], launching=False)
+    except Refusal as refusal:
+        return refusal
     return None
 
 

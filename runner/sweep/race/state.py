@@ -66,10 +66,12 @@ class RoundSchedule:
         return replace(job, config=config, spec=replace(job.spec, scoring=scoring))
 
     def _source_rows_per_step(self, job: SweepJob) -> float:
-        """Return how many rows of the source data one step uses up."""
+        """Return how many rows of the source data one step uses up. All the answers to a prompt count as one row."""
         method = job.config.rl_method
-        rows_per_source_row = 1
-        if method.row_kind == "labels" and self._has_pairs:  # a pair gives two labelled rows
+        rows_per_source_row: float = 1
+        if job.rows_per_prompt:
+            rows_per_source_row = job.rows_per_prompt
+        elif method.row_kind == "labels" and self._has_pairs:  # a pair gives two labelled rows
             rows_per_source_row = 2
         return job.config.train.batch_size / (method.updates_per_batch * rows_per_source_row)
 
