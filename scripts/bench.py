@@ -2,12 +2,14 @@
 
     make bench ARGS="rows.jsonl --methods dpo kto --batch-size 4 adapter=qlora"
 
+On a file of lists, such as scripts/make_bench_lists.py writes, TRL gets each pair as a row of its own.
 Every run is `python -m runner` in a process of its own, with this script's environment and an empty cache.
 Each run's first step warms up, and counts only towards the time of the whole command.
 """
 
 import argparse
 import json
+import math
 import os
 import platform
 import shlex
@@ -26,13 +28,15 @@ import torch.nn.functional as F
 from transformers import AutoConfig, AutoModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from runner.check.resolve import resolve
 from runner.config.composition.compose import compose
 from runner.config.schema import RunConfig
 from runner.core.errors import Refusal, RunFailed
 from runner.core.machine import detect_machine
-from runner.core.pack import Pack, build_pack
+from runner.core.pack import Pack, build_pack, leaf_paths
 from runner.data.prepare import prepare
 from runner.engines.trl.rounds import local_batch_size
+from runner.methods.lists import build_rows
 from runner.methods.online import OnlineMethod
 from runner.methods.registry import METHODS
 from runner.models.base.loading import DTYPES
@@ -116,13 +120,27 @@ def fastest_micro_batch(trl: list[str], candidates: Sequence[int], scratch: Path
     return min(timed, key=tried.__getitem__), tried
 
 
-def micro_batch_candidates(config: RunConfig, named: Sequence[int] | None) -> list[int]:
-    """Return the sizes of TRL's micro-batch to try: those `named` or else powers of 2, within what a step allows."""
+def micro_batch_candidates(config: RunConfig, named: Sequence[int] | None, pairs: int = 0) -> list[int]:
+    """Return the sizes of TRL's micro-batch to try: those `named` or else powers of 2, within what a step allows.
+
+    `pairs` is the number of pairs in a step of lists.
+    """
     config.hardware = config.hardware.resolved_on(detect_machine())
     spec = micro_batch_spec(config)
-    share = local_batch_size(spec)
+    share = max(local_batch_size(spec), math.ceil(pairs / spec.processes))
     sizes = named or [2**power for power in range(share.bit_length() + 1)]
     return sorted({max(min(size, share), spec.min_rows) for size in sizes})
+
+
+def pairs_in_second_step(packed: Sequence[str], scratch: Path) -> int:
+    """Return the pairs in the step on which TRL's micro-batches are timed, or 0 if the method has no pairs."""
+    config = compose([*by_key(packed).values(), f"cache_dir='{scratch / 'cache'}'"])
+    if config.rl_method.row_kind != "pairs":
+        return 0
+    data = resolve(config, launching=False).data
+    if data is None:  # the model is out of reach, which the first run will report
+        return 0
+    return sum(len(group.preference_pairs) for group in next(data.batches(1)))
 
 
 class Arithmetic:
@@ -184,7 +202,7 @@ class Arithmetic:
         batches = prepare(data_spec(run.config), load_tokenizer(tokenizer_spec(run.config.model))).batches(1)
         total = 0.0
         for line, groups in zip(run.timed, batches, strict=False):
-            rows = method.rows(groups, self.config.data.max_length)
+            rows = build_rows(method, groups, self.config.data.max_length)
             everything = build_pack(rows)
             products, scores = self._forward(everything)
             reference_share = min(line.get("reference_tokens", 0) / len(everything), 1)
@@ -199,7 +217,7 @@ class Arithmetic:
         """Return the FLOPs of a forward pass over a pack: in products with weights, and in attention."""
         visible_keys = (pack.positions + 1).clip(max=self.window)  # for each token
         if self.config.rl_method.scalar_head:
-            targets = 2 * pack.rows
+            targets = len(leaf_paths(pack.end))
             scores_in_last_layer = 0
         else:
             predicting = list(set(pack.sources.tolist()))
@@ -280,7 +298,8 @@ def measure(method: str, options: argparse.Namespace, scratch: Path) -> tuple[Ru
     is_online = issubclass(METHODS[method], OnlineMethod)
     packed, trl = engine_overrides(method, options)
     config = compose(list(by_key(trl).values()))
-    micro_batch, tried = fastest_micro_batch(trl, micro_batch_candidates(config, options.micro_batches), scratch)
+    candidates = micro_batch_candidates(config, options.micro_batches, pairs_in_second_step(packed, scratch))
+    micro_batch, tried = fastest_micro_batch(trl, candidates, scratch)
 
     runs: dict[str, list[Run]] = {"packed": [], "trl": [], "warm": []}
     rates = []
@@ -375,7 +394,7 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("file", nargs="?", default="builtin:demo", help="the data; KEY=VALUE overrides go anywhere")
     parser.add_argument("--methods", nargs="+", default=["dpo"], choices=list(METHODS))
-    parser.add_argument("--batch-size", type=positive, default=4, help="rows a step; prompts for a method that samples")
+    parser.add_argument("--batch-size", type=positive, default=4, help="rows a step; a list of answers is one row")
     parser.add_argument("--steps", type=positive, default=4, help="timed in each run, after one that is not")
     parser.add_argument("--rounds", type=positive, default=2, help="runs of each engine")
     parser.add_argument("--micro-batches", type=positive, nargs="+", help="TRL's to try (default: powers of 2)")
