@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 from runner.core.errors import Refusal, RowError
 from runner.core.hashing import digest
-from runner.data.layouts.detection import UnfitColumns
+from runner.data.layouts.columns import UnfitColumns
 from runner.data.records import Tally
 from runner.data.sources import Source
 from runner.rendering.messages import TextOrDicts, as_plain

@@ -11,7 +11,8 @@ from runner.core.errors import ReadError, Refusal, RowError, counted, escaped
 from runner.core.group import RowKind
 from runner.core.urls import with_escaped_login
 from runner.core.user_code import code_identity
-from runner.data.layouts.detection import detect, known_column_names
+from runner.data.layouts.columns import known_column_names
+from runner.data.layouts.detection import detect
 from runner.data.layouts.examples import Example, ExampleParser
 from runner.data.readers.files import File
 from runner.data.readers.finding import find_files
@@ -241,12 +242,7 @@ class Source:
             return None, iter(first_records)
 
         name = self.parts[index].name
-        layout = detect(name, sound_rows, self.spec.columns, self.kind)
-        if self.spec.winner_values and "winner" not in layout.columns:
-            raise Refusal(f"{name} holds {layout.title} with no winner, so winner_values has no effect. Remove it.")
-        names_separator = self.spec.input_separator != SourceSpec.input_separator
-        if names_separator and not self.spec.separator_is_inherited and "input" not in layout.columns:
-            raise Refusal(f"{name} holds {layout.title} with no input, so input_separator has no effect. Remove it.")
+        layout = detect(name, sound_rows, self.spec, self.kind)
         return ExampleParser(layout, self.spec, has_template, self.kind == "prompts"), chain(first_records, records)
 
     def _note_layout_and_selection(self, parser: ExampleParser, tally: Tally) -> None:

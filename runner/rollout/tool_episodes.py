@@ -12,7 +12,7 @@ from typing import Any
 from runner.core.errors import RowError, RunFailed
 from runner.core.group import Group
 from runner.core.prompt import Prompt
-from runner.data.layouts.examples import row_template_arguments
+from runner.data.layouts.template_arguments import row_template_arguments
 from runner.methods.online import OnlineMethod
 from runner.rendering.messages import MessageDict, get_tool_calls, is_assistant
 from runner.rendering.parsing import MalformedCall

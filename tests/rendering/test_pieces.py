@@ -4,7 +4,7 @@ import pytest
 
 from runner.config.sections.data import DataConfig
 from runner.core.errors import Refusal
-from runner.data.layouts.examples import row_template_arguments
+from runner.data.layouts.template_arguments import row_template_arguments
 from runner.rendering.renderer import Renderer
 from runner.specs.from_config import rendering_spec
 from tests.data.chats import SCHEMA, TOOLS, calling, family, prepared, result, shown, system

@@ -1,11 +1,9 @@
 """Detects a file's layout: which column plays which role, and what kind of rows that makes.
 
-A role is a meaning that a column can have, such as `prompt` or `chosen`. It is found by the column's name, unless the
-user's `data.columns` assigns it. Where two readings are possible, the file is refused with the overrides that choose.
+Where two readings are possible, the file is refused with the overrides that choose.
 """
 
 import re
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,99 +11,33 @@ from typing import Any
 from runner.core.errors import Refusal, did_you_mean, excerpt
 from runner.core.group import RowKind
 from runner.core.overrides import override
-from runner.data.layouts.judgement import split_side_suffix
-from runner.data.layouts.suggestion import PLACEHOLDER, guess_columns, hints_at, is_prose
+from runner.data.layouts.answer_lists import check_item_paths, find_answer_list, holds_whole_chats
+from runner.data.layouts.columns import LAYOUT_ROWS, WINNER_ROLES, FileColumns, UnfitColumns, answer_pairs
+from runner.data.layouts.comparisons import SECOND_WINS, find_comparison, with_signed_winner
+from runner.data.layouts.feedback_names import find_feedback, is_complaint, roles_by_name
+from runner.data.layouts.judgement import as_boolean
+from runner.data.layouts.layout import FEEDBACK_ROLES, FORM_TITLES, AnswerList, ColumnLayout
+from runner.data.layouts.suggestion import OTHER_LAYOUTS, suggest_judgement, suggest_override
 from runner.data.layouts.turns import MEDIA
+from runner.data.layouts.unused_feedback import unused_feedback
 from runner.data.records import normalize_name
 from runner.methods.registry import METHODS
+from runner.specs.data import SourceSpec
 
-# The names that each role is found under. A role's own name wins over the others; two others are ambiguous.
-ROLE_NAMES = {
-    "prompt": ("prompt",),
-    "question": ("question", "instruction", "query", "problem"),
-    "input": ("input", "context"),
-    "system": ("system", "system_prompt", "system_message"),
-    "history": ("history",),
-    "messages": ("messages", "conversations", "conversation"),
-    "chosen": ("chosen", "chosen_response", "response_chosen", "preferred_output"),
-    "rejected": ("rejected", "rejected_response", "response_rejected", "non_preferred_output", "rejected_messages"),
-    "completion": ("completion", "answer", "response", "output", "solution"),
-    "label": ("label", "kto_tag"),
-    "margin": ("margin",),
-    "text": ("text",),
-    "tools": ("tools", "functions"),
-    "chat_template_kwargs": ("chat_template_kwargs",),
-}
-# Two answers are found by their names' ends, as in output_1 and output_2, beside one of these.
-_WINNER_NAMES = ("winner", "preference", "preferred", "better", "better_response_id", "choice", "vote", "label")
-_ANSWER_STEM = re.compile(
-    r"(.*_)?(output|response|answer|completion|reply|conversation|text|summary|option|candidate|generation)"
-)
-_RANKED_ROLES = ("first", "second", "winner")
 _CONTEXT_ROLES = ("system", "history", "tools", "chat_template_kwargs")
+# The keys by which a message of a tree points to its neighbours.
+_TREE_KEYS = {"replies", "children", "parent_id", "parent_message_id"}
+_SPEAKERS = ("prompter", "user", "human", "assistant")
 
 # The row kinds that a file's richest form can be turned into.
 _SERVES: dict[RowKind, tuple[RowKind, ...]] = {
+    "scored": ("pairs", "labels", "completions", "prompts"),
     "pairs": ("pairs", "labels", "completions", "prompts"),
-    "labels": ("labels", "completions", "prompts"),
+    "labels": ("labels", "pairs", "completions", "prompts"),
     "completions": ("completions", "prompts"),
     "text": ("text", "completions"),
     "prompts": ("prompts",),
 }
-_NEEDED_ROLES = {
-    "pairs": ("prompt", "chosen", "rejected"),
-    "labels": ("prompt", "completion", "label"),
-    "completions": ("prompt", "completion"),
-    "text": ("text",),
-    "prompts": ("prompt",),
-}
-_FORM_TITLES = {
-    "pairs": "preference pairs",
-    "labels": "labelled completions",
-    "completions": "prompts with completions",
-    "text": "raw text",
-    "prompts": "prompts only",
-}
-
-# The user's `data.columns`: the column of a role, or None to keep any column from having that role.
-RoleMap = Mapping[str, str | None]
-
-
-@dataclass(frozen=True)
-class ColumnLayout:
-    """What a file's rows hold, and in which columns."""
-
-    form: RowKind
-    columns: dict[str, str]  # role -> normalized name; a row may lack those that only give context
-    found: dict[str, str]  # normalized name -> the file's spelling
-    media: tuple[str, ...] = ()  # the columns that a row must not fill
-    warning: str | None = None
-
-    @property
-    def title(self) -> str:
-        """Return what messages call this kind of file, such as "preference pairs"."""
-        if self.form == "completions" and "messages" in self.columns:
-            return "conversations"
-        return _FORM_TITLES[self.form]
-
-    def __str__(self) -> str:
-        present = {role: name for role, name in self.columns.items() if name in self.found}
-        used = []
-        for role, name in present.items():
-            if name == role:
-                used.append(role)
-            else:
-                used.append(f"{role} from {excerpt(self.found[name])}")
-        text = f"{self.title} ({', '.join(used)})"
-
-        others = [spelled for name, spelled in self.found.items() if name not in present.values()]
-        if others:
-            text += f"; other columns: {_list_columns(others)}"
-        return text
-
-
-class UnfitColumns(Refusal):
-    """The file can be read, but its columns do not give the rows that were asked for."""
 
 
 class UnfitMethod(UnfitColumns):
@@ -114,287 +46,344 @@ class UnfitMethod(UnfitColumns):
     cause = ""  # the message without its advice to choose such a method
 
 
-def detect(file: str, rows: Sequence[Mapping[str, Any]], mapped: RoleMap, kind: RowKind | None) -> ColumnLayout:
+def detect(file: str, rows: Sequence[Mapping[str, Any]], spec: SourceSpec, kind: RowKind | None) -> ColumnLayout:
     """Return the column layout of a file that starts with these rows.
 
     Raise UnfitColumns if it is unknown or ambiguous, and UnfitMethod if it cannot give rows of `kind` (None: any).
+    Refuse the settings that would have no effect on it.
     """
-    found = {}
-    for row in rows:
-        for column in row:
-            found[normalize_name(column)] = column
-    detector = _Detector(file, found, mapped, kind, rows)
-    layout = detector.detect_layout()
-
+    columns = FileColumns(file, rows, spec.columns)
+    layout = _Detector(columns, spec, kind).detect_layout()
+    if spec.reads_feedback and kind not in ("prompts", "text"):
+        if problem := unused_feedback(rows, layout, spec.columns):
+            cause, fix = problem
+            raise UnfitColumns(f"{file} {cause}. {fix}.")
     if kind is not None and kind not in _SERVES[layout.form]:
-        cause = detector.describe(f"holds {layout.title}, but this method needs {_FORM_TITLES[kind]}")
-        methods = ", ".join(_methods_served_by(layout.form))
-        fix = (
-            f"It can serve rl_method={methods}. If the columns go by other names, write {detector.suggest_override()}."
-        )
-        refusal = UnfitMethod(f"{cause} {fix}")
-        refusal.cause = cause
-        raise refusal
-
-    for role, name in mapped.items():
-        if name and normalize_name(name) not in (*layout.columns.values(), *layout.media):
-            raise detector.refusal(
-                f"holds {layout.title}, a layout with no use for data.columns.{role}",
-                "Remove that key, or set the roles that are not meant to null.",
-            )
+        raise _unfit_method(columns, layout, kind)
+    _check_assigned_roles_are_read(columns, layout)
+    _check_settings_have_effect(file, layout, spec)
     return layout
 
 
-def known_column_names(mapped: RoleMap) -> set[str]:
-    """Return every normalized column name that can have a role. Readers recognise a table's header by them."""
-    names = _assigned_columns(mapped)
-    for role_names in ROLE_NAMES.values():
-        names.update(role_names)
-    return names
+def _unfit_method(columns: FileColumns, layout: ColumnLayout, kind: RowKind) -> UnfitMethod:
+    """Return the error for a file that cannot give rows of this kind."""
+    cause = columns.describe(f"holds {layout.title}, but this method needs {FORM_TITLES[kind]}")
+    fix = f"It can serve rl_method={', '.join(_methods_served_by(layout.form))}."
+    if kind != "text" and (offer := suggest_judgement(columns, layout)):
+        fix += f" {offer}"
+    elif kind != "text" or not layout.answer_list:
+        fix += f" If the columns go by other names, write {suggest_override(columns, kind)}."
+    refusal = UnfitMethod(f"{cause} {fix}")
+    refusal.cause = cause
+    return refusal
+
+
+def _check_assigned_roles_are_read(columns: FileColumns, layout: ColumnLayout) -> None:
+    """Refuse a role of `data.columns` for which the layout has no use."""
+    used = (*layout.columns.values(), *layout.media)
+    for role, name in columns.mapped.items():
+        if name and normalize_name(name) not in used and role not in _roles_within(layout.answer_list):
+            raise columns.refusal(
+                f"holds {layout.title}, a layout with no use for data.columns.{role}",
+                "Remove that key, or set the roles that are not meant to null.",
+            )
+
+
+def _check_settings_have_effect(file: str, layout: ColumnLayout, spec: SourceSpec) -> None:
+    """Refuse a setting of the source that needs something which this file lacks."""
+    names_separator = spec.input_separator != SourceSpec.input_separator and not spec.separator_is_inherited
+    names_winner = "winner" in layout.columns and SECOND_WINS not in layout.columns
+    lacks = {
+        "winner_values": ("winner", bool(spec.winner_values) and not names_winner),
+        "input_separator": ("input", names_separator and "input" not in layout.columns),
+        "label_values": ("label", bool(spec.label_values) and layout.feedback_role != "label"),
+        "threshold": ("score", spec.threshold is not None and layout.feedback_role != "score"),
+    }
+    for key, (needed, is_idle) in lacks.items():
+        if is_idle:
+            raise Refusal(f"{file} holds {layout.title} with no {needed}, so {key} has no effect. Remove it.")
+    if spec.system and layout.form == "text":
+        raise Refusal(
+            f"{file} holds raw text, so data.system has no effect. Remove it, or in a mix give this entry system:''."
+        )
 
 
 @dataclass
 class _Detector:
-    """Works out the layout of one file from its column names, the user's `data.columns` and its first rows."""
+    """Works out the layout of one file from its column names, the user's settings and its first rows."""
 
-    file: str
-    found: dict[str, str]  # normalized name -> the file's spelling
-    mapped: RoleMap
+    columns: FileColumns
+    spec: SourceSpec
     kind: RowKind | None  # what the method needs
-    rows: Sequence[Mapping[str, Any]]  # the file's first
 
     def detect_layout(self) -> ColumnLayout:
         """Return the file's layout, or raise UnfitColumns."""
-        self._check_assigned_columns_exist()
+        if not self.spec.reads_feedback:
+            self._check_assigned_columns_exist(None)
+            return self._layout_of_columns()
+
+        answers = find_answer_list(self.columns)
+        if answers and not (answers.role or answers.comes_first or self.columns.mapped.get("answers")):
+            if not self._lacks_other_answers():
+                answers = None
+        self._check_assigned_columns_exist(answers)
+        self._check_is_no_tree()
+        if answers:
+            return self._layout_of_list(answers)
+
+        comparison = find_comparison(self.columns)
+        if comparison is None or (self.kind == "prompts" and not self._lacks_other_answers()):
+            return self._layout_of_columns()
+        layout = self._assigning({"winner": comparison.columns["winner"]})._layout_of_columns()
+        layout = replace(layout, columns=layout.columns | comparison.columns)
+        if comparison.is_signed and not self.spec.winner_values and self.kind != "prompts":
+            return with_signed_winner(layout, self.columns)
+        return layout
+
+    def _assigning(self, roles: Mapping[str, str | None]) -> "_Detector":
+        """Return a detector of the same file for which these roles are assigned too."""
+        return replace(self, columns=replace(self.columns, mapped={**self.columns.mapped, **roles}))
+
+    def _lacks_other_answers(self) -> bool:
+        """True if no column holds a single answer, a chat or raw text, and no winner is named."""
+        columns = self.columns
+        roles = ["chosen", "rejected", "messages", "text"]
+        has_completion = any(name in columns.found for name in columns.candidates("completion"))
+        return not (has_completion or any(map(columns.has_role, roles)) or all(map(columns.has_role, WINNER_ROLES)))
+
+    def _check_assigned_columns_exist(self, answers: AnswerList | None) -> None:
+        """Refuse a `data.columns` that names a column which the file lacks."""
+        columns = self.columns
+        if answers:
+            check_item_paths(columns, answers)
+        for role, name in columns.mapped.items():
+            if not name or normalize_name(name) in columns.found or role in _roles_within(answers):
+                continue
+            # An export may leave feedback out of the rows that got none, and those may be all of the first rows.
+            may_come_later = len(columns.rows) >= LAYOUT_ROWS and role in roles_by_name(name)
+            hint = did_you_mean(name, columns.found.values()).strip()
+            if not may_come_later or any(role in roles_by_name(other) for other in columns.found if other in hint):
+                cause = f"has no column {excerpt(name)}, which data.columns.{role} names"
+                raise columns.refusal(cause, hint or "Name one of them.")
+
+    def _check_is_no_tree(self) -> None:
+        """Refuse rows that are single messages or trees of replies, whose `text` is no document."""
+        columns = self.columns
+        is_message = "text" in columns.unassigned and any(cell in _SPEAKERS for cell in columns.values("role"))
+        if is_message and not any(map(columns.has_role, ("prompt", "question", "messages", "chosen", "completion"))):
+            holds = "one message a row, not a chat or raw text"
+        elif any(isinstance(cell, dict) and _TREE_KEYS & cell.keys() for cell in self._unassigned_prompts()):
+            holds = "trees of replies"
+        else:
+            return
+        raise columns.refusal(
+            f"holds {holds}",
+            "Turn its rows into chats or lists of answers with data.transform=FILE.py:FUNCTION. "
+            "docs/data.md has a recipe for a tree of replies.",
+        )
+
+    def _unassigned_prompts(self) -> list[Any]:
+        """Return the first rows' cells of the column `prompt`, unless the user has said where the prompt is."""
+        if any(map(self.columns.mapped.get, ("prompt", "question", "messages", "text"))):
+            return []
+        return self.columns.values("prompt")
+
+    def _layout_of_list(self, answers: AnswerList) -> ColumnLayout:
+        """Return the layout of a file with several answers in a row. Any other answer in it is just a column."""
+        columns = self.columns
+        used = columns.prompt_columns()
+        if columns.has_role("messages") and (not used or columns.mapped.get("messages")):
+            used = {"messages": columns.column("messages")}
+        if not used and not (answers.role and holds_whole_chats(columns, answers)):
+            offer = suggest_override(columns, "prompts")
+            raise columns.refusal("has lists of answers, but no prompt", f"Name its column, as in {offer}.")
+        form: RowKind = "prompts"
+        if answers.role:
+            form = "scored"
+        return replace(self._with_context(form, used | answers.columns), answer_list=answers)
+
+    def _layout_of_columns(self) -> ColumnLayout:
+        """Return the layout of a file in which each answer has a column of its own, or is a part of a chat."""
+        columns = self.columns
         target = self._target_role()
-        columns = self._prompt_columns()
-        if target == "text" or (target == "messages" and self.kind != "prompts" and _are_documents(self.rows)):
-            return ColumnLayout("text", {"text": self._column_for_role(target)}, self.found)
+        used = columns.prompt_columns()
+        if target == "text" or (target == "messages" and self.kind != "prompts" and _are_documents(columns.rows)):
+            return ColumnLayout("text", {"text": columns.column(target), **self._group_column()}, columns.found)
 
         # ms-swift puts a rejected answer beside a row that is laid out for SFT, whose answer is then the chosen one.
-        if target == "chosen" and not self._has_role("chosen") and "chosen" not in self.mapped:
+        if target == "chosen" and not columns.has_role("chosen") and "chosen" not in columns.mapped:
             for role in ("completion", "messages"):
-                if self._has_role(role):
-                    mapped = {**self.mapped, "chosen": self._column_for_role(role), role: None}
-                    return replace(self, mapped=mapped).detect_layout()
+                if columns.has_role(role):
+                    return self._assigning({"chosen": columns.column(role), role: None})._layout_of_columns()
 
-        if self._has_role("messages") and (target == "messages" or not columns or self.mapped.get("messages")):
-            columns = {"messages": self._column_for_role("messages")}
-        form, answer_roles = self._form_and_roles(target, has_prompt=bool(columns))
-        for role in (*answer_roles, *_CONTEXT_ROLES):
-            if self._has_role(role):
-                columns[role] = self._column_for_role(role)
+        if columns.has_role("messages") and (target == "messages" or not used or columns.mapped.get("messages")):
+            used = {"messages": columns.column("messages")}
+        form, answer_roles = self._form_and_roles(target, has_prompt=bool(used))
+        used |= {role: columns.column(role) for role in answer_roles if columns.has_role(role)}
+        if form == "completions" and (feedback := self._feedback_columns(used)):
+            used |= feedback
+            form = "scored"
+            if "label" in feedback:
+                form = "labels"
+        return self._with_context(form, used)
+
+    def _with_context(self, form: RowKind, used: dict[str, str]) -> ColumnLayout:
+        """Return the layout with these columns, and with those that any row with a prompt may have."""
+        columns = self.columns
+        used = used | {role: columns.column(role) for role in _CONTEXT_ROLES if columns.has_role(role)}
 
         # An optional column may first appear far down a JSON file, so its role is kept open under its own name.
         optional = list(_CONTEXT_ROLES)
-        if "question" in columns:
+        if "question" in used:
             optional.append("input")
-        optional += [role for role in answer_roles if role in ("margin", "label")]
-        taken = {*columns.values(), *self.mapped}
-        columns |= {role: role for role in optional if role not in columns and role not in taken}
+        if form == "pairs":
+            optional.append("margin")
+        if form == "completions":
+            optional.append("label")
+        taken = {*used.values(), *columns.mapped}
+        used |= {role: role for role in optional if role not in used and role not in taken}
 
-        if "images" in self.mapped:
-            media = self._candidate_columns("images")
+        if "images" in columns.mapped:
+            media = columns.candidates("images")
         else:
-            media = [name for name in MEDIA if name not in columns.values()]
-        return ColumnLayout(form, columns, self.found, tuple(media), self._unread_winner_warning(columns))
+            media = [name for name in MEDIA if name not in used.values()]
+        return ColumnLayout(
+            form,
+            used | self._group_column(),
+            columns.found,
+            tuple(media),
+            self._unread_winner_warning(used),
+            winner_values=self.spec.winner_values,
+        )
 
-    def _check_assigned_columns_exist(self) -> None:
-        """Refuse a `data.columns` that names a column which the file lacks."""
-        for role, name in self.mapped.items():
-            if name and normalize_name(name) not in self.found:
-                hint = did_you_mean(name, self.found.values()).strip() or "Name one of them."
-                raise self.refusal(f"has no column {excerpt(name)}, which data.columns.{role} names", hint)
-
-    def _candidate_columns(self, role: str) -> list[str]:
-        """Return the normalized names of the columns that could play a role."""
-        if role in self.mapped:
-            assigned = self.mapped[role]
-            if not assigned:
-                return []
-            return [normalize_name(assigned)]
-
-        taken = _assigned_columns(self.mapped)
-        free = [name for name in self.found if name not in taken]
-        if role == "first":
-            return [first for first, _ in _answer_pairs(free)]
-        if role == "second":
-            return [second for _, second in _answer_pairs(free)]
-        if role == "winner":
-            names = [name for name in _WINNER_NAMES if name in free]
-        else:
-            names = [name for name in ROLE_NAMES[role] if name in free]
-        if role in names and role != "question":
-            return [role]
-        return names
-
-    def _has_role(self, role: str) -> bool:
-        """True if any column could play the role."""
-        return bool(self._candidate_columns(role))
-
-    def _column_for_role(self, role: str) -> str:
-        """Return the column of a role that the file has. Refuse if several could play it."""
-        candidates = self._candidate_columns(role)
-        if len(candidates) > 1:
-            fixes = " or ".join(override(f"data.columns.{role}", name) for name in candidates)
-            raise self.refusal(f"is ambiguous: more than one column could be the {role}", f"Choose with {fixes}.")
-        return candidates[0]
-
-    def _prompt_columns(self) -> dict[str, str]:
-        """Return the columns that make up the prompt, by role. A column of messages is not among them."""
-        if self._has_role("prompt") and (self.mapped.get("prompt") or not self.mapped.get("question")):
-            roles = ["prompt"]
-            if self.mapped.get("input"):
-                roles.append("input")
-        elif self._has_role("question"):
-            roles = ["question", "input"]
-        elif self._candidate_columns("input") == ["input"]:
-            return {"question": "input"}
-        else:
+    def _group_column(self) -> dict[str, str]:
+        """Return the column of `group`, if the user assigned one. A column of that name is often a mere category."""
+        if not self.columns.has_role("group"):
             return {}
-        return {role: self._column_for_role(role) for role in roles if self._has_role(role)}
+        return {"group": self.columns.column("group")}
+
+    def _feedback_columns(self, used: Mapping[str, str]) -> dict[str, str]:
+        """Return the column that judges a row's one answer, by its role, or {} if there is none."""
+        columns = self.columns
+        for role in FEEDBACK_ROLES:
+            if columns.mapped.get(role):
+                self._check_label_direction(role)
+                return {role: columns.column(role)}
+        if columns.has_role("label"):
+            return {"label": columns.column("label")}
+        if not self.spec.reads_feedback:
+            return {}
+
+        samples = {name: columns.values(name) for name in columns.unassigned if name not in used.values()}
+        found = find_feedback(samples, columns.mapped, FEEDBACK_ROLES)
+        if not found or (len(found) > 1 and self.kind == "prompts"):
+            return {}
+        role, name = found[0]
+        if len(found) > 1:
+            fixes = " or ".join(override(f"data.columns.{role}", name) for _, name in found)
+            cause = f"is ambiguous: more than one column could be the {role}"
+            raise columns.refusal(cause, f"Choose with {fixes}, or ignore them with data.columns.{role}=null.")
+
+        # Beside `thumbs_down`, a false `thumbs_up` may only mean that no thumb was given.
+        complaints = [other for other in samples if is_complaint(other) and re.search("thumb|like|vote", other)]
+        if role == "label" and complaints:
+            return {role: name, "dislike": complaints[0]}
+        return {role: name}
+
+    def _check_label_direction(self, role: str) -> None:
+        """Refuse a label such as `thumbs_down` whose true would be read as desirable."""
+        name = self.columns.column(role)
+        is_flag = any(as_boolean(cell) is not None for cell in self.columns.values(name))
+        if role == "label" and is_flag and is_complaint(name) and self.spec.reads_feedback:
+            if not self.spec.label_values and self.kind != "prompts":
+                raise self.columns.refusal(
+                    f"has the label {excerpt(name)}, whose name says that true is a bad answer",
+                    f"If so, add {override('data.label_values', ['false', 'true'])}, and otherwise the reverse.",
+                )
 
     def _target_role(self) -> str | None:
         """Return the role that says what is trained on: chosen, winner, completion, messages or text.
 
         Return None if the file has none of them, and refuse if it could be read in two ways.
         """
-        has_prompt = bool(self._prompt_columns()) or self._has_role("messages")
+        columns = self.columns
+        has_prompt = bool(columns.prompt_columns()) or columns.has_role("messages")
         is_present = {
-            "chosen": self._has_role("chosen") or self._has_role("rejected"),
-            "completion": self._has_role("completion") and has_prompt,
-            "messages": self._has_role("messages"),
-            "text": self._has_role("text"),
+            "chosen": columns.has_role("chosen") or columns.has_role("rejected"),
+            "completion": columns.has_role("completion") and has_prompt,
+            "messages": columns.has_role("messages"),
+            "text": columns.has_role("text"),
         }
         targets = [role for role in is_present if is_present[role]]
-        is_ranked = all(self._has_role(role) for role in _RANKED_ROLES)
+        is_ranked = all(columns.has_role(role) for role in WINNER_ROLES)
 
         # What the user assigned wins over what is found by name.
-        if is_ranked and any(self.mapped.get(role) for role in _RANKED_ROLES):
+        if is_ranked and any(columns.mapped.get(role) for role in WINNER_ROLES):
             return "winner"
         for role in targets:
-            if self.mapped.get(role):
+            if columns.mapped.get(role):
                 return role
 
         # A method that reads only prompts need not be asked which of several columns is the winner.
-        is_clear = self.kind != "prompts" or all(len(self._candidate_columns(role)) == 1 for role in _RANKED_ROLES)
+        is_clear = self.kind != "prompts" or all(len(columns.candidates(role)) == 1 for role in WINNER_ROLES)
         if is_ranked and is_clear and targets in ([], ["messages"]):
             return "winner"
 
         if targets[:2] == ["chosen", "completion"]:
-            if self._has_role("chosen") and self._candidate_columns("completion") == ["completion"]:
+            if columns.has_role("chosen") and columns.candidates("completion") == ["completion"]:
                 raise self._two_layouts_refusal("chosen", "completion")
-        elif targets[:2] == ["completion", "messages"] and self._prompt_columns():
+        elif targets[:2] == ["completion", "messages"] and columns.prompt_columns():
             raise self._two_layouts_refusal("completion", "messages")
         elif targets == ["text"] and has_prompt:
             if self.kind == "prompts":
                 return None
-            raise self.refusal(
+            raise columns.refusal(
                 "is ambiguous: its text may answer the prompt, or stand alone",
                 "Choose with data.columns.completion=text or data.columns.text=text.",
             )
         return next(iter(targets), None)
 
     def _form_and_roles(self, target: str | None, *, has_prompt: bool) -> tuple[RowKind, list[str]]:
-        """Return the richest kind of row that the file holds, and the roles of its answers and of what judges them."""
-        if target == "chosen" and self._has_role("chosen") and self._has_role("rejected"):
+        """Return the kind of row that the file's answers make without any feedback column, and their roles."""
+        columns = self.columns
+        if target == "chosen" and columns.has_role("chosen") and columns.has_role("rejected"):
             return "pairs", ["chosen", "rejected", "margin"]
         if target == "winner":
-            return "pairs", [*_RANKED_ROLES, "margin"]
+            return "pairs", [*WINNER_ROLES, "margin"]
 
         if target == "messages":
-            roles = ["label"]
-        elif target == "completion" and (self.kind != "prompts" or len(self._candidate_columns("completion")) == 1):
-            roles = ["completion", "label"]
-        elif has_prompt:
+            return "completions", []
+        if target == "completion" and (self.kind != "prompts" or len(columns.candidates("completion")) == 1):
+            return "completions", ["completion"]
+        if has_prompt:
             return "prompts", []
-        else:
-            raise self.refusal("has no known layout", f"Say which column is which, as in {self.suggest_override()}.")
-        if self._has_role("label"):
-            return "labels", roles
-        return "completions", roles
+        offer = suggest_override(columns, self.kind or "completions")
+        raise columns.refusal("has no known layout", f"Say which column is which, as in {offer}. {OTHER_LAYOUTS}")
 
-    def _unread_winner_warning(self, columns: dict[str, str]) -> str | None:
+    def _unread_winner_warning(self, used: Mapping[str, str]) -> str | None:
         """Return a warning if columns such as output_1 and output_2 are a pair whose winner is ignored, else None."""
-        sides = [columns.get("chosen", ""), columns.get("rejected", "")]
-        if not _answer_pairs(sides) or not self._has_role("winner"):
+        columns = self.columns
+        sides = [used.get("chosen", ""), used.get("rejected", "")]
+        if not answer_pairs(sides) or not columns.has_role("winner"):
             return None
-        ranked = dict(zip(_RANKED_ROLES, [*sorted(sides), self._candidate_columns("winner")[0]], strict=True))
-        rest = {role: name for role, name in self.mapped.items() if name and role not in ("chosen", "rejected")}
+        ranked = dict(zip(WINNER_ROLES, [*sorted(sides), columns.candidates("winner")[0]], strict=True))
+        rest = {role: name for role, name in columns.mapped.items() if name and role not in ("chosen", "rejected")}
         return (
             f"{sides[0]} is taken as the better answer in every row. If the column {ranked['winner']} says which one "
             f"is, write {override('data.columns', rest | ranked)} instead."
         )
 
-    def suggest_override(self) -> str:
-        """Return an override of `data.columns` that may give the method the rows that it needs."""
-        columns = self._guess_columns()
-
-        # The prompt keeps the role that it was found under. As a `prompt`, a question would lose its chat template
-        # and its `input`.
-        prompt_role = "prompt"
-        for role in (*self._prompt_columns(), "messages"):
-            if self._has_role(role) or role == "question":
-                prompt_role = role
-                break
-        if "prompt" in columns:
-            columns = {prompt_role: columns.pop("prompt"), **columns}
-
-        offer = override("data.columns", columns)
-        if PLACEHOLDER in columns.values():
-            offer += f", with your own name for each {PLACEHOLDER}"
-        return offer
-
-    def _guess_columns(self) -> dict[str, str]:
-        """Return the likeliest column for each role that the method needs, with the prompt's first."""
-        known = {
-            role: next(iter(self._candidate_columns(role)), "") for role in _NEEDED_ROLES[self.kind or "completions"]
-        }
-        if known.get("prompt") == "":
-            prompts = list(self._prompt_columns().values())
-            if self._has_role("messages"):
-                prompts.append(self._column_for_role("messages"))
-            known["prompt"] = next(iter(prompts), "")
-
-        spare = [name for name in self.found if name not in known.values() and name not in ROLE_NAMES]
-        prose = [name for name in spare if is_prose(name, self.rows[0].get(self.found[name]))]
-        columns = guess_columns(known, spare, prose)
-
-        # Failing that, two spare columns and one that sounds like a verdict may be two answers and their winner.
-        answers = [name for name in spare if not hints_at("winner", name)]
-        verdicts = [name for name in self.found if hints_at("winner", name) and name not in known.values()]
-        lacks_answer = any(name == PLACEHOLDER for role, name in columns.items() if role != "prompt")
-        if known.get("prompt") and lacks_answer and len(answers) == 2 and len(verdicts) == 1:
-            return {"prompt": known["prompt"], "first": answers[0], "second": answers[1], "winner": verdicts[0]}
-        return columns
-
-    def describe(self, cause: str) -> str:
-        """Return a message made of the file's name, `cause` and a list of the file's columns."""
-        return f"{self.file} {cause}. Its columns are {_list_columns(list(self.found.values()))}."
-
-    def refusal(self, cause: str, fix: str) -> UnfitColumns:
-        """Return an UnfitColumns error that gives the cause, the file's columns and the fix."""
-        return UnfitColumns(f"{self.describe(cause)} {fix}")
-
     def _two_layouts_refusal(self, *roles: str) -> UnfitColumns:
         """Return the error for a file in which either of these roles could be what is trained on."""
-        fixes = " or ".join(override(f"data.columns.{role}", self._candidate_columns(role)[0]) for role in roles)
-        return self.refusal("is ambiguous: it fits two layouts", f"Choose with {fixes}.")
+        fixes = " or ".join(override(f"data.columns.{role}", self.columns.candidates(role)[0]) for role in roles)
+        return self.columns.refusal("is ambiguous: it fits two layouts", f"Choose with {fixes}.")
 
 
-def _assigned_columns(mapped: RoleMap) -> set[str]:
-    """Return the normalized names of the columns that the user gave a role."""
-    return {normalize_name(name) for name in mapped.values() if name}
-
-
-def _answer_pairs(names: Sequence[str]) -> list[tuple[str, str]]:
-    """Return the pairs of answer columns whose names differ only in a suffix, such as response_a and response_b."""
-    by_stem = defaultdict(list)
-    for name in sorted(names):
-        stem, side = split_side_suffix(name)
-        if side and _ANSWER_STEM.fullmatch(stem):
-            by_stem[stem].append(name)
-    return [(sides[0], sides[1]) for sides in by_stem.values() if len(sides) == 2]
+def _roles_within(answers: AnswerList | None) -> list[str | None]:
+    """Return the roles of `data.columns` that a list of answers reads, though they may name no column."""
+    if answers is None:
+        return []
+    return [*answers.item_paths, answers.role]
 
 
 def _are_documents(rows: Sequence[Mapping[str, Any]]) -> bool:
@@ -415,11 +404,3 @@ def _methods_served_by(form: RowKind) -> list[str]:
     for kind in _SERVES[form]:
         names += [name for name in by_preference if METHODS[name].row_kind == kind]
     return names
-
-
-def _list_columns(columns: Sequence[str]) -> str:
-    """Return the first 20 column names joined by commas, for a message."""
-    text = ", ".join(map(excerpt, columns[:20]))
-    if len(columns) > 20:
-        text += ", ..."
-    return text

@@ -1,4 +1,4 @@
-"""Parses the cells that judge answers: a label, a margin, or the winner of two."""
+"""Parses the cells that judge answers: a label, a score, a rank, a margin, or the winner of two."""
 
 import math
 import re
@@ -10,10 +10,32 @@ from typing import Any
 from runner.core.errors import RowError, excerpt
 from runner.data.records import AmbiguousValue, normalize_name
 
-_LABELS = {
-    **dict.fromkeys(("true", "t", "1", "1.0", "1,0", "+1", "yes", "y", "good", "desirable", "chosen"), True),
-    **dict.fromkeys(("false", "f", "0", "0.0", "0,0", "-1", "no", "n", "bad", "undesirable", "rejected"), False),
+_BOOLEANS = {
+    **dict.fromkeys(("true", "t", "1", "+1", "yes", "y"), True),
+    **dict.fromkeys(("false", "f", "0", "-1", "no", "n"), False),
 }
+# These mean feedback in a column of any name.
+THUMBS = {
+    **dict.fromkeys(("thumbs_up", "thumb_up", "thumbsup", "thumbup", "upvote", "upvoted", "👍"), True),
+    **dict.fromkeys(("thumbs_down", "thumb_down", "thumbsdown", "thumbdown", "downvote", "downvoted", "👎"), False),
+}
+VERDICTS = {
+    **THUMBS,
+    **dict.fromkeys(("good", "desirable", "chosen", "up", "like", "liked", "positive", "pos", "helpful"), True),
+    **dict.fromkeys(("bad", "undesirable", "rejected", "down", "dislike", "disliked", "negative", "neg"), False),
+    **dict.fromkeys(("accept", "accepted", "approve", "approved", "correct", "pass", "passed", "success"), True),
+    **dict.fromkeys(("unhelpful", "not_helpful", "reject", "incorrect", "wrong", "fail", "failed", "failure"), False),
+    **dict.fromkeys(("✅", "✓", "✔"), True),
+    **dict.fromkeys(("❌", "✗", "✘", "poor"), False),
+}
+# What exports write where nobody judged an answer.
+_UNJUDGED = {"", "n/a", "#n/a", "na", "nan", "null", "none", "_", "unrated", "neutral", "no_feedback", "not_rated"}
+# An emoji's skin tone and its variation selector.
+_EMOJI_MODIFIER = re.compile("[\U0001f3fb-\U0001f3ff\ufe0f]")
+# "4/5", "4 out of 5", "4 stars" and "80%" are read as the number that they start with.
+_SCORE_UNIT = re.compile(r"((/|outof)\d+|stars?|%)$", re.IGNORECASE)
+_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
+_MAX_JUDGEMENT_LENGTH = 100  # characters
 _TIE = re.compile(r"(tie|both|neither|draw|equal|same)(_.*|bad|good)?")
 # How a column's name ends, or a winner is named: output_1, responseB, "Model A".
 _SIDE = re.compile(r"(?:(?P<stem>.*?)_?)(?P<side>[012]|(?<![a-z])[ab]|(?<=response)[ab]|(?<=answer)[ab])")
@@ -27,15 +49,96 @@ _MINUS_IN_TEXT = re.compile(r"[\s_][-\u2010-\u2015\u2212]\d")
 _NUMERAL = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
 
 
-def parse_label(value: Any) -> bool:
-    """Return True for a label that means desirable and False for undesirable. Raise RowError for any other."""
-    label = _LABELS.get(str(value).strip().casefold())
-    if label is None:
-        raise RowError(
-            f"the label {excerpt(value)} is neither true nor false. Write true/false, 1/0, yes/no or good/bad; "
-            "if the column is no such label, set data.columns.label=null"
-        )
-    return label
+def judgement_text(value: Any) -> str:
+    """Return a label or a score as text that can be compared, so that "Thumbs Up" is "thumbs_up" and 1.0 is "1"."""
+    text = str(value).strip()[:_MAX_JUDGEMENT_LENGTH]
+    return _normalize_winner(_EMOJI_MODIFIER.sub("", text))
+
+
+def is_unjudged(value: Any) -> bool:
+    """True for a label or a score that was not given: null, blank, "N/A" and the like."""
+    return judgement_text(value) in _UNJUDGED
+
+
+def as_boolean(value: Any) -> bool | None:
+    """Return what a cell such as true, 0 or "yes" says, or None for any other cell."""
+    return _BOOLEANS.get(judgement_text(value))
+
+
+def as_label(value: Any) -> bool | None:
+    """Return True for a cell that means desirable, False for one that means undesirable, and None for any other."""
+    said = judgement_text(value)
+    return VERDICTS.get(said, _BOOLEANS.get(said))
+
+
+def as_score(value: Any) -> float | None:
+    """Return the finite number in a cell, or None if it holds none."""
+    if isinstance(value, str) and len(value) <= _MAX_JUDGEMENT_LENGTH:
+        number = _parse_number(_SCORE_UNIT.sub("", "".join(value.split())))
+    elif isinstance(value, bool):
+        number = float(value)
+    else:
+        number = _parse_number(str(value)[:_MAX_JUDGEMENT_LENGTH])
+    if number is None or not math.isfinite(number):
+        return None
+    return number
+
+
+def parse_label(value: Any, values: Sequence[str] = ()) -> bool | None:
+    """Return True for a label that means desirable, False for undesirable, and None if no label was given.
+
+    `values` says what the cell holds for each, in place of the usual words. Raises RowError for any other label.
+    """
+    if values:
+        return _parse_named_label(value, values)
+    label = as_label(value)
+    if label is not None or is_unjudged(value):
+        return label
+    fix = "Say what the column holds for a good and for a bad answer with 'data.label_values=[GOOD,BAD]'"
+    if as_score(value) is not None:
+        fix = "If the column holds scores, name it with data.columns.score"
+    raise RowError(
+        f"the label {excerpt(value)} is neither true nor false, nor a word such as good, bad or thumbs_up. {fix}; "
+        "if the column is no such label, set data.columns.label=null"
+    )
+
+
+def _parse_named_label(value: Any, values: Sequence[str]) -> bool | None:
+    """Return whether a label is the first of `data.label_values` and not the second, or None if it was not given."""
+    named = [judgement_text(name) for name in values]
+    said = judgement_text(value)
+    if said in named:
+        return said == named[0]
+    # A table may spell true as 1 or as "yes".
+    booleans = [as_boolean(name) for name in values]
+    if set(booleans) == {True, False} and as_boolean(value) is not None and "-1" not in (said, *named):
+        return as_boolean(value) == booleans[0]
+    if is_unjudged(value):
+        return None
+    raise RowError(f"the label {excerpt(value)} is neither of data.label_values. Correct it")
+
+
+def parse_score(value: Any, role: str, label_values: Sequence[str]) -> float | None:
+    """Return a score, a rank or a label as a number that is higher for a better answer, or None if it was not given.
+
+    `role` says which of the three the cell is. Raises RowError.
+    """
+    if role == "label":
+        label = parse_label(value, label_values)
+        if label is None:
+            return None
+        return float(label)
+
+    number = as_score(value)
+    if number is None:
+        if is_unjudged(value):
+            return None
+        raise RowError(f"the {role} {excerpt(value)} is not a number. Write it as in 4 or 0.5, or leave it empty")
+    if isinstance(value, str) and _THOUSANDS.fullmatch(value.strip()):
+        raise RowError(f"the comma in the {role} {excerpt(value)} may mark thousands or decimals. Write it without one")
+    if role == "rank":
+        return 0.0 - number  # Unlike -number, this gives no negative zero.
+    return number
 
 
 def parse_margin(value: Any) -> float | None:

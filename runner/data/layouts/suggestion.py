@@ -4,10 +4,32 @@ Users follow an offer as printed, so a column gets a role only where its name sp
 """
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from runner.core.group import RowKind
+from runner.core.overrides import override
+from runner.data.layouts.answer_lists import sample_items
+from runner.data.layouts.cells import looks_like_turns, unpacked
+from runner.data.layouts.columns import ROLE_NAMES, FileColumns
+from runner.data.layouts.feedback_names import roles_by_name
+from runner.data.layouts.judgement import as_label, as_score
+from runner.data.layouts.layout import ColumnLayout
+from runner.data.layouts.unused_feedback import find_signs
 
 # Stands in an offer for a column that the user has to name.
 PLACEHOLDER = "COLUMN"
+OTHER_LAYOUTS = "A column may be a dotted path such as request.prompt, and data.transform reshapes any other rows."
+
+_NEEDED_ROLES = {
+    "pairs": ("prompt", "chosen", "rejected"),
+    "labels": ("prompt", "completion", "label"),
+    "completions": ("prompt", "completion"),
+    "text": ("text",),
+    "prompts": ("prompt",),
+}
+_MAX_OFFERS = 6
+_MAX_PATH_DEPTH = 3
 
 # For each role, the words of a column's name that suggest it.
 _HINTS = {
@@ -24,37 +46,149 @@ _BOOKKEEPING = re.compile(r"(^|_)(id|uuid|url|date|time|source|category|topic|ty
 _OPPOSITES = {"prompt": "completion", "completion": "prompt", "chosen": "rejected", "rejected": "chosen"}
 
 
+def suggest_override(columns: FileColumns, kind: RowKind) -> str:
+    """Return an override of `data.columns` that may give rows of this kind."""
+    guessed = _guess_roles(columns, kind)
+
+    # The prompt keeps the role that it was found under. As a `prompt`, a question would lose its chat template
+    # and its `input`.
+    prompt_role = "prompt"
+    for role in (*columns.prompt_columns(), "messages"):
+        if columns.has_role(role) or role == "question":
+            prompt_role = role
+            break
+    if "prompt" in guessed:
+        guessed = {prompt_role: guessed.pop("prompt"), **guessed}
+
+    offer = override("data.columns", guessed)
+    if PLACEHOLDER in guessed.values():
+        offer += f", with your own name for each {PLACEHOLDER}"
+    return offer
+
+
+def suggest_judgement(columns: FileColumns, layout: ColumnLayout) -> str | None:
+    """Return a sentence on how to name what judges the file's answers, or None if that is not what it lacks."""
+    if layout.answer_list and layout.answer_list.role is None:
+        return _suggest_for_list(columns, layout.answer_list.columns["answers"], layout.answer_list.item_paths)
+    spare = [name for name in columns.unassigned if name not in layout.columns.values()]
+    if layout.form == "completions":
+        # unused_feedback.py has found no bad label in these, but one may come later.
+        labels = [name for name in spare if "label" in roles_by_name(name) and _may_be_labels(columns.values(name))]
+        if labels and "label" not in columns.mapped:
+            fixes = " or ".join(override("data.columns.label", name) for name in labels[:_MAX_OFFERS])
+            return f"If a column says which answers are good, name it, as in {fixes}."
+    if layout.form == "prompts":
+        for name in spare:
+            items = [item for item in sample_items(columns, name) if isinstance(item, dict)]
+            if items and any(find_signs(name, items[0])):
+                return f"If {name} is a list of answers, write {override('data.columns.answers', name)}."
+    return None
+
+
+def _suggest_for_list(columns: FileColumns, name: str, item_paths: Mapping[str, str]) -> str:
+    """Return a sentence on how to name the answer in a list's items, or what judges it."""
+    objects = [item for item in sample_items(columns, name) if isinstance(item, dict)]
+    if objects and "completion" not in item_paths and not looks_like_turns(objects):
+        keys = [str(key) for key, value in objects[0].items() if is_prose(str(key), value)] or [PLACEHOLDER]
+        fixes = " or ".join(override("data.columns.completion", key) for key in keys[:_MAX_OFFERS])
+        return f"Name the key of each item that holds its answer, as in {fixes}."
+
+    signs = [sign for item in objects for key in item for sign in find_signs(str(key), item[key])]
+    signs = [sign for sign in signs if not sign.is_one_of_several]
+    for other in columns.unassigned:
+        if other != name:
+            signs += [sign for item in sample_items(columns, other) for sign in find_signs(other, item)]
+    offers = list(dict.fromkeys(sign.overrides for sign in signs))[:_MAX_OFFERS]
+    if offers:
+        return f"Say what judges each answer, with {' or '.join(offers)}. A rank is an answer's place, lowest first."
+    return (
+        "If a key of each item or a second list judges the answers, name it with data.columns.score, "
+        "data.columns.rank or data.columns.label. To train on every answer, give each a row with data.transform."
+    )
+
+
+def _may_be_labels(cells: Sequence[Any]) -> bool:
+    """True if every cell is a label, as is so where there are none."""
+    return all(as_label(cell) is not None for cell in cells)
+
+
+def _guess_roles(columns: FileColumns, kind: RowKind) -> dict[str, str]:
+    """Return the likeliest column for each role that rows of this kind need, with the prompt's first."""
+    known = {role: next(iter(columns.candidates(role)), "") for role in _NEEDED_ROLES[kind]}
+    if known.get("prompt") == "":
+        prompts = list(columns.prompt_columns().values())
+        if columns.has_role("messages"):
+            prompts.append(columns.column("messages"))
+        known["prompt"] = next(iter(prompts), "")
+
+    spare: dict[str, Any] = {}
+    for name in columns.found:
+        if name not in known.values() and name not in ROLE_NAMES:
+            spare.update(_leaves(name, next(iter(columns.values(name)), None)))
+    guessed = guess_columns(known, spare)
+
+    # Failing that, two spare columns and one that sounds like a verdict may be two answers and their winner.
+    answers = [name for name in spare if not hints_at("winner", name) and is_prose(name, spare[name])]
+    verdicts = [name for name in columns.found if hints_at("winner", name) and name not in known.values()]
+    lacks_answer = any(name == PLACEHOLDER for role, name in guessed.items() if role != "prompt")
+    if known.get("prompt") and lacks_answer and len(answers) == 2 and len(verdicts) == 1:
+        return {"prompt": known["prompt"], "first": answers[0], "second": answers[1], "winner": verdicts[0]}
+    return guessed
+
+
+def _leaves(path: str, cell: Any) -> Iterator[tuple[str, Any]]:
+    """Yield a cell with its name or, if it is an object, each value within it with its dotted path."""
+    value = unpacked(cell)
+    if not isinstance(value, dict) or looks_like_turns(value) or path.count(".") == _MAX_PATH_DEPTH:
+        yield path, cell
+        return
+    for key, inner in value.items():
+        yield from _leaves(f"{path}.{key}", inner)
+
+
 def hints_at(role: str, column: str) -> bool:
     """True if a word of the column's name suggests the role. `not_preferred` suggests the opposite one."""
     if role in ("chosen", "rejected") and _NEGATION.search(column):
         return hints_at(_OPPOSITES[role], _NEGATION.sub("_", column))
+    last_key = column.rpartition(".")[2].lower()
     # A lone letter is a hint only as the whole name: reply_a is not "the answer".
-    words = [word for word in column.split("_") if len(word) > 1 or word == column]
+    words = [word for word in last_key.split("_") if len(word) > 1 or word == last_key]
     return any(re.fullmatch(_HINTS.get(role, ""), word) for word in words)
 
 
 def is_prose(column: str, cell: object) -> bool:
     """True if the cell holds words or turns, and the column is not bookkeeping such as an id or a date."""
-    is_text = isinstance(cell, list | dict) or (isinstance(cell, str) and any(map(str.isalpha, cell)))
-    return is_text and not _BOOKKEEPING.search(column)
+    is_text = looks_like_turns(cell) or (isinstance(cell, str) and any(map(str.isalpha, cell)))
+    return is_text and _fits("prompt", cell) and not _BOOKKEEPING.search(column.replace(".", "_"))
 
 
-def guess_columns(known: Mapping[str, str], spare: Sequence[str], prose: Sequence[str]) -> dict[str, str]:
+def _fits(role: str, cell: Any) -> bool:
+    """True if a cell could be one of this role. `good_natured`, which holds true or false, is no chosen answer."""
+    if role == "label":
+        return cell is None or as_label(cell) is not None
+    if isinstance(cell, str):
+        return cell.strip().casefold() not in ("true", "false")
+    is_number = not isinstance(cell, bool) and as_score(cell) is not None
+    return cell is None or looks_like_turns(cell) or (is_number and role == "completion")
+
+
+def guess_columns(known: Mapping[str, str], spare: Mapping[str, Any]) -> dict[str, str]:
     """Return a column for each role, or `PLACEHOLDER` where there is no good guess.
 
-    `known` has each needed role with its column, or with "" if none was found. `spare` are the columns without a role,
-    and `prose` those of them that hold text.
+    `known` has each needed role with its column, or with "" if none was found. `spare` has a cell of each column
+    without a role.
     """
     columns = dict(known)
     prompt_last = sorted(known, key=lambda role: role == "prompt")
     for role in prompt_last:
         fitting = [name for name in spare if name not in columns.values() and hints_at(role, name)]
+        fitting = [name for name in fitting if _fits(role, spare[name])]
         if not columns[role] and len(fitting) == 1:
             columns[role] = fitting[0]
 
     # One role and one column of text that are both left over belong together.
     missing = [role for role in columns if not columns[role]]
-    unused = [name for name in prose if name not in columns.values()]
+    unused = [name for name in spare if name not in columns.values() and is_prose(name, spare[name])]
     if len(missing) == len(unused) == 1 and missing != ["label"]:
         columns[missing[0]] = unused[0]
     return {role: name or PLACEHOLDER for role, name in columns.items()}

@@ -1,0 +1,308 @@
+"""Finds and reads the several answers that one row may hold, each with its score, rank or label."""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import zip_longest
+from typing import Any
+
+from runner.core.errors import RowError, excerpt
+from runner.core.overrides import override
+from runner.data.layouts.cells import check_encodable, is_blank_cell, looks_like_turns, unpacked
+from runner.data.layouts.columns import ANSWER_STEM, FileColumns
+from runner.data.layouts.feedback_names import find_feedback
+from runner.data.layouts.judgement import is_unjudged
+from runner.data.layouts.layout import FEEDBACK_ROLES, AnswerList, list_columns
+from runner.data.readers.nested import lookup
+from runner.data.records import normalize_name
+
+# The pairs of a list grow with the square of its length. This many answers make 32,640.
+MAX_ANSWERS = 256
+
+_LIST_NAME = re.compile(
+    r"(.*_)?(answers|completions|responses|generations|candidates|outputs|samples|solutions|replies|choices|attempts"
+    r"|rollouts|trajectories|traces|summaries|(answer|completion|response)_list)"
+)
+# Where an item has its answer. The first of these that it has is read.
+_ANSWER_KEYS = (
+    *("completion", "response", "answer", "output", "solution", "generation", "reply", "summary"),
+    *("messages", "message", "conversations", "conversation", "trajectory", "content", "text", "value", "body"),
+)
+# In a list, scores say more than ranks or labels do.
+_ROLES_BY_DETAIL = ("score", "rank", "label")
+_NUMBERED = re.compile(r"(?P<stem>.+?)(_?(?P<number>\d{1,2})|_?(?P<letter>[a-h]))")
+
+
+@dataclass(frozen=True)
+class ListedAnswer:
+    """One answer of a row's list, as the file has it."""
+
+    cell: Any  # a text, a turn or a list of turns
+    judgement: Any  # its score, rank or label
+    is_cut_off: bool = False
+
+    @property
+    def is_given(self) -> bool:
+        """True unless the answer is null, blank or an empty list."""
+        return not is_blank_cell(self.cell) and self.cell != []
+
+
+def find_answer_list(columns: FileColumns) -> AnswerList | None:
+    """Return where the rows have a list of answers, or None if they have none or another layout comes first.
+
+    The list may be one that nothing judges, which the caller uses only for want of another layout.
+    """
+    mapped = columns.mapped
+    if mapped.get("answers"):
+        return _assigned_list(columns)
+    assigns_column = normalize_name(mapped.get("completion") or "") in columns.found
+    if "answers" in mapped or assigns_column or any(map(mapped.get, ("chosen", "rejected", "winner"))):
+        return None
+
+    names = [name for name in columns.unassigned if _LIST_NAME.fullmatch(name) or ANSWER_STEM.fullmatch(name)]
+    lists = {name: found for name in names if (found := _describe_list(columns, name))}
+    if "answers" in lists and lists["answers"].comes_first:
+        return lists["answers"]
+    if columns.has_role("rejected"):
+        return None
+
+    judged = [name for name in lists if lists[name].role]
+    if len(judged) > 1:
+        # Beside `responses` and `scores`, a column such as `correct_answers` may be as long by chance.
+        judged = [name for name in judged if "_" not in name] or judged
+    if len(judged) > 1:
+        fixes = " or ".join(override("data.columns.answers", name) for name in judged)
+        raise columns.refusal("is ambiguous: more than one column could be the answers", f"Choose with {fixes}.")
+    if judged:
+        return lists[judged[0]]
+    return _numbered_answers(columns) or next((lists[name] for name in lists if _LIST_NAME.fullmatch(name)), None)
+
+
+def sample_items(columns: FileColumns, name: str) -> list[Any]:
+    """Return the items of all the lists that the first rows have in a column."""
+    lists = [_as_items(cell) for cell in columns.values(name)]
+    return [item for items in lists if items for item in items[:MAX_ANSWERS]]
+
+
+def _assigned_list(columns: FileColumns) -> AnswerList | None:
+    """Return the list that `data.columns.answers` names. Return None if there is no such column."""
+    name = columns.column("answers")
+    if name not in columns.found:
+        return None
+    found = _describe_list(columns, name)
+    if found is None:
+        raise columns.refusal(
+            f"has no list in the column {excerpt(columns.found[name])}, which data.columns.answers names",
+            f"For one answer a row, write {override('data.columns.completion', name)} instead.",
+        )
+    return found
+
+
+def _describe_list(columns: FileColumns, name: str) -> AnswerList | None:
+    """Return how a column is read as a list of answers, or None if it holds no list."""
+    items = sample_items(columns, name)
+    if not items:
+        return None
+    objects = [item for item in items if isinstance(item, dict)]
+    samples = defaultdict(list)
+    for item in objects:
+        for key, value in item.items():
+            samples[normalize_name(str(key))].append(value)
+    # Under a name such as `completion`, a list is the turns of one answer, or the text that was asked for.
+    is_plural = bool(_LIST_NAME.fullmatch(name) or columns.mapped.get("answers"))
+    if not is_plural and looks_like_turns(items):
+        return None
+
+    paths = {}
+    if assigned := columns.mapped.get("completion"):
+        paths["completion"] = assigned.removeprefix(f"{columns.found[name]}.")
+    elif objects and not _is_turn(objects[0]) and (keys := [key for key in _ANSWER_KEYS if key in samples]):
+        paths["completion"] = keys[0]
+    used = {"answers": name}
+    if objects and "completion" not in paths and not _is_turn(objects[0]):
+        return AnswerList(columns=used, item_paths=paths)
+
+    for role in FEEDBACK_ROLES:
+        if not (path := columns.mapped.get(role)):
+            continue
+        if any(lookup(item, path) is not None for item in objects) or normalize_name(path) in samples:
+            return AnswerList(columns=used, role=role, item_paths=paths | {role: path})
+        if _parallel_values(columns, name, normalize_name(path)):
+            return AnswerList(columns=used | {role: normalize_name(path)}, role=role, item_paths=paths)
+        return AnswerList(columns=used, item_paths=paths)
+
+    inside = find_feedback(samples, columns.mapped, _ROLES_BY_DETAIL)
+    if not inside and "score" not in columns.mapped and "score" in samples and all(map(is_unjudged, samples["score"])):
+        inside = [("score", "score")]  # Later rows may have some.
+    if len(inside) == 1 and is_plural:
+        role, key = inside[0]
+        return AnswerList(columns=used, role=role, item_paths=paths | {role: key})
+
+    # A second list goes by the plural of a name, as in `ratings`, or by the name itself.
+    by_singular = {other.removesuffix("s"): other for other in columns.unassigned if other != name}
+    parallel = {singular: _parallel_values(columns, name, other) for singular, other in by_singular.items()}
+    beside = find_feedback(parallel, columns.mapped, _ROLES_BY_DETAIL)
+    if len(beside) == 1 and not inside:
+        role, singular = beside[0]
+        return AnswerList(columns=used | {role: by_singular[singular]}, role=role, item_paths=paths)
+    return AnswerList(columns=used, item_paths=paths)
+
+
+def _parallel_values(columns: FileColumns, answers: str, other: str) -> list[Any]:
+    """Return the items of another column's lists, from the first rows in which they are as many as the answers."""
+    values = []
+    if other in columns.found:
+        for row in columns.rows:
+            items = _as_items(row.get(columns.found[other]))
+            if items and len(items) == len(_as_items(row.get(columns.found[answers])) or []):
+                values += items[:MAX_ANSWERS]
+    return values
+
+
+def _numbered_answers(columns: FileColumns) -> AnswerList | None:
+    """Return the answers of columns such as response_a and response_b, if each has one such as score_a beside it."""
+    if columns.has_role("winner"):
+        return None
+    by_stem: dict[str, dict[str, str]] = defaultdict(dict)
+    if columns.mapped.get("first") and columns.mapped.get("second"):
+        by_stem[""] = {name: name for name in map(columns.column, ("first", "second"))}
+    for name in columns.unassigned:
+        found = _NUMBERED.fullmatch(name)
+        if found and ANSWER_STEM.fullmatch(found["stem"]):
+            by_stem[found["stem"]][name] = found["number"] or found["letter"]
+
+    for sides in by_stem.values():
+        judges = _numbered_judges(columns, sides)
+        chosen = [(role, normalize_name(name)) for role in FEEDBACK_ROLES if (name := columns.mapped.get(role))]
+        if not chosen:
+            samples = {judge: [cell for name in judges[judge] for cell in columns.values(name)] for judge in judges}
+            chosen = find_feedback(samples, columns.mapped, _ROLES_BY_DETAIL)
+        if len(sides) < 2 or len(chosen) != 1 or chosen[0][1] not in judges:
+            continue
+        role, judge = chosen[0]
+        used = {}
+        for number, (answer, judgement) in enumerate(zip(sides, judges[judge], strict=True), start=1):
+            used |= {f"answer {number}": answer, f"{role} {number}": judgement}
+        return AnswerList(columns=used, role=role, item_paths={}, numbered=len(sides))
+    return None
+
+
+def _numbered_judges(columns: FileColumns, sides: Mapping[str, str]) -> dict[str, list[str]]:
+    """Return each stem that has a column for every answer, such as `score` for score_a and score_b, with its columns.
+
+    `sides` has the number or the letter of each answer's column.
+    """
+    judges: dict[str, dict[str, str]] = defaultdict(dict)
+    for answer, side in sides.items():
+        either = f"{re.escape(answer)}|{re.escape(side)}"
+        pattern = re.compile(rf"(?:{either})_(.+)|(.+?)_?(?:{either})")
+        for name in columns.found:
+            if name not in sides and (found := pattern.fullmatch(name)):
+                judges[found[1] or found[2]][answer] = name
+    return {stem: list(names.values()) for stem, names in judges.items() if len(names) == len(sides)}
+
+
+def check_item_paths(columns: FileColumns, answers: AnswerList) -> None:
+    """Refuse a `data.columns` that names a key which the items of the list lack."""
+    if answers.numbered:
+        return
+    name = answers.columns["answers"]
+    objects = [item for item in sample_items(columns, name) if isinstance(item, dict)]
+    keys = list(dict.fromkeys(str(key) for item in objects for key in item))
+    for role in ("completion", *FEEDBACK_ROLES):
+        path = answers.item_paths.get(role) or columns.mapped.get(role)
+        if not objects or not path or role == answers.role or normalize_name(path) in columns.found:
+            continue
+        if all(lookup(item, path) is None for item in objects):
+            raise columns.refusal(
+                f"has no {excerpt(path)} in the items of {excerpt(columns.found[name])}, "
+                f"which data.columns.{role} names",
+                f"The items' keys are {list_columns(keys)}. Name one of them.",
+            )
+
+
+def holds_whole_chats(columns: FileColumns, answers: AnswerList) -> bool:
+    """True if the answers are lists of turns, so that they may hold their own prompt."""
+    if answers.numbered:
+        cells = columns.values(answers.columns["answer 1"])
+    else:
+        cells = [_item_answer(item, answers) for item in sample_items(columns, answers.columns["answers"])]
+    return any(isinstance(cell, list) for cell in map(unpacked, cells))
+
+
+def read_answer_list(cells: Mapping[str, Any], answers: AnswerList) -> list[ListedAnswer]:
+    """Return each answer of a row, from the row's cells by role. Raises RowError."""
+    role = answers.role
+    if answers.numbered:
+        numbers = range(1, answers.numbered + 1)
+        return [ListedAnswer(_as_turns(cells.get(f"answer {n}")), cells.get(f"{role} {n}")) for n in numbers]
+
+    items = _required_items(cells.get("answers"), "answers")
+    if len(items) > MAX_ANSWERS:
+        raise RowError(f"it has {len(items):,} answers, and the limit is {MAX_ANSWERS}. Keep fewer of them")
+    judgements: list[Any] = []
+    if role in answers.item_paths:
+        judgements = [lookup(item, answers.item_paths[role]) for item in items]
+    elif role:
+        judgements = _required_items(cells.get(role), f"{role}s")
+    if judgements and len(judgements) != len(items):
+        raise RowError(f"its answers and {role}s differ in number ({len(items)}, {len(judgements)}). Give each one")
+    return [
+        ListedAnswer(_item_answer(item, answers), judgement, _is_cut_off(item))
+        for item, judgement in zip_longest(items, judgements)
+    ]
+
+
+def _as_turns(cell: Any) -> Any:
+    """Return the list of turns that a string spells out, and any other cell as it is."""
+    value = unpacked(cell)
+    if isinstance(value, list) and looks_like_turns(value):
+        return value
+    return cell
+
+
+def _is_cut_off(item: Any) -> bool:
+    """True if an item says that its answer ended at a token limit, as `generate` and OpenAI's API do."""
+    return isinstance(item, dict) and (item.get("cut_off") is True or item.get("finish_reason") == "length")
+
+
+def _required_items(cell: Any, what: str) -> list[Any]:
+    """Return the items of a cell, or none if it is blank. Raise RowError if it is not a list."""
+    if is_blank_cell(cell):
+        return []
+    items = _as_items(cell)
+    if items is None:
+        raise RowError(f"its {what} are {excerpt(cell)}, which is not a list. Write them as a JSON list")
+    if isinstance(cell, str):
+        check_encodable(items)
+    return items
+
+
+def _as_items(cell: Any) -> list[Any] | None:
+    """Return the items of a list, or None for a cell that is none. `datasets` saves objects as an object of lists."""
+    value = unpacked(cell)
+    if isinstance(value, list):
+        return value
+    if not isinstance(value, dict) or not all(isinstance(inner, list) for inner in value.values()):
+        return None
+    if len({len(inner) for inner in value.values()}) != 1:
+        return None
+    return [dict(zip(value, parts, strict=True)) for parts in zip(*value.values(), strict=True)]
+
+
+def _item_answer(item: Any, answers: AnswerList) -> Any:
+    """Return the answer in an item: a text, a turn, a list of turns, or None."""
+    path = answers.item_paths.get("completion")
+    if not isinstance(item, dict):
+        return item
+    if path:
+        return lookup(item, path)
+    # The item is a turn. With its score left in, it would differ from the same answer with another score.
+    judgement = normalize_name(answers.item_paths.get(answers.role or "", "").partition(".")[0])
+    return {key: value for key, value in item.items() if normalize_name(str(key)) != judgement}
+
+
+def _is_turn(item: Mapping[str, Any]) -> bool:
+    """True for an item that is itself a turn, and does not merely have a `role` beside a `text`."""
+    return looks_like_turns(item) and not {"content", "value", "parts", "tool_calls"}.isdisjoint(item)
