@@ -10,7 +10,8 @@ Between a file and a `Pack`, a row takes these forms. Each adds one kind of know
    on neither the method nor the length limit, so the jobs of a sweep share one cached copy. On the way there, the
    renderer makes a `RenderedRow` of it, which is text, and then a `TokenizedRow`, for many rows at once.
 4. A `Group` (fitting.py, grouping.py) is what one method needs of it, within the length limit. A pair may become two
-   groups, and the windows of several documents one.
+   groups, and the windows of several documents one. The scored or labelled rows that share a prompt are gathered and
+   judged together (lists/).
 5. A `Row` is what the method wants scored for a group, and a `Pack` lays rows flat. Both are in `runner.core`.
 
 Cached data (cache/) and streams (streams/) take the same steps, and differ in where rows wait and how they are ordered.

@@ -3,12 +3,22 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from runner.core.errors import Refusal
 from runner.core.group import Group
 from runner.data.pipeline import Pipeline
-from runner.data.records import Tally
+from runner.data.records import Place, Tally
+from runner.data.sources import Source
+
+
+class LocatedGroup(NamedTuple):
+    """A kept row, with where it comes from and its side of the split."""
+
+    group: Group
+    source: Source
+    places: list[Place]  # in order; several if rows were gathered or packed into it
+    is_held: bool
 
 
 class PreparedData(ABC):
@@ -29,8 +39,17 @@ class PreparedData(ABC):
         """Yield the rows of each step after the first `start_step`, epoch after epoch without end."""
 
     @abstractmethod
+    def located_rows(self) -> Iterator[LocatedGroup]:
+        """Yield every kept row once, the held-out ones too, in file order, with its origin."""
+
     def rows(self) -> Iterator[Group]:
         """Yield every kept row once, the held-out ones too, in file order."""
+        return (row.group for row in self.located_rows())
+
+    @property
+    def has_several_files(self) -> bool:
+        """True if the rows come from more than one file."""
+        return sum(len(source.parts) for source in self._pipeline.sources) > 1
 
     @property
     @abstractmethod

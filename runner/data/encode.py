@@ -10,6 +10,7 @@ from runner.core.errors import RowError
 from runner.core.group import Completion, Group, RowKind
 from runner.core.prompt import Prompt
 from runner.core.row import shared_length
+from runner.data.judged import JUDGED_FORMS, judged_prompt_id, score_role, scores_of
 from runner.data.layouts.examples import Example
 from runner.data.records import Place, Tally
 from runner.data.sources import Source
@@ -20,13 +21,19 @@ from runner.rendering.tokenizing.batches import BATCH_CHARACTERS
 from runner.rendering.tokenizing.sequences import TokenSequence
 
 _BATCH_ROWS = 1024
+# Each answer of a list is rendered with its own copy of the prompt.
+MAX_LIST_CHARACTERS = 2**26
+
+# An example, or one answer of a scored example, with its rendering.
+_Part = tuple[Example, RenderedRow]
 
 
 @dataclass(frozen=True)
 class Encoded:
     """A tokenized row, with all that any method may need. One without a `group` is unused, but counts in the split.
 
-    With `data.history=per_turn` a chat's group is empty, and it has only `turns`.
+    With `data.history=per_turn` a chat's group is empty, and it has only `turns`. A scored row's group has only a
+    prompt, and each of its `answers` is encoded as a row of its own would be.
     """
 
     place: Place
@@ -39,6 +46,12 @@ class Encoded:
     turns: list[TurnInContext] = field(default_factory=list)  # of the first completion, each in its own context
     # Per completion, whether the template left out reasoning of a trained turn because later turns follow.
     loses_reasoning: list[bool] = field(default_factory=list)
+
+    # Only scored and labelled rows have the rest.
+    answers: list["Encoded"] = field(default_factory=list)
+    score: float | None = None  # of one of `answers`, or of a labelled row, whose label counts as 1 or 0
+    score_role: str = ""  # as in `Example`
+    prompt_id: int | None = None  # see `judged_prompt_id`
 
 
 class Encoder:
@@ -53,28 +66,51 @@ class Encoder:
 
         A malformed example is refused, unless the source skips bad rows.
         """
-        batch: list[tuple[Place, Example, RenderedRow]] = []
+        batch: list[tuple[Place, Example, list[_Part]]] = []
         characters = 0
         for place, example in examples:
-            notes: set[str] = set()
             try:
-                example, rendered = self._render(example, notes)
+                parts = self._render_parts(place, example, tally)
             except RowError as error:
                 source.reject(place, error, tally)
-                batch.append((place, example, RenderedRow()))
-                continue
-            for note in sorted(notes):
-                tally.add(note, place)
+                parts = []
 
-            batch.append((place, example, rendered))
-            characters += rendered.characters
+            batch.append((place, example, parts))
+            characters += sum(rendered.characters for _, rendered in parts)
             if characters >= BATCH_CHARACTERS or len(batch) >= _BATCH_ROWS:
                 yield from self._encode_batch(batch, tally)
                 batch = []
                 characters = 0
         yield from self._encode_batch(batch, tally)
 
-    def _render(self, example: Example, notes: set[str]) -> tuple[Example, RenderedRow]:
+    def _render_parts(self, place: Place, example: Example, tally: Tally) -> list[_Part]:
+        """Render an example whole, or a list answer by answer. Adds to `tally`, and raises RowError."""
+        notes: set[str] = set()
+        if example.form != "scored" or len(example.answers) < 2:
+            parts = [self._render(example, notes)]
+            for note in sorted(notes):
+                tally.add(note, place)
+            return parts
+
+        parts = []
+        left_out = []
+        characters = 0
+        for index in range(len(example.answers)):
+            answer_notes: set[str] = set()
+            single, rendered = self._render(_single_answer(example, index), answer_notes)
+            parts.append((single, rendered))
+            characters += rendered.characters
+            _check_list_size(characters)
+            # What would drop a row takes only this answer from its list.
+            if rendered.texts:
+                notes |= answer_notes
+            else:
+                left_out += [note.replace("{rows}", "{answers}") for note in sorted(answer_notes)]
+        for note in sorted(notes) + left_out:
+            tally.add(note, place)
+        return parts
+
+    def _render(self, example: Example, notes: set[str]) -> _Part:
         """Return the example without typed stop tokens, and its rendering. Adds to `notes`, and raises RowError."""
         if self._refuses_fractional_weights and example.answers:
             _check_binary_weights(example)
@@ -93,11 +129,46 @@ class Encoder:
         )
         return example, rendered
 
-    def _encode_batch(self, batch: list[tuple[Place, Example, RenderedRow]], tally: Tally) -> Iterator[Encoded]:
+    def _encode_batch(self, batch: list[tuple[Place, Example, list[_Part]]], tally: Tally) -> Iterator[Encoded]:
         """Tokenize rendered examples together, and yield a row for each."""
-        tokenized = self.renderer.tokenize_rows([rendered for _, _, rendered in batch])
-        for (place, example, _), tokens in zip(batch, tokenized, strict=True):
-            yield self._encode_row(place, example, tokens, tally)
+        tokenized = self.renderer.tokenize_rows([rendered for _, _, parts in batch for _, rendered in parts])
+        for place, example, parts in batch:
+            if not parts:
+                yield Encoded(place, example.key, example.form)
+            elif example.form in JUDGED_FORMS:
+                yield self._encode_judged_row(place, example, [(part, next(tokenized)) for part, _ in parts], tally)
+            else:
+                yield self._encode_row(place, parts[0][0], next(tokenized), tally)
+
+    def _encode_judged_row(
+        self, place: Place, example: Example, parts: list[tuple[Example, TokenizedRow]], tally: Tally
+    ) -> Encoded:
+        """Build the `Encoded` of a scored or labelled example from the tokens of each of its answers."""
+        role = score_role(example)
+        answers: list[Encoded] = []
+        for part, tokens in parts:
+            answer = self._encode_row(place, part, tokens, tally)
+            if answer.group is None:
+                continue
+            answers.append(replace(answer, score=scores_of(part)[0], score_role=role))
+
+        if not answers:
+            return Encoded(place, example.key, example.form)
+        prompt_id = judged_prompt_id(example)
+        first = answers[0]
+        if example.form == "labels":
+            return replace(first, prompt_id=prompt_id)
+        assert first.group is not None
+        return Encoded(
+            place,
+            example.key,
+            "scored",
+            Group(first.group.prompt, []),
+            extras=example.extras,
+            answers=[replace(answer, extras=b"{}") for answer in answers],
+            score_role=role,
+            prompt_id=prompt_id,
+        )
 
     def _encode_row(self, place: Place, example: Example, tokens: TokenizedRow, tally: Tally) -> Encoded:
         """Build an example's `Encoded` from its tokens. The result has no group if there is nothing to learn from."""
@@ -199,6 +270,21 @@ class Encoder:
         if all(mask):
             return Completion(ids, example.label)
         return Completion(ids, example.label, mask)
+
+
+def _single_answer(example: Example, index: int) -> Example:
+    """Return a scored example with only the answer at `index`."""
+    only = slice(index, index + 1)
+    return replace(example, answers=example.answers[only], scores=example.scores[only])
+
+
+def _check_list_size(characters: int) -> None:
+    """Raise RowError if the answers of one row have too many characters, each counted with its prompt."""
+    if characters > MAX_LIST_CHARACTERS:
+        raise RowError(
+            f"its answers, each with the prompt, render to over {MAX_LIST_CHARACTERS:,} characters together. "
+            "Keep fewer answers in it"
+        )
 
 
 def _check_binary_weights(example: Example) -> None:

@@ -73,13 +73,15 @@ class Fitter:
         else:
             candidates = groups_for_kind(row, self.kind)
             unit = "{rows}"
+        if row.form == "scored":  # it is one answer of a list
+            unit = "{answers}"
 
         fitted: list[Group] = []
         dropped_lengths: list[int] = []
         tokens = 0
         for candidate in candidates:
-            group = self._apply_prompt_limit(candidate, row, tally, unit)
-            kept = self._apply_length_limit(group, row, source, tally, unit)
+            group = self.apply_prompt_limit(candidate, row, tally, unit)
+            kept = self.apply_length_limit(group, row, source, tally, unit)
             if kept is None:
                 dropped_lengths.append(longest_sequence(group) + self.limits.reserved_tokens)
             elif is_per_turn:
@@ -93,13 +95,13 @@ class Fitter:
             tally.add("Dropped {rows} labelled undesirable, which this method would imitate", row.place)
             return []
         if fitted and not is_per_turn:
-            self._check_no_reasoning_is_lost(row)
+            self.check_no_reasoning_is_lost(row)
         lengths.add(max(dropped_lengths, default=None))
         if fitted and is_per_turn:
             return self._join_into_trees(fitted, row, tally)
         return fitted
 
-    def _check_no_reasoning_is_lost(self, row: Encoded) -> None:
+    def check_no_reasoning_is_lost(self, row: Encoded) -> None:
         """Raise RowError if an answer that is scored as one sequence lacks the reasoning of a trained turn.
 
         Only SFT's loss is a sum over turns, so no other method can give each turn its own context.
@@ -132,7 +134,7 @@ class Fitter:
             tally.add(f"Spread the turns of {{rows}} over several rows, each within {bound}", row.place)
         return groups
 
-    def _apply_prompt_limit(self, group: Group, row: Encoded, tally: Tally, unit: str) -> Group:
+    def apply_prompt_limit(self, group: Group, row: Encoded, tally: Tally, unit: str) -> Group:
         """Return the group with its prompt cut to `max_prompt_length`. `unit` is what the tally counts it as."""
         limit = self.limits.max_prompt_length
         if limit is None or len(group.prompt) <= limit:
@@ -140,7 +142,7 @@ class Fitter:
         tally.add(f"Cut the prompt's start in {unit}, to data.max_prompt_length={limit}", row.place)
         return cut_prompt(group, limit, self.bos_id)
 
-    def _apply_length_limit(self, group: Group, row: Encoded, source: Source, tally: Tally, unit: str) -> Group | None:
+    def apply_length_limit(self, group: Group, row: Encoded, source: Source, tally: Tally, unit: str) -> Group | None:
         """Return the group if it fits. Otherwise truncate it, drop it (None) or refuse, as `data.overlong` says."""
         limits = self.limits
         limit = limits.max_length - limits.reserved_tokens
@@ -217,7 +219,17 @@ def cut_prompt(group: Group, length: int, bos_id: int | None) -> Group:
 
 
 def truncate(group: Group, max_length: int, bos_id: int | None) -> Group | None:
-    """Return the group cut to `max_length`, or None if an answer becomes empty or a pair becomes equal.
+    """Return the group cut to `max_length`, or None if an answer becomes empty or a pair becomes equal."""
+    group = truncate_each(group, max_length, bos_id)
+    completions = group.completions
+    is_tie = len(completions) == 2 and completions[0].ids == completions[1].ids
+    if is_tie or not all(completion.ids for completion in completions):
+        return None
+    return group
+
+
+def truncate_each(group: Group, max_length: int, bos_id: int | None) -> Group:
+    """Return the group with each of its sequences cut to `max_length`. An answer may become empty.
 
     Answers are cut at their end. The prompt loses its start first, if they would get under a quarter of the length.
     """
@@ -225,9 +237,6 @@ def truncate(group: Group, max_length: int, bos_id: int | None) -> Group | None:
     answer_room = min(longest_answer, max(max_length // 4, 1))
     group = cut_prompt(group, max_length - answer_room, bos_id)
     completions = [_cut_completion(completion, max_length - len(group.prompt)) for completion in group.completions]
-    is_tie = len(completions) == 2 and completions[0].ids == completions[1].ids
-    if is_tie or not all(completion.ids for completion in completions):
-        return None
     return replace(group, completions=completions)
 
 

@@ -19,12 +19,20 @@ class LengthCount:
     rows: int = 0
     # The rows that did, by the `data.max_length` that would keep them whole.
     needed: Counter[int] = field(default_factory=Counter)
+    counts_answers: bool = False  # the source has lists, and each of their answers is counted as a row
 
     def add(self, needed: int | None) -> None:
         """Count a row. `needed` is the `max_length` that would have kept a dropped answer, or None if none was."""
         self.rows += 1
         if needed is not None:
             self.needed[needed] += 1
+
+    @property
+    def noun(self) -> str:
+        """Return the word for what is counted."""
+        if self.counts_answers:
+            return "answer"
+        return "row"
 
     @property
     def dropped(self) -> int:
@@ -44,12 +52,12 @@ class LengthCount:
 
     def as_data(self) -> list[Any]:
         """Return the counts as JSON-serializable lists."""
-        return [self.rows, [list(pair) for pair in self.needed.items()]]
+        return [self.rows, [list(pair) for pair in self.needed.items()], self.counts_answers]
 
     @classmethod
     def from_data(cls, stored: Sequence[Any]) -> "LengthCount":
         """Rebuild the counts from the result of `as_data`."""
-        return cls(stored[0], Counter(dict(stored[1])))
+        return cls(stored[0], Counter(dict(stored[1])), *stored[2:])
 
 
 def describe_limit(limits: LengthSpec) -> str:
@@ -73,7 +81,7 @@ def refuse_if_many_are_overlong(limits: LengthSpec, sources: Sequence[Source], c
             if source.spec.streaming:
                 scope = "the first"
             causes.append(
-                f"{source.name} would lose {count.dropped:,} of {scope} {counted(count.rows, 'row')} "
+                f"{source.name} would lose {count.dropped:,} of {scope} {counted(count.rows, count.noun)} "
                 f"({count.dropped / count.rows:.1%})"
             )
     if not causes:

@@ -1,7 +1,8 @@
 """Assembles the stages that take a run's files to a method's rows. Cached data and streams run the same ones."""
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 from runner.core.errors import Refusal
@@ -9,6 +10,8 @@ from runner.core.group import RowKind
 from runner.data.encode import Encoded, Encoder
 from runner.data.fitting import Fitter
 from runner.data.layouts.examples import Example
+from runner.data.lists.fitting import ListFitter
+from runner.data.lists.survey import Survey
 from runner.data.records import Place, Tally
 from runner.data.sources import Chunk, Source
 from runner.rendering.renderer import Renderer
@@ -59,7 +62,14 @@ class Pipeline:
     def settings(self) -> list[object]:
         """Return the tokenizer, length and split settings that go into the cache key, beside `source_identities`."""
         split = [self.eval_source is not None, self.spec.split.eval_fraction, self.spec.split.max_eval_rows]
-        return [self.tokenizer_identity, self.fitter.settings, split]
+        settings = [self.tokenizer_identity, self.fitter.settings, split]
+        if self.spec.pairs != "all":  # stored runs hold a stream's settings, so a key is in them only where it is set
+            settings.append(["pairs", self.spec.pairs])
+        return settings
+
+    def list_fitter(self, survey: Callable[[Source], Survey]) -> ListFitter:
+        """Return the fitter of the method's scored rows. It surveys a source when it first needs to."""
+        return ListFitter(self.fitter, self.spec.pairs, cache(survey))
 
     def source_identities(self, *, is_lasting: bool = False) -> list[list[object]]:
         """Return each source's part of the cache key: its content hashes and its settings. See `Source.identity`."""

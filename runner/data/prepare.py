@@ -2,17 +2,23 @@
 
 import json
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from functools import cache, partial
+from itertools import groupby
+from operator import itemgetter
 from typing import Any
 
 from runner.core.errors import Refusal, counted
-from runner.core.group import Group
+from runner.core.group import Group, RowKind
 from runner.data.base import PreparedData
 from runner.data.cache.dataset import CachedData
+from runner.data.cache.surveys import cached_survey
 from runner.data.cache.tokens import CachedSplit
 from runner.data.encode import Encoded
 from runner.data.fitting import Fitter
+from runner.data.lists.fitting import ListFitter
+from runner.data.lists.gathering import gather
 from runner.data.overlong import LengthCount
 from runner.data.pipeline import Pipeline
 from runner.data.records import Tally
@@ -40,7 +46,8 @@ def prepare(spec: DataSpec, tokenizer: Any) -> PreparedData:
 def held_out(spec: DataSpec, tokenizer: Any) -> list[Group]:
     """Return the held-out rows with every answer that the data gives them, the same for every method.
 
-    Each has its `prompt` and other columns in `extras`. Raw text is cut to `data.max_length`.
+    Each has its `prompt` and other columns in `extras`. Raw text is cut to `data.max_length`. Scored rows, and
+    labelled rows that share a prompt, give one group for the prompt, with its answers best first and all their pairs.
     """
     groups, lengths = _groups_with_all_answers(spec, tokenizer, lambda split: split.held_rows())
     # Training refuses such a share, but `compare` can be given other rows and no other length.
@@ -48,7 +55,7 @@ def held_out(spec: DataSpec, tokenizer: Any) -> list[Group]:
         logger.warning(
             "%s of %s are longer than the run's data.max_length=%d, and are left out.",
             f"{lengths.dropped:,}",
-            counted(lengths.rows, "held-out row"),
+            counted(lengths.rows, f"held-out {lengths.noun}"),
             spec.lengths.max_length,
         )
     return groups
@@ -83,19 +90,38 @@ def _chosen_groups(pipeline: Pipeline, choose: RowChooser) -> tuple[list[Group],
     else:
         split = CachedSplit(pipeline, pipeline.source_identities())
 
+    survey = cache(partial(cached_survey, cache_dir=pipeline.spec.cache_dir))
+    lists = ListFitter(_fitter_for("scored", pipeline), "all", survey)
     groups = []
     lengths = LengthCount()
-    for source, row in choose(split):
-        for group in _fitter_for(row, pipeline).fit(row, source, Tally(), lengths):
-            groups.append(replace(group, extras={**json.loads(row.extras), **group.extras}))
+    for source, source_rows in groupby(choose(split), itemgetter(0)):
+        groups += _groups_of_source(source, (row for _, row in source_rows), pipeline, lists, lengths)
     return groups, lengths
 
 
-def _fitter_for(row: Encoded, pipeline: Pipeline) -> Fitter:
-    """Return a fitter that leaves the row's form as it is, cuts raw text, and refuses no row for its length."""
+def _groups_of_source(
+    source: Source, rows: Iterable[Encoded], pipeline: Pipeline, lists: ListFitter, lengths: LengthCount
+) -> Iterator[Group]:
+    """Yield the groups of one source's chosen rows, each with its other columns in `extras`."""
+
+    def needs_gathering(row: Encoded) -> bool:
+        """True for a judged row, unless it is of a stored run that took each labelled row alone."""
+        return source.spec.reads_feedback and lists.takes(row)
+
+    for gathered, _ in gather(((row, True) for row in rows), needs_gathering):
+        row = gathered[0]
+        if row.form == "scored" or len(gathered) > 1:
+            yield from (group for group, _ in lists.fit(gathered, source, Tally(), lengths))
+            continue
+        for group in _fitter_for(row.form, pipeline).fit(row, source, Tally(), lengths):
+            yield replace(group, extras={**json.loads(row.extras), **group.extras})
+
+
+def _fitter_for(form: RowKind, pipeline: Pipeline) -> Fitter:
+    """Return a fitter that leaves rows of this form as they are, cuts raw text, and refuses no row for its length."""
     limits = replace(pipeline.spec.lengths, reserved_tokens=0)
-    kind = row.form
-    if row.form == "text":
+    kind = form
+    if form == "text":
         kind = "completions"
         limits = replace(limits, overlong="truncate")
     elif limits.overlong != "truncate":

@@ -38,14 +38,41 @@ def encoded_to_bytes(row: Encoded) -> bytes:
         for turn in row.turns:
             completions += [Completion(turn.added), turn.answer]
         group = replace(group, completions=completions)
-    details = [row.place, row.form, row.prompt_tails, [turn.kept for turn in row.turns], row.loses_reasoning]
-    return _serialize(group, details, row.extras)
+    details: list[object] = [
+        row.place,
+        row.form,
+        row.prompt_tails,
+        [turn.kept for turn in row.turns],
+        row.loses_reasoning,
+    ]
+    if not row.score_role:
+        return _serialize(group, details, row.extras)
+    answers = [_answer_to_bytes(answer, group.prompt) for answer in row.answers]
+    details += [row.score, row.score_role, row.prompt_id, [len(answer) for answer in answers]]
+    return _serialize(group, details, b"".join(answers) + row.extras)
+
+
+def _answer_to_bytes(answer: Encoded, prompt: Prompt) -> bytes:
+    """Serialize one answer of a scored row, with an empty prompt if its own is the row's `prompt`."""
+    assert answer.group is not None
+    if answer.group.prompt == prompt:
+        answer = replace(answer, group=replace(answer.group, prompt=Prompt([])))
+    return encoded_to_bytes(answer)
+
+
+def _answer_from_bytes(key: int, blob: bytes, prompt: Prompt) -> Encoded:
+    """Deserialize an answer that `_answer_to_bytes` wrote."""
+    answer = encoded_from_bytes(key, blob)
+    assert answer.group is not None
+    if answer.group.prompt:
+        return answer
+    return replace(answer, group=replace(answer.group, prompt=prompt))
 
 
 def encoded_from_bytes(key: int, blob: bytes) -> Encoded:
     """Deserialize a row that `encoded_to_bytes` wrote, and give it `key`."""
     group, details, extras = _deserialize(blob)
-    place, form, prompt_tails, kept_counts, loses_reasoning = details
+    place, form, prompt_tails, kept_counts, loses_reasoning, *judgement = details
     answer_count = len(group.completions) - 2 * len(kept_counts)
     turn_parts = group.completions[answer_count:]
     del group.completions[answer_count:]
@@ -53,15 +80,32 @@ def encoded_from_bytes(key: int, blob: bytes) -> Encoded:
         TurnInContext(kept, added.ids, answer)
         for kept, added, answer in zip(kept_counts, turn_parts[::2], turn_parts[1::2], strict=True)
     ]
-    return Encoded(tuple(place), key, form, group, prompt_tails, extras, turns, loses_reasoning)
+    row = Encoded(tuple(place), key, form, group, prompt_tails, extras, turns, loses_reasoning)
+    if not judgement:
+        return row
+
+    score, score_role, prompt_id, answer_sizes = judgement
+    answers = []
+    start = 0
+    for size in answer_sizes:  # they come before the extras
+        answers.append(_answer_from_bytes(key, extras[start : start + size], group.prompt))
+        start += size
+    return replace(row, extras=extras[start:], answers=answers, score=score, score_role=score_role, prompt_id=prompt_id)
 
 
 def _serialize(group: Group, details: object, attachment: bytes) -> bytes:
     """Return a JSON header that holds `details`, followed by the token ids, the loss masks and the attachment."""
-    shapes = [
+    shapes: list[list[object]] = [
         [len(completion.ids), completion.label, completion.trained is not None] for completion in group.completions
     ]
-    header = json.dumps([len(group.prompt), shapes, group.extras, details]).encode()
+    fields = [len(group.prompt), shapes, group.extras, details]
+    # Scores and pairs are written only where there are any, so that all other rows keep their bytes.
+    for shape, completion in zip(shapes, group.completions, strict=True):
+        if completion.score is not None:
+            shape.append(completion.score)
+    if group.pairs is not None:
+        fields.append(group.pairs)
+    header = json.dumps(fields).encode()
     ids = array("i", group.prompt.to_bytes())
     for completion in group.completions:
         ids.fromlist(completion.ids)
@@ -73,17 +117,21 @@ def _deserialize(blob: bytes) -> tuple[Group, Any, bytes]:
     """Return the group, the details and the attachment that `_serialize` was given."""
     header_size, id_count = _SIZES.unpack_from(blob)
     ids_start = _SIZES.size + header_size
-    prompt_length, shapes, extras, details = json.loads(blob[_SIZES.size : ids_start])
+    prompt_length, shapes, extras, details, *stored_pairs = json.loads(blob[_SIZES.size : ids_start])
     mask_start = ids_start + 4 * id_count
     ids = array("i", blob[ids_start:mask_start]).tolist()
 
     completions = []
     position = prompt_length
-    for length, label, has_mask in shapes:
+    for length, label, has_mask, *score in shapes:
         trained = None
         if has_mask:
             trained = list(map(bool, blob[mask_start : mask_start + length]))
             mask_start += length
-        completions.append(Completion(ids[position : position + length], label, trained))
+        completions.append(Completion(ids[position : position + length], label, trained, *score))
         position += length
-    return Group(Prompt(ids[:prompt_length]), completions, extras), details, blob[mask_start:]
+
+    pairs = None
+    if stored_pairs:
+        pairs = tuple((better, worse) for better, worse in stored_pairs[0])
+    return Group(Prompt(ids[:prompt_length]), completions, extras, pairs), details, blob[mask_start:]

@@ -16,7 +16,7 @@ from rich.text import Text
 
 from runner.core.errors import counted, escaped
 from runner.core.group import Completion, Group, RowKind
-from runner.data.base import PreparedData
+from runner.data.base import LocatedGroup, PreparedData
 from runner.data.fitting import longest_sequence
 from runner.data.prepare import prepare
 from runner.rendering.tokenizer import load_tokenizer
@@ -25,6 +25,7 @@ from runner.specs.rendering import TokenizerSpec
 
 _SHOWN_ROWS = 3
 _SHOWN_COMPLETIONS = 3
+_SHOWN_ANSWERS = 8  # of a list
 _STREAM_SAMPLE = 1000
 _EDGE_TOKENS = 60
 _BARS = 8
@@ -51,21 +52,44 @@ def show(spec: DataSpec, tokenizer_spec: TokenizerSpec, *, as_json: bool) -> Non
 
 def _print_json(data: PreparedData, output: TextIO) -> None:
     """Print a line of JSON for each row to `output`, and the notes to standard error."""
-    for group in data.rows():
+    names_files = data.has_several_files
+    for located in data.located_rows():
+        group = located.group
         row = {
+            **_origin_as_json(located, names_files),
             "prompt_ids": group.prompt.ids,
             "completions": [_as_json(completion) for completion in group.completions],
         }
+        if group.pairs is not None:
+            row["pairs"] = group.pairs
         print(json.dumps(row), file=output)
     output.flush()
     print("\n".join(data.notes), file=sys.stderr)
 
 
+def _origin_as_json(row: LocatedGroup, names_files: bool) -> dict[str, Any]:
+    """Return a row's first line and its side of the split, and all its lines if it was made from several."""
+    files = [row.source.parts[index].name for index, _ in row.places]
+    lines = [line for _, line in row.places]
+    fields: dict[str, Any] = {}
+    if names_files:
+        fields["file"] = files[0]
+    fields["line"] = lines[0]
+    if len(set(files)) > 1:
+        fields["files"] = files
+    if len(lines) > 1:
+        fields["lines"] = lines
+    fields["split"] = "eval" if row.is_held else "train"
+    return fields
+
+
 def _as_json(completion: Completion) -> dict[str, Any]:
-    """Return a completion's ids, with its label and its loss mask if it has them."""
+    """Return a completion's ids, with its label, its score and its loss mask if it has them."""
     fields: dict[str, Any] = {"ids": completion.ids}
     if completion.label is not None:
         fields["label"] = completion.label
+    if completion.score is not None:
+        fields["score"] = completion.score
     if completion.trained is not None:
         fields["trained"] = [int(is_trained) for is_trained in completion.trained]
     return fields
@@ -82,6 +106,8 @@ class _Totals:
     tokens: int = 0
     trained_tokens: int = 0
     saved_tokens: int = 0  # by computing what completions share only once
+    answers: int = 0  # of the lists that a method of pairs trains on
+    pairs: int = 0  # of those lists
 
     def add(self, group: Group) -> None:
         """Add one row's length, labels and token counts to the totals."""
@@ -94,6 +120,13 @@ class _Totals:
         self.labels.update(completion.label for completion in group.completions)
         self.tokens += group.tokens
         self.trained_tokens += sum(sum(_loss_mask(group, completion)) for completion in group.completions)
+
+        if group.pairs is not None:
+            self.answers += len(group.completions)
+            self.pairs += len(group.pairs)
+            lengths = [len(group.prompt) + len(completion.ids) for completion in group.completions]
+            self.saved_tokens += sum(lengths[better] + lengths[worse] for better, worse in group.pairs) - group.tokens
+            return
 
         scored_completions = len(group.completions)
         if self.kind == "labels":  # each is scored with its neighbour's, which is of the same length on average
@@ -136,7 +169,7 @@ def _report_lines(spec: DataSpec, tokenizer: Any, data: PreparedData) -> Iterato
 
 
 def _label_and_saving_lines(totals: _Totals) -> Iterator[str]:
-    """Yield a line on the balance of labels and one on what sharing saves, where they apply."""
+    """Yield a line each on the balance of labels, on lists and on what sharing saves, where they apply."""
     desirable = totals.labels[True]
     undesirable = totals.labels[False]
     scored = totals.tokens
@@ -144,8 +177,14 @@ def _label_and_saving_lines(totals: _Totals) -> Iterator[str]:
         share = desirable / (desirable + undesirable)
         yield f"Labels: {desirable:,} desirable ({share:.0%}), {undesirable:,} undesirable."
         scored += totals.trained_tokens
-    if totals.saved_tokens:
-        factor = (scored + totals.saved_tokens) / scored
+    factor = (scored + totals.saved_tokens) / scored
+    if totals.pairs:
+        yield f"Lists: {counted(totals.answers, 'answer')} make {counted(totals.pairs, 'pair')}."
+        yield (
+            f"Computing each prompt and answer once saves {totals.saved_tokens:,} tokens against separate pairs: "
+            f"{factor:.2f} times fewer to compute."
+        )
+    elif totals.saved_tokens:
         yield f"Sharing prompts saves {totals.saved_tokens:,} tokens: {factor:.2f} times fewer to compute."
 
 
@@ -175,16 +214,26 @@ def _row_lines(group: Group, tokenizer: Any, kind: RowKind) -> Iterator[Text]:
     """Yield a line for a row's prompt and for each of its first completions."""
     if group.prompt:
         yield _highlighted_line("prompt", ((token, False) for token in group.prompt.ids), tokenizer)
-    for index, completion in enumerate(group.completions[:_SHOWN_COMPLETIONS]):
-        if kind == "pairs":
+    shown = _SHOWN_COMPLETIONS
+    if group.pairs is not None:
+        shown = _SHOWN_ANSWERS
+    for index, completion in enumerate(group.completions[:shown]):
+        if group.pairs is not None:
+            name = f"score {completion.score:.4g}"
+        elif kind == "pairs":
             name = ("chosen", "rejected")[index]
         elif group.prompt:
             name = {True: "desirable", False: "undesirable", None: "completion"}[completion.label]
         else:
             name = "text"
-        yield _highlighted_line(name, zip(completion.ids, _loss_mask(group, completion), strict=True), tokenizer)
-    if len(group.completions) > _SHOWN_COMPLETIONS:
-        yield Text(f"  and {len(group.completions) - _SHOWN_COMPLETIONS} more", "dim")
+        line = _highlighted_line(name, zip(completion.ids, _loss_mask(group, completion), strict=True), tokenizer)
+        if group.pairs is None and completion.score is not None:
+            line.append(f"  (score {completion.score:.4g})", "dim")
+        yield line
+    if len(group.completions) > shown:
+        yield Text(f"  and {len(group.completions) - shown} more", "dim")
+    if group.pairs is not None:
+        yield Text(f"  {counted(len(group.pairs), 'pair')}", "dim")
 
 
 def _highlighted_line(name: str, tokens: Iterable[tuple[int, bool]], tokenizer: Any) -> Text:

@@ -95,7 +95,7 @@ def test_packing_trains_each_target_once_within_the_budget(seed):
     bins = [full for part in parts for full in packer.add(part)] + list(packer.flush())
 
     targets = Counter()
-    for group in bins:
+    for group, _ in bins:
         assert 0 < group.tokens <= length and not group.prompt
         for window in group.completions:
             index, start = window.ids[0]
@@ -111,7 +111,7 @@ def test_bins_are_full_from_a_bounded_buffer():
     waiting = tokens = bins = 0
     for _ in range(3000):
         waiting += 1
-        for full in packer.add(Completion([0] * min(int(rng.lognormvariate(5.8, 1)) + 2, 2048))):
+        for full, _ in packer.add(Completion([0] * min(int(rng.lognormvariate(5.8, 1)) + 2, 2048))):
             waiting, tokens, bins = waiting - len(full.completions), tokens + full.tokens, bins + 1
         assert waiting < 64
     assert tokens / bins / 2048 > 0.98

@@ -25,12 +25,15 @@ def shown(tmp_path, capsys):
 @pytest.mark.parametrize("streaming", [False, True])
 def test_json_has_every_kept_row_in_file_order(shown, streaming):
     encode, records = tokenizer().encode, text_pairs(6)
-    assert shown(records, "pairs", as_json=True, eval_fraction=0.5, streaming=streaming) == [
+    printed = shown(records, "pairs", as_json=True, eval_fraction=0.5, streaming=streaming)
+    assert sorted(row.pop("split") for row in printed) == ["eval"] * 3 + ["train"] * 3
+    assert printed == [
         {
+            "line": line,
             "prompt_ids": encode(row["prompt"]),
             "completions": [{"ids": encode(row[side] + "</s>")} for side in ("chosen", "rejected")],
         }
-        for row in records
+        for line, row in enumerate(records, start=1)
     ]
 
 

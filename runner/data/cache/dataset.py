@@ -1,9 +1,11 @@
 """Keeps a method's rows in a cache entry, which is built from the sources' cached tokens, and serves them by step."""
 
 import math
+from array import array
 from collections.abc import Iterator, Sequence
-from functools import cached_property
-from itertools import count
+from functools import cached_property, partial
+from itertools import chain, count, groupby
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, overload
 
@@ -12,11 +14,15 @@ import numpy as np
 from runner.core.errors import counted
 from runner.core.group import Group
 from runner.core.hashing import digest, file_digest
-from runner.data.base import PreparedData, no_training_rows_refusal
+from runner.data.base import LocatedGroup, PreparedData, no_training_rows_refusal
 from runner.data.cache.store import ROW_FILES, RowFile, RowWriter, load_or_build_entry
+from runner.data.cache.surveys import cached_survey
 from runner.data.cache.tokens import CachedSplit
 from runner.data.fitting import longest_sequence
-from runner.data.grouping import Grouper
+from runner.data.grouping import Grouper, RankedGroup
+from runner.data.lists.fitting import ListFitter
+from runner.data.lists.gathering import gather
+from runner.data.lists.survey import check_judgements
 from runner.data.overlong import LengthCount, refuse_if_many_are_overlong
 from runner.data.pipeline import Pipeline
 from runner.data.records import Tally
@@ -25,6 +31,8 @@ from runner.data.serialization import group_from_bytes, group_to_bytes
 # The numbers kept beside each of a method's rows. RANK is the one that `Grouper` gives it.
 NUMBERS_PER_ROW = 6
 SOURCE, IS_HELD, RANK, TOKENS, SEQUENCE, LABEL = range(NUMBERS_PER_ROW)
+# Where each row comes from is kept in this subfolder, outside the fingerprint: a blank line changes no row.
+_PLACES = "places"
 
 
 class CachedData(PreparedData):
@@ -41,6 +49,7 @@ class CachedData(PreparedData):
         refuse_if_many_are_overlong(spec.lengths, pipeline.sources, lengths)
 
         self._file = RowFile(folder, NUMBERS_PER_ROW)
+        self._places = RowFile(folder / _PLACES, 0)
         numbers = self._file.numbers
         order = np.lexsort((numbers[:, RANK], numbers[:, SOURCE]))
         is_held = numbers[order, IS_HELD] == 1
@@ -74,9 +83,17 @@ class CachedData(PreparedData):
                 yield rows[start : start + order.batch_size]
             skipped_steps = 0
 
-    def rows(self) -> Iterator[Group]:
-        """Yield every kept row once, the held-out ones too, in file order."""
-        return iter(StoredGroups(self._file, np.arange(len(self._file))))
+    def located_rows(self) -> Iterator[LocatedGroup]:
+        """Yield every kept row once, the held-out ones too, in file order, with its origin."""
+        for index in range(len(self._file)):
+            numbers = self._file.numbers[index]
+            flat_places = array("q", self._places.blob(index))
+            yield LocatedGroup(
+                group_from_bytes(self._file.blob(index)),
+                self._pipeline.sources[numbers[SOURCE]],
+                list(zip(flat_places[::2], flat_places[1::2], strict=True)),
+                bool(numbers[IS_HELD]),
+            )
 
     @cached_property
     def notes(self) -> list[str]:
@@ -123,21 +140,16 @@ class CachedData(PreparedData):
         pipeline = self._pipeline
         for source in pipeline.sources:
             source.check_layouts()
+        lists = pipeline.list_fitter(partial(cached_survey, cache_dir=pipeline.spec.cache_dir))
+        check_judgements(pipeline.spec, pipeline.sources, lists.survey)
         split = CachedSplit(pipeline, self._identities)
 
         lengths = [LengthCount() for _ in pipeline.sources]
-        # No bin may mix sources, or held-out text with other text, so each source has a grouper for either side.
-        groupers: dict[tuple[int, bool], Grouper] = {}
-        with RowWriter(folder, NUMBERS_PER_ROW) as writer:
-            for index, row, is_held in split.rows():
-                if (index, is_held) not in groupers:
-                    groupers[index, is_held] = Grouper(pipeline.fitter, lengths[index])
-                grouper = groupers[index, is_held]
-                for rank, group in grouper.add(row, pipeline.sources[index], split.tokens[index].tally):
-                    self._write_group(writer, group, index, is_held, rank)
-            for (index, is_held), grouper in groupers.items():
-                for rank, group in grouper.flush():
-                    self._write_group(writer, group, index, is_held, rank)
+        (folder / _PLACES).mkdir()
+        with RowWriter(folder, NUMBERS_PER_ROW) as writer, RowWriter(folder / _PLACES, 0) as places_writer:
+            for index, is_held, (rank, group, places) in self._ranked_groups(split, lists, lengths, folder):
+                self._write_group(writer, group, index, is_held, rank)
+                places_writer.add(array("q", chain.from_iterable(sorted(set(places)))).tobytes())
 
         return {
             "tallies": [tokens.tally.as_data() for tokens in split.tokens],
@@ -147,10 +159,29 @@ class CachedData(PreparedData):
             "content": [file_digest(folder / name) for name in ROW_FILES],
         }
 
+    def _ranked_groups(
+        self, split: CachedSplit, lists: ListFitter, lengths: list[LengthCount], folder: Path
+    ) -> Iterator[tuple[int, bool, RankedGroup]]:
+        """Yield (source index, is held out, group) for each of the method's groups. Rows may wait in `folder`."""
+        # No bin may mix sources, or held-out text with other text, so each source has a grouper for either side.
+        groupers: dict[tuple[int, bool], Grouper] = {}
+        for index, source_rows in groupby(split.rows(), itemgetter(0)):
+            source = self._pipeline.sources[index]
+            sided_rows = ((row, is_held) for _, row, is_held in source_rows)
+            for rows, is_held in gather(sided_rows, lists.takes, folder):
+                if (index, is_held) not in groupers:
+                    groupers[index, is_held] = Grouper(lists, lengths[index])
+                for ranked in groupers[index, is_held].add(rows, source, split.tokens[index].tally):
+                    yield index, is_held, ranked
+        for (index, is_held), grouper in groupers.items():
+            for ranked in grouper.flush():
+                yield index, is_held, ranked
+
     def _write_group(self, writer: RowWriter, group: Group, source_index: int, is_held: bool, rank: int) -> None:
         """Append a serialized group to `writer`, with its source, split, sort rank, lengths and label."""
         is_desirable = bool(group.completions and group.completions[0].label)
-        if self._pipeline.kind == "pairs":  # a pair's count is a bound, as the fingerprints of stored runs hold it
+        # A plain pair's count is a bound, as the fingerprints of stored runs hold it.
+        if self._pipeline.kind == "pairs" and group.pairs is None:
             tokens = group.stored_tokens
         else:
             tokens = group.tokens

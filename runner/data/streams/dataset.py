@@ -1,10 +1,12 @@
 """Serves rows that are read and tokenized as they are needed, in memory that does not grow with the data."""
 
+import heapq
 import logging
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import cached_property
-from itertools import count, islice
+from itertools import count, groupby, islice
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +15,13 @@ import numpy as np
 from runner.core.errors import counted
 from runner.core.group import Group
 from runner.core.hashing import digest
-from runner.data.base import PreparedData, no_training_rows_refusal
+from runner.data.base import LocatedGroup, PreparedData, no_training_rows_refusal
 from runner.data.encode import Encoded
 from runner.data.fitting import longest_sequence
 from runner.data.grouping import Grouper
+from runner.data.lists.fitting import MAX_ANSWERS
+from runner.data.lists.gathering import AdjacentRows, gather
+from runner.data.lists.survey import check_judgements, compares_answers, survey
 from runner.data.overlong import LengthCount, refuse_if_many_are_overlong
 from runner.data.pipeline import Pipeline
 from runner.data.records import Tally
@@ -58,17 +63,23 @@ class StreamedData(PreparedData):
         self._train_tallies = [Tally() for _ in pipeline.train_sources]
 
         # What cannot work is refused now, before a model loads.
+        self._lists = pipeline.list_fitter(survey)
+        self._gathered_sources = check_judgements(pipeline.spec, pipeline.sources, self._lists.survey)
         self._refuse_if_first_rows_are_overlong()
         split = StreamSplit(pipeline)
         self._held_keys = split.held_keys
         self._eval_tallies = split.tallies
-        self.eval = self._held_groups(split)
+        held = self._held_groups(split)
+        self._held_rows = [row for _, row in held]
+        self.eval = [row.group for _, row in sorted(held, key=itemgetter(0))]
         self._refuse_empty_sources()
 
         limits = pipeline.spec.lengths
         self.longest_sequence = max([limits.max_length - limits.reserved_tokens, *map(longest_sequence, self.eval)])
         self.longest_row = self.longest_sequence
-        if pipeline.kind == "pairs" or pipeline.rendering.history == "per_turn":  # such a row is a tree
+        if pipeline.kind == "pairs" and pipeline.spec.pairs == "all" and self._gathered_sources:
+            self.longest_row = MAX_ANSWERS * (limits.max_length - 1) + 1
+        elif pipeline.kind == "pairs" or pipeline.rendering.history == "per_turn":  # such a row is a tree
             self.longest_row = 2 * limits.max_length - 1
         self.fingerprint = self._compute_fingerprint(is_lasting=True)
 
@@ -83,22 +94,34 @@ class StreamedData(PreparedData):
             if source is pipeline.eval_source:
                 sample_size = pipeline.spec.split.max_eval_rows
             examples = islice(pipeline.examples(source, Tally()), sample_size)
-            for row in pipeline.encoder.encode(source, examples, Tally()):
-                pipeline.fitter.fit(row, source, Tally(), lengths)
+            rows = pipeline.encoder.encode(source, examples, Tally())
+            grouper = Grouper(self._lists, lengths)
+            for gathered in AdjacentRows(self._lists.takes).add_all(rows):
+                grouper.add(gathered, source, Tally())
         refuse_if_many_are_overlong(pipeline.spec.lengths, pipeline.sources, counts)
 
-    def _held_groups(self, split: StreamSplit) -> list[Group]:
-        """Return the method's groups of the held-out rows, in the order of their ranks."""
-        rows = ((row, source, split.tallies[source]) for source, row in split.held_rows())
-        ranked = Grouper(self._pipeline.fitter, LengthCount()).add_all(rows)
-        return [group for _, group in sorted(ranked, key=lambda ranked_group: ranked_group[0])]
+    def _held_groups(self, split: StreamSplit) -> list[tuple[int, LocatedGroup]]:
+        """Return (sort rank, group) for the method's groups of the held-out rows, in file order."""
+        grouper = Grouper(self._lists, LengthCount())
+        held = []
+        source = self._pipeline.sources[0]
+        for source, source_rows in groupby(split.held_rows(), itemgetter(0)):
+            for rows, _ in gather(((row, True) for _, row in source_rows), self._lists.takes):
+                for rank, group, places in grouper.add(rows, source, split.tallies[source]):
+                    held.append((rank, LocatedGroup(group, source, sorted(set(places)), is_held=True)))
+        for rank, group, places in grouper.flush():
+            held.append((rank, LocatedGroup(group, source, sorted(set(places)), is_held=True)))
+        return held
 
     def _refuse_empty_sources(self) -> None:
         """Refuse a training source that cannot give a row. Each is read up to its first one."""
-        fitter = self._pipeline.fitter
         for source, tally in zip(self._pipeline.train_sources, self._train_tallies, strict=True):
-            rows = self._encoded_rows(source, tally, self._held_keys)
-            if not any(fitter.fit(row, source, tally, LengthCount()) for row in rows):
+            grouper = Grouper(self._lists, LengthCount())
+            for rows in AdjacentRows(self._lists.takes).add_all(self._encoded_rows(source, tally, self._held_keys)):
+                grouper.add(rows, source, tally)
+                if grouper.kept_rows:
+                    break
+            if not grouper.kept_rows:
                 raise no_training_rows_refusal(source.name, source.notes(tally))
 
     def _encoded_rows(self, source: Source, tally: Tally, held_keys: Collection[int]) -> Iterator[Encoded]:
@@ -184,7 +207,7 @@ class StreamedData(PreparedData):
 
         passes = []
         for index in source_indices:
-            source_pass = SourcePass(pipeline, index, number, self._held_keys, self._processes)
+            source_pass = SourcePass(pipeline, self._lists, index, number, self._held_keys, self._processes)
             passes.append(source_pass)
             if number == 0:  # the notes cover the first pass
                 self._train_tallies[index] = source_pass.tally
@@ -221,18 +244,19 @@ class StreamedData(PreparedData):
 
     # Showing the data.
 
-    def rows(self) -> Iterator[Group]:
+    def located_rows(self) -> Iterator[LocatedGroup]:
         """Yield every kept row once, the held-out ones too, in file order. The notes then count this reading."""
         pipeline = self._pipeline
         self._train_tallies = [Tally() for _ in pipeline.train_sources]
-        if pipeline.eval_source is None:
-            self._eval_tallies = {source: Tally() for source in pipeline.sources}
         for source, tally in zip(pipeline.train_sources, self._train_tallies, strict=True):
-            rows = ((row, source, tally) for row in self._encoded_rows(source, tally, ()))
-            for _, group in Grouper(pipeline.fitter, LengthCount()).add_all(rows):
-                yield group
-        if pipeline.eval_source is not None:
-            yield from self.eval
+            prompts = AdjacentRows(self._lists.takes).add_all(self._encoded_rows(source, tally, self._held_keys))
+            trained = (
+                LocatedGroup(group, source, sorted(set(places)), is_held=False)
+                for _, group, places in Grouper(self._lists, LengthCount()).add_all(prompts, source, tally)
+            )
+            held = (row for row in self._held_rows if row.source is source)
+            yield from heapq.merge(trained, held, key=lambda row: row.places[0])
+        yield from (row for row in self._held_rows if row.source is pipeline.eval_source)
 
     @property
     def notes(self) -> list[str]:
@@ -244,6 +268,8 @@ class StreamedData(PreparedData):
         for source, tally in self._eval_tallies.items():
             notes += [f"Held out: {note}" for note in source.notes(tally) if note not in notes]
 
+        notes += self._gathering_notes()
+
         held = counted(len(self.eval), pipeline.row_noun)
         notes.append(f"Streaming, with {held} for evaluation; counts cover what the first pass has read so far.")
         if pipeline.spec.evaluates and not self.eval:
@@ -251,3 +277,18 @@ class StreamedData(PreparedData):
                 "There is no evaluation: the stream starts with one prompt only, or no held-out row is usable."
             )
         return notes
+
+    def _gathering_notes(self) -> Iterator[str]:
+        """Yield a warning for each source in which a prompt's rows were seen apart, if the method compares them."""
+        for source in self._gathered_sources:
+            facts = self._lists.survey(source)
+            if source is self._pipeline.eval_source or not compares_answers(source, facts):
+                continue
+            if facts.scattered_prompts:
+                yield (
+                    f"Warning: at the start of {source.name}, the rows of {counted(facts.scattered_prompts, 'prompt')} "
+                    "do not follow each other, so not all their answers are compared. "
+                    "data.streaming=false gathers them."
+                )
+            elif facts.repeated_prompts:
+                yield f"{source.name}: A stream gathers only those rows of a prompt that follow each other."

@@ -22,6 +22,8 @@ from runner.core.hashing import digest
 from runner.core.prompt import Prompt
 from runner.data.encode import Encoded
 from runner.data.grouping import Grouper
+from runner.data.lists.fitting import ListFitter
+from runner.data.lists.gathering import AdjacentRows
 from runner.data.overlong import LengthCount, refuse_if_many_are_overlong
 from runner.data.pipeline import Pipeline
 from runner.data.records import Tally
@@ -53,7 +55,13 @@ class SourcePass:
     """One reading of one source. Each process of the group encodes a part of it, and all get every row."""
 
     def __init__(
-        self, pipeline: Pipeline, index: int, epoch: int, held_keys: Collection[int], processes: ReaderGroup
+        self,
+        pipeline: Pipeline,
+        lists: ListFitter,
+        index: int,
+        epoch: int,
+        held_keys: Collection[int],
+        processes: ReaderGroup,
     ) -> None:
         self._pipeline = pipeline
         self._source = pipeline.sources[index]
@@ -71,7 +79,8 @@ class SourcePass:
         self._records_done = 0  # of the next file
         self._is_over = False
 
-        self._grouper = Grouper(pipeline.fitter, LengthCount())
+        self._adjacent = AdjacentRows(lists.takes)
+        self._grouper = Grouper(lists, LengthCount())
         self._rejected_sides: list[bytes] = []  # they wait for the end of their block of pairs
         self._ready: deque[bytes] = deque()
         self._state_at_chunk: State | None = None  # the part of the state that changes only with a chunk
@@ -91,7 +100,8 @@ class SourcePass:
         for rows, tally in results:
             self.tally.update(tally)
             for row in rows:
-                self._queue_groups(row)
+                for gathered in self._adjacent.add(row):
+                    self._queue_groups(gathered)
 
         # Fewer rows would give a noisy share, and those were judged before training.
         if self._grouper.lengths.rows > LENGTH_SAMPLE_ROWS:
@@ -102,8 +112,10 @@ class SourcePass:
             self._records_done = chunks[-1].end
         else:
             self._is_over = True
+            for gathered in self._adjacent.flush():
+                self._queue_groups(gathered)
             self._release_rejected_sides()
-            self._ready.extend(group_to_bytes(group) for _, group in self._grouper.flush())
+            self._ready.extend(group_to_bytes(ranked.group) for ranked in self._grouper.flush())
 
     def _encode_and_gather(self) -> tuple[list[Chunk], list[tuple[list[Encoded], Tally]]]:
         """Read one chunk per process, tokenize this rank's, and return the chunks and the gathered results.
@@ -131,14 +143,14 @@ class SourcePass:
                 results.append(result)
         return chunks, results
 
-    def _queue_groups(self, row: Encoded) -> None:
-        """Turn a row into groups, and queue them.
+    def _queue_groups(self, rows: list[Encoded]) -> None:
+        """Turn a row, or the gathered rows of one prompt, into groups, and queue them.
 
         If pairs are split into separate groups and not shuffled, the rejected answers are held back until a block of
         consecutive pairs has been read. They then follow that block's chosen answers.
         """
         block_rank = self._grouper.next_rank
-        for rank, group in self._grouper.add(row, self._source, self.tally):
+        for rank, group, _ in self._grouper.add(rows, self._source, self.tally):
             if rank > block_rank and not self._pipeline.spec.order.shuffle:
                 self._rejected_sides.append(group_to_bytes(group))
             else:
@@ -162,6 +174,7 @@ class SourcePass:
                     "seen": self._grouper.kept_rows,
                     "lengths": self._grouper.lengths.as_data(),
                 },
+                "adjacent": self._adjacent.state(),
                 "tally": self.tally.as_data(),
             }
         return {**self._state_at_chunk, "ready": list(self._ready)}
@@ -176,6 +189,7 @@ class SourcePass:
         self._grouper.kept_rows = grouper["seen"]
         if "lengths" in grouper:  # a run that was stored with data.overlong=drop may have none
             self._grouper.lengths = LengthCount.from_data(grouper["lengths"])
+        self._adjacent.restore(state.get("adjacent", []))  # a run that was stored before lists has none
         self.tally.update(Tally(**state["tally"]))
         self._ready = deque(state["ready"])
 
