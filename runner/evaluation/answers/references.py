@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from runner.core.group import Completion, Group
-from runner.data.layouts.detection import ROLE_NAMES
+from runner.data.layouts.columns import ROLE_NAMES
 from runner.evaluation.measures.grader_fit import TextRow
 
 
