@@ -5,6 +5,7 @@ The renderer gives a token sequence for each answer. This file splits those into
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from runner.core.errors import RowError
 from runner.core.group import Completion, Group, RowKind
@@ -23,6 +24,8 @@ from runner.rendering.tokenizing.sequences import TokenSequence
 _BATCH_ROWS = 1024
 # Each answer of a list is rendered with its own copy of the prompt.
 MAX_LIST_CHARACTERS = 2**26
+# How many tokens at an answer's end are searched for its terminator.
+_ANSWER_END_TOKENS = 8
 
 # An example, or one answer of a scored example, with its rendering.
 _Part = tuple[Example, RenderedRow]
@@ -150,6 +153,9 @@ class Encoder:
             answer = self._encode_row(place, part, tokens, tally)
             if answer.group is None:
                 continue
+            if any(part.cut_off):
+                tally.add("Trained no stop token after {answers} that sampling had cut off", place)
+                answer = self._without_terminator(answer)
             answers.append(replace(answer, score=scores_of(part)[0], score_role=role))
 
         if not answers:
@@ -169,6 +175,26 @@ class Encoder:
             score_role=role,
             prompt_id=prompt_id,
         )
+
+    @cached_property
+    def _stop_ids(self) -> set[int]:
+        """Return the tokens that end an answer."""
+        return set(self.renderer.stop_ids())
+
+    def _without_terminator(self, answer: Encoded) -> Encoded:
+        """Return a single answer without its terminator, so that the model does not learn to stop where it was cut."""
+
+        def unfinished(completion: Completion) -> Completion:
+            """Return the completion up to the first stop token near its end."""
+            ids = completion.ids
+            near_end = range(max(len(ids) - _ANSWER_END_TOKENS, 1), len(ids))
+            end = next((index for index in near_end if ids[index] in self._stop_ids), len(ids))
+            return replace(completion, ids=ids[:end], trained=completion.trained and completion.trained[:end])
+
+        assert answer.group is not None
+        group = replace(answer.group, completions=[*map(unfinished, answer.group.completions)])
+        last_turn = [replace(turn, answer=unfinished(turn.answer)) for turn in answer.turns[-1:]]
+        return replace(answer, group=group, turns=answer.turns[:-1] + last_turn)
 
     def _encode_row(self, place: Place, example: Example, tokens: TokenizedRow, tally: Tally) -> Encoded:
         """Build an example's `Encoded` from its tokens. The result has no group if there is nothing to learn from."""
@@ -275,7 +301,7 @@ class Encoder:
 def _single_answer(example: Example, index: int) -> Example:
     """Return a scored example with only the answer at `index`."""
     only = slice(index, index + 1)
-    return replace(example, answers=example.answers[only], scores=example.scores[only])
+    return replace(example, answers=example.answers[only], scores=example.scores[only], cut_off=example.cut_off[only])
 
 
 def _check_list_size(characters: int) -> None:

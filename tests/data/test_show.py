@@ -37,6 +37,25 @@ def test_json_has_every_kept_row_in_file_order(shown, streaming):
     ]
 
 
+@pytest.mark.parametrize("streaming", [False, True])
+def test_json_has_the_lines_scores_and_pairs_of_gathered_rows(shown, streaming, tmp_path):
+    records = [{"prompt": "Q", "completion": str(score), "score": score} for score in (2, 5, 3)]
+    held = jsonl(tmp_path / "held.jsonl", [{"prompt": "Something else", "chosen": "a", "rejected": "b"}])
+    trained, evaluated = shown(records, "pairs", as_json=True, streaming=streaming, eval_path=str(held))
+    assert [each["score"] for each in trained["completions"]] == [5, 3, 2]
+    assert (trained["line"], trained["lines"], trained["pairs"]) == (1, [1, 2, 3], [[0, 1], [0, 2], [1, 2]])
+    assert trained["file"].endswith("data.jsonl") and evaluated["file"].endswith("held.jsonl")
+    assert (trained["split"], evaluated["split"]) == ("train", "eval")
+
+
+def test_report_on_lists(shown):
+    answers = [{"completion": str(score), "score": score} for score in range(4)]
+    report = shown([{"prompt": "12345678", "answers": answers}], "pairs")
+    assert "Lists: 4 answers make 6 pairs" in report
+    assert f"saves {12 * 10 - (8 + 4 * 2)} tokens against separate pairs: 7.50 times fewer" in report
+    assert "score 3     «3</s>»" in report
+
+
 def test_json_has_labels_and_masks_only_where_there_are_any(shown):
     assert [row["completions"][0]["label"] for row in shown(text_pairs(1), "labels", as_json=True)] == [True, False]
     (row,) = shown([{"messages": [user("1"), assistant("2"), user("3"), assistant("4")]}], "completions", as_json=True)
