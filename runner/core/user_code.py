@@ -21,15 +21,21 @@ MAX_FILES = 200  # of one entry, the nearest imports first
 
 
 @cache
-def _run_file(file: Path, modified: int) -> ModuleType:
-    """Run a Python file as a module. `modified` is part of the cache's key, so that an edited file runs again."""
+def _run_file_once(file: Path, modified: int) -> ModuleType:
+    """Return the module of a Python file. `modified` is part of the cache's key, so that an edited file runs again."""
+    return _run_file(file)
+
+
+def _run_file(file: Path) -> ModuleType:
+    """Run a Python file as a new module."""
     name = f"_user_{abs(hash(file))}_{file.stem}"
     # Left to itself, importlib finds no loader for a suffix in capitals.
     specification = importlib.util.spec_from_file_location(name, file, loader=SourceFileLoader(name, str(file)))
     assert specification is not None and specification.loader is not None
     module = importlib.util.module_from_spec(specification)
     sys.modules[specification.name] = module
-    specification.loader.exec_module(module)
+    # The loader would trust its cached bytecode after an edit that keeps the file's size and falls in the same second.
+    exec(compile(file.read_bytes(), file, "exec", dont_inherit=True), module.__dict__)
     return module
 
 
@@ -47,10 +53,10 @@ def _split_entry(entry: str) -> tuple[str, str]:
     return source, name
 
 
-def load_object(path: str, what: str) -> Any:
+def load_object(path: str, what: str, *, is_fresh: bool = False) -> Any:
     """Import and return the object at `package.module.name`, `package.module:name` or `folder/file.py:name`.
 
-    Refuses one that cannot be loaded. `what` names it in the refusal.
+    Refuses one that cannot be loaded. `what` names it in the refusal. A file is run once, unless `is_fresh`.
     """
     source, name = _split_entry(path)
     if not source or is_python_file(path):
@@ -61,8 +67,10 @@ def load_object(path: str, what: str) -> Any:
         if not file.is_file():
             raise Refusal(f"Cannot load {what} {path}: there is no file {file}.")
     try:
-        if file:
-            module = _run_file(file, file.stat().st_mtime_ns)
+        if file and is_fresh:
+            module = _run_file(file)
+        elif file:
+            module = _run_file_once(file, file.stat().st_mtime_ns)
         else:
             module = importlib.import_module(source)
     except Exception as error:

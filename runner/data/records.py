@@ -57,7 +57,7 @@ def normalize_name(column: str) -> str:
 class Tally:
     """Collects counts of dropped or changed rows, remarks and warnings while a source is read, to show the user."""
 
-    # A sentence with {rows} or {answers} in it, with its count, first place and first detail.
+    # A sentence with {rows}, {answers} or {prompts} in it, with its count, first place and first detail.
     events: dict[str, list[Any]] = field(default_factory=dict)
     remarks: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)

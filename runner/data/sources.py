@@ -1,10 +1,14 @@
-"""Reads one configured source, from its path to its examples."""
+"""Reads one configured source, from its path to its examples.
+
+On the way a row passes through `data.transform`, where the file is read, and is then reshaped, where it is parsed.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import chain, islice
+from typing import Any
 
 from runner.config.credentials import is_redacted_url
 from runner.core.errors import ReadError, Refusal, RowError, counted, escaped
@@ -20,6 +24,8 @@ from runner.data.readers.hub import HubSplit
 from runner.data.readers.paths import is_hub_id, strip_url_secrets
 from runner.data.readers.selection import RowRange, Selection
 from runner.data.records import AmbiguousValue, Place, Record, Tally
+from runner.data.reshaping import Reshaper
+from runner.data.transform import Transform
 from runner.specs.data import SourceSpec
 from runner.specs.rendering import RenderingSpec
 
@@ -27,6 +33,11 @@ from runner.specs.rendering import RenderingSpec
 _LAYOUT_ROWS = 32
 _CHUNK_ROWS = 512
 _CHUNK_CHARACTERS = 2**19
+_LEFT_OUT = "data.transform left out {rows}"
+
+# One row of a file: its line, and the rows that the transform made of it, or the reason why it cannot be read.
+# Without a transform, that is the row itself.
+_FileRow = tuple[int, Sequence[dict[str, Any] | RowError]]
 
 
 @dataclass(frozen=True)
@@ -36,7 +47,7 @@ class Chunk:
     part: int  # the file's index in its source
     parser: ExampleParser
     records: list[Record]
-    end: int  # how many of the file's records have been read with these
+    end: int  # how many of the file's rows have been read with these, as counted before any transform
 
 
 class Source:
@@ -50,6 +61,7 @@ class Source:
         """
         self.spec = spec
         self.kind = kind
+        self._reshaper = Reshaper(spec)
         self._chat_keys = _chat_only_keys(rendering or RenderingSpec())
         if is_redacted_url(spec.path):
             raise Refusal(
@@ -114,12 +126,14 @@ class Source:
         if spec.system:
             settings.append(("system", spec.system))
         if spec.transform:
-            settings.append(("transform", code_identity(spec.transform)))
+            settings.append(("transform", code_identity(self._trusted_transform())))
         settings += encoding_settings
         settings += self._selection.settings
         # These keep the cache's entries apart. A stored stream's identity does not hold them.
         if not spec.reads_feedback and not spec.streaming:
             settings.append(("unread_feedback", True))
+        if not spec.reads_providers and not spec.streaming:
+            settings.append(("literal_chats", True))
         if spec.text.guess_encoding and not spec.streaming:
             settings.append(("guess_encoding", True))
         return [content, sorted(spec.columns.items()), spec.as_chat, reading, *settings]
@@ -152,7 +166,9 @@ class Source:
                 where = f"first: {where}"
             if detail:
                 where = f"{where}: {detail}"
-            told = sentence.replace("{rows}", counted(count, "row")).replace("{answers}", counted(count, "answer"))
+            told = sentence
+            for noun in ("row", "answer", "prompt"):
+                told = told.replace(f"{{{noun}s}}", counted(count, noun))
             notes.append(f"{told} ({where}).")
         return [escaped(note) for note in notes]
 
@@ -180,9 +196,10 @@ class Source:
 
         This is needed even when another method has already cached the file's tokens.
         """
+        transform = self._load_transform()
         for index in range(len(self.parts)):
             with self._refusing_read_errors(index):
-                self._open_part(index, True, Tally())
+                self._open_part(index, True, Tally(), transform)
 
     def chunks(
         self, has_template: bool, tally: Tally, order: Sequence[int] | None = None, skip: int = 0
@@ -190,60 +207,101 @@ class Source:
         """Yield the records in chunks, file by file in `order` if given, skipping `skip` records of the first file."""
         if order is None:
             order = range(len(self.parts))
+        transform = self._load_transform()
         for index in order:
             with self._refusing_read_errors(index):
-                yield from self._read_part_in_chunks(index, has_template, tally, skip)
+                yield from self._read_part_in_chunks(index, has_template, tally, skip, transform)
             skip = 0
 
-    def _read_part_in_chunks(self, index: int, has_template: bool, tally: Tally, skip: int) -> Iterator[Chunk]:
-        """Yield the records of the file at `index` in chunks, after the first `skip`."""
-        parser, records = self._open_part(index, has_template, tally)
+    def _trusted_transform(self) -> str:
+        """Return the name of the source's transform, and refuse one that the user has not let run."""
+        assert self.spec.transform
+        if not self.spec.is_trusted:
+            raise Refusal(
+                f"The run's data is read through its own code, {escaped(self.spec.transform)}. "
+                "If you trust that code, add --trust-code."
+            )
+        return self.spec.transform
+
+    def _load_transform(self) -> Transform | None:
+        """Load the source's transform for one reading of its files, or return None if it has none."""
+        if not self.spec.transform:
+            return None
+        return Transform(self._trusted_transform())
+
+    def _read_part_in_chunks(
+        self, index: int, has_template: bool, tally: Tally, skip: int, transform: Transform | None
+    ) -> Iterator[Chunk]:
+        """Yield the records of the file at `index` in chunks, after its first `skip` rows."""
+        parser, file_rows = self._open_part(index, has_template, tally, transform)
         if parser is None:
-            for line, error in records:
-                self.reject((index, line), RowError(str(error)), tally)
-            if not self._selection.is_sliced and self._selection.max_rows is None:
-                tally.remark("A file has no rows.")
+            self._note_unusable_rows(index, file_rows, tally)
             return
         self._note_layout_and_selection(parser, tally)
         if skip:
-            records = self._selected_records(index, tally, skip)
+            # The transform is loaded again, since it must not have seen the first rows.
+            file_rows = self._file_rows(index, tally, self._load_transform(), skip)
 
         pending: list[Record] = []
         size = 0
-        for end, record in enumerate(records, start=skip + 1):
-            pending.append(record)
-            size += _approximate_size(record[1])
+        for end, (line, rows) in enumerate(file_rows, start=skip + 1):
+            if not rows:
+                tally.add(_LEFT_OUT, (index, line))
+                continue
+            for row in rows:
+                pending.append((line, row))
+                size += _approximate_size(row)
             # A malformed row ends its chunk, so that it is reported before any fault further on.
-            is_fatal = isinstance(record[1], RowError) and not self.spec.skip_bad_rows
-            if len(pending) == _CHUNK_ROWS or size >= _CHUNK_CHARACTERS or is_fatal:
+            is_fatal = isinstance(rows[0], RowError) and not self.spec.skip_bad_rows
+            if len(pending) >= _CHUNK_ROWS or size >= _CHUNK_CHARACTERS or is_fatal:
                 yield Chunk(index, parser, pending, end)
                 pending = []
                 size = 0
         if pending:
             yield Chunk(index, parser, pending, end)
 
-    def _open_part(self, index: int, has_template: bool, tally: Tally) -> tuple[ExampleParser | None, Iterator[Record]]:
-        """Detect a file's column layout, and return a parser for it and an iterator over the selected records.
+    def _note_unusable_rows(self, index: int, file_rows: Iterator[_FileRow], tally: Tally) -> None:
+        """Count the rows of a file that has no usable one, or else remark that it is empty."""
+        is_left_out = False
+        for line, rows in file_rows:
+            if not rows:
+                tally.add(_LEFT_OUT, (index, line))
+                is_left_out = True
+            for row in rows:
+                is_left_out |= not isinstance(row, RowError)
+                self._ordinary_rows((index, line), row, tally)
+        if not is_left_out and not self._selection.is_sliced and self._selection.max_rows is None:
+            tally.remark("A file has no rows.")
 
-        The parser is None if no row is readable. Refuse a layout that does not fit the method or the settings.
+    def _open_part(
+        self, index: int, has_template: bool, tally: Tally, transform: Transform | None
+    ) -> tuple[ExampleParser | None, Iterator[_FileRow]]:
+        """Detect a file's column layout, and return a parser for it and an iterator over the selected rows.
+
+        The parser is None if no row is usable. Refuse a layout that does not fit the method or the settings.
         """
-        records = self._selected_records(index, tally)
-        first_records: list[Record] = []
-        sound_rows = []
-        for line, row in records:
-            if not isinstance(row, RowError):
-                sound_rows.append(row)
-            elif not self.spec.skip_bad_rows:
-                self.reject((index, line), row, tally)
-            first_records.append((line, row))
-            if len(sound_rows) == _LAYOUT_ROWS:
+        file_rows = self._file_rows(index, tally, transform)
+        first: list[_FileRow] = []
+        as_read = []
+        sound_rows: list[dict[str, Any]] = []
+        for line, rows in file_rows:
+            first.append((line, rows))
+            for row in rows[:_LAYOUT_ROWS]:
+                # These rows are counted when they are parsed.
+                reshaped = self._ordinary_rows((index, line), row, Tally())
+                if reshaped and not isinstance(row, RowError):
+                    as_read.append(row)
+                    sound_rows += reshaped
+            if len(sound_rows) >= _LAYOUT_ROWS:
                 break
         if not sound_rows:
-            return None, iter(first_records)
+            return None, iter(first)
 
+        self._reshaper.check_paths(self.parts[index].name, as_read)
+        sound_rows, spec = self._reshaper.for_detection(sound_rows)
         name = self.parts[index].name
-        layout = detect(name, sound_rows, self.spec, self.kind)
-        return ExampleParser(layout, self.spec, has_template, self.kind == "prompts"), chain(first_records, records)
+        layout = detect(name, sound_rows, spec, self.kind)
+        return ExampleParser(layout, self.spec, has_template, self.kind == "prompts"), chain(first, file_rows)
 
     def _note_layout_and_selection(self, parser: ExampleParser, tally: Tally) -> None:
         """Record in `tally` how a file's columns are understood, and which of its rows are read."""
@@ -255,11 +313,23 @@ class Source:
         if self._selection.max_rows:
             tally.remark(f"Reading stops after {counted(self._selection.max_rows, 'row')} (data.max_rows).")
 
-    def _selected_records(self, index: int, tally: Tally, skip: int = 0) -> Iterator[Record]:
-        """Return the records of a part that the slice and `max_rows` select, after the first `skip` of those."""
+    def _file_rows(self, index: int, tally: Tally, transform: Transform | None, skip: int = 0) -> Iterator[_FileRow]:
+        """Yield the rows of a part that the slice and `max_rows` select, after the first `skip` of those."""
         start, stop = self._row_ranges[index]
-        records = self.parts[index].records(self.spec.text, known_column_names(self.spec.columns), tally, start + skip)
-        return islice(records, start + skip, stop)
+        records = self.parts[index].records(self.spec.text, self._known_columns, tally, start + skip)
+        for line, row in islice(records, start + skip, stop):
+            if transform is None or isinstance(row, RowError):
+                yield line, (row,)
+                continue
+            try:
+                yield line, transform.apply(row)
+            except RowError as error:
+                yield line, (error,)
+
+    @cached_property
+    def _known_columns(self) -> set[str]:
+        """Return the normalized names by which a reader recognises a table's header, or a row of JSON."""
+        return known_column_names(self.spec.columns) | self._reshaper.outer_columns
 
     @cached_property
     def _row_ranges(self) -> list[RowRange]:
@@ -269,7 +339,7 @@ class Source:
     def _all_records(self, index: int) -> Iterator[Record]:
         """Yield every record of a part, for counting them."""
         with self._refusing_read_errors(index):
-            yield from self.parts[index].records(self.spec.text, known_column_names(self.spec.columns), Tally())
+            yield from self.parts[index].records(self.spec.text, self._known_columns, Tally())
 
     # From records to examples.
 
@@ -283,23 +353,38 @@ class Source:
 
         A skipped row whose prompt is readable yields an empty example, so that it still counts in the split.
         """
-        for line, row in chunk.records:
+        for line, record in chunk.records:
             place = (chunk.part, line)
-            if isinstance(row, RowError):
-                self.reject(place, row, tally)
-                continue
-            try:
-                example = chunk.parser.parse(row)
-            except AmbiguousValue as error:
-                raise Refusal(f"{self.describe(place)}: {error}.") from None
-            except RowError as error:
-                self.reject(place, error, tally)
-                key_only = _key_only_example(chunk.parser, row)
-                if key_only is not None:
-                    yield place, key_only
-                continue
-            self._check_chat(example, chunk.parser.has_template, place, tally)
-            yield place, example
+            for row in self._ordinary_rows(place, record, tally):
+                example = self._parse_row(chunk.parser, place, row, tally)
+                if example is not None:
+                    yield place, example
+
+    def _ordinary_rows(self, place: Place, row: dict[str, Any] | RowError, tally: Tally) -> list[dict[str, Any]]:
+        """Return the rows that a record stands for once it is reshaped. A malformed one is refused or skipped."""
+        if isinstance(row, RowError):
+            self.reject(place, row, tally)
+            return []
+        try:
+            rows = self._reshaper.reshape(row)
+        except RowError as error:
+            self.reject(place, error, tally)
+            return []
+        if not rows:
+            tally.add("Dropped {rows} whose logged response failed or was cut off", place)
+        return rows
+
+    def _parse_row(self, parser: ExampleParser, place: Place, row: dict[str, Any], tally: Tally) -> Example | None:
+        """Return a row's example. For a malformed row that is skipped, return an empty example or None."""
+        try:
+            example = parser.parse(row)
+        except AmbiguousValue as error:
+            raise Refusal(f"{self.describe(place)}: {error}.") from None
+        except RowError as error:
+            self.reject(place, error, tally)
+            return _key_only_example(parser, row)
+        self._check_chat(example, parser.has_template, place, tally)
+        return example
 
     def _check_chat(self, example: Example, has_template: bool, place: Place, tally: Tally) -> None:
         """Refuse an example that conflicts with `as_chat` or with the model, and warn of settings that it ignores."""

@@ -1,10 +1,15 @@
-"""Reads chat turns as messages, in the dialects of OpenAI, ShareGPT, ms-swift and LLaMA-Factory."""
+"""Reads chat turns as messages, in the dialects of OpenAI, ShareGPT, ms-swift and LLaMA-Factory.
+
+Those of other providers are first rewritten as OpenAI's by `runner.data.providers`.
+"""
 
 import re
 from typing import Any
 
 from runner.core.errors import RowError, excerpt
 from runner.core.json_values import as_list, from_json
+from runner.data.providers.turns import as_chat_turns, texts_of
+from runner.data.readers.nested import deserialize
 from runner.data.records import Number, normalize_name
 from runner.rendering.masking.omissions import unread_key_note
 from runner.rendering.messages import (
@@ -30,7 +35,7 @@ MAX_PARTS = 1000  # of one turn's content
 _CALL_SPEAKERS = ("function_call", "tool_call")
 _ROLES: dict[str, Role] = {
     **dict.fromkeys(("user", "human", "prompter"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model", *_CALL_SPEAKERS), "assistant"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "chatbot", "model", *_CALL_SPEAKERS), "assistant"),
     **dict.fromkeys(("tool", "function", "observation", "ipython", "function_response", "tool_response"), "tool"),
     **dict.fromkeys(("system", "developer"), "system"),
 }
@@ -38,6 +43,7 @@ _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 _ASSISTANT_PARTS = ("reasoning", "thinking", "tool_call", "tool_use")
 _ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
 _THOUGHT = re.compile(r"\s*{}.*?{}\s*".format(*THINK_TAGS), re.DOTALL)
+_SERIALIZED_PARTS = re.compile(r"""\[\s*\{\s*["'](text["']\s*:|type["']\s*:\s*["']text["'])""")
 _TAGGED_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
 
 
@@ -54,6 +60,22 @@ def parse_text(value: Any, what: str) -> str:
     raise RowError(f"{what} is {excerpt(value)}. Write text there")
 
 
+def parse_system(value: Any) -> str:
+    """Return the text of a system cell, which is "" for a null. Raises RowError.
+
+    Anthropic and Bedrock write it as a list of text parts, and Gemini as a turn. A table holds those as JSON.
+    """
+    if isinstance(value, str) and _SERIALIZED_PARTS.match(value):
+        value = deserialize(value)
+    if value is None:
+        return ""
+    if isinstance(value, dict):
+        value = value.get("parts") or value.get("content") or [value]
+    if isinstance(value, list):
+        return "".join(texts_of(value, "the system prompt"))
+    return parse_text(value, "the system prompt")
+
+
 def check_turn_count(count: int) -> None:
     """Raise RowError for a chat that is longer than the limit."""
     if count > MAX_TURNS:
@@ -68,7 +90,7 @@ def parse_turns(value: Any, role: Role, column: str) -> list[Message]:
     check_turn_count(len(listed))
 
     turns: list[Message] = []
-    for number, raw in enumerate(listed, start=1):
+    for number, raw in as_chat_turns(listed, column):
         if isinstance(raw, Message):
             turns.append(raw)
             continue
@@ -204,7 +226,10 @@ def _parse_parts(listed: list[Any], turn: dict[str, Any], role: str, what: str) 
 def _check_part(part: dict[str, Any], kind: Any, role: str, what: str) -> None:
     """Raise RowError for a content part that cannot be trained as it asks."""
     if kind not in _TEXT_PARTS and not (kind in _ASSISTANT_PARTS and role == "assistant"):
-        raise RowError(f"{what} has a content part of type {excerpt(kind)}. {ONLY_TEXT}; remove the part")
+        reason = "Only text is trained, with the assistant's reasoning and calls of functions"
+        if any(word in str(kind) for word in MEDIA):
+            reason = ONLY_TEXT
+        raise RowError(f"{what} has a content part of type {excerpt(kind)}. {reason}; remove the part")
     for key in part:
         if any(word in key for word in MEDIA):
             raise RowError(f"{what} has a content part with {key}. {ONLY_TEXT}; remove the part")

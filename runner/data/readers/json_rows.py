@@ -8,7 +8,7 @@ import json
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import AbstractContextManager
-from itertools import chain
+from itertools import chain, islice
 from typing import IO, Any, NamedTuple
 
 from runner.core.errors import ReadError, RowError, excerpt
@@ -78,9 +78,21 @@ def read_json(
                 return
     if endless is not None:
         raise endless
-    for row in _unwrap_rows(first, known):
+    rows = list(_unwrap_rows(first, known))
+    if rows != [first]:
+        # An object that the next one resembles is a row with a list in it, and no wrapper.
+        following = list(islice(records, 1))
+        records = chain(following, records)
+        if following and _have_a_common_key(first, following[0][1]):
+            rows = [first]
+    for row in rows:
         yield line, row
     yield from records
+
+
+def _have_a_common_key(row: dict[str, Any] | RowError, other: dict[str, Any] | RowError) -> bool:
+    """True if both rows were readable, and a column of one is also a column of the other."""
+    return isinstance(row, dict) and isinstance(other, dict) and not row.keys().isdisjoint(other)
 
 
 def _is_indented(start: str) -> bool:
@@ -96,7 +108,7 @@ def _read_json_lines(text: IO[str], encoding_key: str | None, skipped_rows: int)
     count = 0
     for number, line in enumerate(bounded_lines(text), start=1):
         row: dict[str, Any] | RowError | None
-        if 0 < count < skipped_rows and line.startswith("{"):  # the very first is read, as it may hold all the others
+        if 1 < count < skipped_rows and line.startswith("{"):  # the first two tell whether one holds all the others
             row = {}
         elif line.isspace() and len(line) <= MAX_ROW_SIZE:
             continue

@@ -46,8 +46,7 @@ def follow_keys(value: Any, keys: list[str]) -> Any:
     A list or an object that was saved as a string is looked into as well.
     """
     while keys:
-        if isinstance(value, str):
-            value = deserialize(value)
+        value = parsed(value)
         if isinstance(value, Mapping):
             name, keys = split_path(".".join(keys), value)
             if name is None:
@@ -75,6 +74,13 @@ def _follow_in_items(items: list[Any], keys: list[str]) -> list[Any]:
         else:
             results.append(found)
     return results
+
+
+def parsed(cell: Any) -> Any:
+    """Return a cell with the list or object that it spells out parsed, as a table holds those as text."""
+    if isinstance(cell, str):
+        return deserialize(cell)
+    return cell
 
 
 def deserialize(text: str) -> Any:
