@@ -45,6 +45,7 @@ def input_file_digests(config: RunConfig, data: "PreparedData") -> InputFiles:
     files: InputFiles = {"data": data.stream_digests}
     code: dict[str, Sequence[str | None]] = {
         "plugins": [entry["path"] for entry in config.plugins],
+        "data.transform": [config.data.transform, *(source.transform for source in config.data.mix)],
         "engine.trainer_cls": [config.engine.trainer_cls],
     }
     if isinstance(method, OnlineMethod):

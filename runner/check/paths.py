@@ -31,8 +31,12 @@ def resolve_paths(config: RunConfig) -> RunConfig:
         config.data.eval_path = absolute_data_path(config.data.eval_path)
     if config.retain.path:
         config.retain.path = absolute_data_path(config.retain.path)
+    if config.data.transform:
+        config.data.transform = absolute_code_path(config.data.transform)
     for source in config.data.mix:
         source.path = absolute_data_path(source.path)
+        if source.transform:
+            source.transform = absolute_code_path(source.transform)
 
     method = config.rl_method
     if isinstance(method, OnlineMethod):

@@ -5,6 +5,7 @@ whole value puts it into an environment variable. Workers, forked jobs and SLURM
 """
 
 import os
+import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -23,6 +24,7 @@ TEXT_KEYS = (
     "model.stop_tokens",
 )
 
+_MIX_ENTRY = re.compile(r"\Adata\.mix\.\d+\.")
 _ANY_KEY = ""
 
 
@@ -107,7 +109,7 @@ def _variable_name(key: str, stored: str) -> str:
 
 def _map_credentials(values: Any, key: str, change: Callable[[str, Any, str], Any]) -> Any:
     """Return a copy of `values` with each credential, redacted or not, replaced by `change(key, value, redacted)`."""
-    if key in TEXT_KEYS:
+    if _MIX_ENTRY.sub("data.", key) in TEXT_KEYS:
         return values
     prefix = ""
     if key:

@@ -76,6 +76,7 @@ FORMER_VALUES: dict[str, Any | Callable[[RunConfig], Any]] = {
     "compat.guess_encoding": True,
     "compat.verbatim_rewards": _samples_completions,
     "compat.unread_feedback": True,
+    "compat.literal_chats": True,
     "compat.exact_split": True,
 }
 MIGRATED_KEYS = frozenset(FORMER_VALUES)

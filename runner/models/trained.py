@@ -20,6 +20,7 @@ from runner.models.shape import UnknownShape, read_shape
 from runner.models.start import check_code_is_trusted, find_run_start, saved_model_spec
 from runner.rendering.tokenizer import has_tokenizer, load_tokenizer
 from runner.runs.opening import SavedModel, open_trusted_model
+from runner.specs.data import DataSpec
 from runner.specs.from_config import local_hardware_spec
 from runner.specs.frozen import thaw
 from runner.specs.model import PolicySpec, QuantizationSpec
@@ -37,6 +38,7 @@ class TrainedModel:
     plugins: Plugins = field(default_factory=Plugins)  # those that the user has let run
     trust_remote_code: bool = False
     quantization: QuantizationSpec | None = None  # in place of that of its training
+    trust_code: bool = False  # the user lets the code run that the run's config names
 
     def __post_init__(self) -> None:
         check_code_is_trusted(self.saved, self.trust_remote_code)
@@ -59,7 +61,13 @@ class TrainedModel:
         trust_remote_code = trust_code
         if saved.run:
             trust_remote_code = saved.policy.source.trust_remote_code
-        return cls(convert_checkpoint(saved, plugins, trust_remote_code=trust_remote_code), plugins, trust_remote_code)
+        converted = convert_checkpoint(saved, plugins, trust_remote_code=trust_remote_code)
+        return cls(converted, plugins, trust_remote_code, trust_code=trust_code)
+
+    @property
+    def data(self) -> DataSpec:
+        """Return the `DataSpec` of the model's run. Reading a source through its transform needs `trust_code`."""
+        return self.saved.resolved.data.with_trust(self.trust_code)
 
     @property
     def policy(self) -> PolicySpec:

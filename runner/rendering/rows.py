@@ -6,6 +6,7 @@ from functools import cached_property
 from itertools import islice
 
 from runner.core.errors import RowError
+from runner.rendering.call_ids import CallIds
 from runner.rendering.chat_template import Arguments, ChatTemplate, TemplateRejection
 from runner.rendering.masking.chat_masker import ChatMasker, RenderedText, find_answer_prefix, without_answer_prefix
 from runner.rendering.masking.omissions import LOST_REASONING, unread_input_notes
@@ -63,6 +64,7 @@ class RowRenderer:
     def __init__(self, template: ChatTemplate, tokenizer: SequenceTokenizer, spec: RenderingSpec) -> None:
         self.masker = ChatMasker(template, train_on_prompts=spec.train_on_prompts)
         self._template = template
+        self._call_ids = CallIds(template)
         self._tokenizer = tokenizer
         self._spec = spec
 
@@ -71,7 +73,8 @@ class RowRenderer:
     ) -> PreparedChat:
         """Return a chat ready for the template, without typed terminators and with placeholders for control tokens.
 
-        It also joins a continued answer to its opening, folds system text if the spec asks, and parses the tools.
+        It also joins a continued answer to its opening, folds system text if the spec asks, makes up the call ids that
+        the template needs, and parses the tools.
         """
         prompt = self.without_terminators(prompt)
         answers = [self.without_terminators(answer) for answer in answers]
@@ -79,8 +82,10 @@ class RowRenderer:
             answers = [_prepend_opening(prompt[-1], answer) for answer in answers]
             prompt = prompt[:-1]
         if self._spec.fold_system:
-            prompt = _with_system_folded(prompt)
-            answers = [_with_system_folded(answer) for answer in answers]
+            prompt = with_system_folded(prompt)
+            answers = [with_system_folded(answer) for answer in answers]
+        if self._spec.makes_up_call_ids:
+            prompt, *answers = self._call_ids.complete(prompt, answers)
         arguments = dict(arguments)
         if arguments.get("tools"):
             arguments["tools"] = parse_tools(arguments["tools"])
@@ -220,7 +225,7 @@ class RowRenderer:
             messages = messages + chat.answers[0]
         if self._template.accepts(messages, chat.arguments):
             return False
-        return self._template.accepts(_with_system_folded(messages), chat.arguments)
+        return self._template.accepts(with_system_folded(messages), chat.arguments)
 
     @cached_property
     def _answer_prefix(self) -> str:
@@ -266,7 +271,7 @@ def _prepend_opening(opening: Message, answer: list[Message]) -> list[Message]:
     return [Message.from_dict(opening.as_dict() | answer[0].as_dict() | {"content": content}), *answer[1:]]
 
 
-def _with_system_folded(messages: list[Message]) -> list[Message]:
+def with_system_folded(messages: list[Message]) -> list[Message]:
     """Return a chat with each system text prepended to the next turn if that is the user's, or else as a user turn."""
     folded: list[Message] = []
     waiting: list[str] = []

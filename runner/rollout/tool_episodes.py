@@ -182,13 +182,14 @@ class ToolSampler:
         is_last_turn = sum(map(is_assistant, chat.turns)) == self._method.max_turns
         if is_last_turn or not (get_tool_calls(turn) or is_malformed):
             return None
-        return start_in_thread(partial(self._run_calls, chat, [call["function"] for call in get_tool_calls(turn)]))
+        return start_in_thread(partial(self._run_calls, chat, get_tool_calls(turn)))
 
-    def _run_calls(self, chat: ToolChat, functions: list[dict[str, Any]]) -> list[int] | None:
+    def _run_calls(self, chat: ToolChat, calls: list[dict[str, Any]]) -> list[int] | None:
         """Run a turn's tool calls in order, append their results to the chat, and return the results' token ids.
 
-        Empty `functions` stand for a malformed call. Return None if the run was stopped meanwhile.
+        Empty `calls` stand for a malformed call. Return None if the run was stopped meanwhile.
         """
+        functions = [call["function"] for call in calls]
         try:
             # Each outcome is the tool's name, its result, and whether it failed.
             outcomes = [(call["name"], *chat.session.call(call["name"], call["arguments"])) for call in functions]
@@ -199,6 +200,10 @@ class ToolSampler:
         chat.calls += len(outcomes)
         chat.failures += sum(failed for _, _, failed in outcomes)
         results = [{"role": "tool", "name": name, "content": content} for name, content, _ in outcomes]
+        # Some models write an id into each call, which its result has to repeat.
+        for result, call in zip(results, calls, strict=False):
+            if call.get("id"):
+                result["tool_call_id"] = call["id"]
         chat.turns += results
         return self._result_ids(results, chat)
 

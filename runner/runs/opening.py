@@ -2,7 +2,7 @@
 
 import re
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -41,8 +41,12 @@ class SavedModel:
 
     @cached_property
     def resolved(self) -> ResolvedRun:
-        """Return the `ResolvedRun` that trained the model, or one of defaults for a model from elsewhere."""
-        return resolved_run(self.settings)
+        """Return the `ResolvedRun` that trained the model, or one of defaults for a model from elsewhere.
+
+        Its data's transforms do not run. `TrainedModel.data` lets them, if the user trusts the run's code.
+        """
+        run = resolved_run(self.settings)
+        return replace(run, data=run.data.with_trust(False))
 
     @property
     def policy(self) -> PolicySpec:

@@ -1,7 +1,7 @@
 """Describes a run's data: where its rows come from, and how they are read, split, cut and ordered."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
@@ -51,6 +51,7 @@ class SourceSpec:
     text: TextSpec = TextSpec()
     skip_bad_rows: bool = False
     transform: str | None = None  # the user's function, from a row as read to any number of rows
+    is_trusted: bool = field(default=True, compare=False)  # whether the user lets `transform` run
 
     # What their cells mean.
     columns: FrozenMap = field(default_factory=FrozenMap)  # role -> column, or None if the role has no column
@@ -61,6 +62,7 @@ class SourceSpec:
     label_values: tuple[str, ...] = ()  # what `label` holds for a good answer and for a bad one
     threshold: float | None = None  # the lowest score that is desirable; None: answers are judged within their prompt
     system: str | None = None  # the system text of the rows that have none
+    reads_providers: bool = True  # False only in stored runs: see `CompatConfig.literal_chats`
     reads_feedback: bool = True  # False only in stored runs: see `CompatConfig.unread_feedback`
 
     @property
@@ -135,6 +137,14 @@ class DataSpec:
     def evaluates(self) -> bool:
         """True if the run asks for any rows to be held out."""
         return self.eval_source is not None or self.split.eval_fraction > 0
+
+    def with_trust(self, is_trusted: bool) -> "DataSpec":
+        """Return the same data, with the transforms of its sources allowed to run or not."""
+        eval_source = self.eval_source
+        if eval_source is not None:
+            eval_source = replace(eval_source, is_trusted=is_trusted)
+        sources = tuple(replace(source, is_trusted=is_trusted) for source in self.sources)
+        return replace(self, sources=sources, eval_source=eval_source)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -205,7 +205,7 @@ def data_spec(config: RunConfig) -> DataSpec:
         row_kind=config.rl_method.row_kind,
         pairs=cast(PairPolicy, data.pairs),
         dedupe=cast(DedupePolicy, data.dedupe),
-        rendering=rendering_spec(data),
+        rendering=rendering_spec(data, config.compat),
         refuses_fractional_weights=data.fractional_weights == "error",
         identity_omits=FrozenMap(FORMER_RENDERING),
         split=SplitSpec(
@@ -269,6 +269,7 @@ def source_spec(source: SourceConfig, data: DataConfig, compat: CompatConfig | N
         label_values=tuple(source.label_values),
         threshold=source.threshold,
         system=system,
+        reads_providers=not compat.literal_chats,
         reads_feedback=not compat.unread_feedback,
     )
 
@@ -284,13 +285,15 @@ def _eval_source_spec(data: DataConfig, compat: CompatConfig) -> SourceSpec | No
     return dataclasses.replace(spec, max_rows=None, text=text)
 
 
-def rendering_spec(data: DataConfig) -> RenderingSpec:
-    """Return how the `data` section asks for chats to be rendered."""
+def rendering_spec(data: DataConfig, compat: CompatConfig | None = None) -> RenderingSpec:
+    """Return how the `data` section asks for chats to be rendered, with the `compat` of a stored run."""
+    compat = compat or CompatConfig()
     policies: dict[str, HistoryPolicy] = {"auto": "keep_reasoning", "final": "final", "per_turn": "per_turn"}
     return RenderingSpec(
         template_arguments=FrozenMap(data.chat_template_kwargs),
         fold_system=data.fold_system,
         history=policies[data.history],
+        makes_up_call_ids=not compat.literal_chats,
         train_on_prompts=data.train_on_prompts,
         mask_answer_prefix=data.mask_answer_prefix,
     )
@@ -308,7 +311,7 @@ def retain_spec(config: RunConfig) -> RetainSpec:
         weight=retain.weight,
         limit=retain.limit,
         strings_as_chat=bool(data.as_chat),
-        rendering=rendering_spec(data),
+        rendering=rendering_spec(data, config.compat),
         max_length=data.max_length,
     )
 

@@ -52,6 +52,7 @@ class RenderingSpec:
     template_arguments: Mapping[str, Any] = field(default_factory=FrozenMap)  # a row's own win
     fold_system: bool = False  # system text opens the next user message, for templates without a system role
     history: HistoryPolicy = "keep_reasoning"
+    makes_up_call_ids: bool = True  # False only in stored runs: see `CompatConfig.literal_chats`
 
     # These change only the loss mask.
     train_on_prompts: bool = False

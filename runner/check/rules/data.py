@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 
 from runner.check.rules.base import rule
+from runner.check.rules.values import without_effect
 from runner.config.rule import Facts, Problem
 from runner.config.schema import RunConfig
 from runner.config.sections.data import (
@@ -15,6 +16,9 @@ from runner.config.storage import changed_keys
 from runner.core.errors import did_you_mean
 from runner.data.readers.paths import DEMO
 from runner.specs.rendering import RESERVED_TEMPLATE_ARGUMENTS
+
+# The kinds of row that `data.threshold` decides on: those of KTO and of SFT.
+_JUDGES_BY_THRESHOLD = ("labels", "completions")
 
 
 @rule("stream-needs-max-steps")
@@ -60,6 +64,8 @@ def data_key_without_effect(config: RunConfig, facts: Facts) -> Iterator[Problem
         yield Problem("data.stride applies only to rl_method=pretrain, which splits documents.", "data.stride=null")
     if is_text and data.max_prompt_length is not None:
         yield Problem("Pretraining has no prompts for data.max_prompt_length to cut.", "data.max_prompt_length=null")
+    if is_text and data.system:
+        yield Problem("Pretraining has no prompts to put a system text before.", "data.system=null")
     if is_text and data.overlong not in ("auto", "drop"):
         yield Problem(
             f"Pretraining splits long documents into windows, so data.overlong={data.overlong} never applies.",
@@ -115,7 +121,7 @@ def column_roles(config: RunConfig, facts: Facts) -> Iterator[Problem]:
                     f"The roles are {', '.join(COLUMN_ROLES)}.",
                     fix,
                 )
-            elif column and first != role:
+            elif column and first != role and "group" not in (first, role):  # any column may also group the rows
                 yield Problem(f"The column {column} is both the {first} and the {role}.", f"data.columns.{role}=OTHER")
 
 
@@ -182,13 +188,60 @@ def chat_template_kwargs(config: RunConfig, facts: Facts) -> Iterator[Problem]:
 @rule("winner-values")
 def winner_values(config: RunConfig, facts: Facts) -> Iterator[Problem]:
     """`data.winner_values` is not two different values."""
-    for source in config.data.sources:
+    for source in config.data.all_sources:
         values = source.winner_values
         if values and not len(values) == len(set(values)) == 2:
             yield Problem(
                 "winner_values holds two values: the one for the first answer, then the one for the second.",
                 "'data.winner_values=[1,2]'",
             )
+            return
+
+
+@rule("label-values")
+def label_values(config: RunConfig, facts: Facts) -> Iterator[Problem]:
+    """`data.label_values` is not two different values."""
+    for source in config.data.all_sources:
+        values = [value.strip().casefold() for value in source.label_values]
+        if values and not len(values) == len(set(values)) == 2:
+            yield Problem(
+                "label_values holds two different values: the one for a good answer, then the one for a bad answer.",
+                "'data.label_values=[liked,disliked]'",
+            )
+            return
+
+
+@rule("feedback-key-without-effect")
+def feedback_key_without_effect(config: RunConfig, facts: Facts) -> Iterator[Problem]:
+    """`data.threshold` is set for a method that does not tell good answers from bad, or `data.pairs` for no pairs."""
+    method = config.rl_method
+    if method.row_kind not in _JUDGES_BY_THRESHOLD:
+        why = f"with rl_method={method.name}, which does not sort answers into good and bad ones"
+        yield from without_effect("data.", config.data, ["threshold"], why, "rl_method=kto")
+    if method.row_kind != "pairs":
+        why = f"with rl_method={method.name}, which does not train on pairs"
+        yield from without_effect("data.", config.data, ["pairs"], why, "rl_method=dpo")
+
+
+@rule("mix-threshold", warns=True)
+def mix_threshold(config: RunConfig, facts: Facts) -> Iterator[Problem]:
+    """An entry of `data.mix` has a `threshold` that the method does not train by. It is allowed for a sweep's sake."""
+    method = config.rl_method
+    if method.row_kind not in _JUDGES_BY_THRESHOLD and any(each.threshold is not None for each in config.data.mix):
+        yield Problem(
+            f"A threshold in data.mix does not change what rl_method={method.name} trains on.",
+            "remove it, unless other jobs of a sweep use it",
+        )
+
+
+@rule("dedupe-needs-all-rows")
+def dedupe_needs_all_rows(config: RunConfig, facts: Facts) -> Iterator[Problem]:
+    """`data.dedupe` is set for a stream."""
+    if config.data.streaming and config.data.dedupe != "none":
+        yield Problem(
+            f"data.dedupe={config.data.dedupe} has to see every row before training, and a stream is read as it goes.",
+            "data.streaming=false or data.dedupe=none",
+        )
 
 
 @rule("data-encoding")

@@ -27,6 +27,7 @@ from runner.config.composition.limits import check_interpolations, check_overrid
 from runner.config.composition.preset_files import check_no_preset_is_shadowed, check_preset_files, search_path_entries
 from runner.config.plugins import Plugins
 from runner.config.schema import RunConfig
+from runner.config.sections.compat import DATA_KEYS
 from runner.config.sections.hardware import named_hardware
 from runner.config.storage import Methods, convert, from_dict, walk
 from runner.core.bounded_yaml import MAX_BYTES
@@ -372,7 +373,7 @@ def _reset_overruled_keys(config: RunConfig, presets: DictConfig, given: set[str
     """Reset in `config` the preset values that conflict with the keys `given` on the command line.
 
     A preset's GPU name, memory and dtypes do not hold for another GPU. Its `train.batch_tokens` yields to a given
-    `train.batch_size`. A stored run's guess of the encoding does not apply to other data.
+    `train.batch_size`. How a stored run read its files does not apply to other data.
     """
     hardware = config.hardware
     if hardware.gpu and presets.hardware.gpu not in (None, hardware.gpu):
@@ -381,5 +382,7 @@ def _reset_overruled_keys(config: RunConfig, presets: DictConfig, given: set[str
                 setattr(hardware, name, getattr(type(hardware)(), name))
     if "train.batch_size" in given and "train.batch_tokens" not in given:
         config.train.batch_tokens = None
-    if config.data.path != presets.data.path and "compat.guess_encoding" not in given:
-        config.compat.guess_encoding = False
+    if config.data.path != presets.data.path or "data.mix" in given:
+        for name in DATA_KEYS:
+            if f"compat.{name}" not in given:
+                setattr(config.compat, name, False)

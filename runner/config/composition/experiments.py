@@ -17,6 +17,7 @@ from runner.config.composition.hydra_errors import FILE_FORM, explain_error
 from runner.config.composition.limits import check_interpolation_depth
 from runner.config.messages import unknown_key
 from runner.config.schema import RunConfig
+from runner.config.sections.compat import DATA_KEYS
 from runner.config.storage import changed_settings, load_config, walk
 from runner.core.bounded_yaml import read_checked_yaml, read_yaml
 from runner.core.console import CONTROL_CHARACTERS
@@ -87,8 +88,9 @@ def _drop_replaced_keys(node: DictConfig, replaced: Collection[str]) -> None:
             is_machine = group == "hardware" and field.name not in HARDWARE_USAGE_KEYS
             if is_machine or field.name == "path" or field.metadata.get("source"):
                 node[group].pop(field.name, None)
-    if "data" in replaced and OmegaConf.is_dict(node.get("compat")):  # the guess was for the stored run's own files
-        node.compat.pop("guess_encoding", None)
+    if "data" in replaced and OmegaConf.is_dict(node.get("compat")):
+        for name in DATA_KEYS:
+            node.compat.pop(name, None)
 
 
 def register(node: DictConfig, label: str) -> str:

@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+# These say how a stored run read its own files, so they do not hold for other data.
+DATA_KEYS = ("guess_encoding", "unread_feedback", "literal_chats", "exact_split")
+
 
 @dataclass(kw_only=True)
 class CompatConfig:
@@ -15,5 +18,7 @@ class CompatConfig:
     verbatim_rewards: bool = False
     # Scores, ranks and thumbs in a file are not read, and a label judges only the last answer of its chat.
     unread_feedback: bool = False
+    # A provider's request or log is read as any other columns, and no ids are made up for tool calls.
+    literal_chats: bool = False
     # Only rows with exactly the same prompt stay on one side of the split, and an evaluation source is taken whole.
     exact_split: bool = False

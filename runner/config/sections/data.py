@@ -135,6 +135,13 @@ class DataConfig:
         return list(self.mix) or [self._source(self.path, self.config, self.split, self.revision)]
 
     @property
+    def all_sources(self) -> list[SourceConfig]:
+        """Return the training sources, followed by the evaluation source if there is one."""
+        if self.eval_source is None:
+            return self.sources
+        return [*self.sources, self.eval_source]
+
+    @property
     def eval_source(self) -> SourceConfig | None:
         """Return the source of the held-out rows, or None if they are split off the training rows."""
         if self.eval_path is None and self.eval_split is None:

@@ -17,5 +17,15 @@ CASES = {
         ["data.chat_template_kwargs.enable_thinking=false"],
     ),
     "winner-values": (["data.winner_values=[1,1]"], ["data.winner_values=[1,2]"]),
+    "label-values": (["data.label_values=[Up,up]"], ["data.label_values=[1,-1]"]),
+    "feedback-key-without-effect": (["rl_method=dpo", "data.threshold=3"], ["rl_method=kto", "data.threshold=3"]),
+    "mix-threshold": (
+        ["rl_method=dpo", "data.mix=[{path:a.jsonl,threshold:3}]"],
+        ["rl_method=sft", "data.mix=[{path:a.jsonl,threshold:3}]"],
+    ),
+    "dedupe-needs-all-rows": (
+        ["data.dedupe=exact", "data.streaming=true", "train.max_steps=5"],
+        ["data.dedupe=exact", "train.max_steps=5"],
+    ),
     "data-encoding": (["data.encoding=ansi-1252"], ["data.encoding=windows-1252"]),
 }
