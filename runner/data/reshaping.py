@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from runner.core.errors import did_you_mean, excerpt
-from runner.data.layouts.detection import ROLE_NAMES, UnfitColumns
+from runner.data.layouts.columns import ROLE_NAMES, UnfitColumns
 from runner.data.providers.rows import ordinary_rows
 from runner.data.readers.nested import follow_keys, lookup, parsed, split_path
 from runner.data.records import normalize_name

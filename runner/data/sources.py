@@ -15,7 +15,7 @@ from runner.core.errors import ReadError, Refusal, RowError, counted, escaped
 from runner.core.group import RowKind
 from runner.core.urls import with_escaped_login
 from runner.core.user_code import code_identity
-from runner.data.layouts.columns import known_column_names
+from runner.data.layouts.columns import LAYOUT_ROWS, known_column_names
 from runner.data.layouts.detection import detect
 from runner.data.layouts.examples import Example, ExampleParser
 from runner.data.readers.files import File
@@ -29,8 +29,6 @@ from runner.data.transform import Transform
 from runner.specs.data import SourceSpec
 from runner.specs.rendering import RenderingSpec
 
-# The layout comes from this many rows, so that one odd first row is blamed and not believed.
-_LAYOUT_ROWS = 32
 _CHUNK_ROWS = 512
 _CHUNK_CHARACTERS = 2**19
 _LEFT_OUT = "data.transform left out {rows}"
@@ -286,13 +284,13 @@ class Source:
         sound_rows: list[dict[str, Any]] = []
         for line, rows in file_rows:
             first.append((line, rows))
-            for row in rows[:_LAYOUT_ROWS]:
+            for row in rows[:LAYOUT_ROWS]:
                 # These rows are counted when they are parsed.
                 reshaped = self._ordinary_rows((index, line), row, Tally())
                 if reshaped and not isinstance(row, RowError):
                     as_read.append(row)
                     sound_rows += reshaped
-            if len(sound_rows) >= _LAYOUT_ROWS:
+            if len(sound_rows) >= LAYOUT_ROWS:
                 break
         if not sound_rows:
             return None, iter(first)
@@ -306,6 +304,8 @@ class Source:
     def _note_layout_and_selection(self, parser: ExampleParser, tally: Tally) -> None:
         """Record in `tally` how a file's columns are understood, and which of its rows are read."""
         tally.remark(f"Layout: {parser.layout}.")
+        if parser.layout.remark:
+            tally.remark(parser.layout.remark)
         if parser.layout.warning:
             tally.warn(parser.layout.warning)
         if self._selection.is_sliced:
@@ -383,6 +383,8 @@ class Source:
         except RowError as error:
             self.reject(place, error, tally)
             return _key_only_example(parser, row)
+        for note in example.notes:
+            tally.add(note, place)
         self._check_chat(example, parser.has_template, place, tally)
         return example
 
