@@ -192,7 +192,7 @@ class Stepper:
 
         Return the parts by the id of their pack.
         """
-        by_pack = {}
+        by_pack: dict[int, ScoredPart] = {}
         for parts, (scores, weight) in self._score_long_lists(plan):
             _add_loss(self.method.loss(scores, None), weight, plan, totals).backward()
             by_pack |= {id(part.pack): part for part in parts}

@@ -40,7 +40,7 @@ class WeightedNllOutput(Trainer):
 
     def concatenated_forward(self, *arguments: Any, **options: Any) -> tuple[Any, ...]:
         """Return the trainer's outputs, with the NLL multiplied by the pass's factor."""
-        outputs = list(super().concatenated_forward(*arguments, **options))  # type: ignore[misc]
+        outputs = list(super().concatenated_forward(*arguments, **options))
         outputs[NLL_OUTPUT] = outputs[NLL_OUTPUT] * self.current_pass.nll_factor
         return tuple(outputs)
 
