@@ -12,6 +12,7 @@ from runner.core.errors import Refusal
 
 if TYPE_CHECKING:
     from runner.check.resolution import Resolution
+    from runner.inference.summary import Summary
     from runner.migrate.convert import Converted
 
 
@@ -55,21 +56,28 @@ def export(run: str | Path, out: str | Path, **options: Any) -> None:
     exporter.export(Path(run), Path(out), **options)
 
 
-def generate(run: str | Path, prompts: Sequence[Any], **options: Any) -> list[str]:
-    """Return a run's answer to each prompt, which is text or a list of turns."""
+def generate(run: str | Path, prompts: Sequence[Any], **options: Any) -> list[Any]:
+    """Return a run's answer to each prompt, which is text or a list of turns.
+
+    With `samples` or `rewards`, return for each prompt the row that `generate_file` would write, as a dict.
+    """
     from runner.inference import generate as generator
 
     is_single_prompt = isinstance(prompts, str) or any(isinstance(turn, dict) for turn in prompts)
     if is_single_prompt:
         prompts = [prompts]
+    samples = options.pop("samples", None)
+    rewards = options.pop("rewards", None) or ()
+    if samples is not None or rewards:
+        return generator.sample(Path(run), prompts, samples=samples, rewards=rewards, **options)
     return generator.generate(Path(run), prompts, **options)
 
 
-def generate_file(run: str | Path, input: str | Path, output: str | Path, **options: Any) -> None:
-    """Write a run's answer to each prompt of a data file, as JSON Lines."""
+def generate_file(run: str | Path, input: str | Path, output: str | Path, **options: Any) -> "Summary":
+    """Write a run's answers to each prompt of a data file as JSON Lines, and return their counts and mean score."""
     from runner.inference import generate as generator
 
-    generator.generate_file(Path(run), str(input), Path(output), **options)
+    return generator.generate_file(Path(run), str(input), Path(output), **options)
 
 
 def chat(run: str | Path, **options: Any) -> None:

@@ -4,21 +4,22 @@ from argparse import ArgumentParser
 
 # The options that `add_generation_flags` adds and that `chat` and `generate` take as keywords.
 GENERATION_OPTIONS = ("system", "max_new_tokens", "temperature", "top_p", "seed", "trust_code")
+SAVED_MODELS = "a run folder, a checkpoint, an export or an adapter"
 
 
-def add_run_argument(parser: ArgumentParser) -> None:
+def add_run_argument(parser: ArgumentParser, kinds: str = SAVED_MODELS) -> None:
     """Add the positional RUN argument, which names the model to load, and --trust-code."""
-    parser.add_argument("run", metavar="RUN", help="a run folder, a checkpoint, an export or an adapter")
+    parser.add_argument("run", metavar="RUN", help=kinds)
     add_trust_code(parser)
 
 
 def add_generation_flags(parser: ArgumentParser, *, max_new_tokens: int) -> None:
     """Add RUN, --trust-code and the sampling flags. `max_new_tokens` is the default of --max-new-tokens."""
-    add_run_argument(parser)
+    add_run_argument(parser, f"{SAVED_MODELS}; or a model's folder or hub id")
     add = parser.add_argument
-    add("--system", metavar="TEXT", help="a system turn")
+    add("--system", metavar="TEXT", help="a system turn (default: the run's data.system)")
     add("--max-new-tokens", type=int, default=max_new_tokens, metavar="N", help="default: %(default)s")
-    add("--temperature", type=float, default=0.0, metavar="T", help="default: 0, the likeliest token")
+    add("--temperature", type=float, metavar="T", help="default: 0, the likeliest token; 1 for several samples")
     add("--top-p", type=float, default=1.0, metavar="P", help="sample from the likeliest tokens that add up to P")
     add("--seed", type=int, help="for a temperature above 0")
 

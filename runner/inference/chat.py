@@ -43,6 +43,8 @@ def chat(
             raise Refusal("This model has no chat template, so it cannot chat. `generate` lets it continue a text.")
         if not prompter.is_chat:
             log.warning("This model was trained on plain text, and a chat puts your words in its template.")
+        if system is None:
+            system = prompter.system
         chat_tools = None
         if tools:
             chat_tools = Tools(prompter, tools)

@@ -1,51 +1,37 @@
-"""`generate`: answers prompts, or those of a data file, with a saved model."""
+"""`generate`: answers prompts, or those of a data file, with a saved model.
 
-import fcntl
-import json
+With `samples` or `rewards`, a prompt's answers are written as one row that training reads; see sample_rows.py.
+"""
+
 import logging
-import os
 import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, redirect_stdout, suppress
-from dataclasses import replace
+from contextlib import redirect_stdout
 from datetime import timedelta
 from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple, TextIO
+from typing import TYPE_CHECKING, Any
 
 from rich.progress import MofNCompleteColumn, Progress
 
-from runner.core.console import CONTROL_CHARACTERS, console, logging_to
-from runner.core.errors import Refusal, RowError, counted
-from runner.core.files import is_foreign
-from runner.core.prompt import Prompt
-from runner.data.records import Tally
-from runner.data.sources import Source
-from runner.inference.prompting import PROMPT_KEYS, Decoding, Prompter, open_prompter
+from runner.core.console import console, logging_to
+from runner.core.errors import Refusal, RunFailed, counted, escaped
+from runner.inference.inputs import READING_KEYS, PromptRow, PromptSpool, file_rows, local_files, open_input, typed_rows
+from runner.inference.output_file import json_line, open_output
+from runner.inference.prompting import Decoding, Prompter, open_prompter
+from runner.inference.sample_rows import SampleRows
+from runner.inference.summary import Summary
 from runner.rendering.messages import TextOrDicts, as_plain
-from runner.specs.data import SourceSpec
-from runner.specs.from_config import data_spec_from_keys
-from runner.specs.frozen import FrozenMap
-from runner.specs.rendering import RenderingSpec
+from runner.rollout.generator import MAX_SEQUENCES, Episode
+
+if TYPE_CHECKING:
+    from runner.inference.scoring import AnswerScore, AnswerScorer
 
 log = logging.getLogger(__name__)
 
-BATCH_SIZE = 64  # prompts, whose answers are written together
-ANSWERS_PATTERN = r'\{"row": \d+, "prompt": '  # how a file of answers begins
-# The keys of `data` that say how a file is read. The others are about training.
-READING_KEYS = (
-    *("config", "split", "revision", "columns", "as_chat", "encoding", "text_unit", "skip_bad_rows", "max_rows"),
-    *PROMPT_KEYS,
-)
-
-
-class PromptRow(NamedTuple):
-    """One row of the input file, ready to be answered."""
-
-    number: int
-    prompt: TextOrDicts  # as the output repeats it
-    rendered: Prompt
+BATCH_SIZE = 64  # the most prompts whose answers are written together
+_OVERWRITES_INPUT = "--output would overwrite --input. Name another file."
 
 
 def generate(
@@ -62,21 +48,42 @@ def generate(
     With `chat` left open, text becomes a user's turn if it did in training.
     """
     settings = Decoding(**decoding)
-    for prompt in prompts:
-        if not prompt or (isinstance(prompt, str) and not prompt.strip()):
-            raise Refusal("A prompt is empty. Give the model some text to answer.")
+    _check_not_empty(prompts)
     with logging_to(), redirect_stdout(sys.stderr):  # standard output carries the answers only
         prompter = open_prompter(path, trust_code=trust_code)
-        chat = prompter.should_use_chat(chat, system)
-        try:
-            encoded = [prompter.render(prompt, chat=chat, system=system) for prompt in prompts]
-        except RowError as error:
-            fix = "For plain text, remove --system and add --no-chat."
-            raise Refusal(f"A prompt cannot be used: {error}. {fix}") from error
-        answers = prompter.answer(encoded, settings)
+        rows = typed_rows(prompter, prompts, chat, system)
+        answers = prompter.answer([row.rendered for row in rows], settings)
         if any(answer.cut_off for answer in answers):
             log.warning("An answer was cut off. --max-new-tokens is %d.", settings.max_new_tokens)
     return [prompter.decode(answer.ids) for answer in answers]
+
+
+def sample(
+    path: Path,
+    prompts: Sequence[TextOrDicts],
+    *,
+    samples: int | None = None,
+    rewards: Sequence[str] = (),
+    chat: bool | None = None,
+    system: str | None = None,
+    trust_code: bool = False,
+    **decoding: Any,
+) -> list[dict[str, Any]]:
+    """Return a row of `samples` answers for each prompt, scored by `rewards`."""
+    job = GenerationJob(samples, rewards, trust_code, decoding)
+    _check_not_empty(prompts)
+    with logging_to(), redirect_stdout(sys.stderr):
+        prompter = open_prompter(path, trust_code=trust_code)
+        rows = typed_rows(prompter, prompts, chat, system)
+        written = [row for batch in job.answer(prompter, rows, has_bar=False) for row in batch]
+        job.report(None)
+    return written
+
+
+def write_samples(path: Path, prompts: Sequence[TextOrDicts], output: Path | None, **options: Any) -> None:
+    """Write the rows of `sample` as JSON Lines, to `output` or to standard output."""
+    with open_output(output) as out:
+        out.writelines(map(json_line, sample(path, prompts, **options)))
 
 
 def generate_file(
@@ -85,182 +92,167 @@ def generate_file(
     output: Path | None = None,
     *,
     data: Mapping[str, Any] | None = None,
+    samples: int | None = None,
+    rewards: Sequence[str] = (),
     chat: bool | None = None,
     system: str | None = None,
     trust_code: bool = False,
     **decoding: Any,
-) -> None:
-    """Answer each row of `source`, and write a JSON line for it to `output` or to standard output.
+) -> Summary:
+    """Answer each row of `source`, write a JSON line for it to `output` or to standard output, and return the counts.
 
-    `data` holds keys of the config's `data` section that say how `source` is read.
+    `data` holds keys of the config's `data` section that say how `source` is read. Every row is checked, and so is
+    every reward, before the first answer is sampled.
     """
-    settings = Decoding(**decoding)
+    job = GenerationJob(samples, rewards, trust_code, decoding)
     data = dict(data or {})
     for key in data:
         if key not in READING_KEYS:
             raise Refusal(f"data.{key} has no effect on generate. It reads data.{', data.'.join(READING_KEYS)}.")
     if output and output.expanduser().resolve() == Path(source).expanduser().resolve():
-        raise Refusal("--output would overwrite --input. Name another file.")
+        raise Refusal(_OVERWRITES_INPUT)
 
-    with _open_output(output) as out, logging_to(), redirect_stdout(sys.stderr):
+    with open_output(output) as out, logging_to(), redirect_stdout(sys.stderr), PromptSpool() as rows:
         prompter = open_prompter(path, trust_code=trust_code)
-        reading = data_spec_from_keys({**prompter.prompt_keys, **data, "path": source})
-        if chat is None:
-            chat = reading.sources[0].as_chat
-        as_chat: bool | None = prompter.should_use_chat(chat, system)
-        if chat is None and not as_chat:  # the run may have left it to each file's columns
-            as_chat = prompter.data.sources[0].as_chat
-        prompter.set_rendering(reading.rendering)
+        prompts = open_input(prompter, source, data, chat, system)
+        if output and output.expanduser().resolve() in map(Path.resolve, local_files(prompts)):
+            raise Refusal(_OVERWRITES_INPUT)
+        for row in file_rows(prompter, prompts, data.get("max_rows")):
+            rows.append(row)
+        if not rows:
+            raise Refusal(f"{prompts.name} has no prompt to answer.")
 
-        spec = replace(
-            reading.sources[0],
-            as_chat=as_chat,
-            max_rows=None,  # `_read_prompts` counts the rows
-            separator_is_inherited="input_separator" not in data,
-        )
-        prompts = _open_source(spec, reading.rendering, prompter.data.sources[0].columns)
-        rows = _read_prompts(prompter, prompts, system, reading.sources[0].max_rows)
-        _write_answers(prompter, rows, settings, out)
-
-        ending = f" to {output}" if output else "."
-        log.info("Wrote %s%s", counted(len(rows), "answer"), ending)
+        # Each batch is written as soon as it is done, so that a later failure does not lose it.
+        for batch in job.answer(prompter, rows, has_bar=console.is_terminal and not out.isatty()):
+            out.writelines(map(json_line, batch))
+            out.flush()
+        job.report(output)
+    return job.summary
 
 
-def _write_answers(prompter: Prompter, rows: list[PromptRow], decoding: Decoding, out: TextIO) -> None:
-    """Answer the rows in batches, and write each batch as soon as it is done."""
-    cut_off = 0
-    for start in _batch_starts(len(rows), has_bar=console.is_terminal and not out.isatty()):
-        batch = rows[start : start + BATCH_SIZE]
-        answers = prompter.answer([row.rendered for row in batch], decoding, first=start)
-        for row, answer in zip(batch, answers, strict=True):
-            text = prompter.decode(answer.ids)
-            out.write(_json_line({"row": row.number, "prompt": row.prompt, "answer": text, "cut_off": answer.cut_off}))
-        out.flush()
-        cut_off += sum(answer.cut_off for answer in answers)
-    if cut_off:
-        log.warning("%s cut off. --max-new-tokens is %d.", counted(cut_off, "answer"), decoding.max_new_tokens)
+def _check_not_empty(prompts: Sequence[TextOrDicts]) -> None:
+    """Refuse a prompt without any text or turn."""
+    for prompt in prompts:
+        if not prompt or (isinstance(prompt, str) and not prompt.strip()):
+            raise Refusal("A prompt is empty. Give the model some text to answer.")
 
 
-def _open_source(spec: SourceSpec, rendering: RenderingSpec, training_columns: Mapping[str, str | None]) -> Source:
-    """Return the `Source` of the prompts, with the columns that the user named or else the first guess that fits.
+class GenerationJob:
+    """Samples, scores and lays out the answers to checked prompts, batch by batch, and keeps count of them."""
 
-    The guesses are the run's own columns, those without its answers, the detected ones, and raw text to continue.
-    """
-    found = Source(spec, "prompts", rendering)
-    if spec.columns:
-        return found
+    def __init__(
+        self, samples: int | None, rewards: Sequence[str], trust_code: bool, decoding: Mapping[str, Any]
+    ) -> None:
+        """Check the settings. Without `samples` and `rewards`, each row is just a prompt with its one answer."""
+        if isinstance(rewards, str):
+            rewards = [rewards]
+        if not all(isinstance(entry, str) and entry for entry in rewards):
+            raise Refusal("Name each reward as in rl_method.rewards, such as exact_match or file.py:function.")
+        self._lists_answers = samples is not None or bool(rewards)
+        if samples is None:
+            samples = 1
+        self._decoding = Decoding(**decoding, samples=samples)
+        self._rewards = rewards
+        self._trust_code = trust_code
+        self._scorer: AnswerScorer | None = None
+        self._unrenderable = 0
+        self._first_rendering_problem = ""
+        self.summary = Summary()
 
-    answers = ("chosen", "rejected", "completion", "label", "margin", "winner")
-    for_prompts = {role: name for role, name in training_columns.items() if role not in answers or name is None}
-    guesses: list[Mapping[str, str | None]] = [training_columns, for_prompts, {}, {"prompt": "text"}]
-    for columns in guesses:
-        with suppress(Refusal):
-            source = Source(replace(spec, columns=FrozenMap(columns)), "prompts", rendering)
-            source.check_layouts()
-            return source
-    return found
+    def answer(
+        self, prompter: Prompter, rows: PromptSpool | list[PromptRow], *, has_bar: bool
+    ) -> Iterator[list[dict[str, Any]]]:
+        """Yield the output's rows in batches. Raise RunFailed once the rewards have failed on a whole batch."""
+        if self._rewards:
+            from runner.inference.scoring import AnswerScorer
+
+            self._scorer = AnswerScorer(prompter, self._rewards, rows, self._trust_code)
+        layout = SampleRows(prompter)
+        samples = self._decoding.samples
+        batch_size = max(1, min(BATCH_SIZE, MAX_SEQUENCES // samples))
+
+        remaining = iter(rows)
+        for start in _batch_starts(len(rows), batch_size, has_bar=has_bar):
+            batch = list(islice(remaining, batch_size))
+            episodes = prompter.answer([row.rendered for row in batch], self._decoding, first=start)
+            if not self._lists_answers:
+                yield [self._plain_row(prompter, row, episode) for row, episode in zip(batch, episodes, strict=True)]
+                continue
+
+            groups = [episodes[first : first + samples] for first in range(0, len(episodes), samples)]
+            if self._scorer is None:
+                yield [self._sample_row(layout, row, group, None) for row, group in zip(batch, groups, strict=True)]
+                continue
+
+            scores = self._scorer.score(batch, groups)
+            yield [self._sample_row(layout, *each) for each in zip(batch, groups, scores, strict=True)]
+            has_more = start + batch_size < len(rows)
+            has_failed = all(score.error for group_scores in scores for score in group_scores)
+            if has_failed and (has_more or not self.summary.scored):
+                causes = " ".join(self._scorer.describe_failures())
+                raise RunFailed(f"{causes} No answer of the last batch could be scored. Correct the reward.")
+
+    def _plain_row(self, prompter: Prompter, row: PromptRow, episode: Episode) -> dict[str, Any]:
+        """Return a prompt with its one answer."""
+        self.summary.add([{"cut_off": episode.cut_off}])
+        text = prompter.decode(episode.ids)
+        return {"row": row.number, "prompt": as_plain(row.prompt), "answer": text, "cut_off": episode.cut_off}
+
+    def _sample_row(
+        self, layout: SampleRows, row: PromptRow, episodes: list[Episode], scores: list["AnswerScore"] | None
+    ) -> dict[str, Any]:
+        """Return the input's row with its list of answers, which have scores if there are rewards."""
+        answers = []
+        for index, episode in enumerate(episodes):
+            completion, problem = layout.completion(row, episode)
+            answer: dict[str, Any] = {"completion": completion}
+            if scores is not None:
+                answer |= self._score_fields(scores[index], problem)
+            answers.append({**answer, "cut_off": episode.cut_off})
+        self.summary.add(answers)
+        return layout.build(row, answers)
+
+    def _score_fields(self, score: "AnswerScore", rendering_problem: str | None) -> dict[str, Any]:
+        """Return an answer's `score`, with each reward's value if they differ from it, and any error."""
+        fields: dict[str, Any] = {"score": score.total}
+        if score.error:
+            fields["error"] = score.error
+        elif rendering_problem:  # with a score, this one answer would have training refuse the whole file
+            fields = {"score": None, "error": rendering_problem}
+            self._unrenderable += 1
+            self._first_rendering_problem = self._first_rendering_problem or rendering_problem
+        if list(score.rewards.values()) != [fields["score"]]:
+            fields["rewards"] = score.rewards
+        return fields
+
+    def report(self, output: Path | None) -> None:
+        """Log what was written, and why any answers have no score."""
+        destination = ""
+        if output:
+            destination = f" to {output}"
+        self.summary.report(self._decoding, destination)
+        if self._scorer is None:
+            return
+
+        for failure in self._scorer.describe_failures():
+            log.warning("%s", failure)
+        if self._unrenderable:
+            count = counted(self._unrenderable, "answer")
+            log.warning("Left %s without a score, as %s.", count, escaped(self._first_rendering_problem))
+        elif not self.summary.scored and not self._scorer.failures:
+            log.warning("No reward applied to any answer, so there is nothing to train on.")
 
 
-def _read_prompts(prompter: Prompter, source: Source, system: str | None, max_rows: int | None) -> list[PromptRow]:
-    """Read, render and return up to `max_rows` rows, so that a bad one is found before the first answer.
-
-    Refuse a source without a usable prompt.
-    """
-    rows = []
-    tally = Tally()
-    for place, example in islice(source.examples(prompter.renderer.has_template, tally), max_rows):
-        if not example.prompt:  # what is left of a row that was skipped
-            continue
-        try:
-            rendered = prompter.render(example.prompt, chat=False, system=system, arguments=example.template_arguments)
-            context = prompter.generator.context
-            if len(rendered) >= context:
-                raise RowError(
-                    f"its prompt has {len(rendered)} tokens, and the model reads {context} at most. Shorten it"
-                )
-        except RowError as error:
-            source.reject(place, error, tally)
-        else:
-            _, number = place
-            rows.append(PromptRow(number, as_plain(example.prompt), rendered))
-    for note in source.notes(tally):
-        log.info("%s", note)
-    if not rows:
-        raise Refusal(f"{source.name} has no prompt to answer.")
-    return rows
-
-
-def _batch_starts(total: int, *, has_bar: bool) -> Iterator[int]:
+def _batch_starts(total: int, batch_size: int, *, has_bar: bool) -> Iterator[int]:
     """Yield the index at which each batch starts, and show the progress between batches."""
     began = time.monotonic()
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     with Progress(*columns, console=console, disable=not has_bar, redirect_stdout=False) as bar:
         task = bar.add_task("Answering", total=total)
-        for start in range(0, total, BATCH_SIZE):
+        for start in range(0, total, batch_size):
             yield start
-            done = min(start + BATCH_SIZE, total)
+            done = min(start + batch_size, total)
             bar.update(task, completed=done)
             if not has_bar:
                 left = timedelta(seconds=round((time.monotonic() - began) / done * (total - done)))
                 log.info("Answered %d/%d, %s left", done, total, left)
-
-
-def _json_line(row: dict[str, Any]) -> str:
-    """Serialize the row as a JSON line that is safe to print.
-
-    JSON itself escapes only the first 32 control characters, so the others are escaped here.
-    """
-    return CONTROL_CHARACTERS.sub(lambda match: f"\\u{ord(match[0]):04x}", json.dumps(row, ensure_ascii=False)) + "\n"
-
-
-@contextmanager
-def _open_output(output: Path | None) -> Iterator[TextIO]:
-    """Yield the stream for the answers: standard output, or NAME.partial, which is renamed once it is complete.
-
-    What was answered before a failure stays in NAME.partial.
-    """
-    if output is None:
-        yield sys.stdout
-        return
-    output = output.expanduser()
-    if output.exists() and not output.is_file():
-        raise Refusal(f"--output {output} is not a file. Name one, or leave the flag out for standard output.")
-    partial = output.with_name(f"{output.name}.partial")
-    _refuse_foreign(output)
-    _refuse_foreign(partial)
-    try:
-        output.parent.mkdir(parents=True, exist_ok=True)
-        with partial.open("a", encoding="utf-8") as file:
-            _lock(file, partial, output)
-            try:
-                file.truncate(0)
-                yield file
-                file.flush()
-            except BaseException:
-                if not partial.stat().st_size:
-                    partial.unlink()
-                raise
-            _refuse_foreign(output, f" The answers are in {partial}.")
-            partial.replace(output)  # still under the lock, so that no other command can write into it
-    except OSError as error:
-        raise Refusal(f"Cannot write to {output}: {error}. Free some space there, or name another file.") from error
-
-
-def _refuse_foreign(path: Path, note: str = "") -> None:
-    """Refuse to overwrite a file that `generate` did not write. `note` is added to the message."""
-    if is_foreign(path, ANSWERS_PATTERN):
-        raise Refusal(f"{path} exists, and `generate` did not write it. Move it away, or name another --output.{note}")
-
-
-def _lock(file: TextIO, partial: Path, output: Path) -> None:
-    """Lock the open `partial` file, or refuse if another command has it. Closing it or a kill frees the lock."""
-    refusal = Refusal(f"Another command is writing to {output}. Wait for it, or name another --output.")
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        raise refusal from None
-    except OSError:  # some network file systems cannot lock
-        pass
-    # The last holder may have renamed the file between our opening and our locking it.
-    if not (partial.exists() and os.path.samestat(os.fstat(file.fileno()), partial.stat())):
-        raise refusal

@@ -15,11 +15,13 @@ from runner.core.console import quiet_libraries
 from runner.core.errors import Refusal
 from runner.core.files import read_json
 from runner.core.prompt import Prompt
+from runner.core.urls import looks_like_hub_id
 from runner.data.layouts.examples import Example
 from runner.data.layouts.turns import parse_turns
 from runner.data.readers.paths import DEMO
 from runner.data.records import Tally
 from runner.data.sources import Source
+from runner.models.base.files import HubUnreachable, read_model_config
 from runner.rendering.messages import Message, TextOrDicts, TextOrMessages
 from runner.rendering.renderer import Renderer
 from runner.rollout.generator import Callbacks, Episode, Generator, Request, Sampling
@@ -36,7 +38,8 @@ log = logging.getLogger(__name__)
 
 # An export has no config.yaml, so this file keeps how its run wrote prompts.
 PROMPTS_FILE = "espalier-prompts.json"
-PROMPT_KEYS = ("chat_template_kwargs", "fold_system", "input_separator")
+PROMPT_KEYS = ("chat_template_kwargs", "fold_system", "input_separator", "system")
+MAX_SAMPLES = 4096  # a prompt's answers are held in memory together, and make one row
 
 
 @dataclass
@@ -44,12 +47,19 @@ class Decoding:
     """The user's settings for sampling answers. A temperature of 0 is greedy."""
 
     max_new_tokens: int = 256
-    temperature: float = 0.0
+    temperature: float | None = None  # None: 0 for one answer to a prompt, and 1 for several
     seed: int | None = None  # None: a new one
     top_p: float = 1.0
+    samples: int = 1  # answers to each prompt
 
     def __post_init__(self) -> None:
-        """Refuse values that are out of range, and draw a seed if none was given."""
+        """Refuse values that are out of range, and choose the temperature and the seed if they were left open."""
+        if not isinstance(self.samples, int) or not 1 <= self.samples <= MAX_SAMPLES:
+            raise Refusal(f"--samples must be a whole number from 1 to {MAX_SAMPLES}.")
+        if self.temperature is None:
+            self.temperature = float(self.samples > 1)
+        if self.samples > 1 and self.temperature == 0:
+            raise Refusal("At --temperature 0, all --samples of a prompt would be the same. Remove --temperature.")
         if self.max_new_tokens < 1 or not 0 <= self.temperature < math.inf:
             raise Refusal("--max-new-tokens must be at least 1, and --temperature at least 0.")
         if self.seed is not None and not (self.temperature and 0 <= self.seed < 2**32):
@@ -61,11 +71,28 @@ class Decoding:
 
 
 def open_prompter(path: Path, *, trust_code: bool) -> "Prompter":
-    """Return a `Prompter` for the saved model at `path`. A reward model is refused before anything slow is imported."""
-    saved = open_trusted_model(path, trust_code=trust_code)
-    if saved.scalar_head:
+    """Return a `Prompter` for the saved model or the hub id `path`. A reward model is refused before it is loaded."""
+    # A mistyped outputs/name also has the form of a hub id, but its first part is a folder.
+    if looks_like_hub_id(str(path)) and not path.parent.is_dir():
+        saved = SavedModel(path, None, None, None)
+        is_reward_model = "ForSequenceClassification" in str(_hub_model_config(str(path)).get("architectures"))
+    else:
+        saved = open_trusted_model(path, trust_code=trust_code)
+        is_reward_model = saved.scalar_head
+    if is_reward_model:
         raise Refusal(f"{path} is a reward model, which scores text and writes none. Name a run of another method.")
     return Prompter(open_trained(saved, trust_code=trust_code))
+
+
+def _hub_model_config(name: str) -> dict[str, Any]:
+    """Return the config.json of a model on the hub, or refuse a name under which none can be fetched."""
+    try:
+        return read_model_config(name, None)
+    except HubUnreachable as error:
+        raise HubUnreachable(
+            f"{name} is not a folder, and could not be fetched from the hub ({type(error.__cause__).__name__}). "
+            "Check its spelling, your login and your connection."
+        ) from error
 
 
 def open_trained(saved: SavedModel, *, trust_code: bool) -> "TrainedModel":
@@ -108,7 +135,16 @@ class Prompter:
             "chat_template_kwargs": thaw(self.data.rendering.template_arguments),
             "fold_system": self.data.rendering.fold_system,
             "input_separator": self.data.sources[0].input_separator,
+            "system": self.system,
         }
+
+    @property
+    def system(self) -> str | None:
+        """Return the system text that training gave to rows without one, or None if its sources differ in that."""
+        texts = {source.system for source in self.data.sources}
+        if len(texts) > 1:
+            return None
+        return texts.pop()
 
     def set_rendering(self, rendering: RenderingSpec) -> None:
         """Replace the renderer with one for `rendering`, instead of the settings of training."""
@@ -139,9 +175,9 @@ class Prompter:
             return True
 
     def local_examples(self) -> Iterator[Example]:
-        """Yield the examples of the run's first source, or none if that would take a download."""
+        """Yield the examples of the run's first source, or none if that would take a download or the run's code."""
         spec = replace(self.data.sources[0], max_rows=None)  # the checks want more rows than a trial run may read
-        if self._run and (spec.path == DEMO or Path(spec.path).is_absolute()):
+        if self._run and not spec.transform and (spec.path == DEMO or Path(spec.path).is_absolute()):
             source = Source(spec, self.data.row_kind)
             yield from (example for _, example in source.examples(self.renderer.has_template, Tally()))
 
@@ -151,8 +187,8 @@ class Prompter:
         Refuse a system turn without a chat, and a chat without a template.
         """
         if chat is None:
-            chat = system is not None or self.is_chat
-        if system is not None and not chat:
+            chat = bool(system) or self.is_chat
+        if system and not chat:
             raise Refusal("--system is a turn of a chat. Remove it, or remove --no-chat.")
         if chat and not self.renderer.has_template:
             raise Refusal("This model has no chat template. Remove --chat and --system.")
@@ -176,7 +212,7 @@ class Prompter:
         if not self.renderer.has_template:
             raise Refusal("This model has no chat template, so it cannot read turns. Give each prompt as text.")
         turns = parse_turns(prompt, "user", "the prompt")
-        if system is not None and turns[0].role != "system":
+        if system and turns[0].role != "system":
             turns = [Message("system", system), *turns]
         return self.renderer.render_prompt(turns, arguments)
 
@@ -200,14 +236,15 @@ class Prompter:
     def answer(
         self, prompts: Sequence[Prompt], decoding: Decoding, *, first: int = 0, callbacks: Callbacks | None = None
     ) -> list[Episode]:
-        """Generate one answer to each prompt.
+        """Generate `decoding.samples` answers to each prompt, and return them in one list, prompt by prompt.
 
         The prompts are numbered from `first`, and each is sampled with a seed made of its number and `decoding.seed`.
+        A prompt is computed once for all its answers.
         """
         seed = decoding.seed or 0
-        requests = [Request(prompt, seed=(seed, number)) for number, prompt in enumerate(prompts, first)]
-        sampling = Sampling(self.stop_ids, decoding.max_new_tokens, decoding.temperature, decoding.top_p)
-        return [episode for (episode,) in self.generator.generate(requests, sampling, callbacks)]
+        requests = [Request(prompt, decoding.samples, (seed, number)) for number, prompt in enumerate(prompts, first)]
+        sampling = Sampling(self.stop_ids, decoding.max_new_tokens, decoding.temperature or 0.0, decoding.top_p)
+        return [episode for group in self.generator.generate(requests, sampling, callbacks) for episode in group]
 
     def decode(self, ids: Sequence[int]) -> str:
         """Decode an answer's token ids to text."""

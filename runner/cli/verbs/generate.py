@@ -1,4 +1,4 @@
-"""Answer prompts, or those of a data file."""
+"""Answer prompts, or those of a data file, and score the answers."""
 
 from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 from pathlib import Path
@@ -21,21 +21,35 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--input", metavar="FILE", help="answer the prompts of whatever data.path takes")
     add("--output", type=Path, metavar="FILE", help="for --input's answers, as JSON Lines (default: standard output)")
     add("--chat", action=BooleanOptionalAction, help="apply the chat template (default: as in training)")
+    add("--samples", type=int, metavar="N", help="write N answers to each prompt, in a layout that training reads")
+    add(
+        "--reward",
+        dest="rewards",
+        action="append",
+        default=[],
+        metavar="REWARD",
+        help="score each answer, as in rl_method.rewards; repeatable, and the scores add up",
+    )
 
 
 def run(options: Namespace) -> None:
     """Print the answers to the prompts that are given, or write those to the prompts of --input."""
-    from runner.inference.generate import generate, generate_file
+    from runner.inference.generate import generate, generate_file, write_samples
 
+    model = Path(options.run)
     settings = {key: getattr(options, key) for key in ("chat", *GENERATION_OPTIONS)}
+    sampling = {"samples": options.samples, "rewards": options.rewards}
     if options.input:
-        generate_file(
-            Path(options.run), options.input, options.output, data=_data_settings(options.prompts), **settings
-        )
+        data = _data_settings(options.prompts)
+        generate_file(model, options.input, options.output, data=data, **sampling, **settings)
+        return
+    if options.prompts and (options.samples is not None or options.rewards):
+        write_samples(model, options.prompts, options.output, **sampling, **settings)
         return
     if not options.prompts or options.output:
         raise Refusal("Give a PROMPT, or --input FILE with an optional --output FILE.")
-    answers = generate(Path(options.run), options.prompts, **settings)
+
+    answers = generate(model, options.prompts, **settings)
     for prompt, answer in zip(options.prompts, answers, strict=True):
         if len(answers) == 1:
             print(printable(answer))
