@@ -7,17 +7,16 @@ from typing import Any, NamedTuple
 
 from runner.core.errors import Refusal
 from runner.core.group import Group
+from runner.data.grouping import Origin
 from runner.data.pipeline import Pipeline
-from runner.data.records import Place, Tally
-from runner.data.sources import Source
+from runner.data.records import Tally
 
 
 class LocatedGroup(NamedTuple):
     """A kept row, with where it comes from and its side of the split."""
 
     group: Group
-    source: Source
-    places: list[Place]  # in order; several if rows were gathered or packed into it
+    origins: list[Origin]  # several if rows were gathered or packed into it
     is_held: bool
 
 

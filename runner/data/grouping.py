@@ -11,7 +11,7 @@ from typing import NamedTuple
 from runner.core.group import Completion, Group
 from runner.core.prompt import Prompt
 from runner.data.encode import Encoded
-from runner.data.lists.fitting import ListFitter, PlacedGroup
+from runner.data.lists.fitting import ListFitter
 from runner.data.overlong import LengthCount
 from runner.data.records import Place, Tally
 from runner.data.sources import Source
@@ -21,12 +21,23 @@ UNPAIR_BLOCK = 1000
 BUFFER_WINDOWS = 512
 
 
+class Origin(NamedTuple):
+    """Where a row stands in the data."""
+
+    source: Source
+    place: Place
+
+
 class RankedGroup(NamedTuple):
-    """A finished group, with its sort rank and the places of the rows that it was made from."""
+    """A finished group, with its sort rank and the origins of the rows that it was made from."""
 
     rank: int
     group: Group
-    places: list[Place]
+    origins: list[Origin]  # in file order
+
+
+# A bin, with the origins of its documents.
+_Bin = tuple[Group, list[Origin]]
 
 
 class BinPacker:
@@ -36,7 +47,7 @@ class BinPacker:
         self._capacity = capacity
         self._buffer = buffer
         self._waiting: dict[int, Completion] = {}  # by arrival
-        self._places: dict[int, Place] = {}  # of the windows' documents, by arrival
+        self._origins: dict[int, Origin] = {}  # of the windows' documents, by arrival
         self._by_size: list[tuple[int, int]] = []  # (size, -arrival), so that the oldest of a size goes first
         self._arrivals = 0
         self._waiting_tokens = 0
@@ -46,28 +57,28 @@ class BinPacker:
         """Return the windows that are in no bin yet, oldest first."""
         return list(self._waiting.values())
 
-    def hold(self, window: Completion, place: Place | None = None) -> None:
+    def hold(self, window: Completion, origin: Origin | None = None) -> None:
         """Add a window to the buffer, without emitting a bin."""
         self._arrivals += 1
-        if place is not None:
-            self._places[self._arrivals] = place
+        if origin is not None:
+            self._origins[self._arrivals] = origin
         self._waiting_tokens += len(window.ids)
         self._waiting[self._arrivals] = window
         insort(self._by_size, (len(window.ids), -self._arrivals))
 
-    def add(self, window: Completion, place: Place | None = None) -> Iterator[PlacedGroup]:
+    def add(self, window: Completion, origin: Origin | None = None) -> Iterator[_Bin]:
         """Add a window to the buffer, and yield a bin if enough windows are waiting to fill it well."""
-        self.hold(window, place)
+        self.hold(window, origin)
         if len(self._waiting) >= self._buffer and self._waiting_tokens >= 4 * self._capacity:
             oldest = next(iter(self._waiting))
             yield self._fill_bin(bisect_left(self._by_size, (len(self._waiting[oldest].ids), -oldest)))
 
-    def flush(self) -> Iterator[PlacedGroup]:
+    def flush(self) -> Iterator[_Bin]:
         """Yield bins until no window is waiting."""
         while self._waiting:
             yield self._fill_bin(len(self._by_size) - 1)
 
-    def _fill_bin(self, index: int) -> PlacedGroup:
+    def _fill_bin(self, index: int) -> _Bin:
         """Remove the window at `index` of `_by_size` and the largest that fit with it, and return them as a bin."""
         room = self._capacity
         arrivals = []
@@ -77,8 +88,9 @@ class BinPacker:
             arrivals.append(-negated_arrival)
             index = bisect_right(self._by_size, (room, 0)) - 1
         self._waiting_tokens -= self._capacity - room
-        places = [self._places.pop(arrival) for arrival in arrivals if arrival in self._places]
-        return Group(Prompt([]), [self._waiting.pop(arrival) for arrival in sorted(arrivals)]), places
+        arrivals.sort()
+        origins = [self._origins.pop(arrival) for arrival in arrivals if arrival in self._origins]
+        return Group(Prompt([]), [self._waiting.pop(arrival) for arrival in arrivals]), list(dict.fromkeys(origins))
 
 
 class Grouper:
@@ -111,12 +123,13 @@ class Grouper:
 
         ranked = []
         for group, places in placed:
+            origins = [Origin(source, place) for place in sorted(set(places))]
             if self._fitter.kind == "text":
-                ranked += [RankedGroup(0, *full_bin) for full_bin in self.packer.add(group.completions[0], row.place)]
+                ranked += [RankedGroup(0, *full_bin) for full_bin in self.packer.add(group.completions[0], origins[0])]
             elif _is_rejected_side(row, group):
-                ranked.append(RankedGroup(self.next_rank + 1, group, places))
+                ranked.append(RankedGroup(self.next_rank + 1, group, origins))
             else:
-                ranked.append(RankedGroup(self.next_rank, group, places))
+                ranked.append(RankedGroup(self.next_rank, group, origins))
         if placed:
             self.kept_rows += 1
         return ranked

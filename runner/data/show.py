@@ -69,8 +69,8 @@ def _print_json(data: PreparedData, output: TextIO) -> None:
 
 def _origin_as_json(row: LocatedGroup, names_files: bool) -> dict[str, Any]:
     """Return a row's first line and its side of the split, and all its lines if it was made from several."""
-    files = [row.source.parts[index].name for index, _ in row.places]
-    lines = [line for _, line in row.places]
+    files = [source.parts[index].name for source, (index, _) in row.origins]
+    lines = [line for _, (_, line) in row.origins]
     fields: dict[str, Any] = {}
     if names_files:
         fields["file"] = files[0]

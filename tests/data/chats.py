@@ -73,7 +73,10 @@ def _encoder(name, history):
 
 def encoded(row, name, history="final"):
     """Like `prepared`, without files or a cache. Raises RowError."""
-    example, tally = ExampleParser(detect("", [row], SourceSpec(path=""), None), SourceSpec(path=""), True, False).parse(row), Tally()
+    example, tally = (
+        ExampleParser(detect("", [row], SourceSpec(path=""), None), SourceSpec(path=""), True, False).parse(row),
+        Tally(),
+    )
     (only,) = _encoder(name, history).encode(Unskipped(), [((0, 1), example)], tally)
     return only, "\n".join(tally.events)
 

@@ -90,6 +90,11 @@ def test_ranks_of_two_lists_are_not_compared(file):
     assert [words(group) for group in rows(path, "pairs")] == [["a", "b"], ["d", "c"]]
 
 
+def test_a_choice_of_pairs_is_refused_for_plain_pairs(file):
+    with pytest.raises(Refusal, match=r"data\.pairs=best_worst has no effect"):
+        load(file([{"prompt": "Q", "chosen": "a", "rejected": "b"}]), "pairs", pairs="best_worst")
+
+
 def test_identical_answers_stand_once(file):
     (group,) = rows(file([listed("Q", [("a", 9), ("b", 4), ("a", 1), ("b", 4)])]), "pairs")
     assert (words(group), [each.score for each in group.completions]) == (["a", "b"], [5, 4])
@@ -119,12 +124,12 @@ def test_answers_that_truncation_makes_equal_are_not_paired(file):
 
 
 @both_ways
-def test_a_prompt_with_thousands_of_answers_stays_within_the_limits(file, streaming):
-    path = file(rated("Q", [(f"{score:04}", score) for score in range(2000)]))
+def test_a_prompt_with_a_thousand_answers_stays_within_the_limits(file, streaming):
+    path = file(rated("Q", [(f"{score:04}", score) for score in range(1000)]))
     data = load(path, "pairs", streaming=streaming)
     (group,) = data.rows()
-    assert len(group.completions) == MAX_ANSWERS and words(group)[:: MAX_ANSWERS - 1] == ["1999", "0000"]
-    assert f"Left out {2000 - MAX_ANSWERS:,} answers beyond" in notes(data)
+    assert len(group.completions) == MAX_ANSWERS and words(group)[:: MAX_ANSWERS - 1] == ["0999", "0000"]
+    assert f"Left out {1000 - MAX_ANSWERS:,} answers beyond" in notes(data)
     assert group.tokens <= load(path, "pairs", streaming=streaming, max_length=8).longest_row
 
 

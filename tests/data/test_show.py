@@ -48,6 +48,15 @@ def test_json_has_the_lines_scores_and_pairs_of_gathered_rows(shown, streaming, 
     assert (trained["split"], evaluated["split"]) == ("train", "eval")
 
 
+@pytest.mark.parametrize("streaming", [False, True])
+def test_json_has_the_lines_of_the_documents_in_a_bin(shown, streaming):
+    printed = shown([{"text": f"Document {n}"} for n in range(6)], "text", True, eval_fraction=0.5, streaming=streaming)
+    assert sorted(row["split"] for row in printed) == ["eval", "train"]
+    for row in printed:
+        documents = [tokenizer().decode(each["ids"]) for each in row["completions"]]
+        assert documents == [f"Document {line - 1}</s>" for line in row["lines"]]
+
+
 def test_report_on_lists(shown):
     answers = [{"completion": str(score), "score": score} for score in range(4)]
     report = shown([{"prompt": "12345678", "answers": answers}], "pairs")

@@ -19,7 +19,7 @@ from runner.data.cache.store import ROW_FILES, RowFile, RowWriter, load_or_build
 from runner.data.cache.surveys import cached_survey
 from runner.data.cache.tokens import CachedSplit
 from runner.data.fitting import longest_sequence
-from runner.data.grouping import Grouper, RankedGroup
+from runner.data.grouping import Grouper, Origin, RankedGroup
 from runner.data.lists.fitting import ListFitter
 from runner.data.lists.gathering import gather
 from runner.data.lists.survey import check_judgements
@@ -87,13 +87,10 @@ class CachedData(PreparedData):
         """Yield every kept row once, the held-out ones too, in file order, with its origin."""
         for index in range(len(self._file)):
             numbers = self._file.numbers[index]
+            source = self._pipeline.sources[numbers[SOURCE]]
             flat_places = array("q", self._places.blob(index))
-            yield LocatedGroup(
-                group_from_bytes(self._file.blob(index)),
-                self._pipeline.sources[numbers[SOURCE]],
-                list(zip(flat_places[::2], flat_places[1::2], strict=True)),
-                bool(numbers[IS_HELD]),
-            )
+            origins = [Origin(source, place) for place in zip(flat_places[::2], flat_places[1::2], strict=True)]
+            yield LocatedGroup(group_from_bytes(self._file.blob(index)), origins, bool(numbers[IS_HELD]))
 
     @cached_property
     def notes(self) -> list[str]:
@@ -147,9 +144,9 @@ class CachedData(PreparedData):
         lengths = [LengthCount() for _ in pipeline.sources]
         (folder / _PLACES).mkdir()
         with RowWriter(folder, NUMBERS_PER_ROW) as writer, RowWriter(folder / _PLACES, 0) as places_writer:
-            for index, is_held, (rank, group, places) in self._ranked_groups(split, lists, lengths, folder):
+            for index, is_held, (rank, group, origins) in self._ranked_groups(split, lists, lengths, folder):
                 self._write_group(writer, group, index, is_held, rank)
-                places_writer.add(array("q", chain.from_iterable(sorted(set(places)))).tobytes())
+                places_writer.add(array("q", chain.from_iterable(place for _, place in origins)).tobytes())
 
         return {
             "tallies": [tokens.tally.as_data() for tokens in split.tokens],

@@ -21,6 +21,7 @@ from runner.methods.registry import METHODS
 from runner.specs.data import DataSpec
 
 STREAM_SURVEY_ROWS = 10_000
+_RANK_FIX = "Give each prompt two answers or more, with different ranks."
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ def survey(source: Source) -> Survey:
     has_other_rows = False
     number = 0
     for example in examples:
-        if not example.answers or (example.form == "labels" and example.drop_reason):
+        if not example.answers or example.drop_reason:
             continue
         if example.form not in JUDGED_FORMS:
             has_other_rows = True
@@ -121,6 +122,8 @@ def check_judgements(
 ) -> list[Source]:
     """Refuse the sources' scores and labels if they cannot serve the method. Return the sources that it gathers."""
     gathered = [source for source in sources if _is_gathered(source)]
+    if spec.row_kind == "pairs" and spec.pairs != "all" and not gathered:
+        raise Refusal(f"The data holds only plain pairs, so data.pairs={spec.pairs} has no effect. Remove it.")
     for source in gathered:
         _refuse_if_unfit(source, take_survey(source), is_mixed=len(spec.sources) > 1 and source.spec in spec.sources)
     return gathered
@@ -147,47 +150,53 @@ def _refuse_if_unfit(source: Source, facts: Survey, *, is_mixed: bool) -> None:
     name = source.name
     if source.spec.streaming:
         name = f"The start of {source.name}"
+        if 2 * facts.scattered_prompts > facts.repeated_prompts:
+            raise _unfit(
+                f"{name} has {counted(facts.scattered_prompts, 'prompt')} whose rows do not follow each other, and a "
+                "stream compares only the answers of rows that do.",
+                "Set data.streaming=false, or sort the rows by their prompt.",
+            )
+
     if source.kind == "pairs":
-        if facts.unrivalled_answers == facts.answers and not facts.has_other_rows:
-            raise _no_pair_refusal(name, facts, is_mixed)
-    elif 2 * facts.unrivalled_answers > facts.answers:
-        raise _unjudged_refusal(name, facts, is_mixed)
+        if facts.unrivalled_answers < facts.answers or facts.has_other_rows:
+            return
+        cause, fix = _describe_no_pair(name, facts, is_mixed)
+    else:
+        if 2 * facts.unrivalled_answers <= facts.answers:
+            return
+        cause, fix = _describe_unjudged(name, facts, is_mixed)
+    if source.spec.streaming:
+        fix += " If a prompt's other answers come much later, data.streaming=false gathers them."
+    raise _unfit(cause, fix.strip())
 
-    if source.spec.streaming and 2 * facts.scattered_prompts > facts.repeated_prompts:
-        raise _unfit(
-            f"{name} has {counted(facts.scattered_prompts, 'prompt')} whose rows do not follow each other, and a "
-            "stream compares only the answers of rows that do.",
-            "Set data.streaming=false, or sort the rows by their prompt.",
-        )
 
-
-def _no_pair_refusal(name: str, facts: Survey, is_mixed: bool) -> Refusal:
-    """Return the refusal of a source in which no answer has a better or a worse one beside it."""
+def _describe_no_pair(name: str, facts: Survey, is_mixed: bool) -> tuple[str, str]:
+    """Return the cause and the fix for a source in which no answer has a better or a worse one beside it."""
     cause = f"{name} has no pair for this method: no prompt has two different answers with different {facts.role}s."
     if facts.role == "rank":
-        return _unfit(cause, "Give each prompt two answers or more, with different ranks.")
+        return cause, _RANK_FIX
     methods = [each for each, method in METHODS.items() if method.row_kind in ("labels", "completions")]
     methods.sort(key=lambda each: METHODS[each].row_kind != "labels")
     fix = f"It can serve rl_method={', '.join(methods)}"
     if facts.bad_score is None:
         fix += f", with the lowest desirable score as in {_threshold_override(facts, is_mixed)}"
-    return _unfit(cause, f"{fix}.")
+    return cause, f"{fix}."
 
 
-def _unjudged_refusal(name: str, facts: Survey, is_mixed: bool) -> Refusal:
-    """Return the refusal of a source in which most answers cannot be told to be good or bad."""
+def _describe_unjudged(name: str, facts: Survey, is_mixed: bool) -> tuple[str, str]:
+    """Return the cause and the fix for a source in which most answers cannot be told to be good or bad."""
     cause = (
         f"{name} does not show whether {facts.unrivalled_answers:,} of its {counted(facts.answers, 'answer')} are "
         f"good: their prompts have no answer with another {facts.role}."
     )
     if facts.role == "rank":
-        return _unfit(cause, "Give each prompt two answers or more, with different ranks.")
-    # The race prints only the cause, and with a threshold this method would take part.
-    return _unfit(
-        f"{cause} The scores run from {facts.lowest:g} to {facts.highest:g}. "
-        f"Set the lowest score that is desirable, as in {_threshold_override(facts, is_mixed)}.",
-        "",
+        return cause, _RANK_FIX
+    # A race prints only the cause, and with a threshold this method would take part in it.
+    cause += (
+        f" The scores run from {facts.lowest:g} to {facts.highest:g}. "
+        f"Set the lowest score that is desirable, as in {_threshold_override(facts, is_mixed)}."
     )
+    return cause, ""
 
 
 def _threshold_override(facts: Survey, is_mixed: bool) -> str:

@@ -18,7 +18,7 @@ from runner.core.hashing import digest
 from runner.data.base import LocatedGroup, PreparedData, no_training_rows_refusal
 from runner.data.encode import Encoded
 from runner.data.fitting import longest_sequence
-from runner.data.grouping import Grouper
+from runner.data.grouping import Grouper, RankedGroup
 from runner.data.lists.fitting import MAX_ANSWERS
 from runner.data.lists.gathering import AdjacentRows, gather
 from runner.data.lists.survey import check_judgements, compares_answers, survey
@@ -69,9 +69,8 @@ class StreamedData(PreparedData):
         split = StreamSplit(pipeline)
         self._held_keys = split.held_keys
         self._eval_tallies = split.tallies
-        held = self._held_groups(split)
-        self._held_rows = [row for _, row in held]
-        self.eval = [row.group for _, row in sorted(held, key=itemgetter(0))]
+        self._held = self._held_groups(split)
+        self.eval = [held.group for held in sorted(self._held, key=lambda held: held.rank)]
         self._refuse_empty_sources()
 
         limits = pipeline.spec.lengths
@@ -100,18 +99,14 @@ class StreamedData(PreparedData):
                 grouper.add(gathered, source, Tally())
         refuse_if_many_are_overlong(pipeline.spec.lengths, pipeline.sources, counts)
 
-    def _held_groups(self, split: StreamSplit) -> list[tuple[int, LocatedGroup]]:
-        """Return (sort rank, group) for the method's groups of the held-out rows, in file order."""
+    def _held_groups(self, split: StreamSplit) -> list[RankedGroup]:
+        """Return the method's groups of the held-out rows, in file order."""
         grouper = Grouper(self._lists, LengthCount())
         held = []
-        source = self._pipeline.sources[0]
         for source, source_rows in groupby(split.held_rows(), itemgetter(0)):
             for rows, _ in gather(((row, True) for _, row in source_rows), self._lists.takes):
-                for rank, group, places in grouper.add(rows, source, split.tallies[source]):
-                    held.append((rank, LocatedGroup(group, source, sorted(set(places)), is_held=True)))
-        for rank, group, places in grouper.flush():
-            held.append((rank, LocatedGroup(group, source, sorted(set(places)), is_held=True)))
-        return held
+                held += grouper.add(rows, source, split.tallies[source])
+        return held + grouper.flush()
 
     def _refuse_empty_sources(self) -> None:
         """Refuse a training source that cannot give a row. Each is read up to its first one."""
@@ -248,15 +243,14 @@ class StreamedData(PreparedData):
         """Yield every kept row once, the held-out ones too, in file order. The notes then count this reading."""
         pipeline = self._pipeline
         self._train_tallies = [Tally() for _ in pipeline.train_sources]
+        held = [LocatedGroup(group, origins, is_held=True) for _, group, origins in self._held]
         for source, tally in zip(pipeline.train_sources, self._train_tallies, strict=True):
             prompts = AdjacentRows(self._lists.takes).add_all(self._encoded_rows(source, tally, self._held_keys))
-            trained = (
-                LocatedGroup(group, source, sorted(set(places)), is_held=False)
-                for _, group, places in Grouper(self._lists, LengthCount()).add_all(prompts, source, tally)
-            )
-            held = (row for row in self._held_rows if row.source is source)
-            yield from heapq.merge(trained, held, key=lambda row: row.places[0])
-        yield from (row for row in self._held_rows if row.source is pipeline.eval_source)
+            ranked = Grouper(self._lists, LengthCount()).add_all(prompts, source, tally)
+            trained = (LocatedGroup(group, origins, is_held=False) for _, group, origins in ranked)
+            held_here = (row for row in held if row.origins[0].source is source)
+            yield from heapq.merge(trained, held_here, key=lambda row: row.origins[0].place)
+        yield from (row for row in held if row.origins[0].source is pipeline.eval_source)
 
     @property
     def notes(self) -> list[str]:
