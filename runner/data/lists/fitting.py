@@ -57,14 +57,14 @@ class ListFitter:
         An overlong or malformed answer is refused, if the settings ask for that.
         """
         answers = merge_identical(answers_of(rows), tally, are_labels=rows[0].score_role == "label")
+        lengths.counts_answers |= any(len(row.answers) > 1 for row in rows)
+        if self.fitter.kind in ("pairs", "scored"):
+            return self._list_group(answers, rows[0].place, source, tally, lengths)
         if not answers:
             return []
-        lengths.counts_answers |= any(len(row.answers) > 1 for row in rows)
         if self.fitter.kind == "labels":
             return self._labelled_groups(answers, source, tally, lengths)
-        if self.fitter.kind == "completions":
-            return self._groups_to_imitate(answers, source, tally, lengths)
-        return self._list_group(answers, source, tally, lengths)
+        return self._groups_to_imitate(answers, source, tally, lengths)
 
     # Single answers, for KTO and SFT.
 
@@ -160,10 +160,9 @@ class ListFitter:
     # All answers as one tree, for the methods that train on pairs and for evaluation.
 
     def _list_group(
-        self, answers: list[Answer], source: Source, tally: Tally, lengths: LengthCount
+        self, answers: list[Answer], place: Place, source: Source, tally: Tally, lengths: LengthCount
     ) -> list[PlacedGroup]:
         """Return the one group that holds the answers best first, or none if the method needs a pair and has none."""
-        place = answers[0].places[0]
         needs_pair = self.fitter.kind == "pairs"
         answers = best_first(answers)
         if _has_pair(answers) or not needs_pair:
