@@ -208,3 +208,4 @@ def _examples_with_columns(
                 # An empty cell of a table is NaN, which JSON cannot spell.
                 columns = json.loads(json.dumps(record[1], default=str), parse_constant=lambda _: None)
                 yield place, example, columns
+                break  # a logged request with several choices gives an example for each, all with one prompt

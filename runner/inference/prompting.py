@@ -122,7 +122,7 @@ class Prompter:
         if file.is_file():
             self._saved_settings = read_json(file)
         if self._run:
-            self.data = trained.saved.resolved.data
+            self.data = trained.data
         else:
             keys = {key: self._saved_settings[key] for key in PROMPT_KEYS if key in self._saved_settings}
             self.data = data_spec_from_keys(keys)

@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import Any
 
 from runner.core.errors import Refusal, RowError, excerpt
-from runner.data.layouts.detection import ROLE_NAMES
+from runner.data.layouts.columns import ROLE_NAMES
 from runner.data.layouts.turns import MEDIA, parse_turns
 from runner.data.records import normalize_name
 from runner.inference.inputs import PromptRow
@@ -28,7 +28,7 @@ from runner.rendering.messages import (
     is_continued,
 )
 from runner.rendering.parsing import MalformedCall
-from runner.rendering.rows import _with_system_folded as with_system_folded
+from runner.rendering.rows import with_system_folded
 from runner.rollout.generator import Episode
 from runner.specs.frozen import thaw
 
