@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from runner.core.errors import counted
+from runner.data.audit.evidence import AUDIT_EVIDENCE
 from runner.data.cache.store import RowFile, RowWriter, load_or_build_entry
 from runner.data.cache.workers import map_in_workers
 from runner.data.encode import Encoded
@@ -25,7 +26,7 @@ from runner.data.split import Split, held_out_keys
 _PROGRESS_SECONDS = 15
 
 # What is taken from each example while it is tokenized, so that no file has to be read again.
-_EVIDENCE_KINDS: list[EvidenceKind] = []
+_EVIDENCE_KINDS: list[EvidenceKind] = [AUDIT_EVIDENCE]
 
 # A row's key, its place, its serialized tokens, and its evidence of each kind.
 _StoredRow = tuple[int, Place, bytes, list[Evidence]]

@@ -1,0 +1,171 @@
+"""Finds the rows that repeat another, exactly or nearly.
+
+A row repeats another only if its prompt, its answers and its judgement all do. So different answers to one prompt are
+no duplicates, and neither are copies that contradict each other.
+"""
+
+import re
+from array import array
+from dataclasses import dataclass
+from itertools import chain
+
+import numpy as np
+
+from runner.data.audit.arrays import first_of_equals, recurs
+from runner.data.audit.edits import Replacement, row_replacements
+from runner.data.audit.evidence import (
+    ANSWER_ORDER,
+    ANSWER_SET,
+    EXACT,
+    EXACT_PROMPT,
+    FRAME,
+    NORMALIZED,
+    PROMPT,
+    SCALE,
+    SCORES,
+    EvidenceTable,
+    RowTexts,
+    Scale,
+)
+from runner.data.similarity.clusters import Clusters
+from runner.data.similarity.minhash import Sketcher, combine_hashes
+from runner.data.similarity.minhash import _all_signatures as all_signatures
+from runner.data.similarity.minhash import _candidate_pairs as candidate_pairs
+from runner.data.similarity.spelling import text_hash
+
+# Raw text of this many words is a document, in which whole sentences may differ. Anything shorter is a sentence.
+_DOCUMENT_WORDS = 50
+_WORD_WITHIN_SENTENCE = re.compile(r"(?<=[\w,] )[^\W\d_]+")
+
+
+@dataclass(frozen=True)
+class Duplicates:
+    """Which rows repeat which. Each array has an entry for each row."""
+
+    first_exact: np.ndarray  # the first row that equals it, which may be itself
+    original: np.ndarray  # the row to keep of its cluster of equal and nearly equal ones
+    prompts: np.ndarray  # a hash of its prompt, which the prompts of nearly equal rows share
+
+
+def find_duplicates(evidence: EvidenceTable) -> Duplicates:
+    """Return which rows repeat which. A row that is not audited repeats none."""
+    rows = np.arange(len(evidence))
+    is_used = evidence.column(SCALE) != Scale.UNUSED
+    first_exact = np.where(is_used, first_of_equals(evidence.column(EXACT)), rows)
+    first_normalized = np.where(is_used, first_of_equals(evidence.column(NORMALIZED)), rows)
+    links = _near_links(evidence, np.flatnonzero(is_used & (first_normalized == rows)))
+
+    prompt_hashes = evidence.column(PROMPT)
+    first_prompt = first_of_equals(prompt_hashes)
+    copies = Clusters(len(rows))
+    prompts = Clusters(len(rows))
+    for first, second, is_copy in links:
+        prompts.join(int(first_prompt[first]), int(first_prompt[second]))
+        if is_copy:
+            copies.join(int(first), int(second))
+    original = _originals(evidence, copies.labels()[first_normalized])
+    return Duplicates(first_exact, original, prompt_hashes[prompts.labels()[first_prompt]])
+
+
+def _originals(evidence: EvidenceTable, clusters: np.ndarray) -> np.ndarray:
+    """Return for each row the one to keep of its cluster, which is usually the first.
+
+    Labelled and scored rows pair up only if their prompts are spelled alike. Of those, the spelling that has the most
+    different answers is kept, or removing a near-duplicate would leave the other answers without their rival.
+    """
+    spellings = first_of_equals(evidence.column(EXACT_PROMPT))
+    _, distinct = np.unique(combine_hashes(spellings, clusters), return_index=True)
+    answers = np.bincount(spellings[distinct], minlength=len(clusters))[spellings]
+    pairs_up = (evidence.column(SCALE) >= Scale.LABEL) & (answers > 1)
+    # Ties go to the spelling that came first, so that all answers to a prompt agree on one.
+    order = np.lexsort((spellings * pairs_up, -answers * pairs_up))
+    originals = np.empty_like(order)
+    originals[order] = order[first_of_equals(clusters[order])]
+    return originals
+
+
+def _near_links(evidence: EvidenceTable, rows: np.ndarray) -> np.ndarray:
+    """Return (row, row, is a copy) for the nearly equal pairs among `rows`. The others disagree in their judgement."""
+    frames = evidence.column(FRAME)
+    rows = rows[recurs(frames[rows])]
+
+    def whole_text(row: int) -> str:
+        """Return a row's normalized prompt and answers as one text."""
+        prompt, answers = evidence.normalized(row)
+        return " ".join(filter(None, [prompt, *answers]))
+
+    sketcher = Sketcher(map(whole_text, np.random.default_rng(0).permutation(rows)), "documents")
+    owners, signatures = all_signatures(sketcher, map(whole_text, rows), len(rows))
+    owners = rows[owners]
+
+    links = array("q")
+    replaced = _ReplacedWords()
+    for left, right in candidate_pairs(signatures, frames[owners]):
+        first, second = int(owners[left]), int(owners[right])
+        if first == second:
+            continue
+        numbers = evidence.numbers(first)
+        other_numbers = evidence.numbers(second)
+        has_same_answers = numbers[ANSWER_SET] == other_numbers[ANSWER_SET]
+        is_reordered = has_same_answers and numbers[ANSWER_ORDER] != other_numbers[ANSWER_ORDER]
+        is_copy = numbers[SCORES] == other_numbers[SCORES] and not is_reordered
+        if not is_copy and not has_same_answers:
+            continue
+
+        texts = evidence.normalized(first)
+        other_texts = evidence.normalized(second)
+        if has_same_answers:
+            other_texts = RowTexts(other_texts.prompt, texts.answers)
+        replacements = _replacements(texts, other_texts, sketcher, is_raw=numbers[SCALE] == Scale.RAW_TEXT)
+        if replacements is None:
+            continue
+        # Where the judgement differs, a replaced word is the likely reason, as in "turn on" and "turn off".
+        if replacements and not is_copy:
+            continue
+        if replacements:
+            names = _names(evidence.written(first)) | _names(evidence.written(second))
+            replaced.add(len(links) // 3, replacements, names)
+        links.extend([first, second, is_copy])
+    return np.delete(np.array(links, np.int64).reshape(-1, 3), replaced.links_between_subjects(), axis=0)
+
+
+def _replacements(first: RowTexts, second: RowTexts, sketcher: Sketcher, *, is_raw: bool) -> list[Replacement] | None:
+    """Return the replaced words of two rows that are nearly equal, or None if they are not."""
+    if not is_raw or first.answers[0].count(" ") + 1 < _DOCUMENT_WORDS:
+        return row_replacements(first, second)
+    if sketcher.is_near_duplicate(first.answers[0], second.answers[0]):
+        return []
+    return None
+
+
+def _names(texts: RowTexts) -> set[str]:
+    """Return, in lower case, the words that a row capitalizes within a sentence."""
+    words = _WORD_WITHIN_SENTENCE.findall("\n".join([texts.prompt, *texts.answers]))
+    return {word.casefold() for word in words if word[0].isupper() and len(word) > 1}
+
+
+class _ReplacedWords:
+    """Collects the replaced words of all links, to tell a reworded row from a row about another subject.
+
+    A word is a subject if it is a name, or if it alternates with several others in the same place, as the products or
+    countries of a template do. Putting one subject for another makes another question.
+    """
+
+    def __init__(self) -> None:
+        # Two entries for each replacement, one for either word: its link, its hash, and a hash of it in its place.
+        self._entries = array("q")
+        self._names = array("q")
+
+    def add(self, link: int, replacements: list[Replacement], names: set[str]) -> None:
+        """Record the replacements of the link with this index. `names` are the names in its two rows."""
+        for before, *words in replacements:
+            self._entries.extend(chain(*([link, text_hash(word), text_hash(f"{before} {word}")] for word in words)))
+            self._names.extend(text_hash(word) for word in words if word in names)
+
+    def links_between_subjects(self) -> np.ndarray:
+        """Return the indices of the links in which one subject replaces another."""
+        links, words, placed_words = np.array(self._entries, np.int64).reshape(-1, 3).T
+        partners = words.reshape(-1, 2)[:, ::-1].ravel()
+        alternations = np.unique(np.column_stack([placed_words, partners]), axis=0)[:, 0]
+        is_subject = np.isin(words, self._names) | np.isin(placed_words, alternations[recurs(alternations)])
+        return links[::2][is_subject[::2] & is_subject[1::2]]
