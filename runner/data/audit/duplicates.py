@@ -7,7 +7,6 @@ no duplicates, and neither are copies that contradict each other.
 import re
 from array import array
 from dataclasses import dataclass
-from itertools import chain
 
 import numpy as np
 
@@ -35,7 +34,9 @@ from runner.data.similarity.spelling import text_hash
 
 # Raw text of this many words is a document, in which whole sentences may differ. Anything shorter is a sentence.
 _DOCUMENT_WORDS = 50
-_WORD_WITHIN_SENTENCE = re.compile(r"(?<=[\w,] )[^\W\d_]+")
+_WORD_WITHIN_SENTENCE = re.compile(r"\b(\w+),? (?=(\w\w+))")
+_SAMPLED_ROWS = 2000
+_SAMPLED_CHARACTERS = 500
 
 
 @dataclass(frozen=True)
@@ -94,12 +95,13 @@ def _near_links(evidence: EvidenceTable, rows: np.ndarray) -> np.ndarray:
         prompt, answers = evidence.normalized(row)
         return " ".join(filter(None, [prompt, *answers]))
 
-    sketcher = Sketcher(map(whole_text, np.random.default_rng(0).permutation(rows)), "documents")
+    sample = np.random.default_rng(0).permutation(rows)[:_SAMPLED_ROWS]
+    sketcher = Sketcher(map(whole_text, sample), "documents")
     owners, signatures = all_signatures(sketcher, map(whole_text, rows), len(rows))
     owners = rows[owners]
 
     links = array("q")
-    replaced = _ReplacedWords()
+    replaced = _ReplacedWords(evidence, sample)
     for left, right in candidate_pairs(signatures, frames[owners]):
         first, second = int(owners[left]), int(owners[right])
         if first == second:
@@ -123,8 +125,7 @@ def _near_links(evidence: EvidenceTable, rows: np.ndarray) -> np.ndarray:
         if replacements and not is_copy:
             continue
         if replacements:
-            names = _names(evidence.written(first)) | _names(evidence.written(second))
-            replaced.add(len(links) // 3, replacements, names)
+            replaced.add(len(links) // 3, (first, second), replacements)
         links.extend([first, second, is_copy])
     return np.delete(np.array(links, np.int64).reshape(-1, 3), replaced.links_between_subjects(), axis=0)
 
@@ -138,34 +139,46 @@ def _replacements(first: RowTexts, second: RowTexts, sketcher: Sketcher, *, is_r
     return None
 
 
-def _names(texts: RowTexts) -> set[str]:
-    """Return, in lower case, the words that a row capitalizes within a sentence."""
-    words = _WORD_WITHIN_SENTENCE.findall("\n".join([texts.prompt, *texts.answers]))
-    return {word.casefold() for word in words if word[0].isupper() and len(word) > 1}
-
-
 class _ReplacedWords:
     """Collects the replaced words of all links, to tell a reworded row from a row about another subject.
 
-    A word is a subject if it is a name, or if it alternates with several others in the same place, as the products or
-    countries of a template do. Putting one subject for another makes another question.
+    A word in its place, such as "mail" after "acme", is a subject if it is a name, or if some row has several rivals
+    with other words there, as the rows of a template do. Putting one subject for another makes another question.
     """
 
-    def __init__(self) -> None:
-        # Two entries for each replacement, one for either word: its link, its hash, and a hash of it in its place.
+    def __init__(self, evidence: EvidenceTable, sample: np.ndarray) -> None:
+        """Names are learned from the prompts of `sample` too, since a row may write all its own in lower case."""
+        self._evidence = evidence
+        self._sample = sample
+        # For each replacement: the link, and for either side the row and a hash of the word in its place.
         self._entries = array("q")
         self._names = array("q")
 
-    def add(self, link: int, replacements: list[Replacement], names: set[str]) -> None:
-        """Record the replacements of the link with this index. `names` are the names in its two rows."""
+    def add(self, link: int, rows: tuple[int, int], replacements: list[Replacement]) -> None:
+        """Record the replacements of the link with this index, which joins these rows."""
+        names: set[int] = set()
+        for prompt, answers in map(self._evidence.written, rows):
+            names |= _names("\n".join([prompt, *answers]))
         for before, *words in replacements:
-            self._entries.extend(chain(*([link, text_hash(word), text_hash(f"{before} {word}")] for word in words)))
-            self._names.extend(text_hash(word) for word in words if word in names)
+            first, second = (text_hash(f"{before} {word}") for word in words)
+            self._entries.extend([link, rows[0], first, rows[1], second])
+            self._names.extend(names & {first, second})
 
     def links_between_subjects(self) -> np.ndarray:
         """Return the indices of the links in which one subject replaces another."""
-        links, words, placed_words = np.array(self._entries, np.int64).reshape(-1, 3).T
-        partners = words.reshape(-1, 2)[:, ::-1].ravel()
-        alternations = np.unique(np.column_stack([placed_words, partners]), axis=0)[:, 0]
-        is_subject = np.isin(words, self._names) | np.isin(placed_words, alternations[recurs(alternations)])
-        return links[::2][is_subject[::2] & is_subject[1::2]]
+        links, rows, words, other_rows, other_words = np.array(self._entries, np.int64).reshape(-1, 5).T
+        if not len(links):
+            return links
+        for row in self._sample:
+            self._names.extend(_names(self._evidence.written(row).prompt[:_SAMPLED_CHARACTERS]))
+
+        both_ways = np.concatenate([[rows, words, other_words], [other_rows, other_words, words]], axis=1)
+        row_of, word_of, _ = np.unique(both_ways, axis=1)
+        subjects = np.concatenate([np.array(self._names, np.int64), word_of[recurs(combine_hashes(word_of, row_of))]])
+        return links[np.isin(words, subjects) & np.isin(other_words, subjects)]
+
+
+def _names(text: str) -> set[int]:
+    """Return a hash of each word that is capitalized within a sentence, together with the word before it."""
+    words = _WORD_WITHIN_SENTENCE.findall(text)
+    return {text_hash(f"{before} {word}".casefold()) for before, word in words if word[0].isupper()}
