@@ -25,6 +25,8 @@ def build_rows(method: Method, groups: Sequence[Group], max_length: int) -> list
         for better, worse in group.preference_pairs
     ]
     pair_rows = method.rows(pairs, max_length)
+    if len(pairs) == len(groups):  # no list has a second pair, so there is nothing to merge
+        return pair_rows
     if len(pair_rows) != len(pairs):
         raise _cannot_merge(method, "does not build one row for each pair")
 

@@ -13,6 +13,7 @@ from runner.specs.from_config import tokenizer_spec
 from tests.launch.support import assert_same_run, stopped_at
 from tests.simulated.device import waits
 from tests.support.commands import command, plain_model, summary
+from tests.support.lists import list_data
 from tests.support.tiny import column
 
 # FlexAttention's simulation computes every score of its padded length, so most runs here take SDPA.
@@ -101,6 +102,12 @@ def test_generate_compare_and_export(tiny, tmp_path, capsys):
 @pytest.mark.parametrize("method", ["sft", "dpo", "kto", "reward"])
 def test_the_host_waits_a_few_times_a_step_and_never_for_a_pack(tiny, tmp_path, method):
     assert_few_waits(tiny, f"rl_method={method}", f"cache_dir={tmp_path}")
+
+
+@pytest.mark.parametrize("method", ["dpo", "reward"])
+def test_the_host_never_waits_for_a_list_or_one_of_its_parts(tiny, tmp_path, method):
+    data = list_data(tmp_path, ([0, 1], [2, 0, 1], range(12)))
+    assert_few_waits(tiny, f"rl_method={method}", data, "train.pack_tokens=60", f"cache_dir={tmp_path / 'cache'}")
 
 
 def test_the_host_waits_little_for_each_sampled_token(tiny):

@@ -11,6 +11,7 @@ from runner.config.schema import RunConfig
 from runner.config.storage import changed_keys
 from runner.methods.dpo import DPO
 from runner.methods.dpo_losses import BY_MICRO_BATCH, SMOOTHED
+from runner.methods.lists import smallest_pack
 
 
 @rule("reentrant-qlora", needs=Fact.PROCESSES)
@@ -190,11 +191,14 @@ def shrink_packs_on_processes(config: RunConfig, facts: Facts) -> Iterator[Probl
 
 @rule("pack-too-small", needs=Fact.DATA)
 def pack_too_small(config: RunConfig, facts: Facts) -> Iterator[Problem]:
-    """`train.pack_tokens` cannot hold the data's longest row: its prompt and all its completions."""
+    """`train.pack_tokens` cannot hold the data's longest row, or one pair of a list of answers."""
     budget, longest = config.train.pack_tokens, facts.longest_row
+    if longest is not None and facts.longest_sequence is not None:
+        longest = smallest_pack(config.rl_method, longest, facts.longest_sequence)
     if isinstance(budget, int) and longest is not None and budget < longest:
         yield Problem(
-            f"train.pack_tokens={budget} is too small: a row is never split, and the longest has {longest} tokens.",
+            f"train.pack_tokens={budget} is too small: this data needs {longest} tokens in one pack, "
+            "because only a list of answers can be split.",
             f"train.pack_tokens={longest}, train.pack_tokens=auto or a smaller data.max_length",
         )
 

@@ -10,7 +10,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from runner.core.errors import RunFailed
 from scripts import bench
-from tests.support.tiny import make_model
+from scripts.make_bench_lists import to_lists
+from tests.support.tiny import make_model, pair_rows, write_jsonl
 
 SCRIPT = Path(bench.__file__)
 
@@ -34,6 +35,17 @@ def test_the_arithmetic_per_token_is_what_torch_counts(tiny):
     tokens = model.dummy_inputs["input_ids"].shape[1]
     expected = tokens * (arithmetic.per_token + arithmetic.per_target) + tokens**2 * arithmetic.per_score
     assert counter.get_total_flops() == pytest.approx(expected, rel=1e-3)
+
+
+@pytest.mark.full
+def test_a_file_of_lists(tiny, tmp_path):
+    lists, report = write_jsonl(tmp_path / "lists.jsonl", to_lists(pair_rows())), tmp_path / "bench.json"
+    sizes = ["--rounds", "1", "--steps", "1", "--batch-size", "1", "--micro-batches", "1", "8"]
+    assert bench.main([str(lists), *sizes, "--json", str(report), f"model.path={tiny.model()}"]) == 0
+    (result,) = json.loads(report.read_text())["results"]
+    assert list(result["trl_step_by_micro_batch"]) == ["1", "6"]  # a step's one list has six pairs
+    assert result["largest_loss_difference"] < 1e-4
+    assert 3 * result["packed"]["tokens_per_step"] <= result["trl"]["tokens_per_step"]
 
 
 @pytest.mark.full
