@@ -11,16 +11,17 @@ from runner.core.errors import RowError, excerpt
 from runner.core.overrides import override
 from runner.data.layouts.cells import check_encodable, is_blank_cell, looks_like_turns, unpacked
 from runner.data.layouts.columns import ANSWER_STEM, FileColumns
-from runner.data.layouts.feedback_names import find_feedback
+from runner.data.layouts.feedback_names import ROLES_BY_DETAIL, find_feedback
 from runner.data.layouts.judgement import is_unjudged
 from runner.data.layouts.layout import FEEDBACK_ROLES, AnswerList, list_columns
+from runner.data.layouts.numbered_answers import find_numbered_answers
 from runner.data.readers.nested import lookup
 from runner.data.records import normalize_name
 
 # The pairs of a list grow with the square of its length. This many answers make 32,640.
 MAX_ANSWERS = 256
 
-_LIST_NAME = re.compile(
+LIST_NAME = re.compile(
     r"(.*_)?(answers|completions|responses|generations|candidates|outputs|samples|solutions|replies|choices|attempts"
     r"|rollouts|trajectories|traces|summaries|(answer|completion|response)_list)"
 )
@@ -29,9 +30,8 @@ _ANSWER_KEYS = (
     *("completion", "response", "answer", "output", "solution", "generation", "reply", "summary"),
     *("messages", "message", "conversations", "conversation", "trajectory", "content", "text", "value", "body"),
 )
-# In a list, scores say more than ranks or labels do.
-_ROLES_BY_DETAIL = ("score", "rank", "label")
-_NUMBERED = re.compile(r"(?P<stem>.+?)(_?(?P<number>\d{1,2})|_?(?P<letter>[a-h]))")
+# Beside a column that holds the answer, these may as well be retrieved passages or the options of a quiz.
+_VAGUE_NAME = re.compile(r"(.*_)?(candidates|choices|samples|summaries)")
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class ListedAnswer:
         return not is_blank_cell(self.cell) and self.cell != []
 
 
-def find_answer_list(columns: FileColumns) -> AnswerList | None:
+def find_answer_list(columns: FileColumns, *, prompts_only: bool) -> AnswerList | None:
     """Return where the rows have a list of answers, or None if they have none or another layout comes first.
 
     The list may be one that nothing judges, which the caller uses only for want of another layout.
@@ -60,7 +60,7 @@ def find_answer_list(columns: FileColumns) -> AnswerList | None:
     if "answers" in mapped or assigns_column or any(map(mapped.get, ("chosen", "rejected", "winner"))):
         return None
 
-    names = [name for name in columns.unassigned if _LIST_NAME.fullmatch(name) or ANSWER_STEM.fullmatch(name)]
+    names = [name for name in columns.unassigned if LIST_NAME.fullmatch(name) or ANSWER_STEM.fullmatch(name)]
     lists = {name: found for name in names if (found := _describe_list(columns, name))}
     if "answers" in lists and lists["answers"].comes_first:
         return lists["answers"]
@@ -68,15 +68,18 @@ def find_answer_list(columns: FileColumns) -> AnswerList | None:
         return None
 
     judged = [name for name in lists if lists[name].role]
+    if any(name in columns.found for name in columns.candidates("completion")):
+        judged = [name for name in judged if not _VAGUE_NAME.fullmatch(name)]
+        lists = {name: lists[name] for name in judged}
     if len(judged) > 1:
         # Beside `responses` and `scores`, a column such as `correct_answers` may be as long by chance.
         judged = [name for name in judged if "_" not in name] or judged
-    if len(judged) > 1:
+    if len(judged) > 1 and not prompts_only:
         fixes = " or ".join(override("data.columns.answers", name) for name in judged)
         raise columns.refusal("is ambiguous: more than one column could be the answers", f"Choose with {fixes}.")
     if judged:
         return lists[judged[0]]
-    return _numbered_answers(columns) or next((lists[name] for name in lists if _LIST_NAME.fullmatch(name)), None)
+    return find_numbered_answers(columns) or next((lists[name] for name in lists if LIST_NAME.fullmatch(name)), None)
 
 
 def sample_items(columns: FileColumns, name: str) -> list[Any]:
@@ -110,7 +113,7 @@ def _describe_list(columns: FileColumns, name: str) -> AnswerList | None:
         for key, value in item.items():
             samples[normalize_name(str(key))].append(value)
     # Under a name such as `completion`, a list is the turns of one answer, or the text that was asked for.
-    is_plural = bool(_LIST_NAME.fullmatch(name) or columns.mapped.get("answers"))
+    is_plural = bool(LIST_NAME.fullmatch(name) or columns.mapped.get("answers"))
     if not is_plural and looks_like_turns(items):
         return None
 
@@ -132,7 +135,7 @@ def _describe_list(columns: FileColumns, name: str) -> AnswerList | None:
             return AnswerList(columns=used | {role: normalize_name(path)}, role=role, item_paths=paths)
         return AnswerList(columns=used, item_paths=paths)
 
-    inside = find_feedback(samples, columns.mapped, _ROLES_BY_DETAIL)
+    inside = find_feedback(samples, columns.mapped, ROLES_BY_DETAIL)
     if not inside and "score" not in columns.mapped and "score" in samples and all(map(is_unjudged, samples["score"])):
         inside = [("score", "score")]  # Later rows may have some.
     if len(inside) == 1 and is_plural:
@@ -142,7 +145,7 @@ def _describe_list(columns: FileColumns, name: str) -> AnswerList | None:
     # A second list goes by the plural of a name, as in `ratings`, or by the name itself.
     by_singular = {other.removesuffix("s"): other for other in columns.unassigned if other != name}
     parallel = {singular: _parallel_values(columns, name, other) for singular, other in by_singular.items()}
-    beside = find_feedback(parallel, columns.mapped, _ROLES_BY_DETAIL)
+    beside = find_feedback(parallel, columns.mapped, ROLES_BY_DETAIL)
     if len(beside) == 1 and not inside:
         role, singular = beside[0]
         return AnswerList(columns=used | {role: by_singular[singular]}, role=role, item_paths=paths)
@@ -158,49 +161,6 @@ def _parallel_values(columns: FileColumns, answers: str, other: str) -> list[Any
             if items and len(items) == len(_as_items(row.get(columns.found[answers])) or []):
                 values += items[:MAX_ANSWERS]
     return values
-
-
-def _numbered_answers(columns: FileColumns) -> AnswerList | None:
-    """Return the answers of columns such as response_a and response_b, if each has one such as score_a beside it."""
-    if columns.has_role("winner"):
-        return None
-    by_stem: dict[str, dict[str, str]] = defaultdict(dict)
-    if columns.mapped.get("first") and columns.mapped.get("second"):
-        by_stem[""] = {name: name for name in map(columns.column, ("first", "second"))}
-    for name in columns.unassigned:
-        found = _NUMBERED.fullmatch(name)
-        if found and ANSWER_STEM.fullmatch(found["stem"]):
-            by_stem[found["stem"]][name] = found["number"] or found["letter"]
-
-    for sides in by_stem.values():
-        judges = _numbered_judges(columns, sides)
-        chosen = [(role, normalize_name(name)) for role in FEEDBACK_ROLES if (name := columns.mapped.get(role))]
-        if not chosen:
-            samples = {judge: [cell for name in judges[judge] for cell in columns.values(name)] for judge in judges}
-            chosen = find_feedback(samples, columns.mapped, _ROLES_BY_DETAIL)
-        if len(sides) < 2 or len(chosen) != 1 or chosen[0][1] not in judges:
-            continue
-        role, judge = chosen[0]
-        used = {}
-        for number, (answer, judgement) in enumerate(zip(sides, judges[judge], strict=True), start=1):
-            used |= {f"answer {number}": answer, f"{role} {number}": judgement}
-        return AnswerList(columns=used, role=role, item_paths={}, numbered=len(sides))
-    return None
-
-
-def _numbered_judges(columns: FileColumns, sides: Mapping[str, str]) -> dict[str, list[str]]:
-    """Return each stem that has a column for every answer, such as `score` for score_a and score_b, with its columns.
-
-    `sides` has the number or the letter of each answer's column.
-    """
-    judges: dict[str, dict[str, str]] = defaultdict(dict)
-    for answer, side in sides.items():
-        either = f"{re.escape(answer)}|{re.escape(side)}"
-        pattern = re.compile(rf"(?:{either})_(.+)|(.+?)_?(?:{either})")
-        for name in columns.found:
-            if name not in sides and (found := pattern.fullmatch(name)):
-                judges[found[1] or found[2]][answer] = name
-    return {stem: list(names.values()) for stem, names in judges.items() if len(names) == len(sides)}
 
 
 def check_item_paths(columns: FileColumns, answers: AnswerList) -> None:

@@ -38,7 +38,7 @@ def find_comparison(columns: FileColumns) -> Comparison | None:
     if len(flags[0]) == len(flags[1]) == 1:
         return Comparison({"winner": flags[0][0], SECOND_WINS: flags[1][0]})
     for name in _SIGNED_COLUMNS:
-        if name in columns.unassigned:
+        if name in columns.found:
             return Comparison(
                 {"winner": name}, is_signed=any(as_score(cell) is not None for cell in columns.values(name))
             )

@@ -3,31 +3,31 @@
 Where two readings are possible, the file is refused with the overrides that choose.
 """
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from runner.core.errors import Refusal, did_you_mean, excerpt
 from runner.core.group import RowKind
 from runner.core.overrides import override
-from runner.data.layouts.answer_lists import check_item_paths, find_answer_list, holds_whole_chats
-from runner.data.layouts.columns import LAYOUT_ROWS, WINNER_ROLES, FileColumns, UnfitColumns, answer_pairs
-from runner.data.layouts.comparisons import SECOND_WINS, find_comparison, with_signed_winner
-from runner.data.layouts.feedback_names import find_feedback, is_complaint, roles_by_name
-from runner.data.layouts.judgement import as_boolean
-from runner.data.layouts.layout import FEEDBACK_ROLES, FORM_TITLES, AnswerList, ColumnLayout
+from runner.data.layouts.answer_lists import find_answer_list, holds_whole_chats
+from runner.data.layouts.checks import (
+    check_assigned_columns_exist,
+    check_assigned_roles_are_read,
+    check_is_no_tree,
+    check_settings_have_effect,
+)
+from runner.data.layouts.columns import WINNER_ROLES, FileColumns, UnfitColumns, answer_pairs
+from runner.data.layouts.comparisons import find_comparison, with_signed_winner
+from runner.data.layouts.feedback_column import find_feedback_column
+from runner.data.layouts.layout import FORM_TITLES, AnswerList, ColumnLayout
+from runner.data.layouts.numbered_answers import numbered_columns
 from runner.data.layouts.suggestion import OTHER_LAYOUTS, suggest_judgement, suggest_override
 from runner.data.layouts.turns import MEDIA
 from runner.data.layouts.unused_feedback import unused_feedback
-from runner.data.records import normalize_name
 from runner.methods.registry import METHODS
 from runner.specs.data import SourceSpec
 
 _CONTEXT_ROLES = ("system", "history", "tools", "chat_template_kwargs")
-# The keys by which a message of a tree points to its neighbours.
-_TREE_KEYS = {"replies", "children", "parent_id", "parent_message_id"}
-_SPEAKERS = ("prompter", "user", "human", "assistant")
 
 # The row kinds that a file's richest form can be turned into.
 _SERVES: dict[RowKind, tuple[RowKind, ...]] = {
@@ -54,14 +54,14 @@ def detect(file: str, rows: Sequence[Mapping[str, Any]], spec: SourceSpec, kind:
     """
     columns = FileColumns(file, rows, spec.columns)
     layout = _Detector(columns, spec, kind).detect_layout()
-    if spec.reads_feedback and kind not in ("prompts", "text"):
+    if spec.reads_feedback and kind != "prompts":
         if problem := unused_feedback(rows, layout, spec.columns):
             cause, fix = problem
             raise UnfitColumns(f"{file} {cause}. {fix}.")
     if kind is not None and kind not in _SERVES[layout.form]:
         raise _unfit_method(columns, layout, kind)
-    _check_assigned_roles_are_read(columns, layout)
-    _check_settings_have_effect(file, layout, spec)
+    check_assigned_roles_are_read(columns, layout)
+    check_settings_have_effect(file, layout, spec)
     return layout
 
 
@@ -78,36 +78,6 @@ def _unfit_method(columns: FileColumns, layout: ColumnLayout, kind: RowKind) -> 
     return refusal
 
 
-def _check_assigned_roles_are_read(columns: FileColumns, layout: ColumnLayout) -> None:
-    """Refuse a role of `data.columns` for which the layout has no use."""
-    used = (*layout.columns.values(), *layout.media)
-    for role, name in columns.mapped.items():
-        if name and normalize_name(name) not in used and role not in _roles_within(layout.answer_list):
-            raise columns.refusal(
-                f"holds {layout.title}, a layout with no use for data.columns.{role}",
-                "Remove that key, or set the roles that are not meant to null.",
-            )
-
-
-def _check_settings_have_effect(file: str, layout: ColumnLayout, spec: SourceSpec) -> None:
-    """Refuse a setting of the source that needs something which this file lacks."""
-    names_separator = spec.input_separator != SourceSpec.input_separator and not spec.separator_is_inherited
-    names_winner = "winner" in layout.columns and SECOND_WINS not in layout.columns
-    lacks = {
-        "winner_values": ("winner", bool(spec.winner_values) and not names_winner),
-        "input_separator": ("input", names_separator and "input" not in layout.columns),
-        "label_values": ("label", bool(spec.label_values) and layout.feedback_role != "label"),
-        "threshold": ("score", spec.threshold is not None and layout.feedback_role != "score"),
-    }
-    for key, (needed, is_idle) in lacks.items():
-        if is_idle:
-            raise Refusal(f"{file} holds {layout.title} with no {needed}, so {key} has no effect. Remove it.")
-    if spec.system and layout.form == "text":
-        raise Refusal(
-            f"{file} holds raw text, so data.system has no effect. Remove it, or in a mix give this entry system:''."
-        )
-
-
 @dataclass
 class _Detector:
     """Works out the layout of one file from its column names, the user's settings and its first rows."""
@@ -119,15 +89,15 @@ class _Detector:
     def detect_layout(self) -> ColumnLayout:
         """Return the file's layout, or raise UnfitColumns."""
         if not self.spec.reads_feedback:
-            self._check_assigned_columns_exist(None)
+            check_assigned_columns_exist(self.columns, None)
             return self._layout_of_columns()
 
-        answers = find_answer_list(self.columns)
+        answers = find_answer_list(self.columns, prompts_only=self.kind == "prompts")
         if answers and not (answers.role or answers.comes_first or self.columns.mapped.get("answers")):
             if not self._lacks_other_answers():
                 answers = None
-        self._check_assigned_columns_exist(answers)
-        self._check_is_no_tree()
+        check_assigned_columns_exist(self.columns, answers)
+        check_is_no_tree(self.columns)
         if answers:
             return self._layout_of_list(answers)
 
@@ -150,43 +120,6 @@ class _Detector:
         roles = ["chosen", "rejected", "messages", "text"]
         has_completion = any(name in columns.found for name in columns.candidates("completion"))
         return not (has_completion or any(map(columns.has_role, roles)) or all(map(columns.has_role, WINNER_ROLES)))
-
-    def _check_assigned_columns_exist(self, answers: AnswerList | None) -> None:
-        """Refuse a `data.columns` that names a column which the file lacks."""
-        columns = self.columns
-        if answers:
-            check_item_paths(columns, answers)
-        for role, name in columns.mapped.items():
-            if not name or normalize_name(name) in columns.found or role in _roles_within(answers):
-                continue
-            # An export may leave feedback out of the rows that got none, and those may be all of the first rows.
-            may_come_later = len(columns.rows) >= LAYOUT_ROWS and role in roles_by_name(name)
-            hint = did_you_mean(name, columns.found.values()).strip()
-            if not may_come_later or any(role in roles_by_name(other) for other in columns.found if other in hint):
-                cause = f"has no column {excerpt(name)}, which data.columns.{role} names"
-                raise columns.refusal(cause, hint or "Name one of them.")
-
-    def _check_is_no_tree(self) -> None:
-        """Refuse rows that are single messages or trees of replies, whose `text` is no document."""
-        columns = self.columns
-        is_message = "text" in columns.unassigned and any(cell in _SPEAKERS for cell in columns.values("role"))
-        if is_message and not any(map(columns.has_role, ("prompt", "question", "messages", "chosen", "completion"))):
-            holds = "one message a row, not a chat or raw text"
-        elif any(isinstance(cell, dict) and _TREE_KEYS & cell.keys() for cell in self._unassigned_prompts()):
-            holds = "trees of replies"
-        else:
-            return
-        raise columns.refusal(
-            f"holds {holds}",
-            "Turn its rows into chats or lists of answers with data.transform=FILE.py:FUNCTION. "
-            "docs/data.md has a recipe for a tree of replies.",
-        )
-
-    def _unassigned_prompts(self) -> list[Any]:
-        """Return the first rows' cells of the column `prompt`, unless the user has said where the prompt is."""
-        if any(map(self.columns.mapped.get, ("prompt", "question", "messages", "text"))):
-            return []
-        return self.columns.values("prompt")
 
     def _layout_of_list(self, answers: AnswerList) -> ColumnLayout:
         """Return the layout of a file with several answers in a row. Any other answer in it is just a column."""
@@ -220,12 +153,17 @@ class _Detector:
             used = {"messages": columns.column("messages")}
         form, answer_roles = self._form_and_roles(target, has_prompt=bool(used))
         used |= {role: columns.column(role) for role in answer_roles if columns.has_role(role)}
-        if form == "completions" and (feedback := self._feedback_columns(used)):
+        if form == "completions":
+            feedback = find_feedback_column(columns, self.spec, used.values(), prompts_only=self.kind == "prompts")
             used |= feedback
-            form = "scored"
             if "label" in feedback:
                 form = "labels"
-        return self._with_context(form, used)
+            elif feedback:
+                form = "scored"
+        layout = self._with_context(form, used)
+        if form == "prompts" and (numbered := numbered_columns(columns)):
+            return replace(layout, unread_answers=tuple(numbered[0]))
+        return layout
 
     def _with_context(self, form: RowKind, used: dict[str, str]) -> ColumnLayout:
         """Return the layout with these columns, and with those that any row with a prompt may have."""
@@ -261,45 +199,6 @@ class _Detector:
         if not self.columns.has_role("group"):
             return {}
         return {"group": self.columns.column("group")}
-
-    def _feedback_columns(self, used: Mapping[str, str]) -> dict[str, str]:
-        """Return the column that judges a row's one answer, by its role, or {} if there is none."""
-        columns = self.columns
-        for role in FEEDBACK_ROLES:
-            if columns.mapped.get(role):
-                self._check_label_direction(role)
-                return {role: columns.column(role)}
-        if columns.has_role("label"):
-            return {"label": columns.column("label")}
-        if not self.spec.reads_feedback:
-            return {}
-
-        samples = {name: columns.values(name) for name in columns.unassigned if name not in used.values()}
-        found = find_feedback(samples, columns.mapped, FEEDBACK_ROLES)
-        if not found or (len(found) > 1 and self.kind == "prompts"):
-            return {}
-        role, name = found[0]
-        if len(found) > 1:
-            fixes = " or ".join(override(f"data.columns.{role}", name) for _, name in found)
-            cause = f"is ambiguous: more than one column could be the {role}"
-            raise columns.refusal(cause, f"Choose with {fixes}, or ignore them with data.columns.{role}=null.")
-
-        # Beside `thumbs_down`, a false `thumbs_up` may only mean that no thumb was given.
-        complaints = [other for other in samples if is_complaint(other) and re.search("thumb|like|vote", other)]
-        if role == "label" and complaints:
-            return {role: name, "dislike": complaints[0]}
-        return {role: name}
-
-    def _check_label_direction(self, role: str) -> None:
-        """Refuse a label such as `thumbs_down` whose true would be read as desirable."""
-        name = self.columns.column(role)
-        is_flag = any(as_boolean(cell) is not None for cell in self.columns.values(name))
-        if role == "label" and is_flag and is_complaint(name) and self.spec.reads_feedback:
-            if not self.spec.label_values and self.kind != "prompts":
-                raise self.columns.refusal(
-                    f"has the label {excerpt(name)}, whose name says that true is a bad answer",
-                    f"If so, add {override('data.label_values', ['false', 'true'])}, and otherwise the reverse.",
-                )
 
     def _target_role(self) -> str | None:
         """Return the role that says what is trained on: chosen, winner, completion, messages or text.
@@ -377,13 +276,6 @@ class _Detector:
         """Return the error for a file in which either of these roles could be what is trained on."""
         fixes = " or ".join(override(f"data.columns.{role}", self.columns.candidates(role)[0]) for role in roles)
         return self.columns.refusal("is ambiguous: it fits two layouts", f"Choose with {fixes}.")
-
-
-def _roles_within(answers: AnswerList | None) -> list[str | None]:
-    """Return the roles of `data.columns` that a list of answers reads, though they may name no column."""
-    if answers is None:
-        return []
-    return [*answers.item_paths, answers.role]
 
 
 def _are_documents(rows: Sequence[Mapping[str, Any]]) -> bool:

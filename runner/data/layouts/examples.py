@@ -15,6 +15,7 @@ from runner.core.prompt import split_key
 from runner.data.layouts.answer_lists import ListedAnswer, read_answer_list
 from runner.data.layouts.cells import HALF_SURROGATE, is_blank_cell, is_filled, is_nan, looks_like_turns
 from runner.data.layouts.comparisons import SECOND_WINS, expand_rounds, read_winner
+from runner.data.layouts.feedback_column import DISLIKE
 from runner.data.layouts.judgement import as_boolean, as_score, parse_label, parse_margin, parse_score
 from runner.data.layouts.layout import ColumnLayout
 from runner.data.layouts.prompts import PromptBuilder, parse_serialized_turns, prompt_opens_answer
@@ -117,6 +118,11 @@ class ExampleParser:
             if role != "margin" and is_nan(value):
                 cells[role] = None
 
+        if self.spec.reads_feedback and not self.prompts_only:
+            if problem := unused_feedback([row], self.layout, self.spec.columns):
+                cause, fix = problem
+                raise AmbiguousValue(f"it {cause}. {fix}")
+
         if self.layout.form == "text":
             text, fractions = _parse_document(self._required_cell(cells, "text"))
             return Example(
@@ -133,10 +139,6 @@ class ExampleParser:
         for name in self.layout.media:
             if is_filled(by_name.get(name)):
                 raise RowError(f"it has {name}. {ONLY_TEXT}. To train on the text alone, set data.columns.images=null")
-        if self.spec.reads_feedback and not self.prompts_only:
-            if problem := unused_feedback([row], self.layout, self.spec.columns):
-                cause, fix = problem
-                raise AmbiguousValue(f"it {cause}. {fix}")
         return self._parse_prompted_row(row, cells)
 
     @cached_property
@@ -270,8 +272,8 @@ class ExampleParser:
         label = parse_label(cells.get("label"), self.spec.label_values)
         if label is None and not self.spec.reads_feedback:
             raise RowError("its label is missing. Fill it in")
-        if "dislike" in self.layout.columns and not label:
-            if as_boolean(cells.get("dislike")):
+        if DISLIKE in self.layout.columns and not label:
+            if as_boolean(cells.get(DISLIKE)):
                 return False
             return None
         return label

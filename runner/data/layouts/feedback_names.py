@@ -26,6 +26,9 @@ def _words(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
+# In a list of answers, scores say more than ranks or labels do.
+ROLES_BY_DETAIL = ("score", "rank", "label")
+
 # The names that are read with no setting, if the values fit. A name of an earlier set wins over those of a later one.
 _READ_NAMES = {
     "label": (
@@ -79,6 +82,8 @@ _OTHER_SUBJECTS = _words(
     "id ids uuid index count num n at time timestamp date version scale max min threshold std tokens length "
     "enabled requested fn function config"
 )
+# These say that an answer is bad, but are steps of a scale and not one of two labels.
+_LOW_GRADES = _words("low very_low very_poor very_bad terrible awful worst")
 _NAME_WORD = re.compile(r"[A-Z]?[a-z][a-z0-9]*|[A-Z]+")
 _MAX_LABEL_WORDS = 2
 _MAX_LABEL_LENGTH = 24  # characters
@@ -99,9 +104,26 @@ def find_feedback(samples: Mapping[str, Sequence[Any]], mapped: RoleMap, roles: 
     return []
 
 
+def find_named_label(samples: Mapping[str, Sequence[Any]], label_values: Sequence[str]) -> list[tuple[str, str]]:
+    """Return ("label", name) for each column whose name suggests feedback and which holds `data.label_values`."""
+    named = set(map(judgement_text, label_values))
+    fitting = [name for name in samples if roles_by_name(name) and named & set(map(judgement_text, samples[name]))]
+    return [("label", name) for name in fitting]
+
+
+def is_read_by_name(name: str) -> bool:
+    """True if a column of this normalized name is read as feedback with no setting, provided that its values fit."""
+    return bool(_read_roles(name))
+
+
+def _read_roles(name: str) -> list[str]:
+    """Return the roles in which a column of this normalized name may be read with no setting."""
+    return [role for role, sets in _READ_NAMES.items() if any(name in names for names in sets)]
+
+
 def _role_by_values(name: str, values: Sequence[Any]) -> str | None:
     """Return the feedback role that both a column's name and most of its values fit, or None."""
-    roles = [role for role, sets in _READ_NAMES.items() if any(name in names for names in sets)]
+    roles = _read_roles(name)
     if not roles:
         return None
     given = [value for value in values if not is_unjudged(value)]
@@ -182,7 +204,8 @@ def roles_of_warning_sign(path: str, value: Any) -> list[str]:
     if end in _STATUS_ENDS:
         is_bad = VERDICTS.get(judgement_text(value)) is False
     elif as_label(value) is None:
-        is_bad = not roles and is_short_text and end in _JUDGEMENT_ENDS and len(value.split()) <= _MAX_LABEL_WORDS
+        is_word = not roles and is_short_text and len(value.split()) <= _MAX_LABEL_WORDS
+        is_bad = is_word and (end in _JUDGEMENT_ENDS or judgement_text(value) in _LOW_GRADES)
     else:
         is_bad = not as_label(value) or bool(roles)  # A 1 may also be the lowest of five stars.
     if is_bad:

@@ -49,6 +49,7 @@ class ColumnLayout:
     warning: str | None = None
     remark: str | None = None  # on a reading that the columns' names do not make plain
     answer_list: AnswerList | None = None
+    unread_answers: tuple[str, ...] = ()  # numbered columns of answers which nothing judges
     winner_values: tuple[str, ...] = ()  # the user's, or else those that the winner's column is known to have
 
     @property
@@ -80,6 +81,8 @@ class ColumnLayout:
             if self.answer_list.role is None:
                 return "lists of answers with no score, rank or label"
             return f"lists of answers with {self.answer_list.role}s"
+        if self.unread_answers:
+            return f"{len(self.unread_answers)} answers a row with no winner or score"
         if self.feedback_role == "rank":
             return "ranked answers"
         if self.form == "completions" and "messages" in self.columns:

@@ -102,7 +102,7 @@ class PromptBuilder:
         if self.layout.form == "pairs":
             transcripts = _parse_transcript_pair(prompt, texts)
         elif prompt is None:
-            raise RowError("its answers are plain text, and it has no prompt. Add one")
+            raise RowError("it has no prompt, and its answers hold none. Add one")
         asked = self.open_transcript(prompt)
 
         system = self._system_or_default(context.system)

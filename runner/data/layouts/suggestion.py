@@ -13,8 +13,9 @@ from runner.data.layouts.answer_lists import sample_items
 from runner.data.layouts.cells import looks_like_turns, unpacked
 from runner.data.layouts.columns import ROLE_NAMES, FileColumns
 from runner.data.layouts.feedback_names import roles_by_name
-from runner.data.layouts.judgement import as_label, as_score
+from runner.data.layouts.judgement import as_label, as_score, split_side_suffix
 from runner.data.layouts.layout import ColumnLayout
+from runner.data.layouts.numbered_answers import numbered_columns, numbered_judges
 from runner.data.layouts.unused_feedback import find_signs
 
 # Stands in an offer for a column that the user has to name.
@@ -38,7 +39,7 @@ _HINTS = {
     "chosen": "best|good|better|preferred|win|winning|pos|positive|accepted|chosen|liked",
     "rejected": "worst|bad|worse|dispreferred|lose|loser|losing|neg|negative|rejected|disliked",
     "label": "good|liked|thumbs|helpful|accepted|ok|desirable|feedback",
-    "winner": "label|winner|better|best|preferred|preference|choice|vote|pick|chosen",
+    "winner": "label|winner|better|best|preferred|preference|choice|vote|pick|chosen|strength|labels|judgement|judgment",
     "text": "text|content|body|document|article",
 }
 _NEGATION = re.compile(r"(^|_)(non|not|un|less|least)(_|$)")
@@ -71,6 +72,8 @@ def suggest_judgement(columns: FileColumns, layout: ColumnLayout) -> str | None:
     if layout.answer_list and layout.answer_list.role is None:
         return _suggest_for_list(columns, layout.answer_list.columns["answers"], layout.answer_list.item_paths)
     spare = [name for name in columns.unassigned if name not in layout.columns.values()]
+    if layout.unread_answers:
+        return _suggest_for_numbered(columns, layout, spare)
     if layout.form == "completions":
         # unused_feedback.py has found no bad label in these, but one may come later.
         labels = [name for name in spare if "label" in roles_by_name(name) and _may_be_labels(columns.values(name))]
@@ -105,6 +108,30 @@ def _suggest_for_list(columns: FileColumns, name: str, item_paths: Mapping[str, 
         "If a key of each item or a second list judges the answers, name it with data.columns.score, "
         "data.columns.rank or data.columns.label. To train on every answer, give each a row with data.transform."
     )
+
+
+def _suggest_for_numbered(columns: FileColumns, layout: ColumnLayout, spare: Sequence[str]) -> str:
+    """Return a sentence on how to name what judges answers such as response_a and response_b."""
+    judges = numbered_judges(columns, numbered_columns(columns)[0])
+    offers = []
+    for stem, names in judges.items():
+        signs = [sign for name in names for cell in columns.values(name) for sign in find_signs(stem, cell)]
+        offers += [sign.overrides for sign in signs[:1]]
+    if len(layout.unread_answers) == 2:
+        others = [name for name in spare if name not in layout.unread_answers and not split_side_suffix(name)[1]]
+        winners = [name for name in others if hints_at("winner", name) or roles_by_name(name)]
+        offers += [_winner_overrides(columns, name, layout.unread_answers) for name in winners]
+    if offers:
+        return f"Say what judges them, with {' or '.join(offers[:_MAX_OFFERS])}."
+    return "Name the column that says which of two is better with data.columns.winner, or add a score for each."
+
+
+def _winner_overrides(columns: FileColumns, name: str, answers: Sequence[str]) -> str:
+    """Return the overrides that read a column as the winner of two answers."""
+    offer = override("data.columns.winner", name)
+    if any((as_score(cell) or 0) < 0 for cell in columns.values(name)):
+        offer += f" 'data.winner_values=[negative,positive]' (if a number below 0 favours {min(answers)})"
+    return offer
 
 
 def _may_be_labels(cells: Sequence[Any]) -> bool:

@@ -1,11 +1,12 @@
 """Finds feedback that a row holds and its layout does not read, with which bad answers would be trained as good."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from runner.core.errors import excerpt
 from runner.core.overrides import override
+from runner.data.layouts.answer_lists import LIST_NAME
 from runner.data.layouts.cells import unpacked
 from runner.data.layouts.columns import RoleMap
 from runner.data.layouts.feedback_names import is_complaint, roles_of_warning_sign
@@ -17,6 +18,8 @@ _MAX_DEPTH = 4  # of the objects and lists that are searched
 _MAX_OFFERS = 6
 # What a turn says or calls is the answer itself, whatever the names in it.
 _CONTENT_KEYS = {"content", "value", "parts", "text", "tool_calls", "function_call", "arguments", "args", "input"}
+# A document's quality score or rating is no feedback on an answer, but these are: the text is then a rendered chat.
+_NAMES_BESIDE_TEXT = {"feedback", "user_feedback", "thumb", "thumbs", "thumbs_up", "thumbs_down", "reward"}
 _NOT_THE_ASSISTANT = ("user", "human", "system", "tool", "function", "observation")
 
 
@@ -46,7 +49,7 @@ def unused_feedback(rows: Iterable[Mapping[str, Any]], layout: ColumnLayout, map
 
     Only rows that are all trained as good answers are at risk. Pairs, labels and scores are judged already.
     """
-    if layout.form != "completions":
+    if layout.form not in ("completions", "text"):
         return None
     ignored = {role for role, name in mapped.items() if not name}
     signs: dict[str, Sign] = {}
@@ -60,12 +63,22 @@ def unused_feedback(rows: Iterable[Mapping[str, Any]], layout: ColumnLayout, map
     shown = list(signs.values())[:_MAX_OFFERS]
     listed = ", ".join(f"{excerpt(sign.path)} is {excerpt(sign.value)}" for sign in shown)
     cause = f"has what looks like feedback and is not used ({listed}), so bad answers would be trained as good ones"
-    uses = " or ".join(sign.overrides for sign in shown if not sign.is_one_of_several)
-    if not uses:
-        uses = "a data.transform that gives each answer a row with one score or label"
+    uses = _how_to_use(shown, layout, mapped)
     roles = dict.fromkeys(sign.roles[0] for sign in signs.values())
     ignores = " ".join(f"data.columns.{role}=null" for role in roles)
     return cause, f"Use it with {uses}, or ignore it with {ignores}"
+
+
+def _how_to_use(signs: list[Sign], layout: ColumnLayout, mapped: RoleMap) -> str:
+    """Return the overrides with which one of these signs is read, or else what a transform would have to do."""
+    if layout.form == "text":
+        return "a data.transform that splits each text into a prompt and a completion"
+    if offers := [sign.overrides for sign in signs if not sign.is_one_of_several]:
+        return " or ".join(offers)
+    column, _, key = signs[0].path.partition(".")
+    if key and LIST_NAME.fullmatch(normalize_name(column)) and not mapped.get("completion"):
+        return f"{override('data.columns.answers', column)} {replace(signs[0], path=key).overrides}"
+    return "a data.transform that gives each answer a row with one score or label"
 
 
 def find_signs(path: str, value: Any, depth: int = 0, *, is_one_of_several: bool = False) -> Iterator[Sign]:
@@ -88,6 +101,12 @@ def find_signs(path: str, value: Any, depth: int = 0, *, is_one_of_several: bool
 
 def _row_signs(row: Mapping[str, Any], layout: ColumnLayout) -> Iterator[Sign]:
     """Yield the signs of feedback in a row's other columns, and on the turns that it trains."""
+    if layout.form == "text":
+        for column in row:
+            if normalize_name(column) in _NAMES_BESIDE_TEXT:
+                yield from find_signs(column, row[column])
+        return
+
     trained = layout.columns.get("completion") or layout.columns["messages"]
     for column, value in row.items():
         name = normalize_name(column)
