@@ -62,6 +62,7 @@ class SourceSpec:
     label_values: tuple[str, ...] = ()  # what `label` holds for a good answer and for a bad one
     threshold: float | None = None  # the lowest score that is desirable; None: answers are judged within their prompt
     system: str | None = None  # the system text of the rows that have none
+    is_evaluation: bool = False  # it inherits the settings on feedback, for which it may have no use
     reads_providers: bool = True  # False only in stored runs: see `CompatConfig.literal_chats`
     reads_feedback: bool = True  # False only in stored runs: see `CompatConfig.unread_feedback`
 

@@ -282,7 +282,7 @@ def _eval_source_spec(data: DataConfig, compat: CompatConfig) -> SourceSpec | No
     text = spec.text
     if data.eval_path not in (None, data.path):  # data.encoding would garble the training files
         text = dataclasses.replace(text, encoding_key="data.eval_encoding")
-    return dataclasses.replace(spec, max_rows=None, text=text)
+    return dataclasses.replace(spec, max_rows=None, text=text, is_evaluation=True)
 
 
 def rendering_spec(data: DataConfig, compat: CompatConfig | None = None) -> RenderingSpec:
