@@ -18,6 +18,8 @@ from runner.core.user_code import code_identity
 from runner.data.layouts.columns import LAYOUT_ROWS, known_column_names
 from runner.data.layouts.detection import detect
 from runner.data.layouts.examples import Example, ExampleParser
+from runner.data.layouts.feedback_column import undecided_columns
+from runner.data.layouts.judgement import is_unjudged
 from runner.data.readers.files import File
 from runner.data.readers.finding import find_files
 from runner.data.readers.hub import HubSplit
@@ -29,6 +31,7 @@ from runner.data.transform import Transform
 from runner.specs.data import SourceSpec
 from runner.specs.rendering import RenderingSpec
 
+_FEEDBACK_SEARCH_ROWS = 10_000
 _CHUNK_ROWS = 512
 _CHUNK_CHARACTERS = 2**19
 _LEFT_OUT = "data.transform left out {rows}"
@@ -296,10 +299,23 @@ class Source:
             return None, iter(first)
 
         self._reshaper.check_paths(self.parts[index].name, as_read)
+        if self.spec.reads_feedback and len(sound_rows) >= LAYOUT_ROWS and (empty := undecided_columns(sound_rows)):
+            sound_rows += self._first_judged_rows(index, empty)
         sound_rows, spec = self._reshaper.for_detection(sound_rows)
         name = self.parts[index].name
         layout = detect(name, sound_rows, spec, self.kind)
         return ExampleParser(layout, self.spec, has_template, self.kind == "prompts"), chain(first, file_rows)
+
+    def _first_judged_rows(self, index: int, columns: Sequence[str]) -> list[dict[str, Any]]:
+        """Return the first rows of a file that fill one of these columns. Few of an export's rows may have a thumb."""
+        judged: list[dict[str, Any]] = []
+        for line, rows in islice(self._file_rows(index, Tally(), self._load_transform()), _FEEDBACK_SEARCH_ROWS):
+            for row in rows:
+                if not isinstance(row, RowError) and not all(is_unjudged(row.get(name)) for name in columns):
+                    judged += self._ordinary_rows((index, line), row, Tally())
+            if len(judged) >= LAYOUT_ROWS:
+                break
+        return judged
 
     def _note_layout_and_selection(self, parser: ExampleParser, tally: Tally) -> None:
         """Record in `tally` how a file's columns are understood, and which of its rows are read."""

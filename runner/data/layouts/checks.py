@@ -23,12 +23,19 @@ def check_assigned_columns_exist(columns: FileColumns, answers: AnswerList | Non
     for role, name in columns.mapped.items():
         if not name or normalize_name(name) in columns.found or role in _roles_within(answers):
             continue
-        # An export may leave feedback out of the rows that got none, and those may be all of the first rows.
-        may_come_later = len(columns.rows) >= LAYOUT_ROWS and role in roles_by_name(name)
         hint = did_you_mean(name, columns.found.values()).strip()
-        if not may_come_later or any(role in roles_by_name(other) for other in columns.found if other in hint):
+        is_misspelled = any(role in roles_by_name(other) for other in columns.found if other in hint)
+        if is_misspelled or not may_come_later(role, name, len(columns.rows)):
             cause = f"has no column {excerpt(name)}, which data.columns.{role} names"
             raise columns.refusal(cause, hint or "Name one of them.")
+
+
+def may_come_later(role: str, name: str, rows_seen: int) -> bool:
+    """True if a column or a path that a file's first rows lack is feedback, which later rows may still have.
+
+    An export may leave it out of the rows that got none.
+    """
+    return rows_seen >= LAYOUT_ROWS and role in roles_by_name(name)
 
 
 def check_is_no_tree(columns: FileColumns) -> None:

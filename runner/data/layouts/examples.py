@@ -16,7 +16,14 @@ from runner.data.layouts.answer_lists import ListedAnswer, read_answer_list
 from runner.data.layouts.cells import HALF_SURROGATE, is_blank_cell, is_filled, is_nan, looks_like_turns
 from runner.data.layouts.comparisons import SECOND_WINS, expand_rounds, read_winner
 from runner.data.layouts.feedback_column import DISLIKE
-from runner.data.layouts.judgement import as_boolean, as_score, parse_label, parse_margin, parse_score
+from runner.data.layouts.judgement import (
+    as_boolean,
+    as_score,
+    parse_label,
+    parse_margin,
+    parse_plain_label,
+    parse_score,
+)
 from runner.data.layouts.layout import ColumnLayout
 from runner.data.layouts.prompts import PromptBuilder, parse_serialized_turns, prompt_opens_answer
 from runner.data.layouts.template_arguments import (
@@ -269,9 +276,9 @@ class ExampleParser:
                 )
             return None
 
+        if not self.spec.reads_feedback:
+            return parse_plain_label(self._required_cell(cells, "label"))
         label = parse_label(cells.get("label"), self.spec.label_values)
-        if label is None and not self.spec.reads_feedback:
-            raise RowError("its label is missing. Fill it in")
         if DISLIKE in self.layout.columns and not label:
             if as_boolean(cells.get(DISLIKE)):
                 return False

@@ -14,6 +14,11 @@ _BOOLEANS = {
     **dict.fromkeys(("true", "t", "1", "+1", "yes", "y"), True),
     **dict.fromkeys(("false", "f", "0", "-1", "no", "n"), False),
 }
+_PLAIN_LABELS = {
+    **_BOOLEANS,
+    **dict.fromkeys(("1.0", "1,0", "good", "desirable", "chosen"), True),
+    **dict.fromkeys(("0.0", "0,0", "bad", "undesirable", "rejected"), False),
+}
 # These mean feedback in a column of any name.
 THUMBS = {
     **dict.fromkeys(("thumbs_up", "thumb_up", "thumbsup", "thumbup", "upvote", "upvoted", "👍"), True),
@@ -87,20 +92,29 @@ def as_score(value: Any) -> float | None:
 def parse_label(value: Any, values: Sequence[str] = ()) -> bool | None:
     """Return True for a label that means desirable, False for undesirable, and None if no label was given.
 
-    `values` says what the cell holds for each, in place of the usual words. Raises RowError for any other label.
+    `values` says what the cell holds for each, in place of the usual words. Any other label raises RowError or,
+    if it is a number, AmbiguousValue.
     """
     if values:
         return _parse_named_label(value, values)
     label = as_label(value)
     if label is not None or is_unjudged(value):
         return label
-    fix = "Say what the column holds for a good and for a bad answer with 'data.label_values=[GOOD,BAD]'"
+    cause = f"the label {excerpt(value)} is neither true nor false, nor a word such as good, bad or thumbs_up"
+    ignore = "if the column is no such label, set data.columns.label=null"
+    # On a scale that goes on beyond 1, the rows that were read as desirable are among the worst.
     if as_score(value) is not None:
-        fix = "If the column holds scores, name it with data.columns.score"
-    raise RowError(
-        f"the label {excerpt(value)} is neither true nor false, nor a word such as good, bad or thumbs_up. {fix}; "
-        "if the column is no such label, set data.columns.label=null"
-    )
+        raise AmbiguousValue(f"{cause}. If the column holds scores, name it with data.columns.score; {ignore}")
+    fix = "Say what the column holds for a good and for a bad answer with 'data.label_values=[GOOD,BAD]'"
+    raise RowError(f"{cause}. {fix}; {ignore}")
+
+
+def parse_plain_label(value: Any) -> bool:
+    """Return a label as a run with `compat.unread_feedback` reads it, which knows no thumbs. Raises RowError."""
+    label = _PLAIN_LABELS.get(str(value).strip().casefold())
+    if label is None:
+        raise RowError(f"the label {excerpt(value)} is neither true nor false. Write true/false, 1/0 or yes/no")
+    return label
 
 
 def _parse_named_label(value: Any, values: Sequence[str]) -> bool | None:

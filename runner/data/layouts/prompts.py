@@ -21,7 +21,7 @@ from runner.data.layouts.transcripts import (
     split_shared_text,
     split_transcripts,
 )
-from runner.data.layouts.turns import check_turn_count, parse_text, parse_turns
+from runner.data.layouts.turns import check_turn_count, parse_system, parse_text, parse_turns
 from runner.data.readers.delimited import parse_cell
 from runner.rendering.messages import Message, TextOrMessages, is_continued
 from runner.rendering.weights import parse_weights
@@ -55,7 +55,7 @@ class PromptBuilder:
         if "messages" in self.layout.columns and isinstance(prompt, str):
             prompt = parse_transcript(prompt) or from_json(prompt, "messages") or []
         context = _Context(
-            system=_parse_system_cell(cells),
+            system=parse_system(cells.get("system")),
             history=_parse_history(from_json(cells.get("history"), "the history") or []),
             has_tools=is_filled(cells.get("tools")),
         )
@@ -84,7 +84,7 @@ class PromptBuilder:
             if len(answers) == 1 and isinstance(answers[0], list) and not self.layout.answer_list:
                 return prompt + answers[0]
             return prompt
-        system = self._system_or_default(_parse_system_cell(cells))
+        system = self._system_or_default(parse_system(cells.get("system")))
         if not system.strip():
             return prompt
         return [Message("system", system), Message("user", prompt.removeprefix(f"{system}\n\n"))]
@@ -240,11 +240,6 @@ def prompt_opens_answer(cells: dict[str, Any], prompt: TextOrMessages) -> bool:
     if not isinstance(cell, list | dict):
         return False
     return parse_turns(cell, "user", "the prompt")[-1:] == prompt[-1:] and prompt[-1].is_switched_on
-
-
-def _parse_system_cell(cells: dict[str, Any]) -> str:
-    """Return the text of a row's `system` column, or "" if it has none."""
-    return _optional_text(cells.get("system"), "the system prompt")
 
 
 def _optional_text(value: Any, what: str) -> str:

@@ -39,7 +39,7 @@ _HINTS = {
     "chosen": "best|good|better|preferred|win|winning|pos|positive|accepted|chosen|liked",
     "rejected": "worst|bad|worse|dispreferred|lose|loser|losing|neg|negative|rejected|disliked",
     "label": "good|liked|thumbs|helpful|accepted|ok|desirable|feedback",
-    "winner": "label|winner|better|best|preferred|preference|choice|vote|pick|chosen|strength|labels|judgement|judgment",
+    "winner": "label|winner|better|best|preferred|preference|choice|vote|pick|chosen|strength|labels|judge?ment",
     "text": "text|content|body|document|article",
 }
 _NEGATION = re.compile(r"(^|_)(non|not|un|less|least)(_|$)")
