@@ -441,6 +441,10 @@ def test_a_setting_without_effect_is_refused(read, row, settings):
         read([row], **settings)
 
 
+def test_an_evaluation_source_needs_no_use_for_the_training_sources_threshold(read):
+    assert read([QA], threshold=1.0, label_values=("a", "b"), is_evaluation=True)[0].answers == ["So."]
+
+
 @pytest.mark.parametrize(
     ("row", "prompt"),
     [

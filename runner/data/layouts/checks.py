@@ -87,6 +87,8 @@ def check_settings_have_effect(file: str, layout: ColumnLayout, spec: SourceSpec
         "label_values": ("label", bool(spec.label_values) and layout.feedback_role != "label"),
         "threshold": ("score", spec.threshold is not None and layout.feedback_role != "score"),
     }
+    if spec.is_evaluation:  # It shares these keys with the training source, whose answers they choose.
+        del lacks["label_values"], lacks["threshold"]
     for key, (needed, is_idle) in lacks.items():
         if is_idle:
             raise Refusal(f"{file} holds {layout.title} with no {needed}, so {key} has no effect. Remove it.")
