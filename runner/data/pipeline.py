@@ -62,7 +62,7 @@ class Pipeline:
     def settings(self) -> list[object]:
         """Return the tokenizer, length and split settings that go into the cache key, beside `source_identities`."""
         split = [self.eval_source is not None, self.spec.split.eval_fraction, self.spec.split.max_eval_rows]
-        settings = [self.tokenizer_identity, self.fitter.settings, split]
+        settings: list[object] = [self.tokenizer_identity, self.fitter.settings, split]
         if self.spec.pairs != "all":  # stored runs hold a stream's settings, so a key is in them only where it is set
             settings.append(["pairs", self.spec.pairs])
         return settings

@@ -92,7 +92,7 @@ def _chosen_groups(pipeline: Pipeline, choose: RowChooser) -> tuple[list[Group],
 
     survey = cache(partial(cached_survey, cache_dir=pipeline.spec.cache_dir))
     lists = ListFitter(_fitter_for("scored", pipeline), "all", survey)
-    groups = []
+    groups: list[Group] = []
     lengths = LengthCount()
     for source, source_rows in groupby(choose(split), itemgetter(0)):
         groups += _groups_of_source(source, (row for _, row in source_rows), pipeline, lists, lengths)

@@ -165,7 +165,7 @@ class CachedData(PreparedData):
         for index, source_rows in groupby(split.rows(), itemgetter(0)):
             source = self._pipeline.sources[index]
             sided_rows = ((row, is_held) for _, row, is_held in source_rows)
-            for rows, is_held in gather(sided_rows, lists.takes, folder):
+            for rows, is_held in gather(sided_rows, lists.takes, str(folder)):
                 if (index, is_held) not in groupers:
                     groupers[index, is_held] = Grouper(lists, lengths[index])
                 for ranked in groupers[index, is_held].add(rows, source, split.tokens[index].tally):

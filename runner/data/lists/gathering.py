@@ -2,7 +2,6 @@
 
 from array import array
 from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
 from tempfile import SpooledTemporaryFile
 from typing import Any
 
@@ -20,7 +19,7 @@ NeedsGathering = Callable[[Encoded], bool]
 
 
 def gather(
-    rows: Iterable[tuple[Encoded, bool]], needs_gathering: NeedsGathering, folder: Path | None = None
+    rows: Iterable[tuple[Encoded, bool]], needs_gathering: NeedsGathering, folder: str | None = None
 ) -> Iterator[tuple[list[Encoded], bool]]:
     """Take (row, is held out) for one source, and yield (the rows of a prompt, is held out).
 
