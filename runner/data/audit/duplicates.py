@@ -6,6 +6,7 @@ no duplicates, and neither are copies that contradict each other.
 
 import re
 from array import array
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -54,16 +55,16 @@ def find_duplicates(evidence: EvidenceTable) -> Duplicates:
     is_used = evidence.column(SCALE) != Scale.UNUSED
     first_exact = np.where(is_used, first_of_equals(evidence.column(EXACT)), rows)
     first_normalized = np.where(is_used, first_of_equals(evidence.column(NORMALIZED)), rows)
-    links = _near_links(evidence, np.flatnonzero(is_used & (first_normalized == rows)))
+    links, rivals = _near_links(evidence, np.flatnonzero(is_used & (first_normalized == rows)))
 
     prompt_hashes = evidence.column(PROMPT)
     first_prompt = first_of_equals(prompt_hashes)
     copies = Clusters(len(rows))
     prompts = Clusters(len(rows))
-    for first, second, is_copy in links:
+    for first, second, is_copy in _without_bridges(links, rivals, len(rows)):
         prompts.join(int(first_prompt[first]), int(first_prompt[second]))
         if is_copy:
-            copies.join(int(first), int(second))
+            copies.join(first, second)
     original = _originals(evidence, copies.labels()[first_normalized])
     return Duplicates(first_exact, original, prompt_hashes[prompts.labels()[first_prompt]])
 
@@ -85,8 +86,11 @@ def _originals(evidence: EvidenceTable, clusters: np.ndarray) -> np.ndarray:
     return originals
 
 
-def _near_links(evidence: EvidenceTable, rows: np.ndarray) -> np.ndarray:
-    """Return (row, row, is a copy) for the nearly equal pairs among `rows`. The others disagree in their judgement."""
+def _near_links(evidence: EvidenceTable, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return (row, row, is a copy) for the nearly equal pairs among `rows`, the most alike first.
+
+    Those that are no copies disagree in their judgement. Also return the pairs that differ only in their subject.
+    """
     frames = evidence.column(FRAME)
     rows = rows[recurs(frames[rows])]
 
@@ -127,7 +131,30 @@ def _near_links(evidence: EvidenceTable, rows: np.ndarray) -> np.ndarray:
         if replacements:
             replaced.add(len(links) // 3, (first, second), replacements)
         links.extend([first, second, is_copy])
-    return np.delete(np.array(links, np.int64).reshape(-1, 3), replaced.links_between_subjects(), axis=0)
+    table = np.array(links, np.int64).reshape(-1, 3)
+    between_subjects = replaced.links_between_subjects()
+    return np.delete(table, between_subjects, axis=0), table[between_subjects, :2]
+
+
+def _without_bridges(links: np.ndarray, rivals: np.ndarray, row_count: int) -> Iterator[tuple[int, int, bool]]:
+    """Yield the links that join no two rivals, as a row about "Acme Mal" would those about "Mail" and "Cal"."""
+    rivals_of: dict[int, list[int]] = {}  # by cluster
+    for first, second in rivals[np.isin(rivals, links[:, :2]).all(axis=1)].tolist():
+        rivals_of.setdefault(first, []).append(second)
+        rivals_of.setdefault(second, []).append(first)
+
+    clusters = Clusters(row_count)
+    for link in links:
+        first, second, is_copy = link.tolist()
+        fewer, more = sorted(map(clusters.find, (first, second)), key=lambda root: len(rivals_of.get(root, ())))
+        if any(clusters.find(rival) == more for rival in rivals_of.get(fewer, ())):
+            continue
+        clusters.join(first, second)
+        if more in rivals_of:
+            joined = rivals_of.pop(more)
+            joined += rivals_of.pop(fewer, [])
+            rivals_of[clusters.find(first)] = joined
+        yield first, second, bool(is_copy)
 
 
 def _replacements(first: RowTexts, second: RowTexts, sketcher: Sketcher, *, is_raw: bool) -> list[Replacement] | None:
