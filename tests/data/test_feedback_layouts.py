@@ -206,7 +206,7 @@ def test_a_refusal_says_what_the_file_holds_and_offers_no_flag_as_an_answer(read
         ("reaction", ["👍🏽", "👎", "none"]),
         ("rating", ["like", "dislike", "N/A"]),
         ("User Feedback", ["positive", "negative", "neutral"]),
-        ("vote", [1, -1, None]),
+        ("vote", ["1.00E+00", -1, None]),
         ("label", [True, False, None]),
     ],
 )
@@ -225,6 +225,11 @@ def test_thumbs_that_start_far_down_an_export_are_found(read):
 def test_a_label_column_with_a_longer_scale_stops_the_run_even_where_bad_rows_are_skipped(read):
     with pytest.raises(Refusal, match=r"line 2: the label 4 .*data\.columns\.score"):
         read([{**QA, "label": 1}, {**QA, "label": 4}], skip_bad_rows=True)
+
+
+def test_a_label_that_holds_topics_yields_to_the_thumbs(read):
+    rows = [{**QA, "label": "billing", "feedback": value} for value in ("up", "down")]
+    assert [example.label for example in read(rows)] == [True, False]
 
 
 def test_two_flags_that_are_both_false_are_no_thumb(read):

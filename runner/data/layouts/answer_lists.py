@@ -11,7 +11,7 @@ from runner.core.errors import RowError, excerpt
 from runner.core.overrides import override
 from runner.data.layouts.cells import check_encodable, is_blank_cell, looks_like_turns, unpacked
 from runner.data.layouts.columns import ANSWER_STEM, FileColumns
-from runner.data.layouts.feedback_names import ROLES_BY_DETAIL, find_feedback
+from runner.data.layouts.feedback_names import ROLES_BY_DETAIL, find_feedback, is_read_by_name
 from runner.data.layouts.judgement import is_unjudged
 from runner.data.layouts.layout import FEEDBACK_ROLES, AnswerList, list_columns
 from runner.data.layouts.numbered_answers import find_numbered_answers
@@ -144,7 +144,8 @@ def _describe_list(columns: FileColumns, name: str) -> AnswerList | None:
 
     # A second list goes by the plural of a name, as in `ratings`, or by the name itself.
     by_singular = {other.removesuffix("s"): other for other in columns.unassigned if other != name}
-    parallel = {singular: _parallel_values(columns, name, other) for singular, other in by_singular.items()}
+    judges = filter(is_read_by_name, by_singular)
+    parallel = {singular: _parallel_values(columns, name, by_singular[singular]) for singular in judges}
     beside = find_feedback(parallel, columns.mapped, ROLES_BY_DETAIL)
     if len(beside) == 1 and not inside:
         role, singular = beside[0]

@@ -26,15 +26,17 @@ def find_feedback_column(
     `used` are the columns of the prompt and the answer. A method that reads only prompts is not asked to choose.
     """
     found = [(role, columns.column(role)) for role in FEEDBACK_ROLES if columns.mapped.get(role)][:1]
+    by_name = []
     if not found and columns.has_role("label"):
-        found = [("label", columns.column("label"))]
+        by_name = [("label", columns.column("label"))]
     if not spec.reads_feedback:
-        return dict(found)
+        return dict(found or by_name)
 
     samples = {name: columns.values(name) for name in columns.unassigned if name not in used}
     if not found and spec.label_values and "label" not in columns.mapped:
         found = find_named_label(samples, spec.label_values)
-    found = found or find_feedback(samples, columns.mapped, FEEDBACK_ROLES)
+    # A `label` that holds other values, such as topics, yields to any real feedback. Alone, its rows are refused.
+    found = found or find_feedback(samples, columns.mapped, FEEDBACK_ROLES) or by_name
     if not found or (len(found) > 1 and prompts_only):
         return {}
     role, name = found[0]

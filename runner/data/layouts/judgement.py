@@ -67,13 +67,15 @@ def is_unjudged(value: Any) -> bool:
 
 def as_boolean(value: Any) -> bool | None:
     """Return what a cell such as true, 0 or "yes" says, or None for any other cell."""
-    return _BOOLEANS.get(judgement_text(value))
+    said = judgement_text(value)
+    if said not in _BOOLEANS and (number := _parse_number(said)) in (-1, 0, 1):  # such as 1.00E+00
+        return number == 1
+    return _BOOLEANS.get(said)
 
 
 def as_label(value: Any) -> bool | None:
     """Return True for a cell that means desirable, False for one that means undesirable, and None for any other."""
-    said = judgement_text(value)
-    return VERDICTS.get(said, _BOOLEANS.get(said))
+    return VERDICTS.get(judgement_text(value), as_boolean(value))
 
 
 def as_score(value: Any) -> float | None:

@@ -193,6 +193,8 @@ def _fits(role: str, cell: Any) -> bool:
     """True if a cell could be one of this role. `good_natured`, which holds true or false, is no chosen answer."""
     if role == "label":
         return cell is None or as_label(cell) is not None
+    if isinstance(unpacked(cell), list):
+        return looks_like_turns(unpacked(cell))
     if isinstance(cell, str):
         return cell.strip().casefold() not in ("true", "false")
     is_number = not isinstance(cell, bool) and as_score(cell) is not None
