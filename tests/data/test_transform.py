@@ -15,7 +15,7 @@ from runner.data.records import Tally
 from runner.data.sources import Source
 from runner.specs.data import SourceSpec
 from runner.specs.from_config import data_spec
-from tests.data.tiny import config, jsonl, load, rows, saved, texts, tokenizer
+from tests.data.tiny import config, jsonl, load, rows, saved, texts, tokenizer, trained_runs
 from tests.docs.reading import REPOSITORY, code_blocks
 
 ROW = '{"prompt": f"Q{row[\'n\']}", "completion": f" A{k}"}'
@@ -207,11 +207,14 @@ def test_the_recipe_for_a_tree_of_replies(tmp_path):
     asked_on = message("prompter", "Why?", message("assistant", "So.", rank=1), message("assistant", "Thus.", rank=0))
     answers = [message("assistant", "Ash.", rank=1), message("assistant", "Elm.", asked_on, rank=0)]
     root = message("prompter", "Tree?", *answers, message("assistant", "Spam.", rank=None, deleted=True))
-    entry = f"{recipe(tmp_path, 'replies.py')}:ranked_replies"
+    code = recipe(tmp_path, "replies.py")
+    entry = f"{code}:ranked_replies"
     for row in ({"message_tree_id": "t", "prompt": root}, root):
         file = jsonl(tmp_path / "trees.jsonl", [row])
         assert words(texts(file, "pairs", transform=entry)) == [["Tree?", "Elm.", "Ash."], ["Why?", "Thus.", "So."]]
         assert words(texts(file, transform=entry)) == [["Tree?", "Elm."], ["Why?", "Thus."]]
+        (chat,) = rows(file, "completions", transform=f"{code}:best_thread")
+        assert [run.partition("<")[0] for run in trained_runs(chat)] == ["Elm.", "Thus."]
 
 
 def test_the_recipe_for_an_annotation_tools_export(tmp_path):

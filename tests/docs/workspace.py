@@ -95,6 +95,15 @@ class Workspace:
         (self.path / "corpus").mkdir()
         (self.path / "corpus/a.jsonl.gz").write_bytes(gzip.compress(documents.encode()))
 
+        replies = [{"role": "assistant", "text": text, "rank": rank} for rank, text in enumerate(["fig", "nail"])]
+        trees = [{"prompt": {"role": "prompter", "text": text, "replies": replies}} for text in questions]
+        write_jsonl(self.path / "trees.jsonl", trees)
+        tickets = [{"ticket": {"body": text}, "replies": [{"text": "fig"}]} for text in questions]
+        write_jsonl(self.path / "tickets.jsonl", tickets)
+        votes = [{"result": [{"type": "pairwise", "value": {"selected": "left"}}]}]
+        tasks = [{"prompt": text, "answer1": "fig", "answer2": "nail"} for text in questions]
+        write_jsonl(self.path / "export.json", [{"data": task, "annotations": votes} for task in tasks])
+
         # Every column that an example of data.columns names.
         texts = {"ticket": "Shelf 1?", "good reply": "fig", "draft": "nail", "left": "fig", "right": "rust", "pick": 0}
         write_jsonl(self.path / "columns.jsonl", [texts | {"prompt": text} for text in questions])
