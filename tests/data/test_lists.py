@@ -165,9 +165,13 @@ def test_data_that_cannot_be_judged_is_refused_with_what_would_work(file, stream
     path = file([{"prompt": f"Q{score}", "completion": "a", "score": score} for score in range(1, 6)])
     with pytest.raises(UnfitMethod, match=r"no pair.*rl_method=kto, sft.*data\.threshold=4"):
         load(path, "pairs", streaming=streaming)
-    with pytest.raises(UnfitMethod, match=r"5 of its 5 answers.*from 1 to 5.*data\.threshold=4"):
+    with pytest.raises(UnfitMethod, match=r"5 of its 5 answers.*from 1 to 5.*threshold=4.*data\.columns\.score=null"):
         load(path, "completions", streaming=streaming)
     assert len(rows(path, "completions", streaming=streaming, threshold=4)) == 2
+    assert len(rows(path, "completions", streaming=streaming, columns={"score": None})) == 5
+    with pytest.raises(UnfitMethod) as refusal:
+        load(file([listed("Q", [("a", 3), ("b", 3)])], "tied"), "completions", streaming=streaming)
+    assert "data.threshold=3" in str(refusal.value) and "null" not in str(refusal.value)
 
 
 def test_sft_trains_the_same_tokens_of_joined_answers_as_of_single_rows(file):

@@ -35,7 +35,6 @@ class Survey:
     bad_score: float | None = None
     answers: int = 0
     unrivalled_answers: int = 0  # those whose prompt has no answer with another score
-    most_answers: int = 0  # to one prompt
     repeated_prompts: int = 0  # those that stand in several rows
     scattered_prompts: int = 0  # those whose rows do not all follow each other
     has_other_rows: bool = False  # some file of the source holds pairs, or answers without a judgement
@@ -102,7 +101,6 @@ def _summarize(columns: list[np.ndarray], role: str, has_other_rows: bool) -> Su
         bad_score=bad_score,
         answers=len(scores),
         unrivalled_answers=int(sizes[~has_rivals].sum()),
-        most_answers=int(sizes.max()),
         repeated_prompts=int(varies(rows).sum()),
         scattered_prompts=len(np.unique(prompt_ids[1:][follows_gap])),
         has_other_rows=has_other_rows,
@@ -140,6 +138,11 @@ def _is_gathered(source: Source) -> bool:
     return form == "scored" or (form == "labels" and source.kind == "pairs")
 
 
+def _first_layout_roles(source: Source) -> set[str]:
+    """Return the roles that the columns of the source's first file have."""
+    return set(next(source.chunks(True, Tally())).parser.layout.columns)
+
+
 def _refuse_if_unfit(source: Source, facts: Survey, *, is_mixed: bool) -> None:
     """Raise UnfitMethod if the source has no pair for a method that needs pairs, or if most of it cannot be judged.
 
@@ -165,6 +168,9 @@ def _refuse_if_unfit(source: Source, facts: Survey, *, is_mixed: bool) -> None:
         if 2 * facts.unrivalled_answers <= facts.answers:
             return
         cause, fix = _describe_unjudged(name, facts, is_mixed)
+        # Without its scores, a list of answers would serve no method that imitates them.
+        if source.kind == "completions" and "answers" not in _first_layout_roles(source):
+            fix += f" To train on every answer, good or bad, set {_ignoring_override(facts, is_mixed)}."
     if source.spec.streaming:
         fix += " If a prompt's other answers come much later, data.streaming=false gathers them."
     raise _unfit(cause, fix.strip())
@@ -207,6 +213,13 @@ def _threshold_override(facts: Survey, is_mixed: bool) -> str:
     if is_mixed:
         return f"threshold:{threshold:g} in its entry of data.mix"
     return f"data.threshold={threshold:g}"
+
+
+def _ignoring_override(facts: Survey, is_mixed: bool) -> str:
+    """Return the override with which the source's scores or ranks are not read."""
+    if is_mixed:
+        return f"columns:{{{facts.role}:null}} in its entry of data.mix"
+    return f"data.columns.{facts.role}=null"
 
 
 def _unfit(cause: str, fix: str) -> Refusal:
