@@ -1,6 +1,6 @@
 """Assembles the stages that take a run's files to a method's rows. Cached data and streams run the same ones."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -14,6 +14,7 @@ from runner.data.lists.fitting import ListFitter
 from runner.data.lists.survey import Survey
 from runner.data.records import Place, Tally
 from runner.data.sources import Chunk, Source
+from runner.data.split.exclusion import Exclusion
 from runner.rendering.renderer import Renderer
 from runner.rendering.tokenizer import tokenizer_identity
 from runner.specs.data import DataSpec
@@ -65,6 +66,8 @@ class Pipeline:
         settings: list[object] = [self.tokenizer_identity, self.fitter.settings, split]
         if self.spec.pairs != "all":  # stored runs hold a stream's settings, so a key is in them only where it is set
             settings.append(["pairs", self.spec.pairs])
+        if not self.spec.split.by_exact_prompt:
+            settings.append(["split", "related_rows"])
         return settings
 
     def list_fitter(self, survey: Callable[[Source], Survey]) -> ListFitter:
@@ -86,15 +89,13 @@ class Pipeline:
         """Yield a source's records in chunks. See `Source.chunks`."""
         return source.chunks(self.renderer.has_template, tally, order, skip)
 
-    def encode_chunk(
-        self, source: Source, chunk: Chunk, held_keys: Collection[int] = ()
-    ) -> tuple[list[Encoded], Tally]:
-        """Parse and tokenize a chunk. Return its rows, other than those of `held_keys`, and a new tally of them.
+    def encode_chunk(self, source: Source, chunk: Chunk, exclusion: Exclusion) -> tuple[list[Encoded], Tally]:
+        """Parse and tokenize a chunk. Return its rows, other than those that are excluded, and a new tally of them.
 
         It changes nothing, so any process can do it.
         """
         tally = Tally()
-        examples = _without_held_out(source.parse_chunk(chunk, tally), held_keys, tally)
+        examples = exclusion.trainable(source.parse_chunk(chunk, tally), tally)
         return list(self.encoder.encode(source, examples, tally)), tally
 
     def _refuse_unread_template_arguments(self) -> None:
@@ -147,14 +148,3 @@ def _rendering_for(kind: RowKind | None, rendering: RenderingSpec) -> RenderingS
     if rendering.history == "per_turn":
         rendering = replace(rendering, history="final")
     return replace(rendering, train_on_prompts=False)
-
-
-def _without_held_out(
-    examples: Iterable[tuple[Place, Example]], held_keys: Collection[int], tally: Tally
-) -> Iterator[tuple[Place, Example]]:
-    """Yield the examples whose prompt is not held out, and count the others."""
-    for place, example in examples:
-        if example.key in held_keys:
-            tally.add("Set aside {rows} whose prompt is held out", place)
-        else:
-            yield place, example

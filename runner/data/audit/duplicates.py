@@ -28,9 +28,7 @@ from runner.data.audit.evidence import (
     Scale,
 )
 from runner.data.similarity.clusters import Clusters
-from runner.data.similarity.minhash import Sketcher, combine_hashes
-from runner.data.similarity.minhash import _all_signatures as all_signatures
-from runner.data.similarity.minhash import _candidate_pairs as candidate_pairs
+from runner.data.similarity.minhash import Sketcher, all_signatures, candidate_pairs, combine_hashes
 from runner.data.similarity.spelling import text_hash
 
 # Raw text of this many words is a document, in which whole sentences may differ. Anything shorter is a sentence.

@@ -15,9 +15,9 @@ from runner.core.errors import counted
 from runner.core.group import Group
 from runner.core.hashing import digest, file_digest
 from runner.data.base import LocatedGroup, PreparedData, no_training_rows_refusal
+from runner.data.cache.split import CachedSplit
 from runner.data.cache.store import ROW_FILES, RowFile, RowWriter, load_or_build_entry
 from runner.data.cache.surveys import cached_survey
-from runner.data.cache.tokens import CachedSplit
 from runner.data.fitting import longest_sequence
 from runner.data.grouping import Grouper, Origin, RankedGroup
 from runner.data.lists.fitting import ListFitter
@@ -112,7 +112,8 @@ class CachedData(PreparedData):
         if self._summary["leaked"]:
             leaked = counted(self._summary["leaked"], "evaluation row")
             notes.append(f"The prompt of {leaked} is also in the training data.")
-        if pipeline.spec.evaluates and not self.eval:
+        notes += self._summary["split_notes"]
+        if pipeline.spec.evaluates and not self.eval and not self._summary["split_notes"]:
             if self._summary["one_prompt"]:
                 notes.append("There is no evaluation: the data has only one prompt.")
             else:
@@ -152,7 +153,8 @@ class CachedData(PreparedData):
             "tallies": [tokens.tally.as_data() for tokens in split.tokens],
             "lengths": [counts.as_data() for counts in lengths],
             "leaked": split.count_leaked_rows(),
-            "one_prompt": pipeline.eval_source is None and not split.held_keys,
+            "one_prompt": pipeline.eval_source is None and not any(map(np.any, split.is_held)),
+            "split_notes": split.notes,
             "content": [file_digest(folder / name) for name in ROW_FILES],
         }
 

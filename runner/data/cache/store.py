@@ -17,7 +17,7 @@ from runner.core.errors import Refusal
 from runner.core.hashing import digest, file_digest
 
 # Raise it whenever the same input would give other bytes.
-FORMAT_VERSION = 6
+FORMAT_VERSION = 7
 _MANIFEST = "manifest.json"
 _BLOBS = "rows.bin"
 _INDEX = "index.bin"  # for each row: the offset and size of its bytes, and then its numbers
@@ -129,6 +129,7 @@ class RowFile:
     def __init__(self, folder: Path, width: int) -> None:
         self._blobs = _memory_map(folder / _BLOBS)
         self._index = np.frombuffer(_memory_map(folder / _INDEX), dtype="<i8").reshape(-1, width + 2)
+        self.sizes = self._index[:, 1]  # of each row's bytes
         self.numbers = self._index[:, 2:]
 
     def __len__(self) -> int:

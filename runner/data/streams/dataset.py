@@ -3,7 +3,7 @@
 import heapq
 import logging
 from collections import deque
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from itertools import count, groupby, islice
 from operator import itemgetter
@@ -67,8 +67,9 @@ class StreamedData(PreparedData):
         self._gathered_sources = check_judgements(pipeline.spec, pipeline.sources, self._lists.survey)
         self._refuse_if_first_rows_are_overlong()
         split = StreamSplit(pipeline)
-        self._held_keys = split.held_keys
+        self._exclusion = split.exclusion
         self._eval_tallies = split.tallies
+        self._split_notes = split.notes
         self._held = self._held_groups(split)
         self.eval = [held.group for held in sorted(self._held, key=lambda held: held.rank)]
         self._refuse_empty_sources()
@@ -112,17 +113,17 @@ class StreamedData(PreparedData):
         """Refuse a training source that cannot give a row. Each is read up to its first one."""
         for source, tally in zip(self._pipeline.train_sources, self._train_tallies, strict=True):
             grouper = Grouper(self._lists, LengthCount())
-            for rows in AdjacentRows(self._lists.takes).add_all(self._encoded_rows(source, tally, self._held_keys)):
+            for rows in AdjacentRows(self._lists.takes).add_all(self._encoded_rows(source, tally)):
                 grouper.add(rows, source, tally)
                 if grouper.kept_rows:
                     break
             if not grouper.kept_rows:
                 raise no_training_rows_refusal(source.name, source.notes(tally))
 
-    def _encoded_rows(self, source: Source, tally: Tally, held_keys: Collection[int]) -> Iterator[Encoded]:
-        """Yield a source's rows in file order, encoded by this process alone, other than those of `held_keys`."""
+    def _encoded_rows(self, source: Source, tally: Tally) -> Iterator[Encoded]:
+        """Yield a source's rows in file order, encoded by this process alone, other than those that are excluded."""
         for chunk in self._pipeline.chunks(source, tally):
-            rows, chunk_tally = self._pipeline.encode_chunk(source, chunk, held_keys)
+            rows, chunk_tally = self._pipeline.encode_chunk(source, chunk, self._exclusion)
             tally.update(chunk_tally)
             yield from rows
 
@@ -202,7 +203,7 @@ class StreamedData(PreparedData):
 
         passes = []
         for index in source_indices:
-            source_pass = SourcePass(pipeline, self._lists, index, number, self._held_keys, self._processes)
+            source_pass = SourcePass(pipeline, self._lists, index, number, self._exclusion, self._processes)
             passes.append(source_pass)
             if number == 0:  # the notes cover the first pass
                 self._train_tallies[index] = source_pass.tally
@@ -245,7 +246,7 @@ class StreamedData(PreparedData):
         self._train_tallies = [Tally() for _ in pipeline.train_sources]
         held = [LocatedGroup(group, origins, is_held=True) for _, group, origins in self._held]
         for source, tally in zip(pipeline.train_sources, self._train_tallies, strict=True):
-            prompts = AdjacentRows(self._lists.takes).add_all(self._encoded_rows(source, tally, self._held_keys))
+            prompts = AdjacentRows(self._lists.takes).add_all(self._encoded_rows(source, tally))
             ranked = Grouper(self._lists, LengthCount()).add_all(prompts, source, tally)
             trained = (LocatedGroup(group, origins, is_held=False) for _, group, origins in ranked)
             held_here = (row for row in held if row.origins[0].source is source)
@@ -266,7 +267,8 @@ class StreamedData(PreparedData):
 
         held = counted(len(self.eval), pipeline.row_noun)
         notes.append(f"Streaming, with {held} for evaluation; counts cover what the first pass has read so far.")
-        if pipeline.spec.evaluates and not self.eval:
+        notes += self._split_notes
+        if pipeline.spec.evaluates and not self.eval and not self._split_notes:
             notes.append(
                 "There is no evaluation: the stream starts with one prompt only, or no held-out row is usable."
             )

@@ -8,7 +8,7 @@ import base64
 import json
 import logging
 from collections import deque
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -29,6 +29,7 @@ from runner.data.pipeline import Pipeline
 from runner.data.records import Tally
 from runner.data.serialization import group_from_bytes, group_to_bytes
 from runner.data.sources import Chunk
+from runner.data.split.exclusion import Exclusion
 
 State = dict[str, Any]
 
@@ -60,12 +61,12 @@ class SourcePass:
         lists: ListFitter,
         index: int,
         epoch: int,
-        held_keys: Collection[int],
+        exclusion: Exclusion,
         processes: ReaderGroup,
     ) -> None:
         self._pipeline = pipeline
         self._source = pipeline.sources[index]
-        self._held_keys = held_keys
+        self._exclusion = exclusion
         self._processes = processes
         self.tally = Tally()
 
@@ -131,7 +132,7 @@ class SourcePass:
         try:
             chunks = list(islice(self._chunks, self._processes.size))
             if self._processes.rank < len(chunks):
-                outcome = self._pipeline.encode_chunk(self._source, chunks[self._processes.rank], self._held_keys)
+                outcome = self._pipeline.encode_chunk(self._source, chunks[self._processes.rank], self._exclusion)
         except (Refusal, RunFailed) as error:
             outcome = error
 

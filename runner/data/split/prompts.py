@@ -1,0 +1,140 @@
+"""Takes from each example what tells its prompt from others, and gathers that for many rows in one table.
+
+A request is one turn of the user, a plain prompt, or a document of raw text. Its context is what came since the request
+before it: the system text and the tools, or the assistant's last answer.
+"""
+
+import json
+import struct
+from array import array
+from collections.abc import Iterable
+from functools import lru_cache
+from tempfile import SpooledTemporaryFile
+from typing import Self
+
+import numpy as np
+
+from runner.core.prompt import split_key
+from runner.data.evidence import Evidence, EvidenceKind
+from runner.data.layouts.examples import Example
+from runner.data.layouts.transcripts import parse_transcript
+from runner.data.similarity.spelling import normalize, text_hash
+
+# The numbers of a row:
+#   RANK:         a hash of the prompt exactly as it is spelled, by which prompts are chosen
+#   PROMPT:       a hash of the whole prompt, whatever its spelling
+#   GROUP:        a hash of the row's `group` cell, or NO_GROUP
+#   IS_DOCUMENT:  1 for raw text
+#   REQUESTS:     how many requests the prompt holds, which is one at least
+ROW_NUMBERS = 5
+RANK, PROMPT, GROUP, IS_DOCUMENT, REQUESTS = range(ROW_NUMBERS)
+NO_GROUP = -1
+
+# The numbers of a request: hashes of its text, of its context and of the prompt up to its end; then its text's size.
+REQUEST_NUMBERS = 5
+TEXT, CONTEXT, PREFIX, WORDS, BYTES = range(REQUEST_NUMBERS)
+_REQUEST = struct.Struct(f"<{REQUEST_NUMBERS}q")
+
+# Near-duplicates of a long text are recognized by this many characters at each of its ends.
+_END_CHARACTERS = 4000
+_TEXT_BYTES_IN_MEMORY = 2**24
+
+
+def describe_prompt(example: Example) -> Evidence:
+    """Return the numbers of an example's requests followed by their normalized texts, and the numbers of its row."""
+    turns = _turns(example)
+    rank = split_key(text for _, text in turns)
+    is_document = example.form == "text"
+
+    numbers = []
+    texts = []
+    prefix = 0
+    context = []
+    if example.template_arguments:
+        context.append(json.dumps(example.template_arguments, sort_keys=True, default=str))
+    for role, text in turns:
+        if role == "system":
+            context.append(_normalize_system(text))
+        elif role != "user":
+            context.append(text.strip())
+        else:
+            if is_document:
+                text = _both_ends(text)
+            request = normalize(text)
+            request_hash = text_hash(request)
+            context_hash = text_hash("\0".join(context))
+            prefix = text_hash(f"{prefix} {context_hash} {request_hash}")
+            texts.append(_both_ends(request).encode())
+            numbers.append(_REQUEST.pack(request_hash, context_hash, prefix, request.count(" ") + 1, len(texts[-1])))
+            context = []
+
+    prompt = prefix
+    if context:  # the prompt ends with the results of tools
+        prompt = text_hash("\0".join([str(prefix), *context]))
+    group = NO_GROUP
+    if example.group is not None:
+        group = text_hash(example.group)
+    return b"".join(numbers + texts), (rank, prompt, group, is_document, len(texts))
+
+
+PROMPT_EVIDENCE = EvidenceKind(name="prompts", version=1, width=ROW_NUMBERS, describe=describe_prompt)
+
+# Many rows have the same long system text.
+_normalize_system = lru_cache(maxsize=64)(normalize)
+
+
+def _turns(example: Example) -> list[tuple[str, str]]:
+    """Return the role and text of each turn before the example's last answer. One at least is the user's."""
+    conversation = example.conversation
+    if isinstance(conversation, str):
+        transcript = None
+        if example.form != "text" and "Assistant:" in conversation:
+            transcript = parse_transcript(conversation)
+        if transcript is None:
+            return [("user", conversation)]
+        conversation = transcript
+
+    turns: list[tuple[str, str]] = [(turn.role, turn.text) for turn in conversation]
+    while len(turns) > 1 and turns[-1][0] == "assistant":
+        turns.pop()
+    if all(role != "user" for role, _ in turns):
+        return [("user", "\n".join(text for _, text in turns))]
+    return turns
+
+
+def _both_ends(text: str) -> str:
+    """Return a text without its middle if it is long, and otherwise all of it."""
+    if len(text) <= 2 * _END_CHARACTERS:
+        return text
+    return f"{text[:_END_CHARACTERS].rstrip()} {text[-_END_CHARACTERS:].lstrip()}"
+
+
+class PromptTable:
+    """The evidence of many rows as arrays. Texts wait in a temporary file, so use it in a `with` block."""
+
+    def __init__(self, evidence: Iterable[Evidence]) -> None:
+        """Read what `describe_prompt` gave for each row."""
+        self._texts = SpooledTemporaryFile(_TEXT_BYTES_IN_MEMORY)  # noqa: SIM115
+        rows = array("q")
+        requests = bytearray()
+        for blob, numbers in evidence:
+            rows.extend(numbers)
+            texts_start = numbers[REQUESTS] * _REQUEST.size
+            requests += blob[:texts_start]
+            self._texts.write(blob[texts_start:])
+
+        self.rows = np.frombuffer(rows, np.int64).reshape(-1, ROW_NUMBERS)
+        self.requests = np.frombuffer(requests, "<i8").reshape(-1, REQUEST_NUMBERS)
+        self.row_of_request = np.repeat(np.arange(len(self.rows)), self.rows[:, REQUESTS])
+        self._text_starts = np.cumsum(self.requests[:, BYTES]) - self.requests[:, BYTES]
+
+    def text(self, request: int) -> str:
+        """Return the normalized text of the request at this index."""
+        self._texts.seek(self._text_starts.item(request))
+        return self._texts.read(self.requests.item(request, BYTES)).decode()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._texts.close()

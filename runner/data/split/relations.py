@@ -1,0 +1,165 @@
+"""Finds the rows that are related, and joins them into clusters.
+
+Two rows are related if they have the same `group`, the same prompt, the same start of a chat, or a request that is the
+same or nearly so. What is common relates nothing: a greeting, a follow-up such as "go on", or the one fixed request of
+rows whose task is in their system text. A text shows itself to be common by the many different texts found next to it,
+and never by its number of rows, so a question may be repeated any number of times.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from runner.data.similarity.clusters import Clusters
+from runner.data.similarity.comparison import Tolerance
+from runner.data.similarity.minhash import combine_hashes, near_duplicate_clusters
+from runner.data.split.prompts import CONTEXT, GROUP, IS_DOCUMENT, NO_GROUP, PREFIX, PROMPT, TEXT, WORDS, PromptTable
+
+# How near a near-duplicate must be, by a row's IS_DOCUMENT.
+TOLERANCES: tuple[Tolerance, Tolerance] = ("wording", "documents")
+
+# A request with fewer words may well be small talk.
+_LONG_REQUEST_WORDS = 5
+# A text with no more different neighbors than this is never common.
+_FEW_NEIGHBORS = 3
+# A smaller cluster is never broken up.
+_MIN_BROKEN_PROMPTS = 10
+
+
+@dataclass(frozen=True)
+class _Links:
+    """One kind of relation. `rows[i]` has `values[i]`, and rows that have a value in common are related."""
+
+    rows: np.ndarray
+    values: np.ndarray
+
+    def pairs(self) -> Iterator[tuple[int, int]]:
+        """Yield enough pairs of rows to connect all that are related, those of the rarest values first."""
+        _, firsts, value_of, counts = np.unique(self.values, return_index=True, return_inverse=True, return_counts=True)
+        order = np.lexsort((self.rows, self.values, counts[value_of]))
+        order = order[counts[value_of[order]] > 1]
+        for part in np.array_split(order, len(order) // 2**16 + 1):
+            yield from zip(self.rows[firsts[value_of[part]]].tolist(), self.rows[part].tolist(), strict=True)
+
+
+class Relations:
+    """The relations among the rows of a table. None of them depends on the order of the rows."""
+
+    def __init__(self, table: PromptTable) -> None:
+        self.table = table
+        prompts, self.prompt_of_row = np.unique(table.rows[:, PROMPT], return_inverse=True)
+        self.prompt_count = len(prompts)
+
+        rows = table.row_of_request
+        texts = table.requests[:, TEXT]
+        following = _neighboring_texts(texts, rows, 1)
+        is_long = table.requests[:, WORDS] >= _LONG_REQUEST_WORDS
+        long_limit = max(min(max(32, self.prompt_count // 50), self.prompt_count // 4), _FEW_NEIGHBORS)
+        short_limit = max(min(8, self.prompt_count // 10), _FEW_NEIGHBORS)
+        limits = np.where(is_long, long_limit, short_limit)
+
+        # For each request, whether the chat up to its end relates rows, and whether its text does.
+        self.prefix_relates = _count_distinct(table.requests[:, PREFIX], following) <= limits
+        neighbors = _count_distinct(texts, combine_hashes(_neighboring_texts(texts, rows, -1), following))
+        is_specific = (neighbors <= limits) & ~self._is_fixed_request(long_limit)
+        # A text that opens no chat, greetings aside, is a follow-up. It means little without what came before it.
+        _, openings = np.unique(rows[is_specific], return_index=True)
+        is_opening = np.isin(texts, texts[is_specific][openings])
+        self.text_relates = is_specific & (is_opening | (is_long & (neighbors <= _FEW_NEIGHBORS)))
+
+        grouped = np.flatnonzero(table.rows[:, GROUP] != NO_GROUP)
+        self._groups = _Links(grouped, table.rows[grouped, GROUP])
+        self._prefixes = _Links(rows[self.prefix_relates], table.requests[self.prefix_relates, PREFIX])
+        self._texts = _Links(rows[self.text_relates], texts[self.text_relates])
+        self._near_texts = [self._near_duplicate_links(is_document) for is_document in (False, True)]
+
+    def requests_that_relate(self, is_document: bool) -> np.ndarray:
+        """Return the indices of the requests whose text relates rows, either of raw text or of the other rows."""
+        is_of_kind = self.table.rows[self.table.row_of_request, IS_DOCUMENT] == is_document
+        return np.flatnonzero(self.text_relates & is_of_kind)
+
+    def is_common_opening(self) -> np.ndarray:
+        """Return for each row whether its whole prompt is a common start of chats, such as a greeting alone."""
+        return np.isin(self.table.rows[:, PROMPT], self.table.requests[~self.prefix_relates, PREFIX])
+
+    def is_related_to(self, is_other: np.ndarray) -> np.ndarray:
+        """Return for each row whether it is directly related to one of the rows that `is_other` marks."""
+        table = self.table
+        prompts = table.rows[:, PROMPT]
+        is_related = np.isin(prompts, prompts[is_other])
+        is_related |= np.isin(prompts, table.requests[is_other[table.row_of_request], PREFIX])
+        for links in (self._groups, self._prefixes, self._texts, *self._near_texts):
+            is_shared = np.isin(links.values, links.values[is_other[links.rows]])
+            is_related[links.rows[is_shared]] = True
+        return is_related
+
+    def clusters(self, wanted_prompts: int) -> tuple[np.ndarray, int]:
+        """Return a label for each row that chains of related rows share, and how many rows had to be parted.
+
+        Chats that are put together from one pool of questions can form a single chain. If a cluster leaves fewer than
+        `wanted_prompts` outside it, it is broken into small ones at its most widely shared texts.
+        """
+        labels = self._joined_prompts(np.full(self.prompt_count, self.prompt_count))
+        sizes = np.bincount(labels, minlength=1)
+        if sizes.max() < _MIN_BROKEN_PROMPTS or self.prompt_count - sizes.max() >= wanted_prompts:
+            return labels[self.prompt_of_row], 0
+
+        is_in_largest = labels == sizes.argmax()
+        labels = self._joined_prompts(np.where(is_in_largest, max(wanted_prompts // 4, 1), self.prompt_count))
+        parted_rows = 0
+        if len(np.unique(labels[is_in_largest])) > 1:  # a `group` is never parted
+            parted_rows = int(is_in_largest[self.prompt_of_row].sum())
+        return labels[self.prompt_of_row], parted_rows
+
+    def _joined_prompts(self, max_sizes: np.ndarray) -> np.ndarray:
+        """Return a cluster's label for each distinct prompt. Only a `group` takes a cluster past its `max_sizes`."""
+        clusters = Clusters(self.prompt_count)
+        for first, second in self._between_prompts(self._groups).pairs():
+            clusters.join(first, second)
+        for links in (self._prefixes, self._texts, *self._near_texts):
+            for first, second in self._between_prompts(links).pairs():
+                clusters.join(first, second, max_sizes.item(first))
+        return clusters.labels()
+
+    def _between_prompts(self, links: _Links) -> _Links:
+        """Return the links with distinct prompts in place of rows, without repeats and in an order of their own."""
+        prompts = self.prompt_of_row[links.rows]
+        _, kept = np.unique(combine_hashes(links.values, prompts), return_index=True)
+        return _Links(prompts[kept], links.values[kept])
+
+    def _is_fixed_request(self, limit: int) -> np.ndarray:
+        """Return for each request whether its text is put to more than `limit` contexts that hold the real task.
+
+        A few system texts that are each tried on many questions do not make those questions fixed.
+        """
+        texts = self.table.requests[:, TEXT]
+        contexts = self.table.requests[:, CONTEXT]
+        contexts_of_text = _count_distinct(texts, contexts)
+        holds_task = contexts_of_text > 10 * _count_distinct(contexts, texts)
+        holds_task |= contexts_of_text > self.prompt_count / 3
+        tasks = _count_distinct(texts[holds_task], contexts[holds_task])
+        return np.isin(texts, texts[holds_task][tasks > limit])
+
+    def _near_duplicate_links(self, is_document: bool) -> _Links:
+        """Return the links between near-duplicate requests, either of raw text or of the other rows."""
+        table = self.table
+        requests = self.requests_that_relate(is_document)
+        labels = near_duplicate_clusters(
+            table.requests[requests, TEXT], lambda index: table.text(requests.item(index)), TOLERANCES[is_document]
+        )
+        return _Links(table.row_of_request[requests], labels)
+
+
+def _neighboring_texts(texts: np.ndarray, rows: np.ndarray, step: int) -> np.ndarray:
+    """Return for each request the text of the next one in its row, or with a `step` of -1 the last. 0 is for none."""
+    indices = np.arange(len(texts)) + step
+    inside = indices.clip(0, max(len(texts) - 1, 0))
+    return np.where((indices == inside) & (rows[inside] == rows), texts[inside], 0)
+
+
+def _count_distinct(keys: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """Return for each entry how many different values the entries with its key have."""
+    _, key_of = np.unique(keys, return_inverse=True)
+    _, distinct = np.unique(combine_hashes(keys, values), return_index=True)
+    return np.bincount(key_of[distinct])[key_of]
