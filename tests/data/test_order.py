@@ -59,14 +59,17 @@ def test_small_files_and_the_bound_on_evaluation(tmp_path, ten, streaming):
     assert len(load(ten, "pairs", eval_fraction=0.01, streaming=streaming).eval) == 1
     assert len(load(ten, "pairs", eval_fraction=0.99, streaming=streaming).eval) == 9
     assert len(load(ten, "pairs", eval_fraction=0.5, max_eval_rows=2, streaming=streaming).eval) == 2
-    assert len(load(ten, "pairs", eval_path=str(ten), max_eval_rows=3, streaming=streaming).eval) == 3
+    others = jsonl(tmp_path / "others.jsonl", text_pairs(20)[10:])
+    assert len(load(ten, "pairs", eval_path=str(others), max_eval_rows=3, streaming=streaming).eval) == 3
     assert not load(ten, "pairs", streaming=streaming).eval
     lone = load(jsonl(tmp_path / "one.jsonl", text_pairs(1)), "pairs", eval_fraction=0.5, streaming=streaming)
     assert not lone.eval and lone.notes[-1].startswith("There is no evaluation")
 
 
-def test_an_evaluation_file_that_repeats_training_prompts_is_reported(tmp_path, ten):
-    data = load(ten, "pairs", eval_path=str(jsonl(tmp_path / "eval.jsonl", text_pairs(12)[8:])))
+def test_a_stored_run_scores_and_reports_evaluation_rows_that_repeat_training_prompts(tmp_path, ten):
+    stored = config(ten, "pairs", eval_path=str(jsonl(tmp_path / "eval.jsonl", text_pairs(12)[8:])))
+    stored.compat.exact_split = True
+    data = prepare(data_spec(stored), tokenizer())
     assert (data.train_rows, len(data.eval)) == (10, 4)
     assert "The prompt of 2 evaluation rows is also in the training data." in data.notes
 

@@ -1,6 +1,8 @@
 """Tiny tokenizers, configs and files for the data tests."""
 
 import json
+import random
+import string
 from dataclasses import dataclass
 from functools import cache
 from importlib.util import find_spec
@@ -111,3 +113,9 @@ def texts(path, kind="completions", tok=None, **settings):
 def saved(path, text, encoding="utf-8"):
     path.write_bytes(text.encode(encoding))
     return path
+
+
+def prose(seed, words):
+    """Made-up words without digits. Texts of two seeds have nothing in common."""
+    rng = random.Random(seed)
+    return " ".join("".join(rng.choices(string.ascii_lowercase, k=rng.randint(3, 8))) for _ in range(words))

@@ -96,9 +96,9 @@ def near_duplicate_clusters(
     _, sample = np.unique(hashes, return_index=True)
     sketcher = Sketcher(map(text_at, sample[:_SAMPLE_TEXTS].tolist()), tolerance)
 
-    owners, signatures = _all_signatures(sketcher, (text_at(int(first)) for first in firsts), len(firsts))
+    owners, signatures = all_signatures(sketcher, (text_at(int(first)) for first in firsts), len(firsts))
     clusters = Clusters(len(firsts))
-    for left, right in _candidate_pairs(signatures, within[firsts[owners]]):
+    for left, right in candidate_pairs(signatures, within[firsts[owners]]):
         first, second = int(owners[left]), int(owners[right])
         if clusters.find(first) == clusters.find(second):
             continue
@@ -135,7 +135,7 @@ class NearDuplicateIndex:
 
     def _band_keys(self, texts: Sequence[str]) -> Iterator[tuple[int, list[int]]]:
         """Yield the index of each signature's text, with the key of each of its bands."""
-        owners, signatures = _all_signatures(self._sketcher, texts, len(texts))
+        owners, signatures = all_signatures(self._sketcher, texts, len(texts))
         keys = np.stack([_band_key(signatures, band) for band in range(_BANDS)], axis=1)
         return zip(owners.tolist(), keys.tolist(), strict=True)
 
@@ -167,7 +167,7 @@ def _min_hashes(hashes: np.ndarray, counts: np.ndarray) -> np.ndarray:
     return signatures
 
 
-def _all_signatures(sketcher: Sketcher, texts: Iterable[str], count: int) -> tuple[np.ndarray, np.ndarray]:
+def all_signatures(sketcher: Sketcher, texts: Iterable[str], count: int) -> tuple[np.ndarray, np.ndarray]:
     """Return `sketcher.signatures` of `count` texts, of which only one batch is in memory at a time."""
     # The pages that stay unwritten take no memory.
     owners = np.empty(2 * count, np.int64)
@@ -197,7 +197,7 @@ def _band_key(signatures: np.ndarray, band: int) -> np.ndarray:
     return keys
 
 
-def _candidate_pairs(signatures: np.ndarray, within: np.ndarray) -> Iterator[tuple[int, int]]:
+def candidate_pairs(signatures: np.ndarray, within: np.ndarray) -> Iterator[tuple[int, int]]:
     """Yield the indices of pairs of signatures that share a band and their value of `within`, the most alike first."""
     count = len(signatures)
     budget = max(_MIN_COMPARISONS, count)
