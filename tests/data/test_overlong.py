@@ -15,10 +15,10 @@ from runner.specs.from_config import data_spec
 from tests.data.tiny import config, jsonl, load, rows, tokenizer
 
 
-def records(short, long):
+def records(short, long, first=0):
     """Digits are one token each. The short rows have 7 tokens, and the long ones 26, 27 and so on."""
     answers = ["12"] * short + ["1" * (21 + extra) for extra in range(long)]
-    return [{"prompt": f"{i:04}", "chosen": answer, "rejected": "9"} for i, answer in enumerate(answers)]
+    return [{"prompt": f"{i:04}", "chosen": answer, "rejected": "9"} for i, answer in enumerate(answers, first)]
 
 
 @pytest.mark.parametrize("streaming", [False, True])
@@ -45,7 +45,8 @@ def test_the_length_includes_the_room_for_sampling(tmp_path):
 @pytest.mark.parametrize("streaming", [False, True])
 @pytest.mark.parametrize("role", ["mix", "evaluation"])
 def test_a_small_source_does_not_vanish_beside_a_large_one(tmp_path, role, streaming):
-    large, small = jsonl(tmp_path / "large.jsonl", records(300, 0)), jsonl(tmp_path / "small.jsonl", records(1, 2))
+    large = jsonl(tmp_path / "large.jsonl", records(300, 0))
+    small = jsonl(tmp_path / "small.jsonl", records(1, 2, first=300))
     run = config(large, "pairs", max_length=20, streaming=streaming)
     if role == "mix":
         run.data.mix = [replace(run.data.sources[0], path=str(path)) for path in (large, small)]
@@ -79,7 +80,8 @@ def test_a_stream_stops_where_its_rows_grow_too_long_and_can_go_on_with_drop(tmp
 
 def test_held_out_rows_of_another_file_are_not_left_out_unsaid(tmp_path, caplog):
     path = jsonl(tmp_path / "other.jsonl", records(1, 2))
-    assert len(held_out(data_spec(config(path, "pairs", max_length=20, eval_path=str(path))), tokenizer())) == 1
+    trained = jsonl(tmp_path / "trained.jsonl", records(1, 0, first=3))
+    assert len(held_out(data_spec(config(trained, "pairs", max_length=20, eval_path=str(path))), tokenizer())) == 1
     assert "2 of 3 held-out rows are longer" in caplog.text
 
 

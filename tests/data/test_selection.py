@@ -10,7 +10,7 @@ ROWS = [{"text": f"row {number}"} for number in range(50)]
 
 @pytest.fixture
 def folder(tmp_path):
-    for name, part in (("train-0", ROWS[:7]), ("train-1", ROWS[7:30]), ("train-2", ROWS[30:]), ("test", ROWS[:3])):
+    for name, part in (("train-0", ROWS[:7]), ("train-1", ROWS[7:30]), ("train-2", ROWS[30:]), ("test", ROWS[-3:])):
         jsonl(tmp_path / "set" / f"{name}.jsonl", part)
     return tmp_path / "set"
 
