@@ -8,7 +8,7 @@ import pytest
 
 from runner.config.sections.data import SourceConfig
 from runner.core.errors import Refusal
-from runner.data.prepare import held_out
+from runner.data.prepare import held_out, prepare
 from runner.specs.from_config import data_spec
 from tests.data.tiny import config, jsonl, load, text_pairs, tokenizer
 

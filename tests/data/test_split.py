@@ -36,7 +36,7 @@ def sides(spec):
     data = prepare(spec, tokenizer())
     found = {False: set(), True: set()}
     for row in data.located_rows():
-        found[row.is_held].update(line - 1 for _, line in row.places)
+        found[row.is_held].update(origin.place[1] - 1 for origin in row.origins)
     return found[False], found[True], "\n".join(data.notes)
 
 
