@@ -73,6 +73,7 @@ class Workspace:
         shutil.copytree(REPOSITORY / "examples", path / "examples", ignore=shutil.ignore_patterns("__pycache__"))
         (path / "axolotl.yml").write_text(AXOLOTL, encoding="utf-8")
         self._write_data()
+        self._write_feedback()
 
     def _write_data(self):
         questions = [f"Shelf {number}?" for number in range(12)]
@@ -107,6 +108,21 @@ class Workspace:
         # Every column that an example of data.columns names.
         texts = {"ticket": "Shelf 1?", "good reply": "fig", "draft": "nail", "left": "fig", "right": "rust", "pick": 0}
         write_jsonl(self.path / "columns.jsonl", [texts | {"prompt": text} for text in questions])
+
+    def _write_feedback(self):
+        """Write the files that docs/feedback.md names: a good and a bad answer to each question, in three layouts."""
+        thumbs, rated, lists = [], [], []
+        for number in range(12):
+            question = f"Shelf {number}?"
+            items = []
+            for text, score, thumb, verdict in (("fig", 4, "thumbs_up", "ship"), ("nail", 1, "thumbs_down", "redo")):
+                row = {"question": question, "response": text}
+                thumbs.append(row | {"feedback": thumb, "verdict": verdict})
+                rated.append(row | {"helpfulness": score, "metadata": {"rating": score}})
+                items.append({"response": text, "overall_score": score, "annotations": {"honesty": {"Rating": score}}})
+            lists.append({"instruction": question, "completions": items})
+        for name, rows in (("thumbs", thumbs), ("rated", rated), ("lists", lists)):
+            write_jsonl(self.path / f"{name}.jsonl", rows)
 
     def write_files_of(self, page):
         """Write the Python files that a page names in their first line, and its experiment file or judge."""

@@ -194,7 +194,7 @@ def roles_of_warning_sign(path: str, value: Any) -> list[str]:
             return ["label"]
         return []
 
-    roles = []
+    roles: list[str] = []
     if not isinstance(value, bool) and as_score(value) is not None:
         roles = [role for role in ("rank", "score") if role in named]
     if "label" not in named:

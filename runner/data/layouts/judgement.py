@@ -5,6 +5,7 @@ import re
 import unicodedata
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
 from runner.core.errors import RowError, excerpt
@@ -56,7 +57,12 @@ _NUMERAL = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
 
 def judgement_text(value: Any) -> str:
     """Return a label or a score as text that can be compared, so that "Thumbs Up" is "thumbs_up" and 1.0 is "1"."""
-    text = str(value).strip()[:_MAX_JUDGEMENT_LENGTH]
+    return _normalize_judgement(str(value).strip()[:_MAX_JUDGEMENT_LENGTH])
+
+
+@lru_cache(maxsize=4096)
+def _normalize_judgement(text: str) -> str:
+    """Do the work of `judgement_text`. A file repeats a few labels in every row, so the results are kept."""
     return _normalize_winner(_EMOJI_MODIFIER.sub("", text))
 
 

@@ -26,7 +26,7 @@ def find_numbered_answers(columns: FileColumns) -> AnswerList | None:
         if len(chosen) != 1 or chosen[0][1] not in judges:
             continue
         role, judge = chosen[0]
-        used = {}
+        used: dict[str, str] = {}
         for number, (answer, judgement) in enumerate(zip(sides, judges[judge], strict=True), start=1):
             used |= {f"answer {number}": answer, f"{role} {number}": judgement}
         return AnswerList(columns=used, role=role, item_paths={}, numbered=len(sides))

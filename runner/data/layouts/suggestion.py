@@ -123,7 +123,10 @@ def _suggest_for_numbered(columns: FileColumns, layout: ColumnLayout, spare: Seq
         offers += [_winner_overrides(columns, name, layout.unread_answers) for name in winners]
     if offers:
         return f"Say what judges them, with {' or '.join(offers[:_MAX_OFFERS])}."
-    return "Name the column that says which of two is better with data.columns.winner, or add a score for each."
+    return (
+        "Name the column that says which of two is better with data.columns.winner, or add a score for each. "
+        f"If one column is always the better, write {suggest_override(columns, 'pairs')}."
+    )
 
 
 def _winner_overrides(columns: FileColumns, name: str, answers: Sequence[str]) -> str:
