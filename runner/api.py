@@ -33,11 +33,11 @@ def plan(config: RunConfig) -> "Resolution":
     return planner.plan(_type_checked(config))
 
 
-def convert(file: str | Path, *, gpus: int | None = None) -> "Converted":
-    """Return the experiment file for an Axolotl config, as `text`, with what was `lost`."""
+def convert(file: str | Path, *, gpus: int | None = None, method: str | None = None) -> "Converted":
+    """Return the experiment file for a config of Axolotl or TRL, as `text`, with what was `lost`."""
     from runner.migrate import convert as converter
 
-    return converter.convert(Path(file), gpus=gpus)
+    return converter.convert(Path(file), gpus=gpus, method=method)
 
 
 def compare(folders: Sequence[str | Path], out: str | Path, **options: Any) -> None:

@@ -1,48 +1,55 @@
 """Maps the keys of Axolotl, TRL and LLaMA-Factory to ours, for `convert` and for the hints on unknown keys."""
 
+from collections.abc import Mapping
 from fnmatch import fnmatchcase
+from typing import Any
 
-# Axolotl's keys whose values carry over as they are.
-RENAMED = {
-    "base_model": "model.path",
-    "revision_of_model": "model.revision",
+# The keys whose values carry over as they are: first those that Axolotl and TRL share, then those of each.
+_SHARED = {
     "model_revision": "model.revision",
     "trust_remote_code": "model.trust_remote_code",
-    "tokens": "model.new_tokens",
-    "eot_tokens": "model.stop_tokens",
     "lora_r": "adapter.r",
     "lora_alpha": "adapter.alpha",
     "lora_dropout": "adapter.dropout",
     "lora_modules_to_save": "adapter.full_modules",
-    "peft_use_rslora": "adapter.use_rslora",
-    "lora_model_dir": "init_from",
-    "loraplus_lr_ratio": "train.lora_plus_ratio",
     "learning_rate": "train.lr",
     "weight_decay": "train.weight_decay",
     "adam_epsilon": "train.eps",
     "max_grad_norm": "train.max_grad_norm",
-    "cosine_min_lr_ratio": "train.min_lr_ratio",
-    "num_epochs": "train.epochs",
     "max_steps": "train.max_steps",
     "seed": "train.seed",
     "eval_steps": "train.eval_every",
-    "evals_per_epoch": "train.evals_per_epoch",
     "save_steps": "train.save_every",
-    "saves_per_epoch": "train.saves_per_epoch",
     "save_total_limit": "train.keep_checkpoints",
     "load_best_model_at_end": "train.keep_best",
+    "chat_template_kwargs": "data.chat_template_kwargs",
+    "streaming": "data.streaming",
+    "rpo_alpha": "rl_method.rpo_alpha",
+    "center_rewards_coefficient": "rl_method.center_rewards_coefficient",
+    "precompute_ref_log_probs": "precompute_reference",
+    "output_dir": "output_dir",
+}
+AXOLOTL_RENAMED = {
+    "base_model": "model.path",
+    "revision_of_model": "model.revision",
+    "tokens": "model.new_tokens",
+    "eot_tokens": "model.stop_tokens",
+    "peft_use_rslora": "adapter.use_rslora",
+    "lora_model_dir": "init_from",
+    "loraplus_lr_ratio": "train.lora_plus_ratio",
+    "cosine_min_lr_ratio": "train.min_lr_ratio",
+    "num_epochs": "train.epochs",
+    "evals_per_epoch": "train.evals_per_epoch",
+    "saves_per_epoch": "train.saves_per_epoch",
     "early_stopping_patience": "train.patience",
     "loss_watchdog_threshold": "train.max_loss",
     "loss_watchdog_patience": "train.max_loss_patience",
     "sequence_len": "data.max_length",
     "train_on_inputs": "data.train_on_prompts",
-    "chat_template_kwargs": "data.chat_template_kwargs",
-    "streaming": "data.streaming",
     "val_set_size": "data.eval_fraction",
     "orpo_alpha": "rl_method.beta",
     "dpo_beta": "rl_method.beta",
     "rl_beta": "rl_method.beta",  # the last of these three wins
-    "rpo_alpha": "rl_method.rpo_alpha",
     "cpo_alpha": "rl_method.cpo_alpha",
     "simpo_gamma": "rl_method.gamma",
     "dpo_label_smoothing": "rl_method.label_smoothing",
@@ -50,20 +57,33 @@ RENAMED = {
     "dpo_loss_weights": "rl_method.loss_weights",
     "kto_desirable_weight": "rl_method.desirable_weight",
     "kto_undesirable_weight": "rl_method.undesirable_weight",
-    "center_rewards_coefficient": "rl_method.center_rewards_coefficient",
-    "precompute_ref_log_probs": "precompute_reference",
-    "output_dir": "output_dir",
     "use_tensorboard": "tensorboard",
     "wandb_project": "wandb.project",
     "wandb_entity": "wandb.entity",
     "wandb_name": "wandb.name",
     "wandb_mode": "wandb.mode",
+    **_SHARED,
+}
+TRL_RENAMED = {
+    "model_name_or_path": "model.path",
+    "chat_template_path": "model.chat_template",
+    "chat_template": "model.chat_template",
+    "eos_token": "model.eos_token",
+    "pad_token": "model.pad_token",
+    "use_rslora": "adapter.use_rslora",
+    "system_prompt": "data.system",
+    "dataset_streaming": "data.streaming",
+    "num_train_epochs": "train.epochs",
+    "run_name": "wandb.name",
+    "wandb_project": "wandb.project",
+    "wandb_entity": "wandb.entity",
+    **_SHARED,
 }
 
-# Ours, for Axolotl's keys whose values have to be worked out, and for the other peers' keys.
+# Ours, for the keys of Axolotl and TRL whose values have to be worked out, and for the other peers' keys.
 _RELATED = {
-    "model.path": "model_name model_name_or_path pretrained_model_name_or_path",
-    "model.chat_template": "chat_template_jinja chat_template_path template",
+    "model.path": "model_name pretrained_model_name_or_path",
+    "model.chat_template": "chat_template_jinja template",
     "model.eos_token": "special_tokens",
     "model.attention": "attn_implementation flash_attention flash_attn sdp_attention flex_attention",
     "adapter": "finetuning_type use_peft peft_config",
@@ -78,17 +98,20 @@ _RELATED = {
     "adapter.double_quant": "bnb_4bit_use_double_quant use_bnb_nested_quant double_quantization",
     "rl_method": "rl stage method",
     "rl_method.beta": "pref_beta kl_coef",
-    "rl_method.rewards": "reward_funcs",
+    "rl_method.rewards": "reward_funcs reward_model_name_or_path",
     "data.path": "datasets dataset dataset_name train_dataset train_file data_files pretraining_dataset",
     "data.config": "dataset_config",
+    "data.split": "dataset_train_split",
+    "data.eval_split": "dataset_test_split",
+    "data.system": "default_system_message default_system",
+    "data.dedupe": "dataset_exact_deduplication",
     "data.eval_path": "test_datasets eval_dataset",
-    "data.eval_fraction": "val_size test_size",
+    "data.eval_fraction": "val_size test_size test_split_size",
     "data.max_length": "max_seq_length max_seq_len cutoff_len seq_len",
     "data.max_rows": "max_samples",
     "data.overlong": "excess_length_strategy",
     "data.train_on_prompts": "train_on_prompt completion_only_loss assistant_only_loss",
     "train.batch_size": "micro_batch_size gradient_accumulation_steps per_device_train_batch_size",
-    "train.epochs": "num_train_epochs",
     "train.schedule": "lr_scheduler lr_scheduler_type scheduler",
     "train.warmup": "warmup_steps warmup_ratio",
     "train.optimizer": "optim",
@@ -102,10 +125,10 @@ _RELATED = {
     "hardware.context_parallel": "context_parallel_size sequence_parallel_degree",
     "output_dir": "resume_from_checkpoint",
     "wandb.mode": "report_to use_wandb",
-    "wandb.name": "run_name",
 }
 # Our key for each key of a peer.
-OURS = RENAMED | {key: ours for ours, keys in _RELATED.items() for key in keys.split()}
+OURS = AXOLOTL_RENAMED | TRL_RENAMED
+OURS |= {key: ours for ours, keys in _RELATED.items() for key in keys.split()}
 
 # What differs beyond the name.
 REMARKS = {
@@ -118,41 +141,47 @@ REMARKS = {
 NOT_NEEDED = {
     "rows are always packed, without padding": (
         "*sample_packing* packing padding_free pad_to_sequence_len pad_to_multiple_of batch_flattening multipack_* "
-        "pretrain_multipack_* group_by_length eval_batch_size per_device_eval_batch_size auto_find_batch_size"
+        "pretrain_multipack_* group_by_length eval_batch_size per_device_eval_batch_size auto_find_batch_size "
+        "eval_packing packing_strategy length_column_name precompute_ref_batch_size eval_accumulation_steps"
     ),
     "attention and kernels are chosen for the model and the hardware": (
         "attn_implementation *_attention flash_attn_* flash_optimum flex_attn_* *_attn_impl fused_* liger_* use_liger* "
         "unsloth_* use_unsloth lora_*_kernel *cut_cross_entropy chunked_cross_entropy* tiled_mlp* use_kernels "
         "use_scattermoe use_sonicmoe experts_implementation moe_kernel* torch_compile* ring_attn_func heads_k_stride "
-        "dpo_use_logits_to_keep dpo_use_liger_kernel dpo_padding_free llama4_linearized_experts"
+        "dpo_use_logits_to_keep dpo_use_liger_kernel dpo_padding_free llama4_linearized_experts "
+        "use_logits_to_keep use_cache cache_implementation *transformers_continuous_batching* use_transformers_paged"
     ),
     "every step goes to metrics.jsonl, and from there to wandb, TensorBoard or a plugin's tracker": (
         "logging_* wandb_* *mlflow* *comet* *swanlab* trackio_* use_trackio *otel* profiler_* debug include_tkps "
-        "include_tokens_per_second log_completions num_completions_to_print dpo_generate_during_eval"
+        "include_tokens_per_second log_completions num_completions_to_print dpo_generate_during_eval log_* "
+        "disable_tqdm include_num_input_tokens_seen skip_memory_metrics generate_during_eval"
     ),
     "the run's own evaluation is its loss; `compare` shows answers and runs benchmarks": (
         "eval_table_size eval_max_new_tokens do_causal_lm_eval eval_causal_lm_metrics do_bench_eval bench_* lm_eval_* "
         "generate_samples num_generation_samples generation_max_new_tokens generation_temperature generation_top_? "
-        "generation_prompt_ratio generation_do_sample eval_sequence_len"
+        "generation_prompt_ratio generation_do_sample eval_sequence_len prediction_loss_only eval_on_start "
+        "eval_delay do_train do_eval bf16_full_eval fp16_full_eval"
     ),
     "the classes come from the model's own config": (
         "model_type type_of_model tokenizer_type cls_model_config is_*_derived_model lora_fan_in_fan_out "
-        "tokenizer_use_fast tokenizer_legacy tokenizer_save_jinja_files use_mamba_kernels"
+        "tokenizer_use_fast tokenizer_legacy tokenizer_save_jinja_files use_mamba_kernels lora_task_type"
     ),
     "data is tokenized once, and cached": (
         "dataset_prepared_path dataset_processes dataset_num_proc dataset_keep_in_memory dataloader_num_workers "
         "dataloader_pin_memory dataloader_prefetch_factor remove_unused_columns skip_prepare_dataset "
-        "push_dataset_to_hub "
+        "push_dataset_to_hub dataloader_persistent_workers "
         "num_dataset_shards_to_save preprocessing_num_workers streaming_multipack_buffer_size ds_type preprocess_shards"
     ),
     "loading and the processes are arranged for you": (
         "ddp ddp_* local_rank world_size device device_map low_cpu_mem_usage lora_on_cpu gpu_memory_limit max_memory "
         "experimental_skip_move_to_device qlora_sharded_model_loading embeddings_skip_upcast gc_steps gc_collect_steps "
         "torch_empty_cache_steps use_ray ray_run_name resources_per_worker fsdp_version fsdp_final_state_dict_type "
-        "gptq_disable_exllama deepcompile strict torchdistx_path full_finetune"
+        "gptq_disable_exllama deepcompile strict torchdistx_path full_finetune ignore_bias_buffers "
+        "ds3_gather_for_generation main_process_* machine_rank"
     ),
     "a checkpoint is whole and in safetensors, and repeating the command resumes from it": (
-        "save_safetensors save_only_model save_first_step auto_resume_from_checkpoints dynamic_checkpoint"
+        "save_safetensors save_only_model save_first_step auto_resume_from_checkpoints dynamic_checkpoint "
+        "overwrite_output_dir save_on_each_node enable_jit_checkpoint"
     ),
     "`export` merges, quantizes and publishes the model": (
         "hub_* push_to_hub hf_use_auth_token merge_lora merge_method gradio_* inference quantization"
@@ -164,6 +193,17 @@ NOT_NEEDED = {
 }
 # These match a pattern above, and do change the result.
 _SIGNIFICANT = ("s2_attention", "sage_attention")
+
+
+def config_owner(values: Mapping[str, Any]) -> str | None:
+    """Return the name of the tool that a config file with these top-level keys is written for, or None."""
+    if values.get("base_model"):
+        return "Axolotl"
+    if "model_name_or_path" in values and ("stage" in values or "finetuning_type" in values):
+        return "LLaMA-Factory"
+    if "model_name_or_path" in values or "dataset_name" in values:
+        return "TRL"
+    return None
 
 
 def why_not_needed(key: str) -> str | None:

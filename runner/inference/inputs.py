@@ -35,9 +35,10 @@ READING_KEYS = (
     *("transform", "columns", "as_chat"),
     *PROMPT_KEYS,
 )
-_ANSWER_ROLES = (
+# The roles of columns that are no part of a prompt.
+_TRAINING_ROLES = (
     *("chosen", "rejected", "completion", "first", "second", "answers"),
-    *("label", "margin", "winner", "score", "rank"),
+    *("label", "margin", "winner", "score", "rank", "group"),
 )
 
 
@@ -51,7 +52,6 @@ class PromptRow:
     template_arguments: dict[str, Any] = field(default_factory=dict)  # the row's own, tools included
     columns: dict[str, Any] = field(default_factory=dict)  # the row as it was read
     reward_columns: dict[str, Any]  # the row as online RL gives it to rewards
-    group: str | None = None  # the cell of the `group` role
 
 
 class PromptSpool:
@@ -152,7 +152,7 @@ def _guess_columns(spec: SourceSpec, rendering: RenderingSpec, training_columns:
     if spec.columns or any(map(is_file_of_answers, local_files(found))):
         return found
 
-    for_prompts = {role: name for role, name in training_columns.items() if role not in _ANSWER_ROLES or name is None}
+    for_prompts = {role: name for role, name in training_columns.items() if role not in _TRAINING_ROLES or name is None}
     guesses: list[Mapping[str, str | None]] = [training_columns, for_prompts, {}, {"prompt": "text"}]
     for columns in guesses:
         with suppress(Refusal):
@@ -190,7 +190,6 @@ def file_rows(prompter: Prompter, source: Source, max_rows: int | None) -> Itera
             template_arguments=example.template_arguments,
             columns=columns,
             reward_columns=json.loads(example.extras),
-            group=example.group,
         )
     for note in source.notes(tally):
         log.info("%s", note)

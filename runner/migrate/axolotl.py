@@ -7,25 +7,18 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
-from runner.config.peers import RENAMED
+from runner.config.peers import AXOLOTL_RENAMED
 from runner.methods.online import OnlineMethod
 from runner.methods.registry import METHODS
 from runner.migrate.data import is_raw_text, translate_data
 from runner.migrate.model import translate_model
+from runner.migrate.online import NO_SERVER, as_file_reference, translate_online_options, translate_reward_scaling
 from runner.migrate.training import translate_training
 from runner.migrate.translation import KeyReader, Translation
 
 RL_METHODS = ("dpo", "ipo", "kto", "orpo", "simpo", "grpo", "gdpo")  # the values of `rl` that we have
 # The defaults of the TRL config that Axolotl fills, where ours differ.
 AXOLOTL_DEFAULTS: dict[str, dict[str, Any]] = {"simpo": {"beta": 0.1, "cpo_alpha": 1.0}}
-# Sampling options that we lack, with the values that turn them off.
-SAMPLING_OFF_VALUES = {"top_k": (0, -1), "min_p": (0,), "repetition_penalty": (1,)}
-SERVING_KEYS = (
-    "use_vllm vllm_mode vllm_server_host vllm_server_port vllm_server_timeout vllm_enable_sleep_mode vllm_lora_sync "
-    "vllm_importance_sampling_cap use_data_producer streaming_partial_batch streaming_min_groups reward_num_workers "
-    "skip_zero_advantage_batches vllm_importance_sampling_correction vllm_importance_sampling_mode"
-)
-NO_SERVER = "completions are sampled without a server, unless rollout.backend=vllm"
 # Plugins that bring kernels, logging or a way to spread the work, by their package under axolotl.integrations.
 INCIDENTAL_PLUGINS = ("liger", "cut_cross_entropy", "kernels", "swanlab", "lm_eval", "expert_parallel")
 
@@ -43,7 +36,7 @@ def translate(values: dict[str, Any], gpus: int | None, folder: Path) -> Transla
     # These two are Axolotl's defaults.
     config.data.max_length = 512
     config.data.eval_fraction = 0.0
-    for key, our_key in RENAMED.items():
+    for key, our_key in AXOLOTL_RENAMED.items():
         keys.copy_to(key, our_key)
 
     translate_model(keys)
@@ -69,7 +62,7 @@ def _translate_method(keys: KeyReader, folder: Path) -> None:
     trl = keys.section("trl")
     if isinstance(method, OnlineMethod):
         _translate_rewards(trl, method, folder)
-        _translate_online_options(trl, method)
+        translate_online_options(trl, method)
         keys.record_not_needed("vllm", NO_SERVER)
     for field in dataclasses.fields(method):
         if field.name not in ("name", "scale_rewards") and not field.name.startswith("vllm_"):
@@ -105,40 +98,9 @@ def _translate_rewards(trl: KeyReader, method: OnlineMethod, folder: Path) -> No
                 "reward_funcs", f"Download the reward model {entry}, and list its folder in rl_method.rewards."
             )
         else:
-            method.rewards.append(_as_file_reference(entry, folder))
+            method.rewards.append(as_file_reference(entry, folder))
 
-    scale = trl.take("scale_rewards", True)
-    if scale is True:
-        scale = "group"
-    elif scale is False:
-        scale = "none"
-    trl.set("rl_method.scale_rewards", scale, "scale_rewards")
-
-
-def _as_file_reference(entry: str, folder: Path) -> str:
-    """Return MODULE.FUNCTION as FILE.py:FUNCTION, which is found from any working folder, if there is such a file."""
-    module, _, function = entry.rpartition(".")
-    for root in (Path(), folder):
-        file = root / f"{module.replace('.', '/')}.py"
-        if file.is_file():
-            return f"{file}:{function}"
-    return entry
-
-
-def _translate_online_options(trl: KeyReader, method: OnlineMethod) -> None:
-    """Translate the keys under `trl` that are not fields of our method, or record them as lost or not needed."""
-    trl.copy_to("chat_template_kwargs", "data.chat_template_kwargs")
-    for key, off_values in SAMPLING_OFF_VALUES.items():
-        trl.record_lost_unless(key, off_values, "Sampling has a temperature and top_p.")
-    if method.beta or trl.values.get("beta"):
-        trl.record_lost_unless("use_bias_correction_kl", (True,), "The KL term is always weighted by the ratio.")
-    if not trl.values.get("sync_ref_model"):
-        for key in ("ref_model_mixup_alpha", "ref_model_sync_steps"):
-            trl.record_not_needed(key, "switched off")
-    if trl.take("async_prefetch"):
-        trl.record_lost("async_prefetch", "With rollout.backend=vllm, rollout.ahead=true samples one step ahead.")
-    for key in SERVING_KEYS.split():
-        trl.record_not_needed(key, NO_SERVER)
+    translate_reward_scaling(trl)
 
 
 def _translate_plugins(keys: KeyReader) -> None:

@@ -1,4 +1,4 @@
-"""`convert`: writes the experiment file for an Axolotl config, or for one of our runs.
+"""`convert`: writes the experiment file for a config of Axolotl or of TRL's command line, or for one of our runs.
 
 People commit and share that file, so every credential is taken out of it.
 """
@@ -12,6 +12,7 @@ from typing import Any
 from runner.check.validate import problems
 from runner.config.composition.experiments import as_experiment, experiment_text, read_config_file
 from runner.config.credentials import REDACTED, missing_credentials, redacted
+from runner.config.peers import config_owner
 from runner.config.rule import Facts
 from runner.config.storage import changed_settings, load_config
 from runner.core.console import printable
@@ -20,6 +21,7 @@ from runner.core.redaction import CREDENTIAL, KEY, redact_url, without_credentia
 from runner.core.urls import is_url
 from runner.migrate.axolotl import translate
 from runner.migrate.translation import Translation
+from runner.migrate.trl.translate import translate_trl
 
 _URL_IN_TEXT = re.compile(r"""(?<![\w+])[\w+]+://[^\s"\\<>]+""")
 # A prompt is trained on, so it loses only what is plainly secret. `?q=cats` and `token=x` are ordinary text there.
@@ -39,23 +41,36 @@ class Converted:
     notes: list[str]  # the credentials to put back, and how a setting was kept where that is not plain
 
 
-def convert(path: Path, *, gpus: int | None = None) -> Converted:
+def convert(path: Path, *, gpus: int | None = None, method: str | None = None) -> Converted:
     """Return the experiment file for the config at `path`.
 
-    `gpus` is how many Axolotl ran on, which its batch size depends on. The default is as many as this machine has.
+    `gpus` is how many the other tool ran on, which its batch size depends on. The default is as many as this machine
+    has. `method` is the command of TRL that the config is for, if its keys do not tell.
     """
     if gpus is not None and gpus < 1:
-        raise Refusal("--gpus is the number of GPUs that Axolotl ran on, so 1 at least.")
+        raise Refusal("--gpus is the number of GPUs that the config ran on, so 1 at least.")
     path = path.expanduser()
     values = read_config_file(path)
+    peer = config_owner(values)
+    if method and peer != "TRL":
+        raise Refusal(f"--method is for a config of TRL, which does not name its method. Remove it for {path}.")
     if "format_version" in values:
         if gpus:
             raise Refusal(f"{path} is one of our runs, whose batch size does not depend on its GPUs. Remove --gpus.")
         return _render(Translation(load_config(path)))
-    if not values.get("base_model"):
-        raise Refusal(f"{path} is not an Axolotl config: it has no base_model.")
+    if peer == "LLaMA-Factory":
+        raise Refusal(
+            f"{path} is a config of LLaMA-Factory, which is not converted. Give its keys to `plan` as KEY=VALUE, "
+            "which answers with ours."
+        )
+    if peer is None:
+        raise Refusal(f"{path} is not a config of Axolotl or TRL: it has no base_model and no model_name_or_path.")
+
     try:
-        translation = translate(values, gpus, path.parent)
+        if peer == "TRL":
+            translation = translate_trl(values, gpus, path, method)
+        else:
+            translation = translate(values, gpus, path.parent)
     except Refusal as error:
         raise Refusal(f"{path}: {error}") from error
     _apply_rules(translation)
@@ -100,7 +115,7 @@ def _as_single_lines(remarks: list[str]) -> list[str]:
 def _apply_rules(translation: Translation) -> None:
     """Run the rules on the translated config: reset the keys that it would ignore, and record refusals as lost.
 
-    Axolotl accepts keys that have no effect, and we do not.
+    The peers accept keys that have no effect, and we do not.
     """
     for _, problem in problems(translation.config, Facts()):
         if key := problem.ignored_key:
@@ -108,7 +123,7 @@ def _apply_rules(translation: Translation) -> None:
             why = problem.reason.removeprefix(f"{key} has ").rstrip(".")
             translation.not_needed.setdefault(why, []).append(translation.origins.get(key, key))
     for rule, problem in problems(translation.config, Facts()):
-        if not rule.warns:
+        if not rule.warns and rule.name not in translation.noted_rules:
             translation.lost.append(f"The run would be refused. {problem.reason} Fix: {problem.fix}")
 
 

@@ -4,7 +4,7 @@ import dataclasses
 import re
 from typing import Any
 
-from runner.config.sections.data import SourceConfig
+from runner.config.sections.data import DataConfig, SourceConfig
 from runner.core.errors import Refusal, RowError
 from runner.data.layouts.turns import parse_turns
 from runner.data.readers.paths import is_hub_id
@@ -42,7 +42,7 @@ def translate_data(keys: KeyReader) -> None:
     """Fill in the `data` section and the chat template."""
     data = keys.translation.config.data
     is_stream = bool(keys.values.get("pretraining_dataset"))
-    entries = _dataset_entries(keys, "pretraining_dataset" if is_stream else "datasets")
+    entries = dataset_entries(keys, "pretraining_dataset" if is_stream else "datasets")
     if not entries:
         raise Refusal("The config has no datasets. Add them, or a pretraining_dataset.")
 
@@ -52,17 +52,23 @@ def translate_data(keys: KeyReader) -> None:
         entry_sources, template = _translate_dataset(entry, keys, is_stream=is_stream)
         sources += entry_sources
         templates.append(template)
-    if len(sources) > 1:
-        data.mix = sources
-    else:
-        for field in dataclasses.fields(SourceConfig):
-            if hasattr(data, field.name):
-                setattr(data, field.name, getattr(sources[0], field.name))
+    set_sources(data, sources)
 
     _set_chat_template(keys, entries, templates)
     _translate_held_out(keys, sources)
     data.streaming |= is_stream
     _translate_row_handling(keys)
+
+
+def set_sources(data: DataConfig, sources: list[SourceConfig]) -> None:
+    """Make `sources` the training data: several as a mix, and one through the section's own keys."""
+    if len(sources) > 1:
+        data.mix = sources
+        return
+    for field in dataclasses.fields(SourceConfig):
+        value = getattr(sources[0], field.name)
+        if hasattr(data, field.name) and value is not None:
+            setattr(data, field.name, value)
 
 
 def _translate_row_handling(keys: KeyReader) -> None:
@@ -89,10 +95,10 @@ def _translate_row_handling(keys: KeyReader) -> None:
     for shuffling in ("shuffle_merged_datasets", "shuffle_before_merging_datasets"):
         keys.record_not_needed(shuffling, "rows come in a new order each epoch, as from Axolotl's sampler")
     if keys.take("dataset_exact_deduplication"):
-        keys.record_lost("dataset_exact_deduplication", "Repeated rows are kept. Remove them from the data.")
+        keys.set("data.dedupe", "exact", "dataset_exact_deduplication")
 
 
-def _dataset_entries(keys: KeyReader, key: str) -> list[KeyReader]:
+def dataset_entries(keys: KeyReader, key: str) -> list[KeyReader]:
     """Return a reader for each data set that is listed under a key."""
     given = keys.take(key, [])
     if not isinstance(given, list):
@@ -109,15 +115,25 @@ def _translate_dataset(
     entry: KeyReader, top_level: KeyReader, *, is_stream: bool = False
 ) -> tuple[list[SourceConfig], str | None]:
     """Return a data set's sources, one for each of its files, and the `model.chat_template` that it needs."""
-    path = entry.take("path", None, str)
-    if not path:
-        raise Refusal(f"{entry.prefix}path is missing. Name the data set.")
-    source = SourceConfig(path=path, split=entry.take("split", None, str))
+    source = named_source(entry)
     dataset_type = entry.take("type")
     if dataset_type is None and is_stream:
         dataset_type = "pretrain"
     template = _translate_type(entry, top_level, source, dataset_type)
+    return sources_by_file(entry, source), template
 
+
+def named_source(entry: KeyReader) -> SourceConfig:
+    """Return a source with the `path` and the `split` of an entry of `datasets`."""
+    path = entry.take("path", None, str)
+    if not path:
+        raise Refusal(f"{entry.prefix}path is missing. Name the data set.")
+    return SourceConfig(path=path, split=entry.take("split", None, str))
+
+
+def sources_by_file(entry: KeyReader, source: SourceConfig) -> list[SourceConfig]:
+    """Read the rest of an entry as `load_dataset` does, and return `source`, or a copy for each of its `data_files`."""
+    path = source.path
     files = entry.take("data_files", [], list[str])
     revision = entry.take("revision", None, str)
     name = entry.take("name", None, str)
@@ -132,8 +148,8 @@ def _translate_dataset(
     entry.record_not_needed("trust_remote_code", "datasets runs no loading scripts")
     entry.finish()
     if not files:
-        return [source], template
-    return [dataclasses.replace(source, path=file) for file in files], template
+        return [source]
+    return [dataclasses.replace(source, path=file) for file in files]
 
 
 def _hub_url(file: str, repository: str, revision: str | None) -> str:
@@ -335,7 +351,7 @@ def _translate_held_out(keys: KeyReader, sources: list[SourceConfig]) -> None:
         data.max_eval_rows = EVERY_ROW
 
     held_out = []
-    for entry in _dataset_entries(keys, "test_datasets"):
+    for entry in dataset_entries(keys, "test_datasets"):
         entry_sources, _ = _translate_dataset(entry, keys)
         held_out += entry_sources
     if not held_out:
@@ -349,5 +365,10 @@ def _translate_held_out(keys: KeyReader, sources: list[SourceConfig]) -> None:
         data.columns = first.columns
         data.as_chat = first.as_chat
         data.input_separator = first.input_separator
-    if held_out != [data.eval_source]:
+        if first.system:
+            data.system = first.system
+            for source in sources:
+                source.system = source.system or ""  # it would otherwise get that of the section
+    assert data.eval_source is not None
+    if held_out != [dataclasses.replace(data.eval_source, system=data.system)]:
         keys.record_lost("test_datasets", "There is one evaluation source, which is read as the training data is.")

@@ -25,14 +25,14 @@ def translate_model(keys: KeyReader) -> None:
     _translate_loading(keys)
     _translate_special_tokens(keys)
     _translate_adapter(keys)
-    _translate_dropout(keys)
+    translate_dropout(keys, "base_model", is_disabled=keys.translation.config.rl_method.name in WITHOUT_DROPOUT)
     _translate_qat(keys)
 
 
 def _translate_loading(keys: KeyReader) -> None:
     """Translate the keys that say how the base model is loaded."""
     config = keys.translation.config
-    model_config = _local_model_config(config.model)
+    model_config = local_model_config(config.model)
     for key in ("base_model_config", "tokenizer_config"):
         keys.record_lost_unless(key, (config.model.path,), "The config and the tokenizer come from model.path.")
     if keys.take("tokenizer_use_mistral_common"):
@@ -72,23 +72,24 @@ def _translate_loading(keys: KeyReader) -> None:
         )
 
 
-def _translate_dropout(keys: KeyReader) -> None:
-    """Keep the adapter's and the model's dropout only where Axolotl would train with it."""
+def translate_dropout(keys: KeyReader, model_key: str, *, is_disabled: bool) -> None:
+    """Keep the adapter's and the model's dropout, unless the trainer disables it. `model_key` names the model."""
     config = keys.translation.config
-    if config.rl_method.name in WITHOUT_DROPOUT:
+    if is_disabled:
         if config.adapter.dropout and config.adapter.name != "none":
             config.adapter.dropout = 0.0
-            keys.note("lora_dropout", f"It is 0, because Axolotl's trainer for {config.rl_method.name} turns it off.")
+            trainer = f"{keys.translation.peer}'s trainer for {config.rl_method.name}"
+            keys.note("lora_dropout", f"It is 0, because {trainer} turns it off.")
         return
-    model_config = _local_model_config(config.model)
+    model_config = local_model_config(config.model)
     rates = [value for name, value in model_config.items() if name.endswith(("dropout", "pdrop"))]
     config.model.keep_dropout = any(rates)
     if not model_config:
-        keys.note("base_model", "If its config.json has dropout, as few do, set model.keep_dropout=true.")
+        keys.note(model_key, "If its config.json has dropout, as few do, set model.keep_dropout=true.")
 
 
-def _local_model_config(model: ModelConfig) -> dict[str, Any]:
-    """Return the model's config.json from its folder or the hub's cache, where Axolotl has left it, or else {}."""
+def local_model_config(model: ModelConfig) -> dict[str, Any]:
+    """Return the model's config.json from its folder or the hub's cache, where the peer has left it, or else {}."""
     from huggingface_hub import try_to_load_from_cache
 
     from runner.models.base.files import read_model_config
@@ -159,7 +160,7 @@ def _translate_adapter(keys: KeyReader) -> None:
     keys.record_lost_unless("peft_init_lora_weights", (True,), "LoRA starts from its usual random A and zero B.")
     if keys.take("unfrozen_parameters"):
         keys.record_lost("unfrozen_parameters", "Beside an adapter, adapter.full_modules names what is trained whole.")
-    _translate_lora_targets(keys)
+    translate_lora_targets(keys)
 
 
 def _translate_4bit_options(keys: KeyReader) -> None:
@@ -174,7 +175,7 @@ def _translate_4bit_options(keys: KeyReader) -> None:
     keys.record_not_needed("quantize_moe_experts", "a 4-bit base has 4-bit experts")
 
 
-def _translate_lora_targets(keys: KeyReader) -> None:
+def translate_lora_targets(keys: KeyReader) -> None:
     """Translate which layers and experts get an adapter."""
     adapter = keys.translation.config.adapter
     modules = keys.take("lora_target_modules", [], list[str])

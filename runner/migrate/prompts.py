@@ -30,6 +30,7 @@ TEMPLATES = {
 }
 MESSAGE = "message.content"  # in a template, the text of the current turn
 FALLBACK = "tokenizer_default_fallback_"
+_MAYBE_TOKEN = re.compile(r"<\S+>|\[/?[A-Z_]+\]")  # as in <|im_start|> or [INST]
 AS_TEMPLATE = "Write the format as a chat template, and name it in model.chat_template."
 
 
@@ -89,6 +90,10 @@ def translate_instruction_format(keys: KeyReader, source: SourceConfig) -> str |
     user = with_input
     if with_input != without_input:
         user = f"({with_input}) if {_jinja_string(source.input_separator)} in {MESSAGE} else ({without_input})"
+    # A control token in a turn is kept as text, so a system prompt that may hold one stays in the template.
+    if default_system.strip() and not _MAYBE_TOKEN.search(default_system):
+        source.system = default_system
+        default_system = ""
     return _chat_template(default_system, f"({opening}) if system else ''", user, f"{MESSAGE} + eos_token")
 
 

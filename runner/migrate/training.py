@@ -1,4 +1,7 @@
-"""Translates Axolotl's keys for the batch, the optimizer, the schedule and the hardware."""
+"""Translates Axolotl's keys for the batch, the optimizer, the schedule and the hardware.
+
+Both tools build on transformers' Trainer, so the public functions here also read the same keys of TRL.
+"""
 
 import json
 import re
@@ -10,7 +13,7 @@ from runner.core.machine import detect_machine
 from runner.methods.online import OnlineMethod
 from runner.migrate.translation import KeyReader
 
-# Each of our optimizers, with Axolotl's names for it.
+# Each of our optimizers, with transformers' and Axolotl's names for it.
 OPTIMIZER_NAMES = {
     "adamw": "adamw_torch adamw_torch_fused adamw_hf adamw_apex_fused",
     "adamw_8bit": "adamw_8bit adamw_bnb_8bit adamw_torch_8bit ao_adamw_8bit",
@@ -34,18 +37,17 @@ def translate_training(keys: KeyReader, gpus: int | None, folder: Path) -> None:
     train = keys.translation.config.train
     if train.max_steps is not None and train.max_steps < 1:  # transformers' way to leave it unset
         train.max_steps = None
-    _translate_optimizer(keys)
+    translate_optimizer(keys, "optimizer")
     _translate_activation_memory(keys)
     _translate_schedule(keys)
-    _translate_evaluation_and_saving(keys)
+    translate_evaluation_and_saving(keys)
     _translate_precision(keys)
-    _translate_sharding(keys, folder)
+    translate_sharding(keys, folder)
     _translate_batch_size(keys, gpus)
 
 
 def _translate_batch_size(keys: KeyReader, gpus: int | None) -> None:
-    """Set the global batch to what one of Axolotl's steps has over all its GPUs, and note the arithmetic."""
-    config = keys.translation.config
+    """Read the sizes that make up one of Axolotl's steps, and set the global batch."""
     micro = keys.take("micro_batch_size", 1, int)
     accumulation = keys.take("gradient_accumulation_steps", None, int)
     if not accumulation:
@@ -54,7 +56,19 @@ def _translate_batch_size(keys: KeyReader, gpus: int | None) -> None:
     workers = None
     if keys.values.get("use_ray"):
         workers = keys.take("ray_num_workers", None, int)
-    gpu_count = gpus or workers or max(len(detect_machine().gpus), 1)
+    is_packed = bool(keys.values.get("sample_packing"))
+    set_batch_size(keys, "micro_batch_size", micro, accumulation, gpus or workers, is_packed=is_packed)
+
+
+def set_batch_size(
+    keys: KeyReader, key: str, micro: int, accumulation: int, gpus: int | None, *, is_packed: bool
+) -> None:
+    """Set the global batch to what one of the peer's steps has over all its GPUs, and note the arithmetic under `key`.
+
+    Without `gpus`, the peer is taken to have run on this machine.
+    """
+    config = keys.translation.config
+    gpu_count = gpus or max(len(detect_machine().gpus), 1)
     # GPUs that share one sequence or one layer see the same rows.
     gpus_per_replica = config.hardware.context_parallel * keys.take("tensor_parallel_size", 1, int)
     replicas = max(gpu_count // (gpus_per_replica or 1), 1)
@@ -69,8 +83,8 @@ def _translate_batch_size(keys: KeyReader, gpus: int | None) -> None:
         text += f" completions, so train.batch_size is {config.train.batch_size} prompts of {method.num_generations}."
         if remainder:
             config.train.batch_size = max(config.train.batch_size, 1)
-            keys.record_lost("micro_batch_size", f"{rows} completions are no whole groups of {method.num_generations}.")
-    elif keys.values.get("sample_packing") and config.rl_method.row_kind in ("completions", "text"):
+            keys.record_lost(key, f"{rows} completions are no whole groups of {method.num_generations}.")
+    elif is_packed and config.rl_method.row_kind in ("completions", "text"):
         config.train.batch_tokens = rows * config.data.max_length
         text += (
             f" sequences, each packed to {config.data.max_length} tokens. train.batch_tokens keeps that size, and "
@@ -78,9 +92,9 @@ def _translate_batch_size(keys: KeyReader, gpus: int | None) -> None:
         )
     else:
         text += " rows."
-    if not gpus and not workers:
-        text += " If Axolotl ran on another number of GPUs, convert again with --gpus N."
-    keys.note("micro_batch_size", text)
+    if not gpus:
+        text += f" If {keys.translation.peer} ran on another number of GPUs, convert again with --gpus N."
+    keys.note(key, text)
 
     if gpus == 1 and config.hardware.strategy != "ddp" and config.hardware.context_parallel == 1:
         config.hardware.strategy = "ddp"
@@ -88,12 +102,12 @@ def _translate_batch_size(keys: KeyReader, gpus: int | None) -> None:
         keys.note("--gpus 1", "One GPU has nothing to shard over.")
 
 
-def _translate_optimizer(keys: KeyReader) -> None:
-    """Translate the optimizer and its betas."""
+def translate_optimizer(keys: KeyReader, key: str) -> None:
+    """Translate the optimizer that `key` names, and its betas."""
     train = keys.translation.config.train
-    name = keys.take("optimizer", "adamw_torch", str)
+    name = keys.take(key, "adamw_torch", str)
     if name not in OPTIMIZERS:
-        keys.record_lost("optimizer", f"AdamW stands in for it. There are {', '.join(OPTIMIZER_NAMES)}.")
+        keys.record_lost(key, f"AdamW stands in for it. There are {', '.join(OPTIMIZER_NAMES)}.")
     train.optimizer = OPTIMIZERS.get(name, "adamw")
     train.betas = [keys.take("adam_beta1", 0.9, float), keys.take("adam_beta2", 0.999, float)]
     if train.lr is None:
@@ -120,12 +134,19 @@ def _translate_schedule(keys: KeyReader) -> None:
     """Translate the learning rate's schedule, with its floor and its warm-up."""
     train = keys.translation.config.train
     name = keys.take("lr_scheduler", "cosine", str)
-    if name not in SCHEDULES:
-        keys.record_lost("lr_scheduler", "Cosine stands in for it. There are also linear and constant.")
-    train.schedule = SCHEDULES.get(name, "cosine")
     if name != "cosine" and train.min_lr_ratio:
         train.min_lr_ratio = 0.0
         keys.record_not_needed("cosine_min_lr_ratio", "Axolotl reads it for the cosine schedule only")
+    translate_scheduler(keys, "lr_scheduler", name)
+    _translate_warmup(keys, name)
+
+
+def translate_scheduler(keys: KeyReader, key: str, name: str) -> None:
+    """Set the schedule and its floor for transformers' scheduler `name`, which `key` gave."""
+    train = keys.translation.config.train
+    if name not in SCHEDULES:
+        keys.record_lost(key, "Cosine stands in for it. There are also linear and constant.")
+    train.schedule = SCHEDULES.get(name, "cosine")
     arguments = keys.section("lr_scheduler_kwargs")
     if name == "cosine_with_min_lr":
         floor = arguments.take("min_lr", 0.0, float) / keys.translation.config.learning_rate
@@ -134,7 +155,6 @@ def _translate_schedule(keys: KeyReader) -> None:
     if train.min_lr_ratio == 1:
         train.schedule = "constant"
         train.min_lr_ratio = 0.0
-    _translate_warmup(keys, name)
 
 
 def _translate_warmup(keys: KeyReader, scheduler: str) -> None:
@@ -158,7 +178,7 @@ def _translate_warmup(keys: KeyReader, scheduler: str) -> None:
         train.warmup = steps or ratio or 0.0
 
 
-def _translate_evaluation_and_saving(keys: KeyReader) -> None:
+def translate_evaluation_and_saving(keys: KeyReader) -> None:
     """Translate how often the run evaluates and saves, and which checkpoint counts as the best."""
     config = keys.translation.config
     train = config.train
@@ -222,7 +242,7 @@ def _translate_precision(keys: KeyReader) -> None:
         keys.record_not_needed("tf32", "it matters in fp32 only")
 
 
-def _translate_sharding(keys: KeyReader, folder: Path) -> None:
+def translate_sharding(keys: KeyReader, folder: Path) -> None:
     """Choose `hardware.strategy` from the keys for FSDP, DeepSpeed and other kinds of parallelism."""
     config = keys.translation.config
     hardware = config.hardware

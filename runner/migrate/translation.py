@@ -1,4 +1,4 @@
-"""Keeps account of a translation, so that each of Axolotl's keys ends as translated, not needed or lost."""
+"""Keeps account of a translation, so that each of the other tool's keys ends as translated, not needed or lost."""
 
 import dataclasses
 import json
@@ -21,12 +21,14 @@ MAX_QUOTED_LENGTH = 60  # of a value in a message
 class Translation:
     """Our config as it is being built, and what the user has to be told about it."""
 
-    def __init__(self, config: RunConfig | None = None) -> None:
+    def __init__(self, config: RunConfig | None = None, peer: str = "Axolotl") -> None:
+        self.peer = peer  # the tool whose config is translated
         self.config = config or RunConfig(rl_method=METHODS["sft"]())
-        self.origins: dict[str, str] = {}  # for each of our keys, the Axolotl key that set it
+        self.origins: dict[str, str] = {}  # for each of our keys, the peer's key that set it
         self.notes: list[str] = []
         self.not_needed: dict[str, list[str]] = {}  # the keys, by reason
         self.lost: list[str] = []
+        self.noted_rules: set[str] = set()  # those that the config breaks for a reason that a note explains
 
     def locate(self, key: str) -> tuple[Any, str]:
         """Return the section that holds one of our dotted keys, and the key's name there."""
@@ -43,7 +45,7 @@ class Translation:
 
 
 class KeyReader:
-    """Reads one mapping of Axolotl's config, and remembers which of its keys have been taken.
+    """Reads one mapping of the peer's config, and remembers which of its keys have been taken.
 
     Every method that is given a key takes it, except `note` and `set`. Reading `values` takes nothing.
     """
@@ -73,18 +75,17 @@ class KeyReader:
         return KeyReader(self.take(key) or {}, self.translation, f"{self.prefix}{key}.")
 
     def copy_to(self, key: str, our_key: str) -> None:
-        """Set `our_key` to the value of Axolotl's `key`, unless that is absent or null."""
+        """Set `our_key` to the value of the peer's `key`, unless that is absent or null."""
         value = self.take(key)
         if value is not None:
             self.set(our_key, value, key)
 
     def set(self, our_key: str, value: Any, key: str) -> None:
-        """Set `our_key`, with Axolotl's `key` as its origin. If our method lacks it, record `key` as not needed."""
+        """Set `our_key`, with the peer's `key` as its origin. If our method lacks it, record `key` as not needed."""
         section, name = self.translation.locate(our_key)
         if name not in {field.name for field in dataclasses.fields(section)}:
-            self.record_not_needed(
-                key, f"rl_method={self.translation.config.rl_method.name} does not read it, here or in Axolotl"
-            )
+            method = self.translation.config.rl_method.name
+            self.record_not_needed(key, f"rl_method={method} does not read it, here or in {self.translation.peer}")
             return
         kind = typing.get_type_hints(type(section))[name]
         setattr(section, name, _coerce(value, kind, self.prefix + key))
@@ -144,7 +145,7 @@ def _format_value(value: Any, key: str) -> str:
 def _coerce(value: Any, kind: Any, key: str) -> Any:
     """Return a value as the type `kind`, or refuse it.
 
-    It forgives what Axolotl does: YAML reads 2e-5 as text, and a number may stand for text or for an integer.
+    It forgives what the peers do: YAML reads 2e-5 as text, and a number may stand for text or for an integer.
     """
     candidates = [value]
     if isinstance(value, str | int | float) and not isinstance(value, bool):

@@ -69,6 +69,11 @@ MEANINGS = [
     ({"lr_scheduler": "cosine_with_min_lr", "lr_scheduler_kwargs": {"min_lr": 1e-4}}, "train.min_lr_ratio=0.5"),
     ({"adam_beta2": 0.95, "optimizer": "adamw_bnb_8bit"}, "train.betas=[0.9,0.95] train.optimizer=adamw_8bit"),
     ({"max_steps": 40, "num_epochs": 2, "saves_per_epoch": 2}, "train.max_steps=40 train.save_every=0.25"),
+    ({"dataset_exact_deduplication": True}, "data.dedupe=exact"),
+    (
+        {key: [{"path": "org/set", "type": {"system_prompt": "Help."}}] for key in ("datasets", "test_datasets")},
+        "data.system=Help. data.eval_path=org/set",
+    ),
     ({"val_set_size": 50}, "data.max_eval_rows=50"),
     ({"bf16": False}, "hardware.dtype=fp32"),
     ({"train_on_inputs": True, "chat_template": "llama3"}, "data.train_on_prompts=true model.chat_template=trl:llama3"),
@@ -195,6 +200,8 @@ def test_instructions_keep_their_prompt_and_only_the_answer_is_trained(tiny, tmp
     tokenizer, config.cache_dir = load_tokenizer(tokenizer_spec(config.model)), str(tmp_path)
     for group, prompt, row in zip(prepare(data_spec(config), tokenizer).rows(), prompts, rows, strict=True):
         turns = [{"role": "user", "content": config.data.input_separator.join(filter(None, list(row.values())[:2]))}]
+        if config.data.system:
+            turns.insert(0, {"role": "system", "content": config.data.system})
         assert tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True) == prompt
         assert group.prompt.ids == Renderer(tokenizer).render_prompt(prompt).ids and not lost
         assert tokenizer.decode(group.completions[0].ids) == f"{row['output']} <eos>"

@@ -183,7 +183,7 @@ def test_a_run_of_the_last_release_is_printed_without_its_credentials(tiny, tmp_
 def test_a_prompt_keeps_its_links_and_its_words(converted):
     prompt = "Cite https://example.org/find?q=cats, and write token=word or password: none. "
     config, lost = converted(**data({"system_prompt": prompt}))
-    assert prompt in config.model.chat_template and not lost
+    assert config.data.system == prompt and not lost
 
 
 def test_control_characters_are_spelled_out_and_values_keep_them(tmp_path, capsys):

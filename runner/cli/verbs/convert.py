@@ -1,4 +1,4 @@
-"""Print the experiment file for an Axolotl config."""
+"""Print the experiment file for a config of Axolotl or TRL."""
 
 import sys
 from argparse import ArgumentParser, Namespace
@@ -11,17 +11,18 @@ EXAMPLES = ("convert axolotl.yml > mine.yaml",)
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    """Add the file to convert, and the number of GPUs that it was written for."""
+    """Add the file to convert, and the number of GPUs and the method that it was written for."""
     add = parser.add_argument
-    add("file", metavar="FILE", help="an Axolotl config, or a run's config.yaml")
-    add("--gpus", type=int, metavar="N", help="how many Axolotl ran on, for the batch size (default: this machine's)")
+    add("file", metavar="FILE", help="a config of Axolotl or of TRL's command line, or a run's config.yaml")
+    add("--gpus", type=int, metavar="N", help="how many it ran on, for the batch size (default: this machine's)")
+    add("--method", metavar="NAME", help="TRL's command that it is for, such as dpo (default: as its keys show)")
 
 
 def run(options: Namespace) -> None:
     """Print the experiment file, with its notes on standard error. Refuse afterwards if a setting was lost."""
     from runner.migrate.convert import convert
 
-    converted = convert(Path(options.file), gpus=options.gpus)
+    converted = convert(Path(options.file), gpus=options.gpus, method=options.method)
     print(converted.text, end="", flush=True)
     for note in converted.notes:
         print(note, file=sys.stderr)
