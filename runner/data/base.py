@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from runner.core.errors import Refusal
 from runner.core.group import Group
+from runner.data.audit.report import AuditReport
 from runner.data.grouping import Origin
 from runner.data.pipeline import Pipeline
 from runner.data.records import Tally
@@ -54,6 +55,11 @@ class PreparedData(ABC):
     @abstractmethod
     def notes(self) -> list[str]:
         """Return sentences on what was read, kept, dropped and cut."""
+
+    @property
+    @abstractmethod
+    def audit(self) -> AuditReport:
+        """Return the audit of the training sources, of which `notes` has one line. A stream's covers its first rows."""
 
     def has_fingerprint(self, stored: object) -> bool:
         """True if a run that stored this fingerprint trained on this data."""

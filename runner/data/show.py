@@ -14,8 +14,11 @@ from typing import Any, TextIO
 from rich.console import Console
 from rich.text import Text
 
-from runner.core.errors import counted, escaped
+from runner.core.errors import Refusal, counted, escaped
+from runner.core.files import atomic_folder
 from runner.core.group import Completion, Group, RowKind
+from runner.core.hashing import digest
+from runner.data.audit.report import AuditReport
 from runner.data.base import LocatedGroup, PreparedData
 from runner.data.fitting import longest_sequence
 from runner.data.prepare import prepare
@@ -136,7 +139,7 @@ class _Totals:
 
 
 def _report_lines(spec: DataSpec, tokenizer: Any, data: PreparedData) -> Iterator[str | Text]:
-    """Yield the lines of the report: notes, token totals, a histogram of lengths, and the first rows."""
+    """Yield the lines of the report: notes, token totals, the audit, a histogram of lengths, and the first rows."""
     rows = data.rows()
     scope = "In all,"
     if spec.streaming:
@@ -155,6 +158,12 @@ def _report_lines(spec: DataSpec, tokenizer: Any, data: PreparedData) -> Iterato
     yield from _label_and_saving_lines(totals)
 
     yield ""
+    yield Text(f"Audit of {data.audit.scope}", "bold")
+    yield from data.audit.lines()
+    if data.audit.names_rows:
+        yield _save_findings(data.audit, spec)
+
+    yield ""
     title = "Length in tokens"
     if totals.first_rows[0].prompt:
         title += " (prompt and longest completion)"
@@ -166,6 +175,18 @@ def _report_lines(spec: DataSpec, tokenizer: Any, data: PreparedData) -> Iterato
     for number, group in enumerate(totals.first_rows, start=1):
         yield Text(f"\nRow {number}", "bold")
         yield from _row_lines(group, tokenizer, spec.row_kind)
+
+
+def _save_findings(report: AuditReport, spec: DataSpec) -> str:
+    """Write every finding into the cache, and return a sentence that says where, or why that failed."""
+    # It is written anew each time, as it names the files. Its folder is named like an entry, and so is pruned like one.
+    path = spec.cache_dir / "data" / f"findings-v1-{digest([repr(spec.sources), spec.row_kind])}" / "findings.jsonl"
+    try:
+        with atomic_folder(path.parent) as folder, (folder / path.name).open("w") as file:
+            report.write_findings(file)
+    except (OSError, Refusal) as error:
+        return escaped(f"The list of all findings could not be written: {error}")
+    return escaped(f"Every finding, with its line, is in {path}")
 
 
 def _label_and_saving_lines(totals: _Totals) -> Iterator[str]:

@@ -66,10 +66,10 @@ def dedupe_line(audit: Audit, policy: DedupePolicy) -> str:
 class AuditReport:
     """An audit with the files that it is of, so that it can name lines."""
 
-    def __init__(self, audit: Audit, evidence: EvidenceTable, sources: Sequence[Source], scope: str = "") -> None:
+    def __init__(self, findings: Audit, evidence: EvidenceTable, sources: Sequence[Source], scope: str = "") -> None:
         """`scope` says which rows the audit covers, if not all."""
-        self.audit = audit
-        self.scope = scope or counted(audit.rows, "row")
+        self.findings = findings
+        self.scope = scope or counted(findings.rows, "row")
         self._evidence = evidence
         self._sources = sources
         self._names_files = sum(len(source.parts) for source in sources) > 1
@@ -77,11 +77,11 @@ class AuditReport:
     @property
     def names_rows(self) -> bool:
         """True if any finding has a row."""
-        return bool(self.audit.phrases) or any(len(rows) for rows in self.audit.found.values())
+        return bool(self.findings.phrases) or any(len(rows) for rows in self.findings.found.values())
 
     def lines(self) -> Iterator[str]:
         """Yield the report: each finding with its count, and under it the first of its lines."""
-        audit = self.audit
+        audit = self.findings
         for finding in ("duplicate", "near_duplicate"):
             yield from self._duplicate_lines(finding)
         for finding in CONTRADICTIONS:
@@ -106,7 +106,7 @@ class AuditReport:
 
     def write_findings(self, file: TextIO) -> None:
         """Write a line of JSON for each finding of each row."""
-        for finding, found in self.audit.found.items():
+        for finding, found in self.findings.found.items():
             if finding in CONTRADICTIONS:
                 for number, rows in enumerate(_cases(found), start=1):
                     self._write_rows(file, {"finding": finding, "case": number}, rows)
@@ -116,12 +116,12 @@ class AuditReport:
                 for original, row in found:
                     record = {"finding": finding, **self._origin(row), "of": self._origin(original)}
                     print(json.dumps(record), file=file)
-        for phrase, rows in zip(self.audit.phrases, self._phrase_rows, strict=True):
+        for phrase, rows in zip(self.findings.phrases, self._phrase_rows, strict=True):
             self._write_rows(file, {"finding": "phrase", "phrase": phrase.text}, rows)
 
     def _duplicate_lines(self, finding: Finding) -> Iterator[str]:
         """Yield the count of one kind of duplicate, and the first few with the rows that they repeat."""
-        found = self.audit.found[finding]
+        found = self.findings.found[finding]
         if not len(found):
             yield f"No {_NOUNS[finding]}s."
             return
@@ -131,8 +131,8 @@ class AuditReport:
 
     def _contradiction_lines(self, finding: Finding) -> Iterator[str]:
         """Yield the count of one kind of contradiction, and the rows of the first few. Yield nothing without any."""
-        found = self.audit.found[finding]
-        count = self.audit.count(finding)
+        found = self.findings.found[finding]
+        count = self.findings.count(finding)
         if not count:
             return
         row_count = counted(len(np.unique(found[:, 1])), "row")
@@ -143,7 +143,7 @@ class AuditReport:
     @cached_property
     def _phrase_rows(self) -> list[np.ndarray]:
         """Return the rows that hold each phrase. This reads every answer, so training does not ask for it."""
-        patterns = [re.compile(phrase.pattern) for phrase in self.audit.phrases]
+        patterns = [re.compile(phrase.pattern) for phrase in self.findings.phrases]
         if not patterns:
             return []
         holders = [array("q") for _ in patterns]

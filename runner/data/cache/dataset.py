@@ -14,10 +14,13 @@ import numpy as np
 from runner.core.errors import counted
 from runner.core.group import Group
 from runner.core.hashing import digest, file_digest
+from runner.data.audit.report import AuditReport, dedupe_line, summary_line
 from runner.data.base import LocatedGroup, PreparedData, no_training_rows_refusal
+from runner.data.cache.audits import AUDIT_VERSION, cached_audit
 from runner.data.cache.split import CachedSplit
 from runner.data.cache.store import ROW_FILES, RowFile, RowWriter, load_or_build_entry
 from runner.data.cache.surveys import cached_survey
+from runner.data.cache.tokens import CachedTokens
 from runner.data.fitting import longest_sequence
 from runner.data.grouping import Grouper, Origin, RankedGroup
 from runner.data.lists.fitting import ListFitter
@@ -42,9 +45,10 @@ class CachedData(PreparedData):
         self._pipeline = pipeline
         spec = pipeline.spec
         self._identities = pipeline.source_identities()
-        folder, self._summary = load_or_build_entry(
-            spec.cache_dir, "rows", [pipeline.settings, self._identities], self._build
-        )
+        key = [pipeline.settings, self._identities, AUDIT_VERSION]
+        if spec.dedupe != "none":
+            key.append(spec.dedupe)
+        folder, self._summary = load_or_build_entry(spec.cache_dir, "rows", key, self._build)
         lengths = [LengthCount.from_data(stored) for stored in self._summary["lengths"]]
         refuse_if_many_are_overlong(spec.lengths, pipeline.sources, lengths)
 
@@ -100,6 +104,7 @@ class CachedData(PreparedData):
         for index in range(len(pipeline.sources)):
             notes += self._source_notes(index)
 
+        notes += self._summary["audit_notes"]
         kept = sum(map(len, self._source_rows))
         notes.append(f"Kept {counted(kept, pipeline.row_noun)} for training and {len(self.eval):,} for evaluation.")
         if pipeline.kind == "text":
@@ -119,6 +124,14 @@ class CachedData(PreparedData):
             else:
                 notes.append("There is no evaluation: no held-out row is usable.")
         return notes
+
+    @cached_property
+    def audit(self) -> AuditReport:
+        """Return the audit of the training sources. Training needs only its line in `notes`, which is stored."""
+        pipeline = self._pipeline
+        sources = zip(pipeline.train_sources, self._identities, strict=False)
+        tokens = [CachedTokens(pipeline, source, identity) for source, identity in sources]
+        return AuditReport(*cached_audit(pipeline, tokens, self._identities), pipeline.train_sources)
 
     def _source_notes(self, index: int) -> list[str]:
         """Return the notes on what was read, dropped and cut in the source at `index`."""
@@ -141,6 +154,7 @@ class CachedData(PreparedData):
         lists = pipeline.list_fitter(partial(cached_survey, cache_dir=pipeline.spec.cache_dir))
         check_judgements(pipeline.spec, pipeline.sources, lists.survey)
         split = CachedSplit(pipeline, self._identities)
+        audit_notes = self._audit_and_dedupe(split)
 
         lengths = [LengthCount() for _ in pipeline.sources]
         (folder / _PLACES).mkdir()
@@ -151,12 +165,29 @@ class CachedData(PreparedData):
 
         return {
             "tallies": [tokens.tally.as_data() for tokens in split.tokens],
+            "audit_notes": audit_notes,
             "lengths": [counts.as_data() for counts in lengths],
             "leaked": split.count_leaked_rows(),
             "one_prompt": pipeline.eval_source is None and not any(map(np.any, split.is_held)),
             "split_notes": split.notes,
             "content": [file_digest(folder / name) for name in ROW_FILES],
         }
+
+    def _audit_and_dedupe(self, split: CachedSplit) -> list[str]:
+        """Audit the training sources, have `split` leave out what `data.dedupe` removes, and return notes on both.
+
+        The split is made first, so that removing a row moves no other.
+        """
+        policy = self._pipeline.spec.dedupe
+        findings, evidence = cached_audit(self._pipeline, split.tokens, self._identities)
+        if policy == "none":
+            return [summary_line(findings)]
+        for index, is_removed in enumerate(evidence.by_source(findings.removed_rows(policy, len(evidence)))):
+            split.is_left_out[index] |= is_removed
+            tokens = split.tokens[index]
+            for row in np.flatnonzero(is_removed):
+                tokens.tally.add("Removed {rows} by data.dedupe", tokens.place(row))
+        return [summary_line(findings), dedupe_line(findings, policy)]
 
     def _ranked_groups(
         self, split: CachedSplit, lists: ListFitter, lengths: list[LengthCount], folder: Path

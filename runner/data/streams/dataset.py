@@ -15,6 +15,7 @@ import numpy as np
 from runner.core.errors import counted
 from runner.core.group import Group
 from runner.core.hashing import digest
+from runner.data.audit.report import AuditReport, summary_line
 from runner.data.base import LocatedGroup, PreparedData, no_training_rows_refusal
 from runner.data.encode import Encoded
 from runner.data.fitting import longest_sequence
@@ -27,6 +28,7 @@ from runner.data.pipeline import Pipeline
 from runner.data.records import Tally
 from runner.data.serialization import group_from_bytes
 from runner.data.sources import Source
+from runner.data.streams.audit import audit_first_rows
 from runner.data.streams.contents import content_digests
 from runner.data.streams.passes import (
     LENGTH_SAMPLE_ROWS,
@@ -264,6 +266,7 @@ class StreamedData(PreparedData):
             notes += [f"Held out: {note}" for note in source.notes(tally) if note not in notes]
 
         notes += self._gathering_notes()
+        notes.append(summary_line(self.audit.findings, self.audit.scope))
 
         held = counted(len(self.eval), pipeline.row_noun)
         notes.append(f"Streaming, with {held} for evaluation; counts cover what the first pass has read so far.")
@@ -273,6 +276,11 @@ class StreamedData(PreparedData):
                 "There is no evaluation: the stream starts with one prompt only, or no held-out row is usable."
             )
         return notes
+
+    @cached_property
+    def audit(self) -> AuditReport:
+        """Return the audit of each training source's first rows."""
+        return audit_first_rows(self._pipeline)
 
     def _gathering_notes(self) -> Iterator[str]:
         """Yield a warning for each source in which a prompt's rows were seen apart, if the method compares them."""
