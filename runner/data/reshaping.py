@@ -5,7 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 from runner.core.errors import did_you_mean, excerpt
-from runner.data.layouts.columns import LAYOUT_ROWS, ROLE_NAMES, UnfitColumns
+from runner.data.layouts.checks import may_come_later
+from runner.data.layouts.columns import ROLE_NAMES, UnfitColumns
 from runner.data.providers.rows import ordinary_rows
 from runner.data.readers.nested import follow_keys, lookup, parsed, split_path
 from runner.data.records import normalize_name
@@ -16,8 +17,6 @@ Row = dict[str, Any]
 
 # Beside a list of answers, these roles are read inside each of its items.
 _ITEM_ROLES = ("completion", "score", "rank", "label")
-# An export may leave these out of the rows that got no feedback, which may be all of its first rows.
-_SPARSE_ROLES = ("score", "rank", "label")
 
 
 class Reshaper:
@@ -64,7 +63,7 @@ class Reshaper:
                 continue
             if role in _ITEM_ROLES and any(_has_path_in_items(row, path) for row in rows):
                 continue
-            if role in _SPARSE_ROLES and len(rows) >= LAYOUT_ROWS:
+            if may_come_later(role, path, len(rows)):
                 continue
             raise UnfitColumns(
                 f"{file} has nothing at {excerpt(path, 200)}, which data.columns.{role} names. "

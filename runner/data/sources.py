@@ -1,19 +1,12 @@
-"""Reads one configured source, from its path to its examples.
-
-On the way a row passes through `data.transform`, where the file is read, and is then reshaped, where it is parsed.
-"""
+"""Reads one configured source as examples: it detects each file's layout, and hands out chunks of rows."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
 from itertools import chain, islice
 from typing import Any
 
-from runner.config.credentials import is_redacted_url
-from runner.core.errors import ReadError, Refusal, RowError, counted, escaped
+from runner.core.errors import Refusal, RowError, counted
 from runner.core.group import RowKind
-from runner.core.urls import with_escaped_login
 from runner.core.user_code import code_identity
 from runner.data.layouts.columns import LAYOUT_ROWS, known_column_names
 from runner.data.layouts.detection import detect
@@ -21,12 +14,11 @@ from runner.data.layouts.examples import Example, ExampleParser
 from runner.data.layouts.feedback_column import undecided_columns
 from runner.data.layouts.judgement import is_unjudged
 from runner.data.readers.files import File
-from runner.data.readers.finding import find_files
 from runner.data.readers.hub import HubSplit
-from runner.data.readers.paths import is_hub_id, strip_url_secrets
-from runner.data.readers.selection import RowRange, Selection
+from runner.data.readers.paths import strip_url_secrets
 from runner.data.records import AmbiguousValue, Place, Record, Tally
 from runner.data.reshaping import Reshaper
+from runner.data.source_files import FileRow, SourceFiles
 from runner.data.transform import Transform
 from runner.specs.data import SourceSpec
 from runner.specs.rendering import RenderingSpec
@@ -35,10 +27,6 @@ _FEEDBACK_SEARCH_ROWS = 10_000
 _CHUNK_ROWS = 512
 _CHUNK_CHARACTERS = 2**19
 _LEFT_OUT = "data.transform left out {rows}"
-
-# One row of a file: its line, and the rows that the transform made of it, or the reason why it cannot be read.
-# Without a transform, that is the row itself.
-_FileRow = tuple[int, Sequence[dict[str, Any] | RowError]]
 
 
 @dataclass(frozen=True)
@@ -51,8 +39,8 @@ class Chunk:
     end: int  # how many of the file's rows have been read with these, as counted before any transform
 
 
-class Source:
-    """The files or the hub split that one path names, read as examples. Each file, or the split, is a part."""
+class Source(SourceFiles):
+    """A source's files, read as examples."""
 
     def __init__(self, spec: SourceSpec, kind: RowKind | None, rendering: RenderingSpec | None = None) -> None:
         """Find the source's files, and refuse a path or setting that cannot work.
@@ -60,49 +48,10 @@ class Source:
         `kind` is the kind of row that the method needs. None keeps each row in the form that its file has. With
         `rendering`, rows of plain text draw a warning for each of its settings that only chats have.
         """
-        self.spec = spec
         self.kind = kind
         self._reshaper = Reshaper(spec)
+        super().__init__(spec, known_column_names(spec.columns) | self._reshaper.outer_columns)
         self._chat_keys = _chat_only_keys(rendering or RenderingSpec())
-        if is_redacted_url(spec.path):
-            raise Refusal(
-                f"{strip_url_secrets(spec.path)} needs its login or signature, which a run folder does not keep. "
-                "Give `compare` the whole address again, as --url 'URL'."
-            )
-
-        self.parts: Sequence[File | HubSplit]
-        self._notes_on_left_out_files: list[str] = []
-        if not is_hub_id(spec.path):
-            split, self._selection = Selection.parse(spec.split, spec.max_rows)
-            self.parts, self._notes_on_left_out_files = find_files(
-                with_escaped_login(spec.path), split, is_sliced=self._selection.is_sliced
-            )
-            if spec.hub_config or spec.revision:
-                raise Refusal(f"{self.name} is not a hub data set, so it has no config or revision. Remove that key.")
-        elif spec.streaming:
-            split, self._selection = Selection.parse(spec.split, spec.max_rows)
-            self.parts = [HubSplit(replace(spec, split=split))]
-            if self._selection.needs_total:
-                raise Refusal(
-                    f"A stream's length is unknown, so {spec.path} cannot be cut to {spec.split}. "
-                    "Count rows from the start, as with data.max_rows=1000, or set data.streaming=false."
-                )
-        else:
-            # `datasets` slices what it has downloaded, in more ways than one slice, but it cannot slice a stream.
-            self._selection = Selection(max_rows=spec.max_rows)
-            self.parts = [HubSplit(spec)]
-
-    @property
-    def name(self) -> str:
-        """Return the name for messages: that of the only file, or else the path without credentials."""
-        if len(self.parts) == 1:
-            return self.parts[0].name
-        return strip_url_secrets(self.spec.path)
-
-    @property
-    def formats(self) -> set[str]:
-        """Return the formats of the source's files."""
-        return {part.format for part in self.parts if isinstance(part, File)}
 
     def identity(self, encoding_settings: Sequence[tuple[str, object]], *, is_lasting: bool = False) -> list[object]:
         """Return the source's part of a cache key: its files' content hashes, its settings and `encoding_settings`.
@@ -148,48 +97,6 @@ class Source:
             return strip_url_secrets(identity)
         return identity
 
-    # Telling the user about rows.
-
-    def describe(self, place: Place) -> str:
-        """Format a row's place for a message, as in "pairs.jsonl, line 3"."""
-        index, number = place
-        part = self.parts[index]
-        return f"{part.name}, {part.position_word} {number}"
-
-    def notes(self, tally: Tally) -> list[str]:
-        """Format a tally of this source as sentences for the user, after any notes on files that were left out."""
-        notes = list(self._notes_on_left_out_files)
-        notes += [f"{self.name}: {remark}" for remark in tally.remarks]
-        notes += [f"Warning: in {self.name}, {warning}" for warning in tally.warnings]
-        for sentence, (count, place, detail) in tally.events.items():
-            where = self.describe(place)
-            if count > 1:
-                where = f"first: {where}"
-            if detail:
-                where = f"{where}: {detail}"
-            told = sentence
-            for noun in ("row", "answer", "prompt"):
-                told = told.replace(f"{{{noun}s}}", counted(count, noun))
-            notes.append(f"{told} ({where}).")
-        return [escaped(note) for note in notes]
-
-    def reject(self, place: Place, error: RowError, tally: Tally) -> None:
-        """Refuse the data for a malformed row, or count the row if such rows are skipped."""
-        if not self.spec.skip_bad_rows:
-            message = f"{self.describe(place)}: {error}"
-            if self.spec.has_config_keys:
-                message += ", or skip such rows with data.skip_bad_rows=true"
-            raise Refusal(f"{message}.") from None
-        tally.add("Skipped {rows} as malformed", place, str(error).partition(". ")[0])
-
-    @contextmanager
-    def _refusing_read_errors(self, index: int) -> Iterator[None]:
-        """Turn a ReadError in this part into a refusal that names its place."""
-        try:
-            yield
-        except ReadError as error:
-            raise Refusal(f"{self.describe((index, error.line))}: {error}.") from None
-
     # From parts to records.
 
     def check_layouts(self) -> None:
@@ -213,22 +120,6 @@ class Source:
             with self._refusing_read_errors(index):
                 yield from self._read_part_in_chunks(index, has_template, tally, skip, transform)
             skip = 0
-
-    def _trusted_transform(self) -> str:
-        """Return the name of the source's transform, and refuse one that the user has not let run."""
-        assert self.spec.transform
-        if not self.spec.is_trusted:
-            raise Refusal(
-                f"The run's data is read through its own code, {escaped(self.spec.transform)}. "
-                "If you trust that code, add --trust-code."
-            )
-        return self.spec.transform
-
-    def _load_transform(self) -> Transform | None:
-        """Load the source's transform for one reading of its files, or return None if it has none."""
-        if not self.spec.transform:
-            return None
-        return Transform(self._trusted_transform())
 
     def _read_part_in_chunks(
         self, index: int, has_template: bool, tally: Tally, skip: int, transform: Transform | None
@@ -261,7 +152,7 @@ class Source:
         if pending:
             yield Chunk(index, parser, pending, end)
 
-    def _note_unusable_rows(self, index: int, file_rows: Iterator[_FileRow], tally: Tally) -> None:
+    def _note_unusable_rows(self, index: int, file_rows: Iterator[FileRow], tally: Tally) -> None:
         """Count the rows of a file that has no usable one, or else remark that it is empty."""
         is_left_out = False
         for line, rows in file_rows:
@@ -276,13 +167,13 @@ class Source:
 
     def _open_part(
         self, index: int, has_template: bool, tally: Tally, transform: Transform | None
-    ) -> tuple[ExampleParser | None, Iterator[_FileRow]]:
+    ) -> tuple[ExampleParser | None, Iterator[FileRow]]:
         """Detect a file's column layout, and return a parser for it and an iterator over the selected rows.
 
         The parser is None if no row is usable. Refuse a layout that does not fit the method or the settings.
         """
         file_rows = self._file_rows(index, tally, transform)
-        first: list[_FileRow] = []
+        first: list[FileRow] = []
         as_read = []
         sound_rows: list[dict[str, Any]] = []
         for line, rows in file_rows:
@@ -328,34 +219,6 @@ class Source:
             tally.remark(f"Only the slice {self.spec.split} of its rows is read.")
         if self._selection.max_rows:
             tally.remark(f"Reading stops after {counted(self._selection.max_rows, 'row')} (data.max_rows).")
-
-    def _file_rows(self, index: int, tally: Tally, transform: Transform | None, skip: int = 0) -> Iterator[_FileRow]:
-        """Yield the rows of a part that the slice and `max_rows` select, after the first `skip` of those."""
-        start, stop = self._row_ranges[index]
-        records = self.parts[index].records(self.spec.text, self._known_columns, tally, start + skip)
-        for line, row in islice(records, start + skip, stop):
-            if transform is None or isinstance(row, RowError):
-                yield line, (row,)
-                continue
-            try:
-                yield line, transform.apply(row)
-            except RowError as error:
-                yield line, (error,)
-
-    @cached_property
-    def _known_columns(self) -> set[str]:
-        """Return the normalized names by which a reader recognises a table's header, or a row of JSON."""
-        return known_column_names(self.spec.columns) | self._reshaper.outer_columns
-
-    @cached_property
-    def _row_ranges(self) -> list[RowRange]:
-        """Return the (start, stop) rows that the slice and `max_rows` select in each file."""
-        return self._selection.row_ranges([partial(self._all_records, index) for index in range(len(self.parts))])
-
-    def _all_records(self, index: int) -> Iterator[Record]:
-        """Yield every record of a part, for counting them."""
-        with self._refusing_read_errors(index):
-            yield from self.parts[index].records(self.spec.text, self._known_columns, Tally())
 
     # From records to examples.
 

@@ -1,5 +1,7 @@
 """A stored config opens with the behaviour that its run had, whichever way it is opened."""
 
+from dataclasses import replace
+
 import pytest
 import yaml
 
@@ -17,7 +19,8 @@ from runner.runs.folder import RunFolder
 from runner.runs.opening import open_model
 from tests.released.stored import FIXTURES
 
-ALL_ON = CompatConfig(unchecked_start=True, guess_encoding=True, verbatim_rewards=True)
+FOR_DATA = CompatConfig(guess_encoding=True, unread_feedback=True, literal_chats=True, exact_split=True)
+ALL_ON = replace(FOR_DATA, unchecked_start=True, verbatim_rewards=True)
 ONLINE = {"rl_method": {"name": "grpo", "rewards": ["length:3"]}, "init_from": "/runs/earlier"}
 
 
@@ -50,7 +53,7 @@ def test_every_migrated_key_exists():
 
 def test_a_run_keeps_only_the_former_behaviour_that_applies_to_it(tmp_path):
     assert load_config(write(tmp_path, ONLINE)).compat == ALL_ON
-    assert load_config(write(tmp_path, {"rl_method": {"name": "dpo"}})).compat == CompatConfig(guess_encoding=True)
+    assert load_config(write(tmp_path, {"rl_method": {"name": "dpo"}})).compat == FOR_DATA
 
 
 @pytest.mark.parametrize("release", ["7463f3b", "43b4b5a"])
@@ -76,7 +79,7 @@ def test_a_new_config_is_not_taken_for_an_old_one(as_text, tmp_path):
 def test_renamed_keys_keep_their_values(value, tmp_path):
     stored = ONLINE | {"adapter": {"legacy_start": value}, "data": {"legacy_decoding": value}}
     stored["rl_method"] = ONLINE["rl_method"] | {"legacy_rewards": value}
-    expected = CompatConfig(unchecked_start=value, guess_encoding=value, verbatim_rewards=value)
+    expected = replace(FOR_DATA, unchecked_start=value, guess_encoding=value, verbatim_rewards=value)
     assert load_config(write(tmp_path, stored)).compat == expected
 
 
@@ -97,11 +100,11 @@ def test_a_stored_config_keeps_its_behaviour_as_an_argument_and_when_converted(t
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("other_data", ["data.path=other.jsonl", "data=gsm8k"])
-def test_the_encoding_of_other_data_is_not_guessed(other_data, tmp_path):
+@pytest.mark.parametrize("other_data", ["data.path=other.jsonl", "data=gsm8k", "data.mix=[{path:other.jsonl}]"])
+def test_other_data_is_read_as_a_new_run_reads_it(other_data, tmp_path):
     path = write(tmp_path, ONLINE | {"data": {"path": "old.jsonl"}})
-    assert opened([str(path)]).compat.guess_encoding
-    assert not opened([str(path), other_data]).compat.guess_encoding
+    assert opened([str(path)]).compat == ALL_ON
+    assert opened([str(path), other_data]).compat == CompatConfig(unchecked_start=True, verbatim_rewards=True)
     assert opened([str(path), other_data, "compat.guess_encoding=true"]).compat.guess_encoding
 
 
