@@ -67,6 +67,7 @@ def readable_data(data: DataSpec, *, trust_code: bool) -> DataSpec:
         raise Refusal(
             "Its rows come from data.transform, which is code that the run names. Add --trust-code to run it."
         )
+    data = data.with_trust(trust_code)
     if not data.cache_dir.is_dir():  # the run's was on another machine
         return replace(data, cache_dir=default_cache_dir())
     return data

@@ -29,7 +29,8 @@ def record_evaluation(entry: Entry, retain_limit: float | None) -> None:
     """
     if not (entry.status == "finished" and entry.scores and entry.scores.questions):
         return
-    model = rank_against_start(entry, retain_limit)
+    (ranking,) = rank([entry], RankingOptions(retain_limit=retain_limit))
+    model = ranking.contestants[0].models[0]
     measure = model.answer_measure
     gain = model.gain
     if not (model.start and measure and gain):
@@ -48,6 +49,7 @@ def record_evaluation(entry: Entry, retain_limit: float | None) -> None:
         forgetting=model.forgetting,
         retain_limit=model.retain_limit,
         flag=model.flag,
+        trained_on_rows=ranking.trained_on_rows,
     )
     with suppress(OSError, UnicodeError):  # a folder or a card of someone else's can still be compared
         write_evaluation(entry.folder, evaluation)

@@ -28,6 +28,7 @@ class Evaluation:
     forgetting: float | None
     retain_limit: float | None
     flag: str | None
+    trained_on_rows: int = 0  # the scored rows that are in the training data of a run that this one started from
 
 
 def read_evaluation(folder: RunFolder) -> Evaluation | None:

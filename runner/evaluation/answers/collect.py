@@ -75,9 +75,13 @@ def collect_scores(
 
     if options.data:
         _refuse_unreadable_data(entries, options.data)
-        notes.append(f"Scored on {options.data}. A run that was trained on those rows looks better than it is.")
+        notes.append(f"Scored on {options.data}.")
+        if any(entry.scores and not entry.run for entry in entries):
+            notes.append("A model without its run looks better than it is if it was trained on those rows.")
         for entry in entries:  # rows that the user has named are the same for all, whatever the runs read
             entry.sources = None
+    else:
+        _mark_leaks_of_stored_splits(entries, options)
 
     scoring_notes = []
     for entry in entries:
@@ -221,6 +225,31 @@ def _fall_back_on_stored_log_probs(entry: Entry) -> None:
         scores.notes.append(f"{entry.name} is ranked by its stored scores, which hold no answers. {entry.problem}")
         entry.scores = scores
         entry.problem = None
+
+
+def _mark_leaks_of_stored_splits(entries: Sequence[Entry], options: ScoringOptions) -> None:
+    """Where runs of both splits meet, add to each older one's scores which of its rows are related to training rows.
+
+    An earlier release kept only identical prompts on one side, which would give its runs an unfair lead.
+    """
+    scored = [(entry, entry.scores, entry.run) for entry in entries if entry.scores and entry.run]
+    if all(run.data.split.by_exact_prompt for _, _, run in scored):
+        return
+    for entry, scores, run in scored:
+        if not run.data.split.by_exact_prompt:
+            continue
+        from runner.evaluation.answers.held_rows import ScoringData
+        from runner.evaluation.answers.lineage import unchecked_note
+        from runner.models.trained import TrainedModel
+
+        try:
+            data = ScoringData(TrainedModel.open(entry.path, trust_code=options.trust_code), options)
+            rows = data.held_out_rows(as_stored=False)
+        except Refusal as error:
+            scores.row_notes.append(unchecked_note(entry.name, error))
+        else:
+            scores.trained_on = [row.key for row in rows if row.is_trained_on]
+            scores.row_notes += data.notes
 
 
 def _refuse_unreadable_data(entries: Sequence[Entry], path: str) -> None:

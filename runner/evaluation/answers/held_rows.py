@@ -1,6 +1,7 @@
 """Reads the rows that a run is scored on, and samples of the rows that it was trained on."""
 
 import json
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,7 +10,8 @@ import xxhash
 
 from runner.core.errors import Refusal
 from runner.core.group import Group
-from runner.data.prepare import held_out, training_sample
+from runner.data.prepare import HeldGroup, held_out_with_relations, training_sample
+from runner.evaluation.answers.lineage import training_data, unchecked_note
 from runner.evaluation.answers.other_data import other_data_source, refusing_without_offers
 from runner.evaluation.answers.references import is_list
 from runner.evaluation.options import ScoringOptions
@@ -27,6 +29,7 @@ class HeldRow:
     group: Group
     # The same for related rows of several prompts, such as the turns of one chat. Empty if the prompt stands alone.
     cluster: str = ""
+    is_trained_on: bool = False  # the model has been trained on it, or on a related row
 
     @property
     def sampling_unit(self) -> str:
@@ -47,15 +50,27 @@ class ScoringData:
         else:
             self.spec = _with_threshold(self._own_data(), options.threshold)
 
-    def held_out_rows(self) -> list[HeldRow]:
+    def held_out_rows(self, *, as_stored: bool = True) -> list[HeldRow]:
         """Return the rows to score. Their order depends on their text alone, and a prompt's rows are together.
 
-        Refuse if none fits data.max_length, or if the run's data has changed since it was trained.
+        With `as_stored`, a run that was split by exact prompts takes its own held-out rows for unseen and independent.
+        Refuse if no row fits data.max_length, or if the run's data has changed since it was trained.
         """
         run = self.run
-        with self._reading():
-            groups = held_out(self.spec, run.tokenizer)
-        rows = {row.key: row for row in map(self._to_held_row, groups)}
+        is_stored_split = self.spec.split.by_exact_prompt and not self.options.data
+        ignores_relations = is_stored_split and as_stored
+        trained_on: list[DataSpec] = []
+        if not ignores_relations:
+            # Today's split has already kept the run's own training rows away from those that it holds out.
+            with_own = is_stored_split or bool(self.options.data)
+            trained_on, notes = training_data(run.saved, with_own=with_own, trust_code=self.options.trust_code)
+            self.notes += notes
+
+        held_groups = self._read_groups(trained_on)
+        held_rows = [self._to_held_row(held) for held in held_groups]
+        if not ignores_relations:
+            held_rows = _with_clusters(held_rows, [held.cluster for held in held_groups])
+        rows = {row.key: row for row in held_rows}
 
         if not self.options.data and run.saved.run:  # afterwards, so that an edit in between is seen too
             check_data_is_unchanged(run.saved.run, self._own_data(), run.policy.vocabulary.tokenizer)
@@ -103,8 +118,23 @@ class ScoringData:
             return refusing_without_offers()
         return nullcontext()
 
-    def _to_held_row(self, group: Group) -> HeldRow:
+    def _read_groups(self, trained_on: Sequence[DataSpec]) -> list[HeldGroup]:
+        """Return the held-out groups, and mark those that `trained_on` trains on, or else add a note on why not."""
+        failure = None
+        if trained_on:
+            try:
+                return held_out_with_relations(self.spec, self.run.tokenizer, trained_on)
+            except Refusal as error:
+                failure = error
+        with self._reading():
+            groups = held_out_with_relations(self.spec, self.run.tokenizer, ())
+        if failure:
+            self.notes.append(unchecked_note("a model", failure))
+        return groups
+
+    def _to_held_row(self, held: HeldGroup) -> HeldRow:
         """Return a group with the hashes of its text."""
+        group = held.group
         texts = []
         for completion in group.completions:
             text = self.run.tokenizer.decode(completion.ids, skip_special_tokens=True)
@@ -113,12 +143,31 @@ class ScoringData:
         if is_list(group):  # its labels depend on data.threshold
             judgements = [completion.score for completion in group.completions]
         columns = _without_added_system(group.extras, self.spec)
-        return HeldRow(short_hash([columns, texts, judgements]), short_hash(columns.get("prompt") or texts), group)
+        key = short_hash([columns, texts, judgements])
+        return HeldRow(key, short_hash(columns.get("prompt") or texts), group, is_trained_on=held.is_trained_on)
 
 
 def short_hash(value: Any) -> str:
     """Return a 64-bit hex hash of a value serialized as JSON. Types that JSON lacks are serialized with `str`."""
     return xxhash.xxh3_64_hexdigest(json.dumps(value, sort_keys=True, default=str).encode())
+
+
+def _with_clusters(rows: Sequence[HeldRow], clusters: Sequence[int]) -> list[HeldRow]:
+    """Return the rows with the name of their cluster, where it has several prompts. `clusters` has an id for each row.
+
+    The name is the lowest of those prompts' hashes, so that it depends on their text alone.
+    """
+    # Chats that open alike need not be related, but a prompt is answered once, and so belongs to one cluster.
+    cluster_of_prompt = {row.prompt: cluster for row, cluster in zip(rows, clusters, strict=True)}
+    prompts_by_cluster: dict[int, list[str]] = {}
+    for prompt, cluster in cluster_of_prompt.items():
+        prompts_by_cluster.setdefault(cluster, []).append(prompt)
+
+    names = {}
+    for prompts in prompts_by_cluster.values():
+        if len(prompts) > 1:
+            names |= dict.fromkeys(prompts, min(prompts))
+    return [replace(row, cluster=names.get(row.prompt, "")) for row in rows]
 
 
 def _with_threshold(data: DataSpec, threshold: float | None) -> DataSpec:

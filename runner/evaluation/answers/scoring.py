@@ -78,6 +78,7 @@ class Evaluator:
             questions={},
             held_out_rows=len(all_rows),
             notes=[],
+            trained_on=[row.key for row in rows if row.is_trained_on],
             row_notes=data.notes,
         )
         if run.policy.scalar_head:

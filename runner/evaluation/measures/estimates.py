@@ -173,20 +173,28 @@ class Bootstrap:
 
     def _ratio(self, terms: Sequence[tuple[str, float, float]]) -> Estimate | None:
         """Estimate the ratio of two sums, given as terms of (prompt, numerator, denominator)."""
-        sums = np.zeros((self.units, 2))
-        for prompt, numerator, denominator in terms:
-            sums[self.prompt_index[prompt]] += (numerator, denominator)
-        return _ratio_estimate(self.draw_counts @ sums[:, 0], self.draw_counts @ sums[:, 1], per_prompt=sums[:, 0])
+        if not terms:
+            return None
+        prompts, numerators, denominators = zip(*terms, strict=True)
+        indices = [self.prompt_index[prompt] for prompt in prompts]
+        above = np.bincount(indices, numerators, self.units)
+        below = np.bincount(indices, denominators, self.units)
+        return _ratio_estimate(self.draw_counts @ above, self.draw_counts @ below, per_prompt=above)
 
     def _accuracy(self, rows: Sequence[ScoredRow], score: Callable[[Side], float]) -> Estimate | None:
         """Estimate how often the better answer has the higher `score`. A tie counts half."""
         if self.across_prompts:
             return self._auc(rows, score)
-        terms = []
+        prompts = []
+        margins = []
+        weights = []
         for prompt, pairs in _comparisons(rows):
-            margins = np.array([score(better) - score(worse) for better, worse in pairs])
-            terms.append((prompt, float(_win_credit(margins).mean()), 1))
-        return self._ratio(terms)
+            for better, worse in pairs:
+                prompts.append(prompt)
+                margins.append(score(better) - score(worse))
+                weights.append(1 / len(pairs))
+        wins = _win_credit(np.array(margins)) * weights
+        return self._ratio(list(zip(prompts, wins.tolist(), weights, strict=True)))
 
     def _auc(self, rows: Sequence[ScoredRow], score: Callable[[Side], float]) -> Estimate | None:
         """Estimate the AUC: how often a desirable answer outscores an undesirable one, pairing across prompts."""

@@ -1,9 +1,8 @@
-"""Divides the scored runs into groups that share held-out rows, and measures, orders and judges each group."""
+"""Measures, orders and judges each group of runs that share held-out rows."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
-from itertools import combinations
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from runner.core.errors import Refusal
@@ -25,7 +24,7 @@ from runner.evaluation.verdict.contestants import (
 )
 from runner.evaluation.verdict.decision import Verdict, decide
 from runner.evaluation.verdict.evidence import describe_evidence
-from runner.specs.data import DataSpec, SourceSpec, TextSpec
+from runner.evaluation.verdict.rows import RunGroup, group_comparable_runs, notes_on_separate_tables
 
 
 @dataclass(kw_only=True)
@@ -40,6 +39,7 @@ class Ranking:
     rows: int
     choosing_prompts: int
     reporting_prompts: int
+    trained_on_rows: int  # those among `rows` that a model has been trained on, where too few others were left
     verdict: Verdict | None = None
     choice: RankedModel | None = None  # the run to use. None: the start
     notes: list[str] = field(default_factory=list)
@@ -50,30 +50,12 @@ class Ranking:
         return [name for name in MEASURES if any(name in model.measures for model in self.models)]
 
 
-@dataclass
-class _RunGroup:
-    """Runs that can be compared with each other. `entries` and `scores` are in the same order."""
-
-    entries: list[Entry]
-    scores: list[RunScores]
-    row_keys: set[str]  # of the rows that all of them hold out
-
-    def accepts(self, entry: Entry, scores: RunScores) -> bool:
-        """True if a run can join the group: it has the same category, unedited data, and half of the rows in common."""
-        if _ranking_category(scores) != _ranking_category(self.scores[0]):
-            return False
-        if any(_data_was_edited_between(entry, other) for other in self.entries):
-            return False
-        row_keys = set(scores.trained.rows)
-        return 2 * len(self.row_keys & row_keys) >= min(len(self.row_keys), len(row_keys))
-
-
 def rank(entries: Sequence[Entry], options: RankingOptions, task: Task | None = None) -> list[Ranking]:
     """Return one ranking for each group of runs that can be compared. `task` has the rewards that scored them.
 
     Refuse if `options.by` cannot be measured for any group.
     """
-    groups = _group_comparable_runs(entries)
+    groups = group_comparable_runs(entries)
     failed = [entry for entry in entries if not entry.scores and entry.status != "unfinished"]
     rankings = [_rank_group(group, options, task, failed) for group in groups]
 
@@ -82,71 +64,19 @@ def rank(entries: Sequence[Entry], options: RankingOptions, task: Task | None = 
         available = ", ".join(name for name in measured if name in RANKINGS)
         raise Refusal(f"{options.by} cannot be measured on these rows. They have: {available or 'nothing'}.")
 
-    cause = "The runs had different evaluation data"
-    if any(_data_was_edited_between(one.entries[0], other.entries[0]) for one, other in combinations(groups, 2)):
-        cause = "The data was edited between these runs"
-    kinds = [_ranking_category(group.scores[0]) for group in groups]
-    for ranking, kind in zip(rankings, kinds, strict=True):
-        if kinds.count(kind) > 1:
-            ranking.notes.insert(
-                0,
-                f"{cause}, so they are ranked apart, and numbers cannot be compared between the tables. "
-                "--data FILE scores all on the same rows.",
-            )
+    for ranking, notes in zip(rankings, notes_on_separate_tables(groups), strict=True):
+        ranking.notes[:0] = notes
     return rankings
 
 
-def _group_comparable_runs(entries: Sequence[Entry]) -> list[_RunGroup]:
-    """Put each scored run into the first group that accepts it, or else into a new one."""
-    groups: list[_RunGroup] = []
-    for entry in entries:
-        scores = entry.scores
-        if scores is None:
-            continue
-        for group in groups:
-            if group.accepts(entry, scores):
-                group.entries.append(entry)
-                group.scores.append(scores)
-                group.row_keys &= set(scores.trained.rows)
-                break
-        else:
-            groups.append(_RunGroup([entry], [scores], set(scores.trained.rows)))
-    return groups
-
-
-def _ranking_category(scores: RunScores) -> tuple[bool, bool]:
-    """Return whether a run is a reward model, and whether it has answers. Runs of each kind are ranked apart."""
-    return scores.start is None, bool(scores.questions)
-
-
-def _data_was_edited_between(one: Entry, other: Entry) -> bool:
-    """True if two runs name the same data sources, but the content of those sources differed."""
-    if not (one.run and other.run and one.sources and other.sources):
-        return False
-    return one.sources != other.sources and _sources_without_row_filters(one.run.data) == _sources_without_row_filters(
-        other.run.data
-    )
-
-
-def _sources_without_row_filters(data: DataSpec) -> list[SourceSpec]:
-    """Return the run's sources without the settings that only choose which of their rows are kept."""
-    return [
-        replace(
-            source,
-            max_rows=None,
-            skip_bad_rows=False,
-            threshold=None,
-            reads_feedback=True,
-            text=TextSpec(encoding=source.text.encoding),
-        )
-        for source in data.all_sources
-    ]
-
-
-def _rank_group(group: _RunGroup, options: RankingOptions, task: Task | None, failed: list[Entry]) -> Ranking:
+def _rank_group(group: RunGroup, options: RankingOptions, task: Task | None, failed: list[Entry]) -> Ranking:
     """Return one group's ranking with its verdict, which also takes the `failed` and stopped runs into account."""
-    keys = sorted(group.row_keys)
-    rows = [group.scores[0].trained.rows[key] for key in keys]
+    keys = group.ranked_keys
+    # A stored run's scores do not say which rows are related, so another run's are taken if there is one.
+    clustered = max(
+        (scores.trained for scores in group.scores), key=lambda model: any(model.rows[key].cluster for key in keys)
+    )
+    rows = [clustered.rows[key] for key in keys]
     is_reward_model = group.scores[0].start is None
     across_prompts = compares_across_prompts(rows)
 
@@ -154,9 +84,15 @@ def _rank_group(group: _RunGroup, options: RankingOptions, task: Task | None, fa
     runs, starts = _build_models(group, keys)
     models = starts + runs
     measurer = _measure_answers(models, keys, group)
-    choosing_keys, reporting_keys = _split_into_halves(runs[0].scores, keys)
+    choosing_keys, reporting_keys = _split_into_halves(clustered, keys)
     _estimate_measures(
-        models, keys, choosing_keys, reporting_keys, is_reward_model=is_reward_model, across_prompts=across_prompts
+        models,
+        keys,
+        choosing_keys,
+        reporting_keys,
+        clustered,
+        is_reward_model=is_reward_model,
+        across_prompts=across_prompts,
     )
     for run in runs:
         _set_flags(run, options.retain_limit, len(measurer.questions))
@@ -177,6 +113,7 @@ def _rank_group(group: _RunGroup, options: RankingOptions, task: Task | None, fa
         contestants=group_seeds(runs),
         questions=measurer.questions,
         rows=len(keys),
+        trained_on_rows=len(group.trained_on_keys.intersection(keys)),
         choosing_prompts=_count_prompts(runs[0], choosing_keys, by),
         reporting_prompts=_count_prompts(runs[0], reporting_keys, by),
     )
@@ -210,7 +147,7 @@ class _KnownStart:
     run_scores: RunScores
 
 
-def _build_models(group: _RunGroup, keys: list[str]) -> tuple[list[RankedModel], list[RankedModel]]:
+def _build_models(group: RunGroup, keys: list[str]) -> tuple[list[RankedModel], list[RankedModel]]:
     """Return a `RankedModel` for each run, and a second list with one for each distinct start."""
     runs = []
     starts: list[_KnownStart] = []
@@ -248,7 +185,7 @@ def _have_same_outputs(one: ModelScores, other: ModelScores, keys: list[str]) ->
     return one.answers == other.answers
 
 
-def _measure_answers(models: Sequence[RankedModel], keys: Sequence[str], group: _RunGroup) -> AnswerMeasurer:
+def _measure_answers(models: Sequence[RankedModel], keys: Sequence[str], group: RunGroup) -> AnswerMeasurer:
     """Set each model's `per_prompt` values on the prompts that all have answered, and return the measurer used."""
     first = group.scores[0]
     prompts = {first.trained.rows[key].prompt for key in keys}
@@ -290,17 +227,18 @@ def _estimate_measures(
     keys: Sequence[str],
     choosing_keys: Sequence[str],
     reporting_keys: Sequence[str],
+    clustered: ModelScores,
     *,
     is_reward_model: bool,
     across_prompts: bool,
 ) -> None:
-    """Set each model's measures on all the rows and on each half of them."""
+    """Set each model's measures on all the rows and on each half of them. `clustered` says which are related."""
 
     def estimate_all(part: Sequence[str]) -> list[dict[str, Estimate]]:
         """Return each model's measures on these rows, under the same resamplings."""
         if not part:
             return [{} for _ in models]
-        bootstrap = Bootstrap([models[0].scores.rows[key] for key in part], across_prompts=across_prompts)
+        bootstrap = Bootstrap([clustered.rows[key] for key in part], across_prompts=across_prompts)
         return [_estimate_model(model, part, bootstrap, is_reward_model=is_reward_model) for model in models]
 
     estimates = zip(models, estimate_all(keys), estimate_all(choosing_keys), estimate_all(reporting_keys), strict=True)
@@ -362,9 +300,9 @@ def _sort_and_assign_ranks(models: list[RankedModel], by: str, allow_flagged: bo
             model.gap = model.measures[by] - runs[0].measures[by]
 
 
-def _comparability_notes(group: _RunGroup, across_prompts: bool) -> list[str]:
+def _comparability_notes(group: RunGroup, across_prompts: bool) -> list[str]:
     """Return notes on the rows that were used, and on how the runs differ in ways that bear on their measures."""
-    notes = []
+    notes = group.describe_trained_on_rows()
     shared_rows = len(group.row_keys)
     scored_rows = [len(scores.trained.rows) for scores in group.scores]
     held_out_rows = max(scores.held_out_rows for scores in group.scores)

@@ -13,6 +13,7 @@ import yaml
 from runner.config.credentials import without_secrets
 from runner.core.bounded_yaml import parse_yaml
 from runner.core.console import printable
+from runner.core.errors import counted
 from runner.core.files import atomic_write
 from runner.core.redaction import without_credentials
 from runner.models.base.files import TORCH_NAMES
@@ -125,6 +126,9 @@ def _format_evaluation(evaluation: Evaluation | None) -> str:
             f"Forgetting, the KL from the start outside the task, is {evaluation.forgetting:.3f} nats a token, "
             f"against a limit of {evaluation.retain_limit:g}."
         )
+    if evaluation.trained_on_rows:
+        rows_seen = counted(evaluation.trained_on_rows, "scored row")
+        lines.append(f"**These scores look better than they are:** earlier training saw {rows_seen}, or related ones.")
     if evaluation.flag:
         lines.append(f"**This model is flagged:** {_one_line(evaluation.flag)}.")
     return "\n".join([ANSWERS_START, "", *lines, "", ANSWERS_END])

@@ -84,8 +84,8 @@ def _collect_run_prompts(prompter: Prompter, tokenizer: Any) -> tuple[list[tuple
     from runner.data.prepare import held_out
 
     groups = []
-    is_code = any(source.transform for source in prompter.data.all_sources)  # which a check is no reason to run
-    if prompter.trained.saved.run and not is_code:
+    needs_trust = any(source.transform and not source.is_trusted for source in prompter.data.all_sources)
+    if prompter.trained.saved.run and not needs_trust:
         groups = held_out(prompter.data, tokenizer)[:ROWS]
     rows = []
     for group in groups:
