@@ -16,6 +16,7 @@ from runner.data.similarity.comparison import MIN_WORDS
 # A text may differ by two typos or added words, and by one more in each ten words. A replaced word counts as two.
 _BASE_COST = 2
 _WORDS_PER_COST = 10
+_MAX_COST = 100  # which keeps the comparison of very long texts linear
 # A long prompt is mostly a passage, and a handful of words can make another question of it.
 _MAX_PROMPT_COST = 6
 # In fewer words than this, each one matters, so none may be replaced.
@@ -79,7 +80,7 @@ def text_edits(first: str, second: str, *, is_vouched_for: bool) -> Edits | None
     words = first.split(" ")
     other_words = second.split(" ")
     length = min(len(words), len(other_words))
-    budget = _BASE_COST + length // _WORDS_PER_COST
+    budget = min(_BASE_COST + length // _WORDS_PER_COST, _MAX_COST)
     if length < MIN_WORDS or Levenshtein.distance(words, other_words, score_cutoff=2 * budget) > 2 * budget:
         return None
 
@@ -109,7 +110,7 @@ def _differing_stretches(words: list[str], other_words: list[str]) -> list[tuple
     """Return, for each stretch between words that match, its start in `words` and the words of either side."""
     stretches = []
     start = other_start = 0
-    for match in Levenshtein.editops(words, other_words).as_matching_blocks():
+    for match in Levenshtein.editops(words, other_words, score_hint=_MAX_COST).as_matching_blocks():
         if match.a > start or match.b > other_start:
             stretches.append((start, words[start : match.a], other_words[other_start : match.b]))
         start = match.a + match.size

@@ -35,6 +35,8 @@ SCALE, JUDGED_COUNT, EXACT, NORMALIZED, EXACT_PROMPT, PROMPT, ANSWER_SET, ANSWER
 _JUDGED_ANSWER = struct.Struct("<qdi")
 _JUDGED_FIELDS = np.dtype([("key", "<i8"), ("score", "<f8"), ("length", "<i4")])
 
+_MAX_BYTES_IN_MEMORY = 16 * 2**20
+
 _NOT_DIGITS = bytes(byte for byte in range(256) if byte not in b"0123456789")
 # A column of a prompt's row that a reward may read. Rows that differ in one set different tasks.
 _REFERENCE_COLUMN = re.compile(
@@ -188,7 +190,15 @@ class RowsInMemory:
     """The descriptions of a few examples, for data that has no cache entry."""
 
     def __init__(self, examples: Iterable[tuple[Place, Example]]) -> None:
-        described = [(place, *describe(example)) for place, example in examples]
+        """Describe the examples, but stop early once they take `_MAX_BYTES_IN_MEMORY`."""
+        described = []
+        size = 0
+        for place, example in examples:
+            blob, numbers = describe(example)
+            described.append((place, blob, numbers))
+            size += len(blob)
+            if size >= _MAX_BYTES_IN_MEMORY:
+                break
         self.places = np.array([place for place, _, _ in described], np.int64).reshape(-1, 2)
         self.numbers = np.array([numbers for _, _, numbers in described], np.int64).reshape(-1, _WIDTH)
         self._blobs = [blob for _, blob, _ in described]

@@ -183,10 +183,7 @@ class CachedData(PreparedData):
         if policy == "none":
             return [summary_line(findings)]
         for index, is_removed in enumerate(evidence.by_source(findings.removed_rows(policy, len(evidence)))):
-            split.is_left_out[index] |= is_removed
-            tokens = split.tokens[index]
-            for row in np.flatnonzero(is_removed):
-                tokens.tally.add("Removed {rows} by data.dedupe", tokens.place(row))
+            split.leave_out(index, np.flatnonzero(is_removed), "Removed {rows} by data.dedupe")
         return [summary_line(findings), dedupe_line(findings, policy)]
 
     def _ranked_groups(

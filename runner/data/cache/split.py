@@ -115,7 +115,7 @@ class CachedSplit(Split):
         room = spec.max_eval_rows
         for index in range(len(self.tokens)):
             scored = self._scored_rows(index)
-            self._leave_out(index, scored[room:], _BEYOND_LIMIT_SENTENCE)
+            self.leave_out(index, scored[room:], _BEYOND_LIMIT_SENTENCE)
             room = max(room - len(scored), 0)
 
     def _hold_out_clusters(self) -> None:
@@ -132,14 +132,14 @@ class CachedSplit(Split):
         outcome = self._compare_rows()
         self.notes = outcome["notes"]
         index = len(self.tokens) - 1
-        self._leave_out(index, np.array(outcome["rows"], np.int64), OVERLAP_SENTENCE)
+        self.leave_out(index, np.array(outcome["rows"], np.int64), OVERLAP_SENTENCE)
 
         scored = self._scored_rows(index)
         ranks = self.tokens[index].evidence(PROMPT_EVIDENCE).numbers[scored, RANK]
         fits = first_prompts(ranks, np.full(len(scored), True), self._pipeline.spec.split.max_eval_rows)
-        self._leave_out(index, scored[~fits], _BEYOND_LIMIT_SENTENCE)
+        self.leave_out(index, scored[~fits], _BEYOND_LIMIT_SENTENCE)
 
-    def _leave_out(self, index: int, rows: np.ndarray, sentence: str) -> None:
+    def leave_out(self, index: int, rows: np.ndarray, sentence: str) -> None:
         """Use these rows of the source at `index` for nothing, and count them under `sentence`."""
         tokens = self.tokens[index]
         self.is_left_out[index][rows] = True
