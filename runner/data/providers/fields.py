@@ -2,7 +2,7 @@
 
 import re
 from functools import lru_cache
-from typing import Any
+from typing import Any, TypeGuard
 
 Fields = dict[str, Any]
 
@@ -20,6 +20,6 @@ def fields_of(value: Any) -> Fields:
     return {snake_case(str(name)): item for name, item in value.items() if item is not None}
 
 
-def are_objects(value: Any) -> bool:
+def are_objects(value: Any) -> TypeGuard[list[dict[str, Any]]]:
     """True for a list that holds one object or more, and nothing else."""
     return isinstance(value, list) and bool(value) and all(isinstance(item, dict) for item in value)

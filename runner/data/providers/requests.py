@@ -1,6 +1,6 @@
 """Finds the request in a row of a provider's fine-tuning file, batch file or log, and gives it ordinary columns."""
 
-from typing import Any
+from typing import Any, TypeGuard
 
 from runner.core.json_values import as_list
 from runner.data.providers.fields import Fields, are_objects, fields_of, snake_case
@@ -120,7 +120,7 @@ def _are_items(value: Any) -> bool:
     return are_objects(value) and all("role" in item or "type" in item for item in value)
 
 
-def is_responses_output(value: Any) -> bool:
+def is_responses_output(value: Any) -> TypeGuard[list[dict[str, Any]]]:
     """True for the output of OpenAI's Responses: a list of items, each with a type, that the assistant wrote."""
     if not isinstance(value, list):
         return False

@@ -190,7 +190,7 @@ def _answers_in(response: Fields) -> list[_Answer] | None:
     output = response.get("output")
     if is_responses_output(output) and (output or "status" in response):
         return [_Answer([*map(_without_bookkeeping, output)], response)]
-    if isinstance(fields_of(output).get("message"), dict):  # Bedrock's Converse
+    if isinstance(output, dict) and isinstance(output.get("message"), dict):  # Bedrock's Converse
         return [_Answer([output["message"]], response)]
 
     if response.get("type") == "message" or ("stop_reason" in response and "content" in response):  # Anthropic

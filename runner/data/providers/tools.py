@@ -47,7 +47,7 @@ def _definitions_in(tool: Any) -> list[Any]:
 
 def _definition(fields: Fields, parameters: Any) -> dict[str, Any]:
     """Return OpenAI's definition of the tool with this name and description, and with this JSON schema."""
-    function = {key: fields[key] for key in ("name", "description") if key in fields}
+    function: Fields = {key: fields[key] for key in ("name", "description") if key in fields}
     if parameters is not None:
         function["parameters"] = parameters
     return {"type": "function", "function": function}
@@ -64,7 +64,7 @@ def _with_lower_case_types(schema: Any) -> Any:
     """Return a schema of Gemini's with types such as OBJECT in lower case, and without its SDK's nulls."""
     if not isinstance(schema, dict):
         return schema
-    converted = {}
+    converted: Fields = {}
     for key, value in schema.items():
         if key == "type" and isinstance(value, str):
             converted[key] = value.lower()
