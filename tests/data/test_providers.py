@@ -247,6 +247,7 @@ def test_a_rating_beside_a_log_judges_its_response(tmp_path):
     ("row", "cause"),
     [
         ({"contents": [{"parts": [{"inlineData": {"data": "AA"}}]}, GEMINI_ANSWER]}, "turn 1 .* 'inline_data'"),
+        ({"contents": [{"parts": [{"text": None}]}, GEMINI_ANSWER]}, "content of turn 1 of messages is null"),
         ({"input": ASKED, "output": [{"type": "web_search_call"}, *OUTPUT]}, "turn 2 .* 'web_search_call'"),
         (
             {"messages": [user([{"type": "tool_result", "content": [{"type": "image"}]}])]},

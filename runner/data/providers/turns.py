@@ -270,8 +270,11 @@ class _Speech:
 
 
 def _split_parts(keys: Turn, parts: list[Any], what: str) -> list[Turn]:
-    """Return a turn for each result among a message's parts, and one for each run of its other parts."""
-    return list(_turns_in_parts(keys, parts, what)) or [_Speech().as_turn(keys)]
+    """Return a turn for each result among a message's parts, and one for each run of its other parts.
+
+    A message whose parts hold nothing becomes a turn without content, which the layout reports.
+    """
+    return list(_turns_in_parts(keys, parts, what)) or [keys]
 
 
 def _turns_in_parts(keys: Turn, parts: list[Any], what: str) -> Iterator[Turn]:
