@@ -93,6 +93,7 @@ LISTS = [
     {"question": "Why?", "answer": "gold", "responses": ["No.", "So."], "rewards": [-1.5, -0.5]},
     {"prompt": "Why?", "response": ["No.", "So."], "rank": [2, 1]},
     {"prompt": "Why?", "answers": {"text": ["No.", "So."], "score": [3, 70]}},
+    {"prompt": "Why?", "responses": {"m1": {"text": "No.", "score": 1}, "m2": {"text": "So.", "score": 2}}},
     {"messages": [ASKED], "responses": [assistant("No.", score=0), assistant("So.", score=1)]},
     {"prompt": [ASKED], "completions": [[assistant("No.")], [assistant("So.")]], "labels": [False, True]},
     {"system": "", "rollouts": [{"messages": [ASKED, assistant("No.")], "reward": 0}, {"messages": CHAT, "reward": 1}]},
@@ -185,7 +186,7 @@ def test_every_override_that_is_offered_for_a_list_works(read, row):
 @pytest.mark.parametrize(
     ("cells", "holds"),
     [
-        ({"answers": ["a", "b"]}, "lists of answers with no score, rank or label"),
+        ({"answers": ["a", "b"]}, "lists of answers without one clear score, rank or label"),
         ({"response_a": "a", "response_b": "b"}, "2 answers a row with no winner or score"),
         ({}, "prompts only"),
     ],
@@ -362,6 +363,12 @@ def test_a_thumb_judges_the_last_answer_and_an_agent_is_judged_by_all_it_did(rea
     assert (said(example.prompt), said(example.answers[0])) == (prompt, answer)
     (prompt_only,) = read(rows, "prompts")
     assert (prompt_only.key, prompt_only.conversation) == (example.key, example.conversation)
+
+
+def test_a_trace_under_another_name_is_offered_as_messages(read):
+    rows = [{"episode": CHAT, "reward": reward} for reward in (1, 0)]
+    (settings,) = offers(read, rows, "pairs")
+    assert is_judged_bad(*read(rows, "pairs", **settings))
 
 
 def test_a_stored_run_keeps_its_label_on_the_last_answer_of_a_trace(read):

@@ -241,10 +241,15 @@ def _required_items(cell: Any, what: str) -> list[Any]:
 
 
 def _as_items(cell: Any) -> list[Any] | None:
-    """Return the items of a list, or None for a cell that is none. `datasets` saves objects as an object of lists."""
+    """Return the items of a list, or None for a cell that is none.
+
+    An object may stand for one: with an item under each model's name, or with a list for each key as `datasets` saves.
+    """
     value = unpacked(cell)
     if isinstance(value, list):
         return value
+    if isinstance(value, dict) and len(value) > 1 and all(isinstance(inner, dict) for inner in value.values()):
+        return list(value.values())
     if not isinstance(value, dict) or not all(isinstance(inner, list) for inner in value.values()):
         return None
     if len({len(inner) for inner in value.values()}) != 1:

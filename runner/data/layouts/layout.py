@@ -79,7 +79,7 @@ class ColumnLayout:
         """Return what messages call this kind of file, such as "preference pairs"."""
         if self.answer_list:
             if self.answer_list.role is None:
-                return "lists of answers with no score, rank or label"
+                return "lists of answers without one clear score, rank or label"
             return f"lists of answers with {self.answer_list.role}s"
         if self.unread_answers:
             return f"{len(self.unread_answers)} answers a row with no winner or score"

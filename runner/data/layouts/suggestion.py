@@ -103,7 +103,10 @@ def _suggest_for_list(columns: FileColumns, name: str, item_paths: Mapping[str, 
             signs += [sign for item in sample_items(columns, other) for sign in find_signs(other, item)]
     offers = list(dict.fromkeys(sign.overrides for sign in signs))[:_MAX_OFFERS]
     if offers:
-        return f"Say what judges each answer, with {' or '.join(offers)}. A rank is an answer's place, lowest first."
+        sentence = f"Say what judges each answer, with {' or '.join(offers)}."
+        if any("rank" in sign.roles for sign in signs):
+            sentence += " A rank is an answer's place, lowest first, and not the index of an answer."
+        return sentence
     return (
         "If a key of each item or a second list judges the answers, name it with data.columns.score, "
         "data.columns.rank or data.columns.label. To train on every answer, give each a row with data.transform."
@@ -155,6 +158,9 @@ def _guess_roles(columns: FileColumns, kind: RowKind) -> dict[str, str]:
     for name in columns.found:
         if name not in known.values() and name not in ROLE_NAMES:
             spare.update(_leaves(name, next(iter(columns.values(name)), None)))
+    chats = [name for name in spare if _is_whole_chat(spare[name])]
+    if len(chats) == 1 and not any(known.values()) and kind != "text":
+        return {"messages": chats[0]}
     guessed = guess_columns(known, spare)
 
     # Failing that, two spare columns and one that sounds like a verdict may be two answers and their winner.
@@ -164,6 +170,14 @@ def _guess_roles(columns: FileColumns, kind: RowKind) -> dict[str, str]:
     if known.get("prompt") and lacks_answer and len(answers) == 2 and len(verdicts) == 1:
         return {"prompt": known["prompt"], "first": answers[0], "second": answers[1], "winner": verdicts[0]}
     return guessed
+
+
+def _is_whole_chat(cell: Any) -> bool:
+    """True for a list of several turns that ends with the assistant's."""
+    turns = unpacked(cell)
+    if not isinstance(turns, list) or len(turns) < 2 or not isinstance(turns[-1], dict):
+        return False
+    return turns[-1].get("role", turns[-1].get("from")) in ("assistant", "gpt")
 
 
 def _leaves(path: str, cell: Any) -> Iterator[tuple[str, Any]]:
