@@ -24,7 +24,7 @@ Bigram = tuple[str, str]
 MIN_WORDS = 4
 _WORDS_PER_ADDITION = 3
 _WORDS_PER_TYPO = 5
-_WORDS_PER_REPLACEMENT = 12
+_WORDS_PER_REPLACEMENT = 16
 _MAX_TYPO_CANDIDATES = 32
 _DOCUMENT_SIMILARITY = 0.75
 
@@ -40,6 +40,17 @@ _FILLER_WORDS = frozenset({"please", "kindly", "thanks", "thank", "you", "hi", "
 def numbers_in(text: str) -> str:
     """Return the numbers of a normalized text in order, each with the operator before it."""
     return " ".join(_NUMBER.findall(text))
+
+
+def without_courtesies(text: str) -> str:
+    """Return a normalized text without the greetings and thanks at its ends. One word at least is left."""
+    words = text.split(" ")
+    start = 0
+    while start + 1 < len(words) and words[start] in _FILLER_WORDS:
+        start += 1
+    while start + 1 < len(words) and words[-1] in _FILLER_WORDS:
+        words.pop()
+    return " ".join(words[start:])
 
 
 def bigrams(words: list[str]) -> set[Bigram]:

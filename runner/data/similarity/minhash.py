@@ -13,18 +13,30 @@ import numpy as np
 import xxhash
 
 from runner.data.similarity.clusters import Clusters
-from runner.data.similarity.comparison import MIN_WORDS, Bigram, Tolerance, bigrams, is_near_duplicate, numbers_in
+from runner.data.similarity.comparison import (
+    MIN_WORDS,
+    Bigram,
+    Tolerance,
+    bigrams,
+    is_near_duplicate,
+    numbers_in,
+    without_courtesies,
+)
 
-_BANDS = 16
-_BAND_WIDTH = 3
-_PERMUTATIONS = _BANDS * _BAND_WIDTH
+_PERMUTATIONS = 48
+# Narrow bands also find a short text with a typo, but among many texts their buckets fill with unrelated ones.
+_NARROW_BAND = 2
+_WIDE_BAND = 3
+_MAX_TEXTS_IN_NARROW_BANDS = 20_000
 # Multiplying by an odd number permutes the 32-bit integers.
 _MULTIPLIERS = np.array([xxhash.xxh32_intdigest(b"", seed) | 1 for seed in range(_PERMUTATIONS)], np.uint32)
 _MIN_AGREEMENT = _PERMUTATIONS // 3
 _BATCH_CHARACTERS = 2**18
 
-# A word pair belongs to a template if this many texts of a sample have it, and one in a hundred at least.
+# A word pair belongs to a template if one in a hundred texts of a sample has it, and this many or a third at least.
 _MIN_TEMPLATE_TEXTS = 32
+# Fewer texts than this may as well be versions of one text.
+_FEW_TEXTS = 8
 _SAMPLE_TEXTS = 4000
 _SAMPLE_CHARACTERS = 2**21
 
@@ -49,7 +61,7 @@ class Sketcher:
             characters += len(text)
             if texts == _SAMPLE_TEXTS or characters > _SAMPLE_CHARACTERS:
                 break
-        least = max(_MIN_TEMPLATE_TEXTS, texts // 100)
+        least = max(texts // 100, min(_MIN_TEMPLATE_TEXTS, texts // 3), _FEW_TEXTS)
         self.template = frozenset(pair for pair, count in counts.items() if count >= least)
         self._template_hashes = _pair_hashes(_word_hashes(chain.from_iterable(self.template)))[::2]
 
@@ -62,7 +74,7 @@ class Sketcher:
         indices = np.array([index for index, text in enumerate(texts) if text.count(" ") + 1 >= MIN_WORDS], np.int64)
         if len(indices) == 0:
             return indices, np.empty((0, _PERMUTATIONS), np.uint16)
-        texts = [texts[index] for index in indices]
+        texts = [without_courtesies(texts[index]) for index in indices]
         # Two spaces give the empty word that ends one text and starts the next.
         hashes = _pair_hashes(_word_hashes(f" {'  '.join(texts)} ".split(" ")))
         counts = np.array([text.count(" ") + 2 for text in texts])
@@ -73,8 +85,10 @@ class Sketcher:
         is_templated = (own_counts >= MIN_WORDS) & (own_counts < counts / 2)
         own_signatures = _min_hashes(hashes[is_own & np.repeat(is_templated, counts)], own_counts[is_templated])
 
-        owners = np.concatenate([np.arange(len(texts)), np.flatnonzero(is_templated)])
-        signatures = np.concatenate([signatures, own_signatures])
+        # Where the second signature is sure to find a text's near-duplicates, the first would only add false ones.
+        is_told_apart = (own_counts >= 3 * MIN_WORDS) & (own_counts >= counts / 20) & (own_counts < counts / 3)
+        owners = np.concatenate([np.flatnonzero(~is_told_apart), np.flatnonzero(is_templated)])
+        signatures = np.concatenate([signatures[~is_told_apart], own_signatures])
         if self.tolerance != "documents":  # questions with other numbers then never become candidates
             numbers = _word_hashes(map(numbers_in, texts))
             signatures ^= numbers[owners, None] * _MULTIPLIERS >> 16
@@ -136,7 +150,7 @@ class NearDuplicateIndex:
     def _band_keys(self, texts: Sequence[str]) -> Iterator[tuple[int, list[int]]]:
         """Yield the index of each signature's text, with the key of each of its bands."""
         owners, signatures = all_signatures(self._sketcher, texts, len(texts))
-        keys = np.stack([_band_key(signatures, band) for band in range(_BANDS)], axis=1)
+        keys = np.stack(list(_keys_by_band(signatures, _NARROW_BAND)), axis=1)
         return zip(owners.tolist(), keys.tolist(), strict=True)
 
 
@@ -189,12 +203,13 @@ def all_signatures(sketcher: Sketcher, texts: Iterable[str], count: int) -> tupl
     return owners[:written], signatures[:written]
 
 
-def _band_key(signatures: np.ndarray, band: int) -> np.ndarray:
-    """Return one integer for each signature, which holds the band's number and its values."""
-    keys = np.full(len(signatures), band, np.int64)
-    for column in range(band * _BAND_WIDTH, (band + 1) * _BAND_WIDTH):
-        keys = keys << 16 | signatures[:, column]
-    return keys
+def _keys_by_band(signatures: np.ndarray, width: int) -> Iterator[np.ndarray]:
+    """Yield for each band one integer for each signature, which holds the band's position and its `width` values."""
+    for start in range(0, _PERMUTATIONS, width):
+        keys = np.full(len(signatures), start, np.int64)
+        for column in range(start, start + width):
+            keys = keys << 16 | signatures[:, column]
+        yield keys
 
 
 def candidate_pairs(signatures: np.ndarray, within: np.ndarray) -> Iterator[tuple[int, int]]:
@@ -203,11 +218,14 @@ def candidate_pairs(signatures: np.ndarray, within: np.ndarray) -> Iterator[tupl
     budget = max(_MIN_COMPARISONS, count)
     # A signature is paired with the next few in its bucket only, so a bucket of any size costs linear time.
     neighbors = min(max(4 * _MIN_COMPARISONS // max(count, 1), 1), _MAX_NEIGHBORS)
+    width = _WIDE_BAND
+    if count <= _MAX_TEXTS_IN_NARROW_BANDS:
+        width = _NARROW_BAND
 
     # A pair is one integer, which sorts by the number of values in which its signatures differ.
     pairs = np.empty(0, np.int64)
-    for band in range(_BANDS):
-        keys = combine_hashes(_band_key(signatures, band), within)
+    for band_keys in _keys_by_band(signatures, width):
+        keys = combine_hashes(band_keys, within)
         order = np.argsort(keys, kind="stable")
         keys = keys[order]
         found = [pairs]

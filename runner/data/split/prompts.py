@@ -43,7 +43,6 @@ _TEXT_BYTES_IN_MEMORY = 2**24
 def describe_prompt(example: Example) -> Evidence:
     """Return the numbers of an example's requests followed by their normalized texts, and the numbers of its row."""
     turns = _turns(example)
-    rank = split_key(text for _, text in turns)
     is_document = example.form == "text"
 
     numbers = []
@@ -52,6 +51,7 @@ def describe_prompt(example: Example) -> Evidence:
     context = []
     if example.template_arguments:
         context.append(json.dumps(example.template_arguments, sort_keys=True, default=str))
+    rank = split_key([*context, *(text for _, text in turns)])
     for role, text in turns:
         if role == "system":
             context.append(_normalize_system(text))
@@ -77,7 +77,7 @@ def describe_prompt(example: Example) -> Evidence:
     return b"".join(numbers + texts), (rank, prompt, group, is_document, len(texts))
 
 
-PROMPT_EVIDENCE = EvidenceKind(name="prompts", version=1, width=ROW_NUMBERS, describe=describe_prompt)
+PROMPT_EVIDENCE = EvidenceKind(name="prompts", version=2, width=ROW_NUMBERS, describe=describe_prompt)
 
 # Many rows have the same long system text.
 _normalize_system = lru_cache(maxsize=64)(normalize)

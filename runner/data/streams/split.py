@@ -23,6 +23,7 @@ _MAX_HEAD_ROWS = 100_000
 _OVERLAP_ROWS = 20_000
 # Up to this many rows of an evaluation source are read for each that is wanted, in case some overlap.
 _EVAL_ROWS_READ = 10
+_MIN_EVAL_ROWS = 1000  # a lower `max_eval_rows` counts as this many there
 # The first rows are extended by up to this many, so that the last prompt among them keeps all its answers.
 _MAX_FOLLOWING_ROWS = 256
 
@@ -119,7 +120,7 @@ class StreamSplit(Split):
         """Hold out the evaluation source's first rows, without those that overlap the first training rows."""
         max_rows = self._pipeline.spec.split.max_eval_rows
         head_rows = dict.fromkeys(self._pipeline.train_sources, _OVERLAP_ROWS)
-        head_rows[eval_source] = max(_EVAL_ROWS_READ * max_rows, _OVERLAP_ROWS)
+        head_rows[eval_source] = _EVAL_ROWS_READ * max(max_rows, _MIN_EVAL_ROWS)
         table, is_usable = self._read_heads(head_rows)
         with table:
             relations = Relations(table)
