@@ -1,5 +1,7 @@
 """A run whose data has a transform: when it may resume, and which verbs run the transform's code."""
 
+import shutil
+
 import pytest
 
 from runner.cli.main import main
@@ -49,6 +51,7 @@ def test_a_run_resumes_exactly_unless_its_transform_has_changed(tmp_path, comman
 def test_only_a_trusted_runs_transform_is_run(tmp_path, command, capsys):
     assert main([*command, "output_dir=run"]) == 0
     (tmp_path / "ran").unlink()
+    shutil.rmtree(tmp_path / "cache")  # as on the machine of someone who has downloaded the run
     jsonl(tmp_path / "asked.jsonl", [{"question": "Shelf?"}])
 
     assert main(["generate", "run", "Shelf?", "--max-new-tokens", "2"]) == 0
