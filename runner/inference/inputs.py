@@ -120,7 +120,10 @@ def open_input(prompter: Prompter, path: str, data: Mapping[str, Any], chat: boo
     `data` holds the user's `READING_KEYS`. Of the run's own keys, those that shape a prompt apply, and those that
     describe its training file, such as `data.transform`, do not.
     """
-    keys = {**prompter.prompt_keys, **data, "path": path}
+    inherited = prompter.prompt_keys
+    if is_file_of_answers(Path(path).expanduser()):  # its prompts have their system text already
+        del inherited["system"]
+    keys = {**inherited, **data, "path": path}
     if system is not None:
         if data.get("system") is not None:
             raise Refusal("--system and data.system both give the system text. Remove one of the two.")

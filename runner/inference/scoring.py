@@ -9,7 +9,7 @@ from typing import Any
 
 from transformers import TrainerState
 
-from runner.config.schema import RunConfig
+from runner.core.cache import default_cache_dir
 from runner.core.errors import Refusal, RowError, RunFailed, RunInterrupted, counted, escaped
 from runner.core.group import Group
 from runner.inference.inputs import PromptRow
@@ -65,7 +65,7 @@ class AnswerScorer:
             entries=tuple(entries),
             compute_dtype=prompter.trained.local_hardware.compute_dtype,
             trust_remote_code=trust_code,
-            cache_dir=RunConfig().cache_path,
+            cache_dir=default_cache_dir(),
         )
         registry.check(spec, map(_reward_columns, rows), "--reward")
         self._rewards = registry.load(spec, prompter.model.device).functions

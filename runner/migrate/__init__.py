@@ -1,1 +1,1 @@
-"""Converts configs of Axolotl into experiment files."""
+"""Converts configs of Axolotl and of TRL's command line into experiment files."""

@@ -113,6 +113,10 @@ def follow(line, workspace, monkeypatch, capsys):
             return
         if action == "train":
             arguments = shortened(arguments)
+        elif "--samples" in arguments:  # the stand-in never answers rightly, and training needs scores that differ
+            arguments += ["--reward=length:4", "--max-new-tokens=16", "--seed=0"]
+        elif arguments[0] == "generate":
+            arguments = [word.replace("test.jsonl", "questions.jsonl") for word in arguments]
         monkeypatch.setattr(sys, "stdin", io.StringIO("Hello\n"))
         capsys.readouterr()
         status = main(arguments)

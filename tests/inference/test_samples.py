@@ -275,3 +275,4 @@ def test_a_runs_system_text_applies_and_its_transform_does_not(tiny, folder, mon
         assert runner.generate(model, "waa", samples=2)[0]["prompt"][0] == turn("system", "wfa")
     assert sample(run.path, samples=2, system="wfb")[1][0]["prompt"][0] == turn("system", "wfb")
     assert sample(run.path, samples=2, system="")[1][0]["prompt"] == [turn("user", "waa wab 0")]
+    assert sample(run.path, "next.jsonl", "out.jsonl", samples=2)[1][0]["prompt"] == [turn("user", "waa wab 0")]

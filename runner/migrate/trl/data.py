@@ -28,7 +28,9 @@ def translate_data(keys: KeyReader, defaults: Mapping[str, Any]) -> None:
         columns["text"] = text
     if question := keys.take("dataset_prompt_column", None, str):  # of Open R1's scripts, as is system_prompt
         columns["question"] = question
-    for source in data.mix or [data]:
+    if not data.mix:
+        data.columns = columns
+    for source in data.mix:
         source.columns = dict(columns)
 
     _translate_length(keys, defaults)
