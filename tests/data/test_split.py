@@ -60,6 +60,7 @@ FAMILIES = {
     "later turn": lambda i: [chat(f"Q{i}"), chat(f"P{i}", f"Q{i}", "continue")],
     "greetings": lambda i: [chat(greeting, f"Q{i}") for greeting in ("Hi", "Hello")],
     "tree": lambda i: [chat(question(i), f"Reply {i} {k}") for k in range(12)],
+    "rollouts": lambda i: [chat(f"Task {i}", f"Observation {i} {k}") for k in range(10)],
     "near": lambda i: [chat(question(i)), chat(f"Please: {question(i)}"), chat(question(i).replace(" ", " so ", 1))],
     "task in system": lambda i: turn_rows(["Begin.", "Go on."], [system(question(i))]),
     "template": lambda i: [chat(f"{prose(-1000, 60)} {prose(i, 3)}")],
@@ -115,6 +116,12 @@ def test_neither_method_nor_order_nor_skipped_rows_move_the_split(tmp_path):
     _, held, _ = split(tmp_path, pairs, "pairs")
     pairs[max(held)]["rejected"] = None
     assert split(tmp_path, pairs, "pairs", skip_bad_rows=True)[1] == held - {max(held)}
+
+
+@pytest.mark.parametrize("as_chat", [False, True])
+def test_a_default_system_text_does_not_move_the_split(tmp_path, as_chat):
+    plain = split(tmp_path, text_pairs(50), "pairs")[1]
+    assert split(tmp_path, text_pairs(50), "pairs", as_chat=as_chat, system="Be brief.")[1] == plain
 
 
 def test_added_rows_move_few_others(tmp_path):
@@ -238,6 +245,7 @@ def test_a_stored_run_keeps_its_split_by_exact_prompt(tmp_path, streaming):
 
 def test_the_split_never_changes(tmp_path):
     """Stored runs are split again to be resumed or compared. If this fails, they need a `compat` key."""
-    records = [row for k, name in enumerate(FAMILIES) for i in range(8) for row in FAMILIES[name](100 * k + i)]
+    names = [name for name in FAMILIES if name != "rollouts"]
+    records = [row for k, name in enumerate(names) for i in range(8) for row in FAMILIES[name](100 * k + i)]
     held = sorted(split(tmp_path, records)[1])
     assert held == [*range(152, 164), *range(236, 248), *range(296, 304)]

@@ -40,7 +40,9 @@ class CachedSplit(Split):
         self.notes = []
 
         # For each source, a mask of its rows. Training rows are those that are neither held out nor left out.
-        self.is_held = [np.full(len(tokens.keys), tokens.source is pipeline.eval_source) for tokens in self.tokens]
+        self.is_held: list[np.ndarray] = [
+            np.full(len(tokens.keys), tokens.source is pipeline.eval_source) for tokens in self.tokens
+        ]
         self.is_left_out = [np.zeros(len(tokens.keys), bool) for tokens in self.tokens]
         if not pipeline.spec.evaluates:
             return

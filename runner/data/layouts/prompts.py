@@ -79,15 +79,23 @@ class PromptBuilder:
     def conversation(
         self, prompt: TextOrMessages, answers: list[TextOrMessages], cells: dict[str, Any]
     ) -> TextOrMessages:
-        """Return a built prompt with the turns of its one answer, or with its system text apart if it is plain text."""
+        """Return a built prompt with the turns of its one answer, or with its system text apart if it is plain text.
+
+        The text of `data.system` is left out, so that runs which differ in it hold out the same rows.
+        """
         if isinstance(prompt, list):
+            if self.spec.system and prompt[0].role == "system" and prompt[0].text == self.spec.system:
+                prompt = prompt[1:]
             if len(answers) == 1 and isinstance(answers[0], list) and not self.layout.answer_list:
                 return prompt + answers[0]
             return prompt
         system = self._system_or_default(parse_system(cells.get("system")))
         if not system.strip():
             return prompt
-        return [Message("system", system), Message("user", prompt.removeprefix(f"{system}\n\n"))]
+        request = prompt.removeprefix(f"{system}\n\n")
+        if system == self.spec.system:
+            return request
+        return [Message("system", system), Message("user", request)]
 
     def _system_or_default(self, system: str) -> str:
         """Return a row's system text, or `data.system` if it is blank and that is set."""

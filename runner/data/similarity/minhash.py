@@ -223,7 +223,7 @@ def candidate_pairs(signatures: np.ndarray, within: np.ndarray) -> Iterator[tupl
         width = _NARROW_BAND
 
     # A pair is one integer, which sorts by the number of values in which its signatures differ.
-    pairs = np.empty(0, np.int64)
+    pairs: np.ndarray = np.empty(0, np.int64)
     for band_keys in _keys_by_band(signatures, width):
         keys = combine_hashes(band_keys, within)
         order = np.argsort(keys, kind="stable")

@@ -18,6 +18,7 @@ from runner.core.prompt import split_key
 from runner.data.evidence import Evidence, EvidenceKind
 from runner.data.layouts.examples import Example
 from runner.data.layouts.transcripts import parse_transcript
+from runner.data.similarity.comparison import numbers_in
 from runner.data.similarity.spelling import normalize, text_hash
 
 # The numbers of a row:
@@ -30,11 +31,13 @@ ROW_NUMBERS = 5
 RANK, PROMPT, GROUP, IS_DOCUMENT, REQUESTS = range(ROW_NUMBERS)
 NO_GROUP = -1
 
-# The numbers of a request: hashes of its text, of its context and of the prompt up to its end; then its text's size.
+# The numbers of a request: hashes of its text, of its context and of the prompt up to its end; whether it says too much
+# to be small talk; and the size of its text.
 REQUEST_NUMBERS = 5
-TEXT, CONTEXT, PREFIX, WORDS, BYTES = range(REQUEST_NUMBERS)
+TEXT, CONTEXT, PREFIX, IS_SUBSTANTIAL, BYTES = range(REQUEST_NUMBERS)
 _REQUEST = struct.Struct(f"<{REQUEST_NUMBERS}q")
 
+_SMALL_TALK_WORDS = 4
 # Near-duplicates of a long text are recognized by this many characters at each of its ends.
 _END_CHARACTERS = 4000
 _TEXT_BYTES_IN_MEMORY = 2**24
@@ -65,7 +68,7 @@ def describe_prompt(example: Example) -> Evidence:
             context_hash = text_hash("\0".join(context))
             prefix = text_hash(f"{prefix} {context_hash} {request_hash}")
             texts.append(_both_ends(request).encode())
-            numbers.append(_REQUEST.pack(request_hash, context_hash, prefix, request.count(" ") + 1, len(texts[-1])))
+            numbers.append(_REQUEST.pack(request_hash, context_hash, prefix, _is_substantial(request), len(texts[-1])))
             context = []
 
     prompt = prefix
@@ -77,7 +80,7 @@ def describe_prompt(example: Example) -> Evidence:
     return b"".join(numbers + texts), (rank, prompt, group, is_document, len(texts))
 
 
-PROMPT_EVIDENCE = EvidenceKind(name="prompts", version=2, width=ROW_NUMBERS, describe=describe_prompt)
+PROMPT_EVIDENCE = EvidenceKind(name="prompts", version=3, width=ROW_NUMBERS, describe=describe_prompt)
 
 # Many rows have the same long system text.
 _normalize_system = lru_cache(maxsize=64)(normalize)
@@ -100,6 +103,12 @@ def _turns(example: Example) -> list[tuple[str, str]]:
     if all(role != "user" for role, _ in turns):
         return [("user", "\n".join(text for _, text in turns))]
     return turns
+
+
+def _is_substantial(request: str) -> bool:
+    """True if a normalized request has too many words to be small talk, or a number among its words."""
+    words = request.count(" ") + 1
+    return words > _SMALL_TALK_WORDS or (words > 1 and bool(numbers_in(request)))
 
 
 def _both_ends(text: str) -> str:

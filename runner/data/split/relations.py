@@ -14,13 +14,21 @@ import numpy as np
 from runner.data.similarity.clusters import Clusters
 from runner.data.similarity.comparison import Tolerance
 from runner.data.similarity.minhash import combine_hashes, near_duplicate_clusters
-from runner.data.split.prompts import CONTEXT, GROUP, IS_DOCUMENT, NO_GROUP, PREFIX, PROMPT, TEXT, WORDS, PromptTable
+from runner.data.split.prompts import (
+    CONTEXT,
+    GROUP,
+    IS_DOCUMENT,
+    IS_SUBSTANTIAL,
+    NO_GROUP,
+    PREFIX,
+    PROMPT,
+    TEXT,
+    PromptTable,
+)
 
 # How near a near-duplicate must be, by a row's IS_DOCUMENT.
 TOLERANCES: tuple[Tolerance, Tolerance] = ("wording", "documents")
 
-# A request with fewer words may well be small talk.
-_LONG_REQUEST_WORDS = 5
 # A text with no more different neighbors than this is never common.
 _FEW_NEIGHBORS = 3
 # A smaller cluster is never broken up.
@@ -54,19 +62,19 @@ class Relations:
         rows = table.row_of_request
         texts = table.requests[:, TEXT]
         following = _neighboring_texts(texts, rows, 1)
-        is_long = table.requests[:, WORDS] >= _LONG_REQUEST_WORDS
-        long_limit = max(min(max(32, self.prompt_count // 50), self.prompt_count // 4), _FEW_NEIGHBORS)
-        short_limit = max(min(8, self.prompt_count // 10), _FEW_NEIGHBORS)
-        limits = np.where(is_long, long_limit, short_limit)
+        is_substantial = table.requests[:, IS_SUBSTANTIAL] == 1
+        limit = max(min(max(32, self.prompt_count // 50), self.prompt_count // 4), _FEW_NEIGHBORS)
+        small_talk_limit = max(min(8, self.prompt_count // 10), _FEW_NEIGHBORS)
+        limits = np.where(is_substantial, limit, small_talk_limit)
 
         # For each request, whether the chat up to its end relates rows, and whether its text does.
         self.prefix_relates = _count_distinct(table.requests[:, PREFIX], following) <= limits
         neighbors = _count_distinct(texts, combine_hashes(_neighboring_texts(texts, rows, -1), following))
-        is_specific = (neighbors <= limits) & ~self._is_fixed_request(long_limit)
+        is_specific = (neighbors <= limits) & ~self._is_fixed_request(limit)
         # A text that opens no chat, greetings aside, is a follow-up. It means little without what came before it.
         _, openings = np.unique(rows[is_specific], return_index=True)
         is_opening = np.isin(texts, texts[is_specific][openings])
-        self.text_relates = is_specific & (is_opening | (is_long & (neighbors <= _FEW_NEIGHBORS)))
+        self.text_relates = is_specific & (is_opening | (is_substantial & (neighbors <= _FEW_NEIGHBORS)))
 
         grouped = np.flatnonzero(table.rows[:, GROUP] != NO_GROUP)
         self._groups = _Links(grouped, table.rows[grouped, GROUP])

@@ -40,7 +40,7 @@ class StreamSplit(Split):
         self.notes = []
         self.exclusion: Exclusion = ExcludedKeys(set())
         self._is_held: dict[Source, np.ndarray] = {}  # for each of a source's first rows
-        self._overlaps = np.zeros(0, bool)  # for each of the evaluation source's first rows
+        self._overlaps: np.ndarray = np.zeros(0, bool)  # for each of the evaluation source's first rows
 
         if not pipeline.spec.evaluates:
             return
