@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from runner.core.rankings import DEFAULT_ROWS
+from runner.core.redaction import redact_url
+from runner.core.urls import is_url
 from runner.specs.data import DataSpec
 
 DEFAULT_ANSWERS = 3
@@ -32,6 +34,14 @@ class ScoringOptions:
     # A round of a race answers only this many of the choosing prompts, and skips the log-probs unless it ranks by them.
     round_prompts: int | None = None
     log_probs: bool = True
+
+    @property
+    def data_name(self) -> str:
+        """Return how messages name the file of `data`, which is without the credentials of a URL."""
+        path = self.data or ""
+        if is_url(path):
+            return redact_url(path)
+        return path
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "ScoringOptions":

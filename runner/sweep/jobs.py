@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from datetime import datetime
@@ -39,6 +39,8 @@ SLURM = "submitit_slurm"
 MAX_TIMEOUTS = 20
 RATE_AND_SEED_TYPES = {"train.lr": float, "train.seed": int}
 SINGLE_RUN_RULES = ("sweep-metric-without-sweep", "sweep-key-without-sweep")  # which do not hold in a sweep
+# These keys choose among a prompt's answers for some methods only. Each override restores one's default.
+SELECTION_RESETS = {"data.threshold": "data.threshold=null", "data.pairs": "data.pairs=all"}
 
 
 class ComposedJob(NamedTuple):
@@ -162,8 +164,14 @@ def _drop_keys_of_other_jobs(grid: Grid, combinations: list[list[str]]) -> list[
         left_out = [text for text in overrides if text.lstrip("+").startswith(prefixes)]
         if left_out:
             log.info("%s: left out %s, which applies to other jobs only.", grid.label(overrides), " ".join(left_out))
-        kept.append([text for text in overrides if text not in left_out])
+        remaining = [text for text in overrides if text not in left_out]
+        kept.append(remaining + selection_resets(ignored[group] & ignored_by_some))
     return kept
+
+
+def selection_resets(keys: Collection[str]) -> list[str]:
+    """Return the overrides that reset those of `keys` that choose among answers, also if an experiment set them."""
+    return [reset for key, reset in SELECTION_RESETS.items() if key in keys]
 
 
 def ignored_keys(overrides: Sequence[str]) -> set[str]:

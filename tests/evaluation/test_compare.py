@@ -148,8 +148,8 @@ def test_different_evaluation_data(tiny, sweep, tmp_path, capsys):
     runs = [sweep / "dpo", tiny.train(f"data.path={elsewhere}", HELD).path, tiny.train().path]
     out = command(capsys, "compare", *runs, "--out", tmp_path)[1]
     assert "ranked apart" in out and "It held out no rows" in out
-    command(capsys, "compare", *runs, "--out", tmp_path, "--data", elsewhere)
-    assert {(row["table"], row["rows"]) for row in summary(tmp_path).values()} == {("1", "12")}
+    command(capsys, "compare", *runs, "--out", tmp_path, "--data", elsewhere)  # one run trained on half of it
+    assert {(row["table"], row["rows"]) for row in summary(tmp_path).values()} == {("1", "6")}
 
 
 def test_a_template_makes_another_start_and_a_huge_model_is_not_loaded(tiny, tmp_path, capsys):

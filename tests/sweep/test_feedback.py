@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 from runner.cli.main import main
+from runner.config.composition.experiments import register_file
 from runner.core.console import logging_to
 from runner.runs.folder import RunFolder
 from runner.sweep.race.entrants import with_every_method
@@ -48,6 +49,16 @@ def test_every_method_enters_that_the_rows_serve(tiny, tmp_path, judgements, sha
     with hydra_initialized():
         grid = with_every_method(read_grid(tiny.overrides(f"data.path={data}", *keys))[0])
     assert sorted(grid.axes["rl_method"]) == [f"rl_method={name}" for name in expected.split()]
+
+
+@pytest.mark.full
+def test_a_threshold_in_an_experiment_file_reaches_only_the_methods_that_read_it(tiny, tmp_path):
+    data = write_jsonl(tmp_path / "rows.jsonl", judged_rows(RATINGS))
+    (tmp_path / "mine.yaml").write_text("# @package _global_\ndata:\n  threshold: 3\n")
+    overrides = tiny.overrides(f"data.path={data}", "data.eval_fraction=0.2")
+    jobs = prepare_race([f"experiment={register_file(tmp_path / 'mine.yaml')}", *overrides]).sweep.jobs
+    thresholds = {job.config.rl_method.name: job.config.data.threshold for job in jobs}
+    assert thresholds == dict.fromkeys(EVERY.split()) | {"kto": 3, "sft": 3}
 
 
 @pytest.mark.parametrize("keys", [["train.epochs=1"], pytest.param(["data.streaming=true"], marks=pytest.mark.full)])

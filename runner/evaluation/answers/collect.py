@@ -13,9 +13,7 @@ from typing import TYPE_CHECKING
 from runner.config.plugins import Plugins
 from runner.core.console import quiet_libraries
 from runner.core.errors import Refusal, RunFailed
-from runner.core.redaction import redact_url
 from runner.core.signals import stop
-from runner.core.urls import is_url
 from runner.data.readers.paths import absolute_data_path
 from runner.evaluation.answers.judging import add_judge_rewards
 from runner.evaluation.entries import Entry
@@ -74,7 +72,7 @@ def collect_scores(
         _score_entries(unscored, _make_evaluator(options, plugin_run))
 
     if options.data:
-        _refuse_unreadable_data(entries, options.data)
+        _refuse_unreadable_data(entries, options.data_name)
         notes.append(f"Scored on {options.data}.")
         if any(entry.scores and not entry.run for entry in entries):
             notes.append("A model without its run looks better than it is if it was trained on those rows.")
@@ -252,11 +250,10 @@ def _mark_leaks_of_stored_splits(entries: Sequence[Entry], options: ScoringOptio
             scores.row_notes += data.notes
 
 
-def _refuse_unreadable_data(entries: Sequence[Entry], path: str) -> None:
+def _refuse_unreadable_data(entries: Sequence[Entry], name: str) -> None:
     """Refuse if an error in the `--data` file left every model unscored, so that an earlier report is kept."""
     if any(entry.scores for entry in entries):
         return
-    name = redact_url(path) if is_url(path) else path
     for entry in entries:
         if entry.problem and entry.problem.startswith(name):
             raise Refusal(entry.problem)

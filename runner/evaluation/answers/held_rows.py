@@ -74,8 +74,13 @@ class ScoringData:
 
         if not self.options.data and run.saved.run:  # afterwards, so that an edit in between is seen too
             check_data_is_unchanged(run.saved.run, self._own_data(), run.policy.vocabulary.tokenizer)
+        if not rows and self.options.data:
+            raise Refusal(
+                f"{self.options.data_name} has no row to score: each lacks a usable answer, or is longer than "
+                "the run's data.max_length. Name other rows with --data."
+            )
         if not rows:
-            raise Refusal("None of its held-out rows is within data.max_length. Name other rows with --data.")
+            raise Refusal("It has no usable held-out row within data.max_length. Name other rows with --data.")
         return sorted(rows.values(), key=lambda row: (row.prompt, row.key))
 
     def grader_rows(self) -> list[Group]:
@@ -163,7 +168,7 @@ def _with_clusters(rows: Sequence[HeldRow], clusters: Sequence[int]) -> list[Hel
     for prompt, cluster in cluster_of_prompt.items():
         prompts_by_cluster.setdefault(cluster, []).append(prompt)
 
-    names = {}
+    names: dict[str, str] = {}
     for prompts in prompts_by_cluster.values():
         if len(prompts) > 1:
             names |= dict.fromkeys(prompts, min(prompts))

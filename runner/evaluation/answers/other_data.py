@@ -20,8 +20,8 @@ LAYOUT_KEYS = ("threshold", "input_separator", "label_values", "winner_values", 
 TRIAL_ROWS = 512
 _NAMES_A_KEY = re.compile(r"\b(data|model)\.[a-z_]+(=|\.\w+=)|\brl_method=|^Remove (it|that key)")
 _FIX = (
-    "`compare` takes no keys, so give the file the columns of the run's own data, or those of a layout that needs no "
-    "key, such as prompt, chosen and rejected."
+    "`compare` takes no keys, so change the file. It may have the layout of the run's own data, or any that needs no "
+    "key, such as the columns prompt, chosen and rejected."
 )
 
 

@@ -18,7 +18,7 @@ from runner.evaluation.answers.collect import choose_task
 from runner.methods.registry import METHODS
 from runner.specs.from_config import data_spec
 from runner.sweep.grid import Grid, check_job_count
-from runner.sweep.jobs import ComposedJob, ignored_keys, validate_job
+from runner.sweep.jobs import ComposedJob, ignored_keys, selection_resets, validate_job
 from runner.sweep.race import bracket
 
 log = logging.getLogger(__name__)
@@ -30,8 +30,6 @@ SEED = "train.seed"
 RETAIN_WEIGHT = "retain.weight"
 # The rows of the methods that teach a language model from given answers.
 OFFLINE_KINDS: tuple[RowKind, ...] = ("completions", "pairs", "labels")
-# These choose among a prompt's answers for some methods, and are no reason to leave the others out.
-SELECTION_KEYS = ("data.threshold", "data.pairs")
 
 Ladder = tuple[str, ...]  # the overrides that settings share if they differ in their rate alone
 
@@ -62,17 +60,22 @@ def with_every_method(grid: Grid) -> Grid:
         return grid
     overrides = grid.combinations()[0]
     # An experiment file may choose another kind of method. Keys of a method need not be the default one's.
-    default = compose([text for text in overrides if not text.lstrip("+~").startswith(f"{METHOD}.")]).rl_method
+    config = compose([text for text in overrides if not text.lstrip("+~").startswith(f"{METHOD}.")])
+    default = config.rl_method
     if default.row_kind not in OFFLINE_KINDS or default.scalar_head or default.name not in METHODS:
         return grid
 
+    selects_answers = bool(list(changed_keys(config.data, "threshold", "pairs")))
     entering = []
     left_out: dict[str, list[str]] = {}  # the methods, by cause
     data_refusals: dict[RowKind, Refusal | None] = {}
     for name, method in METHODS.items():
         if method.row_kind not in OFFLINE_KINDS or method.scalar_head:
             continue
-        cause = _refusal_reason([*overrides, f"{METHOD}={name}"], data_refusals)
+        job = [*overrides, f"{METHOD}={name}"]
+        if selects_answers:  # a key that only other methods read is no reason to leave this one out
+            job += selection_resets(ignored_keys(job) - grid.swept)
+        cause = _refusal_reason(job, data_refusals)
         if cause is None:
             entering.append(name)
         elif cause:
@@ -160,8 +163,6 @@ def _refusal_reason(overrides: Sequence[str], data_refusals: dict[RowKind, Refus
 
     `data_refusals` remembers the outcome of reading the data, which is the same for all methods of one kind of row.
     """
-    if without_keys(overrides, *SELECTION_KEYS) != tuple(overrides):
-        overrides = without_keys(overrides, *ignored_keys(overrides).intersection(SELECTION_KEYS))
     try:
         config = validate_job(compose(overrides))
         kind = config.rl_method.row_kind
