@@ -27,9 +27,13 @@ def assert_equal_one_process(tiny, tmp_path, cases):
 
 
 @pytest.mark.full
-def test_the_packed_engine(tiny, tmp_path):
-    ways = [*(f"hardware.strategy={name}" for name in STRATEGIES), "hardware.context_parallel=2"]
-    assert_equal_one_process(tiny, tmp_path, [[way, SMALL_PACKS] for way in ways])
+@pytest.mark.parametrize(
+    "ways",
+    ["strategy=ddp strategy=fsdp context_parallel=2", "strategy=zero2 strategy=zero3"],
+    ids=["torch", "deepspeed"],
+)
+def test_the_packed_engine(tiny, tmp_path, ways):
+    assert_equal_one_process(tiny, tmp_path, [[f"hardware.{way}", SMALL_PACKS] for way in ways.split()])
 
 
 @pytest.mark.full
