@@ -85,6 +85,7 @@ def test_the_launchers_processes_count_in_the_batch(converted):
     assert (values["train.batch_size"], values["hardware.strategy"]) == (32, "zero3")
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("method", COMMANDS)
 def test_every_key_of_trl_at_its_default_changes_and_loses_nothing(converted, method):
     defaults = {key: value for key, value in command_defaults(method).items() if key not in BASE}
@@ -115,6 +116,7 @@ def test_a_config_whose_method_is_unclear_is_refused(tmp_path, capsys, keys, arg
     assert (status, out) == (2, "") and message in " ".join(error.split())
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("method", "keys"),
     [

@@ -402,3 +402,9 @@ def test_a_gateway_that_does_not_name_the_rejected_fields_is_asked_without_them(
     server.answer = answer
     assert scores(judge_of(tmp_path, server.server_port, concurrency=1), "a", "b") == [0.5] * 2
     assert len(server.requests) == 1 + 2
+
+
+def test_generate_scores_its_samples_with_the_judge(tiny, server, tmp_path):
+    rewards = [f"judge:{judge_file(tmp_path, server.server_port)}"]
+    (row,) = runner.generate(tiny.terse_model, "waa", samples=2, rewards=rewards, temperature=0.01)
+    assert row["answers"] == 2 * [{"completion": "wda wdb", "score": 0.2, "cut_off": False}]

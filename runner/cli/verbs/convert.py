@@ -1,4 +1,4 @@
-"""Print the experiment file for a config of Axolotl or TRL."""
+"""Translate a config of Axolotl or TRL."""
 
 import sys
 from argparse import ArgumentParser, Namespace

@@ -1,4 +1,4 @@
-"""Answer prompts, or those of a data file, and score the answers."""
+"""Answer prompts, and score the answers."""
 
 from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 from pathlib import Path
