@@ -54,7 +54,7 @@ def test_every_method_enters_that_the_rows_serve(tiny, tmp_path, judgements, sha
 @pytest.mark.full
 def test_a_threshold_in_an_experiment_file_reaches_only_the_methods_that_read_it(tiny, tmp_path):
     data = write_jsonl(tmp_path / "rows.jsonl", judged_rows(RATINGS))
-    (tmp_path / "mine.yaml").write_text("# @package _global_\ndata:\n  threshold: 3\n")
+    (tmp_path / "mine.yaml").write_text(f"# @package _global_\ndata:\n  path: {data}\n  threshold: 3\n")
     overrides = tiny.overrides(f"data.path={data}", "data.eval_fraction=0.2")
     jobs = prepare_race([f"experiment={register_file(tmp_path / 'mine.yaml')}", *overrides]).sweep.jobs
     thresholds = {job.config.rl_method.name: job.config.data.threshold for job in jobs}
