@@ -41,7 +41,7 @@ def test_a_peers_key_gets_ours(key, hint):
     assert hint in refusal(f"{key}=1")
 
 
-@pytest.mark.parametrize("key", ["train.neftune_noise_alpha", "train.colour", "adapter.loftq", "data.dedupe"])
+@pytest.mark.parametrize("key", ["train.neftune_noise_alpha", "train.colour", "adapter.loftq", "data.augment"])
 def test_a_poor_guess_is_left_out(key):
     assert refusal(f"{key}=1") == f"There is no key {key}."
 

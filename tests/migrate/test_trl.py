@@ -134,3 +134,9 @@ def test_a_converted_config_passes_plan(tiny, tmp_path, capsys, converted, metho
     values, _ = converted({"model_name_or_path": str(tiny.model()), "dataset_name": str(data), **keys})
     status, _, error = command(capsys, "plan", tmp_path / "mine.yaml", f"cache_dir={tmp_path}")
     assert (status, values["rl_method.name"]) == (0, method), error
+
+
+def test_a_run_of_an_unconverted_config_names_the_command_that_converts_it(tmp_path, capsys):
+    (source := tmp_path / "config.yaml").write_text(yaml.safe_dump(BASE))
+    status, _, error = command(capsys, "plan", source)
+    assert status == 2 and "is a config of TRL" in error and f"convert {source}" in error

@@ -16,6 +16,7 @@ from omegaconf.errors import OmegaConfBaseException
 from runner.config.composition.hydra_errors import FILE_FORM, explain_error
 from runner.config.composition.limits import check_interpolation_depth
 from runner.config.messages import unknown_key
+from runner.config.peers import config_owner
 from runner.config.schema import RunConfig
 from runner.config.sections.compat import DATA_KEYS
 from runner.config.storage import changed_settings, load_config, walk
@@ -67,8 +68,9 @@ def register_file(path: Path, replaced: Collection[str] = ()) -> str:
     `replaced` are the groups that the command chooses presets for, which the file's keys would otherwise override.
     """
     content = read_config_file(path)
-    if "base_model" in content:
-        raise Refusal(f"{path} is an Axolotl config. Translate it first: {command('convert', path)} > experiment.yaml")
+    peer = config_owner(content)
+    if peer in ("Axolotl", "TRL"):
+        raise Refusal(f"{path} is a config of {peer}. Translate it first: {command('convert', path)} > experiment.yaml")
     check_interpolation_depth(str(content), str(path))
     if "format_version" in content:
         node = OmegaConf.create(as_experiment(changed_settings(load_config(path))))
