@@ -3,9 +3,10 @@
 Between a file and a `Pack`, a row takes these forms. Each adds one kind of knowledge.
 
 1. A record (readers/) is the row's cells by column name, after its line. The file's format no longer matters.
+   It passes `data.transform`, and a provider's format is rewritten as an ordinary row (reshaping.py, providers/).
    Records travel in chunks, so that several processes can share the next steps.
-2. An `Example` (layouts/) is a prompt with its answers, as text or as messages. The columns no longer matter. Its key
-   decides the split, which is why no tokenizer changes what is held out.
+2. An `Example` (layouts/) is a prompt with its answers, as text or as messages. The columns no longer matter. The split
+   (split/) and the audit (audit/) take their evidence from it, which is why no tokenizer changes what is held out.
 3. An `Encoded` (encode.py) is that example as token ids, with everything that any method could want of it. It depends
    on neither the method nor the length limit, so the jobs of a sweep share one cached copy. On the way there, the
    renderer makes a `RenderedRow` of it, which is text, and then a `TokenizedRow`, for many rows at once.
