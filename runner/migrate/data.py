@@ -5,6 +5,7 @@ import re
 from typing import Any
 
 from runner.config.sections.data import DataConfig, SourceConfig
+from runner.config.sections.model import ModelConfig
 from runner.core.errors import Refusal, RowError
 from runner.data.layouts.turns import parse_turns
 from runner.data.readers.paths import is_hub_id
@@ -14,6 +15,7 @@ from runner.migrate.prompts import (
     translate_instruction_format,
     translate_preference_format,
     translate_template_name,
+    with_default_system,
 )
 from runner.migrate.translation import KeyReader
 
@@ -55,9 +57,17 @@ def translate_data(keys: KeyReader) -> None:
     set_sources(data, sources)
 
     _set_chat_template(keys, entries, templates)
+    _save_system_in_template(keys.translation.config.model, sources)
     _translate_held_out(keys, sources)
     data.streaming |= is_stream
     _translate_row_handling(keys)
+
+
+def _save_system_in_template(model: ModelConfig, sources: list[SourceConfig]) -> None:
+    """Make the system prompt that all sources share the template's default, so that a server writes it unasked."""
+    system = sources[0].system
+    if system and model.chat_template and all(source.system == system for source in sources):
+        model.chat_template = with_default_system(model.chat_template, system)
 
 
 def set_sources(data: DataConfig, sources: list[SourceConfig]) -> None:

@@ -136,10 +136,22 @@ def translate_preference_format(keys: KeyReader, source: SourceConfig) -> str | 
 def _chat_template(default_system: str, opening: str, user: str, assistant: str) -> str:
     """Build a Jinja chat template from expressions for its opening, a user's turn and an assistant's turn."""
     return (
-        f"{{% set system = messages[0].content if messages[0].role == 'system' else {_jinja_string(default_system)} %}}"
+        f"{_system_statement(default_system)}"
         f"{{{{ {opening} }}}}{{% for message in messages %}}{{% if message.role == 'user' %}}{{{{ {user} }}}}"
         f"{{% elif message.role == 'assistant' %}}{{{{ {assistant} }}}}{{% endif %}}{{% endfor %}}"
     )
+
+
+def _system_statement(default_system: str) -> str:
+    """Return the Jinja statement that sets `system` to a chat's system text, or to the default if it has none."""
+    return (
+        f"{{% set system = messages[0].content if messages[0].role == 'system' else {_jinja_string(default_system)} %}}"
+    )
+
+
+def with_default_system(template: str, system: str) -> str:
+    """Return a template that was built from a format, now writing `system` for a chat without a system turn."""
+    return template.replace(_system_statement(""), _system_statement(system), 1)
 
 
 def _jinja_expression(pattern: str, fields: dict[str, str]) -> str | None:

@@ -200,11 +200,18 @@ def test_instructions_keep_their_prompt_and_only_the_answer_is_trained(tiny, tmp
     tokenizer, config.cache_dir = load_tokenizer(tokenizer_spec(config.model)), str(tmp_path)
     for group, prompt, row in zip(prepare(data_spec(config), tokenizer).rows(), prompts, rows, strict=True):
         turns = [{"role": "user", "content": config.data.input_separator.join(filter(None, list(row.values())[:2]))}]
+        assert tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True) == prompt  # as served
         if config.data.system:
             turns.insert(0, {"role": "system", "content": config.data.system})
         assert tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True) == prompt
         assert group.prompt.ids == Renderer(tokenizer).render_prompt(prompt).ids and not lost
         assert tokenizer.decode(group.completions[0].ids) == f"{row['output']} <eos>"
+
+
+def test_system_prompts_that_differ_stay_with_their_data_sets(converted):
+    config, lost = converted(datasets=[{"path": f"org/{name}", "type": {"system_prompt": name}} for name in "XY"])
+    assert [source.system for source in config.data.mix] == ["X", "Y"] and not lost
+    assert "X" not in config.model.chat_template
 
 
 def own_config(method, folder):

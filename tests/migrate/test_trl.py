@@ -7,6 +7,7 @@ import runner
 from runner.cli.compose import with_config_file
 from runner.config.composition.compose import compose
 from runner.config.storage import walk
+from runner.core.errors import Refusal
 from runner.migrate.trl.commands import COMMANDS, command_defaults
 from tests.support.commands import command
 from tests.support.tiny import pair_rows, write_jsonl
@@ -78,6 +79,20 @@ def test_a_config_keeps_its_meaning(converted, method, keys, expected):
     values, result = converted(keys, method)
     wanted = {key: yaml.safe_load(text) for key, _, text in (setting.partition("=") for setting in expected.split())}
     assert ({key: values[key] for key in wanted}, result.lost) == (wanted, [])
+
+
+def test_the_data_of_a_mixture_and_a_folders_name_show_the_method(converted, tmp_path):
+    labels = str(write_jsonl(tmp_path / "labels.jsonl", [{"prompt": "waa", "completion": "wab", "label": True}]))
+    for entry in ({"path": "json", "data_files": labels}, {"path": "json", "data_files": [labels]}, {"path": labels}):
+        assert converted({"datasets": [entry]})[0]["rl_method.name"] == "kto"
+
+    (tmp_path / "reward").mkdir()
+    assert converted({}, name="reward/full")[0]["rl_method.name"] == "reward"
+    assert converted({"output_dir": "out/dpo/1"})[0]["rl_method.name"] == "dpo"
+
+    pairs = write_jsonl(tmp_path / "pairs.jsonl", [{"prompt": "waa", "chosen": "wab", "rejected": "wac"}])
+    with pytest.raises(Refusal, match=r"Add --method dpo or --method reward\."):
+        converted({"dataset_name": str(pairs)})
 
 
 def test_the_launchers_processes_count_in_the_batch(converted):

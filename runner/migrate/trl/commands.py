@@ -62,26 +62,41 @@ def command_defaults(command: str) -> dict[str, Any]:
 def infer_command(values: Mapping[str, Any], path: Path) -> tuple[str, str]:
     """Return the command that a config is for, and what shows that. Refuse a config that fits several.
 
-    The keys decide first, then a command's name in that of the file or of its `output_dir`, and then the data.
+    The keys decide first, then a command's name in that of the file or of its `output_dir`, then the data, and
+    last a folder that is named after a command.
     """
     fitting = _commands_by_keys(values)
     if len(fitting) == 1:
         return fitting.pop(), "its keys"
 
-    names = f"{path.stem} {Path(str(values.get('output_dir'))).name}".lower()
+    output_dir = Path(str(values.get("output_dir")))
+    names = f"{path.stem} {output_dir.name}".lower()
     named = fitting & set(re.findall("[a-z]+", names))
     if len(named) == 1:
         return named.pop(), "its name or its output_dir"
     if fitting == _ONLINE:
         return "grpo", "its keys, which also fit rloo"
 
-    layout = local_layout(values.get("dataset_name"))
+    layout = local_layout(_first_data_path(values))
     if layout is not None:
-        served = fitting & _COMMANDS_BY_FORM.get(layout.form, set())
-        if len(served) == 1:
-            return served.pop(), "its keys and its data"
+        fitting = (fitting & _COMMANDS_BY_FORM.get(layout.form, set())) or fitting
+        if len(fitting) == 1:
+            return fitting.pop(), "its keys and its data"
+    folders = fitting & {path.absolute().parent.name, *output_dir.parts}
+    if len(folders) == 1:
+        return folders.pop(), "its folder or that of its output_dir"
     choices = " or ".join(f"--method {command}" for command in COMMANDS if command in fitting)
     raise Refusal(f"It is a config of TRL whose keys fit more than one command. Add {choices}.")
+
+
+def _first_data_path(values: Mapping[str, Any]) -> Any:
+    """Return the path of the first data set that a config names, under `datasets` or as `dataset_name`."""
+    match values.get("datasets"):
+        case [{"data_files": str(file) | [file, *_]}, *_]:
+            return file
+        case [{"path": path}, *_]:
+            return path
+    return values.get("dataset_name")
 
 
 def _commands_by_keys(values: Mapping[str, Any]) -> set[str]:
