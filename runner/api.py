@@ -68,7 +68,7 @@ def generate(run: str | Path, prompts: Sequence[Any], **options: Any) -> list[An
         prompts = [prompts]
     samples = options.pop("samples", None)
     rewards = options.pop("rewards", None) or ()
-    if samples is not None or rewards:
+    if samples is not None or rewards or "reward_timeout" in options:
         return generator.sample(Path(run), prompts, samples=samples, rewards=rewards, **options)
     return generator.generate(Path(run), prompts, **options)
 

@@ -4,6 +4,7 @@ With `samples` or `rewards`, a prompt's answers are written as one row that trai
 """
 
 import logging
+import math
 import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -18,12 +19,13 @@ from rich.progress import MofNCompleteColumn, Progress
 from runner.core.console import console, logging_to
 from runner.core.errors import Refusal, RunFailed, counted, escaped
 from runner.inference.inputs import READING_KEYS, PromptRow, PromptSpool, file_rows, local_files, open_input, typed_rows
-from runner.inference.output_file import json_line, open_output
+from runner.inference.output_file import open_output, partial_path
 from runner.inference.prompting import Decoding, Prompter, open_prompter
 from runner.inference.sample_rows import SampleRows
 from runner.inference.summary import Summary
 from runner.rendering.messages import TextOrDicts, as_plain
 from runner.rollout.generator import MAX_SEQUENCES, Episode
+from runner.specs.rollout import REWARD_TIMEOUT
 
 if TYPE_CHECKING:
     from runner.inference.scoring import AnswerScore, AnswerScorer
@@ -31,7 +33,6 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 BATCH_SIZE = 64  # the most prompts whose answers are written together
-_OVERWRITES_INPUT = "--output would overwrite --input. Name another file."
 
 
 def generate(
@@ -64,13 +65,14 @@ def sample(
     *,
     samples: int | None = None,
     rewards: Sequence[str] = (),
+    reward_timeout: float | None = None,
     chat: bool | None = None,
     system: str | None = None,
     trust_code: bool = False,
     **decoding: Any,
 ) -> list[dict[str, Any]]:
     """Return a row of `samples` answers for each prompt, scored by `rewards`."""
-    job = GenerationJob(samples, rewards, trust_code, decoding)
+    job = GenerationJob(samples, rewards, reward_timeout, trust_code, decoding)
     _check_not_empty(prompts)
     with logging_to(), redirect_stdout(sys.stderr):
         prompter = open_prompter(path, trust_code=trust_code)
@@ -83,7 +85,7 @@ def sample(
 def write_samples(path: Path, prompts: Sequence[TextOrDicts], output: Path | None, **options: Any) -> None:
     """Write the rows of `sample` as JSON Lines, to `output` or to standard output."""
     with open_output(output) as out:
-        out.writelines(map(json_line, sample(path, prompts, **options)))
+        out.write(sample(path, prompts, **options))
 
 
 def generate_file(
@@ -94,6 +96,7 @@ def generate_file(
     data: Mapping[str, Any] | None = None,
     samples: int | None = None,
     rewards: Sequence[str] = (),
+    reward_timeout: float | None = None,
     chat: bool | None = None,
     system: str | None = None,
     trust_code: bool = False,
@@ -104,30 +107,35 @@ def generate_file(
     `data` holds keys of the config's `data` section that say how `source` is read. Every row is checked, and so is
     every reward, before the first answer is sampled.
     """
-    job = GenerationJob(samples, rewards, trust_code, decoding)
+    job = GenerationJob(samples, rewards, reward_timeout, trust_code, decoding)
     data = dict(data or {})
     for key in data:
         if key not in READING_KEYS:
             raise Refusal(f"data.{key} has no effect on generate. It reads data.{', data.'.join(READING_KEYS)}.")
-    if output and output.expanduser().resolve() == Path(source).expanduser().resolve():
-        raise Refusal(_OVERWRITES_INPUT)
+    _check_not_overwritten([Path(source)], output)
 
     with open_output(output) as out, logging_to(), redirect_stdout(sys.stderr), PromptSpool() as rows:
         prompter = open_prompter(path, trust_code=trust_code)
         prompts = open_input(prompter, source, data, chat, system)
-        if output and output.expanduser().resolve() in map(Path.resolve, local_files(prompts)):
-            raise Refusal(_OVERWRITES_INPUT)
+        _check_not_overwritten(local_files(prompts), output)
         for row in file_rows(prompter, prompts, data.get("max_rows")):
             rows.append(row)
         if not rows:
             raise Refusal(f"{prompts.name} has no prompt to answer.")
 
-        # Each batch is written as soon as it is done, so that a later failure does not lose it.
-        for batch in job.answer(prompter, rows, has_bar=console.is_terminal and not out.isatty()):
-            out.writelines(map(json_line, batch))
-            out.flush()
+        for batch in job.answer(prompter, rows, has_bar=console.is_terminal and not out.stream.isatty()):
+            out.write(batch)
         job.report(output)
     return job.summary
+
+
+def _check_not_overwritten(inputs: Sequence[Path], output: Path | None) -> None:
+    """Refuse an output that would replace one of the input's files, while it is written or once it is whole."""
+    if output is None or not output.name:
+        return
+    written = {path.expanduser().resolve() for path in (output, partial_path(output))}
+    if any(path.expanduser().resolve() in written for path in inputs):
+        raise Refusal("--output would overwrite --input. Name another file.")
 
 
 def _check_not_empty(prompts: Sequence[TextOrDicts]) -> None:
@@ -141,18 +149,26 @@ class GenerationJob:
     """Samples, scores and lays out the answers to checked prompts, batch by batch, and keeps count of them."""
 
     def __init__(
-        self, samples: int | None, rewards: Sequence[str], trust_code: bool, decoding: Mapping[str, Any]
+        self,
+        samples: int | None,
+        rewards: Sequence[str],
+        reward_timeout: float | None,
+        trust_code: bool,
+        decoding: Mapping[str, Any],
     ) -> None:
         """Check the settings. Without `samples` and `rewards`, each row is just a prompt with its one answer."""
         if isinstance(rewards, str):
             rewards = [rewards]
         if not all(isinstance(entry, str) and entry for entry in rewards):
             raise Refusal("Name each reward as in rl_method.rewards, such as exact_match or file.py:function.")
+        if reward_timeout is not None and not (rewards and 0 < reward_timeout < math.inf):
+            raise Refusal("--reward-timeout needs a --reward, and a number of seconds above 0.")
         self._lists_answers = samples is not None or bool(rewards)
         if samples is None:
             samples = 1
         self._decoding = Decoding(**decoding, samples=samples)
         self._rewards = rewards
+        self._reward_timeout = reward_timeout or REWARD_TIMEOUT
         self._trust_code = trust_code
         self._scorer: AnswerScorer | None = None
         self._unrenderable = 0
@@ -166,7 +182,7 @@ class GenerationJob:
         if self._rewards:
             from runner.inference.scoring import AnswerScorer
 
-            self._scorer = AnswerScorer(prompter, self._rewards, rows, self._trust_code)
+            self._scorer = AnswerScorer(prompter, self._rewards, rows, self._reward_timeout, self._trust_code)
         layout = SampleRows(prompter)
         samples = self._decoding.samples
         batch_size = max(1, min(BATCH_SIZE, MAX_SEQUENCES // samples))
@@ -190,7 +206,7 @@ class GenerationJob:
             has_failed = all(score.error for group_scores in scores for score in group_scores)
             if has_failed and (has_more or not self.summary.scored):
                 causes = " ".join(self._scorer.describe_failures())
-                raise RunFailed(f"{causes} No answer of the last batch could be scored. Correct the reward.")
+                raise RunFailed(f"{causes} No answer of the last batch could be scored.")
 
     def _plain_row(self, prompter: Prompter, row: PromptRow, episode: Episode) -> dict[str, Any]:
         """Return a prompt with its one answer."""
@@ -236,6 +252,13 @@ class GenerationJob:
 
         for failure in self._scorer.describe_failures():
             log.warning("%s", failure)
+        for recovery in self._scorer.describe_recoveries():
+            log.warning("%s", recovery)
+        if self._decoding.samples > 1 and self.summary.scored and not self.summary.prompts_with_pair:
+            log.warning(
+                "No prompt has two answers with different scores, so DPO and reward models have nothing to train on. "
+                "Check the reward, or raise --samples or --temperature."
+            )
         if self._unrenderable:
             count = counted(self._unrenderable, "answer")
             log.warning("Left %s without a score, as %s.", count, escaped(self._first_rendering_problem))

@@ -4,7 +4,7 @@ import fcntl
 import json
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
@@ -12,8 +12,10 @@ from typing import Any, TextIO
 from runner.core.console import CONTROL_CHARACTERS, printable
 from runner.core.errors import Refusal
 from runner.core.files import is_foreign
+from runner.data.readers.paths import compression_by_extension, format_by_extension
 
 ANSWERS_PATTERN = r'\{"row": \d+, "prompt": '  # how a file of answers begins
+_OTHER_FORMATS = ("arrow", "parquet", "sheet", "table")
 
 
 def is_file_of_answers(path: Path) -> bool:
@@ -29,34 +31,59 @@ def json_line(row: dict[str, Any]) -> str:
     return CONTROL_CHARACTERS.sub(lambda match: f"\\u{ord(match[0]):04x}", json.dumps(row, ensure_ascii=False)) + "\n"
 
 
+def partial_path(output: Path) -> Path:
+    """Return the name that the file `output` has until it is whole."""
+    return output.with_name(f"{output.name}.partial")
+
+
+class AnswerWriter:
+    """Writes rows as JSON Lines. What an earlier command left in the file stays until there is a row to replace it."""
+
+    def __init__(self, stream: TextIO, *, replaces_content: bool) -> None:
+        self.stream = stream
+        self.has_written = False
+        self._replaces_content = replaces_content
+
+    def write(self, rows: Iterable[dict[str, Any]]) -> None:
+        """Write the rows and flush them, so that a later failure does not lose them."""
+        if self._replaces_content and not self.has_written:
+            self.stream.truncate(0)
+        self.has_written = True
+        self.stream.writelines(map(json_line, rows))
+        self.stream.flush()
+
+
 @contextmanager
-def open_output(output: Path | None) -> Iterator[TextIO]:
-    """Yield the stream for the answers: standard output, or NAME.partial, which is renamed once it is complete.
+def open_output(output: Path | None) -> Iterator[AnswerWriter]:
+    """Yield the writer of the answers: to standard output, or to NAME.partial, which is renamed once it is complete.
 
     What was answered before a failure stays in NAME.partial.
     """
     if output is None:
-        yield sys.stdout
+        yield AnswerWriter(sys.stdout, replaces_content=False)
         return
     output = output.expanduser()
     if output.exists() and not output.is_file():
         raise Refusal(f"--output {output} is not a file. Name one, or leave the flag out for standard output.")
-    partial = output.with_name(f"{output.name}.partial")
+    # Training, like other programs, takes a file's format from its name.
+    if format_by_extension(output.name) in _OTHER_FORMATS or compression_by_extension(output.name):
+        raise Refusal(f"--output is written as plain JSON Lines. Give {output} a name that ends in .jsonl.")
+    partial = partial_path(output)
     _refuse_foreign(output)
     _refuse_foreign(partial)
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
         with partial.open("a", encoding="utf-8") as file:
             _lock(file, partial, output)
+            writer = AnswerWriter(file, replaces_content=True)
             try:
-                file.truncate(0)
-                yield file
-                file.flush()
+                yield writer
             except BaseException:
                 if not partial.stat().st_size:
                     partial.unlink()
-                else:
-                    print(printable(f"The answers so far are in {partial}."), file=sys.stderr)
+                elif writer.has_written:
+                    note = f"The answers so far are in {partial}. Rename it to keep them, as the command starts over."
+                    print(printable(note), file=sys.stderr)
                 raise
             _refuse_foreign(output, f" The answers are in {partial}.")
             partial.replace(output)  # still under the lock, so that no other command can write into it

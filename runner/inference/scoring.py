@@ -18,6 +18,7 @@ from runner.inference.sample_rows import holds_sampled_answers
 from runner.rewards.registry import CheckedReward, RewardRegistry, RewardSet
 from runner.rewards.samples import Rewarder, Sample
 from runner.rollout.generator import Episode
+from runner.rollout.limits import RolloutFailed
 from runner.specs.rollout import RewardSpec
 
 log = logging.getLogger(__name__)
@@ -53,8 +54,13 @@ _Pending = tuple[PromptRow, Episode, AnswerScore]
 class AnswerScorer:
     """Calls the rewards on answers as online RL does, and isolates the answers on which one fails."""
 
-    def __init__(self, prompter: Prompter, entries: Sequence[str], rows: Iterable[PromptRow], trust_code: bool) -> None:
-        """Check that the rewards exist and can read the rows, and load them. Refuse one that cannot work."""
+    def __init__(
+        self, prompter: Prompter, entries: Sequence[str], rows: Iterable[PromptRow], timeout: float, trust_code: bool
+    ) -> None:
+        """Check that the rewards exist and can read the rows, and load them. Refuse one that cannot work.
+
+        One call of a reward may take `timeout` seconds.
+        """
         self._prompter = prompter
         self.failures: Counter[str] = Counter()  # the answers on which each reward failed, by its name
         self._first_errors: dict[str, str] = {}
@@ -63,6 +69,7 @@ class AnswerScorer:
         registry = RewardRegistry(prompter.trained.plugins)
         spec = RewardSpec(
             entries=tuple(entries),
+            timeout=timeout,
             compute_dtype=prompter.trained.local_hardware.compute_dtype,
             trust_remote_code=trust_code,
             cache_dir=default_cache_dir(),
@@ -94,6 +101,14 @@ class AnswerScorer:
             values = self._call(reward, groups)
         except RunInterrupted:
             raise
+        except RolloutFailed:  # the call ran out of time, and each smaller call could take as long again
+            message = (
+                f"The reward {name} did not return within {reward.timeout:g} s. Mend it, or raise --reward-timeout."
+            )
+            self._first_errors[name] = message
+            self._record_failure(name, answers, message)
+            self._failed_seconds += time.monotonic() - began
+            return
         except (RunFailed, Refusal, RowError) as error:
             self._first_errors.setdefault(name, str(error))
             if len(answers) == 1:
@@ -135,6 +150,17 @@ class AnswerScorer:
         return [
             escaped(f"{self._first_errors[name].rstrip('.')}. That left {counted(count, 'answer')} without a score.")
             for name, count in self.failures.items()
+        ]
+
+    def describe_recoveries(self) -> list[str]:
+        """Return a sentence for each reward that failed on a batch and then scored all of it in smaller calls.
+
+        Its scores may be wrong if it compares answers, and online RL would stop at that failure.
+        """
+        return [
+            escaped(f"{error.rstrip('.')}. It then gave its scores in calls with fewer answers.")
+            for name, error in self._first_errors.items()
+            if name not in self.failures
         ]
 
 

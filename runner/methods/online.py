@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from runner.core.group import RowKind
 from runner.core.options import option
 from runner.methods.base import Method, Scores
+from runner.specs.rollout import REWARD_TIMEOUT
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -36,7 +37,7 @@ class OnlineMethod(Method):
     # The rewards.
     rewards: list[str] = option(list)
     reward_weights: list[float] | None = None  # None: 1 for each
-    reward_timeout: float | None = option(600.0, above=0, incidental=True)  # seconds for one call
+    reward_timeout: float | None = option(REWARD_TIMEOUT, above=0, incidental=True)  # seconds for one call
 
     # Sampling.
     num_generations: int = 8  # the completions of each prompt

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import runner
-from runner.core.errors import RunFailed
+from runner.core.errors import Refusal, RunFailed
 from runner.data.prepare import prepare
 from runner.inference import generate, prompting
 from runner.inference.prompting import Prompter
@@ -30,6 +30,15 @@ def fragile(completion_ids, **_):
 
 def broken(**_):
     raise KeyError("gone")
+
+def endless(**_):
+    with open("calls", "a") as calls:
+        calls.write(".")
+    while True:
+        pass
+
+def first_only(**_):
+    return [1]
 
 def by_turn(completions, **_):
     return [1 - index % 2 for index in range(len(completions))]
@@ -130,12 +139,40 @@ def test_a_reward_that_always_fails_stops_the_sampling_and_the_answers_stay(tiny
         sample(tiny.model(), rewards=["rewards.py:broken"])
     assert len(read(folder / "out.jsonl.partial")) == 2 and not (folder / "out.jsonl").exists()
 
+    kept = read(folder / "out.jsonl.partial")
+    for mistake in ({"rewards": ["rewards.py:typo"]}, {"source": "out.jsonl.partial"}):
+        with pytest.raises(Refusal):
+            sample(tiny.model(), **mistake)
+        assert read(folder / "out.jsonl.partial") == kept
+    assert len(sample(tiny.model())[1]) == 5
+
+
+def test_a_reward_that_hangs_is_broken_off_once(tiny, folder, capsys, monkeypatch):
+    arguments = ["--input=in.jsonl", "--output=out.jsonl", "--samples=2", "--max-new-tokens=2"]
+    monkeypatch.setattr(generate, "REWARD_TIMEOUT", 0.2)
+    for flags, seconds in (([], "0.2"), (["--reward-timeout=0.1"], "0.1")):
+        status, _, error = command(capsys, "generate", tiny.model(), *arguments, "--reward=rewards.py:endless", *flags)
+        assert status == 1 and f"within {seconds} s. Mend it, or raise --reward-timeout" in " ".join(error.split())
+    assert (folder / "calls").read_text() == ".." and len(read(folder / "out.jsonl.partial")) == 5
+
+
+def test_scores_that_took_smaller_calls_or_give_no_pair_are_warned_of(tiny, folder, capsys):
+    sample(tiny.model(), rewards=["rewards.py:first_only"])
+    error = " ".join(capsys.readouterr().err.split())
+    assert "returned 1 values for 20 completions" in error and "No prompt has two answers with different" in error
+    sample(tiny.model(), rewards=["rewards.py:by_turn"])
+    error = " ".join(capsys.readouterr().err.split())
+    assert "fewer answers" not in error and "No prompt has" not in error
+
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         (["--reward=exact_mach"], "exact_match"),
         (["--reward=exact_match:gold"], "--reward exact_match:answer"),
+        (["--reward-timeout=5"], "needs a --reward"),
+        (["--output=out.csv"], "ends in .jsonl"),
+        (["--output=out.jsonl.gz"], "ends in .jsonl"),
         (["--samples=0"], "from 1 to"),
         (["--samples=2", "--temperature=0"], "would be the same"),
         (["--input=i*.jsonl", "--output=input.jsonl"], "would overwrite"),

@@ -30,6 +30,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         metavar="REWARD",
         help="score each answer, as in rl_method.rewards; repeatable, and the scores add up",
     )
+    add("--reward-timeout", type=float, metavar="SECONDS", help="for one call of a reward (default: as in training)")
 
 
 def run(options: Namespace) -> None:
@@ -38,12 +39,12 @@ def run(options: Namespace) -> None:
 
     model = Path(options.run)
     settings = {key: getattr(options, key) for key in ("chat", *GENERATION_OPTIONS)}
-    sampling = {"samples": options.samples, "rewards": options.rewards}
+    sampling = {"samples": options.samples, "rewards": options.rewards, "reward_timeout": options.reward_timeout}
     if options.input:
         data = _data_settings(options.prompts)
         generate_file(model, options.input, options.output, data=data, **sampling, **settings)
         return
-    if options.prompts and (options.samples is not None or options.rewards):
+    if options.prompts and (options.samples is not None or options.rewards or options.reward_timeout is not None):
         write_samples(model, options.prompts, options.output, **sampling, **settings)
         return
     if not options.prompts or options.output:
