@@ -9,7 +9,7 @@ import pytest
 from runner.data.similarity import minhash
 from runner.data.similarity.comparison import is_near_duplicate
 from runner.data.similarity.minhash import near_duplicate_clusters
-from runner.data.similarity.spelling import normalize, text_hash
+from runner.data.similarity.spelling import normalize, normalize_loosely, text_hash
 from tests.data.tiny import prose
 
 PASSAGE = prose(0, 120)
@@ -30,6 +30,7 @@ def labels(texts, tolerance="wording", within=None):
         ("\uff21\uff22\uff23 \uff11\uff12", "abc 12"),
         ("pass\u200bword", "password"),
         ("5 \u2212 2", "5-2"),
+        ("**Name a colour.** Be *brief*!", "name a colour, be brief"),
         ("今天\uff0c天气怎么样\uff1f", "今天 天气怎么样"),
     ],
 )
@@ -39,8 +40,18 @@ def test_spellings_of_one_text_are_equal(first, second):
 
 def test_other_texts_stay_apart():
     texts = ["2+3", "2-3", "23", "2 3", "2.3", "2*3", "2\u00b3", "-23", "(2+3)*4", "2+(3*4)", "a=b", "a!=b", "?", "!"]
-    texts += ["\U0001f44d", "\U0001f44e", "काम", "कम", "C", "C++", "C#"]
-    assert len(set(map(normalize, texts))) == len(texts)
+    texts += ["\U0001f44d", "\U0001f44e", "काम", "कम", "C", "C++", "C#", "कुम", "か", "が"]
+    texts += ["2*x*y", "2xy", "f(*a, *b)", "f(a, b)", "f(a*, b)", "1,23", "123"]
+    assert len(set(map(normalize, texts))) == len(set(map(normalize_loosely, texts))) == len(texts)
+
+
+def test_a_replaced_word_is_a_rewording_unless_many_words_take_its_place():
+    others = [prose(seed, 10) for seed in range(100)]
+    colours = ["red", "blue", "green", "yellow", "brown"]
+    texts = [f"Which flowers with {colour} petals grow well in a shady garden?" for colour in colours]
+    assert len(set(labels(texts[:3] + others))) == 101
+    assert len(set(labels(texts + others))) == 105
+    assert len(set(labels([texts[0].replace("red", word) for word in ("five", "no", "red")] + others))) == 103
 
 
 @pytest.mark.parametrize(

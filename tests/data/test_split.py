@@ -79,6 +79,17 @@ def test_families_stay_together_and_apart_from_each_other(tmp_path, name, stream
     assert trained == set(range(40 * size)) - held
 
 
+@cached_and_streamed
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [("Caf\u00e9 {i}?", "Cafe {i}?"), ("Halve {i},000", "Halve {i}000"), ("## Task {i}", "**Task {i}**")],
+)
+def test_accents_separators_and_markdown_are_spellings(tmp_path, first, second, streaming):
+    records = [chat(text.format(i=index)) for index in range(1, 41) for text in (first, second)]
+    _, held, _ = split(tmp_path, records, streaming=streaming)
+    assert (len(held), len({index // 2 for index in held})) == (8, 4)
+
+
 def test_near_duplicate_documents_stay_together(tmp_path):
     texts = [f"{prose(index, 50)} {footer}" for index in range(30) for footer in ("", f"Printed on {index} May.")]
     trained, held, _ = split(tmp_path, [{"text": text} for text in texts], "text")

@@ -37,6 +37,9 @@ _JUDGED_FIELDS = np.dtype([("key", "<i8"), ("score", "<f8"), ("length", "<i4")])
 
 _MAX_BYTES_IN_MEMORY = 16 * 2**20
 
+# With any option, `json.dumps` would make a new encoder for each row.
+_to_json = json.JSONEncoder(ensure_ascii=False).encode
+
 _NOT_DIGITS = bytes(byte for byte in range(256) if byte not in b"0123456789")
 # A column of a prompt's row that a reward may read. Rows that differ in one set different tasks.
 _REFERENCE_COLUMN = re.compile(
@@ -87,7 +90,7 @@ def describe(example: Example) -> Evidence:
     normalized_row = f"{frame}\t{judgement}\t{normalized}"
     if len(set(normalized_answers)) < len(answers):  # the spelling is what the row judges
         normalized_row += str(keys)
-    as_json = json.dumps([prompt, answers], ensure_ascii=False)
+    as_json = _to_json([prompt, answers])
     exact_row = f"{frame}\t{judgement}\t{system}\t{as_json}"
     if scale != Scale.RAW_TEXT:  # a document with another date is the same document, but other sums are other sums
         frame += normalized.encode(errors="replace").translate(None, _NOT_DIGITS).decode()
@@ -101,7 +104,7 @@ def describe(example: Example) -> Evidence:
     return blob, [int(scale), len(judged), *map(text_hash, hashed)]
 
 
-AUDIT_EVIDENCE = EvidenceKind(name="audit", version=1, width=_WIDTH, describe=describe)
+AUDIT_EVIDENCE = EvidenceKind(name="audit", version=2, width=_WIDTH, describe=describe)
 
 
 def _judgement(example: Example) -> tuple[Scale, list[float]]:

@@ -47,7 +47,11 @@ def summary_line(audit: Audit, scope: str = "") -> str:
             parts = ["no duplicates or contradictions"]
     if audit.length_biases:
         bias = audit.length_biases[0]
-        parts.append(f"the better answer is longer in {bias.longer / bias.pairs:.0%} of pairs")
+        share = f"{bias.longer / bias.pairs:.0%}"
+        if bias.is_paired:
+            parts.append(f"the better answer is longer in {share} of pairs")
+        else:
+            parts.append(f"a good answer is longer than a bad one {share} of the time")
     if audit.phrases:
         example = escaped(audit.phrases[0].text)
         parts.append(f'{counted(len(audit.phrases), "giveaway phrase")}, such as "{example}"')

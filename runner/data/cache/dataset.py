@@ -20,7 +20,7 @@ from runner.data.cache.audits import AUDIT_VERSION, cached_audit
 from runner.data.cache.split import CachedSplit
 from runner.data.cache.store import ROW_FILES, RowFile, RowWriter, load_or_build_entry
 from runner.data.cache.surveys import cached_survey
-from runner.data.cache.tokens import CachedTokens
+from runner.data.cache.tokens import EVIDENCE_VERSIONS, CachedTokens
 from runner.data.fitting import longest_sequence
 from runner.data.grouping import Grouper, Origin, RankedGroup
 from runner.data.lists.fitting import ListFitter
@@ -45,7 +45,7 @@ class CachedData(PreparedData):
         self._pipeline = pipeline
         spec = pipeline.spec
         self._identities = pipeline.source_identities()
-        key = [pipeline.settings, self._identities, AUDIT_VERSION]
+        key = [pipeline.settings, self._identities, AUDIT_VERSION, EVIDENCE_VERSIONS]
         if spec.dedupe != "none":
             key.append(spec.dedupe)
         folder, self._summary = load_or_build_entry(spec.cache_dir, "rows", key, self._build)

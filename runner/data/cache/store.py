@@ -5,9 +5,9 @@ import logging
 import mmap
 import shutil
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from filelock import FileLock
@@ -97,6 +97,19 @@ def _checksum(folder: Path, summary: object) -> str:
     return digest([FORMAT_VERSION, summary, [file_digest(file) for file in files]])
 
 
+class PackedRows(NamedTuple):
+    """Many rows as two objects, which pass between processes and into a file far faster than one for each row."""
+
+    blobs: bytes
+    numbers: np.ndarray  # for each row: the size of its bytes, and then its numbers
+
+
+def pack_rows(rows: Sequence[tuple[bytes, Sequence[int]]]) -> PackedRows:
+    """Return these rows, each given as its bytes and its numbers, for `RowWriter.add_packed`."""
+    table = np.array([(len(blob), *numbers) for blob, numbers in rows], "<i8")
+    return PackedRows(b"".join(blob for blob, _ in rows), table)
+
+
 class RowWriter:
     """Appends rows to a folder, each with `width` integers that can be read without touching the rows."""
 
@@ -112,6 +125,16 @@ class RowWriter:
         self._blobs.write(blob)
         self._index.write(self._index_line.pack(self._offset, len(blob), *numbers))
         self._offset += len(blob)
+
+    def add_packed(self, rows: PackedRows) -> None:
+        """Append many rows, just as `add` would."""
+        if not len(rows.numbers):
+            return
+        sizes = rows.numbers[:, 0]
+        offsets = self._offset + np.cumsum(sizes) - sizes
+        self._blobs.write(rows.blobs)
+        self._index.write(np.column_stack([offsets, rows.numbers]).astype("<i8").tobytes())
+        self._offset += len(rows.blobs)
 
     def __enter__(self) -> Self:
         return self

@@ -11,7 +11,7 @@ import numpy as np
 
 from runner.core.errors import counted
 from runner.data.audit.evidence import AUDIT_EVIDENCE
-from runner.data.cache.store import RowFile, RowWriter, load_or_build_entry
+from runner.data.cache.store import PackedRows, RowFile, RowWriter, load_or_build_entry, pack_rows
 from runner.data.cache.workers import map_in_workers
 from runner.data.encode import Encoded
 from runner.data.evidence import Evidence, EvidenceKind
@@ -26,9 +26,8 @@ _PROGRESS_SECONDS = 15
 
 # What is taken from each example while it is tokenized, so that no file has to be read again.
 _EVIDENCE_KINDS: list[EvidenceKind] = [PROMPT_EVIDENCE, AUDIT_EVIDENCE]
-
-# A row's key, its place, its serialized tokens, and its evidence of each kind.
-_StoredRow = tuple[int, Place, bytes, list[Evidence]]
+# It is part of the key of every cache entry that is built from the evidence.
+EVIDENCE_VERSIONS = [kind.folder_name for kind in _EVIDENCE_KINDS]
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +38,7 @@ class CachedTokens:
     def __init__(self, pipeline: Pipeline, source: Source, identity: list[object]) -> None:
         self._pipeline = pipeline
         self.source = source
-        key = [pipeline.tokenizer_identity, identity, [kind.folder_name for kind in _EVIDENCE_KINDS]]
+        key = [pipeline.tokenizer_identity, identity, EVIDENCE_VERSIONS]
         folder, summary = load_or_build_entry(pipeline.spec.cache_dir, "tokens", key, self._build)
         self.tally = Tally(**summary)
         self._file = RowFile(folder, 3)
@@ -69,36 +68,35 @@ class CachedTokens:
         done = 0
         last_report = time.monotonic()
         with ExitStack() as files:
-            writer = files.enter_context(RowWriter(folder, 3))
-            evidence_writers = [
-                files.enter_context(RowWriter(folder / kind.folder_name, kind.width)) for kind in _EVIDENCE_KINDS
-            ]
-            for rows, chunk_tally in map_in_workers(self._encode_chunk, self._pipeline.chunks(self.source, tally)):
+            writers = [files.enter_context(RowWriter(folder, 3))]
+            for kind in _EVIDENCE_KINDS:
+                writers.append(files.enter_context(RowWriter(folder / kind.folder_name, kind.width)))
+            for packed, chunk_tally in map_in_workers(self._encode_chunk, self._pipeline.chunks(self.source, tally)):
                 tally.update(chunk_tally)
-                for key, place, blob, evidence in rows:
-                    writer.add(blob, key, *place)
-                    for evidence_writer, (text, numbers) in zip(evidence_writers, evidence, strict=True):
-                        evidence_writer.add(text, *numbers)
-                done += len(rows)
+                for writer, rows in zip(writers, packed, strict=True):
+                    writer.add_packed(rows)
+                done += len(packed[0].numbers)
                 if time.monotonic() > last_report + _PROGRESS_SECONDS:
                     logger.info("Tokenized %s of %s", counted(done, "row"), self.source.name)
                     last_report = time.monotonic()
         return tally.as_data()
 
-    def _encode_chunk(self, chunk: Chunk) -> tuple[list[_StoredRow], Tally]:
-        """Tokenize, describe and serialize a chunk. Return what is stored of each row, and the chunk's tally.
+    def _encode_chunk(self, chunk: Chunk) -> tuple[list[PackedRows], Tally]:
+        """Tokenize, describe and serialize a chunk. Return its rows, their evidence of each kind, and its tally.
 
         Serializing here leaves the parent process only the writing.
         """
         tally = Tally()
-        evidence = []
+        evidence: list[list[Evidence]] = [[] for _ in _EVIDENCE_KINDS]
 
         def described_examples() -> Iterator[tuple[Place, Example]]:
             """Yield the chunk's examples, and collect their evidence on the way."""
             for place, example in self.source.parse_chunk(chunk, tally):
-                evidence.append([kind.describe(example) for kind in _EVIDENCE_KINDS])
+                for kind, found in zip(_EVIDENCE_KINDS, evidence, strict=True):
+                    found.append(kind.describe(example))
                 yield place, example
 
-        rows = list(self._pipeline.encoder.encode(self.source, described_examples(), tally))
-        stored = [(row.key, row.place, encoded_to_bytes(row), found) for row, found in zip(rows, evidence, strict=True)]
-        return stored, tally
+        rows = self._pipeline.encoder.encode(self.source, described_examples(), tally)
+        stored = [(encoded_to_bytes(row), (row.key, *row.place)) for row in rows]
+        assert len(stored) == len(evidence[0])
+        return [pack_rows(stored), *map(pack_rows, evidence)], tally

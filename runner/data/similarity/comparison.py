@@ -25,6 +25,7 @@ MIN_WORDS = 4
 _WORDS_PER_ADDITION = 3
 _WORDS_PER_TYPO = 5
 _WORDS_PER_REPLACEMENT = 16
+_WORDS_AROUND_BLANK = 8
 _MAX_TYPO_CANDIDATES = 32
 _DOCUMENT_SIMILARITY = 0.75
 
@@ -75,6 +76,27 @@ def is_near_duplicate(first: str, second: str, tolerance: Tolerance, template: S
     if "".join(shorter) == "".join(longer):
         return True
     return _is_same_question(shorter, longer, tolerance, template)
+
+
+def with_blank(first: str, second: str, template: Set[Bigram]) -> str | None:
+    """Return the text that two questions share if they differ in one word alone, with a blank for that word.
+
+    Return None if they differ in more, if that word is decisive, or if too few words are not those of a template.
+    """
+    words = first.split(" ")
+    others = second.split(" ")
+    if len(words) != len(others) or numbers_in(first) != numbers_in(second):
+        return None
+    positions = [index for index, word in enumerate(words) if word != others[index]]
+    if len(positions) != 1:
+        return None
+    (position,) = positions
+    if not all(word.isalpha() and word not in _DECISIVE_WORDS for word in (words[position], others[position])):
+        return None
+    words[position] = "_"
+    if sum(pair not in template for pair in pairwise(["", *words])) < _WORDS_AROUND_BLANK:
+        return None
+    return " ".join(words)
 
 
 def _is_same_document(first: set[Bigram], second: set[Bigram], template: Set[Bigram]) -> bool:

@@ -5,6 +5,7 @@ comparison.py has the last word on those. Texts that are mostly a shared templat
 they get a second one, of what they hold beside the template.
 """
 
+from array import array
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain
@@ -20,8 +21,10 @@ from runner.data.similarity.comparison import (
     bigrams,
     is_near_duplicate,
     numbers_in,
+    with_blank,
     without_courtesies,
 )
+from runner.data.similarity.spelling import text_hash
 
 _PERMUTATIONS = 48
 # Narrow bands also find a short text with a typo, but among many texts their buckets fill with unrelated ones.
@@ -43,6 +46,9 @@ _SAMPLE_CHARACTERS = 2**21
 # However many texts are alike, only the likeliest pairs are compared: this many, or else one for each text.
 _MIN_COMPARISONS = 30_000
 _MAX_NEIGHBORS = 16
+
+# Questions that differ in one word are rewordings, unless more words than this take its place, as in a template.
+_MAX_REWORDINGS = 3
 
 
 class Sketcher:
@@ -112,13 +118,26 @@ def near_duplicate_clusters(
 
     owners, signatures = all_signatures(sketcher, (text_at(int(first)) for first in firsts), len(firsts))
     clusters = Clusters(len(firsts))
+    blanks = array("q")  # for each pair that differs in one word: a hash of the rest, and the two texts
     for left, right in candidate_pairs(signatures, within[firsts[owners]]):
         first, second = int(owners[left]), int(owners[right])
         if clusters.find(first) == clusters.find(second):
             continue
-        if sketcher.is_near_duplicate(text_at(int(firsts[first])), text_at(int(firsts[second]))):
+        text, other = text_at(int(firsts[first])), text_at(int(firsts[second]))
+        if sketcher.is_near_duplicate(text, other):
             clusters.join(first, second)
+        elif tolerance == "wording" and (shared := with_blank(text, other, sketcher.template)):
+            blanks.extend([text_hash(shared), first, second])
+    for first, second in _rewordings(np.frombuffer(blanks, np.int64).reshape(-1, 3)).tolist():
+        clusters.join(first, second)
     return clusters.labels()[distinct_of]
+
+
+def _rewordings(blanks: np.ndarray) -> np.ndarray:
+    """Take (blank, text, text) for pairs that differ in one word, and return the pairs whose blank few texts fill."""
+    fillings = np.unique(np.concatenate([blanks[:, [0, 1]], blanks[:, [0, 2]]]), axis=0)
+    distinct, counts = np.unique(fillings[:, 0], return_counts=True)
+    return blanks[np.isin(blanks[:, 0], distinct[counts <= _MAX_REWORDINGS]), 1:]
 
 
 class NearDuplicateIndex:

@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from functools import lru_cache
 
 import xxhash
 
@@ -24,8 +25,15 @@ _WORD = re.compile(
 _IGNORED = re.compile("[\xad\u200b-\u200f\u202a-\u202e\u2060\ufe00-\ufe0f\ufeff\u2019\u02bc]")
 _DASHES = re.compile("[\u2010-\u2013\u2212]")
 _SUPERSCRIPTS = re.compile("[\xb2\xb3\xb9\u2070\u2074-\u2079]+")
+# Markdown's stars around words, but not those of "2*x*y", "a * b * c" or "*args, **kwargs".
+_EMPHASIS = re.compile(r"(?<![\w*)\]])(\*{1,3})(?=\w)([^*\n]+)(?<=[^\s,(])\1(?![\w*(])")
+_THOUSANDS_SEPARATOR = re.compile(r",(?<=\d,)(?=\d{3}(?!\d))")
+_HEADING_MARK = re.compile(r"^#{1,6} ", re.MULTILINE)
+_LATIN_ACCENTS = re.compile("(?<=[a-z])[\u0300-\u036f]+")
 
 
+# The split and the audit ask for the same prompt in turn, and many rows have the same long system text.
+@lru_cache(maxsize=16)
 def normalize(text: str) -> str:
     """Return the text's words, numbers and symbols in lower case, with one space between them and no punctuation.
 
@@ -35,8 +43,23 @@ def normalize(text: str) -> str:
         text = _SUPERSCRIPTS.sub(r"^\g<0>", text)  # or NFKC would turn two squared into 22
         text = unicodedata.normalize("NFKC", _IGNORED.sub("", text))
         text = _DASHES.sub("-", text).encode(errors="replace").decode()
+    if "*" in text:
+        text = _EMPHASIS.sub(r"\2", text)
     words = _WORD.findall(text.casefold().replace("'", ""))
     return " ".join(words or text.split())
+
+
+def normalize_loosely(text: str) -> str:
+    """Return `normalize` of a text, also without accents, thousands separators and the marks of Markdown headings.
+
+    Each of those may carry a meaning, so this suits keeping rows together, but not removing one as a duplicate.
+    """
+    if "# " in text:
+        text = _HEADING_MARK.sub("", text)
+    words = normalize(_THOUSANDS_SEPARATOR.sub("", text))
+    if words.isascii():
+        return words
+    return unicodedata.normalize("NFC", _LATIN_ACCENTS.sub("", unicodedata.normalize("NFD", words)))
 
 
 def text_hash(text: str) -> int:

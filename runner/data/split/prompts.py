@@ -8,7 +8,6 @@ import json
 import struct
 from array import array
 from collections.abc import Iterable
-from functools import lru_cache
 from tempfile import SpooledTemporaryFile
 from typing import Self
 
@@ -19,7 +18,7 @@ from runner.data.evidence import Evidence, EvidenceKind
 from runner.data.layouts.examples import Example
 from runner.data.layouts.transcripts import parse_transcript
 from runner.data.similarity.comparison import numbers_in
-from runner.data.similarity.spelling import normalize, text_hash
+from runner.data.similarity.spelling import normalize, normalize_loosely, text_hash
 
 # The numbers of a row:
 #   RANK:         a hash of the prompt exactly as it is spelled, by which prompts are chosen
@@ -57,13 +56,13 @@ def describe_prompt(example: Example) -> Evidence:
     rank = split_key([*context, *(text for _, text in turns)])
     for role, text in turns:
         if role == "system":
-            context.append(_normalize_system(text))
+            context.append(normalize(text))
         elif role != "user":
             context.append(text.strip())
         else:
             if is_document:
                 text = _both_ends(text)
-            request = normalize(text)
+            request = normalize_loosely(text)
             request_hash = text_hash(request)
             context_hash = text_hash("\0".join(context))
             prefix = text_hash(f"{prefix} {context_hash} {request_hash}")
@@ -80,10 +79,7 @@ def describe_prompt(example: Example) -> Evidence:
     return b"".join(numbers + texts), (rank, prompt, group, is_document, len(texts))
 
 
-PROMPT_EVIDENCE = EvidenceKind(name="prompts", version=3, width=ROW_NUMBERS, describe=describe_prompt)
-
-# Many rows have the same long system text.
-_normalize_system = lru_cache(maxsize=64)(normalize)
+PROMPT_EVIDENCE = EvidenceKind(name="prompts", version=4, width=ROW_NUMBERS, describe=describe_prompt)
 
 
 def _turns(example: Example) -> list[tuple[str, str]]:
