@@ -68,8 +68,9 @@ def generate(run: str | Path, prompts: Sequence[Any], **options: Any) -> list[An
         prompts = [prompts]
     samples = options.pop("samples", None)
     rewards = options.pop("rewards", None) or ()
-    if samples is not None or rewards or "reward_timeout" in options:
-        return generator.sample(Path(run), prompts, samples=samples, rewards=rewards, **options)
+    timeout = options.pop("reward_timeout", None)
+    if samples is not None or rewards or timeout is not None:
+        return generator.sample(Path(run), prompts, samples=samples, rewards=rewards, reward_timeout=timeout, **options)
     return generator.generate(Path(run), prompts, **options)
 
 

@@ -23,9 +23,9 @@ from runner.inference.output_file import open_output, partial_path
 from runner.inference.prompting import Decoding, Prompter, open_prompter
 from runner.inference.sample_rows import SampleRows
 from runner.inference.summary import Summary
+from runner.methods.online import REWARD_TIMEOUT
 from runner.rendering.messages import TextOrDicts, as_plain
 from runner.rollout.generator import MAX_SEQUENCES, Episode
-from runner.specs.rollout import REWARD_TIMEOUT
 
 if TYPE_CHECKING:
     from runner.inference.scoring import AnswerScore, AnswerScorer

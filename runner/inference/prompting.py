@@ -16,6 +16,7 @@ from runner.core.errors import Refusal
 from runner.core.files import read_json
 from runner.core.prompt import Prompt
 from runner.core.urls import looks_like_hub_id
+from runner.data.layouts.answer_lists import MAX_ANSWERS
 from runner.data.layouts.examples import Example
 from runner.data.layouts.turns import parse_turns
 from runner.data.readers.paths import DEMO
@@ -39,7 +40,6 @@ log = logging.getLogger(__name__)
 # An export has no config.yaml, so this file keeps how its run wrote prompts.
 PROMPTS_FILE = "espalier-prompts.json"
 PROMPT_KEYS = ("chat_template_kwargs", "fold_system", "input_separator", "system")
-MAX_SAMPLES = 4096  # a prompt's answers are held in memory together, and make one row
 
 
 @dataclass
@@ -54,8 +54,8 @@ class Decoding:
 
     def __post_init__(self) -> None:
         """Refuse values that are out of range, and choose the temperature and the seed if they were left open."""
-        if not isinstance(self.samples, int) or not 1 <= self.samples <= MAX_SAMPLES:
-            raise Refusal(f"--samples must be a whole number from 1 to {MAX_SAMPLES}.")
+        if not isinstance(self.samples, int) or not 1 <= self.samples <= MAX_ANSWERS:
+            raise Refusal(f"--samples must be a whole number from 1 to {MAX_ANSWERS}, which training reads in one row.")
         if self.temperature is None:
             self.temperature = float(self.samples > 1)
         if self.samples > 1 and self.temperature == 0:

@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from runner.core.group import RowKind
 from runner.core.options import option
 from runner.methods.base import Method, Scores
-from runner.specs.rollout import REWARD_TIMEOUT
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 EPSILON = 1e-4  # TRL's, beside every standard deviation
+REWARD_TIMEOUT = 600.0  # the seconds that one call of a reward may take, unless the user gives another limit
 # The feed acts on these itself, on either engine.
 FEED_KEYS = (
     "rewards",

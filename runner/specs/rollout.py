@@ -4,7 +4,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 VLLM_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the limits that a vLLM server can be started with
-REWARD_TIMEOUT = 600.0  # the seconds that one call of a reward may take, unless the user gives another limit
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -22,6 +22,7 @@ ARGUMENTS = {
     **{"allow_flagged": True, "retain": None, "retain_limit": 0.1, "trust_code": False, "gpus": 1, "tools": []},
     **{"format": "hf", "dtype": "fp32", "quantize": None, "llama_cpp": [], "check": True, "check_only": False},
     **{"push": None, "public": False, "chat": True, "system": "Be brief.", "max_new_tokens": 4, "temperature": 1.0},
+    "reward_timeout": None,
     **{"top_p": 0.9, "seed": 1, "samples": 2, "method": None},
 }
 

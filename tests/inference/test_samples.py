@@ -174,6 +174,7 @@ def test_scores_that_took_smaller_calls_or_give_no_pair_are_warned_of(tiny, fold
         (["--output=out.csv"], "ends in .jsonl"),
         (["--output=out.jsonl.gz"], "ends in .jsonl"),
         (["--samples=0"], "from 1 to"),
+        (["--samples=257"], "from 1 to 256"),
         (["--samples=2", "--temperature=0"], "would be the same"),
         (["--input=i*.jsonl", "--output=input.jsonl"], "would overwrite"),
         (["--system=a", "data.system=b"], "Remove one"),
