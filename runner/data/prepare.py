@@ -21,6 +21,7 @@ from runner.data.encode import Encoded
 from runner.data.fitting import Fitter
 from runner.data.lists.fitting import ListFitter
 from runner.data.lists.gathering import gather
+from runner.data.openings import past_common_openings
 from runner.data.overlong import LengthCount
 from runner.data.pipeline import Pipeline
 from runner.data.records import Tally
@@ -71,6 +72,7 @@ def held_out(spec: DataSpec, tokenizer: Any) -> list[Group]:
 
     Each has its `prompt` and other columns in `extras`. Raw text is cut to `data.max_length`. Scored rows, and
     labelled rows that share a prompt, give one group for the prompt, with its answers best first and all their pairs.
+    A chat's prompt goes on past an opening that many of the chats share.
     """
     return _held_groups(spec, tokenizer).groups
 
@@ -144,7 +146,9 @@ def _chosen_groups(pipeline: Pipeline, choose: RowChooser) -> _ChosenGroups:
     lists = ListFitter(_fitter_for("scored", pipeline), "all", survey)
     chosen = _ChosenGroups(split, [], [], LengthCount())
     for source, source_rows in groupby(choose(split), itemgetter(0)):
-        rows = (row for _, row in source_rows)
+        rows = [row for _, row in source_rows]
+        if source.spec.reads_providers:  # a stored run's chats are scored as they were
+            rows = past_common_openings(rows, source, pipeline)
         for row, group in _groups_of_source(source, rows, pipeline, lists, chosen.lengths):
             chosen.groups.append(group)
             chosen.rows.append((source, row.place, row.key))
