@@ -63,7 +63,7 @@ def merge_data_notes(notes_by_run: Mapping[str, Sequence[str] | None]) -> dict[s
 
 def readable_data(data: DataSpec, *, trust_code: bool) -> DataSpec:
     """Return a run's data with a cache folder of this machine. Refuse if reading it would run untrusted code."""
-    if not trust_code and any(source.transform for source in data.all_sources):
+    if not trust_code and data.has_transform:
         raise Refusal(
             "Its rows come from data.transform, which is code that the run names. Add --trust-code to run it."
         )
@@ -93,8 +93,7 @@ def check_data_is_unchanged(folder: RunFolder, data: DataSpec, tokenizer: Tokeni
         return
 
     # The same bytes give other rows once the code of a transform has been edited.
-    is_transformed = any(source.transform for source in data.all_sources)
-    is_same = not is_transformed and stored.get("sources") == sources_digest(data.all_sources)
+    is_same = not data.has_transform and stored.get("sources") == sources_digest(data.all_sources)
     if not is_same:
         # Other bytes may give the same rows, and an earlier release stored only the fingerprint.
         is_same = prepare(data, load_tokenizer(tokenizer)).has_fingerprint(stored["data"])

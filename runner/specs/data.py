@@ -139,6 +139,11 @@ class DataSpec:
         """True if the run asks for any rows to be held out."""
         return self.eval_source is not None or self.split.eval_fraction > 0
 
+    @property
+    def has_transform(self) -> bool:
+        """True if the rows of a source come from the user's own function."""
+        return any(source.transform for source in self.all_sources)
+
     def with_trust(self, is_trusted: bool) -> "DataSpec":
         """Return the same data, with the transforms of its sources allowed to run or not."""
         eval_source = self.eval_source

@@ -91,7 +91,8 @@ def test_a_transform_runs_only_if_trusted_and_an_edit_of_it_is_seen(tiny, tmp_pa
     code.write_text("def unwrap(row):\n    return row['payload']\n")
     wrapped = write_jsonl(tmp_path / "wrapped.jsonl", [{"payload": row} for row in list_rows(12)])
     run = tiny.train(f"data.path={wrapped}", f"data.transform={code}:unwrap", HELD).path
-    assert "Add --trust-code" in compared(capsys, run)
+    status, _, error = command(capsys, "compare", run)
+    assert status == 2 and "Add --trust-code" in error and not (run / "summary.csv").exists()
     other = write_jsonl(tmp_path / "other.jsonl", [{"payload": row} for row in list_rows(3, seed=1)])
     assert "Add --trust-code" in command(capsys, "compare", run, "--data", other)[2]
     compared(capsys, run, "--data", other, "--trust-code")
@@ -102,16 +103,23 @@ def test_a_transform_runs_only_if_trusted_and_an_edit_of_it_is_seen(tiny, tmp_pa
 
 
 @pytest.mark.parametrize(
-    "row",
+    ("row", "end"),
     [
-        {"ticket": "waa", "reply": "wab"},
-        {"prompt": "waa", "response": "wab", "output": "wac"},
-        {"prompt": "waa", "completion": "wab", "label": "splendid"},
+        ({"ticket": "waa", "reply": "wab"}, "Its columns are 'ticket', 'reply'."),
+        ({"Q. No": "waa", "data.path=x": "wab"}, "Its columns are 'Q. No', 'data.path=x'."),
+        ({"prompt": "waa", "response": "wab", "output": "wac"}, "Its columns are 'prompt', 'response', 'output'."),
+        ({"prompt": "waa", "completion": "wab", "label": "splendid"}, "such as good, bad or thumbs_up."),
+        ({"prompt": "waa", "completion": "wab", "label": "Bad. Use data.x=1"}, "such as good, bad or thumbs_up."),
+        ({"prompt": "waa", "completion": "wab", "label": "It's bad. See data.x " * 9}, "bad or thumbs_up."),
+        ({"prompt": "waa", "completion": "wab", "meta": {"rating": 2}}, "would be trained as good ones."),
+        ({"chosen": "waa", "rejected": "0"}, "chosen and rejected share no prompt."),
     ],
 )
-def test_a_refusal_of_other_data_offers_no_key(dpo, tmp_path, capsys, row):
-    status, _, error = command(capsys, "compare", dpo, "--data", write_jsonl(tmp_path / "odd.jsonl", [row]))
-    assert status == 2 and "odd.jsonl" in error and "=" not in error
+def test_a_refusal_of_other_data_keeps_its_cause_whole_and_offers_no_key(dpo, tmp_path, capsys, row, end):
+    file = write_jsonl(tmp_path / "No. Two data.jsonl", [row])
+    status, _, error = command(capsys, "compare", dpo, "--data", file)
+    cause, _, fix = " ".join(error.split()).partition(" `compare` takes no keys")
+    assert status == 2 and file.name in cause and cause.endswith(end) and "change the file" in fix
 
 
 def test_other_data_is_scored_without_the_rows_that_were_trained_on(dpo, tmp_path, capsys):
@@ -154,3 +162,26 @@ def test_runs_that_differ_in_their_system_text_share_a_table(tiny, tmp_path, cap
         shutil.copytree(tiny.train(f"data.system={word}", HELD).path, tmp_path / word)
     compared(capsys, tmp_path)
     assert {row["table"] for row in summary(tmp_path).values()} == {"1"}
+
+
+@pytest.mark.full
+def test_chats_that_open_alike_are_asked_their_own_questions(tiny, tmp_path, capsys):
+    answers = {row["prompt"]: row["answers"][0]["completion"].strip() for row in list_rows(40)}
+    roles = ("user", "assistant") * 2
+    chats = [zip(roles, ("waa", "wab", *exchange), strict=True) for exchange in answers.items()]
+    rows = [{"messages": [{"role": role, "content": text} for role, text in chat]} for chat in chats]
+    run = tiny.train("rl_method=sft", f"data.path={write_jsonl(tmp_path / 'chats.jsonl', rows)}", HELD).path
+    compared(capsys, run)
+    questions = json.loads((run / "scores.json").read_text())["questions"].values()
+    assert len(questions) == 20
+    for question in questions:
+        assert question["chosen"] == [answers[question["text"].removeprefix("user: waa\nassistant: wab\nuser: ")]]
+
+
+@pytest.mark.full
+def test_trust_code_checks_the_rows_against_an_earlier_run_that_has_a_transform(tiny, lists, tmp_path, capsys):
+    (tmp_path / "same.py").write_text("def same(row):\n    return row\n")
+    first = tiny.train(f"data.path={lists}", f"data.transform={tmp_path}/same.py:same", HELD).path
+    second = tiny.train(f"data.path={lists}", "data.eval_fraction=0.75", f"init_from={first}").path
+    assert "--trust-code runs it" in compared(capsys, second)
+    assert "6 of the 18 rows" in compared(capsys, second, "--trust-code")

@@ -79,6 +79,7 @@ def collect_scores(
         for entry in entries:  # rows that the user has named are the same for all, whatever the runs read
             entry.sources = None
     else:
+        _refuse_untrusted_transforms(candidates, options)
         _mark_leaks_of_stored_splits(entries, options)
 
     scoring_notes = []
@@ -248,6 +249,16 @@ def _mark_leaks_of_stored_splits(entries: Sequence[Entry], options: ScoringOptio
         else:
             scores.trained_on = [row.key for row in rows if row.is_trained_on]
             scores.row_notes += data.notes
+
+
+def _refuse_untrusted_transforms(entries: Sequence[Entry], options: ScoringOptions) -> None:
+    """Refuse if no run has scores and all read their rows through `data.transform`, which lacks `--trust-code`."""
+    if options.trust_code or not entries:
+        return
+    for entry in entries:
+        if entry.scores or not (entry.run and entry.run.data.has_transform and entry.run.data.evaluates):
+            return
+    raise Refusal(f"{entries[0].name} cannot be scored. {entries[0].problem}")
 
 
 def _refuse_unreadable_data(entries: Sequence[Entry], name: str) -> None:

@@ -12,8 +12,9 @@ from runner.core.errors import Refusal
 from runner.core.group import Group
 from runner.data.prepare import HeldGroup, held_out_with_relations, training_sample
 from runner.evaluation.answers.lineage import training_data, unchecked_note
-from runner.evaluation.answers.other_data import other_data_source, refusing_without_offers
+from runner.evaluation.answers.other_data import other_data_source
 from runner.evaluation.answers.references import is_list
+from runner.evaluation.answers.refusals import refusing_without_offers
 from runner.evaluation.options import ScoringOptions
 from runner.evaluation.provenance import check_data_is_unchanged, readable_data
 from runner.models.trained import TrainedModel
@@ -46,7 +47,7 @@ class ScoringData:
         self.options = options
         self.notes: list[str] = []  # on how the rows were read
         if options.data:
-            self.spec = self._other_data(options.data)
+            self.spec = self._other_data()
         else:
             self.spec = _with_threshold(self._own_data(), options.threshold)
 
@@ -102,10 +103,10 @@ class ScoringData:
         """Return the description of the data that the run was trained on."""
         return readable_data(self.run.saved.resolved.data, trust_code=self.options.trust_code)
 
-    def _other_data(self, path: str) -> DataSpec:
-        """Return the run's `DataSpec` with the whole of the file `path` in place of its sources, and add to `notes`."""
+    def _other_data(self) -> DataSpec:
+        """Return the run's `DataSpec` with the whole `--data` file in place of its sources, and add to `notes`."""
         options = self.options
-        source, self.notes = other_data_source(self.run, path, options.threshold, trust_code=options.trust_code)
+        source, self.notes = other_data_source(self.run, options)
         data = self.run.saved.resolved.data
         data = replace(
             data,
@@ -120,7 +121,7 @@ class ScoringData:
     def _reading(self) -> AbstractContextManager[None]:
         """Return the context in which to read the rows, so that a refusal offers only what the user can do."""
         if self.options.data:
-            return refusing_without_offers()
+            return refusing_without_offers(self.options.data_name)
         return nullcontext()
 
     def _read_groups(self, trained_on: Sequence[DataSpec]) -> list[HeldGroup]:

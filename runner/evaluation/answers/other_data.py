@@ -1,8 +1,6 @@
 """Works out how to read the file of `compare --data`, for which the user can set no key of `data`."""
 
-import re
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from itertools import combinations, islice
 
@@ -11,6 +9,8 @@ from runner.core.group import RowKind
 from runner.data.layouts.examples import Example
 from runner.data.records import Tally
 from runner.data.sources import Source
+from runner.evaluation.answers.refusals import FILE_FIX, without_offers
+from runner.evaluation.options import ScoringOptions
 from runner.models.trained import TrainedModel
 from runner.specs.data import SourceSpec, TextSpec
 from runner.specs.from_config import source_spec
@@ -18,26 +18,21 @@ from runner.specs.from_config import source_spec
 # The keys of `data` that describe one file's layout, and so may not fit another's. The first are given up first.
 LAYOUT_KEYS = ("threshold", "input_separator", "label_values", "winner_values", "columns", "transform")
 TRIAL_ROWS = 512
-_NAMES_A_KEY = re.compile(r"\b(data|model)\.[a-z_]+(=|\.\w+=)|\brl_method=|^Remove (it|that key)")
-_FIX = (
-    "`compare` takes no keys, so change the file. It may have the layout of the run's own data, or any that needs no "
-    "key, such as the columns prompt, chosen and rejected."
-)
 
 
-def other_data_source(
-    run: TrainedModel, path: str, threshold: float | None, *, trust_code: bool
-) -> tuple[SourceSpec, list[str]]:
-    """Return the description of the file `path`, with as many of the run's keys as fit it, and a note on the others.
+def other_data_source(run: TrainedModel, options: ScoringOptions) -> tuple[SourceSpec, list[str]]:
+    """Return the description of the `--data` file, with as many of the run's keys as fit it, and notes on the others.
 
-    `threshold` takes the place of the run's own. Refuse a file that cannot be read with the keys or without them.
+    A threshold in `options` replaces the run's own. Refuse a file that cannot be read with the keys or without them.
     """
+    assert options.data is not None
+    trust_code = options.trust_code
     # The keys of the `data` section say what the file's columns mean. Those of an entry of `data.mix` describe only
     # that entry. `compare` has no key for the file's encoding.
-    section = replace(run.saved.settings.data, path=path, config=None, revision=None, split=None, mix=[])
+    section = replace(run.saved.settings.data, path=options.data, config=None, revision=None, split=None, mix=[])
     own = replace(source_spec(section.sources[0], section), text=TextSpec(encoding_key=None, unit=section.text_unit))
-    if threshold is not None:
-        own = replace(own, threshold=threshold)
+    if options.threshold is not None:
+        own = replace(own, threshold=options.threshold)
 
     kinds: list[RowKind | None] = [None]
     if run.saved.resolved.data.row_kind == "prompts":  # only its rewards may understand the answers
@@ -55,32 +50,15 @@ def other_data_source(
                 return source, _notes_on_dropped_keys(dropped, trust_code=trust_code)
 
     # The first attempt had the most keys, and the last had none.
-    message = _without_offers(causes[0])
-    if _without_offers(causes[-1]) != message:
-        message += f" Without the run's keys: {_without_offers(causes[-1])}"
+    message = without_offers(causes[0], options.data_name)
+    plain_message = without_offers(causes[-1], options.data_name)
+    if plain_message != message:
+        message += f" Without the run's keys: {plain_message}"
     if own.transform and not trust_code:
         raise Refusal(f"{message} The run's data.transform is code. Add --trust-code to run it on this file.")
     if message == causes[0]:
         raise Refusal(message)
-    raise Refusal(f"{message} {_FIX}")
-
-
-@contextmanager
-def refusing_without_offers() -> Iterator[None]:
-    """Replace the overrides that a refusal offers, which only a run could be given, by a fix for the file."""
-    try:
-        yield
-    except Refusal as error:
-        message = _without_offers(str(error))
-        if message == str(error):
-            raise
-        raise Refusal(f"{message} {_FIX}") from None
-
-
-def _without_offers(message: str) -> str:
-    """Return a refusal's first sentence, which is its cause, and those of the others that offer no change of a key."""
-    cause, *others = re.split(r"(?<=[.?])\s+(?=[A-Z])", message)
-    return " ".join([cause, *(sentence for sentence in others if not _NAMES_A_KEY.search(sentence))])
+    raise Refusal(f"{message} {FILE_FIX}")
 
 
 def _with_fewer_keys(source: SourceSpec) -> Iterator[tuple[SourceSpec, tuple[str, ...]]]:

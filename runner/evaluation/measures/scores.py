@@ -173,6 +173,8 @@ def read_scores(folder: RunFolder, options: ScoringOptions, pause: int | None = 
             return None
         if stored["start"] and may_have_wrong_start(stored, folder):
             return None
+        if options.trust_code and any("--trust-code" in note for note in stored.get("row_notes", ())):
+            return None  # an earlier run's rows can now be checked
         return _parse_run_scores(stored)
     except (OSError, ValueError, KeyError, TypeError, AttributeError, Refusal):
         return None
