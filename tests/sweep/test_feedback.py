@@ -39,7 +39,7 @@ def judged_rows(judgements, *, prompts=20, share_prompts=True):
     ("judgements", "share_prompts", "keys", "expected"),
     [
         pytest.param(THUMBS, True, [], EVERY, marks=pytest.mark.full),
-        (THUMBS, False, [], "kto sft"),
+        pytest.param(THUMBS, False, [], "kto sft", marks=pytest.mark.full),
         (RATINGS, True, ["data.threshold=3", "data.pairs=best_worst"], EVERY),
         pytest.param(RATINGS, False, ["data.threshold=3"], "kto sft", marks=pytest.mark.full),
     ],
@@ -98,3 +98,16 @@ def test_a_job_of_a_stored_sweep_that_never_started_reads_the_data_as_the_others
     compat = RunFolder(job).read_config().compat
     assert compat.exact_split and compat.unread_feedback
     release.assert_same_measures("sweep")
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("verb", ["-m", "race"])
+def test_a_transform_needs_no_flag_for_the_verdict(tiny, tmp_path, verb):
+    (tmp_path / "unwrap.py").write_text("def unwrap(row):\n    return row['payload']\n")
+    data = write_jsonl(tmp_path / "rows.jsonl", [{"payload": row} for row in judged_rows(THUMBS)])
+    keys = [f"data.path={data}", f"data.transform={tmp_path}/unwrap.py:unwrap", "data.eval_fraction=0.4"]
+    folder = tmp_path / "jobs"
+    assert main([verb, *tiny.overrides("rl_method=dpo,sft", *keys, f"output_dir={folder}")]) == 0
+    rows = summary(folder).values()
+    assert {row["rows"] for row in rows if row["rank"]} == {"8"}
+    assert not any("--trust-code" in row["problem"] for row in rows)

@@ -99,7 +99,10 @@ def weighted_mean(groups, of_pair):
     return total / len(groups)
 
 
-@pytest.mark.parametrize("method", [*methods_of("pairs"), "hinge"])
+@pytest.mark.parametrize(
+    "method",
+    ["dpo", "hinge", *(pytest.param(name, marks=pytest.mark.full) for name in methods_of("pairs") if name != "dpo")],
+)
 def test_unequal_lists_with_ties(tiny, tmp_path, method):
     data = list_data(tmp_path, count=6)
     opened = Opened(tiny, PLUGIN, f"rl_method={method}", data, ONE_PACK, *SETTINGS.get(method, []))
@@ -119,6 +122,7 @@ def test_a_list_that_is_longer_than_a_pack_is_trained_in_parts(tiny, tmp_path, m
     assert max(map(len, [*plan.packs, *plan.part_packs])) <= 44
 
 
+@pytest.mark.full
 def test_both_passes_over_a_part_draw_the_same_dropout(tiny, tmp_path, monkeypatch):
     data = list_data(tmp_path, count=6, **LONG)
     opened = Opened(tiny, "rl_method=simpo", data, SMALL_PACKS, "adapter.dropout=0.5")
@@ -150,6 +154,7 @@ def test_metrics_weigh_every_prompt_the_same(tiny, tmp_path):
     assert metrics["rewards/accuracies"] == pytest.approx(accuracy, rel=1e-5)
 
 
+@pytest.mark.full
 def test_a_plugins_statistic_weighs_every_prompt_the_same(tiny, tmp_path):
     data = list_data(tmp_path, count=6)
     opened = Opened(tiny, PLUGIN, "rl_method=baseline", data, "train.pack_tokens=70", "train.held_tokens=0")
@@ -166,6 +171,7 @@ def test_a_plugin_whose_rows_cannot_be_merged_is_refused_with_a_fix(tiny, tmp_pa
     resolve(tiny.config(*settings, "data.pairs=best_worst"), launching=False)
 
 
+@pytest.mark.full
 def test_the_reference_scores_each_answer_once_and_then_reads_its_cache(tiny, tmp_path):
     settings = [list_data(tmp_path, FOUR_ANSWERS), f"cache_dir={tmp_path / 'cache'}", "train.warmup=0"]
     first, second = tiny.train(*settings), tiny.train(*settings)
@@ -175,6 +181,7 @@ def test_the_reference_scores_each_answer_once_and_then_reads_its_cache(tiny, tm
     assert column(first, "rows") == [6, 6]
 
 
+@pytest.mark.full
 def test_a_run_in_parts_equals_the_run_on_whole_lists(tiny, tmp_path):
     settings = [list_data(tmp_path, **LONG), "data.eval_fraction=0.3", "train.max_steps=3", "rl_method.rpo_alpha=0.5"]
     whole = tiny.train(*settings, ONE_PACK, f"cache_dir={tmp_path / 'whole'}")
@@ -203,6 +210,7 @@ def test_out_of_memory_a_single_list_is_cut_into_parts(tiny, tmp_path, monkeypat
         tiny.train(*settings)
 
 
+@pytest.mark.full
 def test_auto_keeps_a_list_whole_if_it_fits_and_else_splits_it(tiny, tmp_path):
     data = list_data(tmp_path, [range(40)], count=6, answer_words=(100, 100))
 
@@ -215,7 +223,8 @@ def test_auto_keeps_a_list_whole_if_it_fits_and_else_splits_it(tiny, tmp_path):
     assert tight.memory.estimate.total < tight.memory.available
 
 
-@pytest.mark.parametrize("packing", [ONE_PACK, pytest.param(SMALL_PACKS, marks=pytest.mark.full)])
+@pytest.mark.full
+@pytest.mark.parametrize("packing", [ONE_PACK, SMALL_PACKS])
 def test_one_sequence_at_a_time(tiny, tmp_path, monkeypatch, packing):
     layout = Layout(shared=False, reason="this test says so")
     monkeypatch.setattr(harness, "build_engine", lambda job: build_engine(job, layout))

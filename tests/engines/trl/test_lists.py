@@ -37,7 +37,7 @@ def test_a_step_of_four_answers_computes_at_most_a_third_of_trls_tokens(tiny, tm
 
 @pytest.mark.parametrize(
     "method",
-    ["dpo", "orpo", *(pytest.param(name, marks=pytest.mark.full) for name in ("ipo", "simpo", "cpo", "reward"))],
+    ["orpo", *(pytest.param(name, marks=pytest.mark.full) for name in ("dpo", "ipo", "simpo", "cpo", "reward"))],
 )
 def test_both_engines_take_the_same_steps_on_unequal_lists(tiny, tmp_path, method):
     settings = [f"rl_method={method}", *SETTINGS[method], list_data(tmp_path), EVALUATED, "train.max_steps=2"]
@@ -63,6 +63,17 @@ def test_the_other_losses_of_dpo(tiny, tmp_path):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("settings", ["rl_method=sft data.threshold=1", "rl_method=kto", "data.streaming=true"])
-def test_other_ways_to_read_lists(tiny, tmp_path, settings):
-    assert_same(*on_both(tiny, list_data(tmp_path), *settings.split()))
+@pytest.mark.parametrize(
+    ("settings", "on_trl"),
+    [
+        ("rl_method=sft", []),
+        ("rl_method=sft data.threshold=1", ["engine.micro_batch=2"]),
+        ("rl_method=kto", []),
+        ("rl_method=kto data.threshold=2", []),
+        ("data.streaming=true", []),
+    ],
+)
+def test_other_ways_to_read_lists(tiny, tmp_path, settings, on_trl):
+    data = list_data(tmp_path, [[2, 2, 0], [3, 1, 3, 3], [0, 1]])  # SFT has up to three best answers to a prompt
+    packed, trl = on_both(tiny, data, *settings.split(), EVALUATED, trl=on_trl)
+    assert_same(packed, trl, ["rows", "loss", "grad_norm", "eval/loss"])
