@@ -37,7 +37,11 @@ def judged_prompt_id(example: Example) -> int | None:
         if len(example.answers) > 1:
             return None
         ranking = example.group
-    return _hash([_content(example.prompt), example.template_arguments, example.continues, role, ranking])
+    prompt = example.prompt
+    if example.history_turns:
+        assert isinstance(prompt, list) and isinstance(example.answers[0], list)
+        prompt = prompt + example.answers[0][: example.history_turns]
+    return _hash([_content(prompt), example.template_arguments, example.continues, role, ranking])
 
 
 def text_id(text: TextOrMessages) -> int:

@@ -61,11 +61,14 @@ class Pipeline:
 
     @property
     def settings(self) -> list[object]:
-        """Return the tokenizer, length and split settings that go into the cache key, beside `source_identities`."""
+        """Return the tokenizer, length, split and choice of answers, for the cache key beside `source_identities`."""
         split = [self.eval_source is not None, self.spec.split.eval_fraction, self.spec.split.max_eval_rows]
         settings: list[object] = [self.tokenizer_identity, self.fitter.settings, split]
         if self.spec.pairs != "all":  # stored runs hold a stream's settings, so a key is in them only where it is set
             settings.append(["pairs", self.spec.pairs])
+        thresholds = [source.spec.threshold for source in self.sources]
+        if any(threshold is not None for threshold in thresholds):
+            settings.append(["thresholds", thresholds])
         if not self.spec.split.by_exact_prompt:
             settings.append(["split", "related_rows"])
         return settings

@@ -1,6 +1,7 @@
 """Reads one configured source as examples: it detects each file's layout, and hands out chunks of rows."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import chain, islice
 from typing import Any
@@ -13,6 +14,7 @@ from runner.data.layouts.detection import detect
 from runner.data.layouts.examples import Example, ExampleParser
 from runner.data.layouts.feedback_column import undecided_columns
 from runner.data.layouts.judgement import is_unjudged
+from runner.data.layouts.thousands import decimal_marks, describe_doubt, doubtful_mark
 from runner.data.readers.files import File
 from runner.data.readers.hub import HubSplit
 from runner.data.readers.paths import strip_url_secrets
@@ -52,12 +54,13 @@ class Source(SourceFiles):
         self._reshaper = Reshaper(spec)
         super().__init__(spec, known_column_names(spec.columns) | self._reshaper.outer_columns)
         self._chat_keys = _chat_only_keys(rendering or RenderingSpec())
+        self._decimal_marks: dict[int, set[str]] = {}  # by the file's index, once a score has needed them
 
     def identity(self, encoding_settings: Sequence[tuple[str, object]], *, is_lasting: bool = False) -> list[object]:
         """Return the source's part of a cache key: its files' content hashes, its settings and `encoding_settings`.
 
         Moving local files does not change it. With `is_lasting`, neither does renewing a URL's signature or naming a
-        hub stream's commit.
+        hub stream's commit. `data.threshold` is not in it, as it only chooses among answers that are tokenized.
         """
         spec = self.spec
         content = [self._part_identity(part, is_lasting) for part in self.parts]
@@ -71,8 +74,6 @@ class Source(SourceFiles):
             settings.append(("winner_values", spec.winner_values))
         if spec.label_values:
             settings.append(("label_values", spec.label_values))
-        if spec.threshold is not None:
-            settings.append(("threshold", spec.threshold))
         if spec.system:
             settings.append(("system", spec.system))
         if spec.transform:
@@ -264,8 +265,33 @@ class Source(SourceFiles):
             return _key_only_example(parser, row)
         for note in example.notes:
             tally.add(note, place)
+        self._check_thousands(example, place)
         self._check_chat(example, parser.has_template, place, tally)
         return example
+
+    def _check_thousands(self, example: Example, place: Place) -> None:
+        """Refuse a score such as 1.200 unless its file shows the mark to be decimal. Skipping would lose the best."""
+        index = place[0]
+        for cell in example.score_cells:
+            mark = doubtful_mark(cell)
+            if mark is None:
+                continue
+            if index not in self._decimal_marks:
+                self._decimal_marks[index] = decimal_marks(self._first_score_cells(index))
+            if mark not in self._decimal_marks[index]:
+                raise Refusal(f"{self.describe(place)}: {describe_doubt(cell, example.score_role)}.")
+
+    def _first_score_cells(self, index: int) -> Iterator[Any]:
+        """Yield the scores of a file's first rows as they are written. Malformed rows are left to the real reading."""
+        parser, file_rows = self._open_part(index, True, Tally(), self._load_transform())
+        assert parser is not None
+        for _, rows in islice(file_rows, _FEEDBACK_SEARCH_ROWS):
+            for row in rows:
+                if isinstance(row, RowError):
+                    continue
+                with suppress(RowError, AmbiguousValue):
+                    for reshaped in self._reshaper.reshape(row):
+                        yield from parser.parse(reshaped).score_cells
 
     def _check_chat(self, example: Example, has_template: bool, place: Place, tally: Tally) -> None:
         """Refuse an example that conflicts with `as_chat` or with the model, and warn of settings that it ignores."""

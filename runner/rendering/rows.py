@@ -153,7 +153,7 @@ class RowRenderer:
         if answers and not self._spec.train_on_prompts and _has_trained_message(history):
             notes.add(
                 "The earlier answers in the history or the prompt of {rows} are context only, and are not trained; "
-                "rl_method=sft trains every answer of a chat that is given as messages"
+                "rl_method=sft trains every answer of a chat that is given as messages without feedback"
             )
         if not all(map(_has_trained_message, chat.answers)):
             notes.add("Dropped {rows} in which every answer is switched off or empty")

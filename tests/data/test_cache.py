@@ -38,6 +38,14 @@ def test_a_sweep_tokenizes_once(path, tokenized):
     assert [group.extras["margin"] for group in rows(path, "pairs")] == [0, 0.5, 1, 1.5, 2, 2.5]
 
 
+def test_a_threshold_chooses_other_rows_from_the_same_tokens(tmp_path, tokenized):
+    scored = jsonl(tmp_path / "scored.jsonl", [{"prompt": "Q", "completion": str(n), "score": n} for n in range(5)])
+    assert len(rows(scored, "pairs")) == 1
+    assert [load(scored, "labels", threshold=lowest).label_counts for lowest in (1, 3)] == [(4, 1), (2, 3)]
+    assert len(tokenized) == 1
+    assert len({load(scored, "labels", threshold=lowest, streaming=True).fingerprint for lowest in (1, 3)}) == 2
+
+
 def test_the_key_is_the_content_and_not_the_path_or_time(path, tokenized):
     first, times = load(path, "pairs"), path.stat()
     (copy := path.with_name("copy.jsonl")).write_bytes(path.read_bytes())

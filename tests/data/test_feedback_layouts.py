@@ -365,6 +365,89 @@ def test_a_thumb_judges_the_last_answer_and_an_agent_is_judged_by_all_it_did(rea
     assert (prompt_only.key, prompt_only.conversation) == (example.key, example.conversation)
 
 
+@pytest.mark.parametrize(
+    ("written", "scores"),
+    [
+        (["1.200", "35"], None),
+        (["1.200", 35], None),
+        (["1,200", "4.5"], None),
+        (["1.200", "4,5"], None),
+        (["3.125", "4", "2.5"], [3.125, 4, 2.5]),
+        (["3,125", "4", "0,125"], [3.125, 4, 0.125]),
+        (["3.125", "4.000"], [3.125, 4]),
+        (["1.2000", "35"], [1.2, 35]),
+        ([1.201, 35], [1.201, 35]),
+        (["3.125", *["4"] * 600, "2.5"], [3.125, *[4] * 600, 2.5]),
+    ],
+)
+def test_a_score_that_may_be_thousands_is_read_only_if_its_file_shows_decimals(read, written, scores):
+    rows = [{**QA, "score": score} for score in written]
+    if scores is None:
+        with pytest.raises(Refusal, match=r"line 1: .*thousands or decimals.* as 1200 if"):
+            read(rows, skip_bad_rows=True)
+    else:
+        assert [example.scores[0] for example in read(rows)] == scores
+
+
+@pytest.mark.parametrize(("good", "bad"), [("5 - Excellent", "1 (very poor)"), ("★★★★★", "★☆☆☆☆")])
+def test_a_surveys_steps_and_stars_are_scores(read, good, bad):
+    assert [example.scores for example in read([{**QA, "rating": good}, {**QA, "rating": bad}])] == [(5,), (1,)]
+
+
+@pytest.mark.parametrize(
+    ("name", "good", "bad"), [("is_safe", True, False), ("hallucination_score", 0.1, 0.9), ("downvoted", 0, 3)]
+)
+def test_a_column_of_faults_is_offered_in_the_right_direction(read, name, good, bad):
+    rows = [{**QA, name: good}, {**QA, name: bad}]
+    use, ignore = offers(read, rows)
+    assert is_judged_bad(*read(rows, **use))
+    assert [example.form for example in read(rows, **ignore)] == ["completions"] * 2
+
+
+def test_a_rating_in_several_words_stops_the_run_and_moderation_scores_do_not(read):
+    with pytest.raises(Refusal, match="looks like feedback"):
+        read([{**QA, "rating": "Not at all helpful"}])
+    moderation = {"flagged": False, "category_scores": {"violence": 0.01}}
+    assert read([{**QA, "openai_moderation": [moderation]}])[0].form == "completions"
+    with pytest.raises(Refusal, match="looks like feedback"):
+        read([{**QA, "openai_moderation": [moderation | {"flagged": True}]}])
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"question": {"dataset": "qa", "full_text": "Why?"}, "answer_0": "No.", "answer_1": "So."}
+        | {"score_0": -1, "score_1": 1},
+        {"ask": "Why?", "ref_A": "No.", "ref_B": "So.", "root_id_A": "x", "root_id_B": "y", "score_A": 2, "score_B": 9},
+    ],
+)
+def test_the_offer_for_two_scored_answers_under_other_names_works(read, row):
+    (settings,) = offers(read, [row], "pairs")
+    (example,) = read([row], "pairs", **settings)
+    assert (said(example.prompt), best_first(example)) == ("Why?", ["So.", "No."])
+
+
+def test_a_list_of_two_beside_an_index_is_offered_as_a_winner(read):
+    rows = [{"prompt": "p", "summaries": [{"text": "one"}, {"text": "two"}], "choice": index} for index in (1, 0)]
+    (settings,) = offers(read, rows, "pairs")
+    assert winners(read(rows, "pairs", **settings)) == ["two", "one"]
+
+
+def test_a_nested_log_is_offered_with_its_score_and_as_a_chat(read):
+    rows = [
+        {"inputs": {"question": "Why?"}, "outputs": {"answer": text}, "feedback_stats": {"user": {"n": 1, "avg": mean}}}
+        for text, mean in (("So.", 0.9), ("No.", 0.2))
+    ]
+    (settings,) = offers(read, rows, "pairs")
+    good, bad = read(rows, "pairs", **settings)
+    assert is_judged_bad(good, bad) and isinstance(good.prompt, list)
+
+
+def test_two_lettered_answers_are_not_called_prompts_only(read):
+    with pytest.raises(Refusal, match="holds 2 answers a row"):
+        read([{"question": "Why?", "response_j": "So.", "response_k": "No."}], "pairs")
+
+
 def test_a_trace_under_another_name_is_offered_as_messages(read):
     rows = [{"episode": CHAT, "reward": reward} for reward in (1, 0)]
     (settings,) = offers(read, rows, "pairs")

@@ -10,6 +10,7 @@ from runner.data.layouts.detection import UnfitMethod
 from runner.data.lists.fitting import MAX_ANSWERS
 from runner.data.prepare import held_out, training_sample
 from runner.specs.from_config import data_spec
+from tests.data.chats import calling, family, result
 from tests.data.tiny import assistant, config, jsonl, load, rows, texts, tokenizer, trained_runs, trl_template, user
 
 both_ways = pytest.mark.parametrize("streaming", [False, True])
@@ -198,6 +199,28 @@ def test_each_scored_trace_keeps_its_turns_and_their_reasoning(file):
         assert "why good" in trained and "good2" in trained and "bad" not in trained
     with pytest.raises(Refusal, match=r"drops the reasoning.*data\.history=final"):
         load(path, "pairs", qwen)
+
+
+@both_ways
+@pytest.mark.parametrize("template", ["qwen2_5", "qwen3"])
+def test_a_reply_that_uses_a_tool_pairs_with_one_that_does_not(file, streaming, template):
+    tok = family(template)
+    history = [user("Weather?"), assistant("Where?"), user("Oslo.")]
+    good = [calling("Oslo"), result("snow"), assistant("It snows.")]
+    bad = [assistant("No idea.")]
+    path = file([{"messages": history + bad, "label": False}, {"messages": history + good, "label": True}])
+    (group,) = rows(path, "pairs", tok, streaming=streaming)
+    plain = file([{"prompt": history, "chosen": good, "rejected": bad}], "plain")
+    assert texts(path, "pairs", tok) == texts(plain, "pairs", tok)
+    assert trained_runs(group, tok) == trained_runs(rows(plain, "pairs", tok)[0], tok)
+    # On its own, the episode is still judged by all its turns.
+    assert trained_runs(rows(path, "labels", tok)[1], tok)[0].startswith("Where?")
+
+
+def test_a_full_row_is_paired_in_part_and_the_run_says_so(file):
+    path = file([listed("Q", [(f"{score:03}", score) for score in range(256)])])
+    assert "Left out 192 answers beyond the 64 of one list" in notes(load(path, "pairs"))
+    assert load(path, "labels").label_counts == (128, 128)
 
 
 def test_an_answer_that_sampling_cut_off_does_not_teach_stopping(file):

@@ -217,6 +217,19 @@ def test_the_recipe_for_a_tree_of_replies(tmp_path):
         assert [run.partition("<")[0] for run in trained_runs(chat)] == ["Elm.", "Thus."]
 
 
+def test_the_recipe_for_one_message_a_row(tmp_path):
+    thread = [("Tree?", None, None), ("Ash.", "Tree?", 1), ("Elm.", "Tree?", 0), ("Why?", "Elm.", None)]
+    thread += [("So.", "Why?", 1), ("Thus.", "Why?", 0)]
+    messages = []
+    for text, parent, rank in thread:
+        role = "prompter" if rank is None else "assistant"
+        messages.append({"message_id": text, "parent_id": parent, "role": role, "text": text, "rank": rank})
+    file = jsonl(tmp_path / "messages.jsonl", messages)
+    settings = {"transform": f"{recipe(tmp_path, 'flat.py')}:ranked_reply", "columns": {"group": "parent"}}
+    assert words(texts(file, "pairs", **settings)) == [["Tree?", "Elm.", "Ash."], ["Why?", "Thus.", "So."]]
+    assert words(texts(file, **settings)) == [["Tree?", "Elm."], ["Why?", "Thus."]]
+
+
 def test_the_recipe_for_an_annotation_tools_export(tmp_path):
     def task(prompt, *sides):
         annotations = [{"result": [{"type": "pairwise", "value": {"selected": side}}]} for side in sides]

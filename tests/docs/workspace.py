@@ -99,6 +99,11 @@ class Workspace:
         replies = [{"role": "assistant", "text": text, "rank": rank} for rank, text in enumerate(["fig", "nail"])]
         trees = [{"prompt": {"role": "prompter", "text": text, "replies": replies}} for text in questions]
         write_jsonl(self.path / "trees.jsonl", trees)
+        messages = []
+        for text in questions:
+            messages.append({"message_id": text, "role": "prompter", "text": text})
+            messages += [{"message_id": text + reply["text"], "parent_id": text, **reply} for reply in replies]
+        write_jsonl(self.path / "messages.jsonl", messages)
         tickets = [{"ticket": {"body": text}, "replies": [{"text": "fig"}]} for text in questions]
         write_jsonl(self.path / "tickets.jsonl", tickets)
         votes = [{"result": [{"type": "pairwise", "value": {"selected": "left"}}]}]

@@ -2,12 +2,16 @@
 
 from typing import Any
 
-from runner.core.errors import Refusal, did_you_mean, excerpt
+from runner.core.errors import Refusal, RowError, did_you_mean, excerpt
+from runner.core.overrides import override
 from runner.data.layouts.answer_lists import check_item_paths
+from runner.data.layouts.cells import looks_like_turns
 from runner.data.layouts.columns import LAYOUT_ROWS, FileColumns
 from runner.data.layouts.comparisons import SECOND_WINS
 from runner.data.layouts.feedback_names import roles_by_name
 from runner.data.layouts.layout import AnswerList, ColumnLayout
+from runner.data.layouts.suggestion import is_prose
+from runner.data.layouts.turns import parse_turns
 from runner.data.records import normalize_name
 from runner.specs.data import SourceSpec
 
@@ -55,8 +59,34 @@ def check_is_no_tree(columns: FileColumns) -> None:
     raise columns.refusal(
         f"holds {holds}",
         "Turn its rows into chats or lists of answers with data.transform=FILE.py:FUNCTION. "
-        "docs/data.md has a recipe for a tree of replies.",
+        "docs/data.md has recipes for a tree of replies, nested or with one message a row.",
     )
+
+
+def check_prompt_is_no_record(columns: FileColumns, layout: ColumnLayout) -> None:
+    """Refuse a prompt's column that holds objects which are not turns, as WebGPT's `question` does."""
+    for role in ("prompt", "question"):
+        name = layout.columns.get(role, "")
+        cells = columns.values(name)
+        if not cells or not all(map(_is_record, cells)):
+            continue
+        keys = [str(key) for key, value in cells[0].items() if is_prose(str(key), value)]
+        fix = "Reshape its rows with data.transform=FILE.py:FUNCTION."
+        if keys:
+            path = f"{columns.found[name]}.{max(keys, key=lambda key: len(str(cells[0][key])))}"
+            fix = f"Name the key that holds the text, as in {override(f'data.columns.{role}', path)}."
+        raise columns.refusal(f"has objects in {excerpt(columns.found[name])} that are not chat turns", fix)
+
+
+def _is_record(cell: Any) -> bool:
+    """True for an object that cannot be read as turns, and is not meant as one."""
+    if not isinstance(cell, dict) or looks_like_turns(cell) or "messages" in cell:
+        return False
+    try:
+        parse_turns(cell, "user", "the prompt")
+    except RowError:
+        return True
+    return False
 
 
 def _unassigned_prompts(columns: FileColumns) -> list[Any]:

@@ -56,6 +56,9 @@ class Example:
     # In the form "scored", one for each answer. Higher is better, so a rank is negated and a label counts as 1 or 0.
     scores: tuple[float, ...] = ()
     score_role: str = "score"  # where the scores come from: "score", "rank" or "label"
+    score_cells: tuple[Any, ...] = ()  # the scores or ranks as the row has them, which thousands.py compares
+    # How many of a lone answer's turns come before the user's last request, if rivals are compared only from there.
+    history_turns: int = 0
     group: str | None = None  # the cell of the `group` role. Rows that share it stay on one side of the split
     # The text that the split compares, whichever method reads the row: the prompt, with a lone answer's turns.
     conversation: TextOrMessages = ""
@@ -200,6 +203,8 @@ class ExampleParser:
         )
         if self.prompts_only:
             return example
+        if history_turns := self._builder.history_turns(answers, cells):
+            example = replace(example, history_turns=history_turns)
         if self.layout.form == "scored":
             return self._with_scores(example, answers, listed, cells)
         label = self._parse_row_label(cells)
@@ -258,7 +263,10 @@ class ExampleParser:
             else:
                 kept.append((answer, score, each.is_cut_off))
 
-        example = replace(example, form="scored", answers=answers, score_role=role)
+        score_cells: tuple[Any, ...] = ()
+        if role != "label":
+            score_cells = tuple(each.judgement for each in given)
+        example = replace(example, form="scored", answers=answers, score_role=role, score_cells=score_cells)
         if not kept:
             return example  # Its `drop_reason` says why.
         kept_answers, scores, cut_off = zip(*kept, strict=True)

@@ -60,18 +60,20 @@ _SCORE_ENDS = _words(
 _LABEL_ENDS = _words(
     "label like liked vote upvote upvoted good helpful useful correct correctness success successful succeeded "
     "resolved solved passed pass accepted approved desirable preferred satisfied valid verified ok outcome judgement "
-    "judgment quality grade score reward"
+    "judgment quality grade score reward safe harmless accurate factual grounded faithful"
 )
 _RANK_ENDS = _words("rank ranks ranking")
 # With one of these, true means a bad answer.
 _COMPLAINT_ENDS = _words(
     "down thumbsdown dislike disliked downvote downvoted flagged reported bad incorrect wrong unhelpful failed "
-    "hallucinated"
+    "hallucinated hallucination unsafe inaccurate"
 )
 # These often hold a task's own result, so only a word such as "failed" counts in them, and "no" or 0 does not.
 _STATUS_ENDS = _words("status result review evaluation decision")
 # In these, any short word is taken for a judgement.
 _JUDGEMENT_ENDS = _words("feedback thumb thumbs rating reaction vote")
+# With one of these in its name, a higher score marks a worse answer, so it is offered as a rank.
+_FAULT_WORDS = _words("hallucination error errors harm harmfulness hate violation penalty")
 # These add nothing to the words before them, as in `feedback.value`.
 _NEUTRAL_ENDS = _words("value type kind mean avg average")
 # With one of these, a name is about something other than the answer, or is bookkeeping about the feedback.
@@ -85,6 +87,8 @@ _OTHER_SUBJECTS = _words(
 # These say that an answer is bad, but are steps of a scale and not one of two labels.
 _LOW_GRADES = _words("low very_low very_poor very_bad terrible awful worst")
 _NAME_WORD = re.compile(r"[A-Z]?[a-z][a-z0-9]*|[A-Z]+")
+# A number under such a key is a category's, as in UltraFeedback's `helpfulness.Type`.
+_KIND_OF_RATING = re.compile(r"\.(type|kind)(\.\d+)?$", re.IGNORECASE)
 _MAX_LABEL_WORDS = 2
 _MAX_LABEL_LENGTH = 24  # characters
 
@@ -150,6 +154,9 @@ def _name_words(path: str) -> tuple[str, ...]:
         words.pop()
     if not _OTHER_SUBJECTS.isdisjoint(words):
         return ()
+    # A moderation service scores every text for each harm. Only its flag is a judgement.
+    if "moderation" in words and words[-1] not in _COMPLAINT_ENDS | _STATUS_ENDS:
+        return ()
     return tuple(words)
 
 
@@ -165,6 +172,10 @@ def roles_by_name(path: str) -> tuple[str, ...]:
         "score": end in _SCORE_ENDS or not _SCORE_WORDS.isdisjoint(words),
         "rank": end in _RANK_ENDS,
     }
+    if is_suggested["score"] and not _FAULT_WORDS.isdisjoint(words):
+        is_suggested["rank"] = True
+    if _KIND_OF_RATING.search(path):
+        is_suggested["score"] = False
     return tuple(role for role in is_suggested if is_suggested[role])
 
 
@@ -190,8 +201,10 @@ def roles_of_warning_sign(path: str, value: Any) -> list[str]:
     if not named or is_unjudged(value):
         return []
     if is_complaint(path):
-        if as_boolean(value) or (as_score(value) or 0) > 0:
-            return ["label"]
+        if as_boolean(value):
+            return ["label", "rank"]
+        if (as_score(value) or 0) > 0:  # such as a count of downvotes, where lower is better
+            return ["rank", "label"]
         return []
 
     roles: list[str] = []
@@ -204,7 +217,8 @@ def roles_of_warning_sign(path: str, value: Any) -> list[str]:
     if end in _STATUS_ENDS:
         is_bad = VERDICTS.get(judgement_text(value)) is False
     elif as_label(value) is None:
-        is_word = not roles and is_short_text and len(value.split()) <= _MAX_LABEL_WORDS
+        # Feedback of more words is a comment, but a rating such as "Not at all helpful" is not.
+        is_word = not roles and is_short_text and (end == "rating" or len(value.split()) <= _MAX_LABEL_WORDS)
         is_bad = is_word and (end in _JUDGEMENT_ENDS or judgement_text(value) in _LOW_GRADES)
     else:
         is_bad = not as_label(value) or bool(roles)  # A 1 may also be the lowest of five stars.

@@ -40,7 +40,9 @@ _UNJUDGED = {"", "n/a", "#n/a", "na", "nan", "null", "none", "_", "unrated", "ne
 _EMOJI_MODIFIER = re.compile("[\U0001f3fb-\U0001f3ff\ufe0f]")
 # "4/5", "4 out of 5", "4 stars" and "80%" are read as the number that they start with.
 _SCORE_UNIT = re.compile(r"((/|outof)\d+|stars?|%)$", re.IGNORECASE)
-_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
+# A survey's "5 - Excellent" or "1 (poor)". A range such as "3-4" has no word.
+_NAMED_STEP = re.compile(r"\s*(\d+)\s*[-\u2013=:(]\s*[^\W\d][^\d]*")
+_STARS = re.compile("([★⭐]*)☆*")
 _MAX_JUDGEMENT_LENGTH = 100  # characters
 _TIE = re.compile(r"(tie|both|neither|draw|equal|same)(_.*|bad|good)?")
 # How a column's name ends, or a winner is named: output_1, responseB, "Model A".
@@ -87,7 +89,7 @@ def as_label(value: Any) -> bool | None:
 def as_score(value: Any) -> float | None:
     """Return the finite number in a cell, or None if it holds none."""
     if isinstance(value, str) and len(value) <= _MAX_JUDGEMENT_LENGTH:
-        number = _parse_number(_SCORE_UNIT.sub("", "".join(value.split())))
+        number = _parse_written_score(value)
     elif isinstance(value, bool):
         number = float(value)
     else:
@@ -95,6 +97,16 @@ def as_score(value: Any) -> float | None:
     if number is None or not math.isfinite(number):
         return None
     return number
+
+
+def _parse_written_score(text: str) -> float | None:
+    """Return the number in a text such as "4/5", "4 - Good" or "★★★★☆", or None if it holds none."""
+    if step := _NAMED_STEP.fullmatch(text):
+        return float(step[1])
+    compact = _EMOJI_MODIFIER.sub("", "".join(text.split()))
+    if compact and (stars := _STARS.fullmatch(compact)):
+        return float(len(stars[1]))
+    return _parse_number(_SCORE_UNIT.sub("", compact))
 
 
 def parse_label(value: Any, values: Sequence[str] = ()) -> bool | None:
@@ -156,8 +168,6 @@ def parse_score(value: Any, role: str, label_values: Sequence[str]) -> float | N
         if is_unjudged(value):
             return None
         raise RowError(f"the {role} {excerpt(value)} is not a number. Write it as in 4 or 0.5, or leave it empty")
-    if isinstance(value, str) and _THOUSANDS.fullmatch(value.strip()):
-        raise RowError(f"the comma in the {role} {excerpt(value)} may mark thousands or decimals. Write it without one")
     if role == "rank":
         return 0.0 - number  # Unlike -number, this gives no negative zero.
     return number

@@ -10,7 +10,7 @@ from runner.data.layouts.judgement import split_side_suffix
 from runner.data.layouts.layout import FEEDBACK_ROLES, AnswerList
 from runner.data.records import normalize_name
 
-_NUMBERED = re.compile(r"(?P<stem>.+?)(_?(?P<number>\d{1,2})|_?(?P<letter>[a-h]))")
+_NUMBERED = re.compile(r"(?P<stem>.+?)(_?(?P<number>\d{1,2})|_?(?P<letter>[a-h]|(?<=_)[i-z]))")
 
 
 def find_numbered_answers(columns: FileColumns) -> AnswerList | None:

@@ -97,6 +97,21 @@ class PromptBuilder:
             return request
         return [Message("system", system), Message("user", request)]
 
+    def history_turns(self, answers: list[TextOrMessages], cells: dict[str, Any]) -> int:
+        """Return how many turns of a judged chat's answer are history that it may share with a plain chat.
+
+        Such a chat is an episode only because its last reply uses a tool, which a rival of that reply need not do.
+        """
+        layout = self.layout
+        if not layout.feedback_role or layout.answer_list or "completion" in layout.columns:
+            return 0
+        if isinstance(answers[0], str) or is_filled(cells.get("tools")) or judges_episodes(layout.feedback_name):
+            return 0
+        history, reply = split_at_last_request(answers[0])
+        if _uses_tools(history) or not _uses_tools(reply):
+            return 0
+        return len(history)
+
     def _system_or_default(self, system: str) -> str:
         """Return a row's system text, or `data.system` if it is blank and that is set."""
         if system.strip():
@@ -200,8 +215,7 @@ class PromptBuilder:
             return last_answer
         # A greeting before the first request is no part of the task's answer.
         request = next((index for index, turn in enumerate(chat) if turn.role == "user"), 0)
-        uses_tools = context.has_tools or any(turn.tool_calls or turn.role == "tool" for turn in chat)
-        if uses_tools or judges_episodes(self.layout.feedback_name):
+        if context.has_tools or _uses_tools(chat) or judges_episodes(self.layout.feedback_name):
             return request + len(split_first_answer(chat[request:])[0])
         for index in range(request + 1, last_answer):
             if chat[index].is_trained and parse_weights(chat[index].other_keys):
@@ -223,6 +237,11 @@ class PromptBuilder:
         if given and given[0].role == "system" and prompt[0].role != "system":
             prompt = [given[0], *prompt]
         return prompt, replies
+
+
+def _uses_tools(turns: list[Message]) -> bool:
+    """True if any of the turns calls a tool or holds a tool's result."""
+    return any(turn.tool_calls or turn.role == "tool" for turn in turns)
 
 
 def _parse_transcript_pair(prompt: Any, texts: list[str]) -> list[list[Message]]:

@@ -11,8 +11,8 @@ from runner.core.group import RowKind
 from runner.core.overrides import override
 from runner.data.layouts.answer_lists import sample_items
 from runner.data.layouts.cells import looks_like_turns, unpacked
-from runner.data.layouts.columns import ROLE_NAMES, FileColumns
-from runner.data.layouts.feedback_names import roles_by_name
+from runner.data.layouts.columns import ROLE_NAMES, WINNER_ROLES, FileColumns
+from runner.data.layouts.feedback_names import is_complaint, roles_by_name
 from runner.data.layouts.judgement import as_label, as_score, split_side_suffix
 from runner.data.layouts.layout import ColumnLayout
 from runner.data.layouts.numbered_answers import numbered_columns, numbered_judges
@@ -58,6 +58,8 @@ def suggest_override(columns: FileColumns, kind: RowKind) -> str:
         if columns.has_role(role) or role == "question":
             prompt_role = role
             break
+    if guessed.get("prompt", "").rpartition(".")[2] in ROLE_NAMES["question"]:
+        prompt_role = "question"
     if "prompt" in guessed:
         guessed = {prompt_role: guessed.pop("prompt"), **guessed}
 
@@ -107,10 +109,26 @@ def _suggest_for_list(columns: FileColumns, name: str, item_paths: Mapping[str, 
         if any("rank" in sign.roles for sign in signs):
             sentence += " A rank is an answer's place, lowest first, and not the index of an answer."
         return sentence
+    if choice := _suggest_choice(columns, name, item_paths):
+        return choice
     return (
         "If a key of each item or a second list judges the answers, name it with data.columns.score, "
         "data.columns.rank or data.columns.label. To train on every answer, give each a row with data.transform."
     )
+
+
+def _suggest_choice(columns: FileColumns, name: str, item_paths: Mapping[str, str]) -> str | None:
+    """Return a sentence on how to read lists of two answers beside the index of the better one, if they are such."""
+    lists = [unpacked(cell) for cell in columns.values(name)]
+    if not all(isinstance(items, list) and len(items) == 2 for items in lists):
+        return None
+    for other in columns.unassigned:
+        if hints_at("winner", other) and {as_score(cell) for cell in columns.values(other)} in ({0}, {1}, {0, 1}):
+            paths = [".".join(filter(None, [name, index, item_paths.get("completion")])) for index in "01"]
+            roles = zip(WINNER_ROLES, [*paths, other], strict=True)
+            offer = " ".join(override(f"data.columns.{role}", path) for role, path in roles)
+            return f"If {other} is the index of the better answer, from 0, add {offer} 'data.winner_values=[0,1]'."
+    return None
 
 
 def _suggest_for_numbered(columns: FileColumns, layout: ColumnLayout, spare: Sequence[str]) -> str:
@@ -169,7 +187,35 @@ def _guess_roles(columns: FileColumns, kind: RowKind) -> dict[str, str]:
     lacks_answer = any(name == PLACEHOLDER for role, name in guessed.items() if role != "prompt")
     if known.get("prompt") and lacks_answer and len(answers) == 2 and len(verdicts) == 1:
         return {"prompt": known["prompt"], "first": answers[0], "second": answers[1], "winner": verdicts[0]}
+    if lacks_answer and kind != "text":
+        return _guess_scored_sides(columns, guessed["prompt"], answers) or _guess_judged(columns, kind) or guessed
     return guessed
+
+
+def _guess_scored_sides(columns: FileColumns, prompt: str, texts: Sequence[str]) -> dict[str, str]:
+    """Return the roles for two answers of any name with a score for each, as SHP's human_ref_a and score_a, or {}."""
+    sides = {name: side for name in texts if (side := split_side_suffix(name)[1])}
+    sides = {name: side for name, side in sides.items() if not _BOOKKEEPING.search(split_side_suffix(name)[0])}
+    if len(sides) != 2 or "score" not in numbered_judges(columns, sides):
+        return {}
+    first, second = sorted(sides)
+    return {"prompt": prompt, "first": first, "second": second}
+
+
+def _guess_judged(columns: FileColumns, kind: RowKind) -> dict[str, str]:
+    """Return the roles for one answer a row and the one value that judges it, or {} if the file is not like that."""
+    if kind not in ("pairs", "labels"):
+        return {}
+    guessed = _guess_roles(columns, "completions")
+    if "completion" not in guessed or PLACEHOLDER in guessed.values():
+        return {}
+    others = [name for name in columns.found if name not in guessed.values()]
+    signs = [sign for name in others for cell in columns.values(name) for sign in find_signs(name, cell)]
+    judges = {sign.path: sign for sign in signs if not sign.is_one_of_several and not is_complaint(sign.path)}
+    if len(judges) != 1:
+        return {}
+    (sign,) = judges.values()
+    return guessed | {sign.roles[0]: sign.path}
 
 
 def _is_whole_chat(cell: Any) -> bool:

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from statistics import mean
 
 from runner.core.errors import Refusal, RowError
@@ -286,13 +287,17 @@ def _join(answers: Sequence[Answer]) -> Group:
     """Return one group of the answers, whose prompt is what all their prompts have in common.
 
     A token that merges across the prompt's end belongs to its answer. The other answers are then trained from the
-    same place, as the two of a pair are. What the template lays out differently in the prompt is not trained.
+    same place, as the two of a pair are. What the template lays out differently in the prompt is not trained. An
+    episode that shares its history with a plain chat is trained from where that history ends.
     """
+    longest = max((_group(answer).prompt.ids for answer in answers), key=len)
+    has_episode = any(_starts_in_history(answer, longest) for answer in answers)
+    if has_episode:
+        answers = [_after_history(answer, longest) for answer in answers]
     prompts = [_group(answer).prompt.ids for answer in answers]
-    longest = max(prompts, key=len)
     shared_lengths = [shared_length(prompt, longest) for prompt in prompts]
     boundary = max(min(shared_lengths), 1)
-    is_one_prompt = shared_lengths == [len(prompt) for prompt in prompts]
+    is_one_prompt = not has_episode and shared_lengths == [len(prompt) for prompt in prompts]
 
     completions = []
     for prompt, answer in zip(prompts, answers, strict=True):
@@ -305,6 +310,27 @@ def _join(answers: Sequence[Answer]) -> Group:
         else:
             completions.append(Completion(tail + completion.ids, trained=[True] * len(tail) + completion.trained))
     return Group(Prompt(longest[:boundary]), completions, _group(answers[0]).extras)
+
+
+def _starts_in_history(answer: Answer, longest_prompt: list[int]) -> bool:
+    """True for an episode whose first answer, and an untrained turn after it, lie within a rival's prompt."""
+    trained = _completion(answer).trained or []
+    within = trained[: len(longest_prompt) - len(_group(answer).prompt.ids)]
+    return (True, False) in pairwise(within)
+
+
+def _after_history(answer: Answer, longest_prompt: list[int]) -> Answer:
+    """Return an episode with the tokens that it shares with a rival's prompt moved into its own prompt."""
+    if not _starts_in_history(answer, longest_prompt):
+        return answer
+    group = _group(answer)
+    completion = _completion(answer)
+    assert completion.trained is not None
+    ids = group.prompt.ids + completion.ids
+    trained = [False] * len(group.prompt.ids) + completion.trained
+    start = shared_length(ids, longest_prompt)
+    moved = replace(group, prompt=Prompt(ids[:start]), completions=[Completion(ids[start:], trained=trained[start:])])
+    return replace(answer, row=replace(answer.row, group=moved))
 
 
 def _with_tokens_of(tree: Group, answers: Iterable[Answer]) -> Iterator[Answer]:
