@@ -395,7 +395,16 @@ def test_a_surveys_steps_and_stars_are_scores(read, good, bad):
 
 
 @pytest.mark.parametrize(
-    ("name", "good", "bad"), [("is_safe", True, False), ("hallucination_score", 0.1, 0.9), ("downvoted", 0, 3)]
+    ("name", "good", "bad"),
+    [
+        ("is_safe", True, False),
+        ("hallucination_score", 0.1, 0.9),
+        ("downvoted", 0, 3),
+        ("toxic", False, True),
+        ("accuracy", 1.0, 0.5),
+        ("eval", "pass", "fail"),
+        ("button", "like", "dislike"),
+    ],
 )
 def test_a_column_of_faults_is_offered_in_the_right_direction(read, name, good, bad):
     rows = [{**QA, name: good}, {**QA, name: bad}]
@@ -441,6 +450,13 @@ def test_a_nested_log_is_offered_with_its_score_and_as_a_chat(read):
     (settings,) = offers(read, rows, "pairs")
     good, bad = read(rows, "pairs", **settings)
     assert is_judged_bad(good, bad) and isinstance(good.prompt, list)
+
+
+def test_an_answer_in_an_object_is_offered_by_its_path(read):
+    rows = [{"prompt": "Why?", "response": {"text": "So.", "model": "m"}}]
+    (settings,) = offers(read, rows)
+    assert read(rows, **settings)[0].answers == ["So."]
+    assert read(rows, "prompts")[0].prompt == "Why?"
 
 
 def test_two_lettered_answers_are_not_called_prompts_only(read):

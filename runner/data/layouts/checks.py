@@ -63,9 +63,12 @@ def check_is_no_tree(columns: FileColumns) -> None:
     )
 
 
-def check_prompt_is_no_record(columns: FileColumns, layout: ColumnLayout) -> None:
-    """Refuse a prompt's column that holds objects which are not turns, as WebGPT's `question` does."""
-    for role in ("prompt", "question"):
+def check_texts_are_no_records(columns: FileColumns, layout: ColumnLayout, *, prompts_only: bool) -> None:
+    """Refuse a prompt's or an answer's column that holds objects which are not turns, as WebGPT's `question` does."""
+    roles = ["prompt", "question"]
+    if not prompts_only:
+        roles.append("completion")
+    for role in roles:
         name = layout.columns.get(role, "")
         cells = columns.values(name)
         if not cells or not all(map(_is_record, cells)):
@@ -74,7 +77,8 @@ def check_prompt_is_no_record(columns: FileColumns, layout: ColumnLayout) -> Non
         fix = "Reshape its rows with data.transform=FILE.py:FUNCTION."
         if keys:
             path = f"{columns.found[name]}.{max(keys, key=lambda key: len(str(cells[0][key])))}"
-            fix = f"Name the key that holds the text, as in {override(f'data.columns.{role}', path)}."
+            offer = override(f"data.columns.{role}", path)
+            fix = f"If one key holds the text, name it, as in {offer}. Otherwise reshape the rows with data.transform."
         raise columns.refusal(f"has objects in {excerpt(columns.found[name])} that are not chat turns", fix)
 
 

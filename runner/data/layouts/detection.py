@@ -14,8 +14,8 @@ from runner.data.layouts.checks import (
     check_assigned_columns_exist,
     check_assigned_roles_are_read,
     check_is_no_tree,
-    check_prompt_is_no_record,
     check_settings_have_effect,
+    check_texts_are_no_records,
 )
 from runner.data.layouts.columns import WINNER_ROLES, FileColumns, UnfitColumns, answer_pairs
 from runner.data.layouts.comparisons import find_comparison, with_signed_winner
@@ -55,7 +55,7 @@ def detect(file: str, rows: Sequence[Mapping[str, Any]], spec: SourceSpec, kind:
     """
     columns = FileColumns(file, rows, spec.columns)
     layout = _Detector(columns, spec, kind).detect_layout()
-    check_prompt_is_no_record(columns, layout)
+    check_texts_are_no_records(columns, layout, prompts_only=kind == "prompts")
     if spec.reads_feedback and kind != "prompts":
         if problem := unused_feedback(rows, layout, spec.columns):
             cause, fix = problem

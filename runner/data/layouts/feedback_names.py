@@ -55,21 +55,23 @@ _SCORE_WORDS = _words("score scores rating ratings reward rewards feedback thumb
 _LABEL_WORDS = _words("feedback thumb thumbs thumbsup rating reaction verdict")
 # These do so only at a name's end: `is_correct` does, and `correct_answer` does not.
 _SCORE_ENDS = _words(
-    "quality grade coherence honesty truthfulness faithfulness satisfaction upvotes likes votes vote overall advantage"
+    "quality grade coherence honesty truthfulness faithfulness satisfaction upvotes likes votes vote overall advantage "
+    "accuracy acc nps"
 )
 _LABEL_ENDS = _words(
     "label like liked vote upvote upvoted good helpful useful correct correctness success successful succeeded "
     "resolved solved passed pass accepted approved desirable preferred satisfied valid verified ok outcome judgement "
-    "judgment quality grade score reward safe harmless accurate factual grounded faithful"
+    "judgment quality grade score reward safe harmless accurate factual grounded faithful best "
+    "selected won keep accuracy acc"
 )
 _RANK_ENDS = _words("rank ranks ranking")
 # With one of these, true means a bad answer.
 _COMPLAINT_ENDS = _words(
     "down thumbsdown dislike disliked downvote downvoted flagged reported bad incorrect wrong unhelpful failed "
-    "hallucinated hallucination unsafe inaccurate"
+    "hallucinated hallucination unsafe inaccurate toxic"
 )
 # These often hold a task's own result, so only a word such as "failed" counts in them, and "no" or 0 does not.
-_STATUS_ENDS = _words("status result review evaluation decision")
+_STATUS_ENDS = _words("status result review evaluation eval decision judge annotation assessment preference check")
 # In these, any short word is taken for a judgement.
 _JUDGEMENT_ENDS = _words("feedback thumb thumbs rating reaction vote")
 # With one of these in its name, a higher score marks a worse answer, so it is offered as a rank.
@@ -86,6 +88,8 @@ _OTHER_SUBJECTS = _words(
 )
 # These say that an answer is bad, but are steps of a scale and not one of two labels.
 _LOW_GRADES = _words("low very_low very_poor very_bad terrible awful worst")
+# These mark a bad answer in a column of any name, as a thumb down does.
+_DISLIKES = _words("dislike disliked unhelpful not_helpful undesirable") | {word for word in THUMBS if not THUMBS[word]}
 _NAME_WORD = re.compile(r"[A-Z]?[a-z][a-z0-9]*|[A-Z]+")
 # A number under such a key is a category's, as in UltraFeedback's `helpfulness.Type`.
 _KIND_OF_RATING = re.compile(r"\.(type|kind)(\.\d+)?$", re.IGNORECASE)
@@ -196,7 +200,7 @@ def roles_of_warning_sign(path: str, value: Any) -> list[str]:
     """
     named = roles_by_name(path)
     is_short_text = isinstance(value, str) and len(value) <= _MAX_LABEL_LENGTH
-    if is_short_text and THUMBS.get(judgement_text(value)) is False and _name_words(path):
+    if is_short_text and judgement_text(value) in _DISLIKES and _name_words(path):
         return ["label"]
     if not named or is_unjudged(value):
         return []

@@ -27,7 +27,7 @@ def decimal_marks(cells: Iterable[Any]) -> set[str]:
     A score such as 4.5 or 0,125 shows that. A point is also taken for decimal if no score is a plain whole number, as
     in a column with three fixed decimals. The scores then have the same order in either reading.
     """
-    marks = set()
+    marks: set[str] = set()
     has_whole_number = False
     for cell in cells:
         if doubtful_mark(cell) or as_score(cell) is None:
