@@ -459,6 +459,12 @@ def test_an_answer_in_an_object_is_offered_by_its_path(read):
     assert read(rows, "prompts")[0].prompt == "Why?"
 
 
+def test_items_with_an_unknown_key_are_refused_by_name_whatever_the_method(read):
+    rows = [{"prompt": "Why?", "answers": items("foo", "score", 0, 1)}]
+    (settings,) = offers(read, rows, None)
+    assert best_first(*read(rows, None, **settings)) == ["So.", "No."]
+
+
 def test_two_lettered_answers_are_not_called_prompts_only(read):
     with pytest.raises(Refusal, match="holds 2 answers a row"):
         read([{"question": "Why?", "response_j": "So.", "response_k": "No."}], "pairs")

@@ -217,6 +217,13 @@ def test_a_reply_that_uses_a_tool_pairs_with_one_that_does_not(file, streaming, 
     assert trained_runs(rows(path, "labels", tok)[1], tok)[0].startswith("Where?")
 
 
+def test_a_file_of_only_bad_answers_is_offered_only_to_kto(file):
+    path = file(rated("Q", [("a", 0), ("b", 0)]))
+    with pytest.raises(UnfitMethod, match=r"It can serve rl_method=kto\.$"):
+        load(path, "pairs")
+    assert load(path, "labels").label_counts == (0, 2)
+
+
 def test_a_full_row_is_paired_in_part_and_the_run_says_so(file):
     path = file([listed("Q", [(f"{score:03}", score) for score in range(256)])])
     assert "Left out 192 answers beyond the 64 of one list" in notes(load(path, "pairs"))

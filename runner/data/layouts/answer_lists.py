@@ -183,6 +183,14 @@ def check_item_paths(columns: FileColumns, answers: AnswerList) -> None:
             )
 
 
+def lacks_answer_key(columns: FileColumns, answers: AnswerList) -> bool:
+    """True if the items of the list are objects, and it is not known which of their keys holds the answer."""
+    if answers.numbered or "completion" in answers.item_paths:
+        return False
+    objects = [item for item in sample_items(columns, answers.columns["answers"]) if isinstance(item, dict)]
+    return bool(objects) and not looks_like_turns(objects)
+
+
 def holds_whole_chats(columns: FileColumns, answers: AnswerList) -> bool:
     """True if the answers are lists of turns, so that they may hold their own prompt."""
     if answers.numbered:

@@ -9,7 +9,7 @@ from typing import Any
 
 from runner.core.group import RowKind
 from runner.core.overrides import override
-from runner.data.layouts.answer_lists import find_answer_list, holds_whole_chats
+from runner.data.layouts.answer_lists import find_answer_list, holds_whole_chats, lacks_answer_key
 from runner.data.layouts.checks import (
     check_assigned_columns_exist,
     check_assigned_roles_are_read,
@@ -62,6 +62,8 @@ def detect(file: str, rows: Sequence[Mapping[str, Any]], spec: SourceSpec, kind:
             raise UnfitColumns(f"{file} {cause}. {fix}.")
     if kind is not None and kind not in _SERVES[layout.form]:
         raise _unfit_method(columns, layout, kind)
+    if kind is None and layout.answer_list and lacks_answer_key(columns, layout.answer_list):
+        raise columns.refusal("has lists of objects with no known answer", suggest_judgement(columns, layout) or "")
     check_assigned_roles_are_read(columns, layout)
     check_settings_have_effect(file, layout, spec)
     return layout

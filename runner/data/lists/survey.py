@@ -181,7 +181,11 @@ def _describe_no_pair(name: str, facts: Survey, is_mixed: bool) -> tuple[str, st
     cause = f"{name} has no pair for this method: no prompt has two different answers with different {facts.role}s."
     if facts.role == "rank":
         return cause, _RANK_FIX
-    methods = [each for each, method in METHODS.items() if method.row_kind in ("labels", "completions")]
+    kinds = ["labels", "completions"]
+    if facts.highest == facts.bad_score:
+        cause += " All its answers are judged bad."
+        kinds.remove("completions")
+    methods = [each for each, method in METHODS.items() if method.row_kind in kinds]
     methods.sort(key=lambda each: METHODS[each].row_kind != "labels")
     fix = f"It can serve rl_method={', '.join(methods)}"
     if facts.bad_score is None:
