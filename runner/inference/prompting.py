@@ -141,10 +141,7 @@ class Prompter:
     @property
     def system(self) -> str | None:
         """Return the system text that training gave to rows without one, or None if its sources differ in that."""
-        texts = {source.system for source in self.data.sources}
-        if len(texts) > 1:
-            return None
-        return texts.pop()
+        return self.data.system
 
     def set_rendering(self, rendering: RenderingSpec) -> None:
         """Replace the renderer with one for `rendering`, instead of the settings of training."""

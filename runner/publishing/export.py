@@ -118,7 +118,7 @@ def _write_export(
     check: bool,
 ) -> tuple[CardSubject, CheckReport]:
     """Write the export and its card to `folder`, and return the completed `subject` and the report of the checks."""
-    from runner.publishing.card.example import example_code
+    from runner.publishing.card.example import example_code, example_prompt
     from runner.publishing.export_weights import write_adapter, write_merged
 
     if format == "adapter":
@@ -144,7 +144,7 @@ def _write_export(
             prompter.renderer,
             name=subject.repo or ".",
             dtype=written.example_dtype,
-            is_chat=prompter.is_chat,
+            prompt=example_prompt(prompter.system, is_chat=prompter.is_chat),
             scalar_head=prompter.trained.saved.scalar_head,
         )
 

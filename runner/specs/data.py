@@ -144,6 +144,14 @@ class DataSpec:
         """True if the rows of a source come from the user's own function."""
         return any(source.transform for source in self.all_sources)
 
+    @property
+    def system(self) -> str | None:
+        """Return the system text that training gives to rows without one, or None if the sources differ in that."""
+        texts = {source.system for source in self.sources}
+        if len(texts) > 1:
+            return None
+        return texts.pop()
+
     def with_trust(self, is_trusted: bool) -> "DataSpec":
         """Return the same data, with the transforms of its sources allowed to run or not."""
         eval_source = self.eval_source

@@ -51,6 +51,17 @@ def test_its_example_gives_the_models_answer(run, tmp_path, monkeypatch, capsys,
     assert capsys.readouterr().out.split() == [word for word in expected.split() if not word.startswith("<")] != []
 
 
+@pytest.mark.full
+def test_its_example_has_the_system_text_of_training(tiny, tmp_path, monkeypatch):
+    trained = tiny.train("data.system=waa", "adapter=none")
+    runner.export(trained.path, tmp_path)
+    for folder in (trained.final, tmp_path):
+        monkeypatch.chdir(folder)
+        names = {}
+        exec(block(ModelCard.load(folder / "README.md"), "python"), names)
+        assert names["tokenizer"].decode(names["ids"]).startswith("<system> waa <eos> <user>")
+
+
 def test_it_names_no_local_path_and_no_credential(tmp_path):
     config = compose(
         [

@@ -24,8 +24,20 @@ TEXT = "Once upon a time"
 LONGEST_ENDING = 4  # tokens, such as a terminator or the header of a next turn
 
 
+def example_prompt(system: str | None, *, is_chat: bool) -> TextOrDicts:
+    """Return the example's prompt as a chat or as plain text, with the system text that training gave its rows."""
+    system = without_secrets(system)
+    if is_chat and system:
+        return [{"role": "system", "content": system}, QUESTION]
+    if is_chat:
+        return [QUESTION]
+    if system:
+        return f"{system}\n\n{TEXT}"
+    return TEXT
+
+
 def final_example_code(
-    model: Any, folder: Path, renderer: Renderer, policy: PolicySpec, run: RunFolder, *, is_chat: bool
+    model: Any, folder: Path, renderer: Renderer, policy: PolicySpec, run: RunFolder, *, prompt: TextOrDicts
 ) -> str:
     """Return the example code for the model card in the final/ of `run`. `model` has just been saved to `folder`."""
     loading = describe_loading(model, folder, policy)
@@ -35,14 +47,14 @@ def final_example_code(
         start = plain_model(model).base_spec
         if not Path(start.path).is_dir():  # the run knows the commit of a base from the hub
             loading.options["revision"] = repr(pin_to_run(start, run).revision)
-    return example_code(loading, renderer, name=".", dtype=dtype, is_chat=is_chat, scalar_head=policy.scalar_head)
+    return example_code(loading, renderer, name=".", dtype=dtype, prompt=prompt, scalar_head=policy.scalar_head)
 
 
 def example_code(
-    loading: LoadingCode, renderer: Renderer, *, name: str, dtype: str, is_chat: bool, scalar_head: bool
+    loading: LoadingCode, renderer: Renderer, *, name: str, dtype: str, prompt: TextOrDicts, scalar_head: bool
 ) -> str:
     """Return a program that prints the model's answer to a prompt, or a reward model's score of an answer."""
-    lines = _prompt_lines(renderer.tokenizer, renderer.spec, is_chat=is_chat, scalar_head=scalar_head)
+    lines = _prompt_lines(renderer.tokenizer, renderer.spec, prompt, scalar_head=scalar_head)
     lines.append("inputs = tokenizer.pad({'input_ids': [ids]}, padding=False, return_tensors='pt').to(model.device)")
     if scalar_head:
         lines.append("print(model(**inputs).logits.item())")
@@ -57,34 +69,34 @@ def example_code(
     return "\n".join([loading.code(name, dtype), *lines]) + "\n"
 
 
-def _prompt_lines(tokenizer: Any, rendering: RenderingSpec, *, is_chat: bool, scalar_head: bool) -> list[str]:
+def _prompt_lines(tokenizer: Any, rendering: RenderingSpec, prompt: TextOrDicts, *, scalar_head: bool) -> list[str]:
     """Return the lines of example code that tokenize a prompt into `ids`, exactly as training would.
 
     They use the tokenizer's own calls wherever those give the same ids.
     """
     public_arguments = without_secrets(thaw(rendering.template_arguments))
-    turns = [QUESTION]
-    if scalar_head:
-        turns.append(ANSWER)
+    text_or_turns = prompt
+    if scalar_head and isinstance(prompt, list):
+        text_or_turns = [*prompt, ANSWER]
     arguments = {"add_generation_prompt": not scalar_head, **public_arguments}
-    if is_chat:
+    if isinstance(prompt, list):
         # A key that is not a name cannot be written as a keyword, and no template could read it.
         keywords = ", ".join(f"{key}={value!r}" for key, value in arguments.items() if str(key).isidentifier())
-        lines = [f"chat = {turns!r}", f"ids = tokenizer.apply_chat_template(chat, {keywords})['input_ids']"]
+        lines = [f"chat = {text_or_turns!r}", f"ids = tokenizer.apply_chat_template(chat, {keywords})['input_ids']"]
     else:
-        lines = [f"ids = tokenizer({TEXT!r})['input_ids']"]
+        lines = [f"ids = tokenizer({prompt!r})['input_ids']"]
 
     renderer = Renderer(tokenizer, replace(rendering, template_arguments=FrozenMap(public_arguments)))
     try:
-        training_ids = _training_ids(renderer, is_chat=is_chat, scalar_head=scalar_head)
+        training_ids = _training_ids(renderer, prompt, scalar_head=scalar_head)
     except RowError:  # the template wants more than this example has, such as a system turn
         return lines
     tokenizer_ids: list[int] = []
     with suppress(Exception):  # a template is a program, and can raise anything
-        if is_chat:
-            tokenizer_ids = tokenizer.apply_chat_template(turns, **arguments)["input_ids"]
+        if isinstance(prompt, list):
+            tokenizer_ids = tokenizer.apply_chat_template(text_or_turns, **arguments)["input_ids"]
         else:
-            tokenizer_ids = tokenizer(TEXT)["input_ids"]
+            tokenizer_ids = tokenizer(prompt)["input_ids"]
     if tokenizer_ids == training_ids:
         return lines
 
@@ -103,12 +115,10 @@ def _prompt_lines(tokenizer: Any, rendering: RenderingSpec, *, is_chat: bool, sc
     return [f"text = {text!r}  # as training wrote it", "ids = tokenizer(text, add_special_tokens=False)['input_ids']"]
 
 
-def _training_ids(renderer: Renderer, *, is_chat: bool, scalar_head: bool) -> list[int]:
+def _training_ids(renderer: Renderer, prompt: TextOrDicts, *, scalar_head: bool) -> list[int]:
     """Return the token ids that training would give the example's prompt, followed by the answer for a reward model."""
-    prompt: TextOrDicts = TEXT
     answer: TextOrDicts = ""
-    if is_chat:
-        prompt = [QUESTION]
+    if isinstance(prompt, list):
         answer = [ANSWER]
     if scalar_head:
         return renderer.answered_ids(prompt, answer)

@@ -53,15 +53,24 @@ class ChatFrame:
 
 
 def modelfile(prompter: Prompter, file_name: str, stop_ids: list[int]) -> str:
-    """Return the text of the Modelfile for a GGUF file, with training's template, stops and context length."""
+    """Return the text of the Modelfile for a GGUF file, with training's template, system text, stops and context."""
     lines = [f"FROM ./{file_name}"]
+    system = prompter.system
     if not prompter.is_chat:
-        lines.append('TEMPLATE """{{ .Prompt }}"""')
+        opening = ""
+        if system:
+            opening = _go_constant(f"{system}\n\n")
+        lines.append('TEMPLATE """' + opening + '{{ .Prompt }}"""')
     elif frame := derive_frame(prompter):
         lines.append(f'TEMPLATE """{frame.to_go_template()}"""')
     else:
         lines.append("# The chat template could not be put in Ollama's language. Add a TEMPLATE.")
         log.warning("The Modelfile has no TEMPLATE, because this one cannot be derived. Add one, or use llama-server.")
+    if prompter.is_chat and system:
+        if quoted := _quote_for_modelfile(system):
+            lines.append(f"SYSTEM {quoted}")
+        else:
+            log.warning("A Modelfile cannot spell the text of data.system. Send it with each request to Ollama.")
     for token in stop_ids:
         text = _token_text(prompter.tokenizer, token)
         if value := _quote_for_modelfile(text):

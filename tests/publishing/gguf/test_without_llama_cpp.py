@@ -1,10 +1,11 @@
 """The Modelfile, and what is refused before llama.cpp is needed."""
 
+import json
 import re
 
 import pytest
 
-from runner.inference.prompting import open_prompter
+from runner.inference.prompting import PROMPTS_FILE, open_prompter
 from runner.publishing.gguf.modelfile import derive_frame, modelfile
 from runner.publishing.gguf.write import metadata_corrections
 from runner.rendering.messages import as_messages
@@ -46,6 +47,15 @@ def test_a_modelfile(tmp_path):
         'PARAMETER stop "</s>"',
         "PARAMETER repeat_penalty 1",
     ]
+
+
+@pytest.mark.parametrize(
+    ("is_chat", "expected"),
+    [(True, ("SYSTEM", "Be brief.\nFROM x")), (False, ("TEMPLATE", r'{{ "Be brief.\nFROM x\n\n" }}{{ .Prompt }}'))],
+)
+def test_a_modelfile_has_the_system_text_of_training(tmp_path, is_chat, expected):
+    (tmp_path / PROMPTS_FILE).write_text(json.dumps({"chat": is_chat, "system": "Be brief.\nFROM x"}))
+    assert expected in read_modelfile(modelfile(opened(tmp_path, trl_template("qwen2_5")), "a.gguf", [1]))
 
 
 def test_a_template_that_ollama_would_get_wrong_is_left_out(tmp_path, caplog):
