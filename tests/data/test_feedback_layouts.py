@@ -268,6 +268,8 @@ OVERLOOKED = [
     ({"metadata": '{"userRating": 5}'}, {"metadata": '{"userRating": 2}'}),
     ({"feedback": {"value": "up", "id": 1}}, {"feedback": {"value": "down", "id": 2}}),
     ({"reviews": [{"stars": 5}]}, {"reviews": [{"stars": 2}]}),
+    ({"points": 9}, {"points": 2}),
+    ({"human_eval": 5}, {"human_eval": 2}),
     ({"is_correct": True}, {"is_correct": False}),
     ({"is_chosen": "yes"}, {"is_chosen": "no"}),
     ({"status": "accepted"}, {"status": "rejected"}),

@@ -56,7 +56,7 @@ _LABEL_WORDS = _words("feedback thumb thumbs thumbsup rating reaction verdict")
 # These do so only at a name's end: `is_correct` does, and `correct_answer` does not.
 _SCORE_ENDS = _words(
     "quality grade coherence honesty truthfulness faithfulness satisfaction upvotes likes votes vote overall advantage "
-    "accuracy acc nps"
+    "accuracy acc nps points eval evaluation review helpful usefulness fluency harmlessness"
 )
 _LABEL_ENDS = _words(
     "label like liked vote upvote upvoted good helpful useful correct correctness success successful succeeded "
