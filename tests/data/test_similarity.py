@@ -18,7 +18,7 @@ PASSAGE = prose(0, 120)
 def labels(texts, tolerance="wording", within=None):
     normalized = [normalize(text) for text in texts]
     hashes = np.array([text_hash(text) for text in normalized], np.int64)
-    return near_duplicate_clusters(hashes, normalized.__getitem__, tolerance, within).tolist()
+    return near_duplicate_clusters(hashes, normalized.__getitem__, tolerance, within).labels.tolist()
 
 
 @pytest.mark.parametrize(
@@ -62,6 +62,7 @@ def test_a_replaced_word_is_a_rewording_unless_many_words_take_its_place():
         ("How do I reset my password?", "Hi, how do I reset my password, please?", True),
         (f"{PASSAGE} quickly {PASSAGE[:90]}", f"{PASSAGE} rapidly {PASSAGE[:90]}", True),
         ("请告诉我中华人民共和国的首都在哪里", "请告诉我中华人民共和国的首都在哪里呢", True),
+        (f"One big {prose(1, 10)} said {prose(2, 10)}", f"One large {prose(1, 10)} told {prose(2, 10)}", True),
         ("What is the capital of Iran?", "What is the capital of Iraq?", False),
         ("Is Paris larger than Rome?", "Is Rome larger than Paris?", False),
         ("Which of these animals is a mammal?", "Which of these animals is not a mammal?", False),

@@ -90,6 +90,23 @@ def test_accents_separators_and_markdown_are_spellings(tmp_path, first, second, 
     assert (len(held), len({index // 2 for index in held})) == (8, 4)
 
 
+@cached_and_streamed
+@pytest.mark.parametrize("version", ["{} today", "Do not guess. " + prose(-1000, 40) + " {} now? Answer in one word."])
+def test_a_reworded_or_wrapped_question_is_not_trained_on(tmp_path, version, streaming):
+    """On a stream, the last 40 rows come after those that are split."""
+    records = [chat(text.format(prose(index, 10))) for text in (version, "{} now") for index in range(100)]
+    trained, held, _ = split(tmp_path, records, streaming=streaming, max_eval_rows=16)
+    assert len(held) >= 15
+    assert {index % 100 for index in trained} == set(range(100)) - {index % 100 for index in held}
+
+
+def test_later_fillings_of_a_rare_template_are_trained_on(tmp_path):
+    fillings = ["red", "blue", "green", "yellow", "brown", "purple"]
+    records = [chat(f"{prose(index, 10)} {word}") for word in fillings for index in range(40)]
+    trained, held, _ = split(tmp_path, records, streaming=True, max_eval_rows=16)
+    assert (len(trained), len(held)) == (224, 16)
+
+
 def test_near_duplicate_documents_stay_together(tmp_path):
     texts = [f"{prose(index, 50)} {footer}" for index in range(30) for footer in ("", f"Printed on {index} May.")]
     trained, held, _ = split(tmp_path, [{"text": text} for text in texts], "text")

@@ -24,8 +24,11 @@ Bigram = tuple[str, str]
 MIN_WORDS = 4
 _WORDS_PER_ADDITION = 3
 _WORDS_PER_TYPO = 5
-_WORDS_PER_REPLACEMENT = 16
+_WORDS_PER_REPLACEMENT = 10
+# In a shorter question, a replaced word may be what it is about. `with_blank` helps to tell, down to the second length.
+_WORDS_FOR_REPLACING = 16
 _WORDS_AROUND_BLANK = 8
+_WORDS_BETWEEN_REPLACEMENTS = 6
 _MAX_TYPO_CANDIDATES = 32
 _DOCUMENT_SIMILARITY = 0.75
 
@@ -71,6 +74,8 @@ def is_near_duplicate(first: str, second: str, tolerance: Tolerance, template: S
         return False
     if tolerance == "documents":
         return _is_same_document(bigrams(shorter), bigrams(longer), template)
+    if _is_wrapped(shorter, longer, template):
+        return True
     if numbers_in(first) != numbers_in(second):
         return False
     if "".join(shorter) == "".join(longer):
@@ -110,6 +115,16 @@ def _is_same_document(first: set[Bigram], second: set[Bigram], template: Set[Big
     return is_all_template or len(shared - template) >= own / 2
 
 
+def _is_wrapped(shorter: list[str], longer: list[str], template: Set[Bigram]) -> bool:
+    """True if the longer text is the shorter one within an instruction that many texts have."""
+    if len(longer) - len(shorter) < MIN_WORDS:
+        return False
+    before, found, after = f" {' '.join(longer)} ".partition(f" {' '.join(shorter)} ")
+    if not found or sum(pair not in template for pair in pairwise(shorter)) < MIN_WORDS:
+        return False
+    return all(pair in template for pair in [*pairwise(["", *before.split()]), *pairwise([*after.split(), ""])])
+
+
 def _is_same_question(shorter: list[str], longer: list[str], tolerance: Tolerance, template: Set[Bigram]) -> bool:
     """True if few enough words were mistyped, added and replaced to turn one list of words into the other."""
     before, after = _differing_stretches(shorter, longer)
@@ -128,10 +143,12 @@ def _is_same_question(shorter: list[str], longer: list[str], tolerance: Toleranc
     if typos > max(len(shorter) // _WORDS_PER_TYPO, 1):
         return False
     # Replacements that stand close together are another question about the same passage.
-    if replaced > 1 + len(before) // _WORDS_PER_REPLACEMENT or (replaced and tolerance == "typos"):
+    if replaced > 1 + len(before) // _WORDS_BETWEEN_REPLACEMENTS or (replaced and tolerance == "typos"):
         return False
 
     own_words = sum(pair not in template for pair in pairwise(["", *shorter]))
+    if replaced and own_words < _WORDS_FOR_REPLACING:
+        return False
     return replaced <= own_words // _WORDS_PER_REPLACEMENT and inserted <= own_words // _WORDS_PER_ADDITION
 
 

@@ -7,8 +7,9 @@ they get a second one, of what they hold beside the template.
 
 from array import array
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
 import xxhash
@@ -51,6 +52,15 @@ _MAX_NEIGHBORS = 16
 _MAX_REWORDINGS = 3
 
 
+class NearDuplicates(NamedTuple):
+    """What `near_duplicate_clusters` finds."""
+
+    labels: np.ndarray  # for each text; equal texts and chains of near-duplicates share one
+    template_blanks: Set[
+        int
+    ]  # the `Sketcher.blank` of texts that differ in one word, but are too many to be rewordings
+
+
 class Sketcher:
     """Makes the signatures of normalized texts, knowing which word pairs of the data belong to templates."""
 
@@ -74,6 +84,12 @@ class Sketcher:
     def is_near_duplicate(self, first: str, second: str) -> bool:
         """True if two normalized texts are near-duplicates in this data."""
         return is_near_duplicate(first, second, self.tolerance, self.template)
+
+    def blank(self, first: str, second: str) -> int | None:
+        """Return a hash of all but the one word in which two questions differ, or None. See `with_blank`."""
+        if self.tolerance == "wording" and (shared := with_blank(first, second, self.template)):
+            return text_hash(shared)
+        return None
 
     def signatures(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
         """Return the index of each signature's text, and the signatures. A text has none, one or two."""
@@ -104,8 +120,8 @@ class Sketcher:
 
 def near_duplicate_clusters(
     hashes: np.ndarray, text_at: Callable[[int], str], tolerance: Tolerance, within: np.ndarray | None = None
-) -> np.ndarray:
-    """Return a label for each text, which equal texts and chains of near-duplicates share. Their order plays no part.
+) -> NearDuplicates:
+    """Join equal texts and chains of near-duplicates into clusters. The order of the texts plays no part.
 
     `text_at(i)` gives a normalized text, and `hashes[i]` is its `text_hash`. With `within`, an integer for each text,
     only texts with the same integer share a label. Memory is about 300 bytes for each distinct text.
@@ -126,25 +142,30 @@ def near_duplicate_clusters(
         text, other = text_at(int(firsts[first])), text_at(int(firsts[second]))
         if sketcher.is_near_duplicate(text, other):
             clusters.join(first, second)
-        elif tolerance == "wording" and (shared := with_blank(text, other, sketcher.template)):
-            blanks.extend([text_hash(shared), first, second])
-    for first, second in _rewordings(np.frombuffer(blanks, np.int64).reshape(-1, 3)).tolist():
+        elif (blank := sketcher.blank(text, other)) is not None:
+            blanks.extend([blank, first, second])
+
+    table = np.frombuffer(blanks, np.int64).reshape(-1, 3)
+    template_blanks = _template_blanks(table)
+    for first, second in table[~np.isin(table[:, 0], template_blanks), 1:].tolist():
         clusters.join(first, second)
-    return clusters.labels()[distinct_of]
+    return NearDuplicates(clusters.labels()[distinct_of], set(template_blanks.tolist()))
 
 
-def _rewordings(blanks: np.ndarray) -> np.ndarray:
-    """Take (blank, text, text) for pairs that differ in one word, and return the pairs whose blank few texts fill."""
+def _template_blanks(blanks: np.ndarray) -> np.ndarray:
+    """Take (blank, text, text) for pairs that differ in one word, and return the blanks that many texts fill."""
     fillings = np.unique(np.concatenate([blanks[:, [0, 1]], blanks[:, [0, 2]]]), axis=0)
     distinct, counts = np.unique(fillings[:, 0], return_counts=True)
-    return blanks[np.isin(blanks[:, 0], distinct[counts <= _MAX_REWORDINGS]), 1:]
+    return distinct[counts > _MAX_REWORDINGS]
 
 
 class NearDuplicateIndex:
     """Holds some thousands of texts in memory, and tells which of any number of other texts nearly repeat one."""
 
-    def __init__(self, texts: Sequence[str], sketcher: Sketcher) -> None:
+    def __init__(self, texts: Sequence[str], sketcher: Sketcher, template_blanks: Set[int]) -> None:
+        """`template_blanks` are those that `near_duplicate_clusters` found in a sample of the data."""
         self._texts = texts
+        self._template_blanks = template_blanks
         self._sketcher = sketcher
         self._buckets: dict[int, list[int]] = {}
         for owner, keys in self._band_keys(texts):
@@ -161,10 +182,17 @@ class NearDuplicateIndex:
             if not buckets:
                 continue
             for candidate, _ in Counter(chain.from_iterable(buckets)).most_common(3):
-                if self._sketcher.is_near_duplicate(texts[owner], self._texts[candidate]):
+                if self._is_match(texts[owner], self._texts[candidate]):
                     found.add(owner)
                     break
         return found
+
+    def _is_match(self, text: str, other: str) -> bool:
+        """True if two texts are near-duplicates, or differ in one word that is not the blank of a template."""
+        if self._sketcher.is_near_duplicate(text, other):
+            return True
+        blank = self._sketcher.blank(text, other)
+        return blank is not None and blank not in self._template_blanks
 
     def _band_keys(self, texts: Sequence[str]) -> Iterator[tuple[int, list[int]]]:
         """Yield the index of each signature's text, with the key of each of its bands."""

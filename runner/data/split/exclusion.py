@@ -69,7 +69,7 @@ class ExcludedRelatives(Exclusion):
             _, distinct = np.unique(table.requests[requests, TEXT], return_index=True)
             sketcher = Sketcher(map(table.text, requests[distinct]), TOLERANCES[is_document])
             held_texts = sorted(set(map(table.text, requests[is_held_request[requests]])))
-            self._near_texts.append(NearDuplicateIndex(held_texts, sketcher))
+            self._near_texts.append(NearDuplicateIndex(held_texts, sketcher, relations.template_blanks))
 
     def trainable(self, examples: Iterable[tuple[Place, Example]], tally: Tally) -> Iterator[tuple[Place, Example]]:
         """Yield those of one chunk's examples that may be trained on, and count the others."""

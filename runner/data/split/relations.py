@@ -80,6 +80,7 @@ class Relations:
         self._groups = _Links(grouped, table.rows[grouped, GROUP])
         self._prefixes = _Links(rows[self.prefix_relates], table.requests[self.prefix_relates, PREFIX])
         self._texts = _Links(rows[self.text_relates], texts[self.text_relates])
+        self.template_blanks: set[int] = set()  # see `NearDuplicates`
         self._near_texts = [self._near_duplicate_links(is_document) for is_document in (False, True)]
 
     def requests_that_relate(self, is_document: bool) -> np.ndarray:
@@ -150,12 +151,13 @@ class Relations:
         return np.isin(texts, texts[holds_task][tasks > limit])
 
     def _near_duplicate_links(self, is_document: bool) -> _Links:
-        """Return the links between near-duplicate requests, either of raw text or of the other rows."""
+        """Return the links between near-duplicate requests, of raw text or of the other rows, and note templates."""
         table = self.table
         requests = self.requests_that_relate(is_document)
-        labels = near_duplicate_clusters(
+        labels, template_blanks = near_duplicate_clusters(
             table.requests[requests, TEXT], lambda index: table.text(requests.item(index)), TOLERANCES[is_document]
         )
+        self.template_blanks.update(template_blanks)
         return _Links(table.row_of_request[requests], labels)
 
 
