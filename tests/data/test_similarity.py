@@ -15,10 +15,10 @@ from tests.data.tiny import prose
 PASSAGE = prose(0, 120)
 
 
-def labels(texts, tolerance="wording", within=None):
+def labels(texts, tolerance="wording"):
     normalized = [normalize(text) for text in texts]
     hashes = np.array([text_hash(text) for text in normalized], np.int64)
-    return near_duplicate_clusters(hashes, normalized.__getitem__, tolerance, within).labels.tolist()
+    return near_duplicate_clusters(hashes, normalized.__getitem__, tolerance).labels.tolist()
 
 
 @pytest.mark.parametrize(
@@ -78,7 +78,7 @@ def test_near_duplicate_questions(first, second, is_near):
 
 def test_tolerances_widen():
     edits = [f"{PASSAGE} tiem", f"{PASSAGE} place", f"{PASSAGE} time. Printed on 3 May 2021", prose(1, 120)]
-    for count, tolerance in enumerate(["typos", "wording", "documents"], start=1):
+    for count, tolerance in enumerate(["wording", "documents"], start=2):
         found = [is_near_duplicate(normalize(f"{PASSAGE} time"), normalize(edit), tolerance) for edit in edits]
         assert found == [True] * count + [False] * (4 - count)
 
@@ -107,8 +107,3 @@ def test_many_copies_of_a_document_form_one_cluster():
     found = labels([*copies, prose(1, 120)], "documents")
     assert len(set(found[:-1])) == 1
     assert found[-1] != found[0]
-
-
-def test_only_texts_within_one_value_are_joined():
-    first, second, third = labels([PASSAGE, f"{PASSAGE} too", PASSAGE], within=np.array([4, 4, 5]))
-    assert first == second != third

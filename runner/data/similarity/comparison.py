@@ -13,10 +13,9 @@ from typing import Literal
 from rapidfuzz.distance import OSA
 
 # How much two texts may differ:
-#   typos:      in typing errors, in spaces, and in a few added words, but in no number.
-#   wording:    also in a replaced word here and there.
+#   wording:    in typing errors, in spaces, and in a few added or replaced words, but in no number.
 #   documents:  in up to a quarter of their word pairs, numbers included.
-Tolerance = Literal["typos", "wording", "documents"]
+Tolerance = Literal["wording", "documents"]
 
 Bigram = tuple[str, str]
 
@@ -32,6 +31,7 @@ _WORDS_BETWEEN_REPLACEMENTS = 6
 _MAX_TYPO_CANDIDATES = 32
 _DOCUMENT_SIMILARITY = 0.75
 
+_DIGIT = re.compile(r"\d")
 _NUMBER = re.compile(r"(?:[-+*/=<>^\xd7\xf7] )?\.?\d[\d.]*")
 # One of these words more or less makes another question, and one of the next does not.
 _DECISIVE_WORDS = frozenset(
@@ -43,6 +43,8 @@ _FILLER_WORDS = frozenset({"please", "kindly", "thanks", "thank", "you", "hi", "
 
 def numbers_in(text: str) -> str:
     """Return the numbers of a normalized text in order, each with the operator before it."""
+    if not _DIGIT.search(text):  # which is several times as fast
+        return ""
     return " ".join(_NUMBER.findall(text))
 
 
@@ -76,11 +78,8 @@ def is_near_duplicate(first: str, second: str, tolerance: Tolerance, template: S
         return _is_same_document(bigrams(shorter), bigrams(longer), template)
     if _is_wrapped(shorter, longer, template):
         return True
-    if numbers_in(first) != numbers_in(second):
-        return False
-    if "".join(shorter) == "".join(longer):
-        return True
-    return _is_same_question(shorter, longer, tolerance, template)
+    is_alike = "".join(shorter) == "".join(longer) or _is_same_question(shorter, longer, template)
+    return is_alike and numbers_in(first) == numbers_in(second)  # the slowest test comes last
 
 
 def with_blank(first: str, second: str, template: Set[Bigram]) -> str | None:
@@ -90,7 +89,7 @@ def with_blank(first: str, second: str, template: Set[Bigram]) -> str | None:
     """
     words = first.split(" ")
     others = second.split(" ")
-    if len(words) != len(others) or numbers_in(first) != numbers_in(second):
+    if len(words) != len(others):
         return None
     positions = [index for index, word in enumerate(words) if word != others[index]]
     if len(positions) != 1:
@@ -125,7 +124,7 @@ def _is_wrapped(shorter: list[str], longer: list[str], template: Set[Bigram]) ->
     return all(pair in template for pair in [*pairwise(["", *before.split()]), *pairwise([*after.split(), ""])])
 
 
-def _is_same_question(shorter: list[str], longer: list[str], tolerance: Tolerance, template: Set[Bigram]) -> bool:
+def _is_same_question(shorter: list[str], longer: list[str], template: Set[Bigram]) -> bool:
     """True if few enough words were mistyped, added and replaced to turn one list of words into the other."""
     before, after = _differing_stretches(shorter, longer)
     removed = _surplus_words(before, after)
@@ -143,7 +142,7 @@ def _is_same_question(shorter: list[str], longer: list[str], tolerance: Toleranc
     if typos > max(len(shorter) // _WORDS_PER_TYPO, 1):
         return False
     # Replacements that stand close together are another question about the same passage.
-    if replaced > 1 + len(before) // _WORDS_BETWEEN_REPLACEMENTS or (replaced and tolerance == "typos"):
+    if replaced > 1 + len(before) // _WORDS_BETWEEN_REPLACEMENTS:
         return False
 
     own_words = sum(pair not in template for pair in pairwise(["", *shorter]))

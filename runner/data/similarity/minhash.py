@@ -118,24 +118,19 @@ class Sketcher:
         return indices[owners], signatures.astype(np.uint16)
 
 
-def near_duplicate_clusters(
-    hashes: np.ndarray, text_at: Callable[[int], str], tolerance: Tolerance, within: np.ndarray | None = None
-) -> NearDuplicates:
+def near_duplicate_clusters(hashes: np.ndarray, text_at: Callable[[int], str], tolerance: Tolerance) -> NearDuplicates:
     """Join equal texts and chains of near-duplicates into clusters. The order of the texts plays no part.
 
-    `text_at(i)` gives a normalized text, and `hashes[i]` is its `text_hash`. With `within`, an integer for each text,
-    only texts with the same integer share a label. Memory is about 300 bytes for each distinct text.
+    `text_at(i)` gives a normalized text, and `hashes[i]` is its `text_hash`. Memory is about 300 bytes for each
+    distinct text.
     """
-    if within is None:
-        within = np.zeros(len(hashes), np.int64)
-    _, firsts, distinct_of = np.unique(combine_hashes(hashes, within), return_index=True, return_inverse=True)
-    _, sample = np.unique(hashes, return_index=True)
-    sketcher = Sketcher(map(text_at, sample[:_SAMPLE_TEXTS].tolist()), tolerance)
+    _, firsts, distinct_of = np.unique(hashes, return_index=True, return_inverse=True)
+    sketcher = Sketcher(map(text_at, firsts[:_SAMPLE_TEXTS].tolist()), tolerance)
 
     owners, signatures = all_signatures(sketcher, (text_at(int(first)) for first in firsts), len(firsts))
     clusters = Clusters(len(firsts))
     blanks = array("q")  # for each pair that differs in one word: a hash of the rest, and the two texts
-    for left, right in candidate_pairs(signatures, within[firsts[owners]]):
+    for left, right in candidate_pairs(signatures, np.zeros(len(owners), np.int64)):
         first, second = int(owners[left]), int(owners[right])
         if clusters.find(first) == clusters.find(second):
             continue
