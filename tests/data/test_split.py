@@ -107,6 +107,33 @@ def test_later_fillings_of_a_rare_template_are_trained_on(tmp_path):
     assert (len(trained), len(held)) == (224, 16)
 
 
+@cached_and_streamed
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        (["Hi", "Are you there?"], []),
+        ([prose(-k, 9) for k in (101, 102, 103)], []),
+        ([], [prose(-101, 9), prose(-102, 9)]),
+    ],
+    ids=["greetings", "worked examples", "follow-ups"],
+)
+def test_several_fixed_turns_join_nothing(tmp_path, before, after, streaming):
+    records = [chat(*before, question(index), *after) for index in range(40)]
+    _, held, notes = split(tmp_path, records, streaming=streaming)
+    assert len(held) == 4
+    assert "Warning" not in notes
+    others = jsonl(tmp_path / "eval.jsonl", [chat(*before, question(index), *after) for index in range(38, 45)])
+    assert split(tmp_path, records, streaming=streaming, eval_path=str(others))[1] == set(range(2, 7))
+
+
+def test_two_greetings_join_nothing_although_every_reply_to_them_differs(tmp_path):
+    openings = [[user("Hi"), assistant(prose(-index, 3))] for index in range(40)]
+    records = [chat("Are you there?", question(index), opening=opening) for index, opening in enumerate(openings)]
+    _, held, notes = split(tmp_path, records)
+    assert len(held) == 4
+    assert "Warning" not in notes
+
+
 def test_near_duplicate_documents_stay_together(tmp_path):
     texts = [f"{prose(index, 50)} {footer}" for index in range(30) for footer in ("", f"Printed on {index} May.")]
     trained, held, _ = split(tmp_path, [{"text": text} for text in texts], "text")

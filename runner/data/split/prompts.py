@@ -79,7 +79,7 @@ def describe_prompt(example: Example) -> Evidence:
     return b"".join(numbers + texts), (rank, prompt, group, is_document, len(texts))
 
 
-PROMPT_EVIDENCE = EvidenceKind(name="prompts", version=6, width=ROW_NUMBERS, describe=describe_prompt)
+PROMPT_EVIDENCE = EvidenceKind(name="prompts", version=8, width=ROW_NUMBERS, describe=describe_prompt)
 
 
 def _turns(example: Example) -> list[tuple[str, str]]:

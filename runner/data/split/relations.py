@@ -61,15 +61,22 @@ class Relations:
 
         rows = table.row_of_request
         texts = table.requests[:, TEXT]
-        following = _neighboring_texts(texts, rows, 1)
+        following = _following_texts(texts, rows, np.full(len(texts), True))
         is_substantial = table.requests[:, IS_SUBSTANTIAL] == 1
         limit = max(min(max(32, self.prompt_count // 50), self.prompt_count // 4), _FEW_NEIGHBORS)
         small_talk_limit = max(min(8, self.prompt_count // 10), _FEW_NEIGHBORS)
         limits = np.where(is_substantial, limit, small_talk_limit)
 
+        # The assistant may word each greeting anew, so common openings are told from the user's turns alone.
+        earlier = _earlier_texts(texts, rows)
+        branches = _most_branches_ahead(combine_hashes(earlier, texts), following, rows)
+        past_opening = _following_texts(texts, rows, branches <= limits)
+
         # For each request, whether the chat up to its end relates rows, and whether its text does.
-        self.prefix_relates = _count_distinct(table.requests[:, PREFIX], following) <= limits
-        neighbors = _count_distinct(texts, combine_hashes(_neighboring_texts(texts, rows, -1), following))
+        prefixes = table.requests[:, PREFIX]
+        followers = np.maximum(_count_distinct(prefixes, following), _count_distinct(prefixes, past_opening))
+        self.prefix_relates = followers <= limits
+        neighbors = np.maximum(_count_distinct(texts, combine_hashes(earlier, following)), _largest(texts, branches))
         is_specific = (neighbors <= limits) & ~self._is_fixed_request(limit)
         # A text that opens no chat, greetings aside, is a follow-up. It means little without what came before it.
         _, openings = np.unique(rows[is_specific], return_index=True)
@@ -161,11 +168,41 @@ class Relations:
         return _Links(table.row_of_request[requests], labels)
 
 
-def _neighboring_texts(texts: np.ndarray, rows: np.ndarray, step: int) -> np.ndarray:
-    """Return for each request the text of the next one in its row, or with a `step` of -1 the last. 0 is for none."""
-    indices = np.arange(len(texts)) + step
-    inside = indices.clip(0, max(len(texts) - 1, 0))
-    return np.where((indices == inside) & (rows[inside] == rows), texts[inside], 0)
+def _following_texts(texts: np.ndarray, rows: np.ndarray, is_wanted: np.ndarray) -> np.ndarray:
+    """Return for each request the text of the next one in its row that `is_wanted` marks, or 0 if there is none."""
+    positions = np.searchsorted(np.flatnonzero(is_wanted), np.arange(len(texts)), side="right")
+    is_in_row = np.append(rows[is_wanted], -1)[positions] == rows
+    return np.where(is_in_row, np.append(texts[is_wanted], 0)[positions], 0)
+
+
+def _earlier_texts(texts: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """Return for each request a hash of all texts before it in its row.
+
+    The last of them would not do, since the second of two fixed follow-ups always comes after the first.
+    """
+    sums = np.cumsum(texts) - texts  # they wrap around, which suits a hash
+    return sums - sums[np.searchsorted(rows, rows)]
+
+
+def _most_branches_ahead(chats: np.ndarray, following: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """Return for each request the most different texts that follow its chat, at once or at any one point further on.
+
+    `chats` has a hash of the chat up to each request. An opening of several fixed turns, such as worked examples,
+    branches only after the last of them.
+    """
+    branches = _count_distinct(chats, following)
+    # Lowering each row below the one before it makes a running maximum from the end start anew in each row.
+    offsets = rows * (len(rows) + 1)
+    ahead = np.maximum.accumulate((branches - offsets)[::-1])[::-1] + offsets
+    return _largest(chats, ahead)
+
+
+def _largest(keys: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """Return for each entry the largest of the counts that the entries with its key have."""
+    distinct, key_of = np.unique(keys, return_inverse=True)
+    largest = np.zeros(len(distinct), np.int64)
+    np.maximum.at(largest, key_of, counts)
+    return largest[key_of]
 
 
 def _count_distinct(keys: np.ndarray, values: np.ndarray) -> np.ndarray:
