@@ -73,17 +73,18 @@ def test_an_empty_turn_is_not_taught(tmp_path, empty):
 
 def test_keys_that_nothing_reads_are_named(tmp_path):
     part = {"type": "text", "text": "A", "tone": "dry"}
-    turns = [{**user("1"), "name": "Ada"}, assistant([part], rating=2)]
+    turns = [{**user("1"), "name": "Ada"}, assistant([part], latency=2)]
     notes = runs(tmp_path, turns, tokenizer())[1]
     assert all(
-        f"The key {key} is not read" in notes for key in ("'name' of a turn", "'rating' of a turn", "'tone' of a part")
+        f"The key {key} is not read" in notes for key in ("'name' of a turn", "'latency' of a turn", "'tone' of a part")
     )
     assert "'name'" not in runs(tmp_path, turns, tokenizer(CHATML.replace("m.role", "(m.name or m.role)")))[1]
 
 
 def test_clean_chats_get_no_note(tmp_path):
     turns = [system("Be brief."), *ASKED, calling("Oslo"), result("Rain"), assistant("No.", weight=1)]
-    assert len(runs(tmp_path, turns, family("qwen2_5"), {"tools": TOOLS})[1].splitlines()) == 2
+    layout, audit, kept = runs(tmp_path, turns, family("qwen2_5"), {"tools": TOOLS})[1].splitlines()
+    assert "Layout:" in layout and audit.startswith("Audit") and kept.startswith("Kept")
 
 
 @pytest.mark.parametrize("kind", ["pairs", "completions", "labels"])
