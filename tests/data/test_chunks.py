@@ -41,6 +41,15 @@ def test_every_core_gives_the_rows_and_notes_of_one(tmp_path, monkeypatch):
     assert len(set(workers.map_in_workers(lambda _: os.getpid(), range(9)))) > 1
 
 
+def test_an_audit_on_another_core_gives_the_notes_of_one_core(tmp_path, monkeypatch):
+    monkeypatch.setattr("runner.data.cache.dataset._ROWS_WORTH_A_FORK", 0)
+    path, notes = jsonl(tmp_path / "data.jsonl", PAIRS + PAIRS[1:4]), []
+    for cores in (1, 2):
+        monkeypatch.setattr(workers, "usable_cpus", lambda cores=cores: cores)
+        notes.append(load(path, "pairs", cache_dir=tmp_path / str(cores)).notes)
+    assert notes[0] == notes[1] and "3 duplicates" in "".join(notes[1])
+
+
 def test_the_first_fault_is_reported_whichever_process_meets_it(tmp_path, monkeypatch):
     monkeypatch.setattr(workers, "usable_cpus", lambda: 2)
     faulty = [{**row, "prompt": ""} if index in (49, 58) else row for index, row in enumerate(PAIRS)]

@@ -21,6 +21,7 @@ from runner.data.cache.split import CachedSplit
 from runner.data.cache.store import ROW_FILES, RowFile, RowWriter, load_or_build_entry
 from runner.data.cache.surveys import cached_survey
 from runner.data.cache.tokens import EVIDENCE_VERSIONS, CachedTokens
+from runner.data.cache.workers import filling_cache_meanwhile
 from runner.data.fitting import longest_sequence
 from runner.data.grouping import Grouper, Origin, RankedGroup
 from runner.data.lists.fitting import ListFitter
@@ -36,6 +37,8 @@ NUMBERS_PER_ROW = 6
 SOURCE, IS_HELD, RANK, TOKENS, SEQUENCE, LABEL = range(NUMBERS_PER_ROW)
 # Where each row comes from is kept in this subfolder, outside the fingerprint: a blank line changes no row.
 _PLACES = "places"
+# Fewer rows are audited before a process would have started.
+_ROWS_WORTH_A_FORK = 10_000
 
 
 class CachedData(PreparedData):
@@ -154,14 +157,16 @@ class CachedData(PreparedData):
         lists = pipeline.list_fitter(partial(cached_survey, cache_dir=pipeline.spec.cache_dir))
         check_judgements(pipeline.spec, pipeline.sources, lists.survey)
         split = CachedSplit(pipeline, self._identities)
-        audit_notes = self._audit_and_dedupe(split)
 
-        lengths = [LengthCount() for _ in pipeline.sources]
-        (folder / _PLACES).mkdir()
-        with RowWriter(folder, NUMBERS_PER_ROW) as writer, RowWriter(folder / _PLACES, 0) as places_writer:
-            for index, is_held, (rank, group, origins) in self._ranked_groups(split, lists, lengths, folder):
-                self._write_group(writer, group, index, is_held, rank)
-                places_writer.add(array("q", chain.from_iterable(place for _, place in origins)).tobytes())
+        row_count = sum(len(tokens.keys) for tokens in split.tokens)
+        if pipeline.spec.dedupe == "none" and row_count >= _ROWS_WORTH_A_FORK:
+            # Without data.dedupe no row depends on the audit, so the two need not wait for each other.
+            with filling_cache_meanwhile(partial(cached_audit, pipeline, split.tokens, self._identities)):
+                lengths = self._write_rows(folder, split, lists)
+            audit_notes = self._audit_and_dedupe(split)
+        else:
+            audit_notes = self._audit_and_dedupe(split)
+            lengths = self._write_rows(folder, split, lists)
 
         return {
             "tallies": [tokens.tally.as_data() for tokens in split.tokens],
@@ -172,6 +177,16 @@ class CachedData(PreparedData):
             "split_notes": split.notes,
             "content": [file_digest(folder / name) for name in ROW_FILES],
         }
+
+    def _write_rows(self, folder: Path, split: CachedSplit, lists: ListFitter) -> list[LengthCount]:
+        """Write the method's groups and their lines into `folder`, and return each source's count of overlong rows."""
+        lengths = [LengthCount() for _ in self._pipeline.sources]
+        (folder / _PLACES).mkdir()
+        with RowWriter(folder, NUMBERS_PER_ROW) as writer, RowWriter(folder / _PLACES, 0) as places_writer:
+            for index, is_held, (rank, group, origins) in self._ranked_groups(split, lists, lengths, folder):
+                self._write_group(writer, group, index, is_held, rank)
+                places_writer.add(array("q", chain.from_iterable(place for _, place in origins)).tobytes())
+        return lengths
 
     def _audit_and_dedupe(self, split: CachedSplit) -> list[str]:
         """Audit the training sources, have `split` leave out what `data.dedupe` removes, and return notes on both.

@@ -1,4 +1,4 @@
-"""Shares the chunks of a source between forked processes, one for each core."""
+"""Shares the work of filling the cache between forked processes, one for each core."""
 
 import gc
 import multiprocessing
@@ -27,7 +27,7 @@ _MAX_WORKERS = 16
 _CHUNKS_ALONE = 4
 
 # What a worker does with each chunk. It comes with the fork, so that the tokenizer is never pickled.
-_work: Callable[[Chunk], Any]
+_work: Callable[[Any], Any]
 
 
 def map_in_workers(work: Callable[[Chunk], Result], chunks: Iterable[Chunk]) -> Iterator[Result]:
@@ -35,16 +35,33 @@ def map_in_workers(work: Callable[[Chunk], Result], chunks: Iterable[Chunk]) -> 
     unread = iter(chunks)
     yield from map(work, islice(unread, _CHUNKS_ALONE))
 
-    workers = min(usable_cpus(), _MAX_WORKERS)
-    # A fork has the tokenizer loaded already. It is safe on Linux only.
-    can_fork = sys.platform == "linux" and not multiprocessing.current_process().daemon
-    if workers == 1 or not can_fork:
+    if not _forking_helps():
         yield from map(work, unread)
         return
     first = next(unread, None)
     if first is not None:
+        workers = min(usable_cpus(), _MAX_WORKERS)
         with _forked_pool(work, workers) as pool:
             yield from _results_in_order(pool, chain([first], unread), 2 * workers)
+
+
+@contextmanager
+def filling_cache_meanwhile(fill: Callable[[], object]) -> Iterator[None]:
+    """Call `fill`, which builds a cache entry, on another core while the block runs, if there is one.
+
+    Its result and its errors are dropped. Whoever asks for the entry later finds it, or else builds it.
+    """
+    if not _forking_helps():
+        yield
+        return
+    with _forked_pool(lambda _: bool(fill()), 1) as pool:
+        pool.submit(_run_work, None)
+        yield
+
+
+def _forking_helps() -> bool:
+    """True if there is a second core and this process may fork, which is safe on Linux only."""
+    return usable_cpus() > 1 and sys.platform == "linux" and not multiprocessing.current_process().daemon
 
 
 def _results_in_order(pool: ProcessPoolExecutor, chunks: Iterator[Chunk], most_waiting: int) -> Iterator[Any]:
@@ -64,7 +81,7 @@ def _results_in_order(pool: ProcessPoolExecutor, chunks: Iterator[Chunk], most_w
 
 
 @contextmanager
-def _forked_pool(work: Callable[[Chunk], Any], workers: int) -> Iterator[ProcessPoolExecutor]:
+def _forked_pool(work: Callable[[Any], Any], workers: int) -> Iterator[ProcessPoolExecutor]:
     """Yield a pool of forked workers that run `work`. Raise RunFailed if one of them is killed."""
     with temporary_environment({"TOKENIZERS_PARALLELISM": "false"}):  # the tokenizer's threads do not survive a fork
         pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _init_worker, (work,))
@@ -76,7 +93,7 @@ def _forked_pool(work: Callable[[Chunk], Any], workers: int) -> Iterator[Process
             pool.shutdown(cancel_futures=True)
 
 
-def _init_worker(work: Callable[[Chunk], Any]) -> None:
+def _init_worker(work: Callable[[Any], Any]) -> None:
     """Initialize a forked worker: store `work`, tune the garbage collector and signals, and watch the parent."""
     global _work
     _work = work
@@ -96,6 +113,6 @@ def _exit_with_parent() -> None:
     os._exit(1)
 
 
-def _run_work(chunk: Chunk) -> Any:
-    """Call the function that this worker was initialized with on one chunk."""
+def _run_work(chunk: Chunk | None) -> Any:
+    """Call the function that this worker was initialized with on one chunk, or on None if it needs none."""
     return _work(chunk)

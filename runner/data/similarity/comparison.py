@@ -50,6 +50,9 @@ def numbers_in(text: str) -> str:
 
 def without_courtesies(text: str) -> str:
     """Return a normalized text without the greetings and thanks at its ends. One word at least is left."""
+    # Few texts have any, and splitting all of a long one is slow.
+    if text.partition(" ")[0] not in _FILLER_WORDS and text.rpartition(" ")[2] not in _FILLER_WORDS:
+        return text
     words = text.split(" ")
     start = 0
     while start + 1 < len(words) and words[start] in _FILLER_WORDS:

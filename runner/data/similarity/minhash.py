@@ -79,7 +79,8 @@ class Sketcher:
                 break
         least = max(texts // 100, min(_MIN_TEMPLATE_TEXTS, texts // 3), _FEW_TEXTS)
         self.template = frozenset(pair for pair, count in counts.items() if count >= least)
-        self._template_hashes = _pair_hashes(_word_hashes(chain.from_iterable(self.template)))[::2]
+        template_words = map(str.encode, chain.from_iterable(self.template))
+        self._template_hashes = _pair_hashes(_word_hashes(template_words))[::2]
 
     def is_near_duplicate(self, first: str, second: str) -> bool:
         """True if two normalized texts are near-duplicates in this data."""
@@ -98,7 +99,7 @@ class Sketcher:
             return indices, np.empty((0, _PERMUTATIONS), np.uint16)
         texts = [without_courtesies(texts[index]) for index in indices]
         # Two spaces give the empty word that ends one text and starts the next.
-        hashes = _pair_hashes(_word_hashes(f" {'  '.join(texts)} ".split(" ")))
+        hashes = _pair_hashes(_word_hashes(f" {'  '.join(texts)} ".encode().split(b" ")))
         counts = np.array([text.count(" ") + 2 for text in texts])
         signatures = _min_hashes(hashes, counts)
 
@@ -112,7 +113,7 @@ class Sketcher:
         owners = np.concatenate([np.flatnonzero(~is_told_apart), np.flatnonzero(is_templated)])
         signatures = np.concatenate([signatures[~is_told_apart], own_signatures])
         if self.tolerance != "documents":  # questions with other numbers then never become candidates
-            numbers = _word_hashes(map(numbers_in, texts))
+            numbers = _word_hashes(numbers_in(text).encode() for text in texts)
             signatures ^= numbers[owners, None] * _MULTIPLIERS >> 16
         # The high bits of a minimum are mostly zero, so the low ones are what is worth keeping.
         return indices[owners], signatures.astype(np.uint16)
@@ -203,9 +204,9 @@ def combine_hashes(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     return ((mixed + second.astype(np.uint64)) * np.uint64(0xBF58476D1CE4E5B9)).view(np.int64)
 
 
-def _word_hashes(words: Iterable[str]) -> np.ndarray:
+def _word_hashes(words: Iterable[bytes]) -> np.ndarray:
     """Return a 32-bit hash of each word."""
-    return np.fromiter(map(xxhash.xxh32_intdigest, map(str.encode, words)), np.uint32)
+    return np.fromiter(map(xxhash.xxh32_intdigest, words), np.uint32)
 
 
 def _pair_hashes(word_hashes: np.ndarray) -> np.ndarray:
