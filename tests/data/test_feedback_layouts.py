@@ -290,6 +290,12 @@ def test_unused_feedback_stops_the_run_with_overrides_that_use_it_and_ignore_it(
     assert len(read(rows, "prompts")) == len(read(rows, reads_feedback=False)) == 2
 
 
+@pytest.mark.parametrize("kind", ["pairs", "labels"])
+def test_a_method_that_needs_feedback_is_not_offered_to_ignore_it(read, kind):
+    rows = [{"messages": CHAT, "helpfulness": rating} for rating in (4, 0)]
+    assert offers(read, rows, kind) == [{"columns": {"score": "helpfulness"}}]
+
+
 @pytest.mark.parametrize("late", [{"rating": 2}, {"feedback": "thumbs_down"}, {"meta": {"score": 0.2}}])
 def test_feedback_that_first_appears_far_down_stops_the_run_even_where_bad_rows_are_skipped(read, late):
     rows = [QA | {"meta": {"app": "web"}}] * 40 + [QA | late]

@@ -57,7 +57,8 @@ def detect(file: str, rows: Sequence[Mapping[str, Any]], spec: SourceSpec, kind:
     layout = _Detector(columns, spec, kind).detect_layout()
     check_texts_are_no_records(columns, layout, prompts_only=kind == "prompts")
     if spec.reads_feedback and kind != "prompts":
-        if problem := unused_feedback(rows, layout, spec.columns):
+        can_ignore = kind not in ("pairs", "labels")
+        if problem := unused_feedback(rows, layout, spec.columns, can_ignore=can_ignore):
             cause, fix = problem
             raise UnfitColumns(f"{file} {cause}. {fix}.")
     if kind is not None and kind not in _SERVES[layout.form]:

@@ -44,10 +44,13 @@ class Sign:
         return offer
 
 
-def unused_feedback(rows: Iterable[Mapping[str, Any]], layout: ColumnLayout, mapped: RoleMap) -> tuple[str, str] | None:
+def unused_feedback(
+    rows: Iterable[Mapping[str, Any]], layout: ColumnLayout, mapped: RoleMap, *, can_ignore: bool = True
+) -> tuple[str, str] | None:
     """Return the cause and the fix of a refusal if these rows hold feedback that is neither read nor ignored.
 
-    Only rows that are all trained as good answers are at risk. Pairs, labels and scores are judged already.
+    Only rows that are all trained as good answers are at risk. Pairs, labels and scores are judged already. Without
+    `can_ignore`, the method cannot train on unjudged answers, so the fix does not offer to ignore the feedback.
     """
     if layout.form not in ("completions", "text"):
         return None
@@ -62,8 +65,11 @@ def unused_feedback(rows: Iterable[Mapping[str, Any]], layout: ColumnLayout, map
 
     shown = list(signs.values())[:_MAX_OFFERS]
     listed = ", ".join(f"{excerpt(sign.path)} is {excerpt(sign.value)}" for sign in shown)
-    cause = f"has what looks like feedback and is not used ({listed}), so bad answers would be trained as good ones"
+    cause = f"has what looks like feedback and is not used ({listed})"
     uses = _how_to_use(shown, layout, mapped)
+    if not can_ignore:
+        return f"{cause}, and this method needs judged answers", f"Use it with {uses}"
+    cause += ", so bad answers would be trained as good ones"
     roles = dict.fromkeys(sign.roles[0] for sign in signs.values())
     ignores = " ".join(f"data.columns.{role}=null" for role in roles)
     return cause, f"Use it with {uses}, or ignore it with {ignores}"
