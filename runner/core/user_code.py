@@ -6,7 +6,7 @@ import importlib.util
 import inspect
 import sys
 import sysconfig
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import cache, reduce
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
@@ -57,6 +57,7 @@ def load_object(path: str, what: str, *, is_fresh: bool = False) -> Any:
     """Import and return the object at `package.module.name`, `package.module:name` or `folder/file.py:name`.
 
     Refuses one that cannot be loaded. `what` names it in the refusal. A file is run once, unless `is_fresh`.
+    Then it is run anew for each call, and so are the user's modules that it is the first to import.
     """
     source, name = _split_entry(path)
     if not source or is_python_file(path):
@@ -66,6 +67,7 @@ def load_object(path: str, what: str, *, is_fresh: bool = False) -> Any:
         file = Path(source).expanduser().resolve()
         if not file.is_file():
             raise Refusal(f"Cannot load {what} {path}: there is no file {file}.")
+    imported_before = set(sys.modules)
     try:
         if file and is_fresh:
             module = _run_file(file)
@@ -78,11 +80,22 @@ def load_object(path: str, what: str, *, is_fresh: bool = False) -> Any:
             f"Cannot load {what} {path}: {type(error).__name__}: {error}. Check that the name is spelt right, that "
             f"its package and what that imports are installed for {sys.executable}, and that it imports cleanly."
         ) from error
+    if is_fresh:
+        _forget_own_modules(path, sys.modules.keys() - imported_before, file)
     try:
         return reduce(getattr, name.split("."), module)
     except AttributeError as error:
         public = [attribute for attribute in dir(module) if not attribute.startswith("_")]
         raise Refusal(f"Cannot load {what} {path}: {source} has no {name}.{did_you_mean(name, public)}") from error
+
+
+def _forget_own_modules(entry: str, names: Iterable[str], entry_file: Path | None) -> None:
+    """Remove from `sys.modules` those of `names` that are the user's own code, so that an import runs them again."""
+    own_files = {file for file in map(Path, code_digests(entry)) if file != entry_file and not _is_installed(file)}
+    for name in names:
+        file = getattr(sys.modules[name], "__file__", None)
+        if isinstance(file, str) and Path(file).resolve() in own_files:
+            del sys.modules[name]
 
 
 def accepted_arguments(function: Callable[..., Any], arguments: dict[str, Any]) -> dict[str, Any]:

@@ -35,6 +35,11 @@ class Transform:
 
         Its file is run anew, so that what the function remembers of one reading does not change the next.
         """
+        if entry.startswith(("__main__:", "__main__.")):
+            raise Refusal(
+                f"The transform {entry} is in the running script, where an edit to what it uses would not renew the "
+                "cached rows. Move it to a file, and write data.transform=FILE.py:FUNCTION."
+            )
         with redirect_stdout(sys.stderr):
             self._function = load_object(entry, "the transform", is_fresh=True)
         self._name = entry.rpartition(":")[2]

@@ -235,6 +235,47 @@ def test_only_finished_answers_of_a_log_are_trained(tmp_path):
     assert f"Dropped 2 rows whose logged response failed or was cut off (first: {file}, line 1)." in data.notes
 
 
+def converse(words):
+    return {"message": {"role": "assistant", "content": [{"text": words}]}}
+
+
+def anthropic(words, reason="end_turn"):
+    return {"type": "message", "content": [text(words)], "stop_reason": reason}
+
+
+@pytest.mark.parametrize(
+    "unfinished",
+    [
+        {"messages": [user("Why?")], "output": converse("Because the"), "stopReason": "max_tokens"},
+        {"messages": [user("Why?")], "response": anthropic("Because the", "refusal")},
+        {"modelInput": {"messages": [user("Hi"), assistant("Hi."), user("Why?")]}, "error": {"errorCode": 400}},
+    ],
+)
+def test_a_cut_filtered_or_failed_response_is_dropped(tmp_path, unfinished):
+    finished = {"messages": [user(ASKED)], "output": converse(DONE), "stopReason": "end_turn"}
+    tok = family("qwen2_5")
+    (group,) = rows(jsonl(tmp_path / "log.jsonl", [finished, unfinished]), "completions", tok, max_length=9000)
+    assert DONE in shown(group, tok)
+
+
+@pytest.mark.parametrize(
+    "response", [{"response": anthropic(" 1}")}, {"output": converse(" 1}"), "stopReason": "end_turn"}]
+)
+def test_a_response_continues_a_prefilled_answer(tmp_path, response):
+    tok = family("qwen2_5")
+    prefilled = {"messages": [user(ASKED), assistant('{"a":')]} | response
+    whole = {"messages": [user(ASKED), assistant('{"a": 1}')]}
+    assert prepared(tmp_path, prefilled, tok)[0] == prepared(tmp_path, whole, tok)[0]
+
+
+def test_tools_in_the_config_of_geminis_sdk_reach_the_prompt(tmp_path):
+    tok = family("qwen2_5")
+    request = {"contents": ASKED, "config": {"tools": [{"function_declarations": [NAMED]}]}}
+    response = {"candidates": [{"content": {"role": "model", "parts": [{"text": DONE}]}}]}
+    (group,), _ = prepared(tmp_path, {"request": request, "response": response}, tok)
+    assert NAMED["description"] in shown(group, tok)
+
+
 def test_a_rating_beside_a_log_judges_its_response(tmp_path):
     records = [logged("A", "stop") | {"review": {"stars": 1}}, logged("A", "eos") | {"review": {"stars": 5}}]
     (pair,) = rows(

@@ -66,6 +66,19 @@ def test_it_runs_in_order_from_a_fresh_state_however_many_workers_tokenize(tmp_p
     assert capsys.readouterr().out == ""
 
 
+def test_what_an_imported_module_remembers_costs_no_row(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    saved(tmp_path / "remembered.py", "seen = set()")
+    body = f"if row['n'] in seen: return\n    seen.add(k := row['n'])\n    return {ROW}"
+    file = saved(tmp_path / "once.py", f"from remembered import seen\ndef change(row):\n    {body}")
+    assert prompts(counts(tmp_path, *range(50), 7), f"{file}:change") == [f"Q{n}" for n in range(50)]
+
+
+def test_a_function_of_the_running_script_is_refused(tmp_path):
+    with pytest.raises(Refusal, match="Move it to a file"):
+        prompts(counts(tmp_path, 1), "__main__:change")
+
+
 def test_reading_goes_on_from_any_chunk(tmp_path):
     entry = function(tmp_path, f"return [{ROW} for k in range(row['n'] % 4)]")
     source = Source(SourceSpec(path=str(counts(tmp_path, *range(900))), transform=entry, streaming=True), None)

@@ -62,7 +62,10 @@ def _chat_columns(request: Fields) -> Row:
         return _with_converse_tools(columns, request)
 
     if "contents" in request:
-        system = parsed(request.get("system_instruction", fields_of(request.get("config")).get("system_instruction")))
+        sdk_config = fields_of(request.get("config"))  # where Gemini's SDK takes what its HTTP API has at the top
+        system = parsed(request.get("system_instruction", sdk_config.get("system_instruction")))
+        if sdk_config.get("tools"):
+            columns.setdefault("tools", sdk_config["tools"])
         turns = _user_turn_or_turns(parsed(request["contents"]))
     elif _is_cohere_request(request):
         system = request.get("preamble")

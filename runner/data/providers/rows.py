@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from runner.core.errors import RowError
+from runner.core.json_values import as_list
 from runner.data.providers.fields import Fields, are_objects, fields_of, snake_case
 from runner.data.providers.requests import Row, is_responses_output, with_request_as_columns, without
 from runner.data.providers.tools import as_chat_tools
@@ -26,7 +27,8 @@ _UNFINISHED = frozenset(
     (
         *("length", "model_length", "max_tokens", "incomplete", "model_context_window_exceeded", "pause_turn"),
         *("content_filter", "content_filtered", "guardrail_intervened", "safety", "recitation", "prohibited_content"),
-        *("error", "failed", "cancelled", "timeout", "malformed_function_call"),
+        *("refusal", "spii", "blocklist", "language", "error_toxic"),
+        *("error", "error_limit", "failed", "cancelled", "timeout", "in_progress", "malformed_function_call"),
     )
 )
 
@@ -129,12 +131,27 @@ class _Answer:
 
     turns: list[Any]
     ending: Fields  # the object that says why the answer ended
+    continues_prefill: bool = False  # if the request ends with an assistant's turn, this is the rest of that turn
+
+    def after(self, turns: list[Any]) -> list[Any]:
+        """Return a request's turns followed by this answer."""
+        if not self.continues_prefill or not turns or fields_of(turns[-1]).get("role") != "assistant":
+            return [*turns, *self.turns]
+        content = [*_as_parts(turns[-1].get("content")), *_as_parts(self.turns[0].get("content"))]
+        return [*turns[:-1], turns[-1] | {"content": content}]
 
     @property
     def is_finished(self) -> bool:
         """True if there is an answer, and the model itself ended it."""
         reasons = {str(self.ending.get(key)).lower() for key in _REASON_KEYS}
         return bool(self.turns) and reasons.isdisjoint(_UNFINISHED)
+
+
+def _as_parts(content: Any) -> list[Any]:
+    """Return a turn's content as a list of parts."""
+    if isinstance(content, str):
+        return [{"type": "text", "text": content}]
+    return as_list(content or [])
 
 
 def _with_answers(row: Row) -> list[Row]:
@@ -148,10 +165,15 @@ def _with_answers(row: Row) -> list[Row]:
 
     fields = fields_of(row)
     for name in _WRAPPERS:
-        answers = _answers_in(_unwrapped(fields.get(name)))
+        response = _unwrapped(fields.get(name))
+        if name == "output" and "message" in response and "stop_reason" in fields:  # Converse has it beside `output`
+            response = response | {"stop_reason": fields["stop_reason"]}
+        answers = _answers_in(response)
         if answers is not None:
             return _answered(without(row, name), turns, answers)
     if fields.get("error") and any(snake_case(name) == "response" and cell is None for name, cell in row.items()):
+        return []
+    if "error_code" in fields_of(fields.get("error")) and not fields.get("model_output"):  # in Bedrock's batches
         return []
 
     flat = {name: parsed(fields[name]) for name in _FLAT_KEYS if name in fields}
@@ -163,7 +185,7 @@ def _with_answers(row: Row) -> list[Row]:
 
 def _answered(row: Row, turns: list[Any], answers: list[_Answer]) -> list[Row]:
     """Return a copy of the row for each finished answer, with that answer after the request's turns."""
-    return [row | {"messages": [*turns, *answer.turns]} for answer in answers if answer.is_finished]
+    return [row | {"messages": answer.after(turns)} for answer in answers if answer.is_finished]
 
 
 def _unwrapped(cell: Any) -> Fields:
@@ -191,12 +213,12 @@ def _answers_in(response: Fields) -> list[_Answer] | None:
     if is_responses_output(output) and (output or "status" in response):
         return [_Answer([*map(_without_bookkeeping, output)], response)]
     if isinstance(output, dict) and isinstance(output.get("message"), dict):  # Bedrock's Converse
-        return [_Answer([output["message"]], response)]
+        return [_Answer([output["message"]], response, continues_prefill=True)]
 
     if response.get("type") == "message" or ("stop_reason" in response and "content" in response):  # Anthropic
-        return [_Answer([{"role": "assistant", "content": response.get("content")}], response)]
+        return [_Answer([{"role": "assistant", "content": response.get("content")}], response, continues_prefill=True)]
     if fields_of(response.get("message")).get("role") == "assistant":  # Cohere, and Converse's `output` alone
-        return [_Answer([response["message"]], response)]
+        return [_Answer([response["message"]], response, continues_prefill="stop_reason" in response)]
     if "text" in response and response.keys() & {"generation_id", "finish_reason"}:  # Cohere's first version
         turn = {"role": "assistant", "content": response["text"], "tool_calls": response.get("tool_calls")}
         return [_Answer([turn], response)]
