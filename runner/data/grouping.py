@@ -41,7 +41,7 @@ _Bin = tuple[Group, list[Origin]]
 
 
 class BinPacker:
-    """Packs windows of text into bins. A bin opens with the oldest window, and is filled with the largest that fit."""
+    """Packs windows of text into bins. A bin takes the largest that fit, after the oldest until `flush`."""
 
     def __init__(self, capacity: int, buffer: int = BUFFER_WINDOWS) -> None:
         self._capacity = capacity

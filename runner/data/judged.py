@@ -34,7 +34,7 @@ def judged_prompt_id(example: Example) -> int | None:
     role = score_role(example)
     ranking = None
     if role == "rank":
-        if len(example.answers) > 1:
+        if example.is_list or len(example.answers) > 1:
             return None
         ranking = example.group
     prompt = example.prompt

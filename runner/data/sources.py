@@ -11,7 +11,7 @@ from runner.core.group import RowKind
 from runner.core.user_code import code_identity
 from runner.data.layouts.columns import LAYOUT_ROWS, known_column_names
 from runner.data.layouts.detection import detect
-from runner.data.layouts.examples import Example, ExampleParser
+from runner.data.layouts.examples import Example, ExampleParser, bad_label_number
 from runner.data.layouts.feedback_column import undecided_columns
 from runner.data.layouts.judgement import is_unjudged
 from runner.data.layouts.thousands import decimal_marks, describe_doubt, doubtful_mark
@@ -196,7 +196,9 @@ class Source(SourceFiles):
         sound_rows, spec = self._reshaper.for_detection(sound_rows)
         name = self.parts[index].name
         layout = detect(name, sound_rows, spec, self.kind)
-        return ExampleParser(layout, self.spec, has_template, self.kind == "prompts"), chain(first, file_rows)
+        bad_number = bad_label_number(layout, self.spec, sound_rows)
+        parser = ExampleParser(layout, self.spec, has_template, self.kind == "prompts", bad_number)
+        return parser, chain(first, file_rows)
 
     def _first_judged_rows(self, index: int, columns: Sequence[str]) -> list[dict[str, Any]]:
         """Return the first rows of a file that fill one of these columns. Few of an export's rows may have a thumb."""

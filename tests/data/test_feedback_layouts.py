@@ -9,6 +9,7 @@ import pytest
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
 from runner.core.errors import Refusal
+from runner.data.judged import judged_prompt_id
 from runner.data.layouts.answer_lists import MAX_ANSWERS
 from runner.data.records import Tally
 from runner.data.sources import Source
@@ -268,6 +269,8 @@ OVERLOOKED = [
     ({"metadata": '{"userRating": 5}'}, {"metadata": '{"userRating": 2}'}),
     ({"feedback": {"value": "up", "id": 1}}, {"feedback": {"value": "down", "id": 2}}),
     ({"reviews": [{"stars": 5}]}, {"reviews": [{"stars": 2}]}),
+    ({"instruction_following_score": 5}, {"instruction_following_score": 2}),
+    ({"answer_relevance_score": 5}, {"answer_relevance_score": 2}),
     ({"points": 9}, {"points": 2}),
     ({"human_eval": 5}, {"human_eval": 2}),
     ({"is_correct": True}, {"is_correct": False}),
@@ -601,3 +604,48 @@ def test_the_group_is_read_in_any_layout_once_it_is_assigned(read, row, kind):
 def test_the_column_of_the_group_may_play_another_role(read):
     (example,) = read([QA], columns={"group": "prompt"})
     assert example.group == example.prompt == "Why?"
+
+
+def test_two_keys_that_could_hold_an_items_answer_are_refused_with_both_choices(read):
+    items = [{"text": "2 and 2 make 4.", "answer": "4", "score": 1}, {"text": "It is 5.", "answer": "5", "score": 0}]
+    rows = [{"prompt": "Sum?", "generations": items}]
+    found = [best_first(*read(rows, "pairs", **settings))[0] for settings in offers(read, rows, "pairs")]
+    assert found == ["4", "2 and 2 make 4."]
+
+
+def test_feedback_on_a_turn_stops_the_run_where_the_chat_is_saved_as_text(read):
+    with pytest.raises(Refusal, match="looks like feedback"):
+        read([{"messages": json.dumps([ASKED, assistant("So.", feedback="thumbs_down")])}])
+    table = json.dumps([{"team": "Oslo", "score": 2, "year": 2020}])
+    assert [example.answers for example in read([{"prompt": "Results?", "completion": table}])] == [[table]]
+
+
+def test_listed_chats_go_on_from_the_prompt(read):
+    answers = [{"messages": [user("My name?"), assistant(name)], "score": n} for n, name in enumerate(["Al", "Bo"])]
+    (example,) = read([{"prompt": [user("I am Bo."), assistant("Hi.")], "answers": answers}], "pairs")
+    assert said(example.prompt) == "I am Bo.|Hi.|My name?" and best_first(example) == ["Bo", "Al"]
+
+
+@pytest.mark.parametrize(("early", "late"), [(0, -1), (-1, 0)])
+def test_a_third_step_of_a_scale_stops_the_run_wherever_it_comes(read, early, late):
+    rows = [QA | {"feedback": value} for value in [1, early] * 20 + [late]]
+    (settings,) = offers(read, rows, "labels")
+    assert [example.scores for example in read(rows, "labels", **settings)[-2:]] == [(early,), (late,)]
+
+
+@pytest.mark.parametrize("unusable", [{"answer": "", "rank": 1}, {"answer": "B", "rank": None}])
+def test_a_ranking_with_one_usable_answer_is_compared_with_no_other(read, unusable):
+    (example,) = read([{"prompt": "Why?", "answers": [{"answer": "A", "rank": 2}, unusable]}], "pairs")
+    assert judged_prompt_id(example) is None
+
+
+def test_counted_thumbs_down_outweigh_a_thumb_up(read):
+    votes = [(1, 0), (0, 1), (1, 5), (0, 2), (1, 1), (0, 0)]
+    rows = [QA | {"thumbs_up": up, "thumbs_down": down} for up, down in votes]
+    assert [example.label for example in read(rows, "labels")] == [True, False, False, False, None, None]
+
+
+def test_rounds_of_unequal_length_are_malformed(read):
+    row = {"prompt": '["q1", "q2"]', "response_a": '["a1", "a2"]', "response_b": '["b1"]', "winner": "a"}
+    with pytest.raises(Refusal, match="differ in length"):
+        read([row], "pairs")

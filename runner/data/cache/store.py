@@ -17,7 +17,7 @@ from runner.core.errors import Refusal
 from runner.core.hashing import digest, file_digest
 
 # Raise it whenever the same input would give other bytes.
-FORMAT_VERSION = 8
+FORMAT_VERSION = 9
 _MANIFEST = "manifest.json"
 _BLOBS = "rows.bin"
 _INDEX = "index.bin"  # for each row: the offset and size of its bytes, and then its numbers

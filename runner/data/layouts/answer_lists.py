@@ -25,7 +25,7 @@ LIST_NAME = re.compile(
     r"(.*_)?(answers|completions|responses|generations|candidates|outputs|samples|solutions|replies|choices|attempts"
     r"|rollouts|trajectories|traces|summaries|(answer|completion|response)_list)"
 )
-# Where an item has its answer. The first of these that it has is read.
+# Where an item has its answer. `completion` wins over the others, and any other two are ambiguous.
 _ANSWER_KEYS = (
     *("completion", "response", "answer", "output", "solution", "generation", "reply", "summary"),
     *("messages", "message", "conversations", "conversation", "trajectory", "content", "text", "value", "body"),
@@ -55,7 +55,10 @@ def find_answer_list(columns: FileColumns, *, prompts_only: bool) -> AnswerList 
     """
     mapped = columns.mapped
     if mapped.get("answers"):
-        return _assigned_list(columns)
+        assigned = _assigned_list(columns)
+        if assigned and not prompts_only:
+            _check_one_answer_key(columns, assigned)
+        return assigned
     assigns_column = normalize_name(mapped.get("completion") or "") in columns.found
     if "answers" in mapped or assigns_column or any(map(mapped.get, ("chosen", "rejected", "winner"))):
         return None
@@ -63,6 +66,8 @@ def find_answer_list(columns: FileColumns, *, prompts_only: bool) -> AnswerList 
     names = [name for name in columns.unassigned if LIST_NAME.fullmatch(name) or ANSWER_STEM.fullmatch(name)]
     lists = {name: found for name in names if (found := _describe_list(columns, name))}
     if "answers" in lists and lists["answers"].comes_first:
+        if not prompts_only:
+            _check_one_answer_key(columns, lists["answers"])
         return lists["answers"]
     if columns.has_role("rejected"):
         return None
@@ -78,6 +83,8 @@ def find_answer_list(columns: FileColumns, *, prompts_only: bool) -> AnswerList 
         fixes = " or ".join(override("data.columns.answers", name) for name in judged)
         raise columns.refusal("is ambiguous: more than one column could be the answers", f"Choose with {fixes}.")
     if judged:
+        if not prompts_only:
+            _check_one_answer_key(columns, lists[judged[0]])
         return lists[judged[0]]
     return find_numbered_answers(columns) or next((lists[name] for name in lists if LIST_NAME.fullmatch(name)), None)
 
@@ -86,6 +93,22 @@ def sample_items(columns: FileColumns, name: str) -> list[Any]:
     """Return the items of all the lists that the first rows have in a column."""
     lists = [_as_items(cell) for cell in columns.values(name)]
     return [item for items in lists if items for item in items[:MAX_ANSWERS]]
+
+
+def _check_one_answer_key(columns: FileColumns, answers: AnswerList) -> None:
+    """Refuse a list whose items could have their answer under two keys, such as `text` and `answer`."""
+    if columns.mapped.get("completion") or answers.item_paths.get("completion") in (None, "completion"):
+        return
+    name = answers.columns["answers"]
+    objects = [item for item in sample_items(columns, name) if isinstance(item, dict)]
+    filled = {normalize_name(str(key)) for item in objects for key, value in item.items() if not is_blank_cell(value)}
+    keys = [key for key in _ANSWER_KEYS if key in filled and key not in answers.item_paths.values()]
+    if keys:
+        choices = [answers.item_paths["completion"], *keys]
+        fixes = " or ".join(override("data.columns", {"answers": name, "completion": key}) for key in choices)
+        raise columns.refusal(
+            "is ambiguous: more than one key of its items could be the answer", f"Choose with {fixes}."
+        )
 
 
 def _assigned_list(columns: FileColumns) -> AnswerList | None:

@@ -100,8 +100,12 @@ def expand_rounds(cells: dict[str, Any]) -> dict[str, Any]:
     expanded = {role: [{"role": "user", "content": requests[0]}]}
     for side in ("first", "second"):
         replies = _round_texts(cells.get(side))
-        if len(replies) != len(requests):
+        if not replies:
             return cells
+        if len(replies) != len(requests):
+            raise RowError(
+                "its lists of requests and answers differ in length. Give each request one answer on each side"
+            )
         turns = []
         for request, reply in zip(requests, replies, strict=True):
             turns += [{"role": "user", "content": request}, {"role": "assistant", "content": reply}]

@@ -11,6 +11,7 @@ from typing import Any
 
 from runner.core.errors import RowError, excerpt
 from runner.core.group import RowKind
+from runner.core.overrides import override
 from runner.core.prompt import split_key
 from runner.data.layouts.answer_lists import ListedAnswer, read_answer_list
 from runner.data.layouts.cells import HALF_SURROGATE, is_blank_cell, is_filled, is_nan, looks_like_turns
@@ -57,6 +58,7 @@ class Example:
     scores: tuple[float, ...] = ()
     score_role: str = "score"  # where the scores come from: "score", "rank" or "label"
     score_cells: tuple[Any, ...] = ()  # the scores or ranks as the row has them, which thousands.py compares
+    is_list: bool = False  # the row has a list of several answers, however few of them are usable
     # How many of a lone answer's turns come before the user's last request, if rivals are compared only from there.
     history_turns: int = 0
     group: str | None = None  # the cell of the `group` role. Rows that share it stay on one side of the split
@@ -110,6 +112,7 @@ class ExampleParser:
     spec: SourceSpec
     has_template: bool  # the tokenizer has a chat template
     prompts_only: bool  # the answers are not needed, so they may be missing
+    bad_number: float | None = None  # 0 or -1, if the first rows write a bad label as just one of these
 
     def for_prompts(self) -> "ExampleParser":
         """Return a parser of the same file that reads only its prompts."""
@@ -266,7 +269,9 @@ class ExampleParser:
         score_cells: tuple[Any, ...] = ()
         if role != "label":
             score_cells = tuple(each.judgement for each in given)
-        example = replace(example, form="scored", answers=answers, score_role=role, score_cells=score_cells)
+        example = replace(
+            example, form="scored", answers=answers, score_role=role, score_cells=score_cells, is_list=len(listed) > 1
+        )
         if not kept:
             return example  # Its `drop_reason` says why.
         kept_answers, scores, cut_off = zip(*kept, strict=True)
@@ -287,10 +292,14 @@ class ExampleParser:
         if not self.spec.reads_feedback:
             return parse_plain_label(self._required_cell(cells, "label"))
         label = parse_label(cells.get("label"), self.spec.label_values)
-        if DISLIKE in self.layout.columns and not label:
-            if as_boolean(cells.get(DISLIKE)):
-                return False
-            return None
+        if DISLIKE in self.layout.columns:
+            return _label_by_votes(bool(label), cells.get(DISLIKE))
+        if label is False and self.bad_number is not None and as_score(cells["label"]) == -1 - self.bad_number:
+            column = self.layout.found[self.layout.columns["label"]]
+            raise AmbiguousValue(
+                f"the column {excerpt(column)} holds both 0 and -1, so 0 may be no thumb down. "
+                f"Read it as scores with {override('data.columns.score', column)}"
+            )
         return label
 
     def _parse_row_margin(self, cells: dict[str, Any]) -> float | None:
@@ -389,3 +398,25 @@ def _split_key(prompt: TextOrMessages) -> int:
     if isinstance(prompt, str):
         return split_key([prompt])
     return split_key(turn.text for turn in prompt)
+
+
+def _label_by_votes(is_liked: bool, dislikes: Any) -> bool | None:
+    """Return the label of a row with a column for each thumb, or None for a tie. `dislikes` is a flag or a count."""
+    count = as_score(dislikes) or bool(as_boolean(dislikes))
+    if count == is_liked:
+        return None
+    return count < is_liked
+
+
+def bad_label_number(layout: ColumnLayout, spec: SourceSpec, rows: Sequence[dict[str, Any]]) -> float | None:
+    """Return the one number, 0 or -1, that these rows have for a thumb down in a column that was found by its values.
+
+    Return None for any other file. A later row with the other number shows that the column is a scale of three.
+    """
+    name = layout.columns.get("label")
+    if name not in layout.found or name in ("label", "kto_tag") or spec.columns.get("label") or spec.label_values:
+        return None
+    numbers = {as_score(row.get(layout.found[name])) for row in rows} & {0.0, -1.0}
+    if len(numbers) != 1:
+        return None
+    return numbers.pop()

@@ -86,6 +86,8 @@ _OTHER_SUBJECTS = _words(
     "id ids uuid index count num n at time timestamp date version scale max min threshold std tokens length "
     "enabled requested fn function config"
 )
+# These judge the answer, although they have such a word in them.
+_MEASURES_OF_AN_ANSWER = re.compile(r"instruction[_ ]?following|(answer|response)[_ ]?relevanc[ey]", re.IGNORECASE)
 # These say that an answer is bad, but are steps of a scale and not one of two labels.
 _LOW_GRADES = _words("low very_low very_poor very_bad terrible awful worst")
 # These mark a bad answer in a column of any name, as a thumb down does.
@@ -153,6 +155,7 @@ def _role_by_values(name: str, values: Sequence[Any]) -> str | None:
 def _name_words(path: str) -> tuple[str, ...]:
     """Return the words of a name or a dotted path that may speak of feedback, or () if it is about something else."""
     path = re.sub(r"(?i)is[_ ]?chosen", "good", re.sub(r"(?i)is[_ ]?rejected", "bad", path))
+    path = _MEASURES_OF_AN_ANSWER.sub("quality", path)
     words = [word.lower() for word in _NAME_WORD.findall(path)]
     while words and words[-1] in _NEUTRAL_ENDS:
         words.pop()

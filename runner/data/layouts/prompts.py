@@ -20,6 +20,7 @@ from runner.data.layouts.transcripts import (
     split_last_answer,
     split_shared_text,
     split_transcripts,
+    turns_before,
 )
 from runner.data.layouts.turns import check_turn_count, parse_system, parse_text, parse_turns
 from runner.data.readers.delimited import parse_cell
@@ -227,16 +228,13 @@ class PromptBuilder:
     ) -> tuple[list[Message], list[list[Message]]]:
         """Return the prompt that a list's whole chats share, and what follows it in each.
 
-        `given` holds the turns of the row's prompt column, whose system turn is kept if the chats have none.
+        `given` holds the turns of the row's prompt column. Those that the chats do not repeat come first.
         """
         shared = min(min(self._judged_start(chat, context), shared_length(chats[0], chat)) for chat in chats)
         replies = [chat[shared:] for chat in chats]
         if not shared or any(reply and not reply[0].is_assistant for reply in replies):
             raise RowError("its answers differ in a turn that is not the assistant's. Give all the same prompt")
-        prompt = chats[0][:shared]
-        if given and given[0].role == "system" and prompt[0].role != "system":
-            prompt = [given[0], *prompt]
-        return prompt, replies
+        return turns_before(given, chats[0]) + chats[0][:shared], replies
 
 
 def _uses_tools(turns: list[Message]) -> bool:

@@ -63,13 +63,18 @@ def split_transcripts(
     if not shared or any(rest and not rest[0].is_assistant for rest in (first[shared:], last[shared:])):
         raise RowError("chosen and rejected differ in a turn that is not the assistant's. Give both the same prompt")
 
-    before = []
-    if given and first[0].role != "system":
-        if given[-1].is_assistant and given[-1] not in first:
-            before = given  # The answers go on from the prompt, with the user's next turn.
-        elif given[0].role == "system":
-            before = given[:1]
-    return before + first[:shared], [transcript[shared:] for transcript in transcripts]
+    return turns_before(given, first) + first[:shared], [transcript[shared:] for transcript in transcripts]
+
+
+def turns_before(given: list[Message], transcript: list[Message]) -> list[Message]:
+    """Return the turns of a prompt's column that an answer which is a whole chat does not repeat."""
+    if not given or transcript[0].role == "system":
+        return []
+    if given[-1].is_assistant and given[-1] not in transcript:
+        return given  # The answer goes on from the prompt, with the user's next turn.
+    if given[0].role == "system":
+        return given[:1]
+    return []
 
 
 def split_shared_text(texts: list[str], is_transcript: bool) -> tuple[str, list[str]]:

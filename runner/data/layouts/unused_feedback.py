@@ -117,6 +117,8 @@ def _row_signs(row: Mapping[str, Any], layout: ColumnLayout) -> Iterator[Sign]:
     for column, value in row.items():
         name = normalize_name(column)
         if name == trained:
+            if "completion" not in layout.columns:  # As a completion, JSON is the text that was asked for.
+                value = unpacked(value)
             yield from _turn_signs(column, value)
         elif name not in layout.columns.values():
             yield from find_signs(column, value)

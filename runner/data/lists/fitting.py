@@ -39,7 +39,7 @@ PlacedGroup = tuple[Group, list[Place]]
 class ListFitter:
     """Makes groups from the scored or labelled rows of one prompt.
 
-    The kind of group is that of `fitter`. The kind "scored" keeps every answer, as evaluation needs them.
+    The kind of group is that of `fitter`. The kind "scored" is for evaluation, and needs no pair.
     """
 
     fitter: Fitter
