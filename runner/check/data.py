@@ -47,10 +47,7 @@ def _can_load_stored_tokenizer(config: RunConfig) -> bool:
 
 def _is_out_of_reach(config: RunConfig, error: Refusal) -> bool:
     """True if the error is an OSError in a run with hub data, so the data was unreachable and not misconfigured."""
-    sources = config.data.sources
-    if config.data.eval_source is not None:
-        sources = [*sources, config.data.eval_source]
-    is_remote = any(is_hub_id(source.path) for source in sources)
+    is_remote = any(is_hub_id(source.path) for source in config.data.all_sources)
     return is_remote and isinstance(error.__context__, OSError)
 
 

@@ -181,7 +181,6 @@ class CachedData(PreparedData):
     def _write_rows(self, folder: Path, split: CachedSplit, lists: ListFitter) -> list[LengthCount]:
         """Write the method's groups and their lines into `folder`, and return each source's count of overlong rows."""
         lengths = [LengthCount() for _ in self._pipeline.sources]
-        (folder / _PLACES).mkdir()
         with RowWriter(folder, NUMBERS_PER_ROW) as writer, RowWriter(folder / _PLACES, 0) as places_writer:
             for index, is_held, (rank, group, origins) in self._ranked_groups(split, lists, lengths, folder):
                 self._write_group(writer, group, index, is_held, rank)

@@ -9,13 +9,13 @@ from typing import Any
 
 from runner.core.errors import RowError, excerpt
 from runner.core.overrides import override
-from runner.data.layouts.cells import check_encodable, is_blank_cell, looks_like_turns, unpacked
+from runner.data.layouts.cells import check_encodable, is_blank_cell, looks_like_turns
 from runner.data.layouts.columns import ANSWER_STEM, FileColumns
 from runner.data.layouts.feedback_names import ROLES_BY_DETAIL, find_feedback, is_read_by_name
 from runner.data.layouts.judgement import is_unjudged
 from runner.data.layouts.layout import FEEDBACK_ROLES, AnswerList, list_columns
 from runner.data.layouts.numbered_answers import find_numbered_answers
-from runner.data.readers.nested import lookup
+from runner.data.readers.nested import lookup, parsed
 from runner.data.records import normalize_name
 
 # The pairs of a list grow with the square of its length. This many answers make 32,640.
@@ -95,12 +95,17 @@ def sample_items(columns: FileColumns, name: str) -> list[Any]:
     return [item for items in lists if items for item in items[:MAX_ANSWERS]]
 
 
+def sample_objects(columns: FileColumns, name: str) -> list[dict[str, Any]]:
+    """Return those of `sample_items` that are objects."""
+    return [item for item in sample_items(columns, name) if isinstance(item, dict)]
+
+
 def _check_one_answer_key(columns: FileColumns, answers: AnswerList) -> None:
     """Refuse a list whose items could have their answer under two keys, such as `text` and `answer`."""
     if columns.mapped.get("completion") or answers.item_paths.get("completion") in (None, "completion"):
         return
     name = answers.columns["answers"]
-    objects = [item for item in sample_items(columns, name) if isinstance(item, dict)]
+    objects = sample_objects(columns, name)
     filled = {normalize_name(str(key)) for item in objects for key, value in item.items() if not is_blank_cell(value)}
     keys = [key for key in _ANSWER_KEYS if key in filled and key not in answers.item_paths.values()]
     if keys:
@@ -192,7 +197,7 @@ def check_item_paths(columns: FileColumns, answers: AnswerList) -> None:
     if answers.numbered:
         return
     name = answers.columns["answers"]
-    objects = [item for item in sample_items(columns, name) if isinstance(item, dict)]
+    objects = sample_objects(columns, name)
     keys = list(dict.fromkeys(str(key) for item in objects for key in item))
     for role in ("completion", *FEEDBACK_ROLES):
         path = answers.item_paths.get(role) or columns.mapped.get(role)
@@ -210,7 +215,7 @@ def lacks_answer_key(columns: FileColumns, answers: AnswerList) -> bool:
     """True if the items of the list are objects, and it is not known which of their keys holds the answer."""
     if answers.numbered or "completion" in answers.item_paths:
         return False
-    objects = [item for item in sample_items(columns, answers.columns["answers"]) if isinstance(item, dict)]
+    objects = sample_objects(columns, answers.columns["answers"])
     return bool(objects) and not looks_like_turns(objects)
 
 
@@ -220,7 +225,7 @@ def holds_whole_chats(columns: FileColumns, answers: AnswerList) -> bool:
         cells = columns.values(answers.columns["answer 1"])
     else:
         cells = [_item_answer(item, answers) for item in sample_items(columns, answers.columns["answers"])]
-    return any(isinstance(cell, list) for cell in map(unpacked, cells))
+    return any(isinstance(cell, list) for cell in map(parsed, cells))
 
 
 def read_answer_list(cells: Mapping[str, Any], answers: AnswerList) -> list[ListedAnswer]:
@@ -248,7 +253,7 @@ def read_answer_list(cells: Mapping[str, Any], answers: AnswerList) -> list[List
 
 def _as_turns(cell: Any) -> Any:
     """Return the list of turns that a string spells out, and any other cell as it is."""
-    value = unpacked(cell)
+    value = parsed(cell)
     if isinstance(value, list) and looks_like_turns(value):
         return value
     return cell
@@ -276,7 +281,7 @@ def _as_items(cell: Any) -> list[Any] | None:
 
     An object may stand for one: with an item under each model's name, or with a list for each key as `datasets` saves.
     """
-    value = unpacked(cell)
+    value = parsed(cell)
     if isinstance(value, list):
         return value
     if isinstance(value, dict) and len(value) > 1 and all(isinstance(inner, dict) for inner in value.values()):

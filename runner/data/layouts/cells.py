@@ -5,7 +5,6 @@ import math
 from typing import Any
 
 from runner.core.errors import RowError
-from runner.data.readers.nested import deserialize
 
 HALF_SURROGATE = "it holds half of a surrogate pair, such as a cut emoji. Remove it"
 
@@ -34,13 +33,6 @@ def looks_like_turns(value: Any) -> bool:
     if isinstance(value, list) and value:
         value = value[0]
     return isinstance(value, dict) and ("role" in value or "from" in value)
-
-
-def unpacked(value: Any) -> Any:
-    """Return the list or object that a string spells out, as it does in a CSV file. Any other value stays as it is."""
-    if isinstance(value, str):
-        return deserialize(value)
-    return value
 
 
 def check_encodable(value: Any) -> None:

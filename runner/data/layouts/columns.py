@@ -13,9 +13,10 @@ from typing import Any
 
 from runner.core.errors import Refusal
 from runner.core.overrides import override
-from runner.data.layouts.cells import is_blank_cell, looks_like_turns, unpacked
+from runner.data.layouts.cells import is_blank_cell, looks_like_turns
 from runner.data.layouts.judgement import split_side_suffix
 from runner.data.layouts.layout import list_columns
+from runner.data.readers.nested import parsed
 from runner.data.records import normalize_name
 
 # The layout comes from this many rows, so that one odd first row is blamed and not believed.
@@ -137,7 +138,7 @@ class FileColumns:
     def _is_context_the_chat(self) -> bool:
         """True if the column `context` holds turns, as in HelpSteer3, and no other column holds the chat."""
         cells = self.values("context")
-        return not self.has_role("messages") and any(looks_like_turns(unpacked(cell)) for cell in cells)
+        return not self.has_role("messages") and any(looks_like_turns(parsed(cell)) for cell in cells)
 
     def describe(self, cause: str) -> str:
         """Return a message made of the file's name, `cause` and a list of the file's columns."""

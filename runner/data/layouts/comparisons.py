@@ -6,10 +6,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from runner.core.errors import RowError, excerpt
-from runner.data.layouts.cells import check_encodable, is_blank_cell, unpacked
+from runner.data.layouts.cells import check_encodable, is_blank_cell
 from runner.data.layouts.columns import FileColumns
 from runner.data.layouts.judgement import as_boolean, as_score, parse_winner, split_side_suffix
 from runner.data.layouts.layout import ColumnLayout
+from runner.data.readers.nested import parsed
 
 # HelpSteer's columns in which a number below 0 favours the first answer, each with a column that only HelpSteer has.
 _SIGNED_COLUMNS = {"overall_preference": "individual_preference", "preference_strength": "preference_statement"}
@@ -116,7 +117,7 @@ def expand_rounds(cells: dict[str, Any]) -> dict[str, Any]:
 
 def _round_texts(cell: Any) -> list[str]:
     """Return the texts of a list of strings, with "" for each null, or [] for any other cell."""
-    texts = unpacked(cell)
+    texts = parsed(cell)
     if not isinstance(texts, list) or not all(text is None or isinstance(text, str) for text in texts):
         return []
     return [text or "" for text in texts]

@@ -9,14 +9,15 @@ from typing import Any
 
 from runner.core.group import RowKind
 from runner.core.overrides import override
-from runner.data.layouts.answer_lists import sample_items
-from runner.data.layouts.cells import looks_like_turns, unpacked
+from runner.data.layouts.answer_lists import sample_items, sample_objects
+from runner.data.layouts.cells import looks_like_turns
 from runner.data.layouts.columns import ROLE_NAMES, WINNER_ROLES, FileColumns
 from runner.data.layouts.feedback_names import is_complaint, roles_by_name
 from runner.data.layouts.judgement import as_label, as_score, split_side_suffix
 from runner.data.layouts.layout import ColumnLayout
 from runner.data.layouts.numbered_answers import numbered_columns, numbered_judges
 from runner.data.layouts.unused_feedback import find_signs
+from runner.data.readers.nested import parsed
 
 # Stands in an offer for a column that the user has to name.
 PLACEHOLDER = "COLUMN"
@@ -84,7 +85,7 @@ def suggest_judgement(columns: FileColumns, layout: ColumnLayout) -> str | None:
             return f"If a column says which answers are good, name it, as in {fixes}."
     if layout.form == "prompts":
         for name in spare:
-            items = [item for item in sample_items(columns, name) if isinstance(item, dict)]
+            items = sample_objects(columns, name)
             if items and any(find_signs(name, items[0])):
                 return f"If {name} is a list of answers, write {override('data.columns.answers', name)}."
     return None
@@ -92,7 +93,7 @@ def suggest_judgement(columns: FileColumns, layout: ColumnLayout) -> str | None:
 
 def _suggest_for_list(columns: FileColumns, name: str, item_paths: Mapping[str, str]) -> str:
     """Return a sentence on how to name the answer in a list's items, or what judges it."""
-    objects = [item for item in sample_items(columns, name) if isinstance(item, dict)]
+    objects = sample_objects(columns, name)
     if objects and "completion" not in item_paths and not looks_like_turns(objects):
         keys = [str(key) for key, value in objects[0].items() if is_prose(str(key), value)] or [PLACEHOLDER]
         fixes = " or ".join(override("data.columns.completion", key) for key in keys[:_MAX_OFFERS])
@@ -119,7 +120,7 @@ def _suggest_for_list(columns: FileColumns, name: str, item_paths: Mapping[str, 
 
 def _suggest_choice(columns: FileColumns, name: str, item_paths: Mapping[str, str]) -> str | None:
     """Return a sentence on how to read lists of two answers beside the index of the better one, if they are such."""
-    lists = [unpacked(cell) for cell in columns.values(name)]
+    lists = [parsed(cell) for cell in columns.values(name)]
     if not all(isinstance(items, list) and len(items) == 2 for items in lists):
         return None
     for other in columns.unassigned:
@@ -220,7 +221,7 @@ def _guess_judged(columns: FileColumns, kind: RowKind) -> dict[str, str]:
 
 def _is_whole_chat(cell: Any) -> bool:
     """True for a list of several turns that ends with the assistant's."""
-    turns = unpacked(cell)
+    turns = parsed(cell)
     if not isinstance(turns, list) or len(turns) < 2 or not isinstance(turns[-1], dict):
         return False
     return turns[-1].get("role", turns[-1].get("from")) in ("assistant", "gpt")
@@ -228,7 +229,7 @@ def _is_whole_chat(cell: Any) -> bool:
 
 def _leaves(path: str, cell: Any) -> Iterator[tuple[str, Any]]:
     """Yield a cell with its name or, if it is an object, each value within it with its dotted path."""
-    value = unpacked(cell)
+    value = parsed(cell)
     if not isinstance(value, dict) or looks_like_turns(value) or path.count(".") == _MAX_PATH_DEPTH:
         yield path, cell
         return
@@ -256,8 +257,9 @@ def _fits(role: str, cell: Any) -> bool:
     """True if a cell could be one of this role. `good_natured`, which holds true or false, is no chosen answer."""
     if role == "label":
         return cell is None or as_label(cell) is not None
-    if isinstance(unpacked(cell), list):
-        return looks_like_turns(unpacked(cell))
+    value = parsed(cell)
+    if isinstance(value, list):
+        return looks_like_turns(value)
     if isinstance(cell, str):
         return cell.strip().casefold() not in ("true", "false")
     is_number = not isinstance(cell, bool) and as_score(cell) is not None

@@ -7,11 +7,11 @@ from typing import Any
 from runner.core.errors import excerpt
 from runner.core.overrides import override
 from runner.data.layouts.answer_lists import LIST_NAME
-from runner.data.layouts.cells import unpacked
 from runner.data.layouts.columns import RoleMap
 from runner.data.layouts.feedback_names import is_complaint, roles_of_warning_sign
 from runner.data.layouts.judgement import as_label
 from runner.data.layouts.layout import ColumnLayout
+from runner.data.readers.nested import parsed
 from runner.data.records import normalize_name
 
 _MAX_DEPTH = 4  # of the objects and lists that are searched
@@ -89,7 +89,7 @@ def _how_to_use(signs: list[Sign], layout: ColumnLayout, mapped: RoleMap) -> str
 
 def find_signs(path: str, value: Any, depth: int = 0, *, is_one_of_several: bool = False) -> Iterator[Sign]:
     """Yield each value that looks like feedback in a cell, or in the objects and lists within it."""
-    value = unpacked(value)
+    value = parsed(value)
     if not isinstance(value, list | dict):
         if roles := roles_of_warning_sign(path, value):
             yield Sign(path, value, roles, is_one_of_several)
@@ -118,7 +118,7 @@ def _row_signs(row: Mapping[str, Any], layout: ColumnLayout) -> Iterator[Sign]:
         name = normalize_name(column)
         if name == trained:
             if "completion" not in layout.columns:  # As a completion, JSON is the text that was asked for.
-                value = unpacked(value)
+                value = parsed(value)
             yield from _turn_signs(column, value)
         elif name not in layout.columns.values():
             yield from find_signs(column, value)

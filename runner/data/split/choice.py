@@ -122,8 +122,6 @@ def held_out_keys(keys: np.ndarray, spec: SplitSpec) -> set[int]:
 
     `keys` has one `Example.key` for each row. One prompt at least is held out, and one at least is not.
     """
-    if not spec.eval_fraction:
-        return set()
     distinct, rows_per_key = np.unique(keys, return_counts=True)
     within_fraction = round(len(distinct) * spec.eval_fraction)
     within_row_limit = int(np.searchsorted(np.cumsum(rows_per_key), spec.max_eval_rows, side="right"))

@@ -104,7 +104,8 @@ class TrlDataFeed(Feed[list[MicroBatch]]):
         rows_per_pass = micro_batch_size(run.trl.micro_batches, padded_row, sum(row.pair_count for row in rows))
 
         by_list_size = pairs_by_list_size(rows)
-        step_weight = sum(sum(map(batch_format.weight, alike)) / size for size, alike in by_list_size.items())
+        weights = {size: list(map(batch_format.weight, alike)) for size, alike in by_list_size.items()}
+        step_weight = sum(sum(weights[size]) / size for size in weights)
         step_nll = sum(sum(map(batch_format.nll_tokens, alike)) / size for size, alike in by_list_size.items())
         has_lists = any(row.pairs is not None for row in rows)
 
@@ -114,8 +115,9 @@ class TrlDataFeed(Feed[list[MicroBatch]]):
                 local_rows = [alike[index] for index in round_.local_rows]
                 round_rows = [alike[index] for index in round_.rows]
                 batch = batch_format.batch(local_rows, self.trainer.data_collator)
-                share = sum(map(batch_format.weight, local_rows)) / size / round_.copies / max(step_weight, 1)
-                weight = sum(map(batch_format.weight, round_rows)) / size
+                local_weight = sum(weights[size][index] for index in round_.local_rows)
+                share = local_weight / size / round_.copies / max(step_weight, 1)
+                weight = sum(weights[size][index] for index in round_.rows) / size
                 nll_factor = 1.0
                 if has_lists:
                     nll_share = sum(map(batch_format.nll_tokens, local_rows)) / size / round_.copies / max(step_nll, 1)
