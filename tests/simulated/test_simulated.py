@@ -18,7 +18,7 @@ def test_on_a_simulated_cuda_device():
         "--tb=short",
         "-p",
         "tests.simulated.device",
-        here / "on_device.py",
+        *sorted(here.glob("on_device*.py")),
     ]
     done = subprocess.run(command, cwd=here.parents[1], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-8000:] + done.stderr[-2000:]

@@ -11,7 +11,7 @@ from runner.engines.job import Job
 from runner.engines.optimizers import schedule_factor
 from runner.engines.packed.feed import PackedDataFeed
 from runner.engines.packed.setup import Engine, build_engine
-from runner.engines.packed.step import ShrinkingPacks
+from runner.engines.packed.shrinking import ShrinkingPacks
 
 log = logging.getLogger(__name__)
 
