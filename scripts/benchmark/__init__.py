@@ -1,0 +1,1 @@
+"""The benchmarks: counts of FLOPs and timings of both engines, and the page that reports them."""
