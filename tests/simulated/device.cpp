@@ -4,7 +4,12 @@
 #include <ATen/detail/CUDAHooksInterface.h>
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/impl/FakeGuardImpl.h>
+#include <c10/core/impl/alloc_cpu.h>
 #include <torch/library.h>
+
+#include <algorithm>
+#include <mutex>
+#include <unordered_map>
 
 namespace at {
 
@@ -36,11 +41,70 @@ namespace {
 
 C10_REGISTER_GUARD_IMPL(CUDA, c10::impl::FakeGuardImpl<c10::DeviceType::CUDA>);
 
+// What a block of memory stands for. A block that is allocated while the host computes a device's operator is scratch,
+// which counts nowhere, until it becomes the operator's result.
+enum Place { kHost, kDevice, kScratch };
+
+thread_local bool allocates_scratch = false;
+
+// The bytes of all tensors, by place. Mapped files and NumPy's arrays do not pass through torch's allocator.
+struct Ledger {
+  std::mutex mutex;
+  std::unordered_map<void*, std::pair<int64_t, Place>> blocks;
+  int64_t live[3] = {}, peak[3] = {};
+
+  void add(Place place, int64_t bytes) {
+    live[place] += bytes;
+    peak[place] = std::max(peak[place], live[place]);
+  }
+};
+
+Ledger& ledger = *new Ledger;  // never destroyed, since tensors are still freed while the process exits
+
+void release(void* pointer) {
+  {
+    std::lock_guard lock(ledger.mutex);
+    if (auto block = ledger.blocks.extract(pointer)) ledger.add(block.mapped().second, -block.mapped().first);
+  }
+  c10::free_cpu(pointer);
+}
+
+void move_to_device(void* pointer) {
+  std::lock_guard lock(ledger.mutex);
+  const auto block = ledger.blocks.find(pointer);
+  if (block == ledger.blocks.end()) return;
+  auto& [bytes, place] = block->second;
+  ledger.add(place, -bytes);
+  place = kDevice;
+  ledger.add(place, bytes);
+}
+
+struct CountingAllocator final : c10::Allocator {
+  CountingAllocator() { c10::SetCPUAllocator(this, 1); }
+
+  c10::DataPtr allocate(size_t bytes) override {
+    void* pointer = c10::alloc_cpu(bytes);
+    if (pointer != nullptr) {
+      const Place place = allocates_scratch ? kScratch : kHost;
+      std::lock_guard lock(ledger.mutex);
+      ledger.blocks[pointer] = {bytes, place};
+      ledger.add(place, bytes);
+    }
+    return {pointer, pointer, release, c10::Device(c10::kCPU)};
+  }
+
+  c10::DeleterFnPtr raw_deleter() const override { return release; }
+  void copy_data(void* target, const void* source, size_t bytes) const override { default_copy_data(target, source, bytes); }
+};
+
+CountingAllocator& allocator = *new CountingAllocator;
+
 // A tensor on `device` over the same bytes, which it keeps alive.
 at::Tensor alias_on(const at::Tensor& source, c10::Device device) {
   auto held = std::make_unique<c10::Storage>(source.storage());
   void* bytes = held->mutable_data();
   const size_t size = held->nbytes();
+  if (device.is_cuda()) move_to_device(bytes);
   c10::DataPtr pointer(bytes, held.release(), [](void* context) { delete static_cast<c10::Storage*>(context); }, device);
   const auto key = device.is_cuda() ? c10::DispatchKey::CUDA : c10::DispatchKey::CPU;
   auto alias = at::detail::make_tensor<c10::TensorImpl>(
@@ -50,6 +114,13 @@ at::Tensor alias_on(const at::Tensor& source, c10::Device device) {
 }
 
 }  // namespace
+
+extern "C" {
+int64_t live_bytes(int place) { return ledger.live[place]; }
+int64_t peak_bytes(int place) { return ledger.peak[place]; }
+void set_peak_bytes(int place, int64_t bytes) { ledger.peak[place] = bytes; }
+bool exchange_allocates_scratch(bool value) { return std::exchange(allocates_scratch, value); }
+}
 
 TORCH_LIBRARY(simulated, library) {
   library.def("on_device(Tensor source) -> Tensor", [](const at::Tensor& t) { return alias_on(t, {c10::kCUDA, 0}); });

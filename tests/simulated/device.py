@@ -1,6 +1,8 @@
 """A cuda:0 that computes on the CPU. Like CUDA it refuses to mix devices, and it notes where the host would wait.
 
-Import it before torch: `pytest -p tests.simulated.device`. It has no streams, NCCL or Triton.
+Import it before torch: `pytest -p tests.simulated.device`. It has no streams or NCCL. It is an A100 on which the
+kernels take their torch paths, except within `compute_capability` and `triton_kernels`. counters.py has its counts of
+waits, launches and bytes.
 """
 
 import ctypes
@@ -9,15 +11,17 @@ import importlib.util
 import os
 import subprocess
 import sys
-import traceback
-from collections import Counter
-from functools import partial
+from contextlib import contextmanager
+from functools import cache, partial
 from importlib.metadata import version
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
-ROOT = Path(__file__).parents[2]
-PRODUCT = (str(ROOT / "runner"), str(ROOT / "kernels"))
+from tests.simulated import counters
+from tests.simulated.counters import launches, measure_memory, operations, waits
+
+__all__ = ["compute_capability", "launches", "measure_memory", "operations", "triton_kernels", "waits"]
 
 
 def _build():
@@ -37,7 +41,7 @@ def _build():
 
 
 assert "torch" not in sys.modules, "torch looks for its CUDA hooks once"
-ctypes.CDLL(str(_build()))
+counters.read_bytes_from(ctypes.CDLL(str(_build())))
 
 # These would load their real CUDA parts if they saw a device as they were imported.
 import bitsandbytes  # noqa: E402, F401
@@ -47,8 +51,6 @@ import torch._dynamo  # noqa: E402
 from torch.utils import _pytree as pytree  # noqa: E402
 
 from runner_kernels import dispatch  # noqa: E402
-
-waits = Counter()  # by the product's innermost line
 
 on_device, on_host = torch.ops.simulated.on_device.default, torch.ops.simulated.on_host.default
 HOST_KEY = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
@@ -77,12 +79,21 @@ RESULT_ON_HOST = {
     "unique_dim",
     "bincount",
 }
-
-
-def _note_wait():
-    frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_filename.startswith(PRODUCT))
-    if frame := next(frames, None):
-        waits[f"{Path(frame.f_code.co_filename).relative_to(ROOT)}:{frame.f_lineno}"] += 1
+ALLOCATING = {"empty", "empty_strided"}
+A100 = SimpleNamespace(
+    name="NVIDIA A100-SXM4-80GB",
+    total_memory=80 * 2**30,
+    major=8,
+    minor=0,
+    multi_processor_count=108,
+    warp_size=32,
+    regs_per_multiprocessor=65536,
+    max_threads_per_multi_processor=2048,
+    gcnArchName="",
+    L2_cache_size=2**25,
+)
+# One launch of a foreach or fused operator takes this many tensors of each list, by the number of lists.
+TENSORS_PER_LAUNCH = {1: 110, 2: 64, 3: 48, 4: 36, 5: 30}
 
 
 def _rebind(tensor, host):
@@ -107,11 +118,57 @@ def _check_devices(name, arguments, options):
     if strays and name != "copy_":
         raise RuntimeError(f"Expected all tensors to be on the same device, but {name} got cuda:0 and cpu")
     if waiting:
-        _note_wait()
+        counters.note_wait()
+
+
+def _count(name, arguments, options):
+    """Note an operator with the kernels that CUDA would launch for it."""
+    launched = 1
+    if name in ALLOCATING:
+        launched = 0
+    elif name.startswith(("_foreach_", "_fused_", "_amp_foreach_")):
+        launched = _foreach_launches(name, arguments)
+    elif name == "_grouped_mm" and not _has_grouped_kernel(arguments[0].dtype):
+        offsets = options.get("offs", arguments[2] if len(arguments) > 2 else None)
+        if offsets is not None:  # torch copies them to the host, and runs one product for each group
+            counters.note_wait()
+            launched += len(offsets)
+    counters.note_operation(name, launched)
+
+
+def _has_grouped_kernel(dtype):
+    """True if `torch._grouped_mm` is one kernel on the current device."""
+    return dtype == torch.bfloat16 and torch.cuda.get_device_capability()[0] in (9, 10)
+
+
+def _foreach_launches(name, arguments):
+    """Return the launches of an operator on lists of tensors.
+
+    Tensors share a launch only if each list has one dtype, and those at one index are dense with the same strides.
+    A real launch also ends after 21 million elements, by when the device and not the host sets the pace.
+    """
+    lists = [given for given in arguments if isinstance(given, list) and given and isinstance(given[0], torch.Tensor)]
+    lists = [given for given in lists if given[0].ndim == lists[0][0].ndim]  # without an optimizer's step counts
+    count = len(lists[0])
+    dtypes = [{tensor.dtype for tensor in given} for given in lists]
+    casts = name == "_foreach_copy_" and all(len(found) == 1 for found in dtypes)
+    is_uniform = casts or len(set().union(*dtypes)) == 1
+    if not is_uniform or not all(map(_are_dense_alike, zip(*lists, strict=True))):
+        return count
+    depth = len(lists) + (not name.endswith("_") and name != "_foreach_norm")  # the results are one more list
+    return -(-count // TENSORS_PER_LAUNCH[depth]) + 2 * (name == "_foreach_norm")
+
+
+def _are_dense_alike(tensors):
+    """True if the tensors have one shape and the same strides, and no gaps between their elements."""
+    first = tensors[0]
+    is_dense = first.is_contiguous() or (first.ndim == 2 and first.stride() == (1, first.shape[0]))
+    return is_dense and all((tensor.shape, tensor.stride()) == (first.shape, first.stride()) for tensor in tensors)
 
 
 def _on_host_instead(operator, name, *arguments, **options):
     if name in METADATA_ONLY:
+        counters.note_operation(name, launched=0)
         return operator.redispatch(HOST_KEY, *arguments, **options)
     if name == "resize_":
         tensor, shape = arguments[:2]
@@ -121,6 +178,7 @@ def _on_host_instead(operator, name, *arguments, **options):
             else _rebind(tensor, torch.empty(shape, dtype=tensor.dtype, device="cpu"))
         )
     _check_devices(name, arguments, options)
+    _count(name, arguments, options)
     twins = {}
 
     def lowered(tensor):
@@ -143,7 +201,12 @@ def _on_host_instead(operator, name, *arguments, **options):
     options |= {
         key: value for key, value in {"device": torch.device("cpu"), "pin_memory": False}.items() if key in options
     }
-    with torch._C._AutoDispatchBelowADInplaceOrView(), torch._C._DisableAutocast(), torch._C.DisableTorchFunction():
+    with (
+        torch._C._AutoDispatchBelowADInplaceOrView(),
+        torch._C._DisableAutocast(),
+        torch._C.DisableTorchFunction(),
+        counters.scratch_memory(),
+    ):
         result = _call(operator, name, given, options)
     for twin, tensor in twins.values():
         if twin.shape != tensor.shape:  # an `out=` that the operator resized
@@ -171,27 +234,75 @@ def _register_operators():
     for qualified in torch._C._dispatch_get_all_op_names():
         space, name, overload = (*qualified.replace("::", ".").split("."), "default")[:3]
         has = partial(torch._C._dispatch_has_kernel_for_dispatch_key, qualified)
+        # A CPU build composes these of other operators, while CUDA has kernels for them.
+        has_own_kernel = name.startswith("_foreach_") or name == "_grouped_mm" or (name, overload) in WIDENING_PRODUCTS
         if (
             space in libraries
             and not (has("CUDA") or has("CompositeImplicitAutograd"))
-            and (has("CPU") or name in CHOOSE_A_BACKEND or (name, overload) in WIDENING_PRODUCTS or space != "aten")
+            and (has("CPU") or name in CHOOSE_A_BACKEND or has_own_kernel or space != "aten")
         ):
             operator = getattr(getattr(getattr(torch.ops, space), name), overload)
             libraries[space].impl(operator, partial(_on_host_instead, operator, name), "CUDA")
     return libraries
 
 
+def _count_flex_attention_as_compiled():
+    """Count FlexAttention, which runs here operator by operator, as the kernels that Inductor makes of it."""
+    module = importlib.import_module("torch._higher_order_ops.flex_attention")
+
+    def compiled(dense, name, launched, *arguments, **options):
+        with counters.one_operation(name, launched):
+            return dense(*arguments, **options)
+
+    cuda = torch._C.DispatchKey.CUDA
+    module.flex_attention.py_impl(cuda)(partial(compiled, module.sdpa_dense, "flex_attention", 1))
+    # The backward pass first sums the products of the output and its gradient.
+    backward = partial(compiled, module.sdpa_dense_backward, "flex_attention_backward", 2)
+    module.flex_attention_backward.py_impl(cuda)(backward)
+
+
+@contextmanager
+def compute_capability(major, minor):
+    """Make the device one of this compute capability within the block."""
+    with mock.patch.multiple(A100, major=major, minor=minor):
+        yield
+
+
+@contextmanager
+def triton_kernels(compute=True):
+    """Send device tensors to the Triton kernels within the block. Each call is one launch, run by the interpreter.
+
+    The interpreter takes milliseconds for each program, and truncates where a GPU rounds to bf16. Without `compute`
+    a kernel is only counted, and leaves its outputs as they were allocated.
+    """
+    from triton.runtime.interpreter import InterpretedFunction
+    from triton.runtime.jit import JITFunction
+
+    interpreted = cache(InterpretedFunction)
+
+    def lowered(tensor):
+        if not tensor.is_cuda:
+            raise ValueError("Pointer argument cannot be accessed from Triton (cpu tensor?)")
+        return on_host(tensor.detach()) if tensor.numel() else torch.empty(0, dtype=tensor.dtype, device="cpu")
+
+    def launch(kernel, *arguments, **options):
+        with counters.one_operation(f"triton {kernel.__name__}", 1), counters.scratch_memory():
+            if compute:
+                arguments, options = pytree.tree_map_only(torch.Tensor, lowered, (arguments, options))
+                interpreted(kernel.fn).run(*arguments, **options)
+
+    def call(function, *arguments, **options):
+        return interpreted(function.fn)(*arguments, **options)
+
+    with (
+        mock.patch.multiple(JITFunction, run=launch, __call__=call),
+        mock.patch.object(dispatch, "has_triton", lambda: True),
+    ):
+        yield
+
+
 def _pose_as_an_a100():
-    memory, name = 80 * 2**30, "NVIDIA A100-SXM4-80GB"
-    properties = SimpleNamespace(
-        **{"name": name, "total_memory": memory, "major": 8, "minor": 0, "multi_processor_count": 108, "warp_size": 32},
-        **{
-            "regs_per_multiprocessor": 65536,
-            "max_threads_per_multi_processor": 2048,
-            "gcnArchName": "",
-            "L2_cache_size": 2**25,
-        },
-    )
+    memory, name = A100.total_memory, A100.name
     idle = "init _lazy_init set_device synchronize empty_cache manual_seed_all set_rng_state set_sync_debug_mode"
     zeros = "current_device _exchange_device _maybe_exchange_device memory_allocated memory_reserved"
     answers = dict.fromkeys(idle.split()) | dict.fromkeys(
@@ -203,11 +314,12 @@ def _pose_as_an_a100():
         "is_current_stream_capturing": False,
         "device_count": 1,
     }
-    answers |= {"get_device_properties": properties, "get_device_name": name, "get_device_capability": (8, 0)}
+    answers |= {"get_device_properties": A100, "get_device_name": name}
     answers |= {"get_arch_list": ["sm_80"], "mem_get_info": (memory, memory), "get_rng_state": torch.get_rng_state()}
-    answers["current_stream"] = SimpleNamespace(record_event=lambda: SimpleNamespace(synchronize=_note_wait))
+    answers["current_stream"] = SimpleNamespace(record_event=lambda: SimpleNamespace(synchronize=counters.note_wait))
     for function, answer in answers.items():
         setattr(torch.cuda, function, partial(lambda answer, *_, **__: answer, answer))
+    torch.cuda.get_device_capability = lambda device=None: (A100.major, A100.minor)
     torch.Tensor.pin_memory = lambda tensor: tensor
     # Without Triton, FlexAttention is traced and then run operator by operator, and the kernels take their torch paths.
     compile_for_real = torch.compile
@@ -220,3 +332,4 @@ def _pose_as_an_a100():
 
 LIBRARIES = _register_operators()  # a registration lasts as long as its library
 _pose_as_an_a100()
+_count_flex_attention_as_compiled()
