@@ -9,6 +9,7 @@ from runner_kernels.attention import flex
 from runner_kernels.attention.backends import tree_attention
 from runner_kernels.attention.tree import Tree, attention_reference
 from tests.kernels.support import TOLERANCE, assert_near, assert_same_function, forest, leaf, use_flex_with_gradients
+from tests.support.kept import keeping
 
 FORESTS = {
     "two tokens": [(2,)],
@@ -90,6 +91,25 @@ def test_sdpa_keeps_no_scores(width, value_width, has_sinks):
     with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
         out = tree_attention(*qkv, tree, scale=0.05, sinks=sinks)
     assert_same_function(out, attention_reference(*qkv, tree, scale=0.05, sinks=sinks), [*qkv, sinks])
+
+
+@pytest.mark.parametrize("settings", [{}, {"window": 300}, {"softcap": 2.0}], ids=str)
+@pytest.mark.parametrize("row", [(600, (600,), (600,)), (900, *[(9,)] * 32)], ids=["long pair", "many completions"])
+def test_segments_keep_no_copy_of_the_keys_and_no_mask(row, settings):
+    tree = forest(row)
+    qkv = heads(tree, 2, 2)
+    with keeping() as kept:
+        out = tree_attention(*qkv, tree, scale=0.4, **settings)
+    inputs = sum(x.nbytes for x in qkv)
+    assert inputs <= kept.bytes <= inputs + 1.2 * out.nbytes  # the output, and a log-sum-exp for each row
+
+
+def test_a_segment_that_runs_again_drops_the_same_weights():
+    """The output is linear in the values, so their gradient gives it back only if both passes drop the same."""
+    tree = forest((30, (9,), (25,)))
+    q, k, v = heads(tree)
+    total = tree_attention(q, k, v, tree, scale=0.4, dropout=0.5).sum()
+    assert_near((torch.autograd.grad(total, v)[0] * v).sum(), total, 1e-4)
 
 
 @pytest.mark.parametrize("seed", range(9))

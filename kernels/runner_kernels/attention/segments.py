@@ -2,11 +2,16 @@
 
 Queries are cut into segments, each of which lies on one path. Keys are cut into pieces, so that a segment's keys are
 whole pieces: those of its ancestors, and then its own.
+
+SDPA needs those pieces joined in one tensor. Keeping that copy, and a mask, for each segment would take memory that
+grows with the square of a row's length. So a masked segment keeps only the pieces, which are views, and is computed
+again in the backward pass. A segment that starts at a root needs no copy and no mask, and runs once.
 """
 
 from bisect import bisect_left
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 
 import torch
@@ -37,8 +42,28 @@ class _Segment:
     """The queries, keys and mask of one SDPA call."""
 
     rows: int
+    own_piece_sizes: list[int]  # how its own tokens' keys are cut
     pieces: list[int]  # the indices of its keys' pieces; empty if nothing reads it
-    mask: Tensor | None  # None means plain causal attention
+    is_causal: bool = False  # its keys are its own tokens, and it needs no mask
+
+
+@dataclass(frozen=True)
+class _Plan:
+    """The segments of a tree, in the order of their tokens."""
+
+    segments: list[_Segment]
+    mask: Tensor  # each masked segment's mask is a lower right corner of this one
+
+
+@dataclass(frozen=True)
+class _Settings:
+    """What the calls for all segments of one layer have in common."""
+
+    scale: float
+    dropout: float
+    softcap: float | None
+    sinks: Tensor | None
+    sink_key: Tensor | None  # where SDPA computes the sinks, a key that every token sees
 
 
 def segment_attention(
@@ -55,35 +80,72 @@ def segment_attention(
 ) -> Tensor:
     """Compute `tree_attention` segment by segment."""
     value_width = v.shape[-1]
-    sink_keys = []  # one key that every token sees, or none
+    sink_key = None
     if softcap is None:
         if sinks is not None:
             q, sink_key = _encode_sinks_as_key(q, k, sinks.float() / scale)
-            sink_keys.append(sink_key)
         # With unequal widths, SDPA falls back on the kernel that keeps every score.
         width = max(q.shape[-1], value_width)
-        q, k, v, *sink_keys = (_pad_width(x, width) for x in (q, k, v, *sink_keys))
-    sink_values = [torch.zeros_like(key) for key in sink_keys]
+        q, k, v = (_pad_width(x, width) for x in (q, k, v))
+        if sink_key is not None:
+            sink_key = _pad_width(sink_key, width)
+    settings = _Settings(scale, dropout, softcap, sinks, sink_key)
 
-    piece_sizes, segments = tree.plan(_plan, window, chunk, softcap is not None, len(sink_keys), q.device, q.dtype)
+    plan = tree.plan(_plan, window, chunk, softcap is not None, q.device, q.dtype)
     # One split has one gradient buffer, where each slice would have a zero-filled one of its own.
-    queries = q.transpose(1, 2).split([segment.rows for segment in segments], 1)
-    key_pieces, value_pieces = k.split(piece_sizes, 2), v.split(piece_sizes, 2)
+    rows = [segment.rows for segment in plan.segments]
+    queries = [part.transpose(1, 2) for part in q.transpose(1, 2).split(rows, 1)]
+    own_keys, own_values = k.split(rows, 2), v.split(rows, 2)
+    key_pieces: list[Tensor] = []
+    value_pieces: list[Tensor] = []
     outputs = []
-    with _without_cudnn(q.device):
-        for segment, rows in zip(segments, queries, strict=True):
-            if not segment.pieces:
-                outputs.append(rows.new_zeros(*rows.shape[:3], value_width))
-                continue
-            keys = _concat_tokens(sink_keys + [key_pieces[index] for index in segment.pieces])
-            values = _concat_tokens(sink_values + [value_pieces[index] for index in segment.pieces])
-            inputs = (rows.transpose(1, 2), keys, values, segment.mask, scale, dropout)
-            if softcap is None:
-                out = _sdpa(*inputs)
-            else:
-                out = checkpoint(_softcapped_attention, *inputs, softcap, sinks, use_reentrant=False)
-            outputs.append(out.transpose(1, 2)[..., :value_width])
+    for segment, query, keys, values in zip(plan.segments, queries, own_keys, own_values, strict=True):
+        key_pieces += _split_tokens(keys, segment.own_piece_sizes)
+        value_pieces += _split_tokens(values, segment.own_piece_sizes)
+        if not segment.pieces:
+            outputs.append(q.new_zeros(1, segment.rows, q.shape[1], value_width))
+            continue
+        if segment.is_causal:
+            out = _attend(settings, None, query, keys, values)
+        else:
+            pieces = [key_pieces[index] for index in segment.pieces] + [value_pieces[index] for index in segment.pieces]
+            out = _attend_and_recompute(settings, plan.mask, query, pieces)
+        outputs.append(out.transpose(1, 2)[..., :value_width])
     return torch.cat(outputs, 1)
+
+
+def _attend_and_recompute(settings: _Settings, plan_mask: Tensor, q: Tensor, pieces: list[Tensor]) -> Tensor:
+    """Return `_attend`'s result, and keep nothing but its inputs for the backward pass."""
+    attend = partial(_attend, settings, plan_mask)
+    if not torch.is_grad_enabled():
+        return attend(q, *pieces)
+    # The tensors go one by one, since only then can a checkpoint around the whole layer free them.
+    out: Tensor = checkpoint(attend, q, *pieces, use_reentrant=False, preserve_rng_state=settings.dropout > 0)
+    return out
+
+
+def _attend(settings: _Settings, plan_mask: Tensor | None, q: Tensor, *pieces: Tensor) -> Tensor:
+    """Return one segment's attention, [1, heads, rows, width]. Without `plan_mask`, it is plainly causal.
+
+    The first half of `pieces` are its keys, and the second half its values.
+    """
+    keys, values = list(pieces[: len(pieces) // 2]), list(pieces[len(pieces) // 2 :])
+    key_count = sum(piece.shape[2] for piece in keys)
+    sink_keys = 0
+    if settings.sink_key is not None:
+        sink_keys = 1
+        keys.insert(0, settings.sink_key)
+        values.insert(0, torch.zeros_like(settings.sink_key))
+    k, v = _concat_tokens(keys), _concat_tokens(values)
+
+    mask = None
+    if plan_mask is not None:
+        mask = _segment_mask(plan_mask, q.shape[2], key_count, sink_keys)
+    if settings.softcap is not None:
+        assert mask is not None
+        return _softcapped_attention(q, k, v, mask, settings.scale, settings.dropout, settings.softcap, settings.sinks)
+    with _without_cudnn(q.device):
+        return _sdpa(q, k, v, mask, settings.scale, settings.dropout)
 
 
 def _without_cudnn(device: torch.device) -> AbstractContextManager[object]:
@@ -117,6 +179,13 @@ def _pad_width(x: Tensor, width: int) -> Tensor:
     return F.pad(x, (0, width - x.shape[-1]))
 
 
+def _split_tokens(x: Tensor, sizes: list[int]) -> list[Tensor]:
+    """Split along the tokens. A single piece is `x` itself, so that its gradient is not copied."""
+    if len(sizes) == 1:
+        return [x]
+    return list(x.split(sizes, 2))
+
+
 def _concat_tokens(pieces: list[Tensor]) -> Tensor:
     """Concatenate along the tokens, without a copy if there is only one piece."""
     if len(pieces) == 1:
@@ -131,8 +200,11 @@ def _sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, dr
         return _sdpa(F.pad(q, (0, 0, 1, 0)), k, v, None, scale, dropout)[:, :, 1:]
     repeats = q.shape[1] // k.shape[1]
     if repeats > 1 and q.is_cuda and not can_use_flash_attention(SDPAParams(q, k, v, mask, dropout, is_causal, True)):
-        # CUDA's other fused kernel, the only one on a T4, lacks grouped queries. The fallback would keep every score.
-        k, v = k.repeat_interleave(repeats, 1), v.repeat_interleave(repeats, 1)
+        # CUDA's other fused kernel takes masks and wide heads, and runs on a T4, but needs a key head for each query
+        # head. So each group of heads becomes an entry of the batch, in which its key head is broadcast, not copied.
+        q = q[0].unflatten(0, (-1, repeats))
+        k, v = (x.transpose(0, 1).expand(-1, repeats, -1, -1) for x in (k, v))
+        return F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal, scale=scale).flatten(0, 1)[None]
     is_grouped = q.shape[1] != k.shape[1]
     return F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal, scale=scale, enable_gqa=is_grouped)
 
@@ -151,15 +223,9 @@ def _softcapped_attention(
 
 
 def _plan(
-    tree: Tree,
-    window: int | None,
-    chunk: int | None,
-    always_mask: bool,
-    sink_keys: int,
-    device: torch.device,
-    dtype: torch.dtype,
-) -> tuple[list[int], list[_Segment]]:
-    """Return the sizes of the pieces that keys are cut into, and the segments that queries are cut into."""
+    tree: Tree, window: int | None, chunk: int | None, always_mask: bool, device: torch.device, dtype: torch.dtype
+) -> _Plan:
+    """Cut the tree's queries into segments, and its keys into pieces."""
     end, positions = tree.end.tolist(), tree.positions.tolist()
     spans = _split_into_spans(tree, window, chunk, always_mask)
     # The tokens of a piece share their `end`, so a later segment sees all of them or none.
@@ -170,23 +236,25 @@ def _plan(
     segments = []
     path: list[int] = []  # the pieces from the root to the end of the current span
     next_piece = 0
+    most_rows = most_keys = 0  # of a masked segment
     for span in spans:
         path = [piece for piece in path if end[bounds[piece]] > span.start]
+        own_sizes = []
         while bounds[next_piece] < span.stop:
             path.append(next_piece)
+            own_sizes.append(piece_sizes[next_piece])
             next_piece += 1
         rows = span.stop - span.start
         if not span.is_read:
-            segments.append(_Segment(rows, [], None))
+            segments.append(_Segment(rows, own_sizes, []))
             continue
         lowest = first_visible(positions[span.start], window, chunk)
         pieces = [piece for piece in path if positions[bounds[piece + 1] - 1] >= lowest]
-        mask = None
+        segments.append(_Segment(rows, own_sizes, pieces, span.is_causal))
         if not span.is_causal:
-            keys = sum(piece_sizes[piece] for piece in pieces)
-            mask = _band_mask(rows, keys, window, sink_keys, device, dtype)
-        segments.append(_Segment(rows, pieces, mask))
-    return piece_sizes, segments
+            most_rows = max(most_rows, rows)
+            most_keys = max(most_keys, sum(piece_sizes[piece] for piece in pieces))
+    return _Plan(segments, _band_mask(most_rows, most_keys, window, device, dtype))
 
 
 def _split_into_spans(tree: Tree, window: int | None, chunk: int | None, always_mask: bool) -> list[_Span]:
@@ -218,18 +286,16 @@ def _split_into_spans(tree: Tree, window: int | None, chunk: int | None, always_
     return spans
 
 
-def _band_mask(
-    rows: int, keys: int, window: int | None, sink_keys: int, device: torch.device, dtype: torch.dtype
-) -> Tensor:
-    """Return the additive causal mask, with any sliding window, for the last `rows` of `keys` positions.
-
-    It begins with `sink_keys` further columns, which every row sees.
-    """
-    keys += sink_keys
+def _band_mask(rows: int, keys: int, window: int | None, device: torch.device, dtype: torch.dtype) -> Tensor:
+    """Return the additive causal mask, with any sliding window, for the last `rows` of `keys` positions."""
     visible = torch.ones(rows, keys, dtype=torch.bool, device=device).tril(keys - rows)
     if window is not None:
         visible = visible.triu(keys - rows - window + 1)
-        visible[:, :sink_keys] = True
-    # CUDA's SDPA copies, at every call, a mask whose rows are not aligned.
-    mask = torch.zeros(rows, keys + -keys % 16, dtype=dtype, device=device)[:, :keys]
-    return mask.masked_fill_(~visible, -torch.inf)
+    return torch.zeros(rows, keys, dtype=dtype, device=device).masked_fill_(~visible, -torch.inf)
+
+
+def _segment_mask(plan_mask: Tensor, rows: int, keys: int, sink_keys: int) -> Tensor:
+    """Return the mask of a segment. It begins with `sink_keys` further columns, which every row sees."""
+    columns = sink_keys + keys
+    # CUDA's SDPA needs each row of a mask to start at an aligned address.
+    return F.pad(plan_mask[-rows:, -keys:], (sink_keys, -columns % 16))[:, :columns]
