@@ -80,6 +80,7 @@ RESULT_ON_HOST = {
     "bincount",
 }
 ALLOCATING = {"empty", "empty_strided"}
+ALLOCATOR = SimpleNamespace(fills_with_ones=False)
 A100 = SimpleNamespace(
     name="NVIDIA A100-SXM4-80GB",
     total_memory=80 * 2**30,
@@ -222,6 +223,8 @@ def _call(operator, name, arguments, options):
     """Only CUDA's softmax and matrix products go from 16 to 32 bits by themselves."""
     if (name, operator._overloadname) in WIDENING_PRODUCTS:
         return getattr(torch, name)(*(tensor.to(arguments[-1]) for tensor in arguments[:-1]), **options)
+    if name in ALLOCATING and ALLOCATOR.fills_with_ones:
+        return operator(*arguments, **options).fill_(1)
     if name in ("_softmax", "_log_softmax") and arguments[2]:
         return operator(arguments[0].float(), arguments[1], False)
     if name.endswith("softmax_backward_data"):
@@ -273,7 +276,7 @@ def triton_kernels(compute=True):
     """Send device tensors to the Triton kernels within the block. Each call is one launch, run by the interpreter.
 
     The interpreter takes milliseconds for each program, and truncates where a GPU rounds to bf16. Without `compute`
-    a kernel is only counted, and leaves its outputs as they were allocated.
+    a kernel is only counted. Tensors are then allocated full of ones, so that a step's results stay finite.
     """
     from triton.runtime.interpreter import InterpretedFunction
     from triton.runtime.jit import JITFunction
@@ -297,6 +300,7 @@ def triton_kernels(compute=True):
     with (
         mock.patch.multiple(JITFunction, run=launch, __call__=call),
         mock.patch.object(dispatch, "has_triton", lambda: True),
+        mock.patch.object(ALLOCATOR, "fills_with_ones", not compute),
     ):
         yield
 
