@@ -3,6 +3,7 @@
 import ctypes
 import sys
 import threading
+import time
 from collections import Counter
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -19,6 +20,35 @@ launches = Counter()  # the kernels and copies that those would start
 
 _thread = threading.local()
 _library = None
+
+
+class _HostClock:
+    """A thread's CPU seconds, without those that it spends on simulating the device."""
+
+    def __init__(self):
+        self.stopped_at = None
+        self.simulated = 0.0
+
+    def __call__(self):
+        return (self.stopped_at or time.thread_time()) - self.simulated
+
+
+host_clock = _HostClock()
+
+
+def off_the_clock(function):
+    """Return a function during which `host_clock` stands still."""
+
+    def stopped(*arguments, **options):
+        if host_clock.stopped_at:
+            return function(*arguments, **options)
+        started = host_clock.stopped_at = time.thread_time()
+        try:
+            return function(*arguments, **options)
+        finally:
+            host_clock.simulated, host_clock.stopped_at = host_clock.simulated + time.thread_time() - started, None
+
+    return stopped
 
 
 def read_bytes_from(library):

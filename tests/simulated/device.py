@@ -167,6 +167,7 @@ def _are_dense_alike(tensors):
     return is_dense and all((tensor.shape, tensor.stride()) == (first.shape, first.stride()) for tensor in tensors)
 
 
+@counters.off_the_clock
 def _on_host_instead(operator, name, *arguments, **options):
     if name in METADATA_ONLY:
         counters.note_operation(name, launched=0)
@@ -253,6 +254,7 @@ def _count_flex_attention_as_compiled():
     """Count FlexAttention, which runs here operator by operator, as the kernels that Inductor makes of it."""
     module = importlib.import_module("torch._higher_order_ops.flex_attention")
 
+    @counters.off_the_clock
     def compiled(dense, name, launched, *arguments, **options):
         with counters.one_operation(name, launched):
             return dense(*arguments, **options)
@@ -271,6 +273,15 @@ def compute_capability(major, minor):
         yield
 
 
+def _widen_bf16(handle):
+    """Return a value of Triton's interpreter in fp32 if it is in bf16, and otherwise as it is."""
+    import triton.language as tl
+
+    if handle.dtype.scalar != tl.bfloat16:
+        return handle
+    return type(handle)((handle.data.astype("uint32") << 16).view("float32"), tl.float32)
+
+
 @contextmanager
 def triton_kernels(compute=True):
     """Send device tensors to the Triton kernels within the block. Each call is one launch, run by the interpreter.
@@ -278,7 +289,7 @@ def triton_kernels(compute=True):
     The interpreter takes milliseconds for each program, and truncates where a GPU rounds to bf16. Without `compute`
     a kernel is only counted. Tensors are then allocated full of ones, so that a step's results stay finite.
     """
-    from triton.runtime.interpreter import InterpretedFunction
+    from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder
     from triton.runtime.jit import JITFunction
 
     interpreted = cache(InterpretedFunction)
@@ -288,6 +299,7 @@ def triton_kernels(compute=True):
             raise ValueError("Pointer argument cannot be accessed from Triton (cpu tensor?)")
         return on_host(tensor.detach()) if tensor.numel() else torch.empty(0, dtype=tensor.dtype, device="cpu")
 
+    @counters.off_the_clock
     def launch(kernel, *arguments, **options):
         with counters.one_operation(f"triton {kernel.__name__}", 1), counters.scratch_memory():
             if compute:
@@ -297,8 +309,14 @@ def triton_kernels(compute=True):
     def call(function, *arguments, **options):
         return interpreted(function.fn)(*arguments, **options)
 
+    interpreted_dot = InterpreterBuilder.create_dot
+
+    def dot(builder, left, right, *others):  # the interpreter would multiply the bits of bf16 as integers
+        return interpreted_dot(builder, _widen_bf16(left), _widen_bf16(right), *others)
+
     with (
         mock.patch.multiple(JITFunction, run=launch, __call__=call),
+        mock.patch.object(InterpreterBuilder, "create_dot", dot),
         mock.patch.object(dispatch, "has_triton", lambda: True),
         mock.patch.object(ALLOCATOR, "fills_with_ones", not compute),
     ):

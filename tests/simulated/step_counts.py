@@ -22,6 +22,7 @@ from pathlib import Path
 import torch
 
 import runner
+from tests.simulated.counters import host_clock
 from tests.support.tiny import Tiny
 
 RUN = "hardware=1xa100 hardware.cpus=null hardware.host_memory_gib=null model.attention=flex train.batch_size=2"
@@ -63,7 +64,7 @@ class StepCounter(runner.Plugin):
 def count_step(tiny, *overrides, layers, vocabulary=64, profile=False):
     """Train a model of so many layers for a few steps, and return the `StepCounts` of the last."""
     model = tiny.model(num_hidden_layers=layers, vocab_size=vocabulary, hidden_size=64, intermediate_size=128)
-    _counts.profile = cProfile.Profile() if profile else None
+    _counts.profile = cProfile.Profile(host_clock) if profile else None
     own = [f"model.path={model}", f"train.max_steps={COUNTED_STEP}", f"plugins=[{__name__}.StepCounter]"]
     with _counting, tempfile.TemporaryDirectory() as cache:  # so that no reference's values are cached
         tiny.train(*RUN.split(), *own, f"cache_dir={cache}", *overrides)
@@ -71,14 +72,12 @@ def count_step(tiny, *overrides, layers, vocabulary=64, profile=False):
 
 
 def show_profile(profile, lines):
-    """Print the Python functions that took the most time, without those that simulate the device."""
-    simulating = ("tests/simulated", "_pytree", "_higher_order_ops", "bitsandbytes/backends", "~")
+    """Print the functions that took the most time with all that they call. The profiler itself inflates the times."""
     found = [
-        (own_seconds, calls, f"{file.rpartition('site-packages/')[2]}:{line} {name}")
-        for (file, line, name), (_, calls, own_seconds, _, _) in pstats.Stats(profile).stats.items()
-        if not any(part in file for part in simulating)
+        (seconds, calls, f"{file.rpartition('site-packages/')[2]}:{line} {name}")
+        for (file, line, name), (_, calls, _, seconds, _) in pstats.Stats(profile).stats.items()
     ]
-    print(f"\n{sum(calls for _, calls, _ in found):,} Python calls. The slowest, in ms and calls:")
+    print("\nThe host's time without the simulation, in ms and calls:")
     for seconds, calls, name in sorted(found, reverse=True)[:lines]:
         print(f"{1000 * seconds:8.1f} {calls:7,}  {name}")
 
