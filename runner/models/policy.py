@@ -1,6 +1,7 @@
 """Assembles the model that a run trains, the same for both engines."""
 
 import logging
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +12,8 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from runner.core.errors import RunFailed
 from runner.models.adapters.attaching import with_adapter
-from runner.models.base.files import weight_file_stats
-from runner.models.base.loading import load_base, plain_model, training_options
+from runner.models.base.files import stored_quantization, weight_file_stats
+from runner.models.base.loading import DTYPES, load_base, plain_model, training_options
 from runner.models.base.spec import BaseModelSpec
 from runner.models.vocabulary.token_rows import TokenRows, patch_token_row_layers
 from runner.specs.engines import RecomputeSpec
@@ -31,15 +32,32 @@ class PolicyLoader:
         folders = [Path(path) for path in (start.path, start.adapter) if path and Path(path).is_dir()]
         self._file_stats = {folder: weight_file_stats(folder) for folder in folders}
 
-    def load(self, device: torch.device | None, attention: str | None, recompute: RecomputeSpec | None = None) -> Any:
-        """Return a new policy, with its token rows, its adapter and the gradient checkpointing of `recompute`."""
+    def load(
+        self,
+        device: torch.device | None,
+        attention: str | None,
+        recompute: RecomputeSpec | None = None,
+        *,
+        work_device: torch.device | None = None,
+    ) -> Any:
+        """Return a new policy, with its token rows, its adapter and the gradient checkpointing of `recompute`.
+
+        It is held on `device`, or with None by ZeRO-3. `work_device` is the one that will train it, where its weights
+        are dequantized and quantized.
+        """
         spec = self.spec
+        options = replace(training_options(spec, attention), work_device=work_device)
         rows = None
         if self.start.token_rows:
             rows = TokenRows.from_bytes(self.start.token_rows)
-            unset_hf_deepspeed_config()  # the rows are written into whole matrices, which ZeRO-3 shards later
+        if device is None and (rows or stored_quantization(self.start.read_config())):
+            # Rows are written into whole matrices, and only whole ones can be dequantized. DeepSpeed would cast such a
+            # model and move it to the device before sharding it, so no process needs a copy on the host first.
+            unset_hf_deepspeed_config()
+            device = work_device
+            options = replace(options, dtype=DTYPES[spec.compute_dtype])
 
-        model = load_base(self.start, training_options(spec, attention), device, self.tokenizer)
+        model = load_base(self.start, options, device, self.tokenizer)
         if spec.copies_mapped_weights:
             _copy_mapped_tensors(model)
         if rows and not spec.adapter.trains_base:

@@ -1,12 +1,8 @@
 """A mixture's experts: their adapter, their 4 bits, and checkpoints that store them in MXFP4 or FP8."""
 
-import json
-import shutil
-
 import pytest
 import torch
 from peft import PeftModel
-from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 import runner
@@ -19,10 +15,10 @@ from runner_kernels.checks import saved_bytes
 from tests.models.test_families import IDS, logits, stored_tensors
 from tests.support.cards import run_card
 from tests.support.families import FAMILIES
+from tests.support.stored_formats import as_fp8, as_mxfp4, store_with_twin
 from tests.support.tiny import column, final_weights
 
 WIDE = {"hidden_size": 64, "moe_intermediate_size": 64, "num_experts": 16}
-FP4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 
 
 def base_model(config):
@@ -79,43 +75,12 @@ def test_a_continued_adapter_is_its_own_reference_beside_shared_experts(tiny, en
     assert final_weights(run).keys() == final_weights(earlier).keys()
 
 
-def as_mxfp4(weights):
-    """Random blocks in place of the experts. Returns the stored tensors, and gives `weights` their values."""
-    stored = dict(weights)
-    for key in [key for key in weights if key.endswith(("experts.gate_up_proj", "experts.down_proj"))]:
-        experts, inputs, outputs = stored.pop(key).shape
-        blocks = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
-        scales = torch.randint(122, 124, blocks.shape[:-1], dtype=torch.uint8)
-        values = FP4[torch.stack([blocks & 15, blocks >> 4], -1).long()].flatten(-2)
-        weights[key] = (values * 2.0 ** (scales[..., None] - 127.0)).flatten(-2).mT.contiguous()
-        stored |= {f"{key}_blocks": blocks, f"{key}_scales": scales}
-    return stored, {"quant_method": "mxfp4"}
-
-
-def as_fp8(weights):
-    stored = dict(weights)
-    for key in [key for key in weights if key.endswith("_proj.weight")]:
-        scales = 2.0 ** -torch.randint(1, 4, [size // 16 for size in weights[key].shape])
-        spread = scales.repeat_interleave(16, 0).repeat_interleave(16, 1)
-        stored |= {key: (weights[key] / spread).to(torch.float8_e4m3fn), f"{key}_scale_inv": scales}
-        weights[key] = stored[key].float() * spread
-    return stored, {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [16, 16]}
-
-
 @pytest.mark.parametrize(
     "adapter", [pytest.param(name, marks=pytest.mark.full) for name in ("lora", "none")] + ["qlora"]
 )
 @pytest.mark.parametrize(("name", "store"), [("gpt_oss", as_mxfp4), ("qwen3_moe", as_fp8)])
 def test_a_serving_format_trains_as_its_dequantized_twin(tiny, tmp_path, name, store, adapter):
-    packed, twin = (shutil.copytree(tiny.family(name), tmp_path / folder) for folder in ("packed", "twin"))
-    weights = load_file(tiny.family(name) / "model.safetensors")
-    torch.manual_seed(0)
-    stored, settings = store(weights)
-    save_file(stored, packed / "model.safetensors", {"format": "pt"})
-    save_file(weights, twin / "model.safetensors", {"format": "pt"})
-    config = json.loads((packed / "config.json").read_text())
-    (packed / "config.json").write_text(json.dumps(config | {"quantization_config": settings}))
-
+    packed, twin = store_with_twin(tiny.family(name), tmp_path, store)
     runs = [tiny.train(f"model.path={base}", f"adapter={adapter}", "rl_method=sft") for base in (packed, twin)]
     assert column(runs[0], "loss") == pytest.approx(column(runs[1], "loss"), abs=1e-5)
     runner.export(runs[0].path, tmp_path / "out", dtype="fp32")

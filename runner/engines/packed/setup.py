@@ -121,7 +121,7 @@ def load_model(job: Job, strategy: Strategy, *, trainable: bool) -> Any:
     recompute = None
     if trainable:
         recompute = run.recompute
-    model = job.policy.load(strategy.load_device, "eager", recompute)
+    model = job.policy.load(strategy.load_device, "eager", recompute, work_device=job.world.device)
     if run.method.uses_reference and reference_kind(run.policy.adapter, job.start) is ReferenceKind.FROZEN_ADAPTER:
         add_reference_adapter(model)
     if not trainable:

@@ -14,7 +14,10 @@ from runner.core.errors import RunFailed
 
 
 def load_device(rank: int) -> torch.device:
-    """Return the device on which to load a model for `shard`: the CPU on rank 0, and the meta device elsewhere."""
+    """Return the device that holds a model until `shard`: the CPU on rank 0, and the meta device elsewhere.
+
+    No GPU need have room for the whole model. Each weight only visits rank 0's, to be dequantized and quantized.
+    """
     if rank == 0:
         return torch.device("cpu")
     return torch.device("meta")

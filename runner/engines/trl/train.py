@@ -211,7 +211,7 @@ class TrainerBuilder:
 
 def load_model(job: Job, device: torch.device | None) -> Any:
     """Load the policy with its starting weights, and fix its `base_model` for TRL's trainers."""
-    model = job.policy.load(device, job.run.trl.attention)
+    model = job.policy.load(device, job.run.trl.attention, work_device=job.world.device)
     fix_base_model_prefix(model)
     return model
 

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -10,20 +10,21 @@ import torch
 from peft.utils.integrations import gather_params_ctx
 from safetensors import SafetensorError
 from torch import nn
-from transformers import AutoConfig, FineGrainedFP8Config, Mxfp4Config
+from transformers import AutoConfig, GenerationConfig
 
 from runner.core.errors import Refusal
-from runner.models.base.architecture import lacks_towers, model_class, tower_names
+from runner.models.base.architecture import empty_model, lacks_towers, model_class, tower_names
+from runner.models.base.dequantizing import StateDict, dequantized_checkpoint, dequantized_model, without_quantization
 from runner.models.base.files import DEQUANTIZED, PACKED_FORMATS, remote_code_hint, stored_quantization
 from runner.models.base.quantization import (
     SelectiveBnbConfig,
     copy_dequantized_weights,
-    dequantized_state,
     disable_eval_shortcuts,
     pack_meta_4bit_weights,
     quantization_config,
 )
 from runner.models.base.spec import BaseModelSpec, Rounding
+from runner.models.base.tensors import map_tensors
 from runner.specs.model import PolicySpec, QuantizationSpec
 
 log = logging.getLogger(__name__)
@@ -43,6 +44,8 @@ class LoadOptions:
     quant_storage: torch.dtype = torch.uint8  # holds a 4-bit weight's bytes
     attention: str | None = None  # None: transformers' choice, unless that would drop a feature
     keep_dropout: bool = False
+    # Where each weight is dequantized and quantized, if the model is to be held elsewhere. None: where it is held.
+    work_device: torch.device | None = None
 
     scalar_head: bool = False
     seed: int = 0  # of a new scalar head
@@ -111,78 +114,129 @@ def _load_quantized_copy(
 
 
 def from_pretrained(base: BaseModelSpec, options: LoadOptions, device: torch.device | None) -> tuple[Any, list[str]]:
-    """Load `base` through transformers, and return the model and the names of the weights that its files lack."""
+    """Load `base` through transformers, and return the model and the names of the weights that its files lack.
+
+    Weights are dequantized and quantized one at a time, so the model is never held in another form than its last.
+    """
     assert base.unconverted_checkpoint is None, "a checkpoint is converted before it is loaded"
+    if device == META:  # there is nothing to compute
+        options = replace(options, work_device=None)
     stored = base.read_config()
     method = stored_quantization(stored)
-    wanted = options.other_quantization
-    if wanted is None and options.dtype != "auto":
-        wanted = quantization_config(base.quantization, options.dtype, options.quant_storage)
-    dequantizes = base.dequantized and method in PACKED_FORMATS
-    # transformers runs one quantizer at a time, so the dequantized weights wait in the host's memory for the second.
-    quantizes_again = method in DEQUANTIZED and wanted is not None
 
-    arguments: dict[str, Any] = {}
-    if options.scalar_head:
-        arguments["num_labels"] = 1
+    arguments: dict[str, Any] = {"dtype": options.dtype, "use_kernels": False}  # they would be code from the hub
     if options.attention:
         arguments["attn_implementation"] = options.attention
     elif stored.get("attn_logit_softcapping"):  # transformers' SDPA ignores the cap
         arguments["attn_implementation"] = "eager"
-    quantization = _initial_quantization_config(method, wanted, dequantizes)
+
+    with _refusing_bad_files(base):
+        if method in DEQUANTIZED:
+            model, missing = _load_serving_format(base, options, device or CPU, arguments)
+        elif method in PACKED_FORMATS and base.dequantized:
+            model, missing = _load_unpacked(base, options, device or CPU, arguments)
+        else:
+            model, missing = _load_files(base, options, device, arguments)
+    if device == META and method not in PACKED_FORMATS:
+        pack_meta_4bit_weights(model)
+    return model, missing
+
+
+def _wanted_quantization(base: BaseModelSpec, options: LoadOptions) -> Any:
+    """Return transformers' config of the quantization that the loaded model is to have, or None."""
+    if options.other_quantization is not None or options.dtype == "auto":
+        return options.other_quantization
+    return quantization_config(base.quantization, options.dtype, options.quant_storage, options.work_device)
+
+
+def _read_config(base: BaseModelSpec) -> Any:
+    """Return transformers' config of the model."""
+    return AutoConfig.from_pretrained(base.path, revision=base.revision, trust_remote_code=base.trust_remote_code)
+
+
+def _class_options(base: BaseModelSpec, options: LoadOptions) -> dict[str, bool]:
+    """Return the arguments by which `model_class` and `empty_model` choose the model's class."""
+    return {
+        "scalar_head": options.scalar_head,
+        "own_code": base.trust_remote_code,
+        "towers": options.towers,
+        "libraries_choose": options.libraries_choose_class,
+    }
+
+
+def _load_files(
+    base: BaseModelSpec, options: LoadOptions, device: torch.device | None, arguments: dict[str, Any]
+) -> tuple[Any, list[str]]:
+    """Load files that are not quantized, or that stay quantized as they are. The result is `from_pretrained`'s."""
+    arguments = dict(arguments)
+    if options.scalar_head:
+        arguments["num_labels"] = 1
+    quantization = _wanted_quantization(base, options)
+    if stored_quantization(base.read_config()):
+        if isinstance(quantization, SelectiveBnbConfig):
+            quantization = quantization.to_bnb_config()
+        if device == META:
+            device = CPU  # stored scales cannot be parsed without their data; the files are only mapped
     if quantization:
         arguments["quantization_config"] = quantization
 
-    if method and method not in DEQUANTIZED and device == META:
-        device = CPU  # stored scales cannot be parsed without their data; the files are only mapped
-    first_device = device
-    if quantizes_again and device != META:
-        first_device = CPU
-
-    common = {"dtype": options.dtype, "use_kernels": False}  # the kernels would be code from the hub, in place of ours
-    with _refusing_bad_files(base):
-        config = AutoConfig.from_pretrained(base.path, revision=base.revision, trust_remote_code=base.trust_remote_code)
-        cls = model_class(
-            config,
-            scalar_head=options.scalar_head,
-            own_code=base.trust_remote_code,
-            towers=options.towers,
-            libraries_choose=options.libraries_choose_class,
-        )
-        model, report = cls.from_pretrained(
-            base.path,
-            revision=base.revision,
-            trust_remote_code=base.trust_remote_code,
-            device_map=first_device and {"": first_device},
-            output_loading_info=True,
-            **common,
-            **arguments,
-        )
-        if quantizes_again:
-            model = _rebuild_from_state(
-                model, model.config, model.state_dict(), device, common | {"quantization_config": wanted}
-            )
-        elif dequantizes:
-            model = _rebuild_from_state(model, *dequantized_state(model), device, common)
-    if device == META:
-        pack_meta_4bit_weights(model)
+    cls = model_class(_read_config(base), **_class_options(base, options))
+    model, report = cls.from_pretrained(
+        base.path,
+        revision=base.revision,
+        trust_remote_code=base.trust_remote_code,
+        device_map=device and {"": device},
+        output_loading_info=True,
+        **arguments,
+    )
     return model, list(report["missing_keys"])
 
 
-def _initial_quantization_config(method: str | None, wanted: Any, dequantizes: bool) -> Any:
-    """Return the quantization config for the first `from_pretrained` call, or None if it needs none.
+def _load_serving_format(
+    base: BaseModelSpec, options: LoadOptions, device: torch.device, arguments: dict[str, Any]
+) -> tuple[Any, list[str]]:
+    """Load MXFP4 or FP8 files, and quantize each dequantized weight as `base` asks before the next is read."""
+    empty = empty_model(without_quantization(_read_config(base)), **_class_options(base, options))
+    dtype = options.dtype
+    if dtype == "auto":
+        dtype = empty.config.dtype or torch.bfloat16
+    if empty.can_generate():
+        with suppress(OSError):  # a model need not have this file
+            empty.generation_config = GenerationConfig.from_pretrained(base.path, revision=base.revision)
 
-    `method` is how the files are quantized, and `wanted` the config that the loaded model should have.
-    """
-    if method == "mxfp4":
-        return Mxfp4Config(dequantize=True)
-    if method in DEQUANTIZED:
-        return FineGrainedFP8Config(dequantize=True)
-    if method == "gptq" and dequantizes:  # only the trainable layers can unpack their weights
-        return quantization_config(QuantizationSpec(needs_gptq_base=True), torch.float32)
-    if method and isinstance(wanted, SelectiveBnbConfig):
-        return wanted.to_bnb_config()
-    return wanted
+    stored = map_tensors(base.path, base.revision)
+    state = dequantized_checkpoint(stored, dtype, device, options.work_device or device)
+    arguments = arguments | {"dtype": dtype, "quantization_config": _wanted_quantization(base, options)}
+    return _load_state(empty, base.path, state, device, arguments)
+
+
+def _load_unpacked(
+    base: BaseModelSpec, options: LoadOptions, device: torch.device, arguments: dict[str, Any]
+) -> tuple[Any, list[str]]:
+    """Load bitsandbytes or GPTQ files, and return the model with ordinary weights, like `from_pretrained`."""
+    if stored_quantization(base.read_config()) == "gptq":  # only the trainable layers can unpack their weights
+        base = replace(base, quantization=QuantizationSpec(needs_gptq_base=True))
+    packed, missing = _load_files(base, options, device, arguments)
+    model, _ = _load_state(packed, base.path, dequantized_model(packed, device), device, arguments)
+    return model, missing
+
+
+def _load_state(
+    like: Any, path: str, state: StateDict, device: torch.device, arguments: dict[str, Any]
+) -> tuple[Any, list[str]]:
+    """Load `state` into a new model with the class and settings of `like`, apart from its quantization."""
+    model, report = type(like).from_pretrained(
+        None,
+        config=without_quantization(like.config),
+        state_dict=state,
+        generation_config=getattr(like, "generation_config", None),
+        device_map={"": device},
+        output_loading_info=True,
+        **arguments,
+    )
+    model.name_or_path = path
+    model.config.name_or_path = path
+    return model, list(report["missing_keys"])
 
 
 @contextmanager
@@ -199,23 +253,6 @@ def _refusing_bad_files(base: BaseModelSpec) -> Iterator[None]:
         if not base.trust_remote_code:
             hint = remote_code_hint(base.path, base.revision)
         raise Refusal(f"Cannot load {base.path}: {error}{hint}") from error
-
-
-def _rebuild_from_state(
-    first: Any, config: Any, state: dict[str, Any], device: torch.device | None, options: dict[str, Any]
-) -> Any:
-    """Build a model of the same class and `name_or_path` as `first`, from `config` and the state dict `state`."""
-    model = type(first).from_pretrained(
-        None,
-        config=config,
-        state_dict=state,
-        generation_config=getattr(first, "generation_config", None),
-        device_map=device and {"": device},
-        **options,
-    )
-    model.name_or_path = first.name_or_path
-    model.config.name_or_path = first.name_or_path
-    return model
 
 
 def plain_model(model: Any) -> Any:

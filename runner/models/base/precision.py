@@ -5,91 +5,28 @@ transformers rounds some of these as it loads the model, and `model.to(dtype)` r
 """
 
 import copy
-import math
-import pickle
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 from peft import load_peft_weights
-from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 from transformers.integrations.bitsandbytes import dequantize_bnb_weight
-from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, WEIGHTS_INDEX_NAME, WEIGHTS_NAME
 
-from runner.core.files import read_json
-from runner.models.base.files import DEQUANTIZED, TORCH_NAMES, fetch_file, read_model_config, stored_quantization
+from runner.models.base.files import DEQUANTIZED, TORCH_NAMES, read_model_config, stored_quantization
 from runner.models.base.layers import is_4bit_linear, is_8bit_linear
 from runner.models.base.loading import DTYPES, META, plain_model
 from runner.models.base.spec import BaseModelSpec
+from runner.models.base.tensors import StoredTensor, stored_tensors
 
 CONFIG_DTYPES = {name: dtype for dtype, name in TORCH_NAMES.items()}
-SAFETENSORS_DTYPES = {"BF16": "bf16", "F16": "fp16", "F32": "fp32"}
 SIXTEEN_BITS = (torch.bfloat16, torch.float16)
 PEFT_WRAPPERS = re.compile(r"\.(base_layer|original_module|token_adapter)\b")
-
-
-@dataclass(frozen=True)
-class StoredTensor:
-    """One tensor in a model's files, whose values have not been read."""
-
-    file: Path
-    key: str
-    dtype: str  # bf16, fp16 or fp32
-    size: int  # its number of elements
-
-    def read(self) -> Tensor:
-        """Read the tensor's values from its file."""
-        if self.file.suffix == ".bin":
-            return _load_pickled(self.file)[self.key]
-        with safe_open(self.file, "pt") as opened:
-            return opened.get_tensor(self.key)
-
-
-def _load_pickled(file: Path) -> dict[str, Tensor]:
-    """Return the memory-mapped tensors of a .bin file, without running any code in it."""
-    return torch.load(file, map_location="cpu", weights_only=True, mmap=True)
-
-
-def _fetch_weight_files(path: str, revision: str | None) -> list[Path]:
-    """Return the files that hold a model's weights, or an empty list if they cannot be had."""
-    for name in (SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME, WEIGHTS_NAME, WEIGHTS_INDEX_NAME):
-        with suppress(OSError, ValueError):  # a model has one of the four, unless it is no longer there
-            file = fetch_file(path, name, revision)
-            if not name.endswith(".json"):
-                return [file]
-            shards = sorted(set(read_json(file)["weight_map"].values()))
-            return [fetch_file(path, shard, revision) for shard in shards]
-    return []
-
-
-def _read_headers(file: Path) -> list[tuple[str, str | None, Sequence[int]]]:
-    """Return each tensor's key, dtype and shape, without reading its values."""
-    if file.suffix == ".bin":
-        names = {dtype: name for name, dtype in DTYPES.items()}
-        return [(key, names.get(tensor.dtype), tensor.shape) for key, tensor in _load_pickled(file).items()]
-    with safe_open(file, "pt") as opened:
-        slices = {key: opened.get_slice(key) for key in opened.keys()}  # noqa: SIM118
-        return [(key, SAFETENSORS_DTYPES.get(view.get_dtype()), view.get_shape()) for key, view in slices.items()]
-
-
-def stored_tensors(path: str, revision: str | None) -> list[StoredTensor]:
-    """List a model's 16-bit and 32-bit tensors. The list is empty if its files cannot be had."""
-    found = []
-    for file in _fetch_weight_files(path, revision):
-        # Loading the model says what is wrong with a damaged file.
-        with suppress(SafetensorError, RuntimeError, pickle.UnpicklingError):
-            for key, dtype, shape in _read_headers(file):
-                if dtype:
-                    found.append(StoredTensor(file, key, dtype, math.prod(shape)))
-    return found
 
 
 def _commonest_dtype(tensors: list[StoredTensor]) -> str:

@@ -21,7 +21,6 @@ from runner.models.base.layers import (
     is_8bit_linear,
     is_bitsandbytes_linear,
     is_gptq_linear,
-    is_inside,
     is_linear,
     quantized_layers,
     stack_sizes,
@@ -32,39 +31,48 @@ from runner_kernels.grouped import StackQuantization
 
 
 def quantization_config(
-    quantization: QuantizationSpec, dtype: torch.dtype, storage: torch.dtype = torch.uint8
+    quantization: QuantizationSpec,
+    dtype: torch.dtype,
+    storage: torch.dtype = torch.uint8,
+    work_device: torch.device | None = None,
 ) -> BitsAndBytesConfig | GPTQConfig | None:
     """Return transformers' quantization config for `quantization`, or None if it needs none.
 
-    `dtype` is the compute dtype of 4-bit layers, and `storage` the dtype that holds their packed weights.
+    `dtype` is the compute dtype of 4-bit layers, and `storage` the dtype that holds their packed weights. Each weight
+    is quantized on `work_device`, which by default is the device that it is loaded on.
     """
     if quantization.needs_gptq_base:
         return GPTQConfig(bits=4, backend="auto_trainable")  # all but the backend comes from the checkpoint
     if not quantization.is_applied_on_load:
         return None
-    skipped = list(quantization.skipped_modules)
+    skipped = None
+    if not quantization.libraries_choose_layers:
+        skipped = list(quantization.skipped_modules)
     if quantization.is_4bit:
-        settings = SelectiveBnbConfig(
+        return SelectiveBnbConfig(
             skipped,
+            work_device,
             load_in_4bit=True,
             bnb_4bit_quant_type=quantization.format,
             bnb_4bit_use_double_quant=quantization.double_quant,
             bnb_4bit_compute_dtype=dtype,
             bnb_4bit_quant_storage=storage,
         )
-    else:
-        settings = SelectiveBnbConfig(skipped, load_in_8bit=True, llm_int8_threshold=quantization.int8_threshold)
-    if quantization.libraries_choose_layers:
-        return settings.to_bnb_config()
-    return settings
+    return SelectiveBnbConfig(skipped, work_device, load_in_8bit=True, llm_int8_threshold=quantization.int8_threshold)
 
 
 class SelectiveBnbConfig(BitsAndBytesConfig):
-    """A `BitsAndBytesConfig` that selects this module's quantizers. `full_modules` stay unquantized, to be trained."""
+    """A `BitsAndBytesConfig` that selects this module's quantizers.
 
-    def __init__(self, full_modules: list[str] | None = None, **settings: Any) -> None:
+    `full_modules` stay unquantized, to be trained. With None, transformers chooses the layers, and so no stack.
+    """
+
+    def __init__(
+        self, full_modules: list[str] | None = None, work_device: torch.device | None = None, **settings: Any
+    ) -> None:
         super().__init__(**settings)
-        self.full_modules = list(full_modules or [])
+        self.full_modules = full_modules
+        self.work_device = work_device and str(work_device)  # a config has to be JSON
         self.quant_method = "espalier_4bit" if self.load_in_4bit else "espalier_8bit"
 
     def to_bnb_config(self) -> BitsAndBytesConfig:
@@ -72,7 +80,7 @@ class SelectiveBnbConfig(BitsAndBytesConfig):
         plain = copy.copy(self)
         plain.__class__ = BitsAndBytesConfig
         plain.quant_method = QuantizationMethod.BITS_AND_BYTES
-        del plain.full_modules
+        del plain.full_modules, plain.work_device
         return plain
 
 
@@ -82,16 +90,24 @@ class _LayerChoiceMixin:
     def __init__(self, quantization_config: SelectiveBnbConfig, **kwargs: Any) -> None:
         super().__init__(quantization_config.to_bnb_config(), **kwargs)  # type: ignore[call-arg]
         self.full_modules = quantization_config.full_modules
+        self.work_device = quantization_config.work_device
         self.stacks: set[str] = set()
 
     def get_modules_to_not_convert(self: Any, model: Any, *args: Any) -> list[str]:
         """Return patterns for the layers that stay unquantized, and record which stacks are to be quantized."""
+        if self.full_modules is None:
+            return Bnb4BitHfQuantizer.get_modules_to_not_convert(model, *args)
         layers = quantized_layers(model, self.full_modules)
         self.stacks = {layer.parameter for layer in layers if layer.parameter}
         names = {layer.name for layer in layers}
         # transformers takes these as patterns that begin at the root.
         others = [f"{name}$" for name, module in model.named_modules() if is_linear(module) and name not in names]
         return others + Bnb4BitHfQuantizer.get_modules_to_not_convert(model, *args)
+
+    def get_quantize_ops(self: Any) -> ConversionOps:
+        """Return the loading step that quantizes the linear layers and any stacks of experts."""
+        quantize_linears = super().get_quantize_ops()  # type: ignore[misc]
+        return _QuantizeWeights(quantize_linears, self.stacks, self.quantization_config, self.work_device)
 
 
 @register_quantizer("espalier_8bit")
@@ -107,31 +123,39 @@ class Quantizer4bit(_LayerChoiceMixin, Bnb4BitHfQuantizer):
         """True for a chosen stack of experts, and for any weight that transformers itself would quantize."""
         return param_name in self.stacks or super().param_needs_quantization(model, param_name, **kwargs)
 
-    def get_quantize_ops(self) -> ConversionOps:
-        """Return the loading step that quantizes the stacks of experts as well as the linear layers."""
-        return _QuantizeWeights(super().get_quantize_ops(), self.stacks, self.quantization_config)
-
 
 class _QuantizeWeights(ConversionOps):
     """The step of loading that quantizes weights: the named `stacks` here, and the others by `quantize_linears`."""
 
-    def __init__(self, quantize_linears: ConversionOps, stacks: set[str], settings: BitsAndBytesConfig) -> None:
+    def __init__(
+        self, quantize_linears: ConversionOps, stacks: set[str], settings: BitsAndBytesConfig, work_device: str | None
+    ) -> None:
         self.quantize_linears = quantize_linears
         self.stacks = stacks
         self.settings = settings
+        self.work_device = work_device
 
     def convert(self, input_dict: dict[str, Any], *args: Any, model: Any = None, **kwargs: Any) -> dict[str, Any]:
-        """Quantize the loaded tensors in `input_dict`, and return the results by name."""
-        linears = {name: value for name, value in input_dict.items() if name not in self.stacks}
-        converted = self.quantize_linears.convert(linears, *args, model=model, **kwargs)
-        for name in input_dict.keys() - linears.keys():
-            stack = input_dict[name]
-            if isinstance(stack, list):
-                stack = stack[0]
-            converted[name] = self._quantize_stack(model, name, stack)
+        """Quantize each tensor in `input_dict` on the work device, and return them by name on the device they had."""
+        converted = {}
+        for name, weight in input_dict.items():
+            if isinstance(weight, list):
+                weight = weight[0]
+            home = weight.device
+            weight = weight.to(self.work_device or home)
+
+            if name in self.stacks:
+                quantized = self._quantize_stack(model, name, weight)
+            else:
+                quantized = self.quantize_linears.convert({name: weight}, *args, model=model, **kwargs)[name]
+            if quantized.device != home:
+                quantized = quantized.to(home)  # bitsandbytes' parameters take their scales along
+            if not isinstance(quantized, nn.Parameter):
+                quantized = nn.Parameter(quantized, requires_grad=False)
+            converted[name] = quantized
         return converted
 
-    def _quantize_stack(self, model: Any, name: str, stack: Tensor) -> nn.Parameter:
+    def _quantize_stack(self, model: Any, name: str, stack: Tensor) -> Tensor:
         """Return the stack quantized to 4 bits, and register its quantization on the module that owns it."""
         owner, _, leaf = name.rpartition(".")
         experts = model.get_submodule(owner)
@@ -142,7 +166,7 @@ class _QuantizeWeights(ConversionOps):
         scale_dtype = torch.bfloat16 if settings.bnb_4bit_use_double_quant else torch.float32
         quantization = StackQuantization(tuple(stack.shape), stack.dtype, settings.bnb_4bit_quant_type, scale_dtype)
         register_quantized_stack(experts, leaf, quantization)
-        return nn.Parameter(quantization.quantize(stack, settings.bnb_4bit_quant_storage), requires_grad=False)
+        return quantization.quantize(stack, settings.bnb_4bit_quant_storage)
 
 
 def pack_meta_4bit_weights(model: nn.Module) -> None:
@@ -204,22 +228,3 @@ def copy_dequantized_weights(model: nn.Module, quantized: nn.Module) -> None:
         for leaf, weight in dequantized_weights(module, plain).items():
             parameter = getattr(plain, leaf)
             parameter.data = weight.to(parameter)
-
-
-@torch.no_grad()
-def dequantized_state(model: Any) -> tuple[Any, dict[str, Tensor]]:
-    """Return the config and the state dict, on the CPU, that a quantized model has once it is dequantized."""
-    config = copy.deepcopy(model.config)
-    del config.quantization_config
-    with torch.device("meta"):
-        plain = type(model)(config)
-
-    quantized = quantized_modules(model)
-    names = list(quantized)
-    state = {key: value.cpu() for key, value in model.state_dict().items() if not is_inside(key, names)}
-    for name, module in quantized.items():
-        weights = dequantized_weights(module, plain.get_submodule(name))
-        if getattr(module, "bias", None) is not None:
-            weights["bias"] = module.bias
-        state |= {f"{name}.{leaf}": weight.to("cpu", model.dtype) for leaf, weight in weights.items()}
-    return config, state
