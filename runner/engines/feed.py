@@ -53,6 +53,10 @@ class Feed(ABC, Generic[Work]):
         """Return the JSON state that `steps` needs to resume, equal on every process. By default there is none."""
         return None
 
+    def state_after(self, done: int) -> Any:
+        """Return what `state` did after step `done`, although the next step's work may have been handed out."""
+        return None
+
     def check_step(self, step: int, metrics: Metrics) -> None:
         """Raise `RolloutFailed` if a finished step's metrics show that the run cannot learn from this feed."""
 
@@ -159,7 +163,11 @@ class OnlineFeed(Feed[Work]):
 
         It cannot be sampled again, as the policy that sampled it is gone.
         """
-        if self.done % self.method.num_iterations == 0:
+        return self.state_after(self.done)
+
+    def state_after(self, done: int) -> Any:
+        """Return the serialized rollout if it had updates left after step `done`, and otherwise None."""
+        if done % self.method.num_iterations == 0:
             return None
         return self.serialize_rollout()
 

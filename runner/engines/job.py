@@ -3,7 +3,7 @@
 import importlib
 import logging
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,6 +20,7 @@ from runner.data.base import PreparedData
 from runner.data.prepare import prepare
 from runner.engines.parallel.state import TrainingState
 from runner.engines.parallel.world import World
+from runner.engines.recovery import Recovery
 from runner.engines.steps import Cadence, count_steps
 from runner.methods.online import OnlineMethod
 from runner.models.base.loading import plain_model
@@ -71,6 +72,7 @@ class Job:
         self._saved_step = 0  # the step of the newest checkpoint
         self.history = History(self.run.steps.stopping)
         self.recorder.listeners.append(lambda line: self.history.add(line))
+        self.recovery = Recovery(self.run, self.folder, self.world, self.recorder, self._write_checkpoint)
 
     def load_rewards(self) -> RewardSet:
         """Load the run's rewards, with any reward model on this process's device. An offline method has none."""
@@ -191,14 +193,20 @@ class Job:
 
     def _save_checkpoint(self, state: TrainingState, extra: Any) -> None:
         """Write the checkpoint of step `done`, and delete those that are no longer kept."""
-        path = write_checkpoint(self.folder, self.done, state.export(), extra, processes=self.world)
-        self._saved_step = self.done
-        if self.world.is_first:
-            self.data.save_position(math.ceil(self.done / self.run.steps.updates_per_batch), path)
+        self._write_checkpoint(self.done, state.export(), extra, self.world)
+
+    def _write_checkpoint(
+        self, step: int, tensors: Iterable[tuple[str, torch.Tensor]], extra: Any, world: World
+    ) -> None:
+        """Write a step's checkpoint with the other processes of `world`, each of which gives its own tensors."""
+        path = write_checkpoint(self.folder, step, tensors, extra, processes=world)
+        self._saved_step = step
+        if world.is_first:
+            self.data.save_position(math.ceil(step / self.run.steps.updates_per_batch), path)
             log.debug("Saved %s", path)
             prune_checkpoints(self.folder, self.run.steps.keep_checkpoints, self.history.kept_step)
             self.plugins.saved(path)
-        self.world.barrier()
+        world.barrier()
 
     def save_final(self, model: Any, state: TrainingState, weights: Callable[[], dict[str, Any] | None]) -> None:
         """Write final/, or if that fails, save the last step as a checkpoint and raise.
@@ -210,6 +218,7 @@ class Job:
         goes_back = best is not None and best != self.done
         if best is not None and goes_back:
             log.info("final/ gets the weights of step %d, whose evaluation was the best.", best)
+            self.recovery.begin_update()
             state.restore(read_checkpoint(self.folder.checkpoint(best), self.world))
 
         state_dict = weights()
@@ -287,7 +296,9 @@ def run_job(run: ResolvedRun, folder: RunFolder, world: World, write_card: CardW
     job = open_job(run, folder, world, write_card)
     shown = set(job.data.notes)
     with tracking(run.tracking, thaw(run.settings), job.recorder, job.plugins), _allow_tf32(run.hardware.tf32):
-        importlib.import_module(ENGINES[run.engine]).train(job)
+        engine = importlib.import_module(ENGINES[run.engine])
+        with job.recovery.guarding():
+            engine.train(job)
     for note in job.data.notes:  # a stream's counts are known only now
         if note not in shown:
             log.info("%s", note)

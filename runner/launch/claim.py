@@ -20,6 +20,7 @@ from runner.core.overrides import override
 from runner.core.redaction import without_credentials
 from runner.engines.steps import count_steps
 from runner.evaluation.provenance import read_inputs, sources_digest
+from runner.launch.memory_limits import forget_outdated_limits
 from runner.runs.folder import FORMAT_VERSION, RunFolder
 from runner.specs.from_config import config_from_run
 
@@ -157,6 +158,7 @@ def begin_attempt(folder: RunFolder, resolution: Resolution) -> None:
             is_other = not folder.has_trained and _differences(folder, folder.read_config(), resolution)
             if is_other or _edited_files(folder, resolution):
                 folder.metrics_file.unlink(missing_ok=True)  # its first evaluation was of another run
+        forget_outdated_limits(folder, resolution.config)
         folder.write_config(config_from_run(resolution.run))
         record: dict[str, Any] = {"format_version": FORMAT_VERSION, **resolution.fingerprints}
         if resolution.data is not None:
@@ -177,7 +179,7 @@ def begin_attempt(folder: RunFolder, resolution: Resolution) -> None:
 def _written_paths(folder: RunFolder, resolution: Resolution) -> list[Path]:
     """Return the files and folders that the run would overwrite, beside config.yaml."""
     paths = [folder.metrics_file, folder.samples_file, folder.result_file, folder.inputs_file]
-    paths += [folder.checkpoints, folder.final, folder.start]
+    paths += [folder.out_of_memory_file, folder.checkpoints, folder.final, folder.start]
     if resolution.run.qat:
         paths.append(folder.quantized)
     if resolution.config.rollout.backend == "vllm":

@@ -19,8 +19,9 @@ from runner.core.signals import stop
 from runner.launch.claim import begin_attempt, check_folder, check_inputs, is_finished, locked, unwritable_refusal
 from runner.launch.conversion import check_and_convert
 from runner.launch.failures import clear_failure_reports, worker_exit_error
+from runner.launch.memory_limits import limits_in_force
 from runner.launch.nodes import Node, find_node
-from runner.launch.supervise import run_workers
+from runner.launch.restart import run_workers_with_restarts
 from runner.launch.worker import run_worker
 from runner.runs.folder import RunFolder
 from runner.runs.history import summarize
@@ -107,12 +108,12 @@ def _attempt(folder: RunFolder, resolution: Resolution, warnings: list[str], nod
         clear_failure_reports(folder)
         begin_attempt(folder, resolution)
     with logging_to(folder.log_file, node.rank * hardware.processes):
-        _announce(resolution, warnings, was_killed)
+        _announce(folder, resolution, warnings, was_killed)
         try:
             if hardware.world_size == 1 and not isolated:
                 run_worker(folder)
             else:
-                run_workers(hardware, folder, node)
+                run_workers_with_restarts(hardware, folder, node)
         except (Refusal, RunFailed, KeyboardInterrupt) as error:
             if is_finished(folder):
                 log.debug("A process failed after the run had finished.", exc_info=True)
@@ -158,7 +159,7 @@ def _record_failure(folder: RunFolder, run: ResolvedRun, error: BaseException, n
     return shown
 
 
-def _announce(resolution: Resolution, warnings: list[str], was_killed: bool) -> None:
+def _announce(folder: RunFolder, resolution: Resolution, warnings: list[str], was_killed: bool) -> None:
     """Log what is about to train, the notes on its data, and its warnings."""
     config = resolution.config
     hardware = config.hardware
@@ -178,6 +179,12 @@ def _announce(resolution: Resolution, warnings: list[str], was_killed: bool) -> 
             log.info("%s", note)
     for warning in warnings:
         log.warning("%s", warning)
+    if limits := limits_in_force(config, folder):
+        log.warning(
+            "The run has run out of memory before, so it is held to %s. Delete %s to lift that.",
+            limits,
+            folder.out_of_memory_file,
+        )
     if was_killed:
         log.warning(
             "The last attempt was killed. If the system did that for lack of memory, try a smaller train.pack_tokens "

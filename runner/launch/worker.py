@@ -13,12 +13,16 @@ from pathlib import Path
 
 import psutil
 
+from runner.config.plugins import Plugins
 from runner.core.console import logging_to, quiet_libraries
 from runner.core.errors import RunInterrupted
 from runner.core.signals import SIGNALS, stop
 from runner.launch.failures import report_failure, user_facing_error
+from runner.launch.memory_limits import limits_in_force, within_limits
 from runner.launch.torchrun import limited_threads
 from runner.runs.folder import RunFolder
+from runner.specs.from_config import resolved_run
+from runner.specs.run import ResolvedRun
 
 log = logging.getLogger("runner.launch.worker")
 
@@ -34,15 +38,25 @@ def run_worker(folder: RunFolder, rank: int = 0) -> None:
             from runner.engines.parallel.world import join_world
             from runner.launch.model_card import write_final_card
 
-            run = folder.read_run(import_plugins=True)
+            stored = folder.read_run(import_plugins=True)
+            run = _limited_run(stored, folder)
             with limited_threads(run.hardware), join_world(run.hardware) as world:
-                run_job(run, folder, world, partial(write_final_card, run, folder))
+                run_job(run, folder, world, partial(write_final_card, stored, folder))
         except (Exception, KeyboardInterrupt) as error:
             log.debug("The run stopped.", exc_info=not isinstance(error, RunInterrupted))
             shown = user_facing_error(error, folder)
             if shown is error:
                 raise
             raise shown from error
+
+
+def _limited_run(stored: ResolvedRun, folder: RunFolder) -> ResolvedRun:
+    """Return the stored run, held to the limits that it has learned from running out of memory."""
+    config = folder.read_config()
+    limits = limits_in_force(config, folder)
+    if not limits:
+        return stored
+    return resolved_run(within_limits(Plugins(config.plugins).bind(config), limits))
 
 
 def _exit_when_pipe_closes(lifeline: int) -> None:

@@ -48,6 +48,10 @@ class Processes(Protocol):
     def size(self) -> int:
         """Return the number of processes in the group."""
 
+    @property
+    def host_group(self) -> Any:
+        """Return the torch process group through which they exchange values without a device."""
+
     def gather(self, value: T) -> list[T]:
         """Return every process's `value`, in rank order, on every process."""
 
@@ -57,6 +61,7 @@ class SingleProcess:
 
     rank = 0
     size = 1
+    host_group = None
 
     def gather(self, value: T) -> list[T]:
         """Return a list of this process's value alone."""
@@ -197,7 +202,8 @@ def _write_local_shards(
         parts = _split_into_shards(sharded.items(), limit * processes.size)
         numbers = {name: number for number, part in enumerate(parts, 1) for name in part}
         with _distributed_checkpoint() as dcp:
-            dcp.save(sharded, storage_writer=dcp.HuggingFaceStorageWriter(str(folder), numbers, save_distributed=True))
+            writer = dcp.HuggingFaceStorageWriter(str(folder), numbers, save_distributed=True)
+            dcp.save(sharded, storage_writer=writer, process_group=processes.host_group)
         files += sorted(folder.glob(f"shard-{processes.rank + 1:05}-*.safetensors"))
 
     entries = {}

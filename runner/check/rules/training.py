@@ -9,6 +9,7 @@ from runner.check.rules.values import without_effect
 from runner.config.rule import Facts, Problem
 from runner.config.schema import RunConfig
 from runner.config.storage import changed_keys
+from runner.methods.base import Method
 from runner.methods.dpo import DPO
 from runner.methods.dpo_losses import BY_MICRO_BATCH, SMOOTHED
 from runner.methods.lists import smallest_pack
@@ -153,25 +154,37 @@ def tf32(config: RunConfig, facts: Facts) -> Iterator[Problem]:
         yield from without_effect("train.", config.train, ["tf32"], why, "hardware.dtype=fp32")
 
 
-def can_shrink_packs(config: RunConfig) -> bool:
-    """True if a step that runs out of memory can be repeated in smaller packs, with the same result."""
-    return config.hardware.world_size == 1 and _why_packs_are_fixed(config) is None
+def shrinks_packs_by_default(config: RunConfig) -> bool:
+    """True if a run that does not set `train.shrink_packs` goes on in smaller packs after running out of memory.
+
+    One process keeps a size that the user chose. Several do not, as their job may have waited long for its GPUs.
+    """
+    if _why_packs_are_fixed(config):
+        return False
+    return config.hardware.world_size > 1 or (config.train.pack_tokens == "auto" and config.engine.name == "packed")
 
 
 def _why_packs_are_fixed(config: RunConfig) -> str | None:
-    """Return why `train.shrink_packs` cannot work even on one process, or None if it can."""
+    """Return why `train.shrink_packs` would change the run's result, or None if it would not."""
     adapter = config.adapter
     model = config.model
-    if config.engine.name != "packed":
-        return "only the packed engine has packs"
+    if config.engine.name == "trl" and _depends_on_micro_batch(config.rl_method):
+        return "TRL takes a part of this loss over one micro-batch, so the result depends on their size"
     if model.keep_dropout or adapter.dropout or model.router_aux_loss_coef or adapter.int8_threshold:
         return "with dropout, a router's loss or adapter.int8_threshold, the result depends on their size"
     return None
 
 
-def _cannot_shrink(reason: str) -> Problem:
-    """Return the problem of a `train.shrink_packs` that cannot be honoured."""
-    return Problem(f"Packs cannot shrink in this run: {reason}.", "train.shrink_packs=null", "train.shrink_packs")
+def _depends_on_micro_batch(method: Method) -> bool:
+    """True if TRL's loss is no sum over rows: it has KTO's KL, an NLL term over tokens, or sorted pairs."""
+    if isinstance(method, DPO):
+        return any(method.weights().get(name) for name in ("sft", *BY_MICRO_BATCH))
+    return method.has_statistic or method.trl_trainer == "ORPO" or bool(getattr(method, "cpo_alpha", 0))
+
+
+def can_shrink_packs(config: RunConfig) -> bool:
+    """True if a step that runs out of memory can be repeated in smaller packs, with the same result."""
+    return shrinks_packs_by_default(config)
 
 
 @rule("shrink-packs")
@@ -179,14 +192,7 @@ def shrink_packs(config: RunConfig, facts: Facts) -> Iterator[Problem]:
     """`train.shrink_packs` is set where a step cannot be repeated safely."""
     reason = _why_packs_are_fixed(config)
     if config.train.shrink_packs and reason:
-        yield _cannot_shrink(reason)
-
-
-@rule("shrink-packs", needs=Fact.PROCESSES)
-def shrink_packs_on_processes(config: RunConfig, facts: Facts) -> Iterator[Problem]:
-    """Only the number of processes keeps the packs from shrinking."""
-    if config.train.shrink_packs and config.hardware.world_size > 1 and _why_packs_are_fixed(config) is None:
-        yield _cannot_shrink("the other processes would be left waiting in the middle of the step")
+        yield Problem(f"Packs cannot shrink in this run: {reason}.", "train.shrink_packs=null", "train.shrink_packs")
 
 
 @rule("pack-too-small", needs=Fact.DATA)

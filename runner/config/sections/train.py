@@ -55,7 +55,7 @@ class TrainConfig:
 
     # Memory and speed.
     pack_tokens: int | str = option("auto", choices=("auto",), at_least=2, incidental=True)  # in one forward pass
-    shrink_packs: bool | None = option(None, incidental=True)  # after running out of memory; None: if `auto` sized them
+    shrink_packs: bool | None = option(None, incidental=True)  # after running out of memory; None: where it can
     # The tokens of the packs that keep their activations until KTO's KL is known. One pack always does.
     held_tokens: int | str = option("auto", choices=("auto",), at_least=0, incidental=True)
     gradient_checkpointing: bool = option(False, incidental=True)

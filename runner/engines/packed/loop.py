@@ -4,6 +4,7 @@ import logging
 import math
 import time
 from contextlib import closing
+from functools import partial
 
 from runner.core.errors import RunFailed
 from runner.core.signals import stop
@@ -19,6 +20,9 @@ log = logging.getLogger(__name__)
 def train(job: Job) -> None:
     """Build the engine, take the run's steps, and save the model."""
     engine = build_engine(job)
+    job.recovery.lower_limits = partial(engine.strategy.passes.lower_limits, job.run, engine.strategy.scorer)
+    if engine.strategy.scorer.context_parallel:
+        job.recovery.device_groups.append(engine.strategy.scorer.context_parallel.group)
     with closing(engine.feed):
         _take_steps(job, engine)
     job.save_final(engine.strategy.scorer.model, engine.strategy.state, engine.strategy.gather_weights)
@@ -30,12 +34,15 @@ def _take_steps(job: Job, engine: Engine) -> None:
     state = engine.strategy.state
     optimizer = job.run.optimizer
     factor = schedule_factor(optimizer.schedule, job.total_steps)
-    backward = ShrinkingPacks(
-        engine.stepper, engine.planner, job.run.recompute, may_shrink=job.run.packed.shrinks_packs
-    )
+    passes = engine.strategy.passes
+    # One process repeats a step in place. Several are started again, by way of `job.recovery`.
+    shrinks_in_place = job.run.packed.shrinks_packs and job.world.size == 1
+    backward = ShrinkingPacks(engine.stepper, engine.planner, job.run.recompute, may_shrink=shrinks_in_place)
 
     done, feed_state = job.resume(state)
+    job.recovery.track(state, done, feed.state_after)
     precompute_metrics = {}
+    passes.begin_phase(may_sample=True)
     with stop.interruptible():
         if job.run.packed.precompute_reference and isinstance(feed, PackedDataFeed) and done < job.total_steps:
             precompute_metrics = feed.precompute(done)
@@ -51,25 +58,32 @@ def _take_steps(job: Job, engine: Engine) -> None:
             started = time.perf_counter()
             lr = optimizer.learning_rate * factor(step - 1)
             engine.before_step(step)
+            passes.begin_phase(may_sample=True)
             with job.saving_if_rollout_fails(step - 1, state, feed.state):
                 plan, feed_metrics = next(plans)
 
             job.seed_step(step)
+            passes.begin_phase()
             metrics = backward(plan)
+            passes.begin_phase()
             grad_norm = engine.strategy.clip()
             _check_finite(engine, step, metrics["loss"], grad_norm)
+            job.recovery.begin_update()
             engine.strategy.update(lr)
             if lr:  # a warm-up begins at 0
                 engine.set_policy_at_start(False)
 
             update_metrics = {"grad_norm": grad_norm, "lr": lr, "seconds": time.perf_counter() - started}
             rows = round(plan.counts["rows"])  # the fractions of a list's pairs add up to one row
-            job.recorder.step(step, {"rows": rows, **metrics, **update_metrics, **feed_metrics, **precompute_metrics})
+            metrics_line = {"rows": rows, **metrics, **update_metrics, **feed_metrics, **precompute_metrics}
+            job.recovery.record_step(step, metrics_line)
             precompute_metrics = {}
             with job.saving_if_rollout_fails(step, state, feed.state):
                 feed.check_step(step, metrics)
                 if job.should_evaluate(step):
+                    passes.begin_phase(may_sample=True)
                     job.recorder.evaluation(step, feed.evaluate())
+                    passes.begin_phase()
             job.finish_step(step, state, feed.state)
 
 

@@ -1,4 +1,4 @@
-"""Goes on with less memory when a step runs out of it."""
+"""Goes on with less memory when a step runs out of it, in a run of one process. engines/recovery.py does the rest."""
 
 import logging
 from dataclasses import dataclass, replace

@@ -11,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from runner.core.pack import Pack, filler_pack
 from runner.engines.optimizers import make_optimizer, set_learning_rate, trained_parameters
+from runner.engines.packed.passes import PassWatch
 from runner.engines.parallel.deepspeed import (
     DeepSpeedState,
     deepspeed_config,
@@ -44,6 +45,7 @@ class Strategy:
     def __init__(self, spec: StrategySpec, world: World) -> None:
         self.spec = spec
         self.world = world
+        self.passes = PassWatch()  # of the policy and of a frozen copy
 
     @property
     def load_device(self) -> torch.device | None:
@@ -56,6 +58,7 @@ class Strategy:
 
     def place_frozen(self, scorer: Scorer) -> nn.Module:
         """Return the module to call for a model that is not trained. By default that is the scorer, unchanged."""
+        self.passes.watch(scorer)
         return scorer
 
     def _set_up_optimizer(self) -> None:
@@ -129,6 +132,7 @@ class DdpStrategy(Strategy):
                 find_unused_parameters=has_unused,
                 gradient_as_bucket_view=True,
             )
+        self.passes.watch(scorer)
         self._set_up_optimizer()
 
     def accumulating(self, *, last: bool) -> AbstractContextManager[Any]:
@@ -154,12 +158,13 @@ class FsdpStrategy(Strategy):
         self.module = scorer
         self.place_frozen(scorer)
         probe(scorer)
+        self.passes.begin_phase(may_sample=True)
         self._set_up_optimizer()
 
     def place_frozen(self, scorer: Scorer) -> nn.Module:
         """Shard the scorer in place with FSDP2, and return it."""
         shard(scorer, self.world.device, scorer.dtype, cpu_offload=self.spec.hardware.cpu_offload)
-        return scorer
+        return super().place_frozen(scorer)
 
     def gather_weights(self) -> dict[str, Tensor]:
         """Gather the state dict from FSDP's shards. Ranks other than 0 get an empty dict."""
@@ -196,10 +201,12 @@ class ZeroStrategy(Strategy):
         self.module = self.engine
         if self.per_module_weights:
             probe(scorer, with_gradients=False)
+        self.passes.watch(scorer)
         self.state = DeepSpeedState(self.engine, self.parameters, self.world)
 
     def place_frozen(self, scorer: Scorer) -> nn.Module:
         """Return a frozen model in a DeepSpeed engine under ZeRO-3, or cast in place to its dtype under ZeRO-2."""
+        self.passes.watch(scorer)
         if self.per_module_weights:
             return self._start_engine(scorer, None)
         for parameter in scorer.parameters():  # as DeepSpeed holds the policy's

@@ -51,6 +51,17 @@ class World:
         dist.all_gather_object(values, value, group=self.host_group)
         return values
 
+    def gather_on(self, rank: int, value: T) -> list[T]:
+        """Return every process's value, in rank order, on process `rank`, and an empty list on the others."""
+        if self.size == 1:
+            return [value]
+        if self.rank != rank:
+            dist.gather_object(value, dst=rank, group=self.host_group)
+            return []
+        values: list[Any] = [None] * self.size
+        dist.gather_object(value, values, dst=rank, group=self.host_group)
+        return values
+
     def gather_data_parallel(self, value: T) -> list[T]:
         """Return one value for each data-parallel rank, from its first process, on every process."""
         return self.gather(value)[:: self.context_size]

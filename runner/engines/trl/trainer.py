@@ -20,7 +20,10 @@ from runner.engines.optimizers import make_optimizer, schedule_factor
 from runner.engines.parallel.state import TrainingState
 from runner.engines.trl.batch_formats import Batch
 from runner.engines.trl.feed import MetricMeans, MicroBatch, Step
+from runner.engines.trl.rounds import local_batch_size
+from runner.models.base.loading import plain_model
 from runner.models.qat import FakeQuantization
+from runner.runs.memory_limits import MemoryLimits
 from runner.specs.training import OptimizerSpec
 
 log = logging.getLogger(__name__)
@@ -68,6 +71,8 @@ class JobTrainer(Trainer):
     feed: Feed[list[MicroBatch]]
     qat: FakeQuantization | None
     find_state: Callable[[], TrainingState]  # once Trainer has made the optimizer
+    current_pass: MicroBatch
+    is_updating = False
 
     def get_train_dataloader(self) -> Iterator[Step]:
         """Resume from any checkpoint, and yield each remaining step's micro-batches and metrics.
@@ -77,6 +82,10 @@ class JobTrainer(Trainer):
         job = self.job
         self.saved_state = self.find_state()
         done, feed_state = job.resume(self.saved_state)
+        job.recovery.track(self.saved_state, done, self.feed.state_after)
+        job.recovery.lower_limits = self._lower_limits
+        # Trainer's own callback comes too late, since DeepSpeed updates inside the backward pass.
+        self._torch_optimizer().register_step_pre_hook(lambda *_: self._begin_update())
         self.state.global_step = done
         if self.qat and done:
             self.qat.before_step(done)
@@ -95,6 +104,31 @@ class JobTrainer(Trainer):
             with job.saving_if_rollout_fails(step - 1, self.saved_state, self.feed.state):
                 work = next(steps)
             yield work
+
+    def _torch_optimizer(self) -> torch.optim.Optimizer:
+        """Return the optimizer inside accelerate's and DeepSpeed's wrappers."""
+        if self.is_deepspeed_enabled:
+            return self.model_wrapped.basic_optimizer
+        return self.optimizer.optimizer
+
+    def _begin_update(self) -> None:
+        """Note that the step's passes are over, and that the weights are about to change."""
+        self.job.recovery.begin_update()
+        self.is_updating = True
+
+    def _lower_limits(self) -> MemoryLimits:
+        """Return limits under which the last micro-batch would have needed less memory, if there are any."""
+        spec = self.job.run.trl
+        batches = spec.micro_batches
+        if self.is_updating or not hasattr(self, "current_pass"):
+            return MemoryLimits()
+        tokens = self.current_pass.tokens
+        if batches.fixed_rows is None and tokens <= (batches.max_tokens or tokens):  # a larger one is a single row
+            return MemoryLimits(pack_tokens=max(tokens // 2, 1))
+        if batches.fixed_rows is not None and batches.fixed_rows > 1:
+            return MemoryLimits(micro_batch=max(min(batches.fixed_rows, local_batch_size(batches)) // 2, 1))
+        can_recompute = plain_model(self.model).supports_gradient_checkpointing and not spec.recompute.enabled
+        return MemoryLimits(recomputes_all=can_recompute)
 
     def get_batch_samples(
         self, epoch_iterator: Iterator[Step], num_batches: int, device: Any
@@ -134,7 +168,7 @@ class JobTrainer(Trainer):
 
     def _run_pass(self, model: Any, inputs: Batch, num_items_in_batch: Any) -> torch.Tensor:
         """Run the forward and backward pass of the step's next micro-batch, and collect its loss and metrics."""
-        self.current_pass: MicroBatch = next(self.coming_passes)
+        self.current_pass = next(self.coming_passes)
         loss = super().training_step(model, inputs, num_items_in_batch)
         self.step_loss += float(loss)
         self.step_means.add(self.take_metrics(), self.current_pass)
@@ -194,7 +228,8 @@ class JobTrainer(Trainer):
             "lr": float(logs["learning_rate"]),
             "seconds": time.perf_counter() - self.step_started,
         }
-        job.recorder.step(step, values)
+        self.is_updating = False
+        job.recovery.record_step(step, values)
         super().log(logs | values, start_time)
 
         with job.saving_if_rollout_fails(step, self.saved_state, self.feed.state):

@@ -16,7 +16,10 @@ CASES = {
     "best-without-evaluations": (["train.keep_best=true"], ["train.keep_best=true", "train.evals_per_epoch=2"]),
     "optimizer-settings": (["train.optimizer=sgd", "train.eps=1e-6"], ["train.optimizer=muon", "train.eps=1e-6"]),
     "tf32": (["hardware=1xa100", "train.tf32=true"], ["hardware=1xa100", "hardware.dtype=fp32", "train.tf32=true"]),
-    "shrink-packs": (["hardware=8xa100", "train.shrink_packs=true"], ["hardware=1xa100", "train.shrink_packs=true"]),
+    "shrink-packs": (
+        ["adapter.dropout=0.1", "train.shrink_packs=true"],
+        ["hardware=8xa100", "train.shrink_packs=true"],
+    ),
     "pack-too-small": (["train.pack_tokens=99"], ["train.pack_tokens=100"], {"longest_row": 100}),
     "engine-attention": (["model.attention=flex", "hardware=cpu"], ["model.attention=flex", "hardware=1xa100"]),
     "paged-on-cpu": (
