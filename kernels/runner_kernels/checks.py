@@ -9,7 +9,10 @@ from torch import Tensor
 
 from runner_kernels.attention.backends import tree_attention
 from runner_kernels.attention.tree import Tree, attention_reference
+from runner_kernels.dispatch import runs_triton
 from runner_kernels.gated import gated, gated_reference
+from runner_kernels.grouped import Stack, StackQuantization, grouped_project, grouped_project_reference
+from runner_kernels.grouped_products import suits_triton
 from runner_kernels.logprob import linear_logprob
 from runner_kernels.projection import Projection, project, project_reference
 from runner_kernels.rms_norm import rms_norm, rms_norm_reference
@@ -29,6 +32,7 @@ class Sizes:
     head_width: int
     vocabulary: int
     rank: int = 16
+    experts: int = 4  # in their cases, `tokens` counts a token once for each of its experts
 
 
 SMALL = Sizes(tokens=77, hidden=96, intermediate=208, heads=6, key_heads=2, head_width=32, vocabulary=1031, rank=16)
@@ -137,13 +141,42 @@ def _lora_case(sizes: Sizes, random: _RandomInputs) -> Case:
     )
 
 
-_CASES = {
+def _experts_case(sizes: Sizes, random: _RandomInputs, *, is_4bit: bool = False) -> Case:
+    """Return the test case for a stack of experts with a bias and a LoRA adapter. The first expert gets no rows.
+
+    A trained stack gets four times the rows, so that at small sizes the two cases have tiles of both heights.
+    """
+    experts, inputs, outputs = sizes.experts, sizes.hidden, sizes.intermediate
+    count = sizes.tokens
+    if random.train_weights:
+        count *= 4
+    owners = torch.randint(1, experts, (count,), generator=random.generator, device=random.device).sort().values
+    ends = torch.searchsorted(owners, torch.arange(experts, device=random.device), right=True, out_int32=True)
+
+    rows = random.normal(count, inputs)
+    weight = random.normal(experts, outputs, inputs, std=inputs**-0.5, grad=random.train_weights and not is_4bit)
+    quantization = None
+    if is_4bit:
+        quantization = StackQuantization(tuple(weight.shape), weight.dtype, "nf4")
+        weight = quantization.quantize(weight, torch.uint8)
+    bias = random.normal(experts, outputs, grad=random.train_weights)
+    down = random.normal(experts, inputs, sizes.rank, std=inputs**-0.5)
+    up = random.normal(experts, sizes.rank, outputs, std=sizes.rank**-0.5)
+
+    arguments = (rows, ends, Stack(weight, quantization=quantization, bias=bias), [(down, up)])
+    fused = partial(grouped_project, *arguments, use_triton=runs_triton(rows) and suits_triton(random.device))
+    return Case(fused, partial(grouped_project_reference, *arguments), random.with_gradient)
+
+
+_CASES: dict[str, Callable[[Sizes, _RandomInputs], Case]] = {
     "head": _head_case,
     "rms_norm": _rms_norm_case,
     "rope": _rope_case,
     "swiglu": _swiglu_case,
     "attention": _attention_case,
     "lora": _lora_case,
+    "experts": _experts_case,
+    "experts_4bit": partial(_experts_case, is_4bit=True),
 }
 
 

@@ -1,10 +1,11 @@
 """A stack of experts' linear layers with LoRA, over dense or 4-bit weights, on rows that are sorted by expert.
 
 The backward pass keeps the rows and their rank-r projection. It dequantizes the stack again, and `W + BA` is never
-formed.
+formed. `grouped_products` has the products themselves.
 """
 
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
@@ -12,8 +13,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from runner_kernels.grouped_products import grouped_matmul, grouped_outer_product
+
 BLOCK = 64  # weights that share a scale, as in bitsandbytes' linear layers
-ALIGNMENT = 8  # grouped_mm needs rows that are multiples of 16 bytes
+RANK_MULTIPLE = 8  # grouped_mm needs rows that are multiples of 16 bytes
+TRITON_RANK_MULTIPLE = 16  # Triton loads several elements at once only from rows that are multiples of this
 MAX_WEIGHTS_PER_CALL = 1 << 28  # bitsandbytes counts them in 32 bits
 
 
@@ -74,76 +78,129 @@ class StackQuantization:
             return pieces[0].view(self.shape)
         return torch.cat(pieces).view(self.shape)
 
+    def dequantize_routed(self, stored: Tensor, ends: Tensor) -> Tensor:
+        """Return the dense stack from one Triton launch. The weights of experts that have no rows are undefined."""
+        from runner_kernels.triton_ops.dequantize import dequantize
+
+        rows = stored.detach().view(torch.uint8)
+        code_bytes = self._weights_per_expert // 2
+        codes, scales = rows[:, :code_bytes], rows[:, code_bytes:].view(self.scales)
+        out = rows.new_empty(self.shape, dtype=self.dtype)
+        with torch.cuda.device_of(rows):
+            dequantize(codes, scales, _code_values(self.kind, rows.device), ends, out)
+        return out
+
+
+@cache
+def _code_values(kind: str, device: torch.device) -> Tensor:
+    """Return the value of each 4-bit code. It is cached, because the host waits for a copy to the device."""
+    from bitsandbytes.functional import get_4bit_type
+
+    return get_4bit_type(kind, device).float()
+
 
 @dataclass(frozen=True)
 class Stack:
-    """The frozen weights of one linear layer of every expert."""
+    """The weights of one linear layer of every expert."""
 
     weight: Tensor  # [experts, outputs, inputs], or with `inputs_first` [experts, inputs, outputs]
     inputs_first: bool = False
     quantization: StackQuantization | None = None  # how `weight` is stored, if it is in 4 bits
+    bias: Tensor | None = None  # [experts, outputs]
 
-    def dense(self, dtype: torch.dtype) -> Tensor:
-        """Return the weights in `dtype` as [experts, inputs, outputs], dequantized if need be."""
-        weight = self.weight
-        if self.quantization is not None:
-            weight = self.quantization.dequantize(weight)
+    def dense(self, dtype: torch.dtype, ends: Tensor, use_triton: bool) -> Tensor:
+        """Return the weights for a product with these `ends`, in `dtype` and as [experts, inputs, outputs]."""
+        if self.quantization is None:
+            weight = self.weight
+        elif use_triton:
+            weight = self.quantization.dequantize_routed(self.weight, ends)
+        else:
+            weight = self.quantization.dequantize(self.weight)
         if self.inputs_first:
             return weight.to(dtype)
         return weight.to(dtype).mT
 
 
-def grouped_matmul(rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
-    """Multiply each expert's rows by its matrix. `ends` says where each expert's rows end."""
-    is_aligned = all(size % ALIGNMENT == 0 for size in weights.shape[1:])
-    has_grouped_mm = not rows.is_cuda or torch.cuda.get_device_capability(rows.device) >= (8, 0)
-    if is_aligned and has_grouped_mm:
-        out = F.grouped_mm(_row_major(rows), weights, offs=ends)
-        if out.requires_grad:
-            out.register_hook(_row_major)
-        return out
-    parts = rows.tensor_split(ends[:-1].tolist())
-    return torch.cat([part @ weight for part, weight in zip(parts, weights.unbind(), strict=True)])
+def grouped_project(
+    rows: Tensor, ends: Tensor, stack: Stack, adapters: list[tuple[Tensor, Tensor]], *, use_triton: bool = False
+) -> Tensor:
+    """Apply a stack and its adapters, each of which is [experts, inputs, r] and [experts, r, outputs].
 
-
-def _row_major(rows: Tensor) -> Tensor:
-    """Return the matrix with the strides that grouped_mm needs.
-
-    `contiguous` is not enough. The gradient of a sum is expanded, and with a single row that counts as contiguous.
+    `ends` [experts] says where each expert's rows end. With `use_triton`, Triton dequantizes the stack, and computes
+    the products for which PyTorch has no kernel.
     """
-    if rows.stride() == (rows.shape[1], 1):
-        return rows
-    return rows.clone(memory_format=torch.contiguous_format)
 
+    def multiply(x: Tensor, by: Stack) -> Tensor:
+        """Return each expert's rows of `x` times its weight, plus any bias."""
+        return _StackProduct.apply(x, by.weight, by.bias, ends, by.inputs_first, by.quantization, use_triton)
 
-def grouped_project(rows: Tensor, ends: Tensor, stack: Stack, adapters: list[tuple[Tensor, Tensor]]) -> Tensor:
-    """Apply a frozen stack and its adapters, each of which is [experts, inputs, r] and [experts, r, outputs]."""
-    out: Tensor = _FrozenProduct.apply(rows, stack.weight, ends, stack.inputs_first, stack.quantization)
+    out = multiply(rows, stack)
+    multiple = TRITON_RANK_MULTIPLE if use_triton else RANK_MULTIPLE
     for down, up in adapters:
-        padding = -down.shape[2] % ALIGNMENT  # of the rank
-        down = F.pad(down.to(rows.dtype), (0, padding)).contiguous()
-        up = F.pad(up.to(rows.dtype), (0, 0, 0, padding)).contiguous()
-        out = out + grouped_matmul(grouped_matmul(rows, down, ends), up, ends)
+        down, up = down.to(rows.dtype), up.to(rows.dtype)
+        padding = -down.shape[2] % multiple
+        if padding:
+            down, up = F.pad(down, (0, padding)), F.pad(up, (0, 0, 0, padding))
+        low_rank = multiply(rows, Stack(down.contiguous(), inputs_first=True))
+        out = out + multiply(low_rank, Stack(up.contiguous(), inputs_first=True))
     return out
 
 
-class _FrozenProduct(torch.autograd.Function):
-    """The product with a frozen stack. It keeps the stored weight for the backward pass, and not the dense one."""
+def grouped_project_reference(
+    rows: Tensor, ends: Tensor, stack: Stack, adapters: list[tuple[Tensor, Tensor]]
+) -> Tensor:
+    """Compute `grouped_project` with a loop over the experts, in plain PyTorch."""
+    weights = stack.dense(rows.dtype, ends, use_triton=False).unbind()
+    factors = [(down.to(rows.dtype).unbind(), up.to(rows.dtype).unbind()) for down, up in adapters]
+    outputs = []
+    for expert, part in enumerate(rows.tensor_split(ends[:-1].tolist())):
+        out = part @ weights[expert]
+        if stack.bias is not None:
+            out = out + stack.bias[expert].to(rows.dtype)
+        for down, up in factors:
+            out = out + part @ down[expert] @ up[expert]
+        outputs.append(out)
+    return torch.cat(outputs)
+
+
+class _StackProduct(torch.autograd.Function):
+    """The product with a stack. It keeps the weight as it is stored, and the rows only if the weight is trained."""
 
     @staticmethod
     def forward(
-        ctx: Any, rows: Tensor, weight: Tensor, ends: Tensor, inputs_first: bool, quantization: StackQuantization | None
+        ctx: Any,
+        rows: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        ends: Tensor,
+        inputs_first: bool,
+        quantization: StackQuantization | None,
+        use_triton: bool,
     ) -> Tensor:
-        """Multiply each expert's rows by its weight, dequantized if need be."""
+        """Multiply each expert's rows by its weight, dequantized if need be, and add its bias."""
         ctx.inputs_first = inputs_first
         ctx.quantization = quantization
-        ctx.save_for_backward(weight, ends)
-        return grouped_matmul(rows, Stack(weight, inputs_first, quantization).dense(rows.dtype), ends)
+        ctx.use_triton = use_triton
+        ctx.save_for_backward(rows if ctx.needs_input_grad[1] else None, weight, ends)
+        dense = Stack(weight, inputs_first, quantization).dense(rows.dtype, ends, use_triton)
+        return grouped_matmul(rows, dense, ends, bias, use_triton=use_triton)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        """Return the gradient of the rows, dequantizing the weights again."""
-        weight, ends = ctx.saved_tensors
-        dense = Stack(weight, ctx.inputs_first, ctx.quantization).dense(grad.dtype)
-        return grouped_matmul(grad, dense.mT, ends), None, None, None, None
+        """Return the gradients of the rows, the weight and the bias, as far as they are wanted."""
+        rows, weight, ends = ctx.saved_tensors
+        use_triton = ctx.use_triton
+        grad_rows = grad_weight = grad_bias = None
+        if ctx.needs_input_grad[0]:
+            dense = Stack(weight, ctx.inputs_first, ctx.quantization).dense(grad.dtype, ends, use_triton)
+            grad_rows = grouped_matmul(grad, dense.mT, ends, use_triton=use_triton)
+            del dense  # it may be a copy of the whole stack, and so is the weight's gradient
+        if ctx.needs_input_grad[1]:
+            left, right = (rows, grad) if ctx.inputs_first else (grad, rows)
+            grad_weight = grouped_outer_product(left, right, ends, weight.dtype, use_triton=use_triton)
+        if ctx.needs_input_grad[2]:
+            # A product with ones sums each expert's rows, in a fixed order and in fp32.
+            ones = grad.new_ones(len(grad), TRITON_RANK_MULTIPLE)
+            grad_bias = grouped_outer_product(ones, grad, ends, torch.float32, use_triton=use_triton)[:, 0]
+        return grad_rows, grad_weight, grad_bias, None, None, None, None

@@ -32,7 +32,7 @@ from runner_kernels.tolerance import rounding_tolerance
 
 log = logging.getLogger(__name__)
 
-KERNELS = ("head", "lora", "swiglu", "rms_norm", "rope")
+KERNELS = ("head", "lora", "swiglu", "rms_norm", "rope", "experts")
 ATTENTION_TOKENS = 500  # several of FlexAttention's blocks, within its shortest compiled length
 
 TARGET_SHARE = 0.2  # the completions' share of a test pack's tokens, as in question answering over a passage
@@ -82,6 +82,8 @@ def examine_machine(config: RunConfig) -> Iterator[Finding]:
     else:
         yield Finding("attention flex", "skipped", "runs use it on Ampere GPUs and later, for heads up to 256 wide")
     yield _run_check("4-bit weights", partial(_check_four_bit, device, dtype), "bitsandbytes")
+    build = partial(make_case, "experts_4bit", SMALL, device, dtype, True)
+    yield check_case("kernel experts_4bit", build, "bitsandbytes", *triton)
 
 
 def _attention_sizes(config: RunConfig) -> Sizes:

@@ -80,10 +80,17 @@ def test_compiles_without_spills(kernel, launch, dtype, architecture, tmp_path, 
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("selection", ["not onednn and not float16", "not onednn and float16"])
-def test_kernels_match_their_references_in_the_interpreter(selection):
+@pytest.mark.parametrize(
+    ("file", "selection"),
+    [
+        ("test_ops.py", "not onednn and not float16"),
+        ("test_ops.py", "not onednn and float16"),
+        ("interpreted_grouped.py", ""),
+    ],
+)
+def test_kernels_match_their_references_in_the_interpreter(file, selection):
     # Triton reads the variable as it is imported, so this takes a process of its own.
-    tests = str(Path(__file__).with_name("test_ops.py"))
+    tests = str(Path(__file__).with_name(file))
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", tests, "-k", selection]
     result = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[-4000:]

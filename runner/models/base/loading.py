@@ -25,6 +25,7 @@ from runner.models.base.quantization import (
 )
 from runner.models.base.spec import BaseModelSpec, Rounding
 from runner.models.base.tensors import map_tensors
+from runner.models.experts.registration import register_experts_forward
 from runner.specs.model import PolicySpec, QuantizationSpec
 
 log = logging.getLogger(__name__)
@@ -96,6 +97,7 @@ def load_base(base: BaseModelSpec, options: LoadOptions, device: torch.device | 
     if not options.keep_dropout:
         remove_dropout(model)
     disable_eval_shortcuts(model)
+    register_experts_forward(model)
     if base.plugins:
         base.plugins.model_loaded(model)
     if base.rounded_as and device != META:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from transformers.models.llama4.modeling_llama4 import Llama4TextExperts
 
 from runner.models.experts.gates import find_gate
+from runner.models.experts.self_check import uses_triton
 from runner.models.subclass import computes_like, mix_in
 from runner_kernels.dispatch import matmul_dtype
 from runner_kernels.grouped import Stack, StackQuantization, grouped_project
@@ -70,12 +71,16 @@ def _use_grouped_kernel(experts: nn.Module) -> None:
 
 
 def _project(experts: Any, name: str, rows: Tensor, ends: Tensor, adapters: Adapters | None) -> Tensor:
-    """Multiply each row by its expert's weight in the stack `name`, with the adapters on it.
+    """Multiply each row by its expert's weight in the stack `name`, with its bias and the adapters on it.
 
     `rows` is sorted by expert, and `ends` [experts] says where each expert's rows end.
     """
-    stack = Stack(getattr(experts, name), has_inputs_first(experts), quantized_stacks(experts).get(name))
-    return grouped_project(rows.to(matmul_dtype(rows)), ends, stack, (adapters or {}).get(name, []))
+    bias = None
+    if getattr(experts, "has_bias", False):
+        bias = getattr(experts, f"{name}_bias")
+    stack = Stack(getattr(experts, name), has_inputs_first(experts), quantized_stacks(experts).get(name), bias)
+    factors = (adapters or {}).get(name, [])
+    return grouped_project(rows.to(matmul_dtype(rows)), ends, stack, factors, use_triton=uses_triton(rows, stack))
 
 
 class RoutedExperts(nn.Module):
@@ -90,16 +95,10 @@ class RoutedExperts(nn.Module):
         experts = torch.arange(self.num_experts, device=row_experts.device)
         ends = torch.searchsorted(row_experts, experts, right=True, out_int32=True)
 
-        def project(name: str, rows: Tensor) -> Tensor:
-            """Return `rows` multiplied by their experts' weights in the stack `name`, plus any bias."""
-            out = _project(self, name, rows, ends, adapters)
-            if self.has_bias:
-                return out + getattr(self, f"{name}_bias")[row_experts].to(out.dtype)
-            return out
-
         up, down = stack_names(self)
-        inner = project(up, hidden_states[order // top_k_index.shape[-1]])
-        rows = project(down, self.gate_form(self, inner) if self.has_gate else self.act_fn(inner))
+        inner = _project(self, up, hidden_states[order // top_k_index.shape[-1]], ends, adapters)
+        activated = self.gate_form(self, inner) if self.has_gate else self.act_fn(inner)
+        rows = _project(self, down, activated, ends, adapters)
 
         by_token = torch.empty_like(rows).index_copy_(0, order, rows).view(*top_k_index.shape, -1)
         return (by_token * top_k_weights[..., None]).sum(-2).to(hidden_states.dtype)
