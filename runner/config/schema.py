@@ -82,9 +82,9 @@ class RunConfig:
     def holds_packs(self) -> bool:
         """True if several packs can keep their activations until the step's statistic, such as KTO's KL, is known.
 
-        A sharded model cannot, because each of its forward passes must be followed by its backward pass.
+        ZeRO-3 cannot, because it frees a layer's weights only if each forward pass is followed by its backward pass.
         """
-        return self.rl_method.has_statistic and self.engine.name == "packed" and self.hardware.strategy == "ddp"
+        return self.rl_method.has_statistic and self.engine.name == "packed" and self.hardware.strategy != "zero3"
 
     @property
     def cache_path(self) -> Path:

@@ -86,6 +86,11 @@ class OnlineMethod(Method):
         return self.num_iterations
 
     @property
+    def reuses_sampled_logps(self) -> bool:
+        """True if later updates on a batch compare the policy with the one that sampled it."""
+        return self.learns_from_rewards and self.num_iterations > 1
+
+    @property
     def scoring_temperature(self) -> float:
         """Return the sampling temperature, so that tokens are scored under the distribution that sampled them."""
         return self.temperature

@@ -2,6 +2,20 @@
 
 from dataclasses import dataclass
 
+from runner.core.pack_parts import SplitPack
+
+
+@dataclass(frozen=True)
+class DetachedPass:
+    """Says when a pack's detached tokens are worth a pass of their own, which spares them the backward pass."""
+
+    min_tokens: int
+    mixer_share: float  # of the model's arithmetic. Mixers go over the context once more in that pass
+
+    def pays_for(self, split: SplitPack) -> bool:
+        """True if the two passes of `split` cost less than one pass over its pack."""
+        return len(split.detached) >= self.min_tokens + self.mixer_share * len(split.context)
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -13,6 +27,7 @@ class Layout:
     shared_linears: bool = False  # given plain sequences, its linear layers still compute a shared token once
     trunks: bool = False  # its mixers can continue from the state at a shared prompt's end
     loops: bool = False  # it runs its last layer more than once, so all of that layer's output is read
+    detached_pass: DetachedPass | None = None  # None: detached tokens are computed with the trained ones
 
     @property
     def takes_trees(self) -> bool:

@@ -306,8 +306,12 @@ def _find_problem(scorer: Scorer, pack: Pack, result: _PackResult, expected: Ten
             return problem
     if result.gradient is not None and _leaks_across_branches(scorer, pack, result.gradient):
         return "one row leaks into the next"
+    return compare_values(scorer, result.values, expected)
 
-    error = float((result.values - expected).abs().mean() / expected.abs().mean().clamp(min=1))
+
+def compare_values(scorer: Scorer, values: Tensor, expected: Tensor) -> str | None:
+    """Return by how much the log-probs or scores differ from the expected ones, or None if rounding explains it."""
+    error = float((values - expected).abs().mean() / expected.abs().mean().clamp(min=1))
     if error <= scorer.rounding_tolerance("logprobs" if scorer.head else "scores"):
         return None
     return f"packed and unpacked results differ by {error:.2%}"
@@ -319,7 +323,7 @@ def _leaks_across_branches(scorer: Scorer, pack: Pack, gradient: Tensor) -> bool
     The test is exact, whatever the dtype: a token that is not visible has no gradient at all.
     """
     if scorer.layout.shared:
-        tokens = np.arange(len(pack))
+        tokens = np.flatnonzero(scorer.computed_tokens(pack))
     else:
         tokens = split_into_sequences(pack, int, batched=True)[0].paths.flatten()
     if len(gradient) != len(tokens):

@@ -6,6 +6,9 @@ A pack is a forest of tokens in one row (see `Pack`). The scorer's `Layout` says
   layers (mixers.py) let a token see only its ancestors.
 - Otherwise the model runs, with its own attention, on the forest's paths from root to leaf (paths.py).
 
+In the shared layout, tokens that predict no target are left out. Detached tokens, which need no gradient, may follow
+in a second pass (detached.py).
+
 Either way the head runs only on the `sources`, the tokens that predict a target, so that no tensor of
 [tokens, vocabulary] is made, unless a model calls its output layer in a way that our hook cannot cut down.
 """
@@ -20,7 +23,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from runner.core.pack import Indices, Pack
+from runner.core.pack import Indices, Pack, filler_pack
+from runner.core.pack_parts import Mask, SplitPack, needed_tokens, select_tokens, split_off_detached
 from runner.methods.base import Scores
 from runner.models.base.loading import plain_model
 from runner.scoring.attention import (
@@ -33,6 +37,7 @@ from runner.scoring.attention import (
     with_temperature_by_position,
 )
 from runner.scoring.context_parallel import ContextParallel, PackShard
+from runner.scoring.detached import ContextRelay
 from runner.scoring.flex_check import FlexCheck
 from runner.scoring.head import LanguageHead
 from runner.scoring.last_layer import LastLayerSkipper
@@ -167,7 +172,7 @@ class Scorer(nn.Module):
         """Return the context in which the model computes in the scorer's dtype."""
         return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32)
 
-    def forward(self, request: Pack | Distributions | NextTokens | ModelCall) -> tuple[Any, Tensor | None]:
+    def forward(self, request: Pack | SplitPack | Distributions | NextTokens | ModelCall) -> tuple[Any, Tensor | None]:
         """Return the request's result, and the experts' balancing loss or None.
 
         The result for a pack is [targets]: log-probs, or a classifier's scores. The other requests come through here
@@ -177,6 +182,8 @@ class Scorer(nn.Module):
         with self.autocast():
             if isinstance(request, Pack):
                 return self._score_pack(request)
+            if isinstance(request, SplitPack):
+                return self._score_split(request), None
             if isinstance(request, Distributions):
                 return self._read_distributions(request), None
             if isinstance(request, NextTokens):
@@ -198,29 +205,77 @@ class Scorer(nn.Module):
         min_tokens_saved = self.min_tokens_saved if self.layout.trunks else np.inf
         return TreeMixing(end, self._upload, min_tokens_saved, one_call=self.per_module_weights)
 
+    def computed_tokens(self, pack: Pack) -> Mask:
+        """Return which of the pack's tokens a single pass in the shared layout computes."""
+        if self._router_options():  # the balancing loss reads every token
+            return np.ones(len(pack), bool)
+        return needed_tokens(pack, self.rope)
+
     def _score_pack(self, pack: Pack) -> tuple[Tensor, Tensor | None]:
         """Return a value for each target and the balancing loss, in the current layout."""
         if self.layout.shared:
             return self._score_forest(pack)
         return self._score_sequences(pack)
 
-    # The shared layout: one pass over the whole forest.
+    # The shared layout: one pass over the whole forest, or a second one for its detached tokens.
 
     def _score_forest(self, pack: Pack) -> tuple[Tensor, Tensor | None]:
-        """Score the pack in one pass, which context parallelism splits over processes."""
+        """Score the pack, in two passes if that saves work. Where passes are collective, all processes make as many."""
+        detached_pass = self.layout.detached_pass
+        if detached_pass is None or self.read_out or not torch.is_grad_enabled():
+            return self._score_in_one_pass(pack)
+
+        split = split_off_detached(pack, self.rope)
+        if not self.all_reduce_max(split is not None and detached_pass.pays_for(split)):
+            return self._score_in_one_pass(pack)
+        if split is not None:
+            return self._score_split(split), None
+        scored = self._score_in_one_pass(pack)
+        with torch.no_grad():
+            self._score_in_one_pass(filler_pack())
+        return scored
+
+    def _score_in_one_pass(self, pack: Pack) -> tuple[Tensor, Tensor | None]:
+        """Score the pack in one pass over its `computed_tokens`."""
+        part = select_tokens(pack, self.computed_tokens(pack), np.arange(len(pack.targets)))
         if self._router_options():  # the balancing loss reads the last layer at every token
-            attend = self.tree_attention(pack.end, pack.positions)
+            attend = self.tree_attention(part.end, part.positions)
         else:
-            attend = self.tree_attention(pack.end, pack.positions, pack.sources)
+            attend = self.tree_attention(part.end, part.positions, part.sources)
+        values, balancing_loss = self._run_pass(part, attend, self.tree_mixing(part.end))
+        if self.read_out:
+            values = self.read_out(pack, values)
+        return values, balancing_loss
+
+    def _score_split(self, split: SplitPack) -> Tensor:
+        """Score the trained tokens, and then the detached ones without gradients. Return the pack's values."""
+        relay = ContextRelay(split, self._upload)
+        trained = split.trained
+        attend = self.tree_attention(trained.end, trained.positions, trained.sources)
+        trained_values, _ = self._run_pass(trained, *relay.keeping(attend, self.tree_mixing(trained.end)))
+
+        queries = np.flatnonzero(split.is_detached)
+        joined = Tree(*map(torch.from_numpy, (split.joined_end, split.joined_positions, queries)))
+        attend = PackAttention(joined, self._choose_backend)
+        with torch.no_grad():
+            continued = relay.continuing(attend, self.tree_mixing(split.joined_end))
+            detached_values, _ = self._run_pass(split.detached, *continued)
+        return torch.cat([trained_values, detached_values]).index_select(0, self._upload(split.target_order))
+
+    def _run_pass(self, pack: Pack, attend: Attend, mix: Mix | None) -> tuple[Tensor, Tensor | None]:
+        """Run the model on all of the pack's tokens, which context parallelism splits over processes."""
         if self.context_parallel is None:
-            return self._score_tokens(pack, attend, self.tree_mixing(pack.end))
+            return self._score_tokens(pack, attend, mix)
 
         shard = self.context_parallel.shard(pack)
         values, _ = self._score_tokens(shard, self.context_parallel.wrap_attention(attend, len(pack)), None)
         return self.context_parallel.gather(values, self._upload(shard.target_indices), len(pack.targets)), None
 
     def _score_tokens(self, tokens: Pack | PackShard, attend: Attend, mix: Mix | None) -> tuple[Tensor, Tensor | None]:
-        """Run the model on this process's tokens. Return a value for each of their targets, and the balancing loss."""
+        """Run the model on this process's tokens. Return a value for each of their targets, and the balancing loss.
+
+        For a `read_out`, the values are the rows that it reads.
+        """
         ids = self._upload(tokens.ids)[None]  # [1, tokens]
         positions = self._upload(tokens.positions)[None]  # [1, tokens]
         sources = self._upload(tokens.sources)  # [targets]
@@ -240,7 +295,7 @@ class Scorer(nn.Module):
             output, rows = self._run_with_model_head(self.plain_model, inputs, (0, sources))
 
         if self.read_out:
-            values = self.read_out(tokens, rows)
+            values = rows
         elif self.layout.plain_head:
             values = self._apply_head(rows, targets, tokens.live)
         else:
@@ -398,9 +453,9 @@ class Scorer(nn.Module):
         """Return the log-probs or scores, [targets], for `hidden`. Only the first `live` log-probs have a gradient."""
         if self.head is None:
             return self.plain_model.score(hidden)[:, 0].float()
+        if live == len(targets) or not torch.is_grad_enabled():
+            return self.head.logps(hidden, targets, self.temperature)
         logps = self.head.logps(hidden[:live], targets[:live], self.temperature)
-        if live == len(targets):
-            return logps
         with torch.no_grad():
             detached = self.head.logps(hidden[live:], targets[live:], self.temperature)
         return torch.cat([logps, detached])

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from runner.core.long_list import is_long_list, sort_answers, split_list
 from runner.core.pack import Indices, Pack, build_pack, index_pairs, split_into_packs, split_over_processes
+from runner.core.pack_parts import split_off_detached
 from runner.core.row import Row
 from runner.methods.base import Method
 from runner.methods.lists import can_split_lists, step_counts
@@ -31,6 +32,7 @@ class StepPlan:
     # Scored first and without gradients, because the first backward pass needs the whole step's statistic.
     statistic_packs: list[Pack]
     held: int = 1  # this many of `packs` have their own part of the statistic, and wait for it before going backward
+    held_tokens: int = 0  # the tokens whose activations those packs keep
     long_lists: list[LongList] = field(default_factory=list)  # this process's; their parts are not among `packs`
     has_long_lists: bool = False  # on any process
 
@@ -84,17 +86,30 @@ class Planner:
         # The loss needs a statistic of the whole step, such as KTO's KL. As many packs as fit wait for it.
         parts = sorted(self._split(rows), key=len, reverse=True)
         held: list[Pack] = []
+        held_tokens = 0
         for pack in map(self._pack, parts):
-            if held and sum(map(len, held)) + len(pack) > self.held_tokens:
+            kept = self._kept_tokens(pack)
+            if held and held_tokens + kept > self.held_tokens:
                 break
             held.append(pack)
+            held_tokens += kept
 
         # The other rows are split into what the statistic needs and what is trained, so their prompts run twice.
         rest = [row for part in parts[len(held) :] for row in part]
         trained = [row.filter_branches(lambda branch: not branch.detached) for row in rest]
         detached = [row.filter_branches(lambda branch: branch.detached) for row in rest]
         detached = [row for row in detached if row.branches]
-        return StepPlan(counts, rows, [*held, *self.packs(trained)], self.packs(detached), max(len(held), 1))
+        packs = [*held, *self.packs(trained)]
+        return StepPlan(counts, rows, packs, self.packs(detached), max(len(held), 1), held_tokens)
+
+    def _kept_tokens(self, pack: Pack) -> int:
+        """Return how many of the pack's tokens keep their activations. Those in a detached pass keep none."""
+        detached_pass = self.layout.detached_pass
+        if detached_pass is not None:
+            split = split_off_detached(pack, self.regime)
+            if split is not None and detached_pass.pays_for(split):
+                return len(split.trained)
+        return len(pack)
 
     def _is_long_list(self, row: Row) -> bool:
         """True if the row is a list that has to be trained in parts."""

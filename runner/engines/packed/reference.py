@@ -26,13 +26,18 @@ def score_without_gradients(
 ) -> list[tuple[Role, list[float]]]:
     """Score the packs, and return a (role, values) pair for each role of each pack.
 
-    `read` selects the values from a role's `Scores`. All reach the host in one transfer.
+    `read` selects the values from a role's `Scores`.
     """
     on_device = [
         (pack.roles[name], read(scores))
         for pack in packs
         for name, scores in scores_by_role(pack, scorer(pack)[0]).items()
     ]
+    return read_on_host(on_device)
+
+
+def read_on_host(on_device: list[tuple[Role, torch.Tensor]]) -> list[tuple[Role, list[float]]]:
+    """Return each role's values as numbers, which all reach the host in one transfer."""
     if not on_device:
         return []
     flat = iter(torch.cat([values for _, values in on_device]).tolist())
@@ -41,10 +46,15 @@ def score_without_gradients(
 
 def attach_token_logps(scorer: nn.Module, packs: list[Pack], name: str) -> None:
     """Store each branch's per-token log-probs under `scorer` in its `token_values[name]`."""
-    for role, values in score_without_gradients(scorer, packs, lambda scores: scores.logps):
+    store_token_logps(score_without_gradients(scorer, packs, lambda scores: scores.logps), name)
+
+
+def store_token_logps(scored: list[tuple[Role, list[float]]], name: str) -> None:
+    """Store each role's per-token log-probs in its branches' `token_values[name]`, unless a branch has those."""
+    for role, values in scored:
         flat = iter(values)
         for branch, tokens in zip(role.branches, role.tokens.tolist(), strict=True):
-            branch.token_values[name] = list(islice(flat, tokens))
+            branch.token_values.setdefault(name, list(islice(flat, tokens)))
 
 
 class Reference:

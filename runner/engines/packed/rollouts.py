@@ -74,6 +74,12 @@ class PackedRolloutFeed(OnlineFeed[StepPlan]):
         self._rows = [Row(Prompt.from_json(row), [Branch(**row["branches"][0])]) for row in stored]
         return self._plan()
 
+    def check_step(self, step: int, metrics: Metrics) -> None:
+        """Share the log-probs that a rollout's first update has left in its rows, and then check the step."""
+        if self.method.reuses_sampled_logps and step % self.method.num_iterations == 1:
+            self._share_token_values()
+        super().check_step(step, metrics)
+
     def sample_held_out(self) -> tuple[list[list[Sample]], Metrics]:
         """Sample and reward the held-out prompts. Return the samples, and for distillation the loss's metrics."""
         self._update_generator()
@@ -192,7 +198,7 @@ class PackedRolloutFeed(OnlineFeed[StepPlan]):
         """
         rewards = reward_table(samples)
         self._set_advantages(rewards)
-        if not self.reference and self.method.num_iterations == 1:
+        if not self.reference and not self._needs_sampled_pass():
             return 0
         # The first advantages decide which rows are scored. A KL penalty in the reward then changes them.
         tokens = self._attach_logps(self._plan())
@@ -223,12 +229,19 @@ class PackedRolloutFeed(OnlineFeed[StepPlan]):
                     row.branches[0].values[f"computed_{unit}"] = computed[name] / max(counts[name], 1)
         return replace(self.planner.plan(rows, training=True), counts=counts)
 
+    def _needs_sampled_pass(self) -> bool:
+        """True if the sampling policy's log-probs need a pass of their own, and cannot come from the first update's."""
+        if self.method.penalises_reward and self.reference and not self.reference.equals_policy:
+            return True  # the advantages depend on them
+        policy = self.job.run.policy
+        has_dropout = policy.keep_dropout or policy.adapter.dropout > 0
+        return self.method.reuses_sampled_logps and has_dropout
+
     def _attach_logps(self, plan: StepPlan) -> int:
         """Give all rows the log-probs that they need, under the reference and under the policy that sampled them.
 
         Returns the tokens that the reference computed on all processes.
         """
-        method = self.method
         scorer = self.strategy.scorer
         token_values = [row.branches[0].token_values for row in self._rows]
         policy_is_reference = self.reference is not None and self.reference.equals_policy
@@ -236,20 +249,22 @@ class PackedRolloutFeed(OnlineFeed[StepPlan]):
         tokens = 0
         if self.reference and not policy_is_reference:
             tokens = self.reference.attach_per_token_logps(plan.packs)
-        if method.num_iterations > 1 or (method.penalises_reward and self.reference):
+        if self._needs_sampled_pass():
             with evaluating(scorer):
                 attach_token_logps(scorer, self.strategy.with_fillers(plan.packs, training=False), "sampled")
             for values in token_values:
                 if policy_is_reference and "sampled" in values:
                     values["reference"] = values["sampled"]
+        self._share_token_values()
+        return sum(self.job.world.gather_data_parallel(tokens))
 
-        # Each process has scored only its share of the rows.
+    def _share_token_values(self) -> None:
+        """Give every row its log-probs on every process, each of which has scored only its share of the rows."""
+        token_values = [row.branches[0].token_values for row in self._rows]
         scored = {index: values for index, values in enumerate(token_values) if values}
-        gathered = self.job.world.gather_data_parallel((tokens, scored))
-        for _, rank_scored in gathered:
+        for rank_scored in self.job.world.gather_data_parallel(scored):
             for index, values in rank_scored.items():
                 token_values[index].update(values)
-        return sum(tokens for tokens, _ in gathered)
 
 
 def _log_ratio(branch: Branch) -> float:

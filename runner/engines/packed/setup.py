@@ -24,6 +24,7 @@ from runner.models.base.loading import DTYPES
 from runner.models.fusion.applying import apply_kernels
 from runner.models.qat import FakeQuantization
 from runner.scoring.context_parallel import ContextParallel
+from runner.scoring.detached_probe import enable_detached_pass
 from runner.scoring.layout import Layout
 from runner.scoring.reference_cache import ReferenceCache, reference_identity
 from runner.scoring.scorer import Scorer
@@ -84,6 +85,8 @@ def build_engine(job: Job, layout: Layout | None = None) -> Engine:
     scorer.set_layout(layout or Layout())
     strategy.prepare(scorer)
     check_layout(scorer, run.packed.attention, run.hardware, run.recompute)
+    if method.has_statistic:
+        enable_detached_pass(scorer)
     if world.context_size > 1:
         group = dist.new_subgroups(world.context_size)[0]
         scorer.context_parallel = ContextParallel(group, world.rank % world.context_size, world.context_size)

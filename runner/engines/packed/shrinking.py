@@ -63,7 +63,7 @@ class ShrinkingPacks:
             return "recomputing every layer"
         self._has_shrunk = True
         if plan.held > 1:
-            self.planner = replace(self.planner, held_tokens=sum(map(len, plan.packs[: plan.held])) // 2)
+            self.planner = replace(self.planner, held_tokens=plan.held_tokens // 2)
             return f"holding packs of {self.planner.held_tokens} tokens in all"
         tokens = min(self.planner.pack_tokens, max(map(len, [*plan.packs, *plan.part_packs]))) // 2
         self.planner = replace(self.planner, pack_tokens=tokens, held_tokens=0)

@@ -2,21 +2,22 @@
 
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from runner.core.pack import Pack, filler_pack
+from runner.core.pack import Pack, Role, filler_pack
 from runner.engines.packed.long_lists import ScoredPart, pair_scores, score_parts
 from runner.engines.packed.plan import StepPlan
-from runner.engines.packed.reference import Reference
+from runner.engines.packed.reference import Reference, read_on_host, store_token_logps
 from runner.engines.packed.retention import Retention
 from runner.engines.packed.strategies import Strategy
 from runner.engines.parallel.world import World
-from runner.methods.base import Loss, Method
+from runner.methods.base import Loss, Method, Scores
+from runner.methods.online import OnlineMethod
 from runner.scoring.lists import WeightedScores, scores_by_weight
 from runner.scoring.scorer import evaluating, scores_by_role
 
@@ -115,6 +116,7 @@ class Stepper:
     balance_weight: float = 0.0
     reference: Reference | None = None
     retention: Retention | None = None
+    _sampled: list[tuple[Role, Tensor]] = field(default_factory=list, init=False)  # see `_fill_sampled_logps`
 
     def backward(self, plan: StepPlan) -> dict[str, float]:
         """Run the step's forward and backward passes, which accumulate its gradient. Return its loss and metrics."""
@@ -129,36 +131,45 @@ class Stepper:
         """Run the forward and backward passes of the plan's packs, and return their loss and metrics."""
         totals = Totals()
         totals.add_counts(plan.counts)
-        statistic = None
-        detached_scores = []
+        self._sampled = []
         if self.method.has_statistic:
-            detached_scores = self._score_without_gradients(plan.statistic_packs)
-        parts = self._differentiate_long_lists(plan, totals)
-        packs = self.strategy.with_fillers([*plan.packs, *plan.part_packs], training=True)
+            self._backward_with_statistic(plan, totals)
+        else:
+            parts = self._differentiate_long_lists(plan, totals)
+            packs = self.strategy.with_fillers([*plan.packs, *plan.part_packs], training=True)
+            self._backward_in_turn(packs, parts, None, plan, totals)
+        totals.tally("tokens", sum(map(len, [*plan.packs, *plan.statistic_packs])) + 2 * sum(map(len, plan.part_packs)))
+        self._store_sampled_logps()
+        return self._finalize_metrics(totals)
 
-        if plan.held > 1:
-            # These packs all go forward before any goes backward, because each adds to the statistic.
-            with self.strategy.accumulating(last=False):
-                held = deque(map(self._forward, packs[: plan.held]))
-                statistic = self._reduce_statistic([*detached_scores, *(passed.scores for passed in held)])
-                while held:
-                    self._backward(held.popleft(), statistic, plan, totals)
-            packs = packs[plan.held :]
-            # DDP combines gradients in the backward pass that directly follows a last forward pass.
-            if not packs and self.strategy.world.size > 1:
-                packs = [filler_pack()]
+    def _backward_with_statistic(self, plan: StepPlan, totals: Totals) -> None:
+        """Run the held packs forward, find the step's statistic, and then take every pack backward."""
+        strategy = self.strategy
+        detached_scores = self._score_without_gradients(plan.statistic_packs)
+        held = strategy.with_fillers(plan.packs[: plan.held], training=True)
+        rest = strategy.with_fillers(plan.packs[plan.held :], training=False)
+        # DDP combines gradients in the backward pass that directly follows a last forward pass.
+        if len(held) > 1 and not rest and strategy.world.size > 1 and not strategy.lockstep:
+            rest = [filler_pack()]
 
+        with strategy.accumulating(last=len(held) == 1 and not rest):
+            waiting = deque(map(self._forward, held))
+        statistic = self._reduce_statistic([*detached_scores, *(passed.scores for passed in waiting)])
+        while waiting:
+            with strategy.accumulating(last=len(waiting) == 1 and not rest):
+                self._backward(waiting.popleft(), statistic, plan, totals)
+        self._backward_in_turn(rest, {}, statistic, plan, totals)
+
+    def _backward_in_turn(
+        self, packs: list[Pack], parts: dict[int, ScoredPart], statistic: Tensor | None, plan: StepPlan, totals: Totals
+    ) -> None:
+        """Run the step's last packs forward and backward, one after the other. Some may be `parts` of long lists."""
         for index, pack in enumerate(packs):
             with self.strategy.accumulating(last=index == len(packs) - 1):
                 if id(pack) in parts:
                     self._backward_part(parts[id(pack)], plan, totals)
-                    continue
-                passed = self._forward(pack)
-                if index == 0 and plan.held == 1:
-                    statistic = self._reduce_statistic([*detached_scores, passed.scores])
-                self._backward(passed, statistic, plan, totals)
-        totals.tally("tokens", sum(map(len, [*plan.packs, *plan.statistic_packs])) + 2 * sum(map(len, plan.part_packs)))
-        return self._finalize_metrics(totals)
+                else:
+                    self._backward(self._forward(pack), statistic, plan, totals)
 
     def _forward(self, pack: Pack) -> ForwardPass:
         """Run a pack's forward pass, with gradients."""
@@ -216,7 +227,24 @@ class Stepper:
         scores = scores_by_role(pack, logps)
         if self.reference:
             self.reference.fill_from_policy(pack, scores)
+        if isinstance(self.method, OnlineMethod) and self.method.reuses_sampled_logps:
+            self._fill_sampled_logps(pack, scores)
         return scores_by_weight(pack, scores)
+
+    def _fill_sampled_logps(self, pack: Pack, by_role: dict[str, Scores]) -> None:
+        """In a rollout's first update, take the policy's log-probs as those of the policy that sampled, in place."""
+        for name, scores in by_role.items():
+            if "sampled" not in scores.token_values:
+                scores.token_values["sampled"] = scores.logps.detach()
+                self._sampled.append((pack.roles[name], scores.logps.detach()))
+
+    def _store_sampled_logps(self) -> None:
+        """Store in the branches what `_fill_sampled_logps` took, for the rollout's later updates."""
+        sampled = read_on_host(self._sampled)
+        store_token_logps(sampled, "sampled")
+        if self.reference:  # it has had no pass of its own if the policy still equals it
+            store_token_logps(sampled, "reference")
+        self._sampled = []
 
     def _finalize_metrics(self, totals: Totals) -> dict[str, float]:
         """Return the loss and metrics over all processes, and cache the reference's new values."""
