@@ -1,4 +1,4 @@
-"""The output head and its log-softmax at given targets, without ever holding all the logits.
+"""The output head and its log-softmax at given targets, without holding all the logits unless asked to.
 
 The fused path walks the vocabulary in tiles with a running maximum and sum, as flash attention walks keys.
 A *logit* is the head's output, and a *score* is what the softmax takes: the logit after scaling and soft-capping.
@@ -36,8 +36,12 @@ def linear_logprob(
     softcap: float | None = None,
     temperature: float = 1.0,
     fused: bool = True,
+    keep_tiles: bool = False,
 ) -> Tensor:
-    """Return `log_softmax(softcap(scale * (hidden @ weight.T + bias)) / temperature)` at `targets`, as fp32 [rows]."""
+    """Return `log_softmax(softcap(scale * (hidden @ weight.T + bias)) / temperature)` at `targets`, as fp32 [rows].
+
+    With `keep_tiles`, a trained head on the fused path keeps a value for each logit, and does not compute it again.
+    """
     if softcap is None:
         transform = _Transform(scale / temperature, None)
     else:
@@ -45,7 +49,8 @@ def linear_logprob(
     if not fused or len(hidden) == 0:
         return _reference(hidden, weight, bias, targets, transform)
     hidden = hidden.to(matmul_dtype(hidden))
-    logprobs: Tensor = _LinearLogprob.apply(hidden, weight, bias, targets, transform, torch.is_grad_enabled())
+    grad_enabled = torch.is_grad_enabled()
+    logprobs: Tensor = _LinearLogprob.apply(hidden, weight, bias, targets, transform, grad_enabled, keep_tiles)
     return logprobs
 
 
@@ -116,6 +121,24 @@ def _tiles(
         yield _Tile(columns, tile_weight, *statistics)
 
 
+def _tiles_for_backward(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, transform: _Transform, kept: list[Tensor]
+) -> Iterator[tuple[slice, Tensor, Tensor, Tensor]]:
+    """Yield each tile's `columns`, `weight`, `top` and `others`. They are computed again unless they were kept.
+
+    `kept` is empty, or holds `top` and `others` of each tile in turn. The caller may overwrite the `others` it gets.
+    """
+    if not kept:
+        for tile in _tiles(hidden, weight, bias, targets, transform):
+            yield tile.columns, tile.weight, tile.top, tile.others
+        return
+    start = 0
+    for top, others in zip(kept[::2], kept[1::2], strict=True):
+        columns = slice(start, start + others.shape[1])
+        yield columns, weight[columns].to(hidden.dtype), top, others.clone()
+        start = columns.stop
+
+
 def _tile_width(hidden: Tensor) -> int:
     """Return how many vocabulary columns a tile has for this many rows, as a power of two."""
     logits_per_tile = GPU_TILE if hidden.is_cuda else CPU_TILE
@@ -159,8 +182,9 @@ def _locate_targets(targets: Tensor, width: int) -> tuple[Tensor, Tensor]:
 class _LinearLogprob(torch.autograd.Function):
     """The autograd node of `linear_logprob`.
 
-    A trained head computes its tiles again in the backward pass. A frozen head needs only d(logprob)/d(hidden), which
-    is as small as `hidden`, so the forward pass forms it and the backward pass has no product left to do.
+    A trained head keeps its tiles or computes them again in the backward pass. A frozen head needs only
+    d(logprob)/d(hidden), which is as small as `hidden`, so the forward pass forms it and the backward pass has no
+    product left to do.
     """
 
     @staticmethod
@@ -172,6 +196,7 @@ class _LinearLogprob(torch.autograd.Function):
         targets: Tensor,
         transform: _Transform,
         grad_enabled: bool,
+        keep_tiles: bool,
     ) -> Tensor:
         """Return the targets' log-probs, by an online softmax over the vocabulary's tiles."""
         wants_hidden, wants_weight, wants_bias = ctx.needs_input_grad[:3]
@@ -182,7 +207,10 @@ class _LinearLogprob(torch.autograd.Function):
         if grad_enabled and ctx.is_frozen and wants_hidden:
             jacobian = torch.zeros_like(hidden, dtype=torch.float32)
 
+        kept: list[Tensor] = []
         for tile in _tiles(hidden, weight, bias, targets, transform):
+            if keep_tiles and grad_enabled and not ctx.is_frozen:
+                kept += (tile.top, tile.others)
             new_top = torch.maximum(top, tile.top)
             old_factor, tile_factor = (top - new_top).exp(), (tile.top - new_top).exp()
             top = new_top
@@ -200,7 +228,7 @@ class _LinearLogprob(torch.autograd.Function):
             ctx.save_for_backward(jacobian)
         elif grad_enabled:
             ctx.transform = transform
-            ctx.save_for_backward(hidden, weight, bias, targets, top, total, target_slope)
+            ctx.save_for_backward(hidden, weight, bias, targets, top, total, target_slope, *kept)
         return logprobs
 
     @staticmethod
@@ -209,9 +237,9 @@ class _LinearLogprob(torch.autograd.Function):
         """Return the gradient of `hidden`, and for a trained head those of its weight and bias."""
         if ctx.is_frozen:
             (jacobian,) = ctx.saved_tensors
-            return jacobian * grad[:, None], None, None, None, None, None
+            return jacobian * grad[:, None], None, None, None, None, None, None
 
-        hidden, weight, bias, targets, top, total, target_slope = ctx.saved_tensors
+        hidden, weight, bias, targets, top, total, target_slope, *kept = ctx.saved_tensors
         wants_hidden, wants_weight, wants_bias = ctx.needs_input_grad[:3]
         grad_hidden = grad_weight = grad_bias = None
         if wants_hidden:
@@ -223,14 +251,15 @@ class _LinearLogprob(torch.autograd.Function):
 
         others_factor = grad * -ctx.transform.inner / total
         grad_target = (grad * target_slope)[:, None]
-        for tile in _tiles(hidden, weight, bias, targets, ctx.transform):
-            grad_logits = tile.others.mul_((others_factor * (tile.top - top).exp())[:, None])
-            column, is_inside = _locate_targets(targets - tile.columns.start, len(tile.weight))
+        tiles = _tiles_for_backward(hidden, weight, bias, targets, ctx.transform, kept)
+        for columns, tile_weight, tile_top, others in tiles:
+            grad_logits = others.mul_((others_factor * (tile_top - top).exp())[:, None])
+            column, is_inside = _locate_targets(targets - columns.start, len(tile_weight))
             grad_logits.scatter_add_(1, column, (grad_target * is_inside).to(grad_logits.dtype))
             if grad_hidden is not None:
-                grad_hidden += products.matmul(grad_logits, tile.weight)
+                grad_hidden += products.matmul(grad_logits, tile_weight)
             if grad_weight is not None:
-                grad_weight[tile.columns] = products.weight_gradient(grad_logits, hidden)
+                grad_weight[columns] = products.weight_gradient(grad_logits, hidden)
             if grad_bias is not None:
-                grad_bias[tile.columns] = grad_logits.sum(0)
-        return grad_hidden, grad_weight, grad_bias, None, None, None
+                grad_bias[columns] = grad_logits.sum(0)
+        return grad_hidden, grad_weight, grad_bias, None, None, None, None

@@ -12,7 +12,8 @@ from runner.core.row import Branch, Row, shared_length
 
 Indices = NDArray[np.int64]
 
-# Sharing a few tokens between rows saves less than the extra attention segment costs.
+# Sharing a few tokens between rows saves less than the extra attention segment costs. A whole prompt is shared
+# however short it is, because a group of samples would repeat it many times.
 MIN_SHARED_PREFIX = 8
 
 
@@ -82,9 +83,12 @@ def lay_out(
     paths: dict[tuple[int, int], Indices] = {}
     path: Indices = np.empty(0, np.int64)
     previous_key: list[int] = []
+    previous_prompt = None
     length = 0
     for r in sorted(range(len(rows)), key=lambda r: rows[r].prompt.key):
         row = rows[r]
+        repeats_prompt = bool(row.prompt) and row.prompt == previous_prompt
+        previous_prompt = row.prompt
         for nth, b in enumerate(sorted(range(len(row.branches)), key=lambda b: row.branches[b].ids)):
             sequence = row.prompt.followed_by(row.branches[b].ids)
             common = 0
@@ -92,7 +96,7 @@ def lay_out(
             if shared or is_repeated_answer:
                 common = shared_length(previous_key, sequence.key)
             previous_key = sequence.key
-            if nth == 0 and common < MIN_SHARED_PREFIX:
+            if nth == 0 and common < MIN_SHARED_PREFIX and not repeats_prompt:
                 common = 0
 
             # The previous sequence's subtrees beyond the common prefix end here, and this one's new tokens follow.

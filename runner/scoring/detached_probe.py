@@ -1,7 +1,6 @@
 """Decides at start-up whether a model's detached tokens get a pass of their own, and from how many on."""
 
 import logging
-import math
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
@@ -19,12 +18,6 @@ from runner.scoring.probe import MODEL_ERRORS, compare_values, probe_rows, reset
 from runner.scoring.scorer import Scorer, evaluating
 
 log = logging.getLogger(__name__)
-
-# On a GPU, one more pass launches every layer's kernels and reads its weights again. That takes as long as a backward
-# pass over this many hidden values: 512 tokens of an 8B model.
-MIN_HIDDEN_VALUES = {"cpu": 1, "cuda": 2**21}
-# Under FSDP the pass also gathers the weights again.
-SHARDED_FACTOR = 4
 
 
 def enable_detached_pass(scorer: Scorer) -> None:
@@ -44,12 +37,10 @@ def enable_detached_pass(scorer: Scorer) -> None:
         )
         return
 
-    min_values = MIN_HIDDEN_VALUES[scorer.device.type]
-    if isinstance(scorer, FSDPModule):
-        min_values *= SHARDED_FACTOR
-    min_tokens = math.ceil(min_values / scorer.plain_model.get_input_embeddings().weight.shape[1])
+    hidden = scorer.plain_model.get_input_embeddings().weight.shape[1]
     mixer_share = sum(map(_linear_weights, scorer.mixers)) / max(_linear_weights(scorer.backbone), 1)
-    scorer.layout = replace(scorer.layout, detached_pass=DetachedPass(min_tokens, mixer_share))
+    rule = DetachedPass.for_model(scorer.device.type, hidden, mixer_share, under_fsdp=isinstance(scorer, FSDPModule))
+    scorer.layout = replace(scorer.layout, detached_pass=rule)
 
 
 @torch.no_grad()

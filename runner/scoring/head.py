@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from runner.models.vocabulary.token_rows import find_token_slots, trained_rows
 from runner_kernels import products
@@ -13,6 +14,14 @@ from runner_kernels.logprob import linear_logprob
 
 CHUNK_LOGITS = 1 << 24  # how many logits are in memory at a time
 MASKED = -30_000.0  # a logit that counts for nothing, and that fp16 can hold
+
+
+def is_large_head(vocabulary: int, hidden: int, layers: int) -> bool:
+    """True if the head has about a fifth of a model's arithmetic or more. A layer has some 12 * hidden**2 weights.
+
+    Such a head keeps its logits when it is trained, unless layers are recomputed to save memory.
+    """
+    return vocabulary >= 3 * hidden * layers
 
 
 class LanguageHead:
@@ -25,6 +34,7 @@ class LanguageHead:
         self.softcap = getattr(config, "final_logit_softcapping", None)
         self.scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
         self.chunk = max(CHUNK_LOGITS // config.vocab_size, 1)  # in positions
+        self._layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Return the fp32 logits, [positions, vocabulary], for `hidden`, [positions, hidden]."""
@@ -42,7 +52,7 @@ class LanguageHead:
         return self._scale_and_cap(logits)
 
     def logps(self, hidden: Tensor, targets: Tensor, temperature: float) -> Tensor:
-        """Return the log-prob of each of `targets`, [positions], without keeping the logits for the backward pass."""
+        """Return the log-prob of each of `targets`, [positions]. Only a large head keeps its logits."""
         layer, row_ids, rows = self._layer_and_trained_rows()
         if isinstance(layer, nn.Linear) and layer.weight.is_floating_point() and len(row_ids) < layer.out_features:
             if rows is not None and row_ids:
@@ -72,7 +82,9 @@ class LanguageHead:
     def _linear_logps(
         self, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, temperature: float
     ) -> Tensor:
-        """Return the targets' log-probs under a plain matrix, by the kernel that never holds all logits."""
+        """Return the targets' log-probs under a plain matrix, by the kernel that walks the vocabulary in tiles."""
+        # Remote code has none of these layers, and does not show whether it recomputes.
+        recomputes = not self._layers or any(layer.gradient_checkpointing for layer in self._layers)
         return linear_logprob(
             hidden,
             weight,
@@ -82,6 +94,7 @@ class LanguageHead:
             softcap=self.softcap,
             temperature=temperature,
             fused=self.fused,
+            keep_tiles=not recomputes and is_large_head(len(weight), hidden.shape[-1], len(self._layers)),
         )
 
     def _logps_with_trained_rows(

@@ -1,8 +1,16 @@
 """Describes how packs are given to a model. It imports no torch, so that a plan can hold a layout."""
 
+import math
 from dataclasses import dataclass
 
-from runner.core.pack_parts import SplitPack
+from runner.core.pack import Pack
+from runner.core.pack_parts import Regime, SplitPack, split_off_detached
+
+# On a GPU, one more pass launches every layer's kernels and reads its weights again. That takes about as long as a
+# backward pass over this many hidden values: 512 tokens of an 8B model.
+MIN_DETACHED_VALUES = {"cpu": 1, "cuda": 2**21}
+# Under FSDP the pass also gathers the weights again.
+FSDP_FACTOR = 4
 
 
 @dataclass(frozen=True)
@@ -11,6 +19,21 @@ class DetachedPass:
 
     min_tokens: int
     mixer_share: float  # of the model's arithmetic. Mixers go over the context once more in that pass
+
+    @classmethod
+    def for_model(cls, device: str, hidden: int, mixer_share: float, *, under_fsdp: bool) -> "DetachedPass":
+        """Return the rule for a model of this hidden size on this type of device."""
+        min_values = MIN_DETACHED_VALUES[device]
+        if under_fsdp:
+            min_values *= FSDP_FACTOR
+        return cls(math.ceil(min_values / hidden), mixer_share)
+
+    def kept_tokens(self, pack: Pack, regime: Regime = lambda length: 0) -> int:
+        """Return how many of the pack's tokens keep their activations. Those in a detached pass keep none."""
+        split = split_off_detached(pack, regime)
+        if split is not None and self.pays_for(split):
+            return len(split.trained)
+        return len(pack)
 
     def pays_for(self, split: SplitPack) -> bool:
         """True if the two passes of `split` cost less than one pass over its pack."""

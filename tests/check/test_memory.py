@@ -204,7 +204,7 @@ def test_auto_recomputes_and_holds_what_the_memory_requires():
     assert enough <= 0.8 < one_less
 
     held = [chosen("train.held_tokens=auto", gib, "rl_method=kto").config.train.held_tokens for gib in (35, 80)]
-    assert held[0] == 0 and held[1] > 4096
+    assert held[0] == 4096 and held[1] > 4096
     assert (
         fills("train.held_tokens=auto", 80, "rl_method=kto")
         <= 0.8

@@ -71,7 +71,7 @@ def test_a_mixer_s_projections_see_a_shared_token_once():
     for projection in (scorer.mixers[0].in_proj, scorer.mixers[0].out_proj):
         projection.register_forward_hook(lambda _, inputs, output: seen.append(tuple(inputs[0].shape[:2])))
     scorer(pack)
-    assert seen == [(1, 42), (1, 42)]
+    assert seen == [(1, 40), (1, 40)]  # without the two last tokens
 
 
 def test_a_long_prompt_passes_through_a_mixer_once():
@@ -79,7 +79,7 @@ def test_a_long_prompt_passes_through_a_mixer_once():
     probe(scorer)
     scorer.mixers[0].norm.register_forward_hook(lambda _, inputs, output: seen.append(len(output) // 4))  # by head
     scorer(build_pack([row_of(200, 4, 6)]))
-    assert seen == [200, 2 * 7]
+    assert seen == [200, 2 * 6]
 
 
 def test_a_state_that_drops_its_gradient_is_not_used(monkeypatch):

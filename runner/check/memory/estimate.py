@@ -18,6 +18,7 @@ from runner.core.machine import GIB
 from runner.engines.trl.recipes import nearest_recipe
 from runner.methods.online import OnlineMethod
 from runner.models.shape import ModelShape
+from runner.scoring.head import is_large_head
 from runner.specs.from_config import policy_spec, quantization_spec
 from runner_kernels.logprob import CPU_TILE, GPU_TILE, REFERENCE_ROWS
 
@@ -159,6 +160,9 @@ def _head_bytes(config: RunConfig, shape: ModelShape, tokens: float) -> float:
     total = 4 * logits
     if config.adapter.trains_base:  # the head's and the embeddings' gradients are each formed whole, then added up
         total += 4 * shape.vocabulary * shape.hidden
+        is_large = is_large_head(shape.vocabulary, shape.hidden, shape.layers)
+        if is_large and has_kernel(config, "head") and not recomputed_layers(config, shape):
+            total += tokens * shape.vocabulary * bytes_per_value(config)  # kept for the backward pass
     return total
 
 

@@ -25,11 +25,14 @@ from runner.models.start import saved_model_spec
 from runner.rewards.classifier import Classifier
 from runner.rewards.registry import RewardRegistry
 from runner.rewards.reward_model import PackedRewardModel
+from runner.scoring.layout import DetachedPass
 from runner.scoring.teacher import open_teacher
 from runner.specs.from_config import micro_batch_spec, policy_spec
 
 # A CPU gains nothing from long packs; a GPU needs them to keep busy.
 PREFERRED_PACK_TOKENS = {"cpu": 1024, "cuda": 16384}
+# A GPU is still busy with packs of this size, so they shrink to it before a layer is recomputed.
+SMALLEST_BUSY_PACK_TOKENS = 4096
 # How much of the memory `auto` may plan to fill. Other programs share a CPU's.
 AUTO_SHARE = {"cpu": 0.6, "cuda": 0.9}
 # And how much to fill with activations that could be computed again. A miss here would end a run that had room.
@@ -148,6 +151,11 @@ def default_pack_tokens(config: RunConfig, workload: Workload) -> int:
     return max(workload.smallest_pack(config), PREFERRED_PACK_TOKENS[config.hardware.device])
 
 
+def _is_free_to_recompute(config: RunConfig) -> bool:
+    """True if the number of layers that checkpointing recomputes is still to be chosen."""
+    return config.train.recomputed_layers == "auto" and config.chooses_recomputed_layers
+
+
 @dataclass(frozen=True)
 class Change:
     """One override that saves memory, with a rank of how much it costs the user."""
@@ -171,22 +179,31 @@ class Sizer:
     other_models: float = 0  # bytes of the reward models, the teacher and vLLM on the same device
 
     def resolve_sizes(self, config: RunConfig) -> RunConfig:
-        """Return the config with its `auto` pack size, held tokens and recomputed layers chosen, in that order.
+        """Return the config with its `auto` pack size, recomputed layers and held tokens chosen, in that order.
 
         Each gets the memory that the earlier ones leave.
         """
         if config.train.pack_tokens == "auto" and config.engine.name == "packed":
             config = config.with_train(pack_tokens=self._auto_pack_tokens(config))
+        if _is_free_to_recompute(config):
+            config = config.with_train(recomputed_layers=self._auto_recomputed_layers(config))
         if config.train.held_tokens == "auto" and config.holds_packs:
             config = config.with_train(held_tokens=self._auto_held_tokens(config))
-        if config.train.recomputed_layers == "auto" and config.chooses_recomputed_layers:
-            config = config.with_train(recomputed_layers=self._auto_recomputed_layers(config))
         return config
 
     def estimate(self, config: RunConfig) -> MemoryEstimate:
         """Resolve the config's `auto` sizes, and return its memory estimate."""
         config = self.resolve_sizes(config)
-        return estimate(config, self.shape, self.workload, self.workload.largest_pass(config), self.other_models)
+        largest = self.workload.largest_pass(config, self._detached_pass(config))
+        return estimate(config, self.shape, self.workload, largest, self.other_models)
+
+    def _detached_pass(self, config: RunConfig) -> DetachedPass | None:
+        """Return the rule by which the run will give detached tokens a pass of their own, or None if it will not."""
+        if not config.holds_packs or config.model.router_aux_loss_coef:
+            return None
+        mixer_share = 1 - self.shape.attention_layers / self.shape.layers  # at most
+        under_fsdp = config.hardware.strategy == "fsdp"
+        return DetachedPass.for_model(config.hardware.device, self.shape.hidden, mixer_share, under_fsdp=under_fsdp)
 
     def _auto_pack_tokens(self, config: RunConfig) -> int:
         """Return the preferred pack size, or the largest that fits, and at least the longest row.
@@ -209,37 +226,73 @@ class Sizer:
             range(1, max(preferred, step_tokens) + 1), AUTO_SHARE[device] * self.available, key=total
         )
         if config.rl_method.has_statistic:  # one pack a step spares KTO a second pass over its prompts
-            unlimited = config.with_train(pack_tokens=step_tokens)
-            if workload.largest_pass(unlimited).tokens <= fitting:
+            whole_step = workload.largest_pass(config.with_train(pack_tokens=step_tokens)).tokens
+            would_recompute = config.holds_packs and self._would_recompute(config, whole_step)
+            if whole_step <= fitting and not would_recompute:
                 return max(workload.longest_row, min(max(step_tokens, preferred), fitting))
         tokens = min(preferred, fitting)
         if device == "cuda" and tokens:  # FlexAttention pads to a power of two
             tokens = 1 << (tokens.bit_length() - 1)
+        if config.hardware.strategy == "ddp":  # a sharded model's weights or gradients would travel for each pack
+            smallest = SMALLEST_BUSY_PACK_TOKENS * config.hardware.context_parallel
+            while tokens // 2 >= smallest and self._would_recompute(config, min(tokens, step_tokens)):
+                tokens //= 2
         return max(workload.smallest_pack(config), min(workload.longest_row, fitting), tokens)
+
+    def _would_recompute(self, config: RunConfig, tokens: int) -> bool:
+        """True if `recomputed_layers=auto` would have to recompute a layer in a pass of this many tokens."""
+        return _is_free_to_recompute(config) and not self._has_room(config.with_train(recomputed_layers=0), tokens)
 
     def _has_room(self, config: RunConfig, tokens: int) -> bool:
         """True if a pass of this many tokens stays within `SPARE_SHARE` of the available memory."""
         total = estimate(config, self.shape, self.workload, PassSize(tokens, 0), self.other_models).total
         return total <= SPARE_SHARE[config.hardware.device] * self.available
 
+    def _fitting_tokens(self, config: RunConfig) -> int:
+        """Return the most tokens of a step whose activations leave memory to spare."""
+        sizes = range(1, self.workload.step_tokens(config) + 1)
+        return bisect_right(sizes, False, key=lambda tokens: not self._has_room(config, tokens))
+
     def _auto_held_tokens(self, config: RunConfig) -> int:
         """Return the most tokens whose autograd graphs fit while KTO's KL is computed, or 0 if one pack or fewer."""
-        sizes = range(1, self.workload.step_tokens(config) + 1)
-        fitting = bisect_right(sizes, False, key=lambda tokens: not self._has_room(config, tokens))
-        if fitting > int(config.train.pack_tokens):
+        fitting = self._fitting_tokens(config)
+        pack_tokens = int(config.train.pack_tokens)
+        if fitting > pack_tokens:
             return fitting
+        if self._detached_pass(config) and pack_tokens < self.workload.step_tokens(config):
+            return pack_tokens  # the memory of one pack holds the trained tokens of several
         return 0
 
     def _auto_recomputed_layers(self, config: RunConfig) -> int | str:
-        """Return the fewest recomputed layers that leave memory to spare, or "all"."""
+        """Return the number of recomputed layers that leaves memory to spare for the least arithmetic, or "all"."""
         held = 0
-        if config.holds_packs:
-            held = int(config.train.held_tokens)
+        if config.holds_packs and isinstance(config.train.held_tokens, int):
+            held = config.train.held_tokens
         tokens = min(max(int(config.train.pack_tokens), held), self.workload.step_tokens(config))
+        count = self._fewest_recomputed_layers(config, tokens)
+
+        if config.holds_packs and config.train.held_tokens == "auto":
+            # More recomputed layers make room to hold more of KTO's step, which spares its prompts a second pass.
+            # Each further layer makes more room than the one before, so the best number is at one of the two ends.
+            unlimited = config.with_train(held_tokens=self.workload.step_tokens(config))
+            whole_step = self.workload.largest_pass(unlimited, self._detached_pass(config)).tokens
+            to_hold_all = max(self._fewest_recomputed_layers(config, whole_step), count)
+            count = min(count, to_hold_all, key=lambda layers: self._repeated_share(config, layers, whole_step))
+        if count == self.shape.layers:
+            return "all"
+        return count
+
+    def _fewest_recomputed_layers(self, config: RunConfig, tokens: int) -> int:
+        """Return the fewest recomputed layers with which this many tokens leave memory to spare, or else all."""
         for count in range(self.shape.layers):
             if self._has_room(config.with_train(recomputed_layers=count), tokens):
                 return count
-        return "all"
+        return self.shape.layers
+
+    def _repeated_share(self, config: RunConfig, layers: int, whole_step: int) -> float:
+        """Return the share of its forward pass that a KTO step repeats: these layers, and the prompts not held."""
+        held = self._fitting_tokens(config.with_train(recomputed_layers=layers))
+        return layers / self.shape.layers + self.workload.prompt_share * max(1 - held / whole_step, 0)
 
     def cheapest_fix(self, config: RunConfig) -> list[Change] | None:
         """Return the cheapest changes with which the run fits, or None. `config` must still have its `auto`s."""

@@ -1,19 +1,21 @@
 """How many tokens a process holds at once, from the run's own first steps where they can be read."""
 
 import math
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import islice
+from itertools import accumulate, islice
 
 from runner.config.schema import RunConfig
 from runner.core.long_list import is_long_list, split_list
-from runner.core.pack import lay_out, split_into_packs, split_over_processes
+from runner.core.pack import build_pack, lay_out, split_into_packs, split_over_processes
 from runner.core.row import Row
 from runner.data.base import PreparedData
 from runner.engines.steps import count_steps
 from runner.engines.trl.rounds import micro_batch_size
 from runner.methods.lists import build_rows, can_split_lists, smallest_pack
 from runner.methods.online import OnlineMethod
+from runner.scoring.layout import DetachedPass
 from runner.specs.from_config import micro_batch_spec, steps_spec
 
 SAMPLED_ROWS = 1000
@@ -48,7 +50,7 @@ class Workload:
     longest_sequence: int
     total_steps: int | None = None
     steps: list[list[Row]] = field(default_factory=list)
-    _largest: dict[tuple[int, int], int] = field(default_factory=dict)  # the results of `_largest_pack`
+    _kept: dict[Hashable, list[list[int]]] = field(default_factory=dict)  # the results of `_kept_tokens`
 
     @classmethod
     def from_config(cls, config: RunConfig, data: PreparedData | None) -> "Workload":
@@ -73,6 +75,14 @@ class Workload:
         """True if a row of the known steps is a list of answers."""
         return any(row.pairs is not None for step in self.steps for row in step)
 
+    @cached_property
+    def prompt_share(self) -> float:
+        """Return the prompts' share of the trained tokens in the known steps, or a half if there are none."""
+        rows = [row.filter_branches(lambda branch: not branch.detached) for step in self.steps for row in step]
+        if not rows:
+            return 0.5
+        return sum(len(row.prompt) for row in rows) / sum(row.tokens for row in rows)
+
     def smallest_pack(self, config: RunConfig) -> int:
         """Return the fewest tokens that a pack must hold."""
         return smallest_pack(config.rl_method, self.longest_row, self.longest_sequence)
@@ -87,29 +97,47 @@ class Workload:
             per_row *= 2
         return rows_per_process(config) * per_row
 
-    def largest_pass(self, config: RunConfig) -> PassSize:
-        """Return the size of the run's largest forward pass with gradients."""
+    def largest_pass(self, config: RunConfig, detached_pass: DetachedPass | None = None) -> PassSize:
+        """Return the size of the run's largest forward pass with gradients, or of its held packs together.
+
+        With a `detached_pass`, the tokens that go through it do not count.
+        """
         budget = config.train.pack_tokens
         if config.engine.name == "trl":
             return self._largest_padded_pass(config)
         assert isinstance(budget, int)
+        held = 0
         if config.holds_packs and isinstance(config.train.held_tokens, int):  # they take what one pack of them would
-            budget = max(budget, config.train.held_tokens)
+            held = config.train.held_tokens
         if not self.steps:
-            return PassSize(min(budget, self.step_tokens(config)), 0)
-        seen = self._largest_pack(budget, config.hardware.data_parallel_size, can_split_lists(config.rl_method))
+            return PassSize(min(max(budget, held), self.step_tokens(config)), 0)
+        seen = 0
+        for packs in self._kept_tokens(config, budget, detached_pass):
+            waiting = max([packs[0], *(tokens for tokens in accumulate(packs) if tokens <= held)])
+            seen = max(seen, waiting, *packs)
+            if detached_pass is not None:  # rows that do not wait are packed anew, without their detached branches
+                seen = max(seen, min(sum(packs) - waiting, budget))
         if len(self.steps) == self.total_steps:
             return PassSize(seen, seen)
-        longest_unsplit = max(min(self.longest_row, budget), self.smallest_pack(config))
+        longest_unsplit = max(min(self.longest_row, max(budget, held)), self.smallest_pack(config))
         return PassSize(max(seen, longest_unsplit), seen)
 
-    def _largest_pack(self, budget: int, processes: int, splits_lists: bool) -> int:
-        """Return the tokens of the largest pack in the known steps, when packs may hold `budget` tokens."""
-        if (budget, processes) not in self._largest:
-            shares = (share for rows in self.steps for share in split_over_processes(rows, processes))
-            packs = (pack for share in shares for pack in _pack_rows(share, budget, splits_lists))
-            self._largest[budget, processes] = max(len(lay_out(pack)[0]) for pack in packs)
-        return self._largest[budget, processes]
+    def _kept_tokens(self, config: RunConfig, budget: int, detached_pass: DetachedPass | None) -> list[list[int]]:
+        """Return, for each process's share of each known step, the tokens that keep activations in each pack."""
+
+        def kept_in(rows: list[Row]) -> int:
+            """Return those of the pack of these rows."""
+            if detached_pass is None:
+                return len(lay_out(rows)[0])
+            return detached_pass.kept_tokens(build_pack(rows))
+
+        processes = config.hardware.data_parallel_size
+        key = (budget, processes, detached_pass)
+        if key not in self._kept:
+            shares = (share for rows in self.steps for share in split_over_processes(rows, processes) if share)
+            splits_lists = can_split_lists(config.rl_method)
+            self._kept[key] = [list(map(kept_in, _pack_rows(share, budget, splits_lists))) for share in shares]
+        return self._kept[key]
 
     def _largest_padded_pass(self, config: RunConfig) -> PassSize:
         """Return the largest pass on TRL, which pads a micro-batch and repeats the prompt for each completion."""

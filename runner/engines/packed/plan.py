@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 
 from runner.core.long_list import is_long_list, sort_answers, split_list
 from runner.core.pack import Indices, Pack, build_pack, index_pairs, split_into_packs, split_over_processes
-from runner.core.pack_parts import split_off_detached
 from runner.core.row import Row
 from runner.methods.base import Method
 from runner.methods.lists import can_split_lists, step_counts
@@ -103,13 +102,10 @@ class Planner:
         return StepPlan(counts, rows, packs, self.packs(detached), max(len(held), 1), held_tokens)
 
     def _kept_tokens(self, pack: Pack) -> int:
-        """Return how many of the pack's tokens keep their activations. Those in a detached pass keep none."""
-        detached_pass = self.layout.detached_pass
-        if detached_pass is not None:
-            split = split_off_detached(pack, self.regime)
-            if split is not None and detached_pass.pays_for(split):
-                return len(split.trained)
-        return len(pack)
+        """Return how many of the pack's tokens keep their activations for its backward pass."""
+        if self.layout.detached_pass is None:
+            return len(pack)
+        return self.layout.detached_pass.kept_tokens(pack, self.regime)
 
     def _is_long_list(self, row: Row) -> bool:
         """True if the row is a list that has to be trained in parts."""

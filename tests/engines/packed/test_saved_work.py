@@ -33,7 +33,8 @@ def test_the_last_layer_works_only_where_it_is_read(tiny, kernels):
     assert_equals_plain(opened)
     (pack,) = opened.plan.packs
     read = len(set(pack.sources.tolist()))
-    assert lengths == [[read]] * 3 + [[len(pack)]] * 2
+    leaves = 2 * len(opened.groups)  # each one's last token predicts nothing
+    assert lengths == [[read]] * 3 + [[len(pack) - leaves]] * 2
     assert read <= attended[0] < len(pack)
 
 

@@ -41,6 +41,7 @@ FSDP_CASES = [
     f"{FSDP} {EVALUATED}",
     f"{FSDP} adapter=none model.path={{odd_heads}}",
     f"{FSDP} rl_method=kto adapter=qlora adapter.double_quant=true {CHECKPOINTED}",
+    f"{FSDP} rl_method=kto adapter=none train.batch_size=15 train.held_tokens=80",
     f"{FSDP} rl_method=reward adapter=qlora",
     f"{FSDP} {GRPO} adapter=qlora",
     f"{FSDP} rl_method=sft adapter=dora hardware.cpu_offload=true",
