@@ -1,23 +1,24 @@
 """Decides everything that a config leaves open, and checks that the run can work, before any weights load."""
 
-import os
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from runner.check.allocator import allocator_environment
 from runner.check.init_from import check_init_from, inherit_settings
 from runner.check.model_files import ModelFiles
 from runner.check.paths import default_output_dir, resolve_paths
 from runner.check.resolution import RefusedAfterEstimate, Resolution
 from runner.check.rules.base import Fact
-from runner.check.rules.training import can_shrink_packs
+from runner.check.rules.training import shrinks_packs_by_default
 from runner.check.validate import ALL_FACTS, Validator
 from runner.config.migrations import keep_former_values
 from runner.config.rule import Facts
 from runner.config.schema import RunConfig
 from runner.config.sections.hardware import HardwareConfig
 from runner.core.console import quiet_libraries
+from runner.core.environment import set_variables
 from runner.core.errors import Refusal
 from runner.core.machine import GIB, Machine, detect_machine
 from runner.methods.online import OnlineMethod
@@ -56,7 +57,7 @@ def resolve(given: RunConfig, *, launching: bool, files: ModelFiles | None = Non
     machine = _inspect_machine(config, launching=launching)
     config.hardware = _resolve_hardware(machine, config)
     if config.train.shrink_packs is None:
-        config.train.shrink_packs = config.train.pack_tokens == "auto" and can_shrink_packs(config)
+        config.train.shrink_packs = shrinks_packs_by_default(config)
     facts = Facts()
     if launching:
         facts = Facts(machine=machine)
@@ -141,20 +142,10 @@ def _inspect_machine(config: RunConfig, *, launching: bool) -> Machine:
     For a launch, this first configures CUDA's allocator.
     """
     if launching:
-        _enable_expandable_segments(config)
+        set_variables(allocator_environment(config))
     elif config.hardware.is_resolved and config.hardware.memory_gib is not None:
         return Machine()
     return detect_machine()
-
-
-def _enable_expandable_segments(config: RunConfig) -> None:
-    """Turn on CUDA's expandable segments in the environment, so that varying pack lengths do not fragment memory.
-
-    The allocator reads the setting once, when CUDA starts.
-    """
-    shares_memory = config.engine.vllm.mode == "colocate"  # vLLM's own pool refuses the setting
-    if config.hardware.device != "cpu" and not shares_memory and "PYTORCH_ALLOC_CONF" not in os.environ:
-        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
 
 
 def _resolve_hardware(machine: Machine, config: RunConfig) -> HardwareConfig:

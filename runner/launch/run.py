@@ -12,6 +12,7 @@ from runner.check.resolution import Resolution
 from runner.config.credentials import credential_variables
 from runner.config.schema import RunConfig
 from runner.core.console import logging_to
+from runner.core.environment import temporary_environment
 from runner.core.errors import Refusal, RunFailed, RunInterrupted
 from runner.core.overrides import override
 from runner.core.redaction import without_credentials
@@ -20,6 +21,7 @@ from runner.launch.claim import begin_attempt, check_folder, check_inputs, is_fi
 from runner.launch.conversion import check_and_convert
 from runner.launch.failures import clear_failure_reports, worker_exit_error
 from runner.launch.memory_limits import limits_in_force
+from runner.launch.network import network_environment
 from runner.launch.nodes import Node, find_node
 from runner.launch.restart import run_workers_with_restarts
 from runner.launch.worker import run_worker
@@ -110,10 +112,11 @@ def _attempt(folder: RunFolder, resolution: Resolution, warnings: list[str], nod
     with logging_to(folder.log_file, node.rank * hardware.processes):
         _announce(folder, resolution, warnings, was_killed)
         try:
-            if hardware.world_size == 1 and not isolated:
-                run_worker(folder)
-            else:
-                run_workers_with_restarts(hardware, folder, node)
+            with temporary_environment(network_environment(resolution.run)):
+                if hardware.world_size == 1 and not isolated:
+                    run_worker(folder)
+                else:
+                    run_workers_with_restarts(hardware, folder, node)
         except (Refusal, RunFailed, KeyboardInterrupt) as error:
             if is_finished(folder):
                 log.debug("A process failed after the run had finished.", exc_info=True)

@@ -9,6 +9,8 @@ from pathlib import Path
 
 import runner
 from runner.core import machine
+from runner.core.environment import USER_PYTHONPATH
+from runner.core.network import LOOPBACK_INTERFACE
 from runner.launch.nodes import DEFAULT_PORT, Node
 from runner.runs.folder import RunFolder
 from runner.specs.training import HardwareSpec
@@ -35,11 +37,13 @@ def worker_command(hardware: HardwareSpec, folder: RunFolder, node: Node | None 
 
 
 def worker_environment(hardware: HardwareSpec) -> dict[str, str]:
-    """Return this process's environment, with defaults for the workers' threads and network interface."""
+    """Return this process's environment, with defaults for the workers' threads and gloo's network interface.
+
+    NCCL's interface is chosen by `network_environment`, because a run of one process may use NCCL too.
+    """
     defaults = {"OMP_NUM_THREADS": str(threads_per_process(hardware)), "PYTHONFAULTHANDLER": "1"}
     if hardware.nodes == 1:
-        loopback = "lo" if sys.platform == "linux" else "lo0"
-        defaults |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
+        defaults["GLOO_SOCKET_IFNAME"] = LOOPBACK_INTERFACE
         defaults["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"  # the first worker opens it, on loopback
     return {**defaults, **os.environ, **search_paths()}
 
@@ -53,7 +57,9 @@ def search_paths() -> dict[str, str]:
         # DeepSpeed looks for ninja there, and the virtual environment may not be activated.
         "PATH": sysconfig.get_path("scripts"),
     }
-    return {name: os.pathsep.join(filter(None, [first, os.environ.get(name)])) for name, first in searched.items()}
+    paths = {name: os.pathsep.join(filter(None, [first, os.environ.get(name)])) for name, first in searched.items()}
+    paths[USER_PYTHONPATH] = os.environ.get(USER_PYTHONPATH, os.environ.get("PYTHONPATH", ""))
+    return paths
 
 
 def threads_per_process(hardware: HardwareSpec) -> int:

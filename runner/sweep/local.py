@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from runner.check.allocator import allocator_environment
 from runner.core.errors import RunInterrupted
 from runner.core.files import read_json
 from runner.core.signals import stop
@@ -107,7 +108,9 @@ class LocalExecutor(Executor):
             write_request(Path(request_folder.name), job.config, job.spec)
             with Path(os.devnull).open("wb") as devnull:  # train.log has all that it says
                 output_descriptor = 1 if shows_output else devnull.fileno()
-                environment = os.environ | slot.environment
+                # The job starts CUDA before it reads its config, so its allocator's options have to be there already.
+                variables = os.environ | slot.environment | allocator_environment(job.config)
+                environment = {name: value for name, value in variables.items() if value is not None}
                 process = ForkedJob(Path(request_folder.name), environment, slot.cores, output_descriptor)
             self._running.append(RunningJob(job, slot, request_folder, process, shows_output))
 

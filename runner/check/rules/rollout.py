@@ -1,9 +1,10 @@
 """Rules on where the packed engine samples."""
 
+import re
 import shutil
 from collections.abc import Iterator
 from dataclasses import fields
-from importlib.util import find_spec
+from importlib import metadata
 from urllib.parse import urlsplit
 
 from runner.check.rules.base import Fact, rule
@@ -11,12 +12,16 @@ from runner.check.rules.values import without_effect
 from runner.config.rule import Facts, Problem
 from runner.config.schema import RunConfig
 from runner.methods.online import OnlineMethod
+from runner.models.base.files import stored_quantization
 from runner.specs.rollout import VLLM_LORA_RANKS
 
 # The keys of `rollout` that apply only to a server that the run starts, and those that apply only to vLLM.
 STARTED_SERVER_KEYS = ["command", "server_args"]
 VLLM_KEYS = ["url", "gpus", *STARTED_SERVER_KEYS, "start_timeout", "timeout", "retries", "ahead"]
 NATIVE = "rollout.backend=native"
+# Older releases need an older transformers than ours, and send weights through another interface.
+OLDEST_VLLM = (0, 36)
+INSTALL_VLLM = 'pip install ".[vllm]" in the Espalier checkout'
 
 
 def _uses_vllm(config: RunConfig) -> bool:
@@ -95,7 +100,7 @@ def rollout_server_here(config: RunConfig, facts: Facts) -> Iterator[Problem]:
     elif shutil.which(rollout.command) is None:
         yield Problem(
             f"There is no program {rollout.command}.",
-            "pip install vllm, or set rollout.command to the `vllm` of another environment",
+            f"{INSTALL_VLLM}, or set rollout.command to the `vllm` of another environment",
         )
 
 
@@ -128,12 +133,35 @@ def rollout_weights_from_cpu(config: RunConfig, facts: Facts) -> Iterator[Proble
 
 @rule("rollout-weights", needs=Fact.MACHINE)
 def rollout_weights_without_vllm(config: RunConfig, facts: Facts) -> Iterator[Problem]:
-    """Full weights are to be sent, and vLLM is not installed here."""
+    """Full weights are to be sent, and no recent vLLM is installed here."""
     sends_weights = _uses_vllm(config) and config.adapter.trains_base and config.hardware.device != "cpu"
-    if sends_weights and facts.machine and find_spec("vllm") is None:
+    if sends_weights and facts.machine and not has_recent_vllm():
         yield Problem(
-            "Sending full weights needs vLLM in this environment.", "pip install 'trl[vllm]', or adapter=lora"
+            f"Sending full weights needs vLLM {'.'.join(map(str, OLDEST_VLLM))} or later in this environment.",
+            f"{INSTALL_VLLM}, or adapter=lora",
         )
+
+
+@rule("rollout-weights", needs=Fact.MODEL)
+def rollout_weights_into_quantized(config: RunConfig, facts: Facts) -> Iterator[Problem]:
+    """Full weights are to replace those of a quantized checkpoint, in a vLLM that the run starts."""
+    stored = stored_quantization(facts.model)
+    if stored is None:
+        return
+    cause = f"vLLM would hold {config.model.path} in {stored}, and cannot replace those weights with unquantized ones."
+    if _starts_server(config) and config.adapter.trains_base:
+        yield Problem(cause, f"adapter=lora or {NATIVE} rollout.gpus=0")
+    elif config.engine.name == "trl" and config.engine.vllm.mode == "colocate":
+        yield Problem(cause, "engine.vllm.mode=none")
+
+
+def has_recent_vllm() -> bool:
+    """True if this environment has a vLLM that is no older than `OLDEST_VLLM`."""
+    try:
+        numbers = re.findall(r"\d+", metadata.version("vllm"))
+    except metadata.PackageNotFoundError:
+        return False
+    return tuple(map(int, numbers[:2])) >= OLDEST_VLLM
 
 
 def _is_plain_address(url: str) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 
 from runner.check.rules.base import Fact, rule
 from runner.check.rules.model import has_position_table
+from runner.check.rules.rollout import INSTALL_VLLM
 from runner.check.rules.values import without_effect
 from runner.config.rule import Check, Facts, Problem
 from runner.config.schema import RunConfig
@@ -246,7 +247,7 @@ def vllm_tensor_parallel(config: RunConfig, facts: Facts) -> Iterator[Problem]:
 def vllm_missing(config: RunConfig, facts: Facts) -> Iterator[Problem]:
     """vLLM is not installed here."""
     if _samples_on_vllm(config) and config.hardware.device != "cpu" and facts.machine and find_spec("vllm") is None:
-        yield Problem("vLLM is not installed.", f"pip install 'trl[vllm]', or {VLLM_OFF}")
+        yield Problem("vLLM is not installed.", f"{INSTALL_VLLM}, or {VLLM_OFF}")
 
 
 @rule("trl-trainer", needs=Fact.MODEL)

@@ -1,10 +1,9 @@
 """Makes the generator that samples from the policy: in the training processes, or on a vLLM server."""
 
 import logging
-import os
 from collections.abc import Callable
 from contextlib import ExitStack
-from pathlib import Path
+from functools import partial
 from typing import TypeVar
 
 import torch
@@ -12,6 +11,7 @@ from torch.distributed.tensor import DTensor
 
 from runner.core.errors import Refusal
 from runner.core.files import remove_folder
+from runner.core.network import LOOPBACK
 from runner.core.pack import build_pack
 from runner.core.prompt import Prompt
 from runner.core.row import Branch, Row
@@ -20,21 +20,16 @@ from runner.engines.job import Job
 from runner.engines.packed.strategies import FsdpStrategy, Strategy
 from runner.engines.parallel.deepspeed import gather_zero_tensor
 from runner.engines.parallel.state import gather_fsdp_tensor
-from runner.models.adapters.attaching import TRAINED
 from runner.rollout.generator import Generator, GeneratorFailed
 from runner.rollout.native.fallback import verified_generator
 from runner.rollout.native.generator import NativeGenerator
+from runner.rollout.vllm.adapter import AdapterWriter
+from runner.rollout.vllm.adapter_check import check_adapter_is_applied
 from runner.rollout.vllm.client import Client
-from runner.rollout.vllm.generator import VLLMGenerator, complete
-from runner.rollout.vllm.server import (
-    LOOPBACK,
-    Server,
-    free_port,
-    server_arguments,
-    server_environment,
-    split_credentials,
-)
-from runner.rollout.vllm.weights import AdapterSender, FullWeightSender
+from runner.rollout.vllm.full_weights import FullWeightSender
+from runner.rollout.vllm.generator import TEST_PROMPT, VLLMGenerator, complete, complete_test_prompt
+from runner.rollout.vllm.server import Server, server_arguments, server_environment, split_credentials
+from runner.rollout.vllm.weights import AdapterSender
 from runner.scoring.scorer import evaluating, scores_by_role
 from runner.specs.rollout import VllmSpec
 
@@ -45,6 +40,7 @@ T = TypeVar("T")
 # Mean differences in log-prob. Rounding stays well below the first, and a 4-bit base below the second.
 WARNING_GAP = 0.1
 REFUSED_GAP = 1.5
+COMPARED_TOKENS = 32
 
 
 def make_policy_generator(job: Job, strategy: Strategy, pack_tokens: int) -> Generator:
@@ -67,7 +63,7 @@ def make_native_generator(job: Job, strategy: Strategy, pack_tokens: int) -> Gen
 def make_vllm_generator(job: Job, strategy: Strategy, spec: VllmSpec) -> Generator:
     """Return a generator that samples on vLLM: at `rollout.url`, or on a server started on each machine.
 
-    Refuse a run that trains token rows, and a server that has another model.
+    Refuse a run that trains what vLLM cannot load, and a server that has another model or ignores part of the adapter.
     """
     if job.start.token_rows is not None:
         raise Refusal(
@@ -78,6 +74,7 @@ def make_vllm_generator(job: Job, strategy: Strategy, spec: VllmSpec) -> Generat
         connection = _VllmConnection(job, strategy, spec, resources)
         generator = VLLMGenerator(connection.client, connection.send_weights, resources)
         generator.context = connection.context
+        connection.check_adapter()
         generator.update_weights()
         connection.check_same_model(generator.model)
         generator.resources = resources.pop_all()
@@ -96,7 +93,10 @@ class _VllmConnection:
         self.strategy = strategy
         self.resources = resources
         self.spec = spec
-        self.sends_all_weights = spec.server.lora_rank is None
+        scorer = strategy.scorer
+        self.writer: AdapterWriter | None = None  # None: all weights are sent
+        if spec.server.lora_rank is not None:
+            self.writer = AdapterWriter(scorer.model, scorer.dtype)
         rank = job.world.rank
         self.leader = 0
         if not spec.url:  # each machine has its own server
@@ -106,11 +106,13 @@ class _VllmConnection:
         key = credentials.get("VLLM_API_KEY")
         self.client = Client(spec.url or "", spec.timeout, spec.retries, key=key)
         self.client.url, self.base, self.context = self._run_on_leader(self._connect)
-        self.full_weights = FullWeightSender(self.client, job.world.device, strategy.scorer.dtype, free_port())
+        self.full_weights = FullWeightSender(self.client, scorer.model, job.world.device, scorer.dtype)
+        if not spec.url:
+            self.full_weights.address = LOOPBACK
         self.adapters = AdapterSender(self.client, job.folder.path / "rollout")
         if job.world.is_first:
             resources.callback(remove_folder, self.adapters.folder)
-        if rank == self.leader and self.sends_all_weights:
+        if rank == self.leader and self.writer is None:
             resources.callback(self.full_weights.close)
         elif rank == self.leader:
             resources.callback(self.adapters.close)
@@ -150,12 +152,14 @@ class _VllmConnection:
             log_file = self.job.folder.path / "vllm.log"
             if machine:
                 log_file = self.job.folder.path / f"vllm-{machine}.log"
-            arguments = server_arguments(spec.server, self.job.start.path, self.job.start.revision)
+            lora = self.writer.needs if self.writer else None
+            start = self.job.start
+            on_gpu = self.job.world.device.type == "cuda"
+            arguments = server_arguments(spec.server, start.path, start.revision, lora, on_gpu=on_gpu)
             server = Server(spec.server.command, arguments, server_environment(spec.server), log_file)
             self.resources.callback(server.stop)
             client.url = server.url
             client.exit_message = server.exit_message
-            os.environ.setdefault("VLLM_HOST_IP", LOOPBACK)  # where TRL's client waits for the server's workers
         client.wait_until_up(spec.start_timeout, lambda: bool(stop.received))
 
         base = client.models()[0]
@@ -175,38 +179,56 @@ class _VllmConnection:
             )
         return client.url, base["id"], context
 
-    def send_weights(self) -> str:
-        """Send the policy's weights or its adapter, and return the model name under which vLLM serves them."""
-        model = self.strategy.scorer.model
-        if self.sends_all_weights:
-            weights = self._gather_parameters()
-            self._run_on_leader(lambda: self.full_weights.send(weights))
-            return self.base
-        state_dict = self.strategy.gather_weights()
-
-        def save(folder: Path) -> None:
-            """Write the trained adapter to `folder`."""
-            model.save_pretrained(
-                folder, state_dict=state_dict, selected_adapters=[TRAINED], save_embedding_layers=False
+    def check_adapter(self) -> None:
+        """Refuse a server that would ignore part of the adapter, and settle the form in which its experts are sent."""
+        writer = self.writer
+        if writer is None:
+            return
+        if replaced := getattr(writer.base, "replaced_weights", None):
+            log.warning(
+                "The adapter of init_from also holds %d of the base's weights, such as %s. vLLM samples with the "
+                "base's own. If they differ, export that adapter and give the result as model.path.",
+                len(replaced),
+                next(iter(replaced)),
             )
 
-        name = self._run_on_leader(lambda: self.adapters.write(save), leader=0)
-        self._run_on_leader(lambda: self.adapters.load(name))
+        def check() -> bool:
+            """Probe the first machine's server, since the others are alike, and return whether experts are fused."""
+            check_adapter_is_applied(writer, self.adapters, self.context)
+            return writer.fuses_experts
+
+        writer.fuses_experts = self._run_on_leader(check, leader=0)
+
+    def send_weights(self) -> str:
+        """Send the policy's weights or its adapter, and return the model name under which vLLM serves them."""
+        writer = self.writer
+        if writer is None:
+            self._run_on_leader(partial(self.full_weights.send, self._gather_state()))
+            return self.base
+
+        weights = self.strategy.gather_weights()
+        if weights is None:
+            weights = dict(self.strategy.scorer.model.named_parameters(remove_duplicate=False))
+        name = self._run_on_leader(partial(self.adapters.write, partial(writer.write, weights)), leader=0)
+        self._run_on_leader(partial(self.adapters.load, name, writer.needs, has_fused_experts=writer.fuses_experts))
         return name
 
-    def _gather_parameters(self) -> dict[str, torch.Tensor]:
-        """Return every parameter in full on the leader, and nothing elsewhere.
+    def _gather_state(self) -> dict[str, torch.Tensor]:
+        """Return every parameter and stored buffer in full on the leader, and nothing elsewhere.
 
         All are gathered before any is sent, so that a failure to send leaves no process waiting for another.
         """
         world = self.job.world
         weights = {}
-        for name, parameter in self.strategy.scorer.model.named_parameters():
-            tensor: torch.Tensor = parameter
-            if self.strategy.per_module_weights:
-                tensor = gather_zero_tensor(parameter)
-            elif isinstance(parameter, DTensor):
-                tensor = gather_fsdp_tensor(parameter, world.device)
+        seen = set()  # a tied weight goes under its first name, as in a checkpoint
+        for name, tensor in self.strategy.scorer.model.state_dict(keep_vars=True).items():
+            if id(tensor) in seen:
+                continue
+            seen.add(id(tensor))
+            if self.strategy.per_module_weights and isinstance(tensor, torch.nn.Parameter):
+                tensor = gather_zero_tensor(tensor)
+            elif isinstance(tensor, DTensor):
+                tensor = gather_fsdp_tensor(tensor, world.device)
             if world.rank == self.leader:
                 weights[name] = tensor
         return weights
@@ -217,15 +239,13 @@ class _VllmConnection:
         A server that has another model would otherwise answer without any error.
         """
         scorer = self.strategy.scorer
-        prompt = list(range(10, 18))
-        settings = {"temperature": scorer.temperature, "top_p": 1.0, "seed": 0}
-        settings["max_tokens"] = max(min(32, self.context - len(prompt)), 1)
-        turn = self._run_on_leader(lambda: complete(self.client, model, prompt, **settings), leader=0)
+        sample = partial(complete_test_prompt, self.client, model, COMPARED_TOKENS, self.context, scorer.temperature)
+        turn = self._run_on_leader(sample, leader=0)
         ids, server_logps = (list(part) for part in zip(*turn, strict=True))
 
         gap = torch.inf
         if max(ids) < scorer.plain_model.config.get_text_config().vocab_size:
-            pack = build_pack([Row(Prompt(prompt), [Branch("sampled", ids)])], shared=scorer.layout.shared)
+            pack = build_pack([Row(Prompt(TEST_PROMPT), [Branch("sampled", ids)])], shared=scorer.layout.shared)
             with torch.no_grad(), evaluating(scorer):
                 policy_logps = scores_by_role(pack, scorer(pack)[0])["sampled"].logps.cpu()
             gap = float((policy_logps - torch.tensor(server_logps)).abs().mean())

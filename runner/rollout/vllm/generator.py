@@ -16,7 +16,8 @@ from runner.rollout.vllm.client import Client
 
 Turn = list[tuple[int, float]]  # tokens with their log-probs
 
-# The server would otherwise take these, and further stop tokens, from the model's generation_config.json.
+# The server would otherwise take these, and further stop tokens, from the model's generation_config.json or
+# from its own arguments.
 AS_IN_TRAINING = {
     "top_k": 0,
     "min_p": 0.0,
@@ -24,7 +25,9 @@ AS_IN_TRAINING = {
     "presence_penalty": 0.0,
     "frequency_penalty": 0.0,
     "ignore_eos": True,
+    "watermarking": False,  # a watermark changes which tokens are drawn
 }
+TEST_PROMPT = list(range(10, 18))  # tokens that every vocabulary has
 
 
 def complete(client: Client, model: str, prompt: list[int], **settings: Any) -> Turn:
@@ -40,6 +43,12 @@ def complete(client: Client, model: str, prompt: list[int], **settings: Any) -> 
     if not turn or not all(math.isfinite(logp) for _, logp in turn):
         raise GeneratorFailed(f"{client.url} gave no token ids with finite log-probs. It answered: {answer[:300]!r}")
     return turn
+
+
+def complete_test_prompt(client: Client, model: str, tokens: int, context: int, temperature: float) -> Turn:
+    """Sample `tokens` tokens after `TEST_PROMPT` with a fixed seed, or as many as the server's `context` allows."""
+    max_tokens = max(min(tokens, context - len(TEST_PROMPT)), 1)
+    return complete(client, model, TEST_PROMPT, max_tokens=max_tokens, temperature=temperature, top_p=1.0, seed=0)
 
 
 @dataclass

@@ -3,23 +3,58 @@
 import argparse
 import ctypes
 import os
+import shutil
 import signal
 import socket
 import subprocess
 import sys
 from contextlib import suppress
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
 
+from runner.core.environment import ALLOCATOR_VARIABLES, USER_PYTHONPATH
 from runner.core.errors import Refusal
+from runner.core.network import LOOPBACK, LOOPBACK_INTERFACE
 from runner.specs.rollout import VLLM_LORA_RANKS, VllmServerSpec
 
-LOOPBACK = "127.0.0.1"
 DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
-# With these, the server's processes would take themselves for the run's.
-TORCHRUN_VARIABLES = ("RANK", "LOCAL_", "WORLD_SIZE", "GROUP_", "ROLE_", "MASTER_", "TORCHELASTIC_")
+# The variables of a training process that the server does not get. `*` stands for any ending.
+TRAINER_VARIABLES = (
+    # vLLM's all-reduce shares memory between its processes, which CUDA refuses for expandable segments.
+    *ALLOCATOR_VARIABLES,
+    # With these, the server's processes would take themselves for the run's.
+    *("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK", "GROUP_WORLD_SIZE", "ROLE_*", "MASTER_*"),
+    *("TORCHELASTIC_*", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "TORCH_NCCL_ASYNC_ERROR_HANDLING", "NCCL_COMM_ID"),
+    *("ACCELERATE_*", "DS_ACCELERATOR"),
+    # These are one training process's share of the cores. vLLM chooses its own only if they are unset.
+    *("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"),
+    # The run's credentials, and its pipes to the launcher.
+    *("ESPALIER_*", "WANDB_*"),
+)
 STOP_SECONDS = 20
 PR_SET_PDEATHSIG = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoraSupport:
+    """What a server has to be started with to load an adapter."""
+
+    rank: int  # the largest of any layer
+    mixed_expert_formats: bool = False  # the experts share their tensors, where vLLM expects a pair for each expert
+    embeddings: bool = False  # the embeddings or the head are adapted, which vLLM otherwise ignores
+
+    @property
+    def arguments(self) -> list[str]:
+        """Return the arguments of `vllm serve` that provide it."""
+        max_rank = next(rank for rank in VLLM_LORA_RANKS if rank >= self.rank)
+        arguments = ["--enable-lora", f"--max-lora-rank={max_rank}"]
+        if self.mixed_expert_formats:
+            arguments.append("--enable-mixed-moe-lora-format")
+        if self.embeddings:
+            arguments.append("--enable-lora-embedding-modules")
+        return arguments
 
 
 def free_port() -> int:
@@ -46,15 +81,32 @@ def split_credentials(spec: VllmServerSpec) -> tuple[list[str], dict[str, str]]:
     return others, variables
 
 
-def server_arguments(spec: VllmServerSpec, model_path: str, revision: str | None) -> list[str]:
-    """Return the arguments of `vllm serve` for this base model, except the host and the port."""
+def server_arguments(
+    spec: VllmServerSpec,
+    model_path: str,
+    revision: str | None,
+    lora: LoraSupport | None = None,
+    *,
+    on_gpu: bool = False,
+) -> list[str]:
+    """Return the arguments of `vllm serve` for this base model, except the host and the port.
+
+    `lora` is what the run's adapter needs, if that may be more than the rank in `spec`.
+    """
+    dtype = DTYPES[spec.compute_dtype]
+    if on_gpu and spec.lora_rank is not None and dtype == "float32":
+        dtype = "auto"  # vLLM's LoRA kernels take 16 bits only, and it knows which kind the model and the GPU can use
     arguments = [
         model_path,
-        f"--dtype={DTYPES[spec.compute_dtype]}",
+        f"--dtype={dtype}",
         f"--max-model-len={spec.max_length}",
         f"--tensor-parallel-size={spec.gpus}",
         "--logprobs-mode=processed_logprobs",
         "--generation-config=vllm",
+        # The run has no towers to send, and vLLM refuses an update that lacks a weight that it has loaded.
+        "--language-model-only",
+        # Read the same files as the run, where a model also comes in Mistral's format.
+        *("--config-format=hf", "--load-format=hf", "--tokenizer-mode=hf"),
     ]
     if revision:
         arguments.append(f"--revision={revision}")
@@ -63,8 +115,7 @@ def server_arguments(spec: VllmServerSpec, model_path: str, revision: str | None
     if spec.lora_rank is None:
         arguments.append('--weight-transfer-config={"backend": "nccl"}')
     else:
-        max_rank = next(rank for rank in VLLM_LORA_RANKS if rank >= spec.lora_rank)
-        arguments += ["--enable-lora", f"--max-lora-rank={max_rank}"]
+        arguments += (lora or LoraSupport(rank=spec.lora_rank)).arguments
     given, _ = split_credentials(spec)
     return [*arguments, *given]
 
@@ -75,18 +126,37 @@ def server_environment(spec: VllmServerSpec) -> dict[str, str]:
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(end_gpu)))).split(",")
     _, credentials = split_credentials(spec)
 
-    environment = {name: value for name, value in os.environ.items() if not name.startswith(TORCHRUN_VARIABLES)}
-    environment |= credentials
+    environment = _inherited_environment(spec.command) | credentials
     environment |= {
         "CUDA_VISIBLE_DEVICES": ",".join(visible[spec.first_gpu : end_gpu]),
+        # The server stays on this machine, whichever network the training processes use.
         "VLLM_HOST_IP": LOOPBACK,
-        "GLOO_SOCKET_IFNAME": "lo",
+        "GLOO_SOCKET_IFNAME": LOOPBACK_INTERFACE,
+        "NCCL_SOCKET_IFNAME": LOOPBACK_INTERFACE,
         "VLLM_NO_USAGE_STATS": "1",
     }
     if spec.lora_rank is None:
         environment["VLLM_SERVER_DEV_MODE"] = "1"
     else:
         environment["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
+    return environment
+
+
+def _inherited_environment(program: str) -> dict[str, str]:
+    """Return this process's environment without what is meant for training, for starting `program`."""
+    environment = {
+        name: value
+        for name, value in os.environ.items()
+        if not any(fnmatchcase(name, pattern) for pattern in TRAINER_VARIABLES)
+    }
+    # A launcher has put this environment's packages on PYTHONPATH, and the program may belong to another.
+    python_path = os.environ.get(USER_PYTHONPATH, environment.pop("PYTHONPATH", ""))
+    if python_path:
+        environment["PYTHONPATH"] = python_path
+    # vLLM compiles kernels with the ninja that lies beside it.
+    if found := shutil.which(program):
+        folders = [str(Path(found).absolute().parent), environment.get("PATH", os.defpath)]
+        environment["PATH"] = os.pathsep.join(folders)
     return environment
 
 

@@ -2,26 +2,27 @@
 
 import json
 import threading
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from unittest.mock import create_autospec
+from unittest.mock import Mock
 
 import psutil
 import pytest
 import torch
-from trl.generation.vllm_client import VLLMClient
+from safetensors.torch import load_file
 
 from runner.core.errors import Refusal, RunFailed
 from runner.rollout.generator import Callbacks, GeneratorFailed, Request, Sampling
 from runner.rollout.vllm.client import Client
+from runner.rollout.vllm.full_weights import ControlRequests, FullWeightSender, checkpoint_tensors
 from runner.rollout.vllm.generator import VLLMGenerator
-from runner.rollout.vllm.server import Server, free_port, server_arguments, server_environment
-from runner.rollout.vllm.weights import AdapterSender, FullWeightSender
+from runner.rollout.vllm.server import LoraSupport, Server, free_port, server_arguments, server_environment
+from runner.rollout.vllm.weights import AdapterSender
 from runner.specs.from_config import vllm_server_spec
 from tests.rollout.support import done, flat
+from tests.rollout.vllm.support import GRPO, load_policy, stored_state
 
 STALL, DROP = "stall", "drop"
-GRPO = ["rl_method=grpo", "rl_method.rewards=[length:4]", "rl_method.max_completion_length=8", "rollout.backend=vllm"]
 
 
 def completion(*ids):
@@ -111,33 +112,52 @@ def test_only_this_runs_older_adapters_are_unloaded(server, tmp_path):
     stale, foreign, name = (one.write(lambda folder: folder.mkdir(parents=True)) for one in (earlier, other, adapters))
     there = models("base", stale, foreign, name)
     server.answers += [DROP, (400, "already loaded"), there, there, (200, "")]
-    adapters.load(name)
+    adapters.load(name, LoraSupport(rank=16))
     assert server.asked[0] == ("/v1/load_lora_adapter", {"lora_name": name, "lora_path": str(tmp_path / "a" / name)})
     assert server.asked[-1] == ("/v1/unload_lora_adapter", {"lora_name": stale})
     assert [path.name for path in (tmp_path / "a").iterdir()] == [name]
 
     server.answers += [(404, "Not Found"), models("base")]
-    with pytest.raises(GeneratorFailed, match="VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"):
-        adapters.load(name)
+    with pytest.raises(GeneratorFailed, match="--max-lora-rank=32, VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"):
+        adapters.load(name, LoraSupport(rank=24))
 
 
-def test_full_weights_go_to_trls_client_and_cannot_hang(server, monkeypatch):
-    """Its transport needs GPUs, so only the calls are held to its signatures."""
-    trl, received, release = create_autospec(VLLMClient), {}, threading.Event()
-    trl.return_value.update_named_params.side_effect = lambda metadata, named: received.update(named, metadata=metadata)
-    monkeypatch.setattr("trl.generation.vllm_client.VLLMClient", trl)
-    server.answers += [(200, "")] * 2
-    weights = FullWeightSender(Client(server.url, 60, 0), torch.device("cpu"), torch.bfloat16, 1)
-    weights.send({"weight": torch.ones(2, 3), "decay": torch.ones(2)})
-    assert received["metadata"] == [("weight", "bfloat16", [2, 3]), ("decay", "float32", [2])]
-    assert received["weight"].dtype == torch.bfloat16
-    assert [call[0] for call in trl.return_value.method_calls][-1] == "reset_prefix_cache"
+@pytest.mark.parametrize("family", ["qwen3_moe", "gemma4"])
+def test_full_weights_are_the_checkpoints_tensors_without_its_towers(tiny, family):
+    policy = load_policy(tiny, tiny.family(family), "adapter=none")
+    sent = dict(checkpoint_tensors(policy, stored_state(policy), torch.bfloat16, torch.device("cpu")))
+    stored = load_file(tiny.family(family) / "model.safetensors")
+    assert sent.keys() == {name for name in stored if "vision" not in name and "audio" not in name}
+    assert all(
+        torch.equal(sent[name], stored[name].bfloat16() if stored[name].ndim > 1 else stored[name]) for name in sent
+    )
 
-    trl.return_value.update_named_params.side_effect = lambda *_: release.wait()
-    weights.client.timeout = 1
-    with pytest.raises(GeneratorFailed, match="no end after 1 seconds"):
-        weights.send({})
-    release.set()
+
+def test_sending_full_weights_ends_on_a_stale_cache_an_error_or_the_timeout(server, monkeypatch):
+    """vLLM's sender is stood in for. test_real_loaders.py has the real one."""
+    engine, for_ever = Mock(), threading.Event().wait
+    monkeypatch.setattr(FullWeightSender, "_connect", lambda self: engine)
+    sender = FullWeightSender(Client(server.url, 60, 3), None, torch.device("cpu"), torch.bfloat16)
+    server.answers += [(200, {"success": True}), (200, {"success": False}), (500, "no such weight")]
+    sender.send({})
+    with pytest.raises(GeneratorFailed, match="kept the keys and values"):
+        sender.send({})
+
+    def wait_in_nccl():
+        with suppress(GeneratorFailed):  # vLLM makes the request in another thread, and looks at it afterwards
+            ControlRequests(sender.client, sender._fail).update_weights({})
+        for_ever()
+
+    engine.send_weights = wait_in_nccl
+    with pytest.raises(GeneratorFailed, match=r"(?s)1 time.*no such weight.*--language-model-only"):
+        sender.send({})
+
+    engine.send_weights = for_ever
+    sender.client.timeout = 0.2
+    with pytest.raises(GeneratorFailed, match=r"no end after 0\.2 seconds"):
+        sender.send({})
+    sender.close()
+    engine.shutdown.assert_not_called()
 
 
 def test_a_run_names_a_server_that_is_absent_or_unfit(tiny, server):

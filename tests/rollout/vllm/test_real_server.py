@@ -24,7 +24,7 @@ from tests.support.tiny import column, folder_of
 PROGRAM = os.environ.get("ESPALIER_TEST_VLLM", "")
 pytestmark = [pytest.mark.external, pytest.mark.skipif(not PROGRAM, reason="ESPALIER_TEST_VLLM is not set")]
 
-ON_A_CPU = {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+ON_A_CPU = {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": "1"}
 WIDE_HEADS = {"hidden_size": 128, "initializer_range": 0.1}  # vLLM has no kernel for narrower ones
 GAP = "sampling/sampling_logp_difference/max"
 
@@ -120,6 +120,19 @@ def test_a_server_that_does_not_fit_the_run_is_named(tiny, overrides):
         tiny.train(*overrides, "data.max_length=200")
     with pytest.raises(RunFailed, match="max-lora-rank"):
         tiny.train(*overrides, "adapter.r=64", "rollout.retries=0")
+
+
+def test_a_server_that_ignores_part_of_the_adapter_is_refused(tiny):
+    config = tiny.config(*grpo(tiny), *own_server())
+    spec = vllm_server_spec(config)
+    arguments = [*server_arguments(spec, config.model.path, None), "--lora-target-modules", "qkv_proj", "down_proj"]
+    server = Server(PROGRAM, arguments, server_environment(spec) | ON_A_CPU, tiny.root / "vllm-partial.log")
+    try:
+        Client(server.url, 600, 0, server.exit_message).wait_until_up(1800, lambda: False)
+        with pytest.raises(Refusal, match=r"adapter on self_attn\.o_proj, mlp\.gate_proj, mlp\.up_proj, so"):
+            tiny.train(*grpo(tiny), f"rollout.url={server.url}")
+    finally:
+        server.stop()
 
 
 def test_a_server_of_its_own_that_is_killed_leaves_a_run_that_resumes(tiny, overrides, monkeypatch):

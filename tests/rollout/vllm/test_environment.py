@@ -1,0 +1,112 @@
+"""What vLLM and NCCL find in the environment, in a server that the run starts and in the training processes."""
+
+import os
+from dataclasses import replace
+
+import pytest
+
+from runner.check.allocator import allocator_environment
+from runner.core.environment import ALLOCATOR_VARIABLES, USER_PYTHONPATH, temporary_environment
+from runner.core.errors import Refusal
+from runner.core.network import own_address_towards
+from runner.launch.network import network_environment
+from runner.launch.torchrun import worker_environment
+from runner.rollout.vllm.server import server_arguments, server_environment
+from runner.specs.from_config import hardware_spec, rollout_spec, trl_spec, vllm_server_spec
+from tests.rollout.vllm.support import GRPO
+
+ELSEWHERE = "http://server.invalid:8000"  # nothing is sent there
+PINNED = {"NCCL_SOCKET_IFNAME": "lo"}
+PRIVATE = {"VLLM_NO_USAGE_STATS": "1"}
+
+
+@pytest.fixture(autouse=True)
+def clean_environment():
+    names = (*ALLOCATOR_VARIABLES, *PINNED, *PRIVATE, "VLLM_HOST_IP", "PYTHONPATH", USER_PYTHONPATH)
+    with temporary_environment(dict.fromkeys(names)):
+        yield
+
+
+@pytest.mark.parametrize("python_path", [None, "/the/users/own"])
+def test_a_server_inherits_nothing_that_is_meant_for_training(tiny, tmp_path, python_path):
+    program = tmp_path / "vllm"
+    program.touch(0o755)
+    config = tiny.config(*GRPO, "hardware=2xcpu", "rollout.gpus=2", f"rollout.command={program}")
+    dropped = dict.fromkeys(ALLOCATOR_VARIABLES, "expandable_segments:True")
+    dropped |= dict.fromkeys(["LOCAL_RANK", "TORCHELASTIC_RUN_ID", "MKL_NUM_THREADS", "ESPALIER_SECRET_1"], "1")
+    kept = {"HF_HOME": "/models", "NCCL_P2P_DISABLE": "1", "VLLM_LOGGING_LEVEL": "DEBUG"}
+    cluster = {"NCCL_SOCKET_IFNAME": "ib0", "GLOO_SOCKET_IFNAME": "ib0", "PYTHONPATH": python_path}
+    with temporary_environment(dropped | kept | cluster):
+        in_worker = worker_environment(hardware_spec(config))
+    with temporary_environment(in_worker):
+        environment = server_environment(vllm_server_spec(config))
+
+    assert not {*dropped, "OMP_NUM_THREADS", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE"} & set(environment)
+    assert (kept | PINNED | {"GLOO_SOCKET_IFNAME": "lo"}).items() < environment.items()
+    assert environment.get("PYTHONPATH") == python_path
+    assert environment["PATH"].startswith(f"{tmp_path}:")
+
+
+def test_a_server_on_gpus_applies_adapters_in_16_bits(tiny):
+    lora, full = (tiny.config(*GRPO, "hardware.dtype=fp32", f"adapter={name}") for name in ("lora", "none"))
+    assert "--dtype=auto" in server_arguments(vllm_server_spec(lora), "model", None, on_gpu=True)
+    assert "--dtype=float32" in server_arguments(vllm_server_spec(full), "model", None, on_gpu=True)
+
+
+@pytest.mark.parametrize("name", ALLOCATOR_VARIABLES)
+def test_expandable_segments_are_off_where_vllm_runs_in_the_training_process(tiny, name):
+    alone = tiny.config("hardware=8xa100")
+    colocated = tiny.config("hardware=8xa100", "engine=trl", "engine.vllm.mode=colocate")
+    assert allocator_environment(alone) == {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
+    assert allocator_environment(colocated) == {}
+    os.environ[name] = "expandable_segments:True"
+    assert (allocator_environment(alone), allocator_environment(colocated)) == ({}, {name: None})
+    os.environ[name] = "max_split_size_mb:64, expandable_segments : True,roundup_power2_divisions:[256:1,>:4]"
+    assert allocator_environment(colocated) == {name: "max_split_size_mb:64,roundup_power2_divisions:[256:1,>:4]"}
+
+
+@pytest.fixture(scope="module")
+def plain_run(tiny):
+    return tiny.resolved()
+
+
+@pytest.mark.parametrize(
+    ("overrides", "expected"),
+    [
+        (f"rollout.url={ELSEWHERE} adapter=none", {}),
+        (f"rollout.url={ELSEWHERE}", PINNED),  # an adapter goes through the run folder
+        ("rollout.url=http://localhost:8000 adapter=none", PINNED),
+        ("rollout.url=http://0.0.0.0:8000 adapter=none", PINNED),
+        ("rollout.gpus=1 adapter=none", PINNED),
+        ("rollout.gpus=1 adapter=none hardware.nodes=2", {}),
+        ("engine=trl engine.vllm.mode=colocate", PINNED | PRIVATE | {"VLLM_HOST_IP": "127.0.0.1"}),
+        ("engine=trl engine.vllm.mode=server", PINNED | PRIVATE | {"VLLM_HOST_IP": "to http://127.0.0.1:8000"}),
+        (
+            f"engine=trl engine.vllm.mode=server engine.vllm.server_url={ELSEWHERE}",
+            PRIVATE | {"VLLM_HOST_IP": f"to {ELSEWHERE}"},
+        ),
+    ],
+)
+def test_nccl_is_on_loopback_unless_it_has_to_leave_the_machine(tiny, plain_run, monkeypatch, overrides, expected):
+    monkeypatch.setattr("runner.launch.network.own_address_towards", lambda url: f"to {url}")
+    config = tiny.config(*GRPO, *overrides.split())
+    specs = {"rollout": rollout_spec(config), "trl": trl_spec(config), "hardware": hardware_spec(config)}
+    run = replace(plain_run, engine=config.engine.name, **specs)
+    assert network_environment(run) == expected
+    os.environ["NCCL_SOCKET_IFNAME"] = "ib0"
+    assert "NCCL_SOCKET_IFNAME" not in network_environment(run)
+
+
+def test_a_server_on_this_machine_meets_the_run_on_loopback():
+    assert own_address_towards("http://localhost:8000") == own_address_towards("http://[::1]:8000") == "127.0.0.1"
+
+
+@pytest.mark.parametrize(("hardware", "start"), [("cpu", "run_worker"), ("2xcpu", "run_workers_with_restarts")])
+def test_one_process_and_several_start_with_nccl_on_loopback(tiny, monkeypatch, hardware, start):
+    def report(*_):
+        raise Refusal(f"NCCL is on {os.environ['NCCL_SOCKET_IFNAME']}")
+
+    monkeypatch.setattr(f"runner.launch.run.{start}", report)
+    with pytest.raises(Refusal, match="NCCL is on lo"):
+        tiny.train(f"hardware={hardware}")
+    assert "NCCL_SOCKET_IFNAME" not in os.environ
