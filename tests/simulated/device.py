@@ -92,6 +92,8 @@ A100 = SimpleNamespace(
     max_threads_per_multi_processor=2048,
     gcnArchName="",
     L2_cache_size=2**25,
+    memory_clock_rate=1_593_000,
+    memory_bus_width=5120,
 )
 # One launch of a foreach or fused operator takes this many tensors of each list, by the number of lists.
 TENSORS_PER_LAUNCH = {1: 110, 2: 64, 3: 48, 4: 36, 5: 30}

@@ -22,13 +22,14 @@ from pathlib import Path
 import torch
 
 import runner
-from tests.simulated.counters import host_clock
+from tests.simulated.counters import PRODUCT, host_clock
 from tests.support.tiny import Tiny
 
 RUN = "hardware=1xa100 hardware.cpus=null hardware.host_memory_gib=null model.attention=flex train.batch_size=2"
 # The first two steps differ from the others: the policy stands in for the reference, and the optimizer has no state.
 COUNTED_STEP = 3
 LLAMA_3_VOCABULARY = 128256
+PROFILED_PACKAGES = ("transformers", "peft", "bitsandbytes", "optim")
 
 
 @dataclass
@@ -46,11 +47,12 @@ _counting = ExitStack()
 
 @dataclass
 class StepCounter(runner.Plugin):
-    """Counts the last step. The steps before it and the probe take the torch paths, whose results are real."""
+    """Counts the last step. The probe and the first step take the torch paths, whose results are real."""
 
     def step_finished(self, line):
-        if line["step"] == COUNTED_STEP - 1:
+        if line["step"] == 1:
             _counting.enter_context(triton_kernels(compute=False))
+        elif line["step"] == COUNTED_STEP - 1:
             if _counts.profile:  # which follows one thread
                 _counting.enter_context(torch.autograd.set_multithreading_enabled(False))
                 _counting.enter_context(_counts.profile)
@@ -72,10 +74,14 @@ def count_step(tiny, *overrides, layers, vocabulary=64, profile=False):
 
 
 def show_profile(profile, lines):
-    """Print the functions that took the most time with all that they call. The profiler itself inflates the times."""
+    """Print the functions that took the most time with all that they call.
+
+    The profiler inflates every time, and FlexAttention's also holds the dispatch of a graph that a GPU would compile.
+    """
     found = [
         (seconds, calls, f"{file.rpartition('site-packages/')[2]}:{line} {name}")
         for (file, line, name), (_, calls, _, seconds, _) in pstats.Stats(profile).stats.items()
+        if file.startswith(PRODUCT) or any(f"/{package}/" in file for package in PROFILED_PACKAGES)
     ]
     print("\nThe host's time without the simulation, in ms and calls:")
     for seconds, calls, name in sorted(found, reverse=True)[:lines]:
