@@ -4,7 +4,7 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 # Tests of one file share their slow fixtures, so a file stays in one process.
 PYTEST := $(BIN)/python -m pytest -q -n 2 --dist loadfile
 
-.PHONY: install run test test-all test-full test-external test-vllm test-gpu gpu-bundle lint docs bench
+.PHONY: install run test test-all test-full test-external test-vllm test-gpu gpu-bundle lint docs bench bench-page
 
 install: .venv/.installed
 
@@ -61,3 +61,7 @@ docs: install
 
 bench: install
 	$(BIN)/python scripts/bench.py $(ARGS)
+
+# Measures every figure of docs/benchmarks.md on the files in the folder DATA, and rewrites its tables and the README's.
+bench-page: install
+	$(BIN)/python -m scripts.benchmark.page $(DATA) $(ARGS)

@@ -7,7 +7,6 @@ the processes that it forks to tokenize.
 import argparse
 import json
 import multiprocessing
-import os
 import tempfile
 import threading
 import time
@@ -48,15 +47,10 @@ def heap_mib() -> float:
     return float(memory.rss - getattr(memory, "shared", 0)) / 2**20
 
 
-def cpu_seconds() -> float:
-    """Return the CPU time of this process and of its children that have ended."""
-    return sum(os.times()[:4])
-
-
 @contextmanager
 def measured() -> Iterator[dict[str, float]]:
-    """Yield a mapping that holds the block's peak heap, wall time and CPU time once it has ended."""
-    figures = {"heap_before": heap_mib(), "heap": heap_mib()}
+    """Yield a mapping that holds the block's peak heap and wall time once it has ended."""
+    figures = {"heap": heap_mib()}
     done = threading.Event()
 
     def watch() -> None:
@@ -66,12 +60,11 @@ def measured() -> Iterator[dict[str, float]]:
 
     threading.Thread(target=watch, daemon=True).start()
     wall = time.perf_counter()
-    cpu = cpu_seconds()
     try:
         yield figures
     finally:
         done.set()
-    figures.update(wall=time.perf_counter() - wall, cpu=cpu_seconds() - cpu)
+    figures["wall"] = time.perf_counter() - wall
 
 
 def measure_pairs(folder: Path, model: str, count: int) -> dict[str, float]:
@@ -92,15 +85,6 @@ def measure_pairs(folder: Path, model: str, count: int) -> dict[str, float]:
     return {**figures, "again": again["wall"]}
 
 
-def measure_bin_fill(folder: Path, model: str, text: Path, eval_fraction: float) -> float:
-    """Return how full the bins are that a text file is packed into."""
-    data = DataConfig(path=str(text), max_length=BIN_TOKENS, eval_fraction=eval_fraction)
-    config = RunConfig(rl_method=TextMethod(), data=data, cache_dir=str(folder))
-    prepared = prepare(data_spec(config), load_tokenizer(tokenizer_spec(ModelConfig(path=model))))
-    assert prepared.train_tokens and prepared.train_rows
-    return prepared.train_tokens / prepared.train_rows / BIN_TOKENS
-
-
 def measure_stream(folder: Path, model: str, text: Path, steps: int) -> list[dict[str, float]]:
     """Measure one pass over a file that outlasts the run: its first `steps`, and then nine times as many more."""
     documents = [json.loads(line)["text"] for line in text.read_text().splitlines()]
@@ -116,16 +100,14 @@ def measure_stream(folder: Path, model: str, text: Path, steps: int) -> list[dic
     batches = prepare(data_spec(config), tokenizer).batches()
 
     stages = []
-    tokens = 0
     for count in (steps, 9 * steps):
         with measured() as figures:
-            read = sum(group.tokens for step in islice(batches, count) for group in step)
-        tokens += read
-        stages.append({**figures, "tokens": tokens, "rate": read / figures["wall"]})
+            deque(islice(batches, count), maxlen=0)  # read them and keep none
+        stages.append(figures)
     return stages
 
 
-def measure_resume(folder: Path, model: str, steps: int) -> list[tuple[int, float]]:
+def measure_resume(folder: Path, model: str, steps: int) -> list[float]:
     """Return the seconds to the first batch of the streamed file, after `steps` and after ten times as many."""
     data = DataConfig(path=str(folder / "stream.jsonl"), max_length=BIN_TOKENS, streaming=True, eval_fraction=0)
     config = RunConfig(rl_method=TextMethod(), data=data)
@@ -141,7 +123,7 @@ def measure_resume(folder: Path, model: str, steps: int) -> list[tuple[int, floa
             resumed = prepare(data_spec(config), tokenizer)
             resumed.load_position(folder)
             next(resumed.batches(done))
-        times.append((done, figures["wall"]))
+        times.append(figures["wall"])
     return times
 
 
@@ -152,7 +134,7 @@ def in_new_process(case: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def main() -> None:
-    """Run every case, and print its figures."""
+    """Run every case, and print a Markdown table."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path, help="a JSON Lines file with a text column")
     parser.add_argument("--model", default=ModelConfig().path)
@@ -161,25 +143,21 @@ def main() -> None:
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         common = (Path(name), options.model)
-        runs = []
-        for count in (options.pairs, 10 * options.pairs):
-            run = in_new_process(measure_pairs, *common, count)
-            runs.append(run)
-            print(
-                f"{count:,} pairs: {run['wall']:.1f} s ({run['cpu']:.1f} s of CPU), heap {run['heap']:.0f} MiB "
-                f"({run['heap_before']:.0f} before), {run['again']:.2f} s from the cache",
-                flush=True,
-            )
-        print("Ratios:", ", ".join(f"{key} {runs[1][key] / runs[0][key]:.2f}" for key in ("wall", "cpu", "heap")))
-        for fraction in (0, 0.1):
-            fill = in_new_process(measure_bin_fill, *common, options.text, fraction)
-            print(f"Bins with eval_fraction={fraction}: {fill:.2%} full")
+        runs = [in_new_process(measure_pairs, *common, count) for count in (options.pairs, 10 * options.pairs)]
         stages = in_new_process(measure_stream, *common, options.text, options.steps)
-        for stage in stages:
-            print(f"Stream up to {stage['tokens']:,} tokens: heap {stage['heap']:.0f} MiB")
-        print(f"Stream: {stages[-1]['rate']:,.0f} tokens a second")
-        for done, seconds in in_new_process(measure_resume, *common, options.steps):
-            print(f"Resuming the stream after step {done:,}: {seconds:.2f} s")
+        resumes = in_new_process(measure_resume, *common, options.steps)
+
+    rows = {
+        f"preparing {options.pairs:,} pairs": [
+            f"{run['wall']:.1f} s, in {run['heap']:.0f} MiB of heap" for run in runs
+        ],
+        "opening them from the cache": [f"{run['again']:.2f} s" for run in runs],
+        f"a stream's peak heap over {options.steps:,} steps": [f"{stage['heap']:.0f} MiB" for stage in stages],
+        f"resuming a stream after step {options.steps:,}": [f"{seconds:.2f} s" for seconds in resumes],
+    }
+    print("| work | at that size | at ten times that size |\n| --- | --- | --- |")
+    for work, (smaller, larger) in rows.items():
+        print(f"| {work} | {smaller} | {larger} |")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Print each kernel's own gain on this CPU, as the tables of docs/engines.md. It needs no download."""
+"""Print each kernel's own gain on this CPU, as the tables of docs/benchmarks.md. It needs no download."""
 
 import argparse
 import os

@@ -8,10 +8,11 @@ its backward pass counts as two forward passes. Elementwise work, such as dequan
 
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from functools import cache
+from operator import add, sub
 from typing import Any
 from unittest import mock
 
@@ -37,24 +38,35 @@ class Flops:
 
     products: int = 0
     attention: int = 0
+    head: int = 0  # the part of `products` that is with an output head
+    batched: int = 0  # the part of `products` that is in batches of matrices, such as attention without a kernel
 
     @property
     def total(self) -> int:
         """The FLOPs of products and attention together."""
         return self.products + self.attention
 
+    def __add__(self, other: "Flops") -> "Flops":
+        """Return the sum of two counts."""
+        return Flops(*map(add, astuple(self), astuple(other)))
+
+    def __sub__(self, other: "Flops") -> "Flops":
+        """Return the difference of two counts."""
+        return Flops(*map(sub, astuple(self), astuple(other)))
+
 
 @contextmanager
-def count_flops() -> Iterator[Flops]:
+def count_flops(heads: Sequence[Tensor] = ()) -> Iterator[Flops]:
     """Yield a count that grows while the block runs. Raise `Uncountable` at a product that has no formula.
 
     PyTorch cannot see into our kernels in C, so the block runs without them, as it would on a GPU.
+    A product that reads one of the weights in `heads`, or a view of it, also counts as `head`.
     """
     flops = Flops()
     with (
         mock.patch.object(native, "supports", lambda *tensors: False),
         mock.patch.object(native, "call", side_effect=Uncountable("A kernel in C ran.")),
-        _Counter(flops),
+        _Counter(flops, heads),
     ):
         yield flops
 
@@ -62,9 +74,10 @@ def count_flops() -> Iterator[Flops]:
 class _Counter(TorchDispatchMode):
     """Sees every operator, and adds its FLOPs to a count."""
 
-    def __init__(self, flops: Flops) -> None:
+    def __init__(self, flops: Flops, heads: Sequence[Tensor]) -> None:
         super().__init__()
         self.flops = flops
+        self.head_addresses = {_address(weight) for weight in heads}
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """Run the operator and count it."""
@@ -72,17 +85,21 @@ class _Counter(TorchDispatchMode):
         name = _name(operator)
         if name not in _PRODUCTS and name not in _ATTENTION:
             # Under inference mode, an operator such as `linear` arrives whole, and not as the products in it.
-            with self:
-                result = operator.decompose(*args, **kwargs)
-            if result is not NotImplemented:
-                return result
+            if _is_composite(operator):
+                with self:
+                    return operator.decompose(*args, **kwargs)
             if _NEEDS_FORMULA.search(name):
                 raise Uncountable(f"There is no formula for the FLOPs of {operator}.")
             return operator(*args, **kwargs)
 
         result = operator(*args, **kwargs)
         if name in _PRODUCTS:
-            self.flops.products += 2 * _PRODUCTS[name](args, result)
+            flops = 2 * _PRODUCTS[name](args, result)
+            self.flops.products += flops
+            if any(isinstance(x, Tensor) and _address(x) in self.head_addresses for x in args):
+                self.flops.head += flops
+            elif name in ("bmm", "baddbmm"):
+                self.flops.batched += flops
         else:
             names = (argument.name for argument in operator._schema.arguments)
             self.flops.attention += _ATTENTION[name] * _attention_forward(dict(zip(names, args, strict=False)) | kwargs)
@@ -93,6 +110,18 @@ class _Counter(TorchDispatchMode):
 def _name(operator: Any) -> str:
     """Return an operator's name, which is the same for its in-place and `out=` forms."""
     return str(operator.overloadpacket.__name__).strip("_")
+
+
+@cache
+def _is_composite(operator: Any) -> bool:
+    """True if PyTorch defines the operator in terms of others."""
+    has_kernels = operator.namespace != "prim"
+    return has_kernels and bool(operator.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd))
+
+
+def _address(tensor: Tensor) -> int:
+    """Return the address of a tensor's storage, which its views share."""
+    return int(tensor.untyped_storage().data_ptr())
 
 
 def _product(args: Any, result: Tensor) -> int:

@@ -23,6 +23,7 @@ SHAPES: dict[str, dict[str, Any]] = {
     "8b": _LLAMA_3 | {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32},
 }
 STEPS = 6
+COUNTED_ROWS = 4  # FLOPs are counted on the CPU, so on a part of a step
 PLAN_RANGE = (0.85, 1.35)  # of the estimate over the measured peak
 
 
@@ -161,27 +162,43 @@ def _trl_runs(setting: Setting, workload: Workload) -> dict[int, RunFolder]:
     return runs
 
 
+def _count_flops(setting: Setting, workload: Workload) -> dict[str, Any]:
+    """Count both engines' FLOPs on the CPU, in one step of a few rows. Return them for all of the workload's rows."""
+    from scripts.benchmark import workload as benchmark
+    from scripts.benchmark.counting import count_in_new_process
+
+    method, *others = workload.overrides
+    others = [text for text in others if text != REWARD]  # counting has the same reward
+    overrides = (f"model.path={_model(setting)}", *others)
+    counted = benchmark.Workload(method.partition("=")[2], str(_data(setting, workload)), COUNTED_ROWS, 1, overrides)
+    flops = count_in_new_process(counted)
+    for engine in ("packed", "trl"):
+        for part in ("update", "sampling"):
+            flops[engine][part] *= workload.rows / COUNTED_ROWS
+    return flops
+
+
 def check_beside_trl(setting: Setting, workload: Workload) -> Outcome:
-    """Time both engines. It passes if their losses agree, which they cannot if each samples its own completions."""
+    """Count and time both engines. It passes if their losses agree, unless each samples its own completions."""
     from runner.check.duration import matmul_rate
-    from scripts.bench import Arithmetic, Run
 
     ours = _train(setting, workload)
     trl_runs = _trl_runs(setting, workload)
     theirs = min(trl_runs.values(), key=_step_seconds)
     seconds, trl_seconds = _step_seconds(ours), _step_seconds(theirs)
 
-    steps = [line for line in ours.read_metrics() if "loss" in line]
-    run = Run(ours.read_config(), steps, 0)
-    flops_per_step = Arithmetic(run.config).of_run(run) / len(run.timed)
+    flops = _count_flops(setting, workload)
+    flops_per_step = flops["packed"]["update"] + flops["packed"]["sampling"]
     rate = matmul_rate(setting.device, setting.dtype, 128 if setting.is_small else 8192)
     figures = {
+        "flop_ratio": flops["ratio"],
         "seconds": seconds,
         "trl_seconds": trl_seconds,
         "ratio": trl_seconds / seconds,
         "every_step": [[round(time, 3) for time in column(folder, "seconds")] for folder in (ours, theirs)],
         "trl_by_micro_batch": {size: round(_step_seconds(folder), 3) for size, folder in trl_runs.items()},
         "tokens": [round(median(column(folder, "tokens"))) for folder in (ours, theirs)],
+        "tflops": [flops[engine]["update"] / 1e12 for engine in ("packed", "trl")],
         "peak_mib": [_peak_mib(ours), _peak_mib(theirs)],
         "share_of_matmul_rate": flops_per_step / seconds / rate,
         "matmul_tflops": rate / 1e12,

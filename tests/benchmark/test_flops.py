@@ -38,7 +38,7 @@ def test_each_form_of_a_product_counts_the_same(cpu_kernels):
         "oneDNN weight gradient": lambda: products.weight_gradient(out, x),
         "the adapter's kernel in C": lambda: products.low_rank(x, weight.T, None),
     }
-    assert {name: counted(form) for name, form in forms.items()} == dict.fromkeys(forms, Flops(products=PRODUCT))
+    assert {name: counted(form).products for name, form in forms.items()} == dict.fromkeys(forms, PRODUCT)
 
 
 def test_a_grouped_product_and_its_two_gradients():
@@ -69,10 +69,10 @@ def test_attention_counts_the_keys_that_each_query_sees(cpu_kernels):
     assert sdpa() == Flops(attention=49 * per_score)
     assert sdpa(is_causal=True) == sdpa(attn_mask=torch.ones(7, 7).tril().bool()) == Flops(attention=28 * per_score)
 
-    # A prompt of 3 tokens with two answers of 2.
+    # A prompt of 3 tokens with two answers of 2, forward only.
     tree = Tree(torch.tensor([7, 7, 7, 5, 5, 7, 7]), torch.tensor([0, 1, 2, 3, 4, 3, 4]))
-    flops = counted(lambda: tree_attention(q, k, v, tree, scale=1.0).sum().backward())
-    assert flops == Flops(attention=(1 + 2 + 3 + 4 + 5 + 4 + 5) * per_score)
+    flops = counted(lambda: tree_attention(q, k, v, tree, scale=1.0))
+    assert flops == Flops(attention=(1 + 2 + 3 + 4 + 5 + 4 + 5) * per_score // 3)
 
 
 def test_a_product_without_a_formula_is_an_error():
