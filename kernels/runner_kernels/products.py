@@ -16,7 +16,7 @@ SWAPPED_ROWS = range(8, 192)
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Return `x @ weight.T + bias`."""
-    if len(x) in SWAPPED_ROWS and onednn.supports(x):
+    if onednn.supports(x) and len(x) in SWAPPED_ROWS:
         product = onednn.linear(weight, x).T.contiguous()
         if bias is not None:
             product.add_(bias)
@@ -36,6 +36,14 @@ def matmul(x: Tensor, weight: Tensor, add_to: Tensor | None = None) -> Tensor:
     if add_to is None:
         return x @ weight
     return add_to.addmm_(x, weight)
+
+
+def add_low_rank(out: Tensor, low: Tensor, factor: Tensor) -> None:
+    """Add `low @ factor.T` to `out` in place. `low` is [rows, rank] and `factor` is [width, rank]."""
+    transposed = factor.T
+    if out.is_cpu:  # on a GPU the copy would be one more launch, and cuBLAS reads either layout
+        transposed = transposed.contiguous()
+    out.addmm_(low, transposed)
 
 
 def weight_gradient(grad: Tensor, x: Tensor) -> Tensor:
@@ -86,4 +94,4 @@ def _low_rank_in_c(x: Tensor, factor: Tensor | None, low: Tensor | None, rank: i
 
 def _suits_onednn(x: Tensor) -> bool:
     """True if oneDNN can take x, and x has enough rows to pay for copying the weight."""
-    return len(x) >= MIN_ROWS and onednn.supports(x)
+    return onednn.supports(x) and len(x) >= MIN_ROWS

@@ -40,11 +40,15 @@ def _signs(width: int, dtype: torch.dtype) -> Tensor:
     return torch.tensor([-1, 1], dtype=dtype, device="cpu").repeat_interleave(width // 2)
 
 
-def _rotate(x: Tensor, cos: Tensor, sin: Tensor, transposed: bool) -> Tensor:
-    """Apply the rotation, or its transpose, which is its backward pass."""
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor, transposed: bool, strides: tuple[int, ...] | None = None) -> Tensor:
+    """Apply the rotation, or its transpose, which is its backward pass. The result has `strides`, or else x's order."""
     if x.stride(-1) != 1:
         x = x.contiguous()
-    out = torch.empty_like(x, dtype=torch.promote_types(x.dtype, cos.dtype))
+    dtype = torch.promote_types(x.dtype, cos.dtype)
+    if strides is None:
+        out = torch.empty_like(x, dtype=dtype)
+    else:
+        out = x.new_empty_strided(x.shape, strides, dtype=dtype)
     width = cos.shape[-1]
     if width < x.shape[-1]:
         out[..., width:] = x[..., width:]
@@ -73,11 +77,14 @@ class _Rope(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         """Return x with the rotary embedding applied."""
         ctx.save_for_backward(cos, sin)
-        return _rotate(x, cos, sin, transposed=False)
+        out = _rotate(x, cos, sin, transposed=False)
+        # Tokens come before heads in a projection's memory. A gradient in another order would have to be copied.
+        ctx.strides = out.stride()
+        return out
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         """Return the gradient of x, by applying the transposed rotation."""
         cos, sin = ctx.saved_tensors
-        return _rotate(grad, cos, sin, transposed=True), None, None
+        return _rotate(grad, cos, sin, transposed=True, strides=ctx.strides), None, None

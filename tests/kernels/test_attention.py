@@ -200,6 +200,17 @@ def test_flex_blocks_cover_what_is_visible_and_skip_the_rest(window):
         assert full.tolist() == blocks[row].all(1).nonzero()[:, 0].tolist()
 
 
+def test_flex_blocks_for_the_backward_pass_are_those_that_torch_derives():
+    tree = Tree(torch.tensor([600] * 600 + [1000] * 400), torch.cat([torch.arange(600), torch.arange(400)]))
+    mask = flex.block_mask(tree, 400, torch.device("cpu"))
+    derived = type(mask).from_kv_blocks(
+        mask.kv_num_blocks, mask.kv_indices, mask.full_kv_num_blocks, mask.full_kv_indices
+    )
+    assert mask.seq_lengths == derived.seq_lengths and mask.full_q_num_blocks.sum() > 0
+    for name in ("q_num_blocks", "q_indices", "full_q_num_blocks", "full_q_indices"):
+        torch.testing.assert_close(getattr(mask, name), getattr(derived, name), check_stride=True)
+
+
 def test_flex_blocks_follow_chunks():
     tree = forest((600, (200,), (300, (5,), (130,))), (270,))
     mask, tokens = flex.block_mask(tree, None, torch.device("cpu"), 300), torch.arange(2048)

@@ -185,6 +185,11 @@ def test_on_is_refused_where_there_is_nothing_to_fuse(kernel):
         fuse(tiny("gpt2"), **{kernel: "on"})
 
 
+def lora_a_bytes(model):
+    """A pass keeps one scaled copy of these, however many tokens it has."""
+    return sum(parameter.nbytes for name, parameter in model.named_parameters() if ".lora_A." in name)
+
+
 @pytest.mark.parametrize(
     "quantization",
     [{"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}, {"load_in_8bit": True}],
@@ -204,7 +209,8 @@ def test_quantized_bases(tmp_path, quantization):
     assert ("lora" in fuse(fused).on) == is_4bit
     assert_same_step(fused, plain, 1e-4 if is_4bit else 0.05)  # a last bit can tip an activation's int8 rounding
     if is_4bit:
-        assert saved_bytes(lambda: fused.model.model(TOKENS[:1, :1]), fused.parameters()) < HIDDEN * HIDDEN * 4
+        kept = saved_bytes(lambda: fused.model.model(TOKENS[:1, :1]), fused.parameters())
+        assert kept - lora_a_bytes(fused) < HIDDEN * HIDDEN * 4
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -278,7 +284,7 @@ def test_what_a_layer_keeps_per_token():
         model = get_peft_model(tiny(num_hidden_layers=layers), lora())
         model.enable_input_require_grads()
         fuse(model)
-        return saved_bytes(lambda: model(TOKENS, use_cache=False), model.parameters())
+        return saved_bytes(lambda: model(TOKENS, use_cache=False), model.parameters()) - lora_a_bytes(model)
 
     statistics = 2 + 4  # one per norm and per head
     per_token = 4 * HIDDEN + 2 * KEY_WIDTH + 2 * INTERMEDIATE + 7 * RANK + statistics

@@ -181,12 +181,13 @@ def test_gated_projection(either_matmul, dtype, activation, rows, width, rank):
     assert_same_function(ours, plain, [both, *tensors(down)], TOLERANCE[dtype])
 
 
-def test_projections_keep_only_their_input_and_its_low_rank_image():
+def test_projections_keep_only_their_input_its_low_rank_image_and_the_scaled_adapter():
     gate, up, frozen, adapted = leaf(20, 32), leaf(20, 32), layer(32, 8), layer(32, 8, 2)
     weights = [tensor for tensor in tensors(frozen, adapted) if tensor is not None]
+    scaled_a = adapted.lora_a.numel()
     assert saved_bytes(lambda: project(gate, [frozen]), weights) == 0
-    assert saved_bytes(lambda: project(gate, [adapted, adapted]), weights) == 20 * (32 + 2 + 2) * 4
-    assert saved_bytes(lambda: gated_project(gate, up, "silu", adapted), weights) == 20 * (32 + 32 + 2) * 4
+    assert saved_bytes(lambda: project(gate, [adapted, adapted]), weights) == (20 * (32 + 2 + 2) + 2 * scaled_a) * 4
+    assert saved_bytes(lambda: gated_project(gate, up, "silu", adapted), weights) == (20 * (32 + 32 + 2) + scaled_a) * 4
 
 
 def test_projections_of_no_rows(either_matmul):

@@ -53,7 +53,7 @@ def flex_tree_attention(
     tokens = len(tree)
     mask = tree.plan(block_mask, window, q.device, chunk)
     options = kernel_options(_capability(q.device), max(q.shape[-1], v.shape[-1]), q.dtype)
-    q, k, v = (_pad_tokens(x, bucket_length(tokens)) for x in (q, k, v))
+    q, k, v = (_pad_tokens(x, tree) for x in (q, k, v))
     compiler_config: Any = torch.compiler.config  # torch 2.11's `compile` takes no such limit
     with compiler_config.patch(recompile_limit=_RECOMPILE_LIMIT), torch.autocast(q.device.type, enabled=False):
         out, aux = _compiled()(q, k, v, mask, scale, softcap, sinks is not None, options)
@@ -99,8 +99,16 @@ def block_mask(tree: Tree, window: int | None, device: torch.device, chunk: int 
         """True if the key is the query or one of its ancestors, and lies within its window or chunk."""
         return (key <= query) & (query < end[key]) & (positions[key] >= horizon[query])
 
-    partial_blocks, full_blocks = _counts_and_indices(needs_mask, device), _counts_and_indices(sees_all, device)
-    return BlockMask.from_kv_blocks(*partial_blocks, *full_blocks, BLOCK_SIZE=BLOCK, mask_mod=visible)
+    # The backward pass reads the transposed lists. `BlockMask.from_kv_blocks` would form them on the device.
+    return BlockMask(
+        (len(tree), len(tree)),
+        *_counts_and_indices(needs_mask, device),
+        *_counts_and_indices(sees_all, device),
+        *_counts_and_indices(needs_mask.T, device),
+        *_counts_and_indices(sees_all.T, device),
+        BLOCK_SIZE=(BLOCK, BLOCK),
+        mask_mod=visible,
+    )
 
 
 def _counts_and_indices(chosen: Tensor, device: torch.device) -> tuple[Tensor, Tensor]:
@@ -145,14 +153,20 @@ def _next_power_of_two(number: int) -> int:
     return 1 << (number - 1).bit_length()
 
 
-def _pad_tokens(x: Tensor, length: int) -> Tensor:
-    """Return a copy of x, zero-padded to `length` tokens.
+def _pad_tokens(x: Tensor, tree: Tree) -> Tensor:
+    """Return a copy of x, zero-padded to the length of the tree's bucket.
 
-    Its strides do not depend on x's, since other strides would compile again.
+    Its strides do not depend on x's, since other strides would compile again. A concatenation is one launch, and its
+    backward pass none.
     """
-    padded = x.new_zeros(*x.shape[:2], length, x.shape[3])
-    padded[:, :, : x.shape[2]] = x
-    return padded
+    padding = tree.plan(_padding, x.shape[0], x.shape[1], x.shape[3], x.dtype, x.device)
+    return torch.cat([x, padding], 2)
+
+
+def _padding(tree: Tree, batch: int, heads: int, width: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Return zeros for the tokens that the tree's bucket adds, as a view of a single element."""
+    tokens = bucket_length(len(tree)) - len(tree)
+    return torch.zeros((), dtype=dtype, device=device).expand(batch, heads, tokens, width)
 
 
 def _attend(

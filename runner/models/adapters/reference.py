@@ -12,6 +12,7 @@ from peft.utils import AuxiliaryTrainingWrapper
 from torch import nn
 
 from runner.models.adapters.attaching import TRAINED, with_merged_adapter, with_saved_adapter
+from runner.models.adapters.stand_ins import StandIns
 from runner.models.adapters.stored import is_materialized
 from runner.models.base.spec import BaseModelSpec
 from runner.models.vocabulary.embeddings import adapter_tables
@@ -71,11 +72,12 @@ class ReferenceSwitch:
         """Find the adapter layers. `root` is the module that is called, and `model` the PEFT model inside it."""
         self._model = model
         self._modules = list(root.modules())
-        self._layers: list[Any] = [
-            module for module in self._modules if isinstance(module, BaseTunerLayer | AuxiliaryTrainingWrapper)
-        ]
+        layers = [module for module in self._modules if isinstance(module, BaseTunerLayer | AuxiliaryTrainingWrapper)]
+        self._quick_layers = [layer for layer in layers if isinstance(layer, StandIns)]
+        self._layers: list[Any] = [layer for layer in layers if not isinstance(layer, StandIns)]  # peft switches these
         self._has_frozen_adapter = REFERENCE in model.peft_config
-        self._under_fsdp = under_fsdp  # where only peft's own switch finds its way to the shards
+        # Under FSDP, only the whole model's switch finds its way to the shards.
+        self._switches_whole_model = under_fsdp and bool(self._layers)
 
     @contextmanager
     def __call__(self) -> Iterator[None]:
@@ -84,16 +86,28 @@ class ReferenceSwitch:
         modes = [module.training for module in self._modules]
         self._set_training_flags([False] * len(modes))
         try:
-            with switch():
+            with switch(), self._using_stand_ins():
                 yield
         finally:
             self._set_training_flags(modes)
 
     @contextmanager
+    def _using_stand_ins(self) -> Iterator[None]:
+        """Make the layers that take stand-ins run the frozen adapter, or no adapter, inside the block."""
+        names = [REFERENCE] if self._has_frozen_adapter else []
+        for layer in self._quick_layers:
+            layer.set_stand_ins(names)
+        try:
+            yield
+        finally:
+            for layer in self._quick_layers:
+                layer.set_stand_ins(None)
+
+    @contextmanager
     def _using_frozen_adapter(self) -> Iterator[None]:
         """Activate the frozen `REFERENCE` adapter inside the block, and the trained one after it."""
         holders = self._layers
-        if self._under_fsdp:
+        if self._switches_whole_model:
             holders = [self._model]
         for holder in holders:
             holder.set_adapter(REFERENCE, inference_mode=True)
@@ -106,7 +120,7 @@ class ReferenceSwitch:
     @contextmanager
     def _disabling_adapter(self) -> Iterator[None]:
         """Disable the adapter inside the block."""
-        if self._under_fsdp:
+        if self._switches_whole_model:
             with self._model.disable_adapter():
                 yield
             return

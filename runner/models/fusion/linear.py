@@ -4,7 +4,6 @@ Each call looks at the layer as it is then, so switching, disabling or merging a
 Whatever the kernel does not cover goes to the layer's own `forward`.
 """
 
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,6 +11,7 @@ from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from runner.models.adapters.stand_ins import StandIns
 from runner.models.subclass import has_patched_forward, mix_in, original_class
 from runner_kernels.projection import Projection, project
 
@@ -37,9 +37,18 @@ def is_fusable_linear(module: nn.Module) -> bool:
 
 def why_lora_cannot_fuse(layer: Any) -> str | None:
     """Return why this LoRA layer's active adapters cannot be fused, or None if they can."""
-    if _class_path(layer) not in _PLAIN_LORA or has_patched_forward(layer) or not is_fusable_linear(layer.base_layer):
-        return f"it does not cover {type(layer.base_layer).__name__} layers"
-    active = [name for name in layer.active_adapters if name in layer.lora_A]
+    return _why_adapters_cannot_fuse(layer, layer.base_layer, _active_adapters(layer))
+
+
+def _active_adapters(layer: Any) -> list[str]:
+    """Return the names of the active adapters that this layer has."""
+    return [name for name in layer.active_adapters if name in layer.scaling]
+
+
+def _why_adapters_cannot_fuse(layer: Any, base_layer: nn.Module, active: list[str]) -> str | None:
+    """Answer `why_lora_cannot_fuse` from parts that the caller has looked up, since each look-up costs every call."""
+    if _class_path(layer) not in _PLAIN_LORA or has_patched_forward(layer) or not is_fusable_linear(base_layer):
+        return f"it does not cover {type(base_layer).__name__} layers"
     if len(active) > 1:
         return "several adapters are active"
     for name in active:
@@ -60,17 +69,16 @@ def as_projection(module: Any, x: Tensor) -> Projection | None:
         return _base_as_projection(module)
 
     layer: Any = module
-    if layer.merged or why_lora_cannot_fuse(layer):
+    base_layer, active = layer.base_layer, _active_adapters(layer)
+    if layer.merged or _why_adapters_cannot_fuse(layer, base_layer, active):
         return None
-    base = _base_as_projection(layer.base_layer)
-    if base is None:
-        return None
-    name = next((name for name in layer.active_adapters if name in layer.lora_A), None)
-    if layer.disable_adapters or name is None:
-        return base
-    return replace(
-        base, lora_a=layer.lora_A[name].weight, lora_b=layer.lora_B[name].weight, scaling=layer.scaling[name]
-    )
+    projection = _base_as_projection(base_layer)
+    if projection is not None and active and not layer.disable_adapters:
+        (name,) = active
+        projection.lora_a = layer.lora_A[name].weight
+        projection.lora_b = layer.lora_B[name].weight
+        projection.scaling = layer.scaling[name]
+    return projection
 
 
 def _base_as_projection(module: Any) -> Projection | None:
@@ -143,7 +151,7 @@ class FusedLinear(nn.Module):
         return super().forward(x, *args, **kwargs)
 
 
-class FusedLora(FusedLinear):
+class FusedLora(FusedLinear, StandIns):
     """A LoRA layer that runs on the kernel, in one call with its siblings if it has any."""
 
     siblings: Siblings | None = None
