@@ -59,7 +59,7 @@ def configured(arguments):
     with (
         set_current_vllm_config(config),
         patch(experts_kernel, return_value=(UnquantizedMoeBackend.TRITON, MagicMock(is_monolithic=lambda: False))),
-        patch("vllm.lora.layers.fused_moe.FusedMoEModularMethod"),
+        patch("vllm.lora.layers.fused_moe.FusedMoEModularMethod", lambda method, kernel: method),
         patch.object(FusedMoEWithLoRA, "set_mapping"),
     ):
         init_distributed_environment(1, 0, f"file://{STORE}", 0, "gloo")
@@ -110,7 +110,7 @@ def check_adapter(config, case):
     merged = dict(load(config, case["merged"])[0].named_parameters())
     model, _ = load(config, case["base"])
     weights = dict(model.named_parameters())
-    before = largest_difference(weights, merged)
+    base = {name: weight.clone() for name, weight in weights.items()}
 
     for module in model.modules():
         if isinstance(module, MoERunner):
@@ -124,7 +124,8 @@ def check_adapter(config, case):
     for wrapper in model.lora_manager.modules.values():
         merge(model, wrapper)
     wrong = [name for name in weights if not torch.allclose(weights[name], merged[name], atol=1e-5)]
-    return {"before": before, "wrong": wrong}
+    ignored = [name for name in wrong if torch.equal(weights[name], base[name])]
+    return {"before": largest_difference(base, merged), "wrong": wrong, "ignored": ignored}
 
 
 def check_full_weights(config, case):

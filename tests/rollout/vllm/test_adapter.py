@@ -71,7 +71,7 @@ def test_experts_sent_one_by_one_have_their_names_in_the_checkpoint(tiny, tmp_pa
     [
         ("qwen3_moe", "adapter.r=24", ["--max-lora-rank=32", MIXED]),
         ("qwen3_moe", "adapter.experts=false", ["--max-lora-rank=16"]),
-        ("gpt_oss", "adapter.r=4", ["--max-lora-rank=8"]),  # with the flag, it would be split in the wrong order
+        ("gpt_oss", "adapter.r=4", ["--max-lora-rank=8"]),
         ("llama", "adapter.targets=[lm_head]", ["--max-lora-rank=16", "--enable-lora-embedding-modules"]),
     ],
 )

@@ -2,12 +2,16 @@
 
 import os
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 
 from runner.check.allocator import allocator_environment
+from runner.check.rules.rollout import rollout_weights_into_quantized, rollout_weights_without_vllm
+from runner.config.rule import Facts
 from runner.core.environment import ALLOCATOR_VARIABLES, USER_PYTHONPATH, temporary_environment
 from runner.core.errors import Refusal
+from runner.core.machine import Machine
 from runner.core.network import own_address_towards
 from runner.launch.network import network_environment
 from runner.launch.torchrun import worker_environment
@@ -110,3 +114,25 @@ def test_one_process_and_several_start_with_nccl_on_loopback(tiny, monkeypatch, 
     with pytest.raises(Refusal, match="NCCL is on lo"):
         tiny.train(f"hardware={hardware}")
     assert "NCCL_SOCKET_IFNAME" not in os.environ
+
+
+@pytest.mark.parametrize(("version", "is_recent"), [("0.35.0", False), ("0.36.0+cu130", True), ("1.0.0rc1", True)])
+def test_full_weights_need_a_vllm_that_installs_beside_our_transformers(tiny, monkeypatch, version, is_recent):
+    config = tiny.config(*GRPO, "adapter=none", "hardware=8xa100", "rollout.gpus=1")
+    monkeypatch.setattr("runner.check.rules.rollout.metadata", Mock(version=lambda name: version))
+    problems = list(rollout_weights_without_vllm(config, Facts(machine=Machine())))
+    assert [".[vllm]" in str(problem) for problem in problems] == [True] * (not is_recent)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "is_refused"),
+    [
+        ("rollout.gpus=1 adapter=none", True),
+        ("rollout.gpus=1", False),
+        (f"rollout.url={ELSEWHERE} adapter=none", False),  # it may hold an unquantized copy
+        ("engine=trl engine.vllm.mode=colocate", True),
+    ],
+)
+def test_full_weights_cannot_replace_a_quantized_checkpoints(tiny, overrides, is_refused):
+    facts = Facts(model={"quantization_config": {"quant_method": "mxfp4"}})
+    assert bool(list(rollout_weights_into_quantized(tiny.config(*GRPO, *overrides.split()), facts))) == is_refused

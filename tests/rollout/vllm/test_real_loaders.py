@@ -1,7 +1,7 @@
 """What we send, read by the current vLLM's own parser, models and loaders: `make test-vllm`.
 
-No CPU build can serve that release, or experts with an adapter. So ESPALIER_TEST_VLLM_SOURCE names a folder with its
-source, which is run in the environment of the CPU build.
+No CPU build can serve that release, or experts with an adapter. So its source, which the install script puts beside the
+CPU build, is run in that build's environment.
 """
 
 import json
@@ -27,8 +27,8 @@ from tests.rollout.vllm.support import GRPO, load_policy, stored_state
 from tests.support.families import FAMILIES
 
 PROGRAM = os.environ.get("ESPALIER_TEST_VLLM", "")
-SOURCE = os.environ.get("ESPALIER_TEST_VLLM_SOURCE", "")
-pytestmark = [pytest.mark.external, pytest.mark.skipif(not SOURCE, reason="ESPALIER_TEST_VLLM_SOURCE is not set")]
+SOURCE = str(Path(PROGRAM).absolute().parent.parent / "current")
+pytestmark = [pytest.mark.external, pytest.mark.skipif(not PROGRAM, reason="ESPALIER_TEST_VLLM is not set")]
 ROOT = Path(__file__).parents[3]
 
 GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 16}
@@ -111,7 +111,13 @@ def results(tiny, tmp_path_factory):
     return json.loads(file.read_text())
 
 
-@pytest.mark.parametrize(("name", "setting"), ADAPTERS)
+def test_it_ignores_part_of_some_adapters_without_an_error(results):
+    """Which is why a run probes each kind of layer."""
+    ignored = [f"model.layers.{index}.self_attn.qkv_proj.weight" for index in range(2)]
+    assert results["phi3 "]["wrong"] == results["phi3 "]["ignored"] == ignored
+
+
+@pytest.mark.parametrize(("name", "setting"), [case for case in ADAPTERS if case != ("phi3", "")])
 def test_its_model_with_our_adapter_is_the_one_that_peft_merges(results, name, setting):
     result = results[f"{name} {setting}"]
     assert "error" not in result, result["error"]

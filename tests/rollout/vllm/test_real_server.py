@@ -17,6 +17,8 @@ from runner.rollout.vllm.generator import VLLMGenerator
 from runner.rollout.vllm.server import Server, server_arguments, server_environment
 from runner.runs.recorder import Recorder
 from runner.specs.from_config import vllm_server_spec
+from scripts.gpu.check import Setting
+from scripts.gpu.vllm_server import check_running_server
 from tests.rollout.support import REQUESTS, SAMPLING, STOPS, TOOLS, flat
 from tests.support.many import run_together
 from tests.support.tiny import column, folder_of
@@ -133,6 +135,15 @@ def test_a_server_that_ignores_part_of_the_adapter_is_refused(tiny):
             tiny.train(*grpo(tiny), f"rollout.url={server.url}")
     finally:
         server.stop()
+
+
+def test_the_check_for_gpus_passes(tmp_path, monkeypatch):
+    for name, value in ON_A_CPU.items():
+        monkeypatch.setenv(name, value)
+    passed, figures = check_running_server(
+        Setting(torch.device("cpu"), torch.float32, True, tmp_path), PROGRAM, "llama"
+    )
+    assert passed and len(figures["gaps"]) == 3, figures
 
 
 def test_a_server_of_its_own_that_is_killed_leaves_a_run_that_resumes(tiny, overrides, monkeypatch):
