@@ -49,12 +49,12 @@ class Case:
     def error(self) -> float:
         """Return the largest relative error among the result and the gradients, or NaN if one is not finite."""
         with torch.enable_grad():
-            actual = self._with_gradients(self.fused())
-            expected = self._with_gradients(self.plain())
+            actual = self.with_gradients(self.fused())
+            expected = self.with_gradients(self.plain())
         errors = [(a.float() - b.float()).norm() / b.float().norm() for a, b in zip(actual, expected, strict=True)]
         return float(torch.stack(errors).detach().max())
 
-    def _with_gradients(self, result: Tensor) -> list[Tensor]:
+    def with_gradients(self, result: Tensor) -> list[Tensor]:
         """Return a result followed by the inputs' gradients, for an upstream gradient that is fixed but irregular."""
         upstream = torch.arange(result.numel(), device=result.device).sin().view(result.shape)
         return [result, *torch.autograd.grad(result, self.inputs, upstream.to(result.dtype))]

@@ -65,7 +65,7 @@ def check_step(sizes: Sizes, setting: Setting, backend: str) -> Outcome:
     error = float((actual - expected).norm() / expected.norm())
     figures = {"error": error, **_costs({"plain": plain, "ours": fused}, [plain.trained, fused.trained], setting)}
     if device.type == "cuda":
-        figures["host_waits"] = _host_waits(fused)
+        figures["host_waits"] = host_waits(fused)
     return error <= STEP_TOLERANCE * rounding_tolerance("kernel", device, dtype), figures
 
 
@@ -74,13 +74,13 @@ def _margin_gradient(step: DPOStep) -> Tensor:
     return torch.cat([grad.flatten() for grad in torch.autograd.grad(step.margins().sum(), step.trained)])
 
 
-def _host_waits(step: DPOStep) -> list[str]:
+def host_waits(loss: Forward) -> list[str]:
     """Return the lines of code at which the host waits for the GPU in a forward and a backward pass."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         torch.cuda.set_sync_debug_mode("warn")
         try:
-            step().backward()
+            loss().backward()
         finally:
             torch.cuda.set_sync_debug_mode("default")
     return [f"{one.filename}:{one.lineno}" for one in caught if "synchronizing" in str(one.message)]

@@ -7,6 +7,9 @@ from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 from runner_kernels import grouped
 from runner_kernels.checks import saved_bytes
 from runner_kernels.grouped import Stack, StackQuantization, grouped_project
+from scripts.gpu import experts
+from scripts.gpu.check import Setting
+from tests.kernels.support import assert_same_function
 
 OWNERS = torch.tensor([0, 0, 0, 2, 2, 3, 3, 3, 3])  # expert 1 gets no row
 ENDS = torch.tensor([3, 3, 5, 9], dtype=torch.int32)
@@ -64,3 +67,26 @@ def test_no_dense_weight_is_kept_for_the_backward_pass():
     rows, first, second = (torch.randn(shape, requires_grad=True) for shape in [(9, 256), (4, 256, 8), (4, 8, 256)])
     kept = saved_bytes(lambda: grouped_project(rows, ENDS, stack, [(first, second)]), [stack.weight])
     assert kept < weight[0].nbytes / 2
+
+
+@pytest.mark.parametrize("inputs_first", [False, True])
+@pytest.mark.parametrize(("inputs", "outputs"), [(16, 24), (6, 10)], ids=["aligned", "unaligned"])
+def test_a_trained_stack_with_a_bias(inputs, outputs, inputs_first):
+    leaves = [torch.randn(shape, requires_grad=True) for shape in [(9, inputs), (4, inputs, outputs), (4, outputs)]]
+    rows, weight, bias = leaves
+    stack = Stack(weight if inputs_first else weight.mT.contiguous(), inputs_first, bias=bias)
+    expected = torch.einsum("ti,tio->to", rows, weight[OWNERS]) + bias[OWNERS]
+    assert_same_function(grouped_project(rows, ENDS, stack, []), expected, leaves)
+
+
+def test_a_trained_stack_keeps_its_rows_and_no_copy_in_16_bits():
+    rows, weight = torch.randn(9, 64, dtype=torch.bfloat16), torch.randn(4, 64, 64, requires_grad=True)
+    assert saved_bytes(lambda: grouped_project(rows, ENDS, Stack(weight), []), [weight, ENDS]) == rows.nbytes
+
+
+def test_the_gpu_checks_pass_at_small_sizes_and_notice_a_wrong_product(tmp_path, monkeypatch):
+    setting = Setting(torch.device("cpu"), torch.float32, is_small=True, scratch=tmp_path)
+    assert [check.run()[0] for check in experts.checks(setting)] == [True] * 6
+    product = grouped.grouped_matmul
+    monkeypatch.setattr(grouped, "grouped_matmul", lambda *given, **options: 1.1 * product(*given, **options))
+    assert not any(check.run()[0] for check in experts.checks(setting))

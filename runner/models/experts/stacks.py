@@ -100,7 +100,8 @@ class RoutedExperts(nn.Module):
         activated = self.gate_form(self, inner) if self.has_gate else self.act_fn(inner)
         rows = _project(self, down, activated, ends, adapters)
 
-        by_token = torch.empty_like(rows).index_copy_(0, order, rows).view(*top_k_index.shape, -1)
+        # Unlike index_copy_, index_put_ does not keep `rows` for the backward pass.
+        by_token = torch.empty_like(rows).index_put_((order,), rows).view(*top_k_index.shape, -1)
         return (by_token * top_k_weights[..., None]).sum(-2).to(hidden_states.dtype)
 
 
