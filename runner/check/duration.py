@@ -1,4 +1,4 @@
-"""Estimates how long a run will take, from its FLOPs and the device's rate. It is good to a factor of about two."""
+"""Estimates a run's FLOPs and the rate at which its devices do them. Their ratio is good to a factor of about two."""
 
 import time
 
@@ -16,12 +16,10 @@ UTILIZATION = {"cuda": 0.35, "cpu": 0.6}
 FP32_SLOWDOWN = 8  # without tensor cores
 
 
-def training_seconds(config: RunConfig, shape: ModelShape, tokens: float, sequence_length: float) -> float | None:
-    """Estimate the seconds to train on `tokens`, without loading, evaluation or sampling. None for an unknown GPU."""
-    rate = _peak_rate(config.hardware)
-    if rate is None:
-        return None
-
+def training_flops(
+    config: RunConfig, shape: ModelShape, tokens: float, sequence_length: float, forward_only: float = 0
+) -> float:
+    """Return the FLOPs of training on `tokens`, and of `forward_only` more tokens, such as the reference's."""
     # The multiplications for one token, in a layer and in the head.
     projections = shape.hidden * 2 * (shape.query + shape.key)
     mlp = 2 * shape.hidden * shape.intermediate
@@ -33,10 +31,17 @@ def training_seconds(config: RunConfig, shape: ModelShape, tokens: float, sequen
         head = shape.hidden * shape.vocabulary / 2  # prompts need none
     forward = 2 * (shape.layers * (projections + mlp + scores) + head)
 
-    # In units of a forward pass: itself, the activations' gradients, the weights', recomputation and the reference.
-    recomputed = recomputed_layers(config, shape) / shape.layers
-    passes = 2 + config.adapter.trains_base + recomputed + config.rl_method.uses_reference
-    return tokens * forward * passes / (rate * UTILIZATION[config.hardware.device])
+    # In units of a forward pass: itself, the activations' gradients, the weights', and recomputation.
+    passes = 2 + config.adapter.trains_base + recomputed_layers(config, shape) / shape.layers
+    return (tokens * passes + forward_only) * forward
+
+
+def training_rate(hardware: HardwareConfig) -> float | None:
+    """Return the FLOP/s that all the run's processes reach together while they are busy, or None for an unknown GPU."""
+    peak = _peak_rate(hardware)
+    if peak is None:
+        return None
+    return peak * UTILIZATION[hardware.device]
 
 
 def _peak_rate(hardware: HardwareConfig) -> float | None:

@@ -4,6 +4,7 @@ import logging
 import shlex
 from dataclasses import is_dataclass
 
+from runner.check.model_files import ModelFiles
 from runner.check.resolution import RefusedAfterEstimate, Resolution
 from runner.check.resolve import resolve
 from runner.config.credentials import without_secrets
@@ -26,9 +27,10 @@ def plan(config: RunConfig, *, brief: bool = False, every_key: bool = False) -> 
 
     With `brief`, print only the memory, steps, time and warnings. With `every_key`, print the whole config too.
     """
+    files = ModelFiles()
     with logging_to():
         try:
-            resolution = resolve(config, launching=False)
+            resolution = resolve(config, launching=False, files=files)
         except RefusedAfterEstimate as refusal:  # a refusal for lack of memory is easier to act on beside the estimate
             _show_findings(refusal.resolution, brief)
             raise
@@ -36,17 +38,26 @@ def plan(config: RunConfig, *, brief: bool = False, every_key: bool = False) -> 
             log.info("The run is valid.")
         else:
             log.info("The run is valid, as far as it could be checked here.")
-        _show_findings(resolution, brief)
+        _show_findings(resolution, brief, _small_step_notice(config, resolution, files))
         if not brief:
             _show_launch(resolution.run)
             _show_config(resolution.config, every_key)
     return resolution
 
 
-def _show_findings(resolution: Resolution, brief: bool) -> None:
-    """Show the peak memory, the amount of work and the warnings, and unless `brief` the details."""
+def _small_step_notice(config: RunConfig, resolution: Resolution, files: ModelFiles) -> str | None:
+    """Return the notice that a step is too small for the GPUs, or None. Its module imports torch, so not at the top."""
+    from runner.check.busy_gpus import small_step_notice
+
+    return small_step_notice(config, resolution, files)
+
+
+def _show_findings(resolution: Resolution, brief: bool, notice: str | None = None) -> None:
+    """Show the peak memory, the amount of work with its `notice`, the warnings, and unless `brief` the details."""
     _show_peak_memory(resolution)
     _show_steps_and_time(resolution)
+    if notice:
+        log.info("%s", notice)
     for warning in resolution.warnings:
         log.warning("%s", warning)
     if not brief:
@@ -76,7 +87,7 @@ def _show_peak_memory(resolution: Resolution) -> None:
 
 def _show_steps_and_time(resolution: Resolution) -> None:
     """Show the run's steps, epochs and tokens, and an estimate of its time."""
-    from runner.check.duration import training_seconds
+    from runner.check.step_time import step_time
 
     config = resolution.config
     data = resolution.data
@@ -94,11 +105,9 @@ def _show_steps_and_time(resolution: Resolution) -> None:
 
     epochs = steps / method.updates_per_batch / data.steps_per_epoch
     tokens = f"about {epochs * data.train_tokens:,.0f}"
-    sampled_per_row = 0
     time_caveat = ""
     if isinstance(method, OnlineMethod):
         tokens += ", and the sampled ones"
-        sampled_per_row = method.num_generations * method.max_completion_length
         time_caveat = ", with completions at full length and without the time to sample them"
     log.info(
         "Steps: %s, of %d rows each. Epochs: %.3g. Tokens: %s.", f"{steps:,}", config.train.batch_size, epochs, tokens
@@ -106,18 +115,17 @@ def _show_steps_and_time(resolution: Resolution) -> None:
     if resolution.memory is None:
         return
 
-    tokens_per_row = data.train_tokens / data.train_rows
-    rows = epochs * data.train_rows * method.updates_per_batch
-    seconds = training_seconds(
-        config,
-        resolution.memory.shape,
-        rows * (tokens_per_row + sampled_per_row),
-        tokens_per_row + method.reserved_tokens,
-    )
-    if seconds is None:
+    cached = 1 - 1 / max(epochs, 1)  # the reference's log-probs are computed once for each row, or for each rollout
+    if isinstance(method, OnlineMethod):
+        cached = 1 - 1 / method.updates_per_batch
+    step = step_time(config, resolution.memory.shape, data, cached)
+    if step is None:
         log.info("Time: not estimated, because this GPU's speed is not known. Name one in hardware.gpu.")
-    else:
-        log.info("Time: roughly %s of training%s. This is an estimate.", _format_duration(seconds), time_caveat)
+        return
+    # The device's time follows the tokens, of which the first steps may have more or fewer than the others.
+    device_seconds = step.device_seconds * steps * data.train_tokens / data.steps_per_epoch / step.data_tokens
+    seconds = device_seconds + steps * (step.seconds - step.device_seconds)
+    log.info("Time: roughly %s of training%s. This is an estimate.", _format_duration(seconds), time_caveat)
 
 
 def _format_duration(seconds: float) -> str:

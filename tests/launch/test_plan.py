@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from runner.check.duration import training_seconds
+from runner.check.duration import training_flops, training_rate
 from runner.check.resolve import resolve
 from runner.config.composition.compose import compose
 from tests.support.commands import command
@@ -25,4 +25,5 @@ def test_the_time_is_that_of_six_flops_for_each_parameter_and_token():
         launching=False,
     )
     by_hand = 1e9 * 6 * (6.98e9 + 0.26e9) / (8 * 312e12 * 0.35)  # the layers, and the head on half of the tokens
-    assert training_seconds(checked.config, checked.memory.shape, 1e9, 1) == pytest.approx(by_hand, rel=0.01)
+    flops = training_flops(checked.config, checked.memory.shape, 1e9, 1)
+    assert flops / training_rate(checked.config.hardware) == pytest.approx(by_hand, rel=0.01)

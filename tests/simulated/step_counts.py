@@ -63,13 +63,18 @@ class StepCounter(runner.Plugin):
             _counts.operations, _counts.launches = operations.copy(), launches.copy()
 
 
+def step_overrides(tiny, layers, vocabulary=64):
+    """Return the overrides of a run on an A100, with a model of so many layers."""
+    model = tiny.model(num_hidden_layers=layers, vocab_size=vocabulary, hidden_size=64, intermediate_size=128)
+    return [*RUN.split(), f"model.path={model}"]
+
+
 def count_step(tiny, *overrides, layers, vocabulary=64, profile=False):
     """Train a model of so many layers for a few steps, and return the `StepCounts` of the last."""
-    model = tiny.model(num_hidden_layers=layers, vocab_size=vocabulary, hidden_size=64, intermediate_size=128)
     _counts.profile = cProfile.Profile(host_clock) if profile else None
-    own = [f"model.path={model}", f"train.max_steps={COUNTED_STEP}", f"plugins=[{__name__}.StepCounter]"]
+    own = [f"train.max_steps={COUNTED_STEP}", f"plugins=[{__name__}.StepCounter]"]
     with _counting, tempfile.TemporaryDirectory() as cache:  # so that no reference's values are cached
-        tiny.train(*RUN.split(), *own, f"cache_dir={cache}", *overrides)
+        tiny.train(*step_overrides(tiny, layers, vocabulary), *own, f"cache_dir={cache}", *overrides)
     return StepCounts(_counts.operations, _counts.launches, _counts.profile)
 
 

@@ -1,0 +1,77 @@
+"""`plan` says when a step is too small to keep the GPUs busy, and its overrides end the notice."""
+
+import re
+import shlex
+
+import pytest
+from transformers import LlamaConfig
+
+from tests.support.commands import command
+from tests.support.tiny import pair_rows, save_tokenizer, write_jsonl
+
+NOTICE = "A step is too small to keep the GPUs busy."
+
+
+@pytest.fixture(scope="module")
+def plan(tiny):
+    """Plans a run of a model as wide as Llama 3's 70B, of which only the config exists, on 1,200 short rows."""
+    folder = tiny.root / "wide"
+    sizes = {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64, "num_key_value_heads": 8}
+    LlamaConfig(**sizes, num_hidden_layers=4, vocab_size=64, architectures=["LlamaForCausalLM"]).save_pretrained(folder)
+    save_tokenizer(folder, "llama")
+    (folder / "model.safetensors").write_bytes((tiny.model() / "model.safetensors").read_bytes())
+    data = write_jsonl(tiny.root / "many.jsonl", pair_rows(1200))
+
+    def printed(capsys, *overrides):
+        run = [f"model.path={folder}", f"data.path={data}", "hardware=1xa100", "rl_method=sft"]
+        status, out, err = command(capsys, "plan", *tiny.overrides(*run, *overrides))
+        assert status == 0, err
+        return out
+
+    return printed
+
+
+def notice_in(out):
+    return next((line for line in out.splitlines() if line.startswith(NOTICE)), None)
+
+
+def advised(out):
+    return shlex.split(notice_in(out).rpartition(": ")[2])
+
+
+@pytest.mark.parametrize(
+    ("settings", "keys"),
+    [
+        ("rl_method=kto adapter=qlora hardware=8xh100 train.batch_size=16", ["train.batch_size"]),
+        ("train.batch_size=64 train.pack_tokens=64", ["train.pack_tokens"]),
+        ("train.batch_tokens=60", ["train.batch_size", "train.batch_tokens"]),
+        pytest.param("train.pack_tokens=64", ["train.batch_size", "train.pack_tokens"], marks=pytest.mark.full),
+        pytest.param(
+            "engine=trl train.batch_size=64 engine.micro_batch=2", ["engine.micro_batch"], marks=pytest.mark.full
+        ),
+    ],
+)
+def test_the_printed_overrides_end_the_notice(plan, capsys, settings, keys):
+    overrides = advised(plan(capsys, *settings.split()))
+    assert sorted(word.partition("=")[0] for word in overrides) == keys
+    assert notice_in(plan(capsys, *settings.split(), *overrides)) is None
+
+
+def test_a_step_that_keeps_an_a100_busy_may_not_keep_an_h100_so(plan, capsys):
+    assert notice_in(plan(capsys, "train.batch_size=8")) is None
+    assert notice_in(plan(capsys, "train.batch_size=8", "hardware.gpu=H100"))
+
+
+def test_too_few_rows_leave_processes_idle_whatever_the_batch(plan, capsys, tmp_path):
+    data = write_jsonl(tmp_path / "few.jsonl", pair_rows(5))
+    notice = notice_in(plan(capsys, "hardware=8xa100", "train.batch_size=8", f"data.path={data}"))
+    assert "3 of the 8 processes without rows" in notice and notice.endswith("the data has too few rows.")
+
+
+def test_the_time_of_small_steps_is_the_hosts_on_any_gpu(plan, capsys):
+    def seconds(gpu):
+        out = plan(capsys, "train.batch_size=1", "train.max_steps=4000", f"hardware.gpu={gpu}")
+        return int(re.search(r"Time: roughly (\d+) s", out)[1])
+
+    # Four layers of 102 launches and 150 around them, at 28 microseconds each.
+    assert [seconds("A100"), seconds("H100")] == pytest.approx([4000 * (4 * 102 + 150) * 28e-6] * 2, rel=0.05)
