@@ -90,12 +90,16 @@ def resolve(given: RunConfig, *, launching: bool, files: ModelFiles | None = Non
             _check_method(config, data, warnings, launching=launching)
 
     # The pack size, the held tokens and the recomputed layers, each within the memory that those before it leave.
+    from runner.check.memory.host import find_host_limit
     from runner.check.memory.sizing import available_gib, size_run
     from runner.check.memory.workload import Workload
 
     available = available_gib(config, machine, launching=launching) * GIB
     workload = Workload.from_config(config, data)
-    config, memory = size_run(config, start, files, workload, available, warnings, is_reachable=facts.model is not None)
+    host_limit = find_host_limit(config, machine, launching=launching)
+    config, memory = size_run(
+        config, start, files, workload, available, warnings, is_reachable=facts.model is not None, host_limit=host_limit
+    )
     if memory is not None:
         facts = _with_memory(facts, memory)
     try:
@@ -186,7 +190,10 @@ def _check_method(config: RunConfig, data: "PreparedData", warnings: list[str], 
 
 
 def _with_memory(facts: Facts, memory: "Memory") -> Facts:
-    """Return a copy of `facts` with the memory estimate, its fix, and whether the model has unknown experts."""
+    """Return a copy of `facts` with the memory estimates, their fix, and whether the model has unknown experts."""
+    if memory.host is not None:
+        host = (memory.host.least / GIB, memory.host.total / GIB, memory.host_limit.available / GIB)
+        facts = replace(facts, host_memory_gib=host)
     return replace(
         facts,
         memory_gib=(memory.estimate.least / GIB, memory.estimate.total / GIB, memory.available / GIB),

@@ -18,6 +18,7 @@ class Facts:
     longest_sequence: int | None = None  # a prompt with one completion
     eval_rows: int | None = None
     memory_gib: tuple[float, float, float] | None = None  # per process: the least needed, the estimate, what there is
+    host_memory_gib: tuple[float, float, float] | None = None  # the same for the host of a node with GPUs
     memory_fix: str | None = None  # the cheapest overrides with which the run would fit
     has_unknown_experts: bool | None = None  # of a form that takes no adapter and no quantization
 

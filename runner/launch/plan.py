@@ -1,6 +1,7 @@
 """`plan`: validates and describes a run without training."""
 
 import logging
+import math
 import shlex
 from dataclasses import is_dataclass
 
@@ -55,6 +56,7 @@ def _small_step_notice(config: RunConfig, resolution: Resolution, files: ModelFi
 def _show_findings(resolution: Resolution, brief: bool, notice: str | None = None) -> None:
     """Show the peak memory, the amount of work with its `notice`, the warnings, and unless `brief` the details."""
     _show_peak_memory(resolution)
+    _show_host_memory(resolution)
     _show_steps_and_time(resolution)
     if notice:
         log.info("%s", notice)
@@ -83,6 +85,24 @@ def _show_peak_memory(resolution: Resolution) -> None:
     if hardware.device == "cuda":
         caveat = ", unmeasured: this estimate has never been compared with a GPU"
     log.info("Peak memory: %.2f GiB (%.0f MiB)%s. %s.", total / GIB, total / 2**20, caveat, verdict)
+
+
+def _show_host_memory(resolution: Resolution) -> None:
+    """Show the estimated host memory of a GPU run's node, and whether it fits."""
+    memory = resolution.memory
+    if memory is None or memory.host is None:
+        return
+    limit = memory.host_limit
+    owner = f"hardware={resolution.config.hardware.name}"
+    if limit.present < limit.requested:
+        owner = "this machine"
+    if math.isinf(limit.available):
+        verdict = "What a node has is not known; set hardware.host_memory_gib"
+    elif memory.host.total <= limit.available:
+        verdict = f"That is within the {limit.available / GIB:.0f} GiB of {owner}"
+    else:
+        verdict = f"That is more than the {limit.available / GIB:.0f} GiB of {owner}"
+    log.info("Host memory: %.1f GiB a node, without mapped files. %s.", memory.host.total / GIB, verdict)
 
 
 def _show_steps_and_time(resolution: Resolution) -> None:
@@ -170,6 +190,10 @@ def _show_details(resolution: Resolution) -> None:
     log.info("Memory per %s, in GiB, at %s tokens a pass%s:", unit, f"{memory.estimate.tokens:,}", assumed)
     for name, size in memory.estimate.parts.items():
         log.info("  %-20s %7.2f", name, size / GIB)
+    if memory.host is not None:
+        log.info("Host memory per node, in GiB. Loading, a checkpoint and the final weights take turns:")
+        for name, size in memory.host.parts.items():
+            log.info("  %-20s %7.2f", name, size / GIB)
 
 
 def _show_config(config: RunConfig, every_key: bool) -> None:

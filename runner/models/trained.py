@@ -39,6 +39,7 @@ class TrainedModel:
     trust_remote_code: bool = False
     quantization: QuantizationSpec | None = None  # in place of that of its training
     trust_code: bool = False  # the user lets the code run that the run's config names
+    work_device: torch.device | None = None  # where weights are quantized. None: on the device that they are loaded on
 
     def __post_init__(self) -> None:
         check_code_is_trusted(self.saved, self.trust_remote_code)
@@ -150,7 +151,9 @@ class TrainedModel:
             device = torch.device(here.device)
         if dtype is None:
             dtype = here.compute_dtype
-        options = LoadOptions(dtype=DTYPES[dtype], scalar_head=self.saved.scalar_head, seed=self.policy.seed)
+        options = LoadOptions(
+            dtype=DTYPES[dtype], work_device=self.work_device, scalar_head=self.saved.scalar_head, seed=self.policy.seed
+        )
         _check_memory(base, options.scalar_head, device, dtype)
         return load_base(base, options, device, self.tokenizer)
 

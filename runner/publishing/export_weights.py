@@ -1,6 +1,6 @@
 """Writes an export's weights, as a whole model in the narrowest dtype that keeps the training or as an adapter.
 
-An adapter is merged into its base on the CPU, so an export needs no GPU.
+An adapter is merged into its base on the CPU, so an export needs no GPU. A GPU that has room quantizes the base.
 """
 
 import logging
@@ -15,6 +15,7 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import nn
 
 from runner.core.errors import Refusal
+from runner.core.machine import GIB
 from runner.inference.prompting import Prompter
 from runner.models.adapters.attaching import refusing_merge_errors, with_mergeable_adapter
 from runner.models.base.loading import CPU, DTYPES, META, load_base, training_options
@@ -22,6 +23,7 @@ from runner.models.base.precision import cast_model, kept_in_fp32, restore_wide_
 from runner.models.base.quantization import dequantized_weights, quantized_modules
 from runner.models.base.spec import NOT_QUANTIZED, BaseModelSpec
 from runner.models.saving.writing import save_model, save_quantization, save_tokenizer, with_towers
+from runner.models.shape import UnknownShape, read_shape
 from runner.models.trained import TrainedModel
 from runner.models.vocabulary.token_rows import resize_for_adapter
 from runner.publishing.card.loading import LoadingCode, describe_loading
@@ -30,6 +32,9 @@ from runner.publishing.export_files import copy_adapter
 from runner.publishing.gguf.check import CheckReport
 
 log = logging.getLogger(__name__)
+
+QUANTIZING_BYTES = 12  # for each element of a weight that is dequantized and then quantized, with its temporary copies
+LEAST_FREE_BYTES = 2 * GIB
 
 
 @dataclass(frozen=True)
@@ -48,6 +53,7 @@ def write_merged(prompter: Prompter, folder: Path, dtype: str | None, *, check: 
     Without a `dtype`, the narrowest that keeps the training is chosen, which runs the check even if `check` is False.
     """
     trained = prompter.trained
+    trained.work_device = _find_quantizing_gpu(trained)
     candidates = _candidate_dtypes(trained, dtype)
     checker = None
     if check or len(candidates) > 1:
@@ -71,6 +77,24 @@ def write_merged(prompter: Prompter, folder: Path, dtype: str | None, *, check: 
     if trained.saved.run is not None and trained.policy.compute_dtype == "fp32":
         example_dtype = "fp32"
     return WrittenWeights(candidate, loading, example_dtype, report)
+
+
+def _find_quantizing_gpu(trained: TrainedModel) -> torch.device | None:
+    """Return this machine's GPU if the base has to be quantized, and the GPU has room for its largest weight.
+
+    A CPU takes minutes for a large model. A GPU that is busy with a run is left alone.
+    """
+    if not trained.policy.quantization.is_applied_on_load or trained.local_hardware.device != "cuda":
+        return None
+    try:
+        shape = read_shape(trained.files(), trained.trust_remote_code)
+        free, _ = torch.cuda.mem_get_info()
+    except (UnknownShape, torch.AcceleratorError, torch.OutOfMemoryError):  # a full GPU has no room for a CUDA context
+        return None
+    largest = max((layer.size for layer in shape.linears), default=0)
+    if free < max(QUANTIZING_BYTES * largest, LEAST_FREE_BYTES):
+        return None
+    return torch.device("cuda", torch.cuda.current_device())
 
 
 def _candidate_dtypes(trained: TrainedModel, requested: str | None) -> list[str]:

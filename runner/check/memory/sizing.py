@@ -9,6 +9,8 @@ from typing import Any
 
 from runner.check.memory.activations import bytes_per_value
 from runner.check.memory.estimate import MemoryEstimate, estimate
+from runner.check.memory.host import NO_HOST_LIMIT, HostEstimate, HostLimit, estimate_host
+from runner.check.memory.loading import including_loading
 from runner.check.memory.workload import PassSize, Workload
 from runner.check.model_files import ModelFiles
 from runner.check.validate import validate
@@ -46,8 +48,10 @@ class Memory:
 
     estimate: MemoryEstimate
     available: float  # bytes for one process; 0: not known
-    fix: str | None  # where it does not fit: the cheapest overrides with which it would
+    fix: str | None  # where it does not fit, there or on the host: the cheapest overrides with which it would
     shape: ModelShape
+    host: HostEstimate | None  # of a GPU run
+    host_limit: HostLimit
 
 
 def available_gib(config: RunConfig, machine: Machine, *, launching: bool) -> float:
@@ -77,6 +81,7 @@ def size_run(
     warnings: list[str],
     *,
     is_reachable: bool,
+    host_limit: HostLimit,
 ) -> tuple[RunConfig, Memory | None]:
     """Return the config with its pack size, held tokens and recomputed layers chosen, and its memory estimate.
 
@@ -91,15 +96,18 @@ def size_run(
             config = config.with_train(pack_tokens=default_pack_tokens(config, workload))
         return config, None
 
-    sizer = Sizer(shape, workload, available, _other_model_bytes(config, files, available, warnings))
+    sizer = Sizer(shape, workload, available, _other_model_bytes(config, files, available, warnings), host_limit)
     resolved = sizer.resolve_sizes(config)
     peak = sizer.estimate(resolved)
-    fix = None
-    if 0 < available < peak.total:
+    host = estimate_host(config, shape, workload)
+    if 0 < available < peak.total or sizer.exceeds_machine(config):
         changes = sizer.cheapest_fix(config)
-        if changes:
-            fix = " ".join(map(str, changes))
-    return resolved, Memory(peak, available, fix, shape)
+    else:
+        changes = sizer.host_request(config)
+    fix = None
+    if changes:
+        fix = " ".join(map(str, changes))
+    return resolved, Memory(peak, available, fix, shape, host, host_limit)
 
 
 def _find_shape(start: BaseModelSpec, config: RunConfig, files: ModelFiles, warnings: list[str]) -> ModelShape | None:
@@ -177,6 +185,7 @@ class Sizer:
     workload: Workload
     available: float  # bytes for one process; 0: not known
     other_models: float = 0  # bytes of the reward models, the teacher and vLLM on the same device
+    host_limit: HostLimit = NO_HOST_LIMIT
 
     def resolve_sizes(self, config: RunConfig) -> RunConfig:
         """Return the config with its `auto` pack size, recomputed layers and held tokens chosen, in that order.
@@ -195,7 +204,20 @@ class Sizer:
         """Resolve the config's `auto` sizes, and return its memory estimate."""
         config = self.resolve_sizes(config)
         largest = self.workload.largest_pass(config, self._detached_pass(config))
-        return estimate(config, self.shape, self.workload, largest, self.other_models)
+        training = estimate(config, self.shape, self.workload, largest, self.other_models)
+        return including_loading(training, config, self.shape, self.other_models)
+
+    def exceeds_machine(self, config: RunConfig) -> bool:
+        """True if a GPU run needs more host memory than this machine has."""
+        host = estimate_host(config, self.shape, self.workload)
+        return host is not None and host.total > self.host_limit.present
+
+    def host_request(self, config: RunConfig) -> list[Change]:
+        """Return the change that asks for the host memory which the run needs, or none if it asks for enough."""
+        host = estimate_host(config, self.shape, self.workload)
+        if host is None or host.total <= self.host_limit.requested:
+            return []
+        return [Change("hardware.host_memory_gib", host.request_gib, 0)]
 
     def _detached_pass(self, config: RunConfig) -> DetachedPass | None:
         """Return the rule by which the run will give detached tokens a pass of their own, or None if it will not."""
@@ -317,13 +339,13 @@ class Sizer:
             # A shorter limit drops rows, which the default allows for only a few.
             if cuts_rows and config.data.overlong == "auto" and config.rl_method.row_kind != "text":
                 changes.append(Change("data.overlong", "drop", 0))
-            return changes
+            return changes + self.host_request(changed)
         return None
 
     def _fits_and_validates(self, trial: RunConfig, changed: RunConfig) -> bool:
         """True if `trial` fits in memory, and `changed` passes the rules."""
         try:
-            fits = self.estimate(trial).total <= self.available
+            fits = not (0 < self.available < self.estimate(trial).total or self.exceeds_machine(trial))
             if fits:
                 validate(changed)
         except Refusal:
@@ -368,12 +390,14 @@ class Sizer:
 
         if hardware.world_size == 1:
             return
-        if hardware.strategy in ("ddp", "zero2"):
+        if hardware.strategy != "fsdp":
             yield [Change("hardware.strategy", "fsdp", 3)]
+        elif self.exceeds_machine(config):  # FSDP's first process holds the whole model on the host
+            yield [Change("hardware.strategy", "ddp", 3)]
         if not is_trl:
             yield [Change("hardware.context_parallel", hardware.context_parallel * 2, 6)]
         if hardware.device == "cuda":
-            yield [Change("hardware.cpu_offload", True, 12)]
+            yield [Change("hardware.cpu_offload", not hardware.cpu_offload, 12)]
 
     def _lossy_options(self, config: RunConfig) -> Iterator[list[Change]]:
         """Yield lists of alternative changes that save memory and alter what is learned."""

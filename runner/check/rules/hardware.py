@@ -1,5 +1,6 @@
 """Rules on the hardware, its memory and kernels, and on what a run or a sweep asks of its node."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from importlib.metadata import version
@@ -211,6 +212,36 @@ def tight_memory(config: RunConfig, facts: Facts) -> Iterator[Problem]:
             f"The run may not fit. It needs about {estimate:.1f} GiB, and {_describe_available(config, available)}.",
             facts.memory_fix or FALLBACK_MEMORY_FIX,
         )
+
+
+def _host_memory_problem(config: RunConfig, facts: Facts, opening: str, other_fix: str = "") -> Problem:
+    """Return the problem of a node that has too little host memory, whose reason starts with `opening`."""
+    least, estimate, available = facts.host_memory_gib or (0, 0, 0)
+    requested = config.hardware.host_memory_gib
+    limit = f"this machine gives it {available:.0f} GiB"
+    if available == requested:
+        limit = f"hardware={config.hardware.name} asks for {requested} GiB"
+    fix = f"a node with more memory and hardware.host_memory_gib={math.ceil(estimate)}, or a smaller model"
+    return Problem(
+        f"{opening} about {estimate:.1f} GiB of host memory on a node, and {least:.1f} at the least; {limit}.",
+        (facts.memory_fix or fix) + other_fix,
+    )
+
+
+@rule("out-of-host-memory", needs=Fact.MEMORY)
+def out_of_host_memory(config: RunConfig, facts: Facts) -> Iterator[Problem]:
+    """A GPU run cannot load, offload or save its model in `hardware.host_memory_gib`, or in this machine's memory."""
+    least, _, available = facts.host_memory_gib or (0, 0, 0)
+    if available < least and not config.skip_memory_check:
+        yield _host_memory_problem(config, facts, "The run needs", "; or skip_memory_check=true to try anyway")
+
+
+@rule("tight-host-memory", needs=Fact.MEMORY, warns=True)
+def tight_host_memory(config: RunConfig, facts: Facts) -> Iterator[Problem]:
+    """The estimate of a GPU run's host memory is more than `hardware.host_memory_gib`, or than this machine has."""
+    least, estimate, available = facts.host_memory_gib or (0, 0, 0)
+    if available < estimate and (least <= available or config.skip_memory_check):
+        yield _host_memory_problem(config, facts, "The run may not fit. It needs")
 
 
 @rule("sweep-metric-without-sweep")
