@@ -199,7 +199,7 @@ def check_paged_resume(setting: Setting, optimizer: str) -> Outcome:
     return check_resume(setting, f"model.path={model}", "adapter=none", f"train.optimizer={optimizer}")
 
 
-def check_fsdp(setting: Setting) -> Outcome:
+def check_fsdp(setting: Setting, *changes: str) -> Outcome:
     """Compare FSDP on one rank with a plain run. A rule refuses FSDP on one process, so this starts the job itself."""
     from runner.check.resolve import resolve
     from runner.core.console import logging_to
@@ -208,7 +208,7 @@ def check_fsdp(setting: Setting) -> Outcome:
     from runner.launch.model_card import write_final_card
     from runner.specs.from_config import resolved_run
 
-    overrides = ["rl_method=dpo", "adapter=none", "train.save_every=2", *on_device(setting)]
+    overrides = ["rl_method=dpo", "adapter=none", "train.save_every=2", *changes, *on_device(setting)]
     given = tiny_models(setting.scratch).config(*_short_run(setting, "llama"), *overrides)
     config = resolve(given, launching=True).config
     config.hardware = replace(config.hardware, strategy="fsdp")

@@ -223,3 +223,13 @@ def test_plan_knows_what_saving_needs(tiny, tmp_path, strategy):
         with measure_peaks() as checkpoint:
             write_checkpoint(job.folder, 1, state.export(), {})
         assert planned["checkpoint"] == pytest.approx(checkpoint.host, rel=0.1)
+
+
+def test_the_gpu_checks_at_small_sizes(tmp_path):
+    from scripts.gpu import loading
+    from scripts.gpu.check import Setting
+
+    for check in loading.checks(Setting(DEVICE, torch.bfloat16, True, tmp_path)):
+        if "FSDP" not in check.name:  # the simulation has no NCCL
+            passed, figures = check.run()
+            assert passed, (check.name, figures)

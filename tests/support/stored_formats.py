@@ -57,7 +57,7 @@ def store_with_twin(source, folder, store, dtype=torch.float32):
 def assert_same_bytes(model, expected):
     """Both models hold the same tensors, bit for bit, with the scales of their quantized layers."""
     found, wanted = model.state_dict(), expected.state_dict()
-    assert found.keys() == wanted.keys()
+    assert found.keys() == wanted.keys(), found.keys() ^ wanted.keys()
     for key, tensor in found.items():
         assert (tensor.dtype, tensor.shape) == (wanted[key].dtype, wanted[key].shape), key
         assert torch.equal(*(one.cpu().flatten().view(torch.uint8) for one in (tensor, wanted[key]))), key

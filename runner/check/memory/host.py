@@ -19,7 +19,7 @@ from runner.runs.checkpoints import SHARD_BYTES
 RUNTIME = 2.5 * GIB
 LEAST_RUNTIME = 1 * GIB
 HEADROOM = 1.1  # of a request over the estimate, since SLURM ends a job that exceeds its request
-CHECKPOINT_COPIES = 3  # of a file that is being written: its tensors, safetensors' buffer, and that buffer as bytes
+CHECKPOINT_COPIES = 2  # of a file that is being written: its tensors, and their bytes
 MODEL_FILE_BYTES = 50e9  # transformers' default size of a shard, which is copied to the host whole to be written
 # The parts of the GPU's estimate that `hardware.cpu_offload` moves to the host.
 OFFLOADED_PARTS = {

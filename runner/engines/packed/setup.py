@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch.distributed as dist
@@ -84,12 +85,14 @@ def build_engine(job: Job, layout: Layout | None = None) -> Engine:
     scorer = make_scorer(job, strategy, model, trainable=True)
     scorer.set_layout(layout or Layout())
     strategy.prepare(scorer)
+    job.recovery.lower_limits = partial(strategy.passes.lower_limits, run, scorer)
     check_layout(scorer, run.packed.attention, run.hardware, run.recompute)
     if method.has_statistic:
         enable_detached_pass(scorer)
     if world.context_size > 1:
         group = dist.new_subgroups(world.context_size)[0]
         scorer.context_parallel = ContextParallel(group, world.rank % world.context_size, world.context_size)
+        job.recovery.device_groups.append(group)
 
     assert run.packed.pack_tokens is not None, "resolving gives this engine a pack size"
     planner = Planner(
