@@ -4,7 +4,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from runner.core.errors import RunInterrupted
+from runner.core.errors import RunFailed, RunInterrupted
+from runner.launch.run import run
 from runner.runs.checkpoints import read_checkpoint
 from runner.scoring.scorer import Scorer
 from tests.engines.trl.support import assert_same
@@ -83,3 +84,22 @@ def test_a_step_that_runs_out_of_memory_is_repeated_in_smaller_packs(tiny, monke
     assert 0 < len(sizes) == capsys.readouterr().out.count("The step is repeated") < 4
     with pytest.raises(Exception, match="The GPU ran out of memory"):
         tiny.train(*settings, "train.pack_tokens=1000")
+
+
+def test_one_process_that_runs_out_of_memory_in_an_evaluation_saves_and_then_uses_less(tiny, monkeypatch, capsys):
+    settings = ["rl_method=sft", "train.max_steps=3", "data.eval_fraction=0.3", "train.eval_every=2"]
+    expected, forward, config = tiny.train(*settings), Scorer.forward, tiny.config(*settings)
+    folder = folder_of(config)
+
+    def short_of_memory(self, pack):
+        if not self.training and len(column(folder, "loss")) == 2 and len(pack) > 80:
+            raise RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`")
+        return forward(self, pack)
+
+    monkeypatch.setattr(Scorer, "forward", short_of_memory)
+    with pytest.raises(RunFailed, match=r"(?s)From now on the run uses train.pack_tokens=\d+.*Step 2 is saved"):
+        run(config)
+    run(config)
+    assert "has run out of memory before" in capsys.readouterr().out
+    for key in ("loss", "eval/loss"):
+        assert column(folder, key) == pytest.approx(column(expected, key), rel=1e-4)

@@ -20,6 +20,7 @@ from runner.runs.folder import RunFolder
 from runner.specs.from_config import hardware_spec
 from tests.launch.support import assert_same_run
 from tests.support.faults import FAULTS, PATIENCE, plan_fault, wait_for_hold, wait_until
+from tests.support.out_of_memory import SHORT_OF_MEMORY, plan_shortage, steps_taken
 from tests.support.tiny import folder_of
 
 RUN = [FAULTS, "train.max_steps=4", "data.eval_fraction=0.2"]
@@ -129,6 +130,25 @@ def test_two_nodes_without_slurm_show_one_workers_error_once(tiny, tmp_path):
         assert "Traceback" not in output
     assert "the planned crash" in folder.read_result()["error"]
     assert (folder.read_result()["steps"], folder.read_result()["world_size"]) == (2, 2)
+
+
+@pytest.mark.full
+def test_two_nodes_start_their_workers_again_after_one_ran_out_of_memory(tiny, uninterrupted, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1]), "GLOO_SOCKET_IFNAME": "lo"}
+    folder = RunFolder(tmp_path / "run")
+    plan_shortage(folder.path, "backward", done=3)
+    overrides = tiny.overrides(*RUN, SHORT_OF_MEMORY, "hardware.nodes=2", f"output_dir={folder.path}")
+    nodes = [command(overrides, NODE_RANK=rank, **meeting) for rank in "10"]
+    try:
+        outputs = [node.communicate(timeout=PATIENCE)[0] for node in nodes]
+    finally:
+        for node in nodes:
+            node.kill()
+    assert [node.returncode for node in nodes] == [0, 0], outputs
+    assert outputs[1].count("The workers start again at step 4") == 1
+    assert steps_taken(folder.path) == [1, 2, 3, 4]
+    assert_same_run(folder, uninterrupted, 1e-4)
 
 
 def test_several_nodes_need_to_be_told_where_to_meet(tiny, monkeypatch):

@@ -39,6 +39,7 @@ def _take_steps(job: Job, engine: Engine) -> None:
     shrinks_in_place = job.run.packed.shrinks_packs and job.world.size == 1
     backward = ShrinkingPacks(engine.stepper, engine.planner, job.run.recompute, may_shrink=shrinks_in_place)
 
+    passes.begin_phase()
     done, feed_state = job.resume(state)
     job.recovery.track(state, done, feed.state_after)
     precompute_metrics = {}
