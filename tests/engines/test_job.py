@@ -5,6 +5,7 @@ import torch
 from safetensors.torch import load_file
 
 from runner.core.errors import RunFailed, RunInterrupted
+from runner.core.pack import Pack
 from runner.launch.run import run
 from runner.runs.checkpoints import read_checkpoint
 from runner.scoring.scorer import Scorer
@@ -92,7 +93,8 @@ def test_one_process_that_runs_out_of_memory_in_an_evaluation_saves_and_then_use
     folder = folder_of(config)
 
     def short_of_memory(self, pack):
-        if not self.training and len(column(folder, "loss")) == 2 and len(pack) > 80:
+        is_evaluating = not self.training and isinstance(pack, Pack) and len(column(folder, "loss")) == 2
+        if is_evaluating and len(pack) > 80:
             raise RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`")
         return forward(self, pack)
 

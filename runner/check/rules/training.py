@@ -182,11 +182,6 @@ def _depends_on_micro_batch(method: Method) -> bool:
     return method.has_statistic or method.trl_trainer == "ORPO" or bool(getattr(method, "cpo_alpha", 0))
 
 
-def can_shrink_packs(config: RunConfig) -> bool:
-    """True if a step that runs out of memory can be repeated in smaller packs, with the same result."""
-    return shrinks_packs_by_default(config)
-
-
 @rule("shrink-packs")
 def shrink_packs(config: RunConfig, facts: Facts) -> Iterator[Problem]:
     """`train.shrink_packs` is set where a step cannot be repeated safely."""
