@@ -18,7 +18,7 @@ TOLERANCE = {torch.float32: 5e-3, torch.float16: 0.02, torch.bfloat16: 0.1}  # a
 
 def checks(setting: Setting) -> Iterator[Check]:
     """Yield this group's checks."""
-    for family, backend in (("llama", "flex"), ("llama", "sdpa"), ("qwen3_5", "sdpa"), ("qwen3_moe", "sdpa")):
+    for family, backend in (("llama", "flex"), ("llama", "sdpa"), ("qwen3_5", "sdpa"), ("gemma4", "sdpa")):
         if backend == "sdpa" or setting.device.type == "cuda":
             name = f"KTO's pass without gradients on {family}, {backend}"
             yield Check(name, partial(check_detached_pass, setting, family, backend), RUNNER)
