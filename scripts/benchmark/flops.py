@@ -1,4 +1,4 @@
-"""Counts the FLOPs of the matrix products and the attention that run inside a `with` block.
+"""Counts the FLOPs of the matrix products and the attention that run on the CPU inside a `with` block.
 
 torch's `FlopCounterMode` misses attention on a CPU, in-place and grouped products, and bitsandbytes' operators.
 
@@ -21,6 +21,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from runner_kernels import native
+from runner_kernels.dispatch import runs_triton
 
 # An operator with such a word in its name is a product or attention, and so needs a formula.
 _NEEDS_FORMULA = re.compile(
@@ -92,6 +93,8 @@ class _Counter(TorchDispatchMode):
                 raise Uncountable(f"There is no formula for the FLOPs of {operator}.")
             return operator(*args, **kwargs)
 
+        if not args[0].is_cpu or runs_triton(args[0]):
+            raise Uncountable("Count on a CPU, where no product runs in Triton or in a compiled kernel, unseen.")
         result = operator(*args, **kwargs)
         if name in _PRODUCTS:
             flops = 2 * _PRODUCTS[name](args, result)
@@ -162,13 +165,13 @@ def _convolution_backward(args: Any, result: Any) -> int:
 
 
 def _attention_forward(arguments: dict[str, Any]) -> int:
-    """Return the FLOPs of the forward pass of one of SDPA's kernels, from its arguments by name."""
+    """Return the FLOPs of the forward pass of SDPA's kernel, from its arguments by name."""
     query, key, value = (arguments[name] for name in ("query", "key", "value"))
     queries, keys = query.shape[-2], key.shape[-2]
-    visible = torch.ones(queries, keys, dtype=torch.bool, device=query.device)
+    visible = torch.ones(queries, keys, dtype=torch.bool)
     if arguments.get("is_causal"):
         visible = visible.tril()
-    mask = arguments.get("attn_mask", arguments.get("attn_bias"))
+    mask = arguments.get("attn_mask")
     if mask is not None:
         visible = visible & (mask > torch.finfo(mask.dtype).min)
     # The mask is broadcast over the rows and heads that it lacks.
@@ -186,9 +189,5 @@ _PRODUCTS: dict[str, Callable[[Any, Any], int]] = {
     "convolution": _convolution,
     "convolution_backward": _convolution_backward,
 }
-# What each of SDPA's kernels costs, in forward passes.
-_ATTENTION = {
-    f"scaled_dot_product_{kernel}{direction}": passes
-    for kernel in ("flash_attention_for_cpu", "flash_attention", "efficient_attention", "cudnn_attention")
-    for direction, passes in (("", 1), ("_backward", 2))
-}
+# What SDPA's kernel costs, in forward passes.
+_ATTENTION = {"scaled_dot_product_flash_attention_for_cpu": 1, "scaled_dot_product_flash_attention_for_cpu_backward": 2}

@@ -78,3 +78,10 @@ def test_attention_counts_the_keys_that_each_query_sees(cpu_kernels):
 def test_a_product_without_a_formula_is_an_error():
     with pytest.raises(Uncountable, match="addbmm"):
         counted(lambda: torch.addbmm(torch.ones(2, 2), torch.ones(3, 2, 2), torch.ones(3, 2, 2)))
+
+
+def test_a_product_on_another_device_is_an_error():
+    """There, others beside it may run in kernels that PyTorch does not see."""
+    x = torch.ones(2, 2, device="meta")
+    with pytest.raises(Uncountable, match="Count on a CPU"):
+        counted(lambda: x @ x)
