@@ -15,6 +15,7 @@ from runner.core.overrides import override
 from runner.runs.folder import RunFolder
 
 MAX_TRIALS = 8
+MAX_BATCH_SIZE = 8192  # a trial reads a whole batch, and nobody would train with larger ones
 
 Changes = dict[str, int | None]  # values by key
 
@@ -37,11 +38,16 @@ def small_step_notice(given: RunConfig, resolution: Resolution, files: ModelFile
         if resolution.data is None:
             subject = "Even if rows are as long as data.max_length, a GPU"
         sentences.append(
-            f"{subject} needs about {step.device_seconds:.2g} s for its {step.tokens:,.0f} tokens, "
-            f"and the host {step.host_seconds:.2g} s to launch their {round(step.launches, -2):,.0f} kernels."
+            f"{subject} needs about {_milliseconds(step.device_seconds)} for its {step.tokens:,.0f} tokens, "
+            f"and the host {_milliseconds(step.host_seconds)} to launch their {round(step.launches, -2):,.0f} kernels."
         )
     sentences.append(_advice(given, resolution, step, files))
     return " ".join(sentences)
+
+
+def _milliseconds(seconds: float) -> str:
+    """Format a duration in whole milliseconds, rounded up."""
+    return f"{math.ceil(1000 * seconds):,} ms"
 
 
 def _step_time(resolution: Resolution) -> StepTime | None:
@@ -61,6 +67,8 @@ def _advice(given: RunConfig, resolution: Resolution, step: StepTime, files: Mod
     seconds_per_token = step.seconds / step.tokens
     for _ in range(MAX_TRIALS):
         larger = _larger_step(trial, step)
+        if not larger and trial.config.train.batch_size >= MAX_BATCH_SIZE:
+            return f"No batch of up to {MAX_BATCH_SIZE:,} rows would keep them busy."
         if not larger:
             return "No batch size would help, because the data has too few rows."
         changes |= larger
@@ -81,7 +89,7 @@ def _advice(given: RunConfig, resolution: Resolution, step: StepTime, files: Mod
 
 
 def _larger_step(resolution: Resolution, step: StepTime) -> Changes:
-    """Return changes that give each pass more tokens. They are empty if a step already has all rows in one pass."""
+    """Return changes that give each pass more tokens. They are empty if one pass has all the rows that it can."""
     config = resolution.config
     shortfall = step.host_seconds / step.device_seconds
     factor = 2 ** max(math.ceil(math.log2(shortfall)), 1)
@@ -92,12 +100,13 @@ def _larger_step(resolution: Resolution, step: StepTime) -> Changes:
             wanted = max(step.tokens / step.passes * shortfall, config.train.pack_tokens + 1)
             return {"train.pack_tokens": 2 ** math.ceil(math.log2(wanted))}
 
-    batch_size = config.train.batch_size * factor
+    most_rows = MAX_BATCH_SIZE
     if resolution.data and resolution.data.train_rows:
-        if config.train.batch_size >= resolution.data.train_rows:
-            return {}
-        processes = config.hardware.data_parallel_size  # TRL's batches have to divide among them
-        batch_size = min(batch_size, math.ceil(resolution.data.train_rows / processes) * processes)
+        most_rows = min(most_rows, resolution.data.train_rows)
+    if config.train.batch_size >= most_rows:
+        return {}
+    processes = config.hardware.data_parallel_size  # TRL's batches have to divide among them
+    batch_size = min(config.train.batch_size * factor, math.ceil(most_rows / processes) * processes)
     if config.train.batch_tokens:  # which would replace the batch size
         return {"train.batch_size": batch_size, "train.batch_tokens": None}
     return {"train.batch_size": batch_size}

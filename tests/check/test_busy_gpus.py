@@ -75,3 +75,9 @@ def test_the_time_of_small_steps_is_the_hosts_on_any_gpu(plan, capsys):
 
     # Four layers of 102 launches and 150 around them, at 28 microseconds each.
     assert [seconds("A100"), seconds("H100")] == pytest.approx([4000 * (4 * 102 + 150) * 28e-6] * 2, rel=0.05)
+
+
+def test_the_search_for_a_batch_ends_on_a_stream(plan, capsys, monkeypatch):
+    monkeypatch.setattr("runner.check.busy_gpus.MAX_BATCH_SIZE", 4)
+    out = plan(capsys, "data.streaming=true", "train.batch_size=1", "hardware.gpu=H100")
+    assert notice_in(out).endswith("No batch of up to 4 rows would keep them busy.")

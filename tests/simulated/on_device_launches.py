@@ -1,9 +1,12 @@
 """The launches of a training step: pinned for each layer, and held to what `plan` assumes."""
 
 import pytest
+import torch
 
 from runner.check.resolve import resolve
 from runner.check.step_time import step_time
+from scripts.gpu import host_time
+from scripts.gpu.check import Setting
 from tests.simulated.step_counts import count_step, step_overrides
 
 
@@ -27,3 +30,9 @@ def test_a_layers_launches_are_pinned_and_plan_assumes_as_many(tiny, settings, p
     assert three - two == pytest.approx(per_layer, abs=1)  # the optimizer takes one more launch every few layers
     assert planned_launches(tiny, settings, 2) == pytest.approx(two, rel=0.1)
     assert planned_launches(tiny, settings, 32) == pytest.approx(two + 30 * (three - two), rel=0.05)
+
+
+def test_the_gpu_checks_at_small_sizes(tmp_path):
+    setting = Setting(device=torch.device("cuda"), dtype=torch.bfloat16, is_small=True, scratch=tmp_path)
+    outcomes = [check(setting) for check in (host_time.check_host_time, host_time.check_continued_adapter)]
+    assert all(passed for passed, _ in outcomes) and outcomes[0][1]["seconds_per_launch"] > 0, outcomes
