@@ -223,11 +223,13 @@ def _on_host_instead(operator, name, *arguments, **options):
 
 
 def _call(operator, name, arguments, options):
-    """Only CUDA's softmax and matrix products go from 16 to 32 bits by themselves."""
+    """Call the CPU's operator. Unlike CUDA's, its softmax and products do not widen, and its histc takes no integers."""
     if (name, operator._overloadname) in WIDENING_PRODUCTS:
         return getattr(torch, name)(*(tensor.to(arguments[-1]) for tensor in arguments[:-1]), **options)
     if name in ALLOCATING and ALLOCATOR.fills_with_ones:
         return operator(*arguments, **options).fill_(1)
+    if name == "histc" and not arguments[0].is_floating_point():
+        return operator(arguments[0].float(), *arguments[1:], **options).to(arguments[0].dtype)
     if name in ("_softmax", "_log_softmax") and arguments[2]:
         return operator(arguments[0].float(), arguments[1], False)
     if name.endswith("softmax_backward_data"):
