@@ -79,9 +79,12 @@ def test_the_kernels_fit_and_use_tensor_cores(architecture, preset, dtype, optio
     assert {"mma" in kernel.asm["ptx"] for kernel in products} == {dtype != torch.float32}
 
 
-def test_fp32_is_rounded_to_tf32_when_pytorch_does_so(tmp_path, monkeypatch):
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
-    kernels = kernels_of_a_pass(80, QWEN3_30B, torch.float32)
+def test_fp32_is_rounded_to_tf32_when_pytorch_does_so(tmp_path):
+    torch.backends.cuda.matmul.allow_tf32 = True  # as train.tf32 sets it
+    try:
+        kernels = kernels_of_a_pass(80, QWEN3_30B, torch.float32)
+    finally:
+        torch.backends.cuda.matmul.allow_tf32 = False
     assert_fit(kernels, 80, tmp_path)
     assert all(".tf32.tf32" in kernel.asm["ptx"] for kernel in kernels)
 
