@@ -19,10 +19,11 @@ printf 'Metadata-Version: 2.1\nName: vllm\nVersion: %s+cpu\n' "$version" > "$pac
 touch "$folder/complete"
 
 # The current release has no CPU build, so it cannot serve here. Its parser, models and loaders do run.
+# It imports meteorjson, and the part of Espalier that the tests run beside it imports xxhash.
 source=$folder/current
 if [ ! -e "$source/complete-$current" ]; then
     rm -rf "$source"
-    "$folder/bin/pip" install --no-deps --no-compile --only-binary :all: --target "$source" "vllm==$current" meteorjson
+    "$folder/bin/pip" install --no-deps --no-compile --only-binary :all: --target "$source" "vllm==$current" meteorjson xxhash
     find "$source/vllm" -name '*.so' -delete
     cp "$packages"/vllm/*.so "$source/vllm/"
     sed -i "s/^Version: $current\$/Version: $current+cpu/" "$source/vllm-$current.dist-info/METADATA"
