@@ -3,11 +3,14 @@
 import pytest
 import torch
 from peft import PeftModel
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 import runner
 from runner.check.resolve import resolve
+from runner.core.errors import Refusal
 from runner.models.base.loading import CPU, load_base, training_options
+from runner.models.saving.writing import with_towers
 from runner.models.start import find_start
 from runner.models.trained import TrainedModel
 from runner.specs.from_config import policy_spec
@@ -15,7 +18,7 @@ from runner_kernels.checks import saved_bytes
 from tests.models.test_families import IDS, logits, stored_tensors
 from tests.support.cards import run_card
 from tests.support.families import FAMILIES
-from tests.support.stored_formats import as_fp8, as_mxfp4, store_with_twin
+from tests.support.stored_formats import as_fp8, as_mxfp4, assert_same_bytes, store_with_twin
 from tests.support.tiny import column, final_weights
 
 WIDE = {"hidden_size": 64, "moe_intermediate_size": 64, "num_experts": 16}
@@ -100,3 +103,35 @@ def test_a_multimodal_mixture_in_4_bits_shards(tiny, engine):
     for key in ("loss", "grad_norm"):
         assert column(sharded, key) == pytest.approx(column(alone, key), rel=1e-3)
     assert final_weights(sharded).keys() == final_weights(alone).keys()
+
+
+@pytest.mark.full
+def test_a_serving_format_shards(tiny, tmp_path):
+    """The second process builds the model without reading it, and has to arrive at the same shapes."""
+    packed, twin = store_with_twin(tiny.family("gpt_oss"), tmp_path, as_mxfp4)
+    common = ("adapter=qlora", "rl_method=sft")
+    alone = tiny.train(f"model.path={twin}", *common)
+    sharded = tiny.train(f"model.path={packed}", *common, "hardware=2xcpu", "hardware.strategy=fsdp")
+    assert column(sharded, "loss") == pytest.approx(column(alone, "loss"), rel=1e-4)
+
+
+@pytest.mark.parametrize("suffix", ["_scale", "_scale_inv"])
+def test_fp8_scales_are_found_under_either_name_and_are_not_optional(tiny, tmp_path, suffix):
+    def renamed(weights):
+        stored, settings = as_fp8(weights)
+        return {key.replace("_scale_inv", suffix): tensor for key, tensor in stored.items()}, settings
+
+    packed, twin = store_with_twin(tiny.family("llama"), tmp_path, renamed)
+    assert_same_bytes(*(base_model(tiny.config(f"model.path={path}")) for path in (packed, twin)))
+
+    stored = load_file(packed / "model.safetensors")
+    del stored[f"model.layers.1.mlp.up_proj.weight{suffix}"]
+    save_file({key: tensor.clone() for key, tensor in stored.items()}, packed / "model.safetensors", {"format": "pt"})
+    with pytest.raises(Refusal, match=r"up_proj.weight is quantized, and its scales were not found"):
+        base_model(tiny.config(f"model.path={packed}"))
+
+
+def test_a_multimodal_model_in_fp8_is_saved_with_its_towers(tiny, tmp_path):
+    packed, twin = store_with_twin(tiny.family("mistral3"), tmp_path, as_fp8)
+    saved = [with_towers(base_model(tiny.config(f"model.path={path}"))) for path in (packed, twin)]
+    assert_same_bytes(*saved)

@@ -157,7 +157,7 @@ def test_the_measure_sees_all_host_memory_but_mapped_files(tmp_path, allocate):
     [
         ("mxfp4", "fsdp", "adapter=qlora"),
         ("fp8 by expert", "fsdp on trl", "adapter=qlora engine=trl"),
-        ("bf16 dense", "fsdp", "adapter=qlora adapter.quantization=fp4 adapter.double_quant=false"),
+        ("bf16 dense", "fsdp", "adapter=qlora adapter.quantization=fp4 adapter.double_quant=true"),
         ("mxfp4", "ddp", "adapter=lora8bit"),
     ],
 )
@@ -180,7 +180,9 @@ def test_the_bytes_are_those_of_plain_transformers(tiny):
     expected = AutoModelForCausalLM.from_pretrained(
         twin, quantization_config=settings, device_map={"": DEVICE}, use_kernels=False
     )
-    assert_same_bytes(load(job_of(tiny, packed, "adapter=qlora"), "fsdp").unload(), expected)
+    assert_same_bytes(
+        load(job_of(tiny, packed, "adapter=qlora", "adapter.double_quant=true"), "fsdp").unload(), expected
+    )
 
 
 def test_a_merged_export_quantizes_on_the_device_that_training_did(tiny, tmp_path):
