@@ -33,7 +33,7 @@ QUANTIZED_SCALES = Launches(14, 14)
 FUSED_LORA = Launches(25, 38)
 PEFT_LORA = Launches(60, 80)
 PEFT_DORA = Launches(165, 160)
-EXPERTS = Launches(30, 30)
+EXPERTS = Launches(25, 26)
 WITHOUT_KERNELS = Launches(25, 30)  # transformers' own norms, rotary embedding and activation
 # A pack after the first adds each of a layer's gradients to the one before.
 ACCUMULATION = 14

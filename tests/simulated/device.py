@@ -223,7 +223,7 @@ def _on_host_instead(operator, name, *arguments, **options):
 
 
 def _call(operator, name, arguments, options):
-    """Call the CPU's operator. Unlike CUDA's, its softmax and products do not widen, and its histc takes no integers."""
+    """Call the CPU's operator. Only CUDA's softmax and products widen, and only its histc takes integers."""
     if (name, operator._overloadname) in WIDENING_PRODUCTS:
         return getattr(torch, name)(*(tensor.to(arguments[-1]) for tensor in arguments[:-1]), **options)
     if name in ALLOCATING and ALLOCATOR.fills_with_ones:
