@@ -41,7 +41,7 @@ def check_transfer():
     app.include_router(cache_routes)
     engine = app.state.engine_client = AsyncMock()
     engine.vllm_config.parallel_config.world_size_across_dp = 2
-    app.get("/health")(dict)
+    app.get("/health")(lambda: None)
     port = free_port()
     threading.Thread(target=uvicorn.Server(uvicorn.Config(app, "127.0.0.1", port)).run, daemon=True).start()
     client = Client(f"http://127.0.0.1:{port}", 60, 0)
