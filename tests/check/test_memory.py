@@ -141,7 +141,8 @@ def test_auto_fills_the_memory_that_there_is(tiny):
         return planned(*LLAMA, "data.max_length=512", *overrides).config.train.pack_tokens
 
     small, large = pack("hardware=1x4090"), pack("hardware=1xa100")
-    assert small < large < pack("hardware=1xa100", "train.gradient_checkpointing=true") == 16384
+    recomputing_all = ("train.gradient_checkpointing=true", "train.recomputed_layers=all")
+    assert small < large < pack("hardware=1xa100", *recomputing_all) == 16384
     for tokens, fits in ((large, True), (2 * large, False)):
         memory = planned(*LLAMA, "hardware=1xa100", f"train.pack_tokens={tokens}").memory
         assert (memory.estimate.total <= 0.9 * memory.available) == fits

@@ -21,6 +21,8 @@ EVALUATED = "data.eval_fraction=0.2"
 CHECKPOINTED = "train.gradient_checkpointing=true"
 FSDP, CONTEXT = "hardware.strategy=fsdp", "hardware.context_parallel=2"
 ZERO2, ZERO3 = "hardware.strategy=zero2", "hardware.strategy=zero3"
+# An estimate of the KL below 0 is clamped, which would hide a wrong one. On these rows it rises.
+RISING_KL = "data.path={habit} rl_method.desirable_weight=5 rl_method.undesirable_weight=0.01"
 ODD_HEADS = {"hidden_size": 36, "num_attention_heads": 9, "num_key_value_heads": 3, "tie_word_embeddings": True}
 
 DDP_CASES = [
@@ -52,11 +54,11 @@ CONTEXT_CASES = [
     f"{CONTEXT} {GRPO}",
     f"{CONTEXT} rl_method=reward",
     f"{CONTEXT} rl_method=orpo adapter=none model.path={{gemma2}}",
-    f"{CONTEXT} {FSDP} rl_method=kto {CHECKPOINTED}",
+    f"{CONTEXT} {FSDP} rl_method=kto {CHECKPOINTED} {RISING_KL} train.batch_size=12",
 ]
 ZERO_CASES = [
     f"{ZERO2} {EVALUATED}",
-    f"{ZERO2} rl_method=kto adapter=none",
+    f"{ZERO2} rl_method=kto adapter=none {RISING_KL} train.batch_size=15",
     f"{ZERO2} {GRPO} adapter=qlora",
     f"{ZERO2} rl_method=reward adapter=dora hardware.cpu_offload=true",
     f"{ZERO2} rl_method=sft adapter=lora8bit",
@@ -83,6 +85,7 @@ class Pairs:
             "gemma2": tiny.model("gemma2"),
             "earlier": tiny.train("rl_method=sft").path,
             "judge": tiny.train("rl_method=reward").path,
+            "habit": tiny.habit,
             "text": tiny.root / "text.txt",
         }
         configs = {case: self.config(case) for case in cases}
