@@ -39,6 +39,7 @@ def forget_self_checks() -> None:
 @cache
 def _is_usable(kernel: str, device: torch.device, dtype: torch.dtype, is_installed: bool) -> bool:
     """True if the kernel can run on this device and agrees with its reference. Otherwise log why not."""
+    reason: str | None
     if not is_installed:
         reason = "Triton is not installed"
     elif not suits_triton(device):
