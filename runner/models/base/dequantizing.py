@@ -130,9 +130,9 @@ def _dequantize_by_expert(
     return stack
 
 
-def _dequantize_mxfp4(blocks: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
-    """Return one expert's matrix as [inputs, outputs], from its blocks of [outputs, inputs / 32, 16] bytes."""
-    return convert_moe_packed_tensors(blocks[None], scales[None], dtype=dtype)[0]
+def _dequantize_mxfp4(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return one expert's matrix as [inputs, outputs], from its codes of [outputs, inputs / 32, 16] bytes."""
+    return convert_moe_packed_tensors(codes[None], scales[None], dtype=dtype)[0]
 
 
 def _dequantize_fp8(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:

@@ -59,7 +59,7 @@ def _fetch_weight_files(path: str, revision: str | None) -> list[Path]:
 
 def map_tensors(path: str, revision: str | None) -> dict[str, Tensor]:
     """Return every tensor in a model's files by its key, memory-mapped and so not yet read."""
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for file in _fetch_weight_files(path, revision):
         if file.suffix == ".bin":
             tensors |= _load_pickled(file)
