@@ -85,6 +85,8 @@ def _show_peak_memory(resolution: Resolution) -> None:
     if hardware.device == "cuda":
         caveat = ", unmeasured: this estimate has never been compared with a GPU"
     log.info("Peak memory: %.2f GiB (%.0f MiB)%s. %s.", total / GIB, total / 2**20, caveat, verdict)
+    if memory.estimate.assumption:
+        log.info("%s", memory.estimate.assumption)
 
 
 def _show_host_memory(resolution: Resolution) -> None:

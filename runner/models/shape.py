@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from peft.tuners.lora import LoraLayer
-from torch import nn
 from transformers import AutoConfig
 from transformers.pytorch_utils import Conv1D
 
@@ -21,6 +20,7 @@ from runner.models.base.architecture import empty_model, lacks_towers
 from runner.models.base.files import EXPERT_COUNT_KEYS, kept_quantization
 from runner.models.base.layers import Layer, has_unknown_experts, quantized_layers, stack_sizes
 from runner.models.base.spec import BaseModelSpec
+from runner.models.layer_shape import LayerShape, layer_shapes
 from runner.models.vocabulary.token_rows import resize_for_adapter
 from runner.specs.model import PolicySpec, QuantizationSpec
 from runner_kernels.grouped import BLOCK
@@ -63,18 +63,15 @@ class ModelShape:
     vocabulary: int
     hidden: int
     heads: int
-    query: int  # widths, over all heads
+    query: int  # widths over all heads, as the mean over the layers
     key: int
     intermediate: int  # what one token passes through; for experts, those that it is routed to
-    normed: int  # the widths of one layer's norms together
     is_gated: bool
     has_experts: bool
     has_unknown_experts: bool  # of a form that takes no adapter and no quantization
     stored_width: int  # bytes per parameter in the files
     stored_bits: int | None  # of a checkpoint that is already quantized
-    attention_layers: int
-    mixer_channels: int  # of the convolutions in all recurrent and convolution layers
-    has_scans: bool  # whether those layers carry a state beyond the convolution's
+    layer_shapes: tuple[LayerShape, ...]
     routed: int  # experts per token
     is_prequantized: bool  # its layers load as they are stored
     settings: Any = field(compare=False, repr=False)  # transformers' config
@@ -192,20 +189,6 @@ def _measure_shape(config: Any, start: BaseModelSpec, trust_remote_code: bool) -
         intermediate = routed * _mean_setting(text, "moe_intermediate_size", default=intermediate)
     intermediate += _mean_setting(text, "shared_expert_intermediate_size")
 
-    # Norms, without the last one, which is in no layer.
-    norms = [name.rpartition(".")[2] for name, module in model.named_modules() if "Norm" in type(module).__name__]
-    norm_widths = {"q_norm": query, "k_norm": key}
-    normed = (sum(norm_widths.get(name, hidden) for name in norms) - hidden) // layers
-
-    # Recurrent and convolution layers, which are known by their convolutions.
-    mixers = []
-    mixer_channels = 0
-    for module in model.modules():
-        convolutions = [child for child in module.children() if isinstance(child, nn.Conv1d)]
-        if convolutions:
-            mixers.append(module)
-            mixer_channels += sum(convolution.in_channels for convolution in convolutions)
-
     head = model.get_output_embeddings()
     embeddings = model.get_input_embeddings()
     untied_head = 0
@@ -224,15 +207,12 @@ def _measure_shape(config: Any, start: BaseModelSpec, trust_remote_code: bool) -
         query=query,
         key=key,
         intermediate=intermediate,
-        normed=normed,
         is_gated=any("gate" in name for name, _ in model.named_parameters()),
         has_experts=routed > 0,
         has_unknown_experts=has_unknown_experts(model),
         stored_width=stored_width,
         stored_bits=quantization.get("bits"),
-        attention_layers=max(layers - len(mixers), 0),
-        mixer_channels=mixer_channels,
-        has_scans=any(hasattr(mixer, "A_log") for mixer in mixers),
+        layer_shapes=layer_shapes(model),
         routed=routed,
         is_prequantized=bool(kept_quantization({"quantization_config": quantization})),
         settings=config,

@@ -5,14 +5,15 @@ root to a leaf as a sequence (paths.py). Two things keep that from repeating the
 
 - The mixer's linear layers compute a shared token once, like the rest of the model.
 - A long shared stretch, a trunk, goes through the mixer once, and what follows it starts from the state at its end.
+
+Without its kernel, a scan keeps several times as much for the backward pass as the rest of its layer. A GPU has less
+memory than arithmetic to spare, so there such a mixer keeps only its input, and runs again in the backward pass.
 """
 
 import inspect
 import sys
-from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass, field
 from functools import cache
 from importlib.util import find_spec
 from typing import Any, Protocol
@@ -24,10 +25,12 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from runner.core.pack import Indices, common_prefix_length, leaf_paths
+from runner.core.pack import Indices
+from runner.models.layer_shape import Scan, scan_of
 from runner.models.subclass import mix_in, original_class
 from runner.scoring.attention import CannotPack
-from runner.scoring.paths import SequenceGrid, Upload, batch_paths, fold_tokenwise_layers, outermost_modules, pad_paths
+from runner.scoring.mixer_calls import MixerCall, plan_calls, repeats_too_much
+from runner.scoring.paths import SequenceGrid, Upload, fold_tokenwise_layers, outermost_modules
 
 # What transformers calls the layers that carry a state from token to token.
 STATEFUL_LAYER_TYPES = ("linear_attention", "conv")
@@ -39,13 +42,6 @@ _KERNELS = {
     "delta": ("fla", "flash-linear-attention"),
     "mamba": ("mamba_ssm", "mamba-ssm"),
 }
-
-# Paths repeat their shared tokens. Beyond this many times the pack, activations are computed again, not kept.
-KEPT_PER_TOKEN = 3
-# What a trunk must save to be worth a separate call. A GPU gains little from small ones, and pays for each launch.
-MIN_TOKENS_SAVED = {"cpu": 128, "cuda": 2048}
-# Given one token and a state, mixers take their decoding path, which has no backward pass.
-MIN_CALL_LENGTH = 2
 
 # A mixer's states after a sequence, [1, ...] each, by "conv" or "recurrent" and their index in the layer.
 MixerStates = dict[tuple[str, int], Tensor]
@@ -90,15 +86,32 @@ def missing_kernels(mixers: list[nn.Module]) -> list[str]:
     return missing
 
 
-def wrap_mixer(mixer: nn.Module) -> None:
-    """Change the mixer so that a `mix` that is passed to the model runs in its place."""
-    mix_in(mixer, _WrappedMixer)
+def has_scan_kernel(scan: Scan) -> bool:
+    """True if the package with this scan's GPU kernel is installed."""
+    return bool(find_spec(scan.value))
+
+
+def wrap_mixers(backbone: nn.Module, mixers: list[nn.Module]) -> None:
+    """Change the mixers so that a `mix` that is passed to the model runs in their place.
+
+    Gradient checkpointing must already be set up.
+    """
+    in_recomputed_layers: set[nn.Module] = set()
+    for layer in backbone.modules():
+        if isinstance(layer, GradientCheckpointingLayer) and layer.gradient_checkpointing:
+            in_recomputed_layers.update(layer.modules())
+    mixer: Any
+    for mixer in mixers:
+        mix_in(mixer, _WrappedMixer)
+        scan = scan_of(mixer)
+        mixer.recomputes_scan = scan is not None and not has_scan_kernel(scan) and mixer not in in_recomputed_layers
 
 
 class _WrappedMixer(nn.Module):
     """Added to a mixer's class, it hands the mixer's calls to the pass's `mix`."""
 
     has_mixed = False  # whether a `mix` has ever reached it
+    recomputes_scan = False  # whether on a GPU it runs again in the backward pass, because its scan has no kernel
 
     def forward(self, *args: Any, mix: Mix | None = None, **kwargs: Any) -> Any:
         """Run `mix` on the hidden states, or the original `forward` if there is no `mix`.
@@ -159,54 +172,22 @@ def _cache_argument(cls: type) -> str | None:
     return next((name for name in _CACHE_ARGUMENTS if name in _forward_signature(cls).parameters), None)
 
 
-@dataclass(frozen=True)
-class _MixerCall:
-    """One call of a mixer's original code, on a trunk or on a batch of tails."""
-
-    grid: SequenceGrid
-    parent: int | None  # the index of the trunk's call whose final state it starts from
-    is_trunk: bool
-
-
 class TreeMixing:
     """The `Mix` of one pack. It plans the calls once, and makes them for each mixer.
 
-    A shared stretch becomes a trunk where that saves at least `min_tokens_saved` tokens. With `one_call`, which ZeRO-3
-    needs to keep processes in step, all paths form one batch, and its padding is not bounded.
+    `plan_calls` describes `min_tokens_saved` and `one_call`.
     """
 
     def __init__(
         self, end: Indices, upload: Upload, min_tokens_saved: float = np.inf, *, one_call: bool = False
     ) -> None:
-        max_tokens = KEPT_PER_TOKEN * len(end)
-        self._calls: list[_MixerCall] = []
-        padded_paths: list[Indices] = []  # [paths, length] for each call
-
-        def add_call(paths: list[Indices], parent: int | None, *, is_trunk: bool = False) -> int:
-            """Plan a call on these paths, and return its index."""
-            padded_paths.append(pad_paths(paths))
-            self._calls.append(_MixerCall(SequenceGrid.from_paths(padded_paths[-1], upload), parent, is_trunk))
-            return len(self._calls) - 1
-
-        def add_calls_after(trunk: _Trunk, trunk_call: int | None) -> None:
-            """Plan the calls for all that follows a trunk, each after the call whose state it needs."""
-            for tails in batch_paths(trunk.tails, max_tokens):
-                add_call(tails, trunk_call)
-            for child in trunk.children:
-                child_call = add_call([child.tokens], trunk_call, is_trunk=True)
-                add_calls_after(child, child_call)
-
-        if one_call:
-            add_call(leaf_paths(end), None)
-        else:
-            root = _Trunk(np.empty(0, np.int64))
-            _attach_paths(root, leaf_paths(end), min_tokens_saved)
-            add_calls_after(root, None)
-
+        self._calls = plan_calls(end, min_tokens_saved, one_call=one_call)
+        self._grids = [SequenceGrid.from_paths(call.paths, upload) for call in self._calls]
         # Several calls may compute a token. For each of the pack's, this is its first row in the joined outputs.
-        computed_tokens = np.concatenate([np.unique(paths) for paths in padded_paths])
+        computed_tokens = np.concatenate([np.unique(call.paths) for call in self._calls])
         self._output_rows = upload(np.unique(computed_tokens, return_index=True)[1])
-        self._recompute = not one_call and sum(paths.size for paths in padded_paths) > max_tokens
+        self._may_recompute = not one_call
+        self._repeats_too_much = repeats_too_much(self._calls, len(end))
 
     def __call__(self, mixer: nn.Module, hidden: Tensor, forward: Callable[..., Tensor]) -> Tensor:
         """Return the mixer's output, [1, tokens, hidden], as if each token had followed only its ancestors."""
@@ -214,17 +195,21 @@ class TreeMixing:
             raise CannotPack(f"its {type(mixer).__name__} does not take a row of tokens")
 
         # One gather has one gradient buffer, where a gather for each call would have a zero-filled one each.
-        tokens = [call.grid.tokens for call in self._calls]
+        tokens = [grid.tokens for grid in self._grids]
         inputs = hidden.index_select(1, torch.cat(tokens)).split(list(map(len, tokens)), 1)
+
+        recomputes = self._may_recompute and torch.is_grad_enabled()
+        if not self._repeats_too_much:
+            recomputes = recomputes and hidden.is_cuda and getattr(mixer, "recomputes_scan", False)
 
         outputs: list[Tensor] = []
         final_states: list[MixerStates] = []
-        for call, call_input in zip(self._calls, inputs, strict=True):
+        for call, grid, call_input in zip(self._calls, self._grids, inputs, strict=True):
             initial_states: MixerStates = {}
             if call.parent is not None:
                 initial_states = final_states[call.parent]
-            arguments = (mixer, forward, call, call_input, initial_states)
-            if self._recompute:
+            arguments = (mixer, forward, call, grid, call_input, initial_states)
+            if recomputes:
                 output, states = checkpoint(_run_call, *arguments, use_reentrant=False)
             else:
                 output, states = _run_call(*arguments)
@@ -234,13 +219,17 @@ class TreeMixing:
 
 
 def _run_call(
-    mixer: nn.Module, forward: Callable[..., Tensor], call: _MixerCall, hidden: Tensor, initial_states: MixerStates
+    mixer: nn.Module,
+    forward: Callable[..., Tensor],
+    call: MixerCall,
+    grid: SequenceGrid,
+    hidden: Tensor,
+    initial_states: MixerStates,
 ) -> tuple[Tensor, MixerStates]:
     """Run the mixer for one planned call. Return its output, [1, distinct tokens, hidden], and its final states.
 
     The states are empty unless the call is on a trunk.
     """
-    grid = call.grid
     path_count = len(grid.cells)
     state_cache = None
     if call.is_trunk or call.parent is not None:
@@ -255,38 +244,6 @@ def _run_call(
     if state_cache is not None and call.is_trunk:
         return output, state_cache.final_states
     return output, {}
-
-
-@dataclass
-class _Trunk:
-    """Tokens that several paths share, and what follows them. The root has no tokens."""
-
-    tokens: Indices
-    children: list["_Trunk"] = field(default_factory=list)
-    tails: list[Indices] = field(default_factory=list)  # the rest of each path that is on no further trunk
-
-
-def _attach_paths(trunk: _Trunk, paths: list[Indices], min_tokens_saved: float, shared: int = 0) -> None:
-    """Add the paths that follow `trunk` to it, as tails or under further trunks. Their first `shared` tokens agree.
-
-    A further trunk costs a call, so it is made only where it saves at least `min_tokens_saved` tokens.
-    """
-    by_next_token = defaultdict(list)
-    for path in paths:
-        by_next_token[int(path[shared])].append(path)
-
-    for group in by_next_token.values():
-        common = min(common_prefix_length(group[0], path) for path in group)
-        trunk_length = min(common, min(map(len, group)) - MIN_CALL_LENGTH)
-        tokens_saved = trunk_length * (len(group) - 1)
-        if trunk_length >= MIN_CALL_LENGTH and tokens_saved >= min_tokens_saved:
-            child = _Trunk(group[0][:trunk_length])
-            _attach_paths(child, [path[trunk_length:] for path in group], min_tokens_saved, common - trunk_length)
-            trunk.children.append(child)
-        elif len(group) > 1:  # some of them may share a longer stretch
-            _attach_paths(trunk, group, min_tokens_saved, common)
-        else:
-            trunk.tails += group
 
 
 class StateCache:

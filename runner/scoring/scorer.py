@@ -42,7 +42,8 @@ from runner.scoring.flex_check import FlexCheck
 from runner.scoring.head import LanguageHead
 from runner.scoring.last_layer import LastLayerSkipper
 from runner.scoring.layout import Layout
-from runner.scoring.mixers import MIN_TOKENS_SAVED, Mix, TreeMixing, find_mixers, wrap_mixer
+from runner.scoring.mixer_calls import MIN_TOKENS_SAVED
+from runner.scoring.mixers import Mix, TreeMixing, find_mixers, wrap_mixers
 from runner.scoring.paths import SequenceBatch, SequenceGrid, SharedLinears, split_into_sequences
 from runner.scoring.rope import RopeRegimes
 from runner_kernels.attention.tree import Tree
@@ -132,8 +133,7 @@ class Scorer(nn.Module):
         self.mixers = find_mixers(self.backbone)
         self.skipper = LastLayerSkipper(self.backbone, self.mixers)
         self.min_tokens_saved = MIN_TOKENS_SAVED[device.type]
-        for mixer in self.mixers:
-            wrap_mixer(mixer)
+        wrap_mixers(self.backbone, self.mixers)
         self._shared_linears: SharedLinears | None = None
         self.set_layout(Layout())
 

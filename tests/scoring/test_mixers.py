@@ -8,6 +8,7 @@ from runner.core.pack import build_pack, leaf_paths
 from runner.core.prompt import Prompt
 from runner.core.row import Branch, Row
 from runner.scoring import mixers
+from runner.scoring.mixer_calls import KEPT_PER_TOKEN
 from runner.scoring.mixers import StateCache
 from runner.scoring.paths import batch_paths, pad_paths
 from runner.scoring.probe import probe
@@ -55,7 +56,7 @@ def test_many_long_and_short_paths(family, trunks):
 
     plain = [answer_logps(model, row.prompt.ids, branch.ids) for row in rows for branch in row.branches]
     expected, pack = with_gradients(torch.cat(plain)), build_pack(rows)
-    assert sum(map(len, leaf_paths(pack.end))) > mixers.KEPT_PER_TOKEN * len(pack)
+    assert sum(map(len, leaf_paths(pack.end))) > KEPT_PER_TOKEN * len(pack)
     scorer = Scorer(model, CPU)
     scorer.min_tokens_saved = 60
     if trunks:

@@ -1,127 +1,58 @@
-"""Estimates the bytes that one token leaves behind for the backward pass."""
+"""Estimates the bytes that one token leaves behind for the backward pass, over all layers."""
 
+from collections import Counter
+from dataclasses import dataclass
+
+from runner.check.memory.layers import (
+    adapter_bytes,
+    attention_kernel_bytes,
+    bytes_per_value,
+    bytes_without_mixer,
+    gradient_bytes,
+    mixer_bytes,
+    residual_bytes_per_value,
+    runs_scan_kernel,
+)
+from runner.check.memory.paths import PathLoad, assumed_load
 from runner.config.schema import RunConfig
+from runner.models.layer_shape import LayerShape
 from runner.models.shape import ModelShape
-from runner.scoring.mixers import KEPT_PER_TOKEN
-from runner.specs.from_config import policy_spec
-from runner_kernels.attention.flex import bucket_length
-
-# What a token leaves in a mixer, for each channel of its convolution. Delta rules keep 10 to 14, and Mamba 2 more.
-SCAN_VALUES = 14
-CONVOLUTION_VALUES = 5
+from runner_kernels.attention.flex import MAX_HEAD_WIDTH, bucket_length
 
 
-def bytes_per_value(config: RunConfig) -> int:
-    """Return the bytes of one value in the dtype that the run computes in."""
-    if config.hardware.compute_dtype == "fp32":
-        return 4
-    return 2
+@dataclass(frozen=True)
+class _LayerBytes:
+    """A token's bytes in one layer."""
+
+    kept: float  # from the forward pass to the backward pass
+    rebuilt: float  # what its mixer computes again in the backward pass
 
 
-def has_kernel(config: RunConfig, kernel: str) -> bool:
-    """True if the run may use this fused kernel."""
-    return config.engine.name == "packed" and config.kernels.mode(kernel) != "off"
+def _one_layer(
+    config: RunConfig, shape: ModelShape, layer: LayerShape, load: PathLoad, *, is_recomputed: bool = False
+) -> _LayerBytes:
+    """Return a token's bytes in a layer. For one that `is_recomputed`, `kept` is what it holds when it runs again."""
+    kept = bytes_without_mixer(config, shape, layer, load.sequence) + adapter_bytes(config, shape) / shape.layers
+    if layer.mixer is None:
+        return _LayerBytes(kept, 0)
+    per_path_token = mixer_bytes(config, layer.mixer)
+    if recomputes_mixer(config, layer) and not is_recomputed:
+        return _LayerBytes(kept, per_path_token * max(load.largest_call, load.largest_recomputed_call))
+    return _LayerBytes(kept + per_path_token * load.kept, per_path_token * load.largest_recomputed_call)
 
 
-def fuses_lora(config: RunConfig) -> bool:
-    """True if the adapters run in the fused LoRA kernel."""
-    adapter = config.adapter
-    is_covered = adapter.is_plain_lora and not adapter.dropout and config.hardware.strategy != "zero3"
-    return is_covered and has_kernel(config, "lora")
+def recomputes_mixer(config: RunConfig, layer: LayerShape) -> bool:
+    """True if the layer has a mixer that runs again in the backward pass, because its scan has no kernel."""
+    if layer.mixer is None or layer.mixer.scan is None or runs_scan_kernel(config, layer.mixer):
+        return False
+    return config.engine.name == "packed" and config.hardware.device == "cuda" and config.hardware.strategy != "zero3"
 
 
-def layer_bytes(config: RunConfig, shape: ModelShape) -> float:
-    """Return a token's bytes in an average layer that is not recomputed."""
-    projection_inputs = 2 * shape.hidden * bytes_per_value(config)
-    attention = _attention_bytes(config, shape) * shape.attention_layers
-    mixers = _mixer_channel_bytes(config, shape) * shape.mixer_channels
-    mixing = (attention + mixers) / shape.layers
-    adapters = _adapter_bytes(config, shape) / shape.layers
-    return projection_inputs + _norm_bytes(config, shape) + mixing + _mlp_bytes(config, shape) + adapters
-
-
-def _norm_bytes(config: RunConfig, shape: ModelShape) -> int:
-    """Return a token's bytes in the norms of one layer."""
-    width = bytes_per_value(config)
-    is_full = config.adapter.trains_base
-    if not has_kernel(config, "rms_norm"):
-        if is_full:
-            return shape.normed * 8
-        return shape.normed * 4
-    if config.hardware.device == "cpu" and width == 4:  # it works from its output, which the projections keep anyway
-        return max(shape.normed - 2 * shape.hidden, 0) * width
-    if is_full:
-        return shape.normed * 4
-    return shape.normed * width
-
-
-def _attention_bytes(config: RunConfig, shape: ModelShape) -> int:
-    """Return a token's bytes in one attention layer."""
-    width = bytes_per_value(config)
-    total = (2 * shape.query + 2 * shape.key) * width + 4 * shape.heads
-    if config.engine.name == "trl":  # given a mask, SDPA needs the keys and values once for each query head
-        total += 2 * (shape.query - shape.key) * width
-    elif config.hardware.device != "cpu":
-        total += shape.query * width
-    elif width != 4 or not has_kernel(config, "native"):  # a second copy of the output, and of each prompt's keys
-        total += (shape.query + shape.key) * width
-    return total
-
-
-def _mixer_channel_bytes(config: RunConfig, shape: ModelShape) -> float:
-    """Return a token's bytes for one channel of a recurrent or convolution layer."""
-    # transformers' own scans work in fp32. The figure for a GPU's fused kernels is an allowance.
-    total = CONVOLUTION_VALUES * bytes_per_value(config)
-    if shape.has_scans and config.hardware.device == "cpu":
-        total = SCAN_VALUES * 4
-    if config.engine.name == "packed":  # a mixer runs each of a prompt's paths from its start
-        total *= {"pairs": 2, "prompts": KEPT_PER_TOKEN}.get(config.rl_method.row_kind, 1)
-    return total
-
-
-def list_mixer_bytes(config: RunConfig, shape: ModelShape) -> float:
-    """Return the bytes that a token adds in the mixers if its row is a list, whose paths repeat more than a pair's."""
-    if config.engine.name != "packed":
-        return 0
-    of_pair = _mixer_channel_bytes(config, shape) * shape.mixer_channels * live_layers(config, shape) / shape.layers
-    return of_pair * (KEPT_PER_TOKEN / 2 - 1)
-
-
-def _mlp_bytes(config: RunConfig, shape: ModelShape) -> int:
-    """Return a token's bytes in the MLP or the experts of one layer."""
-    if not shape.is_gated:
-        tensors = 2
-    elif shape.has_experts or not has_kernel(config, "swiglu"):
-        tensors = 4
-    elif config.adapter.is_lora and not fuses_lora(config):
-        tensors = 3
-    else:
-        tensors = 2
-    expert_copies = 2 * shape.routed * shape.hidden  # each chosen expert has its own copy of the input and the output
-    return (tensors * shape.intermediate + expert_copies) * bytes_per_value(config)
-
-
-def _adapter_bytes(config: RunConfig, shape: ModelShape) -> int:
-    """Return a token's bytes in the adapters of all layers."""
-    adapter = config.adapter
-    width = bytes_per_value(config)
-    mask_width = 1
-    if config.hardware.device == "cpu":
-        mask_width = width
-
-    total = 0
-    for layer in shape.trained_weights(policy_spec(config)).adapted:
-        if layer.experts:
-            total += shape.routed * adapter.r * width
-            continue
-        total += adapter.r * width
-        if adapter.dropout:  # its own input, and the mask
-            total += layer.inputs * (width + mask_width)
-        elif width == 2 and not fuses_lora(config):  # peft casts the input for each adapter
-            total += layer.inputs * width
-        if adapter.has_magnitudes:
-            total += 2 * layer.outputs * width
-    return total
+def layer_bytes(config: RunConfig, shape: ModelShape, load: PathLoad | None = None) -> float:
+    """Return the bytes that a token keeps in an average layer that is not recomputed."""
+    load = load or assumed_load(config)
+    counts = Counter(shape.layer_shapes)
+    return sum(count * _one_layer(config, shape, layer, load).kept for layer, count in counts.items()) / shape.layers
 
 
 def recomputed_layers(config: RunConfig, shape: ModelShape) -> int:
@@ -146,20 +77,47 @@ def padding_bytes(config: RunConfig, shape: ModelShape, tokens: int) -> float:
     is_flex = attention == "flex" or (attention == "auto" and on_gpu and not config.model.keep_dropout)
     if config.engine.name != "packed" or not is_flex:
         return 0
-    per_token = (2 * shape.query + 2 * shape.key) * bytes_per_value(config) + 4 * shape.heads
-    layers = min(live_layers(config, shape), shape.attention_layers)
+    per_layer = []
+    for layer in shape.layer_shapes:
+        if layer.attention and layer.attention.head_width <= MAX_HEAD_WIDTH:
+            per_layer.append(attention_kernel_bytes(config, layer.attention))
+        else:
+            per_layer.append(0)
+    per_token = max(sum(per_layer[recomputed_layers(config, shape) :]), *per_layer)
     # Under context parallelism, a process has all tokens for its share of the heads.
-    return (bucket_length(tokens) - tokens) * per_token * layers / config.hardware.context_parallel
+    return (bucket_length(tokens) - tokens) * per_token / config.hardware.context_parallel
 
 
-def token_bytes(config: RunConfig, shape: ModelShape) -> float:
-    """Return a token's bytes in the whole model, at the peak of the backward pass."""
-    layer = layer_bytes(config, shape)
-    width = bytes_per_value(config)
-    # A recomputed layer keeps only its input.
-    residual = shape.hidden * width
-    if config.adapter.trains_base:
-        residual = shape.hidden * 4
-    # The gradients that flow through the layer at work.
-    working = (3 * shape.intermediate + 4 * shape.hidden) * width
-    return recomputed_layers(config, shape) * residual + live_layers(config, shape) * layer + working
+def token_bytes(config: RunConfig, shape: ModelShape, load: PathLoad | None = None) -> float:
+    """Return a token's bytes in the whole model, at the peak of a step."""
+    load = load or assumed_load(config)
+    count = recomputed_layers(config, shape)
+    recomputed, others = shape.layer_shapes[:count], shape.layer_shapes[count:]
+    # A recomputed layer keeps only its inputs.
+    inputs = sum(shape.hidden + 2 * layer.side_input for layer in recomputed) * residual_bytes_per_value(config)
+
+    # The backward pass starts in the last layers, while all that they have kept is still there.
+    kept = 0.0
+    working = _detached_pass_bytes(config, shape)
+    for layer, layers in Counter(others).items():
+        found = _one_layer(config, shape, layer, load)
+        kept += layers * found.kept
+        working = max(working, found.rebuilt + gradient_bytes(config, shape, layer))
+    peaks = [kept + working]
+    # By the time that it reaches a recomputed layer, that has been freed.
+    for layer in set(recomputed):
+        found = _one_layer(config, shape, layer, load, is_recomputed=True)
+        peaks.append(found.kept + found.rebuilt + gradient_bytes(config, shape, layer))
+    return inputs + max(peaks)
+
+
+def _detached_pass_bytes(config: RunConfig, shape: ModelShape) -> float:
+    """Return the bytes of a prompt token's keys, values and mixer inputs, which KTO's mismatched completions read.
+
+    They are freed before the backward pass.
+    """
+    if config.engine.name != "packed" or not config.rl_method.has_statistic or config.hardware.strategy == "zero3":
+        return 0
+    values = sum(2 * layer.attention.key for layer in shape.layer_shapes if layer.attention)
+    values += sum(shape.hidden for layer in shape.layer_shapes if layer.mixer)
+    return values * bytes_per_value(config)

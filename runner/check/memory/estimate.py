@@ -1,24 +1,27 @@
 """Estimates one process's peak memory, part by part, in bytes."""
 
+import math
 from dataclasses import dataclass
 
 from runner.check.memory.activations import (
-    bytes_per_value,
-    has_kernel,
     layer_bytes,
-    list_mixer_bytes,
     live_layers,
     padding_bytes,
     recomputed_layers,
+    recomputes_mixer,
     token_bytes,
 )
+from runner.check.memory.layers import bytes_per_value, has_kernel, runs_scan_kernel
+from runner.check.memory.paths import PathLoad
 from runner.check.memory.workload import PassSize, Workload, rows_per_process
 from runner.config.schema import RunConfig
 from runner.core.machine import GIB
+from runner.engines.packed.retention import prompts_per_step
 from runner.engines.trl.recipes import nearest_recipe
 from runner.methods.online import OnlineMethod
 from runner.models.shape import ModelShape
-from runner.scoring.head import is_large_head
+from runner.scoring.divergence import PACK_TOKENS as RETAINED_PACK_TOKENS
+from runner.scoring.head import CHUNK_LOGITS, is_large_head
 from runner.specs.from_config import policy_spec, quantization_spec
 from runner_kernels.logprob import CPU_TILE, GPU_TILE, REFERENCE_ROWS
 
@@ -44,6 +47,10 @@ MALLOC_MAPS_FROM = 32 * MIB  # larger blocks go back to the system when they are
 CUDA_RUNTIME = 1 * GIB
 CUDA_SLACK = 0.05
 ZERO_BUCKET = 500_000_000  # DeepSpeed's default, in elements
+# Of a built-in retained prompt or one of the model's own samples, with its answer.
+RETAINED_ROW_TOKENS = 160
+# A retained pass reads a quarter of the head's chunk of logits at a time, and holds about this many fp32 copies of it.
+RETAINED_LOGIT_COPIES = 8
 
 
 @dataclass(frozen=True)
@@ -55,6 +62,7 @@ class MemoryEstimate:
     least: float  # the run is certain to need this much
     recorded: float  # what result.json's peak_memory_mib counts of the total
     tokens: int
+    assumption: str | None = None  # what it takes for granted about the machine that will train, for the user
 
 
 def trained_parameters(config: RunConfig, shape: ModelShape) -> int:
@@ -131,6 +139,10 @@ def _weight_copy_bytes(config: RunConfig, shape: ModelShape) -> float:
             *shape.trained_weights(policy_spec(config)).adapted,
         ]
         copies = 2 * width * max((linear.size for linear in layers), default=0)
+    if width == 2 and not is_full:  # a live layer keeps its experts' adapters in the run's dtype
+        stacks = [linear for linear in shape.trained_weights(policy_spec(config)).adapted if linear.experts]
+        factors = sum(stack.experts * config.adapter.r * (stack.inputs + stack.outputs) for stack in stacks)
+        copies += factors * width * live_layers(config, shape) / shape.layers
     if config.adapter.has_magnitudes:  # peft forms each adapter's weight by passing it an identity matrix
         copies += 4 * max((linear.inputs * (linear.inputs + linear.outputs) for linear in shape.linears), default=0)
     if config.qat.enabled:  # the fake-quantized weights that the backward pass reads
@@ -166,6 +178,29 @@ def _head_bytes(config: RunConfig, shape: ModelShape, tokens: float) -> float:
     return total
 
 
+def _retained_pass_bytes(config: RunConfig, shape: ModelShape) -> float:
+    """Return the bytes of the activations and logits of a pass over the prompts of `retain.weight`.
+
+    It has packs of its own, with one path for each prompt, and context parallelism does not split them.
+    """
+    if not config.retain.weight:
+        return 0
+    tokens = RETAINED_PACK_TOKENS
+    if isinstance(config.train.pack_tokens, int):
+        tokens = min(tokens, max(config.train.pack_tokens, RETAINED_ROW_TOKENS))
+    if not config.retain.path:
+        prompts = math.ceil(prompts_per_step(config.train.batch_size) / config.hardware.world_size)
+        tokens = min(tokens, prompts * RETAINED_ROW_TOKENS)
+
+    activations = tokens * token_bytes(config, shape, PathLoad(sequence=tokens))
+    padding = padding_bytes(config, shape, tokens) * config.hardware.context_parallel
+    logits = 4 * RETAINED_LOGIT_COPIES * min(CHUNK_LOGITS // 4, tokens * shape.vocabulary)
+    head_gradient = 0
+    if config.adapter.trains_base:  # each chunk's is formed in the run's dtype, cast, and added to the others'
+        head_gradient = (bytes_per_value(config) + 8) * shape.vocabulary * shape.hidden
+    return activations + padding + logits + head_gradient
+
+
 def _rollout_bytes(config: RunConfig, shape: ModelShape, workload: Workload) -> float:
     """Return the bytes of the key-value cache and the logits while the policy samples on its own device."""
     method = config.rl_method
@@ -186,7 +221,7 @@ def _rollout_bytes(config: RunConfig, shape: ModelShape, workload: Workload) -> 
     return tokens * shape.layers * 2 * shape.key * bytes_per_value(config) + sampling
 
 
-def _fragmentation_bytes(config: RunConfig, shape: ModelShape, activations: float) -> float:
+def _fragmentation_bytes(config: RunConfig, shape: ModelShape, load: PathLoad, activations: float) -> float:
     """Return the bytes of freed host memory that stay resident because of heap fragmentation."""
     dequantized = 0
     if config.adapter.base_quantization != "none":
@@ -198,7 +233,7 @@ def _fragmentation_bytes(config: RunConfig, shape: ModelShape, activations: floa
         dequantized = sum(size for size in sizes if size < MALLOC_MAPS_FROM)
     kept = activations
     if recomputed_layers(config, shape):
-        kept *= (live_layers(config, shape) - 1) * layer_bytes(config, shape) / token_bytes(config, shape)
+        kept *= (live_layers(config, shape) - 1) * layer_bytes(config, shape, load) / token_bytes(config, shape, load)
     return CPU_HOLES_WHEN_RECOMPUTING * (activations - kept) + max(CPU_HOLES * kept, dequantized - kept / 2)
 
 
@@ -211,23 +246,24 @@ def estimate(
     """
     hardware = config.hardware
     tokens = largest.tokens / hardware.context_parallel
-    per_token = token_bytes(config, shape)
-    if workload.has_lists:
-        per_token += list_mixer_bytes(config, shape)
+    load = workload.path_load(config, shape)
+    per_token = token_bytes(config, shape, load)
     parts = _persistent_parts(config, shape)
     persistent = sum(parts.values()) + other_models
     parts |= {
         "weight copies": _weight_copy_bytes(config, shape),
         "activations": tokens * per_token + padding_bytes(config, shape, largest.tokens),
         "head": _head_bytes(config, shape, tokens),
+        "retained prompts": _retained_pass_bytes(config, shape),
         "rollout cache": _rollout_bytes(config, shape, workload),
         "reward models, vLLM": other_models,
     }
 
-    # Training and sampling take turns.
-    tensors = persistent + parts["weight copies"] + max(parts["activations"] + parts["head"], parts["rollout cache"])
+    # The step's packs, the retained prompts and sampling take turns.
+    largest_turn = max(parts["activations"] + parts["head"], parts["retained prompts"], parts["rollout cache"])
+    tensors = persistent + parts["weight copies"] + largest_turn
     if hardware.device == "cpu":
-        parts["runtime"] = CPU_RUNTIME + _fragmentation_bytes(config, shape, parts["activations"])
+        parts["runtime"] = CPU_RUNTIME + _fragmentation_bytes(config, shape, load, parts["activations"])
         # The mapped file counts as resident while it is converted.
         loading = CPU_RUNTIME_WHILE_LOADING + parts["weights"] + shape.parameters * shape.stored_width
         total = max(tensors + parts["runtime"], loading)
@@ -246,4 +282,22 @@ def estimate(
         state = 0
     kept = 0.7 * largest.certain_tokens / hardware.context_parallel * per_token
     least = parts["weights"] + max(parts["gradients"] + state, kept)
-    return MemoryEstimate({name: size for name, size in parts.items() if size}, total, least, recorded, largest.tokens)
+    parts = {name: size for name, size in parts.items() if size}
+    return MemoryEstimate(parts, total, least, recorded, largest.tokens, _scan_assumption(config, shape))
+
+
+def _scan_assumption(config: RunConfig, shape: ModelShape) -> str | None:
+    """Return what the estimate assumes about the GPU kernels of the model's scans, or None if it needs none."""
+    layer = next((layer for layer in shape.layer_shapes if layer.mixer and layer.mixer.scan), None)
+    if layer is None or layer.mixer is None or config.hardware.device != "cuda":
+        return None
+    elsewhere = "A machine that differs chooses the `auto` sizes anew when the run starts."
+    if runs_scan_kernel(config, layer.mixer):
+        return f"This assumes the kernels of the extra `hybrid`, as installed here. {elsewhere}"
+    consequence = "keep several times as much as with them"
+    if recomputes_mixer(config, layer):
+        consequence = "run again in the backward pass"
+    return (
+        "This assumes that the kernels of the extra `hybrid` are missing, as they are here, so that the recurrent "
+        f"layers {consequence}. {elsewhere}"
+    )

@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from runner.check.memory.activations import bytes_per_value
 from runner.check.memory.estimate import MemoryEstimate, estimate
 from runner.check.memory.host import NO_HOST_LIMIT, HostEstimate, HostLimit, estimate_host
+from runner.check.memory.layers import bytes_per_value
 from runner.check.memory.loading import including_loading
-from runner.check.memory.workload import PassSize, Workload
+from runner.check.memory.workload import PassSize, Workload, expected_detached_pass
 from runner.check.model_files import ModelFiles
 from runner.check.validate import validate
 from runner.config.schema import RunConfig
@@ -27,7 +27,6 @@ from runner.models.start import saved_model_spec
 from runner.rewards.classifier import Classifier
 from runner.rewards.registry import RewardRegistry
 from runner.rewards.reward_model import PackedRewardModel
-from runner.scoring.layout import DetachedPass
 from runner.scoring.teacher import open_teacher
 from runner.specs.from_config import micro_batch_spec, policy_spec
 
@@ -203,7 +202,7 @@ class Sizer:
     def estimate(self, config: RunConfig) -> MemoryEstimate:
         """Resolve the config's `auto` sizes, and return its memory estimate."""
         config = self.resolve_sizes(config)
-        largest = self.workload.largest_pass(config, self._detached_pass(config))
+        largest = self.workload.largest_pass(config, expected_detached_pass(config, self.shape))
         training = estimate(config, self.shape, self.workload, largest, self.other_models)
         return including_loading(training, config, self.shape, self.other_models)
 
@@ -218,14 +217,6 @@ class Sizer:
         if host is None or host.total <= self.host_limit.requested:
             return []
         return [Change("hardware.host_memory_gib", host.request_gib, 0)]
-
-    def _detached_pass(self, config: RunConfig) -> DetachedPass | None:
-        """Return the rule by which the run will give detached tokens a pass of their own, or None if it will not."""
-        if not config.holds_packs or config.model.router_aux_loss_coef:
-            return None
-        mixer_share = 1 - self.shape.attention_layers / self.shape.layers  # at most
-        under_fsdp = config.hardware.strategy == "fsdp"
-        return DetachedPass.for_model(config.hardware.device, self.shape.hidden, mixer_share, under_fsdp=under_fsdp)
 
     def _auto_pack_tokens(self, config: RunConfig) -> int:
         """Return the preferred pack size, or the largest that fits, and at least the longest row.
@@ -281,7 +272,7 @@ class Sizer:
         pack_tokens = int(config.train.pack_tokens)
         if fitting > pack_tokens:
             return fitting
-        if self._detached_pass(config) and pack_tokens < self.workload.step_tokens(config):
+        if expected_detached_pass(config, self.shape) and pack_tokens < self.workload.step_tokens(config):
             return pack_tokens  # the memory of one pack holds the trained tokens of several
         return 0
 
@@ -297,7 +288,7 @@ class Sizer:
             # More recomputed layers make room to hold more of KTO's step, which spares its prompts a second pass.
             # Each further layer makes more room than the one before, so the best number is at one of the two ends.
             unlimited = config.with_train(held_tokens=self.workload.step_tokens(config))
-            whole_step = self.workload.largest_pass(unlimited, self._detached_pass(config)).tokens
+            whole_step = self.workload.largest_pass(unlimited, expected_detached_pass(config, self.shape)).tokens
             to_hold_all = max(self._fewest_recomputed_layers(config, whole_step), count)
             count = min(count, to_hold_all, key=lambda layers: self._repeated_share(config, layers, whole_step))
         if count == self.shape.layers:

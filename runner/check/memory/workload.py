@@ -1,25 +1,29 @@
 """How many tokens a process holds at once, from the run's own first steps where they can be read."""
 
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate, islice
 
+from runner.check.memory.layers import runs_scan_kernel
+from runner.check.memory.paths import PathLoad, assumed_load, counted_load
 from runner.config.schema import RunConfig
 from runner.core.long_list import is_long_list, split_list
-from runner.core.pack import build_pack, lay_out, split_into_packs, split_over_processes
+from runner.core.pack import Indices, build_pack, lay_out, split_into_packs, split_over_processes
 from runner.core.row import Row
 from runner.data.base import PreparedData
 from runner.engines.steps import count_steps
 from runner.engines.trl.rounds import micro_batch_size
 from runner.methods.lists import build_rows, can_split_lists, smallest_pack
 from runner.methods.online import OnlineMethod
+from runner.models.shape import ModelShape
 from runner.scoring.layout import DetachedPass
 from runner.specs.from_config import micro_batch_spec, steps_spec
 
 SAMPLED_ROWS = 1000
 SAMPLED_STEPS = 50
+SAMPLED_PACKS = 32  # whose paths through the mixers are counted
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,15 @@ def sequences_per_row(config: RunConfig) -> int:
     return 1
 
 
+def expected_detached_pass(config: RunConfig, shape: ModelShape) -> DetachedPass | None:
+    """Return the rule by which the run will give detached tokens a pass of their own, or None if it will not."""
+    if not config.holds_packs or config.model.router_aux_loss_coef:
+        return None
+    mixer_share = sum(layer.mixer is not None for layer in shape.layer_shapes) / shape.layers  # at most
+    under_fsdp = config.hardware.strategy == "fsdp"
+    return DetachedPass.for_model(config.hardware.device, shape.hidden, mixer_share, under_fsdp=under_fsdp)
+
+
 @dataclass
 class Workload:
     """The lengths of a run's rows, and the rows of its first steps where they are known."""
@@ -51,6 +64,7 @@ class Workload:
     total_steps: int | None = None
     steps: list[list[Row]] = field(default_factory=list)
     _kept: dict[Hashable, list[list[int]]] = field(default_factory=dict)  # the results of `_kept_tokens`
+    _loads: dict[Hashable, PathLoad] = field(default_factory=dict)  # the results of `path_load`
 
     @classmethod
     def from_config(cls, config: RunConfig, data: PreparedData | None) -> "Workload":
@@ -138,6 +152,35 @@ class Workload:
             splits_lists = can_split_lists(config.rl_method)
             self._kept[key] = [list(map(kept_in, _pack_rows(share, budget, splits_lists))) for share in shares]
         return self._kept[key]
+
+    def path_load(self, config: RunConfig, shape: ModelShape) -> PathLoad:
+        """Return how often the tokens of a pack pass through the model's mixers, counted if the rows are known."""
+        mixer = next((layer.mixer for layer in shape.layer_shapes if layer.mixer), None)
+        if mixer is None or not self.steps or config.engine.name != "packed":
+            return assumed_load(config, self.longest_sequence)
+        chunk = mixer.chunk
+        if runs_scan_kernel(config, mixer):
+            chunk = 1
+        budget = config.train.pack_tokens
+        if not isinstance(budget, int):
+            budget = self.step_tokens(config)
+        key = (budget, chunk, config.hardware.data_parallel_size, config.hardware.strategy)
+        if key not in self._loads:
+            forests = self._trained_forests(config, budget, expected_detached_pass(config, shape))
+            self._loads[key] = counted_load(config, islice(forests, SAMPLED_PACKS), self.longest_sequence, chunk)
+        return self._loads[key]
+
+    def _trained_forests(self, config: RunConfig, budget: int, detached_pass: DetachedPass | None) -> Iterator[Indices]:
+        """Yield the `end` of the tokens that keep activations, for each pack of the known steps."""
+        processes = config.hardware.data_parallel_size
+        shares = (share for rows in self.steps for share in split_over_processes(rows, processes) if share)
+        for share in shares:
+            for rows in _pack_rows(share, budget, can_split_lists(config.rl_method)):
+                pack = build_pack(rows)
+                if detached_pass is not None and detached_pass.kept_tokens(pack) < len(pack):
+                    trained = [row.filter_branches(lambda branch: not branch.detached) for row in rows]
+                    pack = build_pack([row for row in trained if row.branches])
+                yield pack.end
 
     def _largest_padded_pass(self, config: RunConfig) -> PassSize:
         """Return the largest pass on TRL, which pads a micro-batch and repeats the prompt for each completion."""

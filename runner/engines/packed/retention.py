@@ -27,6 +27,11 @@ ROWS_PER_PROMPT = 4  # a larger step has one retained prompt for this many rows
 CACHE_NAME = "retained"
 
 
+def prompts_per_step(batch_size: int) -> int:
+    """Return how many retained prompts a step of `batch_size` rows has, over all processes."""
+    return max(FEWEST_PROMPTS, batch_size // ROWS_PER_PROMPT)
+
+
 @dataclass(frozen=True)
 class RetainedShare:
     """This process's part of a step's mean KL, still on the device, and the number of tokens computed for it."""
@@ -48,7 +53,7 @@ class Retention:
         self.seed = job.run.steps.seed
         self.pack_tokens = min(pack_tokens, PACK_TOKENS)
         self.answers = _load_or_sample_answers(job, strategy, pack_tokens)
-        self.prompts_per_step = max(FEWEST_PROMPTS, job.run.steps.batch_size // ROWS_PER_PROMPT)
+        self.prompts_per_step = prompts_per_step(job.run.steps.batch_size)
         self.step = 1
 
     def _select_answers(self) -> list[StartAnswer]:
