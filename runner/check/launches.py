@@ -7,7 +7,8 @@ them to that count. Recurrent layers and SDPA launch more. `python -m tests.simu
 import math
 from dataclasses import dataclass
 
-from runner.check.memory.activations import fuses_lora, recomputed_layers
+from runner.check.memory.activations import recomputed_layers
+from runner.check.memory.layers import fuses_lora
 from runner.config.schema import RunConfig
 from runner.models.shape import ModelShape
 from runner_kernels.logprob import MAX_TILE_WIDTH

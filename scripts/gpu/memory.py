@@ -92,11 +92,12 @@ class LoadedLayer:
         return cls(scorer, resolution.config, shape)
 
     def estimated_bytes(self, rows: list[Any]) -> float:
-        """Return what `plan` expects the layers to keep for a pack of these rows."""
-        from runner.check.memory.activations import layer_bytes
+        """Return what `plan` expects the model to keep for a pack of these rows."""
+        from runner.check.memory.activations import bytes_after_layers, layer_bytes
 
         tokens, load = self.workload(rows)
-        return tokens * self.shape.layers * layer_bytes(self.config, self.shape, load)
+        in_layers = self.shape.layers * layer_bytes(self.config, self.shape, load)
+        return tokens * (in_layers + bytes_after_layers(self.config, self.shape))
 
     def workload(self, rows: list[Any]) -> tuple[int, Any]:
         """Return the tokens that `plan` counts for a step of these rows, and their `PathLoad`."""

@@ -9,8 +9,12 @@ from runner.check.memory.activations import layer_bytes
 from runner.check.resolve import resolve
 from runner.config.composition.compose import CONF, compose
 from runner.core.errors import Refusal
+from runner.core.pack import build_pack
 from runner.models.shape import preset_config, preset_shape
+from runner.scoring import mixers
+from scripts.gpu.memory import LAYERS, LoadedLayer, make_rows, save_layer
 from tests.support.commands import command
+from tests.support.kept import keeping
 from tests.support.tiny import column, final_weights
 
 GIB = 2**30
@@ -47,22 +51,9 @@ def test_parts_match_the_tensors_of_a_real_step(tiny, overrides):
     for layers in (2, 4):
         model = tiny.model(num_hidden_layers=layers, hidden_size=64, intermediate_size=160)
         settings = [f"model.path={model}", "rl_method=sft", "train.max_steps=1", *overrides]
-        live, peak = {}, [0]
-
-        class Saved:
-            def __init__(self, tensor, live=live, peak=peak):
-                self.tensor, storage = tensor.detach(), tensor.untyped_storage()
-                is_weight = isinstance(tensor if tensor._base is None else tensor._base, torch.nn.Parameter)
-                self.live = live
-                live[id(self)] = (storage.data_ptr(), 0 if is_weight else storage.nbytes())
-                peak[0] = max(peak[0], sum(dict(live.values()).values()))
-
-            def __del__(self):
-                del self.live[id(self)]
-
-        with torch.autograd.graph.saved_tensors_hooks(Saved, lambda saved: saved.tensor):
+        with keeping() as found:
             run = tiny.train(*settings)
-        kept[layers] = peak[0]
+        kept[layers] = found.peak
     checked = resolve(tiny.config(*settings), launching=True)
     estimate = checked.memory.estimate
     expected = 2 * estimate.tokens * layer_bytes(checked.config, checked.memory.shape)
@@ -72,6 +63,60 @@ def test_parts_match_the_tensors_of_a_real_step(tiny, overrides):
     assert (estimate.parts["gradients"], estimate.parts["optimizer"]) == (4 * trained, 8 * trained)
     if "engine=trl" not in overrides:
         assert [estimate.tokens] == column(run, "tokens")
+
+
+MAMBA = {"hidden_size": 256, "mamba_n_heads": 8, "mamba_d_head": 64, "mamba_d_state": 128, "mamba_chunk_size": 64}
+MAMBA |= {"layer_types": ["mamba"], "num_local_experts": 0, "shared_intermediate_size": 512}
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("layer", [LAYERS["hybrid"], ("granitemoehybrid", MAMBA)], ids=["delta rule", "Mamba 2"])
+def test_scans_on_a_cpu_are_estimated_with_their_repeated_paths_and_their_padding(tmp_path, layer):
+    """tests/simulated/on_device_memory.py does the same for each kind of layer on a GPU's code paths."""
+    loaded = LoadedLayer.load(save_layer(tmp_path, *layer), torch.device("cpu"), "hardware=cpu")
+    for rows in (make_rows(2, 10, [10]), make_rows(1, 40, [20, 20]), make_rows(1, 100, [10] * 4)):
+        with keeping() as kept:
+            loaded.scorer(build_pack(rows))
+        assert 0.9 <= loaded.estimated_bytes(rows) / kept.peak <= 1.3
+
+
+def test_layers_of_one_model_have_their_own_sizes():
+    layers = preset_shape("google/gemma-4-E2B-it").layer_shapes
+    assert [layer.attention.head_width for layer in layers[:5]] == [256, 256, 256, 256, 512]
+    assert (layers[0].intermediate, layers[-1].intermediate) == (6144 + 256, 2 * 6144 + 256)
+    first = preset_shape("google/gemma-4-26B-A4B-it").layer_shapes[0]
+    assert (first.intermediate, first.experts.routed, first.experts.width) == (2112, 8, 704)
+
+
+def test_a_hybrid_is_planned_for_the_kernels_that_are_installed(monkeypatch):
+    def memory(installed, *overrides):
+        monkeypatch.setattr(mixers, "find_spec", lambda package: installed)
+        example = ("model=qwen3.5-9b", "rl_method=kto", "adapter=qlora", "hardware=8xa100", "train.max_steps=10")
+        return planned(*example, *overrides).memory
+
+    without, with_kernels = memory(False), memory(True)
+    assert "are missing" in without.estimate.assumption and "as installed here" in with_kernels.estimate.assumption
+    assert max(without.estimate.total, with_kernels.estimate.total) <= 0.9 * without.available
+    # TRL cannot run the scans again, and they keep at least 50 bytes for each of 8,192 channels in 24 layers.
+    on_trl = memory(False, "engine=trl", "skip_memory_check=true").estimate
+    assert on_trl.parts["activations"] / on_trl.tokens > 50 * 8192 * 24
+
+
+def test_plan_says_which_kernels_it_assumes(tiny, capsys):
+    model = f"model.path={tiny.family('qwen3_5')}"
+    for hardware, is_said in (("1xa100", True), ("cpu", False)):
+        status, out, _ = command(capsys, "plan", *tiny.overrides(model, f"hardware={hardware}"))
+        assert status == 0 and ("the extra `hybrid` are missing" in out) == is_said
+
+
+def test_retained_prompts_count_where_their_pass_is_the_largest(tiny):
+    def estimate(*overrides):
+        return resolve(tiny.config("rl_method=sft", "train.batch_size=1", *overrides), launching=False).memory.estimate
+
+    plain, retaining = estimate(), estimate("retain.weight=0.1")
+    assert "retained prompts" not in plain.parts
+    larger_by = retaining.parts["retained prompts"] - plain.parts["activations"] - plain.parts["head"]
+    assert larger_by > 0 and retaining.total - plain.total == pytest.approx(larger_by)
 
 
 def test_qlora_packs_a_mixtures_experts_in_the_plan_too():

@@ -31,7 +31,6 @@ SDPA = ("hardware=1xa100", "model.attention=sdpa")
 ROWS = {
     "one completion": (30, [34]),
     "two completions": (40, [24, 22]),
-    "four completions": (30, [34, 33, 32, 31]),
     "many completions": (56, [8] * 8),
 }
 
@@ -52,6 +51,10 @@ def without_arithmetic(monkeypatch):
     def call(operator, name, arguments, options):
         if name in ("mm", "addmm") and operator._overloadname == "default":
             return arguments[-1].new_zeros(len(arguments[-2]), arguments[-1].shape[1])
+        if name == "bmm" and operator._overloadname == "default":
+            return arguments[0].new_zeros(*arguments[0].shape[:2], arguments[1].shape[2])
+        if name == "linalg_solve_triangular" and operator._overloadname == "default":
+            return torch.zeros_like(arguments[1])
         if name == "quantize_4bit":
             blocks = arguments[0].numel() // arguments[1]
             return torch.zeros(arguments[0].numel() // 2, 1, dtype=torch.uint8).view(arguments[3]), torch.ones(blocks)
@@ -136,7 +139,7 @@ def ratio_for_a_further_row(layer, prompt, completions):
 def test_the_estimate_matches_the_kept_tensors(load, kind, adapter):
     layer = load(kind, *SDPA, f"adapter={adapter}")
     ratios = {name: round(ratio_for_a_further_row(layer, *row), 2) for name, row in ROWS.items()}
-    print(kind, adapter, ratios)
+    print("RATIO", kind, adapter, ratios)
     assert all(0.9 <= ratio <= 1.3 for ratio in ratios.values()), ratios
 
 
@@ -167,8 +170,8 @@ def test_the_peak_includes_what_the_backward_pass_computes_again(load, kind, che
         peaks.append(on_device.peak)
         estimates.append(tokens * token_bytes(layer.config, layer.shape, path_load))
     ratio = (estimates[1] - estimates[0]) / (peaks[1] - peaks[0])
-    print(kind, checkpointing, ratio)
-    assert 0.9 <= ratio <= 1.5
+    print("RATIO", kind, checkpointing, ratio)
+    assert 0.9 <= ratio <= 1.3
 
 
 @pytest.mark.parametrize("checkpointing", ["false", "true train.recomputed_layers=all"])

@@ -55,6 +55,11 @@ def layer_bytes(config: RunConfig, shape: ModelShape, load: PathLoad | None = No
     return sum(count * _one_layer(config, shape, layer, load).kept for layer, count in counts.items()) / shape.layers
 
 
+def bytes_after_layers(config: RunConfig, shape: ModelShape) -> int:
+    """Return the bytes that a token keeps in the last norm and the head, which forms its gradient in fp32 at once."""
+    return shape.hidden * (residual_bytes_per_value(config) + 4)
+
+
 def recomputed_layers(config: RunConfig, shape: ModelShape) -> int:
     """Return how many layers gradient checkpointing computes again in the backward pass."""
     count = config.train.recomputed_layers
@@ -97,7 +102,7 @@ def token_bytes(config: RunConfig, shape: ModelShape, load: PathLoad | None = No
     inputs = sum(shape.hidden + 2 * layer.side_input for layer in recomputed) * residual_bytes_per_value(config)
 
     # The backward pass starts in the last layers, while all that they have kept is still there.
-    kept = 0.0
+    kept: float = bytes_after_layers(config, shape)
     working = _detached_pass_bytes(config, shape)
     for layer, layers in Counter(others).items():
         found = _one_layer(config, shape, layer, load)

@@ -139,10 +139,10 @@ def _weight_copy_bytes(config: RunConfig, shape: ModelShape) -> float:
             *shape.trained_weights(policy_spec(config)).adapted,
         ]
         copies = 2 * width * max((linear.size for linear in layers), default=0)
-    if width == 2 and not is_full:  # a live layer keeps its experts' adapters in the run's dtype
-        stacks = [linear for linear in shape.trained_weights(policy_spec(config)).adapted if linear.experts]
-        factors = sum(stack.experts * config.adapter.r * (stack.inputs + stack.outputs) for stack in stacks)
-        copies += factors * width * live_layers(config, shape) / shape.layers
+    if width == 2:  # a live layer keeps its adapters' matrices in the run's dtype
+        adapted = shape.trained_weights(policy_spec(config)).adapted
+        values = sum(max(linear.experts, 1) * config.adapter.r * (linear.inputs + linear.outputs) for linear in adapted)
+        copies += values * width * live_layers(config, shape) / shape.layers
     if config.adapter.has_magnitudes:  # peft forms each adapter's weight by passing it an identity matrix
         copies += 4 * max((linear.inputs * (linear.inputs + linear.outputs) for linear in shape.linears), default=0)
     if config.qat.enabled:  # the fake-quantized weights that the backward pass reads

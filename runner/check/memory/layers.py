@@ -9,8 +9,6 @@ from runner.models.shape import ModelShape
 from runner.scoring.mixers import has_scan_kernel
 from runner.specs.from_config import policy_spec
 
-# Each chosen expert has its own copy of a token's input, and two of its output.
-EXPERT_ROW_COPIES = 3
 # What a head of transformers' own scans keeps, in bytes, by the bytes of a value in the run's dtype. The three figures
 # are for each unit of its mean width, for each token of its chunk, and for each element of its state in a chunk.
 TORCH_SCAN_BYTES = {
@@ -112,7 +110,7 @@ def _mlp_bytes(config: RunConfig, layer: LayerShape) -> int:
 
 def _experts_bytes(config: RunConfig, shape: ModelShape, experts: ExpertsShape) -> int:
     """Return a token's bytes in the routed experts of one layer, and in their router."""
-    hidden_values = EXPERT_ROW_COPIES * shape.hidden
+    hidden_values = 2 * shape.hidden  # each chosen expert has its own copy of the input and the output
     inner_values = 4 * experts.width  # both halves, the activation and the product
     if experts.clamps:
         inner_values += 3 * experts.width
@@ -120,6 +118,8 @@ def _experts_bytes(config: RunConfig, shape: ModelShape, experts: ExpertsShape) 
     if not (config.adapter.trains_base or is_adapted):  # a frozen product does not keep its input
         hidden_values -= shape.hidden
         inner_values -= experts.width
+    if config.hardware.device == "cpu" and not (is_adapted or config.adapter.is_4bit):
+        hidden_values += shape.hidden  # transformers' own experts keep the output twice
     return experts.routed * (hidden_values + inner_values) * bytes_per_value(config) + 4 * experts.count
 
 
