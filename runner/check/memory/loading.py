@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 from transformers.core_model_loading import WeightConverter
 
-from runner.check.memory.activations import bytes_per_value
 from runner.check.memory.estimate import CUDA_RUNTIME, MemoryEstimate
+from runner.check.memory.layers import bytes_per_value
 from runner.config.schema import RunConfig
 from runner.models.base.files import DEQUANTIZED, stored_quantization
 from runner.models.shape import LinearShape, ModelShape
