@@ -74,7 +74,7 @@ MAMBA |= {"layer_types": ["mamba"], "num_local_experts": 0, "shared_intermediate
 def test_scans_on_a_cpu_are_estimated_with_their_repeated_paths_and_their_padding(tmp_path, layer):
     """tests/simulated/on_device_memory.py does the same for each kind of layer on a GPU's code paths."""
     loaded = LoadedLayer.load(save_layer(tmp_path, *layer), torch.device("cpu"), "hardware=cpu")
-    for rows in (make_rows(2, 10, [10]), make_rows(1, 40, [20, 20]), make_rows(1, 100, [10] * 4)):
+    for rows in (make_rows(2, 70, [70]), make_rows(1, 90, [60, 60]), make_rows(1, 150, [100] * 3)):
         with keeping() as kept:
             loaded.scorer(build_pack(rows))
         assert 0.9 <= loaded.estimated_bytes(rows) / kept.peak <= 1.3

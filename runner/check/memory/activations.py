@@ -35,7 +35,7 @@ def _one_layer(
     kept = bytes_without_mixer(config, shape, layer, load.sequence) + adapter_bytes(config, shape) / shape.layers
     if layer.mixer is None:
         return _LayerBytes(kept, 0)
-    per_path_token = mixer_bytes(config, layer.mixer)
+    per_path_token = mixer_bytes(config, layer.mixer, load.scan_padding)
     if recomputes_mixer(config, layer) and not is_recomputed:
         return _LayerBytes(kept, per_path_token * max(load.largest_call, load.largest_recomputed_call))
     return _LayerBytes(kept + per_path_token * load.kept, per_path_token * load.largest_recomputed_call)

@@ -13,7 +13,7 @@ from runner.specs.from_config import policy_spec
 # are for each unit of its mean width, for each token of its chunk, and for each element of its state in a chunk.
 TORCH_SCAN_BYTES = {
     Scan.DELTA_RULE: {2: (42, 22, 8), 4: (60, 20, 4)},
-    Scan.STATE_SPACE: {2: (24, 8, 4), 4: (24, 12, 4)},
+    Scan.STATE_SPACE: {2: (30, 8, 6), 4: (36, 12, 8)},
 }
 UNKNOWN_SCAN_BYTES = 56  # for each channel
 CONVOLUTION_VALUES = 6  # for each channel of a gated convolution without a scan
@@ -38,6 +38,12 @@ def fuses_lora(config: RunConfig) -> bool:
     return is_covered and has_kernel(config, "lora")
 
 
+def adapters_copy_inputs(config: RunConfig) -> bool:
+    """True if each adapter keeps a copy of its input, after dropout or a cast, and nothing keeps the original."""
+    is_cast = bytes_per_value(config) == 2 and not fuses_lora(config)
+    return config.adapter.is_lora and (config.adapter.dropout > 0 or is_cast)
+
+
 def residual_bytes_per_value(config: RunConfig) -> int:
     """Return the bytes of one value of the hidden states between layers, which have the dtype of the weights."""
     if config.adapter.trains_base and config.hardware.strategy == "ddp":
@@ -52,12 +58,19 @@ def bytes_without_mixer(config: RunConfig, shape: ModelShape, layer: LayerShape,
     inputs = bool(layer.attention or layer.mixer) + bool(layer.intermediate) + bool(layer.side_input)
     if residual_bytes_per_value(config) > width:
         inputs = layer.readers
+    elif adapters_copy_inputs(config) and not _norms_keep_outputs(config):
+        inputs = 0
     total = inputs * shape.hidden * width + _norm_bytes(config, shape, layer) + _mlp_bytes(config, layer)
     if layer.attention:
         total += _attention_bytes(config, layer.attention, sequence)
     if layer.experts:
         total += _experts_bytes(config, shape, layer.experts)
     return total
+
+
+def _norms_keep_outputs(config: RunConfig) -> bool:
+    """True if a norm's backward pass works from its output, which is the input of the linear layers that follow."""
+    return has_kernel(config, "rms_norm") and config.hardware.device == "cpu" and bytes_per_value(config) == 4
 
 
 def _norm_bytes(config: RunConfig, shape: ModelShape, layer: LayerShape) -> int:
@@ -70,7 +83,7 @@ def _norm_bytes(config: RunConfig, shape: ModelShape, layer: LayerShape) -> int:
             return total + layer.normed * (4 + width) + on_residual * (residual_bytes_per_value(config) - width)
         return total + layer.normed * 4
     total += (layer.normed - on_residual) * width
-    if config.hardware.device == "cpu" and width == 4:  # it works from its output, which the projections keep anyway
+    if _norms_keep_outputs(config):
         return total
     return total + on_residual * residual_bytes_per_value(config)
 
@@ -85,7 +98,9 @@ def _attention_bytes(config: RunConfig, attention: AttentionShape, sequence: int
         total += 2 * (attention.query - attention.key) * width
         if config.model.attention == "eager" or (config.model.attention == "auto" and attention.needs_own_softmax):
             total += attention.heads * sequence * (4 + width)  # each score in fp32, and its weight
-    elif config.hardware.device != "cpu" or width != 4 or not has_kernel(config, "native"):
+        return total
+    is_native = config.hardware.device == "cpu" and width == 4 and has_kernel(config, "native")
+    if not (is_native or adapters_copy_inputs(config)):
         total += attention.query * width  # the output projection keeps another copy of the output
     return total
 
@@ -105,6 +120,8 @@ def _mlp_bytes(config: RunConfig, layer: LayerShape) -> int:
         tensors = 3
     else:
         tensors = 2
+    if adapters_copy_inputs(config) and tensors > 2:  # one of them was the last projection's input
+        tensors -= 1
     return (tensors * layer.intermediate + 2 * layer.side_input) * bytes_per_value(config)
 
 
@@ -128,8 +145,11 @@ def runs_scan_kernel(config: RunConfig, mixer: MixerShape) -> bool:
     return config.hardware.device == "cuda" and mixer.scan is not None and has_scan_kernel(mixer.scan)
 
 
-def mixer_bytes(config: RunConfig, mixer: MixerShape) -> float:
-    """Return the bytes that a recurrent or convolution layer keeps for each token of each path that it is given."""
+def mixer_bytes(config: RunConfig, mixer: MixerShape, scan_padding: float) -> float:
+    """Return the bytes that a recurrent or convolution layer keeps for each token of each path that it is given.
+
+    transformers' own scan pads the paths to whole chunks, which makes them `scan_padding` times as long.
+    """
     width = bytes_per_value(config)
     if mixer.scan is None:
         return CONVOLUTION_VALUES * mixer.channels * width
@@ -148,7 +168,7 @@ def mixer_bytes(config: RunConfig, mixer: MixerShape) -> float:
     per_width, per_chunk_token, per_state_element = TORCH_SCAN_BYTES[mixer.scan][width]
     per_head = per_width * (mixer.key_width + mixer.value_width) / 2 + per_chunk_token * mixer.chunk
     per_head += per_state_element * mixer.key_width * mixer.value_width / mixer.chunk
-    return convolution + norm + mixer.heads * per_head
+    return convolution + norm + mixer.heads * per_head * scan_padding
 
 
 def gradient_bytes(config: RunConfig, shape: ModelShape, layer: LayerShape) -> int:

@@ -17,6 +17,7 @@ class PathLoad:
     kept: float = 1  # in all calls of a pack that keeps its activations
     largest_call: float = 1  # of such a pack
     largest_recomputed_call: float = 0  # of a pack whose paths repeat too much to be kept
+    scan_padding: float = 1  # how many times as long the paths become if they are padded to whole chunks
 
 
 def assumed_load(config: RunConfig, sequence: int | None = None) -> PathLoad:
@@ -32,12 +33,15 @@ def assumed_load(config: RunConfig, sequence: int | None = None) -> PathLoad:
 
 
 def counted_load(config: RunConfig, forests: Iterable[Indices], sequence: int, chunk: int) -> PathLoad:
-    """Return the load of the packs whose `end`s are `forests`, if a mixer pads each path to a multiple of `chunk`."""
+    """Return the load of the packs whose `end`s are `forests`, for a scan that works in chunks of `chunk` tokens."""
     one_call = config.hardware.strategy == "zero3"
     tokens = kept = largest_call = largest_recomputed_call = 0
+    unpadded = padded = 0
     for end in forests:
         calls = plan_calls(end, MIN_TOKENS_SAVED[config.hardware.device], one_call=one_call)
-        sizes = [paths * (length + -length % chunk) for paths, length in (call.paths.shape for call in calls)]
+        sizes = [call.paths.size for call in calls]
+        unpadded += sum(sizes)
+        padded += sum(paths * (length + -length % chunk) for paths, length in (call.paths.shape for call in calls))
         tokens = max(tokens, len(end))
         if repeats_too_much(calls, len(end)) and not one_call:
             largest_recomputed_call = max(largest_recomputed_call, *sizes)
@@ -49,4 +53,5 @@ def counted_load(config: RunConfig, forests: Iterable[Indices], sequence: int, c
         kept=kept / tokens,
         largest_call=largest_call / tokens,
         largest_recomputed_call=largest_recomputed_call / tokens,
+        scan_padding=padded / unpadded,
     )

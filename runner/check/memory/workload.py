@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate, islice
 
-from runner.check.memory.layers import runs_scan_kernel
 from runner.check.memory.paths import PathLoad, assumed_load, counted_load
 from runner.config.schema import RunConfig
 from runner.core.long_list import is_long_list, split_list
@@ -158,16 +157,13 @@ class Workload:
         mixer = next((layer.mixer for layer in shape.layer_shapes if layer.mixer), None)
         if mixer is None or not self.steps or config.engine.name != "packed":
             return assumed_load(config, self.longest_sequence)
-        chunk = mixer.chunk
-        if runs_scan_kernel(config, mixer):
-            chunk = 1
         budget = config.train.pack_tokens
         if not isinstance(budget, int):
             budget = self.step_tokens(config)
-        key = (budget, chunk, config.hardware.data_parallel_size, config.hardware.strategy)
+        key = (budget, config.hardware.data_parallel_size, config.hardware.strategy)
         if key not in self._loads:
             forests = self._trained_forests(config, budget, expected_detached_pass(config, shape))
-            self._loads[key] = counted_load(config, islice(forests, SAMPLED_PACKS), self.longest_sequence, chunk)
+            self._loads[key] = counted_load(config, islice(forests, SAMPLED_PACKS), self.longest_sequence, mixer.chunk)
         return self._loads[key]
 
     def _trained_forests(self, config: RunConfig, budget: int, detached_pass: DetachedPass | None) -> Iterator[Indices]:
