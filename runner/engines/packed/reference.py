@@ -108,7 +108,9 @@ class Reference:
             self._awaited = {id(branch): keys[id(branch)] for row in missing for branch in row.branches}
         elif any(unknown_by_rank):
             packs = self.planner.packs(missing)
-            self.cache.add(self._score_totals(packs, keys))
+            scored = self._score_totals(packs, keys)
+            world.barrier()  # a pass that was aborted, as another process ran out of memory, must not reach the cache
+            self.cache.add(scored)
 
         for row in rows:
             for branch in row.branches:

@@ -248,9 +248,11 @@ class Stepper:
 
     def _finalize_metrics(self, totals: Totals) -> dict[str, float]:
         """Return the loss and metrics over all processes, and cache the reference's new values."""
+        metrics = totals.reduce(self.strategy.world)
+        # Only once every process has finished: a pass that was aborted must not reach the cache.
         if self.reference:
             self.reference.cache_filled_values()
-        return totals.reduce(self.strategy.world)
+        return metrics
 
     def evaluate(self, plans: Iterable[StepPlan]) -> dict[str, float]:
         """Return the loss and metrics over all the plans, without gradients."""
