@@ -18,6 +18,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import redirect_stdout
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -27,10 +28,27 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "kernels"))
 
 import torch
 
-from scripts.gpu import kernels, runs, speed
+from scripts.gpu import (
+    experts,
+    host_time,
+    kernels,
+    loading,
+    memory,
+    out_of_memory,
+    runs,
+    saved_work,
+    speed,
+    vllm_server,
+)
 from scripts.gpu.check import Check, Setting
 
-GROUPS = {"kernels": kernels.checks, "runs": runs.checks, "speed": speed.checks}
+GROUPS = {
+    "kernels": [kernels.checks, experts.checks],
+    "runs": [runs.checks, loading.checks, saved_work.checks, out_of_memory.checks],
+    "memory": [memory.checks],
+    "speed": [speed.checks, host_time.checks],
+    "vllm": [vllm_server.checks],
+}
 # The other groups measure times and memory, so they need the GPU to themselves.
 PARALLEL_GROUP = "runs"
 MIB_PER_WORKER = 2048  # a CUDA context and a tiny model
@@ -96,7 +114,7 @@ def run_groups(options: argparse.Namespace, setting: Setting) -> Iterator[dict[s
     jobs = options.jobs or default_jobs(setting)
     for group in options.only:
         chosen = []
-        for check in GROUPS[group](setting):
+        for check in chain.from_iterable(checks(setting) for checks in GROUPS[group]):
             if check.name.startswith(tuple(options.skip)):
                 yield {"name": check.name, "status": "skipped", "reason": "--skip"}
             elif not options.match or check.name.startswith(tuple(options.match)):

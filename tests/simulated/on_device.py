@@ -153,7 +153,7 @@ def test_the_gpu_check_at_small_sizes(tmp_path):
 
     # The tests above cover the other runs. The simulation has no NCCL, and does not reach into other processes.
     runs = ["DPO run", "KTO run", "hybrid", "model with sinks", "GRPO run with", "resume", "plan", "DPO on"]
-    for number, selection in enumerate([["--only", "kernels"], ["--only", "runs", "speed", "--match", *runs]]):
-        report = tmp_path / f"{number}.json"
+    for count, selection in [(16, ["--only", "kernels"]), (10, ["--only", "runs", "speed", "--match", *runs])]:
+        report = tmp_path / f"{count}.json"
         assert check_gpu.main(["--small", "--json", str(report), *selection]) == 0
-        assert [check["status"] for check in json.loads(report.read_text())["checks"]] == ["ok"] * 10
+        assert [check["status"] for check in json.loads(report.read_text())["checks"]] == ["ok"] * count
