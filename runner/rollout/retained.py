@@ -20,7 +20,8 @@ from runner.rendering.messages import TextOrDicts
 from runner.rendering.renderer import Renderer
 from runner.rollout.generator import Generator, Request, Sampling
 from runner.scoring.divergence import StartAnswer, record_start
-from runner.scoring.scorer import Distributions, Scorer, evaluating
+from runner.scoring.requests import Distributions
+from runner.scoring.scorer import Scorer, evaluating
 from runner.specs.data import RetainSpec
 from runner.specs.frozen import thaw
 

@@ -15,7 +15,8 @@ from torch import Tensor
 from runner.core.pack import Pack, build_pack, split_into_packs
 from runner.core.prompt import Prompt
 from runner.core.row import Branch, Row
-from runner.scoring.scorer import Distributions, Scorer, evaluating, to_device
+from runner.scoring.requests import Distributions
+from runner.scoring.scorer import Scorer, evaluating, to_device
 
 LIKELIEST = 32  # how many tokens the record holds for each position
 PACK_TOKENS = 2048

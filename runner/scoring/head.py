@@ -67,6 +67,16 @@ class LanguageHead:
         chunks = zip(hidden.split(self.chunk), targets.split(self.chunk), strict=True)
         return torch.cat([checkpoint(chunk_logps, *chunk, use_reentrant=False) for chunk in chunks])
 
+    def logps_from_logits(self, logits: Tensor, targets: Tensor, temperature: float) -> Tensor:
+        """Return the targets' log-probs, with one chunk of `logits`, [targets, vocabulary], in fp32 at a time."""
+
+        def chunk_logps(logits: Tensor, targets: Tensor) -> Tensor:
+            """Return the log-probs of one chunk."""
+            return (logits.float() / temperature).log_softmax(-1).gather(-1, targets[:, None])[:, 0]
+
+        chunks = zip(logits.split(self.chunk), targets.split(self.chunk), strict=True)
+        return torch.cat([checkpoint(chunk_logps, *chunk, use_reentrant=False) for chunk in chunks])
+
     def _layer_and_trained_rows(self) -> tuple[Any, list[int], Tensor | None]:
         """Return the output layer, the tokens whose rows are trained apart from it, and those rows, [ids, hidden]."""
         layer = self.model.get_output_embeddings()

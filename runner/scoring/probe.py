@@ -24,9 +24,11 @@ from runner.core.row import Branch, Row
 from runner.models.adapters.attaching import virtual_tokens
 from runner.models.subclass import original_class
 from runner.scoring.attention import EAGER_IN_FP32, CannotPack, summarize_error
+from runner.scoring.forest_passes import computed_tokens
 from runner.scoring.layout import Layout
 from runner.scoring.paths import split_into_sequences
-from runner.scoring.scorer import ModelCall, Scorer, evaluating, scores_by_role
+from runner.scoring.requests import ModelCall
+from runner.scoring.scorer import Scorer, evaluating, scores_by_role
 
 log = logging.getLogger(__name__)
 
@@ -323,7 +325,7 @@ def _leaks_across_branches(scorer: Scorer, pack: Pack, gradient: Tensor) -> bool
     The test is exact, whatever the dtype: a token that is not visible has no gradient at all.
     """
     if scorer.layout.shared:
-        tokens = np.flatnonzero(scorer.computed_tokens(pack))
+        tokens = np.flatnonzero(computed_tokens(scorer, pack))
     else:
         tokens = split_into_sequences(pack, int, batched=True)[0].paths.flatten()
     if len(gradient) != len(tokens):

@@ -2,12 +2,9 @@
 
 A pack is a forest of tokens in one row (see `Pack`). The scorer's `Layout` says how it reaches the model:
 
-- Shared layout: the whole model runs once on [1, tokens]. Our attention (attention.py) and our wrapper of recurrent
-  layers (mixers.py) let a token see only its ancestors.
-- Otherwise the model runs, with its own attention, on the forest's paths from root to leaf (paths.py).
-
-In the shared layout, tokens that predict no target are left out. Detached tokens, which need no gradient, may follow
-in a second pass (detached.py).
+- Shared layout: the whole model runs on [1, tokens] (forest_passes.py). Our attention (attention.py) and our wrapper
+  of recurrent layers (mixers.py) let a token see only its ancestors.
+- Otherwise the model runs, with its own attention, on the forest's paths from root to leaf (sequence_passes.py).
 
 Either way the head runs only on the `sources`, the tokens that predict a target, so that no tensor of
 [tokens, vocabulary] is made, unless a model calls its output layer in a way that our hook cannot cut down.
@@ -15,7 +12,6 @@ Either way the head runs only on the `sources`, the tokens that predict a target
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -23,8 +19,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from runner.core.pack import Indices, Pack, filler_pack
-from runner.core.pack_parts import Mask, SplitPack, needed_tokens, select_tokens, split_off_detached
+from runner.core.pack import Indices, Pack
+from runner.core.pack_parts import SplitPack
 from runner.methods.base import Scores
 from runner.models.base.loading import plain_model
 from runner.scoring.attention import (
@@ -37,49 +33,19 @@ from runner.scoring.attention import (
     with_temperature_by_position,
 )
 from runner.scoring.context_parallel import ContextParallel, PackShard
-from runner.scoring.detached import ContextRelay
 from runner.scoring.flex_check import FlexCheck
+from runner.scoring.forest_passes import score_forest, score_split
 from runner.scoring.head import LanguageHead
 from runner.scoring.last_layer import LastLayerSkipper
 from runner.scoring.layout import Layout
 from runner.scoring.mixer_calls import MIN_TOKENS_SAVED
 from runner.scoring.mixers import Mix, TreeMixing, find_mixers, wrap_mixers
-from runner.scoring.paths import SequenceBatch, SequenceGrid, SharedLinears, split_into_sequences
+from runner.scoring.paths import SharedLinears
+from runner.scoring.requests import Distributions, ModelCall, NextTokens
 from runner.scoring.rope import RopeRegimes
+from runner.scoring.sequence_passes import score_sequences
 from runner_kernels.attention.tree import Tree
 from runner_kernels.tolerance import Quantity, rounding_tolerance
-
-
-@dataclass(frozen=True)
-class NextTokens:
-    """A request for the next token's logits, [sequences, vocabulary], to sample from. It needs the shared layout."""
-
-    ids: Tensor  # [batch, tokens]
-    positions: Tensor  # [batch, tokens]
-    attend: Attend
-    read: Tensor | None = None  # the indices to return from a batch of one; None: each sequence's last
-    mix: Mix | None = None
-
-
-@dataclass(frozen=True)
-class ModelCall:
-    """A request for `call(**inputs)`, by default the model's forward pass, with transformers' attention."""
-
-    inputs: dict[str, Any]
-    call: Callable[..., Any] | None = None
-    attention: str | None = None  # the implementation's name; None: the fastest that is right
-
-
-@dataclass(frozen=True)
-class Distributions:
-    """A request for a function of the whole distribution at each target of a pack.
-
-    `read` is given the log-probs of a few targets, [chunk, vocabulary], and their slice of the pack's targets. It
-    returns a value or a row for each.
-    """
-
-    pack: Pack
-    read: Callable[[Tensor, slice], Tensor]
 
 
 class Scorer(nn.Module):
@@ -134,7 +100,7 @@ class Scorer(nn.Module):
         self.skipper = LastLayerSkipper(self.backbone, self.mixers)
         self.min_tokens_saved = MIN_TOKENS_SAVED[device.type]
         wrap_mixers(self.backbone, self.mixers)
-        self._shared_linears: SharedLinears | None = None
+        self.shared_linears: SharedLinears | None = None
         self.set_layout(Layout())
 
     @property
@@ -154,11 +120,11 @@ class Scorer(nn.Module):
         """Switch the model's attention and hooks to those that `layout` needs."""
         self.layout = layout
         set_attention(self.plain_model, self._attention_implementation())
-        if self._shared_linears:
-            self._shared_linears.remove()
-        self._shared_linears = None
+        if self.shared_linears:
+            self.shared_linears.remove()
+        self.shared_linears = None
         if layout.shared_linears:
-            self._shared_linears = SharedLinears(self.backbone)
+            self.shared_linears = SharedLinears(self.backbone)
         if not layout.shared and self.device.type == "cuda":
             torch.backends.cuda.enable_cudnn_sdp(False)  # it would plan anew for each sequence's length
 
@@ -183,7 +149,7 @@ class Scorer(nn.Module):
             if isinstance(request, Pack):
                 return self._score_pack(request)
             if isinstance(request, SplitPack):
-                return self._score_split(request), None
+                return score_split(self, request), None
             if isinstance(request, Distributions):
                 return self._read_distributions(request), None
             if isinstance(request, NextTokens):
@@ -194,96 +160,38 @@ class Scorer(nn.Module):
         """Return the attention over a forest. With `sources`, the model's output is right at those tokens only."""
         tree = Tree(torch.from_numpy(end), torch.from_numpy(positions))
         if sources is None or self.layout.loops:
-            return PackAttention(tree, self._choose_backend)
+            return PackAttention(tree, self.choose_backend)
         last_layer_tree = Tree(tree.end, tree.positions, torch.from_numpy(np.unique(sources)))
-        return PackAttention(tree, self._choose_backend, {self.skipper.attention: last_layer_tree})
+        return PackAttention(tree, self.choose_backend, {self.skipper.attention: last_layer_tree})
 
     def tree_mixing(self, end: Indices) -> Mix | None:
         """Return the `Mix` that runs the model's mixers over a forest, or None if it has no mixers."""
         if not self.mixers:
             return None
         min_tokens_saved = self.min_tokens_saved if self.layout.trunks else np.inf
-        return TreeMixing(end, self._upload, min_tokens_saved, one_call=self.per_module_weights)
-
-    def computed_tokens(self, pack: Pack) -> Mask:
-        """Return which of the pack's tokens a single pass in the shared layout computes."""
-        if self._router_options():  # the balancing loss reads every token
-            return np.ones(len(pack), bool)
-        return needed_tokens(pack, self.rope)
+        return TreeMixing(end, self.upload, min_tokens_saved, one_call=self.per_module_weights)
 
     def _score_pack(self, pack: Pack) -> tuple[Tensor, Tensor | None]:
         """Return a value for each target and the balancing loss, in the current layout."""
         if self.layout.shared:
-            return self._score_forest(pack)
-        return self._score_sequences(pack)
+            return score_forest(self, pack)
+        return score_sequences(self, pack)
 
-    # The shared layout: one pass over the whole forest, or a second one for its detached tokens.
+    # One pass in the shared layout.
 
-    def _score_forest(self, pack: Pack) -> tuple[Tensor, Tensor | None]:
-        """Score the pack, in two passes if that saves work. Where passes are collective, all processes make as many."""
-        detached_pass = self.layout.detached_pass
-        if detached_pass is None or self.read_out or not torch.is_grad_enabled():
-            return self._score_in_one_pass(pack)
-
-        split = split_off_detached(pack, self.rope)
-        if not self.all_reduce_max(split is not None and detached_pass.pays_for(split)):
-            return self._score_in_one_pass(pack)
-        if split is not None:
-            return self._score_split(split), None
-        scored = self._score_in_one_pass(pack)
-        with torch.no_grad():
-            self._score_in_one_pass(filler_pack())
-        return scored
-
-    def _score_in_one_pass(self, pack: Pack) -> tuple[Tensor, Tensor | None]:
-        """Score the pack in one pass over its `computed_tokens`."""
-        part = select_tokens(pack, self.computed_tokens(pack), np.arange(len(pack.targets)))
-        if self._router_options():  # the balancing loss reads the last layer at every token
-            attend = self.tree_attention(part.end, part.positions)
-        else:
-            attend = self.tree_attention(part.end, part.positions, part.sources)
-        values, balancing_loss = self._run_pass(part, attend, self.tree_mixing(part.end))
-        if self.read_out:
-            values = self.read_out(pack, values)
-        return values, balancing_loss
-
-    def _score_split(self, split: SplitPack) -> Tensor:
-        """Score the trained tokens, and then the detached ones without gradients. Return the pack's values."""
-        relay = ContextRelay(split, self._upload)
-        trained = split.trained
-        attend = self.tree_attention(trained.end, trained.positions, trained.sources)
-        trained_values, _ = self._run_pass(trained, *relay.keeping(attend, self.tree_mixing(trained.end)))
-
-        queries = np.flatnonzero(split.is_detached)
-        joined = Tree(*map(torch.from_numpy, (split.joined_end, split.joined_positions, queries)))
-        attend = PackAttention(joined, self._choose_backend)
-        with torch.no_grad():
-            continued = relay.continuing(attend, self.tree_mixing(split.joined_end))
-            detached_values, _ = self._run_pass(split.detached, *continued)
-        return torch.cat([trained_values, detached_values]).index_select(0, self._upload(split.target_order))
-
-    def _run_pass(self, pack: Pack, attend: Attend, mix: Mix | None) -> tuple[Tensor, Tensor | None]:
-        """Run the model on all of the pack's tokens, which context parallelism splits over processes."""
-        if self.context_parallel is None:
-            return self._score_tokens(pack, attend, mix)
-
-        shard = self.context_parallel.shard(pack)
-        values, _ = self._score_tokens(shard, self.context_parallel.wrap_attention(attend, len(pack)), None)
-        return self.context_parallel.gather(values, self._upload(shard.target_indices), len(pack.targets)), None
-
-    def _score_tokens(self, tokens: Pack | PackShard, attend: Attend, mix: Mix | None) -> tuple[Tensor, Tensor | None]:
+    def score_tokens(self, tokens: Pack | PackShard, attend: Attend, mix: Mix | None) -> tuple[Tensor, Tensor | None]:
         """Run the model on this process's tokens. Return a value for each of their targets, and the balancing loss.
 
         For a `read_out`, the values are the rows that it reads.
         """
-        ids = self._upload(tokens.ids)[None]  # [1, tokens]
-        positions = self._upload(tokens.positions)[None]  # [1, tokens]
-        sources = self._upload(tokens.sources)  # [targets]
-        targets = self._upload(tokens.targets)  # [targets]
-        router_options = self._router_options()
+        ids = self.upload(tokens.ids)[None]  # [1, tokens]
+        positions = self.upload(tokens.positions)[None]  # [1, tokens]
+        sources = self.upload(tokens.sources)  # [targets]
+        targets = self.upload(tokens.targets)  # [targets]
+        router_options = self.router_options()
         read = None
         if not router_options:
-            read = self._upload(np.unique(tokens.sources))
+            read = self.upload(np.unique(tokens.sources))
         inputs = self._packed_inputs(NextTokens(ids, positions, attend, read, mix)) | router_options
 
         if self.layout.plain_head:
@@ -292,18 +200,19 @@ class Scorer(nn.Module):
             if rows.shape[1] != getattr(self.plain_model.get_output_embeddings(), "in_features", rows.shape[1]):
                 raise CannotPack("it has further layers before its head")
         else:
-            output, rows = self._run_with_model_head(self.plain_model, inputs, (0, sources))
+            output, rows = self.run_with_model_head(self.plain_model, inputs, (0, sources))
 
         if self.read_out:
             values = rows
         elif self.layout.plain_head:
             values = self._apply_head(rows, targets, tokens.live)
         else:
-            values = self._logps_from_logits(rows, targets)
+            assert self.head is not None
+            values = self.head.logps_from_logits(rows, targets, self.temperature)
 
         if not router_options:
             return values, None
-        return values, self._balancing_loss(output.router_logits)
+        return values, self.balancing_loss(output.router_logits)
 
     def _packed_inputs(self, request: NextTokens) -> dict[str, Any]:
         """Return the model's arguments for a pass through our attention, and reset dynamic RoPE for that pass.
@@ -326,7 +235,7 @@ class Scorer(nn.Module):
             inputs["mix"] = request.mix
         return inputs
 
-    def _choose_backend(self, query: Tensor, key: Tensor, value: Tensor, layer: AttentionLayer) -> str:
+    def choose_backend(self, query: Tensor, key: Tensor, value: Tensor, layer: AttentionLayer) -> str:
         """Return "flex" or "sdpa" for one layer's call, and note in `has_attended` that our attention was reached."""
         self.has_attended = True
         if self.backend == "flex":
@@ -338,55 +247,6 @@ class Scorer(nn.Module):
         if self.layout.shared:
             return IMPLEMENTATION
         return None
-
-    # The other layouts: a pass for each path, or for each batch of paths.
-
-    def _score_sequences(self, pack: Pack) -> tuple[Tensor, Tensor | None]:
-        """Score the pack's paths as plain sequences, and return their values in the order of the pack's targets."""
-        batches = split_into_sequences(pack, self.all_reduce_max, batched=self.layout.shared_linears)
-        parts: list[Tensor] = []
-        router_logits: list[Tensor] = []
-        for batch in batches:
-            with torch.set_grad_enabled(torch.is_grad_enabled() and batch.needs_gradient):
-                router_options = {}
-                if len(batch.target_indices):
-                    router_options = self._router_options()
-                output, part = self._score_batch(pack, batch, router_options)
-            parts.append(part)  # a filler's is empty, and still leads the backward pass through the model
-            if router_options:
-                router_logits += output.router_logits
-
-        order = np.argsort(np.concatenate([batch.target_indices for batch in batches]))
-        values = torch.cat(parts).index_select(0, self._upload(order))
-        balancing_loss = None
-        if router_logits:
-            balancing_loss = self._balancing_loss(tuple(router_logits))
-        if self.read_out:
-            values = self.read_out(pack, values)
-        return values, balancing_loss
-
-    def _score_batch(self, pack: Pack, batch: SequenceBatch, router_options: dict[str, bool]) -> tuple[Any, Tensor]:
-        """Return the model's output on one batch, and for each of its targets a value or the row for `read_out`."""
-        self.rope.reset(self.device)
-        count = len(batch.target_indices)
-        ids = self._upload(pack.ids[batch.paths])  # [sequences, length]
-        inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "use_cache": False} | router_options
-        if self.head is None:
-            output = self.model(**inputs)
-            return output, output.logits[:, 0].float().expand(count)
-
-        where = (self._upload(batch.rows), self._upload(batch.columns))
-        if self._shared_linears is None:
-            output, rows = self._run_with_model_head(self.model, inputs, where)
-        else:
-            grid = SequenceGrid.from_paths(batch.paths, self._upload)
-            with self._shared_linears.folding(grid):
-                output, rows = self._run_with_model_head(self.model, inputs, where)
-            self._shared_linears.fold_in_backward(rows, grid)
-
-        if self.read_out:
-            return output, rows[:count]
-        return output, self._logps_from_logits(rows[:count], self._upload(pack.targets[batch.target_indices]))
 
     # The requests other than a pack.
 
@@ -434,7 +294,7 @@ class Scorer(nn.Module):
         if self.layout.plain_head:
             hidden = self.backbone(**inputs).last_hidden_state
             return self.head.logits(hidden[where])
-        _, logits = self._run_with_model_head(self.plain_model, inputs, where, needs_logits=True)
+        _, logits = self.run_with_model_head(self.plain_model, inputs, where, needs_logits=True)
         return logits.float()
 
     def _call_model(self, request: ModelCall) -> Any:
@@ -460,7 +320,7 @@ class Scorer(nn.Module):
             detached = self.head.logps(hidden[live:], targets[live:], self.temperature)
         return torch.cat([logps, detached])
 
-    def _run_with_model_head(
+    def run_with_model_head(
         self, model: Any, inputs: dict[str, Any], where: tuple[Any, Any], *, needs_logits: bool = False
     ) -> tuple[Any, Tensor]:
         """Run the whole model, with its output layer on the positions `where` of [batch, tokens] only.
@@ -485,31 +345,20 @@ class Scorer(nn.Module):
             return output, output.logits[0]
         return output, output.logits[where]  # the hook could not select, so the model made all logits
 
-    def _logps_from_logits(self, logits: Tensor, targets: Tensor) -> Tensor:
-        """Return the targets' log-probs, with one chunk of `logits`, [targets, vocabulary], in fp32 at a time."""
-
-        def chunk_logps(logits: Tensor, targets: Tensor) -> Tensor:
-            """Return the log-probs of one chunk."""
-            return (logits.float() / self.temperature).log_softmax(-1).gather(-1, targets[:, None])[:, 0]
-
-        assert self.head is not None
-        chunks = zip(logits.split(self.head.chunk), targets.split(self.head.chunk), strict=True)
-        return torch.cat([checkpoint(chunk_logps, *chunk, use_reentrant=False) for chunk in chunks])
-
-    def _router_options(self) -> dict[str, bool]:
+    def router_options(self) -> dict[str, bool]:
         """Return the argument that asks the model for its routers' logits, if this pass balances the experts."""
         if self.balances_experts and torch.is_grad_enabled():
             return {"output_router_logits": True}
         return {}
 
-    def _balancing_loss(self, router_logits: tuple[Tensor, ...]) -> Tensor:
+    def balancing_loss(self, router_logits: tuple[Tensor, ...]) -> Tensor:
         """Return the Switch Transformer's load-balancing loss over all layers, as transformers defines it."""
         probabilities = torch.cat(router_logits).float().softmax(-1)  # [layers * tokens, experts]
         chosen = probabilities.topk(self.plain_model.config.get_text_config().num_experts_per_tok).indices
         load = torch.zeros_like(probabilities).scatter(1, chosen, 1.0).mean(0)  # [experts], the share routed to each
         return probabilities.shape[1] * (load * probabilities.mean(0)).sum()
 
-    def _upload(self, indices: Indices) -> Tensor:
+    def upload(self, indices: Indices) -> Tensor:
         """Copy indices to the scorer's device."""
         return to_device(indices, self.device)
 

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
+from runner.scoring import forest_passes
 from runner.scoring.layout import MIN_DETACHED_VALUES
-from runner.scoring.scorer import Scorer
 from scripts.gpu.check import Setting
 from scripts.gpu.saved_work import checks
 from tests.simulated.on_device import assert_few_waits
@@ -18,14 +18,14 @@ def test_the_checks_for_a_gpu_pass(tmp_path):
 
 @pytest.mark.parametrize("has_enough_tokens", [False, True])
 def test_kto_makes_a_second_pass_only_for_enough_tokens_and_never_waits_for_it(tiny, monkeypatch, has_enough_tokens):
-    splits, score_split = [], Scorer._score_split
+    splits, score_split = [], forest_passes.score_split
 
     def noting(scorer, split):
-        splits.append(torch.is_grad_enabled())
+        splits.append(split)
         return score_split(scorer, split)
 
-    monkeypatch.setattr(Scorer, "_score_split", noting)
+    monkeypatch.setattr(forest_passes, "score_split", noting)
     if has_enough_tokens:
         monkeypatch.setitem(MIN_DETACHED_VALUES, "cuda", 1)
     assert_few_waits(tiny, "rl_method=kto")
-    assert any(splits) == has_enough_tokens
+    assert bool(splits) == has_enough_tokens

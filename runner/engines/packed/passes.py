@@ -10,7 +10,8 @@ from runner.core.pack import Pack
 from runner.methods.lists import can_split_lists
 from runner.rollout.native.cache import CACHE_SHARE, free_bytes
 from runner.runs.memory_limits import MemoryLimits
-from runner.scoring.scorer import Distributions, ModelCall, NextTokens, Scorer
+from runner.scoring.requests import Distributions, ModelCall, NextTokens
+from runner.scoring.scorer import Scorer
 from runner.specs.run import ResolvedRun
 
 # A cache below this is not what fills a GPU.

@@ -18,7 +18,7 @@ from runner.rendering.renderer import Renderer
 from runner.rollout.retained import Retained, StartRecorder
 from runner.scoring.divergence import PACK_TOKENS, StartAnswer, kl_per_token, pack_answers
 from runner.scoring.reference_cache import reference_identity
-from runner.scoring.scorer import Distributions
+from runner.scoring.requests import Distributions
 
 log = logging.getLogger(__name__)
 

@@ -15,7 +15,8 @@ from transformers import DynamicCache
 from runner.core.machine import GIB, detect_machine
 from runner.rollout.generator import MAX_SEQUENCES
 from runner.scoring.attention import AttentionLayer
-from runner.scoring.scorer import NextTokens, Scorer
+from runner.scoring.requests import NextTokens
+from runner.scoring.scorer import Scorer
 
 STATE_NAMES = ("conv_states", "recurrent_states")
 FIRST_COLUMNS = 128
