@@ -4,7 +4,6 @@ import logging
 import math
 import time
 from contextlib import closing
-from functools import partial
 
 from runner.core.errors import RunFailed
 from runner.core.signals import stop
@@ -20,9 +19,6 @@ log = logging.getLogger(__name__)
 def train(job: Job) -> None:
     """Build the engine, take the run's steps, and save the model."""
     engine = build_engine(job)
-    job.recovery.lower_limits = partial(engine.strategy.passes.lower_limits, job.run, engine.strategy.scorer)
-    if engine.strategy.scorer.context_parallel:
-        job.recovery.device_groups.append(engine.strategy.scorer.context_parallel.group)
     with closing(engine.feed):
         _take_steps(job, engine)
     job.save_final(engine.strategy.scorer.model, engine.strategy.state, engine.strategy.gather_weights)
