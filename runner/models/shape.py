@@ -97,6 +97,13 @@ class ModelShape:
         saved = sum(layer.size * (width - self._bytes_per_weight(layer, quantization)) for layer in layers)
         return self.base_parameters(scalar_head) * width - saved
 
+    def scale_bytes(self, quantization: QuantizationSpec) -> float:
+        """Return the bytes of the scales that 4-bit linear layers hold beside their weights. Stacks hold none."""
+        if not quantization.is_4bit:
+            return 0
+        layers = [layer for layer in self.quantized_linears(quantization) if not layer.experts]
+        return sum(layer.size * (self._bytes_per_weight(layer, quantization) - 0.5) for layer in layers)
+
     def _bytes_per_weight(self, layer: LinearShape, quantization: QuantizationSpec) -> float:
         """Return the bytes that one quantized weight takes. In 4 bits, that includes its share of its block's scale."""
         if not quantization.is_4bit:

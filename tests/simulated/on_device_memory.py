@@ -114,6 +114,7 @@ def folder_of(tmp_path_factory):
 @pytest.fixture
 def load(folder_of, monkeypatch, without_arithmetic):
     def load(kind, *overrides):
+        monkeypatch.setattr(mixers, "find_spec", lambda package: None)
         if kind.endswith(" with kernels"):
             install_delta_rule(monkeypatch)
         return LoadedLayer.load(folder_of(kind.removesuffix(" with kernels")), CUDA, *overrides)
@@ -130,8 +131,9 @@ def kept_bytes(layer, rows):
 
 def ratio_for_a_further_row(layer, prompt, completions):
     """The difference between two packs leaves out the weights' casts, which the estimate has in another part."""
-    one, two = (make_rows(count, prompt, completions) for count in (1, 2))
-    return (layer.estimated_bytes(two) - layer.estimated_bytes(one)) / (kept_bytes(layer, two) - kept_bytes(layer, one))
+    two, three = (make_rows(count, prompt, completions) for count in (2, 3))
+    estimated = layer.estimated_bytes(three) - layer.estimated_bytes(two)
+    return estimated / (kept_bytes(layer, three) - kept_bytes(layer, two))
 
 
 @pytest.mark.parametrize("adapter", ["lora", "qlora", "none"])

@@ -56,8 +56,8 @@ def layer_bytes(config: RunConfig, shape: ModelShape, load: PathLoad | None = No
 
 
 def bytes_after_layers(config: RunConfig, shape: ModelShape) -> int:
-    """Return the bytes that a token keeps in the last norm and the head, which forms its gradient in fp32 at once."""
-    return shape.hidden * (residual_bytes_per_value(config) + 4)
+    """Return the bytes that a token keeps as the inputs of the last norm and the head."""
+    return shape.hidden * (residual_bytes_per_value(config) + bytes_per_value(config))
 
 
 def recomputed_layers(config: RunConfig, shape: ModelShape) -> int:

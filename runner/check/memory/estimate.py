@@ -111,8 +111,11 @@ def _persistent_parts(config: RunConfig, shape: ModelShape) -> dict[str, float]:
     if hardware.strategy.startswith("zero"):  # DeepSpeed keeps the fp32 weights and gradients with the optimizer
         gradient_width = bytes_per_value(config)
         state_width += 8
+    scales = 0.0
+    if hardware.strategy == "fsdp":  # they are no parameters, so every process has all of them
+        scales = shape.scale_bytes(quantization_spec(config.adapter))
     return {
-        "weights": (base + adapter) * weight_share,
+        "weights": (base + adapter - scales) * weight_share + scales,
         "reference": reference * weight_share,
         "gradients": trained * gradient_width * state_share,
         "optimizer": trained * state_width * state_share,
