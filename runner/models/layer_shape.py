@@ -143,7 +143,7 @@ def _shape_from_layer(layer: nn.Module, settings: Any, hidden: int) -> LayerShap
             in_mixer = set(module.modules())
     others = {name: module for name, module in modules.items() if module not in in_mixer}
 
-    in_attention = {}
+    in_attention: dict[str, nn.Module] = {}
     for name, module in others.items():
         if _ATTENTION_NAME.search(f"{name} {type(module).__name__}") and any(module.children()):
             in_attention |= dict(module.named_modules(prefix=name))

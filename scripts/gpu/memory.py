@@ -158,13 +158,14 @@ def check_wide_heads(setting: Setting) -> Outcome:
     generator = torch.Generator().manual_seed(0)
     values = (torch.randn(1, heads, len(tree), 512, generator=generator) for heads in (8, 2, 2))
     inputs = [x.to(setting.device, setting.dtype).requires_grad_() for x in values]
+    q, k, v = inputs
     scale = 512**-0.5
 
     before = _allocated(setting.device)
-    out = tree_attention(*inputs, tree, scale=scale)
+    out = tree_attention(q, k, v, tree, scale=scale)
     kept = (_allocated(setting.device) - before) / out.nbytes  # the output, and SDPA's own for the first path
 
-    exact = attention_reference(*(x.float() for x in inputs), tree, scale=scale)
+    exact = attention_reference(q.float(), k.float(), v.float(), tree, scale=scale)
     weights = torch.randn(exact.shape, generator=generator).to(setting.device)
     actual = [out, *torch.autograd.grad((out * weights).sum(), inputs)]
     expected = [exact, *torch.autograd.grad((exact * weights).sum(), inputs)]
