@@ -3,7 +3,7 @@
 import os
 from contextlib import suppress
 
-from runner.core.network import LOOPBACK, LOOPBACK_INTERFACE, is_on_loopback, own_address_towards
+from runner.core.network import LOOPBACK, LOOPBACK_INTERFACE, is_this_machine, own_address_towards
 from runner.specs.run import ResolvedRun
 
 
@@ -14,13 +14,15 @@ def network_environment(run: ResolvedRun) -> dict[str, str]:
     """
     variables = {}
     url = _weights_url(run)
-    if run.hardware.nodes == 1 and (url is None or is_on_loopback(url)):
+    if run.hardware.nodes == 1 and (url is None or is_this_machine(url)):
         variables["NCCL_SOCKET_IFNAME"] = LOOPBACK_INTERFACE
 
     if run.engine == "trl" and run.trl.vllm is not None:
         # TRL runs vLLM's code in the training processes. Left alone, that reports its use, and listens on the
         # interface that leads to the internet.
         variables["VLLM_NO_USAGE_STATS"] = "1"
+        if run.hardware.nodes == 1:
+            variables["GLOO_SOCKET_IFNAME"] = LOOPBACK_INTERFACE  # vLLM opens gloo groups even in a single process
         if url is not None:
             with suppress(OSError):  # TRL says that it cannot reach the server
                 variables["VLLM_HOST_IP"] = own_address_towards(url)

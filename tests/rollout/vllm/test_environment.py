@@ -1,6 +1,7 @@
 """What vLLM and NCCL find in the environment, in a server that the run starts and in the training processes."""
 
 import os
+import socket
 from dataclasses import replace
 from unittest.mock import Mock
 
@@ -12,7 +13,7 @@ from runner.config.rule import Facts
 from runner.core.environment import ALLOCATOR_VARIABLES, USER_PYTHONPATH, temporary_environment
 from runner.core.errors import Refusal
 from runner.core.machine import Machine
-from runner.core.network import own_address_towards
+from runner.core.network import is_this_machine, own_address_towards
 from runner.launch.network import network_environment
 from runner.launch.torchrun import worker_environment
 from runner.rollout.vllm.server import server_arguments, server_environment
@@ -21,7 +22,20 @@ from tests.rollout.vllm.support import GRPO
 
 ELSEWHERE = "http://server.invalid:8000"  # nothing is sent there
 PINNED = {"NCCL_SOCKET_IFNAME": "lo"}
-PRIVATE = {"VLLM_NO_USAGE_STATS": "1"}
+PRIVATE = {"VLLM_NO_USAGE_STATS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+ADDRESSES = {"server.invalid": "192.0.2.9", "node.cluster.invalid": "192.0.2.7", "alias.invalid": "127.0.1.1"}
+
+
+@pytest.fixture(autouse=True)
+def made_up_network(monkeypatch):
+    """This machine is Node, at 192.0.2.7. No name server is asked."""
+    look_up = socket.getaddrinfo
+
+    def find(host, port):
+        return look_up(ADDRESSES.get(host, host), port, flags=socket.AI_NUMERICHOST)
+
+    monkeypatch.setattr("runner.core.network.socket", Mock(getaddrinfo=find, gethostname=lambda: "Node"))
+    monkeypatch.setattr("runner.core.network.psutil", Mock(net_if_addrs=lambda: {"eth0": [Mock(address="192.0.2.7")]}))
 
 
 @pytest.fixture(autouse=True)
@@ -81,6 +95,7 @@ def plain_run(tiny):
         (f"rollout.url={ELSEWHERE}", PINNED),  # an adapter goes through the run folder
         ("rollout.url=http://localhost:8000 adapter=none", PINNED),
         ("rollout.url=http://0.0.0.0:8000 adapter=none", PINNED),
+        ("rollout.url=http://node:8000 adapter=none", PINNED),
         ("rollout.gpus=1 adapter=none", PINNED),
         ("rollout.gpus=1 adapter=none hardware.nodes=2", {}),
         ("engine=trl engine.vllm.mode=colocate", PINNED | PRIVATE | {"VLLM_HOST_IP": "127.0.0.1"}),
@@ -101,8 +116,14 @@ def test_nccl_is_on_loopback_unless_it_has_to_leave_the_machine(tiny, plain_run,
     assert "NCCL_SOCKET_IFNAME" not in network_environment(run)
 
 
-def test_a_server_on_this_machine_meets_the_run_on_loopback():
-    assert own_address_towards("http://localhost:8000") == own_address_towards("http://[::1]:8000") == "127.0.0.1"
+@pytest.mark.parametrize("host", ["localhost", "[::1]", "Node", "node.cluster.invalid", "alias.invalid", "192.0.2.7"])
+def test_a_server_on_this_machine_meets_the_run_on_loopback(host):
+    assert own_address_towards(f"http://{host}:8000") == "127.0.0.1"
+
+
+@pytest.mark.parametrize("host", ["server.invalid", "192.0.2.9", "unknown.invalid", "two..dots"])
+def test_other_hosts_are_not_this_machine(host):
+    assert not is_this_machine(f"http://{host}:8000")
 
 
 @pytest.mark.parametrize(("hardware", "start"), [("cpu", "run_worker"), ("2xcpu", "run_workers_with_restarts")])
