@@ -1,7 +1,8 @@
 """Writes the policy's LoRA adapter in the form that vLLM loads.
 
 peft's own files would not do. vLLM knows layers by their names in the checkpoint, which transformers may have changed.
-It also tells the experts' two projections apart by their order alone, and needs both.
+It also tells the experts' two projections apart by their order alone, and needs both. And it takes the factors of
+Phi-3's and GLM-4's joint projections only part by part.
 """
 
 import json
@@ -36,8 +37,12 @@ FUSED_EXPERTS_BY_DEFAULT = (
     "Qwen3VLMoeForConditionalGeneration",
     "Qwen3_5MoeForConditionalGeneration",
 )
+# These have joint projections, such as `gate_up_proj`, which vLLM knows by their parts. Each has the model class that
+# vLLM must be told to use, if any. Its own for Phi-3 has no LoRA on `qkv_proj`, and Mistral's has the same layers.
+SPLIT_ARCHITECTURES = {"Glm4ForCausalLM": None, "Phi3ForCausalLM": "MistralForCausalLM"}
+JOINT_PROJECTIONS = ("self_attn.qkv_proj", "mlp.gate_up_proj")
 EXPERTS = "experts"  # the kind of every layer of the routed experts
-PROBE_SCALE = 0.25  # of a probe's output to its input: plain to see in the log-probs, and far from overflowing
+PROBED_LAYERS = 4  # of each kind. Factors for all experts of a large model would take gigabytes
 
 # The factors A [..., rank, inputs] and B [..., outputs, rank] of one layer. B includes the scaling.
 Factors = tuple[Tensor, Tensor]
@@ -81,14 +86,16 @@ class AdaptedLayer:
             return b.mT, a.mT  # peft has taken the stack to have its outputs first
         return a, b
 
-    def random_weights(self, generator: torch.Generator, sign: int) -> dict[str, Tensor]:
-        """Return random values for the layer's two parameters. With the opposite `sign` they change it oppositely."""
+    def random_weights(self, generator: torch.Generator, scale: float) -> dict[str, Tensor]:
+        """Return random values for the layer's two parameters, which add about `scale` times the size of its input."""
         wrapper = self.wrapper
         rank = wrapper.r[TRAINED]
         rows = rank * getattr(wrapper, "num_experts", 1)
-        a = torch.randn(rows, wrapper.in_features, generator=generator) * wrapper.in_features**-0.5
+        a = torch.randn(rows, wrapper.in_features, generator=generator)
+        if not isinstance(wrapper, Embedding):  # which reads one column, and sums none
+            a *= wrapper.in_features**-0.5
         b = torch.randn(wrapper.out_features, rows, generator=generator) * rank**-0.5
-        return dict(zip(self.parameters, (a, b * (sign * PROBE_SCALE / wrapper.scaling[TRAINED])), strict=True))
+        return dict(zip(self.parameters, (a, b * (scale / wrapper.scaling[TRAINED])), strict=True))
 
 
 class AdapterWriter:
@@ -105,11 +112,15 @@ class AdapterWriter:
                 "Set rollout.backend=native."
             )
         stacks = [layer for layer in self.layers if layer.stack]
-        is_fused_by_default = any(name in FUSED_EXPERTS_BY_DEFAULT for name in self.base.config.architectures or ())
-        self.can_split_experts = bool(stacks) and not is_fused_by_default
+        architecture = next(iter(self.base.config.architectures or ()), "")
+        self.can_split_experts = bool(stacks) and architecture not in FUSED_EXPERTS_BY_DEFAULT
         # Whether all experts share two pairs of tensors, which load fast, instead of each having its own. vLLM has that
         # form only for experts with a gate.
         self.fuses_experts = any("gate_up_proj" in stack_names(layer.wrapper.get_base_layer()) for layer in stacks)
+
+        has_joint_projections = any(kind in JOINT_PROJECTIONS for kind in self.kinds)
+        self.splits_projections = has_joint_projections and architecture in SPLIT_ARCHITECTURES
+        self.served_as = SPLIT_ARCHITECTURES[architecture] if self.splits_projections else None
 
     @property
     def kinds(self) -> list[str]:
@@ -123,15 +134,18 @@ class AdapterWriter:
             rank=self.rank,
             mixed_expert_formats=self.fuses_experts and self.can_split_experts,
             embeddings=any(isinstance(layer.wrapper, Embedding) or layer.kind == "lm_head" for layer in self.layers),
+            architecture=self.served_as,
         )
 
-    def write_probe(self, kind: str, sign: int, folder: Path) -> None:
-        """Write an adapter with random factors on the layers of one kind, and none on the others."""
+    def write_probe(self, kind: str, scale: float, folder: Path) -> None:
+        """Write an adapter with random factors on the first layers of one kind, and none on the others."""
+        layers = [layer for layer in self.layers if layer.kind == kind]
+        names = list(dict.fromkeys(layer.name for layer in layers))  # a block's two stacks of experts share one
         generator = torch.Generator().manual_seed(0)
         weights: dict[str, Tensor] = {}
-        for layer in self.layers:
-            if layer.kind == kind:
-                weights |= layer.random_weights(generator, sign)
+        for layer in layers:
+            if layer.name in names[:PROBED_LAYERS]:
+                weights |= layer.random_weights(generator, scale)
         self.write(weights, folder)
 
     def write(self, weights: Mapping[str, Tensor], folder: Path) -> None:
@@ -146,6 +160,8 @@ class AdapterWriter:
                 stacks.setdefault(layer.name, {})[layer.stack] = (a, b)
             elif isinstance(layer.wrapper, Embedding):
                 tensors |= {f"{layer.name}.lora_embedding_A": a, f"{layer.name}.lora_embedding_B": b}
+            elif self.splits_projections and layer.kind in JOINT_PROJECTIONS:
+                tensors |= self._split_tensors(layer.name, (a, b))
             else:
                 tensors |= _named(layer.name, (a, b))
         for name, factors in stacks.items():
@@ -161,6 +177,20 @@ class AdapterWriter:
         folder.mkdir(parents=True)
         save_file(stored, folder / SAFETENSORS_WEIGHTS_NAME, {"format": "pt"})
         (folder / CONFIG_NAME).write_text(json.dumps(settings), encoding="utf-8")
+
+    def _split_tensors(self, name: str, factors: Factors) -> dict[str, Tensor]:
+        """Return the tensors of a joint projection's parts. Each has the whole of A, and its own rows of B."""
+        a, b = factors
+        parent, _, projection = name.rpartition(".")
+        shares = {"gate_proj": 1, "up_proj": 1}
+        if projection == "qkv_proj":
+            heads, key_value_heads = self.base.config.num_attention_heads, self.base.config.num_key_value_heads
+            shares = {"q_proj": heads, "k_proj": key_value_heads, "v_proj": key_value_heads}
+        share_rows = len(b) // sum(shares.values())
+        tensors: dict[str, Tensor] = {}
+        for part, rows in zip(shares, b.split([share * share_rows for share in shares.values()]), strict=True):
+            tensors |= _named(f"{parent}.{part}", (a, rows))
+        return tensors
 
     def _expert_tensors(self, name: str, factors: dict[str, Factors]) -> dict[str, Tensor]:
         """Return the tensors of one block's experts, given the factors of one or both of their stacks."""

@@ -2,7 +2,9 @@
 
 import argparse
 import ctypes
+import json
 import os
+import shlex
 import shutil
 import signal
 import socket
@@ -44,6 +46,7 @@ class LoraSupport:
     rank: int  # the largest of any layer
     mixed_expert_formats: bool = False  # the experts share their tensors, where vLLM expects a pair for each expert
     embeddings: bool = False  # the embeddings or the head are adapted, which vLLM otherwise ignores
+    architecture: str | None = None  # the model class to serve with, where vLLM's own choice would ignore the adapter
 
     @property
     def arguments(self) -> list[str]:
@@ -54,7 +57,13 @@ class LoraSupport:
             arguments.append("--enable-mixed-moe-lora-format")
         if self.embeddings:
             arguments.append("--enable-lora-embedding-modules")
+        if self.architecture:
+            arguments.append(f"--hf-overrides={json.dumps({'architectures': [self.architecture]})}")
         return arguments
+
+    def __str__(self) -> str:
+        """Return the arguments as they are typed in a shell."""
+        return shlex.join(self.arguments)
 
 
 def free_port() -> int:

@@ -49,8 +49,8 @@ class AdapterSender:
             # If it is there, only the answer to an earlier try was lost.
             if name not in [model["id"] for model in self.client.without_retries().models()]:
                 raise GeneratorFailed(
-                    f"{error}\nThe server needs {' '.join(needs.arguments)}, VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 in its "
-                    "environment, and to see the run folder at the same path."
+                    f"{error}\nThe server needs {needs}, VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 in its environment, "
+                    "and to see the run folder at the same path."
                 ) from error
         self._unload_adapters(self.client, keep=name)
 

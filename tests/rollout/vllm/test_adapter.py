@@ -1,6 +1,7 @@
 """The adapter that vLLM is sent, and the check that it applies all of it. test_real_loaders.py has vLLM read them."""
 
 import json
+import shlex
 from pathlib import Path
 
 import pytest
@@ -10,12 +11,13 @@ from safetensors.torch import load_file
 
 from runner.core.errors import Refusal
 from runner.rollout.generator import GeneratorFailed
-from runner.rollout.vllm.adapter import AdapterWriter
-from runner.rollout.vllm.adapter_check import check_adapter_is_applied
+from runner.rollout.vllm.adapter import PROBED_LAYERS, AdapterWriter
+from runner.rollout.vllm.adapter_check import PROBE_SCALES, check_adapter_is_applied
 from runner.rollout.vllm.weights import AdapterSender
 from tests.rollout.vllm.support import load_policy
 
 MIXED = "--enable-mixed-moe-lora-format"
+AS_MISTRAL = '--hf-overrides={"architectures": ["MistralForCausalLM"]}'
 
 
 def written(policy, writer, folder):
@@ -66,6 +68,25 @@ def test_experts_sent_one_by_one_have_their_names_in_the_checkpoint(tiny, tmp_pa
     torch.testing.assert_close(down, peft_change(policy, "1.mlp.experts", "down_proj")[2])
 
 
+def test_phi3s_joint_projections_are_sent_in_parts(tiny, tmp_path):
+    policy = load_policy(tiny, tiny.model("phi3"))
+    writer = AdapterWriter(policy, torch.float32)
+    tensors = written(policy, writer, tmp_path / "sent")
+    q, k, v = (change(tensors, f"model.layers.0.self_attn.{part}_proj") for part in "qkv")
+    gate, up = (change(tensors, f"model.layers.0.mlp.{part}_proj") for part in ("gate", "up"))
+    assert len(q) == policy.config.hidden_size > len(k) == len(v) and len(gate) == len(up)
+    torch.testing.assert_close(torch.cat([q, k, v]), peft_change(policy, "qkv_proj"))
+    torch.testing.assert_close(torch.cat([gate, up]), peft_change(policy, "gate_up_proj"))
+    assert AS_MISTRAL in shlex.split(str(writer.needs))
+
+
+def test_a_probe_does_not_grow_with_the_models_depth(tiny, tmp_path):
+    policy = load_policy(tiny, tiny.family("qwen3_moe", num_hidden_layers=PROBED_LAYERS + 2))
+    AdapterWriter(policy, torch.float32).write_probe("experts", 1.0, tmp_path / "sent")
+    tensors = load_file(tmp_path / "sent" / "adapter_model.safetensors")
+    assert len(tensors) == 4 * PROBED_LAYERS and all(tensor.any() for tensor in tensors.values())
+
+
 @pytest.mark.parametrize(
     ("family", "setting", "arguments"),
     [
@@ -101,8 +122,10 @@ class PartialServer:
             self.tensors = load_file(Path(body["lora_path"]) / "adapter_model.safetensors")
             if any(self.rejected in name for name in self.tensors):
                 raise GeneratorFailed("unexpected modules")
-        total = sum(float(tensor.sum()) for name, tensor in self.tensors.items() if self.ignored not in name)
-        return json.dumps({"choices": [{"token_ids": [5], "logprobs": {"token_logprobs": [total]}}]})
+        return json.dumps({"choices": [{"token_ids": [5], "logprobs": {"token_logprobs": [self.logp()]}}]})
+
+    def logp(self):
+        return sum(float(tensor.sum()) for name, tensor in self.tensors.items() if self.ignored not in name)
 
     def models(self):
         return []
@@ -113,9 +136,8 @@ class PartialServer:
 
 @pytest.fixture
 def check(tiny, tmp_path):
-    writer = AdapterWriter(load_policy(tiny, tiny.family("qwen3_moe")), torch.float32)
-
-    def check(server):
+    def check(server, folder=None):
+        writer = AdapterWriter(load_policy(tiny, folder or tiny.family("qwen3_moe")), torch.float32)
         check_adapter_is_applied(writer, AdapterSender(server, tmp_path / "rollout"), 64)
         return writer
 
@@ -137,3 +159,26 @@ def test_a_server_without_the_flag_gets_the_experts_one_by_one(check):
     server = PartialServer(rejected="experts.lora")
     assert not check(server).fuses_experts and "is_3d_lora_weight" not in server.body
     assert "base_model.model.model.layers.0.mlp.experts.3.gate_proj.lora_A.weight" in server.tensors
+
+
+def test_phi3_is_sent_whole_to_a_server_that_takes_it_so_and_otherwise_the_flag_is_named(tiny, check):
+    assert check(PartialServer(rejected="qkv_proj"), tiny.model("phi3")).splits_projections
+    assert not check(PartialServer(rejected=".q_proj"), tiny.model("phi3")).splits_projections
+    with pytest.raises(Refusal, match=r"on self_attn\.qkv_proj, so.*'--hf-overrides=.*MistralForCausalLM"):
+        check(PartialServer(rejected=".q_proj", ignored="qkv_proj"), tiny.model("phi3"))
+
+
+class RoundingServer(PartialServer):
+    """Its layers have so little effect that a probe of the usual size is lost in a bf16 logit."""
+
+    def logp(self):
+        factors = [tensor for name, tensor in self.tensors.items() if "lora_B" in name]
+        effect = factors[0].std() * factors[0].sum().sign()
+        return float(torch.tensor(-50.0, dtype=torch.bfloat16) + effect.bfloat16())
+
+
+def test_a_layer_whose_effect_is_lost_in_rounding_gets_a_larger_probe(tiny, check, monkeypatch):
+    check(RoundingServer(), tiny.family("llama"))
+    monkeypatch.setattr("runner.rollout.vllm.adapter_check.PROBE_SCALES", PROBE_SCALES[:1])
+    with pytest.raises(Refusal, match="ignores the adapter"):
+        check(RoundingServer(), tiny.family("llama"))

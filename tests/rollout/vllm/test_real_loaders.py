@@ -37,8 +37,10 @@ GEMMA4_EXPERTS |= {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "n
 MODELS = {name: (name, {}) for name in ("llama", "qwen2", "qwen3", "mistral", "gemma2", "gemma3_text", "gemma3")}
 MODELS |= {name: (name, {}) for name in ("qwen3_moe", "qwen3_5", "qwen3_5_moe", "gemma4", "gpt_oss", "mixtral", "phi3")}
 MODELS |= {"gemma4_moe": ("gemma4", GEMMA4_EXPERTS), "glm4_moe": ("glm4_moe", {}), "nemotron_h": ("nemotron_h", {})}
+MODELS |= {"glm4": ("glm4", {})}
 
 ONE_BY_ONE = "one by one"  # for a server that was started without the flag for fused experts
+WHOLE = "whole"  # joint projections as peft has them, for a server that was left its own choice of class
 ADAPTERS = [(name, "") for name in MODELS]
 ADAPTERS += [(name, ONE_BY_ONE) for name in ("qwen3_moe", "mixtral")]
 ADAPTERS += [(name, "adapter.targets=[down_proj]") for name in ("qwen3_moe", "gpt_oss")]
@@ -67,11 +69,13 @@ def arguments_for(tiny, folder, overrides, lora):
 
 def adapter_case(tiny, name, setting, work):
     folder = model_folder(tiny, name)
-    overrides = setting.removeprefix(ONE_BY_ONE).split()
+    overrides = [word for word in setting.split() if "=" in word]
     policy = load_policy(tiny, folder, *overrides)
     writer = AdapterWriter(policy, torch.float32)
     if setting == ONE_BY_ONE:
         writer.fuses_experts = False
+    if setting == WHOLE:
+        writer.splits_projections, writer.served_as = False, None
     client = Mock(models=list)
     sender = AdapterSender(client, work / "rollout")
     sent = sender.write(lambda folder: writer.write(dict(policy.named_parameters()), folder))
@@ -103,7 +107,8 @@ def full_case(tiny, name, work):
 @pytest.fixture(scope="module")
 def results(tiny, tmp_path_factory):
     """Of all cases, from one process, since vLLM takes long to import."""
-    cases = {f"{name} {how}": adapter_case(tiny, name, how, tmp_path_factory.mktemp(name)) for name, how in ADAPTERS}
+    adapters = [*ADAPTERS, ("phi3", WHOLE)]
+    cases = {f"{name} {how}": adapter_case(tiny, name, how, tmp_path_factory.mktemp(name)) for name, how in adapters}
     cases |= {name: full_case(tiny, name, tmp_path_factory.mktemp(name)) for name in MODELS}
     file = tmp_path_factory.mktemp("vllm") / "cases.json"
     file.write_text(json.dumps(cases))
@@ -112,12 +117,12 @@ def results(tiny, tmp_path_factory):
 
 
 def test_it_ignores_part_of_some_adapters_without_an_error(results):
-    """Which is why a run probes each kind of layer."""
+    """Which is why a run probes each kind of layer, and has Phi-3 served by another class."""
     ignored = [f"model.layers.{index}.self_attn.qkv_proj.weight" for index in range(2)]
-    assert results["phi3 "]["wrong"] == results["phi3 "]["ignored"] == ignored
+    assert results[f"phi3 {WHOLE}"]["wrong"] == results[f"phi3 {WHOLE}"]["ignored"] == ignored
 
 
-@pytest.mark.parametrize(("name", "setting"), [case for case in ADAPTERS if case != ("phi3", "")])
+@pytest.mark.parametrize(("name", "setting"), ADAPTERS)
 def test_its_model_with_our_adapter_is_the_one_that_peft_merges(results, name, setting):
     result = results[f"{name} {setting}"]
     assert "error" not in result, result["error"]

@@ -1,7 +1,7 @@
 """Against a real vLLM server on the CPU: `make test-vllm`. ESPALIER_TEST_VLLM names its program."""
 
 import os
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
 import psutil
@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM
 from runner.check.rules.base import RULES
 from runner.core.errors import Refusal, RunFailed
 from runner.launch.run import run
+from runner.rollout.vllm.adapter import AdapterWriter
 from runner.rollout.vllm.client import Client
 from runner.rollout.vllm.generator import VLLMGenerator
 from runner.rollout.vllm.server import Server, server_arguments, server_environment
@@ -20,6 +21,7 @@ from runner.specs.from_config import vllm_server_spec
 from scripts.gpu.check import Setting
 from scripts.gpu.vllm_server import check_running_server
 from tests.rollout.support import REQUESTS, SAMPLING, STOPS, TOOLS, flat
+from tests.rollout.vllm.support import load_policy
 from tests.support.many import run_together
 from tests.support.tiny import column, folder_of
 
@@ -43,18 +45,25 @@ def own_server():
     return ["rollout.gpus=1", f"rollout.command={PROGRAM}", "rollout.server_args=[--enforce-eager]"]
 
 
-@pytest.fixture(scope="module")
-def client(tiny):
-    config = tiny.config(*grpo(tiny), *own_server())
+@contextmanager
+def serving(tiny, name, overrides, *further, lora=None):
+    """Yield the client of a server for the run with these overrides, started with `further` arguments."""
+    config = tiny.config(*overrides, *own_server())
     spec = vllm_server_spec(config)
-    arguments = server_arguments(spec, config.model.path, None)
-    server = Server(PROGRAM, arguments, server_environment(spec) | ON_A_CPU, tiny.root / "vllm.log")
+    arguments = [*server_arguments(spec, config.model.path, None, lora), *further]
+    server = Server(PROGRAM, arguments, server_environment(spec) | ON_A_CPU, tiny.root / f"vllm-{name}.log")
     try:
         client = Client(server.url, 600, 0, server.exit_message)
         client.wait_until_up(1800, lambda: False)
         yield client
     finally:
         server.stop()
+
+
+@pytest.fixture(scope="module")
+def client(tiny):
+    with serving(tiny, "shared", grpo(tiny)) as client:
+        yield client
 
 
 @pytest.fixture
@@ -75,6 +84,16 @@ def test_its_log_probs_are_the_trainers_at_every_step(tiny, client, overrides, m
     assert len(gaps) == 3 and max(gaps) < 1e-3 and all(column(folder, "grad_norm"))
     assert len({name for (name,) in adapters}) == len(adapters) >= 3
     assert len(client.models()) == 1 and not (folder.path / "rollout").exists()
+
+
+def test_phi3_is_served_with_its_whole_adapter(tiny):
+    """Its server uses Mistral's class, which has to compute Phi-3's partial rotation too."""
+    model = tiny.model("phi3", **WIDE_HEADS, partial_rotary_factor=0.5, sliding_window=None)
+    overrides = [*grpo(tiny), f"model.path={model}"]
+    writer = AdapterWriter(load_policy(tiny, model), torch.float32)
+    with serving(tiny, "phi3", overrides, lora=writer.needs) as client:
+        folder = tiny.train(*overrides, f"rollout.url={client.url}")
+    assert max(column(folder, GAP)) < 1e-3 and all(column(folder, "grad_norm"))
 
 
 def test_they_are_not_with_the_update_left_out(tiny, overrides, monkeypatch):
@@ -125,16 +144,11 @@ def test_a_server_that_does_not_fit_the_run_is_named(tiny, overrides):
 
 
 def test_a_server_that_ignores_part_of_the_adapter_is_refused(tiny):
-    config = tiny.config(*grpo(tiny), *own_server())
-    spec = vllm_server_spec(config)
-    arguments = [*server_arguments(spec, config.model.path, None), "--lora-target-modules", "qkv_proj", "down_proj"]
-    server = Server(PROGRAM, arguments, server_environment(spec) | ON_A_CPU, tiny.root / "vllm-partial.log")
-    try:
-        Client(server.url, 600, 0, server.exit_message).wait_until_up(1800, lambda: False)
-        with pytest.raises(Refusal, match=r"adapter on self_attn\.o_proj, mlp\.gate_proj, mlp\.up_proj, so"):
-            tiny.train(*grpo(tiny), f"rollout.url={server.url}")
-    finally:
-        server.stop()
+    with (
+        serving(tiny, "partial", grpo(tiny), "--lora-target-modules", "qkv_proj", "down_proj") as client,
+        pytest.raises(Refusal, match=r"adapter on self_attn\.o_proj, mlp\.gate_proj, mlp\.up_proj, so"),
+    ):
+        tiny.train(*grpo(tiny), f"rollout.url={client.url}")
 
 
 def test_the_check_for_gpus_passes(tmp_path, monkeypatch):
@@ -179,15 +193,8 @@ def long_run(tiny):
     model = tiny.model(**WIDE_HEADS, vocab_size=2048, max_position_embeddings=512)  # it seldom stops early
     overrides = [f"model.path={model}", "data.max_length=320", "train.max_steps=1", "train.batch_size=4"]
     overrides += ["rl_method=grpo", "rl_method.rewards=['regex:wa']", "rl_method.max_completion_length=256"]
-    config = tiny.config(*overrides, "rollout.backend=vllm", *own_server())
-    spec = vllm_server_spec(config)
-    arguments = server_arguments(spec, config.model.path, None)
-    server = Server(PROGRAM, arguments, server_environment(spec) | ON_A_CPU, tiny.root / "vllm-long.log")
-    try:
-        Client(server.url, 600, 0, server.exit_message).wait_until_up(1800, lambda: False)
-        yield overrides, ["rollout.backend=vllm", f"rollout.url={server.url}"]
-    finally:
-        server.stop()
+    with serving(tiny, "long", [*overrides, "rollout.backend=vllm"]) as client:
+        yield overrides, ["rollout.backend=vllm", f"rollout.url={client.url}"]
 
 
 @pytest.mark.parametrize("setting", ["rl_method.top_p=0.9", "adapter=qlora"])
