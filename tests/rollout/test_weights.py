@@ -6,13 +6,16 @@ from peft import LoraConfig, PromptTuningConfig, get_peft_model
 
 from runner.core.pack import build_pack
 from runner.core.row import Branch, Row
+from runner.models.experts.stacks import stack_names
 from runner.models.fusion.linear import fuse_lora
 from runner.rollout.frozen import frozen_generator
 from runner.rollout.generator import Sampling
 from runner.rollout.native.generator import NativeGenerator
 from runner.rollout.native.weights import DecodingWeights
 from runner.scoring.scorer import scores_by_role
+from tests.kernels.support import assert_near
 from tests.rollout.support import REQUESTS, SAMPLING, assert_same, by_hand, flat
+from tests.support.families import make_family
 from tests.support.harness import Opened
 from tests.support.tiny import make_model
 
@@ -56,6 +59,22 @@ def test_in_16_bits_a_small_adapter_is_not_lost_in_the_weight():
     with DecodingWeights(model, torch.bfloat16, 8, 1e9) as weights:
         weights.set_enabled(True)
         assert layer(torch.ones(8, 32, dtype=torch.bfloat16)).unique().tolist() == [32 * 2**-12]
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", "llama4"])
+@torch.no_grad()
+def test_fully_tuned_experts_are_cast_once_if_there_is_room(family):
+    model, ids = make_family(family, 50).eval(), torch.arange(5, 9)[:, None]
+    stacks = [(module, name) for module in model.modules() for name in stack_names(module)]
+    parameters = dict(model.named_parameters())
+    with torch.autocast("cpu", torch.bfloat16):
+        expected = model(input_ids=ids).logits
+        for room, dtype in ((0, torch.float32), (1e9, torch.bfloat16)):
+            with DecodingWeights(model, torch.bfloat16, 4, room) as weights:
+                weights.set_enabled(True)
+                assert {getattr(*stack).dtype for stack in stacks} == {dtype}
+                assert_near(model(input_ids=ids).logits, expected, 0.05)
+    assert {id(getattr(*stack)) for stack in stacks} <= set(map(id, parameters.values()))
 
 
 @pytest.mark.parametrize("adapter", ["lora", "qlora", "dora", "none"])
