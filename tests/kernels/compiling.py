@@ -34,10 +34,9 @@ def compiled_launches(architecture):
 
 
 def spilled_bytes(kernel, folder):
-    """Return the bytes of registers that the assembler has to keep in memory."""
-    ptx = kernel.asm["ptx"]
-    (folder / "kernel.ptx").write_text(ptx)
-    gpu = re.search(r"\.target (sm_\w+)", ptx)[1]
-    assembler = [triton.knobs.nvidia.ptxas.path, "-v", f"--gpu-name={gpu}", "kernel.ptx", "-o", "kernel.cubin"]
-    log = subprocess.run(assembler, cwd=folder, capture_output=True, text=True, check=True).stderr
-    return int(re.search(r"(\d+) bytes spill stores", log)[1])
+    """Return the bytes of a thread's stack, where the assembler keeps what does not fit in registers."""
+    binary = folder / "kernel.cubin"
+    binary.write_bytes(kernel.asm["cubin"])
+    command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", binary]
+    usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    return int(re.search(r"STACK:(\d+)", usage)[1])

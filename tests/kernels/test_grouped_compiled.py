@@ -90,11 +90,21 @@ def test_fp32_is_rounded_to_tf32_when_pytorch_does_so(tmp_path):
 
 
 def test_a_new_number_of_tokens_compiles_nothing():
-    def kernels(*counts):
-        return set().union(*(kernels_of_a_pass(80, QWEN3_30B, torch.bfloat16, rows=rows, rank=16) for rows in counts))
+    def kernels(architecture, *counts):
+        passes = (kernels_of_a_pass(architecture, QWEN3_30B, torch.bfloat16, rows=rows, rank=16) for rows in counts)
+        return set().union(*passes)
 
-    assert kernels(4099, 4112, 100_003, 2**21) == kernels(TRAINING_ROWS)
-    assert kernels(1, 7, 16) == kernels(DECODING_ROWS)
+    # For these architectures the tests above have compiled the same kernels.
+    assert kernels(80, 4099, 4112, 100_003, 2**21) == kernels(80, TRAINING_ROWS)
+    assert kernels(89, 1, 7, 16) == kernels(89, DECODING_ROWS)
+
+
+def test_a_spill_is_seen(tmp_path):
+    rows, ends = empty(128, 128, dtype=torch.float16), empty(1, dtype=torch.int32, grad=False)
+    tile = {"left_block": 128, "right_block": 64, "step": 16, "precision": "ieee"}
+    with compiled_launches(80) as kernels:
+        grouped.outer_product_kernel[(1,)](rows, rows, rows, ends, *[128] * 4, **tile, maxnreg=32)
+    assert spilled_bytes(kernels[0], tmp_path) > 0
 
 
 def test_triton_has_no_tensor_cores_before_ampere():

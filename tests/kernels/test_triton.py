@@ -1,7 +1,6 @@
 """What can be known of the Triton kernels without a GPU."""
 
 import os
-import re
 import subprocess
 import sys
 from pathlib import Path
@@ -16,6 +15,7 @@ from triton.compiler import ASTSource  # noqa: E402
 from runner_kernels.logprob import MAX_TILE_WIDTH  # noqa: E402
 from runner_kernels.triton_ops import gated, logprob, rms_norm, rope  # noqa: E402
 from runner_kernels.triton_ops.common import row_launch_options  # noqa: E402
+from tests.kernels.compiling import spilled_bytes  # noqa: E402
 
 HIDDEN, HEAD_WIDTH = 4096, 128  # Llama 8B's
 FP32_POINTERS = ("top_ptr", "total_ptr", "target_score_ptr", "inverse_rms_ptr", "partial_sums_ptr")
@@ -71,12 +71,8 @@ def test_compiles_without_spills(kernel, launch, dtype, architecture, tmp_path, 
         if kind not in ("constexpr", "fp32") and name not in ("rows", "tokens", "heads")
     }
     source, target = ASTSource(kernel, signature, constants, aligned), GPUTarget("cuda", architecture, 32)
-    ptx = triton.compile(source, target=target, options={"num_warps": launch.get("num_warps", 4)}).asm["ptx"]
-    (tmp_path / "kernel.ptx").write_text(ptx)
-    gpu = re.search(r"\.target (sm_\w+)", ptx)[1]
-    assembler = [triton.knobs.nvidia.ptxas.path, "-v", f"--gpu-name={gpu}", "kernel.ptx", "-o", "kernel.cubin"]
-    log = subprocess.run(assembler, cwd=tmp_path, capture_output=True, text=True, check=True).stderr
-    assert gpu.startswith(f"sm_{architecture}") and " 0 bytes spill stores, 0 bytes spill loads" in log, log
+    compiled = triton.compile(source, target=target, options={"num_warps": launch.get("num_warps", 4)})
+    assert f".target sm_{architecture}" in compiled.asm["ptx"] and spilled_bytes(compiled, tmp_path) == 0
 
 
 @pytest.mark.full
