@@ -4,13 +4,17 @@ import pytest
 import torch
 from peft import PeftModel
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 import runner
 from runner.check.resolve import resolve
 from runner.core.errors import Refusal
+from runner.models.base.architecture import empty_model
 from runner.models.base.loading import CPU, load_base, training_options
+from runner.models.experts import registration
+from runner.models.experts.stacks import stack_names
 from runner.models.saving.writing import with_towers
+from runner.models.shape import preset_config
 from runner.models.start import find_start
 from runner.models.trained import TrainedModel
 from runner.specs.from_config import policy_spec
@@ -26,6 +30,17 @@ WIDE = {"hidden_size": 64, "moe_intermediate_size": 64, "num_experts": 16}
 
 def base_model(config):
     return load_base(find_start(policy_spec(config)), training_options(policy_spec(config)), CPU)
+
+
+@pytest.mark.parametrize(
+    "path", ["Qwen/Qwen3-30B-A3B", "Qwen/Qwen3.5-35B-A3B", "google/gemma-4-26B-A4B-it", "openai/gpt-oss-20b"]
+)
+def test_each_family_of_the_presets_is_given_the_grouped_products(path):
+    model = empty_model(AutoConfig.for_model(**preset_config(path)))
+    registration.register_experts_forward(model)
+    experts = [module for name, module in model.named_modules() if name.endswith(".experts")]
+    assert experts and all(map(stack_names, experts))
+    assert {module.config._experts_implementation for module in experts} == {registration.IMPLEMENTATION}
 
 
 def test_qlora_takes_a_third_of_the_16_bit_size_as_planned(tiny):
