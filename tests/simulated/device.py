@@ -106,6 +106,15 @@ def _rebind(tensor, host):
     return tensor
 
 
+def _host_twin(tensor):
+    """Return a host tensor over a device tensor's bytes."""
+    if not tensor.numel():
+        return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+    if tensor.is_conj():  # torch would resolve the conjugate for `on_host` with a copy, which comes back here
+        return on_host(tensor.conj()).conj()
+    return on_host(tensor)
+
+
 def _check_devices(name, arguments, options):
     tensors = [leaf for leaf in pytree.tree_leaves((arguments, options)) if isinstance(leaf, torch.Tensor)]
     strays = [tensor for tensor in tensors if tensor.is_cpu and tensor.ndim]
@@ -188,7 +197,7 @@ def _on_host_instead(operator, name, *arguments, **options):
     def lowered(tensor):
         if not tensor.is_cuda:
             return tensor
-        twin = on_host(tensor) if tensor.numel() else torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+        twin = _host_twin(tensor)
         twins[id(twin)] = twin, tensor
         return twin
 
