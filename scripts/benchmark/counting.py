@@ -1,7 +1,7 @@
 """Counts the FLOPs of both engines' steps on the same rows, as a GPU would spend them.
 
 The counts are taken on the CPU in one process, where PyTorch sees every product. Two things that only a CPU does are
-switched off: TRL's head on every position, and our merging of the adapter before sampling. TRL gets its smallest
+left out: TRL's head on every position, and our merging of the adapter before sampling. TRL gets its smallest
 micro-batch, which pads least. Neither engine checkpoints. The first step is left out, because the packed engine needs
 no reference pass in it.
 """
@@ -9,10 +9,10 @@ no reference pass in it.
 import io
 import multiprocessing
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from contextlib import ExitStack, contextmanager, redirect_stdout
+from contextlib import ExitStack, redirect_stdout
 from contextvars import ContextVar
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -33,6 +33,7 @@ from runner.engines.collector import RolloutCollector
 from runner.rollout.native import generator
 from scripts.benchmark.flops import Flops, Uncountable, count_flops
 from scripts.benchmark.miniature import Miniature, make_miniature, rescale
+from scripts.benchmark.scored_positions import ScoredPositions
 from scripts.benchmark.workload import Workload
 
 # These keys ask for a GPU's own kernels or servers, or for recomputation.
@@ -54,6 +55,7 @@ class StepCounter:
         self.resources = resources  # closing them stops the count
         self.heads: list[nn.Module] = []
         self.running = Flops()
+        self.scored_positions = ScoredPositions(self.running)
         self.at_last_step = Flops()
         self.sampling = Flops()
         self.lines: list[dict[str, Any]] = []  # the metrics of each step
@@ -68,6 +70,9 @@ class StepCounter:
         if not self.lines:
             weights = [weight for head in self.heads for weight in head.parameters()]
             self.running = self.resources.enter_context(count_flops(weights))
+            self.scored_positions = ScoredPositions(self.running)
+            self.resources.enter_context(self.scored_positions.watching())
+        self.scored_positions.settle_backward()
         self.lines.append(line)
         self.at_last_step = replace(self.running)
 
@@ -102,20 +107,6 @@ class CountSteps(runner.Plugin):
             _counter.get().finish_step(line)
 
 
-@contextmanager
-def _as_on_a_gpu() -> Iterator[None]:
-    """Make both engines choose the products that they would on a GPU."""
-    with (
-        # On a GPU, TRL's head takes only the scored positions. These two modules use the function for that alone,
-        # and TRL's kernels still see that they are on a CPU.
-        mock.patch("trl.trainer.utils._use_triton", lambda device: True),
-        mock.patch("trl.trainer.distillation_trainer._use_triton", lambda device: True),
-        # With memory for copies, our sampling merges the adapter into fp32 weights, which 16 bits do not allow.
-        mock.patch.object(generator, "COPIES_SHARE", 0),
-    ):
-        yield
-
-
 def count_run(config: RunConfig) -> StepCounter:
     """Train in this process, and return the count of the steps after the first."""
     config.plugins = [*config.plugins, f"{__name__}.{CountSteps.__name__}"]
@@ -123,7 +114,8 @@ def count_run(config: RunConfig) -> StepCounter:
         counter = StepCounter(resources)
         resources.callback(_counter.reset, _counter.set(counter))
         resources.enter_context(register_module_module_registration_hook(counter.note_head))
-        resources.enter_context(_as_on_a_gpu())
+        # With memory for copies, our sampling merges the adapter into fp32 weights, which 16 bits do not allow.
+        resources.enter_context(mock.patch.object(generator, "COPIES_SHARE", 0))
         sample = counter.as_sampling(RolloutCollector.sample)
         resources.enter_context(mock.patch.object(RolloutCollector, "sample", sample))
         resources.enter_context(redirect_stdout(io.StringIO()))
