@@ -74,6 +74,16 @@ class StepTime:
         """True if the GPUs finish their kernels faster than the host launches them."""
         return self.host_seconds > self.device_seconds
 
+    @property
+    def keeps_gpus_busy(self) -> bool:
+        """True if every process has rows, and no GPU waits for its host."""
+        return not (self.is_host_bound or self.idle_processes)
+
+    @property
+    def busy_tokens(self) -> float:
+        """The tokens for which a GPU needs as long as the host does to launch one pass."""
+        return self.tokens / self.passes * self.host_seconds / self.device_seconds
+
 
 def step_time(config: RunConfig, shape: ModelShape, data: PreparedData | None, cached: float = 0) -> StepTime | None:
     """Estimate a step of a resolved run, without sampling. Return None for an unknown GPU.

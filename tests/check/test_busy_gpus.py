@@ -1,5 +1,6 @@
 """`plan` says when a step is too small to keep the GPUs busy, and its overrides end the notice."""
 
+import math
 import re
 import shlex
 
@@ -10,6 +11,7 @@ from tests.support.commands import command
 from tests.support.tiny import pair_rows, save_tokenizer, write_jsonl
 
 NOTICE = "A step is too small to keep the GPUs busy."
+HOST_SECONDS = (4 * 102 + 150) * 28e-6  # the launches of four layers and those around them
 
 
 @pytest.fixture(scope="module")
@@ -65,7 +67,37 @@ def test_a_step_that_keeps_an_a100_busy_may_not_keep_an_h100_so(plan, capsys):
 def test_too_few_rows_leave_processes_idle_whatever_the_batch(plan, capsys, tmp_path):
     data = write_jsonl(tmp_path / "few.jsonl", pair_rows(5))
     notice = notice_in(plan(capsys, "hardware=8xa100", "train.batch_size=8", f"data.path={data}"))
-    assert "3 of the 8 processes without rows" in notice and notice.endswith("the data has too few rows.")
+    assert "3 of the 8 processes without rows" in notice and notice.endswith("and the data has only 5.")
+
+
+def test_the_batch_that_too_little_data_cannot_fill_is_named_and_would_do(plan, capsys, tmp_path):
+    run = ["hardware=8xh100", "train.batch_size=8"]
+    notice = notice_in(plan(capsys, *run, f"data.path={write_jsonl(tmp_path / 'few.jsonl', pair_rows(32))}"))
+    rows = int(re.search(r"a batch of about (\d+) rows", notice)[1])
+    assert notice_in(plan(capsys, *run, f"train.batch_size={round(1.3 * rows)}")) is None
+    assert notice_in(plan(capsys, *run, f"train.batch_size={round(0.7 * rows)}"))
+
+
+def test_the_advice_says_how_many_steps_it_leaves(plan, capsys):
+    run = ["hardware=8xh100", "train.batch_size=8"]
+    out = plan(capsys, *run)
+    batch_size = int(advised(out)[0].partition("=")[2])
+    assert f"an epoch with {math.ceil(1200 / batch_size)} instead of 150 steps" in notice_in(out)
+
+
+def test_a_larger_step_that_does_not_fit_is_named_and_not_advised(plan, capsys):
+    run = ["hardware=8xh100", "train.batch_size=8"]
+    mib = int(re.search(r"\((\d+) MiB\)", plan(capsys, *run))[1])
+    fixed = ["train.pack_tokens=4096", f"hardware.memory_gib={(mib + 2) / 1024}"]
+    assert re.search(r"with train.batch_size=\d+, would not fit", notice_in(plan(capsys, *run, *fixed)))
+
+
+def test_without_the_data_the_plan_says_how_many_tokens_a_gpu_needs(plan, capsys, monkeypatch):
+    monkeypatch.setattr("runner.check.data.read_data", lambda *_, **__: None)
+    out = plan(capsys, "hardware.gpu=H100", "data.max_length=2048")
+    tokens = int(re.search(r"Each GPU needs about (\d+) tokens a step", out)[1])
+    # A token costs 4 FLOPs for each of the layers' 3.4 billion weights, at 35% of 990 TFLOP/s.
+    assert notice_in(out) is None and tokens == pytest.approx(HOST_SECONDS * 0.35 * 990e12 / (4 * 3.42e9), rel=0.1)
 
 
 def test_the_time_of_small_steps_is_the_hosts_on_any_gpu(plan, capsys):
@@ -73,8 +105,7 @@ def test_the_time_of_small_steps_is_the_hosts_on_any_gpu(plan, capsys):
         out = plan(capsys, "train.batch_size=1", "train.max_steps=4000", f"hardware.gpu={gpu}")
         return int(re.search(r"Time: roughly (\d+) s", out)[1])
 
-    # Four layers of 102 launches and 150 around them, at 28 microseconds each.
-    assert [seconds("A100"), seconds("H100")] == pytest.approx([4000 * (4 * 102 + 150) * 28e-6] * 2, rel=0.05)
+    assert [seconds("A100"), seconds("H100")] == pytest.approx([4000 * HOST_SECONDS] * 2, rel=0.05)
 
 
 def test_the_search_for_a_batch_ends_on_a_stream(plan, capsys, monkeypatch):
