@@ -140,9 +140,15 @@ def _warnings(run: RunFolder) -> list[str]:
 
 
 def _compare(run: RunFolder, expected: RunFolder, tolerance: float) -> Outcome:
-    """Pass if two runs agree. A run that fell back on a slower path fails, since it skipped what is being checked."""
+    """Pass if two runs agree. A run that fell back on a slower path fails, since it skipped what is being checked.
+
+    The exception is the experts' kernel on a GPU that is too old for it, where the slower path is what users get.
+    """
+    from runner.models.experts.self_check import BEFORE_AMPERE
+
     error, warnings = _relative_error(run, expected), _warnings(run)
-    fell_back = any(phrase in "\n".join(warnings) for phrase in FALLBACK_WARNINGS)
+    unexpected = "\n".join(warning for warning in warnings if BEFORE_AMPERE not in warning)
+    fell_back = any(phrase in unexpected for phrase in FALLBACK_WARNINGS)
     return error <= tolerance and not fell_back, {"error": error, "losses": column(run, "loss"), "warnings": warnings}
 
 
