@@ -25,6 +25,7 @@ from runner.engines.steps import Cadence, count_steps
 from runner.methods.online import OnlineMethod
 from runner.models.base.loading import plain_model
 from runner.models.base.spec import BaseModelSpec
+from runner.models.experts.self_check import allowing_triton
 from runner.models.policy import PolicyLoader
 from runner.models.saving.checkpoint import find_loadable_start
 from runner.models.saving.writing import save_model, save_tokenizer
@@ -295,7 +296,11 @@ def run_job(run: ResolvedRun, folder: RunFolder, world: World, write_card: CardW
     world.reset_peak_memory()
     job = open_job(run, folder, world, write_card)
     shown = set(job.data.notes)
-    with tracking(run.tracking, thaw(run.settings), job.recorder, job.plugins), _allow_tf32(run.hardware.tf32):
+    with (
+        tracking(run.tracking, thaw(run.settings), job.recorder, job.plugins),
+        _allow_tf32(run.hardware.tf32),
+        allowing_triton(run.kernels.allows_experts_kernel),
+    ):
         engine = importlib.import_module(ENGINES[run.engine])
         with job.recovery.guarding():
             engine.train(job)

@@ -17,6 +17,7 @@ class KernelsSpec:
     names: tuple[str, ...]  # all of them, in the order in which they are checked and reported
     required: frozenset[str]  # the run is refused if one of these cannot apply
     switched_off: frozenset[str]
+    allows_experts_kernel: bool  # it has no key of its own, and serves both engines
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -459,6 +459,7 @@ def kernels_spec(kernels: KernelsConfig) -> KernelsSpec:
         names=KERNELS,
         required=frozenset(name for name in KERNELS if kernels.mode(name) == "on"),
         switched_off=frozenset(name for name in KERNELS if kernels.mode(name) == "off"),
+        allows_experts_kernel=kernels.all != "off",
     )
 
 

@@ -6,14 +6,17 @@ import pytest
 import torch
 
 import runner
+from runner.config.sections.hardware import KERNELS
 from runner.models.base.loading import load_base, training_options
 from runner.models.start import find_start
 from runner.specs.from_config import policy_spec
 from runner_kernels import grouped as stacks
 from runner_kernels.grouped_products import grouped_matmul, grouped_outer_product
 from runner_kernels.triton_ops import grouped
+from scripts.gpu import runs
+from scripts.gpu.check import Setting
 from tests.simulated import counters
-from tests.simulated.device import compute_capability, launches, triton_kernels, waits
+from tests.simulated.device import compute_capability, launches, on_host, triton_kernels, waits
 from tests.simulated.on_device import GPU
 from tests.support.families import FAMILIES
 from tests.support.tiny import column
@@ -21,7 +24,8 @@ from tests.support.tiny import column
 CUDA = torch.device("cuda", 0)
 FEW, MANY = 4, 16
 COUNT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts")
-SHORT = ("train.batch_size=2", "kernels.all=off", "train.lr=0.0005")
+# Only the experts' kernel is left on, so that no other is counted or interpreted.
+SHORT = ("train.batch_size=2", "train.lr=0.0005", *(f"kernels.{kernel}=off" for kernel in KERNELS))
 SAMPLING = "rl_method.max_completion_length=3"
 noted = []
 
@@ -43,8 +47,10 @@ def quick_triton(monkeypatch):
 
         def filled(*arguments):
             out = launch(*arguments)
-            with counters.one_operation("stand-in", launched=0):
-                return out.copy_(plain(*arguments))
+            with counters.one_operation("stand-in", launched=0):  # on the host, where no operator is simulated
+                hosted = [on_host(given.detach()) if torch.is_tensor(given) else given for given in arguments]
+                on_host(out).copy_(plain(*hosted))
+            return out
 
         monkeypatch.setattr(owner, name, filled)
 
@@ -108,10 +114,16 @@ def counts_of_a_pass(model):
     return launches.copy()
 
 
-@pytest.mark.parametrize("family", ["qwen3_5_moe", "granite4_h", "gpt_oss", "nemotron_h", "deepseek_v3"])
+@pytest.mark.parametrize("family", ["qwen3_5_moe", "granite4_h", "gpt_oss", "nemotron_h", "deepseek_v3", "llama4"])
 def test_other_routers_and_experts_have_no_launch_for_each_expert(tiny, quick_triton, family):
     few, many = (counts_of_a_pass(loaded_model(tiny, family, experts, "adapter=none")) for experts in (FEW, MANY))
     assert few == many
+
+
+def test_the_device_differentiates_the_complex_product_of_llama_4s_rotary_embedding():
+    x = torch.tensor([1 + 2j], device=CUDA, requires_grad=True)
+    torch.view_as_real(x * torch.tensor([3 + 4j], device=CUDA))[:, 0].sum().backward()
+    assert x.grad.tolist() == [3 - 4j]
 
 
 def test_full_tuning_on_hopper_takes_pytorchs_kernel(tiny):
@@ -163,9 +175,30 @@ def test_a_kernel_that_cannot_run_steps_aside(tiny, monkeypatch, caplog, capabil
     assert all(weight.grad.isfinite().all() for weight in model.parameters())
 
 
-def test_the_self_check_works_within_inference_mode(tiny, caplog):
+def test_the_gpu_check_expects_the_slower_path_only_before_ampere(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_75", "sm_80"])
+    setting = Setting(CUDA, torch.float32, is_small=True, scratch=tmp_path)
+    overrides = (*SHORT, "rl_method=sft", "train.max_steps=1", "model.attention=sdpa")
+    with compute_capability(7, 5), triton_kernels():
+        passed, figures = runs.check_against_cpu(setting, "qwen3_moe", *overrides)
+    assert passed and "only on Ampere" in str(figures["warnings"])
+    passed, figures = runs.check_against_cpu(setting, "qwen3_moe", *overrides)
+    assert not passed and "Triton is not installed" in str(figures["warnings"])
+
+
+@pytest.mark.parametrize("settings", ["rl_method=sft adapter=qlora", "rl_method=dpo adapter=none engine=trl"])
+def test_switching_all_kernels_off_includes_this_one(tiny, settings):
+    model = f"model.path={tiny.family('qwen3_moe')}"
+    launches.clear()
+    with triton_kernels(compute=False):
+        run = tiny.train(*GPU, model, "train.batch_size=2", "train.max_steps=1", "kernels.all=off", *settings.split())
+    assert "_grouped_mm" in operators(launches) and not [name for name in operators(launches) if "triton" in name]
+    assert "kernel is off" not in run.log_file.read_text()
+
+
+def test_the_self_check_works_within_inference_mode(tiny, quick_triton, caplog):
     model = loaded_model(tiny, "qwen3_moe", FEW)
     launches.clear()
-    with triton_kernels(), torch.inference_mode():
+    with torch.inference_mode():
         model.model.layers[0].mlp(torch.ones(1, 3, model.config.hidden_size, device=CUDA, dtype=torch.bfloat16))
     assert "kernel is off" not in caplog.text and "triton outer_product_kernel" in operators(launches)

@@ -5,6 +5,8 @@ be it a sharded policy, a teacher, or a model that TRL runs.
 """
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 
 import torch
@@ -17,11 +19,27 @@ from runner_kernels.grouped_products import has_torch_kernel, suits_triton
 
 log = logging.getLogger(__name__)
 
+BEFORE_AMPERE = "Triton uses tensor cores only on Ampere GPUs and later"
+
+# Not a context variable, since autograd recomputes a layer on a thread of its own.
+_is_allowed = True
+
+
+@contextmanager
+def allowing_triton(is_allowed: bool) -> Iterator[None]:
+    """Allow or forbid the Triton kernels within the block, for the experts of every model in this process."""
+    global _is_allowed
+    before, _is_allowed = _is_allowed, is_allowed
+    try:
+        yield
+    finally:
+        _is_allowed = before
+
 
 def uses_triton(rows: Tensor, stack: Stack) -> bool:
-    """True if the product of these rows with this stack needs the Triton kernels, and they work on its device."""
+    """True if the product of these rows with this stack needs the Triton kernels, and they are allowed and work."""
     is_installed = runs_triton(rows)
-    if not (rows.is_cuda or is_installed):
+    if not _is_allowed or not (rows.is_cuda or is_installed):
         return False
     dtype = matmul_dtype(rows)
     if stack.quantization is not None:
@@ -43,7 +61,7 @@ def _is_usable(kernel: str, device: torch.device, dtype: torch.dtype, is_install
     if not is_installed:
         reason = "Triton is not installed"
     elif not suits_triton(device):
-        reason = "Triton uses tensor cores only on Ampere GPUs and later"
+        reason = BEFORE_AMPERE
     else:
         reason = _check_apart_from_the_pass(kernel, device, dtype)
     if reason is not None:

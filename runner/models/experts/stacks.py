@@ -101,7 +101,7 @@ class RoutedExperts(nn.Module):
         rows = _project(self, down, activated, ends, adapters)
 
         # Unlike index_copy_, index_put_ does not keep `rows` for the backward pass.
-        by_token = torch.empty_like(rows).index_put_((order,), rows).view(*top_k_index.shape, -1)
+        by_token = torch.empty_like(rows).index_put_((order,), rows).unflatten(0, top_k_index.shape)
         return (by_token * top_k_weights[..., None]).sum(-2).to(hidden_states.dtype)
 
 
