@@ -26,7 +26,7 @@ def release_device(device: torch.device, state: TrainingState, other_groups: lis
     """
     if device.type != "cuda":
         return
-    groups = [dist.group.WORLD, *other_groups, *_groups_of(state)]
+    groups: list[Any] = [dist.group.WORLD, *other_groups, *_groups_of(state)]
     # All at once, since aborting one NCCL communicator may wait for the kernels of another.
     threads = [threading.Thread(target=group.abort, daemon=True) for group in dict.fromkeys(groups)]
     for thread in threads:
