@@ -57,6 +57,9 @@ class Feed(ABC, Generic[Work]):
         """Return what `state` did after step `done`, although the next step's work may have been handed out."""
         return None
 
+    def before_update(self, step: int) -> None:
+        """Complete the feed's state with what the step's passes have left. Only the packed engine calls it."""
+
     def check_step(self, step: int, metrics: Metrics) -> None:
         """Raise `RolloutFailed` if a finished step's metrics show that the run cannot learn from this feed."""
 

@@ -61,7 +61,6 @@ class Status:
     is_intact: bool  # its weights and optimizer are exactly those after `done` steps
     metrics: Mapping[str, float]  # of step `done`
     failure: Failure | None
-    has_ended: bool
 
 
 class Recovery:
@@ -141,9 +140,9 @@ class Recovery:
         except BaseException as error:
             if is_out_of_device_memory(error):
                 self._note_failure(error)
+                self._end(thread, READY_SECONDS)
                 if thread is None:
                     self._respond(self.world, [self._status()])
-                self._end(thread, READY_SECONDS)
             elif self._alarm and isinstance(error, Exception):  # it only follows from another process's failure
                 self._end(thread, READY_SECONDS)
                 raise torch.OutOfMemoryError(self._alarm) from None
@@ -161,7 +160,6 @@ class Recovery:
             limits = self.lower_limits()
         with self._changed:
             self._failure = Failure(str(error).strip().partition("\n")[0], limits)
-            self._changed.notify_all()
 
     def _end(self, thread: threading.Thread | None, patience: float) -> None:
         """Tell the thread that the loop has ended. Wait for it, unless it is not ready after `patience` seconds."""
@@ -180,18 +178,17 @@ class Recovery:
     def _status(self) -> Status:
         """Return this process's status."""
         with self._changed:
-            return Status(self.world.rank, self._done, self._is_intact, self._metrics, self._failure, self._has_ended)
+            return Status(self.world.rank, self._done, self._is_intact, self._metrics, self._failure)
 
     def _watch(self, world: World) -> None:
-        """Exchange statuses with the other processes' threads until one has failed or ended."""
+        """Wait with the other processes' threads until one's loop has ended, and respond if memory ran out."""
         try:
             if world.device.type == "cuda":
                 torch.cuda.set_device(world.device)  # each thread has its own current device
-            statuses = world.gather(self._status())
-            while not any(status.failure or status.has_ended for status in statuses):
+            while not any(world.gather(self._has_ended)):  # only a flag, as this takes the GIL from the training loop
                 with self._changed:
                     self._changed.wait_for(lambda: self._has_ended, POLL_SECONDS)
-                statuses = world.gather(self._status())
+            statuses = world.gather(self._status())
             if any(status.failure for status in statuses):
                 self._respond(world, statuses)
         except Exception:
@@ -245,8 +242,10 @@ class Recovery:
                 limits &= status.failure.limits
         step = min((status.done for status in statuses if status.failure and status.done is not None), default=None)
 
-        # With nothing smaller left, new processes still have memory that is not fragmented. Each step gets one try.
-        is_worth_retrying = self.world.size > 1 and step not in (None, earlier.step)
+        # With nothing smaller left, new processes still have memory that is not fragmented. They get one try, and
+        # another only after they have come further, or failures in two steps that were not saved could alternate.
+        has_come_further = step is not None and (earlier.step is None or step > earlier.step)
+        is_worth_retrying = self.world.size > 1 and has_come_further
         restart_id = None
         if limits != earlier.limits or is_worth_retrying:
             restart_id = uuid.uuid4().hex
@@ -279,6 +278,9 @@ class Recovery:
         assert self._state is not None and self._done is not None
         if not all(writer.failure for writer in writers):
             release_device(world.device, self._state, self.device_groups)
+        elif world.device.type == "cuda" and any(writer.rank == world.rank for writer in writers):
+            # A failed process may have queued a collective that another never joined. Here the wait has a time limit.
+            torch.cuda.current_stream(world.device).synchronize()
         world.barrier()
         self._is_ready.set()
 

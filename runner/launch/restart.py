@@ -23,7 +23,7 @@ MEETING_SECONDS = 600
 def run_workers_with_restarts(hardware: HardwareSpec, folder: RunFolder, node: Node) -> None:
     """Run this node's workers, and new ones as often as those that ran out of memory ask for it.
 
-    That ends, because they ask only if they have lowered a limit or have failed in another step.
+    That ends, because they ask only if they have lowered a limit or have come further than before.
     """
     while True:
         before = OutOfMemoryRecord.read(folder)

@@ -65,6 +65,7 @@ def _take_steps(job: Job, engine: Engine) -> None:
             passes.begin_phase()
             grad_norm = engine.strategy.clip()
             _check_finite(engine, step, metrics["loss"], grad_norm)
+            feed.before_update(step)
             job.recovery.begin_update()
             engine.strategy.update(lr)
             if lr:  # a warm-up begins at 0

@@ -74,11 +74,10 @@ class PackedRolloutFeed(OnlineFeed[StepPlan]):
         self._rows = [Row(Prompt.from_json(row), [Branch(**row["branches"][0])]) for row in stored]
         return self._plan()
 
-    def check_step(self, step: int, metrics: Metrics) -> None:
-        """Share the log-probs that a rollout's first update has left in its rows, and then check the step."""
+    def before_update(self, step: int) -> None:
+        """Share the log-probs that a rollout's first step has left in its rows, which a checkpoint of it must hold."""
         if self.method.reuses_sampled_logps and step % self.method.num_iterations == 1:
             self._share_token_values()
-        super().check_step(step, metrics)
 
     def sample_held_out(self) -> tuple[list[list[Sample]], Metrics]:
         """Sample and reward the held-out prompts. Return the samples, and for distillation the loss's metrics."""

@@ -26,6 +26,7 @@ pytestmark = pytest.mark.full
 # A large epsilon keeps Adam from blowing up the rounding that another pack size brings.
 COMMON = "train.max_steps=4 train.batch_size=6 train.eps=1e-3"
 SAMPLING = "rl_method.rewards=['regex:wa','regex:wb'] rl_method.max_completion_length=6 rl_method.num_generations=3"
+REUSED = f"{SAMPLING} rl_method.num_iterations=2"
 FSDP, ZERO2, ZERO3 = (f"hardware.strategy={name}" for name in ("fsdp", "zero2", "zero3"))
 EVALUATED = "data.eval_fraction=0.3 train.eval_every=2"
 
@@ -36,7 +37,8 @@ CASES = {
     "update": ("rl_method=dpo", "update", {"ranks": [0]}),
     "long list": ("rl_method=simpo {lists} train.pack_tokens=50", "score_parts", {}),
     "retention": ("rl_method=sft retain.weight=0.5", "kl_per_token", {}),
-    "rollout with updates left": (f"rl_method=grpo {SAMPLING} rl_method.num_iterations=2", "backward", {"done": 1}),
+    "rollout with updates left": (f"rl_method=grpo {REUSED}", "backward", {"done": 1}),
+    "update of a rollout": (f"rl_method=grpo {REUSED} train.lr=0.01 train.schedule=constant", "update", {}),
     "fsdp": (f"{FSDP} rl_method=kto", "backward", {"ranks": [0]}),
     "fsdp reference": (f"{FSDP} rl_method=dpo adapter=none", "attach_totals", {}),
     "fsdp sampling": (f"{FSDP} rl_method=grpo {SAMPLING}", "roll_out", {}),
