@@ -11,7 +11,7 @@ from statistics import fmean
 
 from runner.check.duration import training_flops, training_rate
 from runner.check.launches import step_launches
-from runner.check.memory.workload import sequences_per_row
+from runner.check.memory.workload import expected_detached_pass, sequences_per_row
 from runner.config.schema import RunConfig
 from runner.core.group import Group
 from runner.core.pack import lay_out, split_into_packs, split_over_processes
@@ -21,7 +21,6 @@ from runner.engines.trl.rounds import micro_batch_size
 from runner.methods.lists import build_rows
 from runner.methods.online import OnlineMethod
 from runner.models.shape import ModelShape
-from runner.scoring.layout import DetachedPass
 from runner.specs.from_config import micro_batch_spec
 
 # With the Python around it. A step of tiny tensors took this long for each operation on a CPU's core.
@@ -223,9 +222,8 @@ def _has_detached_passes(config: RunConfig, shape: ModelShape, share: Share) -> 
         return False
     if config.engine.name != "packed" or _share_not_held(config, share) > 0:
         return True
-    hardware = config.hardware
-    rule = DetachedPass.for_model(hardware.device, shape.hidden, 0, under_fsdp=hardware.strategy == "fsdp")
-    return config.holds_packs and share.detached / share.passes >= rule.min_tokens
+    rule = expected_detached_pass(config, shape)
+    return rule is not None and share.detached >= share.passes * rule.min_tokens + rule.mixer_share * share.prompts
 
 
 def _share_not_held(config: RunConfig, share: Share) -> float:
