@@ -15,6 +15,7 @@ from runner.core.overrides import override
 from runner.methods.online import OnlineMethod
 from runner.runs.folder import RunFolder
 
+MARGIN = 1.1  # rows vary in length, so a trial asks for more of them than their mean needs
 MAX_BATCH_SIZE = 8192  # a trial reads a whole batch, and nobody would train with larger ones
 MAX_PACK_TOKENS = 2**20  # ends the search where the GPU's memory is not known
 
@@ -116,12 +117,11 @@ def _batch_out_of_reach(largest: Resolution, step: StepTime) -> str:
 def _larger_step(resolution: Resolution, step: StepTime) -> Changes:
     """Return changes that give each pass more tokens. They are empty if one pass has all the rows that it can."""
     config = resolution.config
-    shortfall = step.host_seconds / step.device_seconds
-    factor = 2 ** max(math.ceil(math.log2(shortfall)), 1)
+    factor = MARGIN * max(step.host_seconds / step.device_seconds, 1)
     if step.passes > 1 and step.is_host_bound:
         micro_batch = config.engine.micro_batch
         if micro_batch and micro_batch < MAX_BATCH_SIZE:
-            return {"engine.micro_batch": micro_batch * factor}
+            return {"engine.micro_batch": _round_up(micro_batch * factor)}
         if not micro_batch and isinstance(config.train.pack_tokens, int) and config.train.pack_tokens < MAX_PACK_TOKENS:
             wanted = max(step.busy_tokens, config.train.pack_tokens + 1)
             return {"train.pack_tokens": 2 ** math.ceil(math.log2(wanted))}
@@ -132,10 +132,19 @@ def _larger_step(resolution: Resolution, step: StepTime) -> Changes:
     if config.train.batch_size >= most_rows:
         return {}
     processes = config.hardware.data_parallel_size  # TRL's batches have to divide among them
-    batch_size = min(config.train.batch_size * factor, math.ceil(most_rows / processes) * processes)
+    wanted_rows = max(config.train.batch_size / processes, 1) * factor
+    if not step.is_host_bound:  # each process only needs a row
+        wanted_rows = config.train.batch_size // processes + 1
+    batch_size = processes * min(_round_up(wanted_rows), math.ceil(most_rows / processes))
     if config.train.batch_tokens:  # which would replace the batch size
         return {"train.batch_size": batch_size, "train.batch_tokens": None}
     return {"train.batch_size": batch_size}
+
+
+def _round_up(rows: float) -> int:
+    """Round up to one of four even steps between two powers of two, such as 64, 80, 96 and 112."""
+    unit = 1 << max(int(rows).bit_length() - 3, 0)
+    return unit * math.ceil(rows / unit)
 
 
 def _with_changes(config: RunConfig, changes: Changes) -> RunConfig:

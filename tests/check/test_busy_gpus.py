@@ -78,11 +78,12 @@ def test_the_batch_that_too_little_data_cannot_fill_is_named_and_would_do(plan, 
     assert notice_in(plan(capsys, *run, f"train.batch_size={round(0.7 * rows)}"))
 
 
-def test_the_advice_says_how_many_steps_it_leaves(plan, capsys):
+def test_the_advised_batch_is_not_much_larger_than_needed_and_its_steps_are_named(plan, capsys):
     run = ["hardware=8xh100", "train.batch_size=8"]
     out = plan(capsys, *run)
     batch_size = int(advised(out)[0].partition("=")[2])
     assert f"an epoch with {math.ceil(1200 / batch_size)} instead of 150 steps" in notice_in(out)
+    assert notice_in(plan(capsys, *run, f"train.batch_size={round(0.7 * batch_size)}"))
 
 
 def test_a_larger_step_that_does_not_fit_is_named_and_not_advised(plan, capsys):
