@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from runner_kernels.grouped_products import grouped_matmul, grouped_outer_product
+from runner_kernels.quantize import quantize_blocks
 
 BLOCK = 64  # weights that share a scale, as in bitsandbytes' linear layers
 RANK_MULTIPLE = 8  # grouped_mm needs rows that are multiples of 16 bytes
@@ -45,23 +46,23 @@ class StackQuantization:
 
     @property
     def _experts_per_call(self) -> int:
-        """How many experts one bitsandbytes call can quantize or dequantize, which is at least one."""
+        """How many experts one bitsandbytes call can dequantize, which is at least one."""
         return max(MAX_WEIGHTS_PER_CALL // self._weights_per_expert, 1)
 
-    def quantize(self, stack: Tensor, storage: torch.dtype) -> Tensor:
-        """Quantize a dense stack to 4 bits. Return its codes and scales as one tensor, viewed as dtype `storage`."""
-        from bitsandbytes.functional import quantize_4bit
+    def quantize(
+        self,
+        stack: Tensor,
+        storage: torch.dtype,
+        piece_size: int = MAX_WEIGHTS_PER_CALL,
+        work_device: torch.device | None = None,
+    ) -> Tensor:
+        """Quantize a dense stack to 4 bits. Return its codes and scales as one tensor, viewed as dtype `storage`.
 
-        code_bytes = self._weights_per_expert // 2
-        scale_bytes = self._weights_per_expert // BLOCK * self.scales.itemsize
-        stored = stack.new_empty(len(stack), code_bytes + scale_bytes, dtype=torch.uint8)
-        for rows, experts in zip(
-            stored.split(self._experts_per_call), stack.split(self._experts_per_call), strict=True
-        ):
-            codes, state = quantize_4bit(experts.reshape(-1, BLOCK), blocksize=BLOCK, quant_type=self.kind)
-            rows[:, :code_bytes] = codes.view(len(rows), -1)
-            rows[:, code_bytes:] = state.absmax.to(self.scales).view(len(rows), -1).view(torch.uint8)
-        return stored.view(storage)
+        The last two arguments are those of `quantize_blocks`.
+        """
+        codes, scales = quantize_blocks(stack, self.kind, BLOCK, piece_size, work_device)
+        scale_bytes = scales.to(self.scales).view(torch.uint8)
+        return torch.cat([codes.view(len(stack), -1), scale_bytes.view(len(stack), -1)], dim=1).view(storage)
 
     def dequantize(self, stored: Tensor) -> Tensor:
         """Return the dense stack for a tensor that `quantize` produced."""

@@ -5,23 +5,21 @@ quantize each in another format, or put it in its place, before it asks for the 
 """
 
 import copy
+import re
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.integrations.finegrained_fp8 import Fp8Dequantize
-from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from runner.models.base.layers import is_inside
+from runner.models.base.pieces import Pieces
 from runner.models.base.quantization import dequantized_weights, quantized_modules
+from runner.models.base.serving_formats import FP4_DTYPES, FP8_DTYPES, dequantize_fp8, dequantize_mxfp4
 
-FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2)
-# An FP8 checkpoint may hold its experts in FP4, two values to a byte.
-FP8_CHECKPOINT_DTYPES = (*FP8_DTYPES, torch.int8, torch.float4_e2m1fn_x2)
 # The scales of inputs, which only matter to a product that is computed in FP8.
 ACTIVATION_SCALES = ("activation_scale", "input_scale", "qscale_act")
 
@@ -34,12 +32,11 @@ class DeferredWeight:
     """A weight that is computed when it is indexed, which is how transformers reads a slice of a safetensors file."""
 
     compute: Callable[[], Tensor]
-    device: torch.device  # where the model is to have it
 
     def __getitem__(self, index: Any) -> Tensor:
         """Compute the weight, and return that part of it."""
         with _ONE_AT_A_TIME, torch.no_grad():
-            return self.compute().to(self.device)[index]
+            return self.compute()[index]
 
 
 StateDict = dict[str, Tensor | DeferredWeight]
@@ -55,33 +52,39 @@ def without_quantization(config: Any) -> Any:
 
 
 def dequantized_checkpoint(
-    stored: dict[str, Tensor], dtype: torch.dtype, device: torch.device, work_device: torch.device
+    stored: dict[str, Tensor],
+    fp8_block: Sequence[int] | None,
+    dtype: torch.dtype,
+    device: torch.device,
+    work_device: torch.device | None,
 ) -> StateDict:
     """Return the tensors of an MXFP4 or FP8 checkpoint as those of an ordinary one, without reading any.
 
-    Each quantized weight will be dequantized to `dtype` on `work_device`, and then moved to `device`.
+    Each quantized weight will be dequantized on `work_device`, and held in `dtype` on `device`. `fp8_block` is the
+    config's `weight_block_size`.
     """
+    pieces = Pieces.for_model(stored.values(), work_device)
     state: StateDict = {key: tensor for key, tensor in stored.items() if not key.endswith(ACTIVATION_SCALES)}
     for key, tensor in stored.items():
+        dequantize: Callable[..., Tensor]
         if key.endswith("_blocks") and tensor.dtype == torch.uint8:
             name = key.removesuffix("_blocks")
             scale_key = _first_present([f"{name}_scales"], stored)
-            dequantize = _dequantize_mxfp4
-        elif tensor.dtype in FP8_CHECKPOINT_DTYPES:
+            dequantize = dequantize_mxfp4
+        elif tensor.dtype in (*FP8_DTYPES, *FP4_DTYPES) and not key.endswith("_scale"):  # NVFP4's scales are in FP8
             name = key
             scale_key = _first_present(_fp8_scale_keys(key), stored)
-            dequantize = _dequantize_fp8
+            dequantize = partial(dequantize_fp8, block=fp8_block)
         else:
             continue
 
         if scale_key is None:
-            if tensor.dtype in (*FP8_DTYPES, torch.uint8):
-                state[name] = DeferredWeight(partial(_fail_without_scales, key), device)
+            if tensor.dtype not in FP4_DTYPES:  # int8 may be plain integers
+                state[name] = DeferredWeight(partial(_fail_without_scales, key))
             continue
         state.pop(key, None)
         state.pop(scale_key, None)
-        compute = partial(_dequantize_by_expert, dequantize, tensor, stored[scale_key], dtype, work_device)
-        state[name] = DeferredWeight(compute, device)
+        state[name] = DeferredWeight(partial(dequantize, tensor, stored[scale_key], dtype, device, pieces))
     return state
 
 
@@ -91,6 +94,8 @@ def _fp8_scale_keys(key: str) -> list[str]:
     if key.endswith(".weight"):
         layer = key.removesuffix(".weight")
         keys += [f"{layer}.scale", f"{layer}.qscale_weight"]
+        table = re.sub(r"\.shard_\d+$", "", layer)  # a large embedding is stored in shards, which have one scale
+        keys.append(f"{table}.weight_scale")
     return keys
 
 
@@ -102,45 +107,6 @@ def _first_present(keys: list[str], stored: dict[str, Tensor]) -> str | None:
 def _fail_without_scales(key: str) -> Tensor:
     """Raise ValueError for a quantized weight that the model needs, and whose scales were not found."""
     raise ValueError(f"{key} is quantized, and its scales were not found. Use the model's 16-bit release.")
-
-
-def _dequantize_by_expert(
-    dequantize: Callable[[Tensor, Tensor, torch.dtype], Tensor],
-    codes: Tensor,
-    scales: Tensor,
-    dtype: torch.dtype,
-    device: torch.device,
-) -> Tensor:
-    """Return a matrix or a stack of experts, dequantized on `device`.
-
-    A stack is done one expert at a time, because the temporary tensors are several times as large as the result.
-    """
-    if codes.ndim == 2:
-        return dequantize(codes.to(device), scales.to(device), dtype)
-    if scales.numel() == 1:  # one scale for all experts
-        scales = scales.flatten().expand(len(codes))
-
-    first = dequantize(codes[0].to(device), scales[0].to(device), dtype)
-    stack = first.new_empty(len(codes), *first.shape)
-    if stack.is_meta:
-        return stack
-    stack[0] = first
-    for expert in range(1, len(codes)):
-        stack[expert] = dequantize(codes[expert].to(device), scales[expert].to(device), dtype)
-    return stack
-
-
-def _dequantize_mxfp4(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
-    """Return one expert's matrix as [inputs, outputs], from its codes of [outputs, inputs / 32, 16] bytes."""
-    return convert_moe_packed_tensors(codes[None], scales[None], dtype=dtype)[0]
-
-
-def _dequantize_fp8(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
-    """Return a matrix from its FP8 values and the scales of their blocks."""
-    if scales.is_floating_point():  # transformers would round the result to their dtype
-        scales = scales.float()
-    converted: Any = Fp8Dequantize(None).convert({"weight": codes, "weight_scale_inv": scales})
-    return converted["weight"].to(dtype)
 
 
 def dequantized_model(model: Any, device: torch.device) -> StateDict:
@@ -156,8 +122,7 @@ def dequantized_model(model: Any, device: torch.device) -> StateDict:
         if device.type == "meta":
             state[f"{name}.weight"] = plain_layer.weight.detach()
         else:
-            compute = partial(_dequantize_layer, layer, plain_layer, model.dtype)
-            state[f"{name}.weight"] = DeferredWeight(compute, device)
+            state[f"{name}.weight"] = DeferredWeight(partial(_dequantize_layer, layer, plain_layer, model.dtype))
         if getattr(layer, "bias", None) is not None:
             state[f"{name}.bias"] = layer.bias.detach().to(model.dtype)
     return state

@@ -207,7 +207,8 @@ def _load_serving_format(
             empty.generation_config = GenerationConfig.from_pretrained(base.path, revision=base.revision)
 
     stored = map_tensors(base.path, base.revision)
-    state = dequantized_checkpoint(stored, dtype, device, options.work_device or device)
+    fp8_block = base.read_config()["quantization_config"].get("weight_block_size")
+    state = dequantized_checkpoint(stored, fp8_block, dtype, device, options.work_device)
     arguments = arguments | {"dtype": dtype, "quantization_config": _wanted_quantization(base, options)}
     return _load_state(empty, base.path, state, device, arguments)
 

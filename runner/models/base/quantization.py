@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from transformers import BitsAndBytesConfig, GPTQConfig
 from transformers.core_model_loading import ConversionOps
-from transformers.integrations.bitsandbytes import dequantize_bnb_weight
+from transformers.integrations.bitsandbytes import Bnb4bitDeserialize, dequantize_bnb_weight
 from transformers.pytorch_utils import Conv1D
 from transformers.quantizers import register_quantizer
 from transformers.quantizers.quantizer_bnb_4bit import Bnb4BitHfQuantizer
@@ -25,9 +25,13 @@ from runner.models.base.layers import (
     quantized_layers,
     stack_sizes,
 )
+from runner.models.base.pieces import SMALLEST_PIECE, Pieces, release_freed_memory
 from runner.models.experts.stacks import dense_stack, quantized_stacks, register_quantized_stack
 from runner.specs.model import QuantizationSpec
 from runner_kernels.grouped import StackQuantization
+from runner_kernels.quantize import quantize_blocks
+
+SCALES_PER_BLOCK = 256  # in bitsandbytes' double quantization
 
 
 def quantization_config(
@@ -90,11 +94,12 @@ class _LayerChoiceMixin:
     def __init__(self, quantization_config: SelectiveBnbConfig, **kwargs: Any) -> None:
         super().__init__(quantization_config.to_bnb_config(), **kwargs)  # type: ignore[call-arg]
         self.full_modules = quantization_config.full_modules
-        self.work_device = quantization_config.work_device
+        self.work_device = quantization_config.work_device and torch.device(quantization_config.work_device)
         self.stacks: set[str] = set()
 
     def get_modules_to_not_convert(self: Any, model: Any, *args: Any) -> list[str]:
-        """Return patterns for the layers that stay unquantized, and record which stacks are to be quantized."""
+        """Return patterns for the layers that stay unquantized, and record the stacks and the pieces to quantize."""
+        self.pieces = Pieces.for_model(model.parameters(), self.work_device)
         if self.full_modules is None:
             return Bnb4BitHfQuantizer.get_modules_to_not_convert(model, *args)
         layers = quantized_layers(model, self.full_modules)
@@ -106,8 +111,8 @@ class _LayerChoiceMixin:
 
     def get_quantize_ops(self: Any) -> ConversionOps:
         """Return the loading step that quantizes the linear layers and any stacks of experts."""
-        quantize_linears = super().get_quantize_ops()  # type: ignore[misc]
-        return _QuantizeWeights(quantize_linears, self.stacks, self.quantization_config, self.work_device)
+        quantize_whole = super().get_quantize_ops()  # type: ignore[misc]
+        return _QuantizeWeights(quantize_whole, self.stacks, self.quantization_config, self.pieces)
 
 
 @register_quantizer("espalier_8bit")
@@ -125,15 +130,18 @@ class Quantizer4bit(_LayerChoiceMixin, Bnb4BitHfQuantizer):
 
 
 class _QuantizeWeights(ConversionOps):
-    """The step of loading that quantizes weights: the named `stacks` here, and the others by `quantize_linears`."""
+    """The step of loading that quantizes the linear layers and the named `stacks`.
+
+    transformers' own step, `quantize_whole`, is left the 8-bit weights and those that have no data.
+    """
 
     def __init__(
-        self, quantize_linears: ConversionOps, stacks: set[str], settings: BitsAndBytesConfig, work_device: str | None
+        self, quantize_whole: ConversionOps, stacks: set[str], settings: BitsAndBytesConfig, pieces: Pieces
     ) -> None:
-        self.quantize_linears = quantize_linears
+        self.quantize_whole = quantize_whole
         self.stacks = stacks
         self.settings = settings
-        self.work_device = work_device
+        self.pieces = pieces
 
     def convert(self, input_dict: dict[str, Any], *args: Any, model: Any = None, **kwargs: Any) -> dict[str, Any]:
         """Quantize each tensor in `input_dict` on the work device, and return them by name on the device they had."""
@@ -141,19 +149,43 @@ class _QuantizeWeights(ConversionOps):
         for name, weight in input_dict.items():
             if isinstance(weight, list):
                 weight = weight[0]
-            home = weight.device
-            weight = weight.to(self.work_device or home)
-
+            if weight.numel() > SMALLEST_PIECE and not weight.is_meta:
+                release_freed_memory()
             if name in self.stacks:
-                quantized = self._quantize_stack(model, name, weight)
+                converted[name] = self._quantize_stack(model, name, weight)
+            elif self.settings.load_in_4bit and not weight.is_meta:
+                converted[name] = self._quantize_linear(model, name, weight)
             else:
-                quantized = self.quantize_linears.convert({name: weight}, *args, model=model, **kwargs)[name]
-            if quantized.device != home:
-                quantized = quantized.to(home)  # bitsandbytes' parameters take their scales along
-            if not isinstance(quantized, nn.Parameter):
-                quantized = nn.Parameter(quantized, requires_grad=False)
-            converted[name] = quantized
+                whole = {name: weight.to(self.pieces.device or weight.device)}
+                quantized = self.quantize_whole.convert(whole, *args, model=model, **kwargs)[name]
+                if quantized.device != weight.device:
+                    quantized = quantized.to(weight.device)  # bitsandbytes' parameters take their scales along
+                converted[name] = quantized
         return converted
+
+    def _quantize_linear(self, model: Any, name: str, weight: Tensor) -> Tensor:
+        """Return the 4-bit parameter that bitsandbytes makes of a linear layer's weight, but computed in pieces."""
+        from bitsandbytes.functional import QuantState, get_4bit_type, quantize_blockwise
+
+        layer = model.get_submodule(name.rpartition(".")[0])
+        if issubclass(layer.source_cls, Conv1D):
+            weight = weight.T
+        kind = self.settings.bnb_4bit_quant_type
+        block = layer.weight.blocksize
+        codes, scales = quantize_blocks(weight, kind, block, self.pieces.size, self.pieces.device)
+
+        offset = None
+        state_of_scales = None
+        if self.settings.bnb_4bit_use_double_quant:
+            scales = scales.to(self.pieces.device or weight.device)
+            offset = scales.mean()
+            scales, state_of_scales = quantize_blockwise(scales - offset, blocksize=SCALES_PER_BLOCK)
+        values = get_4bit_type(kind, weight.device)
+        state = QuantState(scales, weight.shape, values, block, kind, weight.dtype, offset, state_of_scales)
+
+        # From here on it is loaded like a weight that was stored in 4 bits.
+        stored = state.as_dict() | {"weight": codes.view(self.settings.bnb_4bit_quant_storage).view(-1, 1)}
+        return Bnb4bitDeserialize(None).convert(stored, model=model, full_layer_name=name)["weight"]
 
     def _quantize_stack(self, model: Any, name: str, stack: Tensor) -> Tensor:
         """Return the stack quantized to 4 bits, and register its quantization on the module that owns it."""
@@ -166,7 +198,8 @@ class _QuantizeWeights(ConversionOps):
         scale_dtype = torch.bfloat16 if settings.bnb_4bit_use_double_quant else torch.float32
         quantization = StackQuantization(tuple(stack.shape), stack.dtype, settings.bnb_4bit_quant_type, scale_dtype)
         register_quantized_stack(experts, leaf, quantization)
-        return quantization.quantize(stack, settings.bnb_4bit_quant_storage)
+        stored = quantization.quantize(stack, settings.bnb_4bit_quant_storage, self.pieces.size, self.pieces.device)
+        return nn.Parameter(stored, requires_grad=False)
 
 
 def pack_meta_4bit_weights(model: nn.Module) -> None:

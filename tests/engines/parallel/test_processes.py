@@ -1,6 +1,8 @@
 """Two real processes, under every strategy, against one. Each set of runs shares one torchrun."""
 
 import shutil
+from pathlib import Path
+from tempfile import mkdtemp
 
 import pytest
 import torch
@@ -11,6 +13,7 @@ from runner.models.base.loading import load_base, training_options
 from runner.models.start import find_start
 from runner.specs.from_config import policy_spec
 from tests.support.many import run_together
+from tests.support.stored_formats import as_mxfp4, store_with_twin
 from tests.support.tiny import column, final_weights, folder_of
 
 # With SGD the weights move in proportion to the gradients, so equal weights mean equal gradients at every step.
@@ -68,6 +71,7 @@ ZERO_CASES = [
     f"{ZERO3} rl_method=sft qat.enabled=true qat.activations=none",
     f"{ZERO3} rl_method=reward adapter=qlora {CHECKPOINTED}",
     f"{ZERO3} rl_method=sft adapter=dora",
+    f"{ZERO3} rl_method=sft model.path={{mxfp4}}",
     f"{ZERO3} {CONTEXT} init_from={{earlier}}",
 ]
 ADAMW = "train.optimizer=adamw train.lr=0.003 train.max_steps=4 train.save_every=2"
@@ -83,6 +87,7 @@ class Pairs:
         self.names = {
             "odd_heads": tiny.model(**ODD_HEADS),
             "gemma2": tiny.model("gemma2"),
+            "mxfp4": store_with_twin(tiny.family("gpt_oss"), Path(mkdtemp(dir=tiny.root)), as_mxfp4)[0],
             "earlier": tiny.train("rl_method=sft").path,
             "judge": tiny.train("rl_method=reward").path,
             "habit": tiny.habit,
