@@ -5,8 +5,9 @@ import re
 
 import pytest
 
+from runner.check.memory.fixes import cheapest_fix
 from runner.check.memory.host import HostLimit, estimate_host, find_host_limit
-from runner.check.memory.sizing import Sizer
+from runner.check.memory.sizer import Sizer
 from runner.check.memory.workload import Workload
 from runner.check.resolve import resolve
 from runner.config.composition.compose import compose
@@ -97,7 +98,7 @@ def test_a_launch_is_held_to_this_machine_and_a_plan_for_a_preset_is_not():
 
     sizer = Sizer(preset_shape(config.model.path), Workload.from_config(config, None), 80 * GIB, host_limit=limit)
     assert sizer.exceeds_machine(config)
-    assert list(map(str, sizer.cheapest_fix(config))) == ["hardware.strategy=ddp"]
+    assert list(map(str, cheapest_fix(sizer, config))) == ["hardware.strategy=ddp"]
 
 
 @pytest.mark.full
