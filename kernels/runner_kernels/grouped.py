@@ -60,9 +60,17 @@ class StackQuantization:
 
         The last two arguments are those of `quantize_blocks`.
         """
-        codes, scales = quantize_blocks(stack, self.kind, BLOCK, piece_size, work_device)
-        scale_bytes = scales.to(self.scales).view(torch.uint8)
-        return torch.cat([codes.view(len(stack), -1), scale_bytes.view(len(stack), -1)], dim=1).view(storage)
+        code_bytes = self._weights_per_expert // 2
+        scale_bytes = self._weights_per_expert // BLOCK * self.scales.itemsize
+        stored = stack.new_empty(len(stack), code_bytes + scale_bytes, dtype=torch.uint8)
+        if stack.is_meta:
+            return stored.view(storage)
+        count = max(piece_size // self._weights_per_expert, 1)
+        for rows, experts in zip(stored.split(count), stack.split(count), strict=True):
+            codes, scales = quantize_blocks(experts, self.kind, BLOCK, piece_size, work_device)
+            rows[:, :code_bytes] = codes.view(len(rows), -1)
+            rows[:, code_bytes:] = scales.to(self.scales).view(len(rows), -1).view(torch.uint8)
+        return stored.view(storage)
 
     def dequantize(self, stored: Tensor) -> Tensor:
         """Return the dense stack for a tensor that `quantize` produced."""

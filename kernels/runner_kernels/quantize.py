@@ -17,8 +17,6 @@ def quantize_blocks(
     values = weight.reshape(-1)
     codes = values.new_empty(-(-len(values) // 2), dtype=torch.uint8)
     scales = values.new_empty(-(-len(values) // block), dtype=torch.float32)
-    if weight.is_meta:
-        return codes, scales
 
     blocks = max(piece_size // block, 1)
     pieces = zip(values.split(blocks * block), codes.split(blocks * block // 2), scales.split(blocks), strict=True)

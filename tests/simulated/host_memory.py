@@ -2,10 +2,12 @@
 
 import ctypes
 import gc
+import threading
 import tracemalloc
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+import psutil
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from tests.simulated.counters import DEVICE, _library, measure_memory
@@ -59,3 +61,28 @@ def measure_peaks():
         peaks.device = device.peak
     finally:
         tracemalloc.stop()
+
+
+@contextmanager
+def measure_resident():
+    """Yields samples of how far the process's anonymous resident memory has grown, with the simulated device in it."""
+
+    def anonymous():
+        memory = process.memory_info()
+        return memory.rss - memory.shared
+
+    def watch():
+        while not ended.wait(0.002):
+            samples.append(anonymous() - at_start)
+
+    process, ended, samples = psutil.Process(), threading.Event(), []
+    gc.collect()
+    _libc.malloc_trim(0)  # or the block could grow into memory that is resident already
+    at_start = anonymous()
+    watcher = threading.Thread(target=watch)
+    watcher.start()
+    try:
+        yield samples
+    finally:
+        ended.set()
+        watcher.join()

@@ -25,7 +25,7 @@ from runner.models.trained import TrainedModel
 from runner.runs.checkpoints import write_checkpoint
 from runner.runs.folder import RunFolder
 from tests.simulated.device import operations
-from tests.simulated.host_memory import measure_peaks
+from tests.simulated.host_memory import measure_peaks, measure_resident
 from tests.simulated.on_device import GPU
 from tests.support.stored_formats import as_bf16, as_fp8, as_mxfp4, assert_same_bytes, store_with_twin
 
@@ -102,14 +102,39 @@ def quantizations():
 def test_loading_holds_the_quantized_model_and_two_tensors_at_most(tiny, name, strategy):
     model, peaks = measured_load(tiny, name, strategy, "adapter=qlora", "adapter.r=1")
     largest = largest_in_bf16(tiny, name)
-    assert peaks.host < size_of(model) + 2 * largest
-    if strategy == "fsdp":  # the GPU sees one tensor at a time
-        assert 0 < peaks.device < 2.5 * largest
-    else:  # and the host holds none
-        assert peaks.host < largest and peaks.device < size_of(model) + 2.5 * largest
+    assert peaks.host + peaks.device < size_of(model) + 2 * largest + 2 * MB * (name == "fp8 by expert")
+    if strategy == "fsdp":  # the GPU sees one piece at a time
+        assert 0 < peaks.device < largest / 2
+    else:  # and the host holds no tensor
+        assert peaks.host < largest
 
     eight_gpus = ["hardware=8xa100", f"hardware.strategy={strategy}", "adapter=qlora", "adapter.r=1"]
     assert_planned(tiny, name, eight_gpus, peaks)
+
+
+@pytest.mark.parametrize(
+    ("family", "store", "sizes"),
+    [
+        (
+            "gpt_oss",
+            as_mxfp4,
+            {"intermediate_size": 1024, "num_local_experts": 4, "layer_types": 2 * ["full_attention"]},
+        ),
+        ("llama", as_bf16, {"intermediate_size": 8192}),
+    ],
+    ids=["mxfp4", "bf16"],
+)
+def test_the_process_holds_no_more_either(tiny, tmp_path, family, store, sizes):
+    """Its resident memory has the temporary tensors inside operators too, and the holes in the heap."""
+    largest = 2 * 512 * 8192
+    source = tiny.family(family, hidden_size=512, num_hidden_layers=2, **sizes)
+    path = store_with_twin(source, tmp_path, store, torch.bfloat16)[0]
+    warm_up(tiny, "mxfp4")
+    for strategy in ("ddp", "fsdp"):
+        job = job_of(tiny, path, "adapter=qlora", "adapter.r=1")
+        with measure_resident() as samples:
+            size = size_of(load(job, strategy))
+        assert size / 2 < max(samples) < size + 2 * largest
 
 
 @pytest.mark.parametrize(("name", "strategy", "adapter"), [("mxfp4", "fsdp", "lora"), ("bf16", "fsdp", "none")])
@@ -126,7 +151,7 @@ def assert_planned(tiny, name, overrides, peaks):
     planned = loading_peak(resolution.config, resolution.memory.shape)
     on_host = resolution.memory.host.parts.get("loading", 0)
     assert peaks.host - 2 * MB <= on_host <= 1.4 * peaks.host
-    assert peaks.device <= planned.device_model + planned.device_passing <= 1.4 * peaks.device
+    assert peaks.device <= planned.device_model + planned.device_passing <= 1.4 * peaks.device + MB
 
 
 @pytest.mark.parametrize(

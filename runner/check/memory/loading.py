@@ -9,10 +9,11 @@ from runner.check.memory.estimate import CUDA_RUNTIME, MemoryEstimate
 from runner.check.memory.layers import bytes_per_value
 from runner.config.schema import RunConfig
 from runner.models.base.files import DEQUANTIZED, stored_quantization
+from runner.models.base.pieces import PIECES_OF_LARGEST, SMALLEST_PIECE
 from runner.models.shape import LinearShape, ModelShape
 from runner.specs.from_config import policy_spec, quantization_spec, strategy_spec
 
-# Dequantizing one matrix holds its codes, two copies in fp32 and the result. These are the bytes for each weight.
+# Dequantizing one piece holds its codes, two copies in fp32 and the result. These are the bytes for each weight.
 DEQUANTIZING_BYTES = 12
 
 
@@ -93,22 +94,20 @@ def loading_peak(config: RunConfig, shape: ModelShape) -> LoadingPeak:
     if config.engine.name == "trl" and config.adapter.trains_base and config.rl_method.uses_reference:
         copies = 2
 
-    # On the device a weight exists twice while its experts are joined, and beside its codes while it is quantized.
-    is_dequantized = stored_method(shape) in DEQUANTIZED
-    largest_converted = width * max((layer.size for layer in converted), default=0)
-    converting = 2 * largest_converted
-    if is_dequantized:
-        largest_matrix = max((layer.inputs * layer.outputs for layer in converted), default=0)
-        converting = max(converting, DEQUANTIZING_BYTES * largest_matrix)
-
-    # On the host that holds the model, experts are joined too, and a weight waits to be quantized.
+    # Where the model is held, a weight waits to be quantized. It exists twice while its experts are joined.
+    largest_converted = max((layer.size for layer in converted), default=0)
     waiting = 0
     if rebuilt_stacks(shape):
-        waiting = 2 * largest_converted
-    elif is_dequantized or is_cast:
-        waiting = largest_converted
+        waiting = 2 * width * largest_converted
+    elif stored_method(shape) in DEQUANTIZED or is_cast or config.hardware.strategy != "fsdp":
+        waiting = width * largest_converted
+
+    # The GPU converts one piece at a time, but 8-bit weights whole.
+    working = DEQUANTIZING_BYTES * max(largest_tensor(shape) // PIECES_OF_LARGEST, SMALLEST_PIECE)
+    if config.adapter.base_quantization == "int8":
+        working = 2 * width * largest_converted
     if config.hardware.strategy == "fsdp":
-        return LoadingPeak(0, converting, copies * unmapped + adapter, waiting)
+        return LoadingPeak(0, working, copies * unmapped + adapter, waiting)
     if not _is_loaded_whole(config, shape):  # ZeRO-3 gathers one module at a time
         return LoadingPeak(0, 2 * width * largest_tensor(shape), 0, waiting)
 
@@ -116,7 +115,7 @@ def loading_peak(config: RunConfig, shape: ModelShape) -> LoadingPeak:
     casting = 0
     if is_cast or config.adapter.base_quantization == "int8":
         casting = 2 * width * largest_tensor(shape)
-    return LoadingPeak(copies * model + adapter, converting, 0, casting)
+    return LoadingPeak(copies * model + adapter, waiting + working, 0, casting)
 
 
 def including_loading(

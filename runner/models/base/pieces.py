@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-# A piece's temporary tensors are up to eight times its size, and so stay within a quarter of the largest weight.
-PIECES_OF_LARGEST = 32
+# A piece's temporary tensors are up to eight times its size, and so stay within an eighth of the largest weight.
+PIECES_OF_LARGEST = 64
 SMALLEST_PIECE = 1 << 14  # elements
 
 

@@ -146,22 +146,30 @@ class _QuantizeWeights(ConversionOps):
     def convert(self, input_dict: dict[str, Any], *args: Any, model: Any = None, **kwargs: Any) -> dict[str, Any]:
         """Quantize each tensor in `input_dict` on the work device, and return them by name on the device they had."""
         converted = {}
-        for name, weight in input_dict.items():
+        for name in list(input_dict):
+            weight = input_dict.pop(name)  # so that it is freed here, before transformers reads the next
             if isinstance(weight, list):
                 weight = weight[0]
-            if weight.numel() > SMALLEST_PIECE and not weight.is_meta:
+            leaves_holes = weight.numel() > SMALLEST_PIECE and not weight.is_meta
+            if leaves_holes:  # those of dequantizing it, or of joining its experts
                 release_freed_memory()
-            if name in self.stacks:
-                converted[name] = self._quantize_stack(model, name, weight)
-            elif self.settings.load_in_4bit and not weight.is_meta:
-                converted[name] = self._quantize_linear(model, name, weight)
-            else:
-                whole = {name: weight.to(self.pieces.device or weight.device)}
-                quantized = self.quantize_whole.convert(whole, *args, model=model, **kwargs)[name]
-                if quantized.device != weight.device:
-                    quantized = quantized.to(weight.device)  # bitsandbytes' parameters take their scales along
-                converted[name] = quantized
+            converted[name] = self._quantize(model, name, weight)
+            del weight
+            if leaves_holes:
+                release_freed_memory()
         return converted
+
+    def _quantize(self, model: Any, name: str, weight: Tensor) -> Tensor:
+        """Return the quantized parameter `name`, on the device of its `weight`."""
+        if name in self.stacks:
+            return self._quantize_stack(model, name, weight)
+        if self.settings.load_in_4bit and not weight.is_meta:
+            return self._quantize_linear(model, name, weight)
+        whole = {name: weight.to(self.pieces.device or weight.device)}
+        quantized = self.quantize_whole.convert(whole, model=model)[name]
+        if quantized.device != weight.device:
+            quantized = quantized.to(weight.device)  # bitsandbytes' parameters take their scales along
+        return quantized
 
     def _quantize_linear(self, model: Any, name: str, weight: Tensor) -> Tensor:
         """Return the 4-bit parameter that bitsandbytes makes of a linear layer's weight, but computed in pieces."""
