@@ -70,7 +70,7 @@ def _fill_from_fp8(matrix: Tensor, codes: Tensor, scales: Tensor, pieces: Pieces
         if columns % width:
             spread = spread.repeat_interleave(width, 1)[:, :columns]
         piece = {"weight": codes[rows].to(work_device), "weight_scale_inv": spread}
-        matrix[rows] = Fp8Dequantize(None).convert(piece)["weight"].to(matrix.dtype)  # type: ignore[attr-defined]
+        matrix[rows] = Fp8Dequantize(None).convert(piece)["weight"].to(matrix.dtype)
 
 
 def _block_shape(matrix: Sequence[int], grid: Sequence[int], declared: Sequence[int] | None) -> list[int]:
