@@ -149,7 +149,7 @@ def assert_planned(tiny, name, overrides, peaks):
     config = tiny.config("rl_method=sft", f"model.path={stored(tiny, name)[0]}", "train.batch_size=8", *overrides)
     resolution = resolve(config, launching=False)
     planned = loading_peak(resolution.config, resolution.memory.shape)
-    on_host = resolution.memory.host.parts.get("loading", 0)
+    on_host = resolution.memory.host.parts["loading"]
     assert peaks.host - 2 * MB <= on_host <= 1.4 * peaks.host
     assert peaks.device <= planned.device_model + planned.device_passing <= 1.4 * peaks.device + MB
 

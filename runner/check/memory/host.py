@@ -102,7 +102,8 @@ def estimate_host(config: RunConfig, shape: ModelShape, workload: Workload) -> H
     saving = offloaded + max(parts["checkpoint"], parts["final weights"])
     total = parts["runtime"] + max(offloaded_weights + parts["loading"], saving)
     least = processes * LEAST_RUNTIME + max(loading.host_model, offloaded, parts["final weights"])
-    return HostEstimate({name: size for name, size in parts.items() if size}, total, least)
+    shown = {name: size for name, size in parts.items() if size or name == "loading"}  # that it needs none is news
+    return HostEstimate(shown, total, least)
 
 
 def _state_on_one_gpu(config: RunConfig, shape: ModelShape, workload: Workload) -> dict[str, float]:
