@@ -4,8 +4,6 @@ Tokens that predict no target are left out. Detached tokens, which need no gradi
 (detached.py).
 """
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -15,13 +13,11 @@ from runner.core.pack_parts import Mask, SplitPack, needed_tokens, select_tokens
 from runner.scoring.attention import Attend, PackAttention
 from runner.scoring.detached import ContextRelay
 from runner.scoring.mixers import Mix
+from runner.scoring.pass_runner import PassRunner
 from runner_kernels.attention.tree import Tree
 
-if TYPE_CHECKING:
-    from runner.scoring.scorer import Scorer
 
-
-def score_forest(scorer: "Scorer", pack: Pack) -> tuple[Tensor, Tensor | None]:
+def score_forest(scorer: PassRunner, pack: Pack) -> tuple[Tensor, Tensor | None]:
     """Score the pack, in two passes if that saves work. Where passes are collective, all processes make as many."""
     detached_pass = scorer.layout.detached_pass
     if detached_pass is None or scorer.read_out or not torch.is_grad_enabled():
@@ -38,7 +34,7 @@ def score_forest(scorer: "Scorer", pack: Pack) -> tuple[Tensor, Tensor | None]:
     return scored
 
 
-def _score_in_one_pass(scorer: "Scorer", pack: Pack) -> tuple[Tensor, Tensor | None]:
+def _score_in_one_pass(scorer: PassRunner, pack: Pack) -> tuple[Tensor, Tensor | None]:
     """Score the pack in one pass over its `computed_tokens`."""
     part = select_tokens(pack, computed_tokens(scorer, pack), np.arange(len(pack.targets)))
     if scorer.router_options():  # the balancing loss reads the last layer at every token
@@ -51,7 +47,7 @@ def _score_in_one_pass(scorer: "Scorer", pack: Pack) -> tuple[Tensor, Tensor | N
     return values, balancing_loss
 
 
-def score_split(scorer: "Scorer", split: SplitPack) -> Tensor:
+def score_split(scorer: PassRunner, split: SplitPack) -> Tensor:
     """Score the trained tokens, and then the detached ones without gradients. Return the pack's values."""
     relay = ContextRelay(split, scorer.upload)
     trained = split.trained
@@ -67,7 +63,7 @@ def score_split(scorer: "Scorer", split: SplitPack) -> Tensor:
     return torch.cat([trained_values, detached_values]).index_select(0, scorer.upload(split.target_order))
 
 
-def _run_pass(scorer: "Scorer", pack: Pack, attend: Attend, mix: Mix | None) -> tuple[Tensor, Tensor | None]:
+def _run_pass(scorer: PassRunner, pack: Pack, attend: Attend, mix: Mix | None) -> tuple[Tensor, Tensor | None]:
     """Run the model on all of the pack's tokens, which context parallelism splits over processes."""
     if scorer.context_parallel is None:
         return scorer.score_tokens(pack, attend, mix)
@@ -77,7 +73,7 @@ def _run_pass(scorer: "Scorer", pack: Pack, attend: Attend, mix: Mix | None) -> 
     return scorer.context_parallel.gather(values, scorer.upload(shard.target_indices), len(pack.targets)), None
 
 
-def computed_tokens(scorer: "Scorer", pack: Pack) -> Mask:
+def computed_tokens(scorer: PassRunner, pack: Pack) -> Mask:
     """Return which of the pack's tokens a single pass in the shared layout computes."""
     if scorer.router_options():  # the balancing loss reads every token
         return np.ones(len(pack), bool)

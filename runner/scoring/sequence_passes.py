@@ -1,19 +1,17 @@
 """Scores a pack on a model that takes no packs: a pass for each of its paths, or for each batch of paths."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from runner.core.pack import Pack
+from runner.scoring.pass_runner import PassRunner
 from runner.scoring.paths import SequenceBatch, SequenceGrid, split_into_sequences
 
-if TYPE_CHECKING:
-    from runner.scoring.scorer import Scorer
 
-
-def score_sequences(scorer: "Scorer", pack: Pack) -> tuple[Tensor, Tensor | None]:
+def score_sequences(scorer: PassRunner, pack: Pack) -> tuple[Tensor, Tensor | None]:
     """Score the pack's paths as plain sequences, and return their values in the order of the pack's targets."""
     batches = split_into_sequences(pack, scorer.all_reduce_max, batched=scorer.layout.shared_linears)
     parts: list[Tensor] = []
@@ -39,7 +37,7 @@ def score_sequences(scorer: "Scorer", pack: Pack) -> tuple[Tensor, Tensor | None
 
 
 def _score_batch(
-    scorer: "Scorer", pack: Pack, batch: SequenceBatch, router_options: dict[str, bool]
+    scorer: PassRunner, pack: Pack, batch: SequenceBatch, router_options: dict[str, bool]
 ) -> tuple[Any, Tensor]:
     """Return the model's output on one batch, and for each of its targets a value or the row for `read_out`."""
     scorer.rope.reset(scorer.device)

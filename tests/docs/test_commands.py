@@ -17,7 +17,7 @@ from runner.cli.main import main, read_arguments
 from tests.docs.reading import TODAY, VERSIONS, ever_shown, shown
 from tests.docs.workspace import SHORT
 
-OTHER_PROGRAMS = ("make", "pip", "vllm", "llama-server", "ollama", "hf", "wandb", "tensorboard")
+OTHER_PROGRAMS = ("make", "pip", "pytest", "vllm", "llama-server", "ollama", "hf", "wandb", "tensorboard")
 RUN_AS_THEY_ARE = ("plan", "data", "convert", "status", "cache", "compare", "export", "generate", "chat")
 # Hardware, a server, a hub data set, an account or another program.
 NEEDS_MORE = re.compile(r"hardware=|data=|https?://|judge:|trl-lib/|wandb\.|^--(push|tasks|llama-cpp)$")

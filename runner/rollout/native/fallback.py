@@ -21,9 +21,10 @@ from runner.rollout.generator import Callbacks, Episode, Generator, Request, Sam
 from runner.rollout.native.draw import draw
 from runner.rollout.native.generator import FEWEST_TOKENS_TO_PREPARE, NativeGenerator
 from runner.rollout.native.lockstep import Gather, Lockstep, gather_locally
+from runner.scoring.pass_runner import to_device
 from runner.scoring.probe import MODEL_ERRORS, reset_after_failed_pass
 from runner.scoring.requests import ModelCall
-from runner.scoring.scorer import Scorer, evaluating, scores_by_role, to_device
+from runner.scoring.scorer import Scorer, evaluating, scores_by_role
 
 log = logging.getLogger(__name__)
 
