@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from transformers.integrations import unset_hf_deepspeed_config
 
 from runner.config.plugins import Plugins
 from runner.core.errors import Refusal, RunFailed, RunInterrupted
@@ -302,8 +303,11 @@ def run_job(run: ResolvedRun, folder: RunFolder, world: World, write_card: CardW
         allowing_triton(run.kernels.allows_experts_kernel),
     ):
         engine = importlib.import_module(ENGINES[run.engine])
-        with job.recovery.guarding():
-            engine.train(job)
+        try:
+            with job.recovery.guarding():
+                engine.train(job)
+        finally:
+            unset_hf_deepspeed_config()  # or the next model that this process loads would be sharded too
     for note in job.data.notes:  # a stream's counts are known only now
         if note not in shown:
             log.info("%s", note)

@@ -11,7 +11,6 @@ import torch
 from datasets import Dataset
 from huggingface_hub import constants as hub_constants
 from transformers import PreTrainedModel, PrinterCallback, Trainer
-from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 from trl.models import prepare_deepspeed
 from trl.trainer.utils import add_fused_lm_head
 
@@ -71,7 +70,6 @@ def _isolated_library_state() -> Iterator[None]:
         yield
     finally:
         hub_constants.HF_HUB_DISABLE_TELEMETRY = was_private
-        unset_hf_deepspeed_config()  # or the next model that this process loads would be sharded too
         if had_bars:
             datasets.enable_progress_bars()
         for name in ACCELERATE_SWITCHES:
