@@ -1,15 +1,13 @@
 """Tells when a run's steps are too small to keep its GPUs busy, and finds the overrides with which they would be."""
 
-import copy
 import math
-from dataclasses import replace
 from pathlib import Path
 
 from runner.check.model_files import ModelFiles
 from runner.check.resolution import Resolution
 from runner.check.resolve import resolve
 from runner.check.step_time import StepTime, step_time
-from runner.config.schema import RunConfig
+from runner.config.schema import RunConfig, with_values
 from runner.core.errors import Refusal
 from runner.core.overrides import override
 from runner.methods.online import OnlineMethod
@@ -84,7 +82,7 @@ def _advice(given: RunConfig, resolution: Resolution, step: StepTime, files: Mod
     while larger := _larger_step(trial, step):
         changes |= larger
         try:
-            trial = resolve(_with_changes(given, changes), launching=False, files=files)
+            trial = resolve(with_values(given, changes), launching=False, files=files)
         except Refusal as refusal:
             return f"A larger step, with {_overrides(changes)}, would be refused: {_first_problem(refusal)}"
         step = _step_time(trial) or step
@@ -145,15 +143,6 @@ def _round_up(rows: float) -> int:
     """Round up to one of four even steps between two powers of two, such as 64, 80, 96 and 112."""
     unit = 1 << max(int(rows).bit_length() - 3, 0)
     return unit * math.ceil(rows / unit)
-
-
-def _with_changes(config: RunConfig, changes: Changes) -> RunConfig:
-    """Return a copy of the config with these values in its keys."""
-    config = copy.copy(config)
-    for key, value in changes.items():
-        section, name = key.split(".")
-        setattr(config, section, replace(getattr(config, section), **{name: value}))
-    return config
 
 
 def _overrides(changes: Changes) -> str:

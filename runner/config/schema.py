@@ -1,5 +1,7 @@
 """Defines `RunConfig`, which holds all the sections of a run's settings."""
 
+import copy
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -92,3 +94,15 @@ class RunConfig:
         if self.cache_dir is not None:
             return Path(self.cache_dir).expanduser()
         return default_cache_dir()
+
+
+def with_values(config: RunConfig, values: Mapping[str, Any]) -> RunConfig:
+    """Return a copy of the config with these values, whose keys are top-level ones or those of a section."""
+    config = copy.copy(config)
+    for key, value in values.items():
+        section, _, name = key.rpartition(".")
+        if section:
+            setattr(config, section, replace(getattr(config, section), **{name: value}))
+        else:
+            setattr(config, name, value)
+    return config

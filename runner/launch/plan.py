@@ -79,6 +79,8 @@ def _show_peak_memory(resolution: Resolution) -> None:
         verdict = "The memory of this hardware is not known; set hardware.memory_gib"
     elif total <= memory.available:
         verdict = f"It fits in the {memory.available / GIB:.1f} GiB of hardware={hardware.name}"
+    elif memory.estimate.least <= memory.available:
+        verdict = f"It may not fit in the {memory.available / GIB:.1f} GiB of hardware={hardware.name}"
     else:
         verdict = f"It does not fit in the {memory.available / GIB:.1f} GiB of hardware={hardware.name}"
     caveat = ""

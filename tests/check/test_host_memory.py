@@ -95,6 +95,8 @@ def test_a_launch_is_held_to_this_machine_and_a_plan_for_a_preset_is_not():
     assert find_host_limit(config, machine, launching=False) == HostLimit(256 * GIB)
     limit = find_host_limit(config, machine, launching=True)
     assert limit.available == 40 * GIB
+    larger = Machine(gpus=machine.gpus, memory_gib=2000)
+    assert find_host_limit(config, larger, launching=True).available == 2000 * GIB
 
     sizer = Sizer(preset_shape(config.model.path), Workload.from_config(config, None), 80 * GIB, host_limit=limit)
     assert sizer.exceeds_machine(config)

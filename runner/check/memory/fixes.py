@@ -1,6 +1,5 @@
 """Finds the cheapest overrides with which a run that does not fit in memory would."""
 
-import copy
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -10,7 +9,7 @@ from runner.check.memory.host import estimate_host
 from runner.check.memory.sizer import Sizer
 from runner.check.memory.workload import Workload
 from runner.check.validate import validate
-from runner.config.schema import RunConfig
+from runner.config.schema import RunConfig, with_values
 from runner.core.errors import Refusal
 from runner.engines.trl.rounds import local_batch_size
 from runner.specs.from_config import micro_batch_spec
@@ -36,7 +35,7 @@ def cheapest_fix(sizer: Sizer, config: RunConfig) -> list[Change] | None:
     axes = [[None, *options] for options in _candidate_changes(sizer, config)]
     candidates = ([change for change in choice if change] for choice in itertools.product(*axes))
     for changes in sorted(filter(None, candidates), key=lambda changes: sum(change.cost for change in changes)):
-        changed = _with_changes(config, changes)
+        changed = with_values(config, {change.key: change.value for change in changes})
         keys = {change.key for change in changes}
         cuts_rows = "data.max_length" in keys
         bounded = sizer
@@ -47,7 +46,7 @@ def cheapest_fix(sizer: Sizer, config: RunConfig) -> list[Change] | None:
         trial = changed
         if changed.train.pack_tokens == "auto" and changed.engine.name == "packed":
             smallest = bounded.workload.smallest_pack(changed)
-            trial = _with_changes(changed, [Change("train.pack_tokens", smallest, 0)])
+            trial = with_values(changed, {"train.pack_tokens": smallest})
         if not _fits_and_validates(bounded, trial, changed):
             continue
 
@@ -61,7 +60,7 @@ def cheapest_fix(sizer: Sizer, config: RunConfig) -> list[Change] | None:
 def _fits_and_validates(sizer: Sizer, trial: RunConfig, changed: RunConfig) -> bool:
     """True if `trial` fits in memory, and `changed` passes the rules."""
     try:
-        fits = not (0 < sizer.available < sizer.estimate(trial).total or sizer.exceeds_machine(trial))
+        fits = not (sizer.exceeds_machine(trial) or 0 < sizer.available < sizer.estimate(trial).total)
         if fits:
             validate(changed)
     except Refusal:
@@ -152,15 +151,3 @@ def host_request(sizer: Sizer, config: RunConfig) -> list[Change]:
     if host is None or host.total <= sizer.host_limit.requested:
         return []
     return [Change("hardware.host_memory_gib", host.request_gib, 0)]
-
-
-def _with_changes(config: RunConfig, changes: list[Change]) -> RunConfig:
-    """Return a copy of the config with the changes made."""
-    config = copy.copy(config)
-    for change in changes:
-        section, _, name = change.key.rpartition(".")
-        if section:
-            setattr(config, section, replace(getattr(config, section), **{name: change.value}))
-        else:
-            setattr(config, name, change.value)
-    return config

@@ -60,15 +60,17 @@ NO_HOST_LIMIT = HostLimit()
 
 
 def find_host_limit(config: RunConfig, machine: Machine, *, launching: bool) -> HostLimit:
-    """Return the limits on a node's host memory. A plan for other hardware is not held to this machine's."""
+    """Return the limit on a node's host memory: this machine's if the run is for it, and otherwise the one requested.
+
+    Only a scheduler enforces a request, and inside its allocation the machine's memory is what was granted.
+    """
     hardware = config.hardware
-    limit = NO_HOST_LIMIT
-    if hardware.host_memory_gib:
-        limit = HostLimit(requested=hardware.host_memory_gib * GIB)
     is_for_this_machine = bool(machine.gpus) and not hardware.gpu and not hardware.host_memory_gib
     if machine.memory_gib and (launching or is_for_this_machine):
-        limit = replace(limit, present=machine.memory_gib * GIB)
-    return limit
+        return HostLimit(present=machine.memory_gib * GIB)
+    if hardware.host_memory_gib:
+        return HostLimit(requested=hardware.host_memory_gib * GIB)
+    return NO_HOST_LIMIT
 
 
 def estimate_host(config: RunConfig, shape: ModelShape, workload: Workload) -> HostEstimate | None:
