@@ -193,6 +193,8 @@ def self_check(kernel: str, device: torch.device, dtype: torch.dtype) -> str | N
     for train_weights in (False, True):
         try:
             error = make_case(kernel, SMALL, device, dtype, train_weights).error()
+        except torch.OutOfMemoryError:  # that says nothing about the kernel
+            raise
         except Exception as failure:  # Triton's compiler and the driver raise many kinds
             return f"its self-check raised {type(failure).__name__}: {failure}"
         if not error <= tolerance:  # written so that NaN fails

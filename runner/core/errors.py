@@ -2,7 +2,7 @@
 
 import difflib
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 
@@ -72,3 +72,10 @@ def counted(count: int, noun: str) -> str:
     if count == 1:
         return f"{count:,} {noun}"
     return f"{count:,} {noun}s"
+
+
+def causes(error: BaseException | None) -> Iterator[BaseException]:
+    """Yield the error, and then each one that it was raised from."""
+    while error is not None:
+        yield error
+        error = error.__cause__

@@ -2,6 +2,8 @@
 
 import sys
 
+from runner.core.errors import causes
+
 # CUDA's libraries and NCCL give this cause only as text.
 DEVICE_MEMORY_TEXTS = (
     "CUDA out of memory",
@@ -15,11 +17,12 @@ DEVICE_MEMORY_TEXTS = (
 
 def is_out_of_device_memory(error: BaseException | None) -> bool:
     """True if the error, or one that it was raised from, says that a device has run out of memory."""
+    return any(map(says_out_of_device_memory, causes(error)))
+
+
+def says_out_of_device_memory(error: BaseException) -> bool:
+    """True if this error itself says that a device has run out of memory."""
     torch = sys.modules.get("torch")  # the launcher does not import it
-    while error is not None:
-        if torch and isinstance(error, torch.OutOfMemoryError):
-            return True
-        if isinstance(error, RuntimeError) and any(text in str(error) for text in DEVICE_MEMORY_TEXTS):
-            return True
-        error = error.__cause__
-    return False
+    if torch and isinstance(error, torch.OutOfMemoryError):
+        return True
+    return isinstance(error, RuntimeError) and any(text in str(error) for text in DEVICE_MEMORY_TEXTS)

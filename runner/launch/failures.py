@@ -12,9 +12,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from runner.config.schema import RunConfig
-from runner.core.errors import Refusal, RunFailed, RunInterrupted
+from runner.core.errors import Refusal, RunFailed, RunInterrupted, causes
 from runner.core.files import atomic_write
-from runner.core.out_of_memory import is_out_of_device_memory
+from runner.core.out_of_memory import says_out_of_device_memory
 from runner.core.redaction import without_credentials
 from runner.core.signals import stop
 from runner.launch.memory_limits import limits_in_force, within_limits
@@ -37,7 +37,7 @@ def user_facing_error(error: BaseException, folder: RunFolder) -> Exception:
         return RunInterrupted("The run was stopped.")
     if isinstance(error, Refusal | RunFailed):
         return error
-    for cause in _causes(error):
+    for cause in causes(error):
         text = str(cause).strip().partition("\n")[0] or type(cause).__name__
         code = None
         untyped = text  # searched only if there is no errno to go by
@@ -45,7 +45,7 @@ def user_facing_error(error: BaseException, folder: RunFolder) -> Exception:
             code = cause.errno
             untyped = ""
 
-        if is_out_of_device_memory(cause):
+        if says_out_of_device_memory(cause):
             return RunFailed(f"The GPU ran out of memory: {text}\n{_memory_advice(folder, on_device=True)}")
         if isinstance(cause, MemoryError) or code == errno.ENOMEM or any(sign in untyped for sign in HOST_MEMORY_TEXTS):
             return RunFailed(f"This machine ran out of memory: {text}\n{_memory_advice(folder)}")
@@ -121,13 +121,6 @@ def clear_failure_reports(folder: RunFolder) -> None:
 def reports_folder(folder: RunFolder) -> Path:
     """Return the folder in which the workers leave their errors."""
     return folder.path / ".failures"
-
-
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    """Yield the error, and then each one that it was raised from."""
-    while error is not None:
-        yield error
-        error = error.__cause__
 
 
 def _memory_advice(folder: RunFolder, *, on_device: bool = False) -> str:

@@ -82,17 +82,17 @@ def write_merged(prompter: Prompter, folder: Path, dtype: str | None, *, check: 
 def _find_quantizing_gpu(trained: TrainedModel) -> torch.device | None:
     """Return this machine's GPU if the base has to be quantized, and the GPU has room for its largest weight.
 
-    A CPU takes minutes for a large model. A GPU that is busy with a run is left alone.
+    A CPU takes minutes for a large model. A GPU that is more than half full is left to the run that fills it.
     """
     if not trained.policy.quantization.is_applied_on_load or trained.local_hardware.device != "cuda":
         return None
     try:
         shape = read_shape(trained.files(), trained.trust_remote_code)
-        free, _ = torch.cuda.mem_get_info()
+        free, total = torch.cuda.mem_get_info()
     except (UnknownShape, torch.AcceleratorError, torch.OutOfMemoryError):  # a full GPU has no room for a CUDA context
         return None
     largest = max((layer.size for layer in shape.linears), default=0)
-    if free < max(QUANTIZING_BYTES * largest, LEAST_FREE_BYTES):
+    if free < max(QUANTIZING_BYTES * largest, LEAST_FREE_BYTES, total / 2):
         return None
     return torch.device("cuda", torch.cuda.current_device())
 

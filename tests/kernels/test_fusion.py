@@ -2,6 +2,7 @@
 
 import copy
 import logging
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -301,6 +302,12 @@ def test_a_kernel_that_fails_its_self_check_steps_aside(monkeypatch, caplog, fau
     assert "The rope kernel is off" in caplog.text and "_RopeBackward" not in autograd_nodes(model)
     with pytest.raises(Refusal, match="self-check"):
         fuse(model, rope="on")
+
+
+def test_a_lack_of_memory_in_a_self_check_is_not_held_against_the_kernel(monkeypatch):
+    monkeypatch.setattr(checks, "rope", Mock(side_effect=torch.OutOfMemoryError("CUDA out of memory.")))
+    with pytest.raises(torch.OutOfMemoryError):
+        fuse(tiny())
 
 
 @pytest.mark.skipif(not (onednn.is_available() and torch.backends.mkl.is_available()), reason="needs MKL and oneDNN")

@@ -216,5 +216,6 @@ class Reference:
                 yield policy
             return
         if self._copy is None:
+            self.strategy.passes.begin_phase()  # smaller packs would not help if loading runs out of memory
             self._copy = self._load_copy()
         yield self._copy

@@ -99,16 +99,16 @@ class _VllmConnection:
             self.writer = AdapterWriter(scorer.model, scorer.dtype)
         rank = job.world.rank
         self.leader = 0
+        address = None
         if not spec.url:  # each machine has its own server
+            address = LOOPBACK
             self.leader = rank - rank % job.run.hardware.processes
 
         _, credentials = split_credentials(spec.server)
         key = credentials.get("VLLM_API_KEY")
         self.client = Client(spec.url or "", spec.timeout, spec.retries, key=key)
         self.client.url, self.base, self.context = self._run_on_leader(self._connect)
-        self.full_weights = FullWeightSender(self.client, scorer.model, job.world.device, scorer.dtype)
-        if not spec.url:
-            self.full_weights.address = LOOPBACK
+        self.full_weights = FullWeightSender(self.client, scorer.model, job.world.device, scorer.dtype, address)
         self.adapters = AdapterSender(self.client, job.folder.path / "rollout")
         if job.world.is_first:
             resources.callback(remove_folder, self.adapters.folder)

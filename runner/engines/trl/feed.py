@@ -80,8 +80,11 @@ class TrlDataFeed(Feed[list[MicroBatch]]):
             weight += step_weight
             for micro_batch in passes:
                 batch = micro_batch.batch
-                trainer.current_pass = micro_batch
-                with torch.no_grad(), recording_preferences(trainer.model, batch) as preferred:
+                with (
+                    trainer.running_pass(micro_batch),
+                    torch.no_grad(),
+                    recording_preferences(trainer.model, batch) as preferred,
+                ):
                     loss = trainer.prediction_step(trainer.model_wrapped, batch, prediction_loss_only=True)[0]
                 sums["loss"] += float(loss) * micro_batch.share * step_weight
                 if preferred:

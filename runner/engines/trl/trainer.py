@@ -7,6 +7,7 @@ import logging
 import math
 import time
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -72,7 +73,7 @@ class JobTrainer(Trainer):
     qat: FakeQuantization | None
     find_state: Callable[[], TrainingState]  # once Trainer has made the optimizer
     current_pass: MicroBatch
-    is_updating = False
+    is_in_pass = False  # whether `current_pass` is running, as opposed to sampling, rewards or an update
 
     def get_train_dataloader(self) -> Iterator[Step]:
         """Resume from any checkpoint, and yield each remaining step's micro-batches and metrics.
@@ -114,13 +115,13 @@ class JobTrainer(Trainer):
     def _begin_update(self) -> None:
         """Note that the step's passes are over, and that the weights are about to change."""
         self.job.recovery.begin_update()
-        self.is_updating = True
+        self.is_in_pass = False
 
     def _lower_limits(self) -> MemoryLimits:
         """Return limits under which the last micro-batch would have needed less memory, if there are any."""
         spec = self.job.run.trl
         batches = spec.micro_batches
-        if self.is_updating or not hasattr(self, "current_pass"):
+        if not self.is_in_pass:
             return MemoryLimits()
         tokens = self.current_pass.tokens
         if batches.fixed_rows is None and tokens <= (batches.max_tokens or tokens):  # a larger one is a single row
@@ -166,10 +167,18 @@ class JobTrainer(Trainer):
             self.surplus_batches = []
         return loss + self._run_pass(model, inputs, num_items_in_batch)
 
+    @contextmanager
+    def running_pass(self, micro_batch: MicroBatch) -> Iterator[None]:
+        """Make this the current pass for the block. After an error it stays so, for `_lower_limits` to read."""
+        self.current_pass = micro_batch
+        self.is_in_pass = True
+        yield
+        self.is_in_pass = False
+
     def _run_pass(self, model: Any, inputs: Batch, num_items_in_batch: Any) -> torch.Tensor:
         """Run the forward and backward pass of the step's next micro-batch, and collect its loss and metrics."""
-        self.current_pass = next(self.coming_passes)
-        loss = super().training_step(model, inputs, num_items_in_batch)
+        with self.running_pass(next(self.coming_passes)):
+            loss = super().training_step(model, inputs, num_items_in_batch)
         self.step_loss += float(loss)
         self.step_means.add(self.take_metrics(), self.current_pass)
         return loss
@@ -228,7 +237,6 @@ class JobTrainer(Trainer):
             "lr": float(logs["learning_rate"]),
             "seconds": time.perf_counter() - self.step_started,
         }
-        self.is_updating = False
         job.recovery.record_step(step, values)
         super().log(logs | values, start_time)
 

@@ -218,7 +218,8 @@ def _load_unpacked(
 ) -> tuple[Any, list[str]]:
     """Load bitsandbytes or GPTQ files, and return the model with ordinary weights, like `from_pretrained`."""
     if stored_quantization(base.read_config()) == "gptq":  # only the trainable layers can unpack their weights
-        base = replace(base, quantization=QuantizationSpec(needs_gptq_base=True))
+        trainable = quantization_config(QuantizationSpec(needs_gptq_base=True), torch.float32)
+        options = replace(options, other_quantization=trainable)
     packed, missing = _load_files(base, options, device, arguments)
     model, _ = _load_state(packed, base.path, dequantized_model(packed, device), device, arguments)
     return model, missing

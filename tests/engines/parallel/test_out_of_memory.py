@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from runner.core.errors import RunFailed
+from runner.engines.packed import setup
 from runner.launch import restart
 from runner.launch.run import run
 from runner.runs.memory_limits import OutOfMemoryRecord
@@ -86,6 +87,29 @@ def test_the_run_goes_on_by_itself_and_loses_no_step(tiny, tmp_path, case):
     overrides, place, shortage = CASES[case]
     lists = list_data(tmp_path, [range(8)] * 6, prompt_words=(3, 3), answer_words=(6, 6))
     check_recovery(tiny, overrides.format(lists=lists), place, shortage)
+
+
+def test_trl_keeps_its_micro_batch_if_memory_runs_out_in_sampling(tiny):
+    config = config_of(tiny, f"hardware=2xcpu engine=trl rl_method=grpo {SAMPLING}", SHORT_OF_MEMORY)
+    plan_shortage(config.output_dir, "generate")
+    run(config)
+    assert shortages(config.output_dir) == 1 and steps_taken(config.output_dir) == [1, 2, 3, 4]
+    assert not OutOfMemoryRecord.read(folder_of(config)).limits
+
+
+def test_packs_keep_their_size_if_memory_runs_out_in_loading_the_reference(tiny, monkeypatch):
+    load_model = setup.load_model
+
+    def load_only_the_policy(job, strategy, *, trainable):
+        if not trainable:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        return load_model(job, strategy, trainable=trainable)
+
+    monkeypatch.setattr(setup, "load_model", load_only_the_policy)
+    config = config_of(tiny, "rl_method=dpo adapter=none train.shrink_packs=true")
+    with pytest.raises(RunFailed, match="GPU ran out of memory"):
+        run(config)
+    assert not OutOfMemoryRecord.read(folder_of(config)).limits
 
 
 def test_a_sharded_update_that_fails_goes_back_to_the_last_checkpoint(tiny):
