@@ -33,7 +33,7 @@ EVALUATED = "data.eval_fraction=0.3 train.eval_every=2"
 
 # The overrides, where memory runs out, and the other arguments of `plan_shortage`.
 CASES = {
-    "kto": ("rl_method=kto", "backward", {"above": 70}),
+    "kto": ("rl_method=kto", "backward", {"above": 45}),
     "first step": ("rl_method=sft train.pack_tokens=1000", "forward", {"ranks": [0], "done": 0}),
     "update": ("rl_method=dpo", "update", {"ranks": [0]}),
     "long list": ("rl_method=simpo {lists} train.pack_tokens=50", "score_parts", {}),
