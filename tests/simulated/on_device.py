@@ -1,4 +1,4 @@
-"""What runs on the simulated device. test_simulated.py starts these in a process of their own."""
+"""What runs on the simulated device. test_runs.py starts these in a process of their own."""
 
 import json
 from dataclasses import dataclass
