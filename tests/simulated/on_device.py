@@ -11,7 +11,7 @@ from runner.core.errors import RunFailed
 from runner.scoring.scorer import Scorer
 from runner.specs.from_config import tokenizer_spec
 from tests.launch.support import assert_same_run, stopped_at
-from tests.simulated.device import waits
+from tests.simulated.device import compute_capability, waits
 from tests.support.commands import command, plain_model, summary
 from tests.support.lists import list_data
 from tests.support.tiny import column
@@ -152,8 +152,19 @@ def test_the_gpu_check_at_small_sizes(tmp_path):
     from scripts import check_gpu
 
     # The tests above cover the other runs. The simulation has no NCCL, and does not reach into other processes.
-    runs = ["DPO run", "KTO run", "hybrid", "model with sinks", "GRPO run with", "resume", "plan", "DPO on"]
-    for count, selection in [(16, ["--only", "kernels"]), (10, ["--only", "runs", "speed", "--match", *runs])]:
+    runs = ["DPO run", "KTO run", "hybrid", "GRPO run with", "resume", "plan", "DPO on"]
+    for count, selection in [(16, ["--only", "kernels"]), (9, ["--only", "runs", "speed", "--match", *runs])]:
         report = tmp_path / f"{count}.json"
         assert check_gpu.main(["--small", "--json", str(report), *selection]) == 0
         assert [check["status"] for check in json.loads(report.read_text())["checks"]] == ["ok"] * count
+
+
+def test_the_gpu_check_of_a_model_with_sinks(tmp_path, monkeypatch):
+    from scripts import check_gpu
+
+    # Its experts must not fall back. An H100 runs them without Triton, which would take minutes in the interpreter.
+    report = tmp_path / "report.json"
+    monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_90"])
+    with compute_capability(9, 0):
+        assert check_gpu.main(["--small", "--json", str(report), "--only", "runs", "--match", "model with sinks"]) == 0
+    assert [check["status"] for check in json.loads(report.read_text())["checks"]] == ["ok"]
