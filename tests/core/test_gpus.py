@@ -46,7 +46,7 @@ def test_a_name_and_a_count_describe_the_hardware_on_any_machine(overrides):
 
 def test_plan_goes_by_the_named_gpu(capsys):
     _, out, _ = command(capsys, "plan", "model=llama3.1-8b", "adapter=none", "hardware.gpu=H200")
-    assert "It does not fit in the 140.0 GiB of hardware=1xH200" in out
+    assert "It may not fit in the 140.0 GiB of hardware=1xH200" in out
     for hardware in (["hardware.gpu=T4"], ["hardware=1xt4"], ["hardware=1xa100", "hardware.gpu=T4"]):
         status, _, error = command(capsys, "plan", *hardware, "hardware.dtype=bf16")
         assert status == 2 and "does not run bf16" in error
