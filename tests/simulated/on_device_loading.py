@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 import runner
 from runner.check.memory.loading import loading_peak
 from runner.check.resolve import resolve
+from runner.core.machine import GIB
 from runner.engines.job import open_job
 from runner.engines.packed import setup
 from runner.engines.packed.strategies import DdpStrategy, FsdpStrategy
@@ -222,6 +223,19 @@ def test_a_merged_export_quantizes_on_the_device_that_training_did(tiny, tmp_pat
     experts = trained.get_base_model().model.layers[0].mlp.experts.get_base_layer()
     exported = load_file(tmp_path / "out" / "model.safetensors")["model.layers.0.mlp.experts.down_proj"]
     torch.testing.assert_close(exported, dense_stack(experts, "down_proj").cpu().float(), atol=0.02, rtol=0)
+
+
+@pytest.mark.parametrize(("free_gib", "total_gib"), [(39, 80), (1.5, 2)])
+def test_a_merged_export_leaves_a_gpu_without_room_alone(tiny, tmp_path, monkeypatch, free_gib, total_gib):
+    run = tiny.train(*GPU, "adapter=qlora", "rl_method=sft")
+    runner.export(run.path, tmp_path / "idle", dtype="fp32")
+
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device=None: (free_gib * GIB, total_gib * GIB))
+    operations.clear()
+    runner.export(run.path, tmp_path / "busy", dtype="fp32")
+    assert quantizations() == 0
+    idle, busy = (load_file(tmp_path / name / "model.safetensors") for name in ("idle", "busy"))
+    torch.testing.assert_close(busy, idle)
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
