@@ -2,11 +2,14 @@
 
 import json
 import math
+import shutil
 import subprocess
 import sys
 
 import pytest
+import torch
 from peft import PeftModel
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from runner.core.errors import Refusal
@@ -84,17 +87,39 @@ trained = AutoPeftModelForCausalLM.from_pretrained(sys.argv[1] + "/final", devic
 gap = (merged(input_ids=ids).logits - trained(input_ids=ids).logits.float()).abs().max().item()
 open(sys.argv[2], "w").write(json.dumps(gap))
 """
+QUANTIZE_BESIDE_TOWERS = """
+import sys
+from transformers import AutoConfig, AutoModelForImageTextToText, AutoTokenizer, GPTQConfig
+source, target, text = sys.argv[1:]
+settings = GPTQConfig(
+    bits=4,
+    group_size=32,
+    dataset=[text] * 4,
+    tokenizer=AutoTokenizer.from_pretrained(source),
+    block_name_to_quantize="model.language_model.layers",
+)
+config = AutoConfig.from_pretrained(source)
+config.use_cache = config.text_config.use_cache = False  # optimum turns the cache off only in the outer config
+AutoModelForImageTextToText.from_pretrained(
+    source, config=config, quantization_config=settings, device_map="cpu"
+).save_pretrained(target)
+"""
 
 
-@pytest.mark.full
-def test_lora_trains_on_a_gptq_checkpoint_reloads_and_generates(tiny, tmp_path, monkeypatch):
-    def python(code, *arguments):
+@pytest.fixture
+def python(tmp_path, monkeypatch):
+    def run_code(code, *arguments):
         done = subprocess.run(
             [sys.executable, "-c", code, *map(str, arguments)], capture_output=True, text=True, cwd=tmp_path
         )
         assert done.returncode == 0, done.stderr[-3000:]
 
     monkeypatch.setenv("GPTQMODEL_CPU_WORKERS", "2")
+    return run_code
+
+
+@pytest.mark.full
+def test_lora_trains_on_a_gptq_checkpoint_reloads_and_generates(tiny, tmp_path, python):
     text = " ".join(json.loads(line)["prompt"][-1]["content"] for line in tiny.pairs.read_text().splitlines())
     python(QUANTIZE, tiny.model(hidden_size=64, intermediate_size=128), tmp_path / "gptq", text)
     on_gptq = [f"model.path={tmp_path / 'gptq'}", "train.max_steps=8", "data.eval_fraction=0.2"]
@@ -112,3 +137,23 @@ def test_lora_trains_on_a_gptq_checkpoint_reloads_and_generates(tiny, tmp_path, 
 
     python(MERGE, folder_of(config).path, tmp_path / "out.json")
     assert json.loads((tmp_path / "out.json").read_text()) < moved / 10
+
+
+@pytest.mark.full
+def test_a_merged_export_of_a_multimodal_gptq_checkpoint_keeps_its_towers(tiny, tmp_path, python):
+    source = tiny.family("gemma3", hidden_size=64, intermediate_size=128, head_dim=16)
+    packed = shutil.copytree(source, tmp_path / "gptq")
+    text = " ".join(json.loads(line)["prompt"][-1]["content"] for line in tiny.pairs.read_text().splitlines())
+    python(QUANTIZE_BESIDE_TOWERS, source, packed, text)
+    assert any(key.endswith(".qweight") for key in load_file(packed / "model.safetensors"))
+
+    config = tiny.config(f"model.path={packed}", "adapter=gptq_lora", "train.max_steps=2")
+    run(config, isolated=True)
+    python("import sys, runner; runner.export(sys.argv[1], 'export', dtype='fp32')", folder_of(config).path)
+
+    original, exported = (load_file(folder / "model.safetensors") for folder in (source, tmp_path / "export"))
+    assert exported.keys() == original.keys()
+    towers = [key for key in original if "vision_tower" in key or "multi_modal_projector" in key]
+    assert towers
+    for key in towers:
+        torch.testing.assert_close(exported[key], original[key])

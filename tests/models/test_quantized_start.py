@@ -4,9 +4,11 @@ import shutil
 
 import pytest
 import torch
+import transformers
 import yaml
 from peft import PeftModel
-from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
+from safetensors.torch import load_file
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 import runner
 from runner.check.resolve import resolve
@@ -130,3 +132,16 @@ def test_an_adapter_on_a_base_that_is_stored_quantized_is_merged_into_its_dequan
         model = AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
         assert not hasattr(model.config, "quantization_config")
         assert_computes(model, expected)
+
+
+@pytest.mark.parametrize("family", ["gemma3", full("mistral3"), full("qwen3_5"), full("qwen3_moe"), full("nemotron_h")])
+def test_a_base_that_is_stored_quantized_is_exported_under_the_keys_of_its_16_bit_release(tiny, tmp_path, family):
+    source = tiny.family(family)
+    base = shutil.copytree(source, tmp_path / "base")
+    cls = getattr(transformers, AutoConfig.from_pretrained(source).architectures[0])
+    cls.from_pretrained(source, device_map="cpu", quantization_config=BitsAndBytesConfig(**NF4)).save_pretrained(base)
+    run = tiny.train(f"model.path={base}", "rl_method=sft", "train.lr=0.02")
+
+    runner.export(run.path, tmp_path / "out", dtype="fp32")
+    assert load_file(tmp_path / "out" / "model.safetensors").keys() == load_file(source / "model.safetensors").keys()
+    assert_computes(cls.from_pretrained(tmp_path / "out"), logits(opened(run.path).load()))

@@ -19,6 +19,7 @@ from runner.models.base.layers import is_inside
 from runner.models.base.pieces import Pieces
 from runner.models.base.quantization import dequantized_weights, quantized_modules
 from runner.models.base.serving_formats import FP4_DTYPES, FP8_DTYPES, dequantize_fp8, dequantize_mxfp4
+from runner.models.base.tensors import names_in_model
 
 # The scales of inputs, which only matter to a product that is computed in FP8.
 ACTIVATION_SCALES = ("activation_scale", "input_scale", "qscale_act")
@@ -109,22 +110,33 @@ def _fail_without_scales(key: str) -> Tensor:
     raise ValueError(f"{key} is quantized, and its scales were not found. Use the model's 16-bit release.")
 
 
-def dequantized_model(model: Any, device: torch.device) -> StateDict:
-    """Return the state dict that a model from bitsandbytes or GPTQ files has with ordinary weights on `device`."""
+def dequantized_model(model: Any, stored: dict[str, Tensor], device: torch.device) -> StateDict:
+    """Return the tensors of a bitsandbytes or GPTQ checkpoint as those of an ordinary one, for a model on `device`.
+
+    `model` was loaded from the tensors `stored`, and its layers dequantize them. The keys stay the checkpoint's,
+    because transformers saves a model under the keys that it was loaded from, and other programs go by them.
+    """
     with torch.device("meta"):
         plain = type(model)(without_quantization(model.config))
 
     quantized = quantized_modules(model)
-    names = list(quantized)
-    state: StateDict = {key: value for key, value in model.state_dict().items() if not is_inside(key, names)}
+    stored_names = {name: name for name in quantized}
+    for key, name in names_in_model(model, model.state_dict(), stored).items():
+        layer_name = name.rpartition(".")[0]
+        if layer_name in quantized:
+            stored_names[layer_name] = key.rpartition(".")[0]
+
+    packed = list(stored_names.values())
+    state: StateDict = {key: tensor for key, tensor in stored.items() if not is_inside(key, packed)}
     for name, layer in quantized.items():
         plain_layer = plain.get_submodule(name)
+        prefix = stored_names[name]
         if device.type == "meta":
-            state[f"{name}.weight"] = plain_layer.weight.detach()
+            state[f"{prefix}.weight"] = plain_layer.weight.detach()
         else:
-            state[f"{name}.weight"] = DeferredWeight(partial(_dequantize_layer, layer, plain_layer, model.dtype))
+            state[f"{prefix}.weight"] = DeferredWeight(partial(_dequantize_layer, layer, plain_layer, model.dtype))
         if getattr(layer, "bias", None) is not None:
-            state[f"{name}.bias"] = layer.bias.detach().to(model.dtype)
+            state[f"{prefix}.bias"] = layer.bias.detach().to(model.dtype)
     return state
 
 

@@ -221,7 +221,8 @@ def _load_unpacked(
         trainable = quantization_config(QuantizationSpec(needs_gptq_base=True), torch.float32)
         options = replace(options, other_quantization=trainable)
     packed, missing = _load_files(base, options, device, arguments)
-    model, _ = _load_state(packed, base.path, dequantized_model(packed, device), device, arguments)
+    state = dequantized_model(packed, map_tensors(base.path, base.revision), device)
+    model, _ = _load_state(packed, base.path, state, device, arguments)
     return model, missing
 
 

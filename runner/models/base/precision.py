@@ -14,15 +14,13 @@ from typing import Any
 import torch
 from peft import load_peft_weights
 from torch import Tensor, nn
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 from transformers.integrations.bitsandbytes import dequantize_bnb_weight
 
 from runner.models.base.files import DEQUANTIZED, TORCH_NAMES, read_model_config, stored_quantization
 from runner.models.base.layers import is_4bit_linear, is_8bit_linear
 from runner.models.base.loading import DTYPES, META, plain_model
 from runner.models.base.spec import BaseModelSpec
-from runner.models.base.tensors import StoredTensor, stored_tensors
+from runner.models.base.tensors import StoredTensor, names_in_model, stored_tensors
 
 CONFIG_DTYPES = {name: dtype for dtype, name in TORCH_NAMES.items()}
 SIXTEEN_BITS = (torch.bfloat16, torch.float16)
@@ -66,19 +64,9 @@ def _wide_tensors(model: Any, start: BaseModelSpec) -> dict[str, StoredTensor]:
     if main_dtype == "fp32":
         return {}
 
-    transforms = get_model_conversion_mapping(model)
-    renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
-    converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
-    names = {PEFT_WRAPPERS.sub("", name): True for name in model.state_dict()}
-    wide = {}
-    for tensor in tensors:
-        if tensor.dtype == main_dtype:
-            continue
-        name, _ = rename_source_key(tensor.key, renamings, converters, model.base_model_prefix, names)
-        if name not in names:
-            name = tensor.key
-        wide[name] = tensor
-    return wide
+    wide = {tensor.key: tensor for tensor in tensors if tensor.dtype != main_dtype}
+    names = [PEFT_WRAPPERS.sub("", name) for name in model.state_dict()]
+    return {name: wide[key] for key, name in names_in_model(model, names, wide).items()}
 
 
 @torch.no_grad()

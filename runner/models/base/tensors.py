@@ -2,14 +2,17 @@
 
 import math
 import pickle
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, WEIGHTS_INDEX_NAME, WEIGHTS_NAME
 
 from runner.core.files import read_json
@@ -67,6 +70,22 @@ def map_tensors(path: str, revision: str | None) -> dict[str, Tensor]:
         with safe_open(file, "pt") as opened:
             tensors |= {key: opened.get_tensor(key) for key in opened.keys()}  # noqa: SIM118
     return tensors
+
+
+def names_in_model(model: Any, names: Iterable[str], keys: Iterable[str]) -> dict[str, str]:
+    """Return the name that transformers gives each of a checkpoint's `keys` as it loads `model`.
+
+    `names` are those of the model's tensors. A key that matches none of them is returned as it is.
+    """
+    transforms = get_model_conversion_mapping(model)
+    renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
+    converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
+    known = dict.fromkeys(names, True)
+    renamed = {}
+    for key in keys:
+        name, _ = rename_source_key(key, renamings, converters, model.base_model_prefix, known)
+        renamed[key] = name if name in known else key
+    return renamed
 
 
 def _read_headers(file: Path) -> list[tuple[str, str | None, Sequence[int]]]:
