@@ -13,11 +13,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from runner_kernels.grouped_products import grouped_matmul, grouped_outer_product
+from runner_kernels.grouped_products import ALIGNMENT, grouped_matmul, grouped_outer_product
 from runner_kernels.quantize import quantize_blocks
 
 BLOCK = 64  # weights that share a scale, as in bitsandbytes' linear layers
-RANK_MULTIPLE = 8  # grouped_mm needs rows that are multiples of 16 bytes
 TRITON_RANK_MULTIPLE = 16  # Triton loads several elements at once only from rows that are multiples of this
 MAX_WEIGHTS_PER_CALL = 1 << 28  # bitsandbytes counts them in 32 bits
 
@@ -144,7 +143,7 @@ def grouped_project(
         return _StackProduct.apply(x, by.weight, by.bias, ends, by.inputs_first, by.quantization, use_triton)
 
     out = multiply(rows, stack)
-    multiple = TRITON_RANK_MULTIPLE if use_triton else RANK_MULTIPLE
+    multiple = TRITON_RANK_MULTIPLE if use_triton else ALIGNMENT
     for down, up in adapters:
         down, up = down.to(rows.dtype), up.to(rows.dtype)
         padding = -down.shape[2] % multiple

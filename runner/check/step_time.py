@@ -223,7 +223,7 @@ def _has_detached_passes(config: RunConfig, shape: ModelShape, share: Share) -> 
     if config.engine.name != "packed" or _share_not_held(config, share) > 0:
         return True
     rule = expected_detached_pass(config, shape)
-    return rule is not None and share.detached >= share.passes * rule.min_tokens + rule.mixer_share * share.prompts
+    return rule is not None and share.detached >= rule.break_even_tokens(share.prompts, share.passes)
 
 
 def _share_not_held(config: RunConfig, share: Share) -> float:

@@ -37,7 +37,11 @@ class DetachedPass:
 
     def pays_for(self, split: SplitPack) -> bool:
         """True if the two passes of `split` cost less than one pass over its pack."""
-        return len(split.detached) >= self.min_tokens + self.mixer_share * len(split.context)
+        return len(split.detached) >= self.break_even_tokens(len(split.context))
+
+    def break_even_tokens(self, context: float, passes: int = 1) -> float:
+        """Return the fewest detached tokens that are worth so many passes, given `context` tokens that they see."""
+        return passes * self.min_tokens + self.mixer_share * context
 
 
 @dataclass(frozen=True)

@@ -21,9 +21,7 @@ from torch.utils.checkpoint import checkpoint
 from runner.core.pack import Pack
 from runner.core.pack_parts import SplitPack
 from runner.methods.base import Scores
-from runner.scoring.attention import (
-    set_attention,
-)
+from runner.scoring.attention import set_attention
 from runner.scoring.forest_passes import score_forest, score_split
 from runner.scoring.pass_runner import PassRunner, to_device
 from runner.scoring.requests import Distributions, ModelCall, NextTokens

@@ -111,20 +111,26 @@ def test_a_killed_launcher_leaves_no_orphans_and_no_lock(tiny, uninterrupted, tm
     assert_same_run(tiny.train(*overrides), uninterrupted, 1e-4)
 
 
-@pytest.mark.full
-def test_two_nodes_without_slurm_show_one_workers_error_once(tiny, tmp_path):
+def run_on_two_nodes(overrides):
+    """The exit statuses and the outputs of node 1 and node 0, which start in that order."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1]), "GLOO_SOCKET_IFNAME": "lo"}
-    folder = RunFolder(tmp_path / "run")
-    plan_fault(folder.path, 2, "crash")
-    overrides = tiny.overrides(*RUN, "hardware.nodes=2", f"output_dir={folder.path}")
     nodes = [command(overrides, NODE_RANK=rank, **meeting) for rank in "10"]
     try:
         outputs = [node.communicate(timeout=PATIENCE)[0] for node in nodes]
     finally:
         for node in nodes:
             node.kill()
-    assert [node.returncode for node in nodes] == [1, 1]
+    return [node.returncode for node in nodes], outputs
+
+
+@pytest.mark.full
+def test_two_nodes_without_slurm_show_one_workers_error_once(tiny, tmp_path):
+    folder = RunFolder(tmp_path / "run")
+    plan_fault(folder.path, 2, "crash")
+    overrides = tiny.overrides(*RUN, "hardware.nodes=2", f"output_dir={folder.path}")
+    statuses, outputs = run_on_two_nodes(overrides)
+    assert statuses == [1, 1]
     for output in outputs:
         assert output.count("the planned crash") == 1
         assert "Traceback" not in output
@@ -134,18 +140,11 @@ def test_two_nodes_without_slurm_show_one_workers_error_once(tiny, tmp_path):
 
 @pytest.mark.full
 def test_two_nodes_start_their_workers_again_after_one_ran_out_of_memory(tiny, uninterrupted, tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1]), "GLOO_SOCKET_IFNAME": "lo"}
     folder = RunFolder(tmp_path / "run")
     plan_shortage(folder.path, "backward", done=3)
     overrides = tiny.overrides(*RUN, SHORT_OF_MEMORY, "hardware.nodes=2", f"output_dir={folder.path}")
-    nodes = [command(overrides, NODE_RANK=rank, **meeting) for rank in "10"]
-    try:
-        outputs = [node.communicate(timeout=PATIENCE)[0] for node in nodes]
-    finally:
-        for node in nodes:
-            node.kill()
-    assert [node.returncode for node in nodes] == [0, 0], outputs
+    statuses, outputs = run_on_two_nodes(overrides)
+    assert statuses == [0, 0], outputs
     assert outputs[1].count("The workers start again at step 4") == 1
     assert steps_taken(folder.path) == [1, 2, 3, 4]
     assert_same_run(folder, uninterrupted, 1e-4)

@@ -121,7 +121,7 @@ def _detached_pass_bytes(config: RunConfig, shape: ModelShape) -> float:
 
     They are freed before the backward pass.
     """
-    if config.engine.name != "packed" or not config.rl_method.has_statistic or config.hardware.strategy == "zero3":
+    if not config.holds_packs:
         return 0
     values = sum(2 * layer.attention.key for layer in shape.layer_shapes if layer.attention)
     values += sum(shape.hidden for layer in shape.layer_shapes if layer.mixer)

@@ -1,7 +1,7 @@
 """How many tokens a process holds at once, from the run's own first steps where they can be read."""
 
 import math
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate, islice
@@ -144,13 +144,16 @@ class Workload:
                 return len(lay_out(rows)[0])
             return detached_pass.kept_tokens(build_pack(rows))
 
-        processes = config.hardware.data_parallel_size
-        key = (budget, processes, detached_pass)
+        key = (budget, config.hardware.data_parallel_size, detached_pass)
         if key not in self._kept:
-            shares = (share for rows in self.steps for share in split_over_processes(rows, processes) if share)
-            splits_lists = can_split_lists(config.rl_method)
-            self._kept[key] = [list(map(kept_in, _pack_rows(share, budget, splits_lists))) for share in shares]
+            self._kept[key] = [list(map(kept_in, packs)) for packs in self._packed_shares(config, budget)]
         return self._kept[key]
+
+    def _packed_shares(self, config: RunConfig, budget: int) -> Iterator[Iterable[list[Row]]]:
+        """Yield, for each process's share of each known step, the rows of each of its packs."""
+        for rows in self.steps:
+            for share in filter(None, split_over_processes(rows, config.hardware.data_parallel_size)):
+                yield _pack_rows(share, budget, can_split_lists(config.rl_method))
 
     def path_load(self, config: RunConfig, shape: ModelShape) -> PathLoad:
         """Return how often the tokens of a pack pass through the model's mixers, counted if the rows are known."""
@@ -168,10 +171,8 @@ class Workload:
 
     def _trained_forests(self, config: RunConfig, budget: int, detached_pass: DetachedPass | None) -> Iterator[Indices]:
         """Yield the `end` of the tokens that keep activations, for each pack of the known steps."""
-        processes = config.hardware.data_parallel_size
-        shares = (share for rows in self.steps for share in split_over_processes(rows, processes) if share)
-        for share in shares:
-            for rows in _pack_rows(share, budget, can_split_lists(config.rl_method)):
+        for packs in self._packed_shares(config, budget):
+            for rows in packs:
                 pack = build_pack(rows)
                 if detached_pass is not None and detached_pass.kept_tokens(pack) < len(pack):
                     trained = [row.filter_branches(lambda branch: not branch.detached) for row in rows]

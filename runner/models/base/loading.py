@@ -24,13 +24,13 @@ from runner.models.base.quantization import (
     quantization_config,
 )
 from runner.models.base.spec import BaseModelSpec, Rounding
-from runner.models.base.tensors import map_tensors
+from runner.models.base.tensors import DTYPE_NAMES, map_tensors
 from runner.models.experts.registration import register_experts_forward
 from runner.specs.model import PolicySpec, QuantizationSpec
 
 log = logging.getLogger(__name__)
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 STORAGE_DTYPES = DTYPES | {"uint8": torch.uint8}
 NOISE_ATTRIBUTES = ("dropout", "jitter_noise", "layerdrop")
 CPU = torch.device("cpu")
@@ -134,11 +134,11 @@ def from_pretrained(base: BaseModelSpec, options: LoadOptions, device: torch.dev
 
     with _refusing_bad_files(base):
         if method in DEQUANTIZED:
-            model, missing = _load_serving_format(base, options, device or CPU, arguments)
+            model, missing = _load_serving_format(base, stored, options, device or CPU, arguments)
         elif method in PACKED_FORMATS and base.dequantized:
-            model, missing = _load_unpacked(base, options, device or CPU, arguments)
+            model, missing = _load_unpacked(base, method, options, device or CPU, arguments)
         else:
-            model, missing = _load_files(base, options, device, arguments)
+            model, missing = _load_files(base, method, options, device, arguments)
     if device == META and method not in PACKED_FORMATS:
         pack_meta_4bit_weights(model)
     return model, missing
@@ -167,14 +167,18 @@ def _class_options(base: BaseModelSpec, options: LoadOptions) -> dict[str, bool]
 
 
 def _load_files(
-    base: BaseModelSpec, options: LoadOptions, device: torch.device | None, arguments: dict[str, Any]
+    base: BaseModelSpec,
+    method: str | None,
+    options: LoadOptions,
+    device: torch.device | None,
+    arguments: dict[str, Any],
 ) -> tuple[Any, list[str]]:
-    """Load files that are not quantized, or that stay quantized as they are. The result is `from_pretrained`'s."""
+    """Load files that are not quantized, or that stay quantized by `method`. The result is `from_pretrained`'s."""
     arguments = dict(arguments)
     if options.scalar_head:
         arguments["num_labels"] = 1
     quantization = _wanted_quantization(base, options)
-    if stored_quantization(base.read_config()):
+    if method:
         if isinstance(quantization, SelectiveBnbConfig):
             quantization = quantization.to_bnb_config()
         if device == META:
@@ -195,9 +199,12 @@ def _load_files(
 
 
 def _load_serving_format(
-    base: BaseModelSpec, options: LoadOptions, device: torch.device, arguments: dict[str, Any]
+    base: BaseModelSpec, stored: dict[str, Any], options: LoadOptions, device: torch.device, arguments: dict[str, Any]
 ) -> tuple[Any, list[str]]:
-    """Load MXFP4 or FP8 files, and quantize each dequantized weight as `base` asks before the next is read."""
+    """Load MXFP4 or FP8 files, and quantize each dequantized weight as `base` asks before the next is read.
+
+    `stored` is the model's config.json.
+    """
     empty = empty_model(without_quantization(_read_config(base)), **_class_options(base, options))
     dtype = options.dtype
     if dtype == "auto":
@@ -206,21 +213,21 @@ def _load_serving_format(
         with suppress(OSError):  # a model need not have this file
             empty.generation_config = GenerationConfig.from_pretrained(base.path, revision=base.revision)
 
-    stored = map_tensors(base.path, base.revision)
-    fp8_block = base.read_config()["quantization_config"].get("weight_block_size")
-    state = dequantized_checkpoint(stored, fp8_block, dtype, device, options.work_device)
+    tensors = map_tensors(base.path, base.revision)
+    fp8_block = stored["quantization_config"].get("weight_block_size")
+    state = dequantized_checkpoint(tensors, fp8_block, dtype, device, options.work_device)
     arguments = arguments | {"dtype": dtype, "quantization_config": _wanted_quantization(base, options)}
     return _load_state(empty, base.path, state, device, arguments)
 
 
 def _load_unpacked(
-    base: BaseModelSpec, options: LoadOptions, device: torch.device, arguments: dict[str, Any]
+    base: BaseModelSpec, method: str, options: LoadOptions, device: torch.device, arguments: dict[str, Any]
 ) -> tuple[Any, list[str]]:
     """Load bitsandbytes or GPTQ files, and return the model with ordinary weights, like `from_pretrained`."""
-    if stored_quantization(base.read_config()) == "gptq":  # only the trainable layers can unpack their weights
+    if method == "gptq":  # only the trainable layers can unpack their weights
         trainable = quantization_config(QuantizationSpec(needs_gptq_base=True), torch.float32)
         options = replace(options, other_quantization=trainable)
-    packed, missing = _load_files(base, options, device, arguments)
+    packed, missing = _load_files(base, method, options, device, arguments)
     state = dequantized_model(packed, map_tensors(base.path, base.revision), device)
     model, _ = _load_state(packed, base.path, state, device, arguments)
     return model, missing
