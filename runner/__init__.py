@@ -4,7 +4,10 @@ import importlib
 from typing import Any
 
 _EXPORTS = {
-    "runner.api": ("run", "plan", "compare", "export", "generate", "generate_file", "chat", "convert"),
+    "runner.api.training": ("run", "plan"),
+    "runner.api.choosing": ("compare",),
+    "runner.api.trained": ("export", "generate", "generate_file", "chat"),
+    "runner.api.converting": ("convert",),
     "runner.config.schema": ("RunConfig",),
     "runner.config.sections.model": ("ModelConfig", "AdapterConfig"),
     "runner.config.sections.train": ("TrainConfig", "RaceConfig", "WandbConfig"),

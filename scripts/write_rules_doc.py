@@ -12,7 +12,7 @@ INTRODUCTION = """\
 
 A run is checked before any weights load. Every rule that trips is reported at once, with its reason and the override
 that fixes it, and the exit status is 2. Rules on the config alone answer before torch is imported. The rest follow once
-the machine, the model's `config.json` and the data have been read. `python -m runner plan` runs the same rules, except
+the machine, the model's `config.json` and the data have been read. `espalier plan` runs the same rules, except
 those about the machine that you are on.
 
 `make docs` generates this page from `runner/check/rules/`.

@@ -1,4 +1,4 @@
-"""`python -m runner`: finds the verb in a command line, reads its flags, runs it, and turns errors into a status."""
+"""Finds the verb in a command line, reads its flags, runs it, and turns errors into a status."""
 
 import argparse
 import importlib
@@ -15,7 +15,7 @@ from runner.config.peers import OURS
 from runner.config.schema import RunConfig
 from runner.config.storage import walk
 from runner.core.console import printable
-from runner.core.errors import Refusal, RunFailed, did_you_mean
+from runner.core.errors import Refusal, RunFailed, did_you_mean, program
 from runner.core.overrides import escape_interpolation, quoted
 from runner.core.redaction import without_credentials
 
@@ -131,11 +131,11 @@ def _check_overrides(overrides: list[str], verb: str) -> None:
         if "=" in word or word.startswith("~") or is_config_file(word):
             continue
         if word in NAMED_VERBS:
-            raise Refusal(f"The verb comes first, and only once: python -m runner {word} ...")
+            raise Refusal(f"The verb comes first, and only once: {program()} {word} ...")
         if verb == DEFAULT_VERB and index == 0:
             raise Refusal(
                 f"There is no verb {word}.{did_you_mean(word, NAMED_VERBS)} The verbs are {', '.join(NAMED_VERBS)}, "
-                "and a setting is written KEY=VALUE. See python -m runner --help."
+                f"and a setting is written KEY=VALUE. See {program()} --help."
             )
 
 
@@ -175,7 +175,7 @@ class MainParser(Parser):
             lines += textwrap.wrap(
                 names, 80, initial_indent=f"  {group}=".ljust(14), subsequent_indent=" " * 14, break_on_hyphens=False
             )
-        examples = [f"  python -m runner {example}" for verb in VERBS.values() for example in verb.EXAMPLES]
+        examples = [f"  {program()} {example}" for verb in VERBS.values() for example in verb.EXAMPLES]
         usages = [f"  {verb.USAGE:<22}{verb.__doc__}" for verb in VERBS.values()]
         return HELP.format(examples="\n".join(examples), verbs="\n".join(usages), presets="\n".join(lines))
 
@@ -183,8 +183,8 @@ class MainParser(Parser):
 def _make_parser(verb: str) -> Parser:
     """Return the parser for a verb's flags."""
     if verb == DEFAULT_VERB:
-        parser: Parser = MainParser("python -m runner", allow_abbrev=False)
+        parser: Parser = MainParser(program(), allow_abbrev=False)
     else:
-        parser = Parser(f"python -m runner {verb}", description=VERBS[verb].__doc__, allow_abbrev=False)
+        parser = Parser(f"{program()} {verb}", description=VERBS[verb].__doc__, allow_abbrev=False)
     VERBS[verb].add_arguments(parser)
     return parser

@@ -2,7 +2,9 @@
 
 import difflib
 import shlex
+import sys
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 
@@ -47,9 +49,16 @@ def did_you_mean(word: str, known: Iterable[str], *, prefix: str = "") -> str:
     return f" Did you mean {prefix}{near}?"
 
 
+def program() -> str:
+    """Return the program's name as the user typed it, which is the one that is known to work in their shell."""
+    if Path(sys.argv[0]).stem == "espalier":
+        return "espalier"
+    return "python -m runner"
+
+
 def command(*words: object) -> str:
-    """Return `python -m runner` followed by these arguments, shell-quoted, for a message to suggest."""
-    return f"python -m runner {shlex.join(map(str, words))}"
+    """Return the program's name followed by these arguments, shell-quoted, for a message to suggest."""
+    return f"{program()} {shlex.join(map(str, words))}"
 
 
 def excerpt(value: Any, width: int = 60) -> str:

@@ -42,12 +42,15 @@ def code_blocks(text, language):
 
 
 def commands(text):
-    """Return the lines of a page's shell blocks without their comments, then the commands inside its sentences."""
+    """Return the lines of a page's shell blocks without their comments, then the commands inside its sentences.
+
+    `espalier` is returned as `python -m runner`, so that a command has one spelling in every version.
+    """
     lines = []
     for block in code_blocks(text, "sh"):
         lines += block.replace("\\\n", " ").splitlines()
-    lines += [code for code in quoted(text) if code.startswith("python -m runner ")]
-    split = [shlex.split(line, comments=True) for line in lines]
+    lines += [code for code in quoted(text) if code.startswith(("python -m runner ", "espalier "))]
+    split = [shlex.split(re.sub(r"(?<!\S)espalier(?= )", "python -m runner", line), comments=True) for line in lines]
     return [shlex.join(words) for words in split if words]
 
 
