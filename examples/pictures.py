@@ -1,7 +1,7 @@
 """A task that only the picture can solve: the bin in which a part belongs, by a rule that the model is never told.
 
     python examples/pictures.py write outputs/pictures
-    python -m runner experiment=pictures output_dir=outputs/pictures/run
+    espalier experiment=pictures output_dir=outputs/pictures/run
     python examples/pictures.py check HuggingFaceTB/SmolVLM-256M-Instruct outputs/pictures/run/final
 
 Every row asks the same question. A bin's letter comes from the part's shape, and its number from the part's colour.

@@ -16,6 +16,7 @@ from runner.check.duration import matmul_rate
 from runner.check.validate import validate
 from runner.config.rule import Facts
 from runner.config.schema import RunConfig
+from runner.core.installation import install_command
 from runner.core.machine import detect_machine
 from runner.core.pack import Pack, build_pack
 from runner.core.prompt import Prompt
@@ -103,7 +104,7 @@ def _run_check(name: str, check: Callable[[], tuple[bool, str]], *needs: str) ->
     """Run a check, which returns whether it passed and a description. Skip it if a package in `needs` is missing."""
     missing = [package for package in needs if find_spec(package) is None]
     if missing:
-        return Finding(name, "skipped", f"pip install {' '.join(missing)}")
+        return Finding(name, "skipped", install_command(*missing))
     try:
         passed, detail = check()
     except Exception as error:  # compilers and drivers raise many kinds, and the other checks are still worth having

@@ -1,4 +1,4 @@
-"""Prints how a run's data is read and tokenized, for `python -m runner data`."""
+"""Prints how a run's data is read and tokenized, for `espalier data`."""
 
 import json
 import math

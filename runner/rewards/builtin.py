@@ -10,6 +10,7 @@ from typing import Any
 
 from runner.config.plugins import RewardFactory, RewardFunction
 from runner.core.errors import Refusal
+from runner.core.installation import extra_command
 from runner.data.readers.nested import follow_keys, split_path
 from runner.rendering.thoughts import extract_answer
 from runner.rewards.answer_column import Alternative, SerializedCell, accepted_answers
@@ -163,9 +164,7 @@ class Math(AnswerReward):
         try:
             from math_verify import parse, verify
         except ImportError as error:
-            raise Refusal(
-                'The math reward needs math-verify: pip install ".[math]" in the Espalier checkout.'
-            ) from error
+            raise Refusal(f"The math reward needs math-verify. Run: {extra_command('math')}") from error
         self._parse = parse
         self._verify = verify
 

@@ -4,10 +4,11 @@ from collections.abc import Iterable
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
+from runner.core.installation import DISTRIBUTION
 from runner.runs.folder import RunFolder
 from runner.specs.training import StoppingSpec
 
-LIBRARIES = ("espalier-runner", "torch", "transformers", "peft", "trl", "bitsandbytes", "accelerate", "datasets")
+LIBRARIES = (DISTRIBUTION, "torch", "transformers", "peft", "trl", "bitsandbytes", "accelerate", "datasets")
 
 
 def evaluation_score(line: dict[str, Any]) -> float | None:

@@ -15,6 +15,7 @@ from runner.config.composition.compose import CONF, compose, parse, register_sch
 from runner.config.sections.train import RaceConfig
 from runner.core.environment import temporary_environment
 from runner.core.errors import Refusal, RunInterrupted
+from runner.core.installation import extra_command
 from runner.core.machine import detect_machine
 from runner.core.overrides import override as as_override
 from runner.evaluation.answers.collect import choose_task
@@ -102,7 +103,7 @@ def read_grid(overrides: Sequence[str]) -> tuple[Grid, bool]:
         if may_affect_hydra and not override.is_sweep_override():
             hydra_overrides.append(text)
     if "hydra/sweeper=optuna" in hydra_overrides and find_spec("hydra_plugins.hydra_optuna_sweeper") is None:
-        raise Refusal("hydra/sweeper=optuna needs an extra: in the checkout, run pip install '.[optuna]'")
+        raise Refusal(f"hydra/sweeper=optuna needs Optuna, which is not installed. Run: {extra_command('optuna')}")
     compose(hydra_overrides)  # for its refusals
 
     sweeper = hydra_settings(hydra_overrides).sweeper

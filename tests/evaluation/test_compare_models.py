@@ -4,6 +4,7 @@ import pytest
 import torch
 import yaml
 
+from runner.core.installation import extra_command
 from runner.runs.folder import RunFolder
 from tests.support.commands import command, plain_model, summary
 from tests.support.tiny import WORDS, make_tokenizer, pair_rows, write_jsonl
@@ -80,4 +81,4 @@ def test_a_local_lm_eval_task_equals_a_plain_computation(tiny, run, tmp_path, ca
     assert "Running lm-eval" not in command(capsys, *arguments)[1]
     assert "no such file" in command(capsys, *arguments[:-1], tmp_path / "absent.yaml")[2]
     monkeypatch.setattr("runner.evaluation.answers.benchmarks.find_spec", lambda name: None)
-    assert "'.[eval]'" in command(capsys, *arguments)[2]
+    assert extra_command("eval") in command(capsys, *arguments)[2]

@@ -72,7 +72,7 @@ def test_answers_get_what_they_deserve(name, cases):
 
 def test_math_names_its_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "math_verify", None)
-    with pytest.raises(Refusal, match=r"pip install \"\.\[math\]\""):
+    with pytest.raises(Refusal, match=r"pip install .*\[math\]"):
         BUILT_IN["math"]("")
 
 

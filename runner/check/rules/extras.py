@@ -7,6 +7,7 @@ from runner.check.rules.base import Fact, rule
 from runner.check.rules.values import without_effect
 from runner.config.rule import Facts, Problem
 from runner.config.schema import RunConfig
+from runner.core.installation import extra_command
 from runner.models.base.files import kept_quantization
 
 _QAT_ON_QUANTIZED = Problem(
@@ -41,7 +42,7 @@ def _missing_extra(extra: str, packages: list[str]) -> Iterator[Problem]:
     if missing:
         yield Problem(
             f"This run needs {' and '.join(missing)}, which is not installed.",
-            f'pip install ".[{extra}]" in the Espalier checkout',
+            extra_command(extra),
         )
 
 

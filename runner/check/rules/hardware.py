@@ -10,7 +10,7 @@ from runner.config.rule import Facts, Problem
 from runner.config.schema import RunConfig
 from runner.config.sections.hardware import KERNELS, HardwareConfig
 from runner.config.storage import changed_keys
-from runner.core.errors import did_you_mean
+from runner.core.errors import did_you_mean, program
 from runner.core.machine import GPUS, find_gpu, gpu_name_matches
 
 # The GPUs before Turing left torch's wheels after this CUDA, and the newest need a later one.
@@ -149,7 +149,7 @@ def hardware_missing(config: RunConfig, facts: Facts) -> Iterator[Problem]:
     if len(matching) < wanted:
         yield Problem(
             f"hardware={hardware.name} needs {wanted} x {hardware.gpu or 'GPU'} on this machine, which has {machine}.",
-            "hardware=auto to use what is here; `python -m runner plan ...` to check the run from here; "
+            f"hardware=auto to use what is here; `{program()} plan ...` to check the run from here; "
             "or `-m hydra/launcher=submitit_slurm` to submit it to a cluster",
         )
 
@@ -257,7 +257,7 @@ def sweep_key_without_sweep(config: RunConfig, facts: Facts) -> Iterator[Problem
     if config.sweep_parallel != "auto":
         yield Problem("sweep_parallel is read by sweeps and races only.", "add -m, or remove it")
     for name in changed_keys(config.race, *vars(config.race)):
-        yield Problem(f"race.{name} is read by races only.", "write `python -m runner race`, or remove it")
+        yield Problem(f"race.{name} is read by races only.", f"write `{program()} race`, or remove it")
 
 
 @rule("race-budget")

@@ -1,7 +1,6 @@
 """Rules on where the packed engine samples."""
 
 import re
-import shutil
 from collections.abc import Iterator
 from dataclasses import fields
 from importlib import metadata
@@ -11,6 +10,7 @@ from runner.check.rules.base import Fact, rule
 from runner.check.rules.values import without_effect
 from runner.config.rule import Facts, Problem
 from runner.config.schema import RunConfig
+from runner.core.installation import extra_command, find_program
 from runner.methods.online import OnlineMethod
 from runner.models.base.files import stored_quantization
 from runner.specs.rollout import VLLM_LORA_RANKS
@@ -21,7 +21,6 @@ VLLM_KEYS = ["url", "gpus", *STARTED_SERVER_KEYS, "start_timeout", "timeout", "r
 NATIVE = "rollout.backend=native"
 # Older releases need an older transformers than ours, and send weights through another interface.
 OLDEST_VLLM = (0, 36)
-INSTALL_VLLM = 'pip install ".[vllm]" in the Espalier checkout'
 
 
 def _uses_vllm(config: RunConfig) -> bool:
@@ -97,10 +96,10 @@ def rollout_server_here(config: RunConfig, facts: Facts) -> Iterator[Problem]:
             f"{rollout.gpus} of its own.",
             fix,
         )
-    elif shutil.which(rollout.command) is None:
+    elif find_program(rollout.command) is None:
         yield Problem(
             f"There is no program {rollout.command}.",
-            f"{INSTALL_VLLM}, or set rollout.command to the `vllm` of another environment",
+            f"set rollout.command to the `vllm` of another environment, or run {extra_command('vllm')}",
         )
 
 
@@ -138,7 +137,7 @@ def rollout_weights_without_vllm(config: RunConfig, facts: Facts) -> Iterator[Pr
     if sends_weights and facts.machine and not has_recent_vllm():
         yield Problem(
             f"Sending full weights needs vLLM {'.'.join(map(str, OLDEST_VLLM))} or later in this environment.",
-            f"{INSTALL_VLLM}, or adapter=lora",
+            f"adapter=lora, or run {extra_command('vllm')}",
         )
 
 

@@ -9,6 +9,7 @@ from runner.check.rules.values import without_effect
 from runner.config.rule import Facts, Problem
 from runner.config.schema import RunConfig
 from runner.config.storage import changed_keys
+from runner.core.installation import extra_command
 from runner.methods.base import Method
 from runner.methods.dpo import DPO
 from runner.methods.dpo_losses import BY_MICRO_BATCH, SMOOTHED
@@ -137,7 +138,7 @@ def optimizer_missing(config: RunConfig, facts: Facts) -> Iterator[Problem]:
     if facts.machine and config.uses_torchao_optimizer and find_spec("torchao") is None:
         yield Problem(
             f"train.optimizer={config.train.optimizer} needs torchao here, which is not installed.",
-            'pip install ".[torchao]" in the Espalier checkout',
+            extra_command("torchao"),
         )
 
 

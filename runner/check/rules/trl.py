@@ -7,12 +7,12 @@ from typing import Any
 
 from runner.check.rules.base import Fact, rule
 from runner.check.rules.model import has_position_table
-from runner.check.rules.rollout import INSTALL_VLLM
 from runner.check.rules.values import without_effect
 from runner.config.rule import Check, Facts, Problem
 from runner.config.schema import RunConfig
 from runner.config.sections.engine import VLLM_KEYS
 from runner.config.storage import changed_keys
+from runner.core.installation import extra_command, install_command
 from runner.engines.trl.recipes import nearest_recipe
 from runner.methods.online import OnlineMethod
 from runner.methods.registry import METHODS
@@ -154,7 +154,8 @@ def flash_unavailable_here(config: RunConfig, facts: Facts) -> Iterator[Problem]
     if machine.gpus and not machine.gpu_has_bf16:
         yield Problem("FlashAttention needs an Ampere GPU or a later one.", "model.attention=auto")
     elif find_spec("flash_attn") is None:
-        yield Problem("FlashAttention is not installed.", "pip install flash-attn, or model.attention=auto")
+        install = install_command("--no-build-isolation", "flash-attn")
+        yield Problem("FlashAttention is not installed.", f"model.attention=auto, or run {install}")
 
 
 @rule("trl-attention", needs=Fact.MODEL)
@@ -247,7 +248,7 @@ def vllm_tensor_parallel(config: RunConfig, facts: Facts) -> Iterator[Problem]:
 def vllm_missing(config: RunConfig, facts: Facts) -> Iterator[Problem]:
     """vLLM is not installed here."""
     if _samples_on_vllm(config) and config.hardware.device != "cpu" and facts.machine and find_spec("vllm") is None:
-        yield Problem("vLLM is not installed.", f"{INSTALL_VLLM}, or {VLLM_OFF}")
+        yield Problem("vLLM is not installed.", f"{VLLM_OFF}, or run {extra_command('vllm')}")
 
 
 @rule("trl-trainer", needs=Fact.MODEL)

@@ -21,7 +21,6 @@ from hydra.errors import HydraException, MissingConfigException
 from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-import runner
 from runner.config.composition.hydra_errors import FILE_FORM, explain_error, unknown_key_message
 from runner.config.composition.limits import check_interpolations, check_override_size
 from runner.config.composition.preset_files import check_no_preset_is_shadowed, check_preset_files, search_path_entries
@@ -32,15 +31,13 @@ from runner.config.sections.hardware import named_hardware
 from runner.config.storage import Methods, convert, from_dict, walk
 from runner.core.bounded_yaml import MAX_BYTES
 from runner.core.errors import Refusal, did_you_mean
+from runner.core.installation import bundled_folder
 from runner.core.machine import GPUS
 from runner.core.overrides import override as suggested
 from runner.methods.base import Method
 from runner.methods.registry import METHODS
 
-_PACKAGE = Path(runner.__file__).parent
-CONF = _PACKAGE / "conf"  # in a wheel
-if not CONF.is_dir():
-    CONF = _PACKAGE.parent / "conf"  # in a checkout
+CONF = bundled_folder("conf")
 SECTIONS = ("model", "adapter", "hardware", "data", "engine")
 GROUPS = (*SECTIONS, "rl_method", "experiment")
 

@@ -5,6 +5,7 @@ import logging
 import torch
 
 from runner.core.errors import Refusal
+from runner.core.installation import install_command
 from runner.scoring.mixers import missing_kernels
 from runner.scoring.scorer import Scorer
 from runner.specs.engines import FASTEST_ATTENTION, RecomputeSpec
@@ -49,6 +50,6 @@ def check_layout(scorer: Scorer, attention: str, hardware: HardwareSpec, recompu
     if missing:
         log.warning(
             "This model's recurrent or convolution layers run in plain PyTorch, which is much slower. "
-            "For their GPU kernels: pip install --no-build-isolation %s (all are in the extra `hybrid`)",
-            " ".join(missing),
+            "For their GPU kernels, run: %s",
+            install_command("--no-build-isolation", *missing),
         )

@@ -16,6 +16,7 @@ from runner.core.bounded_yaml import read_checked_yaml
 from runner.core.console import quiet_libraries
 from runner.core.errors import Refusal, did_you_mean
 from runner.core.files import atomic_write_if_ours, read_json
+from runner.core.installation import extra_command
 from runner.evaluation.answers.collect import describe_failure
 from runner.evaluation.entries import Entry, has_tuned_start, start_label
 from runner.evaluation.measures.scores import file_stamps, may_have_wrong_start
@@ -63,7 +64,7 @@ class Harness:
         Each of `names` is a comma-separated list of lm-eval task names or paths of task YAML files.
         """
         if find_spec("lm_eval") is None:
-            raise Refusal("--tasks needs an extra: in the checkout, run pip install '.[eval]'")
+            raise Refusal(f"--tasks needs lm-eval, which is not installed. Run: {extra_command('eval')}")
         quiet_libraries()
         from lm_eval.tasks import TaskManager
 

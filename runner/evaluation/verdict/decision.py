@@ -347,7 +347,7 @@ def _learning_rate_caveats(
     if untuned and len(best_runs) > 1:
         caveats.append(
             f"{', '.join(untuned)}: tried at one untuned learning rate, which can matter more than the method does. "
-            "`python -m runner race` without train.lr tunes each method's rate."
+            "`espalier race` without train.lr tunes each method's rate."
         )
     for edge, methods in at_edge.items():
         if methods:

@@ -30,7 +30,7 @@ ANSWERS_START = "<!-- answers -->"
 ANSWERS_END = "<!-- end of answers -->"
 LICENCE_KEYS = ("license", "license_name", "license_link")
 ADAPTER_ADVICE = (
-    "Merging it into a 16-bit base can round the training away. `python -m runner export` merges it, and checks that."
+    "Merging it into a 16-bit base can round the training away. `espalier export` merges it, and checks that."
 )
 
 
@@ -106,7 +106,7 @@ def _answers_section(card: CardSpec, subject: CardSubject) -> str:
 def _format_evaluation(evaluation: Evaluation | None) -> str:
     """Format the evaluation, or a note that there is none, as Markdown between `ANSWERS_START` and `ANSWERS_END`."""
     if evaluation is None:
-        text = "Its answers have not been scored. `python -m runner compare` on its run does that."
+        text = "Its answers have not been scored. `espalier compare` on its run does that."
         return f"{ANSWERS_START}\n{text}\n{ANSWERS_END}"
 
     signed = f"+z{evaluation.formats[evaluation.measure]}"

@@ -17,6 +17,7 @@ from typing import Any
 
 from runner.core.errors import Refusal, RunFailed, did_you_mean
 from runner.core.http import HttpClient, RequestFailed
+from runner.core.installation import extra_command
 
 CONVERTER = "convert_hf_to_gguf.py"
 QUANTIZER = "llama-quantize"
@@ -60,9 +61,7 @@ class LlamaCpp:
         if checks:
             self.find(SERVER)
         if converts and find_spec("sentencepiece") is None:
-            raise Refusal(
-                'llama.cpp\'s converter needs sentencepiece. Run pip install ".[gguf]" in the Espalier checkout.'
-            )
+            raise Refusal(f"llama.cpp's converter needs sentencepiece. Run: {extra_command('gguf')}")
         if quantize:
             usage = _run_captured([self.find(QUANTIZER), "--help"]).stdout
             types = re.findall(r"^\s*\d+\s+or\s+(\w+)", usage, re.MULTILINE)

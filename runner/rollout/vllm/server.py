@@ -5,7 +5,6 @@ import ctypes
 import json
 import os
 import shlex
-import shutil
 import signal
 import socket
 import subprocess
@@ -18,6 +17,7 @@ from pathlib import Path
 
 from runner.core.environment import ALLOCATOR_VARIABLES, USER_PYTHONPATH
 from runner.core.errors import Refusal
+from runner.core.installation import find_program
 from runner.core.network import LOOPBACK, LOOPBACK_INTERFACE
 from runner.specs.rollout import VLLM_LORA_RANKS, VllmServerSpec
 
@@ -163,7 +163,7 @@ def _inherited_environment(program: str) -> dict[str, str]:
     if python_path:
         environment["PYTHONPATH"] = python_path
     # vLLM compiles kernels with the ninja that lies beside it.
-    if found := shutil.which(program):
+    if found := find_program(program):
         folders = [str(Path(found).absolute().parent), environment.get("PATH", os.defpath)]
         environment["PATH"] = os.pathsep.join(folders)
     return environment

@@ -16,6 +16,7 @@ from runner.check.validate import Validator, findings, validate
 from runner.config.composition.compose import compose
 from runner.config.rule import Facts
 from runner.core.errors import Refusal
+from runner.core.installation import extra_command
 from runner.core.machine import Machine
 from scripts.write_rules_doc import PAGE, rules_page
 from tests.check.rules.cases_extras import GPTQ
@@ -67,7 +68,7 @@ def test_rule(name, monkeypatch):
 def test_a_missing_extra_names_its_install_command(monkeypatch):
     overrides, facts = ["hardware=2xcpu", "hardware.strategy=zero2"], {"machine": LAPTOP}
     monkeypatch.setitem(sys.modules, "deepspeed", None)  # how Python marks a module that cannot be imported
-    assert 'pip install ".[deepspeed]"' in tripped(overrides, facts)["extra-missing"]
+    assert extra_command("deepspeed") in tripped(overrides, facts)["extra-missing"]
     assert tripped(overrides) == tripped(["hardware=2xcpu", "hardware.strategy=fsdp"], facts) == {}
 
 
@@ -130,7 +131,5 @@ def test_the_page_of_rules_is_current():
 
 def test_low_bit_optimizer_state_names_the_extra_that_it_needs(monkeypatch):
     monkeypatch.setitem(sys.modules, "torchao", None)
-    assert (
-        'pip install ".[torchao]"' in tripped(["train.optimizer=adamw_4bit"], {"machine": LAPTOP})["optimizer-missing"]
-    )
+    assert extra_command("torchao") in tripped(["train.optimizer=adamw_4bit"], {"machine": LAPTOP})["optimizer-missing"]
     assert tripped(["train.optimizer=adamw_8bit"], {"machine": LAPTOP}) == {}

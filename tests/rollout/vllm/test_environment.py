@@ -12,6 +12,7 @@ from runner.check.rules.rollout import rollout_weights_into_quantized, rollout_w
 from runner.config.rule import Facts
 from runner.core.environment import ALLOCATOR_VARIABLES, USER_PYTHONPATH, temporary_environment
 from runner.core.errors import Refusal
+from runner.core.installation import extra_command
 from runner.core.machine import Machine
 from runner.core.network import is_this_machine, own_address_towards
 from runner.launch.network import network_environment
@@ -142,7 +143,7 @@ def test_full_weights_need_a_vllm_that_installs_beside_our_transformers(tiny, mo
     config = tiny.config(*GRPO, "adapter=none", "hardware=8xa100", "rollout.gpus=1")
     monkeypatch.setattr("runner.check.rules.rollout.metadata", Mock(version=lambda name: version))
     problems = list(rollout_weights_without_vllm(config, Facts(machine=Machine())))
-    assert [".[vllm]" in str(problem) for problem in problems] == [True] * (not is_recent)
+    assert [extra_command("vllm") in str(problem) for problem in problems] == [True] * (not is_recent)
 
 
 @pytest.mark.parametrize(
