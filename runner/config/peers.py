@@ -116,6 +116,7 @@ _RELATED = {
     "train.batch_size": "micro_batch_size gradient_accumulation_steps per_device_train_batch_size",
     "train.schedule": "lr_scheduler lr_scheduler_type scheduler",
     "train.warmup": "warmup_steps warmup_ratio",
+    "train.decay": "num_decay_steps decay_steps decay_ratio",
     "train.optimizer": "optim",
     "train.betas": "adam_beta1 adam_beta2",
     "train.min_lr_ratio": "min_lr min_lr_rate",

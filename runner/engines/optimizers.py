@@ -1,22 +1,18 @@
-"""The optimizer and its schedule, the same on both engines."""
+"""The optimizer, the same on both engines."""
 
-import math
 import re
 from collections import defaultdict
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
-from transformers import get_scheduler
 from transformers.trainer_pt_utils import get_parameter_names
 
-from runner.specs.training import OptimizerSpec, ScheduleSpec
+from runner.specs.training import OptimizerSpec
 
 # Biases and norms get no weight decay, as in transformers' Trainer.
 UNDECAYED = ["bias", "layernorm", "rmsnorm", r"(?:^|\.)norm(?:$|\.)", r"_norm(?:$|\.)"]
 BITSANDBYTES = {"adamw_8bit": "AdamW8bit", "paged_adamw": "PagedAdamW32bit", "paged_adamw_8bit": "PagedAdamW8bit"}
-SCHEDULES = {"constant": "constant_with_warmup", "cosine": "cosine", "linear": "linear"}
 
 
 def trained_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
@@ -102,27 +98,3 @@ def set_learning_rate(optimizer: Any, lr: float) -> None:
             group["lr"].fill_(lr * group["lr_scale"])
         else:
             group["lr"] = lr * group["lr_scale"]
-
-
-def warmup_steps(schedule: ScheduleSpec, total_steps: int) -> int:
-    """Return the length of the warm-up in steps."""
-    if schedule.warmup >= 1:
-        return int(schedule.warmup)
-    return math.ceil(round(schedule.warmup * total_steps, 6))
-
-
-def schedule_factor(schedule: ScheduleSpec, total_steps: int) -> Callable[[int], float]:
-    """Return a function from the steps done to the share of the peak learning rate. It has no state to save."""
-    # transformers gives its schedules only attached to an optimizer.
-    carrier = torch.optim.SGD([torch.zeros(())], lr=1.0)
-    warmup = warmup_steps(schedule, total_steps)
-    (down_to_zero,) = get_scheduler(SCHEDULES[schedule.shape], carrier, warmup, total_steps).lr_lambdas
-    floor = schedule.min_lr_ratio
-
-    def factor(done: int) -> float:
-        """Return the share of the peak learning rate after `done` steps."""
-        if done < warmup:
-            return down_to_zero(done)
-        return floor + (1 - floor) * down_to_zero(done)
-
-    return factor

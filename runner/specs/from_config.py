@@ -414,7 +414,9 @@ def optimizer_spec(config: RunConfig) -> OptimizerSpec:
         uses_torchao=config.uses_torchao_optimizer,
         learning_rate=config.learning_rate,
         lora_plus_ratio=train.lora_plus_ratio,
-        schedule=ScheduleSpec(shape=train.schedule, warmup=train.warmup, min_lr_ratio=train.min_lr_ratio),
+        schedule=ScheduleSpec(
+            shape=train.schedule, warmup=train.warmup, decay=train.decay, min_lr_ratio=train.min_lr_ratio
+        ),
         betas=tuple(train.betas),
         eps=train.eps,
         weight_decay=train.weight_decay,

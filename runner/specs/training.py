@@ -42,8 +42,9 @@ class StepsSpec:
 class ScheduleSpec:
     """How the learning rate changes over a run."""
 
-    shape: str  # constant, cosine or linear
+    shape: str  # constant, cosine, linear or wsd
     warmup: float  # a number of steps, or below 1 a fraction of the run
+    decay: float  # the length of the last phase of wsd, given like `warmup`
     min_lr_ratio: float  # where the schedule ends, as a share of the peak
 
 

@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 
 # Neither the rows nor the memory depend on these, so jobs that differ in them alone are resolved once.
 HYPERPARAMETERS = {
-    "train": ("lr", "seed", "schedule", "warmup", "weight_decay", "max_grad_norm"),
+    "train": ("lr", "seed", "schedule", "warmup", "decay", "weight_decay", "max_grad_norm"),
     "rl_method": ("beta", "gamma", "label_smoothing", "lr_adapter", "lr_full"),
 }
 PROGRESS_SECONDS = 5  # between two lines that say how many jobs have been checked

@@ -126,6 +126,8 @@ def optimizer_settings(config: RunConfig, facts: Facts) -> Iterator[Problem]:
         yield from without_effect("train.", train, ["betas", "eps"], "with SGD", "train.optimizer=adamw")
     if train.schedule == "constant":
         yield from without_effect("train.", train, ["min_lr_ratio"], "on a constant schedule", "train.schedule=cosine")
+    if train.schedule != "wsd":
+        yield from without_effect("train.", train, ["decay"], f"on a {train.schedule} schedule", "train.schedule=wsd")
     if not config.adapter.is_lora:
         yield from without_effect("train.", train, ["lora_plus_ratio"], "without LoRA", "adapter=lora")
     if train.max_loss is None:

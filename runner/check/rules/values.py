@@ -48,10 +48,10 @@ def unknown_choice(config: RunConfig, facts: Facts) -> Iterator[Problem]:
 
 @rule("warmup")
 def warmup(config: RunConfig, facts: Facts) -> Iterator[Problem]:
-    """`train.warmup` is neither a fraction below 1 nor a whole number of steps."""
-    value = config.train.warmup
-    if 1 < value < math.inf and value != int(value):
-        yield Problem(f"train.warmup={value} is neither a fraction nor a count of steps.", f"train.warmup={int(value)}")
+    """`train.warmup` or `train.decay` is neither a fraction below 1 nor a whole number of steps."""
+    for key, value in (("train.warmup", config.train.warmup), ("train.decay", config.train.decay)):
+        if 1 < value < math.inf and value != int(value):
+            yield Problem(f"{key}={value} is neither a fraction nor a count of steps.", f"{key}={int(value)}")
 
 
 def without_effect(prefix: str, section: Any, names: list[str], why: str, way_out: str) -> Iterator[Problem]:

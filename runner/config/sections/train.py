@@ -25,8 +25,9 @@ class TrainConfig:
 
     # The learning rate.
     lr: float | None = option(None, above=0, below=1)  # None: the method's own
-    schedule: str = option("cosine", choices=("constant", "cosine", "linear"))
+    schedule: str = option("cosine", choices=("constant", "cosine", "linear", "wsd"))
     warmup: float = option(0.0, at_least=0)  # steps, or a fraction below 1
+    decay: float = option(0.2, above=0)  # the last phase of wsd: steps, or a fraction below 1
     min_lr_ratio: float = option(0.0, at_least=0, below=1)  # where the schedule ends, as a share of `lr`
     lora_plus_ratio: float | None = option(None, above=0)  # B's learning rate over A's
 
@@ -63,6 +64,11 @@ class TrainConfig:
     recomputed_layers: int | str = option("auto", choices=("auto", "all"), at_least=0, incidental=True)
     use_reentrant: bool = option(False, incidental=True)  # PyTorch's older form of gradient checkpointing
     tf32: bool = option(False, incidental=True)  # TensorFloat-32 products in an fp32 run
+
+    def __post_init__(self) -> None:
+        """Accept transformers' name for the warmup-stable-decay schedule."""
+        if self.schedule == "warmup_stable_decay":
+            self.schedule = "wsd"
 
 
 @dataclass(kw_only=True)

@@ -8,11 +8,11 @@ from contextlib import closing
 from runner.core.errors import RunFailed
 from runner.core.signals import stop
 from runner.engines.job import Job
-from runner.engines.optimizers import schedule_factor
 from runner.engines.packed.feed import PackedDataFeed
 from runner.engines.packed.images import log_image_counts
 from runner.engines.packed.setup import Engine, build_engine
 from runner.engines.packed.shrinking import ShrinkingPacks
+from runner.engines.schedule import schedule_factor
 
 log = logging.getLogger(__name__)
 

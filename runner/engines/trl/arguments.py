@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from runner.engines.optimizers import SCHEDULES, warmup_steps
+from runner.engines.schedule import SCHEDULES, phase_steps, scheduler_arguments
 from runner.engines.trl.choice import Choice
 from runner.engines.trl.rounds import local_batch_size, max_rounds_per_step
 from runner.methods.base import Method
@@ -79,7 +79,8 @@ def run_arguments(spec: TrlSpec, method: Method, choice: Choice, total_steps: in
         "seed": spec.seed,
         "learning_rate": optimizer.learning_rate,
         "lr_scheduler_type": SCHEDULES[optimizer.schedule.shape],
-        "warmup_steps": warmup_steps(optimizer.schedule, total_steps),
+        "warmup_steps": phase_steps(optimizer.schedule.warmup, total_steps),
+        "lr_scheduler_kwargs": scheduler_arguments(optimizer.schedule, total_steps),
         "weight_decay": optimizer.weight_decay,
         "adam_beta1": optimizer.betas[0],
         "adam_beta2": optimizer.betas[-1],

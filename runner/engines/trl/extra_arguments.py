@@ -95,6 +95,8 @@ def _why_dropped(spec: TrlSpec, choice: Choice, name: str) -> str | None:
         return "engine.vllm.mode is none"
     if name.startswith("adam_") and spec.optimizer.name == "sgd":
         return "train.optimizer is sgd"
+    if name == "lr_scheduler_kwargs" and spec.optimizer.schedule.shape == "wsd":
+        return "train.decay and train.min_lr_ratio set those of train.schedule=wsd"
     if TRAIN_KEYS.get(name) in spec.changed_train_keys:
         return f"train.{TRAIN_KEYS[name]} is set too"
     return _find_key(DROPPED, name)

@@ -17,8 +17,9 @@ from runner.core.errors import RunFailed
 from runner.core.signals import stop
 from runner.engines.feed import Feed
 from runner.engines.job import Job
-from runner.engines.optimizers import make_optimizer, schedule_factor
+from runner.engines.optimizers import make_optimizer
 from runner.engines.parallel.state import TrainingState
+from runner.engines.schedule import schedule_factor
 from runner.engines.trl.batch_formats import Batch
 from runner.engines.trl.feed import MetricMeans, MicroBatch, Step
 from runner.engines.trl.rounds import local_batch_size
