@@ -2,7 +2,7 @@
 
     python examples/tools/stock.py outputs/tool-demo
 
-writes a tiny random model, demonstrations for SFT, and questions for GRPO. docs/online-rl.md says what follows.
+writes a tiny random model, demonstrations for SFT, and questions for GRPO. docs/tools.md says what follows.
 """
 
 import json
