@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
-# Tests of one file share their slow fixtures, so a file stays in one process.
-PYTEST := $(BIN)/python -m pytest -q -n 2 --dist loadfile
+# Tests of one file share their slow fixtures, so a file stays in one process. tests/conftest.py orders the files.
+# Where PYTHONDONTWRITEBYTECODE is set, each of the tests' many processes would otherwise compile the source again.
+PYTEST := $(BIN)/python -m compileall -q runner kernels && $(BIN)/python -m pytest -q -n 2 --dist loadfile --no-loadscope-reorder
 
 .PHONY: install run test test-all test-full test-broad test-external test-vllm test-gpu gpu-bundle lint docs bench bench-page
 
@@ -24,10 +25,8 @@ test: install
 	$(PYTEST) -m "not full and not broad and not external"
 
 # DeepSpeed, GPTQ, compiled kernels, packaging and a real SLURM, which needs root and the packages in .ci/run.
-# The simulated device's two long tests have a call of their own. Among the rest, one process may get both while the other idles.
 test-full: .venv/.extras
-	$(PYTEST) -m "full and not broad and not external" --ignore tests/simulated
-	$(PYTEST) -m "full and not broad and not external" tests/simulated
+	$(PYTEST) -m "full and not broad and not external"
 
 # Further cases of the broad matrices, and long studies, for which CI has no time.
 test-broad: .venv/.extras

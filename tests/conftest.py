@@ -16,6 +16,13 @@ os.environ["XDG_CACHE_HOME"] = _cache.name
 
 import pytest  # noqa: E402
 
+# These take minutes for few tests. At the end, one process would run them while the other idles.
+SLOW_FILES = ("tests/simulated/", "tests/sweep/test_slurm.py", "tests/engines/parallel/", "tests/test_packaging.py")
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: not item.nodeid.startswith(SLOW_FILES))
+
 
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):

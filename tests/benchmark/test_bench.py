@@ -41,6 +41,7 @@ def test_the_times_are_kept_if_counting_fails(monkeypatch, capsys):
 
 
 @pytest.mark.full
+@pytest.mark.broad
 def test_a_file_of_lists(tiny, tmp_path):
     lists, report = write_jsonl(tmp_path / "lists.jsonl", to_lists(pair_rows())), tmp_path / "bench.json"
     sizes = ["--rounds", "1", "--steps", "1", "--batch-size", "1", "--micro-batches", "1", "8", "--only", "time"]

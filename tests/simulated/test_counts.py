@@ -1,4 +1,4 @@
-"""Launches, waits and memory on a simulated CUDA device. In a file of their own, they run beside test_runs.py."""
+"""Launches, waits and memory on a simulated CUDA device."""
 
 import pytest
 
@@ -6,5 +6,6 @@ from tests.simulated.process import assert_pass_on_device
 
 
 @pytest.mark.full
+@pytest.mark.broad
 def test_counts_on_a_simulated_cuda_device():
     assert_pass_on_device("on_device_*.py")
