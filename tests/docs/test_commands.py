@@ -18,7 +18,7 @@ from tests.docs.reading import TODAY, VERSIONS, ever_shown, shown
 from tests.docs.workspace import SHORT
 
 OTHER_PROGRAMS = ("make", "pip", "pytest", "vllm", "llama-server", "ollama", "hf", "wandb", "tensorboard")
-RUN_AS_THEY_ARE = ("plan", "data", "convert", "status", "cache", "compare", "export", "generate", "chat")
+RUN_AS_THEY_ARE = ("plan", "data", "convert", "status", "cache", "compare", "export", "generate", "chat", "examples")
 # Hardware, a server, a hub data set, an account or another program.
 NEEDS_MORE = re.compile(r"hardware=|data=|https?://|judge:|trl-lib/|wandb\.|^--(push|tasks|llama-cpp)$")
 PLACEHOLDERS = {"COMMAND": ["plan"], "OVERRIDES": [], "RUN/checkpoints/step-500": ["RUN/checkpoints/step-1"]}
