@@ -161,7 +161,7 @@ def stored_trial(root: Path, name: str, seed: int) -> Trial:
 
 
 def print_tables(results: dict[str, list[Trial]]) -> None:
-    """Print the tables of docs/sweeps.md and docs/evaluation.md."""
+    """Print the tables of docs/sweeps.md and runner/evaluation/measures/grader.py."""
     columns = ["start", "choice", "grid's best", "share of the gain", "worst quality", "worst skill", "cost"]
     print(f"\n| task | {' | '.join(columns)} | further seeds |")
     all_shares = []

@@ -7,6 +7,19 @@ It is a weighted mean of two parts, each about 0 for a poor answer and 1 for the
 - *preference*: how a linear reward model, fitted to the training rows, rates the answer beside the chosen one. It
   serves tasks with many good answers, of which the chosen one is only an example. Data without rejected answers has
   plain overlap with the chosen answer in its place.
+
+scripts/study_race.py lets each candidate score pick a run from each of its grids, among the runs that kept a second
+skill. This is the mean true quality of those picks, with tiny models on a CPU:
+
+    task            match alone   reward model alone     both
+    one-answer            71.8%                71.3%    71.8%
+    many-answers         100.0%               100.0%   100.0%
+    length-habit          98.9%                98.2%    98.9%
+    style-habit           50.6%                47.7%    50.6%
+    no-signal             40.2%                41.5%    40.2%
+
+The reward model alone picks worse runs where one answer is right. The match alone does as well as both parts here, but
+it would not credit a run for learning a style that the data prefers throughout. So the score has both.
 """
 
 import math
