@@ -5,7 +5,9 @@ from typing import Any
 
 _EXPORTS = {
     "runner.api.training": ("run", "plan"),
-    "runner.api.choosing": ("compare",),
+    "runner.api.choosing": ("multirun", "race", "compare"),
+    "runner.api.overrides": ("compose",),
+    "runner.api.results": ("RunResult", "ComparisonResult"),
     "runner.api.trained": ("export", "generate", "generate_file", "chat"),
     "runner.api.converting": ("convert",),
     "runner.config.schema": ("RunConfig",),

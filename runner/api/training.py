@@ -2,8 +2,9 @@
 
 import dataclasses
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from runner.api.results import RunResult, run_result
 from runner.config.plugins import Plugins
 from runner.config.schema import RunConfig
 from runner.config.storage import from_dict
@@ -13,14 +14,14 @@ if TYPE_CHECKING:
     from runner.check.resolution import Resolution
 
 
-def run(config: RunConfig) -> dict[str, Any]:
-    """Train, and return the contents of result.json, and the run folder as `output_dir`."""
+def run(config: RunConfig) -> RunResult:
+    """Train, and return the contents of result.json, with the run folder as `output_dir` and each step's `metrics`."""
     from runner.check.paths import default_output_dir
     from runner.launch import run as launcher
 
     config = _type_checked(config)
     config.output_dir = config.output_dir or default_output_dir(config)
-    return {**launcher.run(config), "output_dir": str(Path(config.output_dir).expanduser().resolve())}
+    return run_result(launcher.run(config), Path(config.output_dir).expanduser().resolve())
 
 
 def plan(config: RunConfig) -> "Resolution":

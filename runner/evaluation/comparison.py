@@ -2,18 +2,21 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from runner.config.credentials import url_variables, without_secrets
 from runner.core.console import console, logging_to, printable
 from runner.core.environment import temporary_environment
-from runner.core.errors import Refusal
+from runner.core.errors import Refusal, RunInterrupted
 from runner.core.files import atomic_write_if_ours, is_foreign
 from runner.core.rankings import DEFAULT_ROWS, RANKINGS
+from runner.core.signals import stop
 from runner.evaluation.options import DEFAULT_ANSWERS, RankingOptions, ScoringOptions
 
 if TYPE_CHECKING:
+    from runner.evaluation.entries import Entry
     from runner.evaluation.verdict.ranking import Ranking
 
 # The files that a comparison writes, and how each has begun in every release.
@@ -21,6 +24,37 @@ OUTPUTS = {
     "summary.csv": r"rank,run,status,method,table,ranked_by,rows,",
     "report.html": r"\s*<!doctype html>[\s\S]{0,500}<title>Espalier: (comparison|race) of ",
 }
+
+
+@dataclass(frozen=True, kw_only=True)
+class Comparison:
+    """What a comparison has found, and where it wrote its report."""
+
+    out: Path
+    entries: list["Entry"]
+    rankings: list["Ranking"]  # one for each group of runs that can be compared with each other
+    rows: list[dict[str, Any]]  # those of summary.csv, with numbers as numbers
+    notes: list[str]  # those that belong to no ranking
+
+
+def compare_folders(folders: Sequence[str | Path], out: str | Path | None = None, **options: Any) -> Comparison:
+    """Compare the folders that a user has named, with the options of `compare`. A signal raises `RunInterrupted`.
+
+    By default the report goes into the only folder, or if there are several into the working folder.
+    """
+    paths = [Path(folder).expanduser() for folder in folders]
+    if out:
+        destination = Path(out).expanduser()
+    elif len(paths) == 1:
+        destination = paths[0]
+    else:
+        destination = Path()
+
+    try:
+        with stop.listening():
+            return compare(paths, destination, **options)
+    except KeyboardInterrupt as error:
+        raise RunInterrupted("The comparison was stopped. Repeat it to go on: the scores so far are kept.") from error
 
 
 def compare(
@@ -39,8 +73,8 @@ def compare(
     retain: str | None = None,
     retain_limit: float | None = None,
     urls: Sequence[str] | None = None,
-) -> list["Ranking"]:
-    """Score and rank the runs, print the tables, write the report into `out`, and return the rankings.
+) -> Comparison:
+    """Score and rank the runs, print the tables, write the report into `out`, and return what was found.
 
     Each folder is a run, holds runs, or is a saved model. Code that a run's config names is imported only with
     `trust_code`. `urls` are the runs' data URLs in full, since run folders store them without login or signature.
@@ -53,7 +87,7 @@ def compare(
     from runner.evaluation.entries import find_entries, find_race
     from runner.evaluation.record import record_evaluation, stale_link_notes
     from runner.evaluation.report.page import report_html
-    from runner.evaluation.report.summary import summary_csv
+    from runner.evaluation.report.summary import summary_csv, summary_rows
     from runner.evaluation.report.tables import print_tables
     from runner.evaluation.verdict.ranking import rank
 
@@ -105,7 +139,8 @@ def compare(
         for name, text in files.items():
             atomic_write_if_ours(out / name, printable(text), OUTPUTS[name])
     console.print(printable(f"Report: {out / 'report.html'}  Table: {out / 'summary.csv'}"))
-    return rankings
+    table = summary_rows(rankings, entries, benchmarks)
+    return Comparison(out=out.resolve(), entries=entries, rankings=rankings, rows=table, notes=notes)
 
 
 def _check_retain_options(path: str | None, limit: float | None) -> None:

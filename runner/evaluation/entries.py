@@ -67,15 +67,20 @@ class Entry:
         return self.run.method.name
 
     @cached_property
-    def settings(self) -> dict[str, str]:
-        """Return the run's keys with their values as a report shows them, which is without credentials."""
+    def values(self) -> dict[str, Any]:
+        """Return the run's keys with their values as cells of a table, without credentials."""
         if self.run is None:
             return {}
-        shown = {}
+        cells = {}
         for key, _, value in walk(config_from_run(self.run)):
             if key not in HIDDEN_KEYS and not dataclasses.is_dataclass(value):
-                shown[key] = _format_value(without_secrets(value, key))
-        return shown
+                cells[key] = setting_cell(key, value)
+        return cells
+
+    @cached_property
+    def settings(self) -> dict[str, str]:
+        """Return the run's keys with their values as the text that a report shows."""
+        return {key: _format_value(value) for key, value in self.values.items()}
 
     @cached_property
     def training_keys(self) -> dict[str, Any]:
@@ -170,6 +175,14 @@ def differing_settings(entries: Sequence[Entry]) -> dict[str, list[str]]:
         if len(values) > 1:
             differing[key] = [entry.settings.get(key, "") for entry in entries]
     return differing
+
+
+def setting_cell(key: str, value: Any) -> Any:
+    """Return a key's value without credentials: a number, a boolean or None as it is, and anything else as text."""
+    value = without_secrets(value, key)
+    if value is None or isinstance(value, int | float):
+        return value
+    return _format_value(value)
 
 
 def has_tuned_start(entry: Entry, start_name: str) -> bool:

@@ -75,6 +75,7 @@ class Executor(ABC):
 
     def __init__(self) -> None:
         self.failed: dict[Path, str] = {}  # each failed job's label, by its folder
+        self.causes: dict[Path, str] = {}  # why each of them failed
         self._shown_warnings: set[str] = set()
         self._shown_notes: set[str] = set()
 
@@ -103,6 +104,7 @@ class Executor(ABC):
     def fail(self, job: SweepJob, cause: str) -> None:
         """Record and log that a job has failed."""
         self.failed[job.folder.path] = job.label
+        self.causes[job.folder.path] = cause
         log.warning("%s failed. %s", job.label, cause)
 
     def warn_once(self, warnings: Sequence[str]) -> None:

@@ -8,11 +8,11 @@ from runner.core.console import logging_to
 from runner.core.errors import Refusal
 from runner.core.signals import stop
 from runner.launch.claim import is_finished
-from runner.sweep.executor import SweepJob
 from runner.sweep.folders import SEARCH_RESULTS
 from runner.sweep.jobs import compose_jobs, job_overrides
+from runner.sweep.outcome import SweepOutcome
 from runner.sweep.search import Search, read_metric
-from runner.sweep.setup import Sweep, hydra_initialized, prepare_sweep, read_grid, resumable
+from runner.sweep.setup import hydra_initialized, prepare_sweep, read_grid, resumable
 from runner.sweep.status import record_jobs
 
 log = logging.getLogger(__name__)
@@ -20,6 +20,11 @@ log = logging.getLogger(__name__)
 
 def sweep(overrides: Sequence[str]) -> int:
     """Run the grid or the search that these overrides describe, and return the exit status."""
+    return 1 if run_sweep(overrides).sweep.executor.failed else 0
+
+
+def run_sweep(overrides: Sequence[str]) -> SweepOutcome:
+    """Run the grid or the search that these overrides describe, compare its jobs, and return how they ended."""
     with logging_to(), stop.listening():
         with resumable("sweep"), hydra_initialized():
             grid, searching = read_grid(overrides)
@@ -33,17 +38,18 @@ def sweep(overrides: Sequence[str]) -> int:
             if searching:
                 search = Search(prepared, overrides)
                 search.run()
-                jobs = list(search.jobs.values())
+                outcome = SweepOutcome(prepared, list(search.jobs.values()), refused=search.refused)
             else:
                 jobs = prepared.jobs
                 record_jobs(prepared.folder, jobs, executor.concurrent_job_count(jobs))
                 executor.start(jobs)
                 executor.wait(jobs)
+                outcome = SweepOutcome(prepared, jobs)
 
         with resumable("comparison of the sweep's jobs", prepared.folder):
-            _compare_jobs(prepared, jobs)
+            _compare_jobs(outcome)
         prepared.log_failures()
-    return 1 if executor.failed else 0
+    return outcome
 
 
 def list_jobs(overrides: Sequence[str]) -> list[tuple[str, list[str]]]:
@@ -53,16 +59,20 @@ def list_jobs(overrides: Sequence[str]) -> list[tuple[str, list[str]]]:
         return [(grid.label(combination), combination) for combination in job_overrides(grid, searching)]
 
 
-def _compare_jobs(prepared: Sweep, jobs: Sequence[SweepJob]) -> None:
-    """Print each finished job's `sweep_metric` and a sweeper's choice, and write the report."""
+def _compare_jobs(outcome: SweepOutcome) -> None:
+    """Print each finished job's `sweep_metric` and a sweeper's choice, write the report, and add both to `outcome`."""
+    prepared = outcome.sweep
+    jobs = outcome.jobs
     finished = [job for job in jobs if is_finished(job.folder)]
     if not finished:
+        outcome.notes.append("No job finished.")
         return
     log.info("")
     if prepared.metric:
         for job in finished:
             try:
-                log.info("%s: %s %.6g", job.label, prepared.metric, read_metric(job, prepared))
+                value = outcome.metrics[job.folder.path] = read_metric(job, prepared)
+                log.info("%s: %s %.6g", job.label, prepared.metric, value)
             except Refusal as error:
                 log.warning("%s", error)
     results = prepared.folder / SEARCH_RESULTS
@@ -74,6 +84,9 @@ def _compare_jobs(prepared: Sweep, jobs: Sequence[SweepJob]) -> None:
     folders = [job.folder.path for job in jobs if job.folder.config_file.exists()]
     retain = prepared.scoring.retain
     try:
-        compare(folders, prepared.folder, trust_code=True, retain=retain, retain_limit=prepared.retain_limit)
+        outcome.comparison = compare(
+            folders, prepared.folder, trust_code=True, retain=retain, retain_limit=prepared.retain_limit
+        )
     except Refusal as error:
-        log.warning("The runs were not compared. %s", error)
+        outcome.notes.append(f"The runs were not compared. {error}")
+        log.warning("%s", outcome.notes[-1])

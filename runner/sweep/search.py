@@ -85,6 +85,7 @@ class Search:
     def __init__(self, sweep: Sweep, overrides: Sequence[str]) -> None:
         self.sweep = sweep
         self.jobs: dict[Path, SweepJob] = {}  # under the folder that their overrides name
+        self.refused: dict[Path, Sequence[str]] = {}  # the overrides of the trials that never became jobs, likewise
         self._overrides = overrides
         self._is_optuna = "optuna" in sweep.factory.settings.sweeper["_target_"]
         self._maximizes = False
@@ -161,7 +162,10 @@ class Search:
             job = self.sweep.checker.check_one(job)
         except Refusal as error:
             label = factory.grid.label(overrides)
-            executor.failed[factory.folder / factory.grid.folder_name(overrides)] = label
+            folder = factory.folder / factory.grid.folder_name(overrides)
+            executor.failed[folder] = label
+            executor.causes[folder] = str(error)
+            self.refused[folder] = overrides
             log.warning("%s was refused. %s", label, error)
             return None
         self.jobs[named_folder] = job

@@ -1,12 +1,9 @@
 """Rank runs, and write report.html and summary.csv."""
 
 from argparse import ArgumentParser, Namespace
-from pathlib import Path
 
 from runner.cli.flags import add_trust_code
-from runner.core.errors import RunInterrupted
 from runner.core.rankings import DEFAULT_ROWS, RANKINGS
-from runner.core.signals import stop
 from runner.evaluation.options import DEFAULT_ANSWERS
 
 USAGE = "compare FOLDER ..."
@@ -34,20 +31,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(options: Namespace) -> None:
     """Score and rank the runs, and write the report."""
-    from runner.evaluation.comparison import compare
+    from runner.evaluation.comparison import compare_folders
 
-    folders = [Path(folder).expanduser() for folder in options.folders]
-    if options.out:
-        out = Path(options.out).expanduser()
-    elif len(folders) == 1:
-        out = folders[0]
-    else:
-        out = Path()
-
-    # The other flags have the names of `compare`'s keywords.
-    keywords = {key: value for key, value in vars(options).items() if key not in ("folders", "out")}
-    try:
-        with stop.listening():
-            compare(folders, out, **keywords)
-    except KeyboardInterrupt as error:
-        raise RunInterrupted("The comparison was stopped. Repeat it to go on: the scores so far are kept.") from error
+    # The arguments have the names of its keywords.
+    compare_folders(**vars(options))

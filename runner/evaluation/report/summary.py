@@ -1,4 +1,4 @@
-"""Renders the comparison as summary.csv, with a row for each run and each start."""
+"""Lays the comparison out as a table with a row for each run and each start, for summary.csv and for Python."""
 
 import csv
 import io
@@ -18,6 +18,20 @@ Cells = dict[str, Any]  # a row of the file or a part of one, by column
 def summary_csv(rankings: Sequence[Ranking], entries: Sequence[Entry], benchmarks: Benchmarks) -> str:
     """Return the text of summary.csv. docs/evaluation.md describes its columns."""
     setting_keys = list(differing_settings(entries))
+    settings = {entry.name: entry.settings for entry in entries}
+    text = io.StringIO()
+    writer = csv.DictWriter(text, summary_columns(setting_keys, benchmarks), lineterminator="\n")
+    writer.writeheader()
+    for row in summary_rows(rankings, entries, benchmarks):
+        if row["folder"]:  # as the config spells them, so that `null` differs from a key that the run lacks
+            row |= {key: settings[row["run"]].get(key) for key in setting_keys}
+        writer.writerow({column: _escape_formula(value) for column, value in row.items()})
+    return text.getvalue()
+
+
+def summary_rows(rankings: Sequence[Ranking], entries: Sequence[Entry], benchmarks: Benchmarks) -> list[Cells]:
+    """Return the table's rows, each with every column. An empty cell is None, as is the `folder` of a start."""
+    setting_keys = list(differing_settings(entries))
     rows = []
     for number, ranking in enumerate(rankings, 1):
         for model in ranking.models:
@@ -36,16 +50,12 @@ def summary_csv(rankings: Sequence[Ranking], entries: Sequence[Entry], benchmark
             row[column] = value
             row[f"{column}_stderr"] = error
 
-    text = io.StringIO()
-    writer = csv.DictWriter(text, _columns(setting_keys, benchmarks), lineterminator="\n")
-    writer.writeheader()
-    for row in rows:
-        writer.writerow({column: _escape_formula(value) for column, value in row.items()})
-    return text.getvalue()
+    empty_row = dict.fromkeys(summary_columns(setting_keys, benchmarks))
+    return [empty_row | row for row in rows]
 
 
-def _columns(setting_keys: Sequence[str], benchmarks: Benchmarks) -> list[str]:
-    """Return the file's columns in order."""
+def summary_columns(setting_keys: Sequence[str], benchmarks: Benchmarks) -> list[str]:
+    """Return the table's columns in order."""
     columns = ["rank", "run", "status", "method", "table", "ranked_by", "rows"]
     for name in (*MEASURES, "gap", "gain", NET_GAIN):
         columns += [name, f"{name}_low", f"{name}_high"]
@@ -70,7 +80,7 @@ def _entry_cells(entry: Entry, setting_keys: Sequence[str]) -> Cells:
         "folder": str(entry.path),
         "problem": entry.problem,
     }
-    return cells | {key: entry.settings.get(key, "") for key in setting_keys}
+    return cells | {key: entry.values.get(key) for key in setting_keys}
 
 
 def _measure_cells(model: RankedModel) -> Cells:

@@ -14,7 +14,7 @@ from runner.config.sections.train import RaceConfig
 from runner.core.console import logging_to
 from runner.core.errors import Refusal, RunFailed
 from runner.core.signals import stop
-from runner.evaluation.comparison import compare
+from runner.evaluation.comparison import Comparison, compare
 from runner.evaluation.measures.estimates import MEASURES
 from runner.evaluation.record import create_best_link, remove_best_link
 from runner.evaluation.report.tables import format_forgetting, print_table
@@ -22,6 +22,7 @@ from runner.launch.claim import is_finished, locked
 from runner.runs.folder import RunFolder
 from runner.runs.race_record import Lane, RaceRecord
 from runner.sweep.jobs import compose_jobs
+from runner.sweep.outcome import SweepOutcome
 from runner.sweep.race import bracket, entrants, finals
 from runner.sweep.race.bracket import CUTS, Standing
 from runner.sweep.race.budget import TimeBudget, report_cost
@@ -34,14 +35,20 @@ log = logging.getLogger(__name__)
 
 def race(overrides: Sequence[str]) -> int:
     """Run the race that these overrides describe, and return the exit status."""
+    run_race(overrides)
+    return 0
+
+
+def run_race(overrides: Sequence[str]) -> SweepOutcome:
+    """Run the race that these overrides describe, and return how its jobs ended."""
     with logging_to(), stop.listening():
         with resumable("race"):
             prepared = prepare_race(overrides)
         folder = prepared.sweep.folder
         with resumable("race", folder), locked(RunFolder(folder)):
-            prepared.run()
+            outcome = prepared.run()
         prepared.sweep.log_failures()
-    return 0
+    return outcome
 
 
 def prepare_race(overrides: Sequence[str]) -> "Race":
@@ -77,8 +84,8 @@ class Race:
         self.schedule = self.state.schedule
         self.extensions: Counter[str] = Counter()  # how many further rates each method has got
 
-    def run(self) -> None:
-        """Run the rounds, report their cost, and link to the race's choice."""
+    def run(self) -> SweepOutcome:
+        """Run the rounds, report their cost, link to the race's choice, and return how the jobs ended."""
         state = self.state
         self.time_budget.begin(self.sweep.folder, self.record)
         try:
@@ -97,8 +104,9 @@ class Race:
 
         self.record.summary = report_cost(self.record, state.grid_jobs, state.retries, state.repeats)
         self.record.summary += finals.retention_advice(state)
-        self._compare_jobs()
+        comparison = self._compare_jobs()
         self.time_budget.save()
+        return SweepOutcome(self.sweep, all_jobs(state.settings), comparison=comparison, notes=self.record.summary)
 
     def _run_round(self, cut: int) -> bool:
         """Run round number `cut`: train, add further rates or retries, and stop the losers.
@@ -213,7 +221,7 @@ class Race:
             leaders.setdefault(setting.lane.method, setting)
         self.state.stop({setting: OUT_OF_TIME for setting in self.state.alive if setting not in leaders.values()})
 
-    def _compare_jobs(self) -> None:
+    def _compare_jobs(self) -> Comparison:
         """Write the comparison report, and link `best` to its choice. Raise `RunFailed` if no job can be scored.
 
         An unfinished leader takes part with its last checkpoint.
@@ -236,7 +244,7 @@ class Race:
         remove_best_link(folder)
         self.record.write(folder)  # the report reads it
 
-        rankings = compare(
+        comparison = compare(
             list(paths.values()),
             folder,
             trust_code=True,
@@ -247,10 +255,12 @@ class Race:
             retain=self.sweep.scoring.retain,
             retain_limit=self.sweep.retain_limit,
         )
+        rankings = comparison.rankings
         if not rankings or rankings[0].by is None:
             raise RunFailed("No job of the race could be scored, so there is no winner.")
         log.info("\n%s", "\n".join(summary))
         log.info("%s", create_best_link(folder, rankings[0].choice))
+        return comparison
 
 
 def _by_method(standings: Standings) -> dict[str, list[Standing]]:
