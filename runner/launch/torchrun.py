@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import runner
 from runner.core import machine
 from runner.core.environment import USER_PYTHONPATH
 from runner.core.network import LOOPBACK_INTERFACE
@@ -53,7 +52,7 @@ def search_paths() -> dict[str, str]:
     searched = {
         # The workers must run this very copy of the package, even if it is not the installed one, and find the
         # modules beside a script that calls `runner.run`.
-        "PYTHONPATH": os.pathsep.join([str(Path(runner.__file__).parent.parent), str(Path(sys.path[0]).resolve())]),
+        "PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[2]), str(Path(sys.path[0]).resolve())]),
         # DeepSpeed looks for ninja there, and the virtual environment may not be activated.
         "PATH": sysconfig.get_path("scripts"),
     }
