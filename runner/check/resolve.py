@@ -21,6 +21,8 @@ from runner.core.console import quiet_libraries
 from runner.core.environment import set_variables
 from runner.core.errors import Refusal
 from runner.core.machine import GIB, Machine, detect_machine
+from runner.engines.schedule import overlap_warning
+from runner.engines.steps import count_steps
 from runner.methods.online import OnlineMethod
 from runner.models.base.files import HubUnreachable
 from runner.models.start import find_start
@@ -111,8 +113,11 @@ def resolve(given: RunConfig, *, launching: bool, files: ModelFiles | None = Non
     if not given.output_dir:
         config.output_dir = str(Path(default_output_dir(given)).resolve())
 
+    run = resolved_run(config)
     warnings = rules.warnings + warnings
-    return Resolution(run=resolved_run(config), facts=facts, warnings=warnings, data=data, memory=memory)
+    if data is not None and (overlap := overlap_warning(run.optimizer.schedule, count_steps(run.steps, data))):
+        warnings.append(overlap)
+    return Resolution(run=run, facts=facts, warnings=warnings, data=data, memory=memory)
 
 
 def _keep_stored_values(config: RunConfig) -> None:

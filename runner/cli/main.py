@@ -15,7 +15,7 @@ from runner.config.peers import OURS
 from runner.config.schema import RunConfig
 from runner.config.storage import walk
 from runner.core.console import printable
-from runner.core.errors import Refusal, RunFailed, did_you_mean, program
+from runner.core.errors import Refusal, RunFailed, RunInterrupted, did_you_mean, program
 from runner.core.overrides import escape_interpolation, quoted
 from runner.core.redaction import without_credentials
 
@@ -69,6 +69,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if "overrides" in options:
             options.overrides = with_quoted_paths(with_config_file(options.overrides))
         return VERBS[verb].run(options) or 0
+    except RunInterrupted as stop:  # the user asked for it. The status still tells a script that there is no result
+        print(printable(without_credentials(str(stop))), file=sys.stderr)
+        return 1
     except (Refusal, RunFailed) as error:
         print(printable(without_credentials(f"Error: {error}")), file=sys.stderr)
         if isinstance(error, Refusal):

@@ -22,6 +22,7 @@ from runner.data.prepare import prepare
 from runner.engines.parallel.state import TrainingState
 from runner.engines.parallel.world import World
 from runner.engines.recovery import Recovery
+from runner.engines.schedule import last_stable_step
 from runner.engines.steps import Cadence, count_steps
 from runner.methods.online import OnlineMethod
 from runner.models.base.loading import plain_model
@@ -106,8 +107,26 @@ class Job:
             self.history = self.world.gather(self.history)[0]
 
     def should_save(self, step: int) -> bool:
-        """True if a regular checkpoint is due after this step."""
-        return step in Cadence.from_spec(self.run.steps.saving, self.run.steps, self.data)
+        """True if a regular checkpoint is due after this step, or the one that a longer run would go on from."""
+        cadence = Cadence.from_spec(self.run.steps.saving, self.run.steps, self.data)
+        return step in cadence or step == self._extension_step
+
+    @property
+    def _extension_step(self) -> int | None:
+        """Return the step that is kept for a longer run, or None if the schedule allows none or saving is off."""
+        saving = self.run.steps.saving
+        if not (saving.every or saving.per_epoch):
+            return None
+        return last_stable_step(self.run.optimizer.schedule, self.total_steps)
+
+    def _protected_steps(self) -> list[int | None]:
+        """Return the steps whose checkpoints stay however old they are: the best, and what a longer run needs."""
+        extension_step = self._extension_step
+        protected = [self.history.kept_step, extension_step]
+        if extension_step and self.run.steps.stopping.keep_best:  # a longer run forgets the evaluations from there on
+            before = [line for line in self.folder.read_metrics() if line["step"] < extension_step]
+            protected.append(History(self.run.steps.stopping, before).kept_step)
+        return protected
 
     def seed_step(self, step: int) -> None:
         """Seed torch from the run's seed, the step and the rank, so that a checkpoint needs no generator state."""
@@ -210,7 +229,7 @@ class Job:
         if world.is_first:
             self.data.save_position(math.ceil(step / self.run.steps.updates_per_batch), path)
             log.debug("Saved %s", path)
-            prune_checkpoints(self.folder, self.run.steps.keep_checkpoints, self.history.kept_step)
+            prune_checkpoints(self.folder, self.run.steps.keep_checkpoints, *self._protected_steps())
             self.plugins.saved(path)
         world.barrier()
 

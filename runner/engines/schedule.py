@@ -45,3 +45,36 @@ def schedule_factor(schedule: ScheduleSpec, total_steps: int) -> Callable[[int],
         return floor + (1 - floor) * curve(done)
 
     return factor
+
+
+def overlap_warning(schedule: ScheduleSpec, total_steps: int) -> str | None:
+    """Return a warning if the warm-up and the decay of a wsd schedule are longer than the run together, or None."""
+    warmup = phase_steps(schedule.warmup, total_steps)
+    decay = phase_steps(schedule.decay, total_steps)
+    if schedule.shape != "wsd" or warmup + decay <= total_steps:
+        return None
+    return (
+        f"train.warmup and train.decay take {warmup} + {decay} steps, and the run has {total_steps}, so the learning "
+        "rate never reaches train.lr. Shorten one of them."
+    )
+
+
+def last_stable_step(schedule: ScheduleSpec, total_steps: int) -> int | None:
+    """Return the step from which a longer run goes on: the last before the decay, or the very last without a decay.
+
+    Return None for a cosine or linear schedule, whose every rate after the warm-up depends on the run's length.
+    """
+    if schedule.shape == "constant":
+        return total_steps
+    if schedule.shape != "wsd":
+        return None
+    before_decay = total_steps - phase_steps(schedule.decay, total_steps)
+    return min(max(before_decay, phase_steps(schedule.warmup, total_steps)), total_steps)
+
+
+def count_shared_steps(first: ScheduleSpec, first_total: int, second: ScheduleSpec, second_total: int) -> int:
+    """Return how many steps two runs take at the same learning rates, before those differ or one of the runs ends."""
+    first_factor = schedule_factor(first, first_total)
+    second_factor = schedule_factor(second, second_total)
+    common = min(first_total, second_total)
+    return next((done for done in range(common) if first_factor(done) != second_factor(done)), common)

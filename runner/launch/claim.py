@@ -3,7 +3,7 @@
 import errno
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -20,8 +20,16 @@ from runner.core.overrides import override
 from runner.core.redaction import without_credentials
 from runner.engines.steps import count_steps
 from runner.evaluation.provenance import changed_image_lines, read_inputs, sources_digest
+from runner.launch.extension import apply_length_change
+from runner.launch.length_change import (
+    SCHEDULE_KEYS,
+    LengthChange,
+    code_that_reads_length,
+    has_other_length,
+    plan_length_change,
+)
 from runner.launch.memory_limits import forget_outdated_limits
-from runner.runs.folder import FORMAT_VERSION, RunFolder
+from runner.runs.folder import FORMAT_VERSION, RunFolder, is_finished
 from runner.specs.from_config import config_from_run
 
 # Each input is compared by its content, so the keys that only say where it lies may change.
@@ -74,11 +82,6 @@ def unwritable_refusal(folder: RunFolder, error: OSError) -> Refusal:
     return Refusal(f"Cannot write to output_dir={folder.path}: {error.strerror}. {fix}.")
 
 
-def is_finished(folder: RunFolder) -> bool:
-    """True if the folder has a final model, and its result says that the run finished."""
-    return folder.final.is_dir() and (folder.read_result() or {}).get("status") == "finished"
-
-
 def check_folder(folder: RunFolder, resolution: Resolution) -> list[str]:
     """Refuse a folder whose contents this run would overwrite and cannot resume. Otherwise return any warnings."""
     present = [path.name for path in _written_paths(folder, resolution) if path.exists()]
@@ -97,6 +100,9 @@ def check_folder(folder: RunFolder, resolution: Resolution) -> list[str]:
         return []
 
     differences = _differences(folder, earlier, resolution)
+    is_resized = has_other_length(earlier, resolution)
+    if is_resized and not _differences(folder, earlier, resolution, ignored=SCHEDULE_KEYS):
+        differences = []
     edited = []
     # Without a checkpoint the run starts again, and nothing is left of what the earlier files taught it.
     if folder.checkpoint_steps() or folder.final.exists():
@@ -104,10 +110,18 @@ def check_folder(folder: RunFolder, resolution: Resolution) -> list[str]:
     if differences or (edited and not resolution.config.allow_changed_files):
         lines = [f"{folder.path} holds a run that differs from this one:", *differences, *edited]
         raise Refusal("\n  ".join(lines) + "\n" + _advice_for_conflict(folder, bool(differences), bool(edited)))
-    if is_finished(folder):
+    if is_resized:
+        plan_length_change(folder, earlier, resolution)
+    elif is_finished(folder):
         return []
 
     warnings = [f"The run goes on from its checkpoint, although {line}." for line in edited]
+    if is_resized:
+        warnings += [
+            f"{file} reads max_steps, which was another in the steps so far. If that changes what is learned, the run "
+            "will differ from one that had this length from the start."
+            for file in code_that_reads_length(resolution)
+        ]
     before = earlier.hardware.compute_dtype
     now = resolution.run.hardware.compute_dtype
     if before != now and folder.checkpoint_steps():
@@ -115,6 +129,32 @@ def check_folder(folder: RunFolder, resolution: Resolution) -> list[str]:
             f"The run computed in {before} and continues in {now}, so it will differ from an uninterrupted one."
         )
     return warnings
+
+
+def find_length_change(folder: RunFolder, resolution: Resolution) -> LengthChange | None:
+    """Return how the folder's run takes on another length, or None if it has none. `check_folder` has accepted it."""
+    if not folder.config_file.exists() or not folder.has_trained:
+        return None
+    earlier = folder.read_config()
+    if not has_other_length(earlier, resolution):
+        return None
+    return plan_length_change(folder, earlier, resolution)
+
+
+def describe_folder(folder: RunFolder, resolution: Resolution) -> list[str]:
+    """Return the lines that say what training would do with the run in the folder, if any. Refuse as it would."""
+    if not folder.config_file.exists() or not folder.has_trained:
+        return []
+    warnings = check_folder(folder, resolution)
+    if change := find_length_change(folder, resolution):
+        outcome = change.describe(folder)
+    elif is_finished(folder):
+        outcome = f"{folder.path} has already finished, and would be left as it is."
+    elif steps := folder.checkpoint_steps():
+        outcome = f"{folder.path} holds an unfinished run, which goes on from the checkpoint of step {steps[-1]}."
+    else:
+        outcome = f"{folder.path} holds an unfinished run without a checkpoint, which starts again."
+    return [outcome, *warnings]
 
 
 def check_inputs(resolution: Resolution, expected: Mapping[str, str]) -> None:
@@ -150,8 +190,8 @@ def input_hashes(resolution: Resolution) -> dict[str, str]:
     return inputs
 
 
-def begin_attempt(folder: RunFolder, resolution: Resolution) -> None:
-    """Clear away the last attempt's leftovers, and write config.yaml and inputs.json.
+def begin_attempt(folder: RunFolder, resolution: Resolution, change: LengthChange | None = None) -> None:
+    """Clear away the last attempt's leftovers, make any `change` of length, and write config.yaml and inputs.json.
 
     The caller holds the lock, and has called `check_folder`.
     """
@@ -159,6 +199,8 @@ def begin_attempt(folder: RunFolder, resolution: Resolution) -> None:
         for unfinished in folder.path.glob(".*.*[0-9].partial"):
             if unfinished.name.startswith((".config.yaml.", ".inputs.json.", ".result.json.")):
                 unfinished.unlink()
+        if change:
+            apply_length_change(folder, change)
         if folder.config_file.exists() and not folder.checkpoint_steps():
             is_other = not folder.has_trained and _differences(folder, folder.read_config(), resolution)
             if is_other or _edited_files(folder, resolution):
@@ -195,13 +237,15 @@ def _written_paths(folder: RunFolder, resolution: Resolution) -> list[Path]:
     return paths
 
 
-def _differences(folder: RunFolder, earlier: RunConfig, resolution: Resolution) -> list[str]:
-    """Return a line for each key or input in which this run differs from the `earlier` one in the folder."""
+def _differences(
+    folder: RunFolder, earlier: RunConfig, resolution: Resolution, ignored: Collection[str] = ()
+) -> list[str]:
+    """Return a line for each input, and each key but the `ignored`, in which this run differs from the folder's."""
     before = training_keys(earlier)
     now = training_keys(resolution.config)
     if before["rl_method.name"] != now["rl_method.name"]:  # the other method's keys would only bury this
         return [f"rl_method was {before['rl_method.name']} and is {now['rl_method.name']}"]
-    changed_keys = [key for key in before | now if before.get(key) != now.get(key)]
+    changed_keys = [key for key in before | now if before.get(key) != now.get(key) and key not in ignored]
 
     stored = read_inputs(folder)
     input_lines = []
@@ -254,7 +298,7 @@ def _advice_for_conflict(folder: RunFolder, has_other_settings: bool, has_edits:
     if has_edits:
         undo = "Undo the change"
     sentences = [f"{undo} to continue it, or set another output_dir."]
-    if folder.final.is_dir():
+    if is_finished(folder):
         sentences.append(f"To train on from its result, add {override('init_from', folder.path)}.")
     elif has_edits and not has_other_settings:
         sentences.append("To go on from its checkpoint with the change, add allow_changed_files=true.")

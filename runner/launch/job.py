@@ -22,12 +22,11 @@ from runner.core.redaction import without_credentials
 from runner.core.signals import SIGNALS, stop
 from runner.evaluation.answers.collect import score_job
 from runner.evaluation.options import ScoringOptions
-from runner.launch.claim import is_finished
 from runner.launch.failures import user_facing_error
 from runner.launch.nodes import find_node
 from runner.launch.run import run
 from runner.launch.worker import exit_when_stdin_closes
-from runner.runs.folder import RunFolder
+from runner.runs.folder import RunFolder, is_finished
 
 log = logging.getLogger("runner.launch.job")
 

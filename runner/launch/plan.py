@@ -15,6 +15,7 @@ from runner.core.console import logging_to
 from runner.core.json_values import as_list
 from runner.core.machine import GIB
 from runner.engines.steps import count_steps
+from runner.launch.claim import describe_folder
 from runner.launch.torchrun import worker_command
 from runner.methods.online import OnlineMethod
 from runner.runs.folder import RunFolder
@@ -35,10 +36,13 @@ def plan(config: RunConfig, *, brief: bool = False, every_key: bool = False) -> 
         except RefusedAfterEstimate as refusal:  # a refusal for lack of memory is easier to act on beside the estimate
             _show_findings(refusal.resolution, brief)
             raise
+        folder_notes = describe_folder(RunFolder(resolution.run.output_dir), resolution)
         if resolution.data:
             log.info("The run is valid.")
         else:
             log.info("The run is valid, as far as it could be checked here.")
+        for note in folder_notes:
+            log.info("%s", note)
         _show_findings(resolution, brief, _small_step_notice(config, resolution, files))
         if not brief:
             _show_launch(resolution.run)

@@ -17,7 +17,14 @@ from runner.core.errors import Refusal, RunFailed, RunInterrupted
 from runner.core.overrides import override
 from runner.core.redaction import without_credentials
 from runner.core.signals import stop
-from runner.launch.claim import begin_attempt, check_folder, check_inputs, is_finished, locked, unwritable_refusal
+from runner.launch.claim import (
+    begin_attempt,
+    check_folder,
+    check_inputs,
+    find_length_change,
+    locked,
+    unwritable_refusal,
+)
 from runner.launch.conversion import check_and_convert
 from runner.launch.failures import clear_failure_reports, worker_exit_error
 from runner.launch.memory_limits import limits_in_force
@@ -25,7 +32,7 @@ from runner.launch.network import network_environment
 from runner.launch.nodes import Node, find_node
 from runner.launch.restart import run_workers_with_restarts
 from runner.launch.worker import run_worker
-from runner.runs.folder import RunFolder
+from runner.runs.folder import RunFolder, is_finished
 from runner.runs.history import summarize
 from runner.runs.recorder import show_result
 from runner.specs.run import ResolvedRun
@@ -56,14 +63,14 @@ def _run(given: RunConfig, isolated: bool, inputs: Mapping[str, str]) -> dict[st
     os.environ.update(credential_variables(asdict(resolution.config)))  # the workers read config.yaml, which has none
 
     check_folder(folder, resolution)
-    if not _report_if_finished(folder):
+    if not _report_if_finished(folder, resolution):
         # The first node alone writes the config and the result. The others' workers start only after its torchrun.
         with ExitStack() as held:
             if node.is_first:
                 held.enter_context(locked(folder))
             # The lock's last holder may just have changed the folder, or finished the run.
             warnings = [*resolution.warnings, *check_folder(folder, resolution)]
-            if not _report_if_finished(folder):
+            if not _report_if_finished(folder, resolution):
                 _attempt(folder, resolution, warnings, node, isolated)
 
     result = folder.read_result() or {}
@@ -93,9 +100,9 @@ def _resolve_and_create_folder(given: RunConfig, inputs: Mapping[str, str]) -> t
         return resolution, node
 
 
-def _report_if_finished(folder: RunFolder) -> bool:
-    """Return whether the folder holds a finished run, and tell the user if it does."""
-    if not is_finished(folder):
+def _report_if_finished(folder: RunFolder, resolution: Resolution) -> bool:
+    """Return whether the folder holds a run that has finished at this length, and tell the user if it does."""
+    if find_length_change(folder, resolution) or not is_finished(folder):
         return False
     with logging_to():
         log.info("%s has already finished, and is left as it is.", folder.path)
@@ -106,11 +113,15 @@ def _attempt(folder: RunFolder, resolution: Resolution, warnings: list[str], nod
     """Train once, in this process or in workers. If that fails or is interrupted, record the error and raise it."""
     hardware = resolution.run.hardware
     was_killed = folder.metrics_file.exists() and not folder.result_file.exists()
+    change = None
     if node.is_first:
         clear_failure_reports(folder)
-        begin_attempt(folder, resolution)
+        change = find_length_change(folder, resolution)
+        begin_attempt(folder, resolution, change)
     with logging_to(folder.log_file, node.rank * hardware.processes):
         _announce(folder, resolution, warnings, was_killed)
+        if change:
+            log.info("%s", change.describe(folder))
         try:
             with temporary_environment(network_environment(resolution.run)):
                 if hardware.world_size == 1 and not isolated:

@@ -135,10 +135,10 @@ def write_checkpoint(
     return path
 
 
-def prune_checkpoints(folder: RunFolder, keep: int, best: int | None = None) -> None:
-    """Delete all checkpoints but the newest `keep` and that of the step `best`."""
+def prune_checkpoints(folder: RunFolder, keep: int, *protected: int | None) -> None:
+    """Delete all checkpoints but the newest `keep` and those of the `protected` steps."""
     for step in folder.checkpoint_steps()[:-keep]:
-        if step != best:
+        if step not in protected:
             remove_folder(folder.checkpoint(step))
 
 

@@ -105,6 +105,11 @@ class RunFolder:
         return self.path / "quantized"
 
     @property
+    def earlier(self) -> Path:
+        """Return the folder that holds the run as it was each time that it had finished and was then made longer."""
+        return self.path / "earlier"
+
+    @property
     def has_trained(self) -> bool:
         """True if the folder has a checkpoint, a final model or the metrics of a training step."""
         if self.checkpoint_steps() or self.final.exists():
@@ -117,8 +122,15 @@ class RunFolder:
 
     def checkpoint_steps(self) -> list[int]:
         """Return the steps that have a checkpoint, oldest first."""
-        matches = (re.fullmatch(r"step-([1-9][0-9]*)", path.name) for path in self.checkpoints.glob("step-*/"))
-        return sorted(int(match[1]) for match in matches if match)
+        return _steps_in(self.checkpoints)
+
+    def earlier_run(self, length: int) -> "RunFolder":
+        """Return the copy of the run as it had finished with this many steps, whether or not it exists."""
+        return RunFolder(self.earlier / f"step-{length}")
+
+    def earlier_lengths(self) -> list[int]:
+        """Return the lengths at which the run had finished before it was made longer, shortest first."""
+        return _steps_in(self.earlier)
 
     def sync_records(self) -> None:
         """Flush metrics.jsonl and samples.jsonl to the disk."""
@@ -131,6 +143,11 @@ class RunFolder:
             _truncate_after_step(path, done)
         for unfinished in self.checkpoints.glob(".*step-*.partial"):
             shutil.rmtree(unfinished, ignore_errors=True)
+
+    def drop_evaluation(self, step: int) -> None:
+        """Remove the evaluation of this step from metrics.jsonl."""
+        kept = [line for line in self.read_metrics() if "loss" in line or line["step"] != step]
+        atomic_write(self.metrics_file, "".join(json.dumps(line) + "\n" for line in kept))
 
     def write_config(self, config: RunConfig) -> None:
         """Write config.yaml, without its credentials."""
@@ -189,6 +206,11 @@ class RunFolder:
         return result
 
 
+def is_finished(folder: RunFolder) -> bool:
+    """True if the folder has a final model, and its result says that the run finished."""
+    return folder.final.is_dir() and (folder.read_result() or {}).get("status") == "finished"
+
+
 def trained_on_chats(data: DataSpec, folder: RunFolder | None) -> bool | None:
     """Return whether a run put its prompts in the chat template, or None if only its rows could tell.
 
@@ -200,6 +222,12 @@ def trained_on_chats(data: DataSpec, folder: RunFolder | None) -> bool | None:
     if folder is None or not folder.inputs_file.exists():
         return None
     return read_json(folder.inputs_file).get("chat")
+
+
+def _steps_in(folder: Path) -> list[int]:
+    """Return the N of each `step-N` folder in this folder, in ascending order."""
+    matches = (re.fullmatch(r"step-([1-9][0-9]*)", path.name) for path in folder.glob("step-*/"))
+    return sorted(int(match[1]) for match in matches if match)
 
 
 def _truncate_after_step(path: Path, step: int) -> None:

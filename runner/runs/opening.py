@@ -1,5 +1,6 @@
 """Opens what training saved, for every reader, without running any code that it names."""
 
+import logging
 import re
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -14,10 +15,12 @@ from runner.core.errors import Refusal
 from runner.core.files import read_json
 from runner.methods.reward import Reward
 from runner.methods.sft import SFT
-from runner.runs.folder import RunFolder
+from runner.runs.folder import RunFolder, is_finished
 from runner.specs.from_config import resolved_run
 from runner.specs.model import PolicySpec
 from runner.specs.run import ResolvedRun
+
+log = logging.getLogger(__name__)
 
 ADAPTER_FILE = "adapter_config.json"
 # Beside an adapter that was trained on a quantized base: these keys of its `adapter` section, and its run's dtype.
@@ -146,6 +149,9 @@ def checkpoint_at(path: Path) -> Path | None:
 
 def _open_final(run: RunFolder, named: str) -> SavedModel:
     """Return the `SavedModel` for a run's final/, or refuse a run without one. `named` names the run in a refusal."""
+    if (lengths := run.earlier_lengths()) and not is_finished(run):  # its config and metrics are ahead of its final/
+        log.warning("%s has not finished its further steps, so its model of %d steps is used.", named, lengths[-1])
+        run = run.earlier_run(lengths[-1])
     config = run.read_config()
     if not run.final.is_dir():
         message = f"{named} has no final/: that run did not finish. Repeat its command to finish it."

@@ -7,7 +7,7 @@ import os
 import secrets
 import shlex
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stderr
+from contextlib import contextmanager, redirect_stderr, suppress
 from pathlib import Path
 from typing import Any
 
@@ -38,8 +38,7 @@ def tracking(spec: TrackingSpec, settings: dict[str, Any], recorder: Recorder, p
 
     def send(line: dict[str, Any]) -> None:
         """Log the line's finite values, and drop each tracker that fails at it."""
-        finite = {name: value for name, value in line.items() if value is not None}
-        working[:] = [tracker for tracker in working if _try_hook(tracker, "log", dict(finite))]
+        working[:] = [tracker for tracker in working if _try_hook(tracker, "log", _finite_values(line))]
 
     recorder.listeners.append(send)
     succeeded = False
@@ -124,6 +123,7 @@ class Wandb(Tracker):
         """Start or resume the wandb run, and fall back to offline mode if an online one cannot start."""
         self.settings = settings
         self.folder = RunFolder(folder)
+        is_new = not _wandb_file(self.folder).exists()
         try:
             self._run = self._open(self.spec.mode)
         except Exception as error:
@@ -135,6 +135,11 @@ class Wandb(Tracker):
             log.info("wandb: %s", self._upload_hint())
         else:
             log.info("wandb: %s", self._run.url)
+        if is_new:  # a run that resumes brings along the steps up to its checkpoint
+            done = max(self.folder.checkpoint_steps(), default=-1)
+            for line in self.folder.read_metrics():
+                if line["step"] <= done:
+                    self.log(_finite_values(line))
 
     def _open(self, mode: Any) -> Any:
         """Start the folder's wandb run in this mode, or resume it, and return it."""
@@ -192,7 +197,7 @@ class Wandb(Tracker):
 
         wandb drops a line whose position goes back, so each attempt's lines come after those of the last.
         """
-        file = self.folder.path / "wandb" / "run.json"
+        file = _wandb_file(self.folder)
         try:
             stored = json.loads(file.read_text(encoding="utf-8"))
             run_id = str(stored["id"])
@@ -219,6 +224,31 @@ class Wandb(Tracker):
             self._run.finish(0 if succeeded else 1)
         except Exception as error:
             log.warning("wandb has not received all of the run (%s); %s", _describe_error(error), hint)
+
+
+def prepare_wandb_for_rewind(folder: RunFolder, step: int) -> None:
+    """Keep the folder's wandb run right, before metrics.jsonl is cut back to `step` for a run of another length.
+
+    wandb cannot take steps back. So if any are to be trained again, the next attempt starts a new wandb run.
+    """
+    file = _wandb_file(folder)
+    lines = folder.read_metrics()
+    if any(line["step"] > step for line in lines):
+        file.unlink(missing_ok=True)
+        return
+    with suppress(OSError, ValueError, KeyError, TypeError):  # without a sound file, a new wandb run starts anyway
+        stored = json.loads(file.read_text(encoding="utf-8"))
+        atomic_write(file, json.dumps(stored | {"position": stored["position"] + len(lines)}))
+
+
+def _wandb_file(folder: RunFolder) -> Path:
+    """Return the file with the id of the folder's wandb run, and the position at which its last attempt began."""
+    return folder.path / "wandb" / "run.json"
+
+
+def _finite_values(line: dict[str, Any]) -> dict[str, Any]:
+    """Return a line of metrics.jsonl without the values that were not finite."""
+    return {name: value for name, value in line.items() if value is not None}
 
 
 def _describe_error(error: Exception) -> str:

@@ -19,7 +19,7 @@ from runner.core.group import Group
 from runner.core.machine import GIB
 from runner.engines.steps import count_steps
 from runner.evaluation.provenance import sources_digest
-from runner.launch.claim import check_folder, input_hashes
+from runner.launch.claim import check_folder, find_length_change, input_hashes
 from runner.launch.conversion import check_and_convert
 from runner.launch.job import JobSpec
 from runner.specs.from_config import resolved_run
@@ -169,6 +169,7 @@ class JobChecker:
         if epoch_steps is not None:
             epoch_steps *= config.rl_method.updates_per_batch
         steps = count_steps(resolution.run.steps, data)
+        job = replace(job, length_change=find_length_change(job.folder, resolution))
         if self.held_out_rows_needed_by:
             job = replace(job, rows_per_prompt=self._rows_per_prompt(resolution))
         return replace(job, steps=steps, epoch_steps=epoch_steps, data_notes=data.notes)

@@ -8,11 +8,11 @@ from pathlib import Path
 
 from runner.config.schema import RunConfig
 from runner.evaluation.measures.scores import RunScores, read_scores
-from runner.evaluation.provenance import merge_data_notes, stored_data_notes
-from runner.launch.claim import is_finished
+from runner.evaluation.provenance import merge_data_notes, read_inputs, stored_data_notes
 from runner.launch.job import JobSpec
+from runner.launch.length_change import LengthChange
 from runner.launch.slurm_request import SlurmRequest
-from runner.runs.folder import RunFolder
+from runner.runs.folder import RunFolder, is_finished
 from runner.sweep.slots import Resources
 
 log = logging.getLogger(__name__)
@@ -30,6 +30,7 @@ class SweepJob:
     spec: JobSpec = field(default_factory=JobSpec)
     resources: Resources = field(default_factory=Resources)
     steps: int | None = None  # None if its model or data is out of reach here
+    length_change: LengthChange | None = None  # if its folder held a run of another length when it was checked
     epoch_steps: int | None = None  # None on a stream
     # How many of its method's rows a prompt gives on average, where the data has lists of answers and a race needs it.
     rows_per_prompt: float | None = None
@@ -63,6 +64,8 @@ class SweepJob:
     @property
     def is_done(self) -> bool:
         """True if the job has been scored at `train.pause_at`, or has finished training if that is unset."""
+        if self.length_change and read_inputs(self.folder).get("steps") != self.steps:
+            return False
         if self.config.train.pause_at is None:
             return is_finished(self.folder)
         return self.stored_scores is not None

@@ -12,7 +12,7 @@ from runner.evaluation.answers.benchmarks import Benchmarks
 from runner.evaluation.comparison import Comparison
 from runner.evaluation.entries import setting_cell
 from runner.evaluation.report.summary import Cells, summary_columns
-from runner.launch.claim import is_finished
+from runner.runs.folder import is_finished
 from runner.sweep.executor import SweepJob
 from runner.sweep.setup import Sweep
 

@@ -7,7 +7,7 @@ from runner.config.sections.train import RaceConfig
 from runner.core.console import logging_to
 from runner.core.errors import Refusal
 from runner.core.signals import stop
-from runner.launch.claim import is_finished
+from runner.runs.folder import is_finished
 from runner.sweep.folders import SEARCH_RESULTS
 from runner.sweep.jobs import compose_jobs, job_overrides
 from runner.sweep.outcome import SweepOutcome

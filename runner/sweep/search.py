@@ -19,7 +19,7 @@ from runner.evaluation.answers.collect import collect_scores
 from runner.evaluation.answers.judging import add_judge_rewards
 from runner.evaluation.entries import find_entries
 from runner.evaluation.record import rank_against_start
-from runner.launch.claim import is_finished
+from runner.runs.folder import is_finished
 from runner.sweep.executor import SweepJob
 from runner.sweep.folders import SEARCH_RESULTS, hide_secrets_in_search_results
 from runner.sweep.jobs import as_hydra_overrides, validate_job

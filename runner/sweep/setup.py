@@ -20,10 +20,10 @@ from runner.core.machine import detect_machine
 from runner.core.overrides import override as as_override
 from runner.evaluation.answers.collect import choose_task
 from runner.evaluation.options import ScoringOptions, Task, shared_threshold
-from runner.launch.claim import is_finished, unwritable_refusal
+from runner.launch.claim import unwritable_refusal
 from runner.launch.forkserver import start_server
 from runner.launch.job import JobSpec, job_credentials
-from runner.runs.folder import RunFolder
+from runner.runs.folder import RunFolder, is_finished
 from runner.specs.from_config import data_spec
 from runner.sweep.checking import JobChecker
 from runner.sweep.executor import Executor, SweepJob
@@ -159,6 +159,7 @@ def prepare_sweep(
     spec = JobSpec(scoring=scoring, shared=str(folder / ".starts"))
     checker = JobChecker(JobFolders(folder, grid.swept), spec, _what_needs_held_out_rows(first.sweep_metric, racing))
     jobs = _check_jobs(checker, jobs, first.race)
+    _report_length_changes(jobs, racing)
     for job in jobs:  # the closing comparison reads their configs, which hold no credentials
         os.environ.update(job_credentials(job.config, spec))
 
@@ -235,6 +236,20 @@ def _check_jobs(checker: JobChecker, jobs: Sequence[SweepJob], race: RaceConfig)
 
         check_race_rewards(replace(checked[0].config, race=race))
     return checked
+
+
+def _report_length_changes(jobs: Sequence[SweepJob], racing: bool) -> None:
+    """Say how each stored job takes on its new length. Refuse that in a race, whose rounds are shares of the length."""
+    for job in jobs:
+        if job.length_change is None:
+            continue
+        if racing:
+            raise Refusal(
+                f"{job.folder.path} holds a run of {job.length_change.old_total} steps, and a race cannot change "
+                "its length, because its rounds would have ended at other steps. Set another hydra.sweep.dir, or "
+                "train one of its runs further by itself, with that run's folder as output_dir."
+            )
+        log.info("%s: %s", job.label, job.length_change.describe(job.folder))
 
 
 def _resume_advice(folder: Path) -> str:

@@ -4,6 +4,7 @@ import pytest
 import torch
 from transformers import get_wsd_schedule
 
+from runner.check.resolve import resolve
 from tests.support.tiny import column
 
 
@@ -29,3 +30,12 @@ def test_every_step_has_the_rate_of_transformers(tiny, engine, settings, theirs)
         schedule.step()
     run = tiny.train("rl_method=sft", f"engine={engine}", "train.lr=0.003", "train.max_steps=9", *settings.split())
     assert column(run, "lr") == expected
+
+
+def test_a_warm_up_and_a_decay_that_overlap_get_a_warning(tiny):
+    def warnings(decay):
+        config = tiny.config("train.schedule=wsd", "train.max_steps=9", "train.warmup=4", f"train.decay={decay}")
+        return " ".join(resolve(config, launching=True).warnings)
+
+    assert "4 + 6 steps, and the run has 9" in warnings(6)
+    assert "train.decay" not in warnings(5)

@@ -22,7 +22,7 @@ def test_a_finished_run_is_left_alone(tiny, capsys):
     before = snapshot(folder.path)
     assert run(tiny.config(f"output_dir={folder.path}", "train.save_every=1")) == folder.read_result()
     assert "already finished" in capsys.readouterr().out
-    with pytest.raises(Refusal, match=r"(?s)train.max_steps was 2 and is 3.*init_from="):
+    with pytest.raises(Refusal, match=r"(?s)2 steps, which cannot become one of 3.*cosine.*init_from="):
         tiny.train(f"output_dir={folder.path}", "train.max_steps=3")
     assert snapshot(folder.path) == before
 

@@ -112,3 +112,18 @@ def test_published_settings_lose_their_secrets():
         "api_key": "(hidden)",
         "eos_token": "</s>",
     }
+
+
+@pytest.mark.parametrize(("schedule", "run_count"), [("constant", 1), ("wsd", 2)])
+def test_a_run_that_is_made_longer_has_each_step_once(tiny, schedule, run_count):
+    overrides = [f"train.schedule={schedule}", "wandb.mode=offline", "data.eval_fraction=0.2"]
+    run = tiny.train(*overrides, "train.max_steps=3")
+    tiny.train(*overrides, "train.max_steps=5", f"output_dir={run.path}")
+    by_run = {}
+    for about, _, lines, _ in attempts(run):
+        by_run.setdefault(about.run_id, []).extend(lines)
+    *_, newest = by_run.values()
+    assert len(by_run) == run_count
+    assert [(line["step"], line["loss"]) for line in newest if "loss" in line] == [*enumerate(column(run, "loss"), 1)]
+    positions = [line["_step"] for line in newest]
+    assert positions == sorted(set(positions))

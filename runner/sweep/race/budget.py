@@ -8,7 +8,7 @@ from statistics import fmean
 
 from runner.evaluation.measures.scores import RunScores, scoring_tokens
 from runner.evaluation.report.tables import format_duration
-from runner.launch.claim import is_finished
+from runner.runs.folder import is_finished
 from runner.runs.race_record import RaceRecord, read_race
 from runner.sweep.executor import SweepJob
 from runner.sweep.status import read_progress, seconds_left

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Sequence
 
-from runner.launch.claim import is_finished
+from runner.runs.folder import is_finished
 from runner.sweep.race import bracket
 from runner.sweep.race.bracket import CUTS, SHARES
 from runner.sweep.race.state import FAILED, OUT_OF_TIME, RaceState, Setting, Standings, all_jobs

@@ -18,8 +18,8 @@ from runner.evaluation.comparison import Comparison, compare
 from runner.evaluation.measures.estimates import MEASURES
 from runner.evaluation.record import create_best_link, remove_best_link
 from runner.evaluation.report.tables import format_forgetting, print_table
-from runner.launch.claim import is_finished, locked
-from runner.runs.folder import RunFolder
+from runner.launch.claim import locked
+from runner.runs.folder import RunFolder, is_finished
 from runner.runs.race_record import Lane, RaceRecord
 from runner.sweep.jobs import compose_jobs
 from runner.sweep.outcome import SweepOutcome

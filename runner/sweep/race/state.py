@@ -14,7 +14,7 @@ from runner.evaluation.measures.estimates import LOG_PROB_MEASURES
 from runner.evaluation.measures.scores import RunScores
 from runner.evaluation.options import RankingOptions
 from runner.evaluation.verdict.ranking import Ranking, rank
-from runner.launch.claim import is_finished
+from runner.runs.folder import is_finished
 from runner.runs.race_record import Lane, RaceRecord
 from runner.specs.from_config import resolved_run
 from runner.sweep.executor import SweepJob
