@@ -1,4 +1,7 @@
-"""`activation(gate) * up`, the middle of a SwiGLU or GeGLU block."""
+"""`activation(gate) * up`, the middle of a SwiGLU or GeGLU block.
+
+The backward pass keeps `gate` and `up`, and computes their product again.
+"""
 
 from typing import Any, Literal
 

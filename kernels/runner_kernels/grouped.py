@@ -2,6 +2,9 @@
 
 The backward pass keeps the rows and their rank-r projection. It dequantizes the stack again, and `W + BA` is never
 formed. `grouped_products` has the products themselves.
+
+With a GPU kernel, the launches do not grow with the number of experts, and the host does not wait for them. A 4-bit
+stack is dequantized in one launch, which skips the experts that have no rows.
 """
 
 from dataclasses import dataclass

@@ -2,6 +2,9 @@
 
 The fused path walks the vocabulary in tiles with a running maximum and sum, as flash attention walks keys.
 A *logit* is the head's output, and a *score* is what the softmax takes: the logit after scaling and soft-capping.
+
+For a frozen head, the input's gradient is formed in the forward pass. A large trained head keeps its tiles for the
+backward pass, unless the run recomputes layers.
 """
 
 import math

@@ -1,4 +1,7 @@
-"""RMSNorm as one autograd node, which keeps one activation instead of two."""
+"""RMSNorm as one autograd node, which keeps one activation instead of two.
+
+In fp32 on a CPU, the kept activation is the one that the next layer keeps anyway.
+"""
 
 from typing import Any
 

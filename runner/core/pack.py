@@ -1,4 +1,16 @@
-"""Rows laid out as one flat forest of tokens, and the division of a step's rows over processes and packs."""
+"""Rows laid out as one flat forest of tokens, and the division of a step's rows over processes and packs.
+
+Trees are laid out depth-first, and positions count along the path from the root. Here two prompts share a system
+prompt, and each has two completions:
+
+    tokens     sys sys q1 q1 a a b b b q2 c c d
+    positions   0   1  2  3  4 5 4 5 6 2  3 4 3
+
+A token sees its ancestors: `j` is visible to `i` when `j <= i < end[j]`, where `end[j]` is the end of `j`'s subtree.
+Sliding windows, chunks and Llama 4's query temperature all go by these positions, and not by the place in the pack.
+
+Rows are dealt to processes by their number of tokens, and rows with equal prompts stay together.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Sequence

@@ -1,4 +1,8 @@
-"""Decides at start-up whether a model's detached tokens get a pass of their own, and from how many on."""
+"""Decides at start-up whether a model's detached tokens get a pass of their own, and from how many on.
+
+These are KTO's mismatched completions. If their log-probs differ in a separate pass, the log says so, and they stay in
+the trained pass.
+"""
 
 import logging
 from collections.abc import Iterable

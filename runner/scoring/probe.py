@@ -2,6 +2,16 @@
 
 The probe scores two small trees one sequence at a time, by the model's unchanged code. It then tries the layouts from
 the fastest down, and keeps the first that gives the same values and lets no token see another branch.
+
+The trees have 19 tokens in all. A layout passes if these three things hold:
+
+- Its log-probs equal those of the model's own forward pass with eager attention, whose scores are kept in fp32.
+  `runner_kernels.tolerance` has the limits, and a NaN fails.
+- No gradient at all reaches a token that should be hidden. Under ZeRO-3 only values are compared.
+- For the shared layout, the attention takes nothing that a pack cannot express, such as a selection of keys.
+
+A layout that fails leaves no trace in the weights, the gradients or a sharded strategy. `plan` runs the same probe in
+fp32 on a miniature (miniature.py).
 """
 
 import inspect

@@ -2,6 +2,9 @@
 
 Each process appends fixed-size, checksummed records to a file of its own and reads everyone's. That needs no lock,
 which a network filesystem could not be trusted with, and a torn or damaged record is simply a miss.
+
+The files are `reference-v1/IDENTITY/*.logps`. A record has 24 bytes: a 128-bit hash of the sequence, its log-prob in
+fp32, and a CRC-32. A value that was computed in another pack agrees with a new one up to rounding.
 """
 
 import logging

@@ -1,6 +1,8 @@
 """Handles dynamic and long RoPE, which choose their frequencies from the largest position in their input.
 
 In a pack that is the longest sequence's, so only sequences that get the same frequencies may share a pack.
+
+A row is not split between regimes: its longest sequence decides for all of its completions.
 """
 
 from typing import Any

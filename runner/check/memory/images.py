@@ -1,4 +1,20 @@
-"""What a run's images add to its memory and its arithmetic, beyond their tokens in the rows."""
+"""What a run's images add to its memory and its arithmetic, beyond their tokens in the rows.
+
+The processor gives the sizes of the smallest and the largest image, and the others are interpolated by their tokens.
+A stream's images are those of its first rows. If only the projector is trained, a trained tower is counted anyway.
+
+The arithmetic assumes an empty cache, and leaves out the tower's kernel launches on a GPU:
+
+- A frozen tower runs once for each distinct image, and in every epoch for those that the cache has no room for.
+- A trained tower runs forward and backward for each prompt in every epoch, and once for each image in the reference.
+- On the TRL engine, the tower runs for each answer in every epoch, in the policy and in the reference.
+
+`CPU_IMAGE_RUNTIME` in estimate.py is fitted to the peaks of the first two of these runs with LoRA on a CPU:
+
+    DPO on SmolVLM-256M, one tile an image                              2,123 MiB
+    SFT on a two-layer copy of it, 17 tiles an image                    2,009 MiB
+    the same with `adapter.vision`, whose estimate is a fifth higher    3,203 MiB
+"""
 
 from dataclasses import dataclass, replace
 

@@ -1,6 +1,16 @@
 """Estimates the bytes that one token leaves in each part of a layer for the backward pass.
 
 The tests hold these figures to the tensors that autograd saves, at the widths of real models.
+
+With all kernels on and no checkpointing, a Llama-style layer with LoRA of rank r on every projection keeps this many
+values for each token, where `query_width` and `key_width` are the heads times their width:
+
+    2 hidden + 2 query_width + 2 key_width + 2 intermediate + 7 r + heads + 2
+
+That is exact in fp32 with attention in C, and comes to 23.5 kB for SmolLM2-135M. On CUDA or in 16 bits, the norms also
+keep their inputs, which adds 2 hidden. SDPA and FlexAttention keep a second copy of their output, and FlexAttention
+the padding of its queries, keys, values and output. A pass also keeps one copy of the adapters' matrices in the run's
+dtype, whatever its length.
 """
 
 from runner.config.schema import RunConfig

@@ -2,6 +2,8 @@
 
 A tower cuts an image into patches, passes them through a stack of equal layers, and projects groups of them to tokens.
 The tests hold these figures to counted FLOPs and to the tensors that autograd saves.
+
+On tiny models of six families, the FLOPs must be within 10%, and fp32 activations within a ratio of 0.85 to 1.3.
 """
 
 import math

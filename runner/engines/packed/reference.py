@@ -1,4 +1,9 @@
-"""Gives a step's branches their log-probs under the model that training started from."""
+"""Gives a step's branches their log-probs under the model that training started from.
+
+With an adapter, the reference is the policy with its adapter off, or with a frozen copy of the `init_from` adapter.
+Until the first update the policy is its own reference, so the first step and the evaluation before it make one pass
+instead of two. That needs the two to be equal to the last bit on a few tokens. QAT always makes both passes.
+"""
 
 import math
 from collections.abc import Callable, Iterator, Sequence

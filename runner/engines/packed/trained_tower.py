@@ -3,6 +3,9 @@
 The first of those packs runs the tower, and its graph is kept. Each pack but the last reads a detached copy of the
 features, which collects their gradient. The last pack's backward pass takes the sum through the tower. Each of them
 would have held that graph anyway, so this needs no more memory.
+
+The tower runs again in every pass without gradients: for sampling, evaluation, a long list's first pass, and KTO's
+second pass over prompts. In KTO, each pack runs it for its own rows.
 """
 
 from collections.abc import Iterator, Sequence

@@ -1,6 +1,10 @@
 """Runs a model's gated MLPs, RMSNorm layers and rotary embeddings on `runner_kernels`.
 
 For each of the three, one function finds the layers that the kernel can replace, and another replaces them.
+
+An MLP or a norm is replaced only if its class has the same bytecode as a known one, so a look-alike with an extra
+clamp is left alone. The known MLPs also cover Qwen3.5, Gemma 4 and most shared experts. The known norms are those of
+Llama, Llama 4, Gemma (which Qwen3.5 shares), Gemma 4 and gpt-oss.
 """
 
 import importlib

@@ -2,6 +2,16 @@
 
 That forward pass is not called here. It finds the placeholders on the device, which makes the host wait, and it builds
 a mask for every pair of tokens. The probe of images checks that the decoder is given the same either way.
+
+The features replace the embeddings of an image's placeholders. Some families need more, which is found by probing and
+never by name:
+
+- Qwen2.5-VL, Qwen3-VL and Qwen3.5 need positions on three axes along each path, from their own `get_rope_index`. Text
+  has the same position on each axis, and goes on from an image's largest.
+- Qwen3-VL also adds features in its first layers. The host waits for the GPU in each of those layers.
+- Gemma 3 attends both ways within an image, in all layers.
+- Gemma 4 does so in its sliding layers if `use_bidirectional_attention` is "vision". Its per-layer embeddings are the
+  padding token's at an image's placeholders.
 """
 
 from collections.abc import Iterator, Sequence
