@@ -42,7 +42,13 @@ EARLIER_RUNS = {
     "outputs/chat": ["rl_method=sft", "model=smollm2-135m-base", "model.chat_template=chatml"],
     "outputs/RUN": ["rl_method=sft", "model=qwen3.5-4b", "data.path=words.jsonl"],
 }
-STORED_FOLDERS = {"SWEEP_FOLDER": "sweep", "FOLDER": "sweep", "races/first": "race", "races/dates": "race"}
+STORED_FOLDERS = {
+    "SWEEP_FOLDER": "sweep",
+    "FOLDER": "sweep",
+    "races/first": "race",
+    "races/dates": "race",
+    "races/thumbs": "race",
+}
 
 
 def write_models(folder, tiny):
@@ -82,6 +88,7 @@ class Workspace:
         pairs = [{"question": text, "chosen": "apple pear", "rejected": "nail bolt"} for text in questions]
         for name in ("pairs.jsonl", "rows.jsonl"):
             write_jsonl(self.path / name, pairs)
+        write_jsonl(self.path / "validation.jsonl", [pairs[0] | {"question": "Which crate?"}])
         (self.path / "photos").mkdir()
         for number in range(len(pairs)):
             picture(number).save(self.path / f"photos/{number}.jpg")

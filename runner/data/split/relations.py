@@ -5,7 +5,13 @@ same or nearly so. What is common relates nothing: a greeting, a follow-up such 
 rows whose task is in their system text. A text shows itself to be common by the many different texts found next to it,
 and never by its number of rows, so a question may be repeated any number of times.
 
-Rows that share an image are related too, unless it is common: see `Relations._is_common_image`.
+A text of fewer than five words without a number is common next to more than 8 different texts. Any other text must
+have more than 32 such neighbors, and more than 2% of the prompts. The limits are lower in small files, and lowest for a
+text that opens no chat.
+
+Rows that share an image are related too, unless it is common. An image is common if more than 32 different sets of
+images have it, and more sets than 2% of the prompts, with the same allowance for small files. It is also common if more
+than half of all prompts have it, and at least 80% of those with images.
 """
 
 from collections.abc import Iterator
