@@ -1,5 +1,6 @@
 # @package _global_
-# Teaches SmolVLM-256M to sort parts by their pictures. Run `python examples/pictures.py write outputs/pictures` first.
+# Teaches SmolVLM-256M to sort parts by their pictures.
+# First run `espalier examples` and `python examples/pictures.py write outputs/pictures`.
 defaults:
   - override /model: smolvlm-256m
   - override /rl_method: sft

@@ -84,3 +84,9 @@ def test_a_query_does_not_make_a_missing_file_a_glob(tmp_path):
                 find_files(f"http://127.0.0.1:{server.server_port}/absent.jsonl?download=true", None)
         finally:
             server.shutdown()
+
+
+def test_a_folder_of_pictures_alone_is_told_which_file_it_lacks(tmp_path):
+    (tmp_path / "cat.JPG").write_bytes(b"")
+    with pytest.raises(Refusal, match=r"Add a metadata\.csv .* file_name, question and answer"):
+        find_files(str(tmp_path), None)

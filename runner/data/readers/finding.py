@@ -116,6 +116,11 @@ def _select_data_files(path: str, names: list[str], split: str | None, is_folder
     """Return the names of the split's data files, and a note if others are left out. Refuse if there are none."""
     visible = [name for name in names if not _HIDDEN.search(name) and not _NOT_DATA.fullmatch(PurePosixPath(name).name)]
     kept = [name for name in visible if format_by_extension(name)]
+    if not kept and any(looks_like_image(name) for name in visible):
+        raise Refusal(
+            f"{path} holds pictures, but no data file that says what to answer. Add a metadata.csv to the folder, "
+            "with the columns file_name, question and answer."
+        )
     if not kept:
         raise Refusal(f"{path} holds no data file. The known extensions are {', '.join(FORMATS)}.")
     # Beside other data files, a workbook is most often what they were saved from.

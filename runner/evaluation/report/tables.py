@@ -6,6 +6,7 @@ from typing import Any
 from rich.cells import cell_len
 
 from runner.core.console import console, printable
+from runner.core.errors import counted
 from runner.evaluation.answers.benchmarks import Benchmarks
 from runner.evaluation.entries import Entry
 from runner.evaluation.measures.estimates import ANSWER_MEASURES, HABIT_MEASURES, LOG_PROB_MEASURES, MEASURES, Estimate
@@ -89,8 +90,8 @@ def finalists_title(ranking: Ranking) -> str:
     if len({finalist.contestant.method for finalist in finalists}) < len(finalists):
         subject = "Each setting"
     return (
-        f"{subject}: chosen on {ranking.choosing_prompts} held-out prompts, "
-        f"and reported on {ranking.reporting_prompts} others"
+        f"{subject}: chosen on {counted(ranking.choosing_prompts, 'held-out prompt')}, "
+        f"and reported on {counted(ranking.reporting_prompts, 'other')}"
     )
 
 

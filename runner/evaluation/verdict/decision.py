@@ -278,7 +278,7 @@ def _advice_when_nothing_gained(contestants: Sequence[Contestant], by: str, trie
     if all(entry.run.method.row_kind in ("pairs", "labels") for entry in tried if entry.run):
         advice.append("rl_method=sft on the chosen answers")
     if prompts < FEW_PROMPTS:
-        advice.append(f"a larger data.eval_fraction, as {prompts} prompts show only a large gain")
+        advice.append(f"a larger data.eval_fraction, as so few unrelated prompts ({prompts}) show only a large gain")
     if by == "score":
         advice.append("a reward or a judge that knows what a good answer is (race.rewards, or --reward)")
     advice.append("data whose chosen answers are better than what the start writes")
