@@ -8,7 +8,7 @@ if TYPE_CHECKING:
 
 
 def convert(file: str | Path, *, gpus: int | None = None, method: str | None = None) -> "Converted":
-    """Return the experiment file for a config of Axolotl or TRL, as `text`, with what was `lost`."""
+    """Return the experiment file for a config of Axolotl, TRL or LLaMA-Factory, as `text`, with what was `lost`."""
     from runner.migrate import convert as converter
 
     return converter.convert(Path(file), gpus=gpus, method=method)

@@ -37,6 +37,9 @@ def resolve_paths(config: RunConfig) -> RunConfig:
         source.path = absolute_data_path(source.path)
         if source.transform:
             source.transform = absolute_code_path(source.transform)
+    for info in (config.data.dataset_info, *(source.dataset_info for source in config.data.mix)):
+        if isinstance(info.get("media_dir"), str):
+            info["media_dir"] = _absolute(info["media_dir"])
 
     method = config.rl_method
     if isinstance(method, OnlineMethod):

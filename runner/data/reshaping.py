@@ -7,6 +7,7 @@ from typing import Any
 from runner.core.errors import did_you_mean, excerpt
 from runner.data.layouts.checks import may_come_later
 from runner.data.layouts.columns import ROLE_NAMES, UnfitColumns
+from runner.data.providers.llamafactory import DatasetInfo
 from runner.data.providers.rows import ordinary_rows
 from runner.data.readers.nested import follow_keys, lookup, parsed, split_path
 from runner.data.records import normalize_name
@@ -26,17 +27,25 @@ class Reshaper:
         self._spec = spec
         self._mapped = dict(spec.columns)
         self._paths = {role: name for role, name in self._mapped.items() if name and "." in name}
+        self._dataset_info = None
+        if spec.dataset_info:
+            self._dataset_info = DatasetInfo.from_keys(spec.dataset_info)
 
     @property
     def outer_columns(self) -> set[str]:
-        """Return the normalized names of the columns that the dotted paths start from."""
-        return {normalize_name(path.partition(".")[0]) for path in self._paths.values()}
+        """Return the normalized names of the columns that the dotted paths start from, or that `dataset_info` needs."""
+        names = [path.partition(".")[0] for path in self._paths.values()]
+        if self._dataset_info:
+            names += self._dataset_info.main_columns
+        return set(map(normalize_name, names))
 
     def reshape(self, row: Row) -> list[Row]:
         """Return the ordinary rows that a row stands for, without changing it. Raises RowError.
 
         That is one row, unless it logs a provider's response with several answers or with no finished one.
         """
+        if self._dataset_info:
+            return [self._dataset_info.ordinary_row(row)]
         if self._paths:
             row = row | self._path_columns(row)
         if not self._spec.reads_providers:

@@ -20,6 +20,7 @@ from runner.data.layouts.file_images import FileImages
 from runner.data.layouts.image_columns import named_images
 from runner.data.layouts.judgement import is_unjudged
 from runner.data.layouts.thousands import decimal_marks, describe_doubt, doubtful_mark
+from runner.data.providers.llamafactory import SkippedRow
 from runner.data.readers.files import File
 from runner.data.readers.hub import HubSplit
 from runner.data.readers.paths import strip_url_secrets
@@ -83,6 +84,8 @@ class Source(SourceFiles):
             settings.append(("label_values", spec.label_values))
         if spec.system:
             settings.append(("system", spec.system))
+        if spec.dataset_info:
+            settings.append(("dataset_info", sorted(spec.dataset_info.items())))
         if spec.transform:
             settings.append(("transform", code_identity(self._trusted_transform())))
         settings += encoding_settings
@@ -290,6 +293,9 @@ class Source(SourceFiles):
             return []
         try:
             rows = self._reshaper.reshape(row)
+        except SkippedRow as reason:
+            tally.add(f"Dropped {{rows}} in which {reason}, as LLaMA-Factory does", place)
+            return []
         except RowError as error:
             self.reject(place, error, tally)
             return []

@@ -35,7 +35,7 @@ log = logging.getLogger(__name__)
 # The keys of `data` that say how a file is read. The others are about training.
 READING_KEYS = (
     *("config", "split", "revision", "encoding", "text_unit", "skip_bad_rows", "max_rows"),
-    *("transform", "columns", "as_chat", "max_pixels"),
+    *("transform", "dataset_info", "columns", "as_chat", "max_pixels"),
     *PROMPT_KEYS,
 )
 # The roles of columns that are no part of a prompt.

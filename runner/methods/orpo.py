@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from runner.core.group import Group
 from runner.core.options import option
@@ -24,11 +24,18 @@ class ORPO(Method):
     lr_adapter: float = option(5e-5, above=0, below=1)
     lr_full: float = option(5e-6, above=0, below=1)
     beta: float = option(0.1, above=0)
+    nll_on_prompt: bool = True  # False: the NLL is the mean over the chosen answer alone, as in LLaMA-Factory
 
     trl_trainer: ClassVar[str | None] = "ORPO"
 
+    def trl_arguments(self, keys: dict[str, Any]) -> dict[str, Any]:
+        """Return the arguments of TRL's ORPOConfig, whose NLL always includes the prompt."""
+        return {key: value for key, value in keys.items() if key != "nll_on_prompt"}
+
     def rows(self, groups: Sequence[Group], max_length: int) -> list[Row]:
         """Return the pairs' rows, each with a `transcript` branch that scores the prompt and the chosen answer."""
+        if not self.nll_on_prompt:
+            return super().rows(groups, max_length)
         return [
             replace(row, branches=[*row.branches, Branch("transcript", row.branches[0].ids, scores_prompt=True)])
             for row in super().rows(groups, max_length)
@@ -36,10 +43,15 @@ class ORPO(Method):
 
     def loss(self, scores: Mapping[str, Scores], statistic: Tensor | None) -> Loss:
         """Return the NLL of the prompt and the chosen answer, plus `beta` times the loss on the log odds ratio."""
-        chosen, rejected, transcript = scores["chosen"], scores["rejected"], scores["transcript"]
+        chosen, rejected = scores["chosen"], scores["rejected"]
         log_odds_ratio = log_odds(chosen.mean) - log_odds(rejected.mean)
-        terms = {"rows": -self.beta * log_sigmoid(log_odds_ratio).sum(), "transcript_tokens": -transcript.total.sum()}
+        odds_loss = -self.beta * log_sigmoid(log_odds_ratio).sum()
         metrics = pair_metrics(chosen, rejected, self.beta * chosen.mean, self.beta * rejected.mean)
+        if not self.nll_on_prompt:
+            return Loss({"rows": odds_loss - chosen.mean.sum()}, metrics | {"nll_loss": -chosen.mean})
+
+        transcript = scores["transcript"]
+        terms = {"rows": odds_loss, "transcript_tokens": -transcript.total.sum()}
         return Loss(terms, metrics | {"nll_loss": -transcript.logps})
 
 

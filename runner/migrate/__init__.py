@@ -1,1 +1,5 @@
-"""Converts configs of Axolotl and of TRL's command line into experiment files."""
+"""Translates other tools' configs into experiment files.
+
+`axolotl/`, `trl/` and `llamafactory/` each hold what is particular to one tool, and the modules beside them hold what
+several share. Keys whose values carry over as they are stand in `runner.config.peers` only.
+"""

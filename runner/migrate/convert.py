@@ -1,4 +1,4 @@
-"""`convert`: writes the experiment file for a config of Axolotl or of TRL's command line, or for one of our runs.
+"""`convert`: writes the experiment file for a config of Axolotl, TRL or LLaMA-Factory, or for one of our runs.
 
 People commit and share that file, so every credential is taken out of it.
 """
@@ -12,14 +12,15 @@ from typing import Any
 from runner.check.validate import problems
 from runner.config.composition.experiments import as_experiment, experiment_text, read_config_file
 from runner.config.credentials import REDACTED, missing_credentials, redacted
-from runner.config.peers import config_owner
+from runner.config.peers import LLAMA_FACTORY, TRL, config_owner
 from runner.config.rule import Facts
 from runner.config.storage import changed_settings, load_config
 from runner.core.console import printable
 from runner.core.errors import Refusal
 from runner.core.redaction import CREDENTIAL, KEY, redact_url, without_credentials
 from runner.core.urls import is_url
-from runner.migrate.axolotl import translate
+from runner.migrate.axolotl.translate import translate_axolotl
+from runner.migrate.llamafactory.translate import translate_llamafactory
 from runner.migrate.translation import Translation
 from runner.migrate.trl.translate import translate_trl
 
@@ -52,25 +53,24 @@ def convert(path: Path, *, gpus: int | None = None, method: str | None = None) -
     path = path.expanduser()
     values = read_config_file(path)
     peer = config_owner(values)
-    if method and peer != "TRL":
+    if method and peer != TRL:
         raise Refusal(f"--method is for a config of TRL, which does not name its method. Remove it for {path}.")
     if "format_version" in values:
         if gpus:
             raise Refusal(f"{path} is one of our runs, whose batch size does not depend on its GPUs. Remove --gpus.")
         return _render(Translation(load_config(path)))
-    if peer == "LLaMA-Factory":
-        raise Refusal(
-            f"{path} is a config of LLaMA-Factory, which is not converted. Give its keys to `plan` as KEY=VALUE, "
-            "which answers with ours."
-        )
     if peer is None:
-        raise Refusal(f"{path} is not a config of Axolotl or TRL: it has no base_model and no model_name_or_path.")
+        raise Refusal(
+            f"{path} is not a config of Axolotl, TRL or LLaMA-Factory: it has no base_model and no model_name_or_path."
+        )
 
     try:
-        if peer == "TRL":
+        if peer == TRL:
             translation = translate_trl(values, gpus, path, method)
+        elif peer == LLAMA_FACTORY:
+            translation = translate_llamafactory(values, gpus, path.parent)
         else:
-            translation = translate(values, gpus, path.parent)
+            translation = translate_axolotl(values, gpus, path.parent)
     except Refusal as error:
         raise Refusal(f"{path}: {error}") from error
     _apply_rules(translation)

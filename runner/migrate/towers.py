@@ -13,6 +13,7 @@ from runner.core.console import quiet_libraries
 from runner.migrate.known_models import known_settings
 from runner.migrate.translation import KeyReader
 
+FIXED_SIZE_MODEL_TYPES = ("gemma3", "gemma3n")  # which scale every image to one size, and so take no data.max_pixels
 # The start of a pattern that stays inside the language model, whatever the tower's layers are called.
 _TEXT_ONLY_PATTERN = re.compile(r"[(^]*(model\\?\.)?\(?(language_model|text_model|lm_head|embed_tokens)")
 

@@ -1,16 +1,12 @@
-"""Translates Axolotl's keys for the batch, the optimizer, the schedule and the hardware.
+"""Translates the batch, the optimizer, the schedule and the sharding, which every peer leaves to transformers."""
 
-Both tools build on transformers' Trainer, so the public functions here also read the same keys of TRL.
-"""
-
-import json
+import math
 import re
 from pathlib import Path
-from typing import Any
 
-from runner.core.errors import Refusal
 from runner.core.machine import detect_machine
 from runner.methods.online import OnlineMethod
+from runner.migrate.json_files import find_json
 from runner.migrate.translation import KeyReader
 
 # Each of our optimizers, with transformers' and Axolotl's names for it.
@@ -25,39 +21,8 @@ OPTIMIZER_NAMES = {
 }
 OPTIMIZERS = {name: ours for ours, names in OPTIMIZER_NAMES.items() for name in names.split()}
 SCHEDULES = {"cosine": "cosine", "cosine_with_min_lr": "cosine", "linear": "linear"}
-SCHEDULES |= {"constant": "constant", "constant_with_warmup": "constant"}
+SCHEDULES |= {"constant": "constant", "constant_with_warmup": "constant", "warmup_stable_decay": "wsd"}
 SAME_RESULT = "which does not change what is learned"
-
-
-def translate_training(keys: KeyReader, gpus: int | None, folder: Path) -> None:
-    """Fill in the `train` and `hardware` sections.
-
-    `gpus` is how many Axolotl would run on. `folder` holds its config, and perhaps a DeepSpeed file.
-    """
-    train = keys.translation.config.train
-    if train.max_steps is not None and train.max_steps < 1:  # transformers' way to leave it unset
-        train.max_steps = None
-    translate_optimizer(keys, "optimizer")
-    _translate_activation_memory(keys)
-    _translate_schedule(keys)
-    translate_evaluation_and_saving(keys)
-    _translate_precision(keys)
-    translate_sharding(keys, folder)
-    _translate_batch_size(keys, gpus)
-
-
-def _translate_batch_size(keys: KeyReader, gpus: int | None) -> None:
-    """Read the sizes that make up one of Axolotl's steps, and set the global batch."""
-    micro = keys.take("micro_batch_size", 1, int)
-    accumulation = keys.take("gradient_accumulation_steps", None, int)
-    if not accumulation:
-        accumulation = keys.take("batch_size", micro, int) // max(micro, 1)
-
-    workers = None
-    if keys.values.get("use_ray"):
-        workers = keys.take("ray_num_workers", None, int)
-    is_packed = bool(keys.values.get("sample_packing"))
-    set_batch_size(keys, "micro_batch_size", micro, accumulation, gpus or workers, is_packed=is_packed)
 
 
 def set_batch_size(
@@ -114,85 +79,54 @@ def translate_optimizer(keys: KeyReader, key: str) -> None:
         keys.note("learning_rate", "There is none, so the method's own is used.")
 
 
-def _translate_activation_memory(keys: KeyReader) -> None:
-    """Translate gradient checkpointing, and note the offloading that is not done here."""
-    train = keys.translation.config.train
-    if keys.take("activation_offloading") or keys.take("gradient_checkpointing"):
-        train.gradient_checkpointing = True
-    values_without_offloading = {"activation_offloading": (None, False), "gradient_checkpointing": (None, False, True)}
-    for key, values in values_without_offloading.items():
-        if keys.take(key) not in values:
-            keys.note(key, "Layers are checkpointed, but their inputs stay on the GPU, which takes more of its memory.")
-    if keys.take("layer_offloading"):
-        keys.note("layer_offloading", "The layers stay on the GPU, unless FSDP has hardware.cpu_offload=true.")
-    keys.record_not_needed(
-        "gradient_checkpointing_kwargs", "checkpointing is not reentrant, and the gradients are the same"
-    )
-    keys.record_not_needed("selective_checkpointing", "whole layers are recomputed, and the gradients are the same")
-    _translate_checkpointing_section(keys)
-
-
-def _translate_checkpointing_section(keys: KeyReader) -> None:
-    """Translate `activation_checkpointing`, which is true or a section, and replaces the older keys in Axolotl."""
-    train = keys.translation.config.train
-    if not isinstance(keys.values.get("activation_checkpointing"), dict):
-        train.gradient_checkpointing |= keys.take("activation_checkpointing", False, bool)
-        return
-    section = keys.section("activation_checkpointing")
-    train.gradient_checkpointing |= section.take("enabled", True, bool)
-    for key in ("implementation", "reentrant", "kwargs", "selective"):
-        section.record_not_needed(key, "whole layers are recomputed, and the gradients are the same")
-    if section.take("offload"):
-        section.note("offload", "Activations stay on the GPU, which takes more of its memory.")
-    section.finish()
-
-
-def _translate_schedule(keys: KeyReader) -> None:
-    """Translate the learning rate's schedule, with its floor and its warm-up."""
-    train = keys.translation.config.train
-    name = keys.take("lr_scheduler", "cosine", str)
-    if name != "cosine" and train.min_lr_ratio:
-        train.min_lr_ratio = 0.0
-        keys.record_not_needed("cosine_min_lr_ratio", "Axolotl reads it for the cosine schedule only")
-    translate_scheduler(keys, "lr_scheduler", name)
-    _translate_warmup(keys, name)
-
-
 def translate_scheduler(keys: KeyReader, key: str, name: str) -> None:
     """Set the schedule and its floor for transformers' scheduler `name`, which `key` gave."""
     train = keys.translation.config.train
     if name not in SCHEDULES:
-        keys.record_lost(key, "Cosine stands in for it. There are also linear and constant.")
+        keys.record_lost(key, "Cosine stands in for it. There are also linear, constant and wsd.")
     train.schedule = SCHEDULES.get(name, "cosine")
-    arguments = keys.section("lr_scheduler_kwargs")
+    arguments = keys.json_section("lr_scheduler_kwargs")
     if name == "cosine_with_min_lr":
         floor = arguments.take("min_lr", 0.0, float) / keys.translation.config.learning_rate
         train.min_lr_ratio = arguments.take("min_lr_rate", floor, float)
+    elif name == "warmup_stable_decay":
+        _translate_decay(arguments)
     arguments.finish()
     if train.min_lr_ratio == 1:
         train.schedule = "constant"
         train.min_lr_ratio = 0.0
 
 
-def _translate_warmup(keys: KeyReader, scheduler: str) -> None:
-    """Set `train.warmup`, which is a fraction or a number of steps. `scheduler` is Axolotl's `lr_scheduler`."""
-    train = keys.translation.config.train
-    steps = keys.take("warmup_steps", None, float)
-    ratio = keys.take("warmup_ratio", None, float)
-    if scheduler == "constant":
-        for key in ("warmup_steps", "warmup_ratio"):
-            keys.record_not_needed(key, "Axolotl's constant schedule has no warm-up")
-    elif steps is None and ratio is None:
-        train.warmup = 0.03
-        if train.max_steps:
-            train.warmup = min(int(0.03 * train.max_steps), 100)
-        keys.note("warmup_ratio", "There is none, and Axolotl then warms up for 3% of the steps, 100 at most.")
-    elif not steps and ratio and ratio >= 1:
-        keys.record_lost("warmup_ratio", "train.warmup is a fraction below 1, or a number of steps.")
-    elif steps == 1:
-        train.warmup = 2.0  # Axolotl makes two steps of one
+def _translate_decay(arguments: KeyReader) -> None:
+    """Translate the `lr_scheduler_kwargs` of a warmup-stable-decay schedule."""
+    train = arguments.translation.config.train
+    if arguments.values.get("num_decay_steps") is None:
+        arguments.note("num_decay_steps", f"There is none, so the decay takes the last {train.decay:.0%} of the steps.")
+    elif arguments.take("num_decay_steps", kind=float) == 0:
+        train.schedule = "constant"
     else:
-        train.warmup = steps or ratio or 0.0
+        arguments.copy_to("num_decay_steps", "train.decay")
+    arguments.copy_to("min_lr_ratio", "train.min_lr_ratio")
+    arguments.take("num_stable_steps")  # for `check_stable_steps`
+    arguments.record_lost_unless("warmup_type", ("linear",), "The warm-up is linear.")
+    arguments.record_lost_unless("decay_type", ("cosine",), "The decay is half a cosine wave.")
+    arguments.record_lost_unless("num_cycles", (0.5,), "The decay is half a cosine wave.")
+
+
+def check_stable_steps(keys: KeyReader) -> None:
+    """Account for `num_stable_steps` once the warm-up is known. Here the decay always ends with the run."""
+    train = keys.translation.config.train
+    arguments = keys.json_section("lr_scheduler_kwargs")
+    stable = arguments.take("num_stable_steps", None, int)
+    if stable is None or train.schedule != "wsd":
+        return
+    warmup = train.warmup
+    if train.max_steps and warmup < 1:
+        warmup = math.ceil(warmup * train.max_steps)
+    if train.max_steps is None:
+        arguments.note("num_stable_steps", "The rate is stable until the decay, which ends with the run's last step.")
+    elif warmup + stable + train.decay != train.max_steps:
+        arguments.record_lost("num_stable_steps", "The three phases do not add up to max_steps, as they do here.")
 
 
 def translate_evaluation_and_saving(keys: KeyReader) -> None:
@@ -237,34 +171,12 @@ def translate_evaluation_and_saving(keys: KeyReader) -> None:
     keys.record_lost_unless("greater_is_better", (False,), "The best evaluation has the lowest loss.")
 
 
-def _translate_precision(keys: KeyReader) -> None:
-    """Set `hardware.dtype` and `train.tf32`."""
-    config = keys.translation.config
-    # Each is taken, whichever decides.
-    bf16 = keys.take("bf16", "auto")
-    bfloat16 = keys.take("bfloat16")
-    fp16 = keys.take("fp16")
-    float16 = keys.take("float16")
-    float32 = keys.take("float32")
-    if bf16 in (True, "full") or bfloat16:
-        config.hardware.dtype = "bf16"
-    elif fp16 or float16:
-        config.hardware.dtype = "fp16"
-    elif not bf16 or float32:
-        config.hardware.dtype = "fp32"
-
-    if config.hardware.dtype == "fp32":
-        config.train.tf32 = keys.take("tf32") is True
-    else:
-        keys.record_not_needed("tf32", "it matters in fp32 only")
-
-
 def translate_sharding(keys: KeyReader, folder: Path) -> None:
     """Choose `hardware.strategy` from the keys for FSDP, DeepSpeed and other kinds of parallelism."""
     config = keys.translation.config
     hardware = config.hardware
     train = config.train
-    section = keys.section("fsdp_config")
+    section = keys.json_section("fsdp_config", folder)
     fsdp = {key.removeprefix("fsdp_"): value for key, value in section.values.items()}
     flags = keys.take("fsdp")
     if flags or fsdp:
@@ -304,10 +216,10 @@ def _translate_deepspeed(keys: KeyReader, folder: Path) -> None:
     given = keys.take("deepspeed")
     settings = given
     if not isinstance(given, dict):
-        settings = _read_json(str(given), folder)
+        settings = find_json(str(given), folder)
 
-    if settings is None:  # Axolotl's own files are known by their names
-        named = re.match(r"zero(\d)", Path(str(given)).name)
+    if settings is None:  # Axolotl's and LLaMA-Factory's own files are known by their names
+        named = re.match(r"(?:zero|ds_z)(\d)", Path(str(given)).name)
         if not named:
             keys.record_lost("deepspeed", "The file is not here. Set hardware.strategy to zero2 or zero3.")
             return
@@ -328,14 +240,3 @@ def _translate_deepspeed(keys: KeyReader, folder: Path) -> None:
         hardware.cpu_offload = offloads
     if stage == 1:
         keys.note("deepspeed", f"ZeRO-2 stands in for ZeRO-1, {SAME_RESULT}.")
-
-
-def _read_json(name: str, folder: Path) -> Any:
-    """Return what a JSON file in the working folder or in `folder` holds, or None if it is in neither."""
-    file = next((file for file in (Path(name), folder / name) if file.is_file()), None)
-    if file is None:
-        return None
-    try:
-        return json.loads(file.read_bytes())
-    except (OSError, ValueError, RecursionError) as error:
-        raise Refusal(f"Cannot read {file}: {error}") from error

@@ -5,15 +5,18 @@ import json
 import typing
 from collections.abc import Mapping
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from runner.config.credentials import without_secrets
 from runner.config.messages import wrong_type_message
-from runner.config.peers import OURS, why_not_needed
+from runner.config.peers import AXOLOTL, OURS, renamed_keys, why_not_needed
 from runner.config.schema import RunConfig
 from runner.config.storage import convert
+from runner.core.bounded_yaml import parse_yaml
 from runner.core.errors import Refusal
 from runner.methods.registry import METHODS
+from runner.migrate.json_files import find_json
 
 MAX_QUOTED_LENGTH = 60  # of a value in a message
 
@@ -21,7 +24,7 @@ MAX_QUOTED_LENGTH = 60  # of a value in a message
 class Translation:
     """Our config as it is being built, and what the user has to be told about it."""
 
-    def __init__(self, config: RunConfig | None = None, peer: str = "Axolotl") -> None:
+    def __init__(self, config: RunConfig | None = None, peer: str = AXOLOTL) -> None:
         self.peer = peer  # the tool whose config is translated
         self.config = config or RunConfig(rl_method=METHODS["sft"]())
         self.origins: dict[str, str] = {}  # for each of our keys, the peer's key that set it
@@ -74,11 +77,28 @@ class KeyReader:
         """Return a reader for the mapping under a key, which is empty if there is none."""
         return KeyReader(self.take(key) or {}, self.translation, f"{self.prefix}{key}.")
 
+    def json_section(self, key: str, folder: Path = Path()) -> "KeyReader":
+        """Return a reader for a mapping that transformers also takes as JSON text, or as the name of a JSON file.
+
+        Such a file may be in the working folder or in `folder`.
+        """
+        values = self.take(key) or {}
+        if isinstance(values, str) and values.lstrip().startswith("{"):
+            values = parse_yaml(values, self.prefix + key)
+        elif isinstance(values, str):
+            values = find_json(values, folder) or values
+        return KeyReader(values, self.translation, f"{self.prefix}{key}.")
+
     def copy_to(self, key: str, our_key: str) -> None:
         """Set `our_key` to the value of the peer's `key`, unless that is absent or null."""
         value = self.take(key)
         if value is not None:
             self.set(our_key, value, key)
+
+    def copy_renamed(self) -> None:
+        """Copy the value of every key that only has another name here."""
+        for key, our_key in renamed_keys(self.translation.peer).items():
+            self.copy_to(key, our_key)
 
     def set(self, our_key: str, value: Any, key: str) -> None:
         """Set `our_key`, with the peer's `key` as its origin. If our method lacks it, record `key` as not needed."""

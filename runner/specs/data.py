@@ -54,6 +54,7 @@ class SourceSpec:
     is_trusted: bool = field(default=True, compare=False)  # whether the user lets `transform` run
 
     # What their cells mean.
+    dataset_info: FrozenMap = field(default_factory=FrozenMap)  # LLaMA-Factory's description of the rows, if any
     columns: FrozenMap = field(default_factory=FrozenMap)  # role -> column, or None if the role has no column
     as_chat: bool | None = None  # whether strings become chat turns; None: by each file's columns
     input_separator: str = "\n\n"  # between a question and its `input`

@@ -273,6 +273,7 @@ def source_spec(
         ),
         skip_bad_rows=data.skip_bad_rows,
         transform=source.transform,
+        dataset_info=FrozenMap(source.dataset_info),
         columns=FrozenMap(source.columns),
         as_chat=source.as_chat,
         input_separator=source.input_separator,

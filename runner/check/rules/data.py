@@ -143,7 +143,7 @@ def data_mix(config: RunConfig, facts: Facts) -> Iterator[Problem]:
     path_keys = ["config", "split", "revision"]
     if not data.eval_path:  # with an evaluation file, these describe that file
         path_keys += ["columns", "as_chat", "input_separator", "winner_values", "eval_split"]
-        path_keys += ["label_values", "threshold", "transform"]
+        path_keys += ["label_values", "threshold", "transform", "dataset_info"]
     for key in changed_keys(data, *path_keys):
         fix = f"'data.mix=[{{path:...,{key}:...}}]'"
         if key == "eval_split":

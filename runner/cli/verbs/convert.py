@@ -1,4 +1,4 @@
-"""Translate a config of Axolotl or TRL."""
+"""Translate a config of Axolotl, TRL or LLaMA-Factory."""
 
 import sys
 from argparse import ArgumentParser, Namespace
@@ -14,7 +14,7 @@ EXAMPLES = ("convert axolotl.yml > mine.yaml",)
 def add_arguments(parser: ArgumentParser) -> None:
     """Add the file to convert, and the number of GPUs and the method that it was written for."""
     add = parser.add_argument
-    add("file", metavar="FILE", help="a config of Axolotl or of TRL's command line, or a run's config.yaml")
+    add("file", metavar="FILE", help="a config of Axolotl, TRL or LLaMA-Factory, or a run's config.yaml")
     add("--gpus", type=int, metavar="N", help="how many it ran on, for the batch size (default: this machine's)")
     add("--method", metavar="NAME", help="TRL's command that it is for, such as dpo (default: as its keys show)")
 

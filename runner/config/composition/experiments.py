@@ -68,8 +68,7 @@ def register_file(path: Path, replaced: Collection[str] = ()) -> str:
     `replaced` are the groups that the command chooses presets for, which the file's keys would otherwise override.
     """
     content = read_config_file(path)
-    peer = config_owner(content)
-    if peer in ("Axolotl", "TRL"):
+    if peer := config_owner(content):
         raise Refusal(f"{path} is a config of {peer}. Translate it first: {command('convert', path)} > experiment.yaml")
     check_interpolation_depth(str(content), str(path))
     if "format_version" in content:

@@ -47,6 +47,7 @@ class SourceConfig:
     weight: float | None = None  # its share of the rows
 
     encoding: str | None = None  # None: `data.encoding`
+    dataset_info: dict[str, Any] = option(dict)
     columns: dict[str, str | None] = option(dict)
     as_chat: bool | None = None
     input_separator: str = "\n\n"
@@ -83,6 +84,7 @@ class DataConfig:
     transform: str | None = option(None, source=True)  # file.py:function, from a row as read to any number of rows
 
     # What the columns mean.
+    dataset_info: dict[str, Any] = option(dict, source=True)  # reads rows as LLaMA-Factory does; `convert` writes it
     columns: dict[str, str | None] = option(dict, source=True)  # role -> column or dotted path; None: no column
     as_chat: bool | None = option(None, source=True)  # whether strings become chat turns; None: by layout
     input_separator: str = option("\n\n", source=True)  # between a question and its `input`
@@ -163,6 +165,7 @@ class DataConfig:
             config=config,
             split=split,
             revision=revision,
+            dataset_info=self.dataset_info,
             columns=self.columns,
             as_chat=self.as_chat,
             input_separator=self.input_separator,

@@ -10,6 +10,7 @@ from runner.core.errors import Refusal
 from runner.core.user_code import load_object
 from runner.engines.trl.recipes import FAMILIES, Family, Recipe, nearest_recipe
 from runner.methods.base import Method
+from runner.methods.orpo import ORPO
 from runner.methods.registry import has_trl_trainer
 
 # The engine supplies rows, tokens and evaluation, so these would never run.
@@ -65,6 +66,10 @@ def choose_trainer(method: Method, path: str | None, from_plugin: type | None) -
         raise Unsupported(
             f"TRL has no trainer for rl_method={method.name}.",
             "engine=packed, or engine.trainer_cls=FILE.py:CLASS with a subclass of one of TRL's trainers",
+        )
+    if isinstance(method, ORPO) and not method.nll_on_prompt:
+        raise Unsupported(
+            "TRL's ORPO always has the prompt in its NLL.", "engine=packed, or rl_method.nll_on_prompt=true"
         )
     recipe = nearest_recipe(method) or _infer_recipe(method, custom)
     stock = trl_class(recipe.family, "Trainer")

@@ -16,7 +16,7 @@ from runner.specs.data import SourceSpec, TextSpec
 from runner.specs.from_config import source_spec
 
 # The keys of `data` that describe one file's layout, and so may not fit another's. The first are given up first.
-LAYOUT_KEYS = ("threshold", "input_separator", "label_values", "winner_values", "columns", "transform")
+LAYOUT_KEYS = ("threshold", "input_separator", "label_values", "winner_values", "columns", "dataset_info", "transform")
 TRIAL_ROWS = 512
 
 

@@ -1,12 +1,18 @@
 """Translates TRL's keys for the data: its sources, the held-out rows, the length limit and the trained tokens."""
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from runner.config.sections.data import SourceConfig
-from runner.data.readers.paths import is_hub_id
-from runner.migrate.data import EVERY_ROW, dataset_entries, named_source, set_sources, sources_by_file
+from runner.migrate.data import (
+    EVERY_ROW,
+    dataset_entries,
+    folder_of,
+    hold_out,
+    named_source,
+    set_sources,
+    sources_by_file,
+)
 from runner.migrate.translation import KeyReader
 from runner.migrate.trl.commands import local_layout
 
@@ -69,7 +75,7 @@ def _translate_mixture(keys: KeyReader) -> None:
     for entry in dataset_entries(keys, "datasets"):
         source = named_source(entry)
         if entry.values.get("data_dir") and not entry.values.get("data_files"):
-            source.path = _folder_of(source.path, entry.take("data_dir", "", str))
+            source.path = folder_of(source.path, entry.take("data_dir", "", str))
         if entry.take("columns"):
             entry.note("columns", "All columns are read. data.columns.ROLE=null keeps one from being given a role.")
         fraction = entry.take("fraction", None, float)
@@ -83,22 +89,7 @@ def _translate_mixture(keys: KeyReader) -> None:
     for key in ("dataset_name", "dataset_config", "dataset_train_split", "dataset_test_split"):
         keys.record_not_needed(key, "`datasets` names the data")
 
-    held_out = keys.take("test_split_size", 0.0, float)
-    if held_out >= 1:  # a count of rows
-        data.max_eval_rows = int(held_out)
-        data.eval_fraction = 0.9
-    elif held_out:
-        data.max_eval_rows = EVERY_ROW
-        data.eval_fraction = held_out
-
-
-def _folder_of(path: str, data_dir: str) -> str:
-    """Return the path of the folder `data_dir` in a data set. A `path` such as json only names its files' format."""
-    if Path(path).is_dir():
-        return f"{path}/{data_dir}"
-    if is_hub_id(path):
-        return f"hf://datasets/{path}/{data_dir}"
-    return data_dir
+    hold_out(data, keys.take("test_split_size", 0.0, float))
 
 
 def _translate_length(keys: KeyReader, defaults: Mapping[str, Any]) -> None:
@@ -133,7 +124,6 @@ def _translate_order(keys: KeyReader, defaults: Mapping[str, Any]) -> None:
         config.data.shuffle = keys.take("shuffle_dataset", True, bool)
     else:
         config.data.shuffle = keys.take("shuffle_dataset", False, bool) or strategy != "sequential"
-    keys.record_not_needed("data_seed", "train.seed orders the rows")
 
 
 def _translate_trained_tokens(keys: KeyReader) -> None:

@@ -3,7 +3,14 @@
 from collections.abc import Mapping
 from typing import Any
 
-from runner.migrate.model import local_model_config, translate_dropout, translate_lora_targets
+from runner.migrate.model import (
+    choose_lora,
+    loaded_bits,
+    local_model_config,
+    translate_dropout,
+    translate_lora_targets,
+    translate_resuming,
+)
 from runner.migrate.translation import KeyReader
 from runner.models.base.files import EXPERT_COUNT_KEYS
 
@@ -21,9 +28,7 @@ def translate_model(keys: KeyReader, defaults: Mapping[str, Any]) -> None:
     loading.copy_to("trust_remote_code", "model.trust_remote_code")
     _translate_precision(keys, loading)
     loading.finish()
-    if keys.take("resume_from_checkpoint"):
-        why = "Its optimizer state cannot be read. init_from starts from its weights."
-        keys.record_lost("resume_from_checkpoint", why)
+    translate_resuming(keys)
 
     model_config = local_model_config(config.model)
     _translate_adapter(keys, model_config.get("model_type"))
@@ -72,23 +77,14 @@ def _translate_adapter(keys: KeyReader, model_type: str | None) -> None:
             keys.record_not_needed(key, "there is no adapter without use_peft")
         return
 
-    quantization = "auto"
-    if keys.take("load_in_4bit", False, bool):
-        adapter.name = "qlora"
-        quantization = keys.take("bnb_4bit_quant_type", "nf4", str)
-        if quantization != "nf4":
-            adapter.quantization = quantization
+    bits = loaded_bits(keys)
+    if bits == 4:
         adapter.double_quant = keys.take("use_bnb_nested_quant", False, bool)
     else:
         for key in _FOUR_BIT_KEYS:
             keys.record_not_needed(key, "the base is not loaded in 4 bits")
-        if keys.take("load_in_8bit", False, bool):
-            adapter.name = "lora8bit"
-            quantization = "int8"
-            adapter.int8_threshold = 6.0
-    if keys.take("use_dora", False, bool):
-        adapter.name = "dora"
-        adapter.quantization = quantization
+    four_bit_type = keys.take("bnb_4bit_quant_type", "nf4", str)
+    choose_lora(adapter, bits, use_dora=keys.take("use_dora", False, bool), four_bit_type=four_bit_type)
 
     if config.rl_method.scalar_head:  # its head is always trained
         adapter.full_modules = [name for name in adapter.full_modules if name != "score"]

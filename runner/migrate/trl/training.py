@@ -1,4 +1,4 @@
-"""Translates TRL's keys for the batch, the schedule, the processes and the trackers."""
+"""Translates TRL's keys for training that transformers lacks: its launcher, its sampling and its variables."""
 
 from collections.abc import Mapping
 from importlib.resources import files
@@ -7,13 +7,7 @@ from typing import Any
 
 from runner.config.composition.experiments import read_config_file
 from runner.methods.online import OnlineMethod
-from runner.migrate.training import (
-    set_batch_size,
-    translate_evaluation_and_saving,
-    translate_optimizer,
-    translate_scheduler,
-    translate_sharding,
-)
+from runner.migrate.training_arguments import translate_training_arguments
 from runner.migrate.translation import KeyReader
 
 _WANDB_VARIABLES = {"WANDB_PROJECT": "wandb.project", "WANDB_ENTITY": "wandb.entity"}
@@ -24,36 +18,12 @@ def translate_training(keys: KeyReader, defaults: Mapping[str, Any], gpus: int |
 
     `gpus` is how many TRL would run on. `folder` holds its config, and perhaps files that it names.
     """
-    config = keys.translation.config
-    train = config.train
-    if train.max_steps is not None and train.max_steps < 1:  # transformers' way to leave it unset
-        train.max_steps = None
-    translate_optimizer(keys, "optim")
-    _translate_schedule(keys, defaults)
     _translate_activation_memory(keys)
-    _translate_intervals(keys, defaults)
-    if keys.take("use_cpu", False, bool):
-        config.hardware.device = "cpu"
-
     launched = _translate_launcher(keys, folder)
-    translate_sharding(keys, folder)
-    _translate_batch_size(keys, defaults, gpus or launched)
-    _translate_trackers(keys)
-
-
-def _translate_schedule(keys: KeyReader, defaults: Mapping[str, Any]) -> None:
-    """Translate the learning rate's schedule and its warm-up."""
-    name = keys.take("lr_scheduler_type", defaults["lr_scheduler_type"], str)
-    translate_scheduler(keys, "lr_scheduler_type", name)
-    steps = keys.take("warmup_steps", 0.0, float)  # below 1 it is a fraction, as ours is
-    ratio = keys.take("warmup_ratio", 0.0, float)
-    if name == "constant":
-        for key in ("warmup_steps", "warmup_ratio"):
-            keys.record_not_needed(key, "transformers' constant schedule has no warm-up")
-    elif not steps and ratio >= 1:
-        keys.record_lost("warmup_ratio", "train.warmup is a fraction below 1, or a number of steps.")
-    else:
-        keys.translation.config.train.warmup = steps or ratio
+    is_packed = bool(keys.values.get("packing"))
+    translate_training_arguments(keys, defaults, gpus or launched, folder, is_packed=is_packed)
+    _check_generation_batch(keys)
+    _translate_environment(keys)
 
 
 def _translate_activation_memory(keys: KeyReader) -> None:
@@ -64,21 +34,6 @@ def _translate_activation_memory(keys: KeyReader) -> None:
         keys.record_not_needed(key, "checkpointing is not reentrant, and the gradients are the same")
     if keys.take("activation_offloading"):
         keys.note("activation_offloading", "Activations stay on the GPU, which takes more of its memory.")
-
-
-def _translate_intervals(keys: KeyReader, defaults: Mapping[str, Any]) -> None:
-    """Translate how often the run evaluates and saves."""
-    train = keys.translation.config.train
-    strategy = keys.values.get("eval_strategy") or keys.values.get("evaluation_strategy")
-    if strategy == "steps" and not train.eval_every:
-        keys.set("train.eval_every", keys.take("logging_steps", defaults["logging_steps"]), "logging_steps")
-    elif strategy != "steps" and train.eval_every:
-        train.eval_every = 0
-        keys.record_not_needed("eval_steps", "eval_strategy is not steps")
-    if train.max_steps:
-        train.epochs = 1.0
-        keys.record_not_needed("num_train_epochs", "max_steps wins")
-    translate_evaluation_and_saving(keys)
 
 
 def _translate_launcher(keys: KeyReader, folder: Path) -> int | None:
@@ -116,14 +71,10 @@ def _accelerate_config(keys: KeyReader, folder: Path) -> KeyReader:
     return KeyReader(values, keys.translation, "accelerate_config.")
 
 
-def _translate_batch_size(keys: KeyReader, defaults: Mapping[str, Any], gpus: int | None) -> None:
-    """Read the sizes that make up one of TRL's steps, and set the global batch."""
+def _check_generation_batch(keys: KeyReader) -> None:
+    """Record as lost the keys that make an online method sample for more than one step at a time."""
     config = keys.translation.config
-    key = "per_device_train_batch_size"
-    micro = keys.take(key, defaults[key], int)
     accumulation = keys.take("gradient_accumulation_steps", 1, int)
-    set_batch_size(keys, key, micro, accumulation, gpus, is_packed=bool(keys.values.get("packing")))
-
     method = config.rl_method
     if isinstance(method, OnlineMethod):
         why = "Each step has its own samples, unless rl_method.num_iterations repeats it."
@@ -131,20 +82,11 @@ def _translate_batch_size(keys: KeyReader, defaults: Mapping[str, Any], gpus: in
         keys.record_lost_unless("generation_batch_size", (config.train.batch_size * method.num_generations,), why)
 
 
-def _translate_trackers(keys: KeyReader) -> None:
-    """Translate `report_to`, and the environment variables under `env`."""
-    config = keys.translation.config
+def _translate_environment(keys: KeyReader) -> None:
+    """Translate the environment variables under `env`."""
     variables = keys.section("env")
     for name in variables.values:
         if name in _WANDB_VARIABLES:
             variables.copy_to(name, _WANDB_VARIABLES[name])
         else:
             variables.note(name, "An experiment sets no variables. If it is needed, set it in the shell.")
-
-    keys.record_not_needed("project", "it names a project of Trackio")
-    trackers = set(keys.take("report_to", [], list[str])) - {"none"}
-    if trackers & {"wandb", "all"}:
-        config.wandb.mode = "online"
-    config.tensorboard = bool(trackers & {"tensorboard", "all"})
-    for tracker in sorted(trackers - {"wandb", "tensorboard", "all"}):
-        keys.note("report_to", f"A plugin's tracker can send the metrics to {tracker}.")

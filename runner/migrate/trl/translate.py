@@ -7,7 +7,7 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
-from runner.config.peers import TRL_RENAMED, why_not_needed
+from runner.config.peers import TRL, why_not_needed
 from runner.config.schema import RunConfig
 from runner.core.errors import Refusal
 from runner.methods.dpo import DPO
@@ -37,19 +37,15 @@ def translate_trl(values: dict[str, Any], gpus: int | None, path: Path, command:
     elif command not in COMMANDS:
         raise Refusal(f"--method is one of {', '.join(COMMANDS)}.")
     defaults = command_defaults(command)
-    translation = Translation(RunConfig(rl_method=METHODS[command]()), peer="TRL")
+    translation = Translation(RunConfig(rl_method=METHODS[command]()), peer=TRL)
     keys = KeyReader(values, translation)
     if evidence:
         keys.note(
             "--method", f"It is taken for `trl {command}`, from {evidence}. Otherwise convert with --method NAME."
         )
 
-    config = translation.config
-    config.train.lr = defaults["learning_rate"]
-    config.train.epochs = defaults["num_train_epochs"]
-    config.adapter.dropout = defaults["lora_dropout"]
-    for key, our_key in TRL_RENAMED.items():
-        keys.copy_to(key, our_key)
+    translation.config.adapter.dropout = defaults["lora_dropout"]
+    keys.copy_renamed()
 
     _translate_method(keys, path.parent)
     translate_model(keys, defaults)

@@ -7,14 +7,14 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
-from runner.config.peers import AXOLOTL_RENAMED
+from runner.config.peers import AXOLOTL
 from runner.methods.online import OnlineMethod
 from runner.methods.registry import METHODS
-from runner.migrate.data import is_raw_text, translate_data
-from runner.migrate.images import translate_images
-from runner.migrate.model import translate_model
+from runner.migrate.axolotl.data import is_raw_text, translate_data
+from runner.migrate.axolotl.images import translate_images
+from runner.migrate.axolotl.model import translate_model
+from runner.migrate.axolotl.training import translate_training
 from runner.migrate.online import NO_SERVER, as_file_reference, translate_online_options, translate_reward_scaling
-from runner.migrate.training import translate_training
 from runner.migrate.translation import KeyReader, Translation
 
 RL_METHODS = ("dpo", "ipo", "kto", "orpo", "simpo", "grpo", "gdpo")  # the values of `rl` that we have
@@ -24,12 +24,12 @@ AXOLOTL_DEFAULTS: dict[str, dict[str, Any]] = {"simpo": {"beta": 0.1, "cpo_alpha
 INCIDENTAL_PLUGINS = ("liger", "cut_cross_entropy", "kernels", "swanlab", "lm_eval", "expert_parallel")
 
 
-def translate(values: dict[str, Any], gpus: int | None, folder: Path) -> Translation:
+def translate_axolotl(values: dict[str, Any], gpus: int | None, folder: Path) -> Translation:
     """Return our config for Axolotl's `values`, with what became of each key.
 
     `gpus` is how many Axolotl would run on. `folder` holds the config, and perhaps files that it names.
     """
-    translation = Translation()
+    translation = Translation(peer=AXOLOTL)
     config = translation.config
     keys = KeyReader(values, translation)
     _translate_method(keys, folder)
@@ -37,8 +37,7 @@ def translate(values: dict[str, Any], gpus: int | None, folder: Path) -> Transla
     # These two are Axolotl's defaults.
     config.data.max_length = 512
     config.data.eval_fraction = 0.0
-    for key, our_key in AXOLOTL_RENAMED.items():
-        keys.copy_to(key, our_key)
+    keys.copy_renamed()
 
     translate_model(keys)
     translate_data(keys)

@@ -1,10 +1,9 @@
 """Translates Axolotl's templates and prompt formats into values of `model.chat_template`."""
 
-import json
 import re
-from string import Formatter
 
 from runner.config.sections.data import SourceConfig
+from runner.migrate.templates import is_named_after, jinja_expression, jinja_string, system_statement
 from runner.migrate.translation import KeyReader
 
 ALPACA_SEPARATOR = "\n\n### Input:\n"
@@ -44,7 +43,7 @@ def translate_template_name(name: str, keys: KeyReader, key: str) -> str | None:
     if name.startswith(FALLBACK):
         fallback = TEMPLATES.get(name.removeprefix(FALLBACK), "FILE.jinja")
         keys.note(key, f"The model's own template is used. If it has none, set model.chat_template={fallback}.")
-    elif _is_named_after(name, keys.translation.config.model.path):
+    elif is_named_after(name, keys.translation.config.model.path):
         keys.note(key, f"The model's own template is used, of which Axolotl's {name} is a copy.")
     elif name != "tokenizer_default":
         keys.record_lost(key, "Set model.chat_template to a model that has this template, or to its .jinja file.")
@@ -78,9 +77,9 @@ def translate_instruction_format(keys: KeyReader, source: SourceConfig) -> str |
         source.columns["input"] = None
         input_format = no_input_format
 
-    with_input = _jinja_expression(input_format, {"instruction": MESSAGE})
-    without_input = _jinja_expression(no_input_format, {"instruction": MESSAGE})
-    opening = _jinja_expression(system_format, {"system": "system"})
+    with_input = jinja_expression(input_format, {"instruction": MESSAGE})
+    without_input = jinja_expression(no_input_format, {"instruction": MESSAGE})
+    opening = jinja_expression(system_format, {"system": "system"})
     # The template can tell a turn with an input only by the separator in it.
     is_ambiguous = with_input != without_input and not source.input_separator.strip()
     if with_input is None or without_input is None or opening is None or is_ambiguous:
@@ -89,7 +88,7 @@ def translate_instruction_format(keys: KeyReader, source: SourceConfig) -> str |
 
     user = with_input
     if with_input != without_input:
-        user = f"({with_input}) if {_jinja_string(source.input_separator)} in {MESSAGE} else ({without_input})"
+        user = f"({with_input}) if {jinja_string(source.input_separator)} in {MESSAGE} else ({without_input})"
     # A control token in a turn is kept as text, so a system prompt that may hold one stays in the template.
     if default_system.strip() and not _MAYBE_TOKEN.search(default_system):
         source.system = default_system
@@ -116,7 +115,7 @@ def translate_preference_format(keys: KeyReader, source: SourceConfig) -> str | 
         fields = {role: MESSAGE, str(source.columns[role]): MESSAGE}
         if role == "prompt":
             fields |= {"system": "system", system_column: "system"}
-        expressions[role] = _jinja_expression(keys.take(f"{role}_format", f"{{{role}}}", str), fields)
+        expressions[role] = jinja_expression(keys.take(f"{role}_format", f"{{{role}}}", str), fields)
     source.columns["system"] = None
     if "system" in str(expressions["prompt"]).split(" + "):
         source.columns["system"] = system_column
@@ -136,49 +135,12 @@ def translate_preference_format(keys: KeyReader, source: SourceConfig) -> str | 
 def _chat_template(default_system: str, opening: str, user: str, assistant: str) -> str:
     """Build a Jinja chat template from expressions for its opening, a user's turn and an assistant's turn."""
     return (
-        f"{_system_statement(default_system)}"
+        f"{system_statement(default_system)}"
         f"{{{{ {opening} }}}}{{% for message in messages %}}{{% if message.role == 'user' %}}{{{{ {user} }}}}"
         f"{{% elif message.role == 'assistant' %}}{{{{ {assistant} }}}}{{% endif %}}{{% endfor %}}"
     )
 
 
-def _system_statement(default_system: str) -> str:
-    """Return the Jinja statement that sets `system` to a chat's system text, or to the default if it has none."""
-    return (
-        f"{{% set system = messages[0].content if messages[0].role == 'system' else {_jinja_string(default_system)} %}}"
-    )
-
-
 def with_default_system(template: str, system: str) -> str:
     """Return a template that was built from a format, now writing `system` for a chat without a system turn."""
-    return template.replace(_system_statement(""), _system_statement(system), 1)
-
-
-def _jinja_expression(pattern: str, fields: dict[str, str]) -> str | None:
-    """Return a Python format string as a Jinja expression, or None if it has a field that is not among `fields`."""
-    terms = []
-    try:
-        for literal, field, _, _ in Formatter().parse(pattern):
-            if literal:
-                terms.append(_jinja_string(literal))
-            if field is not None:
-                terms.append(fields[field])
-    except (KeyError, ValueError):
-        return None
-    return " + ".join(terms) or "''"
-
-
-def _jinja_string(text: str) -> str:
-    """Return text as a string literal of Jinja."""
-    return json.dumps(text, ensure_ascii=False)
-
-
-def _is_named_after(template: str, model_path: str) -> bool:
-    """True if the name of Axolotl's template occurs in the model's, as llama3 does in Llama-3-8B."""
-    family = re.sub("_(unified|vision)$", "", template)
-    return _alphanumeric(family) in _alphanumeric(model_path)
-
-
-def _alphanumeric(name: str) -> str:
-    """Return the letters and digits of a name, in lower case."""
-    return re.sub(r"[^a-z0-9]", "", name.lower())
+    return template.replace(system_statement(""), system_statement(system), 1)

@@ -8,7 +8,7 @@ import math
 import re
 from typing import Any
 
-from runner.migrate.towers import translate_vision, vision_settings
+from runner.migrate.towers import FIXED_SIZE_MODEL_TYPES, translate_vision, vision_settings
 from runner.migrate.translation import KeyReader
 
 # The chat templates, and the models, in which that collator finds the assistant's turns. Otherwise it trains on all.
@@ -19,7 +19,6 @@ MASKED_TEMPLATES = (
 )
 # The packages that the image processor or the tower of a model needs, for which it could not be tried with images.
 EXTRA_PACKAGES = {"gemma3n": "timm and torchvision", "lfm2_vl": "torchvision", "llama4": "torchvision"}
-FIXED_SIZE_MODEL_TYPES = ("gemma3", "gemma3n")  # which scale every image to one size, and so take no data.max_pixels
 IMAGE_KEYS = ("image_size", "image_resize_algorithm", "processor_kwargs", "processor_config", "role_boundaries")
 _OTHER_MEDIA = re.compile(r"audio|speech|video|voxtral|whisper", re.IGNORECASE)
 _ONLY_IMAGES = "Only text and images are trained on, and a row with audio or video is refused."

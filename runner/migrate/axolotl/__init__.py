@@ -1,0 +1,1 @@
+"""Translates the configs of Axolotl."""
