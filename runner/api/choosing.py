@@ -2,7 +2,10 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
+from runner.api.caller import restoring_process
+from runner.api.inputs.staging import Callables, staging, stored_entries
 from runner.api.overrides import Overrides, read_overrides
 from runner.api.results import ComparisonResult, comparison_result
 from runner.core.errors import Refusal, excerpt
@@ -10,29 +13,54 @@ from runner.core.rankings import DEFAULT_ROWS
 from runner.evaluation.options import DEFAULT_ANSWERS
 
 
-def multirun(overrides: Overrides) -> ComparisonResult:
+def multirun(
+    overrides: Overrides,
+    *,
+    train_data: Any = None,
+    eval_data: Any = None,
+    rewards: Callables | None = None,
+    tools: Callables | None = None,
+) -> ComparisonResult:
     """Train every combination of the overrides as `espalier -m` does, compare the runs, and return the result.
 
     A job that fails is a row with the status `failed`, and raises nothing. A repeated call with the same `output_dir`
-    trains only what is missing.
+    trains only what is missing. The keywords are those of `run`.
     """
     words = read_overrides(overrides, "train", sweeps=True)
+    from runner.api.inputs.sweeps import with_inputs
     from runner.sweep.run import run_sweep
 
-    outcome = run_sweep(words)
-    return comparison_result(outcome.comparison, outcome.rows(), outcome.sweep.folder, outcome.notes)
+    with restoring_process(), staging() as staged:
+        words = with_inputs(
+            words, staged, train_data=train_data, eval_data=eval_data, rewards=rewards, tools=tools, racing=False
+        )
+        outcome = run_sweep(words)
+        return comparison_result(outcome.comparison, outcome.rows(), outcome.sweep.folder, outcome.notes)
 
 
-def race(overrides: Overrides) -> ComparisonResult:
+def race(
+    overrides: Overrides,
+    *,
+    train_data: Any = None,
+    eval_data: Any = None,
+    rewards: Callables | None = None,
+    tools: Callables | None = None,
+) -> ComparisonResult:
     """Find the best method and learning rate as `espalier race` does, and return the result.
 
     Raise `RunFailed` if no job can be scored. A repeated call with the same `output_dir` trains only what is missing.
+    The keywords are those of `run`. If the methods do not sample, `rewards` score the jobs' answers.
     """
     words = read_overrides(overrides, "race", sweeps=True)
+    from runner.api.inputs.sweeps import with_inputs
     from runner.sweep.race.run import run_race
 
-    outcome = run_race(words)
-    return comparison_result(outcome.comparison, outcome.rows(), outcome.sweep.folder, outcome.notes)
+    with restoring_process(), staging() as staged:
+        words = with_inputs(
+            words, staged, train_data=train_data, eval_data=eval_data, rewards=rewards, tools=tools, racing=True
+        )
+        outcome = run_race(words)
+        return comparison_result(outcome.comparison, outcome.rows(), outcome.sweep.folder, outcome.notes)
 
 
 def compare(
@@ -43,7 +71,7 @@ def compare(
     rows: int = DEFAULT_ROWS,
     answers: int = DEFAULT_ANSWERS,
     data: str | Path | None = None,
-    rewards: str | Sequence[str] | None = None,
+    rewards: Callables | None = None,
     tasks: str | Sequence[str] | None = None,
     task_limit: int | None = None,
     allow_flagged: bool = False,
@@ -63,23 +91,22 @@ def compare(
     named = list(folders or ())
     if not named or not all(isinstance(folder, str | Path) for folder in named):
         raise Refusal(f"Name the folders to compare, such as each run's output_dir, and not {excerpt(folders)}.")
-    if isinstance(rewards, str):
-        rewards = [rewards]
 
-    comparison = compare_folders(
-        named,
-        out,
-        by=by,
-        rows=rows,
-        answers=answers,
-        data=data and str(data),
-        rewards=rewards,
-        tasks=tasks,
-        task_limit=task_limit,
-        allow_flagged=allow_flagged,
-        retain=retain and str(retain),
-        retain_limit=retain_limit,
-        urls=urls,
-        trust_code=trust_code,
-    )
-    return comparison_result(comparison, comparison.rows, comparison.out)
+    with restoring_process(), stored_entries(rewards, "reward") as entries:
+        comparison = compare_folders(
+            named,
+            out,
+            by=by,
+            rows=rows,
+            answers=answers,
+            data=data and str(data),
+            rewards=entries or None,
+            tasks=tasks,
+            task_limit=task_limit,
+            allow_flagged=allow_flagged,
+            retain=retain and str(retain),
+            retain_limit=retain_limit,
+            urls=urls,
+            trust_code=trust_code,
+        )
+        return comparison_result(comparison, comparison.rows, comparison.out)

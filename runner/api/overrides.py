@@ -56,9 +56,18 @@ def _as_words(overrides: Overrides, sweeps: bool) -> list[str]:
 
 def _as_word(key: str, value: Any, sweeps: bool) -> str:
     """Return the override for one item of a dict. Text stays text, even with a comma or `${` in it."""
+    if _holds_function(value):
+        raise Refusal(f"{key} holds a function, and an override is text. Pass functions as rewards= or tools=.")
     if sweeps and isinstance(value, list | tuple | range) and value:
         return f"{key}={','.join(map(hydra_value, value))}"
     return f"{key}={hydra_value(value)}"
+
+
+def _holds_function(value: Any) -> bool:
+    """True for a function, and for a list with one in it at any depth."""
+    if isinstance(value, list | tuple):
+        return any(map(_holds_function, value))
+    return callable(value)
 
 
 def _refuse_other_flags(words: Sequence[str]) -> None:

@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from runner.api.caller import restoring_process
+from runner.api.inputs.staging import Callables, stored_entries
 from runner.core.errors import Refusal, excerpt
 
 if TYPE_CHECKING:
@@ -31,19 +33,20 @@ def export(
     """Write a run's model for transformers, vLLM or llama.cpp. The keywords are the flags of `espalier export`."""
     from runner.publishing import export as exporter
 
-    exporter.export(
-        _model_path(run),
-        Path(out),
-        format=format,
-        dtype=dtype,
-        quantize=quantize,
-        llama_cpp=llama_cpp,
-        check=check,
-        check_only=check_only,
-        push=push,
-        public=public,
-        trust_code=trust_code,
-    )
+    with restoring_process():
+        exporter.export(
+            _model_path(run),
+            Path(out),
+            format=format,
+            dtype=dtype,
+            quantize=quantize,
+            llama_cpp=llama_cpp,
+            check=check,
+            check_only=check_only,
+            push=push,
+            public=public,
+            trust_code=trust_code,
+        )
 
 
 def generate(
@@ -58,7 +61,7 @@ def generate(
     top_p: float = 1.0,
     seed: int | None = None,
     samples: int | None = None,
-    rewards: str | Sequence[str] | None = None,
+    rewards: Callables | None = None,
     reward_timeout: float | None = None,
     trust_code: bool = False,
 ) -> list[Any]:
@@ -83,11 +86,12 @@ def generate(
         "seed": seed,
         "trust_code": trust_code,
     }
-    if samples is None and not rewards and reward_timeout is None:
-        return generator.generate(path, listed, **options)
-    return generator.sample(
-        path, listed, samples=samples, rewards=rewards or (), reward_timeout=reward_timeout, **options
-    )
+    with restoring_process(), stored_entries(rewards, "reward") as entries:
+        if samples is None and not entries and reward_timeout is None:
+            return generator.generate(path, listed, **options)
+        return generator.sample(
+            path, listed, samples=samples, rewards=entries, reward_timeout=reward_timeout, **options
+        )
 
 
 def generate_file(
@@ -103,7 +107,7 @@ def generate_file(
     top_p: float = 1.0,
     seed: int | None = None,
     samples: int | None = None,
-    rewards: str | Sequence[str] | None = None,
+    rewards: Callables | None = None,
     reward_timeout: float | None = None,
     trust_code: bool = False,
 ) -> "Summary":
@@ -113,28 +117,29 @@ def generate_file(
     """
     from runner.inference import generate as generator
 
-    return generator.generate_file(
-        _model_path(run),
-        str(input),
-        Path(output),
-        data=data,
-        chat=chat,
-        system=system,
-        max_new_tokens=max_new_tokens,
-        temperature=temperature,
-        top_p=top_p,
-        seed=seed,
-        samples=samples,
-        rewards=rewards or (),
-        reward_timeout=reward_timeout,
-        trust_code=trust_code,
-    )
+    with restoring_process(), stored_entries(rewards, "reward") as entries:
+        return generator.generate_file(
+            _model_path(run),
+            str(input),
+            Path(output),
+            data=data,
+            chat=chat,
+            system=system,
+            max_new_tokens=max_new_tokens,
+            temperature=temperature,
+            top_p=top_p,
+            seed=seed,
+            samples=samples,
+            rewards=entries,
+            reward_timeout=reward_timeout,
+            trust_code=trust_code,
+        )
 
 
 def chat(
     run: str | Path,
     *,
-    tools: Sequence[str] = (),
+    tools: Callables = (),
     images: Any = None,
     system: str | None = None,
     max_new_tokens: int = 1024,
@@ -146,17 +151,18 @@ def chat(
     """Hold a conversation with a run's model, on standard input and output. `images` go with the first turn."""
     from runner.inference import chat as conversation
 
-    conversation.chat(
-        _model_path(run),
-        tools=tools,
-        images=images,
-        system=system,
-        max_new_tokens=max_new_tokens,
-        temperature=temperature,
-        top_p=top_p,
-        seed=seed,
-        trust_code=trust_code,
-    )
+    with restoring_process(), stored_entries(tools, "tool") as entries:
+        conversation.chat(
+            _model_path(run),
+            tools=entries,
+            images=images,
+            system=system,
+            max_new_tokens=max_new_tokens,
+            temperature=temperature,
+            top_p=top_p,
+            seed=seed,
+            trust_code=trust_code,
+        )
 
 
 def _model_path(run: object) -> Path:

@@ -1,11 +1,13 @@
 """Paths as a run folder must hold them, so that they mean the same from any working folder."""
 
 import copy
+from dataclasses import asdict
 from datetime import datetime
 from pathlib import Path
 
 from runner.config.plugins import serialize_plugin
 from runner.config.schema import RunConfig
+from runner.core.python_inputs import check_inputs_can_be_copied
 from runner.core.user_code import absolute_code_path
 from runner.data.readers.paths import absolute_data_path
 from runner.methods.distill import Distill
@@ -54,6 +56,7 @@ def resolve_paths(config: RunConfig) -> RunConfig:
     config.plugins = [
         {**entry, "path": absolute_code_path(entry["path"])} for entry in map(serialize_plugin, config.plugins)
     ]
+    check_inputs_can_be_copied(asdict(config))
     return config
 
 

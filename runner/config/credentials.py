@@ -14,6 +14,7 @@ from runner.core.redaction import CREDENTIAL, redact_url, without_credentials, w
 from runner.core.urls import is_url
 
 REDACTED = "REDACTED"
+VARIABLE_PREFIX = "ESPALIER_SECRET_"
 # These are rendered into prompts or compared with the data, so they must be stored as they are.
 TEXT_KEYS = (
     "data.chat_template_kwargs",
@@ -104,7 +105,7 @@ def _hide_credentials(value: Any, key: str) -> Any:
 
 def _variable_name(key: str, stored: str) -> str:
     """Return the name of the environment variable for the credential of `key`, whose redacted value is `stored`."""
-    return f"ESPALIER_SECRET_{digest([key, stored])}"
+    return f"{VARIABLE_PREFIX}{digest([key, stored])}"
 
 
 def _map_credentials(values: Any, key: str, change: Callable[[str, Any, str], Any]) -> Any:

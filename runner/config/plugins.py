@@ -17,7 +17,8 @@ from runner.config.rule import Rule
 from runner.config.schema import RunConfig
 from runner.config.storage import convert
 from runner.core.errors import Refusal, RunFailed
-from runner.core.user_code import load_object
+from runner.core.python_inputs import is_stored_code
+from runner.core.user_code import code_identity, load_object
 from runner.methods.base import Method
 from runner.methods.registry import METHODS
 
@@ -96,14 +97,18 @@ def overrides(plugin: Plugin, hook: str) -> bool:
     return getattr(type(plugin), hook) is not getattr(Plugin, hook)
 
 
+def plugin_arguments(plugin: Plugin) -> dict[str, Any]:
+    """Return a plugin's fields as plain data, in which a Path is its text."""
+    return json.loads(json.dumps(dataclasses.asdict(plugin), default=str))
+
+
 def serialize_plugin(item: Any) -> dict[str, Any]:
     """Serialize an item of `plugins` to a dict of the class's `path` and its arguments, or refuse an invalid item."""
     if isinstance(item, Plugin):
         kind = type(item)
         if kind.__module__ == "__main__" or "<locals>" in kind.__qualname__:
             raise Refusal(f"Workers cannot import the plugin {kind.__name__}. Define it at the top of another module.")
-        arguments = json.loads(json.dumps(dataclasses.asdict(item), default=str))  # a Path becomes its text
-        return {"path": f"{kind.__module__}:{kind.__qualname__}", **arguments}
+        return {"path": f"{kind.__module__}:{kind.__qualname__}", **plugin_arguments(item)}
     if isinstance(item, str):
         return {"path": item}
     if not isinstance(item, dict) or not isinstance(item.get("path"), str):
@@ -204,7 +209,7 @@ class Plugins:
     def identity(self) -> list[dict[str, Any]]:
         """Return, as JSON data, the arguments and source digest of each plugin that changes the model."""
         return [
-            {**json.loads(json.dumps(entry, default=str)), "path": [entry["path"], _source_digest(plugin)]}
+            {**json.loads(json.dumps(entry, default=str)), "path": _class_identity(entry["path"], plugin)}
             for entry, plugin in zip(self.entries, self.instances, strict=True)
             if overrides(plugin, "model_loaded")
         ]
@@ -240,6 +245,13 @@ def _call_hook(plugin: Plugin, hook: str, *arguments: Any, failure: type[Excepti
     except Exception as error:
         name = type(plugin).__name__
         raise failure(f"The plugin {name} raised {type(error).__name__} in {hook}: {error}") from error
+
+
+def _class_identity(path: str, plugin: Plugin) -> list[str]:
+    """Return the name of a plugin's class, and hashes of its code."""
+    if is_stored_code(path):
+        return code_identity(path)
+    return [path, _source_digest(plugin)]
 
 
 def _source_digest(plugin: Plugin) -> str:

@@ -5,7 +5,7 @@ import json
 import operator
 import types
 import typing
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import cache, reduce
 from pathlib import Path
 from typing import Annotated, Any
@@ -28,6 +28,7 @@ from runner.config.schema import RunConfig
 from runner.core.bounded_yaml import read_yaml
 from runner.core.errors import Refusal, did_you_mean
 from runner.core.json_values import as_list
+from runner.core.python_inputs import relocated, without_location
 from runner.methods.base import Method
 from runner.methods.registry import METHODS, method_traits, placeholder_method_class
 
@@ -72,8 +73,11 @@ def changed_keys(section: Any, *names: str) -> list[str]:
     return [name for name in names if getattr(section, name) != getattr(defaults, name)]
 
 
-def training_keys(config: RunConfig) -> dict[str, Any]:
-    """Return the keys that decide what a run learns, with their values as config.yaml holds them."""
+def training_keys(config: RunConfig, *, name_inputs: Callable[[Any], Any] = without_location) -> dict[str, Any]:
+    """Return the keys that decide what a run learns, with their values as config.yaml holds them.
+
+    `name_inputs` replaces the paths of the rows and functions from Python, of which each run has its own copies.
+    """
     keys: dict[str, Any] = {}
     incidental_prefixes: tuple[str, ...] = ()
     for key, field, value in walk(config):
@@ -83,7 +87,7 @@ def training_keys(config: RunConfig) -> dict[str, Any]:
         holds_sections = isinstance(value, list) and any(map(dataclasses.is_dataclass, value))
         if key.startswith(incidental_prefixes) or dataclasses.is_dataclass(value) or holds_sections:
             continue
-        keys[key] = redacted(json.loads(json.dumps(value, default=str)), key)
+        keys[key] = name_inputs(redacted(json.loads(json.dumps(value, default=str)), key))
     if not config.retain.weight:  # the prompts then only measure
         del keys["retain.path"], keys["retain.encoding"]
     if keys["data.overlong"] == "auto":  # it keeps the same rows, so a stream that it stopped can go on with `drop`
@@ -192,9 +196,15 @@ def _validation_message(error: ValidationError, key: str, value: Any) -> str:
     return f"{key} cannot be {found['input']!r}. {found['msg']}."
 
 
-def to_yaml(config: RunConfig) -> str:
-    """Return the text of config.yaml. It holds no credential; see `runner.config.credentials`."""
-    return yaml.safe_dump(redacted(_serialize_config(config)), sort_keys=False, allow_unicode=True)
+def to_yaml(config: RunConfig, folder: Path | None = None) -> str:
+    """Return the text of config.yaml. It holds no credential; see `runner.config.credentials`.
+
+    If it is for a `folder` that has copies of the rows and functions from Python, it names those.
+    """
+    stored = redacted(_serialize_config(config))
+    if folder:
+        stored = relocated(stored, folder)
+    return yaml.safe_dump(stored, sort_keys=False, allow_unicode=True)
 
 
 def to_display_yaml(config: RunConfig) -> str:
@@ -222,7 +232,7 @@ def load_config(path: Path) -> RunConfig:
     if version > FORMAT_VERSION:
         raise Refusal(f"{path} has format {version}, and this release reads up to {FORMAT_VERSION}. Upgrade Espalier.")
 
-    stored = restored(stored)
+    stored = relocated(restored(stored), path.parent)
     move_renamed_keys(stored)
     traits = stored.pop("plugin_method", None)
     method = stored.get("rl_method")

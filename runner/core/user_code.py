@@ -16,6 +16,8 @@ from typing import Any
 
 from runner.core.errors import Refusal, did_you_mean
 from runner.core.hashing import digest, file_digest
+from runner.core.python_inputs import is_stored_code
+from runner.core.stored_code import load_stored_code, read_header
 
 MAX_FILES = 200  # of one entry, the nearest imports first
 
@@ -58,7 +60,10 @@ def load_object(path: str, what: str, *, is_fresh: bool = False) -> Any:
 
     Refuses one that cannot be loaded. `what` names it in the refusal. A file is run once, unless `is_fresh`.
     Then it is run anew for each call, and so are the user's modules that it is the first to import.
+    `path` may also name an object that was passed from Python.
     """
+    if is_stored_code(path):
+        return load_stored_code(path, what, is_fresh=is_fresh)
     source, name = _split_entry(path)
     if not source or is_python_file(path):
         raise Refusal(f"{what} {path} must be written as package.module.name or as file.py:name.")
@@ -120,6 +125,8 @@ def code_digests(entry: str) -> dict[str, str]:
     `entry` is `package.module.name` or `file.py:name`. An installed package's imports are not followed, and
     Espalier's own files are left out. For an object in `__main__`, only its source is hashed, under the key `entry`.
     """
+    if is_stored_code(entry):
+        return _stored_code_digests(entry)
     source = _split_entry(entry)[0]
     if not source:
         return {}
@@ -131,13 +138,21 @@ def code_digests(entry: str) -> dict[str, str]:
     if is_python_file(source):
         files = [Path(source).expanduser().resolve()]
     else:
-        files = _module_files(source, Path.cwd())
+        files = module_files(source, Path.cwd())
     files = [file for file in files if file.is_file() and not _is_espalier_file(file)]
     if files and _is_installed(files[-1]):
         files = [files[-1], *_defining_file(entry)]
     elif files:
         files = _with_imports(files)
     return {str(file): file_digest(file) for file in files}
+
+
+def _stored_code_digests(entry: str) -> dict[str, str]:
+    """Return the hashes of an object that was passed from Python, and of the user's modules that it imports."""
+    header = read_header(entry)
+    name = _split_entry(entry)[1]
+    files = [file.resolve() for file in map(Path, header.modules[name]) if file.is_file()]
+    return header.digests[name] | {str(file): file_digest(file) for file in _with_imports(files)}
 
 
 def code_identity(entry: str) -> list[str]:
@@ -162,11 +177,7 @@ def _with_imports(first: list[Path]) -> list[Path]:
     files = list(first)
     for file in files:
         for imported in _imported_by(file):
-            if (
-                len(files) < MAX_FILES
-                and imported not in files
-                and not (_is_installed(imported) or _is_espalier_file(imported))
-            ):
+            if len(files) < MAX_FILES and imported not in files and is_users_file(imported):
                 files.append(imported)
     return files
 
@@ -180,17 +191,17 @@ def _imported_by(file: Path) -> Iterator[Path]:
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             for alias in node.names:
-                yield from _module_files(alias.name, file.parent)
+                yield from module_files(alias.name, file.parent)
         elif isinstance(node, ast.ImportFrom):
             # What follows `import` may be a module too.
             for name in (".".join(filter(None, [node.module, alias.name])) for alias in node.names):
                 if not node.level:
-                    yield from _module_files(name, file.parent)
+                    yield from module_files(name, file.parent)
                 elif node.level <= len(file.parents):
                     yield from _resolve_module_files([str(file.parents[node.level - 1])], name.split("."))
 
 
-def _module_files(name: str, beside: Path) -> list[Path]:
+def module_files(name: str, beside: Path) -> list[Path]:
     """Return the existing source files of a module's parent packages, followed by the module's own."""
     top, *rest = name.split(".")
     try:
@@ -218,6 +229,11 @@ def _spec_files(spec: ModuleSpec) -> list[Path]:
     if spec.has_location and spec.origin is not None and Path(spec.origin).is_file():
         return [Path(spec.origin).resolve()]
     return []
+
+
+def is_users_file(file: Path) -> bool:
+    """True if the file belongs neither to Python, nor to an installed package, nor to Espalier."""
+    return not (_is_installed(file) or _is_espalier_file(file))
 
 
 def _is_installed(file: Path) -> bool:

@@ -13,6 +13,7 @@ from typing import Any
 from runner.config.credentials import without_secrets
 from runner.config.storage import training_keys, walk
 from runner.core.errors import Refusal
+from runner.core.input_labels import with_input_labels
 from runner.evaluation.measures.scores import RunScores
 from runner.evaluation.provenance import read_identifying_inputs, stored_data_notes
 from runner.runs.folder import RunFolder
@@ -74,7 +75,7 @@ class Entry:
         cells = {}
         for key, _, value in walk(config_from_run(self.run)):
             if key not in HIDDEN_KEYS and not dataclasses.is_dataclass(value):
-                cells[key] = setting_cell(key, value)
+                cells[key] = setting_cell(key, with_input_labels(value))
         return cells
 
     @cached_property
@@ -87,7 +88,7 @@ class Entry:
         """Return the config keys that affect training, with their values. An external model has none."""
         if self.run is None:
             return {}
-        return training_keys(config_from_run(self.run))
+        return training_keys(config_from_run(self.run), name_inputs=with_input_labels)
 
 
 def find_entries(folders: Sequence[Path]) -> list[Entry]:

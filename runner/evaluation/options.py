@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from runner.core.input_labels import with_input_labels
 from runner.core.rankings import DEFAULT_ROWS
 from runner.core.redaction import redact_url
 from runner.core.urls import is_url
@@ -58,7 +59,7 @@ def shared_threshold(specs: Sequence[DataSpec]) -> float | None:
     Runs on the same data need the same references, though only some of their methods read a threshold. Of several, the
     highest is taken, so that no reference is a bad answer for any run.
     """
-    paths = {tuple(source.path for source in spec.all_sources) for spec in specs}
+    paths = {tuple(with_input_labels(source.path) for source in spec.all_sources) for spec in specs}
     if len(paths) != 1 or len(specs[0].sources) > 1:  # the entries of a mix have thresholds of their own
         return None
     thresholds = [spec.sources[0].threshold for spec in specs]

@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from runner.config.storage import training_keys
 from runner.core.errors import Refusal
 from runner.core.files import atomic_write
 from runner.core.overrides import override
+from runner.core.python_inputs import copy_inputs
 from runner.core.redaction import without_credentials
 from runner.engines.steps import count_steps
 from runner.evaluation.provenance import changed_image_lines, read_inputs, sources_digest
@@ -193,7 +195,7 @@ def input_hashes(resolution: Resolution) -> dict[str, str]:
 def begin_attempt(folder: RunFolder, resolution: Resolution, change: LengthChange | None = None) -> None:
     """Clear away the last attempt's leftovers, make any `change` of length, and write config.yaml and inputs.json.
 
-    The caller holds the lock, and has called `check_folder`.
+    Rows and functions from Python are copied in. The caller holds the lock, and has called `check_folder`.
     """
     try:
         for unfinished in folder.path.glob(".*.*[0-9].partial"):
@@ -207,7 +209,9 @@ def begin_attempt(folder: RunFolder, resolution: Resolution, change: LengthChang
                 folder.metrics_file.unlink(missing_ok=True)  # its first evaluation was of another run
             folder.images_file.unlink(missing_ok=True)  # it starts again, and nothing is left of what it saw
         forget_outdated_limits(folder, resolution.config)
-        folder.write_config(config_from_run(resolution.run))
+        config = config_from_run(resolution.run)
+        copy_inputs(asdict(config), folder.path)
+        folder.write_config(config)
         record: dict[str, Any] = {"format_version": FORMAT_VERSION, **resolution.fingerprints}
         if resolution.data is not None:
             record |= {

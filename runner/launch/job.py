@@ -18,6 +18,7 @@ from runner.config.storage import load_config, to_yaml
 from runner.core.console import logging_to
 from runner.core.errors import Refusal, RunFailed, RunInterrupted
 from runner.core.files import atomic_write, read_json
+from runner.core.python_inputs import relocated
 from runner.core.redaction import without_credentials
 from runner.core.signals import SIGNALS, stop
 from runner.evaluation.answers.collect import score_job
@@ -59,7 +60,7 @@ def read_request(folder: Path) -> tuple[RunConfig, JobSpec]:
     config = load_config(folder / "config.yaml")
     stored = {}
     if (folder / "terms.json").exists():
-        stored = restored(read_json(folder / "terms.json"))
+        stored = relocated(restored(read_json(folder / "terms.json")), folder)
     if stored.get("scoring"):
         stored["scoring"] = ScoringOptions.from_dict(stored["scoring"])
     return Plugins(config.plugins).bind(config), JobSpec(**stored)

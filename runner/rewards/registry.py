@@ -1,6 +1,5 @@
 """Turns the entries of `rl_method.rewards` into functions with TRL's signature, whose results are checked."""
 
-import asyncio
 import inspect
 import math
 import os
@@ -12,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from runner.config.plugins import Plugins, RewardFunction
 from runner.core.errors import Refusal, RowError, RunFailed, did_you_mean
+from runner.core.python_inputs import is_stored_code
 from runner.core.urls import looks_like_hub_id
 from runner.core.user_code import absolute_code_path, accepted_arguments, load_object
 from runner.models.base.files import HubUnreachable, read_model_config
@@ -20,6 +20,7 @@ from runner.rewards.builtin import BUILT_IN, VERBATIM, Regex
 from runner.rewards.column_checks import ColumnCheck, Row
 from runner.rewards.images import image_paths
 from runner.rewards.judge.grading import ModelJudge, check_image_count
+from runner.rollout.event_loops import run_coroutine
 from runner.rollout.image_columns import IMAGE_COLUMNS
 from runner.rollout.limits import call_with_timeout
 from runner.runs.opening import SavedModel, open_classifier, open_model
@@ -61,7 +62,7 @@ class CheckedReward:
         try:
             result = self.function(**accepted_arguments(self.function, arguments))
             if inspect.iscoroutine(result):
-                return asyncio.run(result)
+                return run_coroutine(result)
             return result
         except Exception as error:
             raise RunFailed(f"The reward {self.__name__} raised {type(error).__name__}: {error}") from error
@@ -145,7 +146,7 @@ class RewardRegistry:
 
     def model_entry(self, entry: str) -> ModelEntry | None:
         """Parse an entry that names a reward model, or return None for any other. Nothing is opened or fetched."""
-        if self._is_registered(entry):
+        if self._is_registered(entry) or is_stored_code(entry):
             return None
         # Unlike pathlib, os.path takes a text of any length.
         if os.path.isdir(os.path.expanduser(entry)):  # noqa: PTH111, PTH112
@@ -200,7 +201,8 @@ class RewardRegistry:
             return VERBATIM[name](argument)
         if name in self.factories:
             return self.factories[name](argument)
-        if ("." not in entry and ":" not in entry) or ("/" in entry and ".py" not in entry.lower()):
+        is_unknown = ("." not in entry and ":" not in entry) or ("/" in entry and ".py" not in entry.lower())
+        if is_unknown and not is_stored_code(entry):
             raise Refusal(
                 f"The reward {entry} is not built in, not a function, not a folder and not a hub id."
                 f"{did_you_mean(name, self.factories)} The built-in ones are {', '.join(self.factories)}; "

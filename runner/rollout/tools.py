@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
-from functools import cache, partial
+from functools import partial
 from queue import SimpleQueue
 from typing import Any
 
@@ -16,8 +16,11 @@ from transformers.utils import DocstringParsingException, TypeHintParsingExcepti
 
 from runner.core.errors import Refusal
 from runner.core.image_values import is_pil_image
+from runner.core.python_inputs import display_name, is_stored_code
+from runner.core.stored_code import read_header
 from runner.core.user_code import accepted_arguments, load_object
 from runner.methods.online import OnlineMethod
+from runner.rollout.event_loops import background_loop
 from runner.rollout.limits import CallAbandoned, RolloutFailed, RolloutInterrupted, run_into_future, wait_for_result
 
 log = logging.getLogger(__name__)
@@ -46,9 +49,12 @@ class Toolbox:
             environment_methods = self._inspect_environment()
         self.has_reward = environment_methods.pop("get_reward", None) is not None
 
-        self.schemas = [_schema(function) for function in [*functions, *environment_methods.values()]]
-        self.functions = {function.__name__: function for function in functions}
+        self.schemas = [
+            *map(_entry_schema, method.tools, functions),
+            *map(function_schema, environment_methods.values()),
+        ]
         self.names = [schema["function"]["name"] for schema in self.schemas]
+        self.functions = dict(zip(self.names, functions, strict=False))  # the environment's names come last
         for name in self.names:
             if self.names.count(name) > 1:
                 raise Refusal(f"Two tools have the name {name}. Rename one.")
@@ -93,7 +99,14 @@ class Toolbox:
             log.warning("The tool %s %s", name, UNSEEN_IMAGE)
 
 
-def _schema(function: Any) -> dict[str, Any]:
+def _entry_schema(entry: str, function: Any) -> dict[str, Any]:
+    """Return the schema of an entry of `rl_method.tools`. That of a tool from Python is stored beside it."""
+    if is_stored_code(entry) and (schema := read_header(entry).tool_schemas.get(display_name(entry))):
+        return schema
+    return function_schema(function)
+
+
+def function_schema(function: Any) -> dict[str, Any]:
     """Return the JSON schema that describes a tool to the model, or refuse the tool."""
     if not inspect.isroutine(function):
         raise Refusal(f"The tool {function!r:.100} is not a function. Give a class as rl_method.environment.")
@@ -104,17 +117,6 @@ def _schema(function: Any) -> dict[str, Any]:
             f"The tool {function.__name__} cannot be described to the model: {error}. Give each argument a type hint, "
             "and a line under `Args:` in the docstring."
         ) from error
-
-
-@cache
-def _event_loop() -> asyncio.AbstractEventLoop:
-    """Return the event loop that runs async tools.
-
-    There is one for the process, because a client that a tool keeps belongs to the loop that it was first used in.
-    """
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, daemon=True).start()
-    return loop
 
 
 class Session:
@@ -210,7 +212,7 @@ class Session:
             raise
         if not inspect.iscoroutine(result):
             return result
-        future = asyncio.run_coroutine_threadsafe(_catch_system_exit(result), _event_loop())
+        future = asyncio.run_coroutine_threadsafe(_catch_system_exit(result), background_loop())
         try:
             return wait_for_result(future, is_overdue)
         finally:

@@ -151,7 +151,7 @@ class RunFolder:
 
     def write_config(self, config: RunConfig) -> None:
         """Write config.yaml, without its credentials."""
-        atomic_write(self.config_file, to_yaml(config))
+        atomic_write(self.config_file, to_yaml(config, self.path))
 
     def read_config(self) -> RunConfig:
         """Return the stored config, or refuse one that no run could have written."""

@@ -22,6 +22,8 @@ from runner.config.storage import load_config
 from runner.core.environment import temporary_environment
 from runner.core.errors import Refusal, RunInterrupted
 from runner.core.files import atomic_write, read_json
+from runner.core.input_labels import with_input_labels
+from runner.core.python_inputs import copy_inputs
 from runner.launch.claim import unwritable_refusal
 from runner.launch.job import job_credentials, write_request
 from runner.launch.slurm_request import SlurmRequest
@@ -149,6 +151,8 @@ class ClusterExecutor(Executor):
             try:
                 shutil.rmtree(folder, ignore_errors=True)
                 folder.mkdir(parents=True)
+                # A node cannot read this machine's temporary folder, and the job may outlive this process.
+                copy_inputs([dataclasses.asdict(job.config), dataclasses.asdict(job.spec)], folder)
                 write_request(folder, job.config, job.spec)
             except OSError as error:
                 raise unwritable_refusal(job.folder, error) from error
@@ -197,7 +201,8 @@ def _has_other_settings(submitted: RunConfig, config: RunConfig) -> bool:
     """True if `submitted` differs from `config`, ignoring credentials and defaults that changed between releases."""
     config = copy.deepcopy(config)
     keep_former_values(config, submitted)
-    return redacted(dataclasses.asdict(config)) != redacted(dataclasses.asdict(submitted))
+    now, before = (with_input_labels(redacted(dataclasses.asdict(each))) for each in (config, submitted))
+    return bool(now != before)
 
 
 def _read_queue() -> dict[str, str]:

@@ -11,8 +11,10 @@ from fsspec.implementations.local import LocalFileSystem
 
 from runner.core.errors import Refusal, counted, did_you_mean
 from runner.core.image_values import looks_like_image
+from runner.core.python_inputs import is_stored_rows
 from runner.data.readers.files import File, file_system_errors
 from runner.data.readers.paths import DEMO, FORMATS, format_by_extension, strip_url_secrets
+from runner.data.readers.stored_rows import StoredRows
 
 DEMO_FILE = Path(__file__).parents[1] / "demo.jsonl"
 
@@ -37,6 +39,12 @@ def find_files(path: str, split: str | None, *, is_sliced: bool = False) -> tupl
 
 def _find_files(path: str, split: str | None, *, may_be_unsplit: bool) -> tuple[list[File], list[str]]:
     """Do the work of `find_files`, with names and messages that may still hold a URL's credentials."""
+    if is_stored_rows(path):
+        rows = StoredRows.at(path)
+        if split is not None and not may_be_unsplit:
+            raise Refusal(f"{rows.name} has no split {split}. Pass that split's rows, and remove the key.")
+        return [rows], []
+
     location = path
     if path == DEMO:
         location = str(DEMO_FILE)

@@ -61,19 +61,8 @@ class HubSplit:
         return False
 
     def _rows(self) -> Iterator[dict[str, Any]]:
-        """Yield the rows, with each `datasets.Image` as its bytes and its path.
-
-        `datasets` would decode it, and would open any file of this machine that its path names.
-        """
-        dataset = self._dataset
-        features = dataset.features or {}
-        undecoded = {name: _without_image_decoding(feature) for name, feature in features.items()}
-        changed = [name for name in undecoded if undecoded[name] != features[name]]
-        if changed and not self.spec.streaming:
-            dataset = dataset.to_iterable_dataset()  # A cast would otherwise write a second copy of the data set.
-        for name in changed:
-            dataset = dataset.cast_column(name, undecoded[name])
-        yield from dataset
+        """Return an iterator over the rows, with their images undecoded."""
+        return undecoded_rows(self._dataset)
 
     def commit(self) -> str | None:
         """Ask the hub for the commit hash of this revision. Return None if the request fails."""
@@ -107,6 +96,21 @@ class HubSplit:
                     yield number, clean_arrow_row(row)
         except OSError as error:
             raise RunFailed(f"Reading {self.name} failed after row {number:,}: {error}") from None
+
+
+def undecoded_rows(dataset: Any) -> Iterator[dict[str, Any]]:
+    """Yield the rows of a `Dataset` or an `IterableDataset`, with each `datasets.Image` as its bytes and its path.
+
+    `datasets` would decode it, and would open any file of this machine that its path names.
+    """
+    features = dataset.features or {}
+    undecoded = {name: _without_image_decoding(feature) for name, feature in features.items()}
+    changed = [name for name in undecoded if undecoded[name] != features[name]]
+    if changed and hasattr(dataset, "to_iterable_dataset"):
+        dataset = dataset.to_iterable_dataset()  # A cast would otherwise write a second copy of the data set.
+    for name in changed:
+        dataset = dataset.cast_column(name, undecoded[name])
+    yield from dataset
 
 
 def _without_image_decoding(feature: Any) -> Any:

@@ -13,6 +13,8 @@ from typing import TYPE_CHECKING
 from runner.config.plugins import Plugins
 from runner.core.console import quiet_libraries
 from runner.core.errors import Refusal, RunFailed
+from runner.core.input_labels import with_input_labels
+from runner.core.python_inputs import display_name
 from runner.core.signals import stop
 from runner.data.readers.paths import absolute_data_path
 from runner.evaluation.answers.judging import add_judge_rewards
@@ -130,15 +132,16 @@ def choose_task(
     tasks = [_training_task(method, max_new_tokens) for method in online if method.rewards or method.environment]
     if not tasks:
         return None, []
-    counts = Counter(map(repr, tasks))
-    task = max(tasks, key=lambda candidate: counts[repr(candidate)])
+    counts = Counter(map(_task_identity, tasks))
+    task = max(tasks, key=lambda candidate: counts[_task_identity(candidate)])
 
     code = [reward for reward in task.rewards if RewardRegistry().is_code(reward)]
     if code and not trust_code:
-        return None, [f"No task reward: {code[0]} is code that a run names. Add --trust-code to run it."]
+        return None, [f"No task reward: {display_name(code[0])} is code that a run names. Add --trust-code to run it."]
     if len(counts) == 1:
         return task, []
-    terms = " + ".join(f"{weight:g} x {reward}" for weight, reward in zip(task.weights, task.rewards, strict=True))
+    names = map(display_name, task.rewards)
+    terms = " + ".join(f"{weight:g} x {name}" for weight, name in zip(task.weights, names, strict=True))
     return task, [f"The runs trained on different rewards. All are judged by {terms}; --reward names others."]
 
 
@@ -149,6 +152,11 @@ def describe_failure(error: Exception) -> str:
     if isinstance(error, Refusal | RunFailed):
         return str(error)
     return f"Scoring it failed: {type(error).__name__}: {error}"
+
+
+def _task_identity(task: Task) -> str:
+    """Return a text that is the same for equal tasks, although each run has its own copy of a reward from Python."""
+    return repr([with_input_labels(task.rewards), task.weights])
 
 
 def _training_task(method: OnlineMethod, max_new_tokens: int) -> Task:

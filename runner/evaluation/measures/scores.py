@@ -12,6 +12,8 @@ from runner.config.credentials import redacted
 from runner.core.errors import Refusal
 from runner.core.files import atomic_write_if_ours
 from runner.core.images import ImageFile
+from runner.core.input_labels import with_input_labels
+from runner.core.python_inputs import is_stored_code
 from runner.core.urls import is_url
 from runner.core.user_code import code_digests
 from runner.evaluation.measures.grader import Grader
@@ -281,7 +283,7 @@ def _cache_key(folder: RunFolder, options: ScoringOptions, pause: int | None) ->
     stamps = [file_stamps(Path(file)) for file in files]
     if options.data and is_url(options.data):  # its query, which may tell two files apart, is not stored
         stamps.append([sources_digest([SourceSpec(path=options.data)])])
-    settings = redacted(asdict(options) | {"retain": retain})
+    settings = with_input_labels(redacted(asdict(options) | {"retain": retain}))
     if options.threshold in (None, run.data.sources[0].threshold):  # it changes nothing
         del settings["threshold"]
     if options.data:
@@ -302,11 +304,12 @@ def _cache_key(folder: RunFolder, options: ScoringOptions, pause: int | None) ->
 def _local_files(names: list[str]) -> list[str]:
     """Return the local paths that these data sources and rewards name.
 
-    A judge's file is not among them, because its verdicts are not part of the scores.
+    A judge's file is not among them, because its verdicts are not part of the scores. Nor is that of the
+    functions from Python, which each call writes anew.
     """
     files = []
     for name in names:
-        if not name.startswith("/"):
+        if not name.startswith("/") or is_stored_code(name):
             continue
         if ":" in name and not Path(name).exists():
             files.append(name.rpartition(":")[0])  # a function's name, or a classifier's label, follows the colon

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from runner.config.credentials import without_secrets
+from runner.core.python_inputs import display_name
 from runner.evaluation.measures.answers import AnswerMeasurer
 from runner.evaluation.measures.estimates import MEASURES, Estimate
 from runner.evaluation.options import Task
@@ -66,7 +67,7 @@ def _describe_rewards(task: Task | None) -> str:
         if registry.judge_file(reward):
             names.append("a judge that compares each with the start's, in both orders")
         else:
-            names.append(reward)
+            names.append(display_name(reward))
     return " and ".join(names)
 
 

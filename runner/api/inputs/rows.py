@@ -1,0 +1,86 @@
+"""Reads rows from what a Python caller passes as `train_data` or `eval_data`, or refuses it with the fix."""
+
+import math
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from runner.core.errors import Refusal, RowError
+
+PATH_KEYS = {"train_data": "data.path", "eval_data": "data.eval_path"}
+
+
+def rows_of(data: Any, argument: str) -> Iterable[Any]:
+    """Return the rows of a `datasets.Dataset`, a DataFrame or a list, without copying them all."""
+    if _is_instance(data, "datasets", "Dataset"):
+        return _dataset_rows(data, argument)
+    if _is_instance(data, "pandas", "DataFrame"):
+        return _frame_rows(data, argument)
+    if isinstance(data, Sequence) and not isinstance(data, str | bytes):
+        return data
+    raise Refusal(f"{argument} is of type {type(data).__name__}. {_fix(data, argument)}")
+
+
+def _is_instance(value: Any, module: str, name: str) -> bool:
+    """True if the value is of a library's class. It does not import the library, without which there can be none."""
+    return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
+
+
+def _fix(data: Any, argument: str) -> str:
+    """Return what to pass in place of data that is not accepted."""
+    if isinstance(data, str | Path):
+        return f"Give a file or a hub data set in the config, as {PATH_KEYS[argument]}."
+    if _is_instance(data, "datasets", "DatasetDict") and data:
+        return f'Pass one of its splits ({", ".join(map(str, data))}), as in {argument}=data["{next(iter(data))}"].'
+    if _is_instance(data, "datasets", "IterableDataset") or _is_instance(data, "datasets", "IterableDatasetDict"):
+        return (
+            "A run stores its rows, and a stream may never end. Pass list(stream.take(10_000)), or name the data set "
+            f"as {PATH_KEYS[argument]} with data.streaming=true."
+        )
+    if isinstance(data, Mapping):
+        return f"For a dict of columns, pass {argument}=datasets.Dataset.from_dict(data). Put a single row in a list."
+    if isinstance(data, Iterator):
+        return (
+            f"It can be read only once, and may never end. Pass {argument}=list(rows), or for many rows "
+            "datasets.Dataset.from_generator(function)."
+        )
+    return "Pass a datasets.Dataset, a pandas.DataFrame or a list of dicts."
+
+
+def _dataset_rows(dataset: Any, argument: str) -> Iterator[dict[str, Any]]:
+    """Yield a Dataset's rows as a Parquet file would give them, after any `with_transform`."""
+    from runner.data.readers.arrow import clean_arrow_row
+    from runner.data.readers.hub import undecoded_rows
+
+    form = dataset.format
+    if form["type"] == "custom":
+        rows = iter(dataset)
+    else:
+        # A format such as torch's changes only the types of the values, but it may also choose columns.
+        plain = dataset.with_format(None)
+        if not form["output_all_columns"]:
+            plain = plain.select_columns(form["columns"])
+        rows = undecoded_rows(plain)
+
+    number = 1
+    try:
+        for row in rows:
+            cleaned = clean_arrow_row(row)
+            if isinstance(cleaned, RowError):
+                raise cleaned
+            yield cleaned
+            number += 1
+    except Exception as error:  # from the caller's transform, or from a column that cannot be decoded
+        raise Refusal(f"{argument} cannot be read at row {number}: {type(error).__name__}: {error}") from error
+
+
+def _frame_rows(frame: Any, argument: str) -> Iterator[dict[str, Any]]:
+    """Yield a DataFrame's rows without its index, and with None for each missing value."""
+    names = [str(name) for name in frame.columns]
+    for name in names:
+        if names.count(name) > 1:
+            raise Refusal(f"{argument} has two columns called {name}. Remove or rename one.")
+    for cells in frame.itertuples(index=False, name=None):
+        values = [None if isinstance(cell, float) and math.isnan(cell) else cell for cell in cells]
+        yield dict(zip(names, values, strict=True))
