@@ -10,12 +10,33 @@ PAGE = Path(__file__).parent.parent / "docs" / "rules.md"
 INTRODUCTION = """\
 # Rules
 
-A run is checked before any weights load. Every rule that trips is reported at once, with its reason and the override
-that fixes it, and the exit status is 2. Rules on the config alone answer before torch is imported. The rest follow once
-the machine, the model's `config.json` and the data have been read. `espalier plan` runs the same rules, except
-those about the machine that you are on.
+Use this page to look up a rule that an error or a warning names in square brackets, such as `[no-effect]`. To check
+a run against the rules without training, put `plan` before its overrides:
 
-`make docs` generates this page from `runner/check/rules/`.
+```sh
+espalier plan data.path=pairs.jsonl
+```
+
+## Read a refusal
+
+Espalier checks every run before it loads any weights. It reports the problems that it finds together, each with its
+reason and a fix. For example, `adapter=none adapter.r=8` prints:
+
+```text
+Error: This run cannot work (1 problem).
+[no-effect] adapter.r has no effect with adapter=none.
+  Fix: remove it, or set adapter=lora
+```
+
+A rule that refuses stops the command with exit status 2. A rule that warns prints its message, and the run continues.
+
+Rules that need only the config are checked first, before torch is imported. The others are checked once Espalier has
+inspected the machine, the model's `config.json` and the data. `plan` skips the checks of the current machine's GPUs and
+packages, so you can plan a cluster run on a laptop.
+
+## All rules
+
+`make docs` generates this page from the docstrings in `runner/check/rules/`.
 
 | rule | effect | when |
 | --- | --- | --- |

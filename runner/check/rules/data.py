@@ -57,7 +57,7 @@ def max_prompt_length(config: RunConfig, facts: Facts) -> Iterator[Problem]:
 
 @rule("data-key-without-effect")
 def data_key_without_effect(config: RunConfig, facts: Facts) -> Iterator[Problem]:
-    """A `data` key is set that the method or the other keys leave unused, such as `data.stride` outside pretraining."""
+    """A `data` key is set that this run would ignore, such as `data.stride` outside pretraining."""
     data = config.data
     is_text = config.rl_method.row_kind == "text"
     if data.stride is not None and not is_text:
@@ -108,7 +108,7 @@ def data_key_without_effect(config: RunConfig, facts: Facts) -> Iterator[Problem
 
 @rule("column-roles")
 def column_roles(config: RunConfig, facts: Facts) -> Iterator[Problem]:
-    """`data.columns` maps something that is not a role, or one column to two roles."""
+    """`data.columns` names an unknown role, or gives one column two roles."""
     for source in config.data.sources:
         for role, column in source.columns.items():
             first = next(other for other, mapped in source.columns.items() if other == role or mapped == column)
@@ -127,7 +127,7 @@ def column_roles(config: RunConfig, facts: Facts) -> Iterator[Problem]:
 
 @rule("data-mix")
 def data_mix(config: RunConfig, facts: Facts) -> Iterator[Problem]:
-    """An entry of `data.mix` lacks a path or a positive weight, or a single source is named beside the mix."""
+    """An entry of `data.mix` lacks a path or a positive weight, or `data.path` or one of its options is also set."""
     data = config.data
     if not data.mix:
         return
@@ -153,7 +153,7 @@ def data_mix(config: RunConfig, facts: Facts) -> Iterator[Problem]:
 
 @rule("what-is-trained")
 def what_is_trained(config: RunConfig, facts: Facts) -> Iterator[Problem]:
-    """`data.history=per_turn` or `data.train_on_prompts` is set for a method that imitates no answers, or both are."""
+    """`data.history=per_turn` or `data.train_on_prompts` is set for a method other than SFT, or both are set."""
     data = config.data
     method = config.rl_method
     if data.history == "per_turn" and method.row_kind != "completions":
@@ -176,7 +176,7 @@ def what_is_trained(config: RunConfig, facts: Facts) -> Iterator[Problem]:
 
 @rule("chat-template-kwargs")
 def chat_template_kwargs(config: RunConfig, facts: Facts) -> Iterator[Problem]:
-    """`data.chat_template_kwargs` sets an argument that does not reach the template."""
+    """`data.chat_template_kwargs` sets an argument of `apply_chat_template` that Espalier sets itself."""
     for key in config.data.chat_template_kwargs:
         if key in RESERVED_TEMPLATE_ARGUMENTS:
             yield Problem(
@@ -187,7 +187,7 @@ def chat_template_kwargs(config: RunConfig, facts: Facts) -> Iterator[Problem]:
 
 @rule("winner-values")
 def winner_values(config: RunConfig, facts: Facts) -> Iterator[Problem]:
-    """`data.winner_values` is not two different values."""
+    """`data.winner_values` does not hold exactly two different values."""
     for source in config.data.all_sources:
         values = source.winner_values
         if values and not len(values) == len(set(values)) == 2:
@@ -200,7 +200,7 @@ def winner_values(config: RunConfig, facts: Facts) -> Iterator[Problem]:
 
 @rule("label-values")
 def label_values(config: RunConfig, facts: Facts) -> Iterator[Problem]:
-    """`data.label_values` is not two different values."""
+    """`data.label_values` does not hold exactly two different values."""
     for source in config.data.all_sources:
         values = [value.strip().casefold() for value in source.label_values]
         if values and not len(values) == len(set(values)) == 2:
@@ -213,7 +213,9 @@ def label_values(config: RunConfig, facts: Facts) -> Iterator[Problem]:
 
 @rule("feedback-key-without-effect")
 def feedback_key_without_effect(config: RunConfig, facts: Facts) -> Iterator[Problem]:
-    """`data.threshold` is set for a method that does not tell good answers from bad, or `data.pairs` for no pairs."""
+    """`data.threshold` is set for a method that does not sort answers into good and bad, or `data.pairs` is
+    set for a method that does not train on pairs.
+    """
     method = config.rl_method
     if method.row_kind not in _JUDGES_BY_THRESHOLD:
         why = f"with rl_method={method.name}, which does not sort answers into good and bad ones"
@@ -225,7 +227,7 @@ def feedback_key_without_effect(config: RunConfig, facts: Facts) -> Iterator[Pro
 
 @rule("mix-threshold", warns=True)
 def mix_threshold(config: RunConfig, facts: Facts) -> Iterator[Problem]:
-    """An entry of `data.mix` has a `threshold` that the method does not train by. It is allowed for a sweep's sake."""
+    """An entry of `data.mix` has a `threshold` that this method ignores. Other jobs of a sweep may need it."""
     method = config.rl_method
     if method.row_kind not in _JUDGES_BY_THRESHOLD and any(each.threshold is not None for each in config.data.mix):
         yield Problem(
@@ -236,7 +238,7 @@ def mix_threshold(config: RunConfig, facts: Facts) -> Iterator[Problem]:
 
 @rule("dedupe-needs-all-rows")
 def dedupe_needs_all_rows(config: RunConfig, facts: Facts) -> Iterator[Problem]:
-    """`data.dedupe` is set for a stream."""
+    """`data.dedupe` is combined with `data.streaming`."""
     if config.data.streaming and config.data.dedupe != "none":
         yield Problem(
             f"data.dedupe={config.data.dedupe} has to see every row before training, and a stream is read as it goes.",
@@ -246,7 +248,7 @@ def dedupe_needs_all_rows(config: RunConfig, facts: Facts) -> Iterator[Problem]:
 
 @rule("data-encoding")
 def data_encoding(config: RunConfig, facts: Facts) -> Iterator[Problem]:
-    """An `encoding` is not the name of a text encoding, or is set for a source that the run does not have."""
+    """An `encoding` key names an unknown text encoding, or is set for a source that the run does not have."""
     data = config.data
     named = [("data.encoding", data.encoding), ("data.eval_encoding", data.eval_encoding)]
     named += [("retain.encoding", config.retain.encoding), *(("encoding in data.mix", s.encoding) for s in data.mix)]

@@ -18,7 +18,7 @@ _QAT_ON_QUANTIZED = Problem(
 
 @rule("extra-missing", needs=Fact.MACHINE)
 def extra_missing(config: RunConfig, facts: Facts) -> Iterator[Problem]:
-    """At launch, DeepSpeed, GPTQ, QAT or TensorBoard is asked for, and its optional package is not installed."""
+    """At launch, the optional package for DeepSpeed, GPTQ, QAT or TensorBoard is needed and not installed."""
     if facts.machine is None:
         return
     if config.hardware.strategy in ("zero2", "zero3"):
@@ -31,7 +31,7 @@ def extra_missing(config: RunConfig, facts: Facts) -> Iterator[Problem]:
 
 @rule("extra-missing", needs=Fact.MODEL)
 def gptq_extra_missing(config: RunConfig, facts: Facts) -> Iterator[Problem]:
-    """GPTQ's packages are missing. It waits for the model, so that nobody installs them for one that is not GPTQ."""
+    """GPTQ's packages are missing. The check waits for the model, so that nobody installs them for a non-GPTQ model."""
     if facts.machine and config.adapter.needs_gptq_base and kept_quantization(facts.model) == "gptq":
         yield from _missing_extra("gptq", ["gptqmodel", "optimum"])
 
@@ -48,7 +48,9 @@ def _missing_extra(extra: str, packages: list[str]) -> Iterator[Problem]:
 
 @rule("gptq-mismatch")
 def gptq_mismatch(config: RunConfig, facts: Facts) -> Iterator[Problem]:
-    """`adapter=gptq_lora` has a model that is not GPTQ-quantized, or a GPTQ model has another adapter."""
+    """`adapter=gptq_lora` is used on a model that is not GPTQ-quantized, or a GPTQ model is used with another
+    adapter or quantized again.
+    """
     adapter = config.adapter
     if adapter.needs_gptq_base and adapter.base_quantization != "none":
         yield Problem("A GPTQ model cannot be quantized again.", "adapter.quantization=auto")
@@ -56,7 +58,7 @@ def gptq_mismatch(config: RunConfig, facts: Facts) -> Iterator[Problem]:
 
 @rule("gptq-mismatch", needs=Fact.MODEL)
 def gptq_mismatch_with_model(config: RunConfig, facts: Facts) -> Iterator[Problem]:
-    """Either the adapter or the model is GPTQ's, and the other is not."""
+    """Only one of the adapter and the model is meant for GPTQ."""
     adapter = config.adapter
     is_gptq = kept_quantization(facts.model) == "gptq"
     if facts.model and adapter.needs_gptq_base and not is_gptq:
@@ -72,7 +74,7 @@ def gptq_mismatch_with_model(config: RunConfig, facts: Facts) -> Iterator[Proble
 
 @rule("qat-on-quantized")
 def qat_on_quantized(config: RunConfig, facts: Facts) -> Iterator[Problem]:
-    """QAT is asked for on a base that is already quantized."""
+    """Quantization-aware training (QAT) is enabled for a base model that is already quantized."""
     if config.qat.enabled and config.adapter.has_quantized_base:
         yield _QAT_ON_QUANTIZED
 
@@ -86,7 +88,9 @@ def qat_on_quantized_model(config: RunConfig, facts: Facts) -> Iterator[Problem]
 
 @rule("qat-settings")
 def qat_settings(config: RunConfig, facts: Facts) -> Iterator[Problem]:
-    """A `qat` key is set while QAT is off, it starts after the last step, or the adapter is neither none nor LoRA."""
+    """A `qat` key is set while QAT is off, QAT would start after the last step, or the adapter is DoRA or
+    prompt tuning.
+    """
     qat = config.qat
     last = config.train.max_steps
     if not qat.enabled:

@@ -26,7 +26,7 @@ USABLE_SHARE = 0.9
 
 @rule("dtype-unsupported")
 def dtype_unsupported(config: RunConfig, facts: Facts) -> Iterator[Problem]:
-    """`hardware.dtype` is not among those that the hardware runs, such as bf16 on `hardware=cpu`."""
+    """The hardware does not support `hardware.dtype`, such as bf16 with `hardware=cpu`."""
     if not config.hardware.dtypes:  # only a named GPU can tell so far
         yield from _check_dtype(config.hardware, _dtypes_by_config(config.hardware))
 
@@ -87,7 +87,7 @@ def _check_dtype(hardware: HardwareConfig, available: list[str]) -> Iterator[Pro
 
 @rule("sharding-one-process", needs=Fact.PROCESSES)
 def sharding_one_process(config: RunConfig, facts: Facts) -> Iterator[Problem]:
-    """A sharded `hardware.strategy` has one process to shard over."""
+    """`hardware.strategy` shards the model, but the run has only one process."""
     hardware = config.hardware
     if hardware.strategy != "ddp" and hardware.processes is not None and hardware.world_size == 1:
         yield Problem(
@@ -105,7 +105,7 @@ def gpu_on_cpu(config: RunConfig, facts: Facts) -> Iterator[Problem]:
 
 @rule("unknown-gpu", needs=Fact.MACHINE, warns=True)
 def unknown_gpu(config: RunConfig, facts: Facts) -> Iterator[Problem]:
-    """A plan names a GPU whose memory is not known."""
+    """`plan` is given a `hardware.gpu` whose memory size Espalier does not know."""
     name = config.hardware.gpu
     if name and facts.machine is None and config.hardware.memory_gib is None and find_gpu(name) is None:
         known = [gpu.name for gpu in GPUS]
@@ -139,7 +139,7 @@ def gpu_without_kernels(config: RunConfig, facts: Facts) -> Iterator[Problem]:
 
 @rule("hardware-missing", needs=Fact.MACHINE)
 def hardware_missing(config: RunConfig, facts: Facts) -> Iterator[Problem]:
-    """At launch, the machine has fewer or other GPUs than the run asks for."""
+    """At launch, the machine has too few GPUs, or GPUs of another type than the run asks for."""
     hardware = config.hardware
     machine = facts.machine
     if machine is None or hardware.device != "cuda":
@@ -156,7 +156,7 @@ def hardware_missing(config: RunConfig, facts: Facts) -> Iterator[Problem]:
 
 @rule("kernels-need-packed-engine")
 def kernels_need_packed_engine(config: RunConfig, facts: Facts) -> Iterator[Problem]:
-    """A kernel is `on` with `engine=trl`, which runs the model as transformers wrote it."""
+    """A `kernels` key is `on` with `engine=trl`. Only the packed engine runs the kernels."""
     demanded = [key for key in ("all", *KERNELS) if getattr(config.kernels, key) == "on"]
     if demanded and config.engine.name == "trl":
         yield Problem(
@@ -167,7 +167,7 @@ def kernels_need_packed_engine(config: RunConfig, facts: Facts) -> Iterator[Prob
 
 @rule("fused-lora-needs-lora")
 def fused_lora_needs_lora(config: RunConfig, facts: Facts) -> Iterator[Problem]:
-    """`kernels.lora=on` with anything but plain LoRA without dropout on a dense or 4-bit base."""
+    """`kernels.lora=on` is set, but the adapter is not plain LoRA without dropout on an unquantized or 4-bit model."""
     adapter = config.adapter
     if config.kernels.mode("lora") != "on":
         return
@@ -193,7 +193,7 @@ def _describe_available(config: RunConfig, available: float) -> str:
 
 @rule("out-of-memory", needs=Fact.MEMORY)
 def out_of_memory(config: RunConfig, facts: Facts) -> Iterator[Problem]:
-    """What the run is certain to need is more than its hardware has, and `skip_memory_check` is not set."""
+    """Even the lowest estimate of the run's memory exceeds the hardware's, and `skip_memory_check` is not set."""
     least, estimate, available = facts.memory_gib or (0, 0, 0)
     if 0 < available < least and not config.skip_memory_check:
         yield Problem(
@@ -205,7 +205,7 @@ def out_of_memory(config: RunConfig, facts: Facts) -> Iterator[Problem]:
 
 @rule("tight-memory", needs=Fact.MEMORY, warns=True)
 def tight_memory(config: RunConfig, facts: Facts) -> Iterator[Problem]:
-    """The estimate of the run's memory is more than its hardware has."""
+    """The run's estimated memory exceeds the hardware's, so the run may not fit."""
     least, estimate, available = facts.memory_gib or (0, 0, 0)
     if 0 < available < estimate and (least <= available or config.skip_memory_check):
         yield Problem(
@@ -230,7 +230,9 @@ def _host_memory_problem(config: RunConfig, facts: Facts, opening: str, other_fi
 
 @rule("out-of-host-memory", needs=Fact.MEMORY)
 def out_of_host_memory(config: RunConfig, facts: Facts) -> Iterator[Problem]:
-    """A GPU run cannot load, offload or save its model in `hardware.host_memory_gib`, or in this machine's memory."""
+    """A GPU run needs more host memory to load, offload or save its model than `hardware.host_memory_gib` or
+    this machine provides.
+    """
     least, _, available = facts.host_memory_gib or (0, 0, 0)
     if available < least and not config.skip_memory_check:
         yield _host_memory_problem(config, facts, "The run needs", "; or skip_memory_check=true to try anyway")
@@ -238,7 +240,7 @@ def out_of_host_memory(config: RunConfig, facts: Facts) -> Iterator[Problem]:
 
 @rule("tight-host-memory", needs=Fact.MEMORY, warns=True)
 def tight_host_memory(config: RunConfig, facts: Facts) -> Iterator[Problem]:
-    """The estimate of a GPU run's host memory is more than `hardware.host_memory_gib`, or than this machine has."""
+    """A GPU run's estimated host memory exceeds `hardware.host_memory_gib` or this machine's memory."""
     least, estimate, available = facts.host_memory_gib or (0, 0, 0)
     if available < estimate and (least <= available or config.skip_memory_check):
         yield _host_memory_problem(config, facts, "The run may not fit. It needs")
@@ -262,7 +264,7 @@ def sweep_key_without_sweep(config: RunConfig, facts: Facts) -> Iterator[Problem
 
 @rule("race-budget")
 def race_budget(config: RunConfig, facts: Facts) -> Iterator[Problem]:
-    """`race.budget` is not a time."""
+    """`race.budget` is not a duration, such as `2h` or `90s`."""
     if config.race.budget is not None and not config.race.budget_seconds:
         yield Problem(f"race.budget={config.race.budget} is not a length of time.", "race.budget=2h, or 90s, or 1h30m")
 

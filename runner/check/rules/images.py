@@ -26,7 +26,7 @@ def _image_keys(config: RunConfig) -> dict[str, str]:
 
 @rule("model-without-vision", needs=Fact.MODEL)
 def image_keys_without_vision(config: RunConfig, facts: Facts) -> Iterator[Problem]:
-    """The data has images, or a key for them is set, and the model has no vision tower."""
+    """The model has no vision tower, but the data has images or an image key is set."""
     if facts.model and not facts.model.get("vision_config"):
         for key, unset in _image_keys(config).items():
             reason = f"{config.model.path} has no vision tower, so {key} has no effect."
@@ -119,7 +119,7 @@ def images_with_prompt_tuning(config: RunConfig, facts: Facts) -> Iterator[Probl
 
 @rule("images-with-vllm", needs=Fact.DATA)
 def images_with_vllm(config: RunConfig, facts: Facts) -> Iterator[Problem]:
-    """The data has images, and vLLM is to sample the answers, on either engine."""
+    """The data has images, and vLLM is set to sample the completions. This applies to both engines."""
     if not facts.has_images:
         return
     if config.rollout.backend == "vllm":
@@ -136,7 +136,9 @@ def images_with_vllm(config: RunConfig, facts: Facts) -> Iterator[Problem]:
 @rule("images-on-trl", needs=Fact.DATA)
 @on_trl
 def images_on_trl(config: RunConfig, facts: Facts) -> Iterator[Problem]:
-    """The data has images, and TRL takes none for the method, the attention, or ZeRO-3 with rows of text among them."""
+    """The data has images, and the TRL engine cannot train on them with this method, with FlashAttention on
+    this model, or with ZeRO-3 when some rows have no image.
+    """
     if not facts.has_images:
         return
     recipe = nearest_recipe(config.rl_method)
@@ -163,7 +165,7 @@ def _sees_images_both_ways(facts: Facts) -> bool:
 
 @rule("sharded-cross-attention", needs=Fact.DATA)
 def sharded_cross_attention(config: RunConfig, facts: Facts) -> Iterator[Problem]:
-    """The data has images, and a model that attends to them in layers of their own, as Llama 3.2 does, is sharded."""
+    """The data has images, and a sharded strategy is used with a cross-attention model such as Llama 3.2 Vision."""
     is_sharded = config.engine.name == "packed" and config.hardware.strategy != "ddp"
     if facts.has_images and is_sharded and (facts.model or {}).get("cross_attention_layers"):
         yield Problem(

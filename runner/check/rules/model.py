@@ -16,7 +16,7 @@ _CONVOLUTION_KEY = r"conv_kernel|d_conv|conv_L_cache|conv1d_width"
 
 @rule("quantized-without-adapter")
 def quantized_without_adapter(config: RunConfig, facts: Facts) -> Iterator[Problem]:
-    """The base is quantized, by `adapter.quantization` or in its files, and there is no adapter to train."""
+    """The base model is quantized, by `adapter.quantization` or in its files, and there is no adapter to train."""
     if config.adapter.trains_base and config.adapter.base_quantization != "none":
         yield Problem("Quantized weights cannot be trained directly.", "adapter=qlora or adapter.quantization=none")
 
@@ -102,7 +102,7 @@ def bad_pattern(config: RunConfig, facts: Facts) -> Iterator[Problem]:
 
 @rule("adapter-keys")
 def adapter_keys(config: RunConfig, facts: Facts) -> Iterator[Problem]:
-    """A key for LoRA, such as `adapter.experts`, is set without it, or `adapter.freeze` without full tuning."""
+    """A LoRA key such as `adapter.experts` is set without LoRA, or `adapter.freeze` is set without full fine-tuning."""
     adapter = config.adapter
     why = f"with adapter={adapter.name}"
     if not adapter.is_lora:
@@ -123,7 +123,7 @@ def _has_experts(facts: Facts) -> bool:
 
 @rule("experts-need-plain-lora")
 def experts_need_plain_lora(config: RunConfig, facts: Facts) -> Iterator[Problem]:
-    """`adapter.experts=true` with DoRA or adapter dropout, which peft does not have for experts."""
+    """`adapter.experts=true` is combined with DoRA or adapter dropout, which peft does not support for experts."""
     if config.adapter.experts and not config.adapter.fits_stacks:
         yield Problem(
             "The experts take plain LoRA only, without DoRA or dropout.",
@@ -133,7 +133,9 @@ def experts_need_plain_lora(config: RunConfig, facts: Facts) -> Iterator[Problem
 
 @rule("experts-left-out", needs=Fact.MODEL, warns=True)
 def experts_left_out(config: RunConfig, facts: Facts) -> Iterator[Problem]:
-    """A mixture's experts get no adapter because of DoRA or dropout, or stay unquantized under an 8-bit base."""
+    """The experts of a mixture-of-experts model get no adapter because DoRA or dropout is on, or they stay
+    unquantized in an 8-bit base model.
+    """
     adapter = config.adapter
     if not _has_experts(facts) or adapter.legacy_layers or kept_quantization(facts.model):
         return
@@ -148,7 +150,7 @@ def experts_left_out(config: RunConfig, facts: Facts) -> Iterator[Problem]:
 
 @rule("unknown-experts", needs=Fact.MEMORY, warns=True)
 def unknown_experts(config: RunConfig, facts: Facts) -> Iterator[Problem]:
-    """A mixture's experts compute in a form that takes no adapter and no quantization."""
+    """Espalier does not recognise how the model implements its experts, so it cannot adapt or quantize them."""
     adapter = config.adapter
     if not facts.has_unknown_experts or adapter.legacy_layers:
         return
@@ -161,7 +163,7 @@ def unknown_experts(config: RunConfig, facts: Facts) -> Iterator[Problem]:
 
 @rule("packed-experts-with-vllm", needs=Fact.MODEL)
 def packed_experts_with_vllm(config: RunConfig, facts: Facts) -> Iterator[Problem]:
-    """TRL's vLLM mode is asked for on a mixture whose experts are in 4 bits."""
+    """`engine.vllm.mode` is set for a mixture-of-experts model whose experts are quantized to 4 bits."""
     adapter = config.adapter
     if config.engine.vllm.mode != "none" and adapter.is_4bit and not adapter.legacy_layers and _has_experts(facts):
         yield Problem(
@@ -256,7 +258,7 @@ def reentrant_shared_key_values(config: RunConfig, facts: Facts) -> Iterator[Pro
 
 @rule("tokens-of-a-reward-model")
 def tokens_of_a_reward_model(config: RunConfig, facts: Facts) -> Iterator[Problem]:
-    """A reward model is given stop tokens, or a padding token although its base's config names one."""
+    """A reward model is given stop tokens, or is given a padding token although the base model's config names one."""
     if config.rl_method.scalar_head and config.model.stop_tokens:
         yield Problem("A reward model writes no text, so it has no stops.", "model.stop_tokens=[]", "model.stop_tokens")
 

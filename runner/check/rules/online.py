@@ -68,7 +68,9 @@ def reward_weights(config: RunConfig, method: OnlineMethod) -> Iterator[Problem]
 @rule("gdpo-aggregation")
 @if_online
 def gdpo_aggregation(config: RunConfig, method: OnlineMethod) -> Iterator[Problem]:
-    """GDPO is told to sum before it normalises, or `scale_rewards` is set where each reward is normalised first."""
+    """GDPO is set to sum rewards before normalising them, or `scale_rewards` is set although each reward is
+    normalised before the sum.
+    """
     if isinstance(method, GDPO) and method.multi_objective_aggregation == "sum_then_normalize":
         yield Problem(
             "GDPO is defined by normalising each reward before the sum.",
@@ -99,7 +101,7 @@ def completion_too_long(config: RunConfig, method: OnlineMethod) -> Iterator[Pro
 @rule("precompute-samples")
 @if_online
 def precompute_samples(config: RunConfig, method: OnlineMethod) -> Iterator[Problem]:
-    """`precompute_reference` is set for a method whose completions do not exist in advance."""
+    """`precompute_reference` is set for a method that samples its completions during training."""
     if config.precompute_reference and method.uses_reference:
         yield Problem(
             "Completions that are yet to be sampled cannot be scored in advance.", "precompute_reference=false"
@@ -109,7 +111,7 @@ def precompute_samples(config: RunConfig, method: OnlineMethod) -> Iterator[Prob
 @rule("clip-without-reuse", warns=True)
 @if_online
 def clip_without_reuse(config: RunConfig, method: OnlineMethod) -> Iterator[Problem]:
-    """A clipping bound is set with one update per rollout, where the probability ratio is always 1."""
+    """A clipping bound is set with one update per rollout. The probability ratio is then always 1."""
     if method.num_iterations == 1 and method.learns_from_rewards and not _has_loss(method, "cispo", "sapo"):
         why = "with one update per rollout"
         yield from without_effect("rl_method.", method, ["epsilon", "epsilon_high"], why, "rl_method.num_iterations=2")
@@ -123,7 +125,7 @@ def _has_loss(method: OnlineMethod, *names: str) -> bool:
 @rule("cispo-cap", warns=True)
 @if_online
 def cispo_cap(config: RunConfig, method: OnlineMethod) -> Iterator[Problem]:
-    """CISPO's cap on the probability ratio is set to 1 or less, or `epsilon` is set in its place."""
+    """CISPO's cap on the probability ratio is 1 or less, or `epsilon` is set, which CISPO does not use."""
     if not isinstance(method, GRPO) or method.loss_type != "cispo":
         return
     if method.ratio_cap <= 1:
@@ -138,7 +140,7 @@ def cispo_cap(config: RunConfig, method: OnlineMethod) -> Iterator[Problem]:
 @rule("online-no-effect")
 @if_online
 def online_no_effect(config: RunConfig, method: OnlineMethod) -> Iterator[Problem]:
-    """A key is set that this online method's loss, or a run without tools or vLLM, would ignore."""
+    """An online method's key is set that this run would ignore, such as `rl_method.max_turns` without tools."""
 
     def unused(keys: list[str], why: str, way_out: str) -> Iterator[Problem]:
         """Yield a problem for each of these keys of the method that is set."""
@@ -171,7 +173,7 @@ def online_no_effect(config: RunConfig, method: OnlineMethod) -> Iterator[Proble
 @rule("ahead-uncorrected")
 @if_online
 def ahead_uncorrected(config: RunConfig, method: OnlineMethod) -> Iterator[Problem]:
-    """`rollout.ahead` is set for a loss that would take the older policy's samples for the current one's."""
+    """`rollout.ahead` is set, and the loss does not correct for samples that come from an older policy."""
     is_corrected = isinstance(method, GRPO) and method.vllm_importance_sampling_correction
     if config.rollout.ahead and method.learns_from_rewards and not is_corrected:
         yield Problem(
@@ -183,7 +185,7 @@ def ahead_uncorrected(config: RunConfig, method: OnlineMethod) -> Iterator[Probl
 @rule("teacher")
 @if_online
 def teacher(config: RunConfig, method: OnlineMethod) -> Iterator[Problem]:
-    """Distillation has no teacher, or a strategy that would split the teacher or its rows."""
+    """Distillation has no teacher model, or the parallel strategy would split the teacher's weights or its rows."""
     if not isinstance(method, Distill):
         return
     hardware = config.hardware

@@ -16,7 +16,7 @@ def _plugins_with_hook(config: RunConfig, hook: str) -> list[str]:
 
 @rule("plugin-trainer")
 def plugin_trainer(config: RunConfig, facts: Facts) -> Iterator[Problem]:
-    """Two plugins supply a trainer class, or a method that TRL lacks runs on `engine=trl` without one."""
+    """Two plugins supply a trainer class, or `engine=trl` has no trainer class for the method."""
     if config.engine.name != "trl":
         return
     suppliers = _plugins_with_hook(config, "trainer_class")

@@ -31,7 +31,7 @@ def _uses_vllm(config: RunConfig) -> bool:
 
 @rule("rollout-no-effect")
 def rollout_no_effect(config: RunConfig, facts: Facts) -> Iterator[Problem]:
-    """A `rollout.*` key is set for a method that samples nothing, for the TRL engine, or for the other backend."""
+    """A `rollout` key is set for a method that does not sample, for `engine=trl`, or for a backend that ignores it."""
     rollout = config.rollout
     names = [field.name for field in fields(rollout)]
     if not isinstance(config.rl_method, OnlineMethod):
@@ -50,7 +50,9 @@ def rollout_no_effect(config: RunConfig, facts: Facts) -> Iterator[Problem]:
 
 @rule("rollout-server")
 def rollout_server(config: RunConfig, facts: Facts) -> Iterator[Problem]:
-    """`rollout.backend=vllm` has no server or two, a URL that cannot be used, or no GPUs or program to start one."""
+    """With `rollout.backend=vllm`, both or neither of `rollout.url` and `rollout.gpus` are set, the URL is
+    invalid, or the GPUs or the program for starting a server are missing.
+    """
     rollout = config.rollout
     if not _uses_vllm(config):
         return
@@ -73,7 +75,7 @@ def _starts_server(config: RunConfig) -> bool:
 
 @rule("rollout-server", needs=Fact.DEVICE)
 def rollout_server_on_cpu(config: RunConfig, facts: Facts) -> Iterator[Problem]:
-    """A run on a CPU is to start a server."""
+    """`rollout.gpus` is set for a run on a CPU."""
     if _starts_server(config) and config.hardware.device == "cpu":
         yield Problem("rollout.gpus needs GPUs, and this run is on a CPU.", "rollout.gpus=0 and a rollout.url")
 
@@ -105,7 +107,7 @@ def rollout_server_here(config: RunConfig, facts: Facts) -> Iterator[Problem]:
 
 @rule("rollout-weights")
 def rollout_weights(config: RunConfig, facts: Facts) -> Iterator[Problem]:
-    """What the run trains cannot be sent to vLLM."""
+    """The trained weights cannot be sent to vLLM, as with DoRA, QAT or new tokens."""
     adapter = config.adapter
     if not _uses_vllm(config):
         return

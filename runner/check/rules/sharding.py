@@ -9,14 +9,14 @@ from runner.config.schema import RunConfig
 
 @rule("offload-unsharded")
 def offload_unsharded(config: RunConfig, facts: Facts) -> Iterator[Problem]:
-    """`hardware.cpu_offload` is set without a sharded strategy to do the offloading."""
+    """`hardware.cpu_offload` is set with `hardware.strategy=ddp`. Offloading needs a sharded strategy."""
     if config.hardware.cpu_offload and config.hardware.strategy == "ddp":
         yield Problem("DDP keeps everything on the device.", "hardware.strategy=fsdp or hardware.cpu_offload=false")
 
 
 @rule("quantization-storage")
 def quantization_storage(config: RunConfig, facts: Facts) -> Iterator[Problem]:
-    """`adapter.quant_storage` has no 4-bit weights to hold, or is a dtype that the sharded strategy would cast."""
+    """`adapter.quant_storage` is set without a 4-bit base model, or to a dtype that the sharded strategy would cast."""
     if config.adapter.quant_storage != "auto" and not config.adapter.is_4bit:
         yield Problem(
             "adapter.quant_storage applies to a 4-bit base only.", "adapter.quant_storage=auto or adapter=qlora"
@@ -71,7 +71,7 @@ def _check_weights_unsharded(config: RunConfig, kind: str) -> Iterator[Problem]:
 
 @rule("unshardable-optimizer")
 def unshardable_optimizer(config: RunConfig, facts: Facts) -> Iterator[Problem]:
-    """A paged optimizer is used with a sharded strategy, or a low-bit one or Muon with DeepSpeed."""
+    """A paged optimizer is combined with a sharded strategy, or DeepSpeed with a low-bit optimizer or Muon."""
     strategy = config.hardware.strategy
     optimizer = config.train.optimizer
     if strategy != "ddp" and optimizer.startswith("paged_"):
@@ -88,7 +88,7 @@ def unshardable_optimizer(config: RunConfig, facts: Facts) -> Iterator[Problem]:
 
 @rule("context-parallel", needs=Fact.PROCESSES)
 def context_parallel(config: RunConfig, facts: Facts) -> Iterator[Problem]:
-    """`hardware.context_parallel` does not divide the number of processes, or is used with the experts' loss."""
+    """`hardware.context_parallel` does not divide the number of processes, or is combined with the router loss."""
     hardware = config.hardware
     size = hardware.context_parallel
     if size > 1 and hardware.processes is not None and hardware.world_size % size:
@@ -101,7 +101,7 @@ def context_parallel(config: RunConfig, facts: Facts) -> Iterator[Problem]:
 
 @rule("context-parallel")
 def context_parallel_with_router_loss(config: RunConfig, facts: Facts) -> Iterator[Problem]:
-    """Packs are split over processes, and the experts' loss is on."""
+    """Context parallelism is combined with the router loss of a mixture of experts."""
     if config.hardware.context_parallel > 1 and config.model.router_aux_loss_coef:
         yield Problem(
             "The experts' balancing loss needs a whole pack on one process.",

@@ -31,7 +31,7 @@ def wandb_unused(config: RunConfig, facts: Facts) -> Iterator[Problem]:
 
 @rule("wandb-name")
 def wandb_name(config: RunConfig, facts: Facts) -> Iterator[Problem]:
-    """`wandb.project` or a tag is one that wandb rejects."""
+    """`wandb.project` or an entry of `wandb.tags` is a name that wandb would reject."""
     project = config.wandb.project or ""
     if len(project) > 128 or set(project) & set(NOT_IN_PROJECT_NAMES):
         yield Problem(
@@ -53,7 +53,7 @@ def _leaves(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any
 
 @rule("credential")
 def credential(config: RunConfig, facts: Facts) -> Iterator[Problem]:
-    """A plugin's or trainer's argument holds a key, token or password, which belongs in the environment."""
+    """An argument of a plugin or trainer holds an API key, token or password. Use an environment variable instead."""
     values = {key: value for key, _, value in walk(config) if key.startswith("plugins.")}
     values |= {f"engine.args.{name}": value for name, value in config.engine.args.items()}
     for key, value in _leaves(values):
@@ -66,7 +66,7 @@ def credential(config: RunConfig, facts: Facts) -> Iterator[Problem]:
 
 @rule("redacted")
 def redacted(config: RunConfig, facts: Facts) -> Iterator[Problem]:
-    """A value comes from a run's config.yaml, which keeps no login, signature or key."""
+    """A value was copied from a run's `config.yaml`, where its login, signature or API key had been removed."""
     for key in missing_credentials(dataclasses.asdict(config)):
         name = re.split(r"\.\d+\b", key)[0]  # a list is overridden as a whole
         yield Problem(

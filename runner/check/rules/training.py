@@ -37,7 +37,7 @@ def reentrant_qlora(config: RunConfig, facts: Facts) -> Iterator[Problem]:
 
 @rule("retain-without-text")
 def retain_without_text(config: RunConfig, facts: Facts) -> Iterator[Problem]:
-    """A key of `retain` is set for a reward model, which writes no text."""
+    """A `retain` key is set for a reward model, which generates no text."""
     if config.rl_method.scalar_head:
         for name in changed_keys(config.retain, "path", "weight", "limit"):
             key = f"retain.{name}"
@@ -46,7 +46,7 @@ def retain_without_text(config: RunConfig, facts: Facts) -> Iterator[Problem]:
 
 @rule("batch-below-processes", needs=Fact.PROCESSES | Fact.BATCH_SIZE)
 def batch_below_processes(config: RunConfig, facts: Facts) -> Iterator[Problem]:
-    """A step has fewer rows than there are processes to share them."""
+    """`train.batch_size` is smaller than the number of data-parallel processes."""
     processes = config.hardware.data_parallel_size
     if config.train.batch_size < processes:
         yield Problem(
@@ -58,14 +58,14 @@ def batch_below_processes(config: RunConfig, facts: Facts) -> Iterator[Problem]:
 
 @rule("one-row-statistic", needs=Fact.BATCH_SIZE, warns=True)
 def one_row_statistic(config: RunConfig, facts: Facts) -> Iterator[Problem]:
-    """KTO has one row a step, so no other row's completion to estimate its KL from."""
+    """KTO has a batch size of 1. It needs another row's completion to estimate its KL term."""
     if config.rl_method.has_statistic and config.train.batch_size == 1:
         yield Problem("With one row a step there is no mismatched completion, and the KL is 0.", "train.batch_size=8")
 
 
 @rule("no-evaluation-data")
 def no_evaluation_data(config: RunConfig, facts: Facts) -> Iterator[Problem]:
-    """`train.eval_every` or `.evals_per_epoch` is set, and no rows are held out."""
+    """`train.eval_every` or `train.evals_per_epoch` is set, but the run has no validation rows."""
     if not config.data.evaluates:
         yield from _check_no_evaluations(config)
 
@@ -90,7 +90,9 @@ def _check_no_evaluations(config: RunConfig) -> Iterator[Problem]:
 
 @rule("cadence")
 def cadence(config: RunConfig, facts: Facts) -> Iterator[Problem]:
-    """Evaluations or saves are set in two ways, per epoch of a stream, or to neither whole steps nor a fraction."""
+    """An evaluation or save interval is invalid: it is set by two keys, it is set per epoch for streamed
+    data, or it is neither a fraction nor a whole number of steps.
+    """
     train = config.train
     for every, per_epoch in (("eval_every", "evals_per_epoch"), ("save_every", "saves_per_epoch")):
         value = getattr(train, every)
@@ -109,7 +111,7 @@ def cadence(config: RunConfig, facts: Facts) -> Iterator[Problem]:
 
 @rule("best-without-evaluations")
 def best_without_evaluations(config: RunConfig, facts: Facts) -> Iterator[Problem]:
-    """`train.keep_best` or `.patience` has no evaluations during the run to go by."""
+    """`train.keep_best` or `train.patience` is set, but the run does not evaluate during training."""
     train = config.train
     if not (train.eval_every or train.evals_per_epoch):
         why = "without evaluations during the run"
@@ -118,7 +120,7 @@ def best_without_evaluations(config: RunConfig, facts: Facts) -> Iterator[Proble
 
 @rule("optimizer-settings")
 def optimizer_settings(config: RunConfig, facts: Facts) -> Iterator[Problem]:
-    """`train.betas` is not two numbers, or a key of the optimizer or the schedule does not apply to them."""
+    """`train.betas` is not two numbers, or a key is set that the chosen optimizer or schedule does not use."""
     train = config.train
     if len(train.betas) != 2:
         yield Problem(f"Adam has two betas, and train.betas has {len(train.betas)}.", "train.betas=[0.9,0.999]")
@@ -136,7 +138,7 @@ def optimizer_settings(config: RunConfig, facts: Facts) -> Iterator[Problem]:
 
 @rule("optimizer-missing", needs=Fact.MACHINE)
 def optimizer_missing(config: RunConfig, facts: Facts) -> Iterator[Problem]:
-    """At launch, 4-bit optimizer state, or 8-bit state under FSDP, is asked for, and torchao is not installed."""
+    """At launch, torchao is not installed, and the run needs it for a 4-bit optimizer or an 8-bit one under FSDP."""
     if facts.machine and config.uses_torchao_optimizer and find_spec("torchao") is None:
         yield Problem(
             f"train.optimizer={config.train.optimizer} needs torchao here, which is not installed.",
@@ -146,7 +148,7 @@ def optimizer_missing(config: RunConfig, facts: Facts) -> Iterator[Problem]:
 
 @rule("tf32", needs=Fact.DEVICE | Fact.DTYPES)
 def tf32(config: RunConfig, facts: Facts) -> Iterator[Problem]:
-    """`train.tf32` is set for a run that is not in fp32 on a GPU of Ampere's generation or later."""
+    """`train.tf32` is set, but the run is not in fp32 or its GPU is older than Ampere."""
     hardware = config.hardware
     if not (config.train.tf32 and hardware.dtypes):
         return
@@ -187,7 +189,7 @@ def _depends_on_micro_batch(method: Method) -> bool:
 
 @rule("shrink-packs")
 def shrink_packs(config: RunConfig, facts: Facts) -> Iterator[Problem]:
-    """`train.shrink_packs` is set where a step cannot be repeated safely."""
+    """`train.shrink_packs` is set for a run whose result depends on the pack size, such as a run with dropout."""
     reason = _why_packs_are_fixed(config)
     if config.train.shrink_packs and reason:
         yield Problem(f"Packs cannot shrink in this run: {reason}.", "train.shrink_packs=null", "train.shrink_packs")
@@ -209,7 +211,7 @@ def pack_too_small(config: RunConfig, facts: Facts) -> Iterator[Problem]:
 
 @rule("engine-attention")
 def engine_attention(config: RunConfig, facts: Facts) -> Iterator[Problem]:
-    """`model.attention` belongs to the other engine, or is `flex` without a GPU."""
+    """The engine does not support `model.attention`, or `flex` is used on a CPU or with dropout."""
     attention = config.model.attention
     engine = config.engine.name
     if attention in ("flash", "eager") and engine == "packed":
@@ -231,7 +233,7 @@ def flex_on_cpu(config: RunConfig, facts: Facts) -> Iterator[Problem]:
 
 @rule("paged-on-cpu", needs=Fact.DEVICE)
 def paged_on_cpu(config: RunConfig, facts: Facts) -> Iterator[Problem]:
-    """A paged optimizer, which moves state between GPU and host, is asked for on a CPU."""
+    """A paged optimizer is chosen for a run on a CPU. Paging moves state between a GPU and the host."""
     optimizer = config.train.optimizer
     if optimizer.startswith("paged_") and config.hardware.device == "cpu":
         yield Problem(
@@ -242,7 +244,7 @@ def paged_on_cpu(config: RunConfig, facts: Facts) -> Iterator[Problem]:
 
 @rule("dpo-loss")
 def dpo_loss(config: RunConfig, facts: Facts) -> Iterator[Problem]:
-    """DPO's `loss_type` does not go with its weights, its label smoothing, `discopop_tau` or the engine."""
+    """DPO's `loss_type` conflicts with `loss_weights`, `label_smoothing`, `discopop_tau` or the engine."""
     method = config.rl_method
     if not isinstance(method, DPO):
         return

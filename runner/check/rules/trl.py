@@ -36,7 +36,7 @@ def on_trl(check: Callable[[RunConfig, Facts], Iterator[Problem]]) -> Check:
 
 @rule("needs-trl-engine")
 def needs_trl_engine(config: RunConfig, facts: Facts) -> Iterator[Problem]:
-    """vLLM, prompt tuning or another `engine.*` key is asked of the packed engine."""
+    """The packed engine is combined with a feature of the TRL engine: prompt tuning or a key such as `engine.vllm`."""
     if config.engine.name == "trl":
         return
     for name in changed_keys(config.engine, "micro_batch", "trainer_cls", "args", "vllm"):
@@ -52,7 +52,9 @@ def needs_trl_engine(config: RunConfig, facts: Facts) -> Iterator[Problem]:
 @rule("needs-packed-engine")
 @on_trl
 def needs_packed_engine(config: RunConfig, facts: Facts) -> Iterator[Problem]:
-    """Context parallelism, `precompute_reference`, `retain.weight` or a reward model's router loss is asked of TRL."""
+    """`engine=trl` is combined with a feature of the packed engine: context parallelism,
+    `precompute_reference`, `retain.weight` or a reward model's router loss.
+    """
     recipe = nearest_recipe(config.rl_method)
     if config.hardware.context_parallel > 1:
         yield Problem("Only the packed engine splits a row.", "engine=packed or hardware.context_parallel=1")
@@ -72,7 +74,9 @@ def needs_packed_engine(config: RunConfig, facts: Facts) -> Iterator[Problem]:
 @rule("trl-adapter")
 @on_trl
 def trl_adapter(config: RunConfig, facts: Facts) -> Iterator[Problem]:
-    """Prompt tuning is sharded or used with a method that cannot apply it, or TRL would miss an adapter on the head."""
+    """Prompt tuning is combined with FSDP, ZeRO-3 or a method that does not support it, or TRL would ignore
+    an adapter on the output head.
+    """
     method = config.rl_method
     recipe = nearest_recipe(method)
     if config.adapter.tunes_prompt and config.hardware.strategy in ("fsdp", "zero3"):
@@ -99,7 +103,7 @@ def trl_adapter(config: RunConfig, facts: Facts) -> Iterator[Problem]:
 @rule("trl-micro-batch")
 @on_trl
 def trl_micro_batch(config: RunConfig, facts: Facts) -> Iterator[Problem]:
-    """KTO has a micro-batch of 1 on the TRL engine, or `train.pack_tokens` cannot hold the smallest padded one."""
+    """On the TRL engine, KTO has a micro-batch of 1, or `train.pack_tokens` is too small for two padded sequences."""
     if config.rl_method.has_statistic and config.engine.micro_batch == 1:
         yield Problem("TRL estimates KTO's KL within a micro-batch, and refuses one row.", "engine.micro_batch=2")
 
@@ -122,7 +126,7 @@ def trl_pack_too_small(config: RunConfig, facts: Facts) -> Iterator[Problem]:
 @rule("micro-batch-overrules", warns=True)
 @on_trl
 def micro_batch_overrules(config: RunConfig, facts: Facts) -> Iterator[Problem]:
-    """`train.pack_tokens` is set beside `engine.micro_batch`."""
+    """`train.pack_tokens` is set together with `engine.micro_batch`, which takes precedence."""
     if config.engine.micro_batch is not None:
         why = "beside engine.micro_batch"
         yield from without_effect("train.", config.train, ["pack_tokens"], why, "engine.micro_batch=null")
@@ -131,7 +135,9 @@ def micro_batch_overrules(config: RunConfig, facts: Facts) -> Iterator[Problem]:
 @rule("trl-attention")
 @on_trl
 def trl_attention(config: RunConfig, facts: Facts) -> Iterator[Problem]:
-    """FlashAttention lacks a GPU, 16-bit numbers or its package; or SDPA would drop the model's soft-capping."""
+    """FlashAttention is chosen without a suitable GPU, a 16-bit dtype or the `flash-attn` package, or SDPA is
+    chosen for a model whose attention needs soft-capping.
+    """
     if config.model.attention == "flash" and config.hardware.dtype == "fp32":
         yield Problem("FlashAttention needs bf16 or fp16.", "hardware.dtype=auto or model.attention=auto")
 
@@ -181,7 +187,9 @@ def trl_left_padding(config: RunConfig, facts: Facts) -> Iterator[Problem]:
 @rule("trl-tools")
 @on_trl
 def trl_tools(config: RunConfig, facts: Facts) -> Iterator[Problem]:
-    """Tools on the TRL engine with a trainer other than GRPO's, sharded weights, vLLM or TRL's own sampling keys."""
+    """On the TRL engine, tools are combined with a trainer other than GRPO's, sharded weights, vLLM or TRL's
+    own sampling arguments.
+    """
     method = config.rl_method
     recipe = nearest_recipe(method)
     if not (isinstance(method, OnlineMethod) and method.has_tools):
@@ -198,7 +206,9 @@ def trl_tools(config: RunConfig, facts: Facts) -> Iterator[Problem]:
 @rule("vllm")
 @on_trl
 def vllm(config: RunConfig, facts: Facts) -> Iterator[Problem]:
-    """vLLM has nothing to sample, cannot run on this hardware or is not installed, or a key is another mode's."""
+    """TRL's vLLM mode cannot work: the method does not sample, the hardware or strategy is unsuitable, vLLM
+    is not installed, or an `engine.vllm` key belongs to another mode.
+    """
     settings = config.engine.vllm
     for mode, keys in VLLM_KEYS.items():
         if mode != settings.mode:
@@ -220,7 +230,7 @@ def _samples_on_vllm(config: RunConfig) -> bool:
 @rule("vllm", needs=Fact.DEVICE)
 @on_trl
 def vllm_on_cpu(config: RunConfig, facts: Facts) -> Iterator[Problem]:
-    """vLLM is to get its weights from a CPU."""
+    """TRL's vLLM mode is set for a run on a CPU."""
     if _samples_on_vllm(config) and config.hardware.device == "cpu":
         yield Problem("TRL hands vLLM the weights on a GPU, and this run has none.", VLLM_OFF)
 
@@ -254,7 +264,9 @@ def vllm_missing(config: RunConfig, facts: Facts) -> Iterator[Problem]:
 @rule("trl-trainer", needs=Fact.MODEL)
 @on_trl
 def trl_trainer(config: RunConfig, facts: Facts) -> Iterator[Problem]:
-    """A custom trainer class cannot be loaded, is not a subclass of the method's, or overrides what would never run."""
+    """A custom trainer class cannot be loaded, does not extend the method's trainer, or overrides code that
+    would never run.
+    """
     if facts.model is None:  # importing TRL takes seconds, so this waits until the fast rules have passed
         return
     from runner.engines.trl.choice import Unsupported
@@ -268,7 +280,9 @@ def trl_trainer(config: RunConfig, facts: Facts) -> Iterator[Problem]:
 @rule("trl-arguments", needs=Fact.MODEL)
 @on_trl
 def trl_arguments(config: RunConfig, facts: Facts) -> Iterator[Problem]:
-    """An entry of `engine.args` is unknown to TRL, refused by it, set by the engine itself, or would be dropped."""
+    """An entry of `engine.args` is unknown to TRL, is rejected by TRL, is set by Espalier itself, or would be
+    ignored.
+    """
     if facts.model is None:
         return
     from runner.engines.trl.choice import Unsupported

@@ -35,7 +35,7 @@ def out_of_range(config: RunConfig, facts: Facts) -> Iterator[Problem]:
 
 @rule("unknown-choice")
 def unknown_choice(config: RunConfig, facts: Facts) -> Iterator[Problem]:
-    """A key with a fixed set of values has another one."""
+    """A key is set to a value that is not one of its choices."""
     for key, field, value in walk(config):
         choices = field.metadata.get("choices")
         for word in as_list(value):
@@ -104,7 +104,7 @@ def batch_tokens(config: RunConfig, facts: Facts) -> Iterator[Problem]:
 
 @rule("overruled", warns=True)
 def overruled(config: RunConfig, facts: Facts) -> Iterator[Problem]:
-    """`train.epochs` is set beside `train.max_steps`, or a key that saves memory or time where it cannot apply."""
+    """`train.epochs` is set together with `train.max_steps`, or a key that saves memory or time cannot apply."""
     train = config.train
     if train.max_steps is not None:
         yield from without_effect("train.", train, ["epochs"], "beside train.max_steps", "train.max_steps=null")
