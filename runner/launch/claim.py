@@ -233,7 +233,7 @@ def begin_attempt(folder: RunFolder, resolution: Resolution, change: LengthChang
 def _written_paths(folder: RunFolder, resolution: Resolution) -> list[Path]:
     """Return the files and folders that the run would overwrite, beside config.yaml."""
     paths = [folder.metrics_file, folder.samples_file, folder.result_file, folder.inputs_file]
-    paths += [folder.out_of_memory_file, folder.checkpoints, folder.final, folder.start]
+    paths += [folder.out_of_memory_file, folder.checkpoints, folder.final, folder.start, folder.earlier]
     if resolution.run.qat:
         paths.append(folder.quantized)
     if resolution.config.rollout.backend == "vllm":

@@ -111,7 +111,7 @@ def _check_not_shorter(folder: RunFolder, change: LengthChange) -> None:
         raise _refusal(
             folder,
             change,
-            f"A run cannot be made shorter than the {least} steps that it has come to.",
+            f"A run cannot be made shorter than the {least} steps that it has reached.",
             f"Set train.max_steps={least} or more, or set another output_dir.",
         )
 
@@ -150,7 +150,9 @@ def _schedule_refusal(
     # The old schedule with its warm-up in steps, and a decay that begins no earlier than the steps to keep end.
     warmup = phase_steps(old.warmup, change.old_total)
     fixed = replace(old, warmup=warmup)
-    if old.shape == "wsd" and change.new_total - phase_steps(old.decay, change.new_total) < needed:
+    if (old.shape, new.shape) == ("constant", "wsd"):  # the decay that is asked for can still be had
+        fixed = replace(fixed, shape="wsd", decay=new.decay)
+    if fixed.shape == "wsd" and change.new_total - phase_steps(fixed.decay, change.new_total) < needed:
         fixed = replace(fixed, decay=max(change.new_total - needed, 1))
 
     if count_shared_steps(old, change.old_total, fixed, change.new_total) < needed:

@@ -9,7 +9,7 @@ from runner.core.errors import Refusal
 from runner.core.files import read_json
 from runner.models.adapters.settings import check_usable
 from runner.models.base.files import hash_weights, same_model
-from runner.models.base.spec import BaseModelSpec, Rounding, parse_base_identity
+from runner.models.base.spec import BaseModelSpec, Rounding, parse_adapter_identity, parse_base_identity
 from runner.rendering.tokenizer import has_tokenizer
 from runner.runs.folder import RunFolder
 from runner.runs.opening import ADAPTER_FILE, SavedModel, open_model
@@ -72,6 +72,9 @@ def find_run_start(saved: SavedModel, plugins: Plugins | None = None) -> BaseMod
     start = pin_to_run(find_start(saved.policy, plugins), saved.run)
     if saved.run is None or start.unconverted_checkpoint:
         return start
+    if start.adapter and saved.run.inputs_file.exists():
+        adapter_hash = parse_adapter_identity(read_json(saved.run.inputs_file).get("model", ""))
+        start = replace(start, adapter=_earlier_final(start.adapter, adapter_hash) or start.adapter)
     return replace(start, token_rows=saved.run.read_token_rows())
 
 
@@ -104,7 +107,8 @@ def saved_model_spec(saved: SavedModel) -> BaseModelSpec:
 def pin_to_run(base: BaseModelSpec, run: RunFolder | None) -> BaseModelSpec:
     """Return `base` pinned to the weights that `run` was trained on, since an adapter means nothing on others.
 
-    A hub model gets that commit, and a folder whose hash has changed is refused.
+    A hub model gets that commit, and a folder whose hash has changed is refused, unless its run has kept
+    those weights.
     """
     if run is None or not run.inputs_file.exists() or base.unconverted_checkpoint:
         return base
@@ -114,11 +118,22 @@ def pin_to_run(base: BaseModelSpec, run: RunFolder | None) -> BaseModelSpec:
             return replace(base, revision=stored)
         return base
     if re.fullmatch("[0-9a-f]{32}", stored) and stored != hash_weights(Path(base.path)):
+        if earlier := _earlier_final(Path(base.path), stored):
+            return replace(base, path=str(earlier))
         raise Refusal(
             f"The weights in {base.path} have changed since {run.path} was trained on them. Put the "
             f"earlier ones back, or delete {run.inputs_file} to use these all the same."
         )
     return base
+
+
+def _earlier_final(final: Path, weights_hash: str) -> Path | None:
+    """Return the copy with these weights that a run has kept of its `final` folder when it was made longer, or None."""
+    run = RunFolder(final.parent)
+    if final != run.final:
+        return None
+    copies = (run.earlier_run(length).final for length in run.earlier_lengths())
+    return next((copy for copy in copies if hash_weights(copy) == weights_hash), None)
 
 
 def check_code_is_trusted(saved: SavedModel, trust_remote_code: bool) -> None:

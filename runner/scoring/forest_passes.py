@@ -2,6 +2,29 @@
 
 Tokens that predict no target are left out. Detached tokens, which need no gradient, may follow in a second pass
 (detached.py).
+
+docs/methods.md gives each method's least arithmetic. Here and elsewhere, a step also skips:
+- a second copy of a shared prefix, a completion's last token, and an untrained tail;
+- the head and most of the last layer at tokens that predict no target;
+- the backward pass below the lowest trained layer;
+- sampled completions that are masked, or whose advantage is 0 when `beta` is 0;
+- a pass for the log-probs of the policy that sampled, which a rollout's first update gives unless dropout is on.
+
+To save memory, a step computes these again:
+- with gradient checkpointing, each recomputed layer and a trained head;
+- a prompt in each pack that its rows span, and the forward pass of a long list;
+- KTO's prompts whose activations cannot wait for the KL, for lack of room or with several packs under `zero3`;
+- the head, where its logits are not kept: in `distill`, with an adapter on it, with `kernels.head=off`, and in full
+  tuning if it is under about a fifth of the model.
+
+KTO's mismatched completions stay in the trained pass, and so get a backward pass:
+- on a GPU, if they are so few that another pass takes longer to launch than it saves: under 512 tokens for a hidden
+  size of 4,096, 1,024 for 2,048, and four times that under `fsdp`;
+- where two passes are impossible or would change the result: with `zero3` or `model.router_aux_loss_coef`, on a model
+  that takes no packs or fails the check of this pass, and where RoPE's frequencies would change;
+- on a hybrid model, if that is cheaper than running the mixers over the prompt again, as their state is not kept.
+
+RLOO with `beta > 0` has one more forward pass a rollout, as its advantages need every log-prob before any backward.
 """
 
 import numpy as np

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from runner.core.errors import Refusal, RunInterrupted
+from runner.models.start import find_run_start, saved_model_spec
 from runner.runs.folder import RunFolder
 from runner.runs.opening import open_model
 from runner.sweep.race.run import race
@@ -107,6 +108,7 @@ def test_a_stopped_run_takes_another_length(tiny, tmp_path, before, pause, after
     [
         (f"{CONSTANT} train.warmup=0.4", "", "warm-up that is given as a fraction", "train.warmup=2"),
         (WSD, "train.decay=7", "From step 3 on", "train.decay=0.4"),
+        broad(CONSTANT, "train.schedule=wsd train.decay=6", "From step 4 on", "train.decay=3"),
         (f"{CONSTANT} {EVALUATED} train.keep_best=true train.eval_every=0.4", "", "eval_every", "train.eval_every=2"),
         broad(f"{WSD} {EVALUATED} train.patience=9 train.eval_every=0.3", "", "eval_every", "train.eval_every=0.1875"),
     ],
@@ -202,12 +204,26 @@ def test_the_finished_model_and_its_scores_outlive_the_further_steps(tiny, tmp_p
     assert (earlier.path / "scores.json").read_text() == scores != (folder.path / "scores.json").read_text()
 
 
+@pytest.mark.parametrize("adapter", ["lora", "none"])
+def test_a_run_that_began_from_the_finished_model_keeps_its_start(tiny, adapter):
+    parent = train(tiny, f"{CONSTANT} adapter={adapter}", 2)
+    child = tiny.train("rl_method=dpo", f"init_from={parent.path}")
+
+    def identities():
+        saved = open_model(child.path)
+        return find_run_start(saved).identity(), saved_model_spec(saved).identity()
+
+    before = identities()
+    train(tiny, f"{CONSTANT} adapter={adapter}", 3, parent)
+    assert identities() == before
+
+
 @pytest.mark.full
 def test_a_sweep_makes_its_jobs_longer_and_a_race_refuses(tiny, tmp_path):
     settings = f"{WSD} {EVALUATED}"
-    jobs = [
-        train(tiny, settings, 5, RunFolder(tmp_path / f"train.seed-{seed}"), f"train.seed={seed}") for seed in (1, 2)
-    ]
+    jobs = [RunFolder(tmp_path / f"train.seed-{seed}") for seed in (1, 2)]
+    train(tiny, settings, 8, jobs[0], "train.seed=1")  # which spares the sweep a process
+    train(tiny, settings, 5, jobs[1], "train.seed=2")
     longer = ["rl_method=sft", *settings.split(), "train.max_steps=8", f"output_dir={tmp_path}"]
     with pytest.raises(Refusal, match="a race cannot change its length"):
         race(tiny.overrides(*longer, "train.seed=1,2"))

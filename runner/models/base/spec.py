@@ -122,6 +122,11 @@ def parse_base_identity(files: str) -> str:
     return files.partition("+")[0]
 
 
+def parse_adapter_identity(files: str) -> str:
+    """Return the adapter's hash from a stored `ModelIdentity.files`, or "" if there is no adapter."""
+    return files.partition("+")[2]
+
+
 def _quantization_identity(quantization: QuantizationSpec) -> dict[str, Any]:
     """Return the settings of `quantization` that affect the model's outputs, or {} if it is not applied on load."""
     if not quantization.is_applied_on_load:
