@@ -94,6 +94,9 @@ def read_arguments(arguments: list[str]) -> tuple[str, argparse.Namespace]:
     if unknown:
         parser.error(f"there is an argument too many: {unknown[0]}")
 
+    if verb == "plan" and options.overrides[:1] == ["race"]:
+        options.race = True
+        del options.overrides[0]
     if "overrides" in options:
         _check_overrides(options.overrides, verb)
         options.overrides = [*_search_path_overrides(options.config_dir, options.overrides), *options.overrides]

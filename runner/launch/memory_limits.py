@@ -41,10 +41,23 @@ def _capped(setting: Any, limit: float | None) -> Any:
 
 def forget_outdated_limits(folder: RunFolder, config: RunConfig) -> None:
     """Delete the folder's limits if they were learned on other hardware or by another run than that of `config`."""
-    if not folder.out_of_memory_file.exists():
-        return
-    if _what_decides_memory(folder.read_config()) != _what_decides_memory(config):
+    if folder.out_of_memory_file.exists() and not has_limits_for(folder, config):
         folder.out_of_memory_file.unlink()
+
+
+def has_limits_for(folder: RunFolder, config: RunConfig) -> bool:
+    """True if the folder has limits that were learned by the run of `config`, on its hardware."""
+    if not folder.out_of_memory_file.exists():
+        return False
+    return _what_decides_memory(folder.read_config()) == _what_decides_memory(config)
+
+
+def describe_limits(limits: MemoryLimits, folder: RunFolder) -> str:
+    """Return the warning that a run is held to these limits."""
+    return (
+        f"The run has run out of memory before, so it is held to {limits}. "
+        f"Delete {folder.out_of_memory_file} to lift that."
+    )
 
 
 def _what_decides_memory(config: RunConfig) -> list[Any]:

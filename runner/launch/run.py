@@ -27,9 +27,10 @@ from runner.launch.claim import (
 )
 from runner.launch.conversion import check_and_convert
 from runner.launch.failures import clear_failure_reports, worker_exit_error
-from runner.launch.memory_limits import limits_in_force
+from runner.launch.memory_limits import describe_limits, limits_in_force, within_limits
 from runner.launch.network import network_environment
 from runner.launch.nodes import Node, find_node
+from runner.launch.plan_details import describe_pack_size
 from runner.launch.restart import run_workers_with_restarts
 from runner.launch.worker import run_worker
 from runner.runs.folder import RunFolder, is_finished
@@ -191,14 +192,13 @@ def _announce(folder: RunFolder, resolution: Resolution, warnings: list[str], wa
     if resolution.data:
         for note in resolution.data.notes:
             log.info("%s", note)
+    limits = limits_in_force(config, folder)
+    if config.engine.name == "packed":
+        log.info("%s", describe_pack_size(within_limits(config, limits)))
     for warning in warnings:
         log.warning("%s", warning)
-    if limits := limits_in_force(config, folder):
-        log.warning(
-            "The run has run out of memory before, so it is held to %s. Delete %s to lift that.",
-            limits,
-            folder.out_of_memory_file,
-        )
+    if limits:
+        log.warning("%s", describe_limits(limits, folder))
     if was_killed:
         log.warning(
             "The last attempt was killed. If the system did that for lack of memory, try a smaller train.pack_tokens "

@@ -36,7 +36,7 @@ def make_request(
             "hardware=cpu, or set hardware.device and hardware.processes."
         )
     given = {RENAMED.get(key, key): value for key, value in launcher.items() if value is not None and key != "_target_"}
-    log_folder = str(Path(given.pop("submitit_folder")).absolute())
+    log_folder = str(Path(given.pop("submitit_folder")).expanduser().resolve())
     max_timeouts = given.pop("max_num_timeout")
     if UNQUOTABLE.search(log_folder) or ("%" in str(sweep_folder) and log_folder.startswith(str(sweep_folder))):
         raise Refusal(

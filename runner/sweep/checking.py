@@ -11,6 +11,7 @@ from pathlib import Path
 
 from runner.check.model_files import ModelFiles
 from runner.check.resolution import Resolution
+from runner.check.resolve import resolve
 from runner.check.validate import KeysWithoutEffect, validate
 from runner.config.migrations import keep_former_values
 from runner.config.schema import RunConfig, with_values
@@ -41,19 +42,23 @@ PROGRESS_SECONDS = 5  # between two lines that say how many jobs have been check
 class JobChecker:
     """Resolves jobs as a single run would be resolved, and shares that work among similar jobs."""
 
-    def __init__(self, folders: JobFolders, spec: JobSpec, held_out_rows_needed_by: str | None) -> None:
+    def __init__(
+        self, folders: JobFolders, spec: JobSpec, held_out_rows_needed_by: str | None, *, planning: bool = False
+    ) -> None:
         """Start with empty caches.
 
         `held_out_rows_needed_by` names what needs held-out rows, such as "A race", or is None if nothing does.
+        With `planning`, jobs are checked for the hardware that they name, and no checkpoint is converted.
         """
         self.folders = folders
         self.spec = spec
         self.held_out_rows_needed_by = held_out_rows_needed_by
+        self.planning = planning
+        self.files = ModelFiles()
         self.warnings: list[str] = []
         self._resolutions: dict[str, tuple[Resolution, dict[str, str]]] = {}
         self._held_out: dict[int, list[Group]] = {}
         self._source_digests: dict[str, str] = {}
-        self._files = ModelFiles()
 
     def check(self, jobs: Sequence[SweepJob]) -> list[SweepJob]:
         """Check every job, and return copies with their folder, inputs, resources and step counts filled in.
@@ -87,6 +92,18 @@ class JobChecker:
         folders = self.folders.assign({job.folder.path: resolution.config})
         return self._check_and_fill_in(job, folders[job.folder.path])
 
+    def resolution(self, job: SweepJob) -> Resolution:
+        """Return the resolution of a job that has been checked."""
+        return self._resolve(job, self._config_in_folder(job))[0]
+
+    def _config_in_folder(self, job: SweepJob) -> RunConfig:
+        """Return the job's config, with the former defaults of the run that its folder holds, if there is one."""
+        config = job.config
+        if stored := self.folders.stored_configs.get(job.folder.path):
+            config = copy.deepcopy(config)
+            keep_former_values(config, stored)
+        return config
+
     def _ignored_keys(self, job: SweepJob) -> set[str]:
         """Resolve a job, and return the keys that have no effect with its model or data. Refuse a swept one."""
         try:
@@ -104,8 +121,11 @@ class JobChecker:
         """
         key = repr([_with_hyperparameters(config, None), config.rl_method.uses_reference])
         if key not in self._resolutions:
-            runs_here = job.request is None
-            resolution = check_and_convert(replace(config, output_dir=None), launching=runs_here, files=self._files)
+            unplaced = replace(config, output_dir=None)
+            if self.planning:
+                resolution = resolve(unplaced, launching=False, files=self.files)
+            else:
+                resolution = check_and_convert(unplaced, launching=job.request is None, files=self.files)
             self._check_data(resolution)
             self._resolutions[key] = resolution, input_hashes(resolution)
 
@@ -152,10 +172,7 @@ class JobChecker:
     def _check_and_fill_in(self, job: SweepJob, folder: Path) -> SweepJob:
         """Check a job against its folder, and return it with that folder, its inputs, resources and length."""
         job = replace(job, config=replace(job.config, output_dir=str(folder)))
-        config = job.config
-        if stored := self.folders.stored_configs.get(job.folder.path):
-            config = copy.deepcopy(config)
-            keep_former_values(config, stored)
+        config = self._config_in_folder(job)
         resolution, inputs = self._resolve(job, config)
         self.warnings += (
             validate(resolution.config, resolution.facts) + resolution.warnings + check_folder(job.folder, resolution)

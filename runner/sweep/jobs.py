@@ -50,6 +50,14 @@ class ComposedJob(NamedTuple):
     config: RunConfig
 
 
+class JobsRefused(Refusal):
+    """Says that some of a sweep's jobs cannot run. `causes` holds the reason for each, by its label."""
+
+    def __init__(self, message: str, causes: dict[str, str]) -> None:
+        super().__init__(message)
+        self.causes = causes
+
+
 def compose_jobs(grid: Grid, searching: bool) -> list[ComposedJob]:
     """Compose and validate every job of a grid. If any are invalid, raise one refusal that lists them all.
 
@@ -59,6 +67,12 @@ def compose_jobs(grid: Grid, searching: bool) -> list[ComposedJob]:
     composer = CachingComposer(combinations)
     labelled = [(grid.label(overrides), overrides) for overrides in combinations]
     return check_all(labelled, lambda overrides: ComposedJob(overrides, validate_job(composer.compose(overrides))))
+
+
+def check_no_race_keys(composed: Sequence[ComposedJob]) -> None:
+    """Refuse the keys of a race in a plain sweep."""
+    if any(job.config.race != RaceConfig() for job in composed):
+        raise Refusal("The race.* keys are read by races only. Write `race` in place of -m, or remove them.")
 
 
 def job_overrides(grid: Grid, searching: bool) -> list[list[str]]:
@@ -101,7 +115,8 @@ def check_all(jobs: Sequence[tuple[str, Item]], check: Callable[[Item], Result])
     for cause, labels in labels_by_cause.items():
         bullets = [f"* {label}" for label in labels]
         paragraphs.append("\n".join([*bullets, cause]))
-    raise Refusal("\n\n".join(paragraphs))
+    causes = {label: cause for cause, labels in labels_by_cause.items() for label in labels}
+    raise JobsRefused("\n\n".join(paragraphs), causes)
 
 
 class CachingComposer:
@@ -191,6 +206,7 @@ class JobFactory:
     folder: Path
     settings: DictConfig  # the `hydra` section
     share_machine: Callable[[RunConfig], RunConfig] = lambda config: config  # gives a job its share of the GPUs
+    may_span_nodes: bool = False  # without SLURM, as in a plan that only compares hardware
 
     def make(self, overrides: Sequence[str], config: RunConfig, number: int) -> SweepJob:
         """Build a `SweepJob`, not yet checked against the model and the data. `number` is its `hydra.job.num`."""
@@ -212,7 +228,7 @@ class JobFactory:
                     launcher["max_num_timeout"] = MAX_TIMEOUTS
                 request = make_request(config.hardware, launcher, self.folder, config.rollout.gpus)
 
-        if request is None and config.hardware.nodes > 1:
+        if request is None and config.hardware.nodes > 1 and not self.may_span_nodes:
             raise Refusal(f"A sweep on this machine cannot span {config.hardware.nodes} nodes. {MULTI_NODE_ADVICE}")
         config = as_single_run(self.share_machine(config))
         config = resolve_paths(replace(config, output_dir=str(self.folder / name)))

@@ -3,13 +3,12 @@
 import logging
 from collections.abc import Sequence
 
-from runner.config.sections.train import RaceConfig
 from runner.core.console import logging_to
 from runner.core.errors import Refusal
 from runner.core.signals import stop
 from runner.runs.folder import is_finished
 from runner.sweep.folders import SEARCH_RESULTS
-from runner.sweep.jobs import compose_jobs, job_overrides
+from runner.sweep.jobs import check_no_race_keys, compose_jobs
 from runner.sweep.outcome import SweepOutcome
 from runner.sweep.search import Search, read_metric
 from runner.sweep.setup import hydra_initialized, prepare_sweep, read_grid, resumable
@@ -29,8 +28,7 @@ def run_sweep(overrides: Sequence[str]) -> SweepOutcome:
         with resumable("sweep"), hydra_initialized():
             grid, searching = read_grid(overrides)
             composed = compose_jobs(grid, searching)
-            if any(job.config.race != RaceConfig() for job in composed):
-                raise Refusal("The race.* keys are read by races only. Write `race` in place of -m, or remove them.")
+            check_no_race_keys(composed)
             prepared = prepare_sweep(grid, composed, searching=searching)
 
         executor = prepared.executor
@@ -50,13 +48,6 @@ def run_sweep(overrides: Sequence[str]) -> SweepOutcome:
             _compare_jobs(outcome)
         prepared.log_failures()
     return outcome
-
-
-def list_jobs(overrides: Sequence[str]) -> list[tuple[str, list[str]]]:
-    """Return each job's label and overrides. A range that a sweeper would search stands for its two ends."""
-    with logging_to(), hydra_initialized():
-        grid, searching = read_grid(overrides)
-        return [(grid.label(combination), combination) for combination in job_overrides(grid, searching)]
 
 
 def _compare_jobs(outcome: SweepOutcome) -> None:

@@ -124,11 +124,19 @@ def read_grid(overrides: Sequence[str]) -> tuple[Grid, bool]:
 
 
 def prepare_sweep(
-    grid: Grid, composed: Sequence[ComposedJob], *, searching: bool = False, racing: bool = False
+    grid: Grid,
+    composed: Sequence[ComposedJob],
+    *,
+    searching: bool = False,
+    racing: bool = False,
+    planning: bool = False,
 ) -> Sweep:
     """Build and check the jobs, choose their executor, create the sweep's folder, and return the `Sweep`.
 
     Refuse with a list of all the invalid jobs. The jobs' credentials are added to `os.environ`.
+
+    With `planning`, the jobs are only checked: nothing is created or started, and this machine need not be able to run
+    or submit them.
     """
     first = composed[0].config
     if len({job.config.sweep_metric for job in composed}) > 1 or (searching and not first.sweep_metric):
@@ -139,13 +147,13 @@ def prepare_sweep(
     settings = hydra_settings(composed[0].overrides)
     folder = sweep_folder(settings, first.output_dir)
     check_sweep_folder(folder, searching=searching, racing=racing)
-    factory = JobFactory(grid, folder, settings)
+    factory = JobFactory(grid, folder, settings, may_span_nodes=planning and not racing)
     jobs = _make_jobs(factory, composed)
 
     if uses_slurm(settings):
-        executor = _cluster_executor(first.sweep_parallel)
+        executor = _cluster_executor(first.sweep_parallel, planning=planning)
     else:
-        if not all(is_finished(job.folder) for job in jobs):
+        if not planning and not all(is_finished(job.folder) for job in jobs):
             start_server()
         slots = SlotPool(detect_machine(), first.sweep_parallel)
         job_count = len(jobs)
@@ -157,8 +165,12 @@ def prepare_sweep(
 
     scoring = _scoring_options(jobs, first.race)
     spec = JobSpec(scoring=scoring, shared=str(folder / ".starts"))
-    checker = JobChecker(JobFolders(folder, grid.swept), spec, _what_needs_held_out_rows(first.sweep_metric, racing))
+    held_out_rows_needed_by = _what_needs_held_out_rows(first.sweep_metric, racing)
+    checker = JobChecker(JobFolders(folder, grid.swept), spec, held_out_rows_needed_by, planning=planning)
     jobs = _check_jobs(checker, jobs, first.race)
+    sweep = Sweep(factory, checker, executor, jobs, first.sweep_metric, scoring, first.retain.limit)
+    if planning:
+        return sweep
     _report_length_changes(jobs, racing)
     for job in jobs:  # the closing comparison reads their configs, which hold no credentials
         os.environ.update(job_credentials(job.config, spec))
@@ -174,7 +186,7 @@ def prepare_sweep(
         log.info("Sweep folder: %s (%d jobs at a time)", folder, at_a_time)
     else:
         log.info("Sweep folder: %s", folder)
-    return Sweep(factory, checker, executor, jobs, first.sweep_metric, scoring, first.retain.limit)
+    return sweep
 
 
 def _make_jobs(factory: JobFactory, composed: Sequence[ComposedJob]) -> list[SweepJob]:
@@ -194,12 +206,14 @@ def _make_jobs(factory: JobFactory, composed: Sequence[ComposedJob]) -> list[Swe
     return list(by_folder.values())
 
 
-def _cluster_executor(sweep_parallel: int | str) -> Executor:
+def _cluster_executor(sweep_parallel: int | str, *, planning: bool) -> Executor:
     """Import submitit and return the SLURM executor. Refuse if `sweep_parallel` is set."""
     if sweep_parallel != "auto":
         raise Refusal("sweep_parallel is for this machine. On SLURM, set hydra.launcher.array_parallelism.")
-    from runner.sweep.slurm import ClusterExecutor
+    from runner.sweep.slurm import ClusterExecutor, require_slurm
 
+    if not planning:
+        require_slurm()
     return ClusterExecutor()
 
 

@@ -7,9 +7,11 @@ import logging
 import os
 import shutil
 import subprocess
+import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +43,15 @@ ALLOCATION_PREFIXES = ("SLURM_", "SLURMD_", "SRUN_", "SUBMITIT_", "MASTER_ADDR",
 CLUSTER_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
 
 
+def require_slurm() -> None:
+    """Refuse if this machine lacks one of the SLURM commands that a sweep calls."""
+    if missing := [name for name in ("sbatch", "srun", "squeue") if shutil.which(name) is None]:
+        raise Refusal(
+            f"This machine has no {missing[0]}. Submit from a cluster's login node, or leave out "
+            "hydra/launcher=submitit_slurm to run the sweep here."
+        )
+
+
 class ClusterExecutor(Executor):
     """Runs a sweep's jobs on a SLURM cluster, as one job array for each distinct request."""
 
@@ -48,32 +59,28 @@ class ClusterExecutor(Executor):
 
     def __init__(self) -> None:
         super().__init__()
-        if missing := [name for name in ("sbatch", "srun", "squeue") if shutil.which(name) is None]:
-            raise Refusal(
-                f"This machine has no {missing[0]}. Submit from a cluster's login node, or leave out "
-                "hydra/launcher=submitit_slurm to run the sweep here."
-            )
         self._submissions: dict[Path, dict[str, Any]] = {}  # each unfinished job's id and log folder
 
     def start(self, jobs: Sequence[SweepJob]) -> None:
         """Submit the jobs that are neither done nor already queued. If SLURM rejects an array, cancel the others."""
         self.show_data_notes(jobs)
-        queue = _read_queue()
-        arrays: dict[str, list[SweepJob]] = {}
-        for job in self.skip_done(jobs):
-            if not self._adopt_earlier_submission(job, queue):
-                # An array has one environment, and that carries the credentials.
-                key = repr([job.request, job_credentials(job.config, job.spec)])
-                arrays.setdefault(key, []).append(job)
-
+        arrays = self._group_into_arrays(jobs, _read_queue())
         submitted: list[str] = []
         try:
-            for array in arrays.values():
+            for array in arrays:
                 submitted += self._submit_array(array)
         except Refusal:
             if submitted:  # all of a sweep or none of it, as when a job is invalid
                 subprocess.run(["scancel", *submitted], check=False)
             raise
+
+    def planned_arrays(self, jobs: Sequence[SweepJob]) -> list[list[SweepJob]]:
+        """Return the jobs of each submission that `start` would make. This needs no SLURM, and submits nothing."""
+        queue = {}
+        was_submitted = any((_submission_folder(job) / "job.json").exists() for job in jobs)
+        if was_submitted and shutil.which("squeue"):
+            queue = _read_queue()
+        return self._group_into_arrays(jobs, queue)
 
     def wait(self, jobs: Sequence[SweepJob], should_continue: Callable[[], bool] = lambda: True) -> None:
         """Poll SLURM until these jobs have left the queue, logging changes of state and recording failures.
@@ -110,6 +117,16 @@ class ClusterExecutor(Executor):
                     pause = shortest_pause
                     log.info("%s: %s", job.label, state)
         self.show_stream_notes(jobs)
+
+    def _group_into_arrays(self, jobs: Sequence[SweepJob], queue: dict[str, str]) -> list[list[SweepJob]]:
+        """Return the jobs that are neither done nor in the queue, grouped by what they ask for."""
+        arrays: dict[str, list[SweepJob]] = {}
+        for job in self.skip_done(jobs):
+            if not self._adopt_earlier_submission(job, queue):
+                # An array has one environment, and that carries the credentials.
+                key = repr([job.request, job_credentials(job.config, job.spec)])
+                arrays.setdefault(key, []).append(job)
+        return list(arrays.values())
 
     def _job_ids(self) -> list[str]:
         """Return SLURM's ids of the jobs that have not ended."""
@@ -159,12 +176,10 @@ class ClusterExecutor(Executor):
 
         request = jobs[0].request
         assert isinstance(request, SlurmRequest)
-        submitter = submitit.SlurmExecutor(request.log_folder, max_num_timeout=request.max_timeouts)
-        submitter.update_parameters(**request.parameters)
         unset = [name for name in os.environ if name.startswith(ALLOCATION_PREFIXES) and name not in CLUSTER_VARIABLES]
         try:
             with temporary_environment(dict.fromkeys(unset)):
-                handles = submitter.map_array(SlurmTask(), [str(_submission_folder(job)) for job in jobs])
+                handles = _submit(request, jobs)
         except (submitit.core.utils.FailedJobError, OSError) as error:
             raise Refusal(
                 f"SLURM did not accept {jobs[0].label}: {str(error).strip()}\nCheck hydra.launcher.partition, .account "
@@ -190,6 +205,30 @@ class ClusterExecutor(Executor):
             if error_files := sorted(_submission_folder(job).glob("error-*.txt")):
                 cause = error_files[0].read_text(encoding="utf-8")
             self.fail(job, f"{cause}\nThe output of SLURM job {submission['id']} is in {submission['logs']}")
+
+
+def _submit(request: SlurmRequest, jobs: Sequence[SweepJob]) -> list[submitit.Job[None]]:
+    """Have submitit write the batch script of these jobs and call sbatch, and return its handle on each job."""
+    submitter = submitit.SlurmExecutor(request.log_folder, max_num_timeout=request.max_timeouts)
+    submitter.update_parameters(**request.parameters)
+    return submitter.map_array(SlurmTask(), [str(_submission_folder(job)) for job in jobs])
+
+
+def batch_script(jobs: Sequence[SweepJob]) -> str:
+    """Return the batch script that would submit these jobs, which have the same request. Nothing is submitted.
+
+    submitit has no public way to ask for a script. So it makes a real submission below a temporary root, with a PATH
+    that has no sbatch, and stops with the script written. Only that root is then taken out of the script's paths.
+    """
+    request = jobs[0].request
+    assert isinstance(request, SlurmRequest)
+    with tempfile.TemporaryDirectory(prefix="espalier-plan-") as name:
+        root = Path(name).resolve()
+        (root / "srun").symlink_to(sys.executable)  # submitit looks for srun, and does not call it
+        with temporary_environment({"PATH": str(root)}), suppress(FileNotFoundError):
+            _submit(dataclasses.replace(request, log_folder=f"{root}{request.log_folder}"), jobs)
+        (script,) = (file for file in root.rglob("*.sh") if file.is_file())
+        return script.read_text().replace(str(root), "")
 
 
 def _submission_folder(job: SweepJob) -> Path:

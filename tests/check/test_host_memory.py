@@ -85,7 +85,7 @@ def test_plan_shows_the_estimate(capsys, caplog):
     with caplog.at_level(logging.INFO):
         plan(config_of(f"model=gpt-oss-20b adapter=qlora {FSDP}"))
     shown = "".join(capsys.readouterr()) + caplog.text
-    assert re.search(r"Host memory: 3\d\.\d GiB a node, without mapped files\. That is within the 256 GiB", shown)
+    assert re.search(r"Host memory: 3\d\.\d GiB of RAM on each node, .*files\. That is within the 256 GiB", shown)
     assert re.search(r"loading +1\d\.\d\d", shown)
 
 

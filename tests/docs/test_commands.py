@@ -74,8 +74,6 @@ def treatment(line):
 def as_plan(arguments):
     if not any(word.startswith("hardware=") for word in arguments):
         arguments = [*arguments, "skip_memory_check=true"]  # it would be planned for this machine's memory
-    if arguments[0] == "race":
-        return ["plan", "-m", *arguments[1:]]
     if arguments[0] == "doctor":
         return ["plan", *arguments[1:]]
     return ["plan", *arguments]

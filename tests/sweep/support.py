@@ -1,3 +1,5 @@
+import re
+
 from runner.core.errors import Refusal, RunFailed, RunInterrupted
 from runner.launch.job import train_and_score
 from runner.sweep.executor import Executor
@@ -17,3 +19,8 @@ class InProcess(Executor):
 
     def wait(self, jobs, should_continue=None):
         pass
+
+
+def planned_scripts(output):
+    """The batch scripts that a plan has printed."""
+    return re.findall(r"^#!/bin/bash$.*?^srun [^\n]*", output, re.DOTALL | re.MULTILINE)

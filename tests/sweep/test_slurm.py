@@ -17,8 +17,10 @@ from runner.sweep.race.budget import TimeBudget
 from runner.sweep.race.run import race
 from runner.sweep.run import sweep
 from tests.launch.support import assert_same_run
+from tests.support.commands import command
 from tests.support.faults import FAULTS, plan_fault, wait_for_hold, wait_until
 from tests.sweep.cluster import is_available, running_cluster, slurm
+from tests.sweep.support import planned_scripts
 
 pytestmark = [
     pytest.mark.full,
@@ -59,6 +61,11 @@ def described(folder):
     return slurm("scontrol", "show", "job", job_id(folder))
 
 
+def submitted_script(folder):
+    """SLURM's own copy of the script."""
+    return slurm("scontrol", "write", "batch_script", job_id(folder), "-").strip()
+
+
 @contextmanager
 def meanwhile(action):
     def or_end_the_jobs():
@@ -89,8 +96,13 @@ def test_a_sweep_asks_for_each_jobs_hardware_and_checks_it_on_the_node(tiny, uni
     # In one cache, whichever job is first would decide the last bits of the other's reference.
     caches = f"cache_dir={tmp_path}/cache-${{rl_method.name}}"
 
-    assert sweep(tiny.overrides(*RUN, *axes, SLURM, comment, caches, f"output_dir='{root}'")) == 1
+    overrides = tiny.overrides(*RUN, *axes, SLURM, comment, caches, f"output_dir='{root}'")
+    planned = planned_scripts(command(capsys, "plan", "-m", *overrides)[1])
+    assert not root.exists() and not slurm("squeue", "--noheader")
 
+    assert sweep(overrides) == 1
+
+    assert planned == [submitted_script(dpo), submitted_script(on_gpus)]
     assert_same_run(dpo, uninterrupted)
     assert kto.read_result()["status"] == "finished"
     assert Path(f"{kto.path}.sweep").read_text() == str(root)
@@ -119,15 +131,20 @@ def test_a_two_node_job_saves_at_its_time_limit_and_finishes_after_a_requeue(tin
     assert_same_run(folder, uninterrupted, 1e-4)
 
 
-def test_a_preempted_job_resumes_and_a_repeated_sweep_follows_it(tiny, uninterrupted, tmp_path, said):
+def test_a_preempted_job_resumes_and_a_repeated_sweep_follows_it(tiny, uninterrupted, tmp_path, said, capsys, caplog):
     folder = RunFolder(tmp_path / "run")
     overrides = tiny.overrides(*RUN, SLURM, f"output_dir={tmp_path}")
+    planned = planned_scripts(command(capsys, "plan", "-m", *overrides)[1])
     plan_fault(folder.path, 2, "hold")
 
     with meanwhile(lambda: wait_for_hold(folder.path) and os.kill(os.getpid(), signal.SIGINT)):  # noqa: SIM117
         with pytest.raises(RunInterrupted, match="The jobs go on"):
             sweep(overrides)
     first_id = job_id(folder)
+    assert planned == [submitted_script(folder)]
+    out = command(capsys, "plan", "-m", *overrides)[1]
+    assert f"already submitted, as job {first_id}" in out and not planned_scripts(out)
+    caplog.clear()
 
     def preempt():
         wait_until(lambda: said("already submitted"), "the second sweep")

@@ -89,7 +89,10 @@ class Sizer:
             whole_step = workload.largest_pass(config.with_train(pack_tokens=step_tokens)).tokens
             would_recompute = config.holds_packs and self._would_recompute(config, whole_step)
             if whole_step <= fitting and not would_recompute:
-                return max(workload.longest_row, min(max(step_tokens, preferred), fitting))
+                wanted = step_tokens  # no step could fill a larger pack
+                if preferred <= fitting:
+                    wanted = max(step_tokens, preferred)
+                return max(workload.longest_row, min(wanted, fitting))
         tokens = min(preferred, fitting)
         if device == "cuda" and tokens:  # FlexAttention pads to a power of two
             tokens = 1 << (tokens.bit_length() - 1)

@@ -51,8 +51,8 @@ def run_race(overrides: Sequence[str]) -> SweepOutcome:
     return outcome
 
 
-def prepare_race(overrides: Sequence[str]) -> "Race":
-    """Choose and check the first jobs of a race, and return it ready to run."""
+def prepare_race(overrides: Sequence[str], *, planning: bool = False) -> "Race":
+    """Choose and check the first jobs of a race, and return it ready to run. `planning` is as in `prepare_sweep`."""
     time_budget = TimeBudget()
     with hydra_initialized():
         grid, searching = read_grid(overrides)
@@ -63,9 +63,12 @@ def prepare_race(overrides: Sequence[str]) -> "Race":
         composed, default_rates = entrants.with_initial_rates(given)
         if default_rates:
             grid = replace(grid, swept=grid.swept | {RATE})
-        sweep = prepare_sweep(grid, composed, racing=True)
+        sweep = prepare_sweep(grid, composed, racing=True, planning=planning)
     if unknown := [job.label for job in sweep.jobs if job.steps is None]:
-        raise Refusal(f"A race counts its jobs' steps, and the model or the data of {unknown[0]} is out of reach here.")
+        raise Refusal(
+            f"A race counts its jobs' steps, and the model or the data of {unknown[0]} is out of reach here. "
+            "Check model.path and data.path, your login to the hub, and your connection."
+        )
     return Race(sweep, given[0].config.race, default_rates, time_budget)
 
 
@@ -89,16 +92,7 @@ class Race:
         state = self.state
         self.time_budget.begin(self.sweep.folder, self.record)
         try:
-            for cut in range(1, CUTS + 1):
-                is_complete = self._run_round(cut)
-                if not is_complete:
-                    self._keep_only_leaders()
-                    break
-            finals.run_last_round(state)
-            if not self.record.ran_out:
-                finals.replace_flagged_finalists(state)
-            if not self.record.ran_out:
-                finals.repeat_with_other_seeds(state)
+            self.run_rounds()
         finally:
             self.time_budget.save()
 
@@ -107,6 +101,19 @@ class Race:
         comparison = self._compare_jobs()
         self.time_budget.save()
         return SweepOutcome(self.sweep, all_jobs(state.settings), comparison=comparison, notes=self.record.summary)
+
+    def run_rounds(self) -> None:
+        """Run every round, and then the replacements and further seeds. A planned race ends with `NeedsTraining`."""
+        for cut in range(1, CUTS + 1):
+            is_complete = self._run_round(cut)
+            if not is_complete:
+                self._keep_only_leaders()
+                break
+        finals.run_last_round(self.state)
+        if not self.record.ran_out:
+            finals.replace_flagged_finalists(self.state)
+        if not self.record.ran_out:
+            finals.repeat_with_other_seeds(self.state)
 
     def _run_round(self, cut: int) -> bool:
         """Run round number `cut`: train, add further rates or retries, and stop the losers.

@@ -37,6 +37,14 @@ FAILED = "it failed"
 OUT_OF_TIME = "the budget ran out"
 
 
+class NeedsTraining(Exception):
+    """Stops a race that is only being planned, at the first jobs that it would have to train."""
+
+    def __init__(self, jobs: Sequence[SweepJob]) -> None:
+        super().__init__()
+        self.jobs = jobs
+
+
 class RoundSchedule:
     """Computes the step at which each job pauses in each round, so that all have seen the same amount of data.
 
@@ -182,6 +190,11 @@ class RaceState:
         self.repeats.append(job)
         return job
 
+    def may_retry(self, method: str) -> bool:
+        """True if a method can still get a copy with `retain.weight`: it has none, and runs on the packed engine."""
+        configs = [setting.jobs[0].config for setting in self.settings if setting.lane.method == method]
+        return not any(config.retain.weight or config.engine.name != "packed" for config in configs)
+
     def retry_with_retention(self, standings: Standings) -> list[Setting]:
         """Add a copy with `retain.weight` of each method's best setting, if only forgetting bars that setting.
 
@@ -192,8 +205,7 @@ class RaceState:
         added = []
         leader = next((standing for standing in standings.values() if not standing.is_barred), None)
         for method in self.first_settings_per_method:
-            configs = [setting.jobs[0].config for setting in self.settings if setting.lane.method == method]
-            if any(config.retain.weight or config.engine.name != "packed" for config in configs):
+            if not self.may_retry(method):
                 continue
             settings = {standing: setting for setting, standing in standings.items() if setting.lane.method == method}
             barred = bracket.best_barred_for_forgetting(list(settings))
@@ -230,6 +242,10 @@ class RaceState:
         """Train the jobs that are not done, until they end or `should_continue` returns False."""
         executor = self.sweep.executor
         pending = [job for job in jobs if not job.is_done]
+        if self.sweep.checker.planning:
+            if pending:
+                raise NeedsTraining(pending)
+            return
         self.time_budget.save()
         if pending and should_continue():
             record_jobs(self.sweep.folder, jobs, executor.concurrent_job_count(pending), self._steps_of_later_rounds())
