@@ -116,7 +116,7 @@ def test_plan_sweeps_over_experiments_outside_the_checkout_and_trains_nothing(ti
 
 def test_plan_expands_a_grid_as_the_sweep_does(tiny, capsys):
     overrides = tiny.overrides("rl_method=glob(i*)", "engine=packed,trl", "engine.micro_batch=2", "sweep_metric=loss")
-    status, out, _ = command(capsys, "plan", "-m", *overrides)
+    status, out, _ = command(capsys, "plan", "-m", *overrides, "data.eval_fraction=0.25")
     assert (status, out.count("The run is valid"), out.count("left out engine.micro_batch=2")) == (0, 2, 1)
 
 
