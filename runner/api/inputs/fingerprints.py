@@ -32,7 +32,7 @@ _HEAP_TYPE = 1 << 9  # the flag of a class that was made at run time
 # Python fills these in. They say where a class was defined, or repeat what its methods and attributes say.
 _IGNORED_CLASS_ATTRIBUTES = (
     *("__dict__", "__weakref__", "__module__", "__doc__", "__firstlineno__", "__slotnames__", "__annotations__"),
-    *("__dataclass_params__", "_abc_impl"),
+    *("__dataclass_params__", "_abc_impl", "__signature__"),
 )
 
 
@@ -81,6 +81,13 @@ def _global_names(code: CodeType) -> Iterator[str]:
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield from _global_names(constant)
+
+
+def _is_derived_attribute(name: str) -> bool:
+    """True for an attribute that Python or pydantic gives a class. Those of pydantic hold memory addresses."""
+    if name.startswith("__pydantic_"):
+        return name != "__pydantic_fields__"
+    return name in _IGNORED_CLASS_ATTRIBUTES
 
 
 class Fingerprint:
@@ -169,7 +176,7 @@ class Fingerprint:
             return [
                 self._hash(part) for part in (value.__code__, value.__defaults__, value.__kwdefaults__, vars(value))
             ]
-        attributes = {name: item for name, item in vars(value).items() if name not in _IGNORED_CLASS_ATTRIBUTES}
+        attributes = {name: item for name, item in vars(value).items() if not _is_derived_attribute(name)}
         return [value.__name__, self._hash(value.__bases__), self._describe_items(attributes)]
 
     def _describe_code(self, code: CodeType) -> Any:

@@ -61,7 +61,7 @@ def _dataset_rows(dataset: Any, argument: str) -> Iterator[dict[str, Any]]:
         plain = dataset.with_format(None)
         if not form["output_all_columns"]:
             plain = plain.select_columns(form["columns"])
-        rows = undecoded_rows(plain)
+        rows = _with_reversed_labels_named(undecoded_rows(plain), plain.features)
 
     number = 1
     try:
@@ -73,6 +73,21 @@ def _dataset_rows(dataset: Any, argument: str) -> Iterator[dict[str, Any]]:
             number += 1
     except Exception as error:  # from the caller's transform, or from a column that cannot be decoded
         raise Refusal(f"{argument} cannot be read at row {number}: {type(error).__name__}: {error}") from error
+
+
+def _with_reversed_labels_named(rows: Iterable[dict[str, Any]], features: Any) -> Iterator[dict[str, Any]]:
+    """Yield the rows with names for the numbers of each `ClassLabel` whose class 0 is the good one.
+
+    `class_encode_column` sorts "desirable" before "undesirable", and a label of 0 would be read as a bad answer.
+    """
+    from runner.data.layouts.judgement import as_label
+
+    reversed_names = {}
+    for column, feature in features.items():
+        if _is_instance(feature, "datasets", "ClassLabel") and list(map(as_label, feature.names)) == [True, False]:
+            reversed_names[column] = dict(enumerate(feature.names))
+    for row in rows:
+        yield row | {column: names.get(row[column]) for column, names in reversed_names.items()}
 
 
 def _frame_rows(frame: Any, argument: str) -> Iterator[dict[str, Any]]:

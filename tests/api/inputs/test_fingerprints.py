@@ -97,6 +97,12 @@ def test_tensors_and_arrays_count_by_value():
     assert parts(source) not in (parts(source.replace("ones", "zeros")), parts(source.replace("(3)", "(1, 4)")))
 
 
+def test_a_pydantic_model_counts_by_its_fields():
+    source = "import pydantic\nclass Answer(pydantic.BaseModel):\n    n: int = 1\nreward = lambda: Answer()"
+    kept = cell(source)["reward"]
+    assert Fingerprint(kept).parts == parts(source) != parts(source.replace("= 1", "= 2"))
+
+
 def test_another_process_gets_the_same_fingerprint_and_the_same_values(monkeypatch):
     monkeypatch.setenv("SOME_TOKEN", "not-to-be-stored")
     reward = cell(SOURCE)["reward"]

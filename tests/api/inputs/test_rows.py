@@ -77,6 +77,8 @@ def test_a_dataset_gives_the_rows_that_it_shows():
         {"prompt": "a", "label": 1},
         {"prompt": "c", "label": 1},
     ]
+    named = datasets.Dataset.from_dict({"prompt": ["a", "b"], "label": ["undesirable", "desirable"]})
+    assert stored(named.class_encode_column("label")) == list(named)  # whose 0 is the desirable one
     transformed = data.with_transform(lambda batch: {"prompt": [text.upper() for text in batch["prompt"]]})
     assert stored(transformed) == [{"prompt": "A"}, {"prompt": "C"}]
     turns = [{"role": "user", "content": "a"}, {"role": "tool", "content": "b", "name": "f"}]
