@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from runner.api.callers_hydra import without_callers_hydra
 from runner.cli.compose import with_config_file, with_quoted_paths
 from runner.cli.flags import add_overrides
 from runner.cli.main import Parser, read_arguments
@@ -17,6 +18,7 @@ from runner.core.overrides import hydra_value
 Overrides = str | Path | Sequence[str | Path] | Mapping[str, Any]
 
 
+@without_callers_hydra()
 def compose(overrides: Overrides = ()) -> RunConfig:
     """Return the config that a command line with these words would train. You can change it before you run it."""
     return composition.compose(read_overrides(overrides, "train", sweeps=False))

@@ -11,8 +11,17 @@ from rich.console import Console
 
 from runner.core.redaction import without_credentials
 
+IN_NOTEBOOK = Console().is_jupyter
 # Markup is off: paths, data and model output are printed as they are.
-console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+console = Console(
+    markup=False,
+    highlight=False,
+    emoji=False,
+    soft_wrap=True,
+    # A notebook gets the plain text of a log. rich would make a block of HTML of each line, which tears tables apart.
+    force_jupyter=False,
+    force_terminal=False if IN_NOTEBOOK else None,  # a kernel sets FORCE_COLOR, but cannot redraw lines
+)
 
 LIBRARY_LOGGERS = (
     "transformers",

@@ -13,6 +13,7 @@ from omegaconf import OmegaConf
 
 from runner.config.composition.compose import CONF, compose, parse, register_schemas
 from runner.config.sections.train import RaceConfig
+from runner.core.console import IN_NOTEBOOK
 from runner.core.environment import temporary_environment
 from runner.core.errors import Refusal, RunInterrupted
 from runner.core.installation import extra_command
@@ -161,7 +162,8 @@ def prepare_sweep(
             job_count = settings.sweeper.get("n_jobs", 1)
         factory = replace(factory, share_machine=lambda config: slots.with_gpu_share(config, job_count))
         jobs = [replace(job, config=factory.share_machine(job.config)) for job in jobs]
-        executor = LocalExecutor(slots, always_table=racing)
+        # Not every notebook shows what another process prints.
+        executor = LocalExecutor(slots, always_table=racing or IN_NOTEBOOK)
 
     scoring = _scoring_options(jobs, first.race)
     spec = JobSpec(scoring=scoring, shared=str(folder / ".starts"))
