@@ -60,7 +60,9 @@ def _as_word(key: str, value: Any, sweeps: bool) -> str:
     """Return the override for one item of a dict. Text stays text, even with a comma or `${` in it."""
     if _holds_function(value):
         raise Refusal(f"{key} holds a function, and an override is text. Pass functions as rewards= or tools=.")
-    if sweeps and isinstance(value, list | tuple | range) and value:
+    if sweeps and isinstance(value, list | tuple | range):
+        if not value:
+            raise Refusal(f"{key} has no values to try. To set it to an empty list, write [[]].")
         return f"{key}={','.join(map(hydra_value, value))}"
     return f"{key}={hydra_value(value)}"
 
