@@ -7,8 +7,7 @@ from typing import Any
 
 from runner.api.callers_hydra import without_callers_hydra
 from runner.cli.compose import with_config_file, with_quoted_paths
-from runner.cli.flags import add_overrides
-from runner.cli.main import Parser, read_arguments
+from runner.cli.main import read_arguments
 from runner.config.composition import compose as composition
 from runner.config.schema import RunConfig
 from runner.core.errors import Refusal, excerpt
@@ -16,6 +15,7 @@ from runner.core.overrides import hydra_value
 
 # The words of a command line, as a list or as one string, or a dict of keys and their values.
 Overrides = str | Path | Sequence[str | Path] | Mapping[str, Any]
+CONFIG_FLAGS = ("--config-dir", "-cd", "--config-path", "-cp", "--config-name", "-cn")
 
 
 @without_callers_hydra()
@@ -76,10 +76,7 @@ def _holds_function(value: Any) -> bool:
 
 def _refuse_other_flags(words: Sequence[str]) -> None:
     """Refuse a flag such as --help or --cfg, with which the command line prints something instead of training."""
-    parser = Parser("runner", add_help=False, allow_abbrev=False)
-    add_overrides(parser)
-    _, unknown = parser.parse_known_intermixed_args(words)
-    for word in unknown:
-        if word.startswith("-"):
-            flag = word.partition("=")[0]
+    for word in words:
+        flag = word.partition("=")[0]
+        if word.startswith("-") and flag not in CONFIG_FLAGS:
             raise Refusal(f"{flag} cannot be used from Python. Remove it: a setting is written KEY=VALUE.")

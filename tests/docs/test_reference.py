@@ -23,7 +23,7 @@ ARGUMENTS = {
     **{"allow_flagged": True, "retain": None, "retain_limit": 0.1, "trust_code": False, "gpus": 1, "tools": []},
     **{"format": "hf", "dtype": "fp32", "quantize": None, "llama_cpp": [], "check": True, "check_only": False},
     **{"push": None, "public": False, "chat": True, "system": "Be brief.", "max_new_tokens": 4, "temperature": 1.0},
-    "reward_timeout": None,
+    **{"reward_timeout": None, "train_data": None, "eval_data": None, "out": None, "urls": None},
     **{"top_p": 0.9, "seed": 1, "samples": 2, "method": None},
 }
 
@@ -131,7 +131,7 @@ def test_a_function_takes_the_arguments_shown(signature, tmp_path):
     name, listed = re.fullmatch(r"(\w+)\((.*)\)", signature).groups()
     missing = tmp_path / "missing"
     values = {"run": missing, "folders": [missing], "file": missing, "input": missing, "prompts": ["Hello"]}
-    values |= {"out": tmp_path / "out", "output": tmp_path / "out.jsonl"}
+    values |= {"out": tmp_path / "out", "output": tmp_path / "out.jsonl", "overrides": [f"{missing}.yaml"]}
     values["config"] = runner.RunConfig(init_from=str(missing), output_dir=str(tmp_path / "out"))
 
     words = listed.removesuffix(", ...").split(", ")

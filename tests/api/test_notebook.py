@@ -1,0 +1,34 @@
+"""The quickstart notebook runs in a real kernel, in an empty folder and without standard input."""
+
+from pathlib import Path
+
+import nbformat
+import pytest
+from nbclient import NotebookClient
+
+NOTEBOOK = Path(__file__).parents[2] / "examples/quickstart.ipynb"
+# A model whose tokenizer spells any text.
+MODEL = Path(__file__).parents[1] / "released/fixtures/43b4b5a/root/model"
+
+
+def test_the_notebook_is_valid_and_stores_no_output():
+    notebook = nbformat.read(NOTEBOOK, as_version=4)
+    nbformat.validate(notebook)
+    assert not any(cell.get("outputs") or cell.get("execution_count") for cell in notebook.cells)
+
+
+@pytest.mark.full
+def test_the_notebook_goes_from_data_to_a_race_to_a_chat(tmp_path, monkeypatch):
+    monkeypatch.setenv("ESPALIER_MODEL", str(MODEL))
+    monkeypatch.setenv("IPYTHONDIR", str(tmp_path / "ipython"))
+    notebook = nbformat.read(NOTEBOOK, as_version=4)
+    NotebookClient(notebook, timeout=900, resources={"metadata": {"path": tmp_path}}).execute()
+
+    *_, race, table, chat = (cell.outputs for cell in notebook.cells if cell.cell_type == "code")
+    progress = "".join(output.text for output in race)  # it is plain text, and has no blocks of HTML
+    assert "Round 1 of 4" in progress and "Report: " in progress and "\x1b" not in progress
+    shown = table[-1].data["text/plain"]
+    assert "train.lr-0.001" in shown and "train.lr-0.0001" in shown
+    conversation = "".join(output.text for output in chat if output.name == "stdout")
+    assert conversation.count("> What is the capital of") == 2
+    assert (tmp_path / "outputs/quickstart/report.html").is_file()
