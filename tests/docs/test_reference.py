@@ -19,8 +19,8 @@ FILLED_IN_LATER = ("judge:request", "hydra.launcher.max_num_timeout")
 # A value for each keyword of the Python API's functions.
 ARGUMENTS = {
     "images": None,
-    **{"by": "accuracy", "rows": 5, "answers": 1, "data": None, "rewards": [], "tasks": [], "task_limit": None},
-    **{"allow_flagged": True, "retain": None, "retain_limit": 0.1, "trust_code": False, "gpus": 1, "tools": []},
+    **{"by": "accuracy", "rows": 5, "answers": 1, "data": None, "rewards": None, "tasks": [], "task_limit": None},
+    **{"allow_flagged": True, "retain": None, "retain_limit": 0.1, "trust_code": False, "gpus": 1, "tools": None},
     **{"format": "hf", "dtype": "fp32", "quantize": None, "llama_cpp": [], "check": True, "check_only": False},
     **{"push": None, "public": False, "chat": True, "system": "Be brief.", "max_new_tokens": 4, "temperature": 1.0},
     **{"reward_timeout": None, "train_data": None, "eval_data": None, "out": None, "urls": None},
