@@ -37,9 +37,8 @@ def broken_links(page):
         if parts.scheme:
             continue
         target = page.parent / (unquote(parts.path) or page.name)
-        if not target.exists():
-            broken.append(link)
-        elif parts.fragment and target.suffix == ".md" and parts.fragment not in anchors(target):
+        names_heading = parts.fragment and target.suffix == ".md"
+        if not target.exists() or (names_heading and parts.fragment not in anchors(target)):
             broken.append(link)
     return broken
 
