@@ -45,6 +45,7 @@ _RENAMED: dict[tuple[str, ...], dict[str, str]] = {
         "eos_token": "model.eos_token",
         "pad_token": "model.pad_token",
         "system_prompt": "data.system",
+        "teacher_model_name_or_path": "rl_method.teacher",
         "dataset_streaming": "data.streaming",
     },
     (LLAMA_FACTORY,): {
@@ -71,7 +72,6 @@ _RENAMED: dict[tuple[str, ...], dict[str, str]] = {
     },
     (AXOLOTL, LLAMA_FACTORY): {
         "loraplus_lr_ratio": "train.lora_plus_ratio",
-        "simpo_gamma": "rl_method.gamma",
         "dpo_label_smoothing": "rl_method.label_smoothing",
     },
     (TRL, LLAMA_FACTORY): {
@@ -85,6 +85,7 @@ _RENAMED: dict[tuple[str, ...], dict[str, str]] = {
         "trust_remote_code": "model.trust_remote_code",
         "lora_alpha": "adapter.alpha",
         "lora_dropout": "adapter.dropout",
+        "simpo_gamma": "rl_method.gamma",
         "learning_rate": "train.lr",
         "weight_decay": "train.weight_decay",
         "adam_epsilon": "train.eps",
@@ -207,7 +208,8 @@ NOT_NEEDED = {
         "dataloader_pin_memory dataloader_prefetch_factor remove_unused_columns skip_prepare_dataset "
         "push_dataset_to_hub dataloader_persistent_workers "
         "num_dataset_shards_to_save preprocessing_num_workers streaming_multipack_buffer_size ds_type "
-        "preprocess_shards overwrite_cache preprocessing_batch_size tokenized_path data_shared_file_system"
+        "preprocess_shards overwrite_cache preprocessing_batch_size tokenized_path data_shared_file_system "
+        "no_remove_unused_columns label_names"
     ),
     "loading and the processes are arranged for you": (
         "ddp ddp_* local_rank world_size device device_map low_cpu_mem_usage lora_on_cpu gpu_memory_limit max_memory "

@@ -46,7 +46,7 @@ def named_source(entry: KeyReader) -> SourceConfig:
 def sources_by_file(entry: KeyReader, source: SourceConfig) -> list[SourceConfig]:
     """Read the rest of an entry as `load_dataset` does, and return `source`, or a copy for each of its `data_files`."""
     path = source.path
-    files = entry.take("data_files", [], list[str])
+    files = _files_of_split(entry, source)
     revision = entry.take("revision", None, str)
     name = entry.take("name", None, str)
     is_hub = is_hub_id(path)
@@ -62,6 +62,21 @@ def sources_by_file(entry: KeyReader, source: SourceConfig) -> list[SourceConfig
     if not files:
         return [source]
     return [dataclasses.replace(source, path=file) for file in files]
+
+
+def _files_of_split(entry: KeyReader, source: SourceConfig) -> list[str]:
+    """Return an entry's `data_files`. If it lists them by split, take those of the source's, whose slice remains."""
+    files: list[str]
+    if not isinstance(entry.values.get("data_files"), dict):
+        files = entry.take("data_files", [], list[str])
+        return files
+
+    name, bracket, rows = (source.split or "train").partition("[")
+    files = entry.section("data_files").take(name, [], list[str])
+    if not files:
+        raise Refusal(f"{entry.prefix}data_files has no files for the split {name}. Add them, or name another split.")
+    source.split = f"train{bracket}{rows}"
+    return files
 
 
 def _hub_url(file: str, repository: str, revision: str | None) -> str:

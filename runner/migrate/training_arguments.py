@@ -33,6 +33,7 @@ def translate_training_arguments(
         train.max_steps = None
     if keys.take("use_cpu", False, bool):
         translation.config.hardware.device = "cpu"
+    keys.record_not_needed("full_determinism", "it only makes the rounding repeatable")
     keys.record_not_needed("data_seed", "train.seed orders the rows")
 
     translate_optimizer(keys, "optim")
@@ -71,6 +72,11 @@ def _translate_intervals(keys: KeyReader, defaults: Mapping[str, Any]) -> None:
     elif strategy != "steps" and train.eval_every:
         train.eval_every = 0
         keys.record_not_needed("eval_steps", "eval_strategy is not steps")
+    if train.keep_checkpoints < 1:  # transformers' way to keep them all
+        keys.translation.reset("train.keep_checkpoints")
+        keys.note(
+            "save_total_limit", f"The last {train.keep_checkpoints} are kept. Raise train.keep_checkpoints for more."
+        )
     if train.max_steps:
         train.epochs = 1.0
         keys.record_not_needed("num_train_epochs", "max_steps wins")

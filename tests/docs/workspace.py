@@ -20,6 +20,9 @@ RELEASE = "43b4b5a"  # its fixtures have a model that spells any text and ends i
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SHORT = ["train.max_steps=1", "train.batch_size=2", "data.max_rows=12"]
 
+TRL = f"model_name_or_path: {DEFAULT_MODEL}\ndataset_name: pairs.jsonl\n"
+LLAMA_FACTORY = f"model_name_or_path: {DEFAULT_MODEL}\nstage: sft\ndataset: shelves\ndataset_dir: .\n"
+DATASET_INFO = '{"shelves": {"file_name": "pairs.jsonl", "columns": {"prompt": "question", "response": "chosen"}}}'
 AXOLOTL = f"""\
 base_model: {DEFAULT_MODEL}
 rl: dpo
@@ -80,6 +83,9 @@ class Workspace:
         self.models = models
         shutil.copytree(REPOSITORY / "examples", path / "examples", ignore=shutil.ignore_patterns("__pycache__"))
         (path / "axolotl.yml").write_text(AXOLOTL, encoding="utf-8")
+        (path / "trl_dpo.yaml").write_text(TRL, encoding="utf-8")
+        (path / "llamafactory.yaml").write_text(LLAMA_FACTORY, encoding="utf-8")
+        (path / "dataset_info.json").write_text(DATASET_INFO, encoding="utf-8")
         self._write_data()
         self._write_feedback()
 

@@ -9,10 +9,12 @@ from runner.config.composition.compose import compose
 from runner.config.storage import walk
 from runner.core.errors import Refusal
 from runner.migrate.trl.commands import COMMANDS, command_defaults
+from runner.runs.folder import RunFolder
 from tests.support.commands import command
-from tests.support.tiny import pair_rows, write_jsonl
+from tests.support.tiny import column, pair_rows, write_jsonl
 
 BASE = {"model_name_or_path": "org/model", "dataset_name": "org/rows"}
+NAMED_REWARDS = ["think_format_reward", "get_soft_overlong_punishment"]
 
 
 @pytest.fixture
@@ -71,6 +73,28 @@ MEANINGS = [
         {"datasets": [{"path": "json", "data_files": "a.jsonl"}], "test_split_size": 0.2, "report_to": ["tensorboard"]},
         "data.path=a.jsonl data.eval_fraction=0.2 tensorboard=true",
     ),
+    (
+        "sft",
+        {"datasets": [{"path": "json", "data_files": {"train": "a.jsonl", "dev": "b.jsonl"}, "split": "dev[:5]"}]},
+        "data.path=b.jsonl data.split=train[:5]",
+    ),
+    (
+        "sft",
+        {"lr_scheduler_type": "warmup_stable_decay", "max_steps": 10, "warmup_steps": 2}
+        | {"lr_scheduler_kwargs": '{"num_decay_steps": 5, "num_stable_steps": 3, "min_lr_ratio": 0.1}'},
+        "train.schedule=wsd train.warmup=2 train.decay=5 train.min_lr_ratio=0.1",
+    ),
+    (None, {"output_dir": "out/orpo", "beta": 0.2}, "rl_method.name=orpo rl_method.beta=0.2 train.lr=1.0e-6"),
+    (
+        None,
+        {"loss_type": "simpo", "simpo_gamma": 1},
+        "rl_method.name=simpo rl_method.beta=0.1 rl_method.gamma=1 rl_method.cpo_alpha=1",
+    ),
+    (
+        None,
+        {"teacher_model_name_or_path": "org/big", "beta": 0.5},
+        "rl_method.name=distill rl_method.teacher=org/big rl_method.beta=0.5 train.batch_size=8",
+    ),
 ]
 
 
@@ -122,7 +146,7 @@ def test_what_changes_training_and_has_no_equivalent_is_lost(converted):
     [
         ({"beta": 0.1}, [], "Add --method dpo or --method kto."),
         ({}, ["--method=ppo"], "is one of sft"),
-        ({"stage": "sft"}, [], "LLaMA-Factory"),
+        ({"stage": "sft"}, ["--method=sft"], "Remove it"),
         ({"base_model": "a/b"}, ["--method=sft"], "Remove it"),
     ],
 )
@@ -138,21 +162,17 @@ def test_a_config_whose_method_is_unclear_is_refused(tmp_path, capsys, keys, arg
     [
         ("sft", {"system_prompt": "wfa", "use_peft": True}),
         ("dpo", {"beta": 0.2}),
-        ("grpo", {"num_generations": 4, "max_completion_length": 8, "reward_funcs": ["think_format_reward"]}),
+        ("grpo", {"num_generations": 4, "max_completion_length": 8, "reward_funcs": NAMED_REWARDS}),
     ],
 )
-def test_a_converted_config_passes_plan(tiny, tmp_path, capsys, converted, method, keys):
+def test_a_converted_config_trains(tiny, tmp_path, capsys, converted, method, keys):
     data = tiny.pairs
     if method == "sft":
         data = write_jsonl(
             tmp_path / "chats.jsonl", [{"messages": row["prompt"] + row["chosen"]} for row in pair_rows()]
         )
+    keys = keys | {"max_steps": 2, "learning_rate": 0.01, "output_dir": str(tmp_path / "run")}
     values, _ = converted({"model_name_or_path": str(tiny.model()), "dataset_name": str(data), **keys})
-    status, _, error = command(capsys, "plan", tmp_path / "mine.yaml", f"cache_dir={tmp_path}")
+    status, _, error = command(capsys, tmp_path / "mine.yaml", f"cache_dir={tmp_path}", "hardware=cpu")
     assert (status, values["rl_method.name"]) == (0, method), error
-
-
-def test_a_run_of_an_unconverted_config_names_the_command_that_converts_it(tmp_path, capsys):
-    (source := tmp_path / "config.yaml").write_text(yaml.safe_dump(BASE))
-    status, _, error = command(capsys, "plan", source)
-    assert status == 2 and "is a config of TRL" in error and f"convert {source}" in error
+    assert column(RunFolder(tmp_path / "run"), "lr") == pytest.approx([0.01, 0.005])  # TRL's schedule is linear

@@ -115,6 +115,9 @@ def _sampled_sources(keys: KeyReader, dataset: Dataset) -> list[SourceConfig]:
             "num_samples", f"It takes the first {rest:,} rows, where LLaMA-Factory draws them at random."
         )
         sources.append(dataclasses.replace(source, split=f"{source.split or 'train'}[:{rest}]"))
+        # A slice is one of the split `train`, which leaves out a folder's files that are named after another.
+        if size and _count_rows(keys, sources[-1], rest) != rest:
+            dataset.entry.record_lost("num_samples", "Some files are named after another split. Join them into one.")
     return sources
 
 

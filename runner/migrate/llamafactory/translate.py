@@ -56,6 +56,7 @@ def translate_llamafactory(values: dict[str, Any], gpus: int | None, folder: Pat
     translation = Translation(RunConfig(), peer=LLAMA_FACTORY)
     config = translation.config
     keys = KeyReader(values, translation)
+    keys.take("do_train")
     _choose_method(keys)
     config.adapter.r = RENAMED_DEFAULTS["lora_rank"]
     if hasattr(config.rl_method, "beta"):

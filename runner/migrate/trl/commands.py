@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+import warnings
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import cache
@@ -10,6 +11,7 @@ from typing import Any
 
 from runner.core.console import quiet_libraries
 from runner.core.errors import Refusal
+from runner.core.user_code import load_object
 from runner.data.layouts.detection import ColumnLayout
 from runner.data.readers.paths import is_hub_id
 from runner.data.records import Tally
@@ -25,11 +27,21 @@ COMMANDS = {
     "grpo": "GRPOConfig",
     "rloo": "RLOOConfig",
 }
+# These share most of their keys with a command above, so a config is taken for one of them only if it says so.
+# ORPO and CPO have example scripts that read the same YAML.
+NAMED_COMMANDS = {
+    "distillation": "DistillationConfig",
+    "orpo": "experimental.orpo.ORPOConfig",
+    "cpo": "experimental.cpo.CPOConfig",
+}
+_TELLING_KEYS = {"teacher_model_name_or_path": "distillation", "cpo_alpha": "cpo", "simpo_gamma": "cpo"}
 # The keys that a command's script adds, or that earlier versions of TRL had.
 _MORE_KEYS = {
     "sft": ("max_seq_length",),
     "dpo": ("max_prompt_length", "max_completion_length", "rpo_alpha"),
     "kto": ("max_prompt_length", "max_completion_length"),
+    "orpo": ("max_prompt_length",),
+    "cpo": ("max_prompt_length",),
     "grpo": ("max_prompt_length", "reward_funcs", "reward_model_name_or_path"),
     "rloo": ("max_prompt_length", "reward_funcs", "reward_model_name_or_path"),
 }
@@ -49,8 +61,10 @@ def command_defaults(command: str) -> dict[str, Any]:
     quiet_libraries()
     import trl
 
+    with warnings.catch_warnings(action="ignore"):  # importing trl.experimental warns
+        arguments = load_object(f"trl.{(COMMANDS | NAMED_COMMANDS)[command]}", "TRL's class")
     defaults: dict[str, Any] = dict.fromkeys(_MORE_KEYS.get(command, ()))
-    for options in (trl.ScriptArguments, trl.ModelConfig, trl.DatasetMixtureConfig, getattr(trl, COMMANDS[command])):
+    for options in (trl.ScriptArguments, trl.ModelConfig, trl.DatasetMixtureConfig, arguments):
         for field in dataclasses.fields(options):
             if field.default_factory is dataclasses.MISSING:
                 defaults[field.name] = field.default
@@ -65,13 +79,20 @@ def infer_command(values: Mapping[str, Any], path: Path) -> tuple[str, str]:
     The keys decide first, then a command's name in that of the file or of its `output_dir`, then the data, and
     last a folder that is named after a command.
     """
+    for key, command in _TELLING_KEYS.items():
+        if values.get(key) is not None:
+            return command, "its keys"
+    if values.get("loss_type") == "simpo":
+        return "cpo", "its keys"
     fitting = _commands_by_keys(values)
+    output_dir = Path(str(values.get("output_dir")))
+    words = set(re.findall("[a-z]+", f"{path.stem} {output_dir.name}".lower()))
+    if "dpo" in fitting and len(scripts := words & {"orpo", "cpo"}) == 1 and "dpo" not in words:
+        return scripts.pop(), "its name or its output_dir"
     if len(fitting) == 1:
         return fitting.pop(), "its keys"
 
-    output_dir = Path(str(values.get("output_dir")))
-    names = f"{path.stem} {output_dir.name}".lower()
-    named = fitting & set(re.findall("[a-z]+", names))
+    named = fitting & words
     if len(named) == 1:
         return named.pop(), "its name or its output_dir"
     if fitting == _ONLINE:

@@ -1,6 +1,7 @@
 """Translates TRL's keys for the data: its sources, the held-out rows, the length limit and the trained tokens."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from runner.config.sections.data import SourceConfig
@@ -59,7 +60,11 @@ def _translate_named_dataset(keys: KeyReader) -> None:
     split = keys.take("dataset_train_split", "train", str)
     if split != "train":
         data.split = split
-    if _evaluates(keys):
+    if _evaluates(keys) and Path(data.path).is_file():
+        keys.translation.reset("data.eval_fraction")
+        keys.take("dataset_test_split")
+        keys.note("eval_strategy", f"A single file has no test split, so {data.eval_fraction:.0%} of it is held out.")
+    elif _evaluates(keys):
         keys.translation.reset("data.eval_fraction")
         data.eval_split = keys.take("dataset_test_split", "test", str)
         data.max_eval_rows = EVERY_ROW

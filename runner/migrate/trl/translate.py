@@ -10,20 +10,28 @@ from typing import Any
 from runner.config.peers import TRL, why_not_needed
 from runner.config.schema import RunConfig
 from runner.core.errors import Refusal
+from runner.methods.base import Method
+from runner.methods.distill import Distill
 from runner.methods.dpo import DPO
 from runner.methods.grpo import GRPO
 from runner.methods.online import OnlineMethod
 from runner.methods.registry import METHODS
+from runner.methods.simpo import SimPO
 from runner.migrate.online import NO_SERVER, as_file_reference, translate_online_options, translate_reward_scaling
 from runner.migrate.translation import KeyReader, Translation
-from runner.migrate.trl.commands import COMMANDS, command_defaults, infer_command
+from runner.migrate.trl.commands import COMMANDS, NAMED_COMMANDS, command_defaults, infer_command
 from runner.migrate.trl.data import translate_data
 from runner.migrate.trl.images import translate_images
 from runner.migrate.trl.model import translate_model
 from runner.migrate.trl.training import translate_training
 
-# The rewards that TRL's scripts know by name, and that are plain functions of `trl.rewards`.
-NAMED_REWARDS = ("accuracy_reward", "reasoning_accuracy_reward", "think_format_reward")
+# The import path of each reward that TRL's scripts know by name.
+NAMED_REWARDS = {
+    "accuracy_reward": "trl.rewards.accuracy_reward",
+    "reasoning_accuracy_reward": "trl.rewards.reasoning_accuracy_reward",
+    "think_format_reward": "trl.rewards.think_format_reward",
+    "get_soft_overlong_punishment": "runner.migrate.trl.rewards.soft_overlong_punishment",
+}
 
 
 def translate_trl(values: dict[str, Any], gpus: int | None, path: Path, command: str | None) -> Translation:
@@ -34,10 +42,10 @@ def translate_trl(values: dict[str, Any], gpus: int | None, path: Path, command:
     evidence = None
     if command is None:
         command, evidence = infer_command(values, path)
-    elif command not in COMMANDS:
-        raise Refusal(f"--method is one of {', '.join(COMMANDS)}.")
+    elif command not in COMMANDS | NAMED_COMMANDS:
+        raise Refusal(f"--method is one of {', '.join(COMMANDS | NAMED_COMMANDS)}.")
     defaults = command_defaults(command)
-    translation = Translation(RunConfig(rl_method=METHODS[command]()), peer=TRL)
+    translation = Translation(RunConfig(rl_method=_method_of(command, values, defaults)), peer=TRL)
     keys = KeyReader(values, translation)
     if evidence:
         keys.note(
@@ -59,6 +67,15 @@ def translate_trl(values: dict[str, Any], gpus: int | None, path: Path, command:
     return translation
 
 
+def _method_of(command: str, values: dict[str, Any], defaults: dict[str, Any]) -> Method:
+    """Return our method for one of TRL's commands. Its CPO trainer also has the loss of SimPO."""
+    if command == "cpo" and values.get("loss_type") == "simpo":
+        return SimPO(beta=defaults["beta"], cpo_alpha=defaults["cpo_alpha"], gamma=defaults["simpo_gamma"])
+    if command == "distillation":
+        return Distill()
+    return METHODS[command]()
+
+
 def _translate_method(keys: KeyReader, folder: Path) -> None:
     """Set the method's own keys, most of which have the names and the defaults that they have in TRL."""
     method = keys.translation.config.rl_method
@@ -70,11 +87,14 @@ def _translate_method(keys: KeyReader, folder: Path) -> None:
         keys.record_lost_unless("loss_type", ("nll", "chunked_nll"), "SFT has the plain negative log-likelihood.")
     elif method.name == "kto":
         keys.record_lost_unless("loss_type", ("kto",), "KTO has its own loss only.")
+    elif method.name in ("cpo", "simpo"):
+        keys.record_lost_unless("loss_type", ("sigmoid", "simpo"), "The sigmoid loss stands in for it.")
     elif isinstance(method, DPO) and method.label_smoothing and set(method.loss_types) <= {"sigmoid", "sft"}:
         method.label_smoothing = 0.0
         keys.note("label_smoothing", "It is 0, as TRL's sigmoid loss ignores it. rl_method.label_smoothing applies it.")
     elif isinstance(method, OnlineMethod):
-        _translate_rewards(keys, method, folder)
+        if method.learns_from_rewards:
+            _translate_rewards(keys, method, folder)
         translate_online_options(keys, method)
         for key in keys.values:
             if key.startswith("vllm_") and key != "vllm_structured_outputs_regex" and keys.is_unread(key):
@@ -93,7 +113,7 @@ def _translate_rewards(keys: KeyReader, method: OnlineMethod, folder: Path) -> N
     entries = keys.take("reward_funcs", [], list[str])
     for entry in entries:
         if entry in NAMED_REWARDS:
-            method.rewards.append(f"trl.rewards.{entry}")
+            method.rewards.append(NAMED_REWARDS[entry])
         elif "." in entry:
             method.rewards.append(as_file_reference(entry, folder))
         else:
