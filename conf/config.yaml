@@ -15,6 +15,8 @@ hydra:
   output_subdir: null
   job:
     name: espalier
+  run:
+    dir: auto  # output_dir, or a new folder under outputs/
   sweep:
     dir: auto  # output_dir, or a new folder under outputs/
     subdir: auto  # named by what varies

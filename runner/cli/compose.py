@@ -1,18 +1,35 @@
 """Composes a run's config from the words of a command line."""
 
 import os
+import re
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
-from runner.config.composition.compose import GROUPS, compose, parse
-from runner.config.composition.experiments import register_file
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+
+from runner.config.composition.compose import GROUPS, compose, note, parse
+from runner.config.composition.experiments import is_stored_config, register_file
+from runner.config.composition.session import compose_presets, sources_of
+from runner.config.composition.sources import DEFAULT_PRIMARY, PRIMARY_KEY, SOURCE_KEYS, VARS, read_sources
+from runner.config.composition.values import is_selection, normalized
 from runner.config.schema import RunConfig
 from runner.core.errors import Refusal
 from runner.core.overrides import quoted
 
-__all__ = ["compose", "single_run_config", "with_config_file", "with_quoted_paths"]
+__all__ = [
+    "PATH_KEYS",
+    "asks_for_multirun",
+    "compose",
+    "is_config_file",
+    "note_unread_input",
+    "single_run_config",
+    "with_config_file",
+    "with_quoted_paths",
+]
 
-READ_BY_A_SINGLE_RUN = ("hydra.run.dir", "hydra.searchpath")
+READ_BY_A_SINGLE_RUN = ("hydra.run.dir", "hydra.job.name", *SOURCE_KEYS)
 PATH_KEYS = ("model.path", "data.path", "data.eval_path", "init_from", "output_dir", "cache_dir", "hydra.sweep.dir")
 SPLIT_KEYS = ("data.split", "data.eval_split")  # which may hold a slice, as in train[:2%]
 
@@ -27,8 +44,15 @@ def is_config_file(word: str) -> bool:
 def with_config_file(overrides: Sequence[str]) -> list[str]:
     """Return the overrides with a YAML file among them replaced by an `experiment=` override that selects it.
 
-    The file is registered with Hydra. Refuse more than one experiment.
+    The file is registered with Hydra. A run's config.yaml is taken that way also if --config-name names it. Refuse more
+    than one experiment.
     """
+    source_keys = [text for text in overrides if text.lstrip("+").partition("=")[0] in SOURCE_KEYS]
+    primary = read_sources(parse(source_keys)).primary
+    if primary is not None and is_stored_config(primary):
+        source_keys = [text for text in source_keys if not text.lstrip("+").startswith(PRIMARY_KEY)]
+        overrides = [str(primary), *(text for text in overrides if not text.lstrip("+").startswith(PRIMARY_KEY))]
+
     files = []
     rest = []
     for text in overrides:
@@ -44,7 +68,8 @@ def with_config_file(overrides: Sequence[str]) -> list[str]:
     keys = {text.lstrip("+").partition("=")[0] for text in rest}
     if len(files) > 1 or "experiment" in keys:
         raise Refusal(f"{files[0]} is this run's experiment, and a run has one. Remove the other.")
-    return [f"experiment={register_file(Path(files[0]).expanduser(), keys & set(GROUPS))}", *rest]
+    name = register_file(Path(files[0]).expanduser(), keys & set(GROUPS), sources_of(source_keys))
+    return [f"experiment={name}", *rest]
 
 
 def with_quoted_paths(overrides: Sequence[str]) -> list[str]:
@@ -68,6 +93,44 @@ def _is_misread(text: str) -> bool:
         return isinstance(override.value(), int | float | list | dict)
     except Refusal:
         return True
+
+
+def asks_for_multirun(overrides: Sequence[str]) -> bool:
+    """True if the primary config or the experiment sets `hydra.mode: MULTIRUN`, which stands for -m."""
+    if not any(text.lstrip("+").startswith(("experiment=", PRIMARY_KEY)) for text in overrides):
+        return False
+    presets = _presets_of_first_job(overrides)
+    return presets is not None and OmegaConf.select(presets, "hydra.mode") == RunMode.MULTIRUN
+
+
+def note_unread_input(overrides: Sequence[str]) -> None:
+    """Say so if a preset folder has a config.yaml that is not read, or if nothing uses a key given under `vars`."""
+    sources = sources_of(overrides)
+    file = sources.find(DEFAULT_PRIMARY)
+    if file is not None and sources.primary is None:
+        with suppress(Refusal):  # a file that is not read need not be valid
+            if not is_stored_config(file):
+                note(f"{file} is not read. To make it the primary config, add --config-name {DEFAULT_PRIMARY}.")
+
+    parsed = parse(overrides)
+    given = [override.key_or_group for override in parsed if not override.is_delete()]
+    own_keys = [key for key in given if key.startswith(f"{VARS}.")]
+    sweeps_presets = any(override.is_sweep_override() and is_selection(override, sources) for override in parsed)
+    if not own_keys or sweeps_presets or (presets := _presets_of_first_job(overrides)) is None:
+        return
+    references = " ".join(re.findall(r"\$\{[^}]*", f"{OmegaConf.to_container(presets)} {' '.join(overrides)}"))
+    for key in own_keys:
+        if not re.search(rf"[.\[]{re.escape(key.split('.')[1])}\b|\b{VARS}(?![\w.\[])", references):
+            note(f"{key} has no effect, because no value refers to ${{{key}}}.")
+
+
+def _presets_of_first_job(overrides: Sequence[str]) -> DictConfig | None:
+    """Return the presets that the overrides choose, apart from swept ones, or None if they cannot be composed yet."""
+    with suppress(Refusal):  # the verb reports it, or it concerns a plugin's method
+        sources = sources_of(overrides)
+        single = [override for override in normalized(overrides) if not override.is_sweep_override()]
+        return compose_presets([override for override in single if is_selection(override, sources)], sources)
+    return None
 
 
 def single_run_config(overrides: Sequence[str]) -> RunConfig:

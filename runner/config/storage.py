@@ -201,7 +201,7 @@ def to_yaml(config: RunConfig, folder: Path | None = None) -> str:
 
     If it is for a `folder` that has copies of the rows and functions from Python, it names those.
     """
-    stored = redacted(_serialize_config(config))
+    stored = redacted(serialize_config(config))
     if folder:
         stored = relocated(stored, folder)
     return yaml.safe_dump(stored, sort_keys=False, allow_unicode=True)
@@ -209,10 +209,10 @@ def to_yaml(config: RunConfig, folder: Path | None = None) -> str:
 
 def to_display_yaml(config: RunConfig) -> str:
     """Return the config as YAML for display, with credentials hidden even where a text only mentions them."""
-    return yaml.safe_dump(without_secrets(_serialize_config(config)), sort_keys=False, allow_unicode=True)
+    return yaml.safe_dump(without_secrets(serialize_config(config)), sort_keys=False, allow_unicode=True)
 
 
-def _serialize_config(config: RunConfig) -> dict[str, Any]:
+def serialize_config(config: RunConfig) -> dict[str, Any]:
     """Return the content of config.yaml, with its credentials still in it."""
     stored = {"format_version": FORMAT_VERSION, **dataclasses.asdict(config)}
     if config.rl_method.name not in METHODS:

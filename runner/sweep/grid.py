@@ -13,6 +13,7 @@ from hydra.core.override_parser.types import ChoiceSweep, Glob, IntervalSweep, O
 from hydra.errors import HydraException
 
 from runner.config.composition.compose import parse
+from runner.config.composition.session import hydra_session, sources_of
 from runner.config.credentials import without_secrets
 from runner.core.errors import Refusal
 from runner.core.redaction import without_login
@@ -76,7 +77,7 @@ class Grid:
 
 
 def expand(overrides: Sequence[str], *, searching: bool = False) -> Grid:
-    """Return the grid of these overrides. Hydra must be initialized.
+    """Return the grid of these overrides.
 
     When a sweeper will search them, an interval or a range stands for its two ends.
     """
@@ -91,7 +92,7 @@ def expand(overrides: Sequence[str], *, searching: bool = False) -> Grid:
         if key.startswith(("hydra.", "hydra/", "race.")) or key in SWEEP_WIDE_KEYS:
             raise Refusal(f"{key} holds for the whole sweep, and {text} gives it several values. Give it one.")
         swept.add(key)
-        axes[key] = [f"{override.get_key_element()}={value}" for value in _axis_values(text, searching)]
+        axes[key] = [f"{override.get_key_element()}={value}" for value in _axis_values(text, overrides, searching)]
     return Grid(axes, frozenset(swept))
 
 
@@ -123,11 +124,17 @@ def check_job_count(count: int, subject: str) -> None:
     )
 
 
-def _axis_values(text: str, searching: bool) -> list[str]:
-    """Return the distinct values that one sweep override stands for, as text."""
+def _axis_values(text: str, overrides: Sequence[str], searching: bool) -> list[str]:
+    """Return the distinct values that one sweep override among a command's `overrides` stands for, as text."""
     (override,) = parse([text])
     if isinstance(override.value(), Glob):  # only a parser with a config loader can list a group's options
-        override = OverridesParser.create(GlobalHydra.instance().config_loader()).parse_overrides([text])[0]
+        with hydra_session(sources_of(overrides)):
+            loader = GlobalHydra.instance().config_loader()
+            (globbed,) = OverridesParser.create(loader).parse_overrides([text])
+            options = [option for option in globbed.sweep_string_iterator() if not option.endswith("schema")]
+        if not options:
+            raise Refusal(f"{text} has no values.")
+        return options
 
     sweep = override.value()
     if isinstance(sweep, IntervalSweep):
@@ -145,7 +152,7 @@ def _axis_values(text: str, searching: bool) -> list[str]:
         check_job_count(count, text)
 
     try:
-        values = [value for value in override.sweep_string_iterator() if not _is_globbed_schema(override, value)]
+        values = list(override.sweep_string_iterator())
     except HydraException as error:
         raise Refusal(f"Cannot expand {text}: {error}") from error
     if not values:
@@ -162,11 +169,6 @@ def _range_length(sweep: RangeSweep, text: str) -> int:
         return math.ceil((sweep.stop - sweep.start) / sweep.step)
     except (ArithmeticError, ValueError) as error:
         raise Refusal(f"{text} has no end. Give it finite ends, and a step other than 0.") from error
-
-
-def _is_globbed_schema(override: Override, value: str) -> bool:
-    """True if a glob has matched a group's schema, which Hydra lists beside the group's presets."""
-    return override.value_type is not None and override.value_type.name.startswith("GLOB") and value.endswith("schema")
 
 
 def _value_text(override: Override) -> str:

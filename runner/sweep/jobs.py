@@ -9,14 +9,13 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-import hydra
 from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf, flag_override
 from omegaconf.errors import OmegaConfBaseException
 
 from runner.check.paths import resolve_paths
 from runner.check.validate import findings, problems, validate
-from runner.config.composition.compose import compose, force_add_mapping_keys, parse
+from runner.config.composition.compose import AUTO, compose, compose_unresolved, parse
 from runner.config.rule import Facts
 from runner.config.schema import RunConfig
 from runner.config.sections.train import RaceConfig
@@ -33,7 +32,6 @@ log = logging.getLogger(__name__)
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-AUTO = "auto"  # conf/config.yaml's value for hydra.sweep.dir and .subdir
 SLURM = "submitit_slurm"
 # The launcher's own default of 0 would end a job at its first time limit.
 MAX_TIMEOUTS = 20
@@ -247,12 +245,8 @@ class JobFactory:
 
 
 def hydra_settings(overrides: Sequence[str]) -> DictConfig:
-    """Compose and return the `hydra` config section. Refuse an unsupported launcher, and keys that have no effect.
-
-    The overrides must already have passed `compose`.
-    """
-    with _hydra_errors_as_refusals():
-        settings = hydra.compose("config", as_hydra_overrides(overrides), return_hydra_config=True).hydra
+    """Compose and return the `hydra` config section. Refuse an unsupported launcher, and keys that have no effect."""
+    settings = compose_unresolved(overrides, with_hydra=True).config.hydra
     OmegaConf.set_readonly(settings, False)
 
     launcher = settings.runtime.choices["hydra/launcher"]
@@ -263,11 +257,6 @@ def hydra_settings(overrides: Sequence[str]) -> DictConfig:
         if value:
             raise Refusal(f"hydra.{key} has no effect, because jobs train outside Hydra. Remove it.")
     return settings
-
-
-def as_hydra_overrides(overrides: Sequence[str]) -> list[str]:
-    """Return the overrides rewritten in the stricter syntax that Hydra itself accepts."""
-    return [re.sub(r"^\+(?=experiment=)", "", text) for text in force_add_mapping_keys(overrides)]
 
 
 def uses_slurm(settings: DictConfig) -> bool:

@@ -12,7 +12,8 @@ from hydra.core.plugins import Plugins as HydraPlugins
 from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig, open_dict
 
-from runner.config.composition.compose import compose
+from runner.config.composition.compose import as_hydra_overrides, compose
+from runner.config.composition.session import hydra_session, sources_of
 from runner.core.errors import Refusal, RunInterrupted, did_you_mean
 from runner.core.overrides import escape_interpolation
 from runner.evaluation.answers.collect import collect_scores
@@ -22,8 +23,8 @@ from runner.evaluation.record import rank_against_start
 from runner.runs.folder import is_finished
 from runner.sweep.executor import SweepJob
 from runner.sweep.folders import SEARCH_RESULTS, hide_secrets_in_search_results
-from runner.sweep.jobs import as_hydra_overrides, validate_job
-from runner.sweep.setup import COST_METRICS, Sweep, hydra_initialized
+from runner.sweep.jobs import validate_job
+from runner.sweep.setup import COST_METRICS, Sweep
 from runner.sweep.stored_reading import READING_KEYS
 
 log = logging.getLogger(__name__)
@@ -87,6 +88,7 @@ class Search:
         self.jobs: dict[Path, SweepJob] = {}  # under the folder that their overrides name
         self.refused: dict[Path, Sequence[str]] = {}  # the overrides of the trials that never became jobs, likewise
         self._overrides = overrides
+        self._sources = sources_of(overrides)
         self._is_optuna = "optuna" in sweep.factory.settings.sweeper["_target_"]
         self._maximizes = False
         self._trial_count = 0
@@ -97,7 +99,7 @@ class Search:
     def run(self) -> None:
         """Run the sweeper to its end. It writes its choice into the sweep's folder."""
         try:
-            with hydra_initialized(), self._silenced_sweeper():
+            with hydra_session(self._sources), self._silenced_sweeper():
                 self._run_sweeper()
         except (Refusal, RunInterrupted):
             raise
@@ -113,7 +115,8 @@ class Search:
     def _run_sweeper(self) -> None:
         """Set up the configured sweeper with the launcher that calls `_run_batch`, and start it."""
         loader = GlobalHydra.instance().config_loader()
-        config = loader.load_configuration("config", as_hydra_overrides(self._overrides), RunMode.MULTIRUN)
+        primary = self._sources.primary_name
+        config = loader.load_configuration(primary, as_hydra_overrides(self._overrides), RunMode.MULTIRUN)
         with open_dict(config):
             # The user's own launcher settings are in the jobs already, as their SLURM requests.
             config.hydra.launcher = None  # or its schema would go on applying
@@ -146,8 +149,8 @@ class Search:
         """Queue and return the job for these overrides, or return the earlier identical one. None if it is refused."""
         factory = self.sweep.factory
         executor = self.sweep.executor
-        # A sweeper leaves Hydra's own overrides out of its trials.
-        hydra_overrides = [text for text in self._overrides if text.lstrip("+~").startswith(("hydra.", "hydra/"))]
+        # A sweeper leaves Hydra's own overrides out of its trials, and is not given those that remove a key.
+        hydra_overrides = [text for text in self._overrides if text.lstrip("+").startswith(("hydra.", "hydra/", "~"))]
         # Nor does it know those that make new trials read the data as an earlier release's did.
         grid = factory.grid
         reading = [grid.axes[key][0] for key in READING_KEYS if key in grid.axes and key not in grid.swept]

@@ -8,10 +8,12 @@ from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 
-import hydra
 from omegaconf import OmegaConf
 
-from runner.config.composition.compose import CONF, compose, parse, register_schemas
+from runner.config.composition.compose import parse
+from runner.config.composition.session import hydra_session, sources_of
+from runner.config.composition.sources import VARS, Sources
+from runner.config.composition.values import is_selection
 from runner.config.sections.train import RaceConfig
 from runner.core.console import IN_NOTEBOOK
 from runner.core.environment import temporary_environment
@@ -72,8 +74,7 @@ class Sweep:
 @contextmanager
 def hydra_initialized() -> Iterator[None]:
     """Keep Hydra initialized with our presets, for expanding grids and composing jobs."""
-    register_schemas()
-    with hydra.initialize_config_dir(str(CONF), version_base="1.3", job_name="espalier"):
+    with hydra_session(Sources()):
         yield
 
 
@@ -98,14 +99,9 @@ def resumable(activity: str, folder: Path | None = None) -> Iterator[None]:
 
 def read_grid(overrides: Sequence[str]) -> tuple[Grid, bool]:
     """Parse the overrides into a grid, and return it and whether a sweeper plugin will search it."""
-    hydra_overrides = []
-    for text, override in zip(overrides, parse(overrides), strict=True):
-        may_affect_hydra = override.key_or_group.startswith(("hydra.", "hydra/", "experiment", "plugins"))
-        if may_affect_hydra and not override.is_sweep_override():
-            hydra_overrides.append(text)
+    hydra_overrides = _overrides_that_affect_hydra(overrides)
     if "hydra/sweeper=optuna" in hydra_overrides and find_spec("hydra_plugins.hydra_optuna_sweeper") is None:
         raise Refusal(f"hydra/sweeper=optuna needs Optuna, which is not installed. Run: {extra_command('optuna')}")
-    compose(hydra_overrides)  # for its refusals
 
     sweeper = hydra_settings(hydra_overrides).sweeper
     searching = not sweeper["_target_"].endswith(".BasicSweeper")
@@ -122,6 +118,22 @@ def read_grid(overrides: Sequence[str]) -> tuple[Grid, bool]:
     if stored_reading := stored_reading_overrides(grid):
         grid = expand([*from_file, *overrides, *stored_reading], searching=searching)
     return grid, searching
+
+
+def _overrides_that_affect_hydra(overrides: Sequence[str]) -> list[str]:
+    """Return the overrides on which the `hydra` section may depend, other than the sweep's axes."""
+    sources = sources_of(overrides)
+    kept = []
+    for text, override in zip(overrides, parse(overrides), strict=True):
+        key = override.key_or_group
+        if override.is_sweep_override():
+            continue
+        if key.partition(".")[0] == VARS:
+            if not override.is_delete():
+                kept.append(f"++{text.lstrip('+')}")  # a swept experiment may be what defines it
+        elif is_selection(override, sources) or key.startswith(("hydra.", "plugins")):
+            kept.append(text)
+    return kept
 
 
 def prepare_sweep(

@@ -92,9 +92,7 @@ def test_a_refusal_and_the_help_need_no_heavy_import():
         (["hardware=null"], "needs one hardware"),
         (["~rl_method"], "needs one rl_method"),
         (["model=[a,b]"], "needs one model"),
-        (["~train"], "needs the key train"),
-        (["--info"], "--cfg job"),
-        (["--config-name", "mine"], "experiment=NAME"),
+        (["--config-name", "mine"], "no config mine.yaml"),
         (["--config-dir", "absent"], "not a folder"),
     ],
 )

@@ -82,15 +82,6 @@ def test_brackets_in_quotes_are_text():
     assert compose([f"wandb.name='{'[' * 100}'"]).wandb.name == "[" * 100
 
 
-def test_a_preset_that_a_built_in_one_would_hide_is_refused(tmp_path):
-    mine = write(tmp_path / "adapter/lora.yaml", "defaults: [schema]\nname: lora\nr: 64\n")
-    search_path = f"hydra.searchpath=['file://{tmp_path}']"
-    with pytest.raises(Refusal, match="adapter=my-lora"):
-        compose([search_path])
-    mine.rename(mine.with_name("my-lora.yaml"))
-    assert compose([search_path, "adapter=my-lora"]).adapter.r == 64
-
-
 def test_a_preset_that_names_itself_is_refused(tmp_path):
     write(tmp_path / "experiment/loop.yaml", HEADER + "defaults: [loop]\n")
     with pytest.raises(Refusal, match="itself"):

@@ -2,11 +2,8 @@
 
 from argparse import ArgumentParser, Namespace
 
-from runner.cli.compose import compose, single_run_config
+from runner.cli.compose import single_run_config
 from runner.cli.flags import add_overrides
-from runner.config.storage import to_display_yaml
-from runner.core.console import printable
-from runner.core.errors import Refusal
 
 USAGE = "KEY=VALUE ..."
 EXAMPLES = (
@@ -16,18 +13,12 @@ EXAMPLES = (
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    """Add the overrides, -m and --cfg."""
+    """Add the overrides and Hydra's flags."""
     add_overrides(parser, sweeps=True)
-    parser.add_argument("--cfg", "-c", choices=("job",))
 
 
 def run(options: Namespace) -> int | None:
-    """Train one run, or with -m a sweep, whose exit status is returned. With --cfg, only print the config."""
-    if options.cfg and options.multirun:
-        raise Refusal("--cfg prints one run's config; use plan -m for a sweep. See python -m runner --help.")
-    if options.cfg:
-        print(printable(to_display_yaml(compose(options.overrides))), end="")
-        return None
+    """Train one run, or with -m a sweep, whose exit status is returned."""
     if options.multirun:
         from runner.sweep.run import sweep
 

@@ -10,9 +10,11 @@ import yaml
 from hydra.errors import HydraException
 from omegaconf import errors
 
+from runner.config.composition.sources import VARS
 from runner.config.messages import unknown_key, wrong_type_message
 from runner.config.schema import RunConfig
 from runner.config.storage import Methods, walk
+from runner.core.overrides import override
 
 LITERAL = "Write \\${ for a literal ${."
 FILE_FORM = (
@@ -33,8 +35,19 @@ def explain_error(error: BaseException, methods: Methods) -> str | None:
         if isinstance(cause, errors.OmegaConfBaseException):
             return _explain_omegaconf_error(cause, methods)
     if isinstance(error, HydraException):
-        return str(error).splitlines()[0]
+        # After the first line comes Hydra's advice or its list of options, and then its search path.
+        return " ".join(str(error).partition("Config search path:")[0].split())
+    if isinstance(error, ValueError) and re.search(r"defaults|default item|^Config group override", str(error)):
+        return str(error)  # Hydra's word on a malformed defaults list
     return None
+
+
+def own_key_advice(key: str, value: Any = "VALUE") -> str:
+    """Return the sentence, with a leading space, that says where a key of the user's own belongs."""
+    return (
+        f" A key of your own goes under `{VARS}`: write {override(f'+{VARS}.{key}', value)}, or put it below "
+        f"`{VARS}:` in a file, and use it as ${{{VARS}.{key}}}."
+    )
 
 
 def unknown_key_message(key: str, method: str, known: list[str], methods: Methods) -> str:
@@ -53,7 +66,10 @@ def _explain_omegaconf_error(cause: errors.OmegaConfBaseException, methods: Meth
     if isinstance(cause, errors.MissingMandatoryValue):
         return f"{key} has no value. Give it one."
     if isinstance(cause, errors.InterpolationResolutionError | errors.GrammarParseError):
-        return f"{key or 'A value'} holds a ${{...}} that names no key or environment variable. {LITERAL}"
+        advice = LITERAL
+        if own_key := re.search(rf"\b{VARS}\.[\w.-]+", str(cause).partition("\n")[0]):
+            advice = f"Give {own_key[0]} a value, as with +{own_key[0]}=VALUE."
+        return f"{key or 'A value'} holds a ${{...}} that names no key or environment variable. {advice}"
     if isinstance(cause, errors.ConfigKeyError | errors.ConfigAttributeError):
         return _explain_unknown_key(key, cause.object_type, methods)
     if isinstance(cause, errors.ConfigIndexError):

@@ -79,7 +79,7 @@ def check_interpolations(config: Any) -> None:
         if isinstance(value, dict):
             waiting += [((*key, str(name)), item, origin) for name, item in value.items()]
         elif isinstance(value, str):
-            for dots, path in _REFERENCE.findall(value):
+            for dots, path in _REFERENCE.findall(value.replace("${hydra:", "${hydra.")):
                 start: Key = ()
                 if dots:  # each leading dot goes up one level from this key
                     start = key[: -len(dots)]
