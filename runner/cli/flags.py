@@ -1,6 +1,6 @@
 """The flags that several verbs share."""
 
-from argparse import SUPPRESS, ArgumentParser, Namespace
+from argparse import ArgumentParser, Namespace
 
 from runner.config.composition.sources import DEFAULT_PRIMARY, PRIMARY_KEY, SEARCH_PATH_KEY, search_folder
 from runner.core.errors import Refusal, command
@@ -46,9 +46,10 @@ def add_overrides(parser: ArgumentParser, *, sweeps: bool = False) -> None:
     add("--package", "-p", metavar="KEY", help="with --cfg, print only this section or key")
     add("--resolve", action="store_true", help="with --cfg, replace each ${...} by its value")
     add("--info", "-i", choices=INFO_TOPICS, nargs="?", const="all", help="print how the config was composed, and stop")
-    # The program's own help tells of these.
-    for names in (("--run", "-r"), ("--hydra-help",), ("--shell-completion", "-sc"), ("--version",)):
-        add(*names, action="store_true", help=SUPPRESS)
+    add("--run", "-r", action="store_true", help="one run and no sweep, which is the default")
+    add("--shell-completion", "-sc", action="store_true", help="with install=bash, print the tab completion script")
+    add("--hydra-help", action="store_true", help="print Hydra's own help, and stop")
+    add("--version", action="store_true", help="print the version, and stop")
     if sweeps:
         add("-m", "--multirun", action="store_true", help="every combination of KEY=A,B")
 

@@ -149,13 +149,16 @@ class Workspace:
             write_jsonl(self.path / f"{name}.jsonl", rows)
 
     def write_files_of(self, page):
-        """Write the Python files that a page names in their first line, and its experiment file or judge."""
+        """Write the Python files and presets that a page names in their first line, and its experiment file or judge."""
         for code in page["python"]:
             named = re.match(r"# (\w+\.py)\n", code)
             if named:
                 (self.path / named[1]).write_text(code, encoding="utf-8")
         for text in page["yaml"]:
             name = "support-bot.yaml" if text.startswith("# @package") else "judge.yaml"
+            if named := re.match(r"# (my-conf/\S+\.yaml)\n", text):
+                name = named[1]
+                (self.path / name).parent.mkdir(parents=True, exist_ok=True)
             (self.path / name).write_text(text, encoding="utf-8")
 
     @contextmanager

@@ -58,9 +58,8 @@ def register_schemas() -> None:
 
 
 @cache
-def _register_with_hydra() -> None:
-    """Register the schemas and our plugins, once in a process."""
-    register_schemas()
+def _register_plugins() -> None:
+    """Register our plugins with Hydra, once in a process."""
     HydraPlugins.instance().register(UserFolder)
     HydraPlugins.instance().register(UserFoldersFirst)
 
@@ -68,7 +67,8 @@ def _register_with_hydra() -> None:
 @contextmanager
 def using_sources(sources: Sources) -> Iterator[None]:
     """Let the block start a Hydra that reads these sources. A Hydra that the caller has started is set aside."""
-    _register_with_hydra()
+    _register_plugins()
+    register_schemas()  # each time, because a Hydra app that calls us may use the same names
     started = GlobalHydra.instance().hydra
     GlobalHydra.instance().clear()
     token = active_sources.set(sources)
