@@ -11,7 +11,7 @@ from runner.launch.plan import plan, show_plan
 from runner.sweep.executor import SweepJob
 from runner.sweep.grid import Grid
 from runner.sweep.jobs import JobsRefused, as_single_run, check_no_race_keys, compose_jobs, job_overrides
-from runner.sweep.setup import Sweep, hydra_initialized, prepare_sweep, read_grid
+from runner.sweep.setup import Sweep, prepare_sweep, read_grid
 
 log = logging.getLogger(__name__)
 
@@ -22,17 +22,16 @@ def plan_sweep(overrides: Sequence[str], *, every_key: bool = False) -> None:
     The jobs of a search are not known yet, so the ends of its ranges stand for them.
     """
     with logging_to():
-        with hydra_initialized():
-            grid, searching = read_grid(overrides)
-            try:
-                composed = compose_jobs(grid, searching)
-                check_no_race_keys(composed)
-                sweep = prepare_sweep(grid, composed, searching=searching, planning=True)
-            except JobsRefused as refusal:
-                if len(refusal.causes) == grid.size:
-                    raise
-                jobs = job_overrides(grid, searching)
-                raise _show_partly_refused(grid, jobs, refusal.causes, every_key=every_key) from None
+        grid, searching = read_grid(overrides)
+        try:
+            composed = compose_jobs(grid, searching)
+            check_no_race_keys(composed)
+            sweep = prepare_sweep(grid, composed, searching=searching, planning=True)
+        except JobsRefused as refusal:
+            if len(refusal.causes) == grid.size:
+                raise
+            jobs = job_overrides(grid, searching)
+            raise _show_partly_refused(grid, jobs, refusal.causes, every_key=every_key) from None
 
         shown_warnings = set()
         for job in sweep.jobs:

@@ -11,7 +11,7 @@ from runner.sweep.folders import SEARCH_RESULTS
 from runner.sweep.jobs import check_no_race_keys, compose_jobs
 from runner.sweep.outcome import SweepOutcome
 from runner.sweep.search import Search, read_metric
-from runner.sweep.setup import hydra_initialized, prepare_sweep, read_grid, resumable
+from runner.sweep.setup import prepare_sweep, read_grid, resumable
 from runner.sweep.status import record_jobs
 
 log = logging.getLogger(__name__)
@@ -25,7 +25,7 @@ def sweep(overrides: Sequence[str]) -> int:
 def run_sweep(overrides: Sequence[str]) -> SweepOutcome:
     """Run the grid or the search that these overrides describe, compare its jobs, and return how they ended."""
     with logging_to(), stop.listening():
-        with resumable("sweep"), hydra_initialized():
+        with resumable("sweep"):
             grid, searching = read_grid(overrides)
             composed = compose_jobs(grid, searching)
             check_no_race_keys(composed)

@@ -11,8 +11,8 @@ from pathlib import Path
 from omegaconf import OmegaConf
 
 from runner.config.composition.compose import parse
-from runner.config.composition.session import hydra_session, sources_of
-from runner.config.composition.sources import VARS, Sources
+from runner.config.composition.session import sources_of
+from runner.config.composition.sources import VARS
 from runner.config.composition.values import is_selection
 from runner.config.sections.train import RaceConfig
 from runner.core.console import IN_NOTEBOOK
@@ -69,13 +69,6 @@ class Sweep:
         if self.executor.failed:
             labels = "\n  ".join(self.executor.failed.values())
             log.warning("These jobs failed:\n  %s\nTo try them again, %s", labels, _resume_advice(self.folder))
-
-
-@contextmanager
-def hydra_initialized() -> Iterator[None]:
-    """Keep Hydra initialized with our presets, for expanding grids and composing jobs."""
-    with hydra_session(Sources()):
-        yield
 
 
 @contextmanager

@@ -16,7 +16,7 @@ from runner.models.vision.cache import FOLDER
 from runner.models.vision.features import compute_features
 from runner.rendering.images import load_image_processor
 from runner.sweep.jobs import compose_jobs
-from runner.sweep.setup import hydra_initialized, prepare_sweep, read_grid
+from runner.sweep.setup import prepare_sweep, read_grid
 from scripts.benchmark.flops import count_flops
 from tests.support.commands import command
 from tests.support.images import image_file, picture_file
@@ -193,9 +193,8 @@ def test_a_key_for_images_is_refused_on_text_and_warned_of_on_a_stream(tiny):
 def test_a_sweep_leaves_a_key_for_images_out_of_the_jobs_that_cannot_read_it(tiny, tmp_path, on_images):
     def checked(*overrides):
         given = tiny.overrides(*on_images("data.eval_fraction=0.4", f"output_dir={tmp_path / 'sweep'}", *overrides))
-        with hydra_initialized():
-            grid, _ = read_grid(given)
-            jobs = prepare_sweep(grid, compose_jobs(grid, False)).jobs
+        grid, _ = read_grid(given)
+        jobs = prepare_sweep(grid, compose_jobs(grid, False)).jobs
         return [(job.config.data.max_pixels, job.config.adapter.vision) for job in jobs]
 
     models = f"model.path={tiny.vlm()},{tiny.vlm('gemma3')}"

@@ -11,7 +11,7 @@ from runner.core.console import logging_to
 from runner.runs.folder import RunFolder
 from runner.sweep.race.entrants import with_every_method
 from runner.sweep.race.run import prepare_race
-from runner.sweep.setup import hydra_initialized, read_grid
+from runner.sweep.setup import read_grid
 from tests.released.test_runs import Release
 from tests.support.commands import summary
 from tests.support.tiny import WORDS, write_jsonl
@@ -46,8 +46,7 @@ def judged_rows(judgements, *, prompts=20, share_prompts=True):
 )
 def test_every_method_enters_that_the_rows_serve(tiny, tmp_path, judgements, share_prompts, keys, expected):
     data = write_jsonl(tmp_path / "rows.jsonl", judged_rows(judgements, share_prompts=share_prompts))
-    with hydra_initialized():
-        grid = with_every_method(read_grid(tiny.overrides(f"data.path={data}", *keys))[0])
+    grid = with_every_method(read_grid(tiny.overrides(f"data.path={data}", *keys))[0])
     assert sorted(grid.axes["rl_method"]) == [f"rl_method={name}" for name in expected.split()]
 
 

@@ -17,7 +17,7 @@ from runner.runs.folder import RunFolder
 from runner.sweep.grid import Grid
 from runner.sweep.jobs import compose_jobs
 from runner.sweep.run import sweep
-from runner.sweep.setup import hydra_initialized, prepare_sweep, read_grid
+from runner.sweep.setup import prepare_sweep, read_grid
 from tests.launch.test_workers import command as started_command
 from tests.launch.test_workers import is_alive
 from tests.support.commands import command, summary
@@ -29,9 +29,8 @@ HELD = "data.eval_fraction=0.2"
 
 
 def checked(tiny, folder, *overrides):
-    with hydra_initialized():
-        grid, _ = read_grid(tiny.overrides(HELD, f"output_dir={folder}", *overrides))
-        return prepare_sweep(grid, compose_jobs(grid, False)).jobs
+    grid, _ = read_grid(tiny.overrides(HELD, f"output_dir={folder}", *overrides))
+    return prepare_sweep(grid, compose_jobs(grid, False)).jobs
 
 
 @pytest.mark.full
@@ -77,8 +76,7 @@ def test_jobs_that_share_a_models_files_are_checked_as_they_are_alone(tiny, tmp_
 
 def test_a_value_that_refers_to_the_seed_follows_it(tiny):
     for more, names in (([], [None] * 3), (["wandb.mode=offline", "wandb.name=s${train.seed}"], ["s1", "s2", "s3"])):
-        with hydra_initialized():
-            configs = compose_jobs(read_grid(tiny.overrides("train.seed=1,2,3", *more))[0], False)
+        configs = compose_jobs(read_grid(tiny.overrides("train.seed=1,2,3", *more))[0], False)
         assert [(config.train.seed, config.wandb.name) for _, config in configs] == list(enumerate(names, 1))
 
 

@@ -12,7 +12,7 @@ from runner.runs.folder import RunFolder
 from runner.sweep import search, setup
 from runner.sweep.jobs import job_overrides
 from runner.sweep.run import sweep
-from runner.sweep.setup import hydra_initialized, read_grid
+from runner.sweep.setup import read_grid
 from tests.support.commands import command
 from tests.support.tiny import pair_rows, write_jsonl
 from tests.sweep.support import InProcess
@@ -47,9 +47,8 @@ def test_too_many_jobs_are_refused_before_they_are_listed(capsys, arguments, mes
 def test_a_search_may_have_a_space_of_any_size():
     pytest.importorskip("optuna")
     axes = [f"+engine.args.v{n}=interval(0,1)" for n in range(30)]
-    with hydra_initialized():
-        grid, searching = read_grid([*OPTUNA, "train.seed=range(1000000000)", *axes])
-        labels = [grid.label(overrides).split() for overrides in job_overrides(grid, searching)]
+    grid, searching = read_grid([*OPTUNA, "train.seed=range(1000000000)", *axes])
+    labels = [grid.label(overrides).split() for overrides in job_overrides(grid, searching)]
     assert [(label[0], label[-1]) for label in labels] == [
         ("train.seed=0", "engine.args.v29=0.0"),
         ("train.seed=999999999", "engine.args.v29=1.0"),

@@ -15,7 +15,7 @@ from runner.runs.race_record import read_race
 from runner.sweep.race import budget
 from runner.sweep.race.entrants import with_every_method
 from runner.sweep.race.run import prepare_race, race
-from runner.sweep.setup import hydra_initialized, read_grid
+from runner.sweep.setup import read_grid
 from scripts.study_race import stored_trial
 from tests.launch.support import assert_same_run, snapshot
 from tests.support.commands import command, summary
@@ -172,8 +172,7 @@ def test_a_race_outlives_a_signal_and_a_killed_job(tiny, tmp_path, capsys):
 def test_without_a_method_all_take_part_that_the_data_and_the_keys_allow(tiny, tmp_path, columns, more, expected):
     values = {"chosen": " waa", "rejected": " wab", "completion": " waa", "label": True}
     data = write_jsonl(tmp_path / "rows.jsonl", [{"prompt": "1"} | {name: values[name] for name in columns}])
-    with hydra_initialized():
-        grid = with_every_method(read_grid(tiny.overrides(f"data.path={data}", *more))[0])
+    grid = with_every_method(read_grid(tiny.overrides(f"data.path={data}", *more))[0])
     assert sorted(grid.axes["rl_method"]) == [f"rl_method={name}" for name in expected.split()]
 
 

@@ -9,7 +9,7 @@ from runner.config.schema import RunConfig
 from runner.core.errors import Refusal
 from runner.core.overrides import hydra_value
 from runner.methods.online import OnlineMethod
-from runner.sweep.setup import hydra_initialized, read_grid
+from runner.sweep.setup import read_grid
 
 # An axis of one of these keys may change a job's method, rewards, tools or data.
 _DECIDING_KEYS = ("rl_method", "experiment", "data", "race")
@@ -56,15 +56,14 @@ def with_inputs(
 
 def _representative_configs(words: Sequence[str]) -> list[RunConfig]:
     """Return the config of the first job, and of each that differs from it in one of `_DECIDING_KEYS`."""
-    with hydra_initialized():
-        grid, _ = read_grid(words)
-        first = {key: axis[0] for key, axis in grid.axes.items()}
-        jobs = [first]
-        for key, axis in grid.axes.items():
-            if key.startswith(_DECIDING_KEYS):
-                jobs += [first | {key: option} for option in axis[1:]]
-        # A key such as rl_method.beta may be meant for some of the methods only.
-        return [compose([text for key, text in job.items() if not _is_method_setting(key)]) for job in jobs]
+    grid, _ = read_grid(words)
+    first = {key: axis[0] for key, axis in grid.axes.items()}
+    jobs = [first]
+    for key, axis in grid.axes.items():
+        if key.startswith(_DECIDING_KEYS):
+            jobs += [first | {key: option} for option in axis[1:]]
+    # A key such as rl_method.beta may be meant for some of the methods only.
+    return [compose([text for key, text in job.items() if not _is_method_setting(key)]) for job in jobs]
 
 
 def _is_method_setting(key: str) -> bool:

@@ -28,7 +28,7 @@ from runner.sweep.race.bracket import CUTS, Standing
 from runner.sweep.race.budget import TimeBudget, report_cost
 from runner.sweep.race.entrants import RATE, Ladder
 from runner.sweep.race.state import OUT_OF_TIME, RaceState, Setting, Standings, all_jobs
-from runner.sweep.setup import Sweep, hydra_initialized, prepare_sweep, read_grid, resumable
+from runner.sweep.setup import Sweep, prepare_sweep, read_grid, resumable
 
 log = logging.getLogger(__name__)
 
@@ -54,16 +54,15 @@ def run_race(overrides: Sequence[str]) -> SweepOutcome:
 def prepare_race(overrides: Sequence[str], *, planning: bool = False) -> "Race":
     """Choose and check the first jobs of a race, and return it ready to run. `planning` is as in `prepare_sweep`."""
     time_budget = TimeBudget()
-    with hydra_initialized():
-        grid, searching = read_grid(overrides)
-        grid = entrants.with_every_method(grid)
-        entrants.check_race_size(grid)
-        given = compose_jobs(grid, searching)
-        entrants.check_entrants([job.config for job in given], searching)
-        composed, default_rates = entrants.with_initial_rates(given)
-        if default_rates:
-            grid = replace(grid, swept=grid.swept | {RATE})
-        sweep = prepare_sweep(grid, composed, racing=True, planning=planning)
+    grid, searching = read_grid(overrides)
+    grid = entrants.with_every_method(grid)
+    entrants.check_race_size(grid)
+    given = compose_jobs(grid, searching)
+    entrants.check_entrants([job.config for job in given], searching)
+    composed, default_rates = entrants.with_initial_rates(given)
+    if default_rates:
+        grid = replace(grid, swept=grid.swept | {RATE})
+    sweep = prepare_sweep(grid, composed, racing=True, planning=planning)
     if unknown := [job.label for job in sweep.jobs if job.steps is None]:
         raise Refusal(
             f"A race counts its jobs' steps, and the model or the data of {unknown[0]} is out of reach here. "

@@ -22,7 +22,7 @@ from runner.sweep.race import bracket
 from runner.sweep.race.bracket import CUTS, SHARES, Standing
 from runner.sweep.race.budget import TimeBudget, TokenBudget, seconds_to_finish
 from runner.sweep.race.entrants import METHOD, RETAIN_WEIGHT, SEED, Ladder, ladder_key, with_value, without_keys
-from runner.sweep.setup import Sweep, hydra_initialized
+from runner.sweep.setup import Sweep
 from runner.sweep.status import record_jobs
 
 log = logging.getLogger(__name__)
@@ -176,10 +176,9 @@ class RaceState:
         grid = self._factory.grid
         self._factory = replace(self._factory, grid=replace(grid, swept=grid.swept | {key}))
         copies = []
-        with hydra_initialized():
-            for number, job in enumerate(jobs, start=len(all_jobs(self.settings))):
-                overrides, config = with_value(job.overrides, job.config, key, value)
-                copies.append(self._factory.make(overrides, config, number))
+        for number, job in enumerate(jobs, start=len(all_jobs(self.settings))):
+            overrides, config = with_value(job.overrides, job.config, key, value)
+            copies.append(self._factory.make(overrides, config, number))
         return [self.sweep.checker.check_one(job) for job in copies]
 
     def add_seed(self, setting: Setting, seed: int) -> SweepJob:
