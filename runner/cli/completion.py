@@ -20,7 +20,7 @@ from runner.cli.compose import PATH_KEYS, is_config_file, with_config_file
 from runner.cli.flags import source_overrides
 from runner.cli.parsers import DEFAULT_VERB, NAMED_VERBS, Parser, make_parser, split_verb
 from runner.config.composition.session import compose_presets, hydra_session, sources_of
-from runner.config.composition.sources import GROUPS, VARS, Sources, preset_names
+from runner.config.composition.sources import GROUPS, HYDRA_FOLDER_KEYS, VARS, Sources, preset_names
 from runner.config.composition.values import LISTED_GROUPS, normalized, raw_value
 from runner.config.schema import RunConfig
 from runner.config.storage import walk
@@ -99,7 +99,6 @@ SCRIPTS = {
     "uninstall=fish": FISH_UNINSTALL,
 }
 QUERIES = ("query=bash", "query=zsh", "query=fish")
-SUGGESTED_HYDRA_KEYS = ("hydra.run.dir", "hydra.sweep.dir", "hydra.sweep.subdir")
 
 
 def shell_completion(words: Sequence[str]) -> None:
@@ -197,7 +196,7 @@ def _override_choices(parser: Parser, arguments: list[str], word: str) -> list[s
 
     own_groups = [child.name for folder in sources.folders for child in folder.iterdir() if preset_names(child)]
     names = [f"{group}=" for group in (*LISTED_GROUPS, *own_groups)]
-    for name in (*keys, *SUGGESTED_HYDRA_KEYS, f"{VARS}."):
+    for name in (*keys, *HYDRA_FOLDER_KEYS, f"{VARS}."):
         depth = key.count(".") + 1  # as in Hydra, one level is completed at a time
         parts = name.split(".")
         if len(parts) > depth:
@@ -244,7 +243,7 @@ def _values(key: str, typed: str, keys: Mapping[str, Any], sources: Sources) -> 
     if options := sources.options(key):
         return options
     field = keys.get(key)
-    if key in (*PATH_KEYS, *SUGGESTED_HYDRA_KEYS) or key.endswith("path") or typed.startswith((".", "/", "~")):
+    if key in (*PATH_KEYS, *HYDRA_FOLDER_KEYS) or key.endswith("path") or typed.startswith((".", "/", "~")):
         return _paths(typed)
     if field is None:
         return []

@@ -110,6 +110,7 @@ def test_a_primary_config_has_groups_a_search_path_and_hydra_keys_of_its_own(con
     conf("mine", f"defaults: [paths: home]\n{hydra}\n")
     assert runner.compose("-cn conf/mine").output_dir == "/home/home"
     assert runner.compose("-cn conf/mine paths=lab").output_dir == "/lab/lab"
+    assert runner.compose("-cn conf/mine ~hydra.run.dir").output_dir is None
 
 
 def test_a_sweep_takes_presets_axes_and_its_launcher_from_the_users_files(conf, tmp_path):

@@ -149,7 +149,7 @@ class Workspace:
             write_jsonl(self.path / f"{name}.jsonl", rows)
 
     def write_files_of(self, page):
-        """Write the Python files and presets that a page names in their first line, and its experiment file or judge."""
+        """Write the Python files and presets that a page names in a comment, and its experiment file or judge."""
         for code in page["python"]:
             named = re.match(r"# (\w+\.py)\n", code)
             if named:

@@ -26,7 +26,7 @@ from runner.config.composition.limits import check_interpolations
 from runner.config.composition.parsing import lines, parse
 from runner.config.composition.resets import reset_keys_of_replaced_paths, reset_overruled_keys
 from runner.config.composition.session import compose_presets, compose_with_hydra, sources_of, without_source_keys
-from runner.config.composition.sources import CONF, GROUPS, VARS, Sources
+from runner.config.composition.sources import AUTO, CONF, GROUPS, VARS, Sources
 from runner.config.composition.values import (
     ABSENT,
     apply_value,
@@ -64,7 +64,6 @@ __all__ = [
     "shown_notes",
 ]
 
-AUTO = "auto"  # conf/config.yaml's value for the folders under `hydra`
 # The notes that this command has printed. A sweep composes many times, and says each thing once.
 shown_notes: set[str] = set()
 
@@ -135,7 +134,7 @@ def as_hydra_overrides(overrides: Sequence[str]) -> list[str]:
     sources = sources_of(overrides)
     kept = []
     for override in without_source_keys(normalized(overrides)):
-        if is_selection(override, sources) or is_hydra_value(override):
+        if is_selection(override, sources) or (is_hydra_value(override) and not override.is_delete()):
             kept.append(override)
         elif not override.is_delete():
             kept.append(with_add_as_set(override))
@@ -256,7 +255,7 @@ def _apply_with_hydra(
         if is_selection(override, sources):
             for_hydra.append(override)
             continue
-        if not is_hydra_value(override) and (replayed or override.is_delete()):
+        if replayed or override.is_delete():
             replayed.append(override)
             if override.is_delete():
                 continue

@@ -24,6 +24,8 @@ NAMED_GROUPS = ("rl_method", "adapter", "engine")
 DEFAULT_PRIMARY = "config"
 # Before a preset's name, this reaches the built-in preset although one of the user's has replaced it.
 BUILT_IN_PREFIX = "builtin-"
+AUTO = "auto"  # conf/config.yaml's value for the keys in HYDRA_FOLDER_KEYS
+HYDRA_FOLDER_KEYS = ("hydra.run.dir", "hydra.sweep.dir", "hydra.sweep.subdir")
 VARS = "vars"  # the section for the user's own keys
 
 SEARCH_PATH_KEY = "hydra.searchpath"

@@ -14,7 +14,7 @@ from omegaconf import DictConfig, ListConfig, OmegaConf, open_dict
 from runner.config.composition.hydra_errors import own_key_advice, unknown_key_message
 from runner.config.composition.parsing import parse
 from runner.config.composition.primary import built_in_primary
-from runner.config.composition.sources import GROUPS, NAMED_GROUPS, SECTIONS, VARS, Sources
+from runner.config.composition.sources import AUTO, GROUPS, HYDRA_FOLDER_KEYS, NAMED_GROUPS, SECTIONS, VARS, Sources
 from runner.config.schema import RunConfig
 from runner.config.storage import Methods, convert, walk
 from runner.core.errors import Refusal, did_you_mean
@@ -160,6 +160,7 @@ def _delete(config: DictConfig, override: Override, defaults: RunConfig) -> None
     key = override.key_or_group
     current = raw_value(config, key)
     default_values = {name: value for name, _, value in walk(defaults)} | {VARS: {}}
+    default_values |= dict.fromkeys(HYDRA_FOLDER_KEYS, AUTO)
     if current is ABSENT and key not in default_values:
         raise Refusal(f"{override.input_line}: there is no {key} to remove. Leave the override out.")
     if override.value() is not None and override.value() != current:
@@ -175,7 +176,7 @@ def _delete(config: DictConfig, override: Override, defaults: RunConfig) -> None
     elif isinstance(parent, ListConfig):
         del parent[int(name)]
     elif dataclasses.is_dataclass(entry_type := OmegaConf.get_type(parent)):  # such as an entry of data.mix
-        parent[name] = getattr(entry_type(), name)
+        parent[name] = getattr(entry_type(), name, None)
     else:
         with open_dict(parent):
             del parent[next(entry for entry in parent if str(entry) == name)]
