@@ -18,7 +18,7 @@ from runner.config.storage import load_config, to_yaml
 from runner.core.console import logging_to
 from runner.core.errors import Refusal, RunFailed, RunInterrupted
 from runner.core.files import atomic_write, read_json
-from runner.core.python_inputs import relocated
+from runner.core.python_inputs import copy_inputs, relocated
 from runner.core.redaction import without_credentials
 from runner.core.signals import SIGNALS, stop
 from runner.evaluation.answers.collect import score_job
@@ -53,6 +53,15 @@ def write_request(folder: Path, config: RunConfig, terms: JobSpec) -> None:
     os.environ.update(job_credentials(config, terms))
     atomic_write(folder / "config.yaml", to_yaml(config))
     atomic_write(folder / "terms.json", json.dumps(redacted(asdict(terms))))
+
+
+def write_lasting_request(folder: Path, config: RunConfig, terms: JobSpec) -> None:
+    """Write a request with its own copy of the rows and functions from Python.
+
+    A cluster's node cannot read this machine's temporary folder, and its job may outlive this process.
+    """
+    copy_inputs([asdict(config), asdict(terms)], folder)
+    write_request(folder, config, terms)
 
 
 def read_request(folder: Path) -> tuple[RunConfig, JobSpec]:

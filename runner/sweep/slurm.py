@@ -25,9 +25,8 @@ from runner.core.environment import temporary_environment
 from runner.core.errors import Refusal, RunInterrupted
 from runner.core.files import atomic_write, read_json
 from runner.core.input_labels import with_input_labels
-from runner.core.python_inputs import copy_inputs
 from runner.launch.claim import unwritable_refusal
-from runner.launch.job import job_credentials, write_request
+from runner.launch.job import job_credentials, write_lasting_request
 from runner.launch.slurm_request import SlurmRequest
 from runner.launch.slurm_task import SlurmTask
 from runner.sweep.executor import Executor, SweepJob
@@ -168,9 +167,7 @@ class ClusterExecutor(Executor):
             try:
                 shutil.rmtree(folder, ignore_errors=True)
                 folder.mkdir(parents=True)
-                # A node cannot read this machine's temporary folder, and the job may outlive this process.
-                copy_inputs([dataclasses.asdict(job.config), dataclasses.asdict(job.spec)], folder)
-                write_request(folder, job.config, job.spec)
+                write_lasting_request(folder, job.config, job.spec)
             except OSError as error:
                 raise unwritable_refusal(job.folder, error) from error
 

@@ -15,7 +15,10 @@ import pytest
 import torch
 
 import runner
-from runner.api.inputs.staging import stored_entries
+from runner.api.inputs.staging import staging, stored_entries
+from runner.core.user_code import load_object
+from runner.evaluation.options import ScoringOptions, Task
+from runner.launch.job import JobSpec, read_request, write_lasting_request
 from runner.rollout.tools import Session, Toolbox
 from tests.api.inputs.notebook import GRPO, PROMPTS, cell, config_without_data, weights
 from tests.support.commands import command
@@ -157,6 +160,17 @@ def test_rewards_that_would_be_ignored_are_refused(tiny):
         runner.race(["data.path=a.jsonl,b.jsonl"], train_data=PROMPTS)
 
 
+def test_a_cluster_jobs_request_outlives_the_call(tiny, tmp_path):
+    with staging() as staged:
+        config = staged.with_rows(config_without_data(tiny), PROMPTS, None)
+        task = Task(staged.entries([lambda: 7], "reward"), [1.0], 8)
+        staged.store_functions()
+        write_lasting_request(tmp_path, config, JobSpec(scoring=ScoringOptions(task=task)))
+    config, spec = read_request(tmp_path)
+    assert len(Path(config.data.path).read_text().splitlines()) == len(PROMPTS)
+    assert load_object(spec.scoring.task.rewards[0], "it")() == 7
+
+
 TOOLS = '''
 import functools
 def stock(item: str, shop: dict) -> int:
@@ -250,7 +264,7 @@ def test_a_script_without_a_main_guard_trains_on_two_processes(tiny, from_files,
         np.testing.assert_allclose(values, weights(from_files)[name], atol=1e-4)
 
 
-@pytest.mark.full
+@pytest.mark.broad
 def test_a_sweep_takes_rows_and_functions_and_trains_each_job_once(tiny, from_files, tmp_path):
     overrides = tiny.overrides(*GRPO, "data.eval_fraction=0.3", "train.lr=0.003,0.001", f"output_dir={tmp_path}")
     overrides = [text for text in overrides if not text.startswith("data.path")]
