@@ -77,14 +77,15 @@ unset _espalier_python_rules _espalier_python_completion
 """
 FISH_INSTALL = """
 function _espalier_complete
-    set -l program (commandline -cpo)[1..$argv[1]]
-    COMP_LINE=(commandline -cp) $program -sc query=fish 2>/dev/null
+    set -lx COMP_LINE (commandline -cp)
+    set -l words (string split -n ' ' -- $COMP_LINE)
+    $words[1] $argv -sc query=fish 2>/dev/null
 end
 function _espalier_is_module
-    test (string join ' ' -- (commandline -cpo)[2..3])"" = '-m runner' 2>/dev/null
+    commandline -cp | string match -qr '^\\S+ +-m +runner '
 end
-complete -c espalier -f -a '(_espalier_complete 1)'
-complete -c python -c python3 -n _espalier_is_module -f -a '(_espalier_complete 3)'
+complete -c espalier -f -a '(_espalier_complete)'
+complete -c python -c python3 -n _espalier_is_module -f -a '(_espalier_complete -m runner)'
 """
 FISH_UNINSTALL = """
 complete -e -c espalier
