@@ -98,6 +98,10 @@ def follow(line, workspace, monkeypatch, capsys):
         with pytest.raises(SystemExit, match="0"):
             main(arguments)
         return
+    if action == "plan" and arguments[0] == "race":  # a race's plan counts the steps, and so needs the tokenizer
+        with workspace.with_models():
+            assert main(as_plan(arguments)) == 0, f"{line}\n{capsys.readouterr().err}"
+        return
     if action == "plan":
         assert main(as_plan(arguments)) == 0, f"{line}\n{capsys.readouterr().err}"
         return
