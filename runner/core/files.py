@@ -66,6 +66,22 @@ def atomic_write_if_ours(path: Path, text: str, opening: str) -> None:
     atomic_write(path, text)
 
 
+def link_or_copy(source: Path, target: Path) -> None:
+    """Put a file at `target` atomically, with the mode and times of `source`. A hard link is used where possible."""
+    if target.exists() and target.samefile(source):
+        return
+    target.parent.mkdir(parents=True, exist_ok=True)
+    temporary = target.with_name(f".{target.name}.partial")
+    temporary.unlink(missing_ok=True)
+    try:
+        os.link(source, temporary)
+    except OSError:
+        temporary.touch(source.stat().st_mode & 0o777)  # a private file must not be readable while it is copied
+        shutil.copy2(source, temporary)
+    sync(temporary)
+    temporary.replace(target)
+
+
 def remove_folder(path: Path) -> None:
     """Remove a folder if it exists. It is renamed first, so that a kill cannot leave half of it under its name."""
     doomed = path.with_name(f".{path.name}.old.partial")

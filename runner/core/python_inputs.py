@@ -12,15 +12,13 @@ Espalier reads them as it reads any data file or `file.py:name`. When a run star
 Their location differs with every call, so whatever compares two configs uses `without_location`.
 """
 
-import os
 import re
-import shutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from runner.core.errors import Refusal
-from runner.core.files import sync
+from runner.core.files import link_or_copy
 
 FOLDER = "from_python"
 BYTES_FOLDER = "bytes"
@@ -102,26 +100,10 @@ def copy_inputs(values: Any, folder: Path) -> None:
     for source in {file.parent for file in files if file.name != FUNCTIONS_FILE}:
         for file in (source / BYTES_FOLDER).glob("*"):
             if not (home / BYTES_FOLDER / file.name).exists():
-                _link_or_copy(file, home / BYTES_FOLDER / file.name)
-        _link_or_copy(source / WORKING_FOLDER_FILE, home / WORKING_FOLDER_FILE)
+                link_or_copy(file, home / BYTES_FOLDER / file.name)
+        link_or_copy(source / WORKING_FOLDER_FILE, home / WORKING_FOLDER_FILE)
     for file in files:
-        _link_or_copy(file, home / file.name)
-
-
-def _link_or_copy(source: Path, target: Path) -> None:
-    """Put a file at `target` atomically, with the mode of `source`. On one file system it takes no further space."""
-    if target.exists() and target.samefile(source):
-        return
-    target.parent.mkdir(parents=True, exist_ok=True)
-    temporary = target.with_name(f".{target.name}.partial")
-    temporary.unlink(missing_ok=True)
-    try:
-        os.link(source, temporary)
-    except OSError:
-        temporary.touch(source.stat().st_mode & 0o777)  # a private file must not be readable while it is copied
-        shutil.copyfile(source, temporary)
-    sync(temporary)
-    temporary.replace(target)
+        link_or_copy(file, home / file.name)
 
 
 def _file_name(reference: re.Match[str]) -> str:

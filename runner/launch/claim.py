@@ -120,8 +120,8 @@ def check_folder(folder: RunFolder, resolution: Resolution) -> list[str]:
     warnings = [f"The run goes on from its checkpoint, although {line}." for line in edited]
     if is_resized:
         warnings += [
-            f"{file} reads max_steps, which was another in the steps so far. If that changes what is learned, the run "
-            "will differ from one that had this length from the start."
+            f"{file} reads max_steps, and the steps so far saw the old value. If that changes what is learned, the "
+            "run will differ from one that had this length from the start."
             for file in code_that_reads_length(resolution)
         ]
     before = earlier.hardware.compute_dtype

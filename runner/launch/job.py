@@ -84,8 +84,13 @@ def train_and_score(config: RunConfig, terms: JobSpec, *, isolated: bool = False
         """True if the step to pause at, or a later one, has been saved."""
         return pause is not None and any(step >= pause for step in folder.checkpoint_steps())
 
+    def has_same_length() -> bool:
+        """True if the stored run has this job's length. Otherwise it must be launched, even to pause at once."""
+        stored = folder.read_config().train
+        return (stored.max_steps, stored.epochs) == (config.train.max_steps, config.train.epochs)
+
     try:
-        if not has_paused():
+        if not (has_paused() and has_same_length()):
             run(config, isolated=isolated, inputs=terms.inputs)
     except RunInterrupted:
         if stop.received or not has_paused():

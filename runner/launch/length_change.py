@@ -107,13 +107,13 @@ def _check_not_shorter(folder: RunFolder, change: LengthChange) -> None:
     least = max([change.reached, *folder.earlier_lengths()])
     if change.was_finished:
         least = change.old_total
-    if change.new_total < least:
-        raise _refusal(
-            folder,
-            change,
-            f"A run cannot be made shorter than the {least} steps that it has reached.",
-            f"Set train.max_steps={least} or more, or set another output_dir.",
-        )
+    if change.new_total >= least:
+        return
+    reason = f"A run cannot be made shorter than the {least} steps that it has reached."
+    if change.new_total in folder.earlier_lengths():
+        reason += f" Its model of {change.new_total} steps is in {folder.earlier_run(change.new_total).path}."
+    advice = f"Set train.max_steps={change.old_total} to keep its length, or set another output_dir."
+    raise _refusal(folder, change, reason, advice)
 
 
 def _choose_resume_step(folder: RunFolder, change: LengthChange, old: ScheduleSpec, resolution: Resolution) -> int:
@@ -146,7 +146,7 @@ def _schedule_refusal(
     folder: RunFolder, change: LengthChange, old: ScheduleSpec, new: ScheduleSpec, shared: int, needed: int
 ) -> Refusal:
     """Return the refusal for schedules that share only `shared` of the `needed` steps, with a fix if there is one."""
-    reason = f"From step {shared + 1} on, the learning rate would have been another."
+    reason = f"From step {shared + 1} on, the learning rate would have been different."
     # The old schedule with its warm-up in steps, and a decay that begins no earlier than the steps to keep end.
     warmup = phase_steps(old.warmup, change.old_total)
     fixed = replace(old, warmup=warmup)

@@ -5,6 +5,7 @@ from typing import Any
 
 from runner.config.schema import RunConfig
 from runner.config.storage import training_keys
+from runner.launch.length_change import SCHEDULE_KEYS
 from runner.runs.folder import RunFolder
 from runner.runs.memory_limits import MemoryLimits, OutOfMemoryRecord
 
@@ -65,4 +66,5 @@ def _what_decides_memory(config: RunConfig) -> list[Any]:
     hardware = config.hardware
     devices = [hardware.name, hardware.device, hardware.world_size, hardware.memory_gib, hardware.compute_dtype]
     sharding = [hardware.strategy, hardware.context_parallel, hardware.cpu_offload]
-    return [*devices, *sharding, training_keys(config)]
+    keys = {key: value for key, value in training_keys(config).items() if key not in SCHEDULE_KEYS}
+    return [*devices, *sharding, keys]

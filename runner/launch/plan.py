@@ -12,6 +12,7 @@ from runner.config.sections.hardware import HardwareConfig
 from runner.core.console import logging_to
 from runner.core.machine import GIB
 from runner.engines.steps import count_steps
+from runner.launch.claim import describe_folder
 from runner.launch.memory_limits import describe_limits, has_limits_for, limits_in_force, within_limits
 from runner.launch.plan_details import show_config, show_details, show_launch
 from runner.methods.online import OnlineMethod
@@ -29,6 +30,8 @@ def plan(config: RunConfig, *, brief: bool = False, every_key: bool = False) -> 
         except RefusedAfterEstimate as refusal:  # a refusal for lack of memory is easier to act on beside the estimate
             _show_findings(refusal.resolution, brief)
             raise
+        for note in describe_folder(RunFolder(resolution.run.output_dir), resolution):
+            log.info("%s", note)
         show_plan(config, resolution, files, brief=brief, every_key=every_key)
     return resolution
 

@@ -1,5 +1,6 @@
 """Finds the files behind the start of a run and behind a saved model. It reads no tensor, and writes nothing."""
 
+import logging
 import re
 from dataclasses import replace
 from pathlib import Path
@@ -14,6 +15,8 @@ from runner.rendering.tokenizer import has_tokenizer
 from runner.runs.folder import RunFolder
 from runner.runs.opening import ADAPTER_FILE, SavedModel, open_model
 from runner.specs.model import AdapterSpec, PolicySpec
+
+log = logging.getLogger(__name__)
 
 DEFAULT_LAYERS = (None, None, ())  # an adapter's targets, experts and full_modules where no key names them
 
@@ -74,7 +77,7 @@ def find_run_start(saved: SavedModel, plugins: Plugins | None = None) -> BaseMod
         return start
     if start.adapter and saved.run.inputs_file.exists():
         adapter_hash = parse_adapter_identity(read_json(saved.run.inputs_file).get("model", ""))
-        start = replace(start, adapter=_earlier_final(start.adapter, adapter_hash) or start.adapter)
+        start = replace(start, adapter=_find_adapter(start.adapter, adapter_hash, saved.run))
     return replace(start, token_rows=saved.run.read_token_rows())
 
 
@@ -125,6 +128,19 @@ def pin_to_run(base: BaseModelSpec, run: RunFolder | None) -> BaseModelSpec:
             f"earlier ones back, or delete {run.inputs_file} to use these all the same."
         )
     return base
+
+
+def _find_adapter(adapter: Path, weights_hash: str, run: RunFolder) -> Path:
+    """Return the folder of the adapter with this hash that `run` started from, or warn if only `adapter` is left.
+
+    It is not refused, because the hash also covers the base model's path, which has to be edited after a move.
+    """
+    if not weights_hash or hash_weights(adapter) == weights_hash:
+        return adapter
+    if earlier := _earlier_final(adapter, weights_hash):
+        return earlier
+    log.warning("%s has changed since %s started from it, so results for that start may be off.", adapter, run.path)
+    return adapter
 
 
 def _earlier_final(final: Path, weights_hash: str) -> Path | None:

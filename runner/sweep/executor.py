@@ -62,13 +62,21 @@ class SweepJob:
         return reached > pause
 
     @property
+    def has_old_length(self) -> bool:
+        """True if the job is to change its length, and its folder still holds the run as it was before."""
+        return self.length_change is not None and read_inputs(self.folder).get("steps") != self.steps
+
+    @property
+    def is_finished(self) -> bool:
+        """True if the job has finished training, at the length that this sweep asks for."""
+        return is_finished(self.folder) and not self.has_old_length
+
+    @property
     def is_done(self) -> bool:
         """True if the job has been scored at `train.pause_at`, or has finished training if that is unset."""
-        if self.length_change and read_inputs(self.folder).get("steps") != self.steps:
-            return False
         if self.config.train.pause_at is None:
-            return is_finished(self.folder)
-        return self.stored_scores is not None
+            return self.is_finished
+        return self.stored_scores is not None and not self.has_old_length
 
 
 class Executor(ABC):
@@ -123,7 +131,7 @@ class Executor(ABC):
 
     def show_stream_notes(self, jobs: Sequence[SweepJob]) -> None:
         """Log the new data notes of finished streaming jobs, whose dropped rows are counted only during training."""
-        streamed = [job for job in jobs if job.config.data.streaming and is_finished(job.folder)]
+        streamed = [job for job in jobs if job.config.data.streaming and job.is_finished]
         self._show_new_notes({job.label: stored_data_notes(job.folder) for job in streamed})
 
     def _show_new_notes(self, notes_by_job: Mapping[str, Sequence[str] | None]) -> None:

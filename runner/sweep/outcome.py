@@ -12,7 +12,6 @@ from runner.evaluation.answers.benchmarks import Benchmarks
 from runner.evaluation.comparison import Comparison
 from runner.evaluation.entries import setting_cell
 from runner.evaluation.report.summary import Cells, summary_columns
-from runner.runs.folder import is_finished
 from runner.sweep.executor import SweepJob
 from runner.sweep.setup import Sweep
 
@@ -57,7 +56,7 @@ class SweepOutcome:
         folder = job.folder.path
         if folder in self.sweep.executor.failed:
             status = "failed"
-        elif is_finished(job.folder):
+        elif job.is_finished:
             status = "finished"
         else:
             status = "not started"

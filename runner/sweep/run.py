@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from runner.core.console import logging_to
 from runner.core.errors import Refusal
 from runner.core.signals import stop
-from runner.runs.folder import is_finished
 from runner.sweep.folders import SEARCH_RESULTS
 from runner.sweep.jobs import check_no_race_keys, compose_jobs
 from runner.sweep.outcome import SweepOutcome
@@ -54,7 +53,7 @@ def _compare_jobs(outcome: SweepOutcome) -> None:
     """Print each finished job's `sweep_metric` and a sweeper's choice, write the report, and add both to `outcome`."""
     prepared = outcome.sweep
     jobs = outcome.jobs
-    finished = [job for job in jobs if is_finished(job.folder)]
+    finished = [job for job in jobs if job.is_finished]
     if not finished:
         outcome.notes.append("No job finished.")
         return
@@ -72,7 +71,8 @@ def _compare_jobs(outcome: SweepOutcome) -> None:
 
     from runner.evaluation.comparison import compare
 
-    folders = [job.folder.path for job in jobs if job.folder.config_file.exists()]
+    # A job that failed before it took on a new length still holds a finished run, which is shorter than the others.
+    folders = [job.folder.path for job in jobs if job.folder.config_file.exists() and not job.has_old_length]
     retain = prepared.scoring.retain
     try:
         outcome.comparison = compare(

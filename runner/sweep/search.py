@@ -20,7 +20,6 @@ from runner.evaluation.answers.collect import collect_scores
 from runner.evaluation.answers.judging import add_judge_rewards
 from runner.evaluation.entries import find_entries
 from runner.evaluation.record import rank_against_start
-from runner.runs.folder import is_finished
 from runner.sweep.executor import SweepJob
 from runner.sweep.folders import SEARCH_RESULTS, hide_secrets_in_search_results
 from runner.sweep.jobs import validate_job
@@ -37,7 +36,7 @@ BETTER_WHEN_HIGH = re.compile(r"score|(eval/)?(reward|rewards/.+/mean|.*accurac(
 def read_metric(job: SweepJob, sweep: Sweep) -> float:
     """Return a job's value of `sweep_metric`, or NaN if the job failed. Refuse a metric that the job lacks."""
     metric = str(sweep.metric)
-    if not is_finished(job.folder):
+    if not job.is_finished:
         return math.nan
     if metric in ANSWER_METRICS:
         return _read_answer_metric(job, sweep)

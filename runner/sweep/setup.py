@@ -176,9 +176,9 @@ def prepare_sweep(
     checker = JobChecker(JobFolders(folder, grid.swept), spec, held_out_rows_needed_by, planning=planning)
     jobs = _check_jobs(checker, jobs, first.race)
     sweep = Sweep(factory, checker, executor, jobs, first.sweep_metric, scoring, first.retain.limit)
+    _report_length_changes(jobs, racing)
     if planning:
         return sweep
-    _report_length_changes(jobs, racing)
     for job in jobs:  # the closing comparison reads their configs, which hold no credentials
         os.environ.update(job_credentials(job.config, spec))
 

@@ -226,7 +226,10 @@ def _read_job(run: RunFolder, root: Path, race: RaceRecord | None, steps: int | 
         name = str(run.path.relative_to(root))
     try:
         result = run.read_result() or {}
-        steps = steps or read_identifying_inputs(run).get("steps")
+        stored_steps = read_identifying_inputs(run).get("steps")
+        if steps and stored_steps and steps > stored_steps and result.get("status") == "finished":
+            result = {"status": "waiting"}  # the sweep has yet to make it longer
+        steps = max(steps or 0, stored_steps or 0) or None  # a job may have been made longer by itself
         if not steps and run.config_file.exists():  # an earlier release stored no length
             if result.get("status") == "finished":
                 steps = result["steps"]

@@ -1,19 +1,26 @@
 """A run that is given another length, against a run that had that length from the start."""
 
+import json
 import shlex
+import shutil
+from pathlib import Path
 
 import pytest
 import torch
 
+import runner
+from runner.config.schema import RunConfig
 from runner.core.errors import Refusal, RunInterrupted
+from runner.launch.job import JobSpec, train_and_score
 from runner.models.start import find_run_start, saved_model_spec
 from runner.runs.folder import RunFolder
+from runner.runs.memory_limits import MemoryLimits, OutOfMemoryRecord
 from runner.runs.opening import open_model
 from runner.sweep.race.run import race
 from runner.sweep.run import sweep
 from tests.launch.support import assert_same_run, snapshot
-from tests.support.commands import command
-from tests.support.tiny import column, final_weights
+from tests.support.commands import command, summary
+from tests.support.tiny import column, final_weights, pair_rows
 
 CONSTANT = "train.schedule=constant"
 WSD = "train.schedule=wsd train.decay=0.4"  # a run of five steps decays in the last two
@@ -204,6 +211,74 @@ def test_the_finished_model_and_its_scores_outlive_the_further_steps(tiny, tmp_p
     assert (earlier.path / "scores.json").read_text() == scores != (folder.path / "scores.json").read_text()
 
 
+def test_a_report_moves_with_its_model_and_a_users_file_stays(tiny, capsys):
+    folder = train(tiny, f"{CONSTANT} {EVALUATED}", 2)
+    assert command(capsys, "compare", folder.path)[0] == 0
+    (folder.path / "benchmarks.json").write_text("my notes")
+    weights = next(folder.final.glob("*.safetensors"))
+    inode = weights.stat().st_ino
+    train(tiny, f"{CONSTANT} {EVALUATED}", 3, folder)
+
+    earlier = folder.earlier_run(2)
+    for name in ("report.html", "summary.csv"):
+        assert (earlier.path / name).exists() and not (folder.path / name).exists()
+    assert (folder.path / "benchmarks.json").read_text() == "my notes"
+    assert (earlier.final / weights.name).stat().st_ino == inode != weights.stat().st_ino
+
+
+@pytest.mark.parametrize(
+    "killed_in",
+    [
+        "runner.launch.extension.link_or_copy",
+        broad("runner.launch.extension.remove_folder"),
+        broad("runner.runs.folder.RunFolder.rewind"),
+        "runner.runs.folder.RunFolder.write_config",
+        broad("runner.launch.claim.atomic_write"),
+    ],
+)
+def test_a_change_that_is_cut_short_loses_nothing(tiny, monkeypatch, killed_in):
+    def kill(*_):
+        raise SystemExit
+
+    settings = f"{WSD} {EVALUATED} train.save_every=1"
+    folder = train(tiny, settings, 5)
+    first_weights = final_weights(folder)
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(killed_in, kill)
+        train(tiny, settings, 8, folder)
+    assert open_model(folder.path).config.train.max_steps == 5
+
+    assert_same_run(train(tiny, settings, 8, folder), train(tiny, settings, 8))
+    torch.testing.assert_close(final_weights(folder.earlier_run(5)), first_weights, rtol=0, atol=0)
+
+
+def test_a_second_model_of_one_length_does_not_replace_the_first(tiny):
+    folder = train(tiny, WSD, 5)
+    first_weights = final_weights(folder)
+    with pytest.raises(RunInterrupted):
+        train(tiny, WSD, 8, folder, "train.pause_at=5")
+    second_weights = final_weights(train(tiny, CONSTANT, 5, folder))
+    train(tiny, CONSTANT, 6, folder)
+    torch.testing.assert_close(final_weights(folder.earlier_run(5)), second_weights, rtol=0, atol=0)
+    torch.testing.assert_close(final_weights(RunFolder(folder.earlier / "step-5-2")), first_weights, rtol=0, atol=0)
+
+
+def test_the_earlier_run_has_its_own_rows_from_python(tiny, tmp_path):
+    for steps in (1, 2):
+        config = tiny.config("rl_method=sft", CONSTANT, f"train.max_steps={steps}", f"output_dir={tmp_path / 'run'}")
+        config.data.path = RunConfig().data.path
+        runner.run(config, train_data=pair_rows())
+    moved = RunFolder((tmp_path / "run").rename(tmp_path / "moved"))
+    assert Path(moved.earlier_run(1).read_config().data.path).is_file()
+
+
+def test_the_limits_of_a_run_that_ran_out_of_memory_stay(tiny):
+    folder = train(tiny, CONSTANT, 1)
+    OutOfMemoryRecord(MemoryLimits(pack_tokens=64)).write(folder)
+    train(tiny, CONSTANT, 2, folder)
+    assert OutOfMemoryRecord.read(folder).limits.pack_tokens == 64
+
+
 @pytest.mark.parametrize("adapter", ["lora", "none"])
 def test_a_run_that_began_from_the_finished_model_keeps_its_start(tiny, adapter):
     parent = train(tiny, f"{CONSTANT} adapter={adapter}", 2)
@@ -216,6 +291,38 @@ def test_a_run_that_began_from_the_finished_model_keeps_its_start(tiny, adapter)
     before = identities()
     train(tiny, f"{CONSTANT} adapter={adapter}", 3, parent)
     assert identities() == before
+
+
+def test_a_run_says_when_the_adapter_that_it_began_from_is_gone(tiny, tmp_path, capsys):
+    parent = train(tiny, CONSTANT, 1)
+    child = tiny.train("rl_method=sft", f"init_from={parent.path}")
+    shutil.rmtree(train(tiny, CONSTANT, 2, parent).earlier)
+    _, out, err = command(capsys, "export", child.path, tmp_path / "out")
+    assert f"{parent.final} has changed since" in out + err
+
+
+def test_a_paused_job_takes_on_the_new_length(tiny, tmp_path):
+    folder = paused(tiny, tmp_path, CONSTANT, 3, 2)
+    settings = ["rl_method=sft", CONSTANT, "train.max_steps=5", "train.pause_at=2", f"output_dir={folder.path}"]
+    train_and_score(tiny.config(*settings), JobSpec())
+    assert folder.read_config().train.max_steps == 5
+
+
+@pytest.mark.full
+def test_a_job_that_fails_to_become_longer_is_not_ranked_with_the_others(tiny, tmp_path, capsys):
+    settings = f"{WSD} {EVALUATED}"
+    jobs = [RunFolder(tmp_path / f"train.seed-{seed}") for seed in (1, 2)]
+    train(tiny, settings, 8, jobs[0], "train.seed=1")
+    train(tiny, settings, 5, jobs[1], "train.seed=2")
+    next(jobs[1].checkpoint(3).glob("*.safetensors")).write_bytes(b"cut")
+    longer = ["rl_method=sft", *settings.split(), "train.max_steps=8", f"output_dir={tmp_path}", "train.seed=1,2"]
+
+    assert "length changes from 5 to 8" in command(capsys, "plan", "-m", *tiny.overrides(*longer))[1]
+    assert command(capsys, "plan", "race", *tiny.overrides(*longer))[0] == 2
+    assert sweep(tiny.overrides(*longer)) == 1
+    assert list(summary(tmp_path)) == ["train.seed-1", "untrained"]
+    shown = json.loads(command(capsys, "status", tmp_path, "--json")[1])["jobs"]
+    assert [(job["state"], job["step"], job["steps"]) for job in shown] == [("finished", 8, 8), ("waiting", 5, 8)]
 
 
 @pytest.mark.full

@@ -31,6 +31,8 @@ FORMAT_VERSION = 2
 REWARDS_VERSION = 2
 # Raise this when the file of `--data` gives other rows, so that the scores on it are computed again.
 OTHER_DATA_VERSION = 2
+FILE_NAME = "scores.json"
+OTHER_DATA_FILE_NAME = "scores-other-data.json"
 FILE_OPENING = r'\{\s*"format_version": \d+,\s*"key"'  # tells our file from a user's of the same name
 
 
@@ -193,7 +195,7 @@ def read_scores(folder: RunFolder, options: ScoringOptions, pause: int | None = 
 def read_format_1_scores(folder: RunFolder) -> RunScores | None:
     """Return the scores in a scores.json of format 1, or None if there is none or final/ has changed since."""
     try:
-        stored = json.loads((folder.path / "scores.json").read_text(encoding="utf-8"))
+        stored = json.loads((folder.path / FILE_NAME).read_text(encoding="utf-8"))
         stored_stamps = json.loads(stored["key"])[1][0]
         stored_stamps = [stamp for stamp in stored_stamps if stamp[0] != CARD_NAME]
         if stored["format_version"] != 1 or stored_stamps != file_stamps(folder.final):
@@ -260,8 +262,8 @@ def _scores_file(folder: RunFolder, options: ScoringOptions, pause: int | None) 
         return folder.path / f"scores-step-{pause}-prompts-{options.round_prompts}.json"
     if options.data:
         # After an edit of the data, the held-out rows cannot be scored again, so other rows must not take their place.
-        return folder.path / "scores-other-data.json"
-    return folder.path / "scores.json"
+        return folder.path / OTHER_DATA_FILE_NAME
+    return folder.path / FILE_NAME
 
 
 def _cache_key(folder: RunFolder, options: ScoringOptions, pause: int | None) -> str:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from runner.launch.claim import is_finished
+from runner.runs.folder import is_finished
 from runner.sweep.executor import SweepJob
 from runner.sweep.race import bracket
 from runner.sweep.race.bracket import CUTS, METHODS_AT_FULL_WIDTH, SHARES
