@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from runner.api.callers_hydra import without_callers_hydra
-from runner.cli.compose import with_config_file, with_quoted_paths
+from runner.cli.compose import command_overrides
 from runner.cli.main import read_arguments
 from runner.config.composition import compose as composition
 from runner.config.schema import RunConfig
@@ -34,7 +34,7 @@ def read_overrides(overrides: Overrides, verb: str, *, sweeps: bool) -> list[str
         words = [word for word in words if word not in ("-m", "--multirun")]
     _refuse_other_flags(words)
     _, options = read_arguments([verb, *words])
-    return with_quoted_paths(with_config_file(options.overrides))
+    return command_overrides(options)
 
 
 def _as_words(overrides: Overrides, sweeps: bool) -> list[str]:

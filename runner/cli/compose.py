@@ -2,6 +2,7 @@
 
 import os
 import re
+from argparse import Namespace
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -9,6 +10,7 @@ from pathlib import Path
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
+from runner.cli.flags import source_overrides
 from runner.config.composition.compose import GROUPS, compose, note, parse
 from runner.config.composition.experiments import is_stored_config, register_file
 from runner.config.composition.session import compose_presets, sources_of
@@ -21,6 +23,7 @@ from runner.core.overrides import quoted
 __all__ = [
     "PATH_KEYS",
     "asks_for_multirun",
+    "command_overrides",
     "compose",
     "is_config_file",
     "note_unread_input",
@@ -32,6 +35,11 @@ __all__ = [
 READ_BY_A_SINGLE_RUN = ("hydra.run.dir", "hydra.job.name", *SOURCE_KEYS)
 PATH_KEYS = ("model.path", "data.path", "data.eval_path", "init_from", "output_dir", "cache_dir", "hydra.sweep.dir")
 SPLIT_KEYS = ("data.split", "data.eval_split")  # which may hold a slice, as in train[:2%]
+
+
+def command_overrides(options: Namespace) -> list[str]:
+    """Return the overrides that say all that a parsed command line does about its config, files and flags included."""
+    return with_quoted_paths(with_config_file([*source_overrides(options), *options.overrides]))
 
 
 def is_config_file(word: str) -> bool:

@@ -6,8 +6,13 @@ from collections.abc import Sequence
 
 from runner.cli import inspection
 from runner.cli.completion import shell_completion
-from runner.cli.compose import asks_for_multirun, is_config_file, note_unread_input, with_config_file, with_quoted_paths
-from runner.cli.flags import check_hydra_flags, source_overrides, with_info_topic
+from runner.cli.compose import (
+    asks_for_multirun,
+    command_overrides,
+    is_config_file,
+    note_unread_input,
+)
+from runner.cli.flags import check_hydra_flags, with_info_topic
 from runner.cli.parsers import DEFAULT_VERB, NAMED_VERBS, VERBS, make_parser, split_verb
 from runner.config.composition.compose import shown_notes
 from runner.config.peers import OURS
@@ -53,7 +58,7 @@ def _run(arguments: list[str]) -> int:
     elif options.shell_completion:
         shell_completion(options.overrides)
     else:
-        options.overrides = with_quoted_paths(with_config_file(options.overrides))
+        options.overrides = command_overrides(options)
         note_unread_input(options.overrides)
         if options.cfg:
             inspection.show_config(options.overrides, options.cfg, options.package, resolve=options.resolve)
@@ -86,7 +91,6 @@ def read_arguments(arguments: list[str]) -> tuple[str, argparse.Namespace]:
         check_hydra_flags(options)
         if not options.shell_completion:
             _check_overrides(options.overrides, verb)
-            options.overrides = [*source_overrides(options), *options.overrides]
     return verb, options
 
 

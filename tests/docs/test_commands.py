@@ -85,7 +85,7 @@ def shortened(arguments):
     for text, overrides in ADDITIONS.items():
         if any(text in word for word in arguments):
             words += overrides
-    return list({word.partition("=")[0]: word for word in words}.values())
+    return list({word.partition("=")[:2]: word for word in words}.values())
 
 
 def follow(line, workspace, monkeypatch, capsys):
