@@ -22,7 +22,6 @@ from runner.core.python_inputs import copy_inputs
 from runner.core.redaction import without_credentials
 from runner.engines.steps import count_steps
 from runner.evaluation.provenance import changed_image_lines, read_inputs, sources_digest
-from runner.launch.extension import apply_length_change
 from runner.launch.length_change import (
     SCHEDULE_KEYS,
     LengthChange,
@@ -202,6 +201,8 @@ def begin_attempt(folder: RunFolder, resolution: Resolution, change: LengthChang
             if unfinished.name.startswith((".config.yaml.", ".inputs.json.", ".result.json.")):
                 unfinished.unlink()
         if change:
+            from runner.launch.extension import apply_length_change  # imports torch
+
             apply_length_change(folder, change)
         if folder.config_file.exists() and not folder.checkpoint_steps():
             is_other = not folder.has_trained and _differences(folder, folder.read_config(), resolution)

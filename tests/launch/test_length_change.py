@@ -3,6 +3,8 @@
 import json
 import shlex
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -299,6 +301,11 @@ def test_a_run_says_when_the_adapter_that_it_began_from_is_gone(tiny, tmp_path, 
     shutil.rmtree(train(tiny, CONSTANT, 2, parent).earlier)
     _, out, err = command(capsys, "export", child.path, tmp_path / "out")
     assert f"{parent.final} has changed since" in out + err
+
+
+def test_looking_at_a_folder_does_not_import_torch():
+    code = "import sys, runner.launch.plan, runner.launch.run, runner.sweep.status; sys.exit('torch' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def test_a_paused_job_takes_on_the_new_length(tiny, tmp_path):
