@@ -7,8 +7,6 @@ import pytest
 from nbclient import NotebookClient
 
 NOTEBOOK = Path(__file__).parents[2] / "examples/quickstart.ipynb"
-# A model whose tokenizer spells any text.
-MODEL = Path(__file__).parents[1] / "released/fixtures/43b4b5a/root/model"
 
 
 def test_the_notebook_is_valid_and_stores_no_output():
@@ -18,8 +16,8 @@ def test_the_notebook_is_valid_and_stores_no_output():
 
 
 @pytest.mark.full
-def test_the_notebook_goes_from_data_to_a_race_to_a_chat(tmp_path, monkeypatch):
-    monkeypatch.setenv("ESPALIER_MODEL", str(MODEL))
+def test_the_notebook_goes_from_data_to_a_race_to_a_chat(tiny, tmp_path, monkeypatch):
+    monkeypatch.setenv("ESPALIER_MODEL", str(tiny.model()))
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path / "ipython"))
     notebook = nbformat.read(NOTEBOOK, as_version=4)
     NotebookClient(notebook, timeout=900, resources={"metadata": {"path": tmp_path}}).execute()
@@ -30,5 +28,5 @@ def test_the_notebook_goes_from_data_to_a_race_to_a_chat(tmp_path, monkeypatch):
     shown = table[-1].data["text/plain"]
     assert "train.lr-0.001" in shown and "train.lr-0.0001" in shown
     conversation = "".join(output.text for output in chat if output.name == "stdout")
-    assert conversation.count("> What is the capital of") == 2
+    assert "> Switzerland\n" in conversation and "> Iceland\n" in conversation
     assert (tmp_path / "outputs/quickstart/report.html").is_file()
