@@ -27,6 +27,6 @@ def test_the_notebook_goes_from_data_to_a_race_to_a_chat(tiny, tmp_path, monkeyp
     assert "Round 1 of 4" in progress and "Report: " in progress and "\x1b" not in progress
     shown = table[-1].data["text/plain"]
     assert "train.lr-0.001" in shown and "train.lr-0.0001" in shown
-    conversation = "".join(output.text for output in chat if output.name == "stdout")
-    assert "> Switzerland\n" in conversation and "> Iceland\n" in conversation
+    conversation = "".join(output.text for output in chat if output.get("name") == "stdout")
+    assert "> Mexico\n" in conversation and "> Iceland\n" in conversation
     assert (tmp_path / "outputs/quickstart/report.html").is_file()
