@@ -65,7 +65,8 @@ def _run(arguments: list[str]) -> int:
         elif options.info:
             inspection.show_info(options.overrides, options.info)
         else:
-            if "multirun" in options and not options.multirun:
+            is_race = getattr(options, "race", False)  # `plan race`, which takes no -m
+            if "multirun" in options and not (options.multirun or is_race):
                 options.multirun = asks_for_multirun(options.overrides)
             return VERBS[verb].run(options) or 0
     return 0
